@@ -1,0 +1,1 @@
+"""Every message, record and file format of dualplane. No I/O happens here."""

@@ -1,0 +1,63 @@
+"""The errors that users see. Each message is one line that names the cause and the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+from pydantic import ValidationError
+
+KeyPath = tuple[str, ...]
+
+
+class DualplaneError(Exception):
+    """Base of every error that dualplane raises on purpose."""
+
+    def __init__(self, message: str, path: KeyPath = ()) -> None:
+        super().__init__(message)
+        self.path = path
+        """The keys of the site file that the error is about, if any."""
+
+
+class InvalidInput(DualplaneError):
+    """An argument, a file or a message is wrong. Trying again will not help."""
+
+
+class TooLarge(InvalidInput):
+    """Input is past a stated limit."""
+
+
+class Unauthorized(DualplaneError):
+    """The token is missing, wrong or revoked."""
+
+
+class Forbidden(Unauthorized):
+    """The token is valid, but not for this."""
+
+
+class NotFound(DualplaneError):
+    """No such tenant, model, stream or subscription."""
+
+
+class Refused(DualplaneError):
+    """The request is well formed, but the cluster's present state forbids it."""
+
+
+class Unavailable(DualplaneError):
+    """A broker or a service did not answer. The request may or may not have taken effect."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The end of an error message: the nearest known word, or else the first few."""
+    choices = sorted(known)
+    if nearest := difflib.get_close_matches(word.lower(), choices, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    if not choices:
+        return "there are none yet"
+    return f"choose from {', '.join(choices[:12])}{', ...' if len(choices) > 12 else ''}"
+
+
+def first_mistake(error: ValidationError) -> InvalidInput:
+    """One line from pydantic's report. It leaves the input out, which may hold a secret."""
+    detail = error.errors(include_input=False)[0]
+    path = tuple(str(key) for key in detail["loc"])
+    message = detail["msg"].removeprefix("Value error, ")
+    return InvalidInput(f"{'.'.join(path)}: {message}" if path else message, path)

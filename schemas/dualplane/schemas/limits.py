@@ -1,0 +1,18 @@
+"""Limits on what users send. docs/promises.md lists them."""
+
+from dualplane.schemas.errors import TooLarge
+
+KIB = 1024
+MIB = 1024 * KIB
+
+MAX_FRAME_BYTES = 8 * MIB
+MAX_FRAME_PIXELS = 50_000_000
+MAX_META_BYTES = 4 * KIB
+MAX_NAME_CHARACTERS = 100
+MAX_SITE_BYTES = 4 * MIB
+MAX_MODEL_BYTES = 2048 * MIB  # Protobuf's own limit, and so ONNX's.
+
+
+def check_frame_size(size_bytes: int) -> None:
+    if size_bytes > MAX_FRAME_BYTES:
+        raise TooLarge(f"a frame may have {MAX_FRAME_BYTES // MIB} MiB at most; shrink it or send it as JPEG")

@@ -1,0 +1,100 @@
+"""Names of tenants, models, streams and subscriptions, and patterns over stream names."""
+
+import re
+import unicodedata
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from dualplane.schemas.limits import MAX_NAME_CHARACTERS
+
+DEFAULT_TENANT = "default"
+INTERNAL_PREFIX = "~"
+"""Starts the name of a stream that the cluster keeps for itself. Users cannot type one."""
+
+_PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
+_MAX_ROUTING_KEY_BYTES = 255
+
+
+def plain_name(text: str) -> str:
+    """Checks the name of a tenant or a model."""
+    if not _PLAIN_NAME.fullmatch(text):
+        raise ValueError(f"{text[:70]!r} is not a valid name; use up to 63 letters, digits, '_', '.' or '-'")
+    return text
+
+
+def scoped_name(text: str) -> str:
+    """`TENANT/NAME` of a stream or a subscription. A bare name belongs to the default tenant."""
+    tenant, name = _parts(text)
+    if "*" in name:
+        raise ValueError(f"{text!r} contains '*', which only patterns may")
+    return f"{plain_name(tenant)}/{name}"
+
+
+def stream_pattern(text: str) -> str:
+    """Like a scoped name, with `*` for any text in the name, or for any tenant. `*` alone is every stream."""
+    tenant, name = _parts("*/*" if text == "*" else text)
+    return f"{tenant if tenant == '*' else plain_name(tenant)}/{name}"
+
+
+def _parts(text: str) -> tuple[str, str]:
+    # Normalised, so that an accent typed on macOS and on Linux names the same stream.
+    tenant, slash, name = unicodedata.normalize("NFC", text).partition("/")
+    if not slash:
+        tenant, name = DEFAULT_TENANT, tenant
+    if len(name) > MAX_NAME_CHARACTERS or not name.isprintable():
+        raise ValueError(f"a name has at most {MAX_NAME_CHARACTERS} characters, all printable")
+    if len(routing_key(f"{tenant}/{name}").encode()) > _MAX_ROUTING_KEY_BYTES:
+        raise ValueError(f"{text!r} is too long for the broker; shorten it")
+    if name in ("", ".", "..") or "/" in name or name != name.strip() or name.startswith(INTERNAL_PREFIX):
+        raise ValueError(
+            f"{text!r} is not a valid name; write TENANT/NAME, with one '/', "
+            f"no leading '{INTERNAL_PREFIX}' and no space at either end"
+        )
+    return tenant, name
+
+
+def tenant_of(scoped: str) -> str:
+    return scoped.partition("/")[0]
+
+
+def name_of(scoped: str) -> str:
+    return scoped.partition("/")[2]
+
+
+def is_internal(stream: str) -> bool:
+    return name_of(stream).startswith(INTERNAL_PREFIX)
+
+
+def matches(pattern: str, stream: str) -> bool:
+    if tenant_of(pattern) not in ("*", tenant_of(stream)) or is_internal(stream) != is_internal(pattern):
+        return False
+    # By hand, because a regular expression with many stars can take exponential time.
+    first, *rest = name_of(pattern).split("*")
+    name = name_of(stream)
+    if not rest or not name.startswith(first):
+        return name == first and not rest
+    name = name.removeprefix(first)
+    for piece in rest[:-1]:
+        if piece not in name:
+            return False
+        name = name[name.index(piece) + len(piece) :]
+    return name.endswith(rest[-1])
+
+
+def routing_key(stream: str) -> str:
+    """The stream's name as one word of an AMQP topic. Internal streams get two, to stay out of `*`."""
+    word = name_of(stream).replace("%", "%25").replace(".", "%2E").replace("#", "%23")
+    return f"internal.{word}" if is_internal(stream) else word
+
+
+def binding_key(pattern: str) -> str:
+    """Topics match whole words only, so a partial pattern binds to all and the subscriber filters."""
+    if "*" not in name_of(pattern):
+        return routing_key(pattern)
+    return "internal.*" if is_internal(pattern) else "*"
+
+
+PlainName = Annotated[str, AfterValidator(plain_name)]
+ScopedName = Annotated[str, AfterValidator(scoped_name)]
+Pattern = Annotated[str, AfterValidator(stream_pattern)]

@@ -1,0 +1,88 @@
+"""What travels from workers to subscribers."""
+
+from typing import ClassVar, Final
+
+from pydantic import JsonValue
+
+from dualplane.schemas.codec import Message, Value
+
+OK: Final = "ok"
+LATE: Final = "late"
+DROPPED: Final = "dropped"
+BAD_FRAME: Final = "bad_frame"
+FAILED: Final = "failed"
+
+
+class Detection(Value):
+    label: str
+    score: float
+    box: tuple[float, float, float, float]
+    """x1, y1, x2, y2 in pixels of the upright frame."""
+    track_id: int | None = None
+
+
+class Classification(Value):
+    label: str
+    score: float
+
+
+class Timings(Value):
+    """Milliseconds by stage. Frames that ran in one batch share `infer_ms`."""
+
+    queue_ms: float = 0.0
+    decode_ms: float = 0.0
+    infer_ms: float = 0.0
+
+
+class Result(Value):
+    """The one outcome of the frame `(stream, run, seq)`."""
+
+    stream: str
+    run: str
+    seq: int
+    status: str
+    """`ok`, `late`, `dropped`, `bad_frame` or `failed`. The list may grow."""
+    reason: str | None = None
+    """Why the status is not `ok`."""
+    captured_at: float | None = None
+    """Unix time, as the producer gave it."""
+    width: int | None = None
+    height: int | None = None
+    detections: list[Detection] = []
+    classes: list[Classification] = []
+    events: list[dict[str, JsonValue]] = []
+    meta: dict[str, JsonValue] = {}
+    model: str | None = None
+    model_hash: str | None = None
+    """SHA-256 of the ONNX file."""
+    worker: str | None = None
+    device: str | None = None
+    timings: Timings | None = None
+
+
+class Gap(Value):
+    """Every frame of the run below `before` that has no outcome yet was dropped."""
+
+    stream: str
+    run: str
+    before: int
+    first: int | None = None
+    """Where the gap starts. A worker that has just taken the stream cannot know."""
+    reason: str
+
+
+class ResultBatch(Message):
+    """The envelope on the results exchange. It may mix streams; each one's outcomes are in order."""
+
+    kind: ClassVar[str] = "results"
+    outcomes: list[Result | Gap]
+
+
+class RunNotice(Message):
+    """Tells subscribers where a run starts and ends, so that they can account for its first and last frames."""
+
+    kind: ClassVar[str] = "run"
+    stream: str
+    run: str
+    count: int | None = None
+    """How many frames the run had. Absent when it opens."""

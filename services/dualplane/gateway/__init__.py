@@ -1,0 +1,1 @@
+"""The one address that users know: REST, WebSocket, tokens and model files."""

@@ -1,0 +1,1 @@
+"""Reads the sources named in the site file and publishes their frames."""

@@ -1,0 +1,1 @@
+"""Admits streams and places them on workers. The only writer of assignments."""

@@ -1,0 +1,1 @@
+"""Runs models on the frames of the streams that it owns."""

@@ -1,0 +1,57 @@
+"""A service's settings, from `DUALPLANE_*` variables or from flags of the same names."""
+
+import socket
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, SecretStr
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from dualplane.schemas.errors import InvalidInput
+from dualplane.schemas.names import PlainName
+
+DEFAULT_PORT = 8470
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="DUALPLANE_",
+        env_ignore_empty=True,
+        frozen=True,
+        hide_input_in_errors=True,
+        use_attribute_docstrings=True,
+    )
+
+    name: PlainName = Field(default_factory=lambda: socket.gethostname()[:63])
+    """Unique among the services of its kind."""
+    nats_url: SecretStr | None = None
+    """`nats://USER:PASSWORD@HOST:PORT`. Separate several with commas."""
+    amqp_url: SecretStr | None = None
+    """`amqp://USER:PASSWORD@HOST:PORT`. Separate several with commas."""
+    dir: Path = Path(".dualplane")
+    """Where the gateway keeps model files, and where a worker caches them."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    host: str = "127.0.0.1"
+    """Gateway: the address to listen on."""
+    port: Annotated[int, Field(ge=0, le=65535)] = DEFAULT_PORT
+    """Gateway: the port to listen on."""
+    admin_token: SecretStr | None = None
+    """Gateway: the token that may do everything."""
+    amqp_admin_url: str | None = None
+    """Gateway: `http://HOST:PORT` of RabbitMQ's management API, which takes the user of `amqp_url`."""
+
+    files_token: SecretStr | None = None
+    """Gateway and worker: the token that may download model files, and nothing else."""
+    files_url: str | None = None
+    """Worker: the gateway's address on the data network."""
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    """Worker: `auto`, `cpu`, `cuda` or `cuda:N`."""
+    threads: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """Worker: how many batches run at once. By default one for each usable core, or two on a GPU."""
+
+    def required(self, field: str) -> str:
+        value: SecretStr | str | None = getattr(self, field)
+        if value is None:
+            raise InvalidInput(f"this service needs DUALPLANE_{field.upper()}; see docs/services.md")
+        return value.get_secret_value() if isinstance(value, SecretStr) else value

@@ -1,0 +1,1 @@
+"""Images in, predictions out. Nothing here knows of brokers or streams."""
