@@ -1,0 +1,1 @@
+"""A cluster on this machine: private brokers and child processes."""

@@ -1,0 +1,80 @@
+"""A private NATS and RabbitMQ on loopback, with everything that they keep in one folder."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Self
+
+from dualplane.cli.local.broker_programs import find_nats, find_rabbitmq, install_hint, missing_brokers
+from dualplane.cli.local.broker_state import lock_folder, prepare_state
+from dualplane.cli.local.nats_server import NatsServer
+from dualplane.cli.local.rabbitmq_server import RabbitmqServer
+from dualplane.schemas.errors import Unavailable
+
+__all__ = ["Brokers", "install_hint", "missing_brokers"]
+
+
+class Brokers:
+    """`with` starts and stops them. The servers and the addresses are known from the first start on."""
+
+    nats: NatsServer
+    rabbitmq: RabbitmqServer
+
+    def __init__(self, dir: Path) -> None:
+        self.dir = dir.absolute()
+        self._held: contextlib.ExitStack | None = None
+
+    @property
+    def nats_url(self) -> str:
+        return self.nats.url
+
+    @property
+    def amqp_url(self) -> str:
+        return self.rabbitmq.url
+
+    @property
+    def amqp_admin_url(self) -> str:
+        """The management API, where the user of `amqp_url` is an administrator."""
+        return self.rabbitmq.admin_url
+
+    def start(self) -> None:
+        """Returns once both take clients. On any failure, Ctrl-C included, neither is left running."""
+        try:
+            if self._held is None:
+                self._held = contextlib.ExitStack()
+                self._prepare(self._held)
+            self.rabbitmq.launch()
+            self.nats.start()
+            self.rabbitmq.wait_until_ready()
+        except BaseException as error:
+            # A node that is still booting would finish that before it stopped.
+            if hasattr(self, "rabbitmq"):
+                self.rabbitmq.kill()
+            self.stop()
+            if isinstance(error, OSError):
+                raise Unavailable(f"cannot run the brokers in {self.dir}: {error.strerror}") from error
+            raise
+
+    def stop(self) -> None:
+        held, self._held = self._held, None
+        if held is not None:
+            held.close()
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def _prepare(self, held: contextlib.ExitStack) -> None:
+        nats, rabbitmq = find_nats(), find_rabbitmq()
+        if nats is None or rabbitmq is None:
+            raise Unavailable(f"cannot find {' or '.join(missing_brokers())}; run: {install_hint()}")
+        lock = lock_folder(self.dir)
+        held.callback(os.close, lock)
+        state = prepare_state(self.dir)
+        self.nats = NatsServer(nats, self.dir, state, lock)
+        held.callback(self.nats.stop)
+        self.rabbitmq = RabbitmqServer(rabbitmq, self.dir, state, lock)
+        held.callback(self.rabbitmq.stop)

@@ -1,0 +1,220 @@
+"""Child processes that never outlive their parent. Blocking, and safe to call from any thread."""
+
+import atexit
+import contextlib
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from dualplane.cli.local import reaper
+from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.limits import KIB, MIB
+
+LOOPBACK = "127.0.0.1"
+MAX_LOG_BYTES = 8 * MIB
+
+_LOG_TAIL_BYTES = 64 * KIB
+_KILL_DEADLINE_S = 10.0
+_POLL_S = 0.01
+# Below the range of outgoing connections, so none of those takes the port while its server restarts.
+_PORTS = range(20_000, 32_000)
+_PORT_ATTEMPTS = 1000
+# The child reports to the reaper itself, through the pipe that it has as input. If the parent did, it
+# could die between starting the child and reporting it.
+_REPORT_THEN_RUN = ("/bin/sh", "-c", 'echo "+$$" >&0 && exec "$@" </dev/null')
+
+_offered_ports: set[int] = set()
+
+
+def port_is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # As servers do: TIME_WAIT is no bar.
+        try:
+            probe.bind((LOOPBACK, port))
+        except OSError:
+            return False
+    return True
+
+
+def free_port() -> int:
+    """A loopback port that is free now, and that no earlier call returned."""
+    for _ in range(_PORT_ATTEMPTS):
+        port = secrets.choice(_PORTS)
+        if port not in _offered_ports and port_is_free(port):
+            _offered_ports.add(port)
+            return port
+    raise Unavailable(f"found no free port from {_PORTS[0]} to {_PORTS[-1]}; check that {LOOPBACK} is up")
+
+
+class _Reaper:
+    """The parent's end of `reaper.py`, which runs for as long as there is a child."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._groups: set[int] = set()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def pipe(self) -> int:
+        if self._process is None or self._process.poll() is not None:
+            self.close()
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", reaper.__file__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                start_new_session=True,
+            )
+            for group in self._groups:
+                self._send(f"+{group}")
+        assert self._process.stdin is not None
+        return self._process.stdin.fileno()
+
+    def remember(self, group: int) -> None:
+        self._groups.add(group)
+
+    def forget(self, group: int) -> None:
+        self._groups.discard(group)
+        self._send(f"-{group}")
+        if not self._groups:
+            self.close()
+
+    def close(self) -> None:
+        """Ends the reaper, and with it every child that is left."""
+        process, self._process = self._process, None
+        if process is not None and process.stdin is not None:
+            process.stdin.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(reaper.GRACE_S + _KILL_DEADLINE_S)
+
+    def _send(self, line: str) -> None:
+        if self._process is not None and self._process.stdin is not None:
+            with contextlib.suppress(BrokenPipeError):  # The next start replaces a dead reaper.
+                os.write(self._process.stdin.fileno(), f"{line}\n".encode())
+
+
+_reaper = _Reaper()
+atexit.register(_reaper.close)
+
+
+class Child:
+    """A program in a session of its own, so that Ctrl-C reaches only the parent.
+
+    `env` is its whole environment. Output goes to `log`. A program that cannot be run exits with 126 or 127
+    and says why there.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        argv: Sequence[str | Path],
+        env: Mapping[str, str],
+        log: Path,
+        *,
+        cwd: Path | None = None,
+        keep_fds: Sequence[int] = (),
+    ) -> None:
+        self.name = name
+        self.log = log.absolute()
+        self._argv = [str(argument) for argument in argv]
+        self._env = dict(env)
+        self._cwd = cwd
+        self._keep_fds = tuple(keep_fds)
+        self._process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def pid(self) -> int:
+        """Of the latest start."""
+        if self._process is None:
+            raise RuntimeError(f"{self.name} was never started")
+        return self._process.pid
+
+    @property
+    def running(self) -> bool:
+        return self._process is not None and self.poll() is None
+
+    def start(self) -> None:
+        """Does nothing while the program runs."""
+        with _reaper.lock:
+            if self.running:
+                return
+            with os.fdopen(_open_log(self.log), "ab") as log:
+                self._process = subprocess.Popen(
+                    [*_REPORT_THEN_RUN, self.name, *self._argv],
+                    stdin=_reaper.pipe(),
+                    stdout=log,
+                    stderr=log,
+                    env=self._env,
+                    cwd=self._cwd,
+                    pass_fds=self._keep_fds,
+                    start_new_session=True,
+                )
+            _reaper.remember(self._process.pid)
+
+    def poll(self) -> int | None:
+        """The exit status, negative for a signal. None while it runs, and before the first start."""
+        return None if self._process is None else _poll(self._process)
+
+    def terminate(self) -> None:
+        """Asks it to end and does not wait, so that several children can end side by side."""
+        with _reaper.lock:
+            if self.running:
+                os.kill(self.pid, signal.SIGTERM)
+                reaper.signal_group(self.pid, signal.SIGCONT)  # A stopped process handles no signal.
+
+    def stop(self, grace_s: float = 10.0) -> None:
+        """SIGTERM, and SIGKILL for its whole group after `grace_s`."""
+        try:
+            self.terminate()
+            self._wait(grace_s)
+        finally:
+            self.kill()
+
+    def kill(self) -> None:
+        with _reaper.lock:
+            if self.running:
+                reaper.signal_group(self.pid, signal.SIGKILL)
+        self._wait(_KILL_DEADLINE_S)
+
+    def last_log_lines(self, n: int) -> list[str]:
+        try:
+            text = _tail(self.log, _LOG_TAIL_BYTES).decode(errors="replace")
+        except FileNotFoundError:
+            return []
+        lines = [line.rstrip() for line in text.splitlines() if line.strip()]
+        return lines[max(0, len(lines) - n) :]
+
+    def _wait(self, limit_s: float) -> None:
+        process, deadline_s = self._process, time.monotonic() + limit_s
+        while process is not None and _poll(process) is None and time.monotonic() < deadline_s:
+            time.sleep(_POLL_S)
+
+
+def _poll(process: subprocess.Popen[bytes]) -> int | None:
+    with _reaper.lock:
+        if process.returncode is None and process.poll() is not None:
+            # Now or never: later the group's number may belong to someone else.
+            reaper.signal_group(process.pid, signal.SIGKILL)
+            _reaper.forget(process.pid)
+        return process.returncode
+
+
+def _open_log(log: Path) -> int:
+    """Opens it for appending, after cutting a long one down to its newer part."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    if log.exists() and log.stat().st_size > MAX_LOG_BYTES:
+        log.write_bytes(_tail(log, MAX_LOG_BYTES // 2).partition(b"\n")[2])
+    return os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+
+
+def _tail(path: Path, size_bytes: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - size_bytes))
+        return file.read(size_bytes)

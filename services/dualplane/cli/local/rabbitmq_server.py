@@ -1,0 +1,149 @@
+"""A private RabbitMQ node, with an Erlang port mapper (epmd) of its own."""
+
+import base64
+import hashlib
+import http.client
+import json
+import os
+import secrets
+import socket
+import time
+from contextlib import closing
+from pathlib import Path
+
+from dualplane.cli.local.broker_programs import RabbitmqPrograms
+from dualplane.cli.local.broker_state import BrokerState, write_private
+from dualplane.cli.local.processes import LOOPBACK, Child
+from dualplane.cli.local.server import PROBE_TIMEOUT_S, Server
+from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.limits import MAX_FRAME_BYTES, MIB
+
+_EPMD_DEADLINE_S = 20.0
+_EPMD_LIST_NAMES = b"\x00\x01n"  # A caller that says nothing gets a complaint in the log.
+_POLL_S = 0.01
+_INHERITED_VARIABLES = ("LD_LIBRARY_PATH", "TMPDIR", "TZ")
+# No busy waiting and no pinning, since inference wants the same cores. Tables sized for one box.
+_EMULATOR_FLAGS = "+sbwt none +sbwtdcpu none +sbwtdio none +stbt u +P 262144 +t 1048576 +zdbbl 8192"
+# Also for the short-lived node that RabbitMQ runs to start an epmd, which would be a daemon out of our reach.
+_EVERY_NODE_FLAGS = "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
+
+
+def _configuration(state: BrokerState) -> str:
+    return f"""\
+listeners.tcp.1 = {LOOPBACK}:{state.ports.amqp}
+distribution.listener.interface = {LOOPBACK}
+management.tcp.ip = {LOOPBACK}
+management.tcp.port = {state.ports.management}
+management.disable_stats = true
+management.enable_queue_totals = true
+management_agent.disable_metrics_collector = true
+load_definitions = definitions.json
+max_message_size = {2 * MAX_FRAME_BYTES}
+raft.wal_max_size_bytes = {64 * MIB}
+log.console = true
+log.console.use_colors = off
+log.file = false
+log.connection.level = warning
+"""
+
+
+def _definitions(state: BrokerState) -> str:
+    """Loaded at every start, so a crash in the first cannot leave the node without its user.
+
+    A node that has definitions creates no `guest`.
+    """
+    salt = secrets.token_bytes(4)
+    digest = hashlib.sha256(salt + state.amqp_password.encode()).digest()
+    user = {
+        "name": state.user,
+        "password_hash": base64.b64encode(salt + digest).decode(),
+        "hashing_algorithm": "rabbit_password_hashing_sha256",
+        "tags": "administrator",
+    }
+    permission = {"user": state.user, "vhost": "/", "configure": ".*", "write": ".*", "read": ".*"}
+    return json.dumps({"users": [user], "vhosts": [{"name": "/"}], "permissions": [permission]})
+
+
+def _environment(programs: RabbitmqPrograms, home: Path, state: BrokerState) -> dict[str, str]:
+    """Names every file that RabbitMQ would otherwise look for under /etc or /var."""
+    return {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ} | {
+        "PATH": os.pathsep.join([str(programs.erlang_bin), os.environ.get("PATH", ""), os.defpath]),
+        "HOME": str(home),
+        "LANG": "C.UTF-8",
+        "ERL_AFLAGS": _EVERY_NODE_FLAGS,
+        "ERL_CRASH_DUMP_SECONDS": "0",  # No dump: it would hold passwords.
+        "ERL_EPMD_ADDRESS": LOOPBACK,
+        "ERL_EPMD_PORT": str(state.ports.epmd),
+        "RABBITMQ_ADVANCED_CONFIG_FILE": str(home / "advanced.config"),
+        "RABBITMQ_CONF_ENV_FILE": str(home / "rabbitmq-env.conf"),
+        "RABBITMQ_CONFIG_FILE": str(home / "rabbitmq.conf"),
+        "RABBITMQ_CONFIG_FILES": str(home / "conf.d"),
+        "RABBITMQ_DIST_PORT": str(state.ports.distribution),
+        "RABBITMQ_ENABLED_PLUGINS_FILE": str(home / "enabled_plugins"),
+        "RABBITMQ_LOG_BASE": str(home / "log"),
+        "RABBITMQ_MNESIA_BASE": str(home / "data"),
+        "RABBITMQ_NODENAME": state.node_name,
+        "RABBITMQ_SERVER_ERL_ARGS": _EMULATOR_FLAGS,
+        # Makes the start script become the server instead of forking it, so our child is the real process.
+        "RUNNING_UNDER_SYSTEMD": "true",
+    }
+
+
+class RabbitmqServer(Server):
+    def __init__(self, programs: RabbitmqPrograms, folder: Path, state: BrokerState, lock: int) -> None:
+        home, log = folder / "rabbitmq", folder / "rabbitmq.log"
+        write_private(home / "rabbitmq.conf", _configuration(state))
+        write_private(home / "definitions.json", _definitions(state))
+        write_private(home / "enabled_plugins", "[rabbitmq_management].\n")
+        write_private(home / ".erlang.cookie", state.erlang_cookie)
+        env = _environment(programs, home, state)
+        super().__init__(Child("rabbitmq-server", [programs.server], env, log, cwd=home, keep_fds=[lock]))
+        self._epmd = Child("epmd", [programs.erlang_bin / "epmd"], env, log, cwd=home)
+        self._state = state
+        self.url = f"amqp://{state.user}:{state.amqp_password}@{LOOPBACK}:{state.ports.amqp}"
+        self.admin_url = f"http://{LOOPBACK}:{state.ports.management}"
+
+    def launch(self) -> None:
+        self._epmd.start()
+        deadline_s = time.monotonic() + _EPMD_DEADLINE_S
+        while not _listens(self._state.ports.epmd, _EPMD_LIST_NAMES):
+            if not self._epmd.running or time.monotonic() > deadline_s:
+                raise Unavailable(f"epmd, which RabbitMQ needs, did not start; see {self.log}")
+            time.sleep(_POLL_S)
+        super().launch()
+
+    def stop(self) -> None:
+        try:
+            super().stop()
+        finally:
+            self._epmd.kill()
+
+    def kill(self) -> None:
+        try:
+            super().kill()
+        finally:
+            self._epmd.kill()
+
+    def _is_ready(self) -> bool:
+        # The AMQP port opens last, once the queues are back.
+        if not _listens(self._state.ports.amqp):
+            return False
+        login = base64.b64encode(f"{self._state.user}:{self._state.amqp_password}".encode()).decode()
+        api = http.client.HTTPConnection(LOOPBACK, self._state.ports.management, timeout=PROBE_TIMEOUT_S)
+        try:
+            with closing(api):
+                api.request("GET", "/api/whoami", headers={"Authorization": f"Basic {login}"})
+                return api.getresponse().status == http.HTTPStatus.OK
+        except (OSError, http.client.HTTPException):
+            return False
+
+
+def _listens(port: int, request: bytes = b"") -> bool:
+    try:
+        with socket.create_connection((LOOPBACK, port), PROBE_TIMEOUT_S) as connection:
+            if request:
+                connection.sendall(request)
+                connection.recv(1024)
+    except OSError:
+        return False
+    return True
