@@ -1,0 +1,1 @@
+"""Decoders turn a model's output tensors into detections or classes."""

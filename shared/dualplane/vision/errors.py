@@ -1,0 +1,21 @@
+"""What can go wrong between an image and its prediction."""
+
+from dualplane.schemas.errors import DualplaneError, InvalidInput
+
+
+class BadFrame(InvalidInput):
+    """One image cannot be decoded. The others in its batch are not affected."""
+
+
+class ModelError(InvalidInput):
+    """A model cannot be loaded or run, or its options do not fit it."""
+
+
+class DeviceError(DualplaneError):
+    """The device that was asked for cannot be used."""
+
+
+def one_line(error: BaseException, limit: int = 240) -> str:
+    """A library's message, fit to be quoted inside one of ours."""
+    text = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+    return text if len(text) <= limit else f"{text[: limit // 3]} ... {text[-2 * limit // 3 :]}"
