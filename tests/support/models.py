@@ -61,13 +61,13 @@ def write_classifier(path, *, side=32, work=0, batch="batch", described=True):
         node("Add", ["scaled", "shift"], ["colour" if work else "logits"]),
     ]
     if work:
-        nodes += _busy_nodes(max(1, round(work)), constants)
+        nodes += _busy_nodes(max(1, round(2 * work)), constants)
     metadata = Metadata(decoder="classify", labels=("red", "green", "blue")) if described else None
     return write_graph(path, nodes, [batch, 3, side, side], {"logits": [batch, 3]}, constants, metadata)
 
 
 def _busy_nodes(layers, constants):
-    """Convolutions of 75 MFLOP each. The logits depend on them, but by too little to change a bit."""
+    """Convolutions of about 0.5 ms each. The logits depend on them, but by too little to show."""
     constants |= {
         "canvas": [1, 64, 32, 32],
         "all_but_batch": [1, 2, 3],

@@ -31,7 +31,7 @@ class Reporting:
 
 
 class Decoder(Protocol):
-    """Reads one family of models. It keeps no state, and `blank` is the model's answer to a plain grey image."""
+    """Reads one family of models, and keeps no state. `blank` is the answer to a plain grey image."""
 
     name: str
     expects: str

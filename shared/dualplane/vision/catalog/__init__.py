@@ -1,0 +1,1 @@
+"""Well-known models, whose published weights are turned into ONNX without PyTorch."""

@@ -1,0 +1,87 @@
+"""Reads local video files with PyAV."""
+
+import logging
+import math
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import av
+import numpy as np
+from av.container import InputContainer
+
+from dualplane.schemas.errors import InvalidInput
+from dualplane.vision.sampling import Sampler, Timeline
+
+log = logging.getLogger(__name__)
+
+_ASSUMED_FPS = 25
+# Playlists and other formats that name further files or hosts are left out on purpose.
+_FORMATS = (
+    "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,dv,dhav,ivf,yuv4mpegpipe,"
+    "h264,hevc,obu,m4v,mpegvideo,mjpeg,mpjpeg,jpeg_pipe"
+)
+
+
+def read_video(path: Path, fps: float | None) -> Generator[tuple[np.ndarray, float], None, None]:
+    """Upright RGB pixels, each with its seconds from the start."""
+    with _open(path) as (container, stream):
+        timeline, sampler = Timeline(1 / _rate(stream)), Sampler(fps)
+        for frame in _frames(path, container, stream):
+            offset_s = timeline.offset_s(frame.time)
+            if sampler.keeps(offset_s):
+                yield np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)), offset_s
+
+
+def count_video(path: Path, fps: float | None) -> int | None:
+    """An estimate from the header. One frame is decoded, to know that the rest can be."""
+    with _open(path) as (container, stream):
+        next(_frames(path, container, stream))
+        rate = _rate(stream)
+        frames = stream.frames or round((container.duration or 0) / av.time_base * rate)
+    if frames <= 0:
+        return None
+    return frames if fps is None or fps >= rate else math.floor((frames - 1) * fps / rate + 1e-6) + 1
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    only_this_file = {"protocol_whitelist": "file", "format_whitelist": _FORMATS}
+    try:
+        # The prefix keeps a name with a colon in it from being read as a URL.
+        with av.open(
+            f"file:{path.absolute()}", container_options=only_this_file, metadata_errors="replace"
+        ) as container:
+            cover_art = av.stream.Disposition.attached_pic
+            streams = [stream for stream in container.streams.video if not stream.disposition & cover_art]
+            if not streams:
+                raise InvalidInput(f"{path} has no video track; give a video, an image or a folder of images")
+            yield container, streams[0]
+    except av.FFmpegError:
+        raise _unreadable(path) from None
+
+
+def _frames(path: Path, container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
+    decoded = damaged = 0
+    for packet in container.demux(stream):
+        try:
+            frames = stream.decode(packet) if stream.codec_context else []
+        except av.InvalidDataError:
+            damaged += 1
+            continue
+        decoded += len(frames)
+        yield from frames
+    if not decoded:
+        raise _unreadable(path)
+    if damaged:
+        log.warning("%s is damaged: %d of its frames could not be decoded and were skipped", path, damaged)
+
+
+def _rate(stream: av.VideoStream) -> float:
+    return float(stream.average_rate or stream.guessed_rate or _ASSUMED_FPS)
+
+
+def _unreadable(path: Path) -> InvalidInput:
+    return InvalidInput(
+        f"{path} is not a video, or is cut off or damaged; check that it plays, or save it as MP4"
+    )
