@@ -173,7 +173,7 @@ class Child:
         """SIGTERM, and SIGKILL for its whole group after `grace_s`."""
         try:
             self.terminate()
-            self._wait(grace_s)
+            self.wait(grace_s)
         finally:
             self.kill()
 
@@ -181,7 +181,7 @@ class Child:
         with _reaper.lock:
             if self.running:
                 reaper.signal_group(self.pid, signal.SIGKILL)
-        self._wait(_KILL_DEADLINE_S)
+        self.wait(_KILL_DEADLINE_S)
 
     def last_log_lines(self, n: int) -> list[str]:
         try:
@@ -191,7 +191,8 @@ class Child:
         lines = [line.rstrip() for line in text.splitlines() if line.strip()]
         return lines[max(0, len(lines) - n) :]
 
-    def _wait(self, limit_s: float) -> None:
+    def wait(self, limit_s: float) -> None:
+        """Returns when it has exited, or else after `limit_s`."""
         process, deadline_s = self._process, time.monotonic() + limit_s
         while process is not None and _poll(process) is None and time.monotonic() < deadline_s:
             time.sleep(_POLL_S)

@@ -6,6 +6,7 @@ import http.client
 import json
 import os
 import secrets
+import shlex
 import socket
 import time
 from contextlib import closing
@@ -19,8 +20,11 @@ from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.limits import MAX_FRAME_BYTES, MIB
 
 _EPMD_DEADLINE_S = 20.0
+_STOP_REQUEST_DEADLINE_S = 10.0
 _EPMD_LIST_NAMES = b"\x00\x01n"  # A caller that says nothing gets a complaint in the log.
 _POLL_S = 0.01
+_OWN_CWD = Path("/proc/self/cwd")
+_SHELL_CHARACTERS = frozenset("'\"`$;&|<>\n")
 _INHERITED_VARIABLES = ("LD_LIBRARY_PATH", "TMPDIR", "TZ")
 # No busy waiting and no pinning, since inference wants the same cores. Tables sized for one box.
 _EMULATOR_FLAGS = "+sbwt none +sbwtdcpu none +sbwtdio none +stbt u +P 262144 +t 1048576 +zdbbl 8192"
@@ -64,6 +68,17 @@ def _definitions(state: BrokerState) -> str:
     return json.dumps({"users": [user], "vhosts": [{"name": "/"}], "permissions": [permission]})
 
 
+def _shell_safe(home: Path) -> Path:
+    """RabbitMQ pastes its data folder into a shell command to measure free space, and a quote hangs it."""
+    if shlex.quote(str(home)) == str(home):
+        return home
+    if _OWN_CWD.is_dir():
+        return _OWN_CWD  # `home` is the node's working directory.
+    if _SHELL_CHARACTERS.intersection(str(home)):
+        raise Unavailable(f"RabbitMQ cannot keep data in {home}; use a path without quotes or shell symbols")
+    return home
+
+
 def _environment(programs: RabbitmqPrograms, home: Path, state: BrokerState) -> dict[str, str]:
     """Names every file that RabbitMQ would otherwise look for under /etc or /var."""
     return {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ} | {
@@ -81,12 +96,19 @@ def _environment(programs: RabbitmqPrograms, home: Path, state: BrokerState) -> 
         "RABBITMQ_DIST_PORT": str(state.ports.distribution),
         "RABBITMQ_ENABLED_PLUGINS_FILE": str(home / "enabled_plugins"),
         "RABBITMQ_LOG_BASE": str(home / "log"),
-        "RABBITMQ_MNESIA_BASE": str(home / "data"),
+        "RABBITMQ_MNESIA_BASE": str(_shell_safe(home) / "data"),
         "RABBITMQ_NODENAME": state.node_name,
         "RABBITMQ_SERVER_ERL_ARGS": _EMULATOR_FLAGS,
         # Makes the start script become the server instead of forking it, so our child is the real process.
         "RUNNING_UNDER_SYSTEMD": "true",
     }
+
+
+def _stop_command(programs: RabbitmqPrograms, state: BrokerState) -> list[str | Path]:
+    """What `rabbitmqctl stop_app` does. On SIGTERM alone, 3.10 sits out a 5 s timeout of its own."""
+    request = f"rpc:call('{state.node_name}', rabbit, stop, []), halt()."
+    node = ["-sname", "stopper@localhost", "-dist_listen", "false", "-noinput"]
+    return [programs.erlang_bin / "erl", *node, "-eval", request]
 
 
 class RabbitmqServer(Server):
@@ -99,6 +121,7 @@ class RabbitmqServer(Server):
         env = _environment(programs, home, state)
         super().__init__(Child("rabbitmq-server", [programs.server], env, log, cwd=home, keep_fds=[lock]))
         self._epmd = Child("epmd", [programs.erlang_bin / "epmd"], env, log, cwd=home)
+        self._stopper = Child("erl", _stop_command(programs, state), env, log, cwd=home)
         self._state = state
         self.url = f"amqp://{state.user}:{state.amqp_password}@{LOOPBACK}:{state.ports.amqp}"
         self.admin_url = f"http://{LOOPBACK}:{state.ports.management}"
@@ -114,9 +137,13 @@ class RabbitmqServer(Server):
 
     def stop(self) -> None:
         try:
+            if self._child.running:
+                self._stopper.start()
+                self._stopper.wait(_STOP_REQUEST_DEADLINE_S)
             super().stop()
         finally:
-            self._epmd.kill()
+            self._stopper.kill()
+            self.kill()
 
     def kill(self) -> None:
         try:
@@ -125,16 +152,18 @@ class RabbitmqServer(Server):
             self._epmd.kill()
 
     def _is_ready(self) -> bool:
-        # The AMQP port opens last, once the queues are back.
+        # The AMQP port opens once the queues are back. Until the node counts as running, 4.x lists none.
         if not _listens(self._state.ports.amqp):
             return False
         login = base64.b64encode(f"{self._state.user}:{self._state.amqp_password}".encode()).decode()
         api = http.client.HTTPConnection(LOOPBACK, self._state.ports.management, timeout=PROBE_TIMEOUT_S)
         try:
             with closing(api):
-                api.request("GET", "/api/whoami", headers={"Authorization": f"Basic {login}"})
-                return api.getresponse().status == http.HTTPStatus.OK
-        except (OSError, http.client.HTTPException):
+                api.request("GET", "/api/nodes", headers={"Authorization": f"Basic {login}"})
+                reply = api.getresponse()
+                nodes = json.load(reply) if reply.status == http.HTTPStatus.OK else []
+                return any(node.get("running") for node in nodes)
+        except (OSError, ValueError, http.client.HTTPException):
             return False
 
 
