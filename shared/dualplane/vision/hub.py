@@ -1,5 +1,6 @@
 """Downloads from the Hugging Face hub, through its own client and into its own cache."""
 
+import contextlib
 import errno
 import io
 import logging
@@ -29,11 +30,13 @@ class HubFile:
 
 def download(wanted: HubFile, progress: Progress) -> Path:
     import huggingface_hub
+    from huggingface_hub.utils.logging import set_verbosity
 
     # It logs every retry, and advice about tokens, straight to stderr.
-    logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)
+    set_verbosity(logging.CRITICAL)
     bar = _bar_class(f"Downloading {wanted}", progress)
     try:
+        _check_reachable(wanted)
         return Path(
             huggingface_hub.hf_hub_download(
                 wanted.repo, wanted.file, revision=wanted.revision, tqdm_class=bar
@@ -41,6 +44,21 @@ def download(wanted: HubFile, progress: Progress) -> Path:
         )
     except Exception as error:  # noqa: BLE001 - Each transport of each release raises its own types.
         raise _explain(wanted, error) from None
+
+
+def _check_reachable(wanted: HubFile) -> None:
+    """With no network and no cached copy, the client would retry in silence for over 20 seconds."""
+    import huggingface_hub
+    from huggingface_hub.constants import HF_HUB_ETAG_TIMEOUT
+    from huggingface_hub.errors import HfHubHTTPError
+
+    if isinstance(
+        huggingface_hub.try_to_load_from_cache(wanted.repo, wanted.file, revision=wanted.revision), str
+    ):
+        return
+    url = huggingface_hub.hf_hub_url(wanted.repo, wanted.file, revision=wanted.revision)
+    with contextlib.suppress(HfHubHTTPError):  # Any answer will do; the download retries or reports it.
+        huggingface_hub.get_hf_file_metadata(url, timeout=HF_HUB_ETAG_TIMEOUT)
 
 
 def _explain(wanted: HubFile, error: Exception) -> DualplaneError:

@@ -28,7 +28,7 @@ def read_video(path: Path, fps: float | None) -> Generator[tuple[np.ndarray, flo
     with _open(path) as (container, stream):
         timeline, sampler = Timeline(1 / _rate(stream)), Sampler(fps)
         for frame in _frames(path, container, stream):
-            offset_s = timeline.offset_s(frame.time)
+            offset_s = timeline.offset_s(_timestamp_s(container, frame))
             if sampler.keeps(offset_s):
                 yield np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)), offset_s
 
@@ -77,8 +77,16 @@ def _frames(path: Path, container: InputContainer, stream: av.VideoStream) -> It
         log.warning("%s is damaged: %d of its frames could not be decoded and were skipped", path, damaged)
 
 
+def _timestamp_s(container: InputContainer, frame: av.VideoFrame) -> float | None:
+    # AVI stores no display times. FFmpeg's guesses at them jump back and forth around B-frames.
+    ticks = frame.dts if container.format.name == "avi" else frame.pts
+    return None if ticks is None or frame.time_base is None else float(ticks * frame.time_base)
+
+
 def _rate(stream: av.VideoStream) -> float:
-    return float(stream.average_rate or stream.guessed_rate or _ASSUMED_FPS)
+    # A bare stream has no timestamps to average, but its codec's header may state a rate.
+    average = None if stream.start_time is None else stream.average_rate
+    return float(average or stream.guessed_rate or _ASSUMED_FPS)
 
 
 def _unreadable(path: Path) -> InvalidInput:

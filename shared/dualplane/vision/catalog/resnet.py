@@ -55,9 +55,4 @@ def _convolve(graph: Graph, weights: Weights, x: str, conv: str, norm: str, stri
     bias = weights[f"{norm}.bias"] - weights[f"{norm}.running_mean"] * gain
     side = kernel.shape[-1]
     geometry = {"kernel_shape": [side] * 2, "strides": [stride] * 2, "pads": [side // 2] * 4}
-    return graph.op("Conv", x, graph.floats(_without_dust(kernel)), graph.floats(bias), **geometry)
-
-
-def _without_dust(kernel: np.ndarray) -> np.ndarray:
-    """Dead channels have weights so small that they turn into denormals, on which many CPUs are slow."""
-    return np.where(np.abs(kernel) < 1e-20, 0, kernel)
+    return graph.op("Conv", x, graph.floats(kernel), graph.floats(bias), **geometry)
