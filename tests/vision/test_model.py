@@ -1,0 +1,226 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from dualplane.schemas.site import ModelOptions
+from dualplane.vision.devices import CUDA_PROVIDER, Device, choose_device
+from dualplane.vision.errors import BadFrame, DeviceError, ModelError
+from dualplane.vision.metadata import Metadata
+from dualplane.vision.model import Model
+from tests.support.models import jpeg, node, square_jpeg, write_classifier, write_graph, write_yolox
+
+CPU = Device("cpu", 0, "test")
+COLOURS = [jpeg((250, 10 * n, 255 - 20 * n), (40 + n, 30)) for n in range(7)]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.onnx"
+
+
+def load(path, **options):
+    return Model(path, ModelOptions(**options), CPU)
+
+
+def scores(model, image):
+    return {each.label: each.score for each in model.predict([image]).items[0].classes}
+
+
+def boxes(model, image):
+    return [(each.label, each.score, each.box) for each in model.predict([image]).items[0].detections]
+
+
+def write_constant(path, outputs, shape=("batch", 3, "height", "width"), metadata=None):
+    """Gives the same outputs for every image."""
+    nodes = [node("ReduceMean", ["images", "axes"], ["mean"]), node("Mul", ["mean", "zero"], ["nothing"])]
+    constants = {"axes": [1, 2, 3], "zero": 0.0}
+    for name, value in outputs.items():
+        constants |= {f"{name}_value": np.asarray(value, float), f"{name}_shape": [-1] + [1] * np.ndim(value)}
+        nodes.append(node("Reshape", ["nothing", f"{name}_shape"], [f"{name}_rows"]))
+        nodes.append(node("Add", [f"{name}_rows", f"{name}_value"], [name]))
+    shapes = {name: ["batch", *np.shape(value)] for name, value in outputs.items()}
+    return write_graph(path, nodes, shape, shapes, constants, metadata)
+
+
+def detr_outputs():
+    logits = np.zeros((20, 92))
+    logits[:, 91] = 12
+    logits[3, 2], logits[7, 13] = 12, 20
+    centred = np.full((20, 4), 0.5)
+    centred[3], centred[7] = (0.25, 0.5, 0.1, 0.2), (0.9, 0.1, 0.4, 0.4)
+    return {"logits": logits, "pred_boxes": centred}
+
+
+def test_classifier_reports_the_softmax_best_first(path):
+    model = load(write_classifier(path))
+    prediction = model.predict([jpeg((0, 0, 255), (50, 20))]).items[0]
+    assert (prediction.width, prediction.height, prediction.detections) == (50, 20, [])
+    assert prediction.classes[0].label == "blue"
+    assert [each.score for each in prediction.classes] == pytest.approx([0.9647, 0.0177, 0.0177], abs=1e-3)
+
+
+def test_probabilities_are_not_softened_again(path):
+    model = load(write_constant(path, {"p": [0.1, 0.7, 0.2]}), top_k=2)
+    assert scores(model, jpeg()) == {"1": 0.7, "2": 0.2}
+
+
+def test_options_override_the_files_labels(path):
+    assert list(scores(load(write_classifier(path), labels=("r", "g", "b"), top_k=1), jpeg())) == ["r"]
+
+
+def test_added_work_changes_no_score(path, tmp_path):
+    busy = load(write_classifier(tmp_path / "busy.onnx", work=2))
+    assert busy.predict(COLOURS).items == load(write_classifier(path)).predict(COLOURS).items
+
+
+def test_yolox_box_follows_the_square_through_the_letterbox(path):
+    model = load(write_yolox(path))
+    assert boxes(model, square_jpeg(10, 20)) == [("person", 0.9, (10, 20, 42, 52))]
+    assert boxes(model, square_jpeg(200, 40, 64, (512, 128))) == [("person", 0.9, (200, 40, 264, 104))]
+    assert boxes(model, square_jpeg(20, 180, 64, (100, 256))) == [("person", 0.9, (20, 180, 84, 244))]
+    assert boxes(model, jpeg((0, 0, 0))) == []
+    assert boxes(load(path, threshold=0.95), square_jpeg(10, 20)) == []
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_detr_boxes_are_scaled_clipped_and_named_by_category_id(path, order):
+    model = load(write_constant(path, dict(list(detr_outputs().items())[::order])), labels="coco")
+    assert model.decoder_name == "detr"
+    assert boxes(model, jpeg(size=(200, 100))) == [
+        ("stop sign", 0.9997, (140, 0, 200, 30)),
+        ("bicycle", 0.4999, (40, 40, 60, 60)),
+    ]
+
+
+def test_a_broken_image_fails_alone(path):
+    model = load(write_classifier(path))
+    items = model.predict([b"", COLOURS[0], COLOURS[1][:-30], COLOURS[6]]).items
+    assert [isinstance(item, BadFrame) for item in items] == [True, False, True, False]
+    assert items[1::2] == model.predict([COLOURS[0], COLOURS[6]]).items
+    assert model.predict([]).items == []
+
+
+@pytest.mark.parametrize(("batch", "max_batch"), [("batch", 32), (1, 1), (4, 4)])
+def test_any_number_of_images_fits_any_batch_dimension(path, batch, max_batch):
+    model = load(write_classifier(path, batch=batch))
+    alone = [model.predict([image]).items[0] for image in COLOURS]
+    assert model.max_batch == max_batch
+    assert model.predict(COLOURS * 5).items == alone * 5
+    assert len({prediction.classes[0].score for prediction in alone}) == len(COLOURS)
+
+
+def test_frames_of_other_shapes_do_not_affect_a_result(path):
+    recipe = Metadata(preprocessing={"fit": "short_side", "size": 32})
+    mean = node("ReduceMean", ["images", "sides"], ["logits"], keepdims=0)
+    model = load(
+        write_graph(path, [mean], ["n", 3, "h", "w"], {"logits": ["n", 3]}, {"sides": [2, 3]}, recipe)
+    )
+    images = [jpeg((200, 90, 20), size) for size in [(64, 32), (32, 64), (40, 40), (64, 32), (900, 1)]]
+    assert model.predict(images).items == [model.predict([image]).items[0] for image in images]
+
+
+def test_threads_share_one_model(path):
+    model = load(write_yolox(path))
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda x: boxes(model, square_jpeg(x, 8))[0][2], range(64)))
+    assert found == [(x, 8, x + 32, 40) for x in range(64)]
+
+
+def test_warm_up_measures_a_frame(path):
+    assert load(write_classifier(path)).warm_up() > 0
+
+
+def test_decoder_is_detected_without_metadata(path):
+    assert load(write_classifier(path, described=False)).decoder_name == "classify"
+    assert boxes(load(write_yolox(path, described=False)), square_jpeg(0, 0)) == [("0", 0.9, (0, 0, 32, 32))]
+
+
+@pytest.mark.parametrize(
+    "outputs",
+    [
+        {"embedding": np.linspace(-1, 1, 512)},
+        {"logits": np.full((300, 80), -5.0), "boxes": np.full((300, 4), 0.5)},
+        {"decoded_yolox": np.tile([32, 32, 8, 8, 0.1, 0.1], (84, 1))},
+        {"yolov8": np.zeros((84, 84 * 4))[:6]},
+    ],
+    ids=lambda outputs: next(iter(outputs)),
+)
+def test_a_lookalike_is_not_guessed(path, outputs):
+    with pytest.raises(ModelError, match="set the decoder to one of classify, detr, yolox"):
+        load(write_constant(path, outputs, ["batch", 3, 64, 64]))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"decoder": "yolo"}, "did you mean 'yolox'"),
+        ({"decoder": "detr"}, r"gives \[N,3\]; try the decoder classify"),
+        ({"decoder": "yolox"}, r"gives \[N,3\]; try the decoder classify"),
+        ({"labels": ("a", "b")}, "3 classes, but 2 labels"),
+        ({"labels": "coco"}, "3 classes, but coco has 80 or 91"),
+        ({"labels": "names.txt"}, "not built in"),
+        ({"size": 64}, "fixed at 32x32"),
+    ],
+)
+def test_options_that_do_not_fit_are_refused(path, options, message):
+    with pytest.raises(ModelError, match=message):
+        load(write_classifier(path), **options)
+
+
+@pytest.mark.parametrize("spoil", [lambda data: data[:200], lambda data: b"", lambda data: b"<html>"])
+def test_a_file_that_is_not_a_model_is_refused_quietly(path, spoil, capfd):
+    path.write_bytes(spoil(write_classifier(path).read_bytes()))
+    with pytest.raises(ModelError, match="not an ONNX model, or is cut off"):
+        load(path)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_an_input_that_is_not_nchw_is_refused(path):
+    with pytest.raises(ModelError, match=r"takes images float\[\?,32,32,3\]"):
+        load(write_constant(path, {"p": [0.5, 0.5]}, ["batch", 32, 32, 3]))
+
+
+def test_wrong_metadata_is_named(path):
+    with pytest.raises(ModelError, match=r"metadata is wrong \(fit"):
+        load(write_constant(path, {"p": [0.5, 0.5]}, metadata=Metadata(preprocessing={"fit": "squash"})))
+
+
+def test_nan_output_is_an_error_not_a_result(path):
+    nodes = [node("ReduceMean", ["images", "sides"], ["mean"], keepdims=0), node("Log", ["mean"], ["logits"])]
+    model = load(write_graph(path, nodes, [1, 3, 8, 8], {"logits": [1, 3]}, {"sides": [2, 3]}))
+    assert len(scores(model, jpeg((255, 255, 255)))) == 3
+    with pytest.raises(ModelError, match="NaN"):
+        model.predict([jpeg((0, 0, 0))])
+
+
+def test_a_runtime_failure_is_one_line(path, capfd):
+    flatten = node("Reshape", ["images", "shape"], ["logits"])
+    write_graph(path, [flatten], ["n", 3, 4, 4], {"logits": ["n", 48]}, {"shape": [0, 47]})
+    with pytest.raises(ModelError, match=r"^[^\n]+$"):
+        load(path)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_session_that_lands_on_the_cpu_is_refused(path, monkeypatch):
+    real = onnxruntime.InferenceSession
+    monkeypatch.setattr(
+        onnxruntime, "get_available_providers", lambda: [CUDA_PROVIDER, "CPUExecutionProvider"]
+    )
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
+    monkeypatch.setattr(
+        onnxruntime, "InferenceSession", lambda file, *_, **__: real(file, None, ["CPUExecutionProvider"])
+    )
+    with pytest.raises(DeviceError, match="would run on the CPU"):
+        Model(write_classifier(path), ModelOptions(), Device("cuda", 0, "test"))
+
+
+@pytest.mark.gpu
+def test_cuda_agrees_with_the_cpu(path):
+    device = choose_device("auto")
+    if device.kind != "cuda":
+        pytest.skip("needs an NVIDIA GPU and the gpu extra")
+    on_gpu = Model(write_classifier(path, work=2), ModelOptions(), device)
+    for image in COLOURS:
+        assert scores(on_gpu, image) == pytest.approx(scores(load(path), image), abs=2e-3)
