@@ -53,9 +53,9 @@ def read_instances(path: Path) -> dict[str, list[Labelled]]:
     return {image["file_name"]: by_id[image["id"]] for image in instances["images"]}
 
 
-def measure(data: Path, source: str) -> dict[str, object]:
+def measure(data: Path, source: str, threshold: float) -> dict[str, object]:
     device = choose_device("cpu")
-    model = Model(fetch_model(source, data), ModelOptions(labels="coco"), device)
+    model = Model(fetch_model(source, data), ModelOptions(labels="coco", threshold=threshold), device)
     model.warm_up()
     images = read_instances(data / "coco" / "instances.json")
     detections = matches = 0
@@ -83,11 +83,12 @@ def main() -> None:
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--model", default="models/yolox_nano/yolox_nano.onnx", help="another COCO detector")
+    parser.add_argument("--threshold", type=float, default=ModelOptions().threshold)
     arguments = parser.parse_args()
     try:
         if not (data := os.environ.get("DUALPLANE_BENCH_DATA")):
             raise NotFound("set DUALPLANE_BENCH_DATA to the data folder that docs/models.md describes")
-        figures = measure(Path(data), arguments.model)
+        figures = measure(Path(data), arguments.model, arguments.threshold)
     except (DualplaneError, OSError) as error:
         sys.exit(str(error))
     print(json.dumps(figures) if arguments.json else "\n".join(f"{k}: {v}" for k, v in figures.items()))
