@@ -1,0 +1,31 @@
+# `make demo` and `make test` install all that they need.
+
+BIN := .venv/bin
+
+.PHONY: demo test install format pins
+.SILENT:
+
+# Without brokers the demo runs on the in-memory planes.
+demo:
+	scripts/install-python cpu
+	scripts/install-brokers || true
+	$(BIN)/dualplane demo $(ARGS)
+
+test: install
+	$(BIN)/ruff check --quiet .
+	$(BIN)/ruff format --check --quiet .
+	$(BIN)/mypy
+	report=$$($(BIN)/lint-imports) || { echo "$$report"; exit 1; }
+	$(BIN)/pytest -q $(ARGS)
+
+install:
+	scripts/install-python cpu dev
+	scripts/install-brokers
+
+format:
+	scripts/install-python cpu dev
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
+
+pins:
+	scripts/update-pins
