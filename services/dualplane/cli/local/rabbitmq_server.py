@@ -20,7 +20,6 @@ from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.limits import MAX_FRAME_BYTES, MIB
 
 _EPMD_DEADLINE_S = 20.0
-_STOP_REQUEST_DEADLINE_S = 10.0
 _EPMD_LIST_NAMES = b"\x00\x01n"  # A caller that says nothing gets a complaint in the log.
 _POLL_S = 0.01
 _OWN_CWD = Path("/proc/self/cwd")
@@ -104,13 +103,6 @@ def _environment(programs: RabbitmqPrograms, home: Path, state: BrokerState) -> 
     }
 
 
-def _stop_command(programs: RabbitmqPrograms, state: BrokerState) -> list[str | Path]:
-    """What `rabbitmqctl stop_app` does. On SIGTERM alone, 3.10 sits out a 5 s timeout of its own."""
-    request = f"rpc:call('{state.node_name}', rabbit, stop, []), halt()."
-    node = ["-sname", "stopper@localhost", "-dist_listen", "false", "-noinput"]
-    return [programs.erlang_bin / "erl", *node, "-eval", request]
-
-
 class RabbitmqServer(Server):
     def __init__(self, programs: RabbitmqPrograms, folder: Path, state: BrokerState, lock: int) -> None:
         home, log = folder / "rabbitmq", folder / "rabbitmq.log"
@@ -121,7 +113,6 @@ class RabbitmqServer(Server):
         env = _environment(programs, home, state)
         super().__init__(Child("rabbitmq-server", [programs.server], env, log, cwd=home, keep_fds=[lock]))
         self._epmd = Child("epmd", [programs.erlang_bin / "epmd"], env, log, cwd=home)
-        self._stopper = Child("erl", _stop_command(programs, state), env, log, cwd=home)
         self._state = state
         self.url = f"amqp://{state.user}:{state.amqp_password}@{LOOPBACK}:{state.ports.amqp}"
         self.admin_url = f"http://{LOOPBACK}:{state.ports.management}"
@@ -136,14 +127,11 @@ class RabbitmqServer(Server):
         super().launch()
 
     def stop(self) -> None:
+        """RabbitMQ 3.10 sits out a 5 s timeout of its own here. `kill` suits data that is thrown away."""
         try:
-            if self._child.running:
-                self._stopper.start()
-                self._stopper.wait(_STOP_REQUEST_DEADLINE_S)
             super().stop()
         finally:
-            self._stopper.kill()
-            self.kill()
+            self._epmd.kill()
 
     def kill(self) -> None:
         try:
