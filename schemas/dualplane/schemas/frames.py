@@ -8,27 +8,47 @@ from pydantic import AfterValidator, Field, JsonValue, StrictBytes
 
 from dualplane.schemas.codec import Message
 from dualplane.schemas.errors import InvalidInput, TooLarge
-from dualplane.schemas.limits import MAX_META_BYTES
+from dualplane.schemas.limits import MAX_META_BYTES, MAX_META_DEPTH
 
 Run = Annotated[str, Field(min_length=1, max_length=64)]
 Seq = Annotated[int, Field(ge=0, lt=2**53)]
 
 
-def check_meta(meta: Mapping[str, object]) -> None:
+def check_meta(meta: Mapping[str, object]) -> dict[str, JsonValue]:
+    """`meta` as a subscriber will see it: tuples become lists, and keys become text."""
+    if not meta:
+        return {}
     try:
-        size_bytes = len(json.dumps(meta, allow_nan=False, ensure_ascii=False, separators=(",", ":")).encode())
+        text = json.dumps(dict(meta), allow_nan=False, ensure_ascii=False, separators=(",", ":")).encode()
+        if len(text) > MAX_META_BYTES:
+            raise TooLarge(f"meta may have {MAX_META_BYTES} bytes as JSON, not {len(text)}; send a key to it")
+        plain: dict[str, JsonValue] = json.loads(text, parse_int=_int64)
     except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidInput(f"meta must be plain JSON data: {error}") from None
-    if size_bytes > MAX_META_BYTES:
-        raise TooLarge(f"meta has {size_bytes} bytes as JSON and may have {MAX_META_BYTES}; send a key to it instead")
+        raise InvalidInput(f"meta must be a plain JSON object: {error}") from None
+    if _depth(plain) > MAX_META_DEPTH:
+        raise TooLarge(f"meta may be nested {MAX_META_DEPTH} deep; flatten it")
+    return plain
+
+
+def _int64(digits: str) -> int:
+    if not -(2**63) <= int(digits) < 2**64:
+        raise ValueError("a whole number must fit 64 bits")
+    return int(digits)
+
+
+def _depth(value: JsonValue) -> int:
+    depth, level = 0, [value]
+    while level := [item for item in level if isinstance(item, dict | list)]:
+        depth += 1
+        level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
+    return depth
 
 
 def _checked(meta: dict[str, JsonValue]) -> dict[str, JsonValue]:
     try:
-        check_meta(meta)
+        return check_meta(meta)
     except InvalidInput as error:
         raise ValueError(str(error)) from None
-    return meta
 
 
 class Frame(Message):

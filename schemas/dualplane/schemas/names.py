@@ -2,10 +2,12 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
 from typing import Annotated
 
 from pydantic import AfterValidator
 
+from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.limits import MAX_NAME_CHARACTERS
 
 DEFAULT_TENANT = "default"
@@ -35,6 +37,19 @@ def stream_pattern(text: str) -> str:
     """Like a scoped name, with `*` for any text in the name, or for any tenant. `*` alone is every stream."""
     tenant, name = _parts("*/*" if text == "*" else text)
     return f"{tenant if tenant == '*' else plain_name(tenant)}/{name}"
+
+
+def subscription_name(tenant: str, durable: str) -> str:
+    """`durable` may be written with or without its tenant."""
+    return checked(scoped_name, f"{tenant}/{durable.removeprefix(f'{tenant}/')}")
+
+
+def checked(check: Callable[[str], str], text: str) -> str:
+    """Runs one of the checks above outside a pydantic model."""
+    try:
+        return check(text)
+    except ValueError as error:
+        raise InvalidInput(str(error)) from None
 
 
 def _parts(text: str) -> tuple[str, str]:

@@ -12,6 +12,8 @@ DROPPED: Final = "dropped"
 BAD_FRAME: Final = "bad_frame"
 FAILED: Final = "failed"
 
+SHED_BY_BROKER: Final = "the broker shed it before a worker took it"
+
 
 class Detection(Value):
     label: str

@@ -1,1 +1,36 @@
-"""The SDK."""
+"""The SDK. `dualplane.client.blocking` is its twin for programs without asyncio."""
+
+from dualplane.client import blocking
+from dualplane.client.cluster import Cluster, connect
+from dualplane.client.stream import Stream
+from dualplane.schemas.errors import (
+    DualplaneError,
+    Forbidden,
+    InvalidInput,
+    NotFound,
+    Refused,
+    TooLarge,
+    Unauthorized,
+    Unavailable,
+)
+from dualplane.schemas.results import Classification, Detection, Result
+from dualplane.schemas.status import Status
+
+__all__ = [
+    "Classification",
+    "Cluster",
+    "Detection",
+    "DualplaneError",
+    "Forbidden",
+    "InvalidInput",
+    "NotFound",
+    "Refused",
+    "Result",
+    "Status",
+    "Stream",
+    "TooLarge",
+    "Unauthorized",
+    "Unavailable",
+    "blocking",
+    "connect",
+]

@@ -103,9 +103,7 @@ def cgroup_quota_cores(root: Path, memberships: str) -> float | None:
                 quotas.append(_read(root / level / "cpu.max"))
             elif "cpu" in controllers.split(","):
                 for folder in (root / controllers / level, root / "cpu" / level):
-                    quotas.append(
-                        f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
-                    )
+                    quotas.append(f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}")
     limits = (re.fullmatch(r"([1-9]\d*) ([1-9]\d*)", quota) for quota in quotas)
     return min((int(limit[1]) / int(limit[2]) for limit in limits if limit), default=None)
 
@@ -126,9 +124,7 @@ def _find_gpus() -> list[Gpu]:
         handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
         gpus = [Gpu(pynvml.nvmlDeviceGetUUID(each), pynvml.nvmlDeviceGetName(each)) for each in handles]
     except pynvml.NVMLError as error:
-        raise DeviceError(
-            f"a GPU does not answer ({error}); check nvidia-smi, or use the device cpu"
-        ) from None
+        raise DeviceError(f"a GPU does not answer ({error}); check nvidia-smi, or use the device cpu") from None
     finally:
         pynvml.nvmlShutdown()
     # CUDA would put the fastest card first. This makes its numbers those of NVML and nvidia-smi.

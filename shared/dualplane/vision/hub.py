@@ -37,11 +37,7 @@ def download(wanted: HubFile, progress: Progress) -> Path:
     bar = _bar_class(f"Downloading {wanted}", progress)
     try:
         _check_reachable(wanted)
-        return Path(
-            huggingface_hub.hf_hub_download(
-                wanted.repo, wanted.file, revision=wanted.revision, tqdm_class=bar
-            )
-        )
+        return Path(huggingface_hub.hf_hub_download(wanted.repo, wanted.file, revision=wanted.revision, tqdm_class=bar))
     except Exception as error:  # noqa: BLE001 - Each transport of each release raises its own types.
         raise _explain(wanted, error) from None
 
@@ -52,9 +48,7 @@ def _check_reachable(wanted: HubFile) -> None:
     from huggingface_hub.constants import HF_HUB_ETAG_TIMEOUT
     from huggingface_hub.errors import HfHubHTTPError
 
-    if isinstance(
-        huggingface_hub.try_to_load_from_cache(wanted.repo, wanted.file, revision=wanted.revision), str
-    ):
+    if isinstance(huggingface_hub.try_to_load_from_cache(wanted.repo, wanted.file, revision=wanted.revision), str):
         return
     url = huggingface_hub.hf_hub_url(wanted.repo, wanted.file, revision=wanted.revision)
     with contextlib.suppress(HfHubHTTPError):  # Any answer will do; the download retries or reports it.
@@ -74,9 +68,7 @@ def _explain(wanted: HubFile, error: Exception) -> DualplaneError:
     if any(response is not None and response.status_code in (401, 403, 404) for response in responses):
         return NotFound(f"the hub does not offer {wanted}; check the name, or set HF_TOKEN if it is private")
     if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
-        return Unavailable(
-            f"cannot store {wanted} ({error.strerror}); set HF_HOME to a writable folder with room"
-        )
+        return Unavailable(f"cannot store {wanted} ({error.strerror}); set HF_HOME to a writable folder with room")
     return Unavailable(
         f"cannot download {wanted} from the Hugging Face hub ({one_line(cause, 120)}); "
         "check the network, or use a local ONNX file"

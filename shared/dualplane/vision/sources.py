@@ -45,9 +45,7 @@ def _fetch(source: str, base: Path, progress: Progress) -> Path:
     elif is_local(source):
         path = _local_file(source, base)
     else:
-        raise NotFound(
-            f"the catalog has no model {source!r}, and a file needs a path; {suggest(source, CATALOG)}"
-        )
+        raise NotFound(f"the catalog has no model {source!r}, and a file needs a path; {suggest(source, CATALOG)}")
     from dualplane.vision.onnx_file import check_onnx_file
 
     check_onnx_file(path)

@@ -90,6 +90,4 @@ def _rate(stream: av.VideoStream) -> float:
 
 
 def _unreadable(path: Path) -> InvalidInput:
-    return InvalidInput(
-        f"{path} is not a video, or is cut off or damaged; check that it plays, or save it as MP4"
-    )
+    return InvalidInput(f"{path} is not a video, or is cut off or damaged; check that it plays, or save it as MP4")

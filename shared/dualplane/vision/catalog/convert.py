@@ -33,6 +33,4 @@ def _read_class_names(config: Path) -> tuple[str, ...]:
 
 
 def _damaged(download: Path, error: Exception) -> ModelError:
-    return ModelError(
-        f"the download {download.resolve()} is damaged ({one_line(error)}); delete it and try again"
-    )
+    return ModelError(f"the download {download.resolve()} is damaged ({one_line(error)}); delete it and try again")

@@ -50,9 +50,7 @@ def build_detector(weights: Weights, labels: tuple[str, ...] | None) -> onnx.Mod
         "pred_boxes": (boxes, [len(embeddings), 4]),
     }
     preprocessing = {"fit": "short_side", "size": 320}
-    return graph.finish(
-        outputs, Metadata(decoder="detr", labels=labels or "coco", preprocessing=preprocessing)
-    )
+    return graph.finish(outputs, Metadata(decoder="detr", labels=labels or "coco", preprocessing=preprocessing))
 
 
 def _positions(graph: Graph, features: str) -> str:
@@ -70,9 +68,7 @@ def _positions(graph: Graph, features: str) -> str:
 
 def _angles(graph: Graph, features: str, axis: int, shape: list[int]) -> str:
     """1/n to n/n of a turn, for the n cells along an axis."""
-    count = graph.op(
-        "Cast", graph.op("Gather", graph.op("Shape", features), graph.ints(axis)), to=TensorProto.FLOAT
-    )
+    count = graph.op("Cast", graph.op("Gather", graph.op("Shape", features), graph.ints(axis)), to=TensorProto.FLOAT)
     one = graph.floats(1)
     steps = graph.op("Range", one, graph.op("Add", count, one), one)
     angles = graph.op("Mul", graph.op("Div", steps, count), graph.floats(2 * math.pi))
@@ -112,17 +108,11 @@ class _Layers:
         value = self._heads(f"{name}.v_proj", value, order=[0, 2, 1, 3])
         affinity = graph.op("Mul", graph.op("MatMul", query, key), graph.floats(math.sqrt(_HEADS / _WIDTH)))
         mixed = graph.op("MatMul", graph.op("Softmax", affinity, axis=-1), value)
-        joined = graph.op(
-            "Reshape", graph.op("Transpose", mixed, perm=[0, 2, 1, 3]), graph.ints([0, 0, _WIDTH])
-        )
-        return self.normalise(
-            f"{name}_layer_norm", graph.op("Add", residual, self.linear(f"{name}.out_proj", joined))
-        )
+        joined = graph.op("Reshape", graph.op("Transpose", mixed, perm=[0, 2, 1, 3]), graph.ints([0, 0, _WIDTH]))
+        return self.normalise(f"{name}_layer_norm", graph.op("Add", residual, self.linear(f"{name}.out_proj", joined)))
 
     def _heads(self, name: str, x: str, order: list[int]) -> str:
-        split = self._graph.op(
-            "Reshape", self.linear(name, x), self._graph.ints([0, 0, _HEADS, _WIDTH // _HEADS])
-        )
+        split = self._graph.op("Reshape", self.linear(name, x), self._graph.ints([0, 0, _HEADS, _WIDTH // _HEADS]))
         return self._graph.op("Transpose", split, perm=order)
 
     def _feed_forward(self, name: str, x: str) -> str:

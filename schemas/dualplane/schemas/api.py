@@ -1,0 +1,112 @@
+"""The bodies of the gateway's requests and replies."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from dualplane.schemas import errors
+from dualplane.schemas.codec import Value
+from dualplane.schemas.frames import Seq
+from dualplane.schemas.names import Pattern, PlainName
+from dualplane.schemas.queues import Queue
+from dualplane.schemas.records import RunPosition
+from dualplane.schemas.site import Deadline, Delivery, Fps
+
+UPLOADED_MODEL_PREFIX = "sha256:"
+"""Starts a model's `source` that names a file which was uploaded to the gateway."""
+
+ERRORS_BY_STATUS: dict[int, type[errors.DualplaneError]] = {
+    400: errors.InvalidInput,
+    401: errors.Unauthorized,
+    403: errors.Forbidden,
+    404: errors.NotFound,
+    409: errors.Refused,
+    413: errors.TooLarge,
+    503: errors.Unavailable,
+}
+
+
+def http_status(error: errors.DualplaneError) -> int:
+    statuses = {kind: status for status, kind in ERRORS_BY_STATUS.items()}
+    return next((statuses[kind] for kind in type(error).__mro__ if kind in statuses), 500)
+
+
+class ErrorBody(Value):
+    error: str
+    """One line with the cause and the fix."""
+    path: tuple[str, ...] = ()
+    """The keys of the site file that it is about."""
+
+
+class StreamOptions(Value):
+    """What a producer asks for. What it leaves out stays as it is."""
+
+    model: PlainName | None = None
+    delivery: Delivery | None = None
+    fps: Fps | None = None
+    deadline: Deadline | None = None
+
+
+class Broker(Value):
+    url: str
+    """Without credentials. Several are separated by commas."""
+    username: str
+    """The password is the caller's token."""
+
+
+class StreamLocation(Value):
+    broker: Broker
+    queue: Queue
+
+
+class OpenedRun(Value):
+    run: str
+    now: float
+    """The cluster's Unix time, so that deadlines do not rest on the producer's clock."""
+
+
+class RunEnd(Value):
+    count: Seq
+
+
+class Accepted(Value):
+    stream: str
+    run: str
+    seq: int
+
+
+class Subscribe(Value):
+    pattern: Pattern
+    durable: str | None = None
+    """A name under which results are kept while nobody reads."""
+    create: bool = True
+    """False refuses a durable subscription that does not exist, instead of making it."""
+
+
+class Feed(Value):
+    """One tenant's part of a subscription."""
+
+    queue: Queue
+    cursor: list[RunPosition] = []
+
+
+class SubscriptionLocation(Value):
+    broker: Broker
+    feeds: list[Feed]
+
+
+class Cursor(Value):
+    positions: Annotated[list[RunPosition], Field(max_length=10_000)]
+
+
+class Change(Value):
+    action: Literal["add", "change", "remove"]
+    kind: str
+    name: str
+
+
+class Applied(Value):
+    dry_run: bool
+    changes: list[Change]
+    not_pruned: list[str]
+    """What an earlier site file declared and this one does not, as `KIND NAME`."""

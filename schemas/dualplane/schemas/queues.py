@@ -1,0 +1,72 @@
+"""The queues of the data plane: their names and their bounds.
+
+A broker cannot change a queue's arguments, so any change to them here needs a new generation.
+"""
+
+import hashlib
+import re
+from typing import Literal
+
+from dualplane.schemas.codec import Value
+from dualplane.schemas.limits import MIB
+from dualplane.schemas.names import binding_key, name_of, tenant_of
+from dualplane.schemas.site import Delivery
+
+_GENERATION = 1
+
+
+class Queue(Value):
+    tenant: str
+    name: str
+    carries: Literal["frames", "results"]
+    binding: str
+    """The routing key that leads to it."""
+    lossless: bool
+    """When full, a lossless queue refuses new messages. Any other sheds its oldest."""
+    max_bytes: int
+    max_messages: int | None = None
+    expires_s: int | None = None
+    """The broker deletes it after so long without a consumer."""
+
+
+def frame_queue(stream: str, delivery: Delivery) -> Queue:
+    name = f"frames.{_word(name_of(stream))}.{delivery}.{_GENERATION}"
+    lossless = delivery == "lossless"
+    return Queue(
+        tenant=tenant_of(stream),
+        name=name,
+        carries="frames",
+        binding=name,
+        lossless=lossless,
+        max_bytes=256 * MIB if lossless else 32 * MIB,
+        max_messages=None if lossless else 64,
+    )
+
+
+def durable_queue(subscription: str, pattern: str) -> Queue:
+    return Queue(
+        tenant=tenant_of(subscription),
+        name=f"subscription.{_word(name_of(subscription))}.{_GENERATION}",
+        carries="results",
+        binding=binding_key(pattern),
+        lossless=True,
+        max_bytes=256 * MIB,
+    )
+
+
+def passing_queue(pattern: str, nonce: str) -> Queue:
+    return Queue(
+        tenant=tenant_of(pattern),
+        name=f"passing.{nonce}",
+        carries="results",
+        binding=binding_key(pattern),
+        lossless=False,
+        max_bytes=16 * MIB,
+        expires_s=60,  # Long enough to reconnect without the gateway.
+    )
+
+
+def _word(name: str) -> str:
+    """AMQP allows few characters in a queue's name. The hash keeps `a.b` and `a b` apart."""
+    plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+    return name if plain == name else f"{plain}:{hashlib.sha256(name.encode()).hexdigest()[:16]}"

@@ -1,0 +1,87 @@
+"""What the cluster stores in the control plane, one record a key."""
+
+import hashlib
+from functools import cached_property
+from typing import ClassVar
+
+from dualplane.schemas.codec import Message, Value
+from dualplane.schemas.site import ModelOptions, StreamSpec, TenantSpec
+
+
+class Record(Message):
+    name: str
+
+
+class DesiredRecord(Record):
+    """Something that a user asked for. Gateways write these."""
+
+    from_site: bool = False
+    """Whether a site file declared it. Only then is it pruned, and only otherwise may a client change it."""
+
+
+class TenantRecord(DesiredRecord):
+    kind: ClassVar[str] = "tenant"
+    spec: TenantSpec = TenantSpec()
+
+
+class ModelRecord(DesiredRecord):
+    kind: ClassVar[str] = "model"
+    source: str
+    sha256: str
+    options: ModelOptions
+
+    @cached_property
+    def identity(self) -> str:
+        """Equal for two records exactly when they give the same answers."""
+        options = self.options.model_dump_json(exclude_defaults=True)
+        return hashlib.sha256(f"{self.sha256}{options}".encode()).hexdigest()[:16]
+
+
+class StreamRecord(DesiredRecord):
+    kind: ClassVar[str] = "stream"
+    spec: StreamSpec
+
+
+class SubscriptionRecord(DesiredRecord):
+    kind: ClassVar[str] = "subscription"
+    pattern: str
+
+
+class RunPosition(Value):
+    stream: str
+    run: str
+    next_seq: int
+    count: int | None = None
+
+
+class CursorRecord(Record):
+    """Where a durable subscription's reader stood when it last closed in good order."""
+
+    kind: ClassVar[str] = "cursor"
+    positions: list[RunPosition]
+
+
+class Assignment(Record):
+    """Who runs a stream. Only the scheduler writes these."""
+
+    kind: ClassVar[str] = "assignment"
+    worker: str | None = None
+    ingest: str | None = None
+    admitted: bool = False
+    """Admission happens once: a stream that loses its worker takes any other, even a busy one."""
+    refused: bool = False
+    """It has no worker, and waiting will not help until the cluster or the stream changes."""
+    reason: str | None = None
+    """Why it has no worker."""
+    finished_source: str | None = None
+    """The source that was played to its end, and is not to be played again."""
+
+
+RECORDS: tuple[type[Record], ...] = (
+    TenantRecord,
+    ModelRecord,
+    StreamRecord,
+    SubscriptionRecord,
+    CursorRecord,
+    Assignment,
+)

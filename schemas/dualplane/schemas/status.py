@@ -1,0 +1,72 @@
+"""The state of the cluster, as `dualplane status` shows it."""
+
+from dualplane.schemas.codec import Value
+from dualplane.schemas.control import DeviceReport
+
+
+class ServiceStatus(Value):
+    role: str
+    name: str
+    host: str
+    pid: int
+    state: str
+    """`up` or `silent`. The list may grow."""
+    malformed: int
+
+
+class WorkerStatus(ServiceStatus):
+    devices: list[DeviceReport]
+    load: float
+    """The share of its time that its streams ask for."""
+    streams: int
+
+
+class StreamStatus(Value):
+    name: str
+    model: str
+    delivery: str
+    state: str
+    """`waiting`, `refused`, `starting` or `running`. The list may grow."""
+    reason: str | None
+    worker: str | None
+    ingest: str | None
+    fps: float
+    """As measured at the worker."""
+    outcomes: dict[str, int]
+    """By status, since the present worker took the stream."""
+
+
+class ModelStatus(Value):
+    name: str
+    sha256: str
+    service_ms: float | None
+    """The quickest measured time for one frame on one slot."""
+
+
+class TenantStatus(Value):
+    name: str
+    guaranteed: float
+    streams: int
+
+
+class SubscriptionStatus(Value):
+    name: str
+    pattern: str
+    queue: str
+    """What a plain AMQP client consumes."""
+
+
+class Problem(Value):
+    subject: str
+    message: str
+
+
+class Status(Value):
+    workers: list[WorkerStatus]
+    services: list[ServiceStatus]
+    """Every service but the workers."""
+    streams: list[StreamStatus]
+    models: list[ModelStatus]
+    tenants: list[TenantStatus]
+    subscriptions: list[SubscriptionStatus]
+    problems: list[Problem]

@@ -1,0 +1,111 @@
+"""The SDK for programs without asyncio. It has the same calls, and runs the async one in a thread of its own.
+
+That thread also answers the broker's heartbeats, however long the program takes between calls.
+"""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterator, Mapping
+from functools import partial
+from typing import Any, Self
+
+from anyio import fail_after
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+
+from dualplane.client import cluster, stream
+from dualplane.client.images import Channels, Image
+from dualplane.schemas.results import Result
+from dualplane.schemas.site import Delivery
+from dualplane.schemas.status import Status
+
+__all__ = ["Cluster", "Results", "Stream", "connect"]
+
+
+@contextlib.contextmanager
+def connect(url: str | None = None, token: str | None = None) -> Iterator["Cluster"]:
+    """The arguments default to `DUALPLANE_URL` and `DUALPLANE_TOKEN`."""
+    with (
+        start_blocking_portal() as portal,
+        portal.wrap_async_context_manager(cluster.connect(url, token)) as inner,
+    ):
+        yield Cluster(inner, portal)
+
+
+class Stream:
+    def __init__(self, inner: stream.Stream, portal: BlockingPortal) -> None:
+        self.name, self.run, self.delivery = inner.name, inner.run, inner.delivery
+        self._inner = inner
+        self._portal = portal
+
+    def send(
+        self,
+        image: Image,
+        meta: Mapping[str, Any] | None = None,
+        *,
+        captured_at: float | None = None,
+        channels: Channels = "bgr",
+        timeout_s: float | None = None,
+    ) -> int:
+        send = partial(self._inner.send, captured_at=captured_at, channels=channels, timeout_s=timeout_s)
+        return self._portal.call(send, image, meta)
+
+
+class Results:
+    def __init__(self, inner: AsyncIterator[Result], portal: BlockingPortal) -> None:
+        self._inner = inner
+        self._portal = portal
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Result:
+        return self.get()
+
+    def get(self, timeout_s: float | None = None) -> Result:
+        """The next result. Raises `TimeoutError` if none comes in time, and loses nothing by that."""
+
+        async def take() -> Result | None:
+            with fail_after(timeout_s):
+                return await anext(self._inner, None)
+
+        result = self._portal.call(take)
+        if result is None:
+            raise StopIteration
+        return result
+
+
+class Cluster:
+    def __init__(self, inner: cluster.Cluster, portal: BlockingPortal) -> None:
+        """Use `connect`."""
+        self._inner = inner
+        self._portal = portal
+
+    @contextlib.contextmanager
+    def publish(
+        self,
+        stream: str,
+        *,
+        model: str | None = None,
+        delivery: Delivery | None = None,
+        fps: float | None = None,
+        deadline: float | str | None = None,
+    ) -> Iterator[Stream]:
+        opening = self._inner.publish(stream, model=model, delivery=delivery, fps=fps, deadline=deadline)
+        with self._portal.wrap_async_context_manager(opening) as inner:
+            yield Stream(inner, self._portal)
+
+    @contextlib.contextmanager
+    def subscribe(self, pattern: str, *, durable: str | None = None) -> Iterator[Results]:
+        with self._portal.wrap_async_context_manager(self._inner.subscribe(pattern, durable=durable)) as inner:
+            yield Results(inner, self._portal)
+
+    def infer(self, image: Image, *, model: str, tenant: str | None = None, channels: Channels = "bgr") -> Result:
+        return self._portal.call(partial(self._inner.infer, image, model=model, tenant=tenant, channels=channels))
+
+    def status(self) -> Status:
+        return self._portal.call(self._inner.status)
+
+    def delete_stream(self, stream: str, *, force: bool = False) -> None:
+        self._portal.call(partial(self._inner.delete_stream, stream, force=force))
+
+    def delete_subscription(self, subscription: str, *, force: bool = False) -> None:
+        self._portal.call(partial(self._inner.delete_subscription, subscription, force=force))

@@ -1,0 +1,149 @@
+"""A connection to a cluster: the gateway says where things are, and frames and results go through the broker."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from dualplane.client.gateway import MODEL_TIMEOUT_S, GatewayClient, route
+from dualplane.client.images import Channels, Image, encoded
+from dualplane.client.stream import GatewayRegistrar, Stream
+from dualplane.runtime.data import DataPlane
+from dualplane.runtime.producer import Producer
+from dualplane.runtime.rabbit.connections import Connections
+from dualplane.runtime.rabbit.plane import RabbitDataPlane
+from dualplane.runtime.subscriber import Subscriber
+from dualplane.schemas.api import (
+    Broker,
+    Cursor,
+    Feed,
+    StreamLocation,
+    StreamOptions,
+    Subscribe,
+    SubscriptionLocation,
+)
+from dualplane.schemas.errors import DualplaneError, first_mistake
+from dualplane.schemas.names import checked, name_of, scoped_name, subscription_name
+from dualplane.schemas.queues import Queue
+from dualplane.schemas.results import Result
+from dualplane.schemas.site import Delivery
+from dualplane.schemas.status import Status
+
+log = logging.getLogger(__name__)
+
+Body = TypeVar("Body", bound=BaseModel)
+Dial = Callable[[Broker], DataPlane]
+
+_HEARTBEAT_S = 10  # Generous, since the user's code shares our event loop.
+
+
+@contextlib.asynccontextmanager
+async def connect(url: str | None = None, token: str | None = None) -> AsyncIterator["Cluster"]:
+    """The arguments default to `DUALPLANE_URL` and `DUALPLANE_TOKEN`."""
+    async with contextlib.aclosing(Cluster(GatewayClient(url, token))) as cluster:
+        yield cluster
+
+
+class Cluster:
+    def __init__(self, gateway: GatewayClient, dial: Dial | None = None) -> None:
+        """Use `connect`."""
+        self._gateway = gateway
+        self._dial = dial or self._dial_rabbit
+        self._planes: dict[Broker, DataPlane] = {}
+
+    @contextlib.asynccontextmanager
+    async def publish(
+        self,
+        stream: str,
+        *,
+        model: str | None = None,
+        delivery: Delivery | None = None,
+        fps: float | None = None,
+        deadline: float | str | None = None,
+    ) -> AsyncIterator[Stream]:
+        """Opens a new run of the stream, which is created if need be, once a worker is ready for it."""
+        name = checked(scoped_name, stream)
+        options = _body(StreamOptions, model=model, delivery=delivery, fps=fps, deadline=deadline)
+        location = await self._gateway.ask(
+            StreamLocation, "PUT", route("streams", name), options, timeout_s=MODEL_TIMEOUT_S
+        )
+        producer = Producer(name, location.queue, self._plane(location.broker), GatewayRegistrar(name, self._gateway))
+        await producer.open()
+        async with contextlib.aclosing(producer):
+            yield Stream(producer, "lossless" if location.queue.lossless else "live")
+
+    @contextlib.asynccontextmanager
+    async def subscribe(self, pattern: str, *, durable: str | None = None) -> AsyncIterator[AsyncIterator[Result]]:
+        """Yields each frame's outcome once and in order, from now on.
+
+        A durable subscription collects results while nobody reads. The next reader carries on after
+        the last result taken, or, if this block ends with an exception, a little before it.
+        """
+        wanted = _body(Subscribe, pattern=pattern, durable=durable)
+        location = await self._gateway.ask(SubscriptionLocation, "POST", "subscriptions", wanted)
+
+        async def relocate(queue: Queue) -> Queue:
+            again = Subscribe(pattern=f"{queue.tenant}/{name_of(wanted.pattern)}", durable=durable, create=False)
+            return (await self._gateway.ask(SubscriptionLocation, "POST", "subscriptions", again)).feeds[0].queue
+
+        subscriber = Subscriber(wanted.pattern, location.feeds, self._plane(location.broker), relocate)
+        await subscriber.open()
+        all_handled = False
+        try:
+            yield subscriber
+            all_handled = True
+            if durable is not None:
+                await self._save_cursors(durable, subscriber, location.feeds)
+        finally:
+            await subscriber.close(all_handled=all_handled)
+
+    async def infer(self, image: Image, *, model: str, tenant: str | None = None, channels: Channels = "bgr") -> Result:
+        """Answers one image, outside any stream."""
+        data = await asyncio.to_thread(encoded, image, channels)
+        query = {"model": model} | ({"tenant": tenant} if tenant else {})
+        return await self._gateway.ask(Result, "POST", "infer", data, query=query, timeout_s=MODEL_TIMEOUT_S)
+
+    async def status(self) -> Status:
+        return await self._gateway.ask(Status, "GET", "status")
+
+    async def delete_stream(self, stream: str, *, force: bool = False) -> None:
+        """Without `force`, refused while lossless frames are waiting."""
+        await self._gateway.call("DELETE", route("streams", checked(scoped_name, stream)), query={"force": force})
+
+    async def delete_subscription(self, subscription: str, *, force: bool = False) -> None:
+        """Takes `TENANT/NAME`. Without `force`, refused while results are waiting."""
+        path = route("subscriptions", checked(scoped_name, subscription))
+        await self._gateway.call("DELETE", path, query={"force": force})
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*(plane.close() for plane in self._planes.values()))
+        await self._gateway.aclose()
+
+    async def _save_cursors(self, durable: str, subscriber: Subscriber, feeds: Sequence[Feed]) -> None:
+        for tenant in (feed.queue.tenant for feed in feeds):
+            cursor = Cursor.model_construct(positions=subscriber.ledger.cursor(tenant))
+            try:
+                await self._gateway.call(
+                    "PUT", route("subscriptions", subscription_name(tenant, durable), "cursor"), cursor
+                )
+            except DualplaneError as error:
+                log.warning("the next reader of %s may see a few results again: %s", durable, error)
+
+    def _plane(self, broker: Broker) -> DataPlane:
+        if broker not in self._planes:
+            self._planes[broker] = self._dial(broker)
+        return self._planes[broker]
+
+    def _dial_rabbit(self, broker: Broker) -> DataPlane:
+        login = (broker.username, self._gateway.token)
+        return RabbitDataPlane(Connections(broker.url, heartbeat_s=_HEARTBEAT_S, login=login))
+
+
+def _body(kind: type[Body], **fields: Any) -> Body:
+    try:
+        return kind(**fields)
+    except ValidationError as error:
+        raise first_mistake(error) from None

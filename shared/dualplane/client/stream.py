@@ -1,0 +1,65 @@
+"""A stream that is open for sending."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from dualplane.client.gateway import GatewayClient, route
+from dualplane.client.images import Channels, Image, encoded, needs_encoding
+from dualplane.runtime.producer import Producer
+from dualplane.schemas.api import OpenedRun, RunEnd, StreamLocation
+from dualplane.schemas.errors import Unavailable, first_mistake
+from dualplane.schemas.queues import Queue
+
+
+class Stream:
+    def __init__(self, producer: Producer, delivery: str) -> None:
+        self.name = producer.stream
+        self.run = producer.run
+        """New each time the stream is opened. A frame is named `(name, run, seq)`."""
+        self.delivery = delivery
+        self._producer = producer
+        self._encoding = asyncio.Lock()
+
+    async def send(
+        self,
+        image: Image,
+        meta: Mapping[str, Any] | None = None,
+        *,
+        captured_at: float | None = None,
+        channels: Channels = "bgr",
+        timeout_s: float | None = None,
+    ) -> int:
+        """Returns the frame's `seq` once the broker has accepted it.
+
+        It waits while a lossless queue is full, and for up to a minute while the broker is out of
+        reach. A frame whose send was cancelled, or raised `Unavailable`, may still be delivered.
+        """
+        async with self._encoding:  # Concurrent calls keep the order in which they were made.
+            data = (
+                await asyncio.to_thread(encoded, image, channels) if needs_encoding(image) else encoded(image, channels)
+            )
+        try:
+            async with asyncio.timeout(timeout_s):
+                return await self._producer.send(data, meta, captured_at)
+        except ValidationError as error:
+            raise first_mistake(error) from None
+        except TimeoutError:
+            raise Unavailable(f"the queue of {self.name} was full or out of reach for {timeout_s} s") from None
+
+
+class GatewayRegistrar:
+    def __init__(self, stream: str, gateway: GatewayClient) -> None:
+        self._stream = stream
+        self._gateway = gateway
+
+    async def locate(self) -> Queue:
+        return (await self._gateway.ask(StreamLocation, "GET", route("streams", self._stream))).queue
+
+    async def open_run(self) -> OpenedRun:
+        return await self._gateway.ask(OpenedRun, "POST", route("streams", self._stream, "runs"))
+
+    async def close_run(self, run: str, count: int) -> None:
+        await self._gateway.call("POST", route("streams", self._stream, "runs", run, "end"), RunEnd(count=count))

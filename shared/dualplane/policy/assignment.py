@@ -1,0 +1,155 @@
+"""The scheduler's first decision: which assignments should change."""
+
+import heapq
+import re
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from dualplane.policy.placement import Pool, Unplaced
+from dualplane.policy.records import Records
+from dualplane.policy.roster import Roster
+from dualplane.schemas.names import tenant_of
+from dualplane.schemas.records import Assignment, StreamRecord, TenantRecord
+
+SETTLE_S = 0.75
+"""How long to listen before deciding, so that the first worker to be heard does not get everything."""
+
+
+@dataclass
+class Plan:
+    write: list[Assignment] = field(default_factory=list)
+    delete: list[str] = field(default_factory=list)
+
+
+def plan_assignments(records: Records, roster: Roster) -> Plan:
+    if roster.listened_s < SETTLE_S:
+        return Plan()
+    planner = _Planner(records, roster)
+    planner.follow_holders()
+    planner.place_homeless()
+    planner.feed_sources()
+    return Plan(
+        write=[new for new in planner.assignments.values() if _is_news(new, records)],
+        delete=[name for name in records.of(Assignment) if records.was_deleted(StreamRecord, name)],
+    )
+
+
+def _is_news(new: Assignment, records: Records) -> bool:
+    old = records.assignment(new.name)
+    if new is old:
+        return False
+    if new.refused and records.revision(Assignment, new.name) != records.epoch(new.name):
+        return True  # The stream has changed, and its producer waits for a verdict that is newer.
+    # The figure in a refusal follows every measurement, which is not worth a write each time.
+    before, after = (
+        each.model_copy(update={"reason": re.sub(r"room for \S+", "", each.reason or "")}) for each in (old, new)
+    )
+    return before != after
+
+
+class _Planner:
+    def __init__(self, records: Records, roster: Roster) -> None:
+        self._records = records
+        self._roster = roster
+        self._streams = records.of(StreamRecord)
+        self._pool = Pool(records, roster)
+        self.assignments = {name: records.assignment(name) for name in self._streams}
+
+    def follow_holders(self) -> None:
+        """The broker's lease decides who runs a stream. A worker that was only cut off keeps what it has."""
+        for worker in self._roster.alive("worker"):
+            for name in worker.streams:
+                assignment = self.assignments.get(name)
+                if assignment is None or assignment.worker == worker.name or not worker.runs(name):
+                    continue
+                assigned = self._pool.workers.get(assignment.worker or "")
+                if assigned is None or not assigned.member.runs(name):
+                    self._give(name, worker.name)
+
+    def place_homeless(self) -> None:
+        homeless = [stream for stream in self._streams.values() if self._needs_worker(stream)]
+        for stream in self._in_turn(homeless):
+            demand = self._pool.demand(stream)
+            if demand is None:
+                choice: str | Unplaced = Unplaced(f"model {stream.spec.model} is gone; apply it again", True)
+            else:
+                choice = self._pool.place(demand, admitted=self.assignments[stream.name].admitted)
+            if isinstance(choice, Unplaced):
+                self._update(stream.name, worker=None, reason=choice.reason, refused=choice.refused)
+            else:
+                self._give(stream.name, choice)
+
+    def feed_sources(self) -> None:
+        ingests = {member.name: member for member in self._roster.alive("ingest")}
+        counts = Counter(assignment.ingest for assignment in self.assignments.values())
+        for name, stream in self._streams.items():
+            assignment, source = self.assignments[name], stream.spec.source
+            holder = ingests.get(assignment.ingest or "")
+            report = holder and holder.streams.get(name)
+            if source is None or (assignment.finished_source == source and not stream.spec.loops):
+                if assignment.ingest:
+                    self._update(name, ingest=None)
+            elif report and report.state == "finished" and report.epoch == self._records.epoch(name):
+                self._update(name, ingest=None, finished_source=source)
+            elif ingests and self._needs_ingest(assignment):
+                chosen = min(ingests, key=lambda ingest: (not ingests[ingest].runs(name), counts[ingest]))
+                counts[chosen] += 1
+                self._update(name, ingest=chosen, finished_source=None)
+
+    def _needs_worker(self, stream: StreamRecord) -> bool:
+        name = self.assignments[stream.name].worker
+        if name is None or self._roster.is_dead("worker", name):
+            return True
+        worker = self._roster.find("worker", name)
+        report = worker.streams.get(stream.name) if worker else None
+        return report is not None and report.state == "failed"
+
+    def _needs_ingest(self, assignment: Assignment) -> bool:
+        if assignment.ingest is not None:
+            return self._roster.is_dead("ingest", assignment.ingest)
+        # Not before a worker is ready, or a live source's first frames would all be late.
+        worker = self._roster.find("worker", assignment.worker)
+        return worker is not None and worker.runs(assignment.name)
+
+    def _in_turn(self, homeless: list[StreamRecord]) -> Iterator[StreamRecord]:
+        """Admitted streams first. Then always a stream of the tenant that is furthest below its guarantee."""
+        waiting: defaultdict[str, deque[StreamRecord]] = defaultdict(deque)
+        for stream in homeless:
+            if self.assignments[stream.name].admitted:
+                yield stream
+            else:
+                waiting[tenant_of(stream.name)].append(stream)
+        if not waiting:
+            return
+        surplus = {tenant: -self._guaranteed(tenant) for tenant in waiting}
+        for stream in self._streams.values():
+            if tenant_of(stream.name) in surplus:
+                surplus[tenant_of(stream.name)] += self._share(stream)
+        turns = sorted((share, tenant) for tenant, share in surplus.items())
+        while turns:
+            share, tenant = heapq.heappop(turns)
+            stream = waiting[tenant].popleft()
+            yield stream
+            if waiting[tenant]:
+                heapq.heappush(turns, (share + self._share(stream), tenant))
+
+    def _guaranteed(self, tenant: str) -> float:
+        record = self._records.of(TenantRecord).get(tenant)
+        return record.spec.guaranteed if record else 0.0
+
+    def _share(self, stream: StreamRecord) -> float:
+        """What the stream has reserved, as a share of the pool."""
+        worker = self._pool.workers.get(self.assignments[stream.name].worker or "")
+        demand = self._pool.demand(stream)
+        if worker is None or demand is None:
+            return 0.0
+        return demand.reserved_fps * self._pool.frame_cost(demand, worker) / len(self._pool.workers)
+
+    def _give(self, stream: str, worker: str) -> None:
+        self._update(stream, worker=worker, admitted=True, refused=False, reason=None)
+        if demand := self._pool.demand(self._streams[stream]):
+            self._pool.add(worker, demand)
+
+    def _update(self, stream: str, **fields: object) -> None:
+        self.assignments[stream] = self.assignments[stream].model_copy(update=fields)

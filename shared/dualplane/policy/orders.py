@@ -1,0 +1,89 @@
+"""The scheduler's second decision, what to tell each service, and the receiver's guard against stale orders."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from dualplane.policy.records import Records
+from dualplane.policy.roster import Member, Roster
+from dualplane.schemas.control import Duty, Orders
+from dualplane.schemas.records import Assignment, ModelRecord, StreamRecord
+
+_DUTIES_PER_MESSAGE = 32  # Each carries its model's labels, and nothing large may cross NATS.
+_STOPS_REMEMBERED = 10_000
+
+
+def plan_orders(records: Records, roster: Roster) -> Iterator[tuple[Member, Orders]]:
+    """Closes the gap between the stored assignments and the last heartbeats. Safe to repeat."""
+    warm = _models_to_measure(records, roster)
+    assigned: defaultdict[tuple[str, str | None], dict[str, None]] = defaultdict(dict)
+    for assignment in records.of(Assignment).values():
+        assigned["worker", assignment.worker][assignment.name] = None
+        assigned["ingest", assignment.ingest][assignment.name] = None
+    for member in (*roster.alive("worker"), *roster.alive("ingest")):
+        role = member.heartbeat.role
+        own = assigned[role, member.name]
+        start = [
+            duty
+            for stream in own
+            if stream not in member.streams or member.streams[stream].epoch < records.epoch(stream)
+            if (duty := records.duty(stream))
+        ]
+        stop = {
+            stream: records.epoch(stream)
+            for stream in member.streams
+            if records.was_deleted(StreamRecord, stream) or (stream not in own and stream in records.of(Assignment))
+        }
+        models = warm[member.name] if role == "worker" else []
+        if start or stop or models:
+            yield member, Orders(start=start[:_DUTIES_PER_MESSAGE], stop=stop, warm=models)
+
+
+def _models_to_measure(records: Records, roster: Roster) -> defaultdict[str, list[ModelRecord]]:
+    """For each model that a stream waits for, one worker of each kind of device that has not measured it."""
+    wanted = {
+        model.identity: model
+        for stream in records.of(StreamRecord).values()
+        if records.assignment(stream.name).worker is None and (model := records.model_of(stream))
+    }
+    warm: defaultdict[str, list[ModelRecord]] = defaultdict(list)
+    workers = sorted(roster.alive("worker"), key=lambda worker: len(worker.streams))
+    for identity, model in wanted.items():
+        covered = set(roster.measurements(identity))
+        covered.update(
+            worker.device
+            for worker in workers
+            if identity in worker.models and worker.models[identity].state != "failed"
+        )
+        for worker in workers:
+            if worker.device not in covered and identity not in worker.models:
+                covered.add(worker.device)
+                warm[worker.name].append(model)
+    return warm
+
+
+class Duties:
+    """What a worker or an ingest service has been told to run. An order from an older epoch changes nothing."""
+
+    def __init__(self) -> None:
+        self.held: dict[str, Duty] = {}
+        self._stopped_at: dict[str, int] = {}
+
+    def obey(self, orders: Orders) -> list[str]:
+        """Returns the streams whose duty began, changed or ended."""
+        changed = []
+        for stream, epoch in orders.stop.items():
+            if epoch >= self._epoch(stream):
+                self._stopped_at.pop(stream, None)
+                self._stopped_at[stream] = epoch
+                if self.held.pop(stream, None):
+                    changed.append(stream)
+        while len(self._stopped_at) > _STOPS_REMEMBERED:
+            del self._stopped_at[next(iter(self._stopped_at))]
+        for duty in orders.start:
+            if duty.epoch > self._epoch(duty.stream):
+                self.held[duty.stream] = duty
+                changed.append(duty.stream)
+        return changed
+
+    def _epoch(self, stream: str) -> int:
+        return self.held[stream].epoch if stream in self.held else self._stopped_at.get(stream, 0)

@@ -1,0 +1,64 @@
+"""The stored records, as one service last read them."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import TypeVar, cast
+
+from dualplane.schemas.control import Duty
+from dualplane.schemas.records import Assignment, ModelRecord, Record, StreamRecord
+
+R = TypeVar("R", bound=Record)
+
+
+class Records:
+    def __init__(self) -> None:
+        self._records: defaultdict[type[Record], dict[str, Record]] = defaultdict(dict)
+        self._revisions: dict[tuple[type[Record], str], int] = {}
+
+    def of(self, kind: type[R]) -> Mapping[str, R]:
+        return cast(Mapping[str, R], self._records[kind])
+
+    def revision(self, kind: type[Record], name: str) -> int | None:
+        """Of the last write, which may have been a deletion."""
+        return self._revisions.get((kind, name))
+
+    def was_deleted(self, kind: type[Record], name: str) -> bool:
+        """False for a name that is merely unknown: an empty store never means "delete everything"."""
+        return (kind, name) in self._revisions and name not in self._records[kind]
+
+    def note(self, kind: type[Record], name: str, record: Record | None, revision: int) -> None:
+        if revision <= self._revisions.get((kind, name), 0):
+            return
+        self._revisions[kind, name] = revision
+        if record is None:
+            self._records[kind].pop(name, None)
+        else:
+            self._records[kind][name] = record
+
+    def forget_before(self, revision: int) -> None:
+        for (kind, name), written in list(self._revisions.items()):
+            if written < revision:
+                del self._revisions[kind, name]
+                self._records[kind].pop(name, None)
+
+    def assignment(self, stream: str) -> Assignment:
+        return self.of(Assignment).get(stream) or Assignment(name=stream)
+
+    def model_of(self, stream: StreamRecord) -> ModelRecord | None:
+        return self.of(ModelRecord).get(stream.spec.model)
+
+    def epoch(self, stream: str) -> int:
+        """The latest write that bears on the stream. Revisions only rise, so epochs do too."""
+        record = self.of(StreamRecord).get(stream)
+        return max(
+            self.revision(StreamRecord, stream) or 0,
+            self.revision(Assignment, stream) or 0,
+            (record and self.revision(ModelRecord, record.spec.model)) or 0,
+        )
+
+    def duty(self, stream: str) -> Duty | None:
+        record = self.of(StreamRecord).get(stream)
+        model = record and self.model_of(record)
+        if record is None or model is None:
+            return None
+        return Duty(stream=stream, epoch=self.epoch(stream), spec=record.spec, model=model)

@@ -1,0 +1,64 @@
+"""The control plane as services see it: best-effort messages, and a store written by compare-and-set."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from dualplane.schemas.errors import Refused
+
+Subject = tuple[str, ...]
+"""Words of any text. Each plane escapes them as it must."""
+
+HEARTBEATS: Subject = ("heartbeats",)
+STORE_CHANGES: Subject = ("store",)
+
+
+def inbox(role: str, name: str) -> Subject:
+    return ("inbox", role, name)
+
+
+class Conflict(Refused):
+    """Someone else wrote the key first."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    value: bytes | None
+    """None once the key is deleted."""
+    revision: int
+
+
+@dataclass(frozen=True)
+class Changes:
+    entries: list[Entry]
+    """The latest entry of each key that changed, oldest first."""
+    revision: int
+    from_start: bool
+    """The entries are all there is. After the first read, this means that the store was lost."""
+
+
+class ControlPlane(Protocol):
+    """Revisions rise with every write to any key, and keep rising if the store is lost.
+
+    The store's methods raise `Unavailable` at their deadline; a write may then have been applied.
+    """
+
+    async def connect(self) -> None:
+        """Raises if the first attempt fails. Afterwards the plane reconnects by itself, for ever."""
+
+    async def close(self) -> None: ...
+
+    async def publish(self, subject: Subject, data: bytes) -> None:
+        """Never raises and never queues: while the plane is down, the message is lost."""
+
+    async def subscribe(self, subject: Subject, receive: Callable[[bytes], None]) -> None: ...
+
+    async def write(self, key: str, value: bytes | None, expected: int | None) -> int:
+        """Writes, or deletes with None, and returns the new revision.
+
+        Raises `Conflict` unless `expected` is the key's last revision, a deletion's included,
+        or None for a key that was never written.
+        """
+
+    async def changes(self, since: int) -> Changes: ...

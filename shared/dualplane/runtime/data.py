@@ -1,0 +1,99 @@
+"""The data plane as services and the SDK see it.
+
+Every call has a deadline, and raises `Unavailable` at it or when the broker is out of reach.
+Connections are made when needed and never restored behind the caller's back: a lease that
+is lost stays lost, and only its owner knows whether to take it again.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, Protocol
+
+from dualplane.schemas.errors import NotFound, Refused
+from dualplane.schemas.queues import Queue
+
+PREFETCH = 32
+"""The same for every consumer, or a quorum queue would return a dead owner's frames out of order."""
+
+Right = Literal["produce", "subscribe"]
+
+
+class Locked(Refused):
+    """Someone else holds the lease."""
+
+
+class Full(Refused):
+    """A lossless queue did not take the message. Other queues on its route did."""
+
+
+class Missing(NotFound):
+    """The queue, or its tenant, does not exist on the broker."""
+
+
+class Delivered(NamedTuple):
+    body: bytes
+    tag: int
+
+
+class Lease(Protocol):
+    """An exclusive right, which the broker takes back when the holder's channel closes."""
+
+    lost: asyncio.Event
+    """Set once the lease has ended, for any reason."""
+
+    async def close(self) -> None:
+        """Never raises."""
+
+
+class Consumer(Lease, Protocol):
+    """What it has not acknowledged when it ends goes to the next consumer first, in order."""
+
+    async def ack(self, tag: int) -> None:
+        """Acknowledges all up to and including `tag`. Never raises: at worst they are delivered again."""
+
+
+class Sender(Lease, Protocol):
+    async def send(self, body: bytes) -> None:
+        """Returns once the broker has accepted the frame. Raises `Full` or `Missing` if it has not."""
+
+
+class DataPlane(Protocol):
+    async def consume(self, queue: Queue, receive: Callable[[Delivered], None]) -> Consumer:
+        """Takes the queue's one consumer lease. `receive` may be called before this returns."""
+
+    async def produce(self, queue: Queue, *, exclusive: bool = True) -> Sender:
+        """Takes a frame queue's one producer lease, or with `exclusive=False` does without it."""
+
+    async def publish(self, tenant: str, keys: Sequence[str], body: bytes, *, persistent: bool) -> None:
+        """One copy goes to each results queue that any key leads to. Returns once the broker has confirmed."""
+
+    async def ping(self) -> None:
+        """Raises unless the broker answers and accepts our credentials."""
+
+    async def backlog(self, queue: Queue) -> int:
+        """How many messages wait for delivery."""
+
+    async def close(self) -> None:
+        """Ends every lease."""
+
+
+class Topology(Protocol):
+    """What only the gateway may do to the broker. Every call can be repeated."""
+
+    async def add_tenant(self, tenant: str) -> None: ...
+
+    async def remove_tenant(self, tenant: str) -> None: ...
+
+    async def declare(self, queue: Queue) -> None: ...
+
+    async def delete(self, queue: Queue) -> None: ...
+
+    async def absent(self, tenant: str, queues: Sequence[Queue]) -> list[Queue]:
+        """Those of the queues that need declaring. Raises `Missing` if the tenant does."""
+
+    async def grant(self, username: str, password: str, tenant: str, rights: Sequence[Right]) -> None: ...
+
+    async def revoke(self, username: str) -> None:
+        """Also ends the user's open connections."""
+
+    async def close(self) -> None: ...

@@ -1,0 +1,105 @@
+"""Turns the wire, which repeats and leaves gaps, into one outcome for every frame, in order. Pure."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from dualplane.schemas.names import matches, tenant_of
+from dualplane.schemas.records import RunPosition
+from dualplane.schemas.results import DROPPED, SHED_BY_BROKER, Gap, Result, ResultBatch, RunNotice
+
+MAX_GAP = 10_000_000
+"""A longer gap is reported by its end only, or a producer that miscounts could keep a subscriber busy for years."""
+
+_RUNS_REMEMBERED = 64
+_RUNS_IN_CURSOR = 4
+_MISSED = "this subscriber fell behind, and the broker shed the result"
+
+
+@dataclass
+class _Run:
+    next_seq: int
+    count: int | None = None
+
+
+class Ledger:
+    """Its state moves on with each result that is taken from it, so a gap of any length costs no memory."""
+
+    def __init__(self, pattern: str, cursor: Iterable[RunPosition] = ()) -> None:
+        self._pattern = pattern
+        self._runs: dict[str, dict[str, _Run]] = {}
+        """For each stream, oldest first."""
+        for position in cursor:
+            self._runs.setdefault(position.stream, {})[position.run] = _Run(position.next_seq, position.count)
+
+    def read(self, message: ResultBatch | RunNotice) -> Iterator[Result]:
+        if isinstance(message, RunNotice):
+            if matches(self._pattern, message.stream):
+                self._note(message)
+            return
+        for outcome in message.outcomes:
+            if outcome.stream in self._runs or matches(self._pattern, outcome.stream):
+                yield from self._account(outcome)
+
+    def cursor(self, tenant: str) -> list[RunPosition]:
+        """The run that each stream is in, and the next few."""
+        positions = []
+        for stream, runs in self._runs.items():
+            if tenant_of(stream) == tenant:
+                known = list(runs.items())
+                current = max((index for index, (_, run) in enumerate(known) if run.next_seq), default=0)
+                positions += [
+                    RunPosition(stream=stream, run=name, next_seq=run.next_seq, count=run.count)
+                    for name, run in known[current : current + _RUNS_IN_CURSOR]
+                ]
+        return positions
+
+    def _note(self, notice: RunNotice) -> None:
+        runs = self._runs.setdefault(notice.stream, {})
+        if notice.count is None:
+            runs.setdefault(notice.run, _Run(next_seq=0))
+            if len(runs) > _RUNS_REMEMBERED:
+                self._forget_one(runs)
+        elif notice.run in runs:
+            runs[notice.run].count = notice.count
+
+    def _account(self, outcome: Result | Gap) -> Iterator[Result]:
+        stream, name = outcome.stream, outcome.run
+        if isinstance(outcome, Gap):
+            start = outcome.before if outcome.first is None else outcome.first
+        else:
+            start = outcome.seq
+        run = self._find(stream, name, start)
+        # The frame queue is first in, first out: once a run is answered, the runs before it are over.
+        for earlier_name, earlier in self._runs[stream].items():
+            if earlier is run:
+                break
+            yield from _drop(stream, earlier_name, earlier, earlier.count or 0, SHED_BY_BROKER)
+        if isinstance(outcome, Gap):
+            yield from _drop(stream, name, run, outcome.first or 0, _MISSED)
+            yield from _drop(stream, name, run, outcome.before, outcome.reason)
+        elif outcome.seq >= run.next_seq:
+            yield from _drop(stream, name, run, outcome.seq, _MISSED)
+            run.next_seq = outcome.seq + 1
+            yield outcome
+
+    def _find(self, stream: str, name: str, start: int) -> _Run:
+        runs = self._runs.get(stream, {})
+        if name not in runs:
+            # It opened before we subscribed: it is older than any that we saw open, and we owe nothing before `start`.
+            if len(runs) >= _RUNS_REMEMBERED:
+                self._forget_one(runs)
+            begun = {known: run for known, run in runs.items() if run.next_seq}
+            runs = self._runs[stream] = {**begun, name: _Run(start), **runs}
+        return runs[name]
+
+    @staticmethod
+    def _forget_one(runs: dict[str, _Run]) -> None:
+        """The oldest finished run; failing that the newest but one, never the run that is being answered."""
+        begun = [name for name, run in runs.items() if run.next_seq]
+        del runs[begun[0] if len(begun) > 1 else list(runs)[-2]]
+
+
+def _drop(stream: str, name: str, run: _Run, before: int, reason: str) -> Iterator[Result]:
+    for seq in range(max(run.next_seq, before - MAX_GAP), before):
+        run.next_seq = seq + 1
+        yield Result(stream=stream, run=name, seq=seq, status=DROPPED, reason=reason)

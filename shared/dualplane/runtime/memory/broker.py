@@ -1,0 +1,148 @@
+"""The queues of the in-memory data plane: bounds, leases, acknowledgement and redelivery."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from dualplane.runtime.data import PREFETCH, Delivered, Full, Missing, Right
+from dualplane.schemas.queues import Queue
+
+
+class Stored(NamedTuple):
+    body: bytes
+    persistent: bool
+
+
+class Holder(Protocol):
+    def end(self) -> None:
+        """The lease is over."""
+
+
+@dataclass
+class MemoryQueue:
+    spec: Queue
+    ready: deque[Stored] = field(default_factory=deque)
+    ready_bytes: int = 0
+    unacked: dict[int, Stored] = field(default_factory=dict)
+    receive: Callable[[Delivered], None] | None = None
+    consumer: Holder | None = None
+    producer: Holder | None = None
+    tags: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
+
+    def offer(self, message: Stored) -> bool:
+        if self.spec.lossless and self._over_limit():
+            return False
+        self.ready.append(message)
+        self.ready_bytes += len(message.body)
+        self._deliver()
+        while not self.spec.lossless and self._over_limit():
+            self._pop()
+        return True
+
+    def attach(self, consumer: Holder, receive: Callable[[Delivered], None]) -> None:
+        self.consumer, self.receive = consumer, receive
+        self._deliver()
+
+    def ack(self, tag: int) -> None:
+        self.unacked = {held: message for held, message in self.unacked.items() if held > tag}
+        self._deliver()
+
+    def release(self, holder: Holder) -> None:
+        if self.producer is holder:
+            self.producer = None
+        if self.consumer is holder:
+            self.consumer = self.receive = None
+            self.ready.extendleft(reversed(self.unacked.values()))
+            self.ready_bytes += sum(len(message.body) for message in self.unacked.values())
+            self.unacked = {}
+
+    def end_leases(self) -> None:
+        for holder in (self.consumer, self.producer):
+            if holder:
+                self.release(holder)
+                holder.end()
+
+    def restart(self) -> None:
+        self.end_leases()
+        self.ready = deque(message for message in self.ready if message.persistent or self.spec.lossless)
+        self.ready_bytes = sum(len(message.body) for message in self.ready)
+
+    def _deliver(self) -> None:
+        while self.receive and self.ready and len(self.unacked) < PREFETCH:
+            tag = next(self.tags)
+            self.unacked[tag] = self._pop()
+            self.receive(Delivered(self.unacked[tag].body, tag))
+
+    def _pop(self) -> Stored:
+        message = self.ready.popleft()
+        self.ready_bytes -= len(message.body)
+        return message
+
+    def _over_limit(self) -> bool:
+        too_many = self.spec.max_messages is not None and len(self.ready) > self.spec.max_messages
+        return too_many or self.ready_bytes > self.spec.max_bytes
+
+
+class MemoryBroker:
+    """Also the `Topology` of the in-memory plane. All its clients are in one process, so it has no users."""
+
+    def __init__(self) -> None:
+        self._tenants: dict[str, dict[str, MemoryQueue]] = {}
+
+    def find(self, queue: Queue) -> MemoryQueue:
+        if found := self._queues(queue.tenant).get(queue.name):
+            return found
+        raise Missing("the queue does not exist on the broker")
+
+    def route(self, tenant: str, keys: Sequence[str], message: Stored) -> None:
+        taken = [
+            queue.offer(message)
+            for queue in self._queues(tenant).values()
+            if queue.spec.carries == "results" and any(_topic_matches(queue.spec.binding, key) for key in keys)
+        ]
+        if not all(taken):
+            raise Full("the queue is full")
+
+    def restart(self) -> None:
+        for queues in self._tenants.values():
+            for queue in queues.values():
+                queue.restart()
+
+    async def add_tenant(self, tenant: str) -> None:
+        self._tenants.setdefault(tenant, {})
+
+    async def remove_tenant(self, tenant: str) -> None:
+        for queue in self._tenants.pop(tenant, {}).values():
+            queue.end_leases()
+
+    async def declare(self, queue: Queue) -> None:
+        self._queues(queue.tenant).setdefault(queue.name, MemoryQueue(queue))
+
+    async def delete(self, queue: Queue) -> None:
+        if found := self._tenants.get(queue.tenant, {}).pop(queue.name, None):
+            found.end_leases()
+
+    async def absent(self, tenant: str, queues: Sequence[Queue]) -> list[Queue]:
+        present = self._queues(tenant)
+        return [queue for queue in queues if queue.name not in present]
+
+    async def grant(self, username: str, password: str, tenant: str, rights: Sequence[Right]) -> None:
+        pass
+
+    async def revoke(self, username: str) -> None:
+        pass
+
+    async def close(self) -> None:
+        pass
+
+    def _queues(self, tenant: str) -> dict[str, MemoryQueue]:
+        if tenant not in self._tenants:
+            raise Missing("the broker has no such tenant")
+        return self._tenants[tenant]
+
+
+def _topic_matches(binding: str, key: str) -> bool:
+    wanted, words = binding.split("."), key.split(".")
+    return len(wanted) == len(words) and all(want in ("*", word) for want, word in zip(wanted, words, strict=True))

@@ -1,0 +1,73 @@
+"""The control plane in memory."""
+
+import asyncio
+from collections.abc import Callable
+
+from dualplane.runtime.control import Changes, Conflict, Entry, Subject
+from dualplane.schemas.errors import Unavailable
+
+
+class MemoryNats:
+    """What the server holds."""
+
+    def __init__(self) -> None:
+        self.clients: list[MemoryControlPlane] = []
+        self.entries: dict[str, Entry] = {}
+        """In the order of their revisions."""
+        self.first_revision = 1
+        self.revision = 1
+
+    def lose_store(self) -> None:
+        self.entries = {}
+        self.first_revision = self.revision = self.revision + 1
+
+
+class MemoryControlPlane:
+    def __init__(self, server: MemoryNats) -> None:
+        self._server = server
+        self._subscriptions: list[tuple[Subject, Callable[[bytes], None]]] = []
+
+    async def connect(self) -> None:
+        self._server.clients.append(self)
+
+    async def close(self) -> None:
+        if self._connected:
+            self._server.clients.remove(self)
+
+    async def publish(self, subject: Subject, data: bytes) -> None:
+        if self._connected:
+            for client in self._server.clients:
+                asyncio.get_running_loop().call_soon(client._deliver, subject, data)
+
+    async def subscribe(self, subject: Subject, receive: Callable[[bytes], None]) -> None:
+        self._subscriptions.append((subject, receive))
+
+    async def write(self, key: str, value: bytes | None, expected: int | None) -> int:
+        await self._round_trip()
+        server = self._server
+        if expected != (server.entries[key].revision if key in server.entries else None):
+            raise Conflict(f"{key} was changed by someone else meanwhile; try again")
+        server.revision += 1
+        server.entries.pop(key, None)
+        server.entries[key] = Entry(key, value, server.revision)
+        return server.revision
+
+    async def changes(self, since: int) -> Changes:
+        await self._round_trip()
+        server = self._server
+        entries = [entry for entry in server.entries.values() if entry.revision > since]
+        return Changes(entries, server.revision, from_start=since < server.first_revision)
+
+    @property
+    def _connected(self) -> bool:
+        return self in self._server.clients
+
+    def _deliver(self, subject: Subject, data: bytes) -> None:
+        for wanted, receive in self._subscriptions:
+            if wanted == subject and self._connected:
+                receive(data)
+
+    async def _round_trip(self) -> None:
+        await asyncio.sleep(0)
+        if not self._connected:
+            raise Unavailable("the control plane is out of reach")

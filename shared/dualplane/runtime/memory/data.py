@@ -1,0 +1,89 @@
+"""One client's view of the in-memory broker."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from dualplane.runtime.data import Consumer, Delivered, Full, Locked, Sender
+from dualplane.runtime.memory.broker import MemoryBroker, MemoryQueue, Stored
+from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.queues import Queue
+
+
+class _Lease:
+    def __init__(self, plane: "MemoryDataPlane", queue: MemoryQueue) -> None:
+        self.lost = asyncio.Event()
+        self._plane = plane
+        self._queue = queue
+        plane.leases.append(self)
+
+    def end(self) -> None:
+        if not self.lost.is_set():
+            self.lost.set()
+            self._queue.release(self)
+            self._plane.leases.remove(self)
+
+    async def ack(self, tag: int) -> None:
+        if not self.lost.is_set():
+            self._queue.ack(tag)
+
+    async def send(self, body: bytes) -> None:
+        await self._plane.round_trip()
+        queue = self._plane.broker.find(self._queue.spec)
+        if self.lost.is_set():
+            raise Unavailable("the connection to the broker was lost")
+        if not queue.offer(Stored(body, persistent=queue.spec.lossless)):
+            raise Full("the queue is full")
+
+    async def close(self) -> None:
+        self.end()
+
+
+class MemoryDataPlane:
+    def __init__(self, broker: MemoryBroker) -> None:
+        self.broker = broker
+        self.leases: list[_Lease] = []
+
+    async def consume(self, queue: Queue, receive: Callable[[Delivered], None]) -> Consumer:
+        await self.round_trip()
+        found = self.broker.find(queue)
+        if found.consumer:
+            raise Locked("someone else holds the queue")
+        lease = _Lease(self, found)
+
+        def arrive(delivered: Delivered) -> None:
+            if not lease.lost.is_set():
+                receive(delivered)
+
+        def send(delivered: Delivered) -> None:
+            asyncio.get_running_loop().call_soon(arrive, delivered)
+
+        found.attach(lease, send)
+        return lease
+
+    async def produce(self, queue: Queue, *, exclusive: bool = True) -> Sender:
+        await self.round_trip()
+        found = self.broker.find(queue)
+        if exclusive and found.producer:
+            raise Locked("someone else holds the queue")
+        lease = _Lease(self, found)
+        if exclusive:
+            found.producer = lease
+        return lease
+
+    async def publish(self, tenant: str, keys: Sequence[str], body: bytes, *, persistent: bool) -> None:
+        await self.round_trip()
+        self.broker.route(tenant, keys, Stored(body, persistent))
+
+    async def ping(self) -> None:
+        await self.round_trip()
+
+    async def backlog(self, queue: Queue) -> int:
+        await self.round_trip()
+        return len(self.broker.find(queue).ready)
+
+    async def close(self) -> None:
+        for lease in list(self.leases):
+            lease.end()
+
+    async def round_trip(self) -> None:
+        await asyncio.sleep(0)

@@ -1,0 +1,183 @@
+"""The control plane on NATS and a JetStream key-value bucket."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import time
+from collections.abc import AsyncIterator, Callable
+
+import nats.errors
+import nats.js.errors
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.js.api import KeyValueConfig, RawStreamMsg, StorageType
+
+from dualplane.runtime.addresses import without_credentials
+from dualplane.runtime.control import Changes, Conflict, Entry, Subject
+from dualplane.schemas.errors import InvalidInput, Unauthorized, Unavailable
+
+log = logging.getLogger(__name__)
+
+_CALL_TIMEOUT_S = 3.0
+_CONNECT_TIMEOUT_S = 5.0
+_ERA_KEY = "era"
+_WRONG_LAST_SEQUENCE = (10071, 10164)
+_PENDING_MESSAGES = 10_000
+
+
+class NatsControlPlane:
+    """Reads by asking for what follows a sequence number, since a watcher can lag 20 s after a restart.
+
+    A bucket numbers its writes from 1. The era key holds when it was made, and that time goes into
+    the high bits of every revision, so that revisions keep rising when a lost bucket is made again.
+    """
+
+    def __init__(self, urls: str, *, namespace: str = "dualplane") -> None:
+        self._urls = urls
+        self._namespace = namespace
+        self._client = Client()
+        self._js = self._client.jetstream(timeout=_CALL_TIMEOUT_S)
+        self._era: int | None = None
+        self._last_error: Exception | None = None
+
+    async def connect(self) -> None:
+        where = without_credentials(self._urls)
+        try:
+            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+                await self._client.connect(
+                    servers=[url.strip() for url in self._urls.split(",")],
+                    max_reconnect_attempts=-1,
+                    reconnect_time_wait=0.25,  # type: ignore[arg-type]  # It is only slept.
+                    ping_interval=2,
+                    max_outstanding_pings=3,
+                    error_cb=self._on_error,
+                )
+        except (TimeoutError, OSError, nats.errors.Error) as error:
+            cause = self._last_error or error
+            if "authorization" in str(cause).lower():
+                raise Unauthorized(f"NATS at {where} refused the credentials; check DUALPLANE_NATS_URL") from None
+            if self._last_error is None and isinstance(error, nats.errors.Error):
+                raise InvalidInput("DUALPLANE_NATS_URL must read nats://USER:PASSWORD@HOST:PORT") from None
+            raise Unavailable(
+                f"cannot reach NATS at {where} ({str(cause) or 'no answer'}); start it or check DUALPLANE_NATS_URL"
+            ) from None
+
+    async def _on_error(self, error: Exception) -> None:
+        if self._client.is_reconnecting and type(error) is not type(self._last_error):
+            log.warning("NATS is out of reach, and will be retried: %s", error)
+        self._last_error = error
+
+    async def close(self) -> None:
+        with contextlib.suppress(TimeoutError, OSError, RuntimeError, nats.errors.Error):
+            async with asyncio.timeout(_CALL_TIMEOUT_S):
+                await self._client.close()
+
+    async def publish(self, subject: Subject, data: bytes) -> None:
+        if not self._client.is_connected:
+            return  # The client would buffer it, and a stale heartbeat is worse than none.
+        try:
+            await self._client.publish(self._subject(subject), data)
+        except nats.errors.Error as error:
+            log.warning("a message to %s was not sent: %s", "/".join(subject), error)
+
+    async def subscribe(self, subject: Subject, receive: Callable[[bytes], None]) -> None:
+        async def on_message(message: Msg) -> None:
+            receive(message.data)
+
+        async with self._call():
+            await self._client.subscribe(self._subject(subject), cb=on_message, pending_msgs_limit=_PENDING_MESSAGES)
+            await self._client.flush()
+
+    async def write(self, key: str, value: bytes | None, expected: int | None) -> int:
+        async with self._call():
+            era = self._era or await self._read_era()
+            if expected is not None and expected < era:
+                raise Conflict(f"{key} was read from a store that has since been lost; try again")
+            return era + await self._write(key, value, 0 if expected is None else expected - era)
+
+    async def changes(self, since: int) -> Changes:
+        async with self._call():
+            era = await self._read_era()
+        sequence = max(since - era, 0)
+        latest: dict[str, Entry] = {}
+        while message := await self._next_message(sequence + 1):
+            assert message.subject is not None
+            assert message.seq is not None
+            sequence = message.seq
+            key = _unescape(message.subject.removeprefix(self._key_subject("")))
+            deleted = "KV-Operation" in (message.headers or {})
+            latest.pop(key, None)
+            latest[key] = Entry(key, None if deleted else message.data or b"", era + sequence)
+        latest.pop(_ERA_KEY, None)
+        return Changes(list(latest.values()), era + sequence, from_start=since < era)
+
+    async def _write(self, key: str, value: bytes | None, expected_sequence: int) -> int:
+        headers = {"Nats-Expected-Last-Subject-Sequence": str(expected_sequence)}
+        if value is None:
+            headers["KV-Operation"] = "DEL"
+        try:
+            ack = await self._js.publish(self._key_subject(key), value or b"", headers=headers)
+        except nats.js.errors.APIError as error:
+            if error.err_code in _WRONG_LAST_SEQUENCE:
+                raise Conflict(f"{key} was changed by someone else meanwhile; try again") from None
+            raise
+        return ack.seq
+
+    async def _next_message(self, sequence: int) -> RawStreamMsg | None:
+        async with self._call():
+            with contextlib.suppress(nats.js.errors.NotFoundError):
+                everything = self._key_subject("") + ">"
+                return await self._js.get_msg(self._stream, seq=sequence, subject=everything, next=True)
+        return None
+
+    async def _read_era(self) -> int:
+        try:
+            message = await self._js.get_msg(self._stream, subject=self._key_subject(_ERA_KEY))
+        except nats.js.errors.NotFoundError:
+            await self._create_bucket()
+            message = await self._js.get_msg(self._stream, subject=self._key_subject(_ERA_KEY))
+        self._era = int(message.data or b"0")
+        return self._era
+
+    async def _create_bucket(self) -> None:
+        # `pool` lists every member of a cluster, those that the client was not told of included.
+        replicas = 3 if len(self._client.servers) >= 3 else 1
+        await self._js.create_key_value(
+            KeyValueConfig(bucket=self._namespace, history=1, storage=StorageType.FILE, replicas=replicas)
+        )
+        era = max(int(time.time()) << 31, (self._era or 0) + (1 << 31))
+        with contextlib.suppress(Conflict):  # Another service made it at the same moment.
+            await self._write(_ERA_KEY, str(era).encode(), 0)
+
+    @contextlib.asynccontextmanager
+    async def _call(self) -> AsyncIterator[None]:
+        if not self._client.is_connected:
+            raise Unavailable("NATS is out of reach; running streams carry on, but nothing can be changed")
+        try:
+            async with asyncio.timeout(2 * _CALL_TIMEOUT_S):
+                yield
+        except (TimeoutError, nats.errors.Error) as error:
+            raise Unavailable(
+                f"the store in NATS did not answer ({str(error) or 'timeout'}); check that JetStream is on"
+            ) from None
+
+    @property
+    def _stream(self) -> str:
+        return f"KV_{self._namespace}"
+
+    def _key_subject(self, key: str) -> str:
+        return f"$KV.{self._namespace}.{_escape(key)}"
+
+    def _subject(self, subject: Subject) -> str:
+        return ".".join([self._namespace, *map(_escape, subject)])
+
+
+def _escape(text: str) -> str:
+    """Keys allow few characters, and '.', '*' and '>' have meanings in subjects."""
+    return re.sub(rb"[^A-Za-z0-9_/-]", lambda match: b"=%02X" % match[0][0], text.encode()).decode()
+
+
+def _unescape(word: str) -> str:
+    raw = re.sub(rb"=([0-9A-F]{2})", lambda match: bytes([int(match[1], 16)]), word.encode())
+    return raw.decode(errors="replace")

@@ -1,0 +1,56 @@
+"""What dualplane's things are called on the broker. Each tenant has a virtual host of its own."""
+
+from pamqp.common import FieldTable
+
+from dualplane.runtime.data import Right
+from dualplane.schemas.queues import Queue
+
+FRAMES_EXCHANGE = "dualplane.frames"
+RESULTS_EXCHANGE = "dualplane.results"
+CONTENT_TYPE = "application/msgpack"
+
+READABLE: dict[Right, str] = {"produce": r"frames\..*\.producer", "subscribe": r"(subscription|passing)\..*"}
+WRITABLE: dict[Right, str] = {"produce": r"dualplane\.frames"}
+
+
+def vhost(tenant: str) -> str:
+    return f"dualplane.{tenant}"
+
+
+def exchange(queue: Queue) -> str:
+    return FRAMES_EXCHANGE if queue.carries == "frames" else RESULTS_EXCHANGE
+
+
+def consumer_lock(queue: Queue) -> str:
+    """An empty classic queue, because a quorum queue ignores the `exclusive` flag."""
+    # A passing queue is classic, and a separate lock would outlive it.
+    return queue.name if queue.expires_s else f"{queue.name}.consumer"
+
+
+def producer_lock(queue: Queue) -> str:
+    return f"{queue.name}.producer"
+
+
+def locks(queue: Queue) -> list[str]:
+    if queue.expires_s:
+        return []
+    return [consumer_lock(queue), producer_lock(queue)] if queue.carries == "frames" else [consumer_lock(queue)]
+
+
+def arguments(queue: Queue) -> FieldTable:
+    table: FieldTable = {
+        "x-queue-type": "quorum" if queue.lossless else "classic",
+        "x-overflow": "reject-publish" if queue.lossless else "drop-head",
+        "x-max-length-bytes": queue.max_bytes,
+    }
+    if queue.lossless:
+        # RabbitMQ 4 drops a message after 20 deliveries, and 3.10 needs some limit to requeue at the head.
+        table["x-delivery-limit"] = 1_000_000
+    if queue.max_messages:
+        table["x-max-length"] = queue.max_messages
+    if queue.expires_s:
+        table["x-expires"] = queue.expires_s * 1000
+    else:
+        # The lock may come free an instant before this queue has taken the last owner's messages back.
+        table["x-single-active-consumer"] = True
+    return table

@@ -1,0 +1,118 @@
+"""Tenants, queues and users on RabbitMQ, through its management API and AMQP."""
+
+import contextlib
+import ssl
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+from aiormq.abc import AbstractChannel
+
+from dualplane.runtime.addresses import without_credentials
+from dualplane.runtime.data import Missing, Right
+from dualplane.runtime.rabbit import layout
+from dualplane.runtime.rabbit.connections import CALL_TIMEOUT_S, Connections, parse_urls
+from dualplane.schemas.errors import Unauthorized, Unavailable
+from dualplane.schemas.queues import Queue
+
+_EVERYTHING = {"configure": ".*", "write": ".*", "read": ".*"}
+
+
+class RabbitTopology:
+    def __init__(self, amqp_urls: str, admin_urls: str, *, tls: ssl.SSLContext | None = None) -> None:
+        login = parse_urls(amqp_urls)[0]
+        self._username = login.user or ""
+        self._admin_urls = [url.strip().rstrip("/") for url in admin_urls.split(",")]
+        self._connections = Connections(amqp_urls, heartbeat_s=10, tls=tls)
+        self._http = httpx.AsyncClient(
+            auth=(self._username, login.password or ""),
+            timeout=CALL_TIMEOUT_S,
+            verify=tls or True,
+            trust_env=False,
+        )
+
+    async def add_tenant(self, tenant: str) -> None:
+        await self._api("PUT", "vhosts", layout.vhost(tenant), body={})
+        await self._api("PUT", "permissions", layout.vhost(tenant), self._username, body=_EVERYTHING)
+        async with self._channel(tenant) as channel:
+            await channel.exchange_declare(layout.FRAMES_EXCHANGE, exchange_type="direct", durable=True)
+            await channel.exchange_declare(layout.RESULTS_EXCHANGE, exchange_type="topic", durable=True)
+
+    async def remove_tenant(self, tenant: str) -> None:
+        with contextlib.suppress(Missing):
+            await self._api("DELETE", "vhosts", layout.vhost(tenant))
+
+    async def declare(self, queue: Queue) -> None:
+        async with self._channel(queue.tenant) as channel:
+            await channel.queue_declare(queue.name, durable=True, arguments=layout.arguments(queue))
+            await channel.queue_bind(queue.name, layout.exchange(queue), queue.binding)
+            # Last, so that `absent` notices a declaration that was cut short.
+            for lock in layout.locks(queue):
+                await channel.queue_declare(lock, durable=True, arguments={"x-queue-type": "classic"})
+
+    async def delete(self, queue: Queue) -> None:
+        with contextlib.suppress(Missing):
+            async with self._channel(queue.tenant) as channel:
+                for name in (queue.name, *layout.locks(queue)):
+                    await channel.queue_delete(name)
+
+    async def absent(self, tenant: str, queues: Sequence[Queue]) -> list[Queue]:
+        await self._api("GET", "exchanges", layout.vhost(tenant), layout.RESULTS_EXCHANGE)
+        present = {queue["name"] for queue in await self._api("GET", "queues", layout.vhost(tenant))}
+        return [queue for queue in queues if not present.issuperset([queue.name, *layout.locks(queue)])]
+
+    async def grant(self, username: str, password: str, tenant: str, rights: Sequence[Right]) -> None:
+        permissions = {
+            "configure": "^$",
+            "write": _any_of(layout.WRITABLE[right] for right in rights if right in layout.WRITABLE),
+            "read": _any_of(layout.READABLE[right] for right in rights),
+        }
+        await self._api("PUT", "users", username, body={"password": password, "tags": ""})
+        await self._api("PUT", "permissions", layout.vhost(tenant), username, body=permissions)
+
+    async def revoke(self, username: str) -> None:
+        with contextlib.suppress(Missing):
+            await self._api("DELETE", "users", username)
+
+    async def close(self) -> None:
+        await self._http.aclose()
+        await self._connections.close()
+
+    @contextlib.asynccontextmanager
+    async def _channel(self, tenant: str) -> AsyncIterator[AbstractChannel]:
+        async with self._connections.call():
+            channel = await self._connections.channel(tenant, "consume")
+        try:
+            async with self._connections.call():
+                yield channel
+        finally:
+            await self._connections.close_channel(channel)
+
+    async def _api(self, method: str, *path: str, body: dict[str, str] | None = None) -> Any:
+        route = "/".join(quote(word, safe="") for word in path)
+        where = f"RabbitMQ's management API at {without_credentials(','.join(self._admin_urls))}"
+        for _ in self._admin_urls:
+            try:
+                response = await self._http.request(
+                    method,
+                    f"{self._admin_urls[0]}/api/{route}",
+                    json=body,
+                    params={"disable_stats": "true"} if method == "GET" else None,
+                )
+                break
+            except (httpx.HTTPError, httpx.InvalidURL):
+                self._admin_urls.append(self._admin_urls.pop(0))
+        else:
+            raise Unavailable(f"cannot reach {where}; check that it runs, and DUALPLANE_AMQP_ADMIN_URL")
+        if response.status_code == httpx.codes.NOT_FOUND:
+            raise Missing(f"RabbitMQ has no {'/'.join(path)}")
+        if response.status_code == httpx.codes.UNAUTHORIZED:
+            raise Unauthorized(f"{where} refused the user of DUALPLANE_AMQP_URL, who must be an administrator")
+        if not response.is_success:
+            raise Unavailable(f"{where} answered {response.status_code} for {path[0]}; see the broker's log")
+        return response.json() if method == "GET" else None
+
+
+def _any_of(expressions: Iterable[str]) -> str:
+    return f"^({'|'.join(expressions)})$"

@@ -1,0 +1,40 @@
+"""Opens and closes runs for a service, which may publish the notices itself."""
+
+import contextlib
+import secrets
+import time
+
+from dualplane.runtime.data import DataPlane, Full
+from dualplane.schemas.api import OpenedRun
+from dualplane.schemas.codec import encode
+from dualplane.schemas.names import routing_key, tenant_of
+from dualplane.schemas.queues import Queue
+from dualplane.schemas.results import RunNotice
+
+
+def new_run_id() -> str:
+    return secrets.token_hex(8)
+
+
+class DirectRegistrar:
+    def __init__(self, stream: str, queue: Queue, plane: DataPlane) -> None:
+        self._stream = stream
+        self._queue = queue
+        self._plane = plane
+
+    async def locate(self) -> Queue:
+        return self._queue
+
+    async def open_run(self) -> OpenedRun:
+        run = new_run_id()
+        await self._announce(RunNotice(stream=self._stream, run=run))
+        return OpenedRun(run=run, now=time.time())
+
+    async def close_run(self, run: str, count: int) -> None:
+        await self._announce(RunNotice(stream=self._stream, run=run, count=count))
+
+    async def _announce(self, notice: RunNotice) -> None:
+        # A full subscription must not keep a producer out, and a lossless run needs no notice.
+        with contextlib.suppress(Full):
+            keys = [routing_key(self._stream)]
+            await self._plane.publish(tenant_of(self._stream), keys, encode(notice), persistent=True)

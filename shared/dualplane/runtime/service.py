@@ -1,0 +1,91 @@
+"""What all services have in common: a name, a heartbeat, and an inbox that bad messages cannot break."""
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from dualplane.policy.roster import HEARTBEAT_PERIOD_S, Roster
+from dualplane.runtime.actor import Actor, Letter
+from dualplane.runtime.control import HEARTBEATS, ControlPlane, Subject
+from dualplane.runtime.timing import now_s
+from dualplane.schemas.codec import M, Malformed, Message, decode, encode
+from dualplane.schemas.control import Heartbeat
+
+log = logging.getLogger(__name__)
+
+Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
+"""An actor's `spawn`, lent to one of its parts."""
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Time to compare what is with what should be."""
+
+
+class Service(Actor[Letter]):
+    role: ClassVar[str]
+
+    def __init__(self, name: str, control: ControlPlane) -> None:
+        super().__init__()
+        self.name = name
+        self.control = control
+        self.malformed = 0
+        self._news = asyncio.Event()
+
+    async def start(self) -> None:
+        self.spawn(self._beat())
+
+    async def wind_down(self) -> None:
+        """Finishes the work in hand, within a deadline. The actor is cancelled afterwards."""
+
+    def heartbeat(self) -> Heartbeat:
+        return Heartbeat(
+            role=self.role,
+            name=self.name,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            malformed=self.malformed,
+        )
+
+    def beat_now(self) -> None:
+        """Sends the next heartbeat early, because someone may be waiting for what it says."""
+        self._news.set()
+
+    async def send(self, subject: Subject, message: Message) -> None:
+        await self.control.publish(subject, encode(message))
+
+    async def listen(self, subject: Subject, receive: Callable[[M], object], *kinds: type[M]) -> None:
+        def on_data(data: bytes) -> None:
+            try:
+                message = decode(data, *kinds)
+            except Malformed as error:
+                self.count_malformed(error)
+            else:
+                receive(message)
+
+        await self.control.subscribe(subject, on_data)
+
+    async def keep_roster(self) -> Roster:
+        """A roster that stays current however long a handler takes, so that our delay is nobody's death."""
+        roster = Roster(self.role, self.name)
+        await self.listen(HEARTBEATS, lambda heartbeat: roster.hear(heartbeat, now_s()), Heartbeat)
+        return roster
+
+    def count_malformed(self, error: Malformed) -> None:
+        self.malformed += 1
+        if self.malformed.bit_count() == 1:  # The 1st, 2nd, 4th...: a flood must not fill the log.
+            log.warning("dropped malformed message number %d: %s", self.malformed, error)
+
+    async def _beat(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            self._news.clear()
+            await self.send(HEARTBEATS, self.heartbeat())
+            timer = loop.call_later(HEARTBEAT_PERIOD_S, self._news.set)
+            await asyncio.sleep(HEARTBEAT_PERIOD_S / 10)  # However much news there is.
+            await self._news.wait()
+            timer.cancel()

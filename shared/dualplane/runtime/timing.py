@@ -1,0 +1,34 @@
+"""The event loop's clock, and waits that end."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+
+
+def now_s() -> float:
+    """Monotonic. It comes from the loop, so that a loop with virtual time governs everything."""
+    return asyncio.get_running_loop().time()
+
+
+def backoff(first_s: float = 0.05, most_s: float = 1.0) -> Iterator[float]:
+    pause_s = first_s
+    while True:
+        yield pause_s
+        pause_s = min(pause_s * 2, most_s)
+
+
+async def wait_for_any(*events: asyncio.Event, timeout_s: float | None = None) -> None:
+    waits = [asyncio.create_task(event.wait()) for event in events]
+    try:
+        await asyncio.wait(waits, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for wait in waits:
+            wait.cancel()
+
+
+async def wait_until(condition: Callable[[], bool], timeout_s: float, poll_s: float = 0.02) -> bool:
+    deadline_s = now_s() + timeout_s
+    while not condition():
+        if now_s() >= deadline_s:
+            return False
+        await asyncio.sleep(poll_s)
+    return True

@@ -1,0 +1,38 @@
+"""Footage as a camera would deliver it: read off the event loop, at its own pace, and perhaps for ever."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from dualplane.schemas.errors import InvalidInput
+from dualplane.vision.footage import IMAGES_FPS, Shot, read_footage
+
+_MAX_LAG_S = 1.0
+
+
+async def play(path: Path, fps: float | None, *, paced: bool, loop: bool = False) -> AsyncGenerator[Shot, None]:
+    clock = asyncio.get_running_loop()
+    reader = ThreadPoolExecutor(1, thread_name_prefix="footage")
+    shots = read_footage(path, fps)
+    started_s, last = clock.time(), None
+    try:
+        while True:
+            shot = await clock.run_in_executor(reader, next, shots, None)
+            if shot is not None:
+                if paced:
+                    # After a stall, carry on from here: a camera would not send a burst to catch up.
+                    started_s = max(started_s, clock.time() - shot.offset_s - _MAX_LAG_S)
+                    await asyncio.sleep(started_s + shot.offset_s - clock.time())
+                last = shot
+                yield shot
+            elif last is None:
+                raise InvalidInput(f"{path} has no frame that can be read; check the file")
+            elif loop:
+                started_s += last.offset_s + 1 / (fps or IMAGES_FPS)
+                shots, last = read_footage(path, fps), None
+            else:
+                return
+    finally:
+        reader.submit(shots.close)  # In the same thread, after any read that is still under way.
+        reader.shutdown(wait=False)
