@@ -47,9 +47,7 @@ def read_instances(path: Path) -> dict[str, list[Labelled]]:
     for annotation in instances["annotations"]:
         if not annotation.get("iscrowd"):
             x, y, width, height = annotation["bbox"]
-            by_id[annotation["image_id"]].append(
-                (names[annotation["category_id"]], (x, y, x + width, y + height))
-            )
+            by_id[annotation["image_id"]].append((names[annotation["category_id"]], (x, y, x + width, y + height)))
     return {image["file_name"]: by_id[image["id"]] for image in instances["images"]}
 
 
@@ -78,9 +76,7 @@ def measure(data: Path, source: str, threshold: float) -> dict[str, object]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--model", default="models/yolox_nano/yolox_nano.onnx", help="another COCO detector")
     parser.add_argument("--threshold", type=float, default=ModelOptions().threshold)

@@ -101,9 +101,7 @@ def test_the_one_user_administers_rabbitmq(brokers):
         api.put("/users/visitor", json={"password": "welcome", "tags": ""}).raise_for_status()
         api.delete("/users/visitor").raise_for_status()
         api.put("/queues/%2F/listed", json={"durable": True}).raise_for_status()
-        assert [(user["name"], user["tags"]) for user in api.get("/users").json()] == [
-            ("dualplane", ["administrator"])
-        ]
+        assert [(user["name"], user["tags"]) for user in api.get("/users").json()] == [("dualplane", ["administrator"])]
         assert [vhost["name"] for vhost in api.get("/vhosts").json()] == ["/"]
         assert [permission["user"] for permission in api.get("/permissions").json()] == ["dualplane"]
         assert "listed" in [queue["name"] for queue in api.get("/queues").json()]

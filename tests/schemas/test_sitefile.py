@@ -96,9 +96,7 @@ def test_merges_follow_yaml_and_own_keys_win():
           c: {<<: [*slow, *safe], model: cars}
           d: *safe
     """).site.streams
-    assert (
-        streams["default/b"] == streams["default/d"] == StreamSpec(model="people", fps=2, delivery="lossless")
-    )
+    assert streams["default/b"] == streams["default/d"] == StreamSpec(model="people", fps=2, delivery="lossless")
     assert streams["default/c"] == StreamSpec(model="cars", fps=1, delivery="lossless")
 
 
@@ -213,9 +211,7 @@ class Body(BaseModel):
 
 
 def test_unknown_keys_are_found_in_any_model():
-    assert (
-        find_unknown_key(Body, {"zones": {"door": [None, {"corners": [1]}]}, "meta": {"a": {"b": 1}}}) is None
-    )
+    assert find_unknown_key(Body, {"zones": {"door": [None, {"corners": [1]}]}, "meta": {"a": {"b": 1}}}) is None
     assert find_unknown_key(Body, {"zones": 5}) is None
     assert find_unknown_key(Body, [{"a": 1}]) is None
     error = find_unknown_key(Body, {"zones": {"door": [{}, {"corner": []}]}})

@@ -79,10 +79,7 @@ def _busy_nodes(layers, constants):
     return [
         node("ReduceMean", ["images", "all_but_batch"], ["grey"]),
         node("Expand", ["grey", "canvas"], ["busy0"]),
-        *(
-            node("Conv", [f"busy{n}", "kernel", "bias"], [f"busy{n + 1}"], pads=[1] * 4)
-            for n in range(layers)
-        ),
+        *(node("Conv", [f"busy{n}", "kernel", "bias"], [f"busy{n + 1}"], pads=[1] * 4) for n in range(layers)),
         node("ReduceMean", [f"busy{layers}", "all_but_batch"], ["busy_mean"]),
         node("Reshape", ["busy_mean", "column"], ["busy_column"]),
         node("Mul", ["busy_column", "tiny"], ["trace"]),

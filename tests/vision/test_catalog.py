@@ -59,9 +59,7 @@ def test_resnet_matches_the_original():
     ],
 )
 def test_every_machine_converts_to_the_same_bytes(name, sha256):
-    assert sha256_of(fetch_model(name)) == sha256, (
-        "if the graph changed on purpose, raise the entry's edition"
-    )
+    assert sha256_of(fetch_model(name)) == sha256, "if the graph changed on purpose, raise the entry's edition"
 
 
 def test_detr_finds_the_traffic_in_the_demo_clip():

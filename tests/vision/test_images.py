@@ -100,9 +100,7 @@ def test_other_broken_input_is_bad(data):
 
 @pytest.mark.parametrize("side", [7100, 60_000])
 def test_too_many_pixels_are_refused_from_the_header(side):
-    jpeg = saved(PICTURE, "JPEG").replace(
-        struct.pack(">BHH", 8, 32, 48), struct.pack(">BHH", 8, side, side), 1
-    )
+    jpeg = saved(PICTURE, "JPEG").replace(struct.pack(">BHH", 8, 32, 48), struct.pack(">BHH", 8, side, side), 1)
     png = saved(PICTURE, "PNG")
     header = b"IHDR" + struct.pack(">II", side, side) + png[24:29]
     for data in (jpeg, png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]):

@@ -114,9 +114,7 @@ def test_any_number_of_images_fits_any_batch_dimension(path, batch, max_batch):
 def test_frames_of_other_shapes_do_not_affect_a_result(path):
     recipe = Metadata(preprocessing={"fit": "short_side", "size": 32})
     mean = node("ReduceMean", ["images", "sides"], ["logits"], keepdims=0)
-    model = load(
-        write_graph(path, [mean], ["n", 3, "h", "w"], {"logits": ["n", 3]}, {"sides": [2, 3]}, recipe)
-    )
+    model = load(write_graph(path, [mean], ["n", 3, "h", "w"], {"logits": ["n", 3]}, {"sides": [2, 3]}, recipe))
     images = [jpeg((200, 90, 20), size) for size in [(64, 32), (32, 64), (40, 40), (64, 32), (900, 1)]]
     assert model.predict(images).items == [model.predict([image]).items[0] for image in images]
 
@@ -205,9 +203,7 @@ def test_a_runtime_failure_is_one_line(path, capfd):
 
 def test_a_session_that_lands_on_the_cpu_is_refused(path, monkeypatch):
     real = onnxruntime.InferenceSession
-    monkeypatch.setattr(
-        onnxruntime, "get_available_providers", lambda: [CUDA_PROVIDER, "CPUExecutionProvider"]
-    )
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA_PROVIDER, "CPUExecutionProvider"])
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
     monkeypatch.setattr(
         onnxruntime, "InferenceSession", lambda file, *_, **__: real(file, None, ["CPUExecutionProvider"])

@@ -47,9 +47,7 @@ def hub(tmp_path):
             found = self.path == "/acme/colours/resolve/main/onnx/model.onnx"
             self.send_response(200 if found else 404)
             if not found:
-                self.send_header(
-                    "X-Error-Code", "EntryNotFound" if "/colours/" in self.path else "RepoNotFound"
-                )
+                self.send_header("X-Error-Code", "EntryNotFound" if "/colours/" in self.path else "RepoNotFound")
             self.send_header("X-Repo-Commit", "a" * 40)
             self.send_header("X-HF-Warning", "please log in")
             self.send_header("ETag", hashlib.sha256(model).hexdigest())

@@ -11,6 +11,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, Field, ValidationError
 
 from dualplane.cli.local import reaper
+from dualplane.cli.local.private_files import write_private
 from dualplane.cli.local.processes import free_port, port_is_free
 from dualplane.schemas.errors import Unavailable
 
@@ -58,17 +59,6 @@ def prepare_state(folder: Path) -> BrokerState:
     state.ports = state.ports.without_taken()
     write_private(path, state.model_dump_json(indent=2) + "\n")
     return state
-
-
-def write_private(path: Path, text: str) -> None:
-    """Replaces the file in one step, with one that only its owner can read."""
-    path.parent.mkdir(mode=0o700, exist_ok=True)
-    draft = path.with_name(f"{path.name}.new")
-    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-        file.write(text.encode())
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
 
 
 def lock_folder(folder: Path) -> int:

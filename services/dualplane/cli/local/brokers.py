@@ -20,7 +20,9 @@ class Brokers:
     nats: NatsServer
     rabbitmq: RabbitmqServer
 
-    def __init__(self, dir: Path) -> None:
+    def __init__(self, dir: Path, *, disposable: bool = False) -> None:
+        """A `disposable` RabbitMQ is killed at the end, which saves the seconds that it takes to stop."""
+        self._disposable = disposable
         self.dir = dir.absolute()
         self._held: contextlib.ExitStack | None = None
 
@@ -37,22 +39,28 @@ class Brokers:
         """The management API, where the user of `amqp_url` is an administrator."""
         return self.rabbitmq.admin_url
 
+    def reserve(self) -> None:
+        """Makes the folder ours alone, until `stop`."""
+        if self._held is None:
+            try:
+                with contextlib.ExitStack() as held:
+                    self._prepare(held)
+                    self._held = held.pop_all()
+            except OSError as error:
+                raise self._cannot_run(error) from error
+
     def start(self) -> None:
         """Returns once both take clients. On any failure, Ctrl-C included, neither is left running."""
+        self.reserve()
         try:
-            if self._held is None:
-                self._held = contextlib.ExitStack()
-                self._prepare(self._held)
             self.rabbitmq.launch()
             self.nats.start()
             self.rabbitmq.wait_until_ready()
         except BaseException as error:
-            # A node that is still booting would finish that before it stopped.
-            if hasattr(self, "rabbitmq"):
-                self.rabbitmq.kill()
+            self.rabbitmq.kill()  # A node that is still booting would finish that before it stopped.
             self.stop()
             if isinstance(error, OSError):
-                raise Unavailable(f"cannot run the brokers in {self.dir}: {error.strerror}") from error
+                raise self._cannot_run(error) from error
             raise
 
     def stop(self) -> None:
@@ -78,3 +86,8 @@ class Brokers:
         held.callback(self.nats.stop)
         self.rabbitmq = RabbitmqServer(rabbitmq, self.dir, state, lock)
         held.callback(self.rabbitmq.stop)
+        if self._disposable:
+            held.callback(self.rabbitmq.kill)
+
+    def _cannot_run(self, error: OSError) -> Unavailable:
+        return Unavailable(f"cannot run the brokers in {self.dir}: {error.strerror}")

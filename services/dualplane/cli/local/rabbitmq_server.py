@@ -13,7 +13,8 @@ from contextlib import closing
 from pathlib import Path
 
 from dualplane.cli.local.broker_programs import RabbitmqPrograms
-from dualplane.cli.local.broker_state import BrokerState, write_private
+from dualplane.cli.local.broker_state import BrokerState
+from dualplane.cli.local.private_files import write_private
 from dualplane.cli.local.processes import LOOPBACK, Child
 from dualplane.cli.local.server import PROBE_TIMEOUT_S, Server
 from dualplane.schemas.errors import Unavailable

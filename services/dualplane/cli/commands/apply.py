@@ -1,0 +1,66 @@
+"""`dualplane apply`: makes the cluster match a site file."""
+
+import asyncio
+import contextlib
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dualplane.cli.output import Json, report, report_json, say, stderr
+from dualplane.cli.site import LocalSite
+from dualplane.client.gateway import GatewayClient
+from dualplane.runtime.timing import now_s
+from dualplane.schemas.status import Status, StreamStatus
+
+_SETTLE_TIMEOUT_S = 30.0
+_POLL_S = 0.1
+
+
+def apply(
+    file: Annotated[Path, typer.Option("--file", "-f", help="The site file.")],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would change.")] = False,
+    prune: Annotated[bool, typer.Option("--prune", help="Remove what the file no longer has.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Change what differs from a site file."""
+    site = LocalSite.read(file)
+    asyncio.run(apply_and_report(site, GatewayClient(), dry_run=dry_run, prune=prune, as_json=as_json))
+
+
+async def apply_and_report(
+    site: LocalSite,
+    gateway: GatewayClient,
+    *,
+    dry_run: bool = False,
+    prune: bool = False,
+    as_json: bool = False,
+) -> None:
+    async with contextlib.aclosing(gateway):
+        applied = await site.apply(gateway, dry_run=dry_run, prune=prune)
+        if as_json:
+            report_json(applied.model_dump_json())
+        else:
+            for change in applied.changes:
+                report(f"{'would ' if dry_run else ''}{change.action} {change.kind} {change.name}")
+            if not applied.changes:
+                report("nothing to change")
+        if applied.not_pruned:
+            say(f"not in the file, and kept without --prune: {', '.join(applied.not_pruned)}")
+        if not dry_run:
+            with stderr.status("waiting for the streams to start"):
+                troubled = await _troubled_once_settled(gateway, site.site.streams)
+            for stream in troubled:
+                say(f"warning: {stream.name} is {stream.state}: {stream.reason or 'see `dualplane status`'}")
+
+
+async def _troubled_once_settled(gateway: GatewayClient, names: Collection[str]) -> list[StreamStatus]:
+    give_up_s = now_s() + _SETTLE_TIMEOUT_S
+    while True:
+        status = await gateway.ask(Status, "GET", "status")
+        streams = [stream for stream in status.streams if stream.name in names]
+        pending = [stream for stream in streams if stream.state in ("waiting", "starting")]
+        if not pending or not status.workers or now_s() > give_up_s:
+            return [stream for stream in streams if stream.reason or stream in pending]
+        await asyncio.sleep(_POLL_S)

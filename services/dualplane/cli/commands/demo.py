@@ -1,0 +1,122 @@
+"""`dualplane demo`: a whole cluster on real footage, gone again afterwards."""
+
+import asyncio
+import contextlib
+import tempfile
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dualplane.cli.commands.model import MODEL_HELP, Decoder, Labels, model_spec
+from dualplane.cli.demo_view import showing
+from dualplane.cli.output import Json, say, stderr, stdout
+from dualplane.cli.site import LocalSite
+from dualplane.client import Cluster, Result, Status
+from dualplane.client.gateway import GatewayClient
+from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.site import Site, StreamSpec
+from dualplane.vision.footage import count_shots, demo_clip, read_footage
+
+_MODEL = "detr-resnet-50"
+_DETR_THRESHOLD = 0.8  # DETR is sure of what is there; below this it mostly guesses.
+_CAMERAS = ("default/camera-1", "default/camera-2")
+_WORKERS = 2
+_LOAD = 0.55  # The rest is for the brokers, the video's decoding and whatever else this machine does.
+_MOST_FPS = 12.5
+_UNATTENDED_S = 30.0
+_FIRST_RESULT_TIMEOUT_S = 120.0
+
+
+@dataclass(frozen=True)
+class _Show:
+    models: LocalSite
+    source: Path
+    seconds: float | None
+    as_json: bool
+
+
+def demo(
+    source: Annotated[Path | None, typer.Option(help="A video or a folder of images; by default, a street.")] = None,
+    seconds: Annotated[
+        float | None,
+        typer.Option(min=0, help="From the first result; by default until Ctrl-C, or 30 in a pipe."),
+    ] = None,
+    model: Annotated[str, typer.Option(help=MODEL_HELP)] = _MODEL,
+    decoder: Decoder = None,
+    labels: Labels = None,
+    as_json: Json = False,
+) -> None:
+    """Run a whole cluster on real footage, and show what it sees."""
+    from dualplane.cli.local.brokers import install_hint, missing_brokers
+    from dualplane.cli.local.cluster import LocalCluster
+
+    source = (source or demo_clip()).absolute()
+    count_shots(source)
+    spec = model_spec(
+        source=model, decoder=decoder, labels=labels, threshold=_DETR_THRESHOLD if model == _MODEL else None
+    )
+    if seconds is None and not stdout.is_terminal:
+        seconds = _UNATTENDED_S
+    show = _Show(LocalSite(Site(models={"demo": spec}), Path.cwd()), source, seconds, as_json)
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        show.models.prefetch()
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="dualplane-demo-")))
+        if missing := missing_brokers():
+            say(
+                f"{' and '.join(missing)} not found, so the demo runs on in-memory planes; to install: {install_hint()}"
+            )
+            asyncio.run(_in_memory(folder, show))
+            return
+        with stderr.status("starting NATS, RabbitMQ and the services"):
+            local = stack.enter_context(LocalCluster(folder, workers=_WORKERS, disposable=True).running())
+        asyncio.run(_present(Cluster(local.gateway()), local.gateway(), show))
+
+
+async def _in_memory(folder: Path, show: _Show) -> None:
+    from dualplane.cli.local.in_memory import MemoryCluster
+
+    async with MemoryCluster(folder, workers=_WORKERS).running() as local:
+        await _present(local.client(), local.gateway(), show)
+
+
+async def _present(cluster: Cluster, gateway: GatewayClient, show: _Show) -> None:
+    async with (
+        contextlib.aclosing(cluster),
+        contextlib.aclosing(gateway),
+        cluster.subscribe("default/*") as results,
+    ):
+        await show.models.apply(gateway)
+        with stderr.status("warming the model up and timing it"):
+            with contextlib.closing(read_footage(show.source)) as shots:
+                await cluster.infer(next((shot.image for shot in shots), b""), model="demo")
+            fps, service_s = _rate_to_hold(await cluster.status())
+            camera = StreamSpec(model="demo", source=str(show.source), fps=fps, deadline=min(max(1, 4 * service_s), 60))
+            await LocalSite(Site(streams=dict.fromkeys(_CAMERAS, camera)), Path.cwd()).apply(gateway)
+            first = await _first(results, cluster)
+        say(f"{show.source.name}: {len(_CAMERAS)} cameras at {fps:g} frames/s, on {_WORKERS} workers")
+        with showing(as_json=show.as_json) as display, contextlib.suppress(TimeoutError):
+            display(first)
+            async with asyncio.timeout(show.seconds):
+                async for result in results:
+                    display(result)
+
+
+def _rate_to_hold(status: Status) -> tuple[float, float]:
+    """A camera's frames a second, and the time for one frame."""
+    from dualplane.vision.devices import usable_cores
+
+    service_s = (status.models[0].service_ms or 1.0) / 1000
+    slots = min(usable_cores(), sum(device.slots for worker in status.workers for device in worker.devices))
+    return float(f"{min(_MOST_FPS, _LOAD * slots / service_s / len(_CAMERAS)):.3g}"), service_s
+
+
+async def _first(results: AsyncIterator[Result], cluster: Cluster) -> Result:
+    try:
+        async with asyncio.timeout(_FIRST_RESULT_TIMEOUT_S):
+            return await anext(results)
+    except TimeoutError:
+        problems = [f"{problem.subject}: {problem.message}" for problem in (await cluster.status()).problems]
+        raise Unavailable(f"no result came in {_FIRST_RESULT_TIMEOUT_S:g} s; {'; '.join(problems)}") from None

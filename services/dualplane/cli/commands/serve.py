@@ -1,0 +1,65 @@
+"""`dualplane serve`: one service in this process."""
+
+import asyncio
+import os
+import signal
+
+import typer
+from pydantic import ValidationError
+from pydantic_settings import CliPositionalArg, SettingsError
+
+from dualplane.runtime.logs import configure_logging
+from dualplane.runtime.settings import Settings
+from dualplane.schemas.errors import InvalidInput, first_mistake, suggest
+
+PASS_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
+ROLES = ("gateway", "ingest", "scheduler", "worker")
+
+
+class _Arguments(Settings):
+    """Runs one service. Each flag can also be a variable: --nats-url is DUALPLANE_NATS_URL."""
+
+    service: CliPositionalArg[str]
+    """gateway, ingest, scheduler or worker."""
+
+
+def serve(context: typer.Context) -> None:
+    """Run one service, set by DUALPLANE_* variables or flags."""
+    # Before NumPy loads: its own pool would take a thread for each core, beside our slots.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    import uvloop
+
+    arguments = _parse(context.args)
+    configure_logging(arguments.log_level)
+    uvloop.run(_serve(arguments.service, arguments))
+
+
+def _parse(words: list[str]) -> _Arguments:
+    try:
+        arguments = _Arguments(
+            _cli_parse_args=words,
+            _cli_prog_name="dualplane serve",
+            _cli_kebab_case=True,
+            _cli_hide_none_type=True,
+            _cli_exit_on_error=False,
+        )
+    except ValidationError as error:
+        raise first_mistake(error) from None
+    except SettingsError as error:
+        # Up to the first flag only: what follows a misspelt one may be a password.
+        problem = str(error).removeprefix("error parsing CLI: ")
+        head, dashes, rest = problem.partition(" --")
+        raise InvalidInput(f"{head}{dashes}{rest.split(' ')[0].split('=')[0]}; see `dualplane serve --help`") from None
+    if arguments.service not in ROLES:
+        raise InvalidInput(f"there is no service {arguments.service!r}; {suggest(arguments.service, ROLES)}")
+    return arguments
+
+
+async def _serve(role: str, settings: Settings) -> None:
+    from dualplane.cli.assembly import RealPlanes, assemble, run_until
+
+    async with assemble(role, settings, RealPlanes(settings)) as service:
+        stop = asyncio.Event()
+        for ending in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(ending, stop.set)
+        await run_until(service, stop)

@@ -1,0 +1,49 @@
+"""`dualplane status`."""
+
+import asyncio
+
+from dualplane.cli.output import Json, counted, report, report_json, stdout, table
+from dualplane.client import Status, connect
+
+
+def status(as_json: Json = False) -> None:
+    """Show the workers, the streams and any problems."""
+    now = asyncio.run(_fetch())
+    if as_json:
+        report_json(now.model_dump_json())
+        return
+    workers = [
+        (
+            w.name,
+            w.state,
+            w.host,
+            ", ".join(f"{d.id} x{d.slots}" for d in w.devices),
+            f"{w.load:.0%}",
+            w.streams,
+        )
+        for w in now.workers
+    ]
+    streams = [
+        (s.name, s.state, s.worker, s.model, s.delivery, f"{s.fps:.1f}", counted(s.outcomes) or None)
+        for s in now.streams
+    ]
+    for headings, rows in (
+        (("WORKER", "STATE", "HOST", "DEVICES", "LOAD", "STREAMS"), workers),
+        (("STREAM", "STATE", "WORKER", "MODEL", "DELIVERY", "FPS", "OUTCOMES"), streams),
+        (
+            ("TENANT", "GUARANTEED", "STREAMS"),
+            [(t.name, f"{t.guaranteed:.0%}", t.streams) for t in now.tenants],
+        ),
+        (("SUBSCRIPTION", "PATTERN", "QUEUE"), [(s.name, s.pattern, s.queue) for s in now.subscriptions]),
+    ):
+        if rows:
+            stdout.print(table(headings, rows), "", width=None if stdout.is_terminal else 400)
+    for problem in now.problems:
+        report(f"problem: {problem.subject}: {problem.message}")
+    if not now.problems:
+        report("no problems")
+
+
+async def _fetch() -> Status:
+    async with connect() as cluster:
+        return await cluster.status()

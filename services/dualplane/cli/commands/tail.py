@@ -1,0 +1,36 @@
+"""`dualplane tail`: prints results as they come."""
+
+import asyncio
+import contextlib
+from typing import Annotated
+
+import typer
+
+from dualplane.cli.output import Json, report_result, say, stderr
+from dualplane.client import connect
+
+
+def tail(
+    pattern: Annotated[str, typer.Argument(help="Such as 'retail/*', or '*' for every stream.")],
+    count: Annotated[int | None, typer.Option(min=1, help="Stop after so many results.")] = None,
+    durable: Annotated[str | None, typer.Option(help="Read the durable subscription of this name.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Print one result a line, until Ctrl-C."""
+    asyncio.run(_tail(pattern, count, durable, as_json))
+
+
+async def _tail(pattern: str, count: int | None, durable: str | None, as_json: bool) -> None:
+    async with connect() as cluster, cluster.subscribe(pattern, durable=durable) as results:
+        if stderr.is_terminal:
+            say(f"following {pattern}")
+        # Ctrl-C lands between results, so the subscription can close in good order.
+        with contextlib.suppress(asyncio.CancelledError):
+            printed = 0
+            async for result in results:
+                report_result(result, as_json=as_json)
+                printed += 1
+                if printed == count:
+                    break
+        if task := asyncio.current_task():
+            task.uncancel()

@@ -1,0 +1,46 @@
+"""`dualplane up`: a cluster on this machine, in the foreground."""
+
+import asyncio
+import contextlib
+import shlex
+import threading
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dualplane.cli.commands.apply import apply_and_report
+from dualplane.cli.output import say, stderr
+from dualplane.cli.site import LocalSite
+from dualplane.runtime.settings import DEFAULT_PORT
+
+
+def up(
+    file: Annotated[Path | None, typer.Option("--file", "-f", help="A site file to apply.")] = None,
+    folder: Annotated[Path, typer.Option("--dir", help="Where all state and logs stay.")] = Path(".dualplane"),
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The gateway's; 0 takes a free one.")] = DEFAULT_PORT,
+    workers: Annotated[int, typer.Option(min=0, max=64, help="They share the cores.")] = 2,
+) -> None:
+    """Run private brokers and every service on this machine, until Ctrl-C."""
+    from dualplane.cli.local.cluster import LocalCluster
+    from dualplane.cli.local.private_files import write_private
+
+    site = LocalSite.read(file) if file else None
+    cluster = LocalCluster(folder, port=port, workers=workers)
+    client_env = folder / "client.env"
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        cluster.brokers.reserve()
+        stack.callback(cluster.brokers.stop)
+        client_env.unlink(missing_ok=True)  # Its presence means "ready", and a killed run leaves it behind.
+        if site:
+            site.prefetch()
+        with stderr.status("starting the brokers and the services"):
+            stack.enter_context(cluster.running())
+        if site:
+            asyncio.run(apply_and_report(site, cluster.gateway()))
+        write_private(client_env, f"DUALPLANE_URL={cluster.url}\nDUALPLANE_TOKEN={cluster.token}\n")
+        stack.callback(client_env.unlink, missing_ok=True)
+        stack.callback(say, "stopping")
+        say(f"dualplane is ready at {cluster.url}. Ctrl-C stops it. In another terminal:")
+        say(f"  export $(cat {shlex.quote(str(client_env))}) && dualplane status")
+        threading.Event().wait()

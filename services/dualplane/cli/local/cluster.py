@@ -1,0 +1,140 @@
+"""A whole cluster on this machine: private brokers, and every service as a process that is restarted if it dies."""
+
+import asyncio
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from dualplane.cli.local.brokers import Brokers
+from dualplane.cli.local.processes import LOOPBACK, Child, free_port, port_is_free
+from dualplane.cli.local.secrets_file import keep_tokens
+from dualplane.cli.local.server import Server
+from dualplane.cli.output import say
+from dualplane.client.gateway import GatewayClient
+from dualplane.runtime.settings import Settings
+from dualplane.schemas.errors import DualplaneError, Unavailable
+from dualplane.schemas.status import Status
+from dualplane.vision.devices import usable_cores
+
+_START_TIMEOUT_S = 90.0
+_STOP_GRACE_S = 20.0
+_WATCH_S = 0.1
+_MOST_RESTART_PAUSE_S = 10.0
+_STEADY_S = 30.0
+_INHERITED_SETTINGS = ("DUALPLANE_DEVICE", "DUALPLANE_THREADS", "DUALPLANE_LOG_LEVEL")
+
+
+def threads_each(workers: int) -> int:
+    return max(1, usable_cores() // max(workers, 1))
+
+
+class LocalCluster:
+    def __init__(self, folder: Path, *, port: int = 0, workers: int = 1, disposable: bool = False) -> None:
+        """Port 0 takes any that is free."""
+        if port and not port_is_free(port):
+            raise Unavailable(f"port {port} is taken, perhaps by another `dualplane up`; choose one with --port")
+        self.folder = folder.absolute()
+        self.port = port or free_port()
+        self.url = f"http://{LOOPBACK}:{self.port}"
+        self.token = ""
+        self.brokers = Brokers(self.folder / "brokers", disposable=disposable)
+        self.services: dict[str, Child] = {}
+        self._workers = workers
+
+    def gateway(self) -> GatewayClient:
+        return GatewayClient(self.url, self.token)
+
+    @contextlib.contextmanager
+    def running(self, *, restart: bool = True) -> Iterator["LocalCluster"]:
+        """Enters once every service has been heard."""
+        with self.brokers, contextlib.ExitStack() as stack:
+            stack.callback(self._stop_services)
+            self._start_services()
+            asyncio.run(self._wait_until_heard())
+            if restart:
+                stack.enter_context(self._watching())
+            yield self
+
+    def _start_services(self) -> None:
+        tokens = keep_tokens(self.folder)
+        self.token = tokens.admin
+        ours = {f"DUALPLANE_{field.upper()}" for field in Settings.model_fields}.difference(_INHERITED_SETTINGS)
+        environment = {name: value for name, value in os.environ.items() if name not in ours} | {
+            "DUALPLANE_NATS_URL": self.brokers.nats_url,
+            "DUALPLANE_AMQP_URL": self.brokers.amqp_url,
+            "DUALPLANE_AMQP_ADMIN_URL": self.brokers.amqp_admin_url,
+            "DUALPLANE_ADMIN_TOKEN": tokens.admin,
+            "DUALPLANE_FILES_TOKEN": tokens.files,
+            "DUALPLANE_FILES_URL": self.url,
+            "DUALPLANE_PORT": str(self.port),
+            "DUALPLANE_DIR": str(self.folder),
+        }
+        environment.setdefault("DUALPLANE_THREADS", str(threads_each(self._workers)))
+        roles = {role: role for role in ("gateway", "scheduler", "ingest")}
+        roles |= {f"worker-{number}": "worker" for number in range(1, self._workers + 1)}
+        for name, role in roles.items():
+            # -P keeps the working directory, and whatever modules lie there, off the path.
+            argv = [sys.executable, "-P", "-m", "dualplane.cli", "serve", role, "--name", name]
+            self.services[name] = Child(name, argv, environment, self.folder / "logs" / f"{name}.log")
+            self.services[name].start()
+
+    async def _wait_until_heard(self) -> None:
+        give_up_s = time.monotonic() + _START_TIMEOUT_S
+        async with contextlib.aclosing(self.gateway()) as gateway:
+            while time.monotonic() < give_up_s:
+                for child in self.services.values():
+                    if child.poll() is not None:
+                        cause = "".join(child.last_log_lines(1)).removeprefix("error: ")
+                        raise Unavailable(f"{child.name} did not start: {cause} (see {child.log})")
+                with contextlib.suppress(Unavailable):
+                    status = await gateway.ask(Status, "GET", "status", timeout_s=2.0)
+                    if {each.name for each in (*status.workers, *status.services)} >= set(self.services):
+                        return
+                await asyncio.sleep(_WATCH_S)
+        raise Unavailable(f"the services did not start in {_START_TIMEOUT_S:g} s; see {self.folder / 'logs'}")
+
+    def _stop_services(self) -> None:
+        """Producers first, so that the workers can finish what they hold."""
+        ingests = [child for name, child in self.services.items() if name.startswith("ingest")]
+        for group in (ingests, list(self.services.values())):
+            for child in group:
+                child.terminate()
+            for child in group:
+                child.wait(_STOP_GRACE_S)
+                child.kill()
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        stop = threading.Event()
+        watched: list[Child | Server] = [*self.services.values(), self.brokers.nats, self.brokers.rabbitmq]
+        threads = [threading.Thread(target=_keep_alive, args=(each, stop), daemon=True) for each in watched]
+        for thread in threads:
+            thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            for thread in threads:
+                thread.join(_STOP_GRACE_S)
+
+
+def _keep_alive(process: Child | Server, stop: threading.Event) -> None:
+    pause_s, started_s = 0.0, time.monotonic()
+    while not stop.wait(_WATCH_S):
+        if (status := process.poll()) is None:
+            continue
+        if time.monotonic() - started_s > _STEADY_S:
+            pause_s = 0.0
+        how = f"signal {-status}" if status < 0 else f"status {status}"
+        say(f"{process.name} ended with {how}, and is being restarted; see {process.log}")
+        if stop.wait(pause_s):
+            return
+        pause_s, started_s = min(2 * pause_s + _WATCH_S, _MOST_RESTART_PAUSE_S), time.monotonic()
+        try:
+            process.start()
+        except DualplaneError as error:
+            say(str(error))

@@ -1,0 +1,91 @@
+"""A whole cluster inside this event loop, on the in-memory planes. Nothing outlives it."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import SecretStr
+
+from dualplane.cli.assembly import assemble, run_until
+from dualplane.cli.local.cluster import threads_each
+from dualplane.cli.local.processes import LOOPBACK, free_port
+from dualplane.cli.local.secrets_file import Tokens
+from dualplane.client.cluster import Cluster
+from dualplane.client.gateway import GatewayClient
+from dualplane.runtime.control import ControlPlane
+from dualplane.runtime.data import DataPlane, Topology
+from dualplane.runtime.memory.broker import MemoryBroker
+from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
+from dualplane.runtime.memory.data import MemoryDataPlane
+from dualplane.runtime.service import Service
+from dualplane.runtime.settings import Settings
+
+
+class MemoryCluster:
+    def __init__(self, folder: Path, *, workers: int = 1) -> None:
+        tokens, port = Tokens(), free_port()
+        self.url = f"http://{LOOPBACK}:{port}"
+        self.token = tokens.admin
+        self.nats = MemoryNats()
+        self.broker = MemoryBroker()
+        self._workers = workers
+        self._running: dict[str, tuple[asyncio.Event, asyncio.Task[None]]] = {}
+        self._settings = Settings(
+            dir=folder,
+            host=LOOPBACK,
+            port=port,
+            amqp_url=SecretStr("memory://"),
+            admin_token=SecretStr(tokens.admin),
+            files_token=SecretStr(tokens.files),
+            files_url=self.url,
+            threads=threads_each(workers),
+        )
+
+    def control(self) -> ControlPlane:
+        return MemoryControlPlane(self.nats)
+
+    def data(self) -> DataPlane:
+        return MemoryDataPlane(self.broker)
+
+    def topology(self) -> Topology:
+        return self.broker
+
+    def gateway(self) -> GatewayClient:
+        return GatewayClient(self.url, self.token)
+
+    def client(self, token: str | None = None) -> Cluster:
+        return Cluster(GatewayClient(self.url, token or self.token), lambda _: self.data())
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator["MemoryCluster"]:
+        try:
+            for number in range(1, self._workers + 1):
+                await self.start("worker", f"worker-{number}")
+            for role in ("scheduler", "ingest", "gateway"):
+                await self.start(role, role)
+            yield self
+        finally:
+            for name in reversed(list(self._running)):
+                await self.stop(name)
+
+    async def start(self, role: str, name: str) -> Service[Any]:
+        stack = contextlib.AsyncExitStack()
+        service = await stack.enter_async_context(
+            assemble(role, self._settings.model_copy(update={"name": name}), self)
+        )
+        stop = asyncio.Event()
+
+        async def run() -> None:
+            async with stack:
+                await run_until(service, stop)
+
+        self._running[name] = (stop, asyncio.create_task(run()))
+        return service
+
+    async def stop(self, name: str) -> None:
+        """Raises what the service died of, if it did."""
+        stop, running = self._running.pop(name)
+        stop.set()
+        await running

@@ -1,0 +1,92 @@
+"""What commands print. Reports go to standard output, and everything else to standard error."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Annotated
+
+import typer
+from rich import progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from dualplane.schemas.results import OK, Result
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+# Without markup, so that a stream called [red] stays text.
+stdout = Console(markup=False, highlight=False, emoji=False)
+stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+_CLASSES_SHOWN = 3
+
+
+def printable(text: str) -> str:
+    """Keeps a label or a reason from moving the cursor or breaking the line."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def say(line: str) -> None:
+    stderr.print(printable(line), soft_wrap=True)
+
+
+def report(line: str) -> None:
+    print(printable(line), flush=True)
+
+
+def report_json(document: str) -> None:
+    print(document, flush=True)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    grid = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        grid.add_column(heading, overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(printable("-" if cell is None else str(cell))) for cell in row))
+    return grid
+
+
+def counted(counts: Counter[str] | dict[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in Counter(counts).most_common())
+
+
+def findings(result: Result) -> str:
+    if result.status != OK:
+        return result.reason or ""
+    classes = ", ".join(f"{each.label} {each.score:.2f}" for each in result.classes[:_CLASSES_SHOWN])
+    return counted(Counter(detection.label for detection in result.detections)) or classes or "nothing"
+
+
+def report_result(result: Result, *, as_json: bool) -> None:
+    if as_json:
+        report_json(result.model_dump_json())
+    else:
+        report(f"{result.stream}  #{result.seq}  {result.status}  {findings(result)}")
+
+
+@contextlib.contextmanager
+def progress_bars(*, in_bytes: bool) -> Iterator[Callable[[str, int, int | None], None]]:
+    """Yields `update(what, done, total)`. Without a terminal, each piece of work gets one line as it starts."""
+    bars = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn() if in_bytes else progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        console=stderr,
+        transient=True,
+        redirect_stdout=stdout.is_terminal,
+        disable=not stderr.is_terminal,
+    )
+    tasks: dict[str, progress.TaskID] = {}
+
+    def update(what: str, done: int, total: int | None) -> None:
+        if what not in tasks:
+            tasks[what] = bars.add_task(printable(what), total=total)
+            if bars.disable and in_bytes:
+                say(what)
+        bars.update(tasks[what], completed=done, total=total)
+
+    with bars:
+        yield update

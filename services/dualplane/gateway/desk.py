@@ -1,0 +1,47 @@
+"""The gateway's parts, wired together, as the routes see them."""
+
+from dualplane.gateway.access import Doorman
+from dualplane.gateway.editor import Editor
+from dualplane.gateway.model_files import ModelFiles
+from dualplane.gateway.passes import BrokerPasses
+from dualplane.gateway.questions import Questions
+from dualplane.gateway.relay import Relay
+from dualplane.gateway.status import build_status
+from dualplane.gateway.streams import Streams
+from dualplane.gateway.subscriptions import Subscriptions
+from dualplane.policy.roster import Roster
+from dualplane.runtime.data import DataPlane, Topology
+from dualplane.runtime.model_folder import ModelFolder
+from dualplane.runtime.service import Spawn
+from dualplane.runtime.settings import Settings
+from dualplane.runtime.store import Store
+from dualplane.schemas.status import Problem, Status
+
+
+class Desk:
+    def __init__(
+        self,
+        settings: Settings,
+        store: Store,
+        roster: Roster,
+        data: DataPlane,
+        topology: Topology,
+        spawn: Spawn,
+    ) -> None:
+        self.data = data
+        self.doorman = Doorman(settings.required("admin_token"), settings.required("files_token"))
+        self.passes = BrokerPasses(topology, settings)
+        self.files = ModelFiles(ModelFolder(settings.dir))
+        self.editor = Editor(store, roster, topology, data, self.files)
+        self.streams = Streams(self.editor, roster, data)
+        self.subscriptions = Subscriptions(self.editor, store)
+        self.relay = Relay(self.streams, data)
+        self.questions = Questions(self.editor, self.streams, data, spawn)
+        self.outages: dict[str, str] = {}
+        """By broker, why the gateway last failed to reach it."""
+        self._store = store
+        self._roster = roster
+
+    def status(self) -> Status:
+        outages = [Problem(subject=broker, message=message) for broker, message in self.outages.items()]
+        return build_status(self._store.records, self._roster, outages)

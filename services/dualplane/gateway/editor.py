@@ -1,0 +1,164 @@
+"""Every change to the desired state, one at a time, with the broker's queues kept in step."""
+
+import asyncio
+import contextlib
+import logging
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable
+
+from dualplane.gateway.model_files import ModelFiles
+from dualplane.gateway.site_plan import Step, check_references, plan_site, tenants, unknown_model
+from dualplane.policy.records import Records
+from dualplane.policy.roster import Roster
+from dualplane.runtime.data import DataPlane, Missing, Topology
+from dualplane.runtime.store import Store
+from dualplane.schemas.api import Applied
+from dualplane.schemas.errors import Refused
+from dualplane.schemas.names import DEFAULT_TENANT, is_internal
+from dualplane.schemas.queues import Queue, durable_queue, frame_queue
+from dualplane.schemas.records import (
+    CursorRecord,
+    DesiredRecord,
+    ModelRecord,
+    StreamRecord,
+    SubscriptionRecord,
+    TenantRecord,
+)
+from dualplane.schemas.site import ModelSpec, Site
+from dualplane.vision.sources import CATALOG
+
+log = logging.getLogger(__name__)
+
+
+def queue_of(record: DesiredRecord | None) -> Queue | None:
+    if isinstance(record, StreamRecord):
+        return frame_queue(record.name, record.spec.delivery)
+    if isinstance(record, SubscriptionRecord):
+        return durable_queue(record.name, record.pattern)
+    return None
+
+
+class Editor:
+    def __init__(self, store: Store, roster: Roster, topology: Topology, data: DataPlane, files: ModelFiles) -> None:
+        self._store = store
+        self._roster = roster
+        self._topology = topology
+        self._data = data
+        self._files = files
+        self._turn = asyncio.Lock()
+
+    @property
+    def records(self) -> Records:
+        return self._store.records
+
+    @contextlib.asynccontextmanager
+    async def editing(self) -> AsyncIterator[None]:
+        """Inside, `records` are fresh and nobody else in this gateway writes."""
+        async with self._turn:
+            await self._store.refresh()
+            try:
+                yield
+            finally:
+                await self._store.announce()
+
+    async def apply(self, site: Site, *, dry_run: bool, prune: bool) -> Applied:
+        await self._store.refresh()
+        check_references(site, self.records)
+        models = await self._resolve_models(site)  # Before our turn: it can take minutes.
+        async with self.editing():
+            plan = plan_site(site, models, self.records, prune=prune)
+            await self.check_nothing_is_lost(plan.steps)
+            if not dry_run:
+                for step in plan.steps:
+                    await self.perform(step)
+        return Applied(
+            dry_run=dry_run,
+            changes=[step.change for step in plan.steps if not is_internal(step.change.name)],
+            not_pruned=[f"{record.kind} {record.name}" for record in plan.not_pruned],
+        )
+
+    async def require_model(self, name: str, *, may_add: bool) -> None:
+        """With `may_add`, a catalog name is as good as a model of the site file."""
+        if name not in self.records.of(ModelRecord):
+            await self._store.refresh()
+        if name in self.records.of(ModelRecord):
+            return
+        if not may_add or name not in CATALOG:
+            raise unknown_model(name, [*self.records.of(ModelRecord), *(CATALOG if may_add else ())])
+        record = await self._files.resolve(name, ModelSpec(source=name), None, from_site=False)
+        async with self.editing():
+            if name not in self.records.of(ModelRecord):
+                await self.perform(Step(None, record))
+
+    async def check_nothing_is_lost(self, steps: Iterable[Step]) -> None:
+        for step in steps:
+            queue = queue_of(step.old)
+            if step.old is None or queue is None or not queue.lossless or queue == queue_of(step.new):
+                continue
+            name = step.old.name
+            waiting = sum(worker.streams[name].held for worker in self._roster.alive("worker") if worker.runs(name))
+            waiting *= queue.carries == "frames"
+            with contextlib.suppress(Missing):
+                waiting += await self._data.backlog(queue)
+            if waiting:
+                raise Refused(
+                    f"{step.old.kind} {name} has {queue.carries} waiting, which this would discard; "
+                    "let them be read first, or delete it with force"
+                )
+
+    async def perform(self, step: Step) -> None:
+        """A queue is there before its record and after it, so that nobody is sent to one that is not."""
+        old_queue, new_queue = queue_of(step.old), queue_of(step.new)
+        if isinstance(step.new, TenantRecord):
+            await self._topology.add_tenant(step.new.name)
+        if new_queue and new_queue != old_queue:
+            await self.declare(new_queue)
+        if step.new:
+            await self._store.put(step.new)
+        elif step.old:
+            await self._store.delete(type(step.old), step.old.name)
+        if old_queue and old_queue != new_queue:
+            await self._topology.delete(old_queue)
+        if isinstance(step.old, SubscriptionRecord) and not step.new:
+            await self._store.delete(CursorRecord, step.old.name)
+        if isinstance(step.old, TenantRecord) and not step.new and step.old.name != DEFAULT_TENANT:
+            await self._topology.remove_tenant(step.old.name)
+        log.info("%s %s %s", step.change.action, step.change.kind, step.change.name)
+
+    async def declare(self, queue: Queue) -> None:
+        try:
+            await self._topology.declare(queue)
+        except Missing:
+            await self._topology.add_tenant(queue.tenant)
+            await self._topology.declare(queue)
+
+    async def repair_queues(self) -> None:
+        """Declares what the broker has lost. It deletes nothing: the store may be the one that is wrong."""
+        async with self._turn:
+            wanted: defaultdict[str, list[Queue]] = defaultdict(list, {name: [] for name in tenants(self.records)})
+            for record in (
+                *self.records.of(StreamRecord).values(),
+                *self.records.of(SubscriptionRecord).values(),
+            ):
+                if queue := queue_of(record):
+                    wanted[queue.tenant].append(queue)
+            for tenant, queues in wanted.items():
+                try:
+                    absent = await self._topology.absent(tenant, queues)
+                except Missing:
+                    await self._topology.add_tenant(tenant)
+                    absent = queues
+                for queue in absent:
+                    log.warning("the broker had lost the queue %s of tenant %s", queue.name, tenant)
+                    await self._topology.declare(queue)
+
+    async def _resolve_models(self, site: Site) -> dict[str, ModelRecord]:
+        known = self.records.of(ModelRecord)
+        models = {
+            name: await self._files.resolve(name, spec, known.get(name), from_site=True)
+            for name, spec in site.models.items()
+        }
+        for name in dict.fromkeys(stream.model for stream in site.streams.values()):
+            if name not in models and name not in known:
+                models[name] = await self._files.resolve(name, ModelSpec(source=name), None, from_site=False)
+        return models

@@ -1,0 +1,54 @@
+"""The HTTP application: its routes, and one shape for every error."""
+
+from fastapi import Depends, FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse, Response
+
+from dualplane.gateway.desk import Desk
+from dualplane.gateway.http import cluster_routes, result_routes, stream_routes
+from dualplane.gateway.http.gate import Gate, error_response
+from dualplane.gateway.http.inputs import BEARER
+from dualplane.schemas.api import ErrorBody
+from dualplane.schemas.errors import DualplaneError, InvalidInput
+
+
+def describe_app() -> FastAPI:
+    """The routes alone, which is enough for the OpenAPI document."""
+    # No documentation pages: they would load their scripts from the internet.
+    app = FastAPI(title="dualplane gateway", version="1", docs_url=None, redoc_url=None)
+    for router in (cluster_routes.router, stream_routes.router, result_routes.router):
+        app.include_router(
+            router,
+            prefix="/v1",
+            dependencies=[Depends(BEARER)],
+            responses={"4XX": {"model": ErrorBody}, "503": {"model": ErrorBody}},
+        )
+    app.include_router(result_routes.sockets, prefix="/v1")
+    return app
+
+
+def create_app(desk: Desk) -> FastAPI:
+    app = describe_app()
+    app.state.desk = desk
+    app.add_middleware(Gate, doorman=desk.doorman)
+    for expected in (DualplaneError, RequestValidationError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(expected, _answer)
+    return app
+
+
+async def _answer(_: Request, error: Exception) -> Response:
+    match error:
+        case DualplaneError():
+            return error_response(error)
+        case HTTPException(__cause__=DualplaneError() as cause):  # FastAPI wraps what reading a body raises.
+            return error_response(cause)
+        case HTTPException():
+            return JSONResponse(ErrorBody(error=error.detail).model_dump(), error.status_code, error.headers)
+        case RequestValidationError():
+            mistake = error.errors()[0]
+            path = tuple(str(key) for key in mistake["loc"][1:])
+            message = mistake["msg"].removeprefix("Value error, ")
+            return error_response(InvalidInput(f"{'.'.join(path) or 'body'}: {message}", path))
+    return Response(status_code=400)

@@ -1,0 +1,51 @@
+"""The admin's routes: status, the site, and model files."""
+
+from fastapi import APIRouter, Request
+from fastapi.responses import FileResponse
+
+from dualplane.gateway.access import FILES
+from dualplane.gateway.http.inputs import TheCaller, TheDesk
+from dualplane.schemas.api import Applied
+from dualplane.schemas.errors import NotFound
+from dualplane.schemas.site import Site
+from dualplane.schemas.sitefile import find_unknown_key
+from dualplane.schemas.status import Status
+
+router = APIRouter(tags=["cluster"])
+
+_BINARY = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
+
+
+@router.get("/status")
+async def status(desk: TheDesk, caller: TheCaller) -> Status:
+    """Workers, streams, tenants and problems."""
+    caller.require_admin()
+    return desk.status()
+
+
+@router.put("/site")
+async def apply_site(
+    site: Site, request: Request, desk: TheDesk, caller: TheCaller, dry_run: bool = False, prune: bool = False
+) -> Applied:
+    """Changes what differs. A model's `source` is a catalog name, `hf:...`, or `sha256:HASH` of an uploaded file."""
+    caller.require_admin()
+    if mistake := find_unknown_key(Site, await request.json()):
+        raise mistake
+    return await desk.editor.apply(site, dry_run=dry_run, prune=prune)
+
+
+@router.put("/model-files/{sha256}", status_code=204, openapi_extra={"requestBody": _BINARY})
+async def upload_model_file(sha256: str, request: Request, desk: TheDesk, caller: TheCaller) -> None:
+    caller.require_admin()
+    await desk.files.folder.receive(sha256, request.stream())
+
+
+@router.head("/model-files/{sha256}", operation_id="find_model_file")
+@router.get("/model-files/{sha256}", response_class=FileResponse, responses={200: _BINARY})
+async def download_model_file(sha256: str, desk: TheDesk, caller: TheCaller) -> FileResponse:
+    if caller.role != FILES:
+        caller.require_admin()
+    path = desk.files.folder.path(sha256)
+    if not path.exists():
+        raise NotFound("no model file has that hash; upload it first")
+    return FileResponse(path, media_type="application/octet-stream")

@@ -1,0 +1,47 @@
+"""What routes take from a request, checked: the desk, the caller, names and bodies."""
+
+from typing import Annotated
+
+from fastapi import Depends, Request
+from fastapi.security import HTTPBearer
+from starlette.requests import HTTPConnection
+
+from dualplane.gateway.access import Caller
+from dualplane.gateway.desk import Desk
+from dualplane.schemas.errors import InvalidInput
+from dualplane.schemas.names import checked, plain_name, scoped_name
+
+BEARER = HTTPBearer(auto_error=False)
+"""Only describes the token in the OpenAPI document. `Gate` checks it."""
+
+IMAGE_BODY = {
+    "requestBody": {
+        "required": True,
+        "content": {"image/*": {"schema": {"type": "string", "format": "binary"}}},
+    }
+}
+
+
+async def _desk(connection: HTTPConnection) -> Desk:
+    desk: Desk = connection.app.state.desk
+    return desk
+
+
+async def _caller(connection: HTTPConnection) -> Caller:
+    caller: Caller = connection.state.caller
+    return caller
+
+
+async def _scoped(tenant: str, name: str) -> str:
+    return checked(scoped_name, f"{checked(plain_name, tenant)}/{name}")
+
+
+async def read_image(request: Request) -> bytes:
+    if request.headers.get("content-type", "").startswith("multipart/"):
+        raise InvalidInput("send the image as the whole body, not as a form; with curl, use --data-binary @FILE")
+    return await request.body()
+
+
+TheDesk = Annotated[Desk, Depends(_desk)]
+TheCaller = Annotated[Caller, Depends(_caller)]
+Scoped = Annotated[str, Depends(_scoped)]

@@ -1,0 +1,88 @@
+"""The subscriber's routes."""
+
+import asyncio
+import contextlib
+
+from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+
+from dualplane.gateway.access import Caller
+from dualplane.gateway.desk import Desk
+from dualplane.gateway.http.gate import WEBSOCKET_PROTOCOL, error_response
+from dualplane.gateway.http.inputs import Scoped, TheCaller, TheDesk
+from dualplane.runtime.subscriber import Subscriber
+from dualplane.schemas.api import Cursor, Feed, Subscribe, SubscriptionLocation
+from dualplane.schemas.errors import DualplaneError
+from dualplane.schemas.names import checked, stream_pattern, tenant_of
+from dualplane.schemas.queues import Queue
+
+router = APIRouter(tags=["results"])
+sockets = APIRouter()
+
+_SUBSCRIPTION = "/subscriptions/{tenant}/{name}"
+_MAX_CLOSE_REASON_BYTES = 123
+
+
+@router.post("/subscriptions")
+async def subscribe(wanted: Subscribe, desk: TheDesk, caller: TheCaller) -> SubscriptionLocation:
+    """Makes a queue for each tenant that the pattern covers, and says where they are."""
+    feeds = await _open_feeds(wanted, desk, caller)
+    broker = await desk.passes.issue(caller, [feed.queue.tenant for feed in feeds])
+    return SubscriptionLocation(broker=broker, feeds=feeds)
+
+
+@router.put(_SUBSCRIPTION + "/cursor", status_code=204)
+async def save_cursor(subscription: Scoped, cursor: Cursor, desk: TheDesk, caller: TheCaller) -> None:
+    """Records where the reader stopped, so that the next one is not shown a result again."""
+    caller.require("subscribe", tenant_of(subscription))
+    await desk.subscriptions.save_cursor(subscription, cursor.positions)
+
+
+@router.delete(_SUBSCRIPTION, status_code=204)
+async def delete_subscription(subscription: Scoped, desk: TheDesk, caller: TheCaller, force: bool = False) -> None:
+    """Without `force`, refused while results are waiting."""
+    caller.require("subscribe", tenant_of(subscription))
+    if desk.subscriptions.find(subscription).from_site:
+        caller.require_admin()
+    await desk.subscriptions.delete(subscription, force=force)
+
+
+@sockets.websocket("/results")
+async def results(socket: WebSocket, desk: TheDesk, caller: TheCaller, pattern: str = "*") -> None:
+    """One JSON result in each text message. Never durable: a socket cannot say what its reader has handled."""
+    try:
+        wanted = Subscribe(pattern=checked(stream_pattern, pattern))
+
+        async def relocate(queue: Queue) -> Queue:
+            return (await desk.subscriptions.open(queue.tenant, wanted.pattern, None)).queue
+
+        subscriber = Subscriber(wanted.pattern, await _open_feeds(wanted, desk, caller), desk.data, relocate)
+        await subscriber.open()
+    except DualplaneError as error:
+        await socket.send_denial_response(error_response(error))
+        return
+    try:
+        await socket.accept(WEBSOCKET_PROTOCOL if WEBSOCKET_PROTOCOL in socket.scope["subprotocols"] else None)
+        async with asyncio.TaskGroup() as tasks:
+            forwarding = tasks.create_task(_forward(subscriber, socket))
+            while (await socket.receive())["type"] != "websocket.disconnect":
+                pass
+            forwarding.cancel()
+    finally:
+        await subscriber.close()
+
+
+async def _forward(subscriber: Subscriber, socket: WebSocket) -> None:
+    with contextlib.suppress(WebSocketDisconnect):
+        try:
+            async for result in subscriber:
+                await socket.send_text(result.model_dump_json())
+        except DualplaneError as error:
+            await socket.close(1011, str(error).encode()[:_MAX_CLOSE_REASON_BYTES].decode(errors="ignore"))
+
+
+async def _open_feeds(wanted: Subscribe, desk: Desk, caller: Caller) -> list[Feed]:
+    caller.require("subscribe", tenant_of(wanted.pattern))
+    return [
+        await desk.subscriptions.open(tenant, wanted.pattern, wanted.durable, create=wanted.create)
+        for tenant in await desk.subscriptions.tenants_of(wanted.pattern)
+    ]

@@ -1,0 +1,96 @@
+"""The producer's routes."""
+
+import json
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Path, Query, Request
+from pydantic import FiniteFloat
+
+from dualplane.gateway.access import ADMIN
+from dualplane.gateway.http.inputs import IMAGE_BODY, Scoped, TheCaller, TheDesk, read_image
+from dualplane.runtime.runs import DirectRegistrar
+from dualplane.schemas.api import Accepted, OpenedRun, RunEnd, StreamLocation, StreamOptions
+from dualplane.schemas.errors import InvalidInput
+from dualplane.schemas.frames import check_meta
+from dualplane.schemas.names import DEFAULT_TENANT, PlainName, tenant_of
+from dualplane.schemas.results import Result
+
+router = APIRouter(tags=["streams"])
+
+_STREAM = "/streams/{tenant}/{name}"
+
+
+class FrameQuery(StreamOptions):
+    meta: str = "{}"
+    """A JSON object that comes back in the result."""
+    captured_at: FiniteFloat | None = None
+    """Unix time. By default, now."""
+
+
+@router.put(_STREAM)
+async def open_stream(stream: Scoped, options: StreamOptions, desk: TheDesk, caller: TheCaller) -> StreamLocation:
+    """Creates the stream if need be, waits until a worker is ready, and says where its frames go."""
+    caller.require("produce", tenant_of(stream))
+    queue = await desk.streams.open(stream, options, may_add_model=caller.role == ADMIN)
+    return StreamLocation(broker=await desk.passes.issue(caller, [queue.tenant]), queue=queue)
+
+
+@router.get(_STREAM)
+async def locate_stream(stream: Scoped, desk: TheDesk, caller: TheCaller) -> StreamLocation:
+    caller.require("produce", tenant_of(stream))
+    queue = desk.streams.queue(stream)
+    return StreamLocation(broker=await desk.passes.issue(caller, [queue.tenant]), queue=queue)
+
+
+@router.delete(_STREAM, status_code=204)
+async def delete_stream(stream: Scoped, desk: TheDesk, caller: TheCaller, force: bool = False) -> None:
+    """Without `force`, refused while lossless frames are waiting."""
+    caller.require("produce", tenant_of(stream))
+    if desk.streams.find(stream).from_site:
+        caller.require_admin()
+    await desk.streams.delete(stream, force=force)
+
+
+@router.post(_STREAM + "/runs", status_code=201)
+async def open_run(stream: Scoped, desk: TheDesk, caller: TheCaller) -> OpenedRun:
+    """For a producer that talks to the broker itself, once it holds the stream's lease."""
+    caller.require("produce", tenant_of(stream))
+    return await DirectRegistrar(stream, desk.streams.queue(stream), desk.data).open_run()
+
+
+@router.post(_STREAM + "/runs/{run}/end", status_code=204)
+async def close_run(
+    stream: Scoped, run: Annotated[str, Path(max_length=64)], end: RunEnd, desk: TheDesk, caller: TheCaller
+) -> None:
+    caller.require("produce", tenant_of(stream))
+    await DirectRegistrar(stream, desk.streams.queue(stream), desk.data).close_run(run, end.count)
+
+
+@router.post(_STREAM + "/frames", status_code=202, openapi_extra=IMAGE_BODY)
+async def send_frame(
+    stream: Scoped, query: Annotated[FrameQuery, Query()], request: Request, desk: TheDesk, caller: TheCaller
+) -> Accepted:
+    """The body is one encoded image. The reply comes once the broker has accepted it."""
+    caller.require("produce", tenant_of(stream))
+    options = StreamOptions.model_validate(query.model_dump())
+    meta, image = _parse_meta(query.meta), await read_image(request)
+    return await desk.relay.send(stream, options, image, meta, query.captured_at, may_add_model=caller.role == ADMIN)
+
+
+@router.post("/infer", openapi_extra=IMAGE_BODY)
+async def infer(
+    model: PlainName, request: Request, desk: TheDesk, caller: TheCaller, tenant: PlainName = DEFAULT_TENANT
+) -> Result:
+    """The body is one encoded image, and the reply is its result."""
+    caller.require("produce", tenant)
+    return await desk.questions.ask(tenant, model, await read_image(request), may_add_model=caller.role == ADMIN)
+
+
+def _parse_meta(text: str) -> dict[str, Any]:
+    try:
+        meta = json.loads(text)
+    except (ValueError, RecursionError):
+        meta = None
+    if not isinstance(meta, dict):
+        raise InvalidInput('meta must be a JSON object, such as {"till": 3}')
+    return check_meta(meta)

@@ -1,0 +1,70 @@
+"""Turns a model's `source` into a checked file in the gateway's folder."""
+
+import asyncio
+import multiprocessing
+import shutil
+import tempfile
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from pathlib import Path
+
+from dualplane.runtime.model_folder import ModelFolder
+from dualplane.schemas.api import UPLOADED_MODEL_PREFIX
+from dualplane.schemas.errors import DualplaneError, InvalidInput, NotFound
+from dualplane.schemas.records import ModelRecord
+from dualplane.schemas.site import ModelOptions, ModelSpec
+from dualplane.vision.sources import fetch_model, is_local, sha256_of
+
+
+class ModelFiles:
+    def __init__(self, folder: ModelFolder) -> None:
+        self.folder = folder
+
+    async def resolve(self, name: str, spec: ModelSpec, known: ModelRecord | None, *, from_site: bool) -> ModelRecord:
+        options = ModelOptions.model_validate(spec.model_dump())
+        if known and (known.source, known.options) == (spec.source, options) and self._has(known.sha256):
+            return known.model_copy(update={"from_site": from_site})
+        try:
+            sha256 = await self._check_apart(spec.source, options)
+        except DualplaneError as error:
+            raise type(error)(f"model {name}: {error}", ("models", name)) from None
+        return ModelRecord(name=name, source=spec.source, sha256=sha256, options=options, from_site=from_site)
+
+    def _has(self, sha256: str) -> bool:
+        return self.folder.path(sha256).exists()
+
+    async def _check_apart(self, source: str, options: ModelOptions) -> str:
+        """In a process of its own, so that a model that crashes the runtime takes nothing else with it."""
+        if source.startswith(UPLOADED_MODEL_PREFIX):
+            if not self._has(source.removeprefix(UPLOADED_MODEL_PREFIX)):
+                raise NotFound("no file with that hash was uploaded; send it to /v1/model-files first")
+        elif is_local(source):
+            raise InvalidInput("the gateway opens no paths; use `dualplane apply`, which uploads the file")
+        pool = ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn"))
+        try:
+            return await asyncio.get_running_loop().run_in_executor(pool, _fetch_and_try, source, options, self.folder)
+        except BrokenExecutor:
+            raise InvalidInput("ONNX Runtime crashed while loading it; export it again") from None
+        finally:
+            pool.shutdown(wait=False)
+
+
+def _fetch_and_try(source: str, options: ModelOptions, folder: ModelFolder) -> str:
+    # Imported here, so that the gateway itself never holds the runtime in memory.
+    from dualplane.vision.devices import choose_device
+    from dualplane.vision.model import Model
+
+    if source.startswith(UPLOADED_MODEL_PREFIX):
+        sha256 = source.removeprefix(UPLOADED_MODEL_PREFIX)
+    else:
+        fetched = fetch_model(source)
+        sha256 = sha256_of(fetched)
+        _copy_whole(fetched, folder.path(sha256))
+    Model(folder.path(sha256), options, choose_device("cpu"))
+    return sha256
+
+
+def _copy_whole(source: Path, target: Path) -> None:
+    if not target.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as scratch:
+            shutil.copyfile(source, Path(scratch, target.name)).replace(target)

@@ -1,0 +1,76 @@
+"""The gateway's actor: keeps its copy of the cluster current, mends the broker's queues, and serves HTTP."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable
+
+from dualplane.gateway.desk import Desk
+from dualplane.gateway.http.app import create_app
+from dualplane.gateway.http.server import HttpServer
+from dualplane.runtime.control import STORE_CHANGES, ControlPlane
+from dualplane.runtime.data import DataPlane, Topology
+from dualplane.runtime.service import Service, Tick
+from dualplane.runtime.settings import Settings
+from dualplane.runtime.store import Store
+from dualplane.runtime.timing import wait_until
+from dualplane.schemas.control import StoreChanged
+from dualplane.schemas.errors import DualplaneError
+
+log = logging.getLogger(__name__)
+
+_TICK_S = 1.0
+_UPKEEP_S = 5.0
+_FIRST_HEARTBEATS_S = 0.3
+
+
+class Gateway(Service[Tick]):
+    role = "gateway"
+
+    def __init__(self, settings: Settings, control: ControlPlane, data: DataPlane, topology: Topology) -> None:
+        super().__init__(settings.name, control)
+        self.server = HttpServer(settings)
+        self._settings = settings
+        self._data = data
+        self._topology = topology
+        self._store = Store(control)
+        self._desk: Desk | None = None
+
+    async def start(self) -> None:
+        roster = await self.keep_roster()
+        desk = self._desk = Desk(self._settings, self._store, roster, self._data, self._topology, self.spawn)
+        await self.listen(STORE_CHANGES, lambda _: self.nudge(Tick()), StoreChanged)
+        await super().start()
+        await self._store.refresh()
+        await desk.editor.repair_queues()
+        # Or the first callers would be told that there are no workers.
+        await wait_until(lambda: roster.listened_s >= _FIRST_HEARTBEATS_S, timeout_s=2.0)
+        self.every(_TICK_S, Tick())
+        self.spawn(self._keep_up(desk))
+        self.spawn(self.server.serve(create_app(desk)))
+        log.info("listening on %s", self.server.url)
+
+    async def handle(self, letter: Tick) -> None:
+        await self._watch("NATS", self._store.refresh())
+
+    async def wind_down(self) -> None:
+        await self.server.stop()
+        if self._desk:
+            await self._desk.relay.hang_up_idle(idle_s=0)
+
+    async def _keep_up(self, desk: Desk) -> None:
+        """Apart from the mailbox, so that a slow RabbitMQ does not leave our records stale."""
+        while True:
+            await asyncio.sleep(_UPKEEP_S)
+            await self._watch("RabbitMQ", desk.editor.repair_queues())
+            await desk.relay.hang_up_idle()
+
+    async def _watch(self, broker: str, call: Awaitable[None]) -> None:
+        assert self._desk is not None
+        try:
+            await call
+        except DualplaneError as error:
+            if broker not in self._desk.outages:
+                log.warning("%s", error)
+            self._desk.outages[broker] = str(error)
+        else:
+            self._desk.outages.pop(broker, None)

@@ -1,0 +1,149 @@
+"""What applying a site file would change. Pure: any mistake is raised before anything is written."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from dualplane.policy.records import Records
+from dualplane.schemas.api import Change
+from dualplane.schemas.errors import InvalidInput, KeyPath, NotFound, Refused, suggest
+from dualplane.schemas.names import DEFAULT_TENANT, is_internal, stream_pattern, tenant_of
+from dualplane.schemas.records import (
+    DesiredRecord,
+    ModelRecord,
+    StreamRecord,
+    SubscriptionRecord,
+    TenantRecord,
+)
+from dualplane.schemas.site import Site
+from dualplane.vision.sources import CATALOG
+
+# Each may refer to those before it.
+_KINDS: tuple[type[DesiredRecord], ...] = (TenantRecord, ModelRecord, SubscriptionRecord, StreamRecord)
+
+
+@dataclass(frozen=True)
+class Step:
+    old: DesiredRecord | None
+    new: DesiredRecord | None
+
+    @property
+    def change(self) -> Change:
+        record = self.new or self.old
+        assert record is not None
+        if self.old is None:
+            return Change(action="add", kind=record.kind, name=record.name)
+        return Change(action="change" if self.new else "remove", kind=record.kind, name=record.name)
+
+
+@dataclass(frozen=True)
+class SitePlan:
+    steps: list[Step]
+    """In an order that never leaves a record referring to one that is not there."""
+    not_pruned: list[DesiredRecord]
+
+
+def tenants(records: Records) -> list[str]:
+    return sorted({DEFAULT_TENANT, *records.of(TenantRecord)})
+
+
+def unknown_tenant(name: str, known: list[str], path: KeyPath = ()) -> NotFound:
+    return NotFound(
+        f"there is no tenant {name!r}; add it under tenants in the site file, or {suggest(name, known)}", path
+    )
+
+
+def unknown_model(name: str, known: list[str], path: KeyPath = ()) -> NotFound:
+    return NotFound(
+        f"there is no model {name!r}; add it under models in the site file, or {suggest(name, known)}", path
+    )
+
+
+def check_references(site: Site, records: Records) -> None:
+    """Quick, so that a typing mistake is reported before any model is downloaded."""
+    known_tenants = [*site.tenants, *tenants(records)]
+    for section, names in (("streams", site.streams), ("subscriptions", site.subscriptions)):
+        for name in names:
+            if tenant_of(name) not in known_tenants:
+                raise unknown_tenant(tenant_of(name), known_tenants, (section, name))
+    known_models = list({*site.models, *records.of(ModelRecord), *CATALOG})
+    for name, spec in site.streams.items():
+        if spec.model not in known_models:
+            raise unknown_model(spec.model, known_models, ("streams", name, "model"))
+        if spec.source is not None and not spec.source.startswith("/"):
+            raise InvalidInput(
+                "a source must be the path of a video file or a folder of images", ("streams", name, "source")
+            )
+
+
+def plan_site(site: Site, models: Mapping[str, ModelRecord], records: Records, *, prune: bool) -> SitePlan:
+    """`models` has a record for each of the site's models, and for each catalog name that it uses."""
+    wanted = {(type(record), record.name): record for record in _wanted(site, models)}
+    stored = {(kind, name): record for kind in _KINDS for name, record in records.of(kind).items()}
+    steps = [Step(stored.get(key), record) for key, record in wanted.items() if stored.get(key) != record]
+    left_over = [record for key, record in reversed(stored.items()) if record.from_site and key not in wanted]
+    after = stored | wanted
+    if prune:
+        internal = [stream for stream in records.of(StreamRecord).values() if is_internal(stream.name)]
+        removed = {(type(record), record.name) for record in left_over}
+        left_over[:0] = [stream for stream in internal if removed & set(_references(stream))]
+        steps += [Step(record, None) for record in left_over]
+        for record in left_over:
+            del after[type(record), record.name]
+        _check_nothing_dangles(list(after.values()), removed)
+    _check_guarantees([record for record in after.values() if isinstance(record, TenantRecord)])
+    for step in steps:
+        _check_pattern_kept(step)
+    return SitePlan(steps, not_pruned=[] if prune else left_over)
+
+
+def _wanted(site: Site, models: Mapping[str, ModelRecord]) -> Iterator[DesiredRecord]:
+    yield from (TenantRecord(name=name, spec=spec, from_site=True) for name, spec in site.tenants.items())
+    yield from models.values()
+    for name, subscription in site.subscriptions.items():
+        yield SubscriptionRecord(name=name, pattern=_own_pattern(name, subscription.streams), from_site=True)
+    yield from (StreamRecord(name=name, spec=spec, from_site=True) for name, spec in site.streams.items())
+
+
+def _own_pattern(subscription: str, streams: str) -> str:
+    tenant, path = tenant_of(subscription), ("subscriptions", subscription, "streams")
+    try:
+        pattern = stream_pattern(streams if "/" in streams else f"{tenant}/{streams}")
+    except ValueError as error:
+        raise InvalidInput(str(error), path) from None
+    if tenant_of(pattern) != tenant:
+        raise InvalidInput(f"{subscription} can follow only streams of {tenant}; write {tenant}/*", path)
+    return pattern
+
+
+def _references(record: DesiredRecord) -> Iterator[tuple[type[DesiredRecord], str]]:
+    if isinstance(record, StreamRecord | SubscriptionRecord) and tenant_of(record.name) != DEFAULT_TENANT:
+        yield TenantRecord, tenant_of(record.name)
+    if isinstance(record, StreamRecord):
+        yield ModelRecord, record.spec.model
+
+
+def _check_nothing_dangles(kept: list[DesiredRecord], removed: set[tuple[type[DesiredRecord], str]]) -> None:
+    for record in kept:
+        for kind, name in removed.intersection(_references(record)):
+            raise Refused(
+                f"{kind.kind} {name} cannot be pruned while {record.kind} {record.name} uses it; "
+                f"keep it in the site file, or delete the {record.kind}"
+            )
+
+
+def _check_guarantees(records: list[TenantRecord]) -> None:
+    total = sum(tenant.spec.guaranteed for tenant in records)
+    if total > 1 + 1e-9:
+        raise Refused(
+            f"with the tenants that the cluster has already, guarantees add up to {total:.0%}; lower some, or prune",
+            ("tenants",),
+        )
+
+
+def _check_pattern_kept(step: Step) -> None:
+    old, new = step.old, step.new
+    if isinstance(old, SubscriptionRecord) and isinstance(new, SubscriptionRecord) and old.pattern != new.pattern:
+        raise Refused(
+            f"subscription {old.name} has collected {old.pattern}, and cannot change; give it a new name",
+            ("subscriptions", old.name, "streams"),
+        )

@@ -1,0 +1,126 @@
+"""Builds the status from the stored records and the last heartbeats. Pure, and needs no scheduler."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from dualplane.gateway.site_plan import tenants
+from dualplane.policy.placement import Pool
+from dualplane.policy.records import Records
+from dualplane.policy.roster import Member, Roster
+from dualplane.schemas.names import is_internal, tenant_of
+from dualplane.schemas.queues import durable_queue
+from dualplane.schemas.records import ModelRecord, StreamRecord, SubscriptionRecord, TenantRecord
+from dualplane.schemas.status import (
+    ModelStatus,
+    Problem,
+    ServiceStatus,
+    Status,
+    StreamStatus,
+    SubscriptionStatus,
+    TenantStatus,
+    WorkerStatus,
+)
+
+
+def build_status(records: Records, roster: Roster, own_problems: Sequence[Problem]) -> Status:
+    pool = Pool(records, roster)
+    streams = [
+        _stream(stream, records, roster)
+        for name, stream in sorted(records.of(StreamRecord).items())
+        if not is_internal(name)
+    ]
+    stream_counts = Counter(tenant_of(stream.name) for stream in streams)
+    workers = [_worker(member, roster, pool) for member in roster.members() if member.heartbeat.role == "worker"]
+    return Status(
+        workers=workers,
+        services=[_service(member, roster) for member in roster.members() if member.heartbeat.role != "worker"],
+        streams=streams,
+        models=[_model(model, roster) for _, model in sorted(records.of(ModelRecord).items())],
+        tenants=[
+            TenantStatus(
+                name=name,
+                guaranteed=records.of(TenantRecord).get(name, TenantRecord(name=name)).spec.guaranteed,
+                streams=stream_counts[name],
+            )
+            for name in tenants(records)
+        ],
+        subscriptions=[
+            SubscriptionStatus(name=name, pattern=record.pattern, queue=durable_queue(name, record.pattern).name)
+            for name, record in sorted(records.of(SubscriptionRecord).items())
+        ],
+        problems=[*own_problems, *_problems(roster, workers, streams)],
+    )
+
+
+def _service(member: Member, roster: Roster) -> ServiceStatus:
+    beat = member.heartbeat
+    state = "up" if roster.is_heard(member) else "silent"
+    return ServiceStatus(
+        role=beat.role, name=beat.name, host=beat.host, pid=beat.pid, state=state, malformed=beat.malformed
+    )
+
+
+def _worker(member: Member, roster: Roster, pool: Pool) -> WorkerStatus:
+    load = pool.workers.get(member.name)
+    return WorkerStatus(
+        **_service(member, roster).model_dump(),
+        devices=member.heartbeat.devices,
+        load=round(load.measured, 3) if load else 0.0,
+        streams=sum(not is_internal(stream) for stream in member.streams) if load else 0,
+    )
+
+
+def _model(model: ModelRecord, roster: Roster) -> ModelStatus:
+    quickest_s = min(roster.measurements(model.identity).values(), default=None)
+    return ModelStatus(name=model.name, sha256=model.sha256, service_ms=quickest_s and round(quickest_s * 1000, 2))
+
+
+def _stream(stream: StreamRecord, records: Records, roster: Roster) -> StreamStatus:
+    assignment = records.assignment(stream.name)
+    worker = roster.find("worker", assignment.worker)
+    report = worker.streams.get(stream.name) if worker and roster.is_heard(worker) else None
+    if assignment.worker is None:
+        state, reason = "refused" if assignment.refused else "waiting", assignment.reason
+    elif report is None or report.state != "running":
+        state, reason = "starting", report.reason if report else None
+    elif stream.spec.source is not None and stream.spec.source == assignment.finished_source:
+        state, reason = "running" if report.held else "finished", report.reason
+    else:
+        state, reason = "running", report.reason or _source_trouble(stream, assignment.ingest, roster)
+    return StreamStatus(
+        name=stream.name,
+        model=stream.spec.model,
+        delivery=stream.spec.delivery,
+        state=state,
+        reason=reason,
+        worker=assignment.worker,
+        ingest=assignment.ingest,
+        fps=report.fps if report else 0.0,
+        outcomes=report.outcomes if report else {},
+    )
+
+
+def _source_trouble(stream: StreamRecord, ingest: str | None, roster: Roster) -> str | None:
+    if stream.spec.source is not None and not roster.alive("ingest"):
+        return "no ingest service is running to read its source; start one"
+    member = roster.find("ingest", ingest)
+    report = member and member.streams.get(stream.name)
+    return report.reason if report else None
+
+
+def _problems(roster: Roster, workers: list[WorkerStatus], streams: list[StreamStatus]) -> Iterator[Problem]:
+    if not roster.alive("scheduler"):
+        yield Problem(subject="scheduler", message="none is running, so no stream can be placed; start one")
+    for member in roster.members():
+        subject = f"{member.heartbeat.role} {member.name}"
+        if roster.is_heard(member):
+            yield from (Problem(subject=subject, message=message) for message in member.heartbeat.problems)
+        else:
+            yield Problem(subject=subject, message="it has gone silent; check the process and its link to NATS")
+    for worker in workers:
+        if worker.load > 1.1:  # A lossless backlog rightly keeps it near 1.
+            message = f"its streams ask for {worker.load:.0%} of its time; lower their rates, or add a worker"
+            yield Problem(subject=f"worker {worker.name}", message=message)
+    for stream in streams:
+        if stream.reason:
+            yield Problem(subject=f"stream {stream.name}", message=stream.reason)

@@ -1,0 +1,115 @@
+"""Opens and deletes the streams that producers push frames to."""
+
+import contextlib
+
+from dualplane.gateway.editor import Editor
+from dualplane.gateway.site_plan import Step, tenants, unknown_tenant
+from dualplane.policy.roster import Roster
+from dualplane.runtime.data import DataPlane, Locked, Missing
+from dualplane.runtime.timing import wait_until
+from dualplane.schemas.api import StreamOptions
+from dualplane.schemas.errors import InvalidInput, NotFound, Refused, suggest
+from dualplane.schemas.names import is_internal, tenant_of
+from dualplane.schemas.queues import Queue, frame_queue
+from dualplane.schemas.records import Assignment, StreamRecord
+from dualplane.schemas.site import StreamSpec
+
+_START_TIMEOUT_S = 60.0
+
+
+class Streams:
+    def __init__(self, editor: Editor, roster: Roster, data: DataPlane) -> None:
+        self._editor = editor
+        self._records = editor.records
+        self._roster = roster
+        self._data = data
+
+    def find(self, stream: str) -> StreamRecord:
+        known = self._records.of(StreamRecord)
+        if stream not in known:
+            siblings = [name for name in known if tenant_of(name) == tenant_of(stream) and not is_internal(name)]
+            raise NotFound(f"there is no stream {stream!r}; {suggest(stream, siblings)}")
+        return known[stream]
+
+    def queue(self, stream: str) -> Queue:
+        return frame_queue(stream, self.find(stream).spec.delivery)
+
+    def is_open(self, stream: str, options: StreamOptions, queue: Queue | None) -> bool:
+        """Whether opening it again would change nothing, and lead to the same queue."""
+        record = self._records.of(StreamRecord).get(stream)
+        return record is not None and _with_options(record, options) == record and self.queue(stream) == queue
+
+    async def open(self, stream: str, options: StreamOptions, *, may_add_model: bool) -> Queue:
+        """Creates or changes the stream as need be, and waits until a worker is ready for its frames."""
+        old = self._records.of(StreamRecord).get(stream)
+        # A stream that is there as it is wanted opens without the control plane.
+        if old is None or _with_options(old, options) != old:
+            if options.model:
+                await self._editor.require_model(options.model, may_add=may_add_model)
+            old = await self._write(stream, options)
+        await wait_until(lambda: self._is_settled(stream), _START_TIMEOUT_S)
+        assignment = self._records.assignment(stream)
+        if assignment.refused and not assignment.admitted:
+            if old is None:
+                await self.delete(stream, force=True)
+            raise Refused(f"{stream} was not admitted: {assignment.reason}")
+        return self.queue(stream)
+
+    async def delete(self, stream: str, *, force: bool) -> None:
+        async with self._editor.editing():
+            step = Step(self.find(stream), None)
+            if not force:
+                await self._editor.check_nothing_is_lost([step])
+            await self._editor.perform(step)
+
+    async def _write(self, stream: str, options: StreamOptions) -> StreamRecord | None:
+        async with self._editor.editing():
+            if tenant_of(stream) not in tenants(self._records):
+                raise unknown_tenant(tenant_of(stream), tenants(self._records))
+            old = self._records.of(StreamRecord).get(stream)
+            step = Step(old, _with_options(old, options) if old else _new_stream(stream, options))
+            if step.new != old:
+                if old:
+                    await self._check_no_producer(stream)
+                await self._editor.check_nothing_is_lost([step])
+                await self._editor.perform(step)
+            return old
+
+    async def _check_no_producer(self, stream: str) -> None:
+        try:
+            with contextlib.suppress(Missing):
+                await (await self._data.produce(self.queue(stream))).close()
+        except Locked:
+            raise Refused(f"{stream} has another producer; stop that one, or publish under another name") from None
+
+    def _is_settled(self, stream: str) -> bool:
+        if stream not in self._records.of(StreamRecord):
+            return True
+        if not self._roster.alive("worker") or not self._roster.alive("scheduler"):
+            return True  # Nothing will happen soon, and the broker keeps the frames meanwhile.
+        assignment = self._records.assignment(stream)
+        if assignment.refused:
+            return self._records.revision(Assignment, stream) == self._records.epoch(stream)
+        worker = self._roster.find("worker", assignment.worker)
+        return (
+            worker is not None and worker.runs(stream) and worker.streams[stream].epoch >= self._records.epoch(stream)
+        )
+
+
+def _new_stream(stream: str, options: StreamOptions) -> StreamRecord:
+    if options.model is None:
+        raise InvalidInput(f"there is no stream {stream!r} yet; name a model for it, or add it to the site file")
+    return StreamRecord(name=stream, spec=StreamSpec(**options.model_dump(exclude_none=True)))
+
+
+def _with_options(record: StreamRecord, options: StreamOptions) -> StreamRecord:
+    if record.spec.source is not None:
+        raise Refused(f"{record.name} is fed from its source in the site file; publish under another name")
+    asked = options.model_dump(exclude_none=True)
+    for option, value in asked.items():
+        if record.from_site and value != getattr(record.spec, option):
+            raise Refused(
+                f"the site file gives {record.name} the {option} {getattr(record.spec, option) or 'none'}, "
+                f"not {value}; leave the option out, or change the file"
+            )
+    return record.model_copy(update={"spec": record.spec.model_copy(update=asked)})

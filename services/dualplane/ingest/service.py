@@ -1,0 +1,56 @@
+"""The ingest service's actor: turns orders into players of sources."""
+
+import asyncio
+
+from dualplane.ingest.player import Player
+from dualplane.policy.orders import Duties
+from dualplane.runtime.control import ControlPlane, inbox
+from dualplane.runtime.data import DataPlane
+from dualplane.runtime.service import Service
+from dualplane.schemas.control import Heartbeat, Orders
+
+_WIND_DOWN_S = 15.0
+
+
+class Ingest(Service[Orders]):
+    role = "ingest"
+
+    def __init__(self, name: str, control: ControlPlane, data: DataPlane) -> None:
+        super().__init__(name, control)
+        self._data = data
+        self._duties = Duties()
+        self._players: dict[str, tuple[Player, asyncio.Task[None]]] = {}
+        self._leaving = False
+
+    async def start(self) -> None:
+        await self.listen(inbox(self.role, self.name), self.tell, Orders)
+        await super().start()
+
+    async def handle(self, letter: Orders) -> None:
+        if self._leaving:
+            return
+        for stream in self._duties.obey(letter):
+            duty = self._duties.held.get(stream)
+            if stream in self._players:
+                player, playing = self._players[stream]
+                if duty is not None and player.would_play_alike(duty):
+                    player.duty = duty
+                    continue
+                playing.cancel()
+                del self._players[stream]
+            if duty is not None and duty.spec.source is not None:
+                player = Player(duty, self._data)
+                self._players[stream] = (player, self.spawn(player.run()))
+        self.beat_now()
+
+    async def wind_down(self) -> None:
+        self._leaving = True
+        tasks = [playing for _, playing in self._players.values()]
+        for playing in tasks:
+            playing.cancel()
+        if tasks:
+            await asyncio.wait(tasks, timeout=_WIND_DOWN_S)
+
+    def heartbeat(self) -> Heartbeat:
+        reports = [player.report() for player, _ in self._players.values()]
+        return super().heartbeat().model_copy(update={"streams": reports})

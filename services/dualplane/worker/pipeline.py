@@ -1,0 +1,148 @@
+"""The path of a frame through the worker: keeps every slot busy, and hands outcomes to the outboxes."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dualplane.runtime.data import Consumer, DataPlane
+from dualplane.runtime.service import Spawn
+from dualplane.runtime.timing import now_s
+from dualplane.schemas.control import DeviceReport
+from dualplane.schemas.errors import DualplaneError
+from dualplane.schemas.names import tenant_of
+from dualplane.schemas.results import BAD_FRAME, FAILED, LATE, OK, Result, Timings
+from dualplane.schemas.site import Delivery
+from dualplane.vision.errors import BadFrame
+from dualplane.worker.batching import shed_late, take_batch
+from dualplane.worker.flow import Flow, Job
+from dualplane.worker.outbox import Outbox
+from dualplane.worker.shelf import ShelvedModel
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Route:
+    """What a flow's frames run on, and where their outcomes go."""
+
+    model: ShelvedModel
+    consumer: Consumer
+    outbox: Outbox
+
+
+class Pipeline:
+    """Frames bypass the actor's mailbox: the broker's prefetch bounds them, and they must not delay a command."""
+
+    def __init__(self, worker: str, device: DeviceReport, plane: DataPlane, spawn: Spawn) -> None:
+        self.routes: dict[Flow, Route] = {}
+        self._worker = worker
+        self._device = device
+        self._plane = plane
+        self._spawn = spawn
+        self._outboxes: dict[tuple[str, Delivery], Outbox] = {}
+        self._ready: dict[Flow, ShelvedModel] = {}
+        self._free_slots = device.slots
+        self._dispatch_due = False
+
+    def attach(self, flow: Flow, model: ShelvedModel, consumer: Consumer) -> None:
+        """Also switches an attached flow to another model."""
+        key = (tenant_of(flow.stream), flow.spec.delivery)
+        if key not in self._outboxes:
+            self._outboxes[key] = Outbox(self._plane, *key)
+            self._spawn(self._outboxes[key].run())
+        self.routes[flow] = Route(model, consumer, self._outboxes[key])
+        self.wake(flow)
+
+    def detach(self, flow: Flow) -> None:
+        self.routes.pop(flow, None)
+        self._ready.pop(flow, None)
+
+    def wake(self, flow: Flow) -> None:
+        """The flow has accepted a message."""
+        if flow not in self.routes:
+            return
+        self._offer(flow)
+        self._ready[flow] = self.routes[flow].model
+        if self._free_slots and not self._dispatch_due:
+            # Not at once, so that frames that came in one read from the socket share a batch.
+            self._dispatch_due = True
+            asyncio.get_running_loop().call_soon(self._dispatch)
+
+    def _dispatch(self) -> None:
+        self._dispatch_due = False
+        while self._free_slots and self._shed():
+            model, jobs = take_batch(self._ready, self._free_slots, now_s())
+            self._free_slots -= 1
+            self._spawn(self._occupy_slot(model, jobs))
+
+    def _shed(self) -> bool:
+        """Answers the frames that are too late, and says whether any are left to run."""
+        now = now_s()
+        for flow, model in list(self._ready.items()):
+            for job, reason in shed_late(flow, model.service_s, now):
+                self._finish(job, model, LATE, reason=reason, timings=Timings(queue_ms=_ms(now - job.sent_s)))
+            if not flow.waiting:
+                del self._ready[flow]
+        return bool(self._ready)
+
+    async def _occupy_slot(self, model: ShelvedModel, jobs: Sequence[Job]) -> None:
+        await self._run(model, jobs)
+        self._free_slots += 1
+        self._dispatch()
+
+    async def _run(self, model: ShelvedModel, jobs: Sequence[Job]) -> None:
+        started_s = now_s()
+        try:
+            batch = await model.predict([job.frame.image for job in jobs])
+        except Exception as error:  # Whatever a model does with one frame must not stop the others.
+            if len(jobs) > 1:
+                for job in jobs:
+                    await self._run(model, [job])
+                return
+            if not isinstance(error, DualplaneError):
+                log.exception("model %s failed on a frame of %s", model.record.name, jobs[0].flow.stream)
+            self._finish(jobs[0], model, FAILED, reason=str(error) or type(error).__name__)
+            return
+        decode_ms, infer_ms = _ms(batch.decode_s / len(jobs)), _ms(batch.infer_s)
+        for job, item in zip(jobs, batch.items, strict=True):
+            if isinstance(item, BadFrame):
+                self._finish(job, model, BAD_FRAME, reason=str(item))
+                continue
+            self._finish(
+                job,
+                model,
+                OK,
+                width=item.width,
+                height=item.height,
+                detections=item.detections,
+                classes=item.classes,
+                timings=Timings(queue_ms=_ms(started_s - job.sent_s), decode_ms=decode_ms, infer_ms=infer_ms),
+            )
+
+    def _finish(self, job: Job, model: ShelvedModel, status: str, **fields: Any) -> None:
+        job.finish(
+            Result(
+                stream=job.flow.stream,
+                run=job.frame.run,
+                seq=job.frame.seq,
+                status=status,
+                captured_at=job.frame.captured_at,
+                meta=job.frame.meta,
+                model=job.flow.spec.model,
+                model_hash=model.record.sha256,
+                worker=self._worker,
+                device=self._device.id,
+                **fields,
+            )
+        )
+        self._offer(job.flow)
+
+    def _offer(self, flow: Flow) -> None:
+        if route := self.routes.get(flow):
+            route.outbox.offer(flow, route.consumer)
+
+
+def _ms(seconds: float) -> float:
+    return round(max(seconds, 0.0) * 1000, 2)

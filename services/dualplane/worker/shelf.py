@@ -1,0 +1,88 @@
+"""The models that a worker has loaded, or is loading."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Collection, Sequence
+
+from dualplane.runtime.service import Spawn
+from dualplane.runtime.timing import now_s
+from dualplane.schemas.control import ModelReport
+from dualplane.schemas.errors import DualplaneError, Unavailable
+from dualplane.schemas.records import ModelRecord
+from dualplane.vision.model import Batch
+from dualplane.worker.engine import Engine, Predictor
+
+log = logging.getLogger(__name__)
+
+_IDLE_S = 60.0
+_RETRY_UNAVAILABLE_S = 1.0
+_RETRY_FAILED_S = 15.0
+_SMOOTHING = 0.05
+
+
+class ShelvedModel:
+    def __init__(self, record: ModelRecord) -> None:
+        self.record = record
+        self.ready = asyncio.Event()
+        self.failed = False
+        self.reason: str | None = None
+        self.service_s = 0.0
+        self.max_batch = 1
+        self.wanted_s = now_s()
+        self._predictor: Predictor | None = None
+
+    async def load(self, engine: Engine, on_news: Callable[[], None]) -> None:
+        while self._predictor is None:
+            try:
+                self._predictor = await engine.load(self.record)
+            except DualplaneError as error:
+                if str(error) != self.reason:
+                    log.error("cannot load model %s: %s", self.record.name, error)
+                self.failed, self.reason = not isinstance(error, Unavailable), str(error)
+                on_news()
+                await asyncio.sleep(_RETRY_FAILED_S if self.failed else _RETRY_UNAVAILABLE_S)
+        self.failed, self.reason = False, None
+        self.service_s, self.max_batch = self._predictor.warm_s, self._predictor.max_batch
+        log.info("model %s is warm, at %.1f ms a frame", self.record.name, self.service_s * 1000)
+        self.ready.set()
+        on_news()
+
+    async def predict(self, images: Sequence[bytes]) -> Batch:
+        assert self._predictor is not None
+        batch = await self._predictor.predict(images)
+        self.service_s += _SMOOTHING * ((batch.decode_s + batch.infer_s) / len(images) - self.service_s)
+        return batch
+
+    def report(self) -> ModelReport:
+        if self.ready.is_set():
+            return ModelReport(identity=self.record.identity, state="ready", service_s=self.service_s)
+        state = "failed" if self.failed else "loading"
+        return ModelReport(identity=self.record.identity, state=state, reason=self.reason)
+
+
+class Shelf:
+    def __init__(self, engine: Engine, spawn: Spawn, on_news: Callable[[], None]) -> None:
+        self._engine = engine
+        self._spawn = spawn
+        self._on_news = on_news
+        self._models: dict[str, tuple[ShelvedModel, asyncio.Task[None]]] = {}
+
+    def get(self, record: ModelRecord) -> ShelvedModel:
+        """Starts loading it if need be."""
+        if record.identity not in self._models:
+            model = ShelvedModel(record)
+            self._models[record.identity] = (model, self._spawn(model.load(self._engine, self._on_news)))
+        model, _ = self._models[record.identity]
+        model.wanted_s = now_s()
+        return model
+
+    def unload_idle(self, in_use: Collection[ShelvedModel]) -> None:
+        for identity, (model, loading) in list(self._models.items()):
+            if model in in_use:
+                model.wanted_s = now_s()
+            elif now_s() - model.wanted_s > _IDLE_S:
+                loading.cancel()
+                del self._models[identity]
+
+    def reports(self) -> list[ModelReport]:
+        return [model.report() for model, _ in self._models.values()]
