@@ -2,7 +2,7 @@
 
 BIN := .venv/bin
 
-.PHONY: demo test install format pins
+.PHONY: demo test install format pins schemas
 .SILENT:
 
 # Without brokers the demo runs on the in-memory planes.
@@ -29,3 +29,7 @@ format:
 
 pins:
 	scripts/update-pins
+
+schemas:
+	scripts/install-python cpu dev
+	$(BIN)/python -m scripts.generate_schemas

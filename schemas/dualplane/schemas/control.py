@@ -74,3 +74,6 @@ class StoreChanged(Message):
     """A hint to read the store now rather than at the next tick."""
 
     kind: ClassVar[str] = "store-changed"
+
+
+MESSAGES: tuple[type[Message], ...] = (Heartbeat, Orders, StoreChanged)

@@ -150,7 +150,7 @@ class Editor:
                     absent = queues
                 for queue in absent:
                     log.warning("the broker had lost the queue %s of tenant %s", queue.name, tenant)
-                    await self._topology.declare(queue)
+                    await self.declare(queue)
 
     async def _resolve_models(self, site: Site) -> dict[str, ModelRecord]:
         known = self.records.of(ModelRecord)

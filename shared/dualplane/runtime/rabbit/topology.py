@@ -58,7 +58,6 @@ class RabbitTopology:
                     await channel.queue_delete(name)
 
     async def absent(self, tenant: str, queues: Sequence[Queue]) -> list[Queue]:
-        await self._api("GET", "exchanges", layout.vhost(tenant), layout.RESULTS_EXCHANGE)
         present = {queue["name"] for queue in await self._api("GET", "queues", layout.vhost(tenant))}
         return [queue for queue in queues if not present.issuperset([queue.name, *layout.locks(queue)])]
 

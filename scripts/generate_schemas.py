@@ -1,0 +1,68 @@
+"""Writes schemas/generated from the pydantic models and the gateway's routes."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic.json_schema import models_json_schema
+
+from dualplane.gateway.http.app import describe_app
+from dualplane.runtime.rabbit import layout
+from dualplane.schemas import control, frames, results
+from dualplane.schemas.codec import Message
+from dualplane.schemas.records import RECORDS
+from dualplane.schemas.site import Site
+
+FOLDER = Path(__file__).parent.parent / "schemas" / "generated"
+DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+
+CHANNELS: dict[str, tuple[str, str, list[type[Message]]]] = {
+    "results": (layout.RESULTS_EXCHANGE, "RabbitMQ, public.", [results.ResultBatch, results.RunNotice]),
+    "frames": (layout.FRAMES_EXCHANGE, "RabbitMQ, internal.", [frames.Frame, frames.EndOfRun]),
+    "control": ("dualplane.>", "NATS, internal.", list(control.MESSAGES)),
+}
+
+
+def definitions(messages: list[type[Message]], where: str) -> dict[str, Any]:
+    """Each message's schema, with the `kind` and `v` that the codec adds."""
+    _, schema = models_json_schema([(each, "validation") for each in messages], ref_template=where + "{model}")
+    for message in messages:
+        own = schema["$defs"][message.__name__]
+        own["properties"] = {"kind": {"const": message.kind}, "v": {"const": message.v}} | own["properties"]
+        own["required"] = ["kind", "v", *own.get("required", [])]
+    return dict(schema["$defs"])
+
+
+def asyncapi() -> dict[str, Any]:
+    messages = [message for _, _, carried in CHANNELS.values() for message in carried]
+    return {
+        "asyncapi": "3.0.0",
+        "info": {"title": "dualplane", "version": "1"},
+        "defaultContentType": layout.CONTENT_TYPE,
+        "channels": {
+            name: {
+                "address": address,
+                "description": description,
+                "messages": {m.kind: {"payload": {"$ref": f"#/components/schemas/{m.__name__}"}} for m in carried},
+            }
+            for name, (address, description, carried) in CHANNELS.items()
+        },
+        "operations": {"receiveResults": {"action": "receive", "channel": {"$ref": "#/channels/results"}}},
+        "components": {"schemas": definitions(messages, "#/components/schemas/")},
+    }
+
+
+def documents() -> dict[str, str]:
+    contents = {
+        "site.schema.json": DIALECT | Site.model_json_schema(),
+        "result.schema.json": DIALECT | results.Result.model_json_schema(),
+        "records.schema.json": DIALECT | {"$defs": definitions(list(RECORDS), "#/$defs/")},
+        "asyncapi.json": asyncapi(),
+        "openapi.json": describe_app().openapi(),
+    }
+    return {name: json.dumps(content, indent=2) + "\n" for name, content in contents.items()}
+
+
+if __name__ == "__main__":
+    for name, text in documents().items():
+        (FOLDER / name).write_text(text)

@@ -1,0 +1,154 @@
+"""`dualplane up` with real brokers and a process for each service, used through the SDK and the commands."""
+
+import asyncio
+import os
+import signal
+import subprocess
+
+import pytest
+
+from dualplane.client import blocking, connect
+from dualplane.schemas.site import ModelOptions
+from dualplane.vision.devices import choose_device
+from dualplane.vision.model import Model
+from tests.support import commands
+from tests.support.commands import json_lines, one_error, run
+from tests.support.models import jpeg, square_jpeg
+from tests.support.sites import MODELS
+from tests.support.waiting import take, until
+
+pytestmark = pytest.mark.brokers
+
+
+@pytest.fixture(scope="module")
+def site(models):
+    (models / "up.yaml").write_text(MODELS)
+    return models / "up.yaml"
+
+
+@pytest.fixture(scope="module")
+def env(tmp_path_factory, site):
+    with commands.up(tmp_path_factory.mktemp("up") / "with space", "-f", site, "--workers", 2) as variables:
+        yield variables
+
+
+def login(env):
+    return env["DUALPLANE_URL"], env["DUALPLANE_TOKEN"]
+
+
+async def test_8_lossless_streams_of_250_frames_give_what_the_model_gives_directly(env, models):
+    images = {
+        f"default/exact-{number}": [square_jpeg((7 * number + seq) % 96, (3 * seq) % 96) for seq in range(250)]
+        for number in range(8)
+    }
+
+    async def send(cluster, name):
+        async with cluster.publish(name, model="squares", delivery="lossless") as stream:
+            for image in images[name]:
+                await stream.send(image)
+
+    async with connect(*login(env)) as cluster, cluster.subscribe("exact-*", durable="exact") as results:
+        await asyncio.gather(*(send(cluster, name) for name in images))
+        outcomes = await take(results, 2000)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(results), 1)
+
+    model = Model(models / "squares.onnx", ModelOptions(), choose_device("cpu"))
+    for name, sent in images.items():
+        direct = [(seq, "ok", model.predict([image]).items[0].detections) for seq, image in enumerate(sent)]
+        assert [(each.seq, each.status, each.detections) for each in outcomes if each.stream == name] == direct
+    assert all(outcome.detections for outcome in outcomes)
+    assert {outcome.worker for outcome in outcomes} == {"worker-1", "worker-2"}
+
+
+async def test_an_overloaded_live_stream_has_one_outcome_for_every_seq(env):
+    async with connect(*login(env)) as cluster, cluster.subscribe("flood") as results:
+        runs = []
+        for _ in range(2):  # The second run pushes the first one's last frames out of the queue.
+            async with cluster.publish("flood", model="slow", deadline="100ms") as stream:
+                runs.append(stream.run)
+                for _ in range(1000):
+                    await stream.send(jpeg())
+        outcomes = await take(results, 2000)
+    assert [(each.run, each.seq) for each in outcomes] == [(run, seq) for run in runs for seq in range(1000)]
+    assert {"ok"} < {each.status for each in outcomes} <= {"ok", "late", "dropped"}
+    assert all(each.reason for each in outcomes if each.status != "ok")
+
+
+def test_the_blocking_sdk_does_all_that_the_async_one_does(env):
+    with blocking.connect(*login(env)) as cluster:
+        with cluster.subscribe("plain", durable="plain") as results:
+            with pytest.raises(TimeoutError):
+                results.get(timeout_s=0.05)
+            with cluster.publish("plain", model="colours", delivery="lossless") as stream:
+                assert [stream.send(jpeg(), meta={"n": n}) for n in range(3)] == [0, 1, 2]
+            assert [result.meta["n"] for _, result in zip(range(3), results, strict=False)] == [0, 1, 2]
+        assert cluster.infer(jpeg((0, 0, 250)), model="colours").classes[0].label == "blue"
+        cluster.delete_stream("plain", force=True)
+        cluster.delete_subscription("default/plain")
+        assert "default/plain" not in [stream.name for stream in cluster.status().streams]
+
+
+def test_apply_publish_tail_and_status(env, tmp_path):
+    site = tmp_path / "site.yaml"
+    site.write_text("version: 1\nsubscriptions: {kept: {streams: '[red]*'}}")
+    for name, colour in (("a.jpg", (250, 0, 0)), ("b.jpg", (0, 250, 0))):
+        (tmp_path / name).write_bytes(jpeg(colour))
+
+    assert run("apply", "-f", site, env=env).stdout == "add subscription default/kept\n"
+    [sent] = json_lines(run("publish", "[red] cam", tmp_path, "--model", "colours", "--json", env=env))
+    [first] = json_lines(run("tail", "[red]*", "--durable", "kept", "--count", 1, "--json", env=env))
+    second = run("tail", "[red]*", "--durable", "kept", "--count", 1, env=env).stdout
+
+    assert (sent["frames"], first["run"], first["meta"]) == (2, sent["run"], {"file": "a.jpg"})
+    assert second.startswith("default/[red] cam  #1  ok  green")
+    assert "default/[red] cam" in run("status", env=env).stdout
+
+
+def test_mistakes_give_one_line_and_a_failing_status(env, tmp_path):
+    (tmp_path / "a.jpg").write_bytes(jpeg())
+    assert "did you mean 'colours'" in one_error(run("publish", "x", tmp_path, "--model", "colors", env=env))
+    assert "check DUALPLANE_TOKEN" in one_error(run("tail", "*", env=env | {"DUALPLANE_TOKEN": "wrong"}))
+    port = env["DUALPLANE_URL"].rpartition(":")[2]
+    assert "is taken" in one_error(run("up", "--dir", tmp_path, "--port", port))
+
+
+def test_up_restarts_a_worker_that_dies(env):
+    def worker():
+        [status] = json_lines(run("status", "--json", env=env))
+        return status["workers"][0]
+
+    before = worker()["pid"]
+    os.kill(before, signal.SIGKILL)
+    until(lambda: worker()["pid"] != before)
+    assert worker()["state"] == "up"
+
+
+def test_streams_and_queued_lossless_frames_survive_a_restart(tmp_path, site):
+    with commands.up(tmp_path, "-f", site, "--workers", 0) as first, blocking.connect(*login(first)) as cluster:
+        with cluster.subscribe("*", durable="all"), cluster.publish("cam", model="colours", delivery="lossless") as cam:
+            for _ in range(100):
+                cam.send(jpeg())
+        assert cluster.status().streams[0].reason == "no worker is running; start one"
+    assert not (tmp_path / "client.env").exists()
+
+    with commands.up(tmp_path, "--workers", 1) as second, blocking.connect(*login(second)) as cluster:
+        with cluster.subscribe("*", durable="all") as results:
+            outcomes = [results.get(timeout_s=60) for _ in range(100)]
+        assert [stream.name for stream in cluster.status().streams] == ["default/cam"]
+    assert [(each.run, each.seq, each.status) for each in outcomes] == [(cam.run, seq, "ok") for seq in range(100)]
+    assert second["DUALPLANE_TOKEN"] == first["DUALPLANE_TOKEN"]
+    logs = "".join(path.read_text(errors="replace") for path in tmp_path.rglob("*.log"))
+    assert first["DUALPLANE_TOKEN"] not in logs
+    assert "Traceback" not in logs
+
+
+@pytest.mark.hub
+def test_the_demo_sees_the_street_and_leaves_nothing_after_ctrl_c():
+    demo = commands.start("demo", "--json", "--seconds", 120, stdout=subprocess.PIPE)
+    try:
+        assert any('"label":"person"' in line or '"label":"car"' in line for line in demo.stdout)
+        commands.interrupt(demo)
+    finally:
+        demo.kill()
+        demo.communicate()

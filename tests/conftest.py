@@ -1,0 +1,31 @@
+import pytest
+from hypothesis import settings
+
+from dualplane.cli.local.brokers import Brokers
+from tests.support.models import write_classifier, write_yolox
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_ambient_cluster(monkeypatch):
+    for variable in ("DUALPLANE_URL", "DUALPLANE_TOKEN"):
+        monkeypatch.delenv(variable, raising=False)
+
+
+@pytest.fixture(scope="session")
+def brokers(tmp_path_factory):
+    """Shared: tests keep apart by tenant and namespace, and do not stop them."""
+    with Brokers(tmp_path_factory.mktemp("brokers"), disposable=True) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """A folder with `colours.onnx`, `slow.onnx` (the same, at some 20 ms a frame) and `squares.onnx`."""
+    folder = tmp_path_factory.mktemp("models")
+    write_classifier(folder / "colours.onnx")
+    write_classifier(folder / "slow.onnx", work=20)
+    write_yolox(folder / "squares.onnx")
+    return folder

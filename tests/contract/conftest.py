@@ -1,0 +1,86 @@
+"""Each test here runs on the real brokers and on their in-memory twins."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+from nats.aio.client import Client
+
+from dualplane.runtime.memory.broker import MemoryBroker
+from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
+from dualplane.runtime.memory.data import MemoryDataPlane
+from dualplane.runtime.nats_control import NatsControlPlane
+from dualplane.runtime.rabbit.connections import Connections
+from dualplane.runtime.rabbit.plane import RabbitDataPlane
+from dualplane.runtime.rabbit.topology import RabbitTopology
+
+KINDS = ["memory", pytest.param("real", marks=pytest.mark.brokers)]
+
+
+@dataclass
+class ControlBed:
+    connect: Any
+    lose_store: Any
+
+
+@dataclass
+class DataBed:
+    tenant: str
+    topology: Any
+    client: Any
+
+
+@pytest.fixture
+def real_or_none(request, kind):
+    return request.getfixturevalue("brokers") if kind == "real" else None
+
+
+@pytest.fixture(params=KINDS)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+async def control(real_or_none):
+    server, namespace, planes = MemoryNats(), f"test{secrets.token_hex(4)}", []
+
+    async def connect():
+        if real_or_none:
+            planes.append(NatsControlPlane(real_or_none.nats_url, namespace=namespace))
+        else:
+            planes.append(MemoryControlPlane(server))
+        await planes[-1].connect()
+        return planes[-1]
+
+    async def lose_store():
+        server.lose_store()
+        if real_or_none:
+            client = Client()
+            await client.connect(real_or_none.nats_url)
+            await client.jetstream().delete_key_value(namespace)
+            await client.close()
+
+    yield ControlBed(connect, lose_store)
+    for plane in planes:
+        await plane.close()
+
+
+@pytest.fixture
+async def data(real_or_none):
+    tenant, planes = f"t{secrets.token_hex(4)}", []
+    topology = RabbitTopology(real_or_none.amqp_url, real_or_none.amqp_admin_url) if real_or_none else MemoryBroker()
+
+    def client():
+        if real_or_none:
+            planes.append(RabbitDataPlane(Connections(real_or_none.amqp_url, heartbeat_s=30)))
+        else:
+            planes.append(MemoryDataPlane(topology))
+        return planes[-1]
+
+    await topology.add_tenant(tenant)
+    yield DataBed(tenant, topology, client)
+    for plane in planes:
+        await plane.close()
+    await topology.remove_tenant(tenant)
+    await topology.close()

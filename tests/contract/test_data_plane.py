@@ -1,0 +1,198 @@
+import asyncio
+import contextlib
+
+import pytest
+
+from dualplane.runtime.data import PREFETCH, Full, Locked, Missing
+from dualplane.schemas.names import routing_key
+from dualplane.schemas.queues import durable_queue, frame_queue, passing_queue
+from tests.support.waiting import eventually
+
+both_deliveries = pytest.mark.parametrize("delivery", ["live", "lossless"])
+
+
+async def declared(data, queue, **changes):
+    queue = queue.model_copy(update=changes)
+    await data.topology.declare(queue)
+    return queue
+
+
+async def frames(data, delivery, count=0, **changes):
+    """A frame queue that holds the numbers below `count`."""
+    queue = await declared(data, frame_queue(f"{data.tenant}/dock 1.ü", delivery), **changes)
+    sender = await data.client().produce(queue)
+    for number in range(count):
+        await sender.send(b"%d" % number)
+    await sender.close()
+    return queue
+
+
+async def consume_soon(plane, queue):
+    """The consumer and what it gets, as soon as the last one's lease is free."""
+    got = []
+
+    async def attempt():
+        with contextlib.suppress(Locked):
+            return await plane.consume(queue, got.append)
+
+    return await eventually(attempt), got
+
+
+async def read_all(plane, queue, count):
+    consumer, got = await consume_soon(plane, queue)
+    acked = 0
+    while acked < count:
+        await eventually(lambda acked=acked: len(got) > acked)
+        acked = len(got)
+        await consumer.ack(got[acked - 1].tag)
+    await consumer.close()
+    return [delivered.body for delivered in got]
+
+
+def numbers(*limits):
+    return [b"%d" % number for number in range(*limits)]
+
+
+@both_deliveries
+async def test_frames_arrive_in_order(data, delivery):
+    queue = await frames(data, delivery, 60)
+    assert await read_all(data.client(), queue, 60) == numbers(60)
+
+
+@both_deliveries
+async def test_a_consumer_holds_no_more_than_the_prefetch(data, delivery):
+    queue, plane = await frames(data, delivery, PREFETCH + 10), data.client()
+    _, got = await consume_soon(plane, queue)
+    await eventually(lambda: len(got) >= PREFETCH)
+    assert await plane.backlog(queue) == 10
+
+
+@both_deliveries
+async def test_a_second_consumer_is_refused_and_the_first_is_unharmed(data, delivery):
+    queue = await frames(data, delivery)
+    first, got = await consume_soon(data.client(), queue)
+    with pytest.raises(Locked):
+        await data.client().consume(queue, got.append)
+    await (await data.client().produce(queue)).send(b"still mine")
+    await eventually(lambda: got)
+    assert not first.lost.is_set()
+
+
+@both_deliveries
+@pytest.mark.parametrize("ending", ["channel", "connection"])
+async def test_unacknowledged_frames_go_to_the_next_consumer_first_and_in_order(data, delivery, ending):
+    queue = await frames(data, delivery, 60)
+    for owner in range(3):
+        plane = data.client()
+        consumer, got = await consume_soon(plane, queue)
+        await eventually(lambda got=got: len(got) >= PREFETCH)
+        assert [delivered.body for delivered in got[:PREFETCH]] == numbers(5 * owner, 5 * owner + PREFETCH)
+        await consumer.ack(got[4].tag)
+        await eventually(lambda got=got: len(got) == PREFETCH + 5)
+        await (consumer if ending == "channel" else plane).close()
+        await eventually(consumer.lost.is_set)
+    assert await read_all(data.client(), queue, 45) == numbers(15, 60)
+
+
+async def test_a_lossless_frame_outlasts_more_owners_than_the_default_delivery_limit(data):
+    queue, plane = await frames(data, "lossless", 1), data.client()
+    for _ in range(25):
+        consumer, got = await consume_soon(plane, queue)
+        await eventually(lambda got=got: got)
+        await consumer.close()
+    assert await read_all(plane, queue, 1) == [b"0"]
+
+
+@both_deliveries
+async def test_a_second_producer_is_refused_until_the_first_closes(data, delivery):
+    queue, rival = await frames(data, delivery), data.client()
+    first = await data.client().produce(queue)
+    with pytest.raises(Locked):
+        await rival.produce(queue)
+    await (await rival.produce(queue, exclusive=False)).send(b"shared")
+    await first.close()
+    await (await rival.produce(queue)).send(b"mine")
+    assert await read_all(rival, queue, 2) == [b"shared", b"mine"]
+
+
+async def test_a_full_live_queue_sheds_its_oldest(data):
+    queue = await frames(data, "live", 10, max_messages=4)
+    assert await read_all(data.client(), queue, 4) == numbers(6, 10)
+
+
+async def fill(send):
+    """What was accepted before the first refusal. A quorum queue may take a little more than its limit."""
+    accepted = []
+    with pytest.raises(Full):  # noqa: PT012
+        for number in range(200):
+            await send(b"%100d" % number)
+            accepted.append(b"%100d" % number)
+            await asyncio.sleep(0.005)
+    return accepted
+
+
+async def test_a_full_lossless_queue_refuses_and_keeps_what_it_accepted(data):
+    queue = await frames(data, "lossless", max_bytes=500)
+    sender = await data.client().produce(queue)
+    accepted = await fill(sender.send)
+    assert len(accepted) >= 5
+    assert await read_all(data.client(), queue, len(accepted)) == accepted
+
+    async def is_taken():
+        with contextlib.suppress(Full):
+            return await sender.send(b"room again") is None
+
+    await eventually(is_taken)
+
+
+@both_deliveries
+async def test_deleting_a_queue_ends_its_leases_and_nothing_more_is_accepted(data, delivery):
+    queue, plane = await frames(data, delivery), data.client()
+    consumer, _ = await consume_soon(plane, queue)
+    holder, guest = await plane.produce(queue), await plane.produce(queue, exclusive=False)
+
+    await data.topology.delete(queue)
+
+    await eventually(lambda: consumer.lost.is_set() and holder.lost.is_set())
+    for attempt in (guest.send(b"lost"), plane.produce(queue), plane.consume(queue, print), plane.backlog(queue)):
+        with pytest.raises(Missing):
+            await attempt
+
+
+async def test_one_results_message_reaches_each_matching_queue_once(data):
+    tenant, plane = data.tenant, data.client()
+    wanted = {"*": 2, "a.b": 1, "c #": 2, "a": 1, "c*": 2, "~*": 2}
+    queues = {
+        pattern: await declared(data, passing_queue(f"{tenant}/{pattern}", str(index)))
+        for index, pattern in enumerate(wanted)
+    }
+    for streams in (["a.b", "c #"], ["c #", "a", "~one"], ["~two"]):
+        keys = [routing_key(f"{tenant}/{name}") for name in streams]
+        await plane.publish(tenant, keys, b"batch", persistent=False)
+    assert {pattern: await plane.backlog(queue) for pattern, queue in queues.items()} == wanted
+
+
+async def test_a_full_durable_subscription_refuses_while_others_still_get_the_message(data):
+    tenant, plane = data.tenant, data.client()
+    await declared(data, durable_queue(f"{tenant}/slow", f"{tenant}/*"), max_bytes=500)
+    other = await declared(data, passing_queue(f"{tenant}/*", "other"))
+    accepted = await fill(lambda body: plane.publish(tenant, ["cam"], body, persistent=True))
+    assert await plane.backlog(other) == len(accepted) + 1
+
+
+async def test_results_that_nobody_wants_are_no_error_but_an_unknown_tenant_is(data):
+    plane = data.client()
+    await plane.ping()
+    await plane.publish(data.tenant, ["cam"], b"", persistent=True)
+    with pytest.raises(Missing):
+        await plane.publish("nobody", ["cam"], b"", persistent=True)
+
+
+async def test_declaring_again_keeps_the_frames_and_absent_names_what_is_not_there(data):
+    there, gone = await frames(data, "lossless", 3), frame_queue(f"{data.tenant}/gone", "live")
+    await data.topology.add_tenant(data.tenant)
+    await data.topology.declare(there)
+    assert await data.topology.absent(data.tenant, [there, gone]) == [gone]
+    assert await data.client().backlog(there) == 3
+    with pytest.raises(Missing):
+        await data.topology.absent("nobody", [])

@@ -1,0 +1,117 @@
+import asyncio
+
+import pytest
+
+from dualplane.runtime.producer import Producer
+from dualplane.runtime.runs import DirectRegistrar
+from dualplane.runtime.subscriber import Subscriber
+from dualplane.schemas.api import Feed
+from dualplane.schemas.codec import decode, encode
+from dualplane.schemas.errors import Refused
+from dualplane.schemas.frames import Frame
+from dualplane.schemas.queues import durable_queue, frame_queue, passing_queue
+from dualplane.schemas.results import Result, ResultBatch
+from tests.support.waiting import eventually, take
+
+
+async def producer_of(data, plane, **changes):
+    stream = f"{data.tenant}/cam"
+    queue = frame_queue(stream, "lossless").model_copy(update=changes)
+    await data.topology.declare(queue)
+    producer = Producer(stream, queue, plane, DirectRegistrar(stream, queue, plane))
+    await producer.open()
+    return producer, queue
+
+
+async def subscriber_of(data, plane, queue, relocate=None):
+    await data.topology.declare(queue)
+    subscriber = Subscriber(f"{data.tenant}/*", [Feed(queue=queue)], plane, relocate)
+    await subscriber.open()
+    return subscriber
+
+
+async def answer(data, *seqs):
+    outcomes = [Result(stream=f"{data.tenant}/cam", run="r", seq=seq, status="ok") for seq in seqs]
+    await data.client().publish(data.tenant, ["cam"], encode(ResultBatch(outcomes=outcomes)), persistent=True)
+
+
+async def test_a_producer_carries_on_in_the_same_run_after_losing_its_connection(data):
+    plane, got = data.client(), []
+    producer, queue = await producer_of(data, plane)
+    await producer.send(b"before")
+    await plane.close()
+    await producer.send(b"after")
+
+    await data.client().consume(queue, lambda delivered: got.append(decode(delivered.body, Frame)))
+
+    await eventually(lambda: len(got) == 2)
+    assert [(f.run, f.seq, f.image) for f in got] == [(producer.run, 0, b"before"), (producer.run, 1, b"after")]
+
+
+async def test_a_send_that_gave_up_on_a_full_queue_leaves_no_hole_and_reuses_no_number(data):
+    producer, queue = await producer_of(data, data.client(), max_bytes=1000)
+    with pytest.raises(TimeoutError):  # noqa: PT012
+        for number in range(200):
+            await asyncio.wait_for(producer.send(b"%300d" % number), timeout=1)
+    got = []
+    consumer = await data.client().consume(queue, got.append)
+
+    async def acknowledge():
+        while True:
+            await asyncio.sleep(0.05)
+            if got and got[-1].tag not in acked:
+                acked.add(got[-1].tag)
+                await consumer.ack(got[-1].tag)
+
+    acked, acknowledging = set(), asyncio.create_task(acknowledge())
+    last = await producer.send(b"%300d" % (number + 1))
+    await eventually(lambda: got and decode(got[-1].body, Frame).seq == last)
+    acknowledging.cancel()
+
+    frames = {(frame.seq, int(frame.image)) for frame in (decode(each.body, Frame) for each in got)}
+    assert frames == {(seq, seq) for seq in range(number + 2)}
+
+
+async def test_a_second_producer_is_told_why_it_is_refused(data):
+    await producer_of(data, data.client())
+    with pytest.raises(Refused, match="has another producer"):
+        await producer_of(data, data.client())
+
+
+async def test_a_subscriber_sees_no_repeat_and_no_gap_across_a_lost_connection(data):
+    plane = data.client()
+    subscriber = await subscriber_of(data, plane, durable_queue(f"{data.tenant}/d", f"{data.tenant}/*"))
+    await answer(data, 0, 1, 2)
+    await answer(data, 3)
+    first = await take(subscriber, 2)
+    await plane.close()
+    await answer(data, 3, 4)
+
+    assert [result.seq for result in first + await take(subscriber, 3)] == [0, 1, 2, 3, 4]
+    await subscriber.close()
+
+
+async def test_a_subscriber_counts_a_malformed_message_and_reads_on(data):
+    subscriber = await subscriber_of(data, data.client(), passing_queue(f"{data.tenant}/*", "p"))
+    await data.client().publish(data.tenant, ["cam"], b"\xc1 nonsense", persistent=False)
+    await answer(data, 0)
+    assert [result.seq for result in await take(subscriber, 1)] == [0]
+    assert subscriber.malformed == 1
+    await subscriber.close()
+
+
+async def test_a_subscriber_whose_queue_expired_gets_another_and_reports_what_it_missed(data):
+    old, new = (passing_queue(f"{data.tenant}/*", nonce) for nonce in ("old", "new"))
+
+    async def relocate(_):
+        await data.topology.declare(new)
+        await answer(data, 3)
+        return new
+
+    subscriber = await subscriber_of(data, data.client(), old, relocate)
+    await answer(data, 0)
+    await take(subscriber, 1)
+    await data.topology.delete(old)
+
+    assert [(r.seq, r.status) for r in await take(subscriber, 3)] == [(1, "dropped"), (2, "dropped"), (3, "ok")]
+    await subscriber.close()

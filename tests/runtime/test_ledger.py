@@ -1,0 +1,87 @@
+import itertools
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dualplane.runtime.ledger import MAX_GAP, Ledger
+from dualplane.schemas.results import Gap, Result, ResultBatch, RunNotice
+
+STREAM = "shop/till"
+
+
+def ok(*seqs, run="a", stream=STREAM):
+    return ResultBatch(outcomes=[Result(stream=stream, run=run, seq=seq, status="ok") for seq in seqs])
+
+
+def gap(before, first=None, run="a"):
+    return ResultBatch(outcomes=[Gap(stream=STREAM, run=run, before=before, first=first, reason="shed")])
+
+
+def notice(run, count=None):
+    return RunNotice(stream=STREAM, run=run, count=count)
+
+
+def story(*messages, ledger=None):
+    ledger = ledger or Ledger("shop/*")
+    results = [result for message in messages for result in ledger.read(message)]
+    return " ".join(f"{r.run}{r.seq}{'' if r.status == 'ok' else '-'}" for r in results)
+
+
+def test_the_first_outcome_wins():
+    assert story(ok(0, 1), ok(1, 2), gap(3), ok(0, 3)) == "a0 a1 a2 a3"
+
+
+def test_a_new_owners_gap_is_expanded_from_the_watermark():
+    assert story(ok(0), gap(3), ok(3)) == "a0 a1- a2- a3"
+
+
+def test_a_subscriber_that_joins_in_mid_run_is_owed_nothing_earlier():
+    assert story(gap(7), ok(7)) == "a7"
+    assert story(gap(7, first=5), ok(7)) == "a5- a6- a7"
+
+
+def test_a_subscriber_that_saw_the_run_open_is_told_of_its_shed_first_frames():
+    assert story(notice("a"), gap(2), ok(2)) == "a0- a1- a2"
+
+
+def test_the_shed_tail_of_a_closed_run_is_reported_before_the_next_run():
+    messages = notice("a"), notice("a", count=3), notice("b"), ok(0), ok(0, run="b")
+    assert story(*messages) == "a0 a1- a2- b0"
+
+
+def test_the_backlog_of_a_run_older_than_the_subscription_does_not_end_a_later_run():
+    messages = notice("b"), notice("b", count=1), ok(40, 41), ok(0, run="b")
+    assert story(*messages) == "a40 a41 b0"
+
+
+def test_results_that_the_subscribers_own_queue_shed_are_reported_as_that():
+    ledger = Ledger("shop/*")
+    results = [*ledger.read(ok(0)), *ledger.read(gap(3, first=2))]
+    assert ["fell behind" in result.reason for result in results[1:]] == [True, False]
+
+
+def test_streams_outside_the_pattern_are_left_out():
+    assert story(ok(0, stream="shop/door"), ok(1), ledger=Ledger("shop/t*")) == "a1"
+
+
+def test_a_cursor_resumes_in_the_middle_of_a_message():
+    first, batch = Ledger("shop/*"), ok(0, 1, 2)
+    next(first.read(batch))
+    assert story(batch, ledger=Ledger("shop/*", first.cursor("shop"))) == "a1 a2"
+
+
+def test_many_waiting_runs_do_not_push_out_the_one_being_answered():
+    assert story(ok(0), *(notice(f"n{number}") for number in range(200)), ok(0, 1)) == "a0 a1"
+
+
+def test_an_absurd_gap_is_bounded_and_lazy():
+    ledger = Ledger("shop/*")
+    list(ledger.read(ok(0)))
+    assert [r.seq for r in itertools.islice(ledger.read(ok(2**50)), 1)] == [2**50 - MAX_GAP]
+
+
+@given(st.lists(st.one_of(st.integers(0, 40).map(ok), st.integers(0, 40).map(gap))))
+def test_whatever_the_wire_does_each_seq_comes_once_and_in_order(messages):
+    ledger = Ledger("shop/*")
+    seqs = [result.seq for message in (notice("a"), *messages, gap(41)) for result in ledger.read(message)]
+    assert seqs == list(range(41))

@@ -1,0 +1,70 @@
+"""Records and heartbeats for tests of `policy`, with time that the test moves."""
+
+import itertools
+
+from dualplane.policy.assignment import plan_assignments
+from dualplane.policy.orders import plan_orders
+from dualplane.policy.records import Records
+from dualplane.policy.roster import HEARTBEAT_PERIOD_S, Roster
+from dualplane.schemas.control import DeviceReport, Heartbeat, ModelReport, StreamReport
+from dualplane.schemas.records import Assignment, ModelRecord, StreamRecord
+from dualplane.schemas.site import ModelOptions, StreamSpec
+
+MODEL = ModelRecord(name="m", source="m", sha256="0" * 64, options=ModelOptions())
+
+
+class World:
+    def __init__(self):
+        self.records = Records()
+        self.roster = Roster("scheduler", "me")
+        self.beating = {}
+        self.now_s = 0.0
+        self._revisions = itertools.count(1)
+        self.put(MODEL)
+
+    def put(self, record):
+        self.records.note(type(record), record.name, record, next(self._revisions))
+
+    def delete(self, kind, name):
+        self.records.note(kind, name, None, next(self._revisions))
+
+    def stream(self, name, **spec):
+        self.put(StreamRecord(name=name, spec=StreamSpec(model="m", **spec)))
+
+    def worker(self, name, service_s=None, *, slots=1, device="cpu", model=None, running=(), **reported):
+        if service_s is not None:
+            model = {"state": "ready", "service_s": service_s}
+        self.member(
+            "worker",
+            name,
+            dict.fromkeys(running, "running"),
+            reported,
+            devices=[DeviceReport(id="cpu", name=device, slots=slots)],
+            models=[ModelReport(identity=MODEL.identity, **model)] if model else [],
+        )
+
+    def member(self, role, name, states=None, reported=None, **fields):
+        streams = [
+            StreamReport(stream=stream, epoch=self.records.epoch(stream), state=state, **(reported or {}))
+            for stream, state in (states or {}).items()
+        ]
+        self.beating[name] = Heartbeat(role=role, name=name, host="h", pid=1, streams=streams, **fields)
+
+    def wait(self, seconds):
+        for _ in range(round(seconds / HEARTBEAT_PERIOD_S)):
+            self.now_s += HEARTBEAT_PERIOD_S
+            for heartbeat in (*self.beating.values(), Heartbeat(role="scheduler", name="me", host="h", pid=1)):
+                self.roster.hear(heartbeat, self.now_s)
+
+    def schedule(self, after_s=1.0):
+        """Lets time pass, applies the plan, and returns each stream's worker."""
+        self.wait(after_s)
+        plan = plan_assignments(self.records, self.roster)
+        for assignment in plan.write:
+            self.put(assignment)
+        for name in plan.delete:
+            self.delete(Assignment, name)
+        return {name: assignment.worker for name, assignment in self.records.of(Assignment).items()}
+
+    def orders(self):
+        return {member.name: orders for member, orders in plan_orders(self.records, self.roster)}

@@ -1,0 +1,143 @@
+import itertools
+from dataclasses import dataclass
+
+import pytest
+
+from dualplane.runtime.data import Delivered
+from dualplane.schemas.codec import Malformed, encode
+from dualplane.schemas.frames import EndOfRun, Frame
+from dualplane.schemas.results import Gap, Result
+from dualplane.schemas.site import StreamSpec
+from dualplane.worker.batching import shed_late, take_batch
+from dualplane.worker.flow import Flow, Tally
+
+tags = itertools.count(1)
+
+
+@dataclass(eq=False)
+class Model:
+    service_s: float = 0.001
+    max_batch: int = 32
+
+
+def flow_of(name="t/cam", backlog=0, **spec):
+    return Flow(name, StreamSpec(model="m", **spec), Tally(), backlog=backlog, wall_offset_s=0.0)
+
+
+def deliver(flow, *seqs, sent_at=0.0, now_s=0.0):
+    for seq in seqs:
+        frame = Frame(run="r", seq=seq, sent_at=sent_at, captured_at=0, image=b"")
+        flow.accept(Delivered(encode(frame), next(tags)), now_s)
+    return flow
+
+
+def finish(job):
+    job.finish(Result(stream=job.flow.stream, run="r", seq=job.frame.seq, status="ok"))
+
+
+def published(flow):
+    outcomes = [outcome for slot in flow.finished() for outcome in slot.outcomes]
+    return [(each.first, each.before) if isinstance(each, Gap) else each.seq for each in outcomes]
+
+
+def test_frames_that_finish_out_of_order_leave_in_order():
+    flow = deliver(flow_of(), 0, 1, 2)
+    first, second, _ = flow.waiting
+    finish(second)
+    assert published(flow) == []
+    finish(first)
+    assert published(flow) == [0, 1]
+
+
+def test_shed_frames_become_gaps_and_a_repeat_is_only_acknowledged():
+    flow = deliver(flow_of(), 3, 3, 6)
+    flow.accept(Delivered(encode(EndOfRun(run="r", count=9)), next(tags)), 0)
+    for job in flow.waiting:
+        finish(job)
+    assert published(flow) == [(None, 3), 3, (4, 6), 6, (7, 9)]
+    assert len(flow.finished()) == 4
+
+
+def test_a_new_owner_of_a_lossless_stream_claims_no_gap():
+    flow = deliver(flow_of(delivery="lossless"), 40)
+    finish(flow.waiting[0])
+    assert published(flow) == [40]
+
+
+def test_a_malformed_message_is_reported_and_keeps_its_place():
+    flow = deliver(flow_of(), 0)
+    assert isinstance(flow.accept(Delivered(b"junk", next(tags)), 0), Malformed)
+    assert (flow.held, flow.finished()) == (2, [])
+
+
+def test_sealing_keeps_only_the_frames_that_have_started():
+    flow = deliver(flow_of(), 0, 1, 2)
+    started = flow.waiting.popleft()
+    flow.seal()
+    deliver(flow, 3)
+    finish(started)
+    assert (published(flow), flow.held) == ([0], 1)
+
+
+@pytest.mark.parametrize("clock_error_s", [0, -86_400, 86_400])
+def test_deadlines_hold_whatever_the_producers_clock_says(clock_error_s):
+    flow = deliver(flow_of(deadline=0.25), 0, sent_at=100 + clock_error_s, now_s=100.001)
+    assert list(shed_late(flow, 0.01, now_s=100.1)) == []
+    flow.waiting.clear()
+    deliver(flow, 1, sent_at=101 + clock_error_s, now_s=101.3)
+    deliver(flow, 2, sent_at=101.2 + clock_error_s, now_s=101.3)
+    assert [job.frame.seq for job, _ in shed_late(flow, 0.01, now_s=101.3)] == [1]
+
+
+def test_a_backlog_from_before_the_worker_came_is_as_old_as_it_says():
+    flow = deliver(flow_of(backlog=1), 0, sent_at=40, now_s=100)
+    assert [reason for _, reason in shed_late(flow, 0.01, now_s=100)] == ["it waited 60.000 s, and the deadline is 1 s"]
+
+
+def test_a_producer_that_was_suspended_is_not_late_for_ever():
+    flow = deliver(flow_of(), 0)
+    for second in range(1, 35):
+        flow.waiting.clear()
+        deliver(flow, second, sent_at=second, now_s=3600 + second)
+    assert list(shed_late(flow, 0.01, now_s=3634)) == []
+
+
+def test_a_frame_that_cannot_finish_in_time_yields_to_a_newer_one_but_the_newest_runs():
+    flow = deliver(flow_of(deadline=0.25), 0, 1)
+    assert [job.frame.seq for job, _ in shed_late(flow, service_s=0.5, now_s=0)] == [0]
+
+
+def test_lossless_frames_are_never_late():
+    assert list(shed_late(deliver(flow_of(delivery="lossless"), 0, 1), 9, now_s=1e6)) == []
+
+
+def names(batch):
+    return [f"{job.flow.stream}{job.frame.seq}" for job in batch]
+
+
+def test_a_batch_takes_the_earliest_deadlines_across_the_streams_of_one_model():
+    shared, other = Model(max_batch=3), Model()
+    ready = {
+        deliver(flow_of("relaxed", deadline=2), 0, 1): shared,
+        deliver(flow_of("apart", deadline=1), 0): other,
+        deliver(flow_of("urgent", deadline=0.5), 0, 1): shared,
+    }
+    model, batch = take_batch(ready, free_slots=1, now_s=0)
+    assert (model, names(batch)) == (shared, ["urgent0", "urgent1", "relaxed0"])
+
+
+@pytest.mark.parametrize(
+    ("service_s", "deadline", "free_slots", "size"),
+    [(0.001, 1, 1, 20), (0.001, 1, 4, 5), (0.012, 1, 1, 4), (0.012, 0.03, 1, 2), (5, 1, 1, 1)],
+)
+def test_a_batch_stops_at_its_share_the_quantum_or_a_deadline(service_s, deadline, free_slots, size):
+    ready = {deliver(flow_of(deadline=deadline), *range(20)): Model(service_s)}
+    assert len(take_batch(ready, free_slots, now_s=0)[1]) == size
+
+
+def test_an_old_lossless_backlog_takes_turns_with_a_live_stream():
+    model = Model(max_batch=1)
+    backlog = deliver(flow_of("backlog", delivery="lossless"), *range(20))
+    ready = {backlog: model, deliver(flow_of("live"), 0, sent_at=60, now_s=60): model}
+    turns = [take_batch(ready, 1, now_s)[1][0].flow.stream for now_s in (60.01, 60.02)]
+    assert turns == ["backlog", "live"]
