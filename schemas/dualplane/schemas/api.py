@@ -9,7 +9,7 @@ from dualplane.schemas.codec import Value
 from dualplane.schemas.frames import Seq
 from dualplane.schemas.names import Pattern, PlainName
 from dualplane.schemas.queues import Queue
-from dualplane.schemas.records import RunPosition
+from dualplane.schemas.records import Role, RunPosition
 from dualplane.schemas.site import Deadline, Delivery, Fps
 
 UPLOADED_MODEL_PREFIX = "sha256:"
@@ -110,3 +110,28 @@ class Applied(Value):
     changes: list[Change]
     not_pruned: list[str]
     """What an earlier site file declared and this one does not, as `KIND NAME`."""
+
+
+class TokenRequest(Value):
+    role: Role
+    tenant: PlainName | None = None
+    """By default the caller's own. Failing that, the whole cluster for an admin, and `default` for the others."""
+    name: PlainName | None = None
+
+
+class TokenInfo(Value):
+    id: str
+    name: str | None
+    role: str
+    tenant: str | None
+    username: str
+    """On the broker, where the token is the password."""
+    created_at: float
+
+
+class CreatedToken(TokenInfo):
+    token: str = Field(repr=False)
+
+
+class TokenList(Value):
+    tokens: list[TokenInfo]

@@ -41,6 +41,9 @@ class Heartbeat(Message):
     name: str
     host: str
     pid: int
+    metrics_url: str | None = None
+    gone: bool = False
+    """The last heartbeat of a service that stops in good order."""
     malformed: int = 0
     """Messages that this process could not read, and dropped."""
     problems: list[str] = []

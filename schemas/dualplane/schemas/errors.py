@@ -2,10 +2,12 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 KeyPath = tuple[str, ...]
+Model = TypeVar("Model", bound=BaseModel)
 
 
 class DualplaneError(Exception):
@@ -61,3 +63,11 @@ def first_mistake(error: ValidationError) -> InvalidInput:
     path = tuple(str(key) for key in detail["loc"])
     message = detail["msg"].removeprefix("Value error, ")
     return InvalidInput(f"{'.'.join(path)}: {message}" if path else message, path)
+
+
+def validated(model: type[Model], /, **fields: object) -> Model:
+    """A model from what a user gave. None stands for "not given"."""
+    try:
+        return model.model_validate({key: value for key, value in fields.items() if value is not None})
+    except ValidationError as error:
+        raise first_mistake(error) from None

@@ -2,10 +2,12 @@
 
 import hashlib
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from dualplane.schemas.codec import Message, Value
 from dualplane.schemas.site import ModelOptions, StreamSpec, TenantSpec
+
+Role = Literal["admin", "producer", "subscriber"]
 
 
 class Record(Message):
@@ -61,6 +63,18 @@ class CursorRecord(Record):
     positions: list[RunPosition]
 
 
+class TokenRecord(Record):
+    """Its name is the token's id. The token itself is not stored."""
+
+    kind: ClassVar[str] = "token"
+    label: str | None
+    role: Role
+    tenant: str | None
+    """None for an admin of the whole cluster."""
+    sha256: str
+    created_at: float
+
+
 class Assignment(Record):
     """Who runs a stream. Only the scheduler writes these."""
 
@@ -83,5 +97,6 @@ RECORDS: tuple[type[Record], ...] = (
     StreamRecord,
     SubscriptionRecord,
     CursorRecord,
+    TokenRecord,
     Assignment,
 )

@@ -12,6 +12,7 @@ class ServiceStatus(Value):
     state: str
     """`up` or `silent`. The list may grow."""
     malformed: int
+    metrics_url: str | None
 
 
 class WorkerStatus(ServiceStatus):

@@ -7,13 +7,16 @@ from typing import Any, Protocol
 
 from dualplane.runtime.control import ControlPlane
 from dualplane.runtime.data import DataPlane, Topology
+from dualplane.runtime.http_server import HttpServer
 from dualplane.runtime.model_folder import ModelFolder
+from dualplane.runtime.monitor import Monitor
 from dualplane.runtime.nats_control import NatsControlPlane
 from dualplane.runtime.rabbit.connections import Connections
 from dualplane.runtime.rabbit.plane import RabbitDataPlane
 from dualplane.runtime.rabbit.topology import RabbitTopology
 from dualplane.runtime.service import Service
 from dualplane.runtime.settings import Settings
+from dualplane.runtime.tls import trusting
 
 _AMQP_HEARTBEAT_S = 3
 """The broker takes a frozen owner's leases back after a little over twice this."""
@@ -30,15 +33,18 @@ class Planes(Protocol):
 class RealPlanes:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._tls = trusting(settings.tls_ca)
 
     def control(self) -> ControlPlane:
-        return NatsControlPlane(self._settings.required("nats_url"))
+        return NatsControlPlane(self._settings.required("nats_url"), tls=self._tls)
 
     def data(self) -> DataPlane:
-        return RabbitDataPlane(Connections(self._settings.required("amqp_url"), heartbeat_s=_AMQP_HEARTBEAT_S))
+        urls = self._settings.required("amqp_url")
+        return RabbitDataPlane(Connections(urls, heartbeat_s=_AMQP_HEARTBEAT_S, tls=self._tls))
 
     def topology(self) -> Topology:
-        return RabbitTopology(self._settings.required("amqp_url"), self._settings.required("amqp_admin_url"))
+        urls, admin_urls = self._settings.required("amqp_url"), self._settings.required("amqp_admin_url")
+        return RabbitTopology(urls, admin_urls, tls=self._tls)
 
 
 @contextlib.asynccontextmanager
@@ -76,23 +82,32 @@ def _worker(settings: Settings, control: ControlPlane, data: DataPlane, on_exit:
     from dualplane.worker.model_cache import ModelCache
     from dualplane.worker.service import Worker
 
-    cache = ModelCache(ModelFolder(settings.dir), settings.required("files_url"), settings.required("files_token"))
+    url, token = settings.required("files_url"), settings.required("files_token")
+    cache = ModelCache(ModelFolder(settings.dir), url, token, trusting(settings.tls_ca))
     engine = OnnxEngine(choose_device(settings.device), settings.threads, cache)
     on_exit(engine.close)
     overlooked = unused_gpu() if settings.device == "auto" else None
     return Worker(settings.name, control, data, engine, problems=[overlooked] if overlooked else [])
 
 
-async def run_until(service: Service[Any], stop: asyncio.Event) -> None:
+async def run_until(service: Service[Any], stop: asyncio.Event, settings: Settings) -> None:
     """Raises what the service raises. Once `stop` is set, it finishes its work in hand."""
-    running = asyncio.create_task(service.run())
-    running.add_done_callback(lambda _: stop.set())
+    monitor = None if settings.metrics_port is None else HttpServer(settings.metrics_host, settings.metrics_port)
+    tasks = [asyncio.create_task(service.run())]
+    if monitor:
+        service.metrics_url = f"{monitor.url}/metrics"
+        tasks.append(asyncio.create_task(monitor.serve(Monitor(service).app)))
+    for task in tasks:
+        task.add_done_callback(lambda _: stop.set())
     try:
         await stop.wait()
-        if not running.done():
-            await service.wind_down()
+        if not tasks[0].done():
+            await service.leave()
     finally:
-        running.cancel()
-        await asyncio.wait([running])
-    if not running.cancelled():
-        running.result()
+        tasks[0].cancel()
+        if monitor:
+            await monitor.stop()
+        await asyncio.wait(tasks)
+    for task in tasks:
+        if not task.cancelled():
+            task.result()

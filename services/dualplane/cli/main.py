@@ -1,6 +1,7 @@
 """The commands, and how the process ends."""
 
 import contextlib
+import logging
 import os
 import signal
 import sys
@@ -9,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from dualplane.cli.commands import apply, demo, model, publish, serve, status, tail, up
+from dualplane.cli.commands import apply, demo, model, publish, serve, status, tail, token, up
 from dualplane.cli.output import say
 from dualplane.runtime.logs import configure_logging
 from dualplane.schemas.errors import DualplaneError
@@ -23,6 +24,7 @@ app.command()(status.status)
 app.command()(publish.publish)
 app.command()(tail.tail)
 app.add_typer(model.app, name="model")
+app.add_typer(token.app, name="token")
 
 
 def _show_version(asked: bool) -> None:
@@ -39,7 +41,7 @@ def _root(
 
 
 def main() -> None:
-    configure_logging("warning", "dualplane: %(message)s")
+    configure_logging("warning", logging.Formatter("dualplane: %(message)s"))
     _treat_endings_as_ctrl_c()
     try:
         app(prog_name="dualplane")

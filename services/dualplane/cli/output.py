@@ -48,6 +48,12 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return grid
 
 
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """In a pipe, a row stays on one line however long it is."""
+    console = stdout if stdout.is_terminal else Console(width=1000)
+    console.print(table(headings, rows))
+
+
 def counted(counts: Counter[str] | dict[str, int]) -> str:
     return ", ".join(f"{count} {name}" for name, count in Counter(counts).most_common())
 

@@ -1,13 +1,28 @@
-"""Who is calling, and what they may do."""
+"""Who is calling, and what they may do. Pure."""
 
+import hashlib
 import hmac
 from dataclasses import dataclass, field
 
+from dualplane.policy.records import Records
 from dualplane.runtime.data import Right
 from dualplane.schemas.errors import Forbidden, Unauthorized
+from dualplane.schemas.records import TokenRecord
 
-ADMIN = "admin"
 FILES = "files"
+TOKEN_PREFIX = "dp_"
+USER_PREFIX = "token-"
+
+_RIGHTS: dict[str, tuple[Right, ...]] = {
+    "admin": ("produce", "subscribe"),
+    "producer": ("produce",),
+    "subscriber": ("subscribe",),
+}
+
+
+def digest(token: str) -> str:
+    """A token is long and random, so a fast hash with no salt gives nothing away."""
+    return hashlib.sha256(token.encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -15,29 +30,50 @@ class Caller:
     username: str
     """On the broker, where the token is the password."""
     role: str
+    tenant: str | None
+    """None for the whole cluster."""
     token: str = field(repr=False)
 
     @property
     def rights(self) -> tuple[Right, ...]:
-        return ("produce", "subscribe") if self.role == ADMIN else ()
+        return _RIGHTS.get(self.role, ())
+
+    @property
+    def runs_cluster(self) -> bool:
+        """Only such a caller can make the cluster open a file, a URL or a model."""
+        return self.role == "admin" and self.tenant is None
+
+    def sees(self, tenant: str | None) -> bool:
+        return bool(self.rights) and self.tenant in (None, tenant)
 
     def require(self, right: Right, tenant: str) -> None:
-        if right not in self.rights:
-            raise Forbidden(f"this token may not {right} in tenant {tenant}; ask an admin for one that may")
+        if right not in self.rights or not self.sees(tenant):
+            raise Forbidden(f"{self._described} may not {right} in tenant {tenant}; ask an admin for one that may")
 
-    def require_admin(self) -> None:
-        if self.role != ADMIN:
-            raise Forbidden("only an admin's token may do this")
+    def require_admin(self, tenant: str | None = None) -> None:
+        """Of that tenant, or by default of the whole cluster."""
+        if self.role != "admin" or not self.sees(tenant):
+            scope = f"tenant {tenant}" if tenant else "the whole cluster"
+            raise Forbidden(f"{self._described} may not do this; it takes an admin token for {scope}")
+
+    @property
+    def _described(self) -> str:
+        return f"this {self.role} token" + (f" for tenant {self.tenant}" if self.tenant else "")
 
 
 class Doorman:
-    def __init__(self, admin_token: str, files_token: str) -> None:
-        self._fixed = [Caller("dualplane-admin", ADMIN, admin_token), Caller("", FILES, files_token)]
+    def __init__(self, admin_token: str, files_token: str, records: Records) -> None:
+        self.first_admin = Caller("dualplane-admin", "admin", None, admin_token)
+        self._files = Caller("", FILES, None, files_token)
+        self._records = records
 
     def identify(self, token: str | None) -> Caller:
         if not token:
             raise Unauthorized("a token is needed; send the header 'Authorization: Bearer TOKEN'")
-        for caller in self._fixed:
-            if hmac.compare_digest(token.encode(), caller.token.encode()):
+        for caller in (self.first_admin, self._files):
+            if hmac.compare_digest(digest(token), digest(caller.token)):
                 return caller
-        raise Unauthorized("the gateway does not know this token; check DUALPLANE_TOKEN")
+        record = self._records.of(TokenRecord).get(token.removeprefix(TOKEN_PREFIX).partition("_")[0])
+        if record is None or not hmac.compare_digest(digest(token), record.sha256):
+            raise Unauthorized("the token is wrong, or was revoked; check DUALPLANE_TOKEN")
+        return Caller(USER_PREFIX + record.name, record.role, record.tenant, token)

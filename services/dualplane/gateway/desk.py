@@ -1,5 +1,7 @@
 """The gateway's parts, wired together, as the routes see them."""
 
+from collections import Counter
+
 from dualplane.gateway.access import Doorman
 from dualplane.gateway.editor import Editor
 from dualplane.gateway.model_files import ModelFiles
@@ -9,6 +11,7 @@ from dualplane.gateway.relay import Relay
 from dualplane.gateway.status import build_status
 from dualplane.gateway.streams import Streams
 from dualplane.gateway.subscriptions import Subscriptions
+from dualplane.gateway.tokens import Tokens
 from dualplane.policy.roster import Roster
 from dualplane.runtime.data import DataPlane, Topology
 from dualplane.runtime.model_folder import ModelFolder
@@ -29,14 +32,16 @@ class Desk:
         spawn: Spawn,
     ) -> None:
         self.data = data
-        self.doorman = Doorman(settings.required("admin_token"), settings.required("files_token"))
-        self.passes = BrokerPasses(topology, settings)
+        self.doorman = Doorman(settings.required("admin_token"), settings.required("files_token"), store.records)
+        self.passes = BrokerPasses(topology, self.doorman, settings)
         self.files = ModelFiles(ModelFolder(settings.dir))
         self.editor = Editor(store, roster, topology, data, self.files)
         self.streams = Streams(self.editor, roster, data)
         self.subscriptions = Subscriptions(self.editor, store)
         self.relay = Relay(self.streams, data)
         self.questions = Questions(self.editor, self.streams, data, spawn)
+        self.tokens = Tokens(self.editor, store, topology, self.doorman, self.passes)
+        self.replies: Counter[int] = Counter()
         self.outages: dict[str, str] = {}
         """By broker, why the gateway last failed to reach it."""
         self._store = store

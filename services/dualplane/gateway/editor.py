@@ -23,6 +23,7 @@ from dualplane.schemas.records import (
     StreamRecord,
     SubscriptionRecord,
     TenantRecord,
+    TokenRecord,
 )
 from dualplane.schemas.site import ModelSpec, Site
 from dualplane.vision.sources import CATALOG
@@ -122,7 +123,7 @@ class Editor:
         if isinstance(step.old, SubscriptionRecord) and not step.new:
             await self._store.delete(CursorRecord, step.old.name)
         if isinstance(step.old, TenantRecord) and not step.new and step.old.name != DEFAULT_TENANT:
-            await self._topology.remove_tenant(step.old.name)
+            await self._remove_tenant(step.old.name)
         log.info("%s %s %s", step.change.action, step.change.kind, step.change.name)
 
     async def declare(self, queue: Queue) -> None:
@@ -151,6 +152,12 @@ class Editor:
                 for queue in absent:
                     log.warning("the broker had lost the queue %s of tenant %s", queue.name, tenant)
                     await self.declare(queue)
+
+    async def _remove_tenant(self, tenant: str) -> None:
+        # Its tokens too, or they would work again for a later tenant of the same name.
+        for token in [token for token in self.records.of(TokenRecord).values() if token.tenant == tenant]:
+            await self._store.delete(TokenRecord, token.name)
+        await self._topology.remove_tenant(tenant)
 
     async def _resolve_models(self, site: Site) -> dict[str, ModelRecord]:
         known = self.records.of(ModelRecord)

@@ -2,20 +2,38 @@
 
 from collections.abc import Iterable
 
-from dualplane.gateway.access import Caller
+from dualplane.gateway.access import Caller, Doorman
 from dualplane.runtime.addresses import without_credentials
 from dualplane.runtime.data import Topology
 from dualplane.runtime.settings import Settings
 from dualplane.schemas.api import Broker
+from dualplane.schemas.errors import Unauthorized
+
+
+def broker_url(settings: Settings, host: str) -> str:
+    """For a client that reached the gateway by the name `host`."""
+    inner_hosts = [name.strip().lower() for name in settings.inner_hosts.split(",")]
+    if settings.client_amqp_url is None or host.lower() in inner_hosts:
+        return without_credentials(settings.required("amqp_url"))
+    return without_credentials(settings.client_amqp_url).replace("{host}", f"[{host}]" if ":" in host else host)
 
 
 class BrokerPasses:
-    def __init__(self, topology: Topology, settings: Settings) -> None:
+    def __init__(self, topology: Topology, doorman: Doorman, settings: Settings) -> None:
         self._topology = topology
-        self._url = without_credentials(settings.required("amqp_url"))
+        self._doorman = doorman
+        self._settings = settings
 
-    async def issue(self, caller: Caller, tenants: Iterable[str]) -> Broker:
+    async def issue(self, caller: Caller, tenants: Iterable[str], host: str) -> Broker:
         """Granted anew each time, which also mends a broker that has lost its users."""
+        await self.grant(caller, tenants)
+        return Broker(url=broker_url(self._settings, host), username=caller.username)
+
+    async def grant(self, caller: Caller, tenants: Iterable[str]) -> None:
         for tenant in tenants:
             await self._topology.grant(caller.username, caller.token, tenant, caller.rights)
-        return Broker(url=self._url, username=caller.username)
+        try:
+            self._doorman.identify(caller.token)
+        except Unauthorized:  # Revoked meanwhile, and we have just brought its user back.
+            await self._topology.revoke(caller.username)
+            raise

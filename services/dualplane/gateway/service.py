@@ -2,19 +2,24 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
+
+from prometheus_client import Metric
 
 from dualplane.gateway.desk import Desk
 from dualplane.gateway.http.app import create_app
-from dualplane.gateway.http.server import HttpServer
+from dualplane.gateway.metrics import gateway_metrics
 from dualplane.runtime.control import STORE_CHANGES, ControlPlane
 from dualplane.runtime.data import DataPlane, Topology
+from dualplane.runtime.http_server import HttpServer
 from dualplane.runtime.service import Service, Tick
 from dualplane.runtime.settings import Settings
 from dualplane.runtime.store import Store
 from dualplane.runtime.timing import wait_until
+from dualplane.runtime.tls import serving
 from dualplane.schemas.control import StoreChanged
-from dualplane.schemas.errors import DualplaneError
+from dualplane.schemas.errors import DualplaneError, Unavailable
+from dualplane.schemas.names import DEFAULT_TENANT
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +33,7 @@ class Gateway(Service[Tick]):
 
     def __init__(self, settings: Settings, control: ControlPlane, data: DataPlane, topology: Topology) -> None:
         super().__init__(settings.name, control)
-        self.server = HttpServer(settings)
+        self.server = HttpServer(settings.host, settings.port, serving(settings.tls_cert, settings.tls_key))
         self._settings = settings
         self._data = data
         self._topology = topology
@@ -37,13 +42,16 @@ class Gateway(Service[Tick]):
 
     async def start(self) -> None:
         roster = await self.keep_roster()
-        desk = self._desk = Desk(self._settings, self._store, roster, self._data, self._topology, self.spawn)
+        desk = Desk(self._settings, self._store, roster, self._data, self._topology, self.spawn)
         await self.listen(STORE_CHANGES, lambda _: self.nudge(Tick()), StoreChanged)
         await super().start()
         await self._store.refresh()
         await desk.editor.repair_queues()
+        # So that a former admin token stops working on the broker too.
+        await desk.passes.grant(desk.doorman.first_admin, [DEFAULT_TENANT])
         # Or the first callers would be told that there are no workers.
         await wait_until(lambda: roster.listened_s >= _FIRST_HEARTBEATS_S, timeout_s=2.0)
+        self._desk = desk
         self.every(_TICK_S, Tick())
         self.spawn(self._keep_up(desk))
         self.spawn(self.server.serve(create_app(desk)))
@@ -57,11 +65,24 @@ class Gateway(Service[Tick]):
         if self._desk:
             await self._desk.relay.hang_up_idle(idle_s=0)
 
+    async def check_ready(self) -> None:
+        await super().check_ready()
+        if self._desk is None:
+            raise Unavailable("it is starting")
+        await self._store.refresh()
+        await self._data.ping()
+
+    def metrics(self) -> Iterator[Metric]:
+        yield from super().metrics()
+        if self._desk:
+            yield from gateway_metrics(self._desk)
+
     async def _keep_up(self, desk: Desk) -> None:
         """Apart from the mailbox, so that a slow RabbitMQ does not leave our records stale."""
         while True:
             await asyncio.sleep(_UPKEEP_S)
             await self._watch("RabbitMQ", desk.editor.repair_queues())
+            await self._watch("RabbitMQ's users", desk.tokens.finish_revocations())
             await desk.relay.hang_up_idle()
 
     async def _watch(self, broker: str, call: Awaitable[None]) -> None:

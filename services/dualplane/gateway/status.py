@@ -52,11 +52,32 @@ def build_status(records: Records, roster: Roster, own_problems: Sequence[Proble
     )
 
 
+def tenant_view(status: Status, tenant: str) -> Status:
+    """Nothing of other tenants, and nothing of the machines."""
+    streams = [stream for stream in status.streams if tenant_of(stream.name) == tenant]
+    subjects = {f"stream {stream.name}" for stream in streams}
+    return Status(
+        workers=[],
+        services=[],
+        streams=streams,
+        models=status.models,
+        tenants=[each for each in status.tenants if each.name == tenant],
+        subscriptions=[each for each in status.subscriptions if tenant_of(each.name) == tenant],
+        problems=[problem for problem in status.problems if problem.subject in subjects],
+    )
+
+
 def _service(member: Member, roster: Roster) -> ServiceStatus:
     beat = member.heartbeat
     state = "up" if roster.is_heard(member) else "silent"
     return ServiceStatus(
-        role=beat.role, name=beat.name, host=beat.host, pid=beat.pid, state=state, malformed=beat.malformed
+        role=beat.role,
+        name=beat.name,
+        host=beat.host,
+        pid=beat.pid,
+        state=state,
+        malformed=beat.malformed,
+        metrics_url=beat.metrics_url,
     )
 
 

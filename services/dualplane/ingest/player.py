@@ -43,7 +43,8 @@ class Player:
                 await self._play()
             except DualplaneError as error:
                 if str(error) != self._reason:
-                    log.warning("%s has no source, and will be retried: %s", self.duty.stream, error)
+                    stream = self.duty.stream
+                    log.warning("%s has no source, and will be retried: %s", stream, error, extra={"stream": stream})
                 self._state, self._reason = "failed", str(error)
                 await asyncio.sleep(pause_s)
             else:

@@ -1,11 +1,15 @@
 """The ingest service's actor: turns orders into players of sources."""
 
 import asyncio
+from collections.abc import Iterator
+
+from prometheus_client import Metric
 
 from dualplane.ingest.player import Player
 from dualplane.policy.orders import Duties
 from dualplane.runtime.control import ControlPlane, inbox
 from dualplane.runtime.data import DataPlane
+from dualplane.runtime.metrics import gauge, stream_labels
 from dualplane.runtime.service import Service
 from dualplane.schemas.control import Heartbeat, Orders
 
@@ -20,14 +24,13 @@ class Ingest(Service[Orders]):
         self._data = data
         self._duties = Duties()
         self._players: dict[str, tuple[Player, asyncio.Task[None]]] = {}
-        self._leaving = False
 
     async def start(self) -> None:
         await self.listen(inbox(self.role, self.name), self.tell, Orders)
         await super().start()
 
     async def handle(self, letter: Orders) -> None:
-        if self._leaving:
+        if self.leaving:
             return
         for stream in self._duties.obey(letter):
             duty = self._duties.held.get(stream)
@@ -44,12 +47,20 @@ class Ingest(Service[Orders]):
         self.beat_now()
 
     async def wind_down(self) -> None:
-        self._leaving = True
         tasks = [playing for _, playing in self._players.values()]
         for playing in tasks:
             playing.cancel()
         if tasks:
             await asyncio.wait(tasks, timeout=_WIND_DOWN_S)
+
+    async def check_ready(self) -> None:
+        await super().check_ready()
+        await self._data.ping()
+
+    def metrics(self) -> Iterator[Metric]:
+        yield from super().metrics()
+        up = {stream_labels(report.stream): report.state != "failed" for report in self.heartbeat().streams}
+        yield gauge("source_up", "Whether the stream's source can be read and sent.", up, "tenant", "stream")
 
     def heartbeat(self) -> Heartbeat:
         reports = [player.report() for player, _ in self._players.values()]

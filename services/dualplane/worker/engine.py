@@ -9,6 +9,7 @@ from dualplane.schemas.control import DeviceReport
 from dualplane.schemas.records import ModelRecord
 from dualplane.vision.devices import Device, usable_cores
 from dualplane.vision.model import Batch, Model
+from dualplane.vision.probe import Probe
 from dualplane.worker.model_cache import ModelCache
 
 _GPU_SLOTS = 2  # One batch is decoded while the other computes.
@@ -28,6 +29,9 @@ class Engine(Protocol):
     async def load(self, record: ModelRecord) -> Predictor:
         """Returns a warm model. Raises `Unavailable` when it is worth trying again soon."""
 
+    async def probe(self) -> None:
+        """Runs a real inference in one of the slots, or raises."""
+
     async def close(self) -> None: ...
 
 
@@ -39,6 +43,7 @@ class OnnxEngine:
         self.device = DeviceReport(id=device.id, name=device.name, slots=slots)
         self._device = device
         self._cache = cache
+        self._probe: Probe | None = None
         self._slots = ThreadPoolExecutor(slots, thread_name_prefix="slot")
         # One at a time, so that no warm-up is timed beside another load.
         self._loader = ThreadPoolExecutor(1, thread_name_prefix="loader")
@@ -51,6 +56,13 @@ class OnnxEngine:
             return _ThreadedModel(model, model.warm_up(), self._slots)
 
         return await asyncio.get_running_loop().run_in_executor(self._loader, load_and_warm)
+
+    async def probe(self) -> None:
+        def run() -> None:
+            self._probe = self._probe or Probe(self._device)
+            self._probe.run()
+
+        await asyncio.get_running_loop().run_in_executor(self._slots, run)
 
     async def close(self) -> None:
         self._slots.shutdown(wait=False, cancel_futures=True)

@@ -89,5 +89,5 @@ class Outbox:
 
     def _complain(self, trouble: str) -> None:
         if trouble != self.trouble:
-            log.warning("results of tenant %s are waiting: %s", self._tenant, trouble)
+            log.warning("results of tenant %s are waiting: %s", self._tenant, trouble, extra={"tenant": self._tenant})
         self.trouble = trouble

@@ -44,9 +44,13 @@ class Owner:
         self._flow: Flow | None = None
         self._trouble: str | None = None
         self._changed = asyncio.Event()
-        self._tally = Tally()
+        self.tally = Tally()
         self._fps = RateMeter()
         self._bytes_per_s = RateMeter()
+
+    @property
+    def held(self) -> int:
+        return self._flow.held if self._flow else 0
 
     def update(self, duty: Duty) -> None:
         self.duty, self.model, self.stopping = duty, self._shop.shelf.get(duty.model), False
@@ -85,17 +89,17 @@ class Owner:
             epoch=self.duty.epoch,
             state="running" if self._flow else "failed" if self.model.failed else "starting",
             reason=reason,
-            fps=self._fps.read(self._tally.frames, now_s()),
-            bytes_per_s=self._bytes_per_s.read(self._tally.bytes, now_s()),
-            held=self._flow.held if self._flow else 0,
-            outcomes=self._tally.outcomes,
+            fps=self._fps.read(self.tally.frames, now_s()),
+            bytes_per_s=self._bytes_per_s.read(self.tally.bytes, now_s()),
+            held=self.held,
+            outcomes=self.tally.outcomes,
         )
 
     async def _claim(self) -> tuple[Flow, Consumer]:
         shop, duty, model = self._shop, self.duty, self.model
         queue = frame_queue(duty.stream, duty.spec.delivery)
         backlog = await shop.plane.backlog(queue)
-        flow = Flow(duty.stream, duty.spec, self._tally, backlog=backlog, wall_offset_s=now_s() - time.time())
+        flow = Flow(duty.stream, duty.spec, self.tally, backlog=backlog, wall_offset_s=now_s() - time.time())
 
         def receive(delivered: Delivered) -> None:
             if error := flow.accept(delivered, now_s()):
@@ -123,5 +127,5 @@ class Owner:
 
     def _complain(self, trouble: str) -> None:
         if trouble != self._trouble:
-            log.warning("%s is not running: %s", self.duty.stream, trouble)
+            log.warning("%s is not running: %s", self.duty.stream, trouble, extra={"stream": self.duty.stream})
         self._trouble = trouble

@@ -2,9 +2,12 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from prometheus_client import Histogram
 
 from dualplane.runtime.data import Consumer, DataPlane
 from dualplane.runtime.service import Spawn
@@ -37,8 +40,14 @@ class Pipeline:
 
     def __init__(self, worker: str, device: DeviceReport, plane: DataPlane, spawn: Spawn) -> None:
         self.routes: dict[Flow, Route] = {}
+        self.busy_s = 0.0
+        self.inferred_s = -math.inf
+        """When a batch last gave a real answer."""
+        self.latency = Histogram(
+            "dualplane_frame_latency_seconds", "From sending to an ok result.", ["tenant"], registry=None
+        )
         self._worker = worker
-        self._device = device
+        self.device = device
         self._plane = plane
         self._spawn = spawn
         self._outboxes: dict[tuple[str, Delivery], Outbox] = {}
@@ -88,7 +97,9 @@ class Pipeline:
         return bool(self._ready)
 
     async def _occupy_slot(self, model: ShelvedModel, jobs: Sequence[Job]) -> None:
+        started_s = now_s()
         await self._run(model, jobs)
+        self.busy_s += now_s() - started_s
         self._free_slots += 1
         self._dispatch()
 
@@ -110,6 +121,8 @@ class Pipeline:
             if isinstance(item, BadFrame):
                 self._finish(job, model, BAD_FRAME, reason=str(item))
                 continue
+            self.inferred_s = now_s()
+            self.latency.labels(tenant_of(job.flow.stream)).observe(max(self.inferred_s - job.sent_s, 0.0))
             self._finish(
                 job,
                 model,
@@ -133,7 +146,7 @@ class Pipeline:
                 model=job.flow.spec.model,
                 model_hash=model.record.sha256,
                 worker=self._worker,
-                device=self._device.id,
+                device=self.device.id,
                 **fields,
             )
         )

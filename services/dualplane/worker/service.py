@@ -1,19 +1,23 @@
 """The worker's actor: turns orders into owners of streams, and reports on them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+from prometheus_client import Metric
 
 from dualplane.policy.orders import Duties
 from dualplane.runtime.control import ControlPlane, inbox
 from dualplane.runtime.data import DataPlane
 from dualplane.runtime.service import Service, Tick
-from dualplane.runtime.timing import wait_until
+from dualplane.runtime.timing import now_s, wait_until
 from dualplane.schemas.control import Heartbeat, Orders
 from dualplane.worker.engine import Engine
+from dualplane.worker.metrics import worker_metrics
 from dualplane.worker.owner import Owner, Workshop
 from dualplane.worker.pipeline import Pipeline
 from dualplane.worker.shelf import Shelf
 
 _TICK_S = 5.0
+_RECENT_S = 15.0
 _WIND_DOWN_S = 15.0
 
 
@@ -30,7 +34,6 @@ class Worker(Service[Orders | Tick]):
         self._problems = list(problems)
         self._duties = Duties()
         self._owners: dict[str, Owner] = {}
-        self._leaving = False
         self._shop = Workshop(
             plane=data,
             shelf=Shelf(engine, self.spawn, self.beat_now),
@@ -48,14 +51,23 @@ class Worker(Service[Orders | Tick]):
         if isinstance(letter, Tick):
             running = {route.model for route in self._shop.pipeline.routes.values()}
             self._shop.shelf.unload_idle(running | {owner.model for owner in self._owners.values()})
-        elif not self._leaving:
+        elif not self.leaving:
             self._obey(letter)
 
     async def wind_down(self) -> None:
-        self._leaving = True
         for owner in self._owners.values():
             owner.stop()
         await wait_until(lambda: not self._owners, _WIND_DOWN_S)
+
+    async def check_ready(self) -> None:
+        await super().check_ready()
+        await self._shop.plane.ping()
+        if now_s() - self._shop.pipeline.inferred_s > _RECENT_S:
+            await self._engine.probe()
+
+    def metrics(self) -> Iterator[Metric]:
+        yield from super().metrics()
+        yield from worker_metrics(self._owners, self._shop.pipeline)
 
     def heartbeat(self) -> Heartbeat:
         reports = {

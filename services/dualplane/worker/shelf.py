@@ -37,7 +37,7 @@ class ShelvedModel:
                 self._predictor = await engine.load(self.record)
             except DualplaneError as error:
                 if str(error) != self.reason:
-                    log.error("cannot load model %s: %s", self.record.name, error)
+                    log.error("cannot load model %s: %s", self.record.name, error, extra={"model": self.record.name})
                 self.failed, self.reason = not isinstance(error, Unavailable), str(error)
                 on_news()
                 await asyncio.sleep(_RETRY_FAILED_S if self.failed else _RETRY_UNAVAILABLE_S)

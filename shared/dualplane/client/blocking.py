@@ -6,6 +6,7 @@ That thread also answers the broker's heartbeats, however long the program takes
 import contextlib
 from collections.abc import AsyncIterator, Iterator, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 from anyio import fail_after
@@ -21,12 +22,12 @@ __all__ = ["Cluster", "Results", "Stream", "connect"]
 
 
 @contextlib.contextmanager
-def connect(url: str | None = None, token: str | None = None) -> Iterator["Cluster"]:
-    """The arguments default to `DUALPLANE_URL` and `DUALPLANE_TOKEN`."""
-    with (
-        start_blocking_portal() as portal,
-        portal.wrap_async_context_manager(cluster.connect(url, token)) as inner,
-    ):
+def connect(
+    url: str | None = None, token: str | None = None, *, tls_ca: Path | str | None = None
+) -> Iterator["Cluster"]:
+    """The arguments default to `DUALPLANE_URL`, `DUALPLANE_TOKEN` and `DUALPLANE_TLS_CA`."""
+    connecting = cluster.connect(url, token, tls_ca=tls_ca)
+    with start_blocking_portal() as portal, portal.wrap_async_context_manager(connecting) as inner:
         yield Cluster(inner, portal)
 
 

@@ -4,9 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any, TypeVar
-
-from pydantic import BaseModel, ValidationError
+from pathlib import Path
 
 from dualplane.client.gateway import MODEL_TIMEOUT_S, GatewayClient, route
 from dualplane.client.images import Channels, Image, encoded
@@ -25,7 +23,7 @@ from dualplane.schemas.api import (
     Subscribe,
     SubscriptionLocation,
 )
-from dualplane.schemas.errors import DualplaneError, first_mistake
+from dualplane.schemas.errors import DualplaneError, validated
 from dualplane.schemas.names import checked, name_of, scoped_name, subscription_name
 from dualplane.schemas.queues import Queue
 from dualplane.schemas.results import Result
@@ -34,16 +32,17 @@ from dualplane.schemas.status import Status
 
 log = logging.getLogger(__name__)
 
-Body = TypeVar("Body", bound=BaseModel)
 Dial = Callable[[Broker], DataPlane]
 
 _HEARTBEAT_S = 10  # Generous, since the user's code shares our event loop.
 
 
 @contextlib.asynccontextmanager
-async def connect(url: str | None = None, token: str | None = None) -> AsyncIterator["Cluster"]:
-    """The arguments default to `DUALPLANE_URL` and `DUALPLANE_TOKEN`."""
-    async with contextlib.aclosing(Cluster(GatewayClient(url, token))) as cluster:
+async def connect(
+    url: str | None = None, token: str | None = None, *, tls_ca: Path | str | None = None
+) -> AsyncIterator["Cluster"]:
+    """The arguments default to `DUALPLANE_URL`, `DUALPLANE_TOKEN` and `DUALPLANE_TLS_CA`."""
+    async with contextlib.aclosing(Cluster(GatewayClient(url, token, tls_ca))) as cluster:
         yield cluster
 
 
@@ -66,7 +65,7 @@ class Cluster:
     ) -> AsyncIterator[Stream]:
         """Opens a new run of the stream, which is created if need be, once a worker is ready for it."""
         name = checked(scoped_name, stream)
-        options = _body(StreamOptions, model=model, delivery=delivery, fps=fps, deadline=deadline)
+        options = validated(StreamOptions, model=model, delivery=delivery, fps=fps, deadline=deadline)
         location = await self._gateway.ask(
             StreamLocation, "PUT", route("streams", name), options, timeout_s=MODEL_TIMEOUT_S
         )
@@ -82,7 +81,7 @@ class Cluster:
         A durable subscription collects results while nobody reads. The next reader carries on after
         the last result taken, or, if this block ends with an exception, a little before it.
         """
-        wanted = _body(Subscribe, pattern=pattern, durable=durable)
+        wanted = validated(Subscribe, pattern=pattern, durable=durable)
         location = await self._gateway.ask(SubscriptionLocation, "POST", "subscriptions", wanted)
 
         async def relocate(queue: Queue) -> Queue:
@@ -139,11 +138,4 @@ class Cluster:
 
     def _dial_rabbit(self, broker: Broker) -> DataPlane:
         login = (broker.username, self._gateway.token)
-        return RabbitDataPlane(Connections(broker.url, heartbeat_s=_HEARTBEAT_S, login=login))
-
-
-def _body(kind: type[Body], **fields: Any) -> Body:
-    try:
-        return kind(**fields)
-    except ValidationError as error:
-        raise first_mistake(error) from None
+        return RabbitDataPlane(Connections(broker.url, heartbeat_s=_HEARTBEAT_S, login=login, tls=self._gateway.tls))

@@ -2,8 +2,8 @@
 
 import contextlib
 import os
-import ssl
 from collections.abc import AsyncIterable, Mapping
+from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote
 
@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from dualplane.runtime.addresses import without_credentials
 from dualplane.runtime.settings import DEFAULT_PORT
+from dualplane.runtime.tls import trusting
 from dualplane.schemas.api import ERRORS_BY_STATUS, ErrorBody
 from dualplane.schemas.errors import DualplaneError, InvalidInput, Unauthorized, Unavailable
 from dualplane.schemas.names import name_of, tenant_of
@@ -31,7 +32,8 @@ def route(collection: str, scoped_name: str, *rest: str) -> str:
 
 
 class GatewayClient:
-    def __init__(self, url: str | None = None, token: str | None = None, tls: ssl.SSLContext | None = None) -> None:
+    def __init__(self, url: str | None = None, token: str | None = None, tls_ca: Path | str | None = None) -> None:
+        self.tls = trusting(tls_ca or os.environ.get("DUALPLANE_TLS_CA"))
         url = (url or os.environ.get("DUALPLANE_URL") or f"127.0.0.1:{DEFAULT_PORT}").strip().rstrip("/")
         self.url = without_credentials(url if "://" in url else f"http://{url}")
         self.token = (token or os.environ.get("DUALPLANE_TOKEN") or "").strip()
@@ -46,7 +48,7 @@ class GatewayClient:
             self._http = httpx.AsyncClient(
                 base_url=f"{self.url}/v1/",
                 headers={"Authorization": f"Bearer {self.token}"},
-                verify=tls or True,
+                verify=self.tls or True,
                 trust_env=False,
             )
         except httpx.InvalidURL:
@@ -88,6 +90,10 @@ class GatewayClient:
                 timeout=httpx.Timeout(timeout_s, connect=_CONNECT_TIMEOUT_S),
             )
         except httpx.HTTPError as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise Unavailable(
+                    f"cannot trust the certificate of {self.url} ({error}); set DUALPLANE_TLS_CA to its authority's"
+                ) from None
             raise Unavailable(
                 f"cannot reach the gateway at {self.url} ({str(error) or 'no answer'}); "
                 "start the cluster, or check DUALPLANE_URL"

@@ -57,6 +57,9 @@ class Roster:
         self._listening_since_s = 0.0
 
     def hear(self, heartbeat: Heartbeat, now_s: float) -> None:
+        if heartbeat.gone:
+            self._members.pop((heartbeat.role, heartbeat.name), None)
+            return
         member = self._members[heartbeat.role, heartbeat.name] = Member(heartbeat, now_s)
         for model in heartbeat.models:
             if model.service_s is not None:

@@ -44,6 +44,9 @@ class ControlPlane(Protocol):
     The store's methods raise `Unavailable` at their deadline; a write may then have been applied.
     """
 
+    @property
+    def connected(self) -> bool: ...
+
     async def connect(self) -> None:
         """Raises if the first attempt fails. Afterwards the plane reconnects by itself, for ever."""
 

@@ -93,6 +93,8 @@ class Topology(Protocol):
 
     async def grant(self, username: str, password: str, tenant: str, rights: Sequence[Right]) -> None: ...
 
+    async def users(self) -> list[str]: ...
+
     async def revoke(self, username: str) -> None:
         """Also ends the user's open connections."""
 

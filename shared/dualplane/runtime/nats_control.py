@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import re
+import ssl
 import time
 from collections.abc import AsyncIterator, Callable
 
@@ -33,7 +34,8 @@ class NatsControlPlane:
     the high bits of every revision, so that revisions keep rising when a lost bucket is made again.
     """
 
-    def __init__(self, urls: str, *, namespace: str = "dualplane") -> None:
+    def __init__(self, urls: str, *, namespace: str = "dualplane", tls: ssl.SSLContext | None = None) -> None:
+        self._tls = tls if "tls://" in urls else None  # The client would take a context as a demand for TLS.
         self._urls = urls
         self._namespace = namespace
         self._client = Client()
@@ -51,6 +53,7 @@ class NatsControlPlane:
                     reconnect_time_wait=0.25,  # type: ignore[arg-type]  # It is only slept.
                     ping_interval=2,
                     max_outstanding_pings=3,
+                    tls=self._tls,
                     error_cb=self._on_error,
                 )
         except (TimeoutError, OSError, nats.errors.Error) as error:
@@ -62,6 +65,10 @@ class NatsControlPlane:
             raise Unavailable(
                 f"cannot reach NATS at {where} ({str(cause) or 'no answer'}); start it or check DUALPLANE_NATS_URL"
             ) from None
+
+    @property
+    def connected(self) -> bool:
+        return self._client.is_connected
 
     async def _on_error(self, error: Exception) -> None:
         if self._client.is_reconnecting and type(error) is not type(self._last_error):
@@ -141,7 +148,7 @@ class NatsControlPlane:
         return self._era
 
     async def _create_bucket(self) -> None:
-        # `pool` lists every member of a cluster, those that the client was not told of included.
+        # A cluster tells its clients of all its members.
         replicas = 3 if len(self._client.servers) >= 3 else 1
         await self._js.create_key_value(
             KeyValueConfig(bucket=self._namespace, history=1, storage=StorageType.FILE, replicas=replicas)

@@ -4,16 +4,20 @@ import asyncio
 import logging
 import os
 import socket
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
+
+from prometheus_client import Metric
 
 from dualplane.policy.roster import HEARTBEAT_PERIOD_S, Roster
 from dualplane.runtime.actor import Actor, Letter
 from dualplane.runtime.control import HEARTBEATS, ControlPlane, Subject
+from dualplane.runtime.metrics import counter
 from dualplane.runtime.timing import now_s
 from dualplane.schemas.codec import M, Malformed, Message, decode, encode
 from dualplane.schemas.control import Heartbeat
+from dualplane.schemas.errors import Unavailable
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +38,34 @@ class Service(Actor[Letter]):
         self.name = name
         self.control = control
         self.malformed = 0
+        self.metrics_url: str | None = None
+        self.leaving = False
+        self._gone = False
         self._news = asyncio.Event()
 
     async def start(self) -> None:
         self.spawn(self._beat())
 
+    async def leave(self) -> None:
+        """Stops in good order, so that nobody waits for our silence or reports it. Cancel the actor afterwards."""
+        self.leaving = True
+        await self.wind_down()
+        self._gone = True
+        await self.send(HEARTBEATS, self.heartbeat())
+
     async def wind_down(self) -> None:
-        """Finishes the work in hand, within a deadline. The actor is cancelled afterwards."""
+        """Finishes the work in hand, within a deadline."""
+
+    async def check_ready(self) -> None:
+        """Raises the reason why the service cannot do its work now."""
+        if self.leaving:
+            raise Unavailable("it is shutting down")
+        if not self.control.connected:
+            raise Unavailable("NATS is out of reach")
+
+    def metrics(self) -> Iterator[Metric]:
+        yield counter("malformed_messages", "Messages that could not be read, and were dropped.", self.malformed)
+        yield counter("mailbox_overflows", "Messages dropped because the mailbox was full.", self.overflowed)
 
     def heartbeat(self) -> Heartbeat:
         return Heartbeat(
@@ -48,6 +73,8 @@ class Service(Actor[Letter]):
             name=self.name,
             host=socket.gethostname(),
             pid=os.getpid(),
+            metrics_url=self.metrics_url,
+            gone=self._gone,
             malformed=self.malformed,
         )
 

@@ -12,6 +12,8 @@ from dualplane.schemas.names import PlainName
 
 DEFAULT_PORT = 8470
 
+Port = Annotated[int, Field(ge=0, le=65535)]
+
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
@@ -31,15 +33,32 @@ class Settings(BaseSettings):
     dir: Path = Path(".dualplane")
     """Where the gateway keeps model files, and where a worker caches them."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["json", "text"] | None = None
+    """By default JSON lines, or text on a terminal."""
+    secrets_dir: Path | None = None
+    """A folder with a file for each further setting, such as `dualplane_nats_url`."""
+    tls_ca: Path | None = None
+    """The certificates to trust, instead of the system's."""
+    metrics_host: str = "127.0.0.1"
+    metrics_port: Port | None = None
+    """Serves /metrics, /livez and /readyz, with no token. 0 takes a free port."""
 
     host: str = "127.0.0.1"
     """Gateway: the address to listen on."""
-    port: Annotated[int, Field(ge=0, le=65535)] = DEFAULT_PORT
+    port: Port = DEFAULT_PORT
     """Gateway: the port to listen on."""
     admin_token: SecretStr | None = None
     """Gateway: the token that may do everything."""
     amqp_admin_url: str | None = None
     """Gateway: `http://HOST:PORT` of RabbitMQ's management API, which takes the user of `amqp_url`."""
+    client_amqp_url: str | None = None
+    """Gateway: where clients find RabbitMQ, if not at `amqp_url`. `{host}` is the name they reached us by."""
+    inner_hosts: str = ""
+    """Gateway: our names on RabbitMQ's own network, separated by commas. Who uses one is sent to `amqp_url`."""
+    tls_cert: Path | None = None
+    """Gateway: serve HTTPS with this PEM certificate."""
+    tls_key: Path | None = None
+    """Gateway: the certificate's key."""
 
     files_token: SecretStr | None = None
     """Gateway and worker: the token that may download model files, and nothing else."""

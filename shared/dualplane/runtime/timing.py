@@ -1,7 +1,8 @@
 """The event loop's clock, and waits that end."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any
 
 
 def now_s() -> float:
@@ -23,6 +24,18 @@ async def wait_for_any(*events: asyncio.Event, timeout_s: float | None = None) -
     finally:
         for wait in waits:
             wait.cancel()
+
+
+async def first_to_end(*work: Coroutine[Any, Any, None]) -> None:
+    """Cancels the others, and raises what the first raised."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    done.pop().result()
 
 
 async def wait_until(condition: Callable[[], bool], timeout_s: float, poll_s: float = 0.02) -> bool:

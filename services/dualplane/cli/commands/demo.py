@@ -10,14 +10,14 @@ from typing import Annotated
 
 import typer
 
-from dualplane.cli.commands.model import MODEL_HELP, Decoder, Labels, model_spec
+from dualplane.cli.commands.model import MODEL_HELP, Decoder, Labels
 from dualplane.cli.demo_view import showing
 from dualplane.cli.output import Json, say, stderr, stdout
 from dualplane.cli.site import LocalSite
 from dualplane.client import Cluster, Result, Status
 from dualplane.client.gateway import GatewayClient
-from dualplane.schemas.errors import Unavailable
-from dualplane.schemas.site import Site, StreamSpec
+from dualplane.schemas.errors import Unavailable, validated
+from dualplane.schemas.site import ModelSpec, Site, StreamSpec
 from dualplane.vision.footage import count_shots, demo_clip, read_footage
 
 _MODEL = "detr-resnet-50"
@@ -55,8 +55,8 @@ def demo(
 
     source = (source or demo_clip()).absolute()
     count_shots(source)
-    spec = model_spec(
-        source=model, decoder=decoder, labels=labels, threshold=_DETR_THRESHOLD if model == _MODEL else None
+    spec = validated(
+        ModelSpec, source=model, decoder=decoder, labels=labels, threshold=_DETR_THRESHOLD if model == _MODEL else None
     )
     if seconds is None and not stdout.is_terminal:
         seconds = _UNATTENDED_S

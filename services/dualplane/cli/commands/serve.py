@@ -3,12 +3,14 @@
 import asyncio
 import os
 import signal
+import sys
+from typing import Any
 
 import typer
 from pydantic import ValidationError
 from pydantic_settings import CliPositionalArg, SettingsError
 
-from dualplane.runtime.logs import configure_logging
+from dualplane.runtime.logs import TEXT, JsonLines, configure_logging
 from dualplane.runtime.settings import Settings
 from dualplane.schemas.errors import InvalidInput, first_mistake, suggest
 
@@ -30,19 +32,27 @@ def serve(context: typer.Context) -> None:
     import uvloop
 
     arguments = _parse(context.args)
-    configure_logging(arguments.log_level)
+    as_text = arguments.log_format == "text" if arguments.log_format else sys.stderr.isatty()
+    configure_logging(arguments.log_level, TEXT if as_text else JsonLines(arguments.service, arguments.name))
     uvloop.run(_serve(arguments.service, arguments))
 
 
 def _parse(words: list[str]) -> _Arguments:
+    flags: dict[str, Any] = {
+        "_cli_parse_args": words,
+        "_cli_prog_name": "dualplane serve",
+        "_cli_kebab_case": True,
+        "_cli_hide_none_type": True,
+        "_cli_exit_on_error": False,
+    }
     try:
-        arguments = _Arguments(
-            _cli_parse_args=words,
-            _cli_prog_name="dualplane serve",
-            _cli_kebab_case=True,
-            _cli_hide_none_type=True,
-            _cli_exit_on_error=False,
-        )
+        arguments = _Arguments(**flags)
+        if arguments.secrets_dir:
+            if not arguments.secrets_dir.is_dir():
+                raise InvalidInput(f"there is no folder {arguments.secrets_dir}; check DUALPLANE_SECRETS_DIR")
+            arguments = _Arguments(**flags, _secrets_dir=arguments.secrets_dir)
+    except OSError as error:
+        raise InvalidInput(f"cannot read {error.filename} ({error.strerror}); check its permissions") from None
     except ValidationError as error:
         raise first_mistake(error) from None
     except SettingsError as error:
@@ -62,4 +72,4 @@ async def _serve(role: str, settings: Settings) -> None:
         stop = asyncio.Event()
         for ending in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(ending, stop.set)
-        await run_until(service, stop)
+        await run_until(service, stop, settings)

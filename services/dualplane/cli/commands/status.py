@@ -2,7 +2,7 @@
 
 import asyncio
 
-from dualplane.cli.output import Json, counted, report, report_json, stdout, table
+from dualplane.cli.output import Json, counted, print_table, report, report_json
 from dualplane.client import Status, connect
 
 
@@ -37,7 +37,8 @@ def status(as_json: Json = False) -> None:
         (("SUBSCRIPTION", "PATTERN", "QUEUE"), [(s.name, s.pattern, s.queue) for s in now.subscriptions]),
     ):
         if rows:
-            stdout.print(table(headings, rows), "", width=None if stdout.is_terminal else 400)
+            print_table(headings, rows)
+            report("")
     for problem in now.problems:
         report(f"problem: {problem.subject}: {problem.message}")
     if not now.problems:

@@ -25,7 +25,7 @@ _STOP_GRACE_S = 20.0
 _WATCH_S = 0.1
 _MOST_RESTART_PAUSE_S = 10.0
 _STEADY_S = 30.0
-_INHERITED_SETTINGS = ("DUALPLANE_DEVICE", "DUALPLANE_THREADS", "DUALPLANE_LOG_LEVEL")
+_INHERITED_SETTINGS = ("DUALPLANE_DEVICE", "DUALPLANE_THREADS", "DUALPLANE_LOG_LEVEL", "DUALPLANE_LOG_FORMAT")
 
 
 def threads_each(workers: int) -> int:
@@ -71,6 +71,7 @@ class LocalCluster:
             "DUALPLANE_FILES_TOKEN": tokens.files,
             "DUALPLANE_FILES_URL": self.url,
             "DUALPLANE_PORT": str(self.port),
+            "DUALPLANE_METRICS_PORT": "0",
             "DUALPLANE_DIR": str(self.folder),
         }
         environment.setdefault("DUALPLANE_THREADS", str(threads_each(self._workers)))

@@ -35,6 +35,7 @@ class MemoryCluster:
         self._settings = Settings(
             dir=folder,
             host=LOOPBACK,
+            metrics_port=0,
             port=port,
             amqp_url=SecretStr("memory://"),
             admin_token=SecretStr(tokens.admin),
@@ -79,7 +80,7 @@ class MemoryCluster:
 
         async def run() -> None:
             async with stack:
-                await run_until(service, stop)
+                await run_until(service, stop, self._settings)
 
         self._running[name] = (stop, asyncio.create_task(run()))
         return service

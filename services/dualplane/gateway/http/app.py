@@ -7,7 +7,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
 from dualplane.gateway.desk import Desk
-from dualplane.gateway.http import cluster_routes, result_routes, stream_routes
+from dualplane.gateway.http import cluster_routes, result_routes, stream_routes, token_routes
 from dualplane.gateway.http.gate import Gate, error_response
 from dualplane.gateway.http.inputs import BEARER
 from dualplane.schemas.api import ErrorBody
@@ -18,7 +18,7 @@ def describe_app() -> FastAPI:
     """The routes alone, which is enough for the OpenAPI document."""
     # No documentation pages: they would load their scripts from the internet.
     app = FastAPI(title="dualplane gateway", version="1", docs_url=None, redoc_url=None)
-    for router in (cluster_routes.router, stream_routes.router, result_routes.router):
+    for router in (cluster_routes.router, stream_routes.router, result_routes.router, token_routes.router):
         app.include_router(
             router,
             prefix="/v1",
@@ -32,7 +32,7 @@ def describe_app() -> FastAPI:
 def create_app(desk: Desk) -> FastAPI:
     app = describe_app()
     app.state.desk = desk
-    app.add_middleware(Gate, doorman=desk.doorman)
+    app.add_middleware(Gate, doorman=desk.doorman, replies=desk.replies)
     for expected in (DualplaneError, RequestValidationError, HTTPException, ClientDisconnect):
         app.add_exception_handler(expected, _answer)
     return app

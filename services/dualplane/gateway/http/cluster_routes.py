@@ -5,6 +5,7 @@ from fastapi.responses import FileResponse
 
 from dualplane.gateway.access import FILES
 from dualplane.gateway.http.inputs import TheCaller, TheDesk
+from dualplane.gateway.status import tenant_view
 from dualplane.schemas.api import Applied
 from dualplane.schemas.errors import NotFound
 from dualplane.schemas.site import Site
@@ -18,7 +19,9 @@ _BINARY = {"content": {"application/octet-stream": {"schema": {"type": "string",
 
 @router.get("/status")
 async def status(desk: TheDesk, caller: TheCaller) -> Status:
-    """Workers, streams, tenants and problems."""
+    """Workers, streams, tenants and problems. A tenant's token sees only that tenant's part."""
+    if caller.tenant is not None:
+        return tenant_view(desk.status(), caller.tenant)
     caller.require_admin()
     return desk.status()
 

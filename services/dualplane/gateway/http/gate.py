@@ -1,5 +1,7 @@
 """Stands before every route: no body is read without a token, and none past its limit."""
 
+from collections import Counter
+
 from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -20,11 +22,20 @@ def error_response(error: DualplaneError) -> JSONResponse:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, doorman: Doorman) -> None:
+    def __init__(self, app: ASGIApp, doorman: Doorman, replies: Counter[int]) -> None:
+        self._replies = replies
         self._app = app
         self._doorman = doorman
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_and_count(message: Message) -> None:
+            if "status" in message:
+                self._replies[message["status"]] += 1
+            await send(message)
+
+        await self._admit(scope, receive, send_and_count)
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = HTTPConnection(scope)
         limit = MAX_MODEL_BYTES if scope["path"].startswith("/v1/model-files/") else MAX_FRAME_BYTES
         too_large = TooLarge(f"a frame or any other body may have {limit // MIB} MiB at most; send a smaller one")

@@ -32,6 +32,10 @@ async def _caller(connection: HTTPConnection) -> Caller:
     return caller
 
 
+async def _host(connection: HTTPConnection) -> str:
+    return connection.url.hostname or ""
+
+
 async def _scoped(tenant: str, name: str) -> str:
     return checked(scoped_name, f"{checked(plain_name, tenant)}/{name}")
 
@@ -45,3 +49,5 @@ async def read_image(request: Request) -> bytes:
 TheDesk = Annotated[Desk, Depends(_desk)]
 TheCaller = Annotated[Caller, Depends(_caller)]
 Scoped = Annotated[str, Depends(_scoped)]
+Host = Annotated[str, Depends(_host)]
+"""The name by which the caller reached us."""

@@ -1,18 +1,18 @@
 """The subscriber's routes."""
 
 import asyncio
-import contextlib
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from dualplane.gateway.access import Caller
 from dualplane.gateway.desk import Desk
 from dualplane.gateway.http.gate import WEBSOCKET_PROTOCOL, error_response
-from dualplane.gateway.http.inputs import Scoped, TheCaller, TheDesk
+from dualplane.gateway.http.inputs import Host, Scoped, TheCaller, TheDesk
 from dualplane.runtime.subscriber import Subscriber
+from dualplane.runtime.timing import first_to_end
 from dualplane.schemas.api import Cursor, Feed, Subscribe, SubscriptionLocation
-from dualplane.schemas.errors import DualplaneError
-from dualplane.schemas.names import checked, stream_pattern, tenant_of
+from dualplane.schemas.errors import DualplaneError, Unauthorized
+from dualplane.schemas.names import checked, name_of, stream_pattern, tenant_of
 from dualplane.schemas.queues import Queue
 
 router = APIRouter(tags=["results"])
@@ -20,13 +20,14 @@ sockets = APIRouter()
 
 _SUBSCRIPTION = "/subscriptions/{tenant}/{name}"
 _MAX_CLOSE_REASON_BYTES = 123
+_TOKEN_CHECK_S = 0.25
 
 
 @router.post("/subscriptions")
-async def subscribe(wanted: Subscribe, desk: TheDesk, caller: TheCaller) -> SubscriptionLocation:
+async def subscribe(wanted: Subscribe, desk: TheDesk, caller: TheCaller, host: Host) -> SubscriptionLocation:
     """Makes a queue for each tenant that the pattern covers, and says where they are."""
     feeds = await _open_feeds(wanted, desk, caller)
-    broker = await desk.passes.issue(caller, [feed.queue.tenant for feed in feeds])
+    broker = await desk.passes.issue(caller, [feed.queue.tenant for feed in feeds], host)
     return SubscriptionLocation(broker=broker, feeds=feeds)
 
 
@@ -62,27 +63,37 @@ async def results(socket: WebSocket, desk: TheDesk, caller: TheCaller, pattern: 
         return
     try:
         await socket.accept(WEBSOCKET_PROTOCOL if WEBSOCKET_PROTOCOL in socket.scope["subprotocols"] else None)
-        async with asyncio.TaskGroup() as tasks:
-            forwarding = tasks.create_task(_forward(subscriber, socket))
-            while (await socket.receive())["type"] != "websocket.disconnect":
-                pass
-            forwarding.cancel()
+        await first_to_end(_forward(subscriber, socket), _until_closed(socket), _while_valid(caller, desk))
+    except DualplaneError as error:
+        reason = str(error).encode()[:_MAX_CLOSE_REASON_BYTES].decode(errors="ignore")
+        await socket.close(1008 if isinstance(error, Unauthorized) else 1011, reason)
+    except WebSocketDisconnect:
+        pass
     finally:
         await subscriber.close()
 
 
 async def _forward(subscriber: Subscriber, socket: WebSocket) -> None:
-    with contextlib.suppress(WebSocketDisconnect):
-        try:
-            async for result in subscriber:
-                await socket.send_text(result.model_dump_json())
-        except DualplaneError as error:
-            await socket.close(1011, str(error).encode()[:_MAX_CLOSE_REASON_BYTES].decode(errors="ignore"))
+    async for result in subscriber:
+        await socket.send_text(result.model_dump_json())
+
+
+async def _until_closed(socket: WebSocket) -> None:
+    while (await socket.receive())["type"] != "websocket.disconnect":
+        pass
+
+
+async def _while_valid(caller: Caller, desk: Desk) -> None:
+    while desk.doorman.identify(caller.token):  # noqa: ASYNC110 - any gateway may be the one that revokes it.
+        await asyncio.sleep(_TOKEN_CHECK_S)
 
 
 async def _open_feeds(wanted: Subscribe, desk: Desk, caller: Caller) -> list[Feed]:
-    caller.require("subscribe", tenant_of(wanted.pattern))
+    pattern = wanted.pattern
+    if tenant_of(pattern) == "*" and caller.tenant is not None:
+        pattern = f"{caller.tenant}/{name_of(pattern)}"
+    caller.require("subscribe", tenant_of(pattern))
     return [
-        await desk.subscriptions.open(tenant, wanted.pattern, wanted.durable, create=wanted.create)
-        for tenant in await desk.subscriptions.tenants_of(wanted.pattern)
+        await desk.subscriptions.open(tenant, pattern, wanted.durable, create=wanted.create)
+        for tenant in await desk.subscriptions.tenants_of(pattern)
     ]

@@ -6,8 +6,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Path, Query, Request
 from pydantic import FiniteFloat
 
-from dualplane.gateway.access import ADMIN
-from dualplane.gateway.http.inputs import IMAGE_BODY, Scoped, TheCaller, TheDesk, read_image
+from dualplane.gateway.http.inputs import IMAGE_BODY, Host, Scoped, TheCaller, TheDesk, read_image
 from dualplane.runtime.runs import DirectRegistrar
 from dualplane.schemas.api import Accepted, OpenedRun, RunEnd, StreamLocation, StreamOptions
 from dualplane.schemas.errors import InvalidInput
@@ -28,18 +27,20 @@ class FrameQuery(StreamOptions):
 
 
 @router.put(_STREAM)
-async def open_stream(stream: Scoped, options: StreamOptions, desk: TheDesk, caller: TheCaller) -> StreamLocation:
+async def open_stream(
+    stream: Scoped, options: StreamOptions, desk: TheDesk, caller: TheCaller, host: Host
+) -> StreamLocation:
     """Creates the stream if need be, waits until a worker is ready, and says where its frames go."""
     caller.require("produce", tenant_of(stream))
-    queue = await desk.streams.open(stream, options, may_add_model=caller.role == ADMIN)
-    return StreamLocation(broker=await desk.passes.issue(caller, [queue.tenant]), queue=queue)
+    queue = await desk.streams.open(stream, options, may_add_model=caller.runs_cluster)
+    return StreamLocation(broker=await desk.passes.issue(caller, [queue.tenant], host), queue=queue)
 
 
 @router.get(_STREAM)
-async def locate_stream(stream: Scoped, desk: TheDesk, caller: TheCaller) -> StreamLocation:
+async def locate_stream(stream: Scoped, desk: TheDesk, caller: TheCaller, host: Host) -> StreamLocation:
     caller.require("produce", tenant_of(stream))
     queue = desk.streams.queue(stream)
-    return StreamLocation(broker=await desk.passes.issue(caller, [queue.tenant]), queue=queue)
+    return StreamLocation(broker=await desk.passes.issue(caller, [queue.tenant], host), queue=queue)
 
 
 @router.delete(_STREAM, status_code=204)
@@ -74,16 +75,17 @@ async def send_frame(
     caller.require("produce", tenant_of(stream))
     options = StreamOptions.model_validate(query.model_dump())
     meta, image = _parse_meta(query.meta), await read_image(request)
-    return await desk.relay.send(stream, options, image, meta, query.captured_at, may_add_model=caller.role == ADMIN)
+    return await desk.relay.send(stream, options, image, meta, query.captured_at, may_add_model=caller.runs_cluster)
 
 
 @router.post("/infer", openapi_extra=IMAGE_BODY)
 async def infer(
-    model: PlainName, request: Request, desk: TheDesk, caller: TheCaller, tenant: PlainName = DEFAULT_TENANT
+    model: PlainName, request: Request, desk: TheDesk, caller: TheCaller, tenant: PlainName | None = None
 ) -> Result:
-    """The body is one encoded image, and the reply is its result."""
+    """The body is one encoded image, and the reply is its result. `tenant` defaults to the token's."""
+    tenant = tenant or caller.tenant or DEFAULT_TENANT
     caller.require("produce", tenant)
-    return await desk.questions.ask(tenant, model, await read_image(request), may_add_model=caller.role == ADMIN)
+    return await desk.questions.ask(tenant, model, await read_image(request), may_add_model=caller.runs_cluster)
 
 
 def _parse_meta(text: str) -> dict[str, Any]:

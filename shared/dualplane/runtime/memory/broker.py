@@ -131,6 +131,9 @@ class MemoryBroker:
     async def grant(self, username: str, password: str, tenant: str, rights: Sequence[Right]) -> None:
         pass
 
+    async def users(self) -> list[str]:
+        return []
+
     async def revoke(self, username: str) -> None:
         pass
 

@@ -31,11 +31,11 @@ class MemoryControlPlane:
         self._server.clients.append(self)
 
     async def close(self) -> None:
-        if self._connected:
+        if self.connected:
             self._server.clients.remove(self)
 
     async def publish(self, subject: Subject, data: bytes) -> None:
-        if self._connected:
+        if self.connected:
             for client in self._server.clients:
                 asyncio.get_running_loop().call_soon(client._deliver, subject, data)
 
@@ -59,15 +59,15 @@ class MemoryControlPlane:
         return Changes(entries, server.revision, from_start=since < server.first_revision)
 
     @property
-    def _connected(self) -> bool:
+    def connected(self) -> bool:
         return self in self._server.clients
 
     def _deliver(self, subject: Subject, data: bytes) -> None:
         for wanted, receive in self._subscriptions:
-            if wanted == subject and self._connected:
+            if wanted == subject and self.connected:
                 receive(data)
 
     async def _round_trip(self) -> None:
         await asyncio.sleep(0)
-        if not self._connected:
+        if not self.connected:
             raise Unavailable("the control plane is out of reach")

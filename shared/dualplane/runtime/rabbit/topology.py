@@ -70,6 +70,9 @@ class RabbitTopology:
         await self._api("PUT", "users", username, body={"password": password, "tags": ""})
         await self._api("PUT", "permissions", layout.vhost(tenant), username, body=permissions)
 
+    async def users(self) -> list[str]:
+        return [user["name"] for user in await self._api("GET", "users")]
+
     async def revoke(self, username: str) -> None:
         with contextlib.suppress(Missing):
             await self._api("DELETE", "users", username)

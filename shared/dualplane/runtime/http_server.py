@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import socket
+import ssl
 from collections.abc import Iterator
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 
-from dualplane.runtime.settings import Settings
 from dualplane.runtime.timing import wait_for_any
 from dualplane.schemas.errors import Unavailable
 
@@ -22,18 +22,19 @@ class _Uvicorn(uvicorn.Server):
 
 
 class HttpServer:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, host: str, port: int, tls: ssl.SSLContext | None = None) -> None:
         """Takes the port at once, so that a taken one is the first thing reported."""
-        host, port = settings.host, settings.port
         try:
             self._socket = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         except OSError as error:
             raise Unavailable(f"cannot listen on {host}:{port} ({error.strerror}); choose another port") from None
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}"
+        scheme, port = "https" if tls else "http", self._socket.getsockname()[1]
+        self.url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+        self._tls = tls
         self._server: _Uvicorn | None = None
         self._stopped = asyncio.Event()
 
-    async def serve(self, app: FastAPI) -> None:
+    async def serve(self, app: ASGIApp) -> None:
         config = uvicorn.Config(
             app,
             log_config=None,
@@ -45,6 +46,8 @@ class HttpServer:
             ws_max_size=4096,
             timeout_graceful_shutdown=_STOP_TIMEOUT_S,
         )
+        config.load()
+        config.ssl = self._tls
         self._server = _Uvicorn(config)
         try:
             await self._server.serve([self._socket])

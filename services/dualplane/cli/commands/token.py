@@ -1,0 +1,76 @@
+"""`dualplane token`: who may do what."""
+
+import asyncio
+import contextlib
+import re
+from datetime import UTC, datetime
+from typing import Annotated
+from urllib.parse import quote
+
+import typer
+from pydantic import BaseModel
+
+from dualplane.cli.output import Json, print_table, report, report_json, say
+from dualplane.client.gateway import GatewayClient, Reply
+from dualplane.schemas.api import CreatedToken, TokenInfo, TokenList, TokenRequest
+from dualplane.schemas.errors import validated
+from dualplane.schemas.records import Role
+
+app = typer.Typer(no_args_is_help=True, help="Create, list and revoke tokens.")
+
+
+@app.command()
+def create(
+    role: Annotated[Role, typer.Option(help="What it may do.")],
+    name: Annotated[str | None, typer.Argument(help="To know it by.")] = None,
+    tenant: Annotated[
+        str | None, typer.Option(help="Without it: the whole cluster for an admin, and `default` for the others.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Print a new token. Only its hash is stored."""
+    created = _ask(CreatedToken, "POST", "tokens", validated(TokenRequest, name=name, role=role, tenant=tenant))
+    if as_json:
+        report_json(created.model_dump_json())
+    else:
+        report(created.token)
+        say(f"created {_described(created)}; it cannot be shown again. Its AMQP user is {created.username}")
+
+
+@app.command("list")
+def list_tokens(as_json: Json = False) -> None:
+    """List the tokens that were created. The cluster's first admin token is a setting, and is not among them."""
+    listed = _ask(TokenList, "GET", "tokens")
+    if as_json:
+        report_json(listed.model_dump_json())
+        return
+    rows = [
+        (t.id, t.name, t.role, t.tenant or "*", f"{datetime.fromtimestamp(t.created_at, UTC):%Y-%m-%d %H:%M} UTC")
+        for t in listed.tokens
+    ]
+    print_table(("ID", "NAME", "ROLE", "TENANT", "CREATED"), rows)
+
+
+@app.command()
+def revoke(
+    which: Annotated[str, typer.Argument(metavar="ID_OR_NAME", help="Or the token itself.")], as_json: Json = False
+) -> None:
+    """Revoke a token, and end its open connections."""
+    id_or_name = re.sub(r"^dp_([0-9a-f]+)_[0-9a-f]+$", r"\1", which.strip())  # The secret part stays out of the URL.
+    revoked = _ask(TokenInfo, "DELETE", f"tokens/{quote(id_or_name, safe='')}")
+    if as_json:
+        report_json(revoked.model_dump_json())
+    else:
+        report(f"revoked {_described(revoked)}")
+
+
+def _described(token: TokenInfo) -> str:
+    return f"{token.role} token {token.id} for {f'tenant {token.tenant}' if token.tenant else 'the whole cluster'}"
+
+
+def _ask(reply: type[Reply], method: str, path: str, body: BaseModel | None = None) -> Reply:
+    async def ask() -> Reply:
+        async with contextlib.aclosing(GatewayClient()) as gateway:
+            return await gateway.ask(reply, method, path, body)
+
+    return asyncio.run(ask())

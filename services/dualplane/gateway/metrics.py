@@ -1,0 +1,27 @@
+"""The cluster as a whole, in metrics."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client import Metric
+
+from dualplane.gateway.desk import Desk
+from dualplane.runtime.metrics import counter, gauge
+from dualplane.schemas.names import tenant_of
+
+_STREAM_STATES = ("waiting", "refused", "starting", "running", "finished")
+
+
+def gateway_metrics(desk: Desk) -> Iterator[Metric]:
+    status = desk.status()
+    # Zeros too, or an alert could not tell "none" from "not scraped".
+    workers = {("up",): 0, ("silent",): 0} | Counter((worker.state,) for worker in status.workers)
+    streams = {(tenant.name, state): 0 for tenant in status.tenants for state in _STREAM_STATES}
+    streams |= Counter((tenant_of(stream.name), stream.state) for stream in status.streams)
+    loads = {(worker.name,): worker.load for worker in status.workers}
+    replies = {(str(code),): count for code, count in desk.replies.items()}
+    yield gauge("workers", "Workers by state.", workers, "state")
+    yield gauge("worker_load_ratio", "The share of a worker's time that its streams ask for.", loads, "worker")
+    yield gauge("streams", "Streams by state.", streams, "tenant", "state")
+    yield gauge("problems", "Problems in the status.", len(status.problems))
+    yield counter("http_requests", "Replies by HTTP status.", replies, "status")

@@ -1,0 +1,101 @@
+"""Makes and revokes tokens, in the store and on the broker."""
+
+import secrets
+import time
+
+from dualplane.gateway.access import TOKEN_PREFIX, USER_PREFIX, Caller, Doorman, digest
+from dualplane.gateway.editor import Editor
+from dualplane.gateway.passes import BrokerPasses
+from dualplane.gateway.site_plan import tenants, unknown_tenant
+from dualplane.runtime.data import Topology
+from dualplane.runtime.store import Store
+from dualplane.schemas.api import CreatedToken, TokenInfo, TokenRequest
+from dualplane.schemas.errors import NotFound, Refused, Unavailable
+from dualplane.schemas.names import DEFAULT_TENANT
+from dualplane.schemas.records import TokenRecord
+
+MAX_TOKENS_PER_TENANT = 2000
+
+
+class Tokens:
+    def __init__(
+        self, editor: Editor, store: Store, topology: Topology, doorman: Doorman, passes: BrokerPasses
+    ) -> None:
+        self._editor = editor
+        self._store = store
+        self._topology = topology
+        self._doorman = doorman
+        self._passes = passes
+
+    async def create(self, request: TokenRequest, caller: Caller) -> CreatedToken:
+        tenant = request.tenant or caller.tenant or (None if request.role == "admin" else DEFAULT_TENANT)
+        caller.require_admin(tenant)
+        identifier = secrets.token_hex(6)
+        token = f"{TOKEN_PREFIX}{identifier}_{secrets.token_hex(24)}"
+        record = TokenRecord(
+            name=identifier,
+            label=request.name,
+            role=request.role,
+            tenant=tenant,
+            sha256=digest(token),
+            created_at=time.time(),
+        )
+        async with self._editor.editing():
+            self._check(record)
+            await self._store.put(record)
+            try:
+                # Now, so that a plain AMQP client can use it without ever calling the gateway.
+                scope = [tenant] if tenant else tenants(self._store.records)
+                await self._passes.grant(self._doorman.identify(token), scope)
+            except Unavailable:
+                await self._store.delete(TokenRecord, identifier)
+                raise
+        return CreatedToken(**_info(record).model_dump(), token=token)
+
+    def visible(self, caller: Caller) -> list[TokenInfo]:
+        caller.require_admin(caller.tenant)
+        records = [record for record in self._store.records.of(TokenRecord).values() if caller.sees(record.tenant)]
+        return [_info(record) for record in sorted(records, key=lambda record: record.created_at)]
+
+    async def revoke(self, id_or_name: str, caller: Caller) -> TokenInfo:
+        async with self._editor.editing():
+            found = [info for info in self.visible(caller) if id_or_name in (info.id, info.name)]
+            if not found:  # Without echoing it: people paste the token itself here.
+                raise NotFound("no token has that id or name; see `dualplane token list`")
+            if len(found) > 1:
+                raise Refused(f"{len(found)} tokens have that name; give the id from `dualplane token list`")
+            await self._store.delete(TokenRecord, found[0].id)
+        try:
+            await self._topology.revoke(found[0].username)
+        except Unavailable as error:
+            raise Unavailable(f"the token is revoked here, and will be on RabbitMQ once it answers: {error}") from None
+        return found[0]
+
+    async def finish_revocations(self) -> None:
+        """For those that RabbitMQ missed. A user whose token is merely unknown stays: the store may be lost."""
+        for user in await self._topology.users():
+            if user.startswith(USER_PREFIX) and self._store.records.was_deleted(
+                TokenRecord, user.removeprefix(USER_PREFIX)
+            ):
+                await self._topology.revoke(user)
+
+    def _check(self, new: TokenRecord) -> None:
+        known = tenants(self._store.records)
+        if new.tenant is not None and new.tenant not in known:
+            raise unknown_tenant(new.tenant, known)
+        siblings = [record for record in self._store.records.of(TokenRecord).values() if record.tenant == new.tenant]
+        if len(siblings) >= MAX_TOKENS_PER_TENANT:
+            raise Refused(f"a tenant may have {MAX_TOKENS_PER_TENANT} tokens; revoke some")
+        if new.label and any(record.label == new.label for record in siblings):
+            raise Refused(f"there is a token named {new.label} already; revoke it, or choose another name")
+
+
+def _info(record: TokenRecord) -> TokenInfo:
+    return TokenInfo(
+        id=record.name,
+        name=record.label,
+        role=record.role,
+        tenant=record.tenant,
+        username=USER_PREFIX + record.name,
+        created_at=record.created_at,
+    )

@@ -1,0 +1,32 @@
+"""A worker's streams and models, in metrics."""
+
+from collections.abc import Iterator, Mapping
+
+from prometheus_client import Metric
+
+from dualplane.runtime.metrics import counter, gauge, stream_labels
+from dualplane.schemas.results import BAD_FRAME, DROPPED, FAILED, LATE, OK
+from dualplane.worker.owner import Owner
+from dualplane.worker.pipeline import Pipeline
+
+# Zeros from the start, or `rate` would miss a stream's first failure.
+_NO_OUTCOMES = dict.fromkeys((OK, LATE, DROPPED, BAD_FRAME, FAILED), 0)
+
+
+def worker_metrics(owners: Mapping[str, Owner], pipeline: Pipeline) -> Iterator[Metric]:
+    by_labels = {stream_labels(stream): owner for stream, owner in owners.items()}
+    outcomes = {
+        (*labels, status): count
+        for labels, owner in by_labels.items()
+        for status, count in (_NO_OUTCOMES | owner.tally.outcomes).items()
+    }
+    received = {labels: owner.tally.bytes for labels, owner in by_labels.items()}
+    held = {labels: owner.held for labels, owner in by_labels.items()}
+    service = {(o.duty.model.name,): o.model.service_s for o in owners.values() if o.model.ready.is_set()}
+    yield counter("frames", "Frames by outcome.", outcomes, "tenant", "stream", "status")
+    yield counter("received_bytes", "Bytes of images taken from the broker.", received, "tenant", "stream")
+    yield gauge("held_frames", "Frames taken and not yet acknowledged.", held, "tenant", "stream")
+    yield gauge("model_service_seconds", "For how long one frame occupies a slot.", service, "model")
+    yield counter("busy_seconds", "Time spent on batches, over all slots.", pipeline.busy_s)
+    yield gauge("slots", "How many batches can run at once.", pipeline.device.slots)
+    yield from pipeline.latency.collect()

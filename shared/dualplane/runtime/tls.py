@@ -1,0 +1,31 @@
+"""Whom to trust when an address says https, amqps or tls."""
+
+import ssl
+from pathlib import Path
+
+from dualplane.schemas.errors import InvalidInput
+
+
+def trusting(ca: Path | str | None) -> ssl.SSLContext | None:
+    """None leaves each client to the system's authorities."""
+    if not ca:
+        return None
+    try:
+        return ssl.create_default_context(cafile=ca)
+    except OSError as error:
+        raise InvalidInput(f"cannot read certificates from {ca} ({error.strerror}); check DUALPLANE_TLS_CA") from None
+
+
+def serving(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
+    if certificate is None and key is None:
+        return None
+    if certificate is None or key is None:
+        raise InvalidInput("TLS needs both DUALPLANE_TLS_CERT and DUALPLANE_TLS_KEY")
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(certificate, key, password="")  # Or OpenSSL would ask on the terminal.
+    except OSError as error:
+        raise InvalidInput(
+            f"cannot use {certificate} with {key} ({error.strerror}); give a PEM certificate and its unencrypted key"
+        ) from None
+    return context

@@ -1,0 +1,34 @@
+"""The smallest real inference: shows that a device works while no frame does."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from dualplane.vision.devices import Device
+from dualplane.vision.errors import DeviceError
+from dualplane.vision.session import Session
+
+_SIDE = 16
+
+
+class Probe:
+    def __init__(self, device: Device) -> None:
+        graph = helper.make_graph(
+            [helper.make_node("Conv", ["image", "ones"], ["sum"])],
+            "probe",
+            [helper.make_tensor_value_info("image", TensorProto.FLOAT, [1, 3, _SIDE, _SIDE])],
+            [helper.make_tensor_value_info("sum", TensorProto.FLOAT, [1, 1, 1, 1])],
+            [numpy_helper.from_array(np.ones((1, 3, _SIDE, _SIDE), np.float32), "ones")],
+        )
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=8)
+        self._device = device
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "probe.onnx").write_bytes(model.SerializeToString())
+            self._session = Session(Path(folder, "probe.onnx"), device, threads=1)
+
+    def run(self) -> None:
+        [[total]] = self._session.run(np.ones((1, 3, _SIDE, _SIDE), np.float32))
+        if not np.allclose(total, 3 * _SIDE * _SIDE):
+            raise DeviceError(f"{self._device.id} gives wrong answers; check the driver and the hardware")
