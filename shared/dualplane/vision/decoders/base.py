@@ -12,6 +12,8 @@ from dualplane.vision.preprocessing import Floats, Placement, Preprocessing, Siz
 Outputs = Sequence[Floats]
 """One image's row of each of the model's outputs."""
 
+SCORE_DIGITS = 4
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -28,6 +30,11 @@ class Reporting:
     labels: tuple[str, ...]
     threshold: float
     top_k: int
+
+    @property
+    def raw_threshold(self) -> float:
+        """Lets through every score that may round to `threshold`, which applies to the score as reported."""
+        return self.threshold - 10.0**-SCORE_DIGITS
 
 
 class Decoder(Protocol):

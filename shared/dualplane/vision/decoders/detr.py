@@ -30,9 +30,9 @@ class Detr:
         logits, boxes = _logits_and_boxes(outputs)
         shares = softmax(logits)[:, :-1]
         scores = shares.max(axis=1)
-        found = scores >= reporting.threshold
+        found = scores >= reporting.raw_threshold
         in_pixels = corners(boxes[found, :2], boxes[found, 2:]) * np.array(placement.input * 2, np.float32)
-        return report(in_pixels, scores[found], shares[found].argmax(axis=1), placement, reporting.labels)
+        return report(in_pixels, scores[found], shares[found].argmax(axis=1), placement, reporting)
 
 
 def _logits_and_boxes(outputs: Outputs) -> tuple[Floats, Floats]:

@@ -34,15 +34,15 @@ class Yolox:
 
     def decode(self, outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
         # A score cannot exceed its objectness, which rules out nearly every cell at once.
-        likely = np.flatnonzero(outputs[0][:, 4] >= reporting.threshold)
+        likely = np.flatnonzero(outputs[0][:, 4] >= reporting.raw_threshold)
         scores = outputs[0][likely, 4] * outputs[0][likely, 5:].max(axis=1)
-        found = scores >= reporting.threshold
+        found = scores >= reporting.raw_threshold
         rows, cells, scores = outputs[0][likely[found]], _grid(placement.input)[likely[found]], scores[found]
         classes, strides = rows[:, 5:].argmax(axis=1), cells[:, 2:]
         sizes = np.exp(np.minimum(rows[:, 2:4], _MAX_LOG_SIZE)) * strides
         boxes = corners((rows[:, :2] + cells[:, :2]) * strides, sizes)
         kept = suppress(boxes, scores, classes, _MAX_OVERLAP)
-        return report(boxes[kept], scores[kept], classes[kept], placement, reporting.labels)
+        return report(boxes[kept], scores[kept], classes[kept], placement, reporting)
 
 
 @functools.lru_cache(maxsize=32)
