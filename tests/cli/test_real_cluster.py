@@ -14,22 +14,9 @@ from dualplane.vision.model import Model
 from tests.support import commands
 from tests.support.commands import json_lines, one_error, run
 from tests.support.models import jpeg, square_jpeg
-from tests.support.sites import MODELS
 from tests.support.waiting import take, until
 
 pytestmark = pytest.mark.brokers
-
-
-@pytest.fixture(scope="module")
-def site(models):
-    (models / "up.yaml").write_text(MODELS)
-    return models / "up.yaml"
-
-
-@pytest.fixture(scope="module")
-def env(tmp_path_factory, site):
-    with commands.up(tmp_path_factory.mktemp("up") / "with space", "-f", site, "--workers", 2) as variables:
-        yield variables
 
 
 def login(env):
