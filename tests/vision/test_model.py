@@ -220,3 +220,33 @@ def test_cuda_agrees_with_the_cpu(path):
     on_gpu = Model(write_classifier(path, work=2), ModelOptions(), device)
     for image in COLOURS:
         assert scores(on_gpu, image) == pytest.approx(scores(load(path), image), abs=2e-3)
+
+
+def write_scored_yolox(path, cell_scores):
+    """Boxes 32 pixels wide and 8 apart, row by row, so that suppression has work to do."""
+    output = np.zeros((336, 7))
+    output[:, 2:4], output[:, 5] = np.log(4), 1
+    output[: len(cell_scores), 4] = cell_scores
+    return write_constant(path, {"output": output}, shape=("batch", 3, 128, 128))
+
+
+@pytest.mark.parametrize("threshold", [0.3, 0.33333])
+@pytest.mark.parametrize("nudge", [-7e-5, -4e-5, 0, 1e-5])
+def test_min_score_adds_weak_detections_and_changes_no_other(path, threshold, nudge):
+    cell_scores = np.random.default_rng(0).uniform(0, 0.29, 256)
+    cell_scores[[20, 21, 90, 200]] = 0.9, 0.8, 0.5, threshold + nudge
+    model, image = load(write_scored_yolox(path, cell_scores), threshold=threshold), jpeg(size=(128, 128))
+    usual = model.predict([image]).items[0].detections
+    more = model.predict([image], min_score=0.1).items[0].detections
+    assert [each for each in more if each.score >= threshold] == usual
+    assert len(more) > len(usual) >= 2
+    assert min(each.score for each in more) >= 0.1
+    assert model.predict([image], min_score=0.7).items[0].detections == usual
+
+
+def test_min_score_reaches_detr_and_leaves_classifiers_alone(path, tmp_path):
+    detr = load(write_constant(path, detr_outputs()), threshold=0.9)
+    assert [each.score for each in detr.predict([jpeg()], min_score=0.1).items[0].detections] == [0.9997, 0.4999]
+    assert len(boxes(detr, jpeg())) == 1
+    classifier = load(write_classifier(tmp_path / "classifier.onnx"))
+    assert classifier.predict(COLOURS, min_score=0.1).items == classifier.predict(COLOURS).items

@@ -93,6 +93,8 @@ def _needing_pyav() -> Iterator[None]:
 
 def _image_files(path: Path) -> list[Path]:
     """Empty if the path can only be a video."""
+    if re.search(r"(^|/)[a-z]{2,}:/", str(path)) and not path.exists():  # Not shown: it may hold a password.
+        raise InvalidInput(f"a source cannot be a URL; {_FORMS}")
     try:
         if path.is_dir():
             return _images_in(path)

@@ -14,21 +14,29 @@ Estimates = NDArray[np.float64]
 
 # Standard deviations, as shares of the box's size.
 _DETECTOR_NOISE = np.array([0.05, 0.05, 0.08, 0.08])
-_FIRST_SPEED = np.array([0.6, 0.4, 0.0, 0.0])
+_FIRST_SPEED = 0.7
+_LEAST_FIRST_SPEED = 0.2
 _DRIFT = np.array([0.01, 0.01, 0.03, 0.03])
-_ACCELERATION = np.array([0.004, 0.003, 0.0, 0.0])
+_ACCELERATION = 0.004
 # Standard deviations, as shares of the object's speed.
-_DRIFT_BY_SPEED = np.array([0.1, 0.1, 0.1, 0.1])
-_ACCELERATION_BY_SPEED = np.array([0.15, 0.1, 0.0, 0.0])
+_DRIFT_BY_SPEED = 0.1
+_BRAKING = 0.15
+_TURNING = 0.05
 
+_JOLT_SIGMAS = 3.0
+_MOVES = np.array([1.0, 1.0, 0.0, 0.0])
+"""Sizes get no velocity, or a lost box would shrink to nothing."""
 _SIDE_OF_AXIS = np.array([2, 3, 2, 3])
 
 
-def start(boxes: Doubles) -> Estimates:
+def start(boxes: Doubles, peers: Estimates) -> Estimates:
+    """A newcomer is expected to move about as fast as its `peers`, which adapts to the camera and its rate."""
+    speeds_squared = (np.square(peers[1]) / _areas(peers[0])).sum(axis=0)
+    usual = (speeds_squared + _FIRST_SPEED * _FIRST_SPEED) / (peers.shape[1] + 1)
     estimates = np.zeros((5, len(boxes), 4))
     estimates[0] = boxes
     estimates[2] = detector_variance(boxes)
-    estimates[4] = _areas(boxes) * np.square(_FIRST_SPEED)
+    estimates[4] = _areas(boxes) * (usual + _LEAST_FIRST_SPEED * _LEAST_FIRST_SPEED) * _MOVES
     return estimates
 
 
@@ -36,25 +44,34 @@ def predict(estimates: Estimates, frames: Doubles) -> Estimates:
     """Moves each estimate on by its own number of frames, in one step."""
     position, velocity, position_variance, covariance, velocity_variance = estimates
     steps = frames[:, None]
-    speed_squared = np.square(velocity[:, :1]) + np.square(velocity[:, 1:2])
-    drift = np.square(position.take(_SIDE_OF_AXIS, 1) * _DRIFT) + speed_squared * np.square(_DRIFT_BY_SPEED)
-    turning = steps * (_areas(position) * np.square(_ACCELERATION) + speed_squared * np.square(_ACCELERATION_BY_SPEED))
+    squares = np.square(velocity)
+    speed_squared = squares[:, :1] + squares[:, 1:2]
+    drift = np.square(position.take(_SIDE_OF_AXIS, 1) * _DRIFT) + speed_squared * (_DRIFT_BY_SPEED * _DRIFT_BY_SPEED)
+    any_way = _areas(position) * (_ACCELERATION * _ACCELERATION) + speed_squared * (_TURNING * _TURNING)
+    acceleration = steps * (any_way * _MOVES + squares * (_BRAKING * _BRAKING))
     return np.array(
         [
             position + steps * velocity,
             velocity,
-            position_variance + steps * (drift + 2 * covariance + steps * (velocity_variance + turning / 3)),
-            covariance + steps * (velocity_variance + turning / 2),
-            velocity_variance + turning,
+            position_variance + steps * (drift + 2 * covariance + steps * (velocity_variance + acceleration / 3)),
+            covariance + steps * (velocity_variance + acceleration / 2),
+            velocity_variance + acceleration,
         ]
     )
 
 
-def correct(estimates: Estimates, boxes: Doubles, noise: Doubles) -> Estimates:
-    """`noise` is the variance of each of the measured `boxes`."""
+def correct(estimates: Estimates, boxes: Doubles, noise: Doubles, frames: Doubles) -> Estimates:
+    """`noise` is the variance of each of the measured `boxes`, and `frames` is as in `predict`."""
     position, velocity, position_variance, covariance, velocity_variance = estimates
+    surprise = boxes - position
+    # What noise cannot explain is a sudden start, stop or turn. A settled filter would lag and lose the object.
+    jolt = np.maximum(np.square(surprise) - _JOLT_SIGMAS * _JOLT_SIGMAS * (position_variance + noise), 0)
+    share = _MOVES / (2 * frames[:, None])
+    position_variance, covariance = position_variance + jolt, covariance + jolt * share
+    velocity_variance = velocity_variance + jolt * 2 * np.square(share)
+
     total = position_variance + noise
-    position_gain, velocity_gain, surprise = position_variance / total, covariance / total, boxes - position
+    position_gain, velocity_gain = position_variance / total, covariance / total
     return np.array(
         [
             position + position_gain * surprise,

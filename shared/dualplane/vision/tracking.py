@@ -13,10 +13,11 @@ from dualplane.vision.kalman import Doubles
 
 WEAK_SCORE = 0.1
 """Detections from here up to the threshold can continue a track, but start none and are not reported."""
-MAX_UNSEEN_FRAMES = 60
+MAX_UNSEEN_FRAMES = 30
 
 _MAX_COORDINATE = 1e6
 _WEAK_VARIANCE_FACTOR = 4.0
+_SETTLED_HITS = 3
 
 
 class Tracker:
@@ -99,7 +100,7 @@ class Tracker:
         boxes = found.boxes.take(detections, 0)
         noise = kalman.detector_variance(boxes)
         noise[detections >= found.strong] *= _WEAK_VARIANCE_FACTOR
-        self._estimates[:, tracks] = kalman.correct(predicted.take(tracks, 1), boxes, noise)
+        self._estimates[:, tracks] = kalman.correct(predicted.take(tracks, 1), boxes, noise, frames_unseen[tracks])
         self._seen_seqs[tracks] = seq
         self._hits[tracks] += 1
         for detection, track in matches.items():
@@ -108,11 +109,12 @@ class Tracker:
         return matches
 
     def _start_tracks(self, seq: int, ids: list[int], labels: list[str], boxes: Doubles) -> None:
+        newcomers = kalman.start(boxes, peers=self._estimates[:, self._hits >= _SETTLED_HITS])
         self._labels += labels
         self._ids = np.concatenate([self._ids, ids])
         self._seen_seqs = np.concatenate([self._seen_seqs, [seq] * len(ids)])
         self._hits = np.concatenate([self._hits, [1] * len(ids)])
-        self._estimates = np.concatenate([self._estimates, kalman.start(boxes)], axis=1)
+        self._estimates = np.concatenate([self._estimates, newcomers], axis=1)
         if len(self._labels) > MAX_TRACKS:
             self._keep(np.sort(np.argsort(-self._seen_seqs, kind="stable")[:MAX_TRACKS]))
 
