@@ -3,9 +3,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dualplane.vision.decoders.base import Reporting
 from dualplane.vision.decoders.boxes import report, suppress
 from dualplane.vision.preprocessing import Placement, Preprocessing, Preprocessor
 
+REPORTING = Reporting(("a",), threshold=0.1, top_k=1)
 sides = st.integers(1, 700)
 
 
@@ -18,7 +20,7 @@ def test_suppression_drops_overlaps_within_a_class_only():
 def test_boxes_are_rounded_and_those_in_the_padding_dropped():
     boxes = np.array([[-3, 1.26, 5.01, 99], [0, 30, 10, 40]], np.float32)
     placement = Placement(frame=(100, 50), input=(50, 50), scale=(2, 2))
-    found = report(boxes, np.array([0.123456, 0.9], np.float32), np.array([0, 0]), placement, ("a",)).detections
+    found = report(boxes, np.array([0.123456, 0.9], np.float32), np.array([0, 0]), placement, REPORTING).detections
     assert [(each.score, each.box) for each in found] == [(0.1235, (0, 2.5, 10, 50))]
 
 
@@ -28,7 +30,7 @@ def test_the_whole_input_maps_back_to_the_whole_frame(width, height, fit):
     pixels, placement = Preprocessor(Preprocessing(fit=fit, size=64), None).fit(np.zeros((height, width, 3), np.uint8))
     assert pixels.shape[1::-1] == placement.input
     whole = np.array([[0, 0, *placement.input]], np.float32)
-    assert report(whole, np.ones(1), np.array([0]), placement, ("a",)).detections[0].box == (
+    assert report(whole, np.ones(1), np.array([0]), placement, REPORTING).detections[0].box == (
         0,
         0,
         width,
