@@ -8,7 +8,7 @@ from pydantic.json_schema import models_json_schema
 
 from dualplane.gateway.http.app import describe_app
 from dualplane.runtime.rabbit import layout
-from dualplane.schemas import control, frames, results
+from dualplane.schemas import baton, control, frames, results
 from dualplane.schemas.codec import Message
 from dualplane.schemas.records import RECORDS
 from dualplane.schemas.site import Site
@@ -18,7 +18,11 @@ DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 
 CHANNELS: dict[str, tuple[str, str, list[type[Message]]]] = {
     "results": (layout.RESULTS_EXCHANGE, "RabbitMQ, public.", [results.ResultBatch, results.RunNotice]),
-    "frames": (layout.FRAMES_EXCHANGE, "RabbitMQ, internal.", [frames.Frame, frames.EndOfRun]),
+    "frames": (
+        layout.FRAMES_EXCHANGE,
+        "RabbitMQ, internal.",
+        [frames.Frame, frames.EndOfRun, baton.Baton, baton.Suspicion],
+    ),
     "control": ("dualplane.>", "NATS, internal.", list(control.MESSAGES)),
 }
 

@@ -98,6 +98,11 @@ async def test_a_rate_that_no_worker_can_hold_is_refused_and_leaves_nothing(loca
     assert (await cluster.status()).streams == []
     async with cluster.publish("cam", model="slow", fps=0.1) as stream:
         assert await stream.send(RED) == 0
+    with pytest.raises(Refused, match="has room for"):
+        async with cluster.publish("cam", fps=1000):
+            pass
+    async with cluster.publish("cam") as stream:
+        assert await stream.send(RED) == 0
 
 
 async def test_options_that_contradict_the_site_file_are_refused(local, folder, cluster):
@@ -156,9 +161,22 @@ async def test_waiting_lossless_frames_are_deleted_only_by_force(local, cluster)
             await stream.send(RED)
 
 
+async def test_a_stream_deleted_right_after_its_last_frame_loses_none(local, folder, cluster):
+    await apply(local, folder, MODELS)
+    async with cluster.subscribe("cam") as results:
+        async with cluster.publish("cam", model="slow", delivery="lossless") as stream:
+            for _ in range(30):
+                await stream.send(RED)
+        with contextlib.suppress(Refused):
+            await cluster.delete_stream("cam")
+        assert labels(await take(results, 30)) == ["red"] * 30
+
+
 async def test_deleting_a_subscription_ends_its_reader(cluster):
     async with cluster.subscribe("shop/*", durable="d") as results:
-        await cluster.delete_subscription("shop/d")
+        with pytest.raises(Refused, match="or a reader"):
+            await cluster.delete_subscription("shop/d")
+        await cluster.delete_subscription("shop/d", force=True)
         with pytest.raises(NotFound, match="no subscription"):
             await take(results, 1)
 
@@ -213,6 +231,7 @@ async def test_a_restarted_scheduler_moves_nothing_and_places_what_is_new(local,
         async with cluster.publish(f"cam-{number}", model="colours"):
             pass
     before = {stream.name: stream.worker for stream in (await cluster.status()).streams}
+    await local.stop("migrator")
     await local.stop("scheduler")
     await local.start("scheduler", "scheduler")
     async with cluster.publish("new", model="colours"):

@@ -64,7 +64,7 @@ async def test_a_consumer_holds_no_more_than_the_prefetch(data, delivery):
     queue, plane = await frames(data, delivery, PREFETCH + 10), data.client()
     _, got = await consume_soon(plane, queue)
     await eventually(lambda: len(got) >= PREFETCH)
-    assert await plane.backlog(queue) == 10
+    assert await plane.backlog(queue) == (10, True)
 
 
 @both_deliveries
@@ -92,6 +92,25 @@ async def test_unacknowledged_frames_go_to_the_next_consumer_first_and_in_order(
         await (consumer if ending == "channel" else plane).close()
         await eventually(consumer.lost.is_set)
     assert await read_all(data.client(), queue, 45) == numbers(15, 60)
+
+
+@both_deliveries
+async def test_only_the_next_consumer_gets_the_last_note_and_a_refused_one_takes_nothing(data, delivery):
+    queue, plane = await frames(data, delivery, 2), data.client()
+    notes, returns = [], []
+    for left in ([b"old", b"new"], [], [b"withdrawn", b""], []):
+        consumer, got = await consume_soon(plane, queue)
+        await eventually(lambda got=got: len(got) == 2)
+        notes.append((consumer.note, consumer.backlog))
+        returns.append(got[0].returns)
+        for note in left:
+            await consumer.leave(note)
+        with pytest.raises(Locked):
+            await data.client().consume(queue, print)
+        await consumer.close()
+    waiting = 2 if delivery == "live" else 0
+    assert notes == [(None, waiting), (b"new", 0), (None, waiting), (None, waiting)]
+    assert returns == ([0, 1, 1, 1] if delivery == "live" else [0, 1, 2, 3])
 
 
 async def test_a_lossless_frame_outlasts_more_owners_than_the_default_delivery_limit(data):
@@ -169,7 +188,7 @@ async def test_one_results_message_reaches_each_matching_queue_once(data):
     for streams in (["a.b", "c #"], ["c #", "a", "~one"], ["~two"]):
         keys = [routing_key(f"{tenant}/{name}") for name in streams]
         await plane.publish(tenant, keys, b"batch", persistent=False)
-    assert {pattern: await plane.backlog(queue) for pattern, queue in queues.items()} == wanted
+    assert {pattern: (await plane.backlog(queue)).waiting for pattern, queue in queues.items()} == wanted
 
 
 async def test_a_full_durable_subscription_refuses_while_others_still_get_the_message(data):
@@ -177,7 +196,7 @@ async def test_a_full_durable_subscription_refuses_while_others_still_get_the_me
     await declared(data, durable_queue(f"{tenant}/slow", f"{tenant}/*"), max_bytes=500)
     other = await declared(data, passing_queue(f"{tenant}/*", "other"))
     accepted = await fill(lambda body: plane.publish(tenant, ["cam"], body, persistent=True))
-    assert await plane.backlog(other) == len(accepted) + 1
+    assert await plane.backlog(other) == (len(accepted) + 1, False)
 
 
 async def test_results_that_nobody_wants_are_no_error_but_an_unknown_tenant_is(data):
@@ -193,6 +212,6 @@ async def test_declaring_again_keeps_the_frames_and_absent_names_what_is_not_the
     await data.topology.add_tenant(data.tenant)
     await data.topology.declare(there)
     assert await data.topology.absent(data.tenant, [there, gone]) == [gone]
-    assert await data.client().backlog(there) == 3
+    assert await data.client().backlog(there) == (3, False)
     with pytest.raises(Missing):
         await data.topology.absent("nobody", [])

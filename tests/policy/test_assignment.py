@@ -50,7 +50,7 @@ def test_a_refusal_is_not_written_again_for_every_new_measurement(world):
     world.schedule()
     world.worker("a", 0.11)
     world.wait(1)
-    assert plan_assignments(world.records, world.roster).write == []
+    assert plan_assignments(world.records, world.roster, [], now=0.0).write == []
 
 
 def test_a_backlog_being_worked_off_keeps_nobody_out(world):
@@ -158,3 +158,21 @@ def test_late_and_repeated_orders_change_nothing(world):
     assert duties.obey(start) == duties.obey(Orders(stop={"t/1": epoch - 1})) == []
     assert duties.obey(Orders(stop={"t/1": epoch + 1})) == ["t/1"]
     assert (duties.obey(start), duties.held) == ([], {})
+
+
+def test_a_higher_rate_is_admitted_again_and_the_stream_keeps_running_if_it_does_not_fit(world):
+    world.worker("a", 0.01)
+    for fps, reserved, refused in [(5, 5, False), (900, 5, True), (80, 80, False), (1, 1, False)]:
+        world.stream("t/cam", fps=fps)
+        assert world.schedule() == {"t/cam": "a"}
+        assignment = world.records.assignment("t/cam")
+        assert (assignment.admitted_fps, assignment.refused) == (reserved, refused)
+
+
+def test_two_processes_with_one_name_are_noticed_but_a_restart_is_not(world):
+    world.worker("a")
+    twins = []
+    for pid in (1, 2, 2, 1):
+        world.roster.hear(world.beating["a"].model_copy(update={"pid": pid}), world.now_s)
+        twins.append(world.roster.find("worker", "a").has_twin)
+    assert twins == [False, False, False, True]

@@ -70,6 +70,14 @@ def test_a_cursor_resumes_in_the_middle_of_a_message():
     assert story(batch, ledger=Ledger("shop/*", first.cursor("shop"))) == "a1 a2"
 
 
+def test_a_cursor_that_a_crashed_reader_has_outrun_invents_no_gap():
+    first = Ledger("shop/*")
+    story(notice("a"), ok(0, 1, 2), ledger=first)
+    messages = notice("a", count=20), ok(5, run="b")
+    assert story(ok(8, 9), ledger=Ledger("shop/*", first.cursor("shop"))) == "a8 a9"
+    assert story(*messages, ledger=Ledger("shop/*", first.cursor("shop"))) == "b5"
+
+
 def test_many_waiting_runs_do_not_push_out_the_one_being_answered():
     assert story(ok(0), *(notice(f"n{number}") for number in range(200)), ok(0, 1)) == "a0 a1"
 

@@ -56,10 +56,10 @@ class World:
             for heartbeat in (*self.beating.values(), Heartbeat(role="scheduler", name="me", host="h", pid=1)):
                 self.roster.hear(heartbeat, self.now_s)
 
-    def schedule(self, after_s=1.0):
+    def schedule(self, after_s=1.0, requests=()):
         """Lets time pass, applies the plan, and returns each stream's worker."""
         self.wait(after_s)
-        plan = plan_assignments(self.records, self.roster)
+        plan = plan_assignments(self.records, self.roster, requests, now=0.0)
         for assignment in plan.write:
             self.put(assignment)
         for name in plan.delete:

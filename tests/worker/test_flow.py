@@ -20,8 +20,8 @@ class Model:
     max_batch: int = 32
 
 
-def flow_of(name="t/cam", backlog=0, **spec):
-    return Flow(name, StreamSpec(model="m", **spec), Tally(), backlog=backlog, wall_offset_s=0.0)
+def flow_of(name="t/cam", backlog=0, note=None, **spec):
+    return Flow(name, StreamSpec(model="m", **spec), Tally(), note, backlog=backlog, wall_offset_s=0.0)
 
 
 def deliver(flow, *seqs, sent_at=0.0, now_s=0.0):

@@ -45,6 +45,7 @@ class StreamOptions(Value):
     delivery: Delivery | None = None
     fps: Fps | None = None
     deadline: Deadline | None = None
+    track: bool | None = None
 
 
 class Broker(Value):
@@ -135,3 +136,10 @@ class CreatedToken(TokenInfo):
 
 class TokenList(Value):
     tokens: list[TokenInfo]
+
+
+class Drain(Value):
+    worker: str
+    draining: bool
+    streams: int
+    """How many it still has."""

@@ -3,8 +3,11 @@
 from typing import ClassVar, Literal
 
 from dualplane.schemas.codec import Message, Value
-from dualplane.schemas.records import ModelRecord
+from dualplane.schemas.records import ModelRecord, Move
 from dualplane.schemas.site import StreamSpec
+
+StreamState = Literal["starting", "standby", "running", "finished", "failed"]
+"""`standby` is warm, and waiting for another worker's lease."""
 
 
 class ModelReport(Value):
@@ -18,10 +21,12 @@ class ModelReport(Value):
 class StreamReport(Value):
     stream: str
     epoch: int
-    state: Literal["starting", "running", "finished", "failed"]
+    state: StreamState
     reason: str | None = None
     fps: float = 0.0
     bytes_per_s: float = 0.0
+    transit_s: float | None = None
+    """How long its live frames wait on their way to the worker."""
     held: int = 0
     """Frames taken from the broker and not yet acknowledged."""
     outcomes: dict[str, int] = {}
@@ -42,11 +47,14 @@ class Heartbeat(Message):
     host: str
     pid: int
     metrics_url: str | None = None
+    leaving: bool = False
+    """It was asked to stop, and wants its streams taken."""
     gone: bool = False
     """The last heartbeat of a service that stops in good order."""
     malformed: int = 0
     """Messages that this process could not read, and dropped."""
     problems: list[str] = []
+    link_bytes_per_s: float | None = None
     devices: list[DeviceReport] = []
     models: list[ModelReport] = []
     streams: list[StreamReport] = []
@@ -60,6 +68,7 @@ class Duty(Value):
     """Rises with every change to the stream, its model or its assignment."""
     spec: StreamSpec
     model: ModelRecord
+    moving_to: str | None = None
 
 
 class Orders(Message):
@@ -79,4 +88,36 @@ class StoreChanged(Message):
     kind: ClassVar[str] = "store-changed"
 
 
-MESSAGES: tuple[type[Message], ...] = (Heartbeat, Orders, StoreChanged)
+class HandoverStep(Message):
+    """A step of a handover. It counts only while the stream is still at `epoch`."""
+
+    stream: str
+    epoch: int
+
+
+class ProposeMove(HandoverStep):
+    """From the migrator to the scheduler."""
+
+    kind: ClassVar[str] = "propose-move"
+    move: Move
+
+
+class AbortMove(HandoverStep):
+    """From the migrator to the scheduler."""
+
+    kind: ClassVar[str] = "abort-move"
+
+
+class Release(HandoverStep):
+    """From the migrator to the source: finish what has started, leave the baton, and let go."""
+
+    kind: ClassVar[str] = "release"
+
+
+class Released(HandoverStep):
+    """From the source to the target, which would otherwise find out at its next try."""
+
+    kind: ClassVar[str] = "released"
+
+
+MESSAGES: tuple[type[Message], ...] = (Heartbeat, Orders, StoreChanged, ProposeMove, AbortMove, Release, Released)

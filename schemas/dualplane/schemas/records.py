@@ -53,7 +53,6 @@ class RunPosition(Value):
     stream: str
     run: str
     next_seq: int
-    count: int | None = None
 
 
 class CursorRecord(Record):
@@ -75,20 +74,46 @@ class TokenRecord(Record):
     created_at: float
 
 
+class DrainRecord(Record):
+    """The worker of this name is to have no streams."""
+
+    kind: ClassVar[str] = "drain"
+
+
+class LeaderRecord(Record):
+    kind: ClassVar[str] = "leader"
+    holder: str
+
+
+class Move(Value):
+    source: str
+    target: str
+    reason: str
+    at: float
+    """Unix time."""
+
+
 class Assignment(Record):
     """Who runs a stream. Only the scheduler writes these."""
 
     kind: ClassVar[str] = "assignment"
     worker: str | None = None
+    move: Move | None = None
+    """The move that is under way. Its target is reserved, and stands by with the model warm."""
+    moves: tuple[Move, ...] = ()
+    """The last few, planned or not, oldest first."""
     ingest: str | None = None
-    admitted: bool = False
-    """Admission happens once: a stream that loses its worker takes any other, even a busy one."""
+    admitted_fps: float | None = None
+    """The rate that it has reserved. Once admitted, a stream that loses its worker takes any other, even a busy one."""
     refused: bool = False
-    """It has no worker, and waiting will not help until the cluster or the stream changes."""
+    """It has no worker, or not its whole rate, and will not until the cluster or the stream changes."""
     reason: str | None = None
-    """Why it has no worker."""
     finished_source: str | None = None
     """The source that was played to its end, and is not to be played again."""
+
+    @property
+    def admitted(self) -> bool:
+        return self.admitted_fps is not None
 
 
 RECORDS: tuple[type[Record], ...] = (
@@ -98,5 +123,7 @@ RECORDS: tuple[type[Record], ...] = (
     SubscriptionRecord,
     CursorRecord,
     TokenRecord,
+    DrainRecord,
+    LeaderRecord,
     Assignment,
 )

@@ -51,6 +51,8 @@ class StreamSpec(Value):
     deadline: Deadline = 1.0
     """A live frame older than this is not run."""
     delivery: Delivery = "live"
+    track: bool = False
+    """Give each detection a `track_id` that follows the object from frame to frame."""
     loop: bool | None = None
     """Whether `source` starts again at its end. By default a live stream does and a lossless one does not."""
 

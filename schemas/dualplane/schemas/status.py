@@ -2,6 +2,7 @@
 
 from dualplane.schemas.codec import Value
 from dualplane.schemas.control import DeviceReport
+from dualplane.schemas.records import Move
 
 
 class ServiceStatus(Value):
@@ -10,7 +11,7 @@ class ServiceStatus(Value):
     host: str
     pid: int
     state: str
-    """`up` or `silent`. The list may grow."""
+    """`up`, `standby`, `draining`, `drained` or `silent`. The list may grow."""
     malformed: int
     metrics_url: str | None
 
@@ -30,6 +31,9 @@ class StreamStatus(Value):
     """`waiting`, `refused`, `starting` or `running`. The list may grow."""
     reason: str | None
     worker: str | None
+    moving_to: str | None
+    moves: list[Move]
+    """The last few, oldest first, each with its reason."""
     ingest: str | None
     fps: float
     """As measured at the worker."""

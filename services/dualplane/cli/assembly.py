@@ -18,7 +18,7 @@ from dualplane.runtime.service import Service
 from dualplane.runtime.settings import Settings
 from dualplane.runtime.tls import trusting
 
-_AMQP_HEARTBEAT_S = 3
+_AMQP_HEARTBEAT_S = 2
 """The broker takes a frozen owner's leases back after a little over twice this."""
 
 
@@ -59,6 +59,11 @@ async def assemble(role: str, settings: Settings, planes: Planes) -> AsyncIterat
 
             yield Scheduler(settings.name, control)
             return
+        if role == "migrator":
+            from dualplane.migrator.service import Migrator
+
+            yield Migrator(settings.name, control)
+            return
         data = planes.data()
         stack.push_async_callback(data.close)
         await data.ping()
@@ -87,7 +92,7 @@ def _worker(settings: Settings, control: ControlPlane, data: DataPlane, on_exit:
     engine = OnnxEngine(choose_device(settings.device), settings.threads, cache)
     on_exit(engine.close)
     overlooked = unused_gpu() if settings.device == "auto" else None
-    return Worker(settings.name, control, data, engine, problems=[overlooked] if overlooked else [])
+    return Worker(settings, control, data, engine, problems=[overlooked] if overlooked else [])
 
 
 async def run_until(service: Service[Any], stop: asyncio.Event, settings: Settings) -> None:

@@ -1,6 +1,7 @@
 """Takes a site file from this machine to the cluster: its model files, its labels and its paths."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -76,7 +77,7 @@ class LocalSite:
             raise type(error)(str(error), ("models", name, "labels")) from None
         if not is_local(spec.source):
             return spec.model_copy(update={"labels": labels})
-        path, where = base / Path(spec.source).expanduser(), ("models", name, "source")
+        path, where = _locate(spec.source, base), ("models", name, "source")
         try:
             if path.stat().st_size > MAX_MODEL_BYTES:
                 raise TooLarge(f"a model file may have {MAX_MODEL_BYTES // MIB} MiB at most", where)
@@ -87,6 +88,10 @@ class LocalSite:
         return spec.model_copy(update={"labels": labels, "source": UPLOADED_MODEL_PREFIX + sha256})
 
 
+def _locate(source: str, base: Path) -> Path:
+    return base / os.path.expanduser(source)  # noqa: PTH111 - pathlib raises for a user that does not exist.
+
+
 def _stream(name: str, spec: StreamSpec, base: Path) -> StreamSpec:
     """An absolute source is left alone, since it may exist only where the ingest service runs."""
     if spec.source is None or spec.source.startswith("/"):
@@ -94,7 +99,7 @@ def _stream(name: str, spec: StreamSpec, base: Path) -> StreamSpec:
     where = ("streams", name, "source")
     if "://" in spec.source:
         raise InvalidInput("a source must be a video file or a folder of images, not a URL", where)
-    path = (base / Path(spec.source).expanduser()).resolve()
+    path = (_locate(spec.source, base)).resolve()
     if not path.exists():
         raise NotFound(f"there is no file or folder {path}; a relative path starts at the site file", where)
     return spec.model_copy(update={"source": str(path)})

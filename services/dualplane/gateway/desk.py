@@ -3,6 +3,7 @@
 from collections import Counter
 
 from dualplane.gateway.access import Doorman
+from dualplane.gateway.drains import Drains
 from dualplane.gateway.editor import Editor
 from dualplane.gateway.model_files import ModelFiles
 from dualplane.gateway.passes import BrokerPasses
@@ -40,6 +41,7 @@ class Desk:
         self.subscriptions = Subscriptions(self.editor, store)
         self.relay = Relay(self.streams, data)
         self.questions = Questions(self.editor, self.streams, data, spawn)
+        self.drains = Drains(self.editor, store, roster)
         self.tokens = Tokens(self.editor, store, topology, self.doorman, self.passes)
         self.replies: Counter[int] = Counter()
         self.outages: dict[str, str] = {}

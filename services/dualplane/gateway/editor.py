@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Iterable
 from dualplane.gateway.model_files import ModelFiles
 from dualplane.gateway.site_plan import Step, check_references, plan_site, tenants, unknown_model
 from dualplane.policy.records import Records
-from dualplane.policy.roster import Roster
+from dualplane.policy.roster import HEARTBEAT_PERIOD_S, Roster
 from dualplane.runtime.data import DataPlane, Missing, Topology
 from dualplane.runtime.store import Store
 from dualplane.schemas.api import Applied
@@ -92,20 +92,26 @@ class Editor:
                 await self.perform(Step(None, record))
 
     async def check_nothing_is_lost(self, steps: Iterable[Step]) -> None:
-        for step in steps:
-            queue = queue_of(step.old)
-            if step.old is None or queue is None or not queue.lossless or queue == queue_of(step.new):
-                continue
-            name = step.old.name
-            waiting = sum(worker.streams[name].held for worker in self._roster.alive("worker") if worker.runs(name))
-            waiting *= queue.carries == "frames"
-            with contextlib.suppress(Missing):
-                waiting += await self._data.backlog(queue)
-            if waiting:
-                raise Refused(
-                    f"{step.old.kind} {name} has {queue.carries} waiting, which this would discard; "
-                    "let them be read first, or delete it with force"
-                )
+        doomed = [
+            (step.old, queue)
+            for step in steps
+            if step.old and (queue := queue_of(step.old)) and queue.lossless and queue != queue_of(step.new)
+        ]
+        if doomed:
+            await asyncio.sleep(2.5 * HEARTBEAT_PERIOD_S)  # The broker cannot say what a worker holds; this will.
+        for record, queue in doomed:
+            if await self._may_hold_any(record.name, queue):
+                what = "frames waiting" if queue.carries == "frames" else "results waiting, or a reader"
+                raise Refused(f"{record.kind} {record.name} has {what}; let it finish, or delete it with force")
+
+    async def _may_hold_any(self, name: str, queue: Queue) -> bool:
+        try:
+            backlog = await self._data.backlog(queue)
+        except Missing:
+            return False
+        held = [worker.streams[name].held for worker in self._roster.alive("worker") if worker.runs(name)]
+        known_idle = queue.carries == "frames" and held and not any(held)
+        return bool(backlog.waiting or (backlog.has_consumer and not known_idle))
 
     async def perform(self, step: Step) -> None:
         """A queue is there before its record and after it, so that nobody is sent to one that is not."""

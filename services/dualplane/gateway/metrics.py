@@ -9,13 +9,14 @@ from dualplane.gateway.desk import Desk
 from dualplane.runtime.metrics import counter, gauge
 from dualplane.schemas.names import tenant_of
 
+_WORKER_STATES = ("up", "draining", "drained", "silent")
 _STREAM_STATES = ("waiting", "refused", "starting", "running", "finished")
 
 
 def gateway_metrics(desk: Desk) -> Iterator[Metric]:
     status = desk.status()
     # Zeros too, or an alert could not tell "none" from "not scraped".
-    workers = {("up",): 0, ("silent",): 0} | Counter((worker.state,) for worker in status.workers)
+    workers = {(state,): 0 for state in _WORKER_STATES} | Counter((worker.state,) for worker in status.workers)
     streams = {(tenant.name, state): 0 for tenant in status.tenants for state in _STREAM_STATES}
     streams |= Counter((tenant_of(stream.name), stream.state) for stream in status.streams)
     loads = {(worker.name,): worker.load for worker in status.workers}

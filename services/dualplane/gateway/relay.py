@@ -62,7 +62,9 @@ class Relay:
             async with asyncio.timeout(_SEND_TIMEOUT_S):
                 seq = await producer.send(image, meta, captured_at)
         except TimeoutError:
-            raise Unavailable(f"the queue of {stream} is full or out of reach; slow down and try again") from None
+            raise Unavailable(
+                f"the queue of {stream} is full or out of reach; slow down, for this frame may yet get in"
+            ) from None
         finally:
             line.callers -= 1
             line.used_s = now_s()

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from dualplane.gateway.site_plan import tenants
-from dualplane.policy.placement import Pool
+from dualplane.policy.leadership import leader
+from dualplane.policy.placement import Pool, is_draining
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
 from dualplane.schemas.names import is_internal, tenant_of
@@ -30,10 +31,14 @@ def build_status(records: Records, roster: Roster, own_problems: Sequence[Proble
         if not is_internal(name)
     ]
     stream_counts = Counter(tenant_of(stream.name) for stream in streams)
-    workers = [_worker(member, roster, pool) for member in roster.members() if member.heartbeat.role == "worker"]
+    workers = [
+        _worker(member, records, roster, pool) for member in roster.members() if member.heartbeat.role == "worker"
+    ]
     return Status(
         workers=workers,
-        services=[_service(member, roster) for member in roster.members() if member.heartbeat.role != "worker"],
+        services=[
+            _service(member, records, roster) for member in roster.members() if member.heartbeat.role != "worker"
+        ],
         streams=streams,
         models=[_model(model, roster) for _, model in sorted(records.of(ModelRecord).items())],
         tenants=[
@@ -67,9 +72,19 @@ def tenant_view(status: Status, tenant: str) -> Status:
     )
 
 
-def _service(member: Member, roster: Roster) -> ServiceStatus:
+def _state(member: Member, records: Records, roster: Roster) -> str:
+    if not roster.is_heard(member):
+        return "silent"
+    if member.heartbeat.role == "worker" and is_draining(member, records):
+        return "draining" if member.streams else "drained"
+    if member.heartbeat.role == "scheduler" and leader(records) not in (None, member.name):
+        return "standby"
+    return "up"
+
+
+def _service(member: Member, records: Records, roster: Roster) -> ServiceStatus:
     beat = member.heartbeat
-    state = "up" if roster.is_heard(member) else "silent"
+    state = _state(member, records, roster)
     return ServiceStatus(
         role=beat.role,
         name=beat.name,
@@ -81,10 +96,10 @@ def _service(member: Member, roster: Roster) -> ServiceStatus:
     )
 
 
-def _worker(member: Member, roster: Roster, pool: Pool) -> WorkerStatus:
+def _worker(member: Member, records: Records, roster: Roster, pool: Pool) -> WorkerStatus:
     load = pool.workers.get(member.name)
     return WorkerStatus(
-        **_service(member, roster).model_dump(),
+        **_service(member, records, roster).model_dump(),
         devices=member.heartbeat.devices,
         load=round(load.measured, 3) if load else 0.0,
         streams=sum(not is_internal(stream) for stream in member.streams) if load else 0,
@@ -98,7 +113,8 @@ def _model(model: ModelRecord, roster: Roster) -> ModelStatus:
 
 def _stream(stream: StreamRecord, records: Records, roster: Roster) -> StreamStatus:
     assignment = records.assignment(stream.name)
-    worker = roster.find("worker", assignment.worker)
+    target = roster.find("worker", assignment.move.target) if assignment.move else None
+    worker = target if target and target.runs(stream.name) else roster.find("worker", assignment.worker)
     report = worker.streams.get(stream.name) if worker and roster.is_heard(worker) else None
     if assignment.worker is None:
         state, reason = "refused" if assignment.refused else "waiting", assignment.reason
@@ -107,7 +123,10 @@ def _stream(stream: StreamRecord, records: Records, roster: Roster) -> StreamSta
     elif stream.spec.source is not None and stream.spec.source == assignment.finished_source:
         state, reason = "running" if report.held else "finished", report.reason
     else:
-        state, reason = "running", report.reason or _source_trouble(stream, assignment.ingest, roster)
+        state, reason = (
+            "running",
+            report.reason or assignment.reason or _source_trouble(stream, assignment.ingest, roster),
+        )
     return StreamStatus(
         name=stream.name,
         model=stream.spec.model,
@@ -115,6 +134,8 @@ def _stream(stream: StreamRecord, records: Records, roster: Roster) -> StreamSta
         state=state,
         reason=reason,
         worker=assignment.worker,
+        moving_to=assignment.move.target if assignment.move else None,
+        moves=list(assignment.moves),
         ingest=assignment.ingest,
         fps=report.fps if report else 0.0,
         outcomes=report.outcomes if report else {},
@@ -132,8 +153,12 @@ def _source_trouble(stream: StreamRecord, ingest: str | None, roster: Roster) ->
 def _problems(roster: Roster, workers: list[WorkerStatus], streams: list[StreamStatus]) -> Iterator[Problem]:
     if not roster.alive("scheduler"):
         yield Problem(subject="scheduler", message="none is running, so no stream can be placed; start one")
+    if not roster.alive("migrator"):
+        yield Problem(subject="migrator", message="none is running, so no stream can be moved or drained; start one")
     for member in roster.members():
         subject = f"{member.heartbeat.role} {member.name}"
+        if member.has_twin:
+            yield Problem(subject=subject, message="two processes have this name; give each its own DUALPLANE_NAME")
         if roster.is_heard(member):
             yield from (Problem(subject=subject, message=message) for message in member.heartbeat.problems)
         else:

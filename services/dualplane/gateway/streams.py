@@ -4,9 +4,10 @@ import contextlib
 
 from dualplane.gateway.editor import Editor
 from dualplane.gateway.site_plan import Step, tenants, unknown_tenant
+from dualplane.policy.placement import is_draining
 from dualplane.policy.roster import Roster
 from dualplane.runtime.data import DataPlane, Locked, Missing
-from dualplane.runtime.timing import wait_until
+from dualplane.runtime.timing import now_s, wait_until
 from dualplane.schemas.api import StreamOptions
 from dualplane.schemas.errors import InvalidInput, NotFound, Refused, suggest
 from dualplane.schemas.names import is_internal, tenant_of
@@ -43,15 +44,17 @@ class Streams:
         """Creates or changes the stream as need be, and waits until a worker is ready for its frames."""
         old = self._records.of(StreamRecord).get(stream)
         # A stream that is there as it is wanted opens without the control plane.
-        if old is None or _with_options(old, options) != old:
+        changed = old is None or _with_options(old, options) != old
+        if changed:
             if options.model:
                 await self._editor.require_model(options.model, may_add=may_add_model)
             old = await self._write(stream, options)
         await wait_until(lambda: self._is_settled(stream), _START_TIMEOUT_S)
         assignment = self._records.assignment(stream)
-        if assignment.refused and not assignment.admitted:
-            if old is None:
-                await self.delete(stream, force=True)
+        if assignment.refused and (changed or not assignment.admitted):
+            if changed:
+                async with self._editor.editing():
+                    await self._editor.perform(Step(self.find(stream), old))
             raise Refused(f"{stream} was not admitted: {assignment.reason}")
         return self.queue(stream)
 
@@ -85,11 +88,14 @@ class Streams:
     def _is_settled(self, stream: str) -> bool:
         if stream not in self._records.of(StreamRecord):
             return True
-        if not self._roster.alive("worker") or not self._roster.alive("scheduler"):
+        workers = [worker for worker in self._roster.alive("worker") if not is_draining(worker, self._records)]
+        if not (workers and self._roster.alive("scheduler") and self._roster.hears_itself(now_s())):
             return True  # Nothing will happen soon, and the broker keeps the frames meanwhile.
         assignment = self._records.assignment(stream)
         if assignment.refused:
             return self._records.revision(Assignment, stream) == self._records.epoch(stream)
+        if assignment.admitted_fps != (self.find(stream).spec.declared_fps or 0.0):
+            return False
         worker = self._roster.find("worker", assignment.worker)
         return (
             worker is not None and worker.runs(stream) and worker.streams[stream].epoch >= self._records.epoch(stream)

@@ -5,13 +5,12 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Literal
 
 from dualplane.runtime.data import DataPlane
 from dualplane.runtime.producer import Producer
 from dualplane.runtime.runs import DirectRegistrar
 from dualplane.runtime.timing import backoff
-from dualplane.schemas.control import Duty, StreamReport
+from dualplane.schemas.control import Duty, StreamReport, StreamState
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.queues import frame_queue
 from dualplane.vision.footage import Shot
@@ -24,7 +23,7 @@ class Player:
     def __init__(self, duty: Duty, plane: DataPlane) -> None:
         self.duty = duty
         self._plane = plane
-        self._state: Literal["starting", "running", "finished", "failed"] = "starting"
+        self._state: StreamState = "starting"
         self._reason: str | None = None
 
     def would_play_alike(self, other: Duty) -> bool:

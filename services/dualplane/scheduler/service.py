@@ -6,59 +6,86 @@ from collections.abc import Iterator
 from prometheus_client import Metric
 
 from dualplane.policy.assignment import plan_assignments
+from dualplane.policy.leadership import SEAT, leader, seat_is_free
 from dualplane.policy.orders import plan_orders
-from dualplane.runtime.control import STORE_CHANGES, Conflict, ControlPlane, inbox
-from dualplane.runtime.metrics import counter
+from dualplane.runtime.control import SCHEDULERS, STORE_CHANGES, Conflict, ControlPlane, inbox
+from dualplane.runtime.metrics import counter, gauge
 from dualplane.runtime.service import Service, Tick
 from dualplane.runtime.store import Store
-from dualplane.runtime.timing import now_s
-from dualplane.schemas.control import StoreChanged
+from dualplane.runtime.timing import now_s, wall_s
+from dualplane.schemas.control import AbortMove, Heartbeat, ProposeMove, StoreChanged
 from dualplane.schemas.errors import Unavailable
-from dualplane.schemas.records import Assignment
+from dualplane.schemas.records import Assignment, LeaderRecord
 
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.2
+_MAX_REQUESTS = 1024
+
+Letter = Tick | ProposeMove | AbortMove
 
 
-class Scheduler(Service[Tick]):
-    """Keeps nothing that the store and the next heartbeats cannot give back, so a restart needs no special path."""
+class Scheduler(Service[Letter]):
+    """Keeps nothing that the store and the next heartbeats cannot give back, so a restart needs no special path.
+
+    A standby does the same reading and listening as the leader, and can take over in one write.
+    """
 
     role = "scheduler"
 
     def __init__(self, name: str, control: ControlPlane) -> None:
         super().__init__(name, control)
         self._store = Store(control)
+        self._requests: dict[str, ProposeMove | AbortMove] = {}
+        self._outage: str | None = None
         self._placements = 0
 
     async def start(self) -> None:
         self._roster = await self.keep_roster()
         await self.listen(STORE_CHANGES, lambda _: self.nudge(Tick()), StoreChanged)
+        await self.listen(SCHEDULERS, self.tell, ProposeMove, AbortMove)
         self.every(_TICK_S, Tick())
         await super().start()
 
-    async def handle(self, letter: Tick) -> None:
+    async def handle(self, letter: Letter) -> None:
+        if not isinstance(letter, Tick):
+            if len(self._requests) < _MAX_REQUESTS:  # The migrator repeats them.
+                self._requests[letter.stream] = letter
+            self.nudge(Tick())
+            return
+        requests, self._requests = self._requests, {}
         try:
             await self._store.refresh()
-            if not self._roster.hears_itself(now_s()):
-                return
-            await self._assign()
-        except (Unavailable, Conflict) as error:
+            self._outage = None
+            if self._roster.is_current(now_s()) and await self._lead():
+                await self._assign(requests)
+                await self._give_orders()
+        except Conflict as error:
             log.debug("will try again at the next tick: %s", error)
-            return
-        for member, orders in plan_orders(self._store.records, self._roster):
-            await self.send(inbox(member.heartbeat.role, member.name), orders)
+        except Unavailable as error:
+            self._outage = str(error)
 
     async def check_ready(self) -> None:
         await super().check_ready()
         await self._store.refresh()
 
+    def heartbeat(self) -> Heartbeat:
+        return super().heartbeat().model_copy(update={"problems": [self._outage] if self._outage else []})
+
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()
+        yield gauge("leader", "Whether this scheduler decides.", leader(self._store.records) == self.name)
         yield counter("placements", "Times that a stream was given to a worker.", self._placements)
 
-    async def _assign(self) -> None:
-        plan = plan_assignments(self._store.records, self._roster)
+    async def _lead(self) -> bool:
+        records = self._store.records
+        if leader(records) != self.name and seat_is_free(records, self._roster):
+            await self._store.put(LeaderRecord(name=SEAT, holder=self.name))
+            log.info("leading from now on")
+        return leader(records) == self.name
+
+    async def _assign(self, requests: dict[str, ProposeMove | AbortMove]) -> None:
+        plan = plan_assignments(self._store.records, self._roster, requests.values(), wall_s())
         for assignment in plan.write:
             moved = assignment.worker != self._store.records.assignment(assignment.name).worker
             await self._store.put(assignment)
@@ -72,3 +99,7 @@ class Scheduler(Service[Tick]):
             await self._store.delete(Assignment, stream)
         if plan.write or plan.delete:
             await self._store.announce()
+
+    async def _give_orders(self) -> None:
+        for member, orders in plan_orders(self._store.records, self._roster):
+            await self.send(inbox(member.heartbeat.role, member.name), orders)

@@ -55,7 +55,7 @@ def take_batch(ready: Mapping[Flow, Model], free_slots: int, now_s: float) -> tu
             break
         batch.append(flow.waiting.popleft())
         flow.served_s = now_s
-        if flow.waiting:
+        if flow.waiting and not flow.waiting[0].suspect:
             heapq.heappush(turns, (_due_s(flow), len(ready) + len(batch), flow))
     return model, batch
 

@@ -1,6 +1,7 @@
 """Where models run: threads beside the event loop. ONNX Runtime and the JPEG decoder release the GIL."""
 
 import asyncio
+import functools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
@@ -20,7 +21,7 @@ class Predictor(Protocol):
     warm_s: float
     """The time for one frame, as measured in the warm-up."""
 
-    async def predict(self, images: Sequence[bytes]) -> Batch: ...
+    async def predict(self, images: Sequence[bytes], min_score: float | None) -> Batch: ...
 
 
 class Engine(Protocol):
@@ -76,5 +77,6 @@ class _ThreadedModel:
         self._model = model
         self._slots = slots
 
-    async def predict(self, images: Sequence[bytes]) -> Batch:
-        return await asyncio.get_running_loop().run_in_executor(self._slots, self._model.predict, images)
+    async def predict(self, images: Sequence[bytes], min_score: float | None) -> Batch:
+        predict = functools.partial(self._model.predict, images, min_score=min_score)
+        return await asyncio.get_running_loop().run_in_executor(self._slots, predict)

@@ -1,16 +1,20 @@
 """One stream's messages, from delivery to acknowledgement. Frames finish in any order and leave in order. Pure."""
 
+import itertools
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from dualplane.runtime.data import Delivered
+from dualplane.runtime.data import PREFETCH, Delivered
+from dualplane.schemas.baton import Baton, Suspicion
 from dualplane.schemas.codec import Malformed, decode
 from dualplane.schemas.frames import EndOfRun, Frame
 from dualplane.schemas.results import DROPPED, SHED_BY_BROKER, Gap, Result
 from dualplane.schemas.site import StreamSpec
+from dualplane.worker.progress import Progress
 from dualplane.worker.sender_clock import SenderClock
 
 _RUNS_REMEMBERED = 8
+_TRANSIT_SMOOTHING = 0.05
 
 
 @dataclass(eq=False)
@@ -20,6 +24,7 @@ class Slot:
     tag: int
     outcomes: list[Result | Gap] = field(default_factory=list)
     done: bool = False
+    track_above: float | None = None
 
 
 @dataclass(eq=False)
@@ -31,6 +36,8 @@ class Job:
     frame: Frame
     arrived_s: float
     clock: SenderClock
+    suspect: bool = False
+    """Workers have died while they held it, so it is run alone."""
 
     @property
     def sent_s(self) -> float:
@@ -40,7 +47,8 @@ class Job:
     def deadline_s(self) -> float:
         return self.sent_s + self.flow.spec.deadline
 
-    def finish(self, result: Result) -> None:
+    def finish(self, result: Result, track_above: float | None = None) -> None:
+        self.slot.track_above = track_above
         self.slot.outcomes.append(result)
         self.slot.done = True
         self.flow.tally.outcomes[result.status] += 1
@@ -64,8 +72,21 @@ class _Run:
 class Flow:
     """The broker's prefetch bounds what it holds."""
 
-    def __init__(self, stream: str, spec: StreamSpec, tally: Tally, *, backlog: int, wall_offset_s: float) -> None:
+    def __init__(
+        self,
+        stream: str,
+        spec: StreamSpec,
+        tally: Tally,
+        note: Baton | Suspicion | None,
+        *,
+        backlog: int,
+        wall_offset_s: float,
+    ) -> None:
         """`backlog` messages were waiting before we came. `wall_offset_s` is our clock less Unix time."""
+        self.progress = Progress(note if isinstance(note, Baton) else None)
+        self.transit_s: float | None = None
+        self._note = note
+        self._settled = 0
         self.stream = stream
         self.spec = spec
         self.tally = tally
@@ -98,22 +119,26 @@ class Flow:
         if isinstance(message, EndOfRun):
             self._skip_to(message.run, message.count, slot)
         elif isinstance(message, Frame):
-            self._accept_frame(message, slot, now_s)
+            self._accept_frame(message, slot, now_s, delivered.returns)
         return None
 
     def finished(self) -> list[Slot]:
-        """The slots that are done and have none before them that is not."""
-        slots = []
-        for slot in self._slots:
-            if not slot.done:
-                break
-            slots.append(slot)
+        """The slots that are done and have none before them that is not. Their outcomes are final."""
+        slots = list(itertools.takewhile(lambda slot: slot.done, self._slots))
+        for slot in slots[self._settled :]:
+            slot.outcomes = [self.progress.settle(outcome, slot.track_above) for outcome in slot.outcomes]
+        self._settled = len(slots)
         return slots
 
     def forget(self, count: int) -> None:
         """The first `count` slots have been published."""
         for _ in range(count):
             self._slots.popleft()
+        self._settled -= count
+
+    def deaths_caused_by(self, frame: Frame) -> int:
+        note = self._note
+        return note.deaths if isinstance(note, Suspicion) and (note.run, note.seq) == (frame.run, frame.seq) else 0
 
     def seal(self) -> None:
         """Keeps only what has been started. The rest goes back to the broker when the lease ends."""
@@ -123,32 +148,42 @@ class Flow:
                 pass
             self.waiting.clear()
 
-    def _accept_frame(self, frame: Frame, slot: Slot, now_s: float) -> None:
+    def _accept_frame(self, frame: Frame, slot: Slot, now_s: float, returns: int) -> None:
+        if frame.seq < self.progress.answered_before(frame.run):
+            return  # Its acknowledgement was lost.
         run = self._skip_to(frame.run, frame.seq, slot)
         if frame.seq != run.next_seq:
             return  # A producer's retry of a frame that had arrived.
         run.next_seq = frame.seq + 1
-        if self._backlog < 0:
+        # One crash returns every frame that was held, and a planned move blames none.
+        suspect = returns >= (2 if self.spec.delivery == "lossless" else 1) and not isinstance(self._note, Baton)
+        job = Job(self, slot, frame, now_s, run.clock, suspect)
+        if self._backlog < 0 and not returns:
             run.clock.observe(frame.sent_at, now_s)
+            self._time_transit(now_s - job.sent_s)
         slot.done = False
-        self.waiting.append(Job(self, slot, frame, now_s, run.clock))
+        self.waiting.append(job)
         self.tally.frames += 1
         self.tally.bytes += len(frame.image)
 
+    def _time_transit(self, transit_s: float) -> None:
+        # With the prefetch nearly used up, a frame has waited for us and not for the link.
+        if self.spec.delivery == "live" and self.held < PREFETCH // 2:
+            usual_s = self.transit_s or 0.0
+            self.transit_s = usual_s + _TRANSIT_SMOOTHING * (min(transit_s, self.spec.deadline) - usual_s)
+
     def _skip_to(self, name: str, seq: int, slot: Slot) -> _Run:
         run = self._runs.get(name) or self._new_run(name)
-        if run.next_seq is None:
-            # We cannot know what an earlier owner answered. On a lossless stream that was everything.
-            if seq > 0 and self.spec.delivery == "live":
-                slot.outcomes.append(Gap(stream=self.stream, run=name, before=seq, reason=SHED_BY_BROKER))
-            run.next_seq = seq
-        elif seq > run.next_seq:
-            slot.outcomes.append(
-                Gap(stream=self.stream, run=name, first=run.next_seq, before=seq, reason=SHED_BY_BROKER)
-            )
-            self.tally.outcomes[DROPPED] += seq - run.next_seq
-            self.tally.frames += seq - run.next_seq
-            run.next_seq = seq
+        if run.next_seq is not None and seq <= run.next_seq:
+            return run
+        # A lossless queue sheds nothing: what we did not get, an earlier owner has answered.
+        if self.spec.delivery == "live" and seq > self.progress.answered_before(name):
+            gap = Gap(stream=self.stream, run=name, first=run.next_seq, before=seq, reason=SHED_BY_BROKER)
+            slot.outcomes.append(gap)
+            if run.next_seq is not None:
+                self.tally.outcomes[DROPPED] += seq - run.next_seq
+                self.tally.frames += seq - run.next_seq
+        run.next_seq = seq
         return run
 
     def _new_run(self, name: str) -> _Run:

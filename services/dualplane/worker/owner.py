@@ -1,15 +1,17 @@
 """Owns one stream: takes its lease once the model is warm, takes it again when it is lost, and lets it go whole."""
 
 import asyncio
+import contextlib
 import logging
-import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import cast
 
 from dualplane.runtime.data import Consumer, DataPlane, Delivered, Locked
-from dualplane.runtime.timing import now_s, wait_for_any, wait_until
-from dualplane.schemas.codec import Malformed
-from dualplane.schemas.control import Duty, StreamReport
+from dualplane.runtime.timing import backoff, now_s, wait_for_any, wait_until, wall_s
+from dualplane.schemas.baton import Baton, Suspicion
+from dualplane.schemas.codec import Malformed, decode, encode
+from dualplane.schemas.control import Duty, StreamReport, StreamState
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.queues import frame_queue
 from dualplane.worker.flow import Flow, Tally
@@ -19,8 +21,10 @@ from dualplane.worker.shelf import Shelf
 
 log = logging.getLogger(__name__)
 
-_RETRY_S = 0.2
 _FINISH_TIMEOUT_S = 10.0
+_MOST_PAUSE_S = 0.5
+_HANDS_OFF_S = 1.5
+"""After a release, the target has this long to take the stream. Then the source tries to take it back."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Workshop:
     pipeline: Pipeline
     on_news: Callable[[], None]
     on_malformed: Callable[[Malformed], None]
+    on_released: Callable[[Duty], Awaitable[None]]
 
 
 class Owner:
@@ -39,82 +44,135 @@ class Owner:
         self.duty = duty
         self.model = shop.shelf.get(duty.model)
         """The model that the duty names. The stream runs on its former one until this is warm."""
-        self.stopping = False
+        self.tally = Tally()
         self._shop = shop
         self._flow: Flow | None = None
-        self._trouble: str | None = None
+        self._obstacle: DualplaneError | None = None
         self._changed = asyncio.Event()
-        self.tally = Tally()
-        self._fps = RateMeter()
-        self._bytes_per_s = RateMeter()
+        self._stopping = False
+        self._releasing = False
+        self._released_epoch = 0
+        self._hands_off_until_s = 0.0
+        self._pauses = backoff(0.1, _MOST_PAUSE_S)
+        self._fps = RateMeter(0, now_s())
+        self._bytes_per_s = RateMeter(0, now_s())
 
     @property
     def held(self) -> int:
         return self._flow.held if self._flow else 0
 
     def update(self, duty: Duty) -> None:
-        self.duty, self.model, self.stopping = duty, self._shop.shelf.get(duty.model), False
+        self.duty, self.model = duty, self._shop.shelf.get(duty.model)
+        self._stopping, self._hands_off_until_s = False, 0.0
         self._changed.set()
 
     def stop(self) -> None:
-        self.stopping = True
+        self._stopping = True
+        self._changed.set()
+
+    def release(self, epoch: int) -> None:
+        """Once for each move, however often it is asked."""
+        if self._flow and self.duty.moving_to and self._released_epoch < epoch == self.duty.epoch:
+            self._releasing, self._released_epoch = True, epoch
+            self._changed.set()
+
+    def hurry(self) -> None:
+        """The lease has just been released."""
+        self._pauses = backoff(0.002, _MOST_PAUSE_S)
         self._changed.set()
 
     async def run(self) -> None:
-        while not self.stopping:
+        while not self._stopping:
             self._changed.clear()
             if not self.model.ready.is_set():
                 await wait_for_any(self.model.ready, self._changed)
-                continue
-            try:
-                flow, consumer = await self._claim()
-            except DualplaneError as error:
-                self._complain("another worker still holds it" if isinstance(error, Locked) else str(error))
-                await wait_for_any(self._changed, timeout_s=_RETRY_S)
-                continue
-            self._flow, self._trouble = flow, None
-            self._shop.on_news()
-            try:
-                await self._serve(flow, consumer)
-            finally:
-                self._flow = None
-                self._shop.pipeline.detach(flow)
-                await consumer.close()
+            elif now_s() < self._hands_off_until_s:
+                await wait_for_any(self._changed, timeout_s=max(self._hands_off_until_s - now_s(), 0.001))
+            elif claimed := await self._claim():
+                await self._hold(*claimed)
+            else:
+                await wait_for_any(self._changed, timeout_s=next(self._pauses))
 
     def report(self) -> StreamReport:
-        route = self._flow and self._shop.pipeline.routes.get(self._flow)
-        reason = self._trouble or (route and route.outbox.trouble) or self.model.reason
+        flow = self._flow
+        if flow:  # Otherwise the rates stay as they were, since the frames have gone elsewhere and not away.
+            self._fps.update(self.tally.frames, now_s())
+            self._bytes_per_s.update(self.tally.bytes, now_s())
         return StreamReport(
             stream=self.duty.stream,
             epoch=self.duty.epoch,
-            state="running" if self._flow else "failed" if self.model.failed else "starting",
-            reason=reason,
-            fps=self._fps.read(self.tally.frames, now_s()),
-            bytes_per_s=self._bytes_per_s.read(self.tally.bytes, now_s()),
+            state=self._state(),
+            reason=self._trouble() or self.model.reason,
+            fps=round(self._fps.rate, 2),
+            bytes_per_s=round(self._bytes_per_s.rate),
+            transit_s=flow.transit_s if flow else None,
             held=self.held,
             outcomes=self.tally.outcomes,
         )
 
-    async def _claim(self) -> tuple[Flow, Consumer]:
+    def _state(self) -> StreamState:
+        if self._flow:
+            return "running"
+        if self.model.failed:
+            return "failed"
+        return "standby" if isinstance(self._obstacle, Locked) and self.model.ready.is_set() else "starting"
+
+    def _trouble(self) -> str | None:
+        if self._flow:
+            return self._shop.pipeline.routes[self._flow].outbox.trouble
+        if isinstance(self._obstacle, Locked):
+            return None if self.duty.moving_to else "another worker still holds it"
+        return str(self._obstacle) if self._obstacle else None
+
+    async def _claim(self) -> tuple[Flow, Consumer] | None:
         shop, duty, model = self._shop, self.duty, self.model
-        queue = frame_queue(duty.stream, duty.spec.delivery)
-        backlog = await shop.plane.backlog(queue)
-        flow = Flow(duty.stream, duty.spec, self.tally, backlog=backlog, wall_offset_s=now_s() - time.time())
+        early: list[Delivered] = []  # The flow needs the last owner's note, which comes with the lease.
+        flow: Flow | None = None
 
         def receive(delivered: Delivered) -> None:
+            if flow is None:
+                early.append(delivered)
+                return
             if error := flow.accept(delivered, now_s()):
                 shop.on_malformed(error)
             shop.pipeline.wake(flow)
 
-        consumer = await shop.plane.consume(queue, receive)
+        try:
+            consumer = await shop.plane.consume(frame_queue(duty.stream, duty.spec.delivery), receive)
+        except DualplaneError as error:
+            self._note_obstacle(error)
+            return None
+        note = self._read_note(consumer)
+        flow = Flow(
+            duty.stream, duty.spec, self.tally, note, backlog=consumer.backlog, wall_offset_s=now_s() - wall_s()
+        )
+        rates = (note.fps, note.bytes_per_s) if isinstance(note, Baton) else (duty.spec.declared_fps or 0.0, 0.0)
+        self._fps = RateMeter(self.tally.frames, now_s(), rates[0])
+        self._bytes_per_s = RateMeter(self.tally.bytes, now_s(), rates[1])
         shop.pipeline.attach(flow, model, consumer)
+        for delivered in early:
+            receive(delivered)
         return flow, consumer
 
+    async def _hold(self, flow: Flow, consumer: Consumer) -> None:
+        self._flow, self._obstacle, self._pauses = flow, None, backoff(0.1, _MOST_PAUSE_S)
+        self._shop.on_news()
+        try:
+            await self._serve(flow, consumer)
+            await self._finish(flow, consumer)
+        finally:
+            self._flow = None
+            self._shop.pipeline.detach(flow)
+            await consumer.close()
+        if self._releasing:
+            self._releasing, self._hands_off_until_s = False, now_s() + _HANDS_OFF_S
+            await self._shop.on_released(self.duty)
+        self._shop.on_news()
+
     async def _serve(self, flow: Flow, consumer: Consumer) -> None:
-        while not self.stopping and self.duty.spec.delivery == flow.spec.delivery:
+        while not (self._stopping or self._releasing or consumer.lost.is_set()):
             self._changed.clear()
-            if consumer.lost.is_set():
-                self._complain("its connection to the broker was lost")
+            if self.duty.spec.delivery != flow.spec.delivery:
                 return
             if self.model.ready.is_set():
                 flow.spec = self.duty.spec
@@ -122,10 +180,28 @@ class Owner:
                 await wait_for_any(consumer.lost, self._changed)
             else:
                 await wait_for_any(consumer.lost, self._changed, self.model.ready)
-        flow.seal()
-        await wait_until(lambda: not flow.held or consumer.lost.is_set(), _FINISH_TIMEOUT_S, poll_s=0.002)
 
-    def _complain(self, trouble: str) -> None:
-        if trouble != self._trouble:
+    async def _finish(self, flow: Flow, consumer: Consumer) -> None:
+        """Answers the frames that have started, and only then says how far it got."""
+        flow.seal()
+        await wait_until(lambda: not flow.held or consumer.lost.is_set(), _FINISH_TIMEOUT_S, poll_s=0.001)
+        if consumer.lost.is_set():
+            log.warning("%s lost its lease on the broker", flow.stream, extra={"stream": flow.stream})
+        elif not flow.held:
+            with contextlib.suppress(DualplaneError):  # The next owner then starts afresh, as after a crash.
+                await consumer.leave(encode(flow.progress.baton(self._fps.rate, self._bytes_per_s.rate)))
+
+    def _read_note(self, consumer: Consumer) -> Baton | Suspicion | None:
+        try:
+            return cast(Baton | Suspicion, decode(consumer.note, Baton, Suspicion)) if consumer.note else None
+        except Malformed as error:
+            self._shop.on_malformed(error)
+            return None
+
+    def _note_obstacle(self, obstacle: DualplaneError) -> None:
+        before, state = self._trouble(), self._state()
+        self._obstacle = obstacle
+        if (trouble := self._trouble()) and trouble != before:
             log.warning("%s is not running: %s", self.duty.stream, trouble, extra={"stream": self.duty.stream})
-        self._trouble = trouble
+        if self._state() != state:
+            self._shop.on_news()

@@ -1,9 +1,10 @@
 """The path of a frame through the worker: keeps every slot busy, and hands outcomes to the outboxes."""
 
 import asyncio
+import contextlib
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,18 +13,24 @@ from prometheus_client import Histogram
 from dualplane.runtime.data import Consumer, DataPlane
 from dualplane.runtime.service import Spawn
 from dualplane.runtime.timing import now_s
+from dualplane.schemas.baton import Suspicion
+from dualplane.schemas.codec import encode
 from dualplane.schemas.control import DeviceReport
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.results import BAD_FRAME, FAILED, LATE, OK, Result, Timings
 from dualplane.schemas.site import Delivery
 from dualplane.vision.errors import BadFrame
+from dualplane.vision.tracking import WEAK_SCORE
 from dualplane.worker.batching import shed_late, take_batch
 from dualplane.worker.flow import Flow, Job
 from dualplane.worker.outbox import Outbox
 from dualplane.worker.shelf import ShelvedModel
+from dualplane.worker.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
+
+_MOST_DEATHS = 2  # One could be a coincidence.
 
 
 @dataclass
@@ -38,7 +45,8 @@ class Route:
 class Pipeline:
     """Frames bypass the actor's mailbox: the broker's prefetch bounds them, and they must not delay a command."""
 
-    def __init__(self, worker: str, device: DeviceReport, plane: DataPlane, spawn: Spawn) -> None:
+    def __init__(self, worker: str, device: DeviceReport, plane: DataPlane, spawn: Spawn, watchdog: Watchdog) -> None:
+        self._watchdog = watchdog
         self.routes: dict[Flow, Route] = {}
         self.busy_s = 0.0
         self.inferred_s = -math.inf
@@ -82,9 +90,14 @@ class Pipeline:
     def _dispatch(self) -> None:
         self._dispatch_due = False
         while self._free_slots and self._shed():
-            model, jobs = take_batch(self._ready, self._free_slots, now_s())
-            self._free_slots -= 1
-            self._spawn(self._occupy_slot(model, jobs))
+            suspected = next((flow for flow in self._ready if flow.waiting[0].suspect), None)
+            if suspected is None:
+                model, jobs = take_batch(self._ready, self._free_slots, now_s())
+                self._occupy(1, self._run(model, jobs))
+            elif self._free_slots == self.device.slots:
+                self._occupy(self._free_slots, self._run_alone(self.routes[suspected], suspected.waiting.popleft()))
+            else:
+                return
 
     def _shed(self) -> bool:
         """Answers the frames that are too late, and says whether any are left to run."""
@@ -96,17 +109,36 @@ class Pipeline:
                 del self._ready[flow]
         return bool(self._ready)
 
-    async def _occupy_slot(self, model: ShelvedModel, jobs: Sequence[Job]) -> None:
-        started_s = now_s()
-        await self._run(model, jobs)
-        self.busy_s += now_s() - started_s
-        self._free_slots += 1
-        self._dispatch()
+    def _occupy(self, slots: int, work: Awaitable[None]) -> None:
+        async def work_then_dispatch() -> None:
+            started_s = now_s()
+            await work
+            self.busy_s += slots * (now_s() - started_s)
+            self._free_slots += slots
+            self._dispatch()
+
+        self._free_slots -= slots
+        self._spawn(work_then_dispatch())
+
+    async def _run_alone(self, route: Route, job: Job) -> None:
+        """With nothing else running, so that if this worker dies too, the next one knows what of."""
+        frame, deaths = job.frame, job.flow.deaths_caused_by(job.frame)
+        if deaths >= _MOST_DEATHS:
+            log.error("gave up on frame %d of %s", frame.seq, job.flow.stream, extra={"stream": job.flow.stream})
+            self._finish(job, route.model, FAILED, reason=f"it killed or hung {deaths} workers that ran it alone")
+            return
+        with contextlib.suppress(DualplaneError):
+            await route.consumer.leave(encode(Suspicion(run=frame.run, seq=frame.seq, deaths=deaths + 1)))
+        await self._run(route.model, [job])
+        with contextlib.suppress(DualplaneError):
+            await route.consumer.leave(b"")
 
     async def _run(self, model: ShelvedModel, jobs: Sequence[Job]) -> None:
         started_s = now_s()
+        threshold, tracked = model.record.options.threshold, [job.flow.spec.track for job in jobs]
         try:
-            batch = await model.predict([job.frame.image for job in jobs])
+            with self._watchdog.watching(model.record.name, len(jobs) * model.service_s):
+                batch = await model.predict([job.frame.image for job in jobs], WEAK_SCORE if any(tracked) else None)
         except Exception as error:  # Whatever a model does with one frame must not stop the others.
             if len(jobs) > 1:
                 for job in jobs:
@@ -117,7 +149,7 @@ class Pipeline:
             self._finish(jobs[0], model, FAILED, reason=str(error) or type(error).__name__)
             return
         decode_ms, infer_ms = _ms(batch.decode_s / len(jobs)), _ms(batch.infer_s)
-        for job, item in zip(jobs, batch.items, strict=True):
+        for job, item, track in zip(jobs, batch.items, tracked, strict=True):
             if isinstance(item, BadFrame):
                 self._finish(job, model, BAD_FRAME, reason=str(item))
                 continue
@@ -129,12 +161,15 @@ class Pipeline:
                 OK,
                 width=item.width,
                 height=item.height,
-                detections=item.detections,
+                track_above=threshold if track else None,
+                detections=[each for each in item.detections if track or not any(tracked) or each.score >= threshold],
                 classes=item.classes,
                 timings=Timings(queue_ms=_ms(started_s - job.sent_s), decode_ms=decode_ms, infer_ms=infer_ms),
             )
 
-    def _finish(self, job: Job, model: ShelvedModel, status: str, **fields: Any) -> None:
+    def _finish(
+        self, job: Job, model: ShelvedModel, status: str, track_above: float | None = None, **fields: Any
+    ) -> None:
         job.finish(
             Result(
                 stream=job.flow.stream,
@@ -148,7 +183,8 @@ class Pipeline:
                 worker=self._worker,
                 device=self.device.id,
                 **fields,
-            )
+            ),
+            track_above,
         )
         self._offer(job.flow)
 

@@ -6,15 +6,14 @@ _TIME_CONSTANT_S = 2.0
 
 
 class RateMeter:
-    def __init__(self) -> None:
-        self._last: tuple[int, float] | None = None
-        self._rate = 0.0
+    def __init__(self, total: int, now_s: float, rate: float = 0.0) -> None:
+        """`rate` is where it starts, as the stream's last owner measured it."""
+        self.rate = rate
+        self._total = total
+        self._read_s = now_s
 
-    def read(self, total: int, now_s: float) -> float:
-        if self._last is None:
-            self._last = (total, now_s)
-        elif (elapsed_s := now_s - self._last[1]) > 0:
+    def update(self, total: int, now_s: float) -> None:
+        if (elapsed_s := now_s - self._read_s) > 0:
             weight = 1 - math.exp(-elapsed_s / _TIME_CONSTANT_S)
-            self._rate += weight * ((total - self._last[0]) / elapsed_s - self._rate)
-            self._last = (total, now_s)
-        return round(self._rate, 2)
+            self.rate += weight * ((total - self._total) / elapsed_s - self.rate)
+            self._total, self._read_s = total, now_s

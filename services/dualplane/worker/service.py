@@ -8,28 +8,37 @@ from dualplane.policy.orders import Duties
 from dualplane.runtime.control import ControlPlane, inbox
 from dualplane.runtime.data import DataPlane
 from dualplane.runtime.service import Service, Tick
+from dualplane.runtime.settings import Settings
 from dualplane.runtime.timing import now_s, wait_until
-from dualplane.schemas.control import Heartbeat, Orders
+from dualplane.schemas.control import Duty, Heartbeat, Orders, Release, Released
 from dualplane.worker.engine import Engine
 from dualplane.worker.metrics import worker_metrics
 from dualplane.worker.owner import Owner, Workshop
 from dualplane.worker.pipeline import Pipeline
 from dualplane.worker.shelf import Shelf
+from dualplane.worker.watchdog import Watchdog
 
 _TICK_S = 5.0
 _RECENT_S = 15.0
-_WIND_DOWN_S = 15.0
+_DRAIN_S = 30.0
+_NO_TAKERS_S = 1.5
+_FINISH_S = 12.0
+
+Letter = Orders | Release | Released | Tick
 
 
-class Worker(Service[Orders | Tick]):
+class Worker(Service[Letter]):
     """It lets a stream go only when it is told to, so streams keep running without the control plane."""
 
     role = "worker"
 
     def __init__(
-        self, name: str, control: ControlPlane, data: DataPlane, engine: Engine, problems: Sequence[str] = ()
+        self, settings: Settings, control: ControlPlane, data: DataPlane, engine: Engine, problems: Sequence[str] = ()
     ) -> None:
-        super().__init__(name, control)
+        super().__init__(settings.name, control)
+        self._link_bytes_per_s = settings.link_mbps and settings.link_mbps * 1e6 / 8
+        self._watchdog = Watchdog(settings.hang_limit)
+        self._closing = False
         self._engine = engine
         self._problems = list(problems)
         self._duties = Duties()
@@ -37,27 +46,39 @@ class Worker(Service[Orders | Tick]):
         self._shop = Workshop(
             plane=data,
             shelf=Shelf(engine, self.spawn, self.beat_now),
-            pipeline=Pipeline(name, engine.device, data, self.spawn),
+            pipeline=Pipeline(self.name, engine.device, data, self.spawn, self._watchdog),
             on_news=self.beat_now,
             on_malformed=self.count_malformed,
+            on_released=self._tell_target,
         )
 
     async def start(self) -> None:
-        await self.listen(inbox(self.role, self.name), self.tell, Orders)
+        await self.listen(inbox(self.role, self.name), self.tell, Orders, Release, Released)
+        self.spawn(self._watchdog.run())
         self.every(_TICK_S, Tick())
         await super().start()
 
-    async def handle(self, letter: Orders | Tick) -> None:
-        if isinstance(letter, Tick):
-            running = {route.model for route in self._shop.pipeline.routes.values()}
-            self._shop.shelf.unload_idle(running | {owner.model for owner in self._owners.values()})
-        elif not self.leaving:
-            self._obey(letter)
+    async def handle(self, letter: Letter) -> None:
+        match letter:
+            case Tick():
+                running = {route.model for route in self._shop.pipeline.routes.values()}
+                self._shop.shelf.unload_idle(running | {owner.model for owner in self._owners.values()})
+            case Orders() if not self._closing:
+                self._obey(letter)
+            case Release() if letter.stream in self._owners:
+                self._owners[letter.stream].release(letter.epoch)
+            case Released() if letter.stream in self._owners:
+                self._owners[letter.stream].hurry()
 
     async def wind_down(self) -> None:
+        """Waits for as long as streams are being moved away. Any that are left it lets go of by itself."""
+        give_up_s = now_s() + _DRAIN_S
+        while self._owners and now_s() < give_up_s and await wait_until(self._is_emptying, _NO_TAKERS_S):
+            await wait_until(lambda: not self._owners, _NO_TAKERS_S / 10)
+        self._closing = True
         for owner in self._owners.values():
             owner.stop()
-        await wait_until(lambda: not self._owners, _WIND_DOWN_S)
+        await wait_until(lambda: not self._owners, _FINISH_S)
 
     async def check_ready(self) -> None:
         await super().check_ready()
@@ -72,11 +93,19 @@ class Worker(Service[Orders | Tick]):
     def heartbeat(self) -> Heartbeat:
         reports = {
             "problems": self._problems,
+            "link_bytes_per_s": self._link_bytes_per_s,
             "devices": [self._engine.device],
             "models": self._shop.shelf.reports(),
             "streams": [owner.report() for owner in self._owners.values()],
         }
         return super().heartbeat().model_copy(update=reports)
+
+    def _is_emptying(self) -> bool:
+        return not self._owners or any(owner.duty.moving_to for owner in self._owners.values())
+
+    async def _tell_target(self, duty: Duty) -> None:
+        if duty.moving_to:
+            await self.send(inbox(self.role, duty.moving_to), Released(stream=duty.stream, epoch=duty.epoch))
 
     def _obey(self, orders: Orders) -> None:
         for model in orders.warm:

@@ -47,9 +47,9 @@ class ShelvedModel:
         self.ready.set()
         on_news()
 
-    async def predict(self, images: Sequence[bytes]) -> Batch:
+    async def predict(self, images: Sequence[bytes], min_score: float | None) -> Batch:
         assert self._predictor is not None
-        batch = await self._predictor.predict(images)
+        batch = await self._predictor.predict(images, min_score)
         self.service_s += _SMOOTHING * ((batch.decode_s + batch.infer_s) / len(images) - self.service_s)
         return batch
 

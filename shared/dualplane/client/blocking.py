@@ -89,8 +89,9 @@ class Cluster:
         delivery: Delivery | None = None,
         fps: float | None = None,
         deadline: float | str | None = None,
+        track: bool | None = None,
     ) -> Iterator[Stream]:
-        opening = self._inner.publish(stream, model=model, delivery=delivery, fps=fps, deadline=deadline)
+        opening = self._inner.publish(stream, model=model, delivery=delivery, fps=fps, deadline=deadline, track=track)
         with self._portal.wrap_async_context_manager(opening) as inner:
             yield Stream(inner, self._portal)
 

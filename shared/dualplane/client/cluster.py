@@ -62,10 +62,11 @@ class Cluster:
         delivery: Delivery | None = None,
         fps: float | None = None,
         deadline: float | str | None = None,
+        track: bool | None = None,
     ) -> AsyncIterator[Stream]:
         """Opens a new run of the stream, which is created if need be, once a worker is ready for it."""
         name = checked(scoped_name, stream)
-        options = validated(StreamOptions, model=model, delivery=delivery, fps=fps, deadline=deadline)
+        options = validated(StreamOptions, model=model, delivery=delivery, fps=fps, deadline=deadline, track=track)
         location = await self._gateway.ask(
             StreamLocation, "PUT", route("streams", name), options, timeout_s=MODEL_TIMEOUT_S
         )

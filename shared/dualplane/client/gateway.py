@@ -5,7 +5,7 @@ import os
 from collections.abc import AsyncIterable, Mapping
 from pathlib import Path
 from typing import TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import httpx
 from pydantic import BaseModel, ValidationError
@@ -44,6 +44,7 @@ class GatewayClient:
         if not self.token.isascii() or not self.token.isprintable():
             raise Unauthorized("the token has characters that no token has; copy it again")
         try:
+            urlsplit(self.url).port  # noqa: B018 - reading it checks it.
             # A proxy from the environment could not carry the frames, which go straight to the broker.
             self._http = httpx.AsyncClient(
                 base_url=f"{self.url}/v1/",
@@ -51,7 +52,7 @@ class GatewayClient:
                 verify=self.tls or True,
                 trust_env=False,
             )
-        except httpx.InvalidURL:
+        except (httpx.InvalidURL, ValueError):
             raise InvalidInput("DUALPLANE_URL must read http://HOST:PORT") from None
 
     async def ask(

@@ -3,17 +3,17 @@
 import heapq
 import re
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 
 from dualplane.policy.placement import Pool, Unplaced
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Roster
+from dualplane.schemas.control import AbortMove, ProposeMove
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.records import Assignment, StreamRecord, TenantRecord
+from dualplane.schemas.records import Assignment, Move, StreamRecord, TenantRecord
 
-SETTLE_S = 0.75
-"""How long to listen before deciding, so that the first worker to be heard does not get everything."""
+_MOVES_KEPT = 5
 
 
 @dataclass
@@ -22,12 +22,14 @@ class Plan:
     delete: list[str] = field(default_factory=list)
 
 
-def plan_assignments(records: Records, roster: Roster) -> Plan:
-    if roster.listened_s < SETTLE_S:
-        return Plan()
-    planner = _Planner(records, roster)
+def plan_assignments(records: Records, roster: Roster, requests: Iterable[ProposeMove | AbortMove], now: float) -> Plan:
+    """`now` is Unix time, and is only recorded."""
+    planner = _Planner(records, roster, now)
     planner.follow_holders()
     planner.place_homeless()
+    planner.admit_new_rates()
+    planner.consider(requests)
+    planner.call_off_hopeless_moves()
     planner.feed_sources()
     return Plan(
         write=[new for new in planner.assignments.values() if _is_news(new, records)],
@@ -49,7 +51,8 @@ def _is_news(new: Assignment, records: Records) -> bool:
 
 
 class _Planner:
-    def __init__(self, records: Records, roster: Roster) -> None:
+    def __init__(self, records: Records, roster: Roster, now: float) -> None:
+        self._now = now
         self._records = records
         self._roster = roster
         self._streams = records.of(StreamRecord)
@@ -57,7 +60,7 @@ class _Planner:
         self.assignments = {name: records.assignment(name) for name in self._streams}
 
     def follow_holders(self) -> None:
-        """The broker's lease decides who runs a stream. A worker that was only cut off keeps what it has."""
+        """The broker's lease decides who runs a stream. That commits a move, and spares a worker that was cut off."""
         for worker in self._roster.alive("worker"):
             for name in worker.streams:
                 assignment = self.assignments.get(name)
@@ -65,23 +68,59 @@ class _Planner:
                     continue
                 assigned = self._pool.workers.get(assignment.worker or "")
                 if assigned is None or not assigned.member.runs(name):
-                    self._give(name, worker.name)
+                    self._give(name, worker.name, f"{worker.name} turned out to hold it")
 
     def place_homeless(self) -> None:
         homeless = [stream for stream in self._streams.values() if self._needs_worker(stream)]
         for stream in self._in_turn(homeless):
-            demand = self._pool.demand(stream)
-            if demand is None:
-                choice: str | Unplaced = Unplaced(f"model {stream.spec.model} is gone; apply it again", True)
+            demand, assignment = self._pool.demand(stream), self.assignments[stream.name]
+            fault = "could not load the model" if assignment.worker in self._pool.workers else "was gone"
+            if assignment.move and self._can_take(assignment.move.target):
+                choice: str | Unplaced = assignment.move.target
+            elif demand is None:
+                choice = Unplaced(f"model {stream.spec.model} is gone; apply it again", True)
             else:
-                choice = self._pool.place(demand, admitted=self.assignments[stream.name].admitted)
+                choice = self._pool.place(demand, admitted=assignment.admitted)
             if isinstance(choice, Unplaced):
-                self._update(stream.name, worker=None, reason=choice.reason, refused=choice.refused)
+                self._update(stream.name, worker=None, move=None, reason=choice.reason, refused=choice.refused)
             else:
-                self._give(stream.name, choice)
+                self._give(stream.name, choice, f"{assignment.worker} {fault}")
+
+    def admit_new_rates(self) -> None:
+        """A stream that asks for more than fits keeps running, with what it had reserved."""
+        for name, stream in self._streams.items():
+            assignment, fps = self.assignments[name], stream.spec.declared_fps or 0.0
+            worker = self._pool.workers.get(assignment.worker or "")
+            if worker is None or (fps == assignment.admitted_fps and not assignment.refused):
+                continue
+            if (before := self._pool.demand(stream)) is None or worker.draining:
+                continue
+            after, without = replace(before, reserved_fps=fps), self._pool.with_stream(worker, before, times=-1)
+            if objection := self._pool.objection(after, without, admitted=fps <= before.reserved_fps):
+                self._update(name, refused=True, reason=f"{worker.name} {objection}")
+            else:
+                self._pool.workers[worker.name] = self._pool.with_stream(without, after)
+                self._update(name, admitted_fps=fps, refused=False, reason=None)
+
+    def consider(self, requests: Iterable[ProposeMove | AbortMove]) -> None:
+        for request in requests:
+            assignment = self.assignments.get(request.stream)
+            if assignment is None or request.epoch != self._records.epoch(request.stream):
+                continue
+            if isinstance(request, AbortMove):
+                self._update(request.stream, move=None)
+            elif assignment.move is None and assignment.worker == request.move.source != request.move.target:
+                self._update(request.stream, move=request.move)
+
+    def call_off_hopeless_moves(self) -> None:
+        undriven = self._roster.none_left("migrator")
+        for name, assignment in self.assignments.items():
+            if assignment.move and (undriven or not self._can_take(assignment.move.target)):
+                self._update(name, move=None)
 
     def feed_sources(self) -> None:
         ingests = {member.name: member for member in self._roster.alive("ingest")}
+        players = {name: ingest.name for ingest in ingests.values() for name in ingest.streams if ingest.runs(name)}
         counts = Counter(assignment.ingest for assignment in self.assignments.values())
         for name, stream in self._streams.items():
             assignment, source = self.assignments[name], stream.spec.source
@@ -92,8 +131,10 @@ class _Planner:
                     self._update(name, ingest=None)
             elif report and report.state == "finished" and report.epoch == self._records.epoch(name):
                 self._update(name, ingest=None, finished_source=source)
+            elif (playing := players.get(name)) and not (holder and holder.runs(name)):
+                self._update(name, ingest=playing)  # It was only cut off, and the source goes on in the same run.
             elif ingests and self._needs_ingest(assignment):
-                chosen = min(ingests, key=lambda ingest: (not ingests[ingest].runs(name), counts[ingest]))
+                chosen = min(ingests, key=counts.__getitem__)
                 counts[chosen] += 1
                 self._update(name, ingest=chosen, finished_source=None)
 
@@ -146,9 +187,20 @@ class _Planner:
             return 0.0
         return demand.reserved_fps * self._pool.frame_cost(demand, worker) / len(self._pool.workers)
 
-    def _give(self, stream: str, worker: str) -> None:
-        self._update(stream, worker=worker, admitted=True, refused=False, reason=None)
-        if demand := self._pool.demand(self._streams[stream]):
+    def _can_take(self, name: str) -> bool:
+        return name in self._pool.workers and not self._pool.workers[name].draining
+
+    def _give(self, stream: str, worker: str, why: str) -> None:
+        old = self.assignments[stream]
+        planned = old.move if old.move and old.move.target == worker else None
+        moves = old.moves
+        if old.worker is not None:
+            move = planned or Move(source=old.worker, target=worker, reason=why, at=self._now)
+            moves = (*moves, move)[-_MOVES_KEPT:]
+        demand = self._pool.demand(self._streams[stream])
+        fps = demand.reserved_fps if demand else 0.0
+        self._update(stream, worker=worker, move=None, moves=moves, admitted_fps=fps, refused=False, reason=None)
+        if demand and not planned:
             self._pool.add(worker, demand)
 
     def _update(self, stream: str, **fields: object) -> None:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from dualplane.policy.placement import is_draining
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
 from dualplane.schemas.control import Duty, Orders
@@ -18,6 +19,8 @@ def plan_orders(records: Records, roster: Roster) -> Iterator[tuple[Member, Orde
     assigned: defaultdict[tuple[str, str | None], dict[str, None]] = defaultdict(dict)
     for assignment in records.of(Assignment).values():
         assigned["worker", assignment.worker][assignment.name] = None
+        if assignment.move:
+            assigned["worker", assignment.move.target][assignment.name] = None
         assigned["ingest", assignment.ingest][assignment.name] = None
     for member in (*roster.alive("worker"), *roster.alive("ingest")):
         role = member.heartbeat.role
@@ -46,7 +49,8 @@ def _models_to_measure(records: Records, roster: Roster) -> defaultdict[str, lis
         if records.assignment(stream.name).worker is None and (model := records.model_of(stream))
     }
     warm: defaultdict[str, list[ModelRecord]] = defaultdict(list)
-    workers = sorted(roster.alive("worker"), key=lambda worker: len(worker.streams))
+    workers = [worker for worker in roster.alive("worker") if not is_draining(worker, records)]
+    workers.sort(key=lambda worker: len(worker.streams))
     for identity, model in wanted.items():
         covered = set(roster.measurements(identity))
         covered.update(

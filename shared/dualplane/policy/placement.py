@@ -1,8 +1,9 @@
 """Which worker takes a stream: filter, with a reason for each worker that is ruled out, then score.
 
-A stream costs `fps x service time / slots` of a worker's time.
+A stream costs `fps x service time / slots` of a worker's time, and its bytes a second on the worker's link.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ ADMISSION_LIMIT = 0.9
 
 _NOMINAL_FPS = 1.0
 _REASONS_SHOWN = 3
+_NOTABLE_TRANSIT_S = 0.05
 
 
 @dataclass(frozen=True)
@@ -25,15 +27,29 @@ class Demand:
     """Only a declared rate reserves capacity: a backlog that is being worked off must keep nobody out."""
     expected_fps: float
     measured_fps: float
+    bytes_per_s: float
 
 
-@dataclass
+@dataclass(frozen=True)
 class WorkerLoad:
+    """Loads are shares of the worker, where 1 is all of it."""
+
     member: Member
+    draining: bool
+    link_bytes_per_s: float
     reserved: float = 0.0
     expected: float = 0.0
     measured: float = 0.0
+    link: float = 0.0
     streams: int = 0
+
+    @property
+    def name(self) -> str:
+        return self.member.name
+
+    @property
+    def busiest(self) -> float:
+        return max(self.measured, self.link)
 
 
 @dataclass(frozen=True)
@@ -43,15 +59,36 @@ class Unplaced:
     """False while it is only a matter of time."""
 
 
+def is_draining(member: Member, records: Records) -> bool:
+    return member.heartbeat.leaving or records.is_drained(member.name)
+
+
+def link_capacity(member: Member) -> float:
+    """As it was set, unless the time that live frames spend on the way shows the link to be slower."""
+    capacity = member.heartbeat.link_bytes_per_s or math.inf
+    timed = [report for report in member.heartbeat.streams if report.transit_s is not None and report.fps]
+    if timed:
+        transit_s = sum(report.fps * (report.transit_s or 0) for report in timed) / sum(report.fps for report in timed)
+        if transit_s > _NOTABLE_TRANSIT_S:
+            utilisation = transit_s / (transit_s + _NOTABLE_TRANSIT_S)
+            carried = sum(report.bytes_per_s for report in member.heartbeat.streams)
+            capacity = min(capacity, max(carried, 1.0) / utilisation)
+    return capacity
+
+
 class Pool:
-    """The living workers and what is promised on each."""
+    """The living workers and what is promised on each. A stream that is moving counts on its target."""
 
     def __init__(self, records: Records, roster: Roster) -> None:
         self._records = records
         self._roster = roster
-        self.workers = {member.name: WorkerLoad(member) for member in roster.alive("worker")}
+        self.workers = {
+            member.name: WorkerLoad(member, is_draining(member, records), link_capacity(member))
+            for member in roster.alive("worker")
+        }
         for stream in records.of(StreamRecord).values():
-            worker = records.assignment(stream.name).worker
+            assignment = records.assignment(stream.name)
+            worker = assignment.move.target if assignment.move else assignment.worker
             if worker in self.workers and (demand := self.demand(stream)):
                 self.add(worker, demand)
 
@@ -59,42 +96,56 @@ class Pool:
         model = self._records.model_of(stream)
         if model is None:
             return None
-        owner = self._roster.find("worker", self._records.assignment(stream.name).worker)
-        report = owner and owner.streams.get(stream.name)
+        assignment = self._records.assignment(stream.name)
+        owner = self._roster.find("worker", assignment.worker)
+        report = owner.streams.get(stream.name) if owner else None
         declared_fps = stream.spec.declared_fps
-        measured_fps = report.fps if report else 0.0
+        measured_fps, bytes_per_s = (report.fps, report.bytes_per_s) if report else (0.0, 0.0)
         expected_fps = max(declared_fps or _NOMINAL_FPS, measured_fps)
-        return Demand(model.name, model.identity, declared_fps or 0.0, expected_fps, measured_fps)
+        reserved_fps = (declared_fps or 0.0) if assignment.admitted_fps is None else assignment.admitted_fps
+        return Demand(model.name, model.identity, reserved_fps, expected_fps, measured_fps, bytes_per_s)
 
     def frame_cost(self, demand: Demand, worker: WorkerLoad) -> float:
         """The share of the worker that one frame a second takes."""
         return (self._roster.service_s(demand.model_identity, worker.member) or 0.0) / worker.member.slots
 
-    def add(self, name: str, demand: Demand) -> None:
-        worker = self.workers[name]
-        frame_cost = self.frame_cost(demand, worker)
-        worker.reserved += demand.reserved_fps * frame_cost
-        worker.expected += demand.expected_fps * frame_cost
-        worker.measured += demand.measured_fps * frame_cost
-        worker.streams += 1
+    def with_stream(self, worker: WorkerLoad, demand: Demand, times: int = 1) -> WorkerLoad:
+        frame_cost = times * self.frame_cost(demand, worker)
+        return WorkerLoad(
+            worker.member,
+            worker.draining,
+            worker.link_bytes_per_s,
+            reserved=worker.reserved + demand.reserved_fps * frame_cost,
+            expected=worker.expected + demand.expected_fps * frame_cost,
+            measured=worker.measured + demand.measured_fps * frame_cost,
+            link=worker.link + times * demand.bytes_per_s / worker.link_bytes_per_s,
+            streams=worker.streams + times,
+        )
+
+    def add(self, name: str, demand: Demand, times: int = 1) -> None:
+        self.workers[name] = self.with_stream(self.workers[name], demand, times)
 
     def place(self, demand: Demand, *, admitted: bool) -> str | Unplaced:
         if not self.workers:
             return Unplaced("no worker is running; start one", refused=False)
-        objections = {name: self._objection(demand, worker, admitted) for name, worker in self.workers.items()}
+        objections = {name: self.objection(demand, worker, admitted=admitted) for name, worker in self.workers.items()}
         willing = [self.workers[name] for name, objection in objections.items() if objection is None]
         if not willing:
-            return Unplaced(_summary(f"{name} {objection}" for name, objection in objections.items()), refused=True)
+            reason = _summary(f"{name} {objection}" for name, objection in objections.items())
+            return Unplaced(reason, refused=not all(worker.draining for worker in self.workers.values()))
         if not self._roster.measurements(demand.model_identity):
             return Unplaced(f"model {demand.model_name} is being loaded and measured", refused=False)
 
         def load_after(worker: WorkerLoad) -> tuple[float, int]:
+            after = self.with_stream(worker, demand)
             # Rounded, so that noise in the measurements does not pile light streams on one worker.
-            return round(worker.expected + demand.expected_fps * self.frame_cost(demand, worker), 1), worker.streams
+            return round(max(after.expected, after.link), 1), worker.streams
 
-        return min(willing, key=load_after).member.name
+        return min(willing, key=load_after).name
 
-    def _objection(self, demand: Demand, worker: WorkerLoad, admitted: bool) -> str | None:
+    def objection(self, demand: Demand, worker: WorkerLoad, *, admitted: bool) -> str | None:
+        if worker.draining:
+            return "is draining"
         report = worker.member.models.get(demand.model_identity)
         if report and report.state == "failed":
             return f"cannot load model {demand.model_name}: {report.reason}"

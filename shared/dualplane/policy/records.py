@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TypeVar, cast
 
 from dualplane.schemas.control import Duty
-from dualplane.schemas.records import Assignment, ModelRecord, Record, StreamRecord
+from dualplane.schemas.records import Assignment, DrainRecord, ModelRecord, Record, StreamRecord
 
 R = TypeVar("R", bound=Record)
 
@@ -44,6 +44,9 @@ class Records:
     def assignment(self, stream: str) -> Assignment:
         return self.of(Assignment).get(stream) or Assignment(name=stream)
 
+    def is_drained(self, worker: str) -> bool:
+        return worker in self._records[DrainRecord]
+
     def model_of(self, stream: StreamRecord) -> ModelRecord | None:
         return self.of(ModelRecord).get(stream.spec.model)
 
@@ -61,4 +64,6 @@ class Records:
         model = record and self.model_of(record)
         if record is None or model is None:
             return None
-        return Duty(stream=stream, epoch=self.epoch(stream), spec=record.spec, model=model)
+        move = self.assignment(stream).move
+        moving_to = move.target if move else None
+        return Duty(stream=stream, epoch=self.epoch(stream), spec=record.spec, model=model, moving_to=moving_to)

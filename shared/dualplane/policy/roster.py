@@ -1,5 +1,6 @@
 """Who is alive, and what each last reported."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,6 +11,9 @@ SILENCE_LIMIT_S = 1.25
 GRACE_S = 4.0
 """After we start, or were cut off ourselves, the others get this long to be heard."""
 
+SETTLE_S = 0.75
+"""How long to listen before deciding, so that the first worker to be heard does not get everything."""
+
 _DEAF_LIMIT_S = 1.0
 _FORGET_S = 600.0
 
@@ -18,10 +22,24 @@ _FORGET_S = 600.0
 class Member:
     heartbeat: Heartbeat
     heard_s: float
+    former: tuple[str, int] | None = None
+    """The host and pid that used this name before."""
+    clashed_s: float = -math.inf
 
     @property
     def name(self) -> str:
         return self.heartbeat.name
+
+    @property
+    def has_twin(self) -> bool:
+        """Two processes are taking turns under its name. After a restart, the former one does not come back."""
+        return self.heard_s - self.clashed_s < SILENCE_LIMIT_S
+
+    def heard_again(self, heartbeat: Heartbeat, now_s: float) -> "Member":
+        before, now = (self.heartbeat.host, self.heartbeat.pid), (heartbeat.host, heartbeat.pid)
+        if now == before:
+            return Member(heartbeat, now_s, self.former, self.clashed_s)
+        return Member(heartbeat, now_s, before, now_s if now == self.former else self.clashed_s)
 
     @cached_property
     def streams(self) -> dict[str, StreamReport]:
@@ -60,7 +78,9 @@ class Roster:
         if heartbeat.gone:
             self._members.pop((heartbeat.role, heartbeat.name), None)
             return
-        member = self._members[heartbeat.role, heartbeat.name] = Member(heartbeat, now_s)
+        known = self.find(heartbeat.role, heartbeat.name)
+        member = known.heard_again(heartbeat, now_s) if known else Member(heartbeat, now_s)
+        self._members[heartbeat.role, heartbeat.name] = member
         for model in heartbeat.models:
             if model.service_s is not None:
                 self._service_s.setdefault(model.identity, {})[member.device] = model.service_s
@@ -72,6 +92,10 @@ class Roster:
 
     def hears_itself(self, now_s: float) -> bool:
         return self._echo_s is not None and now_s - self._echo_s <= _DEAF_LIMIT_S
+
+    def is_current(self, now_s: float) -> bool:
+        """Whether it is fit to decide on."""
+        return self.hears_itself(now_s) and self.listened_s >= SETTLE_S
 
     @property
     def listened_s(self) -> float:
@@ -97,6 +121,9 @@ class Roster:
             return False
         heard_since_break = member is not None and member.heard_s >= self._listening_since_s
         return heard_since_break or self.listened_s > GRACE_S
+
+    def none_left(self, role: str) -> bool:
+        return self.listened_s > GRACE_S and not self.alive(role)
 
     def service_s(self, identity: str, worker: Member) -> float | None:
         """The worker's own measurement, else one from the same kind of device, else the slowest known."""

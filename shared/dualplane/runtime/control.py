@@ -10,6 +10,7 @@ Subject = tuple[str, ...]
 """Words of any text. Each plane escapes them as it must."""
 
 HEARTBEATS: Subject = ("heartbeats",)
+SCHEDULERS: Subject = ("schedulers",)
 STORE_CHANGES: Subject = ("store",)
 
 

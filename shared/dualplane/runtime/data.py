@@ -33,6 +33,14 @@ class Missing(NotFound):
 class Delivered(NamedTuple):
     body: bytes
     tag: int
+    returns: int = 0
+    """How often an earlier consumer ended without acknowledging it. A live queue counts only to 1."""
+
+
+class Backlog(NamedTuple):
+    waiting: int
+    """Not counting what a consumer holds."""
+    has_consumer: bool
 
 
 class Lease(Protocol):
@@ -48,13 +56,24 @@ class Lease(Protocol):
 class Consumer(Lease, Protocol):
     """What it has not acknowledged when it ends goes to the next consumer first, in order."""
 
+    note: bytes | None
+    """For a frame queue: what the last consumer left. Only one successor gets it."""
+    backlog: int
+    """For a live frame queue without a note: how many messages were waiting."""
+
+    async def leave(self, note: bytes) -> None:
+        """Replaces the note for the next consumer of a frame queue."""
+
     async def ack(self, tag: int) -> None:
         """Acknowledges all up to and including `tag`. Never raises: at worst they are delivered again."""
 
 
 class Sender(Lease, Protocol):
-    async def send(self, body: bytes) -> None:
-        """Returns once the broker has accepted the frame. Raises `Full` or `Missing` if it has not."""
+    async def send(self, body: bytes, *, persistent: bool = False) -> None:
+        """Returns once the broker has accepted the frame. Raises `Full` or `Missing` if it has not.
+
+        A lossless queue keeps every message through a restart, and any other the `persistent` ones.
+        """
 
 
 class DataPlane(Protocol):
@@ -70,8 +89,7 @@ class DataPlane(Protocol):
     async def ping(self) -> None:
         """Raises unless the broker answers and accepts our credentials."""
 
-    async def backlog(self, queue: Queue) -> int:
-        """How many messages wait for delivery."""
+    async def backlog(self, queue: Queue) -> Backlog: ...
 
     async def close(self) -> None:
         """Ends every lease."""

@@ -19,6 +19,8 @@ _MISSED = "this subscriber fell behind, and the broker shed the result"
 class _Run:
     next_seq: int
     count: int | None = None
+    resumed: bool = False
+    """From a cursor. A later reader may have gone further and crashed, so it shows repeats but not gaps."""
 
 
 class Ledger:
@@ -29,7 +31,7 @@ class Ledger:
         self._runs: dict[str, dict[str, _Run]] = {}
         """For each stream, oldest first."""
         for position in cursor:
-            self._runs.setdefault(position.stream, {})[position.run] = _Run(position.next_seq, position.count)
+            self._runs.setdefault(position.stream, {})[position.run] = _Run(position.next_seq, resumed=True)
 
     def read(self, message: ResultBatch | RunNotice) -> Iterator[Result]:
         if isinstance(message, RunNotice):
@@ -48,7 +50,7 @@ class Ledger:
                 known = list(runs.items())
                 current = max((index for index, (_, run) in enumerate(known) if run.next_seq), default=0)
                 positions += [
-                    RunPosition(stream=stream, run=name, next_seq=run.next_seq, count=run.count)
+                    RunPosition(stream=stream, run=name, next_seq=run.next_seq)
                     for name, run in known[current : current + _RUNS_IN_CURSOR]
                 ]
         return positions
@@ -69,11 +71,14 @@ class Ledger:
         else:
             start = outcome.seq
         run = self._find(stream, name, start)
+        if run.resumed:
+            run.next_seq, run.resumed = max(run.next_seq, start), False
         # The frame queue is first in, first out: once a run is answered, the runs before it are over.
         for earlier_name, earlier in self._runs[stream].items():
             if earlier is run:
                 break
-            yield from _drop(stream, earlier_name, earlier, earlier.count or 0, SHED_BY_BROKER)
+            if not earlier.resumed:
+                yield from _drop(stream, earlier_name, earlier, earlier.count or 0, SHED_BY_BROKER)
         if isinstance(outcome, Gap):
             yield from _drop(stream, name, run, outcome.first or 0, _MISSED)
             yield from _drop(stream, name, run, outcome.before, outcome.reason)

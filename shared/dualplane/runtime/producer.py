@@ -3,12 +3,11 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Mapping
 from typing import Any, Protocol
 
 from dualplane.runtime.data import DataPlane, Full, Locked, Missing, Sender
-from dualplane.runtime.timing import backoff, now_s
+from dualplane.runtime.timing import backoff, now_s, wall_s
 from dualplane.schemas.api import OpenedRun
 from dualplane.schemas.codec import encode
 from dualplane.schemas.errors import DualplaneError, InvalidInput, Refused, Unavailable
@@ -80,7 +79,7 @@ class Producer:
                 run=self.run,
                 seq=self.sent,
                 sent_at=now_s() + self._clock_offset_s,
-                captured_at=time.time() if captured_at is None else captured_at,
+                captured_at=wall_s() if captured_at is None else captured_at,
                 image=image,
                 meta=meta,
             )
@@ -123,7 +122,8 @@ class Producer:
                 if self._sender is None or self._sender.lost.is_set():
                     await self._disconnect()
                     self._sender = await self._plane.produce(self._queue)
-                await self._sender.send(self._unconfirmed)
+                # The end of a live run must outlast a restart of the broker, or its last frames get no outcome.
+                await self._sender.send(self._unconfirmed, persistent=self._queue.lossless or self._closed)
             except Full:
                 answered_s = now_s()  # Back-pressure, for as long as it lasts.
             except (Unavailable, Locked, Missing) as error:

@@ -2,9 +2,10 @@
 
 import contextlib
 import secrets
-import time
+from collections.abc import Callable
 
 from dualplane.runtime.data import DataPlane, Full
+from dualplane.runtime.timing import wall_s
 from dualplane.schemas.api import OpenedRun
 from dualplane.schemas.codec import encode
 from dualplane.schemas.names import routing_key, tenant_of
@@ -17,7 +18,8 @@ def new_run_id() -> str:
 
 
 class DirectRegistrar:
-    def __init__(self, stream: str, queue: Queue, plane: DataPlane) -> None:
+    def __init__(self, stream: str, queue: Queue, plane: DataPlane, new_id: Callable[[], str] = new_run_id) -> None:
+        self._new_id = new_id
         self._stream = stream
         self._queue = queue
         self._plane = plane
@@ -26,9 +28,9 @@ class DirectRegistrar:
         return self._queue
 
     async def open_run(self) -> OpenedRun:
-        run = new_run_id()
+        run = self._new_id()
         await self._announce(RunNotice(stream=self._stream, run=run))
-        return OpenedRun(run=run, now=time.time())
+        return OpenedRun(run=run, now=wall_s())
 
     async def close_run(self, run: str, count: int) -> None:
         await self._announce(RunNotice(stream=self._stream, run=run, count=count))

@@ -15,7 +15,7 @@ from dualplane.runtime.actor import Actor, Letter
 from dualplane.runtime.control import HEARTBEATS, ControlPlane, Subject
 from dualplane.runtime.metrics import counter
 from dualplane.runtime.timing import now_s
-from dualplane.schemas.codec import M, Malformed, Message, decode, encode
+from dualplane.schemas.codec import Malformed, Message, decode, encode
 from dualplane.schemas.control import Heartbeat
 from dualplane.schemas.errors import Unavailable
 
@@ -49,6 +49,7 @@ class Service(Actor[Letter]):
     async def leave(self) -> None:
         """Stops in good order, so that nobody waits for our silence or reports it. Cancel the actor afterwards."""
         self.leaving = True
+        self.beat_now()
         await self.wind_down()
         self._gone = True
         await self.send(HEARTBEATS, self.heartbeat())
@@ -74,6 +75,7 @@ class Service(Actor[Letter]):
             host=socket.gethostname(),
             pid=os.getpid(),
             metrics_url=self.metrics_url,
+            leaving=self.leaving,
             gone=self._gone,
             malformed=self.malformed,
         )
@@ -85,7 +87,7 @@ class Service(Actor[Letter]):
     async def send(self, subject: Subject, message: Message) -> None:
         await self.control.publish(subject, encode(message))
 
-    async def listen(self, subject: Subject, receive: Callable[[M], object], *kinds: type[M]) -> None:
+    async def listen(self, subject: Subject, receive: Callable[[Any], object], *kinds: type[Message]) -> None:
         def on_data(data: bytes) -> None:
             try:
                 message = decode(data, *kinds)

@@ -9,6 +9,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.names import PlainName
+from dualplane.schemas.units import Seconds
 
 DEFAULT_PORT = 8470
 
@@ -68,6 +69,11 @@ class Settings(BaseSettings):
     """Worker: `auto`, `cpu`, `cuda` or `cuda:N`."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     """Worker: how many batches run at once. By default one for each usable core, or two on a GPU."""
+
+    link_mbps: Annotated[float, Field(gt=0)] | None = None
+    """Worker: the speed of its link to RabbitMQ, in Mbit/s. Without it, only delay shows that the link is full."""
+    hang_limit: Seconds = 30.0
+    """Worker: it ends itself when a batch takes this long, and 20 times longer than expected."""
 
     def required(self, field: str) -> str:
         value: SecretStr | str | None = getattr(self, field)

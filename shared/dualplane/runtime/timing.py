@@ -1,6 +1,7 @@
 """The event loop's clock, and waits that end."""
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
@@ -8,6 +9,12 @@ from typing import Any
 def now_s() -> float:
     """Monotonic. It comes from the loop, so that a loop with virtual time governs everything."""
     return asyncio.get_running_loop().time()
+
+
+def wall_s() -> float:
+    """Unix time, for stamps that other machines read. A loop with virtual time has its own."""
+    clock: Callable[[], float] = getattr(asyncio.get_running_loop(), "wall_time", time.time)
+    return clock()
 
 
 def backoff(first_s: float = 0.05, most_s: float = 1.0) -> Iterator[float]:

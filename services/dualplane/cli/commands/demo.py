@@ -51,7 +51,7 @@ def demo(
 ) -> None:
     """Run a whole cluster on real footage, and show what it sees."""
     from dualplane.cli.local.brokers import install_hint, missing_brokers
-    from dualplane.cli.local.cluster import LocalCluster
+    from dualplane.cli.local.cluster import LocalCluster, stop_undisturbed
 
     source = (source or demo_clip()).absolute()
     count_shots(source)
@@ -72,6 +72,7 @@ def demo(
             return
         with stderr.status("starting NATS, RabbitMQ and the services"):
             local = stack.enter_context(LocalCluster(folder, workers=_WORKERS, disposable=True).running())
+        stack.callback(stop_undisturbed)
         asyncio.run(_present(Cluster(local.gateway()), local.gateway(), show))
 
 

@@ -22,12 +22,13 @@ def publish(
     delivery: Annotated[Delivery | None, typer.Option(help="A new stream is live by default.")] = None,
     fps: Annotated[float | None, typer.Option(help="Sample videos, and space images, to this rate.")] = None,
     deadline: Annotated[str | None, typer.Option(help="Such as 250ms.")] = None,
+    track: Annotated[bool | None, typer.Option("--track/--no-track", help="Give detections track ids.")] = None,
     as_json: Json = False,
 ) -> None:
     """Send images or videos: at their own pace to a live stream, and as fast as it takes them to a lossless one."""
     counts = [count_shots(source, fps) for source in sources]  # Also finds a bad path before anything is sent.
     total = None if None in counts else sum(filter(None, counts))
-    options = {"model": model, "delivery": delivery, "deadline": deadline}
+    options = {"model": model, "delivery": delivery, "deadline": deadline, "track": track}
     summary = asyncio.run(_publish(stream, sources, fps, total, options))
     if as_json:
         report_json(json.dumps(summary))

@@ -1,6 +1,8 @@
 """`dualplane serve`: one service in this process."""
 
 import asyncio
+import faulthandler
+import logging
 import os
 import signal
 import sys
@@ -13,16 +15,21 @@ from pydantic_settings import CliPositionalArg, SettingsError
 from dualplane.runtime.logs import TEXT, JsonLines, configure_logging
 from dualplane.runtime.settings import Settings
 from dualplane.schemas.errors import InvalidInput, first_mistake, suggest
+from dualplane.worker.watchdog import Hung
+
+log = logging.getLogger(__name__)
+
+_STUCK_LOOP_S = 120
 
 PASS_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
-ROLES = ("gateway", "ingest", "scheduler", "worker")
+ROLES = ("gateway", "ingest", "migrator", "scheduler", "worker")
 
 
 class _Arguments(Settings):
     """Runs one service. Each flag can also be a variable: --nats-url is DUALPLANE_NATS_URL."""
 
     service: CliPositionalArg[str]
-    """gateway, ingest, scheduler or worker."""
+    """gateway, ingest, migrator, scheduler or worker."""
 
 
 def serve(context: typer.Context) -> None:
@@ -34,7 +41,11 @@ def serve(context: typer.Context) -> None:
     arguments = _parse(context.args)
     as_text = arguments.log_format == "text" if arguments.log_format else sys.stderr.isatty()
     configure_logging(arguments.log_level, TEXT if as_text else JsonLines(arguments.service, arguments.name))
-    uvloop.run(_serve(arguments.service, arguments))
+    try:
+        uvloop.run(_serve(arguments.service, arguments))
+    except Hung as error:
+        log.critical("%s", error)
+        os._exit(1)  # An ordinary exit would wait for the thread that hangs.
 
 
 def _parse(words: list[str]) -> _Arguments:
@@ -72,4 +83,11 @@ async def _serve(role: str, settings: Settings) -> None:
         stop = asyncio.Event()
         for ending in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(ending, stop.set)
+        _end_if_loop_sticks()
         await run_until(service, stop, settings)
+
+
+def _end_if_loop_sticks() -> None:
+    """For a call that hangs with the GIL held, where no Python code could notice. It also prints where."""
+    faulthandler.dump_traceback_later(_STUCK_LOOP_S, exit=True)
+    asyncio.get_running_loop().call_later(_STUCK_LOOP_S / 20, _end_if_loop_sticks)

@@ -24,7 +24,15 @@ def status(as_json: Json = False) -> None:
         for w in now.workers
     ]
     streams = [
-        (s.name, s.state, s.worker, s.model, s.delivery, f"{s.fps:.1f}", counted(s.outcomes) or None)
+        (
+            s.name,
+            s.state,
+            f"{s.worker} > {s.moving_to}" if s.moving_to else s.worker,
+            s.model,
+            s.delivery,
+            f"{s.fps:.1f}",
+            counted(s.outcomes) or None,
+        )
         for s in now.streams
     ]
     for headings, rows in (

@@ -6,8 +6,10 @@ from typing import Annotated
 
 import typer
 
-from dualplane.cli.output import Json, report_result, say, stderr
+from dualplane.cli.output import Json, report_result, say
 from dualplane.client import connect
+from dualplane.schemas.errors import suggest
+from dualplane.schemas.names import matches, stream_pattern
 
 
 def tail(
@@ -22,8 +24,9 @@ def tail(
 
 async def _tail(pattern: str, count: int | None, durable: str | None, as_json: bool) -> None:
     async with connect() as cluster, cluster.subscribe(pattern, durable=durable) as results:
-        if stderr.is_terminal:
-            say(f"following {pattern}")
+        names = [stream.name for stream in (await cluster.status()).streams]
+        if not any(matches(stream_pattern(pattern), name) for name in names):
+            say(f"waiting, since no stream matches {pattern} yet; {suggest(stream_pattern(pattern), names)}")
         # Ctrl-C lands between results, so the subscription can close in good order.
         with contextlib.suppress(asyncio.CancelledError):
             printed = 0

@@ -22,7 +22,7 @@ def up(
     workers: Annotated[int, typer.Option(min=0, max=64, help="They share the cores.")] = 2,
 ) -> None:
     """Run private brokers and every service on this machine, until Ctrl-C."""
-    from dualplane.cli.local.cluster import LocalCluster
+    from dualplane.cli.local.cluster import LocalCluster, stop_undisturbed
     from dualplane.cli.local.private_files import write_private
 
     site = LocalSite.read(file) if file else None
@@ -40,7 +40,7 @@ def up(
             asyncio.run(apply_and_report(site, cluster.gateway()))
         write_private(client_env, f"DUALPLANE_URL={cluster.url}\nDUALPLANE_TOKEN={cluster.token}\n")
         stack.callback(client_env.unlink, missing_ok=True)
-        stack.callback(say, "stopping")
+        stack.callback(stop_undisturbed)
         say(f"dualplane is ready at {cluster.url}. Ctrl-C stops it. In another terminal:")
         say(f"  export $(cat {shlex.quote(str(client_env))}) && dualplane status")
         threading.Event().wait()

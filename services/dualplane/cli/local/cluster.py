@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import importlib.util
 import os
+import signal
 import sys
 import threading
 import time
@@ -25,16 +27,30 @@ _STOP_GRACE_S = 20.0
 _WATCH_S = 0.1
 _MOST_RESTART_PAUSE_S = 10.0
 _STEADY_S = 30.0
-_INHERITED_SETTINGS = ("DUALPLANE_DEVICE", "DUALPLANE_THREADS", "DUALPLANE_LOG_LEVEL", "DUALPLANE_LOG_FORMAT")
+_INHERITED_SETTINGS = (
+    "DUALPLANE_HANG_LIMIT",
+    "DUALPLANE_DEVICE",
+    "DUALPLANE_THREADS",
+    "DUALPLANE_LOG_LEVEL",
+    "DUALPLANE_LOG_FORMAT",
+)
 
 
 def threads_each(workers: int) -> int:
     return max(1, usable_cores() // max(workers, 1))
 
 
+def stop_undisturbed() -> None:
+    """The clean-up has deadlines of its own, and a second Ctrl-C would leave it half done."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    say("stopping")
+
+
 class LocalCluster:
     def __init__(self, folder: Path, *, port: int = 0, workers: int = 1, disposable: bool = False) -> None:
         """Port 0 takes any that is free."""
+        if importlib.util.find_spec("onnxruntime") is None:
+            raise ModuleNotFoundError(name="onnxruntime")  # Now, and not after the brokers have started.
         if port and not port_is_free(port):
             raise Unavailable(f"port {port} is taken, perhaps by another `dualplane up`; choose one with --port")
         self.folder = folder.absolute()
@@ -44,6 +60,7 @@ class LocalCluster:
         self.brokers = Brokers(self.folder / "brokers", disposable=disposable)
         self.services: dict[str, Child] = {}
         self._workers = workers
+        self._environment: dict[str, str] = {}
 
     def gateway(self) -> GatewayClient:
         return GatewayClient(self.url, self.token)
@@ -59,11 +76,18 @@ class LocalCluster:
                 stack.enter_context(self._watching())
             yield self
 
+    def add_service(self, role: str, name: str, **variables: str) -> Child:
+        # -P keeps the working directory, and whatever modules lie there, off the path.
+        argv = [sys.executable, "-P", "-m", "dualplane.cli", "serve", role, "--name", name]
+        self.services[name] = Child(name, argv, self._environment | variables, self.folder / "logs" / f"{name}.log")
+        self.services[name].start()
+        return self.services[name]
+
     def _start_services(self) -> None:
         tokens = keep_tokens(self.folder)
         self.token = tokens.admin
         ours = {f"DUALPLANE_{field.upper()}" for field in Settings.model_fields}.difference(_INHERITED_SETTINGS)
-        environment = {name: value for name, value in os.environ.items() if name not in ours} | {
+        self._environment = {name: value for name, value in os.environ.items() if name not in ours} | {
             "DUALPLANE_NATS_URL": self.brokers.nats_url,
             "DUALPLANE_AMQP_URL": self.brokers.amqp_url,
             "DUALPLANE_AMQP_ADMIN_URL": self.brokers.amqp_admin_url,
@@ -74,14 +98,11 @@ class LocalCluster:
             "DUALPLANE_METRICS_PORT": "0",
             "DUALPLANE_DIR": str(self.folder),
         }
-        environment.setdefault("DUALPLANE_THREADS", str(threads_each(self._workers)))
-        roles = {role: role for role in ("gateway", "scheduler", "ingest")}
+        self._environment.setdefault("DUALPLANE_THREADS", str(threads_each(self._workers)))
+        roles = {role: role for role in ("gateway", "scheduler", "migrator", "ingest")}
         roles |= {f"worker-{number}": "worker" for number in range(1, self._workers + 1)}
         for name, role in roles.items():
-            # -P keeps the working directory, and whatever modules lie there, off the path.
-            argv = [sys.executable, "-P", "-m", "dualplane.cli", "serve", role, "--name", name]
-            self.services[name] = Child(name, argv, environment, self.folder / "logs" / f"{name}.log")
-            self.services[name].start()
+            self.add_service(role, name)
 
     async def _wait_until_heard(self) -> None:
         give_up_s = time.monotonic() + _START_TIMEOUT_S

@@ -6,8 +6,9 @@ from fastapi.responses import FileResponse
 from dualplane.gateway.access import FILES
 from dualplane.gateway.http.inputs import TheCaller, TheDesk
 from dualplane.gateway.status import tenant_view
-from dualplane.schemas.api import Applied
+from dualplane.schemas.api import Applied, Drain
 from dualplane.schemas.errors import NotFound
+from dualplane.schemas.names import PlainName
 from dualplane.schemas.site import Site
 from dualplane.schemas.sitefile import find_unknown_key
 from dualplane.schemas.status import Status
@@ -35,6 +36,25 @@ async def apply_site(
     if mistake := find_unknown_key(Site, await request.json()):
         raise mistake
     return await desk.editor.apply(site, dry_run=dry_run, prune=prune)
+
+
+@router.put("/workers/{worker}/drain")
+async def drain_worker(worker: PlainName, desk: TheDesk, caller: TheCaller) -> Drain:
+    """Starts moving its streams away. It gets none until it is resumed, even if it restarts."""
+    caller.require_admin()
+    return await desk.drains.drain(worker)
+
+
+@router.get("/workers/{worker}/drain")
+async def watch_drain(worker: PlainName, desk: TheDesk, caller: TheCaller) -> Drain:
+    caller.require_admin()
+    return desk.drains.state(worker)
+
+
+@router.delete("/workers/{worker}/drain")
+async def resume_worker(worker: PlainName, desk: TheDesk, caller: TheCaller) -> Drain:
+    caller.require_admin()
+    return await desk.drains.resume(worker)
 
 
 @router.put("/model-files/{sha256}", status_code=204, openapi_extra={"requestBody": _BINARY})

@@ -13,6 +13,8 @@ from dualplane.schemas.queues import Queue
 class Stored(NamedTuple):
     body: bytes
     persistent: bool
+    position: int = 0
+    returns: int = 0
 
 
 class Holder(Protocol):
@@ -21,47 +23,61 @@ class Holder(Protocol):
 
 
 @dataclass
+class _Consumer:
+    receive: Callable[[Delivered], None]
+    unacked: dict[int, Stored] = field(default_factory=dict)
+
+
+@dataclass
 class MemoryQueue:
+    """Like a real queue, it would serve several consumers in turn. Only the lock keeps them to one."""
+
     spec: Queue
     ready: deque[Stored] = field(default_factory=deque)
     ready_bytes: int = 0
-    unacked: dict[int, Stored] = field(default_factory=dict)
-    receive: Callable[[Delivered], None] | None = None
-    consumer: Holder | None = None
+    note: bytes | None = None
+    consumers: dict[Holder, _Consumer] = field(default_factory=dict)
     producer: Holder | None = None
-    tags: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
+    counter: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
+
+    @property
+    def is_locked(self) -> bool:
+        return bool(self.consumers)
 
     def offer(self, message: Stored) -> bool:
         if self.spec.lossless and self._over_limit():
             return False
-        self.ready.append(message)
+        self.ready.append(message._replace(position=next(self.counter)))
         self.ready_bytes += len(message.body)
         self._deliver()
         while not self.spec.lossless and self._over_limit():
             self._pop()
         return True
 
-    def attach(self, consumer: Holder, receive: Callable[[Delivered], None]) -> None:
-        self.consumer, self.receive = consumer, receive
+    def attach(self, holder: Holder, receive: Callable[[Delivered], None]) -> None:
+        self.consumers[holder] = _Consumer(receive)
         self._deliver()
 
-    def ack(self, tag: int) -> None:
-        self.unacked = {held: message for held, message in self.unacked.items() if held > tag}
+    def ack(self, holder: Holder, tag: int) -> None:
+        consumer = self.consumers[holder]
+        consumer.unacked = {held: message for held, message in consumer.unacked.items() if held > tag}
         self._deliver()
 
     def release(self, holder: Holder) -> None:
         if self.producer is holder:
             self.producer = None
-        if self.consumer is holder:
-            self.consumer = self.receive = None
-            self.ready.extendleft(reversed(self.unacked.values()))
-            self.ready_bytes += sum(len(message.body) for message in self.unacked.values())
-            self.unacked = {}
+        if consumer := self.consumers.pop(holder, None):
+            returned = [
+                message._replace(returns=message.returns + 1 if self.spec.lossless else 1)
+                for message in consumer.unacked.values()
+            ]
+            self.ready = deque(sorted([*returned, *self.ready], key=lambda message: message.position))
+            self.ready_bytes += sum(len(message.body) for message in returned)
+            self._deliver()
 
     def end_leases(self) -> None:
-        for holder in (self.consumer, self.producer):
+        for holder in (*self.consumers, self.producer):
             if holder:
-                self.release(holder)
                 holder.end()
 
     def restart(self) -> None:
@@ -70,10 +86,11 @@ class MemoryQueue:
         self.ready_bytes = sum(len(message.body) for message in self.ready)
 
     def _deliver(self) -> None:
-        while self.receive and self.ready and len(self.unacked) < PREFETCH:
-            tag = next(self.tags)
-            self.unacked[tag] = self._pop()
-            self.receive(Delivered(self.unacked[tag].body, tag))
+        while self.ready and (willing := [each for each in self.consumers.values() if len(each.unacked) < PREFETCH]):
+            tag = next(self.counter)
+            consumer = willing[self.ready[0].position % len(willing)]
+            message = consumer.unacked[tag] = self._pop()
+            consumer.receive(Delivered(message.body, tag, message.returns))
 
     def _pop(self) -> Stored:
         message = self.ready.popleft()

@@ -25,7 +25,7 @@ class MemoryNats:
 class MemoryControlPlane:
     def __init__(self, server: MemoryNats) -> None:
         self._server = server
-        self._subscriptions: list[tuple[Subject, Callable[[bytes], None]]] = []
+        self._subscriptions: dict[Subject, list[Callable[[bytes], None]]] = {}
 
     async def connect(self) -> None:
         self._server.clients.append(self)
@@ -37,13 +37,14 @@ class MemoryControlPlane:
     async def publish(self, subject: Subject, data: bytes) -> None:
         if self.connected:
             for client in self._server.clients:
-                asyncio.get_running_loop().call_soon(client._deliver, subject, data)
+                if subject in client._subscriptions:
+                    client.carry(subject, data)
 
     async def subscribe(self, subject: Subject, receive: Callable[[bytes], None]) -> None:
-        self._subscriptions.append((subject, receive))
+        self._subscriptions.setdefault(subject, []).append(receive)
 
     async def write(self, key: str, value: bytes | None, expected: int | None) -> int:
-        await self._round_trip()
+        await self.round_trip()
         server = self._server
         if expected != (server.entries[key].revision if key in server.entries else None):
             raise Conflict(f"{key} was changed by someone else meanwhile; try again")
@@ -53,7 +54,7 @@ class MemoryControlPlane:
         return server.revision
 
     async def changes(self, since: int) -> Changes:
-        await self._round_trip()
+        await self.round_trip()
         server = self._server
         entries = [entry for entry in server.entries.values() if entry.revision > since]
         return Changes(entries, server.revision, from_start=since < server.first_revision)
@@ -62,12 +63,16 @@ class MemoryControlPlane:
     def connected(self) -> bool:
         return self in self._server.clients
 
-    def _deliver(self, subject: Subject, data: bytes) -> None:
-        for wanted, receive in self._subscriptions:
-            if wanted == subject and self.connected:
+    def carry(self, subject: Subject, data: bytes) -> None:
+        """The way from the server to this client."""
+        asyncio.get_running_loop().call_soon(self.deliver, subject, data)
+
+    def deliver(self, subject: Subject, data: bytes) -> None:
+        if self.connected:
+            for receive in self._subscriptions[subject]:
                 receive(data)
 
-    async def _round_trip(self) -> None:
+    async def round_trip(self) -> None:
         await asyncio.sleep(0)
         if not self.connected:
             raise Unavailable("the control plane is out of reach")

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
-from dualplane.runtime.data import Consumer, Delivered, Full, Locked, Sender
+from dualplane.runtime.data import Backlog, Consumer, Delivered, Full, Locked, Sender
 from dualplane.runtime.memory.broker import MemoryBroker, MemoryQueue, Stored
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.queues import Queue
@@ -12,6 +12,8 @@ from dualplane.schemas.queues import Queue
 class _Lease:
     def __init__(self, plane: "MemoryDataPlane", queue: MemoryQueue) -> None:
         self.lost = asyncio.Event()
+        self.note: bytes | None = None
+        self.backlog = 0
         self._plane = plane
         self._queue = queue
         plane.leases.append(self)
@@ -24,14 +26,18 @@ class _Lease:
 
     async def ack(self, tag: int) -> None:
         if not self.lost.is_set():
-            self._queue.ack(tag)
+            self._queue.ack(self, tag)
 
-    async def send(self, body: bytes) -> None:
+    async def leave(self, note: bytes) -> None:
+        await self._plane.round_trip()
+        self._queue.note = note
+
+    async def send(self, body: bytes, *, persistent: bool = False) -> None:
         await self._plane.round_trip()
         queue = self._plane.broker.find(self._queue.spec)
         if self.lost.is_set():
             raise Unavailable("the connection to the broker was lost")
-        if not queue.offer(Stored(body, persistent=queue.spec.lossless)):
+        if not queue.offer(Stored(body, persistent)):
             raise Full("the queue is full")
 
     async def close(self) -> None:
@@ -46,9 +52,11 @@ class MemoryDataPlane:
     async def consume(self, queue: Queue, receive: Callable[[Delivered], None]) -> Consumer:
         await self.round_trip()
         found = self.broker.find(queue)
-        if found.consumer:
+        if found.is_locked:
             raise Locked("someone else holds the queue")
         lease = _Lease(self, found)
+        lease.note, found.note = found.note or None, None
+        lease.backlog = 0 if lease.note or queue.lossless else len(found.ready)
 
         def arrive(delivered: Delivered) -> None:
             if not lease.lost.is_set():
@@ -77,9 +85,10 @@ class MemoryDataPlane:
     async def ping(self) -> None:
         await self.round_trip()
 
-    async def backlog(self, queue: Queue) -> int:
+    async def backlog(self, queue: Queue) -> Backlog:
         await self.round_trip()
-        return len(self.broker.find(queue).ready)
+        found = self.broker.find(queue)
+        return Backlog(len(found.ready), bool(found.consumers))
 
     async def close(self) -> None:
         for lease in list(self.leases):

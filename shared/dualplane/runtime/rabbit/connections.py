@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import ssl
 from collections import defaultdict
 from collections.abc import AsyncIterator
@@ -22,6 +23,10 @@ from dualplane.schemas.errors import DualplaneError, Forbidden, InvalidInput, Un
 CALL_TIMEOUT_S = 15.0
 _CONNECT_TIMEOUT_S = 5.0
 _CLOSE_TIMEOUT_S = 3.0
+
+# Or Python would print their tracebacks, for outages that we handle, in programs that have set up no logging.
+for _library in ("aio_pika", "aiormq"):
+    logging.getLogger(_library).addHandler(logging.NullHandler())
 
 Purpose = Literal["publish", "consume"]
 """A broker alarm stops reading from connections that publish, so acks need one of their own."""
@@ -51,6 +56,8 @@ class Connections:
         self._heartbeat_s = heartbeat_s
         self._tls = tls
         self._open: dict[tuple[str, Purpose], AbstractConnection] = {}
+        self._shared: dict[str, AbstractChannel] = {}
+        self._sharing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._connecting: defaultdict[tuple[str, Purpose], asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def channel(self, tenant: str, purpose: Purpose) -> AbstractChannel:
@@ -63,6 +70,13 @@ class Connections:
         assert connection.transport is not None
         # aio-pika's own transport: its wrappers would add a task and a copy to every frame.
         return await connection.transport.connection.channel(publisher_confirms=purpose == "publish")
+
+    async def shared_channel(self, tenant: str) -> AbstractChannel:
+        """For publishing that needs no lease. Call it inside `call`."""
+        async with self._sharing[tenant]:
+            if tenant not in self._shared or self._shared[tenant].is_closed:
+                self._shared[tenant] = await self.channel(tenant, "publish")
+            return self._shared[tenant]
 
     async def _connect(self, tenant: str) -> AbstractConnection:
         for attempts_left in reversed(range(len(self._urls))):

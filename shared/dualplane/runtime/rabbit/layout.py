@@ -8,6 +8,7 @@ from dualplane.schemas.queues import Queue
 FRAMES_EXCHANGE = "dualplane.frames"
 RESULTS_EXCHANGE = "dualplane.results"
 CONTENT_TYPE = "application/msgpack"
+COMPANION_ARGUMENTS: FieldTable = {"x-queue-type": "classic", "x-max-length": 1}
 
 READABLE: dict[Right, str] = {"produce": r"frames\..*\.producer", "subscribe": r"(subscription|passing)\..*"}
 WRITABLE: dict[Right, str] = {"produce": r"dualplane\.frames"}
@@ -31,10 +32,16 @@ def producer_lock(queue: Queue) -> str:
     return f"{queue.name}.producer"
 
 
-def locks(queue: Queue) -> list[str]:
-    if queue.expires_s:
-        return []
-    return [consumer_lock(queue), producer_lock(queue)] if queue.carries == "frames" else [consumer_lock(queue)]
+def notes(queue: Queue) -> str:
+    """Holds the one note that a stream's owner leaves for the next."""
+    return f"{queue.name}.notes"
+
+
+def companions(queue: Queue) -> list[str]:
+    """Classic queues that hold one message at most."""
+    if queue.carries == "frames":
+        return [consumer_lock(queue), producer_lock(queue), notes(queue)]
+    return [] if queue.expires_s else [consumer_lock(queue)]
 
 
 def arguments(queue: Queue) -> FieldTable:

@@ -9,7 +9,7 @@ from aiormq import spec
 from aiormq.abc import AbstractChannel, DeliveredMessage
 from pamqp.common import FieldTable
 
-from dualplane.runtime.data import PREFETCH, Consumer, Delivered, Missing, Sender
+from dualplane.runtime.data import PREFETCH, Backlog, Consumer, Delivered, Missing, Sender
 from dualplane.runtime.rabbit import layout
 from dualplane.runtime.rabbit.connections import Connections, Purpose
 from dualplane.schemas.errors import DualplaneError, Unavailable
@@ -29,8 +29,16 @@ def _properties(*, persistent: bool, headers: FieldTable | None = None) -> spec.
     )
 
 
+def _returns(message: DeliveredMessage) -> int:
+    count = (message.header.properties.headers or {}).get("x-delivery-count")
+    # Only on a redelivery is the header the broker's own, and not something that a producer made up.
+    return max(count if isinstance(count, int) else 0, 1) if message.redelivered else 0
+
+
 class _Lease:
     def __init__(self, connections: Connections, channel: AbstractChannel, queue: Queue) -> None:
+        self.note: bytes | None = None
+        self.backlog = 0
         self.lost = asyncio.Event()
         self.channel = channel
         self._connections = connections
@@ -47,12 +55,25 @@ class _Lease:
 
         await self.channel.basic_consume(name, ignore, exclusive=True, no_ack=True)
 
+    async def take_note(self) -> None:
+        message = await self.channel.basic_get(layout.notes(self._queue), no_ack=True)
+        self.note = message.body or None
+        if self.note is None and not self._queue.lossless:
+            self.backlog = (await self.channel.queue_declare(self._queue.name, passive=True)).message_count or 0
+
+    async def leave(self, note: bytes) -> None:
+        async with self._connections.call():
+            channel = await self._connections.shared_channel(self._queue.tenant)
+            await channel.basic_publish(
+                note, routing_key=layout.notes(self._queue), properties=_properties(persistent=True)
+            )
+
     async def ack(self, tag: int) -> None:
         with contextlib.suppress(DualplaneError):
             async with self._connections.call():
                 await self.channel.basic_ack(tag, multiple=True, wait=False)
 
-    async def send(self, body: bytes) -> None:
+    async def send(self, body: bytes, *, persistent: bool = False) -> None:
         if self.lost.is_set():
             raise Unavailable("the connection to RabbitMQ was lost")
         async with self._connections.call():
@@ -60,7 +81,7 @@ class _Lease:
                 body,
                 exchange=layout.FRAMES_EXCHANGE,
                 routing_key=self._queue.binding,
-                properties=_properties(persistent=self._queue.lossless),
+                properties=_properties(persistent=persistent),
                 mandatory=True,  # Or a frame for a deleted queue would be confirmed.
             )
 
@@ -72,19 +93,20 @@ class _Lease:
 class RabbitDataPlane:
     def __init__(self, connections: Connections) -> None:
         self._connections = connections
-        self._results_channels: dict[str, AbstractChannel] = {}
 
     async def consume(self, queue: Queue, receive: Callable[[Delivered], None]) -> Consumer:
         async with self._lease(queue, "consume") as lease:
             # Each delivery is a task. They start in order, and keep it because this never awaits.
             async def on_message(message: DeliveredMessage) -> None:
                 if not lease.lost.is_set():
-                    receive(Delivered(message.body, message.delivery_tag or 0))
+                    receive(Delivered(message.body, message.delivery_tag or 0, _returns(message)))
 
             await lease.channel.basic_qos(prefetch_count=PREFETCH)
             own_lock = layout.consumer_lock(queue) == queue.name
             if not own_lock:
                 await lease.lock(layout.consumer_lock(queue))
+            if queue.carries == "frames":
+                await lease.take_note()
             await lease.channel.basic_consume(queue.name, on_message, exclusive=own_lock)
             return lease
 
@@ -96,7 +118,7 @@ class RabbitDataPlane:
 
     async def publish(self, tenant: str, keys: Sequence[str], body: bytes, *, persistent: bool) -> None:
         async with self._connections.call():
-            channel = await self._results_channel(tenant)
+            channel = await self._connections.shared_channel(tenant)
             await channel.basic_publish(
                 body,
                 exchange=layout.RESULTS_EXCHANGE,
@@ -110,24 +132,14 @@ class RabbitDataPlane:
             async with self._connections.call():
                 await (await self._connections.channel(DEFAULT_TENANT, "consume")).close()
 
-    async def backlog(self, queue: Queue) -> int:
+    async def backlog(self, queue: Queue) -> Backlog:
         async with self._lease(queue, "consume") as lease:
             declared = await lease.channel.queue_declare(queue.name, passive=True)
         await lease.close()
-        return declared.message_count or 0
+        return Backlog(declared.message_count or 0, bool(declared.consumer_count))
 
     async def close(self) -> None:
         await self._connections.close()
-
-    async def _results_channel(self, tenant: str) -> AbstractChannel:
-        channel = self._results_channels.get(tenant)
-        if channel is None or channel.is_closed:
-            opened = await self._connections.channel(tenant, "publish")
-            if self._results_channels.get(tenant) is channel:
-                self._results_channels[tenant] = opened
-            else:
-                await opened.close()  # Another caller was quicker.
-        return self._results_channels[tenant]
 
     @contextlib.asynccontextmanager
     async def _lease(self, queue: Queue, purpose: Purpose) -> AsyncIterator[_Lease]:

@@ -48,18 +48,18 @@ class RabbitTopology:
             await channel.queue_declare(queue.name, durable=True, arguments=layout.arguments(queue))
             await channel.queue_bind(queue.name, layout.exchange(queue), queue.binding)
             # Last, so that `absent` notices a declaration that was cut short.
-            for lock in layout.locks(queue):
-                await channel.queue_declare(lock, durable=True, arguments={"x-queue-type": "classic"})
+            for name in layout.companions(queue):
+                await channel.queue_declare(name, durable=True, arguments=layout.COMPANION_ARGUMENTS)
 
     async def delete(self, queue: Queue) -> None:
         with contextlib.suppress(Missing):
             async with self._channel(queue.tenant) as channel:
-                for name in (queue.name, *layout.locks(queue)):
+                for name in (queue.name, *layout.companions(queue)):
                     await channel.queue_delete(name)
 
     async def absent(self, tenant: str, queues: Sequence[Queue]) -> list[Queue]:
         present = {queue["name"] for queue in await self._api("GET", "queues", layout.vhost(tenant))}
-        return [queue for queue in queues if not present.issuperset([queue.name, *layout.locks(queue)])]
+        return [queue for queue in queues if not present.issuperset([queue.name, *layout.companions(queue)])]
 
     async def grant(self, username: str, password: str, tenant: str, rights: Sequence[Right]) -> None:
         permissions = {

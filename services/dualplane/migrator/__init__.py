@@ -1,0 +1,1 @@
+"""Decides which stream should move, and drives the handover."""

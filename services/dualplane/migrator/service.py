@@ -1,0 +1,90 @@
+"""The migrator's shell. It proposes and the scheduler commits, so any number may run, or none."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client import Metric
+
+from dualplane.policy.handover import Handover, advance, observe
+from dualplane.policy.rebalancing import Rebalancer
+from dualplane.runtime.control import SCHEDULERS, STORE_CHANGES, ControlPlane, inbox
+from dualplane.runtime.metrics import counter
+from dualplane.runtime.service import Service, Tick
+from dualplane.runtime.store import Store
+from dualplane.runtime.timing import now_s, wall_s
+from dualplane.schemas.control import Release, StoreChanged
+from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.records import Assignment, Move
+
+log = logging.getLogger(__name__)
+
+_TICK_S = 0.25
+
+
+class Migrator(Service[Tick]):
+    role = "migrator"
+
+    def __init__(self, name: str, control: ControlPlane) -> None:
+        super().__init__(name, control)
+        self._store = Store(control)
+        self._rebalancer = Rebalancer()
+        self._handovers: dict[str, Handover] = {}
+        self._endings = Counter({("done",): 0, ("undone",): 0})
+
+    async def start(self) -> None:
+        self._roster = await self.keep_roster()
+        await self.listen(STORE_CHANGES, lambda _: self.nudge(Tick()), StoreChanged)
+        self.every(_TICK_S, Tick())
+        await super().start()
+
+    async def handle(self, letter: Tick) -> None:
+        try:
+            await self._store.refresh()
+        except Unavailable:
+            return
+        if not self._roster.is_current(now_s()):
+            return
+        self._adopt_reserved()
+        self._propose()
+        for handover in list(self._handovers.values()):
+            await self._drive(handover)
+
+    async def check_ready(self) -> None:
+        await super().check_ready()
+        await self._store.refresh()
+
+    def metrics(self) -> Iterator[Metric]:
+        yield from super().metrics()
+        yield counter("moves", "Planned moves by how they ended.", self._endings, "outcome")
+
+    def _adopt_reserved(self) -> None:
+        """Those that a predecessor, or anyone else, proposed."""
+        for stream, assignment in self._store.records.of(Assignment).items():
+            if assignment.move and stream not in self._handovers:
+                self._begin(stream, assignment.move)
+
+    def _propose(self) -> None:
+        for advice in self._rebalancer.advise(self._store.records, self._roster, self._handovers, now_s()):
+            self._begin(
+                advice.stream, Move(source=advice.source, target=advice.target, reason=advice.reason, at=wall_s())
+            )
+
+    def _begin(self, stream: str, move: Move) -> None:
+        self._handovers[stream] = Handover(stream, move, self._store.records.epoch(stream), "reserving", now_s())
+
+    async def _drive(self, handover: Handover) -> None:
+        stream, move = handover.stream, handover.move
+        handover, command = advance(handover, observe(handover, self._store.records, self._roster), now_s())
+        self._handovers[stream] = handover
+        if command is not None:
+            await self.send(inbox("worker", move.source) if isinstance(command, Release) else SCHEDULERS, command)
+        if handover.is_over:
+            del self._handovers[stream]
+            self._rebalancer.note_move(stream, now_s())
+            self._endings[(handover.step,)] += 1
+            about = {"stream": stream, "worker": move.target}
+            if handover.step == "done":
+                log.info("moved %s from %s to %s: %s", stream, move.source, move.target, move.reason, extra=about)
+            else:
+                log.warning("did not move %s to %s: %s", stream, move.target, handover.failure, extra=about)

@@ -1,0 +1,52 @@
+"""Stands in for ONNX Runtime: takes virtual time, and sees one object whose place is written in the image."""
+
+import asyncio
+import random
+from collections.abc import Callable, Sequence
+
+from dualplane.schemas.control import DeviceReport
+from dualplane.schemas.records import ModelRecord
+from dualplane.schemas.results import Detection
+from dualplane.vision.errors import BadFrame
+from dualplane.vision.model import Batch, Prediction
+
+BROKEN = b"broken"
+DEADLY = b"deadly"
+"""Crashes the process that runs it."""
+
+
+class SimulatedEngine:
+    max_batch = 8
+    warm_s = 0.03
+
+    def __init__(self, chance: random.Random, crash: Callable[[], None]) -> None:
+        self.device = DeviceReport(id="cpu", name="simulated", slots=2)
+        self.hangs = False
+        self._chance = chance
+        self._crash = crash
+
+    async def load(self, record: ModelRecord) -> "SimulatedEngine":
+        await asyncio.sleep(self._chance.uniform(0.05, 0.4))
+        return self
+
+    async def predict(self, images: Sequence[bytes], min_score: float | None) -> Batch:
+        taken_s = len(images) * self.warm_s * self._chance.uniform(0.3, 1.7)
+        await asyncio.sleep(taken_s)
+        if DEADLY in images:
+            self._crash()
+        if self.hangs or DEADLY in images:
+            await asyncio.Event().wait()
+        return Batch([_see(image) for image in images], decode_s=0.0, infer_s=taken_s)
+
+    async def probe(self) -> None:
+        await self.predict([b"0"], None)
+
+    async def close(self) -> None:
+        pass
+
+
+def _see(image: bytes) -> Prediction | BadFrame:
+    if image == BROKEN:
+        return BadFrame("the image is broken")
+    x = float(image)
+    return Prediction(2000, 200, [Detection(label="thing", score=0.9, box=(x, 0, x + 200, 200))], [])

@@ -1,0 +1,136 @@
+"""What can befall a simulated site. Each fault undoes itself before it returns."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+
+from dualplane.runtime.control import SCHEDULERS
+from dualplane.runtime.memory.control import MemoryControlPlane
+from dualplane.runtime.store import Store
+from dualplane.schemas.codec import encode
+from dualplane.schemas.control import ProposeMove
+from dualplane.schemas.records import DrainRecord, Move
+from dualplane.simulator.clients import Camera
+from dualplane.simulator.site import Process, Site
+
+Fault = Callable[[], Awaitable[None]]
+
+_DURATIONS_S = (0.1, 0.6, 2.0, 3.0, 5.5, 10.0)  # On either side of each timeout.
+
+
+class Faults:
+    def __init__(self, site: Site, operator: MemoryControlPlane, cameras: Sequence[Camera]) -> None:
+        self.story: list[str] = []
+        self._site = site
+        self._chance = site.chance
+        self._operator = operator
+        self._store = Store(operator)
+        self._cameras = cameras
+        self._nats_outages = 0
+
+    def planned(self) -> list[Fault]:
+        """What must be invisible."""
+        return [self.move, self.move, self.move, self.drain, self.kill_control_service, self.stop_nats]
+
+    def all(self) -> list[Fault]:
+        of_one = [self.kill, self.kill, self.terminate, self.freeze, self.cut_control, self.cut_data, self.hang]
+        return [*self.planned(), *of_one, self.restart_broker, self.garble_control, self.send_deadly_frame]
+
+    async def move(self) -> None:
+        await self._store.refresh()
+        stream, target = self._chance.choice(self._cameras).stream, f"worker-{self._chance.randrange(2)}"
+        records = self._store.records
+        if source := records.assignment(stream).worker:
+            self._tell(f"move {stream} to {target}")
+            move = Move(source=source, target=target, reason="simulated", at=0)
+            await self._operator.publish(
+                SCHEDULERS, encode(ProposeMove(stream=stream, epoch=records.epoch(stream), move=move))
+            )
+
+    async def drain(self) -> None:
+        worker = f"worker-{self._chance.randrange(2)}"
+        if not self._store.records.is_drained(worker):
+            await self._store.put(DrainRecord(name=worker))
+            await self._last(f"drain {worker}")
+            await self._store.delete(DrainRecord, worker)
+
+    async def kill(self) -> None:
+        self._kill(self._pick("worker", "worker", "camera"))
+
+    async def kill_control_service(self) -> None:
+        self._kill(self._pick("scheduler", "migrator"))
+
+    async def terminate(self) -> None:
+        if worker := self._pick("worker"):
+            self._tell(f"terminate {worker.name}")
+            await worker.terminate()
+
+    async def freeze(self) -> None:
+        if (process := self._pick("worker", "")) and process.freezer.parked is None:
+            self._site.loop.freeze(process.freezer)
+            process.data.fall_silent()
+            await self._last(f"freeze {process.name}")
+            process.data.speak_again()
+            self._site.loop.thaw(process.freezer)
+
+    async def cut_control(self) -> None:
+        if process := self._pick("worker", "scheduler", "migrator"):
+            process.control.cut = True
+            await self._last(f"cut the control link of {process.name}")
+            process.control.cut = not process.alive
+
+    async def cut_data(self) -> None:
+        if process := self._pick("worker", "worker", "camera", "reader"):
+            process.data.cut()
+            await self._last(f"cut the data link of {process.name}")
+            process.data.mend()
+
+    async def hang(self) -> None:
+        if worker := self._pick("worker"):
+            worker.engine.hangs = True
+            await self._last(f"hang {worker.name}")
+            worker.engine.hangs = False
+
+    async def stop_nats(self) -> None:
+        self._nats_outages += 1
+        self._site.weather.down = True
+        await self._last("stop NATS")
+        self._nats_outages -= 1
+        self._site.weather.down = bool(self._nats_outages)
+
+    async def garble_control(self) -> None:
+        self._site.weather.mischief = self._chance.choice((0.05, 0.3))
+        await self._last("lose, delay and repeat control messages")
+        self._site.weather.mischief = 0.0
+
+    async def restart_broker(self) -> None:
+        links = [process.data for process in self._site.living()]
+        for link in links:
+            link.drop()
+            link.cut()
+        self._site.broker.restart()
+        await self._last("restart RabbitMQ")
+        for link in links:
+            link.mend()
+
+    async def send_deadly_frame(self) -> None:
+        if self._chance.random() < 0.3:  # It takes long to play out.
+            camera = self._chance.choice(self._cameras)
+            camera.deadly_next = True
+            self._tell(f"a deadly frame on {camera.stream}")
+
+    def _kill(self, process: Process | None) -> None:
+        if process:
+            self._tell(f"kill {process.name}")
+            process.kill()
+
+    def _pick(self, *prefixes: str) -> Process | None:
+        candidates = self._site.living(self._chance.choice(prefixes))
+        return self._chance.choice(candidates) if candidates else None
+
+    async def _last(self, what: str) -> None:
+        duration_s = self._chance.choice(_DURATIONS_S)
+        self._tell(f"{what} for {duration_s:g} s")
+        await asyncio.sleep(duration_s)
+
+    def _tell(self, what: str) -> None:
+        self.story.append(f"{self._site.loop.time():6.2f}  {what}")

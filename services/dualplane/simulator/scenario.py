@@ -1,0 +1,101 @@
+"""One run: a site starts, suffers, heals, and must then answer everything and run every stream again."""
+
+import asyncio
+import random
+from dataclasses import dataclass
+
+from dualplane.runtime.memory.control import MemoryControlPlane
+from dualplane.runtime.store import Store
+from dualplane.runtime.timing import wait_until
+from dualplane.schemas.records import ModelRecord, StreamRecord
+from dualplane.schemas.site import Delivery, ModelOptions, StreamSpec
+from dualplane.simulator.checker import History, judge
+from dualplane.simulator.clients import RESULTS, Camera, Reader
+from dualplane.simulator.faults import Fault, Faults
+from dualplane.simulator.loop import VirtualLoop
+from dualplane.simulator.site import Site, run_service
+
+_DELIVERIES: tuple[Delivery, ...] = ("lossless", "live")
+_START_S = 1.6
+_FAULTS_WITHIN_S = 4.0
+_RECOVERY_LIMIT_S = 60.0
+_ODDS_OF_PLANNED_ONLY = 0.15
+
+
+@dataclass(frozen=True)
+class Outcome:
+    faults: list[str]
+    """Empty if every promise was kept."""
+    story: list[str]
+    history: History
+
+
+def simulate(seed: int) -> Outcome:
+    loop = VirtualLoop()
+    return loop.finish(_play(Site(loop, random.Random(seed))))
+
+
+async def _play(site: Site) -> Outcome:
+    chance, history, operator = site.chance, History(), MemoryControlPlane(site.nats)
+    await operator.connect()
+    cameras = await _build(site, Store(operator), history)
+    faults, planned_only = Faults(site, operator, cameras), chance.random() < _ODDS_OF_PLANNED_ONLY
+
+    async def strike(fault: Fault, after_s: float) -> None:
+        await asyncio.sleep(after_s)
+        await fault()
+
+    menu = faults.planned() if planned_only else faults.all()
+    chosen = chance.choices(menu, k=chance.randint(2, 7))
+    await asyncio.gather(*(strike(fault, _START_S + chance.uniform(0, _FAULTS_WITHIN_S)) for fault in chosen))
+    stalls = await _recover(cameras, history)
+    await site.close()
+    visible = _visible_changes(history) if planned_only else []
+    return Outcome(judge(history).faults + visible + stalls + site.loop.errors, faults.story, history)
+
+
+async def _build(site: Site, store: Store, history: History) -> list[Camera]:
+    chance, cameras = site.chance, list[Camera]()
+    await site.broker.add_tenant("default")
+    await site.broker.declare(RESULTS)
+    await store.put(ModelRecord(name="model", source="", sha256="", options=ModelOptions()))
+    for delivery in (*_DELIVERIES, *chance.choices(_DELIVERIES, k=chance.randrange(2))):
+        spec = StreamSpec(model="model", delivery=delivery, fps=chance.choice((2, 4, 8)), track=chance.random() < 0.4)
+        stream = StreamRecord(name=f"default/{delivery}-{len(cameras)}", spec=spec)
+        cameras.append(Camera(stream, history))
+        if delivery == "lossless":
+            history.lossless.add(stream.name)
+        # Small, so that shedding and back-pressure happen.
+        await site.broker.declare(cameras[-1].queue.model_copy(update={"max_messages": chance.choice((4, 64))}))
+        await store.put(stream)
+    reader = Reader(history)
+    site.start("reader", reader.run)
+    await reader.ready.wait()
+    for role, count in (("worker", chance.choice((2, 2, 3))), ("scheduler", chance.choice((1, 2))), ("migrator", 1)):
+        for number in range(count):
+            site.start(f"{role}-{number}", run_service)
+    for number, camera in enumerate(cameras):
+        site.start(f"camera-{number}", camera.run)
+    return cameras
+
+
+async def _recover(cameras: list[Camera], history: History) -> list[str]:
+    """Progress: each stream runs a frame that was sent after the last fault, and then nothing is owed."""
+    earlier = set(history.offered)
+
+    def stalled() -> list[str]:
+        running = {each.name.stream for each in history.seen if each.status == "ok" and each.name not in earlier}
+        return [f"{camera.stream} never ran again" for camera in cameras if camera.stream not in running]
+
+    if not await wait_until(lambda: not stalled(), _RECOVERY_LIMIT_S, 0.2):
+        return stalled()
+    for camera in cameras:
+        camera.stopping = True
+    await wait_until(lambda: all(camera.stopped for camera in cameras) and not history.owed(), _RECOVERY_LIMIT_S, 0.2)
+    return []
+
+
+def _visible_changes(history: History) -> list[str]:
+    """With only planned moves and faults of the control plane, no stream's one object may change its id."""
+    ids = {(each.name.stream, track_id) for each in history.seen for track_id in each.track_ids}
+    return [f"a planned move changed a track id: {sorted(ids)}"] if len(ids) > len(dict(ids)) else []

@@ -1,0 +1,142 @@
+"""Which streams should move: off a draining worker, or to where their frames would wait less.
+
+A worker is two queues, its slots and its link. At the utilisation u, a queue with steady service
+holds u^2 / 2(1 - u) waiting frames, which by Little's law is the delay that it causes each second.
+"""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+from dualplane.policy.placement import ADMISSION_LIMIT, Demand, Pool, WorkerLoad
+from dualplane.policy.records import Records
+from dualplane.policy.roster import Roster
+from dualplane.schemas.records import StreamRecord
+
+MAX_MOVES = 4
+MAX_DRAINING_MOVES = 16
+COOL_DOWN_S = 30.0
+PATIENCE_S = 3.0
+"""For how long a worker must be the worse place before anything leaves it."""
+MARGIN = 0.15
+"""The target, with the stream, must be this much less busy than the source is now."""
+
+_RETRY_DRAIN_S = 2.0
+_HORIZON_S = 60.0
+_PAUSE_S = 0.05
+_COLD_MODEL_COST_S = 2.0
+_SATURATED = 0.95
+_EVEN = 0.05
+_TARGETS_CONSIDERED = 3
+
+
+@dataclass(frozen=True)
+class Advice:
+    stream: str
+    source: str
+    target: str
+    reason: str
+
+
+@dataclass
+class Rebalancer:
+    """Remembers only what hysteresis needs, so a restart merely makes it wait a little."""
+
+    _tried_s: dict[str, float] = field(default_factory=dict)
+    _uneven_since_s: dict[str, float] = field(default_factory=dict)
+
+    def note_move(self, stream: str, now_s: float) -> None:
+        self._tried_s[stream] = now_s
+
+    def advise(self, records: Records, roster: Roster, under_way: Collection[str], now_s: float) -> list[Advice]:
+        self._tried_s = {name: at_s for name, at_s in self._tried_s.items() if now_s - at_s < COOL_DOWN_S}
+        pool, advice = Pool(records, roster), list[Advice]()
+        movable = _movable(records, pool)
+        unreserved = any(not records.assignment(stream).move for stream in under_way)  # The pool cannot count these.
+        uneven_since_s = {}
+        for source in sorted(pool.workers.values(), key=lambda worker: (not worker.draining, -worker.busiest)):
+            rest_s, most = (_RETRY_DRAIN_S, MAX_DRAINING_MOVES) if source.draining else (COOL_DOWN_S, MAX_MOVES)
+            rested = {
+                stream: demand
+                for stream, demand in movable.get(source.name, {}).items()
+                if stream not in under_way and now_s - self._tried_s.get(stream, -math.inf) >= rest_s
+            }
+            while move := _best_move(pool, pool.workers[source.name], rested):
+                since_s = uneven_since_s[source.name] = self._uneven_since_s.get(source.name, now_s)
+                patient = source.draining or now_s - since_s >= PATIENCE_S
+                if len(under_way) + len(advice) >= most or unreserved or not patient:
+                    break
+                demand = rested.pop(move.stream)
+                pool.add(move.source, demand, times=-1)
+                pool.add(move.target, demand)
+                advice.append(move)
+        self._uneven_since_s = uneven_since_s
+        return advice
+
+
+def _movable(records: Records, pool: Pool) -> dict[str, dict[str, Demand]]:
+    by_worker: dict[str, dict[str, Demand]] = {}
+    for stream in records.of(StreamRecord).values():
+        assignment = records.assignment(stream.name)
+        worker = pool.workers.get(assignment.worker or "")
+        if worker and not assignment.move and worker.member.runs(stream.name) and (demand := pool.demand(stream)):
+            by_worker.setdefault(worker.name, {})[stream.name] = demand
+    return by_worker
+
+
+def _best_move(pool: Pool, source: WorkerLoad, streams: dict[str, Demand]) -> Advice | None:
+    if source.draining:
+        for stream, demand in streams.items():
+            if isinstance(target := pool.place(demand, admitted=True), str):
+                return Advice(stream, source.name, target, f"{source.name} is draining")
+        return None
+    others = [worker for worker in pool.workers.values() if worker is not source and not worker.draining]
+    targets = sorted(others, key=lambda worker: (round(worker.busiest, 1), worker.streams))[:_TARGETS_CONSIDERED]
+    return max(_worthwhile(pool, source, targets, streams), key=lambda pair: pair[0], default=(0.0, None))[1]
+
+
+def _worthwhile(
+    pool: Pool, source: WorkerLoad, targets: list[WorkerLoad], streams: dict[str, Demand]
+) -> Iterator[tuple[float, Advice]]:
+    """Each move that is worth making, with the seconds of delay that it would save."""
+    for target in targets:
+        if source.busiest < target.busiest + MARGIN and source.streams < target.streams + 2:
+            continue
+        for stream, demand in streams.items():
+            lighter, heavier = pool.with_stream(source, demand, times=-1), pool.with_stream(target, demand)
+            if pool.objection(demand, target, admitted=True) or heavier.reserved > max(
+                ADMISSION_LIMIT, lighter.reserved
+            ):
+                continue
+            saved_s = _HORIZON_S * (_waiting(source) + _waiting(target) - _waiting(lighter) - _waiting(heavier))
+            if heavier.busiest + MARGIN <= source.busiest and saved_s > _cost_s(demand, target):
+                yield saved_s, Advice(stream, source.name, target.name, _reason(source, target, saved_s))
+            # Too small a step to set off a move back. It limits how many cameras one crash can touch.
+            elif source.streams >= target.streams + 2 and heavier.busiest <= lighter.busiest + _EVEN:
+                reason = f"{source.name} had {source.streams} streams and {target.name} had {target.streams}"
+                yield 0.0, Advice(stream, source.name, target.name, reason)
+
+
+def _waiting(worker: WorkerLoad) -> float:
+    return _queue_length(worker.measured) + _queue_length(worker.link)
+
+
+def _queue_length(utilisation: float) -> float:
+    """Past saturation it goes on as a straight line, so that relieving an overload always counts."""
+    steady = min(max(utilisation, 0.0), _SATURATED)
+    slope = steady * (2 - steady) / (2 * (1 - steady) ** 2)
+    return steady**2 / (2 * (1 - steady)) + slope * max(utilisation - steady, 0.0)
+
+
+def _cost_s(demand: Demand, target: WorkerLoad) -> float:
+    """The wait of the frames that arrive during the handover, and the work of loading the model."""
+    cold = demand.model_identity not in target.member.models
+    return max(1.0, demand.measured_fps * _PAUSE_S) * _PAUSE_S + cold * _COLD_MODEL_COST_S
+
+
+def _reason(source: WorkerLoad, target: WorkerLoad, saved_s: float) -> str:
+    what, theirs = ("link", target.link) if source.link > source.measured else ("compute", target.measured)
+    return (
+        f"{source.name}'s {what} was at {source.busiest:.0%} and {target.name}'s at {theirs:.0%}; "
+        f"moving saves about {saved_s:.1f} s of waiting a minute"
+    )
