@@ -7,14 +7,14 @@ docs/models.md describes the folder and the method.
 
 import argparse
 import json
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from dualplane.schemas.errors import DualplaneError, NotFound
+from benchmarks.data import data_folder
+from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.results import Detection
 from dualplane.schemas.site import ModelOptions
 from dualplane.vision.decoders.boxes import overlaps
@@ -82,9 +82,7 @@ def main() -> None:
     parser.add_argument("--threshold", type=float, default=ModelOptions().threshold)
     arguments = parser.parse_args()
     try:
-        if not (data := os.environ.get("DUALPLANE_BENCH_DATA")):
-            raise NotFound("set DUALPLANE_BENCH_DATA to the data folder that docs/models.md describes")
-        figures = measure(Path(data), arguments.model, arguments.threshold)
+        figures = measure(data_folder(), arguments.model, arguments.threshold)
     except (DualplaneError, OSError) as error:
         sys.exit(str(error))
     print(json.dumps(figures) if arguments.json else "\n".join(f"{k}: {v}" for k, v in figures.items()))

@@ -139,3 +139,23 @@ def _extent_nodes(axis, collapse):
         node("ReduceSum", [f"{axis}_positions", "down"], [f"{axis}_total"]),
         node("Div", [f"{axis}_total", f"{axis}_length"], [f"{axis}_centre"]),
     ]
+
+
+def write_trap(path):
+    """A classifier that never returns on a white image."""
+    carry = [helper.make_tensor_value_info(name, kind, []) for name, kind in (("n", 7), ("go", 9), ("x", 1))]
+    carried = [helper.make_tensor_value_info(name, kind, []) for name, kind in (("go_on", 9), ("next", 1))]
+    body = helper.make_graph(
+        [node("Identity", ["go"], ["go_on"]), node("Sin", ["x"], ["next"])], "spin", carry, carried
+    )
+    nodes = [
+        node("ReduceMin", ["images", "all_but_batch"], ["each_darkest"]),
+        node("ReduceMax", ["each_darkest"], ["darkest"], keepdims=0),
+        node("Greater", ["darkest", "white"], ["is_white"]),
+        node("Loop", ["for_ever", "is_white", "darkest"], ["spun"], body=body),
+        node("ReduceMean", ["images", "sides"], ["means"], keepdims=0),
+        node("Add", ["means", "spun"], ["logits"]),
+    ]
+    constants = {"white": 2.0, "for_ever": 2**62, "all_but_batch": [1, 2, 3], "sides": [2, 3]}
+    metadata = Metadata(decoder="classify", labels=("red", "green", "blue"))
+    return write_graph(path, nodes, ["batch", 3, 32, 32], {"logits": ["batch", 3]}, constants, metadata)

@@ -162,7 +162,7 @@ class Pipeline:
                 width=item.width,
                 height=item.height,
                 track_above=threshold if track else None,
-                detections=[each for each in item.detections if track or not any(tracked) or each.score >= threshold],
+                detections=[each for each in item.detections if track or each.score >= threshold],
                 classes=item.classes,
                 timings=Timings(queue_ms=_ms(started_s - job.sent_s), decode_ms=decode_ms, infer_ms=infer_ms),
             )

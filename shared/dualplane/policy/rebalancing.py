@@ -51,27 +51,35 @@ class Rebalancer:
     def advise(self, records: Records, roster: Roster, under_way: Collection[str], now_s: float) -> list[Advice]:
         self._tried_s = {name: at_s for name, at_s in self._tried_s.items() if now_s - at_s < COOL_DOWN_S}
         pool, advice = Pool(records, roster), list[Advice]()
-        movable = _movable(records, pool)
-        unreserved = any(not records.assignment(stream).move for stream in under_way)  # The pool cannot count these.
-        uneven_since_s = {}
-        for source in sorted(pool.workers.values(), key=lambda worker: (not worker.draining, -worker.busiest)):
-            rest_s, most = (_RETRY_DRAIN_S, MAX_DRAINING_MOVES) if source.draining else (COOL_DOWN_S, MAX_MOVES)
-            rested = {
+        rested = {
+            worker: {
                 stream: demand
-                for stream, demand in movable.get(source.name, {}).items()
-                if stream not in under_way and now_s - self._tried_s.get(stream, -math.inf) >= rest_s
+                for stream, demand in streams.items()
+                if stream not in under_way and self._has_rested(stream, pool.workers[worker], now_s)
             }
-            while move := _best_move(pool, pool.workers[source.name], rested):
-                since_s = uneven_since_s[source.name] = self._uneven_since_s.get(source.name, now_s)
-                patient = source.draining or now_s - since_s >= PATIENCE_S
-                if len(under_way) + len(advice) >= most or unreserved or not patient:
-                    break
-                demand = rested.pop(move.stream)
+            for worker, streams in _movable(records, pool).items()
+        }
+        uneven = [worker for worker, streams in rested.items() if _best_move(pool, pool.workers[worker], streams)]
+        self._uneven_since_s = {worker: self._uneven_since_s.get(worker, now_s) for worker in uneven}
+        if any(not records.assignment(stream).move for stream in under_way):
+            return []  # The pool cannot count a move until it is reserved.
+        sources = [
+            name for name in uneven if pool.workers[name].draining or now_s - self._uneven_since_s[name] >= PATIENCE_S
+        ]
+        while sources:
+            source = max((pool.workers[name] for name in sources), key=lambda worker: (worker.draining, worker.busiest))
+            has_room = len(under_way) + len(advice) < (MAX_DRAINING_MOVES if source.draining else MAX_MOVES)
+            if has_room and (move := _best_move(pool, source, rested[source.name])):
+                demand = rested[source.name].pop(move.stream)
                 pool.add(move.source, demand, times=-1)
                 pool.add(move.target, demand)
                 advice.append(move)
-        self._uneven_since_s = uneven_since_s
+            else:
+                sources.remove(source.name)
         return advice
+
+    def _has_rested(self, stream: str, source: WorkerLoad, now_s: float) -> bool:
+        return now_s - self._tried_s.get(stream, -math.inf) >= (_RETRY_DRAIN_S if source.draining else COOL_DOWN_S)
 
 
 def _movable(records: Records, pool: Pool) -> dict[str, dict[str, Demand]]:
