@@ -15,8 +15,8 @@ import numpy as np
 
 from benchmarks.data import data_folder
 from dualplane.schemas.errors import DualplaneError
+from dualplane.schemas.model_options import ModelOptions
 from dualplane.schemas.results import Detection
-from dualplane.schemas.site import ModelOptions
 from dualplane.vision.decoders.boxes import overlaps
 from dualplane.vision.devices import choose_device
 from dualplane.vision.errors import BadFrame

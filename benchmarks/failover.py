@@ -18,14 +18,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from benchmarks.data import data_folder
 
+from benchmarks.data import data_folder
 from benchmarks.traffic import PATIENCE_S, Arrival, Mover, Traffic
 from dualplane.cli.local.cluster import LocalCluster
 from dualplane.cli.output import say
 from dualplane.cli.site import LocalSite
 from dualplane.client import Cluster, Unavailable
-from dualplane.schemas.site import ModelSpec, Site
+from dualplane.schemas.model_options import ModelSpec
+from dualplane.schemas.site import Site
 from dualplane.simulator.checker import judge
 from dualplane.vision.footage import read_footage
 

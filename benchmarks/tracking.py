@@ -22,8 +22,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dualplane.schemas.errors import DualplaneError
+from dualplane.schemas.model_options import ModelOptions
 from dualplane.schemas.results import Detection
-from dualplane.schemas.site import ModelOptions
 from dualplane.vision.devices import choose_device
 from dualplane.vision.errors import BadFrame
 from dualplane.vision.footage import read_footage

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from dualplane.client import blocking, connect
-from dualplane.schemas.site import ModelOptions
+from dualplane.schemas.model_options import ModelOptions
 from dualplane.vision.devices import choose_device
 from dualplane.vision.model import Model
 from tests.support import commands

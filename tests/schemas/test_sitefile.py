@@ -9,7 +9,8 @@ from dualplane.schemas import sitefile
 from dualplane.schemas.codec import Value
 from dualplane.schemas.errors import InvalidInput, NotFound, TooLarge, Unavailable
 from dualplane.schemas.limits import MAX_SITE_BYTES
-from dualplane.schemas.site import ModelSpec, Site, StreamSpec, TenantSpec
+from dualplane.schemas.model_options import ModelSpec
+from dualplane.schemas.site import Site, StreamSpec, TenantSpec
 from dualplane.schemas.sitefile import find_unknown_key, parse_site
 
 SAMPLE = """\

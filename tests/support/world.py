@@ -7,8 +7,9 @@ from dualplane.policy.orders import plan_orders
 from dualplane.policy.records import Records
 from dualplane.policy.roster import HEARTBEAT_PERIOD_S, Roster
 from dualplane.schemas.control import DeviceReport, Heartbeat, ModelReport, StreamReport
+from dualplane.schemas.model_options import ModelOptions
 from dualplane.schemas.records import Assignment, ModelRecord, StreamRecord
-from dualplane.schemas.site import ModelOptions, StreamSpec
+from dualplane.schemas.site import StreamSpec
 
 MODEL = ModelRecord(name="m", source="m", sha256="0" * 64, options=ModelOptions())
 

@@ -5,7 +5,7 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from dualplane.schemas.site import ModelOptions
+from dualplane.schemas.model_options import ModelOptions
 from dualplane.vision.devices import Device
 from dualplane.vision.footage import demo_clip, read_footage
 from dualplane.vision.metadata import read_metadata

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from dualplane.schemas.site import ModelOptions
+from dualplane.schemas.model_options import ModelOptions
 from dualplane.vision.devices import CUDA_PROVIDER, Device, choose_device
 from dualplane.vision.errors import BadFrame, DeviceError, ModelError
 from dualplane.vision.metadata import Metadata

@@ -27,6 +27,12 @@ class StreamReport(Value):
     bytes_per_s: float = 0.0
     transit_s: float | None = None
     """How long its live frames wait on their way to the worker."""
+    extra_s: float = 0.0
+    """Worker: the time that the second stage adds to each frame."""
+    decode_cores: float | None = None
+    """Ingest: the processor time that reading the source takes, in seconds a second."""
+    camera: str | None = None
+    """Ingest: the camera's state."""
     held: int = 0
     """Frames taken from the broker and not yet acknowledged."""
     outcomes: dict[str, int] = {}
@@ -54,6 +60,8 @@ class Heartbeat(Message):
     malformed: int = 0
     """Messages that this process could not read, and dropped."""
     problems: list[str] = []
+    cores: int = 1
+    """Ingest: how many it may use."""
     link_bytes_per_s: float | None = None
     devices: list[DeviceReport] = []
     models: list[ModelReport] = []
@@ -68,6 +76,7 @@ class Duty(Value):
     """Rises with every change to the stream, its model or its assignment."""
     spec: StreamSpec
     model: ModelRecord
+    second_model: ModelRecord | None = None
     moving_to: str | None = None
 
 

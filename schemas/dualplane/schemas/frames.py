@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Mapping
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, JsonValue, StrictBytes
 
-from dualplane.schemas.codec import Message
+from dualplane.schemas.codec import Message, Value
 from dualplane.schemas.errors import InvalidInput, TooLarge
 from dualplane.schemas.limits import MAX_META_BYTES, MAX_META_DEPTH
 
 Run = Annotated[str, Field(min_length=1, max_length=64)]
+Pixels = Annotated[int, Field(ge=1, le=2**16)]
 Seq = Annotated[int, Field(ge=0, lt=2**53)]
 
 
@@ -51,6 +52,18 @@ def _checked(meta: dict[str, JsonValue]) -> dict[str, JsonValue]:
         raise ValueError(str(error)) from None
 
 
+class Origin(Value):
+    """What the ingest service knows of a frame, beyond its image."""
+
+    size: tuple[Pixels, Pixels] | None = None
+    """The camera's own width and height, if the image was shrunk. The result refers to these."""
+    status: Literal["still", "offline"] | None = None
+    """The frame has no image, and this is its outcome."""
+    reason: Annotated[str, Field(max_length=1000)] | None = None
+    camera_state: Annotated[str, Field(max_length=32)] | None = None
+    """The camera has just entered this state, which becomes an event."""
+
+
 class Frame(Message):
     kind: ClassVar[str] = "frame"
     run: Run
@@ -60,6 +73,7 @@ class Frame(Message):
     captured_at: float
     image: StrictBytes = Field(repr=False)
     meta: Annotated[dict[str, JsonValue], AfterValidator(_checked)] = {}
+    origin: Origin | None = None
 
 
 class EndOfRun(Message):

@@ -5,7 +5,8 @@ from functools import cached_property
 from typing import ClassVar, Literal
 
 from dualplane.schemas.codec import Message, Value
-from dualplane.schemas.site import ModelOptions, StreamSpec, TenantSpec
+from dualplane.schemas.model_options import ModelOptions
+from dualplane.schemas.site import StreamSpec, TenantSpec
 
 Role = Literal["admin", "producer", "subscriber"]
 

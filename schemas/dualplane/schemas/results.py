@@ -7,6 +7,8 @@ from pydantic import JsonValue
 from dualplane.schemas.codec import Message, Value
 
 OK: Final = "ok"
+STILL: Final = "still"
+OFFLINE: Final = "offline"
 LATE: Final = "late"
 DROPPED: Final = "dropped"
 BAD_FRAME: Final = "bad_frame"
@@ -15,17 +17,41 @@ FAILED: Final = "failed"
 SHED_BY_BROKER: Final = "the broker shed it before a worker took it"
 
 
+class Classification(Value):
+    label: str
+    score: float
+
+
 class Detection(Value):
     label: str
     score: float
     box: tuple[float, float, float, float]
     """x1, y1, x2, y2 in pixels of the upright frame."""
     track_id: int | None = None
+    classes: list[Classification] = []
+    """What the stream's second stage made of it."""
 
 
-class Classification(Value):
-    label: str
-    score: float
+class Event(Value):
+    type: str
+    """`enter`, `leave`, `dwell`, `cross` or `camera`. The list may grow."""
+    zone: str | None = None
+    line: str | None = None
+    direction: str | None = None
+    """Of a crossing: `left_to_right` or `right_to_left`, as seen from the line's first point."""
+    label: str | None = None
+    track_id: int | None = None
+    seconds: float | None = None
+    """For how long the object has been in the zone."""
+    state: str | None = None
+    """The camera's new state."""
+    reason: str | None = None
+
+
+class Tensor(Value):
+    shape: tuple[int, ...]
+    values: list[float]
+    """Flat, with the last dimension running fastest."""
 
 
 class Timings(Value):
@@ -43,7 +69,7 @@ class Result(Value):
     run: str
     seq: int
     status: str
-    """`ok`, `late`, `dropped`, `bad_frame` or `failed`. The list may grow."""
+    """`ok`, `still`, `offline`, `late`, `dropped`, `bad_frame` or `failed`. The list may grow."""
     reason: str | None = None
     """Why the status is not `ok`."""
     captured_at: float | None = None
@@ -52,7 +78,10 @@ class Result(Value):
     height: int | None = None
     detections: list[Detection] = []
     classes: list[Classification] = []
-    events: list[dict[str, JsonValue]] = []
+    embedding: list[float] | None = None
+    tensors: dict[str, Tensor] = {}
+    """The model's outputs, with the decoder `raw`."""
+    events: list[Event] = []
     meta: dict[str, JsonValue] = {}
     model: str | None = None
     model_hash: str | None = None

@@ -4,14 +4,17 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from dualplane.schemas.cameras import SourceOptions
 from dualplane.schemas.codec import Value
+from dualplane.schemas.model_options import ModelSpec
 from dualplane.schemas.names import PlainName, ScopedName
+from dualplane.schemas.outputs import OutputSpec
 from dualplane.schemas.units import Fraction, Seconds
+from dualplane.schemas.zones import LineSpec, ZoneSpec
 
 Delivery = Literal["live", "lossless"]
 Fps = Annotated[float, Field(gt=0, le=1000)]
 Deadline = Annotated[Seconds, Field(le=60)]
-Side = Annotated[int, Field(ge=16, le=4096)]
 
 _DEFAULT_SOURCE_FPS = 5.0
 
@@ -21,31 +24,16 @@ class TenantSpec(Value):
     """The tenant's share of the measured capacity."""
 
 
-class ModelOptions(Value):
-    """How to feed a model and read its output. What is left out comes from the model file or the decoder."""
-
-    decoder: str | None = None
-    """`classify`, `detr` or `yolox`."""
-    labels: str | tuple[str, ...] | None = None
-    """`coco`, a text file with one label a line, or a list."""
-    threshold: Fraction = 0.3
-    """Detections with a lower score are left out."""
-    top_k: Annotated[int, Field(ge=1, le=100)] = 5
-    """How many classes a classifier reports."""
-    size: Side | None = None
-    """The input's side in pixels, for a model that leaves it open."""
+class SecondStage(Value):
+    model: PlainName
+    """A classifier, which is shown the crop of each detection."""
+    labels: tuple[str, ...] = ()
+    """Only detections with these labels. By default, all."""
 
 
-class ModelSpec(ModelOptions):
-    source: str
-    """An ONNX file, `hf:OWNER/REPO/FILE.onnx`, or a catalog name."""
-
-
-class StreamSpec(Value):
+class StreamSpec(SourceOptions):
     model: PlainName
     """A key of `models`, or a catalog name."""
-    source: str | None = None
-    """A video file or a folder of images. Without it, a producer pushes the frames."""
     fps: Fps | None = None
     """Frames a second: what is sampled from `source`, and what admission reserves."""
     deadline: Deadline = 1.0
@@ -53,6 +41,9 @@ class StreamSpec(Value):
     delivery: Delivery = "live"
     track: bool = False
     """Give each detection a `track_id` that follows the object from frame to frame."""
+    zones: Annotated[dict[PlainName, ZoneSpec], Field(max_length=32)] = {}
+    lines: Annotated[dict[PlainName, LineSpec], Field(max_length=32)] = {}
+    classify: SecondStage | None = None
     loop: bool | None = None
     """Whether `source` starts again at its end. By default a live stream does and a lossless one does not."""
 
@@ -61,6 +52,14 @@ class StreamSpec(Value):
         if self.fps is None and self.source is not None and self.delivery == "live":
             return _DEFAULT_SOURCE_FPS
         return self.fps
+
+    @property
+    def tracked(self) -> bool:
+        return self.track or bool(self.zones or self.lines)
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        return (self.model, self.classify.model) if self.classify else (self.model,)
 
     @property
     def loops(self) -> bool:
@@ -79,6 +78,10 @@ class Site(Value):
     streams: dict[ScopedName, StreamSpec] = {}
     subscriptions: dict[ScopedName, SubscriptionSpec] = {}
     """Durable subscriptions, which collect results from before their reader first connects."""
+    outputs: dict[ScopedName, OutputSpec] = {}
+    """Webhooks and MQTT brokers that are sent events."""
+    cameras: str | None = None
+    """A CSV file with more streams, one a row."""
 
     @model_validator(mode="after")
     def _guarantees_fit(self) -> Self:

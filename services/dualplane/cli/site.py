@@ -10,7 +10,8 @@ from dualplane.client.gateway import MODEL_TIMEOUT_S, GatewayClient
 from dualplane.schemas.api import UPLOADED_MODEL_PREFIX, Applied
 from dualplane.schemas.errors import DualplaneError, InvalidInput, NotFound, TooLarge
 from dualplane.schemas.limits import MAX_MODEL_BYTES, MAX_SITE_BYTES, MIB
-from dualplane.schemas.site import ModelSpec, Site, StreamSpec
+from dualplane.schemas.model_options import ModelSpec
+from dualplane.schemas.site import Site, StreamSpec
 from dualplane.schemas.sitefile import SiteFile, parse_site
 from dualplane.vision.labels import resolve_labels
 from dualplane.vision.sources import CATALOG, Progress, fetch_model, is_local, sha256_of
@@ -40,7 +41,7 @@ class LocalSite:
 
     def prefetch(self) -> None:
         """For a gateway on this machine, which shares our cache but could show no progress."""
-        used = {stream.model for stream in self.site.streams.values()} - set(self.site.models)
+        used = {model for stream in self.site.streams.values() for model in stream.models} - set(self.site.models)
         sources = {name: name for name in used & set(CATALOG)} | {
             name: model.source
             for name, model in self.site.models.items()

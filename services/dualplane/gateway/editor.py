@@ -14,6 +14,7 @@ from dualplane.runtime.data import DataPlane, Missing, Topology
 from dualplane.runtime.store import Store
 from dualplane.schemas.api import Applied
 from dualplane.schemas.errors import Refused
+from dualplane.schemas.model_options import ModelSpec
 from dualplane.schemas.names import DEFAULT_TENANT, is_internal
 from dualplane.schemas.queues import Queue, durable_queue, frame_queue
 from dualplane.schemas.records import (
@@ -25,7 +26,7 @@ from dualplane.schemas.records import (
     TenantRecord,
     TokenRecord,
 )
-from dualplane.schemas.site import ModelSpec, Site
+from dualplane.schemas.site import Site
 from dualplane.vision.sources import CATALOG
 
 log = logging.getLogger(__name__)
@@ -171,7 +172,7 @@ class Editor:
             name: await self._files.resolve(name, spec, known.get(name), from_site=True)
             for name, spec in site.models.items()
         }
-        for name in dict.fromkeys(stream.model for stream in site.streams.values()):
+        for name in dict.fromkeys(model for stream in site.streams.values() for model in stream.models):
             if name not in models and name not in known:
                 models[name] = await self._files.resolve(name, ModelSpec(source=name), None, from_site=False)
         return models

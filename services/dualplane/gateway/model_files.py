@@ -10,8 +10,8 @@ from pathlib import Path
 from dualplane.runtime.model_folder import ModelFolder
 from dualplane.schemas.api import UPLOADED_MODEL_PREFIX
 from dualplane.schemas.errors import DualplaneError, InvalidInput, NotFound
+from dualplane.schemas.model_options import ModelOptions, ModelSpec
 from dualplane.schemas.records import ModelRecord
-from dualplane.schemas.site import ModelOptions, ModelSpec
 from dualplane.vision.sources import fetch_model, is_local, sha256_of
 
 

@@ -69,6 +69,8 @@ def check_references(site: Site, records: Records) -> None:
     for name, spec in site.streams.items():
         if spec.model not in known_models:
             raise unknown_model(spec.model, known_models, ("streams", name, "model"))
+        if spec.classify and spec.classify.model not in known_models:
+            raise unknown_model(spec.classify.model, known_models, ("streams", name, "classify", "model"))
         if spec.source is not None and not spec.source.startswith("/"):
             raise InvalidInput(
                 "a source must be the path of a video file or a folder of images", ("streams", name, "source")
@@ -119,7 +121,7 @@ def _references(record: DesiredRecord) -> Iterator[tuple[type[DesiredRecord], st
     if isinstance(record, StreamRecord | SubscriptionRecord) and tenant_of(record.name) != DEFAULT_TENANT:
         yield TenantRecord, tenant_of(record.name)
     if isinstance(record, StreamRecord):
-        yield ModelRecord, record.spec.model
+        yield from ((ModelRecord, model) for model in record.spec.models)
 
 
 def _check_nothing_dangles(kept: list[DesiredRecord], removed: set[tuple[type[DesiredRecord], str]]) -> None:

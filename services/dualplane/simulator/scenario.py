@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from dualplane.runtime.memory.control import MemoryControlPlane
 from dualplane.runtime.store import Store
 from dualplane.runtime.timing import wait_until
+from dualplane.schemas.model_options import ModelOptions
 from dualplane.schemas.records import ModelRecord, StreamRecord
-from dualplane.schemas.site import Delivery, ModelOptions, StreamSpec
+from dualplane.schemas.site import Delivery, StreamSpec
 from dualplane.simulator.checker import History, judge
 from dualplane.simulator.clients import RESULTS, Camera, Reader
 from dualplane.simulator.faults import Fault, Faults

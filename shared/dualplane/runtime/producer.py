@@ -11,7 +11,7 @@ from dualplane.runtime.timing import backoff, now_s, wall_s
 from dualplane.schemas.api import OpenedRun
 from dualplane.schemas.codec import encode
 from dualplane.schemas.errors import DualplaneError, InvalidInput, Refused, Unavailable
-from dualplane.schemas.frames import EndOfRun, Frame, check_meta
+from dualplane.schemas.frames import EndOfRun, Frame, Origin, check_meta
 from dualplane.schemas.limits import check_frame_size
 from dualplane.schemas.queues import Queue
 
@@ -67,7 +67,13 @@ class Producer:
         self.run = opened.run
         self._clock_offset_s = opened.now - now_s()
 
-    async def send(self, image: bytes, meta: Mapping[str, Any] | None = None, captured_at: float | None = None) -> int:
+    async def send(
+        self,
+        image: bytes,
+        meta: Mapping[str, Any] | None = None,
+        captured_at: float | None = None,
+        origin: Origin | None = None,
+    ) -> int:
         check_frame_size(len(image))
         meta = check_meta(meta or {})
         async with self._turn:
@@ -82,6 +88,7 @@ class Producer:
                 captured_at=wall_s() if captured_at is None else captured_at,
                 image=image,
                 meta=meta,
+                origin=origin,
             )
             self._unconfirmed = encode(frame)
             self.sent += 1

@@ -17,7 +17,8 @@ from dualplane.cli.site import LocalSite
 from dualplane.client import Cluster, Result, Status
 from dualplane.client.gateway import GatewayClient
 from dualplane.schemas.errors import Unavailable, validated
-from dualplane.schemas.site import ModelSpec, Site, StreamSpec
+from dualplane.schemas.model_options import ModelSpec
+from dualplane.schemas.site import Site, StreamSpec
 from dualplane.vision.footage import count_shots, demo_clip, read_footage
 
 _MODEL = "detr-resnet-50"

@@ -1,0 +1,79 @@
+"""Zones and lines, in coordinates from 0 to 1 with 0, 0 at the top left, and the state behind their events."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from dualplane.schemas.codec import Value
+from dualplane.schemas.units import Seconds
+
+Coordinate = Annotated[float, Field(ge=0, le=1)]
+Point = Annotated[tuple[Coordinate, ...], Field(min_length=2, max_length=2)]
+Box = tuple[float, float, float, float]
+
+
+class Watch(Value):
+    labels: tuple[str, ...] = ()
+    """Only these count. By default, all do."""
+    anchor: Literal["bottom", "centre"] = "bottom"
+    """The point of a box that says where its object is. `bottom` is where a person or a car stands."""
+
+
+class ZoneSpec(Watch):
+    points: Annotated[tuple[Point, ...], Field(min_length=3, max_length=64)]
+    """The polygon's corners, in order."""
+    dwell: Seconds | None = None
+    """An object that stays so long gives one `dwell` event."""
+
+    @model_validator(mode="after")
+    def _has_area(self) -> Self:
+        (x0, y0), *others = self.points
+        if all((ax - x0) * (by - y0) == (ay - y0) * (bx - x0) for ax, ay in others for bx, by in others):
+            raise ValueError("the points lie on one line; give a polygon's corners")
+        return self
+
+
+class LineSpec(Watch):
+    points: Annotated[tuple[Point, ...], Field(min_length=2, max_length=2)]
+    """Its two ends. A crossing's direction is as seen from the first, looking at the second."""
+
+    @model_validator(mode="after")
+    def _has_length(self) -> Self:
+        if self.points[0] == self.points[1]:
+            raise ValueError("the two ends are the same point; move one")
+        return self
+
+
+class Occupant(Value):
+    """An object in a zone, or about to count as in it."""
+
+    zone: str
+    track_id: int
+    """The id that its events carry: the one that it came in with."""
+    followed_id: int
+    """The id that the tracker gives it now."""
+    label: str
+    box: Box
+    rest_box: Box
+    """Where it has been since `rest_since`."""
+    rest_since: float
+    since: float
+    seen_at: float
+    outside_since: float | None = None
+    entered: bool = False
+    dwelt: bool = False
+
+
+class Side(Value):
+    """Where an object last stood clear of a line."""
+
+    line: str
+    track_id: int
+    x: float
+    y: float
+    seen_at: float
+
+
+class WatchState(Value):
+    occupants: list[Occupant] = []
+    sides: list[Side] = []
