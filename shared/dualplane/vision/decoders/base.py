@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from dualplane.schemas.results import Classification, Detection
+from dualplane.schemas.results import Classification, Detection, Tensor
 from dualplane.vision.preprocessing import Floats, Placement, Preprocessing, Size
 
 Outputs = Sequence[Floats]
@@ -21,6 +21,8 @@ class Prediction:
     height: int
     detections: list[Detection] = field(default_factory=list)
     classes: list[Classification] = field(default_factory=list)
+    embedding: list[float] | None = None
+    tensors: dict[str, Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
