@@ -176,3 +176,22 @@ def test_two_processes_with_one_name_are_noticed_but_a_restart_is_not(world):
         world.roster.hear(world.beating["a"].model_copy(update={"pid": pid}), world.now_s)
         twins.append(world.roster.find("worker", "a").has_twin)
     assert twins == [False, False, False, True]
+
+
+def test_decoding_is_a_cost_to_the_ingest_service_and_to_cpu_workers_on_its_host(world):
+    world.stream("t/heavy", source="/clip.mp4", fps=1)
+    world.worker("a", 0.01, running=["t/heavy"])
+    world.member("ingest", "busy", {"t/heavy": "running"}, {"decode_cores": 0.6}, cores=4)
+    world.member("ingest", "small", cores=1)
+    world.stream("t/pushed", fps=50)
+    assert world.schedule()["t/pushed"] is None
+    assert "room for 29 of the 50" in world.records.assignment("t/pushed").reason
+    world.stream("t/new", source="/clip.mp4", fps=1)
+    world.worker("a", 0.01, running=["t/heavy", "t/new"])
+    world.schedule()
+    assert world.records.assignment("t/new").ingest == "small"
+
+
+def test_only_the_ingest_service_is_given_a_cameras_password(world):
+    world.stream("t/cam", source="rtsp://camera.example/", username="u", password="secret")
+    assert [world.records.duty("t/cam", role).spec.password for role in ("worker", "ingest")] == [None, "secret"]

@@ -2,8 +2,19 @@
 
 from typing import ClassVar
 
-from dualplane.schemas.codec import Message
+from dualplane.schemas.codec import Message, Value
+from dualplane.schemas.results import Detection
 from dualplane.schemas.tracks import TrackerState
+from dualplane.schemas.zones import WatchState
+
+
+class Scene(Value):
+    """What the model last saw, weak detections included. It holds for the `still` frames that follow."""
+
+    detections: list[Detection]
+    threshold: float
+    width: int | None
+    height: int | None
 
 
 class Baton(Message):
@@ -13,6 +24,8 @@ class Baton(Message):
     run: str | None = None
     next_seq: int = 0
     tracker: TrackerState | None = None
+    scene: Scene | None = None
+    watching: WatchState = WatchState()
     fps: float = 0.0
     bytes_per_s: float = 0.0
 

@@ -35,6 +35,8 @@ class StreamStatus(Value):
     moves: list[Move]
     """The last few, oldest first, each with its reason."""
     ingest: str | None
+    camera: str | None
+    """The state of the camera that is its source."""
     fps: float
     """As measured at the worker."""
     outcomes: dict[str, int]

@@ -2,12 +2,19 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from dualplane.schemas.codec import Value
 from dualplane.schemas.units import Seconds
 
-Coordinate = Annotated[float, Field(ge=0, le=1)]
+
+def _normalised(value: float) -> float:
+    if not 0 <= value <= 1:
+        raise ValueError(f"coordinates go from 0 to 1, not to {value:g}; divide pixels by the frame's width and height")
+    return value
+
+
+Coordinate = Annotated[float, AfterValidator(_normalised)]
 Point = Annotated[tuple[Coordinate, ...], Field(min_length=2, max_length=2)]
 Box = tuple[float, float, float, float]
 
@@ -59,7 +66,9 @@ class Occupant(Value):
     rest_since: float
     since: float
     seen_at: float
-    outside_since: float | None = None
+    times_inside: int = 0
+    times_outside: int = 0
+    """In a row."""
     entered: bool = False
     dwelt: bool = False
 
@@ -75,5 +84,7 @@ class Side(Value):
 
 
 class WatchState(Value):
+    clock_s: float = 0.0
+    captured_at: float | None = None
     occupants: list[Occupant] = []
     sides: list[Side] = []

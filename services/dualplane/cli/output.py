@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from dualplane.schemas.results import OK, Result
+from dualplane.schemas.results import OK, Event, Result
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -69,7 +69,13 @@ def report_result(result: Result, *, as_json: bool) -> None:
     if as_json:
         report_json(result.model_dump_json())
     else:
-        report(f"{result.stream}  #{result.seq}  {result.status}  {findings(result)}")
+        events = "".join(f"  [{_happened(event)}]" for event in result.events)
+        report(f"{result.stream}  #{result.seq}  {result.status}  {findings(result)}{events}")
+
+
+def _happened(event: Event) -> str:
+    words = (event.label, event.type, event.zone, event.line, event.direction, event.state)
+    return " ".join(filter(None, words))
 
 
 @contextlib.contextmanager

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from dualplane.gateway.site_plan import tenants
 from dualplane.policy.leadership import leader
-from dualplane.policy.placement import Pool, is_draining
+from dualplane.policy.placement import ADMISSION_LIMIT, Pool, decoding_cores, is_draining
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
+from dualplane.schemas.control import StreamReport
 from dualplane.schemas.names import is_internal, tenant_of
 from dualplane.schemas.queues import durable_queue
 from dualplane.schemas.records import ModelRecord, StreamRecord, SubscriptionRecord, TenantRecord
@@ -53,7 +54,7 @@ def build_status(records: Records, roster: Roster, own_problems: Sequence[Proble
             SubscriptionStatus(name=name, pattern=record.pattern, queue=durable_queue(name, record.pattern).name)
             for name, record in sorted(records.of(SubscriptionRecord).items())
         ],
-        problems=[*own_problems, *_problems(roster, workers, streams)],
+        problems=[*own_problems, *_absences(roster), *_overloads(roster, workers), *_troubles(streams)],
     )
 
 
@@ -113,6 +114,8 @@ def _model(model: ModelRecord, roster: Roster) -> ModelStatus:
 
 def _stream(stream: StreamRecord, records: Records, roster: Roster) -> StreamStatus:
     assignment = records.assignment(stream.name)
+    ingest = roster.find("ingest", assignment.ingest)
+    source = ingest.streams.get(stream.name) if ingest and roster.is_heard(ingest) else None
     target = roster.find("worker", assignment.move.target) if assignment.move else None
     worker = target if target and target.runs(stream.name) else roster.find("worker", assignment.worker)
     report = worker.streams.get(stream.name) if worker and roster.is_heard(worker) else None
@@ -125,7 +128,7 @@ def _stream(stream: StreamRecord, records: Records, roster: Roster) -> StreamSta
     else:
         state, reason = (
             "running",
-            report.reason or assignment.reason or _source_trouble(stream, assignment.ingest, roster),
+            report.reason or assignment.reason or _source_trouble(stream, source, roster),
         )
     return StreamStatus(
         name=stream.name,
@@ -137,20 +140,19 @@ def _stream(stream: StreamRecord, records: Records, roster: Roster) -> StreamSta
         moving_to=assignment.move.target if assignment.move else None,
         moves=list(assignment.moves),
         ingest=assignment.ingest,
+        camera=source.camera if source else None,
         fps=report.fps if report else 0.0,
         outcomes=report.outcomes if report else {},
     )
 
 
-def _source_trouble(stream: StreamRecord, ingest: str | None, roster: Roster) -> str | None:
+def _source_trouble(stream: StreamRecord, report: StreamReport | None, roster: Roster) -> str | None:
     if stream.spec.source is not None and not roster.alive("ingest"):
         return "no ingest service is running to read its source; start one"
-    member = roster.find("ingest", ingest)
-    report = member and member.streams.get(stream.name)
     return report.reason if report else None
 
 
-def _problems(roster: Roster, workers: list[WorkerStatus], streams: list[StreamStatus]) -> Iterator[Problem]:
+def _absences(roster: Roster) -> Iterator[Problem]:
     if not roster.alive("scheduler"):
         yield Problem(subject="scheduler", message="none is running, so no stream can be placed; start one")
     if not roster.alive("migrator"):
@@ -163,10 +165,22 @@ def _problems(roster: Roster, workers: list[WorkerStatus], streams: list[StreamS
             yield from (Problem(subject=subject, message=message) for message in member.heartbeat.problems)
         else:
             yield Problem(subject=subject, message="it has gone silent; check the process and its link to NATS")
+
+
+def _overloads(roster: Roster, workers: list[WorkerStatus]) -> Iterator[Problem]:
+    for ingest in roster.alive("ingest"):
+        if (cores := decoding_cores(ingest)) > ADMISSION_LIMIT * ingest.heartbeat.cores:
+            message = (
+                f"decoding takes {cores:.1f} of its {ingest.heartbeat.cores} cores; use sub-streams, or add an ingest"
+            )
+            yield Problem(subject=f"ingest {ingest.name}", message=message)
     for worker in workers:
         if worker.load > 1.1:  # A lossless backlog rightly keeps it near 1.
             message = f"its streams ask for {worker.load:.0%} of its time; lower their rates, or add a worker"
             yield Problem(subject=f"worker {worker.name}", message=message)
+
+
+def _troubles(streams: list[StreamStatus]) -> Iterator[Problem]:
     for stream in streams:
         if stream.reason:
             yield Problem(subject=f"stream {stream.name}", message=stream.reason)

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 from dualplane.schemas.control import DeviceReport
 from dualplane.schemas.records import ModelRecord
-from dualplane.schemas.results import Detection
+from dualplane.schemas.results import Classification, Detection
+from dualplane.schemas.zones import Box
 from dualplane.vision.errors import BadFrame
 from dualplane.vision.model import Batch, Prediction
 
@@ -37,6 +38,10 @@ class SimulatedEngine:
         if self.hangs or DEADLY in images:
             await asyncio.Event().wait()
         return Batch([_see(image) for image in images], decode_s=0.0, infer_s=taken_s)
+
+    async def classify_crops(self, image: bytes, boxes: Sequence[Box]) -> list[list[Classification]]:
+        await asyncio.sleep(self.warm_s)
+        return [[Classification(label="kind", score=1.0)] for _ in boxes]
 
     async def probe(self) -> None:
         await self.predict([b"0"], None)

@@ -8,6 +8,8 @@ from typing import Protocol
 
 from dualplane.schemas.control import DeviceReport
 from dualplane.schemas.records import ModelRecord
+from dualplane.schemas.results import Classification
+from dualplane.schemas.zones import Box
 from dualplane.vision.devices import Device, usable_cores
 from dualplane.vision.model import Batch, Model
 from dualplane.vision.probe import Probe
@@ -22,6 +24,8 @@ class Predictor(Protocol):
     """The time for one frame, as measured in the warm-up."""
 
     async def predict(self, images: Sequence[bytes], min_score: float | None) -> Batch: ...
+
+    async def classify_crops(self, image: bytes, boxes: Sequence[Box]) -> list[list[Classification]]: ...
 
 
 class Engine(Protocol):
@@ -80,3 +84,6 @@ class _ThreadedModel:
     async def predict(self, images: Sequence[bytes], min_score: float | None) -> Batch:
         predict = functools.partial(self._model.predict, images, min_score=min_score)
         return await asyncio.get_running_loop().run_in_executor(self._slots, predict)
+
+    async def classify_crops(self, image: bytes, boxes: Sequence[Box]) -> list[list[Classification]]:
+        return await asyncio.get_running_loop().run_in_executor(self._slots, self._model.classify_crops, image, boxes)

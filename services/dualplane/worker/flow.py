@@ -3,18 +3,39 @@
 import itertools
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from typing import Any
 
 from dualplane.runtime.data import PREFETCH, Delivered
 from dualplane.schemas.baton import Baton, Suspicion
 from dualplane.schemas.codec import Malformed, decode
 from dualplane.schemas.frames import EndOfRun, Frame
-from dualplane.schemas.results import DROPPED, SHED_BY_BROKER, Gap, Result
+from dualplane.schemas.results import DROPPED, SHED_BY_BROKER, Event, Gap, Result
 from dualplane.schemas.site import StreamSpec
 from dualplane.worker.progress import Progress
 from dualplane.worker.sender_clock import SenderClock
 
 _RUNS_REMEMBERED = 8
-_TRANSIT_SMOOTHING = 0.05
+_SMOOTHING = 0.05
+
+
+def result_for(stream: str, frame: Frame, status: str, **fields: Any) -> Result:
+    """News of the camera is passed on whatever becomes of the frame that carried it."""
+    origin = frame.origin
+    news = (
+        [Event(type="camera", state=origin.camera_state, reason=origin.reason)]
+        if origin and origin.camera_state
+        else []
+    )
+    return Result(
+        stream=stream,
+        run=frame.run,
+        seq=frame.seq,
+        status=status,
+        captured_at=frame.captured_at,
+        meta=frame.meta,
+        events=news,
+        **fields,
+    )
 
 
 @dataclass(eq=False)
@@ -61,6 +82,11 @@ class Tally:
     frames: int = 0
     bytes: int = 0
     outcomes: Counter[str] = field(default_factory=Counter)
+    second_stage_s: float = 0.0
+    """For each frame, of late."""
+
+    def note_second_stage(self, taken_s: float) -> None:
+        self.second_stage_s += _SMOOTHING * (taken_s - self.second_stage_s)
 
 
 @dataclass
@@ -126,7 +152,7 @@ class Flow:
         """The slots that are done and have none before them that is not. Their outcomes are final."""
         slots = list(itertools.takewhile(lambda slot: slot.done, self._slots))
         for slot in slots[self._settled :]:
-            slot.outcomes = [self.progress.settle(outcome, slot.track_above) for outcome in slot.outcomes]
+            slot.outcomes = [self.progress.settle(outcome, self.spec, slot.track_above) for outcome in slot.outcomes]
         self._settled = len(slots)
         return slots
 
@@ -155,6 +181,12 @@ class Flow:
         if frame.seq != run.next_seq:
             return  # A producer's retry of a frame that had arrived.
         run.next_seq = frame.seq + 1
+        if frame.origin and frame.origin.status:  # It has no image, and costs nothing.
+            width, height = frame.origin.size or (None, None)
+            fields = {"reason": frame.origin.reason, "width": width, "height": height}
+            slot.outcomes.append(result_for(self.stream, frame, frame.origin.status, **fields))
+            self.tally.outcomes[frame.origin.status] += 1
+            return
         # One crash returns every frame that was held, and a planned move blames none.
         suspect = returns >= (2 if self.spec.delivery == "lossless" else 1) and not isinstance(self._note, Baton)
         job = Job(self, slot, frame, now_s, run.clock, suspect)
@@ -170,7 +202,7 @@ class Flow:
         # With the prefetch nearly used up, a frame has waited for us and not for the link.
         if self.spec.delivery == "live" and self.held < PREFETCH // 2:
             usual_s = self.transit_s or 0.0
-            self.transit_s = usual_s + _TRANSIT_SMOOTHING * (min(transit_s, self.spec.deadline) - usual_s)
+            self.transit_s = usual_s + _SMOOTHING * (min(transit_s, self.spec.deadline) - usual_s)
 
     def _skip_to(self, name: str, seq: int, slot: Slot) -> _Run:
         run = self._runs.get(name) or self._new_run(name)

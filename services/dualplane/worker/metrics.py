@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from prometheus_client import Metric
 
 from dualplane.runtime.metrics import counter, gauge, stream_labels
-from dualplane.schemas.results import BAD_FRAME, DROPPED, FAILED, LATE, OK
+from dualplane.schemas.results import BAD_FRAME, DROPPED, FAILED, LATE, OFFLINE, OK, STILL
 from dualplane.worker.owner import Owner
 from dualplane.worker.pipeline import Pipeline
 
 # Zeros from the start, or `rate` would miss a stream's first failure.
-_NO_OUTCOMES = dict.fromkeys((OK, LATE, DROPPED, BAD_FRAME, FAILED), 0)
+_NO_OUTCOMES = dict.fromkeys((OK, STILL, OFFLINE, LATE, DROPPED, BAD_FRAME, FAILED), 0)
 
 
 def worker_metrics(owners: Mapping[str, Owner], pipeline: Pipeline) -> Iterator[Metric]:
@@ -29,4 +29,4 @@ def worker_metrics(owners: Mapping[str, Owner], pipeline: Pipeline) -> Iterator[
     yield gauge("model_service_seconds", "For how long one frame occupies a slot.", service, "model")
     yield counter("busy_seconds", "Time spent on batches, over all slots.", pipeline.busy_s)
     yield gauge("slots", "How many batches can run at once.", pipeline.device.slots)
-    yield from pipeline.latency.collect()
+    yield from pipeline.inference.latency.collect()

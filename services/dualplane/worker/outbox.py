@@ -8,7 +8,7 @@ from dualplane.runtime.timing import backoff
 from dualplane.schemas.codec import encode
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.names import routing_key
-from dualplane.schemas.results import ResultBatch
+from dualplane.schemas.results import Result, ResultBatch
 from dualplane.schemas.site import Delivery
 from dualplane.worker.flow import Flow, Slot
 
@@ -67,6 +67,8 @@ class Outbox:
         if not outcomes:
             return True
         keys = [routing_key(stream) for stream in dict.fromkeys(outcome.stream for outcome in outcomes)]
+        eventful = dict.fromkeys(each.stream for each in outcomes if isinstance(each, Result) and each.events)
+        keys += [f"events.{routing_key(stream)}" for stream in eventful]
         body = encode(ResultBatch(outcomes=outcomes))
         try:
             await self._plane.publish(self._tenant, keys, body, persistent=self._lossless)

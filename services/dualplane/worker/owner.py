@@ -17,7 +17,7 @@ from dualplane.schemas.queues import frame_queue
 from dualplane.worker.flow import Flow, Tally
 from dualplane.worker.pipeline import Pipeline
 from dualplane.worker.rates import RateMeter
-from dualplane.worker.shelf import Shelf
+from dualplane.worker.shelf import Shelf, ShelvedModel
 
 log = logging.getLogger(__name__)
 
@@ -41,11 +41,9 @@ class Workshop:
 
 class Owner:
     def __init__(self, duty: Duty, shop: Workshop) -> None:
-        self.duty = duty
-        self.model = shop.shelf.get(duty.model)
-        """The model that the duty names. The stream runs on its former one until this is warm."""
         self.tally = Tally()
         self._shop = shop
+        self._take_on(duty)
         self._flow: Flow | None = None
         self._obstacle: DualplaneError | None = None
         self._changed = asyncio.Event()
@@ -62,7 +60,7 @@ class Owner:
         return self._flow.held if self._flow else 0
 
     def update(self, duty: Duty) -> None:
-        self.duty, self.model = duty, self._shop.shelf.get(duty.model)
+        self._take_on(duty)
         self._stopping, self._hands_off_until_s = False, 0.0
         self._changed.set()
 
@@ -84,8 +82,8 @@ class Owner:
     async def run(self) -> None:
         while not self._stopping:
             self._changed.clear()
-            if not self.model.ready.is_set():
-                await wait_for_any(self.model.ready, self._changed)
+            if cold := self._cold:
+                await wait_for_any(cold.ready, self._changed)
             elif now_s() < self._hands_off_until_s:
                 await wait_for_any(self._changed, timeout_s=max(self._hands_off_until_s - now_s(), 0.001))
             elif claimed := await self._claim():
@@ -102,20 +100,31 @@ class Owner:
             stream=self.duty.stream,
             epoch=self.duty.epoch,
             state=self._state(),
-            reason=self._trouble() or self.model.reason,
+            reason=self._trouble() or (self._cold.reason if self._cold else None),
             fps=round(self._fps.rate, 2),
             bytes_per_s=round(self._bytes_per_s.rate),
             transit_s=flow.transit_s if flow else None,
+            extra_s=self.tally.second_stage_s if self.second else 0.0,
             held=self.held,
             outcomes=self.tally.outcomes,
         )
 
+    def _take_on(self, duty: Duty) -> None:
+        """A stream that is running stays on its former models until these are warm."""
+        self.duty = duty
+        self.model = self._shop.shelf.get(duty.model)
+        self.second = self._shop.shelf.get(duty.second_model) if duty.second_model else None
+
+    @property
+    def _cold(self) -> ShelvedModel | None:
+        return next((model for model in (self.model, self.second) if model and not model.ready.is_set()), None)
+
     def _state(self) -> StreamState:
         if self._flow:
             return "running"
-        if self.model.failed:
+        if self._cold and self._cold.failed:
             return "failed"
-        return "standby" if isinstance(self._obstacle, Locked) and self.model.ready.is_set() else "starting"
+        return "standby" if isinstance(self._obstacle, Locked) and not self._cold else "starting"
 
     def _trouble(self) -> str | None:
         if self._flow:
@@ -125,7 +134,7 @@ class Owner:
         return str(self._obstacle) if self._obstacle else None
 
     async def _claim(self) -> tuple[Flow, Consumer] | None:
-        shop, duty, model = self._shop, self.duty, self.model
+        shop, duty, models = self._shop, self.duty, (self.model, self.second)
         early: list[Delivered] = []  # The flow needs the last owner's note, which comes with the lease.
         flow: Flow | None = None
 
@@ -149,7 +158,7 @@ class Owner:
         rates = (note.fps, note.bytes_per_s) if isinstance(note, Baton) else (duty.spec.declared_fps or 0.0, 0.0)
         self._fps = RateMeter(self.tally.frames, now_s(), rates[0])
         self._bytes_per_s = RateMeter(self.tally.bytes, now_s(), rates[1])
-        shop.pipeline.attach(flow, model, consumer)
+        shop.pipeline.attach(flow, *models, consumer)
         for delivered in early:
             receive(delivered)
         return flow, consumer
@@ -174,12 +183,12 @@ class Owner:
             self._changed.clear()
             if self.duty.spec.delivery != flow.spec.delivery:
                 return
-            if self.model.ready.is_set():
-                flow.spec = self.duty.spec
-                self._shop.pipeline.attach(flow, self.model, consumer)
-                await wait_for_any(consumer.lost, self._changed)
+            if cold := self._cold:
+                await wait_for_any(consumer.lost, self._changed, cold.ready)
             else:
-                await wait_for_any(consumer.lost, self._changed, self.model.ready)
+                flow.spec = self.duty.spec
+                self._shop.pipeline.attach(flow, self.model, self.second, consumer)
+                await wait_for_any(consumer.lost, self._changed)
 
     async def _finish(self, flow: Flow, consumer: Consumer) -> None:
         """Answers the frames that have started, and only then says how far it got."""

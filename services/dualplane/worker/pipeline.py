@@ -3,12 +3,8 @@
 import asyncio
 import contextlib
 import logging
-import math
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-from prometheus_client import Histogram
 
 from dualplane.runtime.data import Consumer, DataPlane
 from dualplane.runtime.service import Spawn
@@ -18,12 +14,11 @@ from dualplane.schemas.codec import encode
 from dualplane.schemas.control import DeviceReport
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.results import BAD_FRAME, FAILED, LATE, OK, Result, Timings
+from dualplane.schemas.results import FAILED, LATE, Timings
 from dualplane.schemas.site import Delivery
-from dualplane.vision.errors import BadFrame
-from dualplane.vision.tracking import WEAK_SCORE
 from dualplane.worker.batching import shed_late, take_batch
 from dualplane.worker.flow import Flow, Job
+from dualplane.worker.inference import Inference, Task, milliseconds
 from dualplane.worker.outbox import Outbox
 from dualplane.worker.shelf import ShelvedModel
 from dualplane.worker.watchdog import Watchdog
@@ -38,6 +33,7 @@ class Route:
     """What a flow's frames run on, and where their outcomes go."""
 
     model: ShelvedModel
+    second: ShelvedModel | None
     consumer: Consumer
     outbox: Outbox
 
@@ -46,15 +42,9 @@ class Pipeline:
     """Frames bypass the actor's mailbox: the broker's prefetch bounds them, and they must not delay a command."""
 
     def __init__(self, worker: str, device: DeviceReport, plane: DataPlane, spawn: Spawn, watchdog: Watchdog) -> None:
-        self._watchdog = watchdog
         self.routes: dict[Flow, Route] = {}
+        self.inference = Inference(worker, device.id, watchdog)
         self.busy_s = 0.0
-        self.inferred_s = -math.inf
-        """When a batch last gave a real answer."""
-        self.latency = Histogram(
-            "dualplane_frame_latency_seconds", "From sending to an ok result.", ["tenant"], registry=None
-        )
-        self._worker = worker
         self.device = device
         self._plane = plane
         self._spawn = spawn
@@ -63,13 +53,13 @@ class Pipeline:
         self._free_slots = device.slots
         self._dispatch_due = False
 
-    def attach(self, flow: Flow, model: ShelvedModel, consumer: Consumer) -> None:
+    def attach(self, flow: Flow, model: ShelvedModel, second: ShelvedModel | None, consumer: Consumer) -> None:
         """Also switches an attached flow to another model."""
         key = (tenant_of(flow.stream), flow.spec.delivery)
         if key not in self._outboxes:
             self._outboxes[key] = Outbox(self._plane, *key)
             self._spawn(self._outboxes[key].run())
-        self.routes[flow] = Route(model, consumer, self._outboxes[key])
+        self.routes[flow] = Route(model, second, consumer, self._outboxes[key])
         self.wake(flow)
 
     def detach(self, flow: Flow) -> None:
@@ -93,7 +83,7 @@ class Pipeline:
             suspected = next((flow for flow in self._ready if flow.waiting[0].suspect), None)
             if suspected is None:
                 model, jobs = take_batch(self._ready, self._free_slots, now_s())
-                self._occupy(1, self._run(model, jobs))
+                self._occupy(1, self._run(model, [Task(job, self.routes[job.flow].second) for job in jobs]))
             elif self._free_slots == self.device.slots:
                 self._occupy(self._free_slots, self._run_alone(self.routes[suspected], suspected.waiting.popleft()))
             else:
@@ -104,7 +94,9 @@ class Pipeline:
         now = now_s()
         for flow, model in list(self._ready.items()):
             for job, reason in shed_late(flow, model.service_s, now):
-                self._finish(job, model, LATE, reason=reason, timings=Timings(queue_ms=_ms(now - job.sent_s)))
+                timings = Timings(queue_ms=milliseconds(now - job.sent_s))
+                self.inference.finish(job, model, LATE, reason=reason, timings=timings)
+                self._offer(flow)
             if not flow.waiting:
                 del self._ready[flow]
         return bool(self._ready)
@@ -125,73 +117,21 @@ class Pipeline:
         frame, deaths = job.frame, job.flow.deaths_caused_by(job.frame)
         if deaths >= _MOST_DEATHS:
             log.error("gave up on frame %d of %s", frame.seq, job.flow.stream, extra={"stream": job.flow.stream})
-            self._finish(job, route.model, FAILED, reason=f"it killed or hung {deaths} workers that ran it alone")
+            reason = f"it killed or hung {deaths} workers that ran it alone"
+            self.inference.finish(job, route.model, FAILED, reason=reason)
+            self._offer(job.flow)
             return
         with contextlib.suppress(DualplaneError):
             await route.consumer.leave(encode(Suspicion(run=frame.run, seq=frame.seq, deaths=deaths + 1)))
-        await self._run(route.model, [job])
+        await self._run(route.model, [Task(job, route.second)])
         with contextlib.suppress(DualplaneError):
             await route.consumer.leave(b"")
 
-    async def _run(self, model: ShelvedModel, jobs: Sequence[Job]) -> None:
-        started_s = now_s()
-        threshold, tracked = model.record.options.threshold, [job.flow.spec.track for job in jobs]
-        try:
-            with self._watchdog.watching(model.record.name, len(jobs) * model.service_s):
-                batch = await model.predict([job.frame.image for job in jobs], WEAK_SCORE if any(tracked) else None)
-        except Exception as error:  # Whatever a model does with one frame must not stop the others.
-            if len(jobs) > 1:
-                for job in jobs:
-                    await self._run(model, [job])
-                return
-            if not isinstance(error, DualplaneError):
-                log.exception("model %s failed on a frame of %s", model.record.name, jobs[0].flow.stream)
-            self._finish(jobs[0], model, FAILED, reason=str(error) or type(error).__name__)
-            return
-        decode_ms, infer_ms = _ms(batch.decode_s / len(jobs)), _ms(batch.infer_s)
-        for job, item, track in zip(jobs, batch.items, tracked, strict=True):
-            if isinstance(item, BadFrame):
-                self._finish(job, model, BAD_FRAME, reason=str(item))
-                continue
-            self.inferred_s = now_s()
-            self.latency.labels(tenant_of(job.flow.stream)).observe(max(self.inferred_s - job.sent_s, 0.0))
-            self._finish(
-                job,
-                model,
-                OK,
-                width=item.width,
-                height=item.height,
-                track_above=threshold if track else None,
-                detections=[each for each in item.detections if track or each.score >= threshold],
-                classes=item.classes,
-                timings=Timings(queue_ms=_ms(started_s - job.sent_s), decode_ms=decode_ms, infer_ms=infer_ms),
-            )
-
-    def _finish(
-        self, job: Job, model: ShelvedModel, status: str, track_above: float | None = None, **fields: Any
-    ) -> None:
-        job.finish(
-            Result(
-                stream=job.flow.stream,
-                run=job.frame.run,
-                seq=job.frame.seq,
-                status=status,
-                captured_at=job.frame.captured_at,
-                meta=job.frame.meta,
-                model=job.flow.spec.model,
-                model_hash=model.record.sha256,
-                worker=self._worker,
-                device=self.device.id,
-                **fields,
-            ),
-            track_above,
-        )
-        self._offer(job.flow)
+    async def _run(self, model: ShelvedModel, tasks: Sequence[Task]) -> None:
+        await self.inference.run(model, tasks)
+        for task in tasks:
+            self._offer(task.job.flow)
 
     def _offer(self, flow: Flow) -> None:
         if route := self.routes.get(flow):
             route.outbox.offer(flow, route.consumer)
-
-
-def _ms(seconds: float) -> float:
-    return round(max(seconds, 0.0) * 1000, 2)

@@ -14,7 +14,7 @@ from dualplane.schemas.control import Duty, Heartbeat, Orders, Release, Released
 from dualplane.worker.engine import Engine
 from dualplane.worker.metrics import worker_metrics
 from dualplane.worker.owner import Owner, Workshop
-from dualplane.worker.pipeline import Pipeline
+from dualplane.worker.pipeline import Pipeline, Route
 from dualplane.worker.shelf import Shelf
 from dualplane.worker.watchdog import Watchdog
 
@@ -61,8 +61,8 @@ class Worker(Service[Letter]):
     async def handle(self, letter: Letter) -> None:
         match letter:
             case Tick():
-                running = {route.model for route in self._shop.pipeline.routes.values()}
-                self._shop.shelf.unload_idle(running | {owner.model for owner in self._owners.values()})
+                users: list[Route | Owner] = [*self._shop.pipeline.routes.values(), *self._owners.values()]
+                self._shop.shelf.unload_idle({model for user in users for model in (user.model, user.second) if model})
             case Orders() if not self._closing:
                 self._obey(letter)
             case Release() if letter.stream in self._owners:
@@ -83,7 +83,7 @@ class Worker(Service[Letter]):
     async def check_ready(self) -> None:
         await super().check_ready()
         await self._shop.plane.ping()
-        if now_s() - self._shop.pipeline.inferred_s > _RECENT_S:
+        if now_s() - self._shop.pipeline.inference.inferred_s > _RECENT_S:
             await self._engine.probe()
 
     def metrics(self) -> Iterator[Metric]:

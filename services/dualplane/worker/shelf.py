@@ -9,6 +9,8 @@ from dualplane.runtime.timing import now_s
 from dualplane.schemas.control import ModelReport
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.records import ModelRecord
+from dualplane.schemas.results import Classification
+from dualplane.schemas.zones import Box
 from dualplane.vision.model import Batch
 from dualplane.worker.engine import Engine, Predictor
 
@@ -52,6 +54,10 @@ class ShelvedModel:
         batch = await self._predictor.predict(images, min_score)
         self.service_s += _SMOOTHING * ((batch.decode_s + batch.infer_s) / len(images) - self.service_s)
         return batch
+
+    async def classify_crops(self, image: bytes, boxes: Sequence[Box]) -> list[list[Classification]]:
+        assert self._predictor is not None
+        return await self._predictor.classify_crops(image, boxes)
 
     def report(self) -> ModelReport:
         if self.ready.is_set():

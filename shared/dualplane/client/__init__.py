@@ -13,7 +13,7 @@ from dualplane.schemas.errors import (
     Unauthorized,
     Unavailable,
 )
-from dualplane.schemas.results import Classification, Detection, Result
+from dualplane.schemas.results import Classification, Detection, Event, Result
 from dualplane.schemas.status import Status
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "Cluster",
     "Detection",
     "DualplaneError",
+    "Event",
     "Forbidden",
     "InvalidInput",
     "NotFound",

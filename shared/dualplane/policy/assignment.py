@@ -2,18 +2,19 @@
 
 import heapq
 import re
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from dualplane.policy.placement import Pool, Unplaced
 from dualplane.policy.records import Records
-from dualplane.policy.roster import Roster
+from dualplane.policy.roster import Member, Roster
 from dualplane.schemas.control import AbortMove, ProposeMove
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records import Assignment, Move, StreamRecord, TenantRecord
 
 _MOVES_KEPT = 5
+_USUAL_CORES = 0.03  # For decoding a source that has not been measured.
 
 
 @dataclass
@@ -121,7 +122,7 @@ class _Planner:
     def feed_sources(self) -> None:
         ingests = {member.name: member for member in self._roster.alive("ingest")}
         players = {name: ingest.name for ingest in ingests.values() for name in ingest.streams if ingest.runs(name)}
-        counts = Counter(assignment.ingest for assignment in self.assignments.values())
+        cores = self._decoding_by_ingest(ingests)
         for name, stream in self._streams.items():
             assignment, source = self.assignments[name], stream.spec.source
             holder = ingests.get(assignment.ingest or "")
@@ -134,9 +135,17 @@ class _Planner:
             elif (playing := players.get(name)) and not (holder and holder.runs(name)):
                 self._update(name, ingest=playing)  # It was only cut off, and the source goes on in the same run.
             elif ingests and self._needs_ingest(assignment):
-                chosen = min(ingests, key=counts.__getitem__)
-                counts[chosen] += 1
+                chosen = min(ingests, key=lambda each: (cores[each] + _USUAL_CORES) / ingests[each].heartbeat.cores)
+                cores[chosen] += _USUAL_CORES
                 self._update(name, ingest=chosen, finished_source=None)
+
+    def _decoding_by_ingest(self, ingests: dict[str, Member]) -> dict[str, float]:
+        cores = dict.fromkeys(ingests, 0.0)
+        for name, assignment in self.assignments.items():
+            if assignment.ingest in ingests:
+                report = ingests[assignment.ingest].streams.get(name)
+                cores[assignment.ingest] += (report.decode_cores if report else None) or _USUAL_CORES
+        return cores
 
     def _needs_worker(self, stream: StreamRecord) -> bool:
         name = self.assignments[stream.name].worker

@@ -29,7 +29,7 @@ def plan_orders(records: Records, roster: Roster) -> Iterator[tuple[Member, Orde
             duty
             for stream in own
             if stream not in member.streams or member.streams[stream].epoch < records.epoch(stream)
-            if (duty := records.duty(stream))
+            if (duty := records.duty(stream, role))
         ]
         stop = {
             stream: records.epoch(stream)

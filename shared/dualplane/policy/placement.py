@@ -4,12 +4,13 @@ A stream costs `fps x service time / slots` of a worker's time, and its bytes a 
 """
 
 import math
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
-from dualplane.schemas.records import StreamRecord
+from dualplane.schemas.records import ModelRecord, StreamRecord
 
 ADMISSION_LIMIT = 0.9
 """The share of a worker that may be reserved. Queueing delay grows without bound as load nears 1."""
@@ -28,6 +29,8 @@ class Demand:
     expected_fps: float
     measured_fps: float
     bytes_per_s: float
+    second_identity: str | None
+    second_stage_s: float
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,23 @@ def link_capacity(member: Member) -> float:
     return capacity
 
 
+def decoding_cores(ingest: Member) -> float:
+    return sum(report.decode_cores or 0.0 for report in ingest.heartbeat.streams)
+
+
+def _taken_by_decoding(roster: Roster) -> Iterator[tuple[Member, float]]:
+    """Each worker, with the share of it that goes to cameras being decoded on the same host's cores."""
+    cores, slots = defaultdict[str, float](float), Counter[str]()
+    for ingest in roster.alive("ingest"):
+        cores[ingest.heartbeat.host] += decoding_cores(ingest)
+    workers = roster.alive("worker")
+    on_cpu = {worker.name for worker in workers if all(device.id == "cpu" for device in worker.heartbeat.devices)}
+    for worker in workers:
+        slots[worker.heartbeat.host] += worker.slots * (worker.name in on_cpu)
+    for worker in workers:
+        yield worker, cores[worker.heartbeat.host] / slots[worker.heartbeat.host] if worker.name in on_cpu else 0.0
+
+
 class Pool:
     """The living workers and what is promised on each. A stream that is moving counts on its target."""
 
@@ -83,8 +103,8 @@ class Pool:
         self._records = records
         self._roster = roster
         self.workers = {
-            member.name: WorkerLoad(member, is_draining(member, records), link_capacity(member))
-            for member in roster.alive("worker")
+            member.name: WorkerLoad(member, is_draining(member, records), link_capacity(member), taken, taken)
+            for member, taken in _taken_by_decoding(roster)
         }
         for stream in records.of(StreamRecord).values():
             assignment = records.assignment(stream.name)
@@ -103,11 +123,22 @@ class Pool:
         measured_fps, bytes_per_s = (report.fps, report.bytes_per_s) if report else (0.0, 0.0)
         expected_fps = max(declared_fps or _NOMINAL_FPS, measured_fps)
         reserved_fps = (declared_fps or 0.0) if assignment.admitted_fps is None else assignment.admitted_fps
-        return Demand(model.name, model.identity, reserved_fps, expected_fps, measured_fps, bytes_per_s)
+        second = self._records.of(ModelRecord).get(stream.spec.classify.model) if stream.spec.classify else None
+        return Demand(
+            model.name,
+            model.identity,
+            reserved_fps,
+            expected_fps,
+            measured_fps,
+            bytes_per_s,
+            second_identity=second.identity if second else None,
+            second_stage_s=report.extra_s if report else 0.0,
+        )
 
     def frame_cost(self, demand: Demand, worker: WorkerLoad) -> float:
         """The share of the worker that one frame a second takes."""
-        return (self._roster.service_s(demand.model_identity, worker.member) or 0.0) / worker.member.slots
+        service_s = self._roster.service_s(demand.model_identity, worker.member) or 0.0
+        return (service_s + demand.second_stage_s) / worker.member.slots
 
     def with_stream(self, worker: WorkerLoad, demand: Demand, times: int = 1) -> WorkerLoad:
         frame_cost = times * self.frame_cost(demand, worker)
@@ -146,9 +177,10 @@ class Pool:
     def objection(self, demand: Demand, worker: WorkerLoad, *, admitted: bool) -> str | None:
         if worker.draining:
             return "is draining"
-        report = worker.member.models.get(demand.model_identity)
-        if report and report.state == "failed":
-            return f"cannot load model {demand.model_name}: {report.reason}"
+        for identity, what in ((demand.model_identity, "model"), (demand.second_identity, "the second stage after")):
+            report = worker.member.models.get(identity or "")
+            if report and report.state == "failed":
+                return f"cannot load {what} {demand.model_name}: {report.reason}"
         frame_cost = self.frame_cost(demand, worker)
         free = max(0.0, ADMISSION_LIMIT - worker.reserved)
         if not admitted and demand.reserved_fps * frame_cost > free:

@@ -8,6 +8,7 @@ from dualplane.schemas.control import Duty
 from dualplane.schemas.records import Assignment, DrainRecord, ModelRecord, Record, StreamRecord
 
 R = TypeVar("R", bound=Record)
+_NO_CREDENTIALS = {"username": None, "password": None}
 
 
 class Records:
@@ -56,14 +57,21 @@ class Records:
         return max(
             self.revision(StreamRecord, stream) or 0,
             self.revision(Assignment, stream) or 0,
-            (record and self.revision(ModelRecord, record.spec.model)) or 0,
+            *(self.revision(ModelRecord, model) or 0 for model in (record.spec.models if record else ())),
         )
 
-    def duty(self, stream: str) -> Duty | None:
+    def duty(self, stream: str, role: str = "worker") -> Duty | None:
         record = self.of(StreamRecord).get(stream)
-        model = record and self.model_of(record)
-        if record is None or model is None:
+        models = [self.of(ModelRecord).get(name) for name in record.spec.models] if record else []
+        if record is None or models[0] is None or models[-1] is None:
             return None
         move = self.assignment(stream).move
-        moving_to = move.target if move else None
-        return Duty(stream=stream, epoch=self.epoch(stream), spec=record.spec, model=model, moving_to=moving_to)
+        return Duty(
+            stream=stream,
+            epoch=self.epoch(stream),
+            # Only who reads the source gets its password.
+            spec=record.spec if role == "ingest" else record.spec.model_copy(update=_NO_CREDENTIALS),
+            model=models[0],
+            second_model=models[-1] if record.spec.classify else None,
+            moving_to=move.target if move else None,
+        )

@@ -70,7 +70,7 @@ class Tracker:
             self._answer = self._follow(seq, numbered, weak[:MAX_TRACKS])
             self._seq = seq
         return [
-            Detection(label=each.label, score=each.score, box=each.box, track_id=track_id)
+            each.model_copy(update={"track_id": track_id})
             for each, track_id in zip(numbered, self._answer, strict=True)
         ] + strong[IDS_PER_FRAME:]
 

@@ -1,0 +1,1 @@
+"""Turns tracked boxes into what happened: zones entered and left, and lines crossed."""

@@ -1,0 +1,66 @@
+"""Zones, the second stage and what ingest says of a frame, through the worker."""
+
+import numpy as np
+import pytest
+import simplejpeg
+
+from dualplane.schemas.errors import InvalidInput
+from dualplane.schemas.frames import Origin
+from tests.support.models import square_jpeg
+from tests.support.sites import apply
+from tests.support.waiting import take
+
+SITE = """\
+version: 1
+models: {squares: {source: squares.onnx}}
+streams:
+  cam:
+    model: squares
+    delivery: lossless
+    zones: {dock: {points: [[0.5, 0], [1, 0], [1, 1], [0.5, 1]]}}
+    classify: {model: colours, labels: [person]}
+"""
+
+
+async def test_events_come_with_the_results_and_boxes_refer_to_the_cameras_pixels(local, folder, cluster):
+    await apply(local, folder, SITE)
+    camera = (1280, 640)
+    async with cluster.subscribe("cam") as results, cluster.publish("cam") as stream:
+        send = stream._producer.send
+        await send(square_jpeg(64, 32), origin=Origin(size=camera, camera_state="online"))
+        await send(b"", origin=Origin(size=camera, status="still"))
+        await send(b"", origin=Origin(status="offline", camera_state="silent", reason="no frame for 5 s"))
+        seen, still, offline = await take(results, 3)
+    assert (seen.width, seen.height, seen.detections[0].box) == (1280, 640, (640, 160, 960, 320))
+    assert [
+        (result.status, [(e.type, e.state or e.zone) for e in result.events]) for result in (seen, still, offline)
+    ] == [
+        ("ok", [("camera", "online")]),
+        ("still", [("enter", "dock")]),
+        ("offline", [("camera", "silent")]),
+    ]
+    assert (still.detections, offline.reason) == ([], "no frame for 5 s")
+
+
+async def test_the_second_stage_classifies_the_crop_and_not_the_frame(local, folder, cluster):
+    pixels = np.full((128, 128, 3), (120, 0, 0), np.uint8)
+    pixels[32:64, 32:64] = (190, 190, 255)
+    image = simplejpeg.encode_jpeg(pixels, quality=98)
+    labels = []
+    for site in (SITE, SITE.replace("[person]", "[car]"), SITE.replace("model: colours", "model: squares")):
+        await apply(local, folder, site)
+        async with cluster.subscribe("cam") as results, cluster.publish("cam") as stream:
+            await stream.send(image)
+            [result] = await take(results, 1)
+        labels.append([each.label for each in result.detections[0].classes[:1]] if result.detections else result.status)
+    assert labels == [["blue"], [], "failed"]
+    assert "classif" in result.reason
+
+
+@pytest.mark.parametrize(
+    ("points", "words"),
+    [("[[0, 0], [640, 0], [640, 480]]", "from 0 to 1"), ("[[0, 0], [0.5, 0.5], [1, 1]]", "one line")],
+)
+async def test_a_zone_in_pixels_or_without_area_is_refused(local, folder, points, words):
+    with pytest.raises(InvalidInput, match=rf"site.yaml:7: .*{words}"):
+        await apply(local, folder, SITE.replace("[[0.5, 0], [1, 0], [1, 1], [0.5, 1]]", points))

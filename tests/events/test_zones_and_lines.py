@@ -1,0 +1,112 @@
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dualplane.schemas.baton import Baton
+from dualplane.schemas.codec import decode, encode
+from dualplane.schemas.results import Detection, Result
+from dualplane.schemas.site import StreamSpec
+from dualplane.vision.events.plane import distance_to_edge, is_inside
+from dualplane.worker.progress import Progress
+
+RIGHT_HALF = {"dock": {"points": [[0.5, 0], [1, 0], [1, 1], [0.5, 1]], "dwell": "10s"}}
+UPWARDS = {"door": {"points": [[0.5, 1], [0.5, 0.4]]}}
+STILL = "still"
+
+
+def at(x, feet=0.8, label="person"):
+    return Detection(label=label, score=0.9, box=(1000 * x - 60, 1000 * feet - 300, 1000 * x + 60, 1000 * feet))
+
+
+def walk(start, end, frames=20, **fields):
+    return [[at(start + (end - start) * n / frames, **fields)] for n in range(frames + 1)]
+
+
+def events(frames, *, fps=5, moving=False, **spec):
+    """With `moving`, the stream changes workers after every frame."""
+    spec, progress, found = StreamSpec(model="m", **spec), Progress(None), []
+    for seq, frame in enumerate(frames):
+        fields = {"status": STILL} if frame is STILL else {"status": "ok", "detections": frame}
+        result = Result(stream="t/s", run="r", seq=seq, captured_at=seq / fps, width=1000, height=1000, **fields)
+        found += progress.settle(result, spec, None if frame is STILL else 0.3).events
+        if moving:
+            progress = Progress(decode(encode(progress.baton(0, 0)), Baton))
+    return found
+
+
+def kinds(found):
+    return [event.direction or event.type for event in found]
+
+
+def test_a_visit_is_one_entry_one_dwell_and_one_exit():
+    found = events([*walk(0.2, 0.8), *[[at(0.8)]] * 100, *walk(0.8, 0.2)], zones=RIGHT_HALF)
+    assert [(e.type, e.zone, e.label, e.track_id) for e in found] == [
+        (kind, "dock", "person", 0) for kind in ("enter", "dwell", "leave")
+    ]
+    assert [event.seconds for event in found] == [None, pytest.approx(10, abs=0.21), pytest.approx(24.6, abs=0.3)]
+
+
+def test_an_object_that_vanishes_on_the_move_leaves():
+    assert kinds(events([*walk(0.4, 0.95), *[[]] * 12], zones=RIGHT_HALF)) == ["enter", "leave"]
+
+
+def test_one_false_detection_is_no_event_unless_the_camera_is_too_slow_for_a_second():
+    frames = [[], [at(0.8)], *[[]] * 20]
+    assert kinds(events(frames, zones=RIGHT_HALF)) == []
+    assert kinds(events(frames, zones=RIGHT_HALF, fps=0.5)) == ["enter", "leave"]
+
+
+def test_jitter_on_an_edge_or_a_line_is_no_event():
+    chance = random.Random(1)
+    frames = [*walk(0.3, 0.6), *walk(0.6, 0.5), *([at(0.5 + chance.uniform(-0.015, 0.015))] for _ in range(20))]
+    assert kinds(events(frames, zones=RIGHT_HALF, lines=UPWARDS)) == ["enter", "left_to_right"]
+
+
+def test_a_parked_car_alerts_once_though_it_is_missed_and_mislabelled():
+    parked, mislabelled, missed = [[at(0.8, label="car")]], [[at(0.8, label="truck")]], [[]]
+    frames = (parked * 40 + missed * 200 + parked * 5 + mislabelled * 30) * 3
+    zones = {"bay": RIGHT_HALF["dock"] | {"labels": ["car"], "dwell": None}}
+    found = events([*frames, *walk(0.8, 0.2, label="car")], zones=zones)
+    assert [(event.type, event.track_id) for event in found] == [("enter", 0), ("leave", 0)]
+
+
+def test_time_passes_and_tracks_live_through_still_frames():
+    found = events(
+        [*walk(0.4, 0.8), *[[at(0.8)]] * 3, *[STILL] * 500, *walk(0.8, 0.2)], zones=RIGHT_HALF, lines=UPWARDS
+    )
+    assert kinds(found) == ["enter", "left_to_right", "dwell", "right_to_left", "leave"]
+    assert {event.track_id for event in found} == {0}
+
+
+def test_labels_and_the_anchor_choose_what_counts():
+    top = {"points": [[0, 0], [1, 0], [1, 0.7], [0, 0.7]]}
+    zones = {"feet": top, "body": top | {"anchor": "centre"}, "cars": top | {"anchor": "centre", "labels": ["car"]}}
+    assert [event.zone for event in events(walk(0.2, 0.4), zones=zones)] == ["body"]
+
+
+def test_a_box_cut_off_by_the_frame_is_in_a_zone_that_reaches_the_edge():
+    assert kinds(events(walk(0.6, 0.8, feet=1.0), zones=RIGHT_HALF)) == ["enter"]
+
+
+def test_a_line_counts_each_way_but_not_a_way_around_its_end():
+    assert kinds(events([*walk(0.2, 0.8), *walk(0.8, 0.2)], lines=UPWARDS)) == ["left_to_right", "right_to_left"]
+    assert kinds(events(walk(0.2, 0.8, feet=0.35), lines=UPWARDS)) == []
+
+
+@given(st.lists(st.floats(-0.06, 0.06) | st.sampled_from([STILL, None]), max_size=40))
+def test_a_move_after_every_frame_changes_no_event(steps):
+    x, frames = 0.47, []
+    for step in steps:
+        x += step if isinstance(step, float) else 0
+        frames.append(STILL if step is STILL else [] if step is None else [at(x)])
+    watched = {"zones": RIGHT_HALF, "lines": UPWARDS}
+    assert events(frames, moving=True, **watched) == events(frames, **watched)
+
+
+@given(st.floats(0, 1), st.floats(0, 1))
+def test_a_concave_polygon_holds_the_points_that_it_should(x, y):
+    corners = [(0.1, 0.1), (0.9, 0.1), (0.9, 0.5), (0.5, 0.5), (0.5, 0.9), (0.1, 0.9)]
+    if distance_to_edge((x, y), corners) > 1e-9:
+        assert is_inside((x, y), corners) == (0.1 < x < 0.9 and 0.1 < y < 0.9 and (x < 0.5 or y < 0.5))
