@@ -36,6 +36,8 @@ class SourceOptions(Value):
     password: Secret | None = Field(None, repr=False)
     transport: Literal["tcp", "udp"] = "tcp"
     """How RTSP carries the video."""
+    verify_tls: bool = True
+    """Whether the certificate of an `rtsps` or `https` camera must be trusted."""
     max_side: Annotated[int, Field(ge=32, le=16384)] | None = None
     """Frames are shrunk to this longest side. By default a camera's are to 1280, and a file's are not."""
     motion: bool | MotionOptions = False

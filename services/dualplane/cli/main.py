@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from dualplane.cli.commands import apply, demo, model, publish, serve, status, tail, token, up, worker
+from dualplane.cli.commands import apply, camera, demo, model, publish, serve, status, tail, token, up, worker
 from dualplane.cli.output import say
 from dualplane.runtime.logs import configure_logging
 from dualplane.schemas.errors import DualplaneError
@@ -23,6 +23,7 @@ app.command()(apply.apply)
 app.command()(status.status)
 app.command()(publish.publish)
 app.command()(tail.tail)
+app.add_typer(camera.app, name="camera")
 app.add_typer(model.app, name="model")
 app.add_typer(token.app, name="token")
 app.add_typer(worker.app, name="worker")

@@ -3,17 +3,22 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from dualplane.ingest.cost import CoreMeter
 from dualplane.runtime.data import DataPlane
 from dualplane.runtime.producer import Producer
 from dualplane.runtime.runs import DirectRegistrar
-from dualplane.runtime.timing import backoff
+from dualplane.runtime.timing import backoff, first_to_end, now_s
+from dualplane.schemas.cameras import SourceOptions
 from dualplane.schemas.control import Duty, StreamReport, StreamState
 from dualplane.schemas.errors import DualplaneError, Unavailable
+from dualplane.schemas.frames import Origin
 from dualplane.schemas.queues import frame_queue
-from dualplane.vision.footage import Shot
+from dualplane.vision.cameras.camera import Camera
+from dualplane.vision.cameras.readers import Readers
+from dualplane.vision.cameras.shaping import Shaper
 from dualplane.vision.playback import play
 
 log = logging.getLogger(__name__)
@@ -22,14 +27,18 @@ log = logging.getLogger(__name__)
 class Player:
     def __init__(self, duty: Duty, plane: DataPlane) -> None:
         self.duty = duty
+        self.skipped = 0
+        """Frames that a slow broker cost."""
         self._plane = plane
         self._state: StreamState = "starting"
         self._reason: str | None = None
+        self._meter = CoreMeter()
 
     def would_play_alike(self, other: Duty) -> bool:
         """A change of model or deadline is the worker's business, and must not restart the source."""
         ours, theirs = (
-            (spec.source, spec.declared_fps, spec.delivery, spec.loops) for spec in (self.duty.spec, other.spec)
+            [getattr(spec, name) for name in (*SourceOptions.model_fields, "declared_fps", "delivery", "loops")]
+            for spec in (self.duty.spec, other.spec)
         )
         return ours == theirs
 
@@ -37,12 +46,15 @@ class Player:
         return StreamReport(stream=self.duty.stream, epoch=self.duty.epoch, state=self._state, reason=self._reason)
 
     async def run(self) -> None:
+        stream = self.duty.stream
+        queue = frame_queue(stream, self.duty.spec.delivery)
         for pause_s in backoff(0.2, most_s=5.0):
+            producer = Producer(stream, queue, self._plane, DirectRegistrar(stream, queue, self._plane))
             try:
-                await self._play()
+                async with contextlib.aclosing(producer):
+                    await self._play(producer)
             except DualplaneError as error:
                 if str(error) != self._reason:
-                    stream = self.duty.stream
                     log.warning("%s has no source, and will be retried: %s", stream, error, extra={"stream": stream})
                 self._state, self._reason = "failed", str(error)
                 await asyncio.sleep(pause_s)
@@ -50,28 +62,95 @@ class Player:
                 self._state = "finished"
                 return
 
-    async def _play(self) -> None:
-        stream, spec = self.duty.stream, self.duty.spec
-        assert spec.source is not None
-        queue = frame_queue(stream, spec.delivery)
-        producer = Producer(stream, queue, self._plane, DirectRegistrar(stream, queue, self._plane))
-        shots = play(Path(spec.source), spec.declared_fps, paced=spec.declared_fps is not None, loop=spec.loops)
-        async with contextlib.aclosing(shots), contextlib.aclosing(producer):
-            await self._send_all(shots, producer)
+    async def _play(self, producer: Producer) -> None:
+        raise NotImplementedError
 
-    async def _send_all(self, shots: AsyncIterator[Shot], producer: Producer) -> None:
-        async for shot in shots:
-            if not producer.run:
-                await producer.open()  # Only now, so that a source that cannot be read opens no run.
-            self._state, self._reason = "running", None
-            try:
-                await producer.send(shot.image, shot.meta)
-            except Unavailable as error:
-                await self._outlast(error, producer)
+    async def _send(
+        self,
+        producer: Producer,
+        image: bytes,
+        origin: Origin | None,
+        meta: Mapping[str, object] | None = None,
+        captured_at: float | None = None,
+    ) -> None:
+        try:
+            await producer.send(image, meta, captured_at, origin)
+        except Unavailable as outage:
+            self._state, self._reason = "failed", str(outage)
+            await self._outlast(producer)
+        self._state, self._reason = "running", None
 
-    async def _outlast(self, outage: Unavailable, producer: Producer) -> None:
+    async def _outlast(self, producer: Producer) -> None:
         """Carries on with the same run afterwards, or a long outage would play the source from its start again."""
-        self._state, self._reason = "failed", str(outage)
         while True:
             with contextlib.suppress(Unavailable):
                 return await producer.flush()
+
+
+class FootagePlayer(Player):
+    _cpu_s = 0.0
+
+    def report(self) -> StreamReport:
+        # Footage that is not paced takes what is free, and so reserves nothing.
+        paced = self._state == "running" and self.duty.spec.declared_fps is not None
+        cores = None if self._state == "finished" else self._meter.cores(self._cpu_s, now_s(), reading=paced)
+        return super().report().model_copy(update={"decode_cores": cores})
+
+    async def _play(self, producer: Producer) -> None:
+        spec = self.duty.spec
+        shaper = Shaper(spec.max_side, spec.motion_options) if spec.max_side or spec.motion else None
+        fps = spec.declared_fps
+        shots = play(Path(spec.source or ""), fps, paced=fps is not None, loop=spec.loops, shaper=shaper)
+        async with contextlib.aclosing(shots):
+            async for shot in shots:
+                if not producer.run:
+                    await producer.open()  # Only now, so that a source that cannot be read opens no run.
+                    self._state, self._reason = "running", None
+                self._cpu_s += shot.cpu_s
+                origin = Origin(size=shot.size, status="still" if shot.still else None) if shot.size else None
+                await self._send(producer, shot.image, origin, shot.meta)
+
+
+class CameraPlayer(Player):
+    """Holds the stream's lease whatever state the camera is in, so that one run spans every reconnection."""
+
+    def __init__(self, duty: Duty, plane: DataPlane, readers: Readers, on_change: Callable[[], None]) -> None:
+        super().__init__(duty, plane)
+        self._readers = readers
+        self._on_change = on_change
+        self._camera: Camera | None = None
+
+    def report(self) -> StreamReport:
+        if (camera := self._camera) is None:
+            return super().report()
+        cores = self._meter.cores(camera.cpu_s, now_s(), reading=camera.state in ("online", "frozen"))
+        about = {"camera": camera.state, "reason": self._reason or camera.reason, "decode_cores": cores}
+        return super().report().model_copy(update=about)
+
+    async def _play(self, producer: Producer) -> None:
+        await producer.open()  # First, so that a service without the lease never connects to the camera.
+        self._state, self._reason = "running", None
+        spec = self.duty.spec
+        camera = Camera(self._readers, spec, spec.declared_fps, live=spec.delivery == "live", on_change=self._changed)
+        self._camera, self._meter = camera, CoreMeter()
+        try:
+            await first_to_end(camera.run(), self._send_all(camera, producer))
+        finally:
+            self._camera = None
+
+    async def _send_all(self, camera: Camera, producer: Producer) -> None:
+        stream = self.duty.stream
+        while True:
+            sighting = await camera.next_sighting()
+            skipped, camera.backlog.skipped = camera.backlog.skipped, 0
+            if (self.skipped + skipped).bit_length() > self.skipped.bit_length():  # Ever more rarely.
+                log.warning("%s skips frames, because the broker is slow", stream, extra={"stream": stream})
+            self.skipped += skipped
+            await self._send(producer, sighting.image, sighting.origin, captured_at=sighting.captured_at)
+
+    def _changed(self) -> None:
+        if (camera := self._camera) is not None:
+            stream, level = self.duty.stream, logging.WARNING if camera.reason else logging.INFO
+            because = f": {camera.reason}" if camera.reason else ""
+            log.log(level, "the camera of %s is %s%s", stream, camera.state, because, extra={"stream": stream})
+        self._on_change()

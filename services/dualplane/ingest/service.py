@@ -5,13 +5,16 @@ from collections.abc import Iterator
 
 from prometheus_client import Metric
 
-from dualplane.ingest.player import Player
+from dualplane.ingest.player import CameraPlayer, FootagePlayer, Player
 from dualplane.policy.orders import Duties
 from dualplane.runtime.control import ControlPlane, inbox
 from dualplane.runtime.data import DataPlane
-from dualplane.runtime.metrics import gauge, stream_labels
+from dualplane.runtime.metrics import counter, gauge, stream_labels
 from dualplane.runtime.service import Service
-from dualplane.schemas.control import Heartbeat, Orders
+from dualplane.schemas.cameras import is_camera
+from dualplane.schemas.control import Duty, Heartbeat, Orders
+from dualplane.vision.cameras.readers import Readers
+from dualplane.vision.devices import usable_cores
 
 _WIND_DOWN_S = 15.0
 
@@ -24,6 +27,14 @@ class Ingest(Service[Orders]):
         self._data = data
         self._duties = Duties()
         self._players: dict[str, tuple[Player, asyncio.Task[None]]] = {}
+        self._readers = Readers()
+        self._cores = usable_cores()
+
+    async def run(self) -> None:
+        try:
+            await super().run()
+        finally:
+            self._readers.close()
 
     async def start(self) -> None:
         await self.listen(inbox(self.role, self.name), self.tell, Orders)
@@ -42,9 +53,14 @@ class Ingest(Service[Orders]):
                 playing.cancel()
                 del self._players[stream]
             if duty is not None and duty.spec.source is not None:
-                player = Player(duty, self._data)
+                player = self._player_for(duty)
                 self._players[stream] = (player, self.spawn(player.run()))
         self.beat_now()
+
+    def _player_for(self, duty: Duty) -> Player:
+        if is_camera(duty.spec.source or ""):
+            return CameraPlayer(duty, self._data, self._readers, self.beat_now)
+        return FootagePlayer(duty, self._data)
 
     async def wind_down(self) -> None:
         tasks = [playing for _, playing in self._players.values()]
@@ -59,9 +75,14 @@ class Ingest(Service[Orders]):
 
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()
-        up = {stream_labels(report.stream): report.state != "failed" for report in self.heartbeat().streams}
+        up = {
+            stream_labels(report.stream): report.state != "failed" and report.camera in (None, "online")
+            for report in self.heartbeat().streams
+        }
         yield gauge("source_up", "Whether the stream's source can be read and sent.", up, "tenant", "stream")
+        skipped = sum(player.skipped for player, _ in self._players.values())
+        yield counter("camera_frames_skipped", "Frames never sent, because the broker was slow.", skipped)
 
     def heartbeat(self) -> Heartbeat:
         reports = [player.report() for player, _ in self._players.values()]
-        return super().heartbeat().model_copy(update={"streams": reports})
+        return super().heartbeat().model_copy(update={"streams": reports, "cores": self._cores})

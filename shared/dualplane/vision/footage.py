@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import simplejpeg
@@ -14,6 +15,9 @@ import simplejpeg
 from dualplane.schemas.errors import InvalidInput, NotFound
 from dualplane.schemas.limits import MAX_FRAME_BYTES, MAX_FRAME_PIXELS
 from dualplane.vision.errors import BadFrame
+
+if TYPE_CHECKING:
+    from dualplane.vision.cameras.shaping import Shaper
 
 UNDECODABLE = b"not an image"
 """Stands in for a file that cannot be sent, so that it still gets an outcome: `bad_frame`."""
@@ -36,6 +40,12 @@ class Shot:
     """Time from the start of the footage."""
     name: str | None = None
     """The file's name, for an image."""
+    size: tuple[int, int] | None = None
+    """The source's own width and height, where the image may have others."""
+    still: bool = False
+    """The motion gate held it back, so it has no image."""
+    cpu_s: float = field(default=0.0, compare=False)
+    """What reading it cost, when it is played."""
 
     @property
     def meta(self) -> dict[str, str | float]:
@@ -43,18 +53,19 @@ class Shot:
         return {"file": self.name} if self.name else {"offset_s": round(self.offset_s, 3)}
 
 
-def read_footage(path: Path, fps: float | None = None) -> Generator[Shot, None, None]:
+def read_footage(path: Path, fps: float | None = None, shaper: "Shaper | None" = None) -> Generator[Shot, None, None]:
     """A video is sampled down to `fps`. Images are all read, and `fps` only spaces them."""
     _check_fps(fps)
     if files := _image_files(path):
         for index, file in enumerate(files):
-            yield Shot(_read_image(file), index / (fps or IMAGES_FPS), _printable(file.name))
+            shot = Shot(_read_image(file), index / (fps or IMAGES_FPS), _printable(file.name))
+            yield shaper.reshape(shot) if shaper else shot
         return
     with _needing_pyav():
         from dualplane.vision.video import read_video
     with closing(read_video(path, fps)) as frames:
         for pixels, offset_s in frames:
-            yield Shot(_encode_within_limit(pixels), offset_s)
+            yield shaper.shape(pixels, offset_s) if shaper else Shot(encode_within_limit(pixels), offset_s)
 
 
 def count_shots(path: Path, fps: float | None = None) -> int | None:
@@ -94,7 +105,7 @@ def _needing_pyav() -> Iterator[None]:
 def _image_files(path: Path) -> list[Path]:
     """Empty if the path can only be a video."""
     if re.search(r"(^|/)[a-z]{2,}:/", str(path)) and not path.exists():  # Not shown: it may hold a password.
-        raise InvalidInput(f"a source cannot be a URL; {_FORMS}")
+        raise InvalidInput(f"this source cannot be a URL; {_FORMS}")
     try:
         if path.is_dir():
             return _images_in(path)
@@ -139,12 +150,12 @@ def _shrink(data: bytes) -> bytes:
     try:
         from dualplane.vision.images import decode_image
 
-        return _encode_within_limit(decode_image(data))
+        return encode_within_limit(decode_image(data))
     except (BadFrame, ModuleNotFoundError):
         return UNDECODABLE
 
 
-def _encode_within_limit(pixels: np.ndarray) -> bytes:
+def encode_within_limit(pixels: np.ndarray) -> bytes:
     """Gives up quality before pixels, so that boxes nearly always refer to the source's own size."""
     while True:
         for quality in (_JPEG_QUALITY, 60, 35):

@@ -1,5 +1,6 @@
 """Reads local video files with PyAV."""
 
+import itertools
 import logging
 import math
 from collections.abc import Generator, Iterator
@@ -62,8 +63,9 @@ def _open(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
 
 
 def _frames(path: Path, container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
+    """Starts at the first keyframe: a recording may begin with frames that refer to pictures it lacks."""
     decoded = damaged = 0
-    for packet in container.demux(stream):
+    for packet in itertools.dropwhile(lambda packet: not packet.is_keyframe, container.demux(stream)):
         try:
             frames = stream.decode(packet) if stream.codec_context else []
         except av.InvalidDataError:

@@ -16,10 +16,11 @@ from dualplane.cli.output import Json, say, stderr, stdout
 from dualplane.cli.site import LocalSite
 from dualplane.client import Cluster, Result, Status
 from dualplane.client.gateway import GatewayClient
+from dualplane.schemas.cameras import SourceOptions, is_camera, shown
 from dualplane.schemas.errors import Unavailable, validated
 from dualplane.schemas.model_options import ModelSpec
 from dualplane.schemas.site import Site, StreamSpec
-from dualplane.vision.footage import count_shots, demo_clip, read_footage
+from dualplane.vision.footage import demo_clip, read_footage
 
 _MODEL = "detr-resnet-50"
 _DETR_THRESHOLD = 0.8  # DETR is sure of what is there; below this it mostly guesses.
@@ -34,13 +35,15 @@ _FIRST_RESULT_TIMEOUT_S = 120.0
 @dataclass(frozen=True)
 class _Show:
     models: LocalSite
-    source: Path
+    source: SourceOptions
+    sample: bytes
+    """A frame to time the model on."""
     seconds: float | None
     as_json: bool
 
 
 def demo(
-    source: Annotated[Path | None, typer.Option(help="A video or a folder of images; by default, a street.")] = None,
+    source: Annotated[str | None, typer.Option(help="A camera, a video or a folder; by default, a street.")] = None,
     seconds: Annotated[
         float | None,
         typer.Option(min=0, help="From the first result; by default until Ctrl-C, or 30 in a pipe."),
@@ -54,14 +57,13 @@ def demo(
     from dualplane.cli.local.brokers import install_hint, missing_brokers
     from dualplane.cli.local.cluster import LocalCluster, stop_undisturbed
 
-    source = (source or demo_clip()).absolute()
-    count_shots(source)
+    options, sample = _sampled(source or str(demo_clip()))
     spec = validated(
         ModelSpec, source=model, decoder=decoder, labels=labels, threshold=_DETR_THRESHOLD if model == _MODEL else None
     )
     if seconds is None and not stdout.is_terminal:
         seconds = _UNATTENDED_S
-    show = _Show(LocalSite(Site(models={"demo": spec}), Path.cwd()), source, seconds, as_json)
+    show = _Show(LocalSite(Site(models={"demo": spec}), Path.cwd()), options, sample, seconds, as_json)
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         show.models.prefetch()
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="dualplane-demo-")))
@@ -77,6 +79,18 @@ def demo(
         asyncio.run(_present(Cluster(local.gateway()), local.gateway(), show))
 
 
+def _sampled(source: str) -> tuple[SourceOptions, bytes]:
+    """Also finds what is wrong with the source before anything is started."""
+    from dualplane.vision.cameras.probing import watch_briefly
+
+    options = validated(SourceOptions, source=source)
+    if is_camera(source):
+        return options, watch_briefly(options, seconds=0)[0].image
+    path = Path(source).absolute()
+    with contextlib.closing(read_footage(path)) as shots:
+        return SourceOptions(source=str(path)), next((shot.image for shot in shots), b"")
+
+
 async def _in_memory(folder: Path, show: _Show) -> None:
     from dualplane.cli.local.in_memory import MemoryCluster
 
@@ -90,15 +104,17 @@ async def _present(cluster: Cluster, gateway: GatewayClient, show: _Show) -> Non
         contextlib.aclosing(gateway),
         cluster.subscribe("default/*") as results,
     ):
+        source = show.source.source or ""
+        # A real camera gets one connection, and so one stream.
+        title, names = (shown(source), _CAMERAS[:1]) if is_camera(source) else (Path(source).name, _CAMERAS)
         await show.models.apply(gateway)
         with stderr.status("warming the model up and timing it"):
-            with contextlib.closing(read_footage(show.source)) as shots:
-                await cluster.infer(next((shot.image for shot in shots), b""), model="demo")
+            await cluster.infer(show.sample, model="demo")
             fps, service_s = _rate_to_hold(await cluster.status())
-            camera = StreamSpec(model="demo", source=str(show.source), fps=fps, deadline=min(max(1, 4 * service_s), 60))
-            await LocalSite(Site(streams=dict.fromkeys(_CAMERAS, camera)), Path.cwd()).apply(gateway)
+            camera = StreamSpec(model="demo", fps=fps, deadline=min(max(1, 4 * service_s), 60), **dict(show.source))
+            await LocalSite(Site(streams=dict.fromkeys(names, camera)), Path.cwd()).apply(gateway)
             first = await _first(results, cluster)
-        say(f"{show.source.name}: {len(_CAMERAS)} cameras at {fps:g} frames/s, on {_WORKERS} workers")
+        say(f"{title}: {len(names)} camera{'s' * (len(names) > 1)} at {fps:g} frames/s, on {_WORKERS} workers")
         with showing(as_json=show.as_json) as display, contextlib.suppress(TimeoutError):
             display(first)
             async with asyncio.timeout(show.seconds):

@@ -1,35 +1,55 @@
-"""`dualplane publish`: sends files to a stream."""
+"""`dualplane publish`: sends files or a camera to a stream."""
 
 import asyncio
 import contextlib
+import importlib.util
 import json
+import math
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from dualplane.cli.output import Json, progress_bars, report, report_json
+from dualplane.cli.commands.camera import PasswordEnv, Username, source_options
+from dualplane.cli.output import Json, progress_bars, report, report_json, say
 from dualplane.client import connect
+from dualplane.client.stream import Stream
+from dualplane.runtime.timing import first_to_end
+from dualplane.schemas.cameras import SourceOptions, is_camera, shown
+from dualplane.schemas.errors import InvalidInput, Unavailable
 from dualplane.schemas.site import Delivery
+from dualplane.vision.cameras.camera import Camera
+from dualplane.vision.cameras.readers import Readers
 from dualplane.vision.footage import IMAGES_FPS, count_shots
 from dualplane.vision.playback import play
+
+_UNSHRUNK = 16384  # The SDK cannot tell the worker a camera's own size, which the boxes must refer to.
 
 
 def publish(
     stream: Annotated[str, typer.Argument(help="TENANT/NAME")],
-    sources: Annotated[list[Path], typer.Argument(metavar="SOURCE...", help="Images, folders or videos.")],
+    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Images, folders, videos, or one camera.")],
     model: Annotated[str | None, typer.Option(help="Needed for a new stream.")] = None,
     delivery: Annotated[Delivery | None, typer.Option(help="A new stream is live by default.")] = None,
-    fps: Annotated[float | None, typer.Option(help="Sample videos, and space images, to this rate.")] = None,
+    fps: Annotated[float | None, typer.Option(help="Sample video, and space images, to this rate.")] = None,
     deadline: Annotated[str | None, typer.Option(help="Such as 250ms.")] = None,
     track: Annotated[bool | None, typer.Option("--track/--no-track", help="Give detections track ids.")] = None,
+    username: Username = None,
+    password_env: PasswordEnv = None,
+    seconds: Annotated[float | None, typer.Option(min=0, help="Of a camera; by default until Ctrl-C.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Send images or videos: at their own pace to a live stream, and as fast as it takes them to a lossless one."""
-    counts = [count_shots(source, fps) for source in sources]  # Also finds a bad path before anything is sent.
-    total = None if None in counts else sum(filter(None, counts))
+    """Send a camera or files. Files go at their own pace to a live stream, and at once to a lossless one."""
     options = {"model": model, "delivery": delivery, "deadline": deadline, "track": track}
-    summary = asyncio.run(_publish(stream, sources, fps, total, options))
+    parsed = [source_options(source, username, password_env, max_side=_UNSHRUNK) for source in sources]
+    if any(map(is_camera, sources)):
+        _check_camera(sources, fps)
+        summary = asyncio.run(_publish_camera(stream, parsed[0], fps or IMAGES_FPS, seconds, options))
+    else:
+        paths = [Path(source) for source in sources]
+        counts = [count_shots(path, fps) for path in paths]  # Also finds a bad path before anything is sent.
+        total = None if None in counts else sum(filter(None, counts))
+        summary = asyncio.run(_publish(stream, paths, fps, total, options))
     if as_json:
         report_json(json.dumps(summary))
     else:
@@ -50,4 +70,42 @@ async def _publish(
                         progress(stream.name, frames, total)
                 if paced and source is not sources[-1]:
                     await asyncio.sleep(1 / (fps or IMAGES_FPS))
+    return {"stream": stream.name, "run": stream.run, "frames": frames}
+
+
+def _check_camera(sources: list[str], fps: float | None) -> None:
+    if len(sources) > 1:
+        raise InvalidInput("a camera never ends, so it must be the only source; publish the others by themselves")
+    if fps is not None and not 0 < fps < math.inf:
+        raise InvalidInput(f"fps cannot be {fps}; give a number above 0")
+    if importlib.util.find_spec("av") is None:
+        raise ModuleNotFoundError(name="av")
+
+
+async def _publish_camera(
+    name: str, source: SourceOptions, fps: float, seconds: float | None, options: dict[str, Any]
+) -> dict[str, object]:
+    frames, where = 0, shown(source.source or "")
+
+    async def send_all(camera: Camera, stream: Stream) -> None:
+        nonlocal frames
+        async with asyncio.timeout(None) as limit:
+            while True:
+                sighting = await camera.next_sighting()
+                state, reason = sighting.origin.camera_state, sighting.origin.reason
+                news = f"{where} is {state}{f': {reason}' if reason else ''}"
+                if not frames and not sighting.image:  # More likely a mistake than an outage.
+                    raise Unavailable(news)
+                if not frames and seconds is not None:
+                    limit.reschedule(asyncio.get_running_loop().time() + seconds)
+                if state and frames:
+                    say(news)
+                if sighting.image:
+                    frames = await stream.send(sighting.image, captured_at=sighting.captured_at) + 1
+
+    async with connect() as cluster, cluster.publish(name, **options) as stream:
+        # Ctrl-C arrives as a cancellation, and is the usual way to end.
+        with contextlib.closing(Readers()) as readers, contextlib.suppress(TimeoutError, asyncio.CancelledError):
+            camera = Camera(readers, source, fps, live=stream.delivery == "live", on_change=lambda: None)
+            await first_to_end(camera.run(), send_all(camera, stream))
     return {"stream": stream.name, "run": stream.run, "frames": frames}

@@ -1,0 +1,50 @@
+"""Tells a frozen camera from a still scene. Pure."""
+
+import math
+import zlib
+
+import numpy as np
+
+from dualplane.vision.cameras.motion import Thumbnail, thumbnail
+from dualplane.vision.images import Pixels
+
+FROZEN_S = 4.0
+_SIDE = 64
+_VISIBLE_CHANGE = 6
+
+
+class FreezeWatch:
+    """A sensor's noise makes each keyframe differ from the last, if only by a bit.
+
+    The frames between prove nothing: an encoder repeats a still scene exactly, and refines a frozen one.
+    """
+
+    def __init__(self, *, frozen: bool = False) -> None:
+        self._first_since_s = -math.inf if frozen else None
+        self._changed_s = self._stamped_s = math.inf
+        self._reference: Thumbnail | None = None
+        self._key: int | None = None
+        self._key_repeated = frozen
+        self._stamp: int | None = None
+
+    def see(self, pixels: Pixels, now_s: float, *, is_key: bool, stamp: int | None) -> str | None:
+        """Why the camera is frozen, if it is."""
+        small = thumbnail(pixels, _SIDE)
+        if self._reference is None:
+            self._reference = small
+            self._changed_s = self._stamped_s = self._first_since_s or now_s
+        elif stamp is None or stamp != self._stamp:
+            self._stamped_s = now_s
+        changed = small.shape != self._reference.shape or np.abs(small - self._reference).max() > _VISIBLE_CHANGE
+        if is_key:
+            key = zlib.crc32(np.ascontiguousarray(pixels).data)
+            changed = changed or self._key not in (None, key)
+            self._key_repeated, self._key = self._key_repeated or key == self._key, key
+        if changed:
+            self._reference, self._changed_s, self._key_repeated = small, now_s, False
+        self._stamp = stamp
+        if self._key_repeated and now_s - self._changed_s >= FROZEN_S:
+            return "the camera sends the same picture again and again; restart the camera"
+        if stamp is not None and now_s - self._stamped_s >= FROZEN_S:
+            return "the camera's timestamps stand still; restart the camera"
+        return None

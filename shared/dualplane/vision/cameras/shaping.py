@@ -1,0 +1,37 @@
+"""Makes a picture ready for the broker: gates it on motion, shrinks it and encodes it."""
+
+import dataclasses
+
+import numpy as np
+
+from dualplane.schemas.cameras import MotionOptions
+from dualplane.schemas.limits import MAX_FRAME_BYTES
+from dualplane.vision.cameras.motion import MotionGate
+from dualplane.vision.errors import BadFrame
+from dualplane.vision.footage import Shot, encode_within_limit
+from dualplane.vision.images import Pixels, decode_image, resize
+
+
+class Shaper:
+    def __init__(self, max_side: int | None, motion: MotionOptions | None) -> None:
+        self._max_side = max_side
+        self._gate = MotionGate(motion) if motion else None
+
+    def shape(self, pixels: Pixels, offset_s: float, encoded: bytes | None = None) -> Shot:
+        """The camera's own encoding is kept where it will do, which saves time and quality."""
+        pixels = np.ascontiguousarray(pixels)
+        size = width, height = pixels.shape[1], pixels.shape[0]
+        if self._gate and not self._gate.passes(pixels, offset_s):
+            return Shot(b"", offset_s, size=size, still=True)
+        if self._max_side and (scale := self._max_side / max(size)) < 1:
+            pixels, encoded = resize(pixels, max(1, round(width * scale)), max(1, round(height * scale))), None
+        if encoded is None or len(encoded) > MAX_FRAME_BYTES:
+            encoded = encode_within_limit(pixels)
+        return Shot(encoded, offset_s, size=size)
+
+    def reshape(self, shot: Shot) -> Shot:
+        try:
+            pixels = decode_image(shot.image)
+        except BadFrame:
+            return shot  # The worker says what is wrong with it.
+        return dataclasses.replace(self.shape(pixels, shot.offset_s, shot.image), name=shot.name)
