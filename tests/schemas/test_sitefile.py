@@ -5,13 +5,14 @@ import pytest
 import yaml
 from pydantic import BaseModel, Field
 
-from dualplane.schemas import sitefile
+from dualplane.schemas import sitefile, yaml_nodes
 from dualplane.schemas.codec import Value
 from dualplane.schemas.errors import InvalidInput, NotFound, TooLarge, Unavailable
 from dualplane.schemas.limits import MAX_SITE_BYTES
 from dualplane.schemas.model_options import ModelSpec
+from dualplane.schemas.shapes import find_unknown_key
 from dualplane.schemas.site import Site, StreamSpec, TenantSpec
-from dualplane.schemas.sitefile import find_unknown_key, parse_site
+from dualplane.schemas.sitefile import parse_site
 
 SAMPLE = """\
 version: 1
@@ -220,9 +221,9 @@ def test_unknown_keys_are_found_in_any_model():
     assert error.path == ("zones", "door", "1", "corner")
 
 
-@pytest.mark.parametrize("loader", [sitefile._LOADER, yaml.SafeLoader])
+@pytest.mark.parametrize("loader", [yaml_nodes._LOADER, yaml.SafeLoader])
 def test_any_damage_gives_a_site_or_one_line(monkeypatch, loader):
-    monkeypatch.setattr(sitefile, "_LOADER", loader)
+    monkeypatch.setattr(yaml_nodes, "_LOADER", loader)
     pieces = [
         *(bytes([byte]) for byte in b"\n\t\0\xff\x85 :-[]{}#&*!|>'\"%@?,~\\"),
         b"<<: ",

@@ -13,6 +13,7 @@ from dualplane.schemas.names import binding_key, name_of, tenant_of
 from dualplane.schemas.site import Delivery
 
 _GENERATION = 1
+_MAX_KEY_BYTES = 255
 
 
 class Queue(Value):
@@ -51,6 +52,23 @@ def durable_queue(subscription: str, pattern: str) -> Queue:
         binding=binding_key(pattern),
         lossless=True,
         max_bytes=256 * MIB,
+    )
+
+
+def output_queue(output: str, pattern: str, *, every_result: bool) -> Queue:
+    """It sheds rather than refuses, so that a dead endpoint holds back no stream."""
+    binding = binding_key(pattern) if every_result else f"events.{binding_key(pattern)}"
+    if len(binding.encode()) > _MAX_KEY_BYTES:
+        binding = "events.*"
+    route = hashlib.sha256(binding.encode()).hexdigest()[:8]  # A queue keeps every binding that it was ever given.
+    return Queue(
+        tenant=tenant_of(output),
+        name=f"output.{_word(name_of(output))}.{route}.{_GENERATION}",
+        carries="results",
+        binding=binding,
+        lossless=False,
+        max_bytes=64 * MIB,
+        max_messages=20_000,
     )
 
 

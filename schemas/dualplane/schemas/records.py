@@ -6,6 +6,7 @@ from typing import ClassVar, Literal
 
 from dualplane.schemas.codec import Message, Value
 from dualplane.schemas.model_options import ModelOptions
+from dualplane.schemas.outputs import OutputSpec
 from dualplane.schemas.site import StreamSpec, TenantSpec
 
 Role = Literal["admin", "producer", "subscriber"]
@@ -48,6 +49,12 @@ class StreamRecord(DesiredRecord):
 class SubscriptionRecord(DesiredRecord):
     kind: ClassVar[str] = "subscription"
     pattern: str
+
+
+class OutputRecord(DesiredRecord):
+    kind: ClassVar[str] = "output"
+    pattern: str
+    spec: OutputSpec
 
 
 class RunPosition(Value):
@@ -122,6 +129,7 @@ RECORDS: tuple[type[Record], ...] = (
     ModelRecord,
     StreamRecord,
     SubscriptionRecord,
+    OutputRecord,
     CursorRecord,
     TokenRecord,
     DrainRecord,

@@ -1,16 +1,19 @@
-"""Takes a site file from this machine to the cluster: its model files, its labels and its paths."""
+"""Takes a site file from this machine to the cluster: its model files, labels, camera list, secrets and paths."""
 
 import asyncio
 import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from dualplane.cli.output import progress_bars
+from dualplane.cli.output import progress_bars, say
 from dualplane.client.gateway import MODEL_TIMEOUT_S, GatewayClient
 from dualplane.schemas.api import UPLOADED_MODEL_PREFIX, Applied
-from dualplane.schemas.errors import DualplaneError, InvalidInput, NotFound, TooLarge
+from dualplane.schemas.camera_list import parse_cameras
+from dualplane.schemas.cameras import is_camera
+from dualplane.schemas.errors import DualplaneError, InvalidInput, KeyPath, NotFound, TooLarge
 from dualplane.schemas.limits import MAX_MODEL_BYTES, MAX_SITE_BYTES, MIB
 from dualplane.schemas.model_options import ModelSpec
+from dualplane.schemas.secrets import resolve_secrets
 from dualplane.schemas.site import Site, StreamSpec
 from dualplane.schemas.sitefile import SiteFile, parse_site
 from dualplane.vision.labels import resolve_labels
@@ -20,24 +23,36 @@ from dualplane.vision.sources import CATALOG, Progress, fetch_model, is_local, s
 class LocalSite:
     """A site whose local references have been checked. Making one needs no cluster."""
 
-    def __init__(self, site: Site, base: Path, file: SiteFile | None = None) -> None:
+    def __init__(self, site: Site, base: Path, file: SiteFile | None = None, list_base: Path | None = None) -> None:
+        """Relative paths start at `base`, and those of the camera list at `list_base`."""
         self._file = file
         self._uploads: dict[str, Path] = {}
         try:
             models = {name: self._model(name, spec, base) for name, spec in site.models.items()}
-            streams = {name: _stream(name, spec, base) for name, spec in site.streams.items()}
+            bases = dict.fromkeys(file.listed, list_base or base) if file else {}
+            streams = {name: _stream(name, spec, bases.get(name, base)) for name, spec in site.streams.items()}
+            outputs = {
+                name: resolve_secrets(spec, os.environ, ("outputs", name)) for name, spec in site.outputs.items()
+            }
         except DualplaneError as error:
             raise self._located(error) from None
-        self.site = site.model_copy(update={"models": models, "streams": streams})
+        self.site = site.model_copy(update={"models": models, "streams": streams, "outputs": outputs})
 
     @classmethod
     def read(cls, path: Path) -> "LocalSite":
+        file, base = parse_site(_read(path, "site file"), str(path)), path.absolute().parent
+        if file.site.cameras is None:
+            return cls(file.site, base, file)
+        list_path = _locate(file.site.cameras, path.parent)
         try:
-            with path.open("rb") as source:
-                file = parse_site(source.read(MAX_SITE_BYTES + 1), str(path))
-        except OSError as error:
-            raise NotFound(f"cannot read the site file {path} ({error.strerror}); check the path") from None
-        return cls(file.site, path.absolute().parent, file)
+            data = _read(list_path, "camera list", ("cameras",))
+        except NotFound as error:
+            raise file.locate(error) from None
+        cameras = parse_cameras(data, str(list_path))
+        for warning in cameras.warnings:
+            say(f"warning: {warning}")
+        file = file.with_cameras(cameras)
+        return cls(file.site, base, file, list_path.absolute().parent)
 
     def prefetch(self) -> None:
         """For a gateway on this machine, which shares our cache but could show no progress."""
@@ -89,21 +104,33 @@ class LocalSite:
         return spec.model_copy(update={"labels": labels, "source": UPLOADED_MODEL_PREFIX + sha256})
 
 
+def _read(path: Path, what: str, where: KeyPath = ()) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_SITE_BYTES + 1)
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise NotFound(f"cannot read the {what} {path} ({cause}); check the path", where) from None
+
+
 def _locate(source: str, base: Path) -> Path:
     return base / os.path.expanduser(source)  # noqa: PTH111 - pathlib raises for a user that does not exist.
 
 
 def _stream(name: str, spec: StreamSpec, base: Path) -> StreamSpec:
     """An absolute source is left alone, since it may exist only where the ingest service runs."""
-    if spec.source is None or spec.source.startswith("/"):
+    spec = resolve_secrets(spec, os.environ, ("streams", name))
+    if spec.source is None or spec.source.startswith("/") or is_camera(spec.source):
         return spec
     where = ("streams", name, "source")
     if "://" in spec.source:
-        raise InvalidInput("a source must be a video file or a folder of images, not a URL", where)
-    path = (_locate(spec.source, base)).resolve()
-    if not path.exists():
-        raise NotFound(f"there is no file or folder {path}; a relative path starts at the site file", where)
-    return spec.model_copy(update={"source": str(path)})
+        raise InvalidInput("this kind of URL cannot be read; a camera's starts with rtsp:// or http://", where)
+    path = _locate(spec.source, base)
+    if os.path.exists(path):  # noqa: PTH110 - pathlib raises for a name that is too long.
+        return spec.model_copy(update={"source": str(path.resolve())})
+    if any(mark in spec.source for mark in "@?=:"):  # Likely a URL that lacks its scheme, so it is not repeated.
+        raise NotFound("the source is no file or folder; if it is a camera, start it with rtsp:// or http://", where)
+    raise NotFound(f"there is no file or folder {path}; a relative path starts at the file that names it", where)
 
 
 async def _chunks(path: Path, progress: Progress) -> AsyncIterator[bytes]:

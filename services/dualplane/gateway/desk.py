@@ -6,10 +6,11 @@ from dualplane.gateway.access import Doorman
 from dualplane.gateway.drains import Drains
 from dualplane.gateway.editor import Editor
 from dualplane.gateway.model_files import ModelFiles
+from dualplane.gateway.outputs.dispatch import Dispatch
 from dualplane.gateway.passes import BrokerPasses
 from dualplane.gateway.questions import Questions
 from dualplane.gateway.relay import Relay
-from dualplane.gateway.status import build_status
+from dualplane.gateway.status import build_status, tenant_view
 from dualplane.gateway.streams import Streams
 from dualplane.gateway.subscriptions import Subscriptions
 from dualplane.gateway.tokens import Tokens
@@ -43,6 +44,7 @@ class Desk:
         self.questions = Questions(self.editor, self.streams, data, spawn)
         self.drains = Drains(self.editor, store, roster)
         self.tokens = Tokens(self.editor, store, topology, self.doorman, self.passes)
+        self.outputs = Dispatch(store.records, data, spawn, settings.tls_ca)
         self.replies: Counter[int] = Counter()
         self.outages: dict[str, str] = {}
         """By broker, why the gateway last failed to reach it."""
@@ -51,4 +53,8 @@ class Desk:
 
     def status(self) -> Status:
         outages = [Problem(subject=broker, message=message) for broker, message in self.outages.items()]
-        return build_status(self._store.records, self._roster, outages)
+        return build_status(self._store.records, self._roster, [*outages, *self.outputs.problems()])
+
+    def tenant_status(self, tenant: str) -> Status:
+        view = tenant_view(self.status(), tenant)
+        return view.model_copy(update={"problems": [*view.problems, *self.outputs.problems(tenant)]})

@@ -16,11 +16,12 @@ from dualplane.schemas.api import Applied
 from dualplane.schemas.errors import Refused
 from dualplane.schemas.model_options import ModelSpec
 from dualplane.schemas.names import DEFAULT_TENANT, is_internal
-from dualplane.schemas.queues import Queue, durable_queue, frame_queue
+from dualplane.schemas.queues import Queue, durable_queue, frame_queue, output_queue
 from dualplane.schemas.records import (
     CursorRecord,
     DesiredRecord,
     ModelRecord,
+    OutputRecord,
     StreamRecord,
     SubscriptionRecord,
     TenantRecord,
@@ -37,6 +38,8 @@ def queue_of(record: DesiredRecord | None) -> Queue | None:
         return frame_queue(record.name, record.spec.delivery)
     if isinstance(record, SubscriptionRecord):
         return durable_queue(record.name, record.pattern)
+    if isinstance(record, OutputRecord):
+        return output_queue(record.name, record.pattern, every_result=record.spec.wants_every_result)
     return None
 
 
@@ -147,6 +150,7 @@ class Editor:
             for record in (
                 *self.records.of(StreamRecord).values(),
                 *self.records.of(SubscriptionRecord).values(),
+                *self.records.of(OutputRecord).values(),
             ):
                 if queue := queue_of(record):
                     wanted[queue.tenant].append(queue)

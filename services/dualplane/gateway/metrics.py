@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from prometheus_client import Metric
 
 from dualplane.gateway.desk import Desk
-from dualplane.runtime.metrics import counter, gauge
+from dualplane.runtime.metrics import counter, gauge, stream_labels
 from dualplane.schemas.names import tenant_of
 
 _WORKER_STATES = ("up", "draining", "drained", "silent")
@@ -26,3 +26,16 @@ def gateway_metrics(desk: Desk) -> Iterator[Metric]:
     yield gauge("streams", "Streams by state.", streams, "tenant", "state")
     yield gauge("problems", "Problems in the status.", len(status.problems))
     yield counter("http_requests", "Replies by HTTP status.", replies, "status")
+    yield from _output_metrics(desk)
+
+
+def _output_metrics(desk: Desk) -> Iterator[Metric]:
+    couriers = {stream_labels(name): courier for name, courier in desk.outputs.couriers.items()}
+    fates = {(*key, fate): count for key, each in couriers.items() for fate, count in each.tally.fates.items()}
+    failures = {key: each.tally.failures for key, each in couriers.items()}
+    backlogs = {key: each.backlog for key, each in couriers.items()}
+    failing = {key: float(each.trouble is not None) for key, each in couriers.items()}
+    yield counter("output_messages", "Events or results: sent, rejected or shed.", fates, "tenant", "output", "fate")
+    yield counter("output_failures", "Tries that failed.", failures, "tenant", "output")
+    yield gauge("output_backlog", "Batches of results that wait to be sent.", backlogs, "tenant", "output")
+    yield gauge("output_failing", "1 while an output cannot deliver.", failing, "tenant", "output")

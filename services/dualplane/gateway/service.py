@@ -59,10 +59,13 @@ class Gateway(Service[Tick]):
 
     async def handle(self, letter: Tick) -> None:
         await self._watch("NATS", self._store.refresh())
+        if self._desk and not self.leaving:
+            self._desk.outputs.reconcile()
 
     async def wind_down(self) -> None:
         await self.server.stop()
         if self._desk:
+            await self._desk.outputs.close()
             await self._desk.relay.hang_up_idle(idle_s=0)
 
     async def check_ready(self) -> None:

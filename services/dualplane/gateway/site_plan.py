@@ -5,20 +5,23 @@ from dataclasses import dataclass
 
 from dualplane.policy.records import Records
 from dualplane.schemas.api import Change
+from dualplane.schemas.cameras import is_camera
 from dualplane.schemas.errors import InvalidInput, KeyPath, NotFound, Refused, suggest
 from dualplane.schemas.names import DEFAULT_TENANT, is_internal, stream_pattern, tenant_of
 from dualplane.schemas.records import (
     DesiredRecord,
     ModelRecord,
+    OutputRecord,
     StreamRecord,
     SubscriptionRecord,
     TenantRecord,
 )
+from dualplane.schemas.secrets import unresolved
 from dualplane.schemas.site import Site
 from dualplane.vision.sources import CATALOG
 
 # Each may refer to those before it.
-_KINDS: tuple[type[DesiredRecord], ...] = (TenantRecord, ModelRecord, SubscriptionRecord, StreamRecord)
+_KINDS: tuple[type[DesiredRecord], ...] = (TenantRecord, ModelRecord, SubscriptionRecord, OutputRecord, StreamRecord)
 
 
 @dataclass(frozen=True)
@@ -60,8 +63,9 @@ def unknown_model(name: str, known: list[str], path: KeyPath = ()) -> NotFound:
 
 def check_references(site: Site, records: Records) -> None:
     """Quick, so that a typing mistake is reported before any model is downloaded."""
+    _check_resolved(site)
     known_tenants = [*site.tenants, *tenants(records)]
-    for section, names in (("streams", site.streams), ("subscriptions", site.subscriptions)):
+    for section, names in (("streams", site.streams), ("subscriptions", site.subscriptions), ("outputs", site.outputs)):
         for name in names:
             if tenant_of(name) not in known_tenants:
                 raise unknown_tenant(tenant_of(name), known_tenants, (section, name))
@@ -71,10 +75,23 @@ def check_references(site: Site, records: Records) -> None:
             raise unknown_model(spec.model, known_models, ("streams", name, "model"))
         if spec.classify and spec.classify.model not in known_models:
             raise unknown_model(spec.classify.model, known_models, ("streams", name, "classify", "model"))
-        if spec.source is not None and not spec.source.startswith("/"):
+        if spec.source is not None and not spec.source.startswith("/") and not is_camera(spec.source):
             raise InvalidInput(
-                "a source must be the path of a video file or a folder of images", ("streams", name, "source")
+                "a source must be a camera, or the absolute path of a video file or a folder of images",
+                ("streams", name, "source"),
             )
+
+
+def _check_resolved(site: Site) -> None:
+    """The gateway's own files and variables are not the caller's to read."""
+    if site.cameras is not None:
+        raise InvalidInput("only `dualplane apply` reads a camera list; send its rows under streams", ("cameras",))
+    for section, specs in (("streams", site.streams), ("outputs", site.outputs)):
+        for name, spec in specs.items():
+            for key, _ in unresolved(spec):
+                raise InvalidInput(
+                    f"only `dualplane apply` reads variables; send the {key} itself", (section, name, key)
+                )
 
 
 def plan_site(site: Site, models: Mapping[str, ModelRecord], records: Records, *, prune: bool) -> SitePlan:
@@ -102,23 +119,31 @@ def _wanted(site: Site, models: Mapping[str, ModelRecord]) -> Iterator[DesiredRe
     yield from (TenantRecord(name=name, spec=spec, from_site=True) for name, spec in site.tenants.items())
     yield from models.values()
     for name, subscription in site.subscriptions.items():
-        yield SubscriptionRecord(name=name, pattern=_own_pattern(name, subscription.streams), from_site=True)
+        pattern = _own_pattern("subscriptions", name, subscription.streams)
+        yield SubscriptionRecord(name=name, pattern=pattern, from_site=True)
+    for name, output in site.outputs.items():
+        yield OutputRecord(
+            name=name, pattern=_own_pattern("outputs", name, output.streams), spec=output, from_site=True
+        )
     yield from (StreamRecord(name=name, spec=spec, from_site=True) for name, spec in site.streams.items())
 
 
-def _own_pattern(subscription: str, streams: str) -> str:
-    tenant, path = tenant_of(subscription), ("subscriptions", subscription, "streams")
+def _own_pattern(section: str, name: str, streams: str) -> str:
+    tenant, path = tenant_of(name), (section, name, "streams")
     try:
         pattern = stream_pattern(streams if "/" in streams else f"{tenant}/{streams}")
     except ValueError as error:
         raise InvalidInput(str(error), path) from None
     if tenant_of(pattern) != tenant:
-        raise InvalidInput(f"{subscription} can follow only streams of {tenant}; write {tenant}/*", path)
+        raise InvalidInput(f"{name} can follow only streams of {tenant}; write {tenant}/*", path)
     return pattern
 
 
 def _references(record: DesiredRecord) -> Iterator[tuple[type[DesiredRecord], str]]:
-    if isinstance(record, StreamRecord | SubscriptionRecord) and tenant_of(record.name) != DEFAULT_TENANT:
+    if (
+        isinstance(record, StreamRecord | SubscriptionRecord | OutputRecord)
+        and tenant_of(record.name) != DEFAULT_TENANT
+    ):
         yield TenantRecord, tenant_of(record.name)
     if isinstance(record, StreamRecord):
         yield from ((ModelRecord, model) for model in record.spec.models)

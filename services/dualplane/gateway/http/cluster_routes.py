@@ -5,12 +5,11 @@ from fastapi.responses import FileResponse
 
 from dualplane.gateway.access import FILES
 from dualplane.gateway.http.inputs import TheCaller, TheDesk
-from dualplane.gateway.status import tenant_view
 from dualplane.schemas.api import Applied, Drain
 from dualplane.schemas.errors import NotFound
 from dualplane.schemas.names import PlainName
+from dualplane.schemas.shapes import find_unknown_key
 from dualplane.schemas.site import Site
-from dualplane.schemas.sitefile import find_unknown_key
 from dualplane.schemas.status import Status
 
 router = APIRouter(tags=["cluster"])
@@ -22,7 +21,7 @@ _BINARY = {"content": {"application/octet-stream": {"schema": {"type": "string",
 async def status(desk: TheDesk, caller: TheCaller) -> Status:
     """Workers, streams, tenants and problems. A tenant's token sees only that tenant's part."""
     if caller.tenant is not None:
-        return tenant_view(desk.status(), caller.tenant)
+        return desk.tenant_status(caller.tenant)
     caller.require_admin()
     return desk.status()
 

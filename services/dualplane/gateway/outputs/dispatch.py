@@ -1,0 +1,74 @@
+"""Keeps one courier at work for each stored output."""
+
+import asyncio
+import ssl
+from functools import cached_property
+from pathlib import Path
+
+from dualplane.gateway.editor import queue_of
+from dualplane.gateway.outputs.courier import Courier, Tally
+from dualplane.gateway.outputs.mqtt import Mqtt
+from dualplane.gateway.outputs.sink import Sink
+from dualplane.gateway.outputs.webhook import Webhook
+from dualplane.policy.records import Records
+from dualplane.runtime.data import DataPlane
+from dualplane.runtime.service import Spawn
+from dualplane.runtime.tls import trusting
+from dualplane.schemas.names import tenant_of
+from dualplane.schemas.outputs import OutputSpec
+from dualplane.schemas.records import OutputRecord
+from dualplane.schemas.status import Problem
+
+_CLOSE_TIMEOUT_S = 3.0
+
+
+class Dispatch:
+    def __init__(self, records: Records, data: DataPlane, spawn: Spawn, ca: Path | None) -> None:
+        self.couriers: dict[str, Courier] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._records = records
+        self._data = data
+        self._spawn = spawn
+        self._ca = ca
+
+    def reconcile(self) -> None:
+        # A lost store stops nothing: only a recorded deletion does.
+        for name in [name for name in self.couriers if self._records.was_deleted(OutputRecord, name)]:
+            self._tasks.pop(name).cancel()
+            del self.couriers[name]
+        for name, output in self._records.of(OutputRecord).items():
+            if name not in self.couriers or self.couriers[name].output != output:
+                self._start(output)
+
+    def problems(self, tenant: str | None = None) -> list[Problem]:
+        return [
+            Problem(subject=f"output {name}", message=message)
+            for name, courier in sorted(self.couriers.items())
+            if tenant in (None, tenant_of(name))
+            for message in courier.problems()
+        ]
+
+    async def close(self) -> None:
+        """What is not yet sent goes back to the queue, for the next gateway."""
+        for task in self._tasks.values():
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks.values(), timeout=_CLOSE_TIMEOUT_S)
+
+    def _start(self, output: OutputRecord) -> None:
+        old, queue = self.couriers.get(output.name), queue_of(output)
+        assert queue is not None
+        if old:
+            self._tasks[output.name].cancel()
+        courier = Courier(output, queue, self._data, lambda: self._sink(output.spec), old.tally if old else Tally())
+        self.couriers[output.name], self._tasks[output.name] = courier, self._spawn(courier.run())
+
+    def _sink(self, spec: OutputSpec) -> Sink:
+        return Mqtt(spec, self._tls) if spec.endpoint.is_mqtt else Webhook(spec, self._tls)
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        """The system's authorities as well as the cluster's own, since endpoints are often public."""
+        context = trusting(self._ca) or ssl.create_default_context()
+        context.load_default_certs()
+        return context

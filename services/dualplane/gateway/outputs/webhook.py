@@ -1,0 +1,92 @@
+"""POSTs JSON, signed as the Standard Webhooks specification has it."""
+
+import asyncio
+import base64
+import contextlib
+import hmac
+import ssl
+from datetime import UTC
+from email.utils import parsedate_to_datetime
+
+import httpx
+
+from dualplane.gateway.outputs.parcels import Parcel
+from dualplane.gateway.outputs.sink import CALL_TIMEOUT_S, Undelivered, describe
+from dualplane.runtime.timing import wall_s
+from dualplane.schemas.limits import KIB
+from dualplane.schemas.outputs import OutputSpec, signing_key
+
+_MAX_REPLY_BYTES = 64 * KIB
+_REPLY_BODY_TIMEOUT_S = 1.0
+_LONGEST_RETRY_AFTER_S = 3600.0
+_BUSY = (408, 425, 429, 502, 503, 504)
+_TRIES_IF_REFUSED = 3
+_TRIES_IF_BROKEN = 20  # Or one event that crashes the receiver would block all the later ones.
+
+
+def signature(key: bytes, message_id: str, timestamp: int, body: bytes) -> str:
+    return "v1," + base64.b64encode(hmac.digest(key, f"{message_id}.{timestamp}.".encode() + body, "sha256")).decode()
+
+
+def retry_after_s(header: str, now_unix_s: float) -> float:
+    try:
+        if header.strip().replace(".", "", 1).isdecimal():
+            wait_s = float(header)
+        else:
+            date = parsedate_to_datetime(header)
+            wait_s = date.replace(tzinfo=date.tzinfo or UTC).timestamp() - now_unix_s
+    except (ValueError, OverflowError):
+        return 0.0
+    return min(max(wait_s, 0.0), _LONGEST_RETRY_AFTER_S)
+
+
+def refusal(status: int, wait_s: float) -> Undelivered:
+    if status in _BUSY:
+        return Undelivered(f"it answers {status}; check that it runs and keeps up", wait_s=wait_s)
+    if status >= 500:
+        return Undelivered(f"it answers {status}; see its log", tries=_TRIES_IF_BROKEN, wait_s=wait_s)
+    fix = "redirects are not followed, so give the final URL" if status < 400 else "check the URL and the secret"
+    return Undelivered(f"it answers {status}; {fix}", tries=_TRIES_IF_REFUSED, wait_s=wait_s)
+
+
+class Webhook:
+    trouble: str | None = None
+
+    def __init__(self, spec: OutputSpec, tls: ssl.SSLContext) -> None:
+        endpoint = spec.endpoint
+        self._url = endpoint.url
+        self._key = signing_key(spec.secret) if isinstance(spec.secret, str) else None
+        self._headers = {"content-type": "application/json", "user-agent": "dualplane"}
+        if endpoint.username:
+            login = f"{endpoint.username}:{endpoint.password or ''}".encode()
+            self._headers["authorization"] = f"Basic {base64.b64encode(login).decode()}"
+        # Not a client, which would log each URL, keep cookies and read proxies from the environment.
+        self._transport = httpx.AsyncHTTPTransport(verify=tls)
+
+    async def run(self) -> None:
+        async with self._transport:
+            await asyncio.Event().wait()
+
+    async def send(self, parcel: Parcel) -> None:
+        timestamp = int(wall_s())
+        headers = self._headers | {"webhook-id": parcel.id, "webhook-timestamp": str(timestamp)}
+        if self._key:
+            headers["webhook-signature"] = signature(self._key, parcel.id, timestamp, parcel.body)
+        try:
+            async with asyncio.timeout(CALL_TIMEOUT_S):
+                request = httpx.Request("POST", self._url, headers=headers, content=parcel.body)
+                reply = await self._transport.handle_async_request(request)
+        except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
+            raise Undelivered(describe(error)) from None
+        await _discard_body(reply)
+        if not reply.is_success:
+            raise refusal(reply.status_code, retry_after_s(reply.headers.get("retry-after", ""), wall_s()))
+
+
+async def _discard_body(reply: httpx.Response) -> None:
+    """The status has decided. Reading a short body only lets the connection be used again."""
+    with contextlib.suppress(httpx.HTTPError, OSError):
+        async with contextlib.aclosing(reply), asyncio.timeout(_REPLY_BODY_TIMEOUT_S):
+            async for _ in reply.aiter_raw():
+                if reply.num_bytes_downloaded > _MAX_REPLY_BYTES:
+                    break
