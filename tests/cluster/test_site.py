@@ -3,6 +3,9 @@
 import pytest
 
 from dualplane.client import DualplaneError, Refused
+from dualplane.runtime.store import Store
+from dualplane.schemas.queues import output_queue
+from dualplane.schemas.records import StreamRecord
 from tests.support.models import jpeg
 from tests.support.sites import apply, stream_status
 from tests.support.waiting import eventually, take
@@ -117,3 +120,65 @@ async def test_a_source_that_the_ingest_service_cannot_read_is_a_problem_in_the_
         return "there is no file or folder" in str((await cluster.status()).problems)
 
     await eventually(reported)
+
+
+async def test_outputs_are_applied_and_pruned_like_the_rest(local, folder):
+    site = SITE + f"outputs:\n  yard/hook: {{url: '{local.url}/unused'}}\n"
+    assert "add output yard/hook" in told(await apply(local, folder, site, dry_run=True))
+    assert "add output yard/hook" in told(await apply(local, folder, site))
+    assert told(await apply(local, folder, site)) == []
+    with pytest.raises(DualplaneError, match=r"site.yaml:10: yard/hook can follow only streams of yard"):
+        await apply(local, folder, site.replace("{url", "{streams: shop/*, url"))
+    assert (await apply(local, folder, SITE)).not_pruned == ["output yard/hook"]
+    assert told(await apply(local, folder, SITE, prune=True)) == ["remove output yard/hook"]
+    queue = output_queue("yard/hook", "yard/*", every_result=False)
+    assert await local.broker.absent("yard", [queue]) == [queue]
+
+
+async def test_a_password_comes_from_the_environment_of_apply_alone(local, folder, http, monkeypatch):
+    await local.stop("ingest")  # So that nothing looks for the camera.
+    camera = "source: 'rtsp://cam-17.example/sub', username: admin, password: {env: DOCK_PASSWORD}"
+    site = SITE.replace("fps: 2", camera)
+    monkeypatch.delenv("DOCK_PASSWORD", raising=False)
+    with pytest.raises(DualplaneError, match=r"site.yaml:6: the variable DOCK_PASSWORD is not set"):
+        await apply(local, folder, site)
+    monkeypatch.setenv("DOCK_PASSWORD", " 007#hunter2")
+    assert "add stream yard/gate" in told(await apply(local, folder, site))
+    control = local.control()
+    await control.connect()
+    store = Store(control)
+    await store.refresh()
+    assert store.records.of(StreamRecord)["yard/gate"].spec.password == " 007#hunter2"
+    assert "hunter2" not in (await http.get("/v1/status")).text
+    for body in (
+        {"streams": {"a": {"model": "colours", "password": {"env": "DOCK_PASSWORD"}}}},
+        {"outputs": {"a": {"url": {"env": "DOCK_PASSWORD"}}}},
+        {"cameras": "cameras.csv"},
+    ):
+        reply = await http.put("/v1/site", json=body)
+        assert (reply.status_code, "only `dualplane apply` reads" in reply.json()["error"]) == (400, True)
+
+
+@pytest.mark.usefixtures("pictures")
+async def test_the_camera_list_is_merged_and_its_mistakes_name_its_lines(local, folder, cluster, monkeypatch):
+    monkeypatch.delenv("NO_SUCH_PASSWORD", raising=False)
+    site = SITE + "cameras: lists/cameras.csv\n"
+    with pytest.raises(DualplaneError, match=r"site.yaml:9: cannot read the camera list"):
+        await apply(local, folder, site)
+    (folder / "lists").mkdir()
+    cameras, good = folder / "lists/cameras.csv", "Name;Source;Model;Password env\nshop/a;../pictures;colours;\n"
+    for row, message in [
+        ("shop/b;;colour;", "there is no model 'colour'"),
+        ("shp/b;;colours;", "there is no tenant 'shp'"),
+        ("shop/b;gone.mp4;colours;", "there is no file or folder"),
+        ("shop/b;cam.example/a?key=1;colours;", "the source is no file or folder; if it is a camera"),
+        ("shop/b;;colours;NO_SUCH_PASSWORD", "the variable NO_SUCH_PASSWORD is not set"),
+        ("yard/gate;;colours;", r"yard/gate is also at .*site.yaml:6"),
+    ]:
+        cameras.write_text(good + row)
+        with pytest.raises(DualplaneError, match=f"cameras.csv:3: {message}"):
+            await apply(local, folder, site)
+    assert (await cluster.status()).streams == []
+    cameras.write_text(good)
+    assert told(await apply(local, folder, site))[-2:] == ["add stream yard/gate", "add stream shop/a"]
+    assert told(await apply(local, folder, SITE, prune=True)) == ["remove stream shop/a"]

@@ -176,6 +176,7 @@ def _typed(key: str, text: str) -> object:
         raise InvalidInput(f"{key} cannot be set in the list; move this stream to the site file")
     if str in options:
         return text
+    text = unicodedata.normalize("NFKC", text)
     if bool in options and text.lower() in _TRUE + _FALSE:
         return text.lower() in _TRUE
     if float in options or int in options:

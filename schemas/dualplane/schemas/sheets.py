@@ -62,7 +62,7 @@ def _rows(lines: list[str], start: int, delimiter: str) -> Iterator[Row]:
 
 
 def _is_comment(row: Row) -> bool:
-    return row.cells[0].startswith("# ") and not any(cell.strip() for cell in row.cells[1:])
+    return row.cells[0].startswith(("# ", "```")) and not any(cell.strip() for cell in row.cells[1:])
 
 
 def _check_widths(header: Row, rows: list[Row], delimiter: str) -> None:

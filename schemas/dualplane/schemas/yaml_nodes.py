@@ -82,11 +82,8 @@ class _Composer:
             raise MistakeAt(line, "tags are not supported; quote text that starts with '!'")
         self._weigh(_VALUE_WEIGHT + len(getattr(event, "value", "")), line, depth)
         if isinstance(event, yaml.ScalarEvent):
-            is_plain, end = not event.style and event.tag is None, event.end_mark
-            is_cut = (
-                is_plain and end.line < len(self._lines) and _TIGHT_COMMENT.match(self._lines[end.line], end.column)
-            )
-            node = Node(line, event.value, is_plain, bool(is_cut))
+            is_plain = not event.style and event.tag is None
+            node = Node(line, event.value, is_plain, is_plain and self._is_cut(event.end_mark))
         else:
             items = []
             while not isinstance(inner := next(self._events), yaml.CollectionEndEvent):
@@ -96,6 +93,9 @@ class _Composer:
         if event.anchor is not None:
             self._anchors[event.anchor] = (node, self._weight - weight_before)
         return node
+
+    def _is_cut(self, end: Any) -> bool:
+        return end.line < len(self._lines) and bool(_TIGHT_COMMENT.match(self._lines[end.line], end.column))
 
     def _weigh(self, weight: int, line: int, depth: int) -> None:
         self._weight += weight

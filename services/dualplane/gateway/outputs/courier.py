@@ -93,8 +93,8 @@ class Courier:
         self._trouble = "it is behind, and another gateway sends it; see that one's status" if is_behind else None
 
     async def _take_turn(self) -> None:
-        self._held = held = deque()
-        self._excess = 0
+        held: deque[Delivered] = deque()
+        self._held, self._excess = held, 0
 
         def receive(delivered: Delivered) -> None:
             held.append(delivered)

@@ -30,6 +30,12 @@ def topic_of(prefix: str, parcel: Parcel) -> str:
     return "/".join([prefix, *(level.translate(_ESCAPES) for level in levels)])
 
 
+def _stop_if_cancelled() -> None:
+    """aiomqtt waits with `wait_for`, which on Python 3.11 swallows a cancellation that coincides with the answer."""
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError
+
+
 class Mqtt:
     def __init__(self, spec: OutputSpec, tls: ssl.SSLContext) -> None:
         self.trouble: str | None = None
@@ -48,6 +54,7 @@ class Mqtt:
             except (aiomqtt.MqttError, OSError) as error:
                 is_login = isinstance(error, aiomqtt.MqttCodeError) and error.rc in _LOGIN_REFUSED
                 self.trouble = "it refuses the login; check username and password" if is_login else describe(error)
+            _stop_if_cancelled()
             self._failures += 1
             await asyncio.sleep(pause_s(min(self._failures, _MAX_BACKOFF_STEPS), random.random()))
 
@@ -97,6 +104,7 @@ class Mqtt:
         # Not `async with`: that leaves a half-made connection open, and a failed goodbye would hide a cancellation.
         try:
             await client.__aenter__()
+            _stop_if_cancelled()
             self._client, self.trouble, self._failures = client, None, 0
             await first_to_end(until_disconnected(), until_broken())
         finally:

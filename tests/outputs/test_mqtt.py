@@ -1,0 +1,136 @@
+"""MQTT outputs, against a private mosquitto."""
+
+import asyncio
+import contextlib
+import getpass
+import json
+import os
+import shutil
+import socket
+import ssl
+import subprocess
+import time
+
+import aiomqtt
+import pytest
+import trustme
+
+from dualplane.cli.local.processes import free_port
+from dualplane.gateway.outputs.mqtt import Mqtt
+from dualplane.schemas.outputs import OutputSpec
+from tests.support.waiting import eventually, take, until
+
+pytestmark = pytest.mark.brokers
+
+PASSWORD = "p#ss/w@rd%007"
+
+
+def program(name):
+    found = shutil.which(name, path=os.pathsep.join([os.environ["PATH"], "/usr/sbin"]))
+    assert found, f"{name} is missing; install the package mosquitto"
+    return found
+
+
+class Mosquitto:
+    def __init__(self, folder):
+        self.port, self.tls_port = free_port(), free_port()
+        self.authority = trustme.CA()
+        self._config = folder / "mosquitto.conf"
+        self.authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
+        (folder / "passwords").write_text(f"me:{PASSWORD}\n")
+        subprocess.run([program("mosquitto_passwd"), "-U", folder / "passwords"], check=True, capture_output=True)
+        self._config.write_text(
+            f"user {getpass.getuser()}\npassword_file {folder}/passwords\n"
+            f"persistence true\npersistence_location {folder}/\n"
+            f"listener {self.port} 127.0.0.1\n"
+            f"listener {self.tls_port} 127.0.0.1\ncertfile {folder}/server.pem\nkeyfile {folder}/server.pem\n"
+        )
+
+    def start(self):
+        self._process = subprocess.Popen([program("mosquitto"), "-c", self._config], stderr=subprocess.DEVNULL)
+        until(self._listens)
+
+    def stop(self):
+        self._process.terminate()
+        self._process.wait(30)
+
+    @contextlib.asynccontextmanager
+    async def reader(self):
+        """Its session is kept, so it misses nothing while it is away."""
+        login = {"username": "me", "password": PASSWORD, "identifier": "reader", "clean_session": False}
+        async with aiomqtt.Client("127.0.0.1", self.port, **login) as client:
+            await client.subscribe("#", qos=1)
+            yield client.messages
+
+    def _listens(self):
+        assert self._process.poll() is None, "mosquitto did not start"
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.tls_port)) == 0
+
+
+@pytest.fixture
+def mosquitto(tmp_path):
+    broker = Mosquitto(tmp_path)
+    try:
+        broker.start()
+        yield broker
+    finally:
+        broker.stop()
+
+
+def output(url, password=PASSWORD):
+    return f"outputs:\n  shop/bus: {{url: '{url}', username: me, password: '{password}', topic: site/a/}}"
+
+
+async def test_events_arrive_under_their_streams_name_through_a_restart(mosquitto, site):
+    await site.apply(output(f"mqtt://127.0.0.1:{mosquitto.port}"))
+    async with mosquitto.reader() as messages:
+        await site.emit(1, "enter", stream="shop/bay #2+3.é 5%")
+        [message] = await take(messages, 1)
+    assert (message.topic.value, message.qos) == ("site/a/shop/bay %232%2B3.é 5%25/enter", 1)
+    assert json.loads(message.payload)["stream"] == "shop/bay #2+3.é 5%"
+
+    await asyncio.to_thread(mosquitto.stop)
+    for seq in (2, 3, 4):
+        await site.emit(seq, "leave")
+    await eventually(lambda: site.has_problem("output shop/bus: it refuses connections"))
+    await asyncio.to_thread(mosquitto.start)
+    seqs = []
+    async with mosquitto.reader() as messages:
+        while 4 not in seqs:
+            seqs += [json.loads(message.payload)["seq"] for message in await take(messages, 1)]
+    assert list(dict.fromkeys(seq for seq in seqs if seq > 1)) == [2, 3, 4]
+
+    async def is_well():
+        return not await site.problems()
+
+    await eventually(is_well)
+
+
+async def test_a_connection_ends_at_whatever_step_it_is_cancelled(mosquitto):
+    for password in ("wrong", PASSWORD):
+        spec = OutputSpec(url=f"mqtt://127.0.0.1:{mosquitto.port}", username="me", password=password)
+        for steps in range(40):
+            running = asyncio.create_task(Mqtt(spec, None).run())
+            for _ in range(steps):
+                await asyncio.sleep(0)
+                time.sleep(0.0005)  # noqa: ASYNC251 - The broker answers between two steps of the loop.
+            running.cancel()
+            await asyncio.wait([running], timeout=10)
+            assert running.cancelled(), f"{steps=}"
+
+
+async def test_a_wrong_password_or_certificate_is_a_problem_and_loses_nothing(mosquitto, site, monkeypatch):
+    url = f"mqtts://127.0.0.1:{mosquitto.tls_port}"
+    await site.apply(output(url))
+    await eventually(lambda: site.has_problem("its certificate is not trusted"))
+
+    await site.local.stop("gateway")
+    monkeypatch.setattr(ssl.SSLContext, "load_default_certs", lambda tls, *_: mosquitto.authority.configure_trust(tls))
+    await site.local.start("gateway", "gateway")
+    await site.apply(output(url, "wrong"))
+    await eventually(lambda: site.has_problem("it refuses the login"))
+    async with mosquitto.reader() as messages:
+        await site.emit(5, "enter")
+        await site.apply(output(url))
+        assert [json.loads(message.payload)["seq"] for message in await take(messages, 1)] == [5]
