@@ -23,13 +23,16 @@ def square_jpeg(x, y, side=32, size=(128, 128)):
     return simplejpeg.encode_jpeg(pixels, quality=95)
 
 
-def write_graph(path, nodes, input_shape, outputs, constants=None, metadata=None):
-    """A model with the float input `images`. `outputs` maps names to shapes, `constants` names to values."""
+def write_graph(path, nodes, input_shape, outputs, constants=None, metadata=None, *, kind=TensorProto.FLOAT, also=()):
+    """A model with the input `images`, and `also` others.
+
+    `outputs` maps names to shapes, `constants` names to values. `metadata` is ours, or plain properties.
+    """
     arrays = {name: np.asarray(value) for name, value in (constants or {}).items()}
     graph = helper.make_graph(
         nodes,
         "test",
-        [helper.make_tensor_value_info("images", TensorProto.FLOAT, input_shape)],
+        [helper.make_tensor_value_info("images", kind, input_shape), *also],
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in outputs.items()],
         [
             numpy_helper.from_array(array.astype(np.float32 if array.dtype.kind == "f" else np.int64), name)
@@ -38,10 +41,22 @@ def write_graph(path, nodes, input_shape, outputs, constants=None, metadata=None
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=8)
     if metadata:
-        helper.set_model_props(model, metadata.as_properties())
+        helper.set_model_props(model, metadata if isinstance(metadata, dict) else metadata.as_properties())
     path.parent.mkdir(parents=True, exist_ok=True)
     onnx.save(model, path)
     return path
+
+
+def write_constant(path, outputs, shape=("batch", 3, "height", "width"), metadata=None):
+    """Gives the same outputs for every image."""
+    nodes = [node("ReduceMean", ["images", "axes"], ["mean"]), node("Mul", ["mean", "zero"], ["nothing"])]
+    constants = {"axes": [1, 2, 3], "zero": 0.0}
+    for name, value in outputs.items():
+        constants |= {f"{name}_value": np.asarray(value, float), f"{name}_shape": [-1] + [1] * np.ndim(value)}
+        nodes.append(node("Reshape", ["nothing", f"{name}_shape"], [f"{name}_rows"]))
+        nodes.append(node("Add", [f"{name}_rows", f"{name}_value"], [name]))
+    shapes = {name: ["batch", *np.shape(value)] for name, value in outputs.items()}
+    return write_graph(path, nodes, shape, shapes, constants, metadata)
 
 
 def write_classifier(path, *, side=32, work=0, batch="batch", described=True):

@@ -1,15 +1,17 @@
+import io
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
 import pytest
+from PIL import Image
 
 from dualplane.schemas.model_options import ModelOptions
 from dualplane.vision.devices import CUDA_PROVIDER, Device, choose_device
 from dualplane.vision.errors import BadFrame, DeviceError, ModelError
 from dualplane.vision.metadata import Metadata
 from dualplane.vision.model import Model
-from tests.support.models import jpeg, node, square_jpeg, write_classifier, write_graph, write_yolox
+from tests.support.models import jpeg, node, square_jpeg, write_classifier, write_constant, write_graph, write_yolox
 
 CPU = Device("cpu", 0, "test")
 COLOURS = [jpeg((250, 10 * n, 255 - 20 * n), (40 + n, 30)) for n in range(7)]
@@ -30,18 +32,6 @@ def scores(model, image):
 
 def boxes(model, image):
     return [(each.label, each.score, each.box) for each in model.predict([image]).items[0].detections]
-
-
-def write_constant(path, outputs, shape=("batch", 3, "height", "width"), metadata=None):
-    """Gives the same outputs for every image."""
-    nodes = [node("ReduceMean", ["images", "axes"], ["mean"]), node("Mul", ["mean", "zero"], ["nothing"])]
-    constants = {"axes": [1, 2, 3], "zero": 0.0}
-    for name, value in outputs.items():
-        constants |= {f"{name}_value": np.asarray(value, float), f"{name}_shape": [-1] + [1] * np.ndim(value)}
-        nodes.append(node("Reshape", ["nothing", f"{name}_shape"], [f"{name}_rows"]))
-        nodes.append(node("Add", [f"{name}_rows", f"{name}_value"], [name]))
-    shapes = {name: ["batch", *np.shape(value)] for name, value in outputs.items()}
-    return write_graph(path, nodes, shape, shapes, constants, metadata)
 
 
 def detr_outputs():
@@ -136,21 +126,6 @@ def test_decoder_is_detected_without_metadata(path):
 
 
 @pytest.mark.parametrize(
-    "outputs",
-    [
-        {"embedding": np.linspace(-1, 1, 512)},
-        {"logits": np.full((300, 80), -5.0), "boxes": np.full((300, 4), 0.5)},
-        {"decoded_yolox": np.tile([32, 32, 8, 8, 0.1, 0.1], (84, 1))},
-        {"yolov8": np.zeros((84, 84 * 4))[:6]},
-    ],
-    ids=lambda outputs: next(iter(outputs)),
-)
-def test_a_lookalike_is_not_guessed(path, outputs):
-    with pytest.raises(ModelError, match="set the decoder to one of classify, detr, yolox"):
-        load(write_constant(path, outputs, ["batch", 3, 64, 64]))
-
-
-@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"decoder": "yolo"}, "did you mean 'yolox'"),
@@ -175,9 +150,33 @@ def test_a_file_that_is_not_a_model_is_refused_quietly(path, spoil, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_an_input_that_is_not_nchw_is_refused(path):
-    with pytest.raises(ModelError, match=r"takes images float\[\?,32,32,3\]"):
-        load(write_constant(path, {"p": [0.5, 0.5]}, ["batch", 32, 32, 3]))
+def test_crops_are_classified_in_pixels_of_the_upright_frame(path):
+    pixels = np.zeros((40, 90, 3), np.uint8)
+    for channel in range(3):
+        pixels[:, 30 * channel : 30 * channel + 30, channel] = 255
+    exif, file = Image.Exif(), io.BytesIO()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(pixels)).save(file, "PNG", exif=exif)
+    wanted = {
+        (60, 0, 90, 40): "blue",
+        (-50, -50, 20.5, 900): "red",
+        (40.2, 3.2, 40.3, 3.3): "green",
+        (5, 5, 5, 20): None,
+        (20, 20, 10, 10): None,
+        (90, 0, 120, 40): None,
+        (-30, 0, -5, 40): None,
+        (float("nan"), 0, 10, 10): None,
+    }
+    model = load(write_classifier(path, batch=2))
+    found = model.classify_crops(file.getvalue(), list(wanted))
+    assert [classes[0].label if classes else None for classes in found] == list(wanted.values())
+    assert found[0][0].score == pytest.approx(0.9647, abs=1e-3)
+    assert model.classify_crops(file.getvalue(), []) == []
+
+
+def test_only_a_classifier_takes_crops(path):
+    with pytest.raises(ModelError, match="needs a classifier, but this model's decoder is yolox"):
+        load(write_yolox(path)).classify_crops(jpeg(), [(0, 0, 9, 9)])
 
 
 def test_wrong_metadata_is_named(path):

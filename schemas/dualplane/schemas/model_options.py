@@ -1,28 +1,79 @@
 """Where a model comes from, and how it is fed and read."""
 
-from typing import Annotated
+import re
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from dualplane.schemas.codec import Value
 from dualplane.schemas.units import Fraction
 
-Side = Annotated[int, Field(ge=16, le=4096)]
+MIN_SIDE, MAX_SIDE = 16, 4096
+
+Side = Annotated[int, Field(ge=MIN_SIDE, le=MAX_SIDE)]
+Fit = Literal["stretch", "letterbox", "letterbox_top_left", "crop", "short_side"]
+Colour = Literal["rgb", "bgr"]
+Scale = Literal["0-255", "0-1", "-1..1", "imagenet"]
 
 
 class ModelOptions(Value):
     """How to feed a model and read its output. What is left out comes from the model file or the decoder."""
 
     decoder: str | None = None
-    """`classify`, `detr` or `yolox`."""
+    """`classify`, `detr`, `embedding`, `end2end`, `raw`, `rtdetr`, `scores_boxes`, `yolov5`, `yolov8`, `yolox`,
+    or a plug-in's name."""
     labels: str | tuple[str, ...] | None = None
     """`coco`, a text file with one label a line, or a list."""
     threshold: Fraction = 0.3
     """Detections with a lower score are left out."""
     top_k: Annotated[int, Field(ge=1, le=100)] = 5
     """How many classes a classifier reports."""
-    size: Side | None = None
-    """The input's side in pixels, for a model that leaves it open."""
+    size: Side | tuple[Side, Side] | None = None
+    """The input's side in pixels, or its width and height as in `640x384`, for a model that leaves them open."""
+    fit: Fit | None = None
+    """How a frame is brought to the input's size."""
+    colour: Colour | None = None
+    scale: Scale | None = None
+    """The range of the input's values."""
+    mean: tuple[float, float, float] | None = None
+    """Subtracted from each channel, in `colour` order. On the scale 0-255, unless `scale` is `0-1`."""
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
+    """Divides each channel after that."""
+
+    @field_validator("size", mode="before")
+    @classmethod
+    def _read_two_sides(cls, size: object) -> object:
+        sides = re.split(r"[xX\u00d7*,]", size) if isinstance(size, str) else size
+        if not isinstance(sides, list | tuple) or (isinstance(size, str) and len(sides) == 1):
+            return size
+        numbers = [int(side) for side in (str(each).strip() for each in sides) if re.fullmatch(r"[0-9]{1,5}", side)]
+        if len(sides) != 2 or len(numbers) != 2 or min(numbers) < MIN_SIDE or max(numbers) > MAX_SIDE:
+            raise ValueError(f"write one side, or width and height as in 640x384, from {MIN_SIDE} to {MAX_SIDE}")
+        return tuple(numbers)
+
+    @field_validator("mean", "std", mode="before")
+    @classmethod
+    def _read_channels(cls, given: object) -> object:
+        values = given.split(",") if isinstance(given, str) else [given] if isinstance(given, int | float) else given
+        if not isinstance(values, list | tuple):
+            return given
+        if len(values) not in (1, 3):
+            raise ValueError("write one number for each of the three channels, or one for all")
+        return list(values) * (3 // len(values))
+
+    @model_validator(mode="after")
+    def _check_units(self) -> Self:
+        """Numbers on the wrong scale would give poor answers and no error."""
+        if self.mean is None and self.std is None:
+            return self
+        largest_mean, largest_std = max(self.mean or (0,)), max(self.std or (1,))
+        if self.scale in ("-1..1", "imagenet"):
+            raise ValueError(f"the scale {self.scale} has its own mean and std; leave out one or the other")
+        if self.scale is None and (0 < largest_mean < 1 or largest_std < 1):
+            raise ValueError("mean and std look as if they are for values from 0 to 1; set scale to 0-1 or 0-255")
+        if self.scale == "0-1" and (largest_mean > 1 or largest_std > 1):
+            raise ValueError("mean and std are too large for the scale 0-1; set scale to 0-255")
+        return self
 
 
 class ModelSpec(ModelOptions):

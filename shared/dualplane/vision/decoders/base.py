@@ -1,18 +1,19 @@
 """What a decoder is."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import numpy as np
 
 from dualplane.schemas.results import Classification, Detection, Tensor
+from dualplane.vision.errors import ModelError
 from dualplane.vision.preprocessing import Floats, Placement, Preprocessing, Size
 
 Outputs = Sequence[Floats]
 """One image's row of each of the model's outputs."""
 
 SCORE_DIGITS = 4
+_SCORE_SLACK = 1e-3
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Reporting:
     """Which findings are reported, and under which names."""
 
     labels: tuple[str, ...]
+    """Empty where classes go by their numbers."""
     threshold: float
     top_k: int
 
@@ -38,25 +40,70 @@ class Reporting:
         """Lets through every score that may round to `threshold`, which applies to the score as reported."""
         return self.threshold - 10.0**-SCORE_DIGITS
 
+    def label(self, index: int) -> str:
+        if not self.labels:
+            return str(index)
+        if not 0 <= index < len(self.labels):
+            raise ModelError(
+                f"the model found class {index}, but has {len(self.labels)} labels; give one label for each class"
+            )
+        return self.labels[index]
 
-class Decoder(Protocol):
-    """Reads one family of models, and keeps no state. `blank` is the answer to a plain grey image."""
 
-    name: str
+@dataclass(frozen=True)
+class Trial:
+    """A model's answer to a plain grey image. Graphs often leave shapes open, so only a run can tell them."""
+
+    outputs: Outputs
+    size: Size
+    output_names: tuple[str, ...]
+    input_names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How one model's outputs are read."""
+
+    decode: Callable[[Outputs, Placement, Reporting], Prediction]
+    """Keeps no state, since several threads call it at once."""
+    classes: int | None
+    """None if the outputs do not tell how many there are."""
+    is_certain: bool = False
+    """Whether the outputs could not be those of another family of models."""
+    has_background: bool = False
+    """Whether a class for "nothing" comes first. It is not counted, but a list of labels may name it."""
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Reads one family of models."""
+
     expects: str
     """The outputs that it reads, for error messages."""
     preprocessing: Preprocessing
-
-    def count_classes(self, blank: Outputs, size: Size) -> int | None:
-        """None if it cannot read these outputs."""
-
-    def is_certain(self, blank: Outputs) -> bool:
-        """Whether outputs that it can read could not be those of another family."""
-
-    def decode(self, outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction: ...
+    match: Callable[[Trial], Reading | None]
+    """None if it cannot read these outputs."""
 
 
 def softmax(logits: Floats) -> Floats:
     powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
     shares: Floats = powers / powers.sum(axis=-1, keepdims=True)
     return shares
+
+
+def sigmoid(logits: Floats) -> Floats:
+    shares: Floats = (np.tanh(logits / 2) + 1) / 2  # Cannot overflow, unlike the form with `exp`.
+    return shares
+
+
+def is_unit_scale(values: Floats) -> bool:
+    return bool(((values >= -_SCORE_SLACK) & (values <= 1 + _SCORE_SLACK)).all())
+
+
+def are_whole(values: Floats) -> bool:
+    return bool((values == np.rint(values)).all())
+
+
+def only_table(trial: Trial) -> Floats | None:
+    """The output, if there is just one and it has rows and columns."""
+    return trial.outputs[0] if len(trial.outputs) == 1 and trial.outputs[0].ndim == 2 else None

@@ -1,46 +1,127 @@
-"""DETR: a fixed set of queries, each with class logits that end in "no object", and a box on a 0-1 scale."""
+"""DETR and RT-DETR: a fixed set of queries, each with class scores and a box, and no suppression."""
+
+import functools
 
 import numpy as np
 
-from dualplane.vision.decoders.base import Outputs, Prediction, Reporting, softmax
-from dualplane.vision.decoders.boxes import corners, report
-from dualplane.vision.preprocessing import Floats, Placement, Preprocessing, Size
+from dualplane.vision.decoders.base import (
+    Decoder,
+    Outputs,
+    Prediction,
+    Reading,
+    Reporting,
+    Trial,
+    are_whole,
+    is_unit_scale,
+    only_table,
+    sigmoid,
+    softmax,
+)
+from dualplane.vision.decoders.boxes import corners, pixels_per_unit, report
+from dualplane.vision.decoders.end2end import ends_in_score_and_class
+from dualplane.vision.decoders.pairs import Pair, find_pair
+from dualplane.vision.decoders.yolo import is_grid
+from dualplane.vision.labels import COCO_91
+from dualplane.vision.preprocessing import Floats, Placement, Preprocessing
+from dualplane.vision.signature import SIZES_INPUT
+
+_RTDETR_QUERIES = 300
+_NEARLY_ALL = 0.9
+_FINISHED_OUTPUTS = ("labels", "boxes", "scores")
 
 
-class Detr:
-    name = "detr"
-    expects = "logits of [N,queries,classes+1] and boxes of [N,queries,4] on a 0-1 scale"
-    preprocessing = Preprocessing(size=320, fit="short_side")
-
-    def count_classes(self, blank: Outputs, size: Size) -> int | None:
-        if len(blank) < 2 or any(output.ndim != 2 or output.size == 0 for output in blank[:2]):
-            return None
-        logits, boxes = _logits_and_boxes(blank)
-        if boxes.shape != (len(logits), 4) or logits.shape[1] < 2 or not _is_unit_scale(boxes):
-            return None
-        return int(logits.shape[1]) - 1
-
-    def is_certain(self, blank: Outputs) -> bool:
-        # RT-DETR and others have these shapes too, but no last class that claims an empty picture.
-        logits, _ = _logits_and_boxes(blank)
-        says_nothing = logits.argmax(axis=1) == logits.shape[1] - 1
-        return bool(says_nothing.mean() >= 0.9) and not _is_unit_scale(logits)
-
-    def decode(self, outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
-        logits, boxes = _logits_and_boxes(outputs)
-        shares = softmax(logits)[:, :-1]
-        scores = shares.max(axis=1)
-        found = scores >= reporting.raw_threshold
-        in_pixels = corners(boxes[found, :2], boxes[found, 2:]) * np.array(placement.input * 2, np.float32)
-        return report(in_pixels, scores[found], shares[found].argmax(axis=1), placement, reporting)
+def _match_detr(trial: Trial) -> Reading | None:
+    pair = find_pair(trial)
+    if pair is None or not is_unit_scale(trial.outputs[pair.boxes]) or trial.outputs[pair.scores].shape[1] < 2:
+        return None
+    logits = trial.outputs[pair.scores]
+    # RT-DETR has these shapes too, but no last class that claims an empty picture.
+    says_nothing = (logits.argmax(axis=1) == logits.shape[1] - 1) & (logits[:, -1] > 0)
+    is_certain = bool(says_nothing.mean() >= _NEARLY_ALL) and not is_unit_scale(logits)
+    return Reading(functools.partial(_decode_detr, pair), logits.shape[1] - 1, is_certain)
 
 
-def _logits_and_boxes(outputs: Outputs) -> tuple[Floats, Floats]:
-    first, second = outputs[:2]
-    # With three classes both are four wide, and only their values tell them apart.
-    boxes_lead = second.shape[1] != 4 or (first.shape[1] == 4 and not _is_unit_scale(second))
-    return (second, first) if boxes_lead else (first, second)
+def _decode_detr(pair: Pair, outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
+    return _report_queries(outputs[pair.boxes], softmax(outputs[pair.scores])[:, :-1], placement, reporting)
 
 
-def _is_unit_scale(values: Floats) -> bool:
-    return bool(values.min() >= 0 and values.max() <= 1)
+def _match_rtdetr(trial: Trial) -> Reading | None:
+    return _match_table(trial) or _match_pair(trial) or _match_finished(trial)
+
+
+def _match_table(trial: Trial) -> Reading | None:
+    """Ultralytics' export: a box, then a score for each class, or else the best score and its class."""
+    rows = only_table(trial)
+    if rows is None or len(rows) == 0 or rows.shape[1] < 5 or not is_unit_scale(rows[:, :4]):
+        return None
+    if ends_in_score_and_class(rows):
+        return Reading(_decode_table, classes=None)
+    if not is_unit_scale(rows):
+        return None
+    is_certain = len(rows) == _RTDETR_QUERIES and not any(is_grid(count, trial.size) for count in rows.shape)
+    return Reading(_decode_table, rows.shape[1] - 4, is_certain)
+
+
+def _decode_table(outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
+    rows = outputs[0]
+    if ends_in_score_and_class(rows):
+        return report(_in_pixels(rows[:, :4], placement), rows[:, 4], rows[:, 5].astype(np.intp), placement, reporting)
+    return _report_queries(rows[:, :4], rows[:, 4:], placement, reporting)
+
+
+def _match_pair(trial: Trial) -> Reading | None:
+    pair = find_pair(trial)
+    if pair is None or not is_unit_scale(trial.outputs[pair.boxes]):
+        return None
+    logits = trial.outputs[pair.scores]
+    denies_every_class = bool((logits.max(axis=1) < 0).mean() >= _NEARLY_ALL)
+    # Deformable DETR and RF-DETR answer alike, with COCO's 91 slots, but want ImageNet's normalisation.
+    is_certain = denies_every_class and logits.shape[1] != len(COCO_91)
+    return Reading(functools.partial(_decode_pair, pair, is_unit_scale(logits)), logits.shape[1], is_certain)
+
+
+def _decode_pair(
+    pair: Pair, are_scores: bool, outputs: Outputs, placement: Placement, reporting: Reporting
+) -> Prediction:
+    scores = outputs[pair.scores] if are_scores else sigmoid(outputs[pair.scores])
+    return _report_queries(outputs[pair.boxes], scores, placement, reporting)
+
+
+def _match_finished(trial: Trial) -> Reading | None:
+    """The authors' export, which scales its boxes to the size that it is told."""
+    if sorted(trial.output_names) != sorted(_FINISHED_OUTPUTS):
+        return None
+    order = [trial.output_names.index(name) for name in _FINISHED_OUTPUTS]
+    classes, boxes, scores = (trial.outputs[at] for at in order)
+    if boxes.shape != (*scores.shape, 4) or classes.shape != scores.shape:
+        return None
+    if not are_whole(classes) or not is_unit_scale(scores):
+        return None
+    return Reading(functools.partial(_decode_finished, order), None, is_certain=SIZES_INPUT in trial.input_names)
+
+
+def _decode_finished(order: list[int], outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
+    classes, boxes, scores = (outputs[at] for at in order)
+    boxes = boxes.reshape(-1, 4)
+    in_pixels = boxes * pixels_per_unit(boxes, placement)
+    return report(in_pixels, scores.ravel(), classes.ravel().astype(np.intp), placement, reporting)
+
+
+def _report_queries(boxes: Floats, scores: Floats, placement: Placement, reporting: Reporting) -> Prediction:
+    return report(_in_pixels(boxes, placement), scores.max(axis=1), scores.argmax(axis=1), placement, reporting)
+
+
+def _in_pixels(boxes: Floats, placement: Placement) -> Floats:
+    return corners(boxes[:, :2], boxes[:, 2:]) * np.array(placement.input * 2, np.float32)
+
+
+DETR = Decoder(
+    "logits of [N,queries,classes+1] and boxes of [N,queries,4] on a 0-1 scale",
+    Preprocessing(size=320, fit="short_side"),
+    _match_detr,
+)
+RTDETR = Decoder(
+    "[N,queries,4+classes], or logits and boxes on a 0-1 scale, or outputs called labels, boxes and scores",
+    Preprocessing(size=640, mean=(0, 0, 0), std=(255, 255, 255)),
+    _match_rtdetr,
+)

@@ -1,0 +1,95 @@
+"""Works out, from a model's graph and a few trial runs, how it is fed, read and batched."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dualplane.schemas.model_options import ModelOptions
+from dualplane.vision.batch_check import batch_fault
+from dualplane.vision.decoders.base import Outputs, Reading, Reporting, Trial
+from dualplane.vision.decoders.choice import Undecided, decoder_named, detect_decoder, reading_of
+from dualplane.vision.errors import ModelError
+from dualplane.vision.images import Pixels
+from dualplane.vision.labels import Labels, names_for
+from dualplane.vision.metadata import Metadata, read_metadata
+from dualplane.vision.preprocessing import Placement, Preprocessing, Preprocessor
+from dualplane.vision.recipe import choose_recipe
+from dualplane.vision.session import Session
+
+_MAX_OPEN_BATCH = 32
+# A graph with open sides may still work only at the size for which it was traced.
+_USUAL_SIDE, _OTHER_USUAL_SIDE = 224, 640
+
+
+@dataclass(frozen=True)
+class Configuration:
+    decoder_name: str
+    preprocessor: Preprocessor
+    reading: Reading
+    reporting: Reporting
+    max_batch: int
+    batch_fault: str | None
+    """Why a model that seems to take batches is run on one image at a time."""
+
+
+def configure(session: Session, options: ModelOptions) -> Configuration | Undecided:
+    metadata = read_metadata(session.properties)
+    labels = metadata.labels if options.labels is None else options.labels
+    chosen = options.decoder or metadata.decoder or detect_decoder(_neutral_trial(session, metadata, options), labels)
+    if isinstance(chosen, Undecided):
+        return chosen
+    name, decoder = decoder_named(chosen)
+    preprocessor = _preprocessor(session, decoder.preprocessing, metadata, options)
+    trial = _trial(session, preprocessor)
+    reading = reading_of(name, decoder, trial)
+    reporting = Reporting(_names(labels, reading), options.threshold, options.top_k)
+    # What would fail on every frame, such as too many raw values, fails here instead.
+    reading.decode(trial.outputs, Placement(trial.size, trial.size, (1, 1)), reporting)
+
+    def run(pictures: Sequence[Pixels]) -> Sequence[Outputs]:
+        return session.run(preprocessor.stack(pictures))
+
+    max_batch = session.signature.fixed_batch or _MAX_OPEN_BATCH
+    fault = batch_fault(run, preprocessor.size, max_batch) if max_batch > 1 else None
+    return Configuration(name, preprocessor, reading, reporting, 1 if fault else max_batch, fault)
+
+
+def check_finite(outputs: Outputs) -> None:
+    if not all(np.isfinite(output).all() for output in outputs):
+        raise ModelError("the model's output has NaN or infinite values; check its weights, its export and its scale")
+
+
+def _neutral_trial(session: Session, metadata: Metadata, options: ModelOptions) -> Trial:
+    first, second = (
+        _preprocessor(session, Preprocessing(size=side), metadata, options) for side in (_USUAL_SIDE, _OTHER_USUAL_SIDE)
+    )
+    try:
+        return _trial(session, first)
+    except ModelError:
+        if first.size == second.size:
+            raise
+        return _trial(session, second)
+
+
+def _preprocessor(session: Session, default: Preprocessing, metadata: Metadata, options: ModelOptions) -> Preprocessor:
+    signature = session.signature
+    recipe = choose_recipe(default, metadata.preprocessing, options, signature)
+    return Preprocessor(recipe, signature.fixed_size, signature.channels)
+
+
+def _trial(session: Session, preprocessor: Preprocessor) -> Trial:
+    width, height = preprocessor.size
+    [outputs] = session.run(preprocessor.stack([np.full((height, width, 3), 128, np.uint8)]))
+    check_finite(outputs)
+    signature = session.signature
+    output_names, input_names = (tuple(port.name for port in ports) for ports in (signature.outputs, signature.inputs))
+    return Trial(outputs, preprocessor.size, output_names, input_names)
+
+
+def _names(labels: Labels, reading: Reading) -> tuple[str, ...]:
+    if reading.classes == 0:
+        return ()
+    if reading.has_background and isinstance(labels, tuple) and len(labels) - 1 == reading.classes:
+        return labels[1:]
+    return names_for(labels, reading.classes)
