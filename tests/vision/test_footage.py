@@ -1,3 +1,4 @@
+import asyncio
 import select
 import socket
 import sys
@@ -11,7 +12,9 @@ from dualplane.schemas.errors import InvalidInput, NotFound
 from dualplane.schemas.limits import MAX_FRAME_BYTES
 from dualplane.vision.footage import UNDECODABLE, count_shots, demo_clip, read_footage
 from dualplane.vision.images import decode_image
+from dualplane.vision.playback import play
 from dualplane.vision.sampling import Timeline
+from tests.support.cameras import encode_clip
 from tests.support.models import jpeg
 
 
@@ -58,6 +61,34 @@ def test_a_phones_video_comes_out_upright(tmp_path, rotation, shape, corner):
     pixels = decode_image(shot.image)
     assert pixels.shape[:2] == shape
     assert pixels[corner].min() > 240
+
+
+def greys(numbers, size=(64, 64)):
+    return [np.full((*size, 3), 8 * number, np.uint8) for number in numbers]
+
+
+@pytest.mark.parametrize(("codec", "name"), [("libx264", "v.h264"), ("libx265", "v.hevc")])
+def test_a_recording_may_start_between_keyframes_and_change_size(tmp_path, codec, name):
+    first, second = (
+        encode_clip(pictures, codec=codec) for pictures in (greys(range(10)), greys(range(10, 15), (96, 64)))
+    )
+    (tmp_path / name).write_bytes(b"".join(data for data, *_ in first[2:] + second))
+    shots = list(read_footage(tmp_path / name))
+    assert frame_numbers(shots) == list(range(5, 15))
+    assert [decode_image(shot.image).shape[0] for shot in shots] == [64] * 5 + [96] * 5
+
+
+async def test_a_jump_in_the_timestamps_is_not_waited_out(tmp_path, monkeypatch):
+    monkeypatch.setattr("dualplane.vision.playback._MAX_GAP_S", 0.0)
+    with av.open(tmp_path / "v.mkv", "w") as container:
+        stream = container.add_stream("libx264", rate=10, width=64, height=64)
+        for pixels, stamp in zip(greys(range(3)), (0, 1, 36000), strict=True):
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
+            frame.pts = stamp
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    async with asyncio.timeout(60):
+        assert frame_numbers([shot async for shot in play(tmp_path / "v.mkv", 10, paced=True)]) == [0, 1, 2]
 
 
 def test_offsets_rise_through_missing_and_restarting_timestamps():

@@ -12,10 +12,11 @@ from dualplane.vision.images import Pixels, resize
 Thumbnail = NDArray[np.int16]
 
 _SIDE = 160
-_HOLD_S = 2.0  # Trackers and zones need to see an object at rest, or gone, for a few frames.
-_HOLD_FRAMES = 5
+_HOLD_S = 1.0  # Trackers and zones need to see an object at rest, or gone, for a few frames.
+_HOLD_FRAMES = 3
 _LIGHTING_STEP = 12
-_NOISE_FACTOR = 6.0  # Of the median difference: four standard deviations.
+_NOISE_FACTOR = 7.5  # Of the median difference: five standard deviations.
+_NEIGHBOURHOOD = (21, 21)
 _MOST_NOISE = 40.0  # Beyond this it is the whole picture that moves.
 
 
@@ -32,8 +33,8 @@ class MotionGate:
     def __init__(self, options: MotionOptions) -> None:
         self._recheck_s = options.recheck
         dullness = 1 - 2 * options.sensitivity
-        self._least_contrast = 10 * 2.5**dullness
-        self._least_share = 0.0005 * 10**dullness
+        self._least_contrast = 12 * 2.5**dullness
+        self._least_share = 0.001 * 10**dullness
         self._reference: Thumbnail | None = None
         self._moved_s = self._passed_s = -math.inf
         self._frames_since_motion = 0
@@ -41,24 +42,27 @@ class MotionGate:
     def passes(self, pixels: Pixels, now_s: float) -> bool:
         small = thumbnail(pixels)
         self._frames_since_motion += 1
+        reference = self._reference
         # Footage that loops starts its time again.
-        if now_s < self._passed_s or self._differs(small):
+        if (
+            reference is None
+            or reference.shape != small.shape
+            or now_s < self._passed_s
+            or self._moved(small - reference)
+        ):
             self._reference, self._moved_s, self._frames_since_motion = small, now_s, 0
-        elif now_s - self._passed_s >= self._recheck_s:
+        # The model may see more, or less, in a new light.
+        elif now_s - self._passed_s >= self._recheck_s or abs((small - reference).mean()) > _LIGHTING_STEP:
             self._reference = small
         elif now_s - self._moved_s > _HOLD_S and self._frames_since_motion > _HOLD_FRAMES:
             return False
         self._passed_s = now_s
         return True
 
-    def _differs(self, small: Thumbnail) -> bool:
-        if self._reference is None or self._reference.shape != small.shape:
-            return True
-        change = small - self._reference
-        lighting = np.median(change[::4, ::4], axis=(0, 1)).astype(np.int16)
-        if np.abs(lighting).max() > _LIGHTING_STEP:  # The model may see more, or less, in the new light.
-            return True
-        change = np.abs(change - lighting)
+    def _moved(self, difference: Thumbnail) -> bool:
+        # Light changes a whole neighbourhood alike, and an object has edges.
+        change = difference.astype(np.float32)
+        change = np.abs(change - cv2.blur(change, _NEIGHBOURHOOD))
         noise = min(_NOISE_FACTOR * float(np.median(change[::4, ::4])), _MOST_NOISE)
         changed = change > max(self._least_contrast, noise)
         return bool((changed[..., 0] | changed[..., 1] | changed[..., 2]).mean() > self._least_share)

@@ -72,7 +72,7 @@ class Readers:
             with theirs:
                 process = subprocess.Popen(
                     [sys.executable, "-P", "-m", "dualplane.vision.cameras.nursery"],
-                    stdin=theirs,
+                    stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     env=os.environ | _ENVIRONMENT,
                     start_new_session=True,  # Ctrl-C is for the service, which then ends its readers.

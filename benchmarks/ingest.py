@@ -1,0 +1,209 @@
+"""How many RTSP cameras this machine holds, what the motion gate saves, and whether reading cameras leaks memory.
+
+python -m benchmarks.ingest --json
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+from benchmarks.data import data_folder
+from dualplane.cli.local.cluster import LocalCluster
+from dualplane.cli.output import say
+from dualplane.cli.site import LocalSite
+from dualplane.client import Cluster
+from dualplane.schemas.cameras import MotionOptions
+from dualplane.schemas.model_options import ModelOptions, ModelSpec
+from dualplane.schemas.results import OK, STILL, Event, Result
+from dualplane.schemas.site import Site, StreamSpec
+from dualplane.vision.cameras.shaping import Shaper
+from dualplane.vision.devices import choose_device
+from dualplane.vision.footage import read_footage
+from dualplane.vision.images import decode_image, resize
+from dualplane.vision.model import Model
+from dualplane.vision.tracking import WEAK_SCORE
+from dualplane.worker.progress import Progress
+from tests.support.cameras import Publisher, RtspServer, encode_clip
+from tests.support.models import write_classifier
+
+FPS = 5
+CAMERA_FPS = 10
+CAMERA_SIZE = (640, 360)
+HELD_SHARE = 0.98
+SETTLE_S = 10.0
+SOAK_CAMERAS = 30
+THRESHOLD = 0.3
+SAME_EVENT_S = 2.0
+WATCHES = {
+    "one-by-one-person-detection": {
+        "zones": {"table": {"points": [[0.45, 0.6], [0.75, 0.6], [0.75, 0.97], [0.45, 0.97]], "labels": ["person"]}},
+        "lines": {"aisle": {"points": [[0.8, 1], [0.8, 0]], "labels": ["person"]}},
+    },
+    # Without labels, since the model boxes these cars but calls them other things.
+    "car-detection": {
+        "zones": {"road": {"points": [[0.1, 0.2], [0.9, 0.2], [0.9, 0.8], [0.1, 0.8]], "anchor": "centre"}},
+        "lines": {"middle": {"points": [[0, 0.5], [1, 0.5]], "anchor": "centre"}},
+    },
+}
+
+Timed = tuple[float, Event]
+
+
+def events_of(results: Sequence[Result], spec: StreamSpec) -> list[Timed]:
+    progress = Progress(None)
+    settled = [progress.settle(result, spec, THRESHOLD) for result in results]
+    return [(result.captured_at, event) for result in settled for event in result.events]
+
+
+def count_missed(wanted: Sequence[Timed], found: Sequence[Timed]) -> int:
+    """Each event that was found stands for one of its kind, at about the same time."""
+    free, missed = list(found), 0
+    for at_s, event in wanted:
+        alike = (each for each in free if kind_of(each[1]) == kind_of(event) and abs(each[0] - at_s) <= SAME_EVENT_S)
+        if match := next(alike, None):
+            free.remove(match)
+        else:
+            missed += 1
+    return missed
+
+
+def kind_of(event: Event) -> tuple[str | None, ...]:
+    return event.type, event.zone, event.line, event.direction
+
+
+def gate_clip(clip: Path, model: Model, motion: MotionOptions) -> dict[str, float]:
+    spec = StreamSpec(model="detector", **WATCHES[clip.stem])
+    every, gated = [], []
+    shots = zip(read_footage(clip, FPS), read_footage(clip, FPS, Shaper(None, motion)), strict=True)
+    for seq, (shot, shaped) in enumerate(shots):
+        (prediction,) = model.predict([shot.image], min_score=WEAK_SCORE).items
+        frame = {"stream": "default/clip", "run": "1", "seq": seq, "captured_at": shot.offset_s}
+        width, height = shaped.size
+        every.append(Result(status=OK, detections=prediction.detections, width=width, height=height, **frame))
+        gated.append(Result(status=STILL, **frame) if shaped.still else every[-1])
+    wanted, found = events_of(every, spec), events_of(gated, spec)
+    return {
+        "frames": len(every),
+        "motion_saving": round(sum(result.status == STILL for result in gated) / len(every), 3),
+        "events": len(wanted),
+        "events_missed": count_missed(wanted, found),
+        "events_added": count_missed(found, wanted),
+    }
+
+
+def measure_motion(data: Path) -> dict[str, object]:
+    options = ModelOptions(decoder="yolox", labels="coco", threshold=THRESHOLD)
+    model = Model(data / "models/yolox_nano/yolox_nano.onnx", options, choose_device("cpu"))
+    clips = {name: gate_clip(data / "video" / f"{name}.mp4", model, MotionOptions()) for name in WATCHES}
+    return {
+        "motion_saving": {name: clip["motion_saving"] for name, clip in clips.items()},
+        "events_missed": sum(clip["events_missed"] for clip in clips.values()),
+        "clips": clips,
+    }
+
+
+class Rig:
+    """Every camera is its own connection to one looping source, so that the sources cost little."""
+
+    def __init__(self, local: LocalCluster, url: str, model: Path) -> None:
+        self._local = local
+        self._url = url
+        self._model = model
+
+    async def set_cameras(self, count: int) -> None:
+        camera = StreamSpec(model="trivial", source=self._url, fps=FPS)
+        streams = {f"default/camera-{number}": camera for number in range(count)}
+        site = Site(models={"trivial": ModelSpec(source=str(self._model))}, streams=streams)
+        async with contextlib.aclosing(self._local.gateway()) as gateway:
+            await LocalSite(site, Path.cwd()).apply(gateway, prune=True)
+
+    async def ok_share(self, count: int, seconds: float) -> float:
+        """Of the frames that the cameras should have delivered, so one that was never sent counts as lost."""
+        await self.set_cameras(count)
+        start, ok = time.time() + SETTLE_S, dict.fromkeys(range(count), 0)
+        async with (
+            contextlib.aclosing(Cluster(self._local.gateway())) as cluster,
+            cluster.subscribe("default/*") as results,
+        ):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(start + seconds + 2 - time.time()):
+                    async for result in results:
+                        if result.status == OK and start <= result.captured_at < start + seconds:
+                            ok[int(result.stream.rpartition("-")[2])] += 1
+        return sum(min(frames / (FPS * seconds), 1) for frames in ok.values()) / count
+
+    def memory_mib(self) -> float:
+        """Of the ingest service and its readers, with each shared page counted once."""
+        service, total = psutil.Process(self._local.services["ingest"].pid), 0
+        for process in (service, *service.children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                total += process.memory_full_info().pss
+        return total / 2**20
+
+
+async def search_held(rig: Rig, most: int, seconds: float) -> dict[str, object]:
+    held, too_many, count, shares = 0, most + 1, most, {}
+    while too_many - held > 1 and len(shares) < 5:
+        shares[count] = await rig.ok_share(count, seconds)
+        say(f"{count} cameras: {shares[count]:.1%} of the frames ok")
+        held, too_many = (count, too_many) if shares[count] >= HELD_SHARE else (held, count)
+        count = (held + too_many) // 2
+    return {"cameras_held": held, "ok_share": {count: round(share, 4) for count, share in shares.items()}}
+
+
+async def soak(rig: Rig, count: int, warm_up_s: float, seconds: float) -> dict[str, object]:
+    say(f"{seconds:g} s of watching the memory, with {count} cameras")
+    await rig.set_cameras(count)
+    await asyncio.sleep(warm_up_s)
+    samples_mib, start_s = [], time.monotonic()
+    for step in range(31):
+        await asyncio.sleep(start_s + seconds * step / 30 - time.monotonic())
+        samples_mib.append(rig.memory_mib())
+    first, last = statistics.median(samples_mib[:3]), statistics.median(samples_mib[-3:])
+    return {"memory_growth": round(last / first - 1, 4), "memory_mib": round(last), "memory_cameras": count}
+
+
+async def measure_cameras(rig: Rig, options: argparse.Namespace) -> dict[str, object]:
+    figures = await search_held(rig, options.cameras, options.hold)
+    count = min(SOAK_CAMERAS, figures["cameras_held"] or 1)
+    return figures | (await soak(rig, count, options.warm_up, options.soak) if options.soak else {})
+
+
+def run_cameras(data: Path, options: argparse.Namespace) -> dict[str, object]:
+    with contextlib.closing(read_footage(data / "video" / "car-detection.mp4", CAMERA_FPS)) as shots:
+        pictures = [resize(decode_image(next(shots).image), *CAMERA_SIZE) for _ in range(20 * CAMERA_FPS)]
+    clip = encode_clip(pictures, fps=CAMERA_FPS, gop=2 * CAMERA_FPS)
+    with (
+        tempfile.TemporaryDirectory(prefix="dualplane-ingest-") as folder,
+        RtspServer(Path(folder)) as server,
+        Publisher(server.url("open"), clip, fps=CAMERA_FPS),
+        LocalCluster(Path(folder) / "cluster", disposable=True).running() as local,
+    ):
+        write_classifier(model := Path(folder) / "trivial.onnx")
+        return asyncio.run(measure_cameras(Rig(local, server.url("open"), model), options))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--cameras", type=int, default=40, help="the most to try; 0 skips the cluster")
+    parser.add_argument("--hold", type=float, default=15, help="seconds for each number of cameras")
+    parser.add_argument("--warm-up", type=float, default=20, help="seconds before the memory is first read")
+    parser.add_argument("--soak", type=float, default=600, help="seconds of watching the memory; 0 skips it")
+    parser.add_argument("--no-motion", action="store_true")
+    options, data = parser.parse_args(), data_folder()
+    figures = run_cameras(data, options) if options.cameras else {}
+    figures |= {} if options.no_motion else measure_motion(data)
+    print(json.dumps(figures) if options.json else "\n".join(f"{key}: {value}" for key, value in figures.items()))
+
+
+if __name__ == "__main__":
+    main()
