@@ -1,0 +1,48 @@
+# TLS for the gateway and both brokers, on the same ports. In .env:
+#   COMPOSE_FILE=compose.yaml:compose.tls.yaml
+#   DUALPLANE_CERTIFICATES=FOLDER, which has ca.pem, cert.pem and key.pem
+
+x-trust: &trust
+  DUALPLANE_TLS_CA: /run/secrets/ca.pem
+
+x-worker: &worker
+  environment:
+    <<: *trust
+    DUALPLANE_FILES_URL: https://gateway-data:8470
+
+x-client: &client
+  environment:
+    <<: *trust
+    DUALPLANE_URL: https://gateway:8470
+
+services:
+  secrets:
+    volumes:
+      - type: bind
+        source: ${DUALPLANE_CERTIFICATES:?name the folder with ca.pem, cert.pem and key.pem}
+        target: /certificates
+        read_only: true
+        bind: {create_host_path: false}
+
+  nats:
+    command: [nats-server, --config, /etc/dualplane/tls.conf]
+
+  rabbitmq:
+    environment:
+      RABBITMQ_CONFIG_FILES: /etc/dualplane/tls.conf
+
+  gateway:
+    environment:
+      <<: *trust
+      DUALPLANE_TLS_CERT: /run/secrets/cert.pem
+      DUALPLANE_TLS_KEY: /run/secrets/key.pem
+      DUALPLANE_AMQP_ADMIN_URL: https://rabbitmq:15671
+      DUALPLANE_CLIENT_AMQP_URL: amqps://{host}:${DUALPLANE_AMQP_PORT:-5672}
+
+  scheduler: {environment: *trust}
+  migrator: {environment: *trust}
+  ingest: {environment: *trust}
+  worker: *worker
+  worker-gpu: *worker
+  site: *client
+  cli: *client

@@ -1,0 +1,5 @@
+apiVersion: 1
+providers:
+  - name: dualplane
+    type: file
+    options: {path: /etc/dualplane/dashboards}

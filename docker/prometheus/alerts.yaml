@@ -1,0 +1,107 @@
+groups:
+  - name: services
+    rules:
+      # A container that has ended leaves Docker's DNS, and then has no `up` to be 0.
+      - alert: ServiceMissing
+        expr: >-
+          absent(dualplane_ready{role="gateway"}) or absent(dualplane_ready{role="scheduler"})
+          or absent(dualplane_ready{role="migrator"}) or absent(dualplane_ready{role="ingest"})
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No {{ $labels.role }} answers; see `docker compose ps`.
+
+      - alert: ServiceUnreachable
+        expr: up{job="dualplane"} == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.service }} at {{ $labels.instance }} does not answer; see its log.
+
+      - alert: ServiceNotReady
+        expr: dualplane_ready == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The {{ $labels.role }} at {{ $labels.instance }} cannot work; its /readyz says why.
+
+      - alert: NoLeader
+        expr: max(dualplane_leader) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No scheduler leads, so no stream is placed or replaced.
+
+      - alert: MessagesDiscarded
+        expr: >-
+          increase(dualplane_malformed_messages_total[10m]) > 0
+          or increase(dualplane_mailbox_overflows_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.service }} at {{ $labels.instance }} discards messages; see its log.
+
+      - alert: ProblemsReported
+        expr: max(dualplane_problems) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "`dualplane status` lists problems: {{ $value }}."
+
+  - name: workers
+    rules:
+      - alert: NoWorkers
+        expr: max(dualplane_workers{state="up"}) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No worker is up, so no frame is answered.
+
+      - alert: WorkerOverloaded
+        expr: max by (worker) (dualplane_worker_load_ratio) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The streams of {{ $labels.worker }} ask for {{ $value | humanizePercentage }} of its time.
+
+  - name: streams
+    rules:
+      - alert: StreamsNotRunning
+        expr: max by (tenant, state) (dualplane_streams{state=~"waiting|refused|starting"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Streams of {{ $labels.tenant }} are {{ $labels.state }}; `dualplane status` says why.
+
+      - alert: SourceDown
+        expr: max by (tenant, stream) (dualplane_source_up) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The source of {{ $labels.tenant }}/{{ $labels.stream }} gives no frames.
+
+      - alert: FramesShed
+        expr: >-
+          sum by (tenant, stream) (rate(dualplane_frames_total{status=~"late|dropped"}[5m]))
+          / sum by (tenant, stream) (rate(dualplane_frames_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.tenant }}/{{ $labels.stream }} sheds {{ $value | humanizePercentage }} of its frames."
+
+      - alert: FramesFailing
+        expr: >-
+          sum by (tenant, stream) (rate(dualplane_frames_total{status=~"failed|bad_frame"}[5m]))
+          / sum by (tenant, stream) (rate(dualplane_frames_total[5m])) > 0.01
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the frames of {{ $labels.tenant }}/{{ $labels.stream }} fail."
+
+      - alert: StreamStuck
+        expr: >-
+          sum by (tenant, stream) (dualplane_held_frames) > 0
+          and sum by (tenant, stream) (rate(dualplane_frames_total[2m])) == 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.tenant }}/{{ $labels.stream }} gets no answers; look for a full subscription or a broker alarm."

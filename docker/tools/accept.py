@@ -1,0 +1,32 @@
+"""Stores the invitation on standard input as the secrets of this box's worker."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+from private_folder import DUALPLANE_UID, fill
+
+NEEDED = {"dualplane_nats_url", "dualplane_amqp_url", "dualplane_files_url", "dualplane_files_token"}
+
+
+def is_invitation(files: object) -> bool:
+    return (
+        isinstance(files, dict)
+        and files.keys() >= NEEDED
+        and all(re.fullmatch(r"\w[\w.]*", name) and isinstance(text, str) for name, text in files.items())
+    )
+
+
+def main() -> None:
+    try:
+        files = json.load(sys.stdin)
+    except ValueError:
+        files = None
+    if not is_invitation(files):
+        sys.exit("error: that is no invitation; pipe in what `docker compose run --rm invite` prints on the first box")
+    fill(Path("/secrets"), DUALPLANE_UID, files)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""Generates the secrets that are missing, and puts into each container's volume only those that it needs."""
+
+import base64
+import hashlib
+import json
+import os
+import secrets
+import sys
+from pathlib import Path
+
+from private_folder import DUALPLANE_UID, fill
+
+VOLUMES = Path("/secrets")
+CERTIFICATES = Path("/certificates")
+NATS_DATA = Path("/nats")
+NAMES = ("nats_password", "amqp_password", "health_password", "admin_token", "files_token", "grafana_password")
+# Those of the published images.
+UIDS = {"rabbitmq": 999, "grafana": 472}
+USER = "dualplane"
+
+Files = dict[str, str]
+
+
+def keep_secrets(folder: Path) -> Files:
+    kept = {name: (folder / name).read_text() if (folder / name).exists() else secrets.token_hex(24) for name in NAMES}
+    fill(folder, 0, kept)
+    return kept
+
+
+def read_certificates() -> Files:
+    """Empty without compose.tls.yaml."""
+    if not CERTIFICATES.is_dir():
+        return {}
+    try:
+        return {name: (CERTIFICATES / name).read_text() for name in ("ca.pem", "cert.pem", "key.pem")}
+    except FileNotFoundError as error:
+        sys.exit(f"error: DUALPLANE_CERTIFICATES has no {Path(error.filename).name}; see docs/deployment.md")
+
+
+def rabbitmq_user(name: str, password: str, tag: str) -> dict[str, str]:
+    salt = secrets.token_bytes(4)
+    return {
+        "name": name,
+        "password_hash": base64.b64encode(salt + hashlib.sha256(salt + password.encode()).digest()).decode(),
+        "hashing_algorithm": "rabbit_password_hashing_sha256",
+        "tags": tag,
+    }
+
+
+def rabbitmq_files(kept: Files) -> Files:
+    definitions = {
+        "users": [
+            rabbitmq_user(USER, kept["amqp_password"], "administrator"),
+            rabbitmq_user("health", kept["health_password"], "monitoring"),
+        ],
+        "vhosts": [{"name": "/"}],
+        "permissions": [{"user": USER, "vhost": "/", "configure": ".*", "write": ".*", "read": ".*"}],
+    }
+    return {
+        "definitions.json": json.dumps(definitions),
+        "health_login": base64.b64encode(f"health:{kept['health_password']}".encode()).decode(),
+    }
+
+
+def hands(kept: Files, certificates: Files) -> dict[str, Files]:
+    """By volume."""
+    trust = {"ca.pem": certificates["ca.pem"]} if certificates else {}
+    nats, amqp = ("tls", "amqps") if certificates else ("nats", "amqp")
+    control = trust | {"dualplane_nats_url": f"{nats}://{USER}:{kept['nats_password']}@nats:4222"}
+    both_planes = control | {"dualplane_amqp_url": f"{amqp}://{USER}:{kept['amqp_password']}@rabbitmq:5672"}
+    worker = both_planes | {"dualplane_files_token": kept["files_token"]}
+    return {
+        "nats": certificates | {"password.conf": f'password: "{kept["nats_password"]}"\n'},
+        "rabbitmq": certificates | rabbitmq_files(kept),
+        "control": control,
+        "ingest": both_planes,
+        "worker": worker,
+        "gateway": certificates | worker | {"dualplane_admin_token": kept["admin_token"]},
+        "admin": trust | {"dualplane_token": kept["admin_token"]},
+        "grafana": {"password": kept["grafana_password"]},
+    }
+
+
+def main() -> None:
+    for volume, files in hands(keep_secrets(VOLUMES / "all"), read_certificates()).items():
+        fill(VOLUMES / volume, UIDS.get(volume, DUALPLANE_UID), files)
+    # The NATS image has no user of its own, so a new volume would be root's.
+    os.chown(NATS_DATA, DUALPLANE_UID, DUALPLANE_UID)
+    print("the secrets are in place")
+
+
+if __name__ == "__main__":
+    main()
