@@ -1,8 +1,8 @@
-# `make demo` and `make test` install all that they need.
+# `make demo`, `make test` and `make test-system` install all that they need.
 
 BIN := .venv/bin
 
-.PHONY: demo test install format pins schemas
+.PHONY: demo test test-system install format pins schemas
 .SILENT:
 
 # Without brokers the demo runs on the in-memory planes.
@@ -17,6 +17,12 @@ test: install
 	$(BIN)/mypy
 	report=$$($(BIN)/lint-imports) || { echo "$$report"; exit 1; }
 	$(BIN)/pytest -q $(ARGS)
+
+# The compose stack on an engine of its own, and the brokers' contract on RabbitMQ 4.
+test-system: install
+	scripts/install-system-tools
+	$(BIN)/pytest -q -m docker $(ARGS)
+	DUALPLANE_RABBITMQ_SERVER=.venv/system/programs/bin/rabbitmq-server $(BIN)/pytest -q -m brokers tests/contract
 
 install:
 	scripts/install-python cpu dev

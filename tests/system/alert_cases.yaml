@@ -1,0 +1,64 @@
+# For `promtool test rules`. Each case has one subject that must alert, and one that must not.
+rule_files: [../../docker/prometheus/alerts.yaml]
+evaluation_interval: 1m
+
+tests:
+  - name: a service whose container has gone is missed
+    interval: 1m
+    input_series:
+      - {series: 'dualplane_ready{role="gateway"}', values: 1x10}
+      - {series: 'dualplane_ready{role="ingest"}', values: 1x10}
+      - {series: 'dualplane_ready{role="migrator"}', values: 1x10}
+      - {series: 'dualplane_ready{role="scheduler"}', values: 1 1 1 stale}
+    alert_rule_test:
+      - {alertname: ServiceMissing, eval_time: 3m}
+      - alertname: ServiceMissing
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical, role: scheduler}
+            exp_annotations: {summary: "No scheduler answers; see `docker compose ps`."}
+
+  - name: a restart of the only worker is no alert, and its death is
+    interval: 1m
+    input_series:
+      - {series: 'dualplane_workers{state="up"}', values: 1 0 1 0 0 0}
+      - {series: 'dualplane_workers{state="silent"}', values: 0 1 0 1 1 1}
+    alert_rule_test:
+      - {alertname: NoWorkers, eval_time: 1m}
+      - alertname: NoWorkers
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "No worker is up, so no frame is answered."}
+
+  - name: shedding is judged as a share of each stream
+    interval: 1m
+    input_series:
+      - {series: 'dualplane_frames_total{tenant="shop", stream="till", status="ok"}', values: 0+80x15}
+      - {series: 'dualplane_frames_total{tenant="shop", stream="till", status="late"}', values: 0+10x15}
+      - {series: 'dualplane_frames_total{tenant="shop", stream="till", status="dropped"}', values: 0+10x15}
+      - {series: 'dualplane_frames_total{tenant="shop", stream="door", status="ok"}', values: 0+5000x15}
+      - {series: 'dualplane_frames_total{tenant="shop", stream="door", status="late"}', values: 0+50x15}
+    alert_rule_test:
+      - {alertname: FramesFailing, eval_time: 15m}
+      - alertname: FramesShed
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, tenant: shop, stream: till}
+            exp_annotations: {summary: shop/till sheds 20% of its frames.}
+
+  - name: a stream is stuck if it holds frames and answers none, but not if it is idle
+    interval: 1m
+    input_series:
+      - {series: 'dualplane_held_frames{tenant="shop", stream="till"}', values: 32x10}
+      - {series: 'dualplane_frames_total{tenant="shop", stream="till", status="ok"}', values: 7x10}
+      - {series: 'dualplane_held_frames{tenant="shop", stream="idle"}', values: 0x10}
+      - {series: 'dualplane_frames_total{tenant="shop", stream="idle", status="ok"}', values: 7x10}
+      - {series: 'dualplane_held_frames{tenant="shop", stream="busy"}', values: 32x10}
+      - {series: 'dualplane_frames_total{tenant="shop", stream="busy", status="ok"}', values: 0+60x10}
+    alert_rule_test:
+      - alertname: StreamStuck
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical, tenant: shop, stream: till}
+            exp_annotations: {summary: shop/till gets no answers; look for a full subscription or a broker alarm.}
