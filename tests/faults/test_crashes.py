@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from dualplane.client import Refused
+from dualplane.client import Refused, Unauthorized
 from tests.faults.conftest import mend
 from tests.support.models import jpeg, write_trap
 from tests.support.sites import apply, stream_status
@@ -186,3 +186,15 @@ async def test_a_frame_that_hangs_every_worker_fails_alone_in_the_end(local, clu
     for name in ("worker-1", "worker-2"):
         await asyncio.to_thread(local.services[name].stop)
         local.add_service("worker", name)
+
+
+async def test_replacing_the_first_admin_token_ends_its_connections(local, cluster):
+    try:
+        async with cluster.subscribe("nothing") as results:
+            await asyncio.to_thread(local.services["gateway"].stop)
+            local.add_service("gateway", "gateway", DUALPLANE_ADMIN_TOKEN="replacement")
+            with pytest.raises(Unauthorized):
+                await take(results, 1)
+    finally:
+        await asyncio.to_thread(local.services["gateway"].stop)
+        local.add_service("gateway", "gateway")

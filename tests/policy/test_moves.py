@@ -113,10 +113,8 @@ def test_moves_under_way_are_capped_and_a_moved_stream_cools_down():
 @pytest.mark.parametrize("sign", ["a set speed", "delay"])
 def test_a_full_link_sheds_streams_though_compute_is_even(sign):
     world = cluster(service_s=0.001, a=4, b=4)
-    if sign == "delay":
-        world.worker("a", 0.001, running=[f"t/a{n}" for n in range(4)], fps=10, bytes_per_s=1e6, transit_s=0.4)
-    else:
-        world.beating["a"] = world.beating["a"].model_copy(update={"link_bytes_per_s": 4.2e6})
+    change = {"link_delay_s": 0.4} if sign == "delay" else {"link_bytes_per_s": 4.2e6}
+    world.beating["a"] = world.beating["a"].model_copy(update=change)
     moves = advice(world)
     assert set(directions(moves)) == {"a>b"}
     assert "a's link was at" in moves[0].reason
@@ -173,3 +171,15 @@ def test_a_standby_scheduler_takes_over_only_from_a_leader_that_is_dead_or_helpl
     del world.beating["other"]
     world.wait(1.5)
     assert seat_is_free(world.records, world.roster)
+
+
+def test_a_worker_without_its_data_link_loses_its_streams_and_gets_none_unless_all_are_as_badly_off():
+    world = cluster(a=1, b=0)
+    healthy = world.beating["b"]
+    world.member("worker", "a", {"t/a0": "starting"}, link_down=True)
+    world.beating["b"] = healthy.model_copy(update={"link_down": True})
+    assert world.schedule() == {"t/a0": "a"}
+    world.beating["b"] = healthy
+    world.stream("t/new")
+    assert world.schedule() == {"t/a0": "b", "t/new": "b"}
+    assert world.records.assignment("t/a0").moves[-1].reason == "a cannot reach RabbitMQ"

@@ -1,14 +1,22 @@
 import asyncio
+import functools
 import os
 import subprocess
 import sys
 
 import pytest
 
+from dualplane.policy.roster import Roster
 from dualplane.runtime.memory.broker import MemoryQueue
+from dualplane.schemas.records import DrainRecord
+from dualplane.simulator import scenario
 from dualplane.simulator.checker import History, Name, Seen, judge
+from dualplane.simulator.clients import RESULTS
+from dualplane.simulator.faults import Faults
 from dualplane.simulator.scenario import simulate
+from dualplane.worker.link import LinkWatch
 from dualplane.worker.outbox import Outbox
+from dualplane.worker.owner import Owner
 from dualplane.worker.progress import Progress
 
 
@@ -54,6 +62,32 @@ def test_a_baton_without_the_tracker_makes_the_checker_fail(monkeypatch):
     baton = Progress.baton
     monkeypatch.setattr(Progress, "baton", lambda *given: baton(*given).model_copy(update={"tracker": None}))
     assert some_seed_fails_with("changed a track id")
+
+
+@pytest.mark.parametrize(
+    ("owner", "method"),
+    [(Roster, "is_dead"), (Owner, "release"), (LinkWatch, "run")],
+    ids=["failover", "handover", "link"],
+)
+def test_without_a_way_for_streams_to_leave_a_worker_the_checker_fails(monkeypatch, owner, method):
+    monkeypatch.setattr(owner, method, lambda *_: asyncio.sleep(0) if method == "run" else False)
+    assert some_seed_fails_with("is stuck on")
+
+
+def test_a_stream_whose_results_are_held_back_stays_rather_than_move_visibly(monkeypatch):
+    async def hold_back_and_drain(faults):
+        queue = faults._site.broker.find(RESULTS)
+        queue.spec = RESULTS.model_copy(update={"max_bytes": -1})
+        await faults._store.put(DrainRecord(name="worker-0"))
+        await asyncio.sleep(14)
+        queue.spec = RESULTS
+
+    monkeypatch.setattr(scenario, "_ODDS_OF_PLANNED_ONLY", 1)
+    monkeypatch.setattr(scenario, "_DELIVERIES", ("lossless",))
+    monkeypatch.setattr(
+        Faults, "planned", lambda self: [functools.cache(lambda: asyncio.ensure_future(hold_back_and_drain(self)))]
+    )
+    assert [fault for seed in range(8) for fault in simulate(seed).faults] == []
 
 
 @pytest.mark.parametrize(

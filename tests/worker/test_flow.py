@@ -70,13 +70,17 @@ def test_a_malformed_message_is_reported_and_keeps_its_place():
     assert (flow.held, flow.finished()) == (2, [])
 
 
-def test_sealing_keeps_only_the_frames_that_have_started():
+def test_a_sealed_flow_finishes_only_what_has_started_and_can_be_unsealed():
     flow = deliver(flow_of(), 0, 1, 2)
     started = flow.waiting.popleft()
     flow.seal()
     deliver(flow, 3)
     finish(started)
-    assert (published(flow), flow.held) == ([0], 1)
+    assert (published(flow), list(flow.waiting), flow.is_drained) == ([0], [], False)
+    flow.forget(1)
+    assert flow.is_drained
+    flow.unseal()
+    assert [job.frame.seq for job in flow.waiting] == [1, 2, 3]
 
 
 @pytest.mark.parametrize("clock_error_s", [0, -86_400, 86_400])

@@ -25,8 +25,6 @@ class StreamReport(Value):
     reason: str | None = None
     fps: float = 0.0
     bytes_per_s: float = 0.0
-    transit_s: float | None = None
-    """How long its live frames wait on their way to the worker."""
     held: int = 0
     """Frames taken from the broker and not yet acknowledged."""
     outcomes: dict[str, int] = {}
@@ -55,6 +53,9 @@ class Heartbeat(Message):
     """Messages that this process could not read, and dropped."""
     problems: list[str] = []
     link_bytes_per_s: float | None = None
+    link_delay_s: float = 0.0
+    """How long a message from RabbitMQ now queues on its way."""
+    link_down: bool = False
     devices: list[DeviceReport] = []
     models: list[ModelReport] = []
     streams: list[StreamReport] = []

@@ -12,6 +12,7 @@ from dualplane.schemas.records import TokenRecord
 FILES = "files"
 TOKEN_PREFIX = "dp_"
 USER_PREFIX = "token-"
+ADMIN_PREFIX = "admin-"
 
 _RIGHTS: dict[str, tuple[Right, ...]] = {
     "admin": ("produce", "subscribe"),
@@ -63,7 +64,7 @@ class Caller:
 
 class Doorman:
     def __init__(self, admin_token: str, files_token: str, records: Records) -> None:
-        self.first_admin = Caller("dualplane-admin", "admin", None, admin_token)
+        self.first_admin = Caller(ADMIN_PREFIX + digest(admin_token)[:12], "admin", None, admin_token)
         self._files = Caller("", FILES, None, files_token)
         self._records = records
 

@@ -19,7 +19,6 @@ from dualplane.runtime.timing import wait_until
 from dualplane.runtime.tls import serving
 from dualplane.schemas.control import StoreChanged
 from dualplane.schemas.errors import DualplaneError, Unavailable
-from dualplane.schemas.names import DEFAULT_TENANT
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +46,7 @@ class Gateway(Service[Tick]):
         await super().start()
         await self._store.refresh()
         await desk.editor.repair_queues()
-        # So that a former admin token stops working on the broker too.
-        await desk.passes.grant(desk.doorman.first_admin, [DEFAULT_TENANT])
+        await desk.tokens.retire_former_admins()
         # Or the first callers would be told that there are no workers.
         await wait_until(lambda: roster.listened_s >= _FIRST_HEARTBEATS_S, timeout_s=2.0)
         self._desk = desk

@@ -1,9 +1,10 @@
 """Makes and revokes tokens, in the store and on the broker."""
 
+import re
 import secrets
 import time
 
-from dualplane.gateway.access import TOKEN_PREFIX, USER_PREFIX, Caller, Doorman, digest
+from dualplane.gateway.access import ADMIN_PREFIX, TOKEN_PREFIX, USER_PREFIX, Caller, Doorman, digest
 from dualplane.gateway.editor import Editor
 from dualplane.gateway.passes import BrokerPasses
 from dualplane.gateway.site_plan import tenants, unknown_tenant
@@ -77,6 +78,12 @@ class Tokens:
             if user.startswith(USER_PREFIX) and self._store.records.was_deleted(
                 TokenRecord, user.removeprefix(USER_PREFIX)
             ):
+                await self._topology.revoke(user)
+
+    async def retire_former_admins(self) -> None:
+        """The first admin's user is named after its token, so replacing the token ends its connections too."""
+        for user in await self._topology.users():
+            if re.fullmatch(ADMIN_PREFIX + "[0-9a-f]{12}", user) and user != self._doorman.first_admin.username:
                 await self._topology.revoke(user)
 
     def _check(self, new: TokenRecord) -> None:

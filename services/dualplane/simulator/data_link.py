@@ -19,6 +19,7 @@ T = TypeVar("T")
 BROKER_PATIENCE_S = 4.5
 """After so long a silence the broker closes a connection. Its client would wait twice as long."""
 
+_CONNECT_TIMEOUT_S = 5.0
 _LATENCY_S = (0.0005, 0.01)
 
 
@@ -39,6 +40,8 @@ class DataLink:
         self._connection = _Connection(broker)
         self._cuts = 0
         self._silences = 0
+        self._given_up = False
+        """The client has closed its connection on a cut link, so each call now tries to make another."""
         self._silence_timers: list[asyncio.TimerHandle] = []
         self._change = asyncio.Event()
         self._inbound: deque[Callable[[], None]] = deque()
@@ -67,6 +70,7 @@ class DataLink:
 
     def mend(self) -> None:
         self._cuts -= 1
+        self._given_up &= bool(self._cuts)
         self.speak_again()
         self._wake()
         self._arrive(lambda: None)
@@ -116,6 +120,10 @@ class DataLink:
 
     async def _cross(self, connection: _Connection) -> None:
         await asyncio.sleep(self._chance.uniform(*_LATENCY_S))
+        if self._given_up:
+            await asyncio.sleep(_CONNECT_TIMEOUT_S)
+            if self._cuts:
+                raise Unavailable("the broker is out of reach")
         while (self._cuts or connection.dropped) and not connection.closed:
             await self._change.wait()
         if connection.closed:
@@ -131,7 +139,7 @@ class DataLink:
             self._inbound.popleft()()
 
     def _notice(self, connection: _Connection) -> None:
-        connection.closed = True
+        connection.closed, self._given_up = True, bool(self._cuts)
         for lease in connection.leases:
             lease.lost.set()
         if connection is self._connection:

@@ -25,8 +25,13 @@ class SimulatedEngine:
         self._chance = chance
         self._crash = crash
 
+    async def fetch(self, record: ModelRecord) -> None:
+        pass
+
     async def load(self, record: ModelRecord) -> "SimulatedEngine":
         await asyncio.sleep(self._chance.uniform(0.05, 0.4))
+        if self.hangs:
+            await asyncio.Event().wait()
         return self
 
     async def predict(self, images: Sequence[bytes], min_score: float | None) -> Batch:

@@ -1,4 +1,4 @@
-"""What can befall a simulated site. Each fault undoes itself before it returns."""
+"""What can befall a simulated site. Each fault but `lose_a_worker` undoes itself before it returns."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dualplane.runtime.control import SCHEDULERS
 from dualplane.runtime.memory.control import MemoryControlPlane
 from dualplane.runtime.store import Store
+from dualplane.runtime.timing import wait_until
 from dualplane.schemas.codec import encode
 from dualplane.schemas.control import ProposeMove
 from dualplane.schemas.records import DrainRecord, Move
@@ -34,6 +35,25 @@ class Faults:
     def all(self) -> list[Fault]:
         of_one = [self.kill, self.kill, self.terminate, self.freeze, self.cut_control, self.cut_data, self.hang]
         return [*self.planned(), *of_one, self.restart_broker, self.garble_control, self.send_deadly_frame]
+
+    async def lose_a_worker(self) -> str:
+        """For good, so that only failover or a drain can bring its streams back. Returns its name."""
+        name, how = f"worker-{self._chance.randrange(2)}", self._chance.choice(("kill", "freeze", "cut off", "drain"))
+        self._tell(f"{how} {name} for good")
+        if how == "drain":
+            await self._store.put(DrainRecord(name=name))
+            return name
+        await wait_until(lambda: self._site.processes[name].alive, timeout_s=10)
+        process = self._site.processes[name]
+        self._site.retired.add(name)
+        if how == "kill":
+            process.kill()
+        elif how == "freeze":
+            self._site.loop.freeze(process.freezer)
+            process.data.fall_silent()
+        else:
+            process.data.cut()
+        return name
 
     async def move(self) -> None:
         await self._store.refresh()

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from dualplane.runtime.memory.control import MemoryControlPlane
 from dualplane.runtime.store import Store
-from dualplane.runtime.timing import wait_until
-from dualplane.schemas.records import ModelRecord, StreamRecord
+from dualplane.runtime.timing import now_s, wait_until
+from dualplane.schemas.records import Assignment, ModelRecord, StreamRecord
 from dualplane.schemas.site import Delivery, ModelOptions, StreamSpec
 from dualplane.simulator.checker import History, judge
 from dualplane.simulator.clients import RESULTS, Camera, Reader
@@ -20,6 +20,7 @@ _START_S = 1.6
 _FAULTS_WITHIN_S = 4.0
 _RECOVERY_LIMIT_S = 60.0
 _ODDS_OF_PLANNED_ONLY = 0.15
+_ODDS_OF_LOSS = 0.25
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ async def _play(site: Site) -> Outcome:
     menu = faults.planned() if planned_only else faults.all()
     chosen = chance.choices(menu, k=chance.randint(2, 7))
     await asyncio.gather(*(strike(fault, _START_S + chance.uniform(0, _FAULTS_WITHIN_S)) for fault in chosen))
-    stalls = await _recover(cameras, history)
+    lost = await faults.lose_a_worker() if not planned_only and chance.random() < _ODDS_OF_LOSS else None
+    stalls = await _settle(Store(operator), lost) or await _recover(cameras, history)
     await site.close()
     visible = _visible_changes(history) if planned_only else []
     return Outcome(judge(history).faults + visible + stalls + site.loop.errors, faults.story, history)
@@ -79,6 +81,17 @@ async def _build(site: Site, store: Store, history: History) -> list[Camera]:
     return cameras
 
 
+async def _settle(store: Store, lost: str | None) -> list[str]:
+    """Progress: every move ends, and a worker that is lost or drained is left with nothing."""
+    give_up_s = now_s() + _RECOVERY_LIMIT_S
+    while True:
+        await store.refresh()
+        stuck = [each for each in store.records.of(Assignment).values() if each.move or (lost and each.worker == lost)]
+        if not stuck or now_s() > give_up_s:
+            return [f"{each.name} is stuck on {each.worker}" for each in stuck]
+        await asyncio.sleep(0.2)
+
+
 async def _recover(cameras: list[Camera], history: History) -> list[str]:
     """Progress: each stream runs a frame that was sent after the last fault, and then nothing is owed."""
     earlier = set(history.offered)
@@ -92,7 +105,7 @@ async def _recover(cameras: list[Camera], history: History) -> list[str]:
     for camera in cameras:
         camera.stopping = True
     await wait_until(lambda: all(camera.stopped for camera in cameras) and not history.owed(), _RECOVERY_LIMIT_S, 0.2)
-    return []
+    return [f"the producer of {camera.stream} never closed" for camera in cameras if not camera.stopped]
 
 
 def _visible_changes(history: History) -> list[str]:

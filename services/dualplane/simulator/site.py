@@ -21,7 +21,7 @@ from dualplane.worker.watchdog import Hung
 
 Program = Callable[["Process"], Coroutine[Any, Any, None]]
 
-_HANG_LIMIT_S = 2.0
+_HANG_LIMIT_S = 1.0
 _RESTART_S = (0.2, 3.0)
 
 
@@ -81,10 +81,11 @@ class Site:
         self.broker = MemoryBroker()
         self.weather = Weather(chance)
         self.processes: dict[str, Process] = {}
+        self.retired: set[str] = set()
         self.closed = False
 
     def start(self, name: str, program: Program) -> None:
-        if not self.closed:
+        if not self.closed and name not in self.retired:
             self.processes[name] = Process(self, name, program)
 
     def living(self, prefix: str = "") -> list[Process]:

@@ -27,8 +27,11 @@ class Predictor(Protocol):
 class Engine(Protocol):
     device: DeviceReport
 
+    async def fetch(self, record: ModelRecord) -> None:
+        """Raises `Unavailable` when it is worth trying again soon."""
+
     async def load(self, record: ModelRecord) -> Predictor:
-        """Returns a warm model. Raises `Unavailable` when it is worth trying again soon."""
+        """Returns a model that was fetched, warm."""
 
     async def probe(self) -> None:
         """Runs a real inference in one of the slots, or raises."""
@@ -48,6 +51,9 @@ class OnnxEngine:
         self._slots = ThreadPoolExecutor(slots, thread_name_prefix="slot")
         # One at a time, so that no warm-up is timed beside another load.
         self._loader = ThreadPoolExecutor(1, thread_name_prefix="loader")
+
+    async def fetch(self, record: ModelRecord) -> None:
+        await self._cache.fetch(record.sha256)
 
     async def load(self, record: ModelRecord) -> Predictor:
         path = await self._cache.fetch(record.sha256)

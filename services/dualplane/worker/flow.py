@@ -4,7 +4,7 @@ import itertools
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from dualplane.runtime.data import PREFETCH, Delivered
+from dualplane.runtime.data import Delivered
 from dualplane.schemas.baton import Baton, Suspicion
 from dualplane.schemas.codec import Malformed, decode
 from dualplane.schemas.frames import EndOfRun, Frame
@@ -14,7 +14,6 @@ from dualplane.worker.progress import Progress
 from dualplane.worker.sender_clock import SenderClock
 
 _RUNS_REMEMBERED = 8
-_TRANSIT_SMOOTHING = 0.05
 
 
 @dataclass(eq=False)
@@ -84,7 +83,6 @@ class Flow:
     ) -> None:
         """`backlog` messages were waiting before we came. `wall_offset_s` is our clock less Unix time."""
         self.progress = Progress(note if isinstance(note, Baton) else None)
-        self.transit_s: float | None = None
         self._note = note
         self._settled = 0
         self.stream = stream
@@ -96,7 +94,8 @@ class Flow:
         self._runs: dict[str, _Run] = {}
         self._backlog = backlog
         self._wall_offset_s = wall_offset_s
-        self._sealed = False
+        self._sealed: deque[Job] | None = None
+        self._deferred: list[tuple[Delivered, float]] = []
 
     @property
     def held(self) -> int:
@@ -107,7 +106,8 @@ class Flow:
         return bool(self._slots) and self._slots[0].done
 
     def accept(self, delivered: Delivered, now_s: float) -> Malformed | None:
-        if self._sealed:
+        if self._sealed is not None:
+            self._deferred.append((delivered, now_s))
             return None
         slot = Slot(delivered.tag, done=True)
         self._slots.append(slot)
@@ -141,12 +141,23 @@ class Flow:
         return note.deaths if isinstance(note, Suspicion) and (note.run, note.seq) == (frame.run, frame.seq) else 0
 
     def seal(self) -> None:
-        """Keeps only what has been started. The rest goes back to the broker when the lease ends."""
-        self._sealed = True
-        if self.waiting:
-            while self._slots.pop() is not self.waiting[0].slot:
-                pass
-            self.waiting.clear()
+        """Starts nothing more. What has not started goes back to the broker if the lease ends."""
+        self._sealed, self.waiting = self.waiting, deque()
+
+    def unseal(self) -> None:
+        self.waiting, self._sealed = self._sealed or deque(), None
+        deferred, self._deferred = self._deferred, []
+        for delivered, arrived_s in deferred:
+            self.accept(delivered, arrived_s)
+
+    def is_next(self, slot: Slot) -> bool:
+        """Whether all before it has been published."""
+        return bool(self._slots) and self._slots[0] is slot
+
+    @property
+    def is_drained(self) -> bool:
+        """Sealed, and all that had started has been published."""
+        return self.is_next(self._sealed[0].slot) if self._sealed else not self._slots
 
     def _accept_frame(self, frame: Frame, slot: Slot, now_s: float, returns: int) -> None:
         if frame.seq < self.progress.answered_before(frame.run):
@@ -160,17 +171,10 @@ class Flow:
         job = Job(self, slot, frame, now_s, run.clock, suspect)
         if self._backlog < 0 and not returns:
             run.clock.observe(frame.sent_at, now_s)
-            self._time_transit(now_s - job.sent_s)
         slot.done = False
         self.waiting.append(job)
         self.tally.frames += 1
         self.tally.bytes += len(frame.image)
-
-    def _time_transit(self, transit_s: float) -> None:
-        # With the prefetch nearly used up, a frame has waited for us and not for the link.
-        if self.spec.delivery == "live" and self.held < PREFETCH // 2:
-            usual_s = self.transit_s or 0.0
-            self.transit_s = usual_s + _TRANSIT_SMOOTHING * (min(transit_s, self.spec.deadline) - usual_s)
 
     def _skip_to(self, name: str, seq: int, slot: Slot) -> _Run:
         run = self._runs.get(name) or self._new_run(name)

@@ -105,7 +105,6 @@ class Owner:
             reason=self._trouble() or self.model.reason,
             fps=round(self._fps.rate, 2),
             bytes_per_s=round(self._bytes_per_s.rate),
-            transit_s=flow.transit_s if flow else None,
             held=self.held,
             outcomes=self.tally.outcomes,
         )
@@ -159,7 +158,11 @@ class Owner:
         self._shop.on_news()
         try:
             await self._serve(flow, consumer)
-            await self._finish(flow, consumer)
+            while not await self._finish(flow, consumer):
+                self._releasing = False  # Better a move that is called off than one that shows.
+                flow.unseal()
+                self._shop.pipeline.wake(flow)
+                await self._serve(flow, consumer)
         finally:
             self._flow = None
             self._shop.pipeline.detach(flow)
@@ -181,15 +184,22 @@ class Owner:
             else:
                 await wait_for_any(consumer.lost, self._changed, self.model.ready)
 
-    async def _finish(self, flow: Flow, consumer: Consumer) -> None:
-        """Answers the frames that have started, and only then says how far it got."""
+    async def _finish(self, flow: Flow, consumer: Consumer) -> bool:
+        """Answers the frames that have started, and only then says how far it got. False if it should stay."""
+        about = {"stream": flow.stream}
         flow.seal()
-        await wait_until(lambda: not flow.held or consumer.lost.is_set(), _FINISH_TIMEOUT_S, poll_s=0.001)
+        await wait_until(lambda: flow.is_drained or consumer.lost.is_set(), _FINISH_TIMEOUT_S, poll_s=0.001)
         if consumer.lost.is_set():
-            log.warning("%s lost its lease on the broker", flow.stream, extra={"stream": flow.stream})
-        elif not flow.held:
+            log.warning("%s lost its lease on the broker", flow.stream, extra=about)
+        elif flow.is_drained:
             with contextlib.suppress(DualplaneError):  # The next owner then starts afresh, as after a crash.
                 await consumer.leave(encode(flow.progress.baton(self._fps.rate, self._bytes_per_s.rate)))
+        elif self._releasing and not self._stopping:
+            log.warning("%s stays here, since its results could not be published in time", flow.stream, extra=about)
+            return False
+        else:
+            log.warning("%s is put down unfinished, and its tracking will start afresh", flow.stream, extra=about)
+        return True
 
     def _read_note(self, consumer: Consumer) -> Baton | Suspicion | None:
         try:

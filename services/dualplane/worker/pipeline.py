@@ -12,7 +12,7 @@ from prometheus_client import Histogram
 
 from dualplane.runtime.data import Consumer, DataPlane
 from dualplane.runtime.service import Spawn
-from dualplane.runtime.timing import now_s
+from dualplane.runtime.timing import now_s, wait_until
 from dualplane.schemas.baton import Suspicion
 from dualplane.schemas.codec import encode
 from dualplane.schemas.control import DeviceReport
@@ -30,6 +30,7 @@ from dualplane.worker.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
+_VERDICT_TIMEOUT_S = 5.0
 _MOST_DEATHS = 2  # One could be a coincidence.
 
 
@@ -126,6 +127,8 @@ class Pipeline:
         if deaths >= _MOST_DEATHS:
             log.error("gave up on frame %d of %s", frame.seq, job.flow.stream, extra={"stream": job.flow.stream})
             self._finish(job, route.model, FAILED, reason=f"it killed or hung {deaths} workers that ran it alone")
+            # Or the next suspect could overwrite its record and kill us before this outcome is out.
+            await wait_until(lambda: not job.flow.has_finished or route.consumer.lost.is_set(), _VERDICT_TIMEOUT_S)
             return
         with contextlib.suppress(DualplaneError):
             await route.consumer.leave(encode(Suspicion(run=frame.run, seq=frame.seq, deaths=deaths + 1)))

@@ -12,6 +12,7 @@ from dualplane.runtime.settings import Settings
 from dualplane.runtime.timing import now_s, wait_until
 from dualplane.schemas.control import Duty, Heartbeat, Orders, Release, Released
 from dualplane.worker.engine import Engine
+from dualplane.worker.link import LinkWatch
 from dualplane.worker.metrics import worker_metrics
 from dualplane.worker.owner import Owner, Workshop
 from dualplane.worker.pipeline import Pipeline
@@ -38,6 +39,7 @@ class Worker(Service[Letter]):
         super().__init__(settings.name, control)
         self._link_bytes_per_s = settings.link_mbps and settings.link_mbps * 1e6 / 8
         self._watchdog = Watchdog(settings.hang_limit)
+        self._link = LinkWatch(data)
         self._closing = False
         self._engine = engine
         self._problems = list(problems)
@@ -45,7 +47,7 @@ class Worker(Service[Letter]):
         self._owners: dict[str, Owner] = {}
         self._shop = Workshop(
             plane=data,
-            shelf=Shelf(engine, self.spawn, self.beat_now),
+            shelf=Shelf(engine, self._watchdog, self.spawn, self.beat_now),
             pipeline=Pipeline(self.name, engine.device, data, self.spawn, self._watchdog),
             on_news=self.beat_now,
             on_malformed=self.count_malformed,
@@ -55,6 +57,7 @@ class Worker(Service[Letter]):
     async def start(self) -> None:
         await self.listen(inbox(self.role, self.name), self.tell, Orders, Release, Released)
         self.spawn(self._watchdog.run())
+        self.spawn(self._link.run())
         self.every(_TICK_S, Tick())
         await super().start()
 
@@ -92,7 +95,9 @@ class Worker(Service[Letter]):
 
     def heartbeat(self) -> Heartbeat:
         reports = {
-            "problems": self._problems,
+            "problems": [*self._problems, self._link.outage] if self._link.outage else self._problems,
+            "link_down": self._link.outage is not None,
+            "link_delay_s": self._link.delay_s,
             "link_bytes_per_s": self._link_bytes_per_s,
             "devices": [self._engine.device],
             "models": self._shop.shelf.reports(),

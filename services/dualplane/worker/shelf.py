@@ -11,11 +11,13 @@ from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.records import ModelRecord
 from dualplane.vision.model import Batch
 from dualplane.worker.engine import Engine, Predictor
+from dualplane.worker.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
 _IDLE_S = 60.0
 _RETRY_UNAVAILABLE_S = 1.0
+_UNAVAILABLE_FOR_S = 10.0
 _RETRY_FAILED_S = 15.0
 _SMOOTHING = 0.05
 
@@ -31,16 +33,20 @@ class ShelvedModel:
         self.wanted_s = now_s()
         self._predictor: Predictor | None = None
 
-    async def load(self, engine: Engine, on_news: Callable[[], None]) -> None:
+    async def load(self, engine: Engine, watchdog: Watchdog, on_news: Callable[[], None]) -> None:
+        give_up_s = now_s() + _UNAVAILABLE_FOR_S
         while self._predictor is None:
             try:
-                self._predictor = await engine.load(self.record)
+                await engine.fetch(self.record)
+                with watchdog.watching(self.record.name, expected_s=watchdog.limit_s):
+                    self._predictor = await engine.load(self.record)
             except DualplaneError as error:
                 if str(error) != self.reason:
                     log.error("cannot load model %s: %s", self.record.name, error, extra={"model": self.record.name})
-                self.failed, self.reason = not isinstance(error, Unavailable), str(error)
+                passing = isinstance(error, Unavailable)
+                self.failed, self.reason = not passing or now_s() > give_up_s, str(error)
                 on_news()
-                await asyncio.sleep(_RETRY_FAILED_S if self.failed else _RETRY_UNAVAILABLE_S)
+                await asyncio.sleep(_RETRY_UNAVAILABLE_S if passing else _RETRY_FAILED_S)
         self.failed, self.reason = False, None
         self.service_s, self.max_batch = self._predictor.warm_s, self._predictor.max_batch
         log.info("model %s is warm, at %.1f ms a frame", self.record.name, self.service_s * 1000)
@@ -61,7 +67,8 @@ class ShelvedModel:
 
 
 class Shelf:
-    def __init__(self, engine: Engine, spawn: Spawn, on_news: Callable[[], None]) -> None:
+    def __init__(self, engine: Engine, watchdog: Watchdog, spawn: Spawn, on_news: Callable[[], None]) -> None:
+        self._watchdog = watchdog
         self._engine = engine
         self._spawn = spawn
         self._on_news = on_news
@@ -71,7 +78,10 @@ class Shelf:
         """Starts loading it if need be."""
         if record.identity not in self._models:
             model = ShelvedModel(record)
-            self._models[record.identity] = (model, self._spawn(model.load(self._engine, self._on_news)))
+            self._models[record.identity] = (
+                model,
+                self._spawn(model.load(self._engine, self._watchdog, self._on_news)),
+            )
         model, _ = self._models[record.identity]
         model.wanted_s = now_s()
         return model

@@ -26,12 +26,12 @@ class Watchdog:
     """Counts its own ticks, not the clock, so that a process that was frozen is not blamed when it wakes."""
 
     def __init__(self, limit_s: float) -> None:
-        self._limit_s = limit_s
+        self.limit_s = limit_s
         self._watches: list[_Watch] = []
 
     @contextlib.contextmanager
     def watching(self, model: str, expected_s: float) -> Iterator[None]:
-        watch = _Watch(model, max(self._limit_s, _TIMES_EXPECTED * expected_s))
+        watch = _Watch(model, max(self.limit_s, _TIMES_EXPECTED * expected_s))
         self._watches.append(watch)
         try:
             yield

@@ -74,17 +74,18 @@ class _Planner:
         homeless = [stream for stream in self._streams.values() if self._needs_worker(stream)]
         for stream in self._in_turn(homeless):
             demand, assignment = self._pool.demand(stream), self.assignments[stream.name]
-            fault = "could not load the model" if assignment.worker in self._pool.workers else "was gone"
+            owner = self._pool.workers.get(assignment.worker or "")
+            fault = (owner.unfit or "could not load the model") if owner else "was gone"
             if assignment.move and self._can_take(assignment.move.target):
                 choice: str | Unplaced = assignment.move.target
             elif demand is None:
                 choice = Unplaced(f"model {stream.spec.model} is gone; apply it again", True)
             else:
                 choice = self._pool.place(demand, admitted=assignment.admitted)
-            if isinstance(choice, Unplaced):
-                self._update(stream.name, worker=None, move=None, reason=choice.reason, refused=choice.refused)
-            else:
+            if isinstance(choice, str):
                 self._give(stream.name, choice, f"{assignment.worker} {fault}")
+            elif owner is None or not owner.unfit:  # Else it stays, and resumes by itself when RabbitMQ is back.
+                self._update(stream.name, worker=None, move=None, reason=choice.reason, refused=choice.refused)
 
     def admit_new_rates(self) -> None:
         """A stream that asks for more than fits keeps running, with what it had reserved."""
@@ -93,7 +94,7 @@ class _Planner:
             worker = self._pool.workers.get(assignment.worker or "")
             if worker is None or (fps == assignment.admitted_fps and not assignment.refused):
                 continue
-            if (before := self._pool.demand(stream)) is None or worker.draining:
+            if (before := self._pool.demand(stream)) is None or worker.unfit:
                 continue
             after, without = replace(before, reserved_fps=fps), self._pool.with_stream(worker, before, times=-1)
             if objection := self._pool.objection(after, without, admitted=fps <= before.reserved_fps):
@@ -142,9 +143,12 @@ class _Planner:
         name = self.assignments[stream.name].worker
         if name is None or self._roster.is_dead("worker", name):
             return True
-        worker = self._roster.find("worker", name)
-        report = worker.streams.get(stream.name) if worker else None
-        return report is not None and report.state == "failed"
+        worker = self._pool.workers.get(name)
+        if worker is None or worker.member.runs(stream.name):
+            return False
+        report = worker.member.streams.get(stream.name)
+        stranded = worker.unfit is not None and self.assignments[stream.name].move is None
+        return stranded or (report is not None and report.state == "failed")
 
     def _needs_ingest(self, assignment: Assignment) -> bool:
         if assignment.ingest is not None:
@@ -188,7 +192,7 @@ class _Planner:
         return demand.reserved_fps * self._pool.frame_cost(demand, worker) / len(self._pool.workers)
 
     def _can_take(self, name: str) -> bool:
-        return name in self._pool.workers and not self._pool.workers[name].draining
+        return name in self._pool.workers and not self._pool.workers[name].unfit
 
     def _give(self, stream: str, worker: str, why: str) -> None:
         old = self.assignments[stream]

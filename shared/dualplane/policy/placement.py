@@ -16,7 +16,7 @@ ADMISSION_LIMIT = 0.9
 
 _NOMINAL_FPS = 1.0
 _REASONS_SHOWN = 3
-_NOTABLE_TRANSIT_S = 0.05
+_NOTABLE_DELAY_S = 0.05
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,11 @@ class WorkerLoad:
         return self.member.name
 
     @property
+    def unfit(self) -> str | None:
+        """Why it should be given nothing."""
+        return "is draining" if self.draining else "cannot reach RabbitMQ" if self.member.heartbeat.link_down else None
+
+    @property
     def busiest(self) -> float:
         return max(self.measured, self.link)
 
@@ -64,15 +69,12 @@ def is_draining(member: Member, records: Records) -> bool:
 
 
 def link_capacity(member: Member) -> float:
-    """As it was set, unless the time that live frames spend on the way shows the link to be slower."""
-    capacity = member.heartbeat.link_bytes_per_s or math.inf
-    timed = [report for report in member.heartbeat.streams if report.transit_s is not None and report.fps]
-    if timed:
-        transit_s = sum(report.fps * (report.transit_s or 0) for report in timed) / sum(report.fps for report in timed)
-        if transit_s > _NOTABLE_TRANSIT_S:
-            utilisation = transit_s / (transit_s + _NOTABLE_TRANSIT_S)
-            carried = sum(report.bytes_per_s for report in member.heartbeat.streams)
-            capacity = min(capacity, max(carried, 1.0) / utilisation)
+    """As it was set, unless queueing on the link shows it to be slower."""
+    capacity, delay_s = member.heartbeat.link_bytes_per_s or math.inf, member.heartbeat.link_delay_s
+    carried = sum(report.bytes_per_s for report in member.heartbeat.streams)
+    if carried and delay_s > _NOTABLE_DELAY_S:
+        utilisation = delay_s / (delay_s + _NOTABLE_DELAY_S)
+        return min(capacity, carried / utilisation)
     return capacity
 
 
@@ -132,7 +134,7 @@ class Pool:
         willing = [self.workers[name] for name, objection in objections.items() if objection is None]
         if not willing:
             reason = _summary(f"{name} {objection}" for name, objection in objections.items())
-            return Unplaced(reason, refused=not all(worker.draining for worker in self.workers.values()))
+            return Unplaced(reason, refused=not all(worker.unfit for worker in self.workers.values()))
         if not self._roster.measurements(demand.model_identity):
             return Unplaced(f"model {demand.model_name} is being loaded and measured", refused=False)
 
@@ -144,8 +146,8 @@ class Pool:
         return min(willing, key=load_after).name
 
     def objection(self, demand: Demand, worker: WorkerLoad, *, admitted: bool) -> str | None:
-        if worker.draining:
-            return "is draining"
+        if worker.unfit:
+            return worker.unfit
         report = worker.member.models.get(demand.model_identity)
         if report and report.state == "failed":
             return f"cannot load model {demand.model_name}: {report.reason}"

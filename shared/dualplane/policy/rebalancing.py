@@ -98,7 +98,7 @@ def _best_move(pool: Pool, source: WorkerLoad, streams: dict[str, Demand]) -> Ad
             if isinstance(target := pool.place(demand, admitted=True), str):
                 return Advice(stream, source.name, target, f"{source.name} is draining")
         return None
-    others = [worker for worker in pool.workers.values() if worker is not source and not worker.draining]
+    others = [worker for worker in pool.workers.values() if worker is not source and not worker.unfit]
     targets = sorted(others, key=lambda worker: (round(worker.busiest, 1), worker.streams))[:_TARGETS_CONSIDERED]
     return max(_worthwhile(pool, source, targets, streams), key=lambda pair: pair[0], default=(0.0, None))[1]
 
