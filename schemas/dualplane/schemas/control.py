@@ -25,8 +25,6 @@ class StreamReport(Value):
     reason: str | None = None
     fps: float = 0.0
     bytes_per_s: float = 0.0
-    transit_s: float | None = None
-    """How long its live frames wait on their way to the worker."""
     extra_s: float = 0.0
     """Worker: the time that the second stage adds to each frame."""
     decode_cores: float | None = None
@@ -63,6 +61,9 @@ class Heartbeat(Message):
     cores: int = 1
     """Ingest: how many it may use."""
     link_bytes_per_s: float | None = None
+    link_delay_s: float = 0.0
+    """How long a message from RabbitMQ now queues on its way."""
+    link_down: bool = False
     devices: list[DeviceReport] = []
     models: list[ModelReport] = []
     streams: list[StreamReport] = []

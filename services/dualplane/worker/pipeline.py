@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from dualplane.runtime.data import Consumer, DataPlane
 from dualplane.runtime.service import Spawn
-from dualplane.runtime.timing import now_s
+from dualplane.runtime.timing import now_s, wait_until
 from dualplane.schemas.baton import Suspicion
 from dualplane.schemas.codec import encode
 from dualplane.schemas.control import DeviceReport
@@ -25,6 +25,7 @@ from dualplane.worker.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
+_VERDICT_TIMEOUT_S = 5.0
 _MOST_DEATHS = 2  # One could be a coincidence.
 
 
@@ -120,6 +121,8 @@ class Pipeline:
             reason = f"it killed or hung {deaths} workers that ran it alone"
             self.inference.finish(job, route.model, FAILED, reason=reason)
             self._offer(job.flow)
+            # Or the next suspect could overwrite its record and kill us before this outcome is out.
+            await wait_until(lambda: not job.flow.has_finished or route.consumer.lost.is_set(), _VERDICT_TIMEOUT_S)
             return
         with contextlib.suppress(DualplaneError):
             await route.consumer.leave(encode(Suspicion(run=frame.run, seq=frame.seq, deaths=deaths + 1)))
