@@ -27,6 +27,7 @@ test-system: install
 install:
 	scripts/install-python cpu dev
 	scripts/install-brokers
+	scripts/install-mosquitto
 
 format:
 	scripts/install-python cpu dev

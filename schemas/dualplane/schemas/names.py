@@ -15,7 +15,8 @@ INTERNAL_PREFIX = "~"
 """Starts the name of a stream that the cluster keeps for itself. Users cannot type one."""
 
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
-_MAX_ROUTING_KEY_BYTES = 255
+_EVENTS = "events."
+_MAX_ROUTING_KEY_BYTES = 255 - len(_EVENTS)
 
 
 def plain_name(text: str) -> str:
@@ -101,6 +102,11 @@ def routing_key(stream: str) -> str:
     """The stream's name as one word of an AMQP topic. Internal streams get two, to stay out of `*`."""
     word = name_of(stream).replace("%", "%25").replace(".", "%2E").replace("#", "%23")
     return f"internal.{word}" if is_internal(stream) else word
+
+
+def events_key(key: str) -> str:
+    """The same route, for only those results that have an event."""
+    return _EVENTS + key
 
 
 def binding_key(pattern: str) -> str:

@@ -9,11 +9,10 @@ from typing import Literal
 
 from dualplane.schemas.codec import Value
 from dualplane.schemas.limits import MIB
-from dualplane.schemas.names import binding_key, name_of, tenant_of
+from dualplane.schemas.names import binding_key, events_key, name_of, tenant_of
 from dualplane.schemas.site import Delivery
 
 _GENERATION = 1
-_MAX_KEY_BYTES = 255
 
 
 class Queue(Value):
@@ -57,9 +56,7 @@ def durable_queue(subscription: str, pattern: str) -> Queue:
 
 def output_queue(output: str, pattern: str, *, every_result: bool) -> Queue:
     """It sheds rather than refuses, so that a dead endpoint holds back no stream."""
-    binding = binding_key(pattern) if every_result else f"events.{binding_key(pattern)}"
-    if len(binding.encode()) > _MAX_KEY_BYTES:
-        binding = "events.*"
+    binding = binding_key(pattern) if every_result else events_key(binding_key(pattern))
     route = hashlib.sha256(binding.encode()).hexdigest()[:8]  # A queue keeps every binding that it was ever given.
     return Queue(
         tenant=tenant_of(output),

@@ -61,6 +61,10 @@ def counted(counts: Counter[str] | dict[str, int]) -> str:
 def findings(result: Result) -> str:
     if result.status != OK:
         return result.reason or ""
+    if result.embedding is not None:
+        return f"an embedding of {len(result.embedding)} values"
+    if result.tensors:
+        return ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in result.tensors.items())
     classes = ", ".join(f"{each.label} {each.score:.2f}" for each in result.classes[:_CLASSES_SHOWN])
     return counted(Counter(detection.label for detection in result.detections)) or classes or "nothing"
 

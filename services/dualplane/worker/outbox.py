@@ -7,7 +7,7 @@ from dualplane.runtime.data import Consumer, DataPlane, Full
 from dualplane.runtime.timing import backoff
 from dualplane.schemas.codec import encode
 from dualplane.schemas.errors import DualplaneError
-from dualplane.schemas.names import routing_key
+from dualplane.schemas.names import events_key, routing_key
 from dualplane.schemas.results import Result, ResultBatch
 from dualplane.schemas.site import Delivery
 from dualplane.worker.flow import Flow, Slot
@@ -68,10 +68,10 @@ class Outbox:
             return True
         keys = [routing_key(stream) for stream in dict.fromkeys(outcome.stream for outcome in outcomes)]
         eventful = dict.fromkeys(each.stream for each in outcomes if isinstance(each, Result) and each.events)
-        keys += [f"events.{routing_key(stream)}" for stream in eventful]
+        keys += [events_key(routing_key(stream)) for stream in eventful]
         body = encode(ResultBatch(outcomes=outcomes))
         try:
-            await self._plane.publish(self._tenant, keys, body, persistent=self._lossless)
+            await self._plane.publish(self._tenant, keys, body, persistent=self._lossless or bool(eventful))
         except Full:
             if self._lossless:
                 self._complain("a durable subscription is full and holds it back; read or delete that")

@@ -3,19 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from dualplane.cli.output import findings
-from dualplane.schemas.results import Result
-
 if TYPE_CHECKING:
     from dualplane.vision.inspection import Inspection
 
 _LABELS_SHOWN = 5
-
-
-def summary(result: Result) -> str:
-    if result.embedding is not None:
-        return f"an embedding of {len(result.embedding)} values"
-    return ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in result.tensors.items()) or findings(result)
 
 
 def describe(found: "Inspection") -> list[str]:
