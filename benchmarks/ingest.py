@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import contextlib
 import json
+import signal
 import statistics
 import tempfile
 import time
@@ -200,6 +201,7 @@ def main() -> None:
     parser.add_argument("--soak", type=float, default=600, help="seconds of watching the memory; 0 skips it")
     parser.add_argument("--no-motion", action="store_true")
     options, data = parser.parse_args(), data_folder()
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # So that it cleans up.
     figures = run_cameras(data, options) if options.cameras else {}
     figures |= {} if options.no_motion else measure_motion(data)
     print(json.dumps(figures) if options.json else "\n".join(f"{key}: {value}" for key, value in figures.items()))

@@ -17,7 +17,7 @@ _HOLD_FRAMES = 3
 _LIGHTING_STEP = 12
 _NOISE_FACTOR = 7.5  # Of the median difference: five standard deviations.
 _NEIGHBOURHOOD = (21, 21)
-_MOST_NOISE = 40.0  # Beyond this it is the whole picture that moves.
+_MOST_NOISE = 60.0  # Beyond this it is the whole picture that moves.
 
 
 def thumbnail(pixels: Pixels, side: int = _SIDE) -> Thumbnail:
