@@ -16,12 +16,13 @@ test: install
 	$(BIN)/ruff format --check --quiet .
 	$(BIN)/mypy
 	report=$$($(BIN)/lint-imports) || { echo "$$report"; exit 1; }
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadgroup $(ARGS)
 
-# The compose stack on an engine of its own, and the brokers' contract on RabbitMQ 4.
+# The compose stack on an engine of its own, real RTSP, and the brokers' contract on RabbitMQ 4.
 test-system: install
 	scripts/install-system-tools
 	$(BIN)/pytest -q -m docker $(ARGS)
+	DUALPLANE_MEDIAMTX=$(CURDIR)/.venv/system/programs/bin/mediamtx $(BIN)/pytest -q -m rtsp
 	DUALPLANE_RABBITMQ_SERVER=.venv/system/programs/bin/rabbitmq-server $(BIN)/pytest -q -m brokers tests/contract
 
 install:

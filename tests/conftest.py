@@ -8,6 +8,13 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A folder's tests share their brokers and clusters, so each folder stays in one process."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+
+
 @pytest.fixture(autouse=True)
 def _no_ambient_cluster(monkeypatch):
     for variable in ("DUALPLANE_URL", "DUALPLANE_TOKEN"):

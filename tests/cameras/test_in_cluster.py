@@ -36,7 +36,7 @@ class Watcher:
         return [event.state for result in self.seen for event in result.events if event.type == "camera"]
 
 
-@pytest.mark.brokers
+@pytest.mark.rtsp
 async def test_a_camera_that_restarts_stalls_and_changes_size_comes_back(local, cluster, folder, tmp_path, caplog):
     small, large = (encode_clip(scene(n, size, moving=False) for n in range(10)) for size in ((320, 240), (640, 480)))
     server = RtspServer(tmp_path)

@@ -71,7 +71,7 @@ async def test_a_camera_that_accepts_and_says_nothing_is_silent(readers, scheme,
         assert (await read(readers, f"{scheme}://{LOOPBACK}:{mute.getsockname()[1]}/1")).state == "silent"
 
 
-@pytest.mark.brokers
+@pytest.mark.rtsp
 @pytest.mark.parametrize(
     ("encoder", "codec", "name", "transport"),
     [("libx264", "h264", "H.264", "tcp"), ("libx265", "hevc", "H.265", "udp")],

@@ -89,7 +89,9 @@ async def test_a_lossless_folder_is_played_once_into_a_subscription_from_the_sit
 
     await eventually(finished)
     async with cluster.subscribe("default/*", durable="all") as results:
-        seen = [(result.meta["file"], result.classes[0].label) for result in await take(results, 3)]
+        played = await take(results, 3)
+    assert played[2].captured_at - played[0].captured_at == pytest.approx(0.4, abs=0.05)
+    seen = [(result.meta["file"], result.classes[0].label) for result in played]
     assert seen == [("1.jpg", "red"), ("2.jpg", "green"), ("10.jpg", "blue")]
     with pytest.raises(Refused, match="fed from its source"):
         async with cluster.publish("shelf"):

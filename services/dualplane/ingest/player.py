@@ -108,7 +108,7 @@ class FootagePlayer(Player):
                     self._state, self._reason = "running", None
                 self._cpu_s += shot.cpu_s
                 origin = Origin(size=shot.size, status="still" if shot.still else None) if shot.size else None
-                await self._send(producer, shot.image, origin, shot.meta)
+                await self._send(producer, shot.image, origin, shot.meta, shot.captured_at)
 
 
 class CameraPlayer(Player):

@@ -47,6 +47,9 @@ class Shot:
     cpu_s: float = field(default=0.0, compare=False)
     """What reading it cost, when it is played."""
 
+    captured_at: float | None = None
+    """Unix time, once it is played."""
+
     @property
     def meta(self) -> dict[str, str | float]:
         """What lets a subscriber find the frame in the footage again."""

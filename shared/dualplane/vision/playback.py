@@ -36,7 +36,8 @@ async def play(
                     started_s = min(started_s, clock.time() - shot.offset_s + 1 / (fps or IMAGES_FPS) + _MAX_GAP_S)
                     await asyncio.sleep(started_s + shot.offset_s - clock.time())
                 last = shot
-                yield shot
+                # By the footage's own pace, however fast it is read: zones and lines count time by this.
+                yield dataclasses.replace(shot, captured_at=time.time() + started_s + shot.offset_s - clock.time())
             elif last is None:
                 raise InvalidInput(f"{path} has no frame that can be read; check the file")
             elif loop:

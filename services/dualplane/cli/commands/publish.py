@@ -66,7 +66,7 @@ async def _publish(
             for source in sources:
                 async with contextlib.aclosing(play(source, fps, paced=paced)) as shots:
                     async for shot in shots:
-                        frames = await stream.send(shot.image, shot.meta) + 1
+                        frames = await stream.send(shot.image, shot.meta, captured_at=shot.captured_at) + 1
                         progress(stream.name, frames, total)
                 if paced and source is not sources[-1]:
                     await asyncio.sleep(1 / (fps or IMAGES_FPS))
