@@ -48,6 +48,21 @@ async def test_http_cameras_are_told_apart_by_their_reply(readers, auth, path, k
     assert {(each.format, each.size) for each in pictures} == {(f"{kind} over HTTP", (320, 240))}
 
 
+@pytest.mark.parametrize("kind", ["image/jpeg", "text/html", "application/octet-stream"])
+async def test_a_refused_snapshot_is_no_outage_and_a_wrong_type_no_obstacle(readers, kind):
+    with HttpCamera() as camera:
+        usual, camera.snapshot_type = camera.picture, kind
+        camera.picture = lambda number: None if number % 2 else usual(number)
+        pictures = await read(readers, camera.url("snapshot"), fps=100)
+    assert [picture.image for picture in pictures] == [usual(number) for number in (0, 2, 4)]
+
+
+async def test_a_stream_of_parts_without_pictures_is_silent(readers):
+    with HttpCamera() as camera:
+        camera.picture = lambda _: b"nothing"
+        assert (await read(readers, camera.url("stream"))).state == "silent"
+
+
 async def test_each_fault_has_its_state_and_its_advice(readers):
     with HttpCamera("Digest") as camera:
         for source, options, state, advice in [

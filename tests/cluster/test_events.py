@@ -28,15 +28,18 @@ async def test_events_come_with_the_results_and_boxes_refer_to_the_cameras_pixel
     async with cluster.subscribe("cam") as results, cluster.publish("cam") as stream:
         send = stream._producer.send
         await send(square_jpeg(64, 32), origin=Origin(size=camera, camera_state="online"))
+        await send(square_jpeg(64, 32), origin=Origin(size=camera))
         await send(b"", origin=Origin(size=camera, status="still"))
         await send(b"", origin=Origin(status="offline", camera_state="silent", reason="no frame for 5 s"))
-        seen, still, offline = await take(results, 3)
+        seen, again, still, offline = await take(results, 4)
     assert (seen.width, seen.height, seen.detections[0].box) == (1280, 640, (640, 160, 960, 320))
     assert [
-        (result.status, [(e.type, e.state or e.zone) for e in result.events]) for result in (seen, still, offline)
+        (result.status, [(e.type, e.state or e.zone) for e in result.events])
+        for result in (seen, again, still, offline)
     ] == [
         ("ok", [("camera", "online")]),
-        ("still", [("enter", "dock")]),
+        ("ok", [("enter", "dock")]),
+        ("still", []),
         ("offline", [("camera", "silent")]),
     ]
     assert (still.detections, offline.reason) == ([], "no frame for 5 s")
@@ -47,14 +50,13 @@ async def test_the_second_stage_classifies_the_crop_and_not_the_frame(local, fol
     pixels[32:64, 32:64] = (190, 190, 255)
     image = simplejpeg.encode_jpeg(pixels, quality=98)
     labels = []
-    for site in (SITE, SITE.replace("[person]", "[car]"), SITE.replace("model: colours", "model: squares")):
+    for site in (SITE, SITE.replace("[person]", "[car]")):
         await apply(local, folder, site)
         async with cluster.subscribe("cam") as results, cluster.publish("cam") as stream:
             await stream.send(image)
             [result] = await take(results, 1)
-        labels.append([each.label for each in result.detections[0].classes[:1]] if result.detections else result.status)
-    assert labels == [["blue"], [], "failed"]
-    assert "classif" in result.reason
+        labels.append([each.label for each in result.detections[0].classes[:1]])
+    assert labels == [["blue"], []]
 
 
 @pytest.mark.parametrize(
@@ -64,3 +66,17 @@ async def test_the_second_stage_classifies_the_crop_and_not_the_frame(local, fol
 async def test_a_zone_in_pixels_or_without_area_is_refused(local, folder, points, words):
     with pytest.raises(InvalidInput, match=rf"site.yaml:7: .*{words}"):
         await apply(local, folder, SITE.replace("[[0.5, 0], [1, 0], [1, 1], [0.5, 1]]", points))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("model: colours", "model: squares", "site.yaml:8: a second stage needs a classifier"),
+        ("[person]", "[Person]", "site.yaml:8: model squares has no label 'Person'; did you mean 'person'"),
+        ("[0.5, 1]]", "[0.5, 1]], labels: [preson]", "site.yaml:7: .*did you mean 'person'"),
+        ("model: squares", "model: colours", "site.yaml:7: model colours finds no objects"),
+    ],
+)
+async def test_what_could_never_give_an_event_is_refused(local, folder, old, new, message):
+    with pytest.raises(InvalidInput, match=message):
+        await apply(local, folder, SITE.replace(old, new))

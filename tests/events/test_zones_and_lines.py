@@ -13,7 +13,7 @@ from dualplane.worker.progress import Progress
 
 RIGHT_HALF = {"dock": {"points": [[0.5, 0], [1, 0], [1, 1], [0.5, 1]], "dwell": "10s"}}
 UPWARDS = {"door": {"points": [[0.5, 1], [0.5, 0.4]]}}
-STILL = "still"
+STILL, OFFLINE = "still", "offline"
 
 
 def at(x, feet=0.8, label="person"):
@@ -28,9 +28,9 @@ def events(frames, *, fps=5, moving=False, **spec):
     """With `moving`, the stream changes workers after every frame."""
     spec, progress, found = StreamSpec(model="m", **spec), Progress(None), []
     for seq, frame in enumerate(frames):
-        fields = {"status": STILL} if frame is STILL else {"status": "ok", "detections": frame}
+        fields = {"status": frame} if isinstance(frame, str) else {"status": "ok", "detections": frame}
         result = Result(stream="t/s", run="r", seq=seq, captured_at=seq / fps, width=1000, height=1000, **fields)
-        found += progress.settle(result, spec, None if frame is STILL else 0.3).events
+        found += progress.settle(result, spec, None if isinstance(frame, str) else 0.3).events
         if moving:
             progress = Progress(decode(encode(progress.baton(0, 0)), Baton))
     return found
@@ -78,6 +78,17 @@ def test_time_passes_and_tracks_live_through_still_frames():
     )
     assert kinds(found) == ["enter", "left_to_right", "dwell", "right_to_left", "leave"]
     assert {event.track_id for event in found} == {0}
+
+
+def test_still_frames_do_not_turn_one_mistake_of_the_detector_into_events():
+    stills, there = [STILL] * 24, [[at(0.8)]]
+    assert kinds(events([[], *there, *stills, [], *stills, [], *stills], zones=RIGHT_HALF)) == []
+    assert kinds(events([*there * 3, [], *stills, *there], zones=RIGHT_HALF)) == ["enter"]
+
+
+def test_an_outage_of_the_camera_is_no_dwell_and_no_absence():
+    there = [[at(0.8)]]
+    assert kinds(events([*there * 10, *[OFFLINE] * 400, [], *there * 5], zones=RIGHT_HALF)) == ["enter"]
 
 
 def test_labels_and_the_anchor_choose_what_counts():

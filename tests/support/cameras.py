@@ -148,6 +148,7 @@ class HttpCamera(ThreadingHTTPServer):
     def __init__(self, auth=None, fps=10):
         super().__init__((LOOPBACK, 0), _Handler)
         self.auth, self.fps = auth, fps
+        self.snapshot_type = "image/jpeg"
         self.picture = lambda number: encode_jpeg(scene(number))
         self.numbers = itertools.count()
         self.stopping = threading.Event()
@@ -181,7 +182,8 @@ class _Handler(BaseHTTPRequestHandler):
                         self.wfile.write(b"--another\nContent-Length: 7\n\n" + picture)
             elif path == "/snapshot":
                 picture = self.server.picture(next(self.server.numbers))
-                self._reply(200, {"Content-Type": "image/jpeg", "Content-Length": len(picture)}, picture)
+                headers = {"Content-Type": self.server.snapshot_type, "Content-Length": len(picture or b"")}
+                self._reply(200 if picture else 503, headers, picture or b"")
             else:
                 self._reply(200 if path == "/page" else 404, {"Content-Type": "text/html"}, b"<html></html>")
 

@@ -125,3 +125,10 @@ def test_shrinking_averages_fine_detail():
     stripes = np.zeros((128, 128, 3), np.uint8)
     stripes[:, ::8] = 240
     assert resize(stripes, 16, 16) == pytest.approx(30, abs=1)
+
+
+@pytest.mark.parametrize("bits", [10, 12, 14, 16])
+def test_a_sensor_of_fewer_bits_in_a_16_bit_file_is_as_bright_as_the_picture(bits):
+    grey, file = np.tile(np.arange(256), (8, 1)), io.BytesIO()
+    Image.fromarray((grey << (bits - 8)).astype(np.uint16)).save(file, "TIFF")
+    assert np.abs(decode_image(file.getvalue())[..., 0] - grey).max() <= 1

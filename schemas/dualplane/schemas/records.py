@@ -33,6 +33,10 @@ class ModelRecord(DesiredRecord):
     source: str
     sha256: str
     options: ModelOptions
+    decoder: str | None = None
+    """As it turned out when the model was tried."""
+    finds: tuple[str, ...] | None = None
+    """The labels of its detections, if those are known."""
 
     @cached_property
     def identity(self) -> str:

@@ -69,6 +69,8 @@ class Occupant(Value):
     times_inside: int = 0
     times_outside: int = 0
     """In a row."""
+    times_missed: int = 0
+    """In a row."""
     entered: bool = False
     dwelt: bool = False
 

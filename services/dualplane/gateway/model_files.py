@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from dualplane.runtime.model_folder import ModelFolder
 from dualplane.schemas.api import UPLOADED_MODEL_PREFIX
@@ -13,6 +14,14 @@ from dualplane.schemas.errors import DualplaneError, InvalidInput, NotFound
 from dualplane.schemas.model_options import ModelOptions, ModelSpec
 from dualplane.schemas.records import ModelRecord
 from dualplane.vision.sources import fetch_model, is_local, sha256_of
+
+_WITHOUT_BOXES = ("classify", "embedding", "raw")
+
+
+class _Tried(NamedTuple):
+    sha256: str
+    decoder: str
+    finds: tuple[str, ...] | None
 
 
 class ModelFiles:
@@ -24,15 +33,15 @@ class ModelFiles:
         if known and (known.source, known.options) == (spec.source, options) and self._has(known.sha256):
             return known.model_copy(update={"from_site": from_site})
         try:
-            sha256 = await self._check_apart(spec.source, options)
+            tried = await self._check_apart(spec.source, options)
         except DualplaneError as error:
             raise type(error)(f"model {name}: {error}", ("models", name)) from None
-        return ModelRecord(name=name, source=spec.source, sha256=sha256, options=options, from_site=from_site)
+        return ModelRecord(name=name, source=spec.source, options=options, from_site=from_site, **tried._asdict())
 
     def _has(self, sha256: str) -> bool:
         return self.folder.path(sha256).exists()
 
-    async def _check_apart(self, source: str, options: ModelOptions) -> str:
+    async def _check_apart(self, source: str, options: ModelOptions) -> _Tried:
         """In a process of its own, so that a model that crashes the runtime takes nothing else with it."""
         if source.startswith(UPLOADED_MODEL_PREFIX):
             if not self._has(source.removeprefix(UPLOADED_MODEL_PREFIX)):
@@ -48,7 +57,7 @@ class ModelFiles:
             pool.shutdown(wait=False)
 
 
-def _fetch_and_try(source: str, options: ModelOptions, folder: ModelFolder) -> str:
+def _fetch_and_try(source: str, options: ModelOptions, folder: ModelFolder) -> _Tried:
     # Imported here, so that the gateway itself never holds the runtime in memory.
     from dualplane.vision.devices import choose_device
     from dualplane.vision.model import Model
@@ -59,8 +68,8 @@ def _fetch_and_try(source: str, options: ModelOptions, folder: ModelFolder) -> s
         fetched = fetch_model(source)
         sha256 = sha256_of(fetched)
         _copy_whole(fetched, folder.path(sha256))
-    Model(folder.path(sha256), options, choose_device("cpu"))
-    return sha256
+    model = Model(folder.path(sha256), options, choose_device("cpu"))
+    return _Tried(sha256, model.decoder_name, () if model.decoder_name in _WITHOUT_BOXES else model.labels or None)
 
 
 def _copy_whole(source: Path, target: Path) -> None:

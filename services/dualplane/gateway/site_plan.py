@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from dualplane.gateway.stream_checks import check_stream
 from dualplane.policy.records import Records
 from dualplane.schemas.api import Change
 from dualplane.schemas.cameras import is_camera
@@ -96,6 +97,8 @@ def _check_resolved(site: Site) -> None:
 
 def plan_site(site: Site, models: Mapping[str, ModelRecord], records: Records, *, prune: bool) -> SitePlan:
     """`models` has a record for each of the site's models, and for each catalog name that it uses."""
+    for name, spec in site.streams.items():
+        check_stream(name, spec, {**records.of(ModelRecord), **models})
     wanted = {(type(record), record.name): record for record in _wanted(site, models)}
     stored = {(kind, name): record for kind in _KINDS for name, record in records.of(kind).items()}
     steps = [Step(stored.get(key), record) for key, record in wanted.items() if stored.get(key) != record]

@@ -1,7 +1,7 @@
 """How far a stream has been answered, and what carries over from frame to frame. Pure."""
 
 from dualplane.schemas.baton import Baton, Scene
-from dualplane.schemas.results import OK, STILL, Gap, Result
+from dualplane.schemas.results import OFFLINE, OK, STILL, Gap, Result
 from dualplane.schemas.site import StreamSpec
 from dualplane.schemas.zones import WatchState
 from dualplane.vision.events.watching import watch
@@ -41,6 +41,8 @@ class Progress:
         elif outcome.status == STILL and self._scene:
             # Nothing has moved, so it is as if the last frame were seen again: tracks stay alive, and time passes.
             return outcome.model_copy(update={"events": self._follow(outcome, self._scene, spec).events})
+        elif outcome.status == OFFLINE:  # Time in which nothing was seen counts for no dwell and no absence.
+            self._watching = self._watching.model_copy(update={"captured_at": None})
         return outcome
 
     def baton(self, fps: float, bytes_per_s: float) -> Baton:

@@ -1,6 +1,7 @@
 """MJPEG streams and snapshots over HTTP. The reply tells which of the two a URL is."""
 
 import contextlib
+import math
 import socket
 import ssl
 import time
@@ -19,6 +20,13 @@ SNAPSHOTS = "snapshots over HTTP"
 _MJPEG = "MJPEG over HTTP"
 _MOST_REQUESTS = 5
 _NAP_S = 1.0
+_HICCUP_S = 4.0
+_NO_PICTURE_S = 6.5
+_SNAPSHOT_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
+
+
+class _Busy(CameraFault):
+    pass
 
 
 def read_http(options: SourceOptions, snapshot_fps: float) -> Iterator[Capture | None]:
@@ -29,11 +37,17 @@ def read_http(options: SourceOptions, snapshot_fps: float) -> Iterator[Capture |
     timeout = httpx.Timeout(capture.ANSWER_S, connect=capture.CONNECT_S)
     try:
         with httpx.Client(verify=verify, timeout=timeout, trust_env=False) as client:
-            due_s = time.monotonic()
+            due_s, worked_s = time.monotonic(), -math.inf
             while True:
-                with contextlib.closing(_get(client, url, options)) as reply:
-                    if not (yield from _read_reply(reply)):
-                        raise capture.hung_up()
+                try:
+                    with contextlib.closing(_get(client, url, options)) as reply:
+                        if not (yield from _read_reply(reply)):
+                            raise capture.hung_up()
+                    worked_s = time.monotonic()
+                except (_Busy, httpx.NetworkError, httpx.RemoteProtocolError):
+                    # Cameras refuse a snapshot now and then, and that is no outage.
+                    if time.monotonic() - worked_s > _HICCUP_S:
+                        raise
                 due_s = max(due_s + 1 / snapshot_fps, time.monotonic())
                 while (wait_s := due_s - time.monotonic()) > 0:
                     time.sleep(min(wait_s, _NAP_S))
@@ -60,6 +74,8 @@ def _get(client: httpx.Client, url: httpx.URL, options: SourceOptions) -> httpx.
             raise capture.login_refused(options)
         elif reply.status_code == 404:
             raise capture.no_such_path()
+        elif reply.is_server_error or reply.status_code == 429:
+            raise _Busy("unreachable", f"the camera answers with HTTP {reply.status_code}; lower fps, or restart it")
         else:
             raise CameraFault("unreachable", f"the camera answered with HTTP {reply.status_code}; check the URL")
     raise CameraFault("unreachable", "the camera redirects in a circle; check the URL")
@@ -77,14 +93,22 @@ def _read_reply(reply: httpx.Response) -> Generator[Capture | None, None, bool]:
     if kind.startswith("image/") and ("content-length" in reply.headers or "jp" not in kind):
         yield _capture(_whole(reply), SNAPSHOTS)
         return True
-    if "html" in kind:
-        raise CameraFault("unreadable", "the URL is a web page, not a picture; use the camera's MJPEG or snapshot URL")
+    if "html" in kind or ("multipart" not in kind and "content-length" in reply.headers):
+        if not (body := _whole(reply)).startswith(_SNAPSHOT_STARTS):  # The type that cameras name is often wrong.
+            what = "the URL is a web page, not a picture" if "html" in kind else "the reply holds no picture"
+            raise CameraFault("unreadable", f"{what}; use the camera's MJPEG or snapshot URL")
+        yield _capture(body, SNAPSHOTS)
+        return True
     splitter, count, multipart = JpegSplitter(), 0, "multipart" in kind
+    pictured_s = time.monotonic()
     for chunk in reply.iter_bytes():
         yield None
         for image in splitter.feed(chunk):
             count += 1
             yield _capture(image, _MJPEG if multipart or count > 1 else SNAPSHOTS)
+            pictured_s = time.monotonic()
+        if time.monotonic() - pictured_s > _NO_PICTURE_S:
+            raise CameraFault("silent", "data arrives, but no JPEG picture; restart the camera, or set it to MJPEG")
     for image in splitter.rest():
         count += 1
         yield _capture(image, _MJPEG if multipart else SNAPSHOTS)

@@ -1,11 +1,11 @@
 """One frame's step for all of a stream's zones and lines. Pure."""
 
-from dualplane.schemas.results import Event, Result
+from dualplane.schemas.results import STILL, Event, Result
 from dualplane.schemas.site import StreamSpec
 from dualplane.schemas.zones import WatchState
 from dualplane.vision.events.lines import watch_line
 from dualplane.vision.events.plane import Sighting
-from dualplane.vision.events.zones import watch_zone
+from dualplane.vision.events.zones import pass_time, watch_zone
 
 _LONGEST_STEP_S = 3600.0
 
@@ -27,7 +27,11 @@ def watch(state: WatchState, spec: StreamSpec, result: Result) -> tuple[WatchSta
     ]
     occupants, sides, events = [], [], []
     for name, zone in spec.zones.items():
-        inside, news = watch_zone(name, zone, [o for o in state.occupants if o.zone == name], sightings, now_s, step_s)
+        inside = [occupant for occupant in state.occupants if occupant.zone == name]
+        if result.status == STILL:
+            inside, news = pass_time(zone, inside, now_s)
+        else:
+            inside, news = watch_zone(name, zone, inside, sightings, now_s, step_s)
         occupants += inside
         events += news
     for name, line in spec.lines.items():

@@ -34,7 +34,7 @@ def watch_zone(
         if sighting := sighting or _successor(occupant, zone, unclaimed):
             occupants.append(_seen(occupant, sighting, zone, now_s))
         else:
-            occupants.append(occupant)
+            occupants.append(occupant.model_copy(update={"times_missed": occupant.times_missed + 1}))
     for sighting in unclaimed.values():
         if (
             len(occupants) < MAX_OCCUPANTS
@@ -42,6 +42,18 @@ def watch_zone(
             and is_inside(sighting.anchor(zone), zone.points)
         ):
             occupants.append(_newcomer(name, sighting, now_s))
+    return _judge_all(occupants, zone, needed, now_s)
+
+
+def pass_time(zone: ZoneSpec, before: Sequence[Occupant], now_s: float) -> tuple[list[Occupant], list[Event]]:
+    """Nothing has moved. Who was seen is still there, but that confirms neither a sighting nor a miss."""
+    occupants = [each if each.times_missed else each.model_copy(update={"seen_at": now_s}) for each in before]
+    return _judge_all(occupants, zone, _SIGHTINGS_TO_BELIEVE, now_s)
+
+
+def _judge_all(
+    occupants: Sequence[Occupant], zone: ZoneSpec, needed: int, now_s: float
+) -> tuple[list[Occupant], list[Event]]:
     judged = [_judge(occupant, zone, needed, now_s) for occupant in occupants]
     return [occupant for occupant, _ in judged if occupant], [event for _, event in judged if event]
 
@@ -75,6 +87,7 @@ def _seen(occupant: Occupant, sighting: Sighting, zone: ZoneSpec, now_s: float) 
         "followed_id": sighting.track_id,
         "box": sighting.box,
         "seen_at": now_s,
+        "times_missed": 0,
         "times_inside": min(occupant.times_inside + inside, _SIGHTINGS_TO_BELIEVE),
         "times_outside": occupant.times_outside + 1 if outside else 0,
     }
@@ -89,7 +102,8 @@ def _judge(occupant: Occupant, zone: ZoneSpec, needed: int, now_s: float) -> tup
         return Event(type=kind, zone=occupant.zone, label=occupant.label, track_id=occupant.track_id, seconds=seconds)
 
     parked = occupant.entered and occupant.seen_at - occupant.rest_since >= _PARKED_AFTER_S
-    if occupant.times_outside >= needed or now_s - occupant.seen_at > (_PARKED_UNSEEN_S if parked else _UNSEEN_S):
+    unseen = now_s - occupant.seen_at > (_PARKED_UNSEEN_S if parked else _UNSEEN_S)
+    if occupant.times_outside >= needed or (unseen and occupant.times_missed >= needed):
         return None, event("leave", occupant.seen_at) if occupant.entered else None
     if not occupant.entered:
         if occupant.times_inside >= needed:
