@@ -7,7 +7,8 @@ import pytest
 
 from tests.examples.running import write_colours_video
 from tests.support.sites import MODELS
-from tests.system.bed.engine import running_engine
+from tests.system.bed.engine import MANAGEMENT_ADDRESS, running_engine
+from tests.system.bed.no_names import denying_every_name
 from tests.system.bed.stack import Stack, copy_project
 from tests.system.bed.stand_ins import import_stand_ins
 
@@ -26,7 +27,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="package")
 def engine():
-    with running_engine() as running, running.as_host():
+    with running_engine() as running, running.as_host(), denying_every_name(MANAGEMENT_ADDRESS):
         import_stand_ins(running)
         yield running
 
