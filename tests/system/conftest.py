@@ -16,6 +16,8 @@ SITE = """\
 tenants: {shop: {}, yard: {}}
 streams:
   yard/gate: {model: colours, source: /footage/gate.mp4, fps: 1}
+outputs:
+  yard/alarm: {url: "http://127.0.0.1:9/", secret: {env: ALARM_SECRET}}
 """
 
 
@@ -49,6 +51,8 @@ def real_site(engine, models):
     for model in models.glob("*.onnx"):
         shutil.copy(model, site)
     (site / "site.yaml").write_text(MODELS + SITE)
+    (site / "secrets").mkdir()
+    (site / "secrets" / "ALARM_SECRET").write_text("a 'b' $c #d\r\n")
     write_colours_video(footage / "gate.mp4")
     return {"DUALPLANE_SITE": site, "DUALPLANE_FOOTAGE": footage}
 
