@@ -6,6 +6,7 @@ python -m benchmarks.failover --json
 import argparse
 import asyncio
 import contextlib
+import gc
 import itertools
 import json
 import os
@@ -58,8 +59,8 @@ async def capacity_fps(cluster: Cluster, images: Sequence[bytes]) -> float:
     return (last - first) / (seen_s[last] - seen_s[first])
 
 
-async def moves_so_far(cluster: Cluster) -> set[tuple[str, float]]:
-    return {(stream.name, move.at) for stream in (await cluster.status()).streams for move in stream.moves}
+async def moves_so_far(cluster: Cluster) -> set[tuple[str, float, str]]:
+    return {(stream.name, move.at, move.reason) for stream in (await cluster.status()).streams for move in stream.moves}
 
 
 async def swap_pairs(traffic: Traffic, mover: Mover, moves: int, chance: random.Random) -> None:
@@ -74,18 +75,23 @@ async def swap_pairs(traffic: Traffic, mover: Mover, moves: int, chance: random.
 
 def move_figures(traffic: Traffic, since_s: float, until_s: float) -> dict[str, float]:
     """The frames that no move touched, in the same minutes, give the usual latency."""
-    worst_ms, usual_ms = [], []
+    worst_ms, usual_ms, unmoved_ms = [], [], []
     for all_arrivals in traffic.arrivals.values():
         arrivals = [each for each in all_arrivals if since_s <= each.sent_s <= until_s]
         changes = [n for n in range(1, len(arrivals)) if arrivals[n].result.worker != arrivals[n - 1].result.worker]
         windows = [range(max(n - AROUND_A_MOVE, 0), min(n + AROUND_A_MOVE, len(arrivals))) for n in changes]
         worst_ms += [max(arrivals[n].latency_ms for n in window) for window in windows]
         touched = set(itertools.chain(*windows))
-        usual_ms += [each.latency_ms for n, each in enumerate(arrivals) if n not in touched]
+        untouched = [each.latency_ms for n, each in enumerate(arrivals) if n not in touched]
+        usual_ms += untouched
+        unmoved_ms += [max(untouched[n : n + 2 * AROUND_A_MOVE]) for n in range(0, len(untouched), 2 * AROUND_A_MOVE)]
     return {
         "moves": len(worst_ms),
         "move_pause_p99_ms": float(np.percentile(worst_ms, 99)) - statistics.median(usual_ms),
         "move_pause_p50_ms": statistics.median(worst_ms) - statistics.median(usual_ms),
+        # What a move that cost nothing would score: the same statistic, over as many frames that did not move.
+        "no_move_p99_ms": float(np.percentile(unmoved_ms, 99)) - statistics.median(usual_ms),
+        "no_move_p50_ms": statistics.median(unmoved_ms) - statistics.median(usual_ms),
         "usual_latency_ms": statistics.median(usual_ms),
         "usual_latency_p99_ms": float(np.percentile(usual_ms, 99)),
     }
@@ -131,7 +137,9 @@ async def measure(local: LocalCluster, data: Path, options: argparse.Namespace) 
             say(f"{options.steady:g} s of steady load, at half of {capacity:.0f} frames/s")
             before = await moves_so_far(cluster)
             await asyncio.sleep(options.steady)
-            moves_when_steady = len(await moves_so_far(cluster) - before)
+            unasked = await moves_so_far(cluster) - before
+            for name, _, reason in unasked:
+                say(f"{name} moved: {reason}")
 
             say(f"{options.moves} moves")
             await make_whole(local, cluster, traffic, mover)
@@ -163,7 +171,7 @@ async def measure(local: LocalCluster, data: Path, options: argparse.Namespace) 
         "kills": len(crashes_s),
         "crash_recovery_s": max(crashes_s, default=0.0),
         "freeze_recovery_s": max(freezes_s, default=0.0),
-        "moves_when_steady": moves_when_steady,
+        "moves_when_steady": len(unasked),
         "capacity_fps": capacity,
     }
 
@@ -174,6 +182,7 @@ def main() -> None:
     for flag, default in (("moves", 200), ("kills", 30), ("freezes", 3), ("steady", 60), ("seed", 0)):
         parser.add_argument(f"--{flag}", type=int, default=default)
     options, data = parser.parse_args(), data_folder()
+    gc.disable()  # The history only grows, and a pause to walk it would be timed as the cluster's latency.
     with (
         tempfile.TemporaryDirectory(prefix="dualplane-failover-") as folder,
         LocalCluster(Path(folder), workers=len(WORKERS), disposable=True).running() as local,

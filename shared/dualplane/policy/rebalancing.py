@@ -16,7 +16,7 @@ from dualplane.schemas.records import StreamRecord
 MAX_MOVES = 4
 MAX_DRAINING_MOVES = 16
 COOL_DOWN_S = 30.0
-PATIENCE_S = 3.0
+PATIENCE_S = 5.0
 """For how long a worker must be the worse place before anything leaves it."""
 MARGIN = 0.15
 """The target, with the stream, must be this much less busy than the source is now."""

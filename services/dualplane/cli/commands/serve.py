@@ -2,6 +2,7 @@
 
 import asyncio
 import faulthandler
+import gc
 import logging
 import os
 import signal
@@ -84,6 +85,7 @@ async def _serve(role: str, settings: Settings) -> None:
         for ending in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(ending, stop.set)
         _end_if_loop_sticks()
+        gc.freeze()  # Or each full collection would walk all that was imported, while frames wait.
         await run_until(service, stop, settings)
 
 
