@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from dualplane.runtime.data import Consumer, DataPlane
 from dualplane.runtime.service import Spawn
@@ -84,9 +85,11 @@ class Pipeline:
             suspected = next((flow for flow in self._ready if flow.waiting[0].suspect), None)
             if suspected is None:
                 model, jobs = take_batch(self._ready, self._free_slots, now_s())
-                self._occupy(1, self._run(model, [Task(job, self.routes[job.flow].second) for job in jobs]))
+                self._occupy(1, partial(self._run, model, [Task(job, self.routes[job.flow].second) for job in jobs]))
             elif self._free_slots == self.device.slots:
-                self._occupy(self._free_slots, self._run_alone(self.routes[suspected], suspected.waiting.popleft()))
+                self._occupy(
+                    self._free_slots, partial(self._run_alone, self.routes[suspected], suspected.waiting.popleft())
+                )
             else:
                 return
 
@@ -102,10 +105,10 @@ class Pipeline:
                 del self._ready[flow]
         return bool(self._ready)
 
-    def _occupy(self, slots: int, work: Awaitable[None]) -> None:
+    def _occupy(self, slots: int, work: Callable[[], Awaitable[None]]) -> None:
         async def work_then_dispatch() -> None:
             started_s = now_s()
-            await work
+            await work()
             self.busy_s += slots * (now_s() - started_s)
             self._free_slots += slots
             self._dispatch()
