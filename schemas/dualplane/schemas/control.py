@@ -3,6 +3,7 @@
 from typing import ClassVar, Literal
 
 from dualplane.schemas.codec import Message, Value
+from dualplane.schemas.profiles import Cost, Sample
 from dualplane.schemas.records import ModelRecord, Move
 from dualplane.schemas.site import StreamSpec
 
@@ -10,12 +11,29 @@ StreamState = Literal["starting", "standby", "running", "finished", "failed"]
 """`standby` is warm, and waiting for another worker's lease."""
 
 
+class Usage(Value):
+    """How a model has run on one device of late."""
+
+    service_s: float
+    """For how long one frame occupies one of the device's slots."""
+    batch: float = 1.0
+    """The mean size of the batches that this was measured on."""
+    frames: int = 0
+    """Since it was loaded. With none, `service_s` is from the warm-up."""
+    memory_bytes: int | None = None
+    """GPU: what loading and warming it took."""
+
+
 class ModelReport(Value):
     identity: str
     state: Literal["loading", "ready", "failed"]
     service_s: float | None = None
-    """Measured time for which one frame occupies one of the worker's slots."""
+    """Measured time for which one frame occupies one of the worker's slots, over all its devices."""
     reason: str | None = None
+    devices: dict[str, Usage] = {}
+    """By device id."""
+    profiled: bool = False
+    """Whether the worker has been told its costs."""
 
 
 class StreamReport(Value):
@@ -37,11 +55,25 @@ class StreamReport(Value):
     """By status, since this worker took the stream."""
 
 
+class DeviceHealth(Value):
+    """A GPU may tell any of these, or none."""
+
+    memory_bytes: int | None = None
+    memory_used_bytes: int | None = None
+    temperature_c: float | None = None
+    power_w: float | None = None
+    throttled: bool | None = None
+
+
 class DeviceReport(Value):
     id: str
     name: str
+    """Devices of one name are taken to be equally fast, and share their profiles."""
     slots: int
     """How many batches run at once."""
+    health: DeviceHealth = DeviceHealth()
+    fault: str | None = None
+    """Why it is no longer used."""
 
 
 class Heartbeat(Message):
@@ -90,6 +122,27 @@ class Orders(Message):
     """Streams to let go, each with the epoch since which it has not been this service's."""
     warm: list[ModelRecord] = []
     """Models to load and measure."""
+    costs: dict[str, dict[str, Cost]] = {}
+    """What the profiles expect, by model identity and device id."""
+
+
+class Measure(Message):
+    """From a predictor to a worker, which takes one at a time and ignores any that come meanwhile."""
+
+    kind: ClassVar[str] = "measure"
+    model: ModelRecord
+    device: str
+    """Its id."""
+    predictor: str
+
+
+class Measured(Message):
+    kind: ClassVar[str] = "measured"
+    identity: str
+    device_name: str
+    samples: list[Sample] = []
+    """The first is of the model as it is configured."""
+    failure: str | None = None
 
 
 class StoreChanged(Message):
@@ -130,4 +183,14 @@ class Released(HandoverStep):
     kind: ClassVar[str] = "released"
 
 
-MESSAGES: tuple[type[Message], ...] = (Heartbeat, Orders, StoreChanged, ProposeMove, AbortMove, Release, Released)
+MESSAGES: tuple[type[Message], ...] = (
+    Heartbeat,
+    Orders,
+    Measure,
+    Measured,
+    StoreChanged,
+    ProposeMove,
+    AbortMove,
+    Release,
+    Released,
+)
