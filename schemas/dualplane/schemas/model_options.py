@@ -39,6 +39,8 @@ class ModelOptions(Value):
     """Subtracted from each channel, in `colour` order. On the scale 0-255, unless `scale` is `0-1`."""
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
     """Divides each channel after that."""
+    fp16: bool = False
+    """On a GPU, compute in half precision."""
 
     @field_validator("size", mode="before")
     @classmethod

@@ -51,8 +51,11 @@ def configure(session: Session, options: ModelOptions) -> Configuration | Undeci
         return session.run(preprocessor.stack(pictures))
 
     max_batch = session.signature.fixed_batch or _MAX_OPEN_BATCH
-    fault = batch_fault(run, preprocessor.size, max_batch) if max_batch > 1 else None
-    return Configuration(name, preprocessor, reading, reporting, 1 if fault else max_batch, fault)
+    session.limit_batches(max_batch)
+    if fault := batch_fault(run, preprocessor.size, max_batch) if max_batch > 1 else None:
+        max_batch = 1
+        session.limit_batches(max_batch)
+    return Configuration(name, preprocessor, reading, reporting, max_batch, fault)
 
 
 def check_finite(outputs: Outputs) -> None:

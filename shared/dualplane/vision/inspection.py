@@ -33,7 +33,7 @@ class Inspection(Value):
 
 
 def inspect_model(path: Path, options: ModelOptions, device: Device, threads: int) -> Inspection:
-    session = Session(path, device, threads)
+    session = Session(path, device, threads, fp16=options.fp16)
     signature = session.signature
     graph = Inspection(
         inputs=signature.inputs,
