@@ -1,10 +1,23 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from dualplane.vision import devices
-from dualplane.vision.devices import Device, Gpu, cgroup_quota_cores, choose_device, pick_gpu, visible_gpus
+from dualplane.vision.devices import (
+    CUDA_PROVIDER,
+    TENSORRT_PROVIDER,
+    Device,
+    cgroup_quota_cores,
+    choose_device,
+    pick_devices,
+    share_cores,
+)
 from dualplane.vision.errors import DeviceError
+from dualplane.vision.nvml import Gpu, visible_gpus
 
 T4, L4 = GPUS = [Gpu("GPU-aa11", "T4"), Gpu("GPU-bb22", "L4")]
+CPU = Device("cpu", 0, "test")
+BOTH = [TENSORRT_PROVIDER, CUDA_PROVIDER]
 
 
 def test_the_cpu_is_always_there():
@@ -14,31 +27,66 @@ def test_the_cpu_is_always_there():
 
 
 @pytest.mark.parametrize(
-    ("wanted", "gpus", "has_cuda", "chosen"),
+    ("wanted", "gpus", "providers", "ids"),
     [
-        ("auto", GPUS, True, Device("cuda", 0, "T4")),
-        ("auto", GPUS, False, None),
-        ("auto", [], True, None),
-        ("cuda", GPUS, True, Device("cuda", 0, "T4")),
-        ("cuda:1", GPUS, True, Device("cuda", 1, "L4")),
+        ("auto", GPUS, BOTH, "cuda:0 cuda:1 cpu"),
+        ("auto", GPUS, [], "cpu"),
+        ("auto", [], BOTH, "cpu"),
+        ("cuda", GPUS, BOTH, "cuda:0 cuda:1"),
+        ("tensorrt", GPUS, BOTH, "tensorrt:0 tensorrt:1"),
+        ("cpu, tensorrt:1,cuda:0", GPUS, BOTH, "tensorrt:1 cuda:0 cpu"),
     ],
 )
-def test_a_gpu_needs_both_a_card_and_a_runtime(wanted, gpus, has_cuda, chosen):
-    assert pick_gpu(wanted, gpus, runtime_has_cuda=has_cuda) == chosen
+def test_a_gpu_needs_both_a_card_and_a_runtime(wanted, gpus, providers, ids):
+    assert [device.id for device in pick_devices(wanted, CPU, gpus, providers)] == ids.split()
+
+
+def test_one_card_has_another_name_under_tensorrt():
+    assert pick_devices("cuda:1", CPU, GPUS, BOTH) == [Device("cuda", 1, "L4", "GPU-bb22")]
+    assert pick_devices("tensorrt:1", CPU, GPUS, BOTH) == [Device("tensorrt", 1, "L4 (TensorRT)", "GPU-bb22")]
 
 
 @pytest.mark.parametrize(
-    ("wanted", "gpus", "has_cuda", "message"),
+    ("wanted", "gpus", "providers", "message"),
     [
-        ("cuda", [], True, "no NVIDIA GPU is visible"),
-        ("cuda", GPUS, False, r"install dualplane\[gpu\]"),
-        ("cuda:2", GPUS, True, "choose from cuda:0, cuda:1"),
-        ("gpu", GPUS, True, "write auto, cpu, cuda or cuda:N"),
+        ("cpu,cuda", [], BOTH, "no NVIDIA GPU is visible"),
+        ("cuda", GPUS, [], r"install dualplane\[gpu\]"),
+        ("tensorrt", GPUS, [CUDA_PROVIDER], "no TensorRT support"),
+        ("cuda:2", GPUS, BOTH, "choose from cuda:0, cuda:1"),
+        ("cuda:0", [T4, Gpu("", "GPU 1", "GPU is lost")], BOTH, r"GPU 1 does not answer \(GPU is lost\)"),
+        ("cuda,tensorrt:1", GPUS, BOTH, "names GPU 1 twice"),
+        ("cpu,cpu", GPUS, BOTH, "names the CPU twice"),
+        ("gpu", GPUS, BOTH, "'gpu' is not a device"),
+        ("auto,cpu", GPUS, BOTH, "write auto alone"),
+        ("cuda:0,1", GPUS, BOTH, "'1' is not a device"),
+        ("", GPUS, BOTH, "'' is not a device"),
     ],
 )
-def test_a_request_for_cuda_never_settles_for_the_cpu(wanted, gpus, has_cuda, message):
+def test_a_request_for_a_gpu_never_settles_for_less(wanted, gpus, providers, message):
     with pytest.raises(DeviceError, match=message):
-        pick_gpu(wanted, gpus, runtime_has_cuda=has_cuda)
+        pick_devices(wanted, CPU, gpus, providers)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "cores", "slots"),
+    [
+        ("cpu", 6, [6]),
+        ("cuda:0,cpu", 2, [2, 0]),
+        ("cuda:0,cpu", 8, [4, 4]),
+        ("cuda:0", 6, [6]),
+        ("cuda", 1, [2, 2]),
+        ("auto", 14, [3, 3, 8]),
+        ("auto", 64, [8, 8, 48]),
+    ],
+)
+def test_cores_go_to_the_gpus_first(wanted, cores, slots):
+    assert list(share_cores(pick_devices(wanted, CPU, GPUS, BOTH), cores).values()) == slots
+
+
+@given(gpus=st.integers(0, 16), cores=st.integers(1, 256))
+def test_no_core_is_left_idle_and_only_the_gpus_minimum_overbooks_them(gpus, cores):
+    slots = share_cores([*(Device("cuda", index, "T4") for index in range(gpus)), CPU], cores)
+    assert sum(slots.values()) == max(cores, 2 * gpus)
 
 
 @pytest.mark.parametrize(
@@ -51,9 +99,9 @@ def test_gpus_are_numbered_as_cuda_sees_them(variable, visible):
 
 def test_a_gpu_that_the_runtime_cannot_use_is_reported(monkeypatch):
     monkeypatch.setattr(devices, "_find_gpus", lambda: GPUS)
-    monkeypatch.setattr(devices, "_runtime_has_cuda", lambda: False)
+    monkeypatch.setattr(devices, "_built_providers", list)
     assert "the T4 is not used" in devices.unused_gpu()
-    monkeypatch.setattr(devices, "_runtime_has_cuda", lambda: True)
+    monkeypatch.setattr(devices, "_built_providers", lambda: BOTH)
     assert devices.unused_gpu() is None
 
 

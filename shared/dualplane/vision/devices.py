@@ -1,89 +1,109 @@
-"""Which processors this machine offers, and which of them runs the models."""
+"""Which processors this machine offers, and which of them run the models."""
 
 import math
 import os
 import platform
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from dualplane.vision.errors import DeviceError
 
+if TYPE_CHECKING:
+    from dualplane.vision.nvml import Gpu
+
 CUDA_PROVIDER = "CUDAExecutionProvider"
+TENSORRT_PROVIDER = "TensorrtExecutionProvider"
 _INSTALL_GPU = "uninstall onnxruntime and onnxruntime-gpu, then install dualplane[gpu]"
+_FEWEST_GPU_SLOTS = 2  # One batch is decoded and copied while the other computes.
+_MOST_GPU_SLOTS = 8
 
 
 @dataclass(frozen=True)
 class Device:
-    kind: Literal["cpu", "cuda"]
+    kind: Literal["cpu", "cuda", "tensorrt"]
     index: int
     name: str
-    """The maker's name for the CPU or GPU."""
+    """The maker's name for the CPU or GPU, and TensorRT if that drives it."""
+    uuid: str = ""
+    """How NVML knows a GPU, whatever number CUDA gives it."""
 
     @property
     def id(self) -> str:
-        return "cpu" if self.kind == "cpu" else f"cuda:{self.index}"
+        return "cpu" if self.kind == "cpu" else f"{self.kind}:{self.index}"
 
 
-@dataclass(frozen=True)
-class Gpu:
-    uuid: str
-    name: str
+def choose_devices(wanted: str) -> list[Device]:
+    """Resolves `auto`, or a list such as `tensorrt:0,cuda:1,cpu`. GPUs come first. Only `auto` may do without them."""
+    gpus = [] if wanted.strip() == "cpu" else _find_gpus()
+    return pick_devices(wanted, _cpu(), gpus, _built_providers() if gpus else ())
 
 
 def choose_device(wanted: str) -> Device:
-    """Resolves `auto`, `cpu`, `cuda` or `cuda:N`. Only `auto` may settle for the CPU."""
-    if wanted == "cpu":
-        return _cpu()
-    gpus = _find_gpus()
-    return pick_gpu(wanted, gpus, runtime_has_cuda=bool(gpus) and _runtime_has_cuda()) or _cpu()
+    return choose_devices(wanted)[0]
 
 
 def unused_gpu() -> str | None:
     """A warning for the operator, if there is a GPU that the installed runtime cannot use."""
     gpus = _find_gpus()
-    if not gpus or _runtime_has_cuda():
+    if not gpus or CUDA_PROVIDER in _built_providers():
         return None
     return f"the {gpus[0].name} is not used, because this ONNX Runtime has no CUDA support; {_INSTALL_GPU}"
 
 
-def pick_gpu(wanted: str, gpus: Sequence[Gpu], *, runtime_has_cuda: bool) -> Device | None:
-    if wanted == "auto":
-        return Device("cuda", 0, gpus[0].name) if gpus and runtime_has_cuda else None
-    match = re.fullmatch(r"cuda(?::(\d{1,4}))?", wanted)
-    if not match:
-        raise DeviceError(f"{wanted!r} is not a device; write auto, cpu, cuda or cuda:N")
+def pick_devices(wanted: str, cpu: Device, gpus: Sequence["Gpu"], providers: Collection[str]) -> list[Device]:
+    entries = [entry.strip() for entry in wanted.split(",")]
+    if entries == ["auto"]:
+        entries = ["cuda", "cpu"] if gpus and CUDA_PROVIDER in providers else ["cpu"]
+    for entry in entries:
+        if not re.fullmatch(r"cpu|(cuda|tensorrt)(:[0-9]{1,4})?", entry):
+            raise DeviceError(
+                f"{entry!r} is not a device; write auto alone, or a list of cpu, cuda, cuda:N, tensorrt and tensorrt:N"
+            )
+    picked = [device for entry in entries if entry != "cpu" for device in _pick_gpus(entry, gpus, providers)]
+    picked += [cpu] * entries.count("cpu")
+    units = ["the CPU" if device.kind == "cpu" else f"GPU {device.index}" for device in picked]
+    if twice := next((unit for unit in units if units.count(unit) > 1), None):
+        raise DeviceError(f"{wanted!r} names {twice} twice; name it once")
+    return picked
+
+
+def _pick_gpus(entry: str, gpus: Sequence["Gpu"], providers: Collection[str]) -> list[Device]:
+    kind, _, number = entry.partition(":")
     if not gpus:
         raise DeviceError(
-            f"{wanted} was asked for, but no NVIDIA GPU is visible; "
+            f"{entry} was asked for, but no NVIDIA GPU is visible; "
             "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use the device cpu"
         )
-    if not runtime_has_cuda:
-        raise DeviceError(f"{wanted} was asked for, but ONNX Runtime has no CUDA support; {_INSTALL_GPU}")
-    index = int(match[1] or 0)
-    if index >= len(gpus):
-        choices = ", ".join(f"cuda:{number}" for number in range(len(gpus)))
-        raise DeviceError(f"there is no {wanted}; choose from {choices}")
-    return Device("cuda", index, gpus[index].name)
+    # Any of them, asked for or not: CUDA may skip it, and would then number the others differently.
+    if silent := next((gpu for gpu in gpus if gpu.fault), None):
+        raise DeviceError(
+            f"{silent.name} does not answer ({silent.fault}); check nvidia-smi, "
+            "list the others by UUID in CUDA_VISIBLE_DEVICES, or use the device cpu"
+        )
+    if CUDA_PROVIDER not in providers:
+        raise DeviceError(f"{entry} was asked for, but ONNX Runtime has no CUDA support; {_INSTALL_GPU}")
+    if kind == "tensorrt" and TENSORRT_PROVIDER not in providers:
+        raise DeviceError(f"{entry} was asked for, but this ONNX Runtime has no TensorRT support; use cuda")
+    devices = [
+        Device("cuda", index, gpu.name, gpu.uuid)
+        if kind == "cuda"
+        else Device("tensorrt", index, f"{gpu.name} (TensorRT)", gpu.uuid)
+        for index, gpu in enumerate(gpus)
+    ]
+    if number and int(number) >= len(devices):
+        raise DeviceError(f"there is no {entry}; choose from {', '.join(device.id for device in devices)}")
+    return [devices[int(number)]] if number else devices
 
 
-def visible_gpus(gpus: Sequence[Gpu], cuda_visible_devices: str | None) -> list[Gpu]:
-    """NVML lists every GPU. CUDA numbers those that the variable names, up to its first invalid entry."""
-    if cuda_visible_devices is None:
-        return list(gpus)
-    visible = []
-    for entry in map(str.strip, cuda_visible_devices.split(",")):
-        if entry.isdecimal() and int(entry) < len(gpus):
-            visible.append(gpus[int(entry)])
-        elif entry.startswith("GPU-") and (named := [gpu for gpu in gpus if gpu.uuid.startswith(entry)]):
-            visible.append(named[0])
-        elif entry.startswith("MIG-") and gpus:
-            visible.append(Gpu(entry, f"{gpus[0].name} (MIG)"))
-        else:
-            break
-    return visible
+def share_cores(devices: Sequence[Device], cores: int) -> dict[Device, int]:
+    """Each device's slots: threads that decode a batch and then run it. The CPU gets what is left, which may be 0."""
+    gpus = sum(device.kind != "cpu" for device in devices)
+    for_gpus = cores if gpus == len(devices) else cores // 2
+    each = min(max(for_gpus // max(gpus, 1), _FEWEST_GPU_SLOTS), _MOST_GPU_SLOTS)
+    return {device: max(cores - each * gpus, 0) if device.kind == "cpu" else each for device in devices}
 
 
 def usable_cores() -> int:
@@ -113,29 +133,16 @@ def _cpu() -> Device:
     return Device("cpu", 0, " ".join(named[1].split()) if named else platform.machine() or "CPU")
 
 
-def _find_gpus() -> list[Gpu]:
-    import pynvml
+def _find_gpus() -> list["Gpu"]:
+    from dualplane.vision.nvml import find_gpus
 
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return []
-    try:
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        gpus = [Gpu(pynvml.nvmlDeviceGetUUID(each), pynvml.nvmlDeviceGetName(each)) for each in handles]
-    except pynvml.NVMLError as error:
-        raise DeviceError(f"a GPU does not answer ({error}); check nvidia-smi, or use the device cpu") from None
-    finally:
-        pynvml.nvmlShutdown()
-    # CUDA would put the fastest card first. This makes its numbers those of NVML and nvidia-smi.
-    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
-    return visible_gpus(gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return find_gpus()
 
 
-def _runtime_has_cuda() -> bool:
+def _built_providers() -> list[str]:
     import onnxruntime
 
-    return CUDA_PROVIDER in onnxruntime.get_available_providers()
+    return list(onnxruntime.get_available_providers())
 
 
 def _read(path: Path) -> str:

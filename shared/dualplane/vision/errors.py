@@ -11,8 +11,12 @@ class ModelError(InvalidInput):
     """A model cannot be loaded or run, or its options do not fit it."""
 
 
+class DeviceFull(ModelError):
+    """The GPU has too little memory left. It still works: unload another model, or run a smaller batch."""
+
+
 class DeviceError(DualplaneError):
-    """The device that was asked for cannot be used."""
+    """A device cannot be used: it did not start, or it has had a fault."""
 
 
 def one_line(error: BaseException, limit: int = 240) -> str:
