@@ -1,6 +1,11 @@
 """How long work takes on a device: what was measured, and what is expected."""
 
+from pydantic import NonNegativeFloat, PositiveInt
+
 from dualplane.schemas.codec import Value
+
+MEASURE_DEADLINE_S = 120.0
+"""For loading a model that is to be timed. A GPU may have to build an engine first."""
 
 
 class Workload(Value):
@@ -14,10 +19,10 @@ class Sample(Value):
     """One batch of `count` units, timed."""
 
     workload: Workload
-    count: int
-    transfer_s: float
+    count: PositiveInt
+    transfer_s: NonNegativeFloat
     """Getting the input ready and onto the device."""
-    compute_s: float
+    compute_s: NonNegativeFloat
 
 
 class Cost(Value):
