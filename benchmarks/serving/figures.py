@@ -1,0 +1,76 @@
+"""From what was observed to the figures. Pure."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+FULL_PX, TINY_PX = 224, 64
+
+Answer = Sequence[tuple[str, float]]
+"""The top classes of one frame: label and score."""
+
+_SCORE_TOLERANCE = 0.005
+_HEADLINES = {
+    "share_of_limit": ("bare", FULL_PX),
+    "share_of_limit_tiny": ("bare", TINY_PX),
+    "vs_mosec": ("mosec", FULL_PX),
+    "vs_litserve": ("litserve", FULL_PX),
+    "vs_ray": ("ray", FULL_PX),
+}
+
+
+class Memory(NamedTuple):
+    pss_mb: float
+    rss_mb: float
+
+
+@dataclass
+class Record:
+    """One arm at one size."""
+
+    rounds_fps: list[float] = field(default_factory=list)
+    latencies_s: list[float] = field(default_factory=list)
+    memory: list[Memory] = field(default_factory=list)
+
+    @property
+    def fps(self) -> float:
+        return statistics.mean(self.rounds_fps)
+
+    def figures(self) -> dict[str, float | list[float]]:
+        figures = {"fps": self.fps, **max(self.memory)._asdict()}
+        if self.latencies_s:
+            percentiles_s = statistics.quantiles(self.latencies_s, n=100, method="inclusive")
+            figures |= {"p50_ms": percentiles_s[49] * 1000, "p99_ms": percentiles_s[98] * 1000}
+        rounded = {name: round(value, 1) for name, value in figures.items()}
+        return {**rounded, "rounds_fps": [round(fps, 1) for fps in self.rounds_fps]}
+
+
+def agrees(answer: Answer, expected: Answer) -> bool:
+    """Classes whose scores tie may change places, since a GPU's sums depend on the batch."""
+    scores = dict(expected)
+    return len(answer) == len(expected) and all(
+        math.isclose(score, due, abs_tol=_SCORE_TOLERANCE)
+        and math.isclose(score, scores.get(label, expected[-1][1]), abs_tol=_SCORE_TOLERANCE)
+        for (label, score), (_, due) in zip(answer, expected, strict=True)
+    )
+
+
+def rate_fps(answered_s: Sequence[float], since_s: float, until_s: float) -> float:
+    """The slope of answers over time. A plain count would be off by the batches that straddle the window's ends."""
+    times_s = sorted(each - since_s for each in answered_s if since_s <= each <= until_s)
+    if not times_s or times_s[-1] - times_s[0] < (until_s - since_s) / 2:
+        return len(times_s) / (until_s - since_s)  # It stood still for much of the time, which a slope would hide.
+    return statistics.linear_regression(times_s, range(len(times_s))).slope
+
+
+def headlines(records: Mapping[int, Mapping[str, Record]]) -> dict[str, float]:
+    """Each is the median over the rounds of dualplane's rate over the other arm's in the same round."""
+    ratios = {}
+    for name, (other, size) in _HEADLINES.items():
+        arms = records.get(size, {})
+        if "dualplane" in arms and other in arms:
+            rounds = zip(arms["dualplane"].rounds_fps, arms[other].rounds_fps, strict=True)
+            ratios[name] = round(statistics.median(ours / theirs for ours, theirs in rounds), 3)
+    return ratios

@@ -1,0 +1,23 @@
+"""The arms, each with the settings that gave it the most frames a second on a CPU."""
+
+from typing import NamedTuple
+
+from benchmarks.serving.arm import Arm
+from benchmarks.serving.bare import Bare
+from benchmarks.serving.cluster import Dualplane
+from benchmarks.serving.figures import FULL_PX, TINY_PX
+
+
+class Tuned(NamedTuple):
+    arm: type[Arm]
+    settings: dict[int, dict[str, int]]
+    """Fields of `Setup`, by size."""
+
+
+ARMS = {
+    "bare": Tuned(Bare, {FULL_PX: {"batch": 4}, TINY_PX: {"batch": 16}}),
+    "dualplane": Tuned(
+        Dualplane,
+        {FULL_PX: {"workers": 2, "streams": 2, "in_flight": 8}, TINY_PX: {"workers": 2, "streams": 2, "in_flight": 48}},
+    ),
+}

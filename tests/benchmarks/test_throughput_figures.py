@@ -1,0 +1,27 @@
+import pytest
+
+from benchmarks.serving.figures import Record, agrees, headlines, rate_fps
+
+
+@pytest.mark.parametrize("since_s", [1.0, 1.07, 1.19, 1.31])
+def test_batches_that_straddle_the_window_do_not_bend_the_rate(since_s):
+    two_executors = [phase_s + 0.35 * batch for phase_s in (0.0, 0.1) for batch in range(20) for _ in range(8)]
+    assert rate_fps(two_executors, since_s, since_s + 3) == pytest.approx(2 * 8 / 0.35, rel=0.015)
+
+
+def test_an_arm_that_stops_gets_no_credit_for_its_burst():
+    assert rate_fps([number / 1000 for number in range(30)], 0, 3) == 10
+    assert rate_fps([], 0, 3) == 0
+
+
+def test_a_ratio_compares_within_rounds_and_only_arms_that_ran():
+    records = {224: {"dualplane": Record([45, 90, 20]), "bare": Record([50, 100, 80])}, 64: {"bare": Record([400])}}
+    assert headlines(records) == {"share_of_limit": 0.9}
+
+
+def test_an_answer_may_differ_only_in_the_order_of_ties():
+    expected = [("cat", 0.6), ("dog", 0.2), ("fox", 0.199)]
+    assert agrees([("cat", 0.6), ("fox", 0.2), ("dog", 0.199)], expected)
+    assert not agrees([("dog", 0.6), ("cat", 0.2), ("fox", 0.199)], expected)
+    assert not agrees([("cat", 0.5), ("dog", 0.2), ("fox", 0.199)], expected)
+    assert not agrees(expected[:2], expected)
