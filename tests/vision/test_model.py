@@ -249,3 +249,8 @@ def test_min_score_reaches_detr_and_leaves_classifiers_alone(path, tmp_path):
     assert len(boxes(detr, jpeg())) == 1
     classifier = load(write_classifier(tmp_path / "classifier.onnx"))
     assert classifier.predict(COLOURS, min_score=0.1).items == classifier.predict(COLOURS).items
+
+
+def test_equal_scores_keep_the_order_of_their_classes(path):
+    model = load(write_constant(path, {"p": [0, 0.25, 0, 0.5, 0.25]}), top_k=9)
+    assert list(scores(model, jpeg()).items()) == [("3", 0.5), ("1", 0.25), ("4", 0.25), ("0", 0), ("2", 0)]

@@ -7,7 +7,7 @@ import numpy as np
 
 from dualplane.schemas.model_options import ModelOptions
 from dualplane.vision.batch_check import batch_fault
-from dualplane.vision.decoders.base import Outputs, Reading, Reporting, Trial
+from dualplane.vision.decoders.base import Decoder, Outputs, Reading, Reporting, Trial
 from dualplane.vision.decoders.choice import Undecided, decoder_named, detect_decoder, reading_of
 from dualplane.vision.errors import ModelError
 from dualplane.vision.images import Pixels
@@ -16,6 +16,7 @@ from dualplane.vision.metadata import Metadata, read_metadata
 from dualplane.vision.preprocessing import Placement, Preprocessing, Preprocessor
 from dualplane.vision.recipe import choose_recipe
 from dualplane.vision.session import Session
+from dualplane.vision.signature import Signature
 
 _MAX_OPEN_BATCH = 32
 # A graph with open sides may still work only at the size for which it was traced.
@@ -33,29 +34,43 @@ class Configuration:
     """Why a model that seems to take batches is run on one image at a time."""
 
 
-def configure(session: Session, options: ModelOptions) -> Configuration | Undecided:
+@dataclass(frozen=True)
+class Choice:
+    decoder_name: str
+    decoder: Decoder
+    labels: Labels
+    recipe: Preprocessing
+
+
+def choose(session: Session, options: ModelOptions) -> Choice | Undecided:
+    """Runs the model only if its decoder has to be detected."""
     metadata = read_metadata(session.properties)
     labels = metadata.labels if options.labels is None else options.labels
     chosen = options.decoder or metadata.decoder or detect_decoder(_neutral_trial(session, metadata, options), labels)
     if isinstance(chosen, Undecided):
         return chosen
     name, decoder = decoder_named(chosen)
-    preprocessor = _preprocessor(session, decoder.preprocessing, metadata, options)
+    recipe = choose_recipe(decoder.preprocessing, metadata.preprocessing, options, session.signature)
+    return Choice(name, decoder, labels, recipe)
+
+
+def configure(session: Session, choice: Choice, options: ModelOptions) -> Configuration:
+    preprocessor = _preprocessor(session.signature, choice.recipe)
     trial = _trial(session, preprocessor)
-    reading = reading_of(name, decoder, trial)
-    reporting = Reporting(_names(labels, reading), options.threshold, options.top_k)
+    reading = reading_of(choice.decoder_name, choice.decoder, trial)
+    reporting = Reporting(_names(choice.labels, reading), options.threshold, options.top_k)
     # What would fail on every frame, such as too many raw values, fails here instead.
     reading.decode(trial.outputs, Placement(trial.size, trial.size, (1, 1)), reporting)
 
     def run(pictures: Sequence[Pixels]) -> Sequence[Outputs]:
-        return session.run(preprocessor.stack(pictures))
+        return session.run(preprocessor.normalise(np.stack(pictures)))
 
     max_batch = session.signature.fixed_batch or _MAX_OPEN_BATCH
     session.limit_batches(max_batch)
     if fault := batch_fault(run, preprocessor.size, max_batch) if max_batch > 1 else None:
         max_batch = 1
         session.limit_batches(max_batch)
-    return Configuration(name, preprocessor, reading, reporting, max_batch, fault)
+    return Configuration(choice.decoder_name, preprocessor, reading, reporting, max_batch, fault)
 
 
 def check_finite(outputs: Outputs) -> None:
@@ -64,8 +79,10 @@ def check_finite(outputs: Outputs) -> None:
 
 
 def _neutral_trial(session: Session, metadata: Metadata, options: ModelOptions) -> Trial:
+    signature = session.signature
     first, second = (
-        _preprocessor(session, Preprocessing(size=side), metadata, options) for side in (_USUAL_SIDE, _OTHER_USUAL_SIDE)
+        _preprocessor(signature, choose_recipe(Preprocessing(size=side), metadata.preprocessing, options, signature))
+        for side in (_USUAL_SIDE, _OTHER_USUAL_SIDE)
     )
     try:
         return _trial(session, first)
@@ -75,15 +92,13 @@ def _neutral_trial(session: Session, metadata: Metadata, options: ModelOptions) 
         return _trial(session, second)
 
 
-def _preprocessor(session: Session, default: Preprocessing, metadata: Metadata, options: ModelOptions) -> Preprocessor:
-    signature = session.signature
-    recipe = choose_recipe(default, metadata.preprocessing, options, signature)
-    return Preprocessor(recipe, signature.fixed_size, signature.channels)
+def _preprocessor(signature: Signature, recipe: Preprocessing) -> Preprocessor:
+    return Preprocessor(recipe, signature.fixed_size, signature.channels, takes_bytes=signature.image.type == "uint8")
 
 
 def _trial(session: Session, preprocessor: Preprocessor) -> Trial:
     width, height = preprocessor.size
-    [outputs] = session.run(preprocessor.stack([np.full((height, width, 3), 128, np.uint8)]))
+    [outputs] = session.run(preprocessor.normalise(np.full((1, height, width, 3), 128, np.uint8)))
     check_finite(outputs)
     signature = session.signature
     output_names, input_names = (tuple(port.name for port in ports) for ports in (signature.outputs, signature.inputs))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from dualplane.schemas.codec import Value
 from dualplane.schemas.model_options import ModelOptions
-from dualplane.vision.configuration import configure
+from dualplane.vision.configuration import choose, configure
 from dualplane.vision.decoders.choice import Undecided
 from dualplane.vision.devices import Device
 from dualplane.vision.preprocessing import Preprocessing, Size
@@ -43,9 +43,10 @@ def inspect_model(path: Path, options: ModelOptions, device: Device, threads: in
         channels=signature.channels,
         size=signature.fixed_size,
     )
-    found = configure(session, options)
-    if isinstance(found, Undecided):
-        return graph.model_copy(update={"candidates": found.candidates, "question": str(found)})
+    choice = choose(session, options)
+    if isinstance(choice, Undecided):
+        return graph.model_copy(update={"candidates": choice.candidates, "question": str(choice)})
+    found = configure(session, choice, options)
     recipe = found.preprocessor.recipe
     return graph.model_copy(
         update={

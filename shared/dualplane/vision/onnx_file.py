@@ -13,7 +13,7 @@ _GIT_LFS_POINTER = b"version https://git-lfs"
 
 
 def check_onnx_file(path: Path) -> None:
-    model = _parse(path)
+    model = read_onnx_file(path)
     bodies = [function.node for function in model.functions]
     tensors = [*_graph_tensors(model.graph), *(tensor for nodes in bodies for tensor in _node_tensors(nodes))]
     if any(tensor.data_location == onnx.TensorProto.EXTERNAL for tensor in tensors):
@@ -23,7 +23,12 @@ def check_onnx_file(path: Path) -> None:
         )
 
 
-def _parse(path: Path) -> onnx.ModelProto:
+def default_opset(model: onnx.ModelProto) -> int:
+    """The version of the standard operators, or 0 if the model uses none."""
+    return next((int(each.version) for each in model.opset_import if each.domain in ("", "ai.onnx")), 0)
+
+
+def read_onnx_file(path: Path) -> onnx.ModelProto:
     try:
         if path.stat().st_size > MAX_MODEL_BYTES:
             raise ModelError(f"{path.name} is over {MAX_MODEL_BYTES // MIB} MiB; use a smaller ONNX model")

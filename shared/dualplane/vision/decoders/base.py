@@ -72,6 +72,16 @@ class Reading:
     """Whether the outputs could not be those of another family of models."""
     has_background: bool = False
     """Whether a class for "nothing" comes first. It is not counted, but a list of labels may name it."""
+    decode_batch: Callable[[Outputs, Sequence[Placement], Reporting], list[Prediction]] | None = None
+    """The same as `decode`, for outputs with a row for each image, where that is faster."""
+
+    def decode_all(self, tensors: Outputs, placements: Sequence[Placement], reporting: Reporting) -> list[Prediction]:
+        if self.decode_batch:
+            return self.decode_batch(tensors, placements, reporting)
+        return [
+            self.decode([tensor[row, ...] for tensor in tensors], placement, reporting)
+            for row, placement in enumerate(placements)
+        ]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Image classifiers: one score for each class."""
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -25,7 +26,7 @@ def _match(trial: Trial) -> Reading | None:
         return None
     values = trial.outputs[0].ravel()
     is_certain = _are_probabilities(values) or not _may_be_embedding(values, trial.output_names[0])
-    return Reading(_decode, len(values), is_certain)
+    return Reading(_decode, len(values), is_certain, decode_batch=_decode_batch)
 
 
 def _may_be_embedding(values: Floats, name: str) -> bool:
@@ -36,13 +37,25 @@ def _may_be_embedding(values: Floats, name: str) -> bool:
 
 
 def _decode(outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
-    values = outputs[0].ravel()
-    scores = values if _are_probabilities(values) else softmax(values)
-    classes = [
-        Classification(label=reporting.label(index), score=round(float(scores[index]), SCORE_DIGITS))
-        for index in np.argsort(-scores, kind="stable")[: reporting.top_k].tolist()
-    ]
-    return Prediction(*placement.frame, classes=classes)
+    return _decode_batch(outputs, [placement], reporting)[0]
+
+
+def _decode_batch(tensors: Outputs, placements: Sequence[Placement], reporting: Reporting) -> list[Prediction]:
+    values = tensors[0].reshape(len(placements), -1)
+    scores = softmax(values)
+    if values.min(axis=1).max() >= 0:  # Logits nearly always have a negative one in every row.
+        scores = np.array(
+            [row if _are_probabilities(row) else shares for row, shares in zip(values, scores, strict=True)]
+        )
+    found: list[list[Classification]] = [[] for _ in placements]
+    rows = np.arange(len(placements))
+    # Taking the best few in turn is faster than a sort, and of equal scores it takes the first.
+    for _ in range(min(reporting.top_k, scores.shape[1])):
+        best = scores.argmax(axis=1)
+        for classes, index, score in zip(found, best.tolist(), scores[rows, best].tolist(), strict=True):
+            classes.append(Classification(label=reporting.label(index), score=round(score, SCORE_DIGITS)))
+        scores[rows, best] = -1
+    return [Prediction(*placement.frame, classes=classes) for placement, classes in zip(placements, found, strict=True)]
 
 
 def _are_probabilities(values: Floats) -> bool:

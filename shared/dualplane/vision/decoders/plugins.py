@@ -38,7 +38,7 @@ def _match(culprit: str, decoder: Decoder, trial: Trial) -> Reading | None:
             return None
         if not isinstance(reading, Reading) or not isinstance(reading.classes, int | None):
             raise TypeError("match did not return a Reading with a whole number of classes")
-    return replace(reading, decode=functools.partial(_decode, culprit, reading.decode))
+    return replace(reading, decode=functools.partial(_decode, culprit, reading.decode), decode_batch=None)
 
 
 def _decode(

@@ -1,0 +1,44 @@
+"""Opens a model in the form that suits the device."""
+
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+
+from dualplane.schemas.model_options import ModelOptions
+from dualplane.vision.configuration import Choice, Configuration, choose, configure
+from dualplane.vision.decoders.choice import Undecided
+from dualplane.vision.devices import Device, choose_device
+from dualplane.vision.errors import ModelError
+from dualplane.vision.session import Session
+
+_AS_DECODED = {"colour": "rgb", "mean": (0, 0, 0), "std": (1, 1, 1)}
+
+
+def load(path: Path, options: ModelOptions, device: Device, threads: int) -> tuple[Session, Configuration]:
+    """A GPU is sent bytes, a quarter of the floats, and normalises them. On a CPU a lookup table is cheaper."""
+    if device.kind != "cpu":
+        # A model that cannot be rewritten runs as it is. One that is at fault itself fails again below.
+        with contextlib.suppress(ModelError):
+            return load_folded(path, options, device, threads)
+    session = Session(path, device, threads, fp16=options.fp16)
+    return session, configure(session, _decided(session, options), options)
+
+
+def load_folded(path: Path, options: ModelOptions, device: Device, threads: int) -> tuple[Session, Configuration]:
+    from dualplane.vision.folding import fold_normalisation  # Importing onnx takes memory that a CPU's worker saves.
+
+    # The CPU finds out what to fold in, so that the GPU prepares only the graph that it will run.
+    plain = Session(path, choose_device("cpu"), threads)
+    choice, signature = _decided(plain, options), plain.signature
+    del plain
+    session = Session(
+        path, device, threads, graph=fold_normalisation(path, signature, choice.recipe), fp16=options.fp16
+    )
+    return session, configure(session, replace(choice, recipe=choice.recipe.model_copy(update=_AS_DECODED)), options)
+
+
+def _decided(session: Session, options: ModelOptions) -> Choice:
+    choice = choose(session, options)
+    if isinstance(choice, Undecided):
+        raise ModelError(str(choice))
+    return choice
