@@ -8,17 +8,10 @@ from hypothesis import strategies as st
 from dualplane.schemas.model_options import Fit
 from dualplane.vision.decoders.base import Reporting
 from dualplane.vision.decoders.boxes import report, suppress
-from dualplane.vision.images import Picture
 from dualplane.vision.preprocessing import Placement, Preprocessing, Preprocessor
 
 REPORTING = Reporting(("a",), threshold=0.1, top_k=1)
 sides = st.integers(1, 700)
-
-
-def fitted(preprocessor, pixels):
-    picture = Picture.of(pixels)
-    into = np.zeros((*preprocessor.input_size(picture.frame)[::-1], 3), np.uint8)
-    return into, preprocessor.fit(picture, into)
 
 
 def test_suppression_drops_overlaps_within_a_class_only():
@@ -37,9 +30,7 @@ def test_boxes_are_rounded_and_those_in_the_padding_dropped():
 @settings(derandomize=True, deadline=None, database=None)
 @given(sides, sides, st.sampled_from(["stretch", "letterbox", "letterbox_top_left", "short_side"]))
 def test_the_whole_input_maps_back_to_the_whole_frame(width, height, fit):
-    pixels, placement = fitted(
-        Preprocessor(Preprocessing(fit=fit, size=64), None), np.zeros((height, width, 3), np.uint8)
-    )
+    pixels, placement = Preprocessor(Preprocessing(fit=fit, size=64), None).fit(np.zeros((height, width, 3), np.uint8))
     assert pixels.shape[1::-1] == placement.input
     whole = np.array([[0, 0, *placement.input]], np.float32)
     assert report(whole, np.ones(1), np.array([0]), placement, REPORTING).detections[0].box == (
@@ -61,12 +52,12 @@ def mapped_back(box, placement):
 def test_a_patch_is_found_where_it_was_painted(fit, frame, size, is_fixed, data):
     preprocessor = Preprocessor(Preprocessing(fit=fit, size=size), size if is_fixed else None)
     pixels = np.zeros((*frame[::-1], 3), np.uint8)
-    placement = fitted(preprocessor, pixels)[1]
+    placement = preprocessor.fit(pixels)[1]
     left, top, right, bottom = map(int, mapped_back((0, 0, *placement.input), placement))
     x1, y1 = (data.draw(st.integers(low, low + (high - low) // 4)) for low, high in ((left, right), (top, bottom)))
     x2, y2 = (data.draw(st.integers(high - (high - low) // 4, high)) for low, high in ((left, right), (top, bottom)))
     pixels[y1:y2, x1:x2] = 255
-    rows, columns = np.nonzero(fitted(preprocessor, pixels)[0][..., 0] > 127)
+    rows, columns = np.nonzero(preprocessor.fit(pixels)[0][..., 0] > 127)
     found = mapped_back((columns.min(), rows.min(), columns.max() + 1, rows.max() + 1), placement)
     assert (np.abs(np.subtract(found, (x1, y1, x2, y2))) <= np.array(placement.scale * 2) + 0.5).all()
 
@@ -75,7 +66,7 @@ def test_a_patch_is_found_where_it_was_painted(fit, frame, size, is_fixed, data)
 @settings(derandomize=True, deadline=None, database=None, max_examples=60)
 @given(sides, sides, st.tuples(*[st.floats(-200, 200, width=32)] * 4))
 def test_any_box_is_dropped_or_lies_within_the_frame(fit, width, height, box):
-    _, placement = fitted(Preprocessor(Preprocessing(fit=fit), (96, 64)), np.zeros((height, width, 3), np.uint8))
+    _, placement = Preprocessor(Preprocessing(fit=fit), (96, 64)).fit(np.zeros((height, width, 3), np.uint8))
     if found := mapped_back(box, placement):
         assert 0 <= found[0] < found[2] <= width
         assert 0 <= found[1] < found[3] <= height
@@ -83,7 +74,7 @@ def test_any_box_is_dropped_or_lies_within_the_frame(fit, width, height, box):
 
 @pytest.mark.parametrize(("fit", "top"), [("letterbox", 16), ("letterbox_top_left", 0)])
 def test_a_letterbox_is_filled_with_grey(fit, top):
-    pixels, _ = fitted(Preprocessor(Preprocessing(fit=fit), (64, 64)), np.zeros((100, 200, 3), np.uint8))
+    pixels, _ = Preprocessor(Preprocessing(fit=fit), (64, 64)).fit(np.zeros((100, 200, 3), np.uint8))
     assert pixels[:, 0, 0].tolist() == [114] * top + [0] * 32 + [114] * (32 - top)
 
 
@@ -92,13 +83,13 @@ def test_a_letterbox_is_filled_with_grey(fit, top):
 )
 def test_short_side_keeps_the_aspect_and_caps_the_long_side(frame, wanted):
     preprocessor = Preprocessor(Preprocessing(fit="short_side", size=320), None)
-    assert fitted(preprocessor, np.zeros((*frame[::-1], 3), np.uint8))[1].input == wanted
+    assert preprocessor.fit(np.zeros((*frame[::-1], 3), np.uint8))[1].input == wanted
 
 
 def test_crop_takes_the_centre():
     frame = np.zeros((100, 300, 3), np.uint8)
     frame[25:75, 125:175] = 200
-    pixels, placement = fitted(Preprocessor(Preprocessing(fit="crop", crop_share=0.5, size=20), None), frame)
+    pixels, placement = Preprocessor(Preprocessing(fit="crop", crop_share=0.5, size=20), None).fit(frame)
     assert (pixels == 200).all()
     assert (placement.offset, placement.scale) == ((125, 25), (2.5, 2.5))
 

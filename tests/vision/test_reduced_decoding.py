@@ -54,7 +54,7 @@ def test_a_patch_keeps_its_place_in_a_turned_frame_of_odd_size(fit, orientation)
     preprocessor = Preprocessor(Preprocessing(fit=fit, size=(48, 40)), None)
     picture = decode_picture(recorded(pixels, orientation), preprocessor.spare)
     fitted = np.empty((*preprocessor.input_size(picture.frame)[::-1], 3), np.uint8)
-    placement = preprocessor.fit(picture, fitted)
+    placement = preprocessor.fit_into(picture, fitted)
     assert (picture.reduction, placement.frame) == (8, (601, 409))
     y, x = np.mgrid[: fitted.shape[0], : fitted.shape[1]] + 0.5
     places = np.dstack([x, y]) * placement.scale + placement.offset

@@ -1,6 +1,8 @@
 """Opens a model in the form that suits the device."""
 
 import contextlib
+import ctypes
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +17,7 @@ _AS_DECODED = {"colour": "rgb", "mean": (0, 0, 0), "std": (1, 1, 1)}
 
 
 def load(path: Path, options: ModelOptions, device: Device, threads: int) -> tuple[Session, Configuration]:
-    """A GPU is sent bytes, a quarter of the floats, and normalises them. On a CPU a lookup table is cheaper."""
+    """A GPU is sent bytes, a quarter of the floats, and normalises them. A CPU would gain nothing by it."""
     if device.kind != "cpu":
         # A model that cannot be rewritten runs as it is. One that is at fault itself fails again below.
         with contextlib.suppress(ModelError):
@@ -35,6 +37,12 @@ def load_folded(path: Path, options: ModelOptions, device: Device, threads: int)
         path, device, threads, graph=fold_normalisation(path, signature, choice.recipe), fp16=options.fp16
     )
     return session, configure(session, replace(choice, recipe=choice.recipe.model_copy(update=_AS_DECODED)), options)
+
+
+def release_spare_memory() -> None:
+    """Loading makes two passing copies of the weights, and glibc keeps their memory unless it is told."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _decided(session: Session, options: ModelOptions) -> Choice:

@@ -36,7 +36,7 @@ class Trays:
         if tray is None or len(tray.positions) == self._max_batch:
             tray = self._newest[size] = Tray(size, min(self._max_batch, self._frames - position))
             self._all.append(tray)
-        tray.placements.append(self._preprocessor.fit(picture, tray.places[len(tray.positions)]))
+        tray.placements.append(self._preprocessor.fit_into(picture, tray.places[len(tray.positions)]))
         tray.positions.append(position)
 
     def __iter__(self) -> Iterator[Tray]:
