@@ -1,34 +1,11 @@
-import itertools
-from dataclasses import dataclass
-
 import pytest
 
 from dualplane.runtime.data import Delivered
 from dualplane.schemas.codec import Malformed, encode
-from dualplane.schemas.frames import EndOfRun, Frame
+from dualplane.schemas.frames import EndOfRun
 from dualplane.schemas.results import Gap, Result
-from dualplane.schemas.site import StreamSpec
-from dualplane.worker.batching import shed_late, take_batch
-from dualplane.worker.flow import Flow, Tally
-
-tags = itertools.count(1)
-
-
-@dataclass(eq=False)
-class Model:
-    service_s: float = 0.001
-    max_batch: int = 32
-
-
-def flow_of(name="t/cam", backlog=0, note=None, **spec):
-    return Flow(name, StreamSpec(model="m", **spec), Tally(), note, backlog=backlog, wall_offset_s=0.0)
-
-
-def deliver(flow, *seqs, sent_at=0.0, now_s=0.0):
-    for seq in seqs:
-        frame = Frame(run="r", seq=seq, sent_at=sent_at, captured_at=0, image=b"")
-        flow.accept(Delivered(encode(frame), next(tags)), now_s)
-    return flow
+from dualplane.worker.batching import shed_late
+from tests.support.flows import deliver, flow_of, tags
 
 
 def finish(job):
@@ -113,35 +90,3 @@ def test_a_frame_that_cannot_finish_in_time_yields_to_a_newer_one_but_the_newest
 
 def test_lossless_frames_are_never_late():
     assert list(shed_late(deliver(flow_of(delivery="lossless"), 0, 1), 9, now_s=1e6)) == []
-
-
-def names(batch):
-    return [f"{job.flow.stream}{job.frame.seq}" for job in batch]
-
-
-def test_a_batch_takes_the_earliest_deadlines_across_the_streams_of_one_model():
-    shared, other = Model(max_batch=3), Model()
-    ready = {
-        deliver(flow_of("relaxed", deadline=2), 0, 1): shared,
-        deliver(flow_of("apart", deadline=1), 0): other,
-        deliver(flow_of("urgent", deadline=0.5), 0, 1): shared,
-    }
-    model, batch = take_batch(ready, free_slots=1, now_s=0)
-    assert (model, names(batch)) == (shared, ["urgent0", "urgent1", "relaxed0"])
-
-
-@pytest.mark.parametrize(
-    ("service_s", "deadline", "free_slots", "size"),
-    [(0.001, 1, 1, 20), (0.001, 1, 4, 5), (0.012, 1, 1, 4), (0.012, 0.03, 1, 2), (5, 1, 1, 1)],
-)
-def test_a_batch_stops_at_its_share_the_quantum_or_a_deadline(service_s, deadline, free_slots, size):
-    ready = {deliver(flow_of(deadline=deadline), *range(20)): Model(service_s)}
-    assert len(take_batch(ready, free_slots, now_s=0)[1]) == size
-
-
-def test_an_old_lossless_backlog_takes_turns_with_a_live_stream():
-    model = Model(max_batch=1)
-    backlog = deliver(flow_of("backlog", delivery="lossless"), *range(20))
-    ready = {backlog: model, deliver(flow_of("live"), 0, sent_at=60, now_s=60): model}
-    turns = [take_batch(ready, 1, now_s)[1][0].flow.stream for now_s in (60.01, 60.02)]
-    assert turns == ["backlog", "live"]

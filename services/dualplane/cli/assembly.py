@@ -78,21 +78,27 @@ async def assemble(role: str, settings: Settings, planes: Planes) -> AsyncIterat
             stack.push_async_callback(topology.close)
             yield Gateway(settings, control, data, topology)
         else:
-            yield _worker(settings, control, data, stack.push_async_callback)
+            yield await _worker(settings, control, data, stack.push_async_callback)
 
 
-def _worker(settings: Settings, control: ControlPlane, data: DataPlane, on_exit: Callable[[Any], Any]) -> Service[Any]:
-    from dualplane.vision.devices import choose_device, unused_gpu
+async def _worker(
+    settings: Settings, control: ControlPlane, data: DataPlane, on_exit: Callable[[Any], Any]
+) -> Service[Any]:
+    from dualplane.vision.devices import choose_devices, share_cores, unused_gpu, usable_cores
     from dualplane.worker.engine import OnnxEngine
     from dualplane.worker.model_cache import ModelCache
     from dualplane.worker.service import Worker
 
     url, token = settings.required("files_url"), settings.required("files_token")
     cache = ModelCache(ModelFolder(settings.dir), url, token, trusting(settings.tls_ca))
-    engine = OnnxEngine(choose_device(settings.device), settings.threads, cache)
-    on_exit(engine.close)
+    shares = share_cores(choose_devices(settings.device), settings.threads or usable_cores())
+    engines = [OnnxEngine(device, slots, cache) for device, slots in shares.items() if slots]
+    for engine in engines:
+        on_exit(engine.close)
+        if engine.device.id != "cpu":
+            await engine.probe()  # A GPU that does not start is an error now, and not with the first model.
     overlooked = unused_gpu() if settings.device == "auto" else None
-    return Worker(settings, control, data, engine, problems=[overlooked] if overlooked else [])
+    return Worker(settings, control, data, engines, problems=[overlooked] if overlooked else [])
 
 
 async def run_until(service: Service[Any], stop: asyncio.Event, settings: Settings) -> None:

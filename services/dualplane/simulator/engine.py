@@ -4,11 +4,12 @@ import asyncio
 import random
 from collections.abc import Callable, Sequence
 
-from dualplane.schemas.control import DeviceReport
+from dualplane.schemas.control import DeviceHealth, DeviceReport
+from dualplane.schemas.profiles import Sample, Workload
 from dualplane.schemas.records import ModelRecord
 from dualplane.schemas.results import Classification, Detection
 from dualplane.schemas.zones import Box
-from dualplane.vision.errors import BadFrame
+from dualplane.vision.errors import BadFrame, DeviceError
 from dualplane.vision.model import Batch, Prediction
 
 BROKEN = b"broken"
@@ -18,11 +19,13 @@ DEADLY = b"deadly"
 
 class SimulatedEngine:
     max_batch = 8
-    warm_s = 0.03
+    memory_bytes: int | None = None
 
-    def __init__(self, chance: random.Random, crash: Callable[[], None]) -> None:
-        self.device = DeviceReport(id="cpu", name="simulated", slots=2)
+    def __init__(self, chance: random.Random, crash: Callable[[], None], device: str = "cpu") -> None:
+        self.device = DeviceReport(id=device, name=f"simulated {device}", slots=2 if device == "cpu" else 1)
+        self.warm_s = 0.03 if device == "cpu" else 0.02
         self.hangs = False
+        self.is_broken = False
         self._chance = chance
         self._crash = crash
 
@@ -42,11 +45,21 @@ class SimulatedEngine:
             self._crash()
         if self.hangs or DEADLY in images:
             await asyncio.Event().wait()
+        if self.is_broken:
+            raise DeviceError("it fell off the bus")
         return Batch([_see(image) for image in images], decode_s=0.0, infer_s=taken_s)
 
     async def classify_crops(self, image: bytes, boxes: Sequence[Box]) -> list[list[Classification]]:
         await asyncio.sleep(self.warm_s)
         return [[Classification(label="kind", score=1.0)] for _ in boxes]
+
+    async def measure(self, record: ModelRecord) -> list[Sample]:
+        await asyncio.sleep(self._chance.uniform(0.2, 1.0))
+        frame = Workload(operations=1e9, input_bytes=1e5)
+        return [Sample(workload=frame, count=n, transfer_s=n * 0.001, compute_s=n * self.warm_s) for n in (1, 2, 4)]
+
+    async def read_health(self) -> DeviceHealth:
+        return DeviceHealth()
 
     async def probe(self) -> None:
         await self.predict([b"0"], None)

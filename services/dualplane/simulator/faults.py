@@ -34,7 +34,14 @@ class Faults:
 
     def all(self) -> list[Fault]:
         of_one = [self.kill, self.kill, self.terminate, self.freeze, self.cut_control, self.cut_data, self.hang]
-        return [*self.planned(), *of_one, self.restart_broker, self.garble_control, self.send_deadly_frame]
+        return [
+            *self.planned(),
+            *of_one,
+            self.restart_broker,
+            self.garble_control,
+            self.send_deadly_frame,
+            self.break_device,
+        ]
 
     async def lose_a_worker(self) -> str:
         """For good, so that only failover or a drain can bring its streams back. Returns its name."""
@@ -106,9 +113,17 @@ class Faults:
 
     async def hang(self) -> None:
         if worker := self._pick("worker"):
-            worker.engine.hangs = True
-            await self._last(f"hang {worker.name}")
-            worker.engine.hangs = False
+            engine = self._chance.choice(worker.engines)
+            engine.hangs = True
+            await self._last(f"hang {engine.device.id} of {worker.name}")
+            engine.hangs = False
+
+    async def break_device(self) -> None:
+        """Until its worker has restarted."""
+        if worker := self._pick("worker"):
+            engine = self._chance.choice(worker.engines)
+            engine.is_broken = True
+            self._tell(f"break {engine.device.id} of {worker.name}")
 
     async def stop_nats(self) -> None:
         self._nats_outages += 1

@@ -17,10 +17,11 @@ from dualplane.simulator.data_link import DataLink
 from dualplane.simulator.engine import SimulatedEngine
 from dualplane.simulator.loop import FREEZER, Freezer, VirtualLoop
 from dualplane.worker.service import Worker
-from dualplane.worker.watchdog import Hung
+from dualplane.worker.watchdog import MustRestart
 
 Program = Callable[["Process"], Coroutine[Any, Any, None]]
 
+_BOXES = (("cpu",), ("cuda:0", "cpu"))
 _HANG_LIMIT_S = 1.0
 _RESTART_S = (0.2, 3.0)
 
@@ -33,7 +34,7 @@ class Process:
         self.site = site
         self.control = ControlLink(site.nats, site.weather)
         self.data = DataLink(site.broker, site.chance)
-        self.engine = SimulatedEngine(site.chance, self.kill)
+        self.engines = [SimulatedEngine(site.chance, self.kill, device) for device in site.chance.choice(_BOXES)]
         self.service: Service[Any] | None = None
         self.alive = True
         self.freezer = Freezer()
@@ -66,7 +67,7 @@ class Process:
     async def _live(self) -> None:
         try:
             await self._program(self)
-        except Hung:
+        except MustRestart:
             self.kill()
         except Exception as error:  # noqa: BLE001 - whatever it is, the run has failed.
             self.site.loop.errors.append(f"{self.name} died of {error!r}")
@@ -103,7 +104,7 @@ async def run_service(process: Process) -> None:
     await process.control.connect()
     if process.name.startswith("worker"):
         settings = Settings.model_construct(name=process.name, hang_limit=_HANG_LIMIT_S)
-        process.service = Worker(settings, process.control, process.data, process.engine)
+        process.service = Worker(settings, process.control, process.data, process.engines)
     else:
         kind = Scheduler if process.name.startswith("scheduler") else Migrator
         process.service = kind(process.name, process.control)

@@ -1,28 +1,24 @@
-"""Which frames run next: earliest deadline first, batched across the streams that share a model. Pure.
+"""Which frames run next, and where: earliest deadline first, batched across the streams that share a model. Pure.
 
 A batch never waits to fill. Frames gather while the slots are busy, so batches grow with the load.
 """
 
 import heapq
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol, TypeVar
 
+from dualplane.policy.splitting import Offer, Pace, Splitter
 from dualplane.worker.flow import Flow, Job
 
-QUANTUM_S = 0.05
-"""A batch is cut off at about this length, since an urgent frame cannot interrupt it."""
 
-
-class Timed(Protocol):
+class Paced(Protocol):
     @property
-    def service_s(self) -> float: ...
-
-    @property
-    def max_batch(self) -> int: ...
+    def paces(self) -> Mapping[str, Pace]:
+        """By device."""
 
 
-Model = TypeVar("Model", bound=Timed)
+Model = TypeVar("Model", bound=Paced)
 
 
 def shed_late(flow: Flow, service_s: float, now_s: float) -> Iterator[tuple[Job, str]]:
@@ -38,26 +34,39 @@ def shed_late(flow: Flow, service_s: float, now_s: float) -> Iterator[tuple[Job,
         yield flow.waiting.popleft(), reason
 
 
-def take_batch(ready: Mapping[Flow, Model], free_slots: int, now_s: float) -> tuple[Model, list[Job]]:
-    """`ready` has the flows with a frame waiting, at least one, each with its model."""
-    model = ready[min(ready, key=_due_s)]
-    turns = [(_due_s(flow), order, flow) for order, flow in enumerate(ready) if ready[flow] is model]
-    heapq.heapify(turns)
-    fair_share = math.ceil(sum(len(flow.waiting) for _, _, flow in turns) / free_slots)
-    most = min(model.max_batch, fair_share)
-    finish_by_s = now_s + QUANTUM_S
+def take_batch(ready: Mapping[Flow, Model], splitter: Splitter, now_s: float) -> tuple[Model, Offer, list[Job]] | None:
+    """`ready` has the flows with a frame waiting, each with its model. None if no free slot should take any."""
+    by_model: dict[Model, list[Flow]] = {}
+    for flow in sorted(ready, key=_due_s):
+        by_model.setdefault(ready[flow], []).append(flow)
+    busy_until_s = 0.0
+    for model, flows in by_model.items():
+        waiting = sum(len(flow.waiting) for flow in flows)
+        for offer in splitter.offers(model.paces, waiting, now_s, busy_until_s):
+            if batch := _fill(offer, flows, now_s):
+                return model, offer, batch
+        busy_until_s = splitter.emptied_s(model.paces, waiting, now_s, busy_until_s)
+    return None
+
+
+def _fill(offer: Offer, flows: Sequence[Flow], now_s: float) -> list[Job]:
+    turns = [(_due_s(flow), order, flow) for order, flow in enumerate(flows) if offer.accepts(_deadline_s(flow))]
+    finish_by_s = math.inf
     batch: list[Job] = []
-    while turns and len(batch) < most:
+    while turns and len(batch) < offer.most:
         _, _, flow = heapq.heappop(turns)
-        if flow.spec.delivery == "live":
-            finish_by_s = min(finish_by_s, flow.waiting[0].deadline_s)
-        if batch and now_s + (len(batch) + 1) * model.service_s > finish_by_s:
+        finish_by_s = min(finish_by_s, _deadline_s(flow))
+        if batch and offer.prospect.finish_s(len(batch) + 1) > finish_by_s:
             break
         batch.append(flow.waiting.popleft())
         flow.served_s = now_s
         if flow.waiting and not flow.waiting[0].suspect:
-            heapq.heappush(turns, (_due_s(flow), len(ready) + len(batch), flow))
-    return model, batch
+            heapq.heappush(turns, (_due_s(flow), len(flows) + len(batch), flow))
+    return batch
+
+
+def _deadline_s(flow: Flow) -> float:
+    return flow.waiting[0].deadline_s if flow.spec.delivery == "live" else math.inf
 
 
 def _due_s(flow: Flow) -> float:

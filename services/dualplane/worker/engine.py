@@ -6,22 +6,24 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
-from dualplane.schemas.control import DeviceReport
+from dualplane.schemas.control import DeviceHealth, DeviceReport
+from dualplane.schemas.profiles import Sample
 from dualplane.schemas.records import ModelRecord
 from dualplane.schemas.results import Classification
 from dualplane.schemas.zones import Box
-from dualplane.vision.devices import Device, usable_cores
+from dualplane.vision.devices import Device
+from dualplane.vision.gpu_health import read_health
 from dualplane.vision.model import Batch, Model
 from dualplane.vision.probe import Probe
+from dualplane.vision.profiling import measure
 from dualplane.worker.model_cache import ModelCache
-
-_GPU_SLOTS = 2  # One batch is decoded while the other computes.
 
 
 class Predictor(Protocol):
     max_batch: int
     warm_s: float
     """The time for one frame, as measured in the warm-up."""
+    memory_bytes: int | None
 
     async def predict(self, images: Sequence[bytes], min_score: float | None) -> Batch: ...
 
@@ -29,6 +31,8 @@ class Predictor(Protocol):
 
 
 class Engine(Protocol):
+    """One device. Anything that runs on it raises `DeviceError` once it has a fault."""
+
     device: DeviceReport
 
     async def fetch(self, record: ModelRecord) -> None:
@@ -37,6 +41,11 @@ class Engine(Protocol):
     async def load(self, record: ModelRecord) -> Predictor:
         """Returns a model that was fetched, warm."""
 
+    async def measure(self, record: ModelRecord) -> list[Sample]:
+        """Times a model that was fetched, for its profile."""
+
+    async def read_health(self) -> DeviceHealth: ...
+
     async def probe(self) -> None:
         """Runs a real inference in one of the slots, or raises."""
 
@@ -44,10 +53,13 @@ class Engine(Protocol):
 
 
 class OnnxEngine:
-    """On a CPU, one single-threaded slot for each core: more frames a second than any split of one frame."""
+    """A slot is a thread that decodes a batch and then runs it.
 
-    def __init__(self, device: Device, slots: int | None, cache: ModelCache) -> None:
-        slots = slots or (usable_cores() if device.kind == "cpu" else _GPU_SLOTS)
+    On a CPU that gives more frames a second than any split of one frame. On a GPU, some slots decode and copy
+    while another's batch is computed.
+    """
+
+    def __init__(self, device: Device, slots: int, cache: ModelCache) -> None:
         self.device = DeviceReport(id=device.id, name=device.name, slots=slots)
         self._device = device
         self._cache = cache
@@ -55,6 +67,8 @@ class OnnxEngine:
         self._slots = ThreadPoolExecutor(slots, thread_name_prefix="slot")
         # One at a time, so that no warm-up is timed beside another load.
         self._loader = ThreadPoolExecutor(1, thread_name_prefix="loader")
+        self._profiler = ThreadPoolExecutor(1, thread_name_prefix="profiler")
+        self._sensor = ThreadPoolExecutor(1, thread_name_prefix="sensor")
 
     async def fetch(self, record: ModelRecord) -> None:
         await self._cache.fetch(record.sha256)
@@ -63,10 +77,22 @@ class OnnxEngine:
         path = await self._cache.fetch(record.sha256)
 
         def load_and_warm() -> _ThreadedModel:
+            before = read_health(self._device).memory_used_bytes
             model = Model(path, record.options, self._device, threads=1)
-            return _ThreadedModel(model, model.warm_up(), self._slots)
+            warm_s, after = model.warm_up(), read_health(self._device).memory_used_bytes
+            memory_bytes = None if before is None or after is None else max(after - before, 0)
+            return _ThreadedModel(model, warm_s, memory_bytes, self._slots)
 
         return await asyncio.get_running_loop().run_in_executor(self._loader, load_and_warm)
+
+    async def measure(self, record: ModelRecord) -> list[Sample]:
+        path = await self._cache.fetch(record.sha256)
+        return await asyncio.get_running_loop().run_in_executor(
+            self._profiler, measure, path, record.options, self._device
+        )
+
+    async def read_health(self) -> DeviceHealth:
+        return await asyncio.get_running_loop().run_in_executor(self._sensor, read_health, self._device)
 
     async def probe(self) -> None:
         def run() -> None:
@@ -76,14 +102,15 @@ class OnnxEngine:
         await asyncio.get_running_loop().run_in_executor(self._slots, run)
 
     async def close(self) -> None:
-        self._slots.shutdown(wait=False, cancel_futures=True)
-        self._loader.shutdown(wait=False, cancel_futures=True)
+        for threads in (self._slots, self._loader, self._profiler, self._sensor):
+            threads.shutdown(wait=False, cancel_futures=True)
 
 
 class _ThreadedModel:
-    def __init__(self, model: Model, warm_s: float, slots: ThreadPoolExecutor) -> None:
+    def __init__(self, model: Model, warm_s: float, memory_bytes: int | None, slots: ThreadPoolExecutor) -> None:
         self.max_batch = model.max_batch
         self.warm_s = warm_s
+        self.memory_bytes = memory_bytes
         self._model = model
         self._slots = slots
 

@@ -10,11 +10,14 @@ from prometheus_client import Histogram
 from dualplane.runtime.timing import now_s
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.names import tenant_of
+from dualplane.schemas.records import ModelRecord
 from dualplane.schemas.results import BAD_FRAME, FAILED, OK, Detection, Timings
-from dualplane.vision.errors import BadFrame
+from dualplane.vision.errors import BadFrame, DeviceError
 from dualplane.vision.model import Prediction
 from dualplane.vision.tracking import WEAK_SCORE
+from dualplane.worker.devices import Devices
 from dualplane.worker.flow import Job, result_for
+from dualplane.worker.replica import Replica
 from dualplane.worker.shelf import ShelvedModel
 from dualplane.worker.watchdog import Watchdog
 
@@ -30,64 +33,74 @@ class Task(NamedTuple):
 
 
 class Inference:
-    def __init__(self, worker: str, device: str, watchdog: Watchdog) -> None:
+    def __init__(self, worker: str, devices: Devices, watchdog: Watchdog) -> None:
         self.inferred_s = -math.inf
         """When a batch last gave a real answer."""
         self.latency = Histogram(
             "dualplane_frame_latency_seconds", "From sending to an ok result.", ["tenant"], registry=None
         )
-        self._signature = {"worker": worker, "device": device}
+        self._worker = worker
+        self._devices = devices
         self._watchdog = watchdog
 
-    async def run(self, model: ShelvedModel, tasks: Sequence[Task]) -> None:
+    async def run(self, model: ShelvedModel, device: str, tasks: Sequence[Task]) -> None:
+        try:
+            await self._run_on(model.replicas[device], tasks)
+        except DeviceError as fault:
+            self._devices.fail(device, fault)
+            if unanswered := [task for task in tasks if not task.job.slot.done]:
+                await self.run(model, await self._devices.stand_in(), unanswered)
+
+    def finish(
+        self, job: Job, record: ModelRecord, status: str, track_above: float | None = None, **fields: Any
+    ) -> None:
+        named = {"model": job.flow.spec.model, "model_hash": record.sha256, "worker": self._worker}
+        job.finish(result_for(job.flow.stream, job.frame, status, **named, **fields), track_above)
+
+    async def _run_on(self, model: Replica, tasks: Sequence[Task]) -> None:
+        """A device's fault is no frame's, and is raised."""
         started_s, tracked = now_s(), [task.job.flow.spec.tracked for task in tasks]
         try:
             with self._watchdog.watching(model.record.name, len(tasks) * model.service_s):
                 batch = await model.predict([t.job.frame.image for t in tasks], WEAK_SCORE if any(tracked) else None)
+        except DeviceError:
+            raise
         except Exception as error:  # noqa: BLE001 - whatever a model does with one frame must not stop the others.
             if len(tasks) == 1:
                 self._fail(tasks[0].job, model, error)
                 return
             for task in tasks:
-                await self.run(model, [task])
+                await self._run_on(model, [task])
             return
+        decode_ms, infer_ms = milliseconds(batch.decode_s / len(tasks)), milliseconds(batch.infer_s)
         for task, item, track in zip(tasks, batch.items, tracked, strict=True):
             if isinstance(item, BadFrame):
-                self.finish(task.job, model, BAD_FRAME, reason=str(item))
+                self.finish(task.job, model.record, BAD_FRAME, reason=str(item), device=model.device)
                 continue
-            timings = Timings(
-                queue_ms=milliseconds(started_s - task.job.sent_s),
-                decode_ms=milliseconds(batch.decode_s / len(tasks)),
-                infer_ms=milliseconds(batch.infer_s),
-            )
+            queue_ms = milliseconds(started_s - task.job.sent_s)
+            timings = Timings(queue_ms=queue_ms, decode_ms=decode_ms, infer_ms=infer_ms)
             try:
                 await self._succeed(task, model, item, timings, track=track)
+            except DeviceError:
+                raise
             except Exception as error:  # noqa: BLE001 - likewise for the second stage.
-                self._fail(task.job, task.second or model, error)
+                self._fail(task.job, task.second.replicas[model.device] if task.second else model, error)
 
-    def finish(
-        self, job: Job, model: ShelvedModel, status: str, track_above: float | None = None, **fields: Any
-    ) -> None:
-        named = {"model": job.flow.spec.model, "model_hash": model.record.sha256, **self._signature}
-        job.finish(result_for(job.flow.stream, job.frame, status, **named, **fields), track_above)
-
-    async def _succeed(
-        self, task: Task, model: ShelvedModel, item: Prediction, timings: Timings, *, track: bool
-    ) -> None:
+    async def _succeed(self, task: Task, model: Replica, item: Prediction, timings: Timings, *, track: bool) -> None:
         job, threshold = task.job, model.record.options.threshold
         detections = [each for each in item.detections if track or each.score >= threshold]
         if task.second:
-            detections = await self._classify(job, task.second, detections, threshold)
+            detections = await self._classify(job, task.second.replicas[model.device], detections, threshold)
         width, height = (job.frame.origin and job.frame.origin.size) or (item.width, item.height)
         if (width, height) != (item.width, item.height):
             detections = [_scaled(each, width / item.width, height / item.height) for each in detections]
         self.inferred_s = now_s()
         self.latency.labels(tenant_of(job.flow.stream)).observe(max(self.inferred_s - job.sent_s, 0.0))
         fields = vars(item) | {"width": width, "height": height, "detections": detections, "timings": timings}
-        self.finish(job, model, OK, threshold if track else None, **fields)
+        self.finish(job, model.record, OK, threshold if track else None, device=model.device, **fields)
 
     async def _classify(
-        self, job: Job, second: ShelvedModel, detections: list[Detection], threshold: float
+        self, job: Job, second: Replica, detections: list[Detection], threshold: float
     ) -> list[Detection]:
         labels = job.flow.spec.classify.labels if job.flow.spec.classify else ()
         wanted = [
@@ -105,10 +118,10 @@ class Inference:
             for n, each in enumerate(detections)
         ]
 
-    def _fail(self, job: Job, model: ShelvedModel, error: Exception) -> None:
+    def _fail(self, job: Job, model: Replica, error: Exception) -> None:
         if not isinstance(error, DualplaneError):
             log.error("model %s failed on a frame of %s", model.record.name, job.flow.stream, exc_info=error)
-        self.finish(job, model, FAILED, reason=str(error) or type(error).__name__)
+        self.finish(job, model.record, FAILED, reason=str(error) or type(error).__name__, device=model.device)
 
 
 def milliseconds(seconds: float) -> float:

@@ -1,19 +1,29 @@
-"""A worker's streams and models, in metrics."""
+"""A worker's streams, models and devices, in metrics."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from prometheus_client import Metric
 
 from dualplane.runtime.metrics import counter, gauge, stream_labels
+from dualplane.schemas.control import DeviceReport
 from dualplane.schemas.results import BAD_FRAME, DROPPED, FAILED, LATE, OFFLINE, OK, STILL
 from dualplane.worker.owner import Owner
 from dualplane.worker.pipeline import Pipeline
 
 # Zeros from the start, or `rate` would miss a stream's first failure.
 _NO_OUTCOMES = dict.fromkeys((OK, STILL, OFFLINE, LATE, DROPPED, BAD_FRAME, FAILED), 0)
+_HEALTH = {
+    "memory_bytes": ("gpu_memory_bytes", "A GPU's memory."),
+    "memory_used_bytes": ("gpu_memory_used_bytes", "How much of it is in use, by any process."),
+    "temperature_c": ("gpu_temperature_celsius", "Its temperature."),
+    "power_w": ("gpu_power_watts", "The power that it draws."),
+    "throttled": ("gpu_throttled", "1 while heat or its power limit slows it."),
+}
 
 
-def worker_metrics(owners: Mapping[str, Owner], pipeline: Pipeline) -> Iterator[Metric]:
+def worker_metrics(
+    owners: Mapping[str, Owner], pipeline: Pipeline, devices: Sequence[DeviceReport]
+) -> Iterator[Metric]:
     by_labels = {stream_labels(stream): owner for stream, owner in owners.items()}
     outcomes = {
         (*labels, status): count
@@ -27,6 +37,10 @@ def worker_metrics(owners: Mapping[str, Owner], pipeline: Pipeline) -> Iterator[
     yield counter("received_bytes", "Bytes of images taken from the broker.", received, "tenant", "stream")
     yield gauge("held_frames", "Frames taken and not yet acknowledged.", held, "tenant", "stream")
     yield gauge("model_service_seconds", "For how long one frame occupies a slot.", service, "model")
-    yield counter("busy_seconds", "Time spent on batches, over all slots.", pipeline.busy_s)
-    yield gauge("slots", "How many batches can run at once.", pipeline.device.slots)
     yield from pipeline.inference.latency.collect()
+    busy = {(device,): busy_s for device, busy_s in pipeline.busy_s.items()}
+    yield counter("busy_seconds", "Time spent on batches, over all slots.", busy, "device")
+    yield gauge("slots", "How many batches can run at once.", {(each.id,): each.slots for each in devices}, "device")
+    for field, (name, meaning) in _HEALTH.items():
+        told = {(each.id,): value for each in devices if (value := getattr(each.health, field)) is not None}
+        yield gauge(name, meaning, told, "device")

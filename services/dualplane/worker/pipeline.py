@@ -1,4 +1,4 @@
-"""The path of a frame through the worker: keeps every slot busy, and hands outcomes to the outboxes."""
+"""The path of a frame through the worker: keeps every device busy, and hands outcomes to the outboxes."""
 
 import asyncio
 import contextlib
@@ -7,17 +7,18 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from dualplane.policy.splitting import Offer
 from dualplane.runtime.data import Consumer, DataPlane
 from dualplane.runtime.service import Spawn
 from dualplane.runtime.timing import now_s, wait_until
 from dualplane.schemas.baton import Suspicion
 from dualplane.schemas.codec import encode
-from dualplane.schemas.control import DeviceReport
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.results import FAILED, LATE, Timings
 from dualplane.schemas.site import Delivery
 from dualplane.worker.batching import shed_late, take_batch
+from dualplane.worker.devices import Devices
 from dualplane.worker.flow import Flow, Job
 from dualplane.worker.inference import Inference, Task, milliseconds
 from dualplane.worker.outbox import Outbox
@@ -27,6 +28,7 @@ from dualplane.worker.watchdog import Watchdog
 log = logging.getLogger(__name__)
 
 _VERDICT_TIMEOUT_S = 5.0
+_SECOND_LOOK_S = 0.01
 _MOST_DEATHS = 2  # One could be a coincidence.
 
 
@@ -43,17 +45,18 @@ class Route:
 class Pipeline:
     """Frames bypass the actor's mailbox: the broker's prefetch bounds them, and they must not delay a command."""
 
-    def __init__(self, worker: str, device: DeviceReport, plane: DataPlane, spawn: Spawn, watchdog: Watchdog) -> None:
+    def __init__(self, worker: str, devices: Devices, plane: DataPlane, spawn: Spawn, watchdog: Watchdog) -> None:
         self.routes: dict[Flow, Route] = {}
-        self.inference = Inference(worker, device.id, watchdog)
-        self.busy_s = 0.0
-        self.device = device
+        self.inference = Inference(worker, devices, watchdog)
+        self.busy_s = dict.fromkeys(devices.engines, 0.0)
+        self._splitter = devices.splitter
         self._plane = plane
         self._spawn = spawn
         self._outboxes: dict[tuple[str, Delivery], Outbox] = {}
         self._ready: dict[Flow, ShelvedModel] = {}
-        self._free_slots = device.slots
         self._dispatch_due = False
+        self._second_look: asyncio.TimerHandle | None = None
+        self._trying_suspect = False
 
     def attach(self, flow: Flow, model: ShelvedModel, second: ShelvedModel | None, consumer: Consumer) -> None:
         """Also switches an attached flow to another model."""
@@ -74,67 +77,76 @@ class Pipeline:
             return
         self._offer(flow)
         self._ready[flow] = self.routes[flow].model
-        if self._free_slots and not self._dispatch_due:
+        if not self._dispatch_due and self._splitter.has_free_slot:
             # Not at once, so that frames that came in one read from the socket share a batch.
             self._dispatch_due = True
             asyncio.get_running_loop().call_soon(self._dispatch)
 
     def _dispatch(self) -> None:
         self._dispatch_due = False
-        while self._free_slots and self._shed():
-            suspected = next((flow for flow in self._ready if flow.waiting[0].suspect), None)
-            if suspected is None:
-                model, jobs = take_batch(self._ready, self._free_slots, now_s())
-                self._occupy(1, partial(self._run, model, [Task(job, self.routes[job.flow].second) for job in jobs]))
-            elif self._free_slots == self.device.slots:
-                self._occupy(
-                    self._free_slots, partial(self._run_alone, self.routes[suspected], suspected.waiting.popleft())
-                )
-            else:
+        if self._second_look:
+            self._second_look.cancel()
+        while self._splitter.has_free_slot and not self._trying_suspect and self._shed():
+            if suspected := next((flow for flow in self._ready if flow.waiting[0].suspect), None):
+                if self._splitter.is_idle:
+                    self._try_suspect(self.routes[suspected], suspected.waiting.popleft())
                 return
+            if not (taken := take_batch(self._ready, self._splitter, now_s())):
+                # The frames are left to a faster device, which may take longer than expected.
+                self._second_look = asyncio.get_running_loop().call_later(_SECOND_LOOK_S, self._dispatch)
+                return
+            model, offer, jobs = taken
+            tasks = [Task(job, self.routes[job.flow].second) for job in jobs]
+            self._occupy(offer, len(tasks), partial(self._run, model, offer.device, tasks))
 
     def _shed(self) -> bool:
         """Answers the frames that are too late, and says whether any are left to run."""
         now = now_s()
         for flow, model in list(self._ready.items()):
-            for job, reason in shed_late(flow, model.service_s, now):
+            for job, reason in shed_late(flow, model.quickest_s, now):
                 timings = Timings(queue_ms=milliseconds(now - job.sent_s))
-                self.inference.finish(job, model, LATE, reason=reason, timings=timings)
+                self.inference.finish(job, model.record, LATE, reason=reason, timings=timings)
                 self._offer(flow)
             if not flow.waiting:
                 del self._ready[flow]
         return bool(self._ready)
 
-    def _occupy(self, slots: int, work: Callable[[], Awaitable[None]]) -> None:
+    def _occupy(self, offer: Offer, count: int, work: Callable[[], Awaitable[None]]) -> None:
         async def work_then_dispatch() -> None:
             started_s = now_s()
             await work()
-            self.busy_s += slots * (now_s() - started_s)
-            self._free_slots += slots
+            self.busy_s[offer.device] += now_s() - started_s
+            self._splitter.finish(chunk)
+            self._trying_suspect = False
             self._dispatch()
 
-        self._free_slots -= slots
+        chunk = self._splitter.start(offer, count)
         self._spawn(work_then_dispatch())
 
-    async def _run_alone(self, route: Route, job: Job) -> None:
+    def _try_suspect(self, route: Route, job: Job) -> None:
+        self._trying_suspect = True
+        offer = next(self._splitter.offers(route.model.paces, 1, now_s()))
+        self._occupy(offer, 1, partial(self._run_alone, route, offer.device, job))
+
+    async def _run_alone(self, route: Route, device: str, job: Job) -> None:
         """With nothing else running, so that if this worker dies too, the next one knows what of."""
         frame, deaths = job.frame, job.flow.deaths_caused_by(job.frame)
         if deaths >= _MOST_DEATHS:
             log.error("gave up on frame %d of %s", frame.seq, job.flow.stream, extra={"stream": job.flow.stream})
             reason = f"it killed or hung {deaths} workers that ran it alone"
-            self.inference.finish(job, route.model, FAILED, reason=reason)
+            self.inference.finish(job, route.model.record, FAILED, reason=reason)
             self._offer(job.flow)
             # Or the next suspect could overwrite its record and kill us before this outcome is out.
             await wait_until(lambda: not job.flow.has_finished or route.consumer.lost.is_set(), _VERDICT_TIMEOUT_S)
             return
         with contextlib.suppress(DualplaneError):
             await route.consumer.leave(encode(Suspicion(run=frame.run, seq=frame.seq, deaths=deaths + 1)))
-        await self._run(route.model, [Task(job, route.second)])
+        await self._run(route.model, device, [Task(job, route.second)])
         with contextlib.suppress(DualplaneError):
             await route.consumer.leave(b"")
 
-    async def _run(self, model: ShelvedModel, tasks: Sequence[Task]) -> None:
-        await self.inference.run(model, tasks)
+    async def _run(self, model: ShelvedModel, device: str, tasks: Sequence[Task]) -> None:
+        await self.inference.run(model, device, tasks)
         for task in tasks:
             self._offer(task.job.flow)
 

@@ -1,5 +1,6 @@
 """The worker's actor: turns orders into owners of streams, and reports on them."""
 
+import asyncio
 from collections.abc import Iterator, Sequence
 
 from prometheus_client import Metric
@@ -10,22 +11,24 @@ from dualplane.runtime.data import DataPlane
 from dualplane.runtime.service import Service, Tick
 from dualplane.runtime.settings import Settings
 from dualplane.runtime.timing import now_s, wait_until
-from dualplane.schemas.control import Duty, Heartbeat, Orders, Release, Released
+from dualplane.schemas.control import Duty, Heartbeat, Measure, Measured, Orders, Release, Released
+from dualplane.schemas.errors import DualplaneError
+from dualplane.worker.devices import Devices
 from dualplane.worker.engine import Engine
 from dualplane.worker.link import LinkWatch
 from dualplane.worker.metrics import worker_metrics
 from dualplane.worker.owner import Owner, Workshop
 from dualplane.worker.pipeline import Pipeline, Route
 from dualplane.worker.shelf import Shelf
-from dualplane.worker.watchdog import Watchdog
+from dualplane.worker.watchdog import MustRestart, Watchdog
 
-_TICK_S = 5.0
+_TICK_S = 2.0
 _RECENT_S = 15.0
 _DRAIN_S = 30.0
 _NO_TAKERS_S = 1.5
 _FINISH_S = 12.0
 
-Letter = Orders | Release | Released | Tick
+Letter = Orders | Measure | Release | Released | Tick
 
 
 class Worker(Service[Letter]):
@@ -34,30 +37,38 @@ class Worker(Service[Letter]):
     role = "worker"
 
     def __init__(
-        self, settings: Settings, control: ControlPlane, data: DataPlane, engine: Engine, problems: Sequence[str] = ()
+        self,
+        settings: Settings,
+        control: ControlPlane,
+        data: DataPlane,
+        engines: Sequence[Engine],
+        problems: Sequence[str] = (),
     ) -> None:
         super().__init__(settings.name, control)
         self._link_bytes_per_s = settings.link_mbps and settings.link_mbps * 1e6 / 8
         self._watchdog = Watchdog(settings.hang_limit)
         self._link = LinkWatch(data)
         self._closing = False
-        self._engine = engine
+        self._devices = Devices(engines)
+        self._measuring: asyncio.Task[None] | None = None
         self._problems = list(problems)
         self._duties = Duties()
         self._owners: dict[str, Owner] = {}
         self._shop = Workshop(
             plane=data,
-            shelf=Shelf(engine, self._watchdog, self.spawn, self.beat_now),
-            pipeline=Pipeline(self.name, engine.device, data, self.spawn, self._watchdog),
+            shelf=Shelf(self._devices, self._watchdog, self.spawn, self.beat_now),
+            pipeline=Pipeline(self.name, self._devices, data, self.spawn, self._watchdog),
             on_news=self.beat_now,
             on_malformed=self.count_malformed,
             on_released=self._tell_target,
         )
 
     async def start(self) -> None:
-        await self.listen(inbox(self.role, self.name), self.tell, Orders, Release, Released)
+        await self.listen(inbox(self.role, self.name), self.tell, Orders, Measure, Release, Released)
         self.spawn(self._watchdog.run())
         self.spawn(self._link.run())
+        self.spawn(self._devices.watch_health())
+        self.spawn(self._end_after_fault())
         self.every(_TICK_S, Tick())
         await super().start()
 
@@ -68,6 +79,10 @@ class Worker(Service[Letter]):
                 self._shop.shelf.unload_idle({model for user in users for model in (user.model, user.second) if model})
             case Orders() if not self._closing:
                 self._obey(letter)
+            case Measure() if letter.device in self._devices.working and (
+                not self._measuring or self._measuring.done()
+            ):
+                self._measuring = self.spawn(self._measure(letter))
             case Release() if letter.stream in self._owners:
                 self._owners[letter.stream].release(letter.epoch)
             case Released() if letter.stream in self._owners:
@@ -87,23 +102,43 @@ class Worker(Service[Letter]):
         await super().check_ready()
         await self._shop.plane.ping()
         if now_s() - self._shop.pipeline.inference.inferred_s > _RECENT_S:
-            await self._engine.probe()
+            await self._devices.probe()
 
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()
-        yield from worker_metrics(self._owners, self._shop.pipeline)
+        yield from worker_metrics(self._owners, self._shop.pipeline, self._devices.reports())
 
     def heartbeat(self) -> Heartbeat:
         reports = {
-            "problems": [*self._problems, self._link.outage] if self._link.outage else self._problems,
+            "problems": [*self._problems, *filter(None, [self._link.outage]), *self._devices.faults.values()],
             "link_down": self._link.outage is not None,
             "link_delay_s": self._link.delay_s,
             "link_bytes_per_s": self._link_bytes_per_s,
-            "devices": [self._engine.device],
+            "devices": self._devices.reports(),
             "models": self._shop.shelf.reports(),
             "streams": [owner.report() for owner in self._owners.values()],
         }
         return super().heartbeat().model_copy(update=reports)
+
+    async def _end_after_fault(self) -> None:
+        """While any device works, it carries the streams until they have moved. Else they fail over, as in a crash."""
+        await self._devices.faulted.wait()
+        if self._devices.working:
+            await self.leave()
+        raise MustRestart(
+            f"{'; '.join(self._devices.faults.values())}, so this worker ends and its streams go elsewhere"
+        )
+
+    async def _measure(self, asked: Measure) -> None:
+        engine = self._devices.engines[asked.device]
+        answer = Measured(identity=asked.model.identity, device_name=engine.device.name)
+        try:
+            await engine.fetch(asked.model)
+            with self._watchdog.watching(asked.model.name, expected_s=self._watchdog.limit_s):
+                answer = answer.model_copy(update={"samples": await engine.measure(asked.model)})
+        except DualplaneError as error:
+            answer = answer.model_copy(update={"failure": str(error)})
+        await self.send(inbox("predictor", asked.predictor), answer)
 
     def _is_emptying(self) -> bool:
         return not self._owners or any(owner.duty.moving_to for owner in self._owners.values())
@@ -124,6 +159,7 @@ class Worker(Service[Letter]):
             else:
                 self._owners[stream] = Owner(duty, self._shop)
                 self.spawn(self._own(stream))
+        self._shop.shelf.expect(orders.costs)
         self.beat_now()
 
     async def _own(self, stream: str) -> None:

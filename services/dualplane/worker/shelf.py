@@ -2,80 +2,106 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping
 
+from dualplane.policy.splitting import Pace
 from dualplane.runtime.service import Spawn
 from dualplane.runtime.timing import now_s
 from dualplane.schemas.control import ModelReport
 from dualplane.schemas.errors import DualplaneError, Unavailable
+from dualplane.schemas.profiles import Cost
 from dualplane.schemas.records import ModelRecord
-from dualplane.schemas.results import Classification
-from dualplane.schemas.zones import Box
-from dualplane.vision.model import Batch
-from dualplane.worker.engine import Engine, Predictor
+from dualplane.vision.errors import DeviceFull
+from dualplane.worker.devices import Devices
+from dualplane.worker.engine import Engine
+from dualplane.worker.replica import Replica
 from dualplane.worker.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
 _IDLE_S = 60.0
+_IDLE_WHEN_CROWDED_S = 2.0
 _RETRY_UNAVAILABLE_S = 1.0
 _UNAVAILABLE_FOR_S = 10.0
 _RETRY_FAILED_S = 15.0
-_SMOOTHING = 0.02
 
 
 class ShelvedModel:
+    """It is ready only once it is on every device, so that no GPU is quietly left out."""
+
     def __init__(self, record: ModelRecord) -> None:
         self.record = record
         self.ready = asyncio.Event()
+        self.replicas: dict[str, Replica] = {}
+        self.paces: dict[str, Pace] = {}
         self.failed = False
         self.reason: str | None = None
-        self.service_s = 0.0
-        self.max_batch = 1
+        self.lacks_memory = False
         self.wanted_s = now_s()
-        self._predictor: Predictor | None = None
+        self._costs: Mapping[str, Cost] = {}
 
-    async def load(self, engine: Engine, watchdog: Watchdog, on_news: Callable[[], None]) -> None:
+    @property
+    def service_s(self) -> float:
+        """For how long a frame occupies a slot, on average over all of them."""
+        replicas = self.replicas.values()
+        return sum(each.slots for each in replicas) / sum(each.slots / each.service_s for each in replicas)
+
+    @property
+    def quickest_s(self) -> float:
+        return min(each.service_s for each in self.replicas.values())
+
+    def expect(self, costs: Mapping[str, Cost]) -> None:
+        for device, pace in self.paces.items():
+            if device in costs and costs[device] != self._costs.get(device):
+                pace.expect(costs[device])
+        self._costs = costs
+
+    async def load(self, devices: Devices, watchdog: Watchdog, on_news: Callable[[], None]) -> None:
         give_up_s = now_s() + _UNAVAILABLE_FOR_S
-        while self._predictor is None:
+        while missing := [device for device in devices.working or devices.engines if device not in self.replicas]:
             try:
-                await engine.fetch(self.record)
-                with watchdog.watching(self.record.name, expected_s=watchdog.limit_s):
-                    self._predictor = await engine.load(self.record)
+                await self._load_on(devices.engines[missing[0]], watchdog)
             except DualplaneError as error:
-                if str(error) != self.reason:
-                    log.error("cannot load model %s: %s", self.record.name, error, extra={"model": self.record.name})
-                passing = isinstance(error, Unavailable)
-                self.failed, self.reason = not passing or now_s() > give_up_s, str(error)
+                reason = f"on {missing[0]}: {error}" if len(devices.engines) > 1 else str(error)
+                if reason != self.reason:
+                    log.error("cannot load model %s: %s", self.record.name, reason, extra={"model": self.record.name})
+                self.lacks_memory = isinstance(error, DeviceFull)
+                passing = self.lacks_memory or isinstance(error, Unavailable)
+                self.failed, self.reason = not passing or now_s() > give_up_s, reason
                 on_news()
                 await asyncio.sleep(_RETRY_UNAVAILABLE_S if passing else _RETRY_FAILED_S)
-        self.failed, self.reason = False, None
-        self.service_s, self.max_batch = self._predictor.warm_s, self._predictor.max_batch
-        log.info("model %s is warm, at %.1f ms a frame", self.record.name, self.service_s * 1000)
+        self.failed, self.reason, self.lacks_memory = False, None, False
         self.ready.set()
         on_news()
 
-    async def predict(self, images: Sequence[bytes], min_score: float | None) -> Batch:
-        assert self._predictor is not None
-        batch = await self._predictor.predict(images, min_score)
-        self.service_s += _SMOOTHING * ((batch.decode_s + batch.infer_s) / len(images) - self.service_s)
-        return batch
-
-    async def classify_crops(self, image: bytes, boxes: Sequence[Box]) -> list[list[Classification]]:
-        assert self._predictor is not None
-        return await self._predictor.classify_crops(image, boxes)
-
     def report(self) -> ModelReport:
-        if self.ready.is_set():
-            return ModelReport(identity=self.record.identity, state="ready", service_s=self.service_s)
-        state = "failed" if self.failed else "loading"
-        return ModelReport(identity=self.record.identity, state=state, reason=self.reason)
+        if not self.ready.is_set():
+            state = "failed" if self.failed else "loading"
+            return ModelReport(identity=self.record.identity, state=state, reason=self.reason)
+        return ModelReport(
+            identity=self.record.identity,
+            state="ready",
+            service_s=self.service_s,
+            devices={device: replica.usage() for device, replica in self.replicas.items()},
+            profiled=self.replicas.keys() <= self._costs.keys(),
+        )
+
+    async def _load_on(self, engine: Engine, watchdog: Watchdog) -> None:
+        await engine.fetch(self.record)
+        with watchdog.watching(self.record.name, expected_s=watchdog.limit_s):
+            replica = Replica(self.record, engine.device, await engine.load(self.record))
+        if cost := self._costs.get(replica.device):
+            replica.pace.expect(cost)
+        self.replicas[replica.device], self.paces[replica.device] = replica, replica.pace
+        log.info(
+            "model %s is warm on %s, at %.1f ms a frame", self.record.name, replica.device, replica.service_s * 1000
+        )
 
 
 class Shelf:
-    def __init__(self, engine: Engine, watchdog: Watchdog, spawn: Spawn, on_news: Callable[[], None]) -> None:
+    def __init__(self, devices: Devices, watchdog: Watchdog, spawn: Spawn, on_news: Callable[[], None]) -> None:
         self._watchdog = watchdog
-        self._engine = engine
+        self._devices = devices
         self._spawn = spawn
         self._on_news = on_news
         self._models: dict[str, tuple[ShelvedModel, asyncio.Task[None]]] = {}
@@ -86,17 +112,22 @@ class Shelf:
             model = ShelvedModel(record)
             self._models[record.identity] = (
                 model,
-                self._spawn(model.load(self._engine, self._watchdog, self._on_news)),
+                self._spawn(model.load(self._devices, self._watchdog, self._on_news)),
             )
         model, _ = self._models[record.identity]
         model.wanted_s = now_s()
         return model
 
+    def expect(self, costs: Mapping[str, Mapping[str, Cost]]) -> None:
+        for identity in costs.keys() & self._models.keys():
+            self._models[identity][0].expect(costs[identity])
+
     def unload_idle(self, in_use: Collection[ShelvedModel]) -> None:
+        crowded = self._devices.is_short_of_memory or any(model.lacks_memory for model, _ in self._models.values())
         for identity, (model, loading) in list(self._models.items()):
             if model in in_use:
                 model.wanted_s = now_s()
-            elif now_s() - model.wanted_s > _IDLE_S:
+            elif now_s() - model.wanted_s > (_IDLE_WHEN_CROWDED_S if crowded else _IDLE_S):
                 loading.cancel()
                 del self._models[identity]
 

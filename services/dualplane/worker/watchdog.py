@@ -11,8 +11,8 @@ _TICK_S = 0.5
 _TIMES_EXPECTED = 20
 
 
-class Hung(DualplaneError):
-    """A thread is stuck and cannot be stopped, so the process has to end."""
+class MustRestart(DualplaneError):
+    """A thread is stuck or a GPU's context is lost. Only a new process mends either."""
 
 
 @dataclass(eq=False)
@@ -44,7 +44,7 @@ class Watchdog:
             for watch in self._watches:
                 watch.waited_s += _TICK_S
                 if watch.waited_s > watch.limit_s:
-                    raise Hung(
+                    raise MustRestart(
                         f"model {watch.model} has not answered for {watch.limit_s:.0f} s, so this worker ends and its "
                         "streams go elsewhere; restart it, and raise DUALPLANE_HANG_LIMIT if the model is that slow"
                     )

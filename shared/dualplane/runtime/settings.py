@@ -65,10 +65,10 @@ class Settings(BaseSettings):
     """Gateway and worker: the token that may download model files, and nothing else."""
     files_url: str | None = None
     """Worker: the gateway's address on the data network."""
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
-    """Worker: `auto`, `cpu`, `cuda` or `cuda:N`."""
+    device: str = "auto"
+    """Worker: `auto`, or some of `cpu`, `cuda`, `cuda:N`, `tensorrt` and `tensorrt:N`, separated by commas."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """Worker: how many batches run at once. By default one for each usable core, or two on a GPU."""
+    """Worker: how many cores its devices share. By default all that affinity and the CPU quota allow."""
 
     link_mbps: Annotated[float, Field(gt=0)] | None = None
     """Worker: the speed of its link to RabbitMQ, in Mbit/s. Without it, only delay shows that the link is full."""

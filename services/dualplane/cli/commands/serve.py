@@ -16,7 +16,7 @@ from pydantic_settings import CliPositionalArg, SettingsError
 from dualplane.runtime.logs import TEXT, JsonLines, configure_logging
 from dualplane.runtime.settings import Settings
 from dualplane.schemas.errors import InvalidInput, first_mistake, suggest
-from dualplane.worker.watchdog import Hung
+from dualplane.worker.watchdog import MustRestart
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def serve(context: typer.Context) -> None:
     configure_logging(arguments.log_level, TEXT if as_text else JsonLines(arguments.service, arguments.name))
     try:
         uvloop.run(_serve(arguments.service, arguments))
-    except Hung as error:
+    except MustRestart as error:
         log.critical("%s", error)
         os._exit(1)  # An ordinary exit would wait for the thread that hangs.
 

@@ -1,0 +1,75 @@
+"""A worker's devices: which of them work, and how they are."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+
+from dualplane.policy.splitting import Splitter
+from dualplane.schemas.control import DeviceHealth, DeviceReport
+from dualplane.vision.errors import DeviceError
+from dualplane.worker.engine import Engine
+
+log = logging.getLogger(__name__)
+
+_HEALTH_PERIOD_S = 2.0
+_HEALTH_TIMEOUT_S = 5.0
+_CROWDED = 0.9
+
+
+class Devices:
+    def __init__(self, engines: Sequence[Engine]) -> None:
+        self.engines = {engine.device.id: engine for engine in engines}
+        self.splitter = Splitter({engine.device.id: engine.device.slots for engine in engines})
+        self.faults: dict[str, str] = {}
+        self.faulted = asyncio.Event()
+        self._health = dict.fromkeys(self.engines, DeviceHealth())
+
+    @property
+    def working(self) -> list[str]:
+        return [device for device in self.engines if device not in self.faults]
+
+    @property
+    def is_short_of_memory(self) -> bool:
+        return any(
+            health.memory_bytes and (health.memory_used_bytes or 0) > _CROWDED * health.memory_bytes
+            for health in self._health.values()
+        )
+
+    def fail(self, device: str, error: DeviceError) -> None:
+        if device not in self.faults:
+            log.error("%s has failed: %s", device, error)
+            self.faults[device] = f"{device} has failed ({error})"
+            self.splitter.retire(device)
+            self.faulted.set()
+
+    async def stand_in(self) -> str:
+        """A device for the frames of one that has failed. With none left, the worker ends while they wait."""
+        if not self.working:
+            await asyncio.Event().wait()
+        return self.working[0]
+
+    async def probe(self) -> None:
+        for device in self.working:
+            try:
+                await self.engines[device].probe()
+            except DeviceError as fault:
+                self.fail(device, fault)
+                raise
+
+    async def watch_health(self) -> None:
+        while True:
+            for device in self.working:
+                try:
+                    async with asyncio.timeout(_HEALTH_TIMEOUT_S):
+                        self._health[device] = await self.engines[device].read_health()
+                except TimeoutError:
+                    self._health[device] = DeviceHealth()
+                except DeviceError as fault:
+                    self.fail(device, fault)
+            await asyncio.sleep(_HEALTH_PERIOD_S)
+
+    def reports(self) -> list[DeviceReport]:
+        return [
+            engine.device.model_copy(update={"health": self._health[device], "fault": self.faults.get(device)})
+            for device, engine in self.engines.items()
+        ]

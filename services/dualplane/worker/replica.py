@@ -1,0 +1,45 @@
+"""One model on one device, and how it has run there."""
+
+from collections.abc import Sequence
+
+from dualplane.policy.splitting import Pace
+from dualplane.runtime.timing import now_s
+from dualplane.schemas.control import DeviceReport, Usage
+from dualplane.schemas.profiles import Cost
+from dualplane.schemas.records import ModelRecord
+from dualplane.schemas.results import Classification
+from dualplane.schemas.zones import Box
+from dualplane.vision.model import Batch
+from dualplane.worker.engine import Predictor
+
+_SMOOTHING = 0.02
+
+
+class Replica:
+    """Its pace follows the last few batches, for the split. Its usage is far steadier, for placement."""
+
+    def __init__(self, record: ModelRecord, device: DeviceReport, predictor: Predictor) -> None:
+        self.record = record
+        self.device = device.id
+        self.slots = device.slots
+        self.pace = Pace(Cost(each_s=predictor.warm_s), predictor.max_batch)
+        self.service_s = predictor.warm_s
+        self._batch = 1.0
+        self._frames = 0
+        self._predictor = predictor
+
+    async def predict(self, images: Sequence[bytes], min_score: float | None) -> Batch:
+        batch = await self._predictor.predict(images, min_score)
+        count, taken_s = len(images), batch.decode_s + batch.infer_s
+        self.pace.note(count, taken_s, now_s())
+        self.service_s += _SMOOTHING * (taken_s / count - self.service_s)
+        self._batch += _SMOOTHING * (count - self._batch)
+        self._frames += count
+        return batch
+
+    async def classify_crops(self, image: bytes, boxes: Sequence[Box]) -> list[list[Classification]]:
+        return await self._predictor.classify_crops(image, boxes)
+
+    def usage(self) -> Usage:
+        memory_bytes = self._predictor.memory_bytes
+        return Usage(service_s=self.service_s, batch=self._batch, frames=self._frames, memory_bytes=memory_bytes)

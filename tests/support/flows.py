@@ -1,0 +1,22 @@
+"""Flows with frames in them, for tests of the worker's pure parts."""
+
+import itertools
+
+from dualplane.runtime.data import Delivered
+from dualplane.schemas.codec import encode
+from dualplane.schemas.frames import Frame
+from dualplane.schemas.site import StreamSpec
+from dualplane.worker.flow import Flow, Tally
+
+tags = itertools.count(1)
+
+
+def flow_of(name="t/cam", backlog=0, note=None, **spec):
+    return Flow(name, StreamSpec(model="m", **spec), Tally(), note, backlog=backlog, wall_offset_s=0.0)
+
+
+def deliver(flow, *seqs, sent_at=0.0, now_s=0.0):
+    for seq in seqs:
+        frame = Frame(run="r", seq=seq, sent_at=sent_at, captured_at=0, image=b"")
+        flow.accept(Delivered(encode(frame), next(tags)), now_s)
+    return flow
