@@ -4,14 +4,37 @@ import itertools
 
 from dualplane.policy.assignment import plan_assignments
 from dualplane.policy.orders import plan_orders
+from dualplane.policy.profiles import Pair, measured_profile
 from dualplane.policy.records import Records
 from dualplane.policy.roster import HEARTBEAT_PERIOD_S, Roster
-from dualplane.schemas.control import DeviceReport, Heartbeat, ModelReport, StreamReport
+from dualplane.schemas.control import DeviceReport, Heartbeat, ModelReport, StreamReport, Usage
 from dualplane.schemas.model_options import ModelOptions
+from dualplane.schemas.profiles import Sample, Workload
 from dualplane.schemas.records import Assignment, ModelRecord, StreamRecord
 from dualplane.schemas.site import StreamSpec
 
 MODEL = ModelRecord(name="m", source="m", sha256="0" * 64, options=ModelOptions())
+
+
+def device(id, name=None, slots=1, **health):
+    return DeviceReport(id=id, name=name or id, slots=slots, health=health)
+
+
+def loaded(devices, *times_s, model=MODEL, profiled=False, **usage):
+    """A report of a model whose frames take so long on each of the devices."""
+    pairs = list(zip(devices, times_s, strict=True))
+    return ModelReport(
+        identity=model.identity,
+        state="ready",
+        service_s=sum(each.slots for each in devices) / sum(each.slots / time_s for each, time_s in pairs),
+        devices={each.id: Usage(service_s=time_s, **usage) for each, time_s in pairs},
+        profiled=profiled,
+    )
+
+
+def samples(each_s, fixed_s=0.0, operations=1e9):
+    workload = Workload(operations=operations, input_bytes=1e5)
+    return [Sample(workload=workload, count=n, transfer_s=0, compute_s=fixed_s + n * each_s) for n in (1, 4, 16)]
 
 
 class World:
@@ -43,6 +66,15 @@ class World:
             devices=[DeviceReport(id="cpu", name=device, slots=slots)],
             models=[ModelReport(identity=MODEL.identity, **model)] if model else [],
         )
+
+    def box(self, name, devices, *models, running=(), host=None, **reported):
+        """A worker with any devices, on a host of its own."""
+        self.member("worker", name, dict.fromkeys(running, "running"), reported, devices=devices, models=models)
+        self.beating[name] = self.beating[name].model_copy(update={"host": host or name})
+
+    def profile(self, device_name, each_s, *, model=MODEL, at=0.0, fixed_s=0.0, operations=1e9, **changes):
+        profile = measured_profile(Pair(model.identity, device_name), samples(each_s, fixed_s, operations), at)
+        self.put(profile.model_copy(update=changes))
 
     def member(self, role, name, states=None, reported=None, **fields):
         streams = [

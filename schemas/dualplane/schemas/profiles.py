@@ -33,3 +33,6 @@ class Cost(Value):
 
     def of(self, count: float) -> float:
         return self.fixed_s + count * self.each_s
+
+    def times(self, factor: float) -> "Cost":
+        return Cost(fixed_s=factor * self.fixed_s, each_s=factor * self.each_s)

@@ -4,9 +4,12 @@ import hashlib
 from functools import cached_property
 from typing import ClassVar, Literal
 
+from pydantic import PositiveFloat
+
 from dualplane.schemas.codec import Message, Value
 from dualplane.schemas.model_options import ModelOptions
 from dualplane.schemas.outputs import OutputSpec
+from dualplane.schemas.profiles import Cost, Sample
 from dualplane.schemas.site import StreamSpec, TenantSpec
 
 Role = Literal["admin", "producer", "subscriber"]
@@ -128,6 +131,40 @@ class Assignment(Record):
         return self.admitted_fps is not None
 
 
+class ProfileRecord(Record):
+    """How one model runs on one kind of device. Its name is `IDENTITY/DEVICE`, and only predictors write these."""
+
+    kind: ClassVar[str] = "profile"
+    identity: str
+    device: str
+    """The device's name."""
+    method: int
+    """The version of the way of timing. A profile from an earlier one is measured again."""
+    samples: list[Sample] = []
+    """The first is of the model as it is configured. With none, `fitted` is an estimate from other profiles."""
+    fitted: Cost
+    correction: PositiveFloat = 1.0
+    """Live frames took this many times what `fitted` says."""
+    batch: PositiveFloat = 1.0
+    """The mean size of the batches that those frames came in."""
+    measured_at: float
+    """Unix time. For an estimate, that of the newest profile behind it."""
+    used_at: float
+    """When it was last corrected, or its model and its device were last seen together, to within a day."""
+
+    @property
+    def cost(self) -> Cost:
+        return self.fitted.times(self.correction)
+
+    @property
+    def service_s(self) -> float:
+        return self.cost.of(self.batch) / self.batch
+
+
+def profile_name(identity: str, device_name: str) -> str:
+    return f"{identity}/{device_name}"
+
+
 RECORDS: tuple[type[Record], ...] = (
     TenantRecord,
     ModelRecord,
@@ -139,4 +176,5 @@ RECORDS: tuple[type[Record], ...] = (
     DrainRecord,
     LeaderRecord,
     Assignment,
+    ProfileRecord,
 )

@@ -2,7 +2,7 @@
 
 from dualplane.schemas.codec import Value
 from dualplane.schemas.control import DeviceReport
-from dualplane.schemas.records import Move
+from dualplane.schemas.records import Move, ProfileRecord
 
 
 class ServiceStatus(Value):
@@ -48,6 +48,16 @@ class ModelStatus(Value):
     sha256: str
     service_ms: float | None
     """The quickest measured time for one frame on one slot."""
+
+
+class ProfileStatus(Value):
+    models: list[str]
+    """The names that its model goes by. With none, it is kept for a while in case the model comes back."""
+    profile: ProfileRecord
+
+
+class Profiles(Value):
+    profiles: list[ProfileStatus]
 
 
 class TenantStatus(Value):

@@ -10,7 +10,7 @@ from dualplane.gateway.outputs.dispatch import Dispatch
 from dualplane.gateway.passes import BrokerPasses
 from dualplane.gateway.questions import Questions
 from dualplane.gateway.relay import Relay
-from dualplane.gateway.status import build_status, tenant_view
+from dualplane.gateway.status import build_status, list_profiles, tenant_view
 from dualplane.gateway.streams import Streams
 from dualplane.gateway.subscriptions import Subscriptions
 from dualplane.gateway.tokens import Tokens
@@ -20,7 +20,7 @@ from dualplane.runtime.model_folder import ModelFolder
 from dualplane.runtime.service import Spawn
 from dualplane.runtime.settings import Settings
 from dualplane.runtime.store import Store
-from dualplane.schemas.status import Problem, Status
+from dualplane.schemas.status import Problem, Profiles, Status
 
 
 class Desk:
@@ -54,6 +54,9 @@ class Desk:
     def status(self) -> Status:
         outages = [Problem(subject=broker, message=message) for broker, message in self.outages.items()]
         return build_status(self._store.records, self._roster, [*outages, *self.outputs.problems()])
+
+    def profiles(self) -> Profiles:
+        return list_profiles(self._store.records)
 
     def tenant_status(self, tenant: str) -> Status:
         view = tenant_view(self.status(), tenant)

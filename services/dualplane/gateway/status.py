@@ -4,17 +4,20 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from dualplane.gateway.site_plan import tenants
+from dualplane.policy.capacity import decoding_cores
 from dualplane.policy.leadership import leader
-from dualplane.policy.placement import ADMISSION_LIMIT, Pool, decoding_cores, is_draining
+from dualplane.policy.placement import ADMISSION_LIMIT, Pool, is_draining
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
 from dualplane.schemas.control import StreamReport
 from dualplane.schemas.names import is_internal, tenant_of
 from dualplane.schemas.queues import durable_queue
-from dualplane.schemas.records import ModelRecord, StreamRecord, SubscriptionRecord, TenantRecord
+from dualplane.schemas.records import ModelRecord, ProfileRecord, StreamRecord, SubscriptionRecord, TenantRecord
 from dualplane.schemas.status import (
     ModelStatus,
     Problem,
+    Profiles,
+    ProfileStatus,
     ServiceStatus,
     Status,
     StreamStatus,
@@ -55,6 +58,18 @@ def build_status(records: Records, roster: Roster, own_problems: Sequence[Proble
             for name, record in sorted(records.of(SubscriptionRecord).items())
         ],
         problems=[*own_problems, *_absences(roster), *_overloads(roster, workers), *_troubles(streams)],
+    )
+
+
+def list_profiles(records: Records) -> Profiles:
+    models = sorted(records.of(ModelRecord).items())
+    return Profiles(
+        profiles=[
+            ProfileStatus(
+                models=[name for name, model in models if model.identity == profile.identity], profile=profile
+            )
+            for _, profile in sorted(records.of(ProfileRecord).items())
+        ]
     )
 
 

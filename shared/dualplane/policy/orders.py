@@ -1,13 +1,14 @@
 """The scheduler's second decision, what to tell each service, and the receiver's guard against stale orders."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from dualplane.policy.placement import is_draining
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
 from dualplane.schemas.control import Duty, Orders
-from dualplane.schemas.records import Assignment, ModelRecord, StreamRecord
+from dualplane.schemas.profiles import Cost
+from dualplane.schemas.records import Assignment, ModelRecord, ProfileRecord, StreamRecord
 
 _DUTIES_PER_MESSAGE = 32  # Each carries its model's labels, and nothing large may cross NATS.
 _STOPS_REMEMBERED = 10_000
@@ -15,7 +16,7 @@ _STOPS_REMEMBERED = 10_000
 
 def plan_orders(records: Records, roster: Roster) -> Iterator[tuple[Member, Orders]]:
     """Closes the gap between the stored assignments and the last heartbeats. Safe to repeat."""
-    warm = _models_to_measure(records, roster)
+    warm, profiles = _models_to_measure(records, roster), records.profiles()
     assigned: defaultdict[tuple[str, str | None], dict[str, None]] = defaultdict(dict)
     for assignment in records.of(Assignment).values():
         assigned["worker", assignment.worker][assignment.name] = None
@@ -30,15 +31,32 @@ def plan_orders(records: Records, roster: Roster) -> Iterator[tuple[Member, Orde
             for stream in own
             if stream not in member.streams or member.streams[stream].epoch < records.epoch(stream)
             if (duty := records.duty(stream, role))
-        ]
+        ][:_DUTIES_PER_MESSAGE]
         stop = {
             stream: records.epoch(stream)
             for stream in member.streams
             if records.was_deleted(StreamRecord, stream) or (stream not in own and stream in records.of(Assignment))
         }
         models = warm[member.name] if role == "worker" else []
-        if start or stop or models:
-            yield member, Orders(start=start[:_DUTIES_PER_MESSAGE], stop=stop, warm=models)
+        costs = _costs_to_tell(member, start, profiles) if role == "worker" else {}
+        if start or stop or models or costs:
+            yield member, Orders(start=start, stop=stop, warm=models, costs=costs)
+
+
+def _costs_to_tell(
+    worker: Member, start: Iterable[Duty], profiles: Mapping[str, Mapping[str, ProfileRecord]]
+) -> dict[str, dict[str, Cost]]:
+    """Never an estimate: the worker's own warm-up is better than that."""
+    starting = {model.identity for duty in start for model in (duty.model, duty.second_model) if model}
+    untold = {report.identity for report in worker.heartbeat.models if report.devices and not report.profiled}
+    costs = {}
+    for identity in sorted(starting | untold):
+        measured = {name: profile.cost for name, profile in profiles.get(identity, {}).items() if profile.samples}
+        by_id = {device.id: measured[device.name] for device in worker.heartbeat.devices if device.name in measured}
+        # With a device left out it would still report the model as untold, and be told again at every tick.
+        if by_id and (identity in starting or by_id.keys() >= worker.models[identity].devices.keys()):
+            costs[identity] = by_id
+    return costs
 
 
 def _models_to_measure(records: Records, roster: Roster) -> defaultdict[str, list[ModelRecord]]:

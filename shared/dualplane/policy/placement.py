@@ -1,13 +1,13 @@
 """Which worker takes a stream: filter, with a reason for each worker that is ruled out, then score.
 
-A stream costs `fps x service time / slots` of a worker's time, and its bytes a second on the worker's link.
+A stream costs its share of the frames a second that a worker's devices can do, and its bytes on the worker's link.
 """
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from dualplane.policy.capacity import Capacity, Heat, capacity, heats, taken_by_decoding
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
 from dualplane.schemas.records import ModelRecord, StreamRecord
@@ -31,6 +31,8 @@ class Demand:
     bytes_per_s: float
     second_identity: str | None
     second_stage_s: float
+    deadline_s: float
+    """Infinite for a lossless stream."""
 
 
 @dataclass(frozen=True)
@@ -73,29 +75,12 @@ def is_draining(member: Member, records: Records) -> bool:
 
 def link_capacity(member: Member) -> float:
     """As it was set, unless queueing on the link shows it to be slower."""
-    capacity, delay_s = member.heartbeat.link_bytes_per_s or math.inf, member.heartbeat.link_delay_s
+    stated, delay_s = member.heartbeat.link_bytes_per_s or math.inf, member.heartbeat.link_delay_s
     carried = sum(report.bytes_per_s for report in member.heartbeat.streams)
     if carried and delay_s > _NOTABLE_DELAY_S:
         utilisation = delay_s / (delay_s + _NOTABLE_DELAY_S)
-        return min(capacity, carried / utilisation)
-    return capacity
-
-
-def decoding_cores(ingest: Member) -> float:
-    return sum(report.decode_cores or 0.0 for report in ingest.heartbeat.streams)
-
-
-def _taken_by_decoding(roster: Roster) -> Iterator[tuple[Member, float]]:
-    """Each worker, with the share of it that goes to cameras being decoded on the same host's cores."""
-    cores, slots = defaultdict[str, float](float), Counter[str]()
-    for ingest in roster.alive("ingest"):
-        cores[ingest.heartbeat.host] += decoding_cores(ingest)
-    workers = roster.alive("worker")
-    on_cpu = {worker.name for worker in workers if all(device.id == "cpu" for device in worker.heartbeat.devices)}
-    for worker in workers:
-        slots[worker.heartbeat.host] += worker.slots * (worker.name in on_cpu)
-    for worker in workers:
-        yield worker, cores[worker.heartbeat.host] / slots[worker.heartbeat.host] if worker.name in on_cpu else 0.0
+        return min(stated, carried / utilisation)
+    return stated
 
 
 class Pool:
@@ -104,9 +89,12 @@ class Pool:
     def __init__(self, records: Records, roster: Roster) -> None:
         self._records = records
         self._roster = roster
+        self._profiles = records.profiles()
+        self._capacities: dict[tuple[str, str, float, float], Capacity] = {}
+        self.heat = heats(roster.alive("worker"))
         self.workers = {
             member.name: WorkerLoad(member, is_draining(member, records), link_capacity(member), taken, taken)
-            for member, taken in _taken_by_decoding(roster)
+            for member, taken in taken_by_decoding(roster)
         }
         for stream in records.of(StreamRecord).values():
             assignment = records.assignment(stream.name)
@@ -135,12 +123,15 @@ class Pool:
             bytes_per_s,
             second_identity=second.identity if second else None,
             second_stage_s=report.extra_s if report else 0.0,
+            deadline_s=stream.spec.deadline if stream.spec.delivery == "live" else math.inf,
         )
 
     def frame_cost(self, demand: Demand, worker: WorkerLoad) -> float:
         """The share of the worker that one frame a second takes."""
-        service_s = self._roster.service_s(demand.model_identity, worker.member) or 0.0
-        return (service_s + demand.second_stage_s) / worker.member.slots
+        return self._capacity(demand, worker).frame_cost
+
+    def is_in_time(self, demand: Demand, worker: WorkerLoad) -> bool:
+        return self._capacity(demand, worker).quickest_s <= demand.deadline_s
 
     def with_stream(self, worker: WorkerLoad, demand: Demand, times: int = 1) -> WorkerLoad:
         frame_cost = times * self.frame_cost(demand, worker)
@@ -161,18 +152,26 @@ class Pool:
     def place(self, demand: Demand, *, admitted: bool) -> str | Unplaced:
         if not self.workers:
             return Unplaced("no worker is running; start one", refused=False)
+        able = [worker for worker in self.workers.values() if not self.objection(demand, worker, admitted=True)]
         objections = {name: self.objection(demand, worker, admitted=admitted) for name, worker in self.workers.items()}
+        # If every worker is too slow, late answers are better than none.
+        if any(self.is_in_time(demand, worker) for worker in able):
+            slow = (worker.name for worker in able if not self.is_in_time(demand, worker))
+            objections |= dict.fromkeys(slow, f"cannot run {demand.model_name} within {demand.deadline_s:g} s")
         willing = [self.workers[name] for name, objection in objections.items() if objection is None]
+        # A profile is enough to admit a stream, but it may be stale, so only a measurement refuses one.
+        is_vouched_for = willing and self._profiles[demand.model_identity]
+        if able and not is_vouched_for and not self._roster.measurements(demand.model_identity):
+            return Unplaced(f"model {demand.model_name} is being loaded and measured", refused=False)
         if not willing:
             reason = _summary(f"{name} {objection}" for name, objection in objections.items())
             return Unplaced(reason, refused=not all(worker.unfit for worker in self.workers.values()))
-        if not self._roster.measurements(demand.model_identity):
-            return Unplaced(f"model {demand.model_name} is being loaded and measured", refused=False)
 
-        def load_after(worker: WorkerLoad) -> tuple[float, int]:
+        def load_after(worker: WorkerLoad) -> tuple[float, int, Heat]:
             after = self.with_stream(worker, demand)
             # Rounded, so that noise in the measurements does not pile light streams on one worker.
-            return round(max(after.expected, after.link), 1), worker.streams
+            # Heat comes last, or the migrator would have to even out what it had piled up.
+            return round(max(after.expected, after.link), 1), worker.streams, self.heat[worker.name]
 
         return min(willing, key=load_after).name
 
@@ -191,6 +190,15 @@ class Pool:
                 f"{demand.model_name} (lower fps, or add a worker)"
             )
         return None
+
+    def _capacity(self, demand: Demand, worker: WorkerLoad) -> Capacity:
+        identity = demand.model_identity
+        key = (worker.name, identity, demand.second_stage_s, demand.deadline_s)
+        if key not in self._capacities:
+            service_s = self._roster.service_s(identity, worker.member, self._profiles[identity])
+            frame_s = [each_s + demand.second_stage_s for each_s in service_s]
+            self._capacities[key] = capacity(worker.member, frame_s, demand.deadline_s)
+        return self._capacities[key]
 
 
 def _summary(reasons: Iterable[str]) -> str:

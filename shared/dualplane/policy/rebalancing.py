@@ -27,6 +27,7 @@ _PAUSE_S = 0.05
 _COLD_MODEL_COST_S = 2.0
 _SATURATED = 0.95
 _EVEN = 0.05
+_NEARLY = 0.9
 _TARGETS_CONSIDERED = 3
 
 
@@ -99,8 +100,10 @@ def _best_move(pool: Pool, source: WorkerLoad, streams: dict[str, Demand]) -> Ad
                 return Advice(stream, source.name, target, f"{source.name} is draining")
         return None
     others = [worker for worker in pool.workers.values() if worker is not source and not worker.unfit]
-    targets = sorted(others, key=lambda worker: (round(worker.busiest, 1), worker.streams))[:_TARGETS_CONSIDERED]
-    return max(_worthwhile(pool, source, targets, streams), key=lambda pair: pair[0], default=(0.0, None))[1]
+    others.sort(key=lambda worker: (round(worker.busiest, 1), worker.streams, pool.heat[worker.name]))
+    moves = sorted(_worthwhile(pool, source, others[:_TARGETS_CONSIDERED], streams), key=lambda move: -move[0])
+    nearly_best = (advice for saved_s, advice in moves if saved_s >= _NEARLY * moves[0][0])
+    return min(nearly_best, key=lambda advice: pool.heat[advice.target], default=None)
 
 
 def _worthwhile(
@@ -112,8 +115,10 @@ def _worthwhile(
             continue
         for stream, demand in streams.items():
             lighter, heavier = pool.with_stream(source, demand, times=-1), pool.with_stream(target, demand)
-            if pool.objection(demand, target, admitted=True) or heavier.reserved > max(
-                ADMISSION_LIMIT, lighter.reserved
+            if (
+                pool.objection(demand, target, admitted=True)
+                or heavier.reserved > max(ADMISSION_LIMIT, lighter.reserved)
+                or (pool.is_in_time(demand, source) and not pool.is_in_time(demand, target))
             ):
                 continue
             saved_s = _HORIZON_S * (_waiting(source) + _waiting(target) - _waiting(lighter) - _waiting(heavier))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TypeVar, cast
 
 from dualplane.schemas.control import Duty
-from dualplane.schemas.records import Assignment, DrainRecord, ModelRecord, Record, StreamRecord
+from dualplane.schemas.records import Assignment, DrainRecord, ModelRecord, ProfileRecord, Record, StreamRecord
 
 R = TypeVar("R", bound=Record)
 _NO_CREDENTIALS = {"username": None, "password": None}
@@ -50,6 +50,13 @@ class Records:
 
     def model_of(self, stream: StreamRecord) -> ModelRecord | None:
         return self.of(ModelRecord).get(stream.spec.model)
+
+    def profiles(self) -> defaultdict[str, dict[str, ProfileRecord]]:
+        """By the model's identity, and then by the device's name."""
+        found: defaultdict[str, dict[str, ProfileRecord]] = defaultdict(dict)
+        for profile in self.of(ProfileRecord).values():
+            found[profile.identity][profile.device] = profile
+        return found
 
     def epoch(self, stream: str) -> int:
         """The latest write that bears on the stream. Revisions only rise, so epochs do too."""

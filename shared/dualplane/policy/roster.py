@@ -1,10 +1,13 @@
 """Who is alive, and what each last reported."""
 
 import math
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from dualplane.schemas.control import Heartbeat, ModelReport, StreamReport
+from dualplane.schemas.control import DeviceReport, Heartbeat, ModelReport, StreamReport
+from dualplane.schemas.records import ProfileRecord
 
 HEARTBEAT_PERIOD_S = 0.25
 SILENCE_LIMIT_S = 1.25
@@ -16,6 +19,7 @@ SETTLE_S = 0.75
 
 _DEAF_LIMIT_S = 1.0
 _FORGET_S = 600.0
+_UNKNOWN_DEVICE = DeviceReport(id="cpu", name="", slots=1)
 
 
 @dataclass(frozen=True)
@@ -49,13 +53,27 @@ class Member:
     def models(self) -> dict[str, ModelReport]:
         return {report.identity: report for report in self.heartbeat.models}
 
-    @property
-    def device(self) -> str:
-        return self.heartbeat.devices[0].name if self.heartbeat.devices else ""
+    @cached_property
+    def devices(self) -> list[DeviceReport]:
+        """Those that work. It is never empty."""
+        working = [device for device in self.heartbeat.devices if device.slots > 0 and not device.fault]
+        return working or [_UNKNOWN_DEVICE]
 
-    @property
-    def slots(self) -> int:
-        return max(1, sum(device.slots for device in self.heartbeat.devices))
+    @cached_property
+    def device(self) -> str:
+        """Equal for workers whose slots are equally fast on average: the same kinds of device, in the same numbers."""
+        slots = Counter[str]()
+        for device in self.heartbeat.devices:
+            slots[device.name] += device.slots
+        return " + ".join(f"{name} x{slots[name]}" if len(slots) > 1 else name for name in sorted(slots))
+
+    def times_s(self, identity: str) -> dict[str, float]:
+        """For how long a frame occupies a slot, by device id. Empty unless this worker has measured it."""
+        report = self.models.get(identity)
+        if report is None or not report.service_s:
+            return {}
+        usages = {device: usage.service_s for device, usage in report.devices.items()}
+        return {device.id: usages.get(device.id) or report.service_s for device in self.devices}
 
     def runs(self, stream: str) -> bool:
         return stream in self.streams and self.streams[stream].state == "running"
@@ -71,6 +89,7 @@ class Roster:
         self._own = (own_role, own_name)
         self._members: dict[tuple[str, str], Member] = {}
         self._service_s: dict[str, dict[str, float]] = {}
+        self._device_s: dict[str, dict[str, float]] = {}
         self._echo_s: float | None = None
         self._listening_since_s = 0.0
 
@@ -84,6 +103,9 @@ class Roster:
         for model in heartbeat.models:
             if model.service_s is not None:
                 self._service_s.setdefault(model.identity, {})[member.device] = model.service_s
+            if times_s := member.times_s(model.identity):
+                by_name = {device.name: times_s[device.id] for device in member.devices}
+                self._device_s.setdefault(model.identity, {}).update(by_name)
         if (heartbeat.role, heartbeat.name) == self._own:
             if not self.hears_itself(now_s):
                 self._listening_since_s = now_s
@@ -125,13 +147,17 @@ class Roster:
     def none_left(self, role: str) -> bool:
         return self.listened_s > GRACE_S and not self.alive(role)
 
-    def service_s(self, identity: str, worker: Member) -> float | None:
-        """The worker's own measurement, else one from the same kind of device, else the slowest known."""
-        if (own := worker.models.get(identity)) and own.service_s is not None:
-            return own.service_s
-        known = self.measurements(identity)
-        return known.get(worker.device) or max(known.values(), default=None)
+    def service_s(self, identity: str, worker: Member, profiles: Mapping[str, ProfileRecord]) -> list[float]:
+        """For each of the worker's devices, from the best source that there is, or 0. `profiles` are by device name."""
+        if own := worker.times_s(identity):
+            return list(own.values())
+        known = (
+            {name: profile.service_s for name, profile in profiles.items()}
+            | self._device_s.get(identity, {})  # Another worker's measurement is better than an estimate.
+            | {name: profile.service_s for name, profile in profiles.items() if profile.samples}
+        )
+        return [known.get(device.name) or max(known.values(), default=0.0) for device in worker.devices]
 
     def measurements(self, identity: str) -> dict[str, float]:
-        """By device. They outlive the worker that made them, and the model's unloading."""
+        """By `Member.device`. They outlive the worker that made them, and the model's unloading."""
         return self._service_s.get(identity, {})

@@ -1,4 +1,4 @@
-"""The admin's routes: status, the site, and model files."""
+"""The admin's routes: status, profiles, the site, and model files."""
 
 from fastapi import APIRouter, Request
 from fastapi.responses import FileResponse
@@ -10,7 +10,7 @@ from dualplane.schemas.errors import NotFound
 from dualplane.schemas.names import PlainName
 from dualplane.schemas.shapes import find_unknown_key
 from dualplane.schemas.site import Site
-from dualplane.schemas.status import Status
+from dualplane.schemas.status import Profiles, Status
 
 router = APIRouter(tags=["cluster"])
 
@@ -24,6 +24,13 @@ async def status(desk: TheDesk, caller: TheCaller) -> Status:
         return desk.tenant_status(caller.tenant)
     caller.require_admin()
     return desk.status()
+
+
+@router.get("/profiles")
+async def profiles(desk: TheDesk, caller: TheCaller) -> Profiles:
+    """How long each model takes on each kind of device, as measured or estimated."""
+    caller.require_admin()
+    return desk.profiles()
 
 
 @router.put("/site")

@@ -1,0 +1,111 @@
+"""The predictor's shell. Others read its profiles from the store, so any number may run, or none."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client import Metric
+
+from dualplane.policy.profiles import Pair, amended_profiles, measured_profile, next_estimate, stale_profiles
+from dualplane.policy.survey import Survey
+from dualplane.runtime.control import Conflict, ControlPlane, inbox
+from dualplane.runtime.metrics import counter, gauge
+from dualplane.runtime.service import Service, Tick
+from dualplane.runtime.store import Store
+from dualplane.runtime.timing import now_s, wall_s
+from dualplane.schemas.control import Heartbeat, Measure, Measured
+from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.records import ProfileRecord
+
+log = logging.getLogger(__name__)
+
+_TICK_S = 1.0
+
+Letter = Tick | Measured
+
+
+class Predictor(Service[Letter]):
+    """The first by name does the work. Two at once would at worst time a model twice."""
+
+    role = "predictor"
+
+    def __init__(self, name: str, control: ControlPlane) -> None:
+        super().__init__(name, control)
+        self._store = Store(control)
+        self._survey = Survey()
+        self._outage: str | None = None
+        self._endings = Counter({("done",): 0, ("failed",): 0})
+
+    async def start(self) -> None:
+        self._roster = await self.keep_roster()
+        await self.listen(inbox(self.role, self.name), self.tell, Measured)
+        self.every(_TICK_S, Tick())
+        await super().start()
+
+    async def handle(self, letter: Letter) -> None:
+        try:
+            await self._store.refresh()
+            self._outage = None
+            if isinstance(letter, Measured):
+                await self._take(letter)
+            elif self._roster.is_current(now_s()) and self._is_first():
+                await self._ask()
+                await self._keep_profiles()
+        except Conflict as error:
+            log.debug("will try again at the next tick: %s", error)
+        except Unavailable as error:
+            self._outage = str(error)
+
+    async def check_ready(self) -> None:
+        await super().check_ready()
+        await self._store.refresh()
+
+    def heartbeat(self) -> Heartbeat:
+        return super().heartbeat().model_copy(update={"problems": [self._outage] if self._outage else []})
+
+    def metrics(self) -> Iterator[Metric]:
+        yield from super().metrics()
+        stored = self._store.records.of(ProfileRecord).values()
+        measured = sum(bool(profile.samples) for profile in stored)
+        by_source = {("measured",): measured, ("estimated",): len(stored) - measured}
+        yield gauge("profiles", "Stored profiles by where they come from.", by_source, "source")
+        yield counter("profilings", "Timings of a model by how they ended.", self._endings, "outcome")
+
+    def _is_first(self) -> bool:
+        able = (member.name for member in self._roster.alive(self.role) if not member.heartbeat.problems)
+        return next(able, None) == self.name
+
+    async def _ask(self) -> None:
+        if failure := self._survey.why_hopeless(self._roster, now_s()):
+            self._close(failure)
+        if errand := self._survey.to_ask(self._store.records, self._roster, now_s()):
+            request = Measure(model=errand.model, device=errand.device, predictor=self.name)
+            await self.send(inbox("worker", errand.worker), request)
+
+    async def _take(self, answer: Measured) -> None:
+        errand = self._survey.errand
+        if errand is None or errand.pair != Pair(answer.identity, answer.device_name):
+            return
+        if answer.samples:
+            await self._store.put(measured_profile(errand.pair, answer.samples, wall_s()))
+        self._close(None if answer.samples else answer.failure or "it gave no samples")
+
+    def _close(self, failure: str | None) -> None:
+        assert self._survey.errand is not None
+        _, worker, device, model = self._survey.errand
+        self._survey.close(now_s())
+        self._endings[("failed" if failure else "done",)] += 1
+        about = {"model": model.name, "worker": worker}
+        if failure:
+            log.warning("did not profile %s on %s of %s: %s", model.name, device, worker, failure, extra=about)
+        else:
+            log.info("profiled %s on %s of %s", model.name, device, worker, extra=about)
+
+    async def _keep_profiles(self) -> None:
+        records = self._store.records
+        if estimate := next_estimate(records, self._roster, wall_s()):
+            await self._store.put(estimate)
+        for profile in list(amended_profiles(records, self._roster, wall_s())):
+            await self._store.put(profile)
+        for name in list(stale_profiles(records, self._roster, wall_s())):
+            await self._store.delete(ProfileRecord, name)
