@@ -69,7 +69,7 @@ def on_virtual_time(story):
 
 
 @on_virtual_time
-async def test_two_predictors_ask_once_and_a_successor_does_not_ask_again(bed, worker, _):
+async def test_two_predictors_ask_once_and_a_successor_does_not_ask_again(bed, worker, predictor):
     await bed.start(Predictor, "second")
     profile = await bed.profile_after(SOON_S)
     assert profile.samples == ANSWER.samples
@@ -78,7 +78,7 @@ async def test_two_predictors_ask_once_and_a_successor_does_not_ask_again(bed, w
 
 
 @on_virtual_time
-async def test_the_second_predictor_takes_over_from_one_that_died_waiting(bed, worker, _):
+async def test_the_second_predictor_takes_over_from_one_that_died_waiting(bed, worker, predictor):
     worker.answers = [None]
     await bed.start(Predictor, "second")
     assert await bed.profile_after(SOON_S) is None
@@ -88,7 +88,7 @@ async def test_the_second_predictor_takes_over_from_one_that_died_waiting(bed, w
 
 
 @on_virtual_time
-async def test_a_lost_answer_is_asked_for_again_and_a_stray_one_is_ignored(bed, worker, _):
+async def test_a_lost_answer_is_asked_for_again_and_a_stray_one_is_ignored(bed, worker, predictor):
     worker.answers = [None, ANSWER.model_copy(update={"identity": "stray"})]
     assert await bed.profile_after(SOON_S + REPEAT_S) is None
     assert await bed.profile_after(REPEAT_S)
@@ -104,7 +104,7 @@ async def test_a_failure_is_counted_and_tried_again_after_a_pause(bed, worker, p
 
 
 @on_virtual_time
-async def test_live_frames_correct_the_stored_profile_in_one_write(bed, worker, _):
+async def test_live_frames_correct_the_stored_profile_in_one_write(bed, worker, predictor):
     await bed.profile_after(SOON_S)
     revision, worker.models = bed.nats.revision, [loaded([CPU], 0.05, frames=1000)]
     profile = await bed.profile_after(150)
@@ -112,7 +112,7 @@ async def test_live_frames_correct_the_stored_profile_in_one_write(bed, worker, 
 
 
 @on_virtual_time
-async def test_a_predictor_that_was_cut_off_carries_on(bed, _, predictor):
+async def test_a_predictor_that_was_cut_off_carries_on(bed, worker, predictor):
     await predictor.control.close()
     assert await bed.profile_after(SOON_S) is None
     await predictor.control.connect()
