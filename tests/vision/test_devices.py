@@ -3,21 +3,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dualplane.vision import devices
-from dualplane.vision.devices import (
-    CUDA_PROVIDER,
-    TENSORRT_PROVIDER,
-    Device,
-    cgroup_quota_cores,
-    choose_device,
-    pick_devices,
-    share_cores,
-)
+from dualplane.vision.devices import Device, cgroup_quota_cores, choose_device, pick_devices, share_cores
 from dualplane.vision.errors import DeviceError
 from dualplane.vision.nvml import Gpu, visible_gpus
 
 T4, L4 = GPUS = [Gpu("GPU-aa11", "T4"), Gpu("GPU-bb22", "L4")]
 CPU = Device("cpu", 0, "test")
-BOTH = [TENSORRT_PROVIDER, CUDA_PROVIDER]
+BOTH, NO_CUDA, NO_TENSORRT = {}.get, {"cuda": "CUDA is missing"}.get, {"tensorrt": "TensorRT is missing"}.get
 
 
 def test_the_cpu_is_always_there():
@@ -27,18 +19,18 @@ def test_the_cpu_is_always_there():
 
 
 @pytest.mark.parametrize(
-    ("wanted", "gpus", "providers", "ids"),
+    ("wanted", "gpus", "obstacle", "ids"),
     [
         ("auto", GPUS, BOTH, "cuda:0 cuda:1 cpu"),
-        ("auto", GPUS, [], "cpu"),
+        ("auto", GPUS, NO_CUDA, "cpu"),
         ("auto", [], BOTH, "cpu"),
         ("cuda", GPUS, BOTH, "cuda:0 cuda:1"),
         ("tensorrt", GPUS, BOTH, "tensorrt:0 tensorrt:1"),
         ("cpu, tensorrt:1,cuda:0", GPUS, BOTH, "tensorrt:1 cuda:0 cpu"),
     ],
 )
-def test_a_gpu_needs_both_a_card_and_a_runtime(wanted, gpus, providers, ids):
-    assert [device.id for device in pick_devices(wanted, CPU, gpus, providers)] == ids.split()
+def test_a_gpu_needs_both_a_card_and_a_runtime(wanted, gpus, obstacle, ids):
+    assert [device.id for device in pick_devices(wanted, CPU, gpus, obstacle)] == ids.split()
 
 
 def test_one_card_has_another_name_under_tensorrt():
@@ -47,11 +39,11 @@ def test_one_card_has_another_name_under_tensorrt():
 
 
 @pytest.mark.parametrize(
-    ("wanted", "gpus", "providers", "message"),
+    ("wanted", "gpus", "obstacle", "message"),
     [
         ("cpu,cuda", [], BOTH, "no NVIDIA GPU is visible"),
-        ("cuda", GPUS, [], r"install dualplane\[gpu\]"),
-        ("tensorrt", GPUS, [CUDA_PROVIDER], "no TensorRT support"),
+        ("cuda", GPUS, NO_CUDA, "cuda was asked for, but CUDA is missing"),
+        ("tensorrt", GPUS, NO_TENSORRT, "TensorRT is missing"),
         ("cuda:2", GPUS, BOTH, "choose from cuda:0, cuda:1"),
         ("cuda:0", [T4, Gpu("", "GPU 1", "GPU is lost")], BOTH, r"GPU 1 does not answer \(GPU is lost\)"),
         ("cuda,tensorrt:1", GPUS, BOTH, "names GPU 1 twice"),
@@ -62,9 +54,9 @@ def test_one_card_has_another_name_under_tensorrt():
         ("", GPUS, BOTH, "'' is not a device"),
     ],
 )
-def test_a_request_for_a_gpu_never_settles_for_less(wanted, gpus, providers, message):
+def test_a_request_for_a_gpu_never_settles_for_less(wanted, gpus, obstacle, message):
     with pytest.raises(DeviceError, match=message):
-        pick_devices(wanted, CPU, gpus, providers)
+        pick_devices(wanted, CPU, gpus, obstacle)
 
 
 @pytest.mark.parametrize(
@@ -99,9 +91,9 @@ def test_gpus_are_numbered_as_cuda_sees_them(variable, visible):
 
 def test_a_gpu_that_the_runtime_cannot_use_is_reported(monkeypatch):
     monkeypatch.setattr(devices, "_find_gpus", lambda: GPUS)
-    monkeypatch.setattr(devices, "_built_providers", list)
-    assert "the T4 is not used" in devices.unused_gpu()
-    monkeypatch.setattr(devices, "_built_providers", lambda: BOTH)
+    monkeypatch.setattr(devices, "_obstacle", NO_CUDA)
+    assert devices.unused_gpu() == "the T4 is not used, because CUDA is missing"
+    monkeypatch.setattr(devices, "_obstacle", BOTH)
     assert devices.unused_gpu() is None
 
 

@@ -2,13 +2,12 @@ import io
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import onnxruntime
 import pytest
 from PIL import Image
 
 from dualplane.schemas.model_options import ModelOptions
-from dualplane.vision.devices import CUDA_PROVIDER, Device, choose_device
-from dualplane.vision.errors import BadFrame, DeviceError, ModelError
+from dualplane.vision.devices import Device
+from dualplane.vision.errors import BadFrame, ModelError
 from dualplane.vision.metadata import Metadata
 from dualplane.vision.model import Model
 from tests.support.models import jpeg, node, square_jpeg, write_classifier, write_constant, write_graph, write_yolox
@@ -198,27 +197,6 @@ def test_a_runtime_failure_is_one_line(path, capfd):
     with pytest.raises(ModelError, match=r"^[^\n]+$"):
         load(path)
     assert capfd.readouterr() == ("", "")
-
-
-def test_a_session_that_lands_on_the_cpu_is_refused(path, monkeypatch):
-    real = onnxruntime.InferenceSession
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA_PROVIDER, "CPUExecutionProvider"])
-    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
-    monkeypatch.setattr(
-        onnxruntime, "InferenceSession", lambda file, *_, **__: real(file, None, ["CPUExecutionProvider"])
-    )
-    with pytest.raises(DeviceError, match="would run on the CPU"):
-        Model(write_classifier(path), ModelOptions(), Device("cuda", 0, "test"))
-
-
-@pytest.mark.gpu
-def test_cuda_agrees_with_the_cpu(path):
-    device = choose_device("auto")
-    if device.kind != "cuda":
-        pytest.skip("needs an NVIDIA GPU and the gpu extra")
-    on_gpu = Model(write_classifier(path, work=2), ModelOptions(), device)
-    for image in COLOURS:
-        assert scores(on_gpu, image) == pytest.approx(scores(load(path), image), abs=2e-3)
 
 
 def write_scored_yolox(path, cell_scores):

@@ -4,7 +4,7 @@ import math
 import os
 import platform
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Literal
@@ -14,11 +14,11 @@ from dualplane.vision.errors import DeviceError
 if TYPE_CHECKING:
     from dualplane.vision.nvml import Gpu
 
-CUDA_PROVIDER = "CUDAExecutionProvider"
-TENSORRT_PROVIDER = "TensorrtExecutionProvider"
-_INSTALL_GPU = "uninstall onnxruntime and onnxruntime-gpu, then install dualplane[gpu]"
 _FEWEST_GPU_SLOTS = 2  # One batch is decoded and copied while the other computes.
 _MOST_GPU_SLOTS = 8
+
+Obstacle = Callable[[str], str | None]
+"""From `cuda` or `tensorrt` to what keeps it from starting, if anything."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Device:
 def choose_devices(wanted: str) -> list[Device]:
     """Resolves `auto`, or a list such as `tensorrt:0,cuda:1,cpu`. GPUs come first. Only `auto` may do without them."""
     gpus = [] if wanted.strip() == "cpu" else _find_gpus()
-    return pick_devices(wanted, _cpu(), gpus, _built_providers() if gpus else ())
+    return pick_devices(wanted, _cpu(), gpus, _obstacle)
 
 
 def choose_device(wanted: str) -> Device:
@@ -48,21 +48,20 @@ def choose_device(wanted: str) -> Device:
 def unused_gpu() -> str | None:
     """A warning for the operator, if there is a GPU that the installed runtime cannot use."""
     gpus = _find_gpus()
-    if not gpus or CUDA_PROVIDER in _built_providers():
-        return None
-    return f"the {gpus[0].name} is not used, because this ONNX Runtime has no CUDA support; {_INSTALL_GPU}"
+    reason = _obstacle("cuda") if gpus else None
+    return reason and f"the {gpus[0].name} is not used, because {reason}"
 
 
-def pick_devices(wanted: str, cpu: Device, gpus: Sequence["Gpu"], providers: Collection[str]) -> list[Device]:
+def pick_devices(wanted: str, cpu: Device, gpus: Sequence["Gpu"], obstacle: Obstacle) -> list[Device]:
     entries = [entry.strip() for entry in wanted.split(",")]
     if entries == ["auto"]:
-        entries = ["cuda", "cpu"] if gpus and CUDA_PROVIDER in providers else ["cpu"]
+        entries = ["cuda", "cpu"] if gpus and not obstacle("cuda") else ["cpu"]
     for entry in entries:
         if not re.fullmatch(r"cpu|(cuda|tensorrt)(:[0-9]{1,4})?", entry):
             raise DeviceError(
                 f"{entry!r} is not a device; write auto alone, or a list of cpu, cuda, cuda:N, tensorrt and tensorrt:N"
             )
-    picked = [device for entry in entries if entry != "cpu" for device in _pick_gpus(entry, gpus, providers)]
+    picked = [device for entry in entries if entry != "cpu" for device in _pick_gpus(entry, gpus, obstacle)]
     picked += [cpu] * entries.count("cpu")
     units = ["the CPU" if device.kind == "cpu" else f"GPU {device.index}" for device in picked]
     if twice := next((unit for unit in units if units.count(unit) > 1), None):
@@ -70,7 +69,7 @@ def pick_devices(wanted: str, cpu: Device, gpus: Sequence["Gpu"], providers: Col
     return picked
 
 
-def _pick_gpus(entry: str, gpus: Sequence["Gpu"], providers: Collection[str]) -> list[Device]:
+def _pick_gpus(entry: str, gpus: Sequence["Gpu"], obstacle: Obstacle) -> list[Device]:
     kind, _, number = entry.partition(":")
     if not gpus:
         raise DeviceError(
@@ -83,10 +82,8 @@ def _pick_gpus(entry: str, gpus: Sequence["Gpu"], providers: Collection[str]) ->
             f"{silent.name} does not answer ({silent.fault}); check nvidia-smi, "
             "list the others by UUID in CUDA_VISIBLE_DEVICES, or use the device cpu"
         )
-    if CUDA_PROVIDER not in providers:
-        raise DeviceError(f"{entry} was asked for, but ONNX Runtime has no CUDA support; {_INSTALL_GPU}")
-    if kind == "tensorrt" and TENSORRT_PROVIDER not in providers:
-        raise DeviceError(f"{entry} was asked for, but this ONNX Runtime has no TensorRT support; use cuda")
+    if reason := obstacle(kind):
+        raise DeviceError(f"{entry} was asked for, but {reason}")
     devices = [
         Device("cuda", index, gpu.name, gpu.uuid)
         if kind == "cuda"
@@ -139,10 +136,10 @@ def _find_gpus() -> list["Gpu"]:
     return find_gpus()
 
 
-def _built_providers() -> list[str]:
-    import onnxruntime
+def _obstacle(kind: str) -> str | None:
+    from dualplane.vision.cuda import obstacle
 
-    return list(onnxruntime.get_available_providers())
+    return obstacle(kind)
 
 
 def _read(path: Path) -> str:

@@ -19,7 +19,7 @@ class DeviceError(DualplaneError):
     """A device cannot be used: it did not start, or it has had a fault."""
 
 
-def one_line(error: BaseException, limit: int = 240) -> str:
+def one_line(error: BaseException | str, limit: int = 240) -> str:
     """A library's message, fit to be quoted inside one of ours."""
     text = " ".join(str(error).split()).rstrip(".") or type(error).__name__
     return text if len(text) <= limit else f"{text[: limit // 3]} ... {text[-2 * limit // 3 :]}"

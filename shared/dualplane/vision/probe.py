@@ -1,6 +1,7 @@
 """The smallest real inference: shows that a device works while no frame does."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,8 @@ class Probe:
         )
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=8)
         self._device = device
+        if device.kind == "tensorrt":
+            device = replace(device, kind="cuda")  # The same GPU, with no engine to wait for.
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "probe.onnx").write_bytes(model.SerializeToString())
             self._session = Session(Path(folder, "probe.onnx"), device, threads=1)
