@@ -17,6 +17,6 @@ def flow_of(name="t/cam", backlog=0, note=None, **spec):
 
 def deliver(flow, *seqs, sent_at=0.0, now_s=0.0):
     for seq in seqs:
-        frame = Frame(run="r", seq=seq, sent_at=sent_at, captured_at=0, image=b"")
+        frame = Frame(run="r", seq=seq, sent_at=sent_at, captured_at=0, image=b"0")
         flow.accept(Delivered(encode(frame), next(tags)), now_s)
     return flow

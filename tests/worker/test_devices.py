@@ -1,0 +1,110 @@
+"""The shelf and the inference of a worker with a GPU and a CPU, on virtual time."""
+
+import asyncio
+import functools
+import random
+
+import pytest
+
+from dualplane.schemas.control import DeviceHealth
+from dualplane.schemas.profiles import Cost
+from dualplane.schemas.records import ModelRecord
+from dualplane.simulator.engine import SimulatedEngine
+from dualplane.simulator.loop import VirtualLoop
+from dualplane.vision.errors import DeviceFull, ModelError
+from dualplane.worker.devices import Devices
+from dualplane.worker.inference import Inference, Task
+from dualplane.worker.shelf import Shelf
+from dualplane.worker.watchdog import Watchdog
+from tests.support.flows import deliver, flow_of
+from tests.support.world import MODEL
+
+OTHER = ModelRecord(name="other", source="other", sha256="1" * 64, options=MODEL.options)
+
+
+class Box:
+    def __init__(self):
+        self.gpu, self.cpu = (SimulatedEngine(random.Random(0), None, device) for device in ("cuda:0", "cpu"))
+        self.devices, self.watchdog = Devices([self.gpu, self.cpu]), Watchdog(30)
+        self.shelf = Shelf(self.devices, self.watchdog, asyncio.ensure_future, lambda: None)
+
+    async def warm(self, record=MODEL):
+        model = self.shelf.get(record)
+        await asyncio.wait_for(model.ready.wait(), 5)
+        return model
+
+    def states(self):
+        return {report.identity: report.state for report in self.shelf.reports()}
+
+
+def in_a_box(test):
+    return lambda: VirtualLoop().finish(test(Box()))
+
+
+def raising(error):
+    async def fail(*_):
+        raise error
+
+    return fail
+
+
+@in_a_box
+async def test_the_reported_service_time_stands_for_all_slots_together(box):
+    report = (await box.warm()).report()
+    assert {device: usage.service_s for device, usage in report.devices.items()} == {"cuda:0": 0.02, "cpu": 0.03}
+    assert 3 / report.service_s == pytest.approx(1 / 0.02 + 2 / 0.03)
+
+
+@in_a_box
+async def test_the_split_starts_from_a_profile_that_came_while_the_model_was_loading(box):
+    box.shelf.get(MODEL)
+    box.shelf.expect({MODEL.identity: {"cuda:0": Cost(fixed_s=0.01, each_s=0.005), "cpu": Cost(each_s=0.024)}})
+    model = await box.warm()
+    assert ({device: pace.chunk for device, pace in model.paces.items()}, model.report().profiled) == (
+        {"cuda:0": 8, "cpu": 2},
+        True,
+    )
+
+
+@in_a_box
+async def test_a_model_that_the_gpu_cannot_load_fails_and_does_not_settle_for_the_cpu(box):
+    box.gpu.load = raising(ModelError("no kernel"))
+    model = box.shelf.get(MODEL)
+    await asyncio.sleep(5)
+    assert (model.report().state, model.report().reason) == ("failed", "on cuda:0: no kernel")
+
+
+@in_a_box
+async def test_an_idle_model_makes_way_for_one_that_lacks_memory(box):
+    await box.warm()
+    load = box.gpu.load
+    box.gpu.load = lambda record: (raising(DeviceFull("full")) if MODEL.identity in box.states() else load)(record)
+    wanted = box.shelf.get(OTHER)
+    await asyncio.sleep(3)
+    assert box.states() == {MODEL.identity: "ready", OTHER.identity: "loading"}
+    box.shelf.unload_idle({wanted})
+    await asyncio.sleep(3)
+    assert box.states() == {OTHER.identity: "ready"}
+
+
+@in_a_box
+async def test_idle_models_leave_early_only_when_a_gpu_is_nearly_full(box):
+    used, _ = await box.warm(), await box.warm(OTHER)
+    watching = asyncio.create_task(box.devices.watch_health())
+    for used_bytes, kept in ((50, 2), (95, 1)):
+        box.gpu.read_health = functools.partial(
+            asyncio.sleep, 0, DeviceHealth(memory_bytes=100, memory_used_bytes=used_bytes)
+        )
+        await asyncio.sleep(5)
+        box.shelf.unload_idle({used})
+        assert (box.devices.reports()[0].health.memory_used_bytes, len(box.states())) == (used_bytes, kept)
+    watching.cancel()
+
+
+@in_a_box
+async def test_the_frames_on_a_device_that_fails_are_run_on_another(box):
+    model, flow = await box.warm(), deliver(flow_of(), 0, 1)
+    box.gpu.is_broken = True
+    await Inference("w", box.devices, box.watchdog).run(model, "cuda:0", [Task(job, None) for job in flow.waiting])
+    assert [(slot.outcomes[0].status, slot.outcomes[0].device) for slot in flow.finished()] == [("ok", "cpu")] * 2
+    assert [report.fault for report in box.devices.reports()] == ["cuda:0 has failed (it fell off the bus)", None]
