@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,6 +39,11 @@ class Arm(ABC):
         self.folder = folder
         self.children: list[Child] = []
 
+    @classmethod
+    def check_installed(cls) -> None:
+        """Raises `ArmFailed` if the arm cannot run here."""
+        return
+
     @property
     def pids(self) -> list[int]:
         return [child.pid for child in self.children]
@@ -46,13 +51,18 @@ class Arm(ABC):
     @abstractmethod
     async def start(self) -> None: ...
 
-    @abstractmethod
-    async def saturate(self, seconds: float) -> tuple[float, list[float]]:
-        """Runs flat out. Returns when it began, and when each right answer came, on the monotonic clock."""
+    @contextlib.asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        """Surrounds each spell of load."""
+        yield
 
     @abstractmethod
-    async def pace(self, fps: float, seconds: float) -> list[float]:
-        """Offers frames on a fixed schedule. Returns the seconds from when each was due to its answer."""
+    async def saturate(self, until_s: float) -> list[float]:
+        """Runs flat out. Returns when each right answer came. All times are the monotonic clock's."""
+
+    @abstractmethod
+    async def pace(self, schedule_s: Sequence[float]) -> list[float]:
+        """Offers a frame at each of the times, answered or not. Returns the seconds from each to its answer."""
 
     def stop(self) -> None:
         for child in self.children:
@@ -61,10 +71,13 @@ class Arm(ABC):
     async def wait_for(self, ready: Callable[[], bool]) -> None:
         give_up_s = time.monotonic() + PATIENCE_S
         while not ready():
-            for child in self.children:
-                if not child.running or time.monotonic() > give_up_s:
-                    raise ArmFailed("\n".join([f"{child.name} ended or is stuck:", *child.last_log_lines(20)]))
+            if time.monotonic() > give_up_s or not all(child.running for child in self.children):
+                raise self.failure()
             await asyncio.sleep(0.1)
+
+    def failure(self) -> ArmFailed:
+        lines = [line for child in self.children for line in child.last_log_lines(20)]
+        return ArmFailed("\n".join([f"{self.children[0].name} ended or is stuck:", *lines]))
 
 
 class Served(Arm):
@@ -74,34 +87,38 @@ class Served(Arm):
     def connect(self) -> contextlib.AbstractAsyncContextManager[Ask]:
         """Anew for each turn, since connections do not outlast a pause."""
 
-    async def saturate(self, seconds: float) -> tuple[float, list[float]]:
+    @contextlib.asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        async with self.connect() as self._ask:
+            yield
+
+    async def saturate(self, until_s: float) -> list[float]:
         answered_s, samples = [], itertools.cycle(self.samples)
 
         async def keep_asking(lane: int) -> None:
-            while time.monotonic() < began_s + seconds:
-                sample = next(samples)
-                if (answer := await ask(lane, sample.image)) is not None:
-                    sample.check(answer)
+            while time.monotonic() < until_s:
+                if await self._is_answered(lane, next(samples)):
                     answered_s.append(time.monotonic())
 
-        async with asyncio.timeout(seconds + PATIENCE_S), self.connect() as ask, asyncio.TaskGroup() as tasks:
-            began_s = time.monotonic()
+        async with asyncio.TaskGroup() as tasks:
             for lane in range(self.setup.in_flight * self.setup.executors):
                 tasks.create_task(keep_asking(lane))
-        return began_s, answered_s
+        return answered_s
 
-    async def pace(self, fps: float, seconds: float) -> list[float]:
-        async def time_one(number: int, due_s: float) -> float:
-            sample = self.samples[number % len(self.samples)]
-            if (answer := await ask(number, sample.image)) is None:
-                raise ArmFailed(f"{self.children[0].name} refused a frame at {fps:.0f} frames/s")
-            sample.check(answer)
+    async def pace(self, schedule_s: Sequence[float]) -> list[float]:
+        async def time_one(lane: int, due_s: float) -> float:
+            if not await self._is_answered(lane, self.samples[lane % len(self.samples)]):
+                raise ArmFailed(f"{self.children[0].name} shed a frame at half load; is the machine busy?")
             return time.monotonic() - due_s
 
-        async with asyncio.timeout(seconds + PATIENCE_S), self.connect() as ask, asyncio.TaskGroup() as tasks:
-            began_s, timings = time.monotonic(), []
-            for number in range(round(fps * seconds)):
-                due_s = began_s + number / fps
+        timings = []
+        async with asyncio.TaskGroup() as tasks:
+            for lane, due_s in enumerate(schedule_s):
                 await asyncio.sleep(due_s - time.monotonic())
-                timings.append(tasks.create_task(time_one(number, due_s)))
+                timings.append(tasks.create_task(time_one(lane, due_s)))
         return [timing.result() for timing in timings]
+
+    async def _is_answered(self, lane: int, sample: Sample) -> bool:
+        if (answer := await self._ask(lane, sample.image)) is not None:
+            sample.check(answer)
+        return answer is not None

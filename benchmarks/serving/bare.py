@@ -26,28 +26,30 @@ class Bare(Arm):
                 self.children.append(Child("the bare loop", argv, variables, log, keep_fds=[theirs.fileno()]))
                 self.children[-1].start()
             self._pipes.append(Connection(ours.detach()))
-        await self._collect()
+        await self._replies()
         for pipe in self._pipes:
             pipe.send(self.samples)
 
-    async def saturate(self, seconds: float) -> tuple[float, list[float]]:
-        began_s = time.monotonic()
+    async def saturate(self, until_s: float) -> list[float]:
         for pipe in self._pipes:
-            pipe.send(("saturate", began_s + seconds))
-        await asyncio.sleep(seconds)
-        return began_s, await self._collect()
+            pipe.send(("saturate", until_s))
+        await asyncio.sleep(until_s - time.monotonic())
+        return list(itertools.chain(*await self._replies()))
 
-    async def pace(self, fps: float, seconds: float) -> list[float]:
-        began_s = time.monotonic()
-        schedule_s = [began_s + number / fps for number in range(round(fps * seconds))]
+    async def pace(self, schedule_s: Sequence[float]) -> list[float]:
+        count = len(self._pipes)
         for number, pipe in enumerate(self._pipes):
-            pipe.send(("pace", schedule_s[number :: len(self._pipes)]))
-        await asyncio.sleep(seconds)
-        return await self._collect()
+            pipe.send(("pace", schedule_s[number::count]))
+        await asyncio.sleep(schedule_s[-1] - time.monotonic())
+        shares = await self._replies()
+        return [shares[number % count][number // count] for number in range(len(schedule_s))]
 
-    async def _collect(self) -> list[float]:
-        await self.wait_for(lambda: all(pipe.poll() for pipe in self._pipes) and all(c.running for c in self.children))
-        return [each for pipe in self._pipes for each in pipe.recv()]
+    async def _replies(self) -> list[list[float]]:
+        await self.wait_for(lambda: all(pipe.poll() for pipe in self._pipes))
+        try:
+            return [pipe.recv() for pipe in self._pipes]
+        except EOFError:
+            raise self.failure() from None
 
 
 class _Loop:

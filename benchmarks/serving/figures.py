@@ -26,25 +26,37 @@ class Memory(NamedTuple):
     rss_mb: float
 
 
+class Turn(NamedTuple):
+    """One spell at full load."""
+
+    fps: float
+    cpu_ms: float
+    """For each frame, with the client's."""
+    memory: Memory
+
+
 @dataclass
 class Record:
     """One arm at one size."""
 
-    rounds_fps: list[float] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
     latencies_s: list[float] = field(default_factory=list)
-    memory: list[Memory] = field(default_factory=list)
 
     @property
     def fps(self) -> float:
-        return statistics.mean(self.rounds_fps)
+        return statistics.mean(turn.fps for turn in self.turns)
 
     def figures(self) -> dict[str, float | list[float]]:
-        figures = {"fps": self.fps, **max(self.memory)._asdict()}
-        if self.latencies_s:
+        figures = {"fps": self.fps, "cpu_ms": statistics.median(turn.cpu_ms for turn in self.turns)}
+        if len(self.latencies_s) > 1:
             percentiles_s = statistics.quantiles(self.latencies_s, n=100, method="inclusive")
             figures |= {"p50_ms": percentiles_s[49] * 1000, "p99_ms": percentiles_s[98] * 1000}
-        rounded = {name: round(value, 1) for name, value in figures.items()}
-        return {**rounded, "rounds_fps": [round(fps, 1) for fps in self.rounds_fps]}
+        most = max(turn.memory for turn in self.turns)
+        return {
+            **{name: round(value, 2) for name, value in figures.items()},
+            **{name: round(value) for name, value in most._asdict().items()},
+            "rounds_fps": [round(turn.fps, 1) for turn in self.turns],
+        }
 
 
 def agrees(answer: Answer, expected: Answer) -> bool:
@@ -71,6 +83,6 @@ def headlines(records: Mapping[int, Mapping[str, Record]]) -> dict[str, float]:
     for name, (other, size) in _HEADLINES.items():
         arms = records.get(size, {})
         if "dualplane" in arms and other in arms:
-            rounds = zip(arms["dualplane"].rounds_fps, arms[other].rounds_fps, strict=True)
-            ratios[name] = round(statistics.median(ours / theirs for ours, theirs in rounds), 3)
+            rounds = zip(arms["dualplane"].turns, arms[other].turns, strict=True)
+            ratios[name] = round(statistics.median(ours.fps / theirs.fps for ours, theirs in rounds), 3)
     return ratios

@@ -39,8 +39,20 @@ def environment() -> dict[str, str]:
 
 
 def family(pids: Sequence[int]) -> list[psutil.Process]:
-    roots = [psutil.Process(pid) for pid in pids]
+    roots = [psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)]
     return [*roots, *(child for root in roots for child in root.children(recursive=True))]
+
+
+def listening_ports(pids: Sequence[int]) -> set[int]:
+    ours = {process.pid for process in family(pids)}
+    sockets = psutil.net_connections("tcp")
+    return {each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN and each.pid in ours}
+
+
+def kill(pids: Sequence[int]) -> None:
+    for process in family(pids):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 @contextlib.contextmanager
@@ -57,10 +69,14 @@ def paused(pids: Sequence[int]) -> Iterator[None]:
                 process.resume()
 
 
-def memory(pids: Sequence[int]) -> Memory:
+def cpu_s(processes: Sequence[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes if process.is_running())
+
+
+def memory(processes: Sequence[psutil.Process]) -> Memory:
     """PSS is as if the arm were alone. The kernel's own would share each library's pages with the other arms."""
     own_bytes, rss_bytes, files_bytes = 0, 0, Counter[str]()
-    for process in family(pids):
+    for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess, OSError):
             totals = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
             own_bytes += 1024 * sum(map(int, re.findall(r"^Pss_(?:Anon|Shmem): +(\d+)", totals, re.MULTILINE)))

@@ -6,6 +6,7 @@ from benchmarks.serving.arm import Arm
 from benchmarks.serving.bare import Bare
 from benchmarks.serving.cluster import Dualplane
 from benchmarks.serving.figures import FULL_PX, TINY_PX
+from benchmarks.serving.peers import LitServe, Mosec, Ray
 
 
 class Tuned(NamedTuple):
@@ -19,5 +20,17 @@ ARMS = {
     "dualplane": Tuned(
         Dualplane,
         {FULL_PX: {"workers": 2, "streams": 2, "in_flight": 8}, TINY_PX: {"workers": 2, "streams": 2, "in_flight": 48}},
+    ),
+    "mosec": Tuned(
+        Mosec,
+        {FULL_PX: {"batch": 4, "wait_ms": 1, "in_flight": 12}, TINY_PX: {"batch": 16, "wait_ms": 2, "in_flight": 48}},
+    ),
+    "litserve": Tuned(
+        LitServe,
+        {FULL_PX: {"batch": 4, "wait_ms": 5, "in_flight": 12}, TINY_PX: {"batch": 16, "wait_ms": 20, "in_flight": 48}},
+    ),
+    "ray": Tuned(
+        Ray,
+        {FULL_PX: {"batch": 4, "wait_ms": 1, "in_flight": 12}, TINY_PX: {"batch": 16, "wait_ms": 2, "in_flight": 48}},
     ),
 }

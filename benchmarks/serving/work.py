@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Self
 from benchmarks.serving.figures import Answer
 
 MODEL = "resnet-18"
+READY_SUFFIX = ".ready"
 _VARIABLE = "DUALPLANE_BENCH_SETUP"
 
 
@@ -26,7 +28,7 @@ class Setup:
     in_flight: int = 1
     """How many frames the client keeps unanswered, for each executor."""
     workers: int = 1
-    """dualplane: the processes that share the executors."""
+    """dualplane: the processes that share the executors. LitServe: the API servers."""
     streams: int = 1
     """dualplane: for each executor."""
     lossless: int = 0
@@ -51,4 +53,10 @@ class Setup:
         def classify(images: Sequence[bytes]) -> list[Answer]:
             return [[(each.label, each.score) for each in item.classes] for item in model.predict(images).items]
 
+        return classify
+
+    def load_and_announce(self) -> Callable[[Sequence[bytes]], list[Answer]]:
+        """The peers differ in when they call themselves ready, so each executor leaves a file once it is."""
+        classify = self.load()
+        Path(tempfile.gettempdir(), f"{os.getpid()}{READY_SUFFIX}").touch()
         return classify

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.serving.figures import Record, agrees, headlines, rate_fps
+from benchmarks.serving.figures import Memory, Record, Turn, agrees, headlines, rate_fps
 
 
 @pytest.mark.parametrize("since_s", [1.0, 1.07, 1.19, 1.31])
@@ -15,7 +15,10 @@ def test_an_arm_that_stops_gets_no_credit_for_its_burst():
 
 
 def test_a_ratio_compares_within_rounds_and_only_arms_that_ran():
-    records = {224: {"dualplane": Record([45, 90, 20]), "bare": Record([50, 100, 80])}, 64: {"bare": Record([400])}}
+    def record(*rates_fps):
+        return Record([Turn(fps, 0, Memory(0, 0)) for fps in rates_fps])
+
+    records = {224: {"dualplane": record(45, 90, 20), "bare": record(50, 100, 80)}, 64: {"bare": record(400)}}
     assert headlines(records) == {"share_of_limit": 0.9}
 
 
