@@ -139,6 +139,12 @@ def test_fp16_converts_the_graph_for_cuda_and_means_nothing_to_the_cpu(gpu, path
     assert np.all(whole == np.float32(1 / 3))
 
 
+def test_fp16_is_not_blamed_for_a_file_that_is_no_model(gpu, path):
+    path.write_text("junk junk")
+    with pytest.raises(ModelError, match="is not an ONNX model"):
+        Backend(path, CUDA, 1, fp16=True)
+
+
 def test_tensorrt_has_one_engine_for_all_batch_sizes_with_cuda_behind_it(gpu, path):
     backend = Backend(path, TENSORRT, 1, fp16=True)
     for count in backend.batch_sizes(32):

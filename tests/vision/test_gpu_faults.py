@@ -20,6 +20,7 @@ ILLEGAL_ADDRESS = "CUDA failure 700: an illegal memory access was encountered"
         ("CUDA error cudaErrorNoKernelImageForDevice:no kernel image is available for execution", "fault"),
         ("CUBLAS failure 1: CUBLAS_STATUS_NOT_INITIALIZED", "fault"),
         (f"{ILLEGAL_ADDRESS}; Failed to allocate memory for requested buffer of size 1639936", "fault"),
+        ("CUDNN failure 4: CUDNN_STATUS_INTERNAL_ERROR ; expr=cudnnCreate(&cudnn_handle_)", "fault"),
         ("CUDA failure 2: out of memory", "full"),
         ("BFCArena::AllocateRawInternal(size_t) Failed to allocate memory for requested buffer of size 134", "full"),
         ("CUBLAS failure 3: CUBLAS_STATUS_ALLOC_FAILED", "full"),

@@ -38,11 +38,12 @@ _FAULT = re.compile(
     r"|_STATUS_ARCH_MISMATCH|CUDNN_STATUS_SUBLIBRARY_|cuDNN is unavailable"
 )
 _FULL = re.compile(
-    r"CUDA failure 2:|cudaErrorMemoryAllocation|_STATUS_ALLOC_FAILED|_DEVICE_ALLOCATION_FAILED"
+    r"CUDA failure 2:|cudaErrorMemoryAllocation|CUBLAS failure 3:|_STATUS_ALLOC_FAILED|_DEVICE_ALLOCATION_FAILED"
     r"|Failed to allocate memory for requested buffer|Available memory of \d+ is smaller"
     r"|TensorRT EP (could not build execution|failed to create) context"
 )
 _FROM_A_LIBRARY = re.compile(r"(CUBLAS|CUDNN|CUDNN_FE) failure|TensorRT EP")
+_NOT_STARTED = re.compile(r"_STATUS_NOT_INITIALIZED|expr=(cublas|cublasLt|cudnn)Create\(")
 _NEARLY_FULL_BYTES = 256 << 20
 
 
@@ -54,7 +55,7 @@ def diagnose(words: str, free_bytes: int | None) -> Literal["fault", "full", "mo
     # cuBLAS, cuDNN and TensorRT often report a lack of memory as a mere failure.
     if _FROM_A_LIBRARY.search(words) and free_bytes is not None and free_bytes < _NEARLY_FULL_BYTES:
         return "full"
-    return "fault" if "_STATUS_NOT_INITIALIZED" in words else "model"
+    return "fault" if _NOT_STARTED.search(words) else "model"
 
 
 def gist(words: str) -> str:
