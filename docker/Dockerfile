@@ -20,8 +20,11 @@ RUN --mount=source=docker/wheels,target=/wheels \
     && pip install --quiet -r /lists/build.txt
 
 FROM installer AS dependencies
+# For the gpu image: any value adds TensorRT, in the major version that ONNX Runtime is linked with.
+ARG TENSORRT=
 RUN --mount=source=docker/wheels,target=/wheels \
     pip --python /opt/venv/bin/python install --quiet -c /lists/pins.txt -r /lists/run.txt \
+        ${TENSORRT:+'tensorrt-cu13-libs<11'} \
     && pip --python /opt/venv/bin/python install --quiet --no-deps -r /lists/data.txt
 
 FROM installer AS code

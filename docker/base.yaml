@@ -80,8 +80,9 @@ services:
       args:
         BASE_IMAGE: ${DUALPLANE_BASE_IMAGE:-python:3.11-slim}
         EXTRA: gpu
+        TENSORRT: ${DUALPLANE_TENSORRT:-}
     environment:
-      DUALPLANE_DEVICE: cuda
+      DUALPLANE_DEVICE: ${DUALPLANE_GPU_DEVICE:-cuda}
       DUALPLANE_THREADS: ${DUALPLANE_GPU_THREADS:-}
     deploy:
       resources:
