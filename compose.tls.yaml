@@ -41,6 +41,7 @@ services:
 
   scheduler: {environment: *trust}
   migrator: {environment: *trust}
+  predictor: {environment: *trust}
   ingest: {environment: *trust}
   worker: *worker
   worker-gpu: *worker

@@ -134,6 +134,13 @@ services:
     volumes: ["secrets-control:/run/secrets:ro"]
     depends_on: *after-nats
 
+  predictor:
+    extends: {file: docker/base.yaml, service: service}
+    command: [predictor]
+    networks: [management]
+    volumes: ["secrets-control:/run/secrets:ro"]
+    depends_on: *after-nats
+
   ingest:
     extends: {file: docker/base.yaml, service: service}
     command: [ingest]

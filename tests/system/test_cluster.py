@@ -19,6 +19,7 @@ with connect("http://gateway:8470", sys.argv[1]) as cluster, cluster.subscribe("
         stream.send(numpy.full((48, 64, 3), (30, 200, 30), numpy.uint8))
     print(results.get(timeout_s=60).classes[0].label)
 """
+SERVICES = ("gateway", "scheduler", "migrator", "predictor", "ingest", "worker")
 
 
 def workers_up(cluster):
@@ -29,7 +30,7 @@ def test_the_stack_is_healthy_and_plays_its_site(stack):
     states = {service_of(each): each["State"] for each in stack.containers()}
     assert states.pop("secrets")["ExitCode"] == 0
     assert {state["Health"]["Status"] for state in states.values()} == {"healthy"}
-    assert states.keys() >= {"nats", "rabbitmq", "gateway", "scheduler", "migrator", "ingest", "worker", "site"}
+    assert states.keys() >= {"nats", "rabbitmq", "site", *SERVICES}
 
     with stack.connect() as cluster, cluster.subscribe("yard/gate") as results:
         assert next(result for result in results if result.status == "ok").classes[0].label in COLOURS

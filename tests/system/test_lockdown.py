@@ -104,7 +104,16 @@ def test_no_secret_shows_in_inspect_logs_or_the_clone(stack, secrets, tokens):
 
 @pytest.mark.parametrize(
     ("service", "count"),
-    [("nats", 1), ("rabbitmq", 0), ("scheduler", 1), ("migrator", 1), ("ingest", 2), ("worker", 3), ("gateway", 4)],
+    [
+        ("nats", 1),
+        ("rabbitmq", 0),
+        ("scheduler", 1),
+        ("migrator", 1),
+        ("predictor", 1),
+        ("ingest", 2),
+        ("worker", 3),
+        ("gateway", 4),
+    ],
 )
 def test_a_container_holds_only_the_secrets_that_it_needs(stack, secrets, service, count):
     held = stack.compose("exec", service, "sh", "-c", "cat /run/secrets/*").stdout

@@ -64,6 +64,11 @@ async def assemble(role: str, settings: Settings, planes: Planes) -> AsyncIterat
 
             yield Migrator(settings.name, control)
             return
+        if role == "predictor":
+            from dualplane.predictor.service import Predictor
+
+            yield Predictor(settings.name, control)
+            return
         data = planes.data()
         stack.push_async_callback(data.close)
         await data.ping()

@@ -84,7 +84,7 @@ class Faults:
         self._kill(self._pick("worker", "worker", "camera"))
 
     async def kill_control_service(self) -> None:
-        self._kill(self._pick("scheduler", "migrator"))
+        self._kill(self._pick("scheduler", "migrator", "predictor"))
 
     async def terminate(self) -> None:
         if worker := self._pick("worker"):
@@ -100,7 +100,7 @@ class Faults:
             self._site.loop.thaw(process.freezer)
 
     async def cut_control(self) -> None:
-        if process := self._pick("worker", "scheduler", "migrator"):
+        if process := self._pick("worker", "scheduler", "migrator", "predictor"):
             process.control.cut = True
             await self._last(f"cut the control link of {process.name}")
             process.control.cut = not process.alive

@@ -17,6 +17,7 @@ from dualplane.simulator.loop import VirtualLoop
 from dualplane.simulator.site import Site, run_service
 
 _DELIVERIES: tuple[Delivery, ...] = ("lossless", "live")
+_SERVICES = {"worker": (2, 2, 3), "scheduler": (1, 2), "migrator": (1,), "predictor": (0, 1, 1, 2)}
 _START_S = 1.6
 _FAULTS_WITHIN_S = 4.0
 _RECOVERY_LIMIT_S = 60.0
@@ -74,8 +75,8 @@ async def _build(site: Site, store: Store, history: History) -> list[Camera]:
     reader = Reader(history)
     site.start("reader", reader.run)
     await reader.ready.wait()
-    for role, count in (("worker", chance.choice((2, 2, 3))), ("scheduler", chance.choice((1, 2))), ("migrator", 1)):
-        for number in range(count):
+    for role, counts in _SERVICES.items():
+        for number in range(chance.choice(counts)):
             site.start(f"{role}-{number}", run_service)
     for number, camera in enumerate(cameras):
         site.start(f"camera-{number}", camera.run)

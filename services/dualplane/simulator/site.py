@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from dualplane.migrator.service import Migrator
+from dualplane.predictor.service import Predictor
 from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.control import MemoryNats
 from dualplane.runtime.service import Service
@@ -24,6 +25,11 @@ Program = Callable[["Process"], Coroutine[Any, Any, None]]
 _BOXES = (("cpu",), ("cuda:0", "cpu"))
 _HANG_LIMIT_S = 1.0
 _RESTART_S = (0.2, 3.0)
+_CONTROL_SERVICES: dict[str, Callable[[str, ControlLink], Service[Any]]] = {
+    "scheduler": Scheduler,
+    "migrator": Migrator,
+    "predictor": Predictor,
+}
 
 
 class Process:
@@ -106,6 +112,6 @@ async def run_service(process: Process) -> None:
         settings = Settings.model_construct(name=process.name, hang_limit=_HANG_LIMIT_S)
         process.service = Worker(settings, process.control, process.data, process.engines)
     else:
-        kind = Scheduler if process.name.startswith("scheduler") else Migrator
+        kind = _CONTROL_SERVICES[process.name.partition("-")[0]]
         process.service = kind(process.name, process.control)
     await process.service.run()

@@ -99,7 +99,7 @@ class LocalCluster:
             "DUALPLANE_DIR": str(self.folder),
         }
         self._environment.setdefault("DUALPLANE_THREADS", str(threads_each(self._workers)))
-        roles = {role: role for role in ("gateway", "scheduler", "migrator", "ingest")}
+        roles = {role: role for role in ("gateway", "scheduler", "migrator", "predictor", "ingest")}
         roles |= {f"worker-{number}": "worker" for number in range(1, self._workers + 1)}
         for name, role in roles.items():
             self.add_service(role, name)

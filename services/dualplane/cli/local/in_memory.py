@@ -64,7 +64,7 @@ class MemoryCluster:
         try:
             for number in range(1, self._workers + 1):
                 await self.start("worker", f"worker-{number}")
-            for role in ("scheduler", "migrator", "ingest", "gateway"):
+            for role in ("scheduler", "migrator", "predictor", "ingest", "gateway"):
                 await self.start(role, role)
             yield self
         finally:
