@@ -54,6 +54,13 @@ def choose(session: Session, options: ModelOptions) -> Choice | Undecided:
     return Choice(name, decoder, labels, recipe)
 
 
+def decided(session: Session, options: ModelOptions) -> Choice:
+    choice = choose(session, options)
+    if isinstance(choice, Undecided):
+        raise ModelError(str(choice))
+    return choice
+
+
 def configure(session: Session, choice: Choice, options: ModelOptions) -> Configuration:
     preprocessor = _preprocessor(session.signature, choice.recipe)
     trial = _trial(session, preprocessor)

@@ -7,8 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dualplane.schemas.model_options import ModelOptions
-from dualplane.vision.configuration import Choice, Configuration, choose, configure
-from dualplane.vision.decoders.choice import Undecided
+from dualplane.vision.configuration import Configuration, configure, decided
 from dualplane.vision.devices import Device, choose_device
 from dualplane.vision.errors import ModelError
 from dualplane.vision.session import Session
@@ -23,7 +22,7 @@ def load(path: Path, options: ModelOptions, device: Device, threads: int) -> tup
         with contextlib.suppress(ModelError):
             return load_folded(path, options, device, threads)
     session = Session(path, device, threads, fp16=options.fp16)
-    return session, configure(session, _decided(session, options), options)
+    return session, configure(session, decided(session, options), options)
 
 
 def load_folded(path: Path, options: ModelOptions, device: Device, threads: int) -> tuple[Session, Configuration]:
@@ -31,7 +30,7 @@ def load_folded(path: Path, options: ModelOptions, device: Device, threads: int)
 
     # The CPU finds out what to fold in, so that the GPU prepares only the graph that it will run.
     plain = Session(path, choose_device("cpu"), threads)
-    choice, signature = _decided(plain, options), plain.signature
+    choice, signature = decided(plain, options), plain.signature
     del plain
     session = Session(
         path, device, threads, graph=fold_normalisation(path, signature, choice.recipe), fp16=options.fp16
@@ -43,10 +42,3 @@ def release_spare_memory() -> None:
     """Loading makes two passing copies of the weights, and glibc keeps their memory unless it is told."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
-
-
-def _decided(session: Session, options: ModelOptions) -> Choice:
-    choice = choose(session, options)
-    if isinstance(choice, Undecided):
-        raise ModelError(str(choice))
-    return choice

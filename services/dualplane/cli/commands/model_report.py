@@ -1,16 +1,27 @@
 """The words that `dualplane model` prints."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dualplane.vision.inspection import Inspection
+    from dualplane.vision.int8.verdict import Verdict
 
 _LABELS_SHOWN = 5
 
 
 def describe(found: "Inspection") -> list[str]:
     return [f"{heading:<9}{text}" for heading, text in _facts(found)]
+
+
+def describe_int8(found: "Verdict", file: Path) -> list[str]:
+    agreement = "unknown" if found.agreement is None else f"{found.agreement:.0%}"
+    return [
+        f"file       {file}, calibrated on {found.calibration_frames} frames",
+        f"speed-up   {found.speed_up:.2f}: from {found.original_ms:.1f} to {found.int8_ms:.1f} ms a frame, on one core",
+        f"agreement  {agreement} on {found.held_out_frames} other frames ({found.measure})",
+    ]
 
 
 def _facts(found: "Inspection") -> Iterator[tuple[str, object]]:
