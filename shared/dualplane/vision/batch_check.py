@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from dualplane.vision.decoders.base import Outputs
-from dualplane.vision.errors import ModelError
+from dualplane.vision.errors import DeviceFull, ModelError
 from dualplane.vision.images import Pixels, resize
 from dualplane.vision.preprocessing import Size
 
@@ -22,6 +22,8 @@ def batch_fault(run: Callable[[Sequence[Pixels]], Sequence[Outputs]], size: Size
     try:
         alone = [_finite(run([picture])[0]) for picture in pictures]
         together = [_finite(outputs) for outputs in run(pictures)]
+    except DeviceFull:
+        raise
     except ModelError:
         return "it fails on a batch, or does not give a row for each image"
     if all(_are_equal(outputs, alone[0]) for outputs in alone):

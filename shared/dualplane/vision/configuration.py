@@ -9,7 +9,7 @@ from dualplane.schemas.model_options import ModelOptions
 from dualplane.vision.batch_check import batch_fault
 from dualplane.vision.decoders.base import Decoder, Outputs, Reading, Reporting, Trial
 from dualplane.vision.decoders.choice import Undecided, decoder_named, detect_decoder, reading_of
-from dualplane.vision.errors import ModelError
+from dualplane.vision.errors import DeviceFull, ModelError
 from dualplane.vision.images import Pixels
 from dualplane.vision.labels import Labels, names_for
 from dualplane.vision.metadata import Metadata, read_metadata
@@ -93,8 +93,8 @@ def _neutral_trial(session: Session, metadata: Metadata, options: ModelOptions) 
     )
     try:
         return _trial(session, first)
-    except ModelError:
-        if first.size == second.size:
+    except ModelError as error:
+        if first.size == second.size or isinstance(error, DeviceFull):
             raise
         return _trial(session, second)
 

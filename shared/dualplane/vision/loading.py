@@ -1,7 +1,7 @@
 """Opens a model in the form that suits the device."""
 
-import contextlib
 import ctypes
+import logging
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -9,8 +9,10 @@ from pathlib import Path
 from dualplane.schemas.model_options import ModelOptions
 from dualplane.vision.configuration import Configuration, configure, decided
 from dualplane.vision.devices import Device, choose_device
-from dualplane.vision.errors import ModelError
+from dualplane.vision.errors import DeviceFull, ModelError
 from dualplane.vision.session import Session
+
+log = logging.getLogger(__name__)
 
 _AS_DECODED = {"colour": "rgb", "mean": (0, 0, 0), "std": (1, 1, 1)}
 
@@ -18,9 +20,12 @@ _AS_DECODED = {"colour": "rgb", "mean": (0, 0, 0), "std": (1, 1, 1)}
 def load(path: Path, options: ModelOptions, device: Device, threads: int) -> tuple[Session, Configuration]:
     """A GPU is sent bytes, a quarter of the floats, and normalises them. A CPU would gain nothing by it."""
     if device.kind != "cpu":
-        # A model that cannot be rewritten runs as it is. One that is at fault itself fails again below.
-        with contextlib.suppress(ModelError):
+        try:
             return load_folded(path, options, device, threads)
+        except DeviceFull:
+            raise
+        except ModelError as error:  # One that is at fault itself fails again below.
+            log.debug("%s runs without its normalisation folded in: %s", path.name, error)
     session = Session(path, device, threads, fp16=options.fp16)
     return session, configure(session, decided(session, options), options)
 

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from dualplane.cli.commands.model import MODEL_HELP, Decoder, Labels
+from dualplane.cli.commands.model_flags import MODEL_HELP, Decoder, Labels
 from dualplane.cli.demo_view import showing
 from dualplane.cli.output import Json, say, stderr, stdout
 from dualplane.cli.site import LocalSite
