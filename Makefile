@@ -1,6 +1,8 @@
 # `make demo`, `make test` and `make test-system` install all that they need.
 
 BIN := .venv/bin
+# The tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-system install format pins schemas
 .SILENT:

@@ -41,7 +41,7 @@ def test_an_estimate_says_so_and_a_name_stays_text_in_the_plot(tmp_path):
     ("words", "message"),
     [
         (["resnet-18", "--plot", "plot.docx"], "name a .png, .svg, .pdf file"),
-        (["resnet-18", "--plot", "nowhere/plot.png"], "in a folder that exists"),
+        (["resnet-18", "--plot", "nowhere/plot.png"], "in a writable folder"),
         (["--size", "64"], "name the model"),
     ],
 )

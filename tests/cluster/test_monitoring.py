@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from dualplane.runtime.logs import JsonLines
 from dualplane.vision.errors import DeviceError
 from dualplane.vision.probe import Probe
+from dualplane.worker.watchdog import MustRestart
 from tests.support.models import jpeg
 from tests.support.waiting import eventually, take
 
@@ -54,12 +55,14 @@ async def test_a_service_without_its_control_plane_is_live_but_not_ready(local, 
         assert (live.status_code, ready.status_code, ready.text) == (200, 503, "NATS is out of reach\n")
 
 
-async def test_an_idle_worker_whose_device_fails_is_not_ready(services, monkeypatch):
+async def test_an_idle_worker_whose_device_fails_is_not_ready_and_ends(local, services, monkeypatch):
     def fail(_):
         raise DeviceError("the device fell off the bus")
 
     monkeypatch.setattr(Probe, "run", fail)
     assert (await get(services["worker-1"], "/readyz")).text == "the device fell off the bus\n"
+    with pytest.raises(MustRestart, match="fell off the bus"):
+        await local.stop("worker-1")
 
 
 async def test_a_worker_that_stops_in_good_order_is_no_problem(local, cluster):

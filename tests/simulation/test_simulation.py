@@ -55,6 +55,9 @@ def test_acknowledging_before_the_result_is_confirmed_makes_the_checker_fail(mon
         return await publish(self, load)
 
     monkeypatch.setattr(Outbox, "_publish", acknowledge_first)
+    # The window is so short that the usual mix of faults takes over a hundred seeds to hit it.
+    monkeypatch.setattr(Faults, "all", lambda self: [self.kill, self.restart_broker])
+    monkeypatch.setattr(scenario, "_DELIVERIES", ("lossless",))
     assert some_seed_fails_with("lost")
 
 
@@ -71,6 +74,7 @@ def test_a_baton_without_the_tracker_makes_the_checker_fail(monkeypatch):
 )
 def test_without_a_way_for_streams_to_leave_a_worker_the_checker_fails(monkeypatch, owner, method):
     monkeypatch.setattr(owner, method, lambda *_: asyncio.sleep(0) if method == "run" else False)
+    monkeypatch.setattr(scenario, "_ODDS_OF_LOSS", 1)
     assert some_seed_fails_with("is stuck on")
 
 

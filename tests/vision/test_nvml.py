@@ -8,6 +8,7 @@ from dualplane.vision import cuda, gpu_health
 from dualplane.vision.devices import Device, choose_device, choose_devices
 from dualplane.vision.errors import DeviceError
 from dualplane.vision.gpu_health import read_health
+from dualplane.vision.nvml import find_gpus
 
 UNSUPPORTED, LOST = pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED), pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
 HEALTHY = DeviceHealth(memory_bytes=16_000, memory_used_bytes=900, temperature_c=61, power_w=70.5, throttled=False)
@@ -111,3 +112,14 @@ def test_a_silent_gpu_stops_a_worker_until_the_others_are_named(cards, monkeypat
         choose_devices("auto")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-L4")
     assert choose_devices("cuda") == [Device("cuda", 0, "L4", "GPU-L4")]
+
+
+@pytest.mark.parametrize(
+    ("code", "found"), [(pynvml.NVML_ERROR_DRIVER_NOT_LOADED, 0), (pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, 1)]
+)
+def test_a_driver_that_is_broken_is_told_from_none_at_all(monkeypatch, code, found):
+    def start():
+        raise pynvml.NVMLError(code)
+
+    monkeypatch.setattr(pynvml, "nvmlInit", start)
+    assert len([gpu for gpu in find_gpus() if gpu.fault]) == found

@@ -6,12 +6,13 @@ import random
 
 import pytest
 
+from dualplane.runtime.timing import now_s
 from dualplane.schemas.control import DeviceHealth
 from dualplane.schemas.profiles import Cost
 from dualplane.schemas.records import ModelRecord
 from dualplane.simulator.engine import SimulatedEngine
 from dualplane.simulator.loop import VirtualLoop
-from dualplane.vision.errors import DeviceFull, ModelError
+from dualplane.vision.errors import DeviceError, DeviceFull, ModelError
 from dualplane.worker.devices import Devices
 from dualplane.worker.inference import Inference, Task
 from dualplane.worker.shelf import Shelf
@@ -32,6 +33,19 @@ class Box:
         model = self.shelf.get(record)
         await asyncio.wait_for(model.ready.wait(), 5)
         return model
+
+    async def run(self, model, device, second=None):
+        """Two frames. Returns the status and the device of each."""
+        flow = deliver(flow_of(), 0, 1)
+        await Inference("w", self.devices, self.watchdog).run(
+            model, device, [Task(job, second) for job in flow.waiting]
+        )
+        return [(slot.outcomes[0].status, slot.outcomes[0].device) for slot in flow.finished()]
+
+    async def idle(self, seconds):
+        for _ in range(seconds):
+            await asyncio.sleep(1)
+            self.shelf.unload_idle(())
 
     def states(self):
         return {report.identity: report.state for report in self.shelf.reports()}
@@ -103,8 +117,53 @@ async def test_idle_models_leave_early_only_when_a_gpu_is_nearly_full(box):
 
 @in_a_box
 async def test_the_frames_on_a_device_that_fails_are_run_on_another(box):
-    model, flow = await box.warm(), deliver(flow_of(), 0, 1)
+    model = await box.warm()
     box.gpu.is_broken = True
-    await Inference("w", box.devices, box.watchdog).run(model, "cuda:0", [Task(job, None) for job in flow.waiting])
-    assert [(slot.outcomes[0].status, slot.outcomes[0].device) for slot in flow.finished()] == [("ok", "cpu")] * 2
+    assert await box.run(model, "cuda:0") == [("ok", "cpu")] * 2
     assert [report.fault for report in box.devices.reports()] == ["cuda:0 has failed (it fell off the bus)", None]
+
+
+@in_a_box
+async def test_frames_that_find_no_memory_run_elsewhere_and_fail_only_if_no_device_has_any(box):
+    model = await box.warm()
+    box.gpu.predict = raising(DeviceFull("full"))
+    assert await box.run(model, "cuda:0") == [("ok", "cpu")] * 2
+    assert (box.devices.is_short_of_memory, box.devices.faults) == (True, {})
+    box.cpu.predict = raising(DeviceFull("full"))
+    assert await box.run(model, "cuda:0") == [("failed", "cpu")] * 2
+
+
+@in_a_box
+async def test_a_slow_load_on_a_crowded_gpu_is_seen_through(box):
+    box.gpu.load = lambda record: asyncio.sleep(8, box.gpu)
+    box.devices.note_lack_of_memory()
+    box.shelf.get(MODEL)
+    await box.idle(9)
+    assert box.states() == {MODEL.identity: "ready"}
+
+
+@in_a_box
+async def test_a_model_that_does_not_fit_is_shown_as_failed_and_then_forgotten(box):
+    box.gpu.load = raising(DeviceFull("full"))
+    box.shelf.get(MODEL)
+    await box.idle(30)
+    assert box.states() == {MODEL.identity: "failed"}
+    await box.idle(60)
+    assert box.states() == {}
+
+
+@in_a_box
+async def test_a_fault_while_loading_is_the_devices_fault(box):
+    box.gpu.load = raising(DeviceError("an illegal address"))
+    box.shelf.get(MODEL)
+    await asyncio.sleep(1)
+    assert box.devices.working == ["cpu"]
+
+
+@in_a_box
+async def test_the_second_stage_counts_towards_a_devices_pace(box):
+    model, second = await box.warm(), await box.warm(OTHER)
+    box.cpu.classify_crops = lambda image, boxes: asyncio.sleep(1, [[]])
+    for _ in range(20):
+        await box.run(model, "cpu", second)
+    assert model.paces["cpu"].prospect(0, now_s()).each_s == pytest.approx(1.03, rel=0.1)

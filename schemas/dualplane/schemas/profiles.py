@@ -4,7 +4,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from dualplane.schemas.codec import Value
 
-MEASURE_DEADLINE_S = 120.0
+MEASURE_DEADLINE_S = 600.0
 """For loading a model that is to be timed. A GPU may have to build an engine first."""
 
 

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Sequence
 
 from dualplane.policy.splitting import Splitter
+from dualplane.runtime.timing import now_s
 from dualplane.schemas.control import DeviceHealth, DeviceReport
 from dualplane.vision.errors import DeviceError
 from dualplane.worker.engine import Engine
@@ -14,6 +16,7 @@ log = logging.getLogger(__name__)
 _HEALTH_PERIOD_S = 2.0
 _HEALTH_TIMEOUT_S = 5.0
 _CROWDED = 0.9
+_CROWDED_FOR_S = 10.0
 
 
 class Devices:
@@ -23,6 +26,7 @@ class Devices:
         self.faults: dict[str, str] = {}
         self.faulted = asyncio.Event()
         self._health = dict.fromkeys(self.engines, DeviceHealth())
+        self._ran_out_s = -math.inf
 
     @property
     def working(self) -> list[str]:
@@ -30,10 +34,13 @@ class Devices:
 
     @property
     def is_short_of_memory(self) -> bool:
-        return any(
+        return now_s() - self._ran_out_s < _CROWDED_FOR_S or any(
             health.memory_bytes and (health.memory_used_bytes or 0) > _CROWDED * health.memory_bytes
             for health in self._health.values()
         )
+
+    def note_lack_of_memory(self) -> None:
+        self._ran_out_s = now_s()
 
     def fail(self, device: str, error: DeviceError) -> None:
         if device not in self.faults:

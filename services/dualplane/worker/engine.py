@@ -42,7 +42,7 @@ class Engine(Protocol):
         """Returns a model that was fetched, warm."""
 
     async def measure(self, record: ModelRecord) -> list[Sample]:
-        """Times a model that was fetched, for its profile."""
+        """Times a model that was fetched, for its profile. It keeps a deadline of its own."""
 
     async def read_health(self) -> DeviceHealth: ...
 
@@ -67,7 +67,6 @@ class OnnxEngine:
         self._slots = ThreadPoolExecutor(slots, thread_name_prefix="slot")
         # One at a time, so that no warm-up is timed beside another load.
         self._loader = ThreadPoolExecutor(1, thread_name_prefix="loader")
-        self._profiler = ThreadPoolExecutor(1, thread_name_prefix="profiler")
         self._sensor = ThreadPoolExecutor(1, thread_name_prefix="sensor")
 
     async def fetch(self, record: ModelRecord) -> None:
@@ -86,10 +85,7 @@ class OnnxEngine:
         return await asyncio.get_running_loop().run_in_executor(self._loader, load_and_warm)
 
     async def measure(self, record: ModelRecord) -> list[Sample]:
-        path = await self._cache.fetch(record.sha256)
-        return await asyncio.get_running_loop().run_in_executor(
-            self._profiler, measure, path, record.options, self._device
-        )
+        return await measure(await self._cache.fetch(record.sha256), record.options, self._device)
 
     async def read_health(self) -> DeviceHealth:
         return await asyncio.get_running_loop().run_in_executor(self._sensor, read_health, self._device)
@@ -102,7 +98,7 @@ class OnnxEngine:
         await asyncio.get_running_loop().run_in_executor(self._slots, run)
 
     async def close(self) -> None:
-        for threads in (self._slots, self._loader, self._profiler, self._sensor):
+        for threads in (self._slots, self._loader, self._sensor):
             threads.shutdown(wait=False, cancel_futures=True)
 
 

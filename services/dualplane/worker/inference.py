@@ -12,8 +12,8 @@ from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records import ModelRecord
 from dualplane.schemas.results import BAD_FRAME, FAILED, OK, Detection, Timings
-from dualplane.vision.errors import BadFrame, DeviceError
-from dualplane.vision.model import Prediction
+from dualplane.vision.errors import BadFrame, DeviceError, DeviceFull
+from dualplane.vision.model import Batch, Prediction
 from dualplane.vision.tracking import WEAK_SCORE
 from dualplane.worker.devices import Devices
 from dualplane.worker.flow import Job, result_for
@@ -43,13 +43,21 @@ class Inference:
         self._devices = devices
         self._watchdog = watchdog
 
-    async def run(self, model: ShelvedModel, device: str, tasks: Sequence[Task]) -> None:
+    async def run(self, model: ShelvedModel, device: str, tasks: Sequence[Task], full: Sequence[str] = ()) -> None:
+        """`full` are the devices that have had no memory for these frames."""
         try:
             await self._run_on(model.replicas[device], tasks)
         except DeviceError as fault:
             self._devices.fail(device, fault)
-            if unanswered := [task for task in tasks if not task.job.slot.done]:
-                await self.run(model, await self._devices.stand_in(), unanswered)
+            if unanswered := _unanswered(tasks):
+                await self.run(model, await self._devices.stand_in(), unanswered, full)
+        except DeviceFull as error:
+            self._devices.note_lack_of_memory()
+            full = [*full, device]
+            if other := next((each for each in self._devices.working if each not in full), None):
+                await self.run(model, other, _unanswered(tasks), full)
+            for task in _unanswered(tasks):
+                self._fail(task.job, model.replicas[device], error)
 
     def finish(
         self, job: Job, record: ModelRecord, status: str, track_above: float | None = None, **fields: Any
@@ -58,36 +66,45 @@ class Inference:
         job.finish(result_for(job.flow.stream, job.frame, status, **named, **fields), track_above)
 
     async def _run_on(self, model: Replica, tasks: Sequence[Task]) -> None:
-        """A device's fault is no frame's, and is raised."""
-        started_s, tracked = now_s(), [task.job.flow.spec.tracked for task in tasks]
+        """A device's fault or its lack of memory is no frame's doing, and is raised."""
+        started_s, tracked = now_s(), any(task.job.flow.spec.tracked for task in tasks)
         try:
             with self._watchdog.watching(model.record.name, len(tasks) * model.service_s):
-                batch = await model.predict([t.job.frame.image for t in tasks], WEAK_SCORE if any(tracked) else None)
+                batch = await model.predict([t.job.frame.image for t in tasks], WEAK_SCORE if tracked else None)
         except DeviceError:
             raise
-        except Exception as error:  # noqa: BLE001 - whatever a model does with one frame must not stop the others.
-            if len(tasks) == 1:
+        except Exception as error:
+            if len(tasks) > 1:
+                for task in tasks:
+                    await self._run_on(model, [task])
+            elif isinstance(error, DeviceFull):
+                raise
+            else:
                 self._fail(tasks[0].job, model, error)
-                return
-            for task in tasks:
-                await self._run_on(model, [task])
             return
+        predicted_s = now_s()
+        await self._answer(model, tasks, batch, started_s)
+        # The second stage keeps the slot busy too, and so decides which deadlines this device can meet.
+        second_s = now_s() - predicted_s if any(task.second for task in tasks) else 0.0
+        model.pace.note(len(tasks), batch.decode_s + batch.infer_s + second_s, now_s())
+
+    async def _answer(self, model: Replica, tasks: Sequence[Task], batch: Batch, started_s: float) -> None:
         decode_ms, infer_ms = milliseconds(batch.decode_s / len(tasks)), milliseconds(batch.infer_s)
-        for task, item, track in zip(tasks, batch.items, tracked, strict=True):
+        for task, item in zip(tasks, batch.items, strict=True):
             if isinstance(item, BadFrame):
                 self.finish(task.job, model.record, BAD_FRAME, reason=str(item), device=model.device)
                 continue
             queue_ms = milliseconds(started_s - task.job.sent_s)
             timings = Timings(queue_ms=queue_ms, decode_ms=decode_ms, infer_ms=infer_ms)
             try:
-                await self._succeed(task, model, item, timings, track=track)
-            except DeviceError:
+                await self._succeed(task, model, item, timings)
+            except (DeviceError, DeviceFull):
                 raise
             except Exception as error:  # noqa: BLE001 - likewise for the second stage.
                 self._fail(task.job, task.second.replicas[model.device] if task.second else model, error)
 
-    async def _succeed(self, task: Task, model: Replica, item: Prediction, timings: Timings, *, track: bool) -> None:
-        job, threshold = task.job, model.record.options.threshold
+    async def _succeed(self, task: Task, model: Replica, item: Prediction, timings: Timings) -> None:
+        job, threshold, track = task.job, model.record.options.threshold, task.job.flow.spec.tracked
         detections = [each for each in item.detections if track or each.score >= threshold]
         if task.second:
             detections = await self._classify(job, task.second.replicas[model.device], detections, threshold)
@@ -122,6 +139,10 @@ class Inference:
         if not isinstance(error, DualplaneError):
             log.error("model %s failed on a frame of %s", model.record.name, job.flow.stream, exc_info=error)
         self.finish(job, model.record, FAILED, reason=str(error) or type(error).__name__, device=model.device)
+
+
+def _unanswered(tasks: Sequence[Task]) -> list[Task]:
+    return [task for task in tasks if not task.job.slot.done]
 
 
 def milliseconds(seconds: float) -> float:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from dualplane.policy.splitting import Pace
-from dualplane.runtime.timing import now_s
 from dualplane.schemas.control import DeviceReport, Usage
 from dualplane.schemas.profiles import Cost
 from dualplane.schemas.records import ModelRecord
@@ -31,7 +30,6 @@ class Replica:
     async def predict(self, images: Sequence[bytes], min_score: float | None) -> Batch:
         batch = await self._predictor.predict(images, min_score)
         count, taken_s = len(images), batch.decode_s + batch.infer_s
-        self.pace.note(count, taken_s, now_s())
         self.service_s += _SMOOTHING * (taken_s / count - self.service_s)
         self._batch += _SMOOTHING * (count - self._batch)
         self._frames += count

@@ -134,8 +134,7 @@ class Worker(Service[Letter]):
         answer = Measured(identity=asked.model.identity, device_name=engine.device.name)
         try:
             await engine.fetch(asked.model)
-            with self._watchdog.watching(asked.model.name, expected_s=self._watchdog.limit_s):
-                answer = answer.model_copy(update={"samples": await engine.measure(asked.model)})
+            answer = answer.model_copy(update={"samples": await engine.measure(asked.model)})
         except DualplaneError as error:
             answer = answer.model_copy(update={"failure": str(error)})
         await self.send(inbox("predictor", asked.predictor), answer)

@@ -11,7 +11,7 @@ from dualplane.schemas.control import ModelReport
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.profiles import Cost
 from dualplane.schemas.records import ModelRecord
-from dualplane.vision.errors import DeviceFull
+from dualplane.vision.errors import DeviceError, DeviceFull
 from dualplane.worker.devices import Devices
 from dualplane.worker.engine import Engine
 from dualplane.worker.replica import Replica
@@ -62,6 +62,8 @@ class ShelvedModel:
             try:
                 await self._load_on(devices.engines[missing[0]], watchdog)
             except DualplaneError as error:
+                if isinstance(error, DeviceError):
+                    devices.fail(missing[0], error)
                 reason = f"on {missing[0]}: {error}" if len(devices.engines) > 1 else str(error)
                 if reason != self.reason:
                     log.error("cannot load model %s: %s", self.record.name, reason, extra={"model": self.record.name})
@@ -123,11 +125,12 @@ class Shelf:
             self._models[identity][0].expect(costs[identity])
 
     def unload_idle(self, in_use: Collection[ShelvedModel]) -> None:
+        """A load is seen through, and a failure stays on show, or the scheduler would ask for the same again."""
         crowded = self._devices.is_short_of_memory or any(model.lacks_memory for model, _ in self._models.values())
         for identity, (model, loading) in list(self._models.items()):
-            if model in in_use:
+            if model in in_use or not (model.ready.is_set() or model.failed):
                 model.wanted_s = now_s()
-            elif now_s() - model.wanted_s > (_IDLE_WHEN_CROWDED_S if crowded else _IDLE_S):
+            elif now_s() - model.wanted_s > (_IDLE_WHEN_CROWDED_S if crowded and not model.failed else _IDLE_S):
                 loading.cancel()
                 del self._models[identity]
 

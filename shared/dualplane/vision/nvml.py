@@ -20,8 +20,10 @@ def find_gpus() -> list[Gpu]:
     """In CUDA's order. None if there is no driver."""
     try:
         pynvml.nvmlInit()
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
         return []
+    except pynvml.NVMLError as error:  # As after a driver's upgrade, until the next boot.
+        return [Gpu("", "GPU", str(error))]
     try:
         gpus = [_identify(index) for index in range(pynvml.nvmlDeviceGetCount())]
     except pynvml.NVMLError as error:

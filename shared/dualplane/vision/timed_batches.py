@@ -34,7 +34,8 @@ def time_batches(path: Path, options: ModelOptions, device: Device, budget_s: fl
     found = inspect_model(path, options, device, 1)
     if found.size is None or found.decoder is None:
         raise ModelError(found.question or "the model's input has no size; set size")
-    sizes = _other_sizes(found.size) if None in _image_shape(found)[1:] else []
+    # TensorRT would spend minutes on an engine for each size.
+    sizes = _other_sizes(found.size) if None in _image_shape(found)[1:] and device.kind != "tensorrt" else []
     model = Model(path, options, device)
     workload = _workload(path, found, found.size)
     ends_at_s = time.perf_counter() + budget_s

@@ -46,9 +46,13 @@ def fetch(source: str) -> Path:
 
 
 def device_named(wanted: str) -> "Device":
-    from dualplane.vision.devices import choose_device, unused_gpu
+    return devices_named(wanted)[0]
 
-    chosen = choose_device(wanted)
+
+def devices_named(wanted: str) -> list["Device"]:
+    from dualplane.vision.devices import choose_devices, unused_gpu
+
+    chosen = choose_devices(wanted)
     if wanted == "auto" and (overlooked := unused_gpu()):
         say(f"warning: {overlooked}")
     return chosen

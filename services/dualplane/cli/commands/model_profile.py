@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import os
 import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from dualplane.cli.commands.model_flags import MODEL_HELP, Decoder, Size, fetch, spec_of
+from dualplane.cli.commands.model_flags import MODEL_HELP, Decoder, Size, devices_named, fetch, spec_of
 from dualplane.cli.output import Json, print_table, progress_bars, report, report_json, say
 from dualplane.cli.profile_view import HEADINGS, PLOT_FORMATS, plot, rows, summary
 from dualplane.client.gateway import GatewayClient
@@ -29,8 +30,8 @@ def profile(
     as_json: Json = False,
 ) -> None:
     """Time a model on this machine's devices, or show what the cluster has timed."""
-    if plot_file and (plot_file.suffix.lower() not in PLOT_FORMATS or not plot_file.parent.is_dir()):
-        raise InvalidInput(f"cannot plot to {plot_file}; name a {', '.join(PLOT_FORMATS)} file in a folder that exists")
+    if plot_file and (plot_file.suffix.lower() not in PLOT_FORMATS or not os.access(plot_file.parent, os.W_OK)):
+        raise InvalidInput(f"cannot plot to {plot_file}; name a {', '.join(PLOT_FORMATS)} file in a writable folder")
     if model is not None:
         found = _time(spec_of(model, None, decoder=decoder, size=size), device, seconds)
     elif decoder or size or device != "auto":
@@ -52,15 +53,14 @@ def profile(
 
 
 def _time(spec: ModelSpec, wanted: str, seconds: float) -> Profiles:
-    from dualplane.vision.devices import choose_devices
     from dualplane.vision.profiling import measure
 
-    devices, path = choose_devices(wanted), fetch(spec.source)
+    devices, path = devices_named(wanted), fetch(spec.source)
     digest, profiles = sha256_of(path), []
     with progress_bars(in_bytes=False) as progress:
         for done, device in enumerate(devices):
             progress("timing devices", done, len(devices))
-            samples = measure(path, spec, device, budget_s=seconds)
+            samples = asyncio.run(measure(path, spec, device, budget_s=seconds))
             record = measured_profile(Pair(digest, device.name), samples, time.time())
             profiles.append(ProfileStatus(models=[spec.source], profile=record))
     return Profiles(profiles=profiles)

@@ -35,12 +35,10 @@ def quantize_and_judge(
     path: Path, options: ModelOptions, footage: Sequence[Path], target: Path, progress: Progress
 ) -> Verdict:
     """`target` appears only once it has loaded and run."""
-    if target.is_dir() or (target.exists() and target.samefile(path)):
-        raise InvalidInput(f"{target} is {'a folder' if target.is_dir() else 'the model itself'}; name a new file")
-    frames, cpu = pick_frames(footage, progress), choose_device("cpu")
     try:
+        _check_target(target, path)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".int8-") as folder:
-            draft = Path(folder, target.name)
+            frames, cpu, draft = pick_frames(footage, progress), choose_device("cpu"), Path(folder, target.name)
             stem = quantize(path, options, frames.calibration, draft, progress)
             int8 = Model(draft, ModelOptions(threshold=options.threshold), cpu)
             found = compare(Model(path, options, cpu), int8, frames.held_out, progress)
@@ -59,6 +57,13 @@ def quantize_and_judge(
         measure=measure,
         warnings=warnings(found.speed_up, share, frames.unreadable),
     )
+
+
+def _check_target(target: Path, original: Path) -> None:
+    if target.is_dir() or (target.exists() and target.samefile(original)):
+        raise InvalidInput(f"{target} is {'a folder' if target.is_dir() else 'the model itself'}; name a new file")
+    if target.suffix.lower() != ".onnx":
+        raise InvalidInput(f"{target} would be taken for another format; end its name in .onnx")
 
 
 def warnings(speed_up: float, share: float | None, unreadable: int) -> list[str]:
