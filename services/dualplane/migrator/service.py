@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from prometheus_client import Metric
 
 from dualplane.policy.handover import Handover, advance, observe
+from dualplane.policy.placement import is_draining
 from dualplane.policy.rebalancing import Rebalancer
 from dualplane.runtime.control import SCHEDULERS, STORE_CHANGES, ControlPlane, inbox
 from dualplane.runtime.metrics import counter
@@ -19,7 +20,12 @@ from dualplane.schemas.records import Assignment, Move
 
 log = logging.getLogger(__name__)
 
-_TICK_S = 0.25
+_TICK_S = 1.0
+_HURRY_S = 0.25
+
+
+class _Hurry(Tick):
+    """Counts only while streams are on the move or about to be. Loads change too slowly to need it."""
 
 
 class Migrator(Service[Tick]):
@@ -36,9 +42,12 @@ class Migrator(Service[Tick]):
         self._roster = await self.keep_roster()
         await self.listen(STORE_CHANGES, lambda _: self.nudge(Tick()), StoreChanged)
         self.every(_TICK_S, Tick())
+        self.every(_HURRY_S, _Hurry())
         await super().start()
 
     async def handle(self, letter: Tick) -> None:
+        if isinstance(letter, _Hurry) and not self._is_busy():
+            return
         try:
             await self._store.refresh()
         except Unavailable:
@@ -57,6 +66,10 @@ class Migrator(Service[Tick]):
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()
         yield counter("moves", "Planned moves by how they ended.", self._endings, "outcome")
+
+    def _is_busy(self) -> bool:
+        emptying = (each for each in self._roster.alive("worker") if is_draining(each, self._store.records))
+        return bool(self._handovers) or any(worker.streams for worker in emptying)
 
     def _adopt_reserved(self) -> None:
         """Those that a predecessor, or anyone else, proposed."""

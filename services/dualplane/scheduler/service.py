@@ -19,7 +19,7 @@ from dualplane.schemas.records import Assignment, LeaderRecord
 
 log = logging.getLogger(__name__)
 
-_TICK_S = 0.2
+_TICK_S = 0.25
 _MAX_REQUESTS = 1024
 
 Letter = Tick | ProposeMove | AbortMove

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -65,11 +66,13 @@ class Pipeline:
             self._outboxes[key] = Outbox(self._plane, *key)
             self._spawn(self._outboxes[key].run())
         self.routes[flow] = Route(model, second, consumer, self._outboxes[key])
+        self._size_chunks()
         self.wake(flow)
 
     def detach(self, flow: Flow) -> None:
         self.routes.pop(flow, None)
         self._ready.pop(flow, None)
+        self._size_chunks()
 
     def wake(self, flow: Flow) -> None:
         """The flow has accepted a message."""
@@ -81,6 +84,12 @@ class Pipeline:
             # Not at once, so that frames that came in one read from the socket share a batch.
             self._dispatch_due = True
             asyncio.get_running_loop().call_soon(self._dispatch)
+
+    def _size_chunks(self) -> None:
+        tightest_s = min((flow.spec.deadline for flow in self.routes if flow.spec.delivery == "live"), default=math.inf)
+        for model in {route.model for route in self.routes.values()}:
+            for pace in model.paces.values():
+                pace.allow_for(tightest_s)
 
     def _dispatch(self) -> None:
         self._dispatch_due = False

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from dualplane.schemas.profiles import Cost
 
-QUANTUM_S = 0.05
-"""How long a chunk should last, since urgent work cannot interrupt it."""
+QUANTUM_S, LONGEST_QUANTUM_S = 0.05, 0.25
+"""How long a chunk should last. A longer one spreads its fixed cost further, but urgent work cannot interrupt it."""
 
+_SHARE_OF_DEADLINE = 0.1
 _STEP = 0.2
 _MOST_OVERHEAD = 0.2
 _MEMORY = 0.8
@@ -40,13 +41,21 @@ class Pace:
         self._most = most
         self._chunks = self._units = self._taken_s = 0.0  # Sums in which older chunks count for less.
         self._noted_s = -math.inf
+        self._quantum_s = QUANTUM_S
         self.expect(cost)
 
     def expect(self, cost: Cost) -> None:
         """Starts from a profile. What has been measured so far still counts."""
         self._cost = cost
-        self._target_s = max(QUANTUM_S, cost.fixed_s / _MOST_OVERHEAD)
+        self._target_s = max(self._quantum_s, cost.fixed_s / _MOST_OVERHEAD)
         self._resize((self._target_s / self._measured_slowdown() - cost.fixed_s) / max(cost.each_s, _EPSILON))
+
+    def allow_for(self, deadline_s: float) -> None:
+        """The tightest deadline of any work that may have to wait behind a chunk."""
+        quantum_s = min(max(_SHARE_OF_DEADLINE * deadline_s, QUANTUM_S), LONGEST_QUANTUM_S)
+        if quantum_s != self._quantum_s:
+            self._quantum_s = quantum_s
+            self.expect(self._cost)
 
     @property
     def chunk(self) -> int:

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any, Generic, TypeVar
 
+from dualplane.runtime.timing import until_beat_s
+
 MAILBOX_SIZE = 4096
 
 Letter = TypeVar("Letter")
@@ -61,6 +63,6 @@ class Actor(Generic[Letter]):
         async def repeat() -> None:
             while True:
                 self.nudge(letter)
-                await asyncio.sleep(period_s)
+                await asyncio.sleep(until_beat_s(period_s))
 
         self.spawn(repeat())

@@ -9,13 +9,22 @@ from collections.abc import Iterator
 import uvicorn
 from starlette.types import ASGIApp
 
-from dualplane.runtime.timing import wait_for_any
+from dualplane.runtime.timing import until_beat_s, wait_for_any
 from dualplane.schemas.errors import Unavailable
 
 _STOP_TIMEOUT_S = 3
 
 
 class _Uvicorn(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.asked_to_exit = asyncio.Event()
+
+    async def main_loop(self) -> None:
+        """Uvicorn's own wakes ten times a second, to look at a flag and to renew the date header."""
+        while not await self.on_tick(0):
+            await wait_for_any(self.asked_to_exit, timeout_s=until_beat_s(1.0))
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # The process's owner handles signals.
@@ -59,5 +68,6 @@ class HttpServer:
     async def stop(self) -> None:
         if self._server:
             self._server.should_exit = True
+            self._server.asked_to_exit.set()
             await wait_for_any(self._stopped, timeout_s=_STOP_TIMEOUT_S + 2)
         self._socket.close()

@@ -14,7 +14,7 @@ from dualplane.policy.roster import HEARTBEAT_PERIOD_S, Roster
 from dualplane.runtime.actor import Actor, Letter
 from dualplane.runtime.control import HEARTBEATS, ControlPlane, Subject
 from dualplane.runtime.metrics import counter
-from dualplane.runtime.timing import now_s
+from dualplane.runtime.timing import now_s, until_beat_s
 from dualplane.schemas.codec import Malformed, Message, decode, encode
 from dualplane.schemas.control import Heartbeat
 from dualplane.schemas.errors import Unavailable
@@ -114,7 +114,8 @@ class Service(Actor[Letter]):
         while True:
             self._news.clear()
             await self.send(HEARTBEATS, self.heartbeat())
-            timer = loop.call_later(HEARTBEAT_PERIOD_S, self._news.set)
-            await asyncio.sleep(HEARTBEAT_PERIOD_S / 10)  # However much news there is.
+            soonest_s = now_s() + HEARTBEAT_PERIOD_S / 10  # However much news there is.
+            timer = loop.call_later(until_beat_s(HEARTBEAT_PERIOD_S), self._news.set)
             await self._news.wait()
             timer.cancel()
+            await asyncio.sleep(soonest_s - now_s())

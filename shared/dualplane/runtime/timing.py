@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
+_TIMER_SLACK_S = 0.005  # A timer may fire a little early, and must not count the same beat twice.
+
 
 def now_s() -> float:
     """Monotonic. It comes from the loop, so that a loop with virtual time governs everything."""
@@ -15,6 +17,11 @@ def wall_s() -> float:
     """Unix time, for stamps that other machines read. A loop with virtual time has its own."""
     clock: Callable[[], float] = getattr(asyncio.get_running_loop(), "wall_time", time.time)
     return clock()
+
+
+def until_beat_s(period_s: float) -> float:
+    """To the clock's next multiple of the period. Waking costs more than a small job, so a box's services share it."""
+    return period_s - (now_s() + _TIMER_SLACK_S) % period_s + _TIMER_SLACK_S
 
 
 def backoff(first_s: float = 0.05, most_s: float = 1.0) -> Iterator[float]:

@@ -25,6 +25,7 @@ from dualplane.vision.devices import usable_cores
 _START_TIMEOUT_S = 90.0
 _STOP_GRACE_S = 20.0
 _WATCH_S = 0.1
+_KEEP_ALIVE_S = 0.5
 _MOST_RESTART_PAUSE_S = 10.0
 _STEADY_S = 30.0
 _INHERITED_SETTINGS = (
@@ -146,7 +147,7 @@ class LocalCluster:
 
 def _keep_alive(process: Child | Server, stop: threading.Event) -> None:
     pause_s, started_s = 0.0, time.monotonic()
-    while not stop.wait(_WATCH_S):
+    while not stop.wait(_KEEP_ALIVE_S):
         if (status := process.poll()) is None:
             continue
         if time.monotonic() - started_s > _STEADY_S:
