@@ -66,7 +66,7 @@ class Arm(ABC):
 
     def stop(self) -> None:
         for child in self.children:
-            child.stop(grace_s=30.0)
+            child.stop(grace_s=PATIENCE_S)
 
     async def wait_for(self, ready: Callable[[], bool]) -> None:
         give_up_s = time.monotonic() + PATIENCE_S

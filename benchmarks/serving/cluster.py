@@ -9,16 +9,17 @@ import secrets
 import sys
 from collections.abc import AsyncIterator
 
-from benchmarks.serving.arm import Ask, Served
+from benchmarks.serving.arm import PATIENCE_S, Ask, Served
 from benchmarks.serving.figures import Answer
 from benchmarks.serving.processes import environment
 from benchmarks.serving.work import MODEL
 from dualplane.cli.local.processes import Child
 from dualplane.client import Cluster, Result, Unavailable, connect
+from dualplane.client.gateway import GatewayClient
+from dualplane.schemas.status import Profiles
 
 _MODEL_NAME = "classifier"
 _DEADLINE_S = 10.0  # The peers have none. It is long enough that a full pipeline sheds no frame.
-_PROFILING_S = 4.0
 _WAKING_S = 1.5
 
 
@@ -34,7 +35,10 @@ class Dualplane(Served):
         self.children[0].start()
         await self.wait_for((state / "client.env").exists)
         self._url, self._token = (line.partition("=")[2] for line in (state / "client.env").read_text().split())
-        await asyncio.sleep(_PROFILING_S)  # A new model is profiled once, while the workers are idle.
+        # A new model is profiled once, while the workers are idle.
+        async with asyncio.timeout(PATIENCE_S), contextlib.aclosing(GatewayClient(self._url, self._token)) as gateway:
+            while not (await gateway.ask(Profiles, "GET", "profiles")).profiles:  # noqa: ASYNC110 - it has no event.
+                await asyncio.sleep(0.5)
 
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[Ask]:

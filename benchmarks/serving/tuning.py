@@ -19,7 +19,10 @@ ARMS = {
     "bare": Tuned(Bare, {FULL_PX: {"batch": 4}, TINY_PX: {"batch": 16}}),
     "dualplane": Tuned(
         Dualplane,
-        {FULL_PX: {"workers": 2, "streams": 2, "in_flight": 8}, TINY_PX: {"workers": 2, "streams": 2, "in_flight": 48}},
+        {
+            FULL_PX: {"workers": 2, "streams": 4, "in_flight": 16},
+            TINY_PX: {"workers": 2, "streams": 8, "in_flight": 96},
+        },
     ),
     "mosec": Tuned(
         Mosec,
