@@ -16,7 +16,7 @@ class Tuned(NamedTuple):
 
 
 ARMS = {
-    "bare": Tuned(Bare, {FULL_PX: {"batch": 4}, TINY_PX: {"batch": 16}}),
+    "bare": Tuned(Bare, {FULL_PX: {"batch": 4}, TINY_PX: {"batch": 32}}),
     "dualplane": Tuned(
         Dualplane,
         {
@@ -26,14 +26,14 @@ ARMS = {
     ),
     "mosec": Tuned(
         Mosec,
-        {FULL_PX: {"batch": 4, "wait_ms": 1, "in_flight": 12}, TINY_PX: {"batch": 16, "wait_ms": 2, "in_flight": 48}},
+        {FULL_PX: {"batch": 8, "wait_ms": 1, "in_flight": 24}, TINY_PX: {"batch": 32, "wait_ms": 2, "in_flight": 96}},
     ),
     "litserve": Tuned(
         LitServe,
-        {FULL_PX: {"batch": 4, "wait_ms": 5, "in_flight": 12}, TINY_PX: {"batch": 16, "wait_ms": 20, "in_flight": 48}},
+        {FULL_PX: {"batch": 8, "wait_ms": 5, "in_flight": 24}, TINY_PX: {"batch": 32, "wait_ms": 20, "in_flight": 96}},
     ),
     "ray": Tuned(
         Ray,
-        {FULL_PX: {"batch": 4, "wait_ms": 1, "in_flight": 12}, TINY_PX: {"batch": 16, "wait_ms": 2, "in_flight": 48}},
+        {FULL_PX: {"batch": 8, "wait_ms": 1, "in_flight": 24}, TINY_PX: {"batch": 32, "wait_ms": 2, "in_flight": 96}},
     ),
 }

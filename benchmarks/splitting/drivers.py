@@ -1,5 +1,6 @@
 """Ways to get a job done: in fixed parts, or chunk by chunk through the worker's splitter."""
 
+import math
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -41,6 +42,8 @@ class Adaptive:
         self._job = job
         self._executors = {executor.name: executor for executor in costs}
         self._paces = {executor.name: Pace(cost, job.most) for executor, cost in costs.items()}
+        for pace in self._paces.values():
+            pace.allow_for(math.inf)  # As in a worker whose streams are all lossless.
         self._splitter = Splitter(dict.fromkeys(self._paces, 1))
         self._lock = threading.Lock()
         self._next = 0

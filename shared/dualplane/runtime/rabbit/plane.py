@@ -83,7 +83,6 @@ class _Lease:
                 routing_key=self._queue.binding,
                 properties=_properties(persistent=persistent),
                 mandatory=True,  # Or a frame for a deleted queue would be confirmed.
-                wait=False,  # For the socket to drain. The confirmation is awaited all the same.
             )
 
     async def close(self) -> None:
@@ -126,7 +125,6 @@ class RabbitDataPlane:
                 routing_key=keys[0],
                 # The broker routes by the keys in BCC too, which lets one message serve a batch of many streams.
                 properties=_properties(persistent=persistent, headers={"BCC": [*keys[1:]]} if keys[1:] else None),
-                wait=False,
             )
 
     async def ping(self) -> None:
