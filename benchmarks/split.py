@@ -28,6 +28,7 @@ _STATIC_SHARES = (0.0, 0.5, 0.8, 1.0, 1.2)  # Times the slow device's share of t
 _RECOVERED = 0.9
 _WINDOW_S = 0.5
 _GIVE_UP_S = 10.0
+_READAPT_TRIALS = 5
 
 
 class Kind(NamedTuple):
@@ -163,10 +164,15 @@ def measure(name: str, kind: Kind, pair: Sequence[Executor], seconds: float) -> 
         errors += errors_of(job, costs, kind.unseen_counts)
         chunks = {executor: best_chunk(job, executor) for executor in pair}
         sizes[size] = compare(job, costs, chunks, seconds)
+        # The time to adapt is counted in whole jobs, so a longer one would hide it.
+        if len(sizes) == 1 or job.units / sizes[size]["units_per_s"]["dualplane"] < 2 * _WINDOW_S:
+            largest_short = (job, costs, chunks)
+    readapted_s = [readapt_s(*largest_short) for _ in range(_READAPT_TRIALS)]
     return {
         "share_of_sum": sizes[size]["share_of_sum"],
         "vs_best_device": min(each["vs_best_device"] for each in sizes.values()),
-        "readapt_s": readapt_s(job, costs, chunks),
+        "readapt_s": statistics.median(readapted_s),
+        "readapt_trials_s": readapted_s,
         "profile_error": round(statistics.fmean(errors), 3),
         "largest_profile_error": round(max(errors), 3),
         "sizes": sizes,

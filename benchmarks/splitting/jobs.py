@@ -1,5 +1,6 @@
 """Three kinds of work that divide into units, each run by ONNX Runtime and checked against something else."""
 
+import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,8 @@ from dualplane.schemas.profiles import Workload
 from dualplane.vision.backend import Backend
 from dualplane.vision.devices import Device
 from dualplane.vision.model import Model
+
+_BLOCK_CELLS = 1 << 16
 
 
 class Job(Protocol):
@@ -65,11 +68,11 @@ class _Rows:
         self.answer = np.zeros(shape, np.float32)
         self.units = self.most = shape[0]
 
-    def _compute(self, device: Device, first: int, feeds: dict[str, np.ndarray]) -> float:
+    def _compute(self, device: Device, feeds: dict[str, np.ndarray], place: slice | np.ndarray) -> float:
         started_s = time.perf_counter()
         [rows] = self._backends[device].run(feeds)
         computed_s = time.perf_counter()
-        self.answer[first : first + len(rows)] = rows
+        self.answer[place] = rows
         ended_s = time.perf_counter()
         return (ended_s - computed_s) / (ended_s - started_s)
 
@@ -81,24 +84,47 @@ class Stencil(_Rows):
     """One Jacobi sweep of a square grid. A unit is a row."""
 
     def __init__(self, folder: Path, side: int, devices: Sequence[Device]) -> None:
-        cross = np.array([[[[0, 0.25, 0], [0.25, 0, 0.25], [0, 0.25, 0]]]], np.float32)
-        graph = helper.make_graph(
+        # The loop over blocks is in the graph: in Python, a throttled thread would be stopped holding the GIL.
+        neighbours = {"north": (0, 1), "south": (2, 1), "west": (1, 0), "east": (1, 2)}
+        block = helper.make_graph(
             [
-                helper.make_node("Unsqueeze", ["slab", "axes"], ["image"]),
-                helper.make_node("Conv", ["image", "cross"], ["swept"]),
-                helper.make_node("Squeeze", ["swept", "axes"], ["rows"]),
+                *(
+                    node
+                    for name in neighbours
+                    for node in (
+                        helper.make_node("Add", ["corner", f"to_{name}"], [f"{name}_from"]),
+                        helper.make_node("Add", [f"{name}_from", "extent"], [f"{name}_to"]),
+                        helper.make_node("Slice", ["slab", f"{name}_from", f"{name}_to"], [name]),
+                    )
+                ),
+                helper.make_node("Mean", list(neighbours), ["swept"]),
             ],
+            "block",
+            [_integers("corner", 1)],
+            [_floats("swept", 2)],
+            [numpy_helper.from_array(np.array(step), f"to_{name}") for name, step in neighbours.items()],
+        )
+        graph = helper.make_graph(
+            [helper.make_node("Scan", ["corners"], ["blocks"], body=block, num_scan_inputs=1)],
             "stencil",
-            [_floats("slab", 2)],
-            [_floats("rows", 2)],
-            [numpy_helper.from_array(cross, "cross"), numpy_helper.from_array(np.array([0, 1]), "axes")],
+            [_floats("slab", 2), _integers("corners", 2), _integers("extent", 1)],
+            [_floats("blocks", 3)],
         )
         super().__init__(folder, graph, devices, (side, side))
         self._grid = np.random.default_rng(0).random((side + 2, side + 2), np.float32)
-        self.workload = Workload(operations=18 * side, input_bytes=4 * side)
+        self.workload = Workload(operations=4 * side, input_bytes=4 * side)
 
     def run(self, device: Device, first: int, count: int) -> float:
-        return self._compute(device, first, {"slab": self._grid[first : first + count + 2]})
+        """A CPU sweeps in blocks that fit its cache. The last may overlap the one before it."""
+        blocks = math.ceil(count * self.units / _BLOCK_CELLS) if device.kind == "cpu" else 1
+        height = math.ceil(count / blocks)
+        tops = np.minimum(np.arange(0, count, height), count - height)
+        corners, slab = np.stack([tops, 0 * tops], axis=1), self._grid[first : first + count + 2]
+        return self._compute(
+            device,
+            {"slab": slab, "corners": corners, "extent": np.array([height, self.units])},
+            (first + tops[:, np.newaxis] + np.arange(height)),
+        )
 
     def is_right(self) -> bool:
         grid = self._grid
@@ -137,7 +163,7 @@ class SparseProduct(_Rows):
     def run(self, device: Device, first: int, count: int) -> float:
         part = slice(first, first + count)
         feeds = {"values": self._values[part], "columns": self._columns[part], "vector": self._vector}
-        return self._compute(device, first, feeds)
+        return self._compute(device, feeds, part)
 
     def is_right(self) -> bool:
         starts = np.arange(0, self._values.size + 1, self._values.shape[1])
@@ -149,3 +175,7 @@ class SparseProduct(_Rows):
 
 def _floats(name: str, rank: int):
     return helper.make_tensor_value_info(name, TensorProto.FLOAT, [None] * rank)
+
+
+def _integers(name: str, rank: int):
+    return helper.make_tensor_value_info(name, TensorProto.INT64, [None] * rank)

@@ -20,6 +20,7 @@ _MOST_OVERHEAD = 0.2
 _MEMORY = 0.8
 _MOST_SURPRISE = 3.0
 _FORGIVE_S = 30.0
+_WORTH_SHARING_S = 0.004  # Waking another device, and waiting for it, can cost this much.
 _EPSILON = 1e-9
 
 
@@ -32,6 +33,10 @@ class Prospect(NamedTuple):
 
     def finish_s(self, count: int) -> float:
         return self.ready_s + count * self.each_s
+
+
+Slots = dict[str, list[Prospect]]
+"""By device."""
 
 
 class Pace:
@@ -133,9 +138,12 @@ class Splitter:
         Busy slots have more urgent work waiting for them until `busy_until_s`.
         """
         free = {device: paces[device].prospect(now_s, now_s) for device, count in self._free.items() if count}
-        everyone = self._busy(paces, now_s, busy_until_s)
-        everyone += [prospect for device, prospect in free.items() for _ in range(self._free[device])]
-        for device in sorted(free, key=lambda device: free[device].finish_s(1)):
+        slots = self._busy(paces, now_s, busy_until_s)
+        for device, prospect in free.items():
+            slots[device] += [prospect] * self._free[device]
+        slots = _worth_using(slots, units)
+        everyone = _flat(slots)
+        for device in sorted((each for each in free if each in slots), key=lambda device: free[device].finish_s(1)):
             own, others = free[device], list(everyone)
             others.remove(own)
             if count := min(_share(own, others, units), paces[device].chunk):
@@ -143,7 +151,7 @@ class Splitter:
 
     def emptied_s(self, paces: Mapping[str, Pace], units: int, now_s: float, busy_until_s: float = 0.0) -> float:
         """When the busy slots would have done `units` more."""
-        return _emptied_s(self._busy(paces, now_s, busy_until_s), units)
+        return _emptied_s(_flat(self._busy(paces, now_s, busy_until_s)), units)
 
     def start(self, offer: Offer, count: int) -> Chunk:
         self._free[offer.device] -= 1
@@ -159,12 +167,25 @@ class Splitter:
         """It is offered nothing more."""
         self._free.pop(device, None)
 
-    def _busy(self, paces: Mapping[str, Pace], now_s: float, busy_until_s: float) -> list[Prospect]:
-        return [
-            paces[chunk.device].prospect(max(chunk.free_s(now_s), busy_until_s), now_s)
-            for chunk in self._running
-            if chunk.device in self._free
-        ]
+    def _busy(self, paces: Mapping[str, Pace], now_s: float, busy_until_s: float) -> Slots:
+        slots: Slots = {device: [] for device in self._free}
+        for chunk in self._running:
+            if chunk.device in slots:
+                slots[chunk.device].append(paces[chunk.device].prospect(max(chunk.free_s(now_s), busy_until_s), now_s))
+        return slots
+
+
+def _flat(slots: Slots) -> list[Prospect]:
+    return [prospect for prospects in slots.values() for prospect in prospects]
+
+
+def _worth_using(slots: Slots, units: int) -> Slots:
+    """One device keeps a small job whole, if the others could hardly shorten it."""
+    if len(slots) < 2:
+        return slots
+    alone_s = {device: max(each.finish_s(math.ceil(units / len(own))) for each in own) for device, own in slots.items()}
+    best = min(alone_s, key=lambda device: alone_s[device])
+    return {best: slots[best]} if alone_s[best] <= _emptied_s(_flat(slots), units) + _WORTH_SHARING_S else slots
 
 
 def _share(own: Prospect, others: Sequence[Prospect], units: int) -> int:
