@@ -1,4 +1,4 @@
-"""The arms, each with the settings that gave it the most frames a second on a CPU."""
+"""The arms, each with the best of the settings that were tried on a CPU."""
 
 from typing import NamedTuple
 

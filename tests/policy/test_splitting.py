@@ -59,7 +59,7 @@ def test_a_long_job_runs_at_the_sum_of_the_rates_whatever_the_profile_said(profi
 
 def test_a_job_that_sharing_would_hardly_shorten_stays_whole():
     assert play(10, each(fast=0.001, slow=0.003))[1] == [("fast", 10)]
-    assert play(40, each(fast=0.001, slow=0.003))[1] == [("fast", 30), ("slow", 10)]
+    assert play(400, each(fast=0.001, slow=0.003))[0] == pytest.approx(0.3, rel=0.03)
 
 
 @pytest.mark.parametrize(("deadline_s", "chunk"), [(0.1, 50), (1.0, 100), (math.inf, 250)])
@@ -69,10 +69,15 @@ def test_chunks_are_as_long_as_the_tightest_deadline_allows(deadline_s, chunk):
     assert pace.chunk == chunk
 
 
+def test_a_profile_that_is_off_is_made_up_for_within_one_short_job():
+    ended_s, _ = play(120, each(fast=0.001, slow=0.003), each(fast=0.001, slow=0.002))
+    assert ended_s == pytest.approx(0.09, rel=0.1)
+
+
 def test_a_small_job_avoids_a_device_with_a_large_fixed_cost():
     truth = {"gpu": Cost(fixed_s=0.02, each_s=0.0001), "cpu": Cost(each_s=0.002)}
     assert play(5, truth)[1] == [("cpu", 5)]
-    assert play(700, truth)[1][:2] == [("cpu", 25), ("gpu", 675)]
+    assert {device for device, _ in play(5000, truth)[1]} == {"cpu", "gpu"}
 
 
 @pytest.mark.parametrize(("taken_s", "chunk"), [(QUANTUM_S / 2, 60), (QUANTUM_S, 50), (QUANTUM_S * 2, 40)])

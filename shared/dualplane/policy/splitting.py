@@ -15,12 +15,13 @@ QUANTUM_S, LONGEST_QUANTUM_S = 0.05, 0.25
 """How long a chunk should last. A longer one spreads its fixed cost further, but urgent work cannot interrupt it."""
 
 _SHARE_OF_DEADLINE = 0.1
+_SHORTEST_PART_S = 0.015
 _STEP = 0.2
 _MOST_OVERHEAD = 0.2
 _MEMORY = 0.8
 _MOST_SURPRISE = 3.0
 _FORGIVE_S = 30.0
-_WORTH_SHARING_S = 0.004  # Waking another device, and waiting for it, can cost this much.
+_WORTH_SHARING_S = 0.008  # Waking another device, and waiting for it if it is late, can cost this much.
 _EPSILON = 1e-9
 
 
@@ -65,6 +66,11 @@ class Pace:
     @property
     def chunk(self) -> int:
         return int(self._chunk)
+
+    def first_part(self, share: int) -> int:
+        """Half, so that the rest can be shared anew if this pace proves wrong. Little work is not worth dividing."""
+        shortest_s = max(_SHORTEST_PART_S, self._cost.fixed_s / _MOST_OVERHEAD)
+        return share if self._cost.of(share) < 2 * shortest_s else math.ceil(share / 2)
 
     def prospect(self, free_s: float, now_s: float) -> Prospect:
         slowdown = self._measured_slowdown()
@@ -146,7 +152,8 @@ class Splitter:
         for device in sorted((each for each in free if each in slots), key=lambda device: free[device].finish_s(1)):
             own, others = free[device], list(everyone)
             others.remove(own)
-            if count := min(_share(own, others, units), paces[device].chunk):
+            share, pace = _share(own, others, units), paces[device]
+            if count := min(pace.first_part(share) if len(slots) > 1 else share, pace.chunk):
                 yield Offer(device, count, own, own.finish_s(1) <= _first_finish_s(others) + _EPSILON)
 
     def emptied_s(self, paces: Mapping[str, Pace], units: int, now_s: float, busy_until_s: float = 0.0) -> float:
