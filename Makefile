@@ -18,7 +18,7 @@ test: install
 	$(BIN)/ruff format --check --quiet .
 	$(BIN)/mypy
 	report=$$($(BIN)/lint-imports) || { echo "$$report"; exit 1; }
-	$(BIN)/pytest -q -n 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 # The compose stack on an engine of its own, real RTSP, and the brokers' contract on RabbitMQ 4.
 test-system: install

@@ -4,6 +4,9 @@ from hypothesis import settings
 from dualplane.cli.local.brokers import Brokers
 from tests.support.models import write_classifier, write_yolox
 
+SLOWEST = ("cli", "faults", "simulation")
+"""They start first, or one process would finish minutes after the other."""
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
@@ -13,6 +16,7 @@ def pytest_collection_modifyitems(items):
     """A folder's tests share their brokers and clusters, so each folder stays in one process."""
     for item in items:
         item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+    items.sort(key=lambda item: item.path.parent.name not in SLOWEST)
 
 
 @pytest.fixture(autouse=True)
