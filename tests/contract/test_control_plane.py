@@ -96,3 +96,14 @@ async def test_without_a_connection_messages_vanish_and_the_store_says_so(contro
     await plane.publish(("beats",), b"")
     with pytest.raises(Unavailable):
         await plane.changes(0)
+
+
+@pytest.mark.parametrize("attempt", range(8))
+async def test_services_that_start_together_make_one_store(control, attempt):
+    planes = [await control.connect() for _ in range(6)]
+
+    async def first_read(number):
+        await asyncio.sleep(number * attempt / 10_000)
+        return await planes[number].changes(0)
+
+    assert len({changes.revision for changes in await asyncio.gather(*map(first_read, range(6)))}) == 1

@@ -1,7 +1,6 @@
 """The gateway's actor: keeps its copy of the cluster current, mends the broker's queues, and serves HTTP."""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Awaitable, Iterator
 
@@ -24,7 +23,6 @@ from dualplane.schemas.errors import DualplaneError, Unavailable
 log = logging.getLogger(__name__)
 
 _TICK_S = 1.0
-_FIRST_READS = 4
 _UPKEEP_S = 5.0
 _FIRST_HEARTBEATS_S = 0.3
 
@@ -46,7 +44,7 @@ class Gateway(Service[Tick]):
         desk = Desk(self._settings, self._store, roster, self._data, self._topology, self.spawn)
         await self.listen(STORE_CHANGES, lambda _: self.nudge(Tick()), StoreChanged)
         await super().start()
-        await self._load_store()
+        await self._store.refresh()
         await desk.editor.repair_queues()
         await desk.tokens.retire_former_admins()
         # Or the first callers would be told that there are no workers.
@@ -56,14 +54,6 @@ class Gateway(Service[Tick]):
         self.spawn(self._keep_up(desk))
         self.spawn(self.server.serve(create_app(desk)))
         log.info("listening on %s", self.server.url)
-
-    async def _load_store(self) -> None:
-        """A new store may leave a request unanswered while several services create it at once."""
-        for _ in range(_FIRST_READS - 1):
-            with contextlib.suppress(Unavailable):
-                return await self._store.refresh()
-            await asyncio.sleep(_TICK_S)
-        return await self._store.refresh()
 
     async def handle(self, letter: Tick) -> None:
         await self._watch("NATS", self._store.refresh())

@@ -16,6 +16,7 @@ from nats.js.api import KeyValueConfig, RawStreamMsg, StorageType
 
 from dualplane.runtime.addresses import without_credentials
 from dualplane.runtime.control import Changes, Conflict, Entry, Subject
+from dualplane.runtime.timing import backoff
 from dualplane.schemas.errors import InvalidInput, Unauthorized, Unavailable
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ _CALL_TIMEOUT_S = 3.0
 _CONNECT_TIMEOUT_S = 5.0
 _ERA_KEY = "era"
 _WRONG_LAST_SEQUENCE = (10071, 10164)
+_MADE_BY_ANOTHER = (10058, 10065)
 _PENDING_MESSAGES = 10_000
 
 
@@ -41,6 +43,7 @@ class NatsControlPlane:
         self._client = Client()
         self._js = self._client.jetstream(timeout=_CALL_TIMEOUT_S)
         self._era: int | None = None
+        self._bucket_is_whole = False
         self._last_error: Exception | None = None
 
     async def connect(self) -> None:
@@ -55,6 +58,7 @@ class NatsControlPlane:
                     max_outstanding_pings=3,
                     tls=self._tls,
                     error_cb=self._on_error,
+                    disconnected_cb=self._on_disconnect,
                 )
         except (TimeoutError, OSError, nats.errors.Error) as error:
             cause = self._last_error or error
@@ -74,6 +78,9 @@ class NatsControlPlane:
         if self._client.is_reconnecting and type(error) is not type(self._last_error):
             log.warning("NATS is out of reach, and will be retried: %s", error)
         self._last_error = error
+
+    async def _on_disconnect(self) -> None:
+        self._bucket_is_whole = False  # The server may come back without its store.
 
     async def close(self) -> None:
         with contextlib.suppress(TimeoutError, OSError, RuntimeError, nats.errors.Error):
@@ -139,23 +146,41 @@ class NatsControlPlane:
         return None
 
     async def _read_era(self) -> int:
-        try:
-            message = await self._js.get_msg(self._stream, subject=self._key_subject(_ERA_KEY))
-        except nats.js.errors.NotFoundError:
-            await self._create_bucket()
-            message = await self._js.get_msg(self._stream, subject=self._key_subject(_ERA_KEY))
-        self._era = int(message.data or b"0")
-        return self._era
+        while True:
+            if not self._bucket_is_whole:
+                await self._make_bucket_whole()
+            try:
+                message = await self._js.get_msg(self._stream, subject=self._key_subject(_ERA_KEY))
+            except nats.js.errors.NotFoundError:
+                self._bucket_is_whole = False
+            else:
+                self._era = int(message.data or b"0")
+                return self._era
+
+    async def _make_bucket_whole(self) -> None:
+        """By writing: NATS 2.9 crashes on a read of a bucket that another client is just creating."""
+        era = max(int(time.time()) << 31, (self._era or 0) + (1 << 31))
+        for pause_s in backoff(0.01):
+            try:
+                with contextlib.suppress(Conflict):  # It has its era already.
+                    await self._write(_ERA_KEY, str(era).encode(), 0)
+            except nats.js.errors.NoStreamResponseError:
+                await self._create_bucket()
+                await asyncio.sleep(pause_s)
+            else:
+                self._bucket_is_whole = True
+                return
 
     async def _create_bucket(self) -> None:
         # A cluster tells its clients of all its members.
         replicas = 3 if len(self._client.servers) >= 3 else 1
-        await self._js.create_key_value(
-            KeyValueConfig(bucket=self._namespace, history=1, storage=StorageType.FILE, replicas=replicas)
-        )
-        era = max(int(time.time()) << 31, (self._era or 0) + (1 << 31))
-        with contextlib.suppress(Conflict):  # Another service made it at the same moment.
-            await self._write(_ERA_KEY, str(era).encode(), 0)
+        try:
+            await self._js.create_key_value(
+                KeyValueConfig(bucket=self._namespace, history=1, storage=StorageType.FILE, replicas=replicas)
+            )
+        except nats.js.errors.APIError as error:
+            if error.err_code not in _MADE_BY_ANOTHER:
+                raise
 
     @contextlib.asynccontextmanager
     async def _call(self) -> AsyncIterator[None]:

@@ -2,31 +2,18 @@
 
 import asyncio
 import contextlib
-import itertools
 from collections.abc import AsyncIterator, Callable, Sequence
 
 from aiormq import spec
 from aiormq.abc import AbstractChannel, DeliveredMessage
-from pamqp.common import FieldTable
 
 from dualplane.runtime.data import PREFETCH, Backlog, Consumer, Delivered, Missing, Sender
-from dualplane.runtime.rabbit import layout
+from dualplane.runtime.rabbit import companions, layout
 from dualplane.runtime.rabbit.connections import Connections, Purpose
+from dualplane.runtime.rabbit.properties import properties
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.names import DEFAULT_TENANT
 from dualplane.schemas.queues import Queue
-
-# aiormq matches a returned message by its id, and would otherwise draw a random one for each.
-_message_ids = itertools.count()
-
-
-def _properties(*, persistent: bool, headers: FieldTable | None = None) -> spec.Basic.Properties:
-    return spec.Basic.Properties(
-        content_type=layout.CONTENT_TYPE,
-        delivery_mode=2 if persistent else 1,
-        message_id=str(next(_message_ids)),
-        headers=headers,
-    )
 
 
 def _returns(message: DeliveredMessage) -> int:
@@ -49,24 +36,10 @@ class _Lease:
     async def _on_cancel(self, _: spec.Basic.Cancel) -> None:
         self.lost.set()
 
-    async def lock(self, name: str) -> None:
-        async def ignore(_: DeliveredMessage) -> None:
-            pass
-
-        await self.channel.basic_consume(name, ignore, exclusive=True, no_ack=True)
-
-    async def take_note(self) -> None:
-        message = await self.channel.basic_get(layout.notes(self._queue), no_ack=True)
-        self.note = message.body or None
-        if self.note is None and not self._queue.lossless:
-            self.backlog = (await self.channel.queue_declare(self._queue.name, passive=True)).message_count or 0
-
     async def leave(self, note: bytes) -> None:
         async with self._connections.call():
             channel = await self._connections.shared_channel(self._queue.tenant)
-            await channel.basic_publish(
-                note, routing_key=layout.notes(self._queue), properties=_properties(persistent=True)
-            )
+            await companions.leave_note(channel, self._queue, note)
 
     async def ack(self, tag: int) -> None:
         with contextlib.suppress(DualplaneError):
@@ -81,7 +54,7 @@ class _Lease:
                 body,
                 exchange=layout.FRAMES_EXCHANGE,
                 routing_key=self._queue.binding,
-                properties=_properties(persistent=persistent),
+                properties=properties(persistent=persistent),
                 mandatory=True,  # Or a frame for a deleted queue would be confirmed.
             )
 
@@ -104,16 +77,18 @@ class RabbitDataPlane:
             await lease.channel.basic_qos(prefetch_count=PREFETCH)
             own_lock = layout.consumer_lock(queue) == queue.name
             if not own_lock:
-                await lease.lock(layout.consumer_lock(queue))
+                await companions.lock_consumer(lease.channel, queue)
             if queue.carries == "frames":
-                await lease.take_note()
+                lease.note = await companions.take_note(lease.channel, queue)
+                if lease.note is None and not queue.lossless:
+                    lease.backlog = (await lease.channel.queue_declare(queue.name, passive=True)).message_count or 0
             await lease.channel.basic_consume(queue.name, on_message, exclusive=own_lock)
             return lease
 
     async def produce(self, queue: Queue, *, exclusive: bool = True) -> Sender:
         async with self._lease(queue, "publish") as lease:
             if exclusive:
-                await lease.lock(layout.producer_lock(queue))
+                await companions.lock_producer(lease.channel, queue, lambda _: None)
             return lease
 
     async def publish(self, tenant: str, keys: Sequence[str], body: bytes, *, persistent: bool) -> None:
@@ -124,7 +99,7 @@ class RabbitDataPlane:
                 exchange=layout.RESULTS_EXCHANGE,
                 routing_key=keys[0],
                 # The broker routes by the keys in BCC too, which lets one message serve a batch of many streams.
-                properties=_properties(persistent=persistent, headers={"BCC": [*keys[1:]]} if keys[1:] else None),
+                properties=properties(persistent=persistent, headers={"BCC": [*keys[1:]]} if keys[1:] else None),
             )
 
     async def ping(self) -> None:
