@@ -5,28 +5,33 @@ import logging
 import os
 import signal
 import sys
+from importlib import import_module
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from dualplane.cli.commands import apply, camera, demo, model, publish, serve, status, tail, token, up, worker
 from dualplane.cli.output import say
 from dualplane.runtime.logs import configure_logging
 from dualplane.schemas.errors import DualplaneError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(demo.demo)
-app.command()(up.up)
-app.command(add_help_option=False, context_settings=serve.PASS_FLAGS_ON)(serve.serve)
-app.command()(apply.apply)
-app.command()(status.status)
-app.command()(publish.publish)
-app.command()(tail.tail)
-app.add_typer(camera.app, name="camera")
-app.add_typer(model.app, name="model")
-app.add_typer(token.app, name="token")
-app.add_typer(worker.app, name="worker")
+COMMANDS = ("demo", "up", "serve", "apply", "status", "publish", "tail", "camera", "model", "token", "worker")
+"""Each is a module of `commands`, with a function of the same name or, if it has subcommands, a Typer `app`."""
+
+
+def _app_for(words: list[str]) -> typer.Typer:
+    """Imports only the command that is named, which saves each service and client time and memory."""
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_root)
+    for name in words[:1] if words and words[0] in COMMANDS else COMMANDS:
+        module = import_module(f"dualplane.cli.commands.{name}")
+        if hasattr(module, "app"):
+            app.add_typer(module.app, name=name)
+        elif hasattr(module, "PASS_FLAGS_ON"):
+            app.command(add_help_option=False, context_settings=module.PASS_FLAGS_ON)(getattr(module, name))
+        else:
+            app.command()(getattr(module, name))
+    return app
 
 
 def _show_version(asked: bool) -> None:
@@ -35,7 +40,6 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
@@ -46,7 +50,7 @@ def main() -> None:
     configure_logging("warning", logging.Formatter("dualplane: %(message)s"))
     _treat_endings_as_ctrl_c()
     try:
-        app(prog_name="dualplane")
+        _app_for(sys.argv[1:])(prog_name="dualplane")
     except DualplaneError as error:
         say(f"error: {error}")
         sys.exit(1)
