@@ -9,7 +9,7 @@ import pytest
 from dualplane.policy.roster import Roster
 from dualplane.runtime.memory.broker import MemoryQueue
 from dualplane.schemas.records import DrainRecord
-from dualplane.simulator import scenario
+from dualplane.simulator import data_link, scenario
 from dualplane.simulator.checker import History, Name, Seen, judge
 from dualplane.simulator.clients import RESULTS
 from dualplane.simulator.faults import Faults
@@ -38,13 +38,26 @@ def test_a_seed_replays_exactly_in_another_process():
     assert (first.stdout, first.stderr) == (second.stdout, second.stderr)
 
 
-def some_seed_fails_with(words):
-    return any(words in fault for seed in range(300) for fault in simulate(seed).faults)
+def strike_only_with(monkeypatch, fault):
+    """The usual mix of faults can take over a hundred seeds to expose a mutant."""
+    monkeypatch.setattr(Faults, "all", lambda self: [functools.partial(fault, self)])
+    monkeypatch.setattr(scenario, "_ODDS_OF_PLANNED_ONLY", 0)
+    monkeypatch.setattr(scenario, "_ODDS_OF_LOSS", 0)
+    monkeypatch.setattr(scenario, "_DELIVERIES", ("lossless",))
+
+
+def assert_caught(owner, name, mutant, words):
+    """Some seed fails with the mutant, and passes without it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, name, mutant)
+        seed = next((seed for seed in range(300) if any(words in fault for fault in simulate(seed).faults)), None)
+    assert seed is not None, f"no seed fails with {words!r}"
+    assert simulate(seed).faults == []
 
 
 def test_without_the_lock_the_checker_fails(monkeypatch):
-    monkeypatch.setattr(MemoryQueue, "is_locked", False)
-    assert some_seed_fails_with("lost")
+    strike_only_with(monkeypatch, Faults.freeze)
+    assert_caught(MemoryQueue, "is_locked", False, "lost")
 
 
 def test_acknowledging_before_the_result_is_confirmed_makes_the_checker_fail(monkeypatch):
@@ -54,17 +67,19 @@ def test_acknowledging_before_the_result_is_confirmed_makes_the_checker_fail(mon
         await asyncio.gather(*(self._ready[flow].ack(slots[-1].tag) for flow, slots in load.items()))
         return await publish(self, load)
 
-    monkeypatch.setattr(Outbox, "_publish", acknowledge_first)
-    # The window is so short that the usual mix of faults takes over a hundred seeds to hit it.
-    monkeypatch.setattr(Faults, "all", lambda self: [self.kill, self.restart_broker])
-    monkeypatch.setattr(scenario, "_DELIVERIES", ("lossless",))
-    assert some_seed_fails_with("lost")
+    strike_only_with(monkeypatch, Faults.kill)
+    monkeypatch.setattr(data_link, "_LATENCY_S", (0.02, 0.1))  # Widens the window between the two.
+    assert_caught(Outbox, "_publish", acknowledge_first, "lost")
 
 
 def test_a_baton_without_the_tracker_makes_the_checker_fail(monkeypatch):
     baton = Progress.baton
-    monkeypatch.setattr(Progress, "baton", lambda *given: baton(*given).model_copy(update={"tracker": None}))
-    assert some_seed_fails_with("changed a track id")
+
+    def without_the_tracker(*given):
+        return baton(*given).model_copy(update={"tracker": None})
+
+    monkeypatch.setattr(scenario, "_ODDS_OF_PLANNED_ONLY", 1)
+    assert_caught(Progress, "baton", without_the_tracker, "changed a track id")
 
 
 @pytest.mark.parametrize(
@@ -73,9 +88,8 @@ def test_a_baton_without_the_tracker_makes_the_checker_fail(monkeypatch):
     ids=["failover", "handover", "link"],
 )
 def test_without_a_way_for_streams_to_leave_a_worker_the_checker_fails(monkeypatch, owner, method):
-    monkeypatch.setattr(owner, method, lambda *_: asyncio.sleep(0) if method == "run" else False)
     monkeypatch.setattr(scenario, "_ODDS_OF_LOSS", 1)
-    assert some_seed_fails_with("is stuck on")
+    assert_caught(owner, method, lambda *_: asyncio.sleep(0) if method == "run" else False, "is stuck on")
 
 
 def test_a_stream_whose_results_are_held_back_stays_rather_than_move_visibly(monkeypatch):
