@@ -62,7 +62,7 @@ services:
     environment:
       DUALPLANE_DEVICE: cpu
       DUALPLANE_THREADS: ${DUALPLANE_THREADS:-}
-      DUALPLANE_LINK_MBPS: ${DUALPLANE_LINK_MBPS:-}
+      DUALPLANE_LANES: ${DUALPLANE_LANES:-}
       DUALPLANE_HANG_LIMIT: ${DUALPLANE_HANG_LIMIT:-}
     volumes:
       - secrets-worker:/run/secrets:ro

@@ -8,6 +8,7 @@ import pytest
 
 from dualplane.client import InvalidInput, NotFound, Refused, TooLarge, Unauthorized
 from dualplane.runtime.control import HEARTBEATS, STORE_CHANGES, inbox
+from dualplane.runtime.memory.data import MemoryDataPlane
 from dualplane.schemas.limits import MAX_FRAME_BYTES
 from dualplane.schemas.queues import frame_queue
 from tests.support.models import jpeg
@@ -215,7 +216,9 @@ async def test_malformed_messages_are_counted_and_stop_nothing(local, cluster):
         for subject in (HEARTBEATS, STORE_CHANGES, inbox("worker", "worker-1"), inbox("ingest", "ingest")):
             await control.publish(subject, b"\x81\xa4kind\xa6orders")
         await control.write("stream/default/broken", b"junk", None)
-        await (await local.data().produce(frame_queue("default/cam", "live"), exclusive=False)).send(b"junk")
+        await (await MemoryDataPlane(local.broker).produce(frame_queue("default/cam", "live"), exclusive=False)).send(
+            b"junk"
+        )
         await stream.send(RED)
         assert labels(await take(results, 1)) == ["red"]
 

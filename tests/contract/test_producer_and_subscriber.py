@@ -18,14 +18,14 @@ async def producer_of(data, plane, **changes):
     stream = f"{data.tenant}/cam"
     queue = frame_queue(stream, "lossless").model_copy(update=changes)
     await data.topology.declare(queue)
-    producer = Producer(stream, queue, plane, DirectRegistrar(stream, queue, plane))
+    producer = Producer(stream, queue, {"one": plane}, DirectRegistrar(stream, queue, {"one": plane}))
     await producer.open()
     return producer, queue
 
 
 async def subscriber_of(data, plane, queue, relocate=None):
     await data.topology.declare(queue)
-    subscriber = Subscriber(f"{data.tenant}/*", [Feed(queue=queue)], plane, relocate)
+    subscriber = Subscriber(f"{data.tenant}/*", [Feed(queue=queue)], {"one": plane}, relocate)
     await subscriber.open()
     return subscriber
 

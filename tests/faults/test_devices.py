@@ -63,7 +63,7 @@ async def mixed(local, cluster, tmp_path):
     running.cancel()
     with contextlib.suppress(asyncio.CancelledError, MustRestart):
         await running
-    for each in (*engines, data, control):
+    for each in (*engines, *data.values(), control):
         await each.close()
 
 

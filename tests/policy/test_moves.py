@@ -5,7 +5,7 @@ import pytest
 from dualplane.policy.handover import DEADLINES_S, Handover, Seen, advance
 from dualplane.policy.leadership import SEAT, seat_is_free
 from dualplane.policy.rebalancing import COOL_DOWN_S, MAX_MOVES, PATIENCE_S, Rebalancer
-from dualplane.schemas.control import AbortMove, ProposeMove, Release
+from dualplane.schemas.control import AbortMove, LaneReport, ProposeMove, Release
 from dualplane.schemas.records import DrainRecord, LeaderRecord, Move
 from tests.support.world import World
 
@@ -110,10 +110,10 @@ def test_moves_under_way_are_capped_and_a_moved_stream_cools_down():
     assert advice(world, rebalancer)
 
 
-@pytest.mark.parametrize("sign", ["a set speed", "delay"])
-def test_a_full_link_sheds_streams_though_compute_is_even(sign):
+@pytest.mark.parametrize("source", ["set", "learned"])
+def test_a_full_link_sheds_streams_though_compute_is_even(source):
     world = cluster(service_s=0.001, a=4, b=4)
-    change = {"link_delay_s": 0.4} if sign == "delay" else {"link_bytes_per_s": 4.2e6}
+    change = {"lanes": [LaneReport(broker="b", address="a", capacity_bytes_per_s=4.2e6, capacity_from=source)]}
     world.beating["a"] = world.beating["a"].model_copy(update=change)
     moves = advice(world)
     assert set(directions(moves)) == {"a>b"}

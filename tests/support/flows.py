@@ -6,7 +6,8 @@ from dualplane.runtime.data import Delivered
 from dualplane.schemas.codec import encode
 from dualplane.schemas.frames import Frame
 from dualplane.schemas.site import StreamSpec
-from dualplane.worker.flow import Flow, Tally
+from dualplane.worker.flow import Flow
+from dualplane.worker.tally import Tally
 
 tags = itertools.count(1)
 

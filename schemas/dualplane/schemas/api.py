@@ -10,7 +10,7 @@ from dualplane.schemas.frames import Seq
 from dualplane.schemas.names import Pattern, PlainName
 from dualplane.schemas.queues import Queue
 from dualplane.schemas.records import Role, RunPosition
-from dualplane.schemas.site import Deadline, Delivery, Fps
+from dualplane.schemas.site import Deadline, Delivery, Fps, Priority
 
 UPLOADED_MODEL_PREFIX = "sha256:"
 """Starts a model's `source` that names a file which was uploaded to the gateway."""
@@ -45,6 +45,8 @@ class StreamOptions(Value):
     delivery: Delivery | None = None
     fps: Fps | None = None
     deadline: Deadline | None = None
+    priority: Priority | None = None
+    min_fps: Fps | None = None
     track: bool | None = None
 
 

@@ -9,6 +9,7 @@ from dualplane.schemas.site import StreamSpec
 
 StreamState = Literal["starting", "standby", "running", "finished", "failed"]
 """`standby` is warm, and waiting for another worker's lease."""
+CapacitySource = Literal["set", "nic", "learned"]
 
 
 class Usage(Value):
@@ -43,6 +44,9 @@ class StreamReport(Value):
     reason: str | None = None
     fps: float = 0.0
     bytes_per_s: float = 0.0
+    """Both as the producer offers them, with what is shed or withheld."""
+    allowed_fps: float | None = None
+    """Worker: what the producer is held to, while the worker is overloaded."""
     extra_s: float = 0.0
     """Worker: the time that the second stage adds to each frame."""
     decode_cores: float | None = None
@@ -76,6 +80,23 @@ class DeviceReport(Value):
     """Why it is no longer used."""
 
 
+class LaneReport(Value):
+    broker: str
+    address: str
+    interface: str | None = None
+    connections: int = 1
+    up: bool = True
+    reason: str | None = None
+    """Why it is down."""
+    capacity_bytes_per_s: float | None = None
+    capacity_from: CapacitySource | None = None
+    received_bytes_per_s: float = 0.0
+    sent_bytes_per_s: float = 0.0
+    round_trip_s: float | None = None
+    delay_s: float = 0.0
+    """How long a message now queues behind frames."""
+
+
 class Heartbeat(Message):
     kind: ClassVar[str] = "heartbeat"
     role: str
@@ -92,10 +113,9 @@ class Heartbeat(Message):
     problems: list[str] = []
     cores: int = 1
     """Ingest: how many it may use."""
-    link_bytes_per_s: float | None = None
-    link_delay_s: float = 0.0
-    """How long a message from RabbitMQ now queues on its way."""
+    lanes: list[LaneReport] = []
     link_down: bool = False
+    """It can reach no broker."""
     devices: list[DeviceReport] = []
     models: list[ModelReport] = []
     streams: list[StreamReport] = []

@@ -53,11 +53,11 @@ def _checked(meta: dict[str, JsonValue]) -> dict[str, JsonValue]:
 
 
 class Origin(Value):
-    """What the ingest service knows of a frame, beyond its image."""
+    """What the producer knows of a frame, beyond its image."""
 
     size: tuple[Pixels, Pixels] | None = None
     """The camera's own width and height, if the image was shrunk. The result refers to these."""
-    status: Literal["still", "offline"] | None = None
+    status: Literal["still", "offline", "dropped"] | None = None
     """The frame has no image, and this is its outcome."""
     reason: Annotated[str, Field(max_length=1000)] | None = None
     camera_state: Annotated[str, Field(max_length=32)] | None = None
@@ -74,6 +74,8 @@ class Frame(Message):
     image: StrictBytes = Field(repr=False)
     meta: Annotated[dict[str, JsonValue], AfterValidator(_checked)] = {}
     origin: Origin | None = None
+    leg: Seq = 0
+    """The `seq` at which the producer last changed to another broker."""
 
 
 class EndOfRun(Message):
@@ -82,3 +84,11 @@ class EndOfRun(Message):
     kind: ClassVar[str] = "end"
     run: Run
     count: Seq
+
+
+class Allowance(Message):
+    """From an overloaded worker back to the producer of a live stream."""
+
+    kind: ClassVar[str] = "allowance"
+    run: Run
+    fps: Annotated[float, Field(ge=0)]

@@ -68,6 +68,7 @@ class RunPosition(Value):
     stream: str
     run: str
     next_seq: int
+    leg: int = 0
 
 
 class CursorRecord(Record):

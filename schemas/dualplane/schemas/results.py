@@ -15,6 +15,7 @@ BAD_FRAME: Final = "bad_frame"
 FAILED: Final = "failed"
 
 SHED_BY_BROKER: Final = "the broker shed it before a worker took it"
+WITHHELD: Final = "the producer withheld it, because the stream's worker is overloaded"
 
 
 class Classification(Value):
@@ -72,6 +73,8 @@ class Result(Value):
     """`ok`, `still`, `offline`, `late`, `dropped`, `bad_frame` or `failed`. The list may grow."""
     reason: str | None = None
     """Why the status is not `ok`."""
+    leg: int = 0
+    """On a lossless stream, the `seq` at which the producer last changed brokers. Order holds within a leg."""
     captured_at: float | None = None
     """Unix time, as the producer gave it."""
     width: int | None = None

@@ -15,6 +15,7 @@ from dualplane.schemas.zones import LineSpec, ZoneSpec
 Delivery = Literal["live", "lossless"]
 Fps = Annotated[float, Field(gt=0, le=1000)]
 Deadline = Annotated[Seconds, Field(le=60)]
+Priority = Annotated[int, Field(ge=-100, le=100)]
 
 _DEFAULT_SOURCE_FPS = 5.0
 
@@ -39,6 +40,10 @@ class StreamSpec(SourceOptions):
     deadline: Deadline = 1.0
     """A live frame older than this is not run."""
     delivery: Delivery = "live"
+    priority: Priority = 0
+    """Under overload, live streams with a lower one are slowed first."""
+    min_fps: Fps = 1.0
+    """A live stream is never slowed below this."""
     track: bool = False
     """Give each detection a `track_id` that follows the object from frame to frame."""
     zones: Annotated[dict[PlainName, ZoneSpec], Field(max_length=32)] = {}

@@ -1,7 +1,7 @@
 """The state of the cluster, as `dualplane status` shows it."""
 
 from dualplane.schemas.codec import Value
-from dualplane.schemas.control import DeviceReport
+from dualplane.schemas.control import DeviceReport, LaneReport
 from dualplane.schemas.records import Move, ProfileRecord
 
 
@@ -20,6 +20,9 @@ class WorkerStatus(ServiceStatus):
     devices: list[DeviceReport]
     load: float
     """The share of its time that its streams ask for."""
+    link_load: float
+    """The same for its lanes, or 0 while their capacity is not known."""
+    lanes: list[LaneReport]
     streams: int
 
 
@@ -38,7 +41,9 @@ class StreamStatus(Value):
     camera: str | None
     """The state of the camera that is its source."""
     fps: float
-    """As measured at the worker."""
+    """As measured at the worker, with frames that were shed or withheld."""
+    allowed_fps: float | None
+    """What its producer is held to, while its worker is overloaded."""
     outcomes: dict[str, int]
     """By status, since the present worker took the stream."""
 

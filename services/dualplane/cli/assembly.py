@@ -5,14 +5,15 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 from typing import Any, Protocol
 
+from dualplane.runtime.addresses import admin_urls_of, by_broker, over_lanes
+from dualplane.runtime.brokers import DataPlanes, Topologies, close_all, ping_any
 from dualplane.runtime.control import ControlPlane
-from dualplane.runtime.data import DataPlane, Topology
+from dualplane.runtime.data import Topology
 from dualplane.runtime.http_server import HttpServer
 from dualplane.runtime.model_folder import ModelFolder
 from dualplane.runtime.monitor import Monitor
 from dualplane.runtime.nats_control import NatsControlPlane
-from dualplane.runtime.rabbit.connections import Connections
-from dualplane.runtime.rabbit.plane import RabbitDataPlane
+from dualplane.runtime.rabbit.plane import rabbit_planes
 from dualplane.runtime.rabbit.topology import RabbitTopology
 from dualplane.runtime.service import Service
 from dualplane.runtime.settings import Settings
@@ -25,9 +26,9 @@ _AMQP_HEARTBEAT_S = 2
 class Planes(Protocol):
     def control(self) -> ControlPlane: ...
 
-    def data(self) -> DataPlane: ...
+    def data(self, *, measured: bool = False) -> DataPlanes: ...
 
-    def topology(self) -> Topology: ...
+    def topology(self, data: DataPlanes) -> Topology: ...
 
 
 class RealPlanes:
@@ -38,13 +39,19 @@ class RealPlanes:
     def control(self) -> ControlPlane:
         return NatsControlPlane(self._settings.required("nats_url"), tls=self._tls)
 
-    def data(self) -> DataPlane:
-        urls = self._settings.required("amqp_url")
-        return RabbitDataPlane(Connections(urls, heartbeat_s=_AMQP_HEARTBEAT_S, tls=self._tls))
+    def data(self, *, measured: bool = False) -> DataPlanes:
+        return rabbit_planes(self._lanes(), heartbeat_s=_AMQP_HEARTBEAT_S, tls=self._tls, measured=measured)
 
-    def topology(self) -> Topology:
-        urls, admin_urls = self._settings.required("amqp_url"), self._settings.required("amqp_admin_url")
-        return RabbitTopology(urls, admin_urls, tls=self._tls)
+    def topology(self, data: DataPlanes) -> Topology:
+        admin_urls = self._settings.required("amqp_admin_url")
+        topologies = {
+            broker: RabbitTopology(urls, admin_urls_of(broker, admin_urls), tls=self._tls)
+            for broker, urls in by_broker(self._lanes()).items()
+        }
+        return Topologies(topologies, data)
+
+    def _lanes(self) -> str:
+        return over_lanes(self._settings.required("amqp_url"), self._settings.lanes)
 
 
 @contextlib.asynccontextmanager
@@ -69,9 +76,9 @@ async def assemble(role: str, settings: Settings, planes: Planes) -> AsyncIterat
 
             yield Predictor(settings.name, control)
             return
-        data = planes.data()
-        stack.push_async_callback(data.close)
-        await data.ping()
+        data = planes.data(measured=role != "gateway")
+        stack.push_async_callback(close_all, data)
+        await ping_any(data)
         if role == "ingest":
             from dualplane.ingest.service import Ingest
 
@@ -79,7 +86,7 @@ async def assemble(role: str, settings: Settings, planes: Planes) -> AsyncIterat
         elif role == "gateway":
             from dualplane.gateway.service import Gateway
 
-            topology = planes.topology()
+            topology = planes.topology(data)
             stack.push_async_callback(topology.close)
             yield Gateway(settings, control, data, topology)
         else:
@@ -87,7 +94,7 @@ async def assemble(role: str, settings: Settings, planes: Planes) -> AsyncIterat
 
 
 async def _worker(
-    settings: Settings, control: ControlPlane, data: DataPlane, on_exit: Callable[[Any], Any]
+    settings: Settings, control: ControlPlane, data: DataPlanes, on_exit: Callable[[Any], Any]
 ) -> Service[Any]:
     from dualplane.vision.devices import choose_devices, share_cores, unused_gpu, usable_cores
     from dualplane.worker.engine import OnnxEngine

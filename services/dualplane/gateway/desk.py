@@ -15,7 +15,8 @@ from dualplane.gateway.streams import Streams
 from dualplane.gateway.subscriptions import Subscriptions
 from dualplane.gateway.tokens import Tokens
 from dualplane.policy.roster import Roster
-from dualplane.runtime.data import DataPlane, Topology
+from dualplane.runtime.brokers import DataPlanes
+from dualplane.runtime.data import Topology
 from dualplane.runtime.model_folder import ModelFolder
 from dualplane.runtime.service import Spawn
 from dualplane.runtime.settings import Settings
@@ -29,7 +30,7 @@ class Desk:
         settings: Settings,
         store: Store,
         roster: Roster,
-        data: DataPlane,
+        data: DataPlanes,
         topology: Topology,
         spawn: Spawn,
     ) -> None:

@@ -10,6 +10,7 @@ from dualplane.gateway.model_files import ModelFiles
 from dualplane.gateway.site_plan import Step, check_references, plan_site, tenants, unknown_model
 from dualplane.policy.records import Records
 from dualplane.policy.roster import HEARTBEAT_PERIOD_S, Roster
+from dualplane.runtime.brokers import DataPlanes
 from dualplane.runtime.data import DataPlane, Missing, Topology
 from dualplane.runtime.store import Store
 from dualplane.schemas.api import Applied
@@ -44,7 +45,7 @@ def queue_of(record: DesiredRecord | None) -> Queue | None:
 
 
 class Editor:
-    def __init__(self, store: Store, roster: Roster, topology: Topology, data: DataPlane, files: ModelFiles) -> None:
+    def __init__(self, store: Store, roster: Roster, topology: Topology, data: DataPlanes, files: ModelFiles) -> None:
         self._store = store
         self._roster = roster
         self._topology = topology
@@ -104,13 +105,13 @@ class Editor:
         if doomed:
             await asyncio.sleep(2.5 * HEARTBEAT_PERIOD_S)  # The broker cannot say what a worker holds; this will.
         for record, queue in doomed:
-            if await self._may_hold_any(record.name, queue):
+            if any([await self._may_hold_any(record.name, queue, plane) for plane in self._data.values()]):
                 what = "frames waiting" if queue.carries == "frames" else "results waiting, or a reader"
                 raise Refused(f"{record.kind} {record.name} has {what}; let it finish, or delete it with force")
 
-    async def _may_hold_any(self, name: str, queue: Queue) -> bool:
+    async def _may_hold_any(self, name: str, queue: Queue, plane: DataPlane) -> bool:
         try:
-            backlog = await self._data.backlog(queue)
+            backlog = await plane.backlog(queue)
         except Missing:
             return False
         held = [worker.streams[name].held for worker in self._roster.alive("worker") if worker.runs(name)]

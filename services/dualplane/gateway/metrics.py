@@ -30,11 +30,11 @@ def gateway_metrics(desk: Desk) -> Iterator[Metric]:
 
 
 def _output_metrics(desk: Desk) -> Iterator[Metric]:
-    couriers = {stream_labels(name): courier for name, courier in desk.outputs.couriers.items()}
-    fates = {(*key, fate): count for key, each in couriers.items() for fate, count in each.tally.fates.items()}
-    failures = {key: each.tally.failures for key, each in couriers.items()}
-    backlogs = {key: each.backlog for key, each in couriers.items()}
-    failing = {key: float(each.trouble is not None) for key, each in couriers.items()}
+    couriers = {stream_labels(name): each for name, each in desk.outputs.couriers.items()}
+    fates = {(*key, fate): count for key, each in couriers.items() for fate, count in each[0].tally.fates.items()}
+    failures = {key: each[0].tally.failures for key, each in couriers.items()}
+    backlogs = {key: sum(courier.backlog for courier in each) for key, each in couriers.items()}
+    failing = {key: float(any(courier.trouble for courier in each)) for key, each in couriers.items()}
     yield counter("output_messages", "Events or results: sent, rejected or shed.", fates, "tenant", "output", "fate")
     yield counter("output_failures", "Tries that failed.", failures, "tenant", "output")
     yield gauge("output_backlog", "Batches of results that wait to be sent.", backlogs, "tenant", "output")

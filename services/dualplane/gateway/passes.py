@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from dualplane.gateway.access import Caller, Doorman
-from dualplane.runtime.addresses import without_credentials
+from dualplane.runtime.addresses import for_others
 from dualplane.runtime.data import Topology
 from dualplane.runtime.settings import Settings
 from dualplane.schemas.api import Broker
@@ -14,8 +14,8 @@ def broker_url(settings: Settings, host: str) -> str:
     """For a client that reached the gateway by the name `host`."""
     inner_hosts = [name.strip().lower() for name in settings.inner_hosts.split(",")]
     if settings.client_amqp_url is None or host.lower() in inner_hosts:
-        return without_credentials(settings.required("amqp_url"))
-    return without_credentials(settings.client_amqp_url).replace("{host}", f"[{host}]" if ":" in host else host)
+        return for_others(settings.required("amqp_url"))
+    return for_others(settings.client_amqp_url).replace("{host}", f"[{host}]" if ":" in host else host)
 
 
 class BrokerPasses:

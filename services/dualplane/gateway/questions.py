@@ -8,6 +8,7 @@ from collections import defaultdict
 
 from dualplane.gateway.editor import Editor
 from dualplane.gateway.streams import Streams
+from dualplane.runtime.brokers import DataPlanes
 from dualplane.runtime.data import Consumer, DataPlane, Delivered
 from dualplane.runtime.runs import new_run_id
 from dualplane.runtime.service import Spawn
@@ -24,12 +25,12 @@ _AT_ONCE = 4  # For each stream. Even of the largest frames, its queue then shed
 
 
 class Questions:
-    def __init__(self, editor: Editor, streams: Streams, data: DataPlane, spawn: Spawn) -> None:
+    def __init__(self, editor: Editor, streams: Streams, data: DataPlanes, spawn: Spawn) -> None:
         self._editor = editor
         self._streams = streams
         self._data = data
         self._spawn = spawn
-        self._listeners: dict[str, Consumer] = {}
+        self._listeners: dict[tuple[DataPlane, str], Consumer] = {}
         self._listening = asyncio.Lock()
         self._room: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_AT_ONCE))
         self._open: dict[str, asyncio.Future[Result]] = {}
@@ -38,12 +39,12 @@ class Questions:
         stream = f"{tenant}/{INTERNAL_PREFIX}{model}"
         options = StreamOptions(model=model, deadline=_DEADLINE_S)
         queue = await self._streams.open(stream, options, may_add_model=may_add_model)
-        await self._listen(tenant)
+        plane = await self._listen_anywhere(tenant)
         run = new_run_id()
         self._open[run] = asyncio.get_running_loop().create_future()
         try:
             async with asyncio.timeout(_DEADLINE_S), self._room[stream]:
-                sender = await self._data.produce(queue, exclusive=False)
+                sender = await plane.produce(queue, exclusive=False)
                 try:
                     now = time.time()
                     await sender.send(encode(Frame(run=run, seq=0, sent_at=now, captured_at=now, image=image)))
@@ -55,22 +56,31 @@ class Questions:
         finally:
             del self._open[run]
 
-    async def _listen(self, tenant: str) -> None:
+    async def _listen_anywhere(self, tenant: str) -> DataPlane:
+        *others, last = self._data.values()
+        for plane in others:
+            with contextlib.suppress(Unavailable):
+                return await self._listen(plane, tenant)
+        return await self._listen(last, tenant)
+
+    async def _listen(self, plane: DataPlane, tenant: str) -> DataPlane:
+        key = (plane, tenant)
         async with self._listening:
-            if listener := self._listeners.get(tenant):
+            if listener := self._listeners.get(key):
                 if not listener.lost.is_set():
-                    return
-                await listener.close()
+                    return plane
+                await self._listeners.pop(key).close()
+            await plane.ping()
             queue = passing_queue(f"{tenant}/{INTERNAL_PREFIX}*", secrets.token_hex(16))
             await self._editor.declare(queue)
-            self._listeners.pop(tenant, None)
-            self._listeners[tenant] = await self._data.consume(queue, lambda each: self._receive(tenant, each))
+            self._listeners[key] = await plane.consume(queue, lambda each: self._receive(key, each))
+            return plane
 
-    def _receive(self, tenant: str, delivered: Delivered) -> None:
+    def _receive(self, key: tuple[DataPlane, str], delivered: Delivered) -> None:
         with contextlib.suppress(Malformed):
             for outcome in decode(delivered.body, ResultBatch).outcomes:
                 answer = self._open.get(outcome.run)
                 if isinstance(outcome, Result) and answer and not answer.done():
                     answer.set_result(outcome)
-        if listener := self._listeners.get(tenant):
+        if listener := self._listeners.get(key):
             self._spawn(listener.ack(delivered.tag))

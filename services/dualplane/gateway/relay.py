@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dualplane.gateway.streams import Streams
-from dualplane.runtime.data import DataPlane
+from dualplane.runtime.brokers import DataPlanes
 from dualplane.runtime.producer import Producer
 from dualplane.runtime.runs import DirectRegistrar
 from dualplane.runtime.timing import now_s
@@ -35,7 +35,7 @@ class _Line:
 
 
 class Relay:
-    def __init__(self, streams: Streams, data: DataPlane) -> None:
+    def __init__(self, streams: Streams, data: DataPlanes) -> None:
         self._streams = streams
         self._data = data
         self._lines: dict[str, _Line] = {}

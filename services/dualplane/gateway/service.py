@@ -9,8 +9,9 @@ from prometheus_client import Metric
 from dualplane.gateway.desk import Desk
 from dualplane.gateway.http.app import create_app
 from dualplane.gateway.metrics import gateway_metrics
+from dualplane.runtime.brokers import DataPlanes, ping_any
 from dualplane.runtime.control import STORE_CHANGES, ControlPlane
-from dualplane.runtime.data import DataPlane, Topology
+from dualplane.runtime.data import Topology
 from dualplane.runtime.http_server import HttpServer
 from dualplane.runtime.service import Service, Tick
 from dualplane.runtime.settings import Settings
@@ -30,7 +31,7 @@ _FIRST_HEARTBEATS_S = 0.3
 class Gateway(Service[Tick]):
     role = "gateway"
 
-    def __init__(self, settings: Settings, control: ControlPlane, data: DataPlane, topology: Topology) -> None:
+    def __init__(self, settings: Settings, control: ControlPlane, data: DataPlanes, topology: Topology) -> None:
         super().__init__(settings.name, control)
         self.server = HttpServer(settings.host, settings.port, serving(settings.tls_cert, settings.tls_key))
         self._settings = settings
@@ -71,7 +72,7 @@ class Gateway(Service[Tick]):
         if self._desk is None:
             raise Unavailable("it is starting")
         await self._store.refresh()
-        await self._data.ping()
+        await ping_any(self._data)
 
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()

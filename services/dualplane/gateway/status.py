@@ -118,6 +118,8 @@ def _worker(member: Member, records: Records, roster: Roster, pool: Pool) -> Wor
         **_service(member, records, roster).model_dump(),
         devices=member.heartbeat.devices,
         load=round(load.measured, 3) if load else 0.0,
+        link_load=round(load.link, 3) if load else 0.0,
+        lanes=member.heartbeat.lanes,
         streams=sum(not is_internal(stream) for stream in member.streams) if load else 0,
     )
 
@@ -157,6 +159,7 @@ def _stream(stream: StreamRecord, records: Records, roster: Roster) -> StreamSta
         ingest=assignment.ingest,
         camera=source.camera if source else None,
         fps=report.fps if report else 0.0,
+        allowed_fps=report.allowed_fps if report else None,
         outcomes=report.outcomes if report else {},
     )
 
@@ -193,9 +196,16 @@ def _overloads(roster: Roster, workers: list[WorkerStatus]) -> Iterator[Problem]
         if worker.load > 1.1:  # A lossless backlog rightly keeps it near 1.
             message = f"its streams ask for {worker.load:.0%} of its time; lower their rates, or add a worker"
             yield Problem(subject=f"worker {worker.name}", message=message)
+        if worker.link_load > 1.1:
+            message = f"its streams ask for {worker.link_load:.0%} of its lanes; shrink their frames, or add a lane"
+            yield Problem(subject=f"worker {worker.name}", message=message)
 
 
 def _troubles(streams: list[StreamStatus]) -> Iterator[Problem]:
     for stream in streams:
         if stream.reason:
             yield Problem(subject=f"stream {stream.name}", message=stream.reason)
+        if stream.allowed_fps is not None and stream.allowed_fps < stream.fps:
+            slowed = f"it is slowed to {stream.allowed_fps:.1f} of {stream.fps:.1f} frames/s"
+            message = f"{slowed}, because its worker is overloaded; add capacity, or raise its priority"
+            yield Problem(subject=f"stream {stream.name}", message=message)

@@ -6,6 +6,7 @@ from dualplane.gateway.editor import Editor
 from dualplane.gateway.site_plan import Step, tenants, unknown_tenant
 from dualplane.policy.placement import is_draining
 from dualplane.policy.roster import Roster
+from dualplane.runtime.brokers import DataPlanes, on_each
 from dualplane.runtime.data import DataPlane, Locked, Missing
 from dualplane.runtime.timing import now_s, wait_until
 from dualplane.schemas.api import StreamOptions
@@ -19,7 +20,7 @@ _START_TIMEOUT_S = 60.0
 
 
 class Streams:
-    def __init__(self, editor: Editor, roster: Roster, data: DataPlane) -> None:
+    def __init__(self, editor: Editor, roster: Roster, data: DataPlanes) -> None:
         self._editor = editor
         self._records = editor.records
         self._roster = roster
@@ -79,9 +80,12 @@ class Streams:
             return old
 
     async def _check_no_producer(self, stream: str) -> None:
+        async def try_lease(plane: DataPlane) -> None:
+            await (await plane.produce(self.queue(stream))).close()
+
         try:
             with contextlib.suppress(Missing):
-                await (await self._data.produce(self.queue(stream))).close()
+                await on_each(self._data, try_lease)
         except Locked:
             raise Refused(f"{stream} has another producer; stop that one, or publish under another name") from None
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from dualplane.ingest.cost import CoreMeter
-from dualplane.runtime.data import DataPlane
+from dualplane.runtime.brokers import DataPlanes
 from dualplane.runtime.producer import Producer
 from dualplane.runtime.runs import DirectRegistrar
 from dualplane.runtime.timing import backoff, first_to_end, now_s
@@ -25,11 +25,11 @@ log = logging.getLogger(__name__)
 
 
 class Player:
-    def __init__(self, duty: Duty, plane: DataPlane) -> None:
+    def __init__(self, duty: Duty, planes: DataPlanes) -> None:
         self.duty = duty
         self.skipped = 0
         """Frames that a slow broker cost."""
-        self._plane = plane
+        self._planes = planes
         self._state: StreamState = "starting"
         self._reason: str | None = None
         self._meter = CoreMeter()
@@ -49,7 +49,7 @@ class Player:
         stream = self.duty.stream
         queue = frame_queue(stream, self.duty.spec.delivery)
         for pause_s in backoff(0.2, most_s=5.0):
-            producer = Producer(stream, queue, self._plane, DirectRegistrar(stream, queue, self._plane))
+            producer = Producer(stream, queue, self._planes, DirectRegistrar(stream, queue, self._planes))
             try:
                 async with contextlib.aclosing(producer):
                     await self._play(producer)
@@ -114,8 +114,8 @@ class FootagePlayer(Player):
 class CameraPlayer(Player):
     """Holds the stream's lease whatever state the camera is in, so that one run spans every reconnection."""
 
-    def __init__(self, duty: Duty, plane: DataPlane, readers: Readers, on_change: Callable[[], None]) -> None:
-        super().__init__(duty, plane)
+    def __init__(self, duty: Duty, planes: DataPlanes, readers: Readers, on_change: Callable[[], None]) -> None:
+        super().__init__(duty, planes)
         self._readers = readers
         self._on_change = on_change
         self._camera: Camera | None = None

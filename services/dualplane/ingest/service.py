@@ -7,8 +7,8 @@ from prometheus_client import Metric
 
 from dualplane.ingest.player import CameraPlayer, FootagePlayer, Player
 from dualplane.policy.orders import Duties
+from dualplane.runtime.brokers import DataPlanes, lanes_of, ping_any
 from dualplane.runtime.control import ControlPlane, inbox
-from dualplane.runtime.data import DataPlane
 from dualplane.runtime.metrics import counter, gauge, stream_labels
 from dualplane.runtime.service import Service
 from dualplane.schemas.cameras import is_camera
@@ -22,7 +22,7 @@ _WIND_DOWN_S = 15.0
 class Ingest(Service[Orders]):
     role = "ingest"
 
-    def __init__(self, name: str, control: ControlPlane, data: DataPlane) -> None:
+    def __init__(self, name: str, control: ControlPlane, data: DataPlanes) -> None:
         super().__init__(name, control)
         self._data = data
         self._duties = Duties()
@@ -71,7 +71,7 @@ class Ingest(Service[Orders]):
 
     async def check_ready(self) -> None:
         await super().check_ready()
-        await self._data.ping()
+        await ping_any(self._data)
 
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()
@@ -85,4 +85,7 @@ class Ingest(Service[Orders]):
 
     def heartbeat(self) -> Heartbeat:
         reports = [player.report() for player, _ in self._players.values()]
-        return super().heartbeat().model_copy(update={"streams": reports, "cores": self._cores})
+        lanes = lanes_of(self._data)
+        problems = [lane.reason for lane in lanes if lane.reason]
+        about = {"streams": reports, "cores": self._cores, "lanes": lanes, "problems": problems}
+        return super().heartbeat().model_copy(update=about)

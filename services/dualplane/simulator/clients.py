@@ -32,8 +32,8 @@ class Camera:
         self._runs = itertools.count()
 
     async def run(self, process: Process) -> None:
-        registrar = DirectRegistrar(self.stream, self.queue, process.data, lambda: f"run-{next(self._runs)}")
-        producer = Producer(self.stream, self.queue, process.data, registrar)
+        registrar = DirectRegistrar(self.stream, self.queue, process.planes, lambda: f"run-{next(self._runs)}")
+        producer = Producer(self.stream, self.queue, process.planes, registrar)
         while not producer.run:
             with contextlib.suppress(Refused, Unavailable):
                 await producer.open()
@@ -69,7 +69,7 @@ class Reader:
         async def relocate(queue: Queue) -> Queue:
             return queue
 
-        subscriber = Subscriber("default/*", [Feed(queue=RESULTS)], process.data, relocate)
+        subscriber = Subscriber("default/*", [Feed(queue=RESULTS)], process.planes, relocate)
         await subscriber.open()
         self.ready.set()
         async for result in subscriber:

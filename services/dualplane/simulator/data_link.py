@@ -11,6 +11,7 @@ from dualplane.runtime.data import Backlog, Consumer, Delivered, Sender
 from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.data import MemoryDataPlane
 from dualplane.runtime.timing import now_s
+from dualplane.schemas.control import LaneReport
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.queues import Queue
 
@@ -107,6 +108,9 @@ class DataLink:
     async def ping(self) -> None:
         await self.call(self._connection, MemoryDataPlane.ping)
 
+    def lanes(self) -> list[LaneReport]:
+        return []
+
     async def close(self) -> None:
         self.drop()
 
@@ -154,6 +158,7 @@ class DataLink:
 class _Lease:
     def __init__(self, link: DataLink, connection: _Connection) -> None:
         self.lost = asyncio.Event()
+        self.misplaced = asyncio.Event()
         self.note: bytes | None = None
         self.backlog = 0
         self._link = link
@@ -182,6 +187,13 @@ class _Lease:
 
     async def leave(self, note: bytes) -> None:
         await self._link.call(self._connection, lambda _: self._at_broker.leave(note))
+
+    async def advise(self, advice: bytes) -> None:
+        await self._quietly(lambda _: self._at_broker.advise(advice))
+
+    def take_advice(self) -> bytes | None:
+        advice: bytes | None = self._at_broker.take_advice()
+        return advice
 
     async def ack(self, tag: int) -> None:
         await self._quietly(lambda _: self._at_broker.ack(tag))

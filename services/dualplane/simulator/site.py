@@ -8,6 +8,7 @@ from typing import Any
 
 from dualplane.migrator.service import Migrator
 from dualplane.predictor.service import Predictor
+from dualplane.runtime.addresses import DEFAULT_BROKER
 from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.control import MemoryNats
 from dualplane.runtime.service import Service
@@ -40,6 +41,7 @@ class Process:
         self.site = site
         self.control = ControlLink(site.nats, site.weather)
         self.data = DataLink(site.broker, site.chance)
+        self.planes = {DEFAULT_BROKER: self.data}
         self.engines = [SimulatedEngine(site.chance, self.kill, device) for device in site.chance.choice(_BOXES)]
         self.service: Service[Any] | None = None
         self.alive = True
@@ -110,7 +112,7 @@ async def run_service(process: Process) -> None:
     await process.control.connect()
     if process.name.startswith("worker"):
         settings = Settings.model_construct(name=process.name, hang_limit=_HANG_LIMIT_S)
-        process.service = Worker(settings, process.control, process.data, process.engines)
+        process.service = Worker(settings, process.control, process.planes, process.engines)
     else:
         kind = _CONTROL_SERVICES[process.name.partition("-")[0]]
         process.service = kind(process.name, process.control)

@@ -1,7 +1,7 @@
 """One stream's messages, from delivery to acknowledgement. Frames finish in any order and leave in order. Pure."""
 
 import itertools
-from collections import Counter, deque
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,16 +9,16 @@ from dualplane.runtime.data import Delivered
 from dualplane.schemas.baton import Baton, Suspicion
 from dualplane.schemas.codec import Malformed, decode
 from dualplane.schemas.frames import EndOfRun, Frame
-from dualplane.schemas.results import DROPPED, SHED_BY_BROKER, Event, Gap, Result
+from dualplane.schemas.results import DROPPED, LATE, SHED_BY_BROKER, Event, Gap, Result
 from dualplane.schemas.site import StreamSpec
 from dualplane.worker.progress import Progress
 from dualplane.worker.sender_clock import SenderClock
+from dualplane.worker.tally import Tally
 
 _RUNS_REMEMBERED = 8
-_SMOOTHING = 0.05
 
 
-def result_for(stream: str, frame: Frame, status: str, **fields: Any) -> Result:
+def result_for(flow: "Flow", frame: Frame, status: str, **fields: Any) -> Result:
     """News of the camera is passed on whatever becomes of the frame that carried it."""
     origin = frame.origin
     news = (
@@ -27,9 +27,10 @@ def result_for(stream: str, frame: Frame, status: str, **fields: Any) -> Result:
         else []
     )
     return Result(
-        stream=stream,
+        stream=flow.stream,
         run=frame.run,
         seq=frame.seq,
+        leg=frame.leg if flow.spec.delivery == "lossless" else 0,  # What a live stream left behind is dropped.
         status=status,
         captured_at=frame.captured_at,
         meta=frame.meta,
@@ -73,20 +74,14 @@ class Job:
         self.slot.outcomes.append(result)
         self.slot.done = True
         self.flow.tally.outcomes[result.status] += 1
-
-
-@dataclass
-class Tally:
-    """Outlives a flow, which ends with its connection."""
-
-    frames: int = 0
-    bytes: int = 0
-    outcomes: Counter[str] = field(default_factory=Counter)
-    second_stage_s: float = 0.0
-    """For each frame, of late."""
-
-    def note_second_stage(self, taken_s: float) -> None:
-        self.second_stage_s += _SMOOTHING * (taken_s - self.second_stage_s)
+        if result.timings and self.flow.spec.delivery == "live":
+            strain, deadline_s = self.flow.tally.strain, self.flow.spec.deadline
+            on_the_way_s = max(self.arrived_s - self.sent_s, 0.0)
+            strain.frames += 1
+            strain.late += result.status == LATE
+            strain.bytes += len(self.frame.image)
+            strain.for_link += on_the_way_s / deadline_s
+            strain.for_device += max(result.timings.queue_ms / 1000 - on_the_way_s, 0.0) / deadline_s
 
 
 @dataclass
@@ -117,6 +112,7 @@ class Flow:
         self.tally = tally
         self.waiting: deque[Job] = deque()
         self.served_s = 0.0
+        self.newest_run: str | None = None
         self._slots: deque[Slot] = deque()
         self._runs: dict[str, _Run] = {}
         self._backlog = backlog
@@ -189,6 +185,9 @@ class Flow:
     def _accept_frame(self, frame: Frame, slot: Slot, now_s: float, returns: int) -> None:
         if frame.seq < self.progress.answered_before(frame.run):
             return  # Its acknowledgement was lost.
+        self.newest_run = frame.run
+        if (known := self._runs.get(frame.run)) and frame.leg > (known.next_seq or 0):
+            known.next_seq = None  # What came between went through another broker.
         run = self._skip_to(frame.run, frame.seq, slot)
         if frame.seq != run.next_seq:
             return  # A producer's retry of a frame that had arrived.
@@ -196,8 +195,9 @@ class Flow:
         if frame.origin and frame.origin.status:  # It has no image, and costs nothing.
             width, height = frame.origin.size or (None, None)
             fields = {"reason": frame.origin.reason, "width": width, "height": height}
-            slot.outcomes.append(result_for(self.stream, frame, frame.origin.status, **fields))
+            slot.outcomes.append(result_for(self, frame, frame.origin.status, **fields))
             self.tally.outcomes[frame.origin.status] += 1
+            self.tally.frames += frame.origin.status == DROPPED
             return
         # One crash returns every frame that was held, and a planned move blames none.
         suspect = returns >= (2 if self.spec.delivery == "lossless" else 1) and not isinstance(self._note, Baton)
@@ -206,8 +206,7 @@ class Flow:
             run.clock.observe(frame.sent_at, now_s)
         slot.done = False
         self.waiting.append(job)
-        self.tally.frames += 1
-        self.tally.bytes += len(frame.image)
+        self.tally.note_image(len(frame.image))
 
     def _skip_to(self, name: str, seq: int, slot: Slot) -> _Run:
         run = self._runs.get(name) or self._new_run(name)

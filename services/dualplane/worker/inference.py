@@ -63,7 +63,7 @@ class Inference:
         self, job: Job, record: ModelRecord, status: str, track_above: float | None = None, **fields: Any
     ) -> None:
         named = {"model": job.flow.spec.model, "model_hash": record.sha256, "worker": self._worker}
-        job.finish(result_for(job.flow.stream, job.frame, status, **named, **fields), track_above)
+        job.finish(result_for(job.flow, job.frame, status, **named, **fields), track_above)
 
     async def _run_on(self, model: Replica, tasks: Sequence[Task]) -> None:
         """A device's fault or its lack of memory is no frame's doing, and is raised."""

@@ -1,11 +1,12 @@
-"""A worker's streams, models and devices, in metrics."""
+"""A worker's streams, models, devices and lanes, in metrics."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 
 from prometheus_client import Metric
 
 from dualplane.runtime.metrics import counter, gauge, stream_labels
-from dualplane.schemas.control import DeviceReport
+from dualplane.schemas.control import DeviceReport, LaneReport
 from dualplane.schemas.results import BAD_FRAME, DROPPED, FAILED, LATE, OFFLINE, OK, STILL
 from dualplane.worker.owner import Owner
 from dualplane.worker.pipeline import Pipeline
@@ -19,20 +20,22 @@ _HEALTH = {
     "power_w": ("gpu_power_watts", "The power that it draws."),
     "throttled": ("gpu_throttled", "1 while heat or its power limit slows it."),
 }
+_LANE = {
+    "up": ("lane_up", "1 while the broker answers over it."),
+    "capacity_bytes_per_s": ("lane_capacity_bytes_per_second", "What it can carry, if that is known."),
+    "received_bytes_per_s": ("lane_received_bytes_per_second", "The frames that it brings."),
+    "delay_s": ("lane_delay_seconds", "How long a message queues behind them."),
+}
 
 
-def worker_metrics(
-    owners: Mapping[str, Owner], pipeline: Pipeline, devices: Sequence[DeviceReport]
-) -> Iterator[Metric]:
-    by_labels = {stream_labels(stream): owner for stream, owner in owners.items()}
-    outcomes = {
-        (*labels, status): count
-        for labels, owner in by_labels.items()
-        for status, count in (_NO_OUTCOMES | owner.tally.outcomes).items()
-    }
-    received = {labels: owner.tally.bytes for labels, owner in by_labels.items()}
-    held = {labels: owner.held for labels, owner in by_labels.items()}
-    service = {(o.duty.model.name,): o.model.service_s for o in owners.values() if o.model.ready.is_set()}
+def worker_metrics(owners: Collection[Owner], pipeline: Pipeline, devices: Sequence[DeviceReport]) -> Iterator[Metric]:
+    outcomes, received, held = (Counter[tuple[str, ...]]() for _ in range(3))
+    for owner in owners:
+        labels = stream_labels(owner.duty.stream)
+        outcomes.update({(*labels, status): count for status, count in (_NO_OUTCOMES | owner.tally.outcomes).items()})
+        received[labels] += owner.tally.bytes
+        held[labels] += owner.held
+    service = {(o.duty.model.name,): o.model.service_s for o in owners if o.model.ready.is_set()}
     yield counter("frames", "Frames by outcome.", outcomes, "tenant", "stream", "status")
     yield counter("received_bytes", "Bytes of images taken from the broker.", received, "tenant", "stream")
     yield gauge("held_frames", "Frames taken and not yet acknowledged.", held, "tenant", "stream")
@@ -44,3 +47,9 @@ def worker_metrics(
     for field, (name, meaning) in _HEALTH.items():
         told = {(each.id,): value for each in devices if (value := getattr(each.health, field)) is not None}
         yield gauge(name, meaning, told, "device")
+
+
+def lane_metrics(lanes: Sequence[LaneReport]) -> Iterator[Metric]:
+    for field, (name, meaning) in _LANE.items():
+        told = {(each.address, each.interface or ""): v for each in lanes if (v := getattr(each, field)) is not None}
+        yield gauge(name, meaning, told, "lane", "interface")

@@ -18,7 +18,7 @@ _SLOTS_PER_MESSAGE = 128
 
 
 class Outbox:
-    """One for each tenant and kind of delivery, so that a full subscription holds back nothing else.
+    """One for each broker, tenant and kind of delivery, so that a full subscription holds back nothing else.
 
     One message is unconfirmed at a time, which keeps each stream's order through a retry.
     What finishes meanwhile goes into the next.

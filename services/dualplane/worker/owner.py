@@ -1,9 +1,9 @@
-"""Owns one stream: takes its lease once the model is warm, takes it again when it is lost, and lets it go whole."""
+"""Owns one stream on one broker: takes its lease once the model is warm and when it is lost, and lets it go whole."""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import cast
 
@@ -14,10 +14,10 @@ from dualplane.schemas.codec import Malformed, decode, encode
 from dualplane.schemas.control import Duty, StreamReport, StreamState
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.queues import frame_queue
-from dualplane.worker.flow import Flow, Tally
+from dualplane.worker.flow import Flow
 from dualplane.worker.pipeline import Pipeline
-from dualplane.worker.rates import RateMeter
 from dualplane.worker.shelf import Shelf, ShelvedModel
+from dualplane.worker.tally import Tally
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _HANDS_OFF_S = 1.5
 
 @dataclass(frozen=True)
 class Workshop:
-    """What a worker's owners share."""
+    """What a worker's owners on one broker share."""
 
     plane: DataPlane
     shelf: Shelf
@@ -52,8 +52,6 @@ class Owner:
         self._released_epoch = 0
         self._hands_off_until_s = 0.0
         self._pauses = backoff(0.1, _MOST_PAUSE_S)
-        self._fps = RateMeter(0, now_s())
-        self._bytes_per_s = RateMeter(0, now_s())
 
     @property
     def held(self) -> int:
@@ -91,18 +89,18 @@ class Owner:
             else:
                 await wait_for_any(self._changed, timeout_s=next(self._pauses))
 
-    def report(self) -> StreamReport:
+    def report(self, allowed: Mapping[Flow, float]) -> StreamReport:
         flow = self._flow
         if flow:  # Otherwise the rates stay as they were, since the frames have gone elsewhere and not away.
-            self._fps.update(self.tally.frames, now_s())
-            self._bytes_per_s.update(self.tally.bytes, now_s())
+            self.tally.meter.update(self.tally.frames, now_s())
         return StreamReport(
             stream=self.duty.stream,
             epoch=self.duty.epoch,
             state=self._state(),
             reason=self._trouble() or (self._cold.reason if self._cold else None),
-            fps=round(self._fps.rate, 2),
-            bytes_per_s=round(self._bytes_per_s.rate),
+            fps=round(self.tally.fps, 2),
+            bytes_per_s=round(self.tally.bytes_per_s),
+            allowed_fps=round(allowed[flow], 2) if flow and flow in allowed else None,
             extra_s=self.tally.second_stage_s if self.second else 0.0,
             held=self.held,
             outcomes=self.tally.outcomes,
@@ -155,9 +153,8 @@ class Owner:
             duty.stream, duty.spec, self.tally, note, backlog=consumer.backlog, wall_offset_s=now_s() - wall_s()
         )
         rates = (note.fps, note.bytes_per_s) if isinstance(note, Baton) else (duty.spec.declared_fps or 0.0, 0.0)
-        self._fps = RateMeter(self.tally.frames, now_s(), rates[0])
-        self._bytes_per_s = RateMeter(self.tally.bytes, now_s(), rates[1])
-        shop.pipeline.attach(flow, *models, consumer)
+        self.tally.start_at(*rates, now_s())
+        shop.pipeline.attach(flow, *models, consumer, shop.plane)
         for delivered in early:
             receive(delivered)
         return flow, consumer
@@ -169,6 +166,7 @@ class Owner:
             await self._serve(flow, consumer)
             while not await self._finish(flow, consumer):
                 self._releasing = False  # Better a move that is called off than one that shows.
+                consumer.misplaced.clear()
                 flow.unseal()
                 self._shop.pipeline.wake(flow)
                 await self._serve(flow, consumer)
@@ -182,7 +180,7 @@ class Owner:
         self._shop.on_news()
 
     async def _serve(self, flow: Flow, consumer: Consumer) -> None:
-        while not (self._stopping or self._releasing or consumer.lost.is_set()):
+        while not (self._stopping or self._releasing or consumer.lost.is_set() or consumer.misplaced.is_set()):
             self._changed.clear()
             if self.duty.spec.delivery != flow.spec.delivery:
                 return
@@ -190,8 +188,8 @@ class Owner:
                 await wait_for_any(consumer.lost, self._changed, cold.ready)
             else:
                 flow.spec = self.duty.spec
-                self._shop.pipeline.attach(flow, self.model, self.second, consumer)
-                await wait_for_any(consumer.lost, self._changed)
+                self._shop.pipeline.attach(flow, self.model, self.second, consumer, self._shop.plane)
+                await wait_for_any(consumer.lost, consumer.misplaced, self._changed)
 
     async def _finish(self, flow: Flow, consumer: Consumer) -> bool:
         """Answers the frames that have started, and only then says how far it got. False if it should stay."""
@@ -202,8 +200,8 @@ class Owner:
             log.warning("%s lost its lease on the broker", flow.stream, extra=about)
         elif flow.is_drained:
             with contextlib.suppress(DualplaneError):  # The next owner then starts afresh, as after a crash.
-                await consumer.leave(encode(flow.progress.baton(self._fps.rate, self._bytes_per_s.rate)))
-        elif self._releasing and not self._stopping:
+                await consumer.leave(encode(flow.progress.baton(self.tally.fps, self.tally.bytes_per_s)))
+        elif not self._stopping and self.duty.spec.delivery == flow.spec.delivery:
             log.warning("%s stays here, since its results could not be published in time", flow.stream, extra=about)
             return False
         else:

@@ -46,24 +46,25 @@ class Route:
 class Pipeline:
     """Frames bypass the actor's mailbox: the broker's prefetch bounds them, and they must not delay a command."""
 
-    def __init__(self, worker: str, devices: Devices, plane: DataPlane, spawn: Spawn, watchdog: Watchdog) -> None:
+    def __init__(self, worker: str, devices: Devices, spawn: Spawn, watchdog: Watchdog) -> None:
         self.routes: dict[Flow, Route] = {}
         self.inference = Inference(worker, devices, watchdog)
         self.busy_s = dict.fromkeys(devices.engines, 0.0)
         self._splitter = devices.splitter
-        self._plane = plane
         self._spawn = spawn
-        self._outboxes: dict[tuple[str, Delivery], Outbox] = {}
+        self._outboxes: dict[tuple[DataPlane, str, Delivery], Outbox] = {}
         self._ready: dict[Flow, ShelvedModel] = {}
         self._dispatch_due = False
         self._second_look: asyncio.TimerHandle | None = None
         self._trying_suspect = False
 
-    def attach(self, flow: Flow, model: ShelvedModel, second: ShelvedModel | None, consumer: Consumer) -> None:
+    def attach(
+        self, flow: Flow, model: ShelvedModel, second: ShelvedModel | None, consumer: Consumer, plane: DataPlane
+    ) -> None:
         """Also switches an attached flow to another model."""
-        key = (tenant_of(flow.stream), flow.spec.delivery)
+        key = (plane, tenant_of(flow.stream), flow.spec.delivery)
         if key not in self._outboxes:
-            self._outboxes[key] = Outbox(self._plane, *key)
+            self._outboxes[key] = Outbox(*key)
             self._spawn(self._outboxes[key].run())
         self.routes[flow] = Route(model, second, consumer, self._outboxes[key])
         self._size_chunks()

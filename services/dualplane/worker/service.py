@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from prometheus_client import Metric
 
 from dualplane.policy.orders import Duties
+from dualplane.runtime.brokers import DataPlanes, lanes_of, ping_any
 from dualplane.runtime.control import ControlPlane, inbox
-from dualplane.runtime.data import DataPlane
 from dualplane.runtime.service import Service, Tick
 from dualplane.runtime.settings import Settings
 from dualplane.runtime.timing import now_s, wait_until
@@ -15,10 +15,12 @@ from dualplane.schemas.control import Duty, Heartbeat, Measure, Measured, Orders
 from dualplane.schemas.errors import DualplaneError
 from dualplane.worker.devices import Devices
 from dualplane.worker.engine import Engine
+from dualplane.worker.governor import Governor
 from dualplane.worker.link import LinkWatch
-from dualplane.worker.metrics import worker_metrics
+from dualplane.worker.metrics import lane_metrics, worker_metrics
 from dualplane.worker.owner import Owner, Workshop
 from dualplane.worker.pipeline import Pipeline, Route
+from dualplane.worker.reports import one_for_each_stream
 from dualplane.worker.shelf import Shelf
 from dualplane.worker.watchdog import MustRestart, Watchdog
 
@@ -40,33 +42,34 @@ class Worker(Service[Letter]):
         self,
         settings: Settings,
         control: ControlPlane,
-        data: DataPlane,
+        planes: DataPlanes,
         engines: Sequence[Engine],
         problems: Sequence[str] = (),
     ) -> None:
         super().__init__(settings.name, control)
-        self._link_bytes_per_s = settings.link_mbps and settings.link_mbps * 1e6 / 8
         self._watchdog = Watchdog(settings.hang_limit)
-        self._link = LinkWatch(data)
+        self._planes = planes
+        self._link = LinkWatch(planes)
         self._closing = False
         self._devices = Devices(engines)
         self._measuring: asyncio.Task[None] | None = None
         self._problems = list(problems)
         self._duties = Duties()
-        self._owners: dict[str, Owner] = {}
-        self._shop = Workshop(
-            plane=data,
-            shelf=Shelf(self._devices, self._watchdog, self.spawn, self.beat_now),
-            pipeline=Pipeline(self.name, self._devices, data, self.spawn, self._watchdog),
-            on_news=self.beat_now,
-            on_malformed=self.count_malformed,
-            on_released=self._tell_target,
-        )
+        self._owners: dict[tuple[str, str], Owner] = {}
+        """By stream and broker."""
+        self._shelf = Shelf(self._devices, self._watchdog, self.spawn, self.beat_now)
+        self._pipeline = Pipeline(self.name, self._devices, self.spawn, self._watchdog)
+        self._governor = Governor(self._pipeline.routes)
+        self._shops = {
+            broker: Workshop(plane, self._shelf, self._pipeline, self.beat_now, self.count_malformed, self._tell_target)
+            for broker, plane in planes.items()
+        }
 
     async def start(self) -> None:
         await self.listen(inbox(self.role, self.name), self.tell, Orders, Measure, Release, Released)
         self.spawn(self._watchdog.run())
         self.spawn(self._link.run())
+        self.spawn(self._governor.run())
         self.spawn(self._devices.watch_health())
         self.spawn(self._end_after_fault())
         self.every(_TICK_S, Tick())
@@ -75,18 +78,20 @@ class Worker(Service[Letter]):
     async def handle(self, letter: Letter) -> None:
         match letter:
             case Tick():
-                users: list[Route | Owner] = [*self._shop.pipeline.routes.values(), *self._owners.values()]
-                self._shop.shelf.unload_idle({model for user in users for model in (user.model, user.second) if model})
+                users: list[Route | Owner] = [*self._pipeline.routes.values(), *self._owners.values()]
+                self._shelf.unload_idle({model for user in users for model in (user.model, user.second) if model})
             case Orders() if not self._closing:
                 self._obey(letter)
             case Measure() if letter.device in self._devices.working and (
                 not self._measuring or self._measuring.done()
             ):
                 self._measuring = self.spawn(self._measure(letter))
-            case Release() if letter.stream in self._owners:
-                self._owners[letter.stream].release(letter.epoch)
-            case Released() if letter.stream in self._owners:
-                self._owners[letter.stream].hurry()
+            case Release():
+                for owner in self._owners_of(letter.stream):
+                    owner.release(letter.epoch)
+            case Released():
+                for owner in self._owners_of(letter.stream):
+                    owner.hurry()
 
     async def wind_down(self) -> None:
         """Waits for as long as streams are being moved away. Any that are left it lets go of by itself."""
@@ -100,23 +105,25 @@ class Worker(Service[Letter]):
 
     async def check_ready(self) -> None:
         await super().check_ready()
-        await self._shop.plane.ping()
-        if now_s() - self._shop.pipeline.inference.inferred_s > _RECENT_S:
+        await ping_any(self._planes)
+        if now_s() - self._pipeline.inference.inferred_s > _RECENT_S:
             await self._devices.probe()
 
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()
-        yield from worker_metrics(self._owners, self._shop.pipeline, self._devices.reports())
+        yield from worker_metrics(self._owners.values(), self._pipeline, self._devices.reports())
+        yield from lane_metrics(lanes_of(self._planes))
 
     def heartbeat(self) -> Heartbeat:
+        lanes, allowed = lanes_of(self._planes), self._governor.allowed
+        outages = [self._link.outage] if self._link.outage else [lane.reason for lane in lanes if lane.reason]
         reports = {
-            "problems": [*self._problems, *filter(None, [self._link.outage]), *self._devices.faults.values()],
+            "problems": [*self._problems, *outages, *self._devices.faults.values()],
             "link_down": self._link.outage is not None,
-            "link_delay_s": self._link.delay_s,
-            "link_bytes_per_s": self._link_bytes_per_s,
+            "lanes": lanes,
             "devices": self._devices.reports(),
-            "models": self._shop.shelf.reports(),
-            "streams": [owner.report() for owner in self._owners.values()],
+            "models": self._shelf.reports(),
+            "streams": one_for_each_stream(owner.report(allowed) for owner in self._owners.values()),
         }
         return super().heartbeat().model_copy(update=reports)
 
@@ -148,20 +155,25 @@ class Worker(Service[Letter]):
 
     def _obey(self, orders: Orders) -> None:
         for model in orders.warm:
-            self._shop.shelf.get(model)
+            self._shelf.get(model)
         for stream in self._duties.obey(orders):
             duty = self._duties.held.get(stream)
-            if duty is None:
-                self._owners[stream].stop()
-            elif stream in self._owners:
-                self._owners[stream].update(duty)
-            else:
-                self._owners[stream] = Owner(duty, self._shop)
-                self.spawn(self._own(stream))
-        self._shop.shelf.expect(orders.costs)
+            for broker, shop in self._shops.items():
+                owner = self._owners.get((stream, broker))
+                if owner and duty:
+                    owner.update(duty)
+                elif owner:
+                    owner.stop()
+                elif duty:
+                    self._owners[stream, broker] = Owner(duty, shop)
+                    self.spawn(self._own(stream, broker))
+        self._shelf.expect(orders.costs)
         self.beat_now()
 
-    async def _own(self, stream: str) -> None:
-        await self._owners[stream].run()
-        del self._owners[stream]
+    def _owners_of(self, stream: str) -> list[Owner]:
+        return [self._owners[stream, broker] for broker in self._shops if (stream, broker) in self._owners]
+
+    async def _own(self, stream: str, broker: str) -> None:
+        await self._owners[stream, broker].run()
+        del self._owners[stream, broker]
         self.beat_now()

@@ -23,10 +23,10 @@ __all__ = ["Cluster", "Results", "Stream", "connect"]
 
 @contextlib.contextmanager
 def connect(
-    url: str | None = None, token: str | None = None, *, tls_ca: Path | str | None = None
+    url: str | None = None, token: str | None = None, *, tls_ca: Path | str | None = None, lanes: str | None = None
 ) -> Iterator["Cluster"]:
-    """The arguments default to `DUALPLANE_URL`, `DUALPLANE_TOKEN` and `DUALPLANE_TLS_CA`."""
-    connecting = cluster.connect(url, token, tls_ca=tls_ca)
+    """The arguments default to `DUALPLANE_URL`, `DUALPLANE_TOKEN`, `DUALPLANE_TLS_CA` and `DUALPLANE_LANES`."""
+    connecting = cluster.connect(url, token, tls_ca=tls_ca, lanes=lanes)
     with start_blocking_portal() as portal, portal.wrap_async_context_manager(connecting) as inner:
         yield Cluster(inner, portal)
 
@@ -36,6 +36,10 @@ class Stream:
         self.name, self.run, self.delivery = inner.name, inner.run, inner.delivery
         self._inner = inner
         self._portal = portal
+
+    @property
+    def allowed_fps(self) -> float | None:
+        return self._portal.call(lambda: self._inner.allowed_fps)
 
     def send(
         self,
@@ -89,9 +93,20 @@ class Cluster:
         delivery: Delivery | None = None,
         fps: float | None = None,
         deadline: float | str | None = None,
+        priority: int | None = None,
+        min_fps: float | None = None,
         track: bool | None = None,
     ) -> Iterator[Stream]:
-        opening = self._inner.publish(stream, model=model, delivery=delivery, fps=fps, deadline=deadline, track=track)
+        opening = self._inner.publish(
+            stream,
+            model=model,
+            delivery=delivery,
+            fps=fps,
+            deadline=deadline,
+            priority=priority,
+            min_fps=min_fps,
+            track=track,
+        )
         with self._portal.wrap_async_context_manager(opening) as inner:
             yield Stream(inner, self._portal)
 

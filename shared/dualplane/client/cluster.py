@@ -3,16 +3,17 @@
 import asyncio
 import contextlib
 import logging
+import os
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 
 from dualplane.client.gateway import MODEL_TIMEOUT_S, GatewayClient, route
 from dualplane.client.images import Channels, Image, encoded
 from dualplane.client.stream import GatewayRegistrar, Stream
-from dualplane.runtime.data import DataPlane
+from dualplane.runtime.addresses import over_lanes
+from dualplane.runtime.brokers import DataPlanes, close_all
 from dualplane.runtime.producer import Producer
-from dualplane.runtime.rabbit.connections import Connections
-from dualplane.runtime.rabbit.plane import RabbitDataPlane
+from dualplane.runtime.rabbit.plane import rabbit_planes
 from dualplane.runtime.subscriber import Subscriber
 from dualplane.schemas.api import (
     Broker,
@@ -32,26 +33,27 @@ from dualplane.schemas.status import Status
 
 log = logging.getLogger(__name__)
 
-Dial = Callable[[Broker], DataPlane]
+Dial = Callable[[Broker], DataPlanes]
 
 _HEARTBEAT_S = 10  # Generous, since the user's code shares our event loop.
 
 
 @contextlib.asynccontextmanager
 async def connect(
-    url: str | None = None, token: str | None = None, *, tls_ca: Path | str | None = None
+    url: str | None = None, token: str | None = None, *, tls_ca: Path | str | None = None, lanes: str | None = None
 ) -> AsyncIterator["Cluster"]:
-    """The arguments default to `DUALPLANE_URL`, `DUALPLANE_TOKEN` and `DUALPLANE_TLS_CA`."""
-    async with contextlib.aclosing(Cluster(GatewayClient(url, token, tls_ca))) as cluster:
+    """The arguments default to `DUALPLANE_URL`, `DUALPLANE_TOKEN`, `DUALPLANE_TLS_CA` and `DUALPLANE_LANES`."""
+    async with contextlib.aclosing(Cluster(GatewayClient(url, token, tls_ca), lanes=lanes)) as cluster:
         yield cluster
 
 
 class Cluster:
-    def __init__(self, gateway: GatewayClient, dial: Dial | None = None) -> None:
+    def __init__(self, gateway: GatewayClient, dial: Dial | None = None, *, lanes: str | None = None) -> None:
         """Use `connect`."""
         self._gateway = gateway
         self._dial = dial or self._dial_rabbit
-        self._planes: dict[Broker, DataPlane] = {}
+        self._lanes = lanes or os.environ.get("DUALPLANE_LANES")
+        self._planes: dict[Broker, DataPlanes] = {}
 
     @contextlib.asynccontextmanager
     async def publish(
@@ -62,15 +64,28 @@ class Cluster:
         delivery: Delivery | None = None,
         fps: float | None = None,
         deadline: float | str | None = None,
+        priority: int | None = None,
+        min_fps: float | None = None,
         track: bool | None = None,
     ) -> AsyncIterator[Stream]:
         """Opens a new run of the stream, which is created if need be, once a worker is ready for it."""
         name = checked(scoped_name, stream)
-        options = validated(StreamOptions, model=model, delivery=delivery, fps=fps, deadline=deadline, track=track)
+        options = validated(
+            StreamOptions,
+            model=model,
+            delivery=delivery,
+            fps=fps,
+            deadline=deadline,
+            priority=priority,
+            min_fps=min_fps,
+            track=track,
+        )
         location = await self._gateway.ask(
             StreamLocation, "PUT", route("streams", name), options, timeout_s=MODEL_TIMEOUT_S
         )
-        producer = Producer(name, location.queue, self._plane(location.broker), GatewayRegistrar(name, self._gateway))
+        producer = Producer(
+            name, location.queue, self._planes_of(location.broker), GatewayRegistrar(name, self._gateway)
+        )
         await producer.open()
         async with contextlib.aclosing(producer):
             yield Stream(producer, "lossless" if location.queue.lossless else "live")
@@ -89,7 +104,7 @@ class Cluster:
             again = Subscribe(pattern=f"{queue.tenant}/{name_of(wanted.pattern)}", durable=durable, create=False)
             return (await self._gateway.ask(SubscriptionLocation, "POST", "subscriptions", again)).feeds[0].queue
 
-        subscriber = Subscriber(wanted.pattern, location.feeds, self._plane(location.broker), relocate)
+        subscriber = Subscriber(wanted.pattern, location.feeds, self._planes_of(location.broker), relocate)
         await subscriber.open()
         all_handled = False
         try:
@@ -119,7 +134,7 @@ class Cluster:
         await self._gateway.call("DELETE", path, query={"force": force})
 
     async def aclose(self) -> None:
-        await asyncio.gather(*(plane.close() for plane in self._planes.values()))
+        await asyncio.gather(*map(close_all, self._planes.values()))
         await self._gateway.aclose()
 
     async def _save_cursors(self, durable: str, subscriber: Subscriber, feeds: Sequence[Feed]) -> None:
@@ -132,11 +147,11 @@ class Cluster:
             except DualplaneError as error:
                 log.warning("the next reader of %s may see a few results again: %s", durable, error)
 
-    def _plane(self, broker: Broker) -> DataPlane:
+    def _planes_of(self, broker: Broker) -> DataPlanes:
         if broker not in self._planes:
             self._planes[broker] = self._dial(broker)
         return self._planes[broker]
 
-    def _dial_rabbit(self, broker: Broker) -> DataPlane:
-        login = (broker.username, self._gateway.token)
-        return RabbitDataPlane(Connections(broker.url, heartbeat_s=_HEARTBEAT_S, login=login, tls=self._gateway.tls))
+    def _dial_rabbit(self, broker: Broker) -> DataPlanes:
+        urls, login = over_lanes(broker.url, self._lanes), (broker.username, self._gateway.token)
+        return rabbit_planes(urls, heartbeat_s=_HEARTBEAT_S, login=login, tls=self._gateway.tls)

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from dualplane.policy.capacity import Capacity, Heat, capacity, heats, taken_by_decoding
+from dualplane.policy.lanes import total_capacity
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
 from dualplane.schemas.records import ModelRecord, StreamRecord
@@ -17,7 +18,6 @@ ADMISSION_LIMIT = 0.9
 
 _NOMINAL_FPS = 1.0
 _REASONS_SHOWN = 3
-_NOTABLE_DELAY_S = 0.05
 
 
 @dataclass(frozen=True)
@@ -73,16 +73,6 @@ def is_draining(member: Member, records: Records) -> bool:
     return member.heartbeat.leaving or records.is_drained(member.name)
 
 
-def link_capacity(member: Member) -> float:
-    """As it was set, unless queueing on the link shows it to be slower."""
-    stated, delay_s = member.heartbeat.link_bytes_per_s or math.inf, member.heartbeat.link_delay_s
-    carried = sum(report.bytes_per_s for report in member.heartbeat.streams)
-    if carried and delay_s > _NOTABLE_DELAY_S:
-        utilisation = delay_s / (delay_s + _NOTABLE_DELAY_S)
-        return min(stated, carried / utilisation)
-    return stated
-
-
 class Pool:
     """The living workers and what is promised on each. A stream that is moving counts on its target."""
 
@@ -93,7 +83,9 @@ class Pool:
         self._capacities: dict[tuple[str, str, float, float], Capacity] = {}
         self.heat = heats(roster.alive("worker"))
         self.workers = {
-            member.name: WorkerLoad(member, is_draining(member, records), link_capacity(member), taken, taken)
+            member.name: WorkerLoad(
+                member, is_draining(member, records), total_capacity(member.heartbeat.lanes), taken, taken
+            )
             for member, taken in taken_by_decoding(roster)
         }
         for stream in records.of(StreamRecord).values():

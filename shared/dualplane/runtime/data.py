@@ -9,6 +9,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
+from dualplane.schemas.control import LaneReport
 from dualplane.schemas.errors import NotFound, Refused
 from dualplane.schemas.queues import Queue
 
@@ -48,6 +49,8 @@ class Lease(Protocol):
 
     lost: asyncio.Event
     """Set once the lease has ended, for any reason."""
+    misplaced: asyncio.Event
+    """Set while another lane would suit it better. Its holder then closes it, and takes it again."""
 
     async def close(self) -> None:
         """Never raises."""
@@ -64,11 +67,17 @@ class Consumer(Lease, Protocol):
     async def leave(self, note: bytes) -> None:
         """Replaces the note for the next consumer of a frame queue."""
 
+    async def advise(self, advice: bytes) -> None:
+        """Tells a frame queue's producer something, if it can. Never raises."""
+
     async def ack(self, tag: int) -> None:
         """Acknowledges all up to and including `tag`. Never raises: at worst they are delivered again."""
 
 
 class Sender(Lease, Protocol):
+    def take_advice(self) -> bytes | None:
+        """The last that the consumer gave, once."""
+
     async def send(self, body: bytes, *, persistent: bool = False) -> None:
         """Returns once the broker has accepted the frame. Raises `Full` or `Missing` if it has not.
 
@@ -90,6 +99,8 @@ class DataPlane(Protocol):
         """Raises unless the broker answers and accepts our credentials."""
 
     async def backlog(self, queue: Queue) -> Backlog: ...
+
+    def lanes(self) -> list[LaneReport]: ...
 
     async def close(self) -> None:
         """Ends every lease."""

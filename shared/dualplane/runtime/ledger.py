@@ -1,7 +1,7 @@
 """Turns the wire, which repeats and leaves gaps, into one outcome for every frame, in order. Pure."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dualplane.schemas.names import matches, tenant_of
 from dualplane.schemas.records import RunPosition
@@ -11,6 +11,7 @@ MAX_GAP = 10_000_000
 """A longer gap is reported by its end only, or a producer that miscounts could keep a subscriber busy for years."""
 
 _RUNS_REMEMBERED = 64
+_LEGS_REMEMBERED = 16
 _RUNS_IN_CURSOR = 4
 _MISSED = "this subscriber fell behind, and the broker shed the result"
 
@@ -21,6 +22,9 @@ class _Run:
     count: int | None = None
     resumed: bool = False
     """From a cursor. A later reader may have gone further and crashed, so it shows repeats but not gaps."""
+    leg: int = 0
+    earlier_legs: dict[int, int] = field(default_factory=dict)
+    """The next `seq` of each, by its first. Their frames wait on a broker that the producer has left."""
 
 
 class Ledger:
@@ -31,7 +35,11 @@ class Ledger:
         self._runs: dict[str, dict[str, _Run]] = {}
         """For each stream, oldest first."""
         for position in cursor:
-            self._runs.setdefault(position.stream, {})[position.run] = _Run(position.next_seq, resumed=True)
+            runs = self._runs.setdefault(position.stream, {})
+            if position.run in runs:
+                runs[position.run].earlier_legs[position.leg] = position.next_seq
+            else:
+                runs[position.run] = _Run(position.next_seq, resumed=True, leg=position.leg)
 
     def read(self, message: ResultBatch | RunNotice) -> Iterator[Result]:
         if isinstance(message, RunNotice):
@@ -50,8 +58,9 @@ class Ledger:
                 known = list(runs.items())
                 current = max((index for index, (_, run) in enumerate(known) if run.next_seq), default=0)
                 positions += [
-                    RunPosition(stream=stream, run=name, next_seq=run.next_seq)
+                    RunPosition(stream=stream, run=name, next_seq=next_seq, leg=leg)
                     for name, run in known[current : current + _RUNS_IN_CURSOR]
+                    for leg, next_seq in ((run.leg, run.next_seq), *run.earlier_legs.items())
                 ]
         return positions
 
@@ -70,7 +79,13 @@ class Ledger:
             start = outcome.before if outcome.first is None else outcome.first
         else:
             start = outcome.seq
-        run = self._find(stream, name, start)
+        leg = outcome.leg if isinstance(outcome, Result) else 0
+        run = self._find(stream, name, start, leg)
+        if isinstance(outcome, Result) and leg < run.leg:
+            yield from _account_for_stranded(run, outcome)
+            return
+        if leg > run.leg:
+            _begin_leg(run, leg)
         if run.resumed:
             run.next_seq, run.resumed = max(run.next_seq, start), False
         # The frame queue is first in, first out: once a run is answered, the runs before it are over.
@@ -87,14 +102,14 @@ class Ledger:
             run.next_seq = outcome.seq + 1
             yield outcome
 
-    def _find(self, stream: str, name: str, start: int) -> _Run:
+    def _find(self, stream: str, name: str, start: int, leg: int) -> _Run:
         runs = self._runs.get(stream, {})
         if name not in runs:
             # It opened before we subscribed: it is older than any that we saw open, and we owe nothing before `start`.
             if len(runs) >= _RUNS_REMEMBERED:
                 self._forget_one(runs)
             begun = {known: run for known, run in runs.items() if run.next_seq}
-            runs = self._runs[stream] = {**begun, name: _Run(start), **runs}
+            runs = self._runs[stream] = {**begun, name: _Run(start, leg=leg), **runs}
         return runs[name]
 
     @staticmethod
@@ -102,6 +117,24 @@ class Ledger:
         """The oldest finished run; failing that the newest but one, never the run that is being answered."""
         begun = [name for name, run in runs.items() if run.next_seq]
         del runs[begun[0] if len(begun) > 1 else list(runs)[-2]]
+
+
+def _begin_leg(run: _Run, leg: int) -> None:
+    run.earlier_legs[run.leg] = run.next_seq
+    if len(run.earlier_legs) > _LEGS_REMEMBERED:
+        del run.earlier_legs[min(run.earlier_legs)]
+    run.leg, run.next_seq = leg, max(run.next_seq, leg)
+
+
+def _account_for_stranded(run: _Run, result: Result) -> Iterator[Result]:
+    """The frame on which the producer changed brokers may come through both, and is the later leg's."""
+    legs = run.earlier_legs
+    end = min(leg for leg in (*legs, run.leg) if leg > result.leg)
+    # A leg that is new to us starts after any frame that the one before it has shown.
+    start = legs.get(result.leg, max([result.leg, *(legs[leg] for leg in legs if leg < result.leg)]))
+    if start <= result.seq < end:
+        legs[result.leg] = result.seq + 1
+        yield result
 
 
 def _drop(stream: str, name: str, run: _Run, before: int, reason: str) -> Iterator[Result]:

@@ -2,20 +2,21 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from dualplane.runtime.data import DataPlane, Full, Locked, Missing, Sender
+from dualplane.policy.overload import Throttle
+from dualplane.runtime.brokers import DataPlanes
+from dualplane.runtime.data import Full, Locked, Missing
+from dualplane.runtime.outlet import Outlet
 from dualplane.runtime.timing import backoff, now_s, wall_s
 from dualplane.schemas.api import OpenedRun
-from dualplane.schemas.codec import encode
+from dualplane.schemas.codec import Malformed, decode, encode
 from dualplane.schemas.errors import DualplaneError, InvalidInput, Refused, Unavailable
-from dualplane.schemas.frames import EndOfRun, Frame, Origin, check_meta
+from dualplane.schemas.frames import Allowance, EndOfRun, Frame, Origin, check_meta
 from dualplane.schemas.limits import check_frame_size
 from dualplane.schemas.queues import Queue
-
-log = logging.getLogger(__name__)
+from dualplane.schemas.results import DROPPED, WITHHELD
 
 OUTAGE_LIMIT_S = 60.0
 _PREDECESSOR_WAIT_S = 1.0  # A producer that has just died may hold the lease for a moment longer.
@@ -36,24 +37,29 @@ class Registrar(Protocol):
 class Producer:
     """Keeps one frame unconfirmed at most, so that a retry can repeat a frame but never reorder it."""
 
-    def __init__(self, stream: str, queue: Queue, plane: DataPlane, registrar: Registrar) -> None:
+    def __init__(self, stream: str, queue: Queue, planes: DataPlanes, registrar: Registrar) -> None:
         self.stream = stream
         self.run = ""
         self.sent = 0
-        self._queue = queue
-        self._plane = plane
+        self._outlet = Outlet(stream, queue, planes)
         self._registrar = registrar
-        self._sender: Sender | None = None
-        self._unconfirmed: bytes | None = None
+        self._unconfirmed: Frame | EndOfRun | None = None
+        self._broker = self._outlet.broker
+        self._leg = 0
+        self._throttle = Throttle()
         self._clock_offset_s = 0.0
         self._turn = asyncio.Lock()
         self._closed = False
+
+    @property
+    def allowed_fps(self) -> float | None:
+        return self._throttle.fps(now_s())
 
     async def open(self) -> None:
         give_up_s = now_s() + _PREDECESSOR_WAIT_S
         for pause_s in backoff():
             try:
-                self._sender = await self._plane.produce(self._queue)
+                await self._outlet.open()
                 break
             except Locked:
                 if now_s() > give_up_s:
@@ -62,7 +68,7 @@ class Producer:
         try:
             opened = await self._registrar.open_run()
         except BaseException:
-            await self._disconnect()
+            await self._outlet.close()
             raise
         self.run = opened.run
         self._clock_offset_s = opened.now - now_s()
@@ -81,7 +87,10 @@ class Producer:
                 raise InvalidInput(f"{self.stream} is closed; publish to it again")
             # An earlier send may have been cancelled. Finishing it leaves no hole, and reuses no number.
             await self._flush()
-            frame = Frame(
+            if image and not self._throttle.admits(now_s()):
+                # It still gets its number and its outcome, but costs no bytes and no inference.
+                image, origin = b"", (origin or Origin()).model_copy(update={"status": DROPPED, "reason": WITHHELD})
+            self._unconfirmed = frame = Frame(
                 run=self.run,
                 seq=self.sent,
                 sent_at=now_s() + self._clock_offset_s,
@@ -89,8 +98,8 @@ class Producer:
                 image=image,
                 meta=meta,
                 origin=origin,
+                leg=self._leg,
             )
-            self._unconfirmed = encode(frame)
             self.sent += 1
             await self._flush()
             return frame.seq
@@ -106,16 +115,16 @@ class Producer:
             return
         self._closed = True
         try:
-            if self.sent and not self._queue.lossless:  # Only a live stream can lose its last frames.
+            if self.sent and not self._outlet.queue.lossless:  # Only a live stream can lose its last frames.
                 await self._mark_end()
         finally:
-            await self._disconnect()
+            await self._outlet.close()
 
     async def _mark_end(self) -> None:
         # Twice, because the next run's frames can push the first out of the queue.
         with contextlib.suppress(DualplaneError, TimeoutError):
             async with asyncio.timeout(_CLOSE_TIMEOUT_S), self._turn:
-                self._unconfirmed = encode(EndOfRun(run=self.run, count=self.sent))
+                self._unconfirmed = EndOfRun(run=self.run, count=self.sent)
                 await self._flush()
         with contextlib.suppress(DualplaneError, TimeoutError):
             async with asyncio.timeout(_CLOSE_TIMEOUT_S):
@@ -126,11 +135,7 @@ class Producer:
         answered_s = now_s()
         while self._unconfirmed is not None:
             try:
-                if self._sender is None or self._sender.lost.is_set():
-                    await self._disconnect()
-                    self._sender = await self._plane.produce(self._queue)
-                # The end of a live run must outlast a restart of the broker, or its last frames get no outcome.
-                await self._sender.send(self._unconfirmed, persistent=self._queue.lossless or self._closed)
+                await self._send(self._unconfirmed)
             except Full:
                 answered_s = now_s()  # Back-pressure, for as long as it lasts.
             except (Unavailable, Locked, Missing) as error:
@@ -140,20 +145,25 @@ class Producer:
                 return
             await asyncio.sleep(next(pauses))
 
+    async def _send(self, message: Frame | EndOfRun) -> None:
+        sender = await self._outlet.sender()
+        if isinstance(message, Frame) and self._outlet.broker != self._broker:
+            self._broker, self._leg = self._outlet.broker, message.seq
+            message = self._unconfirmed = message.model_copy(update={"leg": self._leg})
+        # The end of a live run must outlast a restart of the broker, or its last frames get no outcome.
+        await sender.send(encode(message), persistent=self._outlet.queue.lossless or self._closed)
+        if advice := sender.take_advice():
+            with contextlib.suppress(Malformed):
+                if (allowance := decode(advice, Allowance)).run == self.run:
+                    self._throttle.allow(allowance.fps, now_s())
+
     async def _recover(self, error: DualplaneError, silent_s: float) -> None:
-        if self._sender is not None:
-            log.warning("%s lost its broker, and reconnects: %s", self.stream, error)
-        await self._disconnect()
+        await self._outlet.drop(by_failure=True)
         if silent_s > OUTAGE_LIMIT_S:
             raise self._has_rival() if isinstance(error, Locked) else error
         if isinstance(error, Missing):
             with contextlib.suppress(Unavailable):
-                self._queue = await self._registrar.locate()
-
-    async def _disconnect(self) -> None:
-        sender, self._sender = self._sender, None
-        if sender is not None:
-            await sender.close()
+                self._outlet.queue = await self._registrar.locate()
 
     def _has_rival(self) -> Refused:
         return Refused(f"{self.stream} has another producer; stop that one, or publish under another name")

@@ -4,7 +4,8 @@ import contextlib
 import secrets
 from collections.abc import Callable
 
-from dualplane.runtime.data import DataPlane, Full
+from dualplane.runtime.brokers import DataPlanes, on_each
+from dualplane.runtime.data import Full
 from dualplane.runtime.timing import wall_s
 from dualplane.schemas.api import OpenedRun
 from dualplane.schemas.codec import encode
@@ -18,11 +19,11 @@ def new_run_id() -> str:
 
 
 class DirectRegistrar:
-    def __init__(self, stream: str, queue: Queue, plane: DataPlane, new_id: Callable[[], str] = new_run_id) -> None:
+    def __init__(self, stream: str, queue: Queue, planes: DataPlanes, new_id: Callable[[], str] = new_run_id) -> None:
         self._new_id = new_id
         self._stream = stream
         self._queue = queue
-        self._plane = plane
+        self._planes = planes
 
     async def locate(self) -> Queue:
         return self._queue
@@ -38,5 +39,5 @@ class DirectRegistrar:
     async def _announce(self, notice: RunNotice) -> None:
         # A full subscription must not keep a producer out, and a lossless run needs no notice.
         with contextlib.suppress(Full):
-            keys = [routing_key(self._stream)]
-            await self._plane.publish(tenant_of(self._stream), keys, encode(notice), persistent=True)
+            tenant, keys = tenant_of(self._stream), [routing_key(self._stream)]
+            await on_each(self._planes, lambda plane: plane.publish(tenant, keys, encode(notice), persistent=True))

@@ -31,6 +31,8 @@ class Settings(BaseSettings):
     """`nats://USER:PASSWORD@HOST:PORT`. Separate several with commas."""
     amqp_url: SecretStr | None = None
     """`amqp://USER:PASSWORD@HOST:PORT`. Separate several with commas."""
+    lanes: str | None = None
+    """This box's own ways to RabbitMQ, instead of those in `amqp_url`: `amqp://HOST:PORT?via=eth1&connections=4`."""
     dir: Path = Path(".dualplane")
     """Where the gateway keeps model files, and where a worker caches them."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
@@ -70,8 +72,6 @@ class Settings(BaseSettings):
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     """Worker: how many cores its devices share. By default all that affinity and the CPU quota allow."""
 
-    link_mbps: Annotated[float, Field(gt=0)] | None = None
-    """Worker: the speed of its link to RabbitMQ, in Mbit/s. Without it, only delay shows that the link is full."""
     hang_limit: Seconds = 30.0
     """Worker: it ends itself when a batch takes this long, and 20 times longer than expected."""
 

@@ -8,12 +8,13 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self, cast
 
+from dualplane.runtime.brokers import DataPlanes, on_each
 from dualplane.runtime.data import Consumer, DataPlane, Delivered, Locked, Missing
 from dualplane.runtime.ledger import Ledger
 from dualplane.runtime.timing import backoff, now_s
 from dualplane.schemas.api import Feed
 from dualplane.schemas.codec import Malformed, decode
-from dualplane.schemas.errors import DualplaneError, Refused, Unavailable
+from dualplane.schemas.errors import DualplaneError, Refused, Unauthorized, Unavailable
 from dualplane.schemas.queues import Queue
 from dualplane.schemas.results import Result, ResultBatch, RunNotice
 
@@ -25,6 +26,7 @@ _PREDECESSOR_WAIT_S = 1.0  # A reader that has just died may hold the lease for 
 @dataclass
 class _Reader:
     queue: Queue
+    plane: DataPlane
     consumer: Consumer | None = None
 
 
@@ -35,15 +37,15 @@ class Subscriber:
         self,
         pattern: str,
         feeds: Sequence[Feed],
-        plane: DataPlane,
+        planes: DataPlanes,
         relocate: Callable[[Queue], Awaitable[Queue]],
     ) -> None:
         """`relocate` replaces a queue that the broker no longer has, or raises."""
         self.ledger = Ledger(pattern, (position for feed in feeds for position in feed.cursor))
         self.malformed = 0
-        self._plane = plane
         self._relocate = relocate
-        self._readers = [_Reader(feed.queue) for feed in feeds]
+        self._feeds = [{name: _Reader(feed.queue, plane) for name, plane in planes.items()} for feed in feeds]
+        self._readers = [reader for feed in self._feeds for reader in feed.values()]
         self._keepers: list[asyncio.Task[None]] = []
         self._inbox: deque[tuple[_Reader, Delivered]] = deque()  # The broker's prefetch bounds it.
         self._news = asyncio.Event()
@@ -53,8 +55,9 @@ class Subscriber:
 
     async def open(self) -> None:
         try:
+            for feed in self._feeds:
+                await on_each(feed, self._take)
             for reader in self._readers:
-                await self._take(reader)
                 keeper = asyncio.create_task(self._keep(reader))
                 keeper.add_done_callback(lambda _: self._news.set())
                 self._keepers.append(keeper)
@@ -127,7 +130,7 @@ class Subscriber:
         reader.consumer = None
         try:
             self._discard(reader)
-            reader.consumer = await self._plane.consume(reader.queue, receive)
+            reader.consumer = await reader.plane.consume(reader.queue, receive)
         except DualplaneError:
             self._discard(reader)
             raise
@@ -138,15 +141,16 @@ class Subscriber:
         self._inbox = deque(item for item in self._inbox if item[0] is not reader)
 
     async def _keep(self, reader: _Reader) -> None:
-        while reader.consumer:
-            await reader.consumer.lost.wait()
-            await reader.consumer.close()
-            log.warning("the subscription lost its broker, and reconnects")
+        while True:
+            if reader.consumer:
+                await reader.consumer.lost.wait()
+                await reader.consumer.close()
+                log.warning("the subscription lost its broker, and reconnects")
             for pause_s in backoff():
                 with contextlib.suppress(Unavailable, Locked):
                     try:
                         await self._consume(reader)
                         break
-                    except Missing:
+                    except (Missing, Unauthorized):  # A broker that was down knows nothing of what was made meanwhile.
                         reader.queue = await self._relocate(reader.queue)
                 await asyncio.sleep(pause_s)

@@ -14,8 +14,10 @@ from dualplane.cli.local.processes import LOOPBACK, free_port
 from dualplane.cli.local.secrets_file import Tokens
 from dualplane.client.cluster import Cluster
 from dualplane.client.gateway import GatewayClient
+from dualplane.runtime.addresses import DEFAULT_BROKER
+from dualplane.runtime.brokers import DataPlanes, Topologies
 from dualplane.runtime.control import ControlPlane
-from dualplane.runtime.data import DataPlane, Topology
+from dualplane.runtime.data import Topology
 from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.runtime.memory.data import MemoryDataPlane
@@ -30,6 +32,7 @@ class MemoryCluster:
         self.token = tokens.admin
         self.nats = MemoryNats()
         self.broker = MemoryBroker()
+        self.brokers = {DEFAULT_BROKER: self.broker}
         self._workers = workers
         self._running: dict[str, tuple[asyncio.Event, asyncio.Task[None]]] = {}
         self._settings = Settings(
@@ -47,11 +50,11 @@ class MemoryCluster:
     def control(self) -> ControlPlane:
         return MemoryControlPlane(self.nats)
 
-    def data(self) -> DataPlane:
-        return MemoryDataPlane(self.broker)
+    def data(self, *, measured: bool = False) -> DataPlanes:
+        return {name: MemoryDataPlane(broker) for name, broker in self.brokers.items()}
 
-    def topology(self) -> Topology:
-        return self.broker
+    def topology(self, data: DataPlanes) -> Topology:
+        return Topologies(self.brokers, data)
 
     def gateway(self) -> GatewayClient:
         return GatewayClient(self.url, self.token)

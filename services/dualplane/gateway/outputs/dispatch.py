@@ -1,4 +1,4 @@
-"""Keeps one courier at work for each stored output."""
+"""Keeps a courier at work for each stored output, on each broker."""
 
 import asyncio
 import ssl
@@ -11,8 +11,9 @@ from dualplane.gateway.outputs.mqtt import Mqtt
 from dualplane.gateway.outputs.sink import Sink
 from dualplane.gateway.outputs.webhook import Webhook
 from dualplane.policy.records import Records
-from dualplane.runtime.data import DataPlane
+from dualplane.runtime.brokers import DataPlanes
 from dualplane.runtime.service import Spawn
+from dualplane.runtime.timing import first_to_end
 from dualplane.runtime.tls import trusting
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.outputs import OutputSpec
@@ -23,8 +24,8 @@ _CLOSE_TIMEOUT_S = 3.0
 
 
 class Dispatch:
-    def __init__(self, records: Records, data: DataPlane, spawn: Spawn, ca: Path | None) -> None:
-        self.couriers: dict[str, Courier] = {}
+    def __init__(self, records: Records, data: DataPlanes, spawn: Spawn, ca: Path | None) -> None:
+        self.couriers: dict[str, list[Courier]] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._records = records
         self._data = data
@@ -37,15 +38,15 @@ class Dispatch:
             self._tasks.pop(name).cancel()
             del self.couriers[name]
         for name, output in self._records.of(OutputRecord).items():
-            if name not in self.couriers or self.couriers[name].output != output:
+            if name not in self.couriers or self.couriers[name][0].output != output:
                 self._start(output)
 
     def problems(self, tenant: str | None = None) -> list[Problem]:
         return [
             Problem(subject=f"output {name}", message=message)
-            for name, courier in sorted(self.couriers.items())
+            for name, couriers in sorted(self.couriers.items())
             if tenant in (None, tenant_of(name))
-            for message in courier.problems()
+            for message in dict.fromkeys(problem for courier in couriers for problem in courier.problems())
         ]
 
     async def close(self) -> None:
@@ -60,8 +61,12 @@ class Dispatch:
         assert queue is not None
         if old:
             self._tasks[output.name].cancel()
-        courier = Courier(output, queue, self._data, lambda: self._sink(output.spec), old.tally if old else Tally())
-        self.couriers[output.name], self._tasks[output.name] = courier, self._spawn(courier.run())
+        tally = old[0].tally if old else Tally()
+        couriers = [
+            Courier(output, queue, each, lambda: self._sink(output.spec), tally) for each in self._data.values()
+        ]
+        self.couriers[output.name] = couriers
+        self._tasks[output.name] = self._spawn(first_to_end(*(courier.run() for courier in couriers)))
 
     def _sink(self, spec: OutputSpec) -> Sink:
         return Mqtt(spec, self._tls) if spec.endpoint.is_mqtt else Webhook(spec, self._tls)

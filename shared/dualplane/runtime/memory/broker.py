@@ -36,6 +36,7 @@ class MemoryQueue:
     ready: deque[Stored] = field(default_factory=deque)
     ready_bytes: int = 0
     note: bytes | None = None
+    advice: bytes | None = None
     consumers: dict[Holder, _Consumer] = field(default_factory=dict)
     producer: Holder | None = None
     counter: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from dualplane.runtime.data import Backlog, Consumer, Delivered, Full, Locked, Sender
 from dualplane.runtime.memory.broker import MemoryBroker, MemoryQueue, Stored
+from dualplane.schemas.control import LaneReport
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.queues import Queue
 
@@ -12,6 +13,7 @@ from dualplane.schemas.queues import Queue
 class _Lease:
     def __init__(self, plane: "MemoryDataPlane", queue: MemoryQueue) -> None:
         self.lost = asyncio.Event()
+        self.misplaced = asyncio.Event()
         self.note: bytes | None = None
         self.backlog = 0
         self._plane = plane
@@ -27,6 +29,15 @@ class _Lease:
     async def ack(self, tag: int) -> None:
         if not self.lost.is_set():
             self._queue.ack(self, tag)
+
+    async def advise(self, advice: bytes) -> None:
+        self._queue.advice = advice
+
+    def take_advice(self) -> bytes | None:
+        if self._queue.producer is not self:
+            return None
+        advice, self._queue.advice = self._queue.advice, None
+        return advice
 
     async def leave(self, note: bytes) -> None:
         await self._plane.round_trip()
@@ -89,6 +100,9 @@ class MemoryDataPlane:
         await self.round_trip()
         found = self.broker.find(queue)
         return Backlog(len(found.ready), bool(found.consumers))
+
+    def lanes(self) -> list[LaneReport]:
+        return []
 
     async def close(self) -> None:
         for lease in list(self.leases):

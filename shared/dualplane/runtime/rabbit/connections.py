@@ -1,43 +1,28 @@
-"""Connections to RabbitMQ, made on demand, and its errors in dualplane's terms."""
+"""Channels to one broker, spread over its lanes."""
 
 import asyncio
 import contextlib
-import logging
 import ssl
 from collections import defaultdict
-from collections.abc import AsyncIterator
-from typing import Literal
+from contextlib import AbstractAsyncContextManager
 
-import aio_pika
-import aiormq.abc
-from aio_pika.abc import AbstractConnection
-from aiormq import exceptions as amqp
 from aiormq.abc import AbstractChannel
-from yarl import URL
 
-from dualplane.runtime.addresses import without_credentials
-from dualplane.runtime.data import Full, Locked, Missing
-from dualplane.runtime.rabbit import layout
-from dualplane.schemas.errors import DualplaneError, Forbidden, InvalidInput, Unauthorized, Unavailable
+from dualplane.policy.lanes import Place, Room
+from dualplane.runtime.addresses import parse_urls
+from dualplane.runtime.rabbit.errors import CALL_TIMEOUT_S, CLOSE_TIMEOUT_S, broker_call
+from dualplane.runtime.rabbit.lane import Lane
+from dualplane.runtime.rabbit.loads import Load, Loads
+from dualplane.runtime.rabbit.wire import Dialling, Purpose
+from dualplane.runtime.timing import now_s, until_beat_s
+from dualplane.schemas.control import LaneReport
+from dualplane.schemas.errors import DualplaneError, Unavailable
+from dualplane.schemas.names import DEFAULT_TENANT
 
-CALL_TIMEOUT_S = 15.0
-_CONNECT_TIMEOUT_S = 5.0
-_CLOSE_TIMEOUT_S = 3.0
+__all__ = ["CALL_TIMEOUT_S", "Connections", "parse_urls"]
 
-# Or Python would print their tracebacks, for outages that we handle, in programs that have set up no logging.
-for _library in ("aio_pika", "aiormq"):
-    logging.getLogger(_library).addHandler(logging.NullHandler())
-
-Purpose = Literal["publish", "consume"]
-"""A broker alarm stops reading from connections that publish, so acks need one of their own."""
-
-
-def parse_urls(urls: str) -> list[URL]:
-    with contextlib.suppress(ValueError):
-        parsed = [URL(url.strip()) for url in urls.split(",")]
-        if all(url.scheme in ("amqp", "amqps") and url.host for url in parsed):
-            return parsed
-    raise InvalidInput("the broker's address must read amqp://USER:PASSWORD@HOST:PORT; check DUALPLANE_AMQP_URL")
+_WATCH_S = 1.0
+_PATIENCE_S = 3
 
 
 class Connections:
@@ -48,28 +33,47 @@ class Connections:
         heartbeat_s: int,
         login: tuple[str, str] | None = None,
         tls: ssl.SSLContext | None = None,
+        measured: bool = False,
+        has_stand_in: bool = False,
     ) -> None:
-        self._urls = parse_urls(urls)
+        """Lanes are watched if there is a choice between them, or they are `measured`.
+
+        With `has_stand_in` there is another broker, so a call fails at once while all these lanes are down.
+        """
+        parsed = parse_urls(urls)
         if login:
-            self._urls = [url.with_user(login[0]).with_password(login[1]) for url in self._urls]
-        self._where = without_credentials(urls)
-        self._heartbeat_s = heartbeat_s
-        self._tls = tls
-        self._open: dict[tuple[str, Purpose], AbstractConnection] = {}
+            parsed = [url.with_user(login[0]).with_password(login[1]) for url in parsed]
+        dialling = Dialling(heartbeat_s, tls, _PATIENCE_S if has_stand_in or len(parsed) > 1 else None)
+        self.loads = Loads()
+        self._lanes = [Lane(url, dialling) for url in parsed]
+        self._where = ",".join(lane.address for lane in self._lanes)
+        self._has_stand_in = has_stand_in
+        self._is_watched = measured or has_stand_in or sum(lane.options.connections for lane in self._lanes) > 1
+        self._watchers: list[asyncio.Task[None]] = []
+        self._tenant = DEFAULT_TENANT
+        """The last that was used, since a token may have no other."""
         self._shared: dict[str, AbstractChannel] = {}
         self._sharing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._connecting: defaultdict[tuple[str, Purpose], asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def channel(self, tenant: str, purpose: Purpose) -> AbstractChannel:
-        """A new channel. Call it inside `call`."""
-        key = (tenant, purpose)
-        async with self._connecting[key]:
-            connection = self._open.get(key)
-            if connection is None or connection.transport is None or connection.transport.connection.is_closed:
-                connection = self._open[key] = await self._connect(tenant)
-        assert connection.transport is not None
-        # aio-pika's own transport: its wrappers would add a task and a copy to every frame.
-        return await connection.transport.connection.channel(publisher_confirms=purpose == "publish")
+    async def channel(self, tenant: str, purpose: Purpose, load: Load | None = None) -> AbstractChannel:
+        """A new channel, on the lane and the connection that best suit the load. Call it inside `call`."""
+        self._tenant = tenant
+        if self._is_watched and not self._watchers:
+            self._watchers = [asyncio.create_task(self._watch(number)) for number in range(len(self._lanes))]
+            self._watchers.append(asyncio.create_task(self._even_out()))
+        outages = [lane.outage for lane in self._lanes if lane.outage]
+        if self._has_stand_in and len(outages) == len(self._lanes):
+            raise Unavailable(str(outages[0]))
+        untried = set(range(len(self._lanes)))
+        while True:
+            sound = {number for number in untried if not self._lanes[number].in_doubt}
+            place = self.loads.place(purpose, self._rooms(sound or untried), load) if self._is_watched else Place(0, 0)
+            untried.remove(place.lane)
+            try:
+                return await self._lanes[place.lane].channel(tenant, purpose, place.connection)
+            except Unavailable:
+                if not untried:
+                    raise
 
     async def shared_channel(self, tenant: str) -> AbstractChannel:
         """For publishing that needs no lease. Call it inside `call`."""
@@ -78,66 +82,45 @@ class Connections:
                 self._shared[tenant] = await self.channel(tenant, "publish")
             return self._shared[tenant]
 
-    async def _connect(self, tenant: str) -> AbstractConnection:
-        for attempts_left in reversed(range(len(self._urls))):
-            url = self._urls[0].with_path(f"/{layout.vhost(tenant)}").update_query(heartbeat=self._heartbeat_s)
-            try:
-                return await aio_pika.connect(url, timeout=_CONNECT_TIMEOUT_S, ssl_context=self._tls)
-            except (OSError, TimeoutError):
-                self._urls.append(self._urls.pop(0))
-                if not attempts_left:
-                    raise
-        raise AssertionError("there is always one address")
-
-    @contextlib.asynccontextmanager
-    async def call(self) -> AsyncIterator[None]:
+    def call(self) -> AbstractAsyncContextManager[None]:
         """Gives the broker calls inside a deadline, and translates their errors."""
-        try:
-            async with asyncio.timeout(CALL_TIMEOUT_S):
-                yield
-        except asyncio.CancelledError:
-            task = asyncio.current_task()
-            if task is None or task.cancelling():
-                raise
-            # aiormq ends the calls on a closing connection by cancelling them.
-            raise Unavailable(f"the connection to RabbitMQ at {self._where} closed") from None
-        except DualplaneError:
-            raise
-        except Exception as error:  # noqa: BLE001 - aiormq can raise even a bare Exception as it closes.
-            raise self._translate(error) from None
+        return broker_call(self._where)
 
-    def _translate(self, error: Exception) -> DualplaneError:
-        text = str(error)
-        match error:
-            case amqp.PublishError() | amqp.ChannelNotFoundEntity():
-                return Missing("the queue does not exist on the broker")
-            case amqp.DeliveryError():
-                return Full("the queue is full")
-            case amqp.ChannelAccessRefused() if "exclusive" in text:
-                return Locked("someone else holds the queue")
-            case amqp.ChannelAccessRefused():
-                return Forbidden("RabbitMQ does not let this token use that queue")
-            case amqp.ProbableAuthenticationError():
-                return Unauthorized(f"RabbitMQ at {self._where} refused the credentials; check or renew them")
-            case amqp.InvalidFrameError() | amqp.ConnectionClosed() if "Connection.Close" in text or "vhost" in text:
-                return Missing("RabbitMQ has no such tenant, or does not let this token use it")
-        return Unavailable(
-            f"cannot reach RabbitMQ at {self._where} ({text or 'no answer'}); check that it runs and its address"
-        )
+    def lanes(self) -> list[LaneReport]:
+        return [
+            lane.report(self.loads.bytes_per_s(number, "consume"), self.loads.bytes_per_s(number, "publish"))
+            for number, lane in enumerate(self._lanes)
+        ]
 
     async def close_channel(self, channel: AbstractChannel) -> None:
         try:
-            async with self.call(), asyncio.timeout(_CLOSE_TIMEOUT_S):
+            async with broker_call(self._where, CLOSE_TIMEOUT_S):
                 await channel.close()
         except DualplaneError:
             # Or the broker might keep a lock that nobody here knows of.
-            await self._close(channel.connection)
+            with contextlib.suppress(DualplaneError):
+                async with broker_call(self._where, CLOSE_TIMEOUT_S):
+                    await channel.connection.close()
 
     async def close(self) -> None:
-        connections, self._open = self._open, {}
-        await asyncio.gather(*(self._close(connection) for connection in connections.values()))
+        watchers, self._watchers = self._watchers, []
+        for watcher in watchers:
+            watcher.cancel()
+        await asyncio.gather(*watchers, return_exceptions=True)
+        await asyncio.gather(*(lane.close() for lane in self._lanes))
 
-    async def _close(self, connection: AbstractConnection | aiormq.abc.AbstractConnection) -> None:
-        with contextlib.suppress(DualplaneError):
-            async with self.call(), asyncio.timeout(_CLOSE_TIMEOUT_S):
-                await connection.close()
+    def _rooms(self, numbers: set[int]) -> dict[int, Room]:
+        return {n: Room(self._lanes[n].capacity[0], self._lanes[n].options.connections) for n in sorted(numbers)}
+
+    async def _watch(self, number: int) -> None:
+        lane = self._lanes[number]
+        while True:
+            await lane.check(self._tenant)
+            await lane.gauge(*self.loads.busiest(number) or (self._tenant, "consume", 0, 0.0))
+            await asyncio.sleep(until_beat_s(_WATCH_S))
+
+    async def _even_out(self) -> None:
+        while True:
+            await asyncio.sleep(until_beat_s(_WATCH_S))
+            sound = {number for number, lane in enumerate(self._lanes) if not lane.in_doubt}
+            self.loads.even_out(self._rooms(sound), now_s())

@@ -2,18 +2,25 @@
 
 import asyncio
 import contextlib
+import ssl
 from collections.abc import AsyncIterator, Callable, Sequence
 
 from aiormq import spec
 from aiormq.abc import AbstractChannel, DeliveredMessage
 
+from dualplane.runtime.addresses import by_broker
 from dualplane.runtime.data import PREFETCH, Backlog, Consumer, Delivered, Missing, Sender
 from dualplane.runtime.rabbit import companions, layout
-from dualplane.runtime.rabbit.connections import Connections, Purpose
+from dualplane.runtime.rabbit.connections import Connections
+from dualplane.runtime.rabbit.loads import Load
 from dualplane.runtime.rabbit.properties import properties
+from dualplane.runtime.rabbit.wire import Purpose
+from dualplane.schemas.control import LaneReport
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.names import DEFAULT_TENANT
 from dualplane.schemas.queues import Queue
+
+_ADVICE_TIMEOUT_S = 1.0
 
 
 def _returns(message: DeliveredMessage) -> int:
@@ -23,13 +30,16 @@ def _returns(message: DeliveredMessage) -> int:
 
 
 class _Lease:
-    def __init__(self, connections: Connections, channel: AbstractChannel, queue: Queue) -> None:
+    def __init__(self, connections: Connections, channel: AbstractChannel, load: Load) -> None:
         self.note: bytes | None = None
         self.backlog = 0
         self.lost = asyncio.Event()
         self.channel = channel
         self._connections = connections
-        self._queue = queue
+        self.misplaced = load.misplaced
+        self.load = load
+        self._queue = load.queue
+        self._advice: bytes | None = None
         channel.closing.add_done_callback(lambda _: self.lost.set())
         channel.on_consumer_cancel_callbacks.add(self._on_cancel)
 
@@ -41,6 +51,19 @@ class _Lease:
             channel = await self._connections.shared_channel(self._queue.tenant)
             await companions.leave_note(channel, self._queue, note)
 
+    async def advise(self, advice: bytes) -> None:
+        with contextlib.suppress(DualplaneError, TimeoutError):
+            async with asyncio.timeout(_ADVICE_TIMEOUT_S), self._connections.call():
+                channel = await self._connections.shared_channel(self._queue.tenant)
+                await companions.tell_producer(channel, self._queue, advice)
+
+    def hear(self, advice: bytes) -> None:
+        self._advice = advice
+
+    def take_advice(self) -> bytes | None:
+        advice, self._advice = self._advice, None
+        return advice
+
     async def ack(self, tag: int) -> None:
         with contextlib.suppress(DualplaneError):
             async with self._connections.call():
@@ -49,6 +72,7 @@ class _Lease:
     async def send(self, body: bytes, *, persistent: bool = False) -> None:
         if self.lost.is_set():
             raise Unavailable("the connection to RabbitMQ was lost")
+        self.load.bytes += len(body)
         async with self._connections.call():
             await self.channel.basic_publish(
                 body,
@@ -60,6 +84,7 @@ class _Lease:
 
     async def close(self) -> None:
         self.lost.set()
+        self._connections.loads.remove(self.load)
         await self._connections.close_channel(self.channel)
 
 
@@ -71,6 +96,7 @@ class RabbitDataPlane:
         async with self._lease(queue, "consume") as lease:
             # Each delivery is a task. They start in order, and keep it because this never awaits.
             async def on_message(message: DeliveredMessage) -> None:
+                lease.load.bytes += len(message.body)
                 if not lease.lost.is_set():
                     receive(Delivered(message.body, message.delivery_tag or 0, _returns(message)))
 
@@ -88,7 +114,7 @@ class RabbitDataPlane:
     async def produce(self, queue: Queue, *, exclusive: bool = True) -> Sender:
         async with self._lease(queue, "publish") as lease:
             if exclusive:
-                await companions.lock_producer(lease.channel, queue, lambda _: None)
+                await companions.lock_producer(lease.channel, queue, lease.hear)
             return lease
 
     async def publish(self, tenant: str, keys: Sequence[str], body: bytes, *, persistent: bool) -> None:
@@ -113,17 +139,44 @@ class RabbitDataPlane:
         await lease.close()
         return Backlog(declared.message_count or 0, bool(declared.consumer_count))
 
+    def lanes(self) -> list[LaneReport]:
+        return self._connections.lanes()
+
     async def close(self) -> None:
         await self._connections.close()
 
     @contextlib.asynccontextmanager
     async def _lease(self, queue: Queue, purpose: Purpose) -> AsyncIterator[_Lease]:
         """A new channel, which stays open only if the block succeeds."""
-        async with self._connections.call():
-            lease = _Lease(self._connections, await self._connections.channel(queue.tenant, purpose), queue)
+        load = self._connections.loads.add(queue, purpose)
+        try:
+            async with self._connections.call():
+                lease = _Lease(self._connections, await self._connections.channel(queue.tenant, purpose, load), load)
+        except BaseException:
+            self._connections.loads.remove(load)
+            raise
         try:
             async with self._connections.call():
                 yield lease
         except BaseException:
             await lease.close()
             raise
+
+
+def rabbit_planes(
+    urls: str,
+    *,
+    heartbeat_s: int,
+    login: tuple[str, str] | None = None,
+    tls: ssl.SSLContext | None = None,
+    measured: bool = False,
+) -> dict[str, RabbitDataPlane]:
+    brokers = by_broker(urls)
+    return {
+        name: RabbitDataPlane(
+            Connections(
+                lanes, heartbeat_s=heartbeat_s, login=login, tls=tls, measured=measured, has_stand_in=len(brokers) > 1
+            )
+        )
+        for name, lanes in brokers.items()
+    }

@@ -1,0 +1,22 @@
+"""Makes one report of a stream from those of its owners, of which there is one for each broker. Pure."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from dualplane.schemas.control import StreamReport, StreamState
+
+_PRECEDENCE: tuple[StreamState, ...] = ("running", "failed", "standby", "starting")
+
+
+def one_for_each_stream(reports: Iterable[StreamReport]) -> list[StreamReport]:
+    merged: dict[str, StreamReport] = {}
+    for report in reports:
+        merged[report.stream] = _merge(merged[report.stream], report) if report.stream in merged else report
+    return list(merged.values())
+
+
+def _merge(*both: StreamReport) -> StreamReport:
+    """Its frames come through one broker at a time, and that one's owner speaks for it."""
+    chief = min(both, key=lambda report: (_PRECEDENCE.index(report.state), -report.fps))
+    outcomes = sum((Counter(report.outcomes) for report in both), Counter[str]())
+    return chief.model_copy(update={"held": sum(report.held for report in both), "outcomes": dict(outcomes)})

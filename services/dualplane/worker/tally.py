@@ -1,0 +1,61 @@
+"""What is counted of a stream. It outlives a flow, which ends with its connection. Pure."""
+
+from collections import Counter
+from dataclasses import astuple, dataclass, field
+
+from dualplane.policy.rates import RateMeter
+
+_SMOOTHING = 0.05
+_SIZE_SMOOTHING = 0.2
+
+
+@dataclass
+class Strain:
+    """How a live stream's frames have fared since it was last read. Waits are summed shares of the deadline."""
+
+    frames: int = 0
+    late: int = 0
+    bytes: int = 0
+    for_link: float = 0.0
+    for_device: float = 0.0
+
+    def __add__(self, other: "Strain") -> "Strain":
+        return Strain(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
+
+
+@dataclass
+class Tally:
+    frames: int = 0
+    """All that the producer had to offer, whether they were run, shed or withheld."""
+    bytes: int = 0
+    outcomes: Counter[str] = field(default_factory=Counter)
+    frame_bytes: float = 0.0
+    second_stage_s: float = 0.0
+    """For each frame, of late."""
+    strain: Strain = field(default_factory=Strain)
+    meter: RateMeter = field(default_factory=lambda: RateMeter(0, 0.0))
+
+    @property
+    def fps(self) -> float:
+        return self.meter.rate
+
+    @property
+    def bytes_per_s(self) -> float:
+        return self.fps * self.frame_bytes
+
+    def start_at(self, fps: float, bytes_per_s: float, now_s: float) -> None:
+        self.meter = RateMeter(self.frames, now_s, fps)
+        if fps and bytes_per_s:
+            self.frame_bytes = bytes_per_s / fps
+
+    def note_image(self, size_bytes: int) -> None:
+        self.frames += 1
+        self.bytes += size_bytes
+        self.frame_bytes += (_SIZE_SMOOTHING if self.frame_bytes else 1.0) * (size_bytes - self.frame_bytes)
+
+    def note_second_stage(self, taken_s: float) -> None:
+        self.second_stage_s += _SMOOTHING * (taken_s - self.second_stage_s)
+
+    def take_strain(self) -> Strain:
+        strain, self.strain = self.strain, Strain()
+        return strain

@@ -1,0 +1,98 @@
+"""What live streams may send while a worker cannot keep up: a minimum for each, and the rest by priority."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+Key = TypeVar("Key")
+
+ALLOWANCE_LASTS_S = 3.0
+"""Unless it is renewed, so that a producer whose worker is gone returns to its full rate."""
+
+_LONG_WAIT = 0.5
+_SHORT_WAIT = 0.25
+_LATE_TURNS = 2
+_MOST_CREDIT = 1.5
+
+
+class Ask(NamedTuple):
+    priority: int
+    min_fps: float
+    fps: float
+    costs: tuple[float, ...]
+    """What one frame takes of each resource."""
+
+    @property
+    def floor_fps(self) -> float:
+        return min(self.min_fps, self.fps)
+
+
+@dataclass
+class Valve:
+    """Finds how much of one resource there is: it closes below what got through, and opens while waits stay short."""
+
+    limit: float = math.inf
+    _late_turns: int = 0
+    _calm_turns: int = 0
+
+    def turn(self, *, served: float, floor: float, wanted: float, wait: float, any_late: bool) -> None:
+        """`wait` is the share of their deadline that frames spent waiting for this resource, on average."""
+        is_to_blame = any_late and wait > _SHORT_WAIT
+        self._late_turns = self._late_turns + 1 if is_to_blame else 0
+        if self.limit == math.inf and self._late_turns < _LATE_TURNS:
+            return  # A backlog after a move or a pause goes by itself.
+        if is_to_blame or wait > _LONG_WAIT:
+            # The longer the queue, the more room it gets to drain.
+            self.limit, self._calm_turns = max(served * max(0.95 - wait / 5, 0.5), floor), 0
+        elif wait < _SHORT_WAIT:
+            self._calm_turns += 1
+            self.limit = max(self.limit, floor) * (1 + self._calm_turns / 100)
+            if self.limit > 1.1 * wanted:
+                self.limit = math.inf
+
+
+def allowances(asks: Mapping[Key, Ask], limits: tuple[float, ...]) -> dict[Key, float]:
+    """The rates of those that must slow down. Streams of one priority keep the same part of what they ask beyond it."""
+    free = [
+        limit - sum(ask.floor_fps * ask.costs[resource] for ask in asks.values())
+        for resource, limit in enumerate(limits)
+    ]
+    allowed: dict[Key, float] = {}
+    by_priority = sorted(asks.items(), key=lambda item: -item[1].priority)
+    for _, group in itertools.groupby(by_priority, key=lambda item: item[1].priority):
+        peers = dict(group)
+        needs = [sum((ask.fps - ask.floor_fps) * ask.costs[n] for ask in peers.values()) for n in range(len(limits))]
+        part = min([1.0, *(max(room, 0.0) / need for room, need in zip(free, needs, strict=True) if need)])
+        free = [room - part * need for room, need in zip(free, needs, strict=True)]
+        if part < 1:
+            allowed |= {
+                key: max(ask.min_fps, ask.floor_fps + part * (ask.fps - ask.floor_fps)) for key, ask in peers.items()
+            }
+    return allowed
+
+
+class Throttle:
+    """The producer's side: lets frames through evenly, at the rate that it was last allowed."""
+
+    def __init__(self) -> None:
+        self._fps = math.inf
+        self._until_s = -math.inf
+        self._credit = 1.0
+        self._asked_s = 0.0
+
+    def allow(self, fps: float, now_s: float) -> None:
+        self._fps, self._until_s = fps, now_s + ALLOWANCE_LASTS_S
+
+    def fps(self, now_s: float) -> float | None:
+        return self._fps if now_s < self._until_s else None
+
+    def admits(self, now_s: float) -> bool:
+        elapsed_s, self._asked_s = now_s - self._asked_s, now_s
+        if now_s >= self._until_s:
+            return True
+        credit = self._credit + elapsed_s * self._fps
+        is_admitted = credit >= 1
+        self._credit = min(credit - is_admitted, _MOST_CREDIT)
+        return is_admitted

@@ -1,0 +1,92 @@
+"""Independent brokers. Each has every queue, and a frame's result goes out through the broker that brought it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TypeVar
+
+from dualplane.runtime.data import DataPlane, Right, Topology
+from dualplane.schemas.control import LaneReport
+from dualplane.schemas.errors import DualplaneError, NotFound, Unauthorized, Unavailable
+from dualplane.schemas.queues import Queue
+
+Party = TypeVar("Party")
+T = TypeVar("T")
+
+DataPlanes = Mapping[str, DataPlane]
+"""By the broker's name."""
+
+OUT_OF_ORDER = (Unavailable, NotFound, Unauthorized)
+"""How a broker fails that is down, or that is back and lacks what was made meanwhile."""
+
+
+async def on_each(
+    parties: Mapping[str, Party],
+    call: Callable[[Party], Awaitable[T]],
+    excused: tuple[type[DualplaneError], ...] = OUT_OF_ORDER,
+) -> dict[str, T]:
+    """The answers of those that work. Raises an error that is not excused, or any if none works."""
+    if len(parties) == 1:
+        return {name: await call(party) for name, party in parties.items()}
+    answers = await asyncio.gather(*map(call, parties.values()), return_exceptions=True)
+    errors = [answer for answer in answers if isinstance(answer, BaseException)]
+    for error in errors:
+        if not isinstance(error, excused):
+            raise error
+    if len(errors) == len(answers):
+        raise errors[0]
+    return {name: each for name, each in zip(parties, answers, strict=True) if not isinstance(each, BaseException)}
+
+
+async def ping_any(planes: DataPlanes) -> None:
+    await on_each(planes, lambda plane: plane.ping(), (Unavailable,))
+
+
+def lanes_of(planes: DataPlanes) -> list[LaneReport]:
+    return [lane for plane in planes.values() for lane in plane.lanes()]
+
+
+async def close_all(planes: DataPlanes) -> None:
+    await asyncio.gather(*(plane.close() for plane in planes.values()))
+
+
+class Topologies:
+    """Adds to the brokers that are up, and the gateway's repairs bring the others along. Removing takes all."""
+
+    def __init__(self, topologies: Mapping[str, Topology], planes: DataPlanes) -> None:
+        self._all = topologies
+        self._planes = planes
+
+    async def add_tenant(self, tenant: str) -> None:
+        await on_each(self._up, lambda each: each.add_tenant(tenant))
+
+    async def remove_tenant(self, tenant: str) -> None:
+        await on_each(self._all, lambda each: each.remove_tenant(tenant), ())
+
+    async def declare(self, queue: Queue) -> None:
+        await on_each(self._up, lambda each: each.declare(queue), (Unavailable,))
+
+    async def delete(self, queue: Queue) -> None:
+        await on_each(self._all, lambda each: each.delete(queue), ())
+
+    async def absent(self, tenant: str, queues: Sequence[Queue]) -> list[Queue]:
+        lacking = await on_each(self._up, lambda each: each.absent(tenant, queues), (Unavailable,))
+        return list(dict.fromkeys(queue for queues in lacking.values() for queue in queues))
+
+    async def grant(self, username: str, password: str, tenant: str, rights: Sequence[Right]) -> None:
+        await on_each(self._up, lambda each: each.grant(username, password, tenant, rights))
+
+    async def users(self) -> list[str]:
+        known = await on_each(self._up, lambda each: each.users())
+        return sorted({user for users in known.values() for user in users})
+
+    async def revoke(self, username: str) -> None:
+        await on_each(self._all, lambda each: each.revoke(username), ())
+
+    async def close(self) -> None:
+        await on_each(self._all, lambda each: each.close())
+
+    @property
+    def _up(self) -> Mapping[str, Topology]:
+        """So that no request waits for a broker that is known to be down."""
+        up = {name: each for name, each in self._all.items() if any(lane.up for lane in self._planes[name].lanes())}
+        return up or self._all

@@ -1,0 +1,96 @@
+"""What the system says about this box's network interfaces and its sockets."""
+
+import asyncio
+import contextlib
+import ipaddress
+import socket
+import struct
+from pathlib import Path
+from typing import Protocol
+
+import psutil
+
+from dualplane.policy.lanes import Bond, Nic
+
+_NET = Path("/sys/class/net")
+_BYTE_COUNTS = struct.Struct("120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received, in Linux's tcp_info.
+
+
+class Socket(Protocol):
+    def getsockopt(self, level: int, name: int, size: int, /) -> bytes: ...
+
+
+def interface_with(address: str) -> str | None:
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address.partition("%")[0] == address.partition("%")[0] for each in addresses):
+            return name.partition(":")[0]  # `eth0:1` is a second address on eth0.
+    return None
+
+
+def read_nic(name: str, net: Path = _NET) -> Nic:
+    stats = psutil.net_if_stats().get(name)
+    is_loopback = stats is not None and "loopback" in stats.flags
+    return Nic(name, stats.speed or None if stats else None, _read_bond(net / name / "bonding"), is_loopback)
+
+
+def _read_bond(folder: Path) -> Bond | None:
+    try:
+        mode, policy, members = ((folder / name).read_text().split() for name in ("mode", "xmit_hash_policy", "slaves"))
+    except OSError:
+        return None
+    return Bond(mode[0], policy[0], tuple(members))
+
+
+def bytes_carried(connected: Socket) -> tuple[int, int]:
+    """Sent and received so far. Zeros where the system does not say."""
+    with contextlib.suppress(AttributeError, OSError, struct.error):
+        return _BYTE_COUNTS.unpack(connected.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTE_COUNTS.size))
+    return 0, 0
+
+
+async def dial(host: str, port: int, *, via: str | None = None, patience_s: int | None = None) -> socket.socket:
+    """A TCP connection from the interface or address `via`, which breaks when the peer is silent for `patience_s`."""
+    loop, failure = asyncio.get_running_loop(), OSError(f"{host} has no address")
+    for family, kind, _, _, address in await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM):
+        with contextlib.ExitStack() as on_failure:
+            try:
+                made = on_failure.enter_context(socket.socket(family, kind))
+                made.setblocking(False)
+                if via:
+                    _bind(made, via)
+                if patience_s:
+                    _limit_silence(made, patience_s)
+                await loop.sock_connect(made, address)
+            except OSError as error:
+                failure = error
+            else:
+                on_failure.pop_all()
+                return made
+    raise failure
+
+
+def _bind(made: socket.socket, via: str) -> None:
+    try:
+        ipaddress.ip_address(via)
+    except ValueError:
+        interface: str | None = via
+        if not hasattr(socket, "SO_BINDTODEVICE"):
+            raise OSError(f"this system cannot bind to the interface {via}; give its address") from None
+    else:
+        # Linux routes by the destination alone, so the address would not choose the interface.
+        interface = interface_with(via) if hasattr(socket, "SO_BINDTODEVICE") else None
+    try:
+        if interface != via:
+            made.bind((via, 0))
+        if interface:
+            made.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, interface.encode())
+    except OSError as error:
+        raise OSError(f"cannot send via {via}: {error.strerror}") from None
+
+
+def _limit_silence(made: socket.socket, patience_s: int) -> None:
+    """The kernel's own probes, which a busy event loop on either side cannot delay."""
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in (("TCP_KEEPIDLE", 1), ("TCP_KEEPINTVL", 1), ("TCP_USER_TIMEOUT", patience_s * 1000)):
+        if hasattr(socket, name):
+            made.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

@@ -1,0 +1,143 @@
+"""One way to a broker: its connections, whether it works, and how much it can carry."""
+
+import asyncio
+import contextlib
+import logging
+import math
+
+from aiormq.abc import AbstractChannel
+from yarl import URL
+
+from dualplane.policy.lanes import BYTES_PER_MEGABIT, CapacityLearner, Nic
+from dualplane.runtime.addresses import host_and_port, options_of
+from dualplane.runtime.nics import interface_with, read_nic
+from dualplane.runtime.rabbit.errors import broker_call
+from dualplane.runtime.rabbit.wire import Dialling, Purpose, Wire
+from dualplane.runtime.timing import now_s
+from dualplane.schemas.control import CapacitySource, LaneReport
+from dualplane.schemas.errors import DualplaneError, Unavailable
+
+log = logging.getLogger(__name__)
+
+_NIC_READ_S = 30.0
+
+
+class Lane:
+    def __init__(self, url: URL, dialling: Dialling) -> None:
+        self.options = options_of(url)
+        host, port = host_and_port(url)
+        self.address = f"{url.scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+        self.outage: Unavailable | None = None
+        self.in_doubt = False
+        """A connection has ended, and nothing has answered since."""
+        self._url = url
+        self._dialling = dialling
+        self._wires: dict[tuple[str, Purpose, int], Wire] = {}
+        self._nic: Nic | None = None
+        self._nic_read_s = -math.inf
+        self._learner = CapacityLearner()
+        self._round_trip_s: float | None = None
+        self._delay_s = 0.0
+
+    async def channel(self, tenant: str, purpose: Purpose, number: int) -> AbstractChannel:
+        try:
+            async with broker_call(self.address):
+                channel = await self._wire(tenant, purpose, number).channel(confirms=purpose == "publish")
+        except DualplaneError as error:
+            self._note(error)
+            raise
+        self._note(None)
+        return channel
+
+    async def check(self, tenant: str) -> None:
+        """Over a connection that consumes, because a broker alarm stalls the others."""
+        try:
+            self._round_trip_s = await self._ping(self._wire(tenant, "consume", 0))
+        except DualplaneError as error:
+            self._note(error)
+        else:
+            self._note(None)
+            self._read_nic()
+
+    async def gauge(self, tenant: str, purpose: Purpose, number: int, carried_bytes_per_s: float) -> None:
+        """Pings over a busy connection and an idle one. A slow processor at either end delays both alike."""
+        self._delay_s = 0.0
+        if not carried_bytes_per_s or self.in_doubt or self._nic is None or self._nic.is_loopback:
+            return
+        before = self._bytes_carried(purpose)
+        idle = asyncio.create_task(self._ping(self._wire(tenant, "publish" if purpose == "consume" else "consume", 0)))
+        try:
+            with contextlib.suppress(DualplaneError):
+                busy_s = await self._ping(self._wire(tenant, purpose, number))
+                passed_bytes = self._bytes_carried(purpose) - before
+                self._delay_s = max(busy_s - await idle, 0.0)
+                self._learner.note(
+                    delay_s=self._delay_s,
+                    meanwhile_bytes_per_s=passed_bytes / max(busy_s, 1e-6),
+                    carried_bytes_per_s=carried_bytes_per_s,
+                    now_s=now_s(),
+                )
+        finally:
+            idle.cancel()
+            await asyncio.gather(idle, return_exceptions=True)
+
+    @property
+    def capacity(self) -> tuple[float | None, CapacitySource | None]:
+        if self.options.mbps:
+            return self.options.mbps * BYTES_PER_MEGABIT, "set"
+        stated = self._nic.bytes_per_s(self.options.connections) if self._nic else None
+        learned = self._learner.bytes_per_s
+        if learned and learned < (stated or math.inf):
+            return learned, "learned"
+        return stated, "nic" if stated else None
+
+    def report(self, received_bytes_per_s: float, sent_bytes_per_s: float) -> LaneReport:
+        capacity, source = self.capacity
+        return LaneReport(
+            broker=self.options.broker,
+            address=self.address,
+            interface=self._nic.name if self._nic else None,
+            connections=self.options.connections,
+            up=self.outage is None,
+            reason=str(self.outage) if self.outage else None,
+            capacity_bytes_per_s=capacity,
+            capacity_from=source,
+            received_bytes_per_s=round(received_bytes_per_s),
+            sent_bytes_per_s=round(sent_bytes_per_s),
+            round_trip_s=self._round_trip_s,
+            delay_s=self._delay_s,
+        )
+
+    async def close(self) -> None:
+        wires, self._wires = self._wires, {}
+        await asyncio.gather(*(wire.close() for wire in wires.values()))
+
+    def _wire(self, tenant: str, purpose: Purpose, number: int) -> Wire:
+        if (tenant, purpose, number) not in self._wires:
+            self._wires[tenant, purpose, number] = Wire(
+                self._url, tenant, self.options.via, self._dialling, self._doubt
+            )
+        return self._wires[tenant, purpose, number]
+
+    async def _ping(self, wire: Wire) -> float:
+        async with broker_call(self.address):
+            return await wire.round_trip_s()
+
+    def _doubt(self) -> None:
+        self.in_doubt = True
+
+    def _note(self, error: DualplaneError | None) -> None:
+        """Any answer, even a refusal, shows that the way is open."""
+        outage = error if isinstance(error, Unavailable) else None
+        if self._dialling.patience_s and bool(outage) != bool(self.outage):
+            log.warning("the lane to %s is %s", self.address, f"down: {outage}" if outage else "up again")
+        self.outage, self.in_doubt = outage, outage is not None
+
+    def _bytes_carried(self, purpose: Purpose) -> int:
+        return sum(wire.bytes_carried(purpose) for (_, its, _), wire in self._wires.items() if its == purpose)
+
+    def _read_nic(self) -> None:
+        address = next((wire.local_address for wire in self._wires.values() if wire.local_address), None)
+        if address and now_s() - self._nic_read_s > _NIC_READ_S:  # A bond's speed follows its members.
+            name = interface_with(address)
+            self._nic, self._nic_read_s = read_nic(name) if name else None, now_s()

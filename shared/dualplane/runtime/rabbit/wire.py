@@ -1,0 +1,93 @@
+"""One TCP connection to RabbitMQ, made on demand and bound to its lane's interface."""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import aiormq
+from aiormq.abc import AbstractChannel
+from aiormq.connection import TransportFactory
+from yarl import URL
+
+from dualplane.runtime.addresses import host_and_port
+from dualplane.runtime.nics import bytes_carried, dial
+from dualplane.runtime.rabbit import layout
+from dualplane.runtime.rabbit.errors import CLOSE_TIMEOUT_S, broker_call
+from dualplane.runtime.timing import now_s
+from dualplane.schemas.errors import DualplaneError
+
+_CONNECT_TIMEOUT_S = 5.0
+
+Purpose = Literal["publish", "consume"]
+"""A broker alarm stops reading from connections that publish, so acks need one of their own."""
+
+
+@dataclass(frozen=True)
+class Dialling:
+    heartbeat_s: int
+    tls: ssl.SSLContext | None
+    patience_s: int | None
+    """After so long a silence a link counts as broken. Worth it only where there is another."""
+
+
+class Wire(TransportFactory):
+    def __init__(self, url: URL, tenant: str, via: str | None, dialling: Dialling, on_break: Callable[[], None]):
+        self.local_address: str | None = None
+        self._url = url.with_path(f"/{layout.vhost(tenant)}").with_query(heartbeat=dialling.heartbeat_s)
+        self._via = via
+        self._dialling = dialling
+        self._on_break = on_break
+        self._connection: aiormq.Connection | None = None
+        self._socket: socket.socket | None = None
+        self._probe: AbstractChannel | None = None
+        self._connecting = asyncio.Lock()
+
+    async def channel(self, *, confirms: bool) -> AbstractChannel:
+        async with self._connecting:
+            if self._connection is None or not self._connection.is_opened:
+                connection = aiormq.Connection(self._url, transport_factory=self)
+                async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+                    await connection.connect()
+                connection.closing.add_done_callback(self._on_close)
+                self._connection = connection
+        return await self._connection.channel(publisher_confirms=confirms)
+
+    async def round_trip_s(self) -> float:
+        """The reply waits behind whatever else is on its way over this connection."""
+        if self._probe is None or self._probe.is_closed:
+            self._probe = await self.channel(confirms=False)
+        started_s = now_s()
+        await self._probe.basic_qos(prefetch_count=1)
+        return now_s() - started_s
+
+    def bytes_carried(self, purpose: Purpose) -> int:
+        return bytes_carried(self._socket)[purpose == "consume"] if self._socket else 0
+
+    async def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            with contextlib.suppress(DualplaneError):
+                async with broker_call("", CLOSE_TIMEOUT_S):
+                    await connection.close()
+
+    async def create(self, url: URL, **given: Any) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        """aiormq calls this for its transport."""
+        host, port = host_and_port(url)
+        tls = (
+            (self._dialling.tls or await given["ssl_context_provider"].get_context()) if url.scheme == "amqps" else None
+        )
+        made = await dial(host, port, via=self._via, patience_s=self._dialling.patience_s)
+        made.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.local_address = made.getsockname()[0]
+        reader, writer = await asyncio.open_connection(sock=made, ssl=tls, server_hostname=host if tls else None)
+        self._socket = writer.get_extra_info("socket")
+        return reader, writer
+
+    def _on_close(self, closing: asyncio.Future[Any]) -> None:
+        if not closing.cancelled():
+            closing.exception()  # Seen, so that asyncio does not log it.
+        self._on_break()
