@@ -13,9 +13,10 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A folder's tests share their brokers and clusters, so each folder stays in one process."""
+    """A folder's tests share their brokers and clusters, so they stay in one process unless they name a group."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
     items.sort(key=lambda item: item.path.parent.name not in SLOWEST)
 
 

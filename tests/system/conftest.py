@@ -1,4 +1,4 @@
-"""One engine and one image for all. Most tests share `stack`; those that need a new cluster start their own."""
+"""One engine and one image in each process. Most tests share `stack`; those that need a new cluster start their own."""
 
 import shutil
 from pathlib import Path

@@ -7,7 +7,7 @@ import pytest
 from dualplane.vision.catalog.entries import CATALOG
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.docker
+pytestmark = [pytest.mark.docker, pytest.mark.xdist_group("new-stacks")]
 
 
 def cache_as_the_demo_model(stack, model):

@@ -11,6 +11,7 @@ import yaml
 
 from tests.support.waiting import until
 from tests.system.bed.stack import service_of
+from tests.system.bed.stand_ins import import_prometheus
 from tests.system.bed.tools import PROJECT, program, run
 
 pytestmark = pytest.mark.docker
@@ -45,6 +46,7 @@ def panel_queries():
 @pytest.fixture(scope="module")
 def watched(stack):
     """Prometheus starts first, so that it has to find the second worker later."""
+    import_prometheus(stack.engine)
     stack.up("prometheus")
     stack.up("--no-recreate", "--scale", "worker=2")
     yield stack

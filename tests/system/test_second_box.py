@@ -37,6 +37,7 @@ def second(new_stack):
     return new_stack("second", COMPOSE_FILE="compose.join.yaml")
 
 
+@pytest.mark.xdist_group("new-stacks")
 def test_a_second_box_joins_as_a_worker(new_stack, second, real_site):
     first = new_stack("first", **real_site, **OPEN_TO_OTHER_BOXES)
     first.up()
@@ -45,6 +46,7 @@ def test_a_second_box_joins_as_a_worker(new_stack, second, real_site):
     assert 'dualplane_ready{role="worker"} 1.0' in httpx.get("http://127.0.0.1:9470/metrics", trust_env=False).text
 
 
+@pytest.mark.xdist_group("new-stacks")
 def test_every_link_takes_tls(new_stack, second, real_site, tmp_path):
     certificates = tmp_path / "certificates"
     tls = {"COMPOSE_FILE": "compose.yaml:compose.tls.yaml", "DUALPLANE_CERTIFICATES": certificates}

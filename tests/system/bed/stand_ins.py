@@ -16,9 +16,9 @@ _SYSTEM_PATH = "/usr/local/bin:/usr/sbin:/usr/bin"
 
 
 def import_stand_ins(engine):
+    """Those that every stack needs."""
     _python(engine)
     _nats(engine)
-    _prometheus(engine)
     _rabbitmq(engine)
 
 
@@ -34,7 +34,7 @@ def _nats(engine):
     _import(engine, files)
 
 
-def _prometheus(engine):
+def import_prometheus(engine):
     files = _debian_with(engine, "prometheus", "prometheus")
     (files / "usr/local/bin/wget").symlink_to("/bin/busybox")
     _open_folder(files / "prometheus")
