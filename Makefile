@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-system install format pins schemas
+.PHONY: demo test test-system test-rtsp test-rabbitmq-4 install format pins schemas
 .SILENT:
 
 # Without brokers the demo runs on the in-memory planes.
@@ -13,18 +13,27 @@ demo:
 	scripts/install-brokers || true
 	$(BIN)/dualplane demo $(ARGS)
 
+# More processes than a small machine has cores, since the tests on real brokers mostly wait.
 test: install
 	$(BIN)/ruff check --quiet .
 	$(BIN)/ruff format --check --quiet .
 	$(BIN)/mypy
 	report=$$($(BIN)/lint-imports) || { echo "$$report"; exit 1; }
-	$(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -q -n 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
-# The compose stack on an engine of its own, real RTSP, and the brokers' contract on RabbitMQ 4.
+# The compose stack on engines of its own, real RTSP, the brokers' contract on RabbitMQ 4, and real links.
+# The last line runs alone, since on a busy machine its tests would take a slow box for a dead one.
 test-system: install
 	scripts/install-system-tools
-	$(BIN)/pytest -q -m docker $(ARGS)
+	$(BIN)/pytest -q -m docker -n 2 --dist loadgroup $(ARGS)
+	$(MAKE) --no-print-directory --jobs 2 --output-sync test-rtsp test-rabbitmq-4
+	$(BIN)/pytest -q -m "netns or three_nodes"
+
+# Parts of test-system, which installs their programs.
+test-rtsp:
 	DUALPLANE_MEDIAMTX=$(CURDIR)/.venv/system/programs/bin/mediamtx $(BIN)/pytest -q -m rtsp
+
+test-rabbitmq-4:
 	DUALPLANE_RABBITMQ_SERVER=.venv/system/programs/bin/rabbitmq-server $(BIN)/pytest -q -m brokers tests/contract
 
 install:
