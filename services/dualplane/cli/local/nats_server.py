@@ -26,10 +26,11 @@ authorization {{
 
 
 class NatsServer(Server):
-    def __init__(self, program: Path, folder: Path, state: BrokerState, lock: int) -> None:
+    def __init__(self, program: Path, folder: Path, state: BrokerState, lock: int, *, more: str = "") -> None:
+        """`more` is added to its configuration."""
         home = folder / "nats"
         configuration = home / "nats.conf"
-        write_private(configuration, _configuration(state))
+        write_private(configuration, _configuration(state) + more)
         argv: list[str | Path] = [program, "--config", configuration, "--jetstream", "--store_dir", home]
         super().__init__(Child("nats-server", argv, {}, folder / "nats.log", cwd=home, keep_fds=[lock]))
         self._state = state

@@ -105,9 +105,12 @@ def _environment(programs: RabbitmqPrograms, home: Path, state: BrokerState) -> 
 
 
 class RabbitmqServer(Server):
-    def __init__(self, programs: RabbitmqPrograms, folder: Path, state: BrokerState, lock: int) -> None:
+    def __init__(
+        self, programs: RabbitmqPrograms, folder: Path, state: BrokerState, lock: int, *, more: str = ""
+    ) -> None:
+        """`more` is added to its configuration."""
         home, log = folder / "rabbitmq", folder / "rabbitmq.log"
-        write_private(home / "rabbitmq.conf", _configuration(state))
+        write_private(home / "rabbitmq.conf", _configuration(state) + more)
         write_private(home / "definitions.json", _definitions(state))
         write_private(home / "enabled_plugins", "[rabbitmq_management].\n")
         write_private(home / ".erlang.cookie", state.erlang_cookie)

@@ -1,25 +1,48 @@
 """The small queues beside a stream's own: its two locks, and the note that an owner leaves."""
 
+import contextlib
 from collections.abc import Callable
+from functools import partial
 
+from aiormq import exceptions as amqp
 from aiormq.abc import AbstractChannel, DeliveredMessage
+from pamqp.common import FieldTable
 
 from dualplane.runtime.rabbit import layout
 from dualplane.runtime.rabbit.properties import properties
 from dualplane.schemas.queues import Queue
 
 
-async def lock_consumer(channel: AbstractChannel, queue: Queue) -> None:
-    await _lock(channel, layout.consumer_lock(queue), lambda _: None)
+class Lock:
+    """An exclusive consumer on one queue, or, on a cluster, on most of its copies."""
 
+    def __init__(self, names: list[str]) -> None:
+        self.has_copies = len(names) > 1
+        self._held = [*names]
 
-async def lock_producer(channel: AbstractChannel, queue: Queue, receive: Callable[[bytes], None]) -> None:
-    """`receive` gets what the stream's owner tells the producer."""
-    await _lock(channel, layout.producer_lock(queue), receive)
+    async def take(self, channel: AbstractChannel, receive: Callable[[bytes], None]) -> None:
+        """Always in the same order, so that of two rivals one wins. `receive` gets what is sent to the holder."""
+
+        async def on_message(name: str, message: DeliveredMessage) -> None:
+            if self._held[:1] == [name]:  # Every copy gets it.
+                receive(message.body)
+
+        for name in [*self._held]:
+            await channel.basic_consume(name, partial(on_message, name), exclusive=True, no_ack=True, consumer_tag=name)
+
+    def outlasts(self, cancelled_tag: str | None) -> bool:
+        """Whether the broker has ended only a consumer that the lock can do without."""
+        if cancelled_tag not in self._held:
+            return False
+        self._held.remove(cancelled_tag)
+        return len(self._held) >= layout.LOCK_MAJORITY
 
 
 async def tell_producer(channel: AbstractChannel, queue: Queue, body: bytes) -> None:
-    await channel.basic_publish(body, routing_key=layout.producer_lock(queue), properties=properties(persistent=False))
+    lock = layout.producer_lock(queue)
+    headers: FieldTable = {"BCC": [*layout.copies(lock)]}
+    with contextlib.suppress(amqp.DeliveryError):  # From a copy whose node is down. The others have it.
+        await channel.basic_publish(body, routing_key=lock, properties=properties(persistent=False, headers=headers))
 
 
 async def take_note(channel: AbstractChannel, queue: Queue) -> bytes | None:
@@ -28,10 +51,3 @@ async def take_note(channel: AbstractChannel, queue: Queue) -> bytes | None:
 
 async def leave_note(channel: AbstractChannel, queue: Queue, note: bytes) -> None:
     await channel.basic_publish(note, routing_key=layout.notes(queue), properties=properties(persistent=True))
-
-
-async def _lock(channel: AbstractChannel, name: str, receive: Callable[[bytes], None]) -> None:
-    async def on_message(message: DeliveredMessage) -> None:
-        receive(message.body)
-
-    await channel.basic_consume(name, on_message, exclusive=True, no_ack=True)

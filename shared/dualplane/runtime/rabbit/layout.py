@@ -8,6 +8,8 @@ from dualplane.schemas.queues import Queue
 FRAMES_EXCHANGE = "dualplane.frames"
 RESULTS_EXCHANGE = "dualplane.results"
 CONTENT_TYPE = "application/msgpack"
+LOCK_COPIES = 3
+LOCK_MAJORITY = 2
 COMPANION_ARGUMENTS: FieldTable = {"x-queue-type": "classic", "x-max-length": 1}
 
 READABLE: dict[Right, str] = {"produce": r"frames\..*\.producer", "subscribe": r"(subscription|passing)\..*"}
@@ -37,20 +39,31 @@ def notes(queue: Queue) -> str:
     return f"{queue.name}.notes"
 
 
-def companions(queue: Queue) -> list[str]:
-    """Classic queues that hold one message at most."""
+def locks(queue: Queue) -> list[str]:
     if queue.carries == "frames":
-        return [consumer_lock(queue), producer_lock(queue), notes(queue)]
+        return [consumer_lock(queue), producer_lock(queue)]
     return [] if queue.expires_s else [consumer_lock(queue)]
 
 
-def arguments(queue: Queue) -> FieldTable:
+def copies(lock: str) -> list[str]:
+    """What stands in for a lock on a cluster, each on another node. The role stays last, for `READABLE`."""
+    queue, _, role = lock.rpartition(".")
+    return [f"{queue}.{number}.{role}" for number in range(1, LOCK_COPIES + 1)]
+
+
+def companions(queue: Queue) -> list[str]:
+    """Queues that hold one message at most, as a single node has them."""
+    return [*locks(queue), notes(queue)] if queue.carries == "frames" else locks(queue)
+
+
+def arguments(queue: Queue, *, replicated: bool = False) -> FieldTable:
+    quorum = queue.lossless or replicated
     table: FieldTable = {
-        "x-queue-type": "quorum" if queue.lossless else "classic",
+        "x-queue-type": "quorum" if quorum else "classic",
         "x-overflow": "reject-publish" if queue.lossless else "drop-head",
         "x-max-length-bytes": queue.max_bytes,
     }
-    if queue.lossless:
+    if quorum:
         # RabbitMQ 4 drops a message after 20 deliveries, and 3.10 needs some limit to requeue at the head.
         table["x-delivery-limit"] = 1_000_000
     if queue.max_messages:

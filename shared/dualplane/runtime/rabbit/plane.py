@@ -7,20 +7,24 @@ from collections.abc import AsyncIterator, Callable, Sequence
 
 from aiormq import spec
 from aiormq.abc import AbstractChannel, DeliveredMessage
+from aiormq.exceptions import ChannelNotFoundEntity, DeliveryError
 
 from dualplane.runtime.addresses import by_broker
-from dualplane.runtime.data import PREFETCH, Backlog, Consumer, Delivered, Missing, Sender
+from dualplane.runtime.data import PREFETCH, Backlog, Consumer, Delivered, Full, Missing, Sender
 from dualplane.runtime.rabbit import companions, layout
 from dualplane.runtime.rabbit.connections import Connections
 from dualplane.runtime.rabbit.loads import Load
 from dualplane.runtime.rabbit.properties import properties
+from dualplane.runtime.rabbit.scout import Scout
 from dualplane.runtime.rabbit.wire import Purpose
+from dualplane.runtime.timing import now_s
 from dualplane.schemas.control import LaneReport
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.names import DEFAULT_TENANT
 from dualplane.schemas.queues import Queue
 
 _ADVICE_TIMEOUT_S = 1.0
+_RENEWAL_S = 1.0
 
 
 def _returns(message: DeliveredMessage) -> int:
@@ -35,6 +39,8 @@ class _Lease:
         self.backlog = 0
         self.lost = asyncio.Event()
         self.channel = channel
+        self.lock: companions.Lock | None = None
+        self._has_sent = False
         self._connections = connections
         self.misplaced = load.misplaced
         self.load = load
@@ -43,8 +49,9 @@ class _Lease:
         channel.closing.add_done_callback(lambda _: self.lost.set())
         channel.on_consumer_cancel_callbacks.add(self._on_cancel)
 
-    async def _on_cancel(self, _: spec.Basic.Cancel) -> None:
-        self.lost.set()
+    async def _on_cancel(self, cancel: spec.Basic.Cancel) -> None:
+        if not (self.lock and self.lock.outlasts(cancel.consumer_tag)):
+            self.lost.set()
 
     async def leave(self, note: bytes) -> None:
         async with self._connections.call():
@@ -73,14 +80,21 @@ class _Lease:
         if self.lost.is_set():
             raise Unavailable("the connection to RabbitMQ was lost")
         self.load.bytes += len(body)
-        async with self._connections.call():
-            await self.channel.basic_publish(
-                body,
-                exchange=layout.FRAMES_EXCHANGE,
-                routing_key=self._queue.binding,
-                properties=properties(persistent=persistent),
-                mandatory=True,  # Or a frame for a deleted queue would be confirmed.
-            )
+        try:
+            async with self._connections.call():
+                await self.channel.basic_publish(
+                    body,
+                    exchange=layout.FRAMES_EXCHANGE,
+                    routing_key=self._queue.binding,
+                    properties=properties(persistent=persistent),
+                    mandatory=True,  # Or a frame for a deleted queue would be confirmed.
+                )
+        except Full:
+            # A channel of RabbitMQ 3.10 that first meets a queue while it has no leader is refused for good.
+            if not self._has_sent and (self.lock is None or self.lock.has_copies):
+                self.lost.set()
+            raise
+        self._has_sent = True
 
     async def close(self) -> None:
         self.lost.set()
@@ -91,9 +105,14 @@ class _Lease:
 class RabbitDataPlane:
     def __init__(self, connections: Connections) -> None:
         self._connections = connections
+        self._locks_have_copies: bool | None = None
+        self._renew_at_s = 0.0
+        self._scout = Scout(connections)
 
     async def consume(self, queue: Queue, receive: Callable[[Delivered], None]) -> Consumer:
-        async with self._lease(queue, "consume") as lease:
+        lock = layout.consumer_lock(queue)
+        own_lock = lock == queue.name
+        async with self._lease(queue, "consume") if own_lock else self._locked(queue, "consume", lock) as lease:
             # Each delivery is a task. They start in order, and keep it because this never awaits.
             async def on_message(message: DeliveredMessage) -> None:
                 lease.load.bytes += len(message.body)
@@ -101,9 +120,6 @@ class RabbitDataPlane:
                     receive(Delivered(message.body, message.delivery_tag or 0, _returns(message)))
 
             await lease.channel.basic_qos(prefetch_count=PREFETCH)
-            own_lock = layout.consumer_lock(queue) == queue.name
-            if not own_lock:
-                await companions.lock_consumer(lease.channel, queue)
             if queue.carries == "frames":
                 lease.note = await companions.take_note(lease.channel, queue)
                 if lease.note is None and not queue.lossless:
@@ -112,14 +128,12 @@ class RabbitDataPlane:
             return lease
 
     async def produce(self, queue: Queue, *, exclusive: bool = True) -> Sender:
-        async with self._lease(queue, "publish") as lease:
-            if exclusive:
-                await companions.lock_producer(lease.channel, queue, lease.hear)
+        lock = layout.producer_lock(queue)
+        async with self._locked(queue, "publish", lock) if exclusive else self._lease(queue, "publish") as lease:
             return lease
 
     async def publish(self, tenant: str, keys: Sequence[str], body: bytes, *, persistent: bool) -> None:
-        async with self._connections.call():
-            channel = await self._connections.shared_channel(tenant)
+        async with self._connections.call(), self._shared_channel(tenant) as channel:
             await channel.basic_publish(
                 body,
                 exchange=layout.RESULTS_EXCHANGE,
@@ -143,7 +157,40 @@ class RabbitDataPlane:
         return self._connections.lanes()
 
     async def close(self) -> None:
+        await self._scout.close()
         await self._connections.close()
+
+    @contextlib.asynccontextmanager
+    async def _shared_channel(self, tenant: str) -> AsyncIterator[AbstractChannel]:
+        """On a cluster a refusal may be the channel's fault, as in `send`, so it is renewed now and then."""
+        channel = await self._connections.shared_channel(tenant)
+        try:
+            yield channel
+        except DeliveryError:
+            if self._locks_have_copies is not False and now_s() >= self._renew_at_s:
+                self._renew_at_s = now_s() + _RENEWAL_S
+                await self._connections.close_channel(channel)
+            raise
+
+    @contextlib.asynccontextmanager
+    async def _locked(self, queue: Queue, purpose: Purpose, name: str) -> AsyncIterator[_Lease]:
+        """A tenant cannot ask which kind of lock a queue has, so it tries first the kind that it last found."""
+        expected = bool(self._locks_have_copies)
+        for has_copies in (expected, not expected):
+            names = await self._scout.reachable(queue.tenant, layout.copies(name)) if has_copies else [name]
+            if has_copies and len(names) < layout.LOCK_MAJORITY:
+                continue
+            async with self._lease(queue, purpose) as lease:
+                lease.lock = companions.Lock(names)
+                try:
+                    await lease.lock.take(lease.channel, lease.hear)
+                except ChannelNotFoundEntity:
+                    await lease.close()
+                    continue
+                self._locks_have_copies = has_copies
+                yield lease
+                return
+        raise Missing("the queue does not exist on the broker")
 
     @contextlib.asynccontextmanager
     async def _lease(self, queue: Queue, purpose: Purpose) -> AsyncIterator[_Lease]:

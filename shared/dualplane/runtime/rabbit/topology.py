@@ -2,21 +2,25 @@
 
 import contextlib
 import ssl
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
 import httpx
+from aiormq import exceptions as amqp
 from aiormq.abc import AbstractChannel
 
 from dualplane.runtime.addresses import without_credentials
 from dualplane.runtime.data import Missing, Right
-from dualplane.runtime.rabbit import layout
+from dualplane.runtime.rabbit import blueprint, layout
 from dualplane.runtime.rabbit.connections import CALL_TIMEOUT_S, Connections, parse_urls
+from dualplane.runtime.timing import now_s
 from dualplane.schemas.errors import Unauthorized, Unavailable
 from dualplane.schemas.queues import Queue
 
 _EVERYTHING = {"configure": ".*", "write": ".*", "read": ".*"}
+_ALONE_FOR_S = 5.0
+"""How long we believe that the broker is a single node, so that a large site file asks once."""
 
 
 class RabbitTopology:
@@ -25,6 +29,7 @@ class RabbitTopology:
         self._username = login.user or ""
         self._admin_urls = [url.strip().rstrip("/") for url in admin_urls.split(",")]
         self._connections = Connections(amqp_urls, heartbeat_s=10, tls=tls)
+        self._alone_until_s = 0.0
         self._http = httpx.AsyncClient(
             auth=(self._username, login.password or ""),
             timeout=CALL_TIMEOUT_S,
@@ -44,22 +49,36 @@ class RabbitTopology:
             await self._api("DELETE", "vhosts", layout.vhost(tenant))
 
     async def declare(self, queue: Queue) -> None:
+        nodes = await self._cluster()
+        parts = blueprint.missing(queue, await self._homes(queue, nodes) if nodes else {}, nodes)
         async with self._channel(queue.tenant) as channel:
-            await channel.queue_declare(queue.name, durable=True, arguments=layout.arguments(queue))
+            if parts and parts[0].name == queue.name:
+                await channel.queue_declare(queue.name, durable=True, arguments=parts.pop(0).arguments)
             await channel.queue_bind(queue.name, layout.exchange(queue), queue.binding)
             # Last, so that `absent` notices a declaration that was cut short.
-            for name in layout.companions(queue):
-                await channel.queue_declare(name, durable=True, arguments=layout.COMPANION_ARGUMENTS)
+            for name, arguments, node in parts:
+                if node is None:
+                    await channel.queue_declare(name, durable=True, arguments=arguments)
+                else:  # AMQP cannot name a node.
+                    body = {"durable": True, "arguments": arguments, "node": node}
+                    await self._api("PUT", "queues", layout.vhost(queue.tenant), name, body=body)
 
     async def delete(self, queue: Queue) -> None:
-        with contextlib.suppress(Missing):
-            async with self._channel(queue.tenant) as channel:
-                for name in (queue.name, *layout.companions(queue)):
-                    await channel.queue_delete(name)
+        # On a cluster one by one: with a node down each may take seconds, or close the channel.
+        alone = not await self._cluster()
+        batches = [[queue.name, *layout.companions(queue)]] if alone else [[n] for n in blueprint.every_name(queue)]
+        for names in batches:
+            with contextlib.suppress(Missing):
+                async with self._channel(queue.tenant) as channel:
+                    for name in names:
+                        await channel.queue_delete(name)
 
     async def absent(self, tenant: str, queues: Sequence[Queue]) -> list[Queue]:
-        present = {queue["name"] for queue in await self._api("GET", "queues", layout.vhost(tenant))}
-        return [queue for queue in queues if not present.issuperset([queue.name, *layout.companions(queue)])]
+        listed = await self._api("GET", "queues", layout.vhost(tenant))
+        homes, nodes = {queue["name"]: queue.get("node", "") for queue in listed}, await self._cluster()
+        if not all(nodes.values()):
+            return []  # The listing then leaves out queues that exist.
+        return [queue for queue in queues if blueprint.missing(queue, homes, nodes)]
 
     async def grant(self, username: str, password: str, tenant: str, rights: Sequence[Right]) -> None:
         permissions = {
@@ -81,6 +100,39 @@ class RabbitTopology:
         await self._http.aclose()
         await self._connections.close()
 
+    async def _cluster(self) -> dict[str, bool]:
+        """Whether each node is running. Empty for a single node."""
+        if now_s() < self._alone_until_s:
+            return {}
+        nodes = {node["name"]: bool(node.get("running")) for node in await self._api("GET", "nodes")}
+        if len(nodes) > 1:
+            return nodes
+        self._alone_until_s = now_s() + _ALONE_FOR_S
+        return {}
+
+    async def _homes(self, queue: Queue, nodes: Mapping[str, bool]) -> dict[str, str]:
+        """Each part that exists, with its node if the broker tells. By name, since a listing grows with the tenant."""
+        homes = {}
+        for name in blueprint.every_name(queue):
+            try:
+                homes[name] = (await self._api("GET", "queues", layout.vhost(queue.tenant), name)).get("node", "")
+            except Missing:  # RabbitMQ 3.10 says so also of a queue whose node is down.
+                if not all(nodes.values()) and await self._exists(queue.tenant, name):
+                    homes[name] = ""
+            except Unavailable:  # RabbitMQ 4.2 answers 500 for such a queue.
+                if all(nodes.values()):
+                    raise
+                homes[name] = ""
+        return homes
+
+    async def _exists(self, tenant: str, name: str) -> bool:
+        async with self._channel(tenant) as channel:
+            try:
+                await channel.queue_declare(name, passive=True)
+            except amqp.ChannelNotFoundEntity as error:
+                return "no queue" not in str(error)
+        return True
+
     @contextlib.asynccontextmanager
     async def _channel(self, tenant: str) -> AsyncIterator[AbstractChannel]:
         async with self._connections.call():
@@ -91,7 +143,7 @@ class RabbitTopology:
         finally:
             await self._connections.close_channel(channel)
 
-    async def _api(self, method: str, *path: str, body: dict[str, str] | None = None) -> Any:
+    async def _api(self, method: str, *path: str, body: Mapping[str, object] | None = None) -> Any:
         route = "/".join(quote(word, safe="") for word in path)
         where = f"RabbitMQ's management API at {without_credentials(','.join(self._admin_urls))}"
         for _ in self._admin_urls:
