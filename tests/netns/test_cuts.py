@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tests.netns.links import NARROW, WIDE, answered_by, on_worker, worker_status
+from tests.netns.links import NARROW, WIDE, answered_by, on_worker, shares, worker_status
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.netns
@@ -32,12 +32,15 @@ async def test_a_worker_keeps_its_streams_over_whichever_lane_is_left(bed, clust
         assert answered_by(traffic, on_worker(WIDE), since_s) == {WIDE}
 
 
-async def test_producers_and_subscribers_carry_on_over_whichever_lane_is_left(bed, flowing):
-    async with flowing() as traffic:
-        for port in bed.client.data:
-            port.cut()
-            await traffic.progress()
-            port.mend()
+async def test_producers_and_a_subscriber_carry_on_over_their_other_lane(bed, flowing):
+    async with flowing(frame_bytes=20_000) as traffic:
+        results = await shares(bed.client, of_bytes=20_000)
+        link = bed.client.data[results.index(max(results))]  # The subscriber's.
+        before = link.sent()
+        await traffic.progress()
+        assert (link.sent() - before).amqp_bytes > 20_000  # And a producer's.
+        link.cut()
+        await traffic.progress()
 
 
 async def test_streams_leave_a_worker_that_loses_its_only_data_link(bed, flowing):
