@@ -8,7 +8,7 @@ from pydantic.json_schema import models_json_schema
 
 from dualplane.gateway.http.app import describe_app
 from dualplane.runtime.rabbit import layout
-from dualplane.schemas import baton, control, frames, results
+from dualplane.schemas import baton, checkup, control, frames, results
 from dualplane.schemas.codec import Message
 from dualplane.schemas.records import RECORDS
 from dualplane.schemas.site import Site
@@ -21,9 +21,9 @@ CHANNELS: dict[str, tuple[str, str, list[type[Message]]]] = {
     "frames": (
         layout.FRAMES_EXCHANGE,
         "RabbitMQ, internal.",
-        [frames.Frame, frames.EndOfRun, baton.Baton, baton.Suspicion],
+        [frames.Frame, frames.EndOfRun, frames.Allowance, baton.Baton, baton.Suspicion],
     ),
-    "control": ("dualplane.>", "NATS, internal.", list(control.MESSAGES)),
+    "control": ("dualplane.>", "NATS, internal.", [*control.MESSAGES, checkup.Examine, checkup.Examined]),
 }
 
 

@@ -2,19 +2,23 @@
 
 import contextlib
 import math
+from pathlib import Path
 
 import numpy as np
 import onnx
 import simplejpeg
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from benchmarks.testbed.cluster import Testbed
+from dualplane.cli.local.cluster import LocalCluster
 from dualplane.cli.site import LocalSite
 from dualplane.schemas.model_options import ModelSpec
 from dualplane.schemas.site import Site
 from dualplane.vision.metadata import Metadata
 
 MODEL = "mean-colour"
+
+_CHANNELS = 64
 
 
 def noise_jpeg(about_bytes: int) -> bytes:
@@ -27,16 +31,27 @@ def noise_jpeg(about_bytes: int) -> bytes:
     return of_side(round(128 * math.sqrt(about_bytes / len(of_side(128)))))
 
 
-async def apply_model(bed: Testbed) -> None:
-    """Gives the cluster `MODEL`. Call it on the client."""
+def write_model(path: Path, layers: int = 0) -> None:
+    """The mean colour, after `layers` convolutions that take about a millisecond of a core each."""
+    weights = np.random.default_rng(0).normal(0, 0.04, (_CHANNELS, _CHANNELS, 3, 3)).astype(np.float32)
+    constants = {"widen": weights[:, :3], "mix": weights, "narrow": weights[:3]} if layers else {}
+    nodes, last = [], "images"
+    for number, kernel in enumerate(["widen", *["mix"] * layers, "narrow"] if layers else []):
+        nodes.append(helper.make_node("Conv", [last, kernel], [last := f"layer{number}"], pads=[1] * 4))
     graph = helper.make_graph(
-        [helper.make_node("ReduceMean", ["images"], ["logits"], axes=[2, 3], keepdims=0)],
-        MODEL,
+        [*nodes, helper.make_node("ReduceMean", [last], ["logits"], axes=[2, 3], keepdims=0)],
+        path.stem,
         [helper.make_tensor_value_info("images", TensorProto.FLOAT, ["batch", 3, 32, 32])],
         [helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["batch", 3])],
+        [numpy_helper.from_array(value, name) for name, value in constants.items()],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     helper.set_model_props(model, Metadata(decoder="classify", labels=("red", "green", "blue")).as_properties())
-    onnx.save(model, bed.folder / f"{MODEL}.onnx")
+    onnx.save(model, path)
+
+
+async def apply_model(bed: Testbed | LocalCluster, name: str = MODEL, layers: int = 0) -> None:
+    """Call it on the client."""
+    write_model(bed.folder / f"{name}.onnx", layers)
     async with contextlib.aclosing(bed.gateway()) as gateway:
-        await LocalSite(Site(models={MODEL: ModelSpec(source=f"{MODEL}.onnx")}), bed.folder).apply(gateway)
+        await LocalSite(Site(models={name: ModelSpec(source=f"{name}.onnx")}), bed.folder).apply(gateway)

@@ -215,3 +215,13 @@ async def test_declaring_again_keeps_the_frames_and_absent_names_what_is_not_the
     assert await data.client().backlog(there) == (3, False)
     with pytest.raises(Missing):
         await data.topology.absent("nobody", [])
+
+
+@both_deliveries
+async def test_the_consumers_advice_reaches_the_producer_once(data, delivery):
+    queue = await frames(data, delivery)
+    sender, consumer = await data.client().produce(queue), await data.client().consume(queue, lambda _: None)
+    assert sender.take_advice() is None
+    await consumer.advise(b"slower")
+    assert await eventually(sender.take_advice) == b"slower"
+    assert sender.take_advice() is None

@@ -77,7 +77,7 @@ class Site:
         events = [Event(type=each, zone="dock", label="person", track_id=7) for each in types]
         result = Result(stream=stream, run="r1", seq=seq, status="ok", captured_at=100.5, events=events)
         keys = [routing_key(stream), *([f"events.{routing_key(stream)}"] if events else [])]
-        await self.local.data().publish(
+        await self.local.data()["rabbitmq"].publish(
             tenant_of(stream), keys, encode(ResultBatch(outcomes=[result])), persistent=True
         )
 

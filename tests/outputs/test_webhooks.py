@@ -122,7 +122,7 @@ async def test_a_gateway_sends_only_while_it_holds_the_lease(site, receiver):
     await site.apply(hook(receiver))
     await site.local.stop("gateway")
     queue = output_queue("shop/hook", "shop/*", every_result=False)
-    rival = await site.local.data().consume(queue, lambda _: None)
+    rival = await site.local.data()["rabbitmq"].consume(queue, lambda _: None)
     await site.local.start("gateway", "gateway")
     for seq in range(40):
         await site.emit(seq, "enter")

@@ -91,7 +91,7 @@ def test_nothing_moves_unless_it_helps(streams):
 
 
 def test_a_spike_moves_nothing():
-    world, rebalancer = cluster(a=8, b=0), Rebalancer()
+    world, rebalancer = cluster(a=7, b=0), Rebalancer()
     loaded = world.beating["a"]
     for _ in range(5):
         for heartbeat in (loaded, loaded.model_copy(update={"streams": []})):
@@ -183,3 +183,45 @@ def test_a_worker_without_its_data_link_loses_its_streams_and_gets_none_unless_a
     world.stream("t/new")
     assert world.schedule() == {"t/a0": "b", "t/new": "b"}
     assert world.records.assignment("t/a0").moves[-1].reason == "a cannot reach RabbitMQ"
+
+
+def with_lanes(world, worker, capacity=None, **up):
+    lanes = [
+        LaneReport(broker=broker, address=broker, up=is_up, capacity_bytes_per_s=capacity)
+        for broker, is_up in (up or {"one": True}).items()
+    ]
+    world.beating[worker] = world.beating[worker].model_copy(update={"lanes": lanes})
+
+
+def test_a_full_link_and_full_devices_trade_streams():
+    world = cluster(a=9, b=9)
+    for worker, fps, bytes_per_s in (("a", 10, 1e4), ("b", 1, 1e6)):
+        world.worker(worker, 0.01, running=[f"t/{worker}{n}" for n in range(9)], fps=fps, bytes_per_s=bytes_per_s)
+        with_lanes(world, worker, 10e6)
+    assert set(directions(advice(world))) == {"a>b", "b>a"}
+
+
+def test_a_worker_near_its_limit_is_relieved_sooner():
+    def moves_after_two_seconds(streams):
+        world, rebalancer = cluster(a=streams, b=0), Rebalancer()
+        rebalancer.advise(world.records, world.roster, (), world.now_s)
+        world.wait(2)
+        return bool(rebalancer.advise(world.records, world.roster, (), world.now_s))
+
+    assert (moves_after_two_seconds(6), moves_after_two_seconds(9)) == (False, True)
+
+
+def test_a_new_stream_is_expected_to_have_frames_like_its_models_others():
+    world = cluster(service_s=1e-4, a=2, b=3)
+    with_lanes(world, "a", 2.5e6)
+    with_lanes(world, "b", 10e6)
+    world.stream("t/new", fps=10)
+    assert world.schedule()["t/new"] == "b"
+
+
+@pytest.mark.parametrize(("b_reaches_two", "moves"), [(True, {"a>b": 2}), (False, {})])
+def test_streams_leave_a_worker_that_lacks_a_broker_which_others_reach(b_reaches_two, moves):
+    world = cluster(a=2, b=2)
+    with_lanes(world, "a", one=True, two=False)
+    with_lanes(world, "b", one=True, two=b_reaches_two)
+    assert directions(advice(world)) == moves

@@ -9,8 +9,8 @@ from dualplane.schemas.results import Gap, Result, ResultBatch, RunNotice
 STREAM = "shop/till"
 
 
-def ok(*seqs, run="a", stream=STREAM):
-    return ResultBatch(outcomes=[Result(stream=stream, run=run, seq=seq, status="ok") for seq in seqs])
+def ok(*seqs, run="a", stream=STREAM, leg=0):
+    return ResultBatch(outcomes=[Result(stream=stream, run=run, seq=seq, leg=leg, status="ok") for seq in seqs])
 
 
 def gap(before, first=None, run="a"):
@@ -93,3 +93,28 @@ def test_whatever_the_wire_does_each_seq_comes_once_and_in_order(messages):
     ledger = Ledger("shop/*")
     seqs = [result.seq for message in (notice("a"), *messages, gap(41)) for result in ledger.read(message)]
     assert seqs == list(range(41))
+
+
+def test_frames_that_waited_on_a_failed_broker_come_late_and_once():
+    assert story(ok(0), ok(3, 4, leg=3), ok(1, 2, 3), ok(2), ok(5, leg=3)) == "a0 a3 a4 a1 a2 a5"
+    assert story(ok(0, 1), ok(1, 2, leg=1)) == "a0 a1 a2"
+
+
+def test_a_cursor_remembers_the_legs():
+    first = Ledger("shop/*")
+    story(ok(0), ok(3, 4, leg=3), ledger=first)
+    assert story(ok(0, 1, 2, 3), ok(4, 5, leg=3), ledger=Ledger("shop/*", first.cursor("shop"))) == "a1 a2 a5"
+
+
+@given(st.sets(st.integers(1, 19), max_size=4), st.randoms())
+def test_however_legs_interleave_each_frame_has_one_outcome(changes, chance):
+    bounds = [0, *sorted(changes), 20]
+    # The frame on which the producer changed may have reached both brokers.
+    legs = [
+        [ok(seq, leg=leg) for seq in range(leg, min(end + chance.randrange(2), 20))]
+        for leg, end in itertools.pairwise(bounds)
+    ]
+    messages = []
+    while legs := [leg for leg in legs if leg]:
+        messages.append(chance.choice(legs).pop(0))
+    assert sorted(story(notice("a"), *messages).split()) == sorted(f"a{seq}" for seq in range(20))

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from dualplane.gateway.access import Doorman
+from dualplane.gateway.checkups import Checkups
 from dualplane.gateway.drains import Drains
 from dualplane.gateway.editor import Editor
 from dualplane.gateway.model_files import ModelFiles
@@ -16,6 +17,7 @@ from dualplane.gateway.subscriptions import Subscriptions
 from dualplane.gateway.tokens import Tokens
 from dualplane.policy.roster import Roster
 from dualplane.runtime.brokers import DataPlanes
+from dualplane.runtime.control import ControlPlane
 from dualplane.runtime.data import Topology
 from dualplane.runtime.model_folder import ModelFolder
 from dualplane.runtime.service import Spawn
@@ -28,6 +30,7 @@ class Desk:
     def __init__(
         self,
         settings: Settings,
+        control: ControlPlane,
         store: Store,
         roster: Roster,
         data: DataPlanes,
@@ -46,6 +49,7 @@ class Desk:
         self.drains = Drains(self.editor, store, roster)
         self.tokens = Tokens(self.editor, store, topology, self.doorman, self.passes)
         self.outputs = Dispatch(store.records, data, spawn, settings.tls_ca)
+        self.checkups = Checkups(settings.name, control, roster, topology)
         self.replies: Counter[int] = Counter()
         self.outages: dict[str, str] = {}
         """By broker, why the gateway last failed to reach it."""

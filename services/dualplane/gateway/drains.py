@@ -1,7 +1,7 @@
 """Marks workers as drained. The migrator does the moving."""
 
 from dualplane.gateway.editor import Editor
-from dualplane.policy.placement import is_draining
+from dualplane.policy.loads import is_draining
 from dualplane.policy.roster import Roster
 from dualplane.runtime.store import Store
 from dualplane.schemas.api import Drain

@@ -9,8 +9,8 @@ from prometheus_client import Metric
 from dualplane.gateway.desk import Desk
 from dualplane.gateway.http.app import create_app
 from dualplane.gateway.metrics import gateway_metrics
-from dualplane.runtime.brokers import DataPlanes, ping_any
-from dualplane.runtime.control import STORE_CHANGES, ControlPlane
+from dualplane.runtime.brokers import DataPlanes, examine_lanes, ping_any
+from dualplane.runtime.control import STORE_CHANGES, ControlPlane, inbox
 from dualplane.runtime.data import Topology
 from dualplane.runtime.http_server import HttpServer
 from dualplane.runtime.service import Service, Tick
@@ -18,6 +18,7 @@ from dualplane.runtime.settings import Settings
 from dualplane.runtime.store import Store
 from dualplane.runtime.timing import wait_until
 from dualplane.runtime.tls import serving
+from dualplane.schemas.checkup import Examined, Findings
 from dualplane.schemas.control import StoreChanged
 from dualplane.schemas.errors import DualplaneError, Unavailable
 
@@ -42,8 +43,9 @@ class Gateway(Service[Tick]):
 
     async def start(self) -> None:
         roster = await self.keep_roster()
-        desk = Desk(self._settings, self._store, roster, self._data, self._topology, self.spawn)
+        desk = Desk(self._settings, self.control, self._store, roster, self._data, self._topology, self.spawn)
         await self.listen(STORE_CHANGES, lambda _: self.nudge(Tick()), StoreChanged)
+        await self.listen(inbox(self.role, self.name), desk.checkups.receive, Examined)
         await super().start()
         await self._store.refresh()
         await desk.editor.repair_queues()
@@ -73,6 +75,10 @@ class Gateway(Service[Tick]):
             raise Unavailable("it is starting")
         await self._store.refresh()
         await ping_any(self._data)
+
+    async def examine(self, *, throughput: bool) -> Findings:
+        lanes = await examine_lanes(self._data, throughput=throughput)
+        return (await super().examine(throughput=throughput)).model_copy(update={"lanes": lanes})
 
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from dualplane.gateway.site_plan import tenants
 from dualplane.policy.capacity import decoding_cores
 from dualplane.policy.leadership import leader
-from dualplane.policy.placement import ADMISSION_LIMIT, Pool, is_draining
+from dualplane.policy.loads import is_draining
+from dualplane.policy.placement import ADMISSION_LIMIT, Pool
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
 from dualplane.schemas.control import StreamReport

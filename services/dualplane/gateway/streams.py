@@ -4,7 +4,7 @@ import contextlib
 
 from dualplane.gateway.editor import Editor
 from dualplane.gateway.site_plan import Step, tenants, unknown_tenant
-from dualplane.policy.placement import is_draining
+from dualplane.policy.loads import is_draining
 from dualplane.policy.roster import Roster
 from dualplane.runtime.brokers import DataPlanes, on_each
 from dualplane.runtime.data import DataPlane, Locked, Missing

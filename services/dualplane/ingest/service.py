@@ -7,11 +7,12 @@ from prometheus_client import Metric
 
 from dualplane.ingest.player import CameraPlayer, FootagePlayer, Player
 from dualplane.policy.orders import Duties
-from dualplane.runtime.brokers import DataPlanes, lanes_of, ping_any
+from dualplane.runtime.brokers import DataPlanes, examine_lanes, lanes_of, ping_any
 from dualplane.runtime.control import ControlPlane, inbox
 from dualplane.runtime.metrics import counter, gauge, stream_labels
 from dualplane.runtime.service import Service
 from dualplane.schemas.cameras import is_camera
+from dualplane.schemas.checkup import Findings
 from dualplane.schemas.control import Duty, Heartbeat, Orders
 from dualplane.vision.cameras.readers import Readers
 from dualplane.vision.devices import usable_cores
@@ -72,6 +73,10 @@ class Ingest(Service[Orders]):
     async def check_ready(self) -> None:
         await super().check_ready()
         await ping_any(self._data)
+
+    async def examine(self, *, throughput: bool) -> Findings:
+        lanes = await examine_lanes(self._data, throughput=throughput)
+        return (await super().examine(throughput=throughput)).model_copy(update={"lanes": lanes})
 
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()

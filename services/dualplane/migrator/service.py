@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from prometheus_client import Metric
 
 from dualplane.policy.handover import Handover, advance, observe
-from dualplane.policy.placement import is_draining
+from dualplane.policy.loads import is_draining
 from dualplane.policy.rebalancing import Rebalancer
 from dualplane.runtime.control import SCHEDULERS, STORE_CHANGES, ControlPlane, inbox
 from dualplane.runtime.metrics import counter

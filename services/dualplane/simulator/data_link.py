@@ -11,6 +11,7 @@ from dualplane.runtime.data import Backlog, Consumer, Delivered, Sender
 from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.data import MemoryDataPlane
 from dualplane.runtime.timing import now_s
+from dualplane.schemas.checkup import LaneCheck
 from dualplane.schemas.control import LaneReport
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.queues import Queue
@@ -107,6 +108,9 @@ class DataLink:
 
     async def ping(self) -> None:
         await self.call(self._connection, MemoryDataPlane.ping)
+
+    async def examine(self, *, throughput: bool) -> list[LaneCheck]:
+        return []
 
     def lanes(self) -> list[LaneReport]:
         return []

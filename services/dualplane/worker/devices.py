@@ -7,7 +7,9 @@ from collections.abc import Sequence
 
 from dualplane.policy.splitting import Splitter
 from dualplane.runtime.timing import now_s
+from dualplane.schemas.checkup import DeviceCheck
 from dualplane.schemas.control import DeviceHealth, DeviceReport
+from dualplane.schemas.errors import DualplaneError
 from dualplane.vision.errors import DeviceError
 from dualplane.worker.engine import Engine
 
@@ -15,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _HEALTH_PERIOD_S = 2.0
 _HEALTH_TIMEOUT_S = 5.0
+_CHECK_TIMEOUT_S = 10.0
 _CROWDED = 0.9
 _CROWDED_FOR_S = 10.0
 
@@ -62,6 +65,18 @@ class Devices:
             except DeviceError as fault:
                 self.fail(device, fault)
                 raise
+
+    async def check(self) -> list[DeviceCheck]:
+        failures = dict(self.faults)
+        for device in self.working:
+            try:
+                async with asyncio.timeout(_CHECK_TIMEOUT_S):
+                    await self.engines[device].probe()
+            except TimeoutError:
+                failures[device] = f"it had no free slot for {_CHECK_TIMEOUT_S:g} s"
+            except DualplaneError as error:
+                failures[device] = str(error)
+        return [DeviceCheck(id=each.id, name=each.name, failure=failures.get(each.id)) for each in self.reports()]
 
     async def watch_health(self) -> None:
         while True:

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from prometheus_client import Metric
 
 from dualplane.policy.orders import Duties
-from dualplane.runtime.brokers import DataPlanes, lanes_of, ping_any
+from dualplane.runtime.brokers import DataPlanes, examine_lanes, lanes_of, ping_any
 from dualplane.runtime.control import ControlPlane, inbox
 from dualplane.runtime.service import Service, Tick
 from dualplane.runtime.settings import Settings
 from dualplane.runtime.timing import now_s, wait_until
+from dualplane.schemas.checkup import Findings
 from dualplane.schemas.control import Duty, Heartbeat, Measure, Measured, Orders, Release, Released
 from dualplane.schemas.errors import DualplaneError
 from dualplane.worker.devices import Devices
@@ -108,6 +109,13 @@ class Worker(Service[Letter]):
         await ping_any(self._planes)
         if now_s() - self._pipeline.inference.inferred_s > _RECENT_S:
             await self._devices.probe()
+
+    async def examine(self, *, throughput: bool) -> Findings:
+        found = {
+            "devices": await self._devices.check(),
+            "lanes": await examine_lanes(self._planes, throughput=throughput),
+        }
+        return (await super().examine(throughput=throughput)).model_copy(update=found)
 
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()

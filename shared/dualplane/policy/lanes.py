@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from dualplane.schemas.control import LaneReport
+from dualplane.schemas.nics import Bond, Nic
 
 Key = TypeVar("Key")
 
@@ -19,33 +20,19 @@ _UNEVEN = 0.8
 _WORTH_SPREADING_BYTES_PER_S = BYTES_PER_MEGABIT
 
 
-class Bond(NamedTuple):
-    mode: str
-    hash_policy: str
-    members: tuple[str, ...]
+def hashes_connections(bond: Bond) -> bool:
+    return bond.mode in ("802.3ad", "balance-xor") and bond.hash_policy.endswith("3+4")
 
-    @property
-    def hashes_connections(self) -> bool:
-        return self.mode in ("802.3ad", "balance-xor") and self.hash_policy.endswith("3+4")
 
-    def usable_share(self, connections: int) -> float:
-        """Of the speed that the bond reports, between two boxes."""
-        members = max(len(self.members), 1)
-        if self.mode in ("balance-rr", "active-backup"):  # The second reports one member's speed.
-            return 1.0
+def nic_capacity(nic: Nic, connections: int) -> float | None:
+    """In bytes a second, between two boxes."""
+    share = 1.0
+    # A bond reports its members' speeds added up, or in active-backup one member's.
+    if nic.bond and nic.bond.mode not in ("balance-rr", "active-backup"):
+        members = max(len(nic.bond.members), 1)
         # Each connection lands on a member at random.
-        return 1 - (1 - 1 / members) ** connections if self.hashes_connections else 1 / members
-
-
-class Nic(NamedTuple):
-    name: str
-    mbps: float | None
-    bond: Bond | None = None
-    is_loopback: bool = False
-
-    def bytes_per_s(self, connections: int) -> float | None:
-        share = self.bond.usable_share(connections) if self.bond else 1.0
-        return self.mbps and self.mbps * BYTES_PER_MEGABIT * share
+        share = 1 - (1 - 1 / members) ** connections if hashes_connections(nic.bond) else 1 / members
+    return nic.mbps and nic.mbps * BYTES_PER_MEGABIT * share
 
 
 class CapacityLearner:

@@ -11,8 +11,10 @@ Key = TypeVar("Key")
 ALLOWANCE_LASTS_S = 3.0
 """Unless it is renewed, so that a producer whose worker is gone returns to its full rate."""
 
-_LONG_WAIT = 0.5
-_SHORT_WAIT = 0.25
+_LONG_WAIT = 0.35
+_SHORT_WAIT = 0.2
+_MOST_AHEAD = 1.12
+_LEAST_GROWTH = 1.01
 _LATE_TURNS = 2
 _MOST_CREDIT = 1.5
 
@@ -48,8 +50,10 @@ class Valve:
             self.limit, self._calm_turns = max(served * max(0.95 - wait / 5, 0.5), floor), 0
         elif wait < _SHORT_WAIT:
             self._calm_turns += 1
-            self.limit = max(self.limit, floor) * (1 + self._calm_turns / 100)
-            if self.limit > 1.1 * wanted:
+            # Only slowly beyond what gets through, or the queue would outgrow the deadline before it showed.
+            opened = min(self.limit * (1 + self._calm_turns / 100), _MOST_AHEAD * served)
+            self.limit = max(self.limit * _LEAST_GROWTH, opened, floor)
+            if self.limit > 1.05 * wanted:
                 self.limit = math.inf
 
 

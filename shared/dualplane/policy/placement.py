@@ -3,14 +3,14 @@
 A stream costs its share of the frames a second that a worker's devices can do, and its bytes on the worker's link.
 """
 
+import itertools
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 
-from dualplane.policy.capacity import Capacity, Heat, capacity, heats, taken_by_decoding
-from dualplane.policy.lanes import total_capacity
+from dualplane.policy.capacity import Capacity, Heat, capacity, heats
+from dualplane.policy.loads import Demand, WorkerLoad, empty_workers, usual_frame_bytes
 from dualplane.policy.records import Records
-from dualplane.policy.roster import Member, Roster
+from dualplane.policy.roster import Roster
 from dualplane.schemas.records import ModelRecord, StreamRecord
 
 ADMISSION_LIMIT = 0.9
@@ -21,56 +21,10 @@ _REASONS_SHOWN = 3
 
 
 @dataclass(frozen=True)
-class Demand:
-    model_name: str
-    model_identity: str
-    reserved_fps: float
-    """Only a declared rate reserves capacity: a backlog that is being worked off must keep nobody out."""
-    expected_fps: float
-    measured_fps: float
-    bytes_per_s: float
-    second_identity: str | None
-    second_stage_s: float
-    deadline_s: float
-    """Infinite for a lossless stream."""
-
-
-@dataclass(frozen=True)
-class WorkerLoad:
-    """Loads are shares of the worker, where 1 is all of it."""
-
-    member: Member
-    draining: bool
-    link_bytes_per_s: float
-    reserved: float = 0.0
-    expected: float = 0.0
-    measured: float = 0.0
-    link: float = 0.0
-    streams: int = 0
-
-    @property
-    def name(self) -> str:
-        return self.member.name
-
-    @property
-    def unfit(self) -> str | None:
-        """Why it should be given nothing."""
-        return "is draining" if self.draining else "cannot reach RabbitMQ" if self.member.heartbeat.link_down else None
-
-    @property
-    def busiest(self) -> float:
-        return max(self.measured, self.link)
-
-
-@dataclass(frozen=True)
 class Unplaced:
     reason: str
     refused: bool
     """False while it is only a matter of time."""
-
-
-def is_draining(member: Member, records: Records) -> bool:
-    return member.heartbeat.leaving or records.is_drained(member.name)
 
 
 class Pool:
@@ -81,13 +35,10 @@ class Pool:
         self._roster = roster
         self._profiles = records.profiles()
         self._capacities: dict[tuple[str, str, float, float], Capacity] = {}
-        self.heat = heats(roster.alive("worker"))
-        self.workers = {
-            member.name: WorkerLoad(
-                member, is_draining(member, records), total_capacity(member.heartbeat.lanes), taken, taken
-            )
-            for member, taken in taken_by_decoding(roster)
-        }
+        members = roster.alive("worker")
+        self._frame_bytes = usual_frame_bytes(records, members)
+        self.heat = heats(members)
+        self.workers = {worker.name: worker for worker in empty_workers(records, roster)}
         for stream in records.of(StreamRecord).values():
             assignment = records.assignment(stream.name)
             worker = assignment.move.target if assignment.move else assignment.worker
@@ -113,6 +64,7 @@ class Pool:
             expected_fps,
             measured_fps,
             bytes_per_s,
+            bytes_per_s or expected_fps * self._frame_bytes.get(stream.spec.model, 0.0),
             second_identity=second.identity if second else None,
             second_stage_s=report.extra_s if report else 0.0,
             deadline_s=stream.spec.deadline if stream.spec.delivery == "live" else math.inf,
@@ -129,12 +81,13 @@ class Pool:
         frame_cost = times * self.frame_cost(demand, worker)
         return WorkerLoad(
             worker.member,
-            worker.draining,
+            worker.shunned,
             worker.link_bytes_per_s,
             reserved=worker.reserved + demand.reserved_fps * frame_cost,
             expected=worker.expected + demand.expected_fps * frame_cost,
             measured=worker.measured + demand.measured_fps * frame_cost,
             link=worker.link + times * demand.bytes_per_s / worker.link_bytes_per_s,
+            expected_link=worker.expected_link + times * demand.expected_bytes_per_s / worker.link_bytes_per_s,
             streams=worker.streams + times,
         )
 
@@ -144,38 +97,46 @@ class Pool:
     def place(self, demand: Demand, *, admitted: bool) -> str | Unplaced:
         if not self.workers:
             return Unplaced("no worker is running; start one", refused=False)
-        able = [worker for worker in self.workers.values() if not self.objection(demand, worker, admitted=True)]
-        objections = {name: self.objection(demand, worker, admitted=admitted) for name, worker in self.workers.items()}
-        # If every worker is too slow, late answers are better than none.
-        if any(self.is_in_time(demand, worker) for worker in able):
-            slow = (worker.name for worker in able if not self.is_in_time(demand, worker))
-            objections |= dict.fromkeys(slow, f"cannot run {demand.model_name} within {demand.deadline_s:g} s")
-        willing = [self.workers[name] for name, objection in objections.items() if objection is None]
+        able = [worker for worker in self.workers.values() if not _inability(demand, worker)]
+        costs = [(worker, self._capacity(demand, worker)) for worker in able]
+        in_time = [(worker, cost) for worker, cost in costs if cost.quickest_s <= demand.deadline_s]
+        willing = [
+            (worker, cost.frame_cost)
+            for worker, cost in in_time or costs  # If every worker is too slow, late answers are better than none.
+            if admitted or demand.reserved_fps * cost.frame_cost <= _free(worker)
+        ]
         # A profile is enough to admit a stream, but it may be stale, so only a measurement refuses one.
         is_vouched_for = willing and self._profiles[demand.model_identity]
         if able and not is_vouched_for and not self._roster.measurements(demand.model_identity):
             return Unplaced(f"model {demand.model_name} is being loaded and measured", refused=False)
         if not willing:
-            reason = _summary(f"{name} {objection}" for name, objection in objections.items())
-            return Unplaced(reason, refused=not all(worker.unfit for worker in self.workers.values()))
+            return self._refusal(demand, any_in_time=bool(in_time))
 
-        def load_after(worker: WorkerLoad) -> tuple[float, int, Heat]:
-            after = self.with_stream(worker, demand)
-            # Rounded, so that noise in the measurements does not pile light streams on one worker.
+        def load_after(choice: tuple[WorkerLoad, float]) -> tuple[int, int, Heat]:
+            worker, frame_cost = choice
+            compute = worker.expected + demand.expected_fps * frame_cost
+            link = worker.expected_link + demand.expected_bytes_per_s / worker.link_bytes_per_s
+            # In tenths, so that noise in the measurements does not pile light streams on one worker.
             # Heat comes last, or the migrator would have to even out what it had piled up.
-            return round(max(after.expected, after.link), 1), worker.streams, self.heat[worker.name]
+            return round(10 * max(compute, link)), worker.streams, self.heat[worker.name]
 
-        return min(willing, key=load_after).name
+        return min(willing, key=load_after)[0].name
+
+    def _refusal(self, demand: Demand, *, any_in_time: bool) -> Unplaced:
+        def reason(worker: WorkerLoad) -> str | None:
+            if any_in_time and not (_inability(demand, worker) or self.is_in_time(demand, worker)):
+                return f"cannot run {demand.model_name} within {demand.deadline_s:g} s"
+            return self.objection(demand, worker, admitted=False)
+
+        shown = [f"{each.name} {reason(each)}" for each in itertools.islice(self.workers.values(), _REASONS_SHOWN)]
+        if (more := len(self.workers) - len(shown)) > 0:
+            shown.append(f"and {more} more workers")
+        return Unplaced("; ".join(shown), refused=not all(worker.unfit for worker in self.workers.values()))
 
     def objection(self, demand: Demand, worker: WorkerLoad, *, admitted: bool) -> str | None:
-        if worker.unfit:
-            return worker.unfit
-        for identity, what in ((demand.model_identity, "model"), (demand.second_identity, "the second stage after")):
-            report = worker.member.models.get(identity or "")
-            if report and report.state == "failed":
-                return f"cannot load {what} {demand.model_name}: {report.reason}"
-        frame_cost = self.frame_cost(demand, worker)
-        free = max(0.0, ADMISSION_LIMIT - worker.reserved)
+        if inability := _inability(demand, worker):
+            return inability
+        frame_cost, free = self.frame_cost(demand, worker), _free(worker)
         if not admitted and demand.reserved_fps * frame_cost > free:
             return (
                 f"has room for {free / frame_cost:.3g} of the {demand.reserved_fps:g} frames/s asked of "
@@ -193,7 +154,15 @@ class Pool:
         return self._capacities[key]
 
 
-def _summary(reasons: Iterable[str]) -> str:
-    listed = list(reasons)
-    more = len(listed) - _REASONS_SHOWN
-    return "; ".join(listed[:_REASONS_SHOWN]) + (f"; and {more} more workers" if more > 0 else "")
+def _inability(demand: Demand, worker: WorkerLoad) -> str | None:
+    if unfit := worker.unfit:
+        return unfit
+    if failures := worker.member.load_failures:
+        for identity, what in ((demand.model_identity, "model"), (demand.second_identity, "the second stage after")):
+            if identity in failures:
+                return f"cannot load {what} {demand.model_name}: {failures[identity]}"
+    return None
+
+
+def _free(worker: WorkerLoad) -> float:
+    return max(0.0, ADMISSION_LIMIT - worker.reserved)

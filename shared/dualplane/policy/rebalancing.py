@@ -8,7 +8,8 @@ import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from dualplane.policy.placement import ADMISSION_LIMIT, Demand, Pool, WorkerLoad
+from dualplane.policy.loads import Demand, WorkerLoad
+from dualplane.policy.placement import ADMISSION_LIMIT, Pool
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Roster
 from dualplane.schemas.records import StreamRecord
@@ -19,7 +20,12 @@ COOL_DOWN_S = 30.0
 PATIENCE_S = 5.0
 """For how long a worker must be the worse place before anything leaves it."""
 MARGIN = 0.15
-"""The target, with the stream, must be this much less busy than the source is now."""
+"""In what the source is shortest of, the target with the stream must be this much less busy than the source is now."""
+PRESSING = 0.8
+"""A worker this busy is near shedding frames, so the three limits above give way to the next three."""
+_PRESSING_COOL_DOWN_S = 8.0
+_PRESSING_PATIENCE_S = 1.0
+_PRESSING_MARGIN = 0.05
 
 _RETRY_DRAIN_S = 2.0
 _HORIZON_S = 60.0
@@ -64,12 +70,12 @@ class Rebalancer:
         self._uneven_since_s = {worker: self._uneven_since_s.get(worker, now_s) for worker in uneven}
         if any(not records.assignment(stream).move for stream in under_way):
             return []  # The pool cannot count a move until it is reserved.
-        sources = [
-            name for name in uneven if pool.workers[name].draining or now_s - self._uneven_since_s[name] >= PATIENCE_S
-        ]
+        sources = [name for name in uneven if now_s - self._uneven_since_s[name] >= _patience_s(pool.workers[name])]
         while sources:
-            source = max((pool.workers[name] for name in sources), key=lambda worker: (worker.draining, worker.busiest))
-            has_room = len(under_way) + len(advice) < (MAX_DRAINING_MOVES if source.draining else MAX_MOVES)
+            source = max(
+                (pool.workers[name] for name in sources), key=lambda worker: (bool(worker.shunned), worker.busiest)
+            )
+            has_room = len(under_way) + len(advice) < (MAX_DRAINING_MOVES if source.shunned else MAX_MOVES)
             if has_room and (move := _best_move(pool, source, rested[source.name])):
                 demand = rested[source.name].pop(move.stream)
                 pool.add(move.source, demand, times=-1)
@@ -80,7 +86,16 @@ class Rebalancer:
         return advice
 
     def _has_rested(self, stream: str, source: WorkerLoad, now_s: float) -> bool:
-        return now_s - self._tried_s.get(stream, -math.inf) >= (_RETRY_DRAIN_S if source.draining else COOL_DOWN_S)
+        rest_s = _RETRY_DRAIN_S if source.shunned else _PRESSING_COOL_DOWN_S if _is_pressed(source) else COOL_DOWN_S
+        return now_s - self._tried_s.get(stream, -math.inf) >= rest_s
+
+
+def _is_pressed(worker: WorkerLoad) -> bool:
+    return worker.busiest >= PRESSING
+
+
+def _patience_s(source: WorkerLoad) -> float:
+    return 0.0 if source.shunned else _PRESSING_PATIENCE_S if _is_pressed(source) else PATIENCE_S
 
 
 def _movable(records: Records, pool: Pool) -> dict[str, dict[str, Demand]]:
@@ -94,13 +109,13 @@ def _movable(records: Records, pool: Pool) -> dict[str, dict[str, Demand]]:
 
 
 def _best_move(pool: Pool, source: WorkerLoad, streams: dict[str, Demand]) -> Advice | None:
-    if source.draining:
+    if source.shunned:
         for stream, demand in streams.items():
             if isinstance(target := pool.place(demand, admitted=True), str):
-                return Advice(stream, source.name, target, f"{source.name} is draining")
+                return Advice(stream, source.name, target, f"{source.name} {source.shunned}")
         return None
     others = [worker for worker in pool.workers.values() if worker is not source and not worker.unfit]
-    others.sort(key=lambda worker: (round(worker.busiest, 1), worker.streams, pool.heat[worker.name]))
+    others.sort(key=lambda worker: (round(_use(worker, source), 1), worker.streams, pool.heat[worker.name]))
     moves = sorted(_worthwhile(pool, source, others[:_TARGETS_CONSIDERED], streams), key=lambda move: -move[0])
     nearly_best = (advice for saved_s, advice in moves if saved_s >= _NEARLY * moves[0][0])
     return min(nearly_best, key=lambda advice: pool.heat[advice.target], default=None)
@@ -111,7 +126,8 @@ def _worthwhile(
 ) -> Iterator[tuple[float, Advice]]:
     """Each move that is worth making, with the seconds of delay that it would save."""
     for target in targets:
-        if source.busiest < target.busiest + MARGIN and source.streams < target.streams + 2:
+        least_margin = _PRESSING_MARGIN if _is_pressed(source) else MARGIN
+        if source.busiest < _use(target, source) + least_margin and source.streams < target.streams + 2:
             continue
         for stream, demand in streams.items():
             lighter, heavier = pool.with_stream(source, demand, times=-1), pool.with_stream(target, demand)
@@ -122,12 +138,28 @@ def _worthwhile(
             ):
                 continue
             saved_s = _HORIZON_S * (_waiting(source) + _waiting(target) - _waiting(lighter) - _waiting(heavier))
-            if heavier.busiest + MARGIN <= source.busiest and saved_s > _cost_s(demand, target):
+            # A large stream keeps the whole margin, or noise in its own cost would send it back and forth.
+            margin = max(least_margin, min(MARGIN, (source.busiest - _use(lighter, source)) / 2))
+            is_relief = _use(heavier, source) + margin <= source.busiest
+            if (
+                is_relief
+                and heavier.busiest <= max(source.busiest, target.busiest + _EVEN)
+                and saved_s > _cost_s(demand, target)
+            ):
                 yield saved_s, Advice(stream, source.name, target.name, _reason(source, target, saved_s))
             # Too small a step to set off a move back. It limits how many cameras one crash can touch.
-            elif source.streams >= target.streams + 2 and heavier.busiest <= lighter.busiest + _EVEN:
+            elif (
+                source.streams >= target.streams + 2
+                and heavier.busiest <= lighter.busiest + _EVEN
+                and saved_s > -_PAUSE_S * _HORIZON_S
+            ):
                 reason = f"{source.name} had {source.streams} streams and {target.name} had {target.streams}"
                 yield 0.0, Advice(stream, source.name, target.name, reason)
+
+
+def _use(worker: WorkerLoad, source: WorkerLoad) -> float:
+    """Of what the source is shortest of, so that a full link and full devices can trade streams."""
+    return worker.link if source.link > source.measured else worker.measured
 
 
 def _waiting(worker: WorkerLoad) -> float:
@@ -148,7 +180,7 @@ def _cost_s(demand: Demand, target: WorkerLoad) -> float:
 
 
 def _reason(source: WorkerLoad, target: WorkerLoad, saved_s: float) -> str:
-    what, theirs = ("link", target.link) if source.link > source.measured else ("compute", target.measured)
+    what, theirs = "link" if source.link > source.measured else "compute", _use(target, source)
     return (
         f"{source.name}'s {what} was at {source.busiest:.0%} and {target.name}'s at {theirs:.0%}; "
         f"moving saves about {saved_s:.1f} s of waiting a minute"

@@ -54,6 +54,11 @@ class Member:
         return {report.identity: report for report in self.heartbeat.models}
 
     @cached_property
+    def load_failures(self) -> dict[str, str | None]:
+        """The reasons, by the model's identity."""
+        return {report.identity: report.reason for report in self.heartbeat.models if report.state == "failed"}
+
+    @cached_property
     def devices(self) -> list[DeviceReport]:
         """Those that work. It is never empty."""
         working = [device for device in self.heartbeat.devices if device.slots > 0 and not device.fault]

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dualplane.policy.placement import Pool, WorkerLoad
+from dualplane.policy.loads import WorkerLoad
+from dualplane.policy.placement import Pool
 from dualplane.policy.profiles import Pair, unmeasured_pairs
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Roster

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeVar
 
 from dualplane.runtime.data import DataPlane, Right, Topology
+from dualplane.schemas.checkup import LaneCheck
 from dualplane.schemas.control import LaneReport
 from dualplane.schemas.errors import DualplaneError, NotFound, Unauthorized, Unavailable
 from dualplane.schemas.queues import Queue
@@ -45,6 +46,10 @@ def lanes_of(planes: DataPlanes) -> list[LaneReport]:
     return [lane for plane in planes.values() for lane in plane.lanes()]
 
 
+async def examine_lanes(planes: DataPlanes, *, throughput: bool) -> list[LaneCheck]:
+    return [lane for plane in planes.values() for lane in await plane.examine(throughput=throughput)]
+
+
 async def close_all(planes: DataPlanes) -> None:
     await asyncio.gather(*(plane.close() for plane in planes.values()))
 
@@ -63,7 +68,10 @@ class Topologies:
         await on_each(self._all, lambda each: each.remove_tenant(tenant), ())
 
     async def declare(self, queue: Queue) -> None:
-        await on_each(self._up, lambda each: each.declare(queue), (Unavailable,))
+        # A broker that came back without a durable subscription would lose its results until the repair.
+        needs_all = queue.lossless and queue.carries == "results"
+        topologies, excused = (self._all, ()) if needs_all else (self._up, (Unavailable,))
+        await on_each(topologies, lambda each: each.declare(queue), excused)
 
     async def delete(self, queue: Queue) -> None:
         await on_each(self._all, lambda each: each.delete(queue), ())
@@ -74,6 +82,10 @@ class Topologies:
 
     async def grant(self, username: str, password: str, tenant: str, rights: Sequence[Right]) -> None:
         await on_each(self._up, lambda each: each.grant(username, password, tenant, rights))
+
+    async def alarms(self) -> list[str]:
+        raised = await on_each(self._up, lambda each: each.alarms())
+        return [alarm for alarms in raised.values() for alarm in alarms]
 
     async def users(self) -> list[str]:
         known = await on_each(self._up, lambda each: each.users())

@@ -18,6 +18,10 @@ def inbox(role: str, name: str) -> Subject:
     return ("inbox", role, name)
 
 
+def examinations(role: str, name: str) -> Subject:
+    return ("examine", role, name)
+
+
 class Conflict(Refused):
     """Someone else wrote the key first."""
 
@@ -47,6 +51,10 @@ class ControlPlane(Protocol):
 
     @property
     def connected(self) -> bool: ...
+
+    @property
+    def server_host(self) -> str | None:
+        """Of the server that it is connected to."""
 
     async def connect(self) -> None:
         """Raises if the first attempt fails. Afterwards the plane reconnects by itself, for ever."""

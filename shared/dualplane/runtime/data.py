@@ -9,6 +9,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
+from dualplane.schemas.checkup import LaneCheck
 from dualplane.schemas.control import LaneReport
 from dualplane.schemas.errors import NotFound, Refused
 from dualplane.schemas.queues import Queue
@@ -102,6 +103,9 @@ class DataPlane(Protocol):
 
     def lanes(self) -> list[LaneReport]: ...
 
+    async def examine(self, *, throughput: bool) -> list[LaneCheck]:
+        """Tries each lane now. With `throughput` it fills each for a moment, which takes an administrator."""
+
     async def close(self) -> None:
         """Ends every lease."""
 
@@ -121,6 +125,9 @@ class Topology(Protocol):
         """Those of the queues that need declaring. Raises `Missing` if the tenant does."""
 
     async def grant(self, username: str, password: str, tenant: str, rights: Sequence[Right]) -> None: ...
+
+    async def alarms(self) -> list[str]:
+        """Why the broker holds back publishers or lacks a node, in plain words."""
 
     async def users(self) -> list[str]: ...
 

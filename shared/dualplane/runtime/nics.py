@@ -6,18 +6,16 @@ import ipaddress
 import socket
 import struct
 from pathlib import Path
-from typing import Protocol
 
 import psutil
 
-from dualplane.policy.lanes import Bond, Nic
+from dualplane.runtime.routes import interface_towards
+from dualplane.schemas.nics import Bond, Nic
 
 _NET = Path("/sys/class/net")
+_NAME_BYTES = 16
+_ANY_PORT = 9
 _BYTE_COUNTS = struct.Struct("120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received, in Linux's tcp_info.
-
-
-class Socket(Protocol):
-    def getsockopt(self, level: int, name: int, size: int, /) -> bytes: ...
 
 
 def interface_with(address: str) -> str | None:
@@ -27,10 +25,46 @@ def interface_with(address: str) -> str | None:
     return None
 
 
+def nic_of(connected: socket.socket) -> Nic | None:
+    """The interface that a connected socket sends through."""
+    with contextlib.suppress(OSError):
+        source, bound_to = connected.getsockname()[0], b""
+        if hasattr(socket, "SO_BINDTODEVICE"):
+            bound_to = connected.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, _NAME_BYTES).rstrip(b"\0")
+        name = interface_towards(connected.getpeername()[0], source, bound_to.decode()) or interface_with(source)
+        return read_nic(name) if name else None
+    return None
+
+
+async def nic_towards(host: str) -> Nic | None:
+    with contextlib.suppress(OSError):
+        found = await asyncio.get_running_loop().getaddrinfo(host, _ANY_PORT, type=socket.SOCK_DGRAM)
+        with socket.socket(*found[0][:2]) as unsent:
+            unsent.connect(found[0][4])
+            return nic_of(unsent)
+    return None
+
+
 def read_nic(name: str, net: Path = _NET) -> Nic:
-    stats = psutil.net_if_stats().get(name)
+    stats, lowest = psutil.net_if_stats().get(name), _lowest(name, net)
     is_loopback = stats is not None and "loopback" in stats.flags
-    return Nic(name, stats.speed or None if stats else None, _read_bond(net / name / "bonding"), is_loopback)
+    has_hardware = any((net / each / "device").exists() for each in lowest)
+    return Nic(
+        name=name,
+        mbps=stats.speed or None if stats else None,
+        bond=next(filter(None, (_read_bond(net / each / "bonding") for each in (name, *_below(name, net)))), None),
+        rides_on=tuple(each for each in lowest if each != name),
+        is_loopback=is_loopback,
+        is_virtual=(net / name).exists() and not (has_hardware or is_loopback),
+    )
+
+
+def _below(name: str, net: Path) -> list[str]:
+    return sorted(link.name.removeprefix("lower_") for link in (net / name).glob("lower_*"))
+
+
+def _lowest(name: str, net: Path) -> list[str]:
+    return [lowest for lower in _below(name, net) for lowest in _lowest(lower, net)] or [name]
 
 
 def _read_bond(folder: Path) -> Bond | None:
@@ -38,12 +72,12 @@ def _read_bond(folder: Path) -> Bond | None:
         mode, policy, members = ((folder / name).read_text().split() for name in ("mode", "xmit_hash_policy", "slaves"))
     except OSError:
         return None
-    return Bond(mode[0], policy[0], tuple(members))
+    return Bond(mode=mode[0], hash_policy=policy[0], members=tuple(members))
 
 
-def bytes_carried(connected: Socket) -> tuple[int, int]:
+def bytes_carried(connected: socket.socket) -> tuple[int, int]:
     """Sent and received so far. Zeros where the system does not say."""
-    with contextlib.suppress(AttributeError, OSError, struct.error):
+    with contextlib.suppress(AttributeError, OSError, ValueError, struct.error):
         return _BYTE_COUNTS.unpack(connected.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTE_COUNTS.size))
     return 0, 0
 

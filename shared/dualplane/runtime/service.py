@@ -1,6 +1,7 @@
 """What all services have in common: a name, a heartbeat, and an inbox that bad messages cannot break."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import socket
@@ -12,14 +13,18 @@ from prometheus_client import Metric
 
 from dualplane.policy.roster import HEARTBEAT_PERIOD_S, Roster
 from dualplane.runtime.actor import Actor, Letter
-from dualplane.runtime.control import HEARTBEATS, ControlPlane, Subject
+from dualplane.runtime.control import HEARTBEATS, ControlPlane, Subject, examinations, inbox
 from dualplane.runtime.metrics import counter
-from dualplane.runtime.timing import now_s, until_beat_s
+from dualplane.runtime.nics import nic_towards
+from dualplane.runtime.timing import now_s, until_beat_s, wall_s
+from dualplane.schemas.checkup import Examine, Examined, Findings
 from dualplane.schemas.codec import Malformed, Message, decode, encode
 from dualplane.schemas.control import Heartbeat
 from dualplane.schemas.errors import Unavailable
 
 log = logging.getLogger(__name__)
+
+_MOST_EXAMINATIONS = 4
 
 Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 """An actor's `spawn`, lent to one of its parts."""
@@ -42,8 +47,11 @@ class Service(Actor[Letter]):
         self.leaving = False
         self._gone = False
         self._news = asyncio.Event()
+        self._examinations: asyncio.Queue[Examine] = asyncio.Queue(_MOST_EXAMINATIONS)
 
     async def start(self) -> None:
+        await self.listen(examinations(self.role, self.name), self._queue_examination, Examine)
+        self.spawn(self._answer_examinations())
         self.spawn(self._beat())
 
     async def leave(self) -> None:
@@ -63,6 +71,10 @@ class Service(Actor[Letter]):
             raise Unavailable("it is shutting down")
         if not self.control.connected:
             raise Unavailable("NATS is out of reach")
+
+    async def examine(self, *, throughput: bool) -> Findings:
+        host = self.control.server_host
+        return Findings(management=await nic_towards(host) if host else None)
 
     def metrics(self) -> Iterator[Metric]:
         yield counter("malformed_messages", "Messages that could not be read, and were dropped.", self.malformed)
@@ -108,6 +120,18 @@ class Service(Actor[Letter]):
         self.malformed += 1
         if self.malformed.bit_count() == 1:  # The 1st, 2nd, 4th...: a flood must not fill the log.
             log.warning("dropped malformed message number %d: %s", self.malformed, error)
+
+    def _queue_examination(self, request: Examine) -> None:
+        with contextlib.suppress(asyncio.QueueFull):
+            self._examinations.put_nowait(request)
+
+    async def _answer_examinations(self) -> None:
+        while True:
+            asked = await self._examinations.get()
+            found = Findings() if asked.depth == "clock" else await self.examine(throughput=asked.depth == "throughput")
+            await self.send(
+                inbox("gateway", asked.gateway), Examined(ticket=asked.ticket, now=wall_s(), findings=found)
+            )
 
     async def _beat(self) -> None:
         loop = asyncio.get_running_loop()

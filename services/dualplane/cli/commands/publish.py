@@ -33,6 +33,8 @@ def publish(
     delivery: Annotated[Delivery | None, typer.Option(help="A new stream is live by default.")] = None,
     fps: Annotated[float | None, typer.Option(help="Sample video, and space images, to this rate.")] = None,
     deadline: Annotated[str | None, typer.Option(help="Such as 250ms.")] = None,
+    priority: Annotated[int | None, typer.Option(help="Under overload, lower ones are slowed first.")] = None,
+    min_fps: Annotated[float | None, typer.Option(help="It is never slowed below this.")] = None,
     track: Annotated[bool | None, typer.Option("--track/--no-track", help="Give detections track ids.")] = None,
     username: Username = None,
     password_env: PasswordEnv = None,
@@ -40,7 +42,8 @@ def publish(
     as_json: Json = False,
 ) -> None:
     """Send a camera or files. Files go at their own pace to a live stream, and at once to a lossless one."""
-    options = {"model": model, "delivery": delivery, "deadline": deadline, "track": track}
+    options: dict[str, Any] = {"model": model, "delivery": delivery, "deadline": deadline, "track": track}
+    options |= {"priority": priority, "min_fps": min_fps}
     parsed = [source_options(source, username, password_env, max_side=_UNSHRUNK) for source in sources]
     if any(map(is_camera, sources)):
         _check_camera(sources, fps)

@@ -19,6 +19,7 @@ def status(as_json: Json = False) -> None:
             w.host,
             ", ".join(f"{d.id} x{d.slots}" for d in w.devices),
             f"{w.load:.0%}",
+            f"{w.link_load:.0%}" if any(lane.capacity_bytes_per_s for lane in w.lanes) else None,
             w.streams,
         )
         for w in now.workers
@@ -36,7 +37,7 @@ def status(as_json: Json = False) -> None:
         for s in now.streams
     ]
     for headings, rows in (
-        (("WORKER", "STATE", "HOST", "DEVICES", "LOAD", "STREAMS"), workers),
+        (("WORKER", "STATE", "HOST", "DEVICES", "LOAD", "LANES", "STREAMS"), workers),
         (("STREAM", "STATE", "WORKER", "MODEL", "DELIVERY", "FPS", "OUTCOMES"), streams),
         (
             ("TENANT", "GUARANTEED", "STREAMS"),

@@ -1,13 +1,16 @@
-"""The admin's routes: status, profiles, the site, and model files."""
+"""The admin's routes: status, profiles, checkups, the site, and model files."""
+
+import contextlib
 
 from fastapi import APIRouter, Request
 from fastapi.responses import FileResponse
 
 from dualplane.gateway.access import FILES
-from dualplane.gateway.http.inputs import TheCaller, TheDesk
+from dualplane.gateway.http.inputs import Host, TheCaller, TheDesk
 from dualplane.schemas.api import Applied, Drain
-from dualplane.schemas.errors import NotFound
-from dualplane.schemas.names import PlainName
+from dualplane.schemas.checkup import Checkup
+from dualplane.schemas.errors import NotFound, Unavailable
+from dualplane.schemas.names import DEFAULT_TENANT, PlainName
 from dualplane.schemas.shapes import find_unknown_key
 from dualplane.schemas.site import Site
 from dualplane.schemas.status import Profiles, Status
@@ -31,6 +34,16 @@ async def profiles(desk: TheDesk, caller: TheCaller) -> Profiles:
     """How long each model takes on each kind of device, as measured or estimated."""
     caller.require_admin()
     return desk.profiles()
+
+
+@router.post("/checkups")
+async def check_up(desk: TheDesk, caller: TheCaller, host: Host, throughput: bool = False) -> Checkup:
+    """Has every service examine its networks, clock and devices. `throughput` fills each lane for a moment."""
+    caller.require_admin()
+    checkup = await desk.checkups.run(throughput=throughput)
+    with contextlib.suppress(Unavailable):  # Which the checkup has reported.
+        return checkup.model_copy(update={"broker": await desk.passes.issue(caller, [DEFAULT_TENANT], host)})
+    return checkup
 
 
 @router.put("/site")

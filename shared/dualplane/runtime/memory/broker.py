@@ -149,6 +149,9 @@ class MemoryBroker:
     async def grant(self, username: str, password: str, tenant: str, rights: Sequence[Right]) -> None:
         pass
 
+    async def alarms(self) -> list[str]:
+        return []
+
     async def users(self) -> list[str]:
         return []
 

@@ -63,6 +63,10 @@ class MemoryControlPlane:
     def connected(self) -> bool:
         return self in self._server.clients
 
+    @property
+    def server_host(self) -> str | None:
+        return None
+
     def carry(self, subject: Subject, data: bytes) -> None:
         """The way from the server to this client."""
         asyncio.get_running_loop().call_soon(self.deliver, subject, data)

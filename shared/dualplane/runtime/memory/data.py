@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from dualplane.runtime.data import Backlog, Consumer, Delivered, Full, Locked, Sender
 from dualplane.runtime.memory.broker import MemoryBroker, MemoryQueue, Stored
+from dualplane.schemas.checkup import LaneCheck
 from dualplane.schemas.control import LaneReport
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.queues import Queue
@@ -100,6 +101,9 @@ class MemoryDataPlane:
         await self.round_trip()
         found = self.broker.find(queue)
         return Backlog(len(found.ready), bool(found.consumers))
+
+    async def examine(self, *, throughput: bool) -> list[LaneCheck]:
+        return []
 
     def lanes(self) -> list[LaneReport]:
         return []

@@ -15,6 +15,7 @@ from dualplane.runtime.rabbit.lane import Lane
 from dualplane.runtime.rabbit.loads import Load, Loads
 from dualplane.runtime.rabbit.wire import Dialling, Purpose
 from dualplane.runtime.timing import now_s, until_beat_s
+from dualplane.schemas.checkup import LaneCheck
 from dualplane.schemas.control import LaneReport
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.names import DEFAULT_TENANT
@@ -23,6 +24,7 @@ __all__ = ["CALL_TIMEOUT_S", "Connections", "parse_urls"]
 
 _WATCH_S = 1.0
 _PATIENCE_S = 3
+_QUICK_HEARTBEAT_S = 2
 
 
 class Connections:
@@ -43,7 +45,11 @@ class Connections:
         parsed = parse_urls(urls)
         if login:
             parsed = [url.with_user(login[0]).with_password(login[1]) for url in parsed]
-        dialling = Dialling(heartbeat_s, tls, _PATIENCE_S if has_stand_in or len(parsed) > 1 else None)
+        if measured or has_stand_in or len(parsed) > 1:
+            # The broker frees a failed link's leases only after two or three heartbeats.
+            dialling = Dialling(min(heartbeat_s, _QUICK_HEARTBEAT_S), tls, _PATIENCE_S)
+        else:
+            dialling = Dialling(heartbeat_s, tls, None)
         self.loads = Loads()
         self._lanes = [Lane(url, dialling) for url in parsed]
         self._where = ",".join(lane.address for lane in self._lanes)
@@ -87,8 +93,11 @@ class Connections:
         return broker_call(self._where)
 
     def lanes(self) -> list[LaneReport]:
+        return [lane.report(*self._carried(number)) for number, lane in enumerate(self._lanes)]
+
+    async def examine(self, *, throughput: bool) -> list[LaneCheck]:
         return [
-            lane.report(self.loads.bytes_per_s(number, "consume"), self.loads.bytes_per_s(number, "publish"))
+            await lane.examine(self._tenant, self._carried(number), throughput=throughput)
             for number, lane in enumerate(self._lanes)
         ]
 
@@ -108,6 +117,9 @@ class Connections:
             watcher.cancel()
         await asyncio.gather(*watchers, return_exceptions=True)
         await asyncio.gather(*(lane.close() for lane in self._lanes))
+
+    def _carried(self, lane: int) -> tuple[float, float]:
+        return self.loads.bytes_per_s(lane, "consume"), self.loads.bytes_per_s(lane, "publish")
 
     def _rooms(self, numbers: set[int]) -> dict[int, Room]:
         return {n: Room(self._lanes[n].capacity[0], self._lanes[n].options.connections) for n in sorted(numbers)}

@@ -8,14 +8,16 @@ import math
 from aiormq.abc import AbstractChannel
 from yarl import URL
 
-from dualplane.policy.lanes import BYTES_PER_MEGABIT, CapacityLearner, Nic
+from dualplane.policy.lanes import BYTES_PER_MEGABIT, CapacityLearner, nic_capacity
 from dualplane.runtime.addresses import host_and_port, options_of
-from dualplane.runtime.nics import interface_with, read_nic
+from dualplane.runtime.rabbit.burst import time_burst
 from dualplane.runtime.rabbit.errors import broker_call
 from dualplane.runtime.rabbit.wire import Dialling, Purpose, Wire
 from dualplane.runtime.timing import now_s
+from dualplane.schemas.checkup import LaneCheck
 from dualplane.schemas.control import CapacitySource, LaneReport
 from dualplane.schemas.errors import DualplaneError, Unavailable
+from dualplane.schemas.nics import Nic
 
 log = logging.getLogger(__name__)
 
@@ -51,13 +53,15 @@ class Lane:
 
     async def check(self, tenant: str) -> None:
         """Over a connection that consumes, because a broker alarm stalls the others."""
+        wire = self._wire(tenant, "consume", 0)
         try:
-            self._round_trip_s = await self._ping(self._wire(tenant, "consume", 0))
+            self._round_trip_s = await self._ping(wire)
         except DualplaneError as error:
             self._note(error)
         else:
             self._note(None)
-            self._read_nic()
+            if now_s() - self._nic_read_s > _NIC_READ_S:  # Routes change, and a bond's speed follows its members.
+                self._nic, self._nic_read_s = wire.nic(), now_s()
 
     async def gauge(self, tenant: str, purpose: Purpose, number: int, carried_bytes_per_s: float) -> None:
         """Pings over a busy connection and an idle one. A slow processor at either end delays both alike."""
@@ -85,7 +89,7 @@ class Lane:
     def capacity(self) -> tuple[float | None, CapacitySource | None]:
         if self.options.mbps:
             return self.options.mbps * BYTES_PER_MEGABIT, "set"
-        stated = self._nic.bytes_per_s(self.options.connections) if self._nic else None
+        stated = nic_capacity(self._nic, self.options.connections) if self._nic else None
         learned = self._learner.bytes_per_s
         if learned and learned < (stated or math.inf):
             return learned, "learned"
@@ -107,6 +111,24 @@ class Lane:
             round_trip_s=self._round_trip_s,
             delay_s=self._delay_s,
         )
+
+    async def examine(self, tenant: str, carried: tuple[float, float], *, throughput: bool) -> LaneCheck:
+        self._nic_read_s = -math.inf
+        await self.check(tenant)
+        check = LaneCheck(**dict(self.report(*carried)), nic=self._nic)
+        if not (throughput and check.up):
+            return check
+        wires = [
+            Wire(self._url, tenant, self.options.via, self._dialling, lambda: None) for _ in range(check.connections)
+        ]
+        try:
+            async with broker_call(self.address):
+                sent, received = await time_burst([await wire.channel(confirms=True) for wire in wires])
+        except DualplaneError as error:
+            return check.model_copy(update={"test_failure": str(error)})
+        finally:
+            await asyncio.gather(*(wire.close() for wire in wires))
+        return check.model_copy(update={"tested_send_bytes_per_s": sent, "tested_receive_bytes_per_s": received})
 
     async def close(self) -> None:
         wires, self._wires = self._wires, {}
@@ -135,9 +157,3 @@ class Lane:
 
     def _bytes_carried(self, purpose: Purpose) -> int:
         return sum(wire.bytes_carried(purpose) for (_, its, _), wire in self._wires.items() if its == purpose)
-
-    def _read_nic(self) -> None:
-        address = next((wire.local_address for wire in self._wires.values() if wire.local_address), None)
-        if address and now_s() - self._nic_read_s > _NIC_READ_S:  # A bond's speed follows its members.
-            name = interface_with(address)
-            self._nic, self._nic_read_s = read_nic(name) if name else None, now_s()

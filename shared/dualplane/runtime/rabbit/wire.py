@@ -14,11 +14,12 @@ from aiormq.connection import TransportFactory
 from yarl import URL
 
 from dualplane.runtime.addresses import host_and_port
-from dualplane.runtime.nics import bytes_carried, dial
+from dualplane.runtime.nics import bytes_carried, dial, nic_of
 from dualplane.runtime.rabbit import layout
 from dualplane.runtime.rabbit.errors import CLOSE_TIMEOUT_S, broker_call
 from dualplane.runtime.timing import now_s
 from dualplane.schemas.errors import DualplaneError
+from dualplane.schemas.nics import Nic
 
 _CONNECT_TIMEOUT_S = 5.0
 
@@ -31,12 +32,11 @@ class Dialling:
     heartbeat_s: int
     tls: ssl.SSLContext | None
     patience_s: int | None
-    """After so long a silence a link counts as broken. Worth it only where there is another."""
+    """After so long a silence a link counts as broken. Worth it only where the frames have another way."""
 
 
 class Wire(TransportFactory):
     def __init__(self, url: URL, tenant: str, via: str | None, dialling: Dialling, on_break: Callable[[], None]):
-        self.local_address: str | None = None
         self._url = url.with_path(f"/{layout.vhost(tenant)}").with_query(heartbeat=dialling.heartbeat_s)
         self._via = via
         self._dialling = dialling
@@ -45,16 +45,18 @@ class Wire(TransportFactory):
         self._socket: socket.socket | None = None
         self._probe: AbstractChannel | None = None
         self._connecting = asyncio.Lock()
+        self._failure: OSError | None = None
+        self._failed_s = 0.0
 
     async def channel(self, *, confirms: bool) -> AbstractChannel:
+        asked_s = now_s()
         async with self._connecting:
             if self._connection is None or not self._connection.is_opened:
-                connection = aiormq.Connection(self._url, transport_factory=self)
-                async with asyncio.timeout(_CONNECT_TIMEOUT_S):
-                    await connection.connect()
-                connection.closing.add_done_callback(self._on_close)
-                self._connection = connection
-        return await self._connection.channel(publisher_confirms=confirms)
+                if self._failure and self._failed_s > asked_s:
+                    raise self._failure  # Or each caller in line would sit out a timeout of its own.
+                self._connection = await self._connect()
+            connection = self._connection
+        return await connection.channel(publisher_confirms=confirms)
 
     async def round_trip_s(self) -> float:
         """The reply waits behind whatever else is on its way over this connection."""
@@ -63,6 +65,9 @@ class Wire(TransportFactory):
         started_s = now_s()
         await self._probe.basic_qos(prefetch_count=1)
         return now_s() - started_s
+
+    def nic(self) -> Nic | None:
+        return nic_of(self._socket) if self._socket else None
 
     def bytes_carried(self, purpose: Purpose) -> int:
         return bytes_carried(self._socket)[purpose == "consume"] if self._socket else 0
@@ -82,10 +87,19 @@ class Wire(TransportFactory):
         )
         made = await dial(host, port, via=self._via, patience_s=self._dialling.patience_s)
         made.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.local_address = made.getsockname()[0]
-        reader, writer = await asyncio.open_connection(sock=made, ssl=tls, server_hostname=host if tls else None)
-        self._socket = writer.get_extra_info("socket")
-        return reader, writer
+        self._socket = made
+        return await asyncio.open_connection(sock=made, ssl=tls, server_hostname=host if tls else None)
+
+    async def _connect(self) -> aiormq.Connection:
+        connection = aiormq.Connection(self._url, transport_factory=self)
+        try:
+            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+                await connection.connect()
+        except OSError as error:
+            self._failure, self._failed_s = error, now_s()
+            raise
+        connection.closing.add_done_callback(self._on_close)
+        return connection
 
     def _on_close(self, closing: asyncio.Future[Any]) -> None:
         if not closing.cancelled():

@@ -1,0 +1,77 @@
+"""Has every service examine itself, for `dualplane doctor`."""
+
+import asyncio
+import secrets
+
+from dualplane.policy.diagnosis import problems_of, warnings_of
+from dualplane.policy.roster import Member, Roster
+from dualplane.runtime.control import ControlPlane, examinations
+from dualplane.runtime.data import Topology
+from dualplane.runtime.timing import now_s, wall_s
+from dualplane.schemas.checkup import Checkup, Depth, Examine, Examined, ServiceCheck
+from dualplane.schemas.codec import encode
+from dualplane.schemas.errors import DualplaneError, Refused
+from dualplane.schemas.status import Problem
+
+_CLOCK_READINGS = 3
+_TIMEOUTS_S: dict[Depth, float] = {"clock": 3.0, "links": 30.0, "throughput": 90.0}
+
+
+class Checkups:
+    def __init__(self, gateway: str, control: ControlPlane, roster: Roster, topology: Topology) -> None:
+        self._gateway = gateway
+        self._control = control
+        self._roster = roster
+        self._topology = topology
+        self._open: dict[str, asyncio.Future[Examined]] = {}
+        self._turn = asyncio.Lock()
+
+    def receive(self, answer: Examined) -> None:
+        if (waiting := self._open.get(answer.ticket)) and not waiting.done():
+            waiting.set_result(answer)
+
+    async def run(self, *, throughput: bool) -> Checkup:
+        if self._turn.locked():
+            raise Refused("another checkup is under way; try again in a minute")
+        async with self._turn:
+            members = self._roster.members()
+            checks = await asyncio.gather(*(self._check(member, "links") for member in members))
+            alarms = await self._alarms()
+            if throughput and not alarms:
+                # One at a time, or they would share the broker's link. A host's worker speaks for the rest of it.
+                with_lanes = [(number, check) for number, check in enumerate(checks) if check.lanes]
+                for number in {check.host: number for number, check in with_lanes}.values():
+                    checks[number] = await self._check(members[number], "throughput")
+        problems = [*(Problem(subject="RabbitMQ", message=alarm) for alarm in alarms), *problems_of(checks)]
+        return Checkup(services=checks, broker=None, alarms=alarms, warnings=warnings_of(checks), problems=problems)
+
+    async def _alarms(self) -> list[str]:
+        try:
+            return await self._topology.alarms()
+        except DualplaneError as error:
+            return [str(error)]
+
+    async def _check(self, member: Member, depth: Depth) -> ServiceCheck:
+        who = ServiceCheck(role=member.heartbeat.role, name=member.name, host=member.heartbeat.host)
+        try:
+            round_trip_s, skew_s = min([await self._read_clock(member) for _ in range(_CLOCK_READINGS)])
+            findings = (await self._ask(member, depth)).findings
+        except TimeoutError:
+            return who.model_copy(update={"answered": False})
+        return who.model_copy(update=dict(findings) | {"round_trip_s": round_trip_s, "skew_s": skew_s})
+
+    async def _read_clock(self, member: Member) -> tuple[float, float]:
+        started_s = now_s()
+        answer = await self._ask(member, "clock")
+        round_trip_s = now_s() - started_s
+        return round_trip_s, answer.now - (wall_s() - round_trip_s / 2)
+
+    async def _ask(self, member: Member, depth: Depth) -> Examined:
+        request = Examine(ticket=secrets.token_hex(8), gateway=self._gateway, depth=depth)
+        self._open[request.ticket] = asyncio.get_running_loop().create_future()
+        try:
+            async with asyncio.timeout(_TIMEOUTS_S[depth]):
+                await self._control.publish(examinations(member.heartbeat.role, member.name), encode(request))
+                return await self._open[request.ticket]
+        finally:
+            del self._open[request.ticket]

@@ -1,0 +1,90 @@
+"""What a stream asks for, and what a worker carries."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from dualplane.policy.capacity import taken_by_decoding
+from dualplane.policy.lanes import total_capacity
+from dualplane.policy.records import Records
+from dualplane.policy.roster import Member, Roster
+from dualplane.schemas.records import StreamRecord
+
+
+@dataclass(frozen=True)
+class Demand:
+    model_name: str
+    model_identity: str
+    reserved_fps: float
+    """Only a declared rate reserves capacity: a backlog that is being worked off must keep nobody out."""
+    expected_fps: float
+    measured_fps: float
+    bytes_per_s: float
+    expected_bytes_per_s: float
+    """Until it has sent a frame, as if those were as large as its model's others."""
+    second_identity: str | None
+    second_stage_s: float
+    deadline_s: float
+    """Infinite for a lossless stream."""
+
+
+@dataclass(frozen=True)
+class WorkerLoad:
+    """Loads are shares of the worker, where 1 is all of it."""
+
+    member: Member
+    shunned: str | None
+    """Why its streams should leave it."""
+    link_bytes_per_s: float
+    reserved: float = 0.0
+    expected: float = 0.0
+    measured: float = 0.0
+    link: float = 0.0
+    expected_link: float = 0.0
+    streams: int = 0
+
+    @property
+    def name(self) -> str:
+        return self.member.name
+
+    @property
+    def unfit(self) -> str | None:
+        """Why it should be given nothing."""
+        return "cannot reach RabbitMQ" if self.member.heartbeat.link_down else self.shunned
+
+    @property
+    def busiest(self) -> float:
+        return max(self.measured, self.link)
+
+
+def is_draining(member: Member, records: Records) -> bool:
+    return member.heartbeat.leaving or records.is_drained(member.name)
+
+
+def _brokers_reached(member: Member) -> set[str]:
+    return {lane.broker for lane in member.heartbeat.lanes if lane.up}
+
+
+def _why_shunned(member: Member, records: Records, within_reach: set[str]) -> str | None:
+    if is_draining(member, records):
+        return "is draining"
+    unreached = sorted(within_reach - _brokers_reached(member)) if member.heartbeat.lanes else []
+    return f"cannot reach the broker {unreached[0]}" if unreached else None
+
+
+def usual_frame_bytes(records: Records, workers: Iterable[Member]) -> dict[str, float]:
+    """By model."""
+    sizes = defaultdict[str, list[float]](list)
+    for report in (report for worker in workers for report in worker.heartbeat.streams):
+        if report.fps and report.bytes_per_s and (stream := records.of(StreamRecord).get(report.stream)):
+            sizes[stream.spec.model].append(report.bytes_per_s / report.fps)
+    return {model: statistics.fmean(known) for model, known in sizes.items()}
+
+
+def empty_workers(records: Records, roster: Roster) -> Iterator[WorkerLoad]:
+    # The most that one worker reaches, rather than all together, which none might.
+    within_reach = max(map(_brokers_reached, roster.alive("worker")), key=len, default=set[str]())
+    for member, taken in taken_by_decoding(roster):
+        shunned = _why_shunned(member, records, within_reach)
+        yield WorkerLoad(member, shunned, total_capacity(member.heartbeat.lanes), reserved=taken, expected=taken)
