@@ -85,7 +85,8 @@ async def test_frames_take_the_other_broker_and_those_that_were_queued_arrive_wh
     [stranded] = {name.stream for name in verdict.reordered}
     results = [each.result for each in traffic.arrivals[stranded]]
     assert stranded in traffic.history.lossless
-    assert len(legs := {result.leg for result in results}) == 2
+    legs = {result.leg for result in results}
+    assert len(legs) == 2
     for leg in legs:
         seqs = [result.seq for result in results if result.leg == leg]
         assert seqs == list(range(leg, leg + len(seqs)))

@@ -50,6 +50,11 @@ def test_streams_return_to_a_lane_that_is_back_unless_they_are_trifles():
     assert even_out(both, placed({0: both[0]}, [1000] * 10)) == 0
 
 
+def test_nothing_shifts_onto_a_full_lane_or_within_it():
+    carried = placed({0: Room(None, 1)}, [MB] * 10)
+    assert even_out({0: Room(None, 4, is_full=True), 1: Room(None, 1, is_full=True)}, carried) == 0
+
+
 @given(
     st.lists(st.builds(Room, st.floats(MB, 100 * MB), st.integers(1, 4)), min_size=1, max_size=3),
     st.lists(st.floats(0, 10 * MB), max_size=20),

@@ -162,7 +162,7 @@ class Editor:
                     await self._topology.add_tenant(tenant)
                     absent = queues
                 for queue in absent:
-                    log.warning("the broker had lost the queue %s of tenant %s", queue.name, tenant)
+                    log.warning("a broker lacked all or part of the queue %s of tenant %s", queue.name, tenant)
                     await self.declare(queue)
 
     async def _remove_tenant(self, tenant: str) -> None:

@@ -15,6 +15,7 @@ BYTES_PER_MEGABIT = 1e6 / 8
 
 _NOTABLE_DELAY_S = 0.05
 _LEAST_SAMPLES = 2
+_FULL_FOR_S = 5.0
 _FORGET_S = 600.0
 _UNEVEN = 0.8
 _WORTH_SPREADING_BYTES_PER_S = BYTES_PER_MEGABIT
@@ -51,6 +52,9 @@ class CapacityLearner:
         elif carried_bytes_per_s > (self.bytes_per_s or math.inf):
             self._samples.append(carried_bytes_per_s)
 
+    def is_full(self, now_s: float) -> bool:
+        return now_s - self._sampled_s < _FULL_FOR_S
+
     @property
     def bytes_per_s(self) -> float | None:
         return statistics.median(self._samples) if len(self._samples) >= _LEAST_SAMPLES else None
@@ -78,6 +82,8 @@ class Place(NamedTuple):
 class Room(NamedTuple):
     bytes_per_s: float | None
     connections: int
+    is_full: bool = False
+    """Its rates then show what TCP lets through, not what is asked, and a shift would only send frames twice."""
 
 
 class Spread(Generic[Key]):
@@ -111,7 +117,7 @@ class Spread(Generic[Key]):
             self._add(place, bytes_per_s)
 
     def _is_better(self, new: Place, old: Place, bytes_per_s: float) -> bool:
-        if self._by_lane[old.lane] + bytes_per_s < _WORTH_SPREADING_BYTES_PER_S:
+        if self._rooms[new.lane].is_full or self._by_lane[old.lane] + bytes_per_s < _WORTH_SPREADING_BYTES_PER_S:
             return False
         if new.lane == old.lane:
             return self._by_place[new] < _UNEVEN * self._by_place[old]

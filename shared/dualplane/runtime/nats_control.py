@@ -74,6 +74,10 @@ class NatsControlPlane:
     def connected(self) -> bool:
         return self._client.is_connected
 
+    @property
+    def server_host(self) -> str | None:
+        return self._client.connected_url.hostname if self._client.connected_url else None
+
     async def _on_error(self, error: Exception) -> None:
         if self._client.is_reconnecting and type(error) is not type(self._last_error):
             log.warning("NATS is out of reach, and will be retried: %s", error)

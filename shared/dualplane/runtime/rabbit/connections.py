@@ -6,6 +6,7 @@ import ssl
 from collections import defaultdict
 from contextlib import AbstractAsyncContextManager
 
+from aiormq import Channel, spec
 from aiormq.abc import AbstractChannel
 
 from dualplane.policy.lanes import Place, Room
@@ -19,8 +20,6 @@ from dualplane.schemas.checkup import LaneCheck
 from dualplane.schemas.control import LaneReport
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.names import DEFAULT_TENANT
-
-__all__ = ["CALL_TIMEOUT_S", "Connections", "parse_urls"]
 
 _WATCH_S = 1.0
 _PATIENCE_S = 3
@@ -51,7 +50,7 @@ class Connections:
         else:
             dialling = Dialling(heartbeat_s, tls, None)
         self.loads = Loads()
-        self._lanes = [Lane(url, dialling) for url in parsed]
+        self._lanes = [Lane(url, dialling, has_stand_in=has_stand_in or len(parsed) > 1) for url in parsed]
         self._where = ",".join(lane.address for lane in self._lanes)
         self._has_stand_in = has_stand_in
         self._is_watched = measured or has_stand_in or sum(lane.options.connections for lane in self._lanes) > 1
@@ -102,9 +101,13 @@ class Connections:
         ]
 
     async def close_channel(self, channel: AbstractChannel) -> None:
+        assert isinstance(channel, Channel)
+        if channel.is_closed:
+            return
         try:
-            async with broker_call(self._where, CLOSE_TIMEOUT_S):
-                await channel.close()
+            # The reply to a consumer waits behind every frame that is on its way.
+            async with broker_call(self._where, CLOSE_TIMEOUT_S if channel.publisher_confirms else CALL_TIMEOUT_S):
+                await asyncio.shield(_ask_to_close(channel))
         except DualplaneError:
             # Or the broker might keep a lock that nobody here knows of.
             with contextlib.suppress(DualplaneError):
@@ -122,7 +125,7 @@ class Connections:
         return self.loads.bytes_per_s(lane, "consume"), self.loads.bytes_per_s(lane, "publish")
 
     def _rooms(self, numbers: set[int]) -> dict[int, Room]:
-        return {n: Room(self._lanes[n].capacity[0], self._lanes[n].options.connections) for n in sorted(numbers)}
+        return {number: self._lanes[number].room() for number in sorted(numbers)}
 
     async def _watch(self, number: int) -> None:
         lane = self._lanes[number]
@@ -136,3 +139,9 @@ class Connections:
             await asyncio.sleep(until_beat_s(_WATCH_S))
             sound = {number for number, lane in enumerate(self._lanes) if not lane.in_doubt}
             self.loads.even_out(self._rooms(sound), now_s())
+
+
+async def _ask_to_close(channel: Channel) -> None:
+    """aiormq asks again if it is cancelled, or after one heartbeat, and for that the broker ends the connection."""
+    with contextlib.suppress(Exception):  # The reply itself arrives as an error.
+        await channel.rpc(spec.Channel.Close(reply_code=200, class_id=0, method_id=0))

@@ -19,24 +19,27 @@ logging.getLogger("aiormq").addHandler(logging.NullHandler())
 
 @contextlib.asynccontextmanager
 async def broker_call(where: str, timeout_s: float = CALL_TIMEOUT_S) -> AsyncIterator[None]:
+    task = asyncio.current_task()
+    assert task is not None
+    cancellations = task.cancelling()
     try:
         async with asyncio.timeout(timeout_s):
             yield
-    except asyncio.CancelledError:
-        task = asyncio.current_task()
-        if task is None or task.cancelling():
+    except (asyncio.CancelledError, Exception) as error:
+        # aiormq ends the calls on a closing connection by cancelling them, and may turn our own cancellation into
+        # that connection's error.
+        if task.cancelling() > cancellations:
+            raise asyncio.CancelledError from None
+        if isinstance(error, DualplaneError):
             raise
-        # aiormq ends the calls on a closing connection by cancelling them.
-        raise Unavailable(f"the connection to RabbitMQ at {where} closed") from None
-    except DualplaneError:
-        raise
-    except Exception as error:  # noqa: BLE001 - aiormq can raise even a bare Exception as it closes.
         raise _translate(error, where) from None
 
 
-def _translate(error: Exception, where: str) -> DualplaneError:
+def _translate(error: BaseException, where: str) -> DualplaneError:
     text = str(error)
     match error:
+        case asyncio.CancelledError():
+            return Unavailable(f"the connection to RabbitMQ at {where} closed")
         case amqp.PublishError() | amqp.ChannelNotFoundEntity():
             return Missing("the queue does not exist on the broker")
         case amqp.DeliveryError():
@@ -47,6 +50,10 @@ def _translate(error: Exception, where: str) -> DualplaneError:
             return Forbidden("RabbitMQ does not let this token use that queue")
         case amqp.ProbableAuthenticationError():
             return Unauthorized(f"RabbitMQ at {where} refused the credentials; check or renew them")
-        case amqp.InvalidFrameError() | amqp.ConnectionClosed() if "Connection.Close" in text or "vhost" in text:
+        case amqp.InvalidFrameError() | amqp.ConnectionClosed() if _is_about_the_tenant(text):
             return Missing("RabbitMQ has no such tenant, or does not let this token use it")
     return Unavailable(f"cannot reach RabbitMQ at {where} ({text or 'no answer'}); check that it runs and its address")
+
+
+def _is_about_the_tenant(text: str) -> bool:
+    return ("Connection.Close" in text or "vhost" in text) and "INTERNAL_ERROR" not in text

@@ -8,7 +8,7 @@ import math
 from aiormq.abc import AbstractChannel
 from yarl import URL
 
-from dualplane.policy.lanes import BYTES_PER_MEGABIT, CapacityLearner, nic_capacity
+from dualplane.policy.lanes import BYTES_PER_MEGABIT, CapacityLearner, Room, nic_capacity
 from dualplane.runtime.addresses import host_and_port, options_of
 from dualplane.runtime.rabbit.burst import time_burst
 from dualplane.runtime.rabbit.errors import broker_call
@@ -25,7 +25,7 @@ _NIC_READ_S = 30.0
 
 
 class Lane:
-    def __init__(self, url: URL, dialling: Dialling) -> None:
+    def __init__(self, url: URL, dialling: Dialling, *, has_stand_in: bool) -> None:
         self.options = options_of(url)
         host, port = host_and_port(url)
         self.address = f"{url.scheme}://{f'[{host}]' if ':' in host else host}:{port}"
@@ -34,6 +34,8 @@ class Lane:
         """A connection has ended, and nothing has answered since."""
         self._url = url
         self._dialling = dialling
+        self._has_stand_in = has_stand_in
+        """Callers then see no error when it fails, so it must say so itself."""
         self._wires: dict[tuple[str, Purpose, int], Wire] = {}
         self._nic: Nic | None = None
         self._nic_read_s = -math.inf
@@ -95,6 +97,9 @@ class Lane:
             return learned, "learned"
         return stated, "nic" if stated else None
 
+    def room(self) -> Room:
+        return Room(self.capacity[0], self.options.connections, self._learner.is_full(now_s()))
+
     def report(self, received_bytes_per_s: float, sent_bytes_per_s: float) -> LaneReport:
         capacity, source = self.capacity
         return LaneReport(
@@ -151,7 +156,7 @@ class Lane:
     def _note(self, error: DualplaneError | None) -> None:
         """Any answer, even a refusal, shows that the way is open."""
         outage = error if isinstance(error, Unavailable) else None
-        if self._dialling.patience_s and bool(outage) != bool(self.outage):
+        if self._has_stand_in and bool(outage) != bool(self.outage):
             log.warning("the lane to %s is %s", self.address, f"down: {outage}" if outage else "up again")
         self.outage, self.in_doubt = outage, outage is not None
 

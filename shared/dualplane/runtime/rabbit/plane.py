@@ -18,6 +18,7 @@ from dualplane.runtime.rabbit.properties import properties
 from dualplane.runtime.rabbit.scout import Scout
 from dualplane.runtime.rabbit.wire import Purpose
 from dualplane.runtime.timing import now_s
+from dualplane.schemas.checkup import LaneCheck
 from dualplane.schemas.control import LaneReport
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.names import DEFAULT_TENANT
@@ -155,6 +156,9 @@ class RabbitDataPlane:
 
     def lanes(self) -> list[LaneReport]:
         return self._connections.lanes()
+
+    async def examine(self, *, throughput: bool) -> list[LaneCheck]:
+        return await self._connections.examine(throughput=throughput)
 
     async def close(self) -> None:
         await self._scout.close()

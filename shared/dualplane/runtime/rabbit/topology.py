@@ -10,10 +10,11 @@ import httpx
 from aiormq import exceptions as amqp
 from aiormq.abc import AbstractChannel
 
-from dualplane.runtime.addresses import without_credentials
+from dualplane.runtime.addresses import parse_urls, without_credentials
 from dualplane.runtime.data import Missing, Right
 from dualplane.runtime.rabbit import blueprint, layout
-from dualplane.runtime.rabbit.connections import CALL_TIMEOUT_S, Connections, parse_urls
+from dualplane.runtime.rabbit.connections import Connections
+from dualplane.runtime.rabbit.errors import CALL_TIMEOUT_S
 from dualplane.runtime.timing import now_s
 from dualplane.schemas.errors import Unauthorized, Unavailable
 from dualplane.schemas.queues import Queue
@@ -89,6 +90,18 @@ class RabbitTopology:
         await self._api("PUT", "users", username, body={"password": password, "tags": ""})
         await self._api("PUT", "permissions", layout.vhost(tenant), username, body=permissions)
 
+    async def alarms(self) -> list[str]:
+        down = [
+            f"the node {node} is down; start it"
+            for node, is_running in (await self._cluster()).items()
+            if not is_running
+        ]
+        health = await self._api("GET", "health", "checks", "alarms")
+        return down + [
+            f"{alarm.get('node')} has a {alarm.get('resource')} alarm and takes no frames; free some or raise the limit"
+            for alarm in health.get("alarms", [])
+        ]
+
     async def users(self) -> list[str]:
         return [user["name"] for user in await self._api("GET", "users")]
 
@@ -163,7 +176,8 @@ class RabbitTopology:
             raise Missing(f"RabbitMQ has no {'/'.join(path)}")
         if response.status_code == httpx.codes.UNAUTHORIZED:
             raise Unauthorized(f"{where} refused the user of DUALPLANE_AMQP_URL, who must be an administrator")
-        if not response.is_success:
+        is_verdict = path[0] == "health" and response.status_code == httpx.codes.SERVICE_UNAVAILABLE
+        if not (response.is_success or is_verdict):
             raise Unavailable(f"{where} answered {response.status_code} for {path[0]}; see the broker's log")
         return response.json() if method == "GET" else None
 
