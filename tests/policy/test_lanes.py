@@ -98,6 +98,7 @@ def test_lanes_through_one_interface_count_it_once():
         about = {"interface": interface, "capacity_bytes_per_s": capacity, "capacity_from": source, "up": up}
         return LaneReport(broker="b", address="a", **about)
 
-    assert total_capacity([lane("eth1", 10), lane("eth1", 10), lane("eth2", 5), lane("eth3", 5, up=False)]) == 15
+    lanes = [lane("eth1", 100), lane("eth1", 100), lane("eth2", 100), lane("eth3", 100, up=False)]
+    assert total_capacity(lanes) == 188
     assert total_capacity([lane("eth1", 2, "learned"), lane("eth1", 3, "learned")]) == 5
     assert total_capacity([lane("eth1", 10), lane("lo", None, None)]) == float("inf")

@@ -30,7 +30,7 @@ def test_a_handover_repeats_each_command_until_it_sees_the_effect():
         *[("reserving", ProposeMove)] * 2,
         ("warming", None),
         *[("releasing", Release)] * 2,
-        ("committing", None),
+        ("committing", Release),
         ("done", None),
     ]
 
@@ -224,4 +224,22 @@ def test_streams_leave_a_worker_that_lacks_a_broker_which_others_reach(b_reaches
     world = cluster(a=2, b=2)
     with_lanes(world, "a", one=True, two=False)
     with_lanes(world, "b", one=True, two=b_reaches_two)
-    assert directions(advice(world)) == moves
+    rebalancer = Rebalancer()
+    assert advice(world, rebalancer) == []
+    assert directions(advice(world, rebalancer)) == moves
+
+
+def test_where_no_single_move_fits_two_streams_trade_places():
+    world = cluster(a=2, b=2)
+    for worker, fps, bytes_per_s in (("a", 49, 1e6), ("b", 12, 4.6e6)):
+        world.worker(worker, 0.01, running=[f"t/{worker}{n}" for n in range(2)], fps=fps, bytes_per_s=bytes_per_s)
+        with_lanes(world, worker, 10e6)
+    moves = advice(world)
+    assert directions(moves) == {"a>b": 1, "b>a": 1}
+    assert "made room" in moves[1].reason
+
+
+def test_a_workers_own_chores_count_as_load():
+    world = cluster(a=4, b=4)
+    world.beating["a"] = world.beating["a"].model_copy(update={"chores": 0.3})
+    assert directions(advice(world)) == {"a>b": 1}

@@ -47,7 +47,7 @@ def test_a_valve_closes_only_for_lateness_that_lasts_and_opens_again():
 
     assert after(9, wait=0.9, any_late=False) == after(9, wait=0.1, any_late=True) == math.inf
     assert after(1, wait=1, any_late=True) == math.inf
-    assert after(1, wait=1, any_late=True) == after(9, wait=0.3, any_late=False) == 75
+    assert after(1, wait=1, any_late=True) == 75
     assert 75 < after(3, wait=0, any_late=False) < 100
     assert 112 < after(10, wait=0, any_late=False) < 120
     assert after(1, wait=0, any_late=False, wanted=100) == math.inf
@@ -61,3 +61,11 @@ def test_a_throttle_lets_the_allowed_rate_through_until_it_lapses(fps):
         admitted += throttle.admits(tick / 10)
     assert admitted == pytest.approx(100 * fps, abs=2)
     assert all(throttle.admits(100 + ALLOWANCE_LASTS_S + tick / 100) for tick in range(9))
+
+
+@pytest.mark.parametrize("wait", [0.3, 0.6])
+def test_where_long_waits_are_normal_a_valve_still_opens_again(wait):
+    valve = Valve()
+    for turn in range(100):
+        valve.turn(served=min(valve.limit, 100), floor=10, wanted=100, wait=wait, any_late=turn < 2)
+    assert valve.limit == math.inf

@@ -41,3 +41,8 @@ def test_a_mistake_names_its_fix_and_no_secret(lanes, words):
         over_lanes(TWO, lanes)
     assert words in str(raised.value)
     assert "ecret" not in str(raised.value)
+
+
+def test_a_lane_cannot_take_the_password_out_of_tls():
+    with pytest.raises(InvalidInput, match="write amqps://"):
+        over_lanes("amqps://ann:secret@a", "amqp://a?via=eth1")

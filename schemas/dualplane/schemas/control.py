@@ -113,6 +113,8 @@ class Heartbeat(Message):
     problems: list[str] = []
     cores: int = 1
     """Ingest: how many it may use."""
+    chores: float = 0.0
+    """Worker: the share of its processor time that its event loop takes."""
     lanes: list[LaneReport] = []
     link_down: bool = False
     """It can reach no broker."""

@@ -96,7 +96,8 @@ async def assemble(role: str, settings: Settings, planes: Planes) -> AsyncIterat
 async def _worker(
     settings: Settings, control: ControlPlane, data: DataPlanes, on_exit: Callable[[Any], Any]
 ) -> Service[Any]:
-    from dualplane.vision.devices import choose_devices, share_cores, unused_gpu, usable_cores
+    from dualplane.vision.devices import allowed_cores, choose_devices, share_cores, unused_gpu, usable_cores
+    from dualplane.worker.chores import ChoreMeter
     from dualplane.worker.engine import OnnxEngine
     from dualplane.worker.model_cache import ModelCache
     from dualplane.worker.service import Worker
@@ -110,7 +111,7 @@ async def _worker(
         if engine.device.id != "cpu":
             await engine.probe()  # A GPU that does not start is an error now, and not with the first model.
     overlooked = unused_gpu() if settings.device == "auto" else None
-    return Worker(settings, control, data, engines, problems=[overlooked] if overlooked else [])
+    return Worker(settings, control, data, engines, [overlooked] if overlooked else [], ChoreMeter(allowed_cores()))
 
 
 async def run_until(service: Service[Any], stop: asyncio.Event, settings: Settings) -> None:

@@ -10,7 +10,7 @@ from dualplane.runtime.data import Topology
 from dualplane.runtime.timing import now_s, wall_s
 from dualplane.schemas.checkup import Checkup, Depth, Examine, Examined, ServiceCheck
 from dualplane.schemas.codec import encode
-from dualplane.schemas.errors import DualplaneError, Refused
+from dualplane.schemas.errors import Refused
 from dualplane.schemas.status import Problem
 
 _CLOCK_READINGS = 3
@@ -36,7 +36,7 @@ class Checkups:
         async with self._turn:
             members = self._roster.members()
             checks = await asyncio.gather(*(self._check(member, "links") for member in members))
-            alarms = await self._alarms()
+            alarms = await self._topology.alarms()
             if throughput and not alarms:
                 # One at a time, or they would share the broker's link. A host's worker speaks for the rest of it.
                 with_lanes = [(number, check) for number, check in enumerate(checks) if check.lanes]
@@ -44,12 +44,6 @@ class Checkups:
                     checks[number] = await self._check(members[number], "throughput")
         problems = [*(Problem(subject="RabbitMQ", message=alarm) for alarm in alarms), *problems_of(checks)]
         return Checkup(services=checks, broker=None, alarms=alarms, warnings=warnings_of(checks), problems=problems)
-
-    async def _alarms(self) -> list[str]:
-        try:
-            return await self._topology.alarms()
-        except DualplaneError as error:
-            return [str(error)]
 
     async def _check(self, member: Member, depth: Depth) -> ServiceCheck:
         who = ServiceCheck(role=member.heartbeat.role, name=member.name, host=member.heartbeat.host)

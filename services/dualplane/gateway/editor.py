@@ -10,7 +10,7 @@ from dualplane.gateway.model_files import ModelFiles
 from dualplane.gateway.site_plan import Step, check_references, plan_site, tenants, unknown_model
 from dualplane.policy.records import Records
 from dualplane.policy.roster import HEARTBEAT_PERIOD_S, Roster
-from dualplane.runtime.brokers import DataPlanes
+from dualplane.runtime.brokers import DataPlanes, on_each
 from dualplane.runtime.data import DataPlane, Missing, Topology
 from dualplane.runtime.store import Store
 from dualplane.schemas.api import Applied
@@ -121,6 +121,9 @@ class Editor:
     async def perform(self, step: Step) -> None:
         """A queue is there before its record and after it, so that nobody is sent to one that is not."""
         old_queue, new_queue = queue_of(step.old), queue_of(step.new)
+        if old_queue and old_queue.lossless and old_queue != new_queue:
+            # A broker that is down would keep the queue for ever, and a full subscription holds back its tenant.
+            await on_each(self._data, lambda plane: plane.ping(), ())
         if isinstance(step.new, TenantRecord):
             await self._topology.add_tenant(step.new.name)
         if new_queue and new_queue != old_queue:

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from dualplane.gateway.access import Caller, Doorman
-from dualplane.runtime.addresses import for_others
+from dualplane.runtime.addresses import by_broker, for_others
 from dualplane.runtime.data import Topology
 from dualplane.runtime.settings import Settings
 from dualplane.schemas.api import Broker
-from dualplane.schemas.errors import Unauthorized
+from dualplane.schemas.errors import InvalidInput, Unauthorized
 
 
 def broker_url(settings: Settings, host: str) -> str:
@@ -18,8 +18,18 @@ def broker_url(settings: Settings, host: str) -> str:
     return for_others(settings.client_amqp_url).replace("{host}", f"[{host}]" if ":" in host else host)
 
 
+def check_client_url(settings: Settings) -> None:
+    """A client that knew of too few brokers would miss the streams that go through the others."""
+    if settings.client_amqp_url:
+        told = by_broker(settings.client_amqp_url.replace("{host}", "host"), "DUALPLANE_CLIENT_AMQP_URL")
+        if list(told) != (brokers := list(by_broker(settings.required("amqp_url")))):
+            names = ", ".join(f"broker={name}" for name in brokers)
+            raise InvalidInput(f"DUALPLANE_CLIENT_AMQP_URL must name each broker, and no other: {names}")
+
+
 class BrokerPasses:
     def __init__(self, topology: Topology, doorman: Doorman, settings: Settings) -> None:
+        check_client_url(settings)
         self._topology = topology
         self._doorman = doorman
         self._settings = settings

@@ -80,8 +80,8 @@ class Job:
             strain.frames += 1
             strain.late += result.status == LATE
             strain.bytes += len(self.frame.image)
-            strain.for_link += on_the_way_s / deadline_s
-            strain.for_device += max(result.timings.queue_ms / 1000 - on_the_way_s, 0.0) / deadline_s
+            strain.for_link += min(on_the_way_s / deadline_s, 1.0)
+            strain.for_device += min(max(result.timings.queue_ms / 1000 - on_the_way_s, 0.0) / deadline_s, 1.0)
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import statistics
 from collections.abc import Mapping
 
 from dualplane.policy.overload import ALLOWANCE_LASTS_S, Ask, Valve, allowances
@@ -10,7 +11,6 @@ from dualplane.schemas.codec import encode
 from dualplane.schemas.frames import Allowance
 from dualplane.worker.flow import Flow
 from dualplane.worker.pipeline import Route
-from dualplane.worker.tally import Strain
 
 _TURN_S = 0.5
 _SMOOTHING = 0.6
@@ -34,8 +34,7 @@ class Governor:
             await asyncio.sleep(until_beat_s(_TURN_S))
             self.allowed = self._decide()
             self._told = {flow: told for flow, told in self._told.items() if flow in self.allowed}
-            for flow, fps in self.allowed.items():
-                await self._tell(flow, fps)
+            await asyncio.gather(*(self._tell(flow, fps) for flow, fps in self.allowed.items()))
 
     async def _tell(self, flow: Flow, fps: float) -> None:
         told_fps, told_s = self._told.get(flow, (math.inf, 0.0))
@@ -49,21 +48,23 @@ class Governor:
         live = {flow: route for flow, route in self._routes.items() if flow.spec.delivery == "live"}
         strains = {flow: flow.tally.take_strain() for flow in live}
         busy = {flow: strain for flow, strain in strains.items() if strain.frames}
-        total = sum(busy.values(), Strain())
+        any_late = any(strain.late for strain in busy.values())
         slot_s = sum((strain.frames - strain.late) * _frame_s(flow, live[flow]) for flow, strain in busy.items())
         self._served = (
             self._served[0] + _SMOOTHING * (slot_s / elapsed_s - self._served[0]),
-            self._served[1] + _SMOOTHING * (total.bytes / elapsed_s - self._served[1]),
+            self._served[1]
+            + _SMOOTHING * (sum(strain.bytes for strain in busy.values()) / elapsed_s - self._served[1]),
         )
         is_open = all(valve.limit == math.inf for valve in self._valves)
-        asks = {} if is_open and not total.late else {flow: _ask(flow, route) for flow, route in live.items()}
-        for resource, waited in enumerate((total.for_device, total.for_link)):
+        asks = {} if is_open and not any_late else {flow: _ask(flow, route) for flow, route in live.items()}
+        waits = [(each.for_device / each.frames, each.for_link / each.frames) for each in busy.values()] or [(0.0, 0.0)]
+        for resource, its_waits in enumerate(zip(*waits, strict=True)):
             self._valves[resource].turn(
                 served=self._served[resource],
                 floor=sum(ask.floor_fps * ask.costs[resource] for ask in asks.values()),
                 wanted=sum(ask.fps * ask.costs[resource] for ask in asks.values()),
-                wait=waited / max(total.frames, 1),
-                any_late=total.late > 0,
+                wait=statistics.median_low(its_waits),  # One hopeless deadline must not slow the others.
+                any_late=any_late,
             )
         return allowances(asks, tuple(valve.limit for valve in self._valves))
 

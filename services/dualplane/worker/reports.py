@@ -19,4 +19,7 @@ def _merge(*both: StreamReport) -> StreamReport:
     """Its frames come through one broker at a time, and that one's owner speaks for it."""
     chief = min(both, key=lambda report: (_PRECEDENCE.index(report.state), -report.fps))
     outcomes = sum((Counter(report.outcomes) for report in both), Counter[str]())
-    return chief.model_copy(update={"held": sum(report.held for report in both), "outcomes": dict(outcomes)})
+    # A broker that is out of reach is told of once, as the worker's problem.
+    reason = next((each.reason for each in (chief, *both) if each.reason and each.state != "starting"), chief.reason)
+    summed = {"held": sum(report.held for report in both), "outcomes": dict(outcomes), "reason": reason}
+    return chief.model_copy(update=summed)

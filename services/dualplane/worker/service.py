@@ -1,7 +1,7 @@
 """The worker's actor: turns orders into owners of streams, and reports on them."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client import Metric
 
@@ -46,6 +46,7 @@ class Worker(Service[Letter]):
         planes: DataPlanes,
         engines: Sequence[Engine],
         problems: Sequence[str] = (),
+        chores: Callable[[], float] = lambda: 0.0,
     ) -> None:
         super().__init__(settings.name, control)
         self._watchdog = Watchdog(settings.hang_limit)
@@ -55,6 +56,7 @@ class Worker(Service[Letter]):
         self._devices = Devices(engines)
         self._measuring: asyncio.Task[None] | None = None
         self._problems = list(problems)
+        self._chores = chores
         self._duties = Duties()
         self._owners: dict[tuple[str, str], Owner] = {}
         """By stream and broker."""
@@ -129,6 +131,7 @@ class Worker(Service[Letter]):
             "problems": [*self._problems, *outages, *self._devices.faults.values()],
             "link_down": self._link.outage is not None,
             "lanes": lanes,
+            "chores": self._chores(),
             "devices": self._devices.reports(),
             "models": self._shelf.reports(),
             "streams": one_for_each_stream(owner.report(allowed) for owner in self._owners.values()),

@@ -1,7 +1,7 @@
 """What is counted of a stream. It outlives a flow, which ends with its connection. Pure."""
 
 from collections import Counter
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 
 from dualplane.policy.rates import RateMeter
 
@@ -18,9 +18,6 @@ class Strain:
     bytes: int = 0
     for_link: float = 0.0
     for_device: float = 0.0
-
-    def __add__(self, other: "Strain") -> "Strain":
-        return Strain(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
 
 
 @dataclass

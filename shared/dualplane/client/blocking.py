@@ -37,10 +37,6 @@ class Stream:
         self._inner = inner
         self._portal = portal
 
-    @property
-    def allowed_fps(self) -> float | None:
-        return self._portal.call(lambda: self._inner.allowed_fps)
-
     def send(
         self,
         image: Image,

@@ -23,11 +23,6 @@ class Stream:
         self._producer = producer
         self._encoding = asyncio.Lock()
 
-    @property
-    def allowed_fps(self) -> float | None:
-        """While the stream's worker is overloaded. Frames beyond this rate are not sent, and come out `dropped`."""
-        return self._producer.allowed_fps
-
     async def send(
         self,
         image: Image,

@@ -67,6 +67,11 @@ def taken_by_decoding(roster: Roster) -> Iterator[tuple[Member, float]]:
         yield worker, min(cores[host] / slots[host], 1.0) * _cpu_share(worker) if cores[host] and slots[host] else 0.0
 
 
+def taken_by_chores(worker: Member) -> float:
+    """The share of it that goes to receiving and answering, which a model's service time leaves out."""
+    return worker.heartbeat.chores and worker.heartbeat.chores * _cpu_share(worker)
+
+
 def _cpu_share(worker: Member) -> float:
     """Of all that the worker can do: on average over the models that it has loaded, or else by slots."""
     known = [times_s for identity in worker.models if (times_s := worker.times_s(identity))]

@@ -65,7 +65,7 @@ def advance(handover: Handover, seen: Seen, now_s: float) -> tuple[Handover, Com
     match handover.step:
         case "reserving":
             return handover, ProposeMove(stream=handover.stream, epoch=handover.epoch, move=handover.move)
-        case "releasing":
+        case "releasing" | "committing":  # With several brokers, the target may have only some of the leases.
             return handover, Release(stream=handover.stream, epoch=seen.epoch)
         case "undoing":
             return handover, AbortMove(stream=handover.stream, epoch=seen.epoch)

@@ -13,6 +13,7 @@ Key = TypeVar("Key")
 
 BYTES_PER_MEGABIT = 1e6 / 8
 
+_PAYLOAD_SHARE = 0.94  # Of Ethernet at the usual MTU, under TCP.
 _NOTABLE_DELAY_S = 0.05
 _LEAST_SAMPLES = 2
 _FULL_FOR_S = 5.0
@@ -61,16 +62,16 @@ class CapacityLearner:
 
 
 def total_capacity(lanes: Iterable[LaneReport]) -> float:
-    """Lanes through one interface share it. Infinite while any is unknown."""
+    """In bytes of frames a second. Lanes through one interface share it. Infinite while any is unknown."""
     by_interface = defaultdict[str, list[LaneReport]](list)
     for lane in lanes:
         if lane.up:
             by_interface[lane.interface or lane.address].append(lane)
     total = 0.0
     for sharing in by_interface.values():
-        capacities = [lane.capacity_bytes_per_s or math.inf for lane in sharing]
         stated = [lane.capacity_bytes_per_s or math.inf for lane in sharing if lane.capacity_from != "learned"]
-        total += min(sum(capacities), max(stated, default=math.inf))  # What a lane learns is only its own part.
+        # What a lane learns is only its own part.
+        total += _PAYLOAD_SHARE * max(stated) if stated else sum(lane.capacity_bytes_per_s or 0 for lane in sharing)
     return total or math.inf
 
 

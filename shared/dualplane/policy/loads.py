@@ -5,11 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from dualplane.policy.capacity import taken_by_decoding
+from dualplane.policy.capacity import taken_by_chores, taken_by_decoding
 from dualplane.policy.lanes import total_capacity
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
 from dualplane.schemas.records import StreamRecord
+
+DRAINING = "is draining"
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def _brokers_reached(member: Member) -> set[str]:
 
 def _why_shunned(member: Member, records: Records, within_reach: set[str]) -> str | None:
     if is_draining(member, records):
-        return "is draining"
+        return DRAINING
     unreached = sorted(within_reach - _brokers_reached(member)) if member.heartbeat.lanes else []
     return f"cannot reach the broker {unreached[0]}" if unreached else None
 
@@ -87,4 +89,5 @@ def empty_workers(records: Records, roster: Roster) -> Iterator[WorkerLoad]:
     within_reach = max(map(_brokers_reached, roster.alive("worker")), key=len, default=set[str]())
     for member, taken in taken_by_decoding(roster):
         shunned = _why_shunned(member, records, within_reach)
-        yield WorkerLoad(member, shunned, total_capacity(member.heartbeat.lanes), reserved=taken, expected=taken)
+        link_bytes_per_s, chores = total_capacity(member.heartbeat.lanes), taken_by_chores(member)
+        yield WorkerLoad(member, shunned, link_bytes_per_s, reserved=taken, expected=taken + chores, measured=chores)

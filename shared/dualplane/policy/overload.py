@@ -38,23 +38,28 @@ class Valve:
     limit: float = math.inf
     _late_turns: int = 0
     _calm_turns: int = 0
+    _least: float = 0.0
+    """Long waits alone take it no lower than this, since they may be normal here."""
 
     def turn(self, *, served: float, floor: float, wanted: float, wait: float, any_late: bool) -> None:
-        """`wait` is the share of their deadline that frames spent waiting for this resource, on average."""
+        """`wait` is the share of its deadline that the middle stream's frames spent waiting for this resource."""
         is_to_blame = any_late and wait > _SHORT_WAIT
         self._late_turns = self._late_turns + 1 if is_to_blame else 0
         if self.limit == math.inf and self._late_turns < _LATE_TURNS:
             return  # A backlog after a move or a pause goes by itself.
-        if is_to_blame or wait > _LONG_WAIT:
-            # The longer the queue, the more room it gets to drain.
-            self.limit, self._calm_turns = max(served * max(0.95 - wait / 5, 0.5), floor), 0
-        elif wait < _SHORT_WAIT:
-            self._calm_turns += 1
+        self._calm_turns = self._calm_turns + 1 if wait < _SHORT_WAIT else 0
+        closed = max(served * (0.95 - wait / 5), floor)  # The longer the queue, the more room it gets to drain.
+        if is_to_blame:
+            self.limit = self._least = closed
+        elif wait > _LONG_WAIT:
+            self._least *= _LEAST_GROWTH
+            self.limit = max(closed, self._least)
+        else:
             # Only slowly beyond what gets through, or the queue would outgrow the deadline before it showed.
             opened = min(self.limit * (1 + self._calm_turns / 100), _MOST_AHEAD * served)
             self.limit = max(self.limit * _LEAST_GROWTH, opened, floor)
-            if self.limit > 1.05 * wanted:
-                self.limit = math.inf
+        if not is_to_blame and self.limit > 1.05 * wanted:
+            self.limit = math.inf
 
 
 def allowances(asks: Mapping[Key, Ask], limits: tuple[float, ...]) -> dict[Key, float]:
@@ -88,9 +93,6 @@ class Throttle:
 
     def allow(self, fps: float, now_s: float) -> None:
         self._fps, self._until_s = fps, now_s + ALLOWANCE_LASTS_S
-
-    def fps(self, now_s: float) -> float | None:
-        return self._fps if now_s < self._until_s else None
 
     def admits(self, now_s: float) -> bool:
         elapsed_s, self._asked_s = now_s - self._asked_s, now_s

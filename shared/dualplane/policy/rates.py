@@ -6,13 +6,13 @@ _TIME_CONSTANT_S = 2.0
 
 
 class RateMeter:
-    def __init__(self, total: int, now_s: float, rate: float = 0.0) -> None:
+    def __init__(self, total: float, now_s: float, rate: float = 0.0) -> None:
         """`rate` is where it starts, as the stream's last owner measured it."""
         self.rate = rate
         self._total = total
         self._read_s = now_s
 
-    def update(self, total: int, now_s: float) -> None:
+    def update(self, total: float, now_s: float) -> None:
         if (elapsed_s := now_s - self._read_s) > 0:
             weight = 1 - math.exp(-elapsed_s / _TIME_CONSTANT_S)
             self.rate += weight * ((total - self._total) / elapsed_s - self.rate)

@@ -57,9 +57,9 @@ def options_of(url: URL) -> LaneOptions:
         raise InvalidInput(f"a lane has a bad option, {first_mistake(error)}") from None
 
 
-def by_broker(urls: str) -> dict[str, str]:
+def by_broker(urls: str, variable: str = "DUALPLANE_AMQP_URL") -> dict[str, str]:
     grouped = defaultdict[str, list[str]](list)
-    for url in parse_urls(urls):
+    for url in parse_urls(urls, variable):
         grouped[options_of(url).broker].append(str(url))
     return {broker: ",".join(grouped[broker]) for broker in sorted(grouped)}
 
@@ -83,6 +83,8 @@ def over_lanes(urls: str, lanes: str | None) -> str:
     if {broker for _, broker in chosen} != set(logins):
         names = ", ".join(f"broker={name}" for name in sorted(logins))
         raise InvalidInput(f"DUALPLANE_LANES must have a lane to each of the cluster's brokers, and no other: {names}")
+    if any(url.scheme == "amqp" and logins[name].scheme == "amqps" for url, name in chosen):
+        raise InvalidInput("the cluster uses TLS, so write amqps:// in DUALPLANE_LANES")
     return ",".join(str(url.with_user(logins[name].user).with_password(logins[name].password)) for url, name in chosen)
 
 

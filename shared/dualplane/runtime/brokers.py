@@ -1,6 +1,7 @@
 """Independent brokers. Each has every queue, and a frame's result goes out through the broker that brought it."""
 
 import asyncio
+import zlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeVar
 
@@ -39,7 +40,14 @@ async def on_each(
 
 
 async def ping_any(planes: DataPlanes) -> None:
-    await on_each(planes, lambda plane: plane.ping(), (Unavailable,))
+    await on_each(planes, lambda plane: plane.ping())
+
+
+def brokers_for(stream: str, planes: DataPlanes) -> list[str]:
+    """In the order in which to try them. The name decides, so that one run follows another through one queue."""
+    names = sorted(planes)
+    first = zlib.crc32(stream.encode()) % len(names)
+    return names[first:] + names[:first]
 
 
 def lanes_of(planes: DataPlanes) -> list[LaneReport]:
@@ -84,8 +92,7 @@ class Topologies:
         await on_each(self._up, lambda each: each.grant(username, password, tenant, rights))
 
     async def alarms(self) -> list[str]:
-        raised = await on_each(self._up, lambda each: each.alarms())
-        return [alarm for alarms in raised.values() for alarm in alarms]
+        return [alarm for alarms in (await on_each(self._all, _alarms_or_failure)).values() for alarm in alarms]
 
     async def users(self) -> list[str]:
         known = await on_each(self._up, lambda each: each.users())
@@ -102,3 +109,10 @@ class Topologies:
         """So that no request waits for a broker that is known to be down."""
         up = {name: each for name, each in self._all.items() if any(lane.up for lane in self._planes[name].lanes())}
         return up or self._all
+
+
+async def _alarms_or_failure(topology: Topology) -> list[str]:
+    try:
+        return await topology.alarms()
+    except DualplaneError as error:
+        return [str(error)]

@@ -2,9 +2,8 @@
 
 import asyncio
 import logging
-import zlib
 
-from dualplane.runtime.brokers import OUT_OF_ORDER, DataPlanes, on_each
+from dualplane.runtime.brokers import OUT_OF_ORDER, DataPlanes, brokers_for, on_each
 from dualplane.runtime.data import Sender
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.queues import Queue
@@ -13,15 +12,11 @@ log = logging.getLogger(__name__)
 
 
 class Outlet:
-    """Its name picks a stream's broker, so that one run follows another through the same queue."""
-
     def __init__(self, stream: str, queue: Queue, planes: DataPlanes) -> None:
         self.queue = queue
         self._stream = stream
         self._planes = planes
-        names = sorted(planes)
-        first = zlib.crc32(stream.encode()) % len(names)
-        self._order = names[first:] + names[:first]
+        self._order = brokers_for(stream, planes)
         self._senders: dict[str, Sender] = {}
 
     @property

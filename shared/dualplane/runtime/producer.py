@@ -51,10 +51,6 @@ class Producer:
         self._turn = asyncio.Lock()
         self._closed = False
 
-    @property
-    def allowed_fps(self) -> float | None:
-        return self._throttle.fps(now_s())
-
     async def open(self) -> None:
         give_up_s = now_s() + _PREDECESSOR_WAIT_S
         for pause_s in backoff():

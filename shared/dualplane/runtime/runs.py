@@ -4,7 +4,7 @@ import contextlib
 import secrets
 from collections.abc import Callable
 
-from dualplane.runtime.brokers import DataPlanes, on_each
+from dualplane.runtime.brokers import OUT_OF_ORDER, DataPlanes, brokers_for
 from dualplane.runtime.data import Full
 from dualplane.runtime.timing import wall_s
 from dualplane.schemas.api import OpenedRun
@@ -37,7 +37,15 @@ class DirectRegistrar:
         await self._announce(RunNotice(stream=self._stream, run=run, count=count))
 
     async def _announce(self, notice: RunNotice) -> None:
+        """Through one broker only: a copy that a later reader found would reopen a run that has been answered."""
+        *preferred, last = brokers_for(self._stream, self._planes)
+        for broker in preferred:
+            with contextlib.suppress(*OUT_OF_ORDER):
+                return await self._publish(broker, notice)
+        return await self._publish(last, notice)
+
+    async def _publish(self, broker: str, notice: RunNotice) -> None:
         # A full subscription must not keep a producer out, and a lossless run needs no notice.
         with contextlib.suppress(Full):
-            tenant, keys = tenant_of(self._stream), [routing_key(self._stream)]
-            await on_each(self._planes, lambda plane: plane.publish(tenant, keys, encode(notice), persistent=True))
+            keys = [routing_key(self._stream)]
+            await self._planes[broker].publish(tenant_of(self._stream), keys, encode(notice), persistent=True)

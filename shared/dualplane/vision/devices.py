@@ -104,10 +104,14 @@ def share_cores(devices: Sequence[Device], cores: int) -> dict[Device, int]:
 
 
 def usable_cores() -> int:
+    return math.ceil(allowed_cores())
+
+
+def allowed_cores() -> float:
     """The cores that this process may keep busy, given its affinity and its container's quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quota = cgroup_quota_cores(Path("/sys/fs/cgroup"), _read(Path("/proc/self/cgroup")))
-    return allowed if quota is None else min(allowed, math.ceil(quota))
+    return allowed if quota is None else min(allowed, quota)
 
 
 def cgroup_quota_cores(root: Path, memberships: str) -> float | None:

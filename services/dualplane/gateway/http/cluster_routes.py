@@ -7,9 +7,10 @@ from fastapi.responses import FileResponse
 
 from dualplane.gateway.access import FILES
 from dualplane.gateway.http.inputs import Host, TheCaller, TheDesk
+from dualplane.runtime.brokers import OUT_OF_ORDER
 from dualplane.schemas.api import Applied, Drain
 from dualplane.schemas.checkup import Checkup
-from dualplane.schemas.errors import NotFound, Unavailable
+from dualplane.schemas.errors import NotFound
 from dualplane.schemas.names import DEFAULT_TENANT, PlainName
 from dualplane.schemas.shapes import find_unknown_key
 from dualplane.schemas.site import Site
@@ -41,7 +42,7 @@ async def check_up(desk: TheDesk, caller: TheCaller, host: Host, throughput: boo
     """Has every service examine its networks, clock and devices. `throughput` fills each lane for a moment."""
     caller.require_admin()
     checkup = await desk.checkups.run(throughput=throughput)
-    with contextlib.suppress(Unavailable):  # Which the checkup has reported.
+    with contextlib.suppress(*OUT_OF_ORDER):  # Which the checkup has reported.
         return checkup.model_copy(update={"broker": await desk.passes.issue(caller, [DEFAULT_TENANT], host)})
     return checkup
 

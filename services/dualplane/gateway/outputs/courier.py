@@ -9,7 +9,7 @@ import contextlib
 import logging
 import math
 import random
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import cast
@@ -37,7 +37,8 @@ class Tally:
     fates: dict[str, int] = field(default_factory=lambda: {"sent": 0, "rejected": 0, "shed": 0})
     failures: int = 0
     lost_s: float = -math.inf
-    done: Watermarks = field(default_factory=Watermarks)
+    done: defaultdict[DataPlane, Watermarks] = field(default_factory=lambda: defaultdict(Watermarks))
+    """By broker, since one that returns has results from before those of the others."""
 
 
 def backlog_bound(queue: Queue, mean_bytes: float) -> int:
@@ -118,9 +119,9 @@ class Courier:
                 self._news.clear()
                 await self._news.wait()
             for parcel in self._unpack(self._held[0].body):
-                if not self.tally.done.is_repeat(parcel):
+                if not self.tally.done[self._data].is_repeat(parcel):
                     self._count(await self._deliver(parcel, sink))
-                    self.tally.done.note(parcel)
+                    self.tally.done[self._data].note(parcel)
             if self._excess:
                 self._excess -= 1
                 self._measured_s = now_s()  # Or a flood would leave no turn for sending.

@@ -20,7 +20,6 @@ class Parcel:
     id: str
     stream: str
     run: str
-    leg: int
     position: tuple[int, int]
     """The frame's seq, and the event's place among that frame's."""
     type: str
@@ -46,21 +45,21 @@ def parcels_of(batch: ResultBatch, output: OutputRecord) -> Iterator[Parcel]:
 def _parcel(result: Result, index: int, kind: str, fields: dict[str, Any]) -> Parcel:
     name = hashlib.sha256(json.dumps([result.stream, result.run, result.seq, index, kind]).encode()).hexdigest()[:32]
     body = json.dumps({"id": name, "type": kind, **fields}, separators=(",", ":")).encode()
-    return Parcel(name, result.stream, result.run, result.leg, (result.seq, index), kind, body)
+    return Parcel(name, result.stream, result.run, (result.seq, index), kind, body)
 
 
 class Watermarks:
     """How far each run has been dealt with. Skipped seqs are normal here: most frames have no event."""
 
     def __init__(self) -> None:
-        self._marks: dict[tuple[str, str, int], tuple[int, int]] = {}
+        self._marks: dict[tuple[str, str], tuple[int, int]] = {}
 
     def is_repeat(self, parcel: Parcel) -> bool:
-        mark = self._marks.get((parcel.stream, parcel.run, parcel.leg))
+        mark = self._marks.get((parcel.stream, parcel.run))
         return mark is not None and parcel.position <= mark
 
     def note(self, parcel: Parcel) -> None:
-        self._marks.pop((parcel.stream, parcel.run, parcel.leg), None)
-        self._marks[parcel.stream, parcel.run, parcel.leg] = parcel.position
+        self._marks.pop((parcel.stream, parcel.run), None)
+        self._marks[parcel.stream, parcel.run] = parcel.position
         if len(self._marks) > _MAX_RUNS:
             del self._marks[next(iter(self._marks))]

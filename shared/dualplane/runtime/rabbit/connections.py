@@ -96,7 +96,7 @@ class Connections:
 
     async def examine(self, *, throughput: bool) -> list[LaneCheck]:
         return [
-            await lane.examine(self._tenant, self._carried(number), throughput=throughput)
+            await lane.examine(DEFAULT_TENANT, self._carried(number), throughput=throughput)
             for number, lane in enumerate(self._lanes)
         ]
 

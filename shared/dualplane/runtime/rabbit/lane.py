@@ -53,17 +53,18 @@ class Lane:
         self._note(None)
         return channel
 
-    async def check(self, tenant: str) -> None:
+    async def check(self, tenant: str) -> DualplaneError | None:
         """Over a connection that consumes, because a broker alarm stalls the others."""
         wire = self._wire(tenant, "consume", 0)
         try:
             self._round_trip_s = await self._ping(wire)
         except DualplaneError as error:
             self._note(error)
-        else:
-            self._note(None)
-            if now_s() - self._nic_read_s > _NIC_READ_S:  # Routes change, and a bond's speed follows its members.
-                self._nic, self._nic_read_s = wire.nic(), now_s()
+            return error
+        self._note(None)
+        if now_s() - self._nic_read_s > _NIC_READ_S:  # Routes change, and a bond's speed follows its members.
+            self._nic, self._nic_read_s = wire.nic(), now_s()
+        return None
 
     async def gauge(self, tenant: str, purpose: Purpose, number: int, carried_bytes_per_s: float) -> None:
         """Pings over a busy connection and an idle one. A slow processor at either end delays both alike."""
@@ -119,9 +120,9 @@ class Lane:
 
     async def examine(self, tenant: str, carried: tuple[float, float], *, throughput: bool) -> LaneCheck:
         self._nic_read_s = -math.inf
-        await self.check(tenant)
-        check = LaneCheck(**dict(self.report(*carried)), nic=self._nic)
-        if not (throughput and check.up):
+        failure = await self.check(tenant)
+        check = LaneCheck(**dict(self.report(*carried)), nic=self._nic, test_failure=str(failure) if failure else None)
+        if failure or not throughput:
             return check
         wires = [
             Wire(self._url, tenant, self.options.via, self._dialling, lambda: None) for _ in range(check.connections)
