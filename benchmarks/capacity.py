@@ -26,7 +26,7 @@ from dualplane.client import Refused, connect
 
 ROOT = Path(__file__).parent.parent
 MANAGEMENT_MBPS = 1.0
-FIRST_TRIAL = 20
+FIRST_TRIAL = 18
 
 Searches = dict[str, dict[str, Search]]
 

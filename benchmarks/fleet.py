@@ -56,13 +56,12 @@ class Fleet:
         self._owed: dict[tuple[str, int], float] = {}
         self._latencies_s: list[float] = []
         self._shed = 0
-        self._held = contextlib.AsyncExitStack()
+        self._open: list[contextlib.AsyncExitStack] = []
         self._tasks: list[asyncio.Task[None]] = []
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator["Fleet"]:
-        async with self._held:
-            results = await self._held.enter_async_context(self._cluster.subscribe("default/*"))
+        async with self._cluster.subscribe("default/*") as results:
             self._tasks.append(asyncio.create_task(self._read(results)))
             try:
                 yield self
@@ -70,6 +69,7 @@ class Fleet:
                 for task in self._tasks:
                     task.cancel()
                 await asyncio.gather(*self._tasks, return_exceptions=True)
+                await asyncio.gather(*(stream.aclose() for stream in self._open))
 
     async def add(self, cameras: Iterable[Camera], at_once: int = 1) -> None:
         """Raises `Refused` if one is not admitted."""
@@ -78,7 +78,8 @@ class Fleet:
         async def add_each() -> None:
             for camera in waiting:
                 options = {"model": camera.model, "fps": camera.fps, "deadline": DEADLINE_S}
-                stream = await self._held.enter_async_context(self._cluster.publish(camera.name, **options))
+                self._open.append(held := contextlib.AsyncExitStack())
+                stream = await held.enter_async_context(self._cluster.publish(camera.name, **options))
                 self.names.append(camera.name)
                 self._tasks.append(asyncio.create_task(self._film(camera, stream)))
 

@@ -56,7 +56,7 @@ async def climb(local: LocalCluster, options: argparse.Namespace) -> dict[str, A
     await apply_model(local)
     chance, image, steps = random.Random(0), noise_jpeg(FRAME_BYTES), []
     async with connect(local.url, local.token) as cluster, Fleet(cluster).running() as fleet:
-        for streams in range(options.step, options.most + 1, options.step):
+        for streams in options.streams:
             cameras = [
                 Camera(f"default/{n}", MODEL, image, 1, chance.random()) for n in range(len(fleet.names), streams)
             ]
@@ -81,8 +81,8 @@ async def climb(local: LocalCluster, options: argparse.Namespace) -> dict[str, A
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")
-    for flag, default in (("step", 250), ("most", 1000), ("seconds", 30)):
-        parser.add_argument(f"--{flag}", type=int, default=default)
+    parser.add_argument("--streams", type=int, nargs="+", default=[250, 500, 600, 700, 800, 1000], help="the steps")
+    parser.add_argument("--seconds", type=float, default=30.0, help="that are judged at each")
     options = parser.parse_args()
     with (
         tempfile.TemporaryDirectory(prefix="dualplane-scale-") as folder,

@@ -1,8 +1,9 @@
-"""Bisection for the most streams that are held."""
+"""The search for the most streams that are held: steps until it is bracketed, and then bisection."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+_STEP = 1.22
 _RESOLUTION = 0.05
 
 
@@ -27,7 +28,7 @@ class Search:
         """None once the most that held and the fewest that failed are neighbours, or within 5%."""
         failed = min((trial.streams for trial in self.trials if not trial.held), default=None)
         if failed is None:
-            return max(self.first, round(1.4 * self.held), self.held + 1)
+            return max(self.first, round(_STEP * self.held), self.held + 1)
         if failed - self.held <= max(1, round(_RESOLUTION * self.held)):
             return None
-        return (self.held + failed) // 2
+        return (self.held + failed) // 2 if self.held else int(failed / _STEP)

@@ -28,6 +28,10 @@ class _Hurry(Tick):
     """Counts only while streams are on the move or about to be. Loads change too slowly to need it."""
 
 
+class _Changed(Tick):
+    """The store has changed, which may have reserved or ended a move."""
+
+
 class Migrator(Service[Tick]):
     role = "migrator"
 
@@ -40,7 +44,7 @@ class Migrator(Service[Tick]):
 
     async def start(self) -> None:
         self._roster = await self.keep_roster()
-        await self.listen(STORE_CHANGES, lambda _: self.nudge(Tick()), StoreChanged)
+        await self.listen(STORE_CHANGES, lambda _: self.nudge(_Changed()), StoreChanged)
         self.every(_TICK_S, Tick())
         self.every(_HURRY_S, _Hurry())
         await super().start()
@@ -55,7 +59,8 @@ class Migrator(Service[Tick]):
         if not self._roster.is_current(now_s()):
             return
         self._adopt_reserved()
-        self._propose()
+        if not isinstance(letter, _Changed) or self._is_busy():
+            self._propose()
         for handover in list(self._handovers.values()):
             await self._drive(handover)
 

@@ -1,5 +1,6 @@
 """The scheduler's shell: read the store, write what `policy` decides, and only then give orders."""
 
+import asyncio
 import logging
 from collections.abc import Iterator
 
@@ -20,6 +21,7 @@ from dualplane.schemas.records import Assignment, LeaderRecord
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.25
+_REST_PER_STREAM_S = 0.0003
 _MAX_REQUESTS = 1024
 
 Letter = Tick | ProposeMove | AbortMove
@@ -64,6 +66,8 @@ class Scheduler(Service[Letter]):
             log.debug("will try again at the next tick: %s", error)
         except Unavailable as error:
             self._outage = str(error)
+        # A plan covers every stream, so on a large site a burst of changes should share one.
+        await asyncio.sleep(min(len(self._store.records.of(Assignment)) * _REST_PER_STREAM_S, _TICK_S / 2))
 
     async def check_ready(self) -> None:
         await super().check_ready()

@@ -69,7 +69,7 @@ def best_relief(pool: Pool, source: WorkerLoad, movable: Movable) -> list[Advice
 
 def _moves(pool: Pool, source: WorkerLoad, target: WorkerLoad, streams: Mapping[str, Demand]) -> Iterator[Option]:
     least_margin = _PRESSING_MARGIN if is_pressed(source) else MARGIN
-    is_crowded = source.streams >= target.streams + 2
+    is_crowded = source.streams >= target.streams + 2 and not is_pressed(target)
     if source.busiest < _use(target, source) + least_margin and not is_crowded:
         return
     for stream, demand in streams.items():

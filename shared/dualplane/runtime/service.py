@@ -25,6 +25,7 @@ from dualplane.schemas.errors import Unavailable
 log = logging.getLogger(__name__)
 
 _MOST_EXAMINATIONS = 4
+_LONG_HEARTBEAT_STREAMS = 200
 
 Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 """An actor's `spawn`, lent to one of its parts."""
@@ -137,8 +138,10 @@ class Service(Actor[Letter]):
         loop = asyncio.get_running_loop()
         while True:
             self._news.clear()
-            await self.send(HEARTBEATS, self.heartbeat())
-            soonest_s = now_s() + HEARTBEAT_PERIOD_S / 10  # However much news there is.
+            heartbeat = self.heartbeat()
+            await self.send(HEARTBEATS, heartbeat)
+            # However much news there is, and later for a long heartbeat, which every listener has to read.
+            soonest_s = now_s() + HEARTBEAT_PERIOD_S * min(0.1 + len(heartbeat.streams) / _LONG_HEARTBEAT_STREAMS, 0.9)
             timer = loop.call_later(until_beat_s(HEARTBEAT_PERIOD_S), self._news.set)
             await self._news.wait()
             timer.cancel()
