@@ -71,16 +71,16 @@ class Lane:
         self._delay_s = 0.0
         if not carried_bytes_per_s or self.in_doubt or self._nic is None or self._nic.is_loopback:
             return
-        before = self._bytes_carried(purpose)
+        before, started_s = self._bytes_carried(purpose), now_s()
         idle = asyncio.create_task(self._ping(self._wire(tenant, "publish" if purpose == "consume" else "consume", 0)))
         try:
             with contextlib.suppress(DualplaneError):
                 busy_s = await self._ping(self._wire(tenant, purpose, number))
-                passed_bytes = self._bytes_carried(purpose) - before
+                meanwhile = (self._bytes_carried(purpose) - before) / max(now_s() - started_s, 1e-6)
                 self._delay_s = max(busy_s - await idle, 0.0)
                 self._learner.note(
                     delay_s=self._delay_s,
-                    meanwhile_bytes_per_s=passed_bytes / max(busy_s, 1e-6),
+                    meanwhile_bytes_per_s=meanwhile,
                     carried_bytes_per_s=carried_bytes_per_s,
                     now_s=now_s(),
                 )

@@ -146,7 +146,8 @@ class RabbitDataPlane:
     async def ping(self) -> None:
         with contextlib.suppress(Missing):  # No gateway has made the tenant yet.
             async with self._connections.call():
-                await (await self._connections.channel(DEFAULT_TENANT, "consume")).close()
+                channel = await self._connections.channel(DEFAULT_TENANT, "consume")
+            await self._connections.close_channel(channel)
 
     async def backlog(self, queue: Queue) -> Backlog:
         async with self._lease(queue, "consume") as lease:
