@@ -13,8 +13,10 @@ from tests.support.models import square_jpeg
 from tests.support.sites import MODELS, apply
 from tests.support.waiting import eventually
 
+FPS = 15
+# Never slowed, so that on a busy machine too a dropped frame means a gap.
 STREAMS = {
-    f"default/{delivery}-{number}": {"model": "squares", "delivery": delivery, "track": True}
+    f"default/{delivery}-{number}": {"model": "squares", "delivery": delivery, "track": True, "min_fps": 2 * FPS}
     for delivery in ("lossless", "live")
     for number in range(2)
 }
@@ -60,7 +62,7 @@ def flowing(local, cluster):
     @contextlib.asynccontextmanager
     async def flow():
         images = [square_jpeg(x, 40) for x in (*range(0, 90, 2), *range(90, 0, -2))]
-        async with Traffic(cluster, images, fps=15).flowing(STREAMS) as traffic:
+        async with Traffic(cluster, images, fps=FPS).flowing(STREAMS) as traffic:
             yield traffic
             await mend(local, cluster)
             await traffic.progress()

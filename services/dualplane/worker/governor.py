@@ -11,6 +11,7 @@ from dualplane.schemas.codec import encode
 from dualplane.schemas.frames import Allowance
 from dualplane.worker.flow import Flow
 from dualplane.worker.pipeline import Route
+from dualplane.worker.tally import Strain
 
 _TURN_S = 0.5
 _SMOOTHING = 0.6
@@ -25,7 +26,7 @@ class Governor:
         self._told: dict[Flow, tuple[float, float]] = {}
         self._valves = (Valve(), Valve())
         """For the devices, in seconds of a slot each second, and for the link, in bytes."""
-        self._served = (0.0, 0.0)
+        self._served = [0.0, 0.0]
         self._turned_s = 0.0
 
     async def run(self) -> None:
@@ -44,17 +45,11 @@ class Governor:
             await route.consumer.advise(encode(Allowance(run=flow.newest_run, fps=fps)))
 
     def _decide(self) -> dict[Flow, float]:
-        elapsed_s, self._turned_s = now_s() - self._turned_s, now_s()
         live = {flow: route for flow, route in self._routes.items() if flow.spec.delivery == "live"}
         strains = {flow: flow.tally.take_strain() for flow in live}
         busy = {flow: strain for flow, strain in strains.items() if strain.frames}
         any_late = any(strain.late for strain in busy.values())
-        slot_s = sum((strain.frames - strain.late) * _frame_s(flow, live[flow]) for flow, strain in busy.items())
-        self._served = (
-            self._served[0] + _SMOOTHING * (slot_s / elapsed_s - self._served[0]),
-            self._served[1]
-            + _SMOOTHING * (sum(strain.bytes for strain in busy.values()) / elapsed_s - self._served[1]),
-        )
+        self._note_served(busy)
         is_open = all(valve.limit == math.inf for valve in self._valves)
         asks = {} if is_open and not any_late else {flow: _ask(flow, route) for flow, route in live.items()}
         waits = [(each.for_device / each.frames, each.for_link / each.frames) for each in busy.values()] or [(0.0, 0.0)]
@@ -67,6 +62,14 @@ class Governor:
                 any_late=any_late,
             )
         return allowances(asks, tuple(valve.limit for valve in self._valves))
+
+    def _note_served(self, strains: Mapping[Flow, Strain]) -> None:
+        elapsed_s, self._turned_s = now_s() - self._turned_s, now_s()
+        used = (
+            sum((each.frames - each.late) * _frame_s(flow, self._routes[flow]) for flow, each in strains.items()),
+            sum(each.bytes for each in strains.values()),
+        )
+        self._served = [old + _SMOOTHING * (new / elapsed_s - old) for old, new in zip(self._served, used, strict=True)]
 
 
 def _frame_s(flow: Flow, route: Route) -> float:

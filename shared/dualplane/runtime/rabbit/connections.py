@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import logging
 import ssl
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 
 from aiormq import Channel, spec
 from aiormq.abc import AbstractChannel
@@ -20,6 +23,8 @@ from dualplane.schemas.checkup import LaneCheck
 from dualplane.schemas.control import LaneReport
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.names import DEFAULT_TENANT
+
+log = logging.getLogger(__name__)
 
 _WATCH_S = 1.0
 _PATIENCE_S = 3
@@ -64,8 +69,8 @@ class Connections:
         """A new channel, on the lane and the connection that best suit the load. Call it inside `call`."""
         self._tenant = tenant
         if self._is_watched and not self._watchers:
-            self._watchers = [asyncio.create_task(self._watch(number)) for number in range(len(self._lanes))]
-            self._watchers.append(asyncio.create_task(self._even_out()))
+            turns = [self._even_out, *(partial(self._watch, number) for number in range(len(self._lanes)))]
+            self._watchers = [asyncio.create_task(_repeat(turn)) for turn in turns]
         outages = [lane.outage for lane in self._lanes if lane.outage]
         if self._has_stand_in and len(outages) == len(self._lanes):
             raise Unavailable(str(outages[0]))
@@ -129,16 +134,21 @@ class Connections:
 
     async def _watch(self, number: int) -> None:
         lane = self._lanes[number]
-        while True:
-            await lane.check(self._tenant)
-            await lane.gauge(*self.loads.busiest(number) or (self._tenant, "consume", 0, 0.0))
-            await asyncio.sleep(until_beat_s(_WATCH_S))
+        await lane.check(self._tenant)
+        await lane.gauge(*self.loads.busiest(number) or (self._tenant, "consume", 0, 0.0))
 
     async def _even_out(self) -> None:
-        while True:
-            await asyncio.sleep(until_beat_s(_WATCH_S))
-            sound = {number for number, lane in enumerate(self._lanes) if not lane.in_doubt}
-            self.loads.even_out(self._rooms(sound), now_s())
+        sound = {number for number, lane in enumerate(self._lanes) if not lane.in_doubt}
+        self.loads.even_out(self._rooms(sound), now_s())
+
+
+async def _repeat(turn: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        try:
+            await turn()
+        except Exception:  # Nobody awaits this task, and without it a lane that is down would stay so.
+            log.exception("watching the lanes failed, and goes on")
+        await asyncio.sleep(until_beat_s(_WATCH_S))
 
 
 async def _ask_to_close(channel: Channel) -> None:

@@ -1,30 +1,26 @@
 """Frames and results through RabbitMQ. A lease is an exclusive consumer on the channel that does the work."""
 
-import asyncio
 import contextlib
 import ssl
 from collections.abc import AsyncIterator, Callable, Sequence
 
-from aiormq import spec
 from aiormq.abc import AbstractChannel, DeliveredMessage
 from aiormq.exceptions import ChannelNotFoundEntity, DeliveryError
 
 from dualplane.runtime.addresses import by_broker
-from dualplane.runtime.data import PREFETCH, Backlog, Consumer, Delivered, Full, Missing, Sender
+from dualplane.runtime.data import PREFETCH, Backlog, Consumer, Delivered, Missing, Sender
 from dualplane.runtime.rabbit import companions, layout
 from dualplane.runtime.rabbit.connections import Connections
-from dualplane.runtime.rabbit.loads import Load
+from dualplane.runtime.rabbit.lease import RabbitLease
 from dualplane.runtime.rabbit.properties import properties
 from dualplane.runtime.rabbit.scout import Scout
 from dualplane.runtime.rabbit.wire import Purpose
 from dualplane.runtime.timing import now_s
 from dualplane.schemas.checkup import LaneCheck
 from dualplane.schemas.control import LaneReport
-from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.names import DEFAULT_TENANT
 from dualplane.schemas.queues import Queue
 
-_ADVICE_TIMEOUT_S = 1.0
 _RENEWAL_S = 1.0
 
 
@@ -32,75 +28,6 @@ def _returns(message: DeliveredMessage) -> int:
     count = (message.header.properties.headers or {}).get("x-delivery-count")
     # Only on a redelivery is the header the broker's own, and not something that a producer made up.
     return max(count if isinstance(count, int) else 0, 1) if message.redelivered else 0
-
-
-class _Lease:
-    def __init__(self, connections: Connections, channel: AbstractChannel, load: Load) -> None:
-        self.note: bytes | None = None
-        self.backlog = 0
-        self.lost = asyncio.Event()
-        self.channel = channel
-        self.lock: companions.Lock | None = None
-        self._has_sent = False
-        self._connections = connections
-        self.misplaced = load.misplaced
-        self.load = load
-        self._queue = load.queue
-        self._advice: bytes | None = None
-        channel.closing.add_done_callback(lambda _: self.lost.set())
-        channel.on_consumer_cancel_callbacks.add(self._on_cancel)
-
-    async def _on_cancel(self, cancel: spec.Basic.Cancel) -> None:
-        if not (self.lock and self.lock.outlasts(cancel.consumer_tag)):
-            self.lost.set()
-
-    async def leave(self, note: bytes) -> None:
-        async with self._connections.call():
-            channel = await self._connections.shared_channel(self._queue.tenant)
-            await companions.leave_note(channel, self._queue, note)
-
-    async def advise(self, advice: bytes) -> None:
-        with contextlib.suppress(DualplaneError, TimeoutError):
-            async with asyncio.timeout(_ADVICE_TIMEOUT_S), self._connections.call():
-                channel = await self._connections.shared_channel(self._queue.tenant)
-                await companions.tell_producer(channel, self._queue, advice)
-
-    def hear(self, advice: bytes) -> None:
-        self._advice = advice
-
-    def take_advice(self) -> bytes | None:
-        advice, self._advice = self._advice, None
-        return advice
-
-    async def ack(self, tag: int) -> None:
-        with contextlib.suppress(DualplaneError):
-            async with self._connections.call():
-                await self.channel.basic_ack(tag, multiple=True, wait=False)
-
-    async def send(self, body: bytes, *, persistent: bool = False) -> None:
-        if self.lost.is_set():
-            raise Unavailable("the connection to RabbitMQ was lost")
-        self.load.bytes += len(body)
-        try:
-            async with self._connections.call():
-                await self.channel.basic_publish(
-                    body,
-                    exchange=layout.FRAMES_EXCHANGE,
-                    routing_key=self._queue.binding,
-                    properties=properties(persistent=persistent),
-                    mandatory=True,  # Or a frame for a deleted queue would be confirmed.
-                )
-        except Full:
-            # A channel of RabbitMQ 3.10 that first meets a queue while it has no leader is refused for good.
-            if not self._has_sent and (self.lock is None or self.lock.has_copies):
-                self.lost.set()
-            raise
-        self._has_sent = True
-
-    async def close(self) -> None:
-        self.lost.set()
-        self._connections.loads.remove(self.load)
-        await self._connections.close_channel(self.channel)
 
 
 class RabbitDataPlane:
@@ -178,7 +105,7 @@ class RabbitDataPlane:
             raise
 
     @contextlib.asynccontextmanager
-    async def _locked(self, queue: Queue, purpose: Purpose, name: str) -> AsyncIterator[_Lease]:
+    async def _locked(self, queue: Queue, purpose: Purpose, name: str) -> AsyncIterator[RabbitLease]:
         """A tenant cannot ask which kind of lock a queue has, so it tries first the kind that it last found."""
         expected = bool(self._locks_have_copies)
         for has_copies in (expected, not expected):
@@ -198,12 +125,14 @@ class RabbitDataPlane:
         raise Missing("the queue does not exist on the broker")
 
     @contextlib.asynccontextmanager
-    async def _lease(self, queue: Queue, purpose: Purpose) -> AsyncIterator[_Lease]:
+    async def _lease(self, queue: Queue, purpose: Purpose) -> AsyncIterator[RabbitLease]:
         """A new channel, which stays open only if the block succeeds."""
         load = self._connections.loads.add(queue, purpose)
         try:
             async with self._connections.call():
-                lease = _Lease(self._connections, await self._connections.channel(queue.tenant, purpose, load), load)
+                lease = RabbitLease(
+                    self._connections, await self._connections.channel(queue.tenant, purpose, load), load
+                )
         except BaseException:
             self._connections.loads.remove(load)
             raise

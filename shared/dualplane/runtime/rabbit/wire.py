@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import aiormq
-from aiormq.abc import AbstractChannel
+from aio_pika.abc import UnderlayConnection
+from aiormq.abc import AbstractChannel, AbstractConnection
 from aiormq.connection import TransportFactory
 from yarl import URL
 
@@ -41,7 +41,7 @@ class Wire(TransportFactory):
         self._via = via
         self._dialling = dialling
         self._on_break = on_break
-        self._connection: aiormq.Connection | None = None
+        self._connection: AbstractConnection | None = None
         self._socket: socket.socket | None = None
         self._probe: AbstractChannel | None = None
         self._connecting = asyncio.Lock()
@@ -90,11 +90,10 @@ class Wire(TransportFactory):
         self._socket = made
         return await asyncio.open_connection(sock=made, ssl=tls, server_hostname=host if tls else None)
 
-    async def _connect(self) -> aiormq.Connection:
-        connection = aiormq.Connection(self._url, transport_factory=self)
+    async def _connect(self) -> AbstractConnection:
         try:
-            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
-                await connection.connect()
+            # aio-pika's own transport: its wrappers would add a task and a copy to every frame.
+            connection = await UnderlayConnection.make_connection(self._url, _CONNECT_TIMEOUT_S, transport_factory=self)
         except OSError as error:
             self._failure, self._failed_s = error, now_s()
             raise
