@@ -69,8 +69,9 @@ class Connections:
         """A new channel, on the lane and the connection that best suit the load. Call it inside `call`."""
         self._tenant = tenant
         if self._is_watched and not self._watchers:
-            turns = [self._even_out, *(partial(self._watch, number) for number in range(len(self._lanes)))]
+            turns = [partial(self._watch, number) for number in range(len(self._lanes))]
             self._watchers = [asyncio.create_task(_repeat(turn)) for turn in turns]
+            self._watchers.append(asyncio.create_task(_repeat(self._even_out)))
         outages = [lane.outage for lane in self._lanes if lane.outage]
         if self._has_stand_in and len(outages) == len(self._lanes):
             raise Unavailable(str(outages[0]))
