@@ -63,7 +63,7 @@ def flowing(bed, cluster, mover):
     @contextlib.asynccontextmanager
     async def flow(frame_bytes=20_000, fps=5):
         homes = {name: worker for worker in WORKERS for name in on_worker(worker)}
-        streams = {name: {"model": MODEL, "delivery": name.rpartition("-")[2]} for name in homes}
+        streams = {name: {"model": MODEL, "delivery": name.rpartition("-")[2], "min_fps": 2 * fps} for name in homes}
         async with Traffic(cluster, [noise_jpeg(frame_bytes)], fps).flowing(streams) as traffic:
             await asyncio.gather(*(mover.move(name, worker) for name, worker in homes.items()))
             await traffic.progress()

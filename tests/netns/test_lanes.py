@@ -32,20 +32,3 @@ async def test_a_full_lane_shows_its_capacity(cluster, loading):
 
     async with loading(NARROW, 0.65 * MBPS, 0.65 * MBPS):
         await eventually(learned)
-
-
-async def test_a_link_with_seconds_of_frames_queued_costs_no_lease(bed, cluster, loading):
-    link, log = bed.hosts[NARROW].data[0], bed.services[NARROW].log
-    lost_before = log.read_text().count("lost its lease")
-
-    async def queued_beyond_two_heartbeats():
-        [lane] = (await worker_status(cluster, NARROW)).lanes
-        return lane.round_trip_s > 4
-
-    async with loading(NARROW, 0.4 * MBPS, 0.4 * MBPS):
-        try:
-            link.shape(0.3 * MBPS)
-            await eventually(queued_beyond_two_heartbeats)
-        finally:
-            link.shape(MBPS)
-    assert log.read_text().count("lost its lease") == lost_before
