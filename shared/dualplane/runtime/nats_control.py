@@ -79,6 +79,8 @@ class NatsControlPlane:
         return self._client.connected_url.hostname if self._client.connected_url else None
 
     async def _on_error(self, error: Exception) -> None:
+        if _cancellations() and not self._client.is_connected:
+            raise asyncio.CancelledError  # Or the client would go on trying for ever.
         if self._client.is_reconnecting and type(error) is not type(self._last_error):
             log.warning("NATS is out of reach, and will be retried: %s", error)
         self._last_error = error
@@ -192,7 +194,12 @@ class NatsControlPlane:
             raise Unavailable("NATS is out of reach; running streams carry on, but nothing can be changed")
         try:
             async with asyncio.timeout(2 * _CALL_TIMEOUT_S):
-                yield
+                before = _cancellations()
+                try:
+                    yield
+                finally:
+                    if _cancellations() > before:
+                        raise asyncio.CancelledError
         except (TimeoutError, nats.errors.Error) as error:
             raise Unavailable(
                 f"the store in NATS did not answer ({str(error) or 'timeout'}); check that JetStream is on"
@@ -207,6 +214,12 @@ class NatsControlPlane:
 
     def _subject(self, subject: Subject) -> str:
         return ".".join([self._namespace, *map(_escape, subject)])
+
+
+def _cancellations() -> int:
+    """The client waits with `wait_for`, which on Python 3.11 swallows a cancellation that comes with the answer."""
+    task = asyncio.current_task()
+    return task.cancelling() if task else 0
 
 
 def _escape(text: str) -> str:
