@@ -6,7 +6,7 @@ from dualplane.policy.assignment import plan_assignments
 from dualplane.policy.orders import Duties
 from dualplane.schemas.control import Orders
 from dualplane.schemas.records import StreamRecord, TenantRecord
-from dualplane.schemas.site import TenantSpec
+from dualplane.schemas.tenants import TenantSpec
 from tests.support.world import MODEL, World
 
 

@@ -97,6 +97,17 @@ class LaneReport(Value):
     """How long a message now queues behind frames."""
 
 
+class Used(Value):
+    """What a tenant has had."""
+
+    device_s: dict[str, float] = {}
+    """By the device's name: seconds of a whole GPU, or of one core."""
+    frames: int = 0
+    """Those that a model ran on."""
+    bytes: int = 0
+    """Of all the images that reached a worker."""
+
+
 class Heartbeat(Message):
     kind: ClassVar[str] = "heartbeat"
     role: str
@@ -121,6 +132,10 @@ class Heartbeat(Message):
     devices: list[DeviceReport] = []
     models: list[ModelReport] = []
     streams: list[StreamReport] = []
+    used: dict[str, Used] = {}
+    """Worker: by tenant, since it started."""
+    started_at: float = 0.0
+    """Worker: in Unix time."""
 
 
 class Duty(Value):

@@ -10,7 +10,8 @@ from dualplane.schemas.codec import Message, Value
 from dualplane.schemas.model_options import ModelOptions
 from dualplane.schemas.outputs import OutputSpec
 from dualplane.schemas.profiles import Cost, Sample
-from dualplane.schemas.site import StreamSpec, TenantSpec
+from dualplane.schemas.site import StreamSpec
+from dualplane.schemas.tenants import TenantSpec
 
 Role = Literal["admin", "producer", "subscriber"]
 

@@ -9,7 +9,8 @@ from dualplane.schemas.codec import Value
 from dualplane.schemas.model_options import ModelSpec
 from dualplane.schemas.names import PlainName, ScopedName
 from dualplane.schemas.outputs import OutputSpec
-from dualplane.schemas.units import Fraction, Seconds
+from dualplane.schemas.tenants import TenantSpec
+from dualplane.schemas.units import Seconds
 from dualplane.schemas.zones import LineSpec, ZoneSpec
 
 Delivery = Literal["live", "lossless"]
@@ -18,11 +19,6 @@ Deadline = Annotated[Seconds, Field(le=60)]
 Priority = Annotated[int, Field(ge=-100, le=100)]
 
 _DEFAULT_SOURCE_FPS = 5.0
-
-
-class TenantSpec(Value):
-    guaranteed: Fraction = 0.0
-    """The tenant's share of the measured capacity."""
 
 
 class SecondStage(Value):
@@ -90,7 +86,7 @@ class Site(Value):
 
     @model_validator(mode="after")
     def _guarantees_fit(self) -> Self:
-        total = sum(tenant.guaranteed for tenant in self.tenants.values())
+        total = sum(each.guaranteed for each in self.tenants.values() if isinstance(each.guaranteed, float))
         if total > 1 + 1e-9:
             raise ValueError(f"the tenants' guarantees add up to {total:.0%}; lower them to 100% or less")
         return self

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field
 
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)\s*"
 _UNIT_S = {"ms": 0.001, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
+_PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
 def _seconds(value: object) -> object:
@@ -24,8 +25,33 @@ def _fraction(value: object) -> object:
     return value
 
 
+def _bytes(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(_NUMBER + "((?:[kmgt]i?)?)b?", value.strip().lower())
+    if not match or value.strip().replace(".", "").isdigit():
+        raise ValueError(f"{value!r} is not a size; write a number and a unit, such as 500MiB or 2GB")
+    return round(float(match[1]) * _PREFIXES[match[2]])
+
+
+def _bytes_per_second(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(_NUMBER + r"((?:[kmgt]i?)?)(bits?|bytes?|b)\s*(?:/\s*s|ps)", value.strip(), re.IGNORECASE)
+    if not match:
+        raise ValueError(f"{value!r} is not a bandwidth; write a number and a unit, such as 100Mbit/s or 12MB/s")
+    in_bytes = match[3] == "B" or match[3].lower().startswith("byte")
+    return float(match[1]) * _PREFIXES[match[2].lower()] / (1 if in_bytes else 8)
+
+
 Seconds = Annotated[float, Field(gt=0), BeforeValidator(_seconds, json_schema_input_type=float | str)]
 """`250ms`, `2s` or a number of seconds."""
 
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_fraction, json_schema_input_type=float | str)]
 """`60%` or 0.6."""
+
+Bytes = Annotated[int, Field(gt=0, lt=2**53), BeforeValidator(_bytes, json_schema_input_type=int | str)]
+"""`500MiB`, `2GB` or a number of bytes."""
+
+BytesPerSecond = Annotated[float, Field(gt=0), BeforeValidator(_bytes_per_second, json_schema_input_type=float | str)]
+"""`100Mbit/s`, `12MB/s` or a number of bytes a second."""

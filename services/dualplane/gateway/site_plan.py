@@ -162,7 +162,7 @@ def _check_nothing_dangles(kept: list[DesiredRecord], removed: set[tuple[type[De
 
 
 def _check_guarantees(records: list[TenantRecord]) -> None:
-    total = sum(tenant.spec.guaranteed for tenant in records)
+    total = sum(each.spec.guaranteed for each in records if isinstance(each.spec.guaranteed, float))
     if total > 1 + 1e-9:
         raise Refused(
             f"with the tenants that the cluster has already, guarantees add up to {total:.0%}; lower some, or prune",

@@ -49,7 +49,11 @@ def build_status(records: Records, roster: Roster, own_problems: Sequence[Proble
         tenants=[
             TenantStatus(
                 name=name,
-                guaranteed=records.of(TenantRecord).get(name, TenantRecord(name=name)).spec.guaranteed,
+                guaranteed=share
+                if isinstance(
+                    share := records.of(TenantRecord).get(name, TenantRecord(name=name)).spec.guaranteed, float
+                )
+                else 0.0,
                 streams=stream_counts[name],
             )
             for name in tenants(records)

@@ -190,7 +190,7 @@ class _Planner:
 
     def _guaranteed(self, tenant: str) -> float:
         record = self._records.of(TenantRecord).get(tenant)
-        return record.spec.guaranteed if record else 0.0
+        return record.spec.guaranteed if record and isinstance(record.spec.guaranteed, float) else 0.0
 
     def _share(self, stream: StreamRecord) -> float:
         """What the stream has reserved, as a share of the pool."""
