@@ -1,6 +1,7 @@
 import pytest
 
 from dualplane.policy.splitting import Pace, Splitter
+from dualplane.policy.turns import Turns
 from dualplane.schemas.profiles import Cost
 from dualplane.worker.batching import take_batch
 from tests.support.flows import deliver, flow_of
@@ -13,7 +14,7 @@ class Model:
 
 def take(ready, splitter, now_s=0.0):
     """Starts the next batch, and names its device and its frames."""
-    if taken := take_batch(ready, splitter, now_s):
+    if taken := take_batch(ready, Turns(), splitter, now_s):
         _, offer, batch = taken
         splitter.start(offer, len(batch))
         for flow in [flow for flow in ready if not flow.waiting]:

@@ -2,6 +2,8 @@
 
 from typing import ClassVar, Literal
 
+from pydantic import PositiveFloat
+
 from dualplane.schemas.codec import Message, Value
 from dualplane.schemas.profiles import Cost, Sample
 from dualplane.schemas.records import ModelRecord, Move
@@ -10,6 +12,11 @@ from dualplane.schemas.site import StreamSpec
 StreamState = Literal["starting", "standby", "running", "finished", "failed"]
 """`standby` is warm, and waiting for another worker's lease."""
 CapacitySource = Literal["set", "nic", "learned"]
+
+COMPUTE, BANDWIDTH, GPU_MEMORY = "compute", "bandwidth", "GPU memory"
+"""The resources that tenants share."""
+BACKLOG_FRAMES = 8
+"""A lossless stream whose worker holds this many would take more if it could."""
 
 
 class Usage(Value):
@@ -33,6 +40,8 @@ class ModelReport(Value):
     reason: str | None = None
     devices: dict[str, Usage] = {}
     """By device id."""
+    lacks_memory: bool = False
+    """It is not loaded, because a GPU is full."""
     profiled: bool = False
     """Whether the worker has been told its costs."""
 
@@ -46,7 +55,9 @@ class StreamReport(Value):
     bytes_per_s: float = 0.0
     """Both as the producer offers them, with what is shed or withheld."""
     allowed_fps: float | None = None
-    """Worker: what the producer is held to, while the worker is overloaded."""
+    """Worker: what the stream is held to, while it cannot be given all."""
+    at_limit: bool = False
+    """Worker: the cause is its tenant's ceiling or bandwidth, and not a lack of room."""
     extra_s: float = 0.0
     """Worker: the time that the second stage adds to each frame."""
     decode_cores: float | None = None
@@ -101,7 +112,7 @@ class Used(Value):
     """What a tenant has had."""
 
     device_s: dict[str, float] = {}
-    """By the device's name: seconds of a whole GPU, or of one core."""
+    """Seconds of a whole GPU by its name, and of one core under `cpu`."""
     frames: int = 0
     """Those that a model ran on."""
     bytes: int = 0
@@ -161,6 +172,24 @@ class Orders(Message):
     """Models to load and measure."""
     costs: dict[str, dict[str, Cost]] = {}
     """What the profiles expect, by model identity and device id."""
+
+
+class Terms(Value):
+    """One tenant's claim on one worker, by resource: compute as a share of its devices, bandwidth in bytes a second."""
+
+    guaranteed: dict[str, float] = {}
+    reserved: dict[str, float] = {}
+    """Beyond that, what comes before anything that was not declared."""
+    weight: PositiveFloat = 1.0
+    ceiling: dict[str, float] = {}
+
+
+class Sharing(Message):
+    """From the scheduler to a worker, which keeps to it until the next."""
+
+    kind: ClassVar[str] = "sharing"
+    terms: dict[str, Terms] = {}
+    """By tenant."""
 
 
 class Measure(Message):
@@ -223,6 +252,7 @@ class Released(HandoverStep):
 MESSAGES: tuple[type[Message], ...] = (
     Heartbeat,
     Orders,
+    Sharing,
     Measure,
     Measured,
     StoreChanged,

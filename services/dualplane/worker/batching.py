@@ -1,6 +1,7 @@
 """Which frames run next, and where: earliest deadline first, batched across the streams that share a model. Pure.
 
-A batch never waits to fill. Frames gather while the slots are busy, so batches grow with the load.
+Only tenants whose turn it is take part. A batch never waits to fill. Frames gather while the slots are busy, so batches
+grow with the load.
 """
 
 import heapq
@@ -9,7 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from dualplane.policy.splitting import Offer, Pace, Splitter
+from dualplane.policy.turns import Turns
 from dualplane.worker.flow import Flow, Job
+
+_PATIENCE = 0.1
+"""The share of its deadline for which a frame lets more urgent ones with a weaker claim go first."""
 
 
 class Paced(Protocol):
@@ -34,8 +39,25 @@ def shed_late(flow: Flow, service_s: float, now_s: float) -> Iterator[tuple[Job,
         yield flow.waiting.popleft(), reason
 
 
-def take_batch(ready: Mapping[Flow, Model], splitter: Splitter, now_s: float) -> tuple[Model, Offer, list[Job]] | None:
+def take_batch(
+    ready: Mapping[Flow, Model], turns: Turns, splitter: Splitter, now_s: float
+) -> tuple[Model, Offer, list[Job]] | None:
     """`ready` has the flows with a frame waiting, each with its model. None if no free slot should take any."""
+    free = [flow for flow in ready if flow.leash.has_slack(now_s)]
+    pressed = dict.fromkeys((flow.tenant for flow in free), False)
+    pressed.update((flow.tenant, True) for flow in free if _is_pressed(flow, now_s))
+    for tenants in turns.choose(pressed, now_s):  # The others get a slow device that the first leave alone.
+        if taken := _earliest({flow: ready[flow] for flow in free if flow.tenant in tenants}, splitter, now_s):
+            return taken
+    return None
+
+
+def _is_pressed(flow: Flow, now_s: float) -> bool:
+    """A lossless stream always is, since it has no deadline that would get it its share."""
+    return flow.spec.delivery == "lossless" or now_s - flow.waiting[0].sent_s > _PATIENCE * flow.spec.deadline
+
+
+def _earliest(ready: Mapping[Flow, Model], splitter: Splitter, now_s: float) -> tuple[Model, Offer, list[Job]] | None:
     by_model: dict[Model, list[Flow]] = {}
     for flow in sorted(ready, key=_due_s):
         by_model.setdefault(ready[flow], []).append(flow)
@@ -60,7 +82,8 @@ def _fill(offer: Offer, flows: Sequence[Flow], now_s: float) -> list[Job]:
             break
         batch.append(flow.waiting.popleft())
         flow.served_s = now_s
-        if flow.waiting and not flow.waiting[0].suspect:
+        flow.leash.pull()
+        if flow.waiting and not flow.waiting[0].suspect and flow.leash.has_slack(now_s):
             heapq.heappush(turns, (_due_s(flow), len(flows) + len(batch), flow))
     return batch
 

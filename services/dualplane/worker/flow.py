@@ -5,12 +5,14 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from dualplane.runtime.data import Delivered
+from dualplane.runtime.data import PREFETCH, Delivered
 from dualplane.schemas.baton import Baton, Suspicion
 from dualplane.schemas.codec import Malformed, decode
 from dualplane.schemas.frames import EndOfRun, Frame
+from dualplane.schemas.names import tenant_of
 from dualplane.schemas.results import DROPPED, LATE, SHED_BY_BROKER, Event, Gap, Result
 from dualplane.schemas.site import StreamSpec
+from dualplane.worker.leash import Leash
 from dualplane.worker.progress import Progress
 from dualplane.worker.sender_clock import SenderClock
 from dualplane.worker.tally import Tally
@@ -60,6 +62,10 @@ class Job:
     clock: SenderClock
     suspect: bool = False
     """Workers have died while they held it, so it is run alone."""
+    held_back: bool = False
+    """It waited on the broker for those before it to be run, and not for the link."""
+    taken_s: float = 0.0
+    """Its part of its batch."""
 
     @property
     def sent_s(self) -> float:
@@ -76,7 +82,7 @@ class Job:
         self.flow.tally.outcomes[result.status] += 1
         if result.timings and self.flow.spec.delivery == "live":
             strain, deadline_s = self.flow.tally.strain, self.flow.spec.deadline
-            on_the_way_s = max(self.arrived_s - self.sent_s, 0.0)
+            on_the_way_s = 0.0 if self.held_back else max(self.arrived_s - self.sent_s, 0.0)
             strain.frames += 1
             strain.late += result.status == LATE
             strain.bytes += len(self.frame.image)
@@ -108,10 +114,12 @@ class Flow:
         self._note = note
         self._settled = 0
         self.stream = stream
+        self.tenant = tenant_of(stream)
         self.spec = spec
         self.tally = tally
         self.waiting: deque[Job] = deque()
         self.served_s = 0.0
+        self.leash = Leash()
         self.newest_run: str | None = None
         self._slots: deque[Slot] = deque()
         self._runs: dict[str, _Run] = {}
@@ -201,7 +209,7 @@ class Flow:
             return
         # One crash returns every frame that was held, and a planned move blames none.
         suspect = returns >= (2 if self.spec.delivery == "lossless" else 1) and not isinstance(self._note, Baton)
-        job = Job(self, slot, frame, now_s, run.clock, suspect)
+        job = Job(self, slot, frame, now_s, run.clock, suspect, held_back=len(self.waiting) >= PREFETCH // 2)
         if self._backlog < 0 and not returns:
             run.clock.observe(frame.sent_at, now_s)
         slot.done = False

@@ -1,81 +1,52 @@
-"""Tells the producers of live streams to slow down while frames come faster than the link or the devices take them."""
+"""Tells the producers of live streams to slow down while their tenant cannot be given all that they send."""
 
 import asyncio
 import math
-import statistics
-from collections.abc import Mapping
+from collections.abc import Callable
 
-from dualplane.policy.overload import ALLOWANCE_LASTS_S, Ask, Valve, allowances
+from dualplane.policy.overload import ALLOWANCE_LASTS_S
 from dualplane.runtime.timing import now_s, until_beat_s
 from dualplane.schemas.codec import encode
 from dualplane.schemas.frames import Allowance
 from dualplane.worker.flow import Flow
-from dualplane.worker.pipeline import Route
-from dualplane.worker.tally import Strain
+from dualplane.worker.pipeline import Pipeline
+from dualplane.worker.rationing import Ration, Rationing, Supply
 
 _TURN_S = 0.5
-_SMOOTHING = 0.6
 
 
 class Governor:
     """It speaks through the broker, so it works with the control plane down, and for tenants who never reach that."""
 
-    def __init__(self, routes: Mapping[Flow, Route]) -> None:
-        self.allowed: dict[Flow, float] = {}
-        self._routes = routes
+    def __init__(self, pipeline: Pipeline, link_bytes_per_s: Callable[[], float]) -> None:
+        self.rations: dict[Flow, Ration] = {}
+        self._pipeline = pipeline
+        self._link_bytes_per_s = link_bytes_per_s
+        self._rationing = Rationing()
         self._told: dict[Flow, tuple[float, float]] = {}
-        self._valves = (Valve(), Valve())
-        """For the devices, in seconds of a slot each second, and for the link, in bytes."""
-        self._served = [0.0, 0.0]
-        self._turned_s = 0.0
 
     async def run(self) -> None:
-        self._turned_s = now_s()
         while True:
+            since_s, busy_s = now_s(), self._pipeline.meter.worked_s(now_s())
             await asyncio.sleep(until_beat_s(_TURN_S))
-            self.allowed = self._decide()
-            self._told = {flow: told for flow, told in self._told.items() if flow in self.allowed}
-            await asyncio.gather(*(self._tell(flow, fps) for flow, fps in self.allowed.items()))
+            self._decide(now_s() - since_s, self._pipeline.meter.worked_s(now_s()) - busy_s)
+            live = {flow: each.fps for flow, each in self.rations.items() if flow.spec.delivery == "live"}
+            self._told = {flow: told for flow, told in self._told.items() if flow in live}
+            await asyncio.gather(*(self._tell(flow, fps) for flow, fps in live.items()))
+
+    def _decide(self, elapsed_s: float, busy_s: float) -> None:
+        pipeline = self._pipeline
+        costs = {flow: route.frame_cost(flow) for flow, route in pipeline.routes.items()}
+        supply = Supply(max(1 - busy_s / elapsed_s, 0.0), self._link_bytes_per_s())
+        self.rations = self._rationing.turn(costs, pipeline.turns.terms, supply, now_s())
+        for flow in costs:
+            # A lossless producer is never told: its frames are taken more slowly, and wait on the broker.
+            ration = self.rations.get(flow) if flow.spec.delivery == "lossless" else None
+            flow.leash.fps = ration.fps if ration else math.inf
 
     async def _tell(self, flow: Flow, fps: float) -> None:
         told_fps, told_s = self._told.get(flow, (math.inf, 0.0))
-        is_due = not math.isclose(fps, told_fps, rel_tol=0.05) or now_s() - told_s > ALLOWANCE_LASTS_S / 3
-        if is_due and (route := self._routes.get(flow)) and flow.newest_run:
+        is_due = not math.isclose(fps, told_fps, rel_tol=0.03) or now_s() - told_s > ALLOWANCE_LASTS_S / 3
+        if is_due and (route := self._pipeline.routes.get(flow)) and flow.newest_run:
             self._told[flow] = (fps, now_s())
             await route.consumer.advise(encode(Allowance(run=flow.newest_run, fps=fps)))
-
-    def _decide(self) -> dict[Flow, float]:
-        live = {flow: route for flow, route in self._routes.items() if flow.spec.delivery == "live"}
-        strains = {flow: flow.tally.take_strain() for flow in live}
-        busy = {flow: strain for flow, strain in strains.items() if strain.frames}
-        any_late = any(strain.late for strain in busy.values())
-        self._note_served(busy)
-        is_open = all(valve.limit == math.inf for valve in self._valves)
-        asks = {} if is_open and not any_late else {flow: _ask(flow, route) for flow, route in live.items()}
-        waits = [(each.for_device / each.frames, each.for_link / each.frames) for each in busy.values()] or [(0.0, 0.0)]
-        for resource, its_waits in enumerate(zip(*waits, strict=True)):
-            self._valves[resource].turn(
-                served=self._served[resource],
-                floor=sum(ask.floor_fps * ask.costs[resource] for ask in asks.values()),
-                wanted=sum(ask.fps * ask.costs[resource] for ask in asks.values()),
-                wait=statistics.median_low(its_waits),  # One hopeless deadline must not slow the others.
-                any_late=any_late,
-            )
-        return allowances(asks, tuple(valve.limit for valve in self._valves))
-
-    def _note_served(self, strains: Mapping[Flow, Strain]) -> None:
-        elapsed_s, self._turned_s = now_s() - self._turned_s, now_s()
-        used = (
-            sum((each.frames - each.late) * _frame_s(flow, self._routes[flow]) for flow, each in strains.items()),
-            sum(each.bytes for each in strains.values()),
-        )
-        self._served = [old + _SMOOTHING * (new / elapsed_s - old) for old, new in zip(self._served, used, strict=True)]
-
-
-def _frame_s(flow: Flow, route: Route) -> float:
-    return route.model.service_s + (flow.tally.second_stage_s if route.second else 0.0)
-
-
-def _ask(flow: Flow, route: Route) -> Ask:
-    costs = (_frame_s(flow, route), flow.tally.frame_bytes)
-    return Ask(flow.spec.priority, flow.spec.min_fps, flow.tally.fps, costs)

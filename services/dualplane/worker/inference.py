@@ -9,7 +9,6 @@ from prometheus_client import Histogram
 
 from dualplane.runtime.timing import now_s
 from dualplane.schemas.errors import DualplaneError
-from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records import ModelRecord
 from dualplane.schemas.results import BAD_FRAME, FAILED, OK, Detection, Timings
 from dualplane.vision.errors import BadFrame, DeviceError, DeviceFull
@@ -90,7 +89,9 @@ class Inference:
 
     async def _answer(self, model: Replica, tasks: Sequence[Task], batch: Batch, started_s: float) -> None:
         decode_ms, infer_ms = milliseconds(batch.decode_s / len(tasks)), milliseconds(batch.infer_s)
+        decode_s_per_byte = batch.decode_s / (sum(len(task.job.frame.image) for task in tasks) or 1)
         for task, item in zip(tasks, batch.items, strict=True):
+            task.job.taken_s += batch.infer_s / len(tasks) + decode_s_per_byte * len(task.job.frame.image)
             if isinstance(item, BadFrame):
                 self.finish(task.job, model.record, BAD_FRAME, reason=str(item), device=model.device)
                 continue
@@ -112,7 +113,7 @@ class Inference:
         if (width, height) != (item.width, item.height):
             detections = [_scaled(each, width / item.width, height / item.height) for each in detections]
         self.inferred_s = now_s()
-        self.latency.labels(tenant_of(job.flow.stream)).observe(max(self.inferred_s - job.sent_s, 0.0))
+        self.latency.labels(job.flow.tenant).observe(max(self.inferred_s - job.sent_s, 0.0))
         fields = vars(item) | {"width": width, "height": height, "detections": detections, "timings": timings}
         self.finish(job, model.record, OK, threshold if track else None, device=model.device, **fields)
 
@@ -129,6 +130,7 @@ class Inference:
             with self._watchdog.watching(second.record.name, len(chosen) * second.service_s):
                 answers = await second.classify_crops(job.frame.image, [detections[n].box for n in chosen])
             classes = dict(zip(chosen, answers, strict=True))
+        job.taken_s += now_s() - started_s
         job.flow.tally.note_second_stage(now_s() - started_s)
         return [
             each.model_copy(update={"classes": classes[n]}) if n in classes else each

@@ -41,7 +41,7 @@ def worker_metrics(owners: Collection[Owner], pipeline: Pipeline, devices: Seque
     yield gauge("held_frames", "Frames taken and not yet acknowledged.", held, "tenant", "stream")
     yield gauge("model_service_seconds", "For how long one frame occupies a slot.", service, "model")
     yield from pipeline.inference.latency.collect()
-    busy = {(device,): busy_s for device, busy_s in pipeline.busy_s.items()}
+    busy = {(device,): busy_s for device, busy_s in pipeline.meter.busy_s.items()}
     yield counter("busy_seconds", "Time spent on batches, over all slots.", busy, "device")
     yield gauge("slots", "How many batches can run at once.", {(each.id,): each.slots for each in devices}, "device")
     for field, (name, meaning) in _HEALTH.items():

@@ -13,9 +13,11 @@ from dualplane.schemas.baton import Baton, Suspicion
 from dualplane.schemas.codec import Malformed, decode, encode
 from dualplane.schemas.control import Duty, StreamReport, StreamState
 from dualplane.schemas.errors import DualplaneError
+from dualplane.schemas.names import tenant_of
 from dualplane.schemas.queues import frame_queue
 from dualplane.worker.flow import Flow
 from dualplane.worker.pipeline import Pipeline
+from dualplane.worker.rationing import Ration
 from dualplane.worker.shelf import Shelf, ShelvedModel
 from dualplane.worker.tally import Tally
 
@@ -41,7 +43,7 @@ class Workshop:
 
 class Owner:
     def __init__(self, duty: Duty, shop: Workshop) -> None:
-        self.tally = Tally()
+        self.tally = Tally(shop.pipeline.meter.spent[tenant_of(duty.stream)])
         self._shop = shop
         self._take_on(duty)
         self._flow: Flow | None = None
@@ -89,8 +91,9 @@ class Owner:
             else:
                 await wait_for_any(self._changed, timeout_s=next(self._pauses))
 
-    def report(self, allowed: Mapping[Flow, float]) -> StreamReport:
+    def report(self, rations: Mapping[Flow, Ration]) -> StreamReport:
         flow = self._flow
+        ration = rations.get(flow) if flow else None
         if flow:  # Otherwise the rates stay as they were, since the frames have gone elsewhere and not away.
             self.tally.meter.update(self.tally.frames, now_s())
         return StreamReport(
@@ -100,7 +103,8 @@ class Owner:
             reason=self._trouble() or (self._cold.reason if self._cold else None),
             fps=round(self.tally.fps, 2),
             bytes_per_s=round(self.tally.bytes_per_s),
-            allowed_fps=round(allowed[flow], 2) if flow and flow in allowed else None,
+            allowed_fps=round(ration.fps, 2) if ration else None,
+            at_limit=ration is not None and ration.by_limit,
             extra_s=self.tally.second_stage_s if self.second else 0.0,
             held=self.held,
             outcomes=self.tally.outcomes,

@@ -9,19 +9,20 @@ from dataclasses import dataclass
 from functools import partial
 
 from dualplane.policy.splitting import Offer
+from dualplane.policy.turns import Turns
 from dualplane.runtime.data import Consumer, DataPlane
 from dualplane.runtime.service import Spawn
 from dualplane.runtime.timing import now_s, wait_until
 from dualplane.schemas.baton import Suspicion
 from dualplane.schemas.codec import encode
 from dualplane.schemas.errors import DualplaneError
-from dualplane.schemas.names import tenant_of
 from dualplane.schemas.results import FAILED, LATE, Timings
 from dualplane.schemas.site import Delivery
 from dualplane.worker.batching import shed_late, take_batch
 from dualplane.worker.devices import Devices
 from dualplane.worker.flow import Flow, Job
 from dualplane.worker.inference import Inference, Task, milliseconds
+from dualplane.worker.meter import Meter
 from dualplane.worker.outbox import Outbox
 from dualplane.worker.shelf import ShelvedModel
 from dualplane.worker.watchdog import Watchdog
@@ -42,6 +43,10 @@ class Route:
     consumer: Consumer
     outbox: Outbox
 
+    def frame_cost(self, flow: Flow) -> float:
+        """The share of the worker that one frame a second takes."""
+        return (self.model.service_s + (flow.tally.second_stage_s if self.second else 0.0)) / self.model.slots
+
 
 class Pipeline:
     """Frames bypass the actor's mailbox: the broker's prefetch bounds them, and they must not delay a command."""
@@ -49,7 +54,8 @@ class Pipeline:
     def __init__(self, worker: str, devices: Devices, spawn: Spawn, watchdog: Watchdog) -> None:
         self.routes: dict[Flow, Route] = {}
         self.inference = Inference(worker, devices, watchdog)
-        self.busy_s = dict.fromkeys(devices.engines, 0.0)
+        self.turns = Turns()
+        self.meter = Meter(devices.reports(), self.turns)
         self._splitter = devices.splitter
         self._spawn = spawn
         self._outboxes: dict[tuple[DataPlane, str, Delivery], Outbox] = {}
@@ -62,7 +68,7 @@ class Pipeline:
         self, flow: Flow, model: ShelvedModel, second: ShelvedModel | None, consumer: Consumer, plane: DataPlane
     ) -> None:
         """Also switches an attached flow to another model."""
-        key = (plane, tenant_of(flow.stream), flow.spec.delivery)
+        key = (plane, flow.tenant, flow.spec.delivery)
         if key not in self._outboxes:
             self._outboxes[key] = Outbox(*key)
             self._spawn(self._outboxes[key].run())
@@ -101,13 +107,13 @@ class Pipeline:
                 if self._splitter.is_idle:
                     self._try_suspect(self.routes[suspected], suspected.waiting.popleft())
                 return
-            if not (taken := take_batch(self._ready, self._splitter, now_s())):
-                # The frames are left to a faster device, which may take longer than expected.
+            if not (taken := take_batch(self._ready, self.turns, self._splitter, now_s())):
+                # The frames wait for credit, or for a faster device, which may take longer than expected.
                 self._second_look = asyncio.get_running_loop().call_later(_SECOND_LOOK_S, self._dispatch)
                 return
             model, offer, jobs = taken
             tasks = [Task(job, self.routes[job.flow].second) for job in jobs]
-            self._occupy(offer, len(tasks), partial(self._run, model, offer.device, tasks))
+            self._occupy(offer, model, jobs, partial(self._run, model, offer.device, tasks))
 
     def _shed(self) -> bool:
         """Answers the frames that are too late, and says whether any are left to run."""
@@ -121,22 +127,24 @@ class Pipeline:
                 del self._ready[flow]
         return bool(self._ready)
 
-    def _occupy(self, offer: Offer, count: int, work: Callable[[], Awaitable[None]]) -> None:
+    def _occupy(
+        self, offer: Offer, model: ShelvedModel, jobs: Sequence[Job], work: Callable[[], Awaitable[None]]
+    ) -> None:
         async def work_then_dispatch() -> None:
-            started_s = now_s()
             await work()
-            self.busy_s[offer.device] += now_s() - started_s
+            self.meter.finish(offer.device, model, jobs, started_s, now_s())
             self._splitter.finish(chunk)
             self._trying_suspect = False
             self._dispatch()
 
-        chunk = self._splitter.start(offer, count)
+        started_s, chunk = now_s(), self._splitter.start(offer, len(jobs))
+        self.meter.start(started_s)
         self._spawn(work_then_dispatch())
 
     def _try_suspect(self, route: Route, job: Job) -> None:
         self._trying_suspect = True
         offer = next(self._splitter.offers(route.model.paces, 1, now_s()))
-        self._occupy(offer, 1, partial(self._run_alone, route, offer.device, job))
+        self._occupy(offer, route.model, [job], partial(self._run_alone, route, offer.device, job))
 
     async def _run_alone(self, route: Route, device: str, job: Job) -> None:
         """With nothing else running, so that if this worker dies too, the next one knows what of."""

@@ -5,14 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client import Metric
 
+from dualplane.policy.lanes import total_capacity
 from dualplane.policy.orders import Duties
 from dualplane.runtime.brokers import DataPlanes, examine_lanes, lanes_of, ping_any
 from dualplane.runtime.control import ControlPlane, inbox
 from dualplane.runtime.service import Service, Tick
 from dualplane.runtime.settings import Settings
-from dualplane.runtime.timing import now_s, wait_until
+from dualplane.runtime.timing import now_s, wait_until, wall_s
 from dualplane.schemas.checkup import Findings
-from dualplane.schemas.control import Duty, Heartbeat, Measure, Measured, Orders, Release, Released
+from dualplane.schemas.control import Duty, Heartbeat, Measure, Measured, Orders, Release, Released, Sharing
 from dualplane.schemas.errors import DualplaneError
 from dualplane.worker.devices import Devices
 from dualplane.worker.engine import Engine
@@ -31,7 +32,7 @@ _DRAIN_S = 30.0
 _NO_TAKERS_S = 1.5
 _FINISH_S = 12.0
 
-Letter = Orders | Measure | Release | Released | Tick
+Letter = Orders | Sharing | Measure | Release | Released | Tick
 
 
 class Worker(Service[Letter]):
@@ -62,14 +63,16 @@ class Worker(Service[Letter]):
         """By stream and broker."""
         self._shelf = Shelf(self._devices, self._watchdog, self.spawn, self.beat_now)
         self._pipeline = Pipeline(self.name, self._devices, self.spawn, self._watchdog)
-        self._governor = Governor(self._pipeline.routes)
+        self._governor = Governor(self._pipeline, lambda: total_capacity(lanes_of(planes)))
+        self._started_at = 0.0
         self._shops = {
             broker: Workshop(plane, self._shelf, self._pipeline, self.beat_now, self.count_malformed, self._tell_target)
             for broker, plane in planes.items()
         }
 
     async def start(self) -> None:
-        await self.listen(inbox(self.role, self.name), self.tell, Orders, Measure, Release, Released)
+        self._started_at = wall_s()
+        await self.listen(inbox(self.role, self.name), self.tell, Orders, Sharing, Measure, Release, Released)
         self.spawn(self._watchdog.run())
         self.spawn(self._link.run())
         self.spawn(self._governor.run())
@@ -85,6 +88,8 @@ class Worker(Service[Letter]):
                 self._shelf.unload_idle({model for user in users for model in (user.model, user.second) if model})
             case Orders() if not self._closing:
                 self._obey(letter)
+            case Sharing():
+                self._pipeline.turns.agree(letter.terms)
             case Measure() if letter.device in self._devices.working and (
                 not self._measuring or self._measuring.done()
             ):
@@ -125,7 +130,7 @@ class Worker(Service[Letter]):
         yield from lane_metrics(lanes_of(self._planes))
 
     def heartbeat(self) -> Heartbeat:
-        lanes, allowed = lanes_of(self._planes), self._governor.allowed
+        lanes, rations = lanes_of(self._planes), self._governor.rations
         outages = [self._link.outage] if self._link.outage else [lane.reason for lane in lanes if lane.reason]
         reports = {
             "problems": [*self._problems, *outages, *self._devices.faults.values()],
@@ -134,7 +139,9 @@ class Worker(Service[Letter]):
             "chores": self._chores(),
             "devices": self._devices.reports(),
             "models": self._shelf.reports(),
-            "streams": one_for_each_stream(owner.report(allowed) for owner in self._owners.values()),
+            "streams": one_for_each_stream(owner.report(rations) for owner in self._owners.values()),
+            "used": {tenant: spent.report() for tenant, spent in self._pipeline.meter.spent.items()},
+            "started_at": self._started_at,
         }
         return super().heartbeat().model_copy(update=reports)
 

@@ -44,7 +44,11 @@ class ShelvedModel:
     def service_s(self) -> float:
         """For how long a frame occupies a slot, on average over all of them."""
         replicas = self.replicas.values()
-        return sum(each.slots for each in replicas) / sum(each.slots / each.service_s for each in replicas)
+        return self.slots / sum(each.slots / each.service_s for each in replicas)
+
+    @property
+    def slots(self) -> int:
+        return sum(each.slots for each in self.replicas.values())
 
     @property
     def quickest_s(self) -> float:
@@ -79,7 +83,9 @@ class ShelvedModel:
     def report(self) -> ModelReport:
         if not self.ready.is_set():
             state = "failed" if self.failed else "loading"
-            return ModelReport(identity=self.record.identity, state=state, reason=self.reason)
+            return ModelReport(
+                identity=self.record.identity, state=state, reason=self.reason, lacks_memory=self.lacks_memory
+            )
         return ModelReport(
             identity=self.record.identity,
             state="ready",

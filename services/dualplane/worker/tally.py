@@ -1,9 +1,10 @@
 """What is counted of a stream. It outlives a flow, which ends with its connection. Pure."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from dualplane.policy.rates import RateMeter
+from dualplane.schemas.control import Used
 
 _SMOOTHING = 0.05
 _SIZE_SMOOTHING = 0.2
@@ -21,7 +22,21 @@ class Strain:
 
 
 @dataclass
+class Spent:
+    """What one tenant has had of this worker."""
+
+    device_s: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    frames: int = 0
+    bytes: int = 0
+
+    def report(self) -> Used:
+        return Used(device_s=dict(self.device_s), frames=self.frames, bytes=self.bytes)
+
+
+@dataclass
 class Tally:
+    spent: Spent = field(default_factory=Spent)
+    """Its tenant's."""
     frames: int = 0
     """All that the producer had to offer, whether they were run, shed or withheld."""
     bytes: int = 0
@@ -48,6 +63,7 @@ class Tally:
     def note_image(self, size_bytes: int) -> None:
         self.frames += 1
         self.bytes += size_bytes
+        self.spent.bytes += size_bytes
         self.frame_bytes += (_SIZE_SMOOTHING if self.frame_bytes else 1.0) * (size_bytes - self.frame_bytes)
 
     def note_second_stage(self, taken_s: float) -> None:

@@ -15,6 +15,7 @@ _LONG_WAIT = 0.35
 _SHORT_WAIT = 0.2
 _MOST_AHEAD = 1.12
 _LEAST_GROWTH = 1.01
+_SPARE_TAKEN = 0.7
 _LATE_TURNS = 2
 _MOST_CREDIT = 1.5
 
@@ -41,7 +42,9 @@ class Valve:
     _least: float = 0.0
     """Long waits alone take it no lower than this, since they may be normal here."""
 
-    def turn(self, *, served: float, floor: float, wanted: float, wait: float, any_late: bool) -> None:
+    def turn(
+        self, *, served: float, floor: float, wanted: float, wait: float, any_late: bool, idle: float = 0.0
+    ) -> None:
         """`wait` is the share of its deadline that the middle stream's frames spent waiting for this resource."""
         is_to_blame = any_late and wait > _SHORT_WAIT
         self._late_turns = self._late_turns + 1 if is_to_blame else 0
@@ -57,7 +60,8 @@ class Valve:
         else:
             # Only slowly beyond what gets through, or the queue would outgrow the deadline before it showed.
             opened = min(self.limit * (1 + self._calm_turns / 100), _MOST_AHEAD * served)
-            self.limit = max(self.limit * _LEAST_GROWTH, opened, floor)
+            spare = served + _SPARE_TAKEN * idle if self._calm_turns and idle else 0.0
+            self.limit = max(self.limit * _LEAST_GROWTH, opened, floor, spare)
         if not is_to_blame and self.limit > 1.05 * wanted:
             self.limit = math.inf
 
@@ -80,6 +84,13 @@ def allowances(asks: Mapping[Key, Ask], limits: tuple[float, ...]) -> dict[Key, 
                 key: max(ask.min_fps, ask.floor_fps + part * (ask.fps - ask.floor_fps)) for key, ask in peers.items()
             }
     return allowed
+
+
+def within_limits(asks: Mapping[Key, Ask], limits: tuple[float, ...]) -> dict[Key, float]:
+    """Like `allowances`, for limits that even the minimums must keep to."""
+    floors = [sum(ask.floor_fps * ask.costs[resource] for ask in asks.values()) for resource in range(len(limits))]
+    part = min([1.0, *(limit / floor for limit, floor in zip(limits, floors, strict=True) if floor)])
+    return {key: part * ask.floor_fps for key, ask in asks.items() if ask.fps} if part < 1 else allowances(asks, limits)
 
 
 class Throttle:

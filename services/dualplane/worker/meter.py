@@ -1,0 +1,44 @@
+"""Counts the time that batches take, and charges each tenant its frames' part of it. Pure."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from dualplane.policy.guarantees import CPU, kind_of
+from dualplane.policy.turns import Turns
+from dualplane.schemas.control import DeviceReport
+from dualplane.worker.flow import Job
+from dualplane.worker.shelf import ShelvedModel
+from dualplane.worker.tally import Spent
+
+
+class Meter:
+    def __init__(self, devices: Sequence[DeviceReport], turns: Turns) -> None:
+        self.spent = defaultdict[str, Spent](Spent)
+        self.busy_s = {device.id: 0.0 for device in devices}
+        """Over all of a device's slots."""
+        self._devices = {device.id: device for device in devices}
+        self._turns = turns
+        self._running_since_s: list[float] = []
+
+    def worked_s(self, now_s: float) -> float:
+        """In seconds of all slots together, with the batches that are running."""
+        running_s = sum(now_s - started_s for started_s in self._running_since_s)
+        return (sum(self.busy_s.values()) + running_s) / sum(device.slots for device in self._devices.values())
+
+    def start(self, now_s: float) -> None:
+        self._running_since_s.append(now_s)
+
+    def finish(self, device_id: str, model: ShelvedModel, jobs: Sequence[Job], started_s: float, now_s: float) -> None:
+        self._running_since_s.remove(started_s)
+        device, busy_s = self._devices[device_id], now_s - started_s
+        self.busy_s[device_id] += busy_s
+        # A second on a slow device is worth less of the worker than one on a quick device.
+        worth = model.service_s / model.replicas[device_id].service_s / model.slots
+        timed_s = sum(job.taken_s for job in jobs)
+        by_tenant = defaultdict[str, float](float)
+        for job in jobs:
+            by_tenant[job.flow.tenant] += busy_s * (job.taken_s / timed_s if timed_s else 1 / len(jobs))
+            self.spent[job.flow.tenant].frames += 1
+        for tenant, taken_s in by_tenant.items():
+            self.spent[tenant].device_s[kind_of(device)] += taken_s if device_id == CPU else taken_s / device.slots
+            self._turns.charge(tenant, taken_s * worth)

@@ -1,0 +1,129 @@
+"""The rate that each of a worker's streams may have. Pure.
+
+Each tenant has valves of its own, so that its trouble slows nobody else. They find the part of the devices that
+`policy.turns` gives it. A link takes no turns, so it is divided here.
+"""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from dualplane.policy.overload import Ask, Valve, allowances, within_limits
+from dualplane.policy.shares import Claim, divide
+from dualplane.schemas.control import BACKLOG_FRAMES, BANDWIDTH, COMPUTE, Terms
+from dualplane.worker.flow import Flow
+from dualplane.worker.tally import Strain
+
+_SMOOTHING = 0.6
+_USABLE_LINK = 0.9
+_BACKLOG_PRIORITY = -1000
+_NO_TERMS = Terms()
+
+Asks = Mapping[Flow, Ask]
+
+
+class Supply(NamedTuple):
+    idle: float
+    """The share of the devices that was, in the last turn."""
+    link_bytes_per_s: float
+
+
+class Ration(NamedTuple):
+    fps: float
+    by_limit: bool
+    """Its tenant has reached its ceiling or its bandwidth. Otherwise the worker has no more to give."""
+
+
+class _Valves:
+    """One tenant's, for the devices and for the link."""
+
+    def __init__(self) -> None:
+        self._valves = (Valve(), Valve())
+        self._served = [0.0, 0.0]
+
+    @property
+    def limits(self) -> tuple[float, ...]:
+        return tuple(valve.limit for valve in self._valves)
+
+    def turn(self, asks: Asks, strains: Mapping[Flow, Strain], idle: float, elapsed_s: float) -> None:
+        busy = {flow: strain for flow, strain in strains.items() if strain.frames}
+        used = (
+            sum((each.frames - each.late) * asks[flow].costs[0] for flow, each in busy.items()),
+            sum(each.bytes for each in busy.values()),
+        )
+        self._served = [old + _SMOOTHING * (new / elapsed_s - old) for old, new in zip(self._served, used, strict=True)]
+        waits = [(each.for_device / each.frames, each.for_link / each.frames) for each in busy.values()] or [(0.0, 0.0)]
+        for resource, its_waits in enumerate(zip(*waits, strict=True)):
+            self._valves[resource].turn(
+                served=self._served[resource],
+                floor=sum(ask.floor_fps * ask.costs[resource] for ask in asks.values()),
+                wanted=_wanted(asks, resource),
+                wait=statistics.median_low(its_waits),  # One hopeless deadline must not slow the others.
+                any_late=any(strain.late for strain in busy.values()),
+                idle=(idle, 0.0)[resource],
+            )
+
+
+class Rationing:
+    def __init__(self) -> None:
+        self._valves: dict[str, _Valves] = {}
+        self._turned_s = -math.inf
+
+    def turn(
+        self, costs: Mapping[Flow, float], terms: Mapping[str, Terms], supply: Supply, now_s: float
+    ) -> dict[Flow, Ration]:
+        """For those that must slow down. A cost is the share of the devices that one frame a second takes."""
+        elapsed_s, self._turned_s = now_s - self._turned_s, now_s
+        by_tenant = defaultdict[str, dict[Flow, Ask]](dict)
+        for flow, cost in costs.items():
+            by_tenant[flow.tenant][flow] = _ask(flow, cost)
+        terms = {tenant: terms.get(tenant, _NO_TERMS) for tenant in by_tenant}
+        self._valves = {tenant: self._valves.get(tenant) or _Valves() for tenant in by_tenant}
+        slowed = {tenant: terms[tenant].weight for tenant, each in self._valves.items() if each.limits[0] < math.inf}
+        link_parts = _divide_link(by_tenant, terms, supply.link_bytes_per_s)
+        rations: dict[Flow, Ration] = {}
+        for tenant, asks in by_tenant.items():
+            live = {flow: ask for flow, ask in asks.items() if flow.spec.delivery == "live"}
+            idle = supply.idle * slowed[tenant] / sum(slowed.values()) if tenant in slowed else 0.0
+            self._valves[tenant].turn(live, {flow: flow.tally.take_strain() for flow in live}, idle, elapsed_s)
+            ceiling = tuple(terms[tenant].ceiling.get(resource, math.inf) for resource in (COMPUTE, BANDWIDTH))
+            for allowed, by_limit in (
+                (within_limits(asks, ceiling), True),
+                (within_limits(asks, (math.inf, link_parts.get(tenant, math.inf))), False),
+                (allowances(live, self._valves[tenant].limits), False),
+            ):
+                for flow, fps in allowed.items():
+                    if flow not in rations or fps < rations[flow].fps:
+                        rations[flow] = Ration(fps, by_limit)
+        return rations
+
+
+def _ask(flow: Flow, cost: float) -> Ask:
+    spec, tally, costs = flow.spec, flow.tally, (cost, flow.tally.frame_bytes)
+    if spec.delivery == "lossless" and flow.held >= BACKLOG_FRAMES:
+        # It would take the whole worker, so beyond its declared rate it gets what its tenant's others leave.
+        return Ask(_BACKLOG_PRIORITY, spec.declared_fps or spec.min_fps, 1 / cost, costs)
+    return Ask(spec.priority, spec.min_fps, tally.fps, costs)
+
+
+def _wanted(asks: Asks, resource: int) -> float:
+    return sum(ask.fps * ask.costs[resource] for ask in asks.values())
+
+
+def _divide_link(by_tenant: Mapping[str, Asks], terms: Mapping[str, Terms], bytes_per_s: float) -> dict[str, float]:
+    """The bytes a second of those that must do with less than they want."""
+    if len(by_tenant) < 2 or bytes_per_s == math.inf:
+        return {}
+    claims = {
+        tenant: Claim(
+            {BANDWIDTH: _wanted(by_tenant[tenant], 1)},
+            own.weight,
+            {BANDWIDTH: own.guaranteed.get(BANDWIDTH, 0.0) + own.reserved.get(BANDWIDTH, 0.0)},
+            own.ceiling,
+        )
+        for tenant, own in terms.items()
+    }
+    parts = divide(claims, {BANDWIDTH: _USABLE_LINK * bytes_per_s})
+    return {tenant: part * claims[tenant].wants[BANDWIDTH] for tenant, part in parts.items() if part < 1}

@@ -1,0 +1,46 @@
+"""The devices that there are, and what part of the pool's measured capacity each is worth."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from dualplane.policy.guarantees import count_devices, kind_of
+from dualplane.policy.records import Records
+from dualplane.policy.roster import Member, Roster
+from dualplane.schemas.records import ModelRecord
+
+
+class Worth(NamedTuple):
+    """Shares of the workers' capacity. Each adds up to 1."""
+
+    by_worker: Mapping[str, float]
+    by_kind: Mapping[str, float]
+
+
+def all_devices(roster: Roster) -> dict[str, float]:
+    """The workers', and the GPUs that are left to Kubernetes pods, which every extender lists."""
+    listed = [member.heartbeat.devices for member in (*roster.alive("worker"), *roster.alive("extender")[:1])]
+    return count_devices(device for devices in listed for device in devices if device.slots and not device.fault)
+
+
+def measure_worth(workers: list[Member], records: Records, roster: Roster) -> Worth:
+    """A device's part of all the frames a second, on average over the models. Before any is measured, of the slots."""
+    profiles, loaded = records.profiles(), {identity for worker in workers for identity in worker.models}
+    identities = sorted({model.identity for model in records.of(ModelRecord).values()} & loaded)
+    devices = [(worker.name, device) for worker in workers for device in worker.devices]
+    timings = [
+        [taken_s for worker in workers for taken_s in roster.service_s(identity, worker, profiles[identity])]
+        for identity in identities
+    ]
+    parts = defaultdict[int, list[float]](list)
+    for times_s in [each for each in timings if all(each)] or [[1.0] * len(devices)]:
+        rates = [device.slots / taken_s for (_, device), taken_s in zip(devices, times_s, strict=True)]
+        total = sum(rates)
+        for number, rate in enumerate(rates):
+            parts[number].append(rate / total)
+    worth = Worth(by_worker := defaultdict[str, float](float), by_kind := defaultdict[str, float](float))
+    for number, (worker, device) in enumerate(devices):
+        by_worker[worker] += statistics.fmean(parts[number])
+        by_kind[kind_of(device)] += statistics.fmean(parts[number])
+    return worth
