@@ -8,6 +8,7 @@ from dualplane.schemas.codec import Message, Value
 from dualplane.schemas.profiles import Cost, Sample
 from dualplane.schemas.records import ModelRecord, Move
 from dualplane.schemas.site import StreamSpec
+from dualplane.schemas.usage import Used as Used
 
 StreamState = Literal["starting", "standby", "running", "finished", "failed"]
 """`standby` is warm, and waiting for another worker's lease."""
@@ -106,17 +107,6 @@ class LaneReport(Value):
     round_trip_s: float | None = None
     delay_s: float = 0.0
     """How long a message now queues behind frames."""
-
-
-class Used(Value):
-    """What a tenant has had."""
-
-    device_s: dict[str, float] = {}
-    """Seconds of a whole GPU by its name, and of one core under `cpu`."""
-    frames: int = 0
-    """Those that a model ran on."""
-    bytes: int = 0
-    """Of all the images that reached a worker."""
 
 
 class Heartbeat(Message):

@@ -12,6 +12,7 @@ from dualplane.schemas.outputs import OutputSpec
 from dualplane.schemas.profiles import Cost, Sample
 from dualplane.schemas.site import StreamSpec
 from dualplane.schemas.tenants import TenantSpec
+from dualplane.schemas.usage import Used
 
 Role = Literal["admin", "producer", "subscriber"]
 
@@ -163,6 +164,33 @@ class ProfileRecord(Record):
         return self.cost.of(self.batch) / self.batch
 
 
+class UsageRecord(Record):
+    """What tenants used on a day that is over. Only the scheduler writes these."""
+
+    kind: ClassVar[str] = "usage"
+    day: str
+    """In UTC, as `2026-03-31`."""
+    tenants: dict[str, Used] = {}
+
+
+class Reading(Value):
+    """The counters of one worker's process."""
+
+    started_at: float
+    heard_at: float
+    """Both in Unix time."""
+    used: dict[str, Used]
+
+
+class MeterRecord(UsageRecord):
+    """The day that is being booked, with the counters that have been."""
+
+    kind: ClassVar[str] = "meter"
+    readings: dict[str, Reading] = {}
+    forgotten_until: float | None = None
+    """The latest start of any process whose reading was dropped."""
+
+
 def profile_name(identity: str, device_name: str) -> str:
     return f"{identity}/{device_name}"
 
@@ -179,4 +207,6 @@ RECORDS: tuple[type[Record], ...] = (
     LeaderRecord,
     Assignment,
     ProfileRecord,
+    UsageRecord,
+    MeterRecord,
 )

@@ -15,7 +15,21 @@ from dualplane.cli.output import say
 from dualplane.runtime.logs import configure_logging
 from dualplane.schemas.errors import DualplaneError
 
-COMMANDS = ("demo", "up", "serve", "apply", "status", "doctor", "publish", "tail", "camera", "model", "token", "worker")
+COMMANDS = (
+    "demo",
+    "up",
+    "serve",
+    "apply",
+    "status",
+    "usage",
+    "doctor",
+    "publish",
+    "tail",
+    "camera",
+    "model",
+    "token",
+    "worker",
+)
 """Each is a module of `commands`, with a function of the same name or, if it has subcommands, a Typer `app`."""
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from dualplane.gateway.access import Doorman
+from dualplane.gateway.access import Caller, Doorman
 from dualplane.gateway.checkups import Checkups
 from dualplane.gateway.drains import Drains
 from dualplane.gateway.editor import Editor
@@ -15,6 +15,8 @@ from dualplane.gateway.status import build_status, list_profiles, tenant_view
 from dualplane.gateway.streams import Streams
 from dualplane.gateway.subscriptions import Subscriptions
 from dualplane.gateway.tokens import Tokens
+from dualplane.gateway.usage import build_usage
+from dualplane.policy.metering import utc_day
 from dualplane.policy.roster import Roster
 from dualplane.runtime.brokers import DataPlanes
 from dualplane.runtime.control import ControlPlane
@@ -23,7 +25,9 @@ from dualplane.runtime.model_folder import ModelFolder
 from dualplane.runtime.service import Spawn
 from dualplane.runtime.settings import Settings
 from dualplane.runtime.store import Store
+from dualplane.runtime.timing import wall_s
 from dualplane.schemas.status import Problem, Profiles, Status
+from dualplane.schemas.usage import Period, UsageReport
 
 
 class Desk:
@@ -62,6 +66,9 @@ class Desk:
 
     def profiles(self) -> Profiles:
         return list_profiles(self._store.records)
+
+    def usage(self, period: Period, caller: Caller) -> UsageReport:
+        return build_usage(self._store.records, period, utc_day(wall_s()), caller.sees)
 
     def tenant_status(self, tenant: str) -> Status:
         view = tenant_view(self.status(), tenant)

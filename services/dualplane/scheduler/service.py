@@ -14,6 +14,7 @@ from dualplane.runtime.metrics import counter, gauge
 from dualplane.runtime.service import Service, Tick
 from dualplane.runtime.store import Store
 from dualplane.runtime.timing import now_s, wall_s
+from dualplane.scheduler.bookkeeper import Bookkeeper
 from dualplane.schemas.control import AbortMove, Heartbeat, ProposeMove, StoreChanged
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.records import Assignment, LeaderRecord
@@ -38,12 +39,14 @@ class Scheduler(Service[Letter]):
     def __init__(self, name: str, control: ControlPlane) -> None:
         super().__init__(name, control)
         self._store = Store(control)
+        self._bookkeeper = Bookkeeper(name, self._store)
         self._requests: dict[str, ProposeMove | AbortMove] = {}
         self._outage: str | None = None
         self._placements = 0
 
     async def start(self) -> None:
-        self._roster = await self.keep_roster()
+        self._roster = await self.keep_roster(self._bookkeeper.hear)
+        self.spawn(self._bookkeeper.run())
         await self.listen(STORE_CHANGES, lambda _: self.nudge(Tick()), StoreChanged)
         await self.listen(SCHEDULERS, self.tell, ProposeMove, AbortMove)
         self.every(_TICK_S, Tick())
@@ -68,6 +71,9 @@ class Scheduler(Service[Letter]):
             self._outage = str(error)
         # A plan covers every stream, so on a large site a burst of changes should share one.
         await asyncio.sleep(min(len(self._store.records.of(Assignment)) * _REST_PER_STREAM_S, _TICK_S / 2))
+
+    async def wind_down(self) -> None:
+        await self._bookkeeper.book()
 
     async def check_ready(self) -> None:
         await super().check_ready()

@@ -15,6 +15,7 @@ from dualplane.schemas.errors import (
 )
 from dualplane.schemas.results import Classification, Detection, Event, Result
 from dualplane.schemas.status import Status
+from dualplane.schemas.usage import UsageReport
 
 __all__ = [
     "Classification",
@@ -32,6 +33,7 @@ __all__ = [
     "TooLarge",
     "Unauthorized",
     "Unavailable",
+    "UsageReport",
     "blocking",
     "connect",
 ]

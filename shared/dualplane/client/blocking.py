@@ -5,6 +5,7 @@ That thread also answers the broker's heartbeats, however long the program takes
 
 import contextlib
 from collections.abc import AsyncIterator, Iterator, Mapping
+from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +18,7 @@ from dualplane.client.images import Channels, Image
 from dualplane.schemas.results import Result
 from dualplane.schemas.site import Delivery
 from dualplane.schemas.status import Status
+from dualplane.schemas.usage import UsageReport
 
 __all__ = ["Cluster", "Results", "Stream", "connect"]
 
@@ -116,6 +118,11 @@ class Cluster:
 
     def status(self) -> Status:
         return self._portal.call(self._inner.status)
+
+    def usage(
+        self, *, since: date | str | None = None, until: date | str | None = None, by_day: bool = False
+    ) -> UsageReport:
+        return self._portal.call(partial(self._inner.usage, since=since, until=until, by_day=by_day))
 
     def delete_stream(self, stream: str, *, force: bool = False) -> None:
         self._portal.call(partial(self._inner.delete_stream, stream, force=force))

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 from collections.abc import AsyncIterator, Callable, Sequence
+from datetime import date
 from pathlib import Path
 
 from dualplane.client.gateway import MODEL_TIMEOUT_S, GatewayClient, route
@@ -30,6 +31,7 @@ from dualplane.schemas.queues import Queue
 from dualplane.schemas.results import Result
 from dualplane.schemas.site import Delivery
 from dualplane.schemas.status import Status
+from dualplane.schemas.usage import Period, UsageReport
 
 log = logging.getLogger(__name__)
 
@@ -123,6 +125,15 @@ class Cluster:
 
     async def status(self) -> Status:
         return await self._gateway.ask(Status, "GET", "status")
+
+    async def usage(
+        self, *, since: date | str | None = None, until: date | str | None = None, by_day: bool = False
+    ) -> UsageReport:
+        """From the first of the month to today, unless other UTC days are given. Both ends are included."""
+        period = validated(Period, since=since, until=until, by_day=by_day)
+        return await self._gateway.ask(
+            UsageReport, "GET", "usage", query=period.model_dump(mode="json", exclude_none=True)
+        )
 
     async def delete_stream(self, stream: str, *, force: bool = False) -> None:
         """Without `force`, refused while lossless frames are waiting."""

@@ -111,10 +111,15 @@ class Service(Actor[Letter]):
 
         await self.control.subscribe(subject, on_data)
 
-    async def keep_roster(self) -> Roster:
+    async def keep_roster(self, overhear: Callable[[Heartbeat], None] = lambda _: None) -> Roster:
         """A roster that stays current however long a handler takes, so that our delay is nobody's death."""
         roster = Roster(self.role, self.name)
-        await self.listen(HEARTBEATS, lambda heartbeat: roster.hear(heartbeat, now_s()), Heartbeat)
+
+        def hear(heartbeat: Heartbeat) -> None:
+            roster.hear(heartbeat, now_s())
+            overhear(heartbeat)
+
+        await self.listen(HEARTBEATS, hear, Heartbeat)
         return roster
 
     def count_malformed(self, error: Malformed) -> None:

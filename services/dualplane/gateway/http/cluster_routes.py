@@ -1,8 +1,9 @@
-"""The admin's routes: status, profiles, checkups, the site, and model files."""
+"""The admin's routes: status, usage, profiles, checkups, the site, and model files."""
 
 import contextlib
+from typing import Annotated
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Query, Request
 from fastapi.responses import FileResponse
 
 from dualplane.gateway.access import FILES
@@ -15,6 +16,7 @@ from dualplane.schemas.names import DEFAULT_TENANT, PlainName
 from dualplane.schemas.shapes import find_unknown_key
 from dualplane.schemas.site import Site
 from dualplane.schemas.status import Profiles, Status
+from dualplane.schemas.usage import Period, UsageReport
 
 router = APIRouter(tags=["cluster"])
 
@@ -28,6 +30,14 @@ async def status(desk: TheDesk, caller: TheCaller) -> Status:
         return desk.tenant_status(caller.tenant)
     caller.require_admin()
     return desk.status()
+
+
+@router.get("/usage")
+async def usage(period: Annotated[Period, Query()], desk: TheDesk, caller: TheCaller) -> UsageReport:
+    """Each tenant's device-seconds, frames and bytes. A tenant's token sees only that tenant's."""
+    if caller.tenant is None:
+        caller.require_admin()
+    return desk.usage(period, caller)
 
 
 @router.get("/profiles")

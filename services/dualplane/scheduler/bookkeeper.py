@@ -1,0 +1,58 @@
+"""Listens to workers' counters, and stores what `policy.metering` makes of them."""
+
+import asyncio
+import logging
+
+from dualplane.policy.leadership import leader
+from dualplane.policy.metering import next_entry, process_of, progress, unbooked
+from dualplane.runtime.control import Conflict
+from dualplane.runtime.store import Store
+from dualplane.runtime.timing import wait_for_any, wall_s
+from dualplane.schemas.control import Heartbeat
+from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.records import Reading
+
+log = logging.getLogger(__name__)
+
+_PERIOD_S = 2.0
+_MOST_PROCESSES = 4096
+_WRITES_AT_MIDNIGHT = 2
+
+
+class Bookkeeper:
+    """A standby listens too, and holds what it has heard until it sees that in the store."""
+
+    def __init__(self, scheduler: str, store: Store) -> None:
+        self._scheduler = scheduler
+        self._store = store
+        self._heard: dict[str, Reading] = {}
+        self._worker_left = asyncio.Event()
+
+    def hear(self, heartbeat: Heartbeat) -> None:
+        if not heartbeat.used:
+            return
+        process = process_of(heartbeat)
+        last = self._heard.get(process)
+        if last is None and len(self._heard) >= _MOST_PROCESSES:
+            del self._heard[min(self._heard, key=lambda other: self._heard[other].heard_at)]
+        if last is None or progress(heartbeat.used) >= progress(last.used):
+            self._heard[process] = Reading(started_at=heartbeat.started_at, heard_at=wall_s(), used=heartbeat.used)
+        if heartbeat.gone:
+            self._worker_left.set()  # Nobody will repeat these counters.
+
+    async def run(self) -> None:
+        while True:
+            await wait_for_any(self._worker_left, timeout_s=_PERIOD_S)
+            self._worker_left.clear()
+            await self.book()
+
+    async def book(self) -> None:
+        heard = dict(self._heard)
+        try:
+            for _ in range(_WRITES_AT_MIDNIGHT if leader(self._store.records) == self._scheduler else 0):
+                # Nothing is awaited between deciding and writing, so the write expects the revision decided on.
+                if entry := next_entry(self._store.records, heard, wall_s()):
+                    await self._store.put(entry)
+        except (Conflict, Unavailable) as error:
+            log.debug("usage will be booked at the next try: %s", error)
+        self._heard = unbooked(self._store.records, self._heard)
