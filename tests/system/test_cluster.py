@@ -49,14 +49,16 @@ def test_the_sdk_works_in_another_container(stack):
 
 
 def test_three_workers_share_new_streams(stack):
-    names = [f"shop/spread-{number}" for number in range(12)]
     stack.up("--no-recreate", "--scale", "worker=3")
+    names, answered = [], set()
     with stack.connect() as cluster, cluster.subscribe("shop/spread-*") as results:
         until(lambda: len(workers_up(cluster)) == 3)
-        for name in names:
-            with cluster.publish(name, model="slow", delivery="lossless") as stream:
+        # A worker that is busy measuring its models rightly gets none until the others have as much to do.
+        while len(answered) < 3 and len(names) < 150:
+            names.append(f"shop/spread-{len(names)}")
+            with cluster.publish(names[-1], model="slow", delivery="lossless") as stream:
                 stream.send(jpeg())
-        answered = {results.get(timeout_s=60).worker for _ in names}
+            answered.add(results.get(timeout_s=60).worker)
         for name in names:
             cluster.delete_stream(name, force=True)
     assert answered == {each["Config"]["Hostname"] for each in stack.containers("worker")}

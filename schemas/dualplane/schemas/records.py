@@ -125,6 +125,8 @@ class Assignment(Record):
     """The rate that it has reserved. Once admitted, a stream that loses its worker takes any other, even a busy one."""
     refused: bool = False
     """It has no worker, or not its whole rate, and will not until the cluster or the stream changes."""
+    paused: bool = False
+    """It is refused because what it had borrowed was taken back. Its frames wait on the broker."""
     reason: str | None = None
     finished_source: str | None = None
     """The source that was played to its end, and is not to be played again."""

@@ -31,7 +31,7 @@ class StreamStatus(Value):
     model: str
     delivery: str
     state: str
-    """`waiting`, `refused`, `starting` or `running`. The list may grow."""
+    """`waiting`, `refused`, `paused`, `starting`, `running` or `finished`. The list may grow."""
     reason: str | None
     worker: str | None
     moving_to: str | None
@@ -43,7 +43,9 @@ class StreamStatus(Value):
     fps: float
     """As measured at the worker, with frames that were shed or withheld."""
     allowed_fps: float | None
-    """What its producer is held to, while its worker is overloaded."""
+    """What its producer is held to, while its worker is overloaded or its tenant is at a limit."""
+    at_limit: bool
+    """It is its tenant's ceiling or bandwidth that holds it back."""
     outcomes: dict[str, int]
     """By status, since the present worker took the stream."""
 
@@ -68,6 +70,11 @@ class Profiles(Value):
 class TenantStatus(Value):
     name: str
     guaranteed: float
+    """This, `ceiling` and `used` are shares of the workers' capacity as it is now."""
+    weight: float
+    ceiling: float
+    used: float
+    bytes_per_s: float
     streams: int
 
 

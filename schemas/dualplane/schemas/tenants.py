@@ -32,6 +32,11 @@ class TenantSpec(Value):
     max_queued: Bytes | None = None
     """For all its queues on one broker together."""
 
+    def promises_more_than(self, other: "TenantSpec") -> bool:
+        """Of anything."""
+        ours, theirs = (each if isinstance(each, dict) else {"": each} for each in (self.guaranteed, other.guaranteed))
+        return any(amount > theirs.get(kind, 0.0) for kind, amount in ours.items())
+
     @model_validator(mode="after")
     def _ceiling_is_above_guarantee(self) -> Self:
         low, high = self.guaranteed, self.ceiling

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
 
 from dualplane.gateway.model_files import ModelFiles
-from dualplane.gateway.site_plan import Step, check_references, plan_site, tenants, unknown_model
+from dualplane.gateway.site_plan import Step, check_guarantees, check_references, plan_site, tenants, unknown_model
 from dualplane.policy.records import Records
 from dualplane.policy.roster import HEARTBEAT_PERIOD_S, Roster
 from dualplane.runtime.brokers import DataPlanes, on_each
@@ -73,6 +73,7 @@ class Editor:
         models = await self._resolve_models(site)  # Before our turn: it can take minutes.
         async with self.editing():
             plan = plan_site(site, models, self.records, prune=prune)
+            check_guarantees(plan.steps, self.records, self._roster)
             await self.check_nothing_is_lost(plan.steps)
             if not dry_run:
                 for step in plan.steps:

@@ -8,9 +8,10 @@ from prometheus_client import Metric
 from dualplane.gateway.desk import Desk
 from dualplane.runtime.metrics import counter, gauge, stream_labels
 from dualplane.schemas.names import tenant_of
+from dualplane.schemas.status import TenantStatus
 
 _WORKER_STATES = ("up", "draining", "drained", "silent")
-_STREAM_STATES = ("waiting", "refused", "starting", "running", "finished")
+_STREAM_STATES = ("waiting", "refused", "paused", "starting", "running", "finished")
 
 
 def gateway_metrics(desk: Desk) -> Iterator[Metric]:
@@ -26,7 +27,15 @@ def gateway_metrics(desk: Desk) -> Iterator[Metric]:
     yield gauge("streams", "Streams by state.", streams, "tenant", "state")
     yield gauge("problems", "Problems in the status.", len(status.problems))
     yield counter("http_requests", "Replies by HTTP status.", replies, "status")
+    yield from _tenant_metrics(status.tenants)
     yield from _output_metrics(desk)
+
+
+def _tenant_metrics(tenants: list[TenantStatus]) -> Iterator[Metric]:
+    guaranteed = {(tenant.name,): tenant.guaranteed for tenant in tenants}
+    used = {(tenant.name,): tenant.used for tenant in tenants}
+    yield gauge("tenant_guaranteed_ratio", "The share of the pool that a tenant is guaranteed.", guaranteed, "tenant")
+    yield gauge("tenant_used_ratio", "The share of the pool that a tenant's streams take.", used, "tenant")
 
 
 def _output_metrics(desk: Desk) -> Iterator[Metric]:

@@ -4,7 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from dualplane.gateway.stream_checks import check_stream
+from dualplane.policy.inventory import overbooking_now
 from dualplane.policy.records import Records
+from dualplane.policy.roster import Roster
+from dualplane.policy.tenancy import tenant_specs
 from dualplane.schemas.api import Change
 from dualplane.schemas.cameras import is_camera
 from dualplane.schemas.errors import InvalidInput, KeyPath, NotFound, Refused, suggest
@@ -19,6 +22,7 @@ from dualplane.schemas.records import (
 )
 from dualplane.schemas.secrets import unresolved
 from dualplane.schemas.site import Site
+from dualplane.schemas.tenants import TenantSpec
 from dualplane.vision.sources import CATALOG
 
 # Each may refer to those before it.
@@ -112,10 +116,23 @@ def plan_site(site: Site, models: Mapping[str, ModelRecord], records: Records, *
         for record in left_over:
             del after[type(record), record.name]
         _check_nothing_dangles(list(after.values()), removed)
-    _check_guarantees([record for record in after.values() if isinstance(record, TenantRecord)])
     for step in steps:
         _check_pattern_kept(step)
     return SitePlan(steps, not_pruned=[] if prune else left_over)
+
+
+def check_guarantees(steps: list[Step], records: Records, roster: Roster) -> None:
+    """Only if one grows, so that a pool that has shrunk does not stand in the way of other changes."""
+    before = tenant_specs(records)
+    touched = {step.old.name for step in steps if isinstance(step.old, TenantRecord)}
+    after = {name: spec for name, spec in before.items() if name not in touched}
+    after |= {step.new.name: step.new.spec for step in steps if isinstance(step.new, TenantRecord)}
+    grown = [name for name, spec in after.items() if spec.promises_more_than(before.get(name, TenantSpec()))]
+    if grown and (reason := overbooking_now(after, records, roster)):
+        raise Refused(
+            f"with the tenants that the cluster has already, {reason}; lower some, prune, or add devices first",
+            ("tenants", grown[-1], "guaranteed"),
+        )
 
 
 def _wanted(site: Site, models: Mapping[str, ModelRecord]) -> Iterator[DesiredRecord]:
@@ -159,15 +176,6 @@ def _check_nothing_dangles(kept: list[DesiredRecord], removed: set[tuple[type[De
                 f"{kind.kind} {name} cannot be pruned while {record.kind} {record.name} uses it; "
                 f"keep it in the site file, or delete the {record.kind}"
             )
-
-
-def _check_guarantees(records: list[TenantRecord]) -> None:
-    total = sum(each.spec.guaranteed for each in records if isinstance(each.spec.guaranteed, float))
-    if total > 1 + 1e-9:
-        raise Refused(
-            f"with the tenants that the cluster has already, guarantees add up to {total:.0%}; lower some, or prune",
-            ("tenants",),
-        )
 
 
 def _check_pattern_kept(step: Step) -> None:

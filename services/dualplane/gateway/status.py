@@ -1,19 +1,20 @@
 """Builds the status from the stored records and the last heartbeats. Pure, and needs no scheduler."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
+from dualplane.gateway.problems import find_problems
 from dualplane.gateway.site_plan import tenants
-from dualplane.policy.capacity import decoding_cores
 from dualplane.policy.leadership import leader
 from dualplane.policy.loads import is_draining
-from dualplane.policy.placement import ADMISSION_LIMIT, Pool
+from dualplane.policy.placement import Pool
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
+from dualplane.policy.tenancy import Tenancy
 from dualplane.schemas.control import StreamReport
 from dualplane.schemas.names import is_internal, tenant_of
 from dualplane.schemas.queues import durable_queue
-from dualplane.schemas.records import ModelRecord, ProfileRecord, StreamRecord, SubscriptionRecord, TenantRecord
+from dualplane.schemas.records import ModelRecord, ProfileRecord, StreamRecord, SubscriptionRecord
 from dualplane.schemas.status import (
     ModelStatus,
     Problem,
@@ -30,6 +31,7 @@ from dualplane.schemas.status import (
 
 def build_status(records: Records, roster: Roster, own_problems: Sequence[Problem]) -> Status:
     pool = Pool(records, roster)
+    tenancy = Tenancy(pool, records, roster)
     streams = [
         _stream(stream, records, roster)
         for name, stream in sorted(records.of(StreamRecord).items())
@@ -46,23 +48,12 @@ def build_status(records: Records, roster: Roster, own_problems: Sequence[Proble
         ],
         streams=streams,
         models=[_model(model, roster) for _, model in sorted(records.of(ModelRecord).items())],
-        tenants=[
-            TenantStatus(
-                name=name,
-                guaranteed=share
-                if isinstance(
-                    share := records.of(TenantRecord).get(name, TenantRecord(name=name)).spec.guaranteed, float
-                )
-                else 0.0,
-                streams=stream_counts[name],
-            )
-            for name in tenants(records)
-        ],
+        tenants=[_tenant(name, tenancy, stream_counts[name]) for name in tenants(records)],
         subscriptions=[
             SubscriptionStatus(name=name, pattern=record.pattern, queue=durable_queue(name, record.pattern).name)
             for name, record in sorted(records.of(SubscriptionRecord).items())
         ],
-        problems=[*own_problems, *_absences(roster), *_overloads(roster, workers), *_troubles(streams)],
+        problems=[*own_problems, *find_problems(records, roster, workers, streams)],
     )
 
 
@@ -129,6 +120,19 @@ def _worker(member: Member, records: Records, roster: Roster, pool: Pool) -> Wor
     )
 
 
+def _tenant(name: str, tenancy: Tenancy, streams: int) -> TenantStatus:
+    served = tenancy.served(name)
+    return TenantStatus(
+        name=name,
+        guaranteed=round(tenancy.guaranteed_share(name), 3),
+        weight=tenancy.spec(name).weight,
+        ceiling=round(tenancy.ceiling_share(name), 3),
+        used=round(served.compute, 3),
+        bytes_per_s=round(served.bandwidth),
+        streams=streams,
+    )
+
+
 def _model(model: ModelRecord, roster: Roster) -> ModelStatus:
     quickest_s = min(roster.measurements(model.identity).values(), default=None)
     return ModelStatus(name=model.name, sha256=model.sha256, service_ms=quickest_s and round(quickest_s * 1000, 2))
@@ -142,7 +146,8 @@ def _stream(stream: StreamRecord, records: Records, roster: Roster) -> StreamSta
     worker = target if target and target.runs(stream.name) else roster.find("worker", assignment.worker)
     report = worker.streams.get(stream.name) if worker and roster.is_heard(worker) else None
     if assignment.worker is None:
-        state, reason = "refused" if assignment.refused else "waiting", assignment.reason
+        state = "paused" if assignment.paused else "refused" if assignment.refused else "waiting"
+        reason = assignment.reason
     elif report is None or report.state != "running":
         state, reason = "starting", report.reason if report else None
     elif stream.spec.source is not None and stream.spec.source == assignment.finished_source:
@@ -165,6 +170,7 @@ def _stream(stream: StreamRecord, records: Records, roster: Roster) -> StreamSta
         camera=source.camera if source else None,
         fps=report.fps if report else 0.0,
         allowed_fps=report.allowed_fps if report else None,
+        at_limit=report.at_limit if report else False,
         outcomes=report.outcomes if report else {},
     )
 
@@ -173,44 +179,3 @@ def _source_trouble(stream: StreamRecord, report: StreamReport | None, roster: R
     if stream.spec.source is not None and not roster.alive("ingest"):
         return "no ingest service is running to read its source; start one"
     return report.reason if report else None
-
-
-def _absences(roster: Roster) -> Iterator[Problem]:
-    if not roster.alive("scheduler"):
-        yield Problem(subject="scheduler", message="none is running, so no stream can be placed; start one")
-    if not roster.alive("migrator"):
-        yield Problem(subject="migrator", message="none is running, so no stream can be moved or drained; start one")
-    for member in roster.members():
-        subject = f"{member.heartbeat.role} {member.name}"
-        if member.has_twin:
-            yield Problem(subject=subject, message="two processes have this name; give each its own DUALPLANE_NAME")
-        if roster.is_heard(member):
-            yield from (Problem(subject=subject, message=message) for message in member.heartbeat.problems)
-        else:
-            yield Problem(subject=subject, message="it has gone silent; check the process and its link to NATS")
-
-
-def _overloads(roster: Roster, workers: list[WorkerStatus]) -> Iterator[Problem]:
-    for ingest in roster.alive("ingest"):
-        if (cores := decoding_cores(ingest)) > ADMISSION_LIMIT * ingest.heartbeat.cores:
-            message = (
-                f"decoding takes {cores:.1f} of its {ingest.heartbeat.cores} cores; use sub-streams, or add an ingest"
-            )
-            yield Problem(subject=f"ingest {ingest.name}", message=message)
-    for worker in workers:
-        if worker.load > 1.1:  # A lossless backlog rightly keeps it near 1.
-            message = f"its streams ask for {worker.load:.0%} of its time; lower their rates, or add a worker"
-            yield Problem(subject=f"worker {worker.name}", message=message)
-        if worker.link_load > 1.1:
-            message = f"its streams ask for {worker.link_load:.0%} of its lanes; shrink their frames, or add a lane"
-            yield Problem(subject=f"worker {worker.name}", message=message)
-
-
-def _troubles(streams: list[StreamStatus]) -> Iterator[Problem]:
-    for stream in streams:
-        if stream.reason:
-            yield Problem(subject=f"stream {stream.name}", message=stream.reason)
-        if stream.allowed_fps is not None and stream.allowed_fps < stream.fps:
-            slowed = f"it is slowed to {stream.allowed_fps:.1f} of {stream.fps:.1f} frames/s"
-            message = f"{slowed}, because its worker is overloaded; add capacity, or raise its priority"
-            yield Problem(subject=f"stream {stream.name}", message=message)

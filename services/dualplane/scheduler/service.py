@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from prometheus_client import Metric
 
-from dualplane.policy.assignment import plan_assignments
+from dualplane.policy.assignment import Request, plan_assignments
 from dualplane.policy.leadership import SEAT, leader, seat_is_free
+from dualplane.policy.monitor import LoadMonitor
 from dualplane.policy.orders import plan_orders
 from dualplane.runtime.control import SCHEDULERS, STORE_CHANGES, Conflict, ControlPlane, inbox
 from dualplane.runtime.metrics import counter, gauge
@@ -40,7 +41,8 @@ class Scheduler(Service[Letter]):
         super().__init__(name, control)
         self._store = Store(control)
         self._bookkeeper = Bookkeeper(name, self._store)
-        self._requests: dict[str, ProposeMove | AbortMove] = {}
+        self._monitor = LoadMonitor()
+        self._requests: dict[str, Request] = {}
         self._outage: str | None = None
         self._placements = 0
 
@@ -63,7 +65,9 @@ class Scheduler(Service[Letter]):
             await self._store.refresh()
             self._outage = None
             if self._roster.is_current(now_s()) and await self._lead():
-                await self._assign(requests)
+                has_changed = await self._assign(requests)
+                if has_changed or self._monitor.is_due(self._store.records, now_s()):
+                    await self._share()
                 await self._give_orders()
         except Conflict as error:
             log.debug("will try again at the next tick: %s", error)
@@ -94,7 +98,7 @@ class Scheduler(Service[Letter]):
             log.info("leading from now on")
         return leader(records) == self.name
 
-    async def _assign(self, requests: dict[str, ProposeMove | AbortMove]) -> None:
+    async def _assign(self, requests: dict[str, Request]) -> bool:
         plan = plan_assignments(self._store.records, self._roster, requests.values(), wall_s())
         for assignment in plan.write:
             moved = assignment.worker != self._store.records.assignment(assignment.name).worker
@@ -109,6 +113,13 @@ class Scheduler(Service[Letter]):
             await self._store.delete(Assignment, stream)
         if plan.write or plan.delete:
             await self._store.announce()
+        return bool(plan.write or plan.delete)
+
+    async def _share(self) -> None:
+        review = self._monitor.review(self._store.records, self._roster, now_s())
+        for worker, sharing in review.sharing.items():
+            await self.send(inbox("worker", worker), sharing)
+        self._requests |= {shift.stream: shift for shift in review.shifts}
 
     async def _give_orders(self) -> None:
         for member, orders in plan_orders(self._store.records, self._roster):

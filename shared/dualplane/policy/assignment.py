@@ -5,16 +5,23 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
+from dualplane.policy.admission import Admission
+from dualplane.policy.loads import Demand
 from dualplane.policy.placement import Pool, Unplaced
+from dualplane.policy.reclaiming import Shift
 from dualplane.policy.records import Records
-from dualplane.policy.roster import Member, Roster
+from dualplane.policy.roster import Roster
+from dualplane.policy.sources import feed_sources
+from dualplane.policy.tenancy import Tenancy
 from dualplane.schemas.control import AbortMove, ProposeMove
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.records import Assignment, Move, StreamRecord, TenantRecord
+from dualplane.schemas.records import Assignment, Move, StreamRecord
 
 _MOVES_KEPT = 5
-_USUAL_CORES = 0.03  # For decoding a source that has not been measured.
+
+Request = ProposeMove | AbortMove | Shift
 
 
 @dataclass
@@ -23,7 +30,7 @@ class Plan:
     delete: list[str] = field(default_factory=list)
 
 
-def plan_assignments(records: Records, roster: Roster, requests: Iterable[ProposeMove | AbortMove], now: float) -> Plan:
+def plan_assignments(records: Records, roster: Roster, requests: Iterable[Request], now: float) -> Plan:
     """`now` is Unix time, and is only recorded."""
     planner = _Planner(records, roster, now)
     planner.follow_holders()
@@ -31,9 +38,9 @@ def plan_assignments(records: Records, roster: Roster, requests: Iterable[Propos
     planner.admit_new_rates()
     planner.consider(requests)
     planner.call_off_hopeless_moves()
-    planner.feed_sources()
+    assignments = planner.assignments | feed_sources(planner.assignments, records, roster)
     return Plan(
-        write=[new for new in planner.assignments.values() if _is_news(new, records)],
+        write=[new for new in assignments.values() if _is_news(new, records)],
         delete=[name for name in records.of(Assignment) if records.was_deleted(StreamRecord, name)],
     )
 
@@ -46,7 +53,8 @@ def _is_news(new: Assignment, records: Records) -> bool:
         return True  # The stream has changed, and its producer waits for a verdict that is newer.
     # The figure in a refusal follows every measurement, which is not worth a write each time.
     before, after = (
-        each.model_copy(update={"reason": re.sub(r"room for \S+", "", each.reason or "")}) for each in (old, new)
+        each.model_copy(update={"reason": re.sub(r"(room for|and needs) \S+", "", each.reason or "")})
+        for each in (old, new)
     )
     return before != after
 
@@ -65,7 +73,7 @@ class _Planner:
         for worker in self._roster.alive("worker"):
             for name in worker.streams:
                 assignment = self.assignments.get(name)
-                if assignment is None or assignment.worker == worker.name or not worker.runs(name):
+                if assignment is None or assignment.paused or assignment.worker == worker.name or not worker.runs(name):
                     continue
                 assigned = self._pool.workers.get(assignment.worker or "")
                 if assigned is None or not assigned.member.runs(name):
@@ -82,7 +90,9 @@ class _Planner:
             elif demand is None:
                 choice = Unplaced(f"model {stream.spec.model} is gone; apply it again", True)
             else:
-                choice = self._pool.place(demand, admitted=assignment.admitted)
+                choice = (
+                    self._pool.place(demand, admitted=True) if assignment.admitted else self._admission.place(demand)
+                )
             if isinstance(choice, str):
                 self._give(stream.name, choice, f"{assignment.worker} {fault}")
             elif owner is None or not owner.unfit:  # Else it stays, and resumes by itself when RabbitMQ is back.
@@ -95,22 +105,26 @@ class _Planner:
             worker = self._pool.workers.get(assignment.worker or "")
             if worker is None or (fps == assignment.admitted_fps and not assignment.refused):
                 continue
-            if (before := self._pool.demand(stream)) is None or worker.unfit:
+            if (before := self._pool.demand(stream)) is None or worker.unfit or assignment.move:
                 continue
-            after, without = replace(before, reserved_fps=fps), self._pool.with_stream(worker, before, times=-1)
-            if objection := self._pool.objection(after, without, admitted=fps <= before.reserved_fps):
-                self._update(name, refused=True, reason=f"{worker.name} {objection}")
+            admission, after = self._admission, replace(before, reserved_fps=fps)
+            self._count(name, worker.name, before, times=-1)
+            if objection := admission.objection(after, worker.name) if fps > before.reserved_fps else None:
+                self._count(name, worker.name, before)
+                self._update(name, refused=True, reason=objection)
             else:
-                self._pool.workers[worker.name] = self._pool.with_stream(without, after)
+                self._count(name, worker.name, after)
                 self._update(name, admitted_fps=fps, refused=False, reason=None)
 
-    def consider(self, requests: Iterable[ProposeMove | AbortMove]) -> None:
+    def consider(self, requests: Iterable[Request]) -> None:
         for request in requests:
             assignment = self.assignments.get(request.stream)
             if assignment is None or request.epoch != self._records.epoch(request.stream):
                 continue
             if isinstance(request, AbortMove):
                 self._update(request.stream, move=None)
+            elif isinstance(request, Shift):
+                self._shift(assignment, request)
             elif assignment.move is None and assignment.worker == request.move.source != request.move.target:
                 self._update(request.stream, move=request.move)
 
@@ -120,36 +134,19 @@ class _Planner:
             if assignment.move and (undriven or not self._can_take(assignment.move.target)):
                 self._update(name, move=None)
 
-    def feed_sources(self) -> None:
-        ingests = {member.name: member for member in self._roster.alive("ingest")}
-        players = {name: ingest.name for ingest in ingests.values() for name in ingest.streams if ingest.runs(name)}
-        cores = self._decoding_by_ingest(ingests)
-        for name, stream in self._streams.items():
-            assignment, source = self.assignments[name], stream.spec.source
-            holder = ingests.get(assignment.ingest or "")
-            report = holder and holder.streams.get(name)
-            if source is None or (assignment.finished_source == source and not stream.spec.loops):
-                if assignment.ingest:
-                    self._update(name, ingest=None)
-            elif report and report.state == "finished" and report.epoch == self._records.epoch(name):
-                self._update(name, ingest=None, finished_source=source)
-            elif (playing := players.get(name)) and not (holder and holder.runs(name)):
-                self._update(name, ingest=playing)  # It was only cut off, and the source goes on in the same run.
-            elif ingests and self._needs_ingest(assignment):
-                chosen = min(ingests, key=lambda each: (cores[each] + _USUAL_CORES) / ingests[each].heartbeat.cores)
-                cores[chosen] += _USUAL_CORES
-                self._update(name, ingest=chosen, finished_source=None)
-
-    def _decoding_by_ingest(self, ingests: dict[str, Member]) -> dict[str, float]:
-        cores = dict.fromkeys(ingests, 0.0)
-        for name, assignment in self.assignments.items():
-            if assignment.ingest in ingests:
-                report = ingests[assignment.ingest].streams.get(name)
-                cores[assignment.ingest] += (report.decode_cores if report else None) or _USUAL_CORES
-        return cores
+    def _shift(self, assignment: Assignment, shift: Shift) -> None:
+        if shift.target is None:
+            self._update(shift.stream, worker=None, move=None, paused=True, refused=True, reason=shift.reason)
+        elif assignment.paused and self._can_take(shift.target):
+            self._give(shift.stream, shift.target, shift.reason)
+        elif assignment.worker and assignment.worker != shift.target and not assignment.move:
+            move = Move(source=assignment.worker, target=shift.target, reason=shift.reason, at=self._now)
+            self._update(shift.stream, move=move)
 
     def _needs_worker(self, stream: StreamRecord) -> bool:
         name = self.assignments[stream.name].worker
+        if self.assignments[stream.name].paused:
+            return False
         if name is None or self._roster.is_dead("worker", name):
             return True
         worker = self._pool.workers.get(name)
@@ -159,46 +156,31 @@ class _Planner:
         stranded = worker.unfit is not None and self.assignments[stream.name].move is None
         return stranded or (report is not None and report.state == "failed")
 
-    def _needs_ingest(self, assignment: Assignment) -> bool:
-        if assignment.ingest is not None:
-            return self._roster.is_dead("ingest", assignment.ingest)
-        # Not before a worker is ready, or a live source's first frames would all be late.
-        worker = self._roster.find("worker", assignment.worker)
-        return worker is not None and worker.runs(assignment.name)
-
     def _in_turn(self, homeless: list[StreamRecord]) -> Iterator[StreamRecord]:
-        """Admitted streams first. Then always a stream of the tenant that is furthest below its guarantee."""
+        """Admitted streams first. Then always a stream of the tenant with the best claim."""
         waiting: defaultdict[str, deque[StreamRecord]] = defaultdict(deque)
         for stream in homeless:
             if self.assignments[stream.name].admitted:
                 yield stream
             else:
                 waiting[tenant_of(stream.name)].append(stream)
-        if not waiting:
-            return
-        surplus = {tenant: -self._guaranteed(tenant) for tenant in waiting}
-        for stream in self._streams.values():
-            if tenant_of(stream.name) in surplus:
-                surplus[tenant_of(stream.name)] += self._share(stream)
-        turns = sorted((share, tenant) for tenant, share in surplus.items())
+        turns = sorted((self._admission.standing(tenant), tenant) for tenant in waiting)
         while turns:
-            share, tenant = heapq.heappop(turns)
-            stream = waiting[tenant].popleft()
-            yield stream
+            _, tenant = heapq.heappop(turns)
+            yield waiting[tenant].popleft()
             if waiting[tenant]:
-                heapq.heappush(turns, (share + self._share(stream), tenant))
+                heapq.heappush(turns, (self._admission.standing(tenant), tenant))
 
-    def _guaranteed(self, tenant: str) -> float:
-        record = self._records.of(TenantRecord).get(tenant)
-        return record.spec.guaranteed if record and isinstance(record.spec.guaranteed, float) else 0.0
+    @cached_property
+    def _admission(self) -> Admission:
+        """Made when a stream first needs it, as most rounds admit none."""
+        return Admission(Tenancy(self._pool, self._records, self._roster))
 
-    def _share(self, stream: StreamRecord) -> float:
-        """What the stream has reserved, as a share of the pool."""
-        worker = self._pool.workers.get(self.assignments[stream.name].worker or "")
-        demand = self._pool.demand(stream)
-        if worker is None or demand is None:
-            return 0.0
-        return demand.reserved_fps * self._pool.frame_cost(demand, worker) / len(self._pool.workers)
+    def _count(self, stream: str, worker: str, demand: Demand, times: int = 1) -> None:
+        self._pool.add(worker, demand, times)
+        self._pool.placed[stream] = (worker, demand)
+        if "_admission" in vars(self):
+            self._admission.add(worker, demand, times)
 
     def _can_take(self, name: str) -> bool:
         return name in self._pool.workers and not self._pool.workers[name].unfit
@@ -212,9 +194,16 @@ class _Planner:
             moves = (*moves, move)[-_MOVES_KEPT:]
         demand = self._pool.demand(self._streams[stream])
         fps = demand.reserved_fps if demand else 0.0
-        self._update(stream, worker=worker, move=None, moves=moves, admitted_fps=fps, refused=False, reason=None)
+        self.assignments[stream] = Assignment(
+            name=stream,
+            worker=worker,
+            moves=moves,
+            admitted_fps=fps,
+            ingest=old.ingest,
+            finished_source=old.finished_source,
+        )
         if demand and not planned:
-            self._pool.add(worker, demand)
+            self._count(stream, worker, demand)
 
     def _update(self, stream: str, **fields: object) -> None:
         self.assignments[stream] = self.assignments[stream].model_copy(update=fields)

@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from dualplane.policy.guarantees import count_devices, kind_of
+from dualplane.policy.guarantees import count_devices, kind_of, overbooking
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
 from dualplane.schemas.records import ModelRecord
+from dualplane.schemas.tenants import TenantSpec
 
 
 class Worth(NamedTuple):
@@ -22,6 +23,13 @@ def all_devices(roster: Roster) -> dict[str, float]:
     """The workers', and the GPUs that are left to Kubernetes pods, which every extender lists."""
     listed = [member.heartbeat.devices for member in (*roster.alive("worker"), *roster.alive("extender")[:1])]
     return count_devices(device for devices in listed for device in devices if device.slots and not device.fault)
+
+
+def overbooking_now(tenants: Mapping[str, TenantSpec], records: Records, roster: Roster) -> str | None:
+    """While no device is known, only percentages can be judged."""
+    if not (devices := all_devices(roster)):
+        tenants = {name: spec for name, spec in tenants.items() if not isinstance(spec.guaranteed, dict)}
+    return overbooking(tenants, devices, measure_worth(roster.alive("worker"), records, roster).by_kind)
 
 
 def measure_worth(workers: list[Member], records: Records, roster: Roster) -> Worth:

@@ -1,5 +1,6 @@
 """What a stream asks for, and what a worker carries."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -9,19 +10,31 @@ from dualplane.policy.capacity import taken_by_chores, taken_by_decoding
 from dualplane.policy.lanes import total_capacity
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
-from dualplane.schemas.records import StreamRecord
+from dualplane.schemas.control import BACKLOG_FRAMES, StreamReport
+from dualplane.schemas.names import tenant_of
+from dualplane.schemas.records import ModelRecord, StreamRecord
 
 DRAINING = "is draining"
+
+_NOMINAL_FPS = 1.0
+_NO_REPORT = StreamReport(stream="", epoch=0, state="starting")
 
 
 @dataclass(frozen=True)
 class Demand:
+    tenant: str
     model_name: str
     model_identity: str
     reserved_fps: float
     """Only a declared rate reserves capacity: a backlog that is being worked off must keep nobody out."""
     expected_fps: float
     measured_fps: float
+    """What it sends, as far as its tenant's limits let it."""
+    offered_fps: float
+    served_fps: float
+    min_fps: float
+    has_backlog: bool
+    frame_bytes: float
     bytes_per_s: float
     expected_bytes_per_s: float
     """Until it has sent a frame, as if those were as large as its model's others."""
@@ -58,6 +71,38 @@ class WorkerLoad:
     @property
     def busiest(self) -> float:
         return max(self.measured, self.link)
+
+
+def demand_of(stream: StreamRecord, records: Records, roster: Roster, usual_bytes: float) -> Demand | None:
+    """None if its model is gone."""
+    if (model := records.model_of(stream)) is None:
+        return None
+    spec, assignment = stream.spec, records.assignment(stream.name)
+    owner = roster.find("worker", assignment.worker)
+    report = owner.streams.get(stream.name, _NO_REPORT) if owner else _NO_REPORT
+    served_fps = report.fps if report.allowed_fps is None else min(report.fps, report.allowed_fps)
+    measured_fps = served_fps if report.at_limit else report.fps
+    expected_fps = max(spec.declared_fps or _NOMINAL_FPS, measured_fps)
+    frame_bytes = report.bytes_per_s / report.fps if report.fps else 0.0
+    second = records.of(ModelRecord).get(spec.classify.model) if spec.classify else None
+    return Demand(
+        tenant=tenant_of(stream.name),
+        model_name=model.name,
+        model_identity=model.identity,
+        reserved_fps=(spec.declared_fps or 0.0) if assignment.admitted_fps is None else assignment.admitted_fps,
+        expected_fps=expected_fps,
+        measured_fps=measured_fps,
+        offered_fps=report.fps,
+        served_fps=served_fps,
+        min_fps=spec.min_fps,
+        has_backlog=spec.delivery == "lossless" and report.held >= BACKLOG_FRAMES,
+        frame_bytes=frame_bytes or usual_bytes,
+        bytes_per_s=measured_fps * frame_bytes,
+        expected_bytes_per_s=measured_fps * frame_bytes or expected_fps * usual_bytes,
+        second_identity=second.identity if second else None,
+        second_stage_s=report.extra_s,
+        deadline_s=spec.deadline if spec.delivery == "live" else math.inf,
+    )
 
 
 def is_draining(member: Member, records: Records) -> bool:

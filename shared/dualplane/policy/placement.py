@@ -4,19 +4,17 @@ A stream costs its share of the frames a second that a worker's devices can do, 
 """
 
 import itertools
-import math
 from dataclasses import dataclass
 
 from dualplane.policy.capacity import Capacity, Heat, capacity, heats
-from dualplane.policy.loads import Demand, WorkerLoad, empty_workers, usual_frame_bytes
+from dualplane.policy.loads import Demand, WorkerLoad, demand_of, empty_workers, usual_frame_bytes
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Roster
-from dualplane.schemas.records import ModelRecord, StreamRecord
+from dualplane.schemas.records import StreamRecord
 
 ADMISSION_LIMIT = 0.9
 """The share of a worker that may be reserved. Queueing delay grows without bound as load nears 1."""
 
-_NOMINAL_FPS = 1.0
 _REASONS_SHOWN = 3
 
 
@@ -39,36 +37,17 @@ class Pool:
         self._frame_bytes = usual_frame_bytes(records, members)
         self.heat = heats(members)
         self.workers = {worker.name: worker for worker in empty_workers(records, roster)}
+        self.placed: dict[str, tuple[str, Demand]] = {}
+        """Each stream's worker and demand, as the records have them."""
         for stream in records.of(StreamRecord).values():
             assignment = records.assignment(stream.name)
             worker = assignment.move.target if assignment.move else assignment.worker
             if worker in self.workers and (demand := self.demand(stream)):
+                self.placed[stream.name] = (worker, demand)
                 self.add(worker, demand)
 
     def demand(self, stream: StreamRecord) -> Demand | None:
-        model = self._records.model_of(stream)
-        if model is None:
-            return None
-        assignment = self._records.assignment(stream.name)
-        owner = self._roster.find("worker", assignment.worker)
-        report = owner.streams.get(stream.name) if owner else None
-        declared_fps = stream.spec.declared_fps
-        measured_fps, bytes_per_s = (report.fps, report.bytes_per_s) if report else (0.0, 0.0)
-        expected_fps = max(declared_fps or _NOMINAL_FPS, measured_fps)
-        reserved_fps = (declared_fps or 0.0) if assignment.admitted_fps is None else assignment.admitted_fps
-        second = self._records.of(ModelRecord).get(stream.spec.classify.model) if stream.spec.classify else None
-        return Demand(
-            model.name,
-            model.identity,
-            reserved_fps,
-            expected_fps,
-            measured_fps,
-            bytes_per_s,
-            bytes_per_s or expected_fps * self._frame_bytes.get(stream.spec.model, 0.0),
-            second_identity=second.identity if second else None,
-            second_stage_s=report.extra_s if report else 0.0,
-            deadline_s=stream.spec.deadline if stream.spec.delivery == "live" else math.inf,
-        )
+        return demand_of(stream, self._records, self._roster, self._frame_bytes.get(stream.spec.model, 0.0))
 
     def frame_cost(self, demand: Demand, worker: WorkerLoad) -> float:
         """The share of the worker that one frame a second takes."""

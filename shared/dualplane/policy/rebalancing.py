@@ -4,11 +4,13 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from dualplane.policy.crowding import Crowding
 from dualplane.policy.loads import DRAINING, Demand, WorkerLoad
 from dualplane.policy.placement import Pool
 from dualplane.policy.records import Records
 from dualplane.policy.relief import Advice, best_relief, is_pressed
 from dualplane.policy.roster import Roster
+from dualplane.policy.tenancy import Tenancy, is_shared
 from dualplane.schemas.records import StreamRecord
 
 MAX_MOVES = 4
@@ -50,6 +52,7 @@ class Rebalancer:
         if any(not records.assignment(stream).move for stream in under_way):
             return []  # The pool cannot count a move until it is reserved.
         sources = [name for name in uneven if now_s - self._uneven_since_s[name] >= _patience_s(pool.workers[name])]
+        crowding = Crowding(Tenancy(pool, records, roster)) if sources and is_shared(records) else None
         while sources:
             source = max(
                 (pool.workers[name] for name in sources), key=lambda worker: (bool(worker.shunned), worker.busiest)
@@ -58,6 +61,8 @@ class Rebalancer:
             moves = best_relief(pool, source, rested) if room > 0 else []
             if not 0 < len(moves) <= room:
                 sources.remove(source.name)
+                continue
+            if crowding and not source.shunned and not _make_way(crowding, moves, rested):
                 continue
             for move in moves:
                 demand = rested[move.source].pop(move.stream)
@@ -69,6 +74,18 @@ class Rebalancer:
     def _has_rested(self, stream: str, source: WorkerLoad, now_s: float) -> bool:
         rest_s = _RETRY_DRAIN_S if source.shunned else _PRESSING_COOL_DOWN_S if is_pressed(source) else COOL_DOWN_S
         return now_s - self._tried_s.get(stream, -math.inf) >= rest_s
+
+
+def _make_way(crowding: Crowding, moves: list[Advice], rested: dict[str, dict[str, Demand]]) -> bool:
+    """A move that would crowd an owner is ruled out, or it would be undone at once."""
+    for move in moves:
+        if crowding.wrongs_an_owner(move.target, rested[move.source][move.stream]):
+            del rested[move.source][move.stream]
+            return False
+    for move in moves:
+        crowding.remove(move.stream, move.source)
+        crowding.add(move.stream, rested[move.source][move.stream], move.target)
+    return True
 
 
 def _patience_s(source: WorkerLoad) -> float:

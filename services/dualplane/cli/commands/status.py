@@ -36,13 +36,14 @@ def status(as_json: Json = False) -> None:
         )
         for s in now.streams
     ]
+    tenants = [
+        (t.name, f"{t.used:.0%}", f"{t.guaranteed:.0%}", f"{t.ceiling:.0%}", f"{t.weight:g}", t.streams)
+        for t in now.tenants
+    ]
     for headings, rows in (
         (("WORKER", "STATE", "HOST", "DEVICES", "LOAD", "LANES", "STREAMS"), workers),
         (("STREAM", "STATE", "WORKER", "MODEL", "DELIVERY", "FPS", "OUTCOMES"), streams),
-        (
-            ("TENANT", "GUARANTEED", "STREAMS"),
-            [(t.name, f"{t.guaranteed:.0%}", t.streams) for t in now.tenants],
-        ),
+        (("TENANT", "USED", "GUARANTEED", "CEILING", "WEIGHT", "STREAMS"), tenants),
         (("SUBSCRIPTION", "PATTERN", "QUEUE"), [(s.name, s.pattern, s.queue) for s in now.subscriptions]),
     ):
         if rows:

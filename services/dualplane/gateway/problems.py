@@ -1,0 +1,66 @@
+"""What is wrong with the cluster, each with its fix. Pure."""
+
+from collections.abc import Iterator
+
+from dualplane.policy.capacity import decoding_cores
+from dualplane.policy.inventory import overbooking_now
+from dualplane.policy.placement import ADMISSION_LIMIT
+from dualplane.policy.records import Records
+from dualplane.policy.roster import Roster
+from dualplane.policy.tenancy import tenant_specs
+from dualplane.schemas.status import Problem, StreamStatus, WorkerStatus
+
+
+def find_problems(
+    records: Records, roster: Roster, workers: list[WorkerStatus], streams: list[StreamStatus]
+) -> Iterator[Problem]:
+    yield from _absences(roster)
+    yield from _overloads(roster, workers)
+    if reason := overbooking_now(tenant_specs(records), records, roster):
+        yield Problem(subject="tenants", message=f"{reason}, so they have shrunk; add devices, or lower a guarantee")
+    yield from _troubles(streams)
+
+
+def _absences(roster: Roster) -> Iterator[Problem]:
+    if not roster.alive("scheduler"):
+        yield Problem(subject="scheduler", message="none is running, so no stream can be placed; start one")
+    if not roster.alive("migrator"):
+        yield Problem(subject="migrator", message="none is running, so no stream can be moved or drained; start one")
+    for member in roster.members():
+        subject = f"{member.heartbeat.role} {member.name}"
+        if member.has_twin:
+            yield Problem(subject=subject, message="two processes have this name; give each its own DUALPLANE_NAME")
+        if roster.is_heard(member):
+            yield from (Problem(subject=subject, message=message) for message in member.heartbeat.problems)
+        else:
+            yield Problem(subject=subject, message="it has gone silent; check the process and its link to NATS")
+
+
+def _overloads(roster: Roster, workers: list[WorkerStatus]) -> Iterator[Problem]:
+    for ingest in roster.alive("ingest"):
+        if (cores := decoding_cores(ingest)) > ADMISSION_LIMIT * ingest.heartbeat.cores:
+            message = (
+                f"decoding takes {cores:.1f} of its {ingest.heartbeat.cores} cores; use sub-streams, or add an ingest"
+            )
+            yield Problem(subject=f"ingest {ingest.name}", message=message)
+    for worker in workers:
+        if worker.load > 1.1:  # A lossless backlog rightly keeps it near 1.
+            message = f"its streams ask for {worker.load:.0%} of its time; lower their rates, or add a worker"
+            yield Problem(subject=f"worker {worker.name}", message=message)
+        if worker.link_load > 1.1:
+            message = f"its streams ask for {worker.link_load:.0%} of its lanes; shrink their frames, or add a lane"
+            yield Problem(subject=f"worker {worker.name}", message=message)
+
+
+def _troubles(streams: list[StreamStatus]) -> Iterator[Problem]:
+    for stream in streams:
+        if stream.reason:
+            yield Problem(subject=f"stream {stream.name}", message=stream.reason)
+        if stream.allowed_fps is not None and stream.allowed_fps < stream.fps:
+            slowed = f"it is slowed to {stream.allowed_fps:.1f} of {stream.fps:.1f} frames/s"
+            cause = (
+                "its tenant is at its ceiling or its max_bandwidth; raise that, or lower some rates"
+                if stream.at_limit
+                else "its worker is overloaded; add capacity, or raise its priority or its tenant's guarantee"
+            )
+            yield Problem(subject=f"stream {stream.name}", message=f"{slowed}, because {cause}")

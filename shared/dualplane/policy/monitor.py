@@ -1,0 +1,46 @@
+"""The periodic look at each tenant's load on each worker, which keeps the pool fairly shared."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dualplane.policy.placement import Pool
+from dualplane.policy.reclaiming import Reclaimer, Shift
+from dualplane.policy.records import Records
+from dualplane.policy.roster import Roster
+from dualplane.policy.tenancy import Tenancy, is_shared
+from dualplane.policy.terms import plan_terms
+from dualplane.schemas.control import Sharing
+from dualplane.schemas.records import Assignment
+
+PERIOD_S = 0.5
+
+_PERIOD_PER_STREAM_S = 0.001
+_SLACK_S = 0.05
+
+
+class Review(NamedTuple):
+    sharing: dict[str, Sharing]
+    """By worker."""
+    shifts: list[Shift]
+
+
+@dataclass
+class LoadMonitor:
+    _reclaimer: Reclaimer = field(default_factory=Reclaimer)
+    _reviewed_s: float = -math.inf
+
+    def is_due(self, records: Records, now_s: float) -> bool:
+        """Less often on a large site, where a review takes long."""
+        period_s = max(PERIOD_S, _PERIOD_PER_STREAM_S * len(records.of(Assignment)))
+        return now_s - self._reviewed_s >= period_s - _SLACK_S
+
+    def review(self, records: Records, roster: Roster, now_s: float) -> Review:
+        self._reviewed_s = now_s
+        workers = [worker.name for worker in roster.alive("worker")]
+        if not is_shared(records) and not any(each.paused for each in records.of(Assignment).values()):
+            return Review(dict.fromkeys(workers, Sharing()), [])
+        tenancy = Tenancy(Pool(records, roster), records, roster)
+        terms = plan_terms(tenancy)
+        sharing = {worker: Sharing(terms=terms.get(worker, {})) for worker in workers}
+        return Review(sharing, self._reclaimer.advise(tenancy, records, roster, now_s))

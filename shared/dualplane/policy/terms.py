@@ -1,0 +1,150 @@
+"""Turns the tenants' shares of the pool into terms for each worker.
+
+1. A guarantee covers declared rates, and then the streams that declare none.
+2. Declared rates beyond it are lent what is left, by weighted dominant-resource fairness.
+3. Anything else, a flood or a backlog, has what is left of its tenant's guarantee, and then shares the rest likewise.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from dualplane.policy.placement import ADMISSION_LIMIT
+from dualplane.policy.shares import Claim, Key, divide, dominant_share, part_within
+from dualplane.policy.tenancy import Holding, Load, Tenancy
+from dualplane.schemas.control import BANDWIDTH, COMPUTE, GPU_MEMORY, Terms
+
+_HEADROOM = 1 / ADMISSION_LIMIT
+_ROUNDS = 8
+_SETTLED = 0.02
+_NOMINAL = 0.02
+"""The share of a worker that an idle holding counts as, so that it keeps some weight to start with."""
+
+Cell = tuple[str, str]
+"""A tenant and a worker."""
+Loads = Mapping[Cell, Load]
+
+
+def plan_terms(tenancy: Tenancy) -> dict[str, dict[str, Terms]]:
+    """By worker, and then by tenant."""
+    cells = {(tenant, worker): each for tenant, own in tenancy.holdings.items() for worker, each in own.items()}
+    declared = {cell: each.declared.times(_HEADROOM) for cell, each in cells.items()}
+    whole = {cell: _whole_worker(each) for cell, each in cells.items()}
+
+    promised = _within_guarantee(tenancy, declared, {})
+    undeclared = {cell: each.undeclared.times(_HEADROOM) for cell, each in cells.items()}
+    owned = _sum(promised, _within_guarantee(tenancy, undeclared, promised))
+    # Kept at hand for streams that may start at any moment. Until they do, it is there to be lent.
+    at_hand = _within_guarantee(tenancy, {cell: whole[cell] for cell, each in cells.items() if each.open_ended}, owned)
+    lent, _ = _lend(tenancy, {cell: declared[cell].beyond(promised[cell]) for cell in cells}, owned, {})
+    reserved = _sum(lent, _within_guarantee(tenancy, whole, owned, lent))
+
+    ceilings, assured = _spread_ceilings(tenancy), _sum(owned, reserved)
+    wanted = {cell: each.wanted.times(part_within(each.wanted.amounts, ceilings[cell])) for cell, each in cells.items()}
+    used = {cell: load.times(part_within(load.amounts, assured[cell].amounts)) for cell, load in wanted.items()}
+    used_loans = {cell: load.times(part_within(load.amounts, used[cell].amounts)) for cell, load in lent.items()}
+    _, weights = _lend(tenancy, {cell: wanted[cell].beyond(used[cell]) for cell in cells}, used, used_loans)
+
+    terms = defaultdict[str, dict[str, Terms]](dict)
+    for cell, guaranteed in _sum(owned, at_hand).items():
+        terms[cell[1]][cell[0]] = Terms(
+            guaranteed=guaranteed.amounts, reserved=reserved[cell].amounts, weight=weights[cell], ceiling=ceilings[cell]
+        )
+    return terms
+
+
+def _within_guarantee(tenancy: Tenancy, asks: Loads, spent: Loads, *lent: Loads) -> dict[Cell, Load]:
+    """As much of the asks as fits both what is left of each guarantee and what is left of each worker."""
+    asked, gone = _by_tenant(tenancy, asks), _by_tenant(tenancy, spent)
+    parts = {}
+    for tenant, total in asked.items():
+        guaranteed, taken = tenancy.claim(tenant, {}).guaranteed, gone[tenant].amounts
+        parts[tenant] = part_within(total.amounts, {name: guaranteed[name] - taken[name] for name in _known(tenancy)})
+    given = {cell: ask.times(parts[cell[0]]) for cell, ask in asks.items()}
+    rooms = _rooms(tenancy, spent, *lent)
+    fits = {worker: part_within(total.amounts, rooms[worker].amounts) for worker, total in _by_worker(given).items()}
+    return {cell: load.times(fits[cell[1]]) for cell, load in given.items()}
+
+
+def _lend(tenancy: Tenancy, asks: Loads, taken: Loads, earlier: Loads) -> tuple[dict[Cell, Load], dict[Cell, float]]:
+    """Each worker divides its own room, and a tenant's weight goes to where it borrows. Repeated, that evens out the
+    pool: who gets much on one worker has less weight on the others. Returns what is lent, and those weights.
+    """
+    rooms, before = _rooms(tenancy, taken), _by_tenant(tenancy, earlier)
+    neighbours = defaultdict[str, list[Cell]](list)
+    for cell in asks:
+        neighbours[cell[1]].append(cell)
+    memory = {tenant: _borrowed_memory(tenancy, tenant) for tenant, _ in asks}
+    weights, given = {cell: tenancy.spec(cell[0]).weight for cell in asks}, dict[Cell, Load]()
+    for _ in range(_ROUNDS):
+        for worker, cells in neighbours.items():
+            parts = divide({cell: Claim(asks[cell].amounts, weights[cell]) for cell in cells}, rooms[worker].amounts)
+            given |= {cell: asks[cell].times(part) for cell, part in parts.items()}
+        totals = {
+            tenant: dominant_share(total.plus(before[tenant]).amounts | {GPU_MEMORY: memory[tenant]}, tenancy.supply)
+            for tenant, total in _by_tenant(tenancy, given).items()
+        }
+        former, weights = weights, {cell: _weight(tenancy, cell, load, totals[cell[0]]) for cell, load in given.items()}
+        if given == asks or all(math.isclose(weights[cell], former[cell], rel_tol=_SETTLED) for cell in asks):
+            break
+    return given, weights
+
+
+def _weight(tenancy: Tenancy, cell: Cell, here: Load, everywhere: float) -> float:
+    tenant, worker = cell
+    nominal = _NOMINAL * tenancy.worth.by_worker[worker]
+    share = dominant_share(tenancy.in_pool([(worker, here)]).amounts, tenancy.supply)
+    return tenancy.spec(tenant).weight * (share + nominal) / (everywhere + nominal)
+
+
+def _borrowed_memory(tenancy: Tenancy, tenant: str) -> float:
+    return max(tenancy.gpu_memory(tenant) - tenancy.claim(tenant, {}).guaranteed.get(GPU_MEMORY, 0.0), 0.0)
+
+
+def _spread_ceilings(tenancy: Tenancy) -> dict[Cell, dict[str, float]]:
+    """In proportion to what is wanted on each worker, and what is to spare evenly."""
+    ceilings: dict[Cell, dict[str, float]] = {}
+    for tenant, own in tenancy.holdings.items():
+        limits = {name: most for name, most in tenancy.claim(tenant, {}).ceiling.items() if name != GPU_MEMORY}
+        wanted = tenancy.in_pool((worker, each.wanted) for worker, each in own.items()).amounts
+        for worker, holding in own.items():
+            units = {COMPUTE: tenancy.worth.by_worker[worker], BANDWIDTH: 1.0}
+            ceilings[tenant, worker] = {
+                name: holding.wanted.amounts[name] * part_within({name: wanted[name]}, limits)
+                + max(most - wanted[name], 0.0) / len(own) / units[name]
+                for name, most in limits.items()
+            }
+    return ceilings
+
+
+def _whole_worker(holding: Holding) -> Load:
+    sample = holding.wanted.plus(holding.declared)
+    return sample.times(1 / sample.compute) if sample.compute > 0 else Load(1.0)
+
+
+def _known(tenancy: Tenancy) -> list[str]:
+    return [name for name in (COMPUTE, BANDWIDTH) if name in tenancy.supply]
+
+
+def _rooms(tenancy: Tenancy, *taken: Loads) -> dict[str, Load]:
+    totals = _by_worker(_sum(*taken))
+    return {name: Load(1.0, each.link_bytes_per_s).beyond(totals[name]) for name, each in tenancy.pool.workers.items()}
+
+
+def _sum(*parts: Loads) -> dict[Cell, Load]:
+    return _grouped(item for part in parts for item in part.items())
+
+
+def _by_worker(loads: Loads) -> dict[str, Load]:
+    return _grouped((worker, load) for (_, worker), load in loads.items())
+
+
+def _by_tenant(tenancy: Tenancy, loads: Loads) -> dict[str, Load]:
+    return _grouped((tenant, tenancy.in_pool([(worker, load)])) for (tenant, worker), load in loads.items())
+
+
+def _grouped(loads: Iterable[tuple[Key, Load]]) -> dict[Key, Load]:
+    totals = defaultdict[Key, Load](Load)
+    for key, load in loads:
+        totals[key] = totals[key].plus(load)
+    return totals
