@@ -2,13 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from dualplane.policy.guarantees import CPU, kind_of
-from dualplane.policy.turns import Turns
+from dualplane.policy.turns import Credit, Turns
 from dualplane.schemas.control import DeviceReport
 from dualplane.worker.flow import Job
 from dualplane.worker.shelf import ShelvedModel
 from dualplane.worker.tally import Spent
+
+
+class Tab(NamedTuple):
+    started_s: float
+    purses: dict[str, Credit]
+    """By tenant."""
 
 
 class Meter:
@@ -25,12 +32,13 @@ class Meter:
         running_s = sum(now_s - started_s for started_s in self._running_since_s)
         return (sum(self.busy_s.values()) + running_s) / sum(device.slots for device in self._devices.values())
 
-    def start(self, now_s: float) -> None:
+    def start(self, jobs: Sequence[Job], now_s: float) -> Tab:
         self._running_since_s.append(now_s)
+        return Tab(now_s, {tenant: self._turns.purse(tenant) for tenant in {job.flow.tenant for job in jobs}})
 
-    def finish(self, device_id: str, model: ShelvedModel, jobs: Sequence[Job], started_s: float, now_s: float) -> None:
-        self._running_since_s.remove(started_s)
-        device, busy_s = self._devices[device_id], now_s - started_s
+    def finish(self, device_id: str, model: ShelvedModel, jobs: Sequence[Job], tab: Tab, now_s: float) -> None:
+        self._running_since_s.remove(tab.started_s)
+        device, busy_s = self._devices[device_id], now_s - tab.started_s
         self.busy_s[device_id] += busy_s
         # A second on a slow device is worth less of the worker than one on a quick device.
         worth = model.service_s / model.replicas[device_id].service_s / model.slots
@@ -41,4 +49,4 @@ class Meter:
             self.spent[job.flow.tenant].frames += 1
         for tenant, taken_s in by_tenant.items():
             self.spent[tenant].device_s[kind_of(device)] += taken_s if device_id == CPU else taken_s / device.slots
-            self._turns.charge(tenant, taken_s * worth)
+            self._turns.charge(tenant, tab.purses[tenant], taken_s * worth)

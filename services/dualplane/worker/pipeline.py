@@ -132,13 +132,12 @@ class Pipeline:
     ) -> None:
         async def work_then_dispatch() -> None:
             await work()
-            self.meter.finish(offer.device, model, jobs, started_s, now_s())
+            self.meter.finish(offer.device, model, jobs, tab, now_s())
             self._splitter.finish(chunk)
             self._trying_suspect = False
             self._dispatch()
 
-        started_s, chunk = now_s(), self._splitter.start(offer, len(jobs))
-        self.meter.start(started_s)
+        tab, chunk = self.meter.start(jobs, now_s()), self._splitter.start(offer, len(jobs))
         self._spawn(work_then_dispatch())
 
     def _try_suspect(self, route: Route, job: Job) -> None:

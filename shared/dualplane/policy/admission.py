@@ -1,5 +1,7 @@
 """Admission between tenants: nobody passes its ceiling, and room that was only lent can be given to whose it is."""
 
+from collections.abc import Mapping
+
 from dualplane.policy.loads import Demand
 from dualplane.policy.placement import ADMISSION_LIMIT, Unplaced
 from dualplane.policy.shares import Claim, divide, dominant_share, guaranteed_part, indebtedness
@@ -7,6 +9,7 @@ from dualplane.policy.tenancy import Load, Tenancy
 from dualplane.schemas.control import COMPUTE, GPU_MEMORY
 
 _WHOLE = 1 - 1e-6
+_CLEARINGS_TRIED = 3
 
 
 class Admission:
@@ -70,17 +73,42 @@ class Admission:
         return self._room_with_loans(demand, [worker.name for worker in in_time or able])
 
     def _room_with_loans(self, demand: Demand, workers: list[str]) -> str | None:
-        """Of the workers that would have room once borrowers gave way, the one where they would have to give least."""
+        """Of the workers that would have room once borrowers gave way, the one where they would have to give least.
+
+        A guarantee is also good for room that is scattered over the pool, which moves will gather.
+        """
         if not workers or (kept := self._kept_by_others(demand, workers[0])) is None:
             return None
-        shortfalls = {}
-        for name in workers:
-            short = self._pool.with_stream(self._pool.workers[name], demand).reserved - ADMISSION_LIMIT
-            holdings = ((tenant, own.get(name)) for tenant, own in self._tenancy.holdings.items())
-            lent = sum((1 - kept.get(tenant, 1.0)) * each.declared.compute for tenant, each in holdings if each)
-            if lent and short * _WHOLE <= lent:
-                shortfalls[name] = short
-        return min(shortfalls, key=shortfalls.__getitem__, default=None)
+        shortfalls = {
+            name: self._pool.with_stream(self._pool.workers[name], demand).reserved - ADMISSION_LIMIT
+            for name in workers
+        }
+        nearest = sorted(workers, key=shortfalls.__getitem__)
+        unmet = {name: shortfalls[name] * _WHOLE - self._lent_on(name, kept) for name in nearest}
+        if chosen := next((name for name in nearest if unmet[name] <= 0), None):
+            return chosen
+        if not self._is_guaranteed(demand, workers[0]):
+            return None
+        return next((name for name in nearest[:_CLEARINGS_TRIED] if unmet[name] <= self._movable(name, kept)), None)
+
+    def _lent_on(self, worker: str, kept: Mapping[str, float]) -> float:
+        holdings = ((tenant, own.get(worker)) for tenant, own in self._tenancy.holdings.items())
+        return sum((1 - kept.get(tenant, 1.0)) * each.declared.compute for tenant, each in holdings if each)
+
+    def _movable(self, worker: str, kept: Mapping[str, float]) -> float:
+        """The share of it that other tenants have a right to, but could have elsewhere."""
+        others = {name: each for name, each in self._pool.workers.items() if name != worker}
+        freed = 0.0
+        for demand in (demand for name, demand in self._pool.placed.values() if name == worker):
+            refuges = (each for each in others.values() if not self._pool.objection(demand, each, admitted=False))
+            if demand.tenant in kept and demand.reserved_fps and (refuge := next(refuges, None)):
+                others[refuge.name] = self._pool.with_stream(refuge, demand)
+                freed += kept[demand.tenant] * demand.reserved_fps * self._tenancy.frame(demand, worker).compute
+        return freed
+
+    def _is_guaranteed(self, demand: Demand, worker: str) -> bool:
+        claim = self._tenancy.claim(demand.tenant, self._declared_with(demand, worker).amounts, ADMISSION_LIMIT)
+        return guaranteed_part(claim, self._tenancy.supply) >= _WHOLE
 
     def _kept_by_others(self, demand: Demand, worker: str) -> dict[str, float] | None:
         """The part of their declared rates that each has the better claim to. None if ours is not good for all."""
@@ -90,7 +118,7 @@ class Admission:
         }
         supply = {name: ADMISSION_LIMIT * amount for name, amount in self._tenancy.supply.items()}
         kept = {tenant: guaranteed_part(claim, supply) for tenant, claim in claims.items()}
-        if kept[demand.tenant] < _WHOLE:
+        if not self._is_guaranteed(demand, worker):
             kept = divide(claims, supply)
         return kept if kept.pop(demand.tenant) >= _WHOLE else None
 

@@ -74,10 +74,14 @@ class Turns:
         chosen = chosen or self._lend(allowed)
         return [chosen] if chosen == allowed else [chosen, allowed]
 
-    def charge(self, tenant: str, taken_s: float) -> None:
-        account = self._account(tenant)
-        account.ceiling.left -= taken_s
-        next((credit for credit in account.ranks if credit.left > 0), account.ranks[-1]).left -= taken_s
+    def purse(self, tenant: str) -> Credit:
+        """What work that starts now is paid from. Chosen only later, several slots could spend the same credit."""
+        ranks = self._account(tenant).ranks
+        return next((credit for credit in ranks if credit.left > 0), ranks[-1])
+
+    def charge(self, tenant: str, purse: Credit, taken_s: float) -> None:
+        self._account(tenant).ceiling.left -= taken_s
+        purse.left -= taken_s
 
     def _account(self, tenant: str) -> _Account:
         if tenant not in self._accounts:
