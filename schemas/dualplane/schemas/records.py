@@ -167,7 +167,7 @@ class ProfileRecord(Record):
 
 
 class UsageRecord(Record):
-    """What tenants used on a day that is over. Only the scheduler writes these."""
+    """What tenants used on a day that is over. Only schedulers write these."""
 
     kind: ClassVar[str] = "usage"
     day: str

@@ -15,12 +15,13 @@ from dualplane.schemas.records import Reading
 log = logging.getLogger(__name__)
 
 _PERIOD_S = 2.0
+_OVERDUE_S = 2 * _PERIOD_S
 _MOST_PROCESSES = 4096
 _WRITES_AT_MIDNIGHT = 2
 
 
 class Bookkeeper:
-    """A standby listens too, and holds what it has heard until it sees that in the store."""
+    """A standby listens too, and books the last words of a worker that the leader has missed."""
 
     def __init__(self, scheduler: str, store: Store) -> None:
         self._scheduler = scheduler
@@ -47,9 +48,10 @@ class Bookkeeper:
             await self.book()
 
     async def book(self) -> None:
-        heard = dict(self._heard)
+        leads, overdue_at = leader(self._store.records) == self._scheduler, wall_s() - _OVERDUE_S
+        heard = {process: each for process, each in self._heard.items() if leads or each.heard_at <= overdue_at}
         try:
-            for _ in range(_WRITES_AT_MIDNIGHT if leader(self._store.records) == self._scheduler else 0):
+            for _ in range(_WRITES_AT_MIDNIGHT):
                 # Nothing is awaited between deciding and writing, so the write expects the revision decided on.
                 if entry := next_entry(self._store.records, heard, wall_s()):
                     await self._store.put(entry)

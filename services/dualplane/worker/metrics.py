@@ -1,7 +1,7 @@
 """A worker's streams, models, devices and lanes, in metrics."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from prometheus_client import Metric
 
@@ -10,6 +10,7 @@ from dualplane.schemas.control import DeviceReport, LaneReport
 from dualplane.schemas.results import BAD_FRAME, DROPPED, FAILED, LATE, OFFLINE, OK, STILL
 from dualplane.worker.owner import Owner
 from dualplane.worker.pipeline import Pipeline
+from dualplane.worker.tally import Spent
 
 # Zeros from the start, or `rate` would miss a stream's first failure.
 _NO_OUTCOMES = dict.fromkeys((OK, STILL, OFFLINE, LATE, DROPPED, BAD_FRAME, FAILED), 0)
@@ -41,12 +42,23 @@ def worker_metrics(owners: Collection[Owner], pipeline: Pipeline, devices: Seque
     yield gauge("held_frames", "Frames taken and not yet acknowledged.", held, "tenant", "stream")
     yield gauge("model_service_seconds", "For how long one frame occupies a slot.", service, "model")
     yield from pipeline.inference.latency.collect()
+    yield from _usage_metrics(pipeline.meter.spent)
     busy = {(device,): busy_s for device, busy_s in pipeline.meter.busy_s.items()}
     yield counter("busy_seconds", "Time spent on batches, over all slots.", busy, "device")
     yield gauge("slots", "How many batches can run at once.", {(each.id,): each.slots for each in devices}, "device")
     for field, (name, meaning) in _HEALTH.items():
         told = {(each.id,): value for each in devices if (value := getattr(each.health, field)) is not None}
         yield gauge(name, meaning, told, "device")
+
+
+def _usage_metrics(spent: Mapping[str, Spent]) -> Iterator[Metric]:
+    """Unlike a stream's counters, these stay when it leaves the worker."""
+    device_s = {(tenant, kind): seconds for tenant, each in spent.items() for kind, seconds in each.device_s.items()}
+    frames = {(tenant,): each.frames for tenant, each in spent.items()}
+    size_bytes = {(tenant,): each.bytes for tenant, each in spent.items()}
+    yield counter("tenant_device_seconds", "Seconds of a whole GPU or of one core.", device_s, "tenant", "type")
+    yield counter("tenant_frames", "Frames that a model ran on.", frames, "tenant")
+    yield counter("tenant_bytes", "Bytes of images that reached the worker.", size_bytes, "tenant")
 
 
 def lane_metrics(lanes: Sequence[LaneReport]) -> Iterator[Metric]:
