@@ -20,10 +20,10 @@ _VALUE_ADVICE = {
     "finite_number": "not a number; write one such as 5 or 0.5",
     "int_parsing": "not a whole number; write one such as 5",
     "bool_parsing": "neither true nor false; write one of the two",
-    "greater_than": "too small; use more than {gt:g}",
-    "greater_than_equal": "too small; use {ge:g} or more",
-    "less_than": "too large; use less than {lt:g}",
-    "less_than_equal": "too large; use {le:g} or less",
+    "greater_than": "too small; use more than {gt:.16g}",
+    "greater_than_equal": "too small; use {ge:.16g} or more",
+    "less_than": "too large; use less than {lt:.16g}",
+    "less_than_equal": "too large; use {le:.16g} or less",
     "missing": "missing; add that key",
 }
 

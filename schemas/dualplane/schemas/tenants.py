@@ -1,13 +1,28 @@
 """A tenant: a team's virtual cluster."""
 
+import re
 from typing import Annotated, Self
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 
 from dualplane.schemas.codec import Value
+from dualplane.schemas.limits import MIB
 from dualplane.schemas.units import Bytes, BytesPerSecond, Fraction
 
-DeviceType = Annotated[str, Field(pattern=r"[A-Za-z0-9]", max_length=100)]
+
+def _device_type(text: str) -> str:
+    if len(text) > 100 or not re.search(r"[A-Za-z0-9]", text):
+        raise ValueError(f"{text[:100]!r} is not a type of device; write cpu, gpu, or words from a name, such as A100")
+    return text
+
+
+def _room_for_a_queue(size_bytes: int) -> int:
+    if size_bytes < MIB:
+        raise ValueError("too small; use 1MiB or more")
+    return size_bytes
+
+
+DeviceType = Annotated[str, AfterValidator(_device_type)]
 """`cpu`, `gpu`, or words from a device's name, such as `A100`."""
 
 _Counts = Annotated[dict[DeviceType, Annotated[float, Field(ge=0, le=1e6)]], Field(max_length=32)]
@@ -29,7 +44,7 @@ class TenantSpec(Value):
     max_streams: Annotated[int, Field(ge=0, le=1_000_000)] | None = None
     max_bandwidth: BytesPerSecond | None = None
     """For the frames of all its streams together."""
-    max_queued: Bytes | None = None
+    max_queued: Annotated[Bytes, AfterValidator(_room_for_a_queue)] | None = None
     """For all its queues on one broker together."""
 
     def promises_more_than(self, other: "TenantSpec") -> bool:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)\s*"
+_NUMBER = r"(\d{1,30}(?:\.\d*)?|\.\d+)\s*"
 _UNIT_S = {"ms": 0.001, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 _PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -22,7 +22,10 @@ def _seconds(value: object) -> object:
 def _fraction(value: object) -> object:
     if isinstance(value, str) and (match := re.fullmatch(_NUMBER + "%", value.strip())):
         return float(match[1]) / 100
-    return value
+    try:
+        return float(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError(f"{value!r} is not a share; write one such as 60% or 0.6") from None
 
 
 def _bytes(value: object) -> object:
@@ -37,7 +40,9 @@ def _bytes(value: object) -> object:
 def _bytes_per_second(value: object) -> object:
     if not isinstance(value, str):
         return value
-    match = re.fullmatch(_NUMBER + r"((?:[kmgt]i?)?)(bits?|bytes?|b)\s*(?:/\s*s|ps)", value.strip(), re.IGNORECASE)
+    match = re.fullmatch(
+        _NUMBER + r"((?:[kmgt]i?)?)(bits?|bytes?|b)\s*(?:/\s*s(?:ec)?|ps)", value.strip(), re.IGNORECASE
+    )
     if not match:
         raise ValueError(f"{value!r} is not a bandwidth; write a number and a unit, such as 100Mbit/s or 12MB/s")
     in_bytes = match[3] == "B" or match[3].lower().startswith("byte")
@@ -51,7 +56,7 @@ Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_fraction, json_s
 """`60%` or 0.6."""
 
 Bytes = Annotated[int, Field(gt=0, lt=2**53), BeforeValidator(_bytes, json_schema_input_type=int | str)]
-"""`500MiB`, `2GB` or a number of bytes."""
+"""`500MiB`, `2GB` or, in JSON, a number of bytes."""
 
 BytesPerSecond = Annotated[float, Field(gt=0), BeforeValidator(_bytes_per_second, json_schema_input_type=float | str)]
-"""`100Mbit/s`, `12MB/s` or a number of bytes a second."""
+"""`100Mbit/s`, `12MB/s` or, in JSON, a number of bytes a second."""
