@@ -14,6 +14,9 @@ from dualplane.schemas.site import Delivery
 
 _GENERATION = 1
 
+Group = Literal["standing", "passing"]
+"""A standing queue lasts until it is deleted, and a passing one while it has a reader."""
+
 
 class Queue(Value):
     tenant: str
@@ -27,6 +30,10 @@ class Queue(Value):
     max_messages: int | None = None
     expires_s: int | None = None
     """The broker deletes it after so long without a consumer."""
+
+    @property
+    def group(self) -> Group:
+        return "passing" if self.expires_s else "standing"
 
 
 def frame_queue(stream: str, delivery: Delivery) -> Queue:

@@ -6,8 +6,18 @@ import logging
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
 
+from dualplane.gateway.allotments import Allotments
 from dualplane.gateway.model_files import ModelFiles
-from dualplane.gateway.site_plan import Step, check_guarantees, check_references, plan_site, tenants, unknown_model
+from dualplane.gateway.site_plan import (
+    Step,
+    check_guarantees,
+    check_references,
+    check_room,
+    plan_site,
+    tenants,
+    unknown_model,
+)
+from dualplane.gateway.tenant_limits import max_queued
 from dualplane.policy.records import Records
 from dualplane.policy.roster import HEARTBEAT_PERIOD_S, Roster
 from dualplane.runtime.brokers import DataPlanes, on_each
@@ -16,7 +26,7 @@ from dualplane.runtime.store import Store
 from dualplane.schemas.api import Applied
 from dualplane.schemas.errors import Refused
 from dualplane.schemas.model_options import ModelSpec
-from dualplane.schemas.names import DEFAULT_TENANT, is_internal
+from dualplane.schemas.names import DEFAULT_TENANT, is_internal, tenant_of
 from dualplane.schemas.queues import Queue, durable_queue, frame_queue, output_queue
 from dualplane.schemas.records import (
     CursorRecord,
@@ -46,6 +56,7 @@ def queue_of(record: DesiredRecord | None) -> Queue | None:
 
 class Editor:
     def __init__(self, store: Store, roster: Roster, topology: Topology, data: DataPlanes, files: ModelFiles) -> None:
+        self._allotments = Allotments(store.records, topology)
         self._store = store
         self._roster = roster
         self._topology = topology
@@ -70,19 +81,22 @@ class Editor:
     async def apply(self, site: Site, *, dry_run: bool, prune: bool) -> Applied:
         await self._store.refresh()
         check_references(site, self.records)
+        check_room(site, self.records, prune=prune)
         models = await self._resolve_models(site)  # Before our turn: it can take minutes.
         async with self.editing():
             plan = plan_site(site, models, self.records, prune=prune)
             check_guarantees(plan.steps, self.records, self._roster)
             await self.check_nothing_is_lost(plan.steps)
             if not dry_run:
-                for step in plan.steps:
-                    await self.perform(step)
+                await self.perform(*plan.steps)
         return Applied(
             dry_run=dry_run,
             changes=[step.change for step in plan.steps if not is_internal(step.change.name)],
             not_pruned=[f"{record.kind} {record.name}" for record in plan.not_pruned],
         )
+
+    async def refresh(self) -> None:
+        await self._store.refresh()
 
     async def require_model(self, name: str, *, may_add: bool) -> None:
         """With `may_add`, a catalog name is as good as a model of the site file."""
@@ -119,7 +133,20 @@ class Editor:
         known_idle = queue.carries == "frames" and held and not any(held)
         return bool(backlog.waiting or (backlog.has_consumer and not known_idle))
 
-    async def perform(self, step: Step) -> None:
+    async def perform(self, *steps: Step) -> None:
+        """Caps are set once for all steps, since each change of one touches all its queues."""
+        limits = {tenant: max_queued(self.records, tenant) for tenant in tenants(self.records)}
+        for step in steps:
+            await self._perform(step)
+        touched = {tenant_of(step.change.name) for step in steps if queue_of(step.old or step.new)}
+        for tenant in tenants(self.records):
+            limit = max_queued(self.records, tenant)
+            if limit != limits.get(tenant):
+                await self._allotments.cap_passing(tenant)
+            if limit != limits.get(tenant) or (limit and tenant in touched):
+                await self._allotments.cap_standing(tenant)
+
+    async def _perform(self, step: Step) -> None:
         """A queue is there before its record and after it, so that nobody is sent to one that is not."""
         old_queue, new_queue = queue_of(step.old), queue_of(step.new)
         if old_queue and old_queue.lossless and old_queue != new_queue:
@@ -148,6 +175,10 @@ class Editor:
             await self._topology.add_tenant(queue.tenant)
             await self._topology.declare(queue)
 
+    async def declare_passing(self, queue: Queue) -> None:
+        async with self._allotments.room_for_reader(queue.tenant):
+            await self.declare(queue)
+
     async def repair_queues(self) -> None:
         """Declares what the broker has lost. It deletes nothing: the store may be the one that is wrong."""
         async with self._turn:
@@ -168,6 +199,7 @@ class Editor:
                 for queue in absent:
                     log.warning("a broker lacked all or part of the queue %s of tenant %s", queue.name, tenant)
                     await self.declare(queue)
+        await self._allotments.repair()
 
     async def _remove_tenant(self, tenant: str) -> None:
         # Its tokens too, or they would work again for a later tenant of the same name.

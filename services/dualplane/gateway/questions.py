@@ -72,7 +72,7 @@ class Questions:
                 await self._listeners.pop(key).close()
             await plane.ping()
             queue = passing_queue(f"{tenant}/{INTERNAL_PREFIX}*", secrets.token_hex(16))
-            await self._editor.declare(queue)
+            await self._editor.declare_passing(queue)
             self._listeners[key] = await plane.consume(queue, lambda each: self._receive(key, each))
             return plane
 

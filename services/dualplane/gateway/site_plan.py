@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from dualplane.gateway.stream_checks import check_stream
+from dualplane.gateway.tenant_limits import check_limits
 from dualplane.policy.inventory import overbooking_now
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Roster
@@ -87,6 +88,14 @@ def check_references(site: Site, records: Records) -> None:
             )
 
 
+def check_room(site: Site, records: Records, *, prune: bool) -> None:
+    """As quick: the tenants' limits do not depend on the models."""
+    wanted = {(type(record), record.name): record for record in _wanted(site, {})}
+    stored = [record for kind in _KINDS for record in records.of(kind).values()]
+    pruned = [record for record in stored if prune and record.from_site and (type(record), record.name) not in wanted]
+    check_limits(records, wanted.values(), pruned)
+
+
 def _check_resolved(site: Site) -> None:
     """The gateway's own files and variables are not the caller's to read."""
     if site.cameras is not None:
@@ -103,6 +112,7 @@ def plan_site(site: Site, models: Mapping[str, ModelRecord], records: Records, *
     """`models` has a record for each of the site's models, and for each catalog name that it uses."""
     for name, spec in site.streams.items():
         check_stream(name, spec, {**records.of(ModelRecord), **models})
+    check_room(site, records, prune=prune)
     wanted = {(type(record), record.name): record for record in _wanted(site, models)}
     stored = {(kind, name): record for kind in _KINDS for name, record in records.of(kind).items()}
     steps = [Step(stored.get(key), record) for key, record in wanted.items() if stored.get(key) != record]

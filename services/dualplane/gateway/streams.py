@@ -4,6 +4,7 @@ import contextlib
 
 from dualplane.gateway.editor import Editor
 from dualplane.gateway.site_plan import Step, tenants, unknown_tenant
+from dualplane.gateway.tenant_limits import check_limits, check_not_overtaken
 from dualplane.policy.loads import is_draining
 from dualplane.policy.roster import Roster
 from dualplane.runtime.brokers import DataPlanes, on_each
@@ -47,6 +48,9 @@ class Streams:
         # A stream that is there as it is wanted opens without the control plane.
         changed = old is None or _with_options(old, options) != old
         if changed:
+            if old is None and options.model:  # Before any wait for a model's download, or for our turn.
+                await self._editor.refresh()
+                check_limits(self._records, [_new_stream(stream, options)])
             if options.model:
                 await self._editor.require_model(options.model, may_add=may_add_model)
             old = await self._write(stream, options)
@@ -71,13 +75,23 @@ class Streams:
             if tenant_of(stream) not in tenants(self._records):
                 raise unknown_tenant(tenant_of(stream), tenants(self._records))
             old = self._records.of(StreamRecord).get(stream)
-            step = Step(old, _with_options(old, options) if old else _new_stream(stream, options))
-            if step.new != old:
-                if old:
-                    await self._check_no_producer(stream)
+            if old is None:
+                await self._add(_new_stream(stream, options))
+            elif (step := Step(old, _with_options(old, options))).new != old:
+                await self._check_no_producer(stream)
                 await self._editor.check_nothing_is_lost([step])
                 await self._editor.perform(step)
             return old
+
+    async def _add(self, new: StreamRecord) -> None:
+        check_limits(self._records, [new])
+        await self._editor.perform(Step(None, new))
+        await self._editor.refresh()
+        try:
+            check_not_overtaken(self._records, new.name)
+        except Refused:
+            await self._editor.perform(Step(new, None))
+            raise
 
     async def _check_no_producer(self, stream: str) -> None:
         async def try_lease(plane: DataPlane) -> None:

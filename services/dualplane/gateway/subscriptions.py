@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from dualplane.gateway.editor import Editor
 from dualplane.gateway.site_plan import Step, tenants, unknown_tenant
+from dualplane.gateway.tenant_limits import check_limits
 from dualplane.runtime.store import Store
 from dualplane.schemas.api import Feed
 from dualplane.schemas.errors import NotFound, Refused, Unavailable, suggest
@@ -32,13 +33,15 @@ class Subscriptions:
         own_pattern = f"{tenant}/{name_of(pattern)}"
         if durable is None:
             queue = passing_queue(own_pattern, secrets.token_hex(16))
-            await self._editor.declare(queue)
+            await self._editor.declare_passing(queue)
             return Feed(queue=queue)
         name = subscription_name(tenant, durable)
         if create and name not in self._records.of(SubscriptionRecord):
             async with self._editor.editing():
                 if name not in self._records.of(SubscriptionRecord):
-                    await self._editor.perform(Step(None, SubscriptionRecord(name=name, pattern=own_pattern)))
+                    new = SubscriptionRecord(name=name, pattern=own_pattern)
+                    check_limits(self._records, [new])
+                    await self._editor.perform(Step(None, new))
         record = self.find(name)
         if record.pattern != own_pattern:
             raise Refused(f"subscription {name} follows {record.pattern}; use that pattern, or another name")

@@ -9,7 +9,7 @@ from dualplane.runtime.data import DataPlane, Right, Topology
 from dualplane.schemas.checkup import LaneCheck
 from dualplane.schemas.control import LaneReport
 from dualplane.schemas.errors import DualplaneError, NotFound, Unauthorized, Unavailable
-from dualplane.schemas.queues import Queue
+from dualplane.schemas.queues import Group, Queue
 
 Party = TypeVar("Party")
 T = TypeVar("T")
@@ -87,6 +87,15 @@ class Topologies:
     async def absent(self, tenant: str, queues: Sequence[Queue]) -> list[Queue]:
         lacking = await on_each(self._up, lambda each: each.absent(tenant, queues), (Unavailable,))
         return list(dict.fromkeys(queue for queues in lacking.values() for queue in queues))
+
+    async def cap(self, tenant: str, group: Group, each_bytes: int | None) -> None:
+        await on_each(self._up, lambda each: each.cap(tenant, group, each_bytes))
+
+    async def capped(self) -> set[str]:
+        return set[str]().union(*(await on_each(self._up, lambda each: each.capped())).values())
+
+    async def count_passing(self, tenant: str) -> int:
+        return max((await on_each(self._up, lambda each: each.count_passing(tenant))).values())
 
     async def grant(self, username: str, password: str, tenant: str, rights: Sequence[Right]) -> None:
         await on_each(self._up, lambda each: each.grant(username, password, tenant, rights))

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple, Protocol
 from dualplane.schemas.checkup import LaneCheck
 from dualplane.schemas.control import LaneReport
 from dualplane.schemas.errors import NotFound, Refused
-from dualplane.schemas.queues import Queue
+from dualplane.schemas.queues import Group, Queue
 
 PREFETCH = 32
 """The same for every consumer, or a quorum queue would return a dead owner's frames out of order."""
@@ -123,6 +123,17 @@ class Topology(Protocol):
 
     async def absent(self, tenant: str, queues: Sequence[Queue]) -> list[Queue]:
         """Those of the queues that need declaring. Raises `Missing` if the tenant does."""
+
+    async def cap(self, tenant: str, group: Group, each_bytes: int | None) -> None:
+        """Lowers `max_bytes` for each queue of the group, present or future. None lifts the cap.
+
+        A lossless queue that holds more keeps it all. Any other sheds its oldest.
+        """
+
+    async def capped(self) -> set[str]:
+        """The tenants that have any cap."""
+
+    async def count_passing(self, tenant: str) -> int: ...
 
     async def grant(self, username: str, password: str, tenant: str, rights: Sequence[Right]) -> None: ...
 

@@ -41,9 +41,10 @@ class Tally:
     """By broker, since one that returns has results from before those of the others."""
 
 
-def backlog_bound(queue: Queue, mean_bytes: float) -> int:
+def backlog_bound(queue: Queue, cap_bytes: int | None, mean_bytes: float) -> int:
     """In messages."""
-    return max(int(min(queue.max_messages or math.inf, queue.max_bytes / max(mean_bytes, 1))) // 2, PREFETCH)
+    max_bytes = min(queue.max_bytes, cap_bytes or math.inf)
+    return max(int(min(queue.max_messages or math.inf, max_bytes / max(mean_bytes, 1))) // 2, PREFETCH)
 
 
 class Courier:
@@ -53,6 +54,8 @@ class Courier:
         self.output = output
         self.tally = tally
         self.backlog = 0
+        self.cap_bytes: int | None = None
+        """The queue's part of its tenant's `max_queued`."""
         self._queue = queue
         self._data = data
         self._make_sink = make_sink
@@ -164,7 +167,7 @@ class Courier:
             waiting = (await self._data.backlog(self._queue)).waiting if len(self._held) >= PREFETCH // 2 else 0
             mean_bytes = sum(len(each.body) for each in self._held) / len(self._held)
             self.backlog, self._measured_s = waiting + len(self._held), now_s()
-            self._excess = max(self.backlog - backlog_bound(self._queue, mean_bytes), 0)
+            self._excess = max(self.backlog - backlog_bound(self._queue, self.cap_bytes, mean_bytes), 0)
         return self._excess > 0
 
     def _count(self, fate: str) -> None:

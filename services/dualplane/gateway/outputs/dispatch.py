@@ -10,6 +10,7 @@ from dualplane.gateway.outputs.courier import Courier, Tally
 from dualplane.gateway.outputs.mqtt import Mqtt
 from dualplane.gateway.outputs.sink import Sink
 from dualplane.gateway.outputs.webhook import Webhook
+from dualplane.gateway.tenant_limits import standing_cap_bytes
 from dualplane.policy.records import Records
 from dualplane.runtime.brokers import DataPlanes
 from dualplane.runtime.service import Spawn
@@ -37,9 +38,13 @@ class Dispatch:
         for name in [name for name in self.couriers if self._records.was_deleted(OutputRecord, name)]:
             self._tasks.pop(name).cancel()
             del self.couriers[name]
-        for name, output in self._records.of(OutputRecord).items():
+        outputs = self._records.of(OutputRecord)
+        caps = {tenant: standing_cap_bytes(self._records, tenant) for tenant in set(map(tenant_of, outputs))}
+        for name, output in outputs.items():
             if name not in self.couriers or self.couriers[name][0].output != output:
                 self._start(output)
+            for courier in self.couriers[name]:
+                courier.cap_bytes = caps[tenant_of(name)]
 
     def problems(self, tenant: str | None = None) -> list[Problem]:
         return [

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from dualplane.runtime.data import PREFETCH, Delivered, Full, Missing, Right
-from dualplane.schemas.queues import Queue
+from dualplane.schemas.queues import Group, Queue
 
 
 class Stored(NamedTuple):
@@ -33,6 +33,7 @@ class MemoryQueue:
     """Like a real queue, it would serve several consumers in turn. Only the lock keeps them to one."""
 
     spec: Queue
+    cap_bytes: int | None = None
     ready: deque[Stored] = field(default_factory=deque)
     ready_bytes: int = 0
     note: bytes | None = None
@@ -51,9 +52,12 @@ class MemoryQueue:
         self.ready.append(message._replace(position=next(self.counter)))
         self.ready_bytes += len(message.body)
         self._deliver()
+        self.shed()
+        return True
+
+    def shed(self) -> None:
         while not self.spec.lossless and self._over_limit():
             self._pop()
-        return True
 
     def attach(self, holder: Holder, receive: Callable[[Delivered], None]) -> None:
         self.consumers[holder] = _Consumer(receive)
@@ -100,7 +104,7 @@ class MemoryQueue:
 
     def _over_limit(self) -> bool:
         too_many = self.spec.max_messages is not None and len(self.ready) > self.spec.max_messages
-        return too_many or self.ready_bytes > self.spec.max_bytes
+        return too_many or self.ready_bytes > min(self.spec.max_bytes, self.cap_bytes or self.spec.max_bytes)
 
 
 class MemoryBroker:
@@ -108,6 +112,7 @@ class MemoryBroker:
 
     def __init__(self) -> None:
         self._tenants: dict[str, dict[str, MemoryQueue]] = {}
+        self._caps: dict[tuple[str, Group], int | None] = {}
 
     def find(self, queue: Queue) -> MemoryQueue:
         if found := self._queues(queue.tenant).get(queue.name):
@@ -132,11 +137,14 @@ class MemoryBroker:
         self._tenants.setdefault(tenant, {})
 
     async def remove_tenant(self, tenant: str) -> None:
+        self._caps = {key: each_bytes for key, each_bytes in self._caps.items() if key[0] != tenant}
         for queue in self._tenants.pop(tenant, {}).values():
             queue.end_leases()
 
     async def declare(self, queue: Queue) -> None:
-        self._queues(queue.tenant).setdefault(queue.name, MemoryQueue(queue))
+        self._queues(queue.tenant).setdefault(
+            queue.name, MemoryQueue(queue, self._caps.get((queue.tenant, queue.group)))
+        )
 
     async def delete(self, queue: Queue) -> None:
         if found := self._tenants.get(queue.tenant, {}).pop(queue.name, None):
@@ -145,6 +153,19 @@ class MemoryBroker:
     async def absent(self, tenant: str, queues: Sequence[Queue]) -> list[Queue]:
         present = self._queues(tenant)
         return [queue for queue in queues if queue.name not in present]
+
+    async def cap(self, tenant: str, group: Group, each_bytes: int | None) -> None:
+        for queue in self._queues(tenant).values():
+            if queue.spec.group == group:
+                queue.cap_bytes = each_bytes
+                queue.shed()
+        self._caps[tenant, group] = each_bytes
+
+    async def capped(self) -> set[str]:
+        return {tenant for (tenant, _), each_bytes in self._caps.items() if each_bytes}
+
+    async def count_passing(self, tenant: str) -> int:
+        return sum(queue.spec.group == "passing" for queue in self._queues(tenant).values())
 
     async def grant(self, username: str, password: str, tenant: str, rights: Sequence[Right]) -> None:
         pass

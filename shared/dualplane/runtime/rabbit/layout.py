@@ -3,7 +3,7 @@
 from pamqp.common import FieldTable
 
 from dualplane.runtime.data import Right
-from dualplane.schemas.queues import Queue
+from dualplane.schemas.queues import Group, Queue
 
 FRAMES_EXCHANGE = "dualplane.frames"
 RESULTS_EXCHANGE = "dualplane.results"
@@ -15,9 +15,22 @@ COMPANION_ARGUMENTS: FieldTable = {"x-queue-type": "classic", "x-max-length": 1}
 READABLE: dict[Right, str] = {"produce": r"frames\..*\.producer", "subscribe": r"(subscription|passing)\..*"}
 WRITABLE: dict[Right, str] = {"produce": r"dualplane\.frames"}
 
+# Not the companions, whose names end in a role: a cap could shed a note.
+MEMBERS: dict[Group, str] = {"standing": r"^(frames|subscription|output)\..*\.[0-9]+$", "passing": r"^passing\."}
+
+_VHOST_PREFIX = "dualplane."
+
 
 def vhost(tenant: str) -> str:
-    return f"dualplane.{tenant}"
+    return _VHOST_PREFIX + tenant
+
+
+def tenant_in(vhost: str) -> str:
+    return vhost.removeprefix(_VHOST_PREFIX)
+
+
+def cap_policy(group: Group) -> str:
+    return f"dualplane.{group}"
 
 
 def exchange(queue: Queue) -> str:

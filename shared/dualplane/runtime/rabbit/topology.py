@@ -1,6 +1,7 @@
 """Tenants, queues and users on RabbitMQ, through its management API and AMQP."""
 
 import contextlib
+import re
 import ssl
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from dualplane.runtime.rabbit.connections import Connections
 from dualplane.runtime.rabbit.errors import CALL_TIMEOUT_S
 from dualplane.runtime.timing import now_s
 from dualplane.schemas.errors import Unauthorized, Unavailable
-from dualplane.schemas.queues import Queue
+from dualplane.schemas.queues import Group, Queue
 
 _EVERYTHING = {"configure": ".*", "write": ".*", "read": ".*"}
 _ALONE_FOR_S = 5.0
@@ -80,6 +81,28 @@ class RabbitTopology:
         if not all(nodes.values()):
             return []  # The listing then leaves out queues that exist.
         return [queue for queue in queues if blueprint.missing(queue, homes, nodes)]
+
+    async def cap(self, tenant: str, group: Group, each_bytes: int | None) -> None:
+        """An operator policy, since that adds to whatever ordinary policy a queue has."""
+        policies, name = ("operator-policies", layout.vhost(tenant)), layout.cap_policy(group)
+        present = next((each["definition"] for each in await self._api("GET", *policies) if each["name"] == name), None)
+        wanted = None if each_bytes is None else {"max-length-bytes": each_bytes}
+        if wanted == present:
+            return  # A write makes the broker revisit every queue of the tenant.
+        if wanted:
+            body = {"pattern": layout.MEMBERS[group], "apply-to": "queues", "definition": wanted}
+            await self._api("PUT", *policies, name, body=body)
+        else:
+            with contextlib.suppress(Missing):
+                await self._api("DELETE", *policies, name)
+
+    async def capped(self) -> set[str]:
+        ours, policies = set(map(layout.cap_policy, layout.MEMBERS)), await self._api("GET", "operator-policies")
+        return {layout.tenant_in(policy["vhost"]) for policy in policies if policy["name"] in ours}
+
+    async def count_passing(self, tenant: str) -> int:
+        listed = await self._api("GET", "queues", layout.vhost(tenant))
+        return sum(bool(re.match(layout.MEMBERS["passing"], queue["name"])) for queue in listed)
 
     async def grant(self, username: str, password: str, tenant: str, rights: Sequence[Right]) -> None:
         permissions = {

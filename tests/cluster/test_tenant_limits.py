@@ -1,0 +1,161 @@
+"""`max_streams` and `max_queued` in a cluster. tests/contract/test_caps.py has the broker's side."""
+
+import asyncio
+
+import pytest
+
+from dualplane.cli.local.in_memory import MemoryCluster
+from dualplane.client import Refused
+from dualplane.gateway.outputs.courier import backlog_bound
+from dualplane.gateway.tenant_limits import check_limits, check_not_overtaken, standing_cap_bytes
+from dualplane.schemas.limits import KIB, MIB
+from dualplane.schemas.queues import Queue, frame_queue, output_queue
+from dualplane.schemas.records import StreamRecord, TenantRecord
+from dualplane.schemas.site import StreamSpec
+from dualplane.schemas.tenants import TenantSpec
+from tests.support.models import jpeg
+from tests.support.sites import apply
+from tests.support.waiting import eventually, take
+from tests.support.world import World
+
+
+@pytest.fixture
+async def local(tmp_path):
+    """Only a gateway, until a test starts more."""
+    cluster = MemoryCluster(tmp_path / "state")
+    await cluster.start("gateway", "gateway")
+    yield cluster
+    await cluster.stop("gateway")
+
+
+def site(limits, *streams, model="colours"):
+    listed = "".join(f"  shop/{name}: {{model: {model}}}\n" for name in streams)
+    return (
+        f"version: 1\ntenants:\n  shop: {{{limits}}}\nmodels: {{colours: {{source: colours.onnx}}}}\nstreams:\n{listed}"
+    )
+
+
+async def names(cluster):
+    return [stream.name for stream in (await cluster.status()).streams]
+
+
+async def test_a_stream_past_max_streams_is_refused_however_it_is_made(local, cluster, http, folder):
+    await apply(local, folder, site("max_streams: 2", "a"))
+    opened = await asyncio.gather(*(http.put(f"/v1/streams/shop/{n}", json={"model": "colours"}) for n in "bcd"))
+    assert sorted(reply.status_code for reply in opened) == [200, 409, 409]
+    before = await names(cluster)
+    advice = "shop/x is past its tenant's max_streams of 2; delete another stream, or raise max_streams to 3"
+
+    # With a model of the catalog, which must not be downloaded first.
+    for dry_run in (True, False):
+        with pytest.raises(Refused, match=f"site.yaml:7: {advice}"):
+            await apply(local, folder, site("max_streams: 2", "a", "x", model="resnet-18"), dry_run=dry_run)
+    with pytest.raises(Refused, match=advice):
+        async with cluster.publish("shop/x", model="resnet-18"):
+            pass
+    reply = await http.post("/v1/streams/shop/x/frames?model=colours", content=jpeg())
+    assert (reply.status_code, advice in reply.json()["error"]) == (409, True)
+    assert await names(cluster) == before
+
+    await apply(local, folder, site("max_streams: 2", "x"), prune=True)
+    swapped = await names(cluster)
+    assert swapped == [before[1], "shop/x"]
+
+    await apply(local, folder, site("max_streams: 0", "x"), prune=True)
+    async with cluster.publish(before[1], deadline=5) as stream:
+        assert await stream.send(jpeg()) == 0
+    assert await names(cluster) == swapped
+
+
+def test_the_stream_behind_infer_takes_no_place():
+    internal = StreamRecord(name="shop/~m", spec=StreamSpec(model="m"))
+    world = World()
+    world.put(TenantRecord(name="shop", spec=TenantSpec(max_streams=0)))
+    check_limits(world.records, [internal])
+    with pytest.raises(Refused):
+        check_limits(world.records, [internal.model_copy(update={"name": "shop/m"})])
+
+
+def test_of_two_gateways_that_fill_the_last_place_the_later_one_gives_way():
+    world = World()
+    world.put(TenantRecord(name="shop", spec=TenantSpec(max_streams=1)))
+    for name in ("other/a", "shop/~m", "shop/first", "shop/second"):
+        world.stream(name)
+    check_not_overtaken(world.records, "shop/first")
+    with pytest.raises(Refused, match="shop/second is past"):
+        check_not_overtaken(world.records, "shop/second")
+
+
+def test_queues_are_refused_before_their_parts_get_too_small_and_the_advice_is_enough():
+    world = World()
+    streams = [StreamRecord(name=f"shop/{number}", spec=StreamSpec(model="m")) for number in range(7)]
+    with pytest.raises(Refused, match=r"too small for 7 streams.* raise max_queued to 4MiB"):
+        check_limits(world.records, [TenantRecord(name="shop", spec=TenantSpec(max_queued=4 * MIB - 1)), *streams])
+    allowed = [TenantRecord(name="shop", spec=TenantSpec(max_queued=4 * MIB)), *streams]
+    check_limits(world.records, allowed)
+    for record in allowed:
+        world.put(record)
+    assert standing_cap_bytes(world.records, "shop") == 512 * KIB
+    assert standing_cap_bytes(world.records, "default") is None
+
+
+def test_an_output_sheds_and_counts_before_its_capped_queue_would():
+    assert backlog_bound(output_queue("shop/hook", "shop/*", every_result=True), MIB, mean_bytes=KIB) == 512
+
+
+async def test_a_tenants_queues_stay_within_max_queued_and_every_frame_gets_its_outcome(local, cluster, folder):
+    await apply(local, folder, site("max_queued: 2MiB"))
+    image = jpeg() + bytes(100 * KIB)
+    queues = [frame_queue("shop/live", "live"), frame_queue("shop/kept", "lossless")]
+    async with (
+        cluster.subscribe("shop/*") as results,
+        cluster.publish("shop/live", model="colours", deadline=60) as live,
+        cluster.publish("shop/kept", model="colours", delivery="lossless") as kept,
+    ):
+
+        async def send_all(stream):
+            for _ in range(30):
+                await stream.send(image)
+
+        await send_all(live)
+        waiting = asyncio.create_task(send_all(kept))
+        await eventually(lambda: len(local.broker.find(queues[1]).ready) >= 9)
+        await asyncio.sleep(0.1)
+        assert not waiting.done()
+        assert sum(local.broker.find(queue).ready_bytes for queue in queues) <= 2 * MIB
+
+        await apply(local, folder, site("max_queued: 1MiB"))
+        for role in ("scheduler", "worker"):
+            await local.start(role, role)
+        outcomes = await take(results, 60)
+        await waiting
+    await asyncio.gather(local.stop("scheduler"), local.stop("worker"))
+
+    def fates(stream):
+        return [(result.seq, result.status) for result in outcomes if result.stream == stream]
+
+    assert fates("shop/kept") == [(seq, "ok") for seq in range(30)]
+    assert fates("shop/live") == [(seq, "dropped" if seq < 26 else "ok") for seq in range(30)]
+
+
+async def test_subscribers_share_their_part_and_caps_are_mended_and_lifted(local, http, folder):
+    async def subscribe(**options):
+        return await http.post("/v1/subscriptions", json={"pattern": "shop/*", **options})
+
+    await apply(local, folder, site("max_queued: 1MiB", "a"))
+    *admitted, refused = [await subscribe() for _ in range(9)]
+    assert "no room for more than 8 subscribers" in refused.json()["error"]
+    assert "raise max_queued to 2MiB" in (await subscribe(durable="d")).json()["error"]
+    queues = [local.broker.find(Queue(**reply.json()["feeds"][0]["queue"])) for reply in admitted]
+    queues.append(local.broker.find(frame_queue("shop/a", "live")))
+    assert sum(queue.cap_bytes for queue in queues) == MIB
+
+    await local.stop("gateway")
+    for group in ("standing", "passing"):
+        await local.broker.cap("shop", group, None)
+    await local.start("gateway", "gateway")
+    await eventually(lambda: all(queue.cap_bytes for queue in queues))
+    assert sum(queue.cap_bytes for queue in queues) == MIB
+
+    await apply(local, folder, site("", "a"))
+    assert {queue.cap_bytes for queue in queues} == {None}

@@ -1,0 +1,77 @@
+import contextlib
+
+from dualplane.runtime.data import PREFETCH, Full
+from dualplane.schemas.queues import durable_queue, frame_queue, output_queue, passing_queue
+from tests.contract.test_data_plane import consume_soon, declared, fill, frames, numbers, read_all
+from tests.support.waiting import eventually
+
+
+async def holds(plane, queue, count):
+    async def check():
+        return (await plane.backlog(queue)).waiting == count
+
+    return await eventually(check)
+
+
+async def test_a_lowered_cap_refuses_lossless_frames_and_discards_none_until_it_is_lifted(data):
+    queue, plane = await frames(data, "lossless", 40), data.client()
+    sender = await plane.produce(queue)
+    await data.topology.cap(data.tenant, "standing", 10)
+    accepted = await fill(sender.send)
+    assert data.tenant in await data.topology.capped()
+
+    await data.topology.cap(data.tenant, "standing", None)
+
+    async def is_taken():
+        with contextlib.suppress(Full):
+            return await sender.send(b"room again") is None
+
+    await eventually(is_taken)
+    expected = [*numbers(40), *accepted, b"room again"]
+    assert await read_all(plane, queue, len(expected)) == expected
+    assert data.tenant not in await data.topology.capped()
+
+
+async def test_lossless_frames_that_return_to_a_queue_above_its_cap_are_kept_in_order(data):
+    queue, plane = await frames(data, "lossless", 40), data.client()
+    for owner in range(22):  # More than RabbitMQ 4's own delivery limit, which a policy must not bring back.
+        consumer, got = await consume_soon(plane, queue)
+        await eventually(lambda got=got: len(got) == PREFETCH)
+        if owner == 0:
+            await data.topology.cap(data.tenant, "standing", 10)
+        assert not consumer.lost.is_set()
+        await consumer.close()
+    assert await read_all(plane, queue, 40) == numbers(40)
+
+
+async def test_a_cap_sheds_the_oldest_live_frames_of_old_and_new_queues_and_spares_a_note(data):
+    old, plane = await frames(data, "live", 10), data.client()
+    await data.topology.cap(data.tenant, "standing", 4)
+    await holds(plane, old, 4)
+    new = await declared(data, frame_queue(f"{data.tenant}/new", "live"))
+    sender = await plane.produce(new)
+    for body in numbers(10):
+        await sender.send(body)
+    assert [await read_all(plane, queue, 4) for queue in (old, new)] == [numbers(6, 10)] * 2
+
+    consumer, _ = await consume_soon(plane, old)
+    await consumer.leave(b"longer than the cap")
+    await consumer.close()
+    assert (await consume_soon(plane, old))[0].note == b"longer than the cap"
+
+
+async def test_each_group_of_results_queues_has_its_own_cap(data):
+    tenant, plane = data.tenant, data.client()
+    await data.topology.cap(tenant, "standing", 500)
+    await data.topology.cap(tenant, "passing", 200)
+    durable = await declared(data, durable_queue(f"{tenant}/d", f"{tenant}/*"))
+    output = await declared(data, output_queue(f"{tenant}/o", f"{tenant}/*", every_result=True))
+    passing = await declared(data, passing_queue(f"{tenant}/*", "p"))
+
+    accepted = await fill(lambda body: plane.publish(tenant, ["cam"], body, persistent=True))
+
+    assert len(accepted) >= 5
+    await holds(plane, output, 5)
+    await holds(plane, passing, 2)
+    assert await read_all(plane, durable, len(accepted)) == accepted
+    assert await data.topology.count_passing(tenant) == 1
