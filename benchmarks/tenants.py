@@ -1,0 +1,132 @@
+"""Tenants on real brokers: a flood, lending and taking back, and weights, beside two orders that know no tenants.
+
+python -m benchmarks.tenants --json
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import statistics
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import uvloop
+
+from benchmarks.sharing.arms import ARMS
+from benchmarks.sharing.trials import TENANTS, Trials
+from benchmarks.testbed.cargo import apply_model
+from dualplane.cli.local.cluster import LocalCluster
+from dualplane.cli.local.processes import Child
+from dualplane.cli.output import say
+from dualplane.cli.site import LocalSite
+from dualplane.client import Cluster, connect
+from dualplane.schemas.site import Site
+
+LAYERS = 20
+MOST_FPS = 150
+"""More than a worker can do."""
+PRODUCERS = {"slows_down": True, "never_slows": False}
+
+_PATIENCE_S = 60.0
+
+Figures = defaultdict[tuple[str, ...], list[float]]
+
+
+class Bench(LocalCluster):
+    @contextlib.asynccontextmanager
+    async def workers(self, arm: str, count: int, cluster: Cluster) -> AsyncIterator[None]:
+        """With one thread each."""
+        children = []
+        for name in (f"worker-{number}" for number in range(count)):
+            argv = [sys.executable, "-m", "benchmarks.sharing.arms", arm, "serve", "worker", "--name", name]
+            variables = self._environment | {"DUALPLANE_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+            children.append(Child(name, argv, variables, self.folder / "logs" / f"{name}.log"))
+        try:
+            for child in children:
+                child.start()
+            async with asyncio.timeout(_PATIENCE_S):
+                unheard = {child.pid for child in children}
+                while unheard:
+                    await asyncio.sleep(0.2)
+                    unheard -= {worker.pid for worker in (await cluster.status()).workers}
+            yield
+        finally:
+            for child in children:
+                child.terminate()
+                child.wait(_PATIENCE_S)
+                child.kill()
+
+
+async def run_arm(arm: str, trials: Trials, workers: int) -> AsyncIterator[tuple[tuple[str, ...], float]]:
+    for producer, obeys in PRODUCERS.items():
+        yield (arm, "capacity_fps"), await trials.measure_capacity(MOST_FPS * workers)
+        for key, value in (await trials.flood(obeys=obeys)).items():
+            yield (arm, producer, key), value
+    yield (arm, "fairness"), await trials.fairness()
+    for delivery in ("live", "lossless") if arm == "dualplane" else ():
+        await trials.measure_capacity(MOST_FPS * workers)
+        for key, value in (await trials.lend_and_reclaim(delivery)).items():
+            yield (arm, delivery, key), value
+
+
+async def measure(bench: Bench, options: argparse.Namespace) -> Figures:
+    await apply_model(bench, layers=LAYERS)
+    async with contextlib.aclosing(bench.gateway()) as gateway:
+        await LocalSite(Site.model_validate({"tenants": TENANTS}), bench.folder).apply(gateway)
+    figures = Figures(list)
+    async with connect(bench.url, bench.token) as cluster:
+        for arm in options.arms * options.rounds:
+            async with bench.workers(arm, options.workers, cluster):
+                trials = Trials(cluster, options.seconds)
+                await trials.measure_capacity(MOST_FPS * options.workers)  # While the model is loaded and profiled.
+                async for key, value in run_arm(arm, trials, options.workers):
+                    say(f"{' '.join(key)}: {value:.3f}")
+                    figures[key].append(value)
+    return figures
+
+
+def summarise(figures: Figures) -> dict[str, Any]:
+    """The headline figures are of the worse case: means over the rounds, but the longest `reclaim_s`."""
+    arms: dict[str, Any] = {}
+    for (*path, key), values in figures.items():
+        branch = arms
+        for step in path:
+            branch = branch.setdefault(step, {})
+        combine = {"reclaim_s": max, "victim_frames": sum, "victim_misses": sum}.get(key, statistics.fmean)
+        branch[key] = round(combine(values), 4)
+    ours = arms["dualplane"]
+    return {
+        "victim_on_time": min(ours[producer]["victim_on_time"] for producer in PRODUCERS),
+        "idle_share_used": min(ours[delivery]["idle_share_used"] for delivery in ("live", "lossless")),
+        "reclaim_s": max(ours[delivery]["reclaim_s"] for delivery in ("live", "lossless")),
+        "fairness": ours["fairness"],
+        "deadline_misses": {
+            arm: round(1 - statistics.fmean(own[producer]["victim_on_time"] for producer in PRODUCERS), 4)
+            for arm, own in arms.items()
+        },
+        "arms": arms,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--workers", type=int, default=1, help="each takes a core, and all else needs one more")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=16.0, help="that each trial is judged for")
+    parser.add_argument("--no-baselines", dest="arms", action="store_const", const=ARMS[:1], default=ARMS)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="dualplane-tenants-") as folder:
+        bench = Bench(Path(folder), workers=0, disposable=True)
+        with bench.running(restart=False):
+            figures = uvloop.run(measure(bench, options))
+    print(json.dumps(summarise(figures), indent=None if options.json else 2))
+
+
+if __name__ == "__main__":
+    main()
