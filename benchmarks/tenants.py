@@ -12,6 +12,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import AsyncIterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,15 +25,18 @@ from dualplane.cli.local.cluster import LocalCluster
 from dualplane.cli.local.processes import Child
 from dualplane.cli.output import say
 from dualplane.cli.site import LocalSite
-from dualplane.client import Cluster, connect
+from dualplane.client import Cluster, Refused, connect
 from dualplane.schemas.site import Site
 
 LAYERS = 20
 MOST_FPS = 150
 """More than a worker can do."""
 PRODUCERS = {"slows_down": True, "never_slows": False}
+DELIVERIES = ("live", "lossless")
 
 _PATIENCE_S = 60.0
+_TRIES = 3
+_COUNTS = ("victim_frames", "victim_misses", "trials_refused")
 
 Figures = defaultdict[tuple[str, ...], list[float]]
 
@@ -62,16 +66,23 @@ class Bench(LocalCluster):
                 child.kill()
 
 
-async def run_arm(arm: str, trials: Trials, workers: int) -> AsyncIterator[tuple[tuple[str, ...], float]]:
-    for producer, obeys in PRODUCERS.items():
-        yield (arm, "capacity_fps"), await trials.measure_capacity(MOST_FPS * workers)
-        for key, value in (await trials.flood(obeys=obeys)).items():
-            yield (arm, producer, key), value
-    yield (arm, "fairness"), await trials.fairness()
-    for delivery in ("live", "lossless") if arm == "dualplane" else ():
-        await trials.measure_capacity(MOST_FPS * workers)
-        for key, value in (await trials.lend_and_reclaim(delivery)).items():
-            yield (arm, delivery, key), value
+async def run_arm(arm: str, trials: Trials) -> AsyncIterator[tuple[tuple[str, ...], float]]:
+    runs = {(arm, producer): partial(trials.flood, obeys=obeys) for producer, obeys in PRODUCERS.items()}
+    runs[arm,] = trials.fairness
+    if arm == "dualplane":
+        runs |= {(arm, delivery): partial(trials.lend_and_reclaim, delivery) for delivery in DELIVERIES}
+    for path, run in runs.items():
+        for tries_left in reversed(range(_TRIES)):
+            yield (arm, "capacity_fps"), await trials.measure_capacity()
+            try:
+                found = await run()
+                break
+            except Refused:  # The machine has become slower since it was measured.
+                if not tries_left:
+                    raise
+            yield (arm, "trials_refused"), 1
+        for key, value in found.items():
+            yield (*path, key), value
 
 
 async def measure(bench: Bench, options: argparse.Namespace) -> Figures:
@@ -82,9 +93,9 @@ async def measure(bench: Bench, options: argparse.Namespace) -> Figures:
     async with connect(bench.url, bench.token) as cluster:
         for arm in options.arms * options.rounds:
             async with bench.workers(arm, options.workers, cluster):
-                trials = Trials(cluster, options.seconds)
-                await trials.measure_capacity(MOST_FPS * options.workers)  # While the model is loaded and profiled.
-                async for key, value in run_arm(arm, trials, options.workers):
+                trials = Trials(cluster, options.seconds, MOST_FPS * options.workers)
+                await trials.measure_capacity()  # While the model is loaded and profiled.
+                async for key, value in run_arm(arm, trials):
                     say(f"{' '.join(key)}: {value:.3f}")
                     figures[key].append(value)
     return figures
@@ -97,13 +108,13 @@ def summarise(figures: Figures) -> dict[str, Any]:
         branch = arms
         for step in path:
             branch = branch.setdefault(step, {})
-        combine = {"reclaim_s": max, "victim_frames": sum, "victim_misses": sum}.get(key, statistics.fmean)
+        combine = sum if key in _COUNTS else max if key == "reclaim_s" else statistics.fmean
         branch[key] = round(combine(values), 4)
     ours = arms["dualplane"]
     return {
         "victim_on_time": min(ours[producer]["victim_on_time"] for producer in PRODUCERS),
-        "idle_share_used": min(ours[delivery]["idle_share_used"] for delivery in ("live", "lossless")),
-        "reclaim_s": max(ours[delivery]["reclaim_s"] for delivery in ("live", "lossless")),
+        "idle_share_used": min(ours[delivery]["idle_share_used"] for delivery in DELIVERIES),
+        "reclaim_s": max(ours[delivery]["reclaim_s"] for delivery in DELIVERIES),
         "fairness": ours["fairness"],
         "deadline_misses": {
             arm: round(1 - statistics.fmean(own[producer]["victim_on_time"] for producer in PRODUCERS), 4)

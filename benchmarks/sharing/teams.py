@@ -57,13 +57,19 @@ class Team:
             results = await stack.enter_async_context(self._cluster.subscribe(f"{self._prefix}*"))
             deadlines_s = dict(zip(names, itertools.cycle(DEADLINES_S)))
             opening = (self._cluster.publish(name, deadline=each_s, **options) for name, each_s in deadlines_s.items())
-            streams = await asyncio.gather(*map(stack.enter_async_context, opening))
-            async with asyncio.TaskGroup() as group:
-                films = (self._film(each, deadlines_s[each.name], n, cameras) for n, each in enumerate(streams))
-                tasks = [group.create_task(work) for work in (self._read(results), *films)]
+            streams = await asyncio.gather(*map(stack.enter_async_context, opening), return_exceptions=True)
+            if refusal := next((each for each in streams if isinstance(each, BaseException)), None):
+                raise refusal
+            films = (self._film(each, deadlines_s[each.name], n, cameras) for n, each in enumerate(streams))
+            tasks = [asyncio.create_task(work) for work in (self._read(results), *films)]
+            try:
                 yield self
+            finally:
                 for task in tasks:
                     task.cancel()
+                for task in tasks:
+                    with contextlib.suppress(asyncio.CancelledError):
+                        await task
 
     async def _delete(self, names: list[str]) -> None:
         for name in names:

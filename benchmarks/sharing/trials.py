@@ -26,12 +26,13 @@ _SETTLE_S = 5.0
 class Trials:
     cluster: Cluster
     seconds: float
+    most_fps: float
     capacity_fps: float = 0.0
 
-    async def measure_capacity(self, most_fps: float) -> float:
+    async def measure_capacity(self) -> float:
         """What one tenant gets of the pool when it is alone, and always has lossless frames waiting."""
-        async with Team(self.cluster, "default", most_fps).filming(_CAMERAS, delivery="lossless") as team:
-            self.capacity_fps = team.served_fps(*await _window(_SETTLE_S / 2, self.seconds / 2))
+        async with Team(self.cluster, "default", self.most_fps).filming(_CAMERAS, delivery="lossless") as team:
+            self.capacity_fps = team.served_fps(*await _window(1, self.seconds / 4))
         return self.capacity_fps
 
     async def flood(self, *, obeys: bool) -> dict[str, float]:
@@ -62,14 +63,15 @@ class Trials:
             "reclaim_s": min(answers_s, default=time.monotonic()) - asked_s,
         }
 
-    async def fairness(self) -> float:
+    async def fairness(self) -> dict[str, float]:
         """Each asks for the whole pool, and the least weight has the most cameras."""
         async with contextlib.AsyncExitStack() as stack:
             teams = {tenant: Team(self.cluster, tenant, self.capacity_fps) for tenant in WEIGHTS}
             for tenant, team in teams.items():
                 await stack.enter_async_context(team.filming(2 * (4 - WEIGHTS[tenant])))
             window = await _window(_SETTLE_S, self.seconds)
-        return jain_index([team.served_fps(*window) / WEIGHTS[tenant] for tenant, team in teams.items()])
+        shares = [team.served_fps(*window) / WEIGHTS[tenant] for tenant, team in teams.items()]
+        return {"fairness": jain_index(shares)}
 
     @property
     def _declared_fps(self) -> float:

@@ -66,7 +66,7 @@ groups:
   - name: streams
     rules:
       - alert: StreamsNotRunning
-        expr: max by (tenant, state) (dualplane_streams{state=~"waiting|refused|starting"}) > 0
+        expr: max by (tenant, state) (dualplane_streams{state=~"waiting|refused|paused|starting"}) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
