@@ -76,6 +76,14 @@ async def assemble(role: str, settings: Settings, planes: Planes) -> AsyncIterat
 
             yield Predictor(settings.name, control)
             return
+        if role == "extender":
+            from dualplane.extender.api import Kubernetes
+            from dualplane.extender.service import Extender
+
+            kubernetes = Kubernetes(settings.kubeconfig)
+            stack.push_async_callback(kubernetes.close)
+            yield Extender(settings, control, kubernetes)
+            return
         data = planes.data(measured=role != "gateway")
         stack.push_async_callback(close_all, data)
         await ping_any(data)

@@ -75,6 +75,11 @@ class Settings(BaseSettings):
     hang_limit: Seconds = 30.0
     """Worker: it ends itself when a batch takes this long, and 20 times longer than expected."""
 
+    kubeconfig: Path | None = None
+    """Extender: how to reach the API server. By default as its pod's account."""
+    extender_port: Port = 8471
+    """Extender: where it answers kube-scheduler, on loopback."""
+
     def required(self, field: str) -> str:
         value: SecretStr | str | None = getattr(self, field)
         if value is None:

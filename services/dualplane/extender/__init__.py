@@ -1,0 +1,1 @@
+"""Offers the tenant and load rules to kube-scheduler."""

@@ -1,0 +1,98 @@
+"""kube-scheduler's extender protocol, for an extender that keeps its own list of nodes."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Protocol
+
+from lightkube.models.core_v1 import Pod
+from pydantic import BaseModel, Field, ValidationError
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route, Router
+
+from dualplane.extender.facts import PodFacts, pod_facts
+from dualplane.schemas.errors import DualplaneError, InvalidInput, Refused, first_mistake
+from dualplane.schemas.limits import MIB
+
+_BEST_SCORE = 10
+_MAX_BODY_BYTES = 8 * MIB
+
+
+class Decider(Protocol):
+    def clear(self, pod: PodFacts, nodes: list[str]) -> list[str]: ...
+
+    def loads(self, uid: str) -> Mapping[str, float]: ...
+
+    async def bind(self, uid: str, node: str) -> None: ...
+
+
+class _Question(BaseModel):
+    pod: dict[str, Any] = Field(alias="Pod")
+    nodes: list[str] | None = Field(None, alias="NodeNames")
+
+
+class _Choice(BaseModel):
+    uid: str = Field(alias="PodUID")
+    node: str = Field(alias="Node")
+
+
+def scores(loads: Mapping[str, float]) -> dict[str, int]:
+    """Only the least loaded get full marks, so that the rounding makes no tie with them."""
+    least, most = min(loads.values(), default=0.0), max(loads.values(), default=0.0)
+    return {
+        node: _BEST_SCORE if load == least else round((_BEST_SCORE - 1) * (most - load) / (most - least))
+        for node, load in loads.items()
+    }
+
+
+def create_app(decider: Decider) -> Router:
+    async def filter_nodes(body: bytes) -> object:
+        pod, nodes = _read_question(body)
+        try:
+            cleared, reason = decider.clear(pod, nodes), "has no room for this pod's tenant"
+        except Refused as refusal:
+            cleared, reason = [], str(refusal)
+        return {"NodeNames": cleared, "FailedAndUnresolvableNodes": dict.fromkeys({*nodes} - {*cleared}, reason)}
+
+    async def prioritize(body: bytes) -> object:
+        pod, nodes = _read_question(body)
+        marks = scores(decider.loads(pod.uid))
+        return [{"Host": node, "Score": marks.get(node, 0)} for node in nodes]
+
+    async def bind(body: bytes) -> object:
+        choice = _Choice.model_validate_json(body)
+        await decider.bind(choice.uid, choice.node)
+        return {}
+
+    verbs = {"filter": filter_nodes, "prioritize": prioritize, "bind": bind}
+    return Router([Route(f"/{verb}", _endpoint(answer), methods=["POST"]) for verb, answer in verbs.items()])
+
+
+def _read_question(body: bytes) -> tuple[PodFacts, list[str]]:
+    question = _Question.model_validate_json(body)
+    if question.nodes is None:
+        raise InvalidInput("there are no NodeNames; set nodeCacheCapable in kube-scheduler's configuration")
+    try:
+        pod = Pod.from_dict(question.pod)
+    except ValueError as error:
+        raise InvalidInput(f"the pod is unreadable: {error}") from None
+    assert isinstance(pod, Pod)
+    return pod_facts(pod), question.nodes
+
+
+def _endpoint(answer: Callable[[bytes], Awaitable[object]]) -> Callable[[Request], Awaitable[Response]]:
+    """kube-scheduler shows the reason only if the status is 200, and then tries the pod again."""
+
+    async def endpoint(request: Request) -> Response:
+        body = bytearray()
+        try:
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > _MAX_BODY_BYTES:
+                    raise InvalidInput(f"the request has more than {_MAX_BODY_BYTES // MIB} MiB")
+            return JSONResponse(await answer(bytes(body)))
+        except ValidationError as error:
+            return JSONResponse({"Error": f"dualplane: {first_mistake(error)}"})
+        except DualplaneError as error:
+            return JSONResponse({"Error": f"dualplane: {error}"})
+
+    return endpoint

@@ -1,0 +1,173 @@
+"""The extender's shell. It stores nothing, and evicts only for pods that its own kube-scheduler has brought."""
+
+import asyncio
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from prometheus_client import Metric
+
+from dualplane.extender.api import Guarded, Kubernetes
+from dualplane.extender.facts import PodFacts
+from dualplane.extender.mirror import Mirror
+from dualplane.extender.routes import create_app
+from dualplane.extender.waiting_room import Cluster, Evict, WaitingRoom, Wake
+from dualplane.extender.watcher import Watcher
+from dualplane.policy.guarantees import count_devices
+from dualplane.policy.placement import Pool
+from dualplane.runtime.control import ControlPlane
+from dualplane.runtime.http_server import HttpServer
+from dualplane.runtime.metrics import counter, gauge
+from dualplane.runtime.service import Service, Tick
+from dualplane.runtime.settings import Settings
+from dualplane.runtime.store import Store
+from dualplane.runtime.timing import now_s, until_beat_s, wait_until
+from dualplane.schemas.control import DeviceReport, Heartbeat
+from dualplane.schemas.errors import DualplaneError, NotFound, Unavailable
+from dualplane.schemas.names import DEFAULT_TENANT
+from dualplane.schemas.records import TenantRecord
+from dualplane.schemas.tenants import TenantSpec
+
+log = logging.getLogger(__name__)
+
+_TICK_S = 0.25
+_SURVEY_S = 0.5
+_FIRST_LIST_S = 180.0
+_LOOPBACK = "127.0.0.1"
+"""The protocol has no password, and who can call it can bind pods."""
+
+
+class Extender(Service[Tick]):
+    role = "extender"
+
+    def __init__(self, settings: Settings, control: ControlPlane, kubernetes: Kubernetes) -> None:
+        super().__init__(settings.name, control)
+        self._server = HttpServer(_LOOPBACK, settings.extender_port)
+        self._kubernetes = kubernetes
+        self._store = Store(control)
+        self._room = WaitingRoom(Mirror())
+        self._watcher = Watcher(kubernetes, self._room)
+        self._cluster = Cluster()
+        self._knows_workers = False
+        self._gpus: list[DeviceReport] = []
+        self._bindings = 0
+        self._evictions = Counter({("kept",): 0, ("broken",): 0})
+
+    async def start(self) -> None:
+        self._roster = await self.keep_roster()
+        await self._store.refresh()
+        self._watcher.start(self.spawn)
+        # A heartbeat before this would say that the pods have no GPUs.
+        if not await wait_until(lambda: not self._watcher.outage, _FIRST_LIST_S):
+            raise Unavailable(self._watcher.outage or "")
+        self._room.expect_queued()
+        self._survey()
+        await super().start()
+        self.spawn(self._keep_surveying())
+        self.spawn(self._server.serve(create_app(self)))
+        self.every(_TICK_S, Tick())
+
+    async def handle(self, letter: Tick) -> None:
+        if self._outage() or self.leaving:
+            return
+        for chore in self._room.chores(now_s()):
+            try:
+                await (self._kubernetes.wake(chore.pod) if isinstance(chore, Wake) else self._evict(chore))
+            except Guarded:
+                self._room.note_guarded(chore.pod)
+                self.nudge(Tick())  # The next plan looks for another victim first.
+                return
+            except NotFound:
+                continue
+            except DualplaneError as error:
+                log.warning("%s", error)
+                if isinstance(chore, Evict):  # Or a webhook that refuses could keep its pod for ever.
+                    self._room.note_guarded(chore.pod)
+                await asyncio.sleep(_SURVEY_S)
+                return
+
+    def clear(self, pod: PodFacts, nodes: list[str]) -> list[str]:
+        if outage := self._outage():
+            raise Unavailable(outage)
+        return self._room.clear(pod, nodes, now_s())
+
+    def loads(self, uid: str) -> Mapping[str, float]:
+        return self._room.loads(uid)
+
+    async def bind(self, uid: str, node: str) -> None:
+        pod = self._room.begin_binding(uid, node)
+        try:
+            await self._kubernetes.bind(pod, node)
+        except DualplaneError:
+            self._room.end_binding(uid, now_s(), bound=False)
+            raise
+        self._room.end_binding(uid, now_s(), bound=True)
+        self._bindings += 1
+
+    async def wind_down(self) -> None:
+        await self._server.stop()
+
+    async def check_ready(self) -> None:
+        await super().check_ready()
+        if outage := self._outage():
+            raise Unavailable(outage)
+
+    def heartbeat(self) -> Heartbeat:
+        problems = [self._watcher.outage] if self._watcher.outage else []
+        return super().heartbeat().model_copy(update={"devices": self._gpus, "problems": problems})
+
+    def metrics(self) -> Iterator[Metric]:
+        yield from super().metrics()
+        held = Counter({(tenant,): 0 for tenant in self._cluster.tenants})
+        waiting = held.copy()
+        scene = self._room.scene()
+        for job in (*scene.running, *self._room.waiting()):
+            if job.tenant:
+                (held if job.box else waiting)[job.tenant,] += job.devices
+        yield gauge("pod_gpus", "GPUs that a tenant's pods hold.", held, "tenant")
+        yield gauge("pod_gpus_wanted", "GPUs that a tenant's pods wait for.", waiting, "tenant")
+        loads = {(box.name,): box.load for box in scene.boxes}
+        yield gauge("node_worker_load", "The load of a node's busiest worker.", loads, "node")
+        yield counter("pod_bindings", "Pods that were given a node.", self._bindings)
+        yield counter("pod_evictions", "Borrowers evicted, by their disruption budget.", self._evictions, "budget")
+
+    def _outage(self) -> str | None:
+        return self._watcher.outage or (None if self._knows_workers else "it is listening for the workers")
+
+    async def _evict(self, chore: Evict) -> None:
+        budget = "kept"
+        try:
+            await self._kubernetes.evict(chore.pod)
+        except (Guarded, Unavailable):
+            if not chore.despite_budget:
+                raise
+            budget = "broken"
+            await self._kubernetes.delete(chore.pod)
+        self._room.note_evicted(chore.pod)
+        self._evictions[budget,] += 1
+        despite = ", despite its disruption budget" if budget == "broken" else ""
+        log.info("evicted %s%s: %s needs the GPUs that it borrowed", chore.pod, despite, chore.owner)
+
+    async def _keep_surveying(self) -> None:
+        """Apart from the mailbox, so that pods are placed by what was last known while NATS is down."""
+        while True:
+            await asyncio.sleep(until_beat_s(_SURVEY_S))
+            with contextlib.suppress(Unavailable):
+                await self._store.refresh()
+            self._survey()
+
+    def _survey(self) -> None:
+        stored = {name: record.spec for name, record in self._store.records.of(TenantRecord).items()}
+        self._cluster = self._cluster._replace(tenants={DEFAULT_TENANT: TenantSpec(), **stored})
+        if self._roster.is_current(now_s()):
+            devices, loads = list[DeviceReport](), dict[str, float]()
+            for worker in Pool(self._store.records, self._roster).workers.values():
+                beat = worker.member.heartbeat
+                devices += [device for device in beat.devices if device.slots and not device.fault]
+                loads[beat.host] = max(loads.get(beat.host, 0.0), round(min(worker.busiest, 1.0), 2))
+            self._cluster = self._cluster._replace(worker_devices=count_devices(devices), host_loads=loads)
+            self._knows_workers = True
+        self._room.note_cluster(self._cluster)
+        products = sorted(self._room.scene().gpus().elements())
+        self._gpus = [DeviceReport(id="gpu", name=product, slots=1) for product in products]
