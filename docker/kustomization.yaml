@@ -1,0 +1,10 @@
+# The files of this folder that k8s/ mounts too. kustomize reads none outside a kustomization's own folder.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+configMapGenerator:
+  - name: nats
+    files: [nats/nats.conf]
+  - name: rabbitmq
+    files: [rabbitmq/check-ready, rabbitmq/enabled_plugins, rabbitmq/plain.conf, rabbitmq/rabbitmq.conf]
+  - name: site
+    files: [demo/site.yaml]

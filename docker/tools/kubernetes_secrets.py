@@ -1,0 +1,29 @@
+"""Prints new secrets for k8s/, dealt as for compose. They belong in a pipe to `kubectl create -f -`."""
+
+import json
+import secrets
+import sys
+
+from deal_secrets import NAMES, hands
+
+
+def main() -> None:
+    if sys.stdout.isatty():
+        sys.exit("error: this prints passwords; add `| kubectl create -f -`")
+    dealt = hands({name: secrets.token_hex(24) for name in NAMES}, certificates={})
+    items = [
+        {
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": {"name": f"secrets-{reader}", "namespace": "dualplane"},
+            "immutable": True,  # A second run must not leave running services with other passwords than new ones.
+            "stringData": files,
+        }
+        for reader, files in dealt.items()
+        if reader != "grafana"
+    ]
+    json.dump({"apiVersion": "v1", "kind": "List", "items": items}, sys.stdout)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+apiVersion: v1
+kind: Service
+metadata: {name: gateway}
+spec:
+  selector: {app.kubernetes.io/name: gateway}
+  ports:
+    - {name: http, port: 8470}
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata: {name: gateway}
+spec:
+  replicas: 1
+  serviceName: gateway
+  selector:
+    matchLabels: {app.kubernetes.io/name: gateway}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: gateway}
+    spec:
+      containers:
+        - name: main
+          image: dualplane:cpu
+          args: [serve, gateway]
+          env:
+            - {name: DUALPLANE_HOST, value: 0.0.0.0}
+            - {name: DUALPLANE_AMQP_ADMIN_URL, value: "http://rabbitmq:15672"}
+            - {name: DUALPLANE_CLIENT_AMQP_URL, value: "amqp://rabbitmq.dualplane.svc:5672"}
+          resources:
+            requests: {cpu: 250m, memory: 512Mi}
+            limits: {memory: 3Gi} # It tries each new model.
+          lifecycle:
+            preStop:
+              sleep: {seconds: 3} # Until the Service sends nobody here.
+          volumeMounts:
+            - {name: data, mountPath: /var/lib/dualplane}
+      volumes:
+        - name: secrets
+          secret: {secretName: secrets-gateway}
+  volumeClaimTemplates:
+    - metadata: {name: data}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 10Gi}

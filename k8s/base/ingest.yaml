@@ -1,0 +1,21 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: ingest}
+spec:
+  replicas: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: ingest}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: ingest}
+    spec:
+      containers:
+        - name: main
+          image: dualplane:cpu
+          args: [serve, ingest]
+          resources:
+            requests: {cpu: "1", memory: 512Mi}
+            limits: {cpu: "2", memory: 2Gi} # Sources are placed by this many cores.
+      volumes:
+        - name: secrets
+          secret: {secretName: secrets-ingest}

@@ -1,0 +1,52 @@
+apiVersion: v1
+kind: Service
+metadata: {name: nats}
+spec:
+  selector: {app.kubernetes.io/name: nats}
+  ports:
+    - {name: nats, port: 4222}
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata: {name: nats}
+spec:
+  replicas: 1
+  serviceName: nats
+  selector:
+    matchLabels: {app.kubernetes.io/name: nats}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: nats}
+    spec:
+      securityContext: {runAsUser: 10001, runAsGroup: 10001, fsGroup: 10001}
+      containers:
+        - name: main
+          image: nats:2.11-alpine
+          command: [nats-server, --config, /etc/dualplane/nats.conf]
+          resources:
+            requests: {cpu: 100m, memory: 256Mi}
+            limits: {memory: 1Gi}
+          # From within, since this port asks for no password. It passes once JetStream has recovered its store.
+          startupProbe: &healthy
+            exec:
+              command: [wget, -q, -O, /dev/null, "http://127.0.0.1:8222/healthz"]
+            periodSeconds: 5
+            timeoutSeconds: 10
+            failureThreshold: 24
+          livenessProbe: *healthy
+          readinessProbe: {<<: *healthy, failureThreshold: 3}
+          volumeMounts:
+            - {name: config, mountPath: /etc/dualplane, readOnly: true}
+            - {name: secrets, mountPath: /run/secrets, readOnly: true}
+            - {name: data, mountPath: /data}
+      volumes:
+        - name: config
+          configMap: {name: nats}
+        - name: secrets
+          secret: {secretName: secrets-nats, defaultMode: 0440}
+  volumeClaimTemplates:
+    - metadata: {name: data}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 3Gi}

@@ -1,0 +1,8 @@
+# What the workloads have in common. Each calls its first container `main`.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+patches:
+  - path: confined.yaml
+    target: {kind: Deployment|StatefulSet}
+  - path: service.yaml
+    target: {kind: Deployment|StatefulSet, name: extender|gateway|ingest|migrator|predictor|scheduler|worker-.*}
