@@ -3,6 +3,7 @@
 from collections import Counter
 from itertools import pairwise
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -124,8 +125,37 @@ def test_guarantees_shrink_in_proportion_with_the_pool_and_the_status_says_so():
     assert any("add up to 8 cpu, but the pool has 4, so they have shrunk" in each.message for each in status.problems)
 
 
-def test_a_model_that_only_a_borrower_uses_gives_up_gpu_memory_to_an_owner():
-    site, gpu = Site(0, owner={"guaranteed": 0.5}, borrower={}), device("cuda:0", memory_bytes=8 * 10**9)
+def paused(site):
+    return Counter(tenant_of(each.name) for each in site.assignments() if each.paused)
+
+
+def test_a_paused_stream_takes_back_its_guarantee_and_an_edit_meanwhile_gets_a_verdict():
+    site = Site(1, a={}, b={"guaranteed": 0.9})
+    for tenant in "ab":
+        for number in range(4):
+            site.stream(f"{tenant}/{number}", fps=20, min_fps=20)
+        site.run(10)
+    assert paused(site) == {"a": 3}
+    site.stream("a/0", fps=20, min_fps=20, deadline=2)
+    site.run(1)
+    assert site.records.revision(Assignment, "a/0") == site.records.epoch("a/0")
+    site.put(TenantRecord(name="a", spec={"guaranteed": 0.9}))
+    site.put(TenantRecord(name="b"))
+    site.run(30)
+    assert paused(site) == {"b": 3}
+
+
+def test_a_ceiling_by_type_keeps_streams_off_workers_without_that_type():
+    site, gpu = Site(1, capped={"ceiling": {"cpu": 1}}), device("cuda:0", "NVIDIA A100")
+    site.box("quick", [gpu], loaded([gpu], 0.001))
+    site.stream("capped/cam", fps=20)
+    assert site.schedule() == {"capped/cam": "w0"}
+
+
+@pytest.mark.parametrize(("guaranteed", "evicted"), [(0.5, {"borrower": 1}), (0.01, {})])
+def test_a_borrower_gives_up_gpu_memory_only_to_a_guarantee_that_could_use_it(guaranteed, evicted):
+    site = Site(0, owner={"guaranteed": guaranteed}, borrower={"guaranteed": 0.5})
+    gpu = device("cuda:0", memory_bytes=8 * 10**9)
     wanted = ModelRecord(name="wanted", source="wanted", sha256="1" * 64, options=MODEL.options)
     lacking = ModelReport(identity=wanted.identity, state="failed", reason="out of memory", lacks_memory=True)
     site.put(wanted)
@@ -133,4 +163,4 @@ def test_a_model_that_only_a_borrower_uses_gives_up_gpu_memory_to_an_owner():
     site.stream("borrower/cam", fps=1)
     site.put(StreamRecord(name="owner/cam", spec=StreamSpec(model="wanted", fps=1)))
     site.run(5)
-    assert "another tenant needs the GPU memory" in site.records.assignment("borrower/cam").reason
+    assert paused(site) == evicted

@@ -48,6 +48,12 @@ def test_a_ceiling_holds_on_an_idle_pool(delivery):
     assert played.share("capped", 6, 18) == pytest.approx(0.3, abs=0.04)
 
 
+def test_a_few_lossless_frames_get_their_turn_while_a_flood_elsewhere_fills_the_ceiling():
+    few = Camera("capped/few", lambda at_s: 10 * (8 < at_s < 8.3), {"delivery": "lossless"})
+    played = play([Camera("capped/flood", 40), few], {"capped": {"ceiling": 0.15}}, workers=2, end_s=22)
+    assert (played.statuses("capped/few"), played.unanswered) == ({"ok"}, {})
+
+
 def test_a_bandwidth_limit_holds():
     played = play(cameras("capped", 2, 20), {"capped": {"max_bandwidth": 12}}, end_s=18)  # A frame is one byte.
     assert played.rates("capped", 8, 18)["ok"] == pytest.approx(12, abs=1.5)

@@ -66,7 +66,7 @@ class Scheduler(Service[Letter]):
             self._outage = None
             if self._roster.is_current(now_s()) and await self._lead():
                 has_changed = await self._assign(requests)
-                if has_changed or self._monitor.is_due(self._store.records, now_s()):
+                if self._monitor.is_due(self._store.records, now_s(), has_changed=has_changed):
                     await self._share()
                 await self._give_orders()
         except Conflict as error:

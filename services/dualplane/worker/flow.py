@@ -80,6 +80,7 @@ class Job:
         self.slot.outcomes.append(result)
         self.slot.done = True
         self.flow.tally.outcomes[result.status] += 1
+        self.flow.tally.spent.bytes += len(self.frame.image)  # Only now, since a move hands waiting frames back.
         if result.timings and self.flow.spec.delivery == "live":
             strain, deadline_s = self.flow.tally.strain, self.flow.spec.deadline
             on_the_way_s = 0.0 if self.held_back else max(self.arrived_s - self.sent_s, 0.0)

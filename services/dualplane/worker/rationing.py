@@ -102,10 +102,12 @@ class Rationing:
 
 def _ask(flow: Flow, cost: float) -> Ask:
     spec, tally, costs = flow.spec, flow.tally, (cost, flow.tally.frame_bytes)
-    if spec.delivery == "lossless" and flow.held >= BACKLOG_FRAMES:
-        # It would take the whole worker, so beyond its declared rate it gets what its tenant's others leave.
-        return Ask(_BACKLOG_PRIORITY, spec.declared_fps or spec.min_fps, 1 / cost, costs)
-    return Ask(spec.priority, spec.min_fps, tally.fps, costs)
+    if spec.delivery == "live" or not flow.held:
+        return Ask(spec.priority, spec.min_fps, tally.fps, costs)
+    if flow.held < BACKLOG_FRAMES:  # They must have their turn, even if no more arrive.
+        return Ask(spec.priority, spec.min_fps, max(tally.fps, spec.min_fps), costs)
+    # It would take the whole worker, so beyond its declared rate it gets what its tenant's others leave.
+    return Ask(_BACKLOG_PRIORITY, spec.declared_fps or spec.min_fps, 1 / cost, costs)
 
 
 def _wanted(asks: Asks, resource: int) -> float:

@@ -63,7 +63,6 @@ class Tally:
     def note_image(self, size_bytes: int) -> None:
         self.frames += 1
         self.bytes += size_bytes
-        self.spent.bytes += size_bytes
         self.frame_bytes += (_SIZE_SMOOTHING if self.frame_bytes else 1.0) * (size_bytes - self.frame_bytes)
 
     def note_second_stage(self, taken_s: float) -> None:

@@ -47,10 +47,10 @@ def plan_assignments(records: Records, roster: Roster, requests: Iterable[Reques
 
 def _is_news(new: Assignment, records: Records) -> bool:
     old = records.assignment(new.name)
-    if new is old:
-        return False
     if new.refused and records.revision(Assignment, new.name) != records.epoch(new.name):
         return True  # The stream has changed, and its producer waits for a verdict that is newer.
+    if new is old:
+        return False
     # The figure in a refusal follows every measurement, which is not worth a write each time.
     before, after = (
         each.model_copy(update={"reason": re.sub(r"(room for|and needs) \S+", "", each.reason or "")})

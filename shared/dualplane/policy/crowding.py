@@ -1,12 +1,13 @@
 """What lowering rates cannot free: each stream's part of its tenant's guarantee, or else its minimum rate."""
 
 from collections import defaultdict
+from collections.abc import Iterable
+from functools import reduce
 
 from dualplane.policy.loads import Demand
 from dualplane.policy.placement import ADMISSION_LIMIT
-from dualplane.policy.shares import dominant_share, guaranteed_part, indebtedness
+from dualplane.policy.shares import guaranteed_part, indebtedness
 from dualplane.policy.tenancy import Load, Tenancy, wanted_rate
-from dualplane.schemas.control import GPU_MEMORY
 
 _ROOMY = 0.95
 _ROUNDING = 1e-6
@@ -19,22 +20,23 @@ class Crowding:
         self._tenancy = tenancy
         self._by_worker = defaultdict[str, Load](Load)
         self._by_tenant = defaultdict[str, Load](Load)
-        needs = defaultdict[str, list[tuple[str, Load]]](list)
+        self._owned_by_worker = defaultdict[str, Load](Load)
+        self._needs = defaultdict[str, Load](Load)
         for worker, demand in tenancy.pool.placed.values():
-            frame = tenancy.frame(demand, worker)
-            needs[demand.tenant].append((worker, frame.times(_needed_rate(demand, frame))))
-        self._guaranteed = {
-            tenant: guaranteed_part(
-                tenancy.claim(tenant, tenancy.in_pool(own).amounts, ADMISSION_LIMIT), tenancy.supply
-            )
-            for tenant, own in needs.items()
-        }
+            self._needs[demand.tenant] = self._needs_with(demand, worker)
+        self._guaranteed = {tenant: self._guaranteed_part(tenant, load) for tenant, load in self._needs.items()}
         for stream, (worker, demand) in tenancy.pool.placed.items():
             self.add(stream, demand, worker)
 
     def add(self, stream: str, demand: Demand, worker: str) -> None:
         self.streams[worker][stream] = demand
         self._count(demand, worker, 1)
+
+    def let_in(self, stream: str, demand: Demand, worker: str) -> None:
+        """One that had no worker."""
+        self._needs[demand.tenant] = needs = self._needs_with(demand, worker)
+        self._guaranteed[demand.tenant] = self._guaranteed_part(demand.tenant, needs)
+        self.add(stream, demand, worker)
 
     def remove(self, stream: str, worker: str) -> None:
         self._count(self.streams[worker].pop(stream), worker, -1)
@@ -43,34 +45,56 @@ class Crowding:
         frame = self._tenancy.frame(demand, worker)
         return frame.times(max(self._owned_rate(demand, frame), min(demand.min_fps, demand.offered_fps)))
 
-    def fullness(self, worker: str, extra: Load = Load()) -> float:  # noqa: B008 - it is immutable.
-        whole = Load(1.0, self._tenancy.pool.workers[worker].link_bytes_per_s)
-        return dominant_share(self._by_worker[worker].plus(extra).amounts, whole.amounts)
+    def fullness(self, worker: str) -> float:
+        return self._share(worker, self._by_worker[worker])
+
+    def roomy_workers(self) -> set[str]:
+        return {worker for worker in self._tenancy.pool.workers if self.fullness(worker) < _ROOMY}
 
     def has_room(self, demand: Demand, worker: str) -> bool:
-        return self.fullness(worker, self.firm(demand, worker)) <= _ROOMY
+        return self._share(worker, self._by_worker[worker].plus(self.firm(demand, worker))) <= _ROOMY
 
-    def wrongs_an_owner(self, worker: str, demand: Demand | None = None) -> bool:
-        """It is over full, with the stream if one is given, and a tenant with a guarantee shares it with another."""
-        if self.fullness(worker, self.firm(demand, worker) if demand else Load()) <= 1:
+    def is_owed_room(self, demand: Demand, worker: str) -> bool:
+        """For a stream without a worker: its tenant's guarantee covers it, and only borrowers are in its way."""
+        is_covered = self._guaranteed_part(demand.tenant, self._needs_with(demand, worker)) >= 1 - _ROUNDING
+        owned = self._owned_by_worker[worker].plus(self._need(demand, worker))
+        return is_covered and self._share(worker, owned) <= _ROOMY
+
+    def wrongs_an_owner(self, worker: str, *newcomers: Demand) -> bool:
+        """It is over full, and a tenant with a guarantee shares it with another."""
+        load = reduce(Load.plus, (self.firm(demand, worker) for demand in newcomers), self._by_worker[worker])
+        if self._share(worker, load) <= 1:
             return False
-        demands = [*self.streams[worker].values(), *([demand] if demand else [])]
-        return len({each.tenant for each in demands}) > 1 and bool(self.owners(worker, demands))
+        demands = [*self.streams[worker].values(), *newcomers]
+        return len({demand.tenant for demand in demands}) > 1 and bool(self.owners(demands))
 
-    def owners(self, worker: str, demands: list[Demand]) -> set[str]:
-        return {each.tenant for each in demands if self._owned_rate(each, self._tenancy.frame(each, worker))}
+    def owners(self, demands: Iterable[Demand]) -> set[str]:
+        return {demand.tenant for demand in demands if demand.offered_fps and self._guaranteed.get(demand.tenant)}
 
-    def debt(self, tenant: str, *, in_memory: bool = False) -> float:
+    def debt(self, tenant: str) -> float:
         """What it borrows even at its minimum rates, for its weight."""
-        wants = {GPU_MEMORY: self._tenancy.gpu_memory(tenant)} if in_memory else self._by_tenant[tenant].amounts
-        debt = indebtedness(self._tenancy.claim(tenant, wants), self._tenancy.supply)
+        debt = indebtedness(self._tenancy.claim(tenant, self._by_tenant[tenant].amounts), self._tenancy.supply)
         return debt if debt > _ROUNDING else 0.0
+
+    def _share(self, worker: str, load: Load) -> float:
+        return max(load.compute, load.bandwidth / self._tenancy.pool.workers[worker].link_bytes_per_s)
+
+    def _need(self, demand: Demand, worker: str) -> Load:
+        frame = self._tenancy.frame(demand, worker)
+        return frame.times(_needed_rate(demand, frame))
+
+    def _needs_with(self, demand: Demand, worker: str) -> Load:
+        return self._needs[demand.tenant].plus(self._tenancy.in_pool([(worker, self._need(demand, worker))]))
+
+    def _guaranteed_part(self, tenant: str, needs: Load) -> float:
+        return guaranteed_part(self._tenancy.claim(tenant, needs.amounts, ADMISSION_LIMIT), self._tenancy.supply)
 
     def _owned_rate(self, demand: Demand, frame: Load) -> float:
         return self._guaranteed.get(demand.tenant, 0.0) * _needed_rate(demand, frame)
 
     def _count(self, demand: Demand, worker: str, times: int) -> None:
-        firm = self.firm(demand, worker)
+        firm, owned = self.firm(demand, worker), times * self._guaranteed[demand.tenant]
+        self._owned_by_worker[worker] = self._owned_by_worker[worker].plus(self._need(demand, worker), owned)
         self._by_worker[worker] = self._by_worker[worker].plus(firm, times)
         in_pool = self._tenancy.in_pool([(worker, firm)])
         self._by_tenant[demand.tenant] = self._by_tenant[demand.tenant].plus(in_pool, times)

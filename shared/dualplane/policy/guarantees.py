@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from dualplane.schemas.control import DeviceReport
@@ -35,6 +36,11 @@ def count_devices(devices: Iterable[DeviceReport]) -> dict[str, float]:
     return dict(counts)
 
 
+def has_any_type(devices: Iterable[DeviceReport], device_types: Collection[str]) -> bool:
+    return any(is_of_type(kind_of(device), device_type) for device in devices for device_type in device_types)
+
+
+@lru_cache(maxsize=1024)
 def is_of_type(kind: str, device_type: str) -> bool:
     """Whole words count, so `A10` is not an `NVIDIA A100-SXM4-40GB`."""
     wanted = _words(device_type)

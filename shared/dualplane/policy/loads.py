@@ -12,7 +12,7 @@ from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
 from dualplane.schemas.control import BACKLOG_FRAMES, StreamReport
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.records import ModelRecord, StreamRecord
+from dualplane.schemas.records import ModelRecord, StreamRecord, TenantRecord
 
 DRAINING = "is draining"
 
@@ -23,6 +23,8 @@ _NO_REPORT = StreamReport(stream="", epoch=0, state="starting")
 @dataclass(frozen=True)
 class Demand:
     tenant: str
+    device_types: tuple[str, ...] | None
+    """Those that its tenant's ceiling allows, if it goes by type."""
     model_name: str
     model_identity: str
     reserved_fps: float
@@ -31,6 +33,7 @@ class Demand:
     measured_fps: float
     """What it sends, as far as its tenant's limits let it."""
     offered_fps: float
+    """Lossless frames that wait ask for a turn, even when no more arrive."""
     served_fps: float
     min_fps: float
     has_backlog: bool
@@ -85,17 +88,19 @@ def demand_of(stream: StreamRecord, records: Records, roster: Roster, usual_byte
     expected_fps = max(spec.declared_fps or _NOMINAL_FPS, measured_fps)
     frame_bytes = report.bytes_per_s / report.fps if report.fps else 0.0
     second = records.of(ModelRecord).get(spec.classify.model) if spec.classify else None
+    tenant, is_lossless = tenant_of(stream.name), spec.delivery == "lossless"
     return Demand(
-        tenant=tenant_of(stream.name),
+        tenant=tenant,
+        device_types=_allowed_types(records.of(TenantRecord).get(tenant)),
         model_name=model.name,
         model_identity=model.identity,
         reserved_fps=(spec.declared_fps or 0.0) if assignment.admitted_fps is None else assignment.admitted_fps,
         expected_fps=expected_fps,
         measured_fps=measured_fps,
-        offered_fps=report.fps,
+        offered_fps=max(report.fps, spec.min_fps) if is_lossless and report.held else report.fps,
         served_fps=served_fps,
         min_fps=spec.min_fps,
-        has_backlog=spec.delivery == "lossless" and report.held >= BACKLOG_FRAMES,
+        has_backlog=is_lossless and report.held >= BACKLOG_FRAMES,
         frame_bytes=frame_bytes or usual_bytes,
         bytes_per_s=measured_fps * frame_bytes,
         expected_bytes_per_s=measured_fps * frame_bytes or expected_fps * usual_bytes,
@@ -103,6 +108,12 @@ def demand_of(stream: StreamRecord, records: Records, roster: Roster, usual_byte
         second_stage_s=report.extra_s,
         deadline_s=spec.deadline if spec.delivery == "live" else math.inf,
     )
+
+
+def _allowed_types(tenant: TenantRecord | None) -> tuple[str, ...] | None:
+    if tenant is None or not isinstance(tenant.spec.ceiling, dict):
+        return None
+    return tuple(device_type for device_type, count in tenant.spec.ceiling.items() if count)
 
 
 def is_draining(member: Member, records: Records) -> bool:

@@ -30,9 +30,10 @@ class LoadMonitor:
     _reclaimer: Reclaimer = field(default_factory=Reclaimer)
     _reviewed_s: float = -math.inf
 
-    def is_due(self, records: Records, now_s: float) -> bool:
-        """Less often on a large site, where a review takes long."""
-        period_s = max(PERIOD_S, _PERIOD_PER_STREAM_S * len(records.of(Assignment)))
+    def is_due(self, records: Records, now_s: float, *, has_changed: bool) -> bool:
+        """Sooner after a change, and less often on a large site, where a review takes long."""
+        by_size_s = _PERIOD_PER_STREAM_S * len(records.of(Assignment))
+        period_s = by_size_s / 2 if has_changed else max(PERIOD_S, by_size_s)
         return now_s - self._reviewed_s >= period_s - _SLACK_S
 
     def review(self, records: Records, roster: Roster, now_s: float) -> Review:

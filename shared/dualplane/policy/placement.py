@@ -7,6 +7,7 @@ import itertools
 from dataclasses import dataclass
 
 from dualplane.policy.capacity import Capacity, Heat, capacity, heats
+from dualplane.policy.guarantees import has_any_type
 from dualplane.policy.loads import Demand, WorkerLoad, demand_of, empty_workers, usual_frame_bytes
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Roster
@@ -136,6 +137,8 @@ class Pool:
 def _inability(demand: Demand, worker: WorkerLoad) -> str | None:
     if unfit := worker.unfit:
         return unfit
+    if demand.device_types is not None and not has_any_type(worker.member.devices, demand.device_types):
+        return f"has no device that the ceiling of tenant {demand.tenant} allows"
     if failures := worker.member.load_failures:
         for identity, what in ((demand.model_identity, "model"), (demand.second_identity, "the second stage after")):
             if identity in failures:

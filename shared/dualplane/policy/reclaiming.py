@@ -2,18 +2,18 @@
 moved, and those that fit nowhere are paused until there is room again.
 """
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from dualplane.policy.crowding import Crowding
+from dualplane.policy.evicting import Evictor
 from dualplane.policy.loads import Demand
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Roster
 from dualplane.policy.tenancy import Tenancy
-from dualplane.schemas.control import GPU_MEMORY
 from dualplane.schemas.names import is_internal
-from dualplane.schemas.records import StreamRecord
+from dualplane.schemas.records import Assignment, StreamRecord
 
 MOVE_AFTER_S = 2.0
 PAUSE_AFTER_S = 6.0
@@ -21,8 +21,8 @@ REST_S = 15.0
 """A stream is paused for at least so long, and tries a move once in this time."""
 
 _MOVES_AT_ONCE = 8
-_UNLOADING_S = 4.0
-_RETRY_MEMORY_S = 600.0
+_PAUSES_AT_ONCE = 256
+_LONGEST_REST_S = 240.0
 
 
 @dataclass(frozen=True)
@@ -40,14 +40,14 @@ class Reclaimer:
     """Remembers only since when it has waited, so a restart merely makes it wait again."""
 
     _crowded_since_s: dict[str, float] = field(default_factory=dict)
-    _shifted_s: dict[str, float] = field(default_factory=dict)
-    _lacking_since_s: dict[tuple[str, str], float] = field(default_factory=dict)
-    _evicted_s: dict[str, float] = field(default_factory=dict)
+    _rests: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """When each stream's rest began, and its length."""
+    _evictor: Evictor = field(default_factory=Evictor)
 
     def advise(self, tenancy: Tenancy, records: Records, roster: Roster, now_s: float) -> list[Shift]:
-        self._shifted_s = {stream: at_s for stream, at_s in self._shifted_s.items() if now_s - at_s < REST_S}
-        self._evicted_s = {worker: at_s for worker, at_s in self._evicted_s.items() if now_s - at_s < _UNLOADING_S}
-        scene = _Scene(tenancy, records, set(self._shifted_s), can_move=bool(roster.alive("migrator")))
+        self._rests = {stream: rest for stream, rest in self._rests.items() if now_s - rest[0] < 2 * _LONGEST_REST_S}
+        resting = {stream for stream, (since_s, rest_s) in self._rests.items() if now_s - since_s < rest_s}
+        scene = _Scene(tenancy, records, resting, can_move=bool(roster.alive("migrator")))
         crowded = [worker for worker in tenancy.pool.workers if scene.crowding.wrongs_an_owner(worker)]
         self._crowded_since_s = {worker: self._crowded_since_s.get(worker, now_s) for worker in crowded}
         for worker, since_s in self._crowded_since_s.items():
@@ -55,87 +55,74 @@ class Reclaimer:
                 scene.move_away(worker)
             if now_s - since_s >= PAUSE_AFTER_S:
                 scene.pause_borrowers(worker)
-        for worker, identity in self._short_of_memory(tenancy, now_s):
-            if worker not in self._evicted_s and scene.evict_a_model(worker, identity):
-                self._evicted_s[worker] = now_s
-        scene.resume_paused()
-        self._shifted_s |= {shift.stream: now_s for shift in scene.shifts}
-        return scene.shifts
-
-    def _short_of_memory(self, tenancy: Tenancy, now_s: float) -> list[tuple[str, str]]:
-        """Only for a while, since the model may be too large for even an empty GPU."""
-        known = {key: at_s for key, at_s in self._lacking_since_s.items() if now_s - at_s < _RETRY_MEMORY_S}
-        lacking = []
-        for worker in tenancy.pool.workers.values():
-            for report in worker.member.heartbeat.models:
-                key = (worker.name, report.identity)
-                if report.state == "ready":
-                    known.pop(key, None)
-                elif report.lacks_memory and MOVE_AFTER_S <= now_s - known.setdefault(key, now_s) < REST_S:
-                    lacking.append(key)
-        self._lacking_since_s = known
-        return lacking
+        for worker, identity in self._evictor.advise(tenancy, records, now_s):
+            scene.evict(worker, identity)
+        for shift in scene.shifts:
+            # One that is paused again and again stays away longer each time.
+            before_s = self._rests[shift.stream][1] if shift.target is None and shift.stream in self._rests else 0.0
+            self._rests[shift.stream] = (now_s, min(max(REST_S, 2 * before_s), _LONGEST_REST_S))
+        return [*scene.shifts, *scene.resume_paused()]
 
 
 class _Scene:
     def __init__(self, tenancy: Tenancy, records: Records, resting: set[str], *, can_move: bool) -> None:
         self.shifts: list[Shift] = []
         self.crowding = Crowding(tenancy)
-        self._tenancy = tenancy
         self._pool = tenancy.pool
         self._records = records
         self._resting = resting
         self._can_move = can_move
+        self._moves = sum(bool(assignment.move) for assignment in records.of(Assignment).values())
 
     def move_away(self, worker: str) -> None:
         """Borrowers first. Owners whose guarantees have met on one worker part too."""
-        moves = sum(bool(self._records.assignment(stream).move) for stream in self._pool.placed) + len(self.shifts)
         for stream, demand in self._least_entitled(worker):
-            if moves >= _MOVES_AT_ONCE or not self.crowding.wrongs_an_owner(worker):
+            if self._moves >= _MOVES_AT_ONCE or self.crowding.fullness(worker) <= 1:
                 return
-            if target := self._refuge(stream, demand, worker):
+            if stream not in self._resting and (target := self._refuge(demand, worker)):
                 self._shift(stream, worker, target, f"{worker} was needed for a tenant's guarantee")
-                moves += 1
 
     def pause_borrowers(self, worker: str) -> None:
-        while self.crowding.wrongs_an_owner(worker):
-            owners = self.crowding.owners(worker, list(self.crowding.streams[worker].values()))
-            debtors = (each for each in self._least_entitled(worker) if self.crowding.debt(each[1].tenant))
-            stream, demand = next((each for each in debtors if owners - {each[1].tenant}), (None, None))
-            if stream is None or demand is None or self._refuge(stream, demand, worker):
+        """Not while one of them could still move."""
+        owners = self.crowding.owners(self.crowding.streams[worker].values())
+        for stream, demand in self._least_entitled(worker):
+            if len(self.shifts) >= _PAUSES_AT_ONCE or self.crowding.fullness(worker) <= 1:
                 return
-            self._shift(stream, worker, None, _paused("the capacity", "lower min_fps"))
+            if owners - {demand.tenant} and self.crowding.debt(demand.tenant):
+                if self._refuge(demand, worker):
+                    return
+                self._shift(stream, worker, None, _paused("the capacity", "lower min_fps"))
 
-    def evict_a_model(self, worker: str, wanted: str) -> bool:
-        """One that only borrowers use, for a tenant that has less GPU memory than it is guaranteed."""
-        owners = {demand.tenant for demand in self._waiting_for(wanted, worker) if self._is_owed_memory(demand.tenant)}
-        debts = {
-            identity: min(self.crowding.debt(tenant, in_memory=True) for tenant in users)
-            for identity, report in self._pool.workers[worker].member.models.items()
-            if report.state == "ready" and (users := self._tenancy.users_of(identity, worker))
-        }
-        victim = max(debts, key=debts.__getitem__, default=None)
-        if not owners or victim is None or not debts[victim]:
-            return False
+    def evict(self, worker: str, identity: str) -> None:
         for stream, demand in list(self.crowding.streams[worker].items()):
-            if victim in (demand.model_identity, demand.second_identity):
-                target = self._refuge(stream, demand, worker)
+            if identity in (demand.model_identity, demand.second_identity) and self._is_settled(stream, worker):
+                target = self._refuge(demand, worker)
                 reason = f"{worker}'s GPU memory was needed" if target else _paused("the GPU memory", "share a model")
                 self._shift(stream, worker, target, reason)
-        return True
 
-    def resume_paused(self) -> None:
+    def resume_paused(self) -> list[Shift]:
         paused = [
             (stream, demand)
             for stream in self._records.of(StreamRecord).values()
             if self._records.assignment(stream.name).paused and stream.name not in self._resting
             if (demand := self._pool.demand(stream))
         ]
-        for stream, demand in sorted(paused, key=lambda each: (self._debt(each[1]), -each[0].spec.priority)):
-            sending = replace(demand, offered_fps=demand.expected_fps)  # Nobody measures it now.
-            if target := self._emptiest(sending, self._pool.workers):
-                self.crowding.add(stream.name, sending, target)
-                self.shifts.append(Shift(stream.name, self._records.epoch(stream.name), target, "there was room again"))
+        debts = {tenant: self.crowding.debt(tenant) for tenant in {demand.tenant for _, demand in paused}}
+        returns, hopeless = [], set()
+        for stream, demand in sorted(paused, key=lambda each: (debts[each[1].tenant], -each[0].spec.priority)):
+            sending = replace(demand, offered_fps=demand.reserved_fps or demand.min_fps)  # Nobody measures it now.
+            if sending in hopeless:
+                continue
+            if target := self._emptiest(sending, self._roomy) or self._owed(sending):
+                self.crowding.let_in(stream.name, sending, target)
+                returns.append(Shift(stream.name, self._records.epoch(stream.name), target, "there was room again"))
+            else:
+                hopeless.add(sending)
+        return returns
+
+    @cached_property
+    def _roomy(self) -> set[str]:
+        return self.crowding.roomy_workers()
 
     def _least_entitled(self, worker: str) -> list[tuple[str, Demand]]:
         """Those that stay where they are and take something."""
@@ -152,38 +139,27 @@ class _Scene:
         assignment = self._records.assignment(stream)
         return assignment.worker == worker and not assignment.move
 
-    def _refuge(self, stream: str, demand: Demand, worker: str) -> str | None:
-        if not self._can_move or stream in self._resting:
-            return None
-        return self._emptiest(demand, self._pool.workers.keys() - {worker})
+    def _refuge(self, demand: Demand, worker: str) -> str | None:
+        return self._emptiest(demand, self._roomy - {worker}) if self._can_move else None
 
     def _emptiest(self, demand: Demand, workers: Iterable[str]) -> str | None:
-        able = [
-            each
-            for each in map(self._pool.workers.__getitem__, sorted(workers))
-            if not self._pool.objection(demand, each, admitted=True) and self.crowding.has_room(demand, each.name)
-        ]
+        return self._best(demand, (worker for worker in workers if self.crowding.has_room(demand, worker)))
+
+    def _owed(self, demand: Demand) -> str | None:
+        return self._best(demand, (each for each in self._pool.workers if self.crowding.is_owed_room(demand, each)))
+
+    def _best(self, demand: Demand, workers: Iterable[str]) -> str | None:
+        loads = (self._pool.workers[worker] for worker in sorted(workers))
+        able = [each for each in loads if not self._pool.objection(demand, each, admitted=True)]
         in_time = [each for each in able if self._pool.is_in_time(demand, each)]
         return min((each.name for each in in_time or able), key=self.crowding.fullness, default=None)
-
-    def _waiting_for(self, identity: str, worker: str) -> Iterator[Demand]:
-        for stream in self._records.of(StreamRecord).values():
-            assignment, demand = self._records.assignment(stream.name), self._pool.demand(stream)
-            is_ours = assignment.worker in (None, worker) and not assignment.paused
-            if demand and is_ours and identity in (demand.model_identity, demand.second_identity):
-                yield demand
-
-    def _is_owed_memory(self, tenant: str) -> bool:
-        return self._tenancy.gpu_memory(tenant) < self._tenancy.claim(tenant, {}).guaranteed.get(GPU_MEMORY, -math.inf)
-
-    def _debt(self, demand: Demand) -> float:
-        return self.crowding.debt(demand.tenant)
 
     def _shift(self, stream: str, worker: str, target: str | None, reason: str) -> None:
         demand = self.crowding.streams[worker][stream]
         self.crowding.remove(stream, worker)
         if target:
             self.crowding.add(stream, demand, target)
+            self._moves += 1
         self.shifts.append(Shift(stream, self._records.epoch(stream), target, reason))
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dualplane.policy.guarantees import ceiling_parts, guaranteed_parts
+from dualplane.policy.guarantees import CPU, ceiling_parts, guaranteed_parts
 from dualplane.policy.inventory import all_devices, measure_worth
 from dualplane.policy.loads import Demand
 from dualplane.policy.placement import Pool
@@ -77,7 +77,7 @@ class Tenancy:
         """By tenant, and then by worker."""
         self.worth = measure_worth([worker.member for worker in pool.workers.values()], records, roster)
         self.supply = self._measure_supply()
-        self._model_bytes = {
+        self.model_bytes = {
             report.identity: max(usage.memory_bytes or 0 for usage in report.devices.values())
             for worker in pool.workers.values()
             for report in worker.member.heartbeat.models
@@ -132,13 +132,15 @@ class Tenancy:
         """Tenants that use one model on one worker share its bytes."""
         return sum(
             self.model_memory(identity, worker) / len(self.users_of(identity, worker))
-            for worker, holding in (self.holdings[tenant].items() if self._model_bytes else ())
+            for worker, holding in (self.holdings[tenant].items() if self.model_bytes else ())
             for identity in +holding.models
         )
 
     def model_memory(self, identity: str, worker: str) -> float:
-        gpus = sum(device.id != "cpu" for device in self.pool.workers[worker].member.devices)
-        return gpus * self._model_bytes.get(identity, 0)
+        return self.gpus(worker) * self.model_bytes.get(identity, 0)
+
+    def gpus(self, worker: str) -> int:
+        return sum(device.id != CPU for device in self.pool.workers[worker].member.devices)
 
     def users_of(self, identity: str, worker: str) -> list[str]:
         return [tenant for tenant, own in self.holdings.items() if worker in own and own[worker].models[identity]]
