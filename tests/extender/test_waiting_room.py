@@ -1,8 +1,9 @@
 import pytest
 
+from dualplane.extender.cluster import Cluster
 from dualplane.extender.facts import NamespaceFacts, NodeFacts, PodFacts
 from dualplane.extender.mirror import Mirror
-from dualplane.extender.waiting_room import FRESH_S, PATIENCE_S, Cluster, Evict, WaitingRoom, Wake
+from dualplane.extender.waiting_room import FRESH_S, PATIENCE_S, Evict, WaitingRoom, Wake
 from dualplane.policy.allotment import DEVICES
 from dualplane.schemas.errors import Refused
 from dualplane.schemas.tenants import TenantSpec

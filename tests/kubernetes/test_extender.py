@@ -155,3 +155,16 @@ def test_the_heartbeat_lists_the_gpus_that_no_worker_holds(site):
     site.plane.until(lambda: listed() == 5)
     site.remove("house")
     assert site.plane.until(lambda: listed() == 8)
+
+
+def test_tenants_are_still_held_while_nats_is_down(site):
+    site.management.server.kill()
+    try:
+        site.plane.until(lambda: "NATS is out of reach" in site.monitor("readyz").text)
+        run(site, pod("capped/one", "V100", gpus=2))
+        site.plane.create(pod("capped/two", "V100"))
+        wait_for_reason(site, "capped", "two", "ceiling of 2")
+        assert list(site.bound("capped")) == ["one"]
+    finally:
+        site.management.server.start()
+        site.wait_until_ready()

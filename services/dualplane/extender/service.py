@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping
 from prometheus_client import Metric
 
 from dualplane.extender.api import Guarded, Kubernetes
+from dualplane.extender.cluster import Cluster
 from dualplane.extender.facts import PodFacts
 from dualplane.extender.mirror import Mirror
 from dualplane.extender.routes import create_app
-from dualplane.extender.waiting_room import Cluster, Evict, WaitingRoom, Wake
+from dualplane.extender.waiting_room import Evict, WaitingRoom, Wake
 from dualplane.extender.watcher import Watcher
-from dualplane.policy.guarantees import count_devices
-from dualplane.policy.placement import Pool
+from dualplane.policy.tenancy import tenant_specs
 from dualplane.runtime.control import ControlPlane
 from dualplane.runtime.http_server import HttpServer
 from dualplane.runtime.metrics import counter, gauge
@@ -24,15 +24,13 @@ from dualplane.runtime.settings import Settings
 from dualplane.runtime.store import Store
 from dualplane.runtime.timing import now_s, until_beat_s, wait_until
 from dualplane.schemas.control import DeviceReport, Heartbeat
-from dualplane.schemas.errors import DualplaneError, NotFound, Unavailable
-from dualplane.schemas.names import DEFAULT_TENANT
-from dualplane.schemas.records import TenantRecord
-from dualplane.schemas.tenants import TenantSpec
+from dualplane.schemas.errors import DualplaneError, Forbidden, NotFound, Unavailable
 
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.25
 _SURVEY_S = 0.5
+_RETRY_S = 1.0
 _FIRST_LIST_S = 180.0
 _LOOPBACK = "127.0.0.1"
 """The protocol has no password, and who can call it can bind pods."""
@@ -71,7 +69,8 @@ class Extender(Service[Tick]):
     async def handle(self, letter: Tick) -> None:
         if self._outage() or self.leaving:
             return
-        for chore in self._room.chores(now_s()):
+        failure = None
+        for chore in sorted(self._room.chores(now_s()), key=lambda chore: isinstance(chore, Evict)):
             try:
                 await (self._kubernetes.wake(chore.pod) if isinstance(chore, Wake) else self._evict(chore))
             except Guarded:
@@ -81,11 +80,12 @@ class Extender(Service[Tick]):
             except NotFound:
                 continue
             except DualplaneError as error:
-                log.warning("%s", error)
+                failure = error
                 if isinstance(chore, Evict):  # Or a webhook that refuses could keep its pod for ever.
                     self._room.note_guarded(chore.pod)
-                await asyncio.sleep(_SURVEY_S)
-                return
+        if failure:
+            log.warning("%s", failure)
+            await asyncio.sleep(_RETRY_S)
 
     def clear(self, pod: PodFacts, nodes: list[str]) -> list[str]:
         if outage := self._outage():
@@ -139,7 +139,7 @@ class Extender(Service[Tick]):
         budget = "kept"
         try:
             await self._kubernetes.evict(chore.pod)
-        except (Guarded, Unavailable):
+        except (Guarded, Forbidden, Unavailable):
             if not chore.despite_budget:
                 raise
             budget = "broken"
@@ -158,15 +158,9 @@ class Extender(Service[Tick]):
             self._survey()
 
     def _survey(self) -> None:
-        stored = {name: record.spec for name, record in self._store.records.of(TenantRecord).items()}
-        self._cluster = self._cluster._replace(tenants={DEFAULT_TENANT: TenantSpec(), **stored})
+        self._cluster = self._cluster._replace(tenants=tenant_specs(self._store.records))
         if self._roster.is_current(now_s()):
-            devices, loads = list[DeviceReport](), dict[str, float]()
-            for worker in Pool(self._store.records, self._roster).workers.values():
-                beat = worker.member.heartbeat
-                devices += [device for device in beat.devices if device.slots and not device.fault]
-                loads[beat.host] = max(loads.get(beat.host, 0.0), round(min(worker.busiest, 1.0), 2))
-            self._cluster = self._cluster._replace(worker_devices=count_devices(devices), host_loads=loads)
+            self._cluster = self._cluster.with_workers(self._store.records, self._roster)
             self._knows_workers = True
         self._room.note_cluster(self._cluster)
         products = sorted(self._room.scene().gpus().elements())

@@ -9,26 +9,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from dualplane.extender.cluster import Cluster
 from dualplane.extender.facts import PodFacts
 from dualplane.extender.mirror import Mirror, Scene
 from dualplane.policy.allotment import Job, Plan, allot
-from dualplane.policy.device_quotas import device_quotas
-from dualplane.policy.guarantees import Devices
 from dualplane.schemas.errors import Refused
-from dualplane.schemas.tenants import TenantSpec
 
 PATIENCE_S = 15.0
 """For how long a place is kept for a pod that kube-scheduler does not bring."""
 FRESH_S = 3.0
 """An older list of a pod's nodes is no ground for an eviction."""
-
-
-class Cluster(NamedTuple):
-    """What dualplane's own services say."""
-
-    tenants: Mapping[str, TenantSpec] = {}
-    worker_devices: Devices = {}
-    host_loads: Mapping[str, float] = {}
 
 
 class Wake(NamedTuple):
@@ -176,11 +166,9 @@ class WaitingRoom:
         return self.mirror.job(guest.pod, self._cluster.tenants)._replace(allowed=allowed)
 
     def _allot(self, waiting: Iterable[Job]) -> Plan:
-        scene, workers = self.scene(), self._cluster.worker_devices
-        gpus = scene.gpus()
-        pool = {kind: gpus[kind] + workers.get(kind, 0.0) for kind in (*gpus, *workers)}
+        scene = self.scene()
         running = [job._replace(guarded=job.id in self._guarded) for job in scene.running]
-        return allot(scene.boxes, [*running, *waiting], device_quotas(self._cluster.tenants, gpus, pool))
+        return allot(scene.boxes, [*running, *waiting], self._cluster.quotas(scene.gpus()))
 
     def _evictions(self, victims: Iterable[Job], owner: PodFacts) -> Iterable[Evict]:
         for victim in victims:

@@ -18,9 +18,11 @@ class Quota(NamedTuple):
     """The most that it may hold of these kinds together."""
 
 
-def device_quotas(tenants: Mapping[str, TenantSpec], whole: Mapping[str, int], pool: Devices) -> dict[str, Quota]:
+def device_quotas(
+    tenants: Mapping[str, TenantSpec], whole: Mapping[str, int], pool: Devices, worth: Devices | None = None
+) -> dict[str, Quota]:
     """`whole` are the devices that are given out whole. `pool` has those and the rest, which a share also spans."""
-    parts = guaranteed_parts(tenants, pool)
+    parts = guaranteed_parts(tenants, pool, worth)
     exact = {name: {kind: parts[name].get(kind, 0.0) * count for kind, count in whole.items()} for name in tenants}
     guaranteed = _apportion(exact, whole)
     return {
