@@ -29,7 +29,7 @@ _CORE = {"v1": "/api/v1"}
 
 def program(name: str) -> str:
     folders = [
-        os.environ.get("DUALPLANE_KUBERNETES_BIN") or str(ROOT / ".venv/system/programs/bin"),
+        os.environ.get("DUALPLANE_KUBERNETES_BIN") or str(ROOT / ".venv/system/kubernetes/bin"),
         *os.get_exec_path(),
     ]
     if found := shutil.which(name, path=os.pathsep.join(folders)):
