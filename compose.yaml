@@ -24,7 +24,7 @@ x-footage: &footage
   target: /footage
 
 x-worker: &worker
-  environment:
+  environment: &files
     DUALPLANE_FILES_URL: http://gateway-data:8470
   networks: [management, data]
   depends_on: *after-brokers
@@ -144,6 +144,7 @@ services:
   ingest:
     extends: {file: docker/base.yaml, service: service}
     command: [ingest]
+    environment: *files
     networks: [management, data]
     volumes: ["secrets-ingest:/run/secrets:ro", *site, *footage]
     depends_on: *after-brokers

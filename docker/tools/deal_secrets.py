@@ -73,7 +73,7 @@ def hands(kept: Files, certificates: Files) -> dict[str, Files]:
         "nats": certificates | {"password.conf": f'password: "{kept["nats_password"]}"\n'},
         "rabbitmq": certificates | rabbitmq_files(kept),
         "control": control,
-        "ingest": both_planes,
+        "ingest": worker,
         "worker": worker,
         "gateway": certificates | worker | {"dualplane_admin_token": kept["admin_token"]},
         "admin": trust | {"dualplane_token": kept["admin_token"]},

@@ -13,6 +13,8 @@ spec:
         - name: main
           image: dualplane:cpu
           args: [serve, ingest]
+          env:
+            - {name: DUALPLANE_FILES_URL, value: "http://gateway:8470"}
           resources:
             requests: {cpu: "1", memory: 512Mi}
             limits: {cpu: "2", memory: 2Gi} # Sources are placed by this many cores.

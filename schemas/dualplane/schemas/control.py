@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 from pydantic import PositiveFloat
 
 from dualplane.schemas.codec import Message, Value
+from dualplane.schemas.job_control import JobOrders, JobReport
 from dualplane.schemas.profiles import Cost, Sample
 from dualplane.schemas.records import ModelRecord, Move
 from dualplane.schemas.site import StreamSpec
@@ -133,8 +134,11 @@ class Heartbeat(Message):
     devices: list[DeviceReport] = []
     models: list[ModelReport] = []
     streams: list[StreamReport] = []
+    jobs: list[JobReport] = []
+    memory_bytes: int = 0
+    """Runner: what its jobs may use together. Its cores and GPUs are its `devices`."""
     used: dict[str, Used] = {}
-    """Worker: by tenant, since it started."""
+    """Worker or runner: by tenant, since it started."""
     started_at: float = 0.0
     """Worker: in Unix time."""
 
@@ -242,6 +246,7 @@ class Released(HandoverStep):
 MESSAGES: tuple[type[Message], ...] = (
     Heartbeat,
     Orders,
+    JobOrders,
     Sharing,
     Measure,
     Measured,

@@ -14,6 +14,7 @@ DEFAULT_TENANT = "default"
 INTERNAL_PREFIX = "~"
 """Starts the name of a stream that the cluster keeps for itself. Users cannot type one."""
 
+_JOB_PREFIX = f"{INTERNAL_PREFIX}job:"
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 _EVENTS = "events."
 _MAX_ROUTING_KEY_BYTES = 255 - len(_EVENTS)
@@ -82,6 +83,14 @@ def is_internal(stream: str) -> bool:
     return name_of(stream).startswith(INTERNAL_PREFIX)
 
 
+def job_stream(tenant: str, job: str) -> str:
+    return f"{tenant}/{_JOB_PREFIX}{job}"
+
+
+def job_of(stream: str) -> str | None:
+    return name_of(stream).removeprefix(_JOB_PREFIX) if name_of(stream).startswith(_JOB_PREFIX) else None
+
+
 def matches(pattern: str, stream: str) -> bool:
     if tenant_of(pattern) not in ("*", tenant_of(stream)) or is_internal(stream) != is_internal(pattern):
         return False
@@ -101,6 +110,8 @@ def matches(pattern: str, stream: str) -> bool:
 def routing_key(stream: str) -> str:
     """The stream's name as one word of an AMQP topic. Internal streams get two, to stay out of `*`."""
     word = name_of(stream).replace("%", "%25").replace(".", "%2E").replace("#", "%23")
+    if job_of(stream):
+        return f"job.{word}"
     return f"internal.{word}" if is_internal(stream) else word
 
 

@@ -6,26 +6,18 @@ from typing import ClassVar, Literal
 
 from pydantic import PositiveFloat
 
-from dualplane.schemas.codec import Message, Value
+from dualplane.schemas.codec import Value
+from dualplane.schemas.job_records import LIVE_JOB_RECORDS, ImageRecord, PastJob
 from dualplane.schemas.model_options import ModelOptions
 from dualplane.schemas.outputs import OutputSpec
 from dualplane.schemas.profiles import Cost, Sample
+from dualplane.schemas.record import DesiredRecord as DesiredRecord
+from dualplane.schemas.record import Record as Record
 from dualplane.schemas.site import StreamSpec
 from dualplane.schemas.tenants import TenantSpec
 from dualplane.schemas.usage import Used
 
 Role = Literal["admin", "producer", "subscriber"]
-
-
-class Record(Message):
-    name: str
-
-
-class DesiredRecord(Record):
-    """Something that a user asked for. Gateways write these."""
-
-    from_site: bool = False
-    """Whether a site file declared it. Only then is it pruned, and only otherwise may a client change it."""
 
 
 class TenantRecord(DesiredRecord):
@@ -211,4 +203,7 @@ RECORDS: tuple[type[Record], ...] = (
     ProfileRecord,
     UsageRecord,
     MeterRecord,
+    ImageRecord,
+    *LIVE_JOB_RECORDS,
+    PastJob,
 )

@@ -1,8 +1,9 @@
 """What the operator wants: the contents of a site file."""
 
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from dualplane.schemas.cameras import SourceOptions
 from dualplane.schemas.codec import Value
@@ -19,6 +20,15 @@ Deadline = Annotated[Seconds, Field(le=60)]
 Priority = Annotated[int, Field(ge=-100, le=100)]
 
 _DEFAULT_SOURCE_FPS = 5.0
+
+
+def _image_pattern(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:/@-]{0,254}|([A-Za-z0-9][A-Za-z0-9_.:/@-]{0,253}[:/@])?\*", text):
+        raise ValueError(f"{text[:70]!r} is not an image; write one such as trainer:2, trainer:* or registry.example/lab/*")
+    return text
+
+
+ImagePattern = Annotated[str, AfterValidator(_image_pattern)]
 
 
 class SecondStage(Value):
@@ -81,6 +91,8 @@ class Site(Value):
     """Durable subscriptions, which collect results from before their reader first connects."""
     outputs: dict[ScopedName, OutputSpec] = {}
     """Webhooks and MQTT brokers that are sent events."""
+    images: Annotated[list[ImagePattern], Field(max_length=1000)] = []
+    """What container jobs may run: an image, or the start of one and then `*`."""
     cameras: str | None = None
     """A CSV file with more streams, one a row."""
 

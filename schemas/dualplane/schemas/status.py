@@ -2,6 +2,7 @@
 
 from dualplane.schemas.codec import Value
 from dualplane.schemas.control import DeviceReport, LaneReport
+from dualplane.schemas.jobs import Job
 from dualplane.schemas.records import Move, ProfileRecord
 
 
@@ -98,4 +99,6 @@ class Status(Value):
     models: list[ModelStatus]
     tenants: list[TenantStatus]
     subscriptions: list[SubscriptionStatus]
+    jobs: list[Job]
+    """Those that have not ended."""
     problems: list[Problem]

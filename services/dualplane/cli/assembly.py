@@ -88,9 +88,11 @@ async def assemble(role: str, settings: Settings, planes: Planes) -> AsyncIterat
         stack.push_async_callback(close_all, data)
         await ping_any(data)
         if role == "ingest":
+            from dualplane.ingest.job_video import FileServer
             from dualplane.ingest.service import Ingest
 
-            yield Ingest(settings.name, control, data)
+            token = settings.files_token and settings.required("files_token")
+            yield Ingest(settings.name, control, data, FileServer(settings.files_url, token, trusting(settings.tls_ca)))
         elif role == "gateway":
             from dualplane.gateway.service import Gateway
 

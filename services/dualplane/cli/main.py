@@ -25,6 +25,7 @@ COMMANDS = (
     "doctor",
     "publish",
     "tail",
+    "job",
     "camera",
     "model",
     "token",

@@ -40,6 +40,10 @@ class Caller:
         return _RIGHTS.get(self.role, ())
 
     @property
+    def token_id(self) -> str | None:
+        return self.username.removeprefix(USER_PREFIX) if self.username.startswith(USER_PREFIX) else None
+
+    @property
     def runs_cluster(self) -> bool:
         """Only such a caller can make the cluster open a file, a URL or a model."""
         return self.role == "admin" and self.tenant is None

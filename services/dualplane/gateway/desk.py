@@ -6,6 +6,9 @@ from dualplane.gateway.access import Caller, Doorman
 from dualplane.gateway.checkups import Checkups
 from dualplane.gateway.drains import Drains
 from dualplane.gateway.editor import Editor
+from dualplane.gateway.jobs.counter import JobCounter
+from dualplane.gateway.jobs.files import JobFiles
+from dualplane.gateway.jobs.videos import VideoJobs
 from dualplane.gateway.model_files import ModelFiles
 from dualplane.gateway.outputs.dispatch import Dispatch
 from dualplane.gateway.passes import BrokerPasses
@@ -53,6 +56,8 @@ class Desk:
         self.drains = Drains(self.editor, store, roster)
         self.tokens = Tokens(self.editor, store, topology, self.doorman, self.passes)
         self.outputs = Dispatch(store.records, data, spawn, settings.tls_ca)
+        self.jobs = JobCounter(self.editor, store, roster, JobFiles(settings.dir))
+        self.video_jobs = VideoJobs(self.editor, store, self.jobs.files, data, spawn)
         self.checkups = Checkups(settings.name, control, roster, topology)
         self.replies: Counter[int] = Counter()
         self.outages: dict[str, str] = {}
@@ -62,7 +67,8 @@ class Desk:
 
     def status(self) -> Status:
         outages = [Problem(subject=broker, message=message) for broker, message in self.outages.items()]
-        return build_status(self._store.records, self._roster, [*outages, *self.outputs.problems()])
+        jobs = self.jobs.list(self.doorman.first_admin, ended=0)
+        return build_status(self._store.records, self._roster, [*outages, *self.outputs.problems()], jobs)
 
     def profiles(self) -> Profiles:
         return list_profiles(self._store.records)

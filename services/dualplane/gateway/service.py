@@ -1,6 +1,7 @@
 """The gateway's actor: keeps its copy of the cluster current, mends the broker's queues, and serves HTTP."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import Awaitable, Iterator
 
@@ -26,6 +27,8 @@ log = logging.getLogger(__name__)
 
 _TICK_S = 1.0
 _UPKEEP_S = 5.0
+_JOBS_S = 0.5
+_TURNS_A_SWEEP = 60
 _FIRST_HEARTBEATS_S = 0.3
 
 
@@ -55,6 +58,7 @@ class Gateway(Service[Tick]):
         self._desk = desk
         self.every(_TICK_S, Tick())
         self.spawn(self._keep_up(desk))
+        self.spawn(self._keep_up_jobs(desk))
         self.spawn(self.server.serve(create_app(desk)))
         log.info("listening on %s", self.server.url)
 
@@ -92,6 +96,13 @@ class Gateway(Service[Tick]):
             await self._watch("RabbitMQ", desk.editor.repair_queues())
             await self._watch("RabbitMQ's users", desk.tokens.finish_revocations())
             await desk.relay.hang_up_idle()
+
+    async def _keep_up_jobs(self, desk: Desk) -> None:
+        for turn in itertools.count(1):
+            await asyncio.sleep(_JOBS_S)
+            await self._watch("video jobs", desk.video_jobs.reconcile())
+            if turn % _TURNS_A_SWEEP == 0:
+                await desk.video_jobs.sweep()
 
     async def _watch(self, broker: str, call: Awaitable[None]) -> None:
         assert self._desk is not None

@@ -12,6 +12,7 @@ from dualplane.policy.tenancy import tenant_specs
 from dualplane.schemas.api import Change
 from dualplane.schemas.cameras import is_camera
 from dualplane.schemas.errors import InvalidInput, KeyPath, NotFound, Refused, suggest
+from dualplane.schemas.job_records import ImageRecord
 from dualplane.schemas.names import DEFAULT_TENANT, is_internal, stream_pattern, tenant_of
 from dualplane.schemas.records import (
     DesiredRecord,
@@ -27,7 +28,7 @@ from dualplane.schemas.tenants import TenantSpec
 from dualplane.vision.sources import CATALOG
 
 # Each may refer to those before it.
-_KINDS: tuple[type[DesiredRecord], ...] = (TenantRecord, ModelRecord, SubscriptionRecord, OutputRecord, StreamRecord)
+_KINDS: tuple[type[DesiredRecord], ...] = (TenantRecord, ImageRecord, ModelRecord, SubscriptionRecord, OutputRecord, StreamRecord)
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,7 @@ def check_guarantees(steps: list[Step], records: Records, roster: Roster) -> Non
 
 def _wanted(site: Site, models: Mapping[str, ModelRecord]) -> Iterator[DesiredRecord]:
     yield from (TenantRecord(name=name, spec=spec, from_site=True) for name, spec in site.tenants.items())
+    yield from (ImageRecord(name=pattern, from_site=True) for pattern in site.images)
     yield from models.values()
     for name, subscription in site.subscriptions.items():
         pattern = _own_pattern("subscriptions", name, subscription.streams)

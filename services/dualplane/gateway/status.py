@@ -12,6 +12,7 @@ from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
 from dualplane.policy.tenancy import Tenancy
 from dualplane.schemas.control import StreamReport
+from dualplane.schemas.jobs import Job
 from dualplane.schemas.names import is_internal, tenant_of
 from dualplane.schemas.queues import durable_queue
 from dualplane.schemas.records import ModelRecord, ProfileRecord, StreamRecord, SubscriptionRecord
@@ -29,7 +30,7 @@ from dualplane.schemas.status import (
 )
 
 
-def build_status(records: Records, roster: Roster, own_problems: Sequence[Problem]) -> Status:
+def build_status(records: Records, roster: Roster, own_problems: Sequence[Problem], jobs: Sequence[Job] = ()) -> Status:
     pool = Pool(records, roster)
     tenancy = Tenancy(pool, records, roster)
     streams = [
@@ -52,7 +53,9 @@ def build_status(records: Records, roster: Roster, own_problems: Sequence[Proble
         subscriptions=[
             SubscriptionStatus(name=name, pattern=record.pattern, queue=durable_queue(name, record.pattern).name)
             for name, record in sorted(records.of(SubscriptionRecord).items())
+            if not is_internal(name)
         ],
+        jobs=list(jobs),
         problems=[*own_problems, *find_problems(records, roster, workers, streams)],
     )
 
@@ -80,6 +83,7 @@ def tenant_view(status: Status, tenant: str) -> Status:
         models=status.models,
         tenants=[each for each in status.tenants if each.name == tenant],
         subscriptions=[each for each in status.subscriptions if tenant_of(each.name) == tenant],
+        jobs=[job for job in status.jobs if job.tenant == tenant],
         problems=[problem for problem in status.problems if problem.subject in subjects],
     )
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from prometheus_client import Metric
 
+from dualplane.ingest.job_player import JobPlayer
+from dualplane.ingest.job_video import FileServer
 from dualplane.ingest.player import CameraPlayer, FootagePlayer, Player
 from dualplane.policy.orders import Duties
 from dualplane.runtime.brokers import DataPlanes, examine_lanes, lanes_of, ping_any
@@ -14,6 +16,7 @@ from dualplane.runtime.service import Service
 from dualplane.schemas.cameras import is_camera
 from dualplane.schemas.checkup import Findings
 from dualplane.schemas.control import Duty, Heartbeat, Orders
+from dualplane.schemas.names import job_of
 from dualplane.vision.cameras.readers import Readers
 from dualplane.vision.devices import usable_cores
 
@@ -23,9 +26,10 @@ _WIND_DOWN_S = 15.0
 class Ingest(Service[Orders]):
     role = "ingest"
 
-    def __init__(self, name: str, control: ControlPlane, data: DataPlanes) -> None:
+    def __init__(self, name: str, control: ControlPlane, data: DataPlanes, files: FileServer) -> None:
         super().__init__(name, control)
         self._data = data
+        self._files = files
         self._duties = Duties()
         self._players: dict[str, tuple[Player, asyncio.Task[None]]] = {}
         self._readers = Readers()
@@ -59,6 +63,8 @@ class Ingest(Service[Orders]):
         self.beat_now()
 
     def _player_for(self, duty: Duty) -> Player:
+        if job := job_of(duty.stream):
+            return JobPlayer(duty, self._data, self._files, job)
         if is_camera(duty.spec.source or ""):
             return CameraPlayer(duty, self._data, self._readers, self.beat_now)
         return FootagePlayer(duty, self._data)

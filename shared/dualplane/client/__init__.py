@@ -13,6 +13,7 @@ from dualplane.schemas.errors import (
     Unauthorized,
     Unavailable,
 )
+from dualplane.schemas.jobs import Job
 from dualplane.schemas.results import Classification, Detection, Event, Result
 from dualplane.schemas.status import Status
 from dualplane.schemas.usage import UsageReport
@@ -25,6 +26,7 @@ __all__ = [
     "Event",
     "Forbidden",
     "InvalidInput",
+    "Job",
     "NotFound",
     "Refused",
     "Result",

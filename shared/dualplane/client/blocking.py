@@ -14,6 +14,7 @@ from anyio import fail_after
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from dualplane.client import cluster, stream
+from dualplane.client.blocking_jobs import Jobs
 from dualplane.client.images import Channels, Image
 from dualplane.schemas.results import Result
 from dualplane.schemas.site import Delivery
@@ -79,6 +80,7 @@ class Results:
 class Cluster:
     def __init__(self, inner: cluster.Cluster, portal: BlockingPortal) -> None:
         """Use `connect`."""
+        self.jobs = Jobs(inner.jobs, portal)
         self._inner = inner
         self._portal = portal
 

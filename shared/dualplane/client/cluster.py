@@ -10,6 +10,7 @@ from pathlib import Path
 
 from dualplane.client.gateway import MODEL_TIMEOUT_S, GatewayClient, route
 from dualplane.client.images import Channels, Image, encoded
+from dualplane.client.jobs import Jobs
 from dualplane.client.stream import GatewayRegistrar, Stream
 from dualplane.runtime.addresses import over_lanes
 from dualplane.runtime.brokers import DataPlanes, close_all
@@ -52,6 +53,7 @@ async def connect(
 class Cluster:
     def __init__(self, gateway: GatewayClient, dial: Dial | None = None, *, lanes: str | None = None) -> None:
         """Use `connect`."""
+        self.jobs = Jobs(gateway)
         self._gateway = gateway
         self._dial = dial or self._dial_rabbit
         self._lanes = lanes or os.environ.get("DUALPLANE_LANES")

@@ -79,6 +79,7 @@ class GatewayClient:
         *,
         query: Mapping[str, str | bool] | None = None,
         timeout_s: float = TIMEOUT_S,
+        size_bytes: int | None = None,
     ) -> bytes:
         content_type = "application/json" if isinstance(body, BaseModel) else "application/octet-stream"
         try:
@@ -87,7 +88,7 @@ class GatewayClient:
                 path,
                 content=body.model_dump_json(exclude_none=True) if isinstance(body, BaseModel) else body,
                 params=query,
-                headers={"Content-Type": content_type},
+                headers={"Content-Type": content_type} | ({"Content-Length": str(size_bytes)} if size_bytes else {}),
                 timeout=httpx.Timeout(timeout_s, connect=_CONNECT_TIMEOUT_S),
             )
         except httpx.HTTPError as error:

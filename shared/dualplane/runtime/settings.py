@@ -64,9 +64,9 @@ class Settings(BaseSettings):
     """Gateway: the certificate's key."""
 
     files_token: SecretStr | None = None
-    """Gateway and worker: the token that may download model files, and nothing else."""
+    """Gateway, worker, ingest and runner: the token for model files, jobs' videos and their logs, and nothing else."""
     files_url: str | None = None
-    """Worker: the gateway's address on the data network."""
+    """Worker, ingest and runner: the gateway's address on the data network."""
     device: str = "auto"
     """Worker: `auto`, or some of `cpu`, `cuda`, `cuda:N`, `tensorrt` and `tensorrt:N`, separated by commas."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None

@@ -1,5 +1,6 @@
-"""Reads local video files with PyAV."""
+"""Reads video files with PyAV."""
 
+import io
 import itertools
 import logging
 import math
@@ -16,6 +17,8 @@ from dualplane.vision.sampling import Sampler, Timeline
 
 log = logging.getLogger(__name__)
 
+Video = Path | io.RawIOBase
+
 _ASSUMED_FPS = 25
 # Playlists and other formats that name further files or hosts are left out on purpose.
 _FORMATS = (
@@ -24,17 +27,17 @@ _FORMATS = (
 )
 
 
-def read_video(path: Path, fps: float | None) -> Generator[tuple[np.ndarray, float], None, None]:
-    """Upright RGB pixels, each with its seconds from the start."""
+def read_video(path: Video, fps: float | None, skip: int = 0) -> Generator[tuple[np.ndarray, float], None, None]:
+    """Upright RGB pixels, each with its seconds from the start. The first `skip` are left out."""
     with _open(path) as (container, stream):
         timeline, sampler = Timeline(1 / _rate(stream)), Sampler(fps)
         for frame in _frames(path, container, stream):
             offset_s = timeline.offset_s(_timestamp_s(container, frame))
-            if sampler.keeps(offset_s):
+            if sampler.keeps(offset_s) and (skip := skip - 1) < 0:
                 yield np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)), offset_s
 
 
-def count_video(path: Path, fps: float | None) -> int | None:
+def count_video(path: Video, fps: float | None) -> int | None:
     """An estimate from the header. One frame is decoded, to know that the rest can be."""
     with _open(path) as (container, stream):
         next(_frames(path, container, stream))
@@ -46,13 +49,12 @@ def count_video(path: Path, fps: float | None) -> int | None:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
-    only_this_file = {"protocol_whitelist": "file", "format_whitelist": _FORMATS}
+def _open(path: Video) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    # The prefix keeps a name with a colon in it from being read as a URL.
+    file, protocols = (f"file:{path.absolute()}", "file") if isinstance(path, Path) else (path, "none")
+    only_this_file = {"protocol_whitelist": protocols, "format_whitelist": _FORMATS}
     try:
-        # The prefix keeps a name with a colon in it from being read as a URL.
-        with av.open(
-            f"file:{path.absolute()}", container_options=only_this_file, metadata_errors="replace"
-        ) as container:
+        with av.open(file, "r", container_options=only_this_file, metadata_errors="replace") as container:
             cover_art = av.stream.Disposition.attached_pic
             streams = [stream for stream in container.streams.video if not stream.disposition & cover_art]
             if not streams:
@@ -62,7 +64,7 @@ def _open(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
         raise _unreadable(path) from None
 
 
-def _frames(path: Path, container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
+def _frames(path: Video, container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
     """Starts at the first keyframe: a recording may begin with frames that refer to pictures it lacks."""
     decoded = damaged = 0
     for packet in itertools.dropwhile(lambda packet: not packet.is_keyframe, container.demux(stream)):
@@ -91,5 +93,5 @@ def _rate(stream: av.VideoStream) -> float:
     return float(average or stream.guessed_rate or _ASSUMED_FPS)
 
 
-def _unreadable(path: Path) -> InvalidInput:
+def _unreadable(path: Video) -> InvalidInput:
     return InvalidInput(f"{path} is not a video, or is cut off or damaged; check that it plays, or save it as MP4")

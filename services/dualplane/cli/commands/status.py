@@ -1,7 +1,9 @@
 """`dualplane status`."""
 
 import asyncio
+import time
 
+from dualplane.cli.job_view import print_jobs
 from dualplane.cli.output import Json, counted, print_table, report, report_json
 from dualplane.client import Status, connect
 
@@ -49,6 +51,9 @@ def status(as_json: Json = False) -> None:
         if rows:
             print_table(headings, rows)
             report("")
+    if now.jobs:
+        print_jobs(now.jobs, time.time())
+        report("")
     for problem in now.problems:
         report(f"problem: {problem.subject}: {problem.message}")
     if not now.problems:

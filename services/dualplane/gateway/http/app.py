@@ -7,7 +7,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
 from dualplane.gateway.desk import Desk
-from dualplane.gateway.http import cluster_routes, result_routes, stream_routes, token_routes
+from dualplane.gateway.http import cluster_routes, job_routes, result_routes, stream_routes, token_routes
 from dualplane.gateway.http.gate import Gate, error_response
 from dualplane.gateway.http.inputs import BEARER
 from dualplane.schemas.api import ErrorBody
@@ -18,14 +18,15 @@ def describe_app() -> FastAPI:
     """The routes alone, which is enough for the OpenAPI document."""
     # No documentation pages: they would load their scripts from the internet.
     app = FastAPI(title="dualplane gateway", version="1", docs_url=None, redoc_url=None)
-    for router in (cluster_routes.router, stream_routes.router, result_routes.router, token_routes.router):
+    for routes in (cluster_routes, stream_routes, result_routes, job_routes, token_routes):
         app.include_router(
-            router,
+            routes.router,
             prefix="/v1",
             dependencies=[Depends(BEARER)],
             responses={"4XX": {"model": ErrorBody}, "503": {"model": ErrorBody}},
         )
     app.include_router(result_routes.sockets, prefix="/v1")
+    app.include_router(job_routes.for_services, prefix="/v1")
     return app
 
 

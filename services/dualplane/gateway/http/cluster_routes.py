@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request
 from fastapi.responses import FileResponse
 
 from dualplane.gateway.access import FILES
-from dualplane.gateway.http.inputs import Host, TheCaller, TheDesk
+from dualplane.gateway.http.inputs import BINARY, Host, TheCaller, TheDesk
 from dualplane.runtime.brokers import OUT_OF_ORDER
 from dualplane.schemas.api import Applied, Drain
 from dualplane.schemas.checkup import Checkup
@@ -19,8 +19,6 @@ from dualplane.schemas.status import Profiles, Status
 from dualplane.schemas.usage import Period, UsageReport
 
 router = APIRouter(tags=["cluster"])
-
-_BINARY = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
 
 
 @router.get("/status")
@@ -87,14 +85,14 @@ async def resume_worker(worker: PlainName, desk: TheDesk, caller: TheCaller) -> 
     return await desk.drains.resume(worker)
 
 
-@router.put("/model-files/{sha256}", status_code=204, openapi_extra={"requestBody": _BINARY})
+@router.put("/model-files/{sha256}", status_code=204, openapi_extra={"requestBody": BINARY})
 async def upload_model_file(sha256: str, request: Request, desk: TheDesk, caller: TheCaller) -> None:
     caller.require_admin()
     await desk.files.folder.receive(sha256, request.stream())
 
 
 @router.head("/model-files/{sha256}", operation_id="find_model_file")
-@router.get("/model-files/{sha256}", response_class=FileResponse, responses={200: _BINARY})
+@router.get("/model-files/{sha256}", response_class=FileResponse, responses={200: BINARY})
 async def download_model_file(sha256: str, desk: TheDesk, caller: TheCaller) -> FileResponse:
     if caller.role != FILES:
         caller.require_admin()

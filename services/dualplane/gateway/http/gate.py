@@ -9,10 +9,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from dualplane.gateway.access import Doorman
 from dualplane.schemas.api import ErrorBody, http_status
 from dualplane.schemas.errors import DualplaneError, TooLarge
-from dualplane.schemas.limits import MAX_FRAME_BYTES, MAX_MODEL_BYTES, MIB
+from dualplane.schemas.limits import MAX_FRAME_BYTES, MAX_MODEL_BYTES, MAX_VIDEO_BYTES, MIB
 
 WEBSOCKET_PROTOCOL = "dualplane"
 """A browser cannot set a header, so it offers two subprotocols: this one, and the token."""
+
+_BODIES = {"model-files": ("a model file", MAX_MODEL_BYTES), "job-videos": ("a video", MAX_VIDEO_BYTES)}
+_USUAL_BODY = ("a frame or any other body", MAX_FRAME_BYTES)
 
 
 def error_response(error: DualplaneError) -> JSONResponse:
@@ -37,8 +40,8 @@ class Gate:
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = HTTPConnection(scope)
-        limit = MAX_MODEL_BYTES if scope["path"].startswith("/v1/model-files/") else MAX_FRAME_BYTES
-        too_large = TooLarge(f"a frame or any other body may have {limit // MIB} MiB at most; send a smaller one")
+        what, limit = _BODIES.get(scope["path"].removeprefix("/v1/").partition("/")[0], _USUAL_BODY)
+        too_large = TooLarge(f"{what} may have {limit // MIB} MiB at most; send a smaller one")
         try:
             connection.state.caller = self._doorman.identify(_token(connection))
             if int(connection.headers.get("content-length", 0)) > limit:

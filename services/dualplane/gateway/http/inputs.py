@@ -14,6 +14,7 @@ from dualplane.schemas.names import checked, plain_name, scoped_name
 BEARER = HTTPBearer(auto_error=False)
 """Only describes the token in the OpenAPI document. `Gate` checks it."""
 
+BINARY = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
 IMAGE_BODY = {
     "requestBody": {
         "required": True,

@@ -1,0 +1,135 @@
+"""`dualplane job`: videos and containers that run on what the streams leave idle."""
+
+import getpass
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dualplane.cli.job_view import print_jobs, summary
+from dualplane.cli.output import Json, progress_bars, report, report_json
+from dualplane.client import InvalidInput, Job, Unavailable
+from dualplane.client.blocking import Cluster, connect
+from dualplane.schemas.jobs import Jobs
+
+app = typer.Typer(no_args_is_help=True, help="Submit and follow batch jobs.")
+
+Id = Annotated[str, typer.Argument(help="As `dualplane job list` shows it.")]
+_VIDEO, _CONTAINER = "A video job", "A container job"
+
+
+@app.command()
+def submit(
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="VIDEO | -- COMMAND...", help="The file, or the container's command.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="What the video is run through.", rich_help_panel=_VIDEO)] = None,
+    fps: Annotated[float | None, typer.Option(help="Sample it at this rate.", rich_help_panel=_VIDEO)] = None,
+    track: Annotated[bool, typer.Option("--track", help="Give track ids.", rich_help_panel=_VIDEO)] = False,
+    image: Annotated[str | None, typer.Option(help="One that the site file allows.", rich_help_panel=_CONTAINER)] = None,
+    gpus: Annotated[int | None, typer.Option(help="Whole GPUs, on one box.", rich_help_panel=_CONTAINER)] = None,
+    gpu_type: Annotated[
+        list[str] | None, typer.Option(help="Only this type, such as A100. May be repeated.", rich_help_panel=_CONTAINER)
+    ] = None,
+    cpus: Annotated[float | None, typer.Option(help="Cores; 1 by default.", rich_help_panel=_CONTAINER)] = None,
+    memory: Annotated[str | None, typer.Option(help="1GiB by default.", rich_help_panel=_CONTAINER)] = None,
+    env: Annotated[
+        list[str] | None, typer.Option(help="NAME=VALUE, or NAME to pass on your own.", rich_help_panel=_CONTAINER)
+    ] = None,
+    tenant: Annotated[str | None, typer.Option(help="By default the token's own.")] = None,
+    name: Annotated[str | None, typer.Option(help="To know it by in the list.")] = None,
+    user: Annotated[str | None, typer.Option(help="Whose job it is. By default your login name.")] = None,
+    priority: Annotated[int, typer.Option(help="Among the tenant's jobs, higher starts first.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Submit a video with --model, or a container with --image. Prints the job's id."""
+    video = _given(model=model, fps=fps, track=track or None)
+    container = _given(image=image, gpus=gpus, gpu_types=gpu_type, cpus=cpus, memory=memory, env=env and _variables(env))
+    common = _given(tenant=tenant, name=name, user=user or _login_name(), priority=priority)
+    if (video and container) or not (model or image):
+        raise InvalidInput("give either --model and a video, or --image and a command, each with only its own flags")
+    if model and len(words or ()) != 1:
+        raise InvalidInput("a video job takes one file; submit one job for each")
+    with connect() as cluster:
+        if model and words:
+            job = cluster.jobs.submit_video(Path(words[0]), **video, **common)
+        else:
+            job = cluster.jobs.submit_container(command=words or (), **container, **common)
+    report(job.model_dump_json() if as_json else job.id)
+
+
+@app.command("list")
+def list_jobs(
+    ended: Annotated[int, typer.Option(min=0, max=10_000, help="How many of those that have ended.")] = 20,
+    as_json: Json = False,
+) -> None:
+    """Show jobs, with their progress and when they should start and end."""
+    with connect() as cluster:
+        jobs = cluster.jobs.list(ended=ended)
+    if as_json:
+        report_json(Jobs(jobs=jobs).model_dump_json())
+    else:
+        print_jobs(jobs, time.time())
+
+
+@app.command()
+def logs(job: Id, follow: Annotated[bool, typer.Option("--follow", "-f", help="Until it has ended.")] = False) -> None:
+    """Print a container's output, or a video's results as JSON Lines."""
+    with connect() as cluster:
+        for piece in cluster.jobs.logs(job, follow=follow):
+            sys.stdout.buffer.write(piece)
+            sys.stdout.buffer.flush()
+
+
+@app.command()
+def wait(
+    job: Id,
+    timeout: Annotated[float | None, typer.Option(min=0, help="Seconds. By default there is no limit.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Wait until a job has ended. The status is 0 only if it succeeded."""
+    with connect() as cluster:
+        ended = _watch(cluster, job, timeout)
+    report(ended.model_dump_json() if as_json else summary(ended))
+    raise typer.Exit(ended.state != "succeeded")
+
+
+@app.command()
+def cancel(job: Id, as_json: Json = False) -> None:
+    """Stop a job, or take it out of the queue."""
+    with connect() as cluster:
+        found = cluster.jobs.cancel(job)
+    report(found.model_dump_json() if as_json else summary(found) if found.has_ended else f"{job} is being cancelled")
+
+
+def _watch(cluster: Cluster, job: str, timeout_s: float | None) -> Job:
+    started_s = time.monotonic()
+    with progress_bars(in_bytes=False) as progress:
+        for found in cluster.jobs.watch(job):
+            progress(job, round(100 * (found.progress or 0)), 100)
+            if not found.has_ended and timeout_s is not None and time.monotonic() - started_s > timeout_s:
+                raise Unavailable(f"{summary(found)}; wait again, or cancel it")
+    return found
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None and value != []}
+
+
+def _variables(words: list[str]) -> dict[str, str]:
+    variables = {}
+    for name, equals, value in (word.partition("=") for word in words):
+        if not equals and name not in os.environ:
+            raise InvalidInput("an --env without '=' names a variable that is not set here; write NAME=VALUE")
+        variables[name] = value if equals else os.environ[name]
+    return variables
+
+
+def _login_name() -> str | None:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # In a container, the user may have none.
+        return None

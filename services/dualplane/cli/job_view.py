@@ -1,0 +1,46 @@
+"""Jobs in words and tables."""
+
+from collections.abc import Sequence
+
+from dualplane.cli.output import print_table, report
+from dualplane.client import Job
+
+_UNITS = (("d", 86_400), ("h", 3600), ("min", 60))
+
+
+def print_jobs(jobs: Sequence[Job], now: float) -> None:
+    if not jobs:
+        report("no jobs")
+        return
+    rows = [
+        (
+            job.id,
+            job.tenant,
+            job.name,
+            job.runs,
+            job.state,
+            None if job.progress is None else f"{job.progress:.0%}",
+            _when(job.started_at, job.predicted_start, now),
+            _when(job.ended_at, job.predicted_end, now),
+            job.reason,
+        )
+        for job in jobs
+    ]
+    print_table(("JOB", "TENANT", "NAME", "RUNS", "STATE", "DONE", "START", "END", "WHY"), rows)
+
+
+def summary(job: Job) -> str:
+    verb = {"succeeded": "succeeded", "failed": "failed", "cancelled": "was cancelled"}.get(job.state)
+    taken = f" after {_span(job.ended_at - job.started_at)}" if job.ended_at and job.started_at else ""
+    return f"{job.id} {verb or f'is {job.state}'}{taken}" + (f": {job.reason}" if job.reason else "")
+
+
+def _when(at: float | None, predicted: float | None, now: float) -> str | None:
+    if at is not None:
+        return f"{_span(now - at)} ago"
+    return None if predicted is None else f"in about {_span(predicted - now)}" if predicted > now else "soon"
+
+
+def _span(seconds: float) -> str:
+    unit, length_s = next(((unit, length_s) for unit, length_s in _UNITS if seconds >= 2 * length_s), ("s", 1))
+    return f"{max(seconds, 0) / length_s:.0f} {unit}"

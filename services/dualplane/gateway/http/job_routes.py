@@ -1,0 +1,107 @@
+"""Batch jobs."""
+
+import asyncio
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Path, Query, Request
+from fastapi.responses import FileResponse, Response
+
+from dualplane.gateway.access import FILES, Caller
+from dualplane.gateway.desk import Desk
+from dualplane.gateway.http.inputs import BINARY, TheCaller, TheDesk
+from dualplane.schemas.errors import Forbidden, InvalidInput, NotFound
+from dualplane.schemas.job_control import LogSize
+from dualplane.schemas.job_records import JobRecord
+from dualplane.schemas.jobs import Job, JobRequest, Jobs, UploadedVideo, VideoWork
+from dualplane.schemas.names import PlainName
+from dualplane.schemas.video_jobs import Cue
+
+router = APIRouter(tags=["jobs"])
+for_services = APIRouter(include_in_schema=False)
+
+Offset = Annotated[int, Query(ge=0)]
+
+
+@router.post("/job-videos", openapi_extra={"requestBody": BINARY})
+async def upload_video(
+    request: Request,
+    desk: TheDesk,
+    caller: TheCaller,
+    tenant: PlainName | None = None,
+    content_length: Annotated[int, Header(include_in_schema=False)] = 0,
+) -> UploadedVideo:
+    """It is kept until its jobs have ended, or for an hour if it gets none."""
+    if not content_length or request.headers.get("content-type", "").startswith("multipart/"):
+        raise InvalidInput("send the video as the whole body, with its length; with curl, use -X POST -T FILE")
+    return UploadedVideo(file=await desk.jobs.receive_video(caller, tenant, content_length, request.stream()))
+
+
+@router.post("/jobs")
+async def submit_job(request: JobRequest, desk: TheDesk, caller: TheCaller) -> Job:
+    return await desk.jobs.submit(request, caller)
+
+
+@router.get("/jobs")
+async def list_jobs(desk: TheDesk, caller: TheCaller, ended: Annotated[int, Query(ge=0, le=10_000)] = 20) -> Jobs:
+    """All that have not ended, and the last `ended` that have. A tenant's token sees only that tenant's."""
+    return Jobs(jobs=desk.jobs.list(caller, ended))
+
+
+@router.get("/jobs/{job}")
+async def find_job(job: str, desk: TheDesk, caller: TheCaller) -> Job:
+    return await desk.jobs.find(job, caller)
+
+
+@router.delete("/jobs/{job}")
+async def cancel_job(job: str, desk: TheDesk, caller: TheCaller) -> Job:
+    """It becomes `cancelled` once it has stopped."""
+    return await desk.jobs.cancel(job, caller)
+
+
+@router.get("/jobs/{job}/log", response_class=Response, responses={200: BINARY})
+async def read_job_log(job: str, desk: TheDesk, caller: TheCaller, offset: Offset = 0) -> Response:
+    """Up to 1 MiB from `offset`, and nothing at the end: a container's output, or a video's results as JSON Lines."""
+    found = await desk.jobs.find(job, caller)
+    piece = await asyncio.to_thread(desk.jobs.files.read_log, found.id, offset)
+    return Response(piece, media_type="application/octet-stream", headers={"X-Content-Type-Options": "nosniff"})
+
+
+@for_services.put("/jobs/{job}/log/{attempt}")
+async def append_job_log(
+    job: Annotated[str, Path(pattern=r"^[0-9a-f]{12}$")],
+    attempt: Annotated[int, Path(ge=1, lt=10**6)],
+    offset: Offset,
+    request: Request,
+    desk: TheDesk,
+    caller: TheCaller,
+) -> LogSize:
+    _require_service(caller)
+    return LogSize(size=desk.jobs.files.append_log(job, attempt, offset, await request.body()))
+
+
+@for_services.get("/jobs/{job}/cue")
+async def cue_video(job: str, desk: TheDesk, caller: TheCaller) -> Cue:
+    tenant, work = _video_job(job, desk, caller)
+    done, _ = await asyncio.to_thread(desk.jobs.files.count_results, job)
+    return Cue(skip=done, fps=work.fps, size_bytes=desk.jobs.files.video(tenant, work.file).stat().st_size)
+
+
+@for_services.get("/jobs/{job}/video")
+async def download_video(job: str, desk: TheDesk, caller: TheCaller) -> FileResponse:
+    tenant, work = _video_job(job, desk, caller)
+    return FileResponse(desk.jobs.files.video(tenant, work.file), media_type="application/octet-stream")
+
+
+def _video_job(job: str, desk: Desk, caller: Caller) -> tuple[str, VideoWork]:
+    _require_service(caller)
+    record = desk.editor.records.of(JobRecord).get(job)
+    if not (record and isinstance(work := record.work, VideoWork)):
+        raise NotFound("there is no such video job")
+    if not desk.jobs.files.video(record.tenant, work.file).exists():
+        raise NotFound("this gateway does not have the job's video; cancel the job, and submit it again")
+    return record.tenant, work
+
+
+def _require_service(caller: Caller) -> None:
+    if caller.role != FILES:
+        raise Forbidden("only the cluster's services may do this; check their DUALPLANE_FILES_TOKEN")

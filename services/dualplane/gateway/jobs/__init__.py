@@ -1,0 +1,1 @@
+"""Batch jobs: their requests, their files, and the results of video jobs."""

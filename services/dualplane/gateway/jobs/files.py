@@ -1,0 +1,107 @@
+"""Uploaded videos and jobs' logs, on the gateway's disk. These calls block."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from dualplane.schemas.errors import Refused, Unavailable
+from dualplane.schemas.limits import MAX_CONTAINER_LOG_BYTES, MAX_TENANT_VIDEO_BYTES, MIB
+
+_RESERVE_BYTES = 4096 * MIB
+"""More than RabbitMQ wants free, which often has the same disk."""
+_UNUSED_VIDEO_S = 3600.0
+_LOG_KEPT_S = 30 * 86_400.0
+_PIECE_BYTES = MIB
+
+
+class JobFiles:
+    def __init__(self, state_dir: Path) -> None:
+        self._videos = state_dir.absolute() / "jobs" / "videos"
+        self._logs = state_dir.absolute() / "jobs" / "logs"
+
+    def video(self, tenant: str, file: str) -> Path:
+        return self._videos / f"{file}.{tenant}"
+
+    @contextmanager
+    def new_video(self, tenant: str, size_bytes: int) -> Iterator[tuple[str, BinaryIO]]:
+        """It has its whole size from the start, so that uploads under way count towards the limit."""
+        path = self.video(tenant, file := secrets.token_hex(16))
+        with _writing(self._videos):
+            own_bytes = sum(each.stat().st_size for each in self._videos.iterdir() if each.name[33:] == tenant)
+            if own_bytes + size_bytes > MAX_TENANT_VIDEO_BYTES:
+                raise Refused(
+                    f"a tenant's videos may have {MAX_TENANT_VIDEO_BYTES // 1024 // MIB} GiB together; "
+                    "let its jobs finish, or cancel some"
+                )
+            if shutil.disk_usage(self._videos).free - size_bytes < _RESERVE_BYTES:
+                raise Refused("the gateway's disk has no room for this video; let other jobs finish, or free some")
+            try:
+                with path.open("xb") as target:
+                    target.truncate(size_bytes)
+                    yield file, target
+            except BaseException:
+                path.unlink(missing_ok=True)
+                raise
+
+    def log(self, job: str, attempt: int) -> Path:
+        return self._logs / job / f"{attempt:06}.log"
+
+    def append_log(self, job: str, attempt: int, offset: int, data: bytes) -> int:
+        """Safe to repeat. Returns the size that the attempt's log then has."""
+        path = self.log(job, attempt)
+        with _writing(path.parent), path.open("ab") as log:
+            size, parts = log.tell(), self._parts(job)
+            # To add to an earlier attempt's would shift what a follower has already read.
+            if offset <= size and path == parts[-1]:
+                room = max(MAX_CONTAINER_LOG_BYTES - sum(part.stat().st_size for part in parts), 0)
+                size += log.write(data[size - offset :][:room])
+        return size
+
+    def read_log(self, job: str, offset: int) -> bytes:
+        """The next piece, over all attempts. Empty at the end."""
+        for part in self._parts(job):
+            if offset < (size := part.stat().st_size):
+                with part.open("rb") as log:
+                    log.seek(offset)
+                    return log.read(min(_PIECE_BYTES, size - offset))
+            offset -= size
+        return b""
+
+    def open_results(self, job: str) -> BinaryIO:
+        path = self.log(job, 1)
+        with _writing(path.parent):
+            return path.open("a+b")
+
+    def count_results(self, job: str) -> tuple[int, int]:
+        """Whole lines, and the bytes that they have."""
+        lines = whole_bytes = offset = 0
+        while piece := self.read_log(job, offset):
+            if b"\n" in piece:
+                lines, whole_bytes = lines + piece.count(b"\n"), offset + piece.rindex(b"\n") + 1
+            offset += len(piece)
+        return lines, whole_bytes
+
+    def sweep(self, jobs: Collection[str], videos: Collection[Path], used: Collection[Path], now: float) -> None:
+        """Keeps the logs of `jobs` and the `videos`. One that was `used` goes at once, and all else when it is old."""
+        for path in self._videos.glob("*"):
+            if path not in videos and (path in used or now - path.stat().st_mtime > _UNUSED_VIDEO_S):
+                path.unlink(missing_ok=True)
+        for folder in self._logs.glob("*"):
+            if folder.name not in jobs and now - max(map(os.path.getmtime, (folder, *folder.iterdir()))) > _LOG_KEPT_S:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _parts(self, job: str) -> list[Path]:
+        return sorted((self._logs / job).glob("*.log"))
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise Unavailable(f"the gateway cannot write a job's file ({error.strerror}); check its disk") from None

@@ -1,0 +1,114 @@
+"""Gives each running video job a lossless stream, a durable subscription and a collector, and clears them away."""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass
+
+from dualplane.gateway.editor import Editor
+from dualplane.gateway.jobs.collector import Collector
+from dualplane.gateway.jobs.files import JobFiles
+from dualplane.gateway.site_plan import Step
+from dualplane.gateway.tenant_limits import check_limits
+from dualplane.runtime.brokers import DataPlanes
+from dualplane.runtime.service import Spawn
+from dualplane.runtime.store import Store
+from dualplane.runtime.timing import wall_s
+from dualplane.schemas.errors import Refused
+from dualplane.schemas.job_records import JobProgress, JobRecord, JobRun, PastJob
+from dualplane.schemas.jobs import VideoWork
+from dualplane.schemas.names import job_of, job_stream
+from dualplane.schemas.records import DesiredRecord, ModelRecord, StreamRecord, SubscriptionRecord
+from dualplane.schemas.site import StreamSpec
+from dualplane.schemas.video_jobs import job_source
+
+_LAST_IN_LINE = {"delivery": "lossless", "deadline": 60.0, "priority": -100}
+
+
+@dataclass
+class _Work:
+    collector: Collector
+    task: asyncio.Task[None]
+
+
+class VideoJobs:
+    def __init__(self, editor: Editor, store: Store, files: JobFiles, data: DataPlanes, spawn: Spawn) -> None:
+        self._editor = editor
+        self._store = store
+        self._records = store.records
+        self._files = files
+        self._data = data
+        self._spawn = spawn
+        self._works: dict[str, _Work] = {}
+
+    async def reconcile(self) -> None:
+        running = {
+            name: (job, job.work)
+            for name, run in self._records.of(JobRun).items()
+            if run.attempt and (job := self._records.of(JobRecord).get(name)) and isinstance(job.work, VideoWork)
+        }
+        for name in self._works.keys() - running.keys():
+            self._works.pop(name).task.cancel()
+        await self._clear_away()
+        for name, (job, work) in running.items():
+            stored = self._records.of(JobProgress).get(name) or JobProgress(name=name)
+            if not stored.ending and self._files.video(job.tenant, work.file).exists():  # Or another gateway has it.
+                await self._record(await self._advance(job, work, stored))
+
+    async def sweep(self) -> None:
+        jobs = self._records.of(JobRecord)
+        videos, used = (
+            {self._files.video(job.tenant, job.work.file) for job in each if isinstance(job.work, VideoWork)}
+            for each in (jobs.values(), (past.job for past in self._records.of(PastJob).values()))
+        )
+        with contextlib.suppress(OSError):  # A file may go meanwhile, and there is a next time.
+            await asyncio.to_thread(self._files.sweep, set(jobs), videos, used, wall_s())
+
+    async def _advance(self, job: JobRecord, work: VideoWork, stored: JobProgress) -> JobProgress:
+        if work.model not in self._records.of(ModelRecord):
+            return stored.model_copy(update={"ending": "failed", "reason": f"model {work.model} was removed"})
+        gap = self._works[job.name].collector.run_with_gap if job.name in self._works else None
+        try:
+            await self._open(job, work, gap)
+        except Refused as refusal:
+            return stored.model_copy(update={"reason": str(refusal)})
+        if job.name not in self._works:
+            collector = Collector(job, self._files, self._data)
+            collector.progress = stored
+            self._works[job.name] = _Work(collector, self._spawn(collector.run()))
+        return self._works[job.name].collector.progress
+
+    async def _open(self, job: JobRecord, work: VideoWork, gap: str | None) -> None:
+        """A new source makes the ingest service ask again where to start."""
+        name = job_stream(job.tenant, job.name)
+        old = self._records.of(StreamRecord).get(name)
+        source = old.spec.source if old and not gap else job_source(job.name, gap)
+        spec = StreamSpec.model_validate({"model": work.model, "track": work.track, "source": source} | _LAST_IN_LINE)
+        wanted = [SubscriptionRecord(name=name, pattern=name), StreamRecord(name=name, spec=spec)]
+        if self._steps(wanted):
+            async with self._editor.editing():
+                check_limits(self._records, wanted)
+                await self._editor.perform(*self._steps(wanted))
+
+    def _steps(self, wanted: list[DesiredRecord]) -> list[Step]:
+        steps = (Step(self._records.of(type(record)).get(record.name), record) for record in wanted)
+        return [step for step in steps if step.old != step.new]
+
+    async def _record(self, progress: JobProgress) -> None:
+        if progress != (self._records.of(JobProgress).get(progress.name) or JobProgress(name=progress.name)):
+            async with self._editor.editing():
+                if progress.name in self._records.of(JobRecord):
+                    await self._store.put(progress)
+
+    async def _clear_away(self) -> None:
+        if self._left_over():
+            async with self._editor.editing():
+                await self._editor.perform(*self._left_over())
+
+    def _left_over(self) -> list[Step]:
+        kinds: tuple[type[DesiredRecord], ...] = (StreamRecord, SubscriptionRecord)
+        return [
+            Step(record, None)
+            for kind in kinds
+            for name, record in self._records.of(kind).items()
+            if (job := job_of(name)) and job not in self._records.of(JobRecord)
+        ]

@@ -1,0 +1,86 @@
+"""A job as users see it, from its records. Pure."""
+
+from dualplane.policy.records import Records
+from dualplane.policy.roster import Roster
+from dualplane.schemas.job_records import Attempt, JobForecast, JobProgress, JobRecord, JobRun, PastJob
+from dualplane.schemas.jobs import Duration, Job, VideoWork
+from dualplane.schemas.names import job_stream
+
+_ALMOST = 0.99
+
+
+def live_view(job: JobRecord, records: Records, roster: Roster, now: float) -> Job:
+    run = records.of(JobRun).get(job.name) or JobRun(name=job.name)
+    attempt, duration = run.attempt, _duration(job, run, records)
+    progress, predicted_end, reason = None, run.predicted_end, run.reason
+    if attempt and isinstance(job.work, VideoWork):
+        done = records.of(JobProgress).get(job.name) or JobProgress(name=job.name)
+        progress = min(done.frames_done / done.frames_expected, _ALMOST) if done.frames_expected else None
+        predicted_end = attempt.started_at + (now - attempt.started_at) / progress if progress else predicted_end
+        reason = done.reason or _stream_trouble(job, records, roster)
+    elif attempt and predicted_end:
+        progress = min(max(now - attempt.started_at, 0.0) / max(predicted_end - attempt.started_at, 1e-9), _ALMOST)
+    if not attempt and not roster.alive("scheduler"):
+        reason = "no scheduler is running; start one"
+    return _view(
+        job,
+        attempt,
+        state="running" if attempt else "waiting",
+        reason="it is being cancelled" if job.cancelled else reason,
+        progress=progress,
+        preemptions=run.preemptions,
+        predicted_start=None if attempt else run.predicted_start,
+        predicted_end=predicted_end,
+        predicted_duration=duration,
+    )
+
+
+def past_view(past: PastJob) -> Job:
+    return _view(
+        past.job,
+        past.attempt,
+        state=past.state,
+        reason=past.reason,
+        progress=1.0 if past.state == "succeeded" else None,
+        preemptions=past.preemptions,
+        exit_code=past.exit_code,
+        ended_at=past.ended_at,
+    )
+
+
+def _view(job: JobRecord, attempt: Attempt | None, **fields: object) -> Job:
+    work = job.work
+    return Job.model_validate(
+        {
+            "id": job.name,
+            "tenant": job.tenant,
+            "name": job.label,
+            "user": job.user,
+            "type": work.type,
+            "runs": work.model if isinstance(work, VideoWork) else work.image,
+            "submitted_at": job.submitted_at,
+            "runner": attempt and attempt.runner,
+            "device": attempt.device if attempt and attempt.runner else None,
+            "started_at": attempt and attempt.started_at,
+        }
+        | fields
+    )
+
+
+def _duration(job: JobRecord, run: JobRun, records: Records) -> Duration | None:
+    """On its device, or while it waits, on the quickest."""
+    forecast = records.of(JobForecast).get(job.name)
+    durations = forecast.durations if forecast else {}
+    if run.attempt:
+        return durations.get(run.attempt.device)
+    return min(durations.values(), key=lambda each: each.median_s, default=None)
+
+
+def _stream_trouble(job: JobRecord, records: Records, roster: Roster) -> str | None:
+    stream = job_stream(job.tenant, job.name)
+    assignment = records.assignment(stream)
+    if not roster.alive("ingest"):
+        return "no ingest service is running to read its video; start one"
+    ingest = roster.find("ingest", assignment.ingest)
+    report = ingest.streams.get(stream) if ingest else None
+    return assignment.reason or (report.reason if report else None)

@@ -1,0 +1,31 @@
+"""Plays a video job into its stream, from the first frame that has no result yet."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+from dualplane.ingest.job_video import FileServer, read_job_video
+from dualplane.ingest.player import Player
+from dualplane.runtime.brokers import DataPlanes
+from dualplane.runtime.producer import Producer
+from dualplane.schemas.control import Duty
+from dualplane.schemas.frames import Origin
+
+
+class JobPlayer(Player):
+    def __init__(self, duty: Duty, planes: DataPlanes, server: FileServer, job: str) -> None:
+        super().__init__(duty, planes)
+        self._server = server
+        self._job = job
+
+    async def _play(self, producer: Producer) -> None:
+        await producer.open()
+        self._state, self._reason = "running", None
+        reader, frames = ThreadPoolExecutor(1, thread_name_prefix="job"), read_job_video(self._server, self._job)
+        try:
+            while frame := await asyncio.get_running_loop().run_in_executor(reader, next, frames, None):
+                image, mark = frame
+                origin = Origin(status="still") if mark.is_end else None
+                await self._send(producer, image, origin, mark.model_dump(exclude_defaults=True))
+        finally:
+            reader.submit(frames.close)  # In the same thread, after any read that is still under way.
+            reader.shutdown(wait=False)

@@ -1,0 +1,103 @@
+"""A job's video, read from the gateway piece by piece, so that the ingest service needs no disk. These calls block."""
+
+import io
+import ssl
+from collections.abc import Generator
+from contextlib import closing
+from functools import lru_cache
+from typing import NamedTuple
+
+import httpx
+
+from dualplane.schemas.errors import InvalidInput, Unavailable
+from dualplane.schemas.limits import MIB
+from dualplane.schemas.video_jobs import Cue, Mark
+from dualplane.vision.footage import encode_within_limit
+
+_PIECE_BYTES = 2 * MIB
+_STALL_TIMEOUT_S = 30.0
+
+
+class FileServer(NamedTuple):
+    url: str | None = None
+    token: str | None = None
+    tls: ssl.SSLContext | None = None
+
+
+def read_job_video(server: FileServer, job: str) -> Generator[tuple[bytes, Mark], None, None]:
+    """The frames that have no result yet, and then the end. Raises `Unavailable` rather than end early."""
+    from dualplane.vision.video import count_video, read_video
+
+    if not (server.url and server.token):
+        raise Unavailable("the ingest service cannot fetch videos; set its DUALPLANE_FILES_URL and DUALPLANE_FILES_TOKEN")
+    with httpx.Client(
+        base_url=f"{server.url.rstrip('/')}/v1/jobs/{job}/",
+        headers={"Authorization": f"Bearer {server.token}"},
+        timeout=_STALL_TIMEOUT_S,
+        verify=server.tls or True,
+        trust_env=False,
+    ) as http:
+        cue = Cue.model_validate_json(_get(http, "cue", {}))
+        video, frame, failure = _RemoteFile(http, cue.size_bytes), cue.skip, None
+        try:
+            expected = count_video(video, cue.fps)
+            video.seek(0)
+            with closing(read_video(video, cue.fps, cue.skip)) as frames:
+                for pixels, offset_s in frames:
+                    video.check()
+                    yield encode_within_limit(pixels), Mark(frame=frame, offset_s=round(offset_s, 3), expected=expected)
+                    frame += 1
+        except InvalidInput as error:
+            failure = str(error)
+        video.check()
+        yield b"", Mark(frame=frame, is_end=True, failure=failure)
+
+
+class _RemoteFile(io.RawIOBase):
+    def __init__(self, http: httpx.Client, size_bytes: int) -> None:
+        self._size_bytes = size_bytes
+        self._position = 0
+        self._outage: Unavailable | None = None
+        # Several, since a file's index may lie far from its frames.
+        self._piece = lru_cache(4)(lambda start: _get(http, "video", _range(start, size_bytes)))
+
+    def __str__(self) -> str:
+        return "the file"
+
+    def check(self) -> None:
+        """FFmpeg would take a read that failed for damage, or for the end."""
+        if self._outage:
+            raise self._outage
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, self._size_bytes)[whence], 0)
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        if self._outage or self._position >= self._size_bytes:
+            return b""
+        within = self._position % _PIECE_BYTES
+        try:
+            data = self._piece(self._position - within)[within : within + size]
+        except Unavailable as outage:
+            self._outage, data = outage, b""
+        self._position += len(data)
+        return data
+
+
+def _range(start: int, size_bytes: int) -> dict[str, str]:
+    return {"Range": f"bytes={start}-{min(start + _PIECE_BYTES, size_bytes) - 1}"}
+
+
+def _get(http: httpx.Client, path: str, headers: dict[str, str]) -> bytes:
+    try:
+        return http.get(path, headers=headers).raise_for_status().content
+    except httpx.HTTPError as error:
+        cause = error.response.reason_phrase if isinstance(error, httpx.HTTPStatusError) else str(error) or "no answer"
+        raise Unavailable(f"cannot fetch the video ({cause}); check the gateway and DUALPLANE_FILES_URL") from None
