@@ -23,6 +23,32 @@ def read_table(data: bytes, is_heading: Callable[[str], bool]) -> tuple[Row, lis
     if data.startswith(_WORKBOOKS):
         raise MistakeAt(1, "this is a workbook; save it as CSV")
     lines = read_lines(data)
+    if (found := _find_header(lines, is_heading)) is None:
+        return None
+    start, delimiter = found
+    header, *rows = _filled(_rows(lines, start, delimiter))
+    _check_widths(header, rows, delimiter)
+    return header, [row for row in rows if row.cells != header.cells]
+
+
+def stream_table(lines: list[str], is_heading: Callable[[str], bool]) -> tuple[Row, Iterator[Row]] | None:
+    """As `read_table`, for one too long to hold as cells. The caller checks the rows' widths."""
+    if (found := _find_header(lines, is_heading)) is None:
+        return None
+    rows = _filled(_rows(lines, *found))
+    header = next(rows)
+    return header, (row for row in rows if row.cells != header.cells)
+
+
+def stream_rows(lines: list[str]) -> Iterator[Row]:
+    """The rows of a table without a header."""
+    sample = "".join(lines[:_MAX_TITLE_LINES])
+    start = int(sample.lower().startswith(("sep=", '"sep=')))
+    return _filled(_rows(lines, start, max(_DELIMITERS, key=sample.count))) if lines[start:] else iter(())
+
+
+def _find_header(lines: list[str], is_heading: Callable[[str], bool]) -> tuple[int, str] | None:
+    """Its index in `lines`, and its delimiter."""
     declared = re.match(r'"?sep=(.)', lines[0], re.IGNORECASE) if lines else None
     for start in range(min(len(lines), _MAX_TITLE_LINES)):
         counts = {
@@ -31,11 +57,12 @@ def read_table(data: bytes, is_heading: Callable[[str], bool]) -> tuple[Row, lis
         }
         delimiter = max(counts, key=counts.__getitem__)
         if counts[delimiter] >= 2:
-            header, *rows = _rows(lines, start, delimiter)
-            rows = [row for row in rows if any(cell.strip() for cell in row.cells) and not _is_comment(row)]
-            _check_widths(header, rows, delimiter)
-            return header, [row for row in rows if row.cells != header.cells]
+            return start, delimiter
     return None
+
+
+def _filled(rows: Iterator[Row]) -> Iterator[Row]:
+    return (row for row in rows if any(map(str.strip, row.cells)) and not _is_comment(row))
 
 
 def _first_row(lines: list[str], delimiter: str) -> list[str]:

@@ -26,6 +26,7 @@ COMMANDS = (
     "publish",
     "tail",
     "job",
+    "trace",
     "camera",
     "model",
     "token",

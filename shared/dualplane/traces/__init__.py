@@ -1,0 +1,5 @@
+"""Reads job traces. docs/traces.md gives the layouts."""
+
+from dualplane.traces.reading import read_trace
+
+__all__ = ["read_trace"]
