@@ -1,0 +1,1 @@
+"""How long a job will run, from the jobs before it. Only `network` and `training` import PyTorch."""

@@ -1,0 +1,137 @@
+"""A history of jobs, indexed so that it can say what was known at any moment."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dualplane.forecast.speeds import device_slowness
+from dualplane.policy.job_facts import JobFacts
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+
+SHORTEST_S = 1.0
+"""A shorter duration counts as this, so that it has a logarithm."""
+NOBODY = -1
+"""The row of a missing neighbour. Each column ends with a value for it."""
+
+REQUEST, USER, TENANT, IMAGE = RELATIONS = range(4)
+_KEYS: tuple[Callable[[JobFacts], Hashable], ...] = (
+    lambda job: (job.tenant, job.user, job.image, job.gpus, job.cpus),
+    lambda job: (job.tenant, job.user),
+    lambda job: job.tenant,
+    lambda job: job.image,
+)
+
+
+class Questions(NamedTuple):
+    """Jobs to predict, as columns. They hold nothing that was unknown at submit."""
+
+    at_s: Floats
+    earlier: Ints
+    """How many jobs of the timeline were submitted before each."""
+    groups: Ints
+    """A column for each relation."""
+    gpus: Floats
+    cpus: Floats
+    device: Ints
+    slowness: Floats
+
+
+class Chain:
+    """The rows of each group, in the order of one event: their submit, their start or their end."""
+
+    def __init__(self, groups: Ints, order: Ints) -> None:
+        ranks = np.argsort(groups[order], kind="stable")
+        self.rows = np.append(order[ranks], NOBODY)
+        self._stride = len(order) + 1
+        self._keys = groups[order[ranks]] * self._stride + ranks
+
+    def place(self, groups: Ints, events: Ints | int) -> Ints:
+        """Where in `rows` each group stands after so many events in the whole timeline."""
+        return np.searchsorted(self._keys, groups * self._stride + events)
+
+    def count(self, groups: Ints, events: Ints) -> Ints:
+        return self.place(groups, events) - self.place(groups, 0)
+
+    def latest(self, groups: Ints, events: Ints, count: int) -> Ints:
+        """For each group its last rows, the newest first."""
+        places = self.place(groups, events)[:, None] - 1 - np.arange(count)
+        return self.rows[np.where(places >= self.place(groups, 0)[:, None], places, NOBODY)]
+
+
+class Timeline:
+    """`jobs` are sorted by submit time. One that has not started has an infinite `wait_s`.
+
+    The speeds of devices are taken from the jobs that ended by `speeds_at_s`, so ask nothing before that moment.
+    """
+
+    def __init__(self, jobs: Sequence[JobFacts], speeds_at_s: float = -math.inf) -> None:
+        self.size = len(jobs)
+        self.submit_s = np.array([*(job.submit_s for job in jobs), math.inf])
+        if (np.diff(self.submit_s) < 0).any():
+            raise ValueError("the jobs are not sorted by submit time")
+        self.start_s = self.submit_s + np.array([*(job.wait_s for job in jobs), 0.0])
+        self.duration_s = np.array([*(math.inf if j.duration_s is None else j.duration_s for j in jobs), math.inf])
+        self.duration_ln = np.log(np.maximum(self.duration_s, SHORTEST_S))
+        # Strictly after the submit, or a job of no duration would be its own finished neighbour.
+        self.end_s = np.maximum(self.start_s + self.duration_s, np.nextafter(self.submit_s, math.inf))
+        self.gpus = np.array([*(job.gpus for job in jobs), 0.0])
+        self.cpus = np.array([*(job.cpus for job in jobs), 0.0])
+        self._ids = {job.id: row for row, job in enumerate(jobs)}
+
+        self._codes: list[dict[Hashable, int]] = [{} for _ in RELATIONS]
+        self.groups = np.stack([_encode([*map(_KEYS[r], jobs)], self._codes[r]) for r in RELATIONS], axis=1)
+        self._devices: dict[Hashable, int] = {}
+        self.device = _encode([job.device for job in jobs], self._devices)
+        known = np.isfinite(self.end_s) & (self.end_s <= speeds_at_s)
+        self._slowness = device_slowness(
+            self.groups[known, REQUEST], self.device[known], self.duration_ln[known], len(self._devices) + 1
+        )
+        self.slowness = self._slowness[self.device]
+
+        by_start, by_end = (np.argsort(times[:-1], kind="stable") for times in (self.start_s, self.end_s))
+        self._starts_s, self._ends_s = self.start_s[by_start], self.end_s[by_end]
+        self.submitted, self.started, self.finished = (
+            [Chain(self.groups[:, relation], order) for relation in RELATIONS]
+            for order in (np.arange(self.size), by_start, by_end)
+        )
+
+    def submits_by(self, at_s: Floats) -> Ints:
+        return np.searchsorted(self.submit_s, at_s, side="right")
+
+    def starts_by(self, at_s: Floats) -> Ints:
+        return np.searchsorted(self._starts_s, at_s, side="right")
+
+    def ends_by(self, at_s: Floats) -> Ints:
+        return np.searchsorted(self._ends_s, at_s, side="right")
+
+    def questions(self, rows: Ints) -> Questions:
+        """Its own jobs, each on the device that it got."""
+        columns = (self.groups, self.gpus, self.cpus, self.device, self.slowness)
+        groups, gpus, cpus, device, slowness = (column[rows] for column in columns)
+        return Questions(self.submit_s[rows], rows, groups, gpus, cpus, device, slowness)  # type: ignore[arg-type]
+
+    def question(self, job: JobFacts, devices: Sequence[str]) -> Questions:
+        """One job, which the timeline need not hold, on each of these devices."""
+        each = len(devices)
+        at_s = np.full(each, job.submit_s)
+        earlier = np.full(each, self._ids[job.id]) if job.id in self._ids else self.submits_by(at_s)
+        groups = np.tile([self._codes[r].get(_KEYS[r](job), NOBODY) for r in RELATIONS], (each, 1))
+        device = np.array([self._devices.get(name, NOBODY) for name in devices])
+        gpus, cpus = np.full(each, job.gpus), np.full(each, job.cpus)
+        return Questions(at_s, earlier, groups, gpus, cpus, device, self._slowness[device])
+
+    def seen_ln(self, rows: Ints, at_s: Floats | float) -> Floats:
+        """The duration of each that had ended by then, and else its age."""
+        return np.minimum(self.duration_ln[rows], self.age_ln(rows, at_s))
+
+    def age_ln(self, rows: Ints, at_s: Floats | float) -> Floats:
+        return np.log(np.maximum(at_s - self.start_s[rows], SHORTEST_S))
+
+
+def _encode(keys: list[Hashable], codes: dict[Hashable, int]) -> Ints:
+    return np.array([*(codes.setdefault(key, len(codes)) for key in keys), NOBODY])
