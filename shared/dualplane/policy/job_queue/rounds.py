@@ -82,7 +82,7 @@ class _Round:
         if not (choice := self._choose(job, may_start=True)):
             return None
         outlook, slot = choice
-        if slot.start_s > self._now_s:
+        if not outlook.is_open_to(job, job.run_s[job.kind_on(slot.host)]):
             outlook.book(job, slot.start_s, slot.end_s)
             return None
         self._floor.occupy(job, slot.host.name, self._now_s)
