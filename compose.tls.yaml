@@ -5,7 +5,7 @@
 x-trust: &trust
   DUALPLANE_TLS_CA: /run/secrets/ca.pem
 
-x-worker: &worker
+x-with-files: &with-files
   environment:
     <<: *trust
     DUALPLANE_FILES_URL: https://gateway-data:8470
@@ -42,8 +42,10 @@ services:
   scheduler: {environment: *trust}
   migrator: {environment: *trust}
   predictor: {environment: *trust}
-  ingest: {environment: *trust}
-  worker: *worker
-  worker-gpu: *worker
+  ingest: *with-files
+  worker: *with-files
+  worker-gpu: *with-files
+  runner: *with-files
+  runner-gpu: *with-files
   site: *client
   cli: *client

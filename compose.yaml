@@ -29,6 +29,11 @@ x-worker: &worker
   networks: [management, data]
   depends_on: *after-brokers
 
+x-runner: &runner
+  environment: *files
+  networks: [management, data]
+  depends_on: *after-nats
+
 services:
   secrets:
     extends: {file: docker/base.yaml, service: secret-writer}
@@ -42,6 +47,7 @@ services:
       - secrets-ingest:/secrets/ingest
       - secrets-nats:/secrets/nats
       - secrets-rabbitmq:/secrets/rabbitmq
+      - secrets-runner:/secrets/runner
       - secrets-worker:/secrets/worker
       - nats:/nats
 
@@ -158,6 +164,16 @@ services:
     extends: {file: docker/base.yaml, service: worker-gpu}
     <<: *worker
 
+  runner:
+    extends: {file: docker/base.yaml, service: runner}
+    <<: *runner
+    profiles: [jobs]
+
+  runner-gpu:
+    extends: {file: docker/base.yaml, service: runner-gpu}
+    <<: *runner
+    profiles: [jobs-gpu]
+
   site:
     extends: {file: docker/base.yaml, service: dualplane}
     entrypoint: [as-admin, python, /opt/tools/apply_site.py]
@@ -260,4 +276,5 @@ volumes:
   secrets-ingest:
   secrets-nats:
   secrets-rabbitmq:
+  secrets-runner:
   secrets-worker:

@@ -45,6 +45,7 @@ services:
     entrypoint: [serve]
     environment:
       DUALPLANE_SECRETS_DIR: /run/secrets
+      DUALPLANE_BOX: ${DUALPLANE_BOX:-${COMPOSE_PROJECT_NAME}}
       DUALPLANE_LOG_LEVEL: ${DUALPLANE_LOG_LEVEL:-info}
       DUALPLANE_METRICS_PORT: 9470
       METRICS_NETWORK: ${COMPOSE_PROJECT_NAME}_management
@@ -84,6 +85,35 @@ services:
     environment:
       DUALPLANE_DEVICE: ${DUALPLANE_GPU_DEVICE:-cuda}
       DUALPLANE_THREADS: ${DUALPLANE_GPU_THREADS:-}
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: all, capabilities: [gpu]}
+
+  # Docker's socket is root on the box, so it runs only with its profile. See docs/runner.md.
+  runner:
+    extends: service
+    command: [runner]
+    user: "0:0" # The socket's owner. Its group has another number on each box.
+    environment:
+      DUALPLANE_DEVICE: cpu
+      DUALPLANE_THREADS: ${DUALPLANE_JOB_CORES:-}
+      DUALPLANE_JOB_MEMORY: ${DUALPLANE_JOB_MEMORY:-}
+      DUALPLANE_JOB_NETWORK: ${DUALPLANE_JOB_NETWORK:-}
+      DUALPLANE_JOB_GRACE: ${DUALPLANE_JOB_GRACE:-}
+    volumes:
+      - secrets-runner:/run/secrets:ro
+      - type: bind
+        source: ${DUALPLANE_DOCKER_SOCKET:-/var/run/docker.sock}
+        target: /var/run/docker.sock
+        bind: {create_host_path: false}
+
+  # Instead of `runner`. It only asks the driver which GPUs there are, so the CPU image will do.
+  runner-gpu:
+    extends: runner
+    environment:
+      DUALPLANE_DEVICE: ${DUALPLANE_JOB_GPUS:-cuda}
     deploy:
       resources:
         reservations:

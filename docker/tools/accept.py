@@ -1,6 +1,7 @@
-"""Stores the invitation on standard input as the secrets of this box's worker."""
+"""Stores the invitation on standard input as the secrets of this box's worker and runner."""
 
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -25,7 +26,10 @@ def main() -> None:
         files = None
     if not is_invitation(files):
         sys.exit("error: that is no invitation; pipe in what `docker compose run --rm invite` prints on the first box")
-    fill(Path("/secrets"), DUALPLANE_UID, files)
+    if box := os.environ.get("BOX"):
+        files["dualplane_box"] = box
+    fill(Path("/secrets/worker"), DUALPLANE_UID, files)
+    fill(Path("/secrets/runner"), 0, {name: text for name, text in files.items() if name != "dualplane_amqp_url"})
 
 
 if __name__ == "__main__":

@@ -14,8 +14,8 @@ VOLUMES = Path("/secrets")
 CERTIFICATES = Path("/certificates")
 NATS_DATA = Path("/nats")
 NAMES = ("nats_password", "amqp_password", "health_password", "admin_token", "files_token", "grafana_password")
-# Those of the published images.
-UIDS = {"rabbitmq": 999, "grafana": 472}
+# Those of the published images, and the owner of Docker's socket.
+UIDS = {"rabbitmq": 999, "grafana": 472, "runner": 0}
 USER = "dualplane"
 
 Files = dict[str, str]
@@ -75,6 +75,7 @@ def hands(kept: Files, certificates: Files) -> dict[str, Files]:
         "control": control,
         "ingest": worker,
         "worker": worker,
+        "runner": control | {"dualplane_files_token": kept["files_token"]},
         "gateway": certificates | worker | {"dualplane_admin_token": kept["admin_token"]},
         "admin": trust | {"dualplane_token": kept["admin_token"]},
         "grafana": {"password": kept["grafana_password"]},

@@ -20,7 +20,7 @@ def main() -> None:
             "stringData": files,
         }
         for reader, files in dealt.items()
-        if reader != "grafana"
+        if reader not in ("grafana", "runner")
     ]
     json.dump({"apiVersion": "v1", "kind": "List", "items": items}, sys.stdout)
 

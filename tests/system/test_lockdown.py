@@ -110,7 +110,7 @@ def test_no_secret_shows_in_inspect_logs_or_the_clone(stack, secrets, tokens):
         ("scheduler", 1),
         ("migrator", 1),
         ("predictor", 1),
-        ("ingest", 2),
+        ("ingest", 3),
         ("worker", 3),
         ("gateway", 4),
     ],

@@ -84,6 +84,11 @@ async def assemble(role: str, settings: Settings, planes: Planes) -> AsyncIterat
             stack.push_async_callback(kubernetes.close)
             yield Extender(settings, control, kubernetes)
             return
+        if role == "runner":
+            from dualplane.runner.setup import docker_runner
+
+            yield await stack.enter_async_context(docker_runner(settings, control))
+            return
         data = planes.data(measured=role != "gateway")
         stack.push_async_callback(close_all, data)
         await ping_any(data)
@@ -127,6 +132,7 @@ async def _worker(
 async def run_until(service: Service[Any], stop: asyncio.Event, settings: Settings) -> None:
     """Raises what the service raises. Once `stop` is set, it finishes its work in hand."""
     monitor = None if settings.metrics_port is None else HttpServer(settings.metrics_host, settings.metrics_port)
+    service.host = settings.box or service.host
     tasks = [asyncio.create_task(service.run())]
     if monitor:
         service.metrics_url = f"{monitor.url}/metrics"

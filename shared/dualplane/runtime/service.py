@@ -42,6 +42,7 @@ class Service(Actor[Letter]):
     def __init__(self, name: str, control: ControlPlane) -> None:
         super().__init__()
         self.name = name
+        self.host = socket.gethostname()
         self.control = control
         self.malformed = 0
         self.metrics_url: str | None = None
@@ -85,7 +86,7 @@ class Service(Actor[Letter]):
         return Heartbeat(
             role=self.role,
             name=self.name,
-            host=socket.gethostname(),
+            host=self.host,
             pid=os.getpid(),
             metrics_url=self.metrics_url,
             leaving=self.leaving,

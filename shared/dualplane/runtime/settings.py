@@ -9,7 +9,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.names import PlainName
-from dualplane.schemas.units import Seconds
+from dualplane.schemas.units import Bytes, Seconds
 
 DEFAULT_PORT = 8470
 
@@ -27,6 +27,8 @@ class Settings(BaseSettings):
 
     name: PlainName = Field(default_factory=lambda: socket.gethostname()[:63])
     """Unique among the services of its kind."""
+    box: PlainName | None = None
+    """The same for all services that share a machine. By default the host's name, which in a container is its own."""
     nats_url: SecretStr | None = None
     """`nats://USER:PASSWORD@HOST:PORT`. Separate several with commas."""
     amqp_url: SecretStr | None = None
@@ -68,12 +70,19 @@ class Settings(BaseSettings):
     files_url: str | None = None
     """Worker, ingest and runner: the gateway's address on the data network."""
     device: str = "auto"
-    """Worker: `auto`, or some of `cpu`, `cuda`, `cuda:N`, `tensorrt` and `tensorrt:N`, separated by commas."""
+    """Worker and runner: `auto`, or some of `cpu`, `cuda`, `cuda:N`, `tensorrt` and `tensorrt:N`, separated by commas."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """Worker: how many cores its devices share. By default all that affinity and the CPU quota allow."""
+    """Worker and runner: how many cores its devices or jobs share. By default all that it is allowed."""
 
     hang_limit: Seconds = 30.0
     """Worker: it ends itself when a batch takes this long, and 20 times longer than expected."""
+
+    job_memory: Bytes | None = None
+    """Runner: what its jobs may use together. By default half of the box's."""
+    job_network: bool = False
+    """Runner: jobs can reach whatever the box can. By default they have no network."""
+    job_grace: Seconds = 10.0
+    """Runner: from SIGTERM to SIGKILL, for a job that is preempted or cancelled."""
 
     kubeconfig: Path | None = None
     """Extender: how to reach the API server. By default as its pod's account."""

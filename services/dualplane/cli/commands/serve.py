@@ -23,14 +23,14 @@ log = logging.getLogger(__name__)
 _STUCK_LOOP_S = 120
 
 PASS_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
-ROLES = ("extender", "gateway", "ingest", "migrator", "predictor", "scheduler", "worker")
+ROLES = ("extender", "gateway", "ingest", "migrator", "predictor", "runner", "scheduler", "worker")
 
 
 class _Arguments(Settings):
     """Runs one service. Each flag can also be a variable: --nats-url is DUALPLANE_NATS_URL."""
 
     service: CliPositionalArg[str]
-    """extender, gateway, ingest, migrator, predictor, scheduler or worker."""
+    """extender, gateway, ingest, migrator, predictor, runner, scheduler or worker."""
 
 
 def serve(context: typer.Context) -> None:

@@ -1,0 +1,1 @@
+"""Runs container jobs on one Docker engine."""

@@ -1,0 +1,89 @@
+"""All that a job's container gets, in the terms of Docker's API."""
+
+import io
+import tarfile
+from collections.abc import Iterable, Mapping
+from pathlib import PurePosixPath
+from typing import Any
+
+from dualplane.schemas.errors import Refused
+from dualplane.schemas.job_control import JobDuty
+
+RUNNER_LABEL = "dualplane.runner"
+DUTY_LABEL = "dualplane.duty.v1"
+NETWORK = "dualplane-jobs"
+VOLUME_PATH = PurePosixPath("/tenant")
+
+_DATA_PATH = VOLUME_PATH / "data"
+_NOBODY = 65534
+_MOST_PROCESSES = 4096
+_LEAST_CPU_SHARES = 2
+_FIRST_TO_BE_KILLED = 1000
+
+
+def container_name(runner: str, duty: JobDuty) -> str:
+    """Docker refuses a second container of a name, whoever asks."""
+    return f"dualplane-job-{duty.job}-{duty.attempt.number}-{runner}"
+
+
+def container_config(
+    runner: str, duty: JobDuty, gpu_uuids: Mapping[str, str], image_volumes: Iterable[str], *, networked: bool
+) -> dict[str, Any]:
+    work = duty.work
+    if missing := [gpu for gpu in duty.attempt.gpus if gpu not in gpu_uuids]:
+        raise Refused(f"the runner {runner} no longer has {missing[0]}; submit the job again")
+    gpus = [gpu_uuids[gpu] for gpu in duty.attempt.gpus]
+    variables = {
+        "HOME": "/tmp",
+        **work.env,
+        "DUALPLANE_JOB": duty.job,
+        "DUALPLANE_ATTEMPT": str(duty.attempt.number),
+        "DUALPLANE_DATA": str(_DATA_PATH),
+        # CUDA's images say `all`, which an engine whose default runtime is NVIDIA's would obey.
+        "NVIDIA_VISIBLE_DEVICES": ",".join(gpus) or "void",
+    }
+    # In memory, and so within its limit. A volume that the image declares would be on disk, with none.
+    scratch = {PurePosixPath("/", path) for path in ("/tmp", *image_volumes)}
+    scratch = {path for path in scratch if not path.is_relative_to(VOLUME_PATH)}
+    return {
+        "Image": work.image,
+        "Cmd": list(work.command) or None,
+        "Env": [f"{name}={value}" for name, value in variables.items()],
+        "User": f"{_NOBODY}:{_NOBODY}",
+        "Labels": {RUNNER_LABEL: runner, DUTY_LABEL: duty.model_dump_json(exclude={"work": {"command", "env"}})},
+        "Healthcheck": {"Test": ["NONE"]},
+        "HostConfig": {
+            "Init": True,  # As the first process, a program without a handler would ignore SIGTERM.
+            "CapDrop": ["ALL"],
+            "SecurityOpt": ["no-new-privileges:true"],
+            "ReadonlyRootfs": True,
+            "IpcMode": "private",
+            "NetworkMode": NETWORK if networked else "none",
+            "NanoCpus": round(work.cpus * 1e9),
+            "CpuShares": _LEAST_CPU_SHARES,
+            "Memory": work.memory,
+            "MemorySwap": work.memory,
+            "ShmSize": work.memory,
+            "OomScoreAdj": _FIRST_TO_BE_KILLED,
+            "PidsLimit": _MOST_PROCESSES,
+            "Ulimits": [{"Name": "core", "Soft": 0, "Hard": 0}],
+            "DeviceRequests": [{"Driver": "nvidia", "DeviceIDs": gpus, "Capabilities": [["gpu"]]}] if gpus else [],
+            "Tmpfs": {str(path): f"exec,mode=1777,size={work.memory}" for path in sorted(scratch)},
+            "Mounts": [_tenant_volume(duty.tenant)],
+            "LogConfig": {"Type": "local", "Config": {"max-size": "128m", "max-file": "2", "compress": "false"}},
+        },
+    }
+
+
+def data_folder_archive() -> bytes:
+    """To unpack in the volume. Its top belongs to root, and Docker has no call that changes that."""
+    folder, archive = tarfile.TarInfo(_DATA_PATH.name), io.BytesIO()
+    folder.type, folder.mode, folder.uid, folder.gid = tarfile.DIRTYPE, 0o755, _NOBODY, _NOBODY
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        tar.addfile(folder)
+    return archive.getvalue()
+
+
+def _tenant_volume(tenant: str) -> dict[str, Any]:
+    source = f"dualplane-tenant-{tenant}"
+    return {"Type": "volume", "Source": source, "Target": str(VOLUME_PATH), "VolumeOptions": {"NoCopy": True}}

@@ -1,0 +1,133 @@
+"""The runner's decisions: which attempts it holds, what comes next for each, and what they have used."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Literal
+
+from dualplane.policy.images import is_allowed
+from dualplane.policy.records import Records
+from dualplane.runner.engine import Container
+from dualplane.schemas.job_control import JobDuty, JobOrders, JobReport
+from dualplane.schemas.job_records import ImageRecord, JobRun, PastJob
+from dualplane.schemas.limits import MIB
+from dualplane.schemas.usage import Used
+
+Step = Literal["create", "start", "watch", "terminate", "kill", "finish"]
+
+_REMEMBERED_JOBS = 10_000
+_EXIT_REASONS = {
+    126: "its command cannot be run; check that any user may execute it",
+    127: "its command was not found; check that the image has it",
+}
+
+
+@dataclass
+class Held:
+    duty: JobDuty
+    container: Container | None = None
+    """As last seen."""
+    dismissed: bool = False
+    terminated_s: float | None = None
+    failure: str | None = None
+    """Why it never started, or why it is gone."""
+    finished_at: float | None = None
+    """When the last of its output was sent."""
+    metered_until: float = 0.0
+
+    def next_step(self, now_s: float, grace_s: float) -> Step:
+        if self.container and self.container.state == "running":
+            if not self.dismissed:
+                return "watch"
+            if self.terminated_s is None:
+                return "terminate"
+            return "kill" if now_s - self.terminated_s >= grace_s else "watch"
+        if self.dismissed or self.failure or (self.container and self.container.state == "ended"):
+            return "finish"
+        return "start" if self.container else "create"
+
+    def report(self) -> JobReport:
+        seen = self.container or Container("created")
+        about = JobReport(
+            job=self.duty.job, attempt=self.duty.attempt.number, state="starting", started_at=seen.started_at
+        )
+        if self.finished_at is None:
+            state = "stopping" if self.dismissed else "starting" if seen.state == "created" else "running"
+            return about.model_copy(update={"state": state})
+        ending = {"exit_code": seen.exit_code, "reason": self._reason(), "ended_at": seen.ended_at or self.finished_at}
+        return about.model_copy(update={"state": "ended", **ending})
+
+    def _reason(self) -> str | None:
+        if self.failure or not (self.container and self.container.exit_code):
+            return self.failure
+        if self.container.ran_out_of_memory:
+            return f"it ran out of its {self.duty.work.memory // MIB} MiB of memory; submit it with more"
+        return _EXIT_REASONS.get(self.container.exit_code)
+
+
+class Holdings:
+    def __init__(self, started_at: float) -> None:
+        self.started_at = started_at
+        self.held: dict[tuple[str, int], Held] = {}
+        self._over: dict[str, int] = {}
+        self._device_s = defaultdict[str, defaultdict[str, float]](lambda: defaultdict(float))
+
+    def adopt(self, duty: JobDuty) -> Held:
+        """The time before this process started is not metered, since the last one may have reported it."""
+        held = self.held[duty.job, duty.attempt.number] = Held(duty, metered_until=self.started_at)
+        return held
+
+    def obey(self, orders: JobOrders) -> list[Held]:
+        """Returns the new ones. An attempt waits for a later order until the one before it has gone."""
+        for job, number in (*orders.remove.items(), *((each.job, each.attempt.number - 1) for each in orders.start)):
+            self._over[job] = max(self._over.pop(job, 0), number)
+        for (job, number), held in self.held.items():
+            held.dismissed |= number <= self._over.get(job, 0)
+        new = [self.adopt(duty) for duty in orders.start if self._may_start(duty)]
+        while len(self._over) > _REMEMBERED_JOBS:
+            del self._over[next(iter(self._over))]
+        return new
+
+    def observe(self, held: Held, container: Container | None, now: float) -> None:
+        if container is None and held.container is not None:
+            if held.container.state != "ended":
+                held.failure = "its container was removed, but not by the runner; submit it again"
+            container = held.container._replace(state="ended", ended_at=held.container.ended_at or now)
+        held.container = container
+        if container and container.started_at is not None:
+            until = container.ended_at or now
+            if (seconds := until - max(held.metered_until, container.started_at)) > 0:
+                self._meter(held.duty, seconds)
+                held.metered_until = until
+
+    def forget(self, held: Held) -> None:
+        del self.held[held.duty.job, held.duty.attempt.number]
+
+    def reports(self) -> list[JobReport]:
+        return [self.held[key].report() for key in sorted(self.held)]
+
+    def used(self) -> dict[str, Used]:
+        return {tenant: Used(device_s=dict(seconds)) for tenant, seconds in self._device_s.items()}
+
+    def _may_start(self, duty: JobDuty) -> bool:
+        return duty.attempt.number > self._over[duty.job] and all(job != duty.job for job, _ in self.held)
+
+    def _meter(self, duty: JobDuty, seconds: float) -> None:
+        """What it holds, busy or not."""
+        self._device_s[duty.tenant]["cpu"] += seconds * duty.work.cpus
+        if duty.attempt.gpus:
+            self._device_s[duty.tenant][duty.attempt.device] += seconds * len(duty.attempt.gpus)
+
+
+def is_superseded(duty: JobDuty, records: Records) -> bool:
+    """A restarted runner has forgotten what it removed, but the store knows which attempts are over."""
+    run = records.of(JobRun).get(duty.job)
+    if run is None:
+        return duty.job in records.of(PastJob)
+    is_current = run.attempt is not None and run.attempt.number == duty.attempt.number and not run.stopping
+    return not is_current and run.attempts >= duty.attempt.number
+
+
+def image_refusal(duty: JobDuty, records: Records) -> str | None:
+    if is_allowed(duty.work.image, records.of(ImageRecord)):
+        return None
+    return f"the image {duty.work.image} is not allowed; ask the admin to add it to `images` in the site file"

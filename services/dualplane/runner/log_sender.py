@@ -1,0 +1,81 @@
+"""Sends containers' output to the gateway, whose copy says where to go on from."""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import Callable
+
+import httpx
+from pydantic import ValidationError
+
+from dualplane.runner.engine import Engine
+from dualplane.runtime.timing import backoff, now_s
+from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.job_control import JobDuty, LogSize
+
+log = logging.getLogger(__name__)
+
+OUTAGE_LIMIT_S = 60.0
+
+_PUT_TIMEOUT_S = 15.0
+_RETRY_S = 2.0
+
+
+class LogSender:
+    def __init__(self, engine: Engine, gateway: httpx.AsyncClient) -> None:
+        self._engine = engine
+        self._gateway = gateway
+        self._outage: str | None = None
+        self._failed_s = -math.inf
+
+    @property
+    def problem(self) -> str | None:
+        return self._outage if now_s() - self._failed_s < OUTAGE_LIMIT_S else None
+
+    async def follow(self, duty: JobDuty) -> None:
+        """Until the container ends or the gateway takes no more."""
+        await self._send_patiently(duty, follow=True, on_progress=lambda: None)
+
+    async def finish(self, duty: JobDuty) -> None:
+        """Reads it all again, since Docker can leave the last lines out for one who follows."""
+        try:
+            async with asyncio.timeout(OUTAGE_LIMIT_S) as deadline:
+                await self._send_patiently(duty, False, lambda: deadline.reschedule(now_s() + OUTAGE_LIMIT_S))
+        except TimeoutError:
+            log.error("gave up on the output of job %s: %s", duty.job, self._outage or "Docker does not give it")
+
+    async def _send_patiently(self, duty: JobDuty, follow: bool, on_progress: Callable[[], None]) -> None:
+        while True:
+            with contextlib.suppress(Unavailable):
+                return await self._send(duty, follow, on_progress)
+            await asyncio.sleep(_RETRY_S)
+
+    async def _send(self, duty: JobDuty, follow: bool, on_progress: Callable[[], None]) -> None:
+        sent, read = await self._put(duty, 0, b""), 0
+        async with contextlib.aclosing(self._engine.output(duty, follow=follow)) as pieces:
+            async for piece in pieces:
+                fresh, read = piece[max(sent - read, 0) :], read + len(piece)
+                if fresh:
+                    if (sent := await self._put(duty, sent, fresh)) < read:
+                        return  # The log is at its limit, or a later attempt has it.
+                    on_progress()
+
+    async def _put(self, duty: JobDuty, offset: int, data: bytes) -> int:
+        route, pauses = f"/v1/jobs/{duty.job}/log/{duty.attempt.number}", backoff(0.25, _RETRY_S)
+        while True:
+            try:
+                reply = await self._gateway.put(route, params={"offset": offset}, content=data, timeout=_PUT_TIMEOUT_S)
+                size = LogSize.model_validate_json(reply.raise_for_status().content).size
+            except httpx.HTTPStatusError as error:
+                cause = error.response.reason_phrase
+            except httpx.HTTPError as error:
+                cause = str(error) or "no answer"
+            except ValidationError:
+                cause = "that is no gateway"
+            else:
+                self._outage = None
+                return size
+            self._outage = f"cannot send jobs' output ({cause}); check the gateway, DUALPLANE_FILES_URL and its token"
+            self._failed_s = now_s()
+            await asyncio.sleep(next(pauses))

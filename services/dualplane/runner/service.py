@@ -1,0 +1,90 @@
+"""The runner's actor: turns orders into containers, and reports them."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+
+import httpx
+from prometheus_client import Metric
+
+from dualplane.runner.engine import Engine
+from dualplane.runner.holdings import Holdings
+from dualplane.runner.keeper import Keeper
+from dualplane.runner.log_sender import LogSender
+from dualplane.runner.offer import Offer
+from dualplane.runtime.control import ControlPlane, inbox
+from dualplane.runtime.metrics import gauge
+from dualplane.runtime.service import Service
+from dualplane.runtime.store import Store
+from dualplane.runtime.timing import wall_s
+from dualplane.schemas.control import Heartbeat
+from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.job_control import JobOrders
+
+_PING_PERIOD_S = 2.0
+_STATES = ("starting", "running", "stopping", "ended")
+
+
+class Runner(Service[JobOrders]):
+    """Its containers outlive it, and are all its memory."""
+
+    role = "runner"
+
+    def __init__(
+        self, name: str, control: ControlPlane, engine: Engine, gateway: httpx.AsyncClient, offer: Offer, grace_s: float
+    ) -> None:
+        super().__init__(name, control)
+        self._engine = engine
+        self._offer = offer
+        self._logs = LogSender(engine, gateway)
+        self._holdings = Holdings(wall_s())
+        self._keeper = Keeper(engine, self._logs, Store(control), self._holdings, grace_s, self.beat_now)
+        self._outage: str | None = None
+
+    async def start(self) -> None:
+        # Before the first heartbeat, or the scheduler would take these jobs for lost.
+        for duty in await self._engine.duties():
+            await self._keeper.look(held := self._holdings.adopt(duty))
+            self.spawn(self._keeper.keep(held))
+        await self.listen(inbox(self.role, self.name), self.tell, JobOrders)
+        self.spawn(self._watch_engine())
+        await super().start()
+
+    async def handle(self, letter: JobOrders) -> None:
+        if self.leaving:
+            return
+        before = self._holdings.reports()
+        for held in self._holdings.obey(letter):
+            self.spawn(self._keeper.keep(held))
+        if self._holdings.reports() != before:
+            self.beat_now()
+
+    async def check_ready(self) -> None:
+        await super().check_ready()
+        await self._engine.ping()
+
+    def heartbeat(self) -> Heartbeat:
+        about = {
+            "devices": self._offer.devices,
+            "memory_bytes": self._offer.memory_bytes,
+            "jobs": self._holdings.reports(),
+            "used": self._holdings.used(),
+            "started_at": self._holdings.started_at,
+            "link_down": self._outage is not None,
+            "problems": [problem for problem in (self._outage, self._logs.problem) if problem],
+        }
+        return super().heartbeat().model_copy(update=about)
+
+    def metrics(self) -> Iterator[Metric]:
+        yield from super().metrics()
+        states = Counter[str](report.state for report in self._holdings.reports())
+        yield gauge("containers", "Jobs' containers by state.", {(each,): states[each] for each in _STATES}, "state")
+
+    async def _watch_engine(self) -> None:
+        while True:
+            await asyncio.sleep(_PING_PERIOD_S)
+            try:
+                await self._engine.ping()
+                self._outage = None
+            except Unavailable as error:
+                self._outage = str(error)

@@ -1,0 +1,40 @@
+"""Puts a runner together from its settings."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+import httpx
+
+from dualplane.runner.docker_engine import DockerEngine, connect, size_of_box
+from dualplane.runner.offer import make_offer
+from dualplane.runner.service import Runner
+from dualplane.runtime.control import ControlPlane
+from dualplane.runtime.settings import Settings
+from dualplane.runtime.tls import trusting
+from dualplane.schemas.errors import InvalidInput
+from dualplane.vision.nvml import find_gpus
+
+
+@contextlib.asynccontextmanager
+async def docker_runner(settings: Settings, control: ControlPlane) -> AsyncIterator[Runner]:
+    # It finds its containers by its name, so that must outlast its own container.
+    name = settings.name if "name" in settings.model_fields_set else settings.box or settings.name
+    async with _gateway(settings) as gateway:
+        with contextlib.closing(await connect()) as api:
+            gpus = [] if settings.device.strip() == "cpu" else await asyncio.to_thread(find_gpus)
+            offer = make_offer(settings, *await size_of_box(api), gpus)
+            engine = DockerEngine(api, name, offer.gpu_uuids, networked=settings.job_network)
+            yield Runner(name, control, engine, gateway, offer, settings.job_grace)
+
+
+def _gateway(settings: Settings) -> httpx.AsyncClient:
+    try:
+        return httpx.AsyncClient(
+            base_url=settings.required("files_url"),
+            headers={"Authorization": f"Bearer {settings.required('files_token').strip()}"},
+            verify=trusting(settings.tls_ca) or True,
+            trust_env=False,
+        )
+    except httpx.InvalidURL:
+        raise InvalidInput("DUALPLANE_FILES_URL is no address; write it as http://HOST:PORT") from None
