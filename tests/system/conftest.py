@@ -13,7 +13,8 @@ from tests.system.bed.stack import Stack, copy_project
 from tests.system.bed.stand_ins import import_stand_ins
 
 SITE = """\
-tenants: {shop: {}, yard: {}}
+tenants: {shop: {}, yard: {}, lab: {guaranteed: 50%}}
+images: [stand-in/python, "127.0.0.1:*"]
 streams:
   yard/gate: {model: colours, source: /footage/gate.mp4, fps: 1}
 outputs:
