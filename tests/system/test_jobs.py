@@ -50,7 +50,8 @@ class NoImages(BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_error(404)
 
-    do_HEAD = do_GET
+    def do_HEAD(self):
+        self.send_error(404)
 
     def log_message(self, *_):
         pass
@@ -164,5 +165,7 @@ def test_the_runner_is_on_the_workers_box_and_holds_no_more_than_it_needs(with_r
     with with_runner.connect() as cluster:
         assert {worker.host for worker in cluster.status().workers} == {"dualplane"}
     look = 'check-ready; echo "$DUALPLANE_BOX"; ls /run/secrets'
-    found = until(lambda: re.fullmatch(r"(?s)ready\n(.*)", with_runner.compose("exec", "runner", "sh", "-c", look).stdout))
+    found = until(
+        lambda: re.fullmatch(r"(?s)ready\n(.*)", with_runner.compose("exec", "runner", "sh", "-c", look).stdout)
+    )
     assert found[1].split() == ["dualplane", "dualplane_files_token", "dualplane_nats_url"]

@@ -38,8 +38,7 @@ class Keeper:
         held.finished_at = None if held.dismissed else wall_s()
         self.on_change()
         await _dismissal(held)
-        while not await self._remove(held):
-            await asyncio.sleep(_RETRY_S)
+        await self._remove(held)
         self.holdings.forget(held)
         self.on_change()
 
@@ -94,11 +93,11 @@ class Keeper:
         await self.logs.follow(held.duty)
         await asyncio.Event().wait()
 
-    async def _remove(self, held: Held) -> bool:
-        with contextlib.suppress(Unavailable):
-            await self.engine.remove(held.duty)
-            return True
-        return False
+    async def _remove(self, held: Held) -> None:
+        while True:
+            with contextlib.suppress(Unavailable):
+                return await self.engine.remove(held.duty)
+            await asyncio.sleep(_RETRY_S)
 
 
 async def _dismissal(held: Held, then_s: float = 0.0) -> None:

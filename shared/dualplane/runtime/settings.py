@@ -70,7 +70,7 @@ class Settings(BaseSettings):
     files_url: str | None = None
     """Worker, ingest and runner: the gateway's address on the data network."""
     device: str = "auto"
-    """Worker and runner: `auto`, or some of `cpu`, `cuda`, `cuda:N`, `tensorrt` and `tensorrt:N`, separated by commas."""
+    """Worker and runner: `auto`, or some of `cpu`, `cuda`, `cuda:N`, `tensorrt` and `tensorrt:N`, with commas."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     """Worker and runner: how many cores its devices or jobs share. By default all that it is allowed."""
 
