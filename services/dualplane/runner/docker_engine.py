@@ -8,7 +8,8 @@ from datetime import datetime
 from http import HTTPStatus
 from typing import Any, Literal
 
-import docker
+from docker.client import from_env
+from docker.errors import InvalidRepository
 from pydantic import ValidationError
 
 from dualplane.runner import confinement
@@ -27,7 +28,7 @@ _LIMITS = ("MemoryLimit", "CpuCfsQuota", "PidsLimit")
 
 async def connect() -> Any:
     """To the engine that DOCKER_HOST names, or else to the system's."""
-    return await call(lambda: docker.from_env(version="auto", timeout=CALL_TIMEOUT_S).api)
+    return await call(lambda: from_env(version="auto", timeout=CALL_TIMEOUT_S).api)
 
 
 async def size_of_box(api: Any) -> tuple[int, int]:
@@ -116,10 +117,10 @@ class DockerEngine:
         return confinement.container_name(self._runner, duty)
 
     async def _pull(self, image: str) -> None:
-        def begin() -> Iterator[dict[str, Any]]:
+        def begin() -> Any:
             try:
-                return iter(self._api.pull(image, stream=True, decode=True))
-            except docker.errors.InvalidRepository as error:
+                return self._api.pull(image, stream=True, decode=True)
+            except InvalidRepository as error:
                 raise Rejection(None, error) from None
 
         news = await call(begin, _PULL_STALL_S)
