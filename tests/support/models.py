@@ -1,5 +1,6 @@
 """Tiny generated ONNX models and images. Their answers really depend on the picture."""
 
+import av
 import numpy as np
 import onnx
 import simplejpeg
@@ -174,3 +175,14 @@ def write_trap(path):
     constants = {"white": 2.0, "for_ever": 2**62, "all_but_batch": [1, 2, 3], "sides": [2, 3]}
     metadata = Metadata(decoder="classify", labels=("red", "green", "blue"))
     return write_graph(path, nodes, ["batch", 3, 32, 32], {"logits": ["batch", 3]}, constants, metadata)
+
+
+def write_colour_video(path, frames):
+    """Red, green and blue in turn, at 10 frames a second. Returns each frame's colour."""
+    with av.open(f"file:{path}", "w") as container:
+        stream = container.add_stream("libx264", rate=10, width=64, height=48)
+        for number in range(frames):
+            pixels = np.full((48, 64, 3), np.roll((220, 20, 20), number), np.uint8)
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+        container.mux(stream.encode())
+    return [("red", "green", "blue")[number % 3] for number in range(frames)]

@@ -1,0 +1,92 @@
+"""Jobs through the gateway, on the in-memory planes."""
+
+import contextlib
+import json
+
+import pytest
+
+from dualplane.client import Forbidden, InvalidInput, NotFound
+from dualplane.gateway.jobs import files
+from dualplane.gateway.jobs.files import JobFiles
+from dualplane.schemas.errors import Refused
+from tests.support.models import write_colour_video
+from tests.support.sites import apply
+from tests.support.waiting import PATIENCE_S, eventually
+
+
+async def results_of(cluster, job):
+    return [json.loads(line) for line in b"".join([each async for each in cluster.jobs.logs(job.id)]).splitlines()]
+
+
+async def test_a_video_gives_a_line_for_each_frame_and_leaves_no_stream_behind(local, cluster, tmp_path):
+    colours = write_colour_video(tmp_path / "clip.mp4", 30)
+    (tmp_path / "notes.mp4").write_text("#EXTM3U\n#EXTINF:1,\nclip.mp4\n")
+    whole = await cluster.jobs.submit_video(tmp_path / "clip.mp4", model="colours", tenant="shop", name="[b]night")
+    sampled = await cluster.jobs.submit_video(tmp_path / "clip.mp4", model="colours", fps=5)
+    broken = await cluster.jobs.submit_video(tmp_path / "notes.mp4", model="colours")
+    whole, sampled, broken = [await cluster.jobs.wait(each.id, timeout_s=PATIENCE_S) for each in (whole, sampled, broken)]
+
+    assert (whole.state, whole.progress, whole.name) == ("succeeded", 1, "[b]night")
+    lines = await results_of(cluster, whole)
+    assert [(each["seq"], each["classes"][0]["label"]) for each in lines] == list(enumerate(colours))
+    assert [each["meta"]["offset_s"] for each in await results_of(cluster, sampled)] == [n / 5 for n in range(15)]
+    assert (broken.state, broken.reason.partition(",")[0]) == ("failed", "the file is not a video")
+    assert [job.id for job in await cluster.jobs.list()] == [whole.id, sampled.id, broken.id]
+    assert (await cluster.status()).subscriptions == []
+
+    async def are_workers_empty():
+        return not any(worker.load for worker in (await cluster.status()).workers)
+
+    await eventually(are_workers_empty)
+    await apply(local, tmp_path, "version: 1", prune=True)  # Refused if anything of the jobs still used the tenant.
+
+
+async def test_a_container_needs_an_allowed_image_and_is_seen_only_in_its_tenant(local, folder, cluster, http):
+    with pytest.raises(Forbidden, match="the image lab/train:1 is not allowed; have an admin add it under images"):
+        await cluster.jobs.submit_container("lab/train:1")
+    await apply(local, folder, "version: 1\nimages: [lab/*]")
+    with pytest.raises(Forbidden, match=r"use one of lab/\*"):
+        await cluster.jobs.submit_container("laboratory/train:1")
+    with pytest.raises(InvalidInput, match="no GPU was asked for"):
+        await cluster.jobs.submit_container("lab/train:1", gpu_types=["A100"])
+    job = await cluster.jobs.submit_container("lab/train:1", env={"KEY": "hunter2"})
+
+    token = (await http.post("/v1/tokens", json={"role": "producer", "tenant": "shop", "name": "till"})).json()["token"]
+    async with contextlib.aclosing(local.client(token)) as shop:
+        own = await shop.jobs.submit_container("lab/train:1")
+        assert (own.tenant, own.user) == ("shop", "till")
+        assert [each.id for each in (*await shop.jobs.list(), *(await shop.status()).jobs)] == [own.id, own.id]
+        with pytest.raises(Forbidden):
+            await shop.jobs.submit_container("lab/train:1", tenant="default")
+        for call in (shop.jobs.get, shop.jobs.cancel):
+            with pytest.raises(NotFound):
+                await call(job.id)
+    assert "hunter2" not in (await http.get("/v1/jobs")).text + (await http.get("/v1/status")).text
+    assert (await http.put(f"/v1/jobs/{job.id}/log/1?offset=0", content=b"forged")).status_code == 403
+
+    await cluster.jobs.cancel(job.id)
+    assert (await cluster.jobs.wait(job.id, timeout_s=PATIENCE_S)).state == "cancelled"
+
+
+def test_a_log_takes_each_byte_once_and_only_grows_at_its_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_CONTAINER_LOG_BYTES", 10)
+    kept = JobFiles(tmp_path)
+    pieces = [(1, 0, b"abc"), (1, 0, b"abcd"), (1, 9, b"hole"), (2, 0, b"XY"), (1, 4, b"late"), (2, 2, b"Z123456")]
+    assert [kept.append_log("job", *piece) for piece in pieces] == [3, 4, 4, 2, 4, 6]
+    assert [kept.read_log("job", offset) for offset in (1, 4, 10)] == [b"bcd", b"XYZ123", b""]
+
+
+def test_videos_are_bounded_for_each_tenant_and_swept_once_their_jobs_have_ended(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_TENANT_VIDEO_BYTES", 10)
+    monkeypatch.setattr(files, "_RESERVE_BYTES", 0)
+    kept, paths = JobFiles(tmp_path), []
+    for tenant in ("shop", "the.shop", "yard"):
+        with kept.new_video(tenant, 6) as (file, _):
+            paths.append(kept.video(tenant, file))
+    with pytest.raises(Refused, match="let its jobs finish"), kept.new_video("shop", 6):
+        pass
+    now = paths[0].stat().st_mtime
+    kept.sweep((), videos=paths[:1], used=paths[:2], now=now)
+    assert [path.exists() for path in paths] == [True, False, True]
+    kept.sweep((), videos=paths[:1], used=(), now=now + 4000)
+    assert [path.exists() for path in paths] == [True, False, False]
