@@ -24,7 +24,9 @@ async def test_a_video_gives_a_line_for_each_frame_and_leaves_no_stream_behind(l
     whole = await cluster.jobs.submit_video(tmp_path / "clip.mp4", model="colours", tenant="shop", name="[b]night")
     sampled = await cluster.jobs.submit_video(tmp_path / "clip.mp4", model="colours", fps=5)
     broken = await cluster.jobs.submit_video(tmp_path / "notes.mp4", model="colours")
-    whole, sampled, broken = [await cluster.jobs.wait(each.id, timeout_s=PATIENCE_S) for each in (whole, sampled, broken)]
+    whole, sampled, broken = [
+        await cluster.jobs.wait(each.id, timeout_s=PATIENCE_S) for each in (whole, sampled, broken)
+    ]
 
     assert (whole.state, whole.progress, whole.name) == ("succeeded", 1, "[b]night")
     lines = await results_of(cluster, whole)

@@ -83,7 +83,7 @@ class PastJob(Record):
 
     @property
     def duration_s(self) -> float | None:
-        return self.attempt and max(self.ended_at - self.attempt.started_at, 0.0)
+        return max(self.ended_at - self.attempt.started_at, 0.0) if self.attempt else None
 
 
 class ImageRecord(DesiredRecord):

@@ -24,7 +24,9 @@ _DEFAULT_SOURCE_FPS = 5.0
 
 def _image_pattern(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:/@-]{0,254}|([A-Za-z0-9][A-Za-z0-9_.:/@-]{0,253}[:/@])?\*", text):
-        raise ValueError(f"{text[:70]!r} is not an image; write one such as trainer:2, trainer:* or registry.example/lab/*")
+        raise ValueError(
+            f"{text[:70]!r} is not an image; write one such as trainer:2, trainer:* or registry.example/lab/*"
+        )
     return text
 
 

@@ -96,7 +96,7 @@ async def assemble(role: str, settings: Settings, planes: Planes) -> AsyncIterat
             from dualplane.ingest.job_video import FileServer
             from dualplane.ingest.service import Ingest
 
-            token = settings.files_token and settings.required("files_token")
+            token = settings.files_token.get_secret_value() if settings.files_token else None
             yield Ingest(settings.name, control, data, FileServer(settings.files_url, token, trusting(settings.tls_ca)))
         elif role == "gateway":
             from dualplane.gateway.service import Gateway

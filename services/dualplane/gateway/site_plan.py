@@ -28,7 +28,14 @@ from dualplane.schemas.tenants import TenantSpec
 from dualplane.vision.sources import CATALOG
 
 # Each may refer to those before it.
-_KINDS: tuple[type[DesiredRecord], ...] = (TenantRecord, ImageRecord, ModelRecord, SubscriptionRecord, OutputRecord, StreamRecord)
+_KINDS: tuple[type[DesiredRecord], ...] = (
+    TenantRecord,
+    ImageRecord,
+    ModelRecord,
+    SubscriptionRecord,
+    OutputRecord,
+    StreamRecord,
+)
 
 
 @dataclass(frozen=True)

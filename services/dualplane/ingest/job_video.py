@@ -29,7 +29,9 @@ def read_job_video(server: FileServer, job: str) -> Generator[tuple[bytes, Mark]
     from dualplane.vision.video import count_video, read_video
 
     if not (server.url and server.token):
-        raise Unavailable("the ingest service cannot fetch videos; set its DUALPLANE_FILES_URL and DUALPLANE_FILES_TOKEN")
+        raise Unavailable(
+            "the ingest service cannot fetch videos; set its DUALPLANE_FILES_URL and DUALPLANE_FILES_TOKEN"
+        )
     with httpx.Client(
         base_url=f"{server.url.rstrip('/')}/v1/jobs/{job}/",
         headers={"Authorization": f"Bearer {server.token}"},

@@ -62,7 +62,9 @@ class Jobs:
     ) -> Job:
         needs = {"gpus": gpus, "gpu_types": gpu_types, "cpus": cpus, "memory": memory}
         work = validated(ContainerWork, image=image, command=command, env=env or {}, **needs)
-        return await self._submit(validated(JobRequest, work=work, tenant=tenant, name=name, user=user, priority=priority))
+        return await self._submit(
+            validated(JobRequest, work=work, tenant=tenant, name=name, user=user, priority=priority)
+        )
 
     async def get(self, job: str) -> Job:
         return await self._gateway.ask(Job, "GET", _route(job))

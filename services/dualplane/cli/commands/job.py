@@ -29,10 +29,13 @@ def submit(
     model: Annotated[str | None, typer.Option(help="What the video is run through.", rich_help_panel=_VIDEO)] = None,
     fps: Annotated[float | None, typer.Option(help="Sample it at this rate.", rich_help_panel=_VIDEO)] = None,
     track: Annotated[bool, typer.Option("--track", help="Give track ids.", rich_help_panel=_VIDEO)] = False,
-    image: Annotated[str | None, typer.Option(help="One that the site file allows.", rich_help_panel=_CONTAINER)] = None,
+    image: Annotated[
+        str | None, typer.Option(help="One that the site file allows.", rich_help_panel=_CONTAINER)
+    ] = None,
     gpus: Annotated[int | None, typer.Option(help="Whole GPUs, on one box.", rich_help_panel=_CONTAINER)] = None,
     gpu_type: Annotated[
-        list[str] | None, typer.Option(help="Only this type, such as A100. May be repeated.", rich_help_panel=_CONTAINER)
+        list[str] | None,
+        typer.Option(help="Only this type, such as A100. May be repeated.", rich_help_panel=_CONTAINER),
     ] = None,
     cpus: Annotated[float | None, typer.Option(help="Cores; 1 by default.", rich_help_panel=_CONTAINER)] = None,
     memory: Annotated[str | None, typer.Option(help="1GiB by default.", rich_help_panel=_CONTAINER)] = None,
@@ -47,7 +50,9 @@ def submit(
 ) -> None:
     """Submit a video with --model, or a container with --image. Prints the job's id."""
     video = _given(model=model, fps=fps, track=track or None)
-    container = _given(image=image, gpus=gpus, gpu_types=gpu_type, cpus=cpus, memory=memory, env=env and _variables(env))
+    container = _given(
+        image=image, gpus=gpus, gpu_types=gpu_type, cpus=cpus, memory=memory, env=env and _variables(env)
+    )
     common = _given(tenant=tenant, name=name, user=user or _login_name(), priority=priority)
     if (video and container) or not (model or image):
         raise InvalidInput("give either --model and a video, or --image and a command, each with only its own flags")

@@ -35,7 +35,8 @@ class Collector:
             try:
                 with await asyncio.to_thread(self._files.open_results, self.progress.name) as file:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Gateways may share a folder.
-                    return await self._collect(file)
+                    await self._collect(file)
+                    return
             except DualplaneError as error:
                 self._note(reason=str(error))
             except OSError as error:

@@ -43,7 +43,9 @@ class JobCounter:
         tenant, work = await self._tenant_for(caller, request.tenant), request.work
         if isinstance(work, VideoWork):
             if not self.files.video(tenant, work.file).exists():
-                raise NotFound(f"tenant {tenant} has no such video; send it to /v1/job-videos, and submit within an hour")
+                raise NotFound(
+                    f"tenant {tenant} has no such video; send it to /v1/job-videos, and submit within an hour"
+                )
             await self._editor.require_model(work.model, may_add=caller.runs_cluster)
         async with self._editor.editing():
             if isinstance(work, ContainerWork):
@@ -66,7 +68,7 @@ class JobCounter:
         if job not in self._records.of(PastJob) and job not in self._records.of(JobRecord):
             await self._editor.refresh()  # Another gateway may have just taken it.
         past, live = self._records.of(PastJob).get(job), self._records.of(JobRecord).get(job)
-        view = past_view(past) if past else live and live_view(live, self._records, self._roster, wall_s())
+        view = past_view(past) if past else live_view(live, self._records, self._roster, wall_s()) if live else None
         if view is None or not caller.sees(view.tenant):
             raise NotFound(f"there is no job {job[:40]!r}; see `dualplane job list`")
         return view
