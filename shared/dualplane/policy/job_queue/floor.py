@@ -1,7 +1,7 @@
 """What runs where, and when it is expected to end."""
 
 import math
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -45,10 +45,11 @@ class Floor:
     def __init__(self, hosts: Iterable[Host]) -> None:
         self.bays = {host.name: Bay(host) for host in sorted(hosts)}
         self._stays: dict[str, tuple[Bay, Stay]] = {}
-        self._supply = Counter[str]()
+        self.ids = self._stays.keys()
+        supply = Counter[str]()
         for bay in self.bays.values():
-            self._supply[bay.host.kind] += bay.host.gpus
-        self._supply = +self._supply
+            supply[bay.host.kind] += bay.host.gpus
+        self._supply = dict(+supply)
         self._busy = dict.fromkeys(self._supply, 0)
         self._log_speeds = dict.fromkeys(self._supply, 0.0)
         self._witnesses = 0
@@ -64,22 +65,20 @@ class Floor:
         del bay.stays[bisect_left(bay.stays, stay[:2])]
         self._count(stay.job, bay, -1)
 
-    def __contains__(self, job_id: str) -> bool:
-        return job_id in self._stays
-
     def extend_overdue(self, now_s: float) -> None:
         for bay in self.bays.values():
-            for _ in range(bisect_left(bay.stays, (math.nextafter(now_s, math.inf),))):
-                stay = bay.stays.pop(0)
+            if not bay.stays or bay.stays[0].end_s > now_s:
+                continue
+            count = bisect_right(bay.stays, now_s, key=lambda stay: stay.end_s)
+            overdue, bay.stays = bay.stays[:count], bay.stays[count:]
+            for stay in overdue:
                 end_s = expected_end_s(stay.started_s, stay.job.run_s[stay.job.kind_on(bay.host)], now_s)
                 self._enter(bay, Stay(end_s, *stay[1:]))
 
-    def load(self, kind: str, more_gpus: int) -> float:
-        return min((self._busy[kind] + more_gpus) / self._supply[kind], 1.0)
-
-    def worth(self, kind: str) -> float:
-        """The kind's speed against the mean kind's, by the predictions for the jobs that run now."""
-        return math.exp(self._log_speeds[kind] / self._witnesses) if self._witnesses else 1.0
+    def market(self, kind: str, more_gpus: int) -> tuple[float, float]:
+        """The kind's load with these, and its speed against the mean kind's for the jobs that run now."""
+        load = (self._busy[kind] + more_gpus) / self._supply[kind]
+        return load if load < 1 else 1.0, math.exp(self._log_speeds[kind] / self._witnesses) if self._witnesses else 1.0
 
     def _enter(self, bay: Bay, stay: Stay) -> None:
         insort(bay.stays, stay)

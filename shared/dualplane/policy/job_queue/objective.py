@@ -2,9 +2,6 @@
 
 from typing import Protocol
 
-_WAIT_WEIGHT = 4.0
-_FULL_PRICE = 4.0
-
 
 class Objective(Protocol):
     def __call__(self, wait_s: float, run_s: float, load: float, worth: float, /) -> float:
@@ -13,8 +10,8 @@ class Objective(Protocol):
 
 def price(load: float, worth: float) -> float:
     """Of a second. A fast kind is dear when it is scarce, which leaves it to the jobs that gain most from it."""
-    return _FULL_PRICE * worth * load * load
+    return worth * load * load
 
 
 def cost(wait_s: float, run_s: float, load: float, worth: float) -> float:
-    return _WAIT_WEIGHT * wait_s + run_s * (1 + price(load, worth))
+    return wait_s + run_s * (1 + price(load, worth))

@@ -23,20 +23,17 @@ class Outlook:
             self._spare is None or self._now_s + run_s <= self._reserved_s or self._spare.fits(job)
         )
 
-    def next_start_s(self, job: QueuedJob) -> float | None:
-        """Behind all that are booked. None if the host is too small."""
+    def next_start_s(self, job: QueuedJob) -> float:
+        """Behind all that are booked."""
         then, start_s = self._then, self._last_start_s
-        gpus, millicores, memory = (
-            job.gpus - then.gpus,
-            job.millicores - then.millicores,
-            job.memory_bytes - then.memory_bytes,
-        )
-        for end_s, _, ending, _ in then.stays:
+        gpus, millicores = job.gpus - then.gpus, job.millicores - then.millicores
+        memory = job.memory_bytes - then.memory_bytes
+        for stay in then.stays:
             if gpus <= 0 and millicores <= 0 and memory <= 0:
-                return start_s
+                break
+            start_s, ending = stay.end_s, stay.job
             gpus, millicores, memory = gpus - ending.gpus, millicores - ending.millicores, memory - ending.memory_bytes
-            start_s = end_s
-        return start_s if gpus <= 0 and millicores <= 0 and memory <= 0 else None
+        return start_s
 
     def book(self, job: QueuedJob, start_s: float, end_s: float) -> None:
         if self._spare is None:

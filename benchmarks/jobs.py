@@ -1,0 +1,135 @@
+"""The job queue's policy beside simpler ones, on three public traces. See docs/job-scheduling.md."""
+
+import argparse
+import json
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.data import data_folder
+from dualplane.policy.job_facts import JobFacts
+from dualplane.policy.job_queue import Rules
+from dualplane.simulator.replay import cluster, rivals
+from dualplane.simulator.replay.engine import Policy, simulate
+from dualplane.simulator.replay.figures import figures_of, wait_cut, work_gain
+from dualplane.simulator.replay.inputs import read_quotas, read_throughputs
+from dualplane.simulator.replay.knowledge import Truth
+from dualplane.simulator.replay.plot import plot
+from dualplane.simulator.replay.workload import Throughputs, tasks_of
+from dualplane.traces import read_trace
+
+TRACES = {"venus": "helios-venus-september.csv.gz", "philly": "philly.csv.gz", "alibaba": "alibaba-2020-sample.csv.gz"}
+KINDS = ("k80", "p100", "v100")
+ARMS = {
+    "dualplane": Policy(),
+    "fifo": rivals.FIFO,
+    "fifo_fastest_first": Policy(rivals.by_submit, Rules(rivals.fastest, depth=1)),
+    "type_blind": rivals.TYPE_BLIND,
+    "fastest_first": rivals.FASTEST_FIRST,
+    "price_only": rivals.PRICE_ONLY,
+    "true_durations": Policy(knowledge=Truth),
+}
+HEADLINES = ("wait_cut_vs_fifo", "wait_cut_vs_type_blind", "work_per_gpu_gain")
+
+_DRAWN = ("dualplane", "fifo", "type_blind", "fastest_first", "lending")
+_REFERENCE_WAITS_S = {"fifo_in_quotas": 10_844, "true_gpu_time_in_quotas": 1_766, "fifo_in_one_pool": 528}
+"""Of an independent simulation of Venus."""
+_TIMED_JOBS = 100_000
+
+
+def compare(
+    jobs: list[JobFacts], quotas: dict[str, int], throughputs: Throughputs, seed: int, picture: Path | None
+) -> dict[str, Any]:
+    pools = cluster.in_equal_parts(quotas, KINDS)
+    shared = cluster.pooled(pools)
+    tasks = tasks_of(jobs, pools, throughputs, seed)
+    runs = {name: simulate(tasks, pools, policy) for name, policy in ARMS.items()}
+    runs["lending"] = simulate(tasks, shared, Policy()) if len(pools) > 1 else runs["dualplane"]
+    if picture:
+        plot({name: runs[name] for name in _DRAWN}, "Venus, September 2020; GPU speeds modelled", picture)
+    figures = {name: figures_of(each) for name, each in runs.items()}
+    ours = figures["dualplane"]
+    return {
+        "jobs": len(tasks),
+        "jobs_narrowed": sum(task.is_narrowed for task in tasks),
+        "gpus": shared[cluster.EVERYONE],
+        "wait_cut_vs_fifo": wait_cut(ours, figures["fifo"]),
+        "wait_cut_vs_type_blind": wait_cut(ours, figures["type_blind"]),
+        "work_per_gpu_gain": work_gain(ours, figures["type_blind"]),
+        "p99_wait_s": ours.p99_wait_s,
+        "policies": {name: each._asdict() for name, each in figures.items()},
+    }
+
+
+def reference_waits(jobs: list[JobFacts], quotas: dict[str, int]) -> dict[str, dict[str, float]]:
+    """One kind of GPU, strict order and no backfill."""
+    pools = cluster.in_equal_parts(quotas, [cluster.ONE_KIND])
+    tasks = tasks_of(jobs, pools, None)
+    shortest_first = Policy(rivals.by_gpu_time, rivals.FIFO.rules, Truth)
+    cases = (pools, rivals.FIFO), (pools, shortest_first), (cluster.pooled(pools), rivals.FIFO)
+    waits_s = (figures_of(simulate(tasks, *case)).mean_wait_s for case in cases)
+    return {
+        name: {"mean_wait_s": wait_s, "reference_s": reference_s, "error": wait_s / reference_s - 1}
+        for (name, reference_s), wait_s in zip(_REFERENCE_WAITS_S.items(), waits_s, strict=True)
+    }
+
+
+def seconds_for_many(jobs: list[JobFacts], throughputs: Throughputs) -> float:
+    """Processor time for sizing, forecasts and the policy, on the trace repeated as often as it takes."""
+    span_s = jobs[-1].submit_s - jobs[0].submit_s
+    laps = (divmod(number, len(jobs)) for number in range(_TIMED_JOBS))
+    many = [jobs[row]._replace(submit_s=jobs[row].submit_s + lap * span_s) for lap, row in laps]
+    began_s = time.process_time()
+    pools = cluster.in_equal_parts(cluster.quotas_from_demand(many), KINDS)
+    simulate(tasks_of(many, pools, throughputs), pools, Policy())
+    return time.process_time() - began_s
+
+
+def measure(folder: Path, seed: int, picture: Path | None) -> dict[str, Any]:
+    throughputs = read_throughputs(folder / "gavel-throughputs.json.gz")
+    traces = {name: read_trace(folder / file) for name, file in TRACES.items()}
+    published = read_quotas(folder / "helios-venus-tenants.csv")
+    results = {}
+    for name, jobs in traces.items():
+        print(f"replaying {name}", file=sys.stderr)
+        quotas = published if name == "venus" else cluster.quotas_from_demand(jobs)
+        results[name] = compare(jobs, quotas, throughputs, seed, picture if name == "venus" else None)
+    return {
+        **{key: statistics.median(each[key] for each in results.values()) for key in HEADLINES},
+        "gpu_speeds": "modelled from Gavel's measured throughputs; no trace records them",
+        "seed": seed,
+        "traces": results,
+        "reference_waits": reference_waits(traces["venus"], published),
+        "seconds_for_100000_jobs": seconds_for_many(traces["alibaba"], throughputs),
+    }
+
+
+def show(result: dict[str, Any]) -> None:
+    print(f"GPU speeds are {result['gpu_speeds']}")
+    for name, trace in {**result["traces"], "median": result}.items():
+        print(f"{name}: " + ", ".join(f"{key} {trace[key]:.3f}" for key in HEADLINES))
+        for arm, each in trace.get("policies", {}).items():
+            waits = f"mean wait {each['mean_wait_s']:9,.0f} s, p99 {each['p99_wait_s']:9,.0f} s"
+            print(f"  {arm:20} {waits}, work per GPU {each['work_per_gpu']:.2f}")
+    for name, each in result["reference_waits"].items():
+        print(f"{name}: {each['mean_wait_s']:,.0f} s, {each['error']:+.2%} from the reference")
+    print(f"{_TIMED_JOBS:,} jobs took {result['seconds_for_100000_jobs']:.0f} s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--seed", type=int, default=0, help="for the program that each job draws")
+    parser.add_argument("--plot", type=Path, help="draw the waits on Venus into this file")
+    options = parser.parse_args()
+    result = measure(data_folder() / "traces", options.seed, options.plot)
+    if options.json:
+        print(json.dumps(result))
+    else:
+        show(result)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The job queue's own policy over a trace, on virtual time. See docs/job-scheduling.md."""

@@ -1,0 +1,61 @@
+"""What the policy is told about run times."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from dualplane.forecast.image_speeds import image_slowness
+from dualplane.simulator.replay.workload import Task
+
+_REFIT_GROWTH = 1.05
+_REFIT_RUNS = 20
+
+
+class Knowledge(Protocol):
+    def run_s(self, task: Task) -> Mapping[str, float]:
+        """By kind. Asked once, at its submit."""
+
+    def note_end(self, task: Task, kind: str, run_s: float) -> None: ...
+
+
+class Truth:
+    def __init__(self, kinds: Sequence[str]) -> None:
+        self._kinds = kinds
+
+    def run_s(self, task: Task) -> Mapping[str, float]:
+        return {kind: task.work_s / task.speeds[kind] for kind in self._kinds}
+
+    def note_end(self, task: Task, kind: str, run_s: float) -> None:
+        """There is nothing to learn."""
+
+
+class Forecast:
+    """The predictor's median, times each kind's slowness for the program, as the runs that have ended show it."""
+
+    def __init__(self, kinds: Sequence[str]) -> None:
+        self._kinds = kinds
+        self._factors: dict[int, list[float]] = {}
+        self._unknown = [1.0] * len(kinds)
+        self._runs: tuple[list[int], list[int], list[float]] = [], [], []
+        self._refit_at = float(_REFIT_RUNS)
+
+    def run_s(self, task: Task) -> Mapping[str, float]:
+        factors = self._factors.get(task.program, self._unknown)
+        return {kind: task.forecast_s * factor for kind, factor in zip(self._kinds, factors, strict=True)}
+
+    def note_end(self, task: Task, kind: str, run_s: float) -> None:
+        if len(self._kinds) == 1:
+            return
+        programs, kinds, errors_ln = self._runs
+        programs.append(task.program)
+        kinds.append(self._kinds.index(kind))
+        errors_ln.append(math.log(max(run_s, 1.0) / task.forecast_s))
+        if len(programs) >= self._refit_at:
+            self._refit_at = len(programs) * _REFIT_GROWTH + _REFIT_RUNS
+            images = np.array(programs)
+            slowness = image_slowness(images, images, np.array(kinds), np.array(errors_ln), len(self._kinds))
+            speeds = np.exp(-slowness)
+            *known, self._unknown = (speeds.mean(axis=1, keepdims=True) / speeds).tolist()
+            self._factors = dict(enumerate(known))

@@ -1,0 +1,34 @@
+"""Simpler policies, for comparison. Each differs from the product's only in what its name says."""
+
+from dualplane.policy.job_queue import QueuedJob, Rules
+from dualplane.policy.job_queue.objective import price
+from dualplane.simulator.replay.engine import Policy
+
+_RATHER_NOT = 1e15
+"""These take any kind that is free before they wait for another."""
+
+
+def by_submit(job: QueuedJob) -> float:
+    return job.submit_s
+
+
+def by_gpu_time(job: QueuedJob) -> float:
+    return job.gpus * min(job.run_s.values())
+
+
+def least_loaded(wait_s: float, run_s: float, load: float, worth: float) -> float:
+    return _RATHER_NOT + wait_s if wait_s else load
+
+
+def fastest(wait_s: float, run_s: float, load: float, worth: float) -> float:
+    return _RATHER_NOT + wait_s if wait_s else run_s
+
+
+def best_bargain(wait_s: float, run_s: float, load: float, worth: float) -> float:
+    return _RATHER_NOT + wait_s if wait_s else run_s * (1 + price(load, worth))
+
+
+FIFO = Policy(by_submit, Rules(least_loaded, depth=1))
+TYPE_BLIND = Policy(rules=Rules(least_loaded))
+FASTEST_FIRST = Policy(rules=Rules(fastest))
+PRICE_ONLY = Policy(rules=Rules(best_bargain))
