@@ -40,7 +40,7 @@ test-kubernetes:
 	$(BIN)/pytest -q -m kubernetes tests/kubernetes
 
 install:
-	scripts/install-python cpu dev
+	scripts/install-python cpu dev train
 	scripts/install-brokers
 	scripts/install-mosquitto
 

@@ -144,7 +144,7 @@ services:
     extends: {file: docker/base.yaml, service: service}
     command: [predictor]
     networks: [management]
-    volumes: ["secrets-control:/run/secrets:ro"]
+    volumes: ["secrets-control:/run/secrets:ro", "predictor:/var/lib/dualplane"]
     depends_on: *after-nats
 
   ingest:
@@ -264,6 +264,7 @@ volumes:
   gateway:
   grafana:
   nats:
+  predictor:
   prometheus:
   rabbitmq:
   site:

@@ -22,9 +22,11 @@ RUN --mount=source=docker/wheels,target=/wheels \
 FROM installer AS dependencies
 # For the gpu image: any value adds TensorRT, in the major version that ONNX Runtime is linked with.
 ARG TENSORRT=
+# Any value adds PyTorch, so that the predictor can train.
+ARG TRAIN=
 RUN --mount=source=docker/wheels,target=/wheels \
     pip --python /opt/venv/bin/python install --quiet -c /lists/pins.txt -r /lists/run.txt \
-        ${TENSORRT:+'tensorrt-cu13-libs<11'} \
+        ${TENSORRT:+'tensorrt-cu13-libs<11'} ${TRAIN:+torch} \
     && pip --python /opt/venv/bin/python install --quiet --no-deps -r /lists/data.txt
 
 FROM installer AS code

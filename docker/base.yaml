@@ -35,6 +35,7 @@ services:
       dockerfile: docker/Dockerfile
       args:
         BASE_IMAGE: ${DUALPLANE_BASE_IMAGE:-python:3.11-slim}
+        TRAIN: ${DUALPLANE_TRAIN:-}
     restart: "no"
     user: "0:0"
     cap_add: [CHOWN, DAC_OVERRIDE, FOWNER]

@@ -74,7 +74,7 @@ async def assemble(role: str, settings: Settings, planes: Planes) -> AsyncIterat
         if role == "predictor":
             from dualplane.predictor.service import Predictor
 
-            yield Predictor(settings.name, control)
+            yield Predictor(settings.name, control, settings.dir)
             return
         if role == "extender":
             from dualplane.extender.api import Kubernetes

@@ -1,1 +1,1 @@
-"""Has each model timed on each kind of device, and keeps the profiles."""
+"""Estimates time: of each model on each kind of device, and of each container job."""

@@ -1,13 +1,15 @@
-"""The predictor's shell. Others read its profiles from the store, so any number may run, or none."""
+"""The predictor's shell. Others read its profiles and forecasts from the store, so any number may run, or none."""
 
 import logging
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
 from prometheus_client import Metric
 
 from dualplane.policy.profiles import Pair, amended_profiles, measured_profile, next_estimate, stale_profiles
 from dualplane.policy.survey import Survey
+from dualplane.predictor.forecaster import Forecaster
 from dualplane.runtime.control import Conflict, ControlPlane, inbox
 from dualplane.runtime.metrics import counter, gauge
 from dualplane.runtime.service import Service, Tick
@@ -29,10 +31,11 @@ class Predictor(Service[Letter]):
 
     role = "predictor"
 
-    def __init__(self, name: str, control: ControlPlane) -> None:
+    def __init__(self, name: str, control: ControlPlane, folder: Path | None = None) -> None:
         super().__init__(name, control)
         self._store = Store(control)
         self._survey = Survey()
+        self._forecaster = Forecaster(self._store, folder, self.spawn)
         self._outage: str | None = None
         self._endings = Counter({("done",): 0, ("failed",): 0})
 
@@ -49,6 +52,7 @@ class Predictor(Service[Letter]):
             if isinstance(letter, Measured):
                 await self._take(letter)
             elif self._roster.is_current(now_s()) and self._is_first():
+                await self._forecaster.work(self._roster)
                 await self._ask()
                 await self._keep_profiles()
         except Conflict as error:
@@ -70,6 +74,7 @@ class Predictor(Service[Letter]):
         by_source = {("measured",): measured, ("estimated",): len(stored) - measured}
         yield gauge("profiles", "Stored profiles by where they come from.", by_source, "source")
         yield counter("profilings", "Timings of a model by how they ended.", self._endings, "outcome")
+        yield from self._forecaster.metrics()
 
     def _is_first(self) -> bool:
         able = (member.name for member in self._roster.alive(self.role) if not member.heartbeat.problems)

@@ -1,13 +1,13 @@
 """The estimator that needs no training: weighted quantiles of related jobs that have finished."""
 
+import functools
 import math
 
 import numpy as np
 
-from dualplane.forecast.timeline import IMAGE, NOBODY, REQUEST, TENANT, USER, Floats, Questions, Timeline
+from dualplane.forecast.timeline import IMAGE, NOBODY, REQUEST, TENANT, USER, Estimator, Floats, Questions, Timeline
 
 LEVELS = (0.1, 0.5, 0.9)
-"""Every estimator answers with a row of these quantiles of ln(seconds) for each question."""
 
 _SOURCES = ((REQUEST, 16, 1.0), (USER, 8, 0.1), (IMAGE, 4, 0.01), (TENANT, 4, 0.005))
 """The relation, how many of its last finished jobs count, and the weight of the newest."""
@@ -19,7 +19,11 @@ _MARGIN_LN = math.log(2)
 """A few runs understate the spread. The interval is widened by this, divided by their number."""
 
 
-def simple_quantiles(timeline: Timeline, asked: Questions) -> Floats:
+def simple_estimator(timeline: Timeline) -> Estimator:
+    return functools.partial(_estimate, timeline)
+
+
+def _estimate(timeline: Timeline, asked: Questions) -> Floats:
     ended = timeline.ends_by(asked.at_s)
     found = [timeline.finished[r].latest(asked.groups[:, r], ended, count) for r, count, _ in _SOURCES]
     rows = np.concatenate(found, axis=1)

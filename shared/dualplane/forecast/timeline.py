@@ -18,6 +18,8 @@ SHORTEST_S = 1.0
 NOBODY = -1
 """The row of a missing neighbour. Each column ends with a value for it."""
 
+_CHUNK = 512
+
 REQUEST, USER, TENANT, IMAGE = RELATIONS = range(4)
 _KEYS: tuple[Callable[[JobFacts], Hashable], ...] = (
     lambda job: (job.tenant, job.user, job.image, job.gpus, job.cpus),
@@ -39,6 +41,10 @@ class Questions(NamedTuple):
     cpus: Floats
     device: Ints
     slowness: Floats
+
+
+Estimator = Callable[[Questions], Floats]
+"""Answers each question with a row of the 10%, 50% and 90% quantiles of ln(seconds)."""
 
 
 class Chain:
@@ -124,6 +130,10 @@ class Timeline:
         device = np.array([self._devices.get(name, NOBODY) for name in devices])
         gpus, cpus = np.full(each, job.gpus), np.full(each, job.cpus)
         return Questions(at_s, earlier, groups, gpus, cpus, device, self._slowness[device])
+
+    def answers(self, estimator: Estimator, rows: Ints) -> Floats:
+        chunks = (self.questions(rows[first : first + _CHUNK]) for first in range(0, len(rows), _CHUNK))
+        return np.concatenate([np.empty((0, 3)), *map(estimator, chunks)])
 
     def seen_ln(self, rows: Ints, at_s: Floats | float) -> Floats:
         """The duration of each that had ended by then, and else its age."""

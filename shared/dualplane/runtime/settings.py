@@ -36,7 +36,7 @@ class Settings(BaseSettings):
     lanes: str | None = None
     """This box's own ways to RabbitMQ, instead of those in `amqp_url`: `amqp://HOST:PORT?via=eth1&connections=4`."""
     dir: Path = Path(".dualplane")
-    """Where the gateway keeps model files, and where a worker caches them."""
+    """Where the gateway keeps model files, a worker caches them, and the predictor keeps its network."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["json", "text"] | None = None
     """By default JSON lines, or text on a terminal."""

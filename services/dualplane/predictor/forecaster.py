@@ -1,0 +1,106 @@
+"""The predictor's work on container jobs: a forecast for each, and a better network from time to time."""
+
+import asyncio
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from prometheus_client import Metric
+
+from dualplane.forecast.protocol import FEWEST_JOBS
+from dualplane.forecast.simple import simple_estimator
+from dualplane.forecast.timeline import Timeline
+from dualplane.forecast.whole_trace import can_train
+from dualplane.policy.roster import Roster
+from dualplane.predictor.job_history import facts_of, history, lacking_forecasts, successes
+from dualplane.predictor.model_file import ModelFile
+from dualplane.predictor.retraining import is_due, retrain_apart, winner
+from dualplane.runtime.metrics import counter, gauge
+from dualplane.runtime.service import Spawn
+from dualplane.runtime.store import Store
+from dualplane.runtime.timing import wall_s
+from dualplane.schemas.errors import InvalidInput, Unavailable
+from dualplane.schemas.job_records import JobForecast, JobRecord
+from dualplane.schemas.jobs import Duration
+
+log = logging.getLogger(__name__)
+
+_MOST_AT_ONCE = 200
+
+
+class Forecaster:
+    """Without a folder it has only the simple estimator."""
+
+    def __init__(self, store: Store, folder: Path | None, spawn: Spawn) -> None:
+        self._store = store
+        self._file = ModelFile(folder) if folder else None
+        self._spawn = spawn
+        self._training: asyncio.Task[None] | None = None
+        self._tried_at = -math.inf
+        self._winners = Counter({(name,): 0 for name in ("new", "old", "simple", "failed")})
+        self._said_why_simple = False
+
+    async def work(self, roster: Roster) -> None:
+        records = self._store.records
+        if self._file:
+            await self._file.refresh()
+            self._train_if_due(self._file)
+        if lacking := lacking_forecasts(records, roster)[:_MOST_AT_ONCE]:
+            await self._forecast(lacking)
+            await self._store.announce()
+        # Those that were written just as their job ended.
+        for name in [name for name in records.of(JobForecast) if name not in records.of(JobRecord)]:
+            await self._store.delete(JobForecast, name)
+
+    def metrics(self) -> Iterator[Metric]:
+        model, faults = (self._file.model, self._file.faults) if self._file else (None, 0)
+        yield gauge("job_history", "Container jobs that succeeded, to learn from.", len(successes(self._store.records)))
+        yield gauge("job_network", "1 while a trained network predicts durations.", model is not None)
+        yield counter("job_network_faults", "Model files that could not be used.", faults)
+        yield counter("job_trainings", "Trainings, by the estimator that won.", self._winners, "outcome")
+
+    async def _forecast(self, lacking: list[tuple[JobRecord, list[str]]]) -> None:
+        timeline = Timeline(history(self._store.records), wall_s())
+        model = self._file and self._file.model
+        method, estimate = ("network", model.on(timeline)) if model else ("simple", simple_estimator(timeline))
+        if not model:
+            self._say_why_simple()
+        for job, devices in lacking:
+            try:
+                answers = estimate(timeline.question(facts_of(job), devices))
+            except InvalidInput as error:
+                assert self._file is not None
+                self._file.give_up(error)
+                return
+            durations = {
+                device: Duration(low_s=math.exp(low), median_s=math.exp(median), high_s=math.exp(high))
+                for device, (low, median, high) in zip(devices, answers, strict=True)
+            }
+            await self._store.put(JobForecast(name=job.name, durations=durations, method=method))
+
+    def _say_why_simple(self) -> None:
+        if not self._said_why_simple:
+            self._said_why_simple = True
+            needs = f"{FEWEST_JOBS} jobs that succeeded" if can_train() else "PyTorch, from the extra train"
+            log.info("there is no network, so the simple estimator predicts durations; training one needs %s", needs)
+
+    def _train_if_due(self, file: ModelFile) -> None:
+        if self._training and not self._training.done():
+            return
+        ends_s = [past.ended_at for past in successes(self._store.records)]
+        if is_due(ends_s, max(self._tried_at, file.written_at), wall_s()) and can_train():
+            self._tried_at = wall_s()
+            self._training = self._spawn(self._train(file.path))
+
+    async def _train(self, path: Path) -> None:
+        try:
+            errors = await retrain_apart(history(self._store.records), wall_s(), path)
+        except Unavailable as error:
+            self._winners["failed",] += 1
+            log.error("did not train a network for durations: %s", error)
+        else:
+            self._winners[winner(errors),] += 1
+            listed = ", ".join(f"{name} {error:.3f}" for name, error in errors.items())
+            log.info("trained a network for durations, and chose %s by the errors: %s", winner(errors), listed)

@@ -1,0 +1,104 @@
+"""Trains a network in a process of its own, and keeps it only if it is the best."""
+
+import asyncio
+import contextlib
+import json
+import os
+import sys
+from asyncio.subprocess import PIPE
+from collections.abc import Sequence
+from pathlib import Path
+
+from dualplane.forecast.protocol import FEWEST_JOBS, outcomes, split_by_time
+from dualplane.forecast.simple import simple_estimator
+from dualplane.forecast.timeline import Timeline
+from dualplane.policy.job_facts import JobFacts
+from dualplane.predictor.model_file import load
+from dualplane.schemas.errors import InvalidInput, Unavailable
+
+PAUSE_S = 600.0
+
+_DEADLINE_S = 1800.0
+_FEWEST_NEW_JOBS = 50
+_GROWTH = 0.1
+
+Errors = dict[str, float]
+"""The mean error of ln(duration) on the newest jobs: of `simple`, of the `old` network if any, and of the `new`."""
+
+
+def is_due(ends_s: Sequence[float], trained_at_s: float, now_s: float) -> bool:
+    new = sum(end_s > trained_at_s for end_s in ends_s)
+    grown = new >= max(_FEWEST_NEW_JOBS, _GROWTH * len(ends_s))
+    return grown and len(ends_s) >= FEWEST_JOBS and now_s - trained_at_s >= PAUSE_S
+
+
+def winner(errors: Errors) -> str:
+    """A tie goes to the simpler, and then to the older."""
+    return min((name for name in ("simple", "old", "new") if name in errors), key=errors.__getitem__)
+
+
+def retrain(jobs: Sequence[JobFacts], now_s: float, path: Path) -> Errors:
+    """Leaves the winner at `path`, or nothing if that is the simple estimator. Neither network saw the jobs that judge."""
+    from dualplane.forecast.model import Model
+    from dualplane.forecast.training import Recipe, train
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    split = split_by_time([job.submit_s for job in jobs])
+    timeline = Timeline(jobs, split.known_at_s)
+    file = train(timeline, split, Recipe())
+    estimators = {"simple": simple_estimator(timeline), "new": Model(file).on(timeline)}
+    with contextlib.suppress(OSError, InvalidInput):  # The service has reported a bad one.
+        estimators["old"] = load(path).on(timeline)
+    truth = outcomes(timeline, split.test, now_s)
+    errors = {name: truth.mean_error_ln(timeline.answers(each, split.test)) for name, each in estimators.items()}
+    if winner(errors) == "new":
+        _replace(path, file)
+    elif winner(errors) == "simple":
+        path.unlink(missing_ok=True)
+    return errors
+
+
+async def retrain_apart(jobs: Sequence[JobFacts], now_s: float, path: Path) -> Errors:
+    try:
+        async with asyncio.timeout(_DEADLINE_S):
+            status, output, complaints = await _ask_child(json.dumps([jobs, now_s, str(path)]).encode())
+    except TimeoutError:
+        raise Unavailable(f"it took over {_DEADLINE_S:g} s; give the predictor more processor time") from None
+    except OSError as error:
+        raise Unavailable(f"it could not start ({error.strerror}); check the memory and the limits") from None
+    if status:
+        cause = complaints.decode(errors="replace").strip().rpartition("\n")[2] or f"status {status}"
+        raise Unavailable(f"it ended with {cause}; check the memory, and that {path.parent} can be written")
+    errors: Errors = json.loads(output.splitlines()[-1])
+    return errors
+
+
+async def _ask_child(question: bytes) -> tuple[int, bytes, bytes]:
+    command = (sys.executable, "-P", "-m", __name__)
+    child = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, stderr=PIPE)
+    try:
+        answer = await child.communicate(question)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            child.kill()
+        await child.wait()
+    return child.returncode or 0, *answer
+
+
+def _replace(path: Path, file: bytes) -> None:
+    draft = path.with_suffix(".draft")
+    with draft.open("wb") as output:
+        output.write(file)
+        output.flush()
+        os.fsync(output.fileno())
+    draft.replace(path)
+
+
+def _answer_parent() -> None:
+    os.nice(19)  # A worker may share the box.
+    rows, now_s, path = json.load(sys.stdin)
+    print(json.dumps(retrain([JobFacts(*row) for row in rows], now_s, Path(path))))
+
+
+if __name__ == "__main__":
+    _answer_parent()

@@ -1,0 +1,61 @@
+"""Trains the predictor on the start of a trace, and scores it and the baselines on the end."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dualplane.forecast.protocol import FEWEST_JOBS, Split, median_scores, scores, split_by_time
+from dualplane.forecast.simple import simple_estimator
+from dualplane.forecast.timeline import NOBODY, REQUEST, Floats, Timeline
+from dualplane.policy.job_facts import JobFacts
+from dualplane.schemas.errors import InvalidInput
+
+_FEWEST_TO_SCORE = 10
+
+
+@dataclass(frozen=True)
+class Trial:
+    timeline: Timeline
+    split: Split
+
+    @classmethod
+    def of(cls, jobs: Sequence[JobFacts]) -> "Trial":
+        finished = sorted((job for job in jobs if job.duration_s is not None), key=lambda job: job.submit_s)
+        if len(finished) < _FEWEST_TO_SCORE:
+            raise InvalidInput(
+                f"the trace has too few finished jobs to split ({len(finished)}); "
+                f"give at least {_FEWEST_TO_SCORE}, or {FEWEST_JOBS} to train the network"
+            )
+        split = split_by_time([job.submit_s for job in finished])
+        return cls(Timeline(finished, split.known_at_s), split)
+
+    @property
+    def truth_ln(self) -> Floats:
+        return self.timeline.duration_ln[self.split.test]
+
+    def baselines(self) -> dict[str, dict[str, float]]:
+        timeline, split = self.timeline, self.split
+        median_ln = float(np.median(timeline.seen_ln(split.train, split.known_at_s)))
+        return {
+            "global_median": median_scores(np.full(len(split.test), median_ln), self.truth_ln),
+            "last_5": median_scores(self._last_five_ln(median_ln), self.truth_ln),
+            "simple": scores(timeline.answers(simple_estimator(timeline), split.test), self.truth_ln),
+        }
+
+    def network_scores(self, progress: Callable[[int, int], None]) -> dict[str, float]:
+        """Through ONNX Runtime, as it is served."""
+        from dualplane.forecast.model import Model
+        from dualplane.forecast.training import Recipe, train
+
+        model = Model(train(self.timeline, self.split, Recipe(), progress))
+        return scores(self.timeline.answers(model.on(self.timeline), self.split.test), self.truth_ln)
+
+    def _last_five_ln(self, otherwise_ln: float) -> Floats:
+        """The median of the last five with the same request that have finished."""
+        timeline, asked = self.timeline, self.timeline.questions(self.split.test)
+        rows = timeline.finished[REQUEST].latest(asked.groups[:, REQUEST], timeline.ends_by(asked.at_s), 5)
+        durations_ln = np.where(rows == NOBODY, np.nan, timeline.duration_ln[rows])
+        durations_ln[rows[:, 0] == NOBODY] = otherwise_ln
+        medians_ln: Floats = np.nanmedian(durations_ln, axis=1)
+        return medians_ln

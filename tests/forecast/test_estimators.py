@@ -1,0 +1,92 @@
+"""What the simple estimator and the network answer."""
+
+import functools
+import math
+
+import numpy as np
+import onnx
+import pytest
+
+from dualplane.forecast import training
+from dualplane.forecast.evaluation import Trial
+from dualplane.forecast.model import FORMAT_KEY, BadModel, Model
+from dualplane.forecast.protocol import scores
+from dualplane.forecast.simple import simple_estimator
+from dualplane.forecast.timeline import Timeline
+from dualplane.forecast.training import Recipe, train
+from dualplane.forecast.whole_trace import learned_forecasts, simple_forecasts
+from dualplane.policy.job_facts import JobFacts
+from tests.support.workloads import workload
+
+
+@pytest.fixture(scope="module")
+def trial():
+    return Trial.of(workload(500))
+
+
+@pytest.fixture(scope="module")
+def file(trial):
+    return train(trial.timeline, trial.split, Recipe(members=1))
+
+
+def simple_s(history, devices=("cpu",), **facts):
+    timeline = Timeline(history, math.inf)
+    return np.exp(simple_estimator(timeline)(timeline.question(JobFacts("new", 1e6, None, **facts), devices)))
+
+
+def runs(*durations_s, **facts):
+    return [JobFacts("old", 0, duration_s, **facts) for duration_s in durations_s]
+
+
+def test_with_no_history_there_is_a_wide_guess():
+    assert simple_s([])[0] == pytest.approx([30, 600, 12_000])
+    assert simple_forecasts([]) == ([], [], [])
+
+
+def test_the_same_request_counts_before_the_user_and_the_user_before_strangers():
+    history = runs(50, 50, user="ann", gpus=1) + runs(*[900] * 9, user="ann", gpus=8) + runs(*[7000] * 9, user="bob")
+    assert simple_s(history, user="ann", gpus=1)[0, 1] == pytest.approx(50)
+    assert simple_s(history, user="ann", gpus=2)[0, 1] == pytest.approx(900)
+    assert simple_s(history, user="eve", gpus=2)[0, 1] == pytest.approx(7000)
+
+
+def test_a_device_that_a_request_never_ran_on_is_judged_by_other_requests():
+    others = runs(*[10] * 20, user="bob", device="fast") + runs(*[30] * 20, user="bob", device="slow")
+    fast, slow, unknown = simple_s(others + runs(1000, user="ann", device="fast"), ["fast", "slow", "new"], user="ann")
+    assert (fast[1], slow[1]) == pytest.approx((1000, 3000), rel=0.05)
+    assert fast[1] < unknown[1] < slow[1]
+
+
+def test_a_device_is_not_slow_for_having_been_given_the_long_jobs():
+    history = runs(10, 10, user="bob", device="small") + runs(9000, 9000, user="ann", device="large")
+    small, large = simple_s(history, ["small", "large"], user="ann")
+    assert small[1] == pytest.approx(large[1])
+
+
+def test_the_network_learns_a_pattern_that_medians_miss(trial, file):
+    got = scores(trial.timeline.answers(Model(file).on(trial.timeline), trial.split.test), trial.truth_ln)
+    assert got["mae_ln"] < 0.5 * min(baseline["mae_ln"] for baseline in trial.baselines().values())
+    assert got["coverage_80"] > 0.6
+
+
+def test_the_network_answers_for_each_device(trial, file):
+    job = workload(500)[-1]
+    fast, slow = np.exp(Model(file).on(trial.timeline)(trial.timeline.question(job, ["fast", "slow"])))
+    assert fast[0] < fast[1] < fast[2]
+    assert 2 < slow[1] / fast[1] < 4.5
+
+
+def test_a_damaged_file_or_another_releases_is_refused(file):
+    with pytest.raises(BadModel, match="not a whole ONNX file"):
+        Model(file[: len(file) // 2])
+    other = onnx.load_from_string(file)
+    onnx.helper.set_model_props(other, {FORMAT_KEY: "0"})
+    with pytest.raises(BadModel, match="its format is 0"):
+        Model(other.SerializeToString())
+
+
+def test_a_trace_is_forecast_by_the_network_only_after_the_jobs_that_trained_it(monkeypatch):
+    monkeypatch.setattr(training, "Recipe", functools.partial(Recipe, members=1, epochs=1))
+    jobs = workload(400)
+    simple, learned = simple_forecasts(jobs).median_s, learned_forecasts(jobs, 0.5).median_s
+    assert [one == other for one, other in zip(simple, learned, strict=True)] == [True] * 200 + [False] * 200
