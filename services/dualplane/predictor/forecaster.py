@@ -39,7 +39,7 @@ class Forecaster:
         self._spawn = spawn
         self._training: asyncio.Task[None] | None = None
         self._tried_at = -math.inf
-        self._winners = Counter({(name,): 0 for name in ("new", "old", "simple", "failed")})
+        self._winners = Counter({(name,): 0 for name in ("new", "old", "simple", "none")})
         self._said_why_simple = False
 
     async def work(self, roster: Roster) -> None:
@@ -59,7 +59,7 @@ class Forecaster:
         yield gauge("job_history", "Container jobs that succeeded, to learn from.", len(successes(self._store.records)))
         yield gauge("job_network", "1 while a trained network predicts durations.", model is not None)
         yield counter("job_network_faults", "Model files that could not be used.", faults)
-        yield counter("job_trainings", "Trainings, by the estimator that won.", self._winners, "outcome")
+        yield counter("job_trainings", "Trainings, by the estimator that won.", self._winners, "winner")
 
     async def _forecast(self, lacking: list[tuple[JobRecord, list[str]]]) -> None:
         timeline = Timeline(history(self._store.records), wall_s())
@@ -98,7 +98,7 @@ class Forecaster:
         try:
             errors = await retrain_apart(history(self._store.records), wall_s(), path)
         except Unavailable as error:
-            self._winners["failed",] += 1
+            self._winners["none",] += 1
             log.error("did not train a network for durations: %s", error)
         else:
             self._winners[winner(errors),] += 1

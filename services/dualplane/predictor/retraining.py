@@ -38,7 +38,7 @@ def winner(errors: Errors) -> str:
 
 
 def retrain(jobs: Sequence[JobFacts], now_s: float, path: Path) -> Errors:
-    """Leaves the winner at `path`, or nothing if that is the simple estimator. Neither network saw the jobs that judge."""
+    """Leaves the winner at `path`, or nothing if it is the simple estimator. No network saw the jobs that judge."""
     from dualplane.forecast.model import Model
     from dualplane.forecast.training import Recipe, train
 

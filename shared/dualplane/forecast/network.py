@@ -62,8 +62,9 @@ class Network(nn.Module):
     def forward(self, job: Tensor, edges: Tensor, seen_ln: Tensor, states: Tensor) -> Tensor:
         """The probability of each bin."""
         state = self.job(job)
-        messages = torch.relu(self.edge(edges) + self.slots + self.job_to_edge(state)[:, None])
-        messages = torch.relu(self.message(messages))
+        # In place, since these are the only large tensors.
+        messages = self.edge(edges).add_(self.slots).add_(self.job_to_edge(state)[:, None]).relu_()
+        messages = self.message(messages.flatten(0, 1)).relu_().reshape(messages.shape)
         states = states.transpose(1, 2)
         gathered = self._attend(self.gatherers(state), messages, states.sum(1, keepdim=True)) @ messages
         state = self.norm(state + self.update(torch.cat([state, gathered.flatten(1)], 1)))
@@ -78,7 +79,7 @@ class Network(nn.Module):
 
     def _attend(self, queries: Tensor, messages: Tensor, allowed: Tensor) -> Tensor:
         width = self.shape.edge_width
-        scores = queries.reshape(-1, queries.shape[1] // width, width) @ messages.transpose(1, 2)
+        scores = (messages @ queries.reshape(-1, width, queries.shape[1] // width)).transpose(1, 2)
         scale = width**-0.5 if self.shape.attention else 0.0
         return (scores * scale + (1 - allowed) * _ABSENT).softmax(2) * allowed
 
