@@ -88,6 +88,7 @@ class Ensemble(nn.Module):
     def __init__(self, members: list[Network]) -> None:
         super().__init__()
         self.members = nn.ModuleList(members)
+        self.eval()  # Or the export would turn dropout on again.
 
     def forward(self, job: Tensor, edges: Tensor, seen_ln: Tensor, states: Tensor) -> Tensor:
         return torch.stack([member(job, edges, seen_ln, states) for member in self.members]).mean(0)

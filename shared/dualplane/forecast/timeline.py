@@ -82,7 +82,7 @@ class Timeline:
             raise ValueError("the jobs are not sorted by submit time")
         self.start_s = self.submit_s + np.array([*(job.wait_s for job in jobs), 0.0])
         self.duration_s = np.array([*(math.inf if j.duration_s is None else j.duration_s for j in jobs), math.inf])
-        self.duration_ln = np.log(np.maximum(self.duration_s, SHORTEST_S))
+        self.duration_ln: Floats = np.log(np.maximum(self.duration_s, SHORTEST_S))
         # Strictly after the submit, or a job of no duration would be its own finished neighbour.
         self.end_s = np.maximum(self.start_s + self.duration_s, np.nextafter(self.submit_s, math.inf))
         self.gpus = np.array([*(job.gpus for job in jobs), 0.0])
@@ -137,10 +137,12 @@ class Timeline:
 
     def seen_ln(self, rows: Ints, at_s: Floats | float) -> Floats:
         """The duration of each that had ended by then, and else its age."""
-        return np.minimum(self.duration_ln[rows], self.age_ln(rows, at_s))
+        seen_ln: Floats = np.minimum(self.duration_ln[rows], self.age_ln(rows, at_s))
+        return seen_ln
 
     def age_ln(self, rows: Ints, at_s: Floats | float) -> Floats:
-        return np.log(np.maximum(at_s - self.start_s[rows], SHORTEST_S))
+        age_ln: Floats = np.log(np.maximum(at_s - self.start_s[rows], SHORTEST_S))
+        return age_ln
 
 
 def _encode(keys: list[Hashable], codes: dict[Hashable, int]) -> Ints:

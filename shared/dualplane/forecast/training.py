@@ -40,7 +40,7 @@ class Recipe:
     batch: int = 256
     rate: float = 6e-3
     decay: float = 0.05
-    likelihood_weight: float = 0.2
+    likelihood_weight: float = 0.6
 
 
 class Examples(NamedTuple):
@@ -63,7 +63,7 @@ def fit(training: Examples, tuning: Examples, recipe: Recipe, progress: Progress
     torch.set_num_threads(1)  # More gain nothing at this size, and would change the result from box to box.
     torch.set_flush_denormal(True)
     try:
-        return Ensemble([_fit_one(training, tuning, recipe, seed, progress) for seed in range(recipe.members)]).eval()
+        return Ensemble([_fit_one(training, tuning, recipe, seed, progress) for seed in range(recipe.members)])
     finally:
         torch.set_flush_denormal(False)
 
@@ -96,7 +96,7 @@ def export(ensemble: Ensemble, sample: Graph) -> bytes:
 def _fit_one(training: Examples, tuning: Examples, recipe: Recipe, seed: int, progress: Progress) -> Network:
     torch.manual_seed(seed)
     inputs = [torch.from_numpy(part) for part in training.graph]
-    labels = [torch.from_numpy(part).float() for part in training.outcomes]
+    seen_ln, horizon_ln = (torch.from_numpy(part).float() for part in training.outcomes)
     count, job_features = training.graph.job.shape
     network = Network(recipe.shape, job_features, *training.graph.edges.shape[1:])
     batch = min(recipe.batch, math.ceil(count / 16))
@@ -105,11 +105,11 @@ def _fit_one(training: Examples, tuning: Examples, recipe: Recipe, seed: int, pr
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, recipe.rate, total_steps=steps, pct_start=0.15)
     order = torch.cat([torch.randperm(count) for _ in range(math.ceil(steps * batch / count))])
     checks = {steps - steps * back // (2 * _CHECKS) for back in range(_CHECKS)}
-    candidates = []
+    candidates: list[Network] = []
     for step, rows in enumerate(order.split(batch)[:steps], 1):
         chances = network(*(part.index_select(0, rows) for part in inputs))
         optimizer.zero_grad()
-        _loss(chances, *(part[rows] for part in labels), recipe.likelihood_weight).backward()
+        _loss(chances, seen_ln[rows], horizon_ln[rows], recipe.likelihood_weight).backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
         optimizer.step()
         schedule.step()
