@@ -1,1 +1,1 @@
-"""Admits streams and places them on workers. The only writer of assignments."""
+"""Admits streams and places them on workers, and jobs on runners. The only writer of assignments and runs."""

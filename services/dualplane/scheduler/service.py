@@ -16,6 +16,7 @@ from dualplane.runtime.service import Service, Tick
 from dualplane.runtime.store import Store
 from dualplane.runtime.timing import now_s, wall_s
 from dualplane.scheduler.bookkeeper import Bookkeeper
+from dualplane.scheduler.jobs import JobDesk
 from dualplane.schemas.control import AbortMove, Heartbeat, ProposeMove, StoreChanged
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.records import Assignment, LeaderRecord
@@ -41,6 +42,7 @@ class Scheduler(Service[Letter]):
         super().__init__(name, control)
         self._store = Store(control)
         self._bookkeeper = Bookkeeper(name, self._store)
+        self._jobs = JobDesk(self._store, control)
         self._monitor = LoadMonitor()
         self._requests: dict[str, Request] = {}
         self._outage: str | None = None
@@ -69,6 +71,7 @@ class Scheduler(Service[Letter]):
                 if self._monitor.is_due(self._store.records, now_s(), has_changed=has_changed):
                     await self._share()
                 await self._give_orders()
+                await self._jobs.attend(self._roster)
         except Conflict as error:
             log.debug("will try again at the next tick: %s", error)
         except Unavailable as error:
@@ -90,6 +93,8 @@ class Scheduler(Service[Letter]):
         yield from super().metrics()
         yield gauge("leader", "Whether this scheduler decides.", leader(self._store.records) == self.name)
         yield counter("placements", "Times that a stream was given to a worker.", self._placements)
+        yield counter("job_starts", "Times that a job was started.", self._jobs.starts)
+        yield counter("job_preemptions", "Times that a job had to give way.", self._jobs.preemptions)
 
     async def _lead(self) -> bool:
         records = self._store.records

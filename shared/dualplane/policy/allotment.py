@@ -42,6 +42,8 @@ class Job(NamedTuple):
     leaving: bool = False
     guarded: bool = False
     """To be evicted only if no other will do."""
+    borrows: bool = False
+    """It is beyond a guarantee that these boxes do not count, and may be evicted even without devices."""
 
     @property
     def devices(self) -> int:
@@ -110,7 +112,7 @@ class _Floor:
             self._count(job, box)
             if job.leaving:
                 self._let_go(job, box)
-            elif self._is_guaranteed(job, box.kind, owned[job.tenant]):
+            elif not job.borrows and self._is_guaranteed(job, box.kind, owned[job.tenant]):
                 owned[job.tenant][box.kind] += job.devices
             else:
                 self._borrowers[box.name].append(job)

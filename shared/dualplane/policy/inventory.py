@@ -2,12 +2,13 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from dualplane.policy.guarantees import count_devices, kind_of, overbooking
+from dualplane.policy.guarantees import CPU, count_devices, kind_of, overbooking
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
+from dualplane.schemas.control import DeviceReport
 from dualplane.schemas.records import ModelRecord
 from dualplane.schemas.tenants import TenantSpec
 
@@ -20,9 +21,23 @@ class Worth(NamedTuple):
 
 
 def all_devices(roster: Roster) -> dict[str, float]:
-    """The workers', and the GPUs that are left to Kubernetes pods, which every extender lists."""
-    listed = [member.heartbeat.devices for member in (*roster.alive("worker"), *roster.alive("extender")[:1])]
-    return count_devices(device for devices in listed for device in devices if device.slots and not device.fault)
+    """The workers', the runners', and the GPUs that are left to Kubernetes pods, which every extender lists."""
+    members = (*roster.alive("worker"), *roster.alive("extender")[:1])
+    listed = [*(device for member in members for device in member.heartbeat.devices), *_only_for_jobs(roster)]
+    return count_devices(device for device in listed if device.slots and not device.fault)
+
+
+def _only_for_jobs(roster: Roster) -> Iterator[DeviceReport]:
+    """The runners' GPUs and cores, without those that a worker on the same host lists too."""
+    for runner in roster.alive("runner"):
+        beside = (worker for worker in roster.alive("worker") if worker.heartbeat.host == runner.heartbeat.host)
+        shared = [device for worker in beside for device in worker.heartbeat.devices]
+        for device in runner.heartbeat.devices:
+            slots = [each.slots for each in shared if each.id == device.id]
+            if device.id == CPU:
+                yield device.model_copy(update={"slots": max(device.slots - sum(slots), 0)})
+            elif not slots:
+                yield device
 
 
 def overbooking_now(tenants: Mapping[str, TenantSpec], records: Records, roster: Roster) -> str | None:

@@ -1,0 +1,106 @@
+"""Attempts that are over: the job goes into the history, or back into the queue."""
+
+import heapq
+from collections.abc import Collection, Iterator
+
+from dualplane.policy.job_runs.live import RUNNER, Live, Reports, job_reports, live_jobs
+from dualplane.policy.records import Records
+from dualplane.policy.roster import Roster
+from dualplane.schemas.job_control import JobReport
+from dualplane.schemas.job_records import LIVE_JOB_RECORDS, JobProgress, JobRecord, JobRun, PastJob
+from dualplane.schemas.jobs import ContainerWork, Ending
+from dualplane.schemas.record import Record
+
+MAX_HISTORY = 20_000
+MAX_LOSSES = 5
+"""A job may itself be what takes its runners down."""
+
+_IN_FLIGHT_S = 2.0
+"""For so long an order to start may be on its way, so a runner that reports nothing may yet start the job."""
+
+
+def settle(records: Records, roster: Roster, lost_runners: Collection[str], now: float) -> Iterator[PastJob | JobRun]:
+    reports = job_reports(roster)
+    for live in live_jobs(records):
+        attempt = live.run.attempt
+        if attempt is None or attempt.runner is None:
+            outcome: PastJob | JobRun | None = _without_runner(live, records, now)
+        elif attempt.runner in lost_runners:
+            outcome = _lost(live, attempt.runner, now)
+        else:
+            runner = roster.find(RUNNER, attempt.runner)
+            is_trusted = runner is not None and roster.is_heard(runner) and not runner.has_twin
+            outcome = _on_runner(live, reports, now, is_trusted and abs(now - attempt.started_at) > _IN_FLIGHT_S)
+        if outcome:
+            yield outcome
+
+
+def left_overs(records: Records) -> Iterator[tuple[type[Record], str]]:
+    """Records to delete, in this order. A job's own goes before its run, or it would seem to wait again."""
+    jobs, history = records.of(JobRecord), records.of(PastJob)
+    for kind in LIVE_JOB_RECORDS:
+        for name in records.of(kind):
+            if name in history or (name not in jobs and records.was_deleted(JobRecord, name)):
+                yield kind, name
+    if (excess := len(history) - MAX_HISTORY) > 0:
+        cleared = (past for name, past in history.items() if name not in jobs)
+        yield from ((PastJob, past.name) for past in heapq.nsmallest(excess, cleared, key=lambda past: past.ended_at))
+
+
+def _without_runner(live: Live, records: Records, now: float) -> PastJob | None:
+    if (progress := records.of(JobProgress).get(live.job.name)) and progress.ending:
+        return _past(live, progress.ending, progress.reason, now)
+    return None if live.called_off is None else _past(live, "cancelled", live.called_off, now)
+
+
+def _on_runner(live: Live, reports: Reports, now: float, would_report: bool) -> PastJob | JobRun | None:
+    report = live.report(reports)
+    if live.run.stopping:
+        # Its exit code says nothing now: a program that is told to stop may well exit with 0.
+        if report or not would_report:
+            return None
+        return _requeued(live) if live.called_off is None else _past(live, "cancelled", live.called_off, now)
+    if report and report.state == "ended":
+        return _finished(live, report, now)
+    return None if live.called_off is None else live.with_run(stopping=True)
+
+
+def _lost(live: Live, runner: str, now: float) -> PastJob | JobRun:
+    if live.called_off is not None:
+        return _past(live, "cancelled", live.called_off, now)
+    if (losses := live.run.attempts - live.run.preemptions) >= MAX_LOSSES:
+        return _past(live, "failed", f"its runner fell silent {losses} times, last {runner}; check those boxes", now)
+    return _requeued(live)
+
+
+def _requeued(live: Live) -> JobRun:
+    return JobRun(name=live.job.name, attempts=live.run.attempts, preemptions=live.run.preemptions)
+
+
+def _finished(live: Live, report: JobReport, now: float) -> PastJob:
+    if report.exit_code == 0:
+        past = _past(live, "succeeded", None, now)
+    else:
+        how = "it could not be started" if report.exit_code is None else f"it exited with code {report.exit_code}"
+        past = _past(live, "failed", report.reason or f"{how}; see `dualplane job logs {live.job.name}`", now)
+    changes: dict[str, object] = {"exit_code": report.exit_code}
+    if past.attempt and report.started_at and report.ended_at:
+        # The container's own times leave out the pull of its image, and any outage of ours.
+        attempt = past.attempt.model_copy(update={"started_at": report.started_at})
+        changes |= {"attempt": attempt, "ended_at": report.ended_at}
+    return past.model_copy(update=changes)
+
+
+def _past(live: Live, state: Ending, reason: str | None, now: float) -> PastJob:
+    job = live.job
+    if isinstance(job.work, ContainerWork):
+        job = job.model_copy(update={"work": job.work.model_copy(update={"env": {}})})
+    return PastJob(
+        name=job.name,
+        job=job,
+        state=state,
+        reason=reason or None,
+        attempt=live.run.attempt,
+        preemptions=live.run.preemptions,
+        ended_at=now,
+    )

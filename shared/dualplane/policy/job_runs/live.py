@@ -1,0 +1,48 @@
+"""A job that has not ended, from its records."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dualplane.policy.records import Records
+from dualplane.policy.roster import Roster
+from dualplane.schemas.job_control import JobReport
+from dualplane.schemas.job_records import JobRecord, JobRun, PastJob
+from dualplane.schemas.names import DEFAULT_TENANT
+from dualplane.schemas.records import TenantRecord
+
+RUNNER = "runner"
+
+Reports = dict[tuple[str, str, int], JobReport]
+"""By runner, job and attempt."""
+
+
+class Live(NamedTuple):
+    job: JobRecord
+    run: JobRun
+    called_off: str | None
+    """Why it is no longer wanted. Empty if a user cancelled it, and None while it is wanted."""
+
+    def with_run(self, **changes: object) -> JobRun:
+        return self.run.model_copy(update=changes)
+
+    def report(self, reports: Reports) -> JobReport | None:
+        attempt = self.run.attempt
+        return reports.get((attempt.runner, self.job.name, attempt.number)) if attempt and attempt.runner else None
+
+
+def live_jobs(records: Records) -> Iterator[Live]:
+    """One that is in the history has ended, even if a crash has left its records behind."""
+    runs, history = records.of(JobRun), records.of(PastJob)
+    for name, job in records.of(JobRecord).items():
+        if name not in history:
+            is_orphan = job.tenant != DEFAULT_TENANT and records.was_deleted(TenantRecord, job.tenant)
+            called_off = f"its tenant {job.tenant} was removed" if is_orphan else "" if job.cancelled else None
+            yield Live(job, runs.get(name) or JobRun(name=name), called_off)
+
+
+def job_reports(roster: Roster) -> Reports:
+    return {
+        (runner.name, report.job, report.attempt): report
+        for runner in roster.alive(RUNNER)
+        for report in runner.heartbeat.jobs
+    }

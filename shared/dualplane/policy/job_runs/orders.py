@@ -1,0 +1,55 @@
+"""The difference between the jobs' records and what each runner reports."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from dualplane.policy.job_runs.live import RUNNER, job_reports
+from dualplane.policy.records import Records
+from dualplane.policy.roster import Member, Roster
+from dualplane.schemas.job_control import JobDuty, JobOrders, JobReport
+from dualplane.schemas.job_records import JobRecord, JobRun, PastJob
+from dualplane.schemas.jobs import ContainerWork
+
+_STARTS_AT_ONCE = 8
+"""Each may have a long command and many variables, and a message has a limit."""
+
+
+def plan_job_orders(records: Records, roster: Roster) -> Iterator[tuple[str, JobOrders]]:
+    """With the name of the runner."""
+    reports, jobs = job_reports(roster), records.of(JobRecord)
+    starts, removals = defaultdict[str, list[JobDuty]](list), defaultdict[str, dict[str, int]](dict)
+    for name, run in records.of(JobRun).items():
+        attempt = run.attempt
+        if not attempt or not attempt.runner or not (job := jobs.get(name)) or name in records.of(PastJob):
+            continue
+        if run.stopping:
+            removals[attempt.runner][name] = attempt.number
+        elif isinstance(job.work, ContainerWork) and (attempt.runner, name, attempt.number) not in reports:
+            starts[attempt.runner].append(JobDuty(job=name, tenant=job.tenant, attempt=attempt, work=job.work))
+    for runner in roster.alive(RUNNER):
+        remove = removals[runner.name]
+        for report in strays(runner, records):
+            if _is_superseded(report, records):
+                remove[report.job] = max(report.attempt, remove.get(report.job, 0))
+        # Of two runners with one name, each would start it.
+        start = [] if runner.has_twin else starts[runner.name][:_STARTS_AT_ONCE]
+        if start or remove:
+            yield runner.name, JobOrders(start=start, remove=remove)
+
+
+def strays(runner: Member, records: Records) -> Iterator[JobReport]:
+    """Its containers that are no live job's present attempt."""
+    for report in runner.heartbeat.jobs:
+        run = records.of(JobRun).get(report.job)
+        attempt = run.attempt if run and report.job not in records.of(PastJob) else None
+        if attempt is None or (attempt.runner, attempt.number) != (runner.name, report.attempt):
+            yield report
+
+
+def _is_superseded(report: JobReport, records: Records) -> bool:
+    """Only what the records say counts, so neither a lost store nor a stale copy of it stops a job."""
+    if report.job in records.of(PastJob) or records.was_deleted(JobRecord, report.job):
+        return True
+    if run := records.of(JobRun).get(report.job):
+        return report.attempt <= run.attempts
+    return report.state == "ended" and report.job not in records.of(JobRecord)

@@ -1,0 +1,171 @@
+"""One round for the container jobs.
+
+1. Jobs give way to the streams on their hosts.
+2. Jobs within their tenant's guarantee take what is free, and then what was lent.
+3. The rest is lent, in the queue's order and with backfill.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+from dualplane.policy.job_queue import Rules, expected_end_s, in_order
+from dualplane.policy.job_queue.objective import cost
+from dualplane.policy.job_runs.boxes import RunnerBox, runner_boxes
+from dualplane.policy.job_runs.containers import Container, Running, container_of
+from dualplane.policy.job_runs.hall import Hall
+from dualplane.policy.job_runs.holdings import Holdings
+from dualplane.policy.job_runs.live import Live, job_reports
+from dualplane.policy.job_runs.obstacles import obstacle
+from dualplane.policy.job_runs.preemption import in_the_way_of_streams, reclaims
+from dualplane.policy.records import Records
+from dualplane.policy.roster import Roster
+from dualplane.schemas.job_records import ImageRecord, JobForecast, JobRun
+from dualplane.schemas.jobs import ContainerWork
+
+FORECAST_WAIT_S = 2.0
+
+_LATE_START_S = 5.0
+_AT_ONCE = Rules(objective=lambda wait_s, *rest: math.inf if wait_s > 0 else cost(wait_s, *rest))
+"""If an owner waited for a better kind, it would leave idle the one that it has just had cleared."""
+
+
+def plan_containers(jobs: Iterable[Live], records: Records, roster: Roster, now: float) -> list[JobRun]:
+    """The run that each should have, where anything is known."""
+    round_ = _Round(jobs, records, roster, now)
+    round_.yield_to_streams()
+    round_.serve_owners()
+    round_.lend()
+    round_.predict()
+    return list(round_.runs.values())
+
+
+class _Round:
+    def __init__(self, jobs: Iterable[Live], records: Records, roster: Roster, now: float) -> None:
+        self.runs: dict[str, JobRun] = {}
+        self._now = now
+        self._reports = job_reports(roster)
+        self._boxes = runner_boxes(records, roster)
+        self._heard = dict(self._boxes)
+        self._claims: dict[str, str] = {}
+        """The runner that is being cleared, by the job that it is for."""
+        waiting = self._sort_out(jobs, records)
+        if roster.alive("predictor"):
+            forecasts = records.of(JobForecast)
+            waiting = [job for job in waiting if job.id in forecasts or abs(now - job.queued.submit_s) > FORECAST_WAIT_S]
+        self._holdings = Holdings(self._boxes.values(), records, roster)
+        self._queue = self._queue_up(waiting, records)
+        self._hall = Hall(self._heard.values(), now)
+
+    def yield_to_streams(self) -> None:
+        borrowers = self._borrowers()
+        for box in self._heard.values():
+            for victim in in_the_way_of_streams(box, borrowers, self._holdings):
+                self._preempt(victim, f"streams needed the devices of {box.name}")
+
+    def serve_owners(self) -> None:
+        holdings = self._holdings
+        for job in self._queue:
+            if any(holdings.is_guaranteed(job, kind) for kind in job.kinds):
+                # To borrow another kind costs nobody their work, so that comes before taking back.
+                for allows in (self._owns, self._may_borrow):
+                    self._note_starts(self._hall.start([job], allows, _AT_ONCE))
+        owners = [job for job in self._waiting() if any(holdings.is_guaranteed(job, kind) for kind in job.kinds)]
+        # While a runner restarts the pool seems smaller, and jobs within their guarantees would seem to borrow.
+        if owners and len(self._heard) == len(self._boxes) and self._hall.is_settled():
+            for job, runner, victims in reclaims(owners, self._boxes, self._borrowers(), holdings):
+                self._claims[job.id] = runner
+                for victim in victims:
+                    self._preempt(victim, "its devices were only lent, and a tenant needed them for its guarantee")
+
+    def lend(self) -> None:
+        self._queue = list(self._holdings.in_lending_order(self._waiting()))
+        claimed = set(self._claims.values())
+        queue = [job for job in self._queue if job.id not in self._claims]
+
+        def allows(job: Container, kind: str, box: RunnerBox) -> bool:
+            return box.name not in claimed and self._may_borrow(job, kind, box)
+
+        self._note_starts(self._hall.start(queue, allows, Rules()))
+
+    def predict(self) -> None:
+        for box in self._boxes.values():
+            for each in box.running:
+                if not each.leaving and each.job.id not in self.runs:
+                    self.runs[each.job.id] = self._going_on(each)
+        slots = self._hall.forecast([job for job in self._waiting() if job.id not in self._claims], self._may_borrow)
+        for job in self._waiting():
+            start, end, reason = None, None, "the devices that it needs are busy, or kept for a job ahead of it"
+            if job.id in self._claims:
+                start, end = self._now, self._now + min(job.queued.run_s.values())
+                reason = f"jobs that borrowed its tenant's devices are leaving {self._claims[job.id]}"
+            elif slot := slots.get(job.id):
+                start, end = slot.start_s, slot.end_s
+            elif not any(self._holdings.is_under_ceiling(job, kind) for kind in job.kinds):
+                reason = f"tenant {job.tenant} is at its ceiling; wait for its other work to end, or raise the ceiling"
+            self.runs[job.id] = job.live.with_run(reason=reason, predicted_start=start, predicted_end=end)
+
+    def _sort_out(self, jobs: Iterable[Live], records: Records) -> list[Container]:
+        """Puts those that run on their boxes, and returns those that wait."""
+        kinds, waiting = {kind for box in self._boxes.values() for kind in box.gpus.values()}, []
+        for live in jobs:
+            if not isinstance(work := live.job.work, ContainerWork):
+                continue
+            job, attempt = container_of(live, work, records, kinds), live.run.attempt
+            if attempt and attempt.runner:
+                box = self._boxes.setdefault(attempt.runner, RunnerBox(attempt.runner, closed="is silent"))
+                box.running.append(Running(job, attempt, box.name, live.run.stopping))
+            elif live.called_off is None:
+                waiting.append(job)
+        return waiting
+
+    def _queue_up(self, waiting: Sequence[Container], records: Records) -> list[Container]:
+        able = {}
+        for job in waiting:
+            if reason := obstacle(job, self._heard.values(), self._holdings, records.of(ImageRecord)):
+                self.runs[job.id] = job.live.with_run(reason=reason, predicted_start=None, predicted_end=None)
+            else:
+                able[job.id] = job
+        return [able[each.id] for each in in_order(job.queued for job in able.values())]
+
+    def _waiting(self) -> list[Container]:
+        return [job for job in self._queue if job.id not in self.runs]
+
+    def _borrowers(self) -> set[str]:
+        return self._holdings.borrowers(each for box in self._boxes.values() for each in box.running)
+
+    def _may_borrow(self, job: Container, kind: str, _: RunnerBox) -> bool:
+        return self._holdings.is_under_ceiling(job, kind)
+
+    def _owns(self, job: Container, kind: str, _: RunnerBox) -> bool:
+        return self._holdings.is_guaranteed(job, kind) and self._holdings.is_under_ceiling(job, kind)
+
+    def _note_starts(self, started: Iterator[Running]) -> None:
+        for each in started:
+            self._holdings.add(each)
+            self.runs[each.job.id] = each.job.live.with_run(
+                attempt=each.attempt,
+                attempts=each.attempt.number,
+                reason=None,
+                predicted_start=None,
+                predicted_end=self._now + each.job.queued.run_s[each.kind],
+            )
+
+    def _preempt(self, victim: Running, why: str) -> None:
+        live, victim.leaving = victim.job.live, True
+        if live.run.attempt is None:
+            del self.runs[victim.job.id]  # It was only about to start.
+            self._queue.remove(victim.job)
+        else:
+            reason, preemptions = f"it is being preempted: {why}", live.run.preemptions + 1
+            self.runs[victim.job.id] = live.with_run(stopping=True, preemptions=preemptions, reason=reason)
+
+    def _going_on(self, running: Running) -> JobRun:
+        live, attempt = running.job.live, running.attempt
+        report = live.report(self._reports)
+        if report and report.started_at and report.started_at - attempt.started_at > _LATE_START_S:
+            attempt = attempt.model_copy(update={"started_at": report.started_at})  # Its image had to be pulled.
+        reason = report.reason if report else None
+        if running.runner not in self._heard:
+            reason = f"runner {running.runner} is silent; unless it is back within a minute, the job starts afresh"
+        end = expected_end_s(attempt.started_at, running.job.queued.run_s[running.kind], self._now)
+        return live.with_run(attempt=attempt, reason=reason, predicted_end=end)
