@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from dualplane.policy.capacity import taken_by_chores, taken_by_decoding
 from dualplane.policy.lanes import total_capacity
+from dualplane.policy.lent_to_jobs import lent_to_jobs
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
 from dualplane.schemas.control import BACKLOG_FRAMES, StreamReport
@@ -61,6 +62,8 @@ class WorkerLoad:
     link: float = 0.0
     expected_link: float = 0.0
     streams: int = 0
+    lent: float = 0.0
+    """To container jobs, which would give way. It is part of `expected`."""
 
     @property
     def name(self) -> str:
@@ -143,7 +146,11 @@ def usual_frame_bytes(records: Records, workers: Iterable[Member]) -> dict[str, 
 def empty_workers(records: Records, roster: Roster) -> Iterator[WorkerLoad]:
     # The most that one worker reaches, rather than all together, which none might.
     within_reach = max(map(_brokers_reached, roster.alive("worker")), key=len, default=set[str]())
+    lent_by_worker = lent_to_jobs(records, roster)
     for member, taken in taken_by_decoding(roster):
         shunned = _why_shunned(member, records, within_reach)
         link_bytes_per_s, chores = total_capacity(member.heartbeat.lanes), taken_by_chores(member)
-        yield WorkerLoad(member, shunned, link_bytes_per_s, reserved=taken, expected=taken + chores, measured=chores)
+        lent = lent_by_worker.get(member.name, 0.0)
+        yield WorkerLoad(
+            member, shunned, link_bytes_per_s, taken, expected=taken + chores + lent, measured=chores, lent=lent
+        )

@@ -69,6 +69,7 @@ class Pool:
             link=worker.link + times * demand.bytes_per_s / worker.link_bytes_per_s,
             expected_link=worker.expected_link + times * demand.expected_bytes_per_s / worker.link_bytes_per_s,
             streams=worker.streams + times,
+            lent=worker.lent,
         )
 
     def add(self, name: str, demand: Demand, times: int = 1) -> None:

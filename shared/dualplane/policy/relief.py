@@ -56,6 +56,8 @@ def best_relief(pool: Pool, source: WorkerLoad, movable: Movable) -> list[Advice
                 return [Advice(stream, source.name, target, f"{source.name} {source.shunned}")]
         return []
     others = (worker for worker in pool.workers.values() if worker is not source and not worker.unfit)
+    if not is_pressed(source):  # A smaller gain is not worth preempting a job.
+        others = (worker for worker in others if worker.lent + source.measured < _PRESSING or not worker.lent)
     targets = heapq.nsmallest(
         _TARGETS_CONSIDERED, others, key=lambda each: (round(_use(each, source), 1), each.streams, pool.heat[each.name])
     )

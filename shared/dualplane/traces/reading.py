@@ -20,7 +20,7 @@ def read_trace(path: Path) -> list[JobFacts]:
     if not jobs:
         raise InvalidInput(f"{path} holds no finished job; give a trace with at least one duration")
     if skipped := len(found) - len(jobs):
-        log.warning("%s: skipped %d of %d jobs, which have no duration", path, skipped, len(found))
+        log.warning("%s: skipped %d of %d jobs, which did not finish or have no duration", path, skipped, len(found))
     return sorted(jobs, key=lambda job: job.submit_s)
 
 

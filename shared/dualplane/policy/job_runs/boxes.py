@@ -34,7 +34,8 @@ class RunnerBox:
 
     def free_gpus(self, kind: str) -> list[str]:
         taken = self.streams.present.gpus.union(*(each.attempt.gpus for each in self.running))
-        return [gpu for gpu, its_kind in self.gpus.items() if its_kind == kind and gpu not in taken]
+        free = (gpu for gpu, its_kind in self.gpus.items() if its_kind == kind and gpu not in taken)
+        return sorted(free, key=lambda gpu: gpu in self.streams.workers_gpus)  # Streams may yet want those.
 
     def gpus_for_jobs(self) -> dict[str, int]:
         """By kind: those that they hold, and those that they may take."""
@@ -77,8 +78,8 @@ def _why_closed(runner: Member, records: Records) -> str | None:
         return "is shutting down; start it again"
     if runner.has_twin:
         return "has the name of another runner; rename one"
-    if runner.heartbeat.problems:
-        return f"has a problem: {runner.heartbeat.problems[0]}"
+    if runner.heartbeat.link_down:
+        return "cannot reach Docker; see `dualplane status`"
     # Which devices such a container holds is no longer on record.
     if stray := next((report for report in strays(runner, records) if report.state != "ended"), None):
         return f"still has a container of the former job {stray.job}; wait for it to end, or remove it"

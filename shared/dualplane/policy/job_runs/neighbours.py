@@ -10,6 +10,7 @@ from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
 from dualplane.policy.tenancy import Tenancy
 from dualplane.schemas.names import job_of, tenant_of
+from dualplane.schemas.records import StreamRecord
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Neighbours:
     """Declared rates, which were promised. Jobs that borrow give way to this."""
     guaranteed: Need = field(default_factory=Need)
     """All jobs give way to this."""
+    workers_gpus: set[str] = field(default_factory=set)
     used: defaultdict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
     """The part of each device that is in use, and of `cpu` the cores. By tenant and the device's id."""
 
@@ -41,7 +43,9 @@ def neighbours_on(hosts: Collection[str], records: Records, roster: Roster) -> d
     found = {host: Neighbours() for host in hosts}
     workers = [each for each in roster.alive("worker") if each.heartbeat.host in found]
     ingests = [each for each in roster.alive("ingest") if each.heartbeat.host in found]
-    if not any(member.heartbeat.streams or member.heartbeat.models for member in (*workers, *ingests)):
+    for worker in workers:
+        _add_worker(found[worker.heartbeat.host], worker)
+    if not records.of(StreamRecord) or not (workers or ingests):
         return found
     tenancy = Tenancy(Pool(records, roster), records, roster)
     covered = _covered_by_guarantees(tenancy)
@@ -64,8 +68,6 @@ def neighbours_on(hosts: Collection[str], records: Records, roster: Roster) -> d
             here.guaranteed.add(firm * slots * part, gpus)
         for device in worker.devices:
             here.used[demand.tenant, device.id] += share * (device.slots if device.id == CPU else 1)
-    for worker in workers:
-        _add_loading(found[worker.heartbeat.host], worker)
     for ingest in ingests:
         _add_decoding(found[ingest.heartbeat.host], ingest, covered)
     return found
@@ -88,8 +90,9 @@ def _gpus_of(worker: Member) -> list[str]:
     return [device.id for device in worker.devices if device.id != CPU]
 
 
-def _add_loading(here: Neighbours, worker: Member) -> None:
+def _add_worker(here: Neighbours, worker: Member) -> None:
     """A stream is not placed until its model has loaded, which a job that fills the GPU would prevent."""
+    here.workers_gpus.update(_gpus_of(worker))
     for report in worker.heartbeat.models:
         if report.state == "loading" or report.lacks_memory:
             here.present.add(0.0, _gpus_of(worker))

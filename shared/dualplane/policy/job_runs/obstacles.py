@@ -18,8 +18,7 @@ def obstacle(job: Container, boxes: Collection[RunnerBox], holdings: Holdings, i
         return "no runner is running; start one"
     places = [(box, kind) for box in boxes for kind in job.kinds if box.could_hold(job, kind)]
     if not places:
-        troubled = next((box for box in boxes if box.closed and not box.millicores), None)
-        return f"runner {troubled.name} {troubled.closed}" if troubled else _too_large(job, boxes)
+        return _too_large(job, boxes)
     if not (places := [(box, kind) for box, kind in places if holdings.is_under_ceiling(job, kind, alone=True)]):
         what = "cores" if CPU in job.kinds else "GPUs"
         return f"it alone would pass the ceiling of tenant {job.tenant}; ask for fewer {what}, or raise the ceiling"
