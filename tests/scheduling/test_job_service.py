@@ -47,7 +47,9 @@ async def two_jobs_across_a_failover():
     store, runner = Store(controls[0]), Reporter("r", controls[1])
     await store.put(ImageRecord(name="train"))
     for age, name in enumerate("ab"):
-        await store.put(JobRecord(name=name, tenant="default", user="u", work=ContainerWork(image="train"), submitted_at=age))
+        await store.put(
+            JobRecord(name=name, tenant="default", user="u", work=ContainerWork(image="train"), submitted_at=age)
+        )
     tasks = [asyncio.create_task(each.run()) for each in (runner, Scheduler("first", controls[2]))]
     await asyncio.sleep(5)
     tasks.pop().cancel()

@@ -51,7 +51,10 @@ def test_an_owner_takes_back_only_what_it_needs_and_the_borrower_runs_again():
     assert world.run() == {"old", "own"}
     world.exit("own")
     assert world.run() == {"old", "new"}
-    assert [(world.run_of(name).attempts, world.run_of(name).preemptions) for name in ("old", "new")] == [(1, 0), (2, 1)]
+    assert [(world.run_of(name).attempts, world.run_of(name).preemptions) for name in ("old", "new")] == [
+        (1, 0),
+        (2, 1),
+    ]
 
 
 def test_cores_are_taken_back_too_and_for_a_guaranteed_gpu():

@@ -9,7 +9,9 @@ from dualplane.policy.job_facts import JobFacts
 from dualplane.schemas.errors import InvalidInput, TooLarge
 from dualplane.traces import files, read_trace, tables
 
-PLAIN = "job_id,submit_s,duration_s,user,tenant,gpus,cpus\nb,5,97.5,Zoë,vc1,1,4\na,5,10,ben,vc2,0.5,\nc,0,3,007,vc1,8,1\n"
+PLAIN = (
+    "job_id,submit_s,duration_s,user,tenant,gpus,cpus\nb,5,97.5,Zoë,vc1,1,4\na,5,10,ben,vc2,0.5,\nc,0,3,007,vc1,8,1\n"
+)
 JOBS = [
     JobFacts("c", 0, 3, "007", "vc1", gpus=8, cpus=1),
     JobFacts("b", 5, 97.5, "Zoë", "vc1", gpus=1, cpus=4),
@@ -23,7 +25,8 @@ HELIOS = """job_id,user,vc,gpu_num,cpu_num,node_num,state,submit_time,start_time
 ALIBABA = {
     "pai_job_table": "j1,i1,u1,Terminated,100.0,460.0\nj2,i2,u1,Failed,110.0,120.0\nj3,i3,u2,Running,120.0,\n"
     "j4,i4,u2,Terminated,50.0,\nj5,i5,u2,Terminated,60.0,70.0\n",
-    "pai_task_table": "j1,ps,2.0,Terminated,150.0,450.0,600.0,29.3,,\nj1,worker,4.0,Terminated,160.0,400.0,400.0,2,50.0,V100\n"
+    "pai_task_table": "j1,ps,2.0,Terminated,150.0,450.0,600.0,29.3,,\n"
+    "j1,worker,4.0,Terminated,160.0,400.0,400.0,2,50.0,V100\n"
     "j2,worker,1.0,Failed,111.0,120.0,100.0,2,100.0,T4\nj3,worker,1.0,Running,121.0,,100.0,2,100.0,T4\n"
     "j4,worker,1.0,Terminated,55.0,75.0,50.0,2,25.0,MISC\n",
     "pai_group_tag_table": "i1,u1,V100,g1,bert\ni2,u1,,g2,\n",
@@ -126,7 +129,7 @@ def test_a_file_that_cannot_be_used_is_refused_with_the_fix(read, content, words
 
 
 def test_a_missing_file_and_a_folder_without_a_trace_are_named(tmp_path):
-    with pytest.raises(InvalidInput, match="cannot read .*absent"):
+    with pytest.raises(InvalidInput, match=r"cannot read .*absent"):
         read_trace(tmp_path / "absent")
     with pytest.raises(InvalidInput, match="name the trace's file"):
         read_trace(tmp_path)

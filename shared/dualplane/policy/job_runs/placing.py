@@ -51,7 +51,9 @@ class _Round:
         waiting = self._sort_out(jobs, records)
         if roster.alive("predictor"):
             forecasts = records.of(JobForecast)
-            waiting = [job for job in waiting if job.id in forecasts or abs(now - job.queued.submit_s) > FORECAST_WAIT_S]
+            waiting = [
+                job for job in waiting if job.id in forecasts or abs(now - job.queued.submit_s) > FORECAST_WAIT_S
+            ]
         self._holdings = Holdings(self._boxes.values(), records, roster)
         self._queue = self._queue_up(waiting, records)
         self._hall = Hall(self._heard.values(), now)
