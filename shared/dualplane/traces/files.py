@@ -45,7 +45,7 @@ def _unpacked(path: Path) -> bytes:
         if path.stat().st_size > MAX_BYTES:
             raise _too_large(path)
         with path.open("rb") as file:
-            stream = BufferedReader(gzip.GzipFile(fileobj=file)) if file.peek(2).startswith(_GZIP) else file  # type: ignore[type-var]
+            stream = BufferedReader(gzip.GzipFile(fileobj=file)) if file.peek(2).startswith(_GZIP) else file
             if stream.peek(_TAR_MARK.stop)[_TAR_MARK] == b"ustar":
                 return _first_member(stream, path)
             data = stream.read(MAX_BYTES + 1)
