@@ -98,7 +98,9 @@ class MemoryEngine:
             if piece := made.output[read : read + MIB]:
                 read += len(piece)
                 yield piece
-            elif not follow:
+            elif follow:
+                await asyncio.sleep(0.25)
+            else:
                 return
 
     async def _attempt(self, call):

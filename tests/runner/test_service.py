@@ -130,7 +130,7 @@ async def test_a_lack_of_memory_and_a_container_removed_by_hand_are_explained(be
 async def test_output_arrives_whole_and_once_through_outages_and_before_the_end_is_reported(bed, engine):
     await bed.order(duty())
     bed.gateway_answers = [502, 200, 502]
-    engine.made[FIRST].output = text = b"".join(b"%d\n" % number for number in range(400_000))
+    engine.made[FIRST].output = text = b"".join(b"%99d\n" % number for number in range(25_000))
     await asyncio.sleep(5)
     assert bed.log() == text
     bed.gateway_is_up = False
@@ -152,7 +152,7 @@ async def test_a_gateway_that_stays_away_delays_an_end_and_a_removal_only_for_a_
     await bed.order(b=1)
     await asyncio.sleep(5)
     assert bed.states() == {FIRST: "running"}
-    await asyncio.sleep(OUTAGE_LIMIT_S)
+    await asyncio.sleep(OUTAGE_LIMIT_S + 1)
     assert bed.states() == {FIRST: "ended"}
 
 

@@ -106,11 +106,11 @@ def test_a_video_job_answers_every_frame_in_order(jobs, real_site):
 
 def test_a_job_is_preempted_runs_again_outlives_its_runner_and_is_learned_from(with_runner, jobs):
     def train():
-        return jobs.submit_container(IMAGE, ["sh", "-c", TRAINING], cpus=2, memory="64MiB", tenant="shop")
+        return jobs.submit_container(IMAGE, ["sh", "-c", TRAINING], cpus=1.2, memory="64MiB", tenant="shop")
 
     borrower = train()
     until(lambda: log_of(jobs, borrower) == "attempt 1\n")
-    owner = jobs.submit_container(IMAGE, ["true"], memory="64MiB", tenant="lab")
+    owner = jobs.submit_container(IMAGE, ["sleep", "0.5"], cpus=0.9, memory="64MiB", tenant="lab")
     assert jobs.wait(owner.id, timeout_s=PATIENCE_S).state == "succeeded"
     until(lambda: "attempt 2" in log_of(jobs, borrower))
     [container] = containers_of(with_runner, borrower)
@@ -169,3 +169,15 @@ def test_the_runner_is_on_the_workers_box_and_holds_no_more_than_it_needs(with_r
         lambda: re.fullmatch(r"(?s)ready\n(.*)", with_runner.compose("exec", "runner", "sh", "-c", look).stdout)
     )
     assert found[1].split() == ["dualplane", "dualplane_files_token", "dualplane_nats_url"]
+
+
+def test_no_runner_starts_without_its_profile_and_the_one_for_gpus_would_not_do_without_them(engine, clone):
+    def runners(file, *profile):
+        config = Stack(engine, clone, "profiles").compose("-f", file, *profile, "config", "--format", "json").stdout
+        services = json.loads(config)["services"]
+        return {name: each["environment"]["DUALPLANE_DEVICE"] for name, each in services.items() if "runner" in name}
+
+    for file in ("compose.yaml", "compose.join.yaml"):
+        assert runners(file) == {}
+        assert runners(file, "--profile", "jobs") == {"runner": "cpu"}
+        assert runners(file, "--profile", "jobs-gpu") == {"runner-gpu": "cuda"}

@@ -70,7 +70,8 @@ def container_config(
             "DeviceRequests": [{"Driver": "nvidia", "DeviceIDs": gpus, "Capabilities": [["gpu"]]}] if gpus else [],
             "Tmpfs": {str(path): f"exec,mode=1777,size={work.memory}" for path in sorted(scratch)},
             "Mounts": [_tenant_volume(duty.tenant)],
-            "LogConfig": {"Type": "local", "Config": {"max-size": "128m", "max-file": "2", "compress": "false"}},
+            # The driver `local` is smaller, but loses the end of a line that is over 16 kB.
+            "LogConfig": {"Type": "json-file", "Config": {"max-size": "128m", "max-file": "2"}},
         },
     }
 

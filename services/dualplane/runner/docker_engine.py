@@ -141,7 +141,8 @@ def _container(state: Mapping[str, Any]) -> Container:
         return Container("running", started_at)
     if started_at is None:
         return Container("created")
-    return Container("ended", started_at, ended_at, state["ExitCode"], state["OOMKilled"])
+    # Docker can stamp the end of a short job before its start.
+    return Container("ended", started_at, ended_at and max(ended_at, started_at), state["ExitCode"], state["OOMKilled"])
 
 
 def _unix_time(text: str) -> float | None:

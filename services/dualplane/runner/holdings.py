@@ -34,6 +34,10 @@ class Held:
     """When the last of its output was sent."""
     metered_until: float = 0.0
 
+    @property
+    def has_started(self) -> bool:
+        return self.container is not None and self.container.started_at is not None
+
     def next_step(self, now_s: float, grace_s: float) -> Step:
         if self.container and self.container.state == "running":
             if not self.dismissed:

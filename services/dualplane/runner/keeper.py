@@ -17,8 +17,9 @@ log = logging.getLogger(__name__)
 
 _POLL_S = 0.25
 _RETRY_S = 1.0
-_LAST_WORDS_S = 5.0
-"""For the output of one that is dismissed. Another job may be waiting for its devices."""
+_CATCH_UP_S = 2.0
+_LAST_WORDS_S = 3.0
+"""Both for the output of one that is dismissed. Another job may be waiting for its devices."""
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,13 @@ class Keeper:
 
     async def keep(self, held: Held) -> None:
         """Cancelling it leaves the container as it is."""
-        await first_to_end(self._run(held), self._follow(held))
-        if held.container and held.container.started_at is not None:
+        async with asyncio.TaskGroup() as tasks:
+            following = tasks.create_task(self._follow(held))
+            await self._run(held)
+            if held.has_started:
+                await asyncio.wait([following], timeout=_CATCH_UP_S)
+            following.cancel()
+        if held.has_started:
             await first_to_end(self.logs.finish(held.duty), _dismissal(held, then_s=_LAST_WORDS_S))
         held.finished_at = None if held.dismissed else wall_s()
         self.on_change()
@@ -87,11 +93,9 @@ class Keeper:
         return not held.dismissed
 
     async def _follow(self, held: Held) -> None:
-        """Never returns."""
-        while not (held.container and held.container.state == "running"):  # noqa: ASYNC110
+        while not held.has_started:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_S)
         await self.logs.follow(held.duty)
-        await asyncio.Event().wait()
 
     async def _remove(self, held: Held) -> None:
         while True:

@@ -56,10 +56,9 @@ class LogSender:
         async with contextlib.aclosing(self._engine.output(duty, follow=follow)) as pieces:
             async for piece in pieces:
                 fresh, read = piece[max(sent - read, 0) :], read + len(piece)
-                if fresh:
-                    if (sent := await self._put(duty, sent, fresh)) < read:
-                        return  # The log is at its limit, or a later attempt has it.
-                    on_progress()
+                if fresh and (sent := await self._put(duty, sent, fresh)) < read:
+                    return  # The log is at its limit, or a later attempt has it.
+                on_progress()
 
     async def _put(self, duty: JobDuty, offset: int, data: bytes) -> int:
         route, pauses = f"/v1/jobs/{duty.job}/log/{duty.attempt.number}", backoff(0.25, _RETRY_S)
