@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dualplane.policy.inventory import all_devices
+from dualplane.policy.job_runs import placing
 from dualplane.policy.rebalancing import Rebalancer
 from dualplane.schemas.job_records import JobRecord, PastJob
 from dualplane.schemas.records import StreamRecord
@@ -89,18 +90,33 @@ def test_idle_gpus_are_lent_by_weight_and_never_past_a_ceiling():
     assert "ask for fewer GPUs, or raise the ceiling" in world.run_of("large").reason
 
 
+def test_a_long_queue_is_worked_off_from_its_head_and_hides_no_other_tenant(monkeypatch):
+    monkeypatch.setattr(placing, "MOST_CONSIDERED", 20)
+    world = JobWorld(lab={})
+    world.runner("r", cores=2)
+    for number in range(30):
+        world.submit(f"large{number}", cpus=3)
+        world.submit(f"j{number}")
+    world.submit("other", "lab")
+    assert world.run() == {"j0", "other"}
+    assert world.run_of("j5").predicted_start
+    assert world.run_of("j29").reason == "many of tenant default's jobs are ahead of it"
+
+
 def test_nobody_is_preempted_because_a_runner_restarts():
-    world = JobWorld(a={"guaranteed": 0.5}, b={"guaranteed": 0.5})
+    world = JobWorld(a={"guaranteed": 0.5}, b={"guaranteed": 0.5}, guest={})
     world.runner("r", "T4", "T4")
     world.submit("a", "a", gpus=2)
     world.run(1)
     world.runner("s", "T4", "T4")
-    world.submit("b", "b", cpus=1, gpus=1)
+    world.submit("lent", "guest", gpus=1)
     world.run(1)
     del world.beating["s"]
-    world.submit("more", "b", cpus=1)
-    world.submit("gpu", "b", gpus=1)
-    world.run(20)
+    world.run(2)
+    world.submit("b", "b", gpus=1)
+    assert world.run(20) == {"a", "lent"}
+    world.runner("s", "T4", "T4")
+    assert world.run() == {"a", "b", "lent"}
     assert world.run_of("a").preemptions == 0
 
 
@@ -243,10 +259,9 @@ def test_no_device_is_given_twice_no_ceiling_passed_and_every_job_ends(other_run
         check_runners(world)
     world.stubborn.clear()
     world.run(15)
-    writes = world.writes
     attempts = {name: world.run_of(name).attempts for name in world.records.of(JobRecord)}
     world.run(5)
-    assert attempts == {name: world.run_of(name).attempts for name in attempts}, f"unrest: {world.writes - writes}"
+    assert attempts == {name: world.run_of(name).attempts for name in attempts}, "jobs go on preempting each other"
     while running := world.run(2):
         check_runners(world)
         world.exit(min(running))

@@ -17,7 +17,7 @@ _SHAPE = "give each job a jobid, a submitted_time and a list of attempts, as in 
 
 def is_log(lines: list[str]) -> bool:
     first = next((line for line in lines if line.strip()), "")
-    return re.match(r"\s*(\{|\[\s*([{\]]|$))", first) is not None
+    return re.match(r"\s*\[\s*([{\]]|$)", first) is not None
 
 
 def read_log(lines: list[str]) -> list[JobFacts]:
@@ -35,12 +35,9 @@ def read_log(lines: list[str]) -> list[JobFacts]:
 def _entries(text: str) -> Iterator[tuple[int, Any]]:
     """Each with the line on which it starts, which `json.loads` does not tell."""
     decoder = json.JSONDecoder()
-    at = _past_space(text, 0)
+    at = _past_space(text, text.index("[") + 1)
     line, counted = 1, 0
     try:
-        if not text.startswith("[", at):
-            raise json.JSONDecodeError("Expecting a list of jobs", text, at)
-        at = _past_space(text, at + 1)
         while not text.startswith("]", at):
             line, counted = line + text.count("\n", counted, at), at
             entry, at = decoder.raw_decode(text, at)

@@ -6,6 +6,7 @@
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from dualplane.policy.job_queue import Rules, expected_end_s, in_order
@@ -23,7 +24,10 @@ from dualplane.schemas.job_records import ImageRecord, JobForecast, JobRun
 from dualplane.schemas.jobs import ContainerWork
 
 FORECAST_WAIT_S = 2.0
+MOST_CONSIDERED = 600
+"""Waiting jobs in one round, shared among their tenants. A long round would keep the scheduler from its streams."""
 
+_LEAST_OF_A_TENANT = 8
 _LATE_START_S = 5.0
 _AT_ONCE = Rules(objective=lambda wait_s, *rest: math.inf if wait_s > 0 else cost(wait_s, *rest))
 """If an owner waited for a better kind, it would leave idle the one that it has just had cleared."""
@@ -121,13 +125,24 @@ class _Round:
         return waiting
 
     def _queue_up(self, waiting: Sequence[Container], records: Records) -> list[Container]:
-        able = {}
-        for job in waiting:
-            if reason := obstacle(job, self._heard.values(), self._holdings, records.of(ImageRecord)):
-                self.runs[job.id] = job.live.with_run(reason=reason, predicted_start=None, predicted_end=None)
+        jobs, queue, counts = {job.id: job for job in waiting}, [], Counter[str]()
+        most = max(MOST_CONSIDERED // max(len({job.tenant for job in waiting}), 1), _LEAST_OF_A_TENANT)
+        obstacles: dict[object, str | None] = {}
+        for job in (jobs[each.id] for each in in_order(job.queued for job in waiting)):
+            if counts[job.tenant] >= most:
+                reason: str | None = f"many of tenant {job.tenant}'s jobs are ahead of it"
             else:
-                able[job.id] = job
-        return [able[each.id] for each in in_order(job.queued for job in able.values())]
+                work = job.work
+                shape = (job.tenant, work.image, work.gpus, work.gpu_types, work.cpus, work.memory)
+                if shape not in obstacles:
+                    obstacles[shape] = obstacle(job, self._heard.values(), self._holdings, records.of(ImageRecord))
+                reason = obstacles[shape]
+            if reason is None:
+                counts[job.tenant] += 1
+                queue.append(job)
+            elif reason != job.live.run.reason:
+                self.runs[job.id] = job.live.with_run(reason=reason, predicted_start=None, predicted_end=None)
+        return queue
 
     def _waiting(self) -> list[Container]:
         return [job for job in self._queue if job.id not in self.runs]
