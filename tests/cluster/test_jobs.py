@@ -5,10 +5,11 @@ import json
 
 import pytest
 
-from dualplane.client import Forbidden, InvalidInput, NotFound
+from dualplane.client import Forbidden, InvalidInput, NotFound, Refused
 from dualplane.gateway.jobs import files
 from dualplane.gateway.jobs.files import JobFiles
-from dualplane.schemas.errors import Refused
+from dualplane.runtime.store import Store
+from dualplane.schemas.records import StreamRecord, SubscriptionRecord
 from tests.support.models import write_colour_video
 from tests.support.sites import apply
 from tests.support.waiting import PATIENCE_S, eventually
@@ -36,11 +37,14 @@ async def test_a_video_gives_a_line_for_each_frame_and_leaves_no_stream_behind(l
     assert [job.id for job in await cluster.jobs.list()] == [whole.id, sampled.id, broken.id]
     assert (await cluster.status()).subscriptions == []
 
-    async def are_workers_empty():
-        return not any(worker.load for worker in (await cluster.status()).workers)
+    store = Store(control := local.control())
+    await control.connect()
 
-    await eventually(are_workers_empty)
-    await apply(local, tmp_path, "version: 1", prune=True)  # Refused if anything of the jobs still used the tenant.
+    async def is_cleared_away():
+        await store.refresh()
+        return not store.records.of(StreamRecord) and not store.records.of(SubscriptionRecord)
+
+    await eventually(is_cleared_away)
 
 
 async def test_a_container_needs_an_allowed_image_and_is_seen_only_in_its_tenant(local, folder, cluster, http):

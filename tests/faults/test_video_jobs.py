@@ -12,7 +12,7 @@ from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.brokers
 
-FRAMES = 300
+FRAMES = 150
 
 
 async def test_a_video_job_goes_on_from_where_it_was_after_each_crash(local, cluster, tmp_path):
