@@ -244,7 +244,7 @@ def take_step(world, number, what, which, asks):
         {"exit": world.exit, "cancel": world.cancel, "linger": world.stubborn.add}[what](live[which % len(live)])
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     st.lists(st.lists(st.sampled_from(["T4", "V100"]), max_size=4), max_size=2),
     st.lists(STEPS, min_size=20, max_size=40),

@@ -14,6 +14,7 @@ _PLAIN = ("job_id", "submit_s", "duration_s")
 _HELIOS = ("job_id", "submit_time", "duration", "gpu_num")
 _OPTIONAL = ("user", "tenant", "gpus", "cpus", "image", "device", "vc", "cpu_num")
 _HEADINGS = frozenset((*_PLAIN, *_HELIOS, *_OPTIONAL))
+_SUMS = frozenset({"total", "totals", "total:", "grand total", "subtotal", "sum"})
 _NO_HEADER = "start the file with the header job_id,submit_s,duration_s, or give an Alibaba, Philly or Helios trace"
 
 Cells = Mapping[str, str]
@@ -26,7 +27,10 @@ def read_jobs(lines: list[str]) -> list[JobFacts]:
     header, rows = table
     names = [_heading(cell) for cell in header.cells]
     read = _layout_of(names, header.line)
-    return [read(cells, line) for line, cells in named_cells(rows, names)]
+    named = named_cells(rows, names)
+    if ";" in lines[header.line - 1]:
+        named = _without_thousands_points(named)
+    return [read(cells, line) for line, cells in named]
 
 
 def named_cells(rows: Iterator[Row], names: list[str]) -> Iterator[tuple[int, Cells]]:
@@ -41,6 +45,16 @@ def named_cells(rows: Iterator[Row], names: list[str]) -> Iterator[tuple[int, Ce
                 "write one for each column, and put a value that contains the separator in double quotes",
             )
         yield line, dict(zip(names, map(str.strip, cells), strict=False))
+
+
+def _without_thousands_points(named: Iterator[tuple[int, Cells]]) -> Iterator[tuple[int, Cells]]:
+    """Where spreadsheets separate with semicolons, they write a thousand as 1.000."""
+    for line, cells in named:
+        for name in ("submit_s", "duration_s", "duration"):
+            if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", cells.get(name, "")):
+                fix = "save it without thousands separators, or with commas between the cells"
+                raise MistakeAt(line, f"{name} is {cells[name]!r}, which may be a fraction or thousands; {fix}")
+        yield line, cells
 
 
 def _heading(cell: str) -> str:
@@ -85,4 +99,6 @@ def _helios_job(cells: Cells, line: int) -> JobFacts:
 def _job_id(cells: Cells, line: int) -> str:
     if not cells["job_id"]:
         raise MistakeAt(line, "job_id is empty; fill it in or remove this job")
+    if cells["job_id"].lower() in _SUMS:
+        raise MistakeAt(line, "this row is a total and no job; remove it")
     return cells["job_id"]
