@@ -120,6 +120,18 @@ def test_nobody_is_preempted_because_a_runner_restarts():
     assert world.run_of("a").preemptions == 0
 
 
+def test_jobs_on_a_silent_runner_still_count_against_the_ceiling():
+    world = JobWorld(lab={"ceiling": {"gpu": 3}})
+    world.runner("r", "T4", "T4")
+    world.submit("first", "lab", gpus=2)
+    world.run(1)
+    del world.beating["r"]
+    world.run(2)
+    world.runner("s", "V100", "V100")
+    world.submit("second", "lab", gpus=2)
+    assert world.run() == {"first"}
+
+
 def test_a_device_that_a_worker_and_a_runner_both_list_is_in_the_pool_once():
     world = JobWorld()
     world.box("w", [device("cpu", slots=6), *GPU], host="both")

@@ -26,11 +26,19 @@ class RunnerBox:
     streams: Neighbours = field(default_factory=Neighbours)
     closed: str | None = None
     """Why it is given no new job."""
+    is_silent: bool = False
+    """Then all that it is known to have is what its jobs hold."""
     running: list[Running] = field(default_factory=list)
 
     @property
     def millicores_for_jobs(self) -> int:
         return max(self.millicores - math.ceil(self.streams.present.cores * _HEADROOM * MILLI), 0)
+
+    def add(self, running: Running) -> None:
+        self.running.append(running)
+        if self.is_silent:
+            self.gpus |= dict.fromkeys(running.attempt.gpus, running.kind)
+            self.millicores += running.job.queued.millicores
 
     def free_gpus(self, kind: str) -> list[str]:
         taken = self.streams.present.gpus.union(*(each.attempt.gpus for each in self.running))

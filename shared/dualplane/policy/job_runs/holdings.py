@@ -26,7 +26,7 @@ class Holdings:
         self._held = defaultdict[str, Counter[str]](Counter)
         self.quotas: dict[str, Quota] = defaultdict(Quota)
         """Their guarantees are less what streams have of the same devices."""
-        specs, pool = tenant_specs(records), all_devices(roster)
+        specs, pool = tenant_specs(records), _pool(boxes, roster)
         worth = measure_worth(roster.alive("worker"), records, roster).by_kind
         # Apart, or a ceiling would add cores to GPUs.
         of_gpus, of_cpu = (device_quotas(specs, whole, pool, worth) for whole in (gpus, cpu))
@@ -87,6 +87,16 @@ class Holdings:
             held[tenant][max(job.kinds, key=lambda kind: self._supply.get(kind, 0))] += job.amount
             if lines[tenant]:
                 heapq.heappush(turns, (self.debt(tenant, held[tenant]), lines[tenant][0][0], tenant))
+
+
+def _pool(boxes: Iterable[RunnerBox], roster: Roster) -> dict[str, float]:
+    """With what jobs hold on silent runners, or that would escape a ceiling."""
+    pool = defaultdict(float, all_devices(roster))
+    for box in (box for box in boxes if box.is_silent):
+        pool[CPU] += box.millicores / MILLI
+        for kind in box.gpus.values():
+            pool[kind] += 1
+    return dict(pool)
 
 
 def _taken_by_streams(boxes: Iterable[RunnerBox]) -> defaultdict[str, Counter[str]]:

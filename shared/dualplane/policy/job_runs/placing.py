@@ -118,8 +118,8 @@ class _Round:
                 continue
             job, attempt = container_of(live, work, records, kinds), live.run.attempt
             if attempt and attempt.runner:
-                box = self._boxes.setdefault(attempt.runner, RunnerBox(attempt.runner, closed="is silent"))
-                box.running.append(Running(job, attempt, box.name, live.run.stopping))
+                silent = RunnerBox(attempt.runner, closed="is silent", is_silent=True)
+                self._boxes.setdefault(silent.name, silent).add(Running(job, attempt, silent.name, live.run.stopping))
             elif live.called_off is None:
                 waiting.append(job)
         return waiting
