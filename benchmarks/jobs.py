@@ -13,9 +13,9 @@ from dualplane.policy.job_facts import JobFacts
 from dualplane.policy.job_queue import Rules
 from dualplane.simulator.replay import cluster, rivals
 from dualplane.simulator.replay.engine import Policy, simulate
-from dualplane.simulator.replay.figures import figures_of, wait_cut, work_gain
+from dualplane.simulator.replay.figures import Figures, figures_of, wait_cut, work_gain
 from dualplane.simulator.replay.inputs import read_quotas, read_throughputs
-from dualplane.simulator.replay.knowledge import Truth
+from dualplane.simulator.replay.knowledge import OwnHistory, Truth
 from dualplane.simulator.replay.plot import plot
 from dualplane.simulator.replay.workload import Throughputs, tasks_of
 from dualplane.traces import read_trace
@@ -30,6 +30,8 @@ ARMS = {
     "fastest_first": rivals.FASTEST_FIRST,
     "price_only": rivals.PRICE_ONLY,
     "true_durations": Policy(knowledge=Truth),
+    "own_history": Policy(knowledge=OwnHistory),
+    "own_history_type_blind": rivals.TYPE_BLIND._replace(knowledge=OwnHistory),
 }
 HEADLINES = ("wait_cut_vs_fifo", "wait_cut_vs_type_blind", "work_per_gpu_gain")
 
@@ -37,6 +39,14 @@ _DRAWN = ("dualplane", "fifo", "type_blind", "fastest_first", "lending")
 _REFERENCE_WAITS_S = {"fifo_in_quotas": 10_844, "true_gpu_time_in_quotas": 1_766, "fifo_in_one_pool": 528}
 """Of an independent simulation of Venus."""
 _TIMED_JOBS = 100_000
+
+
+def headlines(ours: Figures, fifo: Figures, blind: Figures) -> dict[str, float | None]:
+    return dict(zip(HEADLINES, (wait_cut(ours, fifo), wait_cut(ours, blind), work_gain(ours, blind)), strict=True))
+
+
+def medians(results: list[dict[str, Any]]) -> dict[str, float]:
+    return {key: statistics.median(each[key] for each in results) for key in HEADLINES}
 
 
 def compare(
@@ -55,9 +65,8 @@ def compare(
         "jobs": len(tasks),
         "jobs_narrowed": sum(task.is_narrowed for task in tasks),
         "gpus": shared[cluster.EVERYONE],
-        "wait_cut_vs_fifo": wait_cut(ours, figures["fifo"]),
-        "wait_cut_vs_type_blind": wait_cut(ours, figures["type_blind"]),
-        "work_per_gpu_gain": work_gain(ours, figures["type_blind"]),
+        **headlines(ours, figures["fifo"], figures["type_blind"]),
+        "own_history": headlines(figures["own_history"], figures["fifo"], figures["own_history_type_blind"]),
         "p99_wait_s": ours.p99_wait_s,
         "policies": {name: each._asdict() for name, each in figures.items()},
     }
@@ -97,7 +106,8 @@ def measure(folder: Path, seed: int, picture: Path | None) -> dict[str, Any]:
         quotas = published if name == "venus" else cluster.quotas_from_demand(jobs)
         results[name] = compare(jobs, quotas, throughputs, seed, picture if name == "venus" else None)
     return {
-        **{key: statistics.median(each[key] for each in results.values()) for key in HEADLINES},
+        **medians([*results.values()]),
+        "own_history": medians([each["own_history"] for each in results.values()]),
         "gpu_speeds": "modelled from Gavel's measured throughputs; no trace records them",
         "seed": seed,
         "traces": results,
@@ -112,7 +122,7 @@ def show(result: dict[str, Any]) -> None:
         print(f"{name}: " + ", ".join(f"{key} {trace[key]:.3f}" for key in HEADLINES))
         for arm, each in trace.get("policies", {}).items():
             waits = f"mean wait {each['mean_wait_s']:9,.0f} s, p99 {each['p99_wait_s']:9,.0f} s"
-            print(f"  {arm:20} {waits}, work per GPU {each['work_per_gpu']:.2f}")
+            print(f"  {arm:22} {waits}, work per GPU {each['work_per_gpu']:.2f}")
     for name, each in result["reference_waits"].items():
         print(f"{name}: {each['mean_wait_s']:,.0f} s, {each['error']:+.2%} from the reference")
     print(f"{_TIMED_JOBS:,} jobs took {result['seconds_for_100000_jobs']:.0f} s")

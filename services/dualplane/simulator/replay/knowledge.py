@@ -1,7 +1,9 @@
 """What the policy is told about run times."""
 
 import math
-from collections.abc import Mapping, Sequence
+import statistics
+from collections import defaultdict, deque
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -11,6 +13,8 @@ from dualplane.simulator.replay.workload import Task
 
 _REFIT_GROWTH = 1.05
 _REFIT_RUNS = 20
+_RECENT_RUNS = 5
+_GUESS_S = 600.0
 
 
 class Knowledge(Protocol):
@@ -40,18 +44,21 @@ class Forecast:
         self._unknown = [1.0] * len(kinds)
         self._runs: tuple[list[int], list[int], list[float]] = [], [], []
         self._refit_at = float(_REFIT_RUNS)
+        self._told_s: dict[int, float] = {}
 
     def run_s(self, task: Task) -> Mapping[str, float]:
         factors = self._factors.get(task.program, self._unknown)
-        return {kind: task.forecast_s * factor for kind, factor in zip(self._kinds, factors, strict=True)}
+        self._told_s[id(task)] = usual_s = self._usual_s(task)
+        return {kind: usual_s * factor for kind, factor in zip(self._kinds, factors, strict=True)}
 
     def note_end(self, task: Task, kind: str, run_s: float) -> None:
+        told_s = self._told_s.pop(id(task), task.forecast_s)
         if len(self._kinds) == 1:
             return
         programs, kinds, errors_ln = self._runs
         programs.append(task.program)
         kinds.append(self._kinds.index(kind))
-        errors_ln.append(math.log(max(run_s, 1.0) / task.forecast_s))
+        errors_ln.append(math.log(max(run_s, 1.0) / told_s))
         if len(programs) >= self._refit_at:
             self._refit_at = len(programs) * _REFIT_GROWTH + _REFIT_RUNS
             images = np.array(programs)
@@ -59,3 +66,31 @@ class Forecast:
             speeds = np.exp(-slowness)
             *known, self._unknown = (speeds.mean(axis=1, keepdims=True) / speeds).tolist()
             self._factors = dict(enumerate(known))
+
+    def _usual_s(self, task: Task) -> float:
+        return task.forecast_s
+
+
+class OwnHistory(Forecast):
+    """The median of the last five like it that ended in this very replay.
+
+    The predictor's forecasts go by the trace's clock, on which no job waits, so they learn of some ends early.
+    """
+
+    def __init__(self, kinds: Sequence[str]) -> None:
+        super().__init__(kinds)
+        self._recent_s = defaultdict[Hashable, deque[float]](lambda: deque(maxlen=_RECENT_RUNS))
+
+    def note_end(self, task: Task, kind: str, run_s: float) -> None:
+        factor = self._factors.get(task.program, self._unknown)[self._kinds.index(kind)]
+        for group in _groups(task):
+            self._recent_s[group].append(max(run_s / factor, 1.0))
+        super().note_end(task, kind, run_s)
+
+    def _usual_s(self, task: Task) -> float:
+        return statistics.median(next(filter(None, map(self._recent_s.get, _groups(task))), [_GUESS_S]))
+
+
+def _groups(task: Task) -> tuple[Hashable, ...]:
+    job = task.facts
+    return (job.tenant, job.user, job.gpus, job.cpus), (job.tenant, job.user), job.tenant

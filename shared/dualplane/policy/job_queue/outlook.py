@@ -17,6 +17,10 @@ class Outlook:
         self._reserved_s = now_s
         self._spare: Bay | None = None  # What the reserved job will leave free.
 
+    @property
+    def is_reserved(self) -> bool:
+        return self._spare is not None
+
     def is_open_to(self, job: QueuedJob, run_s: float) -> bool:
         """Whether it could start now, and be gone or out of the way when the reserved job is due."""
         return self.bay.fits(job) and (

@@ -1,5 +1,6 @@
 """One pass over the queue: each job takes its cheapest host now, or is booked there for later."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -32,16 +33,13 @@ def starts(
     Jobs that are on the floor already, or that `may_use` leaves without a host, do not count towards the depth.
     """
     round_ = _Round(floor, now_s, may_use, rules.objective)
-    unbooked: list[QueuedJob] = []  # Booking is dear, and matters only if a later job could start.
+    unbooked = deque[QueuedJob]()  # Booking is dear, and matters only if a later job could start.
     passed = 0
     most_gpus = round_.most_free_gpus()
     for job in queue:
         if job.id in floor.ids or (may_use and not round_.has_host_for(job)):
             continue
-        if job.gpus <= most_gpus and round_.is_open_to(job):
-            for earlier in unbooked:
-                round_.place(earlier, may_start=False)
-            unbooked.clear()
+        if job.gpus <= most_gpus and round_.is_open_behind(unbooked, job):
             if (placed := round_.place(job, may_start=True)) and placed[1]:
                 most_gpus = round_.most_free_gpus()
                 yield placed[0]
@@ -75,7 +73,17 @@ class _Round:
     def has_host_for(self, job: QueuedJob) -> bool:
         return any(self._run_s(job, outlook.bay.host) is not None for outlook in self._outlooks)
 
-    def is_open_to(self, job: QueuedJob) -> bool:
+    def is_open_behind(self, unbooked: deque[QueuedJob], job: QueuedJob) -> bool:
+        """Books those ahead of it, until none is left or their reservations shut it out."""
+        while self._is_open_to(job):
+            if len(self._outlooks) == 1 and self._outlooks[0].is_reserved:
+                unbooked.clear()  # With no choice of host, a longer wait changes nothing.
+            if not unbooked:
+                return True
+            self.place(unbooked.popleft(), may_start=False)
+        return False
+
+    def _is_open_to(self, job: QueuedJob) -> bool:
         for outlook in self._outlooks:
             if job.gpus <= outlook.bay.gpus:
                 run_s = self._run_s(job, outlook.bay.host)
