@@ -69,6 +69,16 @@ async def test_changes_has_the_latest_of_each_key_since_a_revision_deletions_inc
     assert (await plane.changes(after.revision)).entries == []
 
 
+async def test_a_forgotten_deletion_is_as_if_never_written_and_a_later_write_stays(control):
+    plane = await control.connect()
+    deletions = {key: await plane.write(key, None, await plane.write(key, b"1", None)) for key in ("gone", "back")}
+    await plane.write("back", b"2", deletions["back"])
+    for key, revision in deletions.items():
+        await plane.forget(key, revision)
+    assert [(entry.key, entry.value) for entry in (await plane.changes(0)).entries] == [("back", b"2")]
+    assert await plane.write("gone", b"3", None) > deletions["back"]
+
+
 async def test_a_deleted_key_is_written_again_only_by_who_saw_the_deletion(control):
     plane = await control.connect()
     deletion = await plane.write("key", None, await plane.write("key", b"1", None))

@@ -39,8 +39,14 @@ class Records:
     def forget_before(self, revision: int) -> None:
         for (kind, name), written in list(self._revisions.items()):
             if written < revision:
-                del self._revisions[kind, name]
-                self._records[kind].pop(name, None)
+                self.forget(kind, name)
+
+    def forget(self, kind: type[Record], name: str) -> None:
+        self._revisions.pop((kind, name), None)
+        self._records[kind].pop(name, None)
+
+    def deleted(self, *kinds: type[Record]) -> list[tuple[type[Record], str]]:
+        return [(kind, name) for kind, name in self._revisions if kind in kinds and name not in self._records[kind]]
 
     def assignment(self, stream: str) -> Assignment:
         return self.of(Assignment).get(stream) or Assignment(name=stream)

@@ -73,4 +73,7 @@ class ControlPlane(Protocol):
         or None for a key that was never written.
         """
 
+    async def forget(self, key: str, revision: int) -> None:
+        """Makes a key that was deleted at `revision` one that was never written. A later write stays."""
+
     async def changes(self, since: int) -> Changes: ...

@@ -116,6 +116,11 @@ class NatsControlPlane:
                 raise Conflict(f"{key} was read from a store that has since been lost; try again")
             return era + await self._write(key, value, 0 if expected is None else expected - era)
 
+    async def forget(self, key: str, revision: int) -> None:
+        async with self._call():
+            if revision > (era := await self._read_era()):
+                await self._js.purge_stream(self._stream, seq=revision - era + 1, subject=self._key_subject(key))
+
     async def changes(self, since: int) -> Changes:
         async with self._call():
             era = await self._read_era()

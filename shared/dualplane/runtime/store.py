@@ -51,6 +51,12 @@ class Store:
         if name in self.records.of(kind):
             await self._write(kind, name, None)
 
+    async def forget(self, kind: type[Record], name: str) -> None:
+        """Drops the mark of a deletion, for a name that is never used again. Each slows every service's start."""
+        if self.records.was_deleted(kind, name):
+            await self._control.forget(f"{kind.kind}/{name}", self.records.revision(kind, name) or 0)
+            self.records.forget(kind, name)
+
     async def announce(self) -> None:
         """Call after a series of writes, so that others read them at once."""
         await self._control.publish(STORE_CHANGES, encode(StoreChanged()))

@@ -53,6 +53,11 @@ class MemoryControlPlane:
         server.entries[key] = Entry(key, value, server.revision)
         return server.revision
 
+    async def forget(self, key: str, revision: int) -> None:
+        await self.round_trip()
+        if key in self._server.entries and self._server.entries[key].revision <= revision:
+            del self._server.entries[key]
+
     async def changes(self, since: int) -> Changes:
         await self.round_trip()
         server = self._server
