@@ -129,7 +129,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--workers", type=int, default=1, help="each takes a core, and all else needs one more")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=16.0, help="that each trial is judged for")
+    parser.add_argument("--seconds", type=float, default=12.0, help="that each trial is judged for")
     parser.add_argument("--no-baselines", dest="arms", action="store_const", const=ARMS[:1], default=ARMS)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="dualplane-tenants-") as folder:

@@ -7,6 +7,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
 from benchmarks.sharing.teams import DEADLINES_S, Frame, Team
 from dualplane.client import Cluster
 
@@ -17,9 +20,12 @@ TENANTS |= {tenant: {"weight": weight} for tenant, weight in WEIGHTS.items()}
 
 _DECLARED = 0.8
 """Of a share. Up to 0.9 is admitted, by a measurement that is not quite the one made here."""
+_BORROWED = 0.7
 _FLOOD = 10
+_EXCESS = 1.5
 _CAMERAS = 4
 _SETTLE_S = 5.0
+_DEVICE_SECONDS = "dualplane_tenant_device_seconds"
 
 
 @dataclass
@@ -31,8 +37,9 @@ class Trials:
 
     async def measure_capacity(self) -> float:
         """What one tenant gets of the pool when it is alone, and always has lossless frames waiting."""
-        async with Team(self.cluster, "default", self.most_fps).filming(_CAMERAS, delivery="lossless") as team:
-            self.capacity_fps = team.served_fps(*await _window(1, self.seconds / 4))
+        team = Team(self.cluster, "default", _EXCESS * self.capacity_fps or self.most_fps)
+        async with team.filming(_CAMERAS, delivery="lossless"):
+            self.capacity_fps = team.served_fps(*await _window(1, self.seconds / 2))
         return self.capacity_fps
 
     async def flood(self, *, obeys: bool) -> dict[str, float]:
@@ -49,17 +56,24 @@ class Trials:
 
     async def lend_and_reclaim(self, delivery: str) -> dict[str, float]:
         """The borrower has declared most of the pool, and sends more than all. The owner's streams are new."""
-        borrower, owner = Team(self.cluster, "other", 1.5 * self.capacity_fps), self._owner()
-        async with borrower.filming(_CAMERAS, _DECLARED * self.capacity_fps, delivery=delivery):
-            served_fps = borrower.served_fps(*await _window(_SETTLE_S, self.seconds))
+        borrower, owner = Team(self.cluster, "other", _EXCESS * self.capacity_fps), self._owner()
+        async with borrower.filming(_CAMERAS, _BORROWED * self.capacity_fps, delivery=delivery):
+            await asyncio.sleep(_SETTLE_S)
+            workers, before_s, since_s = await self._device_seconds("other")
+            await asyncio.sleep(self.seconds)
+            _, after_s, until_s = await self._device_seconds("other")
+            held = (after_s - before_s) / (until_s - since_s) / workers
+            served_fps = borrower.served_fps(since_s, until_s)
             asked_s = time.monotonic()
             async with owner.filming(_CAMERAS, self._declared_fps):
                 frames = owner.due(asked_s, (await _window(0, self.seconds / 2))[1])
                 await asyncio.sleep(max(DEADLINES_S))
         last_miss_s = max((frame.due_s for frame in frames if not frame.is_on_time), default=asked_s)
         answers_s = [frame.answered_s for frame in frames if frame.due_s > last_miss_s]
+        around_fps = (self.capacity_fps + await self.measure_capacity()) / 2  # A machine's speed drifts.
         return {
-            "idle_share_used": (served_fps / self.capacity_fps - SHARE) / (1 - SHARE),
+            "idle_share_used": (held - SHARE) / (1 - SHARE),
+            "idle_share_used_by_frames": (served_fps / around_fps - SHARE) / (1 - SHARE),
             "reclaim_s": min(answers_s, default=time.monotonic()) - asked_s,
         }
 
@@ -72,6 +86,16 @@ class Trials:
             window = await _window(_SETTLE_S, self.seconds)
         shares = [team.served_fps(*window) / WEIGHTS[tenant] for tenant, team in teams.items()]
         return {"fairness": jain_index(shares)}
+
+    async def _device_seconds(self, tenant: str) -> tuple[int, float, float]:
+        """How many workers there are, what they have spent on its frames, and when."""
+        workers, spent_s = (await self.cluster.status()).workers, 0.0
+        async with httpx.AsyncClient(trust_env=False) as http:
+            for worker in workers:
+                families = text_string_to_metric_families((await http.get(worker.metrics_url or "")).text)
+                samples = (each for family in families if family.name == _DEVICE_SECONDS for each in family.samples)
+                spent_s += sum(sample.value for sample in samples if sample.labels["tenant"] == tenant)
+        return len(workers), spent_s, time.monotonic()
 
     @property
     def _declared_fps(self) -> float:
