@@ -3,7 +3,7 @@ import pytest
 from dualplane.extender.cluster import Cluster
 from dualplane.extender.facts import NamespaceFacts, NodeFacts, PodFacts
 from dualplane.extender.mirror import Mirror
-from dualplane.extender.waiting_room import FRESH_S, PATIENCE_S, Evict, WaitingRoom, Wake
+from dualplane.extender.waiting_room import FRESH_S, PATIENCE_S, STUCK_S, Evict, WaitingRoom, Wake
 from dualplane.policy.allotment import DEVICES
 from dualplane.schemas.errors import Refused
 from dualplane.schemas.tenants import TenantSpec
@@ -96,6 +96,31 @@ def test_nobody_is_evicted_on_an_old_list_of_nodes(room):
     assert room.chores(FRESH_S) == [Evict(running[0], owner, despite_budget=False)]
     room.note_evicted(running[0])
     assert room.chores(FRESH_S) == []
+
+
+def test_nobody_is_evicted_for_an_owner_that_has_gone_meanwhile(room):
+    guest, owner = seen(room, "guest/1", "x"), seen(room, "owner/1")
+    refusal(room, owner, nodes=["x"])
+    assert room.is_victim(guest)
+    gone(room, owner.uid)
+    assert not room.is_victim(guest)
+
+
+def test_an_owner_stops_waiting_for_a_victim_that_never_ends(room):
+    first, second = (seen(room, f"guest/{node}", node) for node in NODES)
+    owner = seen(room, "owner/1")
+    room.note_evicted(first)
+    refusal(room, owner)
+    assert room.chores(0) == []
+    refusal(room, owner, STUCK_S)
+    assert room.chores(STUCK_S) == [Evict(second, owner, despite_budget=False)]
+
+
+def test_a_new_worker_waits_for_the_gpu_of_the_one_that_it_replaces(room):
+    seen(room, "guest/1", "x")
+    room.mirror.pods["house/old"] = seen(room, "house/old", "y")._replace(draining=True)
+    assert "taken back on y" in refusal(room, seen(room, "house/new"))
+    assert room.chores(0) == []
 
 
 def test_a_borrower_that_is_not_yet_bound_loses_its_place_and_not_its_life(room):

@@ -57,6 +57,8 @@ async def _calling(to: str, limit_s: float = _CALL_S) -> AsyncIterator[None]:
         raise Unavailable(f"cannot {to}: the API server answered {code} {message}".strip()) from None
     except (httpx2.HTTPError, TimeoutError, ConfigError, OSError) as error:
         raise Unavailable(f"cannot {to}: the API server is out of reach ({type(error).__name__})") from None
+    except ValueError as error:
+        raise Unavailable(f"cannot {to}: the answer is unreadable ({error})") from None
 
 
 class Kubernetes:
@@ -84,7 +86,8 @@ class Kubernetes:
             listed([each async for each in listing])
         with contextlib.suppress(NotFound):  # The server no longer has that version.
             async with _calling(f"watch {plural}", 2 * _WATCH_S):
-                with contextlib.suppress(TimeoutError):
+                # lightkube cuts an event in two at U+0085, which anybody can put into a pod. A list is read whole.
+                with contextlib.suppress(TimeoutError, ValueError):
                     async with asyncio.timeout(_WATCH_S):
                         changes = self._client.watch(kind, resource_version=listing.resourceVersion, **scope)
                         async for event, each in changes:

@@ -17,6 +17,8 @@ TENANT_LABEL = "dualplane/tenant"
 EXEMPT_LABEL = "dualplane/exempt"
 LONGEST_GRACE_S = 30
 """An evicted pod gets no longer to end, or a borrower could choose how long its owner waits."""
+_WORKER_GRACE_S = 60
+"""As in k8s/overlays."""
 
 _GPU = "nvidia.com/gpu"
 _PRODUCT_LABEL = "nvidia.com/gpu.product"
@@ -33,6 +35,8 @@ class PodFacts(NamedTuple):
     grace_s: int = LONGEST_GRACE_S
     leaving: bool = False
     """It will be gone within `LONGEST_GRACE_S`."""
+    draining: bool = False
+    """It will be gone within the time that a worker gets."""
     queued: bool = False
     """It waits for our kube-scheduler."""
 
@@ -66,6 +70,7 @@ def pod_facts(pod: Pod) -> PodFacts:
         created_s=about.creationTimestamp.timestamp() if about.creationTimestamp else 0.0,
         grace_s=LONGEST_GRACE_S if grace_s is None else min(grace_s, LONGEST_GRACE_S),
         leaving=ending and (about.deletionGracePeriodSeconds or 0) <= LONGEST_GRACE_S,
+        draining=ending and (about.deletionGracePeriodSeconds or 0) <= _WORKER_GRACE_S,
         queued=spec.schedulerName == SCHEDULER and not (spec.nodeName or spec.schedulingGates or ending),
     )
 

@@ -38,7 +38,9 @@ class Mirror:
     def job(self, pod: PodFacts, tenants: Container[str]) -> Job:
         namespace = self.namespace(pod)
         tenant = namespace.tenant if not namespace.exempt and (namespace.tenant or "") in tenants else None
-        return Job(pod.uid, tenant, pod.needs, pod.priority, pod.created_s, pod.node, leaving=pod.leaving)
+        # So that a new worker waits for the GPU of the one that it replaces, and evicts nobody.
+        leaving = pod.leaving or (pod.draining and namespace.exempt)
+        return Job(pod.uid, tenant, pod.needs, pod.priority, pod.created_s, pod.node, leaving=leaving)
 
     def scene(self, promised: Iterable[PodFacts], tenants: Container[str], host_loads: Mapping[str, float]) -> Scene:
         """`promised` pods count as bound. What is no tenant's is outside the pool, so a lost store evicts nobody."""

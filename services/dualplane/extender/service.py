@@ -136,6 +136,8 @@ class Extender(Service[Tick]):
         return self._watcher.outage or (None if self._knows_workers else "it is listening for the workers")
 
     async def _evict(self, chore: Evict) -> None:
+        if not self._room.is_victim(chore.pod):  # The chores before this one took time.
+            return
         budget = "kept"
         try:
             await self._kubernetes.evict(chore.pod)

@@ -19,6 +19,8 @@ PATIENCE_S = 15.0
 """For how long a place is kept for a pod that kube-scheduler does not bring."""
 FRESH_S = 3.0
 """An older list of a pod's nodes is no ground for an eviction."""
+STUCK_S = 90.0
+"""A pod that has been leaving for longer may never end, as when it hangs in a GPU's driver."""
 
 
 class Wake(NamedTuple):
@@ -52,6 +54,9 @@ class WaitingRoom:
         self._cluster = Cluster()
         self._guests: dict[str, _Guest] = {}
         self._guarded: set[str] = set()
+        self._leaving_s: dict[str, float] = {}
+        """Since when."""
+        self._stuck: set[str] = set()
         self._plan: Plan | None = None
 
     def note_cluster(self, cluster: Cluster) -> None:
@@ -135,6 +140,7 @@ class WaitingRoom:
             guest.due_s = math.inf if bound else now_s + PATIENCE_S
 
     def chores(self, now_s: float) -> list[Wake | Evict]:
+        self._find_stuck(now_s)
         self._expire(now_s)
         plan, chores = self.plan(), list[Wake | Evict]()
         for uid, guest in self._guests.items():
@@ -147,6 +153,9 @@ class WaitingRoom:
                 guest.woken_s, guest.due_s = now_s, min(guest.due_s, now_s + PATIENCE_S)
                 chores.append(Wake(guest.pod))
         return chores
+
+    def is_victim(self, pod: PodFacts) -> bool:
+        return any(victim.id == pod.uid for reclaim in self.plan().reclaims.values() for victim in reclaim.victims)
 
     def plan(self) -> Plan:
         if self._plan is None:
@@ -167,7 +176,7 @@ class WaitingRoom:
 
     def _allot(self, waiting: Iterable[Job]) -> Plan:
         scene = self.scene()
-        running = [job._replace(guarded=job.id in self._guarded) for job in scene.running]
+        running = [job._replace(guarded=job.id in self._guarded, stuck=job.id in self._stuck) for job in scene.running]
         return allot(scene.boxes, [*running, *waiting], self._cluster.quotas(scene.gpus()))
 
     def _evictions(self, victims: Iterable[Job], owner: PodFacts) -> Iterable[Evict]:
@@ -180,6 +189,13 @@ class WaitingRoom:
 
     def _send_back(self, guest: _Guest) -> None:
         guest.step, guest.due_s, self._plan = "waiting", math.inf, None
+
+    def _find_stuck(self, now_s: float) -> None:
+        leaving = (uid for uid, pod in self.mirror.pods.items() if pod.leaving or pod.draining)
+        self._leaving_s = {uid: self._leaving_s.get(uid, now_s) for uid in leaving}
+        stuck = {uid for uid, since_s in self._leaving_s.items() if now_s - since_s >= STUCK_S}
+        if stuck != self._stuck:
+            self._stuck, self._plan = stuck, None
 
     def _expire(self, now_s: float) -> None:
         for uid, guest in list(self._guests.items()):

@@ -40,6 +40,8 @@ class Job(NamedTuple):
     allowed: frozenset[str] = frozenset()
     """The boxes that could take it, if they had room."""
     leaving: bool = False
+    stuck: bool = False
+    """It has been leaving for too long, so nobody waits for its room."""
     guarded: bool = False
     """To be evicted only if no other will do."""
 
@@ -184,7 +186,8 @@ class _Floor:
 
     def _let_go(self, job: Job, box: Box) -> None:
         """It keeps its room, and counts towards its ceiling, until it is gone."""
-        self._freeing[box.name].update(job.needs)
+        if not job.stuck:
+            self._freeing[box.name].update(job.needs)
         self._held[job.tenant][box.kind] -= job.devices
         self._leaving[job.tenant][box.kind] += job.devices
 
