@@ -5,9 +5,3 @@ metadata:
   labels:
     dualplane/exempt: "true" # The workers' GPUs are shared by streams, and not held by a tenant.
     pod-security.kubernetes.io/enforce: restricted
----
-# For every pod but the extender's. It has no rights, and no token.
-apiVersion: v1
-kind: ServiceAccount
-metadata: {name: default}
-automountServiceAccountToken: false

@@ -4,6 +4,7 @@ metadata: {name: any}
 spec:
   template:
     spec:
+      automountServiceAccountToken: false # It could not be mounted below a read-only /run/secrets either.
       enableServiceLinks: false # RabbitMQ would take RABBITMQ_PORT for a setting.
       securityContext:
         runAsNonRoot: true

@@ -6,3 +6,5 @@ patches:
     target: {kind: Deployment|StatefulSet}
   - path: service.yaml
     target: {kind: Deployment|StatefulSet, name: extender|gateway|ingest|migrator|predictor|scheduler|worker-.*}
+  - patch: '[{"op": "replace", "path": "/spec/template/spec/automountServiceAccountToken", "value": true}]'
+    target: {kind: Deployment, name: extender}

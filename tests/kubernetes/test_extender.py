@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -47,7 +48,7 @@ def guard(site, name):
 def most_at_once(site, namespace, since, total):
     """From every change that the API server has recorded, so that no moment is missed."""
     held, ever, most = set(), set(), 0
-    query = {"watch": "true", "resourceVersion": since, "timeoutSeconds": 60}
+    query = {"watch": "true", "resourceVersion": since, "timeoutSeconds": 170}
     with site.plane.api.stream("GET", f"/api/v1/namespaces/{namespace}/pods", params=query) as events:
         for event in map(json.loads, events.iter_lines()):
             name = event["object"]["metadata"]["name"]
@@ -62,12 +63,16 @@ def most_at_once(site, namespace, since, total):
 
 
 def test_a_burst_of_100_pods_fills_its_ceiling_and_never_passes_it(site):
-    created = [site.plane.create(pod(f"burst/pod-{number}", "T4")) for number in range(100)]
-    for left in (100, 66, 32):
-        site.plane.until(lambda left=left: len(site.bound("burst")) >= min(left, 34))
-        for name in site.bound("burst") if left > 34 else ():
-            site.remove("burst", name)
-    assert most_at_once(site, "burst", created[0]["metadata"]["resourceVersion"], total=100) == 34
+    since = site.plane.create(pod("burst/pod-0", "T4"))["metadata"]["resourceVersion"]
+    with ThreadPoolExecutor(1) as thread:  # Meanwhile, since the API server keeps changes for only 75 s.
+        most = thread.submit(most_at_once, site, "burst", since, total=100)
+        for number in range(1, 100):
+            site.plane.create(pod(f"burst/pod-{number}", "T4"))
+        for _ in range(2):
+            site.plane.until(lambda: len(site.bound("burst")) >= 34)
+            for name in site.bound("burst"):
+                site.remove("burst", name)
+        assert most.result() == 34
 
 
 def test_an_owner_takes_back_gpus_and_cores_from_a_borrower_of_higher_priority(site):
@@ -136,6 +141,13 @@ def test_a_pod_starts_when_the_site_file_gets_its_tenant(site):
     wait_for_reason(site, "newcomer", "early", "there is no tenant 'newcomer'")
     site.management.put([TenantRecord(name="newcomer", spec=TenantSpec())])
     assert wait_until_bound(site, "newcomer", "early") == "h100-0"
+
+
+def test_a_pod_with_an_odd_line_break_in_it_does_not_end_the_extender(site):
+    odd = pod("borrower/odd", "V100", gpus=3)
+    odd["metadata"]["annotations"] = {"note": "one\x85two"}
+    run(site, odd, pod("owner/claim", "V100"))
+    assert site.extender.poll() is None
 
 
 def test_pods_keep_away_from_a_node_whose_worker_is_busy(site):

@@ -95,6 +95,12 @@ def test_each_pod_mounts_only_the_secrets_that_it_needs(cluster):
     assert "site" not in readers["dualplane_nats_url"]
 
 
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_only_the_extender_has_a_token_for_the_api_server(folder):
+    holders = [each for each in pods_of(built(folder)) if each["spec"]["automountServiceAccountToken"]]
+    assert [each["metadata"]["name"] for each in holders] == ["extender"]
+
+
 def selects(selector, labels):
     def holds(rule):
         return rule["key"] in labels and (rule["operator"] == "Exists" or labels[rule["key"]] in rule["values"])
