@@ -15,7 +15,7 @@ from dualplane.simulator.replay import cluster, rivals
 from dualplane.simulator.replay.engine import Policy, simulate
 from dualplane.simulator.replay.figures import Figures, figures_of, wait_cut, work_gain
 from dualplane.simulator.replay.inputs import read_quotas, read_throughputs
-from dualplane.simulator.replay.knowledge import OwnHistory, Truth
+from dualplane.simulator.replay.knowledge import OwnHistory, SpeedsByKind, Truth
 from dualplane.simulator.replay.plot import plot
 from dualplane.simulator.replay.workload import Throughputs, tasks_of
 from dualplane.traces import read_trace
@@ -30,6 +30,7 @@ ARMS = {
     "fastest_first": rivals.FASTEST_FIRST,
     "price_only": rivals.PRICE_ONLY,
     "true_durations": Policy(knowledge=Truth),
+    "speeds_by_kind": Policy(knowledge=SpeedsByKind),
     "own_history": Policy(knowledge=OwnHistory),
     "own_history_type_blind": rivals.TYPE_BLIND._replace(knowledge=OwnHistory),
 }

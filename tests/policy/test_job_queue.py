@@ -184,7 +184,7 @@ def test_backfill_never_delays_the_reserved_job(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS[:12])
-@pytest.mark.parametrize("error", [0, 0.5])
+@pytest.mark.parametrize("error", [0, 1.5])
 def test_a_wide_job_starts_under_an_endless_stream_of_short_ones(seed, error):
     scene = Scene(seed, error, step_s=PATIENCE_S / 20)
     for step in scene.steps(150):
@@ -195,6 +195,13 @@ def test_a_wide_job_starts_under_an_endless_stream_of_short_ones(seed, error):
         if any(slot.job.id == "wide" for slot in scene.hold_round(scene.floor())):
             return
     pytest.fail("it starved")
+
+
+def test_jobs_that_claim_to_be_short_cannot_hold_off_an_overdue_job():
+    floor = floor_with([FAST], fast=[job("old", 1, 1000)])
+    queue = [job("wide", 4, 1), job("short", 1, 0.01, submit_s=PATIENCE_S)]
+    assert started(floor, queue, PATIENCE_S + 1) == {}
+    assert started(floor, queue, PATIENCE_S) == {"short": "fast"}
 
 
 @pytest.mark.parametrize("seed", SEEDS[:12])

@@ -47,7 +47,7 @@ class Forecast:
         self._told_s: dict[int, float] = {}
 
     def run_s(self, task: Task) -> Mapping[str, float]:
-        factors = self._factors.get(task.program, self._unknown)
+        factors = self._factors.get(self._program(task), self._unknown)
         self._told_s[id(task)] = usual_s = self._usual_s(task)
         return {kind: usual_s * factor for kind, factor in zip(self._kinds, factors, strict=True)}
 
@@ -56,7 +56,7 @@ class Forecast:
         if len(self._kinds) == 1:
             return
         programs, kinds, errors_ln = self._runs
-        programs.append(task.program)
+        programs.append(self._program(task))
         kinds.append(self._kinds.index(kind))
         errors_ln.append(math.log(max(run_s, 1.0) / told_s))
         if len(programs) >= self._refit_at:
@@ -70,6 +70,16 @@ class Forecast:
     def _usual_s(self, task: Task) -> float:
         return task.forecast_s
 
+    def _program(self, task: Task) -> int:
+        return task.program
+
+
+class SpeedsByKind(Forecast):
+    """One slowness for each kind, whatever the program."""
+
+    def _program(self, task: Task) -> int:
+        return 0
+
 
 class OwnHistory(Forecast):
     """The median of the last five like it that ended in this very replay.
@@ -82,7 +92,7 @@ class OwnHistory(Forecast):
         self._recent_s = defaultdict[Hashable, deque[float]](lambda: deque(maxlen=_RECENT_RUNS))
 
     def note_end(self, task: Task, kind: str, run_s: float) -> None:
-        factor = self._factors.get(task.program, self._unknown)[self._kinds.index(kind)]
+        factor = self._factors.get(self._program(task), self._unknown)[self._kinds.index(kind)]
         for group in _groups(task):
             self._recent_s[group].append(max(run_s / factor, 1.0))
         super().note_end(task, kind, run_s)

@@ -15,14 +15,14 @@ _DAY_S = 86_400
 
 
 def plot(arms: Mapping[str, Sequence[Run]], title: str, file: Path) -> None:
-    figure = Figure(figsize=(11, 4), layout="constrained")
+    figure = Figure(figsize=(12, 4), layout="constrained")
     figure.suptitle(title, parse_math=False)
     tail, queue = figure.subplots(1, 2)
     for name, runs in arms.items():
         _draw_tail(tail, name, runs)
         _draw_queue(queue, runs)
     tail.set(xscale="log", xlabel="seconds", ylabel="part of the jobs that waited longer", ylim=(0, None))
-    tail.legend(title="mean wait")
+    figure.legend(title="mean wait", loc="outside right center")
     queue.set(yscale="symlog", xlabel="days", ylabel="jobs waiting, on average", ylim=(0, None))
     for panel in (tail, queue):
         panel.grid(alpha=0.3)

@@ -16,6 +16,10 @@ def rank(job: QueuedJob) -> float:
     return job.submit_s + PATIENCE_S * gpu_s / (gpu_s + _HALF_PATIENCE_GPU_S)
 
 
+def is_overdue(job: QueuedJob, now_s: float) -> bool:
+    return now_s - job.submit_s > PATIENCE_S
+
+
 def in_order(jobs: Iterable[QueuedJob]) -> list[QueuedJob]:
     """By rank. Priority then deals a tenant's places out again among its own jobs, so it costs no other tenant."""
     ranked = sorted(jobs, key=lambda job: (rank(job), job.id))

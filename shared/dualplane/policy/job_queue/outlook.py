@@ -3,6 +3,7 @@
 from bisect import insort
 
 from dualplane.policy.job_queue.floor import Bay, Stay
+from dualplane.policy.job_queue.order import is_overdue
 from dualplane.policy.job_queue.terms import QueuedJob
 
 
@@ -16,6 +17,7 @@ class Outlook:
         self._then = bay  # The host just after the last booked job has started.
         self._reserved_s = now_s
         self._spare: Bay | None = None  # What the reserved job will leave free.
+        self._is_draining = False
 
     @property
     def is_reserved(self) -> bool:
@@ -23,9 +25,9 @@ class Outlook:
 
     def is_open_to(self, job: QueuedJob, run_s: float) -> bool:
         """Whether it could start now, and be gone or out of the way when the reserved job is due."""
-        return self.bay.fits(job) and (
-            self._spare is None or self._now_s + run_s <= self._reserved_s or self._spare.fits(job)
-        )
+        if self._is_draining or not self.bay.fits(job):
+            return False
+        return self._spare is None or self._now_s + run_s <= self._reserved_s or self._spare.fits(job)
 
     def next_start_s(self, job: QueuedJob) -> float:
         """Behind all that are booked."""
@@ -49,6 +51,8 @@ class Outlook:
         self._hold(job, start_s, end_s)
         if self._spare is None:
             self._reserved_s, self._spare = start_s, then.copy()
+            # Backfilled jobs that outlive their predictions could otherwise hold it off for ever.
+            self._is_draining = is_overdue(job, self._now_s)
 
     def note_backfill(self, job: QueuedJob, end_s: float) -> None:
         if self._spare is None:

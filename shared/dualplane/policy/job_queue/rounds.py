@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dualplane.policy.job_queue.floor import Floor
 from dualplane.policy.job_queue.objective import Objective, cost
-from dualplane.policy.job_queue.order import PATIENCE_S
+from dualplane.policy.job_queue.order import is_overdue
 from dualplane.policy.job_queue.outlook import Outlook
 from dualplane.policy.job_queue.terms import Host, QueuedJob, Slot
 
@@ -95,7 +95,7 @@ class _Round:
         """On its cheapest host. Says whether it was started there, or only booked."""
         floor, now_s = self._floor, self._now_s
         # Prices move, so a job that always followed them might never start.
-        is_overdue = now_s - job.submit_s > PATIENCE_S
+        takes_first = is_overdue(job, now_s)
         best: tuple[tuple[float, ...], Outlook, float, float, bool] | None = None
         for outlook in self._outlooks:
             bay = outlook.bay
@@ -105,7 +105,7 @@ class _Round:
             start_s = now_s if is_open else outlook.next_start_s(job)
             load, worth = floor.market(bay.host.kind, job.gpus) if job.gpus else (0.0, 1.0)
             # Among equals the fullest host is best: it keeps whole boxes for the jobs that need them.
-            score = (start_s if is_overdue else 0.0, self._objective(start_s - now_s, run_s, load, worth), bay.gpus)
+            score = (start_s if takes_first else 0.0, self._objective(start_s - now_s, run_s, load, worth), bay.gpus)
             if best is None or score < best[0]:
                 best = score, outlook, start_s, start_s + run_s, is_open
         if best is None:
