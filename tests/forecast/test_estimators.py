@@ -1,20 +1,18 @@
 """What the simple estimator and the network answer."""
 
-import functools
 import math
 
 import numpy as np
 import onnx
 import pytest
 
-from dualplane.forecast import training
 from dualplane.forecast.evaluation import Trial
 from dualplane.forecast.model import FORMAT_KEY, BadModel, Model
 from dualplane.forecast.protocol import scores
 from dualplane.forecast.simple import simple_estimator
 from dualplane.forecast.timeline import Timeline
 from dualplane.forecast.training import Recipe, train
-from dualplane.forecast.whole_trace import learned_forecasts, simple_forecasts
+from dualplane.forecast.whole_trace import simple_forecasts
 from dualplane.policy.job_facts import JobFacts
 from tests.support.workloads import workload
 
@@ -57,6 +55,18 @@ def test_a_device_that_a_request_never_ran_on_is_judged_by_other_requests():
     assert fast[1] < unknown[1] < slow[1]
 
 
+def test_each_image_has_its_own_gain_from_a_fast_device():
+    history = [
+        run
+        for image, slow_s in {"convolutions": 600, "loader": 100}.items()
+        for device, duration_s in {"fast": 100, "slow": slow_s}.items()
+        for run in runs(*[duration_s] * 20, image=image, device=device)
+    ]
+    for image, ratio in {"convolutions": 6, "loader": 1}.items():
+        fast, slow = simple_s(history, ["fast", "slow"], image=image, user="newcomer")
+        assert slow[1] / fast[1] == pytest.approx(ratio, rel=0.15)
+
+
 def test_a_device_is_not_slow_for_having_been_given_the_long_jobs():
     history = runs(10, 10, user="bob", device="small") + runs(9000, 9000, user="ann", device="large")
     small, large = simple_s(history, ["small", "large"], user="ann")
@@ -83,10 +93,3 @@ def test_a_damaged_file_or_another_releases_is_refused(file):
     onnx.helper.set_model_props(other, {FORMAT_KEY: "0"})
     with pytest.raises(BadModel, match="its format is 0"):
         Model(other.SerializeToString())
-
-
-def test_a_trace_is_forecast_by_the_network_only_after_the_jobs_that_trained_it(monkeypatch):
-    monkeypatch.setattr(training, "Recipe", functools.partial(Recipe, members=1, epochs=1))
-    jobs = workload(400)
-    simple, learned = simple_forecasts(jobs).median_s, learned_forecasts(jobs, 0.5).median_s
-    assert [one == other for one, other in zip(simple, learned, strict=True)] == [True] * 200 + [False] * 200

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dualplane.forecast.speeds import device_slowness
+from dualplane.forecast.speeds import Runs, image_slowness
 from dualplane.policy.job_facts import JobFacts
 
 Floats = NDArray[np.float64]
@@ -94,10 +94,10 @@ class Timeline:
         self._devices: dict[Hashable, int] = {}
         self.device = _encode([job.device for job in jobs], self._devices)
         known = np.isfinite(self.end_s) & (self.end_s <= speeds_at_s)
-        self._slowness = device_slowness(
-            self.groups[known, REQUEST], self.device[known], self.duration_ln[known], len(self._devices) + 1
-        )
-        self.slowness = self._slowness[self.device]
+        images = self.groups[:, IMAGE]
+        runs = Runs(images[known], self.groups[known, REQUEST], self.device[known], self.duration_ln[known])
+        self._slowness = image_slowness(runs, len(self._codes[IMAGE]), len(self._devices) + 1)
+        self.slowness = self._slowness[images, self.device]
 
         by_start, by_end = (np.argsort(times[:-1], kind="stable") for times in (self.start_s, self.end_s))
         self._starts_s, self._ends_s = self.start_s[by_start], self.end_s[by_end]
@@ -129,7 +129,7 @@ class Timeline:
         groups = np.tile([self._codes[r].get(_KEYS[r](job), NOBODY) for r in RELATIONS], (each, 1))
         device = np.array([self._devices.get(name, NOBODY) for name in devices])
         gpus, cpus = np.full(each, job.gpus), np.full(each, job.cpus)
-        return Questions(at_s, earlier, groups, gpus, cpus, device, self._slowness[device])
+        return Questions(at_s, earlier, groups, gpus, cpus, device, self._slowness[groups[:, IMAGE], device])
 
     def answers(self, estimator: Estimator, rows: Ints) -> Floats:
         chunks = (self.questions(rows[first : first + _CHUNK]) for first in range(0, len(rows), _CHUNK))

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from dualplane.forecast.image_speeds import image_slowness
+from dualplane.forecast.speeds import Runs, image_slowness
 from dualplane.simulator.replay.workload import Task
 
 _REFIT_GROWTH = 1.05
@@ -62,7 +62,8 @@ class Forecast:
         if len(programs) >= self._refit_at:
             self._refit_at = len(programs) * _REFIT_GROWTH + _REFIT_RUNS
             images = np.array(programs)
-            slowness = image_slowness(images, images, np.array(kinds), np.array(errors_ln), len(self._kinds))
+            runs = Runs(images, images, np.array(kinds), np.array(errors_ln))
+            slowness = image_slowness(runs, max(programs) + 1, len(self._kinds))
             speeds = np.exp(-slowness)
             *known, self._unknown = (speeds.mean(axis=1, keepdims=True) / speeds).tolist()
             self._factors = dict(enumerate(known))
