@@ -5,8 +5,10 @@ import json
 
 import pytest
 
-from dualplane.client import Forbidden, InvalidInput, NotFound, Refused
-from dualplane.gateway.jobs import files
+from dualplane.client import Forbidden, InvalidInput, NotFound, Refused, Unavailable
+from dualplane.gateway.jobs import collector, files
+from dualplane.ingest import job_video
+from dualplane.vision import video
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.runtime.store import Store
 from dualplane.schemas.records import StreamRecord, SubscriptionRecord
@@ -47,6 +49,36 @@ async def test_a_video_gives_a_line_for_each_frame_and_leaves_no_stream_behind(l
     await eventually(is_cleared_away)
 
 
+async def test_a_video_whose_last_results_are_lost_goes_on_from_there(cluster, tmp_path, monkeypatch):
+    read_mark, first_run = collector.Mark.of, []
+
+    def lose_the_first_tail(result):
+        first_run[:] = first_run or [result.run]
+        return None if result.run in first_run and result.seq >= 7 else read_mark(result)
+
+    monkeypatch.setattr(collector.Mark, "of", lose_the_first_tail)
+    monkeypatch.setattr(collector, "STALL_S", 0.5)
+    write_colour_video(tmp_path / "clip.mp4", 10)
+    job = await cluster.jobs.submit_video(tmp_path / "clip.mp4", model="colours")
+    assert (await cluster.jobs.wait(job.id, timeout_s=PATIENCE_S)).state == "succeeded"
+    assert [each["seq"] for each in await results_of(cluster, job)] == list(range(10))
+
+
+async def test_a_video_fails_if_none_of_its_frames_can_be_used(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr(job_video, "encode_within_limit", lambda pixels: b"no image")
+    write_colour_video(tmp_path / "clip.mp4", 3)
+    job = await cluster.jobs.submit_video(tmp_path / "clip.mp4", model="colours")
+    job = await cluster.jobs.wait(job.id, timeout_s=PATIENCE_S)
+    assert (job.state, job.reason.partition(";")[0]) == ("failed", "3 of its 3 frames failed")
+
+
+def test_a_video_with_too_many_pixels_is_refused_unread(tmp_path, monkeypatch):
+    write_colour_video(tmp_path / "clip.mp4", 3)
+    monkeypatch.setattr(video, "MAX_FRAME_PIXELS", 100)
+    with pytest.raises(InvalidInput, match="pixels; save it smaller"):
+        video.count_video(tmp_path / "clip.mp4", None)
+
+
 async def test_a_container_needs_an_allowed_image_and_is_seen_only_in_its_tenant(local, folder, cluster, http):
     with pytest.raises(Forbidden, match="the image lab/train:1 is not allowed; have an admin add it under images"):
         await cluster.jobs.submit_container("lab/train:1")
@@ -80,6 +112,9 @@ def test_a_log_takes_each_byte_once_and_only_grows_at_its_end(tmp_path, monkeypa
     pieces = [(1, 0, b"abc"), (1, 0, b"abcd"), (1, 9, b"hole"), (2, 0, b"XY"), (1, 4, b"late"), (2, 2, b"Z123456")]
     assert [kept.append_log("job", *piece) for piece in pieces] == [3, 4, 4, 2, 4, 6]
     assert [kept.read_log("job", offset) for offset in (1, 4, 10)] == [b"bcd", b"XYZ123", b""]
+    monkeypatch.setattr(files, "_RESERVE_BYTES", 2**62)
+    with pytest.raises(Unavailable, match="free some"):
+        kept.append_log("other", 1, 0, b"abc")
 
 
 def test_videos_are_bounded_for_each_tenant_and_swept_once_their_jobs_have_ended(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 
 from dualplane.forecast.graph import Graphs
 from dualplane.forecast.model import Model
-from dualplane.forecast.protocol import split_by_time
+from dualplane.forecast.protocol import split_history
 from dualplane.forecast.simple import simple_estimator
 from dualplane.forecast.timeline import Timeline
 from dualplane.forecast.training import Recipe, train
@@ -64,7 +64,7 @@ def test_a_live_history_shows_a_new_job_just_as_a_trace_does(last):
 
 def test_the_future_changes_neither_the_trained_network_nor_its_predictions():
     jobs = crowd(300)
-    split = split_by_time([job.submit_s for job in jobs])
+    split = split_history(jobs)
     last = split.test[10]
 
     def predictions(history):

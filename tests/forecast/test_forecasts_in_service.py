@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import math
 import subprocess
 import sys
 
@@ -147,6 +148,8 @@ def test_a_network_that_is_worse_replaces_nothing(tmp_path, monkeypatch):
     assert retrained(jobs) == "new"
     good = path.read_bytes()
     assert (retrained(jobs, epochs=1, rate=1e-9), path.read_bytes()) == ("old", good)
+    queued = [jobs[-1]._replace(id=f"queued-{number}", duration_s=None, wait_s=math.inf) for number in range(100)]
+    assert retrained(jobs + queued, epochs=1, rate=1e-9) == "old"
     all_alike = [each._replace(duration_s=77.0) for each in jobs]
     assert (retrained(all_alike, epochs=1), path.exists()) == ("simple", False)
 

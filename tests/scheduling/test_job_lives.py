@@ -58,13 +58,15 @@ def test_a_forecast_that_comes_too_late_is_deleted(world):
     assert live_records(world) == []
 
 
-def test_the_history_keeps_the_newest(world, monkeypatch):
-    monkeypatch.setattr(endings, "MAX_HISTORY", 2)
+def test_the_history_drops_the_oldest_of_the_tenant_with_the_most(world, monkeypatch):
+    monkeypatch.setattr(endings, "MAX_HISTORY", 3)
+    world.exit("j")
+    world.run()
     for name in "cba":
         world.submit(name)
         world.cancel(name)
         world.run(1)
-    assert set(world.records.of(PastJob)) == {"a", "b"}
+    assert set(world.records.of(PastJob)) == {"j", "a", "b"}
 
 
 def test_a_cancelled_job_keeps_its_gpu_until_its_container_is_gone(world):

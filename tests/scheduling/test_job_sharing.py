@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -9,6 +10,7 @@ from dualplane.policy.inventory import all_devices
 from dualplane.policy.job_runs import placing
 from dualplane.policy.rebalancing import Rebalancer
 from dualplane.schemas.job_records import JobRecord, PastJob
+from dualplane.schemas.names import job_stream
 from dualplane.schemas.records import StreamRecord
 from tests.support.job_world import GIB, JobWorld
 from tests.support.world import device, loaded
@@ -36,6 +38,32 @@ def test_only_a_job_that_ends_in_time_passes_one_that_waits_for_a_whole_runner()
     assert world.run() == {"first"}
     world.submit("short", gpus=1, run_s=20)
     assert world.run() == {"first", "short"}
+
+
+@pytest.mark.parametrize(("tenant", "gpus"), [({"guaranteed": {"T4": 2}}, 2), ({"ceiling": {"gpu": 2}}, 4)])
+def test_a_tenants_small_jobs_do_not_starve_its_wide_one(tenant, gpus):
+    world = JobWorld(lab=tenant)
+    world.runner("r", *["T4"] * gpus)
+    world.submit("first", "lab", gpus=1, run_s=100)
+    world.run(1)
+    world.submit("wide", "lab", gpus=2, run_s=100, priority=1)
+    world.submit("long", "lab", gpus=1, run_s=1000)
+    world.submit("short", "lab", gpus=1, run_s=20)
+    assert world.run() == {"first", "short"}
+    world.exit("first")
+    assert world.run() == {"short"}
+    world.exit("short")
+    assert world.run() == {"wide"}
+
+
+@pytest.mark.parametrize("greed", [{"cpus": 0.1, "memory": 64 * GIB}, {"gpus": 1, "cpus": 8}])
+def test_a_small_guarantee_does_not_cover_all_of_a_boxs_memory_or_cores(greed):
+    world = JobWorld(small={"guaranteed": 0.5}, owner={"guaranteed": 0.5})
+    world.runner("r", "T4", "T4")
+    world.submit("greedy", "small", **greed)
+    assert world.run() == {"greedy"}
+    world.submit("own", "owner", gpus=1)
+    assert world.run() == {"own"}
 
 
 def test_an_owner_takes_back_only_what_it_needs_and_the_borrower_runs_again():
@@ -185,6 +213,16 @@ def test_a_job_within_a_guarantee_gives_way_to_guaranteed_streams_only():
     world.stream("cameras/undeclared")
     assert world.run(10) == {"j"}
     assert (world.run_of("j").attempt.gpus, world.run_of("j").preemptions) == (("cuda:2",), 1)
+
+
+def test_a_video_job_keeps_borrowers_off_its_gpu_but_no_owner():
+    world = shared_host(GPU, lab={"guaranteed": {"T4": 2}})
+    world.stream(job_stream("default", "video"), delivery="lossless")
+    world.run()
+    world.submit("lent", gpus=2)
+    assert world.run() == set()
+    world.submit("own", "lab", gpus=2)
+    assert world.run() == {"own"}
 
 
 def test_streams_count_against_the_ceiling_of_their_tenants_jobs():

@@ -13,7 +13,7 @@ from dualplane.schemas.api import Change
 from dualplane.schemas.cameras import is_camera
 from dualplane.schemas.errors import InvalidInput, KeyPath, NotFound, Refused, suggest
 from dualplane.schemas.job_records import ImageRecord
-from dualplane.schemas.names import DEFAULT_TENANT, is_internal, stream_pattern, tenant_of
+from dualplane.schemas.names import DEFAULT_TENANT, is_internal, job_of, stream_pattern, tenant_of
 from dualplane.schemas.records import (
     DesiredRecord,
     ModelRecord,
@@ -191,6 +191,8 @@ def _references(record: DesiredRecord) -> Iterator[tuple[type[DesiredRecord], st
 def _check_nothing_dangles(kept: list[DesiredRecord], removed: set[tuple[type[DesiredRecord], str]]) -> None:
     for record in kept:
         for kind, name in removed.intersection(_references(record)):
+            if job := job_of(record.name):
+                raise Refused(f"{kind.kind} {name} cannot be pruned while its job {job} runs; wait, or cancel the job")
             raise Refused(
                 f"{kind.kind} {name} cannot be pruned while {record.kind} {record.name} uses it; "
                 f"keep it in the site file, or delete the {record.kind}"

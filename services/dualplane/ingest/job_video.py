@@ -51,6 +51,8 @@ def read_job_video(server: FileServer, job: str) -> Generator[tuple[bytes, Mark]
                     frame += 1
         except InvalidInput as error:
             failure = str(error)
+        except (ValueError, MemoryError) as error:  # An upload must not end the service that reads the cameras.
+            failure = f"frame {frame} cannot be converted ({type(error).__name__}); save the video as H.264 in MP4"
         video.check()
         yield b"", Mark(frame=frame, is_end=True, failure=failure)
 

@@ -9,7 +9,7 @@ from asyncio.subprocess import PIPE
 from collections.abc import Sequence
 from pathlib import Path
 
-from dualplane.forecast.protocol import FEWEST_JOBS, outcomes, split_by_time
+from dualplane.forecast.protocol import FEWEST_JOBS, outcomes, split_history
 from dualplane.forecast.simple import simple_estimator
 from dualplane.forecast.timeline import Timeline
 from dualplane.policy.job_facts import JobFacts
@@ -43,7 +43,7 @@ def retrain(jobs: Sequence[JobFacts], now_s: float, path: Path) -> Errors:
     from dualplane.forecast.training import Recipe, train
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    split = split_by_time([job.submit_s for job in jobs])
+    split = split_history(jobs)
     timeline = Timeline(jobs, split.known_at_s)
     file = train(timeline, split, Recipe())
     estimators = {"simple": simple_estimator(timeline), "new": Model(file).on(timeline)}

@@ -51,6 +51,8 @@ def container_config(
         "Env": [f"{name}={value}" for name, value in variables.items()],
         "User": f"{_NOBODY}:{_NOBODY}",
         "Labels": {RUNNER_LABEL: runner, DUTY_LABEL: duty.model_dump_json(exclude={"work": {"command", "env"}})},
+        # When Docker itself stops, a program that saves its work and exits with 0 would seem to have succeeded.
+        "StopSignal": "SIGKILL",
         "Healthcheck": {"Test": ["NONE"]},
         "HostConfig": {
             "Init": True,  # As the first process, a program without a handler would ignore SIGTERM.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dualplane.forecast.protocol import FEWEST_JOBS, Split, median_scores, scores, split_by_time
+from dualplane.forecast.protocol import FEWEST_JOBS, Split, median_scores, scores, split_history
 from dualplane.forecast.simple import simple_estimator
 from dualplane.forecast.timeline import NOBODY, REQUEST, Floats, Timeline
 from dualplane.policy.job_facts import JobFacts
@@ -27,7 +27,7 @@ class Trial:
                 f"the trace has too few finished jobs to split ({len(finished)}); "
                 f"give at least {_FEWEST_TO_SCORE}, or {FEWEST_JOBS} to train the network"
             )
-        split = split_by_time([job.submit_s for job in finished])
+        split = split_history(finished)
         return cls(Timeline(finished, split.known_at_s), split)
 
     @property

@@ -1,11 +1,13 @@
 """Which jobs train, tune and test a model, and how its answers are scored."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dualplane.forecast.timeline import Floats, Ints, Timeline
+from dualplane.policy.job_facts import JobFacts
 
 FEWEST_JOBS = 200
 """With fewer, no network is trained."""
@@ -21,14 +23,13 @@ class Split(NamedTuple):
     """The first test job's submit. A model learns from what was known then, and from nothing later."""
 
 
-def split_by_time(submits_s: list[float]) -> Split:
-    count = len(submits_s)
-    return split_at(submits_s, count * _TRAIN_PERCENT // 100, count * (_TRAIN_PERCENT + _TUNE_PERCENT) // 100)
-
-
-def split_at(submits_s: list[float], first_tuned: int, first_tested: int) -> Split:
-    train, tune, test = np.split(np.arange(len(submits_s)), [first_tuned, first_tested])
-    return Split(train, tune, test, submits_s[first_tested])
+def split_history(jobs: Sequence[JobFacts]) -> Split:
+    """By submit time, in shares of the finished jobs. Those that run say a little, and those that wait nothing."""
+    finished = [row for row, job in enumerate(jobs) if job.duration_s is not None]
+    firsts = [finished[len(finished) * percent // 100] for percent in (_TRAIN_PERCENT, _TRAIN_PERCENT + _TUNE_PERCENT)]
+    started = np.flatnonzero([math.isfinite(job.wait_s) for job in jobs])
+    train, tune, test = np.split(started, np.searchsorted(started, firsts))
+    return Split(train, tune, test, jobs[firsts[1]].submit_s)
 
 
 class Outcomes(NamedTuple):

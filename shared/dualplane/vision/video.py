@@ -13,6 +13,7 @@ import numpy as np
 from av.container import InputContainer
 
 from dualplane.schemas.errors import InvalidInput
+from dualplane.schemas.limits import MAX_FRAME_PIXELS
 from dualplane.vision.sampling import Sampler, Timeline
 
 log = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 Video = Path | io.RawIOBase
 
 _ASSUMED_FPS = 25
+_BOUNDED = {"max_pixels": str(MAX_FRAME_PIXELS)}
 # Playlists and other formats that name further files or hosts are left out on purpose.
 _FORMATS = (
     "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,dv,dhav,ivf,yuv4mpegpipe,"
@@ -54,11 +56,15 @@ def _open(path: Video) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     file, protocols = (f"file:{path.absolute()}", "file") if isinstance(path, Path) else (path, "none")
     only_this_file = {"protocol_whitelist": protocols, "format_whitelist": _FORMATS}
     try:
-        with av.open(file, "r", container_options=only_this_file, metadata_errors="replace") as container:
+        with av.open(file, "r", options=_BOUNDED, container_options=only_this_file, metadata_errors="replace") as container:
             cover_art = av.stream.Disposition.attached_pic
             streams = [stream for stream in container.streams.video if not stream.disposition & cover_art]
             if not streams:
                 raise InvalidInput(f"{path} has no video track; give a video, an image or a folder of images")
+            if codec := streams[0].codec_context:
+                if codec.width * codec.height > MAX_FRAME_PIXELS:
+                    raise InvalidInput(f"{path} has over {MAX_FRAME_PIXELS // 10**6} million pixels; save it smaller")
+                codec.options = dict(_BOUNDED)  # The size may also change on the way.
             yield container, streams[0]
     except av.FFmpegError:
         raise _unreadable(path) from None

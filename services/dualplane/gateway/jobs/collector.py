@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import fcntl
 import os
+import secrets
 from typing import BinaryIO
 
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.runtime.brokers import DataPlanes
 from dualplane.runtime.subscriber import Subscriber
-from dualplane.runtime.timing import backoff
+from dualplane.runtime.timing import backoff, now_s
 from dualplane.schemas.api import Feed
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.job_records import JobProgress, JobRecord
@@ -18,25 +19,44 @@ from dualplane.schemas.queues import Queue, durable_queue
 from dualplane.schemas.results import Result
 from dualplane.schemas.video_jobs import Mark
 
+STALL_S = 120.0
+
+_LINES_A_CHECK = 256
+
 
 class Collector:
     """The file alone says how far the job has come, so any crash is mended by counting its lines."""
 
-    def __init__(self, job: JobRecord, files: JobFiles, data: DataPlanes) -> None:
-        self.progress = JobProgress(name=job.name)
-        self.run_with_gap: str | None = None
-        """Results were lost, as in a power cut, and the video must be played again from the first of those."""
+    def __init__(self, job: JobRecord, stored: JobProgress, files: JobFiles, data: DataPlanes) -> None:
+        self.progress = stored
+        self.is_in_charge = False
+        """Gateways may share a folder, and only the one that has locked the file knows the progress."""
+        self._take: str | None = None
+        self._patience_s = STALL_S
+        self._stalls_at_s = now_s() + STALL_S
         self._stream = job_stream(job.tenant, job.name)
         self._files = files
         self._data = data
+
+    def take_wanted(self) -> str | None:
+        """A new name whenever results were lost, as in a power cut, and the video must go on from the first of those.
+
+        No later result tells of lost last frames, so silence counts too. A needless take only repeats some work.
+        """
+        if self.is_in_charge and now_s() > self._stalls_at_s:
+            self._patience_s *= 2  # Reading up to the first missing frame may itself take long.
+            self._take, self._stalls_at_s = secrets.token_hex(4), now_s() + self._patience_s
+        return self._take
 
     async def run(self) -> None:
         for pause_s in backoff(0.2, most_s=5.0):
             try:
                 with await asyncio.to_thread(self._files.open_results, self.progress.name) as file:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Gateways may share a folder.
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     await self._collect(file)
                     return
+            except BlockingIOError:
+                self.is_in_charge = False
             except DualplaneError as error:
                 self._note(reason=str(error))
             except OSError as error:
@@ -49,30 +69,42 @@ class Collector:
 
         lines, whole_bytes = await asyncio.to_thread(self._files.count_results, self.progress.name)
         file.truncate(whole_bytes)
+        self._files.check_room()
         feed = Feed(queue=durable_queue(self._stream, self._stream))
         async with contextlib.AsyncExitStack() as stack:
             await (results := Subscriber(self._stream, [feed], self._data, relocate)).open()
             stack.push_async_callback(results.close)
             self._note(frames_done=lines, reason=None)
             async for result in results:
-                if (mark := Mark.of(result)) and self._take(result, mark, file):
+                if (mark := Mark.of(result)) and self._write(result, mark, file):
                     await asyncio.to_thread(os.fsync, file.fileno())
-                    self._note(ending="failed" if mark.failure else "succeeded", reason=mark.failure)
+                    self._end(mark.failure, await asyncio.to_thread(self._files.count_failures, self.progress.name))
                     return
 
-    def _take(self, result: Result, mark: Mark, file: BinaryIO) -> bool:
+    def _write(self, result: Result, mark: Mark, file: BinaryIO) -> bool:
         """Whether that was the end."""
         done = self.progress.frames_done
         if mark.frame > done:
-            self.run_with_gap = result.run
+            self._take = result.run
         elif mark.is_end:
             return True
         elif mark.frame == done:
+            if done % _LINES_A_CHECK == 0:
+                self._files.check_room()
             line = result.model_copy(update={"seq": done, "meta": {"offset_s": mark.offset_s}})
             file.write(line.model_dump_json(exclude={"stream", "run", "captured_at"}).encode() + b"\n")
             file.flush()  # Before the next result is asked for, which acknowledges this one.
             self._note(frames_done=done + 1, frames_expected=mark.expected)
+            self._patience_s, self._stalls_at_s = STALL_S, now_s() + STALL_S
         return False
 
+    def _end(self, failure: str | None, failed_frames: int) -> None:
+        frames = self.progress.frames_done
+        if failure or not failed_frames:
+            self._note(ending="failed" if failure else "succeeded", reason=failure)
+        else:
+            reason = f"{failed_frames} of its {frames} frames failed; their lines in `dualplane job logs` say why"
+            self._note(ending="failed" if failed_frames == frames else "succeeded", reason=reason)
+
     def _note(self, **fields: object) -> None:
-        self.progress = self.progress.model_copy(update=fields)
+        self.progress, self.is_in_charge = self.progress.model_copy(update=fields), True

@@ -31,13 +31,15 @@ class JobFiles:
         """It has its whole size from the start, so that uploads under way count towards the limit."""
         path = self.video(tenant, file := secrets.token_hex(16))
         with _writing(self._videos):
-            own_bytes = sum(each.stat().st_size for each in self._videos.iterdir() if each.name[33:] == tenant)
+            stats = {each.name: each.stat() for each in self._videos.iterdir()}
+            own_bytes = sum(stat.st_size for name, stat in stats.items() if name[33:] == tenant)
+            awaited_bytes = sum(max(stat.st_size - 512 * stat.st_blocks, 0) for stat in stats.values())
             if own_bytes + size_bytes > MAX_TENANT_VIDEO_BYTES:
                 raise Refused(
                     f"a tenant's videos may have {MAX_TENANT_VIDEO_BYTES // 1024 // MIB} GiB together; "
                     "let its jobs finish, or cancel some"
                 )
-            if shutil.disk_usage(self._videos).free - size_bytes < _RESERVE_BYTES:
+            if shutil.disk_usage(self._videos).free - awaited_bytes - size_bytes < _RESERVE_BYTES:
                 raise Refused("the gateway's disk has no room for this video; let other jobs finish, or free some")
             try:
                 with path.open("xb") as target:
@@ -54,6 +56,7 @@ class JobFiles:
         """Safe to repeat. Returns the size that the attempt's log then has."""
         path = self.log(job, attempt)
         with _writing(path.parent), path.open("ab") as log:
+            self.check_room()
             size, parts = log.tell(), self._parts(job)
             # To add to an earlier attempt's would shift what a follower has already read.
             if offset <= size and path == parts[-1]:
@@ -84,6 +87,15 @@ class JobFiles:
                 lines, whole_bytes = lines + piece.count(b"\n"), offset + piece.rindex(b"\n") + 1
             offset += len(piece)
         return lines, whole_bytes
+
+    def count_failures(self, job: str) -> int:
+        """The results whose status is not `ok`."""
+        with self.log(job, 1).open("rb") as results:
+            return sum(b'"status":"ok"' not in line for line in results)
+
+    def check_room(self) -> None:
+        if shutil.disk_usage(self._logs).free < _RESERVE_BYTES:
+            raise Unavailable(f"the gateway's disk has under {_RESERVE_BYTES // 1024 // MIB} GiB free; free some")
 
     def sweep(self, jobs: Collection[str], videos: Collection[Path], used: Collection[Path], now: float) -> None:
         """Keeps the logs of `jobs` and the `videos`. One that was `used` goes at once, and all else when it is old."""

@@ -13,7 +13,7 @@ from dualplane.runtime.brokers import DataPlanes
 from dualplane.runtime.service import Spawn
 from dualplane.runtime.store import Store
 from dualplane.runtime.timing import wall_s
-from dualplane.schemas.errors import Refused
+from dualplane.schemas.errors import Refused, Unavailable
 from dualplane.schemas.job_records import JobProgress, JobRecord, JobRun, PastJob
 from dualplane.schemas.jobs import VideoWork
 from dualplane.schemas.names import job_of, job_stream
@@ -48,11 +48,11 @@ class VideoJobs:
         }
         for name in self._works.keys() - running.keys():
             self._works.pop(name).task.cancel()
-        await self._clear_away()
         for name, (job, work) in running.items():
             stored = self._records.of(JobProgress).get(name) or JobProgress(name=name)
-            if not stored.ending and self._files.video(job.tenant, work.file).exists():  # Or another gateway has it.
-                await self._record(await self._advance(job, work, stored))
+            if not stored.ending and (progress := await self._advance(job, work, stored)):
+                await self._record(progress)
+        await self._clear_away()  # Last, since it fails while any broker is down.
 
     async def sweep(self) -> None:
         jobs = self._records.of(JobRecord)
@@ -63,25 +63,27 @@ class VideoJobs:
         with contextlib.suppress(OSError):  # A file may go meanwhile, and there is a next time.
             await asyncio.to_thread(self._files.sweep, set(jobs), videos, used, wall_s())
 
-    async def _advance(self, job: JobRecord, work: VideoWork, stored: JobProgress) -> JobProgress:
+    async def _advance(self, job: JobRecord, work: VideoWork, stored: JobProgress) -> JobProgress | None:
+        """None while another gateway sees to it."""
         if work.model not in self._records.of(ModelRecord):
             return stored.model_copy(update={"ending": "failed", "reason": f"model {work.model} was removed"})
-        gap = self._works[job.name].collector.run_with_gap if job.name in self._works else None
+        if job.name not in self._works and not self._files.video(job.tenant, work.file).exists():
+            return stored.model_copy(update={"reason": "the gateway has lost its video; cancel it, and submit it again"})
         try:
-            await self._open(job, work, gap)
-        except Refused as refusal:
-            return stored.model_copy(update={"reason": str(refusal)})
+            await self._open(job, work, self._works[job.name].collector.take_wanted() if job.name in self._works else None)
+        except (Refused, Unavailable) as error:
+            return stored.model_copy(update={"reason": str(error)})
         if job.name not in self._works:
-            collector = Collector(job, self._files, self._data)
-            collector.progress = stored
+            collector = Collector(job, stored, self._files, self._data)
             self._works[job.name] = _Work(collector, self._spawn(collector.run()))
-        return self._works[job.name].collector.progress
+        collector = self._works[job.name].collector
+        return collector.progress if collector.is_in_charge else None
 
-    async def _open(self, job: JobRecord, work: VideoWork, gap: str | None) -> None:
+    async def _open(self, job: JobRecord, work: VideoWork, take: str | None) -> None:
         """A new source makes the ingest service ask again where to start."""
         name = job_stream(job.tenant, job.name)
         old = self._records.of(StreamRecord).get(name)
-        source = old.spec.source if old and not gap else job_source(job.name, gap)
+        source = old.spec.source if old and not take else job_source(job.name, take)
         spec = StreamSpec.model_validate({"model": work.model, "track": work.track, "source": source} | _LAST_IN_LINE)
         wanted = [SubscriptionRecord(name=name, pattern=name), StreamRecord(name=name, spec=spec)]
         if self._steps(wanted):

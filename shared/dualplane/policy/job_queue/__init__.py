@@ -10,7 +10,7 @@ later = forecast(floor, queue, now_s)
 """
 
 from dualplane.policy.job_queue.floor import Floor
-from dualplane.policy.job_queue.order import in_order, rank
+from dualplane.policy.job_queue.order import in_order, is_overdue, rank
 from dualplane.policy.job_queue.rounds import MayUse, Rules, forecast, starts
 from dualplane.policy.job_queue.terms import CPU, Host, QueuedJob, Slot, expected_end_s
 
@@ -25,6 +25,7 @@ __all__ = [
     "expected_end_s",
     "forecast",
     "in_order",
+    "is_overdue",
     "rank",
     "starts",
 ]

@@ -1,6 +1,7 @@
 """Attempts that are over: the job goes into the history, or back into the queue."""
 
 import heapq
+from collections import Counter
 from collections.abc import Collection, Iterator
 
 from dualplane.policy.job_runs.live import RUNNER, Live, Reports, job_reports, live_jobs
@@ -44,7 +45,9 @@ def left_overs(records: Records) -> Iterator[tuple[type[Record], str]]:
             if name in history or (name not in jobs and records.was_deleted(JobRecord, name)):
                 yield kind, name
     if (excess := len(history) - MAX_HISTORY) > 0:
-        cleared = (past for name, past in history.items() if name not in jobs)
+        # So that no tenant can push the others' history out.
+        [(fullest, _)] = Counter(past.job.tenant for past in history.values()).most_common(1)
+        cleared = (past for name, past in history.items() if past.job.tenant == fullest and name not in jobs)
         yield from ((PastJob, past.name) for past in heapq.nsmallest(excess, cleared, key=lambda past: past.ended_at))
 
 

@@ -24,6 +24,8 @@ class Holdings:
         self._supply = {**gpus, **cpu}
         self._by_streams = _taken_by_streams(boxes)
         self._held = defaultdict[str, Counter[str]](Counter)
+        self._claimed = defaultdict[str, Counter[str]](Counter)
+        self._rooms = {kind: _room_with(kind, boxes) for kind in self._supply}
         self.quotas: dict[str, Quota] = defaultdict(Quota)
         """Their guarantees are less what streams have of the same devices."""
         specs, pool = tenant_specs(records), _pool(boxes, roster)
@@ -44,18 +46,21 @@ class Holdings:
 
     def add(self, running: Running) -> None:
         self._held[running.job.tenant][running.kind] += running.job.amount
+        self._claimed[running.job.tenant][running.kind] += self._claim(running.job, running.kind)
 
     def is_guaranteed(self, job: Container, kind: str) -> bool:
-        return self._held[job.tenant][kind] + job.amount <= self.quotas[job.tenant].guaranteed.get(kind, 0)
+        return self._fits_guarantee(job, kind, self._claimed[job.tenant])
 
     def is_under_ceiling(self, job: Container, kind: str, *, alone: bool = False) -> bool:
         """`alone` supposes that its tenant has nothing else."""
-        held, by_streams = self._held[job.tenant], self._by_streams[job.tenant]
-        return all(
-            job.amount + (0 if alone else sum(held[each] + by_streams[each] for each in kinds)) <= most
-            for kinds, most in self.quotas[job.tenant].ceilings.items()
-            if kind in kinds
-        )
+        return self._fits_ceiling(job, kind, *(() if alone else (self._held[job.tenant], self._by_streams[job.tenant])))
+
+    def awaits_guarantee(self, job: Container, kind: str) -> bool:
+        """Whether only its tenant's running jobs keep it from being guaranteed."""
+        return self._fits_guarantee(job, kind, Counter()) and not self.is_guaranteed(job, kind)
+
+    def awaits_ceiling(self, job: Container, kind: str) -> bool:
+        return self._fits_ceiling(job, kind, self._by_streams[job.tenant]) and not self.is_under_ceiling(job, kind)
 
     def debt(self, tenant: str, held: Mapping[str, int] | None = None) -> float:
         quota = self.quotas[tenant]
@@ -67,8 +72,8 @@ class Holdings:
         staying = (each for each in running if not each.leaving)
         for each in sorted(staying, key=lambda each: (-each.job.queued.priority, each.attempt.started_at, each.job.id)):
             job, own = each.job, owned[each.job.tenant]
-            if own[each.kind] + job.amount <= self.quotas[job.tenant].guaranteed.get(each.kind, 0):
-                own[each.kind] += job.amount
+            if self._fits_guarantee(job, each.kind, own):
+                own[each.kind] += self._claim(job, each.kind)
             else:
                 rest.add(job.id)
         return rest
@@ -87,6 +92,30 @@ class Holdings:
             held[tenant][max(job.kinds, key=lambda kind: self._supply.get(kind, 0))] += job.amount
             if lines[tenant]:
                 heapq.heappush(turns, (self.debt(tenant, held[tenant]), lines[tenant][0][0], tenant))
+
+    def _claim(self, job: Container, kind: str) -> int:
+        """Against a guarantee it also counts for the devices that its cores or its memory would leave idle."""
+        devices, millicores, memory_bytes = self._rooms.get(kind, (0, 0, 0))
+        by_cores = devices * job.queued.millicores // max(millicores, 1)
+        return max(job.amount, by_cores, devices * job.queued.memory_bytes // max(memory_bytes, 1))
+
+    def _fits_guarantee(self, job: Container, kind: str, besides: Counter[str]) -> bool:
+        return besides[kind] + self._claim(job, kind) <= self.quotas[job.tenant].guaranteed.get(kind, 0)
+
+    def _fits_ceiling(self, job: Container, kind: str, *besides: Counter[str]) -> bool:
+        return all(
+            job.amount + sum(held[each] for held in besides for each in kinds) <= most
+            for kinds, most in self.quotas[job.tenant].ceilings.items()
+            if kind in kinds
+        )
+
+
+def _room_with(kind: str, boxes: Iterable[RunnerBox]) -> tuple[int, int, int]:
+    """The devices of that kind, and the millicores and bytes of memory beside them."""
+    having = [box for box in boxes if not box.is_silent and (kind == CPU or kind in box.gpus.values())]
+    millicores = sum(box.millicores for box in having)
+    gpus = sum(each == kind for box in having for each in box.gpus.values())
+    return millicores if kind == CPU else gpus, millicores, sum(box.memory_bytes for box in having)
 
 
 def _pool(boxes: Iterable[RunnerBox], roster: Roster) -> dict[str, float]:

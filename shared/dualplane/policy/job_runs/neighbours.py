@@ -35,6 +35,7 @@ class Neighbours:
     guaranteed: Need = field(default_factory=Need)
     """All jobs give way to this."""
     workers_gpus: set[str] = field(default_factory=set)
+    videos_gpus: set[str] = field(default_factory=set)
     used: defaultdict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
     """The part of each device that is in use, and of `cpu` the cores. By tenant and the device's id."""
 
@@ -55,7 +56,7 @@ def neighbours_on(hosts: Collection[str], records: Records, roster: Roster) -> d
             continue
         gpus = _gpus_of(worker)
         if job_of(stream):  # It would take any number of cores, and is no more urgent than a container.
-            here.present.add(0.0, gpus)
+            here.videos_gpus.update(gpus)
             continue
         cost, slots = tenancy.frame(demand, name).compute, sum(device.slots for device in worker.devices)
         share = min(cost * demand.expected_fps, 1.0)

@@ -17,6 +17,7 @@ from dualplane.policy.job_runs.hall import Hall
 from dualplane.policy.job_runs.holdings import Holdings
 from dualplane.policy.job_runs.live import Live, job_reports
 from dualplane.policy.job_runs.obstacles import obstacle
+from dualplane.policy.job_runs.precedence import Precedence
 from dualplane.policy.job_runs.preemption import in_the_way_of_streams, reclaims
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Roster
@@ -59,7 +60,9 @@ class _Round:
                 job for job in waiting if job.id in forecasts or abs(now - job.queued.submit_s) > FORECAST_WAIT_S
             ]
         self._holdings = Holdings(self._boxes.values(), records, roster)
+        self._shield_videos(waiting)
         self._queue = self._queue_up(waiting, records)
+        self._precedence = Precedence(self._queue, self._running(), self._holdings, now)
         self._hall = Hall(self._heard.values(), now)
 
     def yield_to_streams(self) -> None:
@@ -69,16 +72,15 @@ class _Round:
                 self._preempt(victim, f"streams needed the devices of {box.name}")
 
     def serve_owners(self) -> None:
-        holdings = self._holdings
         for job in self._queue:
-            if any(holdings.is_guaranteed(job, kind) for kind in job.kinds):
+            if self._is_owner(job):
                 # To borrow another kind costs nobody their work, so that comes before taking back.
                 for allows in (self._owns, self._may_borrow):
                     self._note_starts(self._hall.start([job], allows, _AT_ONCE))
-        owners = [job for job in self._waiting() if any(holdings.is_guaranteed(job, kind) for kind in job.kinds)]
+        owners = [job for job in self._waiting() if self._is_owner(job)]
         # While a runner restarts the pool seems smaller, and jobs within their guarantees would seem to borrow.
         if owners and len(self._heard) == len(self._boxes) and self._hall.is_settled():
-            for job, runner, victims in reclaims(owners, self._boxes, self._borrowers(), holdings):
+            for job, runner, victims in reclaims(owners, self._boxes, self._borrowers(), self._holdings):
                 self._claims[job.id] = runner
                 for victim in victims:
                     self._preempt(victim, "its devices were only lent, and a tenant needed them for its guarantee")
@@ -124,6 +126,12 @@ class _Round:
                 waiting.append(job)
         return waiting
 
+    def _shield_videos(self, waiting: Iterable[Container]) -> None:
+        """Video jobs keep containers off their GPUs, unless one waits for its guarantee."""
+        if not any(job.queued.gpus and self._holdings.is_guaranteed(job, kind) for job in waiting for kind in job.kinds):
+            for box in self._boxes.values():
+                box.streams.present.add(0.0, box.streams.videos_gpus)
+
     def _queue_up(self, waiting: Sequence[Container], records: Records) -> list[Container]:
         jobs, queue, counts = {job.id: job for job in waiting}, [], Counter[str]()
         most = max(MOST_CONSIDERED // max(len({job.tenant for job in waiting}), 1), _LEAST_OF_A_TENANT)
@@ -147,14 +155,20 @@ class _Round:
     def _waiting(self) -> list[Container]:
         return [job for job in self._queue if job.id not in self.runs]
 
+    def _running(self) -> Iterator[Running]:
+        return (each for box in self._boxes.values() for each in box.running)
+
     def _borrowers(self) -> set[str]:
-        return self._holdings.borrowers(each for box in self._boxes.values() for each in box.running)
+        return self._holdings.borrowers(self._running())
+
+    def _is_owner(self, job: Container) -> bool:
+        return any(self._holdings.is_guaranteed(job, kind) and self._precedence.may_own(job, kind) for kind in job.kinds)
 
     def _may_borrow(self, job: Container, kind: str, _: RunnerBox) -> bool:
-        return self._holdings.is_under_ceiling(job, kind)
+        return self._holdings.is_under_ceiling(job, kind) and self._precedence.may_start(job, kind)
 
-    def _owns(self, job: Container, kind: str, _: RunnerBox) -> bool:
-        return self._holdings.is_guaranteed(job, kind) and self._holdings.is_under_ceiling(job, kind)
+    def _owns(self, job: Container, kind: str, box: RunnerBox) -> bool:
+        return self._holdings.is_guaranteed(job, kind) and self._may_borrow(job, kind, box)
 
     def _note_starts(self, started: Iterator[Running]) -> None:
         for each in started:
