@@ -15,7 +15,7 @@ from dualplane.simulator.replay import cluster, rivals
 from dualplane.simulator.replay.engine import Policy, simulate
 from dualplane.simulator.replay.figures import Figures, figures_of, wait_cut, work_gain
 from dualplane.simulator.replay.inputs import read_quotas, read_throughputs
-from dualplane.simulator.replay.knowledge import OwnHistory, SpeedsByKind, Truth
+from dualplane.simulator.replay.knowledge import Truth
 from dualplane.simulator.replay.plot import plot
 from dualplane.simulator.replay.workload import Throughputs, tasks_of
 from dualplane.traces import read_trace
@@ -30,9 +30,6 @@ ARMS = {
     "fastest_first": rivals.FASTEST_FIRST,
     "price_only": rivals.PRICE_ONLY,
     "true_durations": Policy(knowledge=Truth),
-    "speeds_by_kind": Policy(knowledge=SpeedsByKind),
-    "own_history": Policy(knowledge=OwnHistory),
-    "own_history_type_blind": rivals.TYPE_BLIND._replace(knowledge=OwnHistory),
 }
 HEADLINES = ("wait_cut_vs_fifo", "wait_cut_vs_type_blind", "work_per_gpu_gain")
 
@@ -67,7 +64,6 @@ def compare(
         "jobs_narrowed": sum(task.is_narrowed for task in tasks),
         "gpus": shared[cluster.EVERYONE],
         **headlines(ours, figures["fifo"], figures["type_blind"]),
-        "own_history": headlines(figures["own_history"], figures["fifo"], figures["own_history_type_blind"]),
         "p99_wait_s": ours.p99_wait_s,
         "policies": {name: each._asdict() for name, each in figures.items()},
     }
@@ -108,7 +104,6 @@ def measure(folder: Path, seed: int, picture: Path | None) -> dict[str, Any]:
         results[name] = compare(jobs, quotas, throughputs, seed, picture if name == "venus" else None)
     return {
         **medians([*results.values()]),
-        "own_history": medians([each["own_history"] for each in results.values()]),
         "gpu_speeds": "modelled from Gavel's measured throughputs; no trace records them",
         "seed": seed,
         "traces": results,

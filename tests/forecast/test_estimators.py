@@ -12,7 +12,6 @@ from dualplane.forecast.protocol import scores
 from dualplane.forecast.simple import simple_estimator
 from dualplane.forecast.timeline import Timeline
 from dualplane.forecast.training import Recipe, train
-from dualplane.forecast.whole_trace import simple_forecasts
 from dualplane.policy.job_facts import JobFacts
 from tests.support.workloads import workload
 
@@ -38,7 +37,6 @@ def runs(*durations_s, **facts):
 
 def test_with_no_history_there_is_a_wide_guess():
     assert simple_s([])[0] == pytest.approx([30, 600, 12_000])
-    assert simple_forecasts([]) == ([], [], [])
 
 
 def test_the_same_request_counts_before_the_user_and_the_user_before_strangers():

@@ -11,7 +11,7 @@ from dualplane.policy.job_facts import JobFacts
 from dualplane.schemas.errors import InvalidInput
 from dualplane.simulator.replay import cluster, rivals
 from dualplane.simulator.replay.engine import Policy, simulate
-from dualplane.simulator.replay.knowledge import Forecast, OwnHistory
+from dualplane.simulator.replay.knowledge import Forecast
 from dualplane.simulator.replay.workload import tasks_of
 
 THROUGHPUTS = {"eager": {"fast": 9.0, "slow": 1.0}, "indifferent": {"fast": 1.0, "slow": 1.0}}
@@ -73,14 +73,15 @@ def test_speeds_are_learnt_for_each_program_from_runs_that_ended():
     eager, indifferent = (next(task for task in tasks if task.program == program) for program in (0, 1))
     assert len(set(knowledge.run_s(eager).values())) == 1
     for task, kind in zip(tasks, ["fast", "slow"] * 300, strict=True):
+        knowledge.run_s(task)
         knowledge.note_end(task, kind, task.work_s / task.speeds[kind])
     ratios = [(run_s := knowledge.run_s(task))["slow"] / run_s["fast"] for task in (eager, indifferent)]
     assert ratios == pytest.approx([9, 1], rel=0.3)
 
 
-def test_own_history_knows_no_duration_before_the_job_has_ended_in_the_replay():
+def test_a_forecast_knows_no_duration_before_the_job_has_ended_in_the_replay():
     first, second = tasks_of([JobFacts("a", 0, 7, gpus=1), JobFacts("b", 10, 99, gpus=1)], {"": {"gpu": 1}}, None)
-    knowledge = OwnHistory(["gpu"])
+    knowledge = Forecast(["gpu"])
     assert knowledge.run_s(second) == knowledge.run_s(first)
     knowledge.note_end(first, "gpu", 7)
     assert knowledge.run_s(second) == {"gpu": 7}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,10 @@ FEWEST_JOBS = 200
 """With fewer, no network is trained."""
 
 _TRAIN_PERCENT, _TUNE_PERCENT = 70, 15
+
+
+def can_train() -> bool:
+    return find_spec("torch") is not None
 
 
 class Split(NamedTuple):

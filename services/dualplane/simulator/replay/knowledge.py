@@ -36,70 +36,44 @@ class Truth:
 
 
 class Forecast:
-    """The predictor's median, times each kind's slowness for the program, as the runs that have ended show it."""
+    """The median of the last five like it, times each kind's slowness for its program.
 
-    def __init__(self, kinds: Sequence[str]) -> None:
-        self._kinds = kinds
-        self._factors: dict[int, list[float]] = {}
-        self._unknown = [1.0] * len(kinds)
-        self._runs: tuple[list[int], list[int], list[float]] = [], [], []
-        self._refit_at = float(_REFIT_RUNS)
-        self._told_s: dict[int, float] = {}
-
-    def run_s(self, task: Task) -> Mapping[str, float]:
-        factors = self._factors.get(self._program(task), self._unknown)
-        self._told_s[id(task)] = usual_s = self._usual_s(task)
-        return {kind: usual_s * factor for kind, factor in zip(self._kinds, factors, strict=True)}
-
-    def note_end(self, task: Task, kind: str, run_s: float) -> None:
-        told_s = self._told_s.pop(id(task), task.forecast_s)
-        if len(self._kinds) == 1:
-            return
-        programs, kinds, errors_ln = self._runs
-        programs.append(self._program(task))
-        kinds.append(self._kinds.index(kind))
-        errors_ln.append(math.log(max(run_s, 1.0) / told_s))
-        if len(programs) >= self._refit_at:
-            self._refit_at = len(programs) * _REFIT_GROWTH + _REFIT_RUNS
-            images = np.array(programs)
-            runs = Runs(images, images, np.array(kinds), np.array(errors_ln))
-            slowness = image_slowness(runs, max(programs) + 1, len(self._kinds))
-            speeds = np.exp(-slowness)
-            *known, self._unknown = (speeds.mean(axis=1, keepdims=True) / speeds).tolist()
-            self._factors = dict(enumerate(known))
-
-    def _usual_s(self, task: Task) -> float:
-        return task.forecast_s
-
-    def _program(self, task: Task) -> int:
-        return task.program
-
-
-class SpeedsByKind(Forecast):
-    """One slowness for each kind, whatever the program."""
-
-    def _program(self, task: Task) -> int:
-        return 0
-
-
-class OwnHistory(Forecast):
-    """The median of the last five like it that ended in this very replay.
-
-    The predictor's forecasts go by the trace's clock, on which no job waits, so they learn of some ends early.
+    Only runs that have ended in this very replay count. Forecasts made beforehand would go by the trace's clock, on
+    which no job waits, and so would learn of some ends early.
     """
 
     def __init__(self, kinds: Sequence[str]) -> None:
-        super().__init__(kinds)
+        self._kinds = kinds
         self._recent_s = defaultdict[Hashable, deque[float]](lambda: deque(maxlen=_RECENT_RUNS))
+        self._told_s: dict[int, float] = {}
+        self._factors: dict[int, list[float]] = {}
+        self._unknown = [1.0] * len(kinds)
+        self._runs: list[tuple[int, int, float]] = []
+        self._refit_at = float(_REFIT_RUNS)
+
+    def run_s(self, task: Task) -> Mapping[str, float]:
+        recent_s = next(filter(None, map(self._recent_s.get, _groups(task))), [_GUESS_S])
+        self._told_s[id(task)] = usual_s = statistics.median(recent_s)
+        return {kind: usual_s * factor for kind, factor in zip(self._kinds, self._factors_of(task), strict=True)}
 
     def note_end(self, task: Task, kind: str, run_s: float) -> None:
-        factor = self._factors.get(self._program(task), self._unknown)[self._kinds.index(kind)]
+        column = self._kinds.index(kind)
         for group in _groups(task):
-            self._recent_s[group].append(max(run_s / factor, 1.0))
-        super().note_end(task, kind, run_s)
+            self._recent_s[group].append(max(run_s / self._factors_of(task)[column], 1.0))
+        self._runs.append((task.program, column, math.log(max(run_s, 1.0) / self._told_s.pop(id(task)))))
+        if len(self._kinds) > 1 and len(self._runs) >= self._refit_at:
+            self._refit()
 
-    def _usual_s(self, task: Task) -> float:
-        return statistics.median(next(filter(None, map(self._recent_s.get, _groups(task))), [_GUESS_S]))
+    def _factors_of(self, task: Task) -> list[float]:
+        return self._factors.get(task.program, self._unknown)
+
+    def _refit(self) -> None:
+        self._refit_at = len(self._runs) * _REFIT_GROWTH + _REFIT_RUNS
+        programs, kinds, errors_ln = map(np.array, zip(*self._runs, strict=True))
+        runs = Runs(programs, programs, kinds, errors_ln)
+        speeds = np.exp(-image_slowness(runs, programs.max() + 1, len(self._kinds)))
+        *known, self._unknown = (speeds.mean(axis=1, keepdims=True) / speeds).tolist()
+        self._factors = dict(enumerate(known))
 
 
 def _groups(task: Task) -> tuple[Hashable, ...]:

@@ -4,7 +4,6 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from dualplane.forecast.whole_trace import simple_forecasts
 from dualplane.policy.job_facts import JobFacts
 from dualplane.simulator.replay.cluster import Pools, pool_of, whole_gpus
 
@@ -17,8 +16,6 @@ class Task(NamedTuple):
     gpus: int
     work_s: float
     """Its run time at the mean of the kinds' throughputs."""
-    forecast_s: float
-    """Of `work_s`, from the jobs that ended before its submit."""
     program: int
     speeds: Mapping[str, float]
 
@@ -35,8 +32,8 @@ def tasks_of(jobs: Sequence[JobFacts], pools: Pools, throughputs: Throughputs | 
     widest = {name: max(pool.values(), default=0) for name, pool in pools.items()}
     chance = random.Random(seed)
     tasks = []
-    for job, forecast_s in zip(jobs, simple_forecasts(jobs).median_s, strict=True):
+    for job in jobs:
         gpus = min(whole_gpus(job), widest[pool_of(job, pools)])
         stretch, program = whole_gpus(job) / gpus, chance.randrange(len(speeds))
-        tasks.append(Task(job, gpus, (job.duration_s or 0.0) * stretch, forecast_s * stretch, program, speeds[program]))
+        tasks.append(Task(job, gpus, (job.duration_s or 0.0) * stretch, program, speeds[program]))
     return tasks
