@@ -7,11 +7,11 @@ import pytest
 
 from dualplane.client import Forbidden, InvalidInput, NotFound, Refused, Unavailable
 from dualplane.gateway.jobs import collector, files
-from dualplane.ingest import job_video
-from dualplane.vision import video
 from dualplane.gateway.jobs.files import JobFiles
+from dualplane.ingest import job_video
 from dualplane.runtime.store import Store
 from dualplane.schemas.records import StreamRecord, SubscriptionRecord
+from dualplane.vision import video
 from tests.support.models import write_colour_video
 from tests.support.sites import apply
 from tests.support.waiting import PATIENCE_S, eventually

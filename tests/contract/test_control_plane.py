@@ -69,6 +69,15 @@ async def test_changes_has_the_latest_of_each_key_since_a_revision_deletions_inc
     assert (await plane.changes(after.revision)).entries == []
 
 
+async def test_a_long_backlog_is_read_whole_and_in_order(control):
+    plane = await control.connect()
+    revisions = [await plane.write(f"key {number}", b"%d" % number, None) for number in range(700)]
+    revisions.append(await plane.write("key 300", None, revisions.pop(300)))
+    changes = await plane.changes(0)
+    assert [entry.revision for entry in changes.entries] == revisions
+    assert contents(changes) == {f"key {number}": b"%d" % number for number in range(700)} | {"key 300": None}
+
+
 async def test_a_forgotten_deletion_is_as_if_never_written_and_a_later_write_stays(control):
     plane = await control.connect()
     deletions = {key: await plane.write(key, None, await plane.write(key, b"1", None)) for key in ("gone", "back")}

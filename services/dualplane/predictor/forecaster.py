@@ -9,10 +9,9 @@ from pathlib import Path
 
 from prometheus_client import Metric
 
-from dualplane.forecast.protocol import FEWEST_JOBS
+from dualplane.forecast.protocol import FEWEST_JOBS, can_train
 from dualplane.forecast.simple import simple_estimator
 from dualplane.forecast.timeline import Timeline
-from dualplane.forecast.protocol import can_train
 from dualplane.policy.roster import Roster
 from dualplane.predictor.job_history import facts_of, history, lacking_forecasts, successes
 from dualplane.predictor.model_file import ModelFile

@@ -51,7 +51,7 @@ def image_slowness(runs: Runs, images: int, devices: int) -> _Floats:
     unexplained_ln = runs.unusual(runs.durations_ln - overall[runs.devices])
     unusual = [runs.unusual(runs.devices == device) for device in common]
     scatter = unexplained_ln @ unexplained_ln / max(len(runs.requests) - len(np.unique(runs.requests)), 1)
-    doubt = max(scatter / _SPREAD_LN**2, _DOUBT) * np.eye(len(common))
+    doubt = max(float(scatter) / _SPREAD_LN**2, _DOUBT) * np.eye(len(common))
     overlaps = np.array([[np.bincount(runs.images, a * b, images + 1) for a in unusual] for b in unusual]).T
     pulls = np.array([np.bincount(runs.images, each * unexplained_ln, images + 1) for each in unusual]).T
     slowness[:, common] += np.linalg.solve(overlaps + doubt, pulls[..., None])[..., 0]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import re
 import ssl
@@ -12,10 +13,11 @@ import nats.errors
 import nats.js.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
-from nats.js.api import KeyValueConfig, RawStreamMsg, StorageType
+from nats.js.api import KeyValueConfig, StorageType
 
 from dualplane.runtime.addresses import without_credentials
 from dualplane.runtime.control import Changes, Conflict, Entry, Subject
+from dualplane.runtime.nats_backlog import Write, read_backlog
 from dualplane.runtime.timing import backoff
 from dualplane.schemas.errors import InvalidInput, Unauthorized, Unavailable
 
@@ -27,6 +29,7 @@ _ERA_KEY = "era"
 _WRONG_LAST_SEQUENCE = (10071, 10164)
 _MADE_BY_ANOTHER = (10058, 10065)
 _PENDING_MESSAGES = 10_000
+_MOST_ONE_BY_ONE = 100
 
 
 class NatsControlPlane:
@@ -126,14 +129,10 @@ class NatsControlPlane:
             era = await self._read_era()
         sequence = max(since - era, 0)
         latest: dict[str, Entry] = {}
-        while message := await self._next_message(sequence + 1):
-            assert message.subject is not None
-            assert message.seq is not None
-            sequence = message.seq
-            key = _unescape(message.subject.removeprefix(self._key_subject("")))
-            deleted = "KV-Operation" in (message.headers or {})
+        async for write in self._writes_after(sequence):
+            sequence, key = write.sequence, _unescape(write.subject.removeprefix(self._key_subject("")))
             latest.pop(key, None)
-            latest[key] = Entry(key, None if deleted else message.data or b"", era + sequence)
+            latest[key] = Entry(key, write.value, era + sequence)
         latest.pop(_ERA_KEY, None)
         return Changes(list(latest.values()), era + sequence, from_start=since < era)
 
@@ -149,11 +148,26 @@ class NatsControlPlane:
             raise
         return ack.seq
 
-    async def _next_message(self, sequence: int) -> RawStreamMsg | None:
+    async def _writes_after(self, sequence: int) -> AsyncIterator[Write]:
+        for count in itertools.count(1):
+            if not (write := await self._next_write(sequence + 1)):
+                return
+            yield write
+            sequence = write.sequence
+            if count % _MOST_ONE_BY_ONE == 0:
+                async with self._call():
+                    backlog = await read_backlog(self._js, self._stream, sequence + 1)
+                for write in backlog:
+                    yield write
+                    sequence = write.sequence
+
+    async def _next_write(self, sequence: int) -> Write | None:
         async with self._call():
             with contextlib.suppress(nats.js.errors.NotFoundError):
                 everything = self._key_subject("") + ">"
-                return await self._js.get_msg(self._stream, seq=sequence, subject=everything, next=True)
+                message = await self._js.get_msg(self._stream, seq=sequence, subject=everything, next=True)
+                assert message.seq is not None
+                return Write.of(message, message.seq)
         return None
 
     async def _read_era(self) -> int:

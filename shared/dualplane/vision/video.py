@@ -56,7 +56,9 @@ def _open(path: Video) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     file, protocols = (f"file:{path.absolute()}", "file") if isinstance(path, Path) else (path, "none")
     only_this_file = {"protocol_whitelist": protocols, "format_whitelist": _FORMATS}
     try:
-        with av.open(file, "r", options=_BOUNDED, container_options=only_this_file, metadata_errors="replace") as container:
+        with av.open(
+            file, "r", options=_BOUNDED, container_options=only_this_file, metadata_errors="replace"
+        ) as container:
             cover_art = av.stream.Disposition.attached_pic
             streams = [stream for stream in container.streams.video if not stream.disposition & cover_art]
             if not streams:

@@ -8,8 +8,7 @@ import typer
 
 from dualplane.cli.output import Json, print_table, progress_bars, report, report_json, say
 from dualplane.forecast.evaluation import Trial
-from dualplane.forecast.protocol import FEWEST_JOBS
-from dualplane.forecast.protocol import can_train
+from dualplane.forecast.protocol import FEWEST_JOBS, can_train
 from dualplane.schemas.errors import InvalidInput
 from dualplane.traces import read_trace
 

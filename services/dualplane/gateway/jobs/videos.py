@@ -67,10 +67,12 @@ class VideoJobs:
         """None while another gateway sees to it."""
         if work.model not in self._records.of(ModelRecord):
             return stored.model_copy(update={"ending": "failed", "reason": f"model {work.model} was removed"})
-        if job.name not in self._works and not self._files.video(job.tenant, work.file).exists():
-            return stored.model_copy(update={"reason": "the gateway has lost its video; cancel it, and submit it again"})
+        begun = self._works.get(job.name)
+        if not begun and not self._files.video(job.tenant, work.file).exists():
+            reason = "the gateway has lost its video; cancel it, and submit it again"
+            return stored.model_copy(update={"reason": reason})
         try:
-            await self._open(job, work, self._works[job.name].collector.take_wanted() if job.name in self._works else None)
+            await self._open(job, work, begun.collector.take_wanted() if begun else None)
         except (Refused, Unavailable) as error:
             return stored.model_copy(update={"reason": str(error)})
         if job.name not in self._works:

@@ -128,7 +128,8 @@ class _Round:
 
     def _shield_videos(self, waiting: Iterable[Container]) -> None:
         """Video jobs keep containers off their GPUs, unless one waits for its guarantee."""
-        if not any(job.queued.gpus and self._holdings.is_guaranteed(job, kind) for job in waiting for kind in job.kinds):
+        wanted = ((job, kind) for job in waiting if job.queued.gpus for kind in job.kinds)
+        if not any(self._holdings.is_guaranteed(job, kind) for job, kind in wanted):
             for box in self._boxes.values():
                 box.streams.present.add(0.0, box.streams.videos_gpus)
 
@@ -162,7 +163,9 @@ class _Round:
         return self._holdings.borrowers(self._running())
 
     def _is_owner(self, job: Container) -> bool:
-        return any(self._holdings.is_guaranteed(job, kind) and self._precedence.may_own(job, kind) for kind in job.kinds)
+        return any(
+            self._holdings.is_guaranteed(job, kind) and self._precedence.may_own(job, kind) for kind in job.kinds
+        )
 
     def _may_borrow(self, job: Container, kind: str, _: RunnerBox) -> bool:
         return self._holdings.is_under_ceiling(job, kind) and self._precedence.may_start(job, kind)
