@@ -84,7 +84,7 @@ class Site:
     async def problems(self, token=None):
         async with contextlib.aclosing(self.local.client(token)) as cluster:
             problems = (await cluster.status()).problems
-        return "\n".join(f"{each.subject}: {each.message}" for each in problems if each.subject.startswith("output"))
+        return "\n".join(str(each) for each in problems if each.subject.startswith("output"))
 
     async def has_problem(self, words):
         return words in await self.problems()

@@ -31,7 +31,7 @@ def bond(mode, policy="layer2"):
     ],
 )
 def test_warnings(check, words):
-    assert [words in each.message for each in warnings_of([check, check])] == ([True] if words else [])
+    assert [words in str(each) for each in warnings_of([check, check])] == ([True] if words else [])
     assert problems_of([check]) == []
 
 

@@ -19,6 +19,8 @@ COMPUTE, BANDWIDTH, GPU_MEMORY = "compute", "bandwidth", "GPU memory"
 """The resources that tenants share."""
 BACKLOG_FRAMES = 8
 """A lossless stream whose worker holds this many would take more if it could."""
+RECENT_S = 10.0
+"""What a worker says of a stream's latency and losses covers this long."""
 
 
 class Usage(Value):
@@ -48,6 +50,34 @@ class ModelReport(Value):
     """Whether the worker has been told its costs."""
 
 
+class Losses(Value):
+    """Of one stream, in the last seconds."""
+
+    frames: int
+    """All that got an outcome."""
+    lost: dict[str, int]
+    """Those that were shed, bad or failed, by their short reason."""
+    overdue: float = 0.0
+    """The share that ran, but ended after the deadline."""
+    fault: str | None = None
+    """The whole reason of the last that was bad or failed."""
+
+
+class Stages(Value):
+    """Where a frame's time went, as a mean over the last seconds."""
+
+    frames: int
+    link_ms: float
+    """In the broker and on the network, beyond the quickest recent arrival."""
+    queue_ms: float
+    """At the worker, until a device was free."""
+    decode_ms: float
+    infer_ms: float
+    """Of its whole batch."""
+    rest_ms: float
+    """Decoding the rest of its batch, any second stage, and making the result."""
+
+
 class StreamReport(Value):
     stream: str
     epoch: int
@@ -70,6 +100,12 @@ class StreamReport(Value):
     """Frames taken from the broker and not yet acknowledged."""
     outcomes: dict[str, int] = {}
     """By status, since this worker took the stream."""
+    reasons: dict[str, int] | None = None
+    """Worker: those that were not ok, by their short reason."""
+    latency_ms: tuple[float, float] | None = None
+    """Worker: the median and the 99th percentile. A pair costs each listener less to read than a model."""
+    losses: Losses | None = None
+    """Worker: only while there are any."""
 
 
 class DeviceHealth(Value):

@@ -1,5 +1,7 @@
 """The state of the cluster, as `dualplane status` shows it."""
 
+from typing import Self
+
 from dualplane.schemas.codec import Value
 from dualplane.schemas.control import DeviceReport, LaneReport
 from dualplane.schemas.jobs import Job
@@ -27,6 +29,13 @@ class WorkerStatus(ServiceStatus):
     streams: int
 
 
+class Latency(Value):
+    """Milliseconds from a frame's sending to its result, on the clock by which its deadline is judged."""
+
+    p50: float
+    p99: float
+
+
 class StreamStatus(Value):
     name: str
     model: str
@@ -49,6 +58,13 @@ class StreamStatus(Value):
     """It is its tenant's ceiling or bandwidth that holds it back."""
     outcomes: dict[str, int]
     """By status, since the present worker took the stream."""
+    reasons: dict[str, int] = {}
+    """Those that were not ok, by `no motion`, `camera down`, `past deadline`, `queue full`, `slowed`, `bad image` or
+    `model failed`. The list may grow."""
+    deadline_ms: float | None = None
+    """None for a lossless stream."""
+    latency_ms: Latency | None = None
+    """Of the frames that ran or were late in the last 10 s."""
 
 
 class ModelStatus(Value):
@@ -87,8 +103,24 @@ class SubscriptionStatus(Value):
 
 
 class Problem(Value):
+    """One cause, however much it hits."""
+
     subject: str
     message: str
+    """What is wrong."""
+    fix: str = ""
+    """What to do about it."""
+    streams: list[str] = []
+    """Those that suffer from it."""
+
+    @classmethod
+    def of(cls, subject: str, line: str, otherwise: str = "see its log") -> Self:
+        """From a line that reads "cause; fix", as errors do. `otherwise` is the fix if the line has none."""
+        message, _, fix = line.rpartition("; ")
+        return cls(subject=subject, message=message or line, fix=fix if message else otherwise)
+
+    def __str__(self) -> str:
+        return f"{self.subject}: {self.message}; {self.fix}"
 
 
 class Status(Value):

@@ -42,7 +42,7 @@ class Checkups:
                 with_lanes = [(number, check) for number, check in enumerate(checks) if check.lanes]
                 for number in {check.host: number for number, check in with_lanes}.values():
                     checks[number] = await self._check(members[number], "throughput")
-        problems = [*(Problem(subject="RabbitMQ", message=alarm) for alarm in alarms), *problems_of(checks)]
+        problems = [*(Problem.of("RabbitMQ", alarm) for alarm in alarms), *problems_of(checks)]
         return Checkup(services=checks, broker=None, alarms=alarms, warnings=warnings_of(checks), problems=problems)
 
     async def _check(self, member: Member, depth: Depth) -> ServiceCheck:

@@ -66,7 +66,7 @@ class Desk:
         self._roster = roster
 
     def status(self) -> Status:
-        outages = [Problem(subject=broker, message=message) for broker, message in self.outages.items()]
+        outages = [Problem.of(broker, message) for broker, message in self.outages.items()]
         jobs = self.jobs.list(self.doorman.first_admin, ended=0)
         return build_status(self._store.records, self._roster, [*outages, *self.outputs.problems()], jobs)
 

@@ -17,23 +17,23 @@ def find_problems(
     yield from _absences(roster)
     yield from _overloads(roster, workers)
     if reason := overbooking_now(tenant_specs(records), records, roster):
-        yield Problem(subject="tenants", message=f"{reason}, so they have shrunk; add devices, or lower a guarantee")
+        yield Problem.of("tenants", f"{reason}, so they have shrunk; add devices, or lower a guarantee")
     yield from _troubles(streams)
 
 
 def _absences(roster: Roster) -> Iterator[Problem]:
     if not roster.alive("scheduler"):
-        yield Problem(subject="scheduler", message="none is running, so no stream can be placed; start one")
+        yield Problem.of("scheduler", "none is running, so no stream can be placed; start one")
     if not roster.alive("migrator"):
-        yield Problem(subject="migrator", message="none is running, so no stream can be moved or drained; start one")
+        yield Problem.of("migrator", "none is running, so no stream can be moved or drained; start one")
     for member in roster.members():
         subject = f"{member.heartbeat.role} {member.name}"
         if member.has_twin:
-            yield Problem(subject=subject, message="two processes have this name; give each its own DUALPLANE_NAME")
+            yield Problem.of(subject, "two processes have this name; give each its own DUALPLANE_NAME")
         if roster.is_heard(member):
-            yield from (Problem(subject=subject, message=message) for message in member.heartbeat.problems)
+            yield from (Problem.of(subject, message) for message in member.heartbeat.problems)
         else:
-            yield Problem(subject=subject, message="it has gone silent; check the process and its link to NATS")
+            yield Problem.of(subject, "it has gone silent; check the process and its link to NATS")
 
 
 def _overloads(roster: Roster, workers: list[WorkerStatus]) -> Iterator[Problem]:
@@ -42,20 +42,20 @@ def _overloads(roster: Roster, workers: list[WorkerStatus]) -> Iterator[Problem]
             message = (
                 f"decoding takes {cores:.1f} of its {ingest.heartbeat.cores} cores; use sub-streams, or add an ingest"
             )
-            yield Problem(subject=f"ingest {ingest.name}", message=message)
+            yield Problem.of(f"ingest {ingest.name}", message)
     for worker in workers:
         if worker.load > 1.1:  # A lossless backlog rightly keeps it near 1.
             message = f"its streams ask for {worker.load:.0%} of its time; lower their rates, or add a worker"
-            yield Problem(subject=f"worker {worker.name}", message=message)
+            yield Problem.of(f"worker {worker.name}", message)
         if worker.link_load > 1.1:
             message = f"its streams ask for {worker.link_load:.0%} of its lanes; shrink their frames, or add a lane"
-            yield Problem(subject=f"worker {worker.name}", message=message)
+            yield Problem.of(f"worker {worker.name}", message)
 
 
 def _troubles(streams: list[StreamStatus]) -> Iterator[Problem]:
     for stream in streams:
         if stream.reason:
-            yield Problem(subject=f"stream {stream.name}", message=stream.reason)
+            yield Problem.of(f"stream {stream.name}", stream.reason)
         if stream.allowed_fps is not None and stream.allowed_fps < stream.fps:
             slowed = f"it is slowed to {stream.allowed_fps:.1f} of {stream.fps:.1f} frames/s"
             cause = (
@@ -63,4 +63,4 @@ def _troubles(streams: list[StreamStatus]) -> Iterator[Problem]:
                 if stream.at_limit
                 else "its worker is overloaded; add capacity, or raise its priority or its tenant's guarantee"
             )
-            yield Problem(subject=f"stream {stream.name}", message=f"{slowed}, because {cause}")
+            yield Problem.of(f"stream {stream.name}", f"{slowed}, because {cause}")

@@ -17,6 +17,7 @@ from dualplane.schemas.names import is_internal, tenant_of
 from dualplane.schemas.queues import durable_queue
 from dualplane.schemas.records import ModelRecord, ProfileRecord, StreamRecord, SubscriptionRecord
 from dualplane.schemas.status import (
+    Latency,
     ModelStatus,
     Problem,
     Profiles,
@@ -161,6 +162,7 @@ def _stream(stream: StreamRecord, records: Records, roster: Roster) -> StreamSta
             "running",
             report.reason or assignment.reason or _source_trouble(stream, source, roster),
         )
+    latency_ms = report.latency_ms if report else None
     return StreamStatus(
         name=stream.name,
         model=stream.spec.model,
@@ -176,6 +178,9 @@ def _stream(stream: StreamRecord, records: Records, roster: Roster) -> StreamSta
         allowed_fps=report.allowed_fps if report else None,
         at_limit=report.at_limit if report else False,
         outcomes=report.outcomes if report else {},
+        reasons=(report.reasons if report else None) or {},
+        deadline_ms=round(1000 * stream.spec.deadline, 3) if stream.spec.delivery == "live" else None,
+        latency_ms=Latency(p50=latency_ms[0], p99=latency_ms[1]) if latency_ms else None,
     )
 
 

@@ -10,7 +10,7 @@ from dualplane.schemas.baton import Baton, Suspicion
 from dualplane.schemas.codec import Malformed, decode
 from dualplane.schemas.frames import EndOfRun, Frame
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.results import DROPPED, LATE, SHED_BY_BROKER, Event, Gap, Result
+from dualplane.schemas.results import DROPPED, LATE, SHED_BY_BROKER, Event, Gap, Result, Timings
 from dualplane.schemas.site import StreamSpec
 from dualplane.worker.leash import Leash
 from dualplane.worker.progress import Progress
@@ -75,11 +75,18 @@ class Job:
     def deadline_s(self) -> float:
         return self.sent_s + self.flow.spec.deadline
 
+    def note_time(self, timings: Timings, now_s: float) -> None:
+        sent_s = self.sent_s
+        whole_ms = 1000 * max(now_s - sent_s, 0.0)
+        arrived_ms = 0.0 if self.held_back else 1000 * max(self.arrived_s - sent_s, 0.0)
+        sample = (now_s, whole_ms, arrived_ms, timings.queue_ms, timings.decode_ms, timings.infer_ms)
+        self.flow.tally.recent.samples.append(sample)
+
     def finish(self, result: Result, track_above: float | None = None) -> None:
         self.slot.track_above = track_above
         self.slot.outcomes.append(result)
         self.slot.done = True
-        self.flow.tally.outcomes[result.status] += 1
+        self.flow.tally.note_outcome(result.status, result.reason)
         self.flow.tally.spent.bytes += len(self.frame.image)  # Only now, since a move hands waiting frames back.
         if result.timings and self.flow.spec.delivery == "live":
             strain, deadline_s = self.flow.tally.strain, self.flow.spec.deadline
@@ -205,7 +212,7 @@ class Flow:
             width, height = frame.origin.size or (None, None)
             fields = {"reason": frame.origin.reason, "width": width, "height": height}
             slot.outcomes.append(result_for(self, frame, frame.origin.status, **fields))
-            self.tally.outcomes[frame.origin.status] += 1
+            self.tally.note_outcome(frame.origin.status, frame.origin.reason)
             self.tally.frames += frame.origin.status == DROPPED
             return
         # One crash returns every frame that was held, and a planned move blames none.
@@ -226,7 +233,7 @@ class Flow:
             gap = Gap(stream=self.stream, run=name, first=run.next_seq, before=seq, reason=SHED_BY_BROKER)
             slot.outcomes.append(gap)
             if run.next_seq is not None:
-                self.tally.outcomes[DROPPED] += seq - run.next_seq
+                self.tally.note_outcome(DROPPED, SHED_BY_BROKER, seq - run.next_seq)
                 self.tally.frames += seq - run.next_seq
         run.next_seq = seq
         return run

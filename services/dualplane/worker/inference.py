@@ -114,6 +114,7 @@ class Inference:
             detections = [_scaled(each, width / item.width, height / item.height) for each in detections]
         self.inferred_s = now_s()
         self.latency.labels(job.flow.tenant).observe(max(self.inferred_s - job.sent_s, 0.0))
+        job.note_time(timings, self.inferred_s)
         fields = vars(item) | {"width": width, "height": height, "detections": detections, "timings": timings}
         self.finish(job, model.record, OK, threshold if track else None, device=model.device, **fields)
 

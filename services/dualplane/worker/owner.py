@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import cast
@@ -96,6 +97,9 @@ class Owner:
         ration = rations.get(flow) if flow else None
         if flow:  # Otherwise the rates stay as they were, since the frames have gone elsewhere and not away.
             self.tally.meter.update(self.tally.frames, now_s())
+        recent, spec = self.tally.recent, self.duty.spec
+        deadline_s = spec.deadline if spec.delivery == "live" else math.inf
+        recent.sum_up(self.tally.outcomes, self.tally.reasons, deadline_s, now_s())
         return StreamReport(
             stream=self.duty.stream,
             epoch=self.duty.epoch,
@@ -108,6 +112,9 @@ class Owner:
             extra_s=self.tally.second_stage_s if self.second else 0.0,
             held=self.held,
             outcomes=self.tally.outcomes,
+            reasons=self.tally.reasons or None,
+            latency_ms=recent.latency_ms,
+            losses=recent.losses,
         )
 
     def _take_on(self, duty: Duty) -> None:

@@ -121,6 +121,7 @@ class Pipeline:
         for flow, model in list(self._ready.items()):
             for job, reason in shed_late(flow, model.quickest_s, now):
                 timings = Timings(queue_ms=milliseconds(now - job.sent_s))
+                job.note_time(timings, now)
                 self.inference.finish(job, model.record, LATE, reason=reason, timings=timings)
                 self._offer(flow)
             if not flow.waiting:

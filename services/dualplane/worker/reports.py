@@ -19,7 +19,8 @@ def _merge(*both: StreamReport) -> StreamReport:
     """Its frames come through one broker at a time, and that one's owner speaks for it."""
     chief = min(both, key=lambda report: (_PRECEDENCE.index(report.state), -report.fps))
     outcomes = sum((Counter(report.outcomes) for report in both), Counter[str]())
+    reasons = sum((Counter(report.reasons) for report in both), Counter[str]())
     # A broker that is out of reach is told of once, as the worker's problem.
     reason = next((each.reason for each in (chief, *both) if each.reason and each.state != "starting"), chief.reason)
-    summed = {"held": sum(report.held for report in both), "outcomes": dict(outcomes), "reason": reason}
-    return chief.model_copy(update=summed)
+    summed = {"held": sum(report.held for report in both), "outcomes": dict(outcomes), "reasons": dict(reasons)}
+    return chief.model_copy(update=summed | {"reason": reason})

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 
 from dualplane.policy.rates import RateMeter
 from dualplane.schemas.control import Used
+from dualplane.schemas.reasons import FAULTS, short_reason
+from dualplane.schemas.results import OK
+from dualplane.worker.recent import Recent
 
 _SMOOTHING = 0.05
 _SIZE_SMOOTHING = 0.2
@@ -41,6 +44,8 @@ class Tally:
     """All that the producer had to offer, whether they were run, shed or withheld."""
     bytes: int = 0
     outcomes: Counter[str] = field(default_factory=Counter)
+    reasons: Counter[str] = field(default_factory=Counter)
+    recent: Recent = field(default_factory=Recent)
     frame_bytes: float = 0.0
     second_stage_s: float = 0.0
     """For each frame, of late."""
@@ -64,6 +69,13 @@ class Tally:
         self.frames += 1
         self.bytes += size_bytes
         self.frame_bytes += (_SIZE_SMOOTHING if self.frame_bytes else 1.0) * (size_bytes - self.frame_bytes)
+
+    def note_outcome(self, status: str, reason: str | None, frames: int = 1) -> None:
+        self.outcomes[status] += frames
+        if status != OK:
+            self.reasons[short := short_reason(status, reason)] += frames
+            if short in FAULTS:
+                self.recent.fault = reason
 
     def note_second_stage(self, taken_s: float) -> None:
         self.second_stage_s += _SMOOTHING * (taken_s - self.second_stage_s)

@@ -15,13 +15,13 @@ _MOST_TESTED_BYTES_PER_S = 500 * BYTES_PER_MEGABIT  # Beyond this, the test may 
 
 def problems_of(checks: Iterable[ServiceCheck]) -> list[Problem]:
     """What is broken now."""
-    return [Problem(subject=f"{each.role} {each.name}", message=text) for each in checks for text in _problems(each)]
+    return [Problem.of(f"{each.role} {each.name}", text) for each in checks for text in _problems(each)]
 
 
 def warnings_of(checks: Iterable[ServiceCheck]) -> list[Problem]:
     """What works, but worse than it could. Services on one host share theirs."""
-    found = (Problem(subject=f"host {each.host}", message=text) for each in checks for text in _warnings(each))
-    return list(dict.fromkeys(found))
+    found = (Problem.of(f"host {each.host}", text) for each in checks for text in _warnings(each))
+    return list({str(each): each for each in found}.values())
 
 
 def _problems(check: ServiceCheck) -> Iterator[str]:

@@ -136,5 +136,5 @@ async def _first(results: AsyncIterator[Result], cluster: Cluster) -> Result:
         async with asyncio.timeout(_FIRST_RESULT_TIMEOUT_S):
             return await anext(results)
     except TimeoutError:
-        problems = [f"{problem.subject}: {problem.message}" for problem in (await cluster.status()).problems]
+        problems = [str(problem) for problem in (await cluster.status()).problems]
         raise Unavailable(f"no result came in {_FIRST_RESULT_TIMEOUT_S:g} s; {'; '.join(problems)}") from None

@@ -71,7 +71,7 @@ def _print(checkup: Checkup) -> None:
         report("note: what carries a virtual interface cannot be seen from inside it; run this on each host as well")
     for kind, found in (("warning", checkup.warnings), ("problem", checkup.problems)):
         for each in found:
-            report(f"{kind}: {each.subject}: {each.message}")
+            report(f"{kind}: {each}")
     if not checkup.problems:
         report("no problems, and no broker alarms")
 

@@ -55,7 +55,7 @@ def status(as_json: Json = False) -> None:
         print_jobs(now.jobs, time.time())
         report("")
     for problem in now.problems:
-        report(f"problem: {problem.subject}: {problem.message}")
+        report(f"problem: {problem}")
     if not now.problems:
         report("no problems")
 

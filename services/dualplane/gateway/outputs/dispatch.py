@@ -48,7 +48,7 @@ class Dispatch:
 
     def problems(self, tenant: str | None = None) -> list[Problem]:
         return [
-            Problem(subject=f"output {name}", message=message)
+            Problem.of(f"output {name}", message)
             for name, couriers in sorted(self.couriers.items())
             if tenant in (None, tenant_of(name))
             for message in dict.fromkeys(problem for courier in couriers for problem in courier.problems())
