@@ -86,7 +86,7 @@ def test_a_model_that_no_worker_can_load_is_a_refusal_with_their_reasons(world):
     world.worker("a", model={"state": "failed", "reason": "out of memory"})
     world.stream("t/cam")
     world.schedule()
-    assert world.records.assignment("t/cam").reason == "a cannot load model m: out of memory"
+    assert world.records.assignment("t/cam").reason.startswith("a cannot load model m: out of memory; add a worker")
 
 
 def test_the_streams_of_a_dead_worker_go_to_another_even_if_it_is_busy(world):

@@ -98,7 +98,7 @@ def test_declared_rates_past_a_ceiling_are_refused_with_the_reason():
         site.stream(f"capped/{number}", fps=20)
     site.run(2)
     assert [each.reason for each in site.assignments() if each.refused] == [
-        "tenant capped has a ceiling of 25%, and needs 33% (lower fps, or raise it)"
+        "tenant capped has a ceiling of 25%, and needs 33%; lower fps, or raise it"
     ]
 
 

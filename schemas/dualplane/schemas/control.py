@@ -60,22 +60,7 @@ class Losses(Value):
     overdue: float = 0.0
     """The share that ran, but ended after the deadline."""
     fault: str | None = None
-    """The whole reason of the last that was bad or failed."""
-
-
-class Stages(Value):
-    """Where a frame's time went, as a mean over the last seconds."""
-
-    frames: int
-    link_ms: float
-    """In the broker and on the network, beyond the quickest recent arrival."""
-    queue_ms: float
-    """At the worker, until a device was free."""
-    decode_ms: float
-    infer_ms: float
-    """Of its whole batch."""
-    rest_ms: float
-    """Decoding the rest of its batch, any second stage, and making the result."""
+    """The result's reason, for the last that was bad or failed."""
 
 
 class StreamReport(Value):

@@ -102,6 +102,12 @@ class SubscriptionStatus(Value):
     """What a plain AMQP client consumes."""
 
 
+def cause_and_fix(line: str, otherwise: str) -> tuple[str, str]:
+    """Of a line that reads "cause; fix", as errors do. `otherwise` is the fix if the line has none."""
+    cause, _, fix = line.rpartition("; ")
+    return (cause, fix) if cause else (line, otherwise)
+
+
 class Problem(Value):
     """One cause, however much it hits."""
 
@@ -111,13 +117,12 @@ class Problem(Value):
     fix: str = ""
     """What to do about it."""
     streams: list[str] = []
-    """Those that suffer from it."""
+    """Those that suffer from it, which are all of one tenant. Empty for a problem of the cluster's own."""
 
     @classmethod
     def of(cls, subject: str, line: str, otherwise: str = "see its log") -> Self:
-        """From a line that reads "cause; fix", as errors do. `otherwise` is the fix if the line has none."""
-        message, _, fix = line.rpartition("; ")
-        return cls(subject=subject, message=message or line, fix=fix if message else otherwise)
+        message, fix = cause_and_fix(line, otherwise)
+        return cls(subject=subject, message=message, fix=fix)
 
     def __str__(self) -> str:
         return f"{self.subject}: {self.message}; {self.fix}"

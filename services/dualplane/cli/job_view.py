@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 
-from dualplane.cli.output import print_table, report
+from dualplane.cli.output import print_table, report, span
 from dualplane.client import Job
-
-_UNITS = (("d", 86_400), ("h", 3600), ("min", 60))
 
 
 def print_jobs(jobs: Sequence[Job], now: float) -> None:
@@ -31,16 +29,11 @@ def print_jobs(jobs: Sequence[Job], now: float) -> None:
 
 def summary(job: Job) -> str:
     verb = {"succeeded": "succeeded", "failed": "failed", "cancelled": "was cancelled"}.get(job.state)
-    taken = f" after {_span(job.ended_at - job.started_at)}" if job.ended_at and job.started_at else ""
+    taken = f" after {span(job.ended_at - job.started_at)}" if job.ended_at and job.started_at else ""
     return f"{job.id} {verb or f'is {job.state}'}{taken}" + (f": {job.reason}" if job.reason else "")
 
 
 def _when(at: float | None, predicted: float | None, now: float) -> str | None:
     if at is not None:
-        return f"{_span(now - at)} ago"
-    return None if predicted is None else f"in about {_span(predicted - now)}" if predicted > now else "soon"
-
-
-def _span(seconds: float) -> str:
-    unit, length_s = next(((unit, length_s) for unit, length_s in _UNITS if seconds >= 2 * length_s), ("s", 1))
-    return f"{max(seconds, 0) / length_s:.0f} {unit}"
+        return f"{span(now - at)} ago"
+    return None if predicted is None else f"in about {span(predicted - now)}" if predicted > now else "soon"

@@ -21,6 +21,7 @@ COMMANDS = (
     "serve",
     "apply",
     "status",
+    "explain",
     "usage",
     "doctor",
     "publish",

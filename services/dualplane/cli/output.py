@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from dualplane.schemas.results import OK, Event, Result
+from dualplane.schemas.status import Problem
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -20,6 +21,8 @@ stdout = Console(markup=False, highlight=False, emoji=False)
 stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 _CLASSES_SHOWN = 3
+_STREAMS_SHOWN = 5
+_UNITS = (("d", 86_400), ("h", 3600), ("min", 60))
 
 
 def printable(text: str) -> str:
@@ -56,6 +59,19 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 
 def counted(counts: Counter[str] | dict[str, int]) -> str:
     return ", ".join(f"{count} {name}" for name, count in Counter(counts).most_common())
+
+
+def span(seconds: float) -> str:
+    unit, length_s = next(((unit, length_s) for unit, length_s in _UNITS if seconds >= 2 * length_s), ("s", 1))
+    return f"{max(seconds, 0) / length_s:.0f} {unit}"
+
+
+def print_problem(problem: Problem, indent: str = "") -> None:
+    report(f"{indent}{problem.subject}: {problem.message}")
+    if len(problem.streams) > 1:
+        more = len(problem.streams) - _STREAMS_SHOWN
+        report(f"{indent}  {', '.join(problem.streams[:_STREAMS_SHOWN])}" + (f" and {more} more" if more > 0 else ""))
+    report(f"{indent}  fix: {problem.fix}")
 
 
 def findings(result: Result) -> str:

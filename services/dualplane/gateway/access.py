@@ -55,6 +55,10 @@ class Caller:
         if right not in self.rights or not self.sees(tenant):
             raise Forbidden(f"{self._described} may not {right} in tenant {tenant}; ask an admin for one that may")
 
+    def require_sight(self, tenant: str) -> None:
+        if not self.sees(tenant):
+            raise Forbidden(f"{self._described} may not see tenant {tenant}; ask an admin for one that may")
+
     def require_admin(self, tenant: str | None = None) -> None:
         """Of that tenant, or by default of the whole cluster."""
         if self.role != "admin" or not self.sees(tenant):

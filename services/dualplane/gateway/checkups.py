@@ -1,15 +1,14 @@
 """Has every service examine itself, for `dualplane doctor`."""
 
 import asyncio
-import secrets
 
+from dualplane.gateway.tickets import Tickets
 from dualplane.policy.diagnosis import problems_of, warnings_of
 from dualplane.policy.roster import Member, Roster
-from dualplane.runtime.control import ControlPlane, examinations
+from dualplane.runtime.control import examinations
 from dualplane.runtime.data import Topology
 from dualplane.runtime.timing import now_s, wall_s
 from dualplane.schemas.checkup import Checkup, Depth, Examine, Examined, ServiceCheck
-from dualplane.schemas.codec import encode
 from dualplane.schemas.errors import Refused
 from dualplane.schemas.status import Problem
 
@@ -18,17 +17,11 @@ _TIMEOUTS_S: dict[Depth, float] = {"clock": 3.0, "links": 30.0, "throughput": 90
 
 
 class Checkups:
-    def __init__(self, gateway: str, control: ControlPlane, roster: Roster, topology: Topology) -> None:
-        self._gateway = gateway
-        self._control = control
+    def __init__(self, tickets: Tickets, roster: Roster, topology: Topology) -> None:
+        self._tickets = tickets
         self._roster = roster
         self._topology = topology
-        self._open: dict[str, asyncio.Future[Examined]] = {}
         self._turn = asyncio.Lock()
-
-    def receive(self, answer: Examined) -> None:
-        if (waiting := self._open.get(answer.ticket)) and not waiting.done():
-            waiting.set_result(answer)
 
     async def run(self, *, throughput: bool) -> Checkup:
         if self._turn.locked():
@@ -61,11 +54,5 @@ class Checkups:
         return round_trip_s, answer.now - (wall_s() - round_trip_s / 2)
 
     async def _ask(self, member: Member, depth: Depth) -> Examined:
-        request = Examine(ticket=secrets.token_hex(8), gateway=self._gateway, depth=depth)
-        self._open[request.ticket] = asyncio.get_running_loop().create_future()
-        try:
-            async with asyncio.timeout(_TIMEOUTS_S[depth]):
-                await self._control.publish(examinations(member.heartbeat.role, member.name), encode(request))
-                return await self._open[request.ticket]
-        finally:
-            del self._open[request.ticket]
+        subject = examinations(member.heartbeat.role, member.name)
+        return await self._tickets.ask(Examined, subject, Examine, _TIMEOUTS_S[depth], depth=depth)

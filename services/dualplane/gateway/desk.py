@@ -1,11 +1,13 @@
 """The gateway's parts, wired together, as the routes see them."""
 
+import contextlib
 from collections import Counter
 
 from dualplane.gateway.access import Caller, Doorman
 from dualplane.gateway.checkups import Checkups
 from dualplane.gateway.drains import Drains
 from dualplane.gateway.editor import Editor
+from dualplane.gateway.explanation import explain
 from dualplane.gateway.jobs.counter import JobCounter
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.gateway.jobs.videos import VideoJobs
@@ -15,22 +17,27 @@ from dualplane.gateway.passes import BrokerPasses
 from dualplane.gateway.questions import Questions
 from dualplane.gateway.relay import Relay
 from dualplane.gateway.status import build_status, list_profiles, tenant_view
+from dualplane.gateway.stream_status import holder_of
 from dualplane.gateway.streams import Streams
 from dualplane.gateway.subscriptions import Subscriptions
+from dualplane.gateway.tickets import Tickets
 from dualplane.gateway.tokens import Tokens
 from dualplane.gateway.usage import build_usage
 from dualplane.policy.metering import utc_day
 from dualplane.policy.roster import Roster
 from dualplane.runtime.brokers import DataPlanes
-from dualplane.runtime.control import ControlPlane
+from dualplane.runtime.control import ControlPlane, inbox
 from dualplane.runtime.data import Topology
 from dualplane.runtime.model_folder import ModelFolder
 from dualplane.runtime.service import Spawn
 from dualplane.runtime.settings import Settings
 from dualplane.runtime.store import Store
 from dualplane.runtime.timing import wall_s
+from dualplane.schemas.explanation import Explanation, Inquire, Inquired
 from dualplane.schemas.status import Problem, Profiles, Status
 from dualplane.schemas.usage import Period, UsageReport
+
+_INQUIRY_TIMEOUT_S = 2.0
 
 
 class Desk:
@@ -58,7 +65,8 @@ class Desk:
         self.outputs = Dispatch(store.records, data, spawn, settings.tls_ca)
         self.jobs = JobCounter(self.editor, store, roster, JobFiles(settings.dir))
         self.video_jobs = VideoJobs(self.editor, store, self.jobs.files, data, spawn)
-        self.checkups = Checkups(settings.name, control, roster, topology)
+        self.tickets = Tickets(settings.name, control)
+        self.checkups = Checkups(self.tickets, roster, topology)
         self.replies: Counter[int] = Counter()
         self.outages: dict[str, str] = {}
         """By broker, why the gateway last failed to reach it."""
@@ -69,6 +77,14 @@ class Desk:
         outages = [Problem.of(broker, message) for broker, message in self.outages.items()]
         jobs = self.jobs.list(self.doorman.first_admin, ended=0)
         return build_status(self._store.records, self._roster, [*outages, *self.outputs.problems()], jobs)
+
+    async def explain(self, stream: str, caller: Caller) -> Explanation:
+        record, told = self.streams.find(stream), None
+        if worker := holder_of(stream, self._store.records, self._roster):
+            with contextlib.suppress(TimeoutError):
+                subject = inbox("worker", worker.name)
+                told = await self.tickets.ask(Inquired, subject, Inquire, _INQUIRY_TIMEOUT_S, stream=stream)
+        return explain(record, self._store.records, self._roster, told, with_machines=caller.runs_cluster)
 
     def profiles(self) -> Profiles:
         return list_profiles(self._store.records)

@@ -1,4 +1,4 @@
-"""What is wrong with the cluster, each with its fix. Pure."""
+"""What is wrong with the cluster's services and capacity, each with its fix. Pure."""
 
 from collections.abc import Iterator
 
@@ -8,24 +8,21 @@ from dualplane.policy.placement import ADMISSION_LIMIT
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Roster
 from dualplane.policy.tenancy import tenant_specs
-from dualplane.schemas.status import Problem, StreamStatus, WorkerStatus
+from dualplane.schemas.status import Problem, WorkerStatus
 
 
-def find_problems(
-    records: Records, roster: Roster, workers: list[WorkerStatus], streams: list[StreamStatus]
-) -> Iterator[Problem]:
+def find_problems(records: Records, roster: Roster, workers: list[WorkerStatus]) -> Iterator[Problem]:
     yield from _absences(roster)
     yield from _overloads(roster, workers)
     if reason := overbooking_now(tenant_specs(records), records, roster):
         yield Problem.of("tenants", f"{reason}, so they have shrunk; add devices, or lower a guarantee")
-    yield from _troubles(streams)
 
 
 def _absences(roster: Roster) -> Iterator[Problem]:
     if not roster.alive("scheduler"):
-        yield Problem.of("scheduler", "none is running, so no stream can be placed; start one")
+        yield Problem.of("scheduler", "none is running, so no stream can be placed; run `dualplane serve scheduler`")
     if not roster.alive("migrator"):
-        yield Problem.of("migrator", "none is running, so no stream can be moved or drained; start one")
+        yield Problem.of("migrator", "none is running, so no stream can move; run `dualplane serve migrator`")
     for member in roster.members():
         subject = f"{member.heartbeat.role} {member.name}"
         if member.has_twin:
@@ -50,17 +47,3 @@ def _overloads(roster: Roster, workers: list[WorkerStatus]) -> Iterator[Problem]
         if worker.link_load > 1.1:
             message = f"its streams ask for {worker.link_load:.0%} of its lanes; shrink their frames, or add a lane"
             yield Problem.of(f"worker {worker.name}", message)
-
-
-def _troubles(streams: list[StreamStatus]) -> Iterator[Problem]:
-    for stream in streams:
-        if stream.reason:
-            yield Problem.of(f"stream {stream.name}", stream.reason)
-        if stream.allowed_fps is not None and stream.allowed_fps < stream.fps:
-            slowed = f"it is slowed to {stream.allowed_fps:.1f} of {stream.fps:.1f} frames/s"
-            cause = (
-                "its tenant is at its ceiling or its max_bandwidth; raise that, or lower some rates"
-                if stream.at_limit
-                else "its worker is overloaded; add capacity, or raise its priority or its tenant's guarantee"
-            )
-            yield Problem.of(f"stream {stream.name}", f"{slowed}, because {cause}")

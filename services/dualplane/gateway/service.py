@@ -22,6 +22,7 @@ from dualplane.runtime.tls import serving
 from dualplane.schemas.checkup import Examined, Findings
 from dualplane.schemas.control import StoreChanged
 from dualplane.schemas.errors import DualplaneError, Unavailable
+from dualplane.schemas.explanation import Inquired
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ class Gateway(Service[Tick]):
         roster = await self.keep_roster()
         desk = Desk(self._settings, self.control, self._store, roster, self._data, self._topology, self.spawn)
         await self.listen(STORE_CHANGES, lambda _: self.nudge(Tick()), StoreChanged)
-        await self.listen(inbox(self.role, self.name), desk.checkups.receive, Examined)
+        await self.listen(inbox(self.role, self.name), desk.tickets.receive, Examined, Inquired)
         await super().start()
         await self._store.refresh()
         await desk.editor.repair_queues()

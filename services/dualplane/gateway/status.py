@@ -5,26 +5,25 @@ from collections.abc import Sequence
 
 from dualplane.gateway.problems import find_problems
 from dualplane.gateway.site_plan import tenants
+from dualplane.gateway.stream_status import stream_status
+from dualplane.gateway.troubles import gathered, troubles_of
 from dualplane.policy.leadership import leader
 from dualplane.policy.loads import is_draining
 from dualplane.policy.placement import Pool
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
 from dualplane.policy.tenancy import Tenancy
-from dualplane.schemas.control import StreamReport
 from dualplane.schemas.jobs import Job
 from dualplane.schemas.names import is_internal, tenant_of
 from dualplane.schemas.queues import durable_queue
 from dualplane.schemas.records import ModelRecord, ProfileRecord, StreamRecord, SubscriptionRecord
 from dualplane.schemas.status import (
-    Latency,
     ModelStatus,
     Problem,
     Profiles,
     ProfileStatus,
     ServiceStatus,
     Status,
-    StreamStatus,
     SubscriptionStatus,
     TenantStatus,
     WorkerStatus,
@@ -34,11 +33,13 @@ from dualplane.schemas.status import (
 def build_status(records: Records, roster: Roster, own_problems: Sequence[Problem], jobs: Sequence[Job] = ()) -> Status:
     pool = Pool(records, roster)
     tenancy = Tenancy(pool, records, roster)
-    streams = [
-        _stream(stream, records, roster)
+    seen = [
+        stream_status(stream, records, roster)
         for name, stream in sorted(records.of(StreamRecord).items())
         if not is_internal(name)
     ]
+    streams = [stream for stream, _ in seen]
+    troubles = (trouble for stream, losses in seen for trouble in troubles_of(stream, losses))
     stream_counts = Counter(tenant_of(stream.name) for stream in streams)
     workers = [
         _worker(member, records, roster, pool) for member in roster.members() if member.heartbeat.role == "worker"
@@ -57,7 +58,7 @@ def build_status(records: Records, roster: Roster, own_problems: Sequence[Proble
             if not is_internal(name)
         ],
         jobs=list(jobs),
-        problems=[*own_problems, *find_problems(records, roster, workers, streams)],
+        problems=[*own_problems, *find_problems(records, roster, workers), *gathered(troubles)],
     )
 
 
@@ -75,17 +76,15 @@ def list_profiles(records: Records) -> Profiles:
 
 def tenant_view(status: Status, tenant: str) -> Status:
     """Nothing of other tenants, and nothing of the machines."""
-    streams = [stream for stream in status.streams if tenant_of(stream.name) == tenant]
-    subjects = {f"stream {stream.name}" for stream in streams}
     return Status(
         workers=[],
         services=[],
-        streams=streams,
+        streams=[stream for stream in status.streams if tenant_of(stream.name) == tenant],
         models=status.models,
         tenants=[each for each in status.tenants if each.name == tenant],
         subscriptions=[each for each in status.subscriptions if tenant_of(each.name) == tenant],
         jobs=[job for job in status.jobs if job.tenant == tenant],
-        problems=[problem for problem in status.problems if problem.subject in subjects],
+        problems=[each for each in status.problems if each.streams and tenant_of(each.streams[0]) == tenant],
     )
 
 
@@ -141,50 +140,3 @@ def _tenant(name: str, tenancy: Tenancy, streams: int) -> TenantStatus:
 def _model(model: ModelRecord, roster: Roster) -> ModelStatus:
     quickest_s = min(roster.measurements(model.identity).values(), default=None)
     return ModelStatus(name=model.name, sha256=model.sha256, service_ms=quickest_s and round(quickest_s * 1000, 2))
-
-
-def _stream(stream: StreamRecord, records: Records, roster: Roster) -> StreamStatus:
-    assignment = records.assignment(stream.name)
-    ingest = roster.find("ingest", assignment.ingest)
-    source = ingest.streams.get(stream.name) if ingest and roster.is_heard(ingest) else None
-    target = roster.find("worker", assignment.move.target) if assignment.move else None
-    worker = target if target and target.runs(stream.name) else roster.find("worker", assignment.worker)
-    report = worker.streams.get(stream.name) if worker and roster.is_heard(worker) else None
-    if assignment.worker is None:
-        state = "paused" if assignment.paused else "refused" if assignment.refused else "waiting"
-        reason = assignment.reason
-    elif report is None or report.state != "running":
-        state, reason = "starting", report.reason if report else None
-    elif stream.spec.source is not None and stream.spec.source == assignment.finished_source:
-        state, reason = "running" if report.held else "finished", report.reason
-    else:
-        state, reason = (
-            "running",
-            report.reason or assignment.reason or _source_trouble(stream, source, roster),
-        )
-    latency_ms = report.latency_ms if report else None
-    return StreamStatus(
-        name=stream.name,
-        model=stream.spec.model,
-        delivery=stream.spec.delivery,
-        state=state,
-        reason=reason,
-        worker=assignment.worker,
-        moving_to=assignment.move.target if assignment.move else None,
-        moves=list(assignment.moves),
-        ingest=assignment.ingest,
-        camera=source.camera if source else None,
-        fps=report.fps if report else 0.0,
-        allowed_fps=report.allowed_fps if report else None,
-        at_limit=report.at_limit if report else False,
-        outcomes=report.outcomes if report else {},
-        reasons=(report.reasons if report else None) or {},
-        deadline_ms=round(1000 * stream.spec.deadline, 3) if stream.spec.delivery == "live" else None,
-        latency_ms=Latency(p50=latency_ms[0], p99=latency_ms[1]) if latency_ms else None,
-    )
-
-
-def _source_trouble(stream: StreamRecord, report: StreamReport | None, roster: Roster) -> str | None:
-    if stream.spec.source is not None and not roster.alive("ingest"):
-        return "no ingest service is running to read its source; start one"
-    return report.reason if report else None

@@ -6,12 +6,12 @@ from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from dualplane.schemas.control import RECENT_S, Losses, Stages
+from dualplane.schemas.control import RECENT_S, Losses
+from dualplane.schemas.explanation import Stages
 from dualplane.schemas.reasons import FAULTS, SHED
 
 _MOST_SAMPLES = 256
 _SUM_EVERY_S = 1.0
-_FAULT_CHARACTERS = 200
 
 Sample = tuple[float, float, float, float, float, float]
 """When a frame was answered, and then in milliseconds: its whole time, the part of that until it arrived, the part
@@ -49,7 +49,7 @@ class Recent:
         lost = {key: more for key, count in now.lost.items() if (more := count - before.lost.get(key, 0))}
         overdue = self._overdue(1000 * deadline_s) if times_ms and times_ms[-1] > 1000 * deadline_s else 0.0
         if lost or overdue:
-            fault = self.fault[:_FAULT_CHARACTERS] if self.fault and lost.keys() & FAULTS else None
+            fault = self.fault if lost.keys() & FAULTS else None
             self.losses = Losses(frames=now.frames - before.frames, lost=lost, overdue=overdue, fault=fault)
         else:
             self.losses = None

@@ -15,6 +15,7 @@ from dualplane.runtime.timing import now_s, wait_until, wall_s
 from dualplane.schemas.checkup import Findings
 from dualplane.schemas.control import Duty, Heartbeat, Measure, Measured, Orders, Release, Released, Sharing
 from dualplane.schemas.errors import DualplaneError
+from dualplane.schemas.explanation import Inquire, Inquired
 from dualplane.worker.devices import Devices
 from dualplane.worker.engine import Engine
 from dualplane.worker.governor import Governor
@@ -32,7 +33,7 @@ _DRAIN_S = 30.0
 _NO_TAKERS_S = 1.5
 _FINISH_S = 12.0
 
-Letter = Orders | Sharing | Measure | Release | Released | Tick
+Letter = Orders | Sharing | Measure | Release | Released | Inquire | Tick
 
 
 class Worker(Service[Letter]):
@@ -72,7 +73,7 @@ class Worker(Service[Letter]):
 
     async def start(self) -> None:
         self._started_at = wall_s()
-        await self.listen(inbox(self.role, self.name), self.tell, Orders, Sharing, Measure, Release, Released)
+        await self.listen(inbox(self.role, self.name), self.tell, Orders, Sharing, Measure, Release, Released, Inquire)
         self.spawn(self._watchdog.run())
         self.spawn(self._link.run())
         self.spawn(self._governor.run())
@@ -100,6 +101,8 @@ class Worker(Service[Letter]):
             case Released():
                 for owner in self._owners_of(letter.stream):
                     owner.hurry()
+            case Inquire():
+                await self._answer(letter)
 
     async def wind_down(self) -> None:
         """Waits for as long as streams are being moved away. Any that are left it lets go of by itself."""
@@ -163,6 +166,12 @@ class Worker(Service[Letter]):
         except DualplaneError as error:
             answer = answer.model_copy(update={"failure": str(error)})
         await self.send(inbox("predictor", asked.predictor), answer)
+
+    async def _answer(self, asked: Inquire) -> None:
+        recents = [owner.tally.recent for owner in self._owners_of(asked.stream)]
+        if recent := max(recents, key=lambda each: len(each.samples), default=None):
+            answer = Inquired(ticket=asked.ticket, stages=recent.stages(), fault=recent.fault)
+            await self.send(inbox("gateway", asked.gateway), answer)
 
     def _is_emptying(self) -> bool:
         return not self._owners or any(owner.duty.moving_to for owner in self._owners.values())

@@ -11,6 +11,7 @@ from dualplane.worker.recent import Recent
 
 _SMOOTHING = 0.05
 _SIZE_SMOOTHING = 0.2
+_FAULT_CHARACTERS = 200
 
 
 @dataclass
@@ -75,7 +76,7 @@ class Tally:
         if status != OK:
             self.reasons[short := short_reason(status, reason)] += frames
             if short in FAULTS:
-                self.recent.fault = reason
+                self.recent.fault = reason and reason[:_FAULT_CHARACTERS]
 
     def note_second_stage(self, taken_s: float) -> None:
         self.second_stage_s += _SMOOTHING * (taken_s - self.second_stage_s)

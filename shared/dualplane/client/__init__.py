@@ -13,6 +13,7 @@ from dualplane.schemas.errors import (
     Unauthorized,
     Unavailable,
 )
+from dualplane.schemas.explanation import Explanation
 from dualplane.schemas.jobs import Job
 from dualplane.schemas.results import Classification, Detection, Event, Result
 from dualplane.schemas.status import Status
@@ -24,6 +25,7 @@ __all__ = [
     "Detection",
     "DualplaneError",
     "Event",
+    "Explanation",
     "Forbidden",
     "InvalidInput",
     "Job",

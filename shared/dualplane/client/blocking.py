@@ -16,6 +16,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from dualplane.client import cluster, stream
 from dualplane.client.blocking_jobs import Jobs
 from dualplane.client.images import Channels, Image
+from dualplane.schemas.explanation import Explanation
 from dualplane.schemas.results import Result
 from dualplane.schemas.site import Delivery
 from dualplane.schemas.status import Status
@@ -120,6 +121,9 @@ class Cluster:
 
     def status(self) -> Status:
         return self._portal.call(self._inner.status)
+
+    def explain(self, stream: str) -> Explanation:
+        return self._portal.call(self._inner.explain, stream)
 
     def usage(
         self, *, since: date | str | None = None, until: date | str | None = None, by_day: bool = False

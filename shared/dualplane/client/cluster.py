@@ -27,6 +27,7 @@ from dualplane.schemas.api import (
     SubscriptionLocation,
 )
 from dualplane.schemas.errors import DualplaneError, validated
+from dualplane.schemas.explanation import Explanation
 from dualplane.schemas.names import checked, name_of, scoped_name, subscription_name
 from dualplane.schemas.queues import Queue
 from dualplane.schemas.results import Result
@@ -127,6 +128,11 @@ class Cluster:
 
     async def status(self) -> Status:
         return await self._gateway.ask(Status, "GET", "status")
+
+    async def explain(self, stream: str) -> Explanation:
+        """Why it runs where it does, where its time goes, why frames were shed, and its last moves."""
+        path = route("streams", checked(scoped_name, stream), "explanation")
+        return await self._gateway.ask(Explanation, "GET", path)
 
     async def usage(
         self, *, since: date | str | None = None, until: date | str | None = None, by_day: bool = False

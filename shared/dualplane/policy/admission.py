@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from dualplane.policy.loads import Demand
-from dualplane.policy.placement import ADMISSION_LIMIT, Unplaced
+from dualplane.policy.placement import ADMISSION_LIMIT, MAKE_ROOM, Unplaced
 from dualplane.policy.shares import Claim, divide, dominant_share, guaranteed_part, indebtedness
 from dualplane.policy.tenancy import Load, Tenancy
 from dualplane.schemas.control import COMPUTE, GPU_MEMORY
@@ -45,7 +45,7 @@ class Admission:
         """To a stream that is to stay on its worker, and is not counted there now."""
         reason = self._pool.objection(demand, self._pool.workers[worker], admitted=False)
         if reason and self._room_with_loans(demand, [worker]) is None:
-            return f"{worker} {reason}"
+            return f"{worker} {reason}; {MAKE_ROOM}"
         return self._over_ceiling(demand, worker)
 
     def _over_ceiling(self, demand: Demand, worker: str) -> str | None:
@@ -56,11 +56,14 @@ class Admission:
         after = self._declared_with(demand, worker).compute
         if demand.reserved_fps and after * _WHOLE > ADMISSION_LIMIT * limits[COMPUTE]:
             needed = after / ADMISSION_LIMIT / tenancy.supply[COMPUTE]
-            return f"tenant {tenant} has a ceiling of {ceiling:.0%}, and needs {needed:.0%} (lower fps, or raise it)"
+            return f"tenant {tenant} has a ceiling of {ceiling:.0%}, and needs {needed:.0%}; lower fps, or raise it"
         users = tenancy.users_of(demand.model_identity, worker)
         added = 0.0 if tenant in users else tenancy.model_memory(demand.model_identity, worker) / (len(users) + 1)
         if added and tenancy.gpu_memory(tenant) + added > limits.get(GPU_MEMORY, float("inf")):
-            return f"tenant {tenant} has a ceiling of {ceiling:.0%}, and one more model would pass it in GPU memory"
+            return (
+                f"tenant {tenant} has a ceiling of {ceiling:.0%}, and one more model would pass it in GPU memory; "
+                "use a model that it has already, or raise it"
+            )
         return None
 
     def _lent_room(self, demand: Demand) -> str | None:

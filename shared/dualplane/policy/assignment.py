@@ -1,7 +1,6 @@
 """The scheduler's first decision: which assignments should change."""
 
 import heapq
-import re
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -9,7 +8,7 @@ from functools import cached_property
 
 from dualplane.policy.admission import Admission
 from dualplane.policy.loads import Demand
-from dualplane.policy.placement import Pool, Unplaced
+from dualplane.policy.placement import Pool, Unplaced, gist
 from dualplane.policy.reclaiming import Shift
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Roster
@@ -52,10 +51,7 @@ def _is_news(new: Assignment, records: Records) -> bool:
     if new is old:
         return False
     # The figure in a refusal follows every measurement, which is not worth a write each time.
-    before, after = (
-        each.model_copy(update={"reason": re.sub(r"(room for|and needs) \S+", "", each.reason or "")})
-        for each in (old, new)
-    )
+    before, after = (each.model_copy(update={"reason": gist(each.reason or "")}) for each in (old, new))
     return before != after
 
 

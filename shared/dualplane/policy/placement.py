@@ -4,6 +4,7 @@ A stream costs its share of the frames a second that a worker's devices can do, 
 """
 
 import itertools
+import re
 from dataclasses import dataclass
 
 from dualplane.policy.capacity import Capacity, Heat, capacity, heats
@@ -15,6 +16,9 @@ from dualplane.schemas.records import StreamRecord
 
 ADMISSION_LIMIT = 0.9
 """The share of a worker that may be reserved. Queueing delay grows without bound as load nears 1."""
+
+MAKE_ROOM = "lower fps, or add a worker"
+BEING_MEASURED = "is being loaded and measured"
 
 _REASONS_SHOWN = 3
 
@@ -89,7 +93,7 @@ class Pool:
         # A profile is enough to admit a stream, but it may be stale, so only a measurement refuses one.
         is_vouched_for = willing and self._profiles[demand.model_identity]
         if able and not is_vouched_for and not self._roster.measurements(demand.model_identity):
-            return Unplaced(f"model {demand.model_name} is being loaded and measured", refused=False)
+            return Unplaced(f"model {demand.model_name} {BEING_MEASURED}", refused=False)
         if not willing:
             return self._refusal(demand, any_in_time=bool(in_time))
 
@@ -104,25 +108,32 @@ class Pool:
         return min(willing, key=load_after)[0].name
 
     def _refusal(self, demand: Demand, *, any_in_time: bool) -> Unplaced:
-        def reason(worker: WorkerLoad) -> str | None:
-            if any_in_time and not (_inability(demand, worker) or self.is_in_time(demand, worker)):
-                return f"cannot run {demand.model_name} within {demand.deadline_s:g} s"
-            return self.objection(demand, worker, admitted=False)
-
-        shown = [f"{each.name} {reason(each)}" for each in itertools.islice(self.workers.values(), _REASONS_SHOWN)]
-        if (more := len(self.workers) - len(shown)) > 0:
+        workers = self.workers.values()
+        shown = [
+            f"{worker.name} {self.why_not(demand, worker, any_in_time=any_in_time)}"
+            for worker in itertools.islice(workers, _REASONS_SHOWN)
+        ]
+        if (more := len(workers) - len(shown)) > 0:
             shown.append(f"and {more} more workers")
-        return Unplaced("; ".join(shown), refused=not all(worker.unfit for worker in self.workers.values()))
+        if all(worker.unfit for worker in workers):
+            return Unplaced("; ".join([*shown, "resume or mend one of them, or start another worker"]), refused=False)
+        any_able = not all(_inability(demand, worker) for worker in workers)
+        fix = MAKE_ROOM if any_able else "add a worker that can run it, or change the model"
+        return Unplaced("; ".join([*shown, fix]), refused=True)
+
+    def why_not(self, demand: Demand, worker: WorkerLoad, *, any_in_time: bool) -> str | None:
+        """Being too slow counts against a worker only if another is quick enough."""
+        if any_in_time and not (_inability(demand, worker) or self.is_in_time(demand, worker)):
+            return f"cannot run {demand.model_name} within {demand.deadline_s:g} s"
+        return self.objection(demand, worker, admitted=False)
 
     def objection(self, demand: Demand, worker: WorkerLoad, *, admitted: bool) -> str | None:
         if inability := _inability(demand, worker):
             return inability
         frame_cost, free = self.frame_cost(demand, worker), _free(worker)
         if not admitted and demand.reserved_fps * frame_cost > free:
-            return (
-                f"has room for {free / frame_cost:.3g} of the {demand.reserved_fps:g} frames/s asked of "
-                f"{demand.model_name} (lower fps, or add a worker)"
-            )
+            asked = f"the {demand.reserved_fps:g} frames/s asked of {demand.model_name}"
+            return f"has room for {free / frame_cost:.3g} of {asked}"
         return None
 
     def _capacity(self, demand: Demand, worker: WorkerLoad) -> Capacity:
@@ -133,6 +144,11 @@ class Pool:
             frame_s = [each_s + demand.second_stage_s for each_s in service_s]
             self._capacities[key] = capacity(worker.member, frame_s, demand.deadline_s)
         return self._capacities[key]
+
+
+def gist(refusal: str) -> str:
+    """Without the figures that follow every measurement."""
+    return re.sub(r"(room for|and needs) \S+", "", refusal)
 
 
 def _inability(demand: Demand, worker: WorkerLoad) -> str | None:

@@ -69,6 +69,10 @@ def best_relief(pool: Pool, source: WorkerLoad, movable: Movable) -> list[Advice
     return min(nearly_best, key=lambda advice: pool.heat[advice[0].target], default=[])
 
 
+def is_worth_moving(pool: Pool, demand: Demand, source: WorkerLoad, target: WorkerLoad) -> bool:
+    return any(_moves(pool, source, target, {"": demand}))
+
+
 def _moves(pool: Pool, source: WorkerLoad, target: WorkerLoad, streams: Mapping[str, Demand]) -> Iterator[Option]:
     least_margin = _PRESSING_MARGIN if is_pressed(source) else MARGIN
     is_crowded = source.streams >= target.streams + 2 and not is_pressed(target)

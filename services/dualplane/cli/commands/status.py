@@ -2,18 +2,36 @@
 
 import asyncio
 import time
+from typing import Annotated
+
+import typer
 
 from dualplane.cli.job_view import print_jobs
-from dualplane.cli.output import Json, counted, print_table, report, report_json
+from dualplane.cli.output import Json, counted, print_problem, print_table, report, report_json
 from dualplane.client import Status, connect
 
 
-def status(as_json: Json = False) -> None:
+def status(
+    problems: Annotated[
+        bool, typer.Option("--problems", help="Only what is broken, each with its fix. Exits with 1 if anything is.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
     """Show the workers, the streams and any problems."""
     now = asyncio.run(_fetch())
     if as_json:
-        report_json(now.model_dump_json())
-        return
+        report_json(now.model_dump_json(include={"problems"} if problems else None))
+    else:
+        if not problems:
+            _print_tables(now)
+        for problem in now.problems:
+            print_problem(problem)
+        if not now.problems:
+            report("no problems")
+    raise typer.Exit(1 if problems and now.problems else 0)
+
+
+def _print_tables(now: Status) -> None:
     workers = [
         (
             w.name,
@@ -34,6 +52,7 @@ def status(as_json: Json = False) -> None:
             s.model,
             s.delivery,
             f"{s.fps:.1f}",
+            f"{s.latency_ms.p99:.0f} ms" if s.latency_ms else None,
             counted(s.outcomes) or None,
         )
         for s in now.streams
@@ -44,7 +63,7 @@ def status(as_json: Json = False) -> None:
     ]
     for headings, rows in (
         (("WORKER", "STATE", "HOST", "DEVICES", "LOAD", "LANES", "STREAMS"), workers),
-        (("STREAM", "STATE", "WORKER", "MODEL", "DELIVERY", "FPS", "OUTCOMES"), streams),
+        (("STREAM", "STATE", "WORKER", "MODEL", "DELIVERY", "FPS", "P99", "OUTCOMES"), streams),
         (("TENANT", "USED", "GUARANTEED", "CEILING", "WEIGHT", "STREAMS"), tenants),
         (("SUBSCRIPTION", "PATTERN", "QUEUE"), [(s.name, s.pattern, s.queue) for s in now.subscriptions]),
     ):
@@ -54,10 +73,6 @@ def status(as_json: Json = False) -> None:
     if now.jobs:
         print_jobs(now.jobs, time.time())
         report("")
-    for problem in now.problems:
-        report(f"problem: {problem}")
-    if not now.problems:
-        report("no problems")
 
 
 async def _fetch() -> Status:

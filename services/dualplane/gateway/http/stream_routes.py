@@ -10,6 +10,7 @@ from dualplane.gateway.http.inputs import IMAGE_BODY, Host, Scoped, TheCaller, T
 from dualplane.runtime.runs import DirectRegistrar
 from dualplane.schemas.api import Accepted, OpenedRun, RunEnd, StreamLocation, StreamOptions
 from dualplane.schemas.errors import InvalidInput
+from dualplane.schemas.explanation import Explanation
 from dualplane.schemas.frames import check_meta
 from dualplane.schemas.names import DEFAULT_TENANT, PlainName, tenant_of
 from dualplane.schemas.results import Result
@@ -41,6 +42,13 @@ async def locate_stream(stream: Scoped, desk: TheDesk, caller: TheCaller, host: 
     caller.require("produce", tenant_of(stream))
     queue = desk.streams.queue(stream)
     return StreamLocation(broker=await desk.passes.issue(caller, [queue.tenant], host), queue=queue)
+
+
+@router.get(_STREAM + "/explanation")
+async def explain_stream(stream: Scoped, desk: TheDesk, caller: TheCaller) -> Explanation:
+    """Why it runs where it does, where its time goes, and why frames were shed. For any token of its tenant."""
+    caller.require_sight(tenant_of(stream))
+    return await desk.explain(stream, caller)
 
 
 @router.delete(_STREAM, status_code=204)
