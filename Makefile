@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-system test-rtsp test-rabbitmq-4 test-kubernetes install format pins schemas
+.PHONY: demo test test-system test-rtsp test-rabbitmq-4 test-kubernetes test-browser install format pins schemas
 .SILENT:
 
 # Without brokers the demo runs on the in-memory planes.
@@ -21,12 +21,12 @@ test: install
 	report=$$($(BIN)/lint-imports) || { echo "$$report"; exit 1; }
 	$(BIN)/pytest -q -n 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
-# The compose stack on engines of its own, real RTSP, the brokers' contract on RabbitMQ 4, Kubernetes, and real links.
+# The compose stack on engines of its own, real RTSP, the contract on RabbitMQ 4, Kubernetes, Chromium, and real links.
 # The last line runs alone, since on a busy machine its tests would take a slow box for a dead one.
 test-system: install
 	scripts/install-system-tools
 	$(BIN)/pytest -q -m docker -n 2 --dist loadgroup $(ARGS)
-	$(MAKE) --no-print-directory --jobs 3 --output-sync test-rtsp test-rabbitmq-4 test-kubernetes
+	$(MAKE) --no-print-directory --jobs 3 --output-sync test-rtsp test-rabbitmq-4 test-kubernetes test-browser
 	$(BIN)/pytest -q -m "netns or three_nodes"
 
 # Parts of test-system, which installs their programs.
@@ -38,6 +38,9 @@ test-rabbitmq-4:
 
 test-kubernetes:
 	$(BIN)/pytest -q -m kubernetes tests/kubernetes
+
+test-browser:
+	$(BIN)/pytest -q -m browser tests/browser
 
 install:
 	scripts/install-python cpu dev train

@@ -9,7 +9,7 @@ import pytest
 from pika.exceptions import AMQPConnectionError, ChannelClosedByBroker, ConnectionClosedByBroker
 
 from dualplane.client import Forbidden, Unauthorized, blocking
-from dualplane.schemas.queues import durable_queue, frame_queue
+from dualplane.schemas.queues import durable_queue, frame_queue, preview_queue
 from tests.support.commands import json_lines, one_error, run
 from tests.support.models import jpeg
 
@@ -66,6 +66,12 @@ def allowed(connection):
                 attempt(channel)
                 succeeded.add(name)
     return succeeded
+
+
+def test_no_token_can_read_the_gateways_previews_on_the_broker(log_in, tokens):
+    for token in tokens.values():
+        with log_in(token) as connection, pytest.raises(ChannelClosedByBroker, match="ACCESS_REFUSED"):
+            connection.channel().basic_consume(preview_queue("shop", "a" * 32).name, print)
 
 
 def test_a_plain_client_can_do_only_its_roles_work(log_in, tokens):

@@ -30,6 +30,7 @@ def test_without_brokers_the_demo_says_so_in_one_line_and_runs_in_memory(models,
     done = run("demo", "--model", models / "squares.onnx", "--source", pictures, "--seconds", 2, "--json", env=hidden)
     assert {result["status"] for result in json_lines(done)} >= {"ok", "bad_frame"}
     assert len([line for line in done.stderr.splitlines() if "in-memory" in line]) == 1
+    assert "dashboard: http://127.0.0.1:" in done.stderr
 
 
 @pytest.mark.parametrize(

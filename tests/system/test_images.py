@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from dualplane.gateway.dashboard.page import page_files
 from tests.system.bed.stack import Stack
 
 pytestmark = pytest.mark.docker
@@ -36,6 +37,12 @@ def test_the_image_has_the_pinned_versions_and_nothing_for_building(engine, clon
     pins = (clone / "constraints.txt").read_text().split()
     assert [each.split("==")[0] for each in installed if each not in pins] == ["dualplane"]
     assert not {each.split("==")[0] for each in installed} & {"pip", "hatchling", "pytest"}
+
+
+def test_the_wheel_in_the_image_has_every_file_of_the_dashboard(engine):
+    code = "from dualplane.gateway.dashboard.page import page_files; print(*page_files())"
+    paths = engine.docker("run", "--rm", "--entrypoint", "python", "dualplane:cpu", "-c", code).stdout.split()
+    assert sorted(paths) == sorted(page_files())
 
 
 def test_the_gpu_profile_asks_for_cuda_and_would_not_fall_back(engine, clone):

@@ -13,9 +13,10 @@ from dualplane.schemas.names import binding_key, events_key, name_of, tenant_of
 from dualplane.schemas.site import Delivery
 
 _GENERATION = 1
+_PREVIEW = "preview."
 
-Group = Literal["standing", "passing"]
-"""A standing queue lasts until it is deleted, and a passing one while it has a reader."""
+Group = Literal["standing", "passing", "previews"]
+"""A standing queue lasts until it is deleted, and a passing one while it has a reader. Previews are the gateway's."""
 
 
 class Queue(Value):
@@ -33,6 +34,8 @@ class Queue(Value):
 
     @property
     def group(self) -> Group:
+        if self.name.startswith(_PREVIEW):
+            return "previews"
         return "passing" if self.expires_s else "standing"
 
 
@@ -85,6 +88,19 @@ def passing_queue(pattern: str, nonce: str) -> Queue:
         lossless=False,
         max_bytes=16 * MIB,
         expires_s=60,  # Long enough to reconnect without the gateway.
+    )
+
+
+def preview_queue(tenant: str, nonce: str) -> Queue:
+    """No tenant's token may read a queue of this name, and no pattern is bound to a key of this shape."""
+    return Queue(
+        tenant=tenant,
+        name=_PREVIEW + nonce,
+        carries="results",
+        binding=_PREVIEW + nonce,
+        lossless=False,
+        max_bytes=MIB,
+        expires_s=30,
     )
 
 

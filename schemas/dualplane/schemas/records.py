@@ -45,6 +45,8 @@ class ModelRecord(DesiredRecord):
 class StreamRecord(DesiredRecord):
     kind: ClassVar[str] = "stream"
     spec: StreamSpec
+    drawn_zones: tuple[str, ...] = ()
+    """Those of its zones that come from the dashboard, and not from a site file."""
 
 
 class SubscriptionRecord(DesiredRecord):

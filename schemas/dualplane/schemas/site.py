@@ -19,6 +19,7 @@ Fps = Annotated[float, Field(gt=0, le=1000)]
 Deadline = Annotated[Seconds, Field(le=60)]
 Priority = Annotated[int, Field(ge=-100, le=100)]
 
+MAX_ZONES = 32
 _DEFAULT_SOURCE_FPS = 5.0
 
 
@@ -54,7 +55,7 @@ class StreamSpec(SourceOptions):
     """A live stream is never slowed below this."""
     track: bool = False
     """Give each detection a `track_id` that follows the object from frame to frame."""
-    zones: Annotated[dict[PlainName, ZoneSpec], Field(max_length=32)] = {}
+    zones: Annotated[dict[PlainName, ZoneSpec], Field(max_length=MAX_ZONES)] = {}
     lines: Annotated[dict[PlainName, LineSpec], Field(max_length=32)] = {}
     classify: SecondStage | None = None
     loop: bool | None = None

@@ -5,6 +5,8 @@ from collections import Counter
 
 from dualplane.gateway.access import Caller, Doorman
 from dualplane.gateway.checkups import Checkups
+from dualplane.gateway.dashboard.cameras import Cameras
+from dualplane.gateway.dashboard.previews import Previews
 from dualplane.gateway.drains import Drains
 from dualplane.gateway.editor import Editor
 from dualplane.gateway.explanation import explain
@@ -67,6 +69,8 @@ class Desk:
         self.video_jobs = VideoJobs(self.editor, store, self.jobs.files, data, spawn)
         self.tickets = Tickets(settings.name, control)
         self.checkups = Checkups(self.tickets, roster, topology)
+        self.cameras = Cameras(self.editor, self.streams)
+        self.previews = Previews(store.records, control, data, topology, spawn)
         self.replies: Counter[int] = Counter()
         self.outages: dict[str, str] = {}
         """By broker, why the gateway last failed to reach it."""

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
 
 from dualplane.gateway.allotments import Allotments
+from dualplane.gateway.dashboard.drawn_zones import keep_drawn_zones
 from dualplane.gateway.model_files import ModelFiles
 from dualplane.gateway.site_plan import (
     Step,
@@ -85,6 +87,8 @@ class Editor:
         models = await self._resolve_models(site)  # Before our turn: it can take minutes.
         async with self.editing():
             plan = plan_site(site, models, self.records, prune=prune)
+            steps = keep_drawn_zones(plan.steps, {**self.records.of(ModelRecord), **models})
+            plan = dataclasses.replace(plan, steps=list(steps))
             check_guarantees(plan.steps, self.records, self._roster)
             await self.check_nothing_is_lost(plan.steps)
             if not dry_run:

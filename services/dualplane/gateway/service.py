@@ -60,6 +60,7 @@ class Gateway(Service[Tick]):
         self.every(_TICK_S, Tick())
         self.spawn(self._keep_up(desk))
         self.spawn(self._keep_up_jobs(desk))
+        self.spawn(desk.previews.run())
         self.spawn(self.server.serve(create_app(desk)))
         log.info("listening on %s", self.server.url)
 

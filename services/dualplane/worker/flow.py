@@ -3,14 +3,14 @@
 import itertools
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from dualplane.runtime.data import PREFETCH, Delivered
 from dualplane.schemas.baton import Baton, Suspicion
 from dualplane.schemas.codec import Malformed, decode
 from dualplane.schemas.frames import EndOfRun, Frame
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.results import DROPPED, LATE, SHED_BY_BROKER, Event, Gap, Result, Timings
+from dualplane.schemas.results import DROPPED, LATE, OK, SHED_BY_BROKER, Event, Gap, Result, Timings
 from dualplane.schemas.site import StreamSpec
 from dualplane.worker.leash import Leash
 from dualplane.worker.progress import Progress
@@ -49,6 +49,13 @@ class Slot:
     outcomes: list[Result | Gap] = field(default_factory=list)
     done: bool = False
     track_above: float | None = None
+    image: bytes | None = None
+    """Only while the stream is watched: kept until the result is final, and so has its track ids."""
+
+
+class Snapshot(NamedTuple):
+    image: bytes
+    result: Result
 
 
 @dataclass(eq=False)
@@ -86,6 +93,8 @@ class Job:
         self.slot.track_above = track_above
         self.slot.outcomes.append(result)
         self.slot.done = True
+        if self.flow.watched and result.status == OK:
+            self.slot.image = self.frame.image
         self.flow.tally.note_outcome(result.status, result.reason)
         self.flow.tally.spent.bytes += len(self.frame.image)  # Only now, since a move hands waiting frames back.
         if result.timings and self.flow.spec.delivery == "live":
@@ -129,6 +138,9 @@ class Flow:
         self.served_s = 0.0
         self.leash = Leash()
         self.newest_run: str | None = None
+        self.watched = False
+        self.snapshot: Snapshot | None = None
+        """While it is watched: its newest frame that has not been previewed."""
         self._slots: deque[Slot] = deque()
         self._runs: dict[str, _Run] = {}
         self._backlog = backlog
@@ -166,6 +178,8 @@ class Flow:
         slots = list(itertools.takewhile(lambda slot: slot.done, self._slots))
         for slot in slots[self._settled :]:
             slot.outcomes = [self.progress.settle(outcome, self.spec, slot.track_above) for outcome in slot.outcomes]
+            if slot.image and self.watched and isinstance(result := slot.outcomes[-1], Result):
+                self.snapshot, slot.image = Snapshot(slot.image, result), None
         self._settled = len(slots)
         return slots
 

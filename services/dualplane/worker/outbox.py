@@ -26,7 +26,7 @@ class Outbox:
 
     def __init__(self, plane: DataPlane, tenant: str, delivery: Delivery) -> None:
         self.trouble: str | None = None
-        self._plane = plane
+        self.plane = plane
         self._tenant = tenant
         self._lossless = delivery == "lossless"
         self._ready: dict[Flow, Consumer] = {}
@@ -71,7 +71,7 @@ class Outbox:
         keys += [events_key(routing_key(stream)) for stream in eventful]
         body = encode(ResultBatch(outcomes=outcomes))
         try:
-            await self._plane.publish(self._tenant, keys, body, persistent=self._lossless or bool(eventful))
+            await self.plane.publish(self._tenant, keys, body, persistent=self._lossless or bool(eventful))
         except Full:
             if self._lossless:
                 self._complain("a durable subscription is full and holds it back; read or delete that")

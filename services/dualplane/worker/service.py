@@ -8,7 +8,7 @@ from prometheus_client import Metric
 from dualplane.policy.lanes import total_capacity
 from dualplane.policy.orders import Duties
 from dualplane.runtime.brokers import DataPlanes, examine_lanes, lanes_of, ping_any
-from dualplane.runtime.control import ControlPlane, inbox
+from dualplane.runtime.control import PREVIEW_WATCHES, ControlPlane, inbox
 from dualplane.runtime.service import Service, Tick
 from dualplane.runtime.settings import Settings
 from dualplane.runtime.timing import now_s, wait_until, wall_s
@@ -16,6 +16,7 @@ from dualplane.schemas.checkup import Findings
 from dualplane.schemas.control import Duty, Heartbeat, Measure, Measured, Orders, Release, Released, Sharing
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.explanation import Inquire, Inquired
+from dualplane.schemas.previews import WatchPreviews
 from dualplane.worker.devices import Devices
 from dualplane.worker.engine import Engine
 from dualplane.worker.governor import Governor
@@ -23,6 +24,7 @@ from dualplane.worker.link import LinkWatch
 from dualplane.worker.metrics import lane_metrics, worker_metrics
 from dualplane.worker.owner import Owner, Workshop
 from dualplane.worker.pipeline import Pipeline, Route
+from dualplane.worker.previews import Previewer
 from dualplane.worker.reports import one_for_each_stream
 from dualplane.worker.shelf import Shelf
 from dualplane.worker.watchdog import MustRestart, Watchdog
@@ -65,6 +67,7 @@ class Worker(Service[Letter]):
         self._shelf = Shelf(self._devices, self._watchdog, self.spawn, self.beat_now)
         self._pipeline = Pipeline(self.name, self._devices, self.spawn, self._watchdog)
         self._governor = Governor(self._pipeline, lambda: total_capacity(lanes_of(planes)))
+        self._previewer = Previewer(self._pipeline.routes)
         self._started_at = 0.0
         self._shops = {
             broker: Workshop(plane, self._shelf, self._pipeline, self.beat_now, self.count_malformed, self._tell_target)
@@ -74,6 +77,8 @@ class Worker(Service[Letter]):
     async def start(self) -> None:
         self._started_at = wall_s()
         await self.listen(inbox(self.role, self.name), self.tell, Orders, Sharing, Measure, Release, Released, Inquire)
+        await self.listen(PREVIEW_WATCHES, self._previewer.hear, WatchPreviews)
+        self.spawn(self._previewer.run())
         self.spawn(self._watchdog.run())
         self.spawn(self._link.run())
         self.spawn(self._governor.run())

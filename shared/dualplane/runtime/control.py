@@ -12,6 +12,7 @@ Subject = tuple[str, ...]
 HEARTBEATS: Subject = ("heartbeats",)
 SCHEDULERS: Subject = ("schedulers",)
 STORE_CHANGES: Subject = ("store",)
+PREVIEW_WATCHES: Subject = ("previews",)
 
 
 def inbox(role: str, name: str) -> Subject:

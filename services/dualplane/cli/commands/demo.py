@@ -76,7 +76,7 @@ def demo(
         with stderr.status("starting NATS, RabbitMQ and the services"):
             local = stack.enter_context(LocalCluster(folder, workers=_WORKERS, disposable=True).running())
         stack.callback(stop_undisturbed)
-        asyncio.run(_present(Cluster(local.gateway()), local.gateway(), show))
+        asyncio.run(_present(Cluster(local.gateway()), local.gateway(), show, _login_link(local.url, local.token)))
 
 
 def _sampled(source: str) -> tuple[SourceOptions, bytes]:
@@ -95,10 +95,15 @@ async def _in_memory(folder: Path, show: _Show) -> None:
     from dualplane.cli.local.in_memory import MemoryCluster
 
     async with MemoryCluster(folder, workers=_WORKERS).running() as local:
-        await _present(local.client(), local.gateway(), show)
+        await _present(local.client(), local.gateway(), show, _login_link(local.url, local.token))
 
 
-async def _present(cluster: Cluster, gateway: GatewayClient, show: _Show) -> None:
+def _login_link(url: str, token: str) -> str:
+    """A browser sends a fragment to no server, and this token ends with the demo."""
+    return f"{url}/#token={token}"
+
+
+async def _present(cluster: Cluster, gateway: GatewayClient, show: _Show, dashboard: str) -> None:
     async with (
         contextlib.aclosing(cluster),
         contextlib.aclosing(gateway),
@@ -115,6 +120,7 @@ async def _present(cluster: Cluster, gateway: GatewayClient, show: _Show) -> Non
             await LocalSite(Site(streams=dict.fromkeys(names, camera)), Path.cwd()).apply(gateway)
             first = await _first(results, cluster)
         say(f"{title}: {len(names)} camera{'s' * (len(names) > 1)} at {fps:g} frames/s, on {_WORKERS} workers")
+        say(f"dashboard: {dashboard}")
         with showing(as_json=show.as_json) as display, contextlib.suppress(TimeoutError):
             display(first)
             async with asyncio.timeout(show.seconds):

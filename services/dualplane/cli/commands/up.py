@@ -43,4 +43,5 @@ def up(
         stack.callback(stop_undisturbed)
         say(f"dualplane is ready at {cluster.url}. Ctrl-C stops it. In another terminal:")
         say(f"  export $(cat {shlex.quote(str(client_env))}) && dualplane status")
+        say(f"The dashboard is at {cluster.url}/; log in with the token in that file.")
         threading.Event().wait()

@@ -6,8 +6,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
+from dualplane.gateway.dashboard.page import page_files
 from dualplane.gateway.desk import Desk
-from dualplane.gateway.http import cluster_routes, job_routes, result_routes, stream_routes, token_routes
+from dualplane.gateway.http import (
+    cluster_routes,
+    dashboard_routes,
+    job_routes,
+    result_routes,
+    stream_routes,
+    token_routes,
+)
 from dualplane.gateway.http.gate import Gate, error_response
 from dualplane.gateway.http.inputs import BEARER
 from dualplane.schemas.api import ErrorBody
@@ -33,7 +41,8 @@ def describe_app() -> FastAPI:
 def create_app(desk: Desk) -> FastAPI:
     app = describe_app()
     app.state.desk = desk
-    app.add_middleware(Gate, doorman=desk.doorman, replies=desk.replies)
+    app.include_router(dashboard_routes.router)
+    app.add_middleware(Gate, doorman=desk.doorman, replies=desk.replies, public=page_files())
     for expected in (DualplaneError, RequestValidationError, HTTPException, ClientDisconnect):
         app.add_exception_handler(expected, _answer)
     return app

@@ -1,6 +1,7 @@
 """Stands before every route: no body is read without a token, and none past its limit."""
 
 from collections import Counter
+from collections.abc import Container
 
 from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse
@@ -25,7 +26,9 @@ def error_response(error: DualplaneError) -> JSONResponse:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, doorman: Doorman, replies: Counter[int]) -> None:
+    def __init__(self, app: ASGIApp, doorman: Doorman, replies: Counter[int], public: Container[str]) -> None:
+        """Anyone may fetch the paths in `public`."""
+        self._public = public
         self._replies = replies
         self._app = app
         self._doorman = doorman
@@ -36,7 +39,8 @@ class Gate:
                 self._replies[message["status"]] += 1
             await send(message)
 
-        await self._admit(scope, receive, send_and_count)
+        is_public = scope.get("method") in ("GET", "HEAD") and scope["path"] in self._public
+        await (self._app if is_public else self._admit)(scope, receive, send_and_count)
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = HTTPConnection(scope)

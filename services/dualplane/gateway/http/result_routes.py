@@ -1,17 +1,15 @@
 """The subscriber's routes."""
 
-import asyncio
-
-from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+from fastapi import APIRouter, WebSocket
 
 from dualplane.gateway.access import Caller
 from dualplane.gateway.desk import Desk
-from dualplane.gateway.http.gate import WEBSOCKET_PROTOCOL, error_response
+from dualplane.gateway.http.gate import error_response
 from dualplane.gateway.http.inputs import Host, Scoped, TheCaller, TheDesk
+from dualplane.gateway.http.sockets import converse
 from dualplane.runtime.subscriber import Subscriber
-from dualplane.runtime.timing import first_to_end
 from dualplane.schemas.api import Cursor, Feed, Subscribe, SubscriptionLocation
-from dualplane.schemas.errors import DualplaneError, Unauthorized
+from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.names import checked, name_of, stream_pattern, tenant_of
 from dualplane.schemas.queues import Queue
 
@@ -19,8 +17,6 @@ router = APIRouter(tags=["results"])
 sockets = APIRouter()
 
 _SUBSCRIPTION = "/subscriptions/{tenant}/{name}"
-_MAX_CLOSE_REASON_BYTES = 123
-_TOKEN_CHECK_S = 0.25
 
 
 @router.post("/subscriptions")
@@ -62,13 +58,9 @@ async def results(socket: WebSocket, desk: TheDesk, caller: TheCaller, pattern: 
         await socket.send_denial_response(error_response(error))
         return
     try:
-        await socket.accept(WEBSOCKET_PROTOCOL if WEBSOCKET_PROTOCOL in socket.scope["subprotocols"] else None)
-        await first_to_end(_forward(subscriber, socket), _until_closed(socket), _while_valid(caller, desk))
-    except DualplaneError as error:
-        reason = str(error).encode()[:_MAX_CLOSE_REASON_BYTES].decode(errors="ignore")
-        await socket.close(1008 if isinstance(error, Unauthorized) else 1011, reason)
-    except WebSocketDisconnect:
-        pass
+        await converse(
+            socket, caller, desk.doorman, lambda: _forward(subscriber, socket), lambda: _until_closed(socket)
+        )
     finally:
         await subscriber.close()
 
@@ -81,11 +73,6 @@ async def _forward(subscriber: Subscriber, socket: WebSocket) -> None:
 async def _until_closed(socket: WebSocket) -> None:
     while (await socket.receive())["type"] != "websocket.disconnect":
         pass
-
-
-async def _while_valid(caller: Caller, desk: Desk) -> None:
-    while desk.doorman.identify(caller.token):  # noqa: ASYNC110 - any gateway may be the one that revokes it.
-        await asyncio.sleep(_TOKEN_CHECK_S)
 
 
 async def _open_feeds(wanted: Subscribe, desk: Desk, caller: Caller) -> list[Feed]:

@@ -55,7 +55,8 @@ async def explain_stream(stream: Scoped, desk: TheDesk, caller: TheCaller) -> Ex
 async def delete_stream(stream: Scoped, desk: TheDesk, caller: TheCaller, force: bool = False) -> None:
     """Without `force`, refused while lossless frames are waiting."""
     caller.require("produce", tenant_of(stream))
-    if desk.streams.find(stream).from_site:
+    record = desk.streams.find(stream)
+    if record.from_site or record.spec.source is not None:
         caller.require_admin()
     await desk.streams.delete(stream, force=force)
 

@@ -1,0 +1,1 @@
+"""What the dashboard needs beyond /v1: its files, previews, and changes to cameras. All of it is internal."""

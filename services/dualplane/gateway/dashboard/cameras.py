@@ -1,0 +1,48 @@
+"""Adds cameras and zones. Each change starts from the stored record, so the page never holds a camera's password."""
+
+from dualplane.gateway.dashboard.drawn_zones import with_zone, without_zone
+from dualplane.gateway.editor import Editor
+from dualplane.gateway.site_plan import Step, check_references
+from dualplane.gateway.stream_checks import check_stream
+from dualplane.gateway.streams import Streams
+from dualplane.gateway.tenant_limits import check_limits
+from dualplane.schemas.errors import InvalidInput, Refused
+from dualplane.schemas.records import ModelRecord, StreamRecord
+from dualplane.schemas.site import Site, StreamSpec
+from dualplane.schemas.zones import ZoneSpec
+
+
+class Cameras:
+    def __init__(self, editor: Editor, streams: Streams) -> None:
+        self._editor = editor
+        self._records = editor.records
+        self._streams = streams
+
+    async def add(self, stream: str, spec: StreamSpec) -> None:
+        if not spec.source:
+            raise InvalidInput("a camera needs a source; write one such as rtsp://HOST/PATH")
+        record = StreamRecord(name=stream, spec=spec, drawn_zones=tuple(spec.zones))
+        await self._editor.refresh()
+        self._check(record)  # Before any wait for a model's download.
+        for model in spec.models:
+            await self._editor.require_model(model, may_add=True)
+        async with self._editor.editing():
+            self._check(record)
+            check_stream(stream, spec, self._records.of(ModelRecord))
+            await self._editor.perform(Step(None, record))
+
+    async def draw_zone(self, stream: str, name: str, zone: ZoneSpec) -> None:
+        async with self._editor.editing():
+            old = self._streams.find(stream)
+            await self._editor.perform(Step(old, with_zone(old, name, zone, self._records.of(ModelRecord))))
+
+    async def erase_zone(self, stream: str, name: str) -> None:
+        async with self._editor.editing():
+            old = self._streams.find(stream)
+            await self._editor.perform(Step(old, without_zone(old, name)))
+
+    def _check(self, new: StreamRecord) -> None:
+        if new.name in self._records.of(StreamRecord):
+            raise Refused(f"there is a stream {new.name} already; choose another name")
+        check_references(Site(streams={new.name: new.spec}), self._records)
+        check_limits(self._records, [new])

@@ -1,0 +1,44 @@
+"""The page's own files. They hold nothing of the cluster, and are all that is served without a token."""
+
+import functools
+import hashlib
+from importlib import resources
+from typing import NamedTuple
+
+_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "img-src 'self'",
+    "connect-src 'self'",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    "require-trusted-types-for 'script'",  # With no policy allowed, the browser refuses to parse text as HTML.
+    "trusted-types 'none'",
+)
+
+
+class PageFile(NamedTuple):
+    body: bytes
+    media_type: str
+    headers: dict[str, str]
+
+
+@functools.cache
+def page_files() -> dict[str, PageFile]:
+    """By path."""
+    files = {}
+    for file in resources.files(__package__).joinpath("static").iterdir():
+        if media_type := _MEDIA_TYPES.get(file.name.rpartition(".")[2]):
+            body = file.read_bytes()
+            headers = {
+                "Content-Security-Policy": "; ".join(_POLICY),
+                "X-Content-Type-Options": "nosniff",
+                "Referrer-Policy": "no-referrer",
+                "Cache-Control": "no-cache",
+                "ETag": f'"{hashlib.sha256(body).hexdigest()[:32]}"',
+            }
+            files["/" if file.name == "index.html" else f"/dashboard/{file.name}"] = PageFile(body, media_type, headers)
+    return files

@@ -1,0 +1,111 @@
+// One camera up close, in a dialog.
+
+import { byId, h, patch } from "./dom.js";
+import { Drawing } from "./drawing.js";
+import { facts } from "./facts.js";
+import { shortName } from "./format.js";
+import { EDIT_TIMEOUT_S, call, streamPath } from "./gateway.js";
+import { state } from "./parts.js";
+import { Picture } from "./picture.js";
+import { settings } from "./settings.js";
+
+export class Detail {
+  #dialog = byId("detail");
+  #drawing = new Drawing(() => this.#afterDrawing());
+  #streams = [];
+  /** While it is open: its `name` and `picture`, what was fetched of it, and why the last change failed. */
+  #shown = null;
+  #session;
+  #previews;
+  #refresh;
+
+  constructor(session, previews, refresh) {
+    this.#session = session;
+    this.#previews = previews;
+    this.#refresh = refresh;
+    this.#dialog.querySelector(".close").onclick = () => this.#dialog.close();
+    this.#dialog.addEventListener("close", () => {
+      if (this.#dialog.open) return; // The event comes late, and another camera was opened meanwhile.
+      this.#shown = null;
+      this.#drawing.stop();
+      previews.only(null);
+    });
+  }
+
+  open(name) {
+    const picture = new Picture(name);
+    this.#shown = { name, picture, camera: null, explanation: null, refusal: null, isFetching: false };
+    this.#drawing.stop();
+    byId("detail-picture").replaceChildren(picture.element);
+    patch(byId("detail-title"), shortName(name));
+    this.update(this.#streams);
+    this.#dialog.showModal();
+    if (this.#session.may_watch) this.#previews.only(picture);
+  }
+
+  update(streams) {
+    this.#streams = streams;
+    if (!this.#shown) return;
+    this.#render();
+    if (this.#stream) this.#fetch(this.#shown);
+  }
+
+  get #stream() {
+    return this.#streams.find((stream) => stream.name === this.#shown?.name);
+  }
+
+  async #fetch(shown) {
+    if (shown.isFetching) return;
+    shown.isFetching = true;
+    // If one fails so will the status, which says so.
+    const renewed = (route, old) => call("GET", `${route}/${streamPath(shown.name)}`).catch(() => old);
+    if (this.#session.may_watch) shown.camera = await renewed("dashboard/api/cameras", shown.camera);
+    shown.isFetching = false;
+    if (shown === this.#shown) this.#render();
+  }
+
+  #render() {
+    const stream = this.#stream;
+    const { picture, camera, explanation, refusal } = this.#shown;
+    if (stream) picture.update(stream, this.#session);
+    patch(byId("detail-state"), stream ? state(stream.tone, stream.word) : state("idle", "Not in the cluster"));
+    patch(byId("detail-facts"), stream && facts(stream, camera, explanation));
+    byId("detail-settings").hidden = this.#drawing.isActive;
+    patch(
+      byId("detail-settings"),
+      h("p", { class: "error", role: "alert" }, refusal),
+      stream && camera && settings(camera, this.#session.may_edit ? this.#actions() : null),
+    );
+  }
+
+  #actions() {
+    const { name, picture } = this.#shown;
+    return {
+      draw: () => {
+        this.#shown.refusal = picture.stage.hidden ? "There is no picture to draw on yet." : null;
+        if (!picture.stage.hidden) this.#drawing.start(picture);
+        this.#render();
+      },
+      erase: (zone) => this.#delete(`dashboard/api/cameras/${streamPath(name)}/zones/${encodeURIComponent(zone)}`),
+      remove: async () => {
+        if (!confirm(`Remove the camera ${shortName(name)}, with its zones?`)) return;
+        if (await this.#delete(`v1/streams/${streamPath(name)}`)) this.#dialog.close();
+      },
+    };
+  }
+
+  async #delete(path) {
+    const shown = this.#shown;
+    shown.refusal = await call("DELETE", path, { timeoutS: EDIT_TIMEOUT_S }).then(
+      () => null,
+      (error) => error.message,
+    );
+    this.#refresh();
+    return !shown.refusal;
+  }
+
+  #afterDrawing() {
+    this.update(this.#streams);
+    byId("draw-zone")?.focus();
+  }
+}

@@ -1,0 +1,38 @@
+// The figures of one stream, beside its picture.
+
+import { h } from "./dom.js";
+import { notOk, placement, time } from "./explanation.js";
+import { milliseconds, rate } from "./format.js";
+import { moveItems } from "./moves.js";
+import { byStatus } from "./outcomes.js";
+import { latencyMeter, latencyText, quiet, row } from "./parts.js";
+import { causeAndFix } from "./problems.js";
+
+/** `camera` and `explanation` are null until they have been fetched. */
+export function facts(stream, camera, explanation) {
+  const fact = (term, value) => (value ? row(h("span", { class: "quiet" }, term), value) : null);
+  const allowed = stream.allowed_fps === null ? "" : `, held to ${rate(stream.allowed_fps)}`;
+  const moves = moveItems([stream]);
+  return [
+    h("div", { class: "troubles" }, stream.problems.map(causeAndFix)),
+    h(
+      "div",
+      { class: "facts" },
+      fact("Source", camera && (camera.has_source ? camera.source : "pushed by a producer")),
+      fact("Model", stream.model),
+      fact("Worker", stream.worker),
+      fact("Delivery", stream.delivery),
+      fact("Frames a second", rate(stream.fps) + allowed),
+    ),
+    section(stream.deadline_ms ? "Latency against deadline" : "Latency", latency(stream), time(explanation)),
+    section("Outcomes", byStatus([stream]), notOk(explanation)),
+    section("Placement and moves", placement(explanation), h("ul", { class: "list" }, moves)),
+  ];
+}
+
+const section = (title, ...children) => h("section", {}, h("h3", {}, title), children);
+
+const latency = (stream) =>
+  stream.latency_ms
+    ? [row(`p50 ${milliseconds(stream.latency_ms.p50)}`, latencyText(stream)), latencyMeter(stream)]
+    : quiet("No frame was run in the last seconds.");

@@ -1,0 +1,29 @@
+// Numbers, times and names as people read them.
+
+export const count = (number) => number.toLocaleString("en-US");
+
+export const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+export const percent = (share) => `${Math.round(share * 100)}%`;
+
+export const rate = (fps) => (fps >= 100 ? count(Math.round(fps)) : fps.toFixed(1));
+
+export const milliseconds = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${Number((ms / 1000).toFixed(1))} s`);
+
+export const megabits = (bytesPerS) => `${rate(bytesPerS / 125_000)} Mbit/s`;
+
+export const gibibytes = (bytes) => (bytes / 2 ** 30).toFixed(1);
+
+export const clock = (unixS) => new Date(unixS * 1000).toLocaleTimeString([], { hourCycle: "h23" });
+
+export function duration(seconds) {
+  if (seconds < 90) return `${Math.max(Math.round(seconds), 0)} s`;
+  if (seconds < 90 * 60) return `${Math.round(seconds / 60)} min`;
+  return seconds < 48 * 3600 ? `${Math.round(seconds / 3600)} h` : `${Math.round(seconds / 86400)} days`;
+}
+
+export const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
+
+export const shortName = (stream) => stream.replace(/^default\//, "");
+
+export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);

@@ -1,0 +1,63 @@
+// Gets a token from the address, from this tab's storage or from the user, and finds out what it may do.
+
+import { byId, onSubmit, patch } from "./dom.js";
+import { call, token } from "./gateway.js";
+
+const FAREWELL = "dualplane-farewell";
+
+/** Resolves with the session, however many tries that takes. */
+export async function logIn() {
+  takeTokenFromAddress();
+  addEventListener("hashchange", () => takeTokenFromAddress() && location.reload());
+  let trouble = sessionStorage.getItem(FAREWELL);
+  sessionStorage.removeItem(FAREWELL);
+  if (token.get()) {
+    try {
+      return await openSession(token.get());
+    } catch (error) {
+      trouble = error.message;
+    }
+  }
+  return askUser(trouble);
+}
+
+/** Loads the page afresh, so that nothing that this token saw is left for the next. */
+export function logOut(reason = "") {
+  token.forget();
+  sessionStorage.setItem(FAREWELL, reason);
+  location.reload();
+}
+
+function takeTokenFromAddress() {
+  const given = new URLSearchParams(location.hash.slice(1)).get("token");
+  if (given) {
+    history.replaceState(null, "", location.pathname);
+    token.set(given);
+  }
+  return given;
+}
+
+async function openSession(text) {
+  const refusal = new Error("That token is wrong, or was revoked.");
+  if (!/^[ -~]+$/.test(text)) throw refusal; // No header can hold it.
+  token.set(text);
+  try {
+    return await call("GET", "dashboard/api/session");
+  } catch (error) {
+    if (error.status === 401 || error.status === 403) token.forget();
+    throw error.status === 401 ? refusal : error;
+  }
+}
+
+function askUser(trouble) {
+  const form = byId("login");
+  patch(form.querySelector(".error"), trouble || null);
+  form.hidden = false;
+  form.elements.token.focus();
+  return new Promise((resolve) =>
+    onSubmit(form, async (fields) => {
+      resolve(await openSession(fields.token.value.trim().replace(/^DUALPLANE_TOKEN=/, "")));
+      form.remove();
+    }),
+  );
+}

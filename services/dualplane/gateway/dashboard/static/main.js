@@ -1,0 +1,61 @@
+// Logs in, and then shows each new status in every panel.
+
+import { Detail } from "./detail.js";
+import { byId, h, patch } from "./dom.js";
+import { Grid } from "./grid.js";
+import { judged } from "./health.js";
+import { jobsPanel } from "./jobs.js";
+import { logIn, logOut } from "./login.js";
+import { movesPanel } from "./moves.js";
+import { offerNewCamera } from "./new-camera.js";
+import { outcomesPanel } from "./outcomes.js";
+import { Polling } from "./polling.js";
+import { Previews } from "./previews.js";
+import { problemsPanel } from "./problems.js";
+import { summary } from "./summary.js";
+import { tenantsPanel } from "./tenants.js";
+import { workersPanel } from "./workers.js";
+
+const session = await logIn();
+const previews = new Previews();
+const polling = new Polling(show);
+const actions = {
+  open: (stream) => detail.open(stream),
+  filter: (text) => grid.filter(text),
+  refresh: () => polling.refresh(),
+};
+const detail = new Detail(session, previews, actions.refresh);
+const grid = new Grid(session, previews, actions.open);
+let latest = { tenants: [], models: [] };
+
+function show(status) {
+  latest = status;
+  const streams = judged(status);
+  document.title = status.problems.length ? `(${status.problems.length}) dualplane` : "dualplane";
+  byId("problems").classList.toggle("is-bad", status.problems.length > 0);
+  patch(byId("problems"), problemsPanel(status.problems, actions.open));
+  patch(byId("summary"), summary(status, streams));
+  if (session.may_edit) patch(byId("workers"), workersPanel(status.workers, streams, actions));
+  patch(byId("moves"), movesPanel(streams));
+  patch(byId("outcomes"), outcomesPanel(streams));
+  patch(byId("tenants"), tenantsPanel(status.tenants));
+  patch(byId("jobs"), jobsPanel(status.jobs));
+  grid.update(streams);
+  detail.update(streams);
+}
+
+function showAdded(stream) {
+  polling.refresh();
+  detail.open(stream);
+}
+
+if (session.may_edit) offerNewCamera(session, () => latest, showAdded);
+else byId("workers").remove();
+const sectionLinks = [...document.querySelectorAll("aside section")].map((section) =>
+  h("a", { href: `#${section.id}` }, section.ariaLabel),
+);
+patch(document.querySelector("nav"), sectionLinks);
+patch(byId("who"), session.tenant ? `${session.role} of ${session.tenant}` : "admin of the cluster");
+byId("log-out").onclick = () => logOut();
+byId("board").hidden = false;
+polling.run();

@@ -1,0 +1,34 @@
+// What became of the frames: by status, and those that were not ok by reason.
+
+import { h } from "./dom.js";
+import { count, sentence, sum } from "./format.js";
+import { heading, meter, quiet, row } from "./parts.js";
+
+const TONES = { ok: "good", still: "", late: "warn", dropped: "warn" };
+
+export function outcomesPanel(streams) {
+  const reasons = totals(streams.map((stream) => stream.reasons));
+  const reason = ([text, number]) => row(sentence(text), count(number));
+  return [
+    heading("Outcomes", "since each stream last moved"),
+    byStatus(streams),
+    reasons.length > 0 && [h("h3", {}, "Not ok, by reason"), h("div", { class: "quiet" }, reasons.map(reason))],
+  ];
+}
+
+export function byStatus(streams) {
+  const statuses = totals(streams.map((stream) => stream.outcomes));
+  const frames = sum(statuses.map(([, number]) => number));
+  if (!frames) return quiet("No frames yet.");
+  return statuses.map(([status, number]) => [
+    row(status.replace("_", " "), `${count(number)} · ${((number / frames) * 100).toFixed(1)}%`),
+    meter(number / frames, { tone: TONES[status] ?? "bad" }),
+  ]);
+}
+
+/** Pairs of a name and its total, largest first. */
+function totals(counters) {
+  const found = new Map();
+  for (const [name, number] of counters.flatMap(Object.entries)) found.set(name, (found.get(name) ?? 0) + number);
+  return [...found].filter(([, number]) => number).sort((a, b) => b[1] - a[1]);
+}

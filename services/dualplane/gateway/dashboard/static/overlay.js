@@ -1,0 +1,63 @@
+// What is drawn over a frame: zones, lines, boxes and the trails of tracks. Points run from 0 to 1.
+
+import { svg } from "./dom.js";
+import { percent } from "./format.js";
+
+const COLOURS = 6;
+const TRAIL_POINTS = 12;
+const LABELS_SHOWN = 12;
+
+export const at = (share) => `${(share * 100).toFixed(2)}%`;
+
+/** A layer in which polygons can be given in shares of the frame. */
+export const unitLayer = (...shapes) => svg("svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none" }, shapes);
+
+/** The trails of the tracks in this preview: where each has stood, oldest first. */
+export function extendTrails(trails, preview) {
+  const tracked = preview.detections.filter((each) => each.track_id !== null);
+  return new Map(
+    tracked.map((each) => {
+      const [left, , right, bottom] = edges(each, preview);
+      return [each.track_id, [...(trails.get(each.track_id) ?? []), [(left + right) / 2, bottom]].slice(-TRAIL_POINTS)];
+    }),
+  );
+}
+
+export function overlay(preview, trails) {
+  const zones = Object.entries(preview.zones);
+  const lines = Object.entries(preview.lines);
+  const trail = (each) => svg("polyline", { class: `trail ${colour(each)}`, points: trails.get(each.track_id) });
+  return [
+    unitLayer(
+      zones.map(([, { points }]) => svg("polygon", { class: "zone", points })),
+      lines.map(([, { points }]) => svg("polyline", { class: "line", points })),
+      preview.detections.filter((each) => trails.has(each.track_id)).map(trail),
+    ),
+    [...zones, ...lines].map(([name, { points }]) => shapeName(name, points)),
+    preview.detections.map((each, rank) => box(each, preview, rank < LABELS_SHOWN)),
+    preview.classes.map((each) => svg("text", { x: 8, y: 18 }, `${each.label} ${percent(each.score)}`)),
+  ];
+}
+
+const edges = ({ box: [x1, y1, x2, y2] }, { width, height }) => [x1 / width, y1 / height, x2 / width, y2 / height];
+
+const colour = ({ label }) => `colour-${[...label].reduce((total, each) => total + each.codePointAt(0), 0) % COLOURS}`;
+
+function shapeName(name, points) {
+  const [x, y] = points.reduce((lowest, point) => (point[1] > lowest[1] ? point : lowest));
+  const toTheLeft = x > 0.7;
+  const place = { x: at(x), y: at(Math.max(y, 0.15)), dx: toTheLeft ? -6 : 6, dy: -6 };
+  return svg("text", { class: "shape-name", "text-anchor": toTheLeft ? "end" : "start", ...place }, name);
+}
+
+function box(detection, preview, isLabelled) {
+  const [left, top, right, bottom] = edges(detection, preview);
+  const track = detection.track_id === null ? null : `#${detection.track_id}`;
+  const words = [detection.label, track, detection.classes[0]?.label].filter(Boolean).join(" ");
+  return svg(
+    "g",
+    { class: `box ${colour(detection)}` },
+    svg("rect", { x: at(left), y: at(top), width: at(right - left), height: at(bottom - top) }),
+    isLabelled && svg("text", { x: at(left), y: at(top), dx: 3, dy: top < 0.1 ? 13 : -4 }, words),
+  );
+}

@@ -1,0 +1,60 @@
+// One stream's newest frame with its overlay. A frame that is no longer new says how old it is.
+
+import { h, patch, svg } from "./dom.js";
+import { duration } from "./format.js";
+import { excuse } from "./health.js";
+import { extendTrails, overlay } from "./overlay.js";
+
+const FRESH_S = 5;
+const FRESH_FRAMES = 2; // A slow camera's picture is not old while the next is not due.
+
+export class Picture {
+  #canvas = h("canvas", { "aria-hidden": "true" });
+  #overlay = svg("svg", { class: "overlay", "aria-hidden": "true" });
+  #note = h("span", { class: "note" });
+  #trails = new Map();
+  #shownAt = null;
+  #decoding = false;
+  #excuse = null;
+  #freshS = FRESH_S;
+
+  constructor(stream) {
+    this.stream = stream;
+    this.stage = h("span", { class: "stage", hidden: true }, this.#canvas, this.#overlay);
+    this.element = h("span", { class: "picture" }, this.stage, this.#note);
+  }
+
+  async show(preview, jpeg) {
+    if (this.#decoding) return;
+    this.#decoding = true;
+    const bitmap = await createImageBitmap(jpeg).finally(() => (this.#decoding = false));
+    // Nothing below waits, so the frame and its boxes reach the screen together.
+    Object.assign(this.#canvas, { width: bitmap.width, height: bitmap.height });
+    this.#canvas.getContext("2d").drawImage(bitmap, 0, 0);
+    bitmap.close();
+    if (this.#ageS > this.#freshS) this.#trails.clear();
+    this.#trails = extendTrails(this.#trails, preview);
+    patch(this.#overlay, overlay(preview, this.#trails));
+    this.stage.style.setProperty("--ratio", preview.width / preview.height);
+    this.stage.hidden = false;
+    this.#shownAt = Date.now();
+    this.#annotate();
+  }
+
+  update(stream, session) {
+    this.#excuse = excuse(stream, session);
+    this.#freshS = Math.max(FRESH_S, stream.fps > 0 ? FRESH_FRAMES / stream.fps : 0);
+    this.#annotate();
+  }
+
+  #annotate() {
+    const isOld = this.#ageS > this.#freshS;
+    const age = this.#shownAt && `${duration(this.#ageS)} old`;
+    patch(this.#note, isOld && ([this.#excuse, age].filter(Boolean).join(" · ") || "Waiting for a frame"));
+    this.element.classList.toggle("old", isOld);
+  }
+
+  get #ageS() {
+    return (Date.now() - this.#shownAt) / 1000;
+  }
+}

@@ -1,0 +1,38 @@
+// What is wrong, each with its fix.
+
+import { h } from "./dom.js";
+import { count, counted, sentence, shortName } from "./format.js";
+import { folded, heading, state } from "./parts.js";
+
+const SHOWN = 3;
+const STREAMS_SHOWN = 3;
+
+/** `open` shows a stream, given its name. */
+export function problemsPanel(problems, open) {
+  if (!problems.length) return state("good", "No problems");
+  const items = problems.map((problem) => h("li", {}, subject(problem, open), causeAndFix(problem)));
+  return [heading(counted(problems.length, "problem")), folded(items, SHOWN)];
+}
+
+export const causeAndFix = ({ message, fix }) => [
+  h("p", {}, sentence(message)),
+  h("p", { class: "fix" }, h("b", {}, "Fix"), " ", withCode(fix)),
+];
+
+/** Commands stand between backticks. */
+const withCode = (text) => text.split("`").map((part, index) => (index % 2 ? h("code", {}, part) : part));
+
+function subject(problem, open) {
+  const { streams } = problem;
+  const link = (name, style) =>
+    h("button", { class: style, "data-key": name, onclick: () => open(name) }, shortName(name));
+  if (problem.subject === `stream ${streams[0]}`) return h("div", {}, link(streams[0], "name"));
+  const others = streams.length - STREAMS_SHOWN;
+  return h(
+    "div",
+    { class: "subject" },
+    h("b", {}, problem.subject),
+    streams.slice(0, STREAMS_SHOWN).map((name) => link(name, "chip")),
+    others > 0 && h("span", { class: "quiet" }, `and ${count(others)} more`),
+  );
+}

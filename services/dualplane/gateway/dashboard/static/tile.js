@@ -1,0 +1,30 @@
+// One camera in the grid.
+
+import { h, patch } from "./dom.js";
+import { rate, shortName } from "./format.js";
+import { latencyMeter, latencyText, row, state } from "./parts.js";
+import { Picture } from "./picture.js";
+
+export class Tile {
+  #caption = h("div", { class: "caption" });
+  #open;
+
+  constructor(name, open) {
+    this.#open = () => open(name);
+    this.picture = new Picture(name);
+    this.element = h("li", {}, this.picture.element, this.#caption);
+  }
+
+  update(stream, session) {
+    const place = stream.moving_to ? `moving to ${stream.moving_to}` : (stream.worker ?? "no worker");
+    const name = h("button", { class: "name", title: stream.name, onclick: this.#open }, shortName(stream.name));
+    this.element.className = `tile card is-${stream.tone}`;
+    this.picture.update(stream, session);
+    patch(
+      this.#caption,
+      row(name, state(stream.tone, stream.word)),
+      h("div", { class: "quiet" }, row(`${place} · ${rate(stream.fps)} fps`, latencyText(stream))),
+      latencyMeter(stream),
+    );
+  }
+}

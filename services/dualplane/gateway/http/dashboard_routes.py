@@ -1,0 +1,125 @@
+"""The dashboard's own routes. They are internal: outside /v1, and not in the OpenAPI document."""
+
+import asyncio
+
+from fastapi import APIRouter, Request, Response, WebSocket
+from pydantic import ValidationError
+
+from dualplane.gateway.dashboard.page import page_files
+from dualplane.gateway.dashboard.viewer import Viewer
+from dualplane.gateway.dashboard.views import CameraView, Session, camera_view, preview_message
+from dualplane.gateway.desk import Desk
+from dualplane.gateway.http.gate import error_response
+from dualplane.gateway.http.inputs import Scoped, TheCaller, TheDesk
+from dualplane.gateway.http.sockets import converse
+from dualplane.schemas.codec import Value
+from dualplane.schemas.errors import DualplaneError, Forbidden, NotFound, Unavailable, first_mistake
+from dualplane.schemas.names import PlainName, ScopedName, tenant_of
+from dualplane.schemas.previews import Size
+from dualplane.schemas.records import StreamRecord
+from dualplane.schemas.site import StreamSpec
+from dualplane.schemas.zones import ZoneSpec
+from dualplane.vision.sources import CATALOG
+
+router = APIRouter(include_in_schema=False)
+
+_CAMERA = "/dashboard/api/cameras/{tenant}/{name}"
+_SILENCE_S = 15.0
+"""A page speaks every few seconds. One that does not is asleep or cut off, and nobody is watching it."""
+
+
+class NewCamera(Value):
+    name: ScopedName
+    camera: StreamSpec
+
+
+class NewZone(ZoneSpec):
+    name: PlainName
+
+
+class Wish(Value):
+    """From the page. Without a size it stops watching the stream, and without a stream it only says that it lives."""
+
+    stream: ScopedName | None = None
+    size: Size | None = None
+
+
+@router.api_route("/", methods=["GET", "HEAD"])
+@router.api_route("/dashboard/{file}", methods=["GET", "HEAD"])
+async def page_file(request: Request) -> Response:
+    if (file := page_files().get(request.scope["path"])) is None:
+        raise NotFound("the dashboard has no such file; load its page again")
+    if request.headers.get("if-none-match") == file.headers["ETag"]:
+        return Response(status_code=304, headers=file.headers)
+    return Response(file.body, media_type=file.media_type, headers=file.headers)
+
+
+@router.get("/dashboard/api/session")
+async def session(caller: TheCaller) -> Session:
+    if not caller.rights:
+        raise Forbidden("this token is for services; log in with one from `dualplane token create`")
+    return Session(
+        role=caller.role,
+        tenant=caller.tenant,
+        may_watch="subscribe" in caller.rights,
+        may_edit=caller.runs_cluster,
+        catalog=sorted(CATALOG),
+    )
+
+
+@router.post("/dashboard/api/cameras", status_code=204)
+async def add_camera(new: NewCamera, desk: TheDesk, caller: TheCaller) -> None:
+    caller.require_admin()
+    await desk.cameras.add(new.name, new.camera)
+
+
+@router.get(_CAMERA)
+async def describe_camera(stream: Scoped, desk: TheDesk, caller: TheCaller) -> CameraView:
+    caller.require("subscribe", tenant_of(stream))
+    return camera_view(desk.streams.find(stream), caller)
+
+
+@router.post(_CAMERA + "/zones", status_code=204)
+async def draw_zone(stream: Scoped, new: NewZone, desk: TheDesk, caller: TheCaller) -> None:
+    caller.require_admin()
+    await desk.cameras.draw_zone(stream, new.name, ZoneSpec(**new.model_dump(exclude={"name"})))
+
+
+@router.delete(_CAMERA + "/zones/{zone}", status_code=204)
+async def erase_zone(stream: Scoped, zone: PlainName, desk: TheDesk, caller: TheCaller) -> None:
+    caller.require_admin()
+    await desk.cameras.erase_zone(stream, zone)
+
+
+@router.websocket("/dashboard/api/previews")
+async def previews(socket: WebSocket, desk: TheDesk, caller: TheCaller) -> None:
+    try:
+        with desk.previews.viewer(caller) as viewer:
+            await converse(
+                socket, caller, desk.doorman, lambda: _hear(socket, viewer), lambda: _show(socket, viewer, desk)
+            )
+    except DualplaneError as error:
+        await socket.send_denial_response(error_response(error))
+
+
+async def _hear(socket: WebSocket, viewer: Viewer) -> None:
+    while True:
+        try:
+            async with asyncio.timeout(_SILENCE_S):
+                message = await socket.receive()
+            if message["type"] == "websocket.disconnect":
+                return
+            wish = Wish.model_validate_json(message.get("text") or "")
+        except TimeoutError:
+            raise Unavailable(f"the page was silent for {_SILENCE_S:g} s; connect again") from None
+        except ValidationError as error:
+            raise first_mistake(error) from None
+        if wish.stream:
+            viewer.watch(wish.stream, wish.size)
+
+
+async def _show(socket: WebSocket, viewer: Viewer, desk: Desk) -> None:
+    while True:
+        preview = await viewer.next_preview()
+        if record := desk.editor.records.of(StreamRecord).get(preview.stream):
+            await socket.send_bytes(preview_message(preview, record))

@@ -1,0 +1,34 @@
+"""What the WebSocket routes share: the handshake, and an end when the token is revoked."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from fastapi import WebSocket, WebSocketDisconnect
+
+from dualplane.gateway.access import Caller, Doorman
+from dualplane.gateway.http.gate import WEBSOCKET_PROTOCOL
+from dualplane.runtime.timing import first_to_end
+from dualplane.schemas.errors import DualplaneError, Unauthorized
+
+_MAX_CLOSE_REASON_BYTES = 123
+_TOKEN_CHECK_S = 0.25
+
+
+async def converse(
+    socket: WebSocket, caller: Caller, doorman: Doorman, *parts: Callable[[], Coroutine[Any, Any, None]]
+) -> None:
+    """Accepts the socket, and runs the parts until one ends. An error becomes the reason for closing."""
+    with contextlib.suppress(WebSocketDisconnect):
+        try:
+            await socket.accept(WEBSOCKET_PROTOCOL if WEBSOCKET_PROTOCOL in socket.scope["subprotocols"] else None)
+            await first_to_end(*(part() for part in parts), _while_valid(caller, doorman))
+        except DualplaneError as error:
+            reason = str(error).encode()[:_MAX_CLOSE_REASON_BYTES].decode(errors="ignore")
+            await socket.close(1008 if isinstance(error, Unauthorized) else 1011, reason)
+
+
+async def _while_valid(caller: Caller, doorman: Doorman) -> None:
+    while doorman.identify(caller.token):  # noqa: ASYNC110 - any gateway may be the one that revokes it.
+        await asyncio.sleep(_TOKEN_CHECK_S)

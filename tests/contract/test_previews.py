@@ -1,0 +1,38 @@
+from dualplane.schemas.names import events_key, routing_key
+from dualplane.schemas.queues import durable_queue, output_queue, passing_queue, preview_queue
+from tests.contract.test_data_plane import declared, read_all
+
+NONCE = "a" * 32
+
+
+async def test_previews_and_results_never_reach_each_others_queues(data):
+    tenant, plane = data.tenant, data.client()
+    previews = await declared(data, preview_queue(tenant, NONCE))
+    namesake = f"{tenant}/{previews.binding}"
+    others = [
+        await declared(data, queue)
+        for queue in (
+            passing_queue(f"{tenant}/*", "1"),
+            passing_queue(f"{tenant}/preview.*", "2"),
+            passing_queue(namesake, "3"),
+            durable_queue(f"{tenant}/kept", f"{tenant}/*"),
+            output_queue(f"{tenant}/hook", f"{tenant}/*", every_result=False),
+        )
+    ]
+    keys = [routing_key(namesake), events_key(routing_key(namesake))]
+    for body in (b"first", b"second"):
+        await plane.publish(tenant, [previews.binding], body + b" picture", persistent=False)
+        await plane.publish(tenant, keys, body + b" result", persistent=False)
+    assert await read_all(plane, previews, 2) == [b"first picture", b"second picture"]
+    for queue in others:
+        assert await read_all(plane, queue, 2) == [b"first result", b"second result"]
+    assert await data.topology.count_passing(tenant) == 3
+
+
+async def test_a_preview_that_nobody_reads_is_shed_and_never_refused(data):
+    plane, queue = data.client(), preview_queue(data.tenant, NONCE)
+    await plane.publish(data.tenant, [queue.binding], b"for a gateway that is gone", persistent=False)
+    await data.topology.declare(queue)
+    for number in range(6):
+        await plane.publish(data.tenant, [queue.binding], bytes([number]) * (queue.max_bytes // 3), persistent=False)
+    assert [body[0] for body in await read_all(plane, queue, 3)] == [3, 4, 5]
