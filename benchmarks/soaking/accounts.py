@@ -1,0 +1,62 @@
+"""What was sent, against what came back. Pure."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from benchmarks.soaking.site import FILMED
+from dualplane.client import Result
+from dualplane.schemas.names import name_of
+from dualplane.simulator.checker import History, Name, Seen, judge
+
+
+class Accounts:
+    def __init__(self) -> None:
+        self.history = History()
+        self.counts = Counter[str]()
+        self.errors = Counter[str]()
+        self.answered: set[Name] = set()
+        self._outcomes = Counter[str]()
+        self._filmed = defaultdict[tuple[str, str], set[int]](set)
+        self._workers: dict[str, str] = {}
+        self._lines_missing = 0
+
+    def note_accepted(self, frame: Name, ticket: int, *, lossless: bool) -> None:
+        self.history.offered[frame] = ("ok", ticket)
+        self.history.accepted.add(frame)
+        if lossless:
+            self.history.lossless.add(frame.stream)
+
+    def note_result(self, result: Result) -> None:
+        frame = Name(result.stream, result.run, result.seq)
+        if name_of(result.stream).startswith(FILMED):
+            self._filmed[result.stream, result.run].add(result.seq)
+        else:
+            self.history.seen.append(Seen(frame, result.status, result.meta.get("ticket")))
+            self.answered.add(frame)
+        self._outcomes[result.status] += 1
+        self.counts["tracked_frames"] += any(each.track_id is not None for each in result.detections)
+        self.counts["zone_events"] += sum(event.type != "camera" for event in result.events)
+        if result.worker:
+            self.counts["moves"] += self._workers.get(result.stream, result.worker) != result.worker
+            self._workers[result.stream] = result.worker
+
+    def note_job(self, frames: int, logged_seqs: Sequence[int]) -> None:
+        self.counts["job_frames"] += frames
+        self._lines_missing += len(set(range(frames)).difference(logged_seqs))
+
+    def figures(self) -> dict[str, object]:
+        verdict = judge(self.history)
+        # Only the ingest service knows how many frames it sent, so these are counted up to the last that was seen.
+        filmed = sum(max(seqs) + 1 for seqs in self._filmed.values())
+        holes = filmed - sum(map(len, self._filmed.values()))
+        return {
+            "unaccounted": len(verdict.lost) + holes + self._lines_missing,
+            "repeated": len(verdict.repeated),
+            "reordered": len(verdict.reordered),
+            "wrong": len(verdict.wrong),
+            "errors": dict(self.errors),
+            "outcomes": dict(self._outcomes),
+            "load": dict(
+                sorted({"pushed_frames": len(self.history.accepted), "camera_frames": filmed, **self.counts}.items())
+            ),
+        }
