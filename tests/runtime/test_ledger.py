@@ -118,3 +118,11 @@ def test_however_legs_interleave_each_frame_has_one_outcome(changes, chance):
     while legs := [leg for leg in legs if leg]:
         messages.append(chance.choice(legs).pop(0))
     assert sorted(story(notice("a"), *messages).split()) == sorted(f"a{seq}" for seq in range(20))
+
+
+def test_streams_that_come_and_go_are_forgotten_and_one_that_stays_is_not(monkeypatch):
+    monkeypatch.setattr("dualplane.runtime.ledger.STREAMS_REMEMBERED", 3)
+    ledger = Ledger("shop/*")
+    for number in range(10):
+        assert story(ok(0, stream=f"shop/{number}"), ok(*range(number + 1)), ledger=ledger) == f"a0 a{number}"
+    assert {position.stream for position in ledger.cursor("shop")} == {"shop/8", "shop/9", STREAM}

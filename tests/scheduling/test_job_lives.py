@@ -209,13 +209,3 @@ def test_each_tenant_runs_two_videos_at_a_time_by_priority_and_then_age():
     assert world.run(1) == {"b", "c", "other"}
     assert (world.past("a").reason, world.past("d").state) == ("it is damaged", "cancelled")
     assert set(world.records.of(JobRecord)) == {"b", "c", "other"}
-
-
-def test_the_marks_of_a_jobs_deleted_records_are_kept_for_a_day(world):
-    work = {"type": "container", "image": "train"}
-    job = JobRecord(name="old", tenant="default", user="u", work=work, submitted_at=0)
-    world.put(PastJob(name="old", job=job, state="succeeded", ended_at=0))
-    world.delete(JobRecord, "old")
-    world.delete(PastJob, "older")
-    assert list(endings.stale_deletions(world.records, 3600)) == [(PastJob, "older")]
-    assert list(endings.stale_deletions(world.records, 90_000)) == [(JobRecord, "old"), (PastJob, "older")]

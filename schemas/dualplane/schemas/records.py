@@ -97,6 +97,17 @@ class LeaderRecord(Record):
     holder: str
 
 
+class SweepRecord(Record):
+    """How far the marks of deletions have been taken out of the store. Only the scheduler writes it."""
+
+    kind: ClassVar[str] = "sweep"
+    swept: int
+    """A revision. The marks up to it are gone."""
+    due: int
+    """Those up to this one were there at the Unix time `at`, and go next."""
+    at: float
+
+
 class Move(Value):
     source: str
     target: str
@@ -201,6 +212,7 @@ RECORDS: tuple[type[Record], ...] = (
     TokenRecord,
     DrainRecord,
     LeaderRecord,
+    SweepRecord,
     Assignment,
     ProfileRecord,
     UsageRecord,

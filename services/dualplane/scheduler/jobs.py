@@ -3,21 +3,18 @@
 import logging
 from itertools import islice
 
-from dualplane.policy.job_runs.endings import left_overs, stale_deletions
+from dualplane.policy.job_runs.endings import left_overs
 from dualplane.policy.job_runs.live import RUNNER
 from dualplane.policy.job_runs.orders import plan_job_orders
 from dualplane.policy.job_runs.planner import WRITES_AT_ONCE, JobPlanner
 from dualplane.policy.roster import Roster
-from dualplane.runtime.control import Conflict, ControlPlane, inbox
+from dualplane.runtime.control import ControlPlane, inbox
 from dualplane.runtime.store import Store
 from dualplane.runtime.timing import now_s, wall_s
 from dualplane.schemas.codec import encode
 from dualplane.schemas.job_records import JobRun, PastJob
-from dualplane.schemas.record import Record
 
 log = logging.getLogger(__name__)
-
-_TIDY_PERIOD_S = 60.0
 
 
 class JobDesk:
@@ -27,7 +24,6 @@ class JobDesk:
         self._store = store
         self._control = control
         self._planner = JobPlanner()
-        self._tidy_at_s = 0.0
 
     async def attend(self, roster: Roster) -> None:
         records = self._store.records
@@ -42,27 +38,9 @@ class JobDesk:
             await self._control.publish(inbox(RUNNER, runner), encode(orders))
         cleared = list(islice(left_overs(records), WRITES_AT_ONCE))
         for kind, name in cleared:
-            await self._clear(kind, name)
+            await self._store.delete(kind, name)
         if settled or planned or cleared:
             await self._store.announce()
-        if now_s() >= self._tidy_at_s:
-            await self._tidy()
-
-    async def _clear(self, kind: type[Record], name: str) -> None:
-        revision = self._store.records.revision(kind, name)
-        try:
-            await self._store.delete(kind, name)
-        except Conflict:
-            # Either it changed, and will be read again, or it was deleted and forgotten while we were cut off.
-            if self._store.records.revision(kind, name) == revision:
-                self._store.records.forget(kind, name)
-            raise
-
-    async def _tidy(self) -> None:
-        stale = list(islice(stale_deletions(self._store.records, wall_s()), WRITES_AT_ONCE))
-        self._tidy_at_s = now_s() + (_TIDY_PERIOD_S if len(stale) < WRITES_AT_ONCE else 1.0)
-        for kind, name in stale:
-            await self._store.forget(kind, name)
 
     async def _put(self, record: JobRun | PastJob) -> None:
         before = self._store.records.of(JobRun).get(record.name) or JobRun(name=record.name)

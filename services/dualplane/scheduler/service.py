@@ -17,6 +17,7 @@ from dualplane.runtime.store import Store
 from dualplane.runtime.timing import now_s, wall_s
 from dualplane.scheduler.bookkeeper import Bookkeeper
 from dualplane.scheduler.jobs import JobDesk
+from dualplane.scheduler.sweeper import Sweeper
 from dualplane.schemas.control import AbortMove, Heartbeat, ProposeMove, StoreChanged
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.records import Assignment, LeaderRecord
@@ -43,6 +44,7 @@ class Scheduler(Service[Letter]):
         self._store = Store(control)
         self._bookkeeper = Bookkeeper(name, self._store)
         self._jobs = JobDesk(self._store, control)
+        self._sweeper = Sweeper(self._store)
         self._monitor = LoadMonitor()
         self._requests: dict[str, Request] = {}
         self._outage: str | None = None
@@ -72,6 +74,7 @@ class Scheduler(Service[Letter]):
                     await self._share()
                 await self._give_orders()
                 await self._jobs.attend(self._roster)
+                await self._sweeper.attend()
         except Conflict as error:
             log.debug("will try again at the next tick: %s", error)
         except Unavailable as error:

@@ -45,8 +45,12 @@ class Records:
         self._revisions.pop((kind, name), None)
         self._records[kind].pop(name, None)
 
-    def deleted(self, *kinds: type[Record]) -> list[tuple[type[Record], str]]:
-        return [(kind, name) for kind, name in self._revisions if kind in kinds and name not in self._records[kind]]
+    def written(self, *kinds: type[Record]) -> dict[tuple[type[Record], str], int]:
+        """The revision of each record of these kinds, and of each mark of a deletion."""
+        return {key: revision for key, revision in self._revisions.items() if key[0] in kinds}
+
+    def deleted(self, *kinds: type[Record]) -> dict[tuple[type[Record], str], int]:
+        return {key: revision for key, revision in self.written(*kinds).items() if self.was_deleted(*key)}
 
     def assignment(self, stream: str) -> Assignment:
         return self.of(Assignment).get(stream) or Assignment(name=stream)

@@ -1,5 +1,6 @@
 """Turns the wire, which repeats and leaves gaps, into one outcome for every frame, in order. Pure."""
 
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -9,6 +10,9 @@ from dualplane.schemas.results import DROPPED, SHED_BY_BROKER, Gap, Result, Resu
 
 MAX_GAP = 10_000_000
 """A longer gap is reported by its end only, or a producer that miscounts could keep a subscriber busy for years."""
+
+STREAMS_REMEMBERED = 20_000
+"""Nobody tells a subscriber that a stream was deleted, so it forgets the one that has been silent for longest."""
 
 _RUNS_REMEMBERED = 64
 _LEGS_REMEMBERED = 16
@@ -32,10 +36,10 @@ class Ledger:
 
     def __init__(self, pattern: str, cursor: Iterable[RunPosition] = ()) -> None:
         self._pattern = pattern
-        self._runs: dict[str, dict[str, _Run]] = {}
+        self._runs = OrderedDict[str, dict[str, _Run]]()
         """For each stream, oldest first."""
         for position in cursor:
-            runs = self._runs.setdefault(position.stream, {})
+            runs = self._runs_of(position.stream)
             if position.run in runs:
                 runs[position.run].earlier_legs[position.leg] = position.next_seq
             else:
@@ -64,8 +68,15 @@ class Ledger:
                 ]
         return positions
 
+    def _runs_of(self, stream: str) -> dict[str, _Run]:
+        runs = self._runs.setdefault(stream, {})
+        self._runs.move_to_end(stream)
+        if len(self._runs) > STREAMS_REMEMBERED:
+            self._runs.popitem(last=False)
+        return runs
+
     def _note(self, notice: RunNotice) -> None:
-        runs = self._runs.setdefault(notice.stream, {})
+        runs = self._runs_of(notice.stream)
         if notice.count is None:
             runs.setdefault(notice.run, _Run(next_seq=0))
             if len(runs) > _RUNS_REMEMBERED:
@@ -103,7 +114,7 @@ class Ledger:
             yield outcome
 
     def _find(self, stream: str, name: str, start: int, leg: int) -> _Run:
-        runs = self._runs.get(stream, {})
+        runs = self._runs_of(stream)
         if name not in runs:
             # It opened before we subscribed: it is older than any that we saw open, and we owe nothing before `start`.
             if len(runs) >= _RUNS_REMEMBERED:

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+from collections.abc import Iterable
 
 from dualplane.policy.records import Records
-from dualplane.runtime.control import STORE_CHANGES, ControlPlane
+from dualplane.policy.sweeping import SWEPT, last_sweep, marks_until
+from dualplane.runtime.control import STORE_CHANGES, Conflict, ControlPlane, Entry
 from dualplane.schemas.codec import Malformed, decode, encode
 from dualplane.schemas.control import StoreChanged
 from dualplane.schemas.records import RECORDS, Record
@@ -22,6 +24,8 @@ class Store:
         self.loaded = False
         self._control = control
         self._revision = 0
+        self._refused: tuple[type[Record], str, int | None] | None = None
+        """The last write that met a conflict, with the revision that it expected."""
         self._refreshing = asyncio.Lock()
 
     async def refresh(self) -> None:
@@ -31,16 +35,14 @@ class Store:
                 if self.loaded:
                     log.error("the store was lost; running streams carry on, but apply the site file again")
                 self.records.forget_before(changes.entries[0].revision if changes.entries else changes.revision)
-            for entry in changes.entries:
-                kind, _, name = entry.key.partition("/")
-                if kind not in _BY_KIND:
-                    continue  # A later release's.
-                try:
-                    record = None if entry.value is None else decode(entry.value, _BY_KIND[kind])
-                except Malformed as error:
-                    log.error("the stored %s is unreadable, and is left alone: %s", entry.key, error)
-                else:
-                    self.records.note(_BY_KIND[kind], name, record, entry.revision)
+            before = last_sweep(self.records)
+            self._note(changes.entries)
+            if (sweep := last_sweep(self.records)) != before:
+                for kind, name in marks_until(self.records, sweep.swept):
+                    self.records.forget(kind, name)
+            if not changes.from_start and (self._revision < sweep.swept or self._conflict_is_unexplained()):
+                await self._read_all_again()
+            self._refused = None
             self._revision = changes.revision
             self.loaded = True
 
@@ -52,9 +54,9 @@ class Store:
             await self._write(kind, name, None)
 
     async def forget(self, kind: type[Record], name: str) -> None:
-        """Drops the mark of a deletion, for a name that is never used again. Each slows every service's start."""
+        """Drops the mark of a deletion. Other copies keep theirs until the sweep is stored."""
         if self.records.was_deleted(kind, name):
-            await self._control.forget(f"{kind.kind}/{name}", self.records.revision(kind, name) or 0)
+            await self._control.forget(_key(kind, name), self.records.revision(kind, name) or 0)
             self.records.forget(kind, name)
 
     async def announce(self) -> None:
@@ -63,5 +65,42 @@ class Store:
 
     async def _write(self, kind: type[Record], name: str, record: Record | None) -> None:
         value = None if record is None else encode(record)
-        revision = await self._control.write(f"{kind.kind}/{name}", value, self.records.revision(kind, name))
+        expected = self.records.revision(kind, name)
+        try:
+            revision = await self._control.write(_key(kind, name), value, expected)
+        except Conflict:
+            self._refused = (kind, name, expected) if kind in SWEPT else self._refused
+            raise
         self.records.note(kind, name, record, revision)
+
+    def _note(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            kind, _, name = entry.key.partition("/")
+            if kind not in _BY_KIND:
+                continue  # A later release's.
+            try:
+                record = None if entry.value is None else decode(entry.value, _BY_KIND[kind])
+            except Malformed as error:
+                log.error("the stored %s is unreadable, and is left alone: %s", entry.key, error)
+            else:
+                self.records.note(_BY_KIND[kind], name, record, entry.revision)
+
+    def _conflict_is_unexplained(self) -> bool:
+        """Then a sweep is under way, or a crash of NATS has undone part of one."""
+        if self._refused is None or not last_sweep(self.records).due:
+            return False
+        kind, name, expected = self._refused
+        return self.records.revision(kind, name) == expected
+
+    async def _read_all_again(self) -> None:
+        """What was swept shows only by its absence."""
+        whole = await self._control.changes(0)
+        keys = {entry.key for entry in whole.entries}
+        for (kind, name), revision in self.records.written(*SWEPT).items():
+            if revision <= whole.revision and _key(kind, name) not in keys:
+                self.records.forget(kind, name)
+        self._note(whole.entries)
+
+
+def _key(kind: type[Record], name: str) -> str:
+    return f"{kind.kind}/{name}"

@@ -16,7 +16,6 @@ MAX_HISTORY = 20_000
 MAX_LOSSES = 5
 """A job may itself be what takes its runners down."""
 
-_DELETION_KEPT_S = 86_400.0
 _IN_FLIGHT_S = 2.0
 """For so long an order to start may be on its way, so a runner that reports nothing may yet start the job."""
 
@@ -49,14 +48,6 @@ def left_overs(records: Records) -> Iterator[tuple[type[Record], str]]:
         [(fullest, _)] = Counter(past.job.tenant for past in history.values()).most_common(1)
         cleared = (past for name, past in history.items() if past.job.tenant == fullest and name not in jobs)
         yield from ((PastJob, past.name) for past in heapq.nsmallest(excess, cleared, key=lambda past: past.ended_at))
-
-
-def stale_deletions(records: Records, now: float) -> Iterator[tuple[type[Record], str]]:
-    """Those that every service has long since heard of."""
-    history = records.of(PastJob)
-    for kind, name in records.deleted(*LIVE_JOB_RECORDS, PastJob):
-        if name not in history or now - history[name].ended_at > _DELETION_KEPT_S:
-            yield kind, name
 
 
 def _without_runner(live: Live, records: Records, now: float) -> PastJob | None:
