@@ -225,3 +225,16 @@ async def test_the_consumers_advice_reaches_the_producer_once(data, delivery):
     await consumer.advise(b"slower")
     assert await eventually(sender.take_advice) == b"slower"
     assert sender.take_advice() is None
+
+
+async def test_deleting_a_durable_subscription_does_not_cut_off_who_publishes_to_it(data):
+    queue, plane = await declared(data, durable_queue(f"{data.tenant}/brief", f"{data.tenant}/*")), data.client()
+    await plane.publish(data.tenant, ["cam"], b"results", persistent=True)
+    deleting = asyncio.create_task(data.topology.delete(queue))
+    while not deleting.done():
+        with contextlib.suppress(Full):
+            await plane.publish(data.tenant, ["cam"], b"results", persistent=True)
+        await asyncio.sleep(0)
+    await deleting
+    with pytest.raises(Missing):
+        await plane.backlog(queue)

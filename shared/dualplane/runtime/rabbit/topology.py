@@ -66,6 +66,10 @@ class RabbitTopology:
                     await self._api("PUT", "queues", layout.vhost(queue.tenant), name, body=body)
 
     async def delete(self, queue: Queue) -> None:
+        # RabbitMQ 3.10 ends the whole connection of whoever publishes to a quorum queue that is being deleted.
+        with contextlib.suppress(Missing):
+            async with self._channel(queue.tenant) as channel:
+                await channel.queue_unbind(queue.name, layout.exchange(queue), queue.binding)
         # On a cluster one by one: with a node down each may take seconds, or close the channel.
         alone = not await self._cluster()
         batches = [[queue.name, *layout.companions(queue)]] if alone else [[n] for n in blueprint.every_name(queue)]
