@@ -4,7 +4,7 @@ import io
 import ssl
 from collections.abc import Generator
 from contextlib import closing
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import httpx
@@ -36,7 +36,7 @@ def read_job_video(server: FileServer, job: str) -> Generator[tuple[bytes, Mark]
         base_url=f"{server.url.rstrip('/')}/v1/jobs/{job}/",
         headers={"Authorization": f"Bearer {server.token}"},
         timeout=_STALL_TIMEOUT_S,
-        verify=server.tls or True,
+        verify=server.tls or _usual_authorities(),
         trust_env=False,
     ) as http:
         cue = Cue.model_validate_json(_get(http, "cue", {}))
@@ -95,13 +95,21 @@ class _RemoteFile(io.RawIOBase):
         return data
 
 
+@cache
+def _usual_authorities() -> ssl.SSLContext:
+    """A context takes a megabyte, and a closed client keeps its own until the next full collection."""
+    return httpx.create_ssl_context(trust_env=False)
+
+
 def _range(start: int, size_bytes: int) -> dict[str, str]:
     return {"Range": f"bytes={start}-{min(start + _PIECE_BYTES, size_bytes) - 1}"}
 
 
 def _get(http: httpx.Client, path: str, headers: dict[str, str]) -> bytes:
     try:
-        return http.get(path, headers=headers).raise_for_status().content
+        # A response is a reference cycle, so a body that it had read itself would wait for the collector.
+        with http.stream("GET", path, headers=headers) as response:
+            return b"".join(response.raise_for_status().iter_bytes())
     except httpx.HTTPError as error:
         cause = error.response.reason_phrase if isinstance(error, httpx.HTTPStatusError) else str(error) or "no answer"
         raise Unavailable(f"cannot fetch the video ({cause}); check the gateway and DUALPLANE_FILES_URL") from None
