@@ -27,7 +27,14 @@ CHANNELS: dict[str, tuple[str, str, list[type[Message]]]] = {
     "control": (
         "dualplane.>",
         "NATS, internal.",
-        [*control.MESSAGES, checkup.Examine, checkup.Examined, explanation.Inquire, explanation.Inquired, previews.WatchPreviews],
+        [
+            *control.MESSAGES,
+            checkup.Examine,
+            checkup.Examined,
+            explanation.Inquire,
+            explanation.Inquired,
+            previews.WatchPreviews,
+        ],
     ),
 }
 

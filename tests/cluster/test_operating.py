@@ -6,6 +6,7 @@ import pytest
 
 from dualplane.client import Forbidden, NotFound
 from tests.support.models import jpeg
+from tests.support.sites import apply
 from tests.support.waiting import eventually, take
 
 
@@ -31,3 +32,15 @@ async def test_a_tenant_is_told_why_its_own_stream_fares_badly_and_nothing_of_ot
             await shop.explain("anything")
     [other] = (await cluster.explain("shop/till #1")).elsewhere
     assert other.name != told.stream.worker
+
+
+async def test_a_dry_run_has_a_new_model_timed_and_stores_nothing(local, folder, cluster):
+    site = "version: 1\nmodels: {new: {source: colours.onnx, threshold: 0.3}}\nstreams: {gate: {model: new, fps: 1}}"
+
+    async def once_judged():
+        fit = (await apply(local, folder, site, dry_run=True)).fit
+        return None if fit.fits is None else fit
+
+    fit = await eventually(once_judged)
+    assert (fit.fits, fit.first_to_run_out, fit.survives_any_box) == (True, "compute", False)
+    assert "new" not in [model.name for model in (await cluster.status()).models]

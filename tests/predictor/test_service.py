@@ -29,9 +29,9 @@ class Answerer(Service):
         await super().start()
 
     async def handle(self, letter):
-        self.asked_by.append(letter.predictor)
+        self.asked_by.append(letter.asker)
         if answer := self.answers.pop(0) if self.answers else ANSWER:
-            await self.send(inbox("predictor", letter.predictor), answer)
+            await self.send(inbox("predictor", letter.asker), answer)
 
     def heartbeat(self):
         return super().heartbeat().model_copy(update={"devices": [CPU], "models": self.models})

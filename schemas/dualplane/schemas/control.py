@@ -208,13 +208,14 @@ class Sharing(Message):
 
 
 class Measure(Message):
-    """From a predictor to a worker, which takes one at a time and ignores any that come meanwhile."""
+    """To a worker, which takes one at a time and ignores any that come meanwhile."""
 
     kind: ClassVar[str] = "measure"
     model: ModelRecord
     device: str
     """Its id."""
-    predictor: str
+    asker: str
+    asker_role: Literal["predictor", "gateway"] = "predictor"
 
 
 class Measured(Message):

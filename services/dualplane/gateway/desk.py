@@ -8,6 +8,7 @@ from dualplane.gateway.checkups import Checkups
 from dualplane.gateway.dashboard.cameras import Cameras
 from dualplane.gateway.dashboard.previews import Previews
 from dualplane.gateway.drains import Drains
+from dualplane.gateway.dry_runs import DryRuns
 from dualplane.gateway.editor import Editor
 from dualplane.gateway.explanation import explain
 from dualplane.gateway.jobs.counter import JobCounter
@@ -35,6 +36,8 @@ from dualplane.runtime.service import Spawn
 from dualplane.runtime.settings import Settings
 from dualplane.runtime.store import Store
 from dualplane.runtime.timing import wall_s
+from dualplane.schemas.checkup import Examined
+from dualplane.schemas.control import Measured
 from dualplane.schemas.explanation import Explanation, Inquire, Inquired
 from dualplane.schemas.status import Problem, Profiles, Status
 from dualplane.schemas.usage import Period, UsageReport
@@ -57,7 +60,8 @@ class Desk:
         self.doorman = Doorman(settings.required("admin_token"), settings.required("files_token"), store.records)
         self.passes = BrokerPasses(topology, self.doorman, settings)
         self.files = ModelFiles(ModelFolder(settings.dir))
-        self.editor = Editor(store, roster, topology, data, self.files)
+        self.dry_runs = DryRuns(settings.name, control, store.records, roster)
+        self.editor = Editor(store, roster, topology, data, self.files, self.dry_runs)
         self.streams = Streams(self.editor, roster, data)
         self.subscriptions = Subscriptions(self.editor, store)
         self.relay = Relay(self.streams, data)
@@ -81,6 +85,12 @@ class Desk:
         outages = [Problem.of(broker, message) for broker, message in self.outages.items()]
         jobs = self.jobs.list(self.doorman.first_admin, ended=0)
         return build_status(self._store.records, self._roster, [*outages, *self.outputs.problems()], jobs)
+
+    def receive(self, answer: Examined | Inquired | Measured) -> None:
+        if isinstance(answer, Measured):
+            self.dry_runs.receive(answer)
+        else:
+            self.tickets.receive(answer)
 
     async def explain(self, stream: str, caller: Caller) -> Explanation:
         record, told = self.streams.find(stream), None

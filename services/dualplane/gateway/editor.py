@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Iterable
 
 from dualplane.gateway.allotments import Allotments
 from dualplane.gateway.dashboard.drawn_zones import keep_drawn_zones
+from dualplane.gateway.dry_runs import DryRuns
 from dualplane.gateway.model_files import ModelFiles
 from dualplane.gateway.site_plan import (
     Step,
@@ -57,7 +58,10 @@ def queue_of(record: DesiredRecord | None) -> Queue | None:
 
 
 class Editor:
-    def __init__(self, store: Store, roster: Roster, topology: Topology, data: DataPlanes, files: ModelFiles) -> None:
+    def __init__(
+        self, store: Store, roster: Roster, topology: Topology, data: DataPlanes, files: ModelFiles, dry_runs: DryRuns
+    ) -> None:
+        self._dry_runs = dry_runs
         self._allotments = Allotments(store.records, topology)
         self._store = store
         self._roster = roster
@@ -97,6 +101,7 @@ class Editor:
             dry_run=dry_run,
             changes=[step.change for step in plan.steps if not is_internal(step.change.name)],
             not_pruned=[f"{record.kind} {record.name}" for record in plan.not_pruned],
+            fit=await self._dry_runs.judge(plan.steps) if dry_run else None,
         )
 
     async def refresh(self) -> None:

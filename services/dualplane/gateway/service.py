@@ -20,7 +20,7 @@ from dualplane.runtime.store import Store
 from dualplane.runtime.timing import wait_until
 from dualplane.runtime.tls import serving
 from dualplane.schemas.checkup import Examined, Findings
-from dualplane.schemas.control import StoreChanged
+from dualplane.schemas.control import Measured, StoreChanged
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.explanation import Inquired
 
@@ -49,7 +49,7 @@ class Gateway(Service[Tick]):
         roster = await self.keep_roster()
         desk = Desk(self._settings, self.control, self._store, roster, self._data, self._topology, self.spawn)
         await self.listen(STORE_CHANGES, lambda _: self.nudge(Tick()), StoreChanged)
-        await self.listen(inbox(self.role, self.name), desk.tickets.receive, Examined, Inquired)
+        await self.listen(inbox(self.role, self.name), desk.receive, Examined, Inquired, Measured)
         await super().start()
         await self._store.refresh()
         await desk.editor.repair_queues()

@@ -84,7 +84,7 @@ class Predictor(Service[Letter]):
         if failure := self._survey.why_hopeless(self._roster, now_s()):
             self._close(failure)
         if errand := self._survey.to_ask(self._store.records, self._roster, now_s()):
-            request = Measure(model=errand.model, device=errand.device, predictor=self.name)
+            request = Measure(model=errand.model, device=errand.device, asker=self.name)
             await self.send(inbox("worker", errand.worker), request)
 
     async def _take(self, answer: Measured) -> None:

@@ -170,7 +170,7 @@ class Worker(Service[Letter]):
             answer = answer.model_copy(update={"samples": await engine.measure(asked.model)})
         except DualplaneError as error:
             answer = answer.model_copy(update={"failure": str(error)})
-        await self.send(inbox("predictor", asked.predictor), answer)
+        await self.send(inbox(asked.asker_role, asked.asker), answer)
 
     async def _answer(self, asked: Inquire) -> None:
         recents = [owner.tally.recent for owner in self._owners_of(asked.stream)]

@@ -36,6 +36,16 @@ class Records:
         else:
             self._records[kind][name] = record
 
+    def copy(self, without: type[Record] | None = None) -> "Records":
+        copy = Records()
+        copy._records.update({kind: dict(records) for kind, records in self._records.items() if kind is not without})
+        copy._revisions = {key: revision for key, revision in self._revisions.items() if key[0] is not without}
+        return copy
+
+    def suppose(self, record: Record) -> None:
+        """For a copy, as if it had been stored."""
+        self.note(type(record), record.name, record, (self.revision(type(record), record.name) or 0) + 1)
+
     def forget_before(self, revision: int) -> None:
         for (kind, name), written in list(self._revisions.items()):
             if written < revision:

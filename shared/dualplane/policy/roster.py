@@ -1,5 +1,6 @@
 """Who is alive, and what each last reported."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -116,6 +117,13 @@ class Roster:
                 self._listening_since_s = now_s
             self._echo_s = now_s
             self._members = {key: kept for key, kept in self._members.items() if now_s - kept.heard_s < _FORGET_S}
+
+    def copy(self) -> "Roster":
+        """One that hears no more."""
+        frozen = copy.copy(self)
+        frozen._members = dict(self._members)
+        frozen._service_s, frozen._device_s = copy.deepcopy((self._service_s, self._device_s))
+        return frozen
 
     def hears_itself(self, now_s: float) -> bool:
         return self._echo_s is not None and now_s - self._echo_s <= _DEAF_LIMIT_S

@@ -7,7 +7,7 @@ from dualplane.policy.roster import Member, Roster
 from dualplane.schemas.records import Assignment, StreamRecord
 from dualplane.schemas.site import StreamSpec
 
-_USUAL_CORES = 0.03  # For decoding a source that has not been measured.
+USUAL_CORES = 0.03  # For decoding a source that has not been measured.
 
 
 def feed_sources(assignments: Mapping[str, Assignment], records: Records, roster: Roster) -> dict[str, Assignment]:
@@ -20,7 +20,7 @@ def feed_sources(assignments: Mapping[str, Assignment], records: Records, roster
         assignment = assignments[name]
         holder = ingests.get(assignment.ingest or "")
         report = holder and holder.streams.get(name)
-        if not _is_to_be_read(stream.spec, assignment):
+        if not is_to_be_read(stream.spec, assignment):
             if assignment.ingest:
                 changes[name] = {"ingest": None}
         elif report and report.state == "finished" and report.epoch == records.epoch(name):
@@ -28,13 +28,13 @@ def feed_sources(assignments: Mapping[str, Assignment], records: Records, roster
         elif (playing := players.get(name)) and not (holder and holder.runs(name)):
             changes[name] = {"ingest": playing}  # It was only cut off, and the source goes on in the same run.
         elif ingests and _needs_ingest(assignment, roster):
-            chosen = min(ingests, key=lambda each: (cores[each] + _USUAL_CORES) / ingests[each].heartbeat.cores)
-            cores[chosen] += _USUAL_CORES
+            chosen = min(ingests, key=lambda each: (cores[each] + USUAL_CORES) / ingests[each].heartbeat.cores)
+            cores[chosen] += USUAL_CORES
             changes[name] = {"ingest": chosen, "finished_source": None}
     return {name: assignments[name].model_copy(update=fields) for name, fields in changes.items()}
 
 
-def _is_to_be_read(spec: StreamSpec, assignment: Assignment) -> bool:
+def is_to_be_read(spec: StreamSpec, assignment: Assignment) -> bool:
     if assignment.paused and spec.delivery == "live":  # A lossless one waits at its full queue, and keeps its place.
         return False
     return spec.source is not None and (spec.loops or assignment.finished_source != spec.source)
@@ -45,7 +45,7 @@ def _decoding_by_ingest(assignments: Mapping[str, Assignment], ingests: Mapping[
     for name, assignment in assignments.items():
         if ingest := ingests.get(assignment.ingest or ""):
             report = ingest.streams.get(name)
-            cores[ingest.name] += (report.decode_cores if report else None) or _USUAL_CORES
+            cores[ingest.name] += (report.decode_cores if report else None) or USUAL_CORES
     return cores
 
 

@@ -47,7 +47,7 @@ class Survey:
 
     def to_ask(self, records: Records, roster: Roster, now_s: float) -> Errand | None:
         """The errand in hand is given again now and then, since the request or its answer may have been lost."""
-        possible = {errand[:3]: errand for errand in _possible_errands(records, roster)}
+        possible = {errand[:3]: errand for errand in possible_errands(records, roster)}
         self._possible_since_s = {key: self._possible_since_s.get(key, now_s) for key in possible}
         ripe = [errand for key, errand in possible.items() if now_s - self._possible_since_s[key] >= CALM_S]
         if self.errand is None:
@@ -75,7 +75,7 @@ class Survey:
             del self._retry_s[pair], self._pauses_s[pair]
 
 
-def _possible_errands(records: Records, roster: Roster) -> Iterator[Errand]:
+def possible_errands(records: Records, roster: Roster) -> Iterator[Errand]:
     """Those for the least busy worker first."""
     pairs = list(unmeasured_pairs(records, roster))
     if not pairs or _is_placing(records):

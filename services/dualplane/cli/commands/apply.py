@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from dualplane.cli.fit_view import describe_fit
 from dualplane.cli.output import Json, report, report_json, say, stderr
 from dualplane.cli.site import LocalSite
 from dualplane.client.gateway import GatewayClient
@@ -20,7 +21,9 @@ _POLL_S = 0.1
 
 def apply(
     file: Annotated[Path, typer.Option("--file", "-f", help="The site file.")],
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would change.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only say what would change, and whether the load would fit.")
+    ] = False,
     prune: Annotated[bool, typer.Option("--prune", help="Remove what the file no longer has.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -46,6 +49,8 @@ async def apply_and_report(
                 report(f"{'would ' if dry_run else ''}{change.action} {change.kind} {change.name}")
             if not applied.changes:
                 report("nothing to change")
+            for line in describe_fit(applied.fit) if applied.fit else ():
+                report(line)
         if applied.not_pruned:
             say(f"not in the file, and kept without --prune: {', '.join(applied.not_pruned)}")
         if not dry_run:

@@ -1,0 +1,73 @@
+"""Judges the load that a site file would bring. A model that is new is first timed, by workers with time to spare."""
+
+import asyncio
+import contextlib
+
+from dualplane.gateway.site_plan import Step
+from dualplane.policy.profiles import MAX_PROFILES, Pair, measured_profile
+from dualplane.policy.records import Records
+from dualplane.policy.rehearsal import rehearse, untimed_models
+from dualplane.policy.roster import Roster
+from dualplane.policy.survey import Errand, possible_errands
+from dualplane.runtime.control import ControlPlane, inbox
+from dualplane.runtime.timing import wait_for_any, wall_s
+from dualplane.schemas.codec import encode
+from dualplane.schemas.control import Measure, Measured
+from dualplane.schemas.fit import Fit
+from dualplane.schemas.records import ModelRecord
+
+_TIMING_TIMEOUT_S = 120.0
+_REPEAT_S = 5.0
+
+
+class DryRuns:
+    def __init__(self, gateway: str, control: ControlPlane, records: Records, roster: Roster) -> None:
+        self._gateway = gateway
+        self._control = control
+        self._records = records
+        self._roster = roster
+        self._turn = asyncio.Lock()
+        self._answers: dict[Pair, Measured] = {}
+        """Kept for the next dry run, and not in the store, which a dry run leaves as it is."""
+        self._answered = asyncio.Event()
+
+    def receive(self, answer: Measured) -> None:
+        self._answers[Pair(answer.identity, answer.device_name)] = answer
+        if len(self._answers) > MAX_PROFILES:
+            del self._answers[next(iter(self._answers))]
+        self._answered.set()
+
+    async def judge(self, steps: list[Step]) -> Fit:
+        after, with_models = self._records.copy(), self._records.copy()
+        for step in steps:
+            if step.new:
+                after.suppose(step.new)
+            elif step.old:
+                after.forget(type(step.old), step.old.name)
+            if isinstance(step.new, ModelRecord):
+                with_models.suppose(step.new)
+        untimed = {model.identity for model in untimed_models(after, self._roster)}
+        if untimed:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_TIMING_TIMEOUT_S), self._turn:
+                    await self._time(untimed, with_models)
+        for pair, answer in list(self._answers.items()):
+            if pair.identity in untimed and answer.samples:
+                after.suppose(measured_profile(pair, answer.samples, wall_s()))
+        # On copies and in a thread, since it places every stream once for each box.
+        return await asyncio.to_thread(rehearse, after, self._roster.copy())
+
+    async def _time(self, identities: set[str], records: Records) -> None:
+        self._answers = {pair: answer for pair, answer in self._answers.items() if answer.samples}
+        while errand := self._next_errand(identities, records):
+            # Asked again until it answers, since a worker that is timing another model ignores us.
+            request = Measure(model=errand.model, device=errand.device, asker=self._gateway, asker_role="gateway")
+            self._answered.clear()
+            await self._control.publish(inbox("worker", errand.worker), encode(request))
+            await wait_for_any(self._answered, timeout_s=_REPEAT_S)
+
+    def _next_errand(self, identities: set[str], records: Records) -> Errand | None:
+        errands = possible_errands(records, self._roster)
+        return next(
+            (each for each in errands if each.pair.identity in identities and each.pair not in self._answers), None
+        )
