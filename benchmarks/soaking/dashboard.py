@@ -51,6 +51,7 @@ class _Page:
         for _ in range(_DETAIL_POLLS):
             await self._poll()
             await self._get(f"/dashboard/api/cameras/{camera}")
+            await self._get(f"/v1/streams/{camera}/explanation")
 
     async def beat(self) -> None:
         while True:

@@ -62,6 +62,7 @@ def test_html_in_a_name_or_a_label_stays_text(board):
     tile(board, MARKUP).click()
     expect(board.locator("#detail-title")).to_have_text(MARKUP)
     expect(board.locator("#detail .box text")).to_have_text(MARKUP)
+    expect(board.locator("#detail-facts")).to_contain_text("Waiting for a device")
     expect(board.locator("img[onerror]")).to_have_count(0)
 
 

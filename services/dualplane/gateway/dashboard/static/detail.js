@@ -58,8 +58,10 @@ export class Detail {
     if (shown.isFetching) return;
     shown.isFetching = true;
     // If one fails so will the status, which says so.
-    const renewed = (route, old) => call("GET", `${route}/${streamPath(shown.name)}`).catch(() => old);
-    if (this.#session.may_watch) shown.camera = await renewed("dashboard/api/cameras", shown.camera);
+    const renewed = (route, old) => call("GET", route).catch(() => old);
+    const path = streamPath(shown.name);
+    if (this.#session.may_watch) shown.camera = await renewed(`dashboard/api/cameras/${path}`, shown.camera);
+    shown.explanation = await renewed(`v1/streams/${path}/explanation`, shown.explanation);
     shown.isFetching = false;
     if (shown === this.#shown) this.#render();
   }
