@@ -58,7 +58,7 @@ def test_as_many_streams_find_no_room_as_the_scheduler_then_refuses(streams):
 def test_the_box_with_the_only_gateway_is_vital():
     world = boxes("a", "b")
     del world.beating["gateway-b"]
-    assert fit_of(world, 1).vital_boxes == {"a": "no other box runs: gateway"}
+    assert fit_of(world, 1).vital_boxes == {"a": "it has the only gateway"}
 
 
 def test_a_thin_link_runs_out_before_the_devices():

@@ -21,7 +21,9 @@ def check_stream(name: str, spec: StreamSpec, models: Mapping[str, ModelRecord])
             raise InvalidInput(f"model {model.name} finds no objects; use a detector", ("streams", name, *path))
         for label in labels:
             if label not in model.finds:
-                message = f"model {model.name} has no label {label!r}; {suggest(label, model.finds)}"
+                is_unnamed = all(each.isdigit() for each in model.finds) and not label.isdigit()
+                fix = "give the model `labels`, such as coco" if is_unnamed else suggest(label, model.finds)
+                message = f"model {model.name} has no label {label!r}; {fix}"
                 raise InvalidInput(message, ("streams", name, *path, "labels"))
 
 

@@ -31,7 +31,8 @@ class Streams:
         known = self._records.of(StreamRecord)
         if stream not in known:
             siblings = [name for name in known if tenant_of(name) == tenant_of(stream) and not is_internal(name)]
-            raise NotFound(f"there is no stream {stream!r}; {suggest(stream, siblings)}")
+            fix = suggest(stream, siblings) if siblings else "write TENANT/NAME, as `dualplane status` lists them"
+            raise NotFound(f"there is no stream {stream!r}; {fix}")
         return known[stream]
 
     def queue(self, stream: str) -> Queue:

@@ -63,7 +63,7 @@ def _missed(cast: "_Cast", whole: "_Trial", box: str) -> Iterator[str]:
     roles_left = {heartbeat.role for heartbeat in cast.heartbeats if heartbeat.host != box}
     lost = needed & {heartbeat.role for heartbeat in cast.heartbeats} - roles_left
     if lost:
-        yield f"no other box runs: {', '.join(sorted(lost))}"
+        yield "it has the only " + " and ".join(", ".join(sorted(lost)).rsplit(", ", 1))
     if not lost & {"worker", "ingest"} and (shortage := _Trial(cast, whole.homes, without=box).shortage):
         yield shortage[0]
 

@@ -57,7 +57,8 @@ async def apply_and_report(
             with stderr.status("waiting for the streams to start"):
                 troubled = await _troubled_once_settled(gateway, site.site.streams)
             for stream in troubled:
-                say(f"warning: {stream.name} is {stream.state}: {stream.reason or 'see `dualplane status`'}")
+                state = "" if stream.state == "running" else f" is {stream.state}"
+                say(f"warning: {stream.name}{state}: {stream.reason or 'see `dualplane status`'}")
 
 
 async def _troubled_once_settled(gateway: GatewayClient, names: Collection[str]) -> list[StreamStatus]:

@@ -7,6 +7,7 @@ import { Tile } from "./tile.js";
 
 const PAGE_TILES = 24;
 const FEW_TILES = 4;
+const SOME_TILES = 9;
 const LARGE_FROM_PX = 400;
 
 export class Grid {
@@ -73,7 +74,7 @@ export class Grid {
     const list = byId("tiles");
     const names = new Set(streams.map((stream) => stream.name));
     for (const name of this.#tiles.keys()) if (!names.has(name)) this.#remove(name);
-    list.classList.toggle("few", streams.length <= FEW_TILES);
+    list.className = streams.length <= FEW_TILES ? "few" : streams.length <= SOME_TILES ? "some" : "";
     const focused = list.querySelector(":focus");
     streams.forEach((stream, index) => {
       const tile = this.#tiles.get(stream.name) ?? this.#add(stream.name);

@@ -23,7 +23,7 @@ export class Tile {
     patch(
       this.#caption,
       row(name, state(stream.tone, stream.word)),
-      h("div", { class: "quiet" }, row(`${place} · ${rate(stream.fps)} fps`, latencyText(stream))),
+      h("div", { class: "quiet" }, row(place, `${rate(stream.fps)} fps`), row(latencyText(stream) ?? "\u00a0")),
       latencyMeter(stream),
     );
   }
