@@ -15,8 +15,9 @@ import httpx
 import trustme
 import yaml
 
+from dualplane.cli.local.ports import LOOPBACK, free_port
 from dualplane.cli.local.private_files import write_private
-from dualplane.cli.local.processes import LOOPBACK, Child, free_port
+from dualplane.cli.local.processes import Child
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_S = 120

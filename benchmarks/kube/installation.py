@@ -16,13 +16,13 @@ from benchmarks.kube.control_plane import ROOT, ControlPlane, Manifest, build, c
 from dualplane.cli.local.broker_programs import find_nats, install_hint
 from dualplane.cli.local.broker_state import BrokerState, lock_folder
 from dualplane.cli.local.nats_server import NatsServer
-from dualplane.cli.local.processes import LOOPBACK, free_port
+from dualplane.cli.local.ports import LOOPBACK, free_port
 from dualplane.policy.roster import HEARTBEAT_PERIOD_S
 from dualplane.runtime.control import HEARTBEATS
 from dualplane.runtime.nats_control import NatsControlPlane
 from dualplane.runtime.store import Store
 from dualplane.schemas.codec import decode, encode
-from dualplane.schemas.control import Heartbeat
+from dualplane.schemas.heartbeat import Heartbeat
 from dualplane.schemas.records import Record
 
 _ROLE_ONLY = "extender-alone"

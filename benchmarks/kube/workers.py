@@ -1,6 +1,6 @@
 """The records and heartbeats of a worker that carries one stream, at a chosen load."""
 
-from dualplane.schemas.control import DeviceReport, Heartbeat, ModelReport, StreamReport
+from dualplane.schemas.heartbeat import DeviceReport, Heartbeat, ModelReport, StreamReport
 from dualplane.schemas.model_options import ModelOptions
 from dualplane.schemas.records import Assignment, ModelRecord, Record, StreamRecord
 from dualplane.schemas.site import StreamSpec

@@ -12,7 +12,7 @@ from dualplane.policy.placement import Pool, Unplaced
 from dualplane.policy.rebalancing import Rebalancer
 from dualplane.policy.records import Records
 from dualplane.policy.roster import HEARTBEAT_PERIOD_S, Roster
-from dualplane.schemas.control import DeviceReport, Heartbeat, LaneReport, ModelReport, StreamReport
+from dualplane.schemas.heartbeat import DeviceReport, Heartbeat, LaneReport, ModelReport, StreamReport
 from dualplane.schemas.model_options import ModelOptions
 from dualplane.schemas.records import Assignment, ModelRecord, StreamRecord
 from dualplane.schemas.site import StreamSpec

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from benchmarks.serving.arm import ArmFailed
-from dualplane.cli.local.processes import LOOPBACK
+from dualplane.cli.local.ports import LOOPBACK
 
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
 _HEAD = b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n"

@@ -14,7 +14,8 @@ from benchmarks.serving.figures import Answer
 from benchmarks.serving.http_client import HttpClient
 from benchmarks.serving.processes import environment, kill, listening_ports
 from benchmarks.serving.work import READY_SUFFIX
-from dualplane.cli.local.processes import Child, free_port
+from dualplane.cli.local.ports import free_port
+from dualplane.cli.local.processes import Child
 
 _VARIABLE = "DUALPLANE_BENCH_PEERS"
 _FIX = f"set {_VARIABLE} to the environment that docs/performance.md describes, or choose others with --arms"

@@ -8,8 +8,8 @@ from pathlib import Path
 from benchmarks.testbed.network import Host
 from benchmarks.testbed.ports import AMQP_PORT, NATS_PORT
 from dualplane.cli.local.brokers import Brokers
+from dualplane.cli.local.ports import LOOPBACK
 from dualplane.cli.local.private_files import write_private
-from dualplane.cli.local.processes import LOOPBACK
 
 
 @contextlib.contextmanager

@@ -13,7 +13,8 @@ from benchmarks.testbed.brokers import brokers_on
 from benchmarks.testbed.network import Host, Network
 from benchmarks.testbed.ports import AMQP_PORT
 from benchmarks.testbed.quotas import Quota, cpu_quota
-from dualplane.cli.local.processes import LOOPBACK, Child
+from dualplane.cli.local.ports import LOOPBACK
+from dualplane.cli.local.processes import Child
 from dualplane.cli.local.secrets_file import Tokens
 from dualplane.client.gateway import GatewayClient
 from dualplane.runtime.settings import DEFAULT_PORT

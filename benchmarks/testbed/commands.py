@@ -17,7 +17,7 @@ from dualplane.policy.roster import Roster
 from dualplane.runtime.control import HEARTBEATS
 from dualplane.runtime.nats_control import NatsControlPlane
 from dualplane.schemas.codec import decode
-from dualplane.schemas.control import Heartbeat
+from dualplane.schemas.heartbeat import Heartbeat
 
 _PROBES_PER_S = 100
 

@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from dualplane.cli.local.processes import LOOPBACK, free_port
+from dualplane.cli.local.ports import LOOPBACK, free_port
 from dualplane.schemas.cameras import SourceOptions
 from dualplane.vision.cameras.camera import Camera, connect_once
 from dualplane.vision.cameras.messages import Order, Picture, Trouble

@@ -3,7 +3,7 @@
 import pytest
 
 from dualplane.cli.demo_view import sketch
-from dualplane.cli.local.processes import free_port
+from dualplane.cli.local.ports import free_port
 from dualplane.cli.output import printable
 from dualplane.schemas.results import Detection, Result
 from tests.support.commands import json_lines, one_error, run

@@ -10,7 +10,8 @@ import trustme
 
 from dualplane.cli.local.broker_programs import find_nats
 from dualplane.cli.local.brokers import Brokers
-from dualplane.cli.local.processes import Child, free_port, port_is_free
+from dualplane.cli.local.ports import free_port, port_is_free
+from dualplane.cli.local.processes import Child
 from dualplane.client import Unavailable, blocking
 from tests.support.commands import one_error, run
 from tests.support.models import jpeg

@@ -8,7 +8,7 @@ from dualplane.gateway.dashboard.viewer import Viewer
 from dualplane.policy.previews import Watches
 from dualplane.schemas.previews import FORMATS, WATCH_LEASE_S, Preview, WatchPreviews
 from dualplane.schemas.queues import preview_queue
-from dualplane.worker.flow import Snapshot, result_for
+from dualplane.worker.job import Snapshot, result_for
 from dualplane.worker.previews import Previewer
 from tests.support.flows import deliver, flow_of
 from tests.support.models import jpeg

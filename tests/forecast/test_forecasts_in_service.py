@@ -16,7 +16,7 @@ from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.runtime.service import Service
 from dualplane.runtime.store import Store
 from dualplane.runtime.timing import wall_s
-from dualplane.schemas.control import DeviceReport
+from dualplane.schemas.heartbeat import DeviceReport
 from dualplane.schemas.job_records import Attempt, JobForecast, JobRecord, PastJob
 from dualplane.schemas.jobs import ContainerWork, VideoWork
 from dualplane.simulator.loop import VirtualLoop

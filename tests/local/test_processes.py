@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from dualplane.cli.local import processes
-from dualplane.cli.local.processes import Child, free_port, port_is_free
+from dualplane.cli.local.ports import free_port, port_is_free
+from dualplane.cli.local.processes import Child
 
 SLEEPER = "echo ready; exec sleep 600"
 STUBBORN = "trap '' TERM; sleep 600 & echo $!; wait"

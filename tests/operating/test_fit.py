@@ -4,7 +4,7 @@ import pytest
 
 from dualplane.cli.fit_view import describe_fit
 from dualplane.policy.rehearsal import rehearse
-from dualplane.schemas.control import LaneReport
+from dualplane.schemas.heartbeat import LaneReport
 from dualplane.schemas.records import DrainRecord, TenantRecord
 from dualplane.schemas.tenants import TenantSpec
 from tests.support.world import World, device, loaded

@@ -3,7 +3,7 @@
 import pytest
 
 from dualplane.gateway.status import build_status, tenant_view
-from dualplane.schemas.control import Losses
+from dualplane.schemas.heartbeat import Losses
 from dualplane.schemas.records import DrainRecord
 from tests.support.world import World
 

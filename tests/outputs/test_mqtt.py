@@ -15,7 +15,7 @@ import aiomqtt
 import pytest
 import trustme
 
-from dualplane.cli.local.processes import free_port
+from dualplane.cli.local.ports import free_port
 from dualplane.gateway.outputs.mqtt import Mqtt
 from dualplane.schemas.outputs import OutputSpec
 from tests.support.waiting import eventually, take, until

@@ -6,7 +6,7 @@ import pytest
 
 from dualplane.policy.placement import Pool
 from dualplane.policy.rebalancing import PATIENCE_S, Rebalancer
-from dualplane.schemas.control import ModelReport
+from dualplane.schemas.heartbeat import ModelReport
 from dualplane.schemas.records import DrainRecord, ModelRecord, StreamRecord
 from tests.support.world import MODEL, World, device, loaded
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dualplane.policy.lanes import CapacityLearner, Place, Room, Spread, nic_capacity, total_capacity
-from dualplane.schemas.control import LaneReport
+from dualplane.schemas.heartbeat import LaneReport
 from dualplane.schemas.nics import Bond, Nic
 
 MB = 1e6

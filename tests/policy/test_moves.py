@@ -5,7 +5,8 @@ import pytest
 from dualplane.policy.handover import DEADLINES_S, Handover, Seen, advance
 from dualplane.policy.leadership import SEAT, seat_is_free
 from dualplane.policy.rebalancing import COOL_DOWN_S, MAX_MOVES, PATIENCE_S, Rebalancer
-from dualplane.schemas.control import AbortMove, LaneReport, ProposeMove, Release
+from dualplane.schemas.control import AbortMove, ProposeMove, Release
+from dualplane.schemas.heartbeat import LaneReport
 from dualplane.schemas.records import DrainRecord, LeaderRecord, Move
 from tests.support.world import World
 

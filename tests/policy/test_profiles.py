@@ -7,7 +7,7 @@ import pytest
 from dualplane.policy import profiles, survey
 from dualplane.policy.profiles import Pair, amended_profiles, next_estimate, stale_profiles
 from dualplane.policy.survey import Survey
-from dualplane.schemas.control import ModelReport
+from dualplane.schemas.heartbeat import ModelReport
 from dualplane.schemas.records import DrainRecord, ModelRecord
 from tests.support.world import MODEL, World, device, loaded
 

@@ -15,8 +15,8 @@ from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.runtime.store import Store
 from dualplane.runtime.timing import wall_s
 from dualplane.schemas.codec import decode, encode
-from dualplane.schemas.control import DeviceReport, Heartbeat
 from dualplane.schemas.errors import Refused, Unavailable
+from dualplane.schemas.heartbeat import DeviceReport, Heartbeat
 from dualplane.schemas.job_control import JobDuty, JobOrders
 from dualplane.schemas.job_records import Attempt, ImageRecord
 from dualplane.schemas.jobs import ContainerWork

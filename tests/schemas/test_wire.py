@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dualplane.schemas.codec import Malformed, decode, encode
-from dualplane.schemas.control import Heartbeat
 from dualplane.schemas.errors import InvalidInput, TooLarge
 from dualplane.schemas.frames import EndOfRun, Frame, check_meta
+from dualplane.schemas.heartbeat import Heartbeat
 from dualplane.schemas.names import matches, routing_key, scoped_name
 from dualplane.schemas.queues import frame_queue
 from dualplane.schemas.results import ResultBatch

@@ -10,7 +10,7 @@ from dualplane.runtime.control import HEARTBEATS
 from dualplane.runtime.memory.control import MemoryControlPlane
 from dualplane.runtime.store import Store
 from dualplane.schemas.codec import encode
-from dualplane.schemas.control import Heartbeat
+from dualplane.schemas.heartbeat import Heartbeat
 from dualplane.schemas.usage import Used
 from dualplane.simulator.loop import VirtualLoop
 from dualplane.simulator.site import Site, run_service

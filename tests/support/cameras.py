@@ -19,7 +19,7 @@ from urllib.request import parse_http_list, parse_keqv_list
 import av
 import numpy as np
 
-from dualplane.cli.local.processes import LOOPBACK, free_port
+from dualplane.cli.local.ports import LOOPBACK, free_port
 from dualplane.vision.images import encode_jpeg
 from tests.support.waiting import until
 

@@ -3,7 +3,7 @@
 from dualplane.policy.job_runs.endings import left_overs
 from dualplane.policy.job_runs.orders import plan_job_orders
 from dualplane.policy.job_runs.planner import JobPlanner
-from dualplane.schemas.control import Heartbeat
+from dualplane.schemas.heartbeat import Heartbeat
 from dualplane.schemas.job_control import JobReport
 from dualplane.schemas.job_records import ImageRecord, JobForecast, JobRecord, JobRun, PastJob
 from dualplane.schemas.jobs import ContainerWork, Duration, VideoWork

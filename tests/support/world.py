@@ -7,7 +7,7 @@ from dualplane.policy.orders import plan_orders
 from dualplane.policy.profiles import Pair, measured_profile
 from dualplane.policy.records import Records
 from dualplane.policy.roster import HEARTBEAT_PERIOD_S, Roster
-from dualplane.schemas.control import DeviceReport, Heartbeat, ModelReport, StreamReport, Usage
+from dualplane.schemas.heartbeat import DeviceReport, Heartbeat, ModelReport, StreamReport, Usage
 from dualplane.schemas.model_options import ModelOptions
 from dualplane.schemas.profiles import Sample, Workload
 from dualplane.schemas.records import Assignment, ModelRecord, StreamRecord

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from dualplane.gateway.status import build_status
 from dualplane.policy.monitor import LoadMonitor
 from dualplane.policy.reclaiming import PAUSE_AFTER_S, REST_S
-from dualplane.schemas.control import COMPUTE, ModelReport, StreamReport
+from dualplane.schemas.control import COMPUTE
+from dualplane.schemas.heartbeat import ModelReport, StreamReport
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records import Assignment, ModelRecord, StreamRecord, TenantRecord
 from dualplane.schemas.site import StreamSpec

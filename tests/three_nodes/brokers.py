@@ -9,7 +9,7 @@ import httpx
 from dualplane.cli.local.broker_programs import find_nats, find_rabbitmq
 from dualplane.cli.local.broker_state import BrokerState, Ports, lock_folder
 from dualplane.cli.local.nats_server import NatsServer
-from dualplane.cli.local.processes import LOOPBACK, free_port
+from dualplane.cli.local.ports import LOOPBACK, free_port
 from dualplane.cli.local.rabbitmq_server import RabbitmqServer
 from tests.support.waiting import until
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from dualplane.schemas.control import DeviceHealth
+from dualplane.schemas.heartbeat import DeviceHealth
 from dualplane.vision import cuda, gpu_health
 from dualplane.vision.devices import Device, choose_device, choose_devices
 from dualplane.vision.errors import DeviceError

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from dualplane.runtime.timing import now_s
-from dualplane.schemas.control import DeviceHealth
+from dualplane.schemas.heartbeat import DeviceHealth
 from dualplane.schemas.profiles import Cost
 from dualplane.schemas.records import ModelRecord
 from dualplane.simulator.engine import SimulatedEngine

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from dualplane.schemas import errors
 from dualplane.schemas.codec import Value
-from dualplane.schemas.fit import Fit
+from dualplane.schemas.fit import LoadFit
 from dualplane.schemas.frames import Seq
 from dualplane.schemas.names import Pattern, PlainName
 from dualplane.schemas.queues import Queue
@@ -114,7 +114,7 @@ class Applied(Value):
     changes: list[Change]
     not_pruned: list[str]
     """What an earlier site file declared and this one does not, as `KIND NAME`."""
-    fit: Fit | None = None
+    fit: LoadFit | None = None
     """Only of a dry run."""
 
 

@@ -4,7 +4,7 @@ from typing import ClassVar, Literal
 
 from dualplane.schemas.api import Broker
 from dualplane.schemas.codec import Message, Value
-from dualplane.schemas.control import LaneReport
+from dualplane.schemas.heartbeat import LaneReport
 from dualplane.schemas.nics import Nic
 from dualplane.schemas.status import Problem
 

@@ -57,6 +57,12 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"choose from {', '.join(choices[:12])}{', ...' if len(choices) > 12 else ''}"
 
 
+def cause_and_fix(line: str, otherwise: str) -> tuple[str, str]:
+    """Of a line that reads "cause; fix", as errors do. `otherwise` is the fix if the line has none."""
+    cause, _, fix = line.rpartition("; ")
+    return (cause, fix) if cause else (line, otherwise)
+
+
 def first_mistake(error: ValidationError) -> InvalidInput:
     """One line from pydantic's report. It leaves the input out, which may hold a secret."""
     detail = error.errors(include_input=False)[0]

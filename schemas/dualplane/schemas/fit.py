@@ -7,7 +7,7 @@ from dualplane.schemas.codec import Value
 Resource = Literal["compute", "network", "decoding", "gpu_memory"]
 
 
-class Fit(Value):
+class LoadFit(Value):
     """Of all streams, those that the file does not name too."""
 
     fits: bool | None

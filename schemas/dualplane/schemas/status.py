@@ -3,7 +3,8 @@
 from typing import Self
 
 from dualplane.schemas.codec import Value
-from dualplane.schemas.control import DeviceReport, LaneReport
+from dualplane.schemas.errors import cause_and_fix
+from dualplane.schemas.heartbeat import DeviceReport, LaneReport
 from dualplane.schemas.jobs import Job
 from dualplane.schemas.records import Move, ProfileRecord
 
@@ -100,12 +101,6 @@ class SubscriptionStatus(Value):
     pattern: str
     queue: str
     """What a plain AMQP client consumes."""
-
-
-def cause_and_fix(line: str, otherwise: str) -> tuple[str, str]:
-    """Of a line that reads "cause; fix", as errors do. `otherwise` is the fix if the line has none."""
-    cause, _, fix = line.rpartition("; ")
-    return (cause, fix) if cause else (line, otherwise)
 
 
 class Problem(Value):

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from dualplane.schemas.fit import Fit
-from dualplane.schemas.status import cause_and_fix
+from dualplane.schemas.errors import cause_and_fix
+from dualplane.schemas.fit import LoadFit
 
 
-def describe_fit(fit: Fit) -> Iterator[str]:
+def describe_fit(fit: LoadFit) -> Iterator[str]:
     cause, fix = cause_and_fix(fit.reason or "", "")
     yield {
         True: "the load fits",

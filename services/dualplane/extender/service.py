@@ -23,8 +23,8 @@ from dualplane.runtime.service import Service, Tick
 from dualplane.runtime.settings import Settings
 from dualplane.runtime.store import Store
 from dualplane.runtime.timing import now_s, until_beat_s, wait_until
-from dualplane.schemas.control import DeviceReport, Heartbeat
 from dualplane.schemas.errors import DualplaneError, Forbidden, NotFound, Unavailable
+from dualplane.schemas.heartbeat import DeviceReport, Heartbeat
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from dualplane.runtime.control import ControlPlane, inbox
 from dualplane.runtime.timing import wait_for_any, wall_s
 from dualplane.schemas.codec import encode
 from dualplane.schemas.control import Measure, Measured
-from dualplane.schemas.fit import Fit
+from dualplane.schemas.fit import LoadFit
 from dualplane.schemas.records import ModelRecord
 
 _TIMING_TIMEOUT_S = 120.0
@@ -37,7 +37,7 @@ class DryRuns:
             del self._answers[next(iter(self._answers))]
         self._answered.set()
 
-    async def judge(self, steps: list[Step]) -> Fit:
+    async def judge(self, steps: list[Step]) -> LoadFit:
         after, with_models = self._records.copy(), self._records.copy()
         for step in steps:
             if step.new:
@@ -59,15 +59,15 @@ class DryRuns:
 
     async def _time(self, identities: set[str], records: Records) -> None:
         self._answers = {pair: answer for pair, answer in self._answers.items() if answer.samples}
-        while errand := self._next_errand(identities, records):
+        errand: Errand | None = None
+        while errands := self._open_errands(identities, records):
+            errand = errand if errand and errand in errands else errands[0]  # Two on one box would slow each other.
             # Asked again until it answers, since a worker that is timing another model ignores us.
             request = Measure(model=errand.model, device=errand.device, asker=self._gateway, asker_role="gateway")
             self._answered.clear()
             await self._control.publish(inbox("worker", errand.worker), encode(request))
             await wait_for_any(self._answered, timeout_s=_REPEAT_S)
 
-    def _next_errand(self, identities: set[str], records: Records) -> Errand | None:
+    def _open_errands(self, identities: set[str], records: Records) -> list[Errand]:
         errands = possible_errands(records, self._roster)
-        return next(
-            (each for each in errands if each.pair.identity in identities and each.pair not in self._answers), None
-        )
+        return [each for each in errands if each.pair.identity in identities and each.pair not in self._answers]

@@ -11,9 +11,10 @@ from dualplane.policy.records import Records
 from dualplane.policy.relief import is_worth_moving
 from dualplane.policy.roster import Roster
 from dualplane.schemas import reasons
+from dualplane.schemas.errors import cause_and_fix
 from dualplane.schemas.explanation import Explanation, Inquired, NotOk, OtherWorker
 from dualplane.schemas.records import Assignment, StreamRecord
-from dualplane.schemas.status import StreamStatus, cause_and_fix
+from dualplane.schemas.status import StreamStatus
 
 _MEANINGS = {
     reasons.NO_MOTION: "nothing moved, so the model was spared",

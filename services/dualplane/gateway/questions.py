@@ -8,7 +8,7 @@ from collections import defaultdict
 
 from dualplane.gateway.editor import Editor
 from dualplane.gateway.streams import Streams
-from dualplane.runtime.brokers import DataPlanes
+from dualplane.runtime.brokers import DataPlanes, on_first
 from dualplane.runtime.data import Consumer, DataPlane, Delivered
 from dualplane.runtime.runs import new_run_id
 from dualplane.runtime.service import Spawn
@@ -39,7 +39,7 @@ class Questions:
         stream = f"{tenant}/{INTERNAL_PREFIX}{model}"
         options = StreamOptions(model=model, deadline=_DEADLINE_S)
         queue = await self._streams.open(stream, options, may_add_model=may_add_model)
-        plane = await self._listen_anywhere(tenant)
+        plane = await on_first(self._data.values(), lambda each: self._listen(each, tenant))
         run = new_run_id()
         self._open[run] = asyncio.get_running_loop().create_future()
         try:
@@ -55,13 +55,6 @@ class Questions:
             raise Unavailable(f"no worker answered within {_DEADLINE_S:g} s; see `dualplane status`") from None
         finally:
             del self._open[run]
-
-    async def _listen_anywhere(self, tenant: str) -> DataPlane:
-        *others, last = self._data.values()
-        for plane in others:
-            with contextlib.suppress(Unavailable):
-                return await self._listen(plane, tenant)
-        return await self._listen(last, tenant)
 
     async def _listen(self, plane: DataPlane, tenant: str) -> DataPlane:
         key = (plane, tenant)

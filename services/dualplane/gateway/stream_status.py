@@ -2,7 +2,7 @@
 
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
-from dualplane.schemas.control import Losses, StreamReport
+from dualplane.schemas.heartbeat import Losses, StreamReport
 from dualplane.schemas.records import StreamRecord
 from dualplane.schemas.status import Latency, StreamStatus
 

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from dualplane.policy.placement import BEING_MEASURED, gist
-from dualplane.schemas.control import Losses
+from dualplane.schemas.errors import cause_and_fix
+from dualplane.schemas.heartbeat import Losses
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.reasons import BAD_IMAGE, MODEL_FAILED, PAST_DEADLINE, QUEUE_FULL
-from dualplane.schemas.status import Problem, StreamStatus, cause_and_fix
+from dualplane.schemas.status import Problem, StreamStatus
 
 _NOTABLE_SHARE = 0.05
 _NOTABLE_FRAMES = 3

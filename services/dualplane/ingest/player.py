@@ -12,9 +12,10 @@ from dualplane.runtime.producer import Producer
 from dualplane.runtime.runs import DirectRegistrar
 from dualplane.runtime.timing import backoff, first_to_end, now_s
 from dualplane.schemas.cameras import SourceOptions
-from dualplane.schemas.control import Duty, StreamReport, StreamState
+from dualplane.schemas.control import Duty
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.frames import Origin
+from dualplane.schemas.heartbeat import StreamReport, StreamState
 from dualplane.schemas.queues import frame_queue
 from dualplane.vision.cameras.camera import Camera
 from dualplane.vision.cameras.readers import Readers

@@ -15,7 +15,8 @@ from dualplane.runtime.metrics import counter, gauge, stream_labels
 from dualplane.runtime.service import Service
 from dualplane.schemas.cameras import is_camera
 from dualplane.schemas.checkup import Findings
-from dualplane.schemas.control import Duty, Heartbeat, Orders
+from dualplane.schemas.control import Duty, Orders
+from dualplane.schemas.heartbeat import Heartbeat
 from dualplane.schemas.names import job_of
 from dualplane.vision.cameras.readers import Readers
 from dualplane.vision.devices import usable_cores

@@ -11,8 +11,8 @@ from dualplane.policy.loads import is_draining
 from dualplane.policy.rebalancing import Rebalancer
 from dualplane.runtime.control import SCHEDULERS, STORE_CHANGES, ControlPlane, inbox
 from dualplane.runtime.metrics import counter
-from dualplane.runtime.service import Service, Tick
-from dualplane.runtime.store import Store
+from dualplane.runtime.service import Tick
+from dualplane.runtime.store_service import StoreService
 from dualplane.runtime.timing import now_s, wall_s
 from dualplane.schemas.control import Release, StoreChanged
 from dualplane.schemas.errors import Unavailable
@@ -32,12 +32,11 @@ class _Changed(Tick):
     """The store has changed, which may have reserved or ended a move."""
 
 
-class Migrator(Service[Tick]):
+class Migrator(StoreService[Tick]):
     role = "migrator"
 
     def __init__(self, name: str, control: ControlPlane) -> None:
         super().__init__(name, control)
-        self._store = Store(control)
         self._rebalancer = Rebalancer()
         self._handovers: dict[str, Handover] = {}
         self._endings = Counter({("done",): 0, ("undone",): 0})
@@ -54,8 +53,10 @@ class Migrator(Service[Tick]):
             return
         try:
             await self._store.refresh()
-        except Unavailable:
+        except Unavailable as error:
+            self._outage = str(error)
             return
+        self._outage = None
         if not self._roster.is_current(now_s()):
             return
         self._adopt_reserved()
@@ -63,10 +64,6 @@ class Migrator(Service[Tick]):
             self._propose()
         for handover in list(self._handovers.values()):
             await self._drive(handover)
-
-    async def check_ready(self) -> None:
-        await super().check_ready()
-        await self._store.refresh()
 
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()

@@ -12,10 +12,10 @@ from dualplane.policy.survey import Survey
 from dualplane.predictor.forecaster import Forecaster
 from dualplane.runtime.control import Conflict, ControlPlane, inbox
 from dualplane.runtime.metrics import counter, gauge
-from dualplane.runtime.service import Service, Tick
-from dualplane.runtime.store import Store
+from dualplane.runtime.service import Tick
+from dualplane.runtime.store_service import StoreService
 from dualplane.runtime.timing import now_s, wall_s
-from dualplane.schemas.control import Heartbeat, Measure, Measured
+from dualplane.schemas.control import Measure, Measured
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.records import ProfileRecord
 
@@ -26,17 +26,15 @@ _TICK_S = 1.0
 Letter = Tick | Measured
 
 
-class Predictor(Service[Letter]):
+class Predictor(StoreService[Letter]):
     """The first by name does the work. Two at once would at worst time a model twice."""
 
     role = "predictor"
 
     def __init__(self, name: str, control: ControlPlane, folder: Path | None = None) -> None:
         super().__init__(name, control)
-        self._store = Store(control)
         self._survey = Survey()
         self._forecaster = Forecaster(self._store, folder, self.spawn)
-        self._outage: str | None = None
         self._endings = Counter({("done",): 0, ("failed",): 0})
 
     async def start(self) -> None:
@@ -59,13 +57,6 @@ class Predictor(Service[Letter]):
             log.debug("will try again at the next tick: %s", error)
         except Unavailable as error:
             self._outage = str(error)
-
-    async def check_ready(self) -> None:
-        await super().check_ready()
-        await self._store.refresh()
-
-    def heartbeat(self) -> Heartbeat:
-        return super().heartbeat().model_copy(update={"problems": [self._outage] if self._outage else []})
 
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()

@@ -17,8 +17,8 @@ from dualplane.runtime.metrics import gauge
 from dualplane.runtime.service import Service
 from dualplane.runtime.store import Store
 from dualplane.runtime.timing import wall_s
-from dualplane.schemas.control import Heartbeat
 from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.heartbeat import Heartbeat
 from dualplane.schemas.job_control import JobOrders
 
 _PING_PERIOD_S = 2.0

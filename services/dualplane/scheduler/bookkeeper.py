@@ -8,8 +8,8 @@ from dualplane.policy.metering import next_entry, process_of, progress, unbooked
 from dualplane.runtime.control import Conflict
 from dualplane.runtime.store import Store
 from dualplane.runtime.timing import wait_for_any, wall_s
-from dualplane.schemas.control import Heartbeat
 from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.heartbeat import Heartbeat
 from dualplane.schemas.records import Reading
 
 log = logging.getLogger(__name__)

@@ -12,13 +12,13 @@ from dualplane.policy.monitor import LoadMonitor
 from dualplane.policy.orders import plan_orders
 from dualplane.runtime.control import SCHEDULERS, STORE_CHANGES, Conflict, ControlPlane, inbox
 from dualplane.runtime.metrics import counter, gauge
-from dualplane.runtime.service import Service, Tick
-from dualplane.runtime.store import Store
+from dualplane.runtime.service import Tick
+from dualplane.runtime.store_service import StoreService
 from dualplane.runtime.timing import now_s, wall_s
 from dualplane.scheduler.bookkeeper import Bookkeeper
 from dualplane.scheduler.jobs import JobDesk
 from dualplane.scheduler.sweeper import Sweeper
-from dualplane.schemas.control import AbortMove, Heartbeat, ProposeMove, StoreChanged
+from dualplane.schemas.control import AbortMove, ProposeMove, StoreChanged
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.records import Assignment, LeaderRecord
 
@@ -31,7 +31,7 @@ _MAX_REQUESTS = 1024
 Letter = Tick | ProposeMove | AbortMove
 
 
-class Scheduler(Service[Letter]):
+class Scheduler(StoreService[Letter]):
     """Keeps nothing that the store and the next heartbeats cannot give back, so a restart needs no special path.
 
     A standby does the same reading and listening as the leader, and can take over in one write.
@@ -41,13 +41,11 @@ class Scheduler(Service[Letter]):
 
     def __init__(self, name: str, control: ControlPlane) -> None:
         super().__init__(name, control)
-        self._store = Store(control)
         self._bookkeeper = Bookkeeper(name, self._store)
         self._jobs = JobDesk(self._store, control)
         self._sweeper = Sweeper(self._store)
         self._monitor = LoadMonitor()
         self._requests: dict[str, Request] = {}
-        self._outage: str | None = None
         self._placements = 0
 
     async def start(self) -> None:
@@ -84,13 +82,6 @@ class Scheduler(Service[Letter]):
 
     async def wind_down(self) -> None:
         await self._bookkeeper.book()
-
-    async def check_ready(self) -> None:
-        await super().check_ready()
-        await self._store.refresh()
-
-    def heartbeat(self) -> Heartbeat:
-        return super().heartbeat().model_copy(update={"problems": [self._outage] if self._outage else []})
 
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()

@@ -12,8 +12,8 @@ from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.data import MemoryDataPlane
 from dualplane.runtime.timing import now_s
 from dualplane.schemas.checkup import LaneCheck
-from dualplane.schemas.control import LaneReport
 from dualplane.schemas.errors import DualplaneError, Unavailable
+from dualplane.schemas.heartbeat import LaneReport
 from dualplane.schemas.queues import Queue
 
 T = TypeVar("T")

@@ -4,7 +4,7 @@ import asyncio
 import random
 from collections.abc import Callable, Sequence
 
-from dualplane.schemas.control import DeviceHealth, DeviceReport
+from dualplane.schemas.heartbeat import DeviceHealth, DeviceReport
 from dualplane.schemas.profiles import Sample, Workload
 from dualplane.schemas.records import ModelRecord
 from dualplane.schemas.results import Classification, Detection

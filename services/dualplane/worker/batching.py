@@ -11,7 +11,8 @@ from typing import Protocol, TypeVar
 
 from dualplane.policy.splitting import Offer, Pace, Splitter
 from dualplane.policy.turns import Turns
-from dualplane.worker.flow import Flow, Job
+from dualplane.worker.flow import Flow
+from dualplane.worker.job import Job
 
 _PATIENCE = 0.1
 """The share of its deadline for which a frame lets more urgent ones with a weaker claim go first."""

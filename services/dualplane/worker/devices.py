@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dualplane.policy.splitting import Splitter
 from dualplane.runtime.timing import now_s
 from dualplane.schemas.checkup import DeviceCheck
-from dualplane.schemas.control import DeviceHealth, DeviceReport
 from dualplane.schemas.errors import DualplaneError
+from dualplane.schemas.heartbeat import DeviceHealth, DeviceReport
 from dualplane.vision.errors import DeviceError
 from dualplane.worker.engine import Engine
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
-from dualplane.schemas.control import DeviceHealth, DeviceReport
+from dualplane.schemas.heartbeat import DeviceHealth, DeviceReport
 from dualplane.schemas.profiles import Sample
 from dualplane.schemas.records import ModelRecord
 from dualplane.schemas.results import Classification

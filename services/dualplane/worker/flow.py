@@ -2,109 +2,22 @@
 
 import itertools
 from collections import deque
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 from dualplane.runtime.data import PREFETCH, Delivered
 from dualplane.schemas.baton import Baton, Suspicion
 from dualplane.schemas.codec import Malformed, decode
 from dualplane.schemas.frames import EndOfRun, Frame
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.results import DROPPED, LATE, OK, SHED_BY_BROKER, Event, Gap, Result, Timings
+from dualplane.schemas.results import DROPPED, SHED_BY_BROKER, Gap, Result
 from dualplane.schemas.site import StreamSpec
+from dualplane.worker.job import Job, Slot, Snapshot, result_for
 from dualplane.worker.leash import Leash
 from dualplane.worker.progress import Progress
 from dualplane.worker.sender_clock import SenderClock
 from dualplane.worker.tally import Tally
 
 _RUNS_REMEMBERED = 8
-
-
-def result_for(flow: "Flow", frame: Frame, status: str, **fields: Any) -> Result:
-    """News of the camera is passed on whatever becomes of the frame that carried it."""
-    origin = frame.origin
-    news = (
-        [Event(type="camera", state=origin.camera_state, reason=origin.reason)]
-        if origin and origin.camera_state
-        else []
-    )
-    return Result(
-        stream=flow.stream,
-        run=frame.run,
-        seq=frame.seq,
-        leg=frame.leg if flow.spec.delivery == "lossless" else 0,  # What a live stream left behind is dropped.
-        status=status,
-        captured_at=frame.captured_at,
-        meta=frame.meta,
-        events=news,
-        **fields,
-    )
-
-
-@dataclass(eq=False)
-class Slot:
-    """A delivered message's place in the order."""
-
-    tag: int
-    outcomes: list[Result | Gap] = field(default_factory=list)
-    done: bool = False
-    track_above: float | None = None
-    image: bytes | None = None
-    """Only while the stream is watched: kept until the result is final, and so has its track ids."""
-
-
-class Snapshot(NamedTuple):
-    image: bytes
-    result: Result
-
-
-@dataclass(eq=False)
-class Job:
-    """A frame that needs an outcome."""
-
-    flow: "Flow"
-    slot: Slot
-    frame: Frame
-    arrived_s: float
-    clock: SenderClock
-    suspect: bool = False
-    """Workers have died while they held it, so it is run alone."""
-    held_back: bool = False
-    """It waited on the broker for those before it to be run, and not for the link."""
-    taken_s: float = 0.0
-    """Its part of its batch."""
-
-    @property
-    def sent_s(self) -> float:
-        return self.frame.sent_at + self.clock.offset_s
-
-    @property
-    def deadline_s(self) -> float:
-        return self.sent_s + self.flow.spec.deadline
-
-    def note_time(self, timings: Timings, now_s: float) -> None:
-        sent_s = self.sent_s
-        whole_ms = 1000 * max(now_s - sent_s, 0.0)
-        arrived_ms = 0.0 if self.held_back else 1000 * max(self.arrived_s - sent_s, 0.0)
-        sample = (now_s, whole_ms, arrived_ms, timings.queue_ms, timings.decode_ms, timings.infer_ms)
-        self.flow.tally.recent.samples.append(sample)
-
-    def finish(self, result: Result, track_above: float | None = None) -> None:
-        self.slot.track_above = track_above
-        self.slot.outcomes.append(result)
-        self.slot.done = True
-        if self.flow.watched and result.status == OK:
-            self.slot.image = self.frame.image
-        self.flow.tally.note_outcome(result.status, result.reason)
-        self.flow.tally.spent.bytes += len(self.frame.image)  # Only now, since a move hands waiting frames back.
-        if result.timings and self.flow.spec.delivery == "live":
-            strain, deadline_s = self.flow.tally.strain, self.flow.spec.deadline
-            on_the_way_s = 0.0 if self.held_back else max(self.arrived_s - self.sent_s, 0.0)
-            strain.frames += 1
-            strain.late += result.status == LATE
-            strain.bytes += len(self.frame.image)
-            strain.for_link += min(on_the_way_s / deadline_s, 1.0)
-            strain.for_device += min(max(result.timings.queue_ms / 1000 - on_the_way_s, 0.0) / deadline_s, 1.0)
 
 
 @dataclass

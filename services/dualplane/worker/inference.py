@@ -15,7 +15,7 @@ from dualplane.vision.errors import BadFrame, DeviceError, DeviceFull
 from dualplane.vision.model import Batch, Prediction
 from dualplane.vision.tracking import WEAK_SCORE
 from dualplane.worker.devices import Devices
-from dualplane.worker.flow import Job, result_for
+from dualplane.worker.job import Job, result_for
 from dualplane.worker.replica import Replica
 from dualplane.worker.shelf import ShelvedModel
 from dualplane.worker.watchdog import Watchdog

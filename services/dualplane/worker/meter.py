@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from dualplane.policy.guarantees import CPU, kind_of
 from dualplane.policy.turns import Credit, Turns
-from dualplane.schemas.control import DeviceReport
-from dualplane.worker.flow import Job
+from dualplane.schemas.heartbeat import DeviceReport
+from dualplane.worker.job import Job
 from dualplane.worker.shelf import ShelvedModel
 from dualplane.worker.tally import Spent
 

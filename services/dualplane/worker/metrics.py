@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from prometheus_client import Metric
 
 from dualplane.runtime.metrics import counter, gauge, stream_labels
-from dualplane.schemas.control import DeviceReport, LaneReport
+from dualplane.schemas.heartbeat import DeviceReport, LaneReport
 from dualplane.schemas.results import BAD_FRAME, DROPPED, FAILED, LATE, OFFLINE, OK, STILL
 from dualplane.worker.owner import Owner
 from dualplane.worker.pipeline import Pipeline

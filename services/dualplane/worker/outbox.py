@@ -10,7 +10,8 @@ from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.names import events_key, routing_key
 from dualplane.schemas.results import Result, ResultBatch
 from dualplane.schemas.site import Delivery
-from dualplane.worker.flow import Flow, Slot
+from dualplane.worker.flow import Flow
+from dualplane.worker.job import Slot
 
 log = logging.getLogger(__name__)
 

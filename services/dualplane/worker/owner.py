@@ -12,8 +12,9 @@ from dualplane.runtime.data import Consumer, DataPlane, Delivered, Locked
 from dualplane.runtime.timing import backoff, now_s, wait_for_any, wait_until, wall_s
 from dualplane.schemas.baton import Baton, Suspicion
 from dualplane.schemas.codec import Malformed, decode, encode
-from dualplane.schemas.control import Duty, StreamReport, StreamState
+from dualplane.schemas.control import Duty
 from dualplane.schemas.errors import DualplaneError
+from dualplane.schemas.heartbeat import StreamReport, StreamState
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.queues import frame_queue
 from dualplane.worker.flow import Flow

@@ -20,8 +20,9 @@ from dualplane.schemas.results import FAILED, LATE, Timings
 from dualplane.schemas.site import Delivery
 from dualplane.worker.batching import shed_late, take_batch
 from dualplane.worker.devices import Devices
-from dualplane.worker.flow import Flow, Job
+from dualplane.worker.flow import Flow
 from dualplane.worker.inference import Inference, Task, milliseconds
+from dualplane.worker.job import Job
 from dualplane.worker.meter import Meter
 from dualplane.worker.outbox import Outbox
 from dualplane.worker.shelf import ShelvedModel

@@ -13,7 +13,8 @@ from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.previews import MAX_BOXES, Preview, WatchPreviews
 from dualplane.vision.errors import BadFrame
 from dualplane.vision.thumbnail import thumbnail
-from dualplane.worker.flow import Flow, Snapshot
+from dualplane.worker.flow import Flow
+from dualplane.worker.job import Snapshot
 from dualplane.worker.pipeline import Route
 
 _CORE_SHARE = 0.1

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from dualplane.policy.overload import Ask, Valve, allowances, within_limits
 from dualplane.policy.shares import Claim, divide
-from dualplane.schemas.control import BACKLOG_FRAMES, BANDWIDTH, COMPUTE, Terms
+from dualplane.schemas.control import BANDWIDTH, COMPUTE, Terms
+from dualplane.schemas.heartbeat import BACKLOG_FRAMES
 from dualplane.worker.flow import Flow
 from dualplane.worker.tally import Strain
 

@@ -6,8 +6,8 @@ from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from dualplane.schemas.control import RECENT_S, Losses
 from dualplane.schemas.explanation import Stages
+from dualplane.schemas.heartbeat import RECENT_S, Losses
 from dualplane.schemas.reasons import FAULTS, SHED
 
 _MOST_SAMPLES = 256

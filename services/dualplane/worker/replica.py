@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dualplane.policy.splitting import Pace
-from dualplane.schemas.control import DeviceReport, Usage
+from dualplane.schemas.heartbeat import DeviceReport, Usage
 from dualplane.schemas.profiles import Cost
 from dualplane.schemas.records import ModelRecord
 from dualplane.schemas.results import Classification

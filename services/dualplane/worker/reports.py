@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from dualplane.schemas.control import StreamReport, StreamState
+from dualplane.schemas.heartbeat import StreamReport, StreamState
 
 _PRECEDENCE: tuple[StreamState, ...] = ("running", "failed", "standby", "starting")
 

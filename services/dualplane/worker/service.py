@@ -13,9 +13,10 @@ from dualplane.runtime.service import Service, Tick
 from dualplane.runtime.settings import Settings
 from dualplane.runtime.timing import now_s, wait_until, wall_s
 from dualplane.schemas.checkup import Findings
-from dualplane.schemas.control import Duty, Heartbeat, Measure, Measured, Orders, Release, Released, Sharing
+from dualplane.schemas.control import Duty, Measure, Measured, Orders, Release, Released, Sharing
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.explanation import Inquire, Inquired
+from dualplane.schemas.heartbeat import Heartbeat
 from dualplane.schemas.previews import WatchPreviews
 from dualplane.worker.devices import Devices
 from dualplane.worker.engine import Engine

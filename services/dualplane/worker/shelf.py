@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Mapping
 from dualplane.policy.splitting import Pace
 from dualplane.runtime.service import Spawn
 from dualplane.runtime.timing import now_s
-from dualplane.schemas.control import ModelReport
 from dualplane.schemas.errors import DualplaneError, Unavailable
+from dualplane.schemas.heartbeat import ModelReport
 from dualplane.schemas.profiles import Cost
 from dualplane.schemas.records import ModelRecord
 from dualplane.vision.errors import DeviceError, DeviceFull

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from dualplane.schemas.control import DeviceReport
+from dualplane.schemas.heartbeat import DeviceReport
 from dualplane.schemas.tenants import Share, TenantSpec
 
 CPU = "cpu"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dualplane.policy.guarantees import CPU, count_devices, kind_of, overbooking
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
-from dualplane.schemas.control import DeviceReport
+from dualplane.schemas.heartbeat import DeviceReport
 from dualplane.schemas.records import ModelRecord
 from dualplane.schemas.tenants import TenantSpec
 

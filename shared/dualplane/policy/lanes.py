@@ -6,7 +6,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from dualplane.schemas.control import LaneReport
+from dualplane.schemas.heartbeat import LaneReport
 from dualplane.schemas.nics import Bond, Nic
 
 Key = TypeVar("Key")

@@ -11,7 +11,7 @@ from dualplane.policy.lanes import total_capacity
 from dualplane.policy.lent_to_jobs import lent_to_jobs
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
-from dualplane.schemas.control import BACKLOG_FRAMES, StreamReport
+from dualplane.schemas.heartbeat import BACKLOG_FRAMES, StreamReport
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records import ModelRecord, StreamRecord, TenantRecord
 

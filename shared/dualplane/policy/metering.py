@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from datetime import UTC, date, datetime
 
 from dualplane.policy.records import Records
-from dualplane.schemas.control import Heartbeat
+from dualplane.schemas.heartbeat import Heartbeat
 from dualplane.schemas.records import MeterRecord, Reading, UsageRecord
 from dualplane.schemas.usage import Used
 

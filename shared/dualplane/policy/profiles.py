@@ -9,7 +9,7 @@ from typing import NamedTuple
 from dualplane.policy.fitting import fit
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Roster
-from dualplane.schemas.control import Usage
+from dualplane.schemas.heartbeat import Usage
 from dualplane.schemas.profiles import Cost, Sample, Workload
 from dualplane.schemas.records import ModelRecord, ProfileRecord, profile_name
 

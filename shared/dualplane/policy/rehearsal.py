@@ -8,20 +8,21 @@ from dataclasses import replace
 
 from dualplane.policy.admission import Admission
 from dualplane.policy.loads import Demand
-from dualplane.policy.placement import ADMISSION_LIMIT, Pool, Unplaced
+from dualplane.policy.placement import ADMISSION_LIMIT, MAKE_ROOM, Pool, Unplaced
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
 from dualplane.policy.sources import USUAL_CORES, is_to_be_read
 from dualplane.policy.tenancy import Tenancy
-from dualplane.schemas.control import Heartbeat, ModelReport, StreamReport, Usage
-from dualplane.schemas.fit import Fit, Resource
+from dualplane.schemas.errors import cause_and_fix
+from dualplane.schemas.fit import LoadFit, Resource
+from dualplane.schemas.heartbeat import Heartbeat, ModelReport, StreamReport, Usage
 from dualplane.schemas.names import is_internal
 from dualplane.schemas.records import Assignment, ModelRecord, StreamRecord
 
 _ASSUMED_FRAME_BYTES = 50_000.0
 _VITAL_ROLES = ("gateway", "scheduler")
 _FIXES: dict[Resource, str] = {
-    "compute": "lower fps, or add a worker",
+    "compute": MAKE_ROOM,
     "network": "lower fps, shrink the frames, or add a lane",
     "decoding": "use the cameras' substreams, or add an ingest service",
     "gpu_memory": "use fewer or smaller models",
@@ -37,15 +38,15 @@ def untimed_models(records: Records, roster: Roster) -> list[ModelRecord]:
     ]
 
 
-def rehearse(records: Records, roster: Roster) -> Fit:
+def rehearse(records: Records, roster: Roster) -> LoadFit:
     if not roster.alive("worker"):
-        return Fit(fits=False, reason="no worker is running; start one")
+        return LoadFit(fits=False, reason="no worker is running; start one")
     if untimed := [model.name for model in untimed_models(records, roster)]:
         cause = f"no worker could time the model {untimed[0]} just now"
-        return Fit(fits=None, reason=f"{cause}; try again when a box is under 40% busy, or apply one stream of it")
+        return LoadFit(fits=None, reason=f"{cause}; try again when a box is under 40% busy, or apply one stream of it")
     cast = _Cast(records, roster)
     whole = _Trial(cast, {name: records.assignment(name).worker for name in cast.demands})
-    fit = Fit(
+    fit = LoadFit(
         fits=whole.shortage is None,
         reason=whole.shortage and "; ".join(whole.shortage),
         use={resource: round(share, 3) for resource, share in whole.use.items()},
@@ -119,7 +120,7 @@ class _Trial:
     def shortage(self) -> tuple[str, str] | None:
         """The cause and the fix."""
         if reason := next(iter(self._refusals.values()), None):
-            cause, _, fix = reason.rpartition("; ")
+            cause, fix = cause_and_fix(reason, MAKE_ROOM)
             return f"{len(self._refusals)} of {len(self._cast.demands)} streams would find no room: {cause}", fix
         if self._cast.decoding_cores and "decoding" not in self.use:
             return "no ingest service is running to read the sources", "run `dualplane serve ingest`"

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from dualplane.schemas.control import DeviceReport, Heartbeat, ModelReport, StreamReport
+from dualplane.schemas.heartbeat import DeviceReport, Heartbeat, ModelReport, StreamReport
 from dualplane.schemas.records import ProfileRecord
 
 HEARTBEAT_PERIOD_S = 0.25

@@ -10,7 +10,7 @@ from dualplane.policy.placement import Pool
 from dualplane.policy.profiles import Pair, unmeasured_pairs
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Roster
-from dualplane.schemas.control import DeviceReport
+from dualplane.schemas.heartbeat import DeviceReport
 from dualplane.schemas.profiles import MEASURE_DEADLINE_S
 from dualplane.schemas.records import ModelRecord, StreamRecord
 

@@ -1,14 +1,15 @@
 """Independent brokers. Each has every queue, and a frame's result goes out through the broker that brought it."""
 
 import asyncio
+import contextlib
 import zlib
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from dualplane.runtime.data import DataPlane, Right, Topology
 from dualplane.schemas.checkup import LaneCheck
-from dualplane.schemas.control import LaneReport
 from dualplane.schemas.errors import DualplaneError, NotFound, Unauthorized, Unavailable
+from dualplane.schemas.heartbeat import LaneReport
 from dualplane.schemas.queues import Group, Queue
 
 Party = TypeVar("Party")
@@ -37,6 +38,15 @@ async def on_each(
     if len(errors) == len(answers):
         raise errors[0]
     return {name: each for name, each in zip(parties, answers, strict=True) if not isinstance(each, BaseException)}
+
+
+async def on_first(parties: Iterable[Party], call: Callable[[Party], Awaitable[T]]) -> T:
+    """The answer of the first that is in order, or else the last one's error."""
+    *preferred, last = parties
+    for party in preferred:
+        with contextlib.suppress(*OUT_OF_ORDER):
+            return await call(party)
+    return await call(last)
 
 
 async def ping_any(planes: DataPlanes) -> None:

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from dualplane.schemas.checkup import LaneCheck
-from dualplane.schemas.control import LaneReport
 from dualplane.schemas.errors import NotFound, Refused
+from dualplane.schemas.heartbeat import LaneReport
 from dualplane.schemas.queues import Group, Queue
 
 PREFETCH = 32

@@ -4,7 +4,7 @@ import contextlib
 import secrets
 from collections.abc import Callable
 
-from dualplane.runtime.brokers import OUT_OF_ORDER, DataPlanes, brokers_for
+from dualplane.runtime.brokers import DataPlanes, brokers_for, on_first
 from dualplane.runtime.data import Full
 from dualplane.runtime.timing import wall_s
 from dualplane.schemas.api import OpenedRun
@@ -38,11 +38,7 @@ class DirectRegistrar:
 
     async def _announce(self, notice: RunNotice) -> None:
         """Through one broker only: a copy that a later reader found would reopen a run that has been answered."""
-        *preferred, last = brokers_for(self._stream, self._planes)
-        for broker in preferred:
-            with contextlib.suppress(*OUT_OF_ORDER):
-                return await self._publish(broker, notice)
-        return await self._publish(last, notice)
+        await on_first(brokers_for(self._stream, self._planes), lambda broker: self._publish(broker, notice))
 
     async def _publish(self, broker: str, notice: RunNotice) -> None:
         # A full subscription must not keep a producer out, and a lossless run needs no notice.

@@ -19,8 +19,8 @@ from dualplane.runtime.nics import nic_towards
 from dualplane.runtime.timing import now_s, until_beat_s, wall_s
 from dualplane.schemas.checkup import Examine, Examined, Findings
 from dualplane.schemas.codec import Malformed, Message, decode, encode
-from dualplane.schemas.control import Heartbeat
 from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.heartbeat import Heartbeat
 
 log = logging.getLogger(__name__)
 

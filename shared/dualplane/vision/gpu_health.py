@@ -6,7 +6,7 @@ from typing import Any
 
 import pynvml
 
-from dualplane.schemas.control import DeviceHealth
+from dualplane.schemas.heartbeat import DeviceHealth
 from dualplane.vision.devices import Device
 from dualplane.vision.errors import DeviceError
 

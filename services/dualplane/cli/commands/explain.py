@@ -1,6 +1,5 @@
 """`dualplane explain`: one stream's placement, time, losses and moves, in plain words."""
 
-import asyncio
 import time
 from collections.abc import Iterator
 from typing import Annotated
@@ -8,8 +7,9 @@ from typing import Annotated
 import typer
 
 from dualplane.cli.output import Json, counted, print_problem, report, report_json, span
-from dualplane.client import Explanation, connect
-from dualplane.schemas.control import RECENT_S
+from dualplane.client import Explanation
+from dualplane.client.blocking import connect
+from dualplane.schemas.heartbeat import RECENT_S
 
 _BAR_CELLS = 20
 
@@ -18,7 +18,8 @@ def explain(
     stream: Annotated[str, typer.Argument(help="TENANT/NAME, as `dualplane status` shows it.")], as_json: Json = False
 ) -> None:
     """Say why a stream runs where it does, where its time goes, why frames were shed, and how it has moved."""
-    told = asyncio.run(_fetch(stream))
+    with connect() as cluster:
+        told = cluster.explain(stream)
     if as_json:
         report_json(told.model_dump_json())
         return
@@ -85,8 +86,3 @@ def _moves(told: Explanation, now: float) -> Iterator[str]:
         yield f"{span(now - move.at)} ago, {move.source} > {move.target}: {move.reason}"
     if not told.stream.moves:
         yield "none"
-
-
-async def _fetch(stream: str) -> Explanation:
-    async with connect() as cluster:
-        return await cluster.explain(stream)

@@ -1,7 +1,6 @@
 """`dualplane model profile`."""
 
 import asyncio
-import contextlib
 import os
 import time
 from pathlib import Path
@@ -9,10 +8,10 @@ from typing import Annotated
 
 import typer
 
+from dualplane.cli.asking import ask_gateway
 from dualplane.cli.commands.model_flags import MODEL_HELP, Decoder, Size, devices_named, fetch, spec_of
 from dualplane.cli.output import Json, print_table, progress_bars, report, report_json, say
 from dualplane.cli.profile_view import HEADINGS, PLOT_FORMATS, plot, rows, summary
-from dualplane.client.gateway import GatewayClient
 from dualplane.policy.profiles import Pair, measured_profile
 from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.model_options import ModelSpec
@@ -37,7 +36,7 @@ def profile(
     elif decoder or size or device != "auto":
         raise InvalidInput("--decoder, --size and --device are for timing a model on this machine; name the model")
     else:
-        found = asyncio.run(_stored())
+        found = ask_gateway(Profiles, "GET", "profiles")
     if as_json:
         report_json(found.model_dump_json())
     else:
@@ -64,8 +63,3 @@ def _time(spec: ModelSpec, wanted: str, seconds: float) -> Profiles:
             record = measured_profile(Pair(digest, device.name), samples, time.time())
             profiles.append(ProfileStatus(models=[spec.source], profile=record))
     return Profiles(profiles=profiles)
-
-
-async def _stored() -> Profiles:
-    async with contextlib.aclosing(GatewayClient()) as gateway:
-        return await gateway.ask(Profiles, "GET", "profiles")

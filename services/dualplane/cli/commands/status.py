@@ -1,6 +1,5 @@
 """`dualplane status`."""
 
-import asyncio
 import time
 from typing import Annotated
 
@@ -8,7 +7,8 @@ import typer
 
 from dualplane.cli.job_view import print_jobs
 from dualplane.cli.output import Json, counted, print_problem, print_table, report, report_json
-from dualplane.client import Status, connect
+from dualplane.client import Status
+from dualplane.client.blocking import connect
 
 
 def status(
@@ -18,7 +18,8 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show the workers, the streams and any problems."""
-    now = asyncio.run(_fetch())
+    with connect() as cluster:
+        now = cluster.status()
     if as_json:
         report_json(now.model_dump_json(include={"problems"} if problems else None))
     else:
@@ -73,8 +74,3 @@ def _print_tables(now: Status) -> None:
     if now.jobs:
         print_jobs(now.jobs, time.time())
         report("")
-
-
-async def _fetch() -> Status:
-    async with connect() as cluster:
-        return await cluster.status()

@@ -1,17 +1,14 @@
 """`dualplane token`: who may do what."""
 
-import asyncio
-import contextlib
 import re
 from datetime import UTC, datetime
 from typing import Annotated
 from urllib.parse import quote
 
 import typer
-from pydantic import BaseModel
 
+from dualplane.cli.asking import ask_gateway
 from dualplane.cli.output import Json, print_table, report, report_json, say
-from dualplane.client.gateway import GatewayClient, Reply
 from dualplane.schemas.api import CreatedToken, TokenInfo, TokenList, TokenRequest
 from dualplane.schemas.errors import validated
 from dualplane.schemas.records import Role
@@ -29,7 +26,7 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Print a new token. Only its hash is stored."""
-    created = _ask(CreatedToken, "POST", "tokens", validated(TokenRequest, name=name, role=role, tenant=tenant))
+    created = ask_gateway(CreatedToken, "POST", "tokens", validated(TokenRequest, name=name, role=role, tenant=tenant))
     if as_json:
         report_json(created.model_dump_json())
     else:
@@ -40,7 +37,7 @@ def create(
 @app.command("list")
 def list_tokens(as_json: Json = False) -> None:
     """List the tokens that were created. The cluster's first admin token is a setting, and is not among them."""
-    listed = _ask(TokenList, "GET", "tokens")
+    listed = ask_gateway(TokenList, "GET", "tokens")
     if as_json:
         report_json(listed.model_dump_json())
         return
@@ -57,7 +54,7 @@ def revoke(
 ) -> None:
     """Revoke a token, and end its open connections."""
     id_or_name = re.sub(r"^dp_([0-9a-f]+)_[0-9a-f]+$", r"\1", which.strip())  # The secret part stays out of the URL.
-    revoked = _ask(TokenInfo, "DELETE", f"tokens/{quote(id_or_name, safe='')}")
+    revoked = ask_gateway(TokenInfo, "DELETE", f"tokens/{quote(id_or_name, safe='')}")
     if as_json:
         report_json(revoked.model_dump_json())
     else:
@@ -66,11 +63,3 @@ def revoke(
 
 def _described(token: TokenInfo) -> str:
     return f"{token.role} token {token.id} for {f'tenant {token.tenant}' if token.tenant else 'the whole cluster'}"
-
-
-def _ask(reply: type[Reply], method: str, path: str, body: BaseModel | None = None) -> Reply:
-    async def ask() -> Reply:
-        async with contextlib.aclosing(GatewayClient()) as gateway:
-            return await gateway.ask(reply, method, path, body)
-
-    return asyncio.run(ask())

@@ -1,6 +1,5 @@
 """`dualplane usage`."""
 
-import asyncio
 import calendar
 import csv
 import io
@@ -11,7 +10,8 @@ import typer
 from rich.filesize import decimal
 
 from dualplane.cli.output import Json, print_table, report, report_json
-from dualplane.client import InvalidInput, UsageReport, connect
+from dualplane.client import InvalidInput, UsageReport
+from dualplane.client.blocking import connect
 
 _MONTHS = "|".join([*calendar.month_name[1:], *calendar.month_abbr[1:], "sept"])
 # What a spreadsheet would take for a formula, a number, a truth value or a date.
@@ -30,7 +30,8 @@ def usage(
     """Show each tenant's device-seconds, frames and bytes."""
     if as_csv and as_json:
         raise InvalidInput("--csv and --json exclude each other; give one")
-    used = asyncio.run(_fetch(since, until, by_day))
+    with connect() as cluster:
+        used = cluster.usage(since=since, until=until, by_day=by_day)
     if as_json:
         report_json(used.model_dump_json())
     elif as_csv:
@@ -67,8 +68,3 @@ def _print_table(used: UsageReport, by_day: bool) -> None:
     first = 0 if by_day else 1
     report(f"from {used.since} to {used.until}, in UTC")
     print_table(headings[first:], [row[first:] for row in rows])
-
-
-async def _fetch(since: str | None, until: str | None, by_day: bool) -> UsageReport:
-    async with connect() as cluster:
-        return await cluster.usage(since=since, until=until, by_day=by_day)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from dualplane.cli.asking import ask_gateway
 from dualplane.cli.output import Json, progress_bars, report
 from dualplane.client.gateway import GatewayClient
 from dualplane.runtime.timing import now_s
@@ -34,7 +35,7 @@ def drain(
 @app.command()
 def resume(name: Name, as_json: Json = False) -> None:
     """Let a drained worker take streams again."""
-    state = asyncio.run(_resume(checked(plain_name, name)))
+    state = ask_gateway(Drain, "DELETE", f"workers/{checked(plain_name, name)}/drain")
     report(state.model_dump_json() if as_json else f"{name} takes streams again")
 
 
@@ -52,8 +53,3 @@ async def _drain(name: str, timeout_s: float) -> Drain:
                 await asyncio.sleep(_POLL_S)
                 state = await gateway.ask(Drain, "GET", f"workers/{name}/drain")
     return state
-
-
-async def _resume(name: str) -> Drain:
-    async with contextlib.aclosing(GatewayClient()) as gateway:
-        return await gateway.ask(Drain, "DELETE", f"workers/{name}/drain")

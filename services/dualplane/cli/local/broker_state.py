@@ -11,8 +11,8 @@ from typing import Literal, Self
 from pydantic import BaseModel, Field, ValidationError
 
 from dualplane.cli.local import reaper
+from dualplane.cli.local.ports import free_port, port_is_free
 from dualplane.cli.local.private_files import write_private
-from dualplane.cli.local.processes import free_port, port_is_free
 from dualplane.schemas.errors import Unavailable
 
 _STATE_FILE = "brokers.json"

@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dualplane.cli.local.brokers import Brokers
-from dualplane.cli.local.processes import LOOPBACK, Child, free_port, port_is_free
+from dualplane.cli.local.ports import LOOPBACK, free_port, port_is_free
+from dualplane.cli.local.processes import Child
 from dualplane.cli.local.secrets_file import keep_tokens
 from dualplane.cli.local.server import Server
 from dualplane.cli.output import say

@@ -5,8 +5,9 @@ import socket
 from pathlib import Path
 
 from dualplane.cli.local.broker_state import BrokerState
+from dualplane.cli.local.ports import LOOPBACK
 from dualplane.cli.local.private_files import write_private
-from dualplane.cli.local.processes import LOOPBACK, Child
+from dualplane.cli.local.processes import Child
 from dualplane.cli.local.server import PROBE_TIMEOUT_S, Server
 from dualplane.schemas.limits import KIB
 

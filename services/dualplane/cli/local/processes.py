@@ -3,9 +3,7 @@
 import atexit
 import contextlib
 import os
-import secrets
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -14,43 +12,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from dualplane.cli.local import reaper
-from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.limits import KIB, MIB
 
-LOOPBACK = "127.0.0.1"
 MAX_LOG_BYTES = 8 * MIB
 
 _LOG_TAIL_BYTES = 64 * KIB
 _KILL_DEADLINE_S = 10.0
 _POLL_S = 0.01
-# Below the range of outgoing connections, so none of those takes the port while its server restarts.
-_PORTS = range(20_000, 32_000)
-_PORT_ATTEMPTS = 1000
 # The child reports to the reaper itself, through the pipe that it has as input. If the parent did, it
 # could die between starting the child and reporting it.
 _REPORT_THEN_RUN = ("/bin/sh", "-c", 'echo "+$$" >&0 && exec "$@" </dev/null')
-
-_offered_ports: set[int] = set()
-
-
-def port_is_free(port: int) -> bool:
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # As servers do: TIME_WAIT is no bar.
-        try:
-            probe.bind((LOOPBACK, port))
-        except OSError:
-            return False
-    return True
-
-
-def free_port() -> int:
-    """A loopback port that is free now, and that no earlier call returned."""
-    for _ in range(_PORT_ATTEMPTS):
-        port = secrets.choice(_PORTS)
-        if port not in _offered_ports and port_is_free(port):
-            _offered_ports.add(port)
-            return port
-    raise Unavailable(f"found no free port from {_PORTS[0]} to {_PORTS[-1]}; check that {LOOPBACK} is up")
 
 
 class _Reaper:

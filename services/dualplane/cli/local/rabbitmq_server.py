@@ -14,8 +14,9 @@ from pathlib import Path
 
 from dualplane.cli.local.broker_programs import RabbitmqPrograms
 from dualplane.cli.local.broker_state import BrokerState
+from dualplane.cli.local.ports import LOOPBACK
 from dualplane.cli.local.private_files import write_private
-from dualplane.cli.local.processes import LOOPBACK, Child
+from dualplane.cli.local.processes import Child
 from dualplane.cli.local.server import PROBE_TIMEOUT_S, Server
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.limits import MAX_FRAME_BYTES, MIB

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dualplane.runtime.data import Backlog, Consumer, Delivered, Full, Locked, Sender
 from dualplane.runtime.memory.broker import MemoryBroker, MemoryQueue, Stored
 from dualplane.schemas.checkup import LaneCheck
-from dualplane.schemas.control import LaneReport
 from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.heartbeat import LaneReport
 from dualplane.schemas.queues import Queue
 
 

@@ -20,8 +20,8 @@ from dualplane.runtime.rabbit.loads import Load, Loads
 from dualplane.runtime.rabbit.wire import Dialling, Purpose
 from dualplane.runtime.timing import now_s, until_beat_s
 from dualplane.schemas.checkup import LaneCheck
-from dualplane.schemas.control import LaneReport
 from dualplane.schemas.errors import DualplaneError, Unavailable
+from dualplane.schemas.heartbeat import LaneReport
 from dualplane.schemas.names import DEFAULT_TENANT
 
 log = logging.getLogger(__name__)

@@ -15,8 +15,8 @@ from dualplane.runtime.rabbit.errors import broker_call
 from dualplane.runtime.rabbit.wire import Dialling, Purpose, Wire
 from dualplane.runtime.timing import now_s
 from dualplane.schemas.checkup import LaneCheck
-from dualplane.schemas.control import CapacitySource, LaneReport
 from dualplane.schemas.errors import DualplaneError, Unavailable
+from dualplane.schemas.heartbeat import CapacitySource, LaneReport
 from dualplane.schemas.nics import Nic
 
 log = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ from dualplane.runtime.rabbit.scout import Scout
 from dualplane.runtime.rabbit.wire import Purpose
 from dualplane.runtime.timing import now_s
 from dualplane.schemas.checkup import LaneCheck
-from dualplane.schemas.control import LaneReport
+from dualplane.schemas.heartbeat import LaneReport
 from dualplane.schemas.names import DEFAULT_TENANT
 from dualplane.schemas.queues import Queue
 

@@ -4,20 +4,17 @@ import contextlib
 import re
 import ssl
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from typing import Any
-from urllib.parse import quote
 
-import httpx
 from aiormq import exceptions as amqp
 from aiormq.abc import AbstractChannel
 
-from dualplane.runtime.addresses import parse_urls, without_credentials
+from dualplane.runtime.addresses import parse_urls
 from dualplane.runtime.data import Missing, Right
 from dualplane.runtime.rabbit import blueprint, layout
 from dualplane.runtime.rabbit.connections import Connections
-from dualplane.runtime.rabbit.errors import CALL_TIMEOUT_S
+from dualplane.runtime.rabbit.management import Management
 from dualplane.runtime.timing import now_s
-from dualplane.schemas.errors import Unauthorized, Unavailable
+from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.queues import Group, Queue
 
 _EVERYTHING = {"configure": ".*", "write": ".*", "read": ".*"}
@@ -29,26 +26,20 @@ class RabbitTopology:
     def __init__(self, amqp_urls: str, admin_urls: str, *, tls: ssl.SSLContext | None = None) -> None:
         login = parse_urls(amqp_urls)[0]
         self._username = login.user or ""
-        self._admin_urls = [url.strip().rstrip("/") for url in admin_urls.split(",")]
+        self._api = Management(admin_urls, (self._username, login.password or ""), tls)
         self._connections = Connections(amqp_urls, heartbeat_s=10, tls=tls)
         self._alone_until_s = 0.0
-        self._http = httpx.AsyncClient(
-            auth=(self._username, login.password or ""),
-            timeout=CALL_TIMEOUT_S,
-            verify=tls or True,
-            trust_env=False,
-        )
 
     async def add_tenant(self, tenant: str) -> None:
-        await self._api("PUT", "vhosts", layout.vhost(tenant), body={})
-        await self._api("PUT", "permissions", layout.vhost(tenant), self._username, body=_EVERYTHING)
+        await self._api.call("PUT", "vhosts", layout.vhost(tenant), body={})
+        await self._api.call("PUT", "permissions", layout.vhost(tenant), self._username, body=_EVERYTHING)
         async with self._channel(tenant) as channel:
             await channel.exchange_declare(layout.FRAMES_EXCHANGE, exchange_type="direct", durable=True)
             await channel.exchange_declare(layout.RESULTS_EXCHANGE, exchange_type="topic", durable=True)
 
     async def remove_tenant(self, tenant: str) -> None:
         with contextlib.suppress(Missing):
-            await self._api("DELETE", "vhosts", layout.vhost(tenant))
+            await self._api.call("DELETE", "vhosts", layout.vhost(tenant))
 
     async def declare(self, queue: Queue) -> None:
         nodes = await self._cluster()
@@ -63,7 +54,7 @@ class RabbitTopology:
                     await channel.queue_declare(name, durable=True, arguments=arguments)
                 else:  # AMQP cannot name a node.
                     body = {"durable": True, "arguments": arguments, "node": node}
-                    await self._api("PUT", "queues", layout.vhost(queue.tenant), name, body=body)
+                    await self._api.call("PUT", "queues", layout.vhost(queue.tenant), name, body=body)
 
     async def delete(self, queue: Queue) -> None:
         # RabbitMQ 3.10 ends the whole connection of whoever publishes to a quorum queue that is being deleted.
@@ -80,7 +71,7 @@ class RabbitTopology:
                         await channel.queue_delete(name)
 
     async def absent(self, tenant: str, queues: Sequence[Queue]) -> list[Queue]:
-        listed = await self._api("GET", "queues", layout.vhost(tenant))
+        listed = await self._api.call("GET", "queues", layout.vhost(tenant))
         homes, nodes = {queue["name"]: queue.get("node", "") for queue in listed}, await self._cluster()
         if not all(nodes.values()):
             return []  # The listing then leaves out queues that exist.
@@ -89,23 +80,25 @@ class RabbitTopology:
     async def cap(self, tenant: str, group: Group, each_bytes: int | None) -> None:
         """An operator policy, since that adds to whatever ordinary policy a queue has."""
         policies, name = ("operator-policies", layout.vhost(tenant)), layout.cap_policy(group)
-        present = next((each["definition"] for each in await self._api("GET", *policies) if each["name"] == name), None)
+        present = next(
+            (each["definition"] for each in await self._api.call("GET", *policies) if each["name"] == name), None
+        )
         wanted = None if each_bytes is None else {"max-length-bytes": each_bytes}
         if wanted == present:
             return  # A write makes the broker revisit every queue of the tenant.
         if wanted:
             body = {"pattern": layout.MEMBERS[group], "apply-to": "queues", "definition": wanted}
-            await self._api("PUT", *policies, name, body=body)
+            await self._api.call("PUT", *policies, name, body=body)
         else:
             with contextlib.suppress(Missing):
-                await self._api("DELETE", *policies, name)
+                await self._api.call("DELETE", *policies, name)
 
     async def capped(self) -> set[str]:
-        ours, policies = set(map(layout.cap_policy, layout.MEMBERS)), await self._api("GET", "operator-policies")
+        ours, policies = set(map(layout.cap_policy, layout.MEMBERS)), await self._api.call("GET", "operator-policies")
         return {layout.tenant_in(policy["vhost"]) for policy in policies if policy["name"] in ours}
 
     async def count_passing(self, tenant: str) -> int:
-        listed = await self._api("GET", "queues", layout.vhost(tenant))
+        listed = await self._api.call("GET", "queues", layout.vhost(tenant))
         return sum(bool(re.match(layout.MEMBERS["passing"], queue["name"])) for queue in listed)
 
     async def grant(self, username: str, password: str, tenant: str, rights: Sequence[Right]) -> None:
@@ -114,8 +107,8 @@ class RabbitTopology:
             "write": _any_of(layout.WRITABLE[right] for right in rights if right in layout.WRITABLE),
             "read": _any_of(layout.READABLE[right] for right in rights),
         }
-        await self._api("PUT", "users", username, body={"password": password, "tags": ""})
-        await self._api("PUT", "permissions", layout.vhost(tenant), username, body=permissions)
+        await self._api.call("PUT", "users", username, body={"password": password, "tags": ""})
+        await self._api.call("PUT", "permissions", layout.vhost(tenant), username, body=permissions)
 
     async def alarms(self) -> list[str]:
         down = [
@@ -123,28 +116,28 @@ class RabbitTopology:
             for node, is_running in (await self._cluster()).items()
             if not is_running
         ]
-        health = await self._api("GET", "health", "checks", "alarms")
+        health = await self._api.call("GET", "health", "checks", "alarms")
         return down + [
             f"{alarm.get('node')} has a {alarm.get('resource')} alarm and takes no frames; free some or raise the limit"
             for alarm in health.get("alarms", [])
         ]
 
     async def users(self) -> list[str]:
-        return [user["name"] for user in await self._api("GET", "users")]
+        return [user["name"] for user in await self._api.call("GET", "users")]
 
     async def revoke(self, username: str) -> None:
         with contextlib.suppress(Missing):
-            await self._api("DELETE", "users", username)
+            await self._api.call("DELETE", "users", username)
 
     async def close(self) -> None:
-        await self._http.aclose()
+        await self._api.close()
         await self._connections.close()
 
     async def _cluster(self) -> dict[str, bool]:
         """Whether each node is running. Empty for a single node."""
         if now_s() < self._alone_until_s:
             return {}
-        nodes = {node["name"]: bool(node.get("running")) for node in await self._api("GET", "nodes")}
+        nodes = {node["name"]: bool(node.get("running")) for node in await self._api.call("GET", "nodes")}
         if len(nodes) > 1:
             return nodes
         self._alone_until_s = now_s() + _ALONE_FOR_S
@@ -155,7 +148,7 @@ class RabbitTopology:
         homes = {}
         for name in blueprint.every_name(queue):
             try:
-                homes[name] = (await self._api("GET", "queues", layout.vhost(queue.tenant), name)).get("node", "")
+                homes[name] = (await self._api.call("GET", "queues", layout.vhost(queue.tenant), name)).get("node", "")
             except Missing:  # RabbitMQ 3.10 says so also of a queue whose node is down.
                 if not all(nodes.values()) and await self._exists(queue.tenant, name):
                     homes[name] = ""
@@ -182,31 +175,6 @@ class RabbitTopology:
                 yield channel
         finally:
             await self._connections.close_channel(channel)
-
-    async def _api(self, method: str, *path: str, body: Mapping[str, object] | None = None) -> Any:
-        route = "/".join(quote(word, safe="") for word in path)
-        where = f"RabbitMQ's management API at {without_credentials(','.join(self._admin_urls))}"
-        for _ in self._admin_urls:
-            try:
-                response = await self._http.request(
-                    method,
-                    f"{self._admin_urls[0]}/api/{route}",
-                    json=body,
-                    params={"disable_stats": "true"} if method == "GET" else None,
-                )
-                break
-            except (httpx.HTTPError, httpx.InvalidURL):
-                self._admin_urls.append(self._admin_urls.pop(0))
-        else:
-            raise Unavailable(f"cannot reach {where}; check that it runs, and DUALPLANE_AMQP_ADMIN_URL")
-        if response.status_code == httpx.codes.NOT_FOUND:
-            raise Missing(f"RabbitMQ has no {'/'.join(path)}")
-        if response.status_code == httpx.codes.UNAUTHORIZED:
-            raise Unauthorized(f"{where} refused the user of DUALPLANE_AMQP_URL, who must be an administrator")
-        is_verdict = path[0] == "health" and response.status_code == httpx.codes.SERVICE_UNAVAILABLE
-        if not (response.is_success or is_verdict):
-            raise Unavailable(f"{where} answered {response.status_code} for {path[0]}; see the broker's log")
-        return response.json() if method == "GET" else None
 
 
 def _any_of(expressions: Iterable[str]) -> str:

@@ -1,0 +1,33 @@
+"""Free ports on loopback."""
+
+import secrets
+import socket
+
+from dualplane.schemas.errors import Unavailable
+
+LOOPBACK = "127.0.0.1"
+
+# Below the range of outgoing connections, so none of those takes the port while its server restarts.
+_PORTS = range(20_000, 32_000)
+_PORT_ATTEMPTS = 1000
+_offered_ports: set[int] = set()
+
+
+def port_is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # As servers do: TIME_WAIT is no bar.
+        try:
+            probe.bind((LOOPBACK, port))
+        except OSError:
+            return False
+    return True
+
+
+def free_port() -> int:
+    """A loopback port that is free now, and that no earlier call returned."""
+    for _ in range(_PORT_ATTEMPTS):
+        port = secrets.choice(_PORTS)
+        if port not in _offered_ports and port_is_free(port):
+            _offered_ports.add(port)
+            return port
+    raise Unavailable(f"found no free port from {_PORTS[0]} to {_PORTS[-1]}; check that {LOOPBACK} is up")
