@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from benchmarks.tracking import THRESHOLD, film, our_ids, sample
+from benchmarks.scenes import film, sample
+from benchmarks.tracking import THRESHOLD, our_ids
 from dualplane.schemas.codec import Message, decode, encode
 from dualplane.schemas.results import Detection
 from dualplane.schemas.tracks import MAX_TRACKED_SEQ, MAX_TRACKS, TrackerState

@@ -4,7 +4,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from benchmarks.tracking import Frame, best_pairing, film, our_ids, perfect_ids, sample, score
+from benchmarks.scenes import Frame, film, sample
+from benchmarks.tracking import best_pairing, our_ids, perfect_ids, score
 from dualplane.schemas.results import Detection
 
 
