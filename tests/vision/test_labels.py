@@ -13,7 +13,7 @@ def test_coco_has_both_numberings():
     ]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_from_any_editor_read_the_same(tmp_path, encoding, newline):
     (tmp_path / "l.txt").write_bytes(newline.join(["café ", "traffic light", "", " ", ""]).encode(encoding))
@@ -25,8 +25,8 @@ def test_files_from_any_editor_read_the_same(tmp_path, encoding, newline):
     [
         (b"\n", "is empty"),
         (b"a\n\nb", "line 2"),
-        (b"caf\xe9", "save it as UTF-8"),
-        (b"a\0b\0", "save it as UTF-8"),
+        (b"cat\n\x08\x07\x12", "l.txt:2: .* save as UTF-8"),
+        (b"a\0b", "save it as UTF-8"),
     ],
 )
 def test_a_bad_file_says_what_to_do(tmp_path, data, message):
