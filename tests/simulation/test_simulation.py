@@ -20,9 +20,9 @@ from dualplane.worker.owner import Owner
 from dualplane.worker.progress import Progress
 
 
-@pytest.mark.parametrize("first", range(0, 300, 50))
+@pytest.mark.parametrize("first", range(0, 300, 10))
 def test_every_promise_is_kept(first):
-    for seed in range(first, first + 50):
+    for seed in range(first, first + 10):
         outcome = simulate(seed)
         assert outcome.faults == [], f"replay with: python -m dualplane.simulator {seed}"
         assert len(outcome.history.accepted) > 5
