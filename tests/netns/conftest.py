@@ -13,7 +13,8 @@ from dualplane.simulator.checker import judge
 from tests.netns.links import MBPS, NARROW, WIDE, on_worker
 from tests.support.waiting import eventually
 
-WORKERS = {WIDE: WorkerHost(data_mbps=(MBPS, MBPS)), NARROW: WorkerHost(data_mbps=(MBPS,))}
+# A veth claims 10 Gbit/s, so once one lane of two had learned its real rate, the other would get every stream.
+WORKERS = {WIDE: WorkerHost(data_mbps=(MBPS, MBPS), declare_mbps=True), NARROW: WorkerHost(data_mbps=(MBPS,))}
 
 
 @pytest.fixture(scope="package")
