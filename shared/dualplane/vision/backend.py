@@ -17,6 +17,7 @@ from dualplane.vision.gpu_sessions import CudaSessions, TensorRtSessions
 from dualplane.vision.half_precision import to_float16
 from dualplane.vision.providers import CPU_PROVIDER, Provider, cuda_provider, gpu_batch_sizes
 from dualplane.vision.signature import Port
+from dualplane.vision.spare_memory import TidySession
 
 _FATAL_ONLY = 4
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
@@ -35,7 +36,8 @@ class Backend:
         self._device = device
         self._gpu: tuple[Binder, CudaSessions | TensorRtSessions] | None = None
         if device.kind == "cpu":
-            session = self._session = _open(path, graph, device, threads, [(CPU_PROVIDER, {})])
+            session = _open(path, graph, device, threads, [(CPU_PROVIDER, {})])
+            self._cpu = TidySession(session)
         else:
             session = self._start_gpu(path, graph or path.read_bytes(), threads, fp16)
         self.properties: Mapping[str, str] = session.get_modelmeta().custom_metadata_map
@@ -52,7 +54,7 @@ class Backend:
             if self._gpu:
                 binder, sessions = self._gpu
                 return binder.run(sessions.session_for(feeds), feeds)
-            outputs: list[Any] = self._session.run(None, feeds)
+            return self._cpu.run(feeds)
         except DualplaneError:
             raise
         except Exception as error:  # noqa: BLE001 - ONNX Runtime's errors share no other base.
@@ -60,7 +62,6 @@ class Backend:
                 f"the model failed on an input of {list(next(iter(feeds.values())).shape)} ({one_line(error)}); "
                 "check its size option and its export"
             ) from None
-        return outputs
 
     def _start_gpu(self, path: Path, model: bytes, threads: int, fp16: bool) -> Any:
         """Returns a session that describes the model. The model is kept, since its file may go."""

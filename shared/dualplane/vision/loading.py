@@ -1,8 +1,6 @@
 """Opens a model in the form that suits the device."""
 
-import ctypes
 import logging
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,9 +39,3 @@ def load_folded(path: Path, options: ModelOptions, device: Device, threads: int)
         path, device, threads, graph=fold_normalisation(path, signature, choice.recipe), fp16=options.fp16
     )
     return session, configure(session, replace(choice, recipe=choice.recipe.model_copy(update=_AS_DECODED)), options)
-
-
-def release_spare_memory() -> None:
-    """Loading makes two passing copies of the weights, and glibc keeps their memory unless it is told."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)

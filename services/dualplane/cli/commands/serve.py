@@ -1,6 +1,7 @@
 """`dualplane serve`: one service in this process."""
 
 import asyncio
+import ctypes
 import faulthandler
 import gc
 import logging
@@ -21,6 +22,7 @@ from dualplane.worker.watchdog import MustRestart
 log = logging.getLogger(__name__)
 
 _STUCK_LOOP_S = 120
+_M_ARENA_MAX = -8
 
 PASS_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 ROLES = ("extender", "gateway", "ingest", "migrator", "predictor", "runner", "scheduler", "worker")
@@ -37,6 +39,7 @@ def serve(context: typer.Context) -> None:
     """Run one service, set by DUALPLANE_* variables or flags."""
     # Before NumPy loads: its own pool would take a thread for each core, beside our slots.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    _keep_one_heap()
     import uvloop
 
     arguments = _parse(context.args)
@@ -47,6 +50,12 @@ def serve(context: typer.Context) -> None:
     except MustRestart as error:
         log.critical("%s", error)
         os._exit(1)  # An ordinary exit would wait for the thread that hangs.
+
+
+def _keep_one_heap() -> None:
+    """glibc would give each thread a heap of its own, which stays as large as it ever was."""
+    if sys.platform == "linux" and "MALLOC_ARENA_MAX" not in os.environ:
+        getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)(_M_ARENA_MAX, 1)
 
 
 def _parse(words: list[str]) -> _Arguments:
