@@ -113,7 +113,7 @@ def test_a_bad_row_is_reported_by_its_line(read, row, words):
         ("job_id,submit_s,seconds\n1,2,3\n", "line 1: the header lacks duration_s"),
         ("job_id,submit_s,duration_s,gpus,GPUs\n", "gpus twice"),
         ("job_id,submit_s,duration_s\n", "holds no finished job"),
-        (gzip.compress(PLAIN.encode())[:-12], "cut short"),
+        (gzip.compress(PLAIN.encode(), mtime=0)[:-12], "cut short"),
         ("job_id;submit_s;duration_s\n1;0;3.600\n", "line 2: .*a fraction or thousands"),
         (b"PK\x03\x04", "unpack it"),
         ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
