@@ -62,6 +62,8 @@ class Origin(Value):
     reason: Annotated[str, Field(max_length=1000)] | None = None
     camera_state: Annotated[str, Field(max_length=32)] | None = None
     """The camera has just entered this state, which becomes an event."""
+    last: bool = False
+    """The recording ends with this frame, and so does every visit."""
 
 
 class Frame(Message):
@@ -76,6 +78,8 @@ class Frame(Message):
     origin: Origin | None = None
     leg: Seq = 0
     """The `seq` at which the producer last changed to another broker."""
+    skipped: Seq = 0
+    """So many frames just before it were sampled, and could be neither sent nor kept."""
 
 
 class EndOfRun(Message):
