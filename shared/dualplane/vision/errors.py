@@ -7,6 +7,10 @@ class BadFrame(InvalidInput):
     """One image cannot be decoded. The others in its batch are not affected."""
 
 
+class IncompleteVideo(InvalidInput):
+    """A video is cut off or damaged. Raised after the last frame that can be read, and says what is missing."""
+
+
 class ModelError(InvalidInput):
     """A model cannot be loaded or run, or its options do not fit it."""
 

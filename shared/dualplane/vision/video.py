@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import logging
 import math
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -14,9 +13,8 @@ from av.container import InputContainer
 
 from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.limits import MAX_FRAME_PIXELS
+from dualplane.vision.errors import IncompleteVideo
 from dualplane.vision.sampling import Sampler, Timeline
-
-log = logging.getLogger(__name__)
 
 Video = Path | io.RawIOBase
 
@@ -86,7 +84,7 @@ def _frames(path: Video, container: InputContainer, stream: av.VideoStream) -> I
     if not decoded:
         raise _unreadable(path)
     if damaged:
-        log.warning("%s is damaged: %d of its frames could not be decoded and were skipped", path, damaged)
+        raise IncompleteVideo(f"{path} is cut off or damaged: some frames cannot be decoded; copy it again")
 
 
 def _timestamp_s(container: InputContainer, frame: av.VideoFrame) -> float | None:
