@@ -23,9 +23,9 @@ _DIE_WITH_US = ("setpriv", "--pdeathsig", "KILL")
 
 
 class Engine:
-    def __init__(self, folder, pid):
+    def __init__(self, folder):
         self.folder = folder
-        self._pid = pid
+        self._process = None
         self.env = {
             "PATH": PATH,
             "HOME": str(folder),
@@ -36,10 +36,42 @@ class Engine:
     def docker(self, *words, **options):
         return run(program("docker"), *words, env=self.env, **options)
 
+    def power_on(self):
+        script = Path(__file__).with_name("start-engine")
+        argv = [*_DIE_WITH_US, *_OWN_NAMESPACES, script, self.folder, self.folder.name]
+        with (self.folder / "log").open("a") as log:
+            self._process = subprocess.Popen(
+                [*argv, MANAGEMENT_ADDRESS, DATA_ADDRESS],
+                env={"PATH": PATH},
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self._await_answer()
+
+    def power_off(self):
+        """Kills the engine and its containers at once, and keeps only its disk."""
+        if self._process:
+            _end(self._process)
+            self._process = None
+
+    def restart(self, signal):
+        """Sends it to the engine alone."""
+        [first] = psutil.Process(self._process.pid).children()
+        [dockerd] = [each for each in first.children() if each.name() == "dockerd"]
+        (self.folder / "start").touch()
+        dockerd.send_signal(signal)
+        until(lambda: not dockerd.is_running())
+        self._await_answer()
+
+    def _await_answer(self):
+        until(lambda: self._process.poll() is not None or self.docker("version", check=False).returncode == 0)
+        assert self._process.poll() is None, f"the engine did not start:\n{(self.folder / 'log').read_text()[-3000:]}"
+
     @contextlib.contextmanager
     def as_host(self):
         """Moves this thread, and the threads and processes that it starts, to the engine's network."""
-        with Path("/proc/thread-self/ns/net").open() as home, Path(f"/proc/{self._pid}/ns/net").open() as host:
+        with Path("/proc/thread-self/ns/net").open() as home, Path(f"/proc/{self._process.pid}/ns/net").open() as host:
             _enter(host)
             try:
                 yield
@@ -57,14 +89,9 @@ def running_engine():
         plugins = folder / ".docker" / "cli-plugins"
         plugins.mkdir(parents=True)
         shutil.copy(PROGRAMS / "bin" / "docker-compose", plugins)
-        log = stack.enter_context((folder / "log").open("w"))
-        script = Path(__file__).with_name("start-engine")
-        argv = [*_DIE_WITH_US, *_OWN_NAMESPACES, script, folder, folder.name, MANAGEMENT_ADDRESS, DATA_ADDRESS]
-        process = subprocess.Popen(argv, env={"PATH": PATH}, stdout=log, stderr=log, start_new_session=True)
-        stack.callback(_end, process)
-        engine = Engine(folder, process.pid)
-        until(lambda: process.poll() is not None or engine.docker("version", check=False).returncode == 0)
-        assert process.poll() is None, f"the engine did not start:\n{(folder / 'log').read_text()[-3000:]}"
+        engine = Engine(folder)
+        stack.callback(engine.power_off)
+        engine.power_on()
         yield engine
 
 
