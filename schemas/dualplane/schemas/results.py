@@ -1,5 +1,7 @@
 """What travels from workers to subscribers."""
 
+import hashlib
+import json
 from typing import ClassVar, Final
 
 from pydantic import JsonValue
@@ -38,6 +40,8 @@ class Detection(Value):
 class Event(Value):
     type: str
     """`enter`, `leave`, `dwell`, `cross` or `camera`. The list may grow."""
+    id: str | None = None
+    """The same however often the event is computed or sent."""
     zone: str | None = None
     line: str | None = None
     direction: str | None = None
@@ -46,6 +50,8 @@ class Event(Value):
     track_id: int | None = None
     seconds: float | None = None
     """For how long the object has been in the zone."""
+    seen: bool | None = None
+    """Of a `leave`: whether the visit's end was seen. If not, `reason` says why, and `seconds` is the least it was."""
     state: str | None = None
     """The camera's new state."""
     reason: str | None = None
@@ -94,6 +100,16 @@ class Result(Value):
     worker: str | None = None
     device: str | None = None
     timings: Timings | None = None
+
+
+def event_id(result: Result, index: int) -> str:
+    name = [result.stream, result.run, result.seq, index, result.events[index].type]
+    return hashlib.sha256(json.dumps(name).encode()).hexdigest()[:32]
+
+
+def with_event_ids(result: Result) -> Result:
+    events = [event.model_copy(update={"id": event_id(result, index)}) for index, event in enumerate(result.events)]
+    return result.model_copy(update={"events": events}) if events else result
 
 
 class Gap(Value):
