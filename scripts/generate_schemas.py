@@ -8,7 +8,7 @@ from pydantic.json_schema import models_json_schema
 
 from dualplane.gateway.http.app import describe_app
 from dualplane.runtime.rabbit import layout
-from dualplane.schemas import baton, checkup, control, explanation, frames, previews, results
+from dualplane.schemas import checkpoint, checkup, control, explanation, frames, previews, results
 from dualplane.schemas.codec import Message
 from dualplane.schemas.records import RECORDS
 from dualplane.schemas.site import Site
@@ -21,7 +21,7 @@ CHANNELS: dict[str, tuple[str, str, list[type[Message]]]] = {
     "frames": (
         layout.FRAMES_EXCHANGE,
         "RabbitMQ, internal.",
-        [frames.Frame, frames.EndOfRun, frames.Allowance, baton.Baton, baton.Suspicion],
+        [frames.Frame, frames.EndOfRun, frames.Allowance, checkpoint.Checkpoint],
     ),
     "previews": (layout.RESULTS_EXCHANGE, "RabbitMQ, internal.", [previews.Preview]),
     "control": (

@@ -7,7 +7,7 @@ import msgpack
 import pytest
 import yaml
 
-from dualplane.schemas.baton import Baton, Suspicion
+from dualplane.schemas.checkpoint import Baton, Suspicion
 from dualplane.schemas.codec import decode, encode
 from dualplane.schemas.frames import EndOfRun, Frame
 from dualplane.schemas.records import RECORDS, ModelRecord

@@ -4,6 +4,7 @@ import contextlib
 import pytest
 
 from dualplane.runtime.data import PREFETCH, Full, Locked, Missing
+from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.names import routing_key
 from dualplane.schemas.queues import durable_queue, frame_queue, passing_queue
 from tests.support.waiting import eventually
@@ -95,9 +96,11 @@ async def test_unacknowledged_frames_go_to_the_next_consumer_first_and_in_order(
 
 
 @both_deliveries
-async def test_only_the_next_consumer_gets_the_last_note_and_a_refused_one_takes_nothing(data, delivery):
+async def test_the_last_note_stays_until_a_consumer_that_holds_the_lease_replaces_it(data, delivery):
     queue, plane = await frames(data, delivery, 2), data.client()
     notes, returns = [], []
+    assert await plane.read_note(queue) is None
+    await plane.leave_note(queue, b"first")
     for left in ([b"old", b"new"], [], [b"withdrawn", b""], []):
         consumer, got = await consume_soon(plane, queue)
         await eventually(lambda got=got: len(got) == 2)
@@ -108,8 +111,11 @@ async def test_only_the_next_consumer_gets_the_last_note_and_a_refused_one_takes
         with pytest.raises(Locked):
             await data.client().consume(queue, print)
         await consumer.close()
+        with pytest.raises(Unavailable):
+            await consumer.leave(b"too late")
+        assert await plane.read_note(queue) == (left[-1] or None if left else notes[-1][0])
     waiting = 2 if delivery == "live" else 0
-    assert notes == [(None, waiting), (b"new", 0), (None, waiting), (None, waiting)]
+    assert notes == [(note, waiting) for note in (b"first", b"new", b"new", None)]
     assert returns == ([0, 1, 1, 1] if delivery == "live" else [0, 1, 2, 3])
 
 

@@ -1,19 +1,26 @@
 import random
+from typing import NamedTuple
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dualplane.schemas.baton import Baton
-from dualplane.schemas.codec import decode, encode
+from dualplane.schemas.checkpoint import Checkpoint, read_checkpoint
+from dualplane.schemas.codec import encode
 from dualplane.schemas.results import Detection, Result
 from dualplane.schemas.site import StreamSpec
 from dualplane.vision.events.plane import distance_to_edge, is_inside
+from dualplane.worker.job import Slot
 from dualplane.worker.progress import Progress
 
 RIGHT_HALF = {"dock": {"points": [[0.5, 0], [1, 0], [1, 1], [0.5, 1]], "dwell": "10s"}}
 UPWARDS = {"door": {"points": [[0.5, 1], [0.5, 0.4]]}}
 STILL, OFFLINE = "still", "offline"
+
+
+class Break(NamedTuple):
+    seconds: float
+    new_run: bool = False
 
 
 def at(x, feet=0.8, label="person"):
@@ -24,16 +31,34 @@ def walk(start, end, frames=20, **fields):
     return [[at(start + (end - start) * n / frames, **fields)] for n in range(frames + 1)]
 
 
-def events(frames, *, fps=5, moving=False, **spec):
-    """With `moving`, the stream changes workers after every frame."""
-    spec, progress, found = StreamSpec(model="m", **spec), Progress(None), []
-    for seq, frame in enumerate(frames):
+def results(frames, *, fps=5, moving=False, start_s=0.0, **spec):
+    """With `moving`, the stream changes workers after every frame.
+
+    Among the frames, a `Break` is time in which none came, and a dict is an edit.
+    """
+    spec, found = StreamSpec(model="m", **spec), []
+    progress, run, seq, time_s = Progress(Checkpoint(), spec), "r", 0, 0.0
+    for number, frame in enumerate(frames):
+        if isinstance(frame, dict):
+            spec = StreamSpec(model="m", **frame)
+            continue
+        if isinstance(frame, Break):
+            run, seq = (f"r{number}", 0) if frame.new_run else (run, seq + round(frame.seconds * fps))
+            time_s += frame.seconds
+            continue
         fields = {"status": frame} if isinstance(frame, str) else {"status": "ok", "detections": frame}
-        result = Result(stream="t/s", run="r", seq=seq, captured_at=seq / fps, width=1000, height=1000, **fields)
-        found += progress.settle(result, spec, None if isinstance(frame, str) else 0.3).events
+        result = Result(stream="t/s", run=run, seq=seq, captured_at=start_s + time_s, width=1000, height=1000, **fields)
+        slot = Slot(1, [result], track_above=0.3 if spec.tracked and not isinstance(frame, str) else None)
+        progress.settle(slot, spec)
+        found += slot.outcomes
+        seq, time_s = seq + 1, round(time_s + 1 / fps, 9)
         if moving:
-            progress = Progress(decode(encode(progress.baton(0, 0)), Baton))
+            progress = Progress(read_checkpoint(encode(progress.checkpoint(spec, [], released=True))), spec)
     return found
+
+
+def events(frames, **options):
+    return [event for result in results(frames, **options) for event in result.events]
 
 
 def kinds(found):
@@ -89,6 +114,54 @@ def test_still_frames_do_not_turn_one_mistake_of_the_detector_into_events():
 def test_an_outage_of_the_camera_is_no_dwell_and_no_absence():
     there = [[at(0.8)]]
     assert kinds(events([*there * 10, *[OFFLINE] * 400, [], *there * 5], zones=RIGHT_HALF)) == ["enter"]
+
+
+BREAKS = [Break(seconds, new_run) for seconds in (1.5, 8, 900) for new_run in (False, True)]
+
+
+@pytest.mark.parametrize("pause", BREAKS, ids=str)
+def test_a_visit_and_its_track_outlive_an_outage(pause):
+    there = [[at(0.8)]]
+    found = results([*there * 10, pause, [], *there * 50, *walk(0.8, 0.2)], zones=RIGHT_HALF)
+    given = [event for result in found for event in result.events]
+    assert [(event.type, event.seen) for event in given] == [("enter", None), ("dwell", None), ("leave", True)]
+    assert given[-1].seconds == pytest.approx(14.4 + pause.seconds, abs=0.3)
+    assert {each.track_id for result in found for each in result.detections} == {0}
+
+
+@pytest.mark.parametrize("pause", BREAKS, ids=str)
+@pytest.mark.parametrize("after", [[], [at(0.2)]], ids=["nobody", "another"])
+def test_a_visit_that_ends_in_an_outage_says_that_its_end_was_not_seen(pause, after):
+    found = events([*[[at(0.8)]] * 11, pause, *[after] * 20], zones=RIGHT_HALF)
+    assert [(event.type, event.seen, event.seconds) for event in found] == [("enter", None, None), ("leave", False, 2)]
+    assert found[-1].reason == "it left while the stream was interrupted"
+
+
+@pytest.mark.parametrize("new_run", [False, True])
+def test_a_crossing_during_a_short_outage_counts_but_a_long_one_joins_no_two_people(new_run):
+    short = [*walk(0.2, 0.45, 10), Break(1, new_run), *walk(0.6, 0.85, 10)]
+    assert kinds(events(short, lines=UPWARDS)) == ["left_to_right"]
+    assert kinds(events([*walk(0.1, 0.35, 10), Break(60, new_run), *walk(0.7, 0.9, 10)], lines=UPWARDS)) == []
+
+
+@pytest.mark.parametrize("edit", [{}, {"track": True}, {"zones": {"gate": RIGHT_HALF["dock"] | {"labels": ["car"]}}}])
+def test_a_zone_that_is_removed_ends_its_visits(edit):
+    there = [[at(0.8)]] * 5
+    found = events([*there, edit, *there, {"zones": RIGHT_HALF}, *there], zones=RIGHT_HALF)
+    assert [(event.type, event.reason) for event in found] == [
+        ("enter", None),
+        ("leave", "its zone was removed"),
+        ("enter", None),
+    ]
+
+
+@pytest.mark.parametrize("fps", [1, 3, 10, 30])
+def test_a_recording_gives_the_same_events_whenever_it_is_played(fps):
+    frames = [*[[at(0.8)]] * (11 * fps), *walk(0.8, 0.95, 3), *[[]] * (3 * fps)]
+    played = [events(frames, fps=fps, start_s=1.8e9 + 0.137 * n, zones=RIGHT_HALF) for n in range(4)]
+    assert kinds(played[0]) == ["enter", "dwell", "leave"]
+    assert len({event.id for event in played[0]}) == 3
+    assert played == [played[0]] * 4
 
 
 def test_labels_and_the_anchor_choose_what_counts():

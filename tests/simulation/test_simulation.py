@@ -14,10 +14,10 @@ from dualplane.simulator.checker import History, Name, Seen, judge
 from dualplane.simulator.clients import RESULTS
 from dualplane.simulator.faults import Faults
 from dualplane.simulator.scenario import simulate
+from dualplane.vision.tracking import Tracker
 from dualplane.worker.link import LinkWatch
 from dualplane.worker.outbox import Outbox
 from dualplane.worker.owner import Owner
-from dualplane.worker.progress import Progress
 
 
 @pytest.mark.parametrize("first", range(0, 300, 10))
@@ -64,7 +64,7 @@ def test_acknowledging_before_the_result_is_confirmed_makes_the_checker_fail(mon
     publish = Outbox._publish
 
     async def acknowledge_first(self, load):
-        await asyncio.gather(*(self._ready[flow].ack(slots[-1].tag) for flow, slots in load.items()))
+        await asyncio.gather(*(self._ready[flow].consumer.ack(slots[-1].tag) for flow, slots in load.items() if slots))
         return await publish(self, load)
 
     strike_only_with(monkeypatch, Faults.kill)
@@ -72,14 +72,9 @@ def test_acknowledging_before_the_result_is_confirmed_makes_the_checker_fail(mon
     assert_caught(Outbox, "_publish", acknowledge_first, "lost")
 
 
-def test_a_baton_without_the_tracker_makes_the_checker_fail(monkeypatch):
-    baton = Progress.baton
-
-    def without_the_tracker(*given):
-        return baton(*given).model_copy(update={"tracker": None})
-
+def test_a_checkpoint_without_the_tracker_makes_the_checker_fail(monkeypatch):
     monkeypatch.setattr(scenario, "_ODDS_OF_PLANNED_ONLY", 1)
-    assert_caught(Progress, "baton", without_the_tracker, "changed a track id")
+    assert_caught(Tracker, "state", lambda _: None, "changed a track id")
 
 
 @pytest.mark.parametrize(
@@ -92,7 +87,7 @@ def test_without_a_way_for_streams_to_leave_a_worker_the_checker_fails(monkeypat
     assert_caught(owner, method, lambda *_: asyncio.sleep(0) if method == "run" else False, "is stuck on")
 
 
-def test_a_stream_whose_results_are_held_back_stays_rather_than_move_visibly(monkeypatch):
+def test_a_stream_whose_results_are_held_back_moves_with_them(monkeypatch):
     async def hold_back_and_drain(faults):
         queue = faults._site.broker.find(RESULTS)
         queue.spec = RESULTS.model_copy(update={"max_bytes": -1})

@@ -57,6 +57,8 @@ class Sharing(Message):
     kind: ClassVar[str] = "sharing"
     terms: dict[str, Terms] = {}
     """By tenant."""
+    patterns: list[str] | None = None
+    """Of the durable subscriptions and outputs that take only some of a tenant's streams, unless they are too many."""
 
 
 class Measure(Message):
@@ -106,7 +108,7 @@ class AbortMove(HandoverStep):
 
 
 class Release(HandoverStep):
-    """From the migrator to the source: finish what has started, leave the baton, and let go."""
+    """From the migrator to the source: finish what has started, save a checkpoint, and let go."""
 
     kind: ClassVar[str] = "release"
 

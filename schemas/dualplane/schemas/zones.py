@@ -73,6 +73,10 @@ class Occupant(Value):
     """In a row."""
     entered: bool = False
     dwelt: bool = False
+    interrupted: bool = False
+    """There has been an outage since it was last seen inside."""
+    unwatched_s: float = 0.0
+    """Of the time since `seen_at`, how much went by in outages."""
 
 
 class Side(Value):

@@ -106,6 +106,12 @@ class DataLink:
     async def backlog(self, queue: Queue) -> Backlog:
         return await self.call(self._connection, lambda plane: plane.backlog(queue))
 
+    async def read_note(self, queue: Queue) -> bytes | None:
+        return await self.call(self._connection, lambda plane: plane.read_note(queue))
+
+    async def leave_note(self, queue: Queue, note: bytes) -> None:
+        await self.call(self._connection, lambda plane: plane.leave_note(queue, note))
+
     async def ping(self) -> None:
         await self.call(self._connection, MemoryDataPlane.ping)
 

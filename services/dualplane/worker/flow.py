@@ -5,11 +5,11 @@ from collections import deque
 from dataclasses import dataclass
 
 from dualplane.runtime.data import PREFETCH, Delivered
-from dualplane.schemas.baton import Baton, Suspicion
+from dualplane.schemas.checkpoint import Checkpoint
 from dualplane.schemas.codec import Malformed, decode
 from dualplane.schemas.frames import EndOfRun, Frame
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.results import DROPPED, SHED_BY_BROKER, Gap, Result
+from dualplane.schemas.results import DROPPED, SHED_BY_BROKER, SKIPPED, Gap, Result
 from dualplane.schemas.site import StreamSpec
 from dualplane.worker.job import Job, Slot, Snapshot, result_for
 from dualplane.worker.leash import Leash
@@ -34,15 +34,20 @@ class Flow:
         stream: str,
         spec: StreamSpec,
         tally: Tally,
-        note: Baton | Suspicion | None,
+        saved: Checkpoint,
         *,
+        blameless: bool,
         backlog: int,
         wall_offset_s: float,
     ) -> None:
-        """`backlog` messages were waiting before we came. `wall_offset_s` is our clock less Unix time."""
-        self.progress = Progress(note if isinstance(note, Baton) else None)
-        self._note = note
-        self._settled = 0
+        """`backlog` messages were waiting before we came. `wall_offset_s` is our clock less Unix time.
+
+        With `blameless`, the last owner is known to have outlived the frames that it held.
+        """
+        self.progress = Progress(saved, spec)
+        self.held_back = False
+        """A full subscription refuses its results."""
+        self._blameless = blameless
         self.stream = stream
         self.tenant = tenant_of(stream)
         self.spec = spec
@@ -54,7 +59,10 @@ class Flow:
         self.watched = False
         self.snapshot: Snapshot | None = None
         """While it is watched: its newest frame that has not been previewed."""
-        self._slots: deque[Slot] = deque()
+        self._slots = deque([Slot(None, saved.unsent, done=True)] if saved.unsent else [])
+        self._settled = len(self._slots)
+        self._saving: list[Slot] = []
+        self._unsaved = 0
         self._runs: dict[str, _Run] = {}
         self._backlog = backlog
         self._wall_offset_s = wall_offset_s
@@ -69,11 +77,15 @@ class Flow:
     def has_finished(self) -> bool:
         return bool(self._slots) and self._slots[0].done
 
+    @property
+    def awaits_saving(self) -> bool:
+        return bool(self._unsaved)
+
     def accept(self, delivered: Delivered, now_s: float) -> Malformed | None:
         if self._sealed is not None:
             self._deferred.append((delivered, now_s))
             return None
-        slot = Slot(delivered.tag, done=True)
+        slot = Slot(delivered.tag, done=True, returned=bool(delivered.returns))
         self._slots.append(slot)
         self._backlog -= 1
         try:
@@ -87,24 +99,32 @@ class Flow:
         return None
 
     def finished(self) -> list[Slot]:
-        """The slots that are done and have none before them that is not. Their outcomes are final."""
-        slots = list(itertools.takewhile(lambda slot: slot.done, self._slots))
-        for slot in slots[self._settled :]:
-            slot.outcomes = [self.progress.settle(outcome, self.spec, slot.track_above) for outcome in slot.outcomes]
-            if slot.image and self.watched and isinstance(result := slot.outcomes[-1], Result):
-                self.snapshot, slot.image = Snapshot(slot.image, result), None
-        self._settled = len(slots)
-        return slots
+        """The slots that may be published: they and all before them are done, final and, if need be, saved."""
+        return list(itertools.takewhile(lambda slot: not slot.unsaved, self._settle()))
 
     def forget(self, count: int) -> None:
         """The first `count` slots have been published."""
         for _ in range(count):
-            self._slots.popleft()
+            slot = self._slots.popleft()
+            self.progress.is_stale |= slot.tag is None or slot in self._saving  # Or the next owner would repeat it.
         self._settled -= count
 
+    def checkpoint(self, *, released: bool = False) -> Checkpoint:
+        """One at a time."""
+        self._saving = self._settle()
+        unsent = [outcome for slot in self._saving for outcome in slot.outcomes]
+        rates = {"fps": self.tally.fps, "bytes_per_s": self.tally.bytes_per_s}
+        return self.progress.checkpoint(self.spec, unsent, released=released).model_copy(update=rates)
+
+    def note_saved(self, checkpoint: Checkpoint) -> None:
+        self.progress.note_saved(checkpoint)
+        for slot in self._saving:
+            self._unsaved -= slot.unsaved
+            slot.unsaved = False
+
     def deaths_caused_by(self, frame: Frame) -> int:
-        note = self._note
-        return note.deaths if isinstance(note, Suspicion) and (note.run, note.seq) == (frame.run, frame.seq) else 0
+        suspicion = self.progress.suspicion
+        return suspicion.deaths if suspicion and (suspicion.run, suspicion.seq) == (frame.run, frame.seq) else 0
 
     def seal(self) -> None:
         """Starts nothing more. What has not started goes back to the broker if the lease ends."""
@@ -125,16 +145,37 @@ class Flow:
         """Sealed, and all that had started has been published."""
         return self.is_next(self._sealed[0].slot) if self._sealed else not self._slots
 
+    @property
+    def is_idle(self) -> bool:
+        """Sealed, and all that had started has its outcome."""
+        return sum(not slot.done for slot in self._slots) == len(self._sealed or ())
+
+    def _settle(self) -> list[Slot]:
+        slots = list(itertools.takewhile(lambda slot: slot.done, self._slots))
+        for slot in slots[self._settled :]:
+            self.progress.settle(slot, self.spec)
+            self._unsaved += slot.unsaved
+            if slot.image and self.watched and isinstance(result := slot.outcomes[-1], Result):
+                self.snapshot, slot.image = Snapshot(slot.image, result), None
+        self._settled = len(slots)
+        # What waits for long is saved, so that it is neither run again nor suspected if the lease ends meanwhile.
+        self.progress.is_stale |= self.held_back and bool(slots) and slots[-1] not in self._saving
+        return slots
+
     def _accept_frame(self, frame: Frame, slot: Slot, now_s: float, returns: int) -> None:
         if frame.seq < self.progress.answered_before(frame.run):
             return  # Its acknowledgement was lost.
         self.newest_run = frame.run
         if (known := self._runs.get(frame.run)) and frame.leg > (known.next_seq or 0):
             known.next_seq = None  # What came between went through another broker.
-        run = self._skip_to(frame.run, frame.seq, slot)
-        if frame.seq != run.next_seq:
+        run = self._skip_to(frame.run, max(frame.seq - frame.skipped, 0), slot)
+        if frame.seq < (expected := max(run.next_seq or 0, self.progress.answered_before(frame.run))):
             return  # A producer's retry of a frame that had arrived.
-        run.next_seq = frame.seq + 1
+        if frame.seq > expected:
+            gap = Gap(stream=self.stream, run=frame.run, first=expected, before=frame.seq, reason=SKIPPED)
+            slot.outcomes.append(gap)
+            self.tally.note_outcome(DROPPED, SKIPPED, frame.seq - expected)
+        run.next_seq, slot.last = frame.seq + 1, bool(frame.origin and frame.origin.last)
         if frame.origin and frame.origin.status:  # It has no image, and costs nothing.
             width, height = frame.origin.size or (None, None)
             fields = {"reason": frame.origin.reason, "width": width, "height": height}
@@ -143,7 +184,7 @@ class Flow:
             self.tally.frames += frame.origin.status == DROPPED
             return
         # One crash returns every frame that was held, and a planned move blames none.
-        suspect = returns >= (2 if self.spec.delivery == "lossless" else 1) and not isinstance(self._note, Baton)
+        suspect = returns >= (2 if self.spec.delivery == "lossless" else 1) and not self._blameless
         job = Job(self, slot, frame, now_s, run.clock, suspect, held_back=len(self.waiting) >= PREFETCH // 2)
         if self._backlog < 0 and not returns:
             run.clock.observe(frame.sent_at, now_s)

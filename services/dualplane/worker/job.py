@@ -36,9 +36,16 @@ def result_for(flow: "Flow", frame: Frame, status: str, **fields: Any) -> Result
 class Slot:
     """A delivered message's place in the order."""
 
-    tag: int
+    tag: int | None
+    """None for the outcomes that came with the last owner's checkpoint."""
     outcomes: list[Result | Gap] = field(default_factory=list)
     done: bool = False
+    unsaved: bool = False
+    """Its outcomes are final, and may be published only once a checkpoint has them."""
+    returned: bool = False
+    """An earlier owner held it."""
+    last: bool = False
+    """It ends a recording."""
     track_above: float | None = None
     image: bytes | None = None
     """Only while the stream is watched: kept until the result is final, and so has its track ids."""

@@ -2,93 +2,150 @@
 
 import asyncio
 import logging
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 
-from dualplane.runtime.data import Consumer, DataPlane, Full
+from dualplane.runtime.data import DataPlane, Full
 from dualplane.runtime.timing import backoff
 from dualplane.schemas.codec import encode
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.names import events_key, routing_key
-from dualplane.schemas.results import Result, ResultBatch
+from dualplane.schemas.results import Gap, Result, ResultBatch
 from dualplane.schemas.site import Delivery
+from dualplane.worker.checkpointer import Checkpointer
 from dualplane.worker.flow import Flow
 from dualplane.worker.job import Slot
 
 log = logging.getLogger(__name__)
 
+HELD_BACK = "a durable subscription is full and holds it back; find that with `dualplane subscription list`"
+
 _SLOTS_PER_MESSAGE = 128
+_MOST_PAUSE_S = 2.0
+
+Load = dict[Flow, list[Slot]]
+
+
+@dataclass
+class _Refusal:
+    """One of an audience's subscriptions is full."""
+
+    pauses: Iterator[float] = field(default_factory=lambda: backoff(most_s=_MOST_PAUSE_S))
+    pause: asyncio.TimerHandle | None = None
 
 
 class Outbox:
-    """One for each broker, tenant and kind of delivery, so that a full subscription holds back nothing else.
+    """One for each broker, tenant and kind of delivery.
 
-    One message is unconfirmed at a time, which keeps each stream's order through a retry.
+    Streams share a message only if they have the same audience, so a subscription stores and holds back no other.
+    An audience has one message unconfirmed at a time, which keeps each stream's order through a retry.
     What finishes meanwhile goes into the next.
     """
 
-    def __init__(self, plane: DataPlane, tenant: str, delivery: Delivery) -> None:
+    def __init__(
+        self, plane: DataPlane, tenant: str, delivery: Delivery, audience_of: Callable[[str], Hashable]
+    ) -> None:
         self.trouble: str | None = None
         self.plane = plane
         self._tenant = tenant
         self._lossless = delivery == "lossless"
-        self._ready: dict[Flow, Consumer] = {}
+        self._audience_of = audience_of
+        self._ready: dict[Flow, Checkpointer] = {}
+        self._refusals: dict[Hashable, _Refusal] = {}
         self._news = asyncio.Event()
 
-    def offer(self, flow: Flow, consumer: Consumer) -> None:
-        if flow.has_finished:
-            self._ready[flow] = consumer
+    def offer(self, flow: Flow, checkpointer: Checkpointer) -> None:
+        if flow.finished() or flow.progress.refused:
+            self._ready.setdefault(flow, checkpointer)
             self._news.set()
+        checkpointer.look()
 
     async def run(self) -> None:
-        pauses = backoff(most_s=2.0)
+        pauses = backoff(most_s=_MOST_PAUSE_S)
         while True:
             await self._news.wait()
             self._news.clear()
-            while load := self._collect():
-                if await self._publish(load):
-                    await self._acknowledge(load)  # Last: a crash above repeats a frame instead of losing it.
-                    pauses = backoff(most_s=2.0)
-                else:
+            while loads := self._collect():
+                sending = [self._send(audience, load) for audience, load in loads.items()]
+                errors = await asyncio.gather(*sending) if sending[1:] else [await sending[0]]
+                if error := next(filter(None, errors), None):
+                    self._complain(str(error))
                     await asyncio.sleep(next(pauses))
+                else:
+                    self.trouble, pauses = None, backoff(most_s=_MOST_PAUSE_S)
             self.trouble = None
 
-    def _collect(self) -> dict[Flow, list[Slot]]:
-        load: dict[Flow, list[Slot]] = {}
-        slots = 0
-        for flow, consumer in list(self._ready.items()):
+    def _collect(self) -> dict[Hashable, Load]:
+        loads: dict[Hashable, Load] = {}
+        sizes: dict[Hashable, int] = {}
+        for flow, checkpointer in list(self._ready.items()):
             # Without the lease the frames are the next owner's, who will answer them.
-            if consumer.lost.is_set() or not flow.has_finished:
+            if checkpointer.consumer.lost.is_set() or not ((slots := flow.finished()) or flow.progress.refused):
                 del self._ready[flow]
-            elif slots < _SLOTS_PER_MESSAGE:
-                load[flow] = flow.finished()
-                slots += len(load[flow])
-        return load
+                continue
+            audience = self._audience_of(flow.stream)
+            size = sizes.setdefault(audience, 0)
+            if (refusal := self._refusals.get(audience)) and refusal.pause and (self._lossless or not slots):
+                flow.held_back = self._lossless
+            elif size < _SLOTS_PER_MESSAGE:
+                loads.setdefault(audience, {})[flow] = slots
+                sizes[audience] += len(slots)
+            checkpointer.look()
+        self._refusals = {audience: each for audience, each in self._refusals.items() if audience in sizes}
+        return loads
 
-    async def _publish(self, load: dict[Flow, list[Slot]]) -> bool:
-        outcomes = [outcome for slots in load.values() for slot in slots for outcome in slot.outcomes]
-        if not outcomes:
-            return True
-        keys = [routing_key(stream) for stream in dict.fromkeys(outcome.stream for outcome in outcomes)]
-        eventful = dict.fromkeys(each.stream for each in outcomes if isinstance(each, Result) and each.events)
-        keys += [events_key(routing_key(stream)) for stream in eventful]
-        body = encode(ResultBatch(outcomes=outcomes))
+    async def _send(self, audience: Hashable, load: Load) -> DualplaneError | None:
         try:
-            await self.plane.publish(self._tenant, keys, body, persistent=self._lossless or bool(eventful))
+            if self._lossless and audience in self._refusals:
+                await self._publish_to(list(load), [])  # Or each try would leave a copy in every other subscription.
+            await self._publish(load)
         except Full:
+            self._pause(audience)
             if self._lossless:
-                self._complain("a durable subscription is full and holds it back; read or delete that")
-            return not self._lossless
+                return None
+            for flow, slots in load.items():
+                flow.progress.refuse([outcome for slot in slots for outcome in slot.outcomes])
         except DualplaneError as error:
-            self._complain(str(error))
-            return False
-        self.trouble = None
-        return True
+            return error
+        else:
+            self._refusals.pop(audience, None)
+            for flow in load:
+                flow.held_back = False
+                flow.progress.note_told()
+        await self._acknowledge(load)  # Last: a crash above repeats a frame instead of losing it.
+        return None
 
-    async def _acknowledge(self, load: dict[Flow, list[Slot]]) -> None:
+    async def _publish(self, load: Load) -> None:
+        outcomes: list[Result | Gap] = []
         for flow, slots in load.items():
-            consumer = self._ready.pop(flow)
-            await consumer.ack(slots[-1].tag)
+            outcomes += [*flow.progress.refused.values(), *(outcome for slot in slots for outcome in slot.outcomes)]
+        if streams := {outcome.stream for outcome in outcomes}:
+            await self._publish_to([flow for flow in load if flow.stream in streams], outcomes)
+
+    async def _publish_to(self, flows: Sequence[Flow], outcomes: list[Result | Gap]) -> None:
+        eventful = dict.fromkeys(each.stream for each in outcomes if isinstance(each, Result) and each.events)
+        keys = [routing_key(flow.stream) for flow in flows] + [events_key(routing_key(each)) for each in eventful]
+        body = encode(ResultBatch(outcomes=outcomes))
+        await self.plane.publish(self._tenant, keys, body, persistent=self._lossless or bool(eventful))
+
+    async def _acknowledge(self, load: Load) -> None:
+        for flow, slots in load.items():
+            checkpointer = self._ready.pop(flow)
+            if slots and (tag := slots[-1].tag) is not None:
+                await checkpointer.consumer.ack(tag)
             flow.forget(len(slots))
-            self.offer(flow, consumer)  # To the back of the line.
+            self.offer(flow, checkpointer)  # To the back of the line.
+
+    def _pause(self, audience: Hashable) -> None:
+        if audience not in self._refusals:
+            log.warning("a durable subscription of tenant %s is full", self._tenant, extra={"tenant": self._tenant})
+        refusal = self._refusals.setdefault(audience, _Refusal())
+
+        def resume() -> None:
+            refusal.pause = None
+            self._news.set()
+
+        refusal.pause = refusal.pause or asyncio.get_running_loop().call_later(next(refusal.pauses), resume)
 
     def _complain(self, trouble: str) -> None:
         if trouble != self.trouble:

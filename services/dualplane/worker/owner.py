@@ -1,23 +1,25 @@
 """Owns one stream on one broker: takes its lease once the model is warm and when it is lost, and lets it go whole."""
 
 import asyncio
-import contextlib
 import logging
 import math
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import cast
+from functools import partial
 
 from dualplane.runtime.data import Consumer, DataPlane, Delivered, Locked
-from dualplane.runtime.timing import backoff, now_s, wait_for_any, wait_until, wall_s
-from dualplane.schemas.baton import Baton, Suspicion
-from dualplane.schemas.codec import Malformed, decode, encode
+from dualplane.runtime.timing import backoff, first_to_end, now_s, wait_for_any, wait_until, wall_s
+from dualplane.schemas.checkpoint import Checkpoint, Tracking, read_checkpoint
+from dualplane.schemas.codec import Malformed
 from dualplane.schemas.control import Duty
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.heartbeat import StreamReport, StreamState
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.queues import frame_queue
+from dualplane.worker.checkpointer import Checkpointer
 from dualplane.worker.flow import Flow
+from dualplane.worker.follower import recency
+from dualplane.worker.outbox import HELD_BACK
 from dualplane.worker.pipeline import Pipeline
 from dualplane.worker.rationing import Ration
 from dualplane.worker.shelf import Shelf, ShelvedModel
@@ -41,6 +43,7 @@ class Workshop:
     on_news: Callable[[], None]
     on_malformed: Callable[[Malformed], None]
     on_released: Callable[[Duty], Awaitable[None]]
+    on_saved: Callable[[str, Tracking], None]
 
 
 class Owner:
@@ -49,6 +52,10 @@ class Owner:
         self._shop = shop
         self._take_on(duty)
         self._flow: Flow | None = None
+        self._tracking = Tracking()
+        """The latest that this worker knows to be saved, on any broker and for either kind of delivery."""
+        self._has_saved = False
+        self._has_held = False
         self._obstacle: DualplaneError | None = None
         self._changed = asyncio.Event()
         self._stopping = False
@@ -80,6 +87,15 @@ class Owner:
         """The lease has just been released."""
         self._pauses = backoff(0.002, _MOST_PAUSE_S)
         self._changed.set()
+
+    def catch_up(self, tracking: Tracking) -> None:
+        """A producer may change brokers at any time, and its objects stay the same."""
+        if recency(tracking) <= recency(self._tracking):
+            return
+        has_events, self._tracking = tracking.events != self._tracking.events, tracking
+        if self._flow and self._flow.progress.catch_up(tracking) and has_events:
+            self._flow.progress.is_stale = True
+            self._shop.pipeline.offer(self._flow)
 
     async def run(self) -> None:
         while not self._stopping:
@@ -137,14 +153,15 @@ class Owner:
 
     def _trouble(self) -> str | None:
         if self._flow:
-            return self._shop.pipeline.routes[self._flow].outbox.trouble
+            route = self._shop.pipeline.routes[self._flow]
+            return HELD_BACK if self._flow.held_back else route.outbox.trouble or route.checkpointer.trouble
         if isinstance(self._obstacle, Locked):
             return None if self.duty.moving_to else "another worker still holds it"
         return str(self._obstacle) if self._obstacle else None
 
-    async def _claim(self) -> tuple[Flow, Consumer] | None:
+    async def _claim(self) -> tuple[Flow, Checkpointer] | None:
         shop, duty, models = self._shop, self.duty, (self.model, self.second)
-        early: list[Delivered] = []  # The flow needs the last owner's note, which comes with the lease.
+        early: list[Delivered] = []  # The flow needs the last owner's checkpoint, which comes with the lease.
         flow: Flow | None = None
 
         def receive(delivered: Delivered) -> None:
@@ -160,38 +177,52 @@ class Owner:
         except DualplaneError as error:
             self._note_obstacle(error)
             return None
-        note = self._read_note(consumer)
+        saved = self._read_checkpoint(consumer)
         flow = Flow(
-            duty.stream, duty.spec, self.tally, note, backlog=consumer.backlog, wall_offset_s=now_s() - wall_s()
+            duty.stream,
+            duty.spec,
+            self.tally,
+            saved,
+            blameless=saved.released or self._has_held,
+            backlog=0 if saved.released else consumer.backlog,
+            wall_offset_s=now_s() - wall_s(),
         )
-        rates = (note.fps, note.bytes_per_s) if isinstance(note, Baton) else (duty.spec.declared_fps or 0.0, 0.0)
+        flow.progress.catch_up(self._tracking)
+        shop.on_saved(duty.stream, saved.tracking)
+        rates = (saved.fps, saved.bytes_per_s) if saved.released else (duty.spec.declared_fps or 0.0, 0.0)
         self.tally.start_at(*rates, now_s())
-        shop.pipeline.attach(flow, *models, consumer, shop.plane)
+        checkpointer = Checkpointer(flow, consumer, partial(self._note_saved, flow))
+        shop.pipeline.attach(flow, *models, checkpointer, shop.plane)
         for delivered in early:
             receive(delivered)
-        return flow, consumer
+        return flow, checkpointer
 
-    async def _hold(self, flow: Flow, consumer: Consumer) -> None:
+    async def _hold(self, flow: Flow, checkpointer: Checkpointer) -> None:
         self._flow, self._obstacle, self._pauses = flow, None, backoff(0.1, _MOST_PAUSE_S)
+        self._has_held = True
         self._shop.on_news()
         try:
-            await self._serve(flow, consumer)
-            while not await self._finish(flow, consumer):
-                self._releasing = False  # Better a move that is called off than one that shows.
-                consumer.misplaced.clear()
-                flow.unseal()
-                self._shop.pipeline.wake(flow)
-                await self._serve(flow, consumer)
+            await first_to_end(self._serve_to_the_end(flow, checkpointer), checkpointer.run())
         finally:
             self._flow = None
             self._shop.pipeline.detach(flow)
-            await consumer.close()
+            await checkpointer.consumer.close()
         if self._releasing:
             self._releasing, self._hands_off_until_s = False, now_s() + _HANDS_OFF_S
             await self._shop.on_released(self.duty)
         self._shop.on_news()
 
-    async def _serve(self, flow: Flow, consumer: Consumer) -> None:
+    async def _serve_to_the_end(self, flow: Flow, checkpointer: Checkpointer) -> None:
+        await self._serve(flow, checkpointer)
+        while not await self._finish(flow, checkpointer):
+            self._releasing = False  # Better a move that is called off than one that shows.
+            checkpointer.consumer.misplaced.clear()
+            flow.unseal()
+            self._shop.pipeline.wake(flow)
+            await self._serve(flow, checkpointer)
+
+    async def _serve(self, flow: Flow, checkpointer: Checkpointer) -> None:
+        consumer = checkpointer.consumer
         while not (self._stopping or self._releasing or consumer.lost.is_set() or consumer.misplaced.is_set()):
             self._changed.clear()
             if self.duty.spec.delivery != flow.spec.delivery:
@@ -200,32 +231,43 @@ class Owner:
                 await wait_for_any(consumer.lost, self._changed, cold.ready)
             else:
                 flow.spec = self.duty.spec
-                self._shop.pipeline.attach(flow, self.model, self.second, consumer, self._shop.plane)
+                self._shop.pipeline.attach(flow, self.model, self.second, checkpointer, self._shop.plane)
                 await wait_for_any(consumer.lost, consumer.misplaced, self._changed)
 
-    async def _finish(self, flow: Flow, consumer: Consumer) -> bool:
+    async def _finish(self, flow: Flow, checkpointer: Checkpointer) -> bool:
         """Answers the frames that have started, and only then says how far it got. False if it should stay."""
-        about = {"stream": flow.stream}
+        about, lost = {"stream": flow.stream}, checkpointer.consumer.lost
+
+        def is_finished() -> bool:
+            return flow.is_drained or (flow.held_back and flow.is_idle)  # What is held back goes in the checkpoint.
+
         flow.seal()
-        await wait_until(lambda: flow.is_drained or consumer.lost.is_set(), _FINISH_TIMEOUT_S, poll_s=0.001)
-        if consumer.lost.is_set():
+        await wait_until(lambda: is_finished() or lost.is_set(), _FINISH_TIMEOUT_S, poll_s=0.001)
+        if lost.is_set():
             log.warning("%s lost its lease on the broker", flow.stream, extra=about)
-        elif flow.is_drained:
-            with contextlib.suppress(DualplaneError):  # The next owner then starts afresh, as after a crash.
-                await consumer.leave(encode(flow.progress.baton(self.tally.fps, self.tally.bytes_per_s)))
+        elif is_finished():
+            await checkpointer.save(released=True)  # If that fails, the next owner goes on as after a crash.
         elif not self._stopping and self.duty.spec.delivery == flow.spec.delivery:
             log.warning("%s stays here, since its results could not be published in time", flow.stream, extra=about)
             return False
         else:
-            log.warning("%s is put down unfinished, and its tracking will start afresh", flow.stream, extra=about)
+            log.warning("%s is put down unfinished, and goes on from its last checkpoint", flow.stream, extra=about)
         return True
 
-    def _read_note(self, consumer: Consumer) -> Baton | Suspicion | None:
-        try:
-            return cast(Baton | Suspicion, decode(consumer.note, Baton, Suspicion)) if consumer.note else None
-        except Malformed as error:
-            self._shop.on_malformed(error)
-            return None
+    def _read_checkpoint(self, consumer: Consumer) -> Checkpoint:
+        if consumer.note:
+            try:
+                return read_checkpoint(consumer.note)
+            except Malformed as error:
+                self._shop.on_malformed(error)
+        elif self._has_saved:  # The stream was deleted, which ended its visits, and has been made again.
+            self._tracking = Tracking()
+        return Checkpoint()
+
+    def _note_saved(self, flow: Flow, tracking: Tracking) -> None:
+        self._has_saved = True
+        self._shop.on_saved(flow.stream, tracking)
+        self._shop.pipeline.offer(flow)
 
     def _note_obstacle(self, obstacle: DualplaneError) -> None:
         before, state = self._trouble(), self._state()

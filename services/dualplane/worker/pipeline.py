@@ -1,24 +1,23 @@
 """The path of a frame through the worker: keeps every device busy, and hands outcomes to the outboxes."""
 
 import asyncio
-import contextlib
 import logging
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from dualplane.policy.audiences import audiences
 from dualplane.policy.splitting import Offer
 from dualplane.policy.turns import Turns
 from dualplane.runtime.data import Consumer, DataPlane
 from dualplane.runtime.service import Spawn
 from dualplane.runtime.timing import now_s, wait_until
-from dualplane.schemas.baton import Suspicion
-from dualplane.schemas.codec import encode
-from dualplane.schemas.errors import DualplaneError
+from dualplane.schemas.checkpoint import Suspicion
 from dualplane.schemas.results import FAILED, LATE, Timings
 from dualplane.schemas.site import Delivery
 from dualplane.worker.batching import shed_late, take_batch
+from dualplane.worker.checkpointer import Checkpointer
 from dualplane.worker.devices import Devices
 from dualplane.worker.flow import Flow
 from dualplane.worker.inference import Inference, Task, milliseconds
@@ -41,8 +40,12 @@ class Route:
 
     model: ShelvedModel
     second: ShelvedModel | None
-    consumer: Consumer
+    checkpointer: Checkpointer
     outbox: Outbox
+
+    @property
+    def consumer(self) -> Consumer:
+        return self.checkpointer.consumer
 
     def frame_cost(self, flow: Flow) -> float:
         """The share of the worker that one frame a second takes."""
@@ -60,20 +63,22 @@ class Pipeline:
         self._splitter = devices.splitter
         self._spawn = spawn
         self._outboxes: dict[tuple[DataPlane, str, Delivery], Outbox] = {}
+        self._patterns: Sequence[str] | None = None
+        self._audience_of = audiences(None)
         self._ready: dict[Flow, ShelvedModel] = {}
         self._dispatch_due = False
         self._second_look: asyncio.TimerHandle | None = None
         self._trying_suspect = False
 
     def attach(
-        self, flow: Flow, model: ShelvedModel, second: ShelvedModel | None, consumer: Consumer, plane: DataPlane
+        self, flow: Flow, model: ShelvedModel, second: ShelvedModel | None, checkpointer: Checkpointer, plane: DataPlane
     ) -> None:
         """Also switches an attached flow to another model."""
         key = (plane, flow.tenant, flow.spec.delivery)
         if key not in self._outboxes:
-            self._outboxes[key] = Outbox(*key)
+            self._outboxes[key] = Outbox(*key, lambda stream: self._audience_of(stream))
             self._spawn(self._outboxes[key].run())
-        self.routes[flow] = Route(model, second, consumer, self._outboxes[key])
+        self.routes[flow] = Route(model, second, checkpointer, self._outboxes[key])
         self._size_chunks()
         self.wake(flow)
 
@@ -82,16 +87,25 @@ class Pipeline:
         self._ready.pop(flow, None)
         self._size_chunks()
 
+    def hear_patterns(self, patterns: Sequence[str] | None) -> None:
+        if patterns != self._patterns:
+            self._patterns, self._audience_of = patterns, audiences(patterns)
+
     def wake(self, flow: Flow) -> None:
         """The flow has accepted a message."""
         if flow not in self.routes:
             return
-        self._offer(flow)
+        self.offer(flow)
         self._ready[flow] = self.routes[flow].model
         if not self._dispatch_due and self._splitter.has_free_slot:
             # Not at once, so that frames that came in one read from the socket share a batch.
             self._dispatch_due = True
             asyncio.get_running_loop().call_soon(self._dispatch)
+
+    def offer(self, flow: Flow) -> None:
+        """The flow may have outcomes to save or to publish."""
+        if route := self.routes.get(flow):
+            route.outbox.offer(flow, route.checkpointer)
 
     def _size_chunks(self) -> None:
         tightest_s = min((flow.spec.deadline for flow in self.routes if flow.spec.delivery == "live"), default=math.inf)
@@ -124,7 +138,7 @@ class Pipeline:
                 timings = Timings(queue_ms=milliseconds(now - job.sent_s))
                 job.note_time(timings, now)
                 self.inference.finish(job, model.record, LATE, reason=reason, timings=timings)
-                self._offer(flow)
+                self.offer(flow)
             if not flow.waiting:
                 del self._ready[flow]
         return bool(self._ready)
@@ -154,21 +168,17 @@ class Pipeline:
             log.error("gave up on frame %d of %s", frame.seq, job.flow.stream, extra={"stream": job.flow.stream})
             reason = f"it killed or hung {deaths} workers that ran it alone"
             self.inference.finish(job, route.model.record, FAILED, reason=reason)
-            self._offer(job.flow)
+            self.offer(job.flow)
             # Or the next suspect could overwrite its record and kill us before this outcome is out.
             await wait_until(lambda: not job.flow.has_finished or route.consumer.lost.is_set(), _VERDICT_TIMEOUT_S)
             return
-        with contextlib.suppress(DualplaneError):
-            await route.consumer.leave(encode(Suspicion(run=frame.run, seq=frame.seq, deaths=deaths + 1)))
+        job.flow.progress.suspicion = Suspicion(run=frame.run, seq=frame.seq, deaths=deaths + 1)
+        await route.checkpointer.save()
         await self._run(route.model, device, [Task(job, route.second)])
-        with contextlib.suppress(DualplaneError):
-            await route.consumer.leave(b"")
+        job.flow.progress.suspicion = None
+        await route.checkpointer.save()
 
     async def _run(self, model: ShelvedModel, device: str, tasks: Sequence[Task]) -> None:
         await self.inference.run(model, device, tasks)
         for task in tasks:
-            self._offer(task.job.flow)
-
-    def _offer(self, flow: Flow) -> None:
-        if route := self.routes.get(flow):
-            route.outbox.offer(flow, route.consumer)
+            self.offer(task.job.flow)

@@ -1,69 +1,109 @@
-"""How far a stream has been answered, and what carries over from frame to frame. Pure."""
+"""How far a stream has been answered, and which outcomes must be saved before they are published. Pure."""
 
-from dualplane.schemas.baton import Baton, Scene
-from dualplane.schemas.results import OFFLINE, OK, STILL, Gap, Result
+import math
+
+from dualplane.schemas.cameras import is_camera
+from dualplane.schemas.checkpoint import Checkpoint, Tracking
+from dualplane.schemas.results import SUBSCRIPTION_FULL, Gap, Result, with_event_ids
 from dualplane.schemas.site import StreamSpec
-from dualplane.schemas.zones import WatchState
-from dualplane.vision.events.watching import watch
-from dualplane.vision.tracking import Tracker
+from dualplane.worker.follower import Follower, recency
+from dualplane.worker.job import Slot
 
-_NOBODY = WatchState()
+_RUNS_REMEMBERED = 8
+_RESENT_S = 2.0
+"""An ingest service that takes a recording over sends no more than this of it again."""
 
 
 class Progress:
-    def __init__(self, baton: Baton | None) -> None:
-        baton = baton or Baton()
-        self._run = baton.run
-        self._next_seq = baton.next_seq
-        self._tracker = Tracker(baton.tracker) if baton.tracker else None
-        self._scene = baton.scene
-        self._watching = baton.watching
+    """An event is saved, with the state that gave it, before anyone sees it. So no later owner gives it differently.
+
+    A lossless stream that tracks saves every outcome so. A live one saves what has no event only now and then.
+    """
+
+    def __init__(self, saved: Checkpoint, spec: StreamSpec) -> None:
+        self.suspicion = saved.suspicion
+        self.refused = {gap.run: gap for gap in saved.refused}
+        self.is_stale = True
+        """There is news that is worth saving soon."""
+        self._answered = dict(saved.answered)
+        self._follower = Follower(saved.tracking)
+        self._saved_as_complete = saved.complete
+        self._inherited_all = saved.complete
+        self._maybe_resent = 0 if saved.complete else _most_resent(spec)
 
     def answered_before(self, run: str) -> int:
-        return self._next_seq if run == self._run else 0
+        return self._answered.get(run, 0)
 
-    def settle(self, outcome: Result | Gap, spec: StreamSpec, track_above: float | None) -> Result | Gap:
-        """Takes each outcome once, in order. With `track_above`, a result's detections include the weak ones."""
-        if outcome.run != self._run:
-            self._run = outcome.run
-            self._forget()
-        if isinstance(outcome, Gap):
-            self._next_seq = outcome.before
-            return outcome
-        self._next_seq = outcome.seq + 1
-        if outcome.status == OK and track_above is None:
-            self._forget()
-        elif outcome.status == OK and track_above is not None:
-            self._scene = Scene.model_construct(
-                detections=outcome.detections, threshold=track_above, width=outcome.width, height=outcome.height
-            )
-            return self._follow(outcome, self._scene, spec)
-        elif outcome.status == STILL and self._scene:
-            # Nothing has moved, so it is as if the last frame were seen again: tracks stay alive, and time passes.
-            return outcome.model_copy(update={"events": self._follow(outcome, self._scene, spec).events})
-        elif outcome.status == OFFLINE:  # Time in which nothing was seen counts for no dwell and no absence.
-            self._watching = self._watching.model_copy(update={"captured_at": None})
-        return outcome
+    def catch_up(self, tracking: Tracking) -> bool:
+        """With what was followed through another queue. False if that is no news."""
+        if is_news := recency(tracking) > self._follower.recency:
+            self._follower = Follower(tracking)
+        return is_news
 
-    def baton(self, fps: float, bytes_per_s: float) -> Baton:
-        return Baton(
-            run=self._run,
-            next_seq=self._next_seq,
-            tracker=self._tracker.state() if self._tracker else None,
-            scene=self._scene,
-            watching=self._watching,
-            fps=fps,
-            bytes_per_s=bytes_per_s,
+    def settle(self, slot: Slot, spec: StreamSpec) -> None:
+        """Takes each slot once, in order, and makes its outcomes final."""
+        events, was_empty = self._follower.events, self._follower.is_empty
+        slot.outcomes = [self._settle(outcome, slot, spec) for outcome in slot.outcomes]
+        if slot.outcomes:
+            promised = spec.tracked and (spec.delivery == "lossless" or self._saved_as_complete)
+            slot.unsaved = promised or self._follower.events > events
+            self.is_stale |= not (was_empty and self._follower.is_empty)
+
+    def refuse(self, outcomes: list[Result | Gap]) -> None:
+        """A full subscription did not take these."""
+        for outcome in outcomes:
+            first, before = _span(outcome)
+            if outcome.run in self.refused:
+                first = self.refused[outcome.run].first
+            elif first is None:
+                first = before
+            gap = Gap(stream=outcome.stream, run=outcome.run, first=first, before=before, reason=SUBSCRIPTION_FULL)
+            self.refused[outcome.run] = gap
+            self.is_stale = True
+        _forget_oldest(self.refused, 8 * _RUNS_REMEMBERED)
+
+    def note_told(self) -> None:
+        self.is_stale |= bool(self.refused)
+        self.refused = {}
+
+    def checkpoint(self, spec: StreamSpec, unsent: list[Result | Gap], *, released: bool) -> Checkpoint:
+        complete = released or (spec.tracked and spec.delivery == "lossless")
+        self._saved_as_complete |= complete
+        self.is_stale = False
+        return Checkpoint(
+            answered=self._answered,
+            unsent=unsent,
+            refused=list(self.refused.values()),
+            tracking=self._follower.state(),
+            complete=complete,
+            released=released,
+            suspicion=self.suspicion,
         )
 
-    def _follow(self, result: Result, scene: Scene, spec: StreamSpec) -> Result:
-        self._tracker = self._tracker or Tracker()
-        tracked = self._tracker.update(result.seq, scene.detections, scene.threshold)
-        result = result.model_copy(update={"detections": tracked, "width": scene.width, "height": scene.height})
-        if not (spec.zones or spec.lines):
-            return result
-        self._watching, events = watch(self._watching, spec, result)
-        return result.model_copy(update={"events": [*result.events, *events]})
+    def note_saved(self, checkpoint: Checkpoint) -> None:
+        self._saved_as_complete = checkpoint.complete
 
-    def _forget(self) -> None:
-        self._tracker, self._scene, self._watching = None, None, _NOBODY
+    def _settle(self, outcome: Result | Gap, slot: Slot, spec: StreamSpec) -> Result | Gap:
+        self._answered[outcome.run] = max(_span(outcome)[1], self._answered.pop(outcome.run, 0))
+        _forget_oldest(self._answered, _RUNS_REMEMBERED)
+        if isinstance(outcome, Gap):
+            return outcome
+        sure = self._inherited_all or not (slot.returned or self._maybe_resent)
+        if self._maybe_resent and not slot.returned:
+            self._maybe_resent -= 1
+        return with_event_ids(self._follower.follow(outcome, spec, slot.track_above, last=slot.last, sure=sure))
+
+
+def _most_resent(spec: StreamSpec) -> int:
+    """How many of the first frames may be second copies. Any producer repeats the one that was not confirmed."""
+    is_recording = spec.source is not None and not is_camera(spec.source)
+    return 1 + (math.ceil(_RESENT_S * (spec.declared_fps or 0)) if is_recording else 0)
+
+
+def _span(outcome: Result | Gap) -> tuple[int | None, int]:
+    return (outcome.first, outcome.before) if isinstance(outcome, Gap) else (outcome.seq, outcome.seq + 1)
+
+
+def _forget_oldest(by_run: dict[str, int] | dict[str, Gap], most: int) -> None:
+    while len(by_run) > most:
+        del by_run[next(iter(by_run))]

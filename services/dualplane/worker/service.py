@@ -12,6 +12,7 @@ from dualplane.runtime.control import PREVIEW_WATCHES, ControlPlane, inbox
 from dualplane.runtime.service import Service, Tick
 from dualplane.runtime.settings import Settings
 from dualplane.runtime.timing import now_s, wait_until, wall_s
+from dualplane.schemas.checkpoint import Tracking
 from dualplane.schemas.checkup import Findings
 from dualplane.schemas.control import Duty, Measure, Measured, Orders, Release, Released, Sharing
 from dualplane.schemas.errors import DualplaneError
@@ -70,10 +71,8 @@ class Worker(Service[Letter]):
         self._governor = Governor(self._pipeline, lambda: total_capacity(lanes_of(planes)))
         self._previewer = Previewer(self._pipeline.routes)
         self._started_at = 0.0
-        self._shops = {
-            broker: Workshop(plane, self._shelf, self._pipeline, self.beat_now, self.count_malformed, self._tell_target)
-            for broker, plane in planes.items()
-        }
+        hooks = (self.beat_now, self.count_malformed, self._tell_target, self._share_tracking)
+        self._shops = {broker: Workshop(plane, self._shelf, self._pipeline, *hooks) for broker, plane in planes.items()}
 
     async def start(self) -> None:
         self._started_at = wall_s()
@@ -97,6 +96,7 @@ class Worker(Service[Letter]):
                 self._obey(letter)
             case Sharing():
                 self._pipeline.turns.agree(letter.terms)
+                self._pipeline.hear_patterns(letter.patterns)
             case Measure() if letter.device in self._devices.working and (
                 not self._measuring or self._measuring.done()
             ):
@@ -185,6 +185,10 @@ class Worker(Service[Letter]):
     async def _tell_target(self, duty: Duty) -> None:
         if duty.moving_to:
             await self.send(inbox(self.role, duty.moving_to), Released(stream=duty.stream, epoch=duty.epoch))
+
+    def _share_tracking(self, stream: str, tracking: Tracking) -> None:
+        for owner in self._owners_of(stream):
+            owner.catch_up(tracking)
 
     def _obey(self, orders: Orders) -> None:
         for model in orders.warm:

@@ -61,12 +61,12 @@ class Consumer(Lease, Protocol):
     """What it has not acknowledged when it ends goes to the next consumer first, in order."""
 
     note: bytes | None
-    """For a frame queue: what the last consumer left. Only one successor gets it."""
+    """For a frame queue: what an earlier consumer left. It stays until it is replaced."""
     backlog: int
-    """For a live frame queue without a note: how many messages were waiting."""
+    """For a live frame queue: how many messages were waiting."""
 
     async def leave(self, note: bytes) -> None:
-        """Replaces the note for the next consumer of a frame queue."""
+        """Replaces a frame queue's note. Returns only if the lease outlasted that, so the next consumer gets it."""
 
     async def advise(self, advice: bytes) -> None:
         """Tells a frame queue's producer something, if it can. Never raises."""
@@ -95,6 +95,12 @@ class DataPlane(Protocol):
 
     async def publish(self, tenant: str, keys: Sequence[str], body: bytes, *, persistent: bool) -> None:
         """One copy goes to each results queue that any key leads to. Returns once the broker has confirmed."""
+
+    async def read_note(self, queue: Queue) -> bytes | None:
+        """A frame queue's note, without its lease."""
+
+    async def leave_note(self, queue: Queue, note: bytes) -> None:
+        """For a frame queue that has no consumer yet."""
 
     async def ping(self) -> None:
         """Raises unless the broker answers and accepts our credentials."""

@@ -40,6 +40,12 @@ def start(boxes: Doubles, peers: Estimates) -> Estimates:
     return estimates
 
 
+def stop(estimates: Estimates) -> Estimates:
+    stopped = estimates.copy()
+    stopped[[1, 3]] = 0.0
+    return stopped
+
+
 def predict(estimates: Estimates, frames: Doubles) -> Estimates:
     """Moves each estimate on by its own number of frames, in one step."""
     position, velocity, position_variance, covariance, velocity_variance = estimates

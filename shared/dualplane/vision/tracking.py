@@ -21,7 +21,7 @@ _SETTLED_HITS = 3
 
 
 class Tracker:
-    """Follows one run of one stream. Its answers depend only on its state and the arguments of `update`."""
+    """Follows one stream. Its answers depend only on its state and the arguments of its calls."""
 
     def __init__(self, state: TrackerState | None = None) -> None:
         state = state or TrackerState()
@@ -53,6 +53,20 @@ class Tracker:
             )
         )
         return TrackerState(seq=self._seq, ids=tuple(self._answer), tracks=tracks)
+
+    @property
+    def has_tracks(self) -> bool:
+        return bool(self._labels)
+
+    def shorten_gap(self, until: int, most_frames: int) -> None:
+        """Nobody looked at the frames before `until`, so they count as `most_frames` at most."""
+        if self._seq is not None and self._seq + most_frames < until <= MAX_TRACKED_SEQ:
+            self._seen_seqs = self._seen_seqs + (until - most_frames - self._seq)
+
+    def hold_still(self, until: int) -> None:
+        """Expects each object, in the frame `until`, where it was last seen."""
+        self.shorten_gap(until, most_frames=1)
+        self._estimates = kalman.stop(self._estimates)
 
     def update(self, seq: int, detections: Sequence[Detection], threshold: float) -> list[Detection]:
         """Returns the detections that reach `threshold`, in their order, with ids.

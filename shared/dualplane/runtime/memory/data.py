@@ -42,6 +42,8 @@ class _Lease:
 
     async def leave(self, note: bytes) -> None:
         await self._plane.round_trip()
+        if self.lost.is_set():
+            raise Unavailable("the connection to the broker was lost")
         self._queue.note = note
 
     async def send(self, body: bytes, *, persistent: bool = False) -> None:
@@ -67,8 +69,8 @@ class MemoryDataPlane:
         if found.is_locked:
             raise Locked("someone else holds the queue")
         lease = _Lease(self, found)
-        lease.note, found.note = found.note or None, None
-        lease.backlog = 0 if lease.note or queue.lossless else len(found.ready)
+        lease.note = found.note or None
+        lease.backlog = 0 if queue.lossless else len(found.ready)
 
         def arrive(delivered: Delivered) -> None:
             if not lease.lost.is_set():
@@ -93,6 +95,14 @@ class MemoryDataPlane:
     async def publish(self, tenant: str, keys: Sequence[str], body: bytes, *, persistent: bool) -> None:
         await self.round_trip()
         self.broker.route(tenant, keys, Stored(body, persistent))
+
+    async def read_note(self, queue: Queue) -> bytes | None:
+        await self.round_trip()
+        return self.broker.find(queue).note or None
+
+    async def leave_note(self, queue: Queue, note: bytes) -> None:
+        await self.round_trip()
+        self.broker.find(queue).note = note
 
     async def ping(self) -> None:
         await self.round_trip()

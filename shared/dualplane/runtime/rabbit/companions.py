@@ -45,8 +45,12 @@ async def tell_producer(channel: AbstractChannel, queue: Queue, body: bytes) -> 
         await channel.basic_publish(body, routing_key=lock, properties=properties(persistent=False, headers=headers))
 
 
-async def take_note(channel: AbstractChannel, queue: Queue) -> bytes | None:
-    return (await channel.basic_get(layout.notes(queue), no_ack=True)).body or None
+async def read_note(channel: AbstractChannel, queue: Queue) -> bytes | None:
+    """Puts it back, since its reader may die before it has left another."""
+    message = await channel.basic_get(layout.notes(queue))
+    if message.delivery_tag:
+        await channel.basic_reject(message.delivery_tag, requeue=True)
+    return message.body or None
 
 
 async def leave_note(channel: AbstractChannel, queue: Queue, note: bytes) -> None:

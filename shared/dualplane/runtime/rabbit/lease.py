@@ -2,28 +2,37 @@
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable, Callable
 
 from aiormq import spec
 from aiormq.abc import AbstractChannel
 
-from dualplane.runtime.data import Full
+from dualplane.runtime.data import PREFETCH, Full
 from dualplane.runtime.rabbit import companions, layout
 from dualplane.runtime.rabbit.connections import Connections
 from dualplane.runtime.rabbit.loads import Load
 from dualplane.runtime.rabbit.properties import properties
 from dualplane.schemas.errors import DualplaneError, Unavailable
+from dualplane.schemas.queues import Queue
 
 _ADVICE_TIMEOUT_S = 1.0
 
 
 class RabbitLease:
-    def __init__(self, connections: Connections, channel: AbstractChannel, load: Load) -> None:
+    def __init__(
+        self,
+        connections: Connections,
+        channel: AbstractChannel,
+        load: Load,
+        leave_note: Callable[[Queue, bytes], Awaitable[None]],
+    ) -> None:
         self.note: bytes | None = None
         self.backlog = 0
         self.lost = asyncio.Event()
         self.channel = channel
         self.lock: companions.Lock | None = None
         self._has_sent = False
+        self._leave_note = leave_note
         self._connections = connections
         self.misplaced = load.misplaced
         self.load = load
@@ -37,9 +46,12 @@ class RabbitLease:
             self.lost.set()
 
     async def leave(self, note: bytes) -> None:
+        """Not on the lease's own channel: a broker alarm stalls a connection that publishes."""
+        self._check_held()
+        await self._leave_note(self._queue, note)
         async with self._connections.call():
-            channel = await self._connections.shared_channel(self._queue.tenant)
-            await companions.leave_note(channel, self._queue, note)
+            await self.channel.basic_qos(prefetch_count=PREFETCH)  # Changes nothing, but only an open channel answers.
+        self._check_held()
 
     async def advise(self, advice: bytes) -> None:
         with contextlib.suppress(DualplaneError, TimeoutError):
@@ -60,8 +72,7 @@ class RabbitLease:
                 await self.channel.basic_ack(tag, multiple=True, wait=False)
 
     async def send(self, body: bytes, *, persistent: bool = False) -> None:
-        if self.lost.is_set():
-            raise Unavailable("the connection to RabbitMQ was lost")
+        self._check_held()
         self.load.bytes += len(body)
         try:
             async with self._connections.call():
@@ -83,3 +94,7 @@ class RabbitLease:
         self.lost.set()
         self._connections.loads.remove(self.load)
         await self._connections.close_channel(self.channel)
+
+    def _check_held(self) -> None:
+        if self.lost.is_set():
+            raise Unavailable("the connection to RabbitMQ was lost")

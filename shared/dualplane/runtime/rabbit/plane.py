@@ -49,8 +49,8 @@ class RabbitDataPlane:
 
             await lease.channel.basic_qos(prefetch_count=PREFETCH)
             if queue.carries == "frames":
-                lease.note = await companions.take_note(lease.channel, queue)
-                if lease.note is None and not queue.lossless:
+                lease.note = await companions.read_note(lease.channel, queue)
+                if not queue.lossless:
                     lease.backlog = (await lease.channel.queue_declare(queue.name, passive=True)).message_count or 0
             await lease.channel.basic_consume(queue.name, on_message, exclusive=own_lock)
             return lease
@@ -69,6 +69,16 @@ class RabbitDataPlane:
                 # The broker routes by the keys in BCC too, which lets one message serve a batch of many streams.
                 properties=properties(persistent=persistent, headers={"BCC": [*keys[1:]]} if keys[1:] else None),
             )
+
+    async def read_note(self, queue: Queue) -> bytes | None:
+        async with self._lease(queue, "consume") as lease:
+            note = await companions.read_note(lease.channel, queue)
+        await lease.close()
+        return note
+
+    async def leave_note(self, queue: Queue, note: bytes) -> None:
+        async with self._connections.call(), self._shared_channel(queue.tenant) as channel:
+            await companions.leave_note(channel, queue, note)
 
     async def ping(self) -> None:
         with contextlib.suppress(Missing):  # No gateway has made the tenant yet.
@@ -130,9 +140,8 @@ class RabbitDataPlane:
         load = self._connections.loads.add(queue, purpose)
         try:
             async with self._connections.call():
-                lease = RabbitLease(
-                    self._connections, await self._connections.channel(queue.tenant, purpose, load), load
-                )
+                channel = await self._connections.channel(queue.tenant, purpose, load)
+                lease = RabbitLease(self._connections, channel, load, self.leave_note)
         except BaseException:
             self._connections.loads.remove(load)
             raise

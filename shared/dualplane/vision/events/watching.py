@@ -1,21 +1,27 @@
 """One frame's step for all of a stream's zones and lines. Pure."""
 
+from collections.abc import Container
+
 from dualplane.schemas.results import STILL, Event, Result
 from dualplane.schemas.site import StreamSpec
 from dualplane.schemas.zones import WatchState
 from dualplane.vision.events.lines import watch_line
 from dualplane.vision.events.plane import Sighting
-from dualplane.vision.events.zones import pass_time, watch_zone
+from dualplane.vision.events.zones import OUTAGE_S, cut_short, pass_time, watch_zone
 
 _LONGEST_STEP_S = 3600.0
 
 
-def watch(state: WatchState, spec: StreamSpec, result: Result) -> tuple[WatchState, list[Event]]:
+def watch(state: WatchState, spec: StreamSpec, result: Result, *, after_outage: bool) -> tuple[WatchState, list[Event]]:
     """Time is the sum of the forward steps of `captured_at`, so a clock that is set back undoes nothing."""
-    step_s = 0.0
+    clock_s = state.clock_s
     if result.captured_at is not None and state.captured_at is not None:
-        step_s = min(max(result.captured_at - state.captured_at, 0.0), _LONGEST_STEP_S)
-    now_s, (width, height) = state.clock_s + step_s, (result.width or 1, result.height or 1)
+        clock_s += min(max(result.captured_at - state.captured_at, 0.0), _LONGEST_STEP_S)
+    # Rounded, or the last bits of a Unix time would decide, and a recording would not always give the same.
+    now_s, step_s = round(clock_s, 5), round(clock_s - state.clock_s, 5)
+    if after_outage:
+        state = interrupt(state, max(step_s - OUTAGE_S, 0.0))
+    width, height = result.width or 1, result.height or 1
     sightings = [
         Sighting(
             each.track_id,
@@ -38,4 +44,22 @@ def watch(state: WatchState, spec: StreamSpec, result: Result) -> tuple[WatchSta
         beside, news = watch_line(name, line, [side for side in state.sides if side.line == name], sightings, now_s)
         sides += beside
         events += news
-    return WatchState(clock_s=now_s, captured_at=result.captured_at, occupants=occupants, sides=sides), events
+    return WatchState(clock_s=clock_s, captured_at=result.captured_at, occupants=occupants, sides=sides), events
+
+
+def interrupt(state: WatchState, unwatched_s: float = 0.0) -> WatchState:
+    """Time in which nobody looked is no absence."""
+    occupants = [
+        each.model_copy(update={"interrupted": True, "unwatched_s": round(each.unwatched_s + unwatched_s, 5)})
+        for each in state.occupants
+    ]
+    return state.model_copy(update={"occupants": occupants})
+
+
+def end_visits(state: WatchState, reason: str, but_in: Container[str] = ()) -> tuple[WatchState, list[Event]]:
+    """Gives a `leave` to each object that has entered, and that nobody will see leave."""
+    ended = [each for each in state.occupants if each.zone not in but_in]
+    if not ended:
+        return state, []
+    staying = [each for each in state.occupants if each.zone in but_in]
+    return state.model_copy(update={"occupants": staying}), [cut_short(each, reason) for each in ended if each.entered]

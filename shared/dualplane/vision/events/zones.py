@@ -7,6 +7,8 @@ from dualplane.schemas.zones import Occupant, ZoneSpec
 from dualplane.vision.events.plane import Sighting, distance_to_edge, is_inside, overlap
 
 MAX_OCCUPANTS = 200
+OUTAGE_S = 1.0
+"""A shorter gap in the frames hides no visit's end."""
 
 _EDGE = 0.02
 """An object has left only once it is this far outside."""
@@ -47,8 +49,14 @@ def watch_zone(
 
 def pass_time(zone: ZoneSpec, before: Sequence[Occupant], now_s: float) -> tuple[list[Occupant], list[Event]]:
     """Nothing has moved. Who was seen is still there, but that confirms neither a sighting nor a miss."""
-    occupants = [each if each.times_missed else each.model_copy(update={"seen_at": now_s}) for each in before]
+    seen = {"seen_at": now_s, "unwatched_s": 0.0}
+    occupants = [each if each.times_missed else each.model_copy(update=seen) for each in before]
     return _judge_all(occupants, zone, _SIGHTINGS_TO_BELIEVE, now_s)
+
+
+def cut_short(occupant: Occupant, reason: str) -> Event:
+    """The `leave` of a visit whose end was not seen."""
+    return _event(occupant, "leave").model_copy(update={"seen": False, "reason": reason})
 
 
 def _judge_all(
@@ -86,28 +94,37 @@ def _seen(occupant: Occupant, sighting: Sighting, zone: ZoneSpec, now_s: float) 
     changes: dict[str, object] = {
         "followed_id": sighting.track_id,
         "box": sighting.box,
-        "seen_at": now_s,
         "times_missed": 0,
+        "interrupted": occupant.interrupted and outside,
         "times_inside": min(occupant.times_inside + inside, _SIGHTINGS_TO_BELIEVE),
         "times_outside": occupant.times_outside + 1 if outside else 0,
     }
+    if not (outside and occupant.interrupted):  # Or the visit would seem to have lasted through the outage.
+        changes |= {"seen_at": now_s, "unwatched_s": 0.0}
     if overlap(sighting.box, occupant.rest_box) < _SAME_PLACE:
         changes |= {"rest_box": sighting.box, "rest_since": now_s}
     return occupant.model_copy(update=changes)
 
 
 def _judge(occupant: Occupant, zone: ZoneSpec, needed: int, now_s: float) -> tuple[Occupant | None, Event | None]:
-    def event(kind: str, until_s: float | None) -> Event:
-        seconds = None if until_s is None else round(until_s - occupant.since, 2)
-        return Event(type=kind, zone=occupant.zone, label=occupant.label, track_id=occupant.track_id, seconds=seconds)
-
     parked = occupant.entered and occupant.seen_at - occupant.rest_since >= _PARKED_AFTER_S
-    unseen = now_s - occupant.seen_at > (_PARKED_UNSEEN_S if parked else _UNSEEN_S)
+    unseen = now_s - occupant.seen_at - occupant.unwatched_s > (_PARKED_UNSEEN_S if parked else _UNSEEN_S)
     if occupant.times_outside >= needed or (unseen and occupant.times_missed >= needed):
-        return None, event("leave", occupant.seen_at) if occupant.entered else None
+        return None, _leave(occupant) if occupant.entered else None
     if not occupant.entered:
         if occupant.times_inside >= needed:
-            return occupant.model_copy(update={"entered": True}), event("enter", None)
+            return occupant.model_copy(update={"entered": True}), _event(occupant, "enter")
     elif zone.dwell and not occupant.dwelt and occupant.seen_at - occupant.since >= zone.dwell:
-        return occupant.model_copy(update={"dwelt": True}), event("dwell", occupant.seen_at)
+        return occupant.model_copy(update={"dwelt": True}), _event(occupant, "dwell")
     return occupant, None
+
+
+def _leave(occupant: Occupant) -> Event:
+    if occupant.interrupted:
+        return cut_short(occupant, "it left while the stream was interrupted")
+    return _event(occupant, "leave").model_copy(update={"seen": True})
+
+
+def _event(occupant: Occupant, kind: str) -> Event:
+    seconds = None if kind == "enter" else round(occupant.seen_at - occupant.since, 2)
+    return Event(type=kind, zone=occupant.zone, label=occupant.label, track_id=occupant.track_id, seconds=seconds)

@@ -1,0 +1,107 @@
+"""What a stream's owner keeps on the broker, so that the next owner goes on as if it were the same one."""
+
+from typing import ClassVar
+
+from dualplane.schemas.codec import Message, Value, decode
+from dualplane.schemas.results import Detection, Event, Gap, Result
+from dualplane.schemas.tracks import TrackerState
+from dualplane.schemas.zones import WatchState
+
+
+class Scene(Value):
+    """What the model last saw, weak detections included. It holds for the `still` frames that follow."""
+
+    detections: list[Detection]
+    threshold: float
+    width: int | None
+    height: int | None
+
+
+class Position(Value):
+    """The last frame that the tracker saw."""
+
+    run: str
+    seq: int
+    number: int
+    """The tracker's own count of frames, which goes on from one run to the next."""
+    captured_at: float | None = None
+    frame_s: float | None = None
+    """The time from one frame to the next, of late."""
+    earlier_runs: tuple[str, ...] = ()
+
+
+class Tracking(Value):
+    """What carries over from frame to frame."""
+
+    position: Position | None = None
+    tracker: TrackerState | None = None
+    scene: Scene | None = None
+    watching: WatchState = WatchState()
+    postponed: list[Event] = []
+    """Events that wait for a frame which no earlier owner can have answered."""
+    events: int = 0
+    """How many it has given so far."""
+
+
+class Suspicion(Message):
+    """Saved before a frame is run alone, and withdrawn after. If the next owner finds it, the frame killed this one."""
+
+    kind: ClassVar[str] = "suspicion"
+    run: str
+    seq: int
+    deaths: int
+
+
+class Checkpoint(Message):
+    kind: ClassVar[str] = "checkpoint"
+    answered: dict[str, int] = {}
+    """For the last few runs: every frame below this `seq` has its outcome, published or in `unsent`."""
+    unsent: list[Result | Gap] = []
+    """Outcomes that may not have been published. The next owner sends these, and does not compute them again."""
+    refused: list[Gap] = []
+    """What a full subscription has lost of a live stream, and is yet to be told."""
+    tracking: Tracking = Tracking()
+    complete: bool = True
+    """Its owner has published nothing that lies beyond it."""
+    released: bool = False
+    """Its owner let go in good order."""
+    suspicion: Suspicion | None = None
+    fps: float = 0.0
+    bytes_per_s: float = 0.0
+
+
+class Baton(Message):
+    """What version 0.1 stored in place of a checkpoint, when an owner let go in good order."""
+
+    kind: ClassVar[str] = "baton"
+    run: str | None = None
+    next_seq: int = 0
+    tracker: TrackerState | None = None
+    scene: Scene | None = None
+    watching: WatchState = WatchState()
+    fps: float = 0.0
+    bytes_per_s: float = 0.0
+
+
+def read_checkpoint(note: bytes) -> Checkpoint:
+    """Version 0.1 stored a baton or a suspicion alone."""
+    stored: Message = decode(note, Checkpoint, Baton, Suspicion)
+    if isinstance(stored, Suspicion):
+        return Checkpoint(suspicion=stored, complete=False)
+    if isinstance(stored, Baton):
+        return _from_baton(stored)
+    assert isinstance(stored, Checkpoint)
+    return stored
+
+
+def _from_baton(baton: Baton) -> Checkpoint:
+    position = None
+    if baton.run and baton.tracker and (seq := baton.tracker.seq) is not None:
+        position = Position(run=baton.run, seq=seq, number=seq, captured_at=baton.watching.captured_at)
+    return Checkpoint(
+        answered={baton.run: baton.next_seq} if baton.run else {},
+        tracking=Tracking(position=position, tracker=baton.tracker, scene=baton.scene, watching=baton.watching),
+        released=True,
+        fps=baton.fps,
+        bytes_per_s=baton.bytes_per_s,
+    )
