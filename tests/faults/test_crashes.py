@@ -10,7 +10,7 @@ import pytest
 
 from dualplane.client import Refused, Unauthorized
 from tests.faults.conftest import mend
-from tests.support.models import jpeg, write_trap
+from tests.support.models import jpeg, write_colour_video, write_trap
 from tests.support.sites import apply, stream_status
 from tests.support.waiting import eventually, take
 
@@ -148,12 +148,33 @@ async def test_another_ingest_service_takes_over_a_source(local, cluster, tmp_pa
         seen = await take(results, 3)
         local.add_service("ingest", "spare")
         local.services["ingest"].kill()
-        while seen[-1].run == seen[0].run:
-            seen += await take(results, 1)
-    assert [each.seq for each in seen] == [*range(len(seen) - 1), 0]
+        seen += await take(results, 20)
+    assert [(each.run, each.seq) for each in seen] == [(seen[0].run, seq) for seq in range(23)]
     assert (await stream_status(cluster, "default/shelf")).ingest == "spare"
     await cluster.delete_stream("shelf")
     await asyncio.to_thread(local.services.pop("spare").stop)
+
+
+async def test_a_lossless_recording_goes_on_through_a_restart_an_edit_and_a_kill(local, cluster, tmp_path):
+    colours = write_colour_video(tmp_path / "clip.mp4", 40)
+    site = "version: 1\nstreams: {tape: {model: colours, source: clip.mp4, delivery: lossless, fps: 10}}"
+    ingest = local.services["ingest"]
+    async with cluster.subscribe("tape") as results:
+        await apply(local, tmp_path, site)
+        seen = await take(results, 5)
+        await asyncio.to_thread(ingest.stop)
+        await mend(local, cluster)
+        seen += await take(results, 5)
+        await apply(local, tmp_path, site.replace("fps: 10", "fps: 20, max_side: 32"))
+        seen += await take(results, 10)
+        ingest.kill()
+        await mend(local, cluster)
+        seen += await take(results, 20)
+    assert [(each.run, each.seq) for each in seen] == [(seen[0].run, seq) for seq in range(40)]
+    assert [(each.meta["offset_s"], each.classes[0].label) for each in seen] == [
+        (seq / 10, colour) for seq, colour in enumerate(colours)
+    ]
+    await cluster.delete_stream("tape", force=True)
 
 
 async def test_a_frame_that_hangs_every_worker_fails_alone_in_the_end(local, cluster, tmp_path):

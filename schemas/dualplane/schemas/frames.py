@@ -82,8 +82,17 @@ class Frame(Message):
     """So many frames just before it were sampled, and could be neither sent nor kept."""
 
 
+class SendPosition(Value):
+    """What another producer needs, to go on with a run."""
+
+    run: Run
+    next_seq: Seq = 0
+    leg: Seq = 0
+    broker: str | None = None
+
+
 class EndOfRun(Message):
-    """Follows a run's last frame, so that the worker notices if that frame was shed."""
+    """Follows a producer's last frame, so that the worker notices if that frame was shed. A recording may go on."""
 
     kind: ClassVar[str] = "end"
     run: Run

@@ -6,6 +6,7 @@ from typing import ClassVar, Literal
 
 from pydantic import PositiveFloat
 
+from dualplane.schemas.bookmarks import BookmarkRecord
 from dualplane.schemas.codec import Value
 from dualplane.schemas.job_records import LIVE_JOB_RECORDS, ImageRecord, PastJob
 from dualplane.schemas.model_options import ModelOptions
@@ -214,6 +215,7 @@ RECORDS: tuple[type[Record], ...] = (
     LeaderRecord,
     SweepRecord,
     Assignment,
+    BookmarkRecord,
     ProfileRecord,
     UsageRecord,
     MeterRecord,

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
 
 from dualplane.gateway.allotments import Allotments
+from dualplane.gateway.bookmarks import drop_stale_bookmark
 from dualplane.gateway.dashboard.drawn_zones import keep_drawn_zones
 from dualplane.gateway.dry_runs import DryRuns
 from dualplane.gateway.model_files import ModelFiles
@@ -165,10 +166,7 @@ class Editor:
             await self._topology.add_tenant(step.new.name)
         if new_queue and new_queue != old_queue:
             await self.declare(new_queue)
-        if step.new:
-            await self._store.put(step.new)
-        elif step.old:
-            await self._store.delete(type(step.old), step.old.name)
+        await self._write(step)
         if old_queue and old_queue != new_queue:
             await self._topology.delete(old_queue)
         if isinstance(step.old, SubscriptionRecord) and not step.new:
@@ -176,6 +174,16 @@ class Editor:
         if isinstance(step.old, TenantRecord) and not step.new and step.old.name != DEFAULT_TENANT:
             await self._remove_tenant(step.old.name)
         log.info("%s %s %s", step.change.action, step.change.kind, step.change.name)
+
+    async def _write(self, step: Step) -> None:
+        if isinstance(step.new, StreamRecord):  # In case a gateway died between the next two writes.
+            await drop_stale_bookmark(self._store, step.new.name)
+        if step.new:
+            await self._store.put(step.new)
+        elif step.old:
+            await self._store.delete(type(step.old), step.old.name)
+        if isinstance(step.old, StreamRecord):
+            await drop_stale_bookmark(self._store, step.old.name)
 
     async def declare(self, queue: Queue) -> None:
         try:

@@ -2,6 +2,7 @@
 
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
+from dualplane.schemas.bookmarks import BookmarkRecord
 from dualplane.schemas.heartbeat import Losses, StreamReport
 from dualplane.schemas.records import StreamRecord
 from dualplane.schemas.status import Latency, StreamStatus
@@ -29,7 +30,7 @@ def stream_status(stream: StreamRecord, records: Records, roster: Roster) -> tup
     elif report is None or report.state != "running":
         state, reason = "starting", report.reason if report else None
     elif stream.spec.source is not None and stream.spec.source == assignment.finished_source:
-        state, reason = "running" if report.held else "finished", report.reason
+        state, reason = "running" if report.held else "finished", report.reason or _fault(stream, records)
     else:
         state, reason = "running", report.reason or assignment.reason or _source_trouble(stream, source, roster)
     if report is None and reason is None and roster.none_left("scheduler"):
@@ -55,6 +56,11 @@ def stream_status(stream: StreamRecord, records: Records, roster: Roster) -> tup
         latency_ms=Latency(p50=latency_ms[0], p99=latency_ms[1]) if latency_ms else None,
     )
     return status, report.losses if report else None
+
+
+def _fault(stream: StreamRecord, records: Records) -> str | None:
+    bookmark = records.of(BookmarkRecord).get(stream.name)
+    return bookmark.playhead.fault if bookmark else None
 
 
 def _source_trouble(stream: StreamRecord, report: StreamReport | None, roster: Roster) -> str | None:

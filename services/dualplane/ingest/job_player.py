@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from dualplane.ingest.job_video import FileServer, read_job_video
 from dualplane.ingest.player import Player
+from dualplane.policy.bookmarks import run_id
 from dualplane.runtime.brokers import DataPlanes
 from dualplane.runtime.producer import Producer
 from dualplane.schemas.control import Duty
-from dualplane.schemas.frames import Origin
+from dualplane.schemas.frames import Origin, SendPosition
 
 
 class JobPlayer(Player):
@@ -18,14 +19,21 @@ class JobPlayer(Player):
         self._job = job
 
     async def _play(self, producer: Producer) -> None:
-        await producer.open()
+        await producer.take_lease()
         self._state, self._reason = "running", None
         reader, frames = ThreadPoolExecutor(1, thread_name_prefix="job"), read_job_video(self._server, self._job)
         try:
             while frame := await asyncio.get_running_loop().run_in_executor(reader, next, frames, None):
                 image, mark = frame
-                origin = Origin(status="still") if mark.is_end else None
+                if not producer.run:
+                    self._resume(producer, mark.frame)
+                origin = Origin(status="still", last=True) if mark.is_end else None
                 await self._send(producer, image, origin, mark.model_dump(exclude_defaults=True))
         finally:
             reader.submit(frames.close)  # In the same thread, after any read that is still under way.
             reader.shutdown(wait=False)
+
+    def _resume(self, producer: Producer, frame: int) -> None:
+        """A frame that is sent again is a repeat. A new source is a new run, since it asks for lost results again."""
+        producer.resume(SendPosition(run=run_id(self.duty.stream, self.duty.spec.source), next_seq=frame))
+        producer.begin_leg()

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 from dualplane.ingest.cost import CoreMeter
 from dualplane.runtime.brokers import DataPlanes
@@ -19,8 +18,6 @@ from dualplane.schemas.heartbeat import StreamReport, StreamState
 from dualplane.schemas.queues import frame_queue
 from dualplane.vision.cameras.camera import Camera
 from dualplane.vision.cameras.readers import Readers
-from dualplane.vision.cameras.shaping import Shaper
-from dualplane.vision.playback import play
 
 log = logging.getLogger(__name__)
 
@@ -33,15 +30,13 @@ class Player:
         self._planes = planes
         self._state: StreamState = "starting"
         self._reason: str | None = None
-        self._meter = CoreMeter()
 
-    def would_play_alike(self, other: Duty) -> bool:
-        """A change of model or deadline is the worker's business, and must not restart the source."""
-        ours, theirs = (
-            [getattr(spec, name) for name in (*SourceOptions.model_fields, "declared_fps", "delivery", "loops")]
-            for spec in (self.duty.spec, other.spec)
-        )
-        return ours == theirs
+    def follow(self, duty: Duty) -> bool:
+        """Takes an edit as it plays. False if that takes a new player."""
+        if (duty.spec.source, duty.spec.delivery) != (self.duty.spec.source, self.duty.spec.delivery):
+            return False
+        self.duty = duty
+        return True
 
     def report(self) -> StreamReport:
         return StreamReport(stream=self.duty.stream, epoch=self.duty.epoch, state=self._state, reason=self._reason)
@@ -66,6 +61,11 @@ class Player:
     async def _play(self, producer: Producer) -> None:
         raise NotImplementedError
 
+    async def _announce(self, run: str) -> None:
+        """Tells subscribers that a run opens."""
+        queue = frame_queue(self.duty.stream, self.duty.spec.delivery)
+        await DirectRegistrar(self.duty.stream, queue, self._planes, lambda: run).open_run()
+
     async def _send(
         self,
         producer: Producer,
@@ -82,34 +82,10 @@ class Player:
         self._state, self._reason = "running", None
 
     async def _outlast(self, producer: Producer) -> None:
-        """Carries on with the same run afterwards, or a long outage would play the source from its start again."""
+        """For as long as the outage lasts."""
         while True:
             with contextlib.suppress(Unavailable):
                 return await producer.flush()
-
-
-class FootagePlayer(Player):
-    _cpu_s = 0.0
-
-    def report(self) -> StreamReport:
-        # Footage that is not paced takes what is free, and so reserves nothing.
-        paced = self._state == "running" and self.duty.spec.declared_fps is not None
-        cores = None if self._state == "finished" else self._meter.cores(self._cpu_s, now_s(), reading=paced)
-        return super().report().model_copy(update={"decode_cores": cores})
-
-    async def _play(self, producer: Producer) -> None:
-        spec = self.duty.spec
-        shaper = Shaper(spec.max_side, spec.motion_options) if spec.max_side or spec.motion else None
-        fps = spec.declared_fps
-        shots = play(Path(spec.source or ""), fps, paced=fps is not None, loop=spec.loops, shaper=shaper)
-        async with contextlib.aclosing(shots):
-            async for shot in shots:
-                if not producer.run:
-                    await producer.open()  # Only now, so that a source that cannot be read opens no run.
-                    self._state, self._reason = "running", None
-                self._cpu_s += shot.cpu_s
-                origin = Origin(size=shot.size, status="still" if shot.still else None) if shot.size else None
-                await self._send(producer, shot.image, origin, shot.meta, shot.captured_at)
 
 
 class CameraPlayer(Player):
@@ -119,7 +95,15 @@ class CameraPlayer(Player):
         super().__init__(duty, planes)
         self._readers = readers
         self._on_change = on_change
+        self._meter = CoreMeter()
         self._camera: Camera | None = None
+
+    def follow(self, duty: Duty) -> bool:
+        ours, theirs = (
+            [getattr(spec, name) for name in (*SourceOptions.model_fields, "declared_fps")]
+            for spec in (self.duty.spec, duty.spec)
+        )
+        return ours == theirs and super().follow(duty)
 
     def report(self) -> StreamReport:
         if (camera := self._camera) is None:

@@ -1,18 +1,21 @@
 """The ingest service's actor: turns orders into players of sources."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client import Metric
 
 from dualplane.ingest.job_player import JobPlayer
 from dualplane.ingest.job_video import FileServer
-from dualplane.ingest.player import CameraPlayer, FootagePlayer, Player
+from dualplane.ingest.player import CameraPlayer, Player
+from dualplane.ingest.recording import FileRecording, Recording
+from dualplane.ingest.recording_player import RecordingPlayer
 from dualplane.policy.orders import Duties
 from dualplane.runtime.brokers import DataPlanes, examine_lanes, lanes_of, ping_any
 from dualplane.runtime.control import ControlPlane, inbox
 from dualplane.runtime.metrics import counter, gauge, stream_labels
 from dualplane.runtime.service import Service
+from dualplane.runtime.store import Store
 from dualplane.schemas.cameras import is_camera
 from dualplane.schemas.checkup import Findings
 from dualplane.schemas.control import Duty, Orders
@@ -27,12 +30,23 @@ _WIND_DOWN_S = 15.0
 class Ingest(Service[Orders]):
     role = "ingest"
 
-    def __init__(self, name: str, control: ControlPlane, data: DataPlanes, files: FileServer) -> None:
+    def __init__(
+        self,
+        name: str,
+        control: ControlPlane,
+        data: DataPlanes,
+        files: FileServer,
+        recordings: Callable[[str], Recording] = FileRecording,
+    ) -> None:
         super().__init__(name, control)
         self._data = data
         self._files = files
+        self._recordings = recordings
+        self._store = Store(control)
         self._duties = Duties()
         self._players: dict[str, tuple[Player, asyncio.Task[None]]] = {}
+        self._stopping: dict[asyncio.Task[None], str] = {}
+        """Players that are saving where they were, each with its stream."""
         self._readers = Readers()
         self._cores = usable_cores()
 
@@ -53,28 +67,34 @@ class Ingest(Service[Orders]):
             duty = self._duties.held.get(stream)
             if stream in self._players:
                 player, playing = self._players[stream]
-                if duty is not None and player.would_play_alike(duty):
-                    player.duty = duty
+                if duty is not None and player.follow(duty):
                     continue
                 playing.cancel()
+                self._stopping[playing] = stream
+                playing.add_done_callback(self._stopping.pop)
                 del self._players[stream]
             if duty is not None and duty.spec.source is not None:
                 player = self._player_for(duty)
-                self._players[stream] = (player, self.spawn(player.run()))
+                self._players[stream] = (player, self.spawn(self._play(player)))
         self.beat_now()
+
+    async def _play(self, player: Player) -> None:
+        if earlier := [task for task, stream in self._stopping.items() if stream == player.duty.stream]:
+            await asyncio.wait(earlier, timeout=_WIND_DOWN_S)
+        await player.run()
 
     def _player_for(self, duty: Duty) -> Player:
         if job := job_of(duty.stream):
             return JobPlayer(duty, self._data, self._files, job)
         if is_camera(duty.spec.source or ""):
             return CameraPlayer(duty, self._data, self._readers, self.beat_now)
-        return FootagePlayer(duty, self._data)
+        return RecordingPlayer(duty, self._data, self.control, self._store, self._recordings, self.name)
 
     async def wind_down(self) -> None:
         tasks = [playing for _, playing in self._players.values()]
         for playing in tasks:
             playing.cancel()
-        if tasks:
+        if tasks := [*tasks, *self._stopping]:
             await asyncio.wait(tasks, timeout=_WIND_DOWN_S)
 
     async def check_ready(self) -> None:

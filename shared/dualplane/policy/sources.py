@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
+from dualplane.schemas.bookmarks import BookmarkRecord
 from dualplane.schemas.records import Assignment, StreamRecord
 from dualplane.schemas.site import StreamSpec
 
@@ -20,7 +21,9 @@ def feed_sources(assignments: Mapping[str, Assignment], records: Records, roster
         assignment = assignments[name]
         holder = ingests.get(assignment.ingest or "")
         report = holder and holder.streams.get(name)
-        if not is_to_be_read(stream.spec, assignment):
+        if assignment.finished_source and records.was_deleted(BookmarkRecord, name):
+            changes[name] = {"finished_source": None}  # The stream was deleted and made again between two rounds.
+        elif not is_to_be_read(stream.spec, assignment):
             if assignment.ingest:
                 changes[name] = {"ingest": None}
         elif report and report.state == "finished" and report.epoch == records.epoch(name):

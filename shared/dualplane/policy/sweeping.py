@@ -1,6 +1,7 @@
 """When the marks of deletions go. Streams, subscriptions and jobs come and go for ever, and each leaves some."""
 
 from dualplane.policy.records import Records
+from dualplane.schemas.bookmarks import BookmarkRecord
 from dualplane.schemas.job_records import LIVE_JOB_RECORDS, PastJob
 from dualplane.schemas.record import Record
 from dualplane.schemas.records import Assignment, CursorRecord, StreamRecord, SubscriptionRecord, SweepRecord
@@ -8,6 +9,7 @@ from dualplane.schemas.records import Assignment, CursorRecord, StreamRecord, Su
 SWEPT: tuple[type[Record], ...] = (
     StreamRecord,
     Assignment,
+    BookmarkRecord,
     SubscriptionRecord,
     CursorRecord,
     *LIVE_JOB_RECORDS,

@@ -12,16 +12,24 @@ log = logging.getLogger(__name__)
 
 
 class Outlet:
-    def __init__(self, stream: str, queue: Queue, planes: DataPlanes) -> None:
+    def __init__(self, stream: str, queue: Queue, planes: DataPlanes, *, exclusive: bool = True) -> None:
         self.queue = queue
         self._stream = stream
         self._planes = planes
+        self._exclusive = exclusive
         self._order = brokers_for(stream, planes)
         self._senders: dict[str, Sender] = {}
 
     @property
     def broker(self) -> str:
         return self._order[0]
+
+    @property
+    def has_choice(self) -> bool:
+        return len(self._order) > 1
+
+    def prefer(self, broker: str) -> None:
+        self._order = sorted(self._order, key=lambda name: name != broker)
 
     async def open(self) -> None:
         """On every broker that is up, or a rival could take another one. Raises `Locked` if there is a rival."""
@@ -46,7 +54,7 @@ class Outlet:
                 continue
             if failures:
                 log.warning("%s goes on through broker %s: %s", self._stream, name, failures[0])
-                self._order = [name, *(other for other in self._order if other != name)]
+                self.prefer(name)
             return sender
         raise failures[0]
 
@@ -64,5 +72,5 @@ class Outlet:
         if name in self._senders and self._senders[name].lost.is_set():
             await self._senders.pop(name).close()
         if name not in self._senders:
-            self._senders[name] = await self._planes[name].produce(self.queue)
+            self._senders[name] = await self._planes[name].produce(self.queue, exclusive=self._exclusive)
         return self._senders[name]

@@ -13,7 +13,7 @@ from dualplane.runtime.timing import backoff, now_s, wall_s
 from dualplane.schemas.api import OpenedRun
 from dualplane.schemas.codec import Malformed, decode, encode
 from dualplane.schemas.errors import DualplaneError, InvalidInput, Refused, Unavailable
-from dualplane.schemas.frames import Allowance, EndOfRun, Frame, Origin, check_meta
+from dualplane.schemas.frames import Allowance, EndOfRun, Frame, Origin, SendPosition, check_meta
 from dualplane.schemas.limits import check_frame_size
 from dualplane.schemas.queues import Queue
 from dualplane.schemas.results import DROPPED, WITHHELD
@@ -37,11 +37,13 @@ class Registrar(Protocol):
 class Producer:
     """Keeps one frame unconfirmed at most, so that a retry can repeat a frame but never reorder it."""
 
-    def __init__(self, stream: str, queue: Queue, planes: DataPlanes, registrar: Registrar) -> None:
+    def __init__(
+        self, stream: str, queue: Queue, planes: DataPlanes, registrar: Registrar, *, exclusive: bool = True
+    ) -> None:
         self.stream = stream
         self.run = ""
         self.sent = 0
-        self._outlet = Outlet(stream, queue, planes)
+        self._outlet = Outlet(stream, queue, planes, exclusive=exclusive)
         self._registrar = registrar
         self._unconfirmed: Frame | EndOfRun | None = None
         self._broker = self._outlet.broker
@@ -51,7 +53,11 @@ class Producer:
         self._turn = asyncio.Lock()
         self._closed = False
 
-    async def open(self) -> None:
+    @property
+    def position(self) -> SendPosition:
+        return SendPosition(run=self.run, next_seq=self.sent, leg=self._leg, broker=self._broker)
+
+    async def take_lease(self) -> None:
         give_up_s = now_s() + _PREDECESSOR_WAIT_S
         for pause_s in backoff():
             try:
@@ -61,6 +67,9 @@ class Producer:
                 if now_s() > give_up_s:
                     raise self._has_rival() from None
                 await asyncio.sleep(pause_s)
+
+    async def open(self) -> None:
+        await self.take_lease()
         try:
             opened = await self._registrar.open_run()
         except BaseException:
@@ -68,6 +77,18 @@ class Producer:
             raise
         self.run = opened.run
         self._clock_offset_s = opened.now - now_s()
+
+    def resume(self, position: SendPosition) -> None:
+        """Instead of `open`, for a service that names its runs itself, and whose clock is the cluster's."""
+        self.run, self.sent, self._leg = position.run, position.next_seq, position.leg
+        self._broker = position.broker or self._outlet.broker
+        self._outlet.prefer(self._broker)
+        self._clock_offset_s = wall_s() - now_s()
+
+    def begin_leg(self) -> None:
+        """For when it is not known which broker the frames before went through."""
+        if self._outlet.has_choice:
+            self._leg = self.sent
 
     async def send(
         self,
@@ -155,7 +176,7 @@ class Producer:
 
     async def _recover(self, error: DualplaneError, silent_s: float) -> None:
         await self._outlet.drop(by_failure=True)
-        if silent_s > OUTAGE_LIMIT_S:
+        if silent_s > OUTAGE_LIMIT_S or (self._closed and isinstance(error, Missing)):
             raise self._has_rival() if isinstance(error, Locked) else error
         if isinstance(error, Missing):
             with contextlib.suppress(Unavailable):

@@ -1,56 +1,49 @@
-"""Footage as a camera would deliver it: read off the event loop, at its own pace, and perhaps for ever."""
+"""Footage as a camera would deliver it: read off the event loop, at its own pace."""
 
 import asyncio
 import dataclasses
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from dualplane.schemas.errors import InvalidInput
 from dualplane.vision.footage import IMAGES_FPS, Shot, read_footage
-
-if TYPE_CHECKING:
-    from dualplane.vision.cameras.shaping import Shaper
 
 _MAX_LAG_S = 1.0
 _MAX_GAP_S = 2.0
 
 
-async def play(
-    path: Path, fps: float | None, *, paced: bool, loop: bool = False, shaper: "Shaper | None" = None
-) -> AsyncGenerator[Shot, None]:
+class Pace:
+    """When each frame is due. Pure."""
+
+    def __init__(self, started_s: float) -> None:
+        self._started_s = started_s
+
+    def due_s(self, elapsed_s: float, fps: float | None, now_s: float) -> float:
+        # After a stall, carry on from here: a camera would not send a burst to catch up.
+        self._started_s = max(self._started_s, now_s - elapsed_s - _MAX_LAG_S)
+        # Nor is a jump in the timestamps waited out.
+        self._started_s = min(self._started_s, now_s - elapsed_s + 1 / (fps or IMAGES_FPS) + _MAX_GAP_S)
+        return self._started_s + elapsed_s
+
+
+async def play(path: Path, fps: float | None, *, paced: bool) -> AsyncGenerator[Shot, None]:
     clock = asyncio.get_running_loop()
     reader = ThreadPoolExecutor(1, thread_name_prefix="footage")
-    shots = read_footage(path, fps, shaper)
-    started_s, last = clock.time(), None
+    shots = read_footage(path, fps)
+    started_s, has_any = clock.time(), False
+    pace = Pace(started_s)
     try:
-        while True:
-            shot = await clock.run_in_executor(reader, _next_with_cost, shots)
-            if shot is not None:
-                if paced:
-                    # After a stall, carry on from here: a camera would not send a burst to catch up.
-                    started_s = max(started_s, clock.time() - shot.offset_s - _MAX_LAG_S)
-                    # Nor is a jump in the timestamps waited out.
-                    started_s = min(started_s, clock.time() - shot.offset_s + 1 / (fps or IMAGES_FPS) + _MAX_GAP_S)
-                    await asyncio.sleep(started_s + shot.offset_s - clock.time())
-                last = shot
-                # By the footage's own pace, however fast it is read: zones and lines count time by this.
-                yield dataclasses.replace(shot, captured_at=time.time() + started_s + shot.offset_s - clock.time())
-            elif last is None:
-                raise InvalidInput(f"{path} has no frame that can be read; check the file")
-            elif loop:
-                started_s += last.offset_s + 1 / (fps or IMAGES_FPS)
-                shots, last = read_footage(path, fps, shaper), None
-            else:
-                return
+        while shot := await clock.run_in_executor(reader, next, shots, None):
+            has_any, due_s = True, started_s + shot.offset_s
+            if paced:
+                due_s = pace.due_s(shot.offset_s, fps, clock.time())
+                await asyncio.sleep(due_s - clock.time())
+            # By the footage's own pace, however fast it is read: zones and lines count time by this.
+            yield dataclasses.replace(shot, captured_at=time.time() + due_s - clock.time())
+        if not has_any:
+            raise InvalidInput(f"{path} has no frame that can be read; check the file")
     finally:
         reader.submit(shots.close)  # In the same thread, after any read that is still under way.
         reader.shutdown(wait=False)
-
-
-def _next_with_cost(shots: Iterator[Shot]) -> Shot | None:
-    before_s = time.thread_time()
-    shot = next(shots, None)
-    return shot and dataclasses.replace(shot, cpu_s=time.thread_time() - before_s)

@@ -83,6 +83,23 @@
   paused: true
   reason: no room
   finished_source: ./archive.mp4
+- kind: bookmark
+  v: 1
+  name: security/dock
+  source: ./archive.mp4
+  fingerprint: 0123456789abcdef
+  writer: box-1@1700000000.0
+  saved_at: 1.7e+9
+  started_at: 1.6e+9
+  position: {run: r1, next_seq: 12, leg: 4, broker: one}
+  playhead:
+    place: {lap_s: 10.0, offset_s: 2.4, file: !!binary MTIuanBn}
+    gate: {reference: {lap_s: 10.0, offset_s: 2.0}, times: {moved_s: 2.0, passed_s: 2.2, frames_since_motion: 1}}
+    finished: true
+    fault: it is cut off
+  sampling: {fps: 5.0, loop: false}
+  horizon: 23
+  stopped: true
 - kind: profile
   v: 1
   name: 0123456789abcdef/A100

@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from dualplane.schemas.bookmarks import GateTimes
 from dualplane.schemas.cameras import MotionOptions
 from dualplane.vision.images import Pixels, resize
 
@@ -38,22 +39,27 @@ class MotionGate:
         self._reference: Thumbnail | None = None
         self._moved_s = self._passed_s = -math.inf
         self._frames_since_motion = 0
+        self.reference_s: float | None = None
+        """When the frame that it compares with was seen."""
+
+    @property
+    def times(self) -> GateTimes:
+        return GateTimes(moved_s=self._moved_s, passed_s=self._passed_s, frames_since_motion=self._frames_since_motion)
+
+    def restore(self, times: GateTimes) -> None:
+        """After it has been shown the frame to compare with."""
+        self._moved_s, self._passed_s = times.moved_s, times.passed_s
+        self._frames_since_motion = times.frames_since_motion
 
     def passes(self, pixels: Pixels, now_s: float) -> bool:
         small = thumbnail(pixels)
         self._frames_since_motion += 1
         reference = self._reference
-        # Footage that loops starts its time again.
-        if (
-            reference is None
-            or reference.shape != small.shape
-            or now_s < self._passed_s
-            or self._moved(small - reference)
-        ):
-            self._reference, self._moved_s, self._frames_since_motion = small, now_s, 0
+        if reference is None or reference.shape != small.shape or self._moved(small - reference):
+            self._reference, self.reference_s, self._moved_s, self._frames_since_motion = small, now_s, now_s, 0
         # The model may see more, or less, in a new light.
         elif now_s - self._passed_s >= self._recheck_s or abs((small - reference).mean()) > _LIGHTING_STEP:
-            self._reference = small
+            self._reference, self.reference_s = small, now_s
         elif now_s - self._moved_s > _HOLD_S and self._frames_since_motion > _HOLD_FRAMES:
             return False
         self._passed_s = now_s

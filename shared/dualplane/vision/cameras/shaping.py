@@ -14,16 +14,17 @@ from dualplane.vision.images import Pixels, decode_image, resize
 
 class Shaper:
     def __init__(self, max_side: int | None, motion: MotionOptions | None) -> None:
-        self._max_side = max_side
-        self._gate = MotionGate(motion) if motion else None
+        self.max_side = max_side
+        self.motion = motion
+        self.gate = MotionGate(motion) if motion else None
 
     def shape(self, pixels: Pixels, offset_s: float, encoded: bytes | None = None) -> Shot:
         """The camera's own encoding is kept where it will do, which saves time and quality."""
         pixels = np.ascontiguousarray(pixels)
         size = width, height = pixels.shape[1], pixels.shape[0]
-        if self._gate and not self._gate.passes(pixels, offset_s):
+        if self.gate and not self.gate.passes(pixels, offset_s):
             return Shot(b"", offset_s, size=size, still=True)
-        if self._max_side and (scale := self._max_side / max(size)) < 1:
+        if self.max_side and (scale := self.max_side / max(size)) < 1:
             pixels, encoded = resize(pixels, max(1, round(width * scale)), max(1, round(height * scale))), None
         if encoded is None or len(encoded) > MAX_FRAME_BYTES:
             encoded = encode_within_limit(pixels)

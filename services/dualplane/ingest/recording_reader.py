@@ -1,0 +1,112 @@
+"""Samples, gates and shrinks a recording from any playhead, just as if it had been read from its start."""
+
+import os
+from collections.abc import Callable, Generator
+from typing import NamedTuple
+
+from dualplane.schemas.bookmarks import GateState, Place, Playhead, Sampling
+from dualplane.schemas.cameras import SourceOptions
+from dualplane.schemas.errors import InvalidInput
+from dualplane.schemas.frames import Origin
+from dualplane.schemas.results import DROPPED, STILL
+from dualplane.vision.cameras.shaping import Shaper
+from dualplane.vision.errors import IncompleteVideo
+from dualplane.vision.footage import IMAGES_FPS, Shot, SourceFrame, natural_order
+from dualplane.vision.sampling import Sampler
+
+_GONE = "the rest of the recording was removed while it was played; put it back under another name"
+
+
+class Sample(NamedTuple):
+    shot: Shot
+    origin: Origin | None
+    after: Playhead
+    """Where the recording stands once this is sent."""
+
+
+class RecordingReader:
+    """It is one picture ahead, to know which is the last. Its calls block as `frames` does."""
+
+    def __init__(self, frames: Callable[[], Generator[SourceFrame, None, None]], playhead: Playhead) -> None:
+        self.abandoned = False
+        """Set from another thread, it ends a long search."""
+        self._open = frames
+        self._frames: Generator[SourceFrame, None, None] | None = None
+        self._next: SourceFrame | None = None
+        self._place, self._gate, self._fault = playhead.place, playhead.gate, playhead.fault
+        self._shaper = Shaper(None, None)
+
+    def read(self, options: SourceOptions, sampling: Sampling) -> Sample:
+        if self._shaper.motion != options.motion_options:
+            self._shaper = Shaper(None, options.motion_options)
+        self._shaper.max_side = options.max_side
+        if frame := self._next or self._seek():
+            shot = self._shape(frame, self._shaper if options.max_side or options.motion else None)
+            origin = Origin(size=shot.size, status=STILL if shot.still else None) if shot.size else None
+        elif self._place.offset_s or self._place.file:
+            self._fault = self._fault or _GONE
+            shot, origin = Shot(b"", self._place.offset_s), Origin(status=DROPPED, reason=_GONE)
+        else:
+            raise InvalidInput(self._fault or f"{options.source} has no frame that can be read; check the file")
+        self._advance(sampling.fps)
+        if finished := self._next is None and not sampling.loop:
+            origin = (origin or Origin()).model_copy(update={"last": True})
+        return Sample(shot, origin, Playhead(place=self._place, gate=self._gate, finished=finished, fault=self._fault))
+
+    def close(self) -> None:
+        if self._frames:
+            self._frames.close()
+
+    def _seek(self) -> SourceFrame | None:
+        """A video's offsets depend on the timestamps before them, so it is decoded from its start."""
+        self.close()
+        self._frames, gate = self._open(), self._shaper.gate
+        while frame := self._pull():
+            if gate and self._gate and gate.reference_s is None and not _is_before(frame, self._gate.reference):
+                frame.shot(self._shaper, self._gate.reference.offset_s)
+                gate.restore(self._gate.times)
+            if not _is_before(frame, self._place):
+                self._place = self._place_of(frame, self._place.offset_s)
+                return frame
+        return None
+
+    def _shape(self, frame: SourceFrame, shaper: Shaper | None) -> Shot:
+        gate = self._shaper.gate
+        shot = frame.shot(shaper, self._place.offset_s)
+        if gate is None or gate.reference_s is None:
+            self._gate = None
+        else:
+            reference = self._gate.reference if self._gate and gate.reference_s != self._place.offset_s else self._place
+            self._gate = GateState(reference=reference, times=gate.times)
+        return shot
+
+    def _advance(self, fps: float | None) -> None:
+        """A video is sampled down to `fps`. Images are all read, and `fps` only spaces them."""
+        place, sampler, step_s = self._place, Sampler(fps), 1 / (fps or IMAGES_FPS)
+        sampler.keeps(place.offset_s)
+        while (frame := self._pull()) and not (frame.file or sampler.keeps(frame.offset_s)):
+            pass
+        self._next = frame
+        if frame:
+            self._place = self._place_of(frame, place.offset_s + step_s)
+        else:
+            self._place, self._gate = Place(lap_s=place.elapsed_s + step_s), None
+            self._shaper = Shaper(None, self._shaper.motion)
+
+    def _place_of(self, frame: SourceFrame, image_offset_s: float) -> Place:
+        if frame.file is None:
+            return Place(lap_s=self._place.lap_s, offset_s=frame.offset_s)
+        return Place(lap_s=self._place.lap_s, offset_s=image_offset_s, file=os.fsencode(frame.file))
+
+    def _pull(self) -> SourceFrame | None:
+        try:
+            return None if self.abandoned or not self._frames else next(self._frames, None)
+        except IncompleteVideo as error:
+            self._fault = str(error)
+            return None
+
+
+def _is_before(frame: SourceFrame, place: Place) -> bool:
+    if frame.file is None:
+        return frame.offset_s < place.offset_s
+    return place.file is not None and natural_order(frame.file) < natural_order(os.fsdecode(place.file))
