@@ -117,6 +117,22 @@ def test_a_log_takes_each_byte_once_and_only_grows_at_its_end(tmp_path, monkeypa
         kept.append_log("other", 1, 0, b"abc")
 
 
+def test_an_attempt_that_succeeded_adds_its_last_output_after_that_of_a_later_one(tmp_path):
+    kept = JobFiles(tmp_path)
+    pieces = [(1, 0, b"ab"), (2, 0, b"X"), (1, 1, b"bcd"), (1, 1, b"bcd"), (2, 1, b"Y"), (1, 4, b"e"), (3, 0, b"!")]
+    assert [kept.append_log("job", *piece, succeeded=piece[0] == 1) for piece in pieces] == [2, 1, 4, 4, 2, 5, 1]
+    assert b"".join(kept.read_log("job", offset)[:1] for offset in range(9)) == b"abXcdYe!"
+
+
+async def test_the_gateway_tells_a_runner_whether_it_reaches_nats(local, http):
+    as_runner = {"Authorization": f"Bearer {local._settings.required('files_token')}"}
+    assert (await http.get("/v1/control-plane")).status_code == 403
+    assert (await http.get("/v1/control-plane", headers=as_runner)).status_code == 204
+    clients, local.nats.clients = local.nats.clients, []
+    assert (await http.get("/v1/control-plane", headers=as_runner)).status_code == 503
+    local.nats.clients = clients
+
+
 def test_videos_are_bounded_for_each_tenant_and_swept_once_their_jobs_have_ended(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MAX_TENANT_VIDEO_BYTES", 10)
     monkeypatch.setattr(files, "_RESERVE_BYTES", 0)

@@ -74,9 +74,17 @@ async def append_job_log(
     request: Request,
     desk: TheDesk,
     caller: TheCaller,
+    succeeded: bool = False,
 ) -> LogSize:
     _require_service(caller)
-    return LogSize(size=desk.jobs.files.append_log(job, attempt, offset, await request.body()))
+    return LogSize(size=desk.jobs.files.append_log(job, attempt, offset, await request.body(), succeeded=succeeded))
+
+
+@for_services.get("/control-plane", status_code=204)
+async def check_control_plane(desk: TheDesk, caller: TheCaller) -> None:
+    """Tells a runner that cannot reach NATS whether the rest of the cluster can."""
+    _require_service(caller)
+    await desk.editor.refresh()
 
 
 @for_services.get("/jobs/{job}/cue")

@@ -52,16 +52,26 @@ class JobFiles:
     def log(self, job: str, attempt: int) -> Path:
         return self._logs / job / f"{attempt:06}.log"
 
-    def append_log(self, job: str, attempt: int, offset: int, data: bytes) -> int:
-        """Safe to repeat. Returns the size that the attempt's log then has."""
-        path = self.log(job, attempt)
-        with _writing(path.parent), path.open("ab") as log:
+    def append_log(self, job: str, attempt: int, offset: int, data: bytes, *, succeeded: bool = False) -> int:
+        """Safe to repeat. Returns the size that the attempt's log then has.
+
+        Once a later attempt has begun, only one that has `succeeded` may add the rest of its output.
+        """
+        first = self.log(job, attempt)
+        with _writing(first.parent):
+            first.touch()
             self.check_room()
-            size, parts = log.tell(), self._parts(job)
-            # To add to an earlier attempt's would shift what a follower has already read.
-            if offset <= size and path == parts[-1]:
-                room = max(MAX_CONTAINER_LOG_BYTES - sum(part.stat().st_size for part in parts), 0)
-                size += log.write(data[size - offset :][:room])
+            parts = self._parts(job)
+            size = sum(part.stat().st_size for part in parts if _attempt_of(part) == attempt)
+            latest = max(map(_attempt_of, parts))
+            room = max(MAX_CONTAINER_LOG_BYTES - sum(part.stat().st_size for part in parts), 0)
+            if offset <= size and (succeeded or attempt == latest) and (fresh := data[size - offset :][:room]):
+                # To add to an earlier part would shift what a follower has already read.
+                path = parts[-1]
+                if _attempt_of(path) != attempt:
+                    path = first.with_name(f"{latest:06}_{len(parts):06}_{attempt:06}.log")
+                with path.open("ab") as log:
+                    size += log.write(fresh)
         return size
 
     def read_log(self, job: str, offset: int) -> bytes:
@@ -108,6 +118,10 @@ class JobFiles:
 
     def _parts(self, job: str) -> list[Path]:
         return sorted((self._logs / job).glob("*.log"))
+
+
+def _attempt_of(part: Path) -> int:
+    return int(part.stem.rpartition("_")[2])
 
 
 @contextmanager
