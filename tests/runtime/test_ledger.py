@@ -3,8 +3,10 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dualplane.runtime.ledger import MAX_GAP, Ledger
-from dualplane.schemas.results import Gap, Result, ResultBatch, RunNotice
+from dualplane.runtime.holes import MAX_GAP
+from dualplane.runtime.ledger import Ledger
+from dualplane.schemas.records import RunPosition
+from dualplane.schemas.results import SKIPPED, SUBSCRIPTION_FULL, Event, Gap, Result, ResultBatch, RunNotice, event_id
 
 STREAM = "shop/till"
 
@@ -13,17 +15,21 @@ def ok(*seqs, run="a", stream=STREAM, leg=0):
     return ResultBatch(outcomes=[Result(stream=stream, run=run, seq=seq, leg=leg, status="ok") for seq in seqs])
 
 
-def gap(before, first=None, run="a"):
-    return ResultBatch(outcomes=[Gap(stream=STREAM, run=run, before=before, first=first, reason="shed")])
+def gap(before, first=None, run="a", reason="shed"):
+    return ResultBatch(outcomes=[Gap(stream=STREAM, run=run, before=before, first=first, reason=reason)])
 
 
 def notice(run, count=None):
     return RunNotice(stream=STREAM, run=run, count=count)
 
 
-def story(*messages, ledger=None):
+def durable(cursor=()):
+    return Ledger("shop/*", cursor, durable=True)
+
+
+def story(*messages, ledger=None, arrival="first"):
     ledger = ledger or Ledger("shop/*")
-    results = [result for message in messages for result in ledger.read(message)]
+    results = [result for message in messages for result in ledger.read(message, arrival)]
     return " ".join(f"{r.run}{r.seq}{'' if r.status == 'ok' else '-'}" for r in results)
 
 
@@ -126,3 +132,56 @@ def test_streams_that_come_and_go_are_forgotten_and_one_that_stays_is_not(monkey
     for number in range(10):
         assert story(ok(0, stream=f"shop/{number}"), ok(*range(number + 1)), ledger=ledger) == f"a0 a{number}"
     assert {position.stream for position in ledger.cursor("shop")} == {"shop/8", "shop/9", STREAM}
+
+
+def test_a_cursor_of_the_first_format_has_a_position_for_each_leg():
+    cursor = [
+        RunPosition(stream=STREAM, run="a", next_seq=5, leg=3),
+        RunPosition(stream=STREAM, run="a", next_seq=1, leg=0),
+    ]
+    assert story(ok(0, 1, 2, 3), ok(4, 5, leg=3), ledger=durable(cursor)) == "a1 a2 a5"
+
+
+def test_a_returned_result_that_was_overtaken_is_no_repeat_even_for_the_next_reader():
+    first = durable()
+    assert story(ok(5, 6), ok(2), ok(9), ok(2), ledger=first, arrival="unsorted") == "a5 a6 a2 a9"
+    second = durable(first.cursor("shop"))
+    assert story(ok(*range(11)), ledger=second, arrival="unsorted") == "a0 a1 a3 a4 a7 a8 a10"
+
+
+def test_a_returned_gap_drops_nothing_until_all_returned_results_have_come():
+    ledger = durable()
+    assert story(gap(4, first=1), ok(2), ledger=ledger, arrival="unsorted") == "a2"
+    assert story(ok(4), ledger=ledger) == "a1- a3- a4"
+
+
+def test_a_returned_gap_without_a_start_begins_where_this_reader_saw_the_run_last():
+    assert story(ok(5), gap(8), ok(8), ledger=durable(), arrival="sorted") == "a5 a6- a7- a8"
+    assert story(notice("a"), gap(2), ledger=durable(), arrival="sorted") == "a0- a1-"
+
+
+def test_what_a_full_subscription_refused_is_dropped_for_a_durable_reader_that_lacks_it():
+    refused = gap(4, first=2, reason=SUBSCRIPTION_FULL)
+    assert [(each.seq, each.reason) for each in durable().read(refused)] == [
+        (2, SUBSCRIPTION_FULL),
+        (3, SUBSCRIPTION_FULL),
+    ]
+    assert story(ok(0, 1), refused, refused, ok(4), ledger=durable()) == "a0 a1 a2- a3- a4"
+    assert story(ok(0, 1, 2, 3), refused, ok(4), ledger=durable()) == "a0 a1 a2 a3 a4"
+    assert story(refused, ok(4)) == "a4"
+
+
+def test_a_repeated_notice_does_not_drop_what_an_earlier_reader_had():
+    assert story(notice("a"), ok(7), ledger=durable()) == "a7"
+    assert story(notice("a"), gap(8, first=7, reason=SKIPPED), ok(8), ledger=durable()) == "a7- a8"
+
+
+def test_probes_and_repeated_messages_add_nothing_and_a_closing_result_comes_once():
+    run = notice("a"), ok(), ok(0, 1), notice("a", count=2), ok(0, run="a-end")
+    assert story(*run, *run, ledger=durable()) == "a0 a1 a-end0"
+
+
+def test_events_that_were_queued_without_ids_get_the_ids_that_a_worker_gives():
+    old = Result(stream=STREAM, run="a", seq=0, status="ok", events=[Event(type="enter"), Event(type="cross")])
+    (result,) = durable().read(ResultBatch(outcomes=[old]))
+    assert [event.id for event in result.events] == [event_id(old, 0), event_id(old, 1)]

@@ -16,6 +16,8 @@ from dualplane.schemas.site import Deadline, Delivery, Fps, Priority
 UPLOADED_MODEL_PREFIX = "sha256:"
 """Starts a model's `source` that names a file which was uploaded to the gateway."""
 
+MAX_CURSOR_POSITIONS = 10_000
+
 ERRORS_BY_STATUS: dict[int, type[errors.DualplaneError]] = {
     400: errors.InvalidInput,
     401: errors.Unauthorized,
@@ -100,7 +102,7 @@ class SubscriptionLocation(Value):
 
 
 class Cursor(Value):
-    positions: Annotated[list[RunPosition], Field(max_length=10_000)]
+    positions: Annotated[list[RunPosition], Field(max_length=MAX_CURSOR_POSITIONS)]
 
 
 class Change(Value):

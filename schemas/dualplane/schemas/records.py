@@ -2,9 +2,9 @@
 
 import hashlib
 from functools import cached_property
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
-from pydantic import PositiveFloat
+from pydantic import Field, PositiveFloat
 
 from dualplane.schemas.bookmarks import BookmarkRecord
 from dualplane.schemas.codec import Value
@@ -19,6 +19,8 @@ from dualplane.schemas.tenants import TenantSpec
 from dualplane.schemas.usage import Used
 
 Role = Literal["admin", "producer", "subscriber"]
+
+MAX_CURSOR_HOLES = 16
 
 
 class TenantRecord(DesiredRecord):
@@ -53,6 +55,8 @@ class StreamRecord(DesiredRecord):
 class SubscriptionRecord(DesiredRecord):
     kind: ClassVar[str] = "subscription"
     pattern: str
+    every_tenant: bool = False
+    """It is one tenant's part of a subscription to all. A new tenant gets a part too."""
 
 
 class OutputRecord(DesiredRecord):
@@ -61,11 +65,23 @@ class OutputRecord(DesiredRecord):
     spec: OutputSpec
 
 
+class Hole(NamedTuple):
+    """Frames of which a reader has had no outcome. With a reason, they were dropped unless their results come."""
+
+    first: int
+    before: int
+    reason: str | None = None
+
+
 class RunPosition(Value):
+    """A reader has handled each frame below `next_seq` that is not in a hole."""
+
     stream: str
     run: str
     next_seq: int
     leg: int = 0
+    holes: Annotated[list[Hole], Field(max_length=MAX_CURSOR_HOLES)] | None = None
+    """Absent in the first format, which has a position for each leg instead."""
 
 
 class CursorRecord(Record):

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
-from dualplane.runtime.data import Backlog, Consumer, Delivered, Sender
+from dualplane.runtime.data import PREFETCH, Backlog, Consumer, Delivered, Sender
 from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.data import MemoryDataPlane
 from dualplane.runtime.timing import now_s
@@ -85,7 +85,9 @@ class DataLink:
             lease.end()
         self._arrive(lambda: self._notice(connection))
 
-    async def consume(self, queue: Queue, receive: Callable[[Delivered], None]) -> Consumer:
+    async def consume(
+        self, queue: Queue, receive: Callable[[Delivered], None], *, prefetch: int = PREFETCH
+    ) -> Consumer:
         lease = _Lease(self, self._connection)
 
         def on_arrival(delivered: Delivered) -> None:
@@ -95,7 +97,7 @@ class DataLink:
         def on_departure(delivered: Delivered) -> None:
             self._arrive(lambda: on_arrival(delivered))
 
-        return await lease.take(lambda plane: plane.consume(queue, on_departure))
+        return await lease.take(lambda plane: plane.consume(queue, on_departure, prefetch=prefetch))
 
     async def produce(self, queue: Queue, *, exclusive: bool = True) -> Sender:
         return await _Lease(self, self._connection).take(lambda plane: plane.produce(queue, exclusive=exclusive))
@@ -207,6 +209,9 @@ class _Lease:
 
     async def ack(self, tag: int) -> None:
         await self._quietly(lambda _: self._at_broker.ack(tag))
+
+    async def ack_one(self, tag: int) -> None:
+        await self._quietly(lambda _: self._at_broker.ack_one(tag))
 
     async def close(self) -> None:
         self.lost.set()

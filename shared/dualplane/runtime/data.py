@@ -15,7 +15,7 @@ from dualplane.schemas.heartbeat import LaneReport
 from dualplane.schemas.queues import Group, Queue
 
 PREFETCH = 32
-"""The same for every consumer, or a quorum queue would return a dead owner's frames out of order."""
+"""The same for every consumer of frames, or a quorum queue would return a dead owner's out of order."""
 
 Right = Literal["produce", "subscribe"]
 
@@ -58,12 +58,15 @@ class Lease(Protocol):
 
 
 class Consumer(Lease, Protocol):
-    """What it has not acknowledged when it ends goes to the next consumer first, in order."""
+    """What it has not acknowledged when it ends goes to the next consumer, in order and ahead of new messages.
+
+    On a durable subscription it goes behind what earlier consumers returned, so results can come in any order.
+    """
 
     note: bytes | None
     """For a frame queue: what an earlier consumer left. It stays until it is replaced."""
     backlog: int
-    """For a live frame queue: how many messages were waiting."""
+    """For a results queue, or a live frame queue: how many messages were waiting."""
 
     async def leave(self, note: bytes) -> None:
         """Replaces a frame queue's note. Returns only if the lease outlasted that, so the next consumer gets it."""
@@ -73,6 +76,9 @@ class Consumer(Lease, Protocol):
 
     async def ack(self, tag: int) -> None:
         """Acknowledges all up to and including `tag`. Never raises: at worst they are delivered again."""
+
+    async def ack_one(self, tag: int) -> None:
+        """The same for that message alone."""
 
 
 class Sender(Lease, Protocol):
@@ -87,7 +93,9 @@ class Sender(Lease, Protocol):
 
 
 class DataPlane(Protocol):
-    async def consume(self, queue: Queue, receive: Callable[[Delivered], None]) -> Consumer:
+    async def consume(
+        self, queue: Queue, receive: Callable[[Delivered], None], *, prefetch: int = PREFETCH
+    ) -> Consumer:
         """Takes the queue's one consumer lease. `receive` may be called before this returns."""
 
     async def produce(self, queue: Queue, *, exclusive: bool = True) -> Sender:

@@ -1,72 +1,158 @@
-"""Turns the wire, which repeats and leaves gaps, into one outcome for every frame, in order. Pure."""
+"""The broker can repeat, skip and reorder results. This removes repeats, and reports skipped frames. Pure."""
 
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
+from dualplane.runtime.holes import Holes
+from dualplane.schemas.api import MAX_CURSOR_POSITIONS
 from dualplane.schemas.names import matches, tenant_of
-from dualplane.schemas.records import RunPosition
-from dualplane.schemas.results import DROPPED, SHED_BY_BROKER, Gap, Result, ResultBatch, RunNotice
+from dualplane.schemas.records import MAX_CURSOR_HOLES, Hole, RunPosition
+from dualplane.schemas.results import (
+    DROPPED,
+    SHED_BY_BROKER,
+    SKIPPED,
+    SUBSCRIPTION_FULL,
+    WITHHELD,
+    Gap,
+    Result,
+    ResultBatch,
+    RunNotice,
+    with_event_ids,
+)
 
-MAX_GAP = 10_000_000
-"""A longer gap is reported by its end only, or a producer that miscounts could keep a subscriber busy for years."""
+Arrival = Literal["first", "sorted", "unsorted"]
+"""Delivered for the first time; or again, in order with all else that was returned; or again, in any order."""
 
 STREAMS_REMEMBERED = 20_000
 """Nobody tells a subscriber that a stream was deleted, so it forgets the one that has been silent for longest."""
 
 _RUNS_REMEMBERED = 64
-_LEGS_REMEMBERED = 16
 _RUNS_IN_CURSOR = 4
 _MISSED = "this subscriber fell behind, and the broker shed the result"
+_NEVER_SENT = (SKIPPED, WITHHELD)
+"""No result can turn up for a frame in such a gap."""
 
 
 @dataclass
 class _Run:
-    next_seq: int
-    count: int | None = None
-    resumed: bool = False
-    """From a cursor. A later reader may have gone further and crashed, so it shows repeats but not gaps."""
+    stream: str
+    name: str
+    next_seq: int = 0
+    """Each frame below it has had its outcome, or is in a hole."""
+    holes: Holes = field(default_factory=Holes)
     leg: int = 0
-    earlier_legs: dict[int, int] = field(default_factory=dict)
-    """The next `seq` of each, by its first. Their frames wait on a broker that the producer has left."""
+    count: int | None = None
+    is_ours: bool = False
+    """No earlier reader can have taken its results from `next_seq` on, so whatever is missing there was lost."""
+    is_watched: bool = False
+    """This reader has seen it come as far as `next_seq`. A cursor does not count: a later reader may have gone on."""
+    is_placed: bool = False
+    """Its notice came in order, so the runs that follow it in the ledger are later ones."""
 
 
 class Ledger:
     """Its state moves on with each result that is taken from it, so a gap of any length costs no memory."""
 
-    def __init__(self, pattern: str, cursor: Iterable[RunPosition] = ()) -> None:
+    def __init__(self, pattern: str, cursor: Iterable[RunPosition] = (), *, durable: bool = False) -> None:
         self._pattern = pattern
+        self._durable = durable
         self._runs = OrderedDict[str, dict[str, _Run]]()
         """For each stream, oldest first."""
-        for position in cursor:
-            runs = self._runs_of(position.stream)
-            if position.run in runs:
-                runs[position.run].earlier_legs[position.leg] = position.next_seq
-            else:
-                runs[position.run] = _Run(position.next_seq, resumed=True, leg=position.leg)
+        self._caught_up: set[Hashable] = set()
+        """The queues in which nothing is left of what earlier readers had taken."""
+        self._unreported: defaultdict[Hashable, dict[tuple[str, str], _Run]] = defaultdict(dict)
+        """By queue, the runs with drops that wait until it is certain that no result comes for them."""
+        self.resume(cursor)
 
-    def read(self, message: ResultBatch | RunNotice) -> Iterator[Result]:
-        if isinstance(message, RunNotice):
-            if matches(self._pattern, message.stream):
-                self._note(message)
-            return
-        for outcome in message.outcomes:
-            if outcome.stream in self._runs or matches(self._pattern, outcome.stream):
-                yield from self._account(outcome)
+    def resume(self, cursor: Iterable[RunPosition]) -> None:
+        """In a cursor without holes, the frames between a run's legs wait on another broker."""
+        positions = defaultdict[tuple[str, str], list[RunPosition]](list)
+        for position in cursor:
+            positions[position.stream, position.run].append(position)
+        for (stream, name), legs in positions.items():
+            run = _Run(stream, name)
+            for position in sorted(legs, key=lambda each: each.leg):
+                for hole in [Hole(run.next_seq, position.leg)] if position.holes is None else position.holes:
+                    run.holes.add(*hole)
+                run.leg, run.next_seq = position.leg, max(run.next_seq, position.next_seq)
+            self._runs_of(stream).setdefault(name, run)
 
     def cursor(self, tenant: str) -> list[RunPosition]:
-        """The run that each stream is in, and the next few."""
-        positions = []
-        for stream, runs in self._runs.items():
-            if tenant_of(stream) == tenant:
-                known = list(runs.items())
-                current = max((index for index, (_, run) in enumerate(known) if run.next_seq), default=0)
-                positions += [
-                    RunPosition(stream=stream, run=name, next_seq=next_seq, leg=leg)
-                    for name, run in known[current : current + _RUNS_IN_CURSOR]
-                    for leg, next_seq in ((run.leg, run.next_seq), *run.earlier_legs.items())
-                ]
-        return positions
+        """Each stream's last few runs. What it leaves out may be repeated, but is not lost."""
+        positions = [
+            RunPosition(
+                stream=stream,
+                run=run.name,
+                next_seq=run.next_seq,
+                leg=run.leg,
+                holes=run.holes.at_most(MAX_CURSOR_HOLES),
+            )
+            for stream, runs in self._runs.items()
+            if tenant_of(stream) == tenant
+            for run in [run for run in runs.values() if run.next_seq][-_RUNS_IN_CURSOR:]
+        ]
+        return positions[-MAX_CURSOR_POSITIONS:]
+
+    def read(
+        self, message: ResultBatch | RunNotice, arrival: Arrival = "first", queue: Hashable = None
+    ) -> Iterator[Result]:
+        """`queue` tells apart the queues that feed this ledger, each of which has an order of its own."""
+        if arrival == "first":
+            yield from self.catch_up(queue)
+        is_ours = queue in self._caught_up or not self._durable
+        if isinstance(message, RunNotice):
+            self._note(message, is_placed=arrival == "first")
+            return
+        for index, outcome in enumerate(message.outcomes):
+            if not self.wants(outcome.stream):
+                continue
+            if isinstance(outcome, Gap) and outcome.reason == SUBSCRIPTION_FULL and not self._durable:
+                continue  # About another queue on the same route.
+            run = self._find(outcome.stream, outcome.run)
+            leg = outcome.leg if isinstance(outcome, Result) else _leg_of(outcome, message.outcomes[index:], run)
+            if leg > run.leg:  # It comes through another broker, where an earlier reader may have gone further.
+                run.leg = leg
+                if self._durable:
+                    run.is_ours = run.is_watched = False
+            advances = _reach(outcome) >= run.next_seq
+            if advances and arrival != "unsorted":
+                yield from self._end_runs_before(run, arrival)
+            yield from _account(run, outcome, leg, arrival)
+            run.is_ours |= is_ours and advances
+            run.is_watched |= advances
+            if arrival == "unsorted" and run.holes.has_drops:
+                self._unreported[queue][run.stream, run.name] = run
+
+    def catch_up(self, queue: Hashable = None) -> Iterator[Result]:
+        """For when every returned message of the queue has been read."""
+        self._caught_up.add(queue)
+        for run in self._unreported.pop(queue, {}).values():
+            yield from _drops(run, 0, run.next_seq)
+
+    def follows_on(self, message: ResultBatch | RunNotice) -> bool:
+        """Whether a returned message has its turn, whatever else was returned: it only repeats or continues."""
+        if isinstance(message, RunNotice):
+            return not self.wants(message.stream) or message.run in self._runs.get(message.stream, ())
+        next_seqs: dict[str, int] = {}
+        for outcome in message.outcomes:
+            if self.wants(outcome.stream):
+                if self.begun_runs(outcome.stream)[-1:] != [outcome.run]:
+                    return False
+                run, reach = self._runs[outcome.stream][outcome.run], _reach(outcome)
+                next_seq, is_result = next_seqs.get(run.stream, run.next_seq), isinstance(outcome, Result)
+                if reach > next_seq or run.holes.has_drops or run.holes.overlap(_start(outcome), reach + is_result):
+                    return False
+                next_seqs[run.stream] = max(next_seq, reach + is_result)
+        return True
+
+    def wants(self, stream: str) -> bool:
+        return stream in self._runs or matches(self._pattern, stream)
+
+    def begun_runs(self, stream: str) -> list[str]:
+        """Those that have had an outcome, oldest first."""
+        return [name for name, run in self._runs.get(stream, {}).items() if run.next_seq]
 
     def _runs_of(self, stream: str) -> dict[str, _Run]:
         runs = self._runs.setdefault(stream, {})
@@ -75,80 +161,86 @@ class Ledger:
             self._runs.popitem(last=False)
         return runs
 
-    def _note(self, notice: RunNotice) -> None:
+    def _note(self, notice: RunNotice, *, is_placed: bool) -> None:
+        if not self.wants(notice.stream):
+            return
         runs = self._runs_of(notice.stream)
         if notice.count is None:
-            runs.setdefault(notice.run, _Run(next_seq=0))
+            # A producer may repeat the notice, after results that an earlier reader has had.
+            run = _Run(notice.stream, notice.run, is_ours=not self._durable, is_watched=True, is_placed=is_placed)
+            runs.setdefault(notice.run, run)
             if len(runs) > _RUNS_REMEMBERED:
-                self._forget_one(runs)
+                _forget_one(runs)
         elif notice.run in runs:
             runs[notice.run].count = notice.count
 
-    def _account(self, outcome: Result | Gap) -> Iterator[Result]:
-        stream, name = outcome.stream, outcome.run
-        if isinstance(outcome, Gap):
-            start = outcome.before if outcome.first is None else outcome.first
-        else:
-            start = outcome.seq
-        leg = outcome.leg if isinstance(outcome, Result) else 0
-        run = self._find(stream, name, start, leg)
-        if isinstance(outcome, Result) and leg < run.leg:
-            yield from _account_for_stranded(run, outcome)
-            return
-        if leg > run.leg:
-            _begin_leg(run, leg)
-        if run.resumed:
-            run.next_seq, run.resumed = max(run.next_seq, start), False
-        # The frame queue is first in, first out: once a run is answered, the runs before it are over.
-        for earlier_name, earlier in self._runs[stream].items():
-            if earlier is run:
-                break
-            if not earlier.resumed:
-                yield from _drop(stream, earlier_name, earlier, earlier.count or 0, SHED_BY_BROKER)
-        if isinstance(outcome, Gap):
-            yield from _drop(stream, name, run, outcome.first or 0, _MISSED)
-            yield from _drop(stream, name, run, outcome.before, outcome.reason)
-        elif outcome.seq >= run.next_seq:
-            yield from _drop(stream, name, run, outcome.seq, _MISSED)
-            run.next_seq = outcome.seq + 1
-            yield outcome
-
-    def _find(self, stream: str, name: str, start: int, leg: int) -> _Run:
+    def _find(self, stream: str, name: str) -> _Run:
         runs = self._runs_of(stream)
         if name not in runs:
-            # It opened before we subscribed: it is older than any that we saw open, and we owe nothing before `start`.
+            # It opened before we subscribed, so it is older than any that we saw open.
             if len(runs) >= _RUNS_REMEMBERED:
-                self._forget_one(runs)
+                _forget_one(runs)
             begun = {known: run for known, run in runs.items() if run.next_seq}
-            runs = self._runs[stream] = {**begun, name: _Run(start, leg=leg), **runs}
+            runs = self._runs[stream] = {**begun, name: _Run(stream, name), **runs}
         return runs[name]
 
-    @staticmethod
-    def _forget_one(runs: dict[str, _Run]) -> None:
-        """The oldest finished run; failing that the newest but one, never the run that is being answered."""
-        begun = [name for name, run in runs.items() if run.next_seq]
-        del runs[begun[0] if len(begun) > 1 else list(runs)[-2]]
+    def _end_runs_before(self, run: _Run, arrival: Arrival) -> Iterator[Result]:
+        """The frame queue is first in, first out: once a run is answered, the closed runs before it are over."""
+        for earlier in self._runs[run.stream].values():
+            if earlier is run:
+                return
+            if earlier.count and (earlier.is_ours if earlier.next_seq else earlier.is_placed and arrival == "first"):
+                earlier.holes.add(earlier.next_seq, earlier.count, SHED_BY_BROKER)
+                earlier.next_seq = max(earlier.next_seq, earlier.count)
+                yield from _drops(earlier, 0, earlier.count)
 
 
-def _begin_leg(run: _Run, leg: int) -> None:
-    run.earlier_legs[run.leg] = run.next_seq
-    if len(run.earlier_legs) > _LEGS_REMEMBERED:
-        del run.earlier_legs[min(run.earlier_legs)]
-    run.leg, run.next_seq = leg, max(run.next_seq, leg)
+def _account(run: _Run, outcome: Result | Gap, leg: int, arrival: Arrival) -> Iterator[Result]:
+    passed, reach = run.next_seq, _reach(outcome)
+    if reach > passed:
+        own_from = min(max(passed, leg), reach)  # The frames of earlier legs wait on another broker.
+        run.holes.add(passed, own_from)
+        is_lost = run.is_ours or (run.is_watched and isinstance(outcome, Gap) and outcome.first is None)
+        run.holes.add(own_from, reach, _MISSED if is_lost else None)
+        run.next_seq = reach
+    # What a worker repeats of the leg that it is on was an earlier reader's, or is from before we subscribed.
+    open_from = passed if arrival == "first" and leg == run.leg else 0
+    if isinstance(outcome, Gap):
+        first = None if outcome.first is None else max(outcome.first, open_from)
+        run.holes.explain(first, reach, outcome.reason)
+        if arrival == "unsorted" and first is not None and outcome.reason in _NEVER_SENT:
+            yield from _drops(run, first, reach)
+    if arrival != "unsorted":
+        yield from _drops(run, leg, reach)
+    if isinstance(outcome, Result):
+        is_new = reach == run.next_seq or (reach >= open_from and run.holes.remove(reach, reach + 1))
+        run.next_seq = max(run.next_seq, reach + 1)
+        if is_new:
+            yield with_event_ids(outcome) if outcome.events and outcome.events[0].id is None else outcome
 
 
-def _account_for_stranded(run: _Run, result: Result) -> Iterator[Result]:
-    """The frame on which the producer changed brokers may come through both, and is the later leg's."""
-    legs = run.earlier_legs
-    end = min(leg for leg in (*legs, run.leg) if leg > result.leg)
-    # A leg that is new to us starts after any frame that the one before it has shown.
-    start = legs.get(result.leg, max([result.leg, *(legs[leg] for leg in legs if leg < result.leg)]))
-    if start <= result.seq < end:
-        legs[result.leg] = result.seq + 1
-        yield result
+def _drops(run: _Run, first: int, before: int) -> Iterator[Result]:
+    for seq, reason in run.holes.take_drops(first, before):
+        yield Result(stream=run.stream, run=run.name, seq=seq, status=DROPPED, reason=reason)
 
 
-def _drop(stream: str, name: str, run: _Run, before: int, reason: str) -> Iterator[Result]:
-    for seq in range(max(run.next_seq, before - MAX_GAP), before):
-        run.next_seq = seq + 1
-        yield Result(stream=stream, run=name, seq=seq, status=DROPPED, reason=reason)
+def _start(outcome: Result | Gap) -> int:
+    return outcome.first if isinstance(outcome, Gap) and outcome.first is not None else _reach(outcome)
+
+
+def _reach(outcome: Result | Gap) -> int:
+    return outcome.before if isinstance(outcome, Gap) else outcome.seq
+
+
+def _leg_of(gap: Gap, following: Sequence[Result | Gap], run: _Run) -> int:
+    """A gap does not say. It came through the same broker as the result that it is sent with."""
+    for outcome in following:
+        if isinstance(outcome, Result) and (outcome.stream, outcome.run) == (gap.stream, gap.run):
+            return outcome.leg
+    return min(run.leg, _start(gap))
+
+
+def _forget_one(runs: dict[str, _Run]) -> None:
+    """The oldest finished run; failing that the newest but one, never the run that is being answered."""
+    begun = [name for name, run in runs.items() if run.next_seq]
+    del runs[begun[0] if len(begun) > 1 else list(runs)[-2]]

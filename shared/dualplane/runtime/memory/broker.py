@@ -1,12 +1,13 @@
 """The queues of the in-memory data plane: bounds, leases, acknowledgement and redelivery."""
 
 import itertools
+import random
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from dualplane.runtime.data import PREFETCH, Delivered, Full, Missing, Right
+from dualplane.runtime.data import Delivered, Full, Missing, Right
 from dualplane.schemas.queues import Group, Queue
 
 
@@ -25,6 +26,7 @@ class Holder(Protocol):
 @dataclass
 class _Consumer:
     receive: Callable[[Delivered], None]
+    prefetch: int
     unacked: dict[int, Stored] = field(default_factory=dict)
 
 
@@ -34,6 +36,7 @@ class MemoryQueue:
 
     spec: Queue
     cap_bytes: int | None = None
+    disorder: random.Random | None = None
     ready: deque[Stored] = field(default_factory=deque)
     ready_bytes: int = 0
     note: bytes | None = None
@@ -59,13 +62,17 @@ class MemoryQueue:
         while not self.spec.lossless and self._over_limit():
             self._pop()
 
-    def attach(self, holder: Holder, receive: Callable[[Delivered], None]) -> None:
-        self.consumers[holder] = _Consumer(receive)
+    def attach(self, holder: Holder, receive: Callable[[Delivered], None], prefetch: int) -> None:
+        self.consumers[holder] = _Consumer(receive, prefetch)
         self._deliver()
 
     def ack(self, holder: Holder, tag: int) -> None:
         consumer = self.consumers[holder]
         consumer.unacked = {held: message for held, message in consumer.unacked.items() if held > tag}
+        self._deliver()
+
+    def ack_one(self, holder: Holder, tag: int) -> None:
+        self.consumers[holder].unacked.pop(tag, None)
         self._deliver()
 
     def release(self, holder: Holder) -> None:
@@ -76,7 +83,7 @@ class MemoryQueue:
                 message._replace(returns=message.returns + 1 if self.spec.lossless else 1)
                 for message in consumer.unacked.values()
             ]
-            self.ready = deque(sorted([*returned, *self.ready], key=lambda message: message.position))
+            self._put_back(returned)
             self.ready_bytes += sum(len(message.body) for message in returned)
             self._deliver()
 
@@ -90,8 +97,18 @@ class MemoryQueue:
         self.ready = deque(message for message in self.ready if message.persistent or self.spec.lossless)
         self.ready_bytes = sum(len(message.body) for message in self.ready)
 
+    def _put_back(self, returned: list[Stored]) -> None:
+        """As on RabbitMQ, a durable subscription's go behind those that were returned before them."""
+        again = [*itertools.takewhile(lambda message: message.returns, self.ready), *returned]
+        if self.spec.carries == "results" and self.disorder:
+            self.disorder.shuffle(again)
+        elif self.spec.carries == "frames" or not self.spec.lossless:
+            again.sort(key=lambda message: message.position)
+        self.ready = deque([*again, *(message for message in self.ready if not message.returns)])
+
     def _deliver(self) -> None:
-        while self.ready and (willing := [each for each in self.consumers.values() if len(each.unacked) < PREFETCH]):
+        consumers = self.consumers.values()
+        while self.ready and (willing := [each for each in consumers if len(each.unacked) < each.prefetch]):
             tag = next(self.counter)
             consumer = willing[self.ready[0].position % len(willing)]
             message = consumer.unacked[tag] = self._pop()
@@ -110,7 +127,9 @@ class MemoryQueue:
 class MemoryBroker:
     """Also the `Topology` of the in-memory plane. All its clients are in one process, so it has no users."""
 
-    def __init__(self) -> None:
+    def __init__(self, disorder: random.Random | None = None) -> None:
+        """With `disorder`, results queues give their returned messages in any order."""
+        self._disorder = disorder
         self._tenants: dict[str, dict[str, MemoryQueue]] = {}
         self._caps: dict[tuple[str, Group], int | None] = {}
 
@@ -143,7 +162,7 @@ class MemoryBroker:
 
     async def declare(self, queue: Queue) -> None:
         self._queues(queue.tenant).setdefault(
-            queue.name, MemoryQueue(queue, self._caps.get((queue.tenant, queue.group)))
+            queue.name, MemoryQueue(queue, self._caps.get((queue.tenant, queue.group)), self._disorder)
         )
 
     async def delete(self, queue: Queue) -> None:

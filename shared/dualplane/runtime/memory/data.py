@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
-from dualplane.runtime.data import Backlog, Consumer, Delivered, Full, Locked, Sender
+from dualplane.runtime.data import PREFETCH, Backlog, Consumer, Delivered, Full, Locked, Sender
 from dualplane.runtime.memory.broker import MemoryBroker, MemoryQueue, Stored
 from dualplane.schemas.checkup import LaneCheck
 from dualplane.schemas.errors import Unavailable
@@ -30,6 +30,10 @@ class _Lease:
     async def ack(self, tag: int) -> None:
         if not self.lost.is_set():
             self._queue.ack(self, tag)
+
+    async def ack_one(self, tag: int) -> None:
+        if not self.lost.is_set():
+            self._queue.ack_one(self, tag)
 
     async def advise(self, advice: bytes) -> None:
         self._queue.advice = advice
@@ -63,14 +67,16 @@ class MemoryDataPlane:
         self.broker = broker
         self.leases: list[_Lease] = []
 
-    async def consume(self, queue: Queue, receive: Callable[[Delivered], None]) -> Consumer:
+    async def consume(
+        self, queue: Queue, receive: Callable[[Delivered], None], *, prefetch: int = PREFETCH
+    ) -> Consumer:
         await self.round_trip()
         found = self.broker.find(queue)
         if found.is_locked:
             raise Locked("someone else holds the queue")
         lease = _Lease(self, found)
         lease.note = found.note or None
-        lease.backlog = 0 if queue.lossless else len(found.ready)
+        lease.backlog = 0 if queue.lossless and queue.carries == "frames" else len(found.ready)
 
         def arrive(delivered: Delivered) -> None:
             if not lease.lost.is_set():
@@ -79,7 +85,7 @@ class MemoryDataPlane:
         def send(delivered: Delivered) -> None:
             asyncio.get_running_loop().call_soon(arrive, delivered)
 
-        found.attach(lease, send)
+        found.attach(lease, send, prefetch)
         return lease
 
     async def produce(self, queue: Queue, *, exclusive: bool = True) -> Sender:

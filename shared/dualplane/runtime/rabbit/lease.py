@@ -71,6 +71,11 @@ class RabbitLease:
             async with self._connections.call():
                 await self.channel.basic_ack(tag, multiple=True, wait=False)
 
+    async def ack_one(self, tag: int) -> None:
+        with contextlib.suppress(DualplaneError):
+            async with self._connections.call():
+                await self.channel.basic_ack(tag, multiple=False, wait=False)
+
     async def send(self, body: bytes, *, persistent: bool = False) -> None:
         self._check_held()
         self.load.bytes += len(body)

@@ -1,5 +1,6 @@
 """Frames and results through RabbitMQ. A lease is an exclusive consumer on the channel that does the work."""
 
+import asyncio
 import contextlib
 import ssl
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -22,12 +23,24 @@ from dualplane.schemas.names import DEFAULT_TENANT
 from dualplane.schemas.queues import Queue
 
 _RENEWAL_S = 1.0
+_RECOUNT_PAUSES_S = (0.01, 0.05, 0.2)
 
 
 def _returns(message: DeliveredMessage) -> int:
     count = (message.header.properties.headers or {}).get("x-delivery-count")
     # Only on a redelivery is the header the broker's own, and not something that a producer made up.
     return max(count if isinstance(count, int) else 0, 1) if message.redelivered else 0
+
+
+async def _count_results(channel: AbstractChannel, queue: Queue) -> int:
+    """The lock may come free an instant before the queue has taken back what the last consumer held."""
+    declared = await channel.queue_declare(queue.name, passive=True)
+    for pause_s in _RECOUNT_PAUSES_S:
+        if not declared.consumer_count:
+            break
+        await asyncio.sleep(pause_s)
+        declared = await channel.queue_declare(queue.name, passive=True)
+    return declared.message_count or 0
 
 
 class RabbitDataPlane:
@@ -37,7 +50,9 @@ class RabbitDataPlane:
         self._renew_at_s = 0.0
         self._scout = Scout(connections)
 
-    async def consume(self, queue: Queue, receive: Callable[[Delivered], None]) -> Consumer:
+    async def consume(
+        self, queue: Queue, receive: Callable[[Delivered], None], *, prefetch: int = PREFETCH
+    ) -> Consumer:
         lock = layout.consumer_lock(queue)
         own_lock = lock == queue.name
         async with self._lease(queue, "consume") if own_lock else self._locked(queue, "consume", lock) as lease:
@@ -47,11 +62,13 @@ class RabbitDataPlane:
                 if not lease.lost.is_set():
                     receive(Delivered(message.body, message.delivery_tag or 0, _returns(message)))
 
-            await lease.channel.basic_qos(prefetch_count=PREFETCH)
+            await lease.channel.basic_qos(prefetch_count=prefetch)
             if queue.carries == "frames":
                 lease.note = await companions.read_note(lease.channel, queue)
                 if not queue.lossless:
                     lease.backlog = (await lease.channel.queue_declare(queue.name, passive=True)).message_count or 0
+            else:
+                lease.backlog = await _count_results(lease.channel, queue)
             await lease.channel.basic_consume(queue.name, on_message, exclusive=own_lock)
             return lease
 
