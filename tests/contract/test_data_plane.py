@@ -3,7 +3,7 @@ import contextlib
 
 import pytest
 
-from dualplane.runtime.data import PREFETCH, Full, Locked, Missing
+from dualplane.runtime.data import PREFETCH, Binding, Full, Locked, Missing
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.names import routing_key
 from dualplane.schemas.queues import durable_queue, frame_queue, passing_queue
@@ -197,6 +197,28 @@ async def test_one_results_message_reaches_each_matching_queue_once(data):
     assert {pattern: (await plane.backlog(queue)).waiting for pattern, queue in queues.items()} == wanted
 
 
+async def test_a_queue_with_bindings_of_its_own_gets_only_their_results(data):
+    tenant, plane = data.tenant, data.client()
+    queue, frames_of = durable_queue(f"{tenant}/d", f"{tenant}/a*"), frame_queue(f"{tenant}/a #.ü", "live")
+    first, second = (Binding(queue.name, routing_key(f"{tenant}/{name}")) for name in ("a.1", "a #.ü"))
+    with pytest.raises(Missing):
+        await data.topology.declare(frames_of, [second])
+    assert await data.topology.absent(tenant, [frames_of]) == [frames_of]
+
+    await data.topology.declare(queue, [first])
+    await data.topology.declare(frames_of, [second])
+    assert await data.topology.bindings(tenant) == [{first, second}]
+    for keys in ([first.key], ["b"], ["b", second.key]):
+        await plane.publish(tenant, keys, keys[-1].encode(), persistent=True)
+    await data.topology.rebind(tenant, add=[Binding(queue.name, "b")], remove=[first, Binding(queue.name, "*")])
+    for key in (first.key, "b"):
+        await plane.publish(tenant, [key], key.encode(), persistent=True)
+    assert await read_all(plane, queue, 3) == [first.key.encode(), second.key.encode(), b"b"]
+
+    await data.topology.delete(queue)
+    assert await data.topology.bindings(tenant) == [set()]
+
+
 async def test_a_full_durable_subscription_refuses_while_others_still_get_the_message(data):
     tenant, plane = data.tenant, data.client()
     await declared(data, durable_queue(f"{tenant}/slow", f"{tenant}/*"), max_bytes=500)
@@ -233,8 +255,10 @@ async def test_the_consumers_advice_reaches_the_producer_once(data, delivery):
     assert sender.take_advice() is None
 
 
-async def test_deleting_a_durable_subscription_does_not_cut_off_who_publishes_to_it(data):
-    queue, plane = await declared(data, durable_queue(f"{data.tenant}/brief", f"{data.tenant}/*")), data.client()
+@pytest.mark.parametrize("key", ["*", "cam"])
+async def test_deleting_a_durable_subscription_does_not_cut_off_who_publishes_to_it(data, key):
+    queue, plane = durable_queue(f"{data.tenant}/brief", f"{data.tenant}/c*"), data.client()
+    await data.topology.declare(queue, [Binding(queue.name, key)])
     await plane.publish(data.tenant, ["cam"], b"results", persistent=True)
     deleting = asyncio.create_task(data.topology.delete(queue))
     while not deleting.done():

@@ -120,8 +120,13 @@ def events_key(key: str) -> str:
     return _EVENTS + key
 
 
+def is_partial(pattern: str) -> bool:
+    """Whether it may match several of a tenant's streams, but not all."""
+    return "*" in name_of(pattern) and bool(name_of(pattern).strip("*"))
+
+
 def binding_key(pattern: str) -> str:
-    """Topics match whole words only, so a partial pattern binds to all and the subscriber filters."""
+    """The one key that covers the pattern. Topics match whole words only, so for a partial one it covers more."""
     if "*" not in name_of(pattern):
         return routing_key(pattern)
     return "internal.*" if is_internal(pattern) else "*"

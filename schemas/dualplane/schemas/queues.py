@@ -24,7 +24,7 @@ class Queue(Value):
     name: str
     carries: Literal["frames", "results"]
     binding: str
-    """The routing key that leads to it."""
+    """The routing key that leads to it. A standing queue with a partial pattern has its streams' keys instead."""
     lossless: bool
     """When full, a lossless queue refuses new messages. Any other sheds its oldest."""
     max_bytes: int

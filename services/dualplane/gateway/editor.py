@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
 
 from dualplane.gateway.allotments import Allotments
+from dualplane.gateway.bindings import Bindings, Follower, followers
 from dualplane.gateway.bookmarks import drop_stale_bookmark
 from dualplane.gateway.dashboard.drawn_zones import keep_drawn_zones
 from dualplane.gateway.dry_runs import DryRuns
@@ -28,7 +28,7 @@ from dualplane.runtime.brokers import DataPlanes, on_each
 from dualplane.runtime.data import DataPlane, Missing, Topology
 from dualplane.runtime.store import Store
 from dualplane.schemas.api import Applied
-from dualplane.schemas.errors import Refused
+from dualplane.schemas.errors import Refused, Unavailable
 from dualplane.schemas.model_options import ModelSpec
 from dualplane.schemas.names import DEFAULT_TENANT, is_internal, tenant_of
 from dualplane.schemas.queues import Queue, durable_queue, frame_queue, output_queue
@@ -58,12 +58,17 @@ def queue_of(record: DesiredRecord | None) -> Queue | None:
     return None
 
 
+def _pattern(record: DesiredRecord | None) -> str | None:
+    return record.pattern if isinstance(record, Follower) else None
+
+
 class Editor:
     def __init__(
         self, store: Store, roster: Roster, topology: Topology, data: DataPlanes, files: ModelFiles, dry_runs: DryRuns
     ) -> None:
         self._dry_runs = dry_runs
         self._allotments = Allotments(store.records, topology)
+        self._bindings = Bindings(store, roster, topology, queue_of)
         self._store = store
         self._roster = roster
         self._topology = topology
@@ -164,9 +169,12 @@ class Editor:
             await on_each(self._data, lambda plane: plane.ping(), ())
         if isinstance(step.new, TenantRecord):
             await self._topology.add_tenant(step.new.name)
-        if new_queue and new_queue != old_queue:
-            await self.declare(new_queue)
+        reroutes = new_queue != old_queue or _pattern(step.new) != _pattern(step.old)
+        if step.new and reroutes:
+            await self._declare_for(step.new)
         await self._write(step)
+        if step.new and reroutes:
+            await self._bindings.settle(step.old, step.new)
         if old_queue and old_queue != new_queue:
             await self._topology.delete(old_queue)
         if isinstance(step.old, SubscriptionRecord) and not step.new:
@@ -192,31 +200,49 @@ class Editor:
             await self._topology.add_tenant(queue.tenant)
             await self._topology.declare(queue)
 
+    async def _declare_for(self, record: DesiredRecord) -> None:
+        queue = queue_of(record)
+        assert queue is not None
+        try:
+            await self._topology.declare(queue, self._bindings.of(record))
+        except Missing:  # The broker lacks the tenant, or a queue that the stream's results go to.
+            await self._store.refresh()
+            await self._topology.add_tenant(queue.tenant)
+            await self._restore(queue.tenant, followers(self.records, queue.tenant))
+            await self._topology.declare(queue, self._bindings.of(record))
+
     async def declare_passing(self, queue: Queue) -> None:
         async with self._allotments.room_for_reader(queue.tenant):
             await self.declare(queue)
 
     async def repair_queues(self) -> None:
-        """Declares what the broker has lost. It deletes nothing: the store may be the one that is wrong."""
+        """Declares what the broker has lost. It deletes no queue: the store may be the one that is wrong."""
         async with self._turn:
-            wanted: defaultdict[str, list[Queue]] = defaultdict(list, {name: [] for name in tenants(self.records)})
-            for record in (
-                *self.records.of(StreamRecord).values(),
-                *self.records.of(SubscriptionRecord).values(),
-                *self.records.of(OutputRecord).values(),
-            ):
-                if queue := queue_of(record):
-                    wanted[queue.tenant].append(queue)
-            for tenant, queues in wanted.items():
-                try:
-                    absent = await self._topology.absent(tenant, queues)
-                except Missing:
-                    await self._topology.add_tenant(tenant)
-                    absent = queues
-                for queue in absent:
-                    log.warning("a broker lacked all or part of the queue %s of tenant %s", queue.name, tenant)
-                    await self.declare(queue)
+            streams = list(self.records.of(StreamRecord).values())
+            for tenant in sorted({*tenants(self.records), *(tenant_of(stream.name) for stream in streams)}):
+                # Frame queues last, so that no result comes before it has somewhere to go.
+                own = [stream for stream in streams if tenant_of(stream.name) == tenant]
+                await self._restore(tenant, [*followers(self.records, tenant), *own])
+                with contextlib.suppress(Missing):  # Another gateway has just removed the tenant.
+                    await self._bindings.repair(tenant)
         await self._allotments.repair()
+
+    async def _restore(self, tenant: str, records: Iterable[DesiredRecord]) -> None:
+        """In their order."""
+        queues = {queue: record for record in records if (queue := queue_of(record))}
+        try:
+            absent = set(await self._topology.absent(tenant, list(queues)))
+        except Missing:
+            await self._topology.add_tenant(tenant)
+            absent = set(queues)
+        if absent:  # Another gateway may have just deleted them, and nobody would know of one that came back.
+            with contextlib.suppress(Unavailable):
+                await self._store.refresh()
+        for queue, record in queues.items():
+            if queue in absent and queue == queue_of(stored := self.records.of(type(record)).get(record.name)):
+                assert stored is not None
+                log.warning("a broker lacked all or part of the queue %s of tenant %s", queue.name, tenant)
+                await self._topology.declare(queue, self._bindings.of(stored))
 
     async def _remove_tenant(self, tenant: str) -> None:
         # Its tokens too, or they would work again for a later tenant of the same name.

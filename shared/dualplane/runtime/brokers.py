@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from dualplane.runtime.data import DataPlane, Right, Topology
+from dualplane.runtime.data import Binding, DataPlane, Right, Topology
 from dualplane.schemas.checkup import LaneCheck
 from dualplane.schemas.errors import DualplaneError, NotFound, Unauthorized, Unavailable
 from dualplane.schemas.heartbeat import LaneReport
@@ -85,11 +85,18 @@ class Topologies:
     async def remove_tenant(self, tenant: str) -> None:
         await on_each(self._all, lambda each: each.remove_tenant(tenant), ())
 
-    async def declare(self, queue: Queue) -> None:
+    async def declare(self, queue: Queue, bindings: Sequence[Binding] | None = None) -> None:
         # A broker that came back without a durable subscription would lose its results until the repair.
         needs_all = queue.lossless and queue.carries == "results"
         topologies, excused = (self._all, ()) if needs_all else (self._up, (Unavailable,))
-        await on_each(topologies, lambda each: each.declare(queue), excused)
+        await on_each(topologies, lambda each: each.declare(queue, bindings), excused)
+
+    async def rebind(self, tenant: str, *, add: Sequence[Binding], remove: Sequence[Binding]) -> None:
+        await on_each(self._up, lambda each: each.rebind(tenant, add=add, remove=remove))
+
+    async def bindings(self, tenant: str) -> list[set[Binding]]:
+        listed = await on_each(self._up, lambda each: each.bindings(tenant))
+        return [bindings for brokers in listed.values() for bindings in brokers]
 
     async def delete(self, queue: Queue) -> None:
         await on_each(self._all, lambda each: each.delete(queue), ())

@@ -45,6 +45,13 @@ class Backlog(NamedTuple):
     has_consumer: bool
 
 
+class Binding(NamedTuple):
+    """Results that are published with the key go to the queue of this name."""
+
+    queue: str
+    key: str
+
+
 class Lease(Protocol):
     """An exclusive right, which the broker takes back when the holder's channel closes."""
 
@@ -131,7 +138,17 @@ class Topology(Protocol):
 
     async def remove_tenant(self, tenant: str) -> None: ...
 
-    async def declare(self, queue: Queue) -> None: ...
+    async def declare(self, queue: Queue, bindings: Sequence[Binding] | None = None) -> None:
+        """A results queue gets the `bindings` instead of its own key.
+
+        For a frame queue they are those of its stream's results, and a broker has them before it takes a frame.
+        """
+
+    async def rebind(self, tenant: str, *, add: Sequence[Binding], remove: Sequence[Binding]) -> None:
+        """A broker removes none until it has added all. Raises `Missing` for a queue that is not there."""
+
+    async def bindings(self, tenant: str) -> list[set[Binding]]:
+        """Those of each broker that answers."""
 
     async def delete(self, queue: Queue) -> None: ...
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from dualplane.runtime.data import Delivered, Full, Missing, Right
+from dualplane.runtime.data import Binding, Delivered, Full, Missing, Right
 from dualplane.schemas.queues import Group, Queue
 
 
@@ -37,6 +37,8 @@ class MemoryQueue:
     spec: Queue
     cap_bytes: int | None = None
     disorder: random.Random | None = None
+    keys: set[str] = field(default_factory=set)
+    """Those that lead results to it."""
     ready: deque[Stored] = field(default_factory=deque)
     ready_bytes: int = 0
     note: bytes | None = None
@@ -134,15 +136,13 @@ class MemoryBroker:
         self._caps: dict[tuple[str, Group], int | None] = {}
 
     def find(self, queue: Queue) -> MemoryQueue:
-        if found := self._queues(queue.tenant).get(queue.name):
-            return found
-        raise Missing("the queue does not exist on the broker")
+        return self._named(queue.tenant, queue.name)
 
     def route(self, tenant: str, keys: Sequence[str], message: Stored) -> None:
         taken = [
             queue.offer(message)
             for queue in self._queues(tenant).values()
-            if queue.spec.carries == "results" and any(_topic_matches(queue.spec.binding, key) for key in keys)
+            if any(_topic_matches(bound, key) for bound in queue.keys for key in keys)
         ]
         if not all(taken):
             raise Full("the queue is full")
@@ -160,10 +160,24 @@ class MemoryBroker:
         for queue in self._tenants.pop(tenant, {}).values():
             queue.end_leases()
 
-    async def declare(self, queue: Queue) -> None:
-        self._queues(queue.tenant).setdefault(
+    async def declare(self, queue: Queue, bindings: Sequence[Binding] | None = None) -> None:
+        if queue.carries == "frames":
+            await self.rebind(queue.tenant, add=bindings or (), remove=())
+        declared = self._queues(queue.tenant).setdefault(
             queue.name, MemoryQueue(queue, self._caps.get((queue.tenant, queue.group)), self._disorder)
         )
+        if queue.carries == "results":
+            declared.keys.update([queue.binding] if bindings is None else (each.key for each in bindings))
+
+    async def rebind(self, tenant: str, *, add: Sequence[Binding], remove: Sequence[Binding]) -> None:
+        for name, key in add:
+            self._named(tenant, name).keys.add(key)
+        for name, key in remove:
+            if found := self._queues(tenant).get(name):
+                found.keys.discard(key)
+
+    async def bindings(self, tenant: str) -> list[set[Binding]]:
+        return [{Binding(name, key) for name, queue in self._queues(tenant).items() for key in queue.keys}]
 
     async def delete(self, queue: Queue) -> None:
         if found := self._tenants.get(queue.tenant, {}).pop(queue.name, None):
@@ -200,6 +214,11 @@ class MemoryBroker:
 
     async def close(self) -> None:
         pass
+
+    def _named(self, tenant: str, name: str) -> MemoryQueue:
+        if found := self._queues(tenant).get(name):
+            return found
+        raise Missing("the queue does not exist on the broker")
 
     def _queues(self, tenant: str) -> dict[str, MemoryQueue]:
         if tenant not in self._tenants:

@@ -9,7 +9,7 @@ from aiormq import exceptions as amqp
 from aiormq.abc import AbstractChannel
 
 from dualplane.runtime.addresses import parse_urls
-from dualplane.runtime.data import Missing, Right
+from dualplane.runtime.data import Binding, Missing, Right
 from dualplane.runtime.rabbit import blueprint, layout
 from dualplane.runtime.rabbit.connections import Connections
 from dualplane.runtime.rabbit.management import Management
@@ -20,6 +20,8 @@ from dualplane.schemas.queues import Group, Queue
 _EVERYTHING = {"configure": ".*", "write": ".*", "read": ".*"}
 _ALONE_FOR_S = 5.0
 """How long we believe that the broker is a single node, so that a large site file asks once."""
+_BINDINGS_A_CALL = 200
+"""They share a deadline."""
 
 
 class RabbitTopology:
@@ -41,13 +43,16 @@ class RabbitTopology:
         with contextlib.suppress(Missing):
             await self._api.call("DELETE", "vhosts", layout.vhost(tenant))
 
-    async def declare(self, queue: Queue) -> None:
+    async def declare(self, queue: Queue, bindings: Sequence[Binding] | None = None) -> None:
         nodes = await self._cluster()
         parts = blueprint.missing(queue, await self._homes(queue, nodes) if nodes else {}, nodes)
+        if queue.carries == "frames":
+            await self.rebind(queue.tenant, add=bindings or (), remove=())
         async with self._channel(queue.tenant) as channel:
             if parts and parts[0].name == queue.name:
                 await channel.queue_declare(queue.name, durable=True, arguments=parts.pop(0).arguments)
-            await channel.queue_bind(queue.name, layout.exchange(queue), queue.binding)
+            if queue.carries == "frames" or bindings is None:
+                await channel.queue_bind(queue.name, layout.exchange(queue), queue.binding)
             # Last, so that `absent` notices a declaration that was cut short.
             for name, arguments, node in parts:
                 if node is None:
@@ -55,10 +60,27 @@ class RabbitTopology:
                 else:  # AMQP cannot name a node.
                     body = {"durable": True, "arguments": arguments, "node": node}
                     await self._api.call("PUT", "queues", layout.vhost(queue.tenant), name, body=body)
+        if queue.carries == "results":
+            await self.rebind(queue.tenant, add=bindings or (), remove=())
+
+    async def rebind(self, tenant: str, *, add: Sequence[Binding], remove: Sequence[Binding]) -> None:
+        changes = [*((each, True) for each in add), *((each, False) for each in remove)]
+        for start in range(0, len(changes), _BINDINGS_A_CALL):
+            async with self._channel(tenant) as channel:
+                for (name, key), is_wanted in changes[start : start + _BINDINGS_A_CALL]:
+                    await (channel.queue_bind if is_wanted else channel.queue_unbind)(
+                        name, layout.RESULTS_EXCHANGE, key
+                    )
+
+    async def bindings(self, tenant: str) -> list[set[Binding]]:
+        return [await self._listed("exchanges", layout.vhost(tenant), layout.RESULTS_EXCHANGE, "bindings", "source")]
 
     async def delete(self, queue: Queue) -> None:
         # RabbitMQ 3.10 ends the whole connection of whoever publishes to a quorum queue that is being deleted.
         with contextlib.suppress(Missing):
+            if queue.carries == "results":
+                path = ("bindings", layout.vhost(queue.tenant), "e", layout.RESULTS_EXCHANGE, "q", queue.name)
+                await self.rebind(queue.tenant, add=(), remove=sorted(await self._listed(*path)))
             async with self._channel(queue.tenant) as channel:
                 await channel.queue_unbind(queue.name, layout.exchange(queue), queue.binding)
         # On a cluster one by one: with a node down each may take seconds, or close the channel.
@@ -132,6 +154,9 @@ class RabbitTopology:
     async def close(self) -> None:
         await self._api.close()
         await self._connections.close()
+
+    async def _listed(self, *path: str) -> set[Binding]:
+        return {Binding(each["destination"], each["routing_key"]) for each in await self._api.call("GET", *path)}
 
     async def _cluster(self) -> dict[str, bool]:
         """Whether each node is running. Empty for a single node."""
