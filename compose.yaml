@@ -150,9 +150,11 @@ services:
   ingest:
     extends: {file: docker/base.yaml, service: service}
     command: [ingest]
-    environment: *files
+    environment:
+      <<: *files
+      DUALPLANE_SPOOL_SIZE: ${DUALPLANE_SPOOL_SIZE:-}
     networks: [management, data]
-    volumes: ["secrets-ingest:/run/secrets:ro", *site, *footage]
+    volumes: ["secrets-ingest:/run/secrets:ro", "ingest:/var/lib/dualplane", *site, *footage]
     depends_on: *after-brokers
 
   worker:
@@ -263,6 +265,7 @@ networks:
 volumes:
   gateway:
   grafana:
+  ingest:
   nats:
   predictor:
   prometheus:

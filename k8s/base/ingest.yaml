@@ -1,8 +1,10 @@
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet
 metadata: {name: ingest}
 spec:
   replicas: 1
+  serviceName: ingest
+  podManagementPolicy: Parallel
   selector:
     matchLabels: {app.kubernetes.io/name: ingest}
   template:
@@ -18,6 +20,15 @@ spec:
           resources:
             requests: {cpu: "1", memory: 512Mi}
             limits: {cpu: "2", memory: 2Gi} # Sources are placed by this many cores.
+          volumeMounts:
+            - {name: data, mountPath: /var/lib/dualplane}
       volumes:
         - name: secrets
           secret: {secretName: secrets-ingest}
+  # Lossless cameras spool here while the broker does not take their frames.
+  volumeClaimTemplates:
+    - metadata: {name: data}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 10Gi}

@@ -5,6 +5,7 @@ import contextlib
 
 from dualplane.ingest.job_video import FileServer
 from dualplane.ingest.service import Ingest
+from dualplane.ingest.spools import SpoolSettings
 from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.runtime.memory.data import MemoryDataPlane
@@ -46,6 +47,7 @@ class Bed:
         self.nats, self.broker = MemoryNats(), MemoryBroker()
         self.received = []
         self.ingest = None
+        self.spool = SpoolSettings(folder / "spool", 2**30)
         self._options, self._queues = {"model": "m"}, set()
         self._store = Store(Control(self.nats))
 
@@ -75,10 +77,16 @@ class Bed:
         if self.ingest:
             self._order()
 
-    async def start(self, *, ordered=True):
+    async def delete(self):
+        await self._store.delete(StreamRecord, STREAM)
+        for queue in self._queues:
+            await self.broker.delete(queue)
+
+    async def start(self, *, ordered=True, cut=False):
         if self.ingest is None:
             self.control, self.data = Control(self.nats), Data(self.broker)
-            self.ingest = Ingest("ingest", self.control, {"one": self.data}, FileServer())
+            self.data.cut = cut
+            self.ingest = Ingest("ingest", self.control, {"one": self.data}, FileServer(), spool=self.spool)
             self._running = asyncio.create_task(self.ingest.run())
             if ordered:
                 self._order()

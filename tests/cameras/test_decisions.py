@@ -9,7 +9,7 @@ from PIL import Image
 from dualplane.ingest.cost import CoreMeter
 from dualplane.schemas.cameras import MotionOptions
 from dualplane.schemas.frames import Origin
-from dualplane.vision.cameras.backlog import Backlog, Sighting
+from dualplane.vision.cameras.backlog import Backlog
 from dualplane.vision.cameras.camera import pause_s
 from dualplane.vision.cameras.freezing import FreezeWatch
 from dualplane.vision.cameras.mjpeg import JpegSplitter
@@ -119,8 +119,8 @@ def test_a_slow_broker_costs_a_live_camera_frames_but_no_delay_and_no_event(live
     backlog = Backlog(live=live)
     for number in range(100):
         origin = Origin(camera_state="frozen" if number == 3 else None, status="still" if number > 10 else None)
-        backlog.put(Sighting(b"" if origin.status else b"image", number, origin), number / 5)
-    assert [sighting.captured_at for sighting in iter(backlog.take, None)] == left
+        backlog.put(b"" if origin.status else b"image", number, origin, number / 5)
+    assert [sighting.seq for sighting in iter(backlog.take, None)] == left
     assert backlog.skipped == 100 - len(left)
 
 

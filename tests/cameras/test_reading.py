@@ -11,6 +11,7 @@ import pytest
 
 from dualplane.cli.local.ports import LOOPBACK, free_port
 from dualplane.schemas.cameras import SourceOptions
+from dualplane.vision.cameras.backlog import Backlog
 from dualplane.vision.cameras.camera import Camera, connect_once
 from dualplane.vision.cameras.messages import Order, Picture, Trouble
 from dualplane.vision.images import decode_image
@@ -111,7 +112,7 @@ async def test_a_reader_that_crashes_or_sticks_is_replaced(readers, monkeypatch,
     monkeypatch.setattr("dualplane.vision.cameras.camera.SILENT_S", 1.5)
     with HttpCamera() as server:
         states, options = [], SourceOptions(source=server.url("stream"))
-        camera = Camera(readers, options, 5, live=True, on_change=lambda: states.append(camera.state))
+        camera = Camera(readers, options, 5, Backlog(live=True), lambda: states.append(camera.state))
         running = asyncio.create_task(camera.run())
         await eventually(lambda: states)
         (nursery,) = (each for each in psutil.Process().children() if each.cmdline()[-1].endswith("nursery"))
@@ -126,10 +127,11 @@ async def test_a_reader_that_crashes_or_sticks_is_replaced(readers, monkeypatch,
 HOLDER = """
 import asyncio, os
 from dualplane.schemas.cameras import SourceOptions
+from dualplane.vision.cameras.backlog import Backlog
 from dualplane.vision.cameras.camera import Camera
 from dualplane.vision.cameras.readers import Readers
 options = SourceOptions(source=os.environ["SOURCE"])
-asyncio.run(Camera(Readers(), options, 5, live=True, on_change=lambda: print(flush=True)).run())
+asyncio.run(Camera(Readers(), options, 5, Backlog(live=True), lambda: print(flush=True)).run())
 """
 
 

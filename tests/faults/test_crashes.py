@@ -5,11 +5,13 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
 from dualplane.client import Refused, Unauthorized
 from tests.faults.conftest import mend
+from tests.support.cameras import HttpCamera
 from tests.support.models import jpeg, write_colour_video, write_trap
 from tests.support.sites import apply, stream_status
 from tests.support.waiting import eventually, take
@@ -175,6 +177,29 @@ async def test_a_lossless_recording_goes_on_through_a_restart_an_edit_and_a_kill
         (seq / 10, colour) for seq, colour in enumerate(colours)
     ]
     await cluster.delete_stream("tape", force=True)
+
+
+async def test_a_lossless_camera_loses_nothing_to_a_dead_broker_and_a_killed_ingest(local, cluster, tmp_path):
+    async def spooled():
+        status = await cluster.status()
+        (spool,) = (stream.spool for stream in status.streams if stream.name == "default/gate")
+        return any("frames wait on the disk of ingest" in each.message for each in status.problems) and spool.frames
+
+    with HttpCamera(fps=20) as camera:
+        stream = f"{{model: colours, source: '{camera.url('stream')}', delivery: lossless}}"
+        async with cluster.subscribe("gate", durable="gate") as results:
+            await apply(local, tmp_path, f"version: 1\nstreams: {{gate: {stream}}}")
+            seen = await take(results, 40)
+            local.brokers.rabbitmq.kill()
+            killed_at, frames = time.time(), await eventually(spooled)
+            local.services["ingest"].kill()
+            await mend(local, cluster)
+            while seen[-1].run == seen[0].run:
+                seen += await take(results, 1)
+        await cluster.delete_stream("gate", force=True)
+        await cluster.delete_subscription("default/gate", force=True)
+    assert [(each.seq, each.status) for each in seen] == [(seq, "ok") for seq in (*range(len(seen) - 1), 0)]
+    assert sum(each.captured_at > killed_at for each in seen[:-1]) >= frames // 2
 
 
 async def test_a_frame_that_hangs_every_worker_fails_alone_in_the_end(local, cluster, tmp_path):

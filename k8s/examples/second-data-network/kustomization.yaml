@@ -6,4 +6,4 @@ resources: [../../overlays/cpu, networks.yaml]
 patches:
   - path: broker.yaml
   - path: lane.yaml
-    target: {kind: Deployment, name: ingest|worker-.*}
+    target: {kind: Deployment|StatefulSet, name: ingest|worker-.*}

@@ -4,6 +4,7 @@ from typing import ClassVar, Literal
 
 from dualplane.schemas.codec import Message, Value
 from dualplane.schemas.job_control import JobReport
+from dualplane.schemas.spool import SpoolReport
 from dualplane.schemas.usage import Used as Used
 
 StreamState = Literal["starting", "standby", "running", "finished", "failed"]
@@ -74,6 +75,8 @@ class StreamReport(Value):
     """Ingest: the processor time that reading the source takes, in seconds a second."""
     camera: str | None = None
     """Ingest: the camera's state."""
+    spool: SpoolReport | None = None
+    """Ingest: for a lossless camera."""
     held: int = 0
     """Frames taken from the broker and not yet acknowledged."""
     outcomes: dict[str, int] = {}

@@ -18,7 +18,7 @@ FAILED: Final = "failed"
 
 SHED_BY_BROKER: Final = "the broker shed it before a worker took it"
 WITHHELD: Final = "the producer withheld it, because the stream's worker is overloaded"
-SKIPPED: Final = "the ingest service skipped it, because the broker did not take its frames in time"
+SKIPPED: Final = "its producer skipped it, because the broker did not take its frames in time"
 SUBSCRIPTION_FULL: Final = "the durable subscription was full"
 
 

@@ -7,6 +7,7 @@ from dualplane.schemas.errors import cause_and_fix
 from dualplane.schemas.heartbeat import DeviceReport, LaneReport
 from dualplane.schemas.jobs import Job
 from dualplane.schemas.records import Move, ProfileRecord
+from dualplane.schemas.spool import SpoolReport
 
 
 class ServiceStatus(Value):
@@ -51,6 +52,8 @@ class StreamStatus(Value):
     ingest: str | None
     camera: str | None
     """The state of the camera that is its source."""
+    spool: SpoolReport | None = None
+    """For a lossless camera: what waits on its ingest service's disk."""
     fps: float
     """As measured at the worker, with frames that were shed or withheld."""
     allowed_fps: float | None

@@ -95,9 +95,12 @@ async def assemble(role: str, settings: Settings, planes: Planes) -> AsyncIterat
         if role == "ingest":
             from dualplane.ingest.job_video import FileServer
             from dualplane.ingest.service import Ingest
+            from dualplane.ingest.spools import SpoolSettings
 
             token = settings.files_token.get_secret_value() if settings.files_token else None
-            yield Ingest(settings.name, control, data, FileServer(settings.files_url, token, trusting(settings.tls_ca)))
+            files = FileServer(settings.files_url, token, trusting(settings.tls_ca))
+            spool = SpoolSettings(settings.dir / "spool", settings.spool_size)
+            yield Ingest(settings.name, control, data, files, spool=spool)
         elif role == "gateway":
             from dualplane.gateway.service import Gateway
 

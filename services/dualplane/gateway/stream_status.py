@@ -47,6 +47,7 @@ def stream_status(stream: StreamRecord, records: Records, roster: Roster) -> tup
         moves=list(assignment.moves),
         ingest=assignment.ingest,
         camera=source.camera if source else None,
+        spool=source.spool if source else None,
         fps=report.fps if report else 0.0,
         allowed_fps=report.allowed_fps if report else None,
         at_limit=report.at_limit if report else False,

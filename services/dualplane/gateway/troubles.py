@@ -7,13 +7,16 @@ from typing import NamedTuple
 from dualplane.policy.placement import BEING_MEASURED, gist
 from dualplane.schemas.errors import cause_and_fix
 from dualplane.schemas.heartbeat import Losses
+from dualplane.schemas.limits import MIB
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.reasons import BAD_IMAGE, MODEL_FAILED, PAST_DEADLINE, QUEUE_FULL
+from dualplane.schemas.spool import SpoolReport
 from dualplane.schemas.status import Problem, StreamStatus
 
 _NOTABLE_SHARE = 0.05
 _NOTABLE_FRAMES = 3
 """Fewer are a hiccup, and nothing to mend."""
+_NOTABLE_SPOOLED = 10
 
 
 class Trouble(NamedTuple):
@@ -36,6 +39,8 @@ def troubles_of(stream: StreamStatus, losses: Losses | None) -> Iterator[Trouble
     if stream.reason and not stream.reason.endswith(BEING_MEASURED):
         message, fix = cause_and_fix(stream.reason, "if this lasts, see the logs of its worker and its ingest service")
         yield Trouble(stream.name, f"not admitted: {message}" if stream.state == "refused" else message, fix)
+    if stream.spool:
+        yield from _spooling(stream, stream.spool)
     if stream.allowed_fps is not None and stream.allowed_fps < stream.fps:
         yield _slowed(stream, stream.allowed_fps)
     elif losses:  # Else they would only repeat that it is overloaded.
@@ -50,6 +55,16 @@ def _problem(alike: list[Trouble]) -> Problem:
         return Problem(subject=f"stream {first.stream}", message=first.message, fix=first.fix, streams=streams)
     subject = f"{len(alike)} streams of {tenant_of(first.stream)}"
     return Problem(subject=subject, message=first.shared or first.message, fix=first.fix, streams=streams)
+
+
+def _spooling(stream: StreamStatus, spool: SpoolReport) -> Iterator[Trouble]:
+    if spool.trouble:
+        cause, fix = cause_and_fix(spool.trouble, "see the log of its ingest service")
+        yield Trouble(stream.name, f"frames that the broker does not take in time are dropped: {cause}", fix)
+    if spool.frames >= _NOTABLE_SPOOLED:
+        cause = f"frames wait on the disk of {stream.ingest}, because the broker has not taken them"
+        message = f"{spool.frames} {cause} ({spool.size_bytes / MIB:.0f} of {spool.max_bytes / MIB:.0f} MiB)"
+        yield Trouble(stream.name, message, "check RabbitMQ, and whatever holds the stream back", cause)
 
 
 def _slowed(stream: StreamStatus, allowed_fps: float) -> Trouble:

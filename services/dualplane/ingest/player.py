@@ -3,21 +3,17 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
-from dualplane.ingest.cost import CoreMeter
 from dualplane.runtime.brokers import DataPlanes
 from dualplane.runtime.producer import Producer
 from dualplane.runtime.runs import DirectRegistrar
-from dualplane.runtime.timing import backoff, first_to_end, now_s
-from dualplane.schemas.cameras import SourceOptions
+from dualplane.runtime.timing import backoff
 from dualplane.schemas.control import Duty
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.frames import Origin
 from dualplane.schemas.heartbeat import StreamReport, StreamState
 from dualplane.schemas.queues import frame_queue
-from dualplane.vision.cameras.camera import Camera
-from dualplane.vision.cameras.readers import Readers
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +21,14 @@ log = logging.getLogger(__name__)
 class Player:
     def __init__(self, duty: Duty, planes: DataPlanes) -> None:
         self.duty = duty
-        self.skipped = 0
-        """Frames that a slow broker cost."""
         self._planes = planes
         self._state: StreamState = "starting"
         self._reason: str | None = None
+
+    @property
+    def skipped(self) -> int:
+        """Frames that a slow broker cost."""
+        return 0
 
     def follow(self, duty: Duty) -> bool:
         """Takes an edit as it plays. False if that takes a new player."""
@@ -74,68 +73,19 @@ class Player:
         meta: Mapping[str, object] | None = None,
         captured_at: float | None = None,
     ) -> None:
-        try:
-            await producer.send(image, meta, captured_at, origin)
-        except Unavailable as outage:
-            self._state, self._reason = "failed", str(outage)
-            await self._outlast(producer)
-        self._state, self._reason = "running", None
-
-    async def _outlast(self, producer: Producer) -> None:
-        """For as long as the outage lasts."""
-        while True:
-            with contextlib.suppress(Unavailable):
-                return await producer.flush()
-
-
-class CameraPlayer(Player):
-    """Holds the stream's lease whatever state the camera is in, so that one run spans every reconnection."""
-
-    def __init__(self, duty: Duty, planes: DataPlanes, readers: Readers, on_change: Callable[[], None]) -> None:
-        super().__init__(duty, planes)
-        self._readers = readers
-        self._on_change = on_change
-        self._meter = CoreMeter()
-        self._camera: Camera | None = None
-
-    def follow(self, duty: Duty) -> bool:
-        ours, theirs = (
-            [getattr(spec, name) for name in (*SourceOptions.model_fields, "declared_fps")]
-            for spec in (self.duty.spec, duty.spec)
+        seq = producer.sent
+        await self._outlast(
+            lambda: producer.flush() if producer.sent > seq else producer.send(image, meta, captured_at, origin)
         )
-        return ours == theirs and super().follow(duty)
 
-    def report(self) -> StreamReport:
-        if (camera := self._camera) is None:
-            return super().report()
-        cores = self._meter.cores(camera.cpu_s, now_s(), reading=camera.state in ("online", "frozen"))
-        about = {"camera": camera.state, "reason": self._reason or camera.reason, "decode_cores": cores}
-        return super().report().model_copy(update=about)
-
-    async def _play(self, producer: Producer) -> None:
-        await producer.open()  # First, so that a service without the lease never connects to the camera.
-        self._state, self._reason = "running", None
-        spec = self.duty.spec
-        camera = Camera(self._readers, spec, spec.declared_fps, live=spec.delivery == "live", on_change=self._changed)
-        self._camera, self._meter = camera, CoreMeter()
-        try:
-            await first_to_end(camera.run(), self._send_all(camera, producer))
-        finally:
-            self._camera = None
-
-    async def _send_all(self, camera: Camera, producer: Producer) -> None:
-        stream = self.duty.stream
-        while True:
-            sighting = await camera.next_sighting()
-            skipped, camera.backlog.skipped = camera.backlog.skipped, 0
-            if (self.skipped + skipped).bit_length() > self.skipped.bit_length():  # Ever more rarely.
-                log.warning("%s skips frames, because the broker is slow", stream, extra={"stream": stream})
-            self.skipped += skipped
-            await self._send(producer, sighting.image, sighting.origin, captured_at=sighting.captured_at)
-
-    def _changed(self) -> None:
-        if (camera := self._camera) is not None:
-            stream, level = self.duty.stream, logging.WARNING if camera.reason else logging.INFO
-            because = f": {camera.reason}" if camera.reason else ""
-            log.log(level, "the camera of %s is %s%s", stream, camera.state, because, extra={"stream": stream})
-        self._on_change()
+    async def _outlast(self, attempt: Callable[[], Awaitable[object]]) -> None:
+        """Tries for as long as the broker is out of reach."""
+        for pause_s in backoff():
+            try:
+                await attempt()
+            except Unavailable as outage:
+                self._state, self._reason = "failed", str(outage)
+                await asyncio.sleep(pause_s)
+            else:
+                self._state, self._reason = "running", None
+                return

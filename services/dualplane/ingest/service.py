@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator
 
 from prometheus_client import Metric
 
+from dualplane.ingest.camera_player import CameraPlayer
 from dualplane.ingest.job_player import JobPlayer
 from dualplane.ingest.job_video import FileServer
-from dualplane.ingest.player import CameraPlayer, Player
+from dualplane.ingest.player import Player
 from dualplane.ingest.recording import FileRecording, Recording
 from dualplane.ingest.recording_player import RecordingPlayer
+from dualplane.ingest.spools import Spools, SpoolSettings
 from dualplane.policy.orders import Duties
 from dualplane.runtime.brokers import DataPlanes, examine_lanes, lanes_of, ping_any
 from dualplane.runtime.control import ControlPlane, inbox
@@ -37,12 +39,15 @@ class Ingest(Service[Orders]):
         data: DataPlanes,
         files: FileServer,
         recordings: Callable[[str], Recording] = FileRecording,
+        spool: SpoolSettings | None = None,
     ) -> None:
+        """Without `spool` it touches no disk, and reads no camera."""
         super().__init__(name, control)
         self._data = data
         self._files = files
         self._recordings = recordings
         self._store = Store(control)
+        self._spools = Spools(spool, data, self._store, self.spawn) if spool else None
         self._duties = Duties()
         self._players: dict[str, tuple[Player, asyncio.Task[None]]] = {}
         self._stopping: dict[asyncio.Task[None], str] = {}
@@ -58,6 +63,8 @@ class Ingest(Service[Orders]):
 
     async def start(self) -> None:
         await self.listen(inbox(self.role, self.name), self.tell, Orders)
+        if self._spools:
+            self.spawn(self._spools.keep_looking())
         await super().start()
 
     async def handle(self, letter: Orders) -> None:
@@ -87,7 +94,8 @@ class Ingest(Service[Orders]):
         if job := job_of(duty.stream):
             return JobPlayer(duty, self._data, self._files, job)
         if is_camera(duty.spec.source or ""):
-            return CameraPlayer(duty, self._data, self._readers, self.beat_now)
+            assert self._spools
+            return CameraPlayer(duty, self._data, self._readers, self._spools, self.beat_now)
         return RecordingPlayer(duty, self._data, self.control, self._store, self._recordings, self.name)
 
     async def wind_down(self) -> None:
@@ -113,11 +121,14 @@ class Ingest(Service[Orders]):
         }
         yield gauge("source_up", "Whether the stream's source can be read and sent.", up, "tenant", "stream")
         skipped = sum(player.skipped for player, _ in self._players.values())
-        yield counter("camera_frames_skipped", "Frames never sent, because the broker was slow.", skipped)
+        yield counter("camera_frames_skipped", "Frames dropped, because the broker was slow.", skipped)
+        spools = {stream_labels(each.stream): each.spool.size_bytes for each in self.heartbeat().streams if each.spool}
+        yield gauge("camera_spool_bytes", "What waits on disk for the broker.", spools, "tenant", "stream")
 
     def heartbeat(self) -> Heartbeat:
         reports = [player.report() for player, _ in self._players.values()]
         lanes = lanes_of(self._data)
         problems = [lane.reason for lane in lanes if lane.reason]
+        problems += self._spools.problems() if self._spools else ()
         about = {"streams": reports, "cores": self._cores, "lanes": lanes, "problems": problems}
         return super().heartbeat().model_copy(update=about)

@@ -53,6 +53,9 @@ class Stream:
         send = partial(self._inner.send, captured_at=captured_at, channels=channels, timeout_s=timeout_s)
         return self._portal.call(send, image, meta)
 
+    def skip_to(self, seq: int) -> None:
+        self._portal.call(self._inner.skip_to, seq)
+
 
 class Results:
     def __init__(self, inner: AsyncIterator[Result], portal: BlockingPortal) -> None:

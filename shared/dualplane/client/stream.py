@@ -10,7 +10,7 @@ from dualplane.client.gateway import GatewayClient, route
 from dualplane.client.images import Channels, Image, encoded, needs_encoding
 from dualplane.runtime.producer import Producer
 from dualplane.schemas.api import OpenedRun, RunEnd, StreamLocation
-from dualplane.schemas.errors import Unavailable, first_mistake
+from dualplane.schemas.errors import InvalidInput, Unavailable, first_mistake
 from dualplane.schemas.queues import Queue
 
 
@@ -48,6 +48,15 @@ class Stream:
             raise first_mistake(error) from None
         except TimeoutError:
             raise Unavailable(f"the queue of {self.name} was full or out of reach for {timeout_s} s") from None
+
+    def skip_to(self, seq: int) -> None:
+        """For a producer that cannot wait, and so leaves frames out. The next one that it sends gets this `seq`.
+
+        Subscribers get those in between as `dropped`, even if the stream is closed before another is sent.
+        """
+        if not isinstance(seq, int) or not 0 <= seq < 2**53:
+            raise InvalidInput(f"a frame's seq cannot be {seq!r}; give a whole number, counted from 0")
+        self._producer.skip_to(seq)
 
 
 class GatewayRegistrar:

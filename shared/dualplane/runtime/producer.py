@@ -16,7 +16,7 @@ from dualplane.schemas.errors import DualplaneError, InvalidInput, Refused, Unav
 from dualplane.schemas.frames import Allowance, EndOfRun, Frame, Origin, SendPosition, check_meta
 from dualplane.schemas.limits import check_frame_size
 from dualplane.schemas.queues import Queue
-from dualplane.schemas.results import DROPPED, WITHHELD
+from dualplane.schemas.results import DROPPED, SKIPPED, WITHHELD
 
 OUTAGE_LIMIT_S = 60.0
 _PREDECESSOR_WAIT_S = 1.0  # A producer that has just died may hold the lease for a moment longer.
@@ -48,6 +48,7 @@ class Producer:
         self._unconfirmed: Frame | EndOfRun | None = None
         self._broker = self._outlet.broker
         self._leg = 0
+        self._skip_to = 0
         self._throttle = Throttle()
         self._clock_offset_s = 0.0
         self._turn = asyncio.Lock()
@@ -90,6 +91,14 @@ class Producer:
         if self._outlet.has_choice:
             self._leg = self.sent
 
+    @property
+    def next_seq(self) -> int:
+        return max(self.sent, self._skip_to)
+
+    def skip_to(self, seq: int) -> None:
+        """The frames before `seq` that have not been sent never will be. They come out as `dropped`."""
+        self._skip_to = max(self._skip_to, seq)
+
     async def send(
         self,
         image: bytes,
@@ -107,19 +116,7 @@ class Producer:
             if image and not self._throttle.admits(now_s()):
                 # It still gets its number and its outcome, but costs no bytes and no inference.
                 image, origin = b"", (origin or Origin()).model_copy(update={"status": DROPPED, "reason": WITHHELD})
-            self._unconfirmed = frame = Frame(
-                run=self.run,
-                seq=self.sent,
-                sent_at=now_s() + self._clock_offset_s,
-                captured_at=wall_s() if captured_at is None else captured_at,
-                image=image,
-                meta=meta,
-                origin=origin,
-                leg=self._leg,
-            )
-            self.sent += 1
-            await self._flush()
-            return frame.seq
+            return await self._send_as(self.next_seq, image, meta, captured_at, origin)
 
     async def flush(self) -> None:
         """Finishes a send that raised or was cancelled."""
@@ -132,20 +129,47 @@ class Producer:
             return
         self._closed = True
         try:
+            if self._skip_to > self.sent:
+                await self._mark_skipped()
             if self.sent and not self._outlet.queue.lossless:  # Only a live stream can lose its last frames.
                 await self._mark_end()
         finally:
             await self._outlet.close()
 
+    async def _send_as(
+        self, seq: int, image: bytes, meta: dict[str, Any], captured_at: float | None, origin: Origin | None
+    ) -> int:
+        self._unconfirmed = Frame(
+            run=self.run,
+            seq=seq,
+            sent_at=now_s() + self._clock_offset_s,
+            captured_at=wall_s() if captured_at is None else captured_at,
+            image=image,
+            meta=meta,
+            origin=origin,
+            leg=self._leg,
+            skipped=seq - self.sent,
+        )
+        self.sent = seq + 1
+        await self._flush()
+        return seq
+
+    async def _mark_skipped(self) -> None:
+        """With no later frame to tell of those that were skipped, the last of them does."""
+        with contextlib.suppress(DualplaneError, TimeoutError):
+            async with asyncio.timeout(_CLOSE_TIMEOUT_S), self._turn:
+                await self._flush()
+                await self._send_as(self._skip_to - 1, b"", {}, None, Origin(status=DROPPED, reason=SKIPPED))
+
     async def _mark_end(self) -> None:
         # Twice, because the next run's frames can push the first out of the queue.
         with contextlib.suppress(DualplaneError, TimeoutError):
             async with asyncio.timeout(_CLOSE_TIMEOUT_S), self._turn:
-                self._unconfirmed = EndOfRun(run=self.run, count=self.sent)
+                self._unconfirmed = EndOfRun(run=self.run, count=self.next_seq)
                 await self._flush()
         with contextlib.suppress(DualplaneError, TimeoutError):
             async with asyncio.timeout(_CLOSE_TIMEOUT_S):
-                await self._registrar.close_run(self.run, self.sent)
+                await self._registrar.close_run(self.run, self.next_seq)
 
     async def _flush(self) -> None:
         pauses = backoff(0.02)
@@ -165,7 +189,7 @@ class Producer:
     async def _send(self, message: Frame | EndOfRun) -> None:
         sender = await self._outlet.sender()
         if isinstance(message, Frame) and self._outlet.broker != self._broker:
-            self._broker, self._leg = self._outlet.broker, message.seq
+            self._broker, self._leg = self._outlet.broker, message.seq - message.skipped
             message = self._unconfirmed = message.model_copy(update={"leg": self._leg})
         # The end of a live run must outlast a restart of the broker, or its last frames get no outcome.
         await sender.send(encode(message), persistent=self._outlet.queue.lossless or self._closed)

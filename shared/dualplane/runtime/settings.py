@@ -36,7 +36,7 @@ class Settings(BaseSettings):
     lanes: str | None = None
     """This box's own ways to RabbitMQ, instead of those in `amqp_url`: `amqp://HOST:PORT?via=eth1&connections=4`."""
     dir: Path = Path(".dualplane")
-    """Where the gateway keeps model files, a worker caches them, and the predictor keeps its network."""
+    """Where the gateway keeps model files, a worker caches them, ingest spools, and the predictor keeps its network."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["json", "text"] | None = None
     """By default JSON lines, or text on a terminal."""
@@ -73,6 +73,9 @@ class Settings(BaseSettings):
     """Worker and runner: `auto`, or some of `cpu`, `cuda`, `cuda:N`, `tensorrt` and `tensorrt:N`, with commas."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     """Worker and runner: how many cores its devices or jobs share. By default all that it is allowed."""
+
+    spool_size: Bytes = 2**30
+    """Ingest: how much of each lossless camera's frames may wait on disk for the broker."""
 
     hang_limit: Seconds = 30.0
     """Worker: it ends itself when a batch takes this long, and 20 times longer than expected."""

@@ -14,16 +14,18 @@ from dualplane.cli.commands.camera import PasswordEnv, Username, source_options
 from dualplane.cli.output import Json, progress_bars, report, report_json, say
 from dualplane.client import connect
 from dualplane.client.stream import Stream
-from dualplane.runtime.timing import first_to_end
+from dualplane.runtime.timing import first_to_end, wait_until
 from dualplane.schemas.cameras import SourceOptions, is_camera, shown
 from dualplane.schemas.errors import InvalidInput, Unavailable
 from dualplane.schemas.site import Delivery
+from dualplane.vision.cameras.backlog import Backlog, Sighting
 from dualplane.vision.cameras.camera import Camera
 from dualplane.vision.cameras.readers import Readers
 from dualplane.vision.footage import IMAGES_FPS, count_shots
 from dualplane.vision.playback import play
 
 _UNSHRUNK = 16384  # The SDK cannot tell the worker a camera's own size, which the boxes must refer to.
+_LAST_SEND_S = 5.0
 
 
 def publish(
@@ -88,27 +90,58 @@ def _check_camera(sources: list[str], fps: float | None) -> None:
 async def _publish_camera(
     name: str, source: SourceOptions, fps: float, seconds: float | None, options: dict[str, Any]
 ) -> dict[str, object]:
-    frames, where = 0, shown(source.source or "")
-
-    async def send_all(camera: Camera, stream: Stream) -> None:
-        nonlocal frames
-        async with asyncio.timeout(None) as limit:
-            while True:
-                sighting = await camera.next_sighting()
-                state, reason = sighting.origin.camera_state, sighting.origin.reason
-                news = f"{where} is {state}{f': {reason}' if reason else ''}"
-                if not frames and not sighting.image:  # More likely a mistake than an outage.
-                    raise Unavailable(news)
-                if not frames and seconds is not None:
-                    limit.reschedule(asyncio.get_running_loop().time() + seconds)
-                if state and frames:
-                    say(news)
-                if sighting.image:
-                    frames = await stream.send(sighting.image, captured_at=sighting.captured_at) + 1
-
     async with connect() as cluster, cluster.publish(name, **options) as stream:
-        # Ctrl-C arrives as a cancellation, and is the usual way to end.
-        with contextlib.closing(Readers()) as readers, contextlib.suppress(TimeoutError, asyncio.CancelledError):
-            camera = Camera(readers, source, fps, live=stream.delivery == "live", on_change=lambda: None)
-            await first_to_end(camera.run(), send_all(camera, stream))
+        with contextlib.closing(Readers()) as readers:
+            backlog = Backlog(live=stream.delivery == "live")
+            frames = await _CameraSender(Camera(readers, source, fps, backlog, lambda: None), source, stream).run(
+                seconds
+            )
     return {"stream": stream.name, "run": stream.run, "frames": frames}
+
+
+class _CameraSender:
+    def __init__(self, camera: Camera, source: SourceOptions, stream: Stream) -> None:
+        self._camera = camera
+        self._where = shown(source.source or "")
+        self._stream = stream
+        self._done = 0
+        self._outages = 0
+        """They have a number in the backlog, and none in the run."""
+
+    async def run(self, seconds: float | None) -> int:
+        """Returns how many frames were sampled."""
+        backlog, sending = self._camera.backlog, asyncio.create_task(self._send_all())
+        try:
+            with contextlib.suppress(asyncio.CancelledError):  # Ctrl-C, which is the usual way to end.
+                await first_to_end(self._camera.run(), self._wait(sending, seconds))
+            await wait_until(lambda: sending.done() or self._done == backlog.sampled, _LAST_SEND_S)
+        finally:
+            frames = backlog.sampled - self._outages - sum(not each.image for each in backlog.waiting)
+            self._stream.skip_to(frames)
+            sending.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await sending
+        return frames
+
+    async def _wait(self, sending: asyncio.Task[None], seconds: float | None) -> None:
+        await self._camera.sampled(0)
+        await asyncio.wait([sending], timeout=seconds)
+
+    async def _send_all(self) -> None:
+        while True:
+            await self._camera.sampled(self._done)
+            while sighting := self._camera.backlog.take():
+                await self._send(sighting)
+                self._done = sighting.seq + 1
+
+    async def _send(self, sighting: Sighting) -> None:
+        state, reason = sighting.origin.camera_state, sighting.origin.reason
+        news = f"{self._where} is {state}{f': {reason}' if reason else ''}"
+        self._outages += not sighting.image
+        if not sighting.seq and not sighting.image:  # More likely a mistake than an outage.
+            raise Unavailable(news)
+        if state and sighting.seq:
+            say(news)
+        if sighting.image:
+            self._stream.skip_to(sighting.seq - self._outages)
+            await self._stream.send(sighting.image, captured_at=sighting.captured_at)

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Callable
 
 from dualplane.schemas.cameras import CameraState, SourceOptions
 from dualplane.schemas.frames import Origin
-from dualplane.vision.cameras.backlog import Backlog, Sighting
+from dualplane.vision.cameras.backlog import Backlog
 from dualplane.vision.cameras.messages import Order, Picture, Pulse, Trouble
 from dualplane.vision.cameras.readers import Link, Readers
 
@@ -59,33 +59,54 @@ async def _receive(link: Link, timeout_s: float) -> Pulse | Trouble | None:
 
 
 class Camera:
-    """`run` must be running for `next_sighting` to return."""
+    """While `run` runs, it puts what it sees in the backlog."""
 
     def __init__(
-        self, readers: Readers, options: SourceOptions, fps: float | None, *, live: bool, on_change: Callable[[], None]
+        self,
+        readers: Readers,
+        options: SourceOptions,
+        fps: float | None,
+        backlog: Backlog,
+        on_change: Callable[[], None],
     ) -> None:
         self.state: CameraState = "connecting"
         self.reason: str | None = None
         self.cpu_s = 0.0
-        self.backlog = Backlog(live=live)
+        self.backlog = backlog
         self._readers = readers
         self._order = Order(options=SourceOptions(**dict(options)), fps=fps)
         self._on_change = on_change
         self._arrived = asyncio.Event()
+        self._connection: asyncio.Timeout | None = None
+
+    def configure(self, options: SourceOptions, fps: float | None) -> None:
+        """Connects again at once, if these differ from what it has."""
+        before, self._order = self._order, Order(options=SourceOptions(**dict(options)), fps=fps)
+        if self._order != before and self._connection and not self._connection.expired():
+            self._connection.reschedule(0)
 
     async def run(self) -> None:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                try:
+                    async with asyncio.timeout(None) as self._connection:
+                        await self._stay_connected()
+                finally:
+                    self._connection = None
+
+    async def sampled(self, seq: int) -> None:
+        """Returns once the frame with this number has been put in the backlog."""
+        while self.backlog.sampled <= seq:
+            self._arrived.clear()
+            await self._arrived.wait()
+
+    async def _stay_connected(self) -> None:
         failures, chance = 0, random.Random()
         while True:
             started_s = time.monotonic()
             await self._follow_connection()
             failures = 0 if time.monotonic() - started_s > _STEADY_S else failures + 1
             await asyncio.sleep(pause_s(failures, self.state, chance))
-
-    async def next_sighting(self) -> Sighting:
-        while (sighting := self.backlog.take()) is None:
-            self._arrived.clear()
-            await self._arrived.wait()
-        return sighting
 
     async def _follow_connection(self) -> None:
         order = self._order.model_copy(update={"frozen": self.state == "frozen"})
@@ -95,7 +116,7 @@ class Camera:
                 if isinstance(report, Trouble):
                     if self._enter(report.state, report.reason):
                         origin = Origin(status="offline", reason=report.reason, camera_state=report.state)
-                        self._put(Sighting(b"", time.time(), origin))
+                        self._put(b"", time.time(), origin)
                     continue
                 self.cpu_s = cpu_before_s + report.cpu_s
                 if isinstance(report, Picture):
@@ -114,7 +135,7 @@ class Camera:
             camera_state=self.state if changed else None,
             reason=self.reason if changed else None,
         )
-        self._put(Sighting(picture.image, picture.captured_at, origin))
+        self._put(picture.image, picture.captured_at, origin)
 
     def _enter(self, state: CameraState, reason: str | None) -> bool:
         changed, self.state, self.reason = state != self.state, state, reason
@@ -122,6 +143,6 @@ class Camera:
             self._on_change()
         return changed
 
-    def _put(self, sighting: Sighting) -> None:
-        self.backlog.put(sighting, time.monotonic())
+    def _put(self, image: bytes, captured_at: float, origin: Origin) -> None:
+        self.backlog.put(image, captured_at, origin, time.monotonic())
         self._arrived.set()

@@ -1,0 +1,97 @@
+"""Plays a camera into its stream."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+
+from dualplane.ingest.cost import CoreMeter
+from dualplane.ingest.outbox import Outbox
+from dualplane.ingest.player import Player
+from dualplane.ingest.spools import Spools
+from dualplane.runtime.brokers import DataPlanes
+from dualplane.runtime.producer import Producer
+from dualplane.runtime.runs import new_run_id
+from dualplane.runtime.timing import first_to_end, now_s
+from dualplane.schemas.control import Duty
+from dualplane.schemas.errors import DualplaneError, Unavailable
+from dualplane.schemas.frames import SendPosition
+from dualplane.schemas.heartbeat import StreamReport
+from dualplane.vision.cameras.camera import Camera
+from dualplane.vision.cameras.readers import Readers
+
+log = logging.getLogger(__name__)
+
+_LAST_SEND_S = 1.0
+
+
+class CameraPlayer(Player):
+    """Holds the stream's lease whatever state the camera is in, so that one run spans every reconnection and edit."""
+
+    def __init__(
+        self, duty: Duty, planes: DataPlanes, readers: Readers, spools: Spools, on_change: Callable[[], None]
+    ) -> None:
+        super().__init__(duty, planes)
+        self._readers = readers
+        self._spools = spools
+        self._on_change = on_change
+        self._meter = CoreMeter()
+        self._camera: Camera | None = None
+
+    @property
+    def skipped(self) -> int:
+        return self._camera.backlog.skipped if self._camera else 0
+
+    def follow(self, duty: Duty) -> bool:
+        if (follows := super().follow(duty)) and self._camera:
+            self._camera.configure(duty.spec, duty.spec.declared_fps)
+        return follows
+
+    def report(self) -> StreamReport:
+        if (camera := self._camera) is None:
+            return super().report()
+        cores = self._meter.cores(camera.cpu_s, now_s(), reading=camera.state in ("online", "frozen"))
+        spool = self._spools.report(self.duty.stream) if self.duty.spec.delivery == "lossless" else None
+        about = {"camera": camera.state, "reason": self._reason or camera.reason, "decode_cores": cores, "spool": spool}
+        return super().report().model_copy(update=about)
+
+    async def _play(self, producer: Producer) -> None:
+        # First, so that a rival never connects to the camera. A broker that is down is what the spool is for.
+        with contextlib.suppress(Unavailable):
+            await producer.take_lease()
+        producer.resume(SendPosition(run=new_run_id()))
+        stream = self.duty.stream
+        async with self._spools.opened(stream, producer.run, self.duty.spec.delivery) as outbox:
+            self._state, self._reason = "running", None
+            spec = self.duty.spec
+            camera = Camera(self._readers, spec, spec.declared_fps, outbox.backlog, self._changed)
+            self._camera, self._meter = camera, CoreMeter()
+            saving = outbox.keep_saving(lambda: self._spools.room_bytes(stream))
+            try:
+                await first_to_end(camera.run(), saving, self._send_all(camera, outbox, producer))
+            except asyncio.CancelledError:
+                with contextlib.suppress(DualplaneError, TimeoutError):
+                    async with asyncio.timeout(_LAST_SEND_S):
+                        while producer.sent and outbox.unsent:
+                            await outbox.send_next(producer)
+                raise
+            finally:
+                self._camera = None
+
+    async def _send_all(self, camera: Camera, outbox: Outbox, producer: Producer) -> None:
+        stream, skipped = self.duty.stream, 0
+        await self._spools.earlier_runs_sent(stream)
+        await self._outlast(lambda: self._announce(producer.run))
+        while True:
+            await camera.sampled(outbox.sent)
+            await self._outlast(lambda: outbox.send_next(producer))
+            if self.skipped.bit_length() > skipped.bit_length():  # Ever more rarely.
+                log.warning("%s skips frames, because the broker is slow", stream, extra={"stream": stream})
+            skipped = self.skipped
+
+    def _changed(self) -> None:
+        if (camera := self._camera) is not None:
+            stream, level = self.duty.stream, logging.WARNING if camera.reason else logging.INFO
+            because = f": {camera.reason}" if camera.reason else ""
+            log.log(level, "the camera of %s is %s%s", stream, camera.state, because, extra={"stream": stream})
+        self._on_change()

@@ -1,0 +1,150 @@
+"""A service's spools. It sends on those whose run has ended, whoever wrote them and whoever reads the camera now."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from dualplane.ingest.outbox import Outbox
+from dualplane.ingest.spool import Spool, adopt_spools
+from dualplane.runtime.brokers import DataPlanes
+from dualplane.runtime.producer import Producer
+from dualplane.runtime.runs import DirectRegistrar
+from dualplane.runtime.service import Spawn
+from dualplane.runtime.store import Store
+from dualplane.runtime.timing import backoff, wait_until, wall_s
+from dualplane.schemas.errors import DualplaneError, NotFound
+from dualplane.schemas.frames import SendPosition
+from dualplane.schemas.queues import Queue, frame_queue
+from dualplane.schemas.records import StreamRecord
+from dualplane.schemas.site import Delivery
+from dualplane.schemas.spool import SpoolReport, SpoolState
+
+log = logging.getLogger(__name__)
+
+_LOOK_PERIOD_S = 2.0
+
+
+class SpoolSettings(NamedTuple):
+    folder: Path
+    size_bytes: int
+    """For each camera, over all its runs."""
+
+
+class _Deleted(NotFound):
+    """The stream is gone, and not just its queue."""
+
+
+class _StoredRegistrar(DirectRegistrar):
+    """The stream may have been edited or deleted since its frames were spooled."""
+
+    def __init__(self, stream: str, queue: Queue, planes: DataPlanes, store: Store) -> None:
+        super().__init__(stream, queue, planes)
+        self._store = store
+
+    async def locate(self) -> Queue:
+        await self._store.refresh()
+        if (record := self._store.records.of(StreamRecord).get(self._stream)) is None:
+            raise _Deleted(f"{self._stream} was deleted")
+        return frame_queue(self._stream, record.spec.delivery)
+
+
+class Spools:
+    def __init__(self, settings: SpoolSettings, planes: DataPlanes, store: Store, spawn: Spawn) -> None:
+        self._size_bytes = settings.size_bytes
+        self._folder = settings.folder
+        self._planes = planes
+        self._store = store
+        self._spawn = spawn
+        self._open: list[Outbox] = []
+        self._ended: dict[str, list[Outbox]] = {}
+        """By stream, oldest first. Each stream here has a task that sends them."""
+        self._looking = asyncio.Lock()
+
+    def room_bytes(self, stream: str) -> int:
+        return self._size_bytes - sum(spool.size_bytes for spool in self._of(stream))
+
+    def report(self, stream: str) -> SpoolReport:
+        spools = self._of(stream)
+        return SpoolReport(
+            frames=sum(spool.frames for spool in spools),
+            size_bytes=sum(spool.size_bytes for spool in spools),
+            max_bytes=self._size_bytes,
+            trouble=spools[-1].trouble if spools else None,
+        )
+
+    def problems(self) -> Iterator[str]:
+        """A stream that is read here tells of its own."""
+        read_here = {each.spool.state.stream for each in self._open}
+        for stream in self._ended:
+            if stream not in read_here and (frames := self.report(stream).frames):
+                yield f"{frames} earlier frames of {stream} wait on its disk; keep it running until they are sent"
+
+    @contextlib.asynccontextmanager
+    async def opened(self, stream: str, run: str, delivery: Delivery) -> AsyncIterator[Outbox]:
+        await asyncio.shield(self._spawn(self._look()))  # Or what it has locked would have no owner.
+        outbox = Outbox(Spool(self._folder, SpoolState(stream=stream, run=run, delivery=delivery, opened_at=wall_s())))
+        self._open.append(outbox)
+        try:
+            yield outbox
+        finally:
+            room_bytes = self.room_bytes(stream)
+            self._open.remove(outbox)
+            await outbox.close(room_bytes)
+
+    async def earlier_runs_sent(self, stream: str) -> None:
+        """For as long as they take."""
+        await wait_until(lambda: stream not in self._ended, float("inf"), poll_s=0.05)
+
+    async def keep_looking(self) -> None:
+        while True:
+            await self._look()
+            await asyncio.sleep(_LOOK_PERIOD_S)
+
+    def _of(self, stream: str) -> list[Spool]:
+        outboxes = (*self._ended.get(stream, ()), *self._open)
+        return [each.spool for each in outboxes if each.spool.state.stream == stream]
+
+    async def _look(self) -> None:
+        async with self._looking:
+            found = await asyncio.to_thread(lambda: list(adopt_spools(self._folder)))
+            for spool in sorted(found, key=lambda each: each.state.opened_at):
+                if (stream := spool.state.stream) not in self._ended:
+                    self._ended[stream] = []
+                    self._spawn(self._send_ended(stream))
+                self._ended[stream].append(Outbox(spool))
+
+    async def _send_ended(self, stream: str) -> None:
+        outboxes = self._ended[stream]
+        try:
+            while outboxes:
+                try:
+                    await self._send(outboxes[0])
+                except _Deleted:
+                    log.warning("%s was deleted, and %d of its frames with it", stream, outboxes[0].unsent)
+                await outboxes.pop(0).close(0, discard=True)
+        finally:
+            del self._ended[stream]
+            await asyncio.gather(*(outbox.close(0) for outbox in outboxes))
+
+    async def _send(self, outbox: Outbox) -> None:
+        """Without the lease, which is the present run's. The lock on the spool keeps other senders out."""
+        state, pauses = outbox.spool.state, backoff(0.2, most_s=5.0)
+        queue = frame_queue(state.stream, state.delivery)
+        registrar = _StoredRegistrar(state.stream, queue, self._planes, self._store)
+        producer = Producer(state.stream, queue, self._planes, registrar, exclusive=False)
+        producer.resume(SendPosition(run=state.run, next_seq=outbox.sent))
+        producer.begin_leg()
+        if not outbox.unsent:
+            return
+        async with contextlib.aclosing(producer):
+            while outbox.unsent:
+                try:
+                    await outbox.send_next(producer)
+                except _Deleted:
+                    raise
+                except DualplaneError as error:
+                    log.warning("the spool of %s waits: %s", state.stream, error, extra={"stream": state.stream})
+                    await asyncio.sleep(next(pauses))
