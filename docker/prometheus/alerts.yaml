@@ -105,3 +105,22 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.tenant }}/{{ $labels.stream }} gets no answers; look for a full subscription or a broker alarm."
+
+  - name: subscriptions
+    rules:
+      - alert: SubscriptionFilling
+        expr: max by (tenant, subscription) (dualplane_subscription_fill_ratio) >= 0.5
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The subscription {{ $labels.tenant }}/{{ $labels.subscription }} is {{ $value | humanizePercentage }} full;
+            read it, or run `dualplane subscription delete`.
+
+      - alert: SubscriptionFull
+        expr: max by (tenant, subscription) (dualplane_subscription_fill_ratio) >= 1
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            The subscription {{ $labels.tenant }}/{{ $labels.subscription }} holds back lossless streams and loses
+            live results; read it, or run `dualplane subscription delete`.

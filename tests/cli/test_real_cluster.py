@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import subprocess
 
@@ -88,7 +89,7 @@ def test_apply_publish_tail_and_status(env, tmp_path):
     second = run("tail", "[red]*", "--durable", "kept", "--count", 1, env=env).stdout
 
     assert (sent["frames"], first["run"], first["meta"]) == (2, sent["run"], {"file": "a.jpg"})
-    assert second.startswith("default/[red] cam  #1  ok  green")
+    assert re.match(r"[\d-]{10} [\d:.]{12}  default/\[red\] cam  #1  ok  green", second)
     assert "default/[red] cam" in run("status", env=env).stdout
 
 

@@ -3,7 +3,7 @@ import contextlib
 
 import pytest
 
-from dualplane.runtime.data import PREFETCH, Binding, Full, Locked, Missing
+from dualplane.runtime.data import PREFETCH, Binding, Contents, Full, Locked, Missing
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.names import routing_key
 from dualplane.schemas.queues import durable_queue, frame_queue, passing_queue
@@ -217,6 +217,21 @@ async def test_a_queue_with_bindings_of_its_own_gets_only_their_results(data):
 
     await data.topology.delete(queue)
     assert await data.topology.bindings(tenant) == [set()]
+
+
+async def test_a_queue_tells_how_many_messages_wait_and_whether_it_has_a_consumer(data):
+    queue, plane = await declared(data, durable_queue(f"{data.tenant}/d", f"{data.tenant}/*")), data.client()
+    assert await data.topology.contents(queue) == [Contents(0, 0, queue.max_bytes)]
+    for body in numbers(PREFETCH + 3):
+        await plane.publish(data.tenant, ["cam"], body, persistent=True)
+
+    async def tells(waiting, has_consumer):
+        [contents] = await data.topology.contents(queue)
+        return (contents.waiting, contents.has_consumer) == (waiting, has_consumer)
+
+    await eventually(lambda: tells(PREFETCH + 3, False))
+    await consume_soon(plane, queue)
+    await eventually(lambda: tells(3, True))
 
 
 async def test_a_full_durable_subscription_refuses_while_others_still_get_the_message(data):

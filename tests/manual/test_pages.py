@@ -22,7 +22,7 @@ NOT_RUN = {
     "dualplane up": "a second cluster would double the time, so the one that the README starts serves both pages",
 }
 UP = "dualplane up -f site.yaml"
-ENDLESS = {"dualplane tail '*'": ["default/door  #1  ok  1 person"]}
+ENDLESS = {"dualplane tail '*'": ["2026-03-04 09:15:02.400  default/door  #1  ok  1 person"]}
 """Commands that run until Ctrl-C, with what they must print. Those whose output is on the page need no entry."""
 
 

@@ -62,3 +62,25 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, tenant: shop, stream: till}
             exp_annotations: {summary: shop/till gets no answers; look for a full subscription or a broker alarm.}
+
+  - name: a subscription is named well before it is full, and again when it is
+    interval: 1m
+    input_series:
+      - {series: 'dualplane_subscription_fill_ratio{tenant="shop", subscription="tills"}', values: 0.4 0.5 0.6 1}
+      - {series: 'dualplane_subscription_fill_ratio{tenant="shop", subscription="doors"}', values: 0 0.6 0.1 0.1}
+    alert_rule_test:
+      - {alertname: SubscriptionFull, eval_time: 2m}
+      - alertname: SubscriptionFilling
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, tenant: shop, subscription: tills}
+            exp_annotations:
+              summary: The subscription shop/tills is 60% full; read it, or run `dualplane subscription delete`.
+      - alertname: SubscriptionFull
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, tenant: shop, subscription: tills}
+            exp_annotations:
+              summary: >-
+                The subscription shop/tills holds back lossless streams and loses live results; read it, or run
+                `dualplane subscription delete`.

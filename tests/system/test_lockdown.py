@@ -9,6 +9,7 @@ import pytest
 from pika.exceptions import AMQPConnectionError
 
 from dualplane.client import Forbidden
+from dualplane.schemas.queues import ACK_TIMEOUT_MS
 from tests.system.bed.stack import service_of
 from tests.system.bed.tools import program, run
 
@@ -131,7 +132,8 @@ def test_what_keeps_running_is_not_root_and_cannot_change_its_image(stack):
 
 
 def test_rabbitmq_has_its_limits(stack):
+    settings = ("max_message_size", "consumer_timeout")
     asked = "[vm_memory_monitor:get_memory_limit(), rabbit_disk_monitor:get_disk_free_limit(), {}]."
-    asked = asked.format("application:get_env(rabbit, max_message_size, 0)")
+    asked = asked.format(",".join(f"application:get_env(rabbit, {key}, 0)" for key in settings))
     limits = stack.compose("exec", "rabbitmq", "rabbitmqctl", "eval", asked).stdout
-    assert json.loads(limits) == [2 * 10**9, 2 * 10**9, 10 * 2**20]
+    assert json.loads(limits) == [2 * 10**9, 2 * 10**9, 10 * 2**20, ACK_TIMEOUT_MS]

@@ -49,7 +49,10 @@ def watched(stack):
     import_prometheus(stack.engine)
     stack.up("prometheus")
     stack.up("--no-recreate", "--scale", "worker=2")
+    with stack.connect() as cluster, cluster.subscribe("unused-*", durable="watched"):
+        pass  # Without a subscription, its metrics have no samples.
     yield stack
+    stack.cli("subscription", "delete", "watched", "--force")
     stack.compose("rm", "--stop", "--force", "prometheus")
     stack.up()
 

@@ -12,6 +12,9 @@ from dualplane.schemas.limits import MIB
 from dualplane.schemas.names import binding_key, events_key, name_of, tenant_of
 from dualplane.schemas.site import Delivery
 
+ACK_TIMEOUT_MS = 10 * 365 * 86_400 * 1000
+"""RabbitMQ's `consumer_timeout`, which has no value for "never". Heartbeats find a consumer that has died."""
+
 _GENERATION = 1
 _PREVIEW = "preview."
 

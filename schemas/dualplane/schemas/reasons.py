@@ -12,6 +12,11 @@ SLOWED: Final = "slowed"
 BAD_IMAGE: Final = "bad image"
 MODEL_FAILED: Final = "model failed"
 
+_FIND_IT = "find that with `dualplane subscription list`"
+HELD_BACK: Final = f"a durable subscription is full and holds it back; {_FIND_IT}"
+"""This and the next are not a frame's reasons but a stream's."""
+LOSES_RESULTS: Final = f"a durable subscription is full and loses its results; {_FIND_IT}"
+
 SHED: Final = (PAST_DEADLINE, QUEUE_FULL, SLOWED)
 FAULTS: Final = (BAD_IMAGE, MODEL_FAILED)
 

@@ -104,6 +104,18 @@ class SubscriptionStatus(Value):
     pattern: str
     queue: str
     """What a plain AMQP client consumes."""
+    backlog: int | None = None
+    """Messages that no reader has acknowledged, each with one or more results. None if no broker has told."""
+    backlog_bytes: int | None = None
+    """Of those that wait on the broker."""
+    fill: float | None = None
+    """Those bytes as a share of its bound. At 1 it holds back lossless streams, and loses live results."""
+    has_reader: bool | None = None
+    reader_host: str | None = None
+
+
+class SubscriptionList(Value):
+    subscriptions: list[SubscriptionStatus]
 
 
 class Problem(Value):
@@ -116,6 +128,8 @@ class Problem(Value):
     """What to do about it."""
     streams: list[str] = []
     """Those that suffer from it, which are all of one tenant. Empty for a problem of the cluster's own."""
+    subscription: str | None = None
+    """The durable subscription that is the cause."""
 
     @classmethod
     def of(cls, subject: str, line: str, otherwise: str = "see its log") -> Self:

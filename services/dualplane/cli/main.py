@@ -21,6 +21,8 @@ COMMANDS = (
     "serve",
     "apply",
     "status",
+    "stream",
+    "subscription",
     "explain",
     "usage",
     "doctor",

@@ -3,6 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime
 from typing import Annotated
 
 import typer
@@ -22,6 +23,7 @@ stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 _CLASSES_SHOWN = 3
 _STREAMS_SHOWN = 5
+_NO_TIME = "-".ljust(len("2000-01-01 00:00:00.000"))
 _UNITS = (("d", 86_400), ("h", 3600), ("min", 60))
 
 
@@ -68,7 +70,7 @@ def span(seconds: float) -> str:
 
 def print_problem(problem: Problem, indent: str = "") -> None:
     report(f"{indent}{problem.subject}: {problem.message}")
-    if len(problem.streams) > 1:
+    if problem.streams and problem.subject != f"stream {problem.streams[0]}":
         more = len(problem.streams) - _STREAMS_SHOWN
         report(f"{indent}  {', '.join(problem.streams[:_STREAMS_SHOWN])}" + (f" and {more} more" if more > 0 else ""))
     report(f"{indent}  fix: {problem.fix}")
@@ -90,12 +92,25 @@ def report_result(result: Result, *, as_json: bool) -> None:
         report_json(result.model_dump_json())
     else:
         events = "".join(f"  [{_happened(event)}]" for event in result.events)
-        report(f"{result.stream}  #{result.seq}  {result.status}  {findings(result)}{events}")
+        when = _local_time(result.captured_at)
+        report(f"{when}  {result.stream}  #{result.seq}  {result.status}  {findings(result)}{events}")
+
+
+def _local_time(unix_s: float | None) -> str:
+    """A frame that never reached a worker has none, and a producer may give any number."""
+    if unix_s is not None:
+        with contextlib.suppress(OverflowError, OSError, ValueError):
+            return datetime.fromtimestamp(unix_s).isoformat(" ", "milliseconds")
+    return _NO_TIME
 
 
 def _happened(event: Event) -> str:
     words = (event.label, event.type, event.zone, event.line, event.direction, event.state)
-    return " ".join(filter(None, words))
+    lasted = None if event.seconds is None else f"after {'at least ' * (event.seen is False)}{event.seconds:.1f} s"
+    text = " ".join(filter(None, (*words, lasted)))
+    if event.seen is False:
+        text += ", end not seen"
+    return f"{text}: {event.reason}" if event.reason else text
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import contextlib
 from collections import Counter
 
 from dualplane.gateway.access import Caller, Doorman
+from dualplane.gateway.backlogs import Backlogs
 from dualplane.gateway.checkups import Checkups
 from dualplane.gateway.dashboard.cameras import Cameras
 from dualplane.gateway.dashboard.previews import Previews
@@ -22,6 +23,7 @@ from dualplane.gateway.relay import Relay
 from dualplane.gateway.status import build_status, list_profiles, tenant_view
 from dualplane.gateway.stream_status import holder_of
 from dualplane.gateway.streams import Streams
+from dualplane.gateway.subscription_status import subscription_statuses
 from dualplane.gateway.subscriptions import Subscriptions
 from dualplane.gateway.tickets import Tickets
 from dualplane.gateway.tokens import Tokens
@@ -39,7 +41,8 @@ from dualplane.runtime.timing import wall_s
 from dualplane.schemas.checkup import Examined
 from dualplane.schemas.control import Measured
 from dualplane.schemas.explanation import Explanation, Inquire, Inquired
-from dualplane.schemas.status import Problem, Profiles, Status
+from dualplane.schemas.names import tenant_of
+from dualplane.schemas.status import Problem, Profiles, Status, SubscriptionList
 from dualplane.schemas.usage import Period, UsageReport
 
 _INQUIRY_TIMEOUT_S = 2.0
@@ -64,6 +67,7 @@ class Desk:
         self.editor = Editor(store, roster, topology, data, self.files, self.dry_runs)
         self.streams = Streams(self.editor, roster, data)
         self.subscriptions = Subscriptions(self.editor, store)
+        self.backlogs = Backlogs(store.records, topology)
         self.relay = Relay(self.streams, data)
         self.questions = Questions(self.editor, self.streams, data, spawn)
         self.drains = Drains(self.editor, store, roster)
@@ -84,7 +88,13 @@ class Desk:
     def status(self) -> Status:
         outages = [Problem.of(broker, message) for broker, message in self.outages.items()]
         jobs = self.jobs.list(self.doorman.first_admin, ended=0)
-        return build_status(self._store.records, self._roster, [*outages, *self.outputs.problems()], jobs)
+        own_problems = [*outages, *self.outputs.problems()]
+        return build_status(self._store.records, self._roster, own_problems, jobs, self.backlogs.latest())
+
+    async def list_subscriptions(self, caller: Caller) -> SubscriptionList:
+        await self.backlogs.refresh()
+        listed = subscription_statuses(self._store.records, self.backlogs.latest())
+        return SubscriptionList(subscriptions=[each for each in listed if caller.sees(tenant_of(each.name))])
 
     def receive(self, answer: Examined | Inquired | Measured) -> None:
         if isinstance(answer, Measured):

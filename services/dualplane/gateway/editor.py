@@ -11,6 +11,7 @@ from dualplane.gateway.bindings import Bindings, Follower, followers
 from dualplane.gateway.bookmarks import drop_stale_bookmark
 from dualplane.gateway.dashboard.drawn_zones import keep_drawn_zones
 from dualplane.gateway.dry_runs import DryRuns
+from dualplane.gateway.fixes import delete_command
 from dualplane.gateway.model_files import ModelFiles
 from dualplane.gateway.site_plan import (
     Step,
@@ -137,7 +138,8 @@ class Editor:
         for record, queue in doomed:
             if any([await self._may_hold_any(record.name, queue, plane) for plane in self._data.values()]):
                 what = "frames waiting" if queue.carries == "frames" else "results waiting, or a reader"
-                raise Refused(f"{record.kind} {record.name} has {what}; let it finish, or delete it with force")
+                discard = delete_command(record.kind, record.name, force=True)
+                raise Refused(f"{record.kind} {record.name} has {what}; let it finish, or discard it with {discard}")
 
     async def _may_hold_any(self, name: str, queue: Queue, plane: DataPlane) -> bool:
         try:
@@ -165,7 +167,7 @@ class Editor:
         """A queue is there before its record and after it, so that nobody is sent to one that is not."""
         old_queue, new_queue = queue_of(step.old), queue_of(step.new)
         if old_queue and old_queue.lossless and old_queue != new_queue:
-            # A broker that is down would keep the queue for ever, and a full subscription holds back its tenant.
+            # A broker that is down would keep the queue for ever, and a full subscription holds back its streams.
             await on_each(self._data, lambda plane: plane.ping(), ())
         if isinstance(step.new, TenantRecord):
             await self._topology.add_tenant(step.new.name)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from prometheus_client import Metric
 
 from dualplane.gateway.desk import Desk
+from dualplane.gateway.subscription_metrics import subscription_metrics
 from dualplane.runtime.metrics import counter, gauge, stream_labels
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.status import TenantStatus
@@ -27,6 +28,7 @@ def gateway_metrics(desk: Desk) -> Iterator[Metric]:
     yield gauge("streams", "Streams by state.", streams, "tenant", "state")
     yield gauge("problems", "Problems in the status.", len(status.problems))
     yield counter("http_requests", "Replies by HTTP status.", replies, "status")
+    yield from subscription_metrics(status.subscriptions)
     yield from _tenant_metrics(status.tenants)
     yield from _output_metrics(desk)
 

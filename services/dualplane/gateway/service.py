@@ -58,6 +58,7 @@ class Gateway(Service[Tick]):
         await wait_until(lambda: roster.listened_s >= _FIRST_HEARTBEATS_S, timeout_s=2.0)
         self._desk = desk
         self.every(_TICK_S, Tick())
+        self.spawn(desk.backlogs.run())
         self.spawn(self._keep_up(desk))
         self.spawn(self._keep_up_jobs(desk))
         self.spawn(desk.previews.run())

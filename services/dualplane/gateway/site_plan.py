@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from dualplane.gateway.fixes import delete_command
 from dualplane.gateway.stream_checks import check_stream
 from dualplane.gateway.tenant_limits import check_limits
 from dualplane.policy.inventory import overbooking_now
@@ -193,9 +194,11 @@ def _check_nothing_dangles(kept: list[DesiredRecord], removed: set[tuple[type[De
         for kind, name in removed.intersection(_references(record)):
             if job := job_of(record.name):
                 raise Refused(f"{kind.kind} {name} cannot be pruned while its job {job} runs; wait, or cancel the job")
+            is_output = isinstance(record, OutputRecord)
+            remove = "remove the output too" if is_output else f"run {delete_command(record.kind, record.name)}"
             raise Refused(
                 f"{kind.kind} {name} cannot be pruned while {record.kind} {record.name} uses it; "
-                f"keep it in the site file, or delete the {record.kind}"
+                f"keep it in the site file, or {remove}"
             )
 
 

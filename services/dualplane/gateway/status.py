@@ -1,11 +1,12 @@
 """Builds the status from the stored records and the last heartbeats. Pure, and needs no scheduler."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from dualplane.gateway.problems import find_problems
 from dualplane.gateway.site_plan import tenants
 from dualplane.gateway.stream_status import stream_status
+from dualplane.gateway.subscription_status import subscription_problems, subscription_statuses
 from dualplane.gateway.troubles import gathered, troubles_of
 from dualplane.policy.leadership import leader
 from dualplane.policy.loads import is_draining
@@ -13,10 +14,10 @@ from dualplane.policy.placement import Pool
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
 from dualplane.policy.tenancy import Tenancy
+from dualplane.runtime.data import Contents
 from dualplane.schemas.jobs import Job
 from dualplane.schemas.names import is_internal, tenant_of
-from dualplane.schemas.queues import durable_queue
-from dualplane.schemas.records import ModelRecord, ProfileRecord, StreamRecord, SubscriptionRecord
+from dualplane.schemas.records import ModelRecord, ProfileRecord, StreamRecord
 from dualplane.schemas.status import (
     ModelStatus,
     Problem,
@@ -24,13 +25,18 @@ from dualplane.schemas.status import (
     ProfileStatus,
     ServiceStatus,
     Status,
-    SubscriptionStatus,
     TenantStatus,
     WorkerStatus,
 )
 
 
-def build_status(records: Records, roster: Roster, own_problems: Sequence[Problem], jobs: Sequence[Job] = ()) -> Status:
+def build_status(
+    records: Records,
+    roster: Roster,
+    own_problems: Sequence[Problem],
+    jobs: Sequence[Job] = (),
+    backlogs: Mapping[str, Sequence[Contents]] | None = None,
+) -> Status:
     pool = Pool(records, roster)
     tenancy = Tenancy(pool, records, roster)
     seen = [
@@ -39,7 +45,11 @@ def build_status(records: Records, roster: Roster, own_problems: Sequence[Proble
         if not is_internal(name)
     ]
     streams = [stream for stream, _ in seen]
-    troubles = (trouble for stream, losses in seen for trouble in troubles_of(stream, losses))
+    subscriptions = subscription_statuses(records, backlogs or {})
+    filling = list(subscription_problems(subscriptions, streams))
+    explained = {stream for problem in filling for stream in problem.streams}
+    rest = ((each.model_copy(update={"reason": None}) if each.name in explained else each, lost) for each, lost in seen)
+    troubles = (trouble for stream, losses in rest for trouble in troubles_of(stream, losses))
     stream_counts = Counter(tenant_of(stream.name) for stream in streams)
     workers = [
         _worker(member, records, roster, pool) for member in roster.members() if member.heartbeat.role == "worker"
@@ -52,13 +62,9 @@ def build_status(records: Records, roster: Roster, own_problems: Sequence[Proble
         streams=streams,
         models=[_model(model, roster) for _, model in sorted(records.of(ModelRecord).items())],
         tenants=[_tenant(name, tenancy, stream_counts[name]) for name in tenants(records)],
-        subscriptions=[
-            SubscriptionStatus(name=name, pattern=record.pattern, queue=durable_queue(name, record.pattern).name)
-            for name, record in sorted(records.of(SubscriptionRecord).items())
-            if not is_internal(name)
-        ],
+        subscriptions=subscriptions,
         jobs=list(jobs),
-        problems=[*own_problems, *find_problems(records, roster, workers), *gathered(troubles)],
+        problems=[*own_problems, *find_problems(records, roster, workers), *filling, *gathered(troubles)],
     )
 
 
@@ -84,8 +90,13 @@ def tenant_view(status: Status, tenant: str) -> Status:
         tenants=[each for each in status.tenants if each.name == tenant],
         subscriptions=[each for each in status.subscriptions if tenant_of(each.name) == tenant],
         jobs=[job for job in status.jobs if job.tenant == tenant],
-        problems=[each for each in status.problems if each.streams and tenant_of(each.streams[0]) == tenant],
+        problems=[each for each in status.problems if _tenant_with(each) == tenant],
     )
+
+
+def _tenant_with(problem: Problem) -> str | None:
+    about = problem.subscription or next(iter(problem.streams), None)
+    return tenant_of(about) if about else None
 
 
 def _state(member: Member, records: Records, roster: Roster) -> str:

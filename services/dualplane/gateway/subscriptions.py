@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Sequence
 
 from dualplane.gateway.editor import Editor
+from dualplane.gateway.fixes import delete_command
 from dualplane.gateway.site_plan import Step, tenants, unknown_tenant
 from dualplane.gateway.tenant_limits import check_limits
 from dualplane.runtime.store import Store
@@ -44,7 +45,10 @@ class Subscriptions:
                     await self._editor.perform(Step(None, new))
         record = self.find(name)
         if record.pattern != own_pattern:
-            raise Refused(f"subscription {name} follows {record.pattern}; use that pattern, or another name")
+            raise Refused(
+                f"subscription {name} follows {record.pattern}; "
+                f"use that pattern or another name, or run {delete_command('subscription', name)}"
+            )
         cursor = self._records.of(CursorRecord).get(name)
         return Feed(queue=durable_queue(name, own_pattern), cursor=cursor.positions if cursor else [])
 

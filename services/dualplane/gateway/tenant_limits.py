@@ -91,7 +91,8 @@ def _check_queues(tenant: TenantRecord, owned: list[DesiredRecord], records: Rec
     if excess := _first_past(int(tenant.spec.max_queued / each_takes_bytes), owned, records):
         raise Refused(
             f"the max_queued of tenant {tenant.name} is too small for {len(owned)} streams, subscriptions and outputs; "
-            f"delete one, or raise max_queued to {math.ceil(len(owned) * each_takes_bytes / MIB)}MiB in the site file",
+            "remove one with `dualplane stream delete` or `dualplane subscription delete`, "
+            f"or raise max_queued to {math.ceil(len(owned) * each_takes_bytes / MIB)}MiB in the site file",
             _path(excess),
         )
 
@@ -104,7 +105,7 @@ def _first_past(limit: int, owned: Sequence[DesiredRecord], records: Records) ->
 def _too_many_streams(tenant: TenantRecord, stream: DesiredRecord, count: int) -> Refused:
     return Refused(
         f"{stream.name} is past its tenant's max_streams of {tenant.spec.max_streams}; "
-        f"delete another stream, or raise max_streams to {count} in the site file",
+        f"remove another with `dualplane stream delete`, or raise max_streams to {count} in the site file",
         _path(stream),
     )
 

@@ -18,8 +18,6 @@ from dualplane.worker.job import Slot
 
 log = logging.getLogger(__name__)
 
-HELD_BACK = "a durable subscription is full and holds it back; find that with `dualplane subscription list`"
-
 _SLOTS_PER_MESSAGE = 128
 _MOST_PAUSE_S = 2.0
 

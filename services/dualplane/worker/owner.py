@@ -16,10 +16,10 @@ from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.heartbeat import StreamReport, StreamState
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.queues import frame_queue
+from dualplane.schemas.reasons import HELD_BACK, LOSES_RESULTS
 from dualplane.worker.checkpointer import Checkpointer
 from dualplane.worker.flow import Flow
 from dualplane.worker.follower import recency
-from dualplane.worker.outbox import HELD_BACK
 from dualplane.worker.pipeline import Pipeline
 from dualplane.worker.rationing import Ration
 from dualplane.worker.shelf import Shelf, ShelvedModel
@@ -154,7 +154,10 @@ class Owner:
     def _trouble(self) -> str | None:
         if self._flow:
             route = self._shop.pipeline.routes[self._flow]
-            return HELD_BACK if self._flow.held_back else route.outbox.trouble or route.checkpointer.trouble
+            if self._flow.held_back:
+                return HELD_BACK
+            losing = LOSES_RESULTS if self._flow.progress.refused else None
+            return route.outbox.trouble or route.checkpointer.trouble or losing
         if isinstance(self._obstacle, Locked):
             return None if self.duty.moving_to else "another worker still holds it"
         return str(self._obstacle) if self._obstacle else None

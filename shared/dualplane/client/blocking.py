@@ -19,7 +19,7 @@ from dualplane.client.images import Channels, Image
 from dualplane.schemas.explanation import Explanation
 from dualplane.schemas.results import Result
 from dualplane.schemas.site import Delivery
-from dualplane.schemas.status import Status
+from dualplane.schemas.status import Status, SubscriptionStatus
 from dualplane.schemas.usage import UsageReport
 
 __all__ = ["Cluster", "Results", "Stream", "connect"]
@@ -124,6 +124,9 @@ class Cluster:
 
     def status(self) -> Status:
         return self._portal.call(self._inner.status)
+
+    def subscriptions(self) -> list[SubscriptionStatus]:
+        return self._portal.call(self._inner.subscriptions)
 
     def explain(self, stream: str) -> Explanation:
         return self._portal.call(self._inner.explain, stream)

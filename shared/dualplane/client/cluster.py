@@ -32,7 +32,7 @@ from dualplane.schemas.names import checked, name_of, scoped_name, subscription_
 from dualplane.schemas.queues import Queue
 from dualplane.schemas.results import Result
 from dualplane.schemas.site import Delivery
-from dualplane.schemas.status import Status
+from dualplane.schemas.status import Status, SubscriptionList, SubscriptionStatus
 from dualplane.schemas.usage import Period, UsageReport
 
 log = logging.getLogger(__name__)
@@ -128,6 +128,10 @@ class Cluster:
 
     async def status(self) -> Status:
         return await self._gateway.ask(Status, "GET", "status")
+
+    async def subscriptions(self) -> list[SubscriptionStatus]:
+        """The durable ones, each with its backlog and its reader."""
+        return (await self._gateway.ask(SubscriptionList, "GET", "subscriptions")).subscriptions
 
     async def explain(self, stream: str) -> Explanation:
         """Why it runs where it does, where its time goes, why frames were shed, and its last moves."""

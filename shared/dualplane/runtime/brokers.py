@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from dualplane.runtime.data import Binding, DataPlane, Right, Topology
+from dualplane.runtime.data import Binding, Contents, DataPlane, Right, Topology
 from dualplane.schemas.checkup import LaneCheck
 from dualplane.schemas.errors import DualplaneError, NotFound, Unauthorized, Unavailable
 from dualplane.schemas.heartbeat import LaneReport
@@ -97,6 +97,10 @@ class Topologies:
     async def bindings(self, tenant: str) -> list[set[Binding]]:
         listed = await on_each(self._up, lambda each: each.bindings(tenant))
         return [bindings for brokers in listed.values() for bindings in brokers]
+
+    async def contents(self, queue: Queue) -> list[Contents]:
+        told = await on_each(self._up, lambda each: each.contents(queue))
+        return [contents for brokers in told.values() for contents in brokers]
 
     async def delete(self, queue: Queue) -> None:
         await on_each(self._all, lambda each: each.delete(queue), ())

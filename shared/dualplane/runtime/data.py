@@ -45,6 +45,18 @@ class Backlog(NamedTuple):
     has_consumer: bool
 
 
+class Contents(NamedTuple):
+    """What a queue holds on one broker. Only what waits counts towards `max_bytes`."""
+
+    waiting: int
+    waiting_bytes: int | None
+    """None while the broker has not told."""
+    max_bytes: int
+    has_consumer: bool = False
+    unacknowledged: int = 0
+    consumer_host: str | None = None
+
+
 class Binding(NamedTuple):
     """Results that are published with the key go to the queue of this name."""
 
@@ -149,6 +161,9 @@ class Topology(Protocol):
 
     async def bindings(self, tenant: str) -> list[set[Binding]]:
         """Those of each broker that answers."""
+
+    async def contents(self, queue: Queue) -> list[Contents]:
+        """On each broker that answers."""
 
     async def delete(self, queue: Queue) -> None: ...
 

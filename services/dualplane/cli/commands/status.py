@@ -7,6 +7,7 @@ import typer
 
 from dualplane.cli.job_view import print_jobs
 from dualplane.cli.output import Json, counted, print_problem, print_table, report, report_json
+from dualplane.cli.subscription_view import print_subscriptions
 from dualplane.client import Status
 from dualplane.client.blocking import connect
 
@@ -17,7 +18,7 @@ def status(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Show the workers, the streams and any problems."""
+    """Show the workers, the streams, the subscriptions and any problems."""
     with connect() as cluster:
         now = cluster.status()
     if as_json:
@@ -66,11 +67,13 @@ def _print_tables(now: Status) -> None:
         (("WORKER", "STATE", "HOST", "DEVICES", "LOAD", "LANES", "STREAMS"), workers),
         (("STREAM", "STATE", "WORKER", "MODEL", "DELIVERY", "FPS", "P99", "OUTCOMES"), streams),
         (("TENANT", "USED", "GUARANTEED", "CEILING", "WEIGHT", "STREAMS"), tenants),
-        (("SUBSCRIPTION", "PATTERN", "QUEUE"), [(s.name, s.pattern, s.queue) for s in now.subscriptions]),
     ):
         if rows:
             print_table(headings, rows)
             report("")
+    if now.subscriptions:
+        print_subscriptions(now.subscriptions)
+        report("")
     if now.jobs:
         print_jobs(now.jobs, time.time())
         report("")

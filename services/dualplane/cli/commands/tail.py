@@ -11,14 +11,19 @@ from dualplane.client import connect
 from dualplane.schemas.errors import suggest
 from dualplane.schemas.names import matches, stream_pattern
 
+_DURABLE_HELP = (
+    "Read the durable subscription of this name, which is made if need be. "
+    "This consumes it: no other reader gets what is printed."
+)
+
 
 def tail(
     pattern: Annotated[str, typer.Argument(help="Such as 'retail/*', or '*' for every stream.")],
     count: Annotated[int | None, typer.Option(min=1, help="Stop after so many results.")] = None,
-    durable: Annotated[str | None, typer.Option(help="Read the durable subscription of this name.")] = None,
+    durable: Annotated[str | None, typer.Option(help=_DURABLE_HELP)] = None,
     as_json: Json = False,
 ) -> None:
-    """Print one result a line, until Ctrl-C."""
+    """Print one result a line, with the local time at which its frame was captured, until Ctrl-C."""
     asyncio.run(_tail(pattern, count, durable, as_json))
 
 

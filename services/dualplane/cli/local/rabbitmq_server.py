@@ -20,6 +20,7 @@ from dualplane.cli.local.processes import Child
 from dualplane.cli.local.server import PROBE_TIMEOUT_S, Server
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.limits import MAX_FRAME_BYTES, MIB
+from dualplane.schemas.queues import ACK_TIMEOUT_MS
 
 _EPMD_DEADLINE_S = 20.0
 _EPMD_LIST_NAMES = b"\x00\x01n"  # A caller that says nothing gets a complaint in the log.
@@ -39,9 +40,8 @@ listeners.tcp.1 = {LOOPBACK}:{state.ports.amqp}
 distribution.listener.interface = {LOOPBACK}
 management.tcp.ip = {LOOPBACK}
 management.tcp.port = {state.ports.management}
-management.disable_stats = true
-management.enable_queue_totals = true
-management_agent.disable_metrics_collector = true
+management.rates_mode = none
+consumer_timeout = {ACK_TIMEOUT_MS}
 load_definitions = definitions.json
 max_message_size = {2 * MAX_FRAME_BYTES}
 raft.wal_max_size_bytes = {64 * MIB}
@@ -152,7 +152,7 @@ class RabbitmqServer(Server):
         api = http.client.HTTPConnection(LOOPBACK, self._state.ports.management, timeout=PROBE_TIMEOUT_S)
         try:
             with closing(api):
-                api.request("GET", "/api/nodes", headers={"Authorization": f"Basic {login}"})
+                api.request("GET", "/api/nodes?disable_stats=true", headers={"Authorization": f"Basic {login}"})
                 reply = api.getresponse()
                 nodes = json.load(reply) if reply.status == http.HTTPStatus.OK else []
                 return any(node.get("running") for node in nodes)

@@ -12,11 +12,20 @@ from dualplane.schemas.api import Cursor, Feed, Subscribe, SubscriptionLocation
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.names import checked, name_of, stream_pattern, tenant_of
 from dualplane.schemas.queues import Queue
+from dualplane.schemas.status import SubscriptionList
 
 router = APIRouter(tags=["results"])
 sockets = APIRouter()
 
 _SUBSCRIPTION = "/subscriptions/{tenant}/{name}"
+
+
+@router.get("/subscriptions")
+async def list_subscriptions(desk: TheDesk, caller: TheCaller) -> SubscriptionList:
+    """The durable ones, each with its backlog and its reader. A tenant's token sees only that tenant's."""
+    if caller.tenant is None:
+        caller.require_admin()
+    return await desk.list_subscriptions(caller)
 
 
 @router.post("/subscriptions")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from dualplane.runtime.data import Binding, Delivered, Full, Missing, Right
+from dualplane.runtime.data import Binding, Contents, Delivered, Full, Missing, Right
 from dualplane.schemas.queues import Group, Queue
 
 
@@ -50,6 +50,10 @@ class MemoryQueue:
     @property
     def is_locked(self) -> bool:
         return bool(self.consumers)
+
+    @property
+    def max_bytes(self) -> int:
+        return min(self.spec.max_bytes, self.cap_bytes or self.spec.max_bytes)
 
     def offer(self, message: Stored) -> bool:
         if self.spec.lossless and self._over_limit():
@@ -123,7 +127,7 @@ class MemoryQueue:
 
     def _over_limit(self) -> bool:
         too_many = self.spec.max_messages is not None and len(self.ready) > self.spec.max_messages
-        return too_many or self.ready_bytes > min(self.spec.max_bytes, self.cap_bytes or self.spec.max_bytes)
+        return too_many or self.ready_bytes > self.max_bytes
 
 
 class MemoryBroker:
@@ -178,6 +182,11 @@ class MemoryBroker:
 
     async def bindings(self, tenant: str) -> list[set[Binding]]:
         return [{Binding(name, key) for name, queue in self._queues(tenant).items() for key in queue.keys}]
+
+    async def contents(self, queue: Queue) -> list[Contents]:
+        found = self.find(queue)
+        unacknowledged = sum(len(consumer.unacked) for consumer in found.consumers.values())
+        return [Contents(len(found.ready), found.ready_bytes, found.max_bytes, found.is_locked, unacknowledged)]
 
     async def delete(self, queue: Queue) -> None:
         if found := self._tenants.get(queue.tenant, {}).pop(queue.name, None):

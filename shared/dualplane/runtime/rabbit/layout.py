@@ -3,7 +3,7 @@
 from pamqp.common import FieldTable
 
 from dualplane.runtime.data import Right
-from dualplane.schemas.queues import Group, Queue
+from dualplane.schemas.queues import ACK_TIMEOUT_MS, Group, Queue
 
 FRAMES_EXCHANGE = "dualplane.frames"
 RESULTS_EXCHANGE = "dualplane.results"
@@ -11,6 +11,8 @@ CONTENT_TYPE = "application/msgpack"
 LOCK_COPIES = 3
 LOCK_MAJORITY = 2
 COMPANION_ARGUMENTS: FieldTable = {"x-queue-type": "classic", "x-max-length": 1}
+CONSUMING: FieldTable = {"x-consumer-timeout": ACK_TIMEOUT_MS}
+"""For a broker that is not ours to configure. RabbitMQ heeds it from 3.12."""
 
 READABLE: dict[Right, str] = {"produce": r"frames\..*\.producer", "subscribe": r"(subscription|passing)\..*"}
 WRITABLE: dict[Right, str] = {"produce": r"dualplane\.frames"}

@@ -18,7 +18,9 @@ class Management:
         self._urls = [url.strip().rstrip("/") for url in urls.split(",")]
         self._http = httpx.AsyncClient(auth=login, timeout=CALL_TIMEOUT_S, verify=tls or True, trust_env=False)
 
-    async def call(self, method: str, *path: str, body: Mapping[str, object] | None = None) -> Any:
+    async def call(
+        self, method: str, *path: str, body: Mapping[str, object] | None = None, statistics: bool = False
+    ) -> Any:
         route = "/".join(quote(word, safe="") for word in path)
         where = f"RabbitMQ's management API at {without_credentials(','.join(self._urls))}"
         for _ in self._urls:
@@ -27,7 +29,7 @@ class Management:
                     method,
                     f"{self._urls[0]}/api/{route}",
                     json=body,
-                    params={"disable_stats": "true"} if method == "GET" else None,
+                    params={"disable_stats": "true"} if method == "GET" and not statistics else None,
                 )
                 break
             except (httpx.HTTPError, httpx.InvalidURL):

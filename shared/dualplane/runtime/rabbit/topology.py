@@ -9,9 +9,10 @@ from aiormq import exceptions as amqp
 from aiormq.abc import AbstractChannel
 
 from dualplane.runtime.addresses import parse_urls
-from dualplane.runtime.data import Binding, Missing, Right
+from dualplane.runtime.data import Backlog, Binding, Contents, Missing, Right
 from dualplane.runtime.rabbit import blueprint, layout
 from dualplane.runtime.rabbit.connections import Connections
+from dualplane.runtime.rabbit.contents import contents_of
 from dualplane.runtime.rabbit.management import Management
 from dualplane.runtime.timing import now_s
 from dualplane.schemas.errors import Unavailable
@@ -74,6 +75,16 @@ class RabbitTopology:
 
     async def bindings(self, tenant: str) -> list[set[Binding]]:
         return [await self._listed("exchanges", layout.vhost(tenant), layout.RESULTS_EXCHANGE, "bindings", "source")]
+
+    async def contents(self, queue: Queue) -> list[Contents]:
+        async with self._channel(queue.tenant) as channel:
+            declared = await channel.queue_declare(queue.name, passive=True)
+        now, statistics = Backlog(declared.message_count or 0, bool(declared.consumer_count)), {}
+        if now.waiting or now.has_consumer:
+            with contextlib.suppress(Missing, Unavailable):  # The count is worth having by itself.
+                path = ("queues", layout.vhost(queue.tenant), queue.name)
+                statistics = await self._api.call("GET", *path, statistics=True)
+        return [contents_of(queue, now, statistics)]
 
     async def delete(self, queue: Queue) -> None:
         # RabbitMQ 3.10 ends the whole connection of whoever publishes to a quorum queue that is being deleted.

@@ -1,0 +1,43 @@
+"""`dualplane subscription`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from dualplane.cli.output import Json, report, report_json
+from dualplane.cli.subscription_view import print_subscriptions
+from dualplane.client.blocking import connect
+from dualplane.schemas.names import checked, scoped_name
+from dualplane.schemas.status import SubscriptionList
+
+app = typer.Typer(no_args_is_help=True, help="List and delete durable subscriptions.")
+
+
+@app.command("list")
+def list_subscriptions(as_json: Json = False) -> None:
+    """List the durable subscriptions, each with its backlog and its reader."""
+    with connect() as cluster:
+        subscriptions = cluster.subscriptions()
+    if as_json:
+        report_json(SubscriptionList(subscriptions=subscriptions).model_dump_json())
+    elif subscriptions:
+        print_subscriptions(subscriptions)
+    else:
+        report("no durable subscriptions")
+
+
+@app.command()
+def delete(
+    subscription: Annotated[str, typer.Argument(help="TENANT/NAME, as `dualplane subscription list` shows it.")],
+    force: Annotated[bool, typer.Option("--force", help="Also discard its backlog, and cut off its reader.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Delete a subscription. If the site file has it, remove it there too, or the next `apply` brings it back."""
+    name = checked(scoped_name, subscription)
+    with connect() as cluster:
+        cluster.delete_subscription(name, force=force)
+    if as_json:
+        report_json(json.dumps({"deleted": name}))
+    else:
+        report(f"deleted subscription {name}")

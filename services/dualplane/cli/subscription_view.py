@@ -1,0 +1,20 @@
+"""Durable subscriptions as a table."""
+
+from collections.abc import Iterable
+
+from dualplane.cli.output import print_table
+from dualplane.schemas.status import SubscriptionStatus
+
+
+def print_subscriptions(subscriptions: Iterable[SubscriptionStatus]) -> None:
+    rows = [
+        (s.name, s.pattern, s.queue, s.backlog, None if s.fill is None else f"{int(100 * s.fill)}%", _reader(s))
+        for s in subscriptions
+    ]
+    print_table(("SUBSCRIPTION", "PATTERN", "QUEUE", "BACKLOG", "FULL", "READER"), rows)
+
+
+def _reader(subscription: SubscriptionStatus) -> str | None:
+    if subscription.has_reader is None:
+        return None
+    return (subscription.reader_host or "connected") if subscription.has_reader else "none"
