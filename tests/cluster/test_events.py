@@ -80,3 +80,44 @@ async def test_a_zone_in_pixels_or_without_area_is_refused(local, folder, points
 async def test_what_could_never_give_an_event_is_refused(local, folder, old, new, message):
     with pytest.raises(InvalidInput, match=message):
         await apply(local, folder, SITE.replace(old, new))
+
+
+PARKED = square_jpeg(64, 32)
+
+
+async def film(cluster, results, *images):
+    """In a run of its own."""
+    async with cluster.publish("cam") as stream:
+        for image in images:
+            await stream.send(image)
+        return [event for result in await take(results, len(images)) for event in result.events]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("delivery: lossless", "delivery: lossless\n    fps: 3"), ("delivery: lossless", "deadline: 60s")],
+    ids=["fps", "delivery"],
+)
+async def test_a_visit_outlives_an_edit_and_a_new_run(local, folder, cluster, old, new):
+    await apply(local, folder, SITE)
+    async with cluster.subscribe("cam") as results:
+        [enter] = await film(cluster, results, PARKED, PARKED, PARKED)
+        await apply(local, folder, SITE.replace(old, new))
+        assert await film(cluster, results, PARKED, PARKED, PARKED) == []
+        await cluster.delete_stream("cam", force=True)
+        [closing] = await take(results, 1)
+    [leave] = closing.events
+    assert (enter.type, leave.type, leave.track_id) == ("enter", "leave", enter.track_id)
+    assert (closing.status, leave.seen, leave.reason) == ("offline", False, "the stream was deleted")
+    assert leave.id not in (None, enter.id)
+
+
+async def test_a_stream_that_is_made_again_starts_with_empty_zones(local, folder, cluster):
+    types = []
+    async with cluster.subscribe("cam") as results:
+        for _ in range(2):
+            await apply(local, folder, SITE)
+            types += [event.type for event in await film(cluster, results, PARKED, PARKED)]
+            await cluster.delete_stream("cam", force=True)
+            types += [event.type for event in (await take(results, 1))[0].events]
+    assert types == ["enter", "leave", "enter", "leave"]

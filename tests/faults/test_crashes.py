@@ -12,7 +12,7 @@ import pytest
 from dualplane.client import Refused, Unauthorized
 from tests.faults.conftest import mend
 from tests.support.cameras import HttpCamera
-from tests.support.models import jpeg, write_colour_video, write_trap
+from tests.support.models import jpeg, square_jpeg, write_colour_video, write_trap
 from tests.support.sites import apply, stream_status
 from tests.support.waiting import eventually, take
 
@@ -25,7 +25,7 @@ async def placement(cluster):
     return {stream.name: (stream.worker, stream.moves) for stream in (await cluster.status()).streams}
 
 
-async def test_a_killed_workers_streams_go_on_elsewhere_with_new_track_ids(local, cluster, flowing):
+async def test_a_killed_workers_streams_go_on_elsewhere_with_their_track_ids(local, cluster, flowing):
     async with flowing() as traffic:
         victim = traffic.workers()[LOSSLESS]
         local.services[victim].kill()
@@ -33,7 +33,34 @@ async def test_a_killed_workers_streams_go_on_elsewhere_with_new_track_ids(local
         assert victim not in traffic.workers().values()
         assert (await stream_status(cluster, LOSSLESS)).moves[-1].reason == f"{victim} was gone"
         first, last = (traffic.arrivals[LOSSLESS][n].result.detections[0].track_id for n in (0, -1))
-        assert first < last
+        assert first == last
+
+
+@pytest.mark.parametrize("delivery", ["live", "lossless"])
+async def test_a_visit_outlives_its_worker_and_rabbitmq(local, cluster, tmp_path, delivery):
+    zones = "{dock: {points: [[0.5, 0], [1, 0], [1, 1], [0.5, 1]], dwell: 2s}}"
+    stream = f"{{model: squares, delivery: {delivery}, deadline: 60s, zones: {zones}}}"
+    await apply(local, tmp_path, f"version: 1\nstreams: {{yard: {stream}}}")
+    seen = []
+    async with cluster.subscribe("yard", durable="yard") as results, cluster.publish("yard") as camera:
+
+        async def film(*places):
+            for x in places:
+                await camera.send(square_jpeg(x, 32), captured_at=len(seen) / 4)
+                seen.extend(await take(results, 1))
+
+        await film(60, 60, 60)
+        local.services[seen[-1].worker].kill()
+        await film(*[60] * 7)
+        if delivery == "live":  # Its queue keeps no frames through this, and must keep the visit.
+            await asyncio.to_thread(local.services[seen[-1].worker].kill)
+            await asyncio.to_thread(local.brokers.rabbitmq.kill)
+            await mend(local, cluster)
+        await film(60, 60, 52, 44, 36, 28)
+    events = [(event.type, event.track_id, event.seen) for result in seen for event in result.events]
+    assert events == [("enter", 0, None), ("dwell", 0, None), ("leave", 0, True)]
+    await cluster.delete_subscription("yard", force=True)
+    await cluster.delete_stream("yard", force=True)
 
 
 async def test_a_frozen_worker_loses_its_streams_and_does_no_harm_when_it_wakes(local, flowing):

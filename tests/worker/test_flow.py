@@ -31,7 +31,7 @@ def test_shed_frames_become_gaps_and_a_repeat_is_only_acknowledged():
     flow.accept(Delivered(encode(EndOfRun(run="r", count=9)), next(tags)), 0)
     for job in flow.waiting:
         finish(job)
-    assert published(flow) == [(None, 3), 3, (4, 6), 6, (7, 9)]
+    assert published(flow) == [(0, 3), 3, (4, 6), 6, (7, 9)]
     assert len(flow.finished()) == 4
 
 

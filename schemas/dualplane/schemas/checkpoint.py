@@ -42,6 +42,11 @@ class Tracking(Value):
     events: int = 0
     """How many it has given so far."""
 
+    @property
+    def recency(self) -> tuple[int, int]:
+        """Of two states of one stream, the later has the higher."""
+        return (self.position.number if self.position else -1, self.events)
+
 
 class Suspicion(Message):
     """Saved before a frame is run alone, and withdrawn after. If the next owner finds it, the frame killed this one."""

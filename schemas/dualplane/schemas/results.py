@@ -119,7 +119,7 @@ class Gap(Value):
     run: str
     before: int
     first: int | None = None
-    """Where the gap starts. A worker that has just taken the stream cannot know."""
+    """Where the gap starts. A worker cannot know after the crash of the last, or a change of brokers."""
     reason: str
 
 

@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 import logging
 from collections.abc import AsyncIterator, Iterable
 
 from dualplane.gateway.allotments import Allotments
 from dualplane.gateway.bindings import Bindings, Follower, followers
 from dualplane.gateway.bookmarks import drop_stale_bookmark
+from dualplane.gateway.checkpoints import copy_checkpoint, settle_checkpoint
 from dualplane.gateway.dashboard.drawn_zones import keep_drawn_zones
 from dualplane.gateway.dry_runs import DryRuns
 from dualplane.gateway.fixes import delete_command
@@ -48,6 +50,8 @@ from dualplane.vision.sources import CATALOG
 
 log = logging.getLogger(__name__)
 
+_RETIRED_AT_ONCE = 64
+
 
 def queue_of(record: DesiredRecord | None) -> Queue | None:
     if isinstance(record, StreamRecord):
@@ -61,6 +65,12 @@ def queue_of(record: DesiredRecord | None) -> Queue | None:
 
 def _pattern(record: DesiredRecord | None) -> str | None:
     return record.pattern if isinstance(record, Follower) else None
+
+
+def _retires_frame_queue(step: Step) -> bool:
+    """That of a stream which someone may subscribe to."""
+    old = step.old
+    return isinstance(old, StreamRecord) and not is_internal(old.name) and queue_of(old) != queue_of(step.new)
 
 
 class Editor:
@@ -153,8 +163,12 @@ class Editor:
     async def perform(self, *steps: Step) -> None:
         """Caps are set once for all steps, since each change of one touches all its queues."""
         limits = {tenant: max_queued(self.records, tenant) for tenant in tenants(self.records)}
-        for step in steps:
-            await self._perform(step)
+        for retires, group in itertools.groupby(steps, _retires_frame_queue):
+            if retires:
+                await self._retire(list(group))
+            else:
+                for step in group:
+                    await self._perform(step)
         touched = {tenant_of(step.change.name) for step in steps if queue_of(step.old or step.new)}
         for tenant in tenants(self.records):
             limit = max_queued(self.records, tenant)
@@ -162,6 +176,26 @@ class Editor:
                 await self._allotments.cap_passing(tenant)
             if limit != limits.get(tenant) or (limit and tenant in touched):
                 await self._allotments.cap_standing(tenant)
+
+    async def _retire(self, steps: list[Step]) -> None:
+        """Many at once, since each queue is deleted only when its worker has heard of the change and let go."""
+        for start in range(0, len(steps), _RETIRED_AT_ONCE):
+            written: list[Step] = []
+            try:
+                for step in steps[start : start + _RETIRED_AT_ONCE]:
+                    await self._perform(step)
+                    written.append(step)
+                await self._store.announce()
+            finally:
+                outcomes = await asyncio.gather(*map(self._delete_frame_queue, written), return_exceptions=True)
+            for error in filter(None, outcomes):
+                raise error
+
+    async def _delete_frame_queue(self, step: Step) -> None:
+        stream = step.old
+        assert isinstance(stream, StreamRecord)
+        await settle_checkpoint(self._data, stream, is_deleted=step.new is None)
+        await self._topology.delete(frame_queue(stream.name, stream.spec.delivery))
 
     async def _perform(self, step: Step) -> None:
         """A queue is there before its record and after it, so that nobody is sent to one that is not."""
@@ -174,10 +208,12 @@ class Editor:
         reroutes = new_queue != old_queue or _pattern(step.new) != _pattern(step.old)
         if step.new and reroutes:
             await self._declare_for(step.new)
+        if old_queue and new_queue and _retires_frame_queue(step):
+            await copy_checkpoint(self._data, old_queue, new_queue)
         await self._write(step)
         if step.new and reroutes:
             await self._bindings.settle(step.old, step.new)
-        if old_queue and old_queue != new_queue:
+        if old_queue and old_queue != new_queue and not _retires_frame_queue(step):
             await self._topology.delete(old_queue)
         if isinstance(step.old, SubscriptionRecord) and not step.new:
             await self._store.delete(CursorRecord, step.old.name)

@@ -166,9 +166,9 @@ class Flow:
         if frame.seq < self.progress.answered_before(frame.run):
             return  # Its acknowledgement was lost.
         self.newest_run = frame.run
-        if (known := self._runs.get(frame.run)) and frame.leg > (known.next_seq or 0):
-            known.next_seq = None  # What came between went through another broker.
-        run = self._skip_to(frame.run, max(frame.seq - frame.skipped, 0), slot)
+        if frame.leg > ((run := self._run(frame.run)).next_seq or 0):
+            run.next_seq = None  # What came between went through another broker.
+        self._skip_to(frame.run, max(frame.seq - frame.skipped, 0), slot)
         if frame.seq < (expected := max(run.next_seq or 0, self.progress.answered_before(frame.run))):
             return  # A producer's retry of a frame that had arrived.
         if frame.seq > expected:
@@ -192,10 +192,10 @@ class Flow:
         self.waiting.append(job)
         self.tally.note_image(len(frame.image))
 
-    def _skip_to(self, name: str, seq: int, slot: Slot) -> _Run:
-        run = self._runs.get(name) or self._new_run(name)
+    def _skip_to(self, name: str, seq: int, slot: Slot) -> None:
+        run = self._run(name)
         if run.next_seq is not None and seq <= run.next_seq:
-            return run
+            return
         # A lossless queue sheds nothing: what we did not get, an earlier owner has answered.
         if self.spec.delivery == "live" and seq > self.progress.answered_before(name):
             gap = Gap(stream=self.stream, run=name, first=run.next_seq, before=seq, reason=SHED_BY_BROKER)
@@ -204,10 +204,10 @@ class Flow:
                 self.tally.note_outcome(DROPPED, SHED_BY_BROKER, seq - run.next_seq)
                 self.tally.frames += seq - run.next_seq
         run.next_seq = seq
-        return run
 
-    def _new_run(self, name: str) -> _Run:
-        if len(self._runs) >= _RUNS_REMEMBERED:
-            del self._runs[next(iter(self._runs))]
-        self._runs[name] = _Run(SenderClock(self._wall_offset_s))
+    def _run(self, name: str) -> _Run:
+        if name not in self._runs:
+            if len(self._runs) >= _RUNS_REMEMBERED:
+                del self._runs[next(iter(self._runs))]
+            self._runs[name] = _Run(SenderClock(self._wall_offset_s), self.progress.next_seq(name))
         return self._runs[name]

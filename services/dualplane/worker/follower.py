@@ -18,11 +18,6 @@ _OUTAGE_IN_FRAMES = 2.5
 _MOST_POSTPONED = 1000
 
 
-def recency(tracking: Tracking) -> tuple[int, int]:
-    """Of two states of one stream, the later has the higher."""
-    return (tracking.position.number if tracking.position else -1, tracking.events)
-
-
 class Follower:
     def __init__(self, state: Tracking) -> None:
         self.events = state.events

@@ -19,7 +19,6 @@ from dualplane.schemas.queues import frame_queue
 from dualplane.schemas.reasons import HELD_BACK, LOSES_RESULTS
 from dualplane.worker.checkpointer import Checkpointer
 from dualplane.worker.flow import Flow
-from dualplane.worker.follower import recency
 from dualplane.worker.pipeline import Pipeline
 from dualplane.worker.rationing import Ration
 from dualplane.worker.shelf import Shelf, ShelvedModel
@@ -90,7 +89,7 @@ class Owner:
 
     def catch_up(self, tracking: Tracking) -> None:
         """A producer may change brokers at any time, and its objects stay the same."""
-        if recency(tracking) <= recency(self._tracking):
+        if tracking.recency <= self._tracking.recency:
             return
         has_events, self._tracking = tracking.events != self._tracking.events, tracking
         if self._flow and self._flow.progress.catch_up(tracking) and has_events:

@@ -6,7 +6,7 @@ from dualplane.schemas.cameras import is_camera
 from dualplane.schemas.checkpoint import Checkpoint, Tracking
 from dualplane.schemas.results import SUBSCRIPTION_FULL, Gap, Result, with_event_ids
 from dualplane.schemas.site import StreamSpec
-from dualplane.worker.follower import Follower, recency
+from dualplane.worker.follower import Follower
 from dualplane.worker.job import Slot
 
 _RUNS_REMEMBERED = 8
@@ -34,9 +34,13 @@ class Progress:
     def answered_before(self, run: str) -> int:
         return self._answered.get(run, 0)
 
+    def next_seq(self, run: str) -> int | None:
+        """Where the earlier owners stopped. None if one of them crashed, and may have come further than it saved."""
+        return self.answered_before(run) if self._inherited_all or run not in self._answered else None
+
     def catch_up(self, tracking: Tracking) -> bool:
         """With what was followed through another queue. False if that is no news."""
-        if is_news := recency(tracking) > self._follower.recency:
+        if is_news := tracking.recency > self._follower.recency:
             self._follower = Follower(tracking)
         return is_news
 
@@ -84,6 +88,7 @@ class Progress:
         self._saved_as_complete = checkpoint.complete
 
     def _settle(self, outcome: Result | Gap, slot: Slot, spec: StreamSpec) -> Result | Gap:
+        self.is_stale |= outcome.run not in self._answered
         self._answered[outcome.run] = max(_span(outcome)[1], self._answered.pop(outcome.run, 0))
         _forget_oldest(self._answered, _RUNS_REMEMBERED)
         if isinstance(outcome, Gap):
