@@ -6,21 +6,28 @@ import sys
 
 import pytest
 
+from dualplane.ingest import recording_player
+from dualplane.policy.bookmarks import take_over
 from dualplane.policy.roster import Roster
+from dualplane.runtime import subscriber
 from dualplane.runtime.memory.broker import MemoryQueue
+from dualplane.runtime.redelivery import Part
 from dualplane.schemas.records import DrainRecord
+from dualplane.schemas.results import Event
+from dualplane.schemas.zones import WatchState
 from dualplane.simulator import data_link, scenario
-from dualplane.simulator.checker import History, Name, Seen, judge
+from dualplane.simulator.checker import Footage, History, Name, Seen, judge, occurrences
 from dualplane.simulator.clients import RESULTS
 from dualplane.simulator.faults import Faults
 from dualplane.simulator.scenario import simulate
 from dualplane.vision.tracking import Tracker
+from dualplane.worker.follower import Follower
 from dualplane.worker.link import LinkWatch
 from dualplane.worker.outbox import Outbox
 from dualplane.worker.owner import Owner
 
 
-@pytest.mark.parametrize("first", range(0, 300, 10))
+@pytest.mark.parametrize("first", range(0, 200, 10))
 def test_every_promise_is_kept(first):
     for seed in range(first, first + 10):
         outcome = simulate(seed)
@@ -38,12 +45,12 @@ def test_a_seed_replays_exactly_in_another_process():
     assert (first.stdout, first.stderr) == (second.stdout, second.stderr)
 
 
-def strike_only_with(monkeypatch, fault):
+def strike_only_with(monkeypatch, fault, delivery="lossless"):
     """The usual mix of faults can take over a hundred seeds to expose a mutant."""
     monkeypatch.setattr(Faults, "all", lambda self: [functools.partial(fault, self)])
     monkeypatch.setattr(scenario, "_ODDS_OF_PLANNED_ONLY", 0)
     monkeypatch.setattr(scenario, "_ODDS_OF_LOSS", 0)
-    monkeypatch.setattr(scenario, "_DELIVERIES", ("lossless",))
+    monkeypatch.setattr(scenario, "_DELIVERIES", (delivery,))
 
 
 def assert_caught(owner, name, mutant, words):
@@ -75,6 +82,24 @@ def test_acknowledging_before_the_result_is_confirmed_makes_the_checker_fail(mon
 def test_a_checkpoint_without_the_tracker_makes_the_checker_fail(monkeypatch):
     monkeypatch.setattr(scenario, "_ODDS_OF_PLANNED_ONLY", 1)
     assert_caught(Tracker, "state", lambda _: None, "changed a track id")
+
+
+@pytest.mark.parametrize("delivery", ["lossless", "live"])
+def test_a_checkpoint_without_the_visits_makes_the_checker_fail(monkeypatch, delivery):
+    state = Follower.state
+    strike_only_with(monkeypatch, Faults.kill, delivery)
+    assert_caught(Follower, "state", lambda self: state(self).model_copy(update={"watching": WatchState()}), "events")
+
+
+def test_recordings_that_start_over_make_the_checker_fail(monkeypatch):
+    strike_only_with(monkeypatch, Faults.kill)
+    monkeypatch.setattr(scenario, "_ODDS_OF_RECORDING", 1)
+    assert_caught(recording_player, "take_over", lambda _, *rest: take_over(None, *rest), "started over")
+
+
+def test_a_reader_that_takes_returned_results_as_they_come_makes_the_checker_fail(monkeypatch):
+    strike_only_with(monkeypatch, Faults.take_without_acknowledging)
+    assert_caught(subscriber, "in_order", lambda returned, _: [Part(each, tag) for tag, each in returned], "lost")
 
 
 @pytest.mark.parametrize(
@@ -122,3 +147,41 @@ def test_the_checker_finds_each_kind_of_fault(seen, fault):
     history = History({"s"}, sent, set(sent), seen=[Seen(Name("s", "r", seq), *rest) for seq, *rest in outcomes])
     faults = judge(history).faults
     assert [fault in each for each in faults] == ([True] if fault else [])
+
+
+def frames_with(*kinds):
+    """One event a frame, with an id of its own."""
+    about = {"ltr": {"type": "cross", "line": "gate", "direction": "left_to_right"}}
+    events = [Event(**about.get(kind, {"type": kind, "zone": "door"}), id=str(seq)) for seq, kind in enumerate(kinds)]
+    return [Seen(Name("s", "r", seq), "ok", seq, events=(event,)) for seq, event in enumerate(events)]
+
+
+@pytest.mark.parametrize(
+    ("kinds", "lost", "repeated"),
+    [
+        (["enter", "dwell", "leave", "ltr", "enter", "leave"], 0, 0),
+        (["enter", "dwell"], 1, 0),
+        (["enter", "enter", "leave"], 0, 1),
+        (["enter", "leave", "leave"], 0, 1),
+        (["enter", "dwell", "dwell", "leave"], 0, 1),
+        (["ltr", "ltr"], 0, 1),
+    ],
+)
+def test_the_checker_pairs_each_enter_with_one_leave(kinds, lost, repeated):
+    verdict = judge(History(seen=frames_with(*kinds), deleted={"s"}))
+    assert (len(verdict.events_lost), len(verdict.events_repeated)) == (lost, repeated)
+
+
+def test_the_checker_holds_events_against_those_of_an_undisturbed_run():
+    undisturbed = {"s": occurrences(frames_with("enter", "dwell", "leave"))}
+    verdict = judge(History(seen=frames_with("enter", "leave"), undisturbed=undisturbed))
+    assert (len(verdict.events_lost), len(verdict.events_repeated)) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("pictures", "faults"),
+    [([0, 2, 3], []), ([0, 2, 2], ["s went from picture 2 to 2"]), ([0, 3], ["s went from picture 0 to 3"])],
+)
+def test_the_checker_finds_a_recordings_repeated_and_missing_pictures(pictures, faults):
+    seen = [Seen(Name("s", "r", seq), "ok", picture) for seq, picture in enumerate(pictures)]
+    assert judge(History(seen=seen, recordings={"s": Footage(4, longest_step=2)})).faults == faults

@@ -1,4 +1,4 @@
-"""The simulated site's users: cameras and one durable subscriber, on the SDK's own producer and subscriber."""
+"""The simulated site's users: cameras and the readers of one durable subscription, on the SDK's own code."""
 
 import asyncio
 import contextlib
@@ -8,16 +8,19 @@ from dualplane.runtime.producer import Producer
 from dualplane.runtime.runs import DirectRegistrar
 from dualplane.runtime.subscriber import Subscriber
 from dualplane.schemas.api import Feed
-from dualplane.schemas.errors import Refused, Unavailable
+from dualplane.schemas.errors import DualplaneError, Refused, Unavailable
 from dualplane.schemas.queues import Queue, durable_queue, frame_queue
 from dualplane.schemas.records import StreamRecord
+from dualplane.schemas.results import OFFLINE, Result
 from dualplane.simulator.checker import History, Name, Seen
 from dualplane.simulator.engine import BROKEN, DEADLY
+from dualplane.simulator.scene import image_of
 from dualplane.simulator.site import Process
 
 RESULTS = durable_queue("default/all", "default/*")
 
 _ODDS_OF_BROKEN = 0.02
+_HANDLING_S = (0.0, 0.0, 0.02)
 
 
 class Camera:
@@ -48,7 +51,7 @@ class Camera:
 
     async def _send(self, producer: Producer, process: Process) -> None:
         name = Name(self.stream, producer.run, producer.sent)
-        image, expected = b"%d" % name.seq, ("ok", float(name.seq))
+        image, expected = image_of(name.seq), ("ok", name.seq)
         if self.deadly_next:
             self.deadly_next = False
             self._history.offered[name], image = ("failed", None), DEADLY
@@ -61,18 +64,43 @@ class Camera:
 
 
 class Reader:
+    """An application that stores what it reads. After a crash it knows a repeat by its name, as the SDK's docs say."""
+
     def __init__(self, history: History) -> None:
         self.ready = asyncio.Event()
         self._history = history
 
     async def run(self, process: Process) -> None:
+        stored = {each.name: each for each in (*self._history.seen, *self._history.closings)}
+        self._history.readers.append(len(self._history.seen))
+        handling_s = process.site.chance.choice(_HANDLING_S)
+        async for result in await self._subscribe(process):
+            seen, before = _seen(result), stored.pop(Name(result.stream, result.run, result.seq), None)
+            if before is None or (seen.events and seen.events != before.events):
+                (self._history.closings if result.status == OFFLINE else self._history.seen).append(seen)
+            if handling_s:
+                await asyncio.sleep(handling_s)
+
+    async def _subscribe(self, process: Process) -> Subscriber:
         async def relocate(queue: Queue) -> Queue:
             return queue
 
-        subscriber = Subscriber("default/*", [Feed(queue=RESULTS)], process.planes, relocate)
-        await subscriber.open()
-        self.ready.set()
-        async for result in subscriber:
-            name, found = Name(result.stream, result.run, result.seq), result.detections
-            track_ids = tuple(each.track_id for each in found if each.track_id is not None)
-            self._history.seen.append(Seen(name, result.status, found[0].box[0] if found else None, track_ids))
+        while True:
+            subscriber = Subscriber("default/*", [Feed(queue=RESULTS)], process.planes, relocate)
+            with contextlib.suppress(DualplaneError):
+                await subscriber.open()
+                self.ready.set()
+                return subscriber
+            await asyncio.sleep(0.2)
+
+
+def _seen(result: Result) -> Seen:
+    found = result.detections
+    return Seen(
+        Name(result.stream, result.run, result.seq),
+        result.status,
+        int(found[0].box[1]) if found else None,
+        tuple(each.track_id for each in found if each.track_id is not None),
+        tuple(result.events),
+        result.captured_at,
+    )

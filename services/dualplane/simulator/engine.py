@@ -1,4 +1,4 @@
-"""Stands in for ONNX Runtime: takes virtual time, and sees one object whose place is written in the image."""
+"""Stands in for ONNX Runtime: takes virtual time, and sees the picture whose number is written in the image."""
 
 import asyncio
 import random
@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from dualplane.schemas.heartbeat import DeviceHealth, DeviceReport
 from dualplane.schemas.profiles import Sample, Workload
 from dualplane.schemas.records import ModelRecord
-from dualplane.schemas.results import Classification, Detection
+from dualplane.schemas.results import Classification
 from dualplane.schemas.zones import Box
+from dualplane.simulator.scene import HEIGHT, WIDTH, detection_in
 from dualplane.vision.errors import BadFrame, DeviceError
 from dualplane.vision.model import Batch, Prediction
 
@@ -71,5 +72,4 @@ class SimulatedEngine:
 def _see(image: bytes) -> Prediction | BadFrame:
     if image == BROKEN:
         return BadFrame("the image is broken")
-    x = float(image)
-    return Prediction(2000, 200, [Detection(label="thing", score=0.9, box=(x, 0, x + 200, 200))], [])
+    return Prediction(WIDTH, HEIGHT, [detection_in(int(image))], [])

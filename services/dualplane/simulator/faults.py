@@ -1,26 +1,38 @@
 """What can befall a simulated site. Each fault but `lose_a_worker` undoes itself before it returns."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 
 from dualplane.runtime.control import SCHEDULERS
+from dualplane.runtime.data import Locked
 from dualplane.runtime.memory.control import MemoryControlPlane
+from dualplane.runtime.memory.data import MemoryDataPlane
 from dualplane.runtime.store import Store
 from dualplane.runtime.timing import wait_until
 from dualplane.schemas.codec import encode
 from dualplane.schemas.control import ProposeMove
-from dualplane.schemas.records import DrainRecord, Move
-from dualplane.simulator.clients import Camera
+from dualplane.schemas.records import DrainRecord, Move, StreamRecord
+from dualplane.simulator.clients import RESULTS, Camera
+from dualplane.simulator.scene import ZONES
 from dualplane.simulator.site import Process, Site
 
 Fault = Callable[[], Awaitable[None]]
 
+RATES = (2, 4, 8)
+
+_ODDS_OF_REZONING = 0.3
 _DURATIONS_S = (0.1, 0.6, 2.0, 3.0, 5.5, 10.0)  # On either side of each timeout.
 
 
 class Faults:
-    def __init__(self, site: Site, operator: MemoryControlPlane, cameras: Sequence[Camera]) -> None:
+    def __init__(
+        self, site: Site, operator: MemoryControlPlane, streams: Sequence[str], cameras: Sequence[Camera]
+    ) -> None:
         self.story: list[str] = []
+        self.rezoned: set[str] = set()
+        """Streams whose events depend on just when an edit reached their worker."""
+        self._streams = streams
         self._site = site
         self._chance = site.chance
         self._operator = operator
@@ -30,7 +42,7 @@ class Faults:
 
     def planned(self) -> list[Fault]:
         """What must be invisible."""
-        return [self.move, self.move, self.move, self.drain, self.kill_control_service, self.stop_nats]
+        return [self.move, self.move, self.move, self.drain, self.kill_control_service, self.stop_nats, self.edit]
 
     def all(self) -> list[Fault]:
         of_one = [self.kill, self.kill, self.terminate, self.freeze, self.cut_control, self.cut_data, self.hang]
@@ -41,6 +53,8 @@ class Faults:
             self.garble_control,
             self.send_deadly_frame,
             self.break_device,
+            self.kill_reader,
+            self.take_without_acknowledging,
         ]
 
     async def lose_a_worker(self) -> str:
@@ -64,7 +78,7 @@ class Faults:
 
     async def move(self) -> None:
         await self._store.refresh()
-        stream, target = self._chance.choice(self._cameras).stream, f"worker-{self._chance.randrange(2)}"
+        stream, target = self._chance.choice(self._streams), f"worker-{self._chance.randrange(2)}"
         records = self._store.records
         if source := records.assignment(stream).worker:
             self._tell(f"move {stream} to {target}")
@@ -80,16 +94,38 @@ class Faults:
             await self._last(f"drain {worker}")
             await self._store.delete(DrainRecord, worker)
 
+    async def edit(self) -> None:
+        await self._store.refresh()
+        record = self._store.records.of(StreamRecord)[self._chance.choice(self._streams)]
+        change: dict[str, object] = {"fps": self._chance.choice(RATES)}
+        if record.spec.lines and self._chance.random() < _ODDS_OF_REZONING:
+            change = {"zones": {} if record.spec.zones else ZONES}
+            self.rezoned.add(record.name)
+        self._tell(f"edit {', '.join(change)} of {record.name}")
+        await self._store.put(record.model_copy(update={"spec": record.spec.model_copy(update=change)}))
+        await self._store.announce()
+
     async def kill(self) -> None:
-        self._kill(self._pick("worker", "worker", "camera"))
+        self._kill(self._pick("worker", "worker", "camera", "ingest"))
+
+    async def kill_reader(self) -> None:
+        self._kill(self._pick("reader"))
+
+    async def take_without_acknowledging(self) -> None:
+        """A plain client with no prefetch, between two readers."""
+        await self.kill_reader()
+        with contextlib.suppress(Locked):
+            client = await MemoryDataPlane(self._site.broker).consume(RESULTS, lambda _: None, prefetch=10_000)
+            await self._last("take results and acknowledge none")
+            await client.close()
 
     async def kill_control_service(self) -> None:
         self._kill(self._pick("scheduler", "migrator", "predictor"))
 
     async def terminate(self) -> None:
-        if worker := self._pick("worker"):
-            self._tell(f"terminate {worker.name}")
-            await worker.terminate()
+        if process := self._pick("worker", "worker", "ingest"):
+            self._tell(f"terminate {process.name}")
+            await process.terminate()
 
     async def freeze(self) -> None:
         if (process := self._pick("worker", "")) and process.freezer.parked is None:
@@ -100,13 +136,13 @@ class Faults:
             self._site.loop.thaw(process.freezer)
 
     async def cut_control(self) -> None:
-        if process := self._pick("worker", "scheduler", "migrator", "predictor"):
+        if process := self._pick("worker", "ingest", "scheduler", "migrator", "predictor"):
             process.control.cut = True
             await self._last(f"cut the control link of {process.name}")
             process.control.cut = not process.alive
 
     async def cut_data(self) -> None:
-        if process := self._pick("worker", "worker", "camera", "reader"):
+        if process := self._pick("worker", "worker", "camera", "ingest", "reader"):
             process.data.cut()
             await self._last(f"cut the data link of {process.name}")
             process.data.mend()
@@ -159,7 +195,8 @@ class Faults:
             process.kill()
 
     def _pick(self, *prefixes: str) -> Process | None:
-        candidates = self._site.living(self._chance.choice(prefixes))
+        present = [prefix for prefix in prefixes if self._site.living(prefix)]
+        candidates = self._site.living(self._chance.choice(present)) if present else []
         return self._chance.choice(candidates) if candidates else None
 
     async def _last(self, what: str) -> None:

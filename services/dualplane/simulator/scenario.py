@@ -4,17 +4,23 @@ import asyncio
 import random
 from dataclasses import dataclass
 
+from dualplane.gateway.checkpoints import settle_checkpoint
+from dualplane.runtime.addresses import DEFAULT_BROKER
 from dualplane.runtime.memory.control import MemoryControlPlane
+from dualplane.runtime.memory.data import MemoryDataPlane
 from dualplane.runtime.store import Store
-from dualplane.runtime.timing import now_s, wait_until
+from dualplane.runtime.timing import now_s, wait_until, wall_s
 from dualplane.schemas.model_options import ModelOptions
+from dualplane.schemas.queues import frame_queue
 from dualplane.schemas.records import Assignment, ModelRecord, StreamRecord
 from dualplane.schemas.site import Delivery, StreamSpec
-from dualplane.simulator.checker import History, judge
+from dualplane.simulator.checker import Footage, History, judge
 from dualplane.simulator.clients import RESULTS, Camera, Reader
-from dualplane.simulator.faults import Fault, Faults
+from dualplane.simulator.faults import RATES, Fault, Faults
 from dualplane.simulator.loop import VirtualLoop
+from dualplane.simulator.scene import FOOTAGE_FPS, FOOTAGE_PICTURES, LINES, ZONES
 from dualplane.simulator.site import Site, run_service
+from dualplane.simulator.undisturbed import undisturbed_events
 
 _DELIVERIES: tuple[Delivery, ...] = ("lossless", "live")
 _SERVICES = {"worker": (2, 2, 3), "scheduler": (1, 2), "migrator": (1,), "predictor": (0, 1, 1, 2)}
@@ -23,6 +29,8 @@ _FAULTS_WITHIN_S = 4.0
 _RECOVERY_LIMIT_S = 60.0
 _ODDS_OF_PLANNED_ONLY = 0.15
 _ODDS_OF_LOSS = 0.25
+_ODDS_OF_RECORDING = 0.4
+_ODDS_OF_ZONES = 0.6
 
 
 @dataclass(frozen=True)
@@ -41,8 +49,10 @@ def simulate(seed: int) -> Outcome:
 async def _play(site: Site) -> Outcome:
     chance, history, operator = site.chance, History(), MemoryControlPlane(site.nats)
     await operator.connect()
-    cameras = await _build(site, Store(operator), history)
-    faults, planned_only = Faults(site, operator, cameras), chance.random() < _ODDS_OF_PLANNED_ONLY
+    store = Store(operator)
+    cameras = await _build(site, store, history)
+    streams = dict(store.records.of(StreamRecord))
+    faults, planned_only = Faults(site, operator, list(streams), cameras), chance.random() < _ODDS_OF_PLANNED_ONLY
 
     async def strike(fault: Fault, after_s: float) -> None:
         await asyncio.sleep(after_s)
@@ -52,8 +62,10 @@ async def _play(site: Site) -> Outcome:
     chosen = chance.choices(menu, k=chance.randint(2, 7))
     await asyncio.gather(*(strike(fault, _START_S + chance.uniform(0, _FAULTS_WITHIN_S)) for fault in chosen))
     lost = await faults.lose_a_worker() if not planned_only and chance.random() < _ODDS_OF_LOSS else None
-    stalls = await _settle(Store(operator), lost) or await _recover(cameras, history)
+    stalls = await _settle(store, lost) or await _recover(cameras, history) or await _delete(site, store, history)
     await site.close()
+    for name in sorted(history.lossless - faults.rezoned):
+        history.undisturbed[name] = undisturbed_events(history.of(name), streams[name].spec)
     visible = _visible_changes(history) if planned_only else []
     return Outcome(judge(history).faults + visible + stalls + site.loop.errors, faults.story, history)
 
@@ -63,24 +75,39 @@ async def _build(site: Site, store: Store, history: History) -> list[Camera]:
     await site.broker.add_tenant("default")
     await site.broker.declare(RESULTS)
     await store.put(ModelRecord(name="model", source="", sha256="", options=ModelOptions()))
-    for delivery in (*_DELIVERIES, *chance.choices(_DELIVERIES, k=chance.randrange(2))):
-        spec = StreamSpec(model="model", delivery=delivery, fps=chance.choice((2, 4, 8)), track=chance.random() < 0.4)
-        stream = StreamRecord(name=f"default/{delivery}-{len(cameras)}", spec=spec)
-        cameras.append(Camera(stream, history))
-        if delivery == "lossless":
+    specs = [_spec(chance, delivery) for delivery in _DELIVERIES]
+    source = "recording.mp4" if chance.random() < _ODDS_OF_RECORDING else None
+    if source or chance.random() < 0.5:
+        specs.append(_spec(chance, chance.choice(_DELIVERIES), source))
+    for number, spec in enumerate(specs):
+        stream = StreamRecord(name=f"default/{spec.delivery}-{number}", spec=spec)
+        if spec.source:
+            footage = Footage(FOOTAGE_PICTURES, longest_step=FOOTAGE_FPS // min(RATES))
+            history.recordings[stream.name] = None if spec.loops else footage
+        else:
+            cameras.append(Camera(stream, history))
+        if spec.delivery == "lossless":
             history.lossless.add(stream.name)
         # Small, so that shedding and back-pressure happen.
-        await site.broker.declare(cameras[-1].queue.model_copy(update={"max_messages": chance.choice((4, 64))}))
+        bound = {"max_messages": chance.choice((4, 64))}
+        await site.broker.declare(frame_queue(stream.name, spec.delivery).model_copy(update=bound))
         await store.put(stream)
     reader = Reader(history)
     site.start("reader", reader.run)
     await reader.ready.wait()
-    for role, counts in _SERVICES.items():
+    for role, counts in {**_SERVICES, "ingest": (1, 2) if source else (0,)}.items():
         for number in range(chance.choice(counts)):
             site.start(f"{role}-{number}", run_service)
     for number, camera in enumerate(cameras):
         site.start(f"camera-{number}", camera.run)
     return cameras
+
+
+def _spec(chance: random.Random, delivery: Delivery, source: str | None = None) -> StreamSpec:
+    watched, tracked = chance.random() < _ODDS_OF_ZONES, chance.random() < 0.2
+    zones, lines = (ZONES, LINES) if watched else ({}, {})
+    fps = chance.choice(RATES)
+    return StreamSpec(model="model", source=source, delivery=delivery, fps=fps, track=tracked, zones=zones, lines=lines)
 
 
 async def _settle(store: Store, lost: str | None) -> list[str]:
@@ -96,11 +123,18 @@ async def _settle(store: Store, lost: str | None) -> list[str]:
 
 async def _recover(cameras: list[Camera], history: History) -> list[str]:
     """Progress: each stream runs a frame that was sent after the last fault, and then nothing is owed."""
-    earlier = set(history.offered)
+    since = wall_s()
 
     def stalled() -> list[str]:
-        running = {each.name.stream for each in history.seen if each.status == "ok" and each.name not in earlier}
-        return [f"{camera.stream} never ran again" for camera in cameras if camera.stream not in running]
+        running = {each.name.stream for each in history.seen if each.status == "ok" and (each.captured_at or 0) > since}
+        endless = [
+            *(camera.stream for camera in cameras),
+            *(name for name, ends in history.recordings.items() if not ends),
+        ]
+        unfinished = [name for name, ends in history.recordings.items() if ends and not history.has_ended(name)]
+        return [f"{name} never ran again" for name in endless if name not in running] + [
+            f"{name} never reached its end" for name in unfinished
+        ]
 
     if not await wait_until(lambda: not stalled(), _RECOVERY_LIMIT_S, 0.2):
         return stalled()
@@ -108,6 +142,24 @@ async def _recover(cameras: list[Camera], history: History) -> list[str]:
         camera.stopping = True
     await wait_until(lambda: all(camera.stopped for camera in cameras) and not history.owed(), _RECOVERY_LIMIT_S, 0.2)
     return [f"the producer of {camera.stream} never closed" for camera in cameras if not camera.stopped]
+
+
+async def _delete(site: Site, store: Store, history: History) -> list[str]:
+    """Every stream, as the gateway would. That ends their visits."""
+    planes, streams = {DEFAULT_BROKER: MemoryDataPlane(site.broker)}, list(store.records.of(StreamRecord).values())
+    for stream in streams:
+        await store.delete(StreamRecord, stream.name)
+    await store.announce()
+    for stream in streams:
+        await settle_checkpoint(planes, stream, is_deleted=True)
+        await site.broker.delete(frame_queue(stream.name, stream.spec.delivery))
+        history.deleted.add(stream.name)
+    results = site.broker.find(RESULTS)
+
+    def is_read() -> bool:
+        return not (results.ready or any(each.unacked for each in results.consumers.values()))
+
+    return [] if await wait_until(is_read, _RECOVERY_LIMIT_S, 0.05) else ["the reader never caught up"]
 
 
 def _visible_changes(history: History) -> list[str]:

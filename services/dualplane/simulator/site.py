@@ -6,6 +6,8 @@ import random
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from dualplane.ingest.job_video import FileServer
+from dualplane.ingest.service import Ingest
 from dualplane.migrator.service import Migrator
 from dualplane.predictor.service import Predictor
 from dualplane.runtime.addresses import DEFAULT_BROKER
@@ -18,6 +20,7 @@ from dualplane.simulator.control_link import ControlLink, Weather
 from dualplane.simulator.data_link import DataLink
 from dualplane.simulator.engine import SimulatedEngine
 from dualplane.simulator.loop import FREEZER, Freezer, VirtualLoop
+from dualplane.simulator.scene import SimulatedRecording
 from dualplane.worker.service import Worker
 from dualplane.worker.watchdog import MustRestart
 
@@ -25,6 +28,7 @@ Program = Callable[["Process"], Coroutine[Any, Any, None]]
 
 _BOXES = (("cpu",), ("cuda:0", "cpu"))
 _HANG_LIMIT_S = 1.0
+_NO_FILES = FileServer("", "")
 _RESTART_S = (0.2, 3.0)
 _CONTROL_SERVICES: dict[str, Callable[[str, ControlLink], Service[Any]]] = {
     "scheduler": Scheduler,
@@ -87,7 +91,7 @@ class Site:
         self.loop = loop
         self.chance = chance
         self.nats = MemoryNats()
-        self.broker = MemoryBroker()
+        self.broker = MemoryBroker(disorder=chance)
         self.weather = Weather(chance)
         self.processes: dict[str, Process] = {}
         self.retired: set[str] = set()
@@ -113,6 +117,8 @@ async def run_service(process: Process) -> None:
     if process.name.startswith("worker"):
         settings = Settings.model_construct(name=process.name, hang_limit=_HANG_LIMIT_S)
         process.service = Worker(settings, process.control, process.planes, process.engines)
+    elif process.name.startswith("ingest"):
+        process.service = Ingest(process.name, process.control, process.planes, _NO_FILES, SimulatedRecording)
     else:
         kind = _CONTROL_SERVICES[process.name.partition("-")[0]]
         process.service = kind(process.name, process.control)
