@@ -21,12 +21,12 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.data import data_folder
+from benchmarks.people import DETECTOR, LINES, VIDEO, ZONES
 from benchmarks.traffic import PATIENCE_S, Arrival, Mover, Traffic
 from dualplane.cli.local.cluster import LocalCluster
 from dualplane.cli.output import say
 from dualplane.cli.site import LocalSite
 from dualplane.client import Cluster, Unavailable
-from dualplane.schemas.model_options import ModelSpec
 from dualplane.schemas.site import Site
 from dualplane.simulator.checker import judge
 from dualplane.vision.footage import read_footage
@@ -34,8 +34,18 @@ from dualplane.vision.footage import read_footage
 STREAMS = [f"default/camera-{number}" for number in range(8)]
 WORKERS = ("worker-1", "worker-2")
 VICTIMS = (*WORKERS, *WORKERS, *WORKERS, "scheduler", "migrator", "gateway")
+UNDISTURBED = "default/undisturbed"
+ONE_VISIT = 220
+"""The footage's first frames, which each stream sends over and over."""
 AROUND_A_MOVE = 2
 """Frames on each side of a change of worker that the move could have delayed."""
+
+
+async def declare(local: LocalCluster, data: Path, names: Sequence[str], fps: float | None = None) -> None:
+    stream = {"model": "detector", "delivery": "lossless", "fps": fps, "zones": ZONES, "lines": LINES}
+    site = Site.model_validate({"models": {"detector": DETECTOR}, "streams": dict.fromkeys(names, stream)})
+    async with contextlib.aclosing(local.gateway()) as gateway:
+        await LocalSite(site, data).apply(gateway)
 
 
 async def capacity_fps(cluster: Cluster, images: Sequence[bytes]) -> float:
@@ -43,7 +53,7 @@ async def capacity_fps(cluster: Cluster, images: Sequence[bytes]) -> float:
     frames_each = 120
 
     async def send(name: str, ready: asyncio.Barrier) -> None:
-        async with cluster.publish(name, model="detector", delivery="lossless", track=True) as stream:
+        async with cluster.publish(name) as stream:
             await ready.wait()
             for image in itertools.islice(itertools.cycle(images), frames_each):
                 await stream.send(image)
@@ -124,16 +134,14 @@ async def make_whole(local: LocalCluster, cluster: Cluster, traffic: Traffic, mo
 
 async def measure(local: LocalCluster, data: Path, options: argparse.Namespace) -> dict[str, float]:
     chance = random.Random(options.seed)
-    with contextlib.closing(read_footage(data / "video" / "one-by-one-person-detection.mp4")) as shots:
-        images = [shot.image for shot in itertools.islice(shots, 200)]
-    model = ModelSpec(source="models/yolox_nano/yolox_nano.onnx", decoder="yolox", labels="coco")
-    async with contextlib.aclosing(local.gateway()) as gateway:
-        await LocalSite(Site(models={"detector": model}), data).apply(gateway)
+    with contextlib.closing(read_footage(data / VIDEO)) as shots:
+        images = [shot.image for shot in itertools.islice(shots, ONE_VISIT)]
+    await declare(local, data, STREAMS)
     async with contextlib.aclosing(Cluster(local.gateway())) as cluster, Mover(local.brokers.nats_url) as mover:
         capacity = await capacity_fps(cluster, images)
         fps = capacity / 2 / len(STREAMS)
-        stream = {"model": "detector", "delivery": "lossless", "track": True, "fps": fps}
-        async with Traffic(cluster, images, fps).flowing(dict.fromkeys(STREAMS, stream)) as traffic:
+        await declare(local, data, STREAMS, fps)
+        async with Traffic(cluster, images, fps).flowing({name: {} for name in STREAMS}) as traffic:
             say(f"{options.steady:g} s of steady load, at half of {capacity:.0f} frames/s")
             before = await moves_so_far(cluster)
             await asyncio.sleep(options.steady)
@@ -149,9 +157,10 @@ async def measure(local: LocalCluster, data: Path, options: argparse.Namespace) 
 
             crashes_s, freezes_s = [], []
             for _ in range(options.kills):
-                since_s = time.monotonic()
-                await asyncio.to_thread(local.services[chance.choice(VICTIMS)].kill)
+                since_s, victim = time.monotonic(), chance.choice(VICTIMS)
+                await asyncio.to_thread(local.services[victim].kill)
                 crashes_s.append(await recovery_s(traffic, since_s))
+                say(f"the kill of {victim} cost {crashes_s[-1]:.2f} s")
                 await make_whole(local, cluster, traffic, mover)
                 await asyncio.sleep(chance.uniform(0, 1))
             for _ in range(options.freezes):
@@ -160,6 +169,9 @@ async def measure(local: LocalCluster, data: Path, options: argparse.Namespace) 
                 freezes_s.append(await recovery_s(traffic, since_s))
                 os.kill(pid, signal.SIGCONT)
                 await make_whole(local, cluster, traffic, mover)
+        say("the same frames, undisturbed")
+        await declare(local, data, [UNDISTURBED])
+        await traffic.run_undisturbed(UNDISTURBED)
     verdict = judge(traffic.history)
     return {
         "frames": len(traffic.history.accepted),
@@ -167,6 +179,9 @@ async def measure(local: LocalCluster, data: Path, options: argparse.Namespace) 
         "repeated": len(verdict.repeated),
         "reordered": len(verdict.reordered),
         "wrong": len(verdict.wrong),
+        "events": sum(map(len, traffic.history.undisturbed.values())),
+        "events_lost": len(verdict.events_lost),
+        "events_repeated": len(verdict.events_repeated),
         **moving,
         "kills": len(crashes_s),
         "crash_recovery_s": max(crashes_s, default=0.0),

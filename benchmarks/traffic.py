@@ -18,7 +18,7 @@ from dualplane.runtime.timing import wait_until
 from dualplane.schemas.codec import encode
 from dualplane.schemas.control import ProposeMove
 from dualplane.schemas.records import Move
-from dualplane.simulator.checker import History, Name, Seen
+from dualplane.simulator.checker import History, Name, Seen, occurrences
 
 PATIENCE_S = 90.0
 
@@ -43,6 +43,7 @@ class Traffic:
         self._sent_s: dict[Name, float] = {}
         self._tickets = itertools.count()
         self._stopping = False
+        self._start = time.time()
 
     @contextlib.asynccontextmanager
     async def flowing(self, streams: Mapping[str, Mapping[str, Any]]) -> AsyncIterator["Traffic"]:
@@ -74,6 +75,22 @@ class Traffic:
         if not await wait_until(lambda: all(map(has_run, streams or self.arrivals)), PATIENCE_S):
             raise TimeoutError(f"{[name for name in streams or self.arrivals if not has_run(name)]} stand still")
 
+    async def run_undisturbed(self, name: str) -> None:
+        """Sends the frames once more, to a stream like the lossless ones, for the events that those should have had."""
+        counts = {each: len(self.history.of(each)) for each in self.history.lossless}
+        count = max(counts.values())
+
+        async def send() -> None:
+            async with self._cluster.publish(name) as stream:
+                for seq in range(count):
+                    await stream.send(self._image(seq), captured_at=self._footage_time(seq))
+
+        async with self._cluster.subscribe(name) as results, asyncio.TaskGroup() as tasks:
+            tasks.create_task(send())
+            expected = occurrences([_seen(await asyncio.wait_for(anext(results), PATIENCE_S)) for _ in range(count)])
+        await self._cluster.delete_stream(name, force=True)
+        self.history.undisturbed = {each: [due for due in expected if due.seq < counts[each]] for each in counts}
+
     def workers(self) -> dict[str, str | None]:
         """Who last answered each stream."""
         return {
@@ -92,16 +109,27 @@ class Traffic:
                     return
                 frame, ticket = Name(name, stream.run, seq), next(self._tickets)
                 self.history.offered[frame], self._sent_s[frame] = ("ok", ticket), time.monotonic()
-                await stream.send(self._images[seq % len(self._images)], {"ticket": ticket})
+                captured_at = self._footage_time(seq) if stream.delivery == "lossless" else None
+                await stream.send(self._image(seq), {"ticket": ticket}, captured_at=captured_at)
                 self.history.accepted.add(frame)
                 due_s = max(due_s + self._period_s, time.monotonic())
+
+    def _image(self, seq: int) -> bytes:
+        return self._images[seq % len(self._images)]
+
+    def _footage_time(self, seq: int) -> float:
+        return self._start + seq * self._period_s
 
     async def _read(self, results: AsyncIterator[Result], streams: Mapping[str, object]) -> None:
         async for result in results:
             if result.stream in streams:
-                name = Name(result.stream, result.run, result.seq)
-                self.history.seen.append(Seen(name, result.status, result.meta.get("ticket")))
-                self.arrivals[result.stream].append(Arrival(result, self._sent_s.get(name, 0.0), time.monotonic()))
+                self.history.seen.append(seen := _seen(result))
+                self.arrivals[result.stream].append(Arrival(result, self._sent_s.get(seen.name, 0.0), time.monotonic()))
+
+
+def _seen(result: Result) -> Seen:
+    name = Name(result.stream, result.run, result.seq)
+    return Seen(name, result.status, result.meta.get("ticket"), events=tuple(result.events))
 
 
 class Mover:
