@@ -19,6 +19,8 @@ from urllib.request import Request, urlopen
 import msgpack
 import pika
 
+REMEMBERED = 200_000
+MAX_GAP = 1_000_000
 TOKEN = os.environ["DUALPLANE_TOKEN"]
 TLS = ssl.create_default_context(cafile=os.environ.get("DUALPLANE_TLS_CA"))
 
@@ -45,8 +47,8 @@ def parameters(broker: dict, tenant: str) -> pika.URLParameters:
     return node
 
 
-def news(message: dict, pattern: str, next_seq: dict[tuple[str, str], int]) -> Iterator[dict]:
-    """The wire repeats, leaves gaps and mixes streams. This makes one outcome for each frame of that."""
+def news(message: dict, pattern: str, handled: dict[tuple[str, str, int], bool]) -> Iterator[dict]:
+    """The broker repeats and reorders messages. `handled` says of each recent frame whether it had a result."""
     if message["kind"] != "results":
         return
     if message["v"] != 1:
@@ -54,18 +56,24 @@ def news(message: dict, pattern: str, next_seq: dict[tuple[str, str], int]) -> I
     for outcome in message["outcomes"]:
         if not re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), outcome["stream"]):
             continue
-        stream, run = key = outcome["stream"], outcome["run"]
-        is_gap = "before" in outcome
-        reached = outcome["before"] if is_gap else outcome["seq"]
-        first = outcome.get("first")
-        expected = next_seq.get(key, reached if first is None else first)
-        if reached < expected:
-            continue
-        for seq in range(expected, reached):
-            yield {"stream": stream, "run": run, "seq": seq, "status": "dropped"}
-        if not is_gap:
+        if "before" in outcome:
+            yield from dropped(outcome, handled)
+        elif not handled.get(frame := (outcome["stream"], outcome["run"], outcome["seq"])):
+            handled[frame] = True  # Even after a gap: that may have overtaken it.
             yield outcome
-        next_seq[key] = reached if is_gap else reached + 1
+    if len(handled) > 2 * REMEMBERED:  # What is forgotten may be repeated, but is never lost.
+        for frame in list(handled)[:-REMEMBERED]:
+            del handled[frame]
+
+
+def dropped(gap: dict, handled: dict[tuple[str, str, int], bool]) -> Iterator[dict]:
+    stream, run, first, before = gap["stream"], gap["run"], gap.get("first"), gap["before"]
+    if first is None:
+        first = max((frame[2] for frame in handled if frame[:2] == (stream, run) and frame[2] < before), default=before)
+    for seq in range(max(first, before - MAX_GAP), before):
+        if (stream, run, seq) not in handled:
+            handled[stream, run, seq] = False
+            yield {"stream": stream, "run": run, "seq": seq, "status": "dropped", "reason": gap["reason"]}
 
 
 def main() -> None:
@@ -76,7 +84,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     location = subscribe(arguments.pattern, arguments.durable)
-    queue, next_seq, seen = location["feeds"][0]["queue"], {}, 0
+    queue, handled, seen = location["feeds"][0]["queue"], {}, 0
     inbox = SimpleQueue()  # Filled by pika's threads, and bounded by the prefetch.
     node = parameters(location["broker"], queue["tenant"])
     with pika.Connection(node, on_close_callback=lambda *_: inbox.put(None)) as connection:
@@ -86,7 +94,7 @@ def main() -> None:
         channel.basic_consume(queue["name"], lambda _channel, delivery, _properties, body: inbox.put((delivery, body)))
         print(f"following {arguments.pattern}", file=sys.stderr)
         for delivery, body in iter(inbox.get, None):
-            for outcome in news(msgpack.unpackb(body), arguments.pattern, next_seq):
+            for outcome in news(msgpack.unpackb(body), arguments.pattern, handled):
                 print(json.dumps(outcome), flush=True)
                 seen += 1
             channel.basic_ack(delivery.delivery_tag)  # Last: a crash above repeats results instead of losing them.

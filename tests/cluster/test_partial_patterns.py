@@ -6,7 +6,7 @@ from dualplane.cli.local.ports import free_port
 from dualplane.gateway import service
 from dualplane.runtime.data import Binding
 from dualplane.runtime.memory.broker import MemoryBroker
-from dualplane.schemas.api import StreamOptions
+from dualplane.schemas.api import StreamOptions, Subscribe
 from dualplane.schemas.queues import durable_queue, frame_queue, output_queue
 from tests.cluster.conftest import BASE
 from tests.support.models import jpeg
@@ -70,7 +70,7 @@ async def test_it_gets_each_matching_stream_from_its_first_frame(local, folder, 
 async def test_two_gateways_that_make_the_stream_and_the_subscription_at_once(local, desks, monkeypatch, overtaken):
     make = {
         "stream": lambda desk: desk.streams.open("shop/till-1", StreamOptions(model="colours"), may_add_model=False),
-        "subscription": lambda desk: desk.subscriptions.open("shop", "shop/till-*", "tills"),
+        "subscription": lambda desk: desk.subscriptions.open(Subscribe(pattern="shop/till-*", durable="tills")),
     }
     first, (second,), put = make.pop(overtaken), make.values(), desks[0]._store.put
 
@@ -142,7 +142,7 @@ async def test_a_deleted_stream_stays_bound_while_a_worker_has_it(local, desks, 
 
 
 async def test_a_repair_does_not_bring_back_a_subscription_that_another_gateway_deletes(local, desks, monkeypatch):
-    await desks[1].subscriptions.open("shop", "shop/till-*", "tills")
+    await desks[1].subscriptions.open(Subscribe(pattern="shop/till-*", durable="tills"))
     await desks[0].editor.refresh()
     absent = MemoryBroker.absent
 

@@ -87,6 +87,9 @@ class Subscribe(Value):
     """A name under which results are kept while nobody reads."""
     create: bool = True
     """False refuses a durable subscription that does not exist, instead of making it."""
+    reader: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")] | None = None
+    """From an earlier answer. It asks only for the feeds of tenants that are not in `known_tenants`."""
+    known_tenants: list[str] = []
 
 
 class Feed(Value):
@@ -99,6 +102,8 @@ class Feed(Value):
 class SubscriptionLocation(Value):
     broker: Broker
     feeds: list[Feed]
+    reader: str | None = None
+    """If the pattern covers every tenant: what to send when asking for those that are made later."""
 
 
 class Cursor(Value):

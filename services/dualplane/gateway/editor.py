@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 
 from dualplane.gateway.allotments import Allotments
 from dualplane.gateway.bindings import Bindings, Follower, followers
@@ -86,6 +86,8 @@ class Editor:
         self._data = data
         self._files = files
         self._turn = asyncio.Lock()
+        self.on_new_tenant: list[Callable[[str], Awaitable[None]]] = []
+        """Each is awaited before the tenant gets its first stream."""
 
     @property
     def records(self) -> Records:
@@ -169,6 +171,8 @@ class Editor:
             else:
                 for step in group:
                     await self._perform(step)
+                    if isinstance(step.new, TenantRecord) and step.new.name not in limits:
+                        await asyncio.gather(*(notify(step.new.name) for notify in self.on_new_tenant))
         touched = {tenant_of(step.change.name) for step in steps if queue_of(step.old or step.new)}
         for tenant in tenants(self.records):
             limit = max_queued(self.records, tenant)

@@ -1,6 +1,6 @@
 """What applying a site file would change. Pure: any mistake is raised before anything is written."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from dualplane.gateway.fixes import delete_command
@@ -14,7 +14,7 @@ from dualplane.schemas.api import Change
 from dualplane.schemas.cameras import is_camera
 from dualplane.schemas.errors import InvalidInput, KeyPath, NotFound, Refused, suggest
 from dualplane.schemas.job_records import ImageRecord
-from dualplane.schemas.names import DEFAULT_TENANT, is_internal, job_of, stream_pattern, tenant_of
+from dualplane.schemas.names import DEFAULT_TENANT, is_internal, job_of, name_of, stream_pattern, tenant_of
 from dualplane.schemas.records import (
     DesiredRecord,
     ModelRecord,
@@ -122,7 +122,7 @@ def plan_site(site: Site, models: Mapping[str, ModelRecord], records: Records, *
     for name, spec in site.streams.items():
         check_stream(name, spec, {**records.of(ModelRecord), **models})
     check_room(site, records, prune=prune)
-    wanted = {(type(record), record.name): record for record in _wanted(site, models)}
+    wanted = {(type(record), record.name): record for record in _with_parts(_wanted(site, models), records)}
     stored = {(kind, name): record for kind in _KINDS for name, record in records.of(kind).items()}
     steps = [Step(stored.get(key), record) for key, record in wanted.items() if stored.get(key) != record]
     left_over = [record for key, record in reversed(stored.items()) if record.from_site and key not in wanted]
@@ -130,7 +130,8 @@ def plan_site(site: Site, models: Mapping[str, ModelRecord], records: Records, *
     if prune:
         internal = [stream for stream in records.of(StreamRecord).values() if is_internal(stream.name)]
         removed = {(type(record), record.name) for record in left_over}
-        left_over[:0] = [stream for stream in internal if removed & set(_references(stream))]
+        parts = [each for each in _parts(records) if not each.from_site]
+        left_over[:0] = [record for record in (*internal, *parts) if removed & set(_references(record))]
         steps += [Step(record, None) for record in left_over]
         for record in left_over:
             del after[type(record), record.name]
@@ -166,6 +167,22 @@ def _wanted(site: Site, models: Mapping[str, ModelRecord]) -> Iterator[DesiredRe
             name=name, pattern=_own_pattern("outputs", name, output.streams), spec=output, from_site=True
         )
     yield from (StreamRecord(name=name, spec=spec, from_site=True) for name, spec in site.streams.items())
+
+
+def _parts(records: Records) -> list[SubscriptionRecord]:
+    return [each for each in records.of(SubscriptionRecord).values() if each.every_tenant]
+
+
+def _with_parts(wanted: Iterable[DesiredRecord], records: Records) -> Iterator[DesiredRecord]:
+    """A new tenant gets its part of each subscription to all tenants, ahead of its streams."""
+    parts, known = {each.name: each.pattern for each in _parts(records)}, tenants(records)
+    for record in wanted:
+        is_part = isinstance(record, SubscriptionRecord) and record.name in parts
+        yield record.model_copy(update={"every_tenant": True}) if is_part else record
+        if isinstance(record, TenantRecord) and record.name not in known:
+            for name, pattern in parts.items():
+                own_name, own_pattern = (f"{record.name}/{name_of(each)}" for each in (name, pattern))
+                yield SubscriptionRecord(name=own_name, pattern=own_pattern, every_tenant=True)
 
 
 def _own_pattern(section: str, name: str, streams: str) -> str:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from datetime import date
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from dualplane.runtime.addresses import over_lanes
 from dualplane.runtime.brokers import DataPlanes, close_all
 from dualplane.runtime.producer import Producer
 from dualplane.runtime.rabbit.plane import rabbit_planes
-from dualplane.runtime.subscriber import Subscriber
+from dualplane.runtime.subscriber import Subscriber, subscriber_for
 from dualplane.schemas.api import (
     Broker,
     Cursor,
@@ -28,8 +28,7 @@ from dualplane.schemas.api import (
 )
 from dualplane.schemas.errors import DualplaneError, validated
 from dualplane.schemas.explanation import Explanation
-from dualplane.schemas.names import checked, name_of, scoped_name, subscription_name
-from dualplane.schemas.queues import Queue
+from dualplane.schemas.names import checked, scoped_name, subscription_name
 from dualplane.schemas.results import Result
 from dualplane.schemas.site import Delivery
 from dualplane.schemas.status import Status, SubscriptionList, SubscriptionStatus
@@ -105,18 +104,17 @@ class Cluster:
         wanted = validated(Subscribe, pattern=pattern, durable=durable)
         location = await self._gateway.ask(SubscriptionLocation, "POST", "subscriptions", wanted)
 
-        async def relocate(queue: Queue) -> Queue:
-            again = Subscribe(pattern=f"{queue.tenant}/{name_of(wanted.pattern)}", durable=durable, create=False)
-            return (await self._gateway.ask(SubscriptionLocation, "POST", "subscriptions", again)).feeds[0].queue
+        async def ask(again: Subscribe) -> list[Feed]:
+            return (await self._gateway.ask(SubscriptionLocation, "POST", "subscriptions", again)).feeds
 
-        subscriber = Subscriber(wanted.pattern, location.feeds, self._planes_of(location.broker), relocate)
+        subscriber = subscriber_for(wanted, location.feeds, location.reader, self._planes_of(location.broker), ask)
         await subscriber.open()
         all_handled = False
         try:
             yield subscriber
             all_handled = True
             if durable is not None:
-                await self._save_cursors(durable, subscriber, location.feeds)
+                await self._save_cursors(durable, subscriber)
         finally:
             await subscriber.close(all_handled=all_handled)
 
@@ -160,8 +158,8 @@ class Cluster:
         await asyncio.gather(*map(close_all, self._planes.values()))
         await self._gateway.aclose()
 
-    async def _save_cursors(self, durable: str, subscriber: Subscriber, feeds: Sequence[Feed]) -> None:
-        for tenant in (feed.queue.tenant for feed in feeds):
+    async def _save_cursors(self, durable: str, subscriber: Subscriber) -> None:
+        for tenant in subscriber.tenants:
             cursor = Cursor.model_construct(positions=subscriber.ledger.cursor(tenant))
             try:
                 await self._gateway.call(

@@ -13,9 +13,11 @@ from dualplane.runtime.data import PREFETCH, Delivered
 from dualplane.runtime.ledger import Arrival, Ledger
 from dualplane.runtime.queue_reader import QueueReader, Relocate
 from dualplane.runtime.redelivery import Returned, in_order, next_step
-from dualplane.schemas.api import Feed
+from dualplane.schemas.api import Feed, Subscribe
 from dualplane.schemas.codec import Malformed, decode
 from dualplane.schemas.errors import DualplaneError, NotFound
+from dualplane.schemas.names import name_of
+from dualplane.schemas.queues import Queue
 from dualplane.schemas.results import Result, ResultBatch, RunNotice
 
 log = logging.getLogger(__name__)
@@ -220,3 +222,22 @@ class Subscriber:
                 for feed in await discover(self.tenants):
                     for reader in self._readers_of(feed).values():
                         self._keepers[reader] = self._start(self._keep(reader))
+
+
+def subscriber_for(
+    wanted: Subscribe,
+    feeds: Sequence[Feed],
+    reader: str | None,
+    planes: DataPlanes,
+    ask: Callable[[Subscribe], Awaitable[Sequence[Feed]]],
+) -> Subscriber:
+    """For the gateway's answer to `wanted`. `ask` asks it again, for a queue that is gone or a tenant that is new."""
+
+    async def relocate(queue: Queue) -> Queue:
+        pattern = f"{queue.tenant}/{name_of(wanted.pattern)}"
+        return (await ask(Subscribe(pattern=pattern, durable=wanted.durable, create=False)))[0].queue
+
+    async def discover(known_tenants: list[str]) -> Sequence[Feed]:
+        return await ask(wanted.model_copy(update={"reader": reader, "known_tenants": known_tenants}))
+
+    return Subscriber(wanted.pattern, feeds, planes, relocate, discover if reader else None)

@@ -3,15 +3,13 @@
 from fastapi import APIRouter, WebSocket
 
 from dualplane.gateway.access import Caller
-from dualplane.gateway.desk import Desk
 from dualplane.gateway.http.gate import error_response
 from dualplane.gateway.http.inputs import Host, Scoped, TheCaller, TheDesk
 from dualplane.gateway.http.sockets import converse
-from dualplane.runtime.subscriber import Subscriber
+from dualplane.runtime.subscriber import Subscriber, subscriber_for
 from dualplane.schemas.api import Cursor, Feed, Subscribe, SubscriptionLocation
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.names import checked, name_of, stream_pattern, tenant_of
-from dualplane.schemas.queues import Queue
 from dualplane.schemas.status import SubscriptionList
 
 router = APIRouter(tags=["results"])
@@ -31,9 +29,9 @@ async def list_subscriptions(desk: TheDesk, caller: TheCaller) -> SubscriptionLi
 @router.post("/subscriptions")
 async def subscribe(wanted: Subscribe, desk: TheDesk, caller: TheCaller, host: Host) -> SubscriptionLocation:
     """Makes a queue for each tenant that the pattern covers, and says where they are."""
-    feeds = await _open_feeds(wanted, desk, caller)
+    feeds, reader = await desk.subscriptions.open(_permitted(wanted, caller))
     broker = await desk.passes.issue(caller, [feed.queue.tenant for feed in feeds], host)
-    return SubscriptionLocation(broker=broker, feeds=feeds)
+    return SubscriptionLocation(broker=broker, feeds=feeds, reader=reader)
 
 
 @router.put(_SUBSCRIPTION + "/cursor", status_code=204)
@@ -56,12 +54,13 @@ async def delete_subscription(subscription: Scoped, desk: TheDesk, caller: TheCa
 async def results(socket: WebSocket, desk: TheDesk, caller: TheCaller, pattern: str = "*") -> None:
     """One JSON result in each text message. Never durable: a socket cannot say what its reader has handled."""
     try:
-        wanted = Subscribe(pattern=checked(stream_pattern, pattern))
+        wanted = _permitted(Subscribe(pattern=checked(stream_pattern, pattern)), caller)
+        feeds, reader = await desk.subscriptions.open(wanted)
 
-        async def relocate(queue: Queue) -> Queue:
-            return (await desk.subscriptions.open(queue.tenant, wanted.pattern, None)).queue
+        async def ask(again: Subscribe) -> list[Feed]:
+            return (await desk.subscriptions.open(again)).feeds
 
-        subscriber = Subscriber(wanted.pattern, await _open_feeds(wanted, desk, caller), desk.data, relocate)
+        subscriber = subscriber_for(wanted, feeds, reader, desk.data, ask)
         await subscriber.open()
     except DualplaneError as error:
         await socket.send_denial_response(error_response(error))
@@ -84,12 +83,9 @@ async def _until_closed(socket: WebSocket) -> None:
         pass
 
 
-async def _open_feeds(wanted: Subscribe, desk: Desk, caller: Caller) -> list[Feed]:
-    pattern = wanted.pattern
-    if tenant_of(pattern) == "*" and caller.tenant is not None:
-        pattern = f"{caller.tenant}/{name_of(pattern)}"
-    caller.require("subscribe", tenant_of(pattern))
-    return [
-        await desk.subscriptions.open(tenant, pattern, wanted.durable, create=wanted.create)
-        for tenant in await desk.subscriptions.tenants_of(pattern)
-    ]
+def _permitted(wanted: Subscribe, caller: Caller) -> Subscribe:
+    """To a tenant's token, `*` is that tenant."""
+    if tenant_of(wanted.pattern) == "*" and caller.tenant is not None:
+        wanted = wanted.model_copy(update={"pattern": f"{caller.tenant}/{name_of(wanted.pattern)}"})
+    caller.require("subscribe", tenant_of(wanted.pattern))
+    return wanted
