@@ -5,6 +5,7 @@ import contextlib
 import fcntl
 import os
 import secrets
+from collections import deque
 from typing import BinaryIO
 
 from dualplane.gateway.jobs.files import JobFiles
@@ -22,6 +23,7 @@ from dualplane.schemas.video_jobs import Mark
 STALL_S = 120.0
 
 _LINES_A_CHECK = 256
+_RUNS_REMEMBERED = 64
 
 
 class Collector:
@@ -32,6 +34,8 @@ class Collector:
         self.is_in_charge = False
         """Gateways may share a folder, and only the one that has locked the file knows the progress."""
         self._take: str | None = None
+        self._take_stored = asyncio.Event()
+        self._replaced_runs = deque[str](maxlen=_RUNS_REMEMBERED)
         self._patience_s = STALL_S
         self._stalls_at_s = now_s() + STALL_S
         self._stream = job_stream(job.tenant, job.name)
@@ -47,6 +51,10 @@ class Collector:
             self._patience_s *= 2  # Reading up to the first missing frame may itself take long.
             self._take, self._stalls_at_s = secrets.token_hex(4), now_s() + self._patience_s
         return self._take
+
+    def note_stored(self, take: str | None) -> None:
+        if take == self._take:
+            self._take_stored.set()
 
     async def run(self) -> None:
         for pause_s in backoff(0.2, most_s=5.0):
@@ -76,35 +84,43 @@ class Collector:
             stack.push_async_callback(results.close)
             self._note(frames_done=lines, reason=None)
             async for result in results:
-                if (mark := Mark.of(result)) and self._write(result, mark, file):
+                if not (mark := Mark.of(result)):
+                    continue
+                if mark.frame > self.progress.frames_done:
+                    await self._replace(result.run)
+                elif mark.is_end:
                     await asyncio.to_thread(os.fsync, file.fileno())
                     self._end(mark.failure, await asyncio.to_thread(self._files.count_failures, self.progress.name))
                     return
+                elif mark.frame == self.progress.frames_done:
+                    self._write(result, mark, file)
 
-    def _write(self, result: Result, mark: Mark, file: BinaryIO) -> bool:
-        """Whether that was the end."""
-        done = self.progress.frames_done
-        if mark.frame > done:
-            self._take = result.run
-        elif mark.is_end:
-            return True
-        elif mark.frame == done:
-            if done % _LINES_A_CHECK == 0:
-                self._files.check_room()
-            line = result.model_copy(update={"seq": done, "meta": {"offset_s": mark.offset_s}})
-            file.write(line.model_dump_json(exclude={"stream", "run", "captured_at"}).encode() + b"\n")
-            file.flush()  # Before the next result is asked for, which acknowledges this one.
-            self._note(frames_done=done + 1, frames_expected=mark.expected)
-            self._patience_s, self._stalls_at_s = STALL_S, now_s() + STALL_S
-        return False
+    async def _replace(self, run: str) -> None:
+        """Asks once for each run, and never by an earlier take's name, which would send only repeats."""
+        if run not in self._replaced_runs:
+            self._replaced_runs.append(run)
+            self._take = secrets.token_hex(4)
+            self._take_stored.clear()
+            await self._take_stored.wait()  # Until then the result stays unacknowledged, so a successor would ask too.
+
+    def _write(self, result: Result, mark: Mark, file: BinaryIO) -> None:
+        if mark.frame % _LINES_A_CHECK == 0:
+            self._files.check_room()
+        line = result.model_copy(update={"seq": mark.frame, "meta": {"offset_s": mark.offset_s}})
+        file.write(line.model_dump_json(exclude={"stream", "run", "captured_at"}).encode() + b"\n")
+        file.flush()  # Before the next result is asked for, which acknowledges this one.
+        self._note(frames_done=mark.frame + 1, frames_expected=mark.expected)
+        self._patience_s, self._stalls_at_s = STALL_S, now_s() + STALL_S
 
     def _end(self, failure: str | None, failed_frames: int) -> None:
         frames = self.progress.frames_done
-        if failure or not failed_frames:
-            self._note(ending="failed" if failure else "succeeded", reason=failure)
-        else:
-            reason = f"{failed_frames} of its {frames} frames failed; their lines in `dualplane job logs` say why"
-            self._note(ending="failed" if failed_frames == frames else "succeeded", reason=reason)
+        reasons = [failure] if failure else []
+        if failed_frames:
+            reasons.append(
+                f"{failed_frames} of its {frames} frames failed; their lines in `dualplane job logs` say why"
+            )
+        has_failed = failure or 0 < failed_frames == frames
+        self._note(ending="failed" if has_failed else "succeeded", reason=". ".join(reasons) or None)
 
     def _note(self, **fields: object) -> None:
         self.progress, self.is_in_charge = self.progress.model_copy(update=fields), True

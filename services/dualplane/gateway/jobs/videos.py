@@ -71,14 +71,16 @@ class VideoJobs:
         if not begun and not self._files.video(job.tenant, work.file).exists():
             reason = "the gateway has lost its video; cancel it, and submit it again"
             return stored.model_copy(update={"reason": reason})
+        take = begun.collector.take_wanted() if begun else None
         try:
-            await self._open(job, work, begun.collector.take_wanted() if begun else None)
+            await self._open(job, work, take)
         except (Refused, Unavailable) as error:
             return stored.model_copy(update={"reason": str(error)})
         if job.name not in self._works:
             collector = Collector(job, stored, self._files, self._data)
             self._works[job.name] = _Work(collector, self._spawn(collector.run()))
         collector = self._works[job.name].collector
+        collector.note_stored(take)
         return collector.progress if collector.is_in_charge else None
 
     async def _open(self, job: JobRecord, work: VideoWork, take: str | None) -> None:
