@@ -15,6 +15,7 @@ from dualplane.vision.model import Model
 from tests.support import commands
 from tests.support.commands import json_lines, one_error, run
 from tests.support.models import jpeg, square_jpeg
+from tests.support.videos import cut, write_video
 from tests.support.waiting import take, until
 
 pytestmark = pytest.mark.brokers
@@ -140,3 +141,11 @@ def test_the_demo_sees_the_street_and_leaves_nothing_after_ctrl_c():
     finally:
         demo.kill()
         demo.communicate()
+
+
+def test_publish_sends_what_a_cut_off_video_has_and_says_what_is_missing(env, tmp_path):
+    video = cut(write_video(tmp_path / "cut.mp4", stamps=range(30)), 10)
+    (tmp_path / "next.jpg").write_bytes(jpeg())
+    done = run("publish", "cut", video, tmp_path / "next.jpg", "--model", "colours", "--delivery", "lossless", env=env)
+    assert (done.returncode, done.stdout.split()[:4]) == (1, ["default/cut", "accepted", "11", "frames"])
+    assert f"error: {video} is cut off at 1.0 s of 3.0 s: 20 of its 30 frames are missing;" in done.stderr

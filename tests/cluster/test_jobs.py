@@ -14,6 +14,7 @@ from dualplane.schemas.records import StreamRecord, SubscriptionRecord
 from dualplane.vision import video
 from tests.support.models import write_colour_video
 from tests.support.sites import apply
+from tests.support.videos import cut, spoil, write_video
 from tests.support.waiting import PATIENCE_S, eventually
 
 
@@ -70,6 +71,17 @@ async def test_a_video_fails_if_none_of_its_frames_can_be_used(cluster, tmp_path
     job = await cluster.jobs.submit_video(tmp_path / "clip.mp4", model="colours")
     job = await cluster.jobs.wait(job.id, timeout_s=PATIENCE_S)
     assert (job.state, job.reason.partition(";")[0]) == ("failed", "3 of its 3 frames failed")
+
+
+async def test_a_damaged_video_fails_and_keeps_the_results_of_what_was_read(cluster, tmp_path):
+    paths = cut(write_video(tmp_path / "cut.mp4"), 20), spoil(write_video(tmp_path / "spoilt.mkv", "mkv"), 23, 36)
+    jobs = [await cluster.jobs.submit_video(path, model="colours", fps=1) for path in paths]
+    short, spoilt = [await cluster.jobs.wait(job.id, timeout_s=PATIENCE_S) for job in jobs]
+    assert (short.state, spoilt.state) == ("failed", "failed")
+    assert short.reason.startswith("the file is cut off at 2.0 s of 6.0 s: 40 of its 60 frames are missing;")
+    assert spoilt.reason.startswith("the file is damaged from 2.")
+    assert [each["meta"]["offset_s"] for each in await results_of(cluster, short)] == [0, 1]
+    assert [each["meta"]["offset_s"] for each in await results_of(cluster, spoilt)] == [0, 1, 2, 4, 5]
 
 
 def test_a_video_with_too_many_pixels_is_refused_unread(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 from dualplane.cli.commands.model import app
 from dualplane.schemas.errors import InvalidInput
 from tests.support.models import node, square_jpeg, write_constant, write_graph, write_yolox
+from tests.support.videos import cut, write_video
 
 
 @pytest.fixture(autouse=True)
@@ -71,6 +72,14 @@ def test_preview_draws_the_box(folder, words, where):
     assert (columns.min(), columns.max(), 60 + rows.max()) == pytest.approx((40, 72, 82), abs=2)
     assert not colourful[62:76, 48:64].any()
     assert (folder / "dock.jpg").read_bytes() == square_jpeg(40, 50)
+
+
+def test_try_goes_on_after_a_cut_off_video_and_then_says_what_is_missing(folder):
+    cut(write_video(folder / "cut.mp4", stamps=range(30)), 10)
+    result = CliRunner().invoke(app, ["try", "yolox.onnx", "cut.mp4", "dock.jpg", "--device", "cpu"])
+    assert result.exit_code == 1
+    assert [line.split()[0] for line in result.stdout.splitlines()] == ["cut.mp4"] * 10 + ["dock.jpg"]
+    assert result.stderr.startswith("error: cut.mp4 is cut off at 1.0 s of 3.0 s: 20 of its 30 frames are missing;")
 
 
 def test_a_preview_that_cannot_be_written_is_one_line():

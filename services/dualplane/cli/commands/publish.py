@@ -21,6 +21,7 @@ from dualplane.schemas.site import Delivery
 from dualplane.vision.cameras.backlog import Backlog, Sighting
 from dualplane.vision.cameras.camera import Camera
 from dualplane.vision.cameras.readers import Readers
+from dualplane.vision.errors import IncompleteVideo
 from dualplane.vision.footage import IMAGES_FPS, count_shots
 from dualplane.vision.playback import play
 
@@ -47,6 +48,7 @@ def publish(
     options: dict[str, Any] = {"model": model, "delivery": delivery, "deadline": deadline, "track": track}
     options |= {"priority": priority, "min_fps": min_fps}
     parsed = [source_options(source, username, password_env, max_side=_UNSHRUNK) for source in sources]
+    damage: list[str] = []
     if any(map(is_camera, sources)):
         _check_camera(sources, fps)
         summary = asyncio.run(_publish_camera(stream, parsed[0], fps or IMAGES_FPS, seconds, options))
@@ -54,25 +56,33 @@ def publish(
         paths = [Path(source) for source in sources]
         counts = [count_shots(path, fps) for path in paths]  # Also finds a bad path before anything is sent.
         total = None if None in counts else sum(filter(None, counts))
-        summary = asyncio.run(_publish(stream, paths, fps, total, options))
+        summary = asyncio.run(_publish(stream, paths, fps, total, options, damage))
     if as_json:
         report_json(json.dumps(summary))
     else:
         report("{stream} accepted {frames} frames as run {run}".format_map(summary))
+    for message in damage:
+        say(f"error: {message}")
+    if damage:
+        raise typer.Exit(1)
 
 
 async def _publish(
-    name: str, sources: list[Path], fps: float | None, total: int | None, options: dict[str, Any]
+    name: str, sources: list[Path], fps: float | None, total: int | None, options: dict[str, Any], damage: list[str]
 ) -> dict[str, object]:
+    """A damaged video is noted in `damage`, and does not stop the files after it."""
     frames = 0
     async with connect() as cluster, cluster.publish(name, **options) as stream:
         paced = stream.delivery == "live"
         with progress_bars(in_bytes=False) as progress:
             for source in sources:
-                async with contextlib.aclosing(play(source, fps, paced=paced)) as shots:
-                    async for shot in shots:
-                        frames = await stream.send(shot.image, shot.meta, captured_at=shot.captured_at) + 1
-                        progress(stream.name, frames, total)
+                try:
+                    async with contextlib.aclosing(play(source, fps, paced=paced)) as shots:
+                        async for shot in shots:
+                            frames = await stream.send(shot.image, shot.meta, captured_at=shot.captured_at) + 1
+                            progress(stream.name, frames, total)
+                except IncompleteVideo as error:
+                    damage.append(str(error))
                 if paced and source is not sources[-1]:
                     await asyncio.sleep(1 / (fps or IMAGES_FPS))
     return {"stream": stream.name, "run": stream.run, "frames": frames}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dualplane.schemas.errors import InvalidInput
-from dualplane.vision.errors import BadFrame
+from dualplane.vision.errors import BadFrame, IncompleteVideo
 from dualplane.vision.footage import count_shots, read_footage
 from dualplane.vision.hub import Progress
 from dualplane.vision.images import decode_picture
@@ -20,19 +20,24 @@ class Frames(NamedTuple):
     calibration: list[bytes]
     held_out: list[bytes]
     unreadable: int
+    damage: list[str]
+    """What is wrong with each video that could be read only in part."""
 
 
 def pick_frames(paths: Sequence[Path], progress: Progress) -> Frames:
-    picked = list(dict.fromkeys(spread(_read(paths, progress), _MAX_FRAMES)))  # A copy would not be held out.
+    damage: list[str] = []
+    picked = list(dict.fromkeys(spread(_read(paths, progress, damage), _MAX_FRAMES)))  # A copy would not be held out.
     frames = list(filter(_is_readable, picked))
     if len(frames) < _MIN_FRAMES:
+        if damage:
+            raise IncompleteVideo(damage[0])
         raise InvalidInput(
             f"calibrating needs {_MIN_FRAMES} different, readable frames, and these give {len(frames)}; "
             "give about 100 images from your cameras, or a minute of video"
         )
     held_out = frames[1::_ONE_HELD_OUT_IN]
     del frames[1::_ONE_HELD_OUT_IN]
-    return Frames(frames, held_out, len(picked) - len(frames) - len(held_out))
+    return Frames(frames, held_out, len(picked) - len(frames) - len(held_out), damage)
 
 
 def spread(frames: Iterable[bytes], most: int) -> list[bytes]:
@@ -47,13 +52,16 @@ def spread(frames: Iterable[bytes], most: int) -> list[bytes]:
     return kept
 
 
-def _read(paths: Sequence[Path], progress: Progress) -> Iterator[bytes]:
+def _read(paths: Sequence[Path], progress: Progress, damage: list[str]) -> Iterator[bytes]:
     done, total = 0, sum(count_shots(path, _VIDEO_FPS) or 0 for path in paths)
     for path in paths:
-        with closing(read_footage(path, _VIDEO_FPS)) as shots:
-            for shot in shots:
-                progress("reading frames", done := done + 1, max(done, total))
-                yield shot.image
+        try:
+            with closing(read_footage(path, _VIDEO_FPS)) as shots:
+                for shot in shots:
+                    progress("reading frames", done := done + 1, max(done, total))
+                    yield shot.image
+        except IncompleteVideo as error:
+            damage.append(str(error))
 
 
 def _is_readable(frame: bytes) -> bool:

@@ -55,7 +55,7 @@ def quantize_and_judge(
         speed_up=round(found.speed_up, 2),
         agreement=None if share is None else round(share, 3),
         measure=measure,
-        warnings=warnings(found.speed_up, share, frames.unreadable),
+        warnings=frames.damage + warnings(found.speed_up, share, frames.unreadable),
     )
 
 
