@@ -19,6 +19,8 @@ class Cue(Value):
     """So many frames have their results already."""
     fps: float | None
     size_bytes: int
+    starts_at: float = 0.0
+    """The Unix time that the video's start is given, which is the same whenever it is read."""
 
 
 class Mark(Value):

@@ -24,11 +24,11 @@ class JobPlayer(Player):
         reader, frames = ThreadPoolExecutor(1, thread_name_prefix="job"), read_job_video(self._server, self._job)
         try:
             while frame := await asyncio.get_running_loop().run_in_executor(reader, next, frames, None):
-                image, mark = frame
+                image, mark, captured_at = frame
                 if not producer.run:
                     self._resume(producer, mark.frame)
                 origin = Origin(status="still", last=True) if mark.is_end else None
-                await self._send(producer, image, origin, mark.model_dump(exclude_defaults=True))
+                await self._send(producer, image, origin, mark.model_dump(exclude_defaults=True), captured_at)
         finally:
             reader.submit(frames.close)  # In the same thread, after any read that is still under way.
             reader.shutdown(wait=False)

@@ -24,7 +24,14 @@ class FileServer(NamedTuple):
     tls: ssl.SSLContext | None = None
 
 
-def read_job_video(server: FileServer, job: str) -> Generator[tuple[bytes, Mark], None, None]:
+class JobFrame(NamedTuple):
+    image: bytes
+    mark: Mark
+    captured_at: float
+    """By the video's own clock, or the tracker would take a crash for time in which the objects moved on."""
+
+
+def read_job_video(server: FileServer, job: str) -> Generator[JobFrame, None, None]:
     """The frames that have no result yet, and then the end. Raises `Unavailable` rather than end early."""
     from dualplane.vision.video import count_video, read_video
 
@@ -40,21 +47,22 @@ def read_job_video(server: FileServer, job: str) -> Generator[tuple[bytes, Mark]
         trust_env=False,
     ) as http:
         cue = Cue.model_validate_json(_get(http, "cue", {}))
-        video, frame, failure = _RemoteFile(http, cue.size_bytes), cue.skip, None
+        video, frame, offset_s, failure = _RemoteFile(http, cue.size_bytes), cue.skip, 0.0, None
         try:
             expected = count_video(video, cue.fps)
             video.seek(0)
             with closing(read_video(video, cue.fps, cue.skip)) as frames:
                 for pixels, offset_s in frames:
                     video.check()
-                    yield encode_within_limit(pixels), Mark(frame=frame, offset_s=round(offset_s, 3), expected=expected)
+                    mark = Mark(frame=frame, offset_s=round(offset_s, 3), expected=expected)
+                    yield JobFrame(encode_within_limit(pixels), mark, cue.starts_at + offset_s)
                     frame += 1
         except InvalidInput as error:
             failure = str(error)
         except (ValueError, MemoryError) as error:  # An upload must not end the service that reads the cameras.
             failure = f"frame {frame} cannot be converted ({type(error).__name__}); save the video as H.264 in MP4"
         video.check()
-        yield b"", Mark(frame=frame, is_end=True, failure=failure)
+        yield JobFrame(b"", Mark(frame=frame, is_end=True, failure=failure), cue.starts_at + offset_s)
 
 
 class _RemoteFile(io.RawIOBase):

@@ -89,25 +89,26 @@ async def check_control_plane(desk: TheDesk, caller: TheCaller) -> None:
 
 @for_services.get("/jobs/{job}/cue")
 async def cue_video(job: str, desk: TheDesk, caller: TheCaller) -> Cue:
-    tenant, work = _video_job(job, desk, caller)
+    record, work = _video_job(job, desk, caller)
     done, _ = await asyncio.to_thread(desk.jobs.files.count_results, job)
-    return Cue(skip=done, fps=work.fps, size_bytes=desk.jobs.files.video(tenant, work.file).stat().st_size)
+    size_bytes = desk.jobs.files.video(record.tenant, work.file).stat().st_size
+    return Cue(skip=done, fps=work.fps, size_bytes=size_bytes, starts_at=record.submitted_at)
 
 
 @for_services.get("/jobs/{job}/video")
 async def download_video(job: str, desk: TheDesk, caller: TheCaller) -> FileResponse:
-    tenant, work = _video_job(job, desk, caller)
-    return FileResponse(desk.jobs.files.video(tenant, work.file), media_type="application/octet-stream")
+    record, work = _video_job(job, desk, caller)
+    return FileResponse(desk.jobs.files.video(record.tenant, work.file), media_type="application/octet-stream")
 
 
-def _video_job(job: str, desk: Desk, caller: Caller) -> tuple[str, VideoWork]:
+def _video_job(job: str, desk: Desk, caller: Caller) -> tuple[JobRecord, VideoWork]:
     _require_service(caller)
     record = desk.editor.records.of(JobRecord).get(job)
     if not (record and isinstance(work := record.work, VideoWork)):
         raise NotFound("there is no such video job")
     if not desk.jobs.files.video(record.tenant, work.file).exists():
         raise NotFound("this gateway does not have the job's video; cancel the job, and submit it again")
-    return record.tenant, work
+    return record, work
 
 
 def _require_service(caller: Caller) -> None:
