@@ -1,6 +1,8 @@
 """A real runner on virtual time, with an engine in memory and the gateway's own rules for logs."""
 
 import asyncio
+import contextvars
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -13,7 +15,7 @@ from dualplane.runner.service import Runner
 from dualplane.runtime.control import HEARTBEATS, inbox
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.runtime.store import Store
-from dualplane.runtime.timing import wall_s
+from dualplane.runtime.timing import now_s, wall_s
 from dualplane.schemas.codec import decode, encode
 from dualplane.schemas.errors import Refused, Unavailable
 from dualplane.schemas.heartbeat import DeviceReport, Heartbeat
@@ -38,9 +40,24 @@ class Made:
     seen: Container = field(default_factory=lambda: Container("created"))
     output: bytes = b""
     obeys: bool = True
+    code_when_told: int = 143
+    pause_s: float = -math.inf
+    expiry: object = None
+
+    @property
+    def state(self):
+        return "paused" if self.seen.state == "running" and now_s() >= self.pause_s else self.seen.state
 
     def end(self, exit_code, *, ran_out_of_memory=False):
-        self.seen = Container("ended", self.seen.started_at, wall_s(), exit_code, ran_out_of_memory)
+        self.seen = self.seen._replace(
+            state="ended", ended_at=wall_s(), exit_code=exit_code, ran_out_of_memory=ran_out_of_memory
+        )
+
+    def end_guard(self, how, exit_code):
+        if self.seen.state == "running":
+            self.end(exit_code)
+        if self.seen.guard == "alive":
+            self.seen = self.seen._replace(guard=how, guard_ended_at=wall_s())
 
 
 def _key(duty):
@@ -51,6 +68,11 @@ class MemoryEngine:
     def __init__(self):
         self.made, self.starts, self.signals = {}, Counter(), []
         self.pull_s, self.is_up, self.loses_answers, self.refusals = 0, True, False, {}
+        self.start_s, self.before_signal = 0, lambda: None
+
+    def restart(self, exit_code):
+        for made in self.made.values():
+            made.end_guard("killed", exit_code)
 
     async def ping(self):
         await asyncio.sleep(0.01)
@@ -73,8 +95,25 @@ class MemoryEngine:
         await self._attempt("create")
         self.made.setdefault(_key(duty), Made(duty))
 
+    async def renew(self, duty, deadlines):
+        await self.ping()
+        if made := self.made.get(_key(duty)):
+            pause_in_s, kill_in_s, may_resume = deadlines()
+            if made.state == "paused" and not may_resume:
+                made.end_guard("expired", 137)
+            made.pause_s = max(made.pause_s, now_s() + pause_in_s)
+            if made.expiry:
+                made.expiry.cancel()
+            # In a context of its own, since it goes on when the runner is frozen.
+            made.expiry = asyncio.get_running_loop().call_later(
+                kill_in_s, made.end_guard, "expired", 137, context=contextvars.Context()
+            )
+
     async def start(self, duty):
         await self._attempt("start")
+        await asyncio.sleep(self.start_s)
+        if self.made[_key(duty)].seen.guard != "alive":
+            raise Refused("its guard has ended")
         self.starts[_key(duty)] += 1
         self.made[_key(duty)].seen = Container("running", wall_s())
         if self.loses_answers:
@@ -82,10 +121,14 @@ class MemoryEngine:
 
     async def signal(self, duty, signal):
         await self.ping()
+        self.before_signal()
+        if (made := self.made[_key(duty)]).seen.state != "running":
+            return
         self.signals.append(signal)
-        if (made := self.made[_key(duty)]).obeys or signal == "SIGKILL":
+        made.seen = made.seen._replace(was_signalled=True)
+        if (made.obeys and made.state != "paused") or signal == "SIGKILL":
             made.output += b"bye\n" * made.obeys
-            made.end(143 if made.obeys else 137)
+            made.end(made.code_when_told if made.obeys else 137)
 
     async def remove(self, duty):
         await self.ping()
@@ -107,6 +150,13 @@ class MemoryEngine:
         await self.ping()
         if call in self.refusals:
             raise Refused(self.refusals[call])
+
+
+def append_log(files, request):
+    assert len(request.content) <= MIB
+    (*_, job, _, attempt), query = request.url.path.split("/"), request.url.params
+    succeeded = query["succeeded"] == "true"
+    return files.append_log(job, int(attempt), int(query["offset"]), request.content, succeeded=succeeded)
 
 
 class Bed:
@@ -148,9 +198,7 @@ class Bed:
     def _append_log(self, request):
         if not self.gateway_is_up:
             raise httpx.ConnectError("refused")
-        assert len(request.content) <= MIB
-        *_, job, _, attempt = request.url.path.split("/")
-        size = self.files.append_log(job, int(attempt), int(request.url.params["offset"]), request.content)
+        size = append_log(self.files, request)
         return httpx.Response(self.gateway_answers.pop() if self.gateway_answers else 200, json={"size": size})
 
 

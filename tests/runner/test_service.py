@@ -5,6 +5,7 @@ import pytest
 
 from dualplane.gateway.jobs import files
 from dualplane.runner.log_sender import OUTAGE_LIMIT_S
+from dualplane.schemas.job_control import KILL_AFTER_S
 from dualplane.schemas.job_records import JobRun
 from dualplane.schemas.limits import MIB
 from tests.runner.bed import GRACE_S, Made, duty, on_virtual_time
@@ -39,6 +40,14 @@ async def test_a_start_whose_answer_is_lost_is_not_repeated(bed, engine):
     engine.loses_answers = True
     await bed.order(duty())
     assert (bed.states(), engine.starts) == ({FIRST: "running"}, {FIRST: 1})
+
+
+@on_virtual_time
+async def test_a_start_may_take_longer_than_a_lease(bed, engine):
+    engine.start_s = KILL_AFTER_S + 10
+    await bed.order(duty())
+    await asyncio.sleep(engine.start_s)
+    assert (bed.states(), engine.made[FIRST].state) == ({FIRST: "running"}, "running")
 
 
 @on_virtual_time

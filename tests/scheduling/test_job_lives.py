@@ -130,6 +130,40 @@ def test_a_job_that_loses_its_runner_again_and_again_fails(world):
     assert "fell silent 5 times" in world.past("j").reason
 
 
+def reboot(world):
+    duty, report = world.containers["r"]["j"]
+    killed = {"state": "ended", "exit_code": 255, "interrupted": "restart"}
+    world.containers["r"]["j"] = duty, report.model_copy(update=killed)
+
+
+def test_a_reboot_is_no_loss_however_long_it_takes(world):
+    for _ in range(endings.MAX_LOSSES):
+        del world.beating["r"]
+        reboot(world)
+        world.run(PATIENCE + 5)
+        world.runner("r", "T4")
+        assert world.run(3) == {"j"}
+    assert (world.run_of("j").lost, world.run_of("j").preemptions) == ((), 0)
+
+
+def test_a_job_that_takes_its_box_down_again_and_again_fails(world):
+    for _ in range(endings.MAX_INTERRUPTIONS):
+        assert world.run(3) == {"j"}
+        reboot(world)
+    world.run(1)
+    assert (world.past("j").state, world.past("j").attempt.number) == ("failed", endings.MAX_INTERRUPTIONS)
+    assert "check whether it takes its box down" in world.past("j").reason
+
+
+def test_a_failure_while_its_runner_was_lost_does_not_end_the_next_run(world):
+    world.runner("other", "T4")
+    del world.beating["r"]
+    world.exit("j", 1)
+    world.run(PATIENCE + 5)
+    world.runner("r", "T4")
+    assert (world.run(), world.run_of("j").attempt.runner, world.containers["r"]) == ({"j"}, "other", {})
+
+
 def test_a_lost_store_stops_no_container_and_gives_its_gpu_to_no_other(world):
     world.records = Records()
     world.put(ImageRecord(name="train"))

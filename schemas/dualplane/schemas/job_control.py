@@ -6,6 +6,14 @@ from dualplane.schemas.codec import Message, Value
 from dualplane.schemas.job_records import Attempt
 from dualplane.schemas.jobs import ContainerWork
 
+LEASE_S = 50.0
+"""A runner's jobs are paused this long after it last reached NATS."""
+KILL_AFTER_S = LEASE_S + 20.0
+"""And killed after this long, if the cluster seems to go on without it."""
+
+Interruption = Literal["stopped", "lease", "restart"]
+"""Its runner told it to stop, its lease ran out, or Docker or the box restarted."""
+
 
 class JobReport(Value):
     """In a runner's heartbeat, for each container that it has, until it is told to remove it."""
@@ -18,6 +26,13 @@ class JobReport(Value):
     reason: str | None = None
     started_at: float | None = None
     ended_at: float | None = None
+    interrupted: Interruption | None = None
+    """Why it did not run to its own end. Its exit code then says nothing."""
+
+    @property
+    def has_finished(self) -> bool:
+        """It ran to its own end, good or bad."""
+        return self.state == "ended" and self.exit_code is not None and not self.interrupted
 
 
 class JobDuty(Value):
@@ -34,6 +49,8 @@ class JobOrders(Message):
     start: list[JobDuty] = []
     remove: dict[str, int] = {}
     """By job, the attempt up to which its containers are to be stopped and removed, and never started again."""
+    keep_finished: list[str] = []
+    """Jobs in `remove` whose ending still counts. If one has finished by itself, it stays and is reported."""
 
 
 class LogSize(Value):

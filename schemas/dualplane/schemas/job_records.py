@@ -40,9 +40,11 @@ class JobRun(Record):
     attempt: Attempt | None = None
     """None while it waits."""
     stopping: bool = False
-    """It was preempted or cancelled, and holds its devices until its runner no longer reports it."""
+    """It was preempted, cancelled or given up for lost, and holds its devices until its container is gone."""
     attempts: int = 0
     preemptions: int = 0
+    lost: tuple[Attempt, ...] = ()
+    """The attempts whose runners fell silent. One may yet turn out to have succeeded."""
     reason: str | None = None
     predicted_start: float | None = None
     predicted_end: float | None = None

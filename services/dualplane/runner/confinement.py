@@ -26,6 +26,19 @@ def container_name(runner: str, duty: JobDuty) -> str:
     return f"dualplane-job-{duty.job}-{duty.attempt.number}-{runner}"
 
 
+def guard_name(runner: str, duty: JobDuty) -> str:
+    return f"dualplane-guard-{duty.job}-{duty.attempt.number}-{runner}"
+
+
+def signal_mark_name(runner: str, duty: JobDuty) -> str:
+    """Of an empty volume. Docker keeps no record of a signal, and a container's labels cannot change."""
+    return f"dualplane-signalled-{duty.job}-{duty.attempt.number}-{runner}"
+
+
+def labels(runner: str, duty: JobDuty) -> dict[str, str]:
+    return {RUNNER_LABEL: runner, DUTY_LABEL: duty.model_dump_json(exclude={"work": {"command", "env"}})}
+
+
 def container_config(
     runner: str, duty: JobDuty, gpu_uuids: Mapping[str, str], image_volumes: Iterable[str], *, networked: bool
 ) -> dict[str, Any]:
@@ -50,12 +63,12 @@ def container_config(
         "Cmd": list(work.command) or None,
         "Env": [f"{name}={value}" for name, value in variables.items()],
         "User": f"{_NOBODY}:{_NOBODY}",
-        "Labels": {RUNNER_LABEL: runner, DUTY_LABEL: duty.model_dump_json(exclude={"work": {"command", "env"}})},
+        "Labels": labels(runner, duty),
         # When Docker itself stops, a program that saves its work and exits with 0 would seem to have succeeded.
         "StopSignal": "SIGKILL",
         "Healthcheck": {"Test": ["NONE"]},
         "HostConfig": {
-            "Init": True,  # As the first process, a program without a handler would ignore SIGTERM.
+            "PidMode": f"container:{guard_name(runner, duty)}",
             "CapDrop": ["ALL"],
             "SecurityOpt": ["no-new-privileges:true"],
             "ReadonlyRootfs": True,

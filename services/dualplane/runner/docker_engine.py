@@ -3,18 +3,19 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from datetime import datetime
 from http import HTTPStatus
+from signal import SIGTERM
 from typing import Any, Literal
 
 from docker.client import from_env
 from docker.errors import InvalidRepository
 from pydantic import ValidationError
 
-from dualplane.runner import confinement
+from dualplane.runner import confinement, guard
 from dualplane.runner.docker_calls import CALL_TIMEOUT_S, Rejection, call, gathered
-from dualplane.runner.engine import Container
+from dualplane.runner.engine import Container, Deadlines
 from dualplane.schemas.errors import InvalidInput, Refused, Unavailable
 from dualplane.schemas.job_control import JobDuty
 
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 _PING_TIMEOUT_S = 5.0
 _PULL_STALL_S = 600.0
 _PULL_LIMIT_S = 7200.0
+_GUARD_POLLS, _GUARD_POLL_S = 40, 0.05
 _LIMITS = ("MemoryLimit", "CpuCfsQuota", "PidsLimit")
 
 
@@ -41,29 +43,45 @@ async def size_of_box(api: Any) -> tuple[int, int]:
 
 
 class DockerEngine:
-    def __init__(self, api: Any, runner: str, gpu_uuids: Mapping[str, str], *, networked: bool) -> None:
+    def __init__(
+        self, api: Any, runner: str, gpu_uuids: Mapping[str, str], guard_image: guard.GuardImage, *, networked: bool
+    ) -> None:
         self._api = api
         self._runner = runner
         self._gpu_uuids = gpu_uuids
+        self._guard_image = guard_image
         self._networked = networked
+        self._importing = asyncio.Lock()
         self._making_network = asyncio.Lock()
 
     async def ping(self) -> None:
         await call(self._api.ping, _PING_TIMEOUT_S)
 
     async def duties(self) -> list[JobDuty]:
-        ours, found = {"label": f"{confinement.RUNNER_LABEL}={self._runner}"}, []
+        ours, found = {"label": f"{confinement.RUNNER_LABEL}={self._runner}"}, {}
         for each in await call(lambda: self._api.containers(all=True, filters=ours)):
             try:
-                found.append(JobDuty.model_validate_json(each["Labels"].get(confinement.DUTY_LABEL, "")))
+                duty = JobDuty.model_validate_json(each["Labels"].get(confinement.DUTY_LABEL, ""))
             except ValidationError:
                 log.error("the container %.12s has an unreadable label, and is left alone", each["Id"])
-        return found
+            else:
+                found[self._name(duty)] = duty
+        for name, duty in list(found.items()):
+            if await self._state(name) is None:  # Only its guard is there: a runner died while it made or removed them.
+                await self.remove(found.pop(self._name(duty)))
+        return list(found.values())
 
     async def inspect(self, duty: JobDuty) -> Container | None:
-        with _ignoring(HTTPStatus.NOT_FOUND):
-            return _container((await call(lambda: self._api.inspect_container(self._name(duty))))["State"])
-        return None
+        if (state := await self._state(self._name(duty))) is None:
+            return None
+        if (seen := _container(state)).state == "running":
+            return seen
+        seen = seen._replace(was_signalled=await self._is_marked(duty))
+        if (its_guard := await self._state(self._guard(duty))) is None:
+            return seen._replace(guard="killed")
+        if (guarding := _container(its_guard)).state != "ended":
+            return seen
+        return seen._replace(guard=guard.ENDINGS.get(its_guard["ExitCode"], "killed"), guard_ended_at=guarding.ended_at)
 
     async def fetch(self, image: str) -> None:
         with _refusing(f"cannot pull {image}", "check its name, or pull it by hand on the runner's box"):
@@ -85,11 +103,20 @@ class DockerEngine:
             )
             if self._networked:
                 await self._make_network()
-            try:
-                await call(lambda: self._api.create_container_from_config(config, self._name(duty)))
-            except Rejection as error:
-                # An earlier call that timed out is still at work.
-                raise Unavailable(str(error)) if error.status == HTTPStatus.CONFLICT else error from None
+            await self._make_guard(duty)
+            await self._make(self._name(duty), config)
+
+    async def renew(self, duty: JobDuty, deadlines: Callable[[], Deadlines]) -> None:
+        name = self._guard(duty)
+        if (state := await self._state(name)) is None or _container(state).state == "ended":
+            return
+        if not state["Running"]:
+            with _refusing("cannot start its guard", "run the runner on the box that Docker runs on"):
+                await call(lambda: self._api.start(name))
+        # In this order: the guard's clock is then no earlier than what was read, so any delay shortens the lease.
+        uptime_s = await self._read_clock(name)
+        archive = guard.deadlines_archive(uptime_s, deadlines())
+        await call(lambda: self._api.put_archive(name, "/", archive))
 
     async def start(self, duty: JobDuty) -> None:
         name, archive = self._name(duty), confinement.data_folder_archive()
@@ -99,12 +126,22 @@ class DockerEngine:
             await call(lambda: self._api.start(name))
 
     async def signal(self, duty: JobDuty, signal: Literal["SIGTERM", "SIGKILL"]) -> None:
+        if signal == "SIGTERM" and await self._ignores_sigterm(duty):
+            return  # So if it exits in time, it has finished.
+        was_marked, mark = await self._is_marked(duty), confinement.signal_mark_name(self._runner, duty)
+        # First, or a runner that died in between would take the exit for the job's own.
+        await call(lambda: self._api.create_volume(mark, labels={confinement.RUNNER_LABEL: self._runner}))
         with _ignoring(HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
             await call(lambda: self._api.kill(self._name(duty), signal))
+            return
+        if not was_marked:
+            await self._unmark(duty)  # It had ended already.
 
     async def remove(self, duty: JobDuty) -> None:
-        with _ignoring(HTTPStatus.NOT_FOUND):
-            await call(lambda: self._api.remove_container(self._name(duty), v=True, force=True))
+        """The guard goes last, so that `duties` finds what a crash leaves behind."""
+        await self._remove(self._name(duty))
+        await self._unmark(duty)
+        await self._remove(self._guard(duty))
 
     async def output(self, duty: JobDuty, *, follow: bool) -> AsyncGenerator[bytes, None]:
         with _ignoring(HTTPStatus.NOT_FOUND):
@@ -115,6 +152,58 @@ class DockerEngine:
 
     def _name(self, duty: JobDuty) -> str:
         return confinement.container_name(self._runner, duty)
+
+    def _guard(self, duty: JobDuty) -> str:
+        return confinement.guard_name(self._runner, duty)
+
+    async def _state(self, name: str) -> Any:
+        with _ignoring(HTTPStatus.NOT_FOUND):
+            return (await call(lambda: self._api.inspect_container(name)))["State"]
+        return None
+
+    async def _make(self, name: str, config: Mapping[str, Any]) -> None:
+        try:
+            await call(lambda: self._api.create_container_from_config(config, name))
+        except Rejection as error:
+            # An earlier call that timed out is still at work.
+            raise Unavailable(str(error)) if error.status == HTTPStatus.CONFLICT else error from None
+
+    async def _remove(self, name: str) -> None:
+        with _ignoring(HTTPStatus.NOT_FOUND):
+            await call(lambda: self._api.remove_container(name, v=True, force=True))
+
+    async def _make_guard(self, duty: JobDuty) -> None:
+        image = self._guard_image
+        async with self._importing:
+            if not await call(lambda: self._api.images(image.name, quiet=True)):
+                await call(lambda: self._api.import_image_from_data(image.archive, guard.REPOSITORY, image.tag))
+        if await self._state(self._guard(duty)) is None:
+            await self._make(self._guard(duty), guard.guard_config(image, confinement.labels(self._runner, duty)))
+
+    async def _read_clock(self, name: str) -> int:
+        for _ in range(_GUARD_POLLS):
+            if (line := (await call(lambda: self._api.logs(name, tail=1))).strip()).isdigit():
+                return int(line)
+            await asyncio.sleep(_GUARD_POLL_S)
+        raise Unavailable(f"the container {name} prints nothing; see Docker's log")
+
+    async def _ignores_sigterm(self, duty: JobDuty) -> bool:
+        if state := await self._state(self._name(duty)):
+            with contextlib.suppress(Rejection):  # It has ended, or the box has no `ps`.
+                listed = await call(lambda: self._api.top(self._name(duty), "-o pid,ignored"))
+                masks = (int(row[1], 16) for row in listed["Processes"] or () if int(row[0]) == state["Pid"])
+                return any(mask >> (SIGTERM - 1) & 1 for mask in masks)
+        return False
+
+    async def _is_marked(self, duty: JobDuty) -> bool:
+        with _ignoring(HTTPStatus.NOT_FOUND):
+            await call(lambda: self._api.inspect_volume(confinement.signal_mark_name(self._runner, duty)))
+            return True
+        return False
+
+    async def _unmark(self, duty: JobDuty) -> None:
+        with _ignoring(HTTPStatus.NOT_FOUND):
+            await call(lambda: self._api.remove_volume(confinement.signal_mark_name(self._runner, duty)))
 
     async def _pull(self, image: str) -> None:
         def begin() -> Any:
@@ -140,7 +229,8 @@ def _container(state: Mapping[str, Any]) -> Container:
     if state["Running"]:
         return Container("running", started_at)
     if started_at is None:
-        return Container("created")
+        # A command that cannot be run gets a shell's exit code. So can a start that fails for another reason.
+        return Container("created", exit_code=state["ExitCode"] if "exec: " in state["Error"] else None)
     # Docker can stamp the end of a short job before its start.
     return Container("ended", started_at, ended_at and max(ended_at, started_at), state["ExitCode"], state["OOMKilled"])
 

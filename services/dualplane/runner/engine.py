@@ -1,9 +1,20 @@
 """What the runner asks of a container engine."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from typing import Literal, NamedTuple, Protocol
 
 from dualplane.schemas.job_control import JobDuty
+
+GuardState = Literal["alive", "expired", "terminated", "killed"]
+"""Of the container that enforces a job's lease. SIGTERM from a box that shuts down leaves it `terminated`."""
+
+
+class Deadlines(NamedTuple):
+    pause_in_s: float
+    """It never brings the pause forward."""
+    kill_in_s: float
+    may_resume: bool
+    """If not, a job that is paused is killed, since it may be running elsewhere."""
 
 
 class Container(NamedTuple):
@@ -12,6 +23,10 @@ class Container(NamedTuple):
     ended_at: float | None = None
     exit_code: int | None = None
     ran_out_of_memory: bool = False
+    was_signalled: bool = False
+    """A runner, this one or one before it, told it to stop while it ran."""
+    guard: GuardState = "alive"
+    guard_ended_at: float | None = None
 
 
 class Engine(Protocol):
@@ -29,10 +44,14 @@ class Engine(Protocol):
 
     async def create(self, duty: JobDuty) -> None: ...
 
+    async def renew(self, duty: JobDuty, deadlines: Callable[[], Deadlines]) -> None:
+        """They hold whatever becomes of the runner or the engine. Call it before `start`."""
+
     async def start(self, duty: JobDuty) -> None:
         """It would also start one that has ended, so inspect it first."""
 
-    async def signal(self, duty: JobDuty, signal: Literal["SIGTERM", "SIGKILL"]) -> None: ...
+    async def signal(self, duty: JobDuty, signal: Literal["SIGTERM", "SIGKILL"]) -> None:
+        """If it reaches the program, the container has `was_signalled` for good."""
 
     async def remove(self, duty: JobDuty) -> None: ...
 

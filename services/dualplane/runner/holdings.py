@@ -7,7 +7,7 @@ from typing import Literal
 from dualplane.policy.images import is_allowed
 from dualplane.policy.records import Records
 from dualplane.runner.engine import Container
-from dualplane.schemas.job_control import JobDuty, JobOrders, JobReport
+from dualplane.schemas.job_control import Interruption, JobDuty, JobOrders, JobReport
 from dualplane.schemas.job_records import ImageRecord, JobRun, PastJob
 from dualplane.schemas.limits import MIB
 from dualplane.schemas.usage import Used
@@ -15,6 +15,8 @@ from dualplane.schemas.usage import Used
 Step = Literal["create", "start", "watch", "terminate", "kill", "finish"]
 
 _REMEMBERED_JOBS = 10_000
+_SIGKILLED, _SIGTERMED, _FOUND_DEAD = 137, 143, 255
+_SAME_MOMENT_S = 1.0
 _EXIT_REASONS = {
     126: "its command cannot be run; check that any user may execute it",
     127: "its command was not found; check that the image has it",
@@ -27,6 +29,8 @@ class Held:
     container: Container | None = None
     """As last seen."""
     dismissed: bool = False
+    released: bool = False
+    """The scheduler no longer wants to hear how it ended."""
     terminated_s: float | None = None
     failure: str | None = None
     """Why it never started, or why it is gone."""
@@ -38,21 +42,52 @@ class Held:
     def has_started(self) -> bool:
         return self.container is not None and self.container.started_at is not None
 
+    @property
+    def interruption(self) -> Interruption | None:
+        seen = self.container
+        if seen is None or seen.state == "running":
+            return None
+        if seen.was_signalled:
+            return "stopped"
+        if seen.guard == "alive" or not _ended_with_guard(seen):
+            return None
+        return "lease" if seen.guard == "expired" else "restart"
+
+    @property
+    def may_have_been_interrupted(self) -> bool:
+        """Docker can report a job's death a moment before that of its guard."""
+        if (seen := self.container) is None or seen.was_signalled or seen.ran_out_of_memory:
+            return False
+        return seen.guard == "alive" and seen.exit_code in (_SIGKILLED, _SIGTERMED)
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self.container is not None and self.container.exit_code == 0 and self.interruption is None
+
+    @property
+    def may_go(self) -> bool:
+        """One that has finished by itself stays until the scheduler has stored that."""
+        seen = self.container
+        has_finished = seen is not None and seen.state == "ended" and seen.exit_code is not None
+        return self.dismissed and (self.released or not has_finished or self.interruption is not None)
+
     def next_step(self, now_s: float, grace_s: float) -> Step:
         if self.container and self.container.state == "running":
-            if not self.dismissed:
-                return "watch"
-            if self.terminated_s is None:
-                return "terminate"
-            return "kill" if now_s - self.terminated_s >= grace_s else "watch"
-        if self.dismissed or self.failure or (self.container and self.container.state == "ended"):
+            if self.terminated_s is not None:
+                return "kill" if now_s - self.terminated_s >= grace_s else "watch"
+            return "terminate" if self.dismissed else "watch"
+        if self.dismissed or self.failure or self.interruption or (self.container and self.container.state == "ended"):
             return "finish"
         return "start" if self.container else "create"
 
     def report(self) -> JobReport:
         seen = self.container or Container("created")
         about = JobReport(
-            job=self.duty.job, attempt=self.duty.attempt.number, state="starting", started_at=seen.started_at
+            job=self.duty.job,
+            attempt=self.duty.attempt.number,
+            state="starting",
+            started_at=seen.started_at,
+            interrupted=self.interruption,
         )
         if self.finished_at is None:
             state = "stopping" if self.dismissed else "starting" if seen.state == "created" else "running"
@@ -61,11 +96,22 @@ class Held:
         return about.model_copy(update={"state": "ended", **ending})
 
     def _reason(self) -> str | None:
-        if self.failure or not (self.container and self.container.exit_code):
+        if not (self.container and self.container.exit_code):
             return self.failure
         if self.container.ran_out_of_memory:
             return f"it ran out of its {self.duty.work.memory // MIB} MiB of memory; submit it with more"
-        return _EXIT_REASONS.get(self.container.exit_code)
+        return _EXIT_REASONS.get(self.container.exit_code, self.failure)
+
+
+def _ended_with_guard(seen: Container) -> bool:
+    """Or else by itself, some time before."""
+    if seen.state == "created":
+        return True
+    if seen.guard == "terminated" and seen.ended_at and seen.guard_ended_at:
+        # The job got the same SIGTERM, and may have answered with any code.
+        return seen.ended_at >= seen.guard_ended_at - _SAME_MOMENT_S
+    codes = (_SIGKILLED,) if seen.guard == "expired" else (_SIGKILLED, _FOUND_DEAD)
+    return seen.exit_code in codes and not seen.ran_out_of_memory
 
 
 class Holdings:
@@ -86,6 +132,7 @@ class Holdings:
             self._over[job] = max(self._over.pop(job, 0), number)
         for (job, number), held in self.held.items():
             held.dismissed |= number <= self._over.get(job, 0)
+            held.released |= number <= orders.remove.get(job, 0) and job not in orders.keep_finished
         new = [self.adopt(duty) for duty in orders.start if self._may_start(duty)]
         while len(self._over) > _REMEMBERED_JOBS:
             del self._over[next(iter(self._over))]

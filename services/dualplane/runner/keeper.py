@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from dualplane.runner.engine import Engine
+from dualplane.runner.engine import Deadlines, Engine
 from dualplane.runner.holdings import Held, Holdings, Step, image_refusal, is_superseded
+from dualplane.runner.lease import Lease
 from dualplane.runner.log_sender import LogSender
 from dualplane.runtime.store import Store
 from dualplane.runtime.timing import first_to_end, now_s, wall_s
@@ -17,6 +18,8 @@ log = logging.getLogger(__name__)
 
 _POLL_S = 0.25
 _RETRY_S = 1.0
+_RENEW_S = 5.0
+_SECOND_LOOK_S = 3.0
 _CATCH_UP_S = 2.0
 _LAST_WORDS_S = 3.0
 """Both for the output of one that is dismissed. Another job may be waiting for its devices."""
@@ -27,12 +30,34 @@ class Keeper:
     engine: Engine
     logs: LogSender
     store: Store
+    lease: Lease
     holdings: Holdings
     grace_s: float
     on_change: Callable[[], None]
 
     async def keep(self, held: Held) -> None:
-        """Cancelling it leaves the container as it is."""
+        """Cancelling it leaves the container as it is, until its lease runs out."""
+        await first_to_end(self._see_to_end(held), self._renew(held))
+        held.finished_at = None if held.may_go else wall_s()
+        self.on_change()
+        await _until(lambda: held.may_go)
+        await _patiently(lambda: self.engine.remove(held.duty))
+        self.holdings.forget(held)
+        self.on_change()
+
+    async def pass_on_deadlines(self, held: Held) -> None:
+        try:
+            await self.engine.renew(held.duty, lambda: self._deadlines(held))
+        except (Refused, Unavailable) as error:
+            log.warning("cannot renew the lease of job %s: %s", held.duty.job, error)
+
+    async def look(self, held: Held) -> None:
+        before = held.report()
+        self.holdings.observe(held, await self.engine.inspect(held.duty), wall_s())
+        if held.report() != before:
+            self.on_change()
+
+    async def _see_to_end(self, held: Held) -> None:
         async with asyncio.TaskGroup() as tasks:
             following = tasks.create_task(self._follow(held))
             await self._run(held)
@@ -40,19 +65,28 @@ class Keeper:
                 await asyncio.wait([following], timeout=_CATCH_UP_S)
             following.cancel()
         if held.has_started:
-            await first_to_end(self.logs.finish(held.duty), _dismissal(held, then_s=_LAST_WORDS_S))
-        held.finished_at = None if held.dismissed else wall_s()
-        self.on_change()
-        await _dismissal(held)
-        await self._remove(held)
-        self.holdings.forget(held)
-        self.on_change()
+            await first_to_end(self._send_the_rest(held), _until(lambda: held.may_go, then_s=_LAST_WORDS_S))
+            if held.may_have_been_interrupted:
+                await asyncio.sleep(_SECOND_LOOK_S)
+        await _patiently(lambda: self.look(held))
 
-    async def look(self, held: Held) -> None:
-        before = held.report()
-        self.holdings.observe(held, await self.engine.inspect(held.duty), wall_s())
-        if held.report() != before:
-            self.on_change()
+    async def _send_the_rest(self, held: Held) -> None:
+        """While we are cut off nobody can hear of its end, so to give up on its output would gain nothing."""
+        while True:
+            began_s = now_s()
+            if await self.logs.finish(held.duty, has_succeeded=held.has_succeeded) or self.lease.failed_s < began_s:
+                return
+
+    def _deadlines(self, held: Held) -> Deadlines:
+        return self.lease.deadlines(may_resume=not held.dismissed and not is_superseded(held.duty, self.store.records))
+
+    async def _renew(self, held: Held) -> None:
+        await _until(lambda: held.container is not None)
+        if not held.has_started:
+            await asyncio.sleep(_RENEW_S)  # Its start gives it the first deadlines, but may outlast them.
+        while True:
+            await self.pass_on_deadlines(held)
+            await asyncio.sleep(_RENEW_S)
 
     async def _run(self, held: Held) -> None:
         while True:
@@ -63,22 +97,29 @@ class Keeper:
                     return
                 await self._take(step, held)
             except Refused as error:
-                log.warning("job %s cannot start: %s", held.duty.job, error, extra={"tenant": held.duty.tenant})
-                held.failure = str(error)
+                await self._fail_to_start(held, error)
             except Unavailable as error:
                 log.debug("job %s waits: %s", held.duty.job, error)
                 await asyncio.sleep(_RETRY_S)
 
+    async def _fail_to_start(self, held: Held, error: Refused) -> None:
+        with contextlib.suppress(Unavailable):
+            await self.engine.ping()  # An engine that is shutting down breaks off what it was doing, with an error.
+            log.warning("job %s cannot start: %s", held.duty.job, error, extra={"tenant": held.duty.tenant})
+            held.failure = str(error)
+
     async def _take(self, step: Step, held: Held) -> None:
         if step == "create":
             if await self._is_wanted(held):
-                await first_to_end(self.engine.fetch(held.duty.work.image), _dismissal(held))
+                await first_to_end(self.engine.fetch(held.duty.work.image), _until(lambda: held.dismissed))
             if not held.dismissed:
                 await self.engine.create(held.duty)
         elif step == "start":
             if await self._is_wanted(held):
-                await self.engine.start(held.duty)
-                log.info("started job %s", held.duty.job, extra={"tenant": held.duty.tenant})
+                await self.engine.renew(held.duty, lambda: self._deadlines(held))
+                if self._deadlines(held).pause_in_s:
+                    await self.engine.start(held.duty)
+                    log.info("started job %s", held.duty.job, extra={"tenant": held.duty.tenant})
         else:
             if step != "watch":
                 await self.engine.signal(held.duty, "SIGTERM" if step == "terminate" else "SIGKILL")
@@ -86,25 +127,25 @@ class Keeper:
             await asyncio.sleep(_POLL_S)
 
     async def _is_wanted(self, held: Held) -> bool:
-        await self.store.refresh()
+        await self.lease.renew()
         held.dismissed |= is_superseded(held.duty, self.store.records)
         if not held.dismissed and (refusal := image_refusal(held.duty, self.store.records)):
             raise Refused(refusal)
         return not held.dismissed
 
     async def _follow(self, held: Held) -> None:
-        while not held.has_started:  # noqa: ASYNC110
-            await asyncio.sleep(_POLL_S)
+        await _until(lambda: held.has_started)
         await self.logs.follow(held.duty)
 
-    async def _remove(self, held: Held) -> None:
-        while True:
-            with contextlib.suppress(Unavailable):
-                return await self.engine.remove(held.duty)
-            await asyncio.sleep(_RETRY_S)
+
+async def _patiently(work: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        with contextlib.suppress(Unavailable):
+            return await work()
+        await asyncio.sleep(_RETRY_S)
 
 
-async def _dismissal(held: Held, then_s: float = 0.0) -> None:
-    while not held.dismissed:  # noqa: ASYNC110
+async def _until(condition: Callable[[], bool], then_s: float = 0.0) -> None:
+    while not condition():  # noqa: ASYNC110
         await asyncio.sleep(_POLL_S)
     await asyncio.sleep(then_s)

@@ -35,36 +35,43 @@ class LogSender:
 
     async def follow(self, duty: JobDuty) -> None:
         """Until the container ends or the gateway takes no more."""
-        await self._send_patiently(duty, follow=True, on_progress=lambda: None)
+        await self._send_patiently(duty, follow=True, has_succeeded=False, on_progress=lambda: None)
 
-    async def finish(self, duty: JobDuty) -> None:
-        """Reads it all again, since Docker can leave the last lines out for one who follows."""
+    async def finish(self, duty: JobDuty, *, has_succeeded: bool) -> bool:
+        """Reads it all again, since Docker can leave the last lines out for one who follows. False if it gave up."""
         try:
             async with asyncio.timeout(OUTAGE_LIMIT_S) as deadline:
-                await self._send_patiently(duty, False, lambda: deadline.reschedule(now_s() + OUTAGE_LIMIT_S))
+                await self._send_patiently(
+                    duty, False, has_succeeded, lambda: deadline.reschedule(now_s() + OUTAGE_LIMIT_S)
+                )
         except TimeoutError:
-            log.error("gave up on the output of job %s: %s", duty.job, self._outage or "Docker does not give it")
+            log.error("the output of job %s is incomplete: %s", duty.job, self._outage or "Docker does not give it")
+            return False
+        return True
 
-    async def _send_patiently(self, duty: JobDuty, follow: bool, on_progress: Callable[[], None]) -> None:
+    async def _send_patiently(
+        self, duty: JobDuty, follow: bool, has_succeeded: bool, on_progress: Callable[[], None]
+    ) -> None:
         while True:
             with contextlib.suppress(Unavailable):
-                return await self._send(duty, follow, on_progress)
+                return await self._send(duty, follow, has_succeeded, on_progress)
             await asyncio.sleep(_RETRY_S)
 
-    async def _send(self, duty: JobDuty, follow: bool, on_progress: Callable[[], None]) -> None:
-        sent, read = await self._put(duty, 0, b""), 0
+    async def _send(self, duty: JobDuty, follow: bool, has_succeeded: bool, on_progress: Callable[[], None]) -> None:
+        sent, read = await self._put(duty, 0, b"", has_succeeded), 0
         async with contextlib.aclosing(self._engine.output(duty, follow=follow)) as pieces:
             async for piece in pieces:
                 fresh, read = piece[max(sent - read, 0) :], read + len(piece)
-                if fresh and (sent := await self._put(duty, sent, fresh)) < read:
+                if fresh and (sent := await self._put(duty, sent, fresh, has_succeeded)) < read:
                     return  # The log is at its limit, or a later attempt has it.
                 on_progress()
 
-    async def _put(self, duty: JobDuty, offset: int, data: bytes) -> int:
+    async def _put(self, duty: JobDuty, offset: int, data: bytes, has_succeeded: bool) -> int:
         route, pauses = f"/v1/jobs/{duty.job}/log/{duty.attempt.number}", backoff(0.25, _RETRY_S)
+        query = {"offset": offset, "succeeded": has_succeeded}
         while True:
             try:
-                reply = await self._gateway.put(route, params={"offset": offset}, content=data, timeout=_PUT_TIMEOUT_S)
+                reply = await self._gateway.put(route, params=query, content=data, timeout=_PUT_TIMEOUT_S)
                 size = LogSize.model_validate_json(reply.raise_for_status().content).size
             except httpx.HTTPStatusError as error:
                 cause = error.response.reason_phrase

@@ -1,6 +1,7 @@
 """The runner's actor: turns orders into containers, and reports them."""
 
 import asyncio
+import contextlib
 from collections import Counter
 from collections.abc import Iterator
 
@@ -10,18 +11,21 @@ from prometheus_client import Metric
 from dualplane.runner.engine import Engine
 from dualplane.runner.holdings import Holdings
 from dualplane.runner.keeper import Keeper
+from dualplane.runner.lease import KILL_AFTER_LEAVING_S, Lease
 from dualplane.runner.log_sender import LogSender
 from dualplane.runner.offer import Offer
-from dualplane.runtime.control import ControlPlane, inbox
+from dualplane.runtime.control import HEARTBEATS, ControlPlane, inbox
 from dualplane.runtime.metrics import gauge
 from dualplane.runtime.service import Service
 from dualplane.runtime.store import Store
 from dualplane.runtime.timing import wall_s
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.heartbeat import Heartbeat
-from dualplane.schemas.job_control import JobOrders
+from dualplane.schemas.job_control import KILL_AFTER_S, JobOrders
 
 _PING_PERIOD_S = 2.0
+_RENEW_PERIOD_S = 1.0
+_WIND_DOWN_S = 5.0
 _STATES = ("starting", "running", "stopping", "ended")
 
 
@@ -38,16 +42,21 @@ class Runner(Service[JobOrders]):
         self._offer = offer
         self._logs = LogSender(engine, gateway)
         self._holdings = Holdings(wall_s())
-        self._keeper = Keeper(engine, self._logs, Store(control), self._holdings, grace_s, self.beat_now)
+        store = Store(control)
+        self._lease = Lease(store, lambda: self.send(HEARTBEATS, self.heartbeat()), gateway)
+        self._keeper = Keeper(engine, self._logs, store, self._lease, self._holdings, grace_s, self.beat_now)
         self._outage: str | None = None
 
     async def start(self) -> None:
+        self._lease.postpone_kill(KILL_AFTER_S)
         # Before the first heartbeat, or the scheduler would take these jobs for lost.
         for duty in await self._engine.duties():
-            await self._keeper.look(held := self._holdings.adopt(duty))
+            await self._keeper.look(self._holdings.adopt(duty))
+        for held in self._holdings.held.values():
             self.spawn(self._keeper.keep(held))
         await self.listen(inbox(self.role, self.name), self.tell, JobOrders)
         self.spawn(self._watch_engine())
+        self.spawn(self._keep_lease())
         await super().start()
 
     async def handle(self, letter: JobOrders) -> None:
@@ -58,6 +67,13 @@ class Runner(Service[JobOrders]):
             self.spawn(self._keeper.keep(held))
         if self._holdings.reports() != before:
             self.beat_now()
+
+    async def wind_down(self) -> None:
+        self._lease.postpone_kill(KILL_AFTER_LEAVING_S)
+        started = [held for held in self._holdings.held.values() if held.has_started]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_WIND_DOWN_S):
+                await asyncio.gather(*map(self._keeper.pass_on_deadlines, started))
 
     async def check_ready(self) -> None:
         await super().check_ready()
@@ -79,6 +95,12 @@ class Runner(Service[JobOrders]):
         yield from super().metrics()
         states = Counter[str](report.state for report in self._holdings.reports())
         yield gauge("containers", "Jobs' containers by state.", {(each,): states[each] for each in _STATES}, "state")
+
+    async def _keep_lease(self) -> None:
+        while True:
+            if self._holdings.held:
+                await self._lease.maintain()
+            await asyncio.sleep(_RENEW_PERIOD_S)
 
     async def _watch_engine(self) -> None:
         while True:

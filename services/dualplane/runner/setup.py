@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 import httpx
 
 from dualplane.runner.docker_engine import DockerEngine, connect, size_of_box
+from dualplane.runner.guard import make_guard_image
 from dualplane.runner.offer import make_offer
 from dualplane.runner.service import Runner
 from dualplane.runtime.control import ControlPlane
@@ -24,7 +25,8 @@ async def docker_runner(settings: Settings, control: ControlPlane) -> AsyncItera
         with contextlib.closing(await connect()) as api:
             gpus = [] if settings.device.strip() == "cpu" else await asyncio.to_thread(find_gpus)
             offer = make_offer(settings, *await size_of_box(api), gpus)
-            engine = DockerEngine(api, name, offer.gpu_uuids, networked=settings.job_network)
+            guard_image = await asyncio.to_thread(make_guard_image)
+            engine = DockerEngine(api, name, offer.gpu_uuids, guard_image, networked=settings.job_network)
             yield Runner(name, control, engine, gateway, offer, settings.job_grace)
 
 

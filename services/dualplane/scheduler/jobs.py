@@ -54,4 +54,4 @@ class JobDesk:
             self.preemptions += 1
             log.info("job %s: %s", record.name, record.reason)
         elif before.attempt and not record.attempt:
-            log.info("job %s waits again", record.name)
+            log.info("job %s has left %s, and waits again", record.name, before.attempt.runner)

@@ -8,13 +8,15 @@ from dualplane.policy.job_runs.live import RUNNER, Live, Reports, job_reports, l
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Roster
 from dualplane.schemas.job_control import JobReport
-from dualplane.schemas.job_records import LIVE_JOB_RECORDS, JobProgress, JobRecord, JobRun, PastJob
+from dualplane.schemas.job_records import LIVE_JOB_RECORDS, Attempt, JobProgress, JobRecord, JobRun, PastJob
 from dualplane.schemas.jobs import ContainerWork, Ending
 from dualplane.schemas.record import Record
 
 MAX_HISTORY = 20_000
 MAX_LOSSES = 5
 """A job may itself be what takes its runners down."""
+MAX_INTERRUPTIONS = 20
+"""Restarts are no losses, but a job that crashes its box must not do so for ever."""
 
 _IN_FLIGHT_S = 2.0
 """For so long an order to start may be on its way, so a runner that reports nothing may yet start the job."""
@@ -24,10 +26,12 @@ def settle(records: Records, roster: Roster, lost_runners: Collection[str], now:
     reports = job_reports(roster)
     for live in live_jobs(records):
         attempt = live.run.attempt
-        if attempt is None or attempt.runner is None:
-            outcome: PastJob | JobRun | None = _without_runner(live, records, now)
+        if late := _heard_of_again(live, reports, now):
+            outcome: PastJob | JobRun | None = late
+        elif attempt is None or attempt.runner is None:
+            outcome = _without_runner(live, records, now)
         elif attempt.runner in lost_runners:
-            outcome = _lost(live, attempt.runner, now)
+            outcome = _lost(live, attempt, now)
         else:
             runner = roster.find(RUNNER, attempt.runner)
             is_trusted = runner is not None and roster.is_heard(runner) and not runner.has_twin
@@ -56,28 +60,47 @@ def _without_runner(live: Live, records: Records, now: float) -> PastJob | None:
     return None if live.called_off is None else _past(live, "cancelled", live.called_off, now)
 
 
+def _heard_of_again(live: Live, reports: Reports, now: float) -> PastJob | JobRun | None:
+    """What has become of the attempts that were lost. A failure does not count, since the outage may have caused it."""
+    for attempt in live.run.lost:
+        report = live.report_of(attempt, reports)
+        if report and report.has_finished and report.exit_code == 0:
+            return _finished(live._replace(run=live.with_run(attempt=attempt)), report, now)
+        if report and report.interrupted == "restart":
+            return live.with_run(lost=tuple(other for other in live.run.lost if other != attempt))
+    return None
+
+
 def _on_runner(live: Live, reports: Reports, now: float, would_report: bool) -> PastJob | JobRun | None:
     report = live.report(reports)
     if live.run.stopping:
-        # Its exit code says nothing now: a program that is told to stop may well exit with 0.
-        if report or not would_report:
-            return None
-        return _requeued(live) if live.called_off is None else _past(live, "cancelled", live.called_off, now)
+        if report and report.has_finished and live.called_off is None:
+            return _finished(live, report, now)
+        return None if report or not would_report else _requeued(live, now)
     if report and report.state == "ended":
-        return _finished(live, report, now)
+        return _requeued(live, now) if report.interrupted else _finished(live, report, now)
     return None if live.called_off is None else live.with_run(stopping=True)
 
 
-def _lost(live: Live, runner: str, now: float) -> PastJob | JobRun:
+def _lost(live: Live, attempt: Attempt, now: float) -> PastJob | JobRun:
+    if not live.run.stopping:
+        # In two steps: a runner that comes back now either reads this before the job goes on, or is heard in time.
+        return live.with_run(stopping=True)
+    lost = (*live.run.lost, attempt)
+    if len(lost) >= MAX_LOSSES and live.called_off is None:
+        reason = f"its runner fell silent {len(lost)} times, last {attempt.runner}; check those boxes"
+        return _past(live, "failed", reason, now)
+    return _requeued(live._replace(run=live.with_run(lost=lost)), now)
+
+
+def _requeued(live: Live, now: float) -> PastJob | JobRun:
+    run = live.run
     if live.called_off is not None:
         return _past(live, "cancelled", live.called_off, now)
-    if (losses := live.run.attempts - live.run.preemptions) >= MAX_LOSSES:
-        return _past(live, "failed", f"its runner fell silent {losses} times, last {runner}; check those boxes", now)
-    return _requeued(live)
-
-
-def _requeued(live: Live) -> JobRun:
-    return JobRun(name=live.job.name, attempts=live.run.attempts, preemptions=live.run.preemptions)
+    if (times := run.attempts - run.preemptions) >= MAX_INTERRUPTIONS:
+        reason = f"restarts and outages interrupted it {times} times; check whether it takes its box down"
+        return _past(live, "failed", reason, now)
+    return JobRun(name=run.name, attempts=run.attempts, preemptions=run.preemptions, lost=run.lost)
 
 
 def _finished(live: Live, report: JobReport, now: float) -> PastJob:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Roster
 from dualplane.schemas.job_control import JobReport
-from dualplane.schemas.job_records import JobRecord, JobRun, PastJob
+from dualplane.schemas.job_records import Attempt, JobRecord, JobRun, PastJob
 from dualplane.schemas.names import DEFAULT_TENANT
 from dualplane.schemas.records import TenantRecord
 
@@ -26,8 +26,10 @@ class Live(NamedTuple):
         return self.run.model_copy(update=changes)
 
     def report(self, reports: Reports) -> JobReport | None:
-        attempt = self.run.attempt
-        return reports.get((attempt.runner, self.job.name, attempt.number)) if attempt and attempt.runner else None
+        return self.report_of(self.run.attempt, reports) if self.run.attempt else None
+
+    def report_of(self, attempt: Attempt, reports: Reports) -> JobReport | None:
+        return reports.get((attempt.runner, self.job.name, attempt.number)) if attempt.runner else None
 
 
 def live_jobs(records: Records) -> Iterator[Live]:
@@ -35,9 +37,13 @@ def live_jobs(records: Records) -> Iterator[Live]:
     runs, history = records.of(JobRun), records.of(PastJob)
     for name, job in records.of(JobRecord).items():
         if name not in history:
-            is_orphan = job.tenant != DEFAULT_TENANT and records.was_deleted(TenantRecord, job.tenant)
-            called_off = f"its tenant {job.tenant} was removed" if is_orphan else "" if job.cancelled else None
-            yield Live(job, runs.get(name) or JobRun(name=name), called_off)
+            yield Live(job, runs.get(name) or JobRun(name=name), why_called_off(job, records))
+
+
+def why_called_off(job: JobRecord, records: Records) -> str | None:
+    if job.tenant != DEFAULT_TENANT and records.was_deleted(TenantRecord, job.tenant):
+        return f"its tenant {job.tenant} was removed"
+    return "" if job.cancelled else None
 
 
 def job_reports(roster: Roster) -> Reports:

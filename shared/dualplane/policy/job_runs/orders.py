@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from dualplane.policy.job_runs.live import RUNNER, job_reports
+from dualplane.policy.job_runs.live import RUNNER, job_reports, why_called_off
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
 from dualplane.schemas.job_control import JobDuty, JobOrders, JobReport
@@ -34,7 +34,8 @@ def plan_job_orders(records: Records, roster: Roster) -> Iterator[tuple[str, Job
         # Of two runners with one name, each would start it.
         start = [] if runner.has_twin else starts[runner.name][:_STARTS_AT_ONCE]
         if start or remove:
-            yield runner.name, JobOrders(start=start, remove=remove)
+            keep = [job for job in remove if _ending_counts(job, remove[job], runner, records)]
+            yield runner.name, JobOrders(start=start, remove=remove, keep_finished=keep)
 
 
 def strays(runner: Member, records: Records) -> Iterator[JobReport]:
@@ -44,6 +45,17 @@ def strays(runner: Member, records: Records) -> Iterator[JobReport]:
         attempt = run.attempt if run and report.job not in records.of(PastJob) else None
         if attempt is None or (attempt.runner, attempt.number) != (runner.name, report.attempt):
             yield report
+
+
+def _ending_counts(name: str, number: int, runner: Member, records: Records) -> bool:
+    """Whether `endings` would accept it, should that attempt turn out to have finished."""
+    job, run = records.of(JobRecord).get(name), records.of(JobRun).get(name)
+    if not job or not run or name in records.of(PastJob) or why_called_off(job, records) is not None:
+        return False
+    if run.attempt and run.attempt.number == number:
+        return True
+    has_failed = any(each.job == name and each.has_finished and each.exit_code for each in runner.heartbeat.jobs)
+    return not has_failed and any(attempt.number == number for attempt in run.lost)
 
 
 def _is_superseded(report: JobReport, records: Records) -> bool:

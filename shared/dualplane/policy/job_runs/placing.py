@@ -200,6 +200,6 @@ class _Round:
             attempt = attempt.model_copy(update={"started_at": report.started_at})  # Its image had to be pulled.
         reason = report.reason if report else None
         if running.runner not in self._heard:
-            reason = f"runner {running.runner} is silent; unless it is back within a minute, the job starts afresh"
+            reason = f"runner {running.runner} is silent; unless it is back in about a minute, the job starts afresh"
         end = expected_end_s(attempt.started_at, running.job.queued.run_s[running.kind], self._now)
         return live.with_run(attempt=attempt, reason=reason, predicted_end=end)

@@ -10,15 +10,18 @@ from dualplane.policy.job_runs.placing import plan_containers
 from dualplane.policy.job_runs.videos import plan_videos
 from dualplane.policy.records import Records
 from dualplane.policy.roster import GRACE_S, Roster
+from dualplane.schemas.job_control import LEASE_S
 from dualplane.schemas.job_records import JobRecord, JobRun, PastJob
 from dualplane.schemas.jobs import VideoWork
 from dualplane.schemas.records import Assignment
 
-PATIENCE_S = 60.0
-"""A runner that restarts adopts its containers, so its jobs are left to it for this long."""
+PATIENCE_S = LEASE_S + 25.0
+"""By then a silent runner's jobs are paused or dead. The margin is for a NATS server that is cut off from its
+cluster, and goes on answering for up to 20 s."""
 WRITES_AT_ONCE = 64
 """Streams wait while the scheduler writes."""
 
+_LONGEST_PAUSE_S = 5.0
 _PERIOD_PER_RECORD_S = 0.001
 _SMALL_CHANGE_S = 10.0
 _SMALL_CHANGE = 0.1
@@ -30,10 +33,14 @@ class JobPlanner:
     """Remembers only since when it has waited, so a restart merely makes it wait again."""
 
     _missed_since_s: dict[str, float] = field(default_factory=dict)
+    _settled_s: float = -math.inf
     _planned_s: float = -math.inf
 
     def settle(self, records: Records, roster: Roster, now_s: float, now: float) -> list[PastJob | JobRun]:
         """`now_s` is monotonic, and `now` Unix time. Store these before `plan`, which gives out what they free."""
+        if now_s - self._settled_s > _LONGEST_PAUSE_S:
+            self._missed_since_s = {}  # While we did not look, a runner may have come, renewed its lease, and gone.
+        self._settled_s = now_s
         in_use = {run.attempt.runner for run in records.of(JobRun).values() if run.attempt and run.attempt.runner}
         missed = in_use - {runner.name for runner in roster.alive(RUNNER)}
         self._missed_since_s = {name: self._missed_since_s.get(name, now_s) for name in missed}
