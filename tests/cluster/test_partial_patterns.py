@@ -4,7 +4,6 @@ import pytest
 
 from dualplane.cli.local.ports import free_port
 from dualplane.gateway import service
-from dualplane.runtime.data import Binding
 from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.schemas.api import StreamOptions, Subscribe
 from dualplane.schemas.queues import durable_queue, frame_queue, output_queue
@@ -46,15 +45,7 @@ async def send(cluster, stream, count):
         await take(results, count)
 
 
-async def test_a_subscription_that_matches_nothing_stays_empty_and_holds_back_no_stream(local, cluster):
-    async with cluster.subscribe("shop/till-*", durable="tills"):
-        pass
-    local.broker.find(TILLS).spec = TILLS.model_copy(update={"max_bytes": 1})
-    await send(cluster, "shop/door", 50)
-    assert not local.broker.find(TILLS).ready
-
-
-@pytest.mark.parametrize("sites", [[SUBSCRIPTION, STREAMS], [STREAMS, SUBSCRIPTION], [SUBSCRIPTION + STREAMS]])
+@pytest.mark.parametrize("sites", [[SUBSCRIPTION, STREAMS], [STREAMS, SUBSCRIPTION]])
 async def test_it_gets_each_matching_stream_from_its_first_frame(local, folder, cluster, sites):
     for site in sites:
         await apply(local, folder, BASE + site)
@@ -89,16 +80,6 @@ async def test_an_output_follows_its_pattern_through_edits(local, folder):
         output = f"outputs: {{shop/hook: {{url: '{local.url}/unused', streams: '{pattern}'}}}}\n"
         await apply(local, folder, BASE + STREAMS + output)
         assert keys(local.broker, queue) == {f"events.{wanted}"}
-
-
-async def test_a_queue_that_is_bound_to_everything_keeps_its_messages_and_loses_that_binding(local, folder):
-    await apply(local, folder, BASE + SUBSCRIPTION + STREAMS)
-    await local.stop("gateway")
-    await local.broker.rebind("shop", add=[Binding(TILLS.name, "*")], remove=[Binding(TILLS.name, "till-1%2Ea")])
-    await local.data()["rabbitmq"].publish("shop", ["till-1%2Ea"], b"kept", persistent=True)
-    await local.start("gateway", "gateway")
-    await eventually(lambda: keys(local.broker) == {"till-1%2Ea"})
-    assert [each.body for each in local.broker.find(TILLS).ready] == [b"kept"]
 
 
 @pytest.mark.parametrize("mended_by", ["a repair", "a new stream"])

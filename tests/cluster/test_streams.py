@@ -195,8 +195,12 @@ async def test_a_full_durable_subscription_holds_back_only_its_tenants_lossless_
         seen = set()
         while not seen >= {"shop/live", "default/free"}:
             seen |= {result.stream for result in await take(results, 1)}
-    [problem] = await eventually(lambda: problems(cluster))
-    assert (problem.subject, "durable subscription is full" in problem.message) == ("stream shop/held", True)
+
+    async def is_named():
+        found = [(each.subject, each.streams) for each in await problems(cluster)]
+        return found == [("subscription shop/full", ["shop/held", "shop/live"])]
+
+    await eventually(is_named)
 
     async with cluster.subscribe("shop/*", durable="full") as results:
         held = []

@@ -57,6 +57,14 @@ async def test_each_role_may_do_its_own_work_in_its_own_tenant_and_no_more(http)
         token = await create(http, role, "shop")
         assert (await allowed(token, "shop"), await allowed(token, "default")) == (own_work, set())
 
+    for tenant in ("shop", "default"):
+        await http.post("/v1/subscriptions", json={"pattern": f"{tenant}/*", "durable": "d"})
+    for headers, names in ((bearer(token), ["shop/d"]), (None, ["default/d", "shop/d"])):
+        listed = (await http.get("/v1/subscriptions", headers=headers)).json()["subscriptions"]
+        assert [(each["name"], each["backlog"], each["has_reader"]) for each in listed] == [
+            (n, 0, False) for n in names
+        ]
+
 
 async def test_a_tenant_cannot_make_the_cluster_fetch_a_model_or_open_a_source(http):
     admin = bearer(await create(http, "admin", "shop"))

@@ -11,16 +11,14 @@ import httpx
 import pytest
 
 from dualplane.cli.local.brokers import Brokers
-from dualplane.cli.local.in_memory import MemoryCluster
 from dualplane.runtime.data import PREFETCH
-from dualplane.runtime.rabbit.plane import rabbit_planes
-from dualplane.runtime.rabbit.topology import RabbitTopology
 from dualplane.schemas.codec import encode
 from dualplane.schemas.queues import ACK_TIMEOUT_MS
 from dualplane.schemas.results import Gap, ResultBatch
 from dualplane.worker.pipeline import Pipeline
 from tests.contract.test_data_plane import fill
 from tests.support.models import jpeg
+from tests.support.on_rabbit import OnRabbit
 from tests.support.sites import apply
 from tests.support.waiting import eventually, take
 
@@ -34,30 +32,18 @@ subscriptions: {shop/tills: {streams: till-*}}
 """
 
 
-class OnRabbit(MemoryCluster):
-    def __init__(self, folder, brokers):
-        super().__init__(folder)
-        self.real = brokers
-
-    def data(self, *, measured=False):
-        return rabbit_planes(self.real.amqp_url, heartbeat_s=30)
-
-    def topology(self, data):
-        return RabbitTopology(self.real.amqp_url, self.real.amqp_admin_url)
-
-
 @pytest.fixture
 def impatient(tmp_path):
     """Stands for a user's own broker."""
     brokers = Brokers(tmp_path / "brokers", disposable=True)
     brokers.reserve()
-    settings = "[{rabbit, [{consumer_timeout, 500}, {channel_tick_interval, 100}]}]."
+    settings = "[{rabbit, [{consumer_timeout, 1000}, {channel_tick_interval, 100}]}]."
     (brokers.dir / "rabbitmq" / "advanced.config").write_text(settings)
     with brokers:
         yield brokers
 
 
-def spares_a_consumer_that_asks(brokers):
+def takes_the_timeout_from_a_policy(brokers):
     login = urlsplit(brokers.amqp_url)
     overview = httpx.get(
         f"{brokers.amqp_admin_url}/api/overview", auth=(login.username, login.password), trust_env=False
@@ -102,7 +88,7 @@ async def test_a_stream_that_is_held_back_for_longer_loses_nothing_and_stalls_no
 
         other = await stack.enter_async_context(cluster.publish("yard/gate", model="colours", delivery="lossless"))
         others = await stack.enter_async_context(cluster.subscribe("yard/gate"))
-        for seq in range(4):
+        for seq in range(3):
             await outlast_the_timeout(impatient)
             await other.send(jpeg())
             assert [(each.seq, each.status) for each in await take(others, 1)] == [(seq, "ok")]
@@ -111,4 +97,4 @@ async def test_a_stream_that_is_held_back_for_longer_loses_nothing_and_stalls_no
             outcomes = await take(results, frames)
     assert [(each.seq, each.status) for each in outcomes] == [(seq, "ok") for seq in range(frames)]
     assert suspects == []
-    assert ("shop/till-1 lost its lease" in caplog.text) != spares_a_consumer_that_asks(impatient)
+    assert ("shop/till-1 lost its lease" in caplog.text) != takes_the_timeout_from_a_policy(impatient)

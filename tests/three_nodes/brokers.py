@@ -133,7 +133,9 @@ class ThreeNodes:
 
     def _ask_rabbit(self, path):
         node = next(node for node in self.rabbitmq.values() if node.poll() is None)
-        return _get(f"{node.admin_url}/api/{path}", auth=(self._state.user, self._state.amqp_password))
+        return _get(
+            f"{node.admin_url}/api/{path}?disable_stats=true", auth=(self._state.user, self._state.amqp_password)
+        )
 
 
 def _get(url, auth=None):

@@ -268,6 +268,8 @@ class Editor:
                 with contextlib.suppress(Missing):  # Another gateway has just removed the tenant.
                     await self._bindings.repair(tenant)
         await self._allotments.repair()
+        with contextlib.suppress(Missing):  # Another gateway has just removed a tenant.
+            await self._topology.lift_ack_timeout(tenants(self.records))
 
     async def _restore(self, tenant: str, records: Iterable[DesiredRecord]) -> None:
         """In their order."""

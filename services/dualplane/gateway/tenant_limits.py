@@ -105,7 +105,8 @@ def _first_past(limit: int, owned: Sequence[DesiredRecord], records: Records) ->
 def _too_many_streams(tenant: TenantRecord, stream: DesiredRecord, count: int) -> Refused:
     return Refused(
         f"{stream.name} is past its tenant's max_streams of {tenant.spec.max_streams}; "
-        f"remove another with `dualplane stream delete`, or raise max_streams to {count} in the site file",
+        f"delete another stream, or raise max_streams to {count} in the site file. "
+        "`dualplane stream delete` deletes one",
         _path(stream),
     )
 

@@ -112,6 +112,9 @@ class Topologies:
     async def cap(self, tenant: str, group: Group, each_bytes: int | None) -> None:
         await on_each(self._up, lambda each: each.cap(tenant, group, each_bytes))
 
+    async def lift_ack_timeout(self, tenants: Sequence[str]) -> None:
+        await on_each(self._up, lambda each: each.lift_ack_timeout(tenants))
+
     async def capped(self) -> set[str]:
         return set[str]().union(*(await on_each(self._up, lambda each: each.capped())).values())
 

@@ -176,6 +176,9 @@ class Topology(Protocol):
         A lossless queue that holds more keeps it all. Any other sheds its oldest.
         """
 
+    async def lift_ack_timeout(self, tenants: Sequence[str]) -> None:
+        """Lets their consumers hold a message for any time, if the broker allows that. A new tenant's already may."""
+
     async def capped(self) -> set[str]:
         """The tenants that have any cap."""
 

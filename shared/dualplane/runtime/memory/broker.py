@@ -203,6 +203,9 @@ class MemoryBroker:
                 queue.shed()
         self._caps[tenant, group] = each_bytes
 
+    async def lift_ack_timeout(self, tenants: Sequence[str]) -> None:
+        pass
+
     async def capped(self) -> set[str]:
         return {tenant for (tenant, _), each_bytes in self._caps.items() if each_bytes}
 

@@ -11,14 +11,22 @@ CONTENT_TYPE = "application/msgpack"
 LOCK_COPIES = 3
 LOCK_MAJORITY = 2
 COMPANION_ARGUMENTS: FieldTable = {"x-queue-type": "classic", "x-max-length": 1}
-CONSUMING: FieldTable = {"x-consumer-timeout": ACK_TIMEOUT_MS}
-"""For a broker that is not ours to configure. RabbitMQ heeds it from 3.12."""
 
 READABLE: dict[Right, str] = {"produce": r"frames\..*\.producer", "subscribe": r"(subscription|passing)\..*"}
 WRITABLE: dict[Right, str] = {"produce": r"dualplane\.frames"}
 
 # Not the companions, whose names end in a role: a cap could shed a note.
 MEMBERS: dict[Group, str] = {"standing": r"^(frames|subscription|output)\..*\.[0-9]+$", "passing": r"^passing\."}
+
+# Not an operator policy, which cannot have this key. A queue follows one ordinary policy, and a user's own goes first.
+TIMEOUT_POLICY_NAME = "dualplane.consumer-timeout"
+TIMEOUT_POLICY = {
+    "pattern": ".*",
+    "apply-to": "queues",
+    "priority": -1000,
+    "definition": {"consumer-timeout": ACK_TIMEOUT_MS},
+}
+TIMEOUT_POLICY_SINCE = (3, 12)
 
 _VHOST_PREFIX = "dualplane."
 

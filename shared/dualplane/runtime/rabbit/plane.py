@@ -69,7 +69,7 @@ class RabbitDataPlane:
                     lease.backlog = (await lease.channel.queue_declare(queue.name, passive=True)).message_count or 0
             else:
                 lease.backlog = await _count_results(lease.channel, queue)
-            await lease.channel.basic_consume(queue.name, on_message, exclusive=own_lock, arguments=layout.CONSUMING)
+            await lease.channel.basic_consume(queue.name, on_message, exclusive=own_lock)
             return lease
 
     async def produce(self, queue: Queue, *, exclusive: bool = True) -> Sender:

@@ -39,6 +39,7 @@ class RabbitTopology:
         async with self._channel(tenant) as channel:
             await channel.exchange_declare(layout.FRAMES_EXCHANGE, exchange_type="direct", durable=True)
             await channel.exchange_declare(layout.RESULTS_EXCHANGE, exchange_type="topic", durable=True)
+        await self.lift_ack_timeout([tenant])
 
     async def remove_tenant(self, tenant: str) -> None:
         with contextlib.suppress(Missing):
@@ -125,6 +126,16 @@ class RabbitTopology:
         else:
             with contextlib.suppress(Missing):
                 await self._api.call("DELETE", *policies, name)
+
+    async def lift_ack_timeout(self, tenants: Sequence[str]) -> None:
+        async with self._channel(tenants[0]) as channel:
+            version = re.findall(r"\d+", str(channel.connection.server_properties.get("version")))
+        if tuple(map(int, version)) < layout.TIMEOUT_POLICY_SINCE:
+            return
+        name = layout.TIMEOUT_POLICY_NAME
+        lifted = {policy["vhost"] for policy in await self._api.call("GET", "policies") if policy["name"] == name}
+        for vhost in sorted(set(map(layout.vhost, tenants)) - lifted):
+            await self._api.call("PUT", "policies", vhost, name, body=layout.TIMEOUT_POLICY)
 
     async def capped(self) -> set[str]:
         ours, policies = set(map(layout.cap_policy, layout.MEMBERS)), await self._api.call("GET", "operator-policies")

@@ -1,0 +1,17 @@
+"""Every service in this event loop, as a test can reach into them, but on a real RabbitMQ."""
+
+from dualplane.cli.local.in_memory import MemoryCluster
+from dualplane.runtime.rabbit.plane import rabbit_planes
+from dualplane.runtime.rabbit.topology import RabbitTopology
+
+
+class OnRabbit(MemoryCluster):
+    def __init__(self, folder, brokers):
+        super().__init__(folder)
+        self._real = brokers
+
+    def data(self, *, measured=False):
+        return rabbit_planes(self._real.amqp_url, heartbeat_s=30)
+
+    def topology(self, data):
+        return RabbitTopology(self._real.amqp_url, self._real.amqp_admin_url)
