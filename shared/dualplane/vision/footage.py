@@ -74,10 +74,10 @@ def source_frames(path: Path) -> Generator[SourceFrame, None, None]:
             yield SourceFrame(functools.partial(_image_shot, file), file=file.name)
         return
     with _needing_pyav():
-        from dualplane.vision.video import read_video
-    with closing(read_video(path, None)) as frames:
-        for pixels, offset_s in frames:
-            yield SourceFrame(functools.partial(_video_shot, pixels), offset_s)
+        from dualplane.vision.video import video_frames
+    with closing(video_frames(path)) as frames:
+        for to_pixels, offset_s in frames:
+            yield SourceFrame(functools.partial(_converted_shot, to_pixels), offset_s)
 
 
 def fingerprint(path: Path) -> str:
@@ -133,6 +133,10 @@ def _image_shot(file: Path, shaper: "Shaper | None", offset_s: float) -> Shot:
 
 def _video_shot(pixels: np.ndarray, shaper: "Shaper | None", offset_s: float) -> Shot:
     return shaper.shape(pixels, offset_s) if shaper else Shot(encode_within_limit(pixels), offset_s)
+
+
+def _converted_shot(to_pixels: Callable[[], np.ndarray], shaper: "Shaper | None", offset_s: float) -> Shot:
+    return _video_shot(to_pixels(), shaper, offset_s)
 
 
 def _cannot_read(path: Path, error: OSError) -> InvalidInput:

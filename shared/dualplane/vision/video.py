@@ -1,9 +1,10 @@
 """Reads video files with PyAV."""
 
+import functools
 import io
 import math
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 
 import av
@@ -30,11 +31,18 @@ def read_video(path: Video, fps: float | None, skip: int = 0) -> Generator[tuple
 
     Raises `IncompleteVideo` after the last frame that can be read, if the file is cut off or damaged.
     """
-    with _open(path) as decoder:
-        sampler = Sampler(fps)
-        for frame, offset_s in decoder.frames():
+    sampler = Sampler(fps)
+    with closing(video_frames(path)) as frames:
+        for to_pixels, offset_s in frames:
             if sampler.keeps(offset_s) and (skip := skip - 1) < 0:
-                yield np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)), offset_s
+                yield to_pixels(), offset_s
+
+
+def video_frames(path: Video) -> Generator[tuple[Callable[[], np.ndarray], float], None, None]:
+    """As `read_video`, but all of them, and each is converted only when it is called for."""
+    with _open(path) as decoder:
+        for frame, offset_s in decoder.frames():
+            yield functools.partial(_upright, frame, path), offset_s
         if not decoder.losses.frames:
             raise _unreadable(path)
         if report := decoder.losses.report(decoder.ending()):
@@ -72,6 +80,13 @@ def _open(path: Video) -> Iterator[VideoDecoder]:
                 codec.options = dict(_BOUNDED)  # The size may also change on the way.
             with path.open("rb") if isinstance(path, Path) else nullcontext(path) as raw:
                 yield VideoDecoder(container, streams[0], raw)
+    except av.FFmpegError:
+        raise _unreadable(path) from None
+
+
+def _upright(frame: av.VideoFrame, path: Video) -> np.ndarray:
+    try:
+        return np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
     except av.FFmpegError:
         raise _unreadable(path) from None
 
