@@ -56,8 +56,7 @@ async def test_only_what_was_asked_for_is_sent_and_only_once(site, receiver):
 
 async def test_failures_are_retried_in_order_and_refusals_are_not_for_ever(site, receiver, monkeypatch):
     monkeypatch.setattr(webhook, "CALL_TIMEOUT_S", 1.0)
-    moved = f"307 Moved\r\nLocation: {receiver.url}/elsewhere"
-    receiver.replies = ["503 Busy", None, "429 Slow\r\nRetry-After: 1", "200 endless", *["404 No"] * 3, *[moved] * 3]
+    receiver.replies = ["503 Busy", None, "429 Slow\r\nRetry-After: 1", "200 endless", *["400 No"] * 6]
     await site.apply(hook(receiver))
     for seq in range(4):
         await site.emit(seq, "enter")

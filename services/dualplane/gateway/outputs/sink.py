@@ -7,6 +7,8 @@ from typing import Protocol
 from dualplane.gateway.outputs.parcels import Parcel
 
 CALL_TIMEOUT_S = 10.0
+TRIES_IF_BROKEN = 20
+"""Or one message that crashes the receiver would block all the later ones."""
 _FIRST_PAUSE_S = 0.5
 _LONGEST_PAUSE_S = 30.0
 

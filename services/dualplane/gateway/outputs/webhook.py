@@ -11,7 +11,7 @@ from email.utils import parsedate_to_datetime
 import httpx
 
 from dualplane.gateway.outputs.parcels import Parcel
-from dualplane.gateway.outputs.sink import CALL_TIMEOUT_S, Undelivered, describe
+from dualplane.gateway.outputs.sink import CALL_TIMEOUT_S, TRIES_IF_BROKEN, Undelivered, describe
 from dualplane.runtime.timing import wall_s
 from dualplane.schemas.limits import KIB
 from dualplane.schemas.outputs import OutputSpec, signing_key
@@ -20,8 +20,9 @@ _MAX_REPLY_BYTES = 64 * KIB
 _REPLY_BODY_TIMEOUT_S = 1.0
 _LONGEST_RETRY_AFTER_S = 3600.0
 _BUSY = (408, 425, 429, 502, 503, 504)
+_NOT_ADMITTED = (401, 403, 407, 511)
+_NOT_THERE = (404, 405, 410, 421, 426, 501)
 _TRIES_IF_REFUSED = 3
-_TRIES_IF_BROKEN = 20  # Or one event that crashes the receiver would block all the later ones.
 
 
 def signature(key: bytes, message_id: str, timestamp: int, body: bytes) -> str:
@@ -41,12 +42,19 @@ def retry_after_s(header: str, now_unix_s: float) -> float:
 
 
 def refusal(status: int, wait_s: float) -> Undelivered:
-    if status in _BUSY:
-        return Undelivered(f"it answers {status}; check that it runs and keeps up", wait_s=wait_s)
-    if status >= 500:
-        return Undelivered(f"it answers {status}; see its log", tries=_TRIES_IF_BROKEN, wait_s=wait_s)
-    fix = "redirects are not followed, so give the final URL" if status < 400 else "check the URL and the secret"
-    return Undelivered(f"it answers {status}; {fix}", tries=_TRIES_IF_REFUSED, wait_s=wait_s)
+    """A reply that says nothing about the message means that the endpoint is down, and the message waits."""
+    tries = None
+    if status < 400:
+        fix = "redirects are not followed, so give the final URL"
+    elif status in _BUSY:
+        fix = "check that it runs and keeps up"
+    elif status in _NOT_ADMITTED:
+        fix = "check the secret and the login"
+    elif status in _NOT_THERE:
+        fix = "check that it is deployed, and the URL"
+    else:
+        fix, tries = "see its log", TRIES_IF_BROKEN if status >= 500 else _TRIES_IF_REFUSED
+    return Undelivered(f"it answers {status}; {fix}", tries=tries, wait_s=wait_s)
 
 
 class Webhook:
