@@ -6,7 +6,8 @@ from dualplane.cli.local.ports import free_port
 from dualplane.gateway import service
 from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.schemas.api import StreamOptions, Subscribe
-from dualplane.schemas.queues import durable_queue, frame_queue, output_queue
+from dualplane.schemas.outputs import Selection
+from dualplane.schemas.queues import durable_queue, frame_queue, selection_queue
 from tests.cluster.conftest import BASE
 from tests.support.models import jpeg
 from tests.support.sites import apply
@@ -75,10 +76,10 @@ async def test_two_gateways_that_make_the_stream_and_the_subscription_at_once(lo
 
 
 async def test_an_output_follows_its_pattern_through_edits(local, folder):
-    queue = output_queue("shop/hook", "shop/*", every_result=False)
     for pattern, wanted in [("till-*", "till-1%2Ea"), ("*", "*"), ("d*", "door"), ("t*a", "till-1%2Ea")]:
         output = f"outputs: {{shop/hook: {{url: '{local.url}/unused', streams: '{pattern}'}}}}\n"
         await apply(local, folder, BASE + STREAMS + output)
+        queue = selection_queue("shop/hook", Selection(pattern=f"shop/{pattern}", number=0))
         assert keys(local.broker, queue) == {f"events.{wanted}"}
 
 

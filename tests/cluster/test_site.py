@@ -4,7 +4,8 @@ import pytest
 
 from dualplane.client import DualplaneError, Refused
 from dualplane.runtime.store import Store
-from dualplane.schemas.queues import output_queue
+from dualplane.schemas.outputs import Selection
+from dualplane.schemas.queues import selection_queue
 from dualplane.schemas.records import StreamRecord
 from tests.support.models import jpeg
 from tests.support.sites import apply, stream_status
@@ -133,7 +134,7 @@ async def test_outputs_are_applied_and_pruned_like_the_rest(local, folder):
         await apply(local, folder, site.replace("{url", "{streams: shop/*, url"))
     assert (await apply(local, folder, SITE)).not_pruned == ["output yard/hook"]
     assert told(await apply(local, folder, SITE, prune=True)) == ["remove output yard/hook"]
-    queue = output_queue("yard/hook", "yard/*", every_result=False)
+    queue = selection_queue("yard/hook", Selection(pattern="yard/*", number=0))
     assert await local.broker.absent("yard", [queue]) == [queue]
 
 

@@ -6,10 +6,9 @@ import pytest
 
 from dualplane.cli.local.in_memory import MemoryCluster
 from dualplane.client import Refused
-from dualplane.gateway.outputs.courier import backlog_bound
 from dualplane.gateway.tenant_limits import check_limits, check_not_overtaken, standing_cap_bytes
 from dualplane.schemas.limits import KIB, MIB
-from dualplane.schemas.queues import Queue, frame_queue, output_queue
+from dualplane.schemas.queues import Queue, frame_queue
 from dualplane.schemas.records import StreamRecord, TenantRecord
 from dualplane.schemas.site import StreamSpec
 from dualplane.schemas.tenants import TenantSpec
@@ -97,10 +96,6 @@ def test_queues_are_refused_before_their_parts_get_too_small_and_the_advice_is_e
         world.put(record)
     assert standing_cap_bytes(world.records, "shop") == 512 * KIB
     assert standing_cap_bytes(world.records, "default") is None
-
-
-def test_an_output_sheds_and_counts_before_its_capped_queue_would():
-    assert backlog_bound(output_queue("shop/hook", "shop/*", every_result=True), MIB, mean_bytes=KIB) == 512
 
 
 async def test_a_tenants_queues_stay_within_max_queued_and_every_frame_gets_its_outcome(local, cluster, folder):

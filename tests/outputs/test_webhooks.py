@@ -4,22 +4,20 @@ import base64
 import contextlib
 import hashlib
 import hmac
-import logging
+import json
+import random
 
-import httpx
 import numpy as np
 import pytest
 
-from dualplane.gateway import editor
 from dualplane.gateway.outputs import sink, webhook
-from dualplane.schemas.queues import output_queue
+from dualplane.schemas.outputs import Selection
+from dualplane.schemas.queues import selection_queue
+from dualplane.schemas.results import SUBSCRIPTION_FULL, Event, Gap, event_id, with_event_ids
+from tests.outputs.conftest import hook, result
 from tests.support.waiting import eventually, take
 
 KEY = b"0123456789abcdef01234567"
-
-
-def hook(receiver, more="", path="/in"):
-    return f"outputs:\n  shop/hook: {{url: '{receiver.url}{path}', {more}}}\n"
 
 
 async def test_an_event_arrives_signed_with_its_frame(site, receiver, monkeypatch):
@@ -38,7 +36,7 @@ async def test_an_event_arrives_signed_with_its_frame(site, receiver, monkeypatc
 
 async def test_only_what_was_asked_for_is_sent_and_only_once(site, receiver):
     await site.apply(
-        hook(receiver, "streams: 'do*', events: [enter]")
+        hook(receiver, "streams: door, events: [enter]")
         + f"  shop/all: {{url: '{receiver.url}/all', streams: door, send: results}}"
     )
     await site.emit(1, "enter", stream="shop/till")
@@ -56,49 +54,73 @@ async def test_only_what_was_asked_for_is_sent_and_only_once(site, receiver):
 
 async def test_failures_are_retried_in_order_and_refusals_are_not_for_ever(site, receiver, monkeypatch):
     monkeypatch.setattr(webhook, "CALL_TIMEOUT_S", 1.0)
-    receiver.replies = ["503 Busy", None, "429 Slow\r\nRetry-After: 1", "200 endless", *["400 No"] * 6]
+    receiver.replies = [
+        "503 Busy",
+        None,
+        "429 Slow\r\nRetry-After: 1",
+        "200 endless",
+        *["400 No"] * 3,
+        *["500 Oh"] * 20,
+    ]
     await site.apply(hook(receiver))
     for seq in range(4):
         await site.emit(seq, "enter")
     await eventually(lambda: 3 in receiver.seqs)
-    assert receiver.seqs == [0, 0, 0, 0, 1, 1, 1, 2, 2, 2, 3]
+    assert receiver.seqs == [0, 0, 0, 0, 1, 1, 1, *[2] * 20, 3]
     assert receiver.requests[3].at_s - receiver.requests[2].at_s >= 0.99
     assert {request.path for request in receiver.requests} == {"/in"}
     assert len({request.headers["webhook-id"] for request in receiver.requests}) == 4
-    assert "0 shed from a full backlog, 2 rejected" in await site.problems()
+    await site.reaches(sent=2, rejected=2, kept=2)
 
 
-async def test_a_dead_endpoint_sheds_its_oldest_and_says_so_without_its_url(site, receiver, monkeypatch, caplog):
-    def small_queue(*arguments, **options):
-        return output_queue(*arguments, **options).model_copy(update={"max_messages": 100})
-
-    caplog.set_level(logging.DEBUG)
-    monkeypatch.setattr(editor, "output_queue", small_queue)
-    await site.local.stop("gateway")
-    gateway = await site.local.start("gateway", "gateway")
+async def test_an_alarm_waits_while_the_receiver_is_being_deployed(site, receiver):
+    await site.apply(hook(receiver))
     receiver.usual = "503 Busy"
-    await site.apply(hook(receiver, "secret: hunter2", "/hunter2?key=hunter2"))
-    for seq in range(80):
-        await site.emit(seq, "enter")
-    for seq in range(80, 1080):
-        await site.emit(seq)
-    await eventually(lambda: site.has_problem("30 shed"))
-    await eventually(lambda: site.has_problem("output shop/hook: it answers 503"))
+    await site.emit(1, "enter")
+    await site.emit(2, "leave")
+    fixes = {401: "the secret", 403: "the secret", 404: "deployed", 405: "deployed", 302: "redirects", 308: "redirects"}
+    for status, fix in fixes.items():
+        receiver.usual, enough = f"{status} No\r\nLocation: {receiver.url}/elsewhere", len(receiver.requests) + 5
+        await eventually(lambda enough=enough: len(receiver.requests) >= enough)
+        assert set(receiver.seqs) == {1}
+        problems = await site.problems()
+        assert f"it answers {status}" in problems
+        assert fix in problems
+    receiver.usual = "200 OK"
+    await site.reaches(sent=2)
+    assert receiver.seqs[-2:] == [1, 2]
+    assert {request.path for request in receiver.requests} == {"/in"}
+    assert not await site.problems()
 
-    headers = {"Authorization": f"Bearer {site.local.token}"}
-    async with httpx.AsyncClient(base_url=site.local.url, headers=headers, trust_env=False) as http:
-        for tenant in ("shop", "yard"):
-            token = (await http.post("/v1/tokens", json={"role": "subscriber", "tenant": tenant})).json()["token"]
-            assert ("shop/hook" in await site.problems(token)) == (tenant == "shop")
-        status = (await http.get("/v1/status")).text
-    samples = [sample for metric in gateway.metrics() for sample in metric.samples]
-    assert [sample.value for sample in samples if sample.labels.get("fate") == "shed"] == [30]
-    assert "hunter2" not in f"{status}{samples}{caplog.text}"
 
-    receiver.usual = "204 Fine"
-    await eventually(lambda: 79 in receiver.seqs)
-    assert receiver.seqs[-50:] == list(range(30, 80))
-    assert "503" not in await site.problems()
+async def test_no_order_of_results_loses_an_event_or_repeats_one_through_a_restart(site, receiver):
+    await site.apply(hook(receiver) + f"  shop/all: {{url: '{receiver.url}/all', send: results}}")
+    results = [result(seq, "enter", "dwell", run=run) for run in ("old", "new") for seq in range(10)]
+    # A worker gives the ids, and a result that an earlier release queued has none.
+    mixed = [*results, *map(with_event_ids, results)]
+    random.Random(1).shuffle(mixed)
+    await site.publish()
+    await site.publish(Gap(stream="shop/door", run="new", before=8, reason=SUBSCRIPTION_FULL))
+    for each in mixed:
+        await site.publish(each)
+    await site.reaches(sent=60)
+    await site.restart_gateway()
+    await site.publish(*results, result(10, "leave"))
+    await site.reaches(sent=62)
+    ids = sorted(event_id(each, index) for each in [*results, result(10, "leave")] for index in range(len(each.events)))
+    assert sorted(body["id"] for body in receiver.bodies if body["type"] != "result") == ids
+    assert sorted(event["id"] for body in receiver.bodies for event in body.get("events", ())) == ids
+
+
+async def test_a_leave_says_that_its_end_was_not_seen_and_ids_are_those_of_earlier_releases(site, receiver):
+    await site.apply(hook(receiver))
+    leave = Event(type="leave", zone="dock", seen=False, reason="the stream was deleted")
+    await site.emit(900, "enter")
+    await site.publish(result(0, run="r1-end").model_copy(update={"status": "offline", "events": [leave]}))
+    await site.reaches(sent=2)
+    body = receiver.bodies[1]
+    assert (body["seen"], body["reason"]) == (False, "the stream was deleted")
+    assert body["id"] == hashlib.sha256(json.dumps(["shop/door", "r1-end", 0, 0, "leave"]).encode()).hexdigest()[:32]
 
 
 async def test_the_backlog_outlives_the_gateway_and_a_change_of_url(site, receiver):
@@ -108,7 +130,7 @@ async def test_the_backlog_outlives_the_gateway_and_a_change_of_url(site, receiv
     await eventually(lambda: receiver.requests)
     await site.local.stop("gateway")
     await site.emit(2, "leave")
-    await site.local.start("gateway", "gateway")
+    await site.start_gateway()
     assert [change.action for change in (await site.apply(hook(receiver, path="/new"))).changes] == ["change"]
     await eventually(lambda: receiver.requests[-1].path == "/new")
     receiver.usual = "200 OK"
@@ -120,7 +142,7 @@ async def test_the_backlog_outlives_the_gateway_and_a_change_of_url(site, receiv
 async def test_a_gateway_sends_only_while_it_holds_the_lease(site, receiver):
     await site.apply(hook(receiver))
     await site.local.stop("gateway")
-    queue = output_queue("shop/hook", "shop/*", every_result=False)
+    queue = selection_queue("shop/hook", Selection(pattern="shop/*", number=0))
     rival = await site.local.data()["rabbitmq"].consume(queue, lambda _: None)
     await site.local.start("gateway", "gateway")
     for seq in range(40):
@@ -132,7 +154,8 @@ async def test_a_gateway_sends_only_while_it_holds_the_lease(site, receiver):
     assert receiver.seqs == list(range(40))
 
 
-async def test_a_zone_on_a_lossless_stream_alerts_while_another_endpoint_hangs(site, receiver):
+async def test_a_zone_on_a_lossless_stream_alerts_while_another_endpoint_hangs(whole_site, receiver):
+    site = whole_site
     receiver.replies = [None]
     await site.apply(
         "models: {squares: {source: squares.onnx}}\n"

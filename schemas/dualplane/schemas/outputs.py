@@ -1,11 +1,11 @@
-"""Where events go, and what arrives there."""
+"""Where events go, and what became of them."""
 
 import base64
 import re
 from typing import Annotated, Literal, NamedTuple, Self
 from urllib.parse import unquote, urlsplit, urlunsplit
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from dualplane.schemas.codec import Value
 from dualplane.schemas.secrets import Secret
@@ -75,10 +75,6 @@ class OutputSpec(Value):
     """What each MQTT topic starts with. By default, `dualplane`."""
 
     @property
-    def wants_every_result(self) -> bool:
-        return self.send == "results" and not self.events
-
-    @property
     def endpoint(self) -> Endpoint:
         """With the login, wherever it was written. Only for a spec whose variables have been read."""
         assert isinstance(self.url, str)
@@ -118,3 +114,69 @@ class OutputSpec(Value):
         if (self.password or endpoint.password) and not (self.username or endpoint.username):
             raise ValueError("a password needs a username; add one")
         return self
+
+
+class Selection(Value):
+    """What an output takes from the results. Each has a queue, so that an edit leaves what waits as it was."""
+
+    pattern: str
+    events: tuple[EventType, ...] = ()
+    send: Literal["events", "results"] = "events"
+    number: int | None = None
+    """Tells apart an output's queues for equal selections. None for the queue of an output stored without one."""
+
+    @property
+    def wants_every_result(self) -> bool:
+        return self.send == "results" and not self.events
+
+
+class OutputInfo(Value):
+    """The counts are of messages, which are events or whole results, and outlive the gateway."""
+
+    name: str
+    state: Literal["ok", "failing", "deleted"]
+    backlog: int
+    """Batches of results that wait."""
+    sent: int
+    rejected: int
+    kept: int
+    """Those of the rejected that can still be sent again."""
+    shed: int
+    discarded: int
+    gaps: int
+    """How often it lost messages whose number cannot be known."""
+    problems: list[str]
+
+
+class OutputList(Value):
+    outputs: list[OutputInfo]
+
+
+class RejectedMessage(Value):
+    id: str
+    stream: str
+    type: str
+    rejected_at: float
+    """Unix time."""
+    reason: str
+    body: JsonValue
+
+
+class RejectedPage(Value):
+    messages: list[RejectedMessage]
+    next: int | None = None
+    """To go on, ask again with this as `after`."""
+
+
+class Resent(Value):
+    sent: int
+    rejected: int
+    """These are still kept."""
+    reason: str | None = None
+    """Why the last of those was rejected."""
+    next: int | None = None
+    """To go on, ask again with this as `after`."""
+
+
+class Discarded(Value):
+    discarded: int

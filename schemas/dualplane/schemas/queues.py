@@ -10,6 +10,7 @@ from typing import Literal
 from dualplane.schemas.codec import Value
 from dualplane.schemas.limits import MIB
 from dualplane.schemas.names import binding_key, events_key, name_of, tenant_of
+from dualplane.schemas.outputs import Selection
 from dualplane.schemas.site import Delivery
 
 ACK_TIMEOUT_MS = 10 * 365 * 86_400 * 1000
@@ -17,9 +18,14 @@ ACK_TIMEOUT_MS = 10 * 365 * 86_400 * 1000
 
 _GENERATION = 1
 _PREVIEW = "preview."
+_BACKLOG = "backlog."
+_BACKLOG_MESSAGES = 200_000
 
-Group = Literal["standing", "passing", "previews"]
-"""A standing queue lasts until it is deleted, and a passing one while it has a reader. Previews are the gateway's."""
+Group = Literal["standing", "passing", "previews", "backlogs"]
+"""A standing queue lasts until it is deleted, and a passing one while it has a reader. Previews are the gateway's.
+
+So are outputs' backlogs. The gateway keeps them within a tenant's cap, since the broker would shed without a count.
+"""
 
 
 class Queue(Value):
@@ -39,7 +45,14 @@ class Queue(Value):
     def group(self) -> Group:
         if self.name.startswith(_PREVIEW):
             return "previews"
+        if self.name.startswith(_BACKLOG):
+            return "backlogs"
         return "passing" if self.expires_s else "standing"
+
+    @property
+    def is_persistent(self) -> bool:
+        """Whether every message outlives a restart of the broker, however it was sent."""
+        return self.lossless or self.group == "backlogs"
 
 
 def frame_queue(stream: str, delivery: Delivery) -> Queue:
@@ -67,8 +80,19 @@ def durable_queue(subscription: str, pattern: str) -> Queue:
     )
 
 
-def output_queue(output: str, pattern: str, *, every_result: bool) -> Queue:
+def selection_queue(output: str, selection: Selection) -> Queue:
     """It sheds rather than refuses, so that a dead endpoint holds back no stream."""
+    queue = output_queue(output, selection.pattern, every_result=selection.wants_every_result)
+    if selection.number is None:
+        return queue
+    what = " ".join([selection.send, *selection.events, selection.pattern])
+    route = f"{hashlib.sha256(what.encode()).hexdigest()[:8]}-{selection.number}"
+    name = f"{_BACKLOG}{_word(name_of(output))}.{route}.{_GENERATION}"
+    return queue.model_copy(update={"name": name, "max_bytes": 256 * MIB, "max_messages": _BACKLOG_MESSAGES})
+
+
+def output_queue(output: str, pattern: str, *, every_result: bool) -> Queue:
+    """Of an output that was stored without a queue number. The gateway sends what it holds, and deletes it."""
     binding = binding_key(pattern) if every_result else events_key(binding_key(pattern))
     route = hashlib.sha256(binding.encode()).hexdigest()[:8]  # A queue keeps every binding that it was ever given.
     return Queue(

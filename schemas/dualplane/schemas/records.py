@@ -10,7 +10,7 @@ from dualplane.schemas.bookmarks import BookmarkRecord
 from dualplane.schemas.codec import Value
 from dualplane.schemas.job_records import LIVE_JOB_RECORDS, ImageRecord, PastJob
 from dualplane.schemas.model_options import ModelOptions
-from dualplane.schemas.outputs import OutputSpec
+from dualplane.schemas.outputs import OutputSpec, Selection
 from dualplane.schemas.profiles import Cost, Sample
 from dualplane.schemas.record import DesiredRecord as DesiredRecord
 from dualplane.schemas.record import Record as Record
@@ -63,6 +63,19 @@ class OutputRecord(DesiredRecord):
     kind: ClassVar[str] = "output"
     pattern: str
     spec: OutputSpec
+    queue_number: int | None = None
+    earlier: tuple[Selection, ...] = ()
+    """What it selected before its edits, oldest first, for as long as those queues hold anything."""
+
+    @property
+    def selection(self) -> Selection:
+        events = tuple(sorted(set(self.spec.events)))
+        return Selection(pattern=self.pattern, events=events, send=self.spec.send, number=self.queue_number)
+
+    @property
+    def selections(self) -> tuple[Selection, ...]:
+        """Oldest first. Only the queue of the last still fills."""
+        return (*self.earlier, self.selection)
 
 
 class Hole(NamedTuple):

@@ -28,6 +28,7 @@ COMMANDS = (
     "doctor",
     "publish",
     "tail",
+    "output",
     "job",
     "trace",
     "camera",

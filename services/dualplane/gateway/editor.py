@@ -15,6 +15,7 @@ from dualplane.gateway.dashboard.drawn_zones import keep_drawn_zones
 from dualplane.gateway.dry_runs import DryRuns
 from dualplane.gateway.fixes import delete_command
 from dualplane.gateway.model_files import ModelFiles
+from dualplane.gateway.outputs.dispatch import Dispatch
 from dualplane.gateway.site_plan import (
     Step,
     check_guarantees,
@@ -34,7 +35,7 @@ from dualplane.schemas.api import Applied
 from dualplane.schemas.errors import Refused, Unavailable
 from dualplane.schemas.model_options import ModelSpec
 from dualplane.schemas.names import DEFAULT_TENANT, is_internal, tenant_of
-from dualplane.schemas.queues import Queue, durable_queue, frame_queue, output_queue
+from dualplane.schemas.queues import Queue, durable_queue, frame_queue, selection_queue
 from dualplane.schemas.records import (
     CursorRecord,
     DesiredRecord,
@@ -59,7 +60,7 @@ def queue_of(record: DesiredRecord | None) -> Queue | None:
     if isinstance(record, SubscriptionRecord):
         return durable_queue(record.name, record.pattern)
     if isinstance(record, OutputRecord):
-        return output_queue(record.name, record.pattern, every_result=record.spec.wants_every_result)
+        return selection_queue(record.name, record.selection)
     return None
 
 
@@ -75,8 +76,16 @@ def _retires_frame_queue(step: Step) -> bool:
 
 class Editor:
     def __init__(
-        self, store: Store, roster: Roster, topology: Topology, data: DataPlanes, files: ModelFiles, dry_runs: DryRuns
+        self,
+        store: Store,
+        roster: Roster,
+        topology: Topology,
+        data: DataPlanes,
+        files: ModelFiles,
+        dry_runs: DryRuns,
+        outputs: Dispatch,
     ) -> None:
+        self._outputs = outputs
         self._dry_runs = dry_runs
         self._allotments = Allotments(store.records, topology)
         self._bindings = Bindings(store, roster, topology, queue_of)
@@ -217,8 +226,7 @@ class Editor:
         await self._write(step)
         if step.new and reroutes:
             await self._bindings.settle(step.old, step.new)
-        if old_queue and old_queue != new_queue and not _retires_frame_queue(step):
-            await self._topology.delete(old_queue)
+        await self._leave_old_queue(step)
         if isinstance(step.old, SubscriptionRecord) and not step.new:
             await self._store.delete(CursorRecord, step.old.name)
         if isinstance(step.old, TenantRecord) and not step.new and step.old.name != DEFAULT_TENANT:
@@ -234,6 +242,14 @@ class Editor:
             await self._store.delete(type(step.old), step.old.name)
         if isinstance(step.old, StreamRecord):
             await drop_stale_bookmark(self._store, step.old.name)
+
+    async def _leave_old_queue(self, step: Step) -> None:
+        if isinstance(step.new, OutputRecord):
+            await self._outputs.queues.retire_earlier(step.new)
+        elif isinstance(step.old, OutputRecord):
+            await self._outputs.discard(step.old)
+        elif (queue := queue_of(step.old)) and queue != queue_of(step.new) and not _retires_frame_queue(step):
+            await self._topology.delete(queue)
 
     async def declare(self, queue: Queue) -> None:
         try:
@@ -286,6 +302,8 @@ class Editor:
             if queue in absent and queue == queue_of(stored := self.records.of(type(record)).get(record.name)):
                 assert stored is not None
                 log.warning("a broker lacked all or part of the queue %s of tenant %s", queue.name, tenant)
+                if isinstance(stored, OutputRecord):
+                    await self._outputs.queues.count_if_lost(stored)
                 await self._topology.declare(queue, self._bindings.of(stored))
 
     async def _remove_tenant(self, tenant: str) -> None:

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from prometheus_client import Metric
 
 from dualplane.gateway.desk import Desk
+from dualplane.gateway.outputs.metrics import output_metrics
 from dualplane.gateway.subscription_metrics import subscription_metrics
-from dualplane.runtime.metrics import counter, gauge, stream_labels
+from dualplane.runtime.metrics import counter, gauge
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.status import TenantStatus
 
@@ -30,7 +31,7 @@ def gateway_metrics(desk: Desk) -> Iterator[Metric]:
     yield counter("http_requests", "Replies by HTTP status.", replies, "status")
     yield from subscription_metrics(status.subscriptions)
     yield from _tenant_metrics(status.tenants)
-    yield from _output_metrics(desk)
+    yield from output_metrics(desk.outputs)
 
 
 def _tenant_metrics(tenants: list[TenantStatus]) -> Iterator[Metric]:
@@ -38,15 +39,3 @@ def _tenant_metrics(tenants: list[TenantStatus]) -> Iterator[Metric]:
     used = {(tenant.name,): tenant.used for tenant in tenants}
     yield gauge("tenant_guaranteed_ratio", "The share of the pool that a tenant is guaranteed.", guaranteed, "tenant")
     yield gauge("tenant_used_ratio", "The share of the pool that a tenant's streams take.", used, "tenant")
-
-
-def _output_metrics(desk: Desk) -> Iterator[Metric]:
-    couriers = {stream_labels(name): each for name, each in desk.outputs.couriers.items()}
-    fates = {(*key, fate): count for key, each in couriers.items() for fate, count in each[0].tally.fates.items()}
-    failures = {key: each[0].tally.failures for key, each in couriers.items()}
-    backlogs = {key: sum(courier.backlog for courier in each) for key, each in couriers.items()}
-    failing = {key: float(any(courier.trouble for courier in each)) for key, each in couriers.items()}
-    yield counter("output_messages", "Events or results: sent, rejected or shed.", fates, "tenant", "output", "fate")
-    yield counter("output_failures", "Tries that failed.", failures, "tenant", "output")
-    yield gauge("output_backlog", "Batches of results that wait to be sent.", backlogs, "tenant", "output")
-    yield gauge("output_failing", "1 while an output cannot deliver.", failing, "tenant", "output")

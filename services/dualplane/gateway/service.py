@@ -10,6 +10,7 @@ from prometheus_client import Metric
 from dualplane.gateway.desk import Desk
 from dualplane.gateway.http.app import create_app
 from dualplane.gateway.metrics import gateway_metrics
+from dualplane.gateway.outputs.upkeep import tidy_outputs
 from dualplane.runtime.brokers import DataPlanes, examine_lanes, ping_any
 from dualplane.runtime.control import STORE_CHANGES, ControlPlane, inbox
 from dualplane.runtime.data import Topology
@@ -62,6 +63,7 @@ class Gateway(Service[Tick]):
         self.spawn(self._keep_up(desk))
         self.spawn(self._keep_up_jobs(desk))
         self.spawn(desk.previews.run())
+        self.spawn(desk.outputs.run())
         self.spawn(self.server.serve(create_app(desk)))
         log.info("listening on %s", self.server.url)
 
@@ -98,6 +100,7 @@ class Gateway(Service[Tick]):
             await asyncio.sleep(_UPKEEP_S)
             await self._watch("RabbitMQ", desk.editor.repair_queues())
             await self._watch("RabbitMQ's users", desk.tokens.finish_revocations())
+            await self._watch("the queues of edited outputs", tidy_outputs(desk.editor, desk.outputs.queues))
             await desk.relay.hang_up_idle()
 
     async def _keep_up_jobs(self, desk: Desk) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from dualplane.gateway.fixes import delete_command
+from dualplane.gateway.outputs.selections import with_queues
 from dualplane.gateway.stream_checks import check_stream
 from dualplane.gateway.tenant_limits import check_limits
 from dualplane.policy.inventory import overbooking_now
@@ -123,6 +124,9 @@ def plan_site(site: Site, models: Mapping[str, ModelRecord], records: Records, *
         check_stream(name, spec, {**records.of(ModelRecord), **models})
     check_room(site, records, prune=prune)
     wanted = {(type(record), record.name): record for record in _with_parts(_wanted(site, models), records)}
+    for key, record in wanted.items():
+        if isinstance(record, OutputRecord):
+            wanted[key] = with_queues(record, records.of(OutputRecord).get(record.name))
     stored = {(kind, name): record for kind in _KINDS for name, record in records.of(kind).items()}
     steps = [Step(stored.get(key), record) for key, record in wanted.items() if stored.get(key) != record]
     left_over = [record for key, record in reversed(stored.items()) if record.from_site and key not in wanted]

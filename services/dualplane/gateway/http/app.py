@@ -12,6 +12,7 @@ from dualplane.gateway.http import (
     cluster_routes,
     dashboard_routes,
     job_routes,
+    output_routes,
     result_routes,
     stream_routes,
     token_routes,
@@ -26,7 +27,7 @@ def describe_app() -> FastAPI:
     """The routes alone, which is enough for the OpenAPI document."""
     # No documentation pages: they would load their scripts from the internet.
     app = FastAPI(title="dualplane gateway", version="1", docs_url=None, redoc_url=None)
-    for routes in (cluster_routes, stream_routes, result_routes, job_routes, token_routes):
+    for routes in (cluster_routes, stream_routes, result_routes, job_routes, output_routes, token_routes):
         app.include_router(
             routes.router,
             prefix="/v1",

@@ -1,77 +1,145 @@
 """Keeps a courier at work for each stored output, on each broker."""
 
 import asyncio
+import contextlib
 import ssl
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from dualplane.gateway.editor import queue_of
-from dualplane.gateway.outputs.courier import Courier, Tally
+from dualplane.gateway.outputs.accounts import FATES, Accounts
+from dualplane.gateway.outputs.courier import Courier
+from dualplane.gateway.outputs.database import Database
 from dualplane.gateway.outputs.mqtt import Mqtt
+from dualplane.gateway.outputs.queues import OutputQueues
+from dualplane.gateway.outputs.rejected import RejectedMessages
 from dualplane.gateway.outputs.sink import Sink
 from dualplane.gateway.outputs.webhook import Webhook
 from dualplane.gateway.tenant_limits import standing_cap_bytes
 from dualplane.policy.records import Records
 from dualplane.runtime.brokers import DataPlanes
+from dualplane.runtime.data import Topology
 from dualplane.runtime.service import Spawn
-from dualplane.runtime.timing import first_to_end
+from dualplane.runtime.timing import first_to_end, wall_s
 from dualplane.runtime.tls import trusting
+from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.outputs import OutputSpec
+from dualplane.schemas.outputs import OutputInfo, OutputSpec
 from dualplane.schemas.records import OutputRecord
 from dualplane.schemas.status import Problem
 
+_SAVE_S = 1.0
+_REPLY_S = 2.0
+"""How long a stop waits for the message that is under way, which would otherwise be repeated."""
 _CLOSE_TIMEOUT_S = 3.0
 
 
+@dataclass
+class _Running:
+    output: OutputRecord
+    couriers: list[Courier]
+    stop: asyncio.Event
+    task: asyncio.Task[None]
+
+
 class Dispatch:
-    def __init__(self, records: Records, data: DataPlanes, spawn: Spawn, ca: Path | None) -> None:
-        self.couriers: dict[str, list[Courier]] = {}
-        self._tasks: dict[str, asyncio.Task[None]] = {}
+    def __init__(
+        self, records: Records, data: DataPlanes, topology: Topology, spawn: Spawn, state_dir: Path, ca: Path | None
+    ) -> None:
+        self.accounts = Accounts(state_dir)
+        self.queues = OutputQueues(topology, data, self.accounts)
+        self.rejected = RejectedMessages(records, self.accounts, self._sink)
+        self._running: dict[str, _Running] = {}
         self._records = records
         self._data = data
         self._spawn = spawn
         self._ca = ca
 
+    async def run(self) -> None:
+        while True:
+            await self.accounts.save()
+            for name, account in list(self.accounts.by_output.items()):
+                if account.saved.kept and self._records.was_deleted(OutputRecord, name):  # By another gateway.
+                    await self._discard_rejected(name)
+            await asyncio.sleep(_SAVE_S)
+
     def reconcile(self) -> None:
         # A lost store stops nothing: only a recorded deletion does.
-        for name in [name for name in self.couriers if self._records.was_deleted(OutputRecord, name)]:
-            self._tasks.pop(name).cancel()
-            del self.couriers[name]
+        for name in [name for name in self._running if self._records.was_deleted(OutputRecord, name)]:
+            self._running[name].stop.set()
+            if self._running[name].task.done():
+                del self._running[name]
         outputs = self._records.of(OutputRecord)
         caps = {tenant: standing_cap_bytes(self._records, tenant) for tenant in set(map(tenant_of, outputs))}
         for name, output in outputs.items():
-            if name not in self.couriers or self.couriers[name][0].output != output:
-                self._start(output)
-            for courier in self.couriers[name]:
+            running = self._running.get(name)
+            if running is None or running.output != output or running.stop.is_set():
+                running = self._running[name] = self._start(output, running)
+            for courier in running.couriers:
                 courier.cap_bytes = caps[tenant_of(name)]
 
+    async def discard(self, output: OutputRecord) -> None:
+        """Counts all that a deleted output leaves unsent, and deletes its queues."""
+        if running := self._running.get(output.name):
+            await _stop([running])
+        await self._discard_rejected(output.name)
+        await self.queues.discard(output)
+
+    def describe(self) -> list[OutputInfo]:
+        """A deleted output too, while its losses are news."""
+        existing = {
+            *self._records.of(OutputRecord),
+            *(n for n, each in self._running.items() if not each.stop.is_set()),
+        }
+        troubled = {name for name, account in self.accounts.by_output.items() if account.problems()}
+        return [self._describe(name, exists=name in existing) for name in sorted(existing | troubled)]
+
     def problems(self, tenant: str | None = None) -> list[Problem]:
-        return [
-            Problem.of(f"output {name}", message)
-            for name, couriers in sorted(self.couriers.items())
-            if tenant in (None, tenant_of(name))
-            for message in dict.fromkeys(problem for courier in couriers for problem in courier.problems())
+        own = [Problem.of("outputs", self.accounts.trouble)] if self.accounts.trouble and tenant is None else []
+        return own + [
+            Problem.of(f"output {output.name}", message)
+            for output in self.describe()
+            if tenant in (None, tenant_of(output.name))
+            for message in output.problems
         ]
 
     async def close(self) -> None:
         """What is not yet sent goes back to the queue, for the next gateway."""
-        for task in self._tasks.values():
-            task.cancel()
-        if self._tasks:
-            await asyncio.wait(self._tasks.values(), timeout=_CLOSE_TIMEOUT_S)
+        await _stop(list(self._running.values()))
+        await self.accounts.save()
 
-    def _start(self, output: OutputRecord) -> None:
-        old, queue = self.couriers.get(output.name), queue_of(output)
-        assert queue is not None
-        if old:
-            self._tasks[output.name].cancel()
-        tally = old[0].tally if old else Tally()
+    def _describe(self, name: str, *, exists: bool) -> OutputInfo:
+        account = self.accounts.of(name)
+        couriers = self._running[name].couriers if exists and name in self._running else []
+        troubles = list(dict.fromkeys(courier.trouble for courier in couriers if courier.trouble))
+        return OutputInfo(
+            name=name,
+            state="failing" if troubles else "ok" if exists else "deleted",
+            backlog=sum(courier.backlog for courier in couriers),
+            kept=account.saved.kept,
+            problems=[*troubles, *account.problems()],
+            **{count: account.counts[count] for count in (*FATES, "gaps")},
+        )
+
+    async def _discard_rejected(self, name: str) -> None:
+        at, existing = wall_s(), set(self._records.of(OutputRecord))
+
+        def discard(database: Database) -> int:
+            database.mark_deleted(name, at, existing)
+            return database.release(name, None, "discarded")
+
+        with contextlib.suppress(Unavailable):  # `run` tries again.
+            if await self.accounts.call(discard):
+                await self.accounts.save()
+                self.accounts.of(name).note_loss("deleted")
+
+    def _start(self, output: OutputRecord, previous: _Running | None) -> _Running:
         couriers = [
-            Courier(output, queue, each, lambda: self._sink(output.spec), tally) for each in self._data.values()
+            Courier(output.name, output.selections, each, lambda: self._sink(output.spec), self.accounts)
+            for each in self._data.values()
         ]
-        self.couriers[output.name] = couriers
-        self._tasks[output.name] = self._spawn(first_to_end(*(courier.run() for courier in couriers)))
+        stop, sending = asyncio.Event(), self.accounts.of(output.name).sending
+        return _Running(output, couriers, stop, self._spawn(_carry(couriers, stop, sending, previous)))
 
     def _sink(self, spec: OutputSpec) -> Sink:
         return Mqtt(spec, self._tls) if spec.endpoint.is_mqtt else Webhook(spec, self._tls)
@@ -82,3 +150,25 @@ class Dispatch:
         context = trusting(self._ca) or ssl.create_default_context()
         context.load_default_certs()
         return context
+
+
+async def _carry(
+    couriers: list[Courier], stop: asyncio.Event, sending: asyncio.Lock, previous: _Running | None
+) -> None:
+    async def until_stopped() -> None:
+        await stop.wait()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_REPLY_S):
+                await stack.enter_async_context(sending)  # Until the couriers have ended, so none starts another.
+
+    if previous:
+        await _stop([previous])
+    async with contextlib.AsyncExitStack() as stack:
+        await first_to_end(until_stopped(), *(courier.run() for courier in couriers))
+
+
+async def _stop(running: list[_Running]) -> None:
+    for each in running:
+        each.stop.set()
+    if running:
+        await asyncio.wait([each.task for each in running], timeout=_REPLY_S + _CLOSE_TIMEOUT_S)

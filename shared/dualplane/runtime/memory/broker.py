@@ -100,7 +100,7 @@ class MemoryQueue:
 
     def restart(self) -> None:
         self.end_leases()
-        self.ready = deque(message for message in self.ready if message.persistent or self.spec.lossless)
+        self.ready = deque(message for message in self.ready if message.persistent or self.spec.is_persistent)
         self.ready_bytes = sum(len(message.body) for message in self.ready)
 
     def _put_back(self, returned: list[Stored]) -> None:

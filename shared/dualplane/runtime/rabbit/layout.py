@@ -80,7 +80,7 @@ def companions(queue: Queue) -> list[str]:
 
 
 def arguments(queue: Queue, *, replicated: bool = False) -> FieldTable:
-    quorum = queue.lossless or replicated
+    quorum = queue.is_persistent or replicated
     table: FieldTable = {
         "x-queue-type": "quorum" if quorum else "classic",
         "x-overflow": "reject-publish" if queue.lossless else "drop-head",

@@ -1,0 +1,92 @@
+"""`dualplane output`: what became of the events that outputs send."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Annotated, TypeVar
+from urllib.parse import urlencode
+
+import typer
+
+from dualplane.cli.asking import ask_gateway
+from dualplane.cli.output import Json, print_problem, print_table, report, report_json
+from dualplane.client.gateway import route
+from dualplane.schemas.errors import Refused
+from dualplane.schemas.names import checked, scoped_name
+from dualplane.schemas.outputs import Discarded, OutputList, RejectedPage, Resent
+from dualplane.schemas.status import Problem
+
+app = typer.Typer(no_args_is_help=True, help="List outputs, and send again what their endpoints rejected.")
+
+Page = TypeVar("Page", RejectedPage, Resent)
+Name = Annotated[str, typer.Argument(metavar="TENANT/NAME", help="The output.")]
+OnlyId = Annotated[str | None, typer.Option("--id", help="Only the message with this id.")]
+
+
+@app.command("list")
+def list_outputs(as_json: Json = False) -> None:
+    """List the outputs, with what they have sent, keep and have lost."""
+    listed = ask_gateway(OutputList, "GET", "outputs")
+    if as_json:
+        report_json(listed.model_dump_json())
+        return
+    print_table(
+        ("OUTPUT", "STATE", "BACKLOG", "SENT", "KEPT", "SHED", "DISCARDED", "GAPS"),
+        [(o.name, o.state, o.backlog, o.sent, o.kept, o.shed, o.discarded, o.gaps) for o in listed.outputs],
+    )
+    for output in listed.outputs:
+        for problem in output.problems:
+            print_problem(Problem.of(output.name, problem))
+
+
+@app.command()
+def rejected(name: Name, as_json: Json = False) -> None:
+    """List the messages that the endpoint rejected and the output keeps. The JSON has their bodies."""
+    messages = [message for page in _pages(RejectedPage, "GET", name) for message in page.messages]
+    if as_json:
+        report_json(RejectedPage(messages=messages).model_dump_json(exclude={"next"}))
+        return
+    rows = [
+        (m.id, f"{datetime.fromtimestamp(m.rejected_at, UTC):%Y-%m-%d %H:%M:%S} UTC", m.stream, m.type, m.reason)
+        for m in messages
+    ]
+    print_table(("ID", "REJECTED", "STREAM", "TYPE", "REASON"), rows)
+
+
+@app.command()
+def resend(name: Name, only_id: OnlyId = None, as_json: Json = False) -> None:
+    """Send the rejected messages again, under the same ids. Fails if any is rejected again."""
+    pages = list(_pages(Resent, "POST", name, "resend", only_id=only_id))
+    total = Resent(
+        sent=sum(page.sent for page in pages),
+        rejected=sum(page.rejected for page in pages),
+        reason=next((page.reason for page in reversed(pages) if page.reason), None),
+    )
+    if as_json:
+        report_json(total.model_dump_json(exclude={"next"}))
+    else:
+        report(f"sent {total.sent}")
+    if total.rejected:
+        raise Refused(f"{total.rejected} rejected again and still kept, the last because {total.reason}")
+
+
+@app.command()
+def discard(name: Name, only_id: OnlyId = None, as_json: Json = False) -> None:
+    """Delete the rejected messages for good. They are counted as discarded."""
+    done = ask_gateway(Discarded, "DELETE", _path(name, id=only_id))
+    if as_json:
+        report_json(done.model_dump_json())
+    else:
+        report(f"discarded {done.discarded}")
+
+
+def _pages(reply: type[Page], method: str, name: str, *rest: str, only_id: str | None = None) -> Iterator[Page]:
+    after: int | None = 0
+    while after is not None:
+        page = ask_gateway(reply, method, _path(name, *rest, after=after, id=only_id))
+        yield page
+        after = page.next
+
+
+def _path(name: str, *rest: str, **query: str | int | None) -> str:
+    given = urlencode({key: value for key, value in query.items() if value is not None})
+    return f"{route('outputs', checked(scoped_name, name), 'rejected', *rest)}?{given}"

@@ -1,0 +1,46 @@
+"""Routes for outputs, and for the messages that their endpoints rejected."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+
+from dualplane.gateway.http.inputs import Scoped, TheCaller, TheDesk
+from dualplane.schemas.names import tenant_of
+from dualplane.schemas.outputs import Discarded, OutputList, RejectedPage, Resent
+
+router = APIRouter(tags=["outputs"])
+
+After = Annotated[int, Query(ge=0, lt=2**63, description="The `next` of the previous reply.")]
+OnlyId = Annotated[str | None, Query(alias="id", max_length=128, description="Only the message with this id.")]
+
+_REJECTED = "/outputs/{tenant}/{name}/rejected"
+
+
+@router.get("/outputs")
+async def list_outputs(desk: TheDesk, caller: TheCaller) -> OutputList:
+    """Those of the caller's tenant, with their counts."""
+    caller.require_sight(caller.tenant or "*")
+    return OutputList(outputs=[each for each in desk.outputs.describe() if caller.sees(tenant_of(each.name))])
+
+
+@router.get(_REJECTED)
+async def list_rejected(output: Scoped, desk: TheDesk, caller: TheCaller, after: After = 0) -> RejectedPage:
+    """The messages that the output keeps, oldest first."""
+    caller.require("subscribe", tenant_of(output))
+    return await desk.outputs.rejected.page(output, after)
+
+
+@router.post(_REJECTED + "/resend")
+async def resend_rejected(
+    output: Scoped, desk: TheDesk, caller: TheCaller, after: After = 0, only_id: OnlyId = None
+) -> Resent:
+    """Tries each once, under its id. What is rejected again stays, and so does the rest if the endpoint is down."""
+    caller.require_admin(tenant_of(output))
+    return await desk.outputs.rejected.resend(output, after, only_id)
+
+
+@router.delete(_REJECTED)
+async def discard_rejected(output: Scoped, desk: TheDesk, caller: TheCaller, only_id: OnlyId = None) -> Discarded:
+    """They are counted as discarded."""
+    caller.require_admin(tenant_of(output))
+    return await desk.outputs.rejected.discard(output, only_id)

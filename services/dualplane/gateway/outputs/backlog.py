@@ -1,0 +1,174 @@
+"""One of an output's queues on one broker: reads it, and keeps it within its bound.
+
+The backlog stays on the broker, so that it outlives this gateway. The broker would shed it without a word,
+so we shed at half of the broker's bound, and count.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections import deque
+
+from dualplane.gateway.outputs.accounts import Account, Accounts, Dropped
+from dualplane.gateway.outputs.parcels import Parcel, parcels_in
+from dualplane.runtime.data import PREFETCH, Consumer, DataPlane, Delivered, Missing
+from dualplane.runtime.timing import now_s, wait_for_any
+from dualplane.schemas.codec import Malformed
+from dualplane.schemas.outputs import Selection
+from dualplane.schemas.queues import Queue, selection_queue
+
+log = logging.getLogger(__name__)
+
+_REFILL_S = 0.2
+
+
+def backlog_bound(queue: Queue, cap_bytes: int | None, mean_bytes: float) -> int:
+    """In batches. The broker does not know `cap_bytes`, so all of that can be used."""
+    max_bytes = min(queue.max_bytes / 2, cap_bytes or math.inf)
+    return max(int(min((queue.max_messages or math.inf) / 2, max_bytes / max(mean_bytes, 1))), PREFETCH)
+
+
+class OverflowCheck:
+    """Finds out whether a queue was at the broker's bound. Pure.
+
+    The broker tells a queue's length but not its bytes, so those are added up as the batches are taken.
+    """
+
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self._taken = 0
+        self._taken_bytes = 0
+        self._largest_bytes = 0
+        self._measurements: deque[tuple[int, int]] = deque()
+        """For each, `_taken` once its batches have gone, and `_taken_bytes` before they went."""
+        self._reported_until = 0
+
+    def measured(self, length: int) -> bool:
+        """Whether the queue is newly found to be full."""
+        end = self._taken + length
+        if end > (self._measurements[-1][0] if self._measurements else self._taken):
+            self._measurements.append((end, self._taken_bytes))
+        return length >= (self._queue.max_messages or math.inf) and self._is_news()
+
+    def taken(self, size_bytes: int) -> bool:
+        """Whether the queue is newly found to have been full when it was measured."""
+        self._taken += 1
+        self._taken_bytes += size_bytes
+        self._largest_bytes = max(self._largest_bytes, size_bytes)
+        while self._measurements and self._measurements[0][0] < self._taken:
+            self._measurements.popleft()
+        if not self._measurements:
+            return False
+        held_bytes = self._taken_bytes - self._measurements[0][1]
+        return held_bytes + self._largest_bytes > self._queue.max_bytes and self._is_news()
+
+    def _is_news(self) -> bool:
+        if self._measurements[0][0] <= self._reported_until:
+            return False
+        self._reported_until = self._measurements[-1][0]
+        return True
+
+
+class Backlog:
+    def __init__(self, account: Account, selection: Selection, data: DataPlane, news: asyncio.Event) -> None:
+        """`news` is set whenever a batch arrives."""
+        self.queue = selection_queue(account.output, selection)
+        self.held: deque[Delivered] = deque()  # The broker's prefetch bounds it.
+        self.length = 0
+        self.excess = 0
+        self._account = account
+        self._selection = selection
+        self._data = data
+        self._news = news
+        self._consumer: Consumer | None = None
+        self._overflow = OverflowCheck(self.queue)
+
+    @property
+    def is_open(self) -> bool:
+        return self._consumer is not None
+
+    @property
+    def is_lost(self) -> bool:
+        return self._consumer is not None and self._consumer.lost.is_set()
+
+    async def open(self) -> None:
+        held = self.held = deque[Delivered]()
+
+        def receive(delivered: Delivered) -> None:
+            held.append(delivered)
+            self._news.set()
+
+        waiting = (await self._data.backlog(self.queue)).waiting  # Exact only before anything is on its way to us.
+        self._consumer = await self._data.consume(self.queue, receive)
+        self._overflow = OverflowCheck(self.queue)
+        self._note_length(waiting)
+
+    async def close(self) -> None:
+        """What is held goes back to the queue."""
+        consumer, self._consumer, self.held, self.excess = self._consumer, None, deque(), 0
+        if consumer:
+            await consumer.close()
+
+    async def open_if_filled(self) -> None:
+        self.length = 0
+        with contextlib.suppress(Missing):
+            found = await self._data.backlog(self.queue)
+            if found.waiting or found.has_consumer:
+                await self.open()
+
+    async def close_if_empty(self) -> None:
+        if self.is_open and not await self.has_batch():
+            await self.close()  # Only without a consumer does the broker's count include what is on its way to us.
+            await self.open_if_filled()
+
+    async def has_batch(self) -> bool:
+        """Gives the broker a moment to send the next."""
+        deadline_s = now_s() + _REFILL_S
+        while not self.held and now_s() < deadline_s:
+            self._news.clear()
+            await wait_for_any(self._news, timeout_s=deadline_s - now_s())
+        return bool(self.held)
+
+    def starts_with(self, batch: Delivered) -> bool:
+        """False once that batch has been shed."""
+        return bool(self.held) and self.held[0] is batch
+
+    def parcels_in(self, batch: Delivered) -> list[Parcel]:
+        try:
+            return parcels_in(batch.body, self._selection)
+        except Malformed as error:
+            log.debug("output %s cannot read a batch: %s", self._account.output, error)
+            self._account.count_gap("unreadable")
+            return []
+
+    async def measure(self, cap_bytes: int | None) -> None:
+        is_long = max(len(self.held), self.length) >= PREFETCH // 2
+        waiting = (await self._data.backlog(self.queue)).waiting if is_long else 0
+        self._note_length(waiting + len(self.held))
+        if self.held:
+            mean_bytes = sum(len(each.body) for each in self.held) / len(self.held)
+            self.excess = max(self.length - backlog_bound(self.queue, cap_bytes, mean_bytes), 0)
+
+    async def drop(self, most: int, cause: Dropped, accounts: Accounts) -> None:
+        """Counts the oldest batches that are held as lost, and acknowledges them."""
+        if dropped := list(self.held)[:most]:
+            for batch in dropped:
+                self._account.count_lost(self.parcels_in(batch), cause)
+            await accounts.save()  # First, or a crash would lose them without a count.
+            await self.finish(len(dropped))
+
+    async def finish(self, count: int) -> None:
+        """Acknowledges the oldest batches that are held."""
+        assert self._consumer is not None
+        finished = [self.held.popleft() for _ in range(count)]
+        self.length, self.excess = max(self.length - count, 0), max(self.excess - count, 0)
+        for batch in finished:
+            if self._overflow.taken(len(batch.body)):
+                self._account.count_gap("overflow")
+        await self._consumer.ack(finished[-1].tag)
+
+    def _note_length(self, length: int) -> None:
+        self.length = length
+        if self._overflow.measured(length):
+            self._account.count_gap("overflow")
