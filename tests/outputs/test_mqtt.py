@@ -39,7 +39,10 @@ class Mosquitto:
         self.authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
         (folder / "passwords").write_text(f"me:{PASSWORD}\n")
         subprocess.run([program("mosquitto_passwd"), "-U", folder / "passwords"], check=True, capture_output=True)
+        self.access_list = folder / "access"
+        self.access_list.write_text("user me\ntopic readwrite #\n")
         self._config.write_text(
+            f"acl_file {self.access_list}\nmax_packet_size 5000\n"
             f"user {getpass.getuser()}\npassword_file {folder}/passwords\n"
             f"persistence true\npersistence_location {folder}/\n"
             f"listener {self.port} 127.0.0.1\n"
@@ -134,3 +137,58 @@ async def test_a_wrong_password_or_certificate_is_a_problem_and_loses_nothing(mo
         await site.emit(5, "enter")
         await site.apply(output(url))
         assert [json.loads(message.payload)["seq"] for message in await take(messages, 1)] == [5]
+
+
+async def test_what_the_broker_forbids_is_kept_and_not_counted_as_sent(mosquitto, site):
+    await asyncio.to_thread(mosquitto.stop)
+    mosquitto.access_list.write_text("user me\ntopic read #\ntopic write site/a/shop/door/#\n")
+    await asyncio.to_thread(mosquitto.start)
+    await site.apply(output(f"mqtt://127.0.0.1:{mosquitto.port}"))
+    await site.emit(1, "enter", stream="shop/vault")
+    await site.emit(2, "enter")  # Nobody subscribes yet, which has a reason code too.
+    await site.reaches(sent=1, rejected=1, kept=1)
+    assert "its access list forbids the topic" in await site.problems()
+    [kept] = (await site.ask("GET", "outputs/shop/bus/rejected")).json()["messages"]
+
+    await asyncio.to_thread(mosquitto.stop)
+    mosquitto.access_list.write_text("user me\ntopic readwrite #\n")
+    await asyncio.to_thread(mosquitto.start)
+    async with mosquitto.reader() as messages:
+        assert (await site.ask("POST", "outputs/shop/bus/rejected/resend")).json()["sent"] == 1
+        [message] = await take(messages, 1)
+    assert (message.topic.value, json.loads(message.payload)["id"]) == ("site/a/shop/vault/enter", kept["id"])
+    await site.reaches(sent=2, rejected=1)
+
+
+async def test_a_message_that_is_too_large_holds_up_no_other(mosquitto, site):
+    await site.apply(output(f"mqtt://127.0.0.1:{mosquitto.port}").replace("topic:", "send: results, topic:"))
+    await site.emit(1, embedding=[0.5] * 2000)
+    await site.emit(2)
+    await site.reaches(sent=1, rejected=1, kept=1)
+    assert "too large" in await site.problems()
+
+
+@pytest.mark.parametrize("answer", [b"\x20\x02\x00\x01", b""], ids=["says so", "hangs up"])
+async def test_a_broker_without_mqtt_5_gets_3_1_1(mosquitto, site, answer):
+    async def copy(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(OSError):
+            while data := await reader.read(4096):
+                writer.write(data)
+
+    async def refuse_5(reader, writer):
+        with contextlib.closing(writer):
+            hello = await reader.read(4096)
+            if b"MQTT\x04" not in hello:
+                writer.write(answer)
+                return
+            from_broker, to_broker = await asyncio.open_connection("127.0.0.1", mosquitto.port)
+            to_broker.write(hello)
+            await asyncio.gather(copy(reader, to_broker), copy(from_broker, writer))
+
+    with contextlib.closing(await asyncio.start_server(refuse_5, "127.0.0.1", 0)) as server:
+        await site.apply(output(f"mqtt://127.0.0.1:{server.sockets[0].getsockname()[1]}"))
+        async with mosquitto.reader() as messages:
+            await site.emit(1, "enter")
+            assert [json.loads(message.payload)["seq"] for message in await take(messages, 1)] == [1]
+        await site.reaches(sent=1)
+        await site.apply("", prune=True)

@@ -6,20 +6,34 @@ import logging
 import random
 import secrets
 import ssl
+from typing import Any
 
 import aiomqtt
+from paho.mqtt.reasoncodes import ReasonCode
 
 from dualplane.gateway.outputs.parcels import Parcel
-from dualplane.gateway.outputs.sink import CALL_TIMEOUT_S, Undelivered, describe, pause_s
+from dualplane.gateway.outputs.sink import CALL_TIMEOUT_S, TRIES_IF_BROKEN, Undelivered, describe, pause_s
 from dualplane.runtime.timing import first_to_end, wait_until
 from dualplane.schemas.names import name_of, tenant_of
 from dualplane.schemas.outputs import OutputSpec
+
+log = logging.getLogger(__name__)
 
 _DEFAULT_PREFIX = "dualplane"
 _KEEPALIVE_S = 15
 _GOODBYE_S = 1.0
 _MAX_BACKOFF_STEPS = 4
 _LOGIN_REFUSED = (4, 5, 134, 135)  # As MQTT 3.1.1 and 5 number them.
+_VERSION_REFUSED = (1, 132)
+_FIRST_FAILURE_CODE = 128
+_QUOTA_EXCEEDED = 151
+_REJECTIONS = {
+    135: "its access list forbids the topic; allow the output's user to publish there",
+    144: "it does not accept the topic's name; change the output's topic",
+    149: "it finds the message too large; raise its limit",
+    153: "it does not accept the payload's format; see its log",
+}
+_HANG_UPS_BEFORE_FALLBACK = 2  # One may be a restart, and MQTT 3.1.1 hides what the broker refuses.
 _ESCAPES = str.maketrans({character: f"%{ord(character):02X}" for character in "%+#/"})
 
 _quiet = logging.Logger("mqtt", logging.CRITICAL + 1)  # We report what it would, in our own words.
@@ -28,6 +42,47 @@ _quiet = logging.Logger("mqtt", logging.CRITICAL + 1)  # We report what it would
 def topic_of(prefix: str, parcel: Parcel) -> str:
     levels = (tenant_of(parcel.stream), name_of(parcel.stream), parcel.type)
     return "/".join([prefix, *(level.translate(_ESCAPES) for level in levels)])
+
+
+def refusal(code: int) -> Undelivered:
+    """For a reason code of MQTT 5. An access list goes by topic, so what it forbids must not hold up the rest."""
+    if code in _REJECTIONS:
+        return Undelivered(_REJECTIONS[code], tries=1)
+    if code == _QUOTA_EXCEEDED:
+        return Undelivered("its quota is used up; raise it, or check that its subscribers keep up")
+    return Undelivered(f"it answers with the reason code {code}; see its log", tries=TRIES_IF_BROKEN)
+
+
+class _Client(aiomqtt.Client):
+    """Keeps the reason codes, which aiomqtt throws away."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.connect_code = 0
+        self.publish_code = 0
+        self.disconnect_code = 0
+        self.hung_up = asyncio.Event()
+
+    def _on_connect(
+        self, client: Any, userdata: Any, flags: Any, reason_code: ReasonCode, properties: Any = None
+    ) -> None:
+        self.connect_code = reason_code.value
+        super()._on_connect(client, userdata, flags, reason_code, properties)
+
+    def _on_publish(self, client: Any, userdata: Any, mid: int, reason_code: ReasonCode, properties: Any) -> None:
+        self.publish_code = reason_code.value
+        super()._on_publish(client, userdata, mid, reason_code, properties)
+
+    def _on_disconnect(
+        self, client: Any, userdata: Any, flags: Any, reason_code: ReasonCode, properties: Any = None
+    ) -> None:
+        self.disconnect_code = self.disconnect_code or reason_code.value
+        self.hung_up.set()
+        super()._on_disconnect(client, userdata, flags, reason_code, properties)
+
+
+class _HungUp(aiomqtt.MqttError):
+    """The broker closed the connection without answering the login."""
 
 
 def _stop_if_cancelled() -> None:
@@ -42,7 +97,7 @@ class Mqtt:
         self._endpoint = spec.endpoint
         self._prefix = spec.topic or _DEFAULT_PREFIX
         self._tls = tls if self._endpoint.is_tls else None
-        self._client: aiomqtt.Client | None = None
+        self._client: _Client | None = None
         self._broken = asyncio.Event()
         self._failures = 0
 
@@ -50,7 +105,7 @@ class Mqtt:
         while True:
             try:
                 await self._probe()
-                await self._stay_connected()
+                await self._connect()
             except (aiomqtt.MqttError, OSError) as error:
                 is_login = isinstance(error, aiomqtt.MqttCodeError) and error.rc in _LOGIN_REFUSED
                 self.trouble = "it refuses the login; check username and password" if is_login else describe(error)
@@ -72,7 +127,12 @@ class Mqtt:
             await first_to_end(client.publish(topic_of(self._prefix, parcel), parcel.body, qos=1), fail_when_broken())
         except aiomqtt.MqttError as error:
             broken.set()
-            raise Undelivered(describe(error)) from None
+            if client.disconnect_code in _REJECTIONS:
+                raise refusal(client.disconnect_code) from None
+            # Hanging up is the only way in which some brokers refuse a message.
+            raise Undelivered(describe(error), tries=TRIES_IF_BROKEN if client.hung_up.is_set() else None) from None
+        if client.publish_code >= _FIRST_FAILURE_CODE:
+            raise refusal(client.publish_code)
 
     async def _probe(self) -> None:
         """aiomqtt connects in the loop's shared threads, which hosts that do not answer would use up."""
@@ -80,19 +140,40 @@ class Mqtt:
             _, writer = await asyncio.open_connection(self._endpoint.host, self._endpoint.port, ssl=self._tls)
         writer.transport.abort()
 
-    async def _stay_connected(self) -> None:
-        client = aiomqtt.Client(
+    async def _connect(self) -> None:
+        """Each connection tries MQTT 5 first. A broker without it says so, or hangs up."""
+        for _ in range(_HANG_UPS_BEFORE_FALLBACK):
+            try:
+                await self._stay_connected(aiomqtt.ProtocolVersion.V5)
+                return
+            except _HungUp:
+                continue
+            except aiomqtt.MqttCodeError as error:
+                if error.rc not in _VERSION_REFUSED:
+                    raise
+                break
+        await self._stay_connected(aiomqtt.ProtocolVersion.V311)
+
+    async def _stay_connected(self, version: aiomqtt.ProtocolVersion) -> None:
+        client = _Client(
             self._endpoint.host,
             self._endpoint.port,
             username=self._endpoint.username,
             password=self._endpoint.password,
             identifier=f"dualplane{secrets.token_hex(7)}",
+            protocol=version,
             tls_context=self._tls,
             timeout=CALL_TIMEOUT_S,
             keepalive=_KEEPALIVE_S,
             logger=_quiet,
         )
         self._broken = broken = asyncio.Event()
+
+        async def log_in() -> None:
+            await client.__aenter__()
+
+        async def until_hung_up() -> None:
+            await client.hung_up.wait()
 
         async def until_disconnected() -> None:
             async for _ in client.messages:
@@ -103,8 +184,12 @@ class Mqtt:
 
         # Not `async with`: that leaves a half-made connection open, and a failed goodbye would hide a cancellation.
         try:
-            await client.__aenter__()
+            await first_to_end(log_in(), until_hung_up())
             _stop_if_cancelled()
+            if client.hung_up.is_set():
+                raise aiomqtt.MqttCodeError(client.connect_code) if client.connect_code else _HungUp()
+            if version != aiomqtt.ProtocolVersion.V5:
+                log.info("an MQTT broker lacks version 5, so it cannot tell when its access list forbids a message")
             self._client, self.trouble, self._failures = client, None, 0
             await first_to_end(until_disconnected(), until_broken())
         finally:
