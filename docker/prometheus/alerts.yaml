@@ -47,6 +47,27 @@ groups:
         annotations:
           summary: "`dualplane status` lists problems: {{ $value }}."
 
+  - name: outputs
+    rules:
+      - alert: OutputFailing
+        expr: max by (tenant, output) (dualplane_output_failing) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.tenant }}/{{ $labels.output }} cannot deliver; `dualplane output list` says why."
+
+      - alert: OutputLosing
+        expr: max by (tenant, output) (dualplane_output_losing) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.tenant }}/{{ $labels.output }} has lost messages; `dualplane output list` counts them."
+
+      - alert: OutputRejecting
+        expr: max by (tenant, output) (dualplane_output_kept) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.tenant }}/{{ $labels.output }} keeps {{ $value }} rejected messages; see `dualplane output resend`."
+
   - name: workers
     rules:
       - alert: NoWorkers

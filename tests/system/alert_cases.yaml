@@ -47,6 +47,30 @@ tests:
           - exp_labels: {severity: warning, tenant: shop, stream: till}
             exp_annotations: {summary: shop/till sheds 20% of its frames.}
 
+  - name: an output that fails for a moment is no alert, but a loss or a rejected message is
+    interval: 1m
+    input_series:
+      - {series: 'dualplane_output_failing{tenant="shop", output="dead"}', values: 1x10}
+      - {series: 'dualplane_output_failing{tenant="shop", output="deployed"}', values: 0x7 1x2}
+      - {series: 'dualplane_output_losing{tenant="shop", output="dead"}', values: 0x9 1}
+      - {series: 'dualplane_output_kept{tenant="shop", output="picky"}', values: 0x9 3}
+    alert_rule_test:
+      - alertname: OutputFailing
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical, tenant: shop, output: dead}
+            exp_annotations: {summary: shop/dead cannot deliver; `dualplane output list` says why.}
+      - alertname: OutputLosing
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical, tenant: shop, output: dead}
+            exp_annotations: {summary: shop/dead has lost messages; `dualplane output list` counts them.}
+      - alertname: OutputRejecting
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, tenant: shop, output: picky}
+            exp_annotations: {summary: shop/picky keeps 3 rejected messages; see `dualplane output resend`.}
+
   - name: a stream is stuck if it holds frames and answers none, but not if it is idle
     interval: 1m
     input_series:
