@@ -201,6 +201,8 @@ async def test_a_full_durable_subscription_holds_back_only_its_tenants_lossless_
         return found == [("subscription shop/full", ["shop/held", "shop/live"])]
 
     await eventually(is_named)
+    with pytest.raises(Refused, match="yet to be told which results of shop/live it lost"):
+        await cluster.delete_stream("shop/live")
 
     async with cluster.subscribe("shop/*", durable="full") as results:
         held = []

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 
 from dualplane.gateway.allotments import Allotments
 from dualplane.gateway.bindings import Bindings, Follower, followers
@@ -34,8 +34,9 @@ from dualplane.runtime.store import Store
 from dualplane.schemas.api import Applied
 from dualplane.schemas.errors import Refused, Unavailable
 from dualplane.schemas.model_options import ModelSpec
-from dualplane.schemas.names import DEFAULT_TENANT, is_internal, tenant_of
+from dualplane.schemas.names import DEFAULT_TENANT, is_internal, matches, tenant_of
 from dualplane.schemas.queues import Queue, durable_queue, frame_queue, selection_queue
+from dualplane.schemas.reasons import LOSES_RESULTS
 from dualplane.schemas.records import (
     CursorRecord,
     DesiredRecord,
@@ -148,7 +149,8 @@ class Editor:
             if name not in self.records.of(ModelRecord):
                 await self.perform(Step(None, record))
 
-    async def check_nothing_is_lost(self, steps: Iterable[Step]) -> None:
+    async def check_nothing_is_lost(self, steps: Sequence[Step]) -> None:
+        self._check_losses_are_told(steps)
         doomed = [
             (step.old, queue)
             for step in steps
@@ -161,6 +163,17 @@ class Editor:
                 what = "frames waiting" if queue.carries == "frames" else "results waiting, or a reader"
                 discard = delete_command(record.kind, record.name, force=True)
                 raise Refused(f"{record.kind} {record.name} has {what}; let it finish, or discard it with {discard}")
+
+    def _check_losses_are_told(self, steps: Sequence[Step]) -> None:
+        """Until a full subscription has room, what it lost of a live stream is noted beside the stream's queue."""
+        removed = [step.old.pattern for step in steps if isinstance(step.old, SubscriptionRecord) and not step.new]
+        for name in (step.change.name for step in steps if _retires_frame_queue(step)):
+            reasons = [worker.streams[name].reason for worker in self._roster.alive("worker") if worker.runs(name)]
+            if LOSES_RESULTS in reasons and not any(matches(pattern, name) for pattern in removed):
+                raise Refused(
+                    f"a full subscription has yet to be told which results of {name} it lost; first read or delete the "
+                    f"one that `dualplane subscription list` shows, or run {delete_command('stream', name, force=True)}"
+                )
 
     async def _may_hold_any(self, name: str, queue: Queue, plane: DataPlane) -> bool:
         try:

@@ -15,7 +15,7 @@ app = typer.Typer(no_args_is_help=True, help="Delete streams.")
 @app.command()
 def delete(
     stream: Annotated[str, typer.Argument(help="TENANT/NAME, as `dualplane status` shows it.")],
-    force: Annotated[bool, typer.Option("--force", help="Also discard lossless frames that are waiting.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Also discard what has yet to be delivered.")] = False,
     as_json: Json = False,
 ) -> None:
     """Delete a stream. If the site file has it, remove it there too, or the next `apply` brings it back."""
