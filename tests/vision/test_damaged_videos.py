@@ -112,6 +112,30 @@ def test_fragments_after_a_broken_one_count_as_missing(video):
     assert "at 2.4 s: 24 frames could be read" in said
 
 
+@pytest.mark.parametrize("kind", ["fragmented", "indexed-fragments"])
+@pytest.mark.parametrize(
+    ("fragment", "frames", "start"),
+    [(3, [*range(30), *range(40, 60)], "is damaged from 3.0 to 4.0 s"), (5, [*range(50)], "is cut off at 5.0 s")],
+)
+def test_a_fragment_with_a_damaged_index_is_missed(video, kind, fragment, frames, start):
+    data = bytearray((path := video(kind)).read_bytes())
+    at = [each.start() for each in re.finditer(b"traf", data)][fragment]
+    data[at : at + 40] = bytes(40)
+    path.write_bytes(data)
+    numbers, said = read(path)
+    assert (numbers, said[: len(start)]) == (frames, start)
+
+
+def test_a_fragment_that_ffmpeg_refuses_does_not_cost_those_before_it(video):
+    data = bytearray((path := video("fragmented")).read_bytes())
+    at = [each.start() for each in re.finditer(b"trun", data)][3] + 16
+    data[at : at + 50] = bytes(50)
+    path.write_bytes(data)
+    numbers, said = read(path)
+    assert numbers == list(range(30))
+    assert said.startswith("is cut off at 3.0 s: 30 frames could be read")
+
+
 @pytest.mark.parametrize("kind", ["mp4", "mkv"])
 def test_a_damaged_start_leaves_the_other_frames_their_times(video, kind):
     data = bytearray((path := video(kind)).read_bytes())

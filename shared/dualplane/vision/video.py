@@ -9,6 +9,7 @@ from pathlib import Path
 
 import av
 import numpy as np
+from av.container import InputContainer
 
 from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.limits import MAX_FRAME_PIXELS
@@ -63,13 +64,8 @@ def count_video(path: Video, fps: float | None) -> int | None:
 
 @contextmanager
 def _open(path: Video) -> Iterator[VideoDecoder]:
-    # The prefix keeps a name with a colon in it from being read as a URL.
-    file, protocols = (f"file:{path.absolute()}", "file") if isinstance(path, Path) else (path, "none")
-    only_this_file = {"protocol_whitelist": protocols, "format_whitelist": _FORMATS}
     try:
-        with av.open(
-            file, "r", options=_BOUNDED, container_options=only_this_file, metadata_errors="replace"
-        ) as container:
+        with _open_container(path) as container:
             cover_art = av.stream.Disposition.attached_pic
             streams = [stream for stream in container.streams.video if not stream.disposition & cover_art]
             if not streams:
@@ -89,6 +85,20 @@ def _upright(frame: av.VideoFrame, path: Video) -> np.ndarray:
         return np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
     except av.FFmpegError:
         raise _unreadable(path) from None
+
+
+def _open_container(path: Video) -> InputContainer:
+    # The prefix keeps a name with a colon in it from being read as a URL.
+    file, protocols = (f"file:{path.absolute()}", "file") if isinstance(path, Path) else (path, "none")
+    only_this_file = {"protocol_whitelist": protocols, "format_whitelist": _FORMATS}
+    try:
+        return av.open(file, "r", options=_BOUNDED, container_options=only_this_file, metadata_errors="replace")
+    except av.FFmpegError:
+        # FFmpeg reads the indexes of all an MP4's fragments at the start, and one that is damaged would cost them all.
+        if not isinstance(path, Path):
+            path.seek(0)
+        lazily = only_this_file | {"fflags": "+ignidx"}
+        return av.open(file, "r", options=_BOUNDED, container_options=lazily, metadata_errors="replace")
 
 
 def _unreadable(path: Video) -> InvalidInput:

@@ -58,6 +58,7 @@ class VideoDecoder:
     def ending(self) -> Ending:
         """Once all frames are read."""
         is_broken = self._position is not None and self._layout.is_broken_after(self._position)
+        is_broken |= self._read_failed and not self._layout.has_whole_index()
         is_cut = is_broken or self._read_failed or self._last_flawed == self._packets
         is_stated = self._layout.stated_size() is not None
         if self._format != "mov" or (is_broken and is_stated):

@@ -30,6 +30,9 @@ class Layout:
     def is_broken_after(self, last: int) -> bool:
         return False
 
+    def has_whole_index(self) -> bool:
+        return False
+
     def stated_size(self) -> int | None:
         """None if the writer never came back to the header, whose duration then means nothing either."""
         return None
@@ -54,20 +57,30 @@ class _Mp4(Layout):
 
     _checked = 0
 
+    def has_whole_index(self) -> bool:
+        return not self._is_fragmented
+
     def is_broken_between(self, earlier: int | None, later: int) -> bool:
         """FFmpeg can find the fragments after a break by an index. Those are not checked, so all count as broken."""
-        if self._is_fragmented and self._checked <= later:
-            ends = (end for _, _, end in self._boxes(self._checked, self._size) if end > later)
-            self._checked = next(ends, self._checked)
-        return self._is_fragmented and self._checked <= later
+        if not self._is_fragmented or later < self._checked:
+            return False
+        is_broken = False
+        for kind, body, end in self._boxes(self._checked, self._size):
+            is_broken |= not self._is_sound(kind, body, end)
+            if end > later:
+                self._checked = end
+                return is_broken
+        return True
 
     def is_broken_after(self, last: int) -> bool:
         if not self._is_fragmented:
             return False
         kind, reached = b"", self._checked
-        for kind, _, end in self._boxes(self._checked, self._size):
+        for kind, body, end in self._boxes(self._checked, self._size):
             if kind == b"mfra":  # Written last.
                 return False
+            if not self._is_sound(kind, body, end):
+                return True
             reached = end
         return reached != self._size or kind == b"moof" or (self.stated_size() or 0) > self._size
 
@@ -87,6 +100,17 @@ class _Mp4(Layout):
             if kind == b"moov":
                 return any(child == b"mvex" for child, _, _ in self._boxes(body, end))
         return False
+
+    def _is_sound(self, kind: bytes, body: int, end: int) -> bool:
+        """FFmpeg leaves out a fragment whose own index is damaged, without an error."""
+        if kind == b"trun":  # It lists no frames, though it has the room.
+            return end - body <= 16 or any(self._read(body + 4, 4))
+        if kind not in (b"moof", b"traf"):
+            return True
+        children = list(self._boxes(body, end))
+        inner = b"traf" if kind == b"moof" else b"trun"
+        is_filled = bool(children) and children[-1][2] == end
+        return is_filled and all(self._is_sound(*child) for child in children if child[0] == inner)
 
     def _indexed_end(self, body: int, end: int) -> int | None:
         """Where the fragments that a segment index lists end. None if it lists only the next one."""

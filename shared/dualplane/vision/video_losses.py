@@ -107,7 +107,7 @@ class Losses:
         self._settle(None, None)
         unread = ending.unread_frames or 0
         is_cut = ending.is_broken or unread > 0 or any(loss.start_s > self._last_s for loss in self._losses)
-        is_known = ending.duration_s is not None
+        is_known = ending.duration_s is not None and end_s < ending.duration_s + 1  # Or one of them is wrong.
         if ending.unread_frames is None and (is_cut or (self._losses and not self._has_timestamps)):
             # Only the duration can tell how many there were.
             self._is_exact = False
