@@ -22,7 +22,8 @@ FORMATS = {
     "m2ts": ("mpegts", {"mpegts_m2ts_mode": "1"}),
 }
 _OPTIONS = {
-    "libx264": {"x264-params": f"keyint={GROUP}:scenecut=0:bframes=2:b-adapt=0:open-gop=1", "preset": "veryfast"},
+    # With its assembly code, x264 gives other bytes each time for a picture this small.
+    "libx264": {"x264-params": f"keyint={GROUP}:scenecut=0:bframes=2:b-adapt=0:open-gop=1:asm=0", "preset": "veryfast"},
     "libx265": {"x265-params": f"keyint={GROUP}:scenecut=0:log-level=none:pools=none", "preset": "ultrafast"},
     "mpeg4": {"g": str(GROUP), "bf": "2", "sc_threshold": "1000000000"},
 }
