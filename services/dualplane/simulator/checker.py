@@ -87,7 +87,7 @@ class History:
     def has_ended(self, stream: str) -> bool:
         """Whether a recording's last picture has its result."""
         footage, pictures = self.recordings[stream], _pictures(self.of(stream))
-        return bool(footage and pictures and pictures[-1] + footage.longest_step >= footage.pictures)
+        return footage is not None and footage.pictures - 1 in pictures
 
 
 @dataclass(frozen=True)

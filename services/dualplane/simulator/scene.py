@@ -13,7 +13,8 @@ WIDTH, HEIGHT = 1000, 100_000
 ZONES = {"door": ZoneSpec(points=((0.34, 0), (1, 0), (1, 1), (0.34, 1)), anchor="centre", dwell=0.6)}
 LINES = {"gate": LineSpec(points=((0.375, 0), (0.375, 1)), anchor="centre")}
 FOOTAGE_FPS = 8
-FOOTAGE_PICTURES = 72
+FOOTAGE_PICTURES = 73
+"""The last is on a whole second, so every rate samples it."""
 
 _STEPS_EACH_WAY = 6
 _STEP = 35
