@@ -121,3 +121,20 @@ async def test_a_stream_that_is_made_again_starts_with_empty_zones(local, folder
             await cluster.delete_stream("cam", force=True)
             types += [event.type for event in (await take(results, 1))[0].events]
     assert types == ["enter", "leave", "enter", "leave"]
+
+
+async def test_the_frames_that_a_deleted_stream_leaves_in_its_queue_are_dropped(local, cluster):
+    async with cluster.subscribe("cam") as results:
+        async with cluster.publish("cam", model="colours", delivery="lossless") as stream:
+            await stream.send(PARKED)
+            seen = await take(results, 1)
+            for worker in ("worker-1", "worker-2"):
+                await local.stop(worker)
+            for _ in range(50):
+                await stream.send(PARKED)
+        await cluster.delete_stream("cam", force=True)
+        seen += await take(results, 50)
+    assert [(each.seq, each.status, each.reason) for each in seen] == [
+        (0, "ok", None),
+        *((seq, "dropped", "the stream was deleted") for seq in range(1, 51)),
+    ]

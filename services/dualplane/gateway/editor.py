@@ -10,10 +10,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequen
 from dualplane.gateway.allotments import Allotments
 from dualplane.gateway.bindings import Bindings, Follower, followers
 from dualplane.gateway.bookmarks import drop_stale_bookmark
-from dualplane.gateway.checkpoints import copy_checkpoint, settle_checkpoint
 from dualplane.gateway.dashboard.drawn_zones import keep_drawn_zones
 from dualplane.gateway.dry_runs import DryRuns
 from dualplane.gateway.fixes import delete_command
+from dualplane.gateway.last_owner import close_out, copy_checkpoint
 from dualplane.gateway.model_files import ModelFiles
 from dualplane.gateway.outputs.dispatch import Dispatch
 from dualplane.gateway.site_plan import (
@@ -220,7 +220,7 @@ class Editor:
     async def _delete_frame_queue(self, step: Step) -> None:
         stream = step.old
         assert isinstance(stream, StreamRecord)
-        await settle_checkpoint(self._data, stream, is_deleted=step.new is None)
+        await close_out(self._data, stream, is_deleted=step.new is None)
         await self._topology.delete(frame_queue(stream.name, stream.spec.delivery))
 
     async def _perform(self, step: Step) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import random
 from dataclasses import dataclass
 
-from dualplane.gateway.checkpoints import settle_checkpoint
+from dualplane.gateway.last_owner import close_out
 from dualplane.runtime.addresses import DEFAULT_BROKER
 from dualplane.runtime.memory.control import MemoryControlPlane
 from dualplane.runtime.memory.data import MemoryDataPlane
@@ -151,7 +151,7 @@ async def _delete(site: Site, store: Store, history: History) -> list[str]:
         await store.delete(StreamRecord, stream.name)
     await store.announce()
     for stream in streams:
-        await settle_checkpoint(planes, stream, is_deleted=True)
+        await close_out(planes, stream, is_deleted=True)
         await site.broker.delete(frame_queue(stream.name, stream.spec.delivery))
         history.deleted.add(stream.name)
     results = site.broker.find(RESULTS)
