@@ -8,14 +8,13 @@ import pytest
 from dualplane.cli.local.in_memory import MemoryCluster
 from dualplane.gateway import service
 from dualplane.gateway.outputs import courier, sink
-from dualplane.runtime.brokers import Topologies, close_all
-from dualplane.runtime.rabbit.plane import rabbit_planes
-from dualplane.runtime.rabbit.topology import RabbitTopology
+from dualplane.runtime.brokers import close_all
 from dualplane.schemas.api import CreatedToken, TokenRequest
 from dualplane.schemas.codec import encode
 from dualplane.schemas.names import routing_key, tenant_of
 from dualplane.schemas.results import Event, Result, ResultBatch
 from dualplane.schemas.status import Problem
+from tests.support.on_rabbit import OnRabbit
 from tests.support.sites import apply
 from tests.support.waiting import eventually
 from tests.support.webhooks import receiving
@@ -95,18 +94,6 @@ class Site:
         with contextlib.suppress(TimeoutError):
             await eventually(lambda: self.counts() == counts)
         assert self.counts() == counts
-
-
-class OnRabbit(MemoryCluster):
-    def __init__(self, folder, brokers):
-        super().__init__(folder)
-        self._real = brokers
-
-    def data(self, *, measured=False):
-        return rabbit_planes(self._real.amqp_url, heartbeat_s=30)
-
-    def topology(self, data):
-        return Topologies({"rabbitmq": RabbitTopology(self._real.amqp_url, self._real.amqp_admin_url)}, data)
 
 
 @pytest.fixture

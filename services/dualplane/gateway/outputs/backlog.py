@@ -10,7 +10,7 @@ import logging
 import math
 from collections import deque
 
-from dualplane.gateway.outputs.accounts import Account, Accounts, Dropped
+from dualplane.gateway.outputs.accounts import Account, Dropped
 from dualplane.gateway.outputs.parcels import Parcel, parcels_in
 from dualplane.runtime.data import PREFETCH, Consumer, DataPlane, Delivered, Missing
 from dualplane.runtime.timing import now_s, wait_for_any
@@ -150,13 +150,12 @@ class Backlog:
             mean_bytes = sum(len(each.body) for each in self.held) / len(self.held)
             self.excess = max(self.length - backlog_bound(self.queue, cap_bytes, mean_bytes), 0)
 
-    async def drop(self, most: int, cause: Dropped, accounts: Accounts) -> None:
-        """Counts the oldest batches that are held as lost, and acknowledges them."""
-        if dropped := list(self.held)[:most]:
-            for batch in dropped:
-                self._account.count_lost(self.parcels_in(batch), cause)
-            await accounts.save()  # First, or a crash would lose them without a count.
-            await self.finish(len(dropped))
+    def count_oldest_as_lost(self, most: int, cause: Dropped) -> int:
+        """Of those that are held. Returns how many, which are then to be finished."""
+        oldest = list(self.held)[:most]
+        for batch in oldest:
+            self._account.count_lost(self.parcels_in(batch), cause)
+        return len(oldest)
 
     async def finish(self, count: int) -> None:
         """Acknowledges the oldest batches that are held."""

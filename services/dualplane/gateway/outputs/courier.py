@@ -123,7 +123,9 @@ class Courier:
                 await backlog.open_if_filled()
             await backlog.measure(self.cap_bytes)
             while backlog.excess and not backlog.is_lost and await backlog.has_batch():
-                await backlog.drop(backlog.excess, "backlog_full", self._accounts)
+                count = backlog.count_oldest_as_lost(backlog.excess, "backlog_full")
+                await self._accounts.save()  # First, or a crash would lose them without a count.
+                await backlog.finish(count)
         self._measured_s = now_s()  # After shedding, or a flood would leave no turn for sending.
 
     async def _deliver(self, parcel: Parcel, sink: Sink, backlog: Backlog, batch: Delivered) -> None:

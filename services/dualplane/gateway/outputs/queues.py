@@ -90,7 +90,8 @@ class OutputQueues:
                         raise
                     await asyncio.sleep(_RETRY_S)
             while backlog.is_open:
-                await backlog.drop(PREFETCH, "deleted", self._accounts)
+                if count := backlog.count_oldest_as_lost(PREFETCH, "deleted"):
+                    await backlog.finish(count)  # With no wait for the disk, since every other edit waits for us.
                 await backlog.close_if_empty()
         finally:
             await backlog.close()
