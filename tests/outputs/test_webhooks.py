@@ -154,15 +154,15 @@ async def test_a_gateway_sends_only_while_it_holds_the_lease(site, receiver):
     assert receiver.seqs == list(range(40))
 
 
-async def test_a_zone_on_a_lossless_stream_alerts_while_another_endpoint_hangs(whole_site, receiver):
+async def test_a_zone_alerts_until_its_stream_is_deleted_while_another_endpoint_hangs(whole_site, receiver):
     site = whole_site
     receiver.replies = [None]
     await site.apply(
         "models: {squares: {source: squares.onnx}}\n"
         "streams:\n"
         "  shop/door: {model: squares, delivery: lossless, zones: {all: {points: [[0,0], [1,0], [1,1], [0,1]]}}}\n"
-        + hook(receiver)
-        + f"  shop/other: {{url: '{receiver.url}/other'}}"
+        + hook(receiver, "streams: 'do*'")
+        + f"  shop/other: {{url: '{receiver.url}/other', streams: 'do*'}}"
     )
     picture = np.zeros((64, 64, 3), np.uint8)
     picture[16:24, 16:24] = 255
@@ -173,6 +173,10 @@ async def test_a_zone_on_a_lossless_stream_alerts_while_another_endpoint_hangs(w
         assert [result.status for result in await take(results, 40)] == ["ok"] * 40
     await eventually(lambda: len({request.path for request in receiver.requests}) == 2)
     assert (receiver.bodies[0]["type"], receiver.bodies[0]["zone"]) == ("enter", "all")
+
+    assert (await site.ask("DELETE", "streams/shop/door?force=true")).is_success
+    leave = (await eventually(lambda: [body for body in receiver.bodies if body["type"] == "leave"]))[0]
+    assert (leave["seen"], leave["track_id"]) == (False, receiver.bodies[0]["track_id"])
 
 
 @pytest.mark.parametrize(
