@@ -83,6 +83,17 @@ def test_no_event_rides_on_a_live_frame_that_the_dead_owner_may_have_answered():
     assert events(publish(heir)) == [(3, "enter")]
 
 
+def test_a_lossless_recordings_frames_that_are_sent_again_after_a_crash_are_not_run_again():
+    dying = flow_of(delivery="lossless", source="clip.mp4")
+    for seq in range(3):
+        see(dying, seq, INSIDE)
+        assert publish(dying) == []
+        saved = save(dying)
+        publish(dying)
+    heir = deliver(flow_of(delivery="lossless", source="clip.mp4", saved=saved), 1, 2, 3)
+    assert [job.frame.seq for job in heir.waiting] == [3]
+
+
 def test_visits_follow_a_producer_to_another_broker():
     first = running("lossless")
     see(first, 1, INSIDE)

@@ -60,7 +60,8 @@ async def copy_checkpoint(planes: DataPlanes, old: Queue, new: Queue) -> None:
 
     async def copy(plane: DataPlane) -> None:
         if saved := await _peek(plane, old):
-            await plane.leave_note(new, encode(Checkpoint(tracking=saved.tracking, complete=False)))
+            copied = Checkpoint(answered=saved.answered, tracking=saved.tracking, complete=False)
+            await plane.leave_note(new, encode(copied))
 
     await on_each(planes, copy)
 

@@ -17,7 +17,7 @@ _RESENT_S = 2.0
 class Progress:
     """An event is saved, with the state that gave it, before anyone sees it. So no later owner gives it differently.
 
-    A lossless stream that tracks saves every outcome so. A live one saves what has no event only now and then.
+    A lossless stream that tracks, or is a recording, saves every outcome so. Others save the rest only now and then.
     """
 
     def __init__(self, saved: Checkpoint, spec: StreamSpec) -> None:
@@ -49,7 +49,7 @@ class Progress:
         events, was_empty = self._follower.events, self._follower.is_empty
         slot.outcomes = [self._settle(outcome, slot, spec) for outcome in slot.outcomes]
         if slot.outcomes:
-            promised = spec.tracked and (spec.delivery == "lossless" or self._saved_as_complete)
+            promised = _saves_all(spec) or (spec.tracked and self._saved_as_complete)
             slot.unsaved = promised or self._follower.events > events
             self.is_stale |= not (was_empty and self._follower.is_empty)
 
@@ -71,7 +71,7 @@ class Progress:
         self.refused = {}
 
     def checkpoint(self, spec: StreamSpec, unsent: list[Result | Gap], *, released: bool) -> Checkpoint:
-        complete = released or (spec.tracked and spec.delivery == "lossless")
+        complete = released or _saves_all(spec)
         self._saved_as_complete |= complete
         self.is_stale = False
         return Checkpoint(
@@ -99,10 +99,18 @@ class Progress:
         return with_event_ids(self._follower.follow(outcome, spec, slot.track_above, last=slot.last, sure=sure))
 
 
+def _saves_all(spec: StreamSpec) -> bool:
+    """A recording's frames may be sent again after they were acknowledged, and must be known as answered."""
+    return spec.delivery == "lossless" and (spec.tracked or _is_recording(spec))
+
+
 def _most_resent(spec: StreamSpec) -> int:
     """How many of the first frames may be second copies. Any producer repeats the one that was not confirmed."""
-    is_recording = spec.source is not None and not is_camera(spec.source)
-    return 1 + (math.ceil(_RESENT_S * (spec.declared_fps or 0)) if is_recording else 0)
+    return 1 + (math.ceil(_RESENT_S * (spec.declared_fps or 0)) if _is_recording(spec) else 0)
+
+
+def _is_recording(spec: StreamSpec) -> bool:
+    return spec.source is not None and not is_camera(spec.source)
 
 
 def _span(outcome: Result | Gap) -> tuple[int | None, int]:
