@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 import simplejpeg
 
-from dualplane.schemas.errors import InvalidInput
+from dualplane.gateway import editor
+from dualplane.gateway.last_owner import close_out
+from dualplane.schemas.errors import InvalidInput, Refused, Unavailable
 from dualplane.schemas.frames import Origin
+from dualplane.schemas.queues import durable_queue
 from tests.support.models import square_jpeg
 from tests.support.sites import apply
 from tests.support.waiting import take
@@ -138,3 +141,29 @@ async def test_the_frames_that_a_deleted_stream_leaves_in_its_queue_are_dropped(
         (0, "ok", None),
         *((seq, "dropped", "the stream was deleted") for seq in range(1, 51)),
     ]
+
+
+async def test_a_deletion_that_fails_half_way_is_finished_later(local, folder, cluster, monkeypatch):
+    async def fail_once(*_, **__):
+        monkeypatch.setattr(editor, "close_out", close_out)
+        raise Unavailable("RabbitMQ is down")
+
+    monkeypatch.setattr(editor, "close_out", fail_once)
+    monkeypatch.setattr(editor, "_ABANDONED_S", 0)
+    await apply(local, folder, SITE)
+    async with cluster.subscribe("cam") as results:
+        await film(cluster, results, PARKED, PARKED)
+        with pytest.raises(Unavailable):
+            await cluster.delete_stream("cam", force=True)
+        [closing] = await take(results, 1)
+    assert [event.type for event in closing.events] == ["leave"]
+
+
+async def test_a_stream_is_not_deleted_while_a_full_subscription_would_miss_its_leave(local, folder, cluster):
+    await apply(local, folder, SITE + "subscriptions: {all: {}}")
+    async with cluster.subscribe("cam") as results:
+        await film(cluster, results, PARKED, PARKED)
+    queue = local.broker.find(durable_queue("default/all", "default/*"))
+    queue.spec = queue.spec.model_copy(update={"max_bytes": -1})
+    with pytest.raises(Refused, match="yet to be told that the visits of default/cam have ended"):
+        await cluster.delete_stream("cam")

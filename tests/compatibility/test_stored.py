@@ -7,7 +7,7 @@ import msgpack
 import pytest
 import yaml
 
-from dualplane.schemas.checkpoint import Baton, Suspicion
+from dualplane.schemas.checkpoint import Baton, Checkpoint, Suspicion
 from dualplane.schemas.codec import decode, encode
 from dualplane.schemas.frames import EndOfRun, Frame
 from dualplane.schemas.records import RECORDS, ModelRecord
@@ -16,7 +16,7 @@ from dualplane.schemas.sitefile import parse_site
 
 V1 = Path(__file__).parent / "v1"
 SAMPLES = {sample["kind"]: sample for sample in yaml.safe_load((V1 / "messages.yaml").read_text())}
-STORED = (*RECORDS, Frame, EndOfRun, Baton, Suspicion, ResultBatch, RunNotice)
+STORED = (*RECORDS, Frame, EndOfRun, Baton, Suspicion, Checkpoint, ResultBatch, RunNotice)
 
 
 def without_additions(new, old):

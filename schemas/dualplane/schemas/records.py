@@ -14,7 +14,7 @@ from dualplane.schemas.outputs import OutputSpec, Selection
 from dualplane.schemas.profiles import Cost, Sample
 from dualplane.schemas.record import DesiredRecord as DesiredRecord
 from dualplane.schemas.record import Record as Record
-from dualplane.schemas.site import StreamSpec
+from dualplane.schemas.site import Delivery, StreamSpec
 from dualplane.schemas.tenants import TenantSpec
 from dualplane.schemas.usage import Used
 
@@ -102,6 +102,14 @@ class CursorRecord(Record):
 
     kind: ClassVar[str] = "cursor"
     positions: list[RunPosition]
+
+
+class RetiredQueue(Record):
+    """A stream's frame queue that is to be closed out and deleted. Any gateway finishes that if the first cannot."""
+
+    kind: ClassVar[str] = "retired"
+    delivery: Delivery
+    at: float
 
 
 class TokenRecord(Record):
@@ -239,6 +247,7 @@ RECORDS: tuple[type[Record], ...] = (
     SubscriptionRecord,
     OutputRecord,
     CursorRecord,
+    RetiredQueue,
     TokenRecord,
     DrainRecord,
     LeaderRecord,

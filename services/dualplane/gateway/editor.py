@@ -13,7 +13,7 @@ from dualplane.gateway.bookmarks import drop_stale_bookmark
 from dualplane.gateway.dashboard.drawn_zones import keep_drawn_zones
 from dualplane.gateway.dry_runs import DryRuns
 from dualplane.gateway.fixes import delete_command
-from dualplane.gateway.last_owner import close_out, copy_checkpoint
+from dualplane.gateway.last_owner import close_out, copy_checkpoint, would_lose_a_leave
 from dualplane.gateway.model_files import ModelFiles
 from dualplane.gateway.outputs.dispatch import Dispatch
 from dualplane.gateway.site_plan import (
@@ -28,9 +28,11 @@ from dualplane.gateway.site_plan import (
 from dualplane.gateway.tenant_limits import max_queued
 from dualplane.policy.records import Records
 from dualplane.policy.roster import HEARTBEAT_PERIOD_S, Roster
-from dualplane.runtime.brokers import DataPlanes, on_each
+from dualplane.runtime.brokers import OUT_OF_ORDER, DataPlanes, on_each
+from dualplane.runtime.control import Conflict
 from dualplane.runtime.data import DataPlane, Missing, Topology
 from dualplane.runtime.store import Store
+from dualplane.runtime.timing import wall_s
 from dualplane.schemas.api import Applied
 from dualplane.schemas.errors import Refused, Unavailable
 from dualplane.schemas.model_options import ModelSpec
@@ -42,6 +44,7 @@ from dualplane.schemas.records import (
     DesiredRecord,
     ModelRecord,
     OutputRecord,
+    RetiredQueue,
     StreamRecord,
     SubscriptionRecord,
     TenantRecord,
@@ -53,6 +56,8 @@ from dualplane.vision.sources import CATALOG
 log = logging.getLogger(__name__)
 
 _RETIRED_AT_ONCE = 64
+_ABANDONED_S = 20.0
+"""No gateway that lives takes so long to delete a retired queue."""
 
 
 def queue_of(record: DesiredRecord | None) -> Queue | None:
@@ -150,7 +155,7 @@ class Editor:
                 await self.perform(Step(None, record))
 
     async def check_nothing_is_lost(self, steps: Sequence[Step]) -> None:
-        self._check_losses_are_told(steps)
+        await self._check_losses_are_told(steps)
         doomed = [
             (step.old, queue)
             for step in steps
@@ -164,16 +169,24 @@ class Editor:
                 discard = delete_command(record.kind, record.name, force=True)
                 raise Refused(f"{record.kind} {record.name} has {what}; let it finish, or discard it with {discard}")
 
-    def _check_losses_are_told(self, steps: Sequence[Step]) -> None:
-        """Until a full subscription has room, what it lost of a live stream is noted beside the stream's queue."""
+    async def _check_losses_are_told(self, steps: Sequence[Step]) -> None:
+        """Until a full subscription has room, what it is owed of a stream is kept beside the stream's queue."""
         removed = [step.old.pattern for step in steps if isinstance(step.old, SubscriptionRecord) and not step.new]
-        for name in (step.change.name for step in steps if _retires_frame_queue(step)):
+        for step in filter(_retires_frame_queue, steps):
+            name, queue = step.change.name, queue_of(step.old)
+            if queue is None or any(matches(pattern, name) for pattern in removed):
+                continue
             reasons = [worker.streams[name].reason for worker in self._roster.alive("worker") if worker.runs(name)]
-            if LOSES_RESULTS in reasons and not any(matches(pattern, name) for pattern in removed):
-                raise Refused(
-                    f"a full subscription has yet to be told which results of {name} it lost; first read or delete the "
-                    f"one that `dualplane subscription list` shows, or run {delete_command('stream', name, force=True)}"
-                )
+            if LOSES_RESULTS in reasons:
+                owed = f"which results of {name} it lost"
+            elif step.new is None and await would_lose_a_leave(self._data, name, queue):
+                owed = f"that the visits of {name} have ended"
+            else:
+                continue
+            raise Refused(
+                f"a full subscription has yet to be told {owed}; first read or delete the one that "
+                f"`dualplane subscription list` shows, or run {delete_command('stream', name, force=True)}"
+            )
 
     async def _may_hold_any(self, name: str, queue: Queue, plane: DataPlane) -> bool:
         try:
@@ -206,22 +219,33 @@ class Editor:
     async def _retire(self, steps: list[Step]) -> None:
         """Many at once, since each queue is deleted only when its worker has heard of the change and let go."""
         for start in range(0, len(steps), _RETIRED_AT_ONCE):
-            written: list[Step] = []
-            try:
-                for step in steps[start : start + _RETIRED_AT_ONCE]:
-                    await self._perform(step)
-                    written.append(step)
-                await self._store.announce()
-            finally:
-                outcomes = await asyncio.gather(*map(self._delete_frame_queue, written), return_exceptions=True)
-            for error in filter(None, outcomes):
+            retired: list[RetiredQueue] = []
+            for step in steps[start : start + _RETIRED_AT_ONCE]:
+                assert isinstance(step.old, StreamRecord)
+                retired.append(RetiredQueue(name=step.old.name, delivery=step.old.spec.delivery, at=wall_s()))
+                await self._store.put(retired[-1])  # First: if we fail or die below, a repair finishes the work.
+                await self._perform(step)
+            await self._store.announce()
+            errors = await asyncio.gather(*map(self._delete_retired, retired), return_exceptions=True)
+            for error in filter(None, errors):
                 raise error
 
-    async def _delete_frame_queue(self, step: Step) -> None:
-        stream = step.old
-        assert isinstance(stream, StreamRecord)
-        await close_out(self._data, stream, is_deleted=step.new is None)
-        await self._topology.delete(frame_queue(stream.name, stream.spec.delivery))
+    async def _delete_retired(self, retired: RetiredQueue) -> None:
+        stream, queue = self.records.of(StreamRecord).get(retired.name), frame_queue(retired.name, retired.delivery)
+        if queue != queue_of(stream):  # Otherwise the change was never stored, or has been undone.
+            await close_out(self._data, retired.name, queue, is_deleted=stream is None)
+            await self._topology.delete(queue)
+        await self._store.delete(RetiredQueue, retired.name)
+
+    async def _delete_abandoned(self) -> None:
+        def abandoned() -> list[RetiredQueue]:
+            return [each for each in self.records.of(RetiredQueue).values() if abs(wall_s() - each.at) > _ABANDONED_S]
+
+        if abandoned():
+            with contextlib.suppress(*OUT_OF_ORDER, Conflict):
+                await self._store.refresh()
+                for retired in abandoned():
+                    await self._delete_retired(retired)
 
     async def _perform(self, step: Step) -> None:
         """A queue is there before its record and after it, so that nobody is sent to one that is not."""
@@ -287,8 +311,9 @@ class Editor:
             await self.declare(queue)
 
     async def repair_queues(self) -> None:
-        """Declares what the broker has lost. It deletes no queue: the store may be the one that is wrong."""
+        """Declares what the broker has lost. It deletes only retired queues: the store may be what is wrong."""
         async with self._turn:
+            await self._delete_abandoned()
             streams = list(self.records.of(StreamRecord).values())
             for tenant in sorted({*tenants(self.records), *(tenant_of(stream.name) for stream in streams)}):
                 # Frame queues last, so that no result comes before it has somewhere to go.

@@ -12,8 +12,7 @@ from dualplane.schemas.checkpoint import Checkpoint, Tracking, read_checkpoint
 from dualplane.schemas.codec import Malformed, decode, encode
 from dualplane.schemas.frames import EndOfRun, Frame
 from dualplane.schemas.names import events_key, routing_key, tenant_of
-from dualplane.schemas.queues import Queue, frame_queue
-from dualplane.schemas.records import StreamRecord
+from dualplane.schemas.queues import Queue
 from dualplane.schemas.results import OFFLINE, Gap, Result, ResultBatch, with_event_ids
 from dualplane.vision.events.watching import end_visits
 
@@ -66,17 +65,28 @@ async def copy_checkpoint(planes: DataPlanes, old: Queue, new: Queue) -> None:
     await on_each(planes, copy)
 
 
-async def close_out(planes: DataPlanes, record: StreamRecord, *, is_deleted: bool) -> None:
+async def would_lose_a_leave(planes: DataPlanes, stream: str, queue: Queue) -> bool:
+    """Whether the stream has an open visit, and a subscription that is too full to be told of its end."""
+
+    async def probe(plane: DataPlane) -> bool:
+        saved = await _peek(plane, queue)
+        if saved is None or closing_result(stream, saved.tracking, wall_s()) is None:
+            return False
+        return not await _publish(plane, stream, [])
+
+    return any((await on_each(planes, probe)).values())
+
+
+async def close_out(planes: DataPlanes, stream: str, queue: Queue, *, is_deleted: bool) -> None:
     """Call once the change is stored. Unless the stream `is_deleted`, its visits go on in another queue."""
-    stream, queue = record.name, frame_queue(record.name, record.spec.delivery)
     left = await on_each(planes, lambda plane: _take_over(plane, queue))
     latest = max(left, key=lambda broker: left[broker].saved.tracking.recency)
     for broker, each in left.items():
         outcomes = last_outcomes(stream, each, DELETED if is_deleted else _DELIVERY_CHANGED)
         if is_deleted and broker == latest and (closing := closing_result(stream, each.saved.tracking, wall_s())):
             outcomes.append(closing)
-        if outcomes:
-            await _publish(planes[broker], stream, outcomes)
+        if outcomes and not await _publish(planes[broker], stream, outcomes):
+            log.warning("a full subscription has missed the last results of %s", stream, extra={"stream": stream})
 
 
 async def _take_over(plane: DataPlane, queue: Queue) -> Leftovers:
@@ -123,10 +133,12 @@ async def _peek(plane: DataPlane, queue: Queue) -> Checkpoint | None:
     return None
 
 
-async def _publish(plane: DataPlane, stream: str, outcomes: list[Result | Gap]) -> None:
+async def _publish(plane: DataPlane, stream: str, outcomes: list[Result | Gap]) -> bool:
+    """False if a subscription was full."""
     key, has_events = routing_key(stream), any(isinstance(each, Result) and each.events for each in outcomes)
     keys = [key, events_key(key)] if has_events else [key]
     try:
         await plane.publish(tenant_of(stream), keys, encode(ResultBatch(outcomes=outcomes)), persistent=True)
     except Full:
-        log.warning("a full subscription has missed the last results of %s", stream, extra={"stream": stream})
+        return False
+    return True

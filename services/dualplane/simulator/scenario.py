@@ -151,8 +151,9 @@ async def _delete(site: Site, store: Store, history: History) -> list[str]:
         await store.delete(StreamRecord, stream.name)
     await store.announce()
     for stream in streams:
-        await close_out(planes, stream, is_deleted=True)
-        await site.broker.delete(frame_queue(stream.name, stream.spec.delivery))
+        queue = frame_queue(stream.name, stream.spec.delivery)
+        await close_out(planes, stream.name, queue, is_deleted=True)
+        await site.broker.delete(queue)
         history.deleted.add(stream.name)
     results = site.broker.find(RESULTS)
 

@@ -4,7 +4,14 @@ from dualplane.policy.records import Records
 from dualplane.schemas.bookmarks import BookmarkRecord
 from dualplane.schemas.job_records import LIVE_JOB_RECORDS, PastJob
 from dualplane.schemas.record import Record
-from dualplane.schemas.records import Assignment, CursorRecord, StreamRecord, SubscriptionRecord, SweepRecord
+from dualplane.schemas.records import (
+    Assignment,
+    CursorRecord,
+    RetiredQueue,
+    StreamRecord,
+    SubscriptionRecord,
+    SweepRecord,
+)
 
 SWEPT: tuple[type[Record], ...] = (
     StreamRecord,
@@ -12,6 +19,7 @@ SWEPT: tuple[type[Record], ...] = (
     BookmarkRecord,
     SubscriptionRecord,
     CursorRecord,
+    RetiredQueue,
     *LIVE_JOB_RECORDS,
     PastJob,
 )

@@ -100,6 +100,11 @@
   sampling: {fps: 5.0, loop: false}
   horizon: 23
   stopped: true
+- kind: retired
+  v: 1
+  name: security/dock
+  delivery: lossless
+  at: 1.7e+9
 - kind: profile
   v: 1
   name: 0123456789abcdef/A100
@@ -220,7 +225,7 @@
   fps: 5.0
   bytes_per_s: 250000.0
   scene: {detections: [*person], threshold: 0.4, width: 1920, height: 1080}
-  tracker:
+  tracker: &tracker
     seq: 12
     ids: [7]
     tracks:
@@ -233,7 +238,7 @@
         position_variance: [4.0, 4.0, 4.0, 4.0]
         covariance: [0.5, 0.5, 0.5, 0.5]
         velocity_variance: [1.0, 1.0, 1.0, 1.0]
-  watching:
+  watching: &watching
     clock_s: 40.0
     captured_at: 1.6e+9
     sides: [{line: gate, track_id: 7, x: 0.1, y: 0.2, seen_at: 40.0}]
@@ -252,3 +257,17 @@
         times_missed: 2
         entered: true
         dwelt: true
+- kind: checkpoint
+  v: 1
+  answered: {r1: 13}
+  unsent: [{stream: security/dock, run: r1, seq: 12, status: ok, events: [{type: enter, id: e1, zone: ramp}]}]
+  refused: [{stream: security/dock, run: r1, first: 3, before: 9, reason: the durable subscription was full}]
+  tracking:
+    position: {run: r1, seq: 12, number: 112, captured_at: 1.6e+9, frame_s: 0.2, earlier_runs: [r0]}
+    tracker: *tracker
+    watching: *watching
+    postponed: [{type: dwell, zone: ramp, seconds: 30.0}]
+    events: 4
+  complete: false
+  released: true
+  fps: 5.0
