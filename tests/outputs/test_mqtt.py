@@ -42,7 +42,7 @@ class Mosquitto:
         self.access_list = folder / "access"
         self.access_list.write_text("user me\ntopic readwrite #\n")
         self._config.write_text(
-            f"acl_file {self.access_list}\nmax_packet_size 5000\n"
+            f"acl_file {self.access_list}\nmax_packet_size 5000\nmessage_size_limit 2000\n"
             f"user {getpass.getuser()}\npassword_file {folder}/passwords\n"
             f"persistence true\npersistence_location {folder}/\n"
             f"listener {self.port} 127.0.0.1\n"
@@ -160,9 +160,10 @@ async def test_what_the_broker_forbids_is_kept_and_not_counted_as_sent(mosquitto
     await site.reaches(sent=2, rejected=1)
 
 
-async def test_a_message_that_is_too_large_holds_up_no_other(mosquitto, site):
+@pytest.mark.parametrize("length", [2000, 700], ids=["max_packet_size", "message_size_limit"])
+async def test_a_message_that_is_too_large_holds_up_no_other(mosquitto, site, length):
     await site.apply(output(f"mqtt://127.0.0.1:{mosquitto.port}").replace("topic:", "send: results, topic:"))
-    await site.emit(1, embedding=[0.5] * 2000)
+    await site.emit(1, embedding=[0.5] * length)
     await site.emit(2)
     await site.reaches(sent=1, rejected=1, kept=1)
     assert "too large" in await site.problems()

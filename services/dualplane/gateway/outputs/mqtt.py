@@ -26,6 +26,7 @@ _MAX_BACKOFF_STEPS = 4
 _LOGIN_REFUSED = (4, 5, 134, 135)  # As MQTT 3.1.1 and 5 number them.
 _VERSION_REFUSED = (1, 132)
 _FIRST_FAILURE_CODE = 128
+_CODE_OFFSET = 2  # In a PUBACK, after the packet's id.
 _QUOTA_EXCEEDED = 151
 _REJECTIONS = {
     135: "its access list forbids the topic; allow the output's user to publish there",
@@ -62,16 +63,22 @@ class _Client(aiomqtt.Client):
         self.publish_code = 0
         self.disconnect_code = 0
         self.hung_up = asyncio.Event()
+        self._handle_ack = self._client._handle_pubackcomp
+        self._client._handle_pubackcomp = self._take_publish_code  # type: ignore[method-assign]
+
+    def _take_publish_code(self, cmd: Any) -> Any:
+        """Before paho, which hangs up on a code that MQTT does not list for a PUBACK. Mosquitto sends 149."""
+        packet = self._client._in_packet["packet"]
+        self.publish_code = packet[_CODE_OFFSET] if len(packet) > _CODE_OFFSET else 0
+        if self.publish_code >= _FIRST_FAILURE_CODE:
+            packet[_CODE_OFFSET] = _FIRST_FAILURE_CODE
+        return self._handle_ack(cmd)
 
     def _on_connect(
         self, client: Any, userdata: Any, flags: Any, reason_code: ReasonCode, properties: Any = None
     ) -> None:
         self.connect_code = reason_code.value
         super()._on_connect(client, userdata, flags, reason_code, properties)
-
-    def _on_publish(self, client: Any, userdata: Any, mid: int, reason_code: ReasonCode, properties: Any) -> None:
-        self.publish_code = reason_code.value
-        super()._on_publish(client, userdata, mid, reason_code, properties)
 
     def _on_disconnect(
         self, client: Any, userdata: Any, flags: Any, reason_code: ReasonCode, properties: Any = None
