@@ -6,7 +6,7 @@ import json
 import pytest
 from websockets.asyncio.client import connect
 
-from dualplane.client import NotFound
+from dualplane.client import NotFound, Refused
 from dualplane.gateway.subscriptions import Subscriptions
 from tests.support.models import jpeg
 from tests.support.sites import apply
@@ -82,3 +82,12 @@ async def test_a_part_of_a_durable_subscription_to_all_comes_and_goes_with_its_t
     assert await subscriptions(cluster) == ["default/all", "shop/all", "shop/own", "yard/all"]
     await apply(local, folder, SHOP, prune=True)
     assert await subscriptions(cluster) == ["default/all", "shop/all", "shop/own"]
+
+
+async def test_a_new_tenant_cannot_give_the_name_of_a_subscription_to_all_another_pattern(local, folder, cluster, http):
+    (await http.post("/v1/subscriptions", json={"pattern": "*/gate", "durable": "all"})).raise_for_status()
+    with pytest.raises(Refused, match=r"all follows \*/gate in every tenant, so yard/all cannot follow yard/door"):
+        await apply(local, folder, WITH_YARD + "subscriptions: {yard/all: {streams: door}}")
+    assert "yard/all" not in await subscriptions(cluster)
+    await apply(local, folder, WITH_YARD + "subscriptions: {yard/all: {streams: gate}}")
+    assert "yard/all" in await subscriptions(cluster)

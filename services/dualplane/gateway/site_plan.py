@@ -180,12 +180,21 @@ def _parts(records: Records) -> list[SubscriptionRecord]:
 def _with_parts(wanted: Iterable[DesiredRecord], records: Records) -> Iterator[DesiredRecord]:
     """A new tenant gets its part of each subscription to all tenants, ahead of its streams."""
     parts, known = {each.name: each.pattern for each in _parts(records)}, tenants(records)
+    new_parts: dict[str, str] = {}
     for record in wanted:
-        is_part = isinstance(record, SubscriptionRecord) and record.name in parts
+        if isinstance(record, SubscriptionRecord) and new_parts.get(record.name, record.pattern) != record.pattern:
+            streams = name_of(new_parts[record.name])
+            raise Refused(
+                f"subscription {name_of(record.name)} follows */{streams} in every tenant, so {record.name} "
+                f"cannot follow {record.pattern}; give it another name, or write `streams: '{streams}'`",
+                ("subscriptions", record.name, "streams"),
+            )
+        is_part = isinstance(record, SubscriptionRecord) and (record.name in parts or record.name in new_parts)
         yield record.model_copy(update={"every_tenant": True}) if is_part else record
         if isinstance(record, TenantRecord) and record.name not in known:
             for name, pattern in parts.items():
                 own_name, own_pattern = (f"{record.name}/{name_of(each)}" for each in (name, pattern))
+                new_parts[own_name] = own_pattern
                 yield SubscriptionRecord(name=own_name, pattern=own_pattern, every_tenant=True)
 
 
