@@ -47,7 +47,7 @@ def parameters(broker: dict, tenant: str) -> pika.URLParameters:
     return node
 
 
-def news(message: dict, pattern: str, handled: dict[tuple[str, str, int], bool]) -> Iterator[dict]:
+def news(message: dict, pattern: str, queue: str, handled: dict[tuple[str, str, int], bool]) -> Iterator[dict]:
     """The broker repeats and reorders messages. `handled` says of each recent frame whether it had a result."""
     if message["kind"] != "results":
         return
@@ -57,7 +57,8 @@ def news(message: dict, pattern: str, handled: dict[tuple[str, str, int], bool])
         if not re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), outcome["stream"]):
             continue
         if "before" in outcome:
-            yield from dropped(outcome, handled)
+            if queue in (outcome.get("queues") or [queue]):  # Or it is about another subscription.
+                yield from dropped(outcome, handled)
         elif not handled.get(frame := (outcome["stream"], outcome["run"], outcome["seq"])):
             handled[frame] = True  # Even after a gap: that may have overtaken it.
             yield outcome
@@ -94,7 +95,7 @@ def main() -> None:
         channel.basic_consume(queue["name"], lambda _channel, delivery, _properties, body: inbox.put((delivery, body)))
         print(f"following {arguments.pattern}", file=sys.stderr)
         for delivery, body in iter(inbox.get, None):
-            for outcome in news(msgpack.unpackb(body), arguments.pattern, handled):
+            for outcome in news(msgpack.unpackb(body), arguments.pattern, queue["name"], handled):
                 print(json.dumps(outcome), flush=True)
                 seen += 1
             channel.basic_ack(delivery.delivery_tag)  # Last: a crash above repeats results instead of losing them.

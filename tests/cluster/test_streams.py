@@ -9,8 +9,10 @@ import pytest
 from dualplane.client import InvalidInput, NotFound, Refused, TooLarge, Unauthorized
 from dualplane.runtime.control import HEARTBEATS, STORE_CHANGES, inbox
 from dualplane.runtime.memory.data import MemoryDataPlane
+from dualplane.schemas.checkpoint import Checkpoint
+from dualplane.schemas.codec import decode
 from dualplane.schemas.limits import MAX_FRAME_BYTES
-from dualplane.schemas.queues import frame_queue
+from dualplane.schemas.queues import durable_queue, frame_queue
 from tests.support.models import jpeg
 from tests.support.sites import MODELS, apply
 from tests.support.waiting import eventually, take
@@ -209,6 +211,30 @@ async def test_a_full_durable_subscription_holds_back_only_its_tenants_lossless_
         while len(held) < 50:
             held += [(r.seq, r.status) for r in await take(results, 1) if r.stream == "shop/held"]
     assert held == [(seq, "ok") for seq in range(50)]
+
+
+async def test_only_the_readers_of_a_full_subscription_are_told_of_its_losses(local, cluster):
+    async with cluster.subscribe("shop/*", durable="full"):
+        queue = local.broker.find(durable_queue("shop/full", "shop/*"))
+    roomy, queue.spec = queue.spec, queue.spec.model_copy(update={"max_bytes": 1})
+    async with cluster.publish("shop/live", model="colours") as stream:
+        async with cluster.subscribe("shop/*") as witness:
+
+            async def is_named():
+                await stream.send(RED)
+                await take(witness, 1)
+                saved = local.broker.find(frame_queue("shop/live", "live")).note
+                return saved and any(gap.queues for gap in decode(saved, Checkpoint).refused)
+
+            await eventually(is_named)
+        async with cluster.subscribe("shop/*", durable="new") as results:
+            last = await stream.send(RED)
+            assert [(each.seq, each.status) for each in await take(results, 1)] == [(last, "ok")]
+        queue.spec = roomy
+        async with cluster.subscribe("shop/*", durable="full") as results:
+            assert [(each.seq, each.status) for each in await take(results, last + 1)] == [
+                (seq, "dropped") for seq in range(last + 1)
+            ]
 
 
 async def problems(cluster):

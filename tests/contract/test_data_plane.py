@@ -236,10 +236,14 @@ async def test_a_queue_tells_how_many_messages_wait_and_whether_it_has_a_consume
 
 async def test_a_full_durable_subscription_refuses_while_others_still_get_the_message(data):
     tenant, plane = data.tenant, data.client()
-    await declared(data, durable_queue(f"{tenant}/slow", f"{tenant}/*"), max_bytes=500)
+    slow = await declared(data, durable_queue(f"{tenant}/slow", f"{tenant}/*"), max_bytes=500)
     other = await declared(data, passing_queue(f"{tenant}/*", "other"))
     accepted = await fill(lambda body: plane.publish(tenant, ["cam"], body, persistent=True))
     assert await plane.backlog(other) == (len(accepted) + 1, False)
+
+    roomy = await declared(data, durable_queue(f"{tenant}/roomy", f"{tenant}/*"))
+    assert await plane.offer(tenant, [roomy.name, slow.name, "gone"], b"x" * 200) == {slow.name}
+    assert [(await plane.backlog(each)).waiting for each in (roomy, other)] == [1, len(accepted) + 1]
 
 
 async def test_results_that_nobody_wants_are_no_error_but_an_unknown_tenant_is(data):

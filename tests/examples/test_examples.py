@@ -91,7 +91,9 @@ def news(monkeypatch):
 
     def read(*outcomes, kind="results"):
         frame = {"stream": "shop/till-1", "run": "a", "status": "ok", "reason": "shed"}
-        seen = plain({"kind": kind, "v": 1, "outcomes": [frame | each for each in outcomes]}, "shop/till-*", handled)
+        seen = plain(
+            {"kind": kind, "v": 1, "outcomes": [frame | each for each in outcomes]}, "shop/till-*", "ours", handled
+        )
         return [f"{each['run']}{each['seq']} {each['status']}" for each in seen]
 
     return read
@@ -101,6 +103,8 @@ def test_the_plain_subscriber_makes_one_outcome_of_each_frame(news):
     assert news({"seq": 7}, {"seq": 7, "status": "late"}, {"stream": "shop/door", "seq": 8}) == ["a7 ok"]
     assert news({"first": None, "before": 10}, {"first": 7, "before": 10}) == ["a8 dropped", "a9 dropped"]
     assert news({"run": "b", "first": 0, "before": 1}, {"run": "c", "first": None, "before": 5}) == ["b0 dropped"]
+    assert news({"run": "d", "first": 0, "before": 1, "queues": ["other"]}) == []
+    assert news({"run": "d", "first": 0, "before": 1, "queues": ["other", "ours"]}) == ["d0 dropped"]
     assert news() == news({"seq": 11}, kind="new") == []
     text = (EXAMPLES / "plain_amqp_subscriber.py").read_text()
     assert "import dualplane" not in text

@@ -24,7 +24,7 @@ def notice(run, count=None):
 
 
 def durable(cursor=()):
-    return Ledger("shop/*", cursor, durable=True)
+    return Ledger("shop/*", cursor, durable="ours")
 
 
 def story(*messages, ledger=None, arrival="first"):
@@ -169,6 +169,9 @@ def test_what_a_full_subscription_refused_is_dropped_for_a_durable_reader_that_l
     assert story(ok(0, 1), refused, refused, ok(4), ledger=durable()) == "a0 a1 a2- a3- a4"
     assert story(ok(0, 1, 2, 3), refused, ok(4), ledger=durable()) == "a0 a1 a2 a3 a4"
     assert story(refused, ok(4)) == "a4"
+    for queues, expected in ((["other"], "a4"), (["other", "ours"], "a2- a3- a4")):
+        named = ResultBatch(outcomes=[refused.outcomes[0].model_copy(update={"queues": queues})])
+        assert story(named, ok(4), ledger=durable()) == expected
 
 
 def test_a_repeated_notice_does_not_drop_what_an_earlier_reader_had():

@@ -51,14 +51,18 @@ class Terms(Value):
     ceiling: dict[str, float] = {}
 
 
+Readers = dict[str, list[str]]
+"""The patterns of a tenant's durable subscriptions and outputs, each with the names of its subscriptions' queues."""
+
+
 class Sharing(Message):
     """From the scheduler to a worker, which keeps to it until the next."""
 
     kind: ClassVar[str] = "sharing"
     terms: dict[str, Terms] = {}
     """By tenant."""
-    patterns: list[str] | None = None
-    """Of the durable subscriptions and outputs that take only some of a tenant's streams, unless they are too many."""
+    readers: dict[str, Readers | None] | None = None
+    """By tenant, for those that have any. None where they are too many to tell."""
 
 
 class Measure(Message):

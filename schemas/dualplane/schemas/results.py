@@ -121,6 +121,8 @@ class Gap(Value):
     first: int | None = None
     """Where the gap starts. A worker cannot know after the crash of the last, or a change of brokers."""
     reason: str
+    queues: list[str] | None = None
+    """If given, only the queues of these names lack the results, and a reader of any other skips the gap."""
 
 
 class ResultBatch(Message):

@@ -108,6 +108,9 @@ class DataLink:
     async def backlog(self, queue: Queue) -> Backlog:
         return await self.call(self._connection, lambda plane: plane.backlog(queue))
 
+    async def offer(self, tenant: str, queues: Sequence[str], body: bytes) -> set[str]:
+        return await self.call(self._connection, lambda plane: plane.offer(tenant, queues, body))
+
     async def read_note(self, queue: Queue) -> bytes | None:
         return await self.call(self._connection, lambda plane: plane.read_note(queue))
 

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 
+from dualplane.policy.audiences import Audience
 from dualplane.runtime.data import DataPlane, Full
 from dualplane.runtime.timing import backoff
 from dualplane.schemas.codec import encode
@@ -30,6 +31,8 @@ class _Refusal:
 
     pauses: Iterator[float] = field(default_factory=lambda: backoff(most_s=_MOST_PAUSE_S))
     pause: asyncio.TimerHandle | None = None
+    full: set[str] = field(default_factory=set)
+    """The queues that a lossless stream waits for, once they are known."""
 
 
 class Outbox:
@@ -41,7 +44,7 @@ class Outbox:
     """
 
     def __init__(
-        self, plane: DataPlane, tenant: str, delivery: Delivery, audience_of: Callable[[str], Hashable]
+        self, plane: DataPlane, tenant: str, delivery: Delivery, audience_of: Callable[[str], Audience]
     ) -> None:
         self.trouble: str | None = None
         self.plane = plane
@@ -49,7 +52,7 @@ class Outbox:
         self._lossless = delivery == "lossless"
         self._audience_of = audience_of
         self._ready: dict[Flow, Checkpointer] = {}
-        self._refusals: dict[Hashable, _Refusal] = {}
+        self._refusals: dict[Audience, _Refusal] = {}
         self._news = asyncio.Event()
 
     def offer(self, flow: Flow, checkpointer: Checkpointer) -> None:
@@ -73,9 +76,9 @@ class Outbox:
                     self.trouble, pauses = None, backoff(most_s=_MOST_PAUSE_S)
             self.trouble = None
 
-    def _collect(self) -> dict[Hashable, Load]:
-        loads: dict[Hashable, Load] = {}
-        sizes: dict[Hashable, int] = {}
+    def _collect(self) -> dict[Audience, Load]:
+        loads: dict[Audience, Load] = {}
+        sizes: dict[Audience, int] = {}
         for flow, checkpointer in list(self._ready.items()):
             # Without the lease the frames are the next owner's, who will answer them.
             if checkpointer.consumer.lost.is_set() or not ((slots := flow.finished()) or flow.progress.refused):
@@ -92,26 +95,62 @@ class Outbox:
         self._refusals = {audience: each for audience, each in self._refusals.items() if audience in sizes}
         return loads
 
-    async def _send(self, audience: Hashable, load: Load) -> DualplaneError | None:
+    async def _send(self, audience: Audience, load: Load) -> DualplaneError | None:
         try:
-            if self._lossless and audience in self._refusals:
-                await self._publish_to(list(load), [])  # Or each try would leave a copy in every other subscription.
-            await self._publish(load)
-        except Full:
-            self._pause(audience)
-            if self._lossless:
-                return None
-            for flow, slots in load.items():
-                flow.progress.refuse([outcome for slot in slots for outcome in slot.outcomes])
+            is_taken = await (self._send_lossless if self._lossless else self._send_live)(audience, load)
         except DualplaneError as error:
             return error
-        else:
+        if is_taken:
             self._refusals.pop(audience, None)
             for flow in load:
                 flow.held_back = False
                 flow.progress.note_told()
-        await self._acknowledge(load)  # Last: a crash above repeats a frame instead of losing it.
+        else:
+            self._pause(audience)
+        if is_taken or not self._lossless:
+            await self._acknowledge(load)  # Last: a crash above repeats a frame instead of losing it.
         return None
+
+    async def _send_lossless(self, audience: Audience, load: Load) -> bool:
+        refusal = self._refusals.get(audience)
+        try:
+            if refusal and audience.queues:  # Or each try would leave a copy in every other subscription.
+                refusal.full = await self._offer(refusal.full or audience.queues, [])
+                if refusal.full:
+                    return False
+            elif refusal:
+                await self._publish_to(list(load), [])
+            await self._publish(load)
+        except Full:
+            return False
+        return True
+
+    async def _send_live(self, audience: Audience, load: Load) -> bool:
+        outcomes = {flow: [each for slot in slots for each in slot.outcomes] for flow, slots in load.items()}
+        if audience.queues is not None and not any(outcomes.values()):
+            return not await self._tell_gaps(audience.queues, load, full=set())
+        try:
+            await self._publish(load)
+        except Full:
+            full = None
+            if audience.queues is not None:  # The broker does not say which refused.
+                full = await self._tell_gaps(audience.queues, load, full=await self._offer(audience.queues, []))
+            for flow in load:
+                flow.progress.refuse(outcomes[flow], full)
+            return False
+        return True
+
+    async def _tell_gaps(self, queues: Set[str], load: Load, *, full: set[str]) -> set[str]:
+        """To only the queues that they concern, which they then name no more. Returns all that are full."""
+        gaps = [gap for flow in load for gap in flow.progress.refused.values()]
+        full = full | await self._offer({queue for gap in gaps for queue in gap.queues or queues} - full, [*gaps])
+        for flow in load:
+            flow.progress.note_told(but=full)
+        return full
+
+    async def _offer(self, queues: Set[str], outcomes: list[Result | Gap]) -> set[str]:
+        body = encode(ResultBatch(outcomes=outcomes))
+        return await self.plane.offer(self._tenant, sorted(queues), body) if queues else set()
 
     async def _publish(self, load: Load) -> None:
         outcomes: list[Result | Gap] = []
@@ -134,7 +173,7 @@ class Outbox:
             flow.forget(len(slots))
             self.offer(flow, checkpointer)  # To the back of the line.
 
-    def _pause(self, audience: Hashable) -> None:
+    def _pause(self, audience: Audience) -> None:
         if audience not in self._refusals:
             log.warning("a durable subscription of tenant %s is full", self._tenant, extra={"tenant": self._tenant})
         refusal = self._refusals.setdefault(audience, _Refusal())

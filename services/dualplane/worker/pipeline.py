@@ -14,6 +14,7 @@ from dualplane.runtime.data import Consumer, DataPlane
 from dualplane.runtime.service import Spawn
 from dualplane.runtime.timing import now_s, wait_until
 from dualplane.schemas.checkpoint import Suspicion
+from dualplane.schemas.control import Readers
 from dualplane.schemas.results import FAILED, LATE, Timings
 from dualplane.schemas.site import Delivery
 from dualplane.worker.batching import shed_late, take_batch
@@ -63,7 +64,7 @@ class Pipeline:
         self._splitter = devices.splitter
         self._spawn = spawn
         self._outboxes: dict[tuple[DataPlane, str, Delivery], Outbox] = {}
-        self._patterns: Sequence[str] | None = None
+        self._readers: dict[str, Readers | None] | None = None
         self._audience_of = audiences(None)
         self._ready: dict[Flow, ShelvedModel] = {}
         self._dispatch_due = False
@@ -87,9 +88,9 @@ class Pipeline:
         self._ready.pop(flow, None)
         self._size_chunks()
 
-    def hear_patterns(self, patterns: Sequence[str] | None) -> None:
-        if patterns != self._patterns:
-            self._patterns, self._audience_of = patterns, audiences(patterns)
+    def hear_readers(self, readers: dict[str, Readers | None] | None) -> None:
+        if readers != self._readers:
+            self._readers, self._audience_of = readers, audiences(readers)
 
     def wake(self, flow: Flow) -> None:
         """The flow has accepted a message."""

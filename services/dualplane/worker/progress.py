@@ -1,6 +1,7 @@
 """How far a stream has been answered, and which outcomes must be saved before they are published. Pure."""
 
 import math
+from collections.abc import Set
 
 from dualplane.schemas.cameras import is_camera
 from dualplane.schemas.checkpoint import Checkpoint, Tracking
@@ -53,22 +54,37 @@ class Progress:
             slot.unsaved = promised or self._follower.events > events
             self.is_stale |= not (was_empty and self._follower.is_empty)
 
-    def refuse(self, outcomes: list[Result | Gap]) -> None:
-        """A full subscription did not take these."""
+    def refuse(self, outcomes: list[Result | Gap], full: Set[str] | None) -> None:
+        """The `full` queues did not take these. If none is known, it may have been any."""
         for outcome in outcomes:
             first, before = _span(outcome)
-            if outcome.run in self.refused:
-                first = self.refused[outcome.run].first
+            queues = sorted(full) if full else None
+            if earlier := self.refused.get(outcome.run):
+                first = earlier.first
+                queues = sorted({*queues, *earlier.queues}) if queues and earlier.queues else None
             elif first is None:
                 first = before
-            gap = Gap(stream=outcome.stream, run=outcome.run, first=first, before=before, reason=SUBSCRIPTION_FULL)
+            gap = Gap(
+                stream=outcome.stream,
+                run=outcome.run,
+                first=first,
+                before=before,
+                reason=SUBSCRIPTION_FULL,
+                queues=queues,
+            )
             self.refused[outcome.run] = gap
             self.is_stale = True
         _forget_oldest(self.refused, 8 * _RUNS_REMEMBERED)
 
-    def note_told(self) -> None:
-        self.is_stale |= bool(self.refused)
-        self.refused = {}
+    def note_told(self, but: Set[str] = frozenset()) -> None:
+        """Every other queue has had the gaps."""
+        left = {
+            run: gap.model_copy(update={"queues": sorted(queues)})
+            for run, gap in self.refused.items()
+            if (queues := but & set(gap.queues or but))
+        }
+        self.is_stale |= left != self.refused
+        self.refused = left
 
     def checkpoint(self, spec: StreamSpec, unsent: list[Result | Gap], *, released: bool) -> Checkpoint:
         complete = released or _saves_all(spec)

@@ -96,7 +96,7 @@ class Worker(Service[Letter]):
                 self._obey(letter)
             case Sharing():
                 self._pipeline.turns.agree(letter.terms)
-                self._pipeline.hear_patterns(letter.patterns)
+                self._pipeline.hear_readers(letter.readers)
             case Measure() if letter.device in self._devices.working and (
                 not self._measuring or self._measuring.done()
             ):

@@ -1,33 +1,52 @@
 """Which streams are read by the same durable subscriptions and outputs, and so may share a message of results."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from functools import lru_cache
+from typing import NamedTuple
 
 from dualplane.policy.records import Records
-from dualplane.schemas.names import is_internal, matches, name_of
+from dualplane.schemas.control import Readers
+from dualplane.schemas.names import is_internal, matches, tenant_of
+from dualplane.schemas.queues import durable_queue
 from dualplane.schemas.records import OutputRecord, SubscriptionRecord
 
-_MOST_PATTERNS = 256  # Nothing large may cross NATS.
+_MOST_PATTERNS = 256  # Of one tenant.
+_MOST_BYTES = 256 * 1024  # Nothing large may cross NATS.
 _STREAMS_REMEMBERED = 10_000
 
 
-def selective_patterns(records: Records) -> list[str] | None:
-    """Those that take only some of a tenant's streams, or None if they are too many to tell."""
-    readers: list[SubscriptionRecord | OutputRecord] = [
-        *records.of(SubscriptionRecord).values(),
-        *records.of(OutputRecord).values(),
-    ]
-    patterns = {each.pattern for each in readers if name_of(each.pattern) != "*" and not is_internal(each.pattern)}
-    return sorted(patterns) if len(patterns) <= _MOST_PATTERNS else None
+class Audience(NamedTuple):
+    patterns: tuple[str, ...]
+    queues: frozenset[str] | None
+    """Those that can refuse a message, if they are known. An output's never does."""
 
 
-def audiences(patterns: Sequence[str] | None) -> Callable[[str], Hashable]:
-    """Equal for two streams of a tenant only if no reader tells them apart. Without patterns, each is by itself."""
+def readers_by_tenant(records: Records) -> dict[str, Readers | None]:
+    """The smallest tenants come first, so that one with too many readers costs no other its place."""
+    found = defaultdict[str, Readers](dict)
+    for output in records.of(OutputRecord).values():
+        found[tenant_of(output.name)].setdefault(output.pattern, [])
+    for each in records.of(SubscriptionRecord).values():
+        if not is_internal(each.pattern):
+            found[tenant_of(each.name)].setdefault(each.pattern, []).append(durable_queue(each.name, each.pattern).name)
+    told: dict[str, Readers | None] = dict.fromkeys(found)
+    room = _MOST_BYTES
+    for size, tenant in sorted((len(str(readers).encode()), tenant) for tenant, readers in found.items()):
+        if len(found[tenant]) <= _MOST_PATTERNS and size <= room:
+            told[tenant], room = found[tenant], room - size
+    return told
+
+
+def audiences(by_tenant: Mapping[str, Readers | None] | None) -> Callable[[str], Audience]:
+    """Equal for two streams of a tenant only if no reader tells them apart. With unknown readers, each is by itself."""
 
     @lru_cache(_STREAMS_REMEMBERED)
-    def audience_of(stream: str) -> Hashable:
-        if patterns is None or is_internal(stream):
-            return stream
-        return tuple(pattern for pattern in patterns if matches(pattern, stream))
+    def audience_of(stream: str) -> Audience:
+        readers = None if by_tenant is None else by_tenant.get(tenant_of(stream), {})
+        if readers is None or is_internal(stream):
+            return Audience((stream,), None)
+        patterns = tuple(sorted(pattern for pattern in readers if matches(pattern, stream)))
+        return Audience(patterns, frozenset(queue for pattern in patterns for queue in readers[pattern]))
 
     return audience_of

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dualplane.policy.audiences import selective_patterns
+from dualplane.policy.audiences import readers_by_tenant
 from dualplane.policy.placement import Pool
 from dualplane.policy.reclaiming import Reclaimer, Shift
 from dualplane.policy.records import Records
@@ -40,10 +40,10 @@ class LoadMonitor:
     def review(self, records: Records, roster: Roster, now_s: float) -> Review:
         self._reviewed_s = now_s
         workers = [worker.name for worker in roster.alive("worker")]
-        patterns = selective_patterns(records)
+        readers = readers_by_tenant(records)
         if not is_shared(records) and not any(each.paused for each in records.of(Assignment).values()):
-            return Review(dict.fromkeys(workers, Sharing(patterns=patterns)), [])
+            return Review(dict.fromkeys(workers, Sharing(readers=readers)), [])
         tenancy = Tenancy(Pool(records, roster), records, roster)
         terms = plan_terms(tenancy)
-        sharing = {worker: Sharing(terms=terms.get(worker, {}), patterns=patterns) for worker in workers}
+        sharing = {worker: Sharing(terms=terms.get(worker, {}), readers=readers) for worker in workers}
         return Review(sharing, self._reclaimer.advise(tenancy, records, roster, now_s))

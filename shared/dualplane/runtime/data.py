@@ -123,6 +123,9 @@ class DataPlane(Protocol):
     async def publish(self, tenant: str, keys: Sequence[str], body: bytes, *, persistent: bool) -> None:
         """One copy goes to each results queue that any key leads to. Returns once the broker has confirmed."""
 
+    async def offer(self, tenant: str, queues: Sequence[str], body: bytes) -> set[str]:
+        """One copy goes to each durable subscription's queue of these names, if it exists. Returns the full ones."""
+
     async def read_note(self, queue: Queue) -> bytes | None:
         """A frame queue's note, without its lease."""
 

@@ -55,7 +55,8 @@ class _Run:
 class Ledger:
     """Its state moves on with each result that is taken from it, so a gap of any length costs no memory."""
 
-    def __init__(self, pattern: str, cursor: Iterable[RunPosition] = (), *, durable: bool = False) -> None:
+    def __init__(self, pattern: str, cursor: Iterable[RunPosition] = (), *, durable: str | None = None) -> None:
+        """`durable` is the name of a durable subscription's queue, which is the same in every tenant."""
         self._pattern = pattern
         self._durable = durable
         self._runs = OrderedDict[str, dict[str, _Run]]()
@@ -106,10 +107,8 @@ class Ledger:
             self._note(message, is_placed=arrival == "first")
             return
         for index, outcome in enumerate(message.outcomes):
-            if not self.wants(outcome.stream):
+            if not self.is_for_us(outcome):
                 continue
-            if isinstance(outcome, Gap) and outcome.reason == SUBSCRIPTION_FULL and not self._durable:
-                continue  # About another queue on the same route.
             run = self._find(outcome.stream, outcome.run)
             leg = outcome.leg if isinstance(outcome, Result) else _leg_of(outcome, message.outcomes[index:], run)
             if leg > run.leg:  # It comes through another broker, where an earlier reader may have gone further.
@@ -137,7 +136,7 @@ class Ledger:
             return not self.wants(message.stream) or message.run in self._runs.get(message.stream, ())
         next_seqs: dict[str, int] = {}
         for outcome in message.outcomes:
-            if self.wants(outcome.stream):
+            if self.is_for_us(outcome):
                 if self.begun_runs(outcome.stream)[-1:] != [outcome.run]:
                     return False
                 run, reach = self._runs[outcome.stream][outcome.run], _reach(outcome)
@@ -146,6 +145,13 @@ class Ledger:
                     return False
                 next_seqs[run.stream] = max(next_seq, reach + is_result)
         return True
+
+    def is_for_us(self, outcome: Result | Gap) -> bool:
+        """A gap may be about another queue on the same route."""
+        if isinstance(outcome, Gap) and outcome.reason == SUBSCRIPTION_FULL:
+            is_named = not outcome.queues or self._durable in outcome.queues
+            return bool(self._durable) and is_named and self.wants(outcome.stream)
+        return self.wants(outcome.stream)
 
     def wants(self, stream: str) -> bool:
         return stream in self._runs or matches(self._pattern, stream)

@@ -117,7 +117,7 @@ def in_order(returned: Sequence[Returned], ledger: Ledger) -> list[Part]:
 def _pieces(tag: int, batch: ResultBatch, ledger: Ledger) -> Iterator[_Piece]:
     begun: dict[tuple[str, str], _Piece] = {}
     for outcome in batch.outcomes:
-        if ledger.wants(outcome.stream):
+        if ledger.is_for_us(outcome):
             begun.setdefault((outcome.stream, outcome.run), _Piece(tag, [])).outcomes.append(outcome)
             if isinstance(outcome, Result):
                 yield begun.pop((outcome.stream, outcome.run))

@@ -50,7 +50,7 @@ class Subscriber:
         discover: Discover | None = None,
     ) -> None:
         """With `discover` it follows every tenant, and outlasts all but the last of its feeds."""
-        self.ledger = Ledger(pattern, durable=any(feed.queue.lossless for feed in feeds))
+        self.ledger = Ledger(pattern, durable=next((feed.queue.name for feed in feeds if feed.queue.lossless), None))
         self.malformed = 0
         self._first_feeds = feeds
         self._planes = planes

@@ -151,6 +151,10 @@ class MemoryBroker:
         if not all(taken):
             raise Full("the queue is full")
 
+    def offer(self, tenant: str, names: Sequence[str], message: Stored) -> set[str]:
+        queues = self._queues(tenant)
+        return {name for name in names if name in queues and not queues[name].offer(message)}
+
     def restart(self) -> None:
         for queues in self._tenants.values():
             for queue in queues.values():

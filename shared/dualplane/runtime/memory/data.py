@@ -102,6 +102,10 @@ class MemoryDataPlane:
         await self.round_trip()
         self.broker.route(tenant, keys, Stored(body, persistent))
 
+    async def offer(self, tenant: str, queues: Sequence[str], body: bytes) -> set[str]:
+        await self.round_trip()
+        return self.broker.offer(tenant, queues, Stored(body, True))
+
     async def read_note(self, queue: Queue) -> bytes | None:
         await self.round_trip()
         return self.broker.find(queue).note or None

@@ -87,6 +87,22 @@ class RabbitDataPlane:
                 properties=properties(persistent=persistent, headers={"BCC": [*keys[1:]]} if keys[1:] else None),
             )
 
+    async def offer(self, tenant: str, queues: Sequence[str], body: bytes) -> set[str]:
+        async with self._connections.call():
+            channel = await self._connections.shared_channel(tenant)
+            sending = [
+                channel.basic_publish(body, routing_key=each, properties=properties(persistent=True)) for each in queues
+            ]
+            answers = await asyncio.gather(*sending, return_exceptions=True)
+            for answer in answers:
+                if isinstance(answer, BaseException) and not isinstance(answer, DeliveryError):
+                    raise answer
+            if full := {
+                name for name, answer in zip(queues, answers, strict=True) if isinstance(answer, DeliveryError)
+            }:
+                await self._renew(channel)
+            return full
+
     async def read_note(self, queue: Queue) -> bytes | None:
         async with self._lease(queue, "consume") as lease:
             note = await companions.read_note(lease.channel, queue)
@@ -121,15 +137,18 @@ class RabbitDataPlane:
 
     @contextlib.asynccontextmanager
     async def _shared_channel(self, tenant: str) -> AsyncIterator[AbstractChannel]:
-        """On a cluster a refusal may be the channel's fault, as in `send`, so it is renewed now and then."""
         channel = await self._connections.shared_channel(tenant)
         try:
             yield channel
         except DeliveryError:
-            if self._locks_have_copies is not False and now_s() >= self._renew_at_s:
-                self._renew_at_s = now_s() + _RENEWAL_S
-                await self._connections.close_channel(channel)
+            await self._renew(channel)
             raise
+
+    async def _renew(self, channel: AbstractChannel) -> None:
+        """On a cluster a refusal may be the channel's fault, as in `send`, so it is renewed now and then."""
+        if self._locks_have_copies is not False and now_s() >= self._renew_at_s:
+            self._renew_at_s = now_s() + _RENEWAL_S
+            await self._connections.close_channel(channel)
 
     @contextlib.asynccontextmanager
     async def _locked(self, queue: Queue, purpose: Purpose, name: str) -> AsyncIterator[RabbitLease]:
