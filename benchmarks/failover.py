@@ -125,7 +125,8 @@ async def make_whole(local: LocalCluster, cluster: Cluster, traffic: Traffic, mo
             with contextlib.suppress(Unavailable):
                 status = await cluster.status()
                 heard = {each.pid for each in (*status.workers, *status.services) if each.state == "up"}
-                if heard >= {child.pid for child in local.services.values()}:
+                # A process that was killed still counts as heard for a second.
+                if all(child.running and child.pid in heard for child in local.services.values()):
                     break
             await asyncio.sleep(0.2)
     await asyncio.gather(*(mover.move(name, WORKERS[number % 2]) for number, name in enumerate(STREAMS)))
@@ -155,7 +156,7 @@ async def measure(local: LocalCluster, data: Path, options: argparse.Namespace) 
             await swap_pairs(traffic, mover, options.moves, chance)
             moving = move_figures(traffic, since_s, time.monotonic())
 
-            crashes_s, freezes_s = [], []
+            crashes_s, double_crashes_s, freezes_s = [], [], []
             for _ in range(options.kills):
                 since_s, victim = time.monotonic(), chance.choice(VICTIMS)
                 await asyncio.to_thread(local.services[victim].kill)
@@ -163,6 +164,12 @@ async def measure(local: LocalCluster, data: Path, options: argparse.Namespace) 
                 say(f"the kill of {victim} cost {crashes_s[-1]:.2f} s")
                 await make_whole(local, cluster, traffic, mover)
                 await asyncio.sleep(chance.uniform(0, 1))
+            for number in range(options.double_kills):
+                since_s = time.monotonic()
+                for victim in ("scheduler", WORKERS[number % 2]):
+                    await asyncio.to_thread(local.services[victim].kill)
+                double_crashes_s.append(await recovery_s(traffic, since_s))
+                await make_whole(local, cluster, traffic, mover)
             for _ in range(options.freezes):
                 since_s, pid = time.monotonic(), local.services[chance.choice(WORKERS)].pid
                 os.kill(pid, signal.SIGSTOP)
@@ -185,6 +192,7 @@ async def measure(local: LocalCluster, data: Path, options: argparse.Namespace) 
         **moving,
         "kills": len(crashes_s),
         "crash_recovery_s": max(crashes_s, default=0.0),
+        "double_crash_recovery_s": max(double_crashes_s, default=0.0),
         "freeze_recovery_s": max(freezes_s, default=0.0),
         "moves_when_steady": len(unasked),
         "capacity_fps": capacity,
@@ -194,7 +202,8 @@ async def measure(local: LocalCluster, data: Path, options: argparse.Namespace) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")
-    for flag, default in (("moves", 200), ("kills", 30), ("freezes", 3), ("steady", 60), ("seed", 0)):
+    defaults = {"moves": 200, "kills": 30, "double-kills": 2, "freezes": 3, "steady": 60, "seed": 0}
+    for flag, default in defaults.items():
         parser.add_argument(f"--{flag}", type=int, default=default)
     options, data = parser.parse_args(), data_folder()
     gc.disable()  # The history only grows, and a pause to walk it would be timed as the cluster's latency.

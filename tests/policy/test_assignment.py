@@ -100,6 +100,18 @@ def test_the_streams_of_a_dead_worker_go_to_another_even_if_it_is_busy(world):
     assert world.schedule(after_s=0.5) == {"t/1": "b", "t/2": "b"}
 
 
+@pytest.mark.parametrize(("others", "heir"), [(["b"], "b"), ([], "a")])
+def test_a_worker_that_restarts_before_it_is_missed_keeps_only_what_no_other_can_take(world, others, heir):
+    world.worker("a", 0.1)
+    world.stream("t/1")
+    assert world.schedule() == {"t/1": "a"}
+    for name in others:
+        world.worker(name, 0.1)
+    world.worker("a")
+    world.beating["a"] = world.beating["a"].model_copy(update={"pid": 2})
+    assert world.schedule(after_s=0.25) == {"t/1": heir}
+
+
 def test_nobody_dies_of_an_outage_of_the_control_plane(world):
     world.worker("a", 0.1)
     world.worker("b", 0.1)

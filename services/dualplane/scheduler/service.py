@@ -20,6 +20,7 @@ from dualplane.scheduler.jobs import JobDesk
 from dualplane.scheduler.sweeper import Sweeper
 from dualplane.schemas.control import AbortMove, ProposeMove, StoreChanged
 from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.heartbeat import Heartbeat
 from dualplane.schemas.records import Assignment, LeaderRecord
 
 log = logging.getLogger(__name__)
@@ -47,9 +48,10 @@ class Scheduler(StoreService[Letter]):
         self._monitor = LoadMonitor()
         self._requests: dict[str, Request] = {}
         self._placements = 0
+        self._workers_alive = 0
 
     async def start(self) -> None:
-        self._roster = await self.keep_roster(self._bookkeeper.hear)
+        self._roster = await self.keep_roster(self._overhear)
         self.spawn(self._bookkeeper.run())
         await self.listen(STORE_CHANGES, lambda _: self.nudge(Tick()), StoreChanged)
         await self.listen(SCHEDULERS, self.tell, ProposeMove, AbortMove)
@@ -89,6 +91,14 @@ class Scheduler(StoreService[Letter]):
         yield counter("placements", "Times that a stream was given to a worker.", self._placements)
         yield counter("job_starts", "Times that a job was started.", self._jobs.starts)
         yield counter("job_preemptions", "Times that a job had to give way.", self._jobs.preemptions)
+
+    def _overhear(self, heartbeat: Heartbeat) -> None:
+        """A death shows when our own heartbeat comes back, and need not wait for the next tick."""
+        self._bookkeeper.hear(heartbeat)
+        if (heartbeat.role, heartbeat.name) == (self.role, self.name):
+            before, self._workers_alive = self._workers_alive, len(self._roster.alive("worker"))
+            if self._workers_alive < before:
+                self.nudge(Tick())
 
     async def _lead(self) -> bool:
         records = self._store.records

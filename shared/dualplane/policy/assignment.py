@@ -19,6 +19,7 @@ from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records import Assignment, Move, StreamRecord
 
 _MOVES_KEPT = 5
+_GONE = "was gone"
 
 Request = ProposeMove | AbortMove | Shift
 
@@ -62,6 +63,10 @@ class _Planner:
         self._roster = roster
         self._streams = records.of(StreamRecord)
         self._pool = Pool(records, roster)
+        for name, worker in self._pool.workers.items():
+            # One that is back before it was missed has no model loaded, so its streams fail over all the same.
+            if worker.member.has_just_restarted and worker.streams and not worker.member.streams:
+                self._pool.workers[name] = replace(worker, shunned=_GONE)
         self.assignments = {name: records.assignment(name) for name in self._streams}
 
     def follow_holders(self) -> None:
@@ -80,7 +85,7 @@ class _Planner:
         for stream in self._in_turn(homeless):
             demand, assignment = self._pool.demand(stream), self.assignments[stream.name]
             owner = self._pool.workers.get(assignment.worker or "")
-            fault = (owner.unfit or "could not load the model") if owner else "was gone"
+            fault = (owner.unfit or "could not load the model") if owner else _GONE
             if assignment.move and self._can_take(assignment.move.target):
                 choice: str | Unplaced = assignment.move.target
             elif demand is None:

@@ -30,6 +30,7 @@ class Member:
     former: tuple[str, int] | None = None
     """The host and pid that used this name before."""
     clashed_s: float = -math.inf
+    restarted_s: float = -math.inf
 
     @property
     def name(self) -> str:
@@ -40,11 +41,15 @@ class Member:
         """Two processes are taking turns under its name. After a restart, the former one does not come back."""
         return self.heard_s - self.clashed_s < SILENCE_LIMIT_S
 
+    @property
+    def has_just_restarted(self) -> bool:
+        return self.heard_s - self.restarted_s < 2 * HEARTBEAT_PERIOD_S and not self.has_twin
+
     def heard_again(self, heartbeat: Heartbeat, now_s: float) -> "Member":
         before, now = (self.heartbeat.host, self.heartbeat.pid), (heartbeat.host, heartbeat.pid)
         if now == before:
-            return Member(heartbeat, now_s, self.former, self.clashed_s)
-        return Member(heartbeat, now_s, before, now_s if now == self.former else self.clashed_s)
+            return Member(heartbeat, now_s, self.former, self.clashed_s, self.restarted_s)
+        return Member(heartbeat, now_s, before, now_s if now == self.former else self.clashed_s, now_s)
 
     @cached_property
     def streams(self) -> dict[str, StreamReport]:
