@@ -61,6 +61,22 @@ def test_reading_from_any_playhead_gives_what_reading_on_would(tmp_path, kind):
         assert read(sample.after, 8) == whole[done : done + 8]
 
 
+@pytest.mark.parametrize("images", [1, 3])
+def test_the_motion_gate_is_kept_from_lap_to_lap_and_through_a_resume(tmp_path, images):
+    for number in range(images):
+        (tmp_path / f"{number}.jpg").write_bytes(encode_jpeg(scene(0, (96, 64))))
+    options, sampling = SourceOptions(motion={"recheck": 2}), Sampling(fps=4, loop=True)
+
+    def read(playhead, count):
+        with contextlib.closing(RecordingReader(lambda: source_frames(tmp_path), playhead)) as reader:
+            return [reader.read(options, sampling) for _ in range(count)]
+
+    whole = read(Playhead(), 24)
+    assert [seq for seq, sample in enumerate(whole) if not sample.shot.still] == [0, 1, 2, 3, 4, 12, 20]
+    for done, sample in enumerate(whole[:-1], 1):
+        assert read(sample.after, 24 - done) == whole[done:]
+
+
 async def test_a_lossless_recording_is_the_same_through_a_stop_an_edit_and_kills(bed, tmp_path):
     await bed.set(source=write_clip(tmp_path / "clip.mp4", 120), delivery="lossless", fps=RATE)
     for disturb in (bed.stop, bed.kill, lambda: bed.set(track=True, max_side=96), bed.kill):

@@ -97,6 +97,7 @@ async def test_a_lossless_camera_spools_through_an_outage_and_a_kill_and_sends_a
     await eventually(lambda: len(bed.frames) == 423)
     assert outcomes(bed) == list(range(423))
     assert [frame.seq for frame in bed.frames] == [*range(403), *range(20)]
+    assert [frame.origin.left_over for frame in bed.frames[4:]] == [True] * 399 + [False] * 20
     await bed.stop()
     assert list(bed.spool.folder.iterdir()) == []
 
@@ -185,10 +186,13 @@ async def test_only_a_spool_that_nobody_holds_is_adopted_and_its_damaged_frames_
     async def send(image, meta, captured_at, origin):
         sent.append(origin.status)
 
+    async def report_skipped(captured_at):
+        sent.append(SKIPPED)
+
     while outbox.unsent:
-        await outbox.send_next(SimpleNamespace(sent=0, skip_to=sent.append, send=send))
+        await outbox.send_next(SimpleNamespace(sent=0, skip_to=sent.append, send=send, report_skipped=report_skipped))
     await outbox.close(0)
-    assert sent == [0, None, 2, None, 3, "dropped"]
+    assert sent == [0, None, 2, None, 4, SKIPPED]
 
 
 def test_a_spool_leaves_room_on_a_disk_that_is_nearly_full(tmp_path, monkeypatch):

@@ -53,6 +53,19 @@ def test_a_whole_video_is_never_called_damaged(tmp_path, video, kind, codec):
     assert (len(numbers) >= 12, said) == (True, None)
 
 
+@pytest.mark.parametrize("zeros", [False, True])
+def test_an_asf_file_must_have_all_the_packets_that_it_counts(tmp_path, zeros):
+    assert read(write_video(tmp_path / "a", "asf", codec="wmv2", sound_s=25))[1] is None
+    path = write_video(tmp_path / "b", "asf", codec="wmv2", stamps=range(200))
+    assert read(path) == (list(range(200)), None)
+    data = path.read_bytes()
+    path.write_bytes(data[: len(data) * 4 // 10].ljust(len(data) if zeros else 0, b"\0"))
+    numbers, said = read(path)
+    assert 0 < len(numbers) < 100
+    assert "cut off at" in said
+    assert ("of 20.0 s" in said) == zeros
+
+
 def test_frames_that_an_edit_list_hides_are_not_missing(tmp_path):
     assert read(write_video(tmp_path / "video", stamps=range(-5, 25))) == (list(range(25)), None)
 

@@ -64,6 +64,8 @@ class Origin(Value):
     """The camera has just entered this state, which becomes an event."""
     last: bool = False
     """The recording ends with this frame, and so does every visit."""
+    left_over: bool = False
+    """It comes from the spool of a run that has ended, so a later run may have overtaken it."""
 
 
 class Frame(Message):

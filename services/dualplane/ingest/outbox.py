@@ -8,8 +8,6 @@ from typing import TypeVar
 
 from dualplane.ingest.spool import Spool
 from dualplane.runtime.producer import Producer
-from dualplane.schemas.frames import Origin
-from dualplane.schemas.results import DROPPED, SKIPPED
 from dualplane.vision.cameras.backlog import Backlog, Sighting
 
 T = TypeVar("T")
@@ -37,12 +35,16 @@ class Outbox:
     async def send_next(self, producer: Producer) -> None:
         """Needs a frame that is `unsent`. If it raises or is cancelled, the next call goes on with the same frame."""
         sighting = self._sending = self._sending or await self._take()
-        if sighting.seq < producer.sent:
+        sent = sighting.seq + 1 if sighting else self.backlog.sampled
+        if sighting is None:
+            producer.skip_to(sent)
+            await producer.report_skipped(self.backlog.sampled_at)
+        elif sighting.seq < producer.sent:
             await producer.flush()
         else:
             producer.skip_to(sighting.seq)
             await producer.send(sighting.image, None, sighting.captured_at, sighting.origin)
-        self.sent, self._sending = sighting.seq + 1, None
+        self.sent, self._sending = sent, None
         if self.spool.is_owing:
             await self._on_disk(functools.partial(self.spool.release, self.sent))
 
@@ -77,16 +79,15 @@ class Outbox:
 
         return save
 
-    async def _take(self) -> Sighting:
+    async def _take(self) -> Sighting | None:
+        """None if all that are unsent were skipped."""
         looked_at = -1
         while self.sent <= self.spool.newest > looked_at:  # More may be saved while it reads.
             looked_at = self.spool.newest
             if sighting := await self._on_disk(functools.partial(self.spool.first, self.sent)):
                 return sighting
         self.backlog.forget(before=self.sent)
-        # With no later frame to tell of those that were skipped, the last of them does.
-        origin = Origin(status=DROPPED, reason=SKIPPED)
-        return self.backlog.take() or Sighting(self.backlog.sampled - 1, b"", self.backlog.sampled_at, origin)
+        return self.backlog.take()
 
     def _on_disk(self, work: Callable[[], T]) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self._thread, work)

@@ -1,5 +1,6 @@
 """Samples, gates and shrinks a recording from any playhead, just as if it had been read from its start."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Generator
 from typing import NamedTuple
@@ -51,6 +52,8 @@ class RecordingReader:
         self._advance(sampling.fps)
         if finished := self._next is None and not sampling.loop:
             origin = (origin or Origin()).model_copy(update={"last": True})
+            # The worker forgets the scene, so if it is told to loop after all, it must begin with a picture.
+            self._gate, self._shaper = None, Shaper(None, self._shaper.motion)
         return Sample(shot, origin, Playhead(place=self._place, gate=self._gate, finished=finished, fault=self._fault))
 
     def close(self) -> None:
@@ -58,25 +61,32 @@ class RecordingReader:
             self._frames.close()
 
     def _seek(self) -> SourceFrame | None:
+        gate, state = self._shaper.gate, self._gate
+        if gate and state and gate.reference_s is None and state.reference.lap_s < self._place.lap_s:
+            self._read_to(state.reference)  # It may lie further on in the footage than the playhead does.
+        if frame := self._read_to(self._place):
+            self._place = self._place_of(frame, self._place.offset_s)
+        return frame
+
+    def _read_to(self, goal: Place) -> SourceFrame | None:
         """A video's offsets depend on the timestamps before them, so it is decoded from its start."""
         self.close()
         self._frames, gate = self._open(), self._shaper.gate
         while frame := self._pull():
             if gate and self._gate and gate.reference_s is None and not _is_before(frame, self._gate.reference):
-                frame.shot(self._shaper, self._gate.reference.offset_s)
+                frame.shot(self._shaper, self._gate.reference.elapsed_s)
                 gate.restore(self._gate.times)
-            if not _is_before(frame, self._place):
-                self._place = self._place_of(frame, self._place.offset_s)
+            if not _is_before(frame, goal):
                 return frame
         return None
 
     def _shape(self, frame: SourceFrame, shaper: Shaper | None) -> Shot:
-        gate = self._shaper.gate
-        shot = frame.shot(shaper, self._place.offset_s)
+        gate, now_s = self._shaper.gate, self._place.elapsed_s  # The gate's time runs on from lap to lap.
+        shot = dataclasses.replace(frame.shot(shaper, now_s), offset_s=self._place.offset_s)
         if gate is None or gate.reference_s is None:
             self._gate = None
         else:
-            reference = self._gate.reference if self._gate and gate.reference_s != self._place.offset_s else self._place
+            reference = self._gate.reference if self._gate and gate.reference_s != now_s else self._place
             self._gate = GateState(reference=reference, times=gate.times)
         return shot
 
@@ -90,8 +100,7 @@ class RecordingReader:
         if frame:
             self._place = self._place_of(frame, place.offset_s + step_s)
         else:
-            self._place, self._gate = Place(lap_s=place.elapsed_s + step_s), None
-            self._shaper = Shaper(None, self._shaper.motion)
+            self._place = Place(lap_s=place.elapsed_s + step_s)
 
     def _place_of(self, frame: SourceFrame, image_offset_s: float) -> Place:
         if frame.file is None:

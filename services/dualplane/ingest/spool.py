@@ -40,6 +40,7 @@ class Spool:
         """The highest `seq` that it has taken."""
         self._path = folder / state.run
         self._lock: int | None = None
+        self._is_adopted = False
         self._files: deque[tuple[int, int]] = deque()
         """Each frame's `seq` and size."""
 
@@ -54,6 +55,7 @@ class Spool:
     def adopt(self) -> None:
         """Takes over what another process left. Raises `OSError` if that one still has it."""
         self._take_lock()
+        self._is_adopted = True
         try:
             self.state = _read_state(self._path)
             for seq in sorted(int(path.name) for path in self._path.iterdir() if path.name.isdecimal()):
@@ -96,7 +98,8 @@ class Spool:
                 data = self._file(seq).read_bytes()
                 if data[:_CHECKSUM_BYTES] == _checksum(body := data[_CHECKSUM_BYTES:]):
                     frame = decode(body, Frame)
-                    return Sighting(seq, frame.image, frame.captured_at, frame.origin or Origin())
+                    origin = (frame.origin or Origin()).model_copy(update={"left_over": self._is_adopted})
+                    return Sighting(seq, frame.image, frame.captured_at, origin)
             log.warning("frame %d in the spool of %s is damaged", seq, self.state.stream)
             sent = seq + 1
         return None

@@ -176,6 +176,7 @@ class Flow:
             slot.outcomes.append(gap)
             self.tally.note_outcome(DROPPED, SKIPPED, frame.seq - expected)
         run.next_seq, slot.last = frame.seq + 1, bool(frame.origin and frame.origin.last)
+        slot.left_over = bool(frame.origin and frame.origin.left_over)
         if frame.origin and frame.origin.status:  # It has no image, and costs nothing.
             width, height = frame.origin.size or (None, None)
             fields = {"reason": frame.origin.reason, "width": width, "height": height}

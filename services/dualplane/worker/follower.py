@@ -46,14 +46,23 @@ class Follower:
             events=self.events,
         )
 
-    def follow(self, result: Result, spec: StreamSpec, track_above: float | None, *, last: bool, sure: bool) -> Result:
+    def follow(
+        self,
+        result: Result,
+        spec: StreamSpec,
+        track_above: float | None,
+        *,
+        last: bool,
+        sure: bool,
+        left_over: bool = False,
+    ) -> Result:
         """With `track_above`, the detections include the weak ones. `last` ends a recording.
 
         Unless it is `sure` that no earlier owner has answered the frame, subscribers may drop it as a repeat.
         """
         if track_above is None and not (self._tracker or self._postponed):
             return result
-        if self._is_behind(result):
+        if self._is_behind(result, left_over):
             strong = [each for each in result.detections if each.score >= (track_above or 0.0)]
             return result.model_copy(update={"detections": strong})
         self._watching, removed = end_visits(self._watching, "its zone was removed", but_in=spec.zones)
@@ -70,13 +79,14 @@ class Follower:
         self.events += len(events)
         return result.model_copy(update={"events": [*result.events, *events]})
 
-    def _is_behind(self, result: Result) -> bool:
+    def _is_behind(self, result: Result, left_over: bool) -> bool:
         """It was stranded on a broker or in a spool, and later frames have been followed since."""
         if (at := self._position) is None:
             return False
         if result.run == at.run:
             return result.seq <= at.seq
-        return result.run in at.earlier_runs and (result.captured_at or 0.0) <= (at.captured_at or 0.0)
+        has_ended = left_over or result.run in at.earlier_runs
+        return has_ended and (result.captured_at or 0.0) <= (at.captured_at or 0.0)
 
     def _see(self, result: Result, spec: StreamSpec, track_above: float | None) -> tuple[Result, list[Event]]:
         if result.status == OK and track_above is not None:

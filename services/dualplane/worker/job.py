@@ -46,6 +46,8 @@ class Slot:
     """An earlier owner held it."""
     last: bool = False
     """It ends a recording."""
+    left_over: bool = False
+    """It comes from an ended run's spool."""
     track_above: float | None = None
     image: bytes | None = None
     """Only while the stream is watched: kept until the result is final, and so has its track ids."""

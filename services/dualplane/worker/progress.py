@@ -112,7 +112,9 @@ class Progress:
         sure = self._inherited_all or not (slot.returned or self._maybe_resent)
         if self._maybe_resent and not slot.returned:
             self._maybe_resent -= 1
-        return with_event_ids(self._follower.follow(outcome, spec, slot.track_above, last=slot.last, sure=sure))
+        return with_event_ids(
+            self._follower.follow(outcome, spec, slot.track_above, last=slot.last, sure=sure, left_over=slot.left_over)
+        )
 
 
 def _saves_all(spec: StreamSpec) -> bool:

@@ -49,8 +49,9 @@ class Stream:
         captured_at: float | None = None,
         channels: Channels = "bgr",
         timeout_s: float | None = None,
+        last: bool = False,
     ) -> int:
-        send = partial(self._inner.send, captured_at=captured_at, channels=channels, timeout_s=timeout_s)
+        send = partial(self._inner.send, captured_at=captured_at, channels=channels, timeout_s=timeout_s, last=last)
         return self._portal.call(send, image, meta)
 
     def skip_to(self, seq: int) -> None:

@@ -11,6 +11,7 @@ from dualplane.client.images import Channels, Image, encoded, needs_encoding
 from dualplane.runtime.producer import Producer
 from dualplane.schemas.api import OpenedRun, RunEnd, StreamLocation
 from dualplane.schemas.errors import InvalidInput, Unavailable, first_mistake
+from dualplane.schemas.frames import Origin
 from dualplane.schemas.queues import Queue
 
 
@@ -31,11 +32,13 @@ class Stream:
         captured_at: float | None = None,
         channels: Channels = "bgr",
         timeout_s: float | None = None,
+        last: bool = False,
     ) -> int:
         """Returns the frame's `seq` once the broker has accepted it.
 
         It waits while a lossless queue is full, and for up to a minute while the broker is out of
         reach. A frame whose send was cancelled, or raised `Unavailable`, may still be delivered.
+        `last` says that a recording ends with this frame, and so does every visit to a zone.
         """
         async with self._encoding:  # Concurrent calls keep the order in which they were made.
             data = (
@@ -43,7 +46,7 @@ class Stream:
             )
         try:
             async with asyncio.timeout(timeout_s):
-                return await self._producer.send(data, meta, captured_at)
+                return await self._producer.send(data, meta, captured_at, Origin(last=True) if last else None)
         except ValidationError as error:
             raise first_mistake(error) from None
         except TimeoutError:

@@ -123,6 +123,13 @@ class Producer:
         async with self._turn:
             await self._flush()
 
+    async def report_skipped(self, captured_at: float | None = None) -> None:
+        """With no later frame to tell of those that were skipped, the last of them does. It may be tried again."""
+        async with self._turn:
+            await self._flush()
+            if self._skip_to > self.sent:
+                await self._send_as(self._skip_to - 1, b"", {}, captured_at, Origin(status=DROPPED, reason=SKIPPED))
+
     async def aclose(self) -> None:
         """Never raises: every accepted frame is in the broker already."""
         if self._closed:
@@ -130,7 +137,9 @@ class Producer:
         self._closed = True
         try:
             if self._skip_to > self.sent:
-                await self._mark_skipped()
+                with contextlib.suppress(DualplaneError, TimeoutError):
+                    async with asyncio.timeout(_CLOSE_TIMEOUT_S):
+                        await self.report_skipped()
             if self.sent and not self._outlet.queue.lossless:  # Only a live stream can lose its last frames.
                 await self._mark_end()
         finally:
@@ -153,13 +162,6 @@ class Producer:
         self.sent = seq + 1
         await self._flush()
         return seq
-
-    async def _mark_skipped(self) -> None:
-        """With no later frame to tell of those that were skipped, the last of them does."""
-        with contextlib.suppress(DualplaneError, TimeoutError):
-            async with asyncio.timeout(_CLOSE_TIMEOUT_S), self._turn:
-                await self._flush()
-                await self._send_as(self._skip_to - 1, b"", {}, None, Origin(status=DROPPED, reason=SKIPPED))
 
     async def _mark_end(self) -> None:
         # Twice, because the next run's frames can push the first out of the queue.
@@ -191,8 +193,9 @@ class Producer:
         if isinstance(message, Frame) and self._outlet.broker != self._broker:
             self._broker, self._leg = self._outlet.broker, message.seq - message.skipped
             message = self._unconfirmed = message.model_copy(update={"leg": self._leg})
-        # The end of a live run must outlast a restart of the broker, or its last frames get no outcome.
-        await sender.send(encode(message), persistent=self._outlet.queue.lossless or self._closed)
+        # The end of a live run must outlast a restart of the broker, or frames get no outcome and visits no end.
+        is_end = self._closed or (isinstance(message, Frame) and message.origin is not None and message.origin.last)
+        await sender.send(encode(message), persistent=self._outlet.queue.lossless or is_end)
         if advice := sender.take_advice():
             with contextlib.suppress(Malformed):
                 if (allowance := decode(advice, Allowance)).run == self.run:

@@ -49,6 +49,8 @@ class Shot:
     """The motion gate held it back, so it has no image."""
     captured_at: float | None = None
     """Unix time, once it is played."""
+    last: bool = False
+    """No more of the footage can be read. Known once it is played."""
 
     @property
     def meta(self) -> dict[str, str | float]:

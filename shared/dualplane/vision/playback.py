@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from dualplane.schemas.errors import InvalidInput
+from dualplane.schemas.errors import DualplaneError, InvalidInput
 from dualplane.vision.footage import IMAGES_FPS, Shot, read_footage
 
 _MAX_LAG_S = 1.0
@@ -32,18 +32,25 @@ async def play(path: Path, fps: float | None, *, paced: bool) -> AsyncGenerator[
     clock = asyncio.get_running_loop()
     reader = ThreadPoolExecutor(1, thread_name_prefix="footage")
     shots = read_footage(path, fps)
-    started_s, has_any = clock.time(), False
+    started_s = clock.time()
+    failure: Exception | None = None
     pace = Pace(started_s)
     try:
-        while shot := await clock.run_in_executor(reader, next, shots, None):
-            has_any, due_s = True, started_s + shot.offset_s
+        if not (ahead := await clock.run_in_executor(reader, next, shots, None)):
+            raise InvalidInput(f"{path} has no frame that can be read; check the file")
+        while shot := ahead:
+            try:  # One ahead, to know which is the last.
+                ahead = await clock.run_in_executor(reader, next, shots, None)
+            except DualplaneError as error:
+                ahead, failure = None, error
+            due_s = started_s + shot.offset_s
             if paced:
                 due_s = pace.due_s(shot.offset_s, fps, clock.time())
                 await asyncio.sleep(due_s - clock.time())
             # By the footage's own pace, however fast it is read: zones and lines count time by this.
-            yield dataclasses.replace(shot, captured_at=time.time() + due_s - clock.time())
-        if not has_any:
-            raise InvalidInput(f"{path} has no frame that can be read; check the file")
+            yield dataclasses.replace(shot, captured_at=time.time() + due_s - clock.time(), last=ahead is None)
+        if failure:
+            raise failure
     finally:
         reader.submit(shots.close)  # In the same thread, after any read that is still under way.
         reader.shutdown(wait=False)

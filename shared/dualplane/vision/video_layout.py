@@ -48,8 +48,32 @@ class Layout:
 
 
 def layout_of(file: Readable, format_name: str) -> Layout:
-    layouts = {"mov": _Mp4, "matroska": _Matroska, "avi": _Avi, "flv": _Flv, "mpegts": _TransportStream}
+    layouts = {"mov": _Mp4, "matroska": _Matroska, "avi": _Avi, "flv": _Flv, "mpegts": _TransportStream, "asf": _Asf}
     return layouts.get(format_name, Layout)(file)
+
+
+class _Asf(Layout):
+    """Its header counts its packets, which are all of one size, and none of which is all zeros."""
+
+    _PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
+    _MOST_HEADER_BYTES, _BEFORE_PACKETS_BYTES, _BROADCAST = 2**20, 50, 1
+
+    def is_broken_after(self, last: int) -> bool:
+        if not (packet := self._last_packet):
+            return False
+        return packet.stop > self._size or not any(self._read(packet.start, 16))
+
+    def stated_size(self) -> int | None:
+        """A shortened file counts as stating none, since FFmpeg then guesses at its duration."""
+        return self._last_packet.stop if self._last_packet and self._last_packet.stop <= self._size else None
+
+    @cached_property
+    def _last_packet(self) -> range | None:
+        header_bytes = int.from_bytes(self._read(16, 8), "little")
+        _, _, rest = self._read(0, min(header_bytes, self._MOST_HEADER_BYTES)).partition(self._PROPERTIES)
+        count, flags, size = struct.unpack_from("<40xQ24xII", rest.ljust(80, b"\0"))
+        end = header_bytes + self._BEFORE_PACKETS_BYTES + count * size
+        return range(end - size, end) if count and size and not flags & self._BROADCAST else None
 
 
 class _Mp4(Layout):

@@ -79,7 +79,10 @@ async def _publish(
                 try:
                     async with contextlib.aclosing(play(source, fps, paced=paced)) as shots:
                         async for shot in shots:
-                            frames = await stream.send(shot.image, shot.meta, captured_at=shot.captured_at) + 1
+                            last = shot.last and source is sources[-1]
+                            frames = 1 + await stream.send(
+                                shot.image, shot.meta, captured_at=shot.captured_at, last=last
+                            )
                             progress(stream.name, frames, total)
                 except IncompleteVideo as error:
                     damage.append(str(error))
