@@ -115,14 +115,15 @@ class Ingest(Service[Orders]):
 
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()
+        reports = self.heartbeat().streams
         up = {
             stream_labels(report.stream): report.state != "failed" and report.camera in (None, "online")
-            for report in self.heartbeat().streams
+            for report in reports
         }
         yield gauge("source_up", "Whether the stream's source can be read and sent.", up, "tenant", "stream")
         skipped = sum(player.skipped for player, _ in self._players.values())
         yield counter("camera_frames_skipped", "Frames dropped, because the broker was slow.", skipped)
-        spools = {stream_labels(each.stream): each.spool.size_bytes for each in self.heartbeat().streams if each.spool}
+        spools = {stream_labels(each.stream): each.spool.size_bytes if each.spool else 0 for each in reports}
         yield gauge("camera_spool_bytes", "What waits on disk for the broker.", spools, "tenant", "stream")
 
     def heartbeat(self) -> Heartbeat:
