@@ -107,6 +107,8 @@ async def test_past_the_bound_frames_keep_their_numbers_and_are_dropped(bed, len
     bed.spool = bed.spool._replace(size_bytes=10 * 4096)
     await cut_off(bed, lens, "lossless")
     await lens.show(20)
+    # The first three may have been written too, and their room is taken only by the save after their release.
+    await eventually(lambda: sorted(int(path.name) for path in spool_files(bed)) == [*range(3, 13)])
     await eventually(lambda: "spool is full" in (bed.report.spool.trouble or ""))
     await lens.show(300)
     assert len(spool_files(bed)) == 10
