@@ -185,3 +185,9 @@ def test_the_checker_holds_events_against_those_of_an_undisturbed_run():
 def test_the_checker_finds_a_recordings_repeated_and_missing_pictures(pictures, faults):
     seen = [Seen(Name("s", "r", seq), "ok", picture) for seq, picture in enumerate(pictures)]
     assert judge(History(seen=seen, recordings={"s": Footage(4, longest_step=2)})).faults == faults
+
+
+@pytest.mark.parametrize(("between", "faults"), [(29, 0), (30, 1)])
+def test_a_live_streams_lost_track_may_be_found_again_only_while_the_tracker_keeps_it(between, faults):
+    seen = [Seen(Name("s", "r", seq), "ok", None, (each,)) for seq, each in enumerate([7, *[8] * between, 7])]
+    assert len(judge(History(seen=seen, recordings={"s": None})).faults) == faults

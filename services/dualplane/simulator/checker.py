@@ -9,6 +9,7 @@ from typing import NamedTuple
 from dualplane.schemas.results import Event
 
 _SHED = ("late", "dropped")
+_TRACKER_PATIENCE = 30
 _MAY_FOLLOW = {"enter": (None, "leave"), "dwell": ("enter",), "leave": ("enter", "dwell")}
 
 
@@ -169,13 +170,18 @@ def _pictures(seen: Iterable[Seen]) -> list[int]:
 
 
 def _reused_track_ids(history: History) -> list[str]:
-    """For a scene of one object: once it has had a new id, an earlier one never comes back."""
-    ids_in_turn: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
-    for each in history.seen:
-        turns = ids_in_turn[each.name[:2]]
-        if len(each.track_ids) == 1 and turns[-1:] != [*each.track_ids]:
-            turns += each.track_ids
-    return [f"{run} used a track id twice: {ids}" for run, ids in ids_in_turn.items() if len(set(ids)) < len(ids)]
+    """For a scene of one object: once it has had a new id, an earlier one never comes back.
+
+    A live stream that dropped frames may lose the object, and soon find it again with the track that it had.
+    """
+    sightings: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+    faults = []
+    for name, track_id in ((each.name, each.track_ids[0]) for each in history.seen if len(each.track_ids) == 1):
+        earlier, patience = sightings[name[:2]], 1 if name.stream in history.lossless else _TRACKER_PATIENCE
+        if track_id not in earlier[-patience:] and track_id in earlier:
+            faults.append(f"{name} used a track id twice: {track_id}")
+        earlier.append(track_id)
+    return faults
 
 
 def _judge_events(history: History) -> tuple[list[str], list[str]]:
