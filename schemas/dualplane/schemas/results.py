@@ -103,13 +103,26 @@ class Result(Value):
 
 
 def event_id(result: Result, index: int) -> str:
-    name = [result.stream, result.run, result.seq, index, result.events[index].type]
-    return hashlib.sha256(json.dumps(name).encode()).hexdigest()[:32]
+    return _id(result, index, result.events[index].type)
+
+
+def result_id(result: Result) -> str:
+    return _id(result, -1, "result")
 
 
 def with_event_ids(result: Result) -> Result:
-    events = [event.model_copy(update={"id": event_id(result, index)}) for index, event in enumerate(result.events)]
-    return result.model_copy(update={"events": events}) if events else result
+    """Fills in those that are missing. A queue may hold results from before events had ids."""
+    if all(event.id for event in result.events):
+        return result
+    events = [
+        event.model_copy(update={"id": event.id or event_id(result, index)})
+        for index, event in enumerate(result.events)
+    ]
+    return result.model_copy(update={"events": events})
+
+
+def _id(result: Result, index: int, kind: str) -> str:
+    return hashlib.sha256(json.dumps([result.stream, result.run, result.seq, index, kind]).encode()).hexdigest()[:32]
 
 
 class Gap(Value):

@@ -222,7 +222,7 @@ def _account(run: _Run, outcome: Result | Gap, leg: int, arrival: Arrival) -> It
         is_new = reach == run.next_seq or (reach >= open_from and run.holes.remove(reach, reach + 1))
         run.next_seq = max(run.next_seq, reach + 1)
         if is_new:
-            yield with_event_ids(outcome) if outcome.events and outcome.events[0].id is None else outcome
+            yield with_event_ids(outcome)
 
 
 def _drops(run: _Run, first: int, before: int) -> Iterator[Result]:

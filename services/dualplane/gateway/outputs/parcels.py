@@ -1,6 +1,5 @@
 """What an output sends for a batch of results. Pure."""
 
-import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Any, cast
 from dualplane.schemas.codec import decode
 from dualplane.schemas.names import matches
 from dualplane.schemas.outputs import Selection
-from dualplane.schemas.results import Result, ResultBatch, RunNotice, event_id
+from dualplane.schemas.results import Result, ResultBatch, RunNotice, result_id, with_event_ids
 
 
 @dataclass(frozen=True)
@@ -29,29 +28,18 @@ def parcels_in(body: bytes, selection: Selection) -> list[Parcel]:
         parcel
         for result in (message.outcomes if isinstance(message, ResultBatch) else ())
         if isinstance(result, Result) and matches(selection.pattern, result.stream)
-        for parcel in _parcels_of(result, selection)
+        for parcel in _parcels_of(with_event_ids(result), selection)
     ]
 
 
 def _parcels_of(result: Result, selection: Selection) -> Iterator[Parcel]:
-    # A queue may hold results from before events had ids.
-    events = [
-        each if each.id else each.model_copy(update={"id": event_id(result, index)})
-        for index, each in enumerate(result.events)
-    ]
-    wanted = [each for each in events if not selection.events or each.type in selection.events]
+    wanted = [each for each in result.events if not selection.events or each.type in selection.events]
     if selection.send == "events":
         frame = result.model_dump(mode="json", include={"stream", "run", "seq", "captured_at"})
         for event in wanted:
             yield _parcel(str(event.id), event.type, frame | event.model_dump(mode="json", exclude_none=True))
     elif wanted or selection.wants_every_result:
-        yield _parcel(
-            _result_id(result), "result", result.model_copy(update={"events": events}).model_dump(mode="json")
-        )
-
-
-def _result_id(result: Result) -> str:
-    return hashlib.sha256(json.dumps([result.stream, result.run, result.seq, -1, "result"]).encode()).hexdigest()[:32]
+        yield _parcel(result_id(result), "result", result.model_dump(mode="json"))
 
 
 def _parcel(name: str, kind: str, fields: dict[str, Any]) -> Parcel:
