@@ -17,7 +17,7 @@ from dualplane.schemas.names import is_internal, is_partial, matches, routing_ke
 from dualplane.schemas.queues import Queue
 from dualplane.schemas.records import DesiredRecord, OutputRecord, StreamRecord, SubscriptionRecord
 
-Follower = SubscriptionRecord | OutputRecord
+ReaderRecord = SubscriptionRecord | OutputRecord
 """What has a queue for the results of the streams that match its pattern."""
 
 
@@ -28,7 +28,7 @@ def keys_for(queue: Queue, pattern: str, streams: frozenset[str]) -> frozenset[s
     return frozenset(_key(queue, stream) for stream in streams if matches(pattern, stream))
 
 
-def followers(records: Records, tenant: str) -> Iterator[Follower]:
+def reader_records(records: Records, tenant: str) -> Iterator[ReaderRecord]:
     yield from (each for each in records.of(SubscriptionRecord).values() if tenant_of(each.name) == tenant)
     yield from (each for each in records.of(OutputRecord).values() if tenant_of(each.name) == tenant)
 
@@ -52,13 +52,13 @@ class Bindings:
         """By tenant, those of no known stream, as the last repair found them."""
 
     def of(self, record: DesiredRecord) -> list[Binding]:
-        """Those that lead a stream's results to where they are kept, or that lead to a follower's queue."""
+        """Those that lead a stream's results to where they are kept, or that lead to a reader's queue."""
         tenant = tenant_of(record.name)
         if isinstance(record, StreamRecord):
-            partial = (each for each in followers(self._records, tenant) if is_partial(each.pattern))
+            partial = (each for each in reader_records(self._records, tenant) if is_partial(each.pattern))
             queues = (self._queue(each) for each in partial if matches(each.pattern, record.name))
             return [Binding(queue.name, _key(queue, record.name)) for queue in queues]
-        if isinstance(record, Follower):
+        if isinstance(record, ReaderRecord):
             queue = self._queue(record)
             return [Binding(queue.name, key) for key in sorted(keys_for(queue, record.pattern, self._streams(tenant)))]
         return []
@@ -70,12 +70,12 @@ class Bindings:
         with contextlib.suppress(*OUT_OF_ORDER):
             await self._store.refresh()
             wanted = self.of(new)
-            keeps_queue = isinstance(old, Follower) and self._queue(old).name == self._queue(new).name
+            keeps_queue = isinstance(old, ReaderRecord) and self._queue(old).name == self._queue(new).name
             outdated = set(self.of(old)).difference(wanted) if old and keeps_queue else set()
             await self._topology.rebind(tenant_of(new.name), add=wanted, remove=sorted(outdated))
 
     async def repair(self, tenant: str) -> None:
-        if not any(followers(self._records, tenant)):
+        if not any(reader_records(self._records, tenant)):
             self._unused.pop(tenant, None)
             return
         brokers = await self._topology.bindings(tenant)
@@ -116,7 +116,7 @@ class Bindings:
     def _wanted(self, tenant: str) -> dict[str, set[Binding]]:
         """By the queue's name."""
         streams = self._streams(tenant)
-        patterns = {self._queue(each): each.pattern for each in followers(self._records, tenant)}
+        patterns = {self._queue(each): each.pattern for each in reader_records(self._records, tenant)}
         return {
             queue.name: {Binding(queue.name, key) for key in keys_for(queue, pattern, streams)}
             for queue, pattern in patterns.items()

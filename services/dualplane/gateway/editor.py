@@ -8,7 +8,7 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 
 from dualplane.gateway.allotments import Allotments
-from dualplane.gateway.bindings import Bindings, Follower, followers
+from dualplane.gateway.bindings import Bindings, ReaderRecord, reader_records
 from dualplane.gateway.bookmarks import drop_stale_bookmark
 from dualplane.gateway.dashboard.drawn_zones import keep_drawn_zones
 from dualplane.gateway.dry_runs import DryRuns
@@ -71,7 +71,7 @@ def queue_of(record: DesiredRecord | None) -> Queue | None:
 
 
 def _pattern(record: DesiredRecord | None) -> str | None:
-    return record.pattern if isinstance(record, Follower) else None
+    return record.pattern if isinstance(record, ReaderRecord) else None
 
 
 def _retires_frame_queue(step: Step) -> bool:
@@ -303,7 +303,7 @@ class Editor:
         except Missing:  # The broker lacks the tenant, or a queue that the stream's results go to.
             await self._store.refresh()
             await self._topology.add_tenant(queue.tenant)
-            await self._restore(queue.tenant, followers(self.records, queue.tenant))
+            await self._restore(queue.tenant, reader_records(self.records, queue.tenant))
             await self._topology.declare(queue, self._bindings.of(record))
 
     async def declare_passing(self, queue: Queue) -> None:
@@ -318,7 +318,7 @@ class Editor:
             for tenant in sorted({*tenants(self.records), *(tenant_of(stream.name) for stream in streams)}):
                 # Frame queues last, so that no result comes before it has somewhere to go.
                 own = [stream for stream in streams if tenant_of(stream.name) == tenant]
-                await self._restore(tenant, [*followers(self.records, tenant), *own])
+                await self._restore(tenant, [*reader_records(self.records, tenant), *own])
                 with contextlib.suppress(Missing):  # Another gateway has just removed the tenant.
                     await self._bindings.repair(tenant)
         await self._allotments.repair()

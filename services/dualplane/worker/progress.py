@@ -12,7 +12,7 @@ from dualplane.worker.job import Slot
 
 _RUNS_REMEMBERED = 8
 _RESENT_S = 2.0
-"""An ingest service that takes a recording over sends no more than this of it again."""
+"""About so much of a recording is sent again by the ingest service that takes it over."""
 
 
 class Progress:
