@@ -2,7 +2,8 @@
 
 import pytest
 
-from dualplane.gateway.status import build_status, tenant_view
+from dualplane.gateway.status import build_status
+from dualplane.gateway.tenant_view import tenant_view
 from dualplane.schemas.heartbeat import Losses
 from dualplane.schemas.records import DrainRecord
 from tests.support.world import World

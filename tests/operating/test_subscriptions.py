@@ -5,8 +5,9 @@ import shlex
 
 import pytest
 
-from dualplane.gateway.status import build_status, tenant_view
+from dualplane.gateway.status import build_status
 from dualplane.gateway.subscription_metrics import subscription_metrics
+from dualplane.gateway.tenant_view import tenant_view
 from dualplane.runtime.data import Backlog, Contents
 from dualplane.runtime.rabbit.contents import contents_of
 from dualplane.schemas.queues import durable_queue

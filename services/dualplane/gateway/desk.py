@@ -20,11 +20,12 @@ from dualplane.gateway.outputs.dispatch import Dispatch
 from dualplane.gateway.passes import BrokerPasses
 from dualplane.gateway.questions import Questions
 from dualplane.gateway.relay import Relay
-from dualplane.gateway.status import build_status, list_profiles, tenant_view
+from dualplane.gateway.status import build_status, list_profiles
 from dualplane.gateway.stream_status import holder_of
 from dualplane.gateway.streams import Streams
 from dualplane.gateway.subscription_status import subscription_statuses
 from dualplane.gateway.subscriptions import Subscriptions
+from dualplane.gateway.tenant_view import tenant_view
 from dualplane.gateway.tickets import Tickets
 from dualplane.gateway.tokens import Tokens
 from dualplane.gateway.usage import build_usage

@@ -80,25 +80,6 @@ def list_profiles(records: Records) -> Profiles:
     )
 
 
-def tenant_view(status: Status, tenant: str) -> Status:
-    """Nothing of other tenants, and nothing of the machines."""
-    return Status(
-        workers=[],
-        services=[],
-        streams=[stream for stream in status.streams if tenant_of(stream.name) == tenant],
-        models=status.models,
-        tenants=[each for each in status.tenants if each.name == tenant],
-        subscriptions=[each for each in status.subscriptions if tenant_of(each.name) == tenant],
-        jobs=[job for job in status.jobs if job.tenant == tenant],
-        problems=[each for each in status.problems if _tenant_with(each) == tenant],
-    )
-
-
-def _tenant_with(problem: Problem) -> str | None:
-    about = problem.subscription or next(iter(problem.streams), None)
-    return tenant_of(about) if about else None
-
-
 def _state(member: Member, records: Records, roster: Roster) -> str:
     if not roster.is_heard(member):
         return "silent"
