@@ -2,6 +2,7 @@
 
 from typing import Self
 
+from dualplane.schemas.causes import OTHER
 from dualplane.schemas.codec import Value
 from dualplane.schemas.errors import cause_and_fix
 from dualplane.schemas.heartbeat import DeviceReport, LaneReport
@@ -43,7 +44,9 @@ class StreamStatus(Value):
     model: str
     delivery: str
     state: str
-    """`waiting`, `refused`, `paused`, `starting`, `running` or `finished`. The list may grow."""
+    """`waiting`, `refused`, `paused`, `starting`, `running`, `idle`, `stalled` or `finished`. The list may grow."""
+    since: float | None = None
+    """Unix time. If it is `idle`, nothing has been sent since. If it is `stalled`, frames have waited since."""
     reason: str | None
     worker: str | None
     moving_to: str | None
@@ -126,15 +129,19 @@ class Problem(Value):
     """What is wrong."""
     fix: str = ""
     """What to do about it."""
+    cause: str = OTHER
+    """Its kind, such as `camera` or `disk_full`. The list may grow."""
+    since: float | None = None
+    """Unix time. Every problem in the status has it."""
     streams: list[str] = []
-    """Those that suffer from it, which are all of one tenant. Empty for a problem of the cluster's own."""
+    """Those that suffer from it."""
     subscription: str | None = None
     """The durable subscription that is the cause."""
 
     @classmethod
-    def of(cls, subject: str, line: str, otherwise: str = "see its log") -> Self:
+    def of(cls, subject: str, line: str, otherwise: str = "see its log", *, cause: str = OTHER) -> Self:
         message, fix = cause_and_fix(line, otherwise)
-        return cls(subject=subject, message=message, fix=fix)
+        return cls(subject=subject, message=message, fix=fix, cause=cause)
 
     def __str__(self) -> str:
         return f"{self.subject}: {self.message}; {self.fix}"
@@ -151,3 +158,5 @@ class Status(Value):
     jobs: list[Job]
     """Those that have not ended."""
     problems: list[Problem]
+    stale_since: float | None = None
+    """Unix time. While the gateway cannot hear NATS, the figures are as they were then."""
