@@ -23,8 +23,10 @@ ERRORS_BY_STATUS: dict[int, type[errors.DualplaneError]] = {
     401: errors.Unauthorized,
     403: errors.Forbidden,
     404: errors.NotFound,
+    408: errors.TooSlow,
     409: errors.Refused,
     413: errors.TooLarge,
+    429: errors.TooMany,
     503: errors.Unavailable,
 }
 

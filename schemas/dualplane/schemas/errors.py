@@ -47,6 +47,14 @@ class Unavailable(DualplaneError):
     """A broker or a service did not answer. The request may or may not have taken effect."""
 
 
+class TooSlow(Unavailable):
+    """The request did not arrive in time, and had no effect."""
+
+
+class TooMany(Unavailable):
+    """The caller's tenant has as much under way as it may. The request had no effect."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of an error message: the nearest known word, or else the first few."""
     choices = sorted(known)

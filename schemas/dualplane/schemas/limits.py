@@ -16,6 +16,7 @@ MAX_VIDEO_BYTES = 16 * 1024 * MIB
 MAX_TENANT_VIDEO_BYTES = 64 * 1024 * MIB
 MAX_CONTAINER_LOG_BYTES = 64 * MIB
 MAX_WORK_BYTES = 32 * KIB
+MAX_BUFFERED_BYTES = 64 * MIB  # Of one tenant's request bodies in a gateway's memory, and as much of its replies.
 MAX_OPEN_JOBS = 1000
 
 

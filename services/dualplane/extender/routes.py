@@ -5,13 +5,15 @@ from typing import Any, Protocol
 
 from lightkube.models.core_v1 import Pod
 from pydantic import BaseModel, Field, ValidationError
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
 
 from dualplane.extender.facts import PodFacts, pod_facts
-from dualplane.schemas.errors import DualplaneError, InvalidInput, Refused, first_mistake
-from dualplane.schemas.limits import MIB
+from dualplane.runtime.http_budget import Budget, receive_within
+from dualplane.runtime.http_deadlines import body_length
+from dualplane.schemas.errors import DualplaneError, InvalidInput, Refused, TooSlow, first_mistake
+from dualplane.schemas.limits import MAX_BUFFERED_BYTES, MIB
 
 _BEST_SCORE = 10
 _MAX_BODY_BYTES = 8 * MIB
@@ -64,7 +66,8 @@ def create_app(decider: Decider) -> Router:
         return {}
 
     verbs = {"filter": filter_nodes, "prioritize": prioritize, "bind": bind}
-    return Router([Route(f"/{verb}", _endpoint(answer), methods=["POST"]) for verb, answer in verbs.items()])
+    bodies = Budget(MAX_BUFFERED_BYTES, f"{MAX_BUFFERED_BYTES // MIB} MiB of request bodies")
+    return Router([Route(f"/{verb}", _endpoint(answer, bodies), methods=["POST"]) for verb, answer in verbs.items()])
 
 
 def _read_question(body: bytes) -> tuple[PodFacts, list[str]]:
@@ -79,20 +82,30 @@ def _read_question(body: bytes) -> tuple[PodFacts, list[str]]:
     return pod_facts(pod), question.nodes
 
 
-def _endpoint(answer: Callable[[bytes], Awaitable[object]]) -> Callable[[Request], Awaitable[Response]]:
+def _endpoint(answer: Callable[[bytes], Awaitable[object]], bodies: Budget) -> Callable[[Request], Awaitable[Response]]:
     """kube-scheduler shows the reason only if the status is 200, and then tries the pod again."""
 
     async def endpoint(request: Request) -> Response:
-        body = bytearray()
         try:
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > _MAX_BODY_BYTES:
-                    raise InvalidInput(f"the request has more than {_MAX_BODY_BYTES // MIB} MiB")
-            return JSONResponse(await answer(bytes(body)))
+            with bodies.claim("the extender's callers") as claim:
+                receive = receive_within(bodies, claim, body_length(request.scope), _MAX_BODY_BYTES, request.receive)
+                return JSONResponse(await answer(await _read_body(Request(request.scope, receive))))
+        except ClientDisconnect:
+            return Response(status_code=400)
+        except TooSlow as error:
+            return JSONResponse({"Error": f"dualplane: {error}"}, 408, {"Connection": "close"})
         except ValidationError as error:
             return JSONResponse({"Error": f"dualplane: {first_mistake(error)}"})
         except DualplaneError as error:
             return JSONResponse({"Error": f"dualplane: {error}"})
 
     return endpoint
+
+
+async def _read_body(request: Request) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > _MAX_BODY_BYTES:
+            raise InvalidInput(f"the request has more than {_MAX_BODY_BYTES // MIB} MiB")
+    return bytes(body)

@@ -17,7 +17,8 @@ from dualplane.gateway.http import (
     stream_routes,
     token_routes,
 )
-from dualplane.gateway.http.gate import Gate, error_response
+from dualplane.gateway.http.errors import error_response
+from dualplane.gateway.http.gate import Gate
 from dualplane.gateway.http.inputs import BEARER
 from dualplane.schemas.api import ErrorBody
 from dualplane.schemas.errors import DualplaneError, InvalidInput

@@ -9,7 +9,7 @@ from dualplane.gateway.dashboard.page import page_files
 from dualplane.gateway.dashboard.viewer import Viewer
 from dualplane.gateway.dashboard.views import CameraView, Session, camera_view, preview_message
 from dualplane.gateway.desk import Desk
-from dualplane.gateway.http.gate import error_response
+from dualplane.gateway.http.errors import error_response
 from dualplane.gateway.http.inputs import Scoped, TheCaller, TheDesk
 from dualplane.gateway.http.sockets import converse
 from dualplane.schemas.codec import Value

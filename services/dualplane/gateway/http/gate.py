@@ -1,37 +1,31 @@
-"""Stands before every route: no body is read without a token, and none past its limit."""
+"""Stands before every route: no body is read without a token, and no tenant holds more than its part."""
 
 from collections import Counter
 from collections.abc import Container
 
 from starlette.requests import HTTPConnection
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from dualplane.gateway.access import Doorman
-from dualplane.schemas.api import ErrorBody, http_status
-from dualplane.schemas.errors import DualplaneError, TooLarge
-from dualplane.schemas.limits import MAX_FRAME_BYTES, MAX_MODEL_BYTES, MAX_VIDEO_BYTES, MIB
+from dualplane.gateway.access import Caller, Doorman
+from dualplane.gateway.http.errors import error_response
+from dualplane.gateway.http.request_limits import RequestLimits
+from dualplane.runtime.http_deadlines import CONNECTION
+from dualplane.schemas.errors import DualplaneError
 
 WEBSOCKET_PROTOCOL = "dualplane"
 """A browser cannot set a header, so it offers two subprotocols: this one, and the token."""
 
-_BODIES = {"model-files": ("a model file", MAX_MODEL_BYTES), "job-videos": ("a video", MAX_VIDEO_BYTES)}
-_USUAL_BODY = ("a frame or any other body", MAX_FRAME_BYTES)
-
-
-def error_response(error: DualplaneError) -> JSONResponse:
-    status = http_status(error)
-    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
-    return JSONResponse(ErrorBody(error=str(error), path=error.path).model_dump(), status, headers)
-
 
 class Gate:
+    """Middleware that checks the token, and runs the request within the limits of its caller."""
+
     def __init__(self, app: ASGIApp, doorman: Doorman, replies: Counter[int], public: Container[str]) -> None:
         """Anyone may fetch the paths in `public`."""
         self._public = public
         self._replies = replies
         self._app = app
         self._doorman = doorman
+        self._limits = RequestLimits()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_and_count(message: Message) -> None:
@@ -44,26 +38,20 @@ class Gate:
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = HTTPConnection(scope)
-        what, limit = _BODIES.get(scope["path"].removeprefix("/v1/").partition("/")[0], _USUAL_BODY)
-        too_large = TooLarge(f"{what} may have {limit // MIB} MiB at most; send a smaller one")
         try:
-            connection.state.caller = self._doorman.identify(_token(connection))
-            if int(connection.headers.get("content-length", 0)) > limit:
-                raise too_large
+            connection.state.caller = caller = self._doorman.identify(_token(connection))
         except DualplaneError as error:
             await error_response(error)(scope, receive, send)
             return
-        received = 0
+        scope["state"][CONNECTION].belongs_to(_party(caller))
+        await self._limits.serve(self._app, _party(caller), scope, receive, send)
 
-        async def receive_within_limit() -> Message:
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            if received > limit:
-                raise too_large
-            return message
 
-        await self._app(scope, receive_within_limit, send)
+def _party(caller: Caller) -> str:
+    """Whose limits a request counts towards. A tenant gains nothing by making more tokens."""
+    if caller.tenant is not None:
+        return f"tenant {caller.tenant}"
+    return "the cluster's admins" if caller.runs_cluster else "the cluster's services"
 
 
 def _token(connection: HTTPConnection) -> str | None:

@@ -3,7 +3,7 @@
 from fastapi import APIRouter, WebSocket
 
 from dualplane.gateway.access import Caller
-from dualplane.gateway.http.gate import error_response
+from dualplane.gateway.http.errors import error_response
 from dualplane.gateway.http.inputs import Host, Scoped, TheCaller, TheDesk
 from dualplane.gateway.http.sockets import converse
 from dualplane.runtime.subscriber import Subscriber, subscriber_for

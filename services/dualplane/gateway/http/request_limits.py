@@ -1,0 +1,90 @@
+"""How large one body may be, and how many requests and bytes one tenant may have in the gateway at once."""
+
+import contextlib
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from dualplane.gateway.http.errors import error_response
+from dualplane.runtime.http_budget import Budget, Claim, receive_within
+from dualplane.runtime.http_connections import PIECE_BYTES
+from dualplane.runtime.http_deadlines import body_length
+from dualplane.runtime.http_server import connection_limit
+from dualplane.schemas.errors import DualplaneError, TooLarge
+from dualplane.schemas.limits import MAX_BUFFERED_BYTES, MAX_FRAME_BYTES, MAX_MODEL_BYTES, MAX_VIDEO_BYTES, MIB
+
+_FILES = {"model-files": ("a model file", MAX_MODEL_BYTES), "job-videos": ("a video", MAX_VIDEO_BYTES)}
+_USUAL_BODY = ("a frame or any other body", MAX_FRAME_BYTES)
+_FILE_BUFFER_BYTES = MIB
+"""A file goes to disk as it comes, so only a few pieces of it are in memory."""
+
+
+class RequestLimits:
+    """Each kind of request has a budget of its own, so that stalled uploads keep nobody from asking for the status."""
+
+    def __init__(self) -> None:
+        count, size = connection_limit(), f"{MAX_BUFFERED_BYTES // MIB} MiB"
+        self._uploads = Budget(count, f"{count} requests with a body")
+        self._sockets = Budget(count, f"{count} WebSockets")
+        self._others = Budget(count, f"{count} requests without a body")
+        self._bodies = Budget(MAX_BUFFERED_BYTES, f"{size} of request bodies in the gateway")
+        self._replies = Budget(MAX_BUFFERED_BYTES, f"{size} of unread replies in the gateway")
+
+    async def serve(self, app: ASGIApp, party: str, scope: Scope, receive: Receive, send: Send) -> None:
+        collection = scope["path"].removeprefix("/v1/").partition("/")[0]
+        what, limit = _FILES.get(collection, _USUAL_BODY)
+        length = body_length(scope)
+        requests = self._sockets if scope["type"] == "websocket" else self._others if length == 0 else self._uploads
+        with contextlib.ExitStack() as claims:
+            try:
+                if (length or 0) > limit:
+                    raise TooLarge(_too_large(what, limit))
+                requests.take(claims.enter_context(requests.claim(party)), 1)
+            except DualplaneError as error:
+                await error_response(error)(scope, receive, send)
+                return
+            if length != 0:
+                in_memory = _FILE_BUFFER_BYTES if collection in _FILES else limit
+                body = claims.enter_context(self._bodies.claim(party))
+                receive = receive_within(self._bodies, body, length, in_memory, _up_to(what, limit, receive))
+            if scope.get("method") == "GET":  # Others have had their effect by then, and their replies are short.
+                send = self._send_within(claims.enter_context(self._replies.claim(party)), scope, receive, send)
+            await app(scope, receive, send)
+
+    def _send_within(self, claim: Claim, scope: Scope, receive: Receive, send: Send) -> Send:
+        start: Message | None = None
+
+        async def send_if_room(message: Message) -> None:
+            nonlocal start
+            if message["type"] == "http.response.start":
+                start = message  # Held back until the body shows whether it fits.
+                return
+            if start:
+                try:
+                    if (size_bytes := len(message.get("body", b""))) > PIECE_BYTES and not message.get("more_body"):
+                        self._replies.take(claim, size_bytes)
+                except DualplaneError as error:
+                    await error_response(error)(scope, receive, send)
+                    return
+                await send(start)
+                start = None
+            await send(message)
+
+        return send_if_room
+
+
+def _up_to(what: str, limit: int, receive: Receive) -> Receive:
+    received = 0
+
+    async def receive_up_to_limit() -> Message:
+        nonlocal received
+        message = await receive()
+        received += len(message.get("body", b""))
+        if received > limit:
+            raise TooLarge(_too_large(what, limit))
+        return message
+
+    return receive_up_to_limit
+
+
+def _too_large(what: str, limit: int) -> str:
+    return f"{what} may have {limit // MIB} MiB at most; send a smaller one"
