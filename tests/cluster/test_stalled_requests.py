@@ -2,11 +2,15 @@
 
 import asyncio
 import json
+import shutil
+from types import SimpleNamespace
 
 import pytest
 
 from dualplane.gateway.http import request_limits
+from dualplane.gateway.jobs.files import JobFiles
 from dualplane.runtime import http_budget, http_deadlines, http_server
+from dualplane.schemas.errors import Refused
 from dualplane.schemas.limits import MAX_FRAME_BYTES, MIB
 from tests.support.models import jpeg
 from tests.support.raw_http import UPGRADE, RawClients, head, until_closed
@@ -90,3 +94,16 @@ async def test_replies_that_nobody_reads_are_bounded(monkeypatch):
     read.set()
     await serving
     assert statuses == [200, 200, 429, 200]
+
+
+def test_an_upload_that_never_ends_keeps_the_disk_from_no_other_tenant(tmp_path, monkeypatch):
+    disk = SimpleNamespace(free=4096 * MIB + 3 * MIB)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
+    files = JobFiles(tmp_path)
+    with files.new_video("shop", 2 * MIB) as (_, stalled):
+        with pytest.raises(Refused, match="no room"), files.new_video("shop", 2 * MIB):
+            pass
+        with files.new_video("yard", 3 * MIB):
+            disk.free -= 3 * MIB
+        with pytest.raises(Refused, match="no room"):
+            files.write_video(stalled, b"more")

@@ -34,7 +34,8 @@ class WaitingConnections:
     def add(self, connection: "ClientConnection", group: str) -> None:
         self.discard(connection)
         if len(self._group_of) >= self._limit:
-            oldest = next(iter(max(self._groups.values(), key=len)))
+            largest = max(self._groups.values(), key=len)
+            oldest = next(iter(largest))
             oldest.refuse(HTTPStatus.SERVICE_UNAVAILABLE, "too many connections are open and idle; connect again")
         self._groups[group][connection] = None
         self._group_of[connection] = group

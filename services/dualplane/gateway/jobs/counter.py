@@ -34,7 +34,7 @@ class JobCounter:
     async def receive_video(self, caller: Caller, tenant: str | None, size: int, chunks: AsyncIterable[bytes]) -> str:
         with self.files.new_video(await self._tenant_for(caller, tenant), size) as (file, target):
             async for chunk in chunks:
-                await asyncio.to_thread(target.write, chunk)
+                await asyncio.to_thread(self.files.write_video, target, chunk)
             target.flush()
             await asyncio.to_thread(os.fsync, target.fileno())
         return file

@@ -28,19 +28,21 @@ class JobFiles:
 
     @contextmanager
     def new_video(self, tenant: str, size_bytes: int) -> Iterator[tuple[str, BinaryIO]]:
-        """It has its whole size from the start, so that uploads under way count towards the limit."""
+        """It has its whole size from the start, so that uploads under way count towards their tenant's limits.
+
+        They do not count against other tenants, or one that never ended would keep the disk from them all.
+        """
         path = self.video(tenant, file := secrets.token_hex(16))
         with _writing(self._videos):
-            stats = {each.name: each.stat() for each in self._videos.iterdir()}
-            own_bytes = sum(stat.st_size for name, stat in stats.items() if name[33:] == tenant)
-            awaited_bytes = sum(max(stat.st_size - 512 * stat.st_blocks, 0) for stat in stats.values())
+            own = [each.stat() for each in self._videos.iterdir() if each.name[33:] == tenant]
+            own_bytes = sum(stat.st_size for stat in own)
+            awaited_bytes = sum(max(stat.st_size - 512 * stat.st_blocks, 0) for stat in own)
             if own_bytes + size_bytes > MAX_TENANT_VIDEO_BYTES:
                 raise Refused(
                     f"a tenant's videos may have {MAX_TENANT_VIDEO_BYTES // 1024 // MIB} GiB together; "
                     "let its jobs finish, or cancel some"
                 )
-            if shutil.disk_usage(self._videos).free - awaited_bytes - size_bytes < _RESERVE_BYTES:
-                raise Refused("the gateway's disk has no room for this video; let other jobs finish, or free some")
+            self._require_room_for(awaited_bytes + size_bytes)
             try:
                 with path.open("xb") as target:
                     target.truncate(size_bytes)
@@ -48,6 +50,10 @@ class JobFiles:
             except BaseException:
                 path.unlink(missing_ok=True)
                 raise
+
+    def write_video(self, target: BinaryIO, chunk: bytes) -> None:
+        self._require_room_for(len(chunk))
+        target.write(chunk)
 
     def log(self, job: str, attempt: int) -> Path:
         return self._logs / job / f"{attempt:06}.log"
@@ -115,6 +121,10 @@ class JobFiles:
         for folder in self._logs.glob("*"):
             if folder.name not in jobs and now - max(map(os.path.getmtime, (folder, *folder.iterdir()))) > _LOG_KEPT_S:
                 shutil.rmtree(folder, ignore_errors=True)
+
+    def _require_room_for(self, size_bytes: int) -> None:
+        if shutil.disk_usage(self._videos).free - size_bytes < _RESERVE_BYTES:
+            raise Refused("the gateway's disk has no room for this video; let other jobs finish, or free some")
 
     def _parts(self, job: str) -> list[Path]:
         return sorted((self._logs / job).glob("*.log"))
