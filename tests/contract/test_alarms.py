@@ -19,4 +19,4 @@ async def test_a_broker_that_is_short_of_disk_says_so(tmp_path):
         topology = RabbitTopology(brokers.amqp_url, brokers.amqp_admin_url)
         [alarm] = await eventually(topology.alarms)
         await topology.close()
-    assert "has a disk" in alarm
+    assert (alarm.kind, alarm.stops_frames) == ("disk", True)

@@ -1,6 +1,7 @@
 """Why a stream is where it is, from records and heartbeats."""
 
 from dualplane.gateway.explanation import explain
+from dualplane.gateway.status import Observations, build_status
 from dualplane.schemas.explanation import Inquired
 from dualplane.schemas.records import Assignment, DrainRecord, StreamRecord
 from tests.support.world import World
@@ -9,7 +10,8 @@ from tests.support.world import World
 def explained(world, told=None, with_machines=True):
     world.wait(0.25)
     stream = world.records.of(StreamRecord)["t/cam"]
-    return explain(stream, world.records, world.roster, told, with_machines=with_machines)
+    status = build_status(world.records, world.roster, Observations(), 0.0)
+    return explain(stream, status, world.records, world.roster, told, with_machines=with_machines)
 
 
 def on_a(**reported):

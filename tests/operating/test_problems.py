@@ -2,7 +2,7 @@
 
 import pytest
 
-from dualplane.gateway.status import build_status
+from dualplane.gateway.status import Observations, build_status
 from dualplane.gateway.tenant_view import tenant_view
 from dualplane.schemas.heartbeat import Losses
 from dualplane.schemas.records import DrainRecord
@@ -10,7 +10,7 @@ from tests.support.world import World
 
 
 def problems(world, tenant=None):
-    status = build_status(world.records, world.roster, [])
+    status = build_status(world.records, world.roster, Observations(), 0.0)
     return [each for each in (tenant_view(status, tenant) if tenant else status).problems if each.streams]
 
 

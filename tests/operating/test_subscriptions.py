@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from dualplane.gateway.status import build_status
+from dualplane.gateway.status import Observations, build_status
 from dualplane.gateway.subscription_metrics import subscription_metrics
 from dualplane.gateway.tenant_view import tenant_view
 from dualplane.runtime.data import Backlog, Contents
@@ -26,7 +26,7 @@ def status_with(backlogs, *streams, reason=None, pattern="shop/till-*"):
     world = running(*streams, reason=reason)
     for name in backlogs:
         world.put(SubscriptionRecord(name=name, pattern=pattern))
-    status = build_status(world.records, world.roster, [], backlogs=backlogs)
+    status = build_status(world.records, world.roster, Observations(backlogs=backlogs), 0.0)
     return status.model_copy(
         update={"problems": [each for each in status.problems if each.subscription or each.streams]}
     )

@@ -164,7 +164,7 @@ def test_a_standby_scheduler_takes_over_only_from_a_leader_that_is_dead_or_helpl
     world.member("scheduler", "other")
     world.wait(10)
     assert not seat_is_free(world.records, world.roster)
-    world.member("scheduler", "other", problems=["the store did not answer"])
+    world.member("scheduler", "other", store_outage="the store did not answer")
     world.wait(0.25)
     assert seat_is_free(world.records, world.roster)
     world.member("scheduler", "other")

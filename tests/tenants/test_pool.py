@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dualplane.gateway.status import build_status
+from dualplane.gateway.status import Observations, build_status
 from dualplane.policy.monitor import LoadMonitor
 from dualplane.policy.reclaiming import PAUSE_AFTER_S, REST_S
 from dualplane.schemas.control import COMPUTE
@@ -118,10 +118,12 @@ def test_guarantees_shrink_in_proportion_with_the_pool_and_the_status_says_so():
     for name in ("w0", "w1"):
         site.worker(name, 0.01, slots=4)
     site.run(1)
-    assert "tenants" not in {each.subject for each in build_status(site.records, site.roster, []).problems}
+    assert "tenants" not in {
+        each.subject for each in build_status(site.records, site.roster, Observations(), 0.0).problems
+    }
     del site.beating["w1"]
     site.run(30)
-    status = build_status(site.records, site.roster, [])
+    status = build_status(site.records, site.roster, Observations(), 0.0)
     assert {each.name: each.guaranteed for each in status.tenants} == {"a": 0.75, "b": 0.25, "default": 0}
     assert any("add up to 8 cpu, but the pool has 4, so they have shrunk" in each.message for each in status.problems)
 

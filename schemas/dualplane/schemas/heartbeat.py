@@ -78,7 +78,9 @@ class StreamReport(Value):
     spool: SpoolReport | None = None
     """Ingest: for a lossless camera."""
     held: int = 0
-    """Frames taken from the broker and not yet acknowledged."""
+    """Worker: frames taken from the broker and not yet acknowledged. Ingest: 1 while the broker has one to confirm."""
+    quiet_s: float | None = None
+    """Worker: since it last published an outcome, if it ever has."""
     outcomes: dict[str, int] = {}
     """By status, since this worker took the stream."""
     reasons: dict[str, int] | None = None
@@ -147,7 +149,10 @@ class Heartbeat(Message):
     """Worker: the share of its processor time that its event loop takes."""
     lanes: list[LaneReport] = []
     link_down: bool = False
-    """It can reach no broker."""
+    """It cannot work: a worker reaches no broker, or a runner no Docker."""
+    broker_outage: str | None = None
+    store_outage: str | None = None
+    """Why it cannot use RabbitMQ, and the store."""
     devices: list[DeviceReport] = []
     models: list[ModelReport] = []
     streams: list[StreamReport] = []

@@ -8,6 +8,7 @@ from pydantic import Field, PositiveFloat
 
 from dualplane.schemas.bookmarks import BookmarkRecord
 from dualplane.schemas.codec import Value
+from dualplane.schemas.health import OnsetRecord, ServiceRecord
 from dualplane.schemas.job_records import LIVE_JOB_RECORDS, ImageRecord, PastJob
 from dualplane.schemas.model_options import ModelOptions
 from dualplane.schemas.outputs import OutputSpec, Selection
@@ -250,6 +251,8 @@ RECORDS: tuple[type[Record], ...] = (
     RetiredQueue,
     TokenRecord,
     DrainRecord,
+    ServiceRecord,
+    OnsetRecord,
     LeaderRecord,
     SweepRecord,
     Assignment,

@@ -133,6 +133,8 @@ class Problem(Value):
     """Its kind, such as `camera` or `disk_full`. The list may grow."""
     since: float | None = None
     """Unix time. Every problem in the status has it."""
+    tenant: str | None = None
+    """Whose it is. None for a problem of the cluster's own."""
     streams: list[str] = []
     """Those that suffer from it."""
     subscription: str | None = None

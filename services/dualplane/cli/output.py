@@ -1,6 +1,7 @@
 """What commands print. Reports go to standard output, and everything else to standard error."""
 
 import contextlib
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
@@ -68,11 +69,17 @@ def span(seconds: float) -> str:
     return f"{max(seconds, 0) / length_s:.0f} {unit}"
 
 
+def moment(unix_s: float) -> str:
+    return f"{datetime.fromtimestamp(unix_s).isoformat(' ', 'seconds')} ({span(time.time() - unix_s)} ago)"
+
+
 def print_problem(problem: Problem, indent: str = "") -> None:
     report(f"{indent}{problem.subject}: {problem.message}")
     if problem.streams and problem.subject != f"stream {problem.streams[0]}":
         more = len(problem.streams) - _STREAMS_SHOWN
         report(f"{indent}  {', '.join(problem.streams[:_STREAMS_SHOWN])}" + (f" and {more} more" if more > 0 else ""))
+    if problem.since is not None:
+        report(f"{indent}  since: {moment(problem.since)}")
     report(f"{indent}  fix: {problem.fix}")
 
 

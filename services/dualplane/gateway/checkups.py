@@ -29,7 +29,7 @@ class Checkups:
         async with self._turn:
             members = self._roster.members()
             checks = await asyncio.gather(*(self._check(member, "links") for member in members))
-            alarms = await self._topology.alarms()
+            alarms = [alarm.line for alarm in await self._topology.alarms()]
             if throughput and not alarms:
                 # One at a time, or they would share the broker's link. A host's worker speaks for the rest of it.
                 with_lanes = [(number, check) for number, check in enumerate(checks) if check.lanes]

@@ -12,6 +12,8 @@ from dualplane.gateway.drains import Drains
 from dualplane.gateway.dry_runs import DryRuns
 from dualplane.gateway.editor import Editor
 from dualplane.gateway.explanation import explain
+from dualplane.gateway.health.monitor import HealthMonitor
+from dualplane.gateway.health.progress import holder_of
 from dualplane.gateway.jobs.counter import JobCounter
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.gateway.jobs.videos import VideoJobs
@@ -20,12 +22,10 @@ from dualplane.gateway.outputs.dispatch import Dispatch
 from dualplane.gateway.passes import BrokerPasses
 from dualplane.gateway.questions import Questions
 from dualplane.gateway.relay import Relay
-from dualplane.gateway.status import build_status, list_profiles
-from dualplane.gateway.stream_status import holder_of
+from dualplane.gateway.status import Observations, list_profiles
 from dualplane.gateway.streams import Streams
 from dualplane.gateway.subscription_status import subscription_statuses
 from dualplane.gateway.subscriptions import Subscriptions
-from dualplane.gateway.tenant_view import tenant_view
 from dualplane.gateway.tickets import Tickets
 from dualplane.gateway.tokens import Tokens
 from dualplane.gateway.usage import build_usage
@@ -43,7 +43,7 @@ from dualplane.schemas.checkup import Examined
 from dualplane.schemas.control import Measured
 from dualplane.schemas.explanation import Explanation, Inquire, Inquired
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.status import Problem, Profiles, Status, SubscriptionList
+from dualplane.schemas.status import Profiles, Status, SubscriptionList
 from dualplane.schemas.usage import Period, UsageReport
 
 _INQUIRY_TIMEOUT_S = 2.0
@@ -81,16 +81,12 @@ class Desk:
         self.cameras = Cameras(self.editor, self.streams)
         self.previews = Previews(store.records, control, data, topology, spawn)
         self.replies: Counter[int] = Counter()
-        self.outages: dict[str, str] = {}
-        """By broker, why the gateway last failed to reach it."""
+        self.health = HealthMonitor(store, roster, data, topology, self._observe)
         self._store = store
         self._roster = roster
 
-    def status(self) -> Status:
-        outages = [Problem.of(broker, message) for broker, message in self.outages.items()]
-        jobs = self.jobs.list(self.doorman.first_admin, ended=0)
-        own_problems = [*outages, *self.outputs.problems()]
-        return build_status(self._store.records, self._roster, own_problems, jobs, self.backlogs.latest())
+    def status(self, caller: Caller) -> Status:
+        return self.health.status() if caller.tenant is None else self.health.tenant_status(caller.tenant)
 
     async def list_subscriptions(self, caller: Caller) -> SubscriptionList:
         await self.backlogs.refresh()
@@ -104,12 +100,14 @@ class Desk:
             self.tickets.receive(answer)
 
     async def explain(self, stream: str, caller: Caller) -> Explanation:
-        record, told = self.streams.find(stream), None
+        self.streams.find(stream)
+        told = None
         if worker := holder_of(stream, self._store.records, self._roster):
             with contextlib.suppress(TimeoutError):
                 subject = inbox("worker", worker.name)
                 told = await self.tickets.ask(Inquired, subject, Inquire, _INQUIRY_TIMEOUT_S, stream=stream)
-        return explain(record, self._store.records, self._roster, told, with_machines=caller.runs_cluster)
+        record, status = self.streams.find(stream), self.status(caller)
+        return explain(record, status, self._store.records, self._roster, told, with_machines=caller.runs_cluster)
 
     def profiles(self) -> Profiles:
         return list_profiles(self._store.records)
@@ -117,6 +115,6 @@ class Desk:
     def usage(self, period: Period, caller: Caller) -> UsageReport:
         return build_usage(self._store.records, period, utc_day(wall_s()), caller.sees)
 
-    def tenant_status(self, tenant: str) -> Status:
-        view = tenant_view(self.status(), tenant)
-        return view.model_copy(update={"problems": [*view.problems, *self.outputs.problems(tenant)]})
+    def _observe(self) -> Observations:
+        jobs = self.jobs.list(self.doorman.first_admin, ended=0)
+        return Observations(self.outputs.problems(), jobs, self.backlogs.latest())

@@ -3,8 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from dualplane.gateway.stream_status import stream_status
-from dualplane.gateway.troubles import gathered, troubles_of
 from dualplane.policy.loads import Demand, WorkerLoad
 from dualplane.policy.placement import Pool
 from dualplane.policy.records import Records
@@ -14,7 +12,7 @@ from dualplane.schemas import reasons
 from dualplane.schemas.errors import cause_and_fix
 from dualplane.schemas.explanation import Explanation, Inquired, NotOk, OtherWorker
 from dualplane.schemas.records import Assignment, StreamRecord
-from dualplane.schemas.status import StreamStatus
+from dualplane.schemas.status import Status, StreamStatus
 
 _MEANINGS = {
     reasons.NO_MOTION: "nothing moved, so the model was spared",
@@ -28,10 +26,16 @@ _MEANINGS = {
 
 
 def explain(
-    stream: StreamRecord, records: Records, roster: Roster, told: Inquired | None, *, with_machines: bool
+    stream: StreamRecord,
+    cluster: Status,
+    records: Records,
+    roster: Roster,
+    told: Inquired | None,
+    *,
+    with_machines: bool,
 ) -> Explanation:
-    """`told` is its worker's answer. A tenant is not shown how busy the machines are."""
-    status, losses = stream_status(stream, records, roster)
+    """`cluster` is what the caller may see, and `told` its worker's answer."""
+    status = next(each for each in cluster.streams if each.name == stream.name)
     assignment = records.assignment(stream.name)
     placement, elsewhere = _history(assignment), list[OtherWorker]()
     if with_machines and (demand := (pool := Pool(records, roster)).demand(stream)):
@@ -44,7 +48,7 @@ def explain(
         elsewhere=elsewhere,
         stages=told.stages if told else None,
         not_ok=list(_not_ok(status, told.fault if told else None)),
-        problems=gathered(troubles_of(status, losses)),
+        problems=[each for each in cluster.problems if stream.name in each.streams],
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import get_args
 
 from prometheus_client import Metric
 
@@ -9,15 +10,17 @@ from dualplane.gateway.desk import Desk
 from dualplane.gateway.outputs.metrics import output_metrics
 from dualplane.gateway.subscription_metrics import subscription_metrics
 from dualplane.runtime.metrics import counter, gauge
+from dualplane.schemas.health import AlarmKind
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.status import TenantStatus
 
 _WORKER_STATES = ("up", "draining", "drained", "silent")
-_STREAM_STATES = ("waiting", "refused", "paused", "starting", "running", "finished")
+_STREAM_STATES = ("waiting", "refused", "paused", "starting", "running", "idle", "stalled", "finished")
+_ALARM_KINDS = get_args(AlarmKind)
 
 
 def gateway_metrics(desk: Desk) -> Iterator[Metric]:
-    status = desk.status()
+    status = desk.health.status()
     # Zeros too, or an alert could not tell "none" from "not scraped".
     workers = {(state,): 0 for state in _WORKER_STATES} | Counter((worker.state,) for worker in status.workers)
     streams = {(tenant.name, state): 0 for tenant in status.tenants for state in _STREAM_STATES}
@@ -28,6 +31,10 @@ def gateway_metrics(desk: Desk) -> Iterator[Metric]:
     yield gauge("worker_load_ratio", "The share of a worker's time that its streams ask for.", loads, "worker")
     yield gauge("streams", "Streams by state.", streams, "tenant", "state")
     yield gauge("problems", "Problems in the status.", len(status.problems))
+    yield gauge("problems_by_cause", "The same by cause.", Counter((each.cause,) for each in status.problems), "cause")
+    alarms = {(broker, kind): 0 for broker in desk.data for kind in _ALARM_KINDS}
+    alarms |= Counter((alarm.broker, alarm.kind) for alarm in desk.health.alarms)
+    yield gauge("broker_alarms", "What is wrong with RabbitMQ, by kind.", alarms, "broker", "kind")
     yield counter("http_requests", "Replies by HTTP status.", replies, "status")
     yield from subscription_metrics(status.subscriptions)
     yield from _tenant_metrics(status.tenants)

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Awaitable, Iterator
+from collections.abc import Iterator
 
 from prometheus_client import Metric
 
@@ -20,9 +20,10 @@ from dualplane.runtime.settings import Settings
 from dualplane.runtime.store import Store
 from dualplane.runtime.timing import wait_until
 from dualplane.runtime.tls import serving
+from dualplane.schemas.causes import STORE_DOWN
 from dualplane.schemas.checkup import Examined, Findings
 from dualplane.schemas.control import Measured, StoreChanged
-from dualplane.schemas.errors import DualplaneError, Unavailable
+from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.explanation import Inquired
 
 log = logging.getLogger(__name__)
@@ -48,17 +49,18 @@ class Gateway(Service[Tick]):
 
     async def start(self) -> None:
         roster = await self.keep_roster()
+        await self._store.refresh()
         desk = Desk(self._settings, self.control, self._store, roster, self._data, self._topology, self.spawn)
         await self.listen(STORE_CHANGES, lambda _: self.nudge(Tick()), StoreChanged)
         await self.listen(inbox(self.role, self.name), desk.receive, Examined, Inquired, Measured)
         await super().start()
-        await self._store.refresh()
         await desk.editor.repair_queues()
         await desk.tokens.retire_former_admins()
         # Or the first callers would be told that there are no workers.
         await wait_until(lambda: roster.listened_s >= _FIRST_HEARTBEATS_S, timeout_s=2.0)
         self._desk = desk
         self.every(_TICK_S, Tick())
+        self.spawn(desk.health.run())
         self.spawn(desk.backlogs.run())
         self.spawn(self._keep_up(desk))
         self.spawn(self._keep_up_jobs(desk))
@@ -68,8 +70,10 @@ class Gateway(Service[Tick]):
         log.info("listening on %s", self.server.url)
 
     async def handle(self, letter: Tick) -> None:
-        await self._watch("NATS", self._store.refresh())
-        if self._desk and not self.leaving:
+        if self._desk is None:
+            return
+        await self._desk.health.attempt("reading the store", self._store.refresh(), STORE_DOWN, "NATS")
+        if not self.leaving:
             self._desk.outputs.reconcile()
 
     async def wind_down(self) -> None:
@@ -77,6 +81,7 @@ class Gateway(Service[Tick]):
         if self._desk:
             await self._desk.outputs.close()
             await self._desk.relay.hang_up_idle(idle_s=0)
+            await self._desk.health.leave(self.name)
 
     async def check_ready(self) -> None:
         await super().check_ready()
@@ -98,25 +103,14 @@ class Gateway(Service[Tick]):
         """Apart from the mailbox, so that a slow RabbitMQ does not leave our records stale."""
         while True:
             await asyncio.sleep(_UPKEEP_S)
-            await self._watch("RabbitMQ", desk.editor.repair_queues())
-            await self._watch("RabbitMQ's users", desk.tokens.finish_revocations())
-            await self._watch("the queues of edited outputs", tidy_outputs(desk.editor, desk.outputs.queues))
+            await desk.health.attempt("RabbitMQ", desk.editor.repair_queues())
+            await desk.health.attempt("RabbitMQ's users", desk.tokens.finish_revocations())
+            await desk.health.attempt("the queues of edited outputs", tidy_outputs(desk.editor, desk.outputs.queues))
             await desk.relay.hang_up_idle()
 
     async def _keep_up_jobs(self, desk: Desk) -> None:
         for turn in itertools.count(1):
             await asyncio.sleep(_JOBS_S)
-            await self._watch("video jobs", desk.video_jobs.reconcile())
+            await desk.health.attempt("video jobs", desk.video_jobs.reconcile())
             if turn % _TURNS_A_SWEEP == 0:
                 await desk.video_jobs.sweep()
-
-    async def _watch(self, broker: str, call: Awaitable[None]) -> None:
-        assert self._desk is not None
-        try:
-            await call
-        except DualplaneError as error:
-            if broker not in self._desk.outages:
-                log.warning("%s", error)
-            self._desk.outages[broker] = str(error)
-        else:
-            self._desk.outages.pop(broker, None)

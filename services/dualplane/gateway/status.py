@@ -1,13 +1,16 @@
 """Builds the status from the stored records and the last heartbeats. Pure, and needs no scheduler."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from dualplane.gateway.problems import find_problems
+from dualplane.gateway.health.attendance import missing_services, record_name
+from dualplane.gateway.health.progress import Standstill
+from dualplane.gateway.health.services import service_problems
+from dualplane.gateway.health.streams import gathered, troubles_of
 from dualplane.gateway.site_plan import tenants
-from dualplane.gateway.stream_status import stream_status
+from dualplane.gateway.stream_status import StreamCondition, stream_condition
 from dualplane.gateway.subscription_status import subscription_problems, subscription_statuses
-from dualplane.gateway.troubles import gathered, troubles_of
 from dualplane.policy.leadership import leader
 from dualplane.policy.loads import is_draining
 from dualplane.policy.placement import Pool
@@ -15,6 +18,8 @@ from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
 from dualplane.policy.tenancy import Tenancy
 from dualplane.runtime.data import Contents
+from dualplane.schemas.causes import NOT_RUNNING, SPOOLING
+from dualplane.schemas.health import ServiceRecord
 from dualplane.schemas.jobs import Job
 from dualplane.schemas.names import is_internal, tenant_of
 from dualplane.schemas.records import ModelRecord, ProfileRecord, StreamRecord
@@ -30,41 +35,48 @@ from dualplane.schemas.status import (
 )
 
 
-def build_status(
-    records: Records,
-    roster: Roster,
-    own_problems: Sequence[Problem],
-    jobs: Sequence[Job] = (),
-    backlogs: Mapping[str, Sequence[Contents]] | None = None,
-) -> Status:
+class Observations(NamedTuple):
+    """What the gateway has seen for itself."""
+
+    problems: Sequence[Problem] = ()
+    jobs: Sequence[Job] = ()
+    backlogs: Mapping[str, Sequence[Contents]] = {}
+    standstills: Mapping[str, Standstill] = {}
+
+
+def build_status(records: Records, roster: Roster, seen: Observations, now: float) -> Status:
+    """With every problem, also those that another explains."""
     pool = Pool(records, roster)
     tenancy = Tenancy(pool, records, roster)
-    seen = [
-        stream_status(stream, records, roster)
+    conditions = [
+        stream_condition(stream, records, roster, seen.standstills.get(name))
         for name, stream in sorted(records.of(StreamRecord).items())
         if not is_internal(name)
     ]
-    streams = [stream for stream, _ in seen]
-    subscriptions = subscription_statuses(records, backlogs or {})
+    streams = [each.status for each in conditions]
+    subscriptions = subscription_statuses(records, seen.backlogs)
     filling = list(subscription_problems(subscriptions, streams))
-    explained = {stream for problem in filling for stream in problem.streams}
-    rest = ((each.model_copy(update={"reason": None}) if each.name in explained else each, lost) for each, lost in seen)
-    troubles = (trouble for stream, losses in rest for trouble in troubles_of(stream, losses))
+    lacking = defaultdict[str, list[str]](list)
+    for each in conditions:
+        if each.lacks:
+            lacking[each.lacks].append(each.status.name)
     stream_counts = Counter(tenant_of(stream.name) for stream in streams)
-    workers = [
-        _worker(member, records, roster, pool) for member in roster.members() if member.heartbeat.role == "worker"
-    ]
+    missing = missing_services(records, roster, now)
+    workers, services = _services(records, roster, pool, missing)
     return Status(
         workers=workers,
-        services=[
-            _service(member, records, roster) for member in roster.members() if member.heartbeat.role != "worker"
-        ],
+        services=services,
         streams=streams,
         models=[_model(model, roster) for _, model in sorted(records.of(ModelRecord).items())],
         tenants=[_tenant(name, tenancy, stream_counts[name]) for name in tenants(records)],
         subscriptions=subscriptions,
-        jobs=list(jobs),
-        problems=[*own_problems, *find_problems(records, roster, workers), *filling, *gathered(troubles)],
+        jobs=list(seen.jobs),
+        problems=[
+            *seen.problems,
+            *service_problems(records, roster, workers, missing, lacking),
+            *filling,
+            *_stream_problems(conditions, held_back={stream for problem in filling for stream in problem.streams}),
+        ],
     )
 
 
@@ -78,6 +90,40 @@ def list_profiles(records: Records) -> Profiles:
             for _, profile in sorted(records.of(ProfileRecord).items())
         ]
     )
+
+
+def _stream_problems(conditions: Sequence[StreamCondition], held_back: set[str]) -> list[Problem]:
+    """Those that are `held_back` are named in a subscription's problem, with all that follows from it."""
+    return gathered(
+        trouble
+        for each in conditions
+        for trouble in troubles_of(each)
+        if trouble.stream not in held_back or trouble.cause not in (NOT_RUNNING, SPOOLING)
+    )
+
+
+def _services(
+    records: Records, roster: Roster, pool: Pool, missing: Sequence[ServiceRecord]
+) -> tuple[list[WorkerStatus], list[ServiceStatus]]:
+    """The workers, and the others."""
+    missed = {each.name for each in missing}
+    members = [
+        member
+        for member in roster.members()
+        if record_name(member) in missed or not roster.is_dead(member.heartbeat.role, member.name)
+    ]
+    workers = [_worker(each, records, roster, pool) for each in members if each.heartbeat.role == "worker"]
+    services = [_service(each, records, roster) for each in members if each.heartbeat.role != "worker"]
+    for each in missing:
+        if roster.find(each.role, each.service) is None:
+            silent = ServiceStatus(
+                role=each.role, name=each.service, host=each.host, pid=0, state="silent", malformed=0, metrics_url=None
+            )
+            if each.role == "worker":
+                workers.append(WorkerStatus(**dict(silent), devices=[], load=0.0, link_load=0.0, lanes=[], streams=0))
+            else:
+                services.append(silent)
+    return workers, services
 
 
 def _state(member: Member, records: Records, roster: Roster) -> str:

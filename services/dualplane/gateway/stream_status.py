@@ -1,46 +1,56 @@
 """One stream's status, from its assignment and what its worker and its ingest service last said. Pure."""
 
+from typing import NamedTuple
+
+from dualplane.gateway.health.progress import Standstill, holder_of
 from dualplane.policy.records import Records
-from dualplane.policy.roster import Member, Roster
+from dualplane.policy.roster import Roster
+from dualplane.schemas import causes
 from dualplane.schemas.bookmarks import BookmarkRecord
 from dualplane.schemas.heartbeat import Losses, StreamReport
-from dualplane.schemas.records import StreamRecord
+from dualplane.schemas.records import Assignment, StreamRecord
 from dualplane.schemas.status import Latency, StreamStatus
 
-NO_INGEST = "no ingest service is running to read its source; run `dualplane serve ingest`"
+_WITHOUT = {
+    "scheduler": "it needs a worker, but no scheduler is running; run `dualplane serve scheduler`",
+    "worker": "no worker is running; start one",
+    "ingest": "no ingest service is running to read its source; run `dualplane serve ingest`",
+}
 
 
-def holder_of(stream: str, records: Records, roster: Roster) -> Member | None:
-    """The worker that speaks for it. In a move that is the target, as soon as it runs the stream."""
-    assignment = records.assignment(stream)
-    target = roster.find("worker", assignment.move.target) if assignment.move else None
-    worker = target if target and target.runs(stream) else roster.find("worker", assignment.worker)
-    return worker if worker and roster.is_heard(worker) and stream in worker.streams else None
+class StreamCondition(NamedTuple):
+    """A stream's status, with what else it takes to name its problems."""
+
+    status: StreamStatus
+    cause: str
+    """Of the status's `reason`."""
+    lacks: str | None
+    """The role that it needs, and of which none is running."""
+    losses: Losses | None
+    standstill: Standstill | None
 
 
-def stream_status(stream: StreamRecord, records: Records, roster: Roster) -> tuple[StreamStatus, Losses | None]:
+def stream_condition(
+    stream: StreamRecord, records: Records, roster: Roster, standstill: Standstill | None = None
+) -> StreamCondition:
     assignment = records.assignment(stream.name)
     ingest = roster.find("ingest", assignment.ingest)
     source = ingest.streams.get(stream.name) if ingest and roster.is_heard(ingest) else None
     worker = holder_of(stream.name, records, roster)
     report = worker.streams[stream.name] if worker else None
-    if assignment.worker is None:
-        state = "paused" if assignment.paused else "refused" if assignment.refused else "waiting"
-        reason = assignment.reason
-    elif report is None or report.state != "running":
-        state, reason = "starting", report.reason if report else None
-    elif stream.spec.source is not None and stream.spec.source == assignment.finished_source:
-        state, reason = "running" if report.held else "finished", report.reason or _fault(stream, records)
-    else:
-        state, reason = "running", report.reason or assignment.reason or _source_trouble(stream, source, roster)
-    if report is None and reason is None and roster.none_left("scheduler"):
-        reason = "it needs a worker, but no scheduler is running; run `dualplane serve scheduler`"
+    state, (cause, reason) = _state(stream, assignment, report), _reason(stream, records, report, source)
+    if lacks := _lacking_role(stream, state, report, roster):
+        reason = _WITHOUT[lacks]
+    since = None
+    if state == "running" and standstill and (standstill.waits_at or not reason):
+        state, since = "stalled" if standstill.waits_at else "idle", round(standstill.since, 1)
     latency_ms = report.latency_ms if report else None
     status = StreamStatus(
         name=stream.name,
         model=stream.spec.model,
         delivery=stream.spec.delivery,
         state=state,
+        since=since,
         reason=reason,
         worker=assignment.worker,
         moving_to=assignment.move.target if assignment.move else None,
@@ -56,15 +66,45 @@ def stream_status(stream: StreamRecord, records: Records, roster: Roster) -> tup
         deadline_ms=round(1000 * stream.spec.deadline, 3) if stream.spec.delivery == "live" else None,
         latency_ms=Latency(p50=latency_ms[0], p99=latency_ms[1]) if latency_ms else None,
     )
-    return status, report.losses if report else None
+    return StreamCondition(status, cause, lacks, report.losses if report else None, standstill)
 
 
-def _fault(stream: StreamRecord, records: Records) -> str | None:
-    bookmark = records.of(BookmarkRecord).get(stream.name)
-    return bookmark.playhead.fault if bookmark else None
+def _state(stream: StreamRecord, assignment: Assignment, report: StreamReport | None) -> str:
+    if assignment.worker is None:
+        return "paused" if assignment.paused else "refused" if assignment.refused else "waiting"
+    if report is None or report.state != "running":
+        return "starting"
+    return "finished" if _was_played(stream, assignment) and not report.held else "running"
 
 
-def _source_trouble(stream: StreamRecord, report: StreamReport | None, roster: Roster) -> str | None:
-    if stream.spec.source is not None and not roster.alive("ingest"):
-        return NO_INGEST
-    return report.reason if report else None
+def _reason(
+    stream: StreamRecord, records: Records, report: StreamReport | None, source: StreamReport | None
+) -> tuple[str, str | None]:
+    """With its cause."""
+    assignment = records.assignment(stream.name)
+    if assignment.worker is None:
+        return causes.UNPLACED, assignment.reason
+    if report is None:
+        return causes.NOT_RUNNING, None
+    if report.state != "running" or report.reason:
+        return causes.MODEL if report.state == "failed" else causes.NOT_RUNNING, report.reason
+    if _was_played(stream, assignment):
+        bookmark = records.of(BookmarkRecord).get(stream.name)
+        return causes.SOURCE, bookmark.playhead.fault if bookmark else None
+    if assignment.reason or source is None:
+        return causes.UNPLACED, assignment.reason
+    return causes.CAMERA if source.camera and source.state != "failed" else causes.SOURCE, source.reason
+
+
+def _lacking_role(stream: StreamRecord, state: str, report: StreamReport | None, roster: Roster) -> str | None:
+    if report is None and not roster.alive("worker") and state != "paused":
+        return "worker"
+    if report is None and state in ("waiting", "starting") and roster.none_left("scheduler"):
+        return "scheduler"
+    if state == "running" and stream.spec.source is not None and not roster.alive("ingest"):
+        return "ingest"
+    return None
+
+
+def _was_played(stream: StreamRecord, assignment: Assignment) -> bool:
+    return stream.spec.source is not None and stream.spec.source == assignment.finished_source

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dualplane.gateway.fixes import delete_command, read_command
 from dualplane.policy.records import Records
 from dualplane.runtime.data import Contents
-from dualplane.schemas.names import is_internal, matches
+from dualplane.schemas.causes import SUBSCRIPTION
+from dualplane.schemas.names import is_internal, matches, tenant_of
 from dualplane.schemas.queues import durable_queue
 from dualplane.schemas.reasons import HELD_BACK, LOSES_RESULTS
 from dualplane.schemas.records import SubscriptionRecord
@@ -76,4 +77,12 @@ def _problem(subscription: SubscriptionStatus, message: str, streams: list[str])
     else:
         mend = f"start its reader, read it with {read_command(name, subscription.pattern)}"
     fix = f"{mend}, or discard it with {delete_command('subscription', name, force=True)}"
-    return Problem(subject=f"subscription {name}", message=message, fix=fix, streams=streams, subscription=name)
+    return Problem(
+        subject=f"subscription {name}",
+        message=message,
+        fix=fix,
+        cause=SUBSCRIPTION,
+        tenant=tenant_of(name),
+        streams=streams,
+        subscription=name,
+    )

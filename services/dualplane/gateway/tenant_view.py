@@ -1,7 +1,7 @@
 """What a tenant's token is shown. Pure."""
 
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.status import Problem, Status
+from dualplane.schemas.status import Status
 
 
 def tenant_view(status: Status, tenant: str) -> Status:
@@ -14,10 +14,6 @@ def tenant_view(status: Status, tenant: str) -> Status:
         tenants=[each for each in status.tenants if each.name == tenant],
         subscriptions=[each for each in status.subscriptions if tenant_of(each.name) == tenant],
         jobs=[job for job in status.jobs if job.tenant == tenant],
-        problems=[each for each in status.problems if _tenant_with(each) == tenant],
+        problems=[each for each in status.problems if each.tenant == tenant],
+        stale_since=status.stale_since,
     )
-
-
-def _tenant_with(problem: Problem) -> str | None:
-    about = problem.subscription or next(iter(problem.streams), None)
-    return tenant_of(about) if about else None

@@ -24,6 +24,7 @@ class Player:
         self._planes = planes
         self._state: StreamState = "starting"
         self._reason: str | None = None
+        self._sending = 0
 
     @property
     def skipped(self) -> int:
@@ -38,7 +39,8 @@ class Player:
         return True
 
     def report(self) -> StreamReport:
-        return StreamReport(stream=self.duty.stream, epoch=self.duty.epoch, state=self._state, reason=self._reason)
+        stream, epoch = self.duty.stream, self.duty.epoch
+        return StreamReport(stream=stream, epoch=epoch, state=self._state, reason=self._reason, held=self._sending)
 
     async def run(self) -> None:
         stream = self.duty.stream
@@ -81,6 +83,7 @@ class Player:
     async def _outlast(self, attempt: Callable[[], Awaitable[object]]) -> None:
         """Tries for as long as the broker is out of reach."""
         for pause_s in backoff():
+            self._sending += 1
             try:
                 await attempt()
             except Unavailable as outage:
@@ -89,3 +92,5 @@ class Player:
             else:
                 self._state, self._reason = "running", None
                 return
+            finally:
+                self._sending -= 1

@@ -129,7 +129,6 @@ class Ingest(Service[Orders]):
     def heartbeat(self) -> Heartbeat:
         reports = [player.report() for player, _ in self._players.values()]
         lanes = lanes_of(self._data)
-        problems = [lane.reason for lane in lanes if lane.reason]
-        problems += self._spools.problems() if self._spools else ()
+        problems = list(self._spools.problems()) if self._spools else []
         about = {"streams": reports, "cores": self._cores, "lanes": lanes, "problems": problems}
         return super().heartbeat().model_copy(update=about)

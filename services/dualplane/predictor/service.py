@@ -68,7 +68,7 @@ class Predictor(StoreService[Letter]):
         yield from self._forecaster.metrics()
 
     def _is_first(self) -> bool:
-        able = (member.name for member in self._roster.alive(self.role) if not member.heartbeat.problems)
+        able = (member.name for member in self._roster.alive(self.role) if not member.heartbeat.store_outage)
         return next(able, None) == self.name
 
     async def _ask(self) -> None:

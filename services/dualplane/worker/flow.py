@@ -108,6 +108,7 @@ class Flow:
             slot = self._slots.popleft()
             self.progress.is_stale |= slot.tag is None or slot in self._saving  # Or the next owner would repeat it.
         self._settled -= count
+        self.tally.has_published |= count > 0
 
     def checkpoint(self, *, released: bool = False) -> Checkpoint:
         """One at a time."""

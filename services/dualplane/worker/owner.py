@@ -127,6 +127,7 @@ class Owner:
             at_limit=ration is not None and ration.by_limit,
             extra_s=self.tally.second_stage_s if self.second else 0.0,
             held=self.held,
+            quiet_s=self.tally.quiet_s(now_s()),
             outcomes=self.tally.outcomes,
             reasons=self.tally.reasons or None,
             latency_ms=recent.latency_ms,

@@ -23,4 +23,5 @@ def _merge(*both: StreamReport) -> StreamReport:
     # A broker that is out of reach is told of once, as the worker's problem.
     reason = next((each.reason for each in (chief, *both) if each.reason and each.state != "starting"), chief.reason)
     summed = {"held": sum(report.held for report in both), "outcomes": dict(outcomes), "reasons": dict(reasons)}
-    return chief.model_copy(update=summed | {"reason": reason})
+    quiet_s = min((report.quiet_s for report in both if report.quiet_s is not None), default=None)
+    return chief.model_copy(update=summed | {"reason": reason, "quiet_s": quiet_s})

@@ -140,9 +140,9 @@ class Worker(Service[Letter]):
 
     def heartbeat(self) -> Heartbeat:
         lanes, rations = lanes_of(self._planes), self._governor.rations
-        outages = [self._link.outage] if self._link.outage else [lane.reason for lane in lanes if lane.reason]
         reports = {
-            "problems": [*self._problems, *outages, *self._devices.faults.values()],
+            "problems": [*self._problems, *self._devices.faults.values()],
+            "broker_outage": self._link.outage,
             "link_down": self._link.outage is not None,
             "lanes": lanes,
             "chores": self._chores(),

@@ -52,6 +52,9 @@ class Tally:
     """For each frame, of late."""
     strain: Strain = field(default_factory=Strain)
     meter: RateMeter = field(default_factory=lambda: RateMeter(0, 0.0))
+    has_published: bool = False
+    """Since `quiet_s` was last called."""
+    _published_s: float | None = None
 
     @property
     def fps(self) -> float:
@@ -60,6 +63,11 @@ class Tally:
     @property
     def bytes_per_s(self) -> float:
         return self.fps * self.frame_bytes
+
+    def quiet_s(self, now_s: float) -> float | None:
+        if self.has_published:
+            self.has_published, self._published_s = False, now_s
+        return None if self._published_s is None else round(now_s - self._published_s, 1)
 
     def start_at(self, fps: float, bytes_per_s: float, now_s: float) -> None:
         self.meter = RateMeter(self.frames, now_s, fps)

@@ -40,6 +40,9 @@ Dial = Callable[[Broker], DataPlanes]
 
 _HEARTBEAT_S = 10  # Generous, since the user's code shares our event loop.
 
+_STATUS_TIMEOUT_S = 10.0
+"""The gateway answers from memory, so one that takes longer is stuck."""
+
 
 @contextlib.asynccontextmanager
 async def connect(
@@ -125,7 +128,7 @@ class Cluster:
         return await self._gateway.ask(Result, "POST", "infer", data, query=query, timeout_s=MODEL_TIMEOUT_S)
 
     async def status(self) -> Status:
-        return await self._gateway.ask(Status, "GET", "status")
+        return await self._gateway.ask(Status, "GET", "status", timeout_s=_STATUS_TIMEOUT_S)
 
     async def subscriptions(self) -> list[SubscriptionStatus]:
         """The durable ones, each with its backlog and its reader."""

@@ -17,4 +17,4 @@ def seat_is_free(records: Records, roster: Roster) -> bool:
     if holder is None or roster.is_dead("scheduler", holder):
         return True
     member = roster.find("scheduler", holder)
-    return member is not None and bool(member.heartbeat.problems)  # It is heard, but cannot reach the store.
+    return member is not None and member.heartbeat.store_outage is not None

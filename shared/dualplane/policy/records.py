@@ -15,6 +15,8 @@ class Records:
     def __init__(self) -> None:
         self._records: defaultdict[type[Record], dict[str, Record]] = defaultdict(dict)
         self._revisions: dict[tuple[type[Record], str], int] = {}
+        self.begins_at = 0
+        """The store was made at this revision. An earlier one is of a store that was lost."""
 
     def of(self, kind: type[R]) -> Mapping[str, R]:
         return cast(Mapping[str, R], self._records[kind])
@@ -47,6 +49,7 @@ class Records:
         self.note(type(record), record.name, record, (self.revision(type(record), record.name) or 0) + 1)
 
     def forget_before(self, revision: int) -> None:
+        self.begins_at = revision
         for (kind, name), written in list(self._revisions.items()):
             if written < revision:
                 self.forget(kind, name)

@@ -99,6 +99,7 @@ class Roster:
     def __init__(self, own_role: str, own_name: str) -> None:
         self._own = (own_role, own_name)
         self._members: dict[tuple[str, str], Member] = {}
+        self._left_s: dict[tuple[str, str], float] = {}
         self._service_s: dict[str, dict[str, float]] = {}
         self._device_s: dict[str, dict[str, float]] = {}
         self._echo_s: float | None = None
@@ -107,6 +108,7 @@ class Roster:
     def hear(self, heartbeat: Heartbeat, now_s: float) -> None:
         if heartbeat.gone:
             self._members.pop((heartbeat.role, heartbeat.name), None)
+            self._left_s[heartbeat.role, heartbeat.name] = now_s
             return
         known = self.find(heartbeat.role, heartbeat.name)
         member = known.heard_again(heartbeat, now_s) if known else Member(heartbeat, now_s)
@@ -122,6 +124,7 @@ class Roster:
                 self._listening_since_s = now_s
             self._echo_s = now_s
             self._members = {key: kept for key, kept in self._members.items() if now_s - kept.heard_s < _FORGET_S}
+            self._left_s = {key: left_s for key, left_s in self._left_s.items() if now_s - left_s < _FORGET_S}
 
     def copy(self) -> "Roster":
         """One that hears no more."""
@@ -132,6 +135,10 @@ class Roster:
 
     def hears_itself(self, now_s: float) -> bool:
         return self._echo_s is not None and now_s - self._echo_s <= _DEAF_LIMIT_S
+
+    def deaf_s(self, now_s: float) -> float:
+        """For how long our own heartbeat has not come back."""
+        return 0.0 if self._echo_s is None else now_s - self._echo_s
 
     def is_current(self, now_s: float) -> bool:
         """Whether it is fit to decide on."""
@@ -150,7 +157,18 @@ class Roster:
         return self._members.get((role, name or ""))
 
     def is_heard(self, member: Member) -> bool:
-        return (self._echo_s or 0.0) - member.heard_s <= SILENCE_LIMIT_S
+        return self.silent_s(member) <= SILENCE_LIMIT_S
+
+    def silent_s(self, member: Member) -> float:
+        return (self._echo_s or 0.0) - member.heard_s
+
+    def has_left(self, role: str, name: str) -> bool:
+        """It has lately stopped in good order."""
+        return (role, name) in self._left_s and self.find(role, name) is None
+
+    def is_awaited(self, role: str) -> bool:
+        """One of the role has not been heard since our own break, and may yet be."""
+        return any(not self.is_dead(*key) for key in self._members if key[0] == role)
 
     def alive(self, role: str) -> list[Member]:
         return [member for member in self.members() if member.heartbeat.role == role and self.is_heard(member)]

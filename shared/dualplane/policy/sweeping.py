@@ -2,6 +2,7 @@
 
 from dualplane.policy.records import Records
 from dualplane.schemas.bookmarks import BookmarkRecord
+from dualplane.schemas.health import ServiceRecord
 from dualplane.schemas.job_records import LIVE_JOB_RECORDS, PastJob
 from dualplane.schemas.record import Record
 from dualplane.schemas.records import (
@@ -20,6 +21,7 @@ SWEPT: tuple[type[Record], ...] = (
     SubscriptionRecord,
     CursorRecord,
     RetiredQueue,
+    ServiceRecord,
     *LIVE_JOB_RECORDS,
     PastJob,
 )

@@ -9,6 +9,7 @@ from typing import TypeVar
 from dualplane.runtime.data import Binding, Contents, DataPlane, Right, Topology
 from dualplane.schemas.checkup import LaneCheck
 from dualplane.schemas.errors import DualplaneError, NotFound, Unauthorized, Unavailable
+from dualplane.schemas.health import Alarm
 from dualplane.schemas.heartbeat import LaneReport
 from dualplane.schemas.queues import Group, Queue
 
@@ -124,8 +125,9 @@ class Topologies:
     async def grant(self, username: str, password: str, tenant: str, rights: Sequence[Right]) -> None:
         await on_each(self._up, lambda each: each.grant(username, password, tenant, rights))
 
-    async def alarms(self) -> list[str]:
-        return [alarm for alarms in (await on_each(self._all, _alarms_or_failure)).values() for alarm in alarms]
+    async def alarms(self) -> list[Alarm]:
+        found = await on_each(self._all, lambda each: each.alarms())
+        return [alarm for alarms in found.values() for alarm in alarms]
 
     async def users(self) -> list[str]:
         known = await on_each(self._up, lambda each: each.users())
@@ -142,10 +144,3 @@ class Topologies:
         """So that no request waits for a broker that is known to be down."""
         up = {name: each for name, each in self._all.items() if any(lane.up for lane in self._planes[name].lanes())}
         return up or self._all
-
-
-async def _alarms_or_failure(topology: Topology) -> list[str]:
-    try:
-        return await topology.alarms()
-    except DualplaneError as error:
-        return [str(error)]

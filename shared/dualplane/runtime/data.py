@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from dualplane.schemas.checkup import LaneCheck
 from dualplane.schemas.errors import NotFound, Refused
+from dualplane.schemas.health import Alarm
 from dualplane.schemas.heartbeat import LaneReport
 from dualplane.schemas.queues import Group, Queue
 
@@ -189,8 +190,8 @@ class Topology(Protocol):
 
     async def grant(self, username: str, password: str, tenant: str, rights: Sequence[Right]) -> None: ...
 
-    async def alarms(self) -> list[str]:
-        """Why the broker holds back publishers or lacks a node, in plain words."""
+    async def alarms(self) -> list[Alarm]:
+        """What is wrong with the broker, its being out of reach included. Never raises."""
 
     async def users(self) -> list[str]: ...
 

@@ -19,4 +19,4 @@ class StoreService(Service[Letter]):
         await self._store.refresh()
 
     def heartbeat(self) -> Heartbeat:
-        return super().heartbeat().model_copy(update={"problems": [self._outage] if self._outage else []})
+        return super().heartbeat().model_copy(update={"store_outage": self._outage})

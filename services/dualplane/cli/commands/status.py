@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from dualplane.cli.job_view import print_jobs
-from dualplane.cli.output import Json, counted, print_problem, print_table, report, report_json
+from dualplane.cli.output import Json, counted, moment, print_problem, print_table, report, report_json, span
 from dualplane.cli.subscription_view import print_subscriptions
 from dualplane.client import Status
 from dualplane.client.blocking import connect
@@ -34,6 +34,9 @@ def status(
 
 
 def _print_tables(now: Status) -> None:
+    if now.stale_since:
+        report(f"These figures are from {moment(now.stale_since)}.")
+        report("")
     workers = [
         (
             w.name,
@@ -49,7 +52,7 @@ def _print_tables(now: Status) -> None:
     streams = [
         (
             s.name,
-            s.state,
+            f"{s.state} for {span(time.time() - s.since)}" if s.since else s.state,
             f"{s.worker} > {s.moving_to}" if s.moving_to else s.worker,
             s.model,
             s.delivery,

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 from typing import Annotated
 
 import typer
@@ -14,7 +15,7 @@ from dualplane.schemas.api import Drain
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.names import checked, plain_name
 
-app = typer.Typer(no_args_is_help=True, help="Drain and resume workers.")
+app = typer.Typer(no_args_is_help=True, help="Drain, resume and forget workers.")
 
 Name = Annotated[str, typer.Argument(help="As `dualplane status` shows it.")]
 
@@ -37,6 +38,18 @@ def resume(name: Name, as_json: Json = False) -> None:
     """Let a drained worker take streams again."""
     state = ask_gateway(Drain, "DELETE", f"workers/{checked(plain_name, name)}/drain")
     report(state.model_dump_json() if as_json else f"{name} takes streams again")
+
+
+@app.command()
+def forget(name: Name, as_json: Json = False) -> None:
+    """Stop reporting a worker, or another service, that has gone silent for good."""
+    asyncio.run(_forget(checked(plain_name, name)))
+    report(json.dumps({"forgotten": name}) if as_json else f"{name} is forgotten")
+
+
+async def _forget(name: str) -> None:
+    async with contextlib.aclosing(GatewayClient()) as gateway:
+        await gateway.call("DELETE", f"workers/{name}")
 
 
 async def _drain(name: str, timeout_s: float) -> Drain:

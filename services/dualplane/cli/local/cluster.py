@@ -117,15 +117,17 @@ class LocalCluster:
                         raise Unavailable(f"{child.name} did not start: {cause} (see {child.log})")
                 with contextlib.suppress(Unavailable):
                     status = await gateway.ask(Status, "GET", "status", timeout_s=2.0)
-                    if {each.name for each in (*status.workers, *status.services)} >= set(self.services):
+                    heard = {each.name for each in (*status.workers, *status.services) if each.state != "silent"}
+                    if heard >= set(self.services):
                         return
                 await asyncio.sleep(_WATCH_S)
         raise Unavailable(f"the services did not start in {_START_TIMEOUT_S:g} s; see {self.folder / 'logs'}")
 
     def _stop_services(self) -> None:
-        """Producers first, so that the workers can finish what they hold."""
+        """Producers first, so that the workers can finish what they hold. The gateway last, to note who has left."""
         ingests = [child for name, child in self.services.items() if name.startswith("ingest")]
-        for group in (ingests, list(self.services.values())):
+        others = [child for name, child in self.services.items() if not name.startswith("gateway")]
+        for group in (ingests, others, list(self.services.values())):
             for child in group:
                 child.terminate()
             for child in group:

@@ -24,10 +24,9 @@ router = APIRouter(tags=["cluster"])
 @router.get("/status")
 async def status(desk: TheDesk, caller: TheCaller) -> Status:
     """Workers, streams, tenants and problems. A tenant's token sees only that tenant's part."""
-    if caller.tenant is not None:
-        return desk.tenant_status(caller.tenant)
-    caller.require_admin()
-    return desk.status()
+    if caller.tenant is None:
+        caller.require_admin()
+    return desk.status(caller)
 
 
 @router.get("/usage")
@@ -64,6 +63,13 @@ async def apply_site(
     if mistake := find_unknown_key(Site, await request.json()):
         raise mistake
     return await desk.editor.apply(site, dry_run=dry_run, prune=prune)
+
+
+@router.delete("/workers/{worker}", status_code=204)
+async def forget_worker(worker: PlainName, desk: TheDesk, caller: TheCaller) -> None:
+    """Stops reporting a worker, or another service, that has gone silent for good."""
+    caller.require_admin()
+    await desk.health.forget(worker)
 
 
 @router.put("/workers/{worker}/drain")

@@ -22,6 +22,7 @@ from dualplane.runtime.data import Topology
 from dualplane.runtime.service import Spawn
 from dualplane.runtime.timing import first_to_end, wall_s
 from dualplane.runtime.tls import trusting
+from dualplane.schemas.causes import OUTPUT, SERVICE_FAULT
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.outputs import OutputInfo, OutputSpec
@@ -94,12 +95,13 @@ class Dispatch:
         troubled = {name for name, account in self.accounts.by_output.items() if account.problems()}
         return [self._describe(name, exists=name in existing) for name in sorted(existing | troubled)]
 
-    def problems(self, tenant: str | None = None) -> list[Problem]:
-        own = [Problem.of("outputs", self.accounts.trouble)] if self.accounts.trouble and tenant is None else []
+    def problems(self) -> list[Problem]:
+        own = [Problem.of("outputs", self.accounts.trouble, cause=SERVICE_FAULT)] if self.accounts.trouble else []
         return own + [
-            Problem.of(f"output {output.name}", message)
+            Problem.of(f"output {output.name}", message, cause=OUTPUT).model_copy(
+                update={"tenant": tenant_of(output.name)}
+            )
             for output in self.describe()
-            if tenant in (None, tenant_of(output.name))
             for message in output.problems
         ]
 

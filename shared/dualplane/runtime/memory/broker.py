@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from dualplane.runtime.data import Binding, Contents, Delivered, Full, Missing, Right
+from dualplane.schemas.health import Alarm
 from dualplane.schemas.queues import Group, Queue
 
 
@@ -219,7 +220,7 @@ class MemoryBroker:
     async def grant(self, username: str, password: str, tenant: str, rights: Sequence[Right]) -> None:
         pass
 
-    async def alarms(self) -> list[str]:
+    async def alarms(self) -> list[Alarm]:
         return []
 
     async def users(self) -> list[str]:

@@ -93,9 +93,9 @@ class Connections:
                 self._shared[tenant] = await self.channel(tenant, "publish")
             return self._shared[tenant]
 
-    def call(self) -> AbstractAsyncContextManager[None]:
+    def call(self, timeout_s: float = CALL_TIMEOUT_S) -> AbstractAsyncContextManager[None]:
         """Gives the broker calls inside a deadline, and translates their errors."""
-        return broker_call(self._where)
+        return broker_call(self._where, timeout_s)
 
     def lanes(self) -> list[LaneReport]:
         return [lane.report(*self._carried(number)) for number, lane in enumerate(self._lanes)]

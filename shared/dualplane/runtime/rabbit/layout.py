@@ -11,6 +11,8 @@ CONTENT_TYPE = "application/msgpack"
 LOCK_COPIES = 3
 LOCK_MAJORITY = 2
 COMPANION_ARGUMENTS: FieldTable = {"x-queue-type": "classic", "x-max-length": 1}
+PROBE_QUEUE = "probe"
+PROBE_ARGUMENTS: FieldTable = {"x-queue-type": "quorum", "x-max-length": 1}
 
 READABLE: dict[Right, str] = {"produce": r"frames\..*\.producer", "subscribe": r"(subscription|passing)\..*"}
 WRITABLE: dict[Right, str] = {"produce": r"dualplane\.frames"}

@@ -14,8 +14,10 @@ from dualplane.runtime.rabbit import blueprint, layout
 from dualplane.runtime.rabbit.connections import Connections
 from dualplane.runtime.rabbit.contents import contents_of
 from dualplane.runtime.rabbit.management import Management
+from dualplane.runtime.rabbit.probe import BrokerProbe
 from dualplane.runtime.timing import now_s
 from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.health import Alarm
 from dualplane.schemas.queues import Group, Queue
 
 _EVERYTHING = {"configure": ".*", "write": ".*", "read": ".*"}
@@ -31,6 +33,7 @@ class RabbitTopology:
         self._username = login.user or ""
         self._api = Management(admin_urls, (self._username, login.password or ""), tls)
         self._connections = Connections(amqp_urls, heartbeat_s=10, tls=tls)
+        self._probe = BrokerProbe(amqp_urls, self._api, tls)
         self._alone_until_s = 0.0
 
     async def add_tenant(self, tenant: str) -> None:
@@ -154,17 +157,8 @@ class RabbitTopology:
         await self._api.call("PUT", "users", username, body={"password": password, "tags": ""})
         await self._api.call("PUT", "permissions", layout.vhost(tenant), username, body=permissions)
 
-    async def alarms(self) -> list[str]:
-        down = [
-            f"the node {node} is down; start it"
-            for node, is_running in (await self._cluster()).items()
-            if not is_running
-        ]
-        health = await self._api.call("GET", "health", "checks", "alarms")
-        return down + [
-            f"{alarm.get('node')} has a {alarm.get('resource')} alarm and takes no frames; free some or raise the limit"
-            for alarm in health.get("alarms", [])
-        ]
+    async def alarms(self) -> list[Alarm]:
+        return await self._probe.alarms()
 
     async def users(self) -> list[str]:
         return [user["name"] for user in await self._api.call("GET", "users")]
@@ -175,6 +169,7 @@ class RabbitTopology:
 
     async def close(self) -> None:
         await self._api.close()
+        await self._probe.close()
         await self._connections.close()
 
     async def _listed(self, *path: str) -> set[Binding]:

@@ -7,8 +7,10 @@ import time
 from collections.abc import AsyncGenerator, Callable
 
 from dualplane.schemas.cameras import CameraState, SourceOptions
+from dualplane.schemas.errors import cause_and_fix
 from dualplane.schemas.frames import Origin
 from dualplane.vision.cameras.backlog import Backlog
+from dualplane.vision.cameras.capture import UNTRUSTED
 from dualplane.vision.cameras.messages import Order, Picture, Pulse, Trouble
 from dualplane.vision.cameras.readers import Link, Readers
 
@@ -20,6 +22,21 @@ _MOST_LOGIN_PAUSE_S = 30.0  # Cameras lock an account that is tried too often.
 _STEADY_S = 10.0
 _THAW_S = 60.0
 _DIED = Trouble(state="unreadable", reason="the process that decodes it ended; if this repeats, try another codec")
+_ACCESS = ("source", "username", "password", "transport", "verify_tls")
+_FIXES_AFTER_WORKING = {
+    "unreachable": "it worked with these settings until then, so check its power and its network, or restart it",
+    "unauthorized": "it worked until then, so find out whether its password was changed or its account locked",
+    "unreadable": "it worked with these settings until then, so restart it, or undo what was changed on it",
+    "silent": "it worked with these settings until then, so check its network, or restart it",
+}
+
+
+def reason_after_working(trouble: Trouble) -> str:
+    """The usual advice is for a first set-up, and would send people to look at settings that are right."""
+    if UNTRUSTED in trouble.reason:  # A certificate expires by itself.
+        return trouble.reason
+    cause, fix = cause_and_fix(trouble.reason, "")
+    return f"{cause}; {_FIXES_AFTER_WORKING.get(trouble.state, fix)}"
 
 
 def pause_s(failures: int, state: CameraState, chance: random.Random) -> float:
@@ -76,12 +93,15 @@ class Camera:
         self._readers = readers
         self._order = Order(options=SourceOptions(**dict(options)), fps=fps)
         self._on_change = on_change
+        self._has_worked = False
+        """With the settings that it has now."""
         self._arrived = asyncio.Event()
         self._connection: asyncio.Timeout | None = None
 
     def configure(self, options: SourceOptions, fps: float | None) -> None:
         """Connects again at once, if these differ from what it has."""
         before, self._order = self._order, Order(options=SourceOptions(**dict(options)), fps=fps)
+        self._has_worked &= all(getattr(before.options, key) == getattr(options, key) for key in _ACCESS)
         if self._order != before and self._connection and not self._connection.expired():
             self._connection.reschedule(0)
 
@@ -114,8 +134,9 @@ class Camera:
         async with contextlib.aclosing(connect_once(self._readers, order)) as reports:
             async for report in reports:
                 if isinstance(report, Trouble):
-                    if self._enter(report.state, report.reason):
-                        origin = Origin(status="offline", reason=report.reason, camera_state=report.state)
+                    reason = reason_after_working(report) if self._has_worked else report.reason
+                    if self._enter(report.state, reason):
+                        origin = Origin(status="offline", reason=reason, camera_state=report.state)
                         self._put(b"", time.time(), origin)
                     continue
                 self.cpu_s = cpu_before_s + report.cpu_s
@@ -128,6 +149,7 @@ class Camera:
 
     def _pass_on(self, picture: Picture) -> None:
         """A frozen camera's pictures go on too: it may be looking at a dark room."""
+        self._has_worked = True
         changed = self._enter("frozen" if picture.frozen else "online", picture.frozen)
         origin = Origin(
             size=picture.size,

@@ -1,0 +1,64 @@
+"""Which services should be there. One is missed until it returns, is replaced, or is forgotten by an admin. Pure."""
+
+from typing import NamedTuple
+
+from dualplane.policy.records import Records
+from dualplane.policy.roster import GRACE_S, Member, Roster
+from dualplane.schemas.health import ServiceRecord
+
+_TIED_TO_A_BOX = ("worker", "runner")
+"""Another of these is more capacity, and no replacement for one that died."""
+
+
+class AttendancePlan(NamedTuple):
+    write: list[ServiceRecord]
+    delete: list[str]
+
+
+def record_name(member: Member) -> str:
+    return f"{member.heartbeat.role}/{member.name}"
+
+
+def expected_services(records: Records, roster: Roster, now: float) -> dict[str, ServiceRecord]:
+    """What the records should be. It does not wait for them, since the store may be what is broken."""
+    stored = records.of(ServiceRecord)
+    expected = {name: each for name, each in stored.items() if not roster.has_left(each.role, each.service)}
+    newcomers = []
+    for member in roster.members():
+        name, is_dead = record_name(member), roster.is_dead(member.heartbeat.role, member.name)
+        if is_dead and records.was_deleted(ServiceRecord, name):
+            continue
+        died_at = (name in stored and stored[name].died_at) or round(now - roster.silent_s(member), 1)
+        expected[name] = ServiceRecord(name=name, host=member.heartbeat.host, died_at=died_at if is_dead else None)
+        if name not in stored and not is_dead:
+            newcomers.append(expected[name])
+    # A container that is made anew has a new name, and may have said goodbye while no gateway listened.
+    for newcomer in newcomers:
+        absent = [each for each in _absent(expected, roster) if each.role == newcomer.role]
+        if replaced := next((each for each in absent if not each.died_at or each.role not in _TIED_TO_A_BOX), None):
+            del expected[replaced.name]
+    return expected
+
+
+def missing_services(records: Records, roster: Roster, now: float) -> list[ServiceRecord]:
+    return _absent(expected_services(records, roster, now), roster)
+
+
+def plan_attendance(records: Records, roster: Roster, now: float) -> AttendancePlan:
+    if roster.listened_s <= GRACE_S:  # Until then, nobody knows whom a newcomer replaces.
+        gone = [name for name, each in records.of(ServiceRecord).items() if roster.has_left(each.role, each.service)]
+        return AttendancePlan([], gone)
+    stored, expected = records.of(ServiceRecord), expected_services(records, roster, now)
+    return AttendancePlan(
+        write=[each for name, each in expected.items() if stored.get(name) != each],
+        delete=[name for name in stored if name not in expected],
+    )
+
+
+def _absent(expected: dict[str, ServiceRecord], roster: Roster) -> list[ServiceRecord]:
+    def is_absent(each: ServiceRecord) -> bool:
+        member = roster.find(each.role, each.service)
+        is_heard = member is not None and roster.is_heard(member)
+        return not is_heard and (each.died_at is not None or roster.is_dead(each.role, each.service))
+
+    return [each for _, each in sorted(expected.items()) if is_absent(each)]

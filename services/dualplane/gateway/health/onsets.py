@@ -1,0 +1,36 @@
+"""Says since when each problem has lasted. Pure."""
+
+from collections.abc import Iterable, Mapping
+
+from dualplane.schemas import causes
+from dualplane.schemas.status import Problem
+
+_LULL_S = 5.0
+"""A problem that is back within this time is the same problem."""
+_FIRST_LULL_S = 30.0
+"""What an earlier gateway knew is kept for as long as we may need to find it out again."""
+
+
+class Onsets:
+    """Unix times. A stream's is its own, so it stays when others join or leave its problem."""
+
+    def __init__(self, stored: Mapping[str, float], now: float) -> None:
+        self.since = dict(stored)
+        self._kept_until = dict.fromkeys(stored, now + _FIRST_LULL_S)
+
+    def stamp(self, problems: Iterable[Problem], now: float) -> list[Problem]:
+        stamped = []
+        for problem in problems:
+            keys = _keys(problem)
+            for key in keys:
+                self.since.setdefault(key, round(problem.since or now, 1))
+                self._kept_until[key] = now + _LULL_S
+            stamped.append(problem.model_copy(update={"since": min(self.since[key] for key in keys)}))
+        self._kept_until = {key: until for key, until in self._kept_until.items() if until >= now}
+        self.since = {key: self.since[key] for key in self._kept_until}
+        return stamped
+
+
+def _keys(problem: Problem) -> list[str]:
+    by_stream = problem.tenant is not None and problem.cause != causes.SUBSCRIPTION
+    return [f"{problem.cause} {about}" for about in (by_stream and problem.streams) or [problem.subject]]

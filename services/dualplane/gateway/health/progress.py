@@ -1,0 +1,127 @@
+"""Judges each stream by whether its frames get answers, whatever its worker and its source say of themselves. Pure."""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from dualplane.policy.records import Records
+from dualplane.policy.roster import Member, Roster
+from dualplane.schemas.names import is_internal
+from dualplane.schemas.records import StreamRecord
+
+STALLED_AFTER_S = 7.0
+IDLE_AFTER_S = 10.0
+IDLE_PROBLEM_AFTER_S = 120.0
+_PERIODS_TO_BE_IDLE = 3
+_RUNS_TO_BE_STALLED = 4
+_QUIET_S = 2.0
+_JITTER_S = 0.5
+
+Place = Literal["worker", "broker", "ingest", "producer"]
+
+
+class Activity(NamedTuple):
+    """What is known of a stream at one moment."""
+
+    quiet_s: float | None
+    """Since its worker last published an outcome of it. None if that worker never has."""
+    waits_at: Place | None
+    """Where frames wait, if any do."""
+    is_running: bool = True
+    stalled_after_s: float = STALLED_AFTER_S
+    idle_after_s: float = IDLE_AFTER_S
+
+
+class Standstill(NamedTuple):
+    """A stream that gets no answers: it is stalled if frames wait somewhere, and else idle."""
+
+    since: float
+    waits_at: Place | None = None
+    is_overdue: bool = False
+    """It has been idle for so long that somebody should know."""
+
+
+def holder_of(stream: str, records: Records, roster: Roster) -> Member | None:
+    """The worker that speaks for it. In a move that is the target, as soon as it runs the stream."""
+    assignment = records.assignment(stream)
+    target = roster.find("worker", assignment.move.target) if assignment.move else None
+    worker = target if target and target.runs(stream) else roster.find("worker", assignment.worker)
+    return worker if worker and roster.is_heard(worker) and stream in worker.streams else None
+
+
+def activities(records: Records, roster: Roster, queued: Mapping[str, bool]) -> dict[str, Activity]:
+    """`queued` says of some streams whether frames wait on the broker."""
+    return {
+        name: _activity(stream, records, roster, queued.get(name, False))
+        for name, stream in records.of(StreamRecord).items()
+        if not is_internal(name)
+    }
+
+
+def _activity(stream: StreamRecord, records: Records, roster: Roster, is_queued: bool) -> Activity:
+    worker = holder_of(stream.name, records, roster)
+    report = worker.streams[stream.name] if worker else None
+    ingest = roster.find("ingest", records.assignment(stream.name).ingest)
+    source = ingest.streams.get(stream.name) if ingest and roster.is_heard(ingest) else None
+    places: dict[Place, object] = {
+        "worker": report and report.held,
+        "broker": is_queued,
+        "ingest": source and source.held,
+    }
+    model = records.model_of(stream)
+    run_s = max(worker.times_s(model.identity).values(), default=0.0) if worker and model else 0.0
+    fps = stream.spec.declared_fps
+    return Activity(
+        quiet_s=report.quiet_s if report else None,
+        waits_at=next((place for place, waits in places.items() if waits), None),
+        is_running=report is not None and report.state == "running",
+        stalled_after_s=max(STALLED_AFTER_S, _RUNS_TO_BE_STALLED * (run_s + (report.extra_s if report else 0.0))),
+        idle_after_s=max(IDLE_AFTER_S, _PERIODS_TO_BE_IDLE / fps if fps else 0.0),
+    )
+
+
+class ProgressTracker:
+    """Remembers when each stream was last answered, and since when its frames have waited. Times are Unix times."""
+
+    def __init__(self, idle_since: Mapping[str, float]) -> None:
+        """`idle_since` is what an earlier gateway knew."""
+        self.standstills: dict[str, Standstill] = {}
+        self._answered_at = dict(idle_since)
+        self._waiting_since: dict[str, float] = {}
+
+    def look(self, streams: Mapping[str, Activity], now: float, *, broker_is_out: bool = False) -> None:
+        answered_at, waiting_since, standstills = {}, {}, {}
+        for name, activity in streams.items():
+            answered = self._last_answer(name, activity, now)
+            if answered is not None:
+                answered_at[name] = answered
+            is_quiet = answered is not None and now - answered >= activity.idle_after_s
+            waits_at = activity.waits_at
+            if broker_is_out and answered is not None and (name in self._waiting_since or not is_quiet):
+                waits_at = waits_at or "producer"  # Whose frames we cannot see, and who was sending until now.
+            if waits_at:
+                since = waiting_since[name] = max(self._waiting_since.get(name, now), answered or 0.0)
+                if now - since >= activity.stalled_after_s:
+                    standstills[name] = Standstill(since, waits_at)
+            elif answered is not None and is_quiet:
+                standstills[name] = Standstill(answered, is_overdue=now - answered >= IDLE_PROBLEM_AFTER_S)
+        self._answered_at, self._waiting_since, self.standstills = answered_at, waiting_since, standstills
+
+    def pause(self) -> None:
+        """While nothing is heard, no wait is known to go on."""
+        self._waiting_since = {name: each.since for name, each in self.standstills.items() if each.waits_at}
+
+    @staticmethod
+    def unexplained(streams: Mapping[str, Activity]) -> list[str]:
+        """The quiet streams of which only the broker knows whether frames wait."""
+        return [
+            name
+            for name, activity in streams.items()
+            if activity.waits_at in (None, "broker") and (activity.quiet_s is None or activity.quiet_s >= _QUIET_S)
+        ]
+
+    def _last_answer(self, name: str, activity: Activity, now: float) -> float | None:
+        known = self._answered_at.get(name)
+        if activity.quiet_s is None:
+            return now if known is None and activity.is_running else known
+        told = now - activity.quiet_s
+        return told if known is None or told > known + _JITTER_S else known

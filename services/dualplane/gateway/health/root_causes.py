@@ -1,0 +1,80 @@
+"""Makes one problem of one cause, by leaving out those that another explains. Pure."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dualplane.schemas import causes as c
+from dualplane.schemas.names import tenant_of
+from dualplane.schemas.status import Problem
+
+_SLACK_S = 15.0
+"""A symptom may be noticed this much earlier than its cause."""
+
+
+class _Effects(NamedTuple):
+    causes: frozenset[str]
+    within_s: float = math.inf
+    """A fault that the cluster works around explains only what began with it."""
+
+
+_STARVED = frozenset({c.NOT_RUNNING, c.STALLED, c.SLOWED, c.LATE, c.OVERLOAD})
+_CUT_OFF = _STARVED | {c.SOURCE, c.SPOOLING, c.UNPLACED}
+_NO_BROKER = _CUT_OFF | {c.BROKER_LINK, c.BROKER_DEGRADED, c.UPKEEP, c.IDLE, c.OUTPUT}
+_NO_STORE = frozenset({c.STORE_LINK, c.UPKEEP, c.UNPLACED})
+_NO_NATS = _NO_STORE | {c.STORE_DOWN, c.SERVICE_DOWN, c.WORKER_DOWN}
+_NO_DISK = _NO_BROKER | _NO_NATS | {c.BROKER_DOWN, c.BROKER_ALARM, c.NATS_DOWN, c.SERVICE_FAULT}
+
+# Nearest causes first, so that each hands the streams that it hits on to a deeper one.
+_EFFECTS = {
+    c.WORKER_DOWN: _Effects(_STARVED, _SLACK_S),
+    c.BROKER_LINK: _Effects(_CUT_OFF | {c.UPKEEP, c.OUTPUT}, _SLACK_S),
+    c.BROKER_DEGRADED: _Effects(frozenset({c.BROKER_LINK, c.UPKEEP})),
+    c.BROKER_ALARM: _Effects(_NO_BROKER),
+    c.BROKER_DOWN: _Effects(_NO_BROKER),
+    c.STORE_DOWN: _Effects(_NO_STORE),
+    c.NATS_DOWN: _Effects(_NO_NATS),
+    c.DISK_FULL: _Effects(_NO_DISK, 8 * _SLACK_S),
+}
+
+_NO_NEWS = "the cluster's management network is down, so these figures are old and nothing can be changed"
+_NO_FRAMES = "the cluster takes no frames at the moment"
+_FOR_EVERY_TENANT = {
+    c.NATS_DOWN: _NO_NEWS,
+    c.STORE_DOWN: "the cluster cannot store changes at the moment",
+    c.BROKER_DOWN: _NO_FRAMES,
+    c.BROKER_ALARM: _NO_FRAMES,
+}
+_FOR_THOSE_HIT = "a part of the cluster is out of order, and these streams suffer from it"
+
+
+def root_causes(problems: Sequence[Problem]) -> list[Problem]:
+    """Every problem must have its `since`. What was wrong before a fault began is not put down to it."""
+    left = list(problems)
+    for cause, effects in _EFFECTS.items():
+        for root in [each for each in left if each.cause == cause]:
+            symptoms = [each for each in left if _explains(root, effects, each)]
+            streams = dict.fromkeys(stream for each in (root, *symptoms) for stream in each.streams)
+            whole = root.model_copy(update={"streams": list(streams)})
+            explained = set(map(id, symptoms))
+            left = [whole if each is root else each for each in left if id(each) not in explained]
+    return left
+
+
+def for_tenant(problems: Sequence[Problem], tenant: str) -> list[Problem]:
+    """Its own, and in plain words those of the cluster that hit it."""
+    told = []
+    for problem in problems:
+        streams = [stream for stream in problem.streams if tenant_of(stream) == tenant]
+        if problem.tenant == tenant:
+            told.append(problem)
+        elif problem.tenant is None and (streams or problem.cause in _FOR_EVERY_TENANT):
+            message, fix = _FOR_EVERY_TENANT.get(problem.cause, _FOR_THOSE_HIT), "tell the cluster's admin"
+            plain = {"subject": "cluster", "message": message, "fix": fix, "tenant": tenant, "streams": streams}
+            if not any((each.subject, each.message) == ("cluster", message) for each in told):
+                told.append(problem.model_copy(update=plain))
+    return root_causes(told)
+
+
+def _explains(root: Problem, effects: _Effects, other: Problem) -> bool:
+    return other.cause in effects.causes and -_SLACK_S <= (other.since or 0.0) - (root.since or 0.0) <= effects.within_s

@@ -1,0 +1,141 @@
+"""What is wrong with the cluster's services and capacity, each with its fix. Pure."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from dualplane.policy.capacity import decoding_cores
+from dualplane.policy.inventory import overbooking_now
+from dualplane.policy.placement import ADMISSION_LIMIT
+from dualplane.policy.records import Records
+from dualplane.policy.roster import Roster
+from dualplane.policy.tenancy import tenant_specs
+from dualplane.schemas import causes
+from dualplane.schemas.health import ServiceRecord
+from dualplane.schemas.names import is_internal
+from dualplane.schemas.records import StreamRecord
+from dualplane.schemas.status import Problem, WorkerStatus
+
+_WITHOUT_ANY = {
+    "scheduler": "no stream can be placed",
+    "migrator": "no stream can move",
+    "worker": "no frame is answered",
+    "ingest": "no source is read",
+}
+_ALWAYS_NEEDED = ("scheduler", "migrator")
+_NAMES_SHOWN = 4
+
+
+def service_problems(
+    records: Records,
+    roster: Roster,
+    workers: Sequence[WorkerStatus],
+    missing: Sequence[ServiceRecord],
+    streams_lacking: Mapping[str, list[str]],
+) -> Iterator[Problem]:
+    """`streams_lacking` has, by role, the streams that stand still because none of that role is running."""
+    yield from _absences(roster, missing, streams_lacking)
+    yield from _complaints(roster)
+    yield from _lost_store(records, roster)
+    yield from _overloads(roster, workers)
+    if reason := overbooking_now(tenant_specs(records), records, roster):
+        line = f"{reason}, so they have shrunk; add devices, or lower a guarantee"
+        yield Problem.of("tenants", line, cause=causes.OVERLOAD)
+
+
+def _absences(
+    roster: Roster, missing: Sequence[ServiceRecord], streams_lacking: Mapping[str, list[str]]
+) -> Iterator[Problem]:
+    lacking = [role for role in _WITHOUT_ANY if role in (*_ALWAYS_NEEDED, *streams_lacking) and not roster.alive(role)]
+    living_hosts = {member.heartbeat.host for member in roster.members() if roster.is_heard(member)}
+    together = defaultdict[str, list[ServiceRecord]](list)
+    for each in missing:
+        together[each.name if each.host in living_hosts else each.host].append(each)
+    for services in together.values():
+        roles = [role for role in lacking if any(each.role == role for each in services)]
+        yield _silence(services, roles, [stream for role in roles for stream in streams_lacking.get(role, ())])
+    for role in lacking:
+        # One that was heard before our own break has a moment to come back.
+        if not any(each.role == role for each in missing) and not roster.is_awaited(role):
+            line = f"none is running, so {_WITHOUT_ANY[role]}; run `dualplane serve {role}`"
+            problem = Problem.of(role, line, cause=causes.SERVICE_DOWN)
+            yield problem.model_copy(update={"streams": streams_lacking.get(role, [])})
+
+
+def _silence(services: Sequence[ServiceRecord], lacking: Sequence[str], streams: list[str]) -> Problem:
+    first = services[0]
+    named = [f"{each.role} {each.service}" for each in services]
+    forget = " and ".join(
+        f"`dualplane worker forget {shlex.quote(name)}`" for name in dict.fromkeys(each.service for each in services)
+    )
+    if len(services) == 1:
+        subject, message, check = named[0], "it has gone silent", f"start it on {first.host}"
+    else:
+        subject, message, check = f"host {first.host}", f"{_listed(named)} have gone silent", "start the box"
+    for role in lacking:
+        message += f", and with no {role} running {_WITHOUT_ANY[role]}"
+    return Problem(
+        subject=subject,
+        message=message,
+        fix=f"{check}, or check its link to NATS. If it is gone for good, run {forget}",
+        cause=causes.WORKER_DOWN if any(each.role == "worker" for each in services) else causes.SERVICE_DOWN,
+        since=min((each.died_at for each in services if each.died_at), default=None),
+        streams=list(dict.fromkeys(streams)),
+    )
+
+
+def _complaints(roster: Roster) -> Iterator[Problem]:
+    """Services that fail to reach the same thing make one problem."""
+    outages = defaultdict[tuple[str, str], dict[str, str]](dict)
+    for member in filter(roster.is_heard, roster.members()):
+        beat, subject = member.heartbeat, f"{member.heartbeat.role} {member.name}"
+        if member.has_twin:
+            line = "two processes have this name; give each its own DUALPLANE_NAME"
+            yield Problem.of(subject, line, cause=causes.SERVICE_FAULT)
+        yield from (Problem.of(subject, line, cause=causes.SERVICE_FAULT) for line in beat.problems)
+        down = {lane.address: lane.reason for lane in beat.lanes if lane.reason}
+        for address, line in (down or ({"": beat.broker_outage} if beat.broker_outage else {})).items():
+            outages[causes.BROKER_LINK, address][subject] = line
+        if beat.store_outage:
+            outages[causes.STORE_LINK, ""][subject] = beat.store_outage
+    for (cause, _), lines in outages.items():
+        yield Problem.of(_listed(list(lines)), next(iter(lines.values())), cause=cause)
+
+
+def _lost_store(records: Records, roster: Roster) -> Iterator[Problem]:
+    unknown = {
+        name
+        for worker in roster.alive("worker")
+        for name, report in worker.streams.items()
+        # A newer epoch only means that our copy of the store is behind.
+        if not is_internal(name) and records.revision(StreamRecord, name) is None and report.epoch < records.begins_at
+    }
+    if unknown:
+        yield Problem(
+            subject="NATS",
+            message="its store was lost, and streams run that it does not know",
+            fix="apply the site file, make the tokens again, and restart the workers that still run other streams",
+            cause=causes.STORE_LOST,
+            streams=sorted(unknown),
+        )
+
+
+def _overloads(roster: Roster, workers: Sequence[WorkerStatus]) -> Iterator[Problem]:
+    for ingest in roster.alive("ingest"):
+        if (cores := decoding_cores(ingest)) > ADMISSION_LIMIT * ingest.heartbeat.cores:
+            message = (
+                f"decoding takes {cores:.1f} of its {ingest.heartbeat.cores} cores; use sub-streams, or add an ingest"
+            )
+            yield Problem.of(f"ingest {ingest.name}", message, cause=causes.OVERLOAD)
+    for worker in workers:
+        if worker.load > 1.1:  # A lossless backlog rightly keeps it near 1.
+            message = f"its streams ask for {worker.load:.0%} of its time; lower their rates, or add a worker"
+            yield Problem.of(f"worker {worker.name}", message, cause=causes.OVERLOAD)
+        if worker.link_load > 1.1:
+            message = f"its streams ask for {worker.link_load:.0%} of its lanes; shrink their frames, or add a lane"
+            yield Problem.of(f"worker {worker.name}", message, cause=causes.OVERLOAD)
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
