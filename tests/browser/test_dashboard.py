@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 import numpy as np
 import pytest
@@ -158,6 +159,8 @@ def test_only_what_is_on_screen_is_watched_and_a_lost_gateway_is_not_shown_as_li
 
     page.route("**/v1/status", lambda route: route.abort())
     expect(page.locator("#lost")).to_contain_text("Lost the gateway. Nothing here is live")
+    expect(page.locator("#problems")).not_to_contain_text("No problems")
+    expect(tile(page, "door")).not_to_contain_text("Running")
     page.unroute("**/v1/status")
     expect(page.locator("#lost")).to_be_hidden()
     tolerate(errors, "ERR_FAILED")
@@ -166,3 +169,33 @@ def test_only_what_is_on_screen_is_watched_and_a_lost_gateway_is_not_shown_as_li
     page.evaluate("Object.defineProperty(document, 'hidden', {value: true})")
     page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
     wait_until_watching()
+
+
+def test_idle_stalled_dead_and_old_are_said_with_their_times(board, api):
+    status, now, forgotten = api.get("/v1/status").json(), time.time(), []
+    marked, door, till = (each | {"state": "running", "camera": None, "latency_ms": None} for each in status["streams"])
+    dead = {"subject": "worker lost", "message": "it has gone silent", "fix": "start it", "streams": []}
+    status["streams"] = [
+        marked | {"allowed_fps": None},
+        door | {"state": "idle", "since": now - 600},
+        till | {"state": "stalled", "since": now - 7200},
+    ]
+    status["workers"].append(status["workers"][0] | {"name": "lost", "state": "silent"})
+    status["problems"] = [dead | {"since": now - 3 * 86_400}]
+    board.route("**/v1/status", lambda route: route.fulfill(json=status))
+    board.route("**/v1/workers/lost", lambda route: (forgotten.append(route.request.method), route.fulfill(status=204)))
+
+    expect(tile(board, "door")).to_contain_text(re.compile(r"Idle.*since .*, 1\d min ago"))
+    expect(tile(board, "shop/till")).to_contain_text(re.compile(r"Stalled.*since .*, 2 h ago"))
+    expect(board.locator("#summary")).to_contain_text("Cameras running well1of 3")
+    expect(board.locator("#problems")).to_contain_text(re.compile(r"Since .*, 3 days ago"))
+    board.get_by_role("button", name="Forget lost").click()
+    assert until(lambda: board.wait_for_timeout(20) or forgotten) == ["DELETE"]
+
+    status |= {"stale_since": now - 7200, "problems": []}
+    expect(board.locator("#lost")).to_contain_text(re.compile(r"figures are old: they are as of .*, 2 h ago"))
+    expect(board.locator("#link")).to_have_text("Not live")
+    expect(board.locator("#problems")).to_have_text("Problems are not known now")
+    expect(tile(board, MARKUP)).to_contain_text("Was running")
+    board.unroute("**/v1/status")
+    expect(board.locator("#link")).to_have_text("Live")

@@ -5,7 +5,7 @@ import { notOk, placement, time } from "./explanation.js";
 import { milliseconds, rate } from "./format.js";
 import { moveItems } from "./moves.js";
 import { byStatus } from "./outcomes.js";
-import { latencyMeter, latencyText, quiet, row } from "./parts.js";
+import { latencyMeter, latencyText, quiet, row, sinceText } from "./parts.js";
 import { causeAndFix } from "./problems.js";
 
 /** `camera` and `explanation` are null until they have been fetched. */
@@ -18,6 +18,7 @@ export function facts(stream, camera, explanation) {
     h(
       "div",
       { class: "facts" },
+      fact(stream.word, sinceText(stream)),
       fact("Source", camera && (camera.has_source ? camera.source : "pushed by a producer")),
       fact("Model", stream.model),
       fact("Worker", stream.worker),

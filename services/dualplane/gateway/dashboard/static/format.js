@@ -16,6 +16,12 @@ export const gibibytes = (bytes) => (bytes / 2 ** 30).toFixed(1);
 
 export const clock = (unixS) => new Date(unixS * 1000).toLocaleTimeString([], { hourCycle: "h23" });
 
+/** With the day, unless it is the day of `nowS`. */
+export function moment(unixS, nowS) {
+  const day = (at) => new Date(at * 1000).toLocaleDateString([], { dateStyle: "medium" });
+  return day(unixS) === day(nowS) ? clock(unixS) : `${day(unixS)} ${clock(unixS)}`;
+}
+
 export function duration(seconds) {
   if (seconds < 90) return `${Math.max(Math.round(seconds), 0)} s`;
   if (seconds < 90 * 60) return `${Math.round(seconds / 60)} min`;

@@ -13,6 +13,7 @@ export function judged(status) {
     .map((stream) => {
       const own = (problems.get(stream.name) ?? []).map((hit) => hit.problem);
       const [tone, word] = verdict(stream, own);
+      if (tone === "good" && status.stale_since) return { ...stream, tone: "idle", word: "Was running", problems: own };
       return { ...stream, tone, word: sentence(word), problems: own };
     })
     .sort((a, b) => byName(a.name, b.name));
@@ -32,6 +33,8 @@ export function excuse(stream, session) {
 
 function verdict(stream, problems) {
   if (stream.state === "finished") return ["idle", "finished"];
+  if (stream.state === "stalled") return ["bad", "stalled"];
+  if (stream.state === "idle") return [problems.length ? "warn" : "idle", "idle"];
   if (stream.state !== "running") return [problems.length ? "bad" : "warn", stream.state];
   if (stream.camera && stream.camera !== "online") return [problems.length ? "bad" : "warn", stream.camera];
   if (stream.allowed_fps !== null && stream.allowed_fps < stream.fps) return ["warn", "slowed"];

@@ -31,9 +31,10 @@ let latest = { tenants: [], models: [] };
 function show(status) {
   latest = status;
   const streams = judged(status);
-  document.title = status.problems.length ? `(${status.problems.length}) dualplane` : "dualplane";
+  const news = status.stale_since ? "not live" : status.problems.length;
+  document.title = news ? `(${news}) dualplane` : "dualplane";
   byId("problems").classList.toggle("is-bad", status.problems.length > 0);
-  patch(byId("problems"), problemsPanel(status.problems, actions.open));
+  patch(byId("problems"), problemsPanel(status, actions.open));
   patch(byId("summary"), summary(status, streams));
   if (session.may_edit) patch(byId("workers"), workersPanel(status.workers, streams, actions));
   patch(byId("moves"), movesPanel(streams));

@@ -1,7 +1,8 @@
 // Small pieces that several panels use.
 
 import { h, svg } from "./dom.js";
-import { count, milliseconds } from "./format.js";
+import { count, duration, milliseconds, moment } from "./format.js";
+import { clusterNow } from "./gateway.js";
 import { isPastDeadline } from "./health.js";
 import { at } from "./overlay.js";
 
@@ -12,6 +13,10 @@ export const quiet = (...children) => h("p", { class: "quiet" }, children);
 export const row = (left, right) => h("div", { class: "row" }, h("span", {}, left), h("span", {}, right));
 
 export const heading = (title, note) => h("div", { class: "row heading" }, h("h2", {}, title), h("span", {}, note));
+
+export const when = (unixS) => `${moment(unixS, clusterNow())}, ${duration(clusterNow() - unixS)} ago`;
+
+export const sinceText = ({ since }) => (since ? `since ${when(since)}` : null);
 
 /** A bar filled to `share`, with a tick at `mark`. The figures always stand beside it as text. */
 export const meter = (share, { tone = "", mark = null } = {}) =>

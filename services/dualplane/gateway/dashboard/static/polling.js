@@ -1,9 +1,9 @@
 // Keeps the status current while the tab is visible, and says plainly when it is not current.
 
 import { byId, patch } from "./dom.js";
-import { clock } from "./format.js";
-import { call } from "./gateway.js";
+import { call, clusterNow } from "./gateway.js";
 import { logOut } from "./login.js";
+import { when } from "./parts.js";
 
 const PERIOD_MS = 1000;
 const MS_PER_STREAM = 5; // A large cluster's status costs the gateway more, so it is asked less often.
@@ -12,6 +12,7 @@ const FRESH_MS = 10_000;
 export class Polling {
   #show;
   #heardAt = null;
+  #last = null; // The last status, as it is shown if no other comes.
   #hurried = false;
   #wake = () => {};
 
@@ -44,19 +45,28 @@ export class Polling {
       status = await call("GET", "v1/status");
     } catch (error) {
       if (error.status === 401) logOut("The token was revoked. Log in with another.");
-      const age = this.#heardAt ? ` Nothing here is live: it is as of ${clock(this.#heardAt / 1000)}.` : "";
+      const age = this.#last ? ` Nothing here is live: it is as of ${when(this.#last.stale_since)}.` : "";
       showLink("bad", "Offline", `Lost the gateway.${age} Trying again.`);
+      if (this.#last) this.#render(this.#last);
       return PERIOD_MS;
     }
     this.#heardAt = Date.now();
-    showLink("good", "Live");
+    this.#last = { ...status, stale_since: status.stale_since ?? clusterNow() };
+    if (status.stale_since) {
+      const age = `These figures are old: they are as of ${when(status.stale_since)}.`;
+      showLink("bad", "Not live", `The gateway cannot hear the cluster. ${age}`);
+    } else showLink("good", "Live");
+    this.#render(status);
+    return Math.max(PERIOD_MS, status.streams.length * MS_PER_STREAM);
+  }
+
+  #render(status) {
     try {
       this.#show(status);
     } catch (error) {
       reportError(error);
       showLink("bad", "Not live", "This page cannot show the gateway's answer. Load it again.");
     }
-    return Math.max(PERIOD_MS, status.streams.length * MS_PER_STREAM);
   }
 }
 

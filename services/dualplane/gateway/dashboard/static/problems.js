@@ -2,21 +2,21 @@
 
 import { h } from "./dom.js";
 import { count, counted, sentence, shortName } from "./format.js";
-import { folded, heading, state } from "./parts.js";
+import { folded, heading, quiet, sinceText, state } from "./parts.js";
 
 const SHOWN = 3;
 const STREAMS_SHOWN = 3;
 
 /** `open` shows a stream, given its name. */
-export function problemsPanel(problems, open) {
-  if (!problems.length) return state("good", "No problems");
+export function problemsPanel({ problems, stale_since: isStale }, open) {
+  if (!problems.length) return isStale ? state("warn", "Problems are not known now") : state("good", "No problems");
   const items = problems.map((problem) => h("li", {}, subject(problem, open), causeAndFix(problem)));
   return [heading(counted(problems.length, "problem")), folded(items, SHOWN)];
 }
 
-export const causeAndFix = ({ message, fix }) => [
-  h("p", {}, sentence(message)),
-  h("p", { class: "fix" }, h("b", {}, "Fix"), " ", withCode(fix)),
+export const causeAndFix = (problem) => [
+  h("div", {}, h("p", {}, sentence(problem.message)), problem.since ? quiet(sentence(sinceText(problem))) : null),
+  h("p", { class: "fix" }, h("b", {}, "Fix"), " ", withCode(problem.fix)),
 ];
 
 /** Commands stand between backticks. */

@@ -10,7 +10,7 @@ export function summary(status, streams) {
   const running = status.jobs.filter((job) => job.state === "running").length;
   const busiest = Math.max(0, ...up.map((worker) => worker.load));
   return [
-    figure("Cameras running well", count(well), `of ${count(streams.length)}`),
+    figure("Cameras running well", status.stale_since ? "–" : count(well), `of ${count(streams.length)}`),
     figure("Frames a second", rate(sum(streams.map((stream) => stream.fps)))),
     nearestDeadline(streams),
     status.workers.length

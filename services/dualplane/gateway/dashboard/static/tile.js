@@ -2,7 +2,7 @@
 
 import { h, patch } from "./dom.js";
 import { rate, shortName } from "./format.js";
-import { latencyMeter, latencyText, row, state } from "./parts.js";
+import { latencyMeter, latencyText, row, sinceText, state } from "./parts.js";
 import { Picture } from "./picture.js";
 
 export class Tile {
@@ -18,12 +18,13 @@ export class Tile {
   update(stream, session) {
     const place = stream.moving_to ? `moving to ${stream.moving_to}` : (stream.worker ?? "no worker");
     const name = h("button", { class: "name", title: stream.name, onclick: this.#open }, shortName(stream.name));
+    const note = sinceText(stream) ?? latencyText(stream) ?? "\u00a0";
     this.element.className = `tile card is-${stream.tone}`;
     this.picture.update(stream, session);
     patch(
       this.#caption,
       row(name, state(stream.tone, stream.word)),
-      h("div", { class: "quiet" }, row(place, `${rate(stream.fps)} fps`), row(latencyText(stream) ?? "\u00a0")),
+      h("div", { class: "quiet" }, row(place, `${rate(stream.fps)} fps`), row(note)),
       latencyMeter(stream),
     );
   }

@@ -1,4 +1,4 @@
-// Each worker with its load, devices, lanes and streams, and the button that drains it.
+// Each worker with its load, devices, lanes and streams, and the button that drains or forgets it.
 
 import { h } from "./dom.js";
 import { counted, gibibytes, megabits, percent, sentence, shortName } from "./format.js";
@@ -9,7 +9,7 @@ const SHOWN = 6;
 const STREAMS_SHOWN = 6;
 const TONES = { up: "good", silent: "bad", draining: "warn" };
 
-let refusal = null; // Why the last drain or resume failed, and on which worker.
+let refusal = null; // Why the last press of a button failed, and on which worker.
 
 /** `actions` has `open(stream)`, `filter(text)` and `refresh()`. */
 export function workersPanel(workers, streams, actions) {
@@ -19,9 +19,8 @@ export function workersPanel(workers, streams, actions) {
 }
 
 function workerItem(worker, streams, actions) {
-  const isDrained = worker.state.startsWith("drain");
-  const verb = isDrained ? "Resume" : "Drain";
-  const onclick = () => setDrain(worker.name, isDrained ? "DELETE" : "PUT", actions);
+  const [verb, method, path] = nextStep(worker);
+  const onclick = () => press(worker.name, method, path, actions);
   const name = h("b", { title: `on ${worker.host}` }, worker.name);
   return h(
     "li",
@@ -38,10 +37,15 @@ function workerItem(worker, streams, actions) {
   );
 }
 
-async function setDrain(worker, method, actions) {
+function nextStep({ state: now }) {
+  if (now === "silent") return ["Forget", "DELETE", ""];
+  return now.startsWith("drain") ? ["Resume", "DELETE", "/drain"] : ["Drain", "PUT", "/drain"];
+}
+
+async function press(worker, method, path, actions) {
   refusal = null;
   try {
-    await call(method, `v1/workers/${encodeURIComponent(worker)}/drain`, { timeoutS: EDIT_TIMEOUT_S });
+    await call(method, `v1/workers/${encodeURIComponent(worker)}${path}`, { timeoutS: EDIT_TIMEOUT_S });
   } catch (error) {
     refusal = { worker, message: error.message };
   }
