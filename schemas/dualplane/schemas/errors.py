@@ -1,10 +1,13 @@
 """The errors that users see. Each message is one line that names the cause and the fix."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
+
+DISK_FULL_ERRORS = (errno.ENOSPC, errno.EDQUOT)
 
 KeyPath = tuple[str, ...]
 Model = TypeVar("Model", bound=BaseModel)

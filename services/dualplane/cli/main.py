@@ -13,7 +13,7 @@ import typer
 
 from dualplane.cli.output import say
 from dualplane.runtime.logs import configure_logging
-from dualplane.schemas.errors import DualplaneError
+from dualplane.schemas.errors import DISK_FULL_ERRORS, DualplaneError
 
 COMMANDS = (
     "demo",
@@ -76,6 +76,11 @@ def main() -> None:
         sys.exit(1)
     except ModuleNotFoundError as error:
         say(f"error: this needs the package {error.name}; install dualplane with the extra cpu or gpu")
+        sys.exit(1)
+    except OSError as error:
+        if error.errno not in DISK_FULL_ERRORS:
+            raise
+        say(f"error: cannot write {error.filename or 'a file'}, because its disk is full; make room on it")
         sys.exit(1)
     finally:
         _flush_quietly()

@@ -34,7 +34,8 @@ def printable(text: str) -> str:
 
 
 def say(line: str) -> None:
-    stderr.print(printable(line), soft_wrap=True)
+    with contextlib.suppress(OSError):  # It may go to a file on a full disk.
+        stderr.print(printable(line), soft_wrap=True)
 
 
 def report(line: str) -> None:

@@ -8,7 +8,8 @@ from typing import Self
 from dualplane.cli.local.broker_programs import find_nats, find_rabbitmq, install_hint, missing_brokers
 from dualplane.cli.local.broker_state import lock_folder, prepare_state
 from dualplane.cli.local.nats_server import NatsServer
-from dualplane.cli.local.rabbitmq_server import RabbitmqServer
+from dualplane.cli.local.rabbitmq_server import RabbitmqServer, start_bytes
+from dualplane.cli.local.room import wait_for_room
 from dualplane.schemas.errors import Unavailable
 
 __all__ = ["Brokers", "install_hint", "missing_brokers"]
@@ -43,6 +44,7 @@ class Brokers:
         """Makes the folder ours alone, until `stop`."""
         if self._held is None:
             try:
+                wait_for_room(self.dir, start_bytes(self.dir))
                 with contextlib.ExitStack() as held:
                     self._prepare(held)
                     self._held = held.pop_all()

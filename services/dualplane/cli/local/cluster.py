@@ -6,7 +6,6 @@ import importlib.util
 import os
 import signal
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,20 +14,17 @@ from dualplane.cli.local.brokers import Brokers
 from dualplane.cli.local.ports import LOOPBACK, free_port, port_is_free
 from dualplane.cli.local.processes import Child
 from dualplane.cli.local.secrets_file import keep_tokens
-from dualplane.cli.local.server import Server
+from dualplane.cli.local.supervisor import supervising
 from dualplane.cli.output import say
 from dualplane.client.gateway import GatewayClient
 from dualplane.runtime.settings import Settings
-from dualplane.schemas.errors import DualplaneError, Unavailable
+from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.status import Status
 from dualplane.vision.devices import usable_cores
 
 _START_TIMEOUT_S = 90.0
 _STOP_GRACE_S = 20.0
 _WATCH_S = 0.1
-_KEEP_ALIVE_S = 0.5
-_MOST_RESTART_PAUSE_S = 10.0
-_STEADY_S = 30.0
 _INHERITED_SETTINGS = (
     "DUALPLANE_HANG_LIMIT",
     "DUALPLANE_SPOOL_SIZE",
@@ -76,7 +72,7 @@ class LocalCluster:
             self._start_services()
             asyncio.run(self._wait_until_heard())
             if restart:
-                stack.enter_context(self._watching())
+                stack.enter_context(supervising(self.services.values(), self.brokers))
             yield self
 
     def add_service(self, role: str, name: str, **variables: str) -> Child:
@@ -133,35 +129,3 @@ class LocalCluster:
             for child in group:
                 child.wait(_STOP_GRACE_S)
                 child.kill()
-
-    @contextlib.contextmanager
-    def _watching(self) -> Iterator[None]:
-        stop = threading.Event()
-        watched: list[Child | Server] = [*self.services.values(), self.brokers.nats, self.brokers.rabbitmq]
-        threads = [threading.Thread(target=_keep_alive, args=(each, stop), daemon=True) for each in watched]
-        for thread in threads:
-            thread.start()
-        try:
-            yield
-        finally:
-            stop.set()
-            for thread in threads:
-                thread.join(_STOP_GRACE_S)
-
-
-def _keep_alive(process: Child | Server, stop: threading.Event) -> None:
-    pause_s, started_s = 0.0, time.monotonic()
-    while not stop.wait(_KEEP_ALIVE_S):
-        if (status := process.poll()) is None:
-            continue
-        if time.monotonic() - started_s > _STEADY_S:
-            pause_s = 0.0
-        how = f"signal {-status}" if status < 0 else f"status {status}"
-        say(f"{process.name} ended with {how}, and is being restarted; see {process.log}")
-        if stop.wait(pause_s):
-            return
-        pause_s, started_s = min(2 * pause_s + _WATCH_S, _MOST_RESTART_PAUSE_S), time.monotonic()
-        try:
-            process.start()
-        except DualplaneError as error:
-            say(str(error))

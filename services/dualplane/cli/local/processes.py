@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,10 +13,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from dualplane.cli.local import reaper
+from dualplane.schemas.errors import DISK_FULL_ERRORS
 from dualplane.schemas.limits import KIB, MIB
 
 MAX_LOG_BYTES = 8 * MIB
 
+_LOGS_A_DISK = 200
+"""On a small disk, a log is cut at this part of its size."""
 _LOG_TAIL_BYTES = 64 * KIB
 _KILL_DEADLINE_S = 10.0
 _POLL_S = 0.01
@@ -178,12 +182,27 @@ def _poll(process: subprocess.Popen[bytes]) -> int | None:
         return process.returncode
 
 
+def trim_log(log: Path) -> None:
+    """Cuts a long log down to its newer part. In place, since its program appends to the open file."""
+    with contextlib.suppress(OSError):
+        most_bytes = min(MAX_LOG_BYTES, shutil.disk_usage(log).total // _LOGS_A_DISK or MAX_LOG_BYTES)
+        if log.stat().st_size > most_bytes:
+            newer = _tail(log, most_bytes // 2).partition(b"\n")[2]
+            with log.open("ab") as file:
+                file.truncate(0)
+                file.write(newer)
+
+
 def _open_log(log: Path) -> int:
-    """Opens it for appending, after cutting a long one down to its newer part."""
-    log.parent.mkdir(parents=True, exist_ok=True)
-    if log.exists() and log.stat().st_size > MAX_LOG_BYTES:
-        log.write_bytes(_tail(log, MAX_LOG_BYTES // 2).partition(b"\n")[2])
-    return os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    """For appending. Where a full disk has no room for the file, the program runs without one."""
+    trim_log(log)
+    try:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        return os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    except OSError as error:
+        if error.errno not in DISK_FULL_ERRORS:
+            raise
+        return os.open(os.devnull, os.O_WRONLY)
 
 
 def _tail(path: Path, size_bytes: int) -> bytes:

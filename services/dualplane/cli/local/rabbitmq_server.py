@@ -7,6 +7,7 @@ import json
 import os
 import secrets
 import shlex
+import shutil
 import socket
 import time
 from contextlib import closing
@@ -17,7 +18,9 @@ from dualplane.cli.local.broker_state import BrokerState
 from dualplane.cli.local.ports import LOOPBACK
 from dualplane.cli.local.private_files import write_private
 from dualplane.cli.local.processes import Child
+from dualplane.cli.local.room import START_BYTES
 from dualplane.cli.local.server import PROBE_TIMEOUT_S, Server
+from dualplane.schemas.disks import floor_bytes
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.limits import MAX_FRAME_BYTES, MIB
 from dualplane.schemas.queues import ACK_TIMEOUT_MS
@@ -32,9 +35,15 @@ _INHERITED_VARIABLES = ("LD_LIBRARY_PATH", "TMPDIR", "TZ")
 _EMULATOR_FLAGS = "+sbwt none +sbwtdcpu none +sbwtdio none +stbt u +P 262144 +t 1048576 +zdbbl 8192"
 # Also for the short-lived node that RabbitMQ runs to start an epmd, which would be a daemon out of our reach.
 _EVERY_NODE_FLAGS = "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
+_GUARD = Path(__file__).with_name("disk_guard.erl")
+_SMALL_DISK_BYTES = 16 * 1024 * MIB
+# A lossless queue lets go of answered frames only a file at a time and after a snapshot, by default thousands later.
+_SMALL_DISK_FLAGS = "-rabbit quorum_snapshot_interval 128 -ra segment_max_entries 128"
 
 
-def _configuration(state: BrokerState) -> str:
+def _configuration(state: BrokerState, disk_bytes: int) -> str:
+    """The reserve has room for the write-ahead log and for its copy in the queues' files, twice over."""
+    reserve_bytes = floor_bytes(disk_bytes)
     return f"""\
 listeners.tcp.1 = {LOOPBACK}:{state.ports.amqp}
 distribution.listener.interface = {LOOPBACK}
@@ -44,7 +53,8 @@ management.rates_mode = none
 consumer_timeout = {ACK_TIMEOUT_MS}
 load_definitions = definitions.json
 max_message_size = {2 * MAX_FRAME_BYTES}
-raft.wal_max_size_bytes = {64 * MIB}
+disk_free_limit.absolute = {reserve_bytes}
+raft.wal_max_size_bytes = {reserve_bytes // 4}
 log.console = true
 log.console.use_colors = off
 log.file = false
@@ -80,13 +90,14 @@ def _shell_safe(home: Path) -> Path:
     return home
 
 
-def _environment(programs: RabbitmqPrograms, home: Path, state: BrokerState) -> dict[str, str]:
+def _environment(programs: RabbitmqPrograms, home: Path, state: BrokerState, disk_bytes: int) -> dict[str, str]:
     """Names every file that RabbitMQ would otherwise look for under /etc or /var."""
     return {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ} | {
         "PATH": os.pathsep.join([str(programs.erlang_bin), os.environ.get("PATH", ""), os.defpath]),
         "HOME": str(home),
         "LANG": "C.UTF-8",
-        "ERL_AFLAGS": _EVERY_NODE_FLAGS,
+        "DISK_GUARD_FOLDER": str(home / "data"),
+        "ERL_AFLAGS": f"{_EVERY_NODE_FLAGS} -run file eval {_GUARD.name}",
         "ERL_CRASH_DUMP_SECONDS": "0",  # No dump: it would hold passwords.
         "ERL_EPMD_ADDRESS": LOOPBACK,
         "ERL_EPMD_PORT": str(state.ports.epmd),
@@ -99,10 +110,16 @@ def _environment(programs: RabbitmqPrograms, home: Path, state: BrokerState) -> 
         "RABBITMQ_LOG_BASE": str(home / "log"),
         "RABBITMQ_MNESIA_BASE": str(_shell_safe(home) / "data"),
         "RABBITMQ_NODENAME": state.node_name,
+        "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": _SMALL_DISK_FLAGS if disk_bytes < _SMALL_DISK_BYTES else "",
         "RABBITMQ_SERVER_ERL_ARGS": _EMULATOR_FLAGS,
         # Makes the start script become the server instead of forking it, so our child is the real process.
         "RUNNING_UNDER_SYSTEMD": "true",
     }
+
+
+def start_bytes(folder: Path) -> int:
+    """The room that a node with data in the brokers' `folder` needs: it begins by copying its write-ahead log."""
+    return START_BYTES + sum(log.stat().st_size for log in folder.glob("rabbitmq/data/*/*/*/*.wal"))
 
 
 class RabbitmqServer(Server):
@@ -111,16 +128,22 @@ class RabbitmqServer(Server):
     ) -> None:
         """`more` is added to its configuration."""
         home, log = folder / "rabbitmq", folder / "rabbitmq.log"
-        write_private(home / "rabbitmq.conf", _configuration(state) + more)
+        disk_bytes = shutil.disk_usage(folder).total or _SMALL_DISK_BYTES  # Some file systems tell no size.
+        write_private(home / "rabbitmq.conf", _configuration(state, disk_bytes) + more)
+        write_private(home / _GUARD.name, _GUARD.read_text())
         write_private(home / "definitions.json", _definitions(state))
         write_private(home / "enabled_plugins", "[rabbitmq_management].\n")
         write_private(home / ".erlang.cookie", state.erlang_cookie)
-        env = _environment(programs, home, state)
+        env = _environment(programs, home, state, disk_bytes)
         super().__init__(Child("rabbitmq-server", [programs.server], env, log, cwd=home, keep_fds=[lock]))
         self._epmd = Child("epmd", [programs.erlang_bin / "epmd"], env, log, cwd=home)
         self._state = state
+        self._folder = folder
         self.url = f"amqp://{state.user}:{state.amqp_password}@{LOOPBACK}:{state.ports.amqp}"
         self.admin_url = f"http://{LOOPBACK}:{state.ports.management}"
+
+    def start_bytes(self) -> int:
+        return start_bytes(self._folder)
 
     def launch(self) -> None:
         self._epmd.start()

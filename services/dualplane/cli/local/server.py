@@ -4,6 +4,7 @@ import time
 from abc import ABC, abstractmethod
 
 from dualplane.cli.local.processes import Child
+from dualplane.cli.local.room import START_BYTES
 from dualplane.schemas.errors import Unavailable
 
 PROBE_TIMEOUT_S = 2.0
@@ -27,6 +28,10 @@ class Server(ABC):
 
     def poll(self) -> int | None:
         return self._child.poll()
+
+    def start_bytes(self) -> int:
+        """The room that its disk must have before it is started."""
+        return START_BYTES
 
     def start(self) -> None:
         """Returns once the server takes clients."""

@@ -1,0 +1,22 @@
+"""How much room a file system has."""
+
+from dualplane.schemas.codec import Value
+from dualplane.schemas.limits import MIB
+
+
+class DiskReport(Value):
+    id: str
+    """The same for all folders on one file system, also from different containers."""
+    user: str
+    """The broker or the kind of service that keeps files there."""
+    path: str | None = None
+    free_bytes: int
+    total_bytes: int | None = None
+    """RabbitMQ tells only what is free."""
+    reserve_bytes: int = 0
+    """With less free, RabbitMQ takes no frames."""
+
+
+def floor_bytes(total_bytes: int) -> int:
+    """A disk with less free counts as full. It is also the reserve of the RabbitMQ that `dualplane up` runs."""
+    return min(total_bytes * 8 // 100, 256 * MIB)

@@ -1,0 +1,54 @@
+"""Whether the disk of the state folder has room, and a real write that shows it."""
+
+import contextlib
+import math
+import os
+import time
+from pathlib import Path
+
+from dualplane.cli.output import say
+from dualplane.runtime.disks import measure
+from dualplane.schemas.errors import DISK_FULL_ERRORS, Unavailable
+from dualplane.schemas.limits import KIB, MIB
+
+START_BYTES = 4 * MIB
+"""What a broker writes as it starts, with a margin."""
+
+_PROBE_BYTES = 16 * KIB
+_PATIENCE_S = 60.0
+_POLL_S = 0.25
+
+
+def is_full(folder: Path, *, sync: bool = False) -> bool:
+    """By writing a small file."""
+    probe = folder / ".probe"
+    try:
+        with probe.open("wb") as file:
+            file.write(b"\x01" * _PROBE_BYTES)
+            file.flush()
+            if sync:
+                os.fsync(file.fileno())
+    except OSError as error:
+        return error.errno in DISK_FULL_ERRORS
+    finally:
+        with contextlib.suppress(OSError):
+            probe.unlink()
+    return False
+
+
+def lack_of_room(folder: Path, needed_bytes: int) -> str | None:
+    if (disk := measure(folder)).free_bytes >= needed_bytes or not disk.total_bytes:
+        return None
+    free_mib, needed_mib = disk.free_bytes // MIB, math.ceil(needed_bytes / MIB)
+    return f"the disk of {folder} is full, with {free_mib} MiB free of the {needed_mib} MiB that a start needs"
+
+
+def wait_for_room(folder: Path, needed_bytes: int) -> None:
+    """A broker that starts on a full disk can damage its files."""
+    if lack := lack_of_room(folder, needed_bytes):
+        say(f"{lack}; waiting {_PATIENCE_S:g} s for room")
+    deadline_s = time.monotonic() + _PATIENCE_S
+    while lack := lack_of_room(folder, needed_bytes):
+        if time.monotonic() > deadline_s:
+            raise Unavailable(f"{lack}; make room on it, or choose another with --dir")
+        time.sleep(_POLL_S)
