@@ -44,7 +44,8 @@ def definitions(messages: list[type[Message]], where: str) -> dict[str, Any]:
     _, schema = models_json_schema([(each, "validation") for each in messages], ref_template=where + "{model}")
     for message in messages:
         own = schema["$defs"][message.__name__]
-        own["properties"] = {"kind": {"const": message.kind}, "v": {"const": message.v}} | own["properties"]
+        version = {"const": 1} if message.v == 1 else {"enum": list(range(1, message.v + 1))}
+        own["properties"] = {"kind": {"const": message.kind}, "v": version} | own["properties"]
         own["required"] = ["kind", "v", *own.get("required", [])]
     return dict(schema["$defs"])
 

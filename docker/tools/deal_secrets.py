@@ -14,6 +14,7 @@ VOLUMES = Path("/secrets")
 CERTIFICATES = Path("/certificates")
 NATS_DATA = Path("/nats")
 NAMES = ("nats_password", "amqp_password", "health_password", "admin_token", "files_token", "grafana_password")
+KEYS = ("cameras_key", "outputs_key", "jobs_key")
 # Those of the published images, and the owner of Docker's socket.
 UIDS = {"rabbitmq": 999, "grafana": 472, "runner": 0}
 USER = "dualplane"
@@ -22,7 +23,8 @@ Files = dict[str, str]
 
 
 def keep_secrets(folder: Path) -> Files:
-    kept = {name: (folder / name).read_text() if (folder / name).exists() else secrets.token_hex(24) for name in NAMES}
+    files = {name: folder / name for name in (*NAMES, *KEYS)}
+    kept = {name: file.read_text() if file.exists() else secrets.token_hex(24) for name, file in files.items()}
     fill(folder, 0, kept)
     return kept
 
@@ -82,9 +84,17 @@ def hands(kept: Files, certificates: Files) -> dict[str, Files]:
     }
 
 
+def keys_by_volume(kept: Files) -> dict[str, Files]:
+    """A key goes only to those who must read what it seals."""
+    readers = {"gateway": KEYS, "ingest": ("cameras_key",), "runner": ("jobs_key",)}
+    return {volume: {f"dualplane_{key}": kept[key] for key in keys} for volume, keys in readers.items()}
+
+
 def main() -> None:
-    for volume, files in hands(keep_secrets(VOLUMES / "all"), read_certificates()).items():
-        fill(VOLUMES / volume, UIDS.get(volume, DUALPLANE_UID), files)
+    kept = keep_secrets(VOLUMES / "all")
+    keys = keys_by_volume(kept)
+    for volume, files in hands(kept, read_certificates()).items():
+        fill(VOLUMES / volume, UIDS.get(volume, DUALPLANE_UID), files | keys.get(volume, {}))
     # The NATS image has no user of its own, so a new volume would be root's.
     os.chown(NATS_DATA, DUALPLANE_UID, DUALPLANE_UID)
     print("the secrets are in place")

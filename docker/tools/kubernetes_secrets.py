@@ -4,13 +4,15 @@ import json
 import secrets
 import sys
 
-from deal_secrets import NAMES, hands
+from deal_secrets import KEYS, NAMES, hands
 
 
 def main() -> None:
     if sys.stdout.isatty():
         sys.exit("error: this prints passwords; add `| kubectl create -f -`")
     dealt = hands({name: secrets.token_hex(24) for name in NAMES}, certificates={})
+    # Apart from the rest, so that a cluster that lacks only these gets them from a second run.
+    dealt["keys"] = {key.removesuffix("_key"): secrets.token_hex(24) for key in KEYS}
     items = [
         {
             "apiVersion": "v1",

@@ -34,9 +34,12 @@ spec:
               sleep: {seconds: 3} # Until the Service sends nobody here.
           volumeMounts:
             - {name: data, mountPath: /var/lib/dualplane}
+            - {name: keys, mountPath: /var/lib/dualplane/keys, readOnly: true}
       volumes:
         - name: secrets
           secret: {secretName: secrets-gateway}
+        - name: keys
+          secret: {secretName: secrets-keys, defaultMode: 0440}
   volumeClaimTemplates:
     - metadata: {name: data}
       spec:

@@ -22,9 +22,15 @@ spec:
             limits: {cpu: "2", memory: 2Gi} # Sources are placed by this many cores.
           volumeMounts:
             - {name: data, mountPath: /var/lib/dualplane}
+            - {name: keys, mountPath: /var/lib/dualplane/keys, readOnly: true}
       volumes:
         - name: secrets
           secret: {secretName: secrets-ingest}
+        - name: keys
+          secret:
+            secretName: secrets-keys
+            defaultMode: 0440
+            items: [{key: cameras, path: cameras}]
   # Lossless cameras spool here while the broker does not take their frames.
   volumeClaimTemplates:
     - metadata: {name: data}

@@ -3,11 +3,11 @@
 import pytest
 
 from dualplane.client import DualplaneError, Refused
-from dualplane.runtime.store import Store
 from dualplane.schemas.outputs import Selection
 from dualplane.schemas.queues import selection_queue
 from dualplane.schemas.records import StreamRecord
 from tests.support.models import jpeg
+from tests.support.secrets import opened_records
 from tests.support.sites import apply, stream_status
 from tests.support.waiting import eventually, take
 
@@ -147,11 +147,7 @@ async def test_a_password_comes_from_the_environment_of_apply_alone(local, folde
         await apply(local, folder, site)
     monkeypatch.setenv("DOCK_PASSWORD", " 007#hunter2")
     assert "add stream yard/gate" in told(await apply(local, folder, site))
-    control = local.control()
-    await control.connect()
-    store = Store(control)
-    await store.refresh()
-    assert store.records.of(StreamRecord)["yard/gate"].spec.password == " 007#hunter2"
+    assert (await opened_records(local)).of(StreamRecord)["yard/gate"].spec.password == " 007#hunter2"
     assert "hunter2" not in (await http.get("/v1/status")).text
     for body in (
         {"streams": {"a": {"model": "colours", "password": {"env": "DOCK_PASSWORD"}}}},

@@ -7,6 +7,8 @@ import msgpack
 import pytest
 import yaml
 
+from dualplane.runtime.keys import Keys
+from dualplane.runtime.sealing import unseal
 from dualplane.schemas.checkpoint import Baton, Checkpoint, Suspicion
 from dualplane.schemas.codec import decode, encode
 from dualplane.schemas.frames import EndOfRun, Frame
@@ -46,3 +48,10 @@ def test_a_site_file_keeps_its_meaning():
     site = parse_site((V1 / "site.yaml").read_bytes(), "site.yaml").site
     meaning = json.loads((V1 / "site.json").read_text())
     assert without_additions(site.model_dump(mode="json"), meaning) == meaning
+
+
+@pytest.mark.parametrize("kind", ["stream", "output", "job"])
+def test_a_sealed_record_opens_as_what_was_sealed(kind):
+    sealed = yaml.safe_load((V1.parent / "v2/sealed.yaml").read_text())
+    opened = unseal(decode(sealed["records"][kind], *RECORDS), Keys(sealed["keys"]))
+    assert opened == decode(msgpack.packb(SAMPLES[kind]), *RECORDS)

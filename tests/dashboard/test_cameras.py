@@ -5,10 +5,10 @@ import yaml
 
 from dualplane.client import Refused
 from dualplane.gateway.dashboard.page import page_files
-from dualplane.runtime.store import Store
 from dualplane.schemas.records import StreamRecord
 from tests.cluster.test_tokens import bearer, create
 from tests.support.cameras import HttpCamera
+from tests.support.secrets import opened_records
 from tests.support.sites import MODELS, apply
 
 CAMERAS = "/dashboard/api/cameras"
@@ -17,12 +17,7 @@ TRIANGLE = [[0, 0], [1, 0], [0.5, 1]]
 
 
 async def stored(local, name):
-    control = local.control()
-    await control.connect()
-    store = Store(control)
-    await store.refresh()
-    await control.close()
-    return store.records.of(StreamRecord).get(name)
+    return (await opened_records(local)).of(StreamRecord).get(name)
 
 
 async def draw(http, stream, name, **fields):

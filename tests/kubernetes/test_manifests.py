@@ -88,11 +88,13 @@ def test_each_pod_mounts_only_the_secrets_that_it_needs(cluster):
     readers = {}
     for each in pods_of(built("overlays/gpu")):
         for secret in (volume["secret"] for volume in each["spec"]["volumes"] if "secret" in volume):
-            for file in () if secret.get("optional") else files[secret["secretName"]]:
+            held = set() if secret.get("optional") else files[secret["secretName"]]
+            for file in held & {item["key"] for item in secret["items"]} if "items" in secret else held:
                 readers.setdefault(file, set()).add(each["metadata"]["name"])
     assert readers["dualplane_admin_token"] | readers["dualplane_token"] == {"gateway", "site"}
     assert readers["dualplane_amqp_url"] == {"gateway", "ingest", "worker-cpu", "worker-gpu"}
     assert "site" not in readers["dualplane_nats_url"]
+    assert (readers["cameras"], readers["outputs"] | readers["jobs"]) == ({"gateway", "ingest"}, {"gateway"})
 
 
 @pytest.mark.parametrize("folder", FOLDERS)

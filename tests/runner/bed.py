@@ -24,6 +24,7 @@ from dualplane.schemas.job_records import Attempt, ImageRecord
 from dualplane.schemas.jobs import ContainerWork
 from dualplane.schemas.limits import MIB
 from dualplane.simulator.loop import VirtualLoop
+from tests.support.secrets import KEYS
 
 GRACE_S = 10
 OFFER = Offer([DeviceReport(id="cpu", name="Xeon", slots=4)], 4096 * MIB, {})
@@ -170,7 +171,7 @@ class Bed:
     async def start(self):
         await (control := MemoryControlPlane(self.nats)).connect()
         gateway = httpx.AsyncClient(transport=httpx.MockTransport(self._append_log), base_url="http://gateway")
-        self.runner = Runner("box", control, self.engine, gateway, OFFER, GRACE_S)
+        self.runner = Runner("box", control, self.engine, gateway, OFFER, GRACE_S, KEYS)
         self.heartbeats.clear()
         self.running = asyncio.create_task(self.runner.run())
         await asyncio.sleep(1)

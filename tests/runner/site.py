@@ -15,6 +15,7 @@ from dualplane.schemas.jobs import ContainerWork
 from dualplane.schemas.records import TenantRecord
 from dualplane.simulator.loop import FREEZER, Freezer
 from tests.runner.bed import GRACE_S, OFFER, append_log
+from tests.support.secrets import KEYS
 
 
 class Process:
@@ -64,7 +65,7 @@ class Site:
         self.nats, self.engines, self.runners = MemoryNats(), {}, {}
         self.scheduler = Process(self.nats, lambda control: Scheduler("scheduler", control))
         self._control = MemoryControlPlane(self.nats)
-        self.store, self._files, self._image = Store(self._control), JobFiles(folder), image
+        self.store, self._files, self._image = Store(self._control, KEYS), JobFiles(folder), image
 
     async def start(self):
         await self._control.connect()
@@ -82,7 +83,9 @@ class Site:
 
         client = httpx.AsyncClient(transport=httpx.MockTransport(gateway), base_url="http://gateway")
         self.engines[name] = engine
-        self.runners[name] = Process(self.nats, lambda control: Runner(name, control, engine, client, offer, GRACE_S))
+        self.runners[name] = Process(
+            self.nats, lambda control: Runner(name, control, engine, client, offer, GRACE_S, KEYS)
+        )
         await self.runners[name].start()
         return self.runners[name]
 

@@ -4,11 +4,15 @@ from unittest import mock
 import pytest
 
 from dualplane.gateway.jobs import files
+from dualplane.runner.confinement import labels
 from dualplane.runner.log_sender import OUTAGE_LIMIT_S
+from dualplane.runtime.keys import Keys
+from dualplane.runtime.sealing import seal
 from dualplane.schemas.job_control import KILL_AFTER_S
 from dualplane.schemas.job_records import JobRun
 from dualplane.schemas.limits import MIB
 from tests.runner.bed import GRACE_S, Made, duty, on_virtual_time
+from tests.support.secrets import KEYS
 
 FIRST, SECOND = ("a", 1), ("a", 2)
 
@@ -200,3 +204,13 @@ async def test_usage_is_what_a_job_holds_and_a_restart_counts_nothing_twice(bed,
     assert before.used["shop"].device_s == pytest.approx({"cpu": 10, "T4": 40}, rel=0.05)
     assert bed.heartbeats[-1].used["shop"].device_s == pytest.approx({"cpu": 5, "T4": 20}, rel=0.05)
     assert bed.heartbeats[-1].started_at > before.started_at
+
+
+@on_virtual_time
+async def test_a_job_gets_its_sealed_variables_or_fails_for_want_of_the_key(bed, engine):
+    fits = seal(duty("a", env={"TOKEN": "hunter2"}), KEYS)
+    await bed.order(fits, seal(duty("b", env={"TOKEN": "hunter2"}), Keys({"jobs": "another"})))
+    assert {key: made.duty.work.env for key, made in engine.made.items()} == {FIRST: {"TOKEN": "hunter2"}}
+    [failed] = [report for report in bed.heartbeats[-1].jobs if report.state == "ended"]
+    assert (failed.job, "submit the job again" in failed.reason) == ("b", True)
+    assert labels("box", fits) == labels("box", duty("a"))

@@ -30,6 +30,11 @@ class Message(Value):
     kind: ClassVar[str]
     v: ClassVar[int] = 1
 
+    @property
+    def least_v(self) -> int:
+        """The earliest version that reads this one rightly, and so the one that it is written as."""
+        return self.v
+
 
 class Malformed(InvalidInput):
     """Bytes that are none of the expected messages."""
@@ -40,7 +45,7 @@ M = TypeVar("M", bound=Message)
 
 def encode(message: Message) -> bytes:
     fields = message.model_dump()
-    packed: bytes = msgpack.packb({"kind": message.kind, "v": message.v, **fields})
+    packed: bytes = msgpack.packb({"kind": message.kind, "v": message.least_v, **fields})
     return packed
 
 

@@ -2,7 +2,7 @@
 
 from typing import ClassVar, Literal
 
-from pydantic import PositiveFloat
+from pydantic import Field, PositiveFloat
 
 from dualplane.schemas.codec import Message, Value
 from dualplane.schemas.heartbeat import Heartbeat
@@ -26,12 +26,15 @@ class Duty(Value):
     model: ModelRecord
     second_model: ModelRecord | None = None
     moving_to: str | None = None
+    sealed: bytes | None = Field(None, repr=False)
+    """The camera's secrets, for an ingest service alone."""
 
 
 class Orders(Message):
     """The difference between what a service reported and what it should hold."""
 
     kind: ClassVar[str] = "orders"
+    v: ClassVar[int] = 2
     start: list[Duty] = []
     stop: dict[str, int] = {}
     """Streams to let go, each with the epoch since which it has not been this service's."""
@@ -39,6 +42,10 @@ class Orders(Message):
     """Models to load and measure."""
     costs: dict[str, dict[str, Cost]] = {}
     """What the profiles expect, by model identity and device id."""
+
+    @property
+    def least_v(self) -> int:
+        return 2 if any(duty.sealed for duty in self.start) else 1
 
 
 class Terms(Value):

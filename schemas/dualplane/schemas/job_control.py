@@ -2,6 +2,8 @@
 
 from typing import ClassVar, Literal
 
+from pydantic import Field
+
 from dualplane.schemas.codec import Message, Value
 from dualplane.schemas.job_records import Attempt
 from dualplane.schemas.jobs import ContainerWork
@@ -40,17 +42,24 @@ class JobDuty(Value):
     tenant: str
     attempt: Attempt
     work: ContainerWork
+    sealed: bytes | None = Field(None, repr=False)
+    """Its variables."""
 
 
 class JobOrders(Message):
     """The difference between what a runner reported and what it should hold. Safe to repeat."""
 
     kind: ClassVar[str] = "job-orders"
+    v: ClassVar[int] = 2
     start: list[JobDuty] = []
     remove: dict[str, int] = {}
     """By job, the attempt up to which its containers are to be stopped and removed, and never started again."""
     keep_finished: list[str] = []
     """Jobs in `remove` whose ending still counts. If one has finished by itself, it stays and is reported."""
+
+    @property
+    def least_v(self) -> int:
+        return 2 if any(duty.sealed for duty in self.start) else 1
 
 
 class LogSize(Value):

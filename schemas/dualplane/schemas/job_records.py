@@ -4,10 +4,10 @@ from typing import ClassVar
 
 from dualplane.schemas.codec import Value
 from dualplane.schemas.jobs import Duration, Ending, Work
-from dualplane.schemas.record import DesiredRecord, Record
+from dualplane.schemas.record import DesiredRecord, Record, RecordWithSecrets
 
 
-class JobRecord(Record):
+class JobRecord(RecordWithSecrets):
     """A job that has not ended. A gateway writes it, and the scheduler deletes it once it is a `PastJob`."""
 
     kind: ClassVar[str] = "job"

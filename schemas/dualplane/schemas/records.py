@@ -15,6 +15,7 @@ from dualplane.schemas.outputs import OutputSpec, Selection
 from dualplane.schemas.profiles import Cost, Sample
 from dualplane.schemas.record import DesiredRecord as DesiredRecord
 from dualplane.schemas.record import Record as Record
+from dualplane.schemas.record import RecordWithSecrets
 from dualplane.schemas.site import Delivery, StreamSpec
 from dualplane.schemas.tenants import TenantSpec
 from dualplane.schemas.usage import Used
@@ -46,7 +47,7 @@ class ModelRecord(DesiredRecord):
         return hashlib.sha256(f"{self.sha256}{options}".encode()).hexdigest()[:16]
 
 
-class StreamRecord(DesiredRecord):
+class StreamRecord(RecordWithSecrets, DesiredRecord):
     kind: ClassVar[str] = "stream"
     spec: StreamSpec
     drawn_zones: tuple[str, ...] = ()
@@ -60,7 +61,7 @@ class SubscriptionRecord(DesiredRecord):
     """It is one tenant's part of a subscription to all. A new tenant gets a part too."""
 
 
-class OutputRecord(DesiredRecord):
+class OutputRecord(RecordWithSecrets, DesiredRecord):
     kind: ClassVar[str] = "output"
     pattern: str
     spec: OutputSpec
@@ -144,6 +145,13 @@ class SweepRecord(Record):
     """A revision. The marks up to it are gone."""
     due: int
     """Those up to this one were there at the Unix time `at`, and go next."""
+    at: float
+
+
+class ScrubRecord(Record):
+    """The store's files hold no secret in clear any more. Only gateways write it."""
+
+    kind: ClassVar[str] = "scrub"
     at: float
 
 
@@ -255,6 +263,7 @@ RECORDS: tuple[type[Record], ...] = (
     OnsetRecord,
     LeaderRecord,
     SweepRecord,
+    ScrubRecord,
     Assignment,
     BookmarkRecord,
     ProfileRecord,

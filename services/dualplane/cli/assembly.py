@@ -10,6 +10,7 @@ from dualplane.runtime.brokers import DataPlanes, Topologies, close_all, ping_an
 from dualplane.runtime.control import ControlPlane
 from dualplane.runtime.data import Topology
 from dualplane.runtime.http_server import HttpServer
+from dualplane.runtime.keys import Keys
 from dualplane.runtime.model_folder import ModelFolder
 from dualplane.runtime.monitor import Monitor
 from dualplane.runtime.nats_control import NatsControlPlane
@@ -100,7 +101,7 @@ async def assemble(role: str, settings: Settings, planes: Planes) -> AsyncIterat
             token = settings.files_token.get_secret_value() if settings.files_token else None
             files = FileServer(settings.files_url, token, trusting(settings.tls_ca))
             spool = SpoolSettings(settings.dir / "spool", settings.spool_size)
-            yield Ingest(settings.name, control, data, files, spool=spool)
+            yield Ingest(settings.name, control, data, files, spool=spool, keys=Keys.of(role, settings))
         elif role == "gateway":
             from dualplane.gateway.service import Gateway
 

@@ -91,6 +91,10 @@ class LocalSite:
             labels = resolve_labels(spec.labels, base)
         except DualplaneError as error:
             raise type(error)(str(error), ("models", name, "labels")) from None
+        if "://" in spec.source:  # Not repeated, since it may hold a login.
+            raise InvalidInput(
+                "a model's source cannot be a URL; download the file, and give its path", ("models", name, "source")
+            )
         if not is_local(spec.source):
             return spec.model_copy(update={"labels": labels})
         path, where = _locate(spec.source, base), ("models", name, "source")

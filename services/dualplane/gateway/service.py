@@ -11,10 +11,12 @@ from dualplane.gateway.desk import Desk
 from dualplane.gateway.http.app import create_app
 from dualplane.gateway.metrics import gateway_metrics
 from dualplane.gateway.outputs.upkeep import tidy_outputs
+from dualplane.gateway.scrubbing import is_scrubbed, scrub
 from dualplane.runtime.brokers import DataPlanes, examine_lanes, ping_any
 from dualplane.runtime.control import STORE_CHANGES, ControlPlane, inbox
 from dualplane.runtime.data import Topology
 from dualplane.runtime.http_server import HttpServer
+from dualplane.runtime.keys import Keys
 from dualplane.runtime.service import Service, Tick
 from dualplane.runtime.settings import Settings
 from dualplane.runtime.store import Store
@@ -33,6 +35,8 @@ _UPKEEP_S = 5.0
 _JOBS_S = 0.5
 _TURNS_A_SWEEP = 60
 _FIRST_HEARTBEATS_S = 0.3
+_SCRUB_WAIT_S = 10.0
+"""A store that takes longer is scrubbed while we serve."""
 
 
 class Gateway(Service[Tick]):
@@ -44,7 +48,9 @@ class Gateway(Service[Tick]):
         self._settings = settings
         self._data = data
         self._topology = topology
-        self._store = Store(control)
+        keys = Keys.of(self.role, settings)
+        keys.make_missing()
+        self._store = Store(control, keys)
         self._desk: Desk | None = None
 
     async def start(self) -> None:
@@ -59,6 +65,8 @@ class Gateway(Service[Tick]):
         # Or the first callers would be told that there are no workers.
         await wait_until(lambda: roster.listened_s >= _FIRST_HEARTBEATS_S, timeout_s=2.0)
         self._desk = desk
+        self.spawn(self._keep_scrubbed(desk))
+        await wait_until(lambda: is_scrubbed(self._store), timeout_s=_SCRUB_WAIT_S)
         self.every(_TICK_S, Tick())
         self.spawn(desk.health.run())
         self.spawn(desk.backlogs.run())
@@ -107,6 +115,11 @@ class Gateway(Service[Tick]):
             await desk.health.attempt("RabbitMQ's users", desk.tokens.finish_revocations())
             await desk.health.attempt("the queues of edited outputs", tidy_outputs(desk.editor, desk.outputs.queues))
             await desk.relay.hang_up_idle()
+
+    async def _keep_scrubbed(self, desk: Desk) -> None:
+        while True:
+            await desk.health.attempt("secrets in clear", scrub(self._store, self.control, desk.editor.editing))
+            await asyncio.sleep(_UPKEEP_S)
 
     async def _keep_up_jobs(self, desk: Desk) -> None:
         for turn in itertools.count(1):

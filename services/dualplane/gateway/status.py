@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from dualplane.gateway.health.attendance import missing_services, record_name
+from dualplane.gateway.health.keys import key_problems
 from dualplane.gateway.health.progress import Standstill
 from dualplane.gateway.health.services import service_problems
 from dualplane.gateway.health.streams import gathered, troubles_of
@@ -74,6 +75,7 @@ def build_status(records: Records, roster: Roster, seen: Observations, now: floa
         problems=[
             *seen.problems,
             *service_problems(records, roster, workers, missing, lacking),
+            *key_problems(records),
             *filling,
             *_stream_problems(conditions, held_back={stream for problem in filling for stream in problem.streams}),
         ],

@@ -93,6 +93,8 @@ def _reason(
         return causes.SOURCE, bookmark.playhead.fault if bookmark else None
     if assignment.reason or source is None:
         return causes.UNPLACED, assignment.reason
+    if stream.sealed and source.state == "failed" and not source.camera:
+        return causes.SEALED, source.reason
     return causes.CAMERA if source.camera and source.state != "failed" else causes.SOURCE, source.reason
 
 

@@ -1,6 +1,7 @@
 """The ingest service's actor: turns orders into players of sources."""
 
 import asyncio
+import functools
 from collections.abc import Callable, Iterator
 
 from prometheus_client import Metric
@@ -8,6 +9,7 @@ from prometheus_client import Metric
 from dualplane.ingest.camera_player import CameraPlayer
 from dualplane.ingest.job_player import JobPlayer
 from dualplane.ingest.job_video import FileServer
+from dualplane.ingest.keyless_player import KeylessPlayer
 from dualplane.ingest.player import Player
 from dualplane.ingest.recording import FileRecording, Recording
 from dualplane.ingest.recording_player import RecordingPlayer
@@ -15,7 +17,9 @@ from dualplane.ingest.spools import Spools, SpoolSettings
 from dualplane.policy.orders import Duties
 from dualplane.runtime.brokers import DataPlanes, examine_lanes, lanes_of, ping_any
 from dualplane.runtime.control import ControlPlane, inbox
+from dualplane.runtime.keys import Keys
 from dualplane.runtime.metrics import counter, gauge, stream_labels
+from dualplane.runtime.sealing import CannotOpen, unseal
 from dualplane.runtime.service import Service
 from dualplane.runtime.store import Store
 from dualplane.schemas.cameras import is_camera
@@ -40,12 +44,14 @@ class Ingest(Service[Orders]):
         files: FileServer,
         recordings: Callable[[str], Recording] = FileRecording,
         spool: SpoolSettings | None = None,
+        keys: Keys | None = None,
     ) -> None:
         """Without `spool` it touches no disk, and reads no camera."""
         super().__init__(name, control)
         self._data = data
         self._files = files
         self._recordings = recordings
+        self._keys = keys or Keys({})
         self._store = Store(control)
         self._spools = Spools(spool, data, self._store, self.spawn) if spool else None
         self._duties = Duties()
@@ -71,19 +77,31 @@ class Ingest(Service[Orders]):
         if self.leaving:
             return
         for stream in self._duties.obey(letter):
-            duty = self._duties.held.get(stream)
-            if stream in self._players:
-                player, playing = self._players[stream]
-                if duty is not None and player.follow(duty):
-                    continue
-                playing.cancel()
-                self._stopping[playing] = stream
-                playing.add_done_callback(self._stopping.pop)
-                del self._players[stream]
-            if duty is not None and duty.spec.source is not None:
-                player = self._player_for(duty)
-                self._players[stream] = (player, self.spawn(self._play(player)))
+            self._take_up(stream)
         self.beat_now()
+
+    def _take_up(self, stream: str) -> None:
+        """Gives the stream's present duty to its player, or to a new one."""
+        if self.leaving:
+            return
+        duty, has_key = self._duties.held.get(stream), True
+        if duty is not None and is_camera(duty.spec.source or ""):
+            try:
+                duty = unseal(duty, self._keys)
+            except CannotOpen:
+                has_key = False
+        if stream in self._players:
+            player, playing = self._players[stream]
+            if duty is not None and has_key and player.follow(duty):
+                return
+            playing.cancel()
+            self._stopping[playing] = stream
+            playing.add_done_callback(self._stopping.pop)
+            del self._players[stream]
+        if duty is not None and duty.spec.source is not None:
+            on_key = functools.partial(self._take_up, stream)
+            player = self._player_for(duty) if has_key else KeylessPlayer(duty, self._data, self._keys, on_key)
+            self._players[stream] = (player, self.spawn(self._play(player)))
 
     async def _play(self, player: Player) -> None:
         if earlier := [task for task, stream in self._stopping.items() if stream == player.duty.stream]:

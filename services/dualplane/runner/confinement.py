@@ -36,7 +36,10 @@ def signal_mark_name(runner: str, duty: JobDuty) -> str:
 
 
 def labels(runner: str, duty: JobDuty) -> dict[str, str]:
-    return {RUNNER_LABEL: runner, DUTY_LABEL: duty.model_dump_json(exclude={"work": {"command", "env"}})}
+    return {
+        RUNNER_LABEL: runner,
+        DUTY_LABEL: duty.model_dump_json(exclude={"work": {"command", "env"}, "sealed": True}),
+    }
 
 
 def container_config(

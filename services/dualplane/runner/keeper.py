@@ -10,6 +10,8 @@ from dualplane.runner.engine import Deadlines, Engine
 from dualplane.runner.holdings import Held, Holdings, Step, image_refusal, is_superseded
 from dualplane.runner.lease import Lease
 from dualplane.runner.log_sender import LogSender
+from dualplane.runtime.keys import Keys
+from dualplane.runtime.sealing import unseal
 from dualplane.runtime.store import Store
 from dualplane.runtime.timing import first_to_end, now_s, wall_s
 from dualplane.schemas.errors import Refused, Unavailable
@@ -33,6 +35,7 @@ class Keeper:
     lease: Lease
     holdings: Holdings
     grace_s: float
+    keys: Keys
     on_change: Callable[[], None]
 
     async def keep(self, held: Held) -> None:
@@ -113,7 +116,7 @@ class Keeper:
             if await self._is_wanted(held):
                 await first_to_end(self.engine.fetch(held.duty.work.image), _until(lambda: held.dismissed))
             if not held.dismissed:
-                await self.engine.create(held.duty)
+                await self.engine.create(unseal(held.duty, self.keys))
         elif step == "start":
             if await self._is_wanted(held):
                 await self.engine.renew(held.duty, lambda: self._deadlines(held))

@@ -15,6 +15,7 @@ from dualplane.runner.lease import KILL_AFTER_LEAVING_S, Lease
 from dualplane.runner.log_sender import LogSender
 from dualplane.runner.offer import Offer
 from dualplane.runtime.control import HEARTBEATS, ControlPlane, inbox
+from dualplane.runtime.keys import Keys
 from dualplane.runtime.metrics import gauge
 from dualplane.runtime.service import Service
 from dualplane.runtime.store import Store
@@ -35,7 +36,14 @@ class Runner(Service[JobOrders]):
     role = "runner"
 
     def __init__(
-        self, name: str, control: ControlPlane, engine: Engine, gateway: httpx.AsyncClient, offer: Offer, grace_s: float
+        self,
+        name: str,
+        control: ControlPlane,
+        engine: Engine,
+        gateway: httpx.AsyncClient,
+        offer: Offer,
+        grace_s: float,
+        keys: Keys | None = None,
     ) -> None:
         super().__init__(name, control)
         self._engine = engine
@@ -44,7 +52,9 @@ class Runner(Service[JobOrders]):
         self._holdings = Holdings(wall_s())
         store = Store(control)
         self._lease = Lease(store, lambda: self.send(HEARTBEATS, self.heartbeat()), gateway)
-        self._keeper = Keeper(engine, self._logs, store, self._lease, self._holdings, grace_s, self.beat_now)
+        self._keeper = Keeper(
+            engine, self._logs, store, self._lease, self._holdings, grace_s, keys or Keys({}), self.beat_now
+        )
         self._outage: str | None = None
 
     async def start(self) -> None:

@@ -11,6 +11,7 @@ from dualplane.runner.guard import make_guard_image
 from dualplane.runner.offer import make_offer
 from dualplane.runner.service import Runner
 from dualplane.runtime.control import ControlPlane
+from dualplane.runtime.keys import Keys
 from dualplane.runtime.settings import Settings
 from dualplane.runtime.tls import trusting
 from dualplane.schemas.errors import InvalidInput
@@ -27,7 +28,7 @@ async def docker_runner(settings: Settings, control: ControlPlane) -> AsyncItera
             offer = make_offer(settings, *await size_of_box(api), gpus)
             guard_image = await asyncio.to_thread(make_guard_image)
             engine = DockerEngine(api, name, offer.gpu_uuids, guard_image, networked=settings.job_network)
-            yield Runner(name, control, engine, gateway, offer, settings.job_grace)
+            yield Runner(name, control, engine, gateway, offer, settings.job_grace, Keys.of("runner", settings))
 
 
 def _gateway(settings: Settings) -> httpx.AsyncClient:

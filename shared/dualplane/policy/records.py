@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import TypeVar, cast
 
+from dualplane.policy.secret_fields import without_camera_secrets
 from dualplane.schemas.control import Duty
 from dualplane.schemas.records import Assignment, DrainRecord, ModelRecord, ProfileRecord, Record, StreamRecord
 
 R = TypeVar("R", bound=Record)
-_NO_CREDENTIALS = {"username": None, "password": None}
 
 
 class Records:
@@ -99,8 +99,9 @@ class Records:
         return Duty(
             stream=stream,
             epoch=self.epoch(stream),
-            # Only who reads the source gets its password.
-            spec=record.spec if role == "ingest" else record.spec.model_copy(update=_NO_CREDENTIALS),
+            # Only who reads the source gets its secrets.
+            spec=record.spec if role == "ingest" else without_camera_secrets(record.spec),
+            sealed=record.sealed if role == "ingest" else None,
             model=models[0],
             second_model=models[-1] if record.spec.classify else None,
             moving_to=move.target if move else None,

@@ -77,4 +77,7 @@ class ControlPlane(Protocol):
     async def forget(self, key: str, revision: int) -> None:
         """Makes a key that was deleted at `revision` one that was never written. A later write stays."""
 
+    async def start_new_file(self) -> int:
+        """Returns a revision. Once no key's last write is that old, nothing that was overwritten before is on disk."""
+
     async def changes(self, since: int) -> Changes: ...

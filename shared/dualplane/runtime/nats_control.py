@@ -20,12 +20,16 @@ from dualplane.runtime.control import Changes, Conflict, Entry, Subject
 from dualplane.runtime.nats_backlog import Write, read_backlog
 from dualplane.runtime.timing import backoff
 from dualplane.schemas.errors import InvalidInput, Unauthorized, Unavailable
+from dualplane.schemas.limits import KIB, MIB
 
 log = logging.getLogger(__name__)
 
 _CALL_TIMEOUT_S = 3.0
 _CONNECT_TIMEOUT_S = 5.0
 _ERA_KEY = "era"
+_FILLER_KEY = "filler"
+_FILLER_BYTES = 128 * KIB
+_LARGEST_FILE_BYTES = 8 * MIB
 _WRONG_LAST_SEQUENCE = (10071, 10164)
 _MADE_BY_ANOTHER = (10058, 10065)
 _PENDING_MESSAGES = 10_000
@@ -124,6 +128,19 @@ class NatsControlPlane:
             if revision > (era := await self._read_era()):
                 await self._js.purge_stream(self._stream, seq=revision - era + 1, subject=self._key_subject(key))
 
+    async def start_new_file(self) -> int:
+        """NATS has no call for that, so we fill the present one."""
+        for _ in range(_LARGEST_FILE_BYTES // _FILLER_BYTES + 1):
+            async with self._call():
+                await self._js.publish(self._key_subject(_FILLER_KEY), bytes(_FILLER_BYTES))
+        async with self._call():
+            era = await self._read_era()
+            ack = await self._js.publish(self._key_subject(_FILLER_KEY), b"", headers={"KV-Operation": "DEL"})
+            stored = await self._js.get_msg(self._stream, subject=self._key_subject(_ERA_KEY))
+            with contextlib.suppress(Conflict):  # Another gateway has just done the same.
+                await self._write(_ERA_KEY, stored.data, stored.seq or 0)
+        return era + ack.seq
+
     async def changes(self, since: int) -> Changes:
         async with self._call():
             era = await self._read_era()
@@ -134,6 +151,7 @@ class NatsControlPlane:
             latest.pop(key, None)
             latest[key] = Entry(key, write.value, era + sequence)
         latest.pop(_ERA_KEY, None)
+        latest.pop(_FILLER_KEY, None)
         return Changes(list(latest.values()), era + sequence, from_start=since < era)
 
     async def _write(self, key: str, value: bytes | None, expected_sequence: int) -> int:

@@ -69,6 +69,12 @@ class Settings(BaseSettings):
     """Gateway, worker, ingest and runner: the token for model files, jobs' videos and their logs, and nothing else."""
     files_url: str | None = None
     """Worker, ingest and runner: the gateway's address on the data network."""
+    cameras_key: SecretStr | None = None
+    """Gateway and ingest: seals cameras' logins and URLs. By default in `DIR/keys`, where the gateway makes it."""
+    outputs_key: SecretStr | None = None
+    """Gateway: the same for outputs' URLs, secrets and logins."""
+    jobs_key: SecretStr | None = None
+    """Gateway and runner: the same for jobs' variables."""
     device: str = "auto"
     """Worker and runner: `auto`, or some of `cpu`, `cuda`, `cuda:N`, `tensorrt` and `tensorrt:N`, with commas."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None

@@ -1,12 +1,15 @@
 """A service's copy of the stored records, and typed writes through it."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Iterable
 
 from dualplane.policy.records import Records
 from dualplane.policy.sweeping import SWEPT, last_sweep, marks_until
 from dualplane.runtime.control import STORE_CHANGES, Conflict, ControlPlane, Entry
+from dualplane.runtime.keys import Keys
+from dualplane.runtime.sealing import CannotOpen, has_clear_secrets, seal, unseal
 from dualplane.schemas.codec import Malformed, decode, encode
 from dualplane.schemas.control import StoreChanged
 from dualplane.schemas.records import RECORDS, Record
@@ -19,14 +22,22 @@ _BY_KIND = {record.kind: record for record in RECORDS}
 class Store:
     """A write succeeds only if this copy has the key's latest revision; otherwise it raises `Conflict`."""
 
-    def __init__(self, control: ControlPlane) -> None:
+    def __init__(self, control: ControlPlane, keys: Keys | None = None) -> None:
+        """With `keys`, secrets are sealed as they are written, and `records` has them open if the keys fit."""
         self.records = Records()
         self.loaded = False
+        self._keys = keys
+        self._clear: dict[tuple[type[Record], str], int] = {}
         self._control = control
         self._revision = 0
         self._refused: tuple[type[Record], str, int | None] | None = None
         """The last write that met a conflict, with the revision that it expected."""
         self._refreshing = asyncio.Lock()
+
+    @property
+    def in_clear(self) -> list[tuple[type[Record], str]]:
+        """The records whose secrets an earlier release has stored as they are. Known only with keys."""
+        return [key for key, revision in self._clear.items() if self.records.revision(*key) == revision]
 
     async def refresh(self) -> None:
         async with self._refreshing:
@@ -64,7 +75,7 @@ class Store:
         await self._control.publish(STORE_CHANGES, encode(StoreChanged()))
 
     async def _write(self, kind: type[Record], name: str, record: Record | None) -> None:
-        value = None if record is None else encode(record)
+        value = None if record is None else encode(seal(record, self._keys) if self._keys else record)
         expected = self.records.revision(kind, name)
         try:
             revision = await self._control.write(_key(kind, name), value, expected)
@@ -83,6 +94,11 @@ class Store:
             except Malformed as error:
                 log.error("the stored %s is unreadable, and is left alone: %s", entry.key, error)
             else:
+                if record and self._keys:
+                    if has_clear_secrets(record):
+                        self._clear[type(record), name] = entry.revision
+                    with contextlib.suppress(CannotOpen):  # It stays sealed, and the status says so.
+                        record = unseal(record, self._keys)
                 self.records.note(_BY_KIND[kind], name, record, entry.revision)
 
     def _conflict_is_unexplained(self) -> bool:

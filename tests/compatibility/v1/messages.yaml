@@ -73,6 +73,7 @@
 - {kind: onsets, v: 1, name: problems, since: {camera security/gate: 1.7e+9}}
 - {kind: leader, v: 1, name: scheduler, holder: box-1}
 - {kind: sweep, v: 1, name: marks, swept: 10, due: 20, at: 1.7e+9}
+- {kind: scrub, v: 1, name: secrets, at: 1.7e+9}
 - kind: assignment
   v: 1
   name: security/dock

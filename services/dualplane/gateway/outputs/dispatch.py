@@ -13,7 +13,7 @@ from dualplane.gateway.outputs.database import Database
 from dualplane.gateway.outputs.mqtt import Mqtt
 from dualplane.gateway.outputs.queues import OutputQueues
 from dualplane.gateway.outputs.rejected import RejectedMessages
-from dualplane.gateway.outputs.sink import Sink
+from dualplane.gateway.outputs.sink import ClosedSink, Sink
 from dualplane.gateway.outputs.webhook import Webhook
 from dualplane.gateway.tenant_limits import standing_cap_bytes
 from dualplane.policy.records import Records
@@ -22,13 +22,15 @@ from dualplane.runtime.data import Topology
 from dualplane.runtime.service import Spawn
 from dualplane.runtime.timing import first_to_end, wall_s
 from dualplane.runtime.tls import trusting
-from dualplane.schemas.causes import OUTPUT, SERVICE_FAULT
+from dualplane.schemas.causes import OUTPUT, SEALED, SERVICE_FAULT
 from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.keys import wrong_key
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.outputs import OutputInfo, OutputSpec
+from dualplane.schemas.outputs import OutputInfo
 from dualplane.schemas.records import OutputRecord
 from dualplane.schemas.status import Problem
 
+_NO_KEY = wrong_key("outputs")
 _SAVE_S = 1.0
 _REPLY_S = 2.0
 """How long a stop waits for the message that is under way, which would otherwise be repeated."""
@@ -98,7 +100,7 @@ class Dispatch:
     def problems(self) -> list[Problem]:
         own = [Problem.of("outputs", self.accounts.trouble, cause=SERVICE_FAULT)] if self.accounts.trouble else []
         return own + [
-            Problem.of(f"output {output.name}", message, cause=OUTPUT).model_copy(
+            Problem.of(f"output {output.name}", message, cause=SEALED if message == _NO_KEY else OUTPUT).model_copy(
                 update={"tenant": tenant_of(output.name)}
             )
             for output in self.describe()
@@ -137,13 +139,16 @@ class Dispatch:
 
     def _start(self, output: OutputRecord, previous: _Running | None) -> _Running:
         couriers = [
-            Courier(output.name, output.selections, each, lambda: self._sink(output.spec), self.accounts)
+            Courier(output.name, output.selections, each, lambda: self._sink(output), self.accounts)
             for each in self._data.values()
         ]
         stop, sending = asyncio.Event(), self.accounts.of(output.name).sending
         return _Running(output, couriers, stop, self._spawn(_carry(couriers, stop, sending, previous)))
 
-    def _sink(self, spec: OutputSpec) -> Sink:
+    def _sink(self, output: OutputRecord) -> Sink:
+        if output.sealed:
+            return ClosedSink(_NO_KEY)
+        spec = output.spec
         return Mqtt(spec, self._tls) if spec.endpoint.is_mqtt else Webhook(spec, self._tls)
 
     @cached_property

@@ -13,7 +13,7 @@ from dualplane.policy.records import Records
 from dualplane.runtime.timing import now_s
 from dualplane.schemas.errors import NotFound, Unavailable, suggest
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.outputs import Discarded, OutputSpec, RejectedMessage, RejectedPage, Resent
+from dualplane.schemas.outputs import Discarded, RejectedMessage, RejectedPage, Resent
 from dualplane.schemas.records import OutputRecord
 
 _PAGE = 200
@@ -22,7 +22,7 @@ _RESEND_S = 10.0
 
 
 class RejectedMessages:
-    def __init__(self, records: Records, accounts: Accounts, make_sink: Callable[[OutputSpec], Sink]) -> None:
+    def __init__(self, records: Records, accounts: Accounts, make_sink: Callable[[OutputRecord], Sink]) -> None:
         self._records = records
         self._accounts = accounts
         self._make_sink = make_sink
@@ -33,10 +33,10 @@ class RejectedMessages:
 
     async def resend(self, output: str, after: int, only_id: str | None) -> Resent:
         """Tries each once, oldest first, with the output's present settings."""
-        spec, kept = self._find(output).spec, await self._kept(output, after, only_id)
+        record, kept = self._find(output), await self._kept(output, after, only_id)
         if not kept:
             return Resent(sent=0, rejected=0)
-        sink, deadline_s = self._make_sink(spec), now_s() + _RESEND_S
+        sink, deadline_s = self._make_sink(record), now_s() + _RESEND_S
         connection = asyncio.create_task(sink.run())
         reasons: list[str | None] = []
         try:

@@ -1,5 +1,6 @@
 """What a webhook and an MQTT broker have in common."""
 
+import asyncio
 import socket
 import ssl
 from typing import Protocol
@@ -32,6 +33,20 @@ class Sink(Protocol):
 
     async def send(self, parcel: Parcel) -> None:
         """Returns once the endpoint has taken it, or raises `Undelivered`."""
+
+
+class ClosedSink:
+    """For an output whose address is not known. What it is to send waits, as for an endpoint that is down."""
+
+    def __init__(self, reason: str) -> None:
+        self.trouble: str | None = reason
+        self._reason = reason
+
+    async def run(self) -> None:
+        await asyncio.Event().wait()
+
+    async def send(self, parcel: Parcel) -> None:
+        raise Undelivered(self._reason)
 
 
 def pause_s(failures: int, chance: float) -> float:

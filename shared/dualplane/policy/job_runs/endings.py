@@ -120,7 +120,7 @@ def _finished(live: Live, report: JobReport, now: float) -> PastJob:
 def _past(live: Live, state: Ending, reason: str | None, now: float) -> PastJob:
     job = live.job
     if isinstance(job.work, ContainerWork):
-        job = job.model_copy(update={"work": job.work.model_copy(update={"env": {}})})
+        job = job.model_copy(update={"work": job.work.model_copy(update={"env": {}}), "sealed": None})
     return PastJob(
         name=job.name,
         job=job,

@@ -25,7 +25,8 @@ def plan_job_orders(records: Records, roster: Roster) -> Iterator[tuple[str, Job
         if run.stopping:
             removals[attempt.runner][name] = attempt.number
         elif isinstance(job.work, ContainerWork) and (attempt.runner, name, attempt.number) not in reports:
-            starts[attempt.runner].append(JobDuty(job=name, tenant=job.tenant, attempt=attempt, work=job.work))
+            duty = JobDuty(job=name, tenant=job.tenant, attempt=attempt, work=job.work, sealed=job.sealed)
+            starts[attempt.runner].append(duty)
     for runner in roster.alive(RUNNER):
         remove = removals[runner.name]
         for report in strays(runner, records):

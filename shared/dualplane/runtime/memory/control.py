@@ -58,6 +58,10 @@ class MemoryControlPlane:
         if key in self._server.entries and self._server.entries[key].revision <= revision:
             del self._server.entries[key]
 
+    async def start_new_file(self) -> int:
+        await self.round_trip()
+        return self._server.revision
+
     async def changes(self, since: int) -> Changes:
         await self.round_trip()
         server = self._server

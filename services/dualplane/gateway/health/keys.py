@@ -1,0 +1,26 @@
+"""The one problem that a lost or wrong key makes, however much was sealed with it. Pure."""
+
+from collections.abc import Iterator
+
+from dualplane.policy.records import Records
+from dualplane.schemas import causes
+from dualplane.schemas.keys import Purpose, key_fix
+from dualplane.schemas.records import OutputRecord, StreamRecord
+from dualplane.schemas.status import Problem
+
+
+def key_problems(records: Records) -> Iterator[Problem]:
+    """The gateway's records are open, unless it lacks their key."""
+    sealed: dict[Purpose, list[str]] = {
+        "cameras": [name for name, stream in records.of(StreamRecord).items() if stream.sealed],
+        "outputs": [name for name, output in records.of(OutputRecord).items() if output.sealed],
+    }
+    if purposes := [purpose for purpose, names in sealed.items() if names]:
+        counts = " and ".join(f"{len(sealed[purpose])} of the {purpose}" for purpose in purposes)
+        yield Problem(
+            subject="secrets",
+            message=f"those of {counts} were sealed with a key that the gateway does not have",
+            fix=key_fix(*purposes),
+            cause=causes.KEY_LOST,
+            streams=sorted(sealed["cameras"]),
+        )

@@ -1,0 +1,39 @@
+"""Stands in for the player of a camera whose secrets cannot be opened."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from dualplane.ingest.player import Player
+from dualplane.runtime.brokers import DataPlanes
+from dualplane.runtime.keys import Keys
+from dualplane.runtime.sealing import CannotOpen, unseal
+from dualplane.schemas.control import Duty
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 1.0
+
+
+class KeylessPlayer(Player):
+    """Reports why, until the key's file appears or is put back."""
+
+    def __init__(self, duty: Duty, planes: DataPlanes, keys: Keys, on_key: Callable[[], None]) -> None:
+        super().__init__(duty, planes)
+        self._keys = keys
+        self._on_key = on_key
+
+    def follow(self, duty: Duty) -> bool:
+        return False
+
+    async def run(self) -> None:
+        while True:
+            try:
+                unseal(self.duty, self._keys)
+            except CannotOpen as error:
+                if str(error) != self._reason:
+                    log.error("%s cannot be read: %s", self.duty.stream, error, extra={"stream": self.duty.stream})
+                self._state, self._reason = "failed", str(error)
+                await asyncio.sleep(_RETRY_S)
+            else:
+                return self._on_key()
