@@ -233,6 +233,26 @@ def test_streams_count_against_the_ceiling_of_their_tenants_jobs():
     assert world.run() == {"a"}
 
 
+def test_a_job_gives_way_to_its_own_tenants_streams_even_undeclared_and_says_so():
+    world = shared_host(CORES, lab={"ceiling": 0.9})
+    world.submit("j", "lab", cpus=6)
+    assert world.run(1) == {"j"}
+    world.stream("lab/cam")
+    world.box("w", CORES, loaded(CORES, CORES[0].slots / 100), host="both", running=["lab/cam"], fps=40)
+    assert world.run() == set()
+    assert "streams" in world.run_of("j").reason
+    world.delete(StreamRecord, "lab/cam")
+    assert world.run() == {"j"}
+
+
+def test_a_job_that_waits_for_its_tenants_streams_under_the_ceiling_says_so():
+    world = shared_host(CORES, lab={"ceiling": 0.5})
+    world.stream("lab/cam", fps=40)
+    world.submit("j", "lab", cpus=2)
+    assert world.run() == set()
+    assert world.run_of("j").reason == "it waits for the streams of tenant lab, which go first under its ceiling"
+
+
 def test_streams_keep_off_a_lent_gpu_while_another_worker_has_room():
     world = shared_host(GPU)
     world.submit("j", gpus=2)

@@ -17,7 +17,7 @@ from dualplane.runtime.subscriber import Subscriber
 from dualplane.runtime.timing import now_s
 from dualplane.schemas.api import Feed
 from dualplane.schemas.model_options import ModelOptions
-from dualplane.schemas.names import tenant_of
+from dualplane.schemas.names import job_of, tenant_of
 from dualplane.schemas.queues import durable_queue, frame_queue
 from dualplane.schemas.records import Assignment, ModelRecord, StreamRecord, TenantRecord
 from dualplane.schemas.site import StreamSpec
@@ -88,8 +88,9 @@ async def _play(site, cameras, tenants, workers, times_s, played):
         await store.put(TenantRecord(name=name, spec=spec))
     for tenant in sorted({tenant_of(camera.name) for camera in cameras}):
         await site.broker.add_tenant(tenant)
-        await site.broker.declare(durable_queue(f"{tenant}/all", f"{tenant}/*"))
-        site.start(tenant, lambda process: _read(process, played))
+    for pattern in sorted({each.name if job_of(each.name) else f"{tenant_of(each.name)}/*" for each in cameras}):
+        await site.broker.declare(durable_queue(pattern, pattern))
+        site.start(f"reader of {pattern}", lambda process, pattern=pattern: _read(process, pattern, played))
     for name in (*(f"worker-{number}" for number in range(workers)), "scheduler-0", "migrator-0"):
         site.start(name, sites.run_service)
     for second in range(sum(times_s)):
@@ -119,12 +120,11 @@ async def _film(process, camera, end_s, played):
         await asyncio.sleep(due_s + 1 / (fps or 10) - now_s())
 
 
-async def _read(process, played):
+async def _read(process, pattern, played):
     async def relocate(queue):
         return queue
 
-    queue = durable_queue(f"{process.name}/all", f"{process.name}/*")
-    subscriber = Subscriber(f"{process.name}/*", [Feed(queue=queue)], process.planes, relocate)
+    subscriber = Subscriber(pattern, [Feed(queue=durable_queue(pattern, pattern))], process.planes, relocate)
     await subscriber.open()
     async for result in subscriber:
         sent_s = played.unanswered.pop((result.stream, result.seq))

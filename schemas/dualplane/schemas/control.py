@@ -56,6 +56,11 @@ class Terms(Value):
     """Beyond that, what comes before anything that was not declared."""
     weight: PositiveFloat = 1.0
     ceiling: dict[str, float] = {}
+    with_jobs: "Terms | None" = None
+    """Of its streams and its video jobs together, if it has a job there. The fields above are the streams' alone."""
+
+    def assured(self, resource: str) -> float:
+        return self.guaranteed.get(resource, 0.0) + self.reserved.get(resource, 0.0)
 
 
 Readers = dict[str, list[str]]

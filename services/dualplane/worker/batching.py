@@ -45,10 +45,10 @@ def take_batch(
 ) -> tuple[Model, Offer, list[Job]] | None:
     """`ready` has the flows with a frame waiting, each with its model. None if no free slot should take any."""
     free = [flow for flow in ready if flow.leash.has_slack(now_s)]
-    pressed = dict.fromkeys((flow.tenant for flow in free), False)
-    pressed.update((flow.tenant, True) for flow in free if _is_pressed(flow, now_s))
-    for tenants in turns.choose(pressed, now_s):  # The others get a slow device that the first leave alone.
-        if taken := _earliest({flow: ready[flow] for flow in free if flow.tenant in tenants}, splitter, now_s):
+    pressed = dict.fromkeys((flow.payer for flow in free), False)
+    pressed.update((flow.payer, True) for flow in free if _is_pressed(flow, now_s))
+    for payers in turns.choose(pressed, now_s):  # The others get a slow device that the first leave alone.
+        if taken := _earliest({flow: ready[flow] for flow in free if flow.payer in payers}, splitter, now_s):
             return taken
     return None
 

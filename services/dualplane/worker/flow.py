@@ -4,11 +4,12 @@ import itertools
 from collections import deque
 from dataclasses import dataclass
 
+from dualplane.policy.turns import jobs_payer
 from dualplane.runtime.data import PREFETCH, Delivered
 from dualplane.schemas.checkpoint import Checkpoint
 from dualplane.schemas.codec import Malformed, decode
 from dualplane.schemas.frames import EndOfRun, Frame
-from dualplane.schemas.names import tenant_of
+from dualplane.schemas.names import job_of, tenant_of
 from dualplane.schemas.results import DROPPED, SHED_BY_BROKER, SKIPPED, Gap, Result
 from dualplane.schemas.site import StreamSpec
 from dualplane.worker.job import Job, Slot, Snapshot, result_for
@@ -50,6 +51,8 @@ class Flow:
         self._blameless = blameless
         self.stream = stream
         self.tenant = tenant_of(stream)
+        self.is_video_job = bool(job_of(stream))
+        self.payer = jobs_payer(self.tenant) if self.is_video_job else self.tenant
         self.spec = spec
         self.tally = tally
         self.waiting: deque[Job] = deque()

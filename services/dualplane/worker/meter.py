@@ -7,6 +7,7 @@ from typing import NamedTuple
 from dualplane.policy.guarantees import CPU, kind_of
 from dualplane.policy.turns import Credit, Turns
 from dualplane.schemas.heartbeat import DeviceReport
+from dualplane.schemas.names import tenant_of
 from dualplane.worker.job import Job
 from dualplane.worker.shelf import ShelvedModel
 from dualplane.worker.tally import Spent
@@ -15,7 +16,7 @@ from dualplane.worker.tally import Spent
 class Tab(NamedTuple):
     started_s: float
     purses: dict[str, Credit]
-    """By tenant."""
+    """By payer."""
 
 
 class Meter:
@@ -34,7 +35,7 @@ class Meter:
 
     def start(self, jobs: Sequence[Job], now_s: float) -> Tab:
         self._running_since_s.append(now_s)
-        return Tab(now_s, {tenant: self._turns.purse(tenant) for tenant in {job.flow.tenant for job in jobs}})
+        return Tab(now_s, {payer: self._turns.purse(payer) for payer in {job.flow.payer for job in jobs}})
 
     def finish(self, device_id: str, model: ShelvedModel, jobs: Sequence[Job], tab: Tab, now_s: float) -> None:
         self._running_since_s.remove(tab.started_s)
@@ -43,10 +44,11 @@ class Meter:
         # A second on a slow device is worth less of the worker than one on a quick device.
         worth = model.service_s / model.replicas[device_id].service_s / model.slots
         timed_s = sum(job.taken_s for job in jobs)
-        by_tenant = defaultdict[str, float](float)
+        by_payer = defaultdict[str, float](float)
         for job in jobs:
-            by_tenant[job.flow.tenant] += busy_s * (job.taken_s / timed_s if timed_s else 1 / len(jobs))
+            by_payer[job.flow.payer] += busy_s * (job.taken_s / timed_s if timed_s else 1 / len(jobs))
             self.spent[job.flow.tenant].frames += 1
-        for tenant, taken_s in by_tenant.items():
-            self.spent[tenant].device_s[kind_of(device)] += taken_s if device_id == CPU else taken_s / device.slots
-            self._turns.charge(tenant, tab.purses[tenant], taken_s * worth)
+        for payer, taken_s in by_payer.items():
+            spent = self.spent[tenant_of(payer)]
+            spent.device_s[kind_of(device)] += taken_s if device_id == CPU else taken_s / device.slots
+            self._turns.charge(payer, tab.purses[payer], taken_s * worth)

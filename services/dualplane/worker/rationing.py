@@ -1,13 +1,13 @@
 """The rate that each of a worker's streams may have. Pure.
 
 Each tenant has valves of its own, so that its trouble slows nobody else. They find the part of the devices that
-`policy.turns` gives it. A link takes no turns, so it is divided here.
+`policy.turns` gives it. A link takes no turns, so it is divided here. Video jobs get what their tenant's streams leave.
 """
 
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from dualplane.policy.overload import Ask, Valve, allowances, within_limits
@@ -20,6 +20,7 @@ from dualplane.worker.tally import Strain
 _SMOOTHING = 0.6
 _USABLE_LINK = 0.9
 _BACKLOG_PRIORITY = -1000
+_JOB_PRIORITY = -2000
 _NO_TERMS = Terms()
 
 Asks = Mapping[Flow, Ask]
@@ -87,13 +88,20 @@ class Rationing:
         rations: dict[Flow, Ration] = {}
         for tenant, asks in by_tenant.items():
             live = {flow: ask for flow, ask in asks.items() if flow.spec.delivery == "live"}
+            jobs = [flow for flow in asks if flow.is_video_job]
+            streams = {flow: ask for flow, ask in asks.items() if not flow.is_video_job}
             idle = supply.idle * slowed[tenant] / sum(slowed.values()) if tenant in slowed else 0.0
+            idle += sum(flow.tally.fps * costs[flow] for flow in jobs)
             self._valves[tenant].turn(live, {flow: flow.tally.take_strain() for flow in live}, idle, elapsed_s)
-            ceiling = tuple(terms[tenant].ceiling.get(resource, math.inf) for resource in (COMPUTE, BANDWIDTH))
+            own, limits = terms[tenant], self._valves[tenant].limits
+            link_part = link_parts.get(tenant, math.inf)
             for allowed, by_limit in (
-                (within_limits(asks, ceiling), True),
-                (within_limits(asks, (math.inf, link_parts.get(tenant, math.inf))), False),
-                (allowances(live, self._valves[tenant].limits), False),
+                (within_limits(streams, _ceiling(own)), True),
+                (_left_for(jobs, asks, _ceiling(own.with_jobs or own)), True),
+                # With the link to itself, a tenant's streams are held back only by their valve.
+                (within_limits(streams, (math.inf, link_part)) if len(by_tenant) > 1 else {}, False),
+                (_left_for(jobs, asks, (math.inf, min(link_part, limits[1]))), False),
+                (allowances(live, limits), False),
             ):
                 for flow, fps in allowed.items():
                     if flow not in rations or fps < rations[flow].fps:
@@ -101,7 +109,21 @@ class Rationing:
         return rations
 
 
+def _ceiling(terms: Terms) -> tuple[float, ...]:
+    return tuple(terms.ceiling.get(resource, math.inf) for resource in (COMPUTE, BANDWIDTH))
+
+
+def _left_for(jobs: Sequence[Flow], asks: Asks, limits: tuple[float, ...]) -> dict[Flow, float]:
+    allowed = within_limits(asks, limits) if jobs else {}
+    return {flow: allowed[flow] for flow in jobs if flow in allowed}
+
+
 def _ask(flow: Flow, cost: float) -> Ask:
+    ask = _as_stream(flow, cost)
+    return ask._replace(priority=_JOB_PRIORITY, min_fps=0.0) if flow.is_video_job else ask
+
+
+def _as_stream(flow: Flow, cost: float) -> Ask:
     spec, tally, costs = flow.spec, flow.tally, (cost, flow.tally.frame_bytes)
     if spec.delivery == "live" or not flow.held:
         return Ask(spec.priority, spec.min_fps, tally.fps, costs)
@@ -117,16 +139,16 @@ def _wanted(asks: Asks, resource: int) -> float:
 
 def _divide_link(by_tenant: Mapping[str, Asks], terms: Mapping[str, Terms], bytes_per_s: float) -> dict[str, float]:
     """The bytes a second of those that must do with less than they want."""
-    if len(by_tenant) < 2 or bytes_per_s == math.inf:
+    if bytes_per_s == math.inf:
         return {}
-    claims = {
-        tenant: Claim(
+    claims = {}
+    for tenant, own in terms.items():
+        both = (own, own.with_jobs or own)
+        claims[tenant] = Claim(
             {BANDWIDTH: _wanted(by_tenant[tenant], 1)},
-            own.weight,
-            {BANDWIDTH: own.guaranteed.get(BANDWIDTH, 0.0) + own.reserved.get(BANDWIDTH, 0.0)},
-            own.ceiling,
+            max(each.weight for each in both),
+            {BANDWIDTH: max(each.assured(BANDWIDTH) for each in both)},
+            max(both, key=lambda each: each.ceiling.get(BANDWIDTH, math.inf)).ceiling,
         )
-        for tenant, own in terms.items()
-    }
     parts = divide(claims, {BANDWIDTH: _USABLE_LINK * bytes_per_s})
     return {tenant: part * claims[tenant].wants[BANDWIDTH] for tenant, part in parts.items() if part < 1}

@@ -59,7 +59,7 @@ class Admission:
             return f"tenant {tenant} has a ceiling of {ceiling:.0%}, and needs {needed:.0%}; lower fps, or raise it"
         users = tenancy.users_of(demand.model_identity, worker)
         added = 0.0 if tenant in users else tenancy.model_memory(demand.model_identity, worker) / (len(users) + 1)
-        if added and tenancy.gpu_memory(tenant) + added > limits.get(GPU_MEMORY, float("inf")):
+        if added and tenancy.gpu_memory(tenant, with_jobs=demand.is_job) + added > limits.get(GPU_MEMORY, float("inf")):
             return (
                 f"tenant {tenant} has a ceiling of {ceiling:.0%}, and one more model would pass it in GPU memory; "
                 "use a model that it has already, or raise it"

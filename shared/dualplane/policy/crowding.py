@@ -1,4 +1,7 @@
-"""What lowering rates cannot free: each stream's part of its tenant's guarantee, or else its minimum rate."""
+"""What lowering rates cannot free: each stream's part of its tenant's guarantee, or else its minimum rate.
+
+A video job can be slowed to nothing, so it takes no room here.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -65,11 +68,12 @@ class Crowding:
         load = reduce(Load.plus, (self.firm(demand, worker) for demand in newcomers), self._by_worker[worker])
         if self._share(worker, load) <= 1:
             return False
-        demands = [*self.streams[worker].values(), *newcomers]
+        demands = [demand for demand in (*self.streams[worker].values(), *newcomers) if not demand.is_job]
         return len({demand.tenant for demand in demands}) > 1 and bool(self.owners(demands))
 
     def owners(self, demands: Iterable[Demand]) -> set[str]:
-        return {demand.tenant for demand in demands if demand.offered_fps and self._guaranteed.get(demand.tenant)}
+        sending = (demand.tenant for demand in demands if demand.offered_fps and not demand.is_job)
+        return {tenant for tenant in sending if self._guaranteed.get(tenant)}
 
     def debt(self, tenant: str) -> float:
         """What it borrows even at its minimum rates, for its weight."""
@@ -102,5 +106,7 @@ class Crowding:
 
 def _needed_rate(demand: Demand, frame: Load) -> float:
     """What it sends within its declared rate, and no more than a worker can be counted on for."""
+    if demand.is_job:
+        return 0.0
     rate = min(wanted_rate(demand, frame), demand.reserved_fps or float("inf"))
     return min(rate, ADMISSION_LIMIT / frame.compute) if frame.compute else rate

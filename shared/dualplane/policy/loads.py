@@ -12,7 +12,7 @@ from dualplane.policy.lent_to_jobs import lent_to_jobs
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
 from dualplane.schemas.heartbeat import BACKLOG_FRAMES, StreamReport
-from dualplane.schemas.names import tenant_of
+from dualplane.schemas.names import job_of, tenant_of
 from dualplane.schemas.records import ModelRecord, StreamRecord, TenantRecord
 
 DRAINING = "is draining"
@@ -46,6 +46,13 @@ class Demand:
     second_stage_s: float
     deadline_s: float
     """Infinite for a lossless stream."""
+    is_job: bool
+    has_guarantee: bool
+    """Its tenant has."""
+
+    def yields_to(self, other: "Demand") -> bool:
+        """A video job makes way for its tenant's streams, and without a guarantee for everyone's."""
+        return self.is_job and not other.is_job and (self.tenant == other.tenant or not self.has_guarantee)
 
 
 @dataclass(frozen=True)
@@ -92,9 +99,10 @@ def demand_of(stream: StreamRecord, records: Records, roster: Roster, usual_byte
     frame_bytes = report.bytes_per_s / report.fps if report.fps else 0.0
     second = records.of(ModelRecord).get(spec.classify.model) if spec.classify else None
     tenant, is_lossless = tenant_of(stream.name), spec.delivery == "lossless"
+    tenant_record, is_job = records.of(TenantRecord).get(tenant), bool(job_of(stream.name))
     return Demand(
         tenant=tenant,
-        device_types=_allowed_types(records.of(TenantRecord).get(tenant)),
+        device_types=_allowed_types(tenant_record),
         model_name=model.name,
         model_identity=model.identity,
         reserved_fps=(spec.declared_fps or 0.0) if assignment.admitted_fps is None else assignment.admitted_fps,
@@ -102,7 +110,7 @@ def demand_of(stream: StreamRecord, records: Records, roster: Roster, usual_byte
         measured_fps=measured_fps,
         offered_fps=max(report.fps, spec.min_fps) if is_lossless and report.held else report.fps,
         served_fps=served_fps,
-        min_fps=spec.min_fps,
+        min_fps=0.0 if is_job else spec.min_fps,
         has_backlog=is_lossless and report.held >= BACKLOG_FRAMES,
         frame_bytes=frame_bytes or usual_bytes,
         bytes_per_s=measured_fps * frame_bytes,
@@ -110,6 +118,8 @@ def demand_of(stream: StreamRecord, records: Records, roster: Roster, usual_byte
         second_identity=second.identity if second else None,
         second_stage_s=report.extra_s,
         deadline_s=spec.deadline if spec.delivery == "live" else math.inf,
+        is_job=is_job,
+        has_guarantee=bool(tenant_record and tenant_record.spec.guaranteed),
     )
 
 

@@ -3,8 +3,10 @@
 A stream costs its share of the frames a second that a worker's devices can do, and its bytes on the worker's link.
 """
 
+import copy
 import itertools
 import re
+from collections import Counter
 from dataclasses import dataclass
 
 from dualplane.policy.capacity import Capacity, Heat, capacity, heats
@@ -42,6 +44,7 @@ class Pool:
         self._frame_bytes = usual_frame_bytes(records, members)
         self.heat = heats(members)
         self.workers = {worker.name: worker for worker in empty_workers(records, roster)}
+        self._jobs = Counter[tuple[str, Demand]]()
         self.placed: dict[str, tuple[str, Demand]] = {}
         """Each stream's worker and demand, as the records have them."""
         for stream in records.of(StreamRecord).values():
@@ -78,6 +81,20 @@ class Pool:
 
     def add(self, name: str, demand: Demand, times: int = 1) -> None:
         self.workers[name] = self.with_stream(self.workers[name], demand, times)
+        if demand.is_job:
+            self._jobs[name, demand] += times
+
+    def jobs_yielding_to(self, demand: Demand) -> frozenset[tuple[str, Demand]]:
+        """Each with its worker."""
+        return frozenset((worker, job) for worker, job in +self._jobs if job.yields_to(demand))
+
+    def without(self, jobs: frozenset[tuple[str, Demand]]) -> "Pool":
+        """A copy in which the room that these video jobs fill is free."""
+        pool = copy.copy(self)
+        pool.workers, pool._jobs = dict(self.workers), self._jobs.copy()
+        for worker, job in jobs:
+            pool.add(worker, job, -self._jobs[worker, job])
+        return pool
 
     def place(self, demand: Demand, *, admitted: bool) -> str | Unplaced:
         if not self.workers:
@@ -97,13 +114,16 @@ class Pool:
         if not willing:
             return self._refusal(demand, any_in_time=bool(in_time))
 
-        def load_after(choice: tuple[WorkerLoad, float]) -> tuple[int, int, Heat]:
-            worker, frame_cost = choice
+        workers = self.without(jobs).workers if (jobs := self.jobs_yielding_to(demand)) else self.workers
+
+        def load_after(choice: tuple[WorkerLoad, float]) -> tuple[int, int, int, Heat]:
+            with_jobs, frame_cost = choice
+            worker = workers[with_jobs.name]
             compute = worker.expected + demand.expected_fps * frame_cost
             link = worker.expected_link + demand.expected_bytes_per_s / worker.link_bytes_per_s
             # In tenths, so that noise in the measurements does not pile light streams on one worker.
             # Heat comes last, or the migrator would have to even out what it had piled up.
-            return round(10 * max(compute, link)), worker.streams, self.heat[worker.name]
+            return round(10 * max(compute, link)), worker.streams, with_jobs.streams, self.heat[worker.name]
 
         return min(willing, key=load_after)[0].name
 

@@ -1,6 +1,7 @@
 """When streams move: the patience, the rest and the limits that keep relief from becoming churn."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -25,39 +26,58 @@ _RETRY_DRAIN_S = 2.0
 _LOST_BROKER_PATIENCE_S = 10.0
 """Workers notice a broker's going and its return seconds apart."""
 
+_Streams = dict[str, dict[str, Demand]]
+"""By worker, and then by stream."""
+
 
 @dataclass
 class Rebalancer:
     """Remembers only what hysteresis needs, so a restart merely makes it wait a little."""
 
     _tried_s: dict[str, float] = field(default_factory=dict)
-    _uneven_since_s: dict[str, float] = field(default_factory=dict)
+    _uneven_since_s: dict[tuple[str, str], float] = field(default_factory=dict)
+    """By group and worker."""
 
     def note_move(self, stream: str, now_s: float) -> None:
         self._tried_s[stream] = now_s
 
     def advise(self, records: Records, roster: Roster, under_way: Collection[str], now_s: float) -> list[Advice]:
         self._tried_s = {name: at_s for name, at_s in self._tried_s.items() if now_s - at_s < COOL_DOWN_S}
-        pool, advice = Pool(records, roster), list[Advice]()
-        rested = {
-            worker: {
-                stream: demand
-                for stream, demand in streams.items()
-                if stream not in under_way and self._has_rested(stream, pool.workers[worker], now_s)
+        whole, uneven_since_s = Pool(records, roster), dict[tuple[str, str], float]()
+        choices = []
+        for group, (pool, movable) in _by_view(whole, _movable(records, whole)).items():
+            rested = {
+                worker: {
+                    stream: demand
+                    for stream, demand in streams.items()
+                    if stream not in under_way and self._has_rested(stream, pool.workers[worker], now_s)
+                }
+                for worker, streams in movable.items()
             }
-            for worker, streams in _movable(records, pool).items()
-        }
-        uneven = [worker for worker in rested if best_relief(pool, pool.workers[worker], rested)]
-        self._uneven_since_s = {worker: self._uneven_since_s.get(worker, now_s) for worker in uneven}
+            sources = []
+            for worker in (pool.workers[name] for name in rested):
+                if best_relief(pool, worker, rested):
+                    since_s = uneven_since_s[group, worker.name] = self._uneven_since_s.get((group, worker.name), now_s)
+                    if now_s - since_s >= _patience_s(worker):
+                        sources.append(worker.name)
+            choices.append((pool, rested, sources))
+        self._uneven_since_s = uneven_since_s
         if any(not records.assignment(stream).move for stream in under_way):
             return []  # The pool cannot count a move until it is reserved.
-        sources = [name for name in uneven if now_s - self._uneven_since_s[name] >= _patience_s(pool.workers[name])]
+        # One group at a time, since no view has the moves of another.
+        plans = (self._plan(records, roster, *choice, len(under_way)) for choice in choices)
+        return next(filter(None, plans), [])
+
+    def _plan(
+        self, records: Records, roster: Roster, pool: Pool, rested: _Streams, sources: list[str], under_way: int
+    ) -> list[Advice]:
+        advice: list[Advice] = []
         crowding = Crowding(Tenancy(pool, records, roster)) if sources and is_shared(records) else None
         while sources:
             source = max(
                 (pool.workers[name] for name in sources), key=lambda worker: (bool(worker.shunned), worker.busiest)
             )
-            room = (MAX_DRAINING_MOVES if source.shunned else MAX_MOVES) - len(under_way) - len(advice)
+            room = (MAX_DRAINING_MOVES if source.shunned else MAX_MOVES) - under_way - len(advice)
             moves = best_relief(pool, source, rested) if room > 0 else []
             if not 0 < len(moves) <= room:
                 sources.remove(source.name)
@@ -76,7 +96,7 @@ class Rebalancer:
         return now_s - self._tried_s.get(stream, -math.inf) >= rest_s
 
 
-def _make_way(crowding: Crowding, moves: list[Advice], rested: dict[str, dict[str, Demand]]) -> bool:
+def _make_way(crowding: Crowding, moves: list[Advice], rested: _Streams) -> bool:
     """A move that would crowd an owner is ruled out, or it would be undone at once."""
     for move in moves:
         if crowding.wrongs_an_owner(move.target, rested[move.source][move.stream]):
@@ -94,8 +114,21 @@ def _patience_s(source: WorkerLoad) -> float:
     return _PRESSING_PATIENCE_S if is_pressed(source) else PATIENCE_S
 
 
-def _movable(records: Records, pool: Pool) -> dict[str, dict[str, Demand]]:
-    by_worker: dict[str, dict[str, Demand]] = {}
+def _by_view(pool: Pool, movable: _Streams) -> dict[str, tuple[Pool, _Streams]]:
+    """Groups streams by the video jobs that would yield to them, each with the pool without those. Jobs come last."""
+    jobs = [demand for _, demand in pool.placed.values() if demand.is_job]
+    owners = {job.tenant for job in jobs if job.has_guarantee}
+    groups, samples = defaultdict[str, _Streams](dict), dict[str, Demand]()
+    for worker, streams in movable.items():
+        for stream, demand in streams.items():
+            group = "jobs" if demand.is_job else f"streams of {demand.tenant}" if demand.tenant in owners else "streams"
+            groups[group].setdefault(worker, {})[stream] = samples[group] = demand
+    order = sorted(groups, key=lambda group: samples[group].is_job)
+    return {group: (pool.without(pool.jobs_yielding_to(samples[group])), groups[group]) for group in order}
+
+
+def _movable(records: Records, pool: Pool) -> _Streams:
+    by_worker: _Streams = {}
     for stream in records.of(StreamRecord).values():
         assignment = records.assignment(stream.name)
         worker = pool.workers.get(assignment.worker or "")

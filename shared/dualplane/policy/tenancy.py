@@ -53,10 +53,16 @@ class Holding:
     """What those send that declare no rate."""
     wanted: Load = field(default_factory=Load)
     """What all would take."""
+    wanted_by_jobs: Load = field(default_factory=Load)
+    """Video jobs count in none of the loads above."""
     served: Load = field(default_factory=Load)
+    streams: int = 0
+    jobs: int = 0
     open_ended: int = 0
     """How many declare no rate."""
     models: Counter[str] = field(default_factory=Counter)
+    jobs_models: Counter[str] = field(default_factory=Counter)
+    """They are among `models`."""
 
 
 def is_shared(records: Records) -> bool:
@@ -128,12 +134,12 @@ class Tenancy:
     def served(self, tenant: str) -> Load:
         return self.in_pool((worker, holding.served) for worker, holding in self.holdings[tenant].items())
 
-    def gpu_memory(self, tenant: str) -> float:
+    def gpu_memory(self, tenant: str, *, with_jobs: bool = True) -> float:
         """Tenants that use one model on one worker share its bytes."""
         return sum(
             self.model_memory(identity, worker) / len(self.users_of(identity, worker))
             for worker, holding in (self.holdings[tenant].items() if self.model_bytes else ())
-            for identity in +holding.models
+            for identity in (+holding.models if with_jobs else holding.models - holding.jobs_models)
         )
 
     def model_memory(self, identity: str, worker: str) -> float:
@@ -148,15 +154,21 @@ class Tenancy:
     def add(self, worker: str, demand: Demand, times: int = 1) -> None:
         holding, frame = self.holdings[demand.tenant].setdefault(worker, Holding()), self.frame(demand, worker)
         wanted_fps = wanted_rate(demand, frame)
-        holding.wanted = holding.wanted.plus(frame, times * wanted_fps)
         holding.served = holding.served.plus(frame, times * demand.served_fps)
+        for identity in filter(None, (demand.model_identity, demand.second_identity)):
+            holding.models[identity] += times
+            holding.jobs_models[identity] += times * demand.is_job
+        if demand.is_job:
+            holding.wanted_by_jobs = holding.wanted_by_jobs.plus(frame, times * wanted_fps)
+            holding.jobs += times
+            return
+        holding.wanted = holding.wanted.plus(frame, times * wanted_fps)
+        holding.streams += times
         if demand.reserved_fps:
             holding.declared = holding.declared.plus(frame, times * demand.reserved_fps)
         else:
             holding.undeclared = holding.undeclared.plus(frame, times * wanted_fps)
             holding.open_ended += times
-        for identity in filter(None, (demand.model_identity, demand.second_identity)):
-            holding.models[identity] += times
 
     def _measure_supply(self) -> dict[str, float]:
         """Of the workers that can take streams. A resource of which nothing is known is left out."""

@@ -3,19 +3,23 @@
 1. A guarantee covers declared rates, and then the streams that declare none.
 2. Declared rates beyond it are lent what is left, by weighted dominant-resource fairness.
 3. Anything else, a flood or a backlog, has what is left of its tenant's guarantee, and then shares the rest likewise.
+
+Video jobs have what their tenant's streams leave of its guarantee and its ceiling. What they borrow beyond the
+guarantee is also left by other tenants' streams, unless those want more than their worker.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
 from dualplane.policy.placement import ADMISSION_LIMIT
-from dualplane.policy.shares import Claim, Key, divide, dominant_share, part_within
+from dualplane.policy.shares import Amounts, Claim, Key, divide, dominant_share, part_within
 from dualplane.policy.tenancy import Holding, Load, Tenancy
 from dualplane.schemas.control import BANDWIDTH, COMPUTE, GPU_MEMORY, Terms
 
 _HEADROOM = 1 / ADMISSION_LIMIT
 _ROUNDS = 8
+_WHOLE = 0.99
 _SETTLED = 0.02
 _NOMINAL = 0.02
 """The share of a worker that an idle holding counts as, so that it keeps some weight to start with."""
@@ -27,30 +31,73 @@ Loads = Mapping[Cell, Load]
 
 def plan_terms(tenancy: Tenancy) -> dict[str, dict[str, Terms]]:
     """By worker, and then by tenant."""
-    cells = {(tenant, worker): each for tenant, own in tenancy.holdings.items() for worker, each in own.items()}
+    held = {(tenant, worker): each for tenant, own in tenancy.holdings.items() for worker, each in own.items()}
+    cells = {cell: each for cell, each in held.items() if each.streams}
+    jobs = {cell: each.wanted_by_jobs for cell, each in held.items() if each.jobs}
     declared = {cell: each.declared.times(_HEADROOM) for cell, each in cells.items()}
     whole = {cell: _whole_worker(each) for cell, each in cells.items()}
+    ceilings = _spread_ceilings(tenancy, {cell: each.wanted for cell, each in cells.items()}, {})
+    wanted = {cell: _within(each.wanted, ceilings[cell]) for cell, each in cells.items()}
 
     promised = _within_guarantee(tenancy, declared, {})
     undeclared = {cell: each.undeclared.times(_HEADROOM) for cell, each in cells.items()}
     owned = _sum(promised, _within_guarantee(tenancy, undeclared, promised))
     # Kept at hand for streams that may start at any moment. Until they do, it is there to be lent.
     at_hand = _within_guarantee(tenancy, {cell: whole[cell] for cell, each in cells.items() if each.open_ended}, owned)
-    lent, _ = _lend(tenancy, {cell: declared[cell].beyond(promised[cell]) for cell in cells}, owned, {})
-    reserved = _sum(lent, _within_guarantee(tenancy, whole, owned, lent))
+    in_use = _sum(owned, _within_guarantee(tenancy, {cell: wanted[cell].beyond(owned[cell]) for cell in cells}, owned))
+    for_jobs = _within_guarantee(tenancy, jobs, in_use)
+    lent, _ = _lend(tenancy, {cell: declared[cell].beyond(promised[cell]) for cell in cells}, _sum(owned, for_jobs), {})
+    unclaimed = _within_guarantee(tenancy, whole, owned, lent)
+    weights = _weights(tenancy, wanted, _sum(owned, lent, unclaimed), lent)
+    lacking = _ahead_of_jobs(tenancy, wanted, _sum(in_use, lent), jobs)
+    ahead, _ = _lend(tenancy, lacking, _sum(in_use, for_jobs, lent), {})
 
-    ceilings, assured = _spread_ceilings(tenancy), _sum(owned, reserved)
-    wanted = {cell: each.wanted.times(part_within(each.wanted.amounts, ceilings[cell])) for cell, each in cells.items()}
-    used = {cell: load.times(part_within(load.amounts, assured[cell].amounts)) for cell, load in wanted.items()}
-    used_loans = {cell: load.times(part_within(load.amounts, used[cell].amounts)) for cell, load in lent.items()}
-    _, weights = _lend(tenancy, {cell: wanted[cell].beyond(used[cell]) for cell in cells}, used, used_loans)
-
+    own = _as_terms(_sum(owned, at_hand), _sum(lent, unclaimed, ahead), weights, ceilings)
+    if jobs:
+        guaranteed, ceilings = _sum(in_use, for_jobs), _spread_ceilings(tenancy, jobs, wanted)
+        wanted = _sum(wanted, jobs)
+        wanted |= {cell: _within(wanted[cell], ceilings[cell]) for cell in jobs}
+        weights = _weights(tenancy, wanted, _sum(guaranteed, lent), lent)
+        joints = _as_terms({cell: guaranteed[cell] for cell in jobs}, _sum(lent, ahead), weights, ceilings)
+        for cell, joint in joints.items():
+            own[cell] = own.get(cell, joint).model_copy(update={"with_jobs": joint})
     terms = defaultdict[str, dict[str, Terms]](dict)
-    for cell, guaranteed in _sum(owned, at_hand).items():
-        terms[cell[1]][cell[0]] = Terms(
-            guaranteed=guaranteed.amounts, reserved=reserved[cell].amounts, weight=weights[cell], ceiling=ceilings[cell]
-        )
+    for (tenant, worker), each in own.items():
+        terms[worker][tenant] = each
     return terms
+
+
+def _as_terms(
+    guaranteed: Loads, reserved: Loads, weights: Mapping[Cell, float], ceilings: Mapping[Cell, dict[str, float]]
+) -> dict[Cell, Terms]:
+    return {
+        cell: Terms(
+            guaranteed=load.amounts, reserved=reserved[cell].amounts, weight=weights[cell], ceiling=ceilings[cell]
+        )
+        for cell, load in guaranteed.items()
+    }
+
+
+def _weights(tenancy: Tenancy, wanted: Loads, assured: Loads, lent: Loads) -> dict[Cell, float]:
+    """For what is wanted beyond all that is assured."""
+    used = {cell: _within(load, assured[cell].amounts) for cell, load in wanted.items()}
+    used_loans = {cell: _within(load, used[cell].amounts) for cell, load in lent.items()}
+    return _lend(tenancy, {cell: load.beyond(used[cell]) for cell, load in wanted.items()}, used, used_loans)[1]
+
+
+def _ahead_of_jobs(tenancy: Tenancy, wanted: Loads, assured: Loads, jobs: Loads) -> dict[Cell, Load]:
+    """What streams that share a worker with a job still lack, where the job's yielding is enough for them all."""
+    totals = _by_worker(wanted)
+    roomy = {
+        worker
+        for _, worker in jobs
+        if part_within(totals[worker].amounts, _rooms(tenancy)[worker].times(_WHOLE).amounts) == 1
+    }
+    return {cell: load.times(_HEADROOM).beyond(assured[cell]) for cell, load in wanted.items() if cell[1] in roomy}
+
+
+def _within(load: Load, limits: Amounts) -> Load:
+    return load.times(part_within(load.amounts, limits))
 
 
 def _within_guarantee(tenancy: Tenancy, asks: Loads, spent: Loads, *lent: Loads) -> dict[Cell, Load]:
@@ -101,19 +148,26 @@ def _borrowed_memory(tenancy: Tenancy, tenant: str) -> float:
     return max(tenancy.gpu_memory(tenant) - tenancy.claim(tenant, {}).guaranteed.get(GPU_MEMORY, 0.0), 0.0)
 
 
-def _spread_ceilings(tenancy: Tenancy) -> dict[Cell, dict[str, float]]:
-    """In proportion to what is wanted on each worker, and what is to spare evenly."""
+def _spread_ceilings(tenancy: Tenancy, asks: Loads, spent: Loads) -> dict[Cell, dict[str, float]]:
+    """What is spent on each worker, and of the rest a part in proportion to its ask, with what is to spare evenly."""
+    asked, gone, places = _by_tenant(tenancy, asks), _by_tenant(tenancy, spent), Counter(tenant for tenant, _ in asks)
+    left = {
+        tenant: {
+            name: max(most - gone[tenant].amounts[name], 0.0)
+            for name, most in tenancy.claim(tenant, {}).ceiling.items()
+            if name != GPU_MEMORY
+        }
+        for tenant in places
+    }
     ceilings: dict[Cell, dict[str, float]] = {}
-    for tenant, own in tenancy.holdings.items():
-        limits = {name: most for name, most in tenancy.claim(tenant, {}).ceiling.items() if name != GPU_MEMORY}
-        wanted = tenancy.in_pool((worker, each.wanted) for worker, each in own.items()).amounts
-        for worker, holding in own.items():
-            units = {COMPUTE: tenancy.worth.by_worker[worker], BANDWIDTH: 1.0}
-            ceilings[tenant, worker] = {
-                name: holding.wanted.amounts[name] * part_within({name: wanted[name]}, limits)
-                + max(most - wanted[name], 0.0) / len(own) / units[name]
-                for name, most in limits.items()
-            }
+    for (tenant, worker), ask in asks.items():
+        units, total = {COMPUTE: tenancy.worth.by_worker[worker], BANDWIDTH: 1.0}, asked[tenant].amounts
+        ceilings[tenant, worker] = {
+            name: spent.get((tenant, worker), Load()).amounts[name]
+            + ask.amounts[name] * part_within({name: total[name]}, left[tenant])
+            + max(most - total[name], 0.0) / places[tenant] / units[name]
+            for name, most in left[tenant].items()
+        }
     return ceilings
 
 

@@ -21,7 +21,7 @@ from dualplane.schemas.records import DesiredRecord, ModelRecord, StreamRecord, 
 from dualplane.schemas.site import StreamSpec
 from dualplane.schemas.video_jobs import job_source
 
-_LAST_IN_LINE = {"delivery": "lossless", "deadline": 60.0, "priority": -100}
+LAST_IN_LINE = {"delivery": "lossless", "deadline": 60.0, "priority": -100}
 
 
 @dataclass
@@ -88,7 +88,7 @@ class VideoJobs:
         name = job_stream(job.tenant, job.name)
         old = self._records.of(StreamRecord).get(name)
         source = old.spec.source if old and not take else job_source(job.name, take)
-        spec = StreamSpec.model_validate({"model": work.model, "track": work.track, "source": source} | _LAST_IN_LINE)
+        spec = StreamSpec.model_validate({"model": work.model, "track": work.track, "source": source} | LAST_IN_LINE)
         wanted = [SubscriptionRecord(name=name, pattern=name), StreamRecord(name=name, spec=spec)]
         if self._steps(wanted):
             async with self._editor.editing():

@@ -4,7 +4,7 @@ from dualplane.policy.records import Records
 from dualplane.policy.roster import Roster
 from dualplane.schemas.job_records import Attempt, JobForecast, JobProgress, JobRecord, JobRun, PastJob
 from dualplane.schemas.jobs import Duration, Job, VideoWork
-from dualplane.schemas.names import job_stream
+from dualplane.schemas.names import job_of, job_stream, tenant_of
 
 _ALMOST = 0.99
 
@@ -17,7 +17,7 @@ def live_view(job: JobRecord, records: Records, roster: Roster, now: float) -> J
         done = records.of(JobProgress).get(job.name) or JobProgress(name=job.name)
         progress = min(done.frames_done / done.frames_expected, _ALMOST) if done.frames_expected else None
         predicted_end = attempt.started_at + (now - attempt.started_at) / progress if progress else predicted_end
-        reason = done.reason or _stream_trouble(job, records, roster)
+        reason = done.reason or _stream_trouble(job, records, roster) or _streams_ahead(job, records, roster)
     elif attempt and predicted_end:
         progress = min(max(now - attempt.started_at, 0.0) / max(predicted_end - attempt.started_at, 1e-9), _ALMOST)
     if not attempt and not roster.alive("scheduler"):
@@ -84,3 +84,16 @@ def _stream_trouble(job: JobRecord, records: Records, roster: Roster) -> str | N
     ingest = roster.find("ingest", assignment.ingest)
     report = ingest.streams.get(stream) if ingest else None
     return assignment.reason or (report.reason if report else None)
+
+
+def _streams_ahead(job: JobRecord, records: Records, roster: Roster) -> str | None:
+    """While its frames wait, and streams of its own tenant use what it could have had."""
+    stream = job_stream(job.tenant, job.name)
+    worker = roster.find("worker", records.assignment(stream).worker)
+    if not (worker and (report := worker.streams.get(stream)) and report.held):
+        return None
+    for each in roster.alive("worker") if report.at_limit else [worker]:
+        if any(tenant_of(name) == job.tenant and not job_of(name) and own.fps for name, own in each.streams.items()):
+            where = "under its ceiling or max_bandwidth" if report.at_limit else "on the worker"
+            return f"it waits for the streams of tenant {job.tenant}, which go first {where}, and gets what they leave"
+    return None

@@ -59,6 +59,10 @@ class Holdings:
         """Whether only its tenant's running jobs keep it from being guaranteed."""
         return self._fits_guarantee(job, kind, Counter()) and not self.is_guaranteed(job, kind)
 
+    def awaits_streams(self, job: Container, kind: str) -> bool:
+        """Whether its tenant's streams leave too little of the ceiling for it, even with no other job."""
+        return not self._fits_ceiling(job, kind, self._by_streams[job.tenant])
+
     def awaits_ceiling(self, job: Container, kind: str) -> bool:
         return self._fits_ceiling(job, kind, self._by_streams[job.tenant]) and not self.is_under_ceiling(job, kind)
 

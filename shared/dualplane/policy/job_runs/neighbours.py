@@ -26,7 +26,7 @@ class Need:
 
 @dataclass
 class Neighbours:
-    """The streams on one host. Each need includes the next."""
+    """The streams on one host. Each of the first three needs includes the next."""
 
     present: Need = field(default_factory=Need)
     """No job is started in this."""
@@ -34,6 +34,8 @@ class Neighbours:
     """Declared rates, which were promised. Jobs that borrow give way to this."""
     guaranteed: Need = field(default_factory=Need)
     """All jobs give way to this."""
+    by_tenant: defaultdict[str, Need] = field(default_factory=lambda: defaultdict(Need))
+    """What streams send, declared or not. A tenant's jobs also give way to its own."""
     workers_gpus: set[str] = field(default_factory=set)
     videos_gpus: set[str] = field(default_factory=set)
     used: defaultdict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
@@ -65,6 +67,8 @@ def neighbours_on(hosts: Collection[str], records: Records, roster: Roster) -> d
         here.present.add(share * slots, gpus)
         if demand.reserved_fps or part:
             here.admitted.add(firm * slots * (1.0 if demand.reserved_fps else part), gpus)
+        sent = min(cost * demand.measured_fps, 1.0)
+        here.by_tenant[demand.tenant].add(sent * slots, gpus if sent else ())
         if part:
             here.guaranteed.add(firm * slots * part, gpus)
         for device in worker.devices:
@@ -106,4 +110,5 @@ def _add_decoding(here: Neighbours, ingest: Member, covered: defaultdict[str, fl
         if report.decode_cores and not job_of(report.stream):
             here.present.add(report.decode_cores)
             here.admitted.add(report.decode_cores)
+            here.by_tenant[tenant_of(report.stream)].add(report.decode_cores)
             here.guaranteed.add(report.decode_cores * covered[tenant_of(report.stream)])

@@ -108,6 +108,8 @@ class _Round:
                 reason = f"jobs that borrowed its tenant's devices are leaving {self._claims[job.id]}"
             elif slot := slots.get(job.id):
                 start, end = slot.start_s, slot.end_s
+            elif all(self._holdings.awaits_streams(job, kind) for kind in job.kinds):
+                reason = f"it waits for the streams of tenant {job.tenant}, which go first under its ceiling"
             elif not any(self._holdings.is_under_ceiling(job, kind) for kind in job.kinds):
                 reason = f"tenant {job.tenant} is at its ceiling; wait for its other work to end, or raise the ceiling"
             self.runs[job.id] = job.live.with_run(reason=reason, predicted_start=start, predicted_end=end)

@@ -19,8 +19,10 @@ def in_the_way_of_streams(box: RunnerBox, borrowers: Collection[str], holdings: 
     held = 0
     for each in staying:  # The most deserving first, and each that still fits stays.
         need = box.streams.admitted if each.job.id in borrowers else box.streams.guaranteed
-        is_short = need.cores > 0 and held + each.job.queued.millicores + need.cores * MILLI > box.millicores
-        if is_short or need.gpus.intersection(each.attempt.gpus):
+        own = box.streams.by_tenant[each.job.tenant]
+        cores = max(need.cores, own.cores)
+        is_short = cores > 0 and held + each.job.queued.millicores + cores * MILLI > box.millicores
+        if is_short or (need.gpus | own.gpus).intersection(each.attempt.gpus):
             victims.append(each)
         else:
             held += each.job.queued.millicores
