@@ -26,6 +26,7 @@ from dualplane.gateway.status import Observations, list_profiles
 from dualplane.gateway.streams import Streams
 from dualplane.gateway.subscription_status import subscription_statuses
 from dualplane.gateway.subscriptions import Subscriptions
+from dualplane.gateway.tenant_view import subscription_for_tenant
 from dualplane.gateway.tickets import Tickets
 from dualplane.gateway.tokens import Tokens
 from dualplane.gateway.usage import build_usage
@@ -91,6 +92,8 @@ class Desk:
     async def list_subscriptions(self, caller: Caller) -> SubscriptionList:
         await self.backlogs.refresh()
         listed = subscription_statuses(self._store.records, self.backlogs.latest())
+        if caller.tenant is not None:
+            listed = [subscription_for_tenant(each) for each in listed]
         return SubscriptionList(subscriptions=[each for each in listed if caller.sees(tenant_of(each.name))])
 
     def receive(self, answer: Examined | Inquired | Measured) -> None:

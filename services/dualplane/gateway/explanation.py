@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from dualplane.gateway.tenant_wording import move_reason
 from dualplane.policy.loads import Demand, WorkerLoad
 from dualplane.policy.placement import Pool
 from dualplane.policy.records import Records
@@ -11,7 +12,7 @@ from dualplane.policy.roster import Roster
 from dualplane.schemas import reasons
 from dualplane.schemas.errors import cause_and_fix
 from dualplane.schemas.explanation import Explanation, Inquired, NotOk, OtherWorker
-from dualplane.schemas.records import Assignment, StreamRecord
+from dualplane.schemas.records import Move, StreamRecord
 from dualplane.schemas.status import Status, StreamStatus
 
 _MEANINGS = {
@@ -37,7 +38,7 @@ def explain(
     """`cluster` is what the caller may see, and `told` its worker's answer."""
     status = next(each for each in cluster.streams if each.name == stream.name)
     assignment = records.assignment(stream.name)
-    placement, elsewhere = _history(assignment), list[OtherWorker]()
+    placement, elsewhere = _history(status, assignment.move, with_machines=with_machines), list[OtherWorker]()
     if with_machines and (demand := (pool := Pool(records, roster)).demand(stream)):
         home = pool.workers.get(pool.placed[stream.name][0]) if stream.name in pool.placed else None
         placement += f"; {_footprint(pool, demand, home)}" if home else ""
@@ -52,15 +53,16 @@ def explain(
     )
 
 
-def _history(assignment: Assignment) -> str:
-    if assignment.worker is None:
-        cause, _ = cause_and_fix(assignment.reason or "no scheduler has looked at it yet", "")
+def _history(stream: StreamStatus, move: Move | None, *, with_machines: bool) -> str:
+    if stream.worker is None:
+        cause, _ = cause_and_fix(stream.reason or "no scheduler has looked at it yet", "")
         return f"it has no worker: {cause}"
-    if move := assignment.move:
-        return f"it is moving from {move.source} to {move.target}, because {move.reason}"
-    if assignment.moves and (last := assignment.moves[-1]).target == assignment.worker:
+    if move:
+        reason = move.reason if with_machines else move_reason(move.reason)
+        return f"it is moving from {move.source} to {move.target}, because {reason}"
+    if stream.moves and (last := stream.moves[-1]).target == stream.worker:
         return f"it moved from {last.source} to {last.target}, because {last.reason}"
-    return f"it was placed on {assignment.worker}, the least busy worker that could take it then, and has stayed there"
+    return f"it was placed on {stream.worker}, the least busy worker that could take it then, and has stayed there"
 
 
 def _footprint(pool: Pool, demand: Demand, home: WorkerLoad) -> str:

@@ -12,6 +12,7 @@ from dualplane.gateway.health.streams import gathered, troubles_of
 from dualplane.gateway.site_plan import tenants
 from dualplane.gateway.stream_status import StreamCondition, stream_condition
 from dualplane.gateway.subscription_status import subscription_problems, subscription_statuses
+from dualplane.gateway.tenant_view import condition_for_tenant, subscription_for_tenant
 from dualplane.policy.leadership import leader
 from dualplane.policy.loads import is_draining
 from dualplane.policy.placement import Pool
@@ -45,8 +46,10 @@ class Observations(NamedTuple):
     standstills: Mapping[str, Standstill] = {}
 
 
-def build_status(records: Records, roster: Roster, seen: Observations, now: float) -> Status:
-    """With every problem, also those that another explains."""
+def build_status(
+    records: Records, roster: Roster, seen: Observations, now: float, *, for_tenants: bool = False
+) -> Status:
+    """With every problem, also those that another explains. `for_tenants` words streams and subscriptions for them."""
     pool = Pool(records, roster)
     tenancy = Tenancy(pool, records, roster)
     conditions = [
@@ -54,8 +57,11 @@ def build_status(records: Records, roster: Roster, seen: Observations, now: floa
         for name, stream in sorted(records.of(StreamRecord).items())
         if not is_internal(name)
     ]
-    streams = [each.status for each in conditions]
     subscriptions = subscription_statuses(records, seen.backlogs)
+    if for_tenants:
+        conditions = [condition_for_tenant(each) for each in conditions]
+        subscriptions = [subscription_for_tenant(each) for each in subscriptions]
+    streams = [each.status for each in conditions]
     filling = list(subscription_problems(subscriptions, streams))
     lacking = defaultdict[str, list[str]](list)
     for each in conditions:

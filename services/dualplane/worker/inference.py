@@ -11,7 +11,7 @@ from dualplane.runtime.timing import now_s
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.records import ModelRecord
 from dualplane.schemas.results import BAD_FRAME, FAILED, OK, Detection, Timings
-from dualplane.vision.errors import BadFrame, DeviceError, DeviceFull
+from dualplane.vision.errors import BadFrame, DeviceError, DeviceFull, ModelError
 from dualplane.vision.model import Batch, Prediction
 from dualplane.vision.tracking import WEAK_SCORE
 from dualplane.worker.devices import Devices
@@ -141,7 +141,9 @@ class Inference:
     def _fail(self, job: Job, model: Replica, error: Exception) -> None:
         if not isinstance(error, DualplaneError):
             log.error("model %s failed on a frame of %s", model.record.name, job.flow.stream, exc_info=error)
-        self.finish(job, model.record, FAILED, reason=str(error) or type(error).__name__, device=model.device)
+            # Its own words may hold a path on this machine, and the stream's tenant reads the result.
+            error = ModelError(f"the model or its decoder failed with {type(error).__name__}; see the worker's log")
+        self.finish(job, model.record, FAILED, reason=str(error), device=model.device)
 
 
 def _unanswered(tasks: Sequence[Task]) -> list[Task]:

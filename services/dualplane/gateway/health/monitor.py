@@ -67,7 +67,7 @@ class HealthMonitor:
         return status.model_copy(update={"problems": root_causes(status.problems)})
 
     def tenant_status(self, tenant: str) -> Status:
-        status = self._every_problem()
+        status = self._every_problem(for_tenants=True)
         return tenant_view(status.model_copy(update={"problems": for_tenant(status.problems, tenant)}), tenant)
 
     async def run(self) -> None:
@@ -106,12 +106,12 @@ class HealthMonitor:
             await self._save()
             await self._store.delete(ServiceRecord, f"gateway/{own_name}")
 
-    def _every_problem(self) -> Status:
+    def _every_problem(self, *, for_tenants: bool = False) -> Status:
         self._look()
         now, seen = wall_s(), self._observe()
         own = [*self._nats_problems(), *broker_problems(self.alarms, self._brokers), *self._distinct_outages()]
         seen = seen._replace(problems=[*own, *seen.problems], standstills=self._progress.standstills)
-        status = build_status(self._store.records, self._roster, seen, now)
+        status = build_status(self._store.records, self._roster, seen, now, for_tenants=for_tenants)
         problems = self._onsets.stamp(status.problems, now)
         return status.model_copy(update={"problems": problems, "stale_since": self._deaf_since})
 

@@ -17,7 +17,7 @@ from dualplane.gateway.http import (
     stream_routes,
     token_routes,
 )
-from dualplane.gateway.http.errors import error_response
+from dualplane.gateway.http.errors import error_for, error_response
 from dualplane.gateway.http.gate import Gate
 from dualplane.gateway.http.inputs import BEARER
 from dualplane.schemas.api import ErrorBody
@@ -50,10 +50,10 @@ def create_app(desk: Desk) -> FastAPI:
     return app
 
 
-async def _answer(_: Request, error: Exception) -> Response:
+async def _answer(request: Request, error: Exception) -> Response:
     match error:
         case DualplaneError():
-            return error_response(error)
+            return error_response(error_for(getattr(request.state, "caller", None), error))
         case HTTPException(__cause__=DualplaneError() as cause):  # FastAPI wraps what reading a body raises.
             return error_response(cause)
         case HTTPException():

@@ -9,7 +9,7 @@ from dualplane.gateway.dashboard.page import page_files
 from dualplane.gateway.dashboard.viewer import Viewer
 from dualplane.gateway.dashboard.views import CameraView, Session, camera_view, preview_message
 from dualplane.gateway.desk import Desk
-from dualplane.gateway.http.errors import error_response
+from dualplane.gateway.http.errors import error_for, error_response
 from dualplane.gateway.http.inputs import Scoped, TheCaller, TheDesk
 from dualplane.gateway.http.sockets import converse
 from dualplane.schemas.codec import Value
@@ -99,7 +99,7 @@ async def previews(socket: WebSocket, desk: TheDesk, caller: TheCaller) -> None:
                 socket, caller, desk.doorman, lambda: _hear(socket, viewer), lambda: _show(socket, viewer, desk)
             )
     except DualplaneError as error:
-        await socket.send_denial_response(error_response(error))
+        await socket.send_denial_response(error_response(error_for(caller, error)))
 
 
 async def _hear(socket: WebSocket, viewer: Viewer) -> None:

@@ -9,6 +9,7 @@ from fastapi.responses import FileResponse, Response
 from dualplane.gateway.access import FILES, Caller
 from dualplane.gateway.desk import Desk
 from dualplane.gateway.http.inputs import BINARY, TheCaller, TheDesk
+from dualplane.gateway.tenant_view import job_for_tenant
 from dualplane.schemas.errors import Forbidden, InvalidInput, NotFound
 from dualplane.schemas.job_control import LogSize
 from dualplane.schemas.job_records import JobRecord
@@ -38,24 +39,24 @@ async def upload_video(
 
 @router.post("/jobs")
 async def submit_job(request: JobRequest, desk: TheDesk, caller: TheCaller) -> Job:
-    return await desk.jobs.submit(request, caller)
+    return _shown(await desk.jobs.submit(request, caller), caller)
 
 
 @router.get("/jobs")
 async def list_jobs(desk: TheDesk, caller: TheCaller, ended: Annotated[int, Query(ge=0, le=10_000)] = 20) -> Jobs:
     """All that have not ended, and the last `ended` that have. A tenant's token sees only that tenant's."""
-    return Jobs(jobs=desk.jobs.list(caller, ended))
+    return Jobs(jobs=[_shown(job, caller) for job in desk.jobs.list(caller, ended)])
 
 
 @router.get("/jobs/{job}")
 async def find_job(job: str, desk: TheDesk, caller: TheCaller) -> Job:
-    return await desk.jobs.find(job, caller)
+    return _shown(await desk.jobs.find(job, caller), caller)
 
 
 @router.delete("/jobs/{job}")
 async def cancel_job(job: str, desk: TheDesk, caller: TheCaller) -> Job:
     """It becomes `cancelled` once it has stopped."""
-    return await desk.jobs.cancel(job, caller)
+    return _shown(await desk.jobs.cancel(job, caller), caller)
 
 
 @router.get("/jobs/{job}/log", response_class=Response, responses={200: BINARY})
@@ -99,6 +100,10 @@ async def cue_video(job: str, desk: TheDesk, caller: TheCaller) -> Cue:
 async def download_video(job: str, desk: TheDesk, caller: TheCaller) -> FileResponse:
     record, work = _video_job(job, desk, caller)
     return FileResponse(desk.jobs.files.video(record.tenant, work.file), media_type="application/octet-stream")
+
+
+def _shown(job: Job, caller: Caller) -> Job:
+    return job if caller.tenant is None else job_for_tenant(job)
 
 
 def _video_job(job: str, desk: Desk, caller: Caller) -> tuple[JobRecord, VideoWork]:

@@ -5,6 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 
 from dualplane.gateway.http.inputs import Scoped, TheCaller, TheDesk
+from dualplane.gateway.tenant_view import output_for_tenant
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.outputs import Discarded, OutputList, RejectedPage, Resent
 
@@ -20,7 +21,8 @@ _REJECTED = "/outputs/{tenant}/{name}/rejected"
 async def list_outputs(desk: TheDesk, caller: TheCaller) -> OutputList:
     """Those of the caller's tenant, with their counts."""
     caller.require_sight(caller.tenant or "*")
-    return OutputList(outputs=[each for each in desk.outputs.describe() if caller.sees(tenant_of(each.name))])
+    outputs = [each for each in desk.outputs.describe() if caller.sees(tenant_of(each.name))]
+    return OutputList(outputs=outputs if caller.tenant is None else [output_for_tenant(each) for each in outputs])
 
 
 @router.get(_REJECTED)

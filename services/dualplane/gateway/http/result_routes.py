@@ -3,7 +3,7 @@
 from fastapi import APIRouter, WebSocket
 
 from dualplane.gateway.access import Caller
-from dualplane.gateway.http.errors import error_response
+from dualplane.gateway.http.errors import error_for, error_response
 from dualplane.gateway.http.inputs import Host, Scoped, TheCaller, TheDesk
 from dualplane.gateway.http.sockets import converse
 from dualplane.runtime.subscriber import Subscriber, subscriber_for
@@ -63,7 +63,7 @@ async def results(socket: WebSocket, desk: TheDesk, caller: TheCaller, pattern: 
         subscriber = subscriber_for(wanted, feeds, reader, desk.data, ask)
         await subscriber.open()
     except DualplaneError as error:
-        await socket.send_denial_response(error_response(error))
+        await socket.send_denial_response(error_response(error_for(caller, error)))
         return
     try:
         await converse(

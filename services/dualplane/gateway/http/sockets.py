@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import WebSocket, WebSocketDisconnect
 
 from dualplane.gateway.access import Caller, Doorman
+from dualplane.gateway.http.errors import error_for
 from dualplane.gateway.http.gate import WEBSOCKET_PROTOCOL
 from dualplane.runtime.timing import first_to_end
 from dualplane.schemas.errors import DualplaneError, Unauthorized
@@ -25,8 +26,9 @@ async def converse(
             await socket.accept(WEBSOCKET_PROTOCOL if WEBSOCKET_PROTOCOL in socket.scope["subprotocols"] else None)
             await first_to_end(*(part() for part in parts), _while_valid(caller, doorman))
         except DualplaneError as error:
-            reason = str(error).encode()[:_MAX_CLOSE_REASON_BYTES].decode(errors="ignore")
-            await socket.close(1008 if isinstance(error, Unauthorized) else 1011, reason)
+            told = error_for(caller, error)
+            reason = str(told).encode()[:_MAX_CLOSE_REASON_BYTES].decode(errors="ignore")
+            await socket.close(1008 if isinstance(told, Unauthorized) else 1011, reason)
 
 
 async def _while_valid(caller: Caller, doorman: Doorman) -> None:

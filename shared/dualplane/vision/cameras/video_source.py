@@ -56,17 +56,18 @@ def read_rtsp(options: SourceOptions, give_up: Callable[[CameraFault], NoReturn]
 
 
 def read_usb(device: str) -> Iterator[Capture | None]:
+    """A fault does not name the device, since the stream's tenant reads it in the results."""
     if not Path(device).exists():
-        raise CameraFault("unreachable", f"there is no device {device}; plug the camera in, or look in /dev/v4l/by-id")
+        raise CameraFault("unreachable", "there is no such device; plug the camera in, or check the source")
     if not os.access(device, os.R_OK | os.W_OK):
-        raise CameraFault("unauthorized", f"this user may not open {device}; add it to the group video")
+        raise CameraFault("unauthorized", "this user may not open the device; add it to the group video")
     try:
         with av.open(device, format="v4l2", timeout=capture.ANSWER_S) as container:
             yield from _decode(container, "USB")
     except (av.FFmpegError, ValueError) as error:
         if getattr(error, "errno", None) == errno.EBUSY:
-            raise CameraFault("unreachable", f"another program is using {device}; stop that one") from None
-        raise CameraFault("unreachable", f"{device} gives no video; check its cable, or try another number") from None
+            raise CameraFault("unreachable", "another program is using the device; stop that one") from None
+        raise CameraFault("unreachable", "the device gives no video; check its cable, or try another number") from None
 
 
 def _decode(container: InputContainer, link: str) -> Iterator[Capture | None]:
