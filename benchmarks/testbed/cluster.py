@@ -15,7 +15,7 @@ from benchmarks.testbed.ports import AMQP_PORT
 from benchmarks.testbed.quotas import Quota, cpu_quota
 from dualplane.cli.local.ports import LOOPBACK
 from dualplane.cli.local.processes import Child
-from dualplane.cli.local.secrets_file import Tokens
+from dualplane.cli.local.secrets_file import Tokens, new_token
 from dualplane.client.gateway import GatewayClient
 from dualplane.runtime.settings import DEFAULT_PORT
 from dualplane.schemas.errors import Unavailable
@@ -66,7 +66,7 @@ class Testbed:
         self._workers = workers
         self._control = control
         self._tokens = Tokens()
-        self.token = self._tokens.admin
+        self.token = new_token()
         self._environment: dict[str, str] = {}
 
     @property

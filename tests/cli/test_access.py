@@ -30,10 +30,11 @@ def tokens(env):
 
 
 @pytest.fixture(scope="module")
-def log_in(env):
+def log_in(env, tokens):
     headers = {"Authorization": f"Bearer {env['DUALPLANE_TOKEN']}"}
     with httpx.Client(base_url=env["DUALPLANE_URL"], headers=headers, trust_env=False, timeout=90) as http:
-        http.post("/v1/subscriptions", json={"pattern": "shop/*", "durable": "kept"})
+        owner = {"Authorization": f"Bearer {tokens['subscriber']['token']}"}
+        http.post("/v1/subscriptions", json={"pattern": "shop/*", "durable": "kept"}, headers=owner)
         opened = http.put("/v1/streams/shop/cam", json={"model": "colours", "delivery": "lossless"})
     address = urlsplit(opened.json()["broker"]["url"])
 
@@ -77,6 +78,41 @@ def test_no_token_can_read_the_gateways_previews_on_the_broker(log_in, tokens):
 def test_a_plain_client_can_do_only_its_roles_work(log_in, tokens):
     assert allowed(log_in(tokens["producer"])) == {"send frames"}
     assert allowed(log_in(tokens["subscriber"])) == {"read results"}
+
+
+def test_a_subscription_changes_hands_with_its_backlog_and_its_last_owner_keeps_no_right(env, log_in, tokens):
+    old, new = tokens["subscriber"], create(env, "subscriber")
+    queue = durable_queue("shop/handed", "shop/handed").name
+    with blocking.connect(env["DUALPLANE_URL"], old["token"]) as reader:
+        with reader.subscribe("shop/handed", durable="handed"):
+            pass
+        with (
+            reader.subscribe("shop/handed") as live,
+            blocking.connect(env["DUALPLANE_URL"], env["DUALPLANE_TOKEN"]) as admin,
+        ):
+            with admin.publish("shop/handed", model="colours", delivery="lossless") as stream:
+                stream.send(jpeg())
+                assert live.get(timeout_s=60).seq == 0
+                assert allowed(log_in(new)) == set()
+                plain = log_in(old)
+                (channel := plain.channel()).basic_cancel(channel.basic_consume(queue, print))
+
+                done = run("subscription", "transfer", "shop/handed", "--to", new["token"], env=env)
+                assert done.stdout == f"subscription shop/handed now belongs to the token {new['id']}\n"
+                with pytest.raises(ConnectionClosedByBroker):
+                    plain.sleep(60)
+                stream.send(jpeg())
+            assert live.get(timeout_s=60).seq == 1
+        with pytest.raises(Forbidden, match=f"belongs to the token {new['id']}"):
+            reader.delete_subscription("shop/handed", force=True)
+    with log_in(old) as connection, pytest.raises(ChannelClosedByBroker, match="ACCESS_REFUSED"):
+        connection.channel().queue_purge(queue)
+    with blocking.connect(env["DUALPLANE_URL"], new["token"]) as reader:
+        with reader.subscribe("shop/handed", durable="handed") as results:
+            assert [results.get(timeout_s=60).seq for _ in range(2)] == [0, 1]
+        [row] = [line for line in run("subscription", "list", env=env).stdout.splitlines() if "shop/handed" in line]
+        assert row.split()[-1] == new["id"]
+        reader.delete_subscription("shop/handed", force=True)
 
 
 @pytest.mark.parametrize("vhost", ["dualplane.yard", "dualplane.default", "/"])

@@ -1,6 +1,7 @@
 """`dualplane up` with real brokers and a process for each service, used through the SDK and the commands."""
 
 import asyncio
+import json
 import os
 import re
 import signal
@@ -8,7 +9,7 @@ import subprocess
 
 import pytest
 
-from dualplane.client import blocking, connect
+from dualplane.client import Unauthorized, blocking, connect
 from dualplane.schemas.model_options import ModelOptions
 from dualplane.vision.devices import choose_device
 from dualplane.vision.model import Model
@@ -100,6 +101,9 @@ def test_mistakes_give_one_line_and_a_failing_status(env, tmp_path):
     assert "check DUALPLANE_TOKEN" in one_error(run("tail", "*", env=env | {"DUALPLANE_TOKEN": "wrong"}))
     port = env["DUALPLANE_URL"].rpartition(":")[2]
     assert "is taken" in one_error(run("up", "--dir", tmp_path, "--port", port))
+    assert "DUALPLANE_ADMIN_TOKEN is empty" in one_error(
+        run("up", "--dir", tmp_path, "--port", 0, env={"DUALPLANE_ADMIN_TOKEN": ""})
+    )
 
 
 def test_up_restarts_a_worker_that_dies(env):
@@ -113,22 +117,38 @@ def test_up_restarts_a_worker_that_dies(env):
     assert worker()["state"] == "up"
 
 
-def test_streams_and_queued_lossless_frames_survive_a_restart(tmp_path, site):
+def test_streams_and_queued_lossless_frames_survive_a_restart_and_replaced_admin_tokens_do_not(
+    tmp_path, site, monkeypatch
+):
+    earlier, given = "of-the-first-release", "given-as-a-variable"
+    (tmp_path / "tokens.json").write_text(json.dumps({"version": 1, "admin": earlier, "files": "for-files"}))
+    monkeypatch.setenv("DUALPLANE_ADMIN_TOKEN", given)
     with commands.up(tmp_path, "-f", site, "--workers", 0) as first, blocking.connect(*login(first)) as cluster:
         with cluster.subscribe("*", durable="all"), cluster.publish("cam", model="colours", delivery="lossless") as cam:
             for _ in range(100):
                 cam.send(jpeg())
         assert cluster.status().streams[0].reason == "no worker is running; start one"
+        assert first["DUALPLANE_TOKEN"] == given
+        with cluster.subscribe("cam") as results:
+            rotated = run("token", "rotate-admin", env=first).stdout.strip()
+            with pytest.raises(Unauthorized, match="replaced"):
+                results.get(timeout_s=60)
+        until(lambda: f"DUALPLANE_TOKEN={rotated}\n" in (tmp_path / "client.env").read_text())
     assert not (tmp_path / "client.env").exists()
 
     with commands.up(tmp_path, "--workers", 1) as second, blocking.connect(*login(second)) as cluster:
         with cluster.subscribe("*", durable="all") as results:
             outcomes = [results.get(timeout_s=60) for _ in range(100)]
         assert [stream.name for stream in cluster.status().streams] == ["default/cam"]
+        for token in (earlier, given):
+            with blocking.connect(second["DUALPLANE_URL"], token) as old, pytest.raises(Unauthorized, match="replaced"):
+                old.status()
     assert [(each.run, each.seq, each.status) for each in outcomes] == [(cam.run, seq, "ok") for seq in range(100)]
-    assert second["DUALPLANE_TOKEN"] == first["DUALPLANE_TOKEN"]
+    assert second["DUALPLANE_TOKEN"] == rotated
+    files = {path.name: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    holders = [[name for name, held in files.items() if token.encode() in held] for token in (earlier, given, rotated)]
+    assert holders == [[], [], ["admin.token"]]
     logs = "".join(path.read_text(errors="replace") for path in tmp_path.rglob("*.log"))
-    assert first["DUALPLANE_TOKEN"] not in logs
     assert "Traceback" not in logs
 
 

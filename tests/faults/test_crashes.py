@@ -262,12 +262,9 @@ async def test_a_frame_that_hangs_every_worker_fails_alone_in_the_end(local, clu
 
 
 async def test_replacing_the_first_admin_token_ends_its_connections(local, cluster):
-    try:
-        async with cluster.subscribe("nothing") as results:
-            await asyncio.to_thread(local.services["gateway"].stop)
-            local.add_service("gateway", "gateway", DUALPLANE_ADMIN_TOKEN="replacement")
-            with pytest.raises(Unauthorized):
-                await take(results, 1)
-    finally:
+    async with cluster.subscribe("nothing") as results:
         await asyncio.to_thread(local.services["gateway"].stop)
-        local.add_service("gateway", "gateway")
+        local.add_service("gateway", "gateway", DUALPLANE_ADMIN_TOKEN="a-long-replacement")
+        with pytest.raises(Unauthorized):
+            await take(results, 1)
+    assert local.token == "a-long-replacement"

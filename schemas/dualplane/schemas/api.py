@@ -112,6 +112,13 @@ class Cursor(Value):
     positions: Annotated[list[RunPosition], Field(max_length=MAX_CURSOR_POSITIONS)]
 
 
+class Transfer(Value):
+    """Asks to give a subscription to another token."""
+
+    token: str
+    """The id or the name of the subscription's next owner."""
+
+
 class Change(Value):
     action: Literal["add", "change", "remove"]
     kind: str
@@ -146,6 +153,14 @@ class TokenInfo(Value):
 
 class CreatedToken(TokenInfo):
     token: str = Field(repr=False)
+
+
+class RotatedToken(Value):
+    """The new value of the cluster's first admin token."""
+
+    token: str = Field(repr=False)
+    pending: str | None = None
+    """Why RabbitMQ still takes the old token, if it does. It stops once it answers."""
 
 
 class TokenList(Value):

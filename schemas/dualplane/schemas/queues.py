@@ -69,10 +69,15 @@ def frame_queue(stream: str, delivery: Delivery) -> Queue:
     )
 
 
+def durable_word(subscription: str) -> str:
+    """What tells its queue and that queue's locks from the tenant's others."""
+    return _word(name_of(subscription))
+
+
 def durable_queue(subscription: str, pattern: str) -> Queue:
     return Queue(
         tenant=tenant_of(subscription),
-        name=f"subscription.{_word(name_of(subscription))}.{_GENERATION}",
+        name=f"subscription.{durable_word(subscription)}.{_GENERATION}",
         carries="results",
         binding=binding_key(pattern),
         lossless=True,
@@ -106,10 +111,11 @@ def output_queue(output: str, pattern: str, *, every_result: bool) -> Queue:
     )
 
 
-def passing_queue(pattern: str, nonce: str) -> Queue:
+def passing_queue(pattern: str, nonce: str, username: str | None = None) -> Queue:
+    """Only the broker's user of that name may read it. Without one, only the cluster's services may."""
     return Queue(
         tenant=tenant_of(pattern),
-        name=f"passing.{nonce}",
+        name=f"passing.{username}.{nonce}" if username else f"passing.{nonce}",
         carries="results",
         binding=binding_key(pattern),
         lossless=False,

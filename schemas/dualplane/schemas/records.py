@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, PositiveFloat
 
+from dualplane.schemas.admin_token import AdminTokenRecord
 from dualplane.schemas.bookmarks import BookmarkRecord
 from dualplane.schemas.codec import Value
 from dualplane.schemas.health import OnsetRecord, ServiceRecord
@@ -59,6 +60,10 @@ class SubscriptionRecord(DesiredRecord):
     pattern: str
     every_tenant: bool = False
     """It is one tenant's part of a subscription to all. A new tenant gets a part too."""
+    owner: str | None = None
+    """The id of the token that made it, took it or was given it."""
+    owner_name: str | None = None
+    """From the site file, instead: it belongs to whichever of the tenant's tokens has this name."""
 
 
 class OutputRecord(RecordWithSecrets, DesiredRecord):
@@ -258,6 +263,7 @@ RECORDS: tuple[type[Record], ...] = (
     CursorRecord,
     RetiredQueue,
     TokenRecord,
+    AdminTokenRecord,
     DrainRecord,
     ServiceRecord,
     OnsetRecord,

@@ -83,6 +83,8 @@ class StreamSpec(SourceOptions):
 class SubscriptionSpec(Value):
     streams: str = "*"
     """A pattern over the names of the tenant's streams."""
+    owner: PlainName | None = None
+    """The name of the token that may read it. By default the first subscriber token to ask."""
 
 
 class Site(Value):

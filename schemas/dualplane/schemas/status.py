@@ -115,6 +115,8 @@ class SubscriptionStatus(Value):
     """Those bytes as a share of its bound. At 1 it holds back lossless streams, and loses live results."""
     has_reader: bool | None = None
     reader_host: str | None = None
+    owner: str | None = None
+    """The name or else the id of its token, or `admin`. None while the first subscriber token to ask may take it."""
 
 
 class SubscriptionList(Value):

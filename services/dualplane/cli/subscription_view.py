@@ -7,11 +7,12 @@ from dualplane.schemas.status import SubscriptionStatus
 
 
 def print_subscriptions(subscriptions: Iterable[SubscriptionStatus]) -> None:
-    rows = [
-        (s.name, s.pattern, s.queue, s.backlog, None if s.fill is None else f"{int(100 * s.fill)}%", _reader(s))
-        for s in subscriptions
-    ]
-    print_table(("SUBSCRIPTION", "PATTERN", "QUEUE", "BACKLOG", "FULL", "READER"), rows)
+    rows = [(s.name, s.pattern, s.queue, s.backlog, _fill(s), _reader(s), s.owner or "none") for s in subscriptions]
+    print_table(("SUBSCRIPTION", "PATTERN", "QUEUE", "BACKLOG", "FULL", "READER", "OWNER"), rows)
+
+
+def _fill(subscription: SubscriptionStatus) -> str | None:
+    return None if subscription.fill is None else f"{int(100 * subscription.fill)}%"
 
 
 def _reader(subscription: SubscriptionStatus) -> str | None:

@@ -2,10 +2,12 @@
 
 import hashlib
 import hmac
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 from dualplane.policy.records import Records
 from dualplane.runtime.data import Right
+from dualplane.schemas.admin_token import AdminTokenRecord
 from dualplane.schemas.errors import Forbidden, Unauthorized
 from dualplane.schemas.records import TokenRecord
 
@@ -71,18 +73,38 @@ class Caller:
 
 
 class Doorman:
-    def __init__(self, admin_token: str, files_token: str, records: Records) -> None:
-        self.first_admin = Caller(ADMIN_PREFIX + digest(admin_token)[:12], "admin", None, admin_token)
+    """Finds the caller that a token, or a user of the broker, stands for."""
+
+    def __init__(self, admin: Callable[[], AdminTokenRecord], files_token: str, records: Records) -> None:
+        self._admin = admin
         self._files = Caller("", FILES, None, files_token)
         self._records = records
+
+    @property
+    def first_admin(self) -> Caller:
+        """Its user is named after its token, so replacing the token ends its connections too."""
+        return Caller(ADMIN_PREFIX + self._admin().sha256[:12], "admin", None, "")
 
     def identify(self, token: str | None) -> Caller:
         if not token:
             raise Unauthorized("a token is needed; send the header 'Authorization: Bearer TOKEN'")
-        for caller in (self.first_admin, self._files):
-            if hmac.compare_digest(digest(token), digest(caller.token)):
-                return caller
+        sha256 = digest(token)
+        if hmac.compare_digest(sha256, self._admin().sha256):
+            return replace(self.first_admin, token=token)
+        if hmac.compare_digest(sha256, digest(self._files.token)):
+            return self._files
         record = self._records.of(TokenRecord).get(token.removeprefix(TOKEN_PREFIX).partition("_")[0])
-        if record is None or not hmac.compare_digest(digest(token), record.sha256):
-            raise Unauthorized("the token is wrong, or was revoked; check DUALPLANE_TOKEN")
-        return Caller(USER_PREFIX + record.name, record.role, record.tenant, token)
+        if record and hmac.compare_digest(sha256, record.sha256):
+            return Caller(USER_PREFIX + record.name, record.role, record.tenant, token)
+        if sha256 in self._admin().replaced:
+            raise Unauthorized(
+                "this admin token was revoked when it was replaced; use the new one, or set a new DUALPLANE_ADMIN_TOKEN"
+            )
+        raise Unauthorized("the token is wrong, or was revoked; check DUALPLANE_TOKEN")
+
+    def caller_named(self, username: str) -> Caller | None:
+        """Without its token, which is not stored."""
+        if username.startswith(USER_PREFIX):
+            record = self._records.of(TokenRecord).get(username.removeprefix(USER_PREFIX))
+            return Caller(username, record.role, record.tenant, "") if record else None
+        return self.first_admin if username == self.first_admin.username else None

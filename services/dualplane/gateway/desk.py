@@ -4,7 +4,9 @@ import contextlib
 from collections import Counter
 
 from dualplane.gateway.access import Caller, Doorman
+from dualplane.gateway.admin_token import AdminToken
 from dualplane.gateway.backlogs import Backlogs
+from dualplane.gateway.broker_users import BrokerUsers
 from dualplane.gateway.checkups import Checkups
 from dualplane.gateway.dashboard.cameras import Cameras
 from dualplane.gateway.dashboard.previews import Previews
@@ -62,19 +64,21 @@ class Desk:
         spawn: Spawn,
     ) -> None:
         self.data = data
-        self.doorman = Doorman(settings.required("admin_token"), settings.required("files_token"), store.records)
-        self.passes = BrokerPasses(topology, self.doorman, settings)
+        self.admin_token = AdminToken(settings, store)
+        self.doorman = Doorman(self.admin_token.current, settings.required("files_token"), store.records)
+        self.broker_users = BrokerUsers(store, topology, self.doorman, self.admin_token)
+        self.passes = BrokerPasses(self.broker_users, settings)
         self.files = ModelFiles(ModelFolder(settings.dir))
         self.dry_runs = DryRuns(settings.name, control, store.records, roster)
         self.outputs = Dispatch(store.records, data, topology, spawn, settings.dir, settings.tls_ca)
         self.editor = Editor(store, roster, topology, data, self.files, self.dry_runs, self.outputs)
         self.streams = Streams(self.editor, roster, data)
-        self.subscriptions = Subscriptions(self.editor, store)
+        self.subscriptions = Subscriptions(self.editor, store, self.broker_users)
         self.backlogs = Backlogs(store.records, topology)
         self.relay = Relay(self.streams, data)
         self.questions = Questions(self.editor, self.streams, data, spawn)
         self.drains = Drains(self.editor, store, roster)
-        self.tokens = Tokens(self.editor, store, topology, self.doorman, self.passes)
+        self.tokens = Tokens(self.editor, store, topology, self.doorman, self.broker_users, self.admin_token)
         self.jobs = JobCounter(self.editor, store, roster, JobFiles(settings.dir))
         self.video_jobs = VideoJobs(self.editor, store, self.jobs.files, data, spawn)
         self.tickets = Tickets(settings.name, control)

@@ -1,13 +1,13 @@
 """Lets a caller into the broker, and tells it where that is."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
-from dualplane.gateway.access import Caller, Doorman
+from dualplane.gateway.access import Caller
+from dualplane.gateway.broker_users import BrokerUsers
 from dualplane.runtime.addresses import by_broker, for_others
-from dualplane.runtime.data import Topology
 from dualplane.runtime.settings import Settings
 from dualplane.schemas.api import Broker
-from dualplane.schemas.errors import InvalidInput, Unauthorized
+from dualplane.schemas.errors import InvalidInput
 
 
 def broker_url(settings: Settings, host: str) -> str:
@@ -28,22 +28,12 @@ def check_client_url(settings: Settings) -> None:
 
 
 class BrokerPasses:
-    def __init__(self, topology: Topology, doorman: Doorman, settings: Settings) -> None:
+    def __init__(self, users: BrokerUsers, settings: Settings) -> None:
         check_client_url(settings)
-        self._topology = topology
-        self._doorman = doorman
+        self._users = users
         self._settings = settings
 
-    async def issue(self, caller: Caller, tenants: Iterable[str], host: str) -> Broker:
+    async def issue(self, caller: Caller, tenants: Sequence[str], host: str) -> Broker:
         """Granted anew each time, which also mends a broker that has lost its users."""
-        await self.grant(caller, tenants)
+        await self._users.grant(caller, tenants)
         return Broker(url=broker_url(self._settings, host), username=caller.username)
-
-    async def grant(self, caller: Caller, tenants: Iterable[str]) -> None:
-        for tenant in tenants:
-            await self._topology.grant(caller.username, caller.token, tenant, caller.rights)
-        try:
-            self._doorman.identify(caller.token)
-        except Unauthorized:  # Revoked meanwhile, and we have just brought its user back.
-            await self._topology.revoke(caller.username)
-            raise

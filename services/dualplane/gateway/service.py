@@ -1,6 +1,7 @@
 """The gateway's actor: keeps its copy of the cluster current, mends the broker's queues, and serves HTTP."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 from collections.abc import Iterator
@@ -60,8 +61,10 @@ class Gateway(Service[Tick]):
         await self.listen(STORE_CHANGES, lambda _: self.nudge(Tick()), StoreChanged)
         await self.listen(inbox(self.role, self.name), desk.receive, Examined, Inquired, Measured)
         await super().start()
+        await desk.admin_token.start()
         await desk.editor.repair_queues()
-        await desk.tokens.retire_former_admins()
+        with contextlib.suppress(Unavailable):  # The upkeep tries again, and reports it.
+            await desk.broker_users.reconcile()
         # Or the first callers would be told that there are no workers.
         await wait_until(lambda: roster.listened_s >= _FIRST_HEARTBEATS_S, timeout_s=2.0)
         self._desk = desk
@@ -112,7 +115,8 @@ class Gateway(Service[Tick]):
         while True:
             await asyncio.sleep(_UPKEEP_S)
             await desk.health.attempt("RabbitMQ", desk.editor.repair_queues())
-            await desk.health.attempt("RabbitMQ's users", desk.tokens.finish_revocations())
+            await desk.health.attempt("the admin token", desk.admin_token.reconcile())
+            await desk.health.attempt("RabbitMQ's users", desk.broker_users.reconcile())
             await desk.health.attempt("the queues of edited outputs", tidy_outputs(desk.editor, desk.outputs.queues))
             await desk.relay.hang_up_idle()
 

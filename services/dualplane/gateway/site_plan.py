@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from dualplane.gateway.fixes import delete_command
 from dualplane.gateway.outputs.selections import with_queues
+from dualplane.gateway.ownership import check_named_owners, with_owner
 from dualplane.gateway.stream_checks import check_stream
 from dualplane.gateway.tenant_limits import check_limits
 from dualplane.policy.inventory import overbooking_now
@@ -127,6 +128,8 @@ def plan_site(site: Site, models: Mapping[str, ModelRecord], records: Records, *
     for key, record in wanted.items():
         if isinstance(record, OutputRecord):
             wanted[key] = with_queues(record, records.of(OutputRecord).get(record.name))
+        elif isinstance(record, SubscriptionRecord):
+            wanted[key] = with_owner(record, records.of(SubscriptionRecord).get(record.name))
     stored = {(kind, name): record for kind in _KINDS for name, record in records.of(kind).items()}
     steps = [Step(stored.get(key), record) for key, record in wanted.items() if stored.get(key) != record]
     left_over = [record for key, record in reversed(stored.items()) if record.from_site and key not in wanted]
@@ -140,6 +143,7 @@ def plan_site(site: Site, models: Mapping[str, ModelRecord], records: Records, *
         for record in left_over:
             del after[type(record), record.name]
         _check_nothing_dangles(list(after.values()), removed)
+    check_named_owners(record for record in after.values() if isinstance(record, SubscriptionRecord))
     for step in steps:
         _check_pattern_kept(step)
     return SitePlan(steps, not_pruned=[] if prune else left_over)
@@ -165,7 +169,7 @@ def _wanted(site: Site, models: Mapping[str, ModelRecord]) -> Iterator[DesiredRe
     yield from models.values()
     for name, subscription in site.subscriptions.items():
         pattern = _own_pattern("subscriptions", name, subscription.streams)
-        yield SubscriptionRecord(name=name, pattern=pattern, from_site=True)
+        yield SubscriptionRecord(name=name, pattern=pattern, from_site=True, owner_name=subscription.owner)
     for name, output in site.outputs.items():
         yield OutputRecord(
             name=name, pattern=_own_pattern("outputs", name, output.streams), spec=output, from_site=True

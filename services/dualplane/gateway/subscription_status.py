@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from dualplane.gateway.fixes import delete_command, read_command
+from dualplane.gateway.ownership import SubscriptionOwner, owner_of
 from dualplane.policy.records import Records
 from dualplane.runtime.data import Contents
 from dualplane.schemas.causes import SUBSCRIPTION
@@ -18,7 +19,7 @@ _NOTABLE_FILL_UNREAD = 0.25
 
 def subscription_statuses(records: Records, backlogs: Mapping[str, Sequence[Contents]]) -> list[SubscriptionStatus]:
     return [
-        _status(record, backlogs.get(name, ()))
+        _status(record, owner_of(record, records), backlogs.get(name, ()))
         for name, record in sorted(records.of(SubscriptionRecord).items())
         if not is_internal(name)
     ]
@@ -39,15 +40,18 @@ def subscription_problems(
             yield _problem(each, f"it is {int(100 * fill)}% full, with {_backlog(each)}. {harm}", [])
 
 
-def _status(record: SubscriptionRecord, brokers: Sequence[Contents]) -> SubscriptionStatus:
-    queue = durable_queue(record.name, record.pattern).name
+def _status(
+    record: SubscriptionRecord, owner: SubscriptionOwner | None, brokers: Sequence[Contents]
+) -> SubscriptionStatus:
+    queue, shown = durable_queue(record.name, record.pattern).name, owner.shown if owner else None
     if not brokers:
-        return SubscriptionStatus(name=record.name, pattern=record.pattern, queue=queue)
+        return SubscriptionStatus(name=record.name, pattern=record.pattern, queue=queue, owner=shown)
     sized = [(each.waiting_bytes, each.max_bytes) for each in brokers if each.waiting_bytes is not None]
     return SubscriptionStatus(
         name=record.name,
         pattern=record.pattern,
         queue=queue,
+        owner=shown,
         backlog=sum(each.waiting + each.unacknowledged for each in brokers),
         backlog_bytes=sum(size for size, _ in sized) if sized else None,
         # Each broker has a bound of its own, so the fullest counts.

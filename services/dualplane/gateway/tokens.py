@@ -1,32 +1,37 @@
 """Makes and revokes tokens, in the store and on the broker."""
 
-import re
+import asyncio
 import secrets
 import time
 
-from dualplane.gateway.access import ADMIN_PREFIX, TOKEN_PREFIX, USER_PREFIX, Caller, Doorman, digest
+from dualplane.gateway.access import TOKEN_PREFIX, USER_PREFIX, Caller, Doorman, digest
+from dualplane.gateway.admin_token import AdminToken
+from dualplane.gateway.broker_users import BrokerUsers
 from dualplane.gateway.editor import Editor
-from dualplane.gateway.passes import BrokerPasses
 from dualplane.gateway.site_plan import tenants, unknown_tenant
 from dualplane.runtime.data import Topology
 from dualplane.runtime.store import Store
-from dualplane.schemas.api import CreatedToken, TokenInfo, TokenRequest
-from dualplane.schemas.errors import NotFound, Refused, Unavailable
+from dualplane.schemas.api import CreatedToken, RotatedToken, TokenInfo, TokenRequest
+from dualplane.schemas.errors import DualplaneError, NotFound, Refused, Unavailable
 from dualplane.schemas.names import DEFAULT_TENANT
 from dualplane.schemas.records import TokenRecord
 
 MAX_TOKENS_PER_TENANT = 2000
 
+_REVOKE_S = 10.0
+"""Well within what a client waits for the reply."""
+
 
 class Tokens:
     def __init__(
-        self, editor: Editor, store: Store, topology: Topology, doorman: Doorman, passes: BrokerPasses
+        self, editor: Editor, store: Store, topology: Topology, doorman: Doorman, users: BrokerUsers, admin: AdminToken
     ) -> None:
         self._editor = editor
         self._store = store
         self._topology = topology
         self._doorman = doorman
-        self._passes = passes
+        self._users = users
+        self._admin = admin
 
     async def create(self, request: TokenRequest, caller: Caller) -> CreatedToken:
         tenant = request.tenant or caller.tenant or (None if request.role == "admin" else DEFAULT_TENANT)
@@ -47,7 +52,7 @@ class Tokens:
             try:
                 # Now, so that a plain AMQP client can use it without ever calling the gateway.
                 scope = [tenant] if tenant else tenants(self._store.records)
-                await self._passes.grant(self._doorman.identify(token), scope)
+                await self._users.grant(self._doorman.identify(token), scope)
             except Unavailable:
                 await self._store.delete(TokenRecord, identifier)
                 raise
@@ -58,33 +63,39 @@ class Tokens:
         records = [record for record in self._store.records.of(TokenRecord).values() if caller.sees(record.tenant)]
         return [_info(record) for record in sorted(records, key=lambda record: record.created_at)]
 
-    async def revoke(self, id_or_name: str, caller: Caller) -> TokenInfo:
-        async with self._editor.editing():
-            found = [info for info in self.visible(caller) if id_or_name in (info.id, info.name)]
-            if not found:  # Without echoing it: people paste the token itself here.
-                raise NotFound("no token has that id or name; see `dualplane token list`")
-            if len(found) > 1:
-                raise Refused(f"{len(found)} tokens have that name; give the id from `dualplane token list`")
-            await self._store.delete(TokenRecord, found[0].id)
-        try:
-            await self._topology.revoke(found[0].username)
-        except Unavailable as error:
-            raise Unavailable(f"the token is revoked here, and will be on RabbitMQ once it answers: {error}") from None
+    def find(self, id_or_name: str, caller: Caller, tenant: str | None = None) -> TokenInfo:
+        """With `tenant`, only among the tokens that may enter it."""
+        found = [info for info in self.visible(caller) if id_or_name in (info.id, info.name)]
+        found = [info for info in found if tenant is None or info.tenant in (None, tenant)]
+        if not found:  # Without echoing it: people paste the token itself here.
+            which = f"token for tenant {tenant}" if tenant else "token"
+            raise NotFound(f"no {which} has that id or name; see `dualplane token list`")
+        if len(found) > 1:
+            raise Refused(f"{len(found)} tokens have that name; give the id from `dualplane token list`")
         return found[0]
 
-    async def finish_revocations(self) -> None:
-        """For those that RabbitMQ missed. A user whose token is merely unknown stays: the store may be lost."""
-        for user in await self._topology.users():
-            if user.startswith(USER_PREFIX) and self._store.records.was_deleted(
-                TokenRecord, user.removeprefix(USER_PREFIX)
-            ):
-                await self._topology.revoke(user)
+    async def revoke(self, id_or_name: str, caller: Caller) -> TokenInfo:
+        async with self._editor.editing():
+            found = self.find(id_or_name, caller)
+            await self._store.delete(TokenRecord, found.id)
+        try:
+            await self._topology.revoke(found.username)
+        except Unavailable as error:
+            raise Unavailable(f"the token is revoked here, and will be on RabbitMQ once it answers: {error}") from None
+        return found
 
-    async def retire_former_admins(self) -> None:
-        """The first admin's user is named after its token, so replacing the token ends its connections too."""
-        for user in await self._topology.users():
-            if re.fullmatch(ADMIN_PREFIX + "[0-9a-f]{12}", user) and user != self._doorman.first_admin.username:
-                await self._topology.revoke(user)
+    async def rotate_admin(self, caller: Caller) -> RotatedToken:
+        caller.require_admin()
+        async with self._editor.editing():
+            self._doorman.identify(caller.token)  # Another request may have replaced it while this one waited.
+            former = self._doorman.first_admin.username
+            token = await self._admin.rotate()
+        try:
+            async with asyncio.timeout(_REVOKE_S):
+                await self._topology.revoke(former)
+        except (DualplaneError, TimeoutError) as error:  # The caller must get the new token all the same.
+            return RotatedToken(token=token, pending=str(error) or "RabbitMQ did not answer")
+        return RotatedToken(token=token)
 
     def _check(self, new: TokenRecord) -> None:
         known = tenants(self._store.records)

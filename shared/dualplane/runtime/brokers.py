@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from dualplane.runtime.data import Binding, Contents, DataPlane, Right, Topology
+from dualplane.runtime.data import Binding, Contents, DataPlane, Permission, Permissions, Topology
 from dualplane.schemas.checkup import LaneCheck
 from dualplane.schemas.errors import DualplaneError, NotFound, Unauthorized, Unavailable
 from dualplane.schemas.health import Alarm
@@ -122,8 +122,15 @@ class Topologies:
     async def count_passing(self, tenant: str) -> int:
         return max((await on_each(self._up, lambda each: each.count_passing(tenant))).values())
 
-    async def grant(self, username: str, password: str, tenant: str, rights: Sequence[Right]) -> None:
-        await on_each(self._up, lambda each: each.grant(username, password, tenant, rights))
+    async def add_user(self, username: str, password: str) -> None:
+        await on_each(self._up, lambda each: each.add_user(username, password))
+
+    async def permit(self, username: str, tenant: str, permission: Permission, *, disconnect: bool) -> None:
+        await on_each(self._up, lambda each: each.permit(username, tenant, permission, disconnect=disconnect))
+
+    async def permissions(self, username: str | None = None) -> list[Permissions]:
+        listed = await on_each(self._up, lambda each: each.permissions(username))
+        return [permissions for brokers in listed.values() for permissions in brokers]
 
     async def alarms(self) -> list[Alarm]:
         found = await on_each(self._all, lambda each: each.alarms())

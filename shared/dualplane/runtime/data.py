@@ -65,6 +65,23 @@ class Binding(NamedTuple):
     key: str
 
 
+class Permission(NamedTuple):
+    """What a broker's user may do in one tenant. To subscribe includes reading the user's own passing queues."""
+
+    rights: frozenset[Right] = frozenset()
+    subscriptions: frozenset[str] | None = frozenset()
+    """The durable ones that it may read, each as its `durable_word`. None is all but the cluster's own."""
+
+    def covers(self, other: "Permission") -> bool:
+        if self.subscriptions is None or other.subscriptions is None:
+            return self.rights >= other.rights and self.subscriptions is None
+        return self.rights >= other.rights and self.subscriptions >= other.subscriptions
+
+
+Permissions = dict[tuple[str, str], Permission | None]
+"""By user and tenant. None for any that this release did not set whole."""
+
+
 class Lease(Protocol):
     """An exclusive right, which the broker takes back when the holder's channel closes."""
 
@@ -188,12 +205,19 @@ class Topology(Protocol):
 
     async def count_passing(self, tenant: str) -> int: ...
 
-    async def grant(self, username: str, password: str, tenant: str, rights: Sequence[Right]) -> None: ...
+    async def add_user(self, username: str, password: str) -> None: ...
+
+    async def permit(self, username: str, tenant: str, permission: Permission, *, disconnect: bool) -> None:
+        """An open connection keeps the rights that it has used, so taking any away needs `disconnect`."""
+
+    async def permissions(self, username: str | None = None) -> list[Permissions]:
+        """On each broker that answers. By default every user's."""
 
     async def alarms(self) -> list[Alarm]:
         """What is wrong with the broker, its being out of reach included. Never raises."""
 
-    async def users(self) -> list[str]: ...
+    async def users(self) -> list[str]:
+        """Those that `add_user` could have made: with no standing on the broker outside our tenants."""
 
     async def revoke(self, username: str) -> None:
         """Also ends the user's open connections."""

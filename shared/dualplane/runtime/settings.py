@@ -53,7 +53,9 @@ class Settings(BaseSettings):
     port: Port = DEFAULT_PORT
     """Gateway: the port to listen on."""
     admin_token: SecretStr | None = None
-    """Gateway: the token that may do everything."""
+    """Gateway: the token that may do everything. A value that the cluster has not seen replaces the current one."""
+    admin_token_file: Path | None = None
+    """Gateway: a file with that token, which the gateway rewrites when it is replaced, for the tools on its box."""
     amqp_admin_url: str | None = None
     """Gateway: `http://HOST:PORT` of RabbitMQ's management API, which takes the user of `amqp_url`."""
     client_amqp_url: str | None = None

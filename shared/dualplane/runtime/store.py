@@ -64,6 +64,12 @@ class Store:
         if name in self.records.of(kind):
             await self._write(kind, name, None)
 
+    async def mark_absent(self, kind: type[Record], name: str) -> None:
+        """Proves that the store has no such record, not even an unreadable one, or raises `Conflict`."""
+        if name in self.records.of(kind):
+            raise Conflict(f"{_key(kind, name)} exists")
+        await self._write(kind, name, None)
+
     async def forget(self, kind: type[Record], name: str) -> None:
         """Drops the mark of a deletion. Other copies keep theirs until the sweep is stored."""
         if self.records.was_deleted(kind, name):

@@ -68,6 +68,7 @@
     topic: site/cameras
 - {kind: cursor, v: 1, name: security/counter, positions: [{stream: security/dock, run: r1, next_seq: 12, leg: 4}]}
 - {kind: token, v: 1, name: 1a2b3c4d, label: tills, role: producer, tenant: security, sha256: *sha256, created_at: 1.7e+9}
+- {kind: admin_token, v: 1, name: first, sha256: *sha256, replaced: [0a1b]}
 - {kind: drain, v: 1, name: box-1}
 - {kind: service, v: 1, name: worker/box-2, host: box-2, died_at: 1.7e+9}
 - {kind: onsets, v: 1, name: problems, since: {camera security/gate: 1.7e+9}}

@@ -1,19 +1,18 @@
 """`dualplane token`: who may do what."""
 
-import re
 from datetime import UTC, datetime
 from typing import Annotated
 from urllib.parse import quote
 
 import typer
 
-from dualplane.cli.asking import ask_gateway
+from dualplane.cli.asking import ask_gateway, without_secret
 from dualplane.cli.output import Json, print_table, report, report_json, say
-from dualplane.schemas.api import CreatedToken, TokenInfo, TokenList, TokenRequest
+from dualplane.schemas.api import CreatedToken, RotatedToken, TokenInfo, TokenList, TokenRequest
 from dualplane.schemas.errors import validated
 from dualplane.schemas.records import Role
 
-app = typer.Typer(no_args_is_help=True, help="Create, list and revoke tokens.")
+app = typer.Typer(no_args_is_help=True, help="Create, list, revoke and rotate tokens.")
 
 
 @app.command()
@@ -36,7 +35,7 @@ def create(
 
 @app.command("list")
 def list_tokens(as_json: Json = False) -> None:
-    """List the tokens that were created. The cluster's first admin token is a setting, and is not among them."""
+    """List the tokens that were created. The cluster's first admin token is not among them."""
     listed = ask_gateway(TokenList, "GET", "tokens")
     if as_json:
         report_json(listed.model_dump_json())
@@ -53,12 +52,24 @@ def revoke(
     which: Annotated[str, typer.Argument(metavar="ID_OR_NAME", help="Or the token itself.")], as_json: Json = False
 ) -> None:
     """Revoke a token, and end its open connections."""
-    id_or_name = re.sub(r"^dp_([0-9a-f]+)_[0-9a-f]+$", r"\1", which.strip())  # The secret part stays out of the URL.
-    revoked = ask_gateway(TokenInfo, "DELETE", f"tokens/{quote(id_or_name, safe='')}")
+    revoked = ask_gateway(TokenInfo, "DELETE", f"tokens/{quote(without_secret(which), safe='')}")
     if as_json:
         report_json(revoked.model_dump_json())
     else:
         report(f"revoked {_described(revoked)}")
+
+
+@app.command("rotate-admin")
+def rotate_admin(as_json: Json = False) -> None:
+    """Replace the cluster's first admin token, and print the new one. The old one never works again."""
+    rotated = ask_gateway(RotatedToken, "POST", "admin-token")
+    if as_json:
+        report_json(rotated.model_dump_json())
+        return
+    report(rotated.token)
+    say("replaced the admin token; give the new one to whatever used the old one, such as DUALPLANE_TOKEN")
+    if rotated.pending:
+        say(f"RabbitMQ takes the old one until the gateway reaches it: {rotated.pending}")
 
 
 def _described(token: TokenInfo) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import shlex
-import threading
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +12,10 @@ import typer
 from dualplane.cli.commands.apply import apply_and_report
 from dualplane.cli.output import say, stderr
 from dualplane.cli.site import LocalSite
+from dualplane.runtime.private_files import write_private
 from dualplane.runtime.settings import DEFAULT_PORT
+
+_TOKEN_CHECK_S = 0.05
 
 
 def up(
@@ -23,7 +26,6 @@ def up(
 ) -> None:
     """Run private brokers and every service on this machine, until Ctrl-C."""
     from dualplane.cli.local.cluster import LocalCluster, stop_undisturbed
-    from dualplane.cli.local.private_files import write_private
 
     site = LocalSite.read(file) if file else None
     cluster = LocalCluster(folder, port=port, workers=workers)
@@ -38,10 +40,23 @@ def up(
             stack.enter_context(cluster.running())
         if site:
             asyncio.run(apply_and_report(site, cluster.gateway()))
-        write_private(client_env, f"DUALPLANE_URL={cluster.url}\nDUALPLANE_TOKEN={cluster.token}\n")
+        token = cluster.token
+        _write_client_env(client_env, cluster.url, token)
         stack.callback(client_env.unlink, missing_ok=True)
         stack.callback(stop_undisturbed)
+        if cluster.given_token not in (None, token):
+            say("the token in DUALPLANE_ADMIN_TOKEN has been replaced, and stays invalid; unset it, or set a new one")
         say(f"dualplane is ready at {cluster.url}. Ctrl-C stops it. In another terminal:")
         say(f"  export $(cat {shlex.quote(str(client_env))}) && dualplane status")
         say(f"The dashboard is at {cluster.url}/; log in with the token in that file.")
-        threading.Event().wait()
+        while True:
+            time.sleep(_TOKEN_CHECK_S)
+            with contextlib.suppress(OSError):  # On a full disk, it is tried again.
+                if (current := cluster.token) != token:
+                    _write_client_env(client_env, cluster.url, current)
+                    token = current
+                    say(f"the admin token was replaced; {client_env} has the new one")
+
+
+def _write_client_env(path: Path, url: str, token: str) -> None:
+    write_private(path, f"DUALPLANE_URL={url}\nDUALPLANE_TOKEN={token}\n")

@@ -13,12 +13,12 @@ from pathlib import Path
 from dualplane.cli.local.brokers import Brokers
 from dualplane.cli.local.ports import LOOPBACK, free_port, port_is_free
 from dualplane.cli.local.processes import Child
-from dualplane.cli.local.secrets_file import keep_tokens
+from dualplane.cli.local.secrets_file import admin_token_file, given_admin_token, keep_tokens
 from dualplane.cli.local.supervisor import supervising
 from dualplane.cli.output import say
 from dualplane.client.gateway import GatewayClient
 from dualplane.runtime.settings import Settings
-from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.errors import Unauthorized, Unavailable
 from dualplane.schemas.status import Status
 from dualplane.vision.devices import usable_cores
 
@@ -55,11 +55,16 @@ class LocalCluster:
         self.folder = folder.absolute()
         self.port = port or free_port()
         self.url = f"http://{LOOPBACK}:{self.port}"
-        self.token = ""
+        self.given_token = given_admin_token()
         self.brokers = Brokers(self.folder / "brokers", disposable=disposable)
         self.services: dict[str, Child] = {}
         self._workers = workers
         self._environment: dict[str, str] = {}
+
+    @property
+    def token(self) -> str:
+        """The first admin's, as it is now."""
+        return admin_token_file(self.folder).read_text().strip()
 
     def gateway(self) -> GatewayClient:
         return GatewayClient(self.url, self.token)
@@ -70,7 +75,10 @@ class LocalCluster:
         with self.brokers, contextlib.ExitStack() as stack:
             stack.callback(self._stop_services)
             self._start_services()
-            asyncio.run(self._wait_until_heard())
+            try:
+                asyncio.run(self._wait_until_heard())
+            except Unauthorized:  # As it started, the gateway has put the given token in the file.
+                asyncio.run(self._wait_until_heard())
             if restart:
                 stack.enter_context(supervising(self.services.values(), self.brokers))
             yield self
@@ -83,14 +91,13 @@ class LocalCluster:
         return self.services[name]
 
     def _start_services(self) -> None:
-        tokens = keep_tokens(self.folder)
-        self.token = tokens.admin
+        tokens = keep_tokens(self.folder, self.given_token)
         ours = {f"DUALPLANE_{field.upper()}" for field in Settings.model_fields}.difference(_INHERITED_SETTINGS)
         self._environment = {name: value for name, value in os.environ.items() if name not in ours} | {
             "DUALPLANE_NATS_URL": self.brokers.nats_url,
             "DUALPLANE_AMQP_URL": self.brokers.amqp_url,
             "DUALPLANE_AMQP_ADMIN_URL": self.brokers.amqp_admin_url,
-            "DUALPLANE_ADMIN_TOKEN": tokens.admin,
+            "DUALPLANE_ADMIN_TOKEN_FILE": str(admin_token_file(self.folder)),
             "DUALPLANE_FILES_TOKEN": tokens.files,
             "DUALPLANE_FILES_URL": self.url,
             "DUALPLANE_PORT": str(self.port),
@@ -101,7 +108,8 @@ class LocalCluster:
         roles = {role: role for role in ("gateway", "scheduler", "migrator", "predictor", "ingest")}
         roles |= {f"worker-{number}": "worker" for number in range(1, self._workers + 1)}
         for name, role in roles.items():
-            self.add_service(role, name)
+            given = {"DUALPLANE_ADMIN_TOKEN": self.given_token} if self.given_token and role == "gateway" else {}
+            self.add_service(role, name, **given)
 
     async def _wait_until_heard(self) -> None:
         give_up_s = time.monotonic() + _START_TIMEOUT_S

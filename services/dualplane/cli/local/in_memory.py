@@ -11,7 +11,7 @@ from pydantic import SecretStr
 from dualplane.cli.assembly import assemble, run_until
 from dualplane.cli.local.cluster import threads_each
 from dualplane.cli.local.ports import LOOPBACK, free_port
-from dualplane.cli.local.secrets_file import Tokens
+from dualplane.cli.local.secrets_file import new_token
 from dualplane.client.cluster import Cluster
 from dualplane.client.gateway import GatewayClient
 from dualplane.runtime.addresses import DEFAULT_BROKER
@@ -27,9 +27,9 @@ from dualplane.runtime.settings import Settings
 
 class MemoryCluster:
     def __init__(self, folder: Path, *, workers: int = 1) -> None:
-        tokens, port = Tokens(), free_port()
+        port = free_port()
         self.url = f"http://{LOOPBACK}:{port}"
-        self.token = tokens.admin
+        self.token = new_token()
         self.nats = MemoryNats()
         self.broker = MemoryBroker()
         self.brokers = {DEFAULT_BROKER: self.broker}
@@ -41,8 +41,8 @@ class MemoryCluster:
             metrics_port=0,
             port=port,
             amqp_url=SecretStr("memory://"),
-            admin_token=SecretStr(tokens.admin),
-            files_token=SecretStr(tokens.files),
+            admin_token=SecretStr(self.token),
+            files_token=SecretStr(new_token()),
             files_url=self.url,
             threads=threads_each(workers),
         )

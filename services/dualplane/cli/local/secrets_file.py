@@ -1,30 +1,51 @@
 """The tokens of a cluster on this machine, made once and kept in its folder."""
 
+import os
 import secrets
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from dualplane.cli.local.private_files import write_private
+from dualplane.runtime.private_files import write_private
+from dualplane.schemas.admin_token import check_admin_token
 from dualplane.schemas.errors import InvalidInput
 
 
-def _new_token() -> str:
+def new_token() -> str:
     return secrets.token_hex(24)
 
 
 class Tokens(BaseModel):
-    version: Literal[1] = 1
-    admin: str = Field(default_factory=_new_token, repr=False)
-    files: str = Field(default_factory=_new_token, repr=False)
+    """What `tokens.json` holds."""
+
+    version: Literal[1, 2] = 2
+    admin: str | None = Field(default=None, repr=False)
+    """Only in version 1. It now has a file of its own, which the gateway rewrites when it is replaced."""
+    files: str = Field(default_factory=new_token, repr=False)
 
 
-def keep_tokens(folder: Path) -> Tokens:
-    path = folder / "tokens.json"
-    if not path.exists():
-        write_private(path, Tokens().model_dump_json())
+def admin_token_file(folder: Path) -> Path:
+    return folder / "admin.token"
+
+
+def given_admin_token() -> str | None:
+    token = os.environ.get("DUALPLANE_ADMIN_TOKEN")
+    if token is not None:
+        check_admin_token(token := token.strip(), "DUALPLANE_ADMIN_TOKEN")
+    return token
+
+
+def keep_tokens(folder: Path, given_admin: str | None) -> Tokens:
+    path, admin_file = folder / "tokens.json", admin_token_file(folder)
     try:
-        return Tokens.model_validate_json(path.read_bytes())
+        stored = Tokens.model_validate_json(path.read_bytes()) if path.exists() else None
     except ValidationError:
         raise InvalidInput(f"{path} is damaged or from a newer release; delete it to get new tokens") from None
+    if not (admin_file.exists() and admin_file.read_bytes().strip()):
+        # An earlier release's first, so that the gateway knows it as the one that a given token replaces.
+        write_private(admin_file, (stored and stored.admin) or given_admin or new_token())
+    tokens = Tokens(files=stored.files) if stored else Tokens()
+    if tokens != stored:
+        write_private(path, tokens.model_dump_json(exclude_none=True))
+    return tokens

@@ -62,7 +62,11 @@ async def apply_site(
     caller.require_admin()
     if mistake := find_unknown_key(Site, await request.json()):
         raise mistake
-    return await desk.editor.apply(site, dry_run=dry_run, prune=prune)
+    applied = await desk.editor.apply(site, dry_run=dry_run, prune=prune)
+    if not dry_run and any(change.kind == "subscription" for change in applied.changes):
+        with contextlib.suppress(*OUT_OF_ORDER):  # The gateway's upkeep does it too.
+            await desk.broker_users.set_permissions()
+    return applied
 
 
 @router.delete("/workers/{worker}", status_code=204)

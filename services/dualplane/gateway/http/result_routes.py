@@ -7,7 +7,7 @@ from dualplane.gateway.http.errors import error_for, error_response
 from dualplane.gateway.http.inputs import Host, Scoped, TheCaller, TheDesk
 from dualplane.gateway.http.sockets import converse
 from dualplane.runtime.subscriber import Subscriber, subscriber_for
-from dualplane.schemas.api import Cursor, Feed, Subscribe, SubscriptionLocation
+from dualplane.schemas.api import Cursor, Feed, Subscribe, SubscriptionLocation, TokenInfo, Transfer
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.names import checked, name_of, stream_pattern, tenant_of
 from dualplane.schemas.status import SubscriptionList
@@ -20,7 +20,7 @@ _SUBSCRIPTION = "/subscriptions/{tenant}/{name}"
 
 @router.get("/subscriptions")
 async def list_subscriptions(desk: TheDesk, caller: TheCaller) -> SubscriptionList:
-    """The durable ones, each with its backlog and its reader. A tenant's token sees only that tenant's."""
+    """The durable ones, each with its owner, backlog and reader. A tenant's token sees only that tenant's."""
     if caller.tenant is None:
         caller.require_admin()
     return await desk.list_subscriptions(caller)
@@ -29,7 +29,7 @@ async def list_subscriptions(desk: TheDesk, caller: TheCaller) -> SubscriptionLi
 @router.post("/subscriptions")
 async def subscribe(wanted: Subscribe, desk: TheDesk, caller: TheCaller, host: Host) -> SubscriptionLocation:
     """Makes a queue for each tenant that the pattern covers, and says where they are."""
-    feeds, reader = await desk.subscriptions.open(_permitted(wanted, caller))
+    feeds, reader = await desk.subscriptions.open(_permitted(wanted, caller), caller)
     broker = await desk.passes.issue(caller, [feed.queue.tenant for feed in feeds], host)
     return SubscriptionLocation(broker=broker, feeds=feeds, reader=reader)
 
@@ -38,16 +38,24 @@ async def subscribe(wanted: Subscribe, desk: TheDesk, caller: TheCaller, host: H
 async def save_cursor(subscription: Scoped, cursor: Cursor, desk: TheDesk, caller: TheCaller) -> None:
     """Records where the reader stopped, so that the next one is not shown a result again."""
     caller.require("subscribe", tenant_of(subscription))
-    await desk.subscriptions.save_cursor(subscription, cursor.positions)
+    await desk.subscriptions.save_cursor(subscription, cursor.positions, caller)
 
 
 @router.delete(_SUBSCRIPTION, status_code=204)
 async def delete_subscription(subscription: Scoped, desk: TheDesk, caller: TheCaller, force: bool = False) -> None:
     """Without `force`, refused while results are waiting."""
     caller.require("subscribe", tenant_of(subscription))
-    if desk.subscriptions.find(subscription).from_site:
-        caller.require_admin()
-    await desk.subscriptions.delete(subscription, force=force)
+    await desk.subscriptions.delete(subscription, caller, force=force)
+
+
+@router.put(_SUBSCRIPTION + "/owner")
+async def transfer_subscription(subscription: Scoped, to: Transfer, desk: TheDesk, caller: TheCaller) -> TokenInfo:
+    """Gives it to another token, with its backlog, and disconnects the last owner from the broker."""
+    caller.require_admin(tenant_of(subscription))
+    await desk.editor.refresh()
+    token = desk.tokens.find(to.token, caller, tenant_of(subscription))
+    await desk.subscriptions.transfer(subscription, token)
+    return token
 
 
 @sockets.websocket("/results")

@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 
 from dualplane.gateway.http.inputs import TheCaller, TheDesk
-from dualplane.schemas.api import CreatedToken, TokenInfo, TokenList, TokenRequest
+from dualplane.schemas.api import CreatedToken, RotatedToken, TokenInfo, TokenList, TokenRequest
 
 router = APIRouter(tags=["tokens"])
 
@@ -23,3 +23,9 @@ async def list_tokens(desk: TheDesk, caller: TheCaller) -> TokenList:
 async def revoke_token(id_or_name: str, desk: TheDesk, caller: TheCaller) -> TokenInfo:
     """Also ends the token's open connections, here and on the broker."""
     return await desk.tokens.revoke(id_or_name, caller)
+
+
+@router.post("/admin-token")
+async def rotate_admin_token(desk: TheDesk, caller: TheCaller) -> RotatedToken:
+    """Replaces the cluster's first admin token with a new one, and ends the old one's connections."""
+    return await desk.tokens.rotate_admin(caller)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from dualplane.runtime.data import Binding, Contents, Delivered, Full, Missing, Right
+from dualplane.runtime.data import Binding, Contents, Delivered, Full, Missing, Permission, Permissions
 from dualplane.schemas.health import Alarm
 from dualplane.schemas.queues import Group, Queue
 
@@ -132,13 +132,15 @@ class MemoryQueue:
 
 
 class MemoryBroker:
-    """Also the `Topology` of the in-memory plane. All its clients are in one process, so it has no users."""
+    """Also the `Topology` of the in-memory plane. It lists users, though its clients do not log in."""
 
     def __init__(self, disorder: random.Random | None = None) -> None:
         """With `disorder`, results queues give their returned messages in any order."""
         self._disorder = disorder
         self._tenants: dict[str, dict[str, MemoryQueue]] = {}
         self._caps: dict[tuple[str, Group], int | None] = {}
+        self._users: set[str] = set()
+        self._permissions: Permissions = {}
 
     def find(self, queue: Queue) -> MemoryQueue:
         return self._named(queue.tenant, queue.name)
@@ -166,6 +168,7 @@ class MemoryBroker:
 
     async def remove_tenant(self, tenant: str) -> None:
         self._caps = {key: each_bytes for key, each_bytes in self._caps.items() if key[0] != tenant}
+        self._permissions = {key: each for key, each in self._permissions.items() if key[1] != tenant}
         for queue in self._tenants.pop(tenant, {}).values():
             queue.end_leases()
 
@@ -217,17 +220,24 @@ class MemoryBroker:
     async def count_passing(self, tenant: str) -> int:
         return sum(queue.spec.group == "passing" for queue in self._queues(tenant).values())
 
-    async def grant(self, username: str, password: str, tenant: str, rights: Sequence[Right]) -> None:
-        pass
+    async def add_user(self, username: str, password: str) -> None:
+        self._users.add(username)
+
+    async def permit(self, username: str, tenant: str, permission: Permission, *, disconnect: bool) -> None:
+        self._permissions[username, tenant] = permission
+
+    async def permissions(self, username: str | None = None) -> list[Permissions]:
+        return [{key: each for key, each in self._permissions.items() if username in (None, key[0])}]
 
     async def alarms(self) -> list[Alarm]:
         return []
 
     async def users(self) -> list[str]:
-        return []
+        return sorted(self._users)
 
     async def revoke(self, username: str) -> None:
-        pass
+        self._users.discard(username)
+        self._permissions = {key: each for key, each in self._permissions.items() if key[0] != username}
 
     async def close(self) -> None:
         pass

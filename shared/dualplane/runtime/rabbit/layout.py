@@ -2,7 +2,6 @@
 
 from pamqp.common import FieldTable
 
-from dualplane.runtime.data import Right
 from dualplane.schemas.queues import ACK_TIMEOUT_MS, Group, Queue
 
 FRAMES_EXCHANGE = "dualplane.frames"
@@ -13,9 +12,6 @@ LOCK_MAJORITY = 2
 COMPANION_ARGUMENTS: FieldTable = {"x-queue-type": "classic", "x-max-length": 1}
 PROBE_QUEUE = "probe"
 PROBE_ARGUMENTS: FieldTable = {"x-queue-type": "quorum", "x-max-length": 1}
-
-READABLE: dict[Right, str] = {"produce": r"frames\..*\.producer", "subscribe": r"(subscription|passing)\..*"}
-WRITABLE: dict[Right, str] = {"produce": r"dualplane\.frames"}
 
 # Not the companions, whose names end in a role: a cap could shed a note.
 MEMBERS: dict[Group, str] = {"standing": r"^(frames|subscription|output)\..*\.[0-9]+$", "passing": r"^passing\."}
@@ -35,6 +31,10 @@ _VHOST_PREFIX = "dualplane."
 
 def vhost(tenant: str) -> str:
     return _VHOST_PREFIX + tenant
+
+
+def is_tenant(vhost: str) -> bool:
+    return vhost.startswith(_VHOST_PREFIX)
 
 
 def tenant_in(vhost: str) -> str:
@@ -71,7 +71,7 @@ def locks(queue: Queue) -> list[str]:
 
 
 def copies(lock: str) -> list[str]:
-    """What stands in for a lock on a cluster, each on another node. The role stays last, for `READABLE`."""
+    """What stands in for a lock on a cluster, each on another node. The role stays last, for permissions."""
     queue, _, role = lock.rpartition(".")
     return [f"{queue}.{number}.{role}" for number in range(1, LOCK_COPIES + 1)]
 

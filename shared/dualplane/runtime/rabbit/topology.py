@@ -3,14 +3,14 @@
 import contextlib
 import re
 import ssl
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 
 from aiormq import exceptions as amqp
 from aiormq.abc import AbstractChannel
 
 from dualplane.runtime.addresses import parse_urls
-from dualplane.runtime.data import Backlog, Binding, Contents, Missing, Right
-from dualplane.runtime.rabbit import blueprint, layout
+from dualplane.runtime.data import Backlog, Binding, Contents, Missing, Permission, Permissions
+from dualplane.runtime.rabbit import blueprint, layout, permissions
 from dualplane.runtime.rabbit.connections import Connections
 from dualplane.runtime.rabbit.contents import contents_of
 from dualplane.runtime.rabbit.management import Management
@@ -148,20 +148,31 @@ class RabbitTopology:
         listed = await self._api.call("GET", "queues", layout.vhost(tenant))
         return sum(bool(re.match(layout.MEMBERS["passing"], queue["name"])) for queue in listed)
 
-    async def grant(self, username: str, password: str, tenant: str, rights: Sequence[Right]) -> None:
-        permissions = {
-            "configure": "^$",
-            "write": _any_of(layout.WRITABLE[right] for right in rights if right in layout.WRITABLE),
-            "read": _any_of(layout.READABLE[right] for right in rights),
-        }
+    async def add_user(self, username: str, password: str) -> None:
         await self._api.call("PUT", "users", username, body={"password": password, "tags": ""})
-        await self._api.call("PUT", "permissions", layout.vhost(tenant), username, body=permissions)
+
+    async def permit(self, username: str, tenant: str, permission: Permission, *, disconnect: bool) -> None:
+        path, body = ("permissions", layout.vhost(tenant), username), permissions.expressions(username, permission)
+        if disconnect:  # Marked meanwhile, so that any gateway finishes this if we cannot.
+            await self._api.call("PUT", *path, body=body | {"configure": permissions.NOTHING_WHILE_DISCONNECTING})
+            await self._disconnect(username)
+        await self._api.call("PUT", *path, body=body)
+
+    async def permissions(self, username: str | None = None) -> list[Permissions]:
+        try:
+            listed = await self._api.call("GET", *(("users", username) if username else ()), "permissions")
+        except Missing:
+            return [{}]
+        ours = (each for each in listed if layout.is_tenant(each["vhost"]))
+        return [{(each["user"], layout.tenant_in(each["vhost"])): permissions.parse(each) for each in ours}]
 
     async def alarms(self) -> list[Alarm]:
         return await self._probe.alarms()
 
     async def users(self) -> list[str]:
-        return [user["name"] for user in await self._api.call("GET", "users")]
+        users, granted = await self._api.call("GET", "users"), await self._api.call("GET", "permissions")
+        elsewhere = {each["user"] for each in granted if not layout.is_tenant(each["vhost"])}
+        return [user["name"] for user in users if not user["tags"] and user["name"] not in elsewhere]
 
     async def revoke(self, username: str) -> None:
         with contextlib.suppress(Missing):
@@ -171,6 +182,15 @@ class RabbitTopology:
         await self._api.close()
         await self._probe.close()
         await self._connections.close()
+
+    async def _disconnect(self, username: str) -> None:
+        try:
+            await self._api.call("DELETE", "connections", "username", username)
+        except (Missing, Unavailable):  # The first releases of 3.10 lack that route.
+            for connection in await self._api.call("GET", "connections", statistics=True):
+                if connection.get("user") == username:
+                    with contextlib.suppress(Missing):
+                        await self._api.call("DELETE", "connections", connection["name"])
 
     async def _listed(self, *path: str) -> set[Binding]:
         return {Binding(each["destination"], each["routing_key"]) for each in await self._api.call("GET", *path)}
@@ -217,7 +237,3 @@ class RabbitTopology:
                 yield channel
         finally:
             await self._connections.close_channel(channel)
-
-
-def _any_of(expressions: Iterable[str]) -> str:
-    return f"^({'|'.join(expressions)})$"

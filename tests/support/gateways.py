@@ -1,0 +1,32 @@
+"""Gateways on one in-memory store and broker, which serve nobody and do nothing unasked."""
+
+import asyncio
+
+from dualplane.gateway.desk import Desk
+from dualplane.policy.roster import Roster
+from dualplane.runtime.memory.broker import MemoryBroker
+from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
+from dualplane.runtime.memory.data import MemoryDataPlane
+from dualplane.runtime.settings import Settings
+from dualplane.runtime.store import Store
+
+FIRST_TOKEN = "the-first-admin-token"
+
+
+class Gateways:
+    def __init__(self, folder):
+        self.folder, self.nats, self.broker = folder, MemoryNats(), MemoryBroker()
+
+    async def start(self, name, admin_token=FIRST_TOKEN, **settings):
+        """Starting one of the same name again is a restart."""
+        settings = Settings(
+            dir=self.folder / name, amqp_url="memory://", admin_token=admin_token, files_token="files", **settings
+        )
+        control, data = MemoryControlPlane(self.nats), {"rabbitmq": MemoryDataPlane(self.broker)}
+        await control.connect()
+        await (store := Store(control)).refresh()
+        desk = Desk(settings, control, store, Roster("gateway", name), data, self.broker, asyncio.create_task)
+        await desk.admin_token.start()
+        await desk.editor.repair_queues()
+        await desk.broker_users.reconcile()
+        return desk
