@@ -11,7 +11,12 @@ def site(models):
 
 
 @pytest.fixture(scope="package")
-def env(tmp_path_factory, site):
+def state(tmp_path_factory):
+    return tmp_path_factory.mktemp("up") / "with space"
+
+
+@pytest.fixture(scope="package")
+def env(state, site):
     """The client's variables for one `dualplane up`, which these tests share."""
-    with commands.up(tmp_path_factory.mktemp("up") / "with space", "-f", site, "--workers", 2) as variables:
+    with commands.up(state, "-f", site, "--workers", 2) as variables:
         yield variables

@@ -14,8 +14,10 @@ from dualplane.schemas.model_options import ModelOptions
 from dualplane.vision.devices import choose_device
 from dualplane.vision.model import Model
 from tests.support import commands
+from tests.support.cameras import PASSWORD, HttpCamera
 from tests.support.commands import json_lines, one_error, run
 from tests.support.models import jpeg, square_jpeg
+from tests.support.secrets import leaks
 from tests.support.videos import cut, write_video
 from tests.support.waiting import take, until
 
@@ -93,6 +95,20 @@ def test_apply_publish_tail_and_status(env, tmp_path):
     assert (sent["frames"], first["run"], first["meta"]) == (2, sent["run"], {"file": "a.jpg"})
     assert re.match(r"[\d-]{10} [\d:.]{12}  default/\[red\] cam  #1  ok  green", second)
     assert "default/[red] cam" in run("status", env=env).stdout
+
+
+def test_a_camera_is_read_with_secrets_that_are_in_no_file(env, state, tmp_path):
+    site = tmp_path / "site.yaml"
+    with HttpCamera("Basic") as camera, blocking.connect(*login(env)) as cluster:
+        source = camera.url("snapshot?key=marked-query")
+        for password in ("marked-old", PASSWORD):
+            spec = {"model": "colours", "source": source, "deadline": "30s", "username": "admin", "password": password}
+            site.write_text(json.dumps({"version": 1, "streams": {"locked": spec}}))
+            assert run("apply", "-f", site, env=env).returncode == 0
+        with cluster.subscribe("locked") as results:
+            until(lambda: results.get(timeout_s=60).status == "ok")
+        assert run("stream", "delete", "locked", "--force", env=env).returncode == 0
+    assert leaks(state, ["marked-query", "marked-old", PASSWORD]) == {}
 
 
 def test_mistakes_give_one_line_and_a_failing_status(env, tmp_path):

@@ -17,7 +17,8 @@ def key_setting(purpose: Purpose) -> str:
 
 def key_fix(*purposes: Purpose) -> str:
     settings = " and ".join(map(key_setting, purposes))
-    return f"if the key is lost, {_GIVE_AGAIN[purposes[0]]}, or else restart its readers with the right {settings}"
+    put_back = f"put it back, in DIR/keys or as {settings}, and restart the services that read it"
+    return f"if the key is lost, {_GIVE_AGAIN[purposes[0]]}, or else {put_back}"
 
 
 def wrong_key(purpose: Purpose) -> str:
