@@ -25,7 +25,7 @@ services:
         bind: {create_host_path: false}
 
   nats:
-    command: [nats-server, --config, /etc/dualplane/tls.conf]
+    command: [sh, /etc/dualplane/start, tls.conf]
 
   rabbitmq:
     environment:

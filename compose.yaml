@@ -41,20 +41,23 @@ services:
     volumes:
       - secrets-all:/secrets/all
       - secrets-admin:/secrets/admin
-      - secrets-control:/secrets/control
       - secrets-gateway:/secrets/gateway
       - secrets-grafana:/secrets/grafana
       - secrets-ingest:/secrets/ingest
+      - secrets-invite:/secrets/invite
+      - secrets-migrator:/secrets/migrator
       - secrets-nats:/secrets/nats
+      - secrets-predictor:/secrets/predictor
       - secrets-rabbitmq:/secrets/rabbitmq
       - secrets-runner:/secrets/runner
+      - secrets-scheduler:/secrets/scheduler
       - secrets-worker:/secrets/worker
       - nats:/nats
 
   nats:
     extends: {file: docker/base.yaml, service: daemon}
     image: ${DUALPLANE_NATS_IMAGE:-nats:2.11-alpine}
-    command: [nats-server, --config, /etc/dualplane/nats.conf]
+    command: [sh, /etc/dualplane/start, nats.conf]
     user: "10001:10001"
     mem_limit: 1g
     networks: [management]
@@ -130,21 +133,21 @@ services:
     extends: {file: docker/base.yaml, service: service}
     command: [scheduler]
     networks: [management]
-    volumes: ["secrets-control:/run/secrets:ro"]
+    volumes: ["secrets-scheduler:/run/secrets:ro"]
     depends_on: *after-nats
 
   migrator:
     extends: {file: docker/base.yaml, service: service}
     command: [migrator]
     networks: [management]
-    volumes: ["secrets-control:/run/secrets:ro"]
+    volumes: ["secrets-migrator:/run/secrets:ro"]
     depends_on: *after-nats
 
   predictor:
     extends: {file: docker/base.yaml, service: service}
     command: [predictor]
     networks: [management]
-    volumes: ["secrets-control:/run/secrets:ro", "predictor:/var/lib/dualplane"]
+    volumes: ["secrets-predictor:/run/secrets:ro", "predictor:/var/lib/dualplane"]
     depends_on: *after-nats
 
   ingest:
@@ -212,7 +215,7 @@ services:
       AMQP_PORT: ${DUALPLANE_AMQP_PORT:-5672}
       GATEWAY_PORT: ${DUALPLANE_PORT:-8470}
     network_mode: none
-    volumes: ["secrets-worker:/run/secrets:ro"]
+    volumes: ["secrets-invite:/run/secrets:ro"]
 
   prometheus:
     extends: {file: docker/base.yaml, service: daemon}
@@ -274,11 +277,14 @@ volumes:
   worker:
   secrets-all:
   secrets-admin:
-  secrets-control:
   secrets-gateway:
   secrets-grafana:
   secrets-ingest:
+  secrets-invite:
+  secrets-migrator:
   secrets-nats:
+  secrets-predictor:
   secrets-rabbitmq:
   secrets-runner:
+  secrets-scheduler:
   secrets-worker:

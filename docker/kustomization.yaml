@@ -3,7 +3,7 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 configMapGenerator:
   - name: nats
-    files: [nats/nats.conf]
+    files: [nats/nats.conf, nats/start, nats/users.conf]
   - name: rabbitmq
     files: [rabbitmq/check-ready, rabbitmq/enabled_plugins, rabbitmq/plain.conf, rabbitmq/rabbitmq.conf]
   - name: site

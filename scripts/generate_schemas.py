@@ -1,4 +1,4 @@
-"""Writes schemas/generated from the pydantic models and the gateway's routes."""
+"""Writes schemas/generated from the pydantic models and the gateway's routes, and NATS's users from their table."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 from pydantic.json_schema import models_json_schema
 
 from dualplane.gateway.http.app import describe_app
+from dualplane.runtime.nats_users import accounts_block
 from dualplane.runtime.rabbit import layout
 from dualplane.schemas import checkpoint, checkup, control, explanation, frames, previews, results
 from dualplane.schemas.codec import Message
@@ -14,6 +15,7 @@ from dualplane.schemas.records import RECORDS
 from dualplane.schemas.site import Site
 
 FOLDER = Path(__file__).parent.parent / "schemas" / "generated"
+NATS_USERS = Path(__file__).parent.parent / "docker" / "nats" / "users.conf"
 DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
 
 CHANNELS: dict[str, tuple[str, str, list[type[Message]]]] = {
@@ -80,6 +82,15 @@ def documents() -> dict[str, str]:
     return {name: json.dumps(content, indent=2) + "\n" for name, content in contents.items()}
 
 
+def nats_users() -> str:
+    return f"""\
+# Written by scripts/generate_schemas.py. NATS takes every included path as relative to this file.
+include "../../run/secrets/passwords.conf"
+
+{accounts_block()}"""
+
+
 if __name__ == "__main__":
+    NATS_USERS.write_text(nats_users())
     for name, text in documents().items():
         (FOLDER / name).write_text(text)

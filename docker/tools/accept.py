@@ -8,7 +8,7 @@ from pathlib import Path
 
 from private_folder import DUALPLANE_UID, fill
 
-NEEDED = {"dualplane_nats_url", "dualplane_amqp_url", "dualplane_files_url", "dualplane_files_token"}
+NEEDED = {"dualplane_nats_url", "runner_nats_url", "dualplane_amqp_url", "dualplane_files_url", "dualplane_files_token"}
 
 
 def is_invitation(files: object) -> bool:
@@ -28,8 +28,9 @@ def main() -> None:
         sys.exit("error: that is no invitation; pipe in what `docker compose run --rm invite` prints on the first box")
     if box := os.environ.get("BOX"):
         files["dualplane_box"] = box
+    own = {"dualplane_nats_url": files.pop("runner_nats_url")}
     fill(Path("/secrets/worker"), DUALPLANE_UID, files)
-    fill(Path("/secrets/runner"), 0, {name: text for name, text in files.items() if name != "dualplane_amqp_url"})
+    fill(Path("/secrets/runner"), 0, {name: text for name, text in files.items() if name != "dualplane_amqp_url"} | own)
 
 
 if __name__ == "__main__":

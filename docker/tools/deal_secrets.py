@@ -13,7 +13,15 @@ from private_folder import DUALPLANE_UID, fill
 VOLUMES = Path("/secrets")
 CERTIFICATES = Path("/certificates")
 NATS_DATA = Path("/nats")
-NAMES = ("nats_password", "amqp_password", "health_password", "admin_token", "files_token", "grafana_password")
+NATS_USERS = ("admin", "extender", "gateway", "ingest", "migrator", "predictor", "runner", "scheduler", "worker")
+NAMES = (
+    *(f"nats_{role}_password" for role in NATS_USERS),
+    "amqp_password",
+    "health_password",
+    "admin_token",
+    "files_token",
+    "grafana_password",
+)
 KEYS = ("cameras_key", "outputs_key", "jobs_key")
 # Those of the published images, and the owner of Docker's socket.
 UIDS = {"rabbitmq": 999, "grafana": 472, "runner": 0}
@@ -68,17 +76,24 @@ def hands(kept: Files, certificates: Files) -> dict[str, Files]:
     """By volume."""
     trust = {"ca.pem": certificates["ca.pem"]} if certificates else {}
     nats, amqp = ("tls", "amqps") if certificates else ("nats", "amqp")
-    control = trust | {"dualplane_nats_url": f"{nats}://{USER}:{kept['nats_password']}@nats:4222"}
-    both_planes = control | {"dualplane_amqp_url": f"{amqp}://{USER}:{kept['amqp_password']}@rabbitmq:5672"}
-    worker = both_planes | {"dualplane_files_token": kept["files_token"]}
+    control = {
+        role: trust | {"dualplane_nats_url": f"{nats}://{USER}-{role}:{kept[f'nats_{role}_password']}@nats:4222"}
+        for role in NATS_USERS
+    }
+    passwords = "".join(
+        f'DUALPLANE_{role.upper()}_PASSWORD: "{kept[f"nats_{role}_password"]}"\n' for role in NATS_USERS
+    )
+    files = {"dualplane_files_token": kept["files_token"]}
+    data = files | {"dualplane_amqp_url": f"{amqp}://{USER}:{kept['amqp_password']}@rabbitmq:5672"}
     return {
-        "nats": certificates | {"password.conf": f'password: "{kept["nats_password"]}"\n'},
+        "nats": certificates | {"passwords.conf": passwords},
         "rabbitmq": certificates | rabbitmq_files(kept),
-        "control": control,
-        "ingest": worker,
-        "worker": worker,
-        "runner": control | {"dualplane_files_token": kept["files_token"]},
-        "gateway": certificates | worker | {"dualplane_admin_token": kept["admin_token"]},
+        **{role: control[role] for role in ("extender", "migrator", "predictor", "scheduler")},
+        "ingest": control["ingest"] | data,
+        "worker": control["worker"] | data,
+        "runner": control["runner"] | files,
+        "invite": control["worker"] | data | {"runner_nats_url": control["runner"]["dualplane_nats_url"]},
+        "gateway": certificates | control["gateway"] | data | {"dualplane_admin_token": kept["admin_token"]},
         "admin": trust | {"dualplane_token": kept["admin_token"]},
         "grafana": {"password": kept["grafana_password"]},
     }
@@ -94,7 +109,8 @@ def main() -> None:
     kept = keep_secrets(VOLUMES / "all")
     keys = keys_by_volume(kept)
     for volume, files in hands(kept, read_certificates()).items():
-        fill(VOLUMES / volume, UIDS.get(volume, DUALPLANE_UID), files | keys.get(volume, {}))
+        if volume != "extender":  # Only Kubernetes runs one.
+            fill(VOLUMES / volume, UIDS.get(volume, DUALPLANE_UID), files | keys.get(volume, {}))
     # The NATS image has no user of its own, so a new volume would be root's.
     os.chown(NATS_DATA, DUALPLANE_UID, DUALPLANE_UID)
     print("the secrets are in place")

@@ -1,4 +1,4 @@
-"""Prints, as JSON, the files that a worker on another box needs. They hold the brokers' passwords."""
+"""Prints, as JSON, the files that a worker and a runner on another box need. They hold passwords."""
 
 import argparse
 import contextlib
@@ -22,8 +22,8 @@ def reachable(host: str, variable: str, flag: str) -> str:
     return host
 
 
-def moved(url_file: str, host: str, port: str) -> str:
-    scheme_and_login = (SECRETS / url_file).read_text().rpartition("@")[0]
+def moved(url_file: Path, host: str, port: str) -> str:
+    scheme_and_login = url_file.read_text().rpartition("@")[0]
     return f"{scheme_and_login}@{host}:{port}"
 
 
@@ -36,8 +36,9 @@ def main() -> None:
     data = reachable(hosts.data, "DUALPLANE_DATA_ADDRESS", "--data")
     authority = SECRETS / "ca.pem"
     files = {
-        "dualplane_nats_url": moved("dualplane_nats_url", management, os.environ["NATS_PORT"]),
-        "dualplane_amqp_url": moved("dualplane_amqp_url", data, os.environ["AMQP_PORT"]),
+        "dualplane_nats_url": moved(SECRETS / "dualplane_nats_url", management, os.environ["NATS_PORT"]),
+        "runner_nats_url": moved(SECRETS / "runner_nats_url", management, os.environ["NATS_PORT"]),
+        "dualplane_amqp_url": moved(SECRETS / "dualplane_amqp_url", data, os.environ["AMQP_PORT"]),
         "dualplane_files_url": f"{'https' if authority.exists() else 'http'}://{data}:{os.environ['GATEWAY_PORT']}",
         "dualplane_files_token": (SECRETS / "dualplane_files_token").read_text(),
     }

@@ -6,13 +6,17 @@ import sys
 
 from deal_secrets import KEYS, NAMES, hands
 
+_NOT_RUN = ("grafana", "invite", "runner")
+
 
 def main() -> None:
     if sys.stdout.isatty():
         sys.exit("error: this prints passwords; add `| kubectl create -f -`")
     dealt = hands({name: secrets.token_hex(24) for name in NAMES}, certificates={})
-    # Apart from the rest, so that a cluster that lacks only these gets them from a second run.
+    # These two are apart from the rest, so that a cluster that lacks only them gets them from a second run.
     dealt["keys"] = {key.removesuffix("_key"): secrets.token_hex(24) for key in KEYS}
+    urls = {role: files.pop("dualplane_nats_url") for role, files in dealt.items() if "dualplane_nats_url" in files}
+    dealt["nats-users"] = dealt.pop("nats") | {role: url for role, url in urls.items() if role not in _NOT_RUN}
     items = [
         {
             "apiVersion": "v1",
@@ -22,7 +26,7 @@ def main() -> None:
             "stringData": files,
         }
         for reader, files in dealt.items()
-        if reader not in ("grafana", "runner")
+        if files and reader not in _NOT_RUN
     ]
     json.dump({"apiVersion": "v1", "kind": "List", "items": items}, sys.stdout)
 

@@ -22,3 +22,8 @@ def fill(folder: Path, uid: int, files: Mapping[str, str]) -> None:
     for stale in folder.iterdir():
         if stale.name not in files:
             stale.unlink()
+    names = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(names)  # Or a power cut could take back a secret that is already in use.
+    finally:
+        os.close(names)

@@ -25,7 +25,9 @@ spec:
             limits: {memory: 512Mi}
       volumes:
         - name: secrets
-          secret: {secretName: secrets-control}
+          secret:
+            secretName: secrets-nats-users
+            items: [{key: scheduler, path: dualplane_nats_url}]
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -47,7 +49,9 @@ spec:
             limits: {memory: 512Mi}
       volumes:
         - name: secrets
-          secret: {secretName: secrets-control}
+          secret:
+            secretName: secrets-nats-users
+            items: [{key: migrator, path: dualplane_nats_url}]
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -69,4 +73,6 @@ spec:
             limits: {memory: 512Mi}
       volumes:
         - name: secrets
-          secret: {secretName: secrets-control}
+          secret:
+            secretName: secrets-nats-users
+            items: [{key: predictor, path: dualplane_nats_url}]

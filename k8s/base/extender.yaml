@@ -48,4 +48,6 @@ spec:
         - name: config
           configMap: {name: kube-scheduler}
         - name: secrets
-          secret: {secretName: secrets-control}
+          secret:
+            secretName: secrets-nats-users
+            items: [{key: extender, path: dualplane_nats_url}]

@@ -23,6 +23,8 @@ spec:
           image: dualplane:cpu
           args: [serve, gateway]
           env:
+            - name: DUALPLANE_NATS_URL
+              valueFrom: {secretKeyRef: {name: secrets-nats-users, key: gateway}}
             - {name: DUALPLANE_HOST, value: 0.0.0.0}
             - {name: DUALPLANE_AMQP_ADMIN_URL, value: "http://rabbitmq:15672"}
             - {name: DUALPLANE_CLIENT_AMQP_URL, value: "amqp://rabbitmq.dualplane.svc:5672"}

@@ -16,6 +16,8 @@ spec:
           image: dualplane:cpu
           args: [serve, ingest]
           env:
+            - name: DUALPLANE_NATS_URL
+              valueFrom: {secretKeyRef: {name: secrets-nats-users, key: ingest}}
             - {name: DUALPLANE_FILES_URL, value: "http://gateway:8470"}
           resources:
             requests: {cpu: "1", memory: 512Mi}

@@ -22,7 +22,7 @@ spec:
       containers:
         - name: main
           image: nats:2.11-alpine
-          command: [nats-server, --config, /etc/dualplane/nats.conf]
+          command: [sh, /etc/dualplane/start, nats.conf]
           resources:
             requests: {cpu: 100m, memory: 256Mi}
             limits: {memory: 1Gi}
@@ -43,7 +43,10 @@ spec:
         - name: config
           configMap: {name: nats}
         - name: secrets
-          secret: {secretName: secrets-nats, defaultMode: 0440}
+          secret:
+            secretName: secrets-nats-users
+            defaultMode: 0440
+            items: [{key: passwords.conf, path: passwords.conf}]
   volumeClaimTemplates:
     - metadata: {name: data}
       spec:

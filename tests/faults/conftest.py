@@ -27,6 +27,8 @@ def local(tmp_path_factory, models):
     with LocalCluster(tmp_path_factory.mktemp("faults"), workers=2, disposable=True).running(restart=False) as running:
         asyncio.run(apply(running, models, MODELS))
         yield running
+    # These tests take every service through its features, so this keeps the table of permissions true.
+    assert [line for line in running.brokers.nats.log.read_text().splitlines() if "Violation" in line] == []
 
 
 async def mend(local, cluster):

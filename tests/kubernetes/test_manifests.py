@@ -91,9 +91,16 @@ def test_each_pod_mounts_only_the_secrets_that_it_needs(cluster):
             held = set() if secret.get("optional") else files[secret["secretName"]]
             for file in held & {item["key"] for item in secret["items"]} if "items" in secret else held:
                 readers.setdefault(file, set()).add(each["metadata"]["name"])
+        for variable in each["spec"]["containers"][0].get("env", []):
+            if variable["name"] == "DUALPLANE_NATS_URL":
+                source = variable["valueFrom"]["secretKeyRef"]
+                assert source["key"] in files[source["name"]]
+                readers.setdefault(source["key"], set()).add(each["metadata"]["name"])
     assert readers["dualplane_admin_token"] | readers["dualplane_token"] == {"gateway", "site"}
     assert readers["dualplane_amqp_url"] == {"gateway", "ingest", "worker-cpu", "worker-gpu"}
-    assert "site" not in readers["dualplane_nats_url"]
+    for role in ("extender", "gateway", "ingest", "migrator", "predictor", "scheduler"):
+        assert readers[role] == {role}
+    assert (readers["worker"], readers["passwords.conf"]) == ({"worker-cpu", "worker-gpu"}, {"nats"})
     assert (readers["cameras"], readers["outputs"] | readers["jobs"]) == ({"gateway", "ingest"}, {"gateway"})
 
 

@@ -166,7 +166,7 @@ def test_ctrl_c_during_the_start_leaves_nothing(tmp_path, monkeypatch):
             Brokers(tmp_path).start()
 
 
-@pytest.mark.parametrize("text", ['{"version": 2}', '{"nats_password": "hunter2'])
+@pytest.mark.parametrize("text", ['{"version": 3}', '{"nats_password": "hunter2'])
 def test_state_that_cannot_be_read_is_refused_and_kept(tmp_path, text):
     (tmp_path / "brokers.json").write_text(text)
     with pytest.raises(Unavailable, match="damaged or from a newer dualplane") as caught:

@@ -4,7 +4,7 @@ import asyncio
 
 from dualplane.policy.survey import CALM_S, FIRST_PAUSE_S, REPEAT_S
 from dualplane.predictor.service import Predictor
-from dualplane.runtime.control import inbox
+from dualplane.runtime.control import inbox, questions
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.runtime.service import Service
 from dualplane.runtime.store import Store
@@ -25,7 +25,7 @@ class Answerer(Service):
         self.answers, self.asked_by, self.models = [], [], []
 
     async def start(self):
-        await self.listen(inbox(self.role, self.name), self.tell, Measure)
+        await self.listen(questions(self.name), self.tell, Measure)
         await super().start()
 
     async def handle(self, letter):

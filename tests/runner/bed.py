@@ -12,6 +12,7 @@ from dualplane.gateway.jobs.files import JobFiles
 from dualplane.runner.engine import Container
 from dualplane.runner.offer import Offer
 from dualplane.runner.service import Runner
+from dualplane.runtime.attempt_checks import answer_attempt_checks
 from dualplane.runtime.control import HEARTBEATS, inbox
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.runtime.store import Store
@@ -208,6 +209,7 @@ def on_virtual_time(story):
         await bed.control.connect()
         await bed.control.subscribe(HEARTBEATS, lambda data: bed.heartbeats.append(decode(data, Heartbeat)))
         await bed.store.put(ImageRecord(name="team/*"))
+        bed.answering = asyncio.create_task(answer_attempt_checks(bed.control, bed.store))
         await bed.start()
         await story(bed, bed.engine)
         assert not bed.running.done()

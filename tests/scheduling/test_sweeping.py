@@ -1,18 +1,13 @@
 """The marks of deletions leave the store and every copy of it, and their names can be used again."""
 
-import asyncio
-import contextlib
-
 import pytest
 
+from dualplane.gateway import sweeper
 from dualplane.policy.sweeping import KEPT_S
 from dualplane.runtime.control import Conflict
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.runtime.store import Store
-from dualplane.scheduler import sweeper
-from dualplane.scheduler.service import Scheduler
 from dualplane.schemas.records import DrainRecord, SubscriptionRecord, SweepRecord
-from dualplane.simulator.loop import VirtualLoop
 
 
 def subscription(name):
@@ -101,15 +96,13 @@ async def test_a_name_can_be_used_again_after_half_a_sweep(cluster, mishap):
     assert list((await cluster.copy()).records.of(SubscriptionRecord)) == ["default/again"]
 
 
-def test_the_scheduler_sweeps_more_marks_than_fit_in_one_tick(cluster):
-    async def story():
-        await cluster.come_and_go(*range(50))
-        await cluster.sweep()
-        cluster.now += KEPT_S
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(Scheduler("s", await cluster.control()).run(), 10)
-        return await cluster.copy()
-
-    store = VirtualLoop().finish(story())
+async def test_more_marks_are_swept_than_fit_in_one_turn(cluster):
+    await cluster.come_and_go(*range(50))
+    await cluster.sweep()
+    cluster.now += KEPT_S
+    one = sweeper.Sweeper(await cluster.copy())
+    for _ in range(3):
+        await one.attend()
+    store = await cluster.copy()
     [sweep] = store.records.of(SweepRecord).values()
     assert (marks(store), sweep.swept) == (set(), sweep.due)

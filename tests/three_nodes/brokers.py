@@ -55,6 +55,11 @@ class ThreeNodes:
         self._monitor_ports = {name: free_port() for name in NATS_NODES}
         self._held = contextlib.ExitStack()
 
+    unsynced_nats_store = None
+
+    def nats_url_for(self, role):
+        return ",".join(server.url_for(role) for server in self.nats.values())
+
     @property
     def nats_url(self):
         return ",".join(node.url for node in self.nats.values())
@@ -116,7 +121,7 @@ class ThreeNodes:
             # Nodes on one host find each other through one epmd. The first to start it serves all.
             ports = Ports(epmd=self._state.ports.epmd)
             state = self._state.model_copy(update={"node_name": rabbit, "ports": ports})
-            cluster = _nats_cluster(box, route_ports, self._monitor_ports[box], state.nats_password)
+            cluster = _nats_cluster(box, route_ports, self._monitor_ports[box], state.nats_passwords["admin"])
             folder = self._folder / box
             folder.mkdir()
             self.nats[box] = NatsServer(find_nats(), folder, state, lock, more=cluster)

@@ -23,6 +23,8 @@ spec:
           image: dualplane:cpu
           args: [serve, worker]
           env:
+            - name: DUALPLANE_NATS_URL
+              valueFrom: {secretKeyRef: {name: secrets-nats-users, key: worker}}
             - {name: DUALPLANE_DEVICE, value: cpu}
             - {name: DUALPLANE_FILES_URL, value: "http://gateway:8470"}
           resources:

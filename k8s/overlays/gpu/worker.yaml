@@ -20,6 +20,8 @@ spec:
           image: dualplane:gpu
           args: [serve, worker]
           env:
+            - name: DUALPLANE_NATS_URL
+              valueFrom: {secretKeyRef: {name: secrets-nats-users, key: worker}}
             - {name: DUALPLANE_DEVICE, value: cuda}
             - {name: DUALPLANE_FILES_URL, value: "http://gateway:8470"}
           resources:

@@ -6,7 +6,7 @@ from pydantic import Field, PositiveFloat
 
 from dualplane.schemas.codec import Message, Value
 from dualplane.schemas.heartbeat import Heartbeat
-from dualplane.schemas.job_control import JobOrders
+from dualplane.schemas.job_control import AttemptsChecked, CheckAttempts, JobOrders
 from dualplane.schemas.profiles import Cost, Sample
 from dualplane.schemas.records import ModelRecord, Move
 from dualplane.schemas.site import StreamSpec
@@ -139,6 +139,8 @@ MESSAGES: tuple[type[Message], ...] = (
     Heartbeat,
     Orders,
     JobOrders,
+    CheckAttempts,
+    AttemptsChecked,
     Sharing,
     Measure,
     Measured,

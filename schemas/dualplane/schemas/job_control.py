@@ -62,6 +62,30 @@ class JobOrders(Message):
         return 2 if any(duty.sealed for duty in self.start) else 1
 
 
+class HeldAttempt(Value):
+    job: str
+    number: int
+    image: str
+
+
+class CheckAttempts(Message):
+    """From a runner, which may not read the store, to the schedulers and gateways."""
+
+    kind: ClassVar[str] = "check-attempts"
+    runner: str
+    ticket: str
+    attempts: list[HeldAttempt]
+
+
+class AttemptsChecked(Message):
+    """What the store said of those attempts after the question had arrived."""
+
+    kind: ClassVar[str] = "attempts-checked"
+    ticket: str
+    superseded: list[HeldAttempt] = []
+    forbidden_images: list[str] = []
+
+
 class LogSize(Value):
     """The gateway's answer to a piece of a container's output. The next piece starts there."""
 

@@ -143,7 +143,7 @@ class LeaderRecord(Record):
 
 
 class SweepRecord(Record):
-    """How far the marks of deletions have been taken out of the store. Only the scheduler writes it."""
+    """How far the marks of deletions have been taken out of the store. Only gateways write it."""
 
     kind: ClassVar[str] = "sweep"
     swept: int

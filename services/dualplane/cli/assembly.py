@@ -14,6 +14,7 @@ from dualplane.runtime.keys import Keys
 from dualplane.runtime.model_folder import ModelFolder
 from dualplane.runtime.monitor import Monitor
 from dualplane.runtime.nats_control import NatsControlPlane
+from dualplane.runtime.nats_users import ADMIN
 from dualplane.runtime.rabbit.plane import rabbit_planes
 from dualplane.runtime.rabbit.topology import RabbitTopology
 from dualplane.runtime.service import Service
@@ -33,12 +34,14 @@ class Planes(Protocol):
 
 
 class RealPlanes:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, role: str = ADMIN) -> None:
         self._settings = settings
+        self._role = role
         self._tls = trusting(settings.tls_ca)
 
     def control(self) -> ControlPlane:
-        return NatsControlPlane(self._settings.required("nats_url"), tls=self._tls)
+        urls, store_dir = self._settings.required("nats_url"), self._settings.nats_store_dir
+        return NatsControlPlane(urls, role=self._role, tls=self._tls, store_dir=store_dir)
 
     def data(self, *, measured: bool = False) -> DataPlanes:
         return rabbit_planes(self._lanes(), heartbeat_s=_AMQP_HEARTBEAT_S, tls=self._tls, measured=measured)

@@ -35,6 +35,7 @@ COMMANDS = (
     "model",
     "token",
     "worker",
+    "nats-users",
 )
 """Each is a module of `commands`, with a function of the same name or, if it has subcommands, a Typer `app`."""
 
@@ -44,13 +45,14 @@ def _app_for(words: list[str]) -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_root)
     for name in words[:1] if words and words[0] in COMMANDS else COMMANDS:
-        module = import_module(f"dualplane.cli.commands.{name}")
+        identifier = name.replace("-", "_")
+        module = import_module(f"dualplane.cli.commands.{identifier}")
         if hasattr(module, "app"):
             app.add_typer(module.app, name=name)
         elif hasattr(module, "PASS_FLAGS_ON"):
-            app.command(add_help_option=False, context_settings=module.PASS_FLAGS_ON)(getattr(module, name))
+            app.command(add_help_option=False, context_settings=module.PASS_FLAGS_ON)(getattr(module, identifier))
         else:
-            app.command()(getattr(module, name))
+            app.command()(getattr(module, identifier))
     return app
 
 

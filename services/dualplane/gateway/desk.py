@@ -35,7 +35,7 @@ from dualplane.gateway.usage import build_usage
 from dualplane.policy.metering import utc_day
 from dualplane.policy.roster import Roster
 from dualplane.runtime.brokers import DataPlanes
-from dualplane.runtime.control import ControlPlane, inbox
+from dualplane.runtime.control import ControlPlane, questions
 from dualplane.runtime.data import Topology
 from dualplane.runtime.model_folder import ModelFolder
 from dualplane.runtime.service import Spawn
@@ -111,7 +111,7 @@ class Desk:
         told = None
         if worker := holder_of(stream, self._store.records, self._roster):
             with contextlib.suppress(TimeoutError):
-                subject = inbox("worker", worker.name)
+                subject = questions(worker.name)
                 told = await self.tickets.ask(Inquired, subject, Inquire, _INQUIRY_TIMEOUT_S, stream=stream)
         record, status = self.streams.find(stream), self.status(caller)
         return explain(record, status, self._store.records, self._roster, told, with_machines=caller.runs_cluster)

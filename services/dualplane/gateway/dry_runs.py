@@ -9,7 +9,7 @@ from dualplane.policy.records import Records
 from dualplane.policy.rehearsal import rehearse, untimed_models
 from dualplane.policy.roster import Roster
 from dualplane.policy.survey import Errand, possible_errands
-from dualplane.runtime.control import ControlPlane, inbox
+from dualplane.runtime.control import ControlPlane, questions
 from dualplane.runtime.timing import wait_for_any, wall_s
 from dualplane.schemas.codec import encode
 from dualplane.schemas.control import Measure, Measured
@@ -65,7 +65,7 @@ class DryRuns:
             # Asked again until it answers, since a worker that is timing another model ignores us.
             request = Measure(model=errand.model, device=errand.device, asker=self._gateway, asker_role="gateway")
             self._answered.clear()
-            await self._control.publish(inbox("worker", errand.worker), encode(request))
+            await self._control.publish(questions(errand.worker), encode(request))
             await wait_for_any(self._answered, timeout_s=_REPEAT_S)
 
     def _open_errands(self, identities: set[str], records: Records) -> list[Errand]:

@@ -13,8 +13,10 @@ from dualplane.gateway.http.app import create_app
 from dualplane.gateway.metrics import gateway_metrics
 from dualplane.gateway.outputs.upkeep import tidy_outputs
 from dualplane.gateway.scrubbing import is_scrubbed, scrub
+from dualplane.gateway.sweeper import Sweeper
+from dualplane.runtime.attempt_checks import answer_attempt_checks
 from dualplane.runtime.brokers import DataPlanes, examine_lanes, ping_any
-from dualplane.runtime.control import STORE_CHANGES, ControlPlane, inbox
+from dualplane.runtime.control import STORE_CHANGES, Conflict, ControlPlane, inbox
 from dualplane.runtime.data import Topology
 from dualplane.runtime.http_server import HttpServer
 from dualplane.runtime.keys import Keys
@@ -73,6 +75,7 @@ class Gateway(Service[Tick]):
         self.every(_TICK_S, Tick())
         self.spawn(desk.health.run())
         self.spawn(desk.backlogs.run())
+        self.spawn(answer_attempt_checks(self.control, self._store))
         self.spawn(self._keep_up(desk))
         self.spawn(self._keep_up_jobs(desk))
         self.spawn(desk.previews.run())
@@ -126,8 +129,11 @@ class Gateway(Service[Tick]):
             await asyncio.sleep(_UPKEEP_S)
 
     async def _keep_up_jobs(self, desk: Desk) -> None:
+        sweeper = Sweeper(self._store)
         for turn in itertools.count(1):
             await asyncio.sleep(_JOBS_S)
+            with contextlib.suppress(Conflict, Unavailable):  # The next turn tries again.
+                await sweeper.attend()
             await desk.health.attempt("video jobs", desk.video_jobs.reconcile())
             if turn % _TURNS_A_SWEEP == 0:
                 await desk.video_jobs.sweep()

@@ -9,7 +9,7 @@ from prometheus_client import Metric
 from dualplane.policy.handover import Handover, advance, observe
 from dualplane.policy.loads import is_draining
 from dualplane.policy.rebalancing import Rebalancer
-from dualplane.runtime.control import SCHEDULERS, STORE_CHANGES, ControlPlane, inbox
+from dualplane.runtime.control import SCHEDULERS, STORE_CHANGES, ControlPlane, releases
 from dualplane.runtime.metrics import counter
 from dualplane.runtime.service import Tick
 from dualplane.runtime.store_service import StoreService
@@ -93,7 +93,7 @@ class Migrator(StoreService[Tick]):
         handover, command = advance(handover, observe(handover, self._store.records, self._roster), now_s())
         self._handovers[stream] = handover
         if command is not None:
-            await self.send(inbox("worker", move.source) if isinstance(command, Release) else SCHEDULERS, command)
+            await self.send(releases(move.source) if isinstance(command, Release) else SCHEDULERS, command)
         if handover.is_over:
             del self._handovers[stream]
             self._rebalancer.note_move(stream, now_s())

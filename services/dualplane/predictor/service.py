@@ -10,7 +10,7 @@ from prometheus_client import Metric
 from dualplane.policy.profiles import Pair, amended_profiles, measured_profile, next_estimate, stale_profiles
 from dualplane.policy.survey import Survey
 from dualplane.predictor.forecaster import Forecaster
-from dualplane.runtime.control import Conflict, ControlPlane, inbox
+from dualplane.runtime.control import Conflict, ControlPlane, inbox, questions
 from dualplane.runtime.metrics import counter, gauge
 from dualplane.runtime.service import Tick
 from dualplane.runtime.store_service import StoreService
@@ -76,7 +76,7 @@ class Predictor(StoreService[Letter]):
             self._close(failure)
         if errand := self._survey.to_ask(self._store.records, self._roster, now_s()):
             request = Measure(model=errand.model, device=errand.device, asker=self.name)
-            await self.send(inbox("worker", errand.worker), request)
+            await self.send(questions(errand.worker), request)
 
     async def _take(self, answer: Measured) -> None:
         errand = self._survey.errand

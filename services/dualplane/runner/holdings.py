@@ -4,11 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
-from dualplane.policy.images import is_allowed
-from dualplane.policy.records import Records
 from dualplane.runner.engine import Container
 from dualplane.schemas.job_control import Interruption, JobDuty, JobOrders, JobReport
-from dualplane.schemas.job_records import ImageRecord, JobRun, PastJob
 from dualplane.schemas.limits import MIB
 from dualplane.schemas.usage import Used
 
@@ -167,18 +164,3 @@ class Holdings:
         self._device_s[duty.tenant]["cpu"] += seconds * duty.work.cpus
         if duty.attempt.gpus:
             self._device_s[duty.tenant][duty.attempt.device] += seconds * len(duty.attempt.gpus)
-
-
-def is_superseded(duty: JobDuty, records: Records) -> bool:
-    """A restarted runner has forgotten what it removed, but the store knows which attempts are over."""
-    run = records.of(JobRun).get(duty.job)
-    if run is None:
-        return duty.job in records.of(PastJob)
-    is_current = run.attempt is not None and run.attempt.number == duty.attempt.number and not run.stopping
-    return not is_current and run.attempts >= duty.attempt.number
-
-
-def image_refusal(duty: JobDuty, records: Records) -> str | None:
-    if is_allowed(duty.work.image, records.of(ImageRecord)):
-        return None
-    return f"the image {duty.work.image} is not allowed; ask the admin to add it to `images` in the site file"

@@ -7,12 +7,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from dualplane.runner.engine import Deadlines, Engine
-from dualplane.runner.holdings import Held, Holdings, Step, image_refusal, is_superseded
+from dualplane.runner.holdings import Held, Holdings, Step
 from dualplane.runner.lease import Lease
 from dualplane.runner.log_sender import LogSender
 from dualplane.runtime.keys import Keys
 from dualplane.runtime.sealing import unseal
-from dualplane.runtime.store import Store
 from dualplane.runtime.timing import first_to_end, now_s, wall_s
 from dualplane.schemas.errors import Refused, Unavailable
 
@@ -31,7 +30,6 @@ _LAST_WORDS_S = 3.0
 class Keeper:
     engine: Engine
     logs: LogSender
-    store: Store
     lease: Lease
     holdings: Holdings
     grace_s: float
@@ -81,7 +79,7 @@ class Keeper:
                 return
 
     def _deadlines(self, held: Held) -> Deadlines:
-        return self.lease.deadlines(may_resume=not held.dismissed and not is_superseded(held.duty, self.store.records))
+        return self.lease.deadlines(may_resume=not held.dismissed and not self.lease.is_superseded(held.duty))
 
     async def _renew(self, held: Held) -> None:
         await _until(lambda: held.container is not None)
@@ -131,9 +129,10 @@ class Keeper:
 
     async def _is_wanted(self, held: Held) -> bool:
         await self.lease.renew()
-        held.dismissed |= is_superseded(held.duty, self.store.records)
-        if not held.dismissed and (refusal := image_refusal(held.duty, self.store.records)):
-            raise Refused(refusal)
+        held.dismissed |= self.lease.is_superseded(held.duty)
+        if not held.dismissed and not self.lease.allows_image(held.duty):
+            image = held.duty.work.image
+            raise Refused(f"the image {image} is not allowed; ask the admin to add it to `images` in the site file")
         return not held.dismissed
 
     async def _follow(self, held: Held) -> None:

@@ -1,18 +1,22 @@
 """For how long a runner's jobs may go on, given when it last reached NATS."""
 
 import asyncio
+import contextlib
 import logging
 import math
+import secrets
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 
 import httpx
 
 from dualplane.runner.engine import Deadlines
-from dualplane.runtime.store import Store
-from dualplane.runtime.timing import now_s
+from dualplane.runner.holdings import Holdings
+from dualplane.runtime.control import ATTEMPT_CHECKS, ControlPlane
+from dualplane.runtime.timing import now_s, wall_s
+from dualplane.schemas.codec import encode
 from dualplane.schemas.errors import Unavailable
-from dualplane.schemas.job_control import KILL_AFTER_S, LEASE_S
+from dualplane.schemas.job_control import KILL_AFTER_S, LEASE_S, AttemptsChecked, CheckAttempts, HeldAttempt, JobDuty
 
 log = logging.getLogger(__name__)
 
@@ -23,43 +27,71 @@ _ASK_TIMEOUT_S = 3.0
 
 
 class Lease:
-    """It needs no scheduler: one that was not listening waits its whole patience again once it is.
+    """While it lasts it needs no scheduler: one that was not listening waits its whole patience again once it is.
 
+    After it has run out, a scheduler or a gateway must say which jobs have been moved meanwhile.
     Only the pause keeps two runs apart. The kill frees what a paused job holds, so a wrong guess there is safe.
     """
 
-    def __init__(self, store: Store, send_heartbeat: Callable[[], Awaitable[None]], gateway: httpx.AsyncClient) -> None:
+    def __init__(
+        self,
+        runner: str,
+        control: ControlPlane,
+        holdings: Holdings,
+        send_heartbeat: Callable[[], Awaitable[None]],
+        gateway: httpx.AsyncClient,
+    ) -> None:
         self.failed_s = -math.inf
         """When a renewal last failed."""
-        self._store = store
+        self._runner = runner
+        self._control = control
+        self._holdings = holdings
         self._send_heartbeat = send_heartbeat
         self._gateway = gateway
         self._renewing = asyncio.Lock()
-        self._pause_s = self._kill_s = -math.inf
+        self._pause_s = self._kill_s = self._pause_at = -math.inf
         self._has_warned = False
+        self._ticket = ""
+        self._answered = asyncio.Event()
+        self._verdict = AttemptsChecked(ticket="")
 
-    async def renew(self) -> None:
-        """The store answers on the connection that the heartbeat took, so that has arrived. It also refreshes it."""
+    def hear(self, verdict: AttemptsChecked) -> None:
+        if verdict.ticket == self._ticket:
+            self._verdict = verdict
+            self._answered.set()
+
+    def is_superseded(self, duty: JobDuty) -> bool:
+        return _attempt_of(duty) in self._verdict.superseded
+
+    def allows_image(self, duty: JobDuty) -> bool:
+        return duty.work.image not in self._verdict.forbidden_images
+
+    async def renew(self, *, needs_verdict: bool = True) -> None:
+        """The answer and the ping come back on the connection that the heartbeat took, so that has arrived."""
         async with self._renewing:
-            sent_s = now_s()
+            sent_s, sent_at = now_s(), wall_s()
             try:
                 await self._send_heartbeat()
-                await self._store.refresh()
+                if not await self._ask():
+                    await self._control.ping()
+                    # By both clocks, since the first stands still while the box is suspended.
+                    if needs_verdict or now_s() >= self._pause_s or wall_s() >= self._pause_at:
+                        raise Unavailable("no scheduler or gateway answers")
             except Unavailable:
                 self.failed_s = now_s()
                 raise
-            self._pause_s, self._has_warned = sent_s + LEASE_S, False
+            self._pause_s, self._pause_at, self._has_warned = sent_s + LEASE_S, sent_at + LEASE_S, False
             self.postpone_kill(KILL_AFTER_S)
 
     async def maintain(self) -> None:
         try:
-            await self.renew()
+            await self.renew(needs_verdict=False)
         except Unavailable:
             if not await self._gateway_reaches_nats():
                 self.postpone_kill(KILL_AFTER_S)  # It may be down for all, and then nobody moves the jobs.
             if now_s() >= self._pause_s and not self._has_warned:
                 self._has_warned = True
-                log.warning("NATS is out of reach, so the jobs on this box are paused; check it and the network")
+                log.warning("the jobs on this box are paused; check NATS, the scheduler and the network")
 
     def postpone_kill(self, seconds: float) -> None:
         self._kill_s = max(self._kill_s, now_s() + seconds)
@@ -67,9 +99,26 @@ class Lease:
     def deadlines(self, *, may_resume: bool) -> Deadlines:
         return Deadlines(max(self._pause_s - now_s(), 0.0), max(self._kill_s - now_s(), 0.0), may_resume)
 
+    async def _ask(self) -> bool:
+        """Whether an answer came."""
+        self._ticket = secrets.token_hex(8)
+        self._answered.clear()
+        attempts = [_attempt_of(held.duty) for held in self._holdings.held.values()]
+        if self._control.connected:
+            asked = CheckAttempts(runner=self._runner, ticket=self._ticket, attempts=attempts)
+            await self._control.publish(ATTEMPT_CHECKS, encode(asked))
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_ASK_TIMEOUT_S):
+                    await self._answered.wait()
+        return self._answered.is_set()
+
     async def _gateway_reaches_nats(self) -> bool:
         try:
             reply = await self._gateway.get("/v1/control-plane", timeout=_ASK_TIMEOUT_S)
         except httpx.HTTPError:
             return False
         return reply.status_code == HTTPStatus.NO_CONTENT
+
+
+def _attempt_of(duty: JobDuty) -> HeldAttempt:
+    return HeldAttempt(job=duty.job, number=duty.attempt.number, image=duty.work.image)

@@ -14,15 +14,14 @@ from dualplane.runner.keeper import Keeper
 from dualplane.runner.lease import KILL_AFTER_LEAVING_S, Lease
 from dualplane.runner.log_sender import LogSender
 from dualplane.runner.offer import Offer
-from dualplane.runtime.control import HEARTBEATS, ControlPlane, inbox
+from dualplane.runtime.control import HEARTBEATS, ControlPlane, attempt_verdicts, inbox
 from dualplane.runtime.keys import Keys
 from dualplane.runtime.metrics import gauge
 from dualplane.runtime.service import Service
-from dualplane.runtime.store import Store
 from dualplane.runtime.timing import wall_s
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.heartbeat import Heartbeat
-from dualplane.schemas.job_control import KILL_AFTER_S, JobOrders
+from dualplane.schemas.job_control import KILL_AFTER_S, AttemptsChecked, JobOrders
 
 _PING_PERIOD_S = 2.0
 _RENEW_PERIOD_S = 1.0
@@ -50,15 +49,13 @@ class Runner(Service[JobOrders]):
         self._offer = offer
         self._logs = LogSender(engine, gateway)
         self._holdings = Holdings(wall_s())
-        store = Store(control)
-        self._lease = Lease(store, lambda: self.send(HEARTBEATS, self.heartbeat()), gateway)
-        self._keeper = Keeper(
-            engine, self._logs, store, self._lease, self._holdings, grace_s, keys or Keys({}), self.beat_now
-        )
+        self._lease = Lease(name, control, self._holdings, lambda: self.send(HEARTBEATS, self.heartbeat()), gateway)
+        self._keeper = Keeper(engine, self._logs, self._lease, self._holdings, grace_s, keys or Keys({}), self.beat_now)
         self._outage: str | None = None
 
     async def start(self) -> None:
         self._lease.postpone_kill(KILL_AFTER_S)
+        await self.listen(attempt_verdicts(self.name), self._lease.hear, AttemptsChecked)
         # Before the first heartbeat, or the scheduler would take these jobs for lost.
         for duty in await self._engine.duties():
             await self._keeper.look(self._holdings.adopt(duty))

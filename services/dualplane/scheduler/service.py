@@ -10,6 +10,7 @@ from dualplane.policy.assignment import Request, plan_assignments
 from dualplane.policy.leadership import SEAT, leader, seat_is_free
 from dualplane.policy.monitor import LoadMonitor
 from dualplane.policy.orders import plan_orders
+from dualplane.runtime.attempt_checks import answer_attempt_checks
 from dualplane.runtime.control import SCHEDULERS, STORE_CHANGES, Conflict, ControlPlane, inbox
 from dualplane.runtime.metrics import counter, gauge
 from dualplane.runtime.service import Tick
@@ -17,7 +18,6 @@ from dualplane.runtime.store_service import StoreService
 from dualplane.runtime.timing import now_s, wall_s
 from dualplane.scheduler.bookkeeper import Bookkeeper
 from dualplane.scheduler.jobs import JobDesk
-from dualplane.scheduler.sweeper import Sweeper
 from dualplane.schemas.control import AbortMove, ProposeMove, StoreChanged
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.heartbeat import Heartbeat
@@ -44,7 +44,6 @@ class Scheduler(StoreService[Letter]):
         super().__init__(name, control)
         self._bookkeeper = Bookkeeper(name, self._store)
         self._jobs = JobDesk(self._store, control)
-        self._sweeper = Sweeper(self._store)
         self._monitor = LoadMonitor()
         self._requests: dict[str, Request] = {}
         self._placements = 0
@@ -53,6 +52,7 @@ class Scheduler(StoreService[Letter]):
     async def start(self) -> None:
         self._roster = await self.keep_roster(self._overhear)
         self.spawn(self._bookkeeper.run())
+        self.spawn(answer_attempt_checks(self.control, self._store))
         await self.listen(STORE_CHANGES, lambda _: self.nudge(Tick()), StoreChanged)
         await self.listen(SCHEDULERS, self.tell, ProposeMove, AbortMove)
         self.every(_TICK_S, Tick())
@@ -74,7 +74,6 @@ class Scheduler(StoreService[Letter]):
                     await self._share()
                 await self._give_orders()
                 await self._jobs.attend(self._roster)
-                await self._sweeper.attend()
         except Conflict as error:
             log.debug("will try again at the next tick: %s", error)
         except Unavailable as error:

@@ -8,7 +8,7 @@ from prometheus_client import Metric
 from dualplane.policy.lanes import total_capacity
 from dualplane.policy.orders import Duties
 from dualplane.runtime.brokers import DataPlanes, examine_lanes, lanes_of, ping_any
-from dualplane.runtime.control import PREVIEW_WATCHES, ControlPlane, inbox
+from dualplane.runtime.control import PREVIEW_WATCHES, ControlPlane, handovers, inbox, questions, releases
 from dualplane.runtime.service import Service, Tick
 from dualplane.runtime.settings import Settings
 from dualplane.runtime.timing import now_s, wait_until, wall_s
@@ -76,7 +76,10 @@ class Worker(Service[Letter]):
 
     async def start(self) -> None:
         self._started_at = wall_s()
-        await self.listen(inbox(self.role, self.name), self.tell, Orders, Sharing, Measure, Release, Released, Inquire)
+        await self.listen(inbox(self.role, self.name), self.tell, Orders, Sharing)
+        await self.listen(questions(self.name), self.tell, Measure, Inquire)
+        await self.listen(releases(self.name), self.tell, Release)
+        await self.listen(handovers(self.name), self.tell, Released)
         await self.listen(PREVIEW_WATCHES, self._previewer.hear, WatchPreviews)
         self.spawn(self._previewer.run())
         self.spawn(self._watchdog.run())
@@ -184,7 +187,7 @@ class Worker(Service[Letter]):
 
     async def _tell_target(self, duty: Duty) -> None:
         if duty.moving_to:
-            await self.send(inbox(self.role, duty.moving_to), Released(stream=duty.stream, epoch=duty.epoch))
+            await self.send(handovers(duty.moving_to), Released(stream=duty.stream, epoch=duty.epoch))
 
     def _share_tracking(self, stream: str, tracking: Tracking) -> None:
         for owner in self._owners_of(stream):

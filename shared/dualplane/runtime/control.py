@@ -7,12 +7,13 @@ from typing import Protocol
 from dualplane.schemas.errors import Refused
 
 Subject = tuple[str, ...]
-"""Words of any text. Each plane escapes them as it must."""
+"""Words of any text. Each plane escapes them as it must. `nats_users` says who may use which."""
 
 HEARTBEATS: Subject = ("heartbeats",)
 SCHEDULERS: Subject = ("schedulers",)
 STORE_CHANGES: Subject = ("store",)
 PREVIEW_WATCHES: Subject = ("previews",)
+ATTEMPT_CHECKS: Subject = ("attempts",)
 
 
 def inbox(role: str, name: str) -> Subject:
@@ -21,6 +22,23 @@ def inbox(role: str, name: str) -> Subject:
 
 def examinations(role: str, name: str) -> Subject:
     return ("examine", role, name)
+
+
+def questions(worker: str) -> Subject:
+    """Apart from its inbox, like the next two, so that only a scheduler can give it orders."""
+    return ("questions", worker)
+
+
+def releases(worker: str) -> Subject:
+    return ("releases", worker)
+
+
+def handovers(worker: str) -> Subject:
+    return ("handovers", worker)
+
+
+def attempt_verdicts(runner: str) -> Subject:
+    return ("verdicts", runner)
 
 
 class Conflict(Refused):
@@ -57,10 +75,21 @@ class ControlPlane(Protocol):
     def server_host(self) -> str | None:
         """Of the server that it is connected to."""
 
+    @property
+    def refusals(self) -> list[str]:
+        """What the server has lately not permitted, each with its fix."""
+
+    @property
+    def warnings(self) -> list[str]:
+        """What is unsafe about the server, each with its fix."""
+
     async def connect(self) -> None:
         """Raises if the first attempt fails. Afterwards the plane reconnects by itself, for ever."""
 
     async def close(self) -> None: ...
+
+    async def ping(self) -> None:
+        """Returns once the server has all that was published before, or raises `Unavailable`."""
 
     async def publish(self, subject: Subject, data: bytes) -> None:
         """Never raises and never queues: while the plane is down, the message is lost."""
@@ -68,7 +97,7 @@ class ControlPlane(Protocol):
     async def subscribe(self, subject: Subject, receive: Callable[[bytes], None]) -> None: ...
 
     async def write(self, key: str, value: bytes | None, expected: int | None) -> int:
-        """Writes, or deletes with None, and returns the new revision.
+        """Writes, or deletes with None, and returns the new revision once that is on disk.
 
         Raises `Conflict` unless `expected` is the key's last revision, a deletion's included,
         or None for a key that was never written.

@@ -1,17 +1,19 @@
-"""Reads many of a bucket's writes at once. With a long history of jobs, asking for each would slow every start."""
+"""Reads a bucket's writes. With a long history of jobs, waiting for each in turn would slow every start.
+
+It uses no consumer: whoever may make one can have NATS deliver stored messages to any subject.
+"""
 
 import asyncio
-import contextlib
-from typing import NamedTuple, Self
+import base64
+import itertools
+import json
+from collections.abc import Awaitable, Callable, Mapping
+from typing import NamedTuple
 
-import nats.errors
-from nats.aio.msg import Msg
-from nats.js import JetStreamContext
-from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy, RawStreamMsg
+import nats.js.errors
 
-_BATCH = 500
-_DEADLINE_S = 2.0
-_ABANDONED_AFTER_S = 10.0
+_MOST_ONE_BY_ONE = 20
+_RANGES = 32
 
 
 class Write(NamedTuple):
@@ -20,33 +22,49 @@ class Write(NamedTuple):
     value: bytes | None
     """None for a deletion."""
 
-    @classmethod
-    def of(cls, message: Msg | RawStreamMsg, sequence: int) -> Self:
-        deleted = "KV-Operation" in (message.headers or {})
-        return cls(sequence, message.subject or "", None if deleted else message.data or b"")
+
+ReadOne = Callable[[Mapping[str, object]], Awaitable[Write | None]]
+"""Sends one of JetStream's requests for a stored message."""
 
 
-async def read_backlog(js: JetStreamContext, stream: str, sequence: int) -> list[Write]:
-    """The writes from `sequence` on, without a hole. At any trouble it stops early, and the caller reads on."""
+def parse_write(reply: bytes) -> Write | None:
+    answer = json.loads(reply)
+    if error := answer.get("error"):
+        if error.get("code") == 404:
+            return None
+        raise nats.js.errors.APIError(error.get("code"), error.get("description"), error.get("err_code"))
+    message = answer["message"]
+    deleted = b"KV-Operation" in base64.b64decode(message.get("hdrs", ""))
+    return Write(message["seq"], message["subject"], None if deleted else base64.b64decode(message.get("data", "")))
+
+
+async def writes_after(read: ReadOne, sequence: int) -> list[Write]:
+    """In order and without a hole."""
     writes: list[Write] = []
-    config = ConsumerConfig(
-        deliver_policy=DeliverPolicy.BY_START_SEQUENCE,
-        opt_start_seq=sequence,
-        ack_policy=AckPolicy.NONE,
-        inactive_threshold=_ABANDONED_AFTER_S,
-        mem_storage=True,
-        num_replicas=1,
-    )
-    with contextlib.suppress(TimeoutError, nats.errors.Error):
-        async with asyncio.timeout(_DEADLINE_S), contextlib.AsyncExitStack() as stack:
-            consumer = await js.add_consumer(stream, config)
-            reader = await js.pull_subscribe_bind(consumer.name, stream)
-            stack.push_async_callback(reader.unsubscribe)
-            pending = consumer.num_pending
-            while pending:
-                for message in await reader.fetch(min(pending, _BATCH)):
-                    place, pending = message.metadata.sequence, message.metadata.num_pending
-                    if place.consumer != len(writes) + 1:
-                        return writes
-                    writes.append(Write.of(message, place.stream))
+    while True:
+        for _ in range(_MOST_ONE_BY_ONE):
+            if not (write := await _next(read, sequence)):
+                return writes
+            writes.append(write)
+            sequence = write.sequence
+        if (last := await read({"last_by_subj": ">"})) and last.sequence > sequence:
+            bounds = {sequence + (last.sequence - sequence) * part // _RANGES for part in range(_RANGES + 1)}
+            ranges = [asyncio.create_task(_read_range(read, *each)) for each in itertools.pairwise(sorted(bounds))]
+            try:
+                writes += itertools.chain(*await asyncio.gather(*ranges))
+            finally:
+                for task in ranges:
+                    task.cancel()
+            sequence = last.sequence
+
+
+async def _read_range(read: ReadOne, after: int, last: int) -> list[Write]:
+    writes: list[Write] = []
+    while after < last and (write := await _next(read, after)) and write.sequence <= last:
+        writes.append(write)
+        after = write.sequence
     return writes
+
+
+async def _next(read: ReadOne, sequence: int) -> Write | None:
+    return await read({"seq": sequence + 1, "next_by_subj": ">"})

@@ -2,23 +2,38 @@
 
 import asyncio
 import contextlib
-import itertools
+import json
 import logging
+import math
 import re
 import ssl
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
+from pathlib import Path
 
 import nats.errors
 import nats.js.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
-from nats.js.api import KeyValueConfig, StorageType
+from nats.js.api import DiscardPolicy, StorageType, StreamConfig
 
 from dualplane.runtime.addresses import without_credentials
 from dualplane.runtime.control import Changes, Conflict, Entry, Subject
-from dualplane.runtime.nats_backlog import Write, read_backlog
-from dualplane.runtime.timing import backoff
+from dualplane.runtime.nats_backlog import Write, parse_write, writes_after
+from dualplane.runtime.nats_subjects import (
+    NAMESPACE,
+    escape,
+    is_first_format,
+    key_of,
+    key_prefix,
+    key_subject,
+    message_subject,
+    read_subject,
+    stream_name,
+)
+from dualplane.runtime.nats_sync import StoreSyncer, can_sync_itself
+from dualplane.runtime.nats_users import ADMIN, PROBE_KEY, READERS, ROLES, STORE_OWNER, user_name
+from dualplane.runtime.timing import backoff, now_s
 from dualplane.schemas.errors import InvalidInput, Unauthorized, Unavailable
 from dualplane.schemas.limits import KIB, MIB
 
@@ -33,7 +48,12 @@ _LARGEST_FILE_BYTES = 8 * MIB
 _WRONG_LAST_SEQUENCE = (10071, 10164)
 _MADE_BY_ANOTHER = (10058, 10065)
 _PENDING_MESSAGES = 10_000
-_MOST_ONE_BY_ONE = 100
+_COPIED_AT_ONCE = 100
+_NO_SUCH_SEQUENCE = 2**62
+_PROBE_TIMEOUTS_S = (0.25, 0.5, 1.0, 2.0)
+_REFUSAL_SHOWN_S = 20.0
+_MOST_REFUSALS = 8
+_REFUSAL = re.compile(r'permissions violation for (publish|subscription) to "([^"]*)"', re.IGNORECASE)
 
 
 class NatsControlPlane:
@@ -43,18 +63,39 @@ class NatsControlPlane:
     the high bits of every revision, so that revisions keep rising when a lost bucket is made again.
     """
 
-    def __init__(self, urls: str, *, namespace: str = "dualplane", tls: ssl.SSLContext | None = None) -> None:
+    def __init__(
+        self,
+        urls: str,
+        *,
+        role: str = ADMIN,
+        namespace: str = NAMESPACE,
+        tls: ssl.SSLContext | None = None,
+        store_dir: Path | None = None,
+    ) -> None:
+        """With `store_dir`, it syncs the server's files after each write."""
         self._tls = tls if "tls://" in urls else None  # The client would take a context as a demand for TLS.
         self._urls = urls
+        self._role = role
         self._namespace = namespace
+        self._stream = stream_name(namespace)
+        self._user_role = next((each for each in (ADMIN, *ROLES) if f"//{user_name(each)}:" in urls), None)
+        self._read_subject = read_subject(namespace, imported=self._user_role in READERS)
+        self._syncer = StoreSyncer(store_dir, self._stream) if store_dir else None
         self._client = Client()
         self._js = self._client.jetstream(timeout=_CALL_TIMEOUT_S)
         self._era: int | None = None
         self._bucket_is_whole = False
+        self._preparing = asyncio.Lock()
+        self._may_be_unsynced = True
         self._last_error: Exception | None = None
+        self._refused_until_s: dict[str, float] = {}
 
     async def connect(self) -> None:
         where = without_credentials(self._urls)
+        if self._user_role not in (None, ADMIN, self._role):
+            raise Unauthorized(
+                f"DUALPLANE_NATS_URL has the {self._user_role}'s user; give this service {user_name(self._role)}"
+            )
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT_S):
                 await self._client.connect(
@@ -70,7 +111,9 @@ class NatsControlPlane:
         except (TimeoutError, OSError, nats.errors.Error) as error:
             cause = self._last_error or error
             if "authorization" in str(cause).lower():
-                raise Unauthorized(f"NATS at {where} refused the credentials; check DUALPLANE_NATS_URL") from None
+                raise Unauthorized(
+                    f"NATS at {where} refused the credentials; check DUALPLANE_NATS_URL, or join this box again"
+                ) from None
             if self._last_error is None and isinstance(error, nats.errors.Error):
                 raise InvalidInput("DUALPLANE_NATS_URL must read nats://USER:PASSWORD@HOST:PORT") from None
             raise Unavailable(
@@ -85,7 +128,34 @@ class NatsControlPlane:
     def server_host(self) -> str | None:
         return self._client.connected_url.hostname if self._client.connected_url else None
 
+    @property
+    def refusals(self) -> list[str]:
+        return [refusal for refusal, until_s in self._refused_until_s.items() if now_s() < until_s]
+
+    @property
+    def warnings(self) -> list[str]:
+        version = self._client.connected_server_version
+        if not self.connected or self._syncer or can_sync_itself((version.major, version.minor)):
+            return []
+        return [
+            f"version {version.major}.{version.minor} syncs only every two minutes, so a power cut can undo changes; "
+            "run 2.10 or later with `sync_interval: always`"
+        ]
+
+    def _note_refusal(self, action: str, subject: str) -> None:
+        verb = "publish" if action == "publish" else "subscribe"
+        refusal = f"NATS does not let it {verb} to {subject}; give NATS the users that `dualplane nats-users` prints"
+        self._refused_until_s = {each: self._refused_until_s[each] for each in self.refusals}
+        if refusal not in self._refused_until_s:
+            if len(self._refused_until_s) >= _MOST_REFUSALS:
+                return
+            log.error("%s", refusal)
+        # A subscription is tried again only on the next connection.
+        self._refused_until_s[refusal] = now_s() + _REFUSAL_SHOWN_S if verb == "publish" else math.inf
+
     async def _on_error(self, error: Exception) -> None:
+        if refused := _REFUSAL.search(str(error)):
+            self._note_refusal(refused[1].lower(), refused[2])
         if _cancellations() and not self._client.is_connected:
             raise asyncio.CancelledError  # Or the client would go on trying for ever.
         if self._client.is_reconnecting and type(error) is not type(self._last_error):
@@ -94,17 +164,23 @@ class NatsControlPlane:
 
     async def _on_disconnect(self) -> None:
         self._bucket_is_whole = False  # The server may come back without its store.
+        self._refused_until_s.clear()
 
     async def close(self) -> None:
         with contextlib.suppress(TimeoutError, OSError, RuntimeError, nats.errors.Error):
             async with asyncio.timeout(_CALL_TIMEOUT_S):
                 await self._client.close()
 
+    async def ping(self) -> None:
+        async with self._call():
+            for _ in range(2):  # The client's first ping overtakes what it has buffered.
+                await self._client.flush()
+
     async def publish(self, subject: Subject, data: bytes) -> None:
         if not self._client.is_connected:
             return  # The client would buffer it, and a stale heartbeat is worse than none.
         try:
-            await self._client.publish(self._subject(subject), data)
+            await self._client.publish(self._subject(self._user_role or self._role, subject), data)
         except nats.errors.Error as error:
             log.warning("a message to %s was not sent: %s", "/".join(subject), error)
 
@@ -113,15 +189,23 @@ class NatsControlPlane:
             receive(message.data)
 
         async with self._call():
-            await self._client.subscribe(self._subject(subject), cb=on_message, pending_msgs_limit=_PENDING_MESSAGES)
-            await self._client.flush()
+            await self._client.subscribe(
+                self._subject("*", subject), cb=on_message, pending_msgs_limit=_PENDING_MESSAGES
+            )
+        await self.ping()
 
     async def write(self, key: str, value: bytes | None, expected: int | None) -> int:
-        async with self._call():
-            era = self._era or await self._read_era()
-            if expected is not None and expected < era:
-                raise Conflict(f"{key} was read from a store that has since been lost; try again")
-            return era + await self._write(key, value, 0 if expected is None else expected - era)
+        era = self._era or await self._read_era()
+        if expected is not None and expected < era:
+            raise Conflict(f"{key} was read from a store that has since been lost; try again")
+        try:
+            async with self._call():
+                sequence = await self._write(key, value, 0 if expected is None else expected - era)
+                await self._sync()
+        except BaseException:
+            self._may_be_unsynced = True
+            raise
+        return era + sequence
 
     async def forget(self, key: str, revision: int) -> None:
         async with self._call():
@@ -133,8 +217,8 @@ class NatsControlPlane:
         for _ in range(_LARGEST_FILE_BYTES // _FILLER_BYTES + 1):
             async with self._call():
                 await self._js.publish(self._key_subject(_FILLER_KEY), bytes(_FILLER_BYTES))
+        era = await self._read_era()
         async with self._call():
-            era = await self._read_era()
             ack = await self._js.publish(self._key_subject(_FILLER_KEY), b"", headers={"KV-Operation": "DEL"})
             stored = await self._js.get_msg(self._stream, subject=self._key_subject(_ERA_KEY))
             with contextlib.suppress(Conflict):  # Another gateway has just done the same.
@@ -142,17 +226,33 @@ class NatsControlPlane:
         return era + ack.seq
 
     async def changes(self, since: int) -> Changes:
-        async with self._call():
-            era = await self._read_era()
+        era = await self._read_era()
         sequence = max(since - era, 0)
         latest: dict[str, Entry] = {}
-        async for write in self._writes_after(sequence):
-            sequence, key = write.sequence, _unescape(write.subject.removeprefix(self._key_subject("")))
-            latest.pop(key, None)
-            latest[key] = Entry(key, write.value, era + sequence)
+        for write in await writes_after(self._read, sequence):
+            sequence, key = write.sequence, key_of(write.subject)
+            if not is_first_format(write.subject):
+                latest.pop(key, None)
+                latest[key] = Entry(key, write.value, era + sequence)
+        await self._sync_doubtful_write()
         latest.pop(_ERA_KEY, None)
         latest.pop(_FILLER_KEY, None)
         return Changes(list(latest.values()), era + sequence, from_start=since < era)
+
+    async def _sync(self) -> None:
+        if self._syncer:
+            await self._syncer.sync()
+
+    async def _sync_doubtful_write(self) -> None:
+        """One that failed, or that a process died in, may be there. A retry would then find nothing to write."""
+        if self._may_be_unsynced:
+            self._may_be_unsynced = False
+            try:
+                async with self._call():
+                    await self._sync()
+            except BaseException:
+                self._may_be_unsynced = True
+                raise
 
     async def _write(self, key: str, value: bytes | None, expected_sequence: int) -> int:
         headers = {"Nats-Expected-Last-Subject-Sequence": str(expected_sequence)}
@@ -166,61 +266,101 @@ class NatsControlPlane:
             raise
         return ack.seq
 
-    async def _writes_after(self, sequence: int) -> AsyncIterator[Write]:
-        for count in itertools.count(1):
-            if not (write := await self._next_write(sequence + 1)):
-                return
-            yield write
-            sequence = write.sequence
-            if count % _MOST_ONE_BY_ONE == 0:
-                async with self._call():
-                    backlog = await read_backlog(self._js, self._stream, sequence + 1)
-                for write in backlog:
-                    yield write
-                    sequence = write.sequence
-
-    async def _next_write(self, sequence: int) -> Write | None:
+    async def _read(self, request: Mapping[str, object]) -> Write | None:
         async with self._call():
-            with contextlib.suppress(nats.js.errors.NotFoundError):
-                everything = self._key_subject("") + ">"
-                message = await self._js.get_msg(self._stream, seq=sequence, subject=everything, next=True)
-                assert message.seq is not None
-                return Write.of(message, message.seq)
-        return None
+            reply = await self._client.request(self._read_subject, json.dumps(request).encode(), _CALL_TIMEOUT_S)
+            return parse_write(reply.data)
+
+    async def _read_last(self, subject: str) -> Write | None:
+        return await self._read({"last_by_subj": subject})
 
     async def _read_era(self) -> int:
-        while True:
-            if not self._bucket_is_whole:
-                await self._make_bucket_whole()
-            try:
-                message = await self._js.get_msg(self._stream, subject=self._key_subject(_ERA_KEY))
-            except nats.js.errors.NotFoundError:
-                self._bucket_is_whole = False
-            else:
-                self._era = int(message.data or b"0")
+        for _ in range(2):
+            async with self._preparing:
+                if not self._bucket_is_whole:
+                    await (self._make_bucket_whole() if self._role in (STORE_OWNER, ADMIN) else self._wait_for_bucket())
+                    self._bucket_is_whole = True
+            if stored := await self._read_last(self._key_subject(_ERA_KEY)):
+                self._era = int(stored.value or b"0")
                 return self._era
+            self._bucket_is_whole = False
+        raise self._no_store()
+
+    async def _bucket_exists(self, timeout_s: float) -> bool:
+        """By writing: NATS 2.9 crashes on a read of a bucket that another client is just creating."""
+        headers = {"Nats-Expected-Last-Subject-Sequence": str(_NO_SUCH_SEQUENCE)}
+        try:
+            await self._client.request(self._key_subject(PROBE_KEY), timeout=timeout_s, headers=headers)
+        except nats.errors.NoRespondersError:
+            return False
+        return True
+
+    async def _wait_for_bucket(self) -> None:
+        for timeout_s in _PROBE_TIMEOUTS_S:
+            next_try_s = now_s() + timeout_s
+            async with self._call():
+                with contextlib.suppress(TimeoutError):  # To another account, 2.9 does not say that nobody listens.
+                    if await self._bucket_exists(timeout_s) and await self._read_last(self._key_subject(_ERA_KEY)):
+                        return
+            await asyncio.sleep(next_try_s - now_s())
+        raise self._no_store()
+
+    def _no_store(self) -> Unavailable:
+        return Unavailable(next(iter(self.refusals), "the store in NATS is not ready; start a gateway, which makes it"))
 
     async def _make_bucket_whole(self) -> None:
-        """By writing: NATS 2.9 crashes on a read of a bucket that another client is just creating."""
-        era = max(int(time.time()) << 31, (self._era or 0) + (1 << 31))
-        for pause_s in backoff(0.01):
-            try:
-                with contextlib.suppress(Conflict):  # It has its era already.
-                    await self._write(_ERA_KEY, str(era).encode(), 0)
-            except nats.js.errors.NoStreamResponseError:
+        """Any step can be cut short, or taken by two gateways at once. The era comes last, and lets the others in."""
+        async with self._call():
+            for pause_s in backoff(0.01):
+                if await self._bucket_exists(_CALL_TIMEOUT_S):
+                    break
                 await self._create_bucket()
                 await asyncio.sleep(pause_s)
-            else:
-                self._bucket_is_whole = True
-                return
+        first_format = key_prefix(self._namespace) + "*"
+        has_first_format = await self._read_last(first_format) is not None
+        if not await self._read_last(self._key_subject(_ERA_KEY)):
+            era = await self._copy_first_format() if has_first_format else None
+            era = era or str(max(int(time.time()) << 31, (self._era or 0) + (1 << 31))).encode()
+            await self._write_if_new(_ERA_KEY, era)
+        if has_first_format:
+            async with self._call():
+                await self._sync()
+                await self._js.purge_stream(self._stream, subject=first_format)
+        self._may_be_unsynced = True
+
+    async def _copy_first_format(self) -> bytes | None:
+        """Returns its era. The order is kept, since some decisions compare revisions."""
+        async with self._call():
+            config = (await self._js.stream_info(self._stream)).config
+            await self._js.update_stream(config.evolve(allow_rollup_hdrs=False))
+        writes = await writes_after(self._read, 0)
+        values = {key_of(write.subject): write.value for write in writes if is_first_format(write.subject)}
+        era, keys = values.pop(_ERA_KEY, None), list(values)
+        for start in range(0, len(keys), _COPIED_AT_ONCE):
+            copies = (self._write_if_new(key, values[key]) for key in keys[start : start + _COPIED_AT_ONCE])
+            for error in filter(None, await asyncio.gather(*copies, return_exceptions=True)):
+                raise error
+        log.info("brought %d records to the present format", len(keys))
+        return era
+
+    async def _write_if_new(self, key: str, value: bytes | None) -> None:
+        async with self._call():
+            with contextlib.suppress(Conflict):
+                await self._write(key, value, 0)
 
     async def _create_bucket(self) -> None:
-        # A cluster tells its clients of all its members.
-        replicas = 3 if len(self._client.servers) >= 3 else 1
+        config = StreamConfig(
+            name=self._stream,
+            subjects=[key_prefix(self._namespace) + ">"],
+            max_msgs_per_subject=1,
+            discard=DiscardPolicy.NEW,
+            deny_delete=True,
+            allow_rollup_hdrs=False,  # Unlike in a usual bucket: with that header, a write to any key purges all.
+            storage=StorageType.FILE,
+            num_replicas=3 if len(self._client.servers) >= 3 else 1,  # A cluster tells its clients of all its members.
+        )
         try:
-            await self._js.create_key_value(
-                KeyValueConfig(bucket=self._namespace, history=1, storage=StorageType.FILE, replicas=replicas)
-            )
+            await self._js.add_stream(config)
         except nats.js.errors.APIError as error:
             if error.err_code not in _MADE_BY_ANOTHER:
                 raise
@@ -238,32 +378,20 @@ class NatsControlPlane:
                     if _cancellations() > before:
                         raise asyncio.CancelledError
         except (TimeoutError, nats.errors.Error) as error:
+            if refusals := self.refusals:
+                raise Unavailable(refusals[-1]) from None
             raise Unavailable(
                 f"the store in NATS did not answer ({str(error) or 'timeout'}); check that JetStream is on"
             ) from None
 
-    @property
-    def _stream(self) -> str:
-        return f"KV_{self._namespace}"
-
     def _key_subject(self, key: str) -> str:
-        return f"$KV.{self._namespace}.{_escape(key)}"
+        return key_subject(self._namespace, key)
 
-    def _subject(self, subject: Subject) -> str:
-        return ".".join([self._namespace, *map(_escape, subject)])
+    def _subject(self, sender: str, subject: Subject) -> str:
+        return message_subject(self._namespace, sender, map(escape, subject))
 
 
 def _cancellations() -> int:
     """The client waits with `wait_for`, which on Python 3.11 swallows a cancellation that comes with the answer."""
     task = asyncio.current_task()
     return task.cancelling() if task else 0
-
-
-def _escape(text: str) -> str:
-    """Keys allow few characters, and '.', '*' and '>' have meanings in subjects."""
-    return re.sub(rb"[^A-Za-z0-9_/-]", lambda match: b"=%02X" % match[0][0], text.encode()).decode()
-
-
-def _unescape(word: str) -> str:
-    raw = re.sub(rb"=([0-9A-F]{2})", lambda match: bytes([int(match[1], 16)]), word.encode())
-    return raw.decode(errors="replace")

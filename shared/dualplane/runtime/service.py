@@ -73,6 +73,8 @@ class Service(Actor[Letter]):
             raise Unavailable("it is shutting down")
         if not self.control.connected:
             raise Unavailable("NATS is out of reach")
+        if refusals := self.control.refusals:
+            raise Unavailable(refusals[0])
 
     async def examine(self, *, throughput: bool) -> Findings:
         host = self.control.server_host
@@ -145,6 +147,10 @@ class Service(Actor[Letter]):
         while True:
             self._news.clear()
             heartbeat = self.heartbeat()
+            if refusals := self.control.refusals:
+                heartbeat = heartbeat.model_copy(
+                    update={"problems": [*dict.fromkeys([*heartbeat.problems, *refusals])]}
+                )
             await self.send(HEARTBEATS, heartbeat)
             # However much news there is, and later for a long heartbeat, which every listener has to read.
             soonest_s = now_s() + HEARTBEAT_PERIOD_S * min(0.1 + len(heartbeat.streams) / _LONG_HEARTBEAT_STREAMS, 0.9)

@@ -31,6 +31,8 @@ class Settings(BaseSettings):
     """The same for all services that share a machine. By default the host's name, which in a container is its own."""
     nats_url: SecretStr | None = None
     """`nats://USER:PASSWORD@HOST:PORT`. Separate several with commas."""
+    nats_store_dir: Path | None = None
+    """The `store_dir` of a NATS 2.9 on this machine, which is then synced after each write."""
     amqp_url: SecretStr | None = None
     """`amqp://USER:PASSWORD@HOST:PORT`. Separate several with commas."""
     lanes: str | None = None

@@ -74,7 +74,8 @@ class Store:
         """Drops the mark of a deletion. Other copies keep theirs until the sweep is stored."""
         if self.records.was_deleted(kind, name):
             await self._control.forget(_key(kind, name), self.records.revision(kind, name) or 0)
-            self.records.forget(kind, name)
+            if self.records.was_deleted(kind, name):  # Another task may have used the name again.
+                self.records.forget(kind, name)
 
     async def announce(self) -> None:
         """Call after a series of writes, so that others read them at once."""

@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from pydantic_settings import CliPositionalArg, SettingsError
 
 from dualplane.runtime.logs import TEXT, JsonLines, configure_logging
+from dualplane.runtime.nats_users import ROLES
 from dualplane.runtime.settings import Settings
 from dualplane.schemas.errors import InvalidInput, first_mistake, suggest
 from dualplane.worker.watchdog import MustRestart
@@ -25,7 +26,6 @@ _STUCK_LOOP_S = 120
 _M_ARENA_MAX = -8
 
 PASS_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
-ROLES = ("extender", "gateway", "ingest", "migrator", "predictor", "runner", "scheduler", "worker")
 
 
 class _Arguments(Settings):
@@ -89,7 +89,7 @@ def _parse(words: list[str]) -> _Arguments:
 async def _serve(role: str, settings: Settings) -> None:
     from dualplane.cli.assembly import RealPlanes, assemble, run_until
 
-    async with assemble(role, settings, RealPlanes(settings)) as service:
+    async with assemble(role, settings, RealPlanes(settings, role)) as service:
         stop = asyncio.Event()
         for ending in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(ending, stop.set)

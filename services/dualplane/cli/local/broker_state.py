@@ -8,11 +8,13 @@ import time
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from dualplane.cli.local import reaper
 from dualplane.cli.local.ports import free_port, port_is_free
 from dualplane.cli.local.private_files import write_private
+from dualplane.runtime.durable_files import make_folder
+from dualplane.runtime.nats_users import ADMIN, ROLES
 from dualplane.schemas.errors import Unavailable
 
 _STATE_FILE = "brokers.json"
@@ -37,14 +39,21 @@ class Ports(BaseModel):
 
 
 class BrokerState(BaseModel):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
+    """The first had one password for NATS, which is dropped."""
     user: str = "dualplane"
-    nats_password: str = Field(default_factory=_new_secret, repr=False)
+    nats_passwords: dict[str, str] = Field(default={}, validate_default=True, repr=False)
+    """By role."""
     amqp_password: str = Field(default_factory=_new_secret, repr=False)
     erlang_cookie: str = Field(default_factory=_new_secret, repr=False)
     node_name: str = "dualplane@localhost"
     """RabbitMQ's data is tied to this, so it leaves out the machine's name, which may change."""
     ports: Ports = Field(default_factory=Ports)
+
+    @field_validator("nats_passwords")
+    @classmethod
+    def _one_for_each_role(cls, known: dict[str, str]) -> dict[str, str]:
+        return {role: known.get(role) or _new_secret() for role in (ADMIN, *ROLES)}
 
 
 def prepare_state(folder: Path) -> BrokerState:
@@ -56,14 +65,14 @@ def prepare_state(folder: Path) -> BrokerState:
         raise Unavailable(
             f"{path} is damaged or from a newer dualplane; upgrade, or delete that file to get new passwords"
         ) from None
-    state.ports = state.ports.without_taken()
+    state.version, state.ports = 2, state.ports.without_taken()
     write_private(path, state.model_dump_json(indent=2) + "\n")
     return state
 
 
 def lock_folder(folder: Path) -> int:
     """A descriptor that holds the lock. The brokers inherit it, so it lasts until the last one is gone."""
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     folder.chmod(0o700)
     with contextlib.ExitStack() as on_failure:
         lock = os.open(folder / _LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)

@@ -29,7 +29,15 @@ class Brokers:
 
     @property
     def nats_url(self) -> str:
+        """With every right, so for no service."""
         return self.nats.url
+
+    def nats_url_for(self, role: str) -> str:
+        return self.nats.url_for(role)
+
+    @property
+    def unsynced_nats_store(self) -> Path | None:
+        return self.nats.unsynced_store
 
     @property
     def amqp_url(self) -> str:

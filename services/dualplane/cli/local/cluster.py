@@ -60,6 +60,7 @@ class LocalCluster:
         self.services: dict[str, Child] = {}
         self._workers = workers
         self._environment: dict[str, str] = {}
+        self._files_token = ""
 
     @property
     def token(self) -> str:
@@ -86,19 +87,29 @@ class LocalCluster:
     def add_service(self, role: str, name: str, **variables: str) -> Child:
         # -P keeps the working directory, and whatever modules lie there, off the path.
         argv = [sys.executable, "-P", "-m", "dualplane.cli", "serve", role, "--name", name]
-        self.services[name] = Child(name, argv, self._environment | variables, self.folder / "logs" / f"{name}.log")
+        environment = self._environment | self._credentials(role) | variables
+        self.services[name] = Child(name, argv, environment, self.folder / "logs" / f"{name}.log")
         self.services[name].start()
         return self.services[name]
 
+    def _credentials(self, role: str) -> dict[str, str]:
+        """Only those that the role needs."""
+        variables = {"DUALPLANE_NATS_URL": self.brokers.nats_url_for(role)}
+        if role in ("gateway", "ingest", "runner", "worker"):
+            variables["DUALPLANE_FILES_TOKEN"] = self._files_token
+        if role in ("gateway", "ingest", "worker"):
+            variables["DUALPLANE_AMQP_URL"] = self.brokers.amqp_url
+        if role == "gateway":
+            variables["DUALPLANE_AMQP_ADMIN_URL"] = self.brokers.amqp_admin_url
+            variables["DUALPLANE_ADMIN_TOKEN_FILE"] = str(admin_token_file(self.folder))
+        return variables
+
     def _start_services(self) -> None:
-        tokens = keep_tokens(self.folder, self.given_token)
+        self._files_token = keep_tokens(self.folder, self.given_token).files
         ours = {f"DUALPLANE_{field.upper()}" for field in Settings.model_fields}.difference(_INHERITED_SETTINGS)
+        ours.add("DUALPLANE_TOKEN")  # A client's, which this shell may have exported.
         self._environment = {name: value for name, value in os.environ.items() if name not in ours} | {
-            "DUALPLANE_NATS_URL": self.brokers.nats_url,
-            "DUALPLANE_AMQP_URL": self.brokers.amqp_url,
-            "DUALPLANE_AMQP_ADMIN_URL": self.brokers.amqp_admin_url,
-            "DUALPLANE_ADMIN_TOKEN_FILE": str(admin_token_file(self.folder)),
-            "DUALPLANE_FILES_TOKEN": tokens.files,
+            "DUALPLANE_NATS_STORE_DIR": str(self.brokers.unsynced_nats_store or ""),
             "DUALPLANE_FILES_URL": self.url,
             "DUALPLANE_PORT": str(self.port),
             "DUALPLANE_METRICS_PORT": "0",

@@ -1,7 +1,9 @@
 """A private NATS server with JetStream."""
 
 import json
+import re
 import socket
+import subprocess
 from pathlib import Path
 
 from dualplane.cli.local.broker_state import BrokerState
@@ -9,21 +11,42 @@ from dualplane.cli.local.ports import LOOPBACK
 from dualplane.cli.local.private_files import write_private
 from dualplane.cli.local.processes import Child
 from dualplane.cli.local.server import PROBE_TIMEOUT_S, Server
+from dualplane.runtime.durable_files import move_into_place
+from dualplane.runtime.nats_sync import can_sync_itself
+from dualplane.runtime.nats_users import ADMIN, STORE_ACCOUNT, accounts_block, password_variable, user_name
 from dualplane.schemas.limits import KIB
 
 _MAX_LINE_BYTES = 64 * KIB
+_VERSION_TIMEOUT_S = 30.0
 
 
-def _configuration(state: BrokerState) -> str:
-    return f"""\
-listen: "{LOOPBACK}:{state.ports.nats}"
-max_payload: 8MB
-authorization {{
-  user: "{state.user}"
-  password: "{state.nats_password}"
-  timeout: 10
-}}
-"""
+def _configuration(state: BrokerState, *, syncs: bool) -> str:
+    lines = [
+        f'listen: "{LOOPBACK}:{state.ports.nats}"',
+        "max_payload: 8MB",
+        "authorization { timeout: 10 }",
+        *(["jetstream { sync_interval: always }"] if syncs else []),
+        *(f'{password_variable(role)}: "{password}"' for role, password in state.nats_passwords.items()),
+        accounts_block(),
+    ]
+    return "\n".join(lines)
+
+
+def _version(program: Path) -> tuple[int, int]:
+    """The oldest if it does not say, which is the safe guess."""
+    try:
+        printed = subprocess.run([program, "--version"], capture_output=True, timeout=_VERSION_TIMEOUT_S).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        printed = b""
+    found = re.search(rb"v(\d+)\.(\d+)", printed)
+    return (int(found[1]), int(found[2])) if found else (0, 0)
+
+
+def _move_store_to_its_account(home: Path) -> None:
+    """A NATS with one user kept it in the default account."""
+    old, new = home / "jetstream" / "$G", home / "jetstream" / STORE_ACCOUNT
+    if old.is_dir() and not new.exists():
+        move_into_place(old, new)
 
 
 class NatsServer(Server):
@@ -31,15 +54,22 @@ class NatsServer(Server):
         """`more` is added to its configuration."""
         home = folder / "nats"
         configuration = home / "nats.conf"
-        write_private(configuration, _configuration(state) + more)
+        syncs = can_sync_itself(_version(program))
+        write_private(configuration, _configuration(state, syncs=syncs) + more)
+        _move_store_to_its_account(home)
         argv: list[str | Path] = [program, "--config", configuration, "--jetstream", "--store_dir", home]
         super().__init__(Child("nats-server", argv, {}, folder / "nats.log", cwd=home, keep_fds=[lock]))
         self._state = state
-        self.url = f"nats://{state.user}:{state.nats_password}@{LOOPBACK}:{state.ports.nats}"
+        self.url = self.url_for(ADMIN)
+        self.unsynced_store = None if syncs else home
+        """Its folder, if those who write must sync it."""
+
+    def url_for(self, role: str) -> str:
+        return f"nats://{user_name(role)}:{self._state.nats_passwords[role]}@{LOOPBACK}:{self._state.ports.nats}"
 
     def _is_ready(self) -> bool:
         # The server listens only once JetStream has recovered its store.
-        login = json.dumps({"user": self._state.user, "pass": self._state.nats_password, "verbose": False})
+        login = json.dumps({"user": user_name(ADMIN), "pass": self._state.nats_passwords[ADMIN], "verbose": False})
         try:
             with (
                 socket.create_connection((LOOPBACK, self._state.ports.nats), PROBE_TIMEOUT_S) as connection,

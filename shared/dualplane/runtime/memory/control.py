@@ -34,6 +34,9 @@ class MemoryControlPlane:
         if self.connected:
             self._server.clients.remove(self)
 
+    async def ping(self) -> None:
+        await self.round_trip()
+
     async def publish(self, subject: Subject, data: bytes) -> None:
         if self.connected:
             for client in self._server.clients:
@@ -75,6 +78,14 @@ class MemoryControlPlane:
     @property
     def server_host(self) -> str | None:
         return None
+
+    @property
+    def refusals(self) -> list[str]:
+        return []
+
+    @property
+    def warnings(self) -> list[str]:
+        return []
 
     def carry(self, subject: Subject, data: bytes) -> None:
         """The way from the server to this client."""

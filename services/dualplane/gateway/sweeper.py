@@ -5,7 +5,7 @@ from dualplane.runtime.store import Store
 from dualplane.runtime.timing import now_s, wall_s
 
 _PERIOD_S = 60.0
-_AT_ONCE = 20  # It shares the scheduler's tick.
+_AT_ONCE = 20  # It shares a task with the video jobs.
 
 
 class Sweeper:

@@ -1,0 +1,8 @@
+"""`dualplane nats-users`: the accounts and users for a NATS that you run yourself."""
+
+from dualplane.runtime.nats_users import accounts_block
+
+
+def nats_users() -> None:
+    """Print the part of NATS's configuration that gives each role its own user."""
+    print(accounts_block(), end="")
