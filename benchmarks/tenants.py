@@ -1,4 +1,4 @@
-"""Tenants on real brokers: a flood, lending and taking back, and weights, beside two orders that know no tenants.
+"""Tenants on real brokers: a flood, the worst images, lending and weights, beside two orders that know no tenants.
 
 python -m benchmarks.tenants --json
 """
@@ -32,6 +32,7 @@ LAYERS = 20
 MOST_FPS = 150
 """More than a worker can do."""
 PRODUCERS = {"slows_down": True, "never_slows": False}
+NEIGHBOURS = (*PRODUCERS, "worst_images")
 DELIVERIES = ("live", "lossless")
 
 _PATIENCE_S = 60.0
@@ -68,6 +69,7 @@ class Bench(LocalCluster):
 
 async def run_arm(arm: str, trials: Trials) -> AsyncIterator[tuple[tuple[str, ...], float]]:
     runs = {(arm, producer): partial(trials.flood, obeys=obeys) for producer, obeys in PRODUCERS.items()}
+    runs[arm, "worst_images"] = trials.worst_images
     runs[arm,] = trials.fairness
     if arm == "dualplane":
         runs |= {(arm, delivery): partial(trials.lend_and_reclaim, delivery) for delivery in DELIVERIES}
@@ -111,8 +113,10 @@ def summarise(figures: Figures) -> dict[str, Any]:
         combine = sum if key in _COUNTS else max if key == "reclaim_s" else statistics.fmean
         branch[key] = round(combine(values), 4)
     ours = arms["dualplane"]
+    on_time = {neighbour: ours[neighbour]["victim_on_time"] for neighbour in NEIGHBOURS}
     return {
-        "victim_on_time": min(ours[producer]["victim_on_time"] for producer in PRODUCERS),
+        "victim_on_time": min(on_time.values()),
+        "victim_on_time_beside": on_time,
         "idle_share_used": min(ours[delivery]["idle_share_used"] for delivery in DELIVERIES),
         "reclaim_s": max(ours[delivery]["reclaim_s"] for delivery in DELIVERIES),
         "fairness": ours["fairness"],

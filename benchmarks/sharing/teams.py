@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +35,11 @@ class Frame:
 class Team:
     """Rates are of all its cameras together."""
 
-    def __init__(self, cluster: Cluster, tenant: str, fps: float, *, obeys: bool = True) -> None:
+    def __init__(
+        self, cluster: Cluster, tenant: str, fps: float, *, obeys: bool = True, images: Sequence[bytes] = (_IMAGE,)
+    ) -> None:
+        """Each camera keeps to one of the `images`."""
+        self._images = images
         self._fps = fps
         self._cluster = cluster
         self._prefix = f"{tenant}/{next(_runs)}-"
@@ -83,7 +87,7 @@ class Team:
         for seq in itertools.count():
             await asyncio.sleep(due_s - time.monotonic())
             self._frames[stream.name, seq] = Frame(due_s, deadline_s)
-            await stream.send(_IMAGE)
+            await stream.send(self._images[number % len(self._images)])
             due_s += cameras / self._fps
 
     async def _read(self, results: AsyncIterator[Result]) -> None:

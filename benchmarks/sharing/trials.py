@@ -11,6 +11,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.sharing.teams import DEADLINES_S, Frame, Team
+from benchmarks.sharing.worst_images import worst_images
 from dualplane.client import Cluster
 
 SHARE = 0.5
@@ -22,6 +23,8 @@ _DECLARED = 0.8
 """Of a share. Up to 0.9 is admitted, by a measurement that is not quite the one made here."""
 _BORROWED = 0.7
 _FLOOD = 10
+_WORST_IMAGES_FPS = 4
+"""Of each camera. Any one of them asks for more than a whole worker."""
 _EXCESS = 1.5
 _CAMERAS = 4
 _SETTLE_S = 5.0
@@ -43,15 +46,27 @@ class Trials:
         return self.capacity_fps
 
     async def flood(self, *, obeys: bool) -> dict[str, float]:
-        victim, flooder = self._owner(), Team(self.cluster, "other", _FLOOD * SHARE * self.capacity_fps, obeys=obeys)
-        async with victim.filming(_CAMERAS, self._declared_fps), flooder.filming(_CAMERAS, self._declared_fps / 2):
-            window = await _window(0, self.seconds)  # With no time to settle: the flood's start counts too.
+        flooder = Team(self.cluster, "other", _FLOOD * SHARE * self.capacity_fps, obeys=obeys)
+        return await self._beside(flooder, _CAMERAS, self._declared_fps / 2)
+
+    async def worst_images(self) -> dict[str, float]:
+        """The neighbour has a camera for each kind of image, and never slows down."""
+        images = list((await asyncio.to_thread(worst_images)).values())
+        neighbour = Team(self.cluster, "other", _WORST_IMAGES_FPS * len(images), obeys=False, images=images)
+        return await self._beside(neighbour, len(images), 0.0)
+
+    async def _beside(self, neighbour: Team, cameras: int, declared_fps: float) -> dict[str, float]:
+        victim, (_, before_s, _) = self._owner(), await self._device_seconds("other")
+        async with victim.filming(_CAMERAS, self._declared_fps), neighbour.filming(cameras, declared_fps):
+            window = await _window(0, self.seconds)  # With no time to settle: the neighbour's start counts too.
             await asyncio.sleep(max(DEADLINES_S))
+            workers, after_s, until_s = await self._device_seconds("other")
         return {
             "victim_on_time": _on_time(victim.due(*window)),
             "victim_frames": len(victim.due(*window)),
             "victim_misses": sum(not frame.is_on_time for frame in victim.due(*window)),
-            "pool_used": (victim.served_fps(*window) + flooder.served_fps(*window)) / self.capacity_fps,
+            "pool_used": (victim.served_fps(*window) + neighbour.served_fps(*window)) / self.capacity_fps,
+            "neighbour_charged": (after_s - before_s) / (until_s - window[0]) / workers,
         }
 
     async def lend_and_reclaim(self, delivery: str) -> dict[str, float]:

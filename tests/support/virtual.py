@@ -39,6 +39,7 @@ class Camera:
     stops_s: float = math.inf
     obeys: bool = True
     """Whether it slows down when it is told to."""
+    image: bytes = b"0"
 
 
 class Outcome(NamedTuple):
@@ -116,7 +117,7 @@ async def _film(process, camera, end_s, played):
     while (due_s := now_s()) < min(end_s, camera.stops_s):
         if fps := camera.rate(due_s) if callable(camera.rate) else camera.rate:
             played.unanswered[camera.name, producer.sent] = due_s
-            await producer.send(b"0")
+            await producer.send(camera.image)
         await asyncio.sleep(due_s + 1 / (fps or 10) - now_s())
 
 

@@ -1,4 +1,6 @@
 import io
+import itertools
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,7 +9,7 @@ from PIL import Image
 
 from dualplane.schemas.model_options import ModelOptions
 from dualplane.vision.devices import Device
-from dualplane.vision.errors import BadFrame, ModelError
+from dualplane.vision.errors import BadFrame, DecodingDeferred, ModelError
 from dualplane.vision.metadata import Metadata
 from dualplane.vision.model import Model
 from tests.support.models import jpeg, node, square_jpeg, write_classifier, write_constant, write_graph, write_yolox
@@ -232,3 +234,13 @@ def test_min_score_reaches_detr_and_leaves_classifiers_alone(path, tmp_path):
 def test_equal_scores_keep_the_order_of_their_classes(path):
     model = load(write_constant(path, {"p": [0, 0.25, 0, 0.5, 0.25]}), top_k=9)
     assert list(scores(model, jpeg()).items()) == [("3", 0.5), ("1", 0.25), ("4", 0.25), ("0", 0), ("2", 0)]
+
+
+def test_a_batch_stops_decoding_when_its_time_is_up_and_the_excess_is_not_the_models(path, monkeypatch):
+    model, ticks = load(write_classifier(path)), itertools.count()
+    with monkeypatch.context() as patched:
+        patched.setattr(time, "perf_counter", lambda: 0.02 * next(ticks))
+        batch = model.predict([COLOURS[0], b"broken", *COLOURS[:3]], extra_decode_s=0.05)
+    assert [type(each) for each in batch.items[1:]] == [BadFrame, type(batch.items[0]), *[DecodingDeferred] * 2]
+    assert batch.each_decode_s == pytest.approx([0.02, 0.02, 0.02, 0, 0])
+    assert (batch.inferred, batch.model_s) == (2, pytest.approx(batch.infer_s + 2 * 0.003))

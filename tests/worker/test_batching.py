@@ -14,7 +14,7 @@ class Model:
 
 def take(ready, splitter, now_s=0.0):
     """Starts the next batch, and names its device and its frames."""
-    if taken := take_batch(ready, Turns(), splitter, now_s):
+    if taken := take_batch(ready, Turns(), splitter, now_s, lambda job: True):
         _, offer, batch = taken
         splitter.start(offer, len(batch))
         for flow in [flow for flow in ready if not flow.waiting]:
@@ -62,3 +62,10 @@ def test_a_slow_device_helps_when_the_backlog_is_spread_over_many_models():
     splitter = Splitter({"gpu": 1, "cpu": 1})
     ready = {deliver(flow_of(name), 0): Model(gpu=0.01, cpu=0.045) for name in "abcdefg"}
     assert [take(ready, splitter), take(ready, splitter)] == [("gpu", ["a0"]), ("cpu", ["e0"])]
+
+
+def test_a_slow_image_shares_no_batch():
+    model = Model()
+    slow = deliver(flow_of("slow"), 0, 1, image=b"GIF89a", sent_at=0.1, now_s=0.1)
+    ready = {deliver(deliver(flow_of("cam"), 0), 1, sent_at=0.2, now_s=0.2): model, slow: model}
+    assert [take(ready, Splitter({"cpu": 1}), 0.2)[1] for _ in range(3)] == [["cam0", "cam1"], ["slow0"], ["slow1"]]

@@ -13,6 +13,7 @@ from dualplane.schemas.records import ModelRecord
 from dualplane.simulator.engine import SimulatedEngine
 from dualplane.simulator.loop import VirtualLoop
 from dualplane.vision.errors import DeviceError, DeviceFull, ModelError
+from dualplane.worker.decoding_pool import DecodingPool
 from dualplane.worker.devices import Devices
 from dualplane.worker.inference import Inference, Task
 from dualplane.worker.shelf import Shelf
@@ -37,7 +38,7 @@ class Box:
     async def run(self, model, device, second=None):
         """Two frames. Returns the status and the device of each."""
         flow = deliver(flow_of(), 0, 1)
-        await Inference("w", self.devices, self.watchdog).run(
+        await Inference("w", self.devices, self.watchdog, DecodingPool(1)).run(
             model, device, [Task(job, second) for job in flow.waiting]
         )
         return [(slot.outcomes[0].status, slot.outcomes[0].device) for slot in flow.finished()]

@@ -70,7 +70,7 @@ class StreamReport(Value):
     at_limit: bool = False
     """Worker: the cause is its tenant's ceiling or bandwidth, and not a lack of room."""
     extra_s: float = 0.0
-    """Worker: the time that the second stage adds to each frame."""
+    """Worker: the time that the second stage, and decoding large images, add to each frame."""
     decode_cores: float | None = None
     """Ingest: the processor time that reading the source takes, in seconds a second."""
     camera: str | None = None

@@ -12,6 +12,7 @@ from dualplane.schemas.zones import Box
 from dualplane.simulator.scene import HEIGHT, WIDTH, detection_in
 from dualplane.vision.errors import BadFrame, DeviceError
 from dualplane.vision.model import Batch, Prediction
+from dualplane.vision.preprocessing import Fitted, Preprocessing, Preprocessor
 
 BROKEN = b"broken"
 DEADLY = b"deadly"
@@ -21,6 +22,7 @@ DEADLY = b"deadly"
 class SimulatedEngine:
     max_batch = 8
     memory_bytes: int | None = None
+    preprocessor = Preprocessor(Preprocessing(), None)
 
     def __init__(self, chance: random.Random, crash: Callable[[], None], device: str = "cpu") -> None:
         self.device = DeviceReport(id=device, name=f"simulated {device}", slots=2 if device == "cpu" else 1)
@@ -39,7 +41,7 @@ class SimulatedEngine:
             await asyncio.Event().wait()
         return self
 
-    async def predict(self, images: Sequence[bytes], min_score: float | None) -> Batch:
+    async def predict(self, images: Sequence[bytes | Fitted], min_score: float | None) -> Batch:
         taken_s = len(images) * self.warm_s * self._chance.uniform(0.3, 1.7)
         await asyncio.sleep(taken_s)
         if DEADLY in images:
@@ -48,11 +50,14 @@ class SimulatedEngine:
             await asyncio.Event().wait()
         if self.is_broken:
             raise DeviceError("it fell off the bus")
-        return Batch([_see(image) for image in images], decode_s=0.0, infer_s=taken_s)
+        return Batch([_see(image) for image in images], 0.0, taken_s, [0.0] * len(images))
 
     async def classify_crops(self, image: bytes, boxes: Sequence[Box]) -> list[list[Classification]]:
+        return await self.classify_fitted([None] * len(boxes))
+
+    async def classify_fitted(self, crops: Sequence[Fitted | None]) -> list[list[Classification]]:
         await asyncio.sleep(self.warm_s)
-        return [[Classification(label="kind", score=1.0)] for _ in boxes]
+        return [[Classification(label="kind", score=1.0)] for _ in crops]
 
     async def measure(self, record: ModelRecord) -> list[Sample]:
         await asyncio.sleep(self._chance.uniform(0.2, 1.0))
@@ -69,7 +74,7 @@ class SimulatedEngine:
         pass
 
 
-def _see(image: bytes) -> Prediction | BadFrame:
+def _see(image: bytes | Fitted) -> Prediction | BadFrame:
     if image == BROKEN:
         return BadFrame("the image is broken")
-    return Prediction(WIDTH, HEIGHT, [detection_in(int(image))], [])
+    return Prediction(WIDTH, HEIGHT, [detection_in(0 if isinstance(image, Fitted) else int(image))], [])

@@ -1,12 +1,12 @@
 """Which frames run next, and where: earliest deadline first, batched across the streams that share a model. Pure.
 
 Only tenants whose turn it is take part. A batch never waits to fill. Frames gather while the slots are busy, so batches
-grow with the load.
+grow with the load. A frame whose image is slow to decode is a batch by itself, and may need many turns.
 """
 
 import heapq
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from dualplane.policy.splitting import Offer, Pace, Splitter
@@ -16,6 +16,8 @@ from dualplane.worker.job import Job
 
 _PATIENCE = 0.1
 """The share of its deadline for which a frame lets more urgent ones with a weaker claim go first."""
+_GIVE_WAY_S = 1.0
+"""After a long turn of decoding, a stream's waiting frames are due no sooner than this, whatever their deadline."""
 
 
 class Paced(Protocol):
@@ -29,11 +31,11 @@ Model = TypeVar("Model", bound=Paced)
 
 def shed_late(flow: Flow, service_s: float, now_s: float) -> Iterator[tuple[Job, str]]:
     """Takes out the live frames that are not worth running, each with the reason."""
-    while flow.spec.delivery == "live" and flow.waiting:
+    while flow.spec.delivery == "live" and flow.waiting and not flow.waiting[0].is_under_way:
         job = flow.waiting[0]
         if now_s > job.deadline_s:
             reason = f"it waited {now_s - job.sent_s:.3f} s, and the deadline is {flow.spec.deadline:g} s"
-        elif len(flow.waiting) > 1 and now_s + service_s > job.deadline_s:
+        elif len(flow.waiting) > 1 and now_s + service_s + flow.tally.extra_decode_s > job.deadline_s:
             reason = "it could not have finished by its deadline, and a newer frame was waiting"
         else:
             return
@@ -41,16 +43,21 @@ def shed_late(flow: Flow, service_s: float, now_s: float) -> Iterator[tuple[Job,
 
 
 def take_batch(
-    ready: Mapping[Flow, Model], turns: Turns, splitter: Splitter, now_s: float
+    ready: Mapping[Flow, Model], turns: Turns, splitter: Splitter, now_s: float, can_decode: Callable[[Job], bool]
 ) -> tuple[Model, Offer, list[Job]] | None:
     """`ready` has the flows with a frame waiting, each with its model. None if no free slot should take any."""
-    free = [flow for flow in ready if flow.leash.has_slack(now_s)]
+    free = [flow for flow in ready if _may_start(flow, now_s, can_decode)]
     pressed = dict.fromkeys((flow.payer for flow in free), False)
     pressed.update((flow.payer, True) for flow in free if _is_pressed(flow, now_s))
     for payers in turns.choose(pressed, now_s):  # The others get a slow device that the first leave alone.
         if taken := _earliest({flow: ready[flow] for flow in free if flow.payer in payers}, splitter, now_s):
             return taken
     return None
+
+
+def _may_start(flow: Flow, now_s: float, can_decode: Callable[[Job], bool]) -> bool:
+    job = flow.waiting[0]
+    return job.is_under_way or (flow.leash.has_slack(now_s) and (job.slow is None or can_decode(job)))
 
 
 def _is_pressed(flow: Flow, now_s: float) -> bool:
@@ -78,12 +85,17 @@ def _fill(offer: Offer, flows: Sequence[Flow], now_s: float) -> list[Job]:
     batch: list[Job] = []
     while turns and len(batch) < offer.most:
         _, _, flow = heapq.heappop(turns)
+        if batch and flow.waiting[0].slow:
+            continue
         finish_by_s = min(finish_by_s, _deadline_s(flow))
         if batch and offer.prospect.finish_s(len(batch) + 1) > finish_by_s:
             break
-        batch.append(flow.waiting.popleft())
+        batch.append(job := flow.waiting.popleft())
         flow.served_s = now_s
-        flow.leash.pull()
+        if not job.is_under_way:
+            flow.leash.pull()
+        if job.slow:
+            break
         if flow.waiting and not flow.waiting[0].suspect and flow.leash.has_slack(now_s):
             heapq.heappush(turns, (_due_s(flow), len(flows) + len(batch), flow))
     return batch
@@ -95,7 +107,7 @@ def _deadline_s(flow: Flow) -> float:
 
 def _due_s(flow: Flow) -> float:
     job = flow.waiting[0]
-    if flow.spec.delivery == "live":
-        return job.deadline_s
+    is_live = flow.spec.delivery == "live"
     # Counted from the last turn, or an old backlog would always go before every live frame.
-    return max(job.arrived_s, flow.served_s) + flow.spec.deadline
+    due_s = job.deadline_s if is_live else max(job.arrived_s, flow.served_s) + flow.spec.deadline
+    return max(due_s, flow.long_turn_s + _GIVE_WAY_S) if job.arrived_s <= flow.long_turn_s else due_s

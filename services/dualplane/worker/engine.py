@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
+from dualplane.policy.splitting import QUANTUM_S
 from dualplane.schemas.heartbeat import DeviceHealth, DeviceReport
 from dualplane.schemas.profiles import Sample
 from dualplane.schemas.records import ModelRecord
@@ -14,6 +15,7 @@ from dualplane.schemas.zones import Box
 from dualplane.vision.devices import Device
 from dualplane.vision.gpu_health import read_health
 from dualplane.vision.model import Batch, Model
+from dualplane.vision.preprocessing import Fitted, Preprocessor
 from dualplane.vision.probe import Probe
 from dualplane.vision.profiling import measure
 from dualplane.worker.model_cache import ModelCache
@@ -24,8 +26,12 @@ class Predictor(Protocol):
     warm_s: float
     """The time for one frame, as measured in the warm-up."""
     memory_bytes: int | None
+    preprocessor: Preprocessor
 
-    async def predict(self, images: Sequence[bytes], min_score: float | None) -> Batch: ...
+    async def predict(self, images: Sequence[bytes | Fitted], min_score: float | None) -> Batch:
+        """An image that would keep the slot for too long is not run, and its item is `DecodingDeferred`."""
+
+    async def classify_fitted(self, crops: Sequence[Fitted | None]) -> list[list[Classification]]: ...
 
     async def classify_crops(self, image: bytes, boxes: Sequence[Box]) -> list[list[Classification]]: ...
 
@@ -107,12 +113,16 @@ class _ThreadedModel:
         self.max_batch = model.max_batch
         self.warm_s = warm_s
         self.memory_bytes = memory_bytes
+        self.preprocessor = model.preprocessor
         self._model = model
         self._slots = slots
 
-    async def predict(self, images: Sequence[bytes], min_score: float | None) -> Batch:
-        predict = functools.partial(self._model.predict, images, min_score=min_score)
+    async def predict(self, images: Sequence[bytes | Fitted], min_score: float | None) -> Batch:
+        predict = functools.partial(self._model.predict, images, min_score=min_score, extra_decode_s=QUANTUM_S)
         return await asyncio.get_running_loop().run_in_executor(self._slots, predict)
 
     async def classify_crops(self, image: bytes, boxes: Sequence[Box]) -> list[list[Classification]]:
         return await asyncio.get_running_loop().run_in_executor(self._slots, self._model.classify_crops, image, boxes)
+
+    async def classify_fitted(self, crops: Sequence[Fitted | None]) -> list[list[Classification]]:
+        return await asyncio.get_running_loop().run_in_executor(self._slots, self._model.classify_fitted, crops)

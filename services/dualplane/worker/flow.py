@@ -1,6 +1,7 @@
 """One stream's messages, from delivery to acknowledgement. Frames finish in any order and leave in order. Pure."""
 
 import itertools
+import math
 from collections import deque
 from dataclasses import dataclass
 
@@ -12,7 +13,8 @@ from dualplane.schemas.frames import EndOfRun, Frame
 from dualplane.schemas.names import job_of, tenant_of
 from dualplane.schemas.results import DROPPED, SHED_BY_BROKER, SKIPPED, Gap, Result
 from dualplane.schemas.site import StreamSpec
-from dualplane.worker.job import Job, Slot, Snapshot, result_for
+from dualplane.vision.image_headers import is_slow
+from dualplane.worker.job import Job, Slot, SlowDecoding, Snapshot, result_for
 from dualplane.worker.leash import Leash
 from dualplane.worker.progress import Progress
 from dualplane.worker.sender_clock import SenderClock
@@ -57,6 +59,8 @@ class Flow:
         self.tally = tally
         self.waiting: deque[Job] = deque()
         self.served_s = 0.0
+        self.long_turn_s = -math.inf
+        """When its last turn ended that was mostly decoding."""
         self.leash = Leash()
         self.newest_run: str | None = None
         self.watched = False
@@ -130,6 +134,13 @@ class Flow:
         suspicion = self.progress.suspicion
         return suspicion.deaths if suspicion and (suspicion.run, suspicion.seq) == (frame.run, frame.seq) else 0
 
+    def put_back(self, job: Job) -> None:
+        """Those that hold a process go first, or a frame that waits for that process would wait for ever."""
+        queue = self.waiting if self._sealed is None else self._sealed
+        in_order = sorted([job, *queue], key=lambda each: (not each.is_under_way, each.slot.tag))
+        queue.clear()
+        queue.extend(in_order)
+
     def seal(self) -> None:
         """Starts nothing more. What has not started goes back to the broker if the lease ends."""
         self._sealed, self.waiting = self.waiting, deque()
@@ -147,7 +158,7 @@ class Flow:
     @property
     def is_drained(self) -> bool:
         """Sealed, and all that had started has been published."""
-        return self.is_next(self._sealed[0].slot) if self._sealed else not self._slots
+        return any(self.is_next(job.slot) for job in self._sealed) if self._sealed else not self._slots
 
     @property
     def is_idle(self) -> bool:
@@ -193,6 +204,8 @@ class Flow:
         job = Job(self, slot, frame, now_s, run.clock, suspect, held_back=len(self.waiting) >= PREFETCH // 2)
         if self._backlog < 0 and not returns:
             run.clock.observe(frame.sent_at, now_s)
+        if is_slow(frame.image):
+            job.slow = SlowDecoding()
         slot.done = False
         self.waiting.append(job)
         self.tally.note_image(len(frame.image))

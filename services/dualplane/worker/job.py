@@ -8,6 +8,8 @@ from dualplane.schemas.results import LATE, OK, Event, Gap, Result, Timings
 from dualplane.worker.sender_clock import SenderClock
 
 if TYPE_CHECKING:
+    from dualplane.vision.model import Prediction
+    from dualplane.vision.preprocessing import Fitted
     from dualplane.worker.flow import Flow
 
 
@@ -58,6 +60,19 @@ class Snapshot(NamedTuple):
     result: Result
 
 
+@dataclass
+class SlowDecoding:
+    """How far a frame has got whose image is decoded in a process, over as many turns as that takes."""
+
+    is_huge: bool = False
+    models: tuple[str, ...] = ()
+    """The identities of those that it is being made ready for."""
+    fitted: "Fitted | None" = None
+    preview: bytes | None = None
+    first_stage: "tuple[Prediction, Timings] | None" = None
+    """While its crops are decoded."""
+
+
 @dataclass(eq=False)
 class Job:
     """A frame that needs an outcome."""
@@ -73,6 +88,22 @@ class Job:
     """It waited on the broker for those before it to be run, and not for the link."""
     taken_s: float = 0.0
     """Its part of its batch."""
+    extra_decode_s: float = 0.0
+    """Beyond what an ordinary frame takes, over all its turns."""
+    slow: SlowDecoding | None = None
+    is_under_way: bool = False
+    """It holds a decoding process, and is seen through however late it gets."""
+    is_put_off: bool = False
+    """Its turn has ended without an outcome, and it goes back to wait for another."""
+
+    @property
+    def is_huge(self) -> bool:
+        return self.slow is not None and self.slow.is_huge
+
+    @property
+    def must_run_alone(self) -> bool:
+        """A suspect is decoded first, if that is slow: a process of its own cannot take the worker with it."""
+        return self.suspect and (self.slow is None or self.slow.fitted is not None)
 
     @property
     def sent_s(self) -> float:
@@ -94,7 +125,9 @@ class Job:
         self.slot.outcomes.append(result)
         self.slot.done = True
         if self.flow.watched and result.status == OK:
-            self.slot.image = self.frame.image
+            self.slot.image = self.slow.preview if self.slow else self.frame.image
+        if result.status != LATE:
+            self.flow.tally.note_decoding(self.extra_decode_s)
         self.flow.tally.note_outcome(result.status, result.reason)
         self.flow.tally.spent.bytes += len(self.frame.image)  # Only now, since a move hands waiting frames back.
         if result.timings and self.flow.spec.delivery == "live":

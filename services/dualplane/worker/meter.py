@@ -47,7 +47,7 @@ class Meter:
         by_payer = defaultdict[str, float](float)
         for job in jobs:
             by_payer[job.flow.payer] += busy_s * (job.taken_s / timed_s if timed_s else 1 / len(jobs))
-            self.spent[job.flow.tenant].frames += 1
+            self.spent[job.flow.tenant].frames += not job.is_put_off
         for payer, taken_s in by_payer.items():
             spent = self.spent[tenant_of(payer)]
             spent.device_s[kind_of(device)] += taken_s if device_id == CPU else taken_s / device.slots

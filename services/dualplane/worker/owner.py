@@ -112,7 +112,7 @@ class Owner:
         flow = self._flow
         ration = rations.get(flow) if flow else None
         if flow:  # Otherwise the rates stay as they were, since the frames have gone elsewhere and not away.
-            self.tally.meter.update(self.tally.frames, now_s())
+            self.tally.measure_rates(now_s())
         recent, spec = self.tally.recent, self.duty.spec
         deadline_s = spec.deadline if spec.delivery == "live" else math.inf
         recent.sum_up(self.tally.outcomes, self.tally.reasons, deadline_s, now_s())
@@ -125,7 +125,7 @@ class Owner:
             bytes_per_s=round(self.tally.bytes_per_s),
             allowed_fps=round(ration.fps, 2) if ration else None,
             at_limit=ration is not None and ration.by_limit,
-            extra_s=self.tally.second_stage_s if self.second else 0.0,
+            extra_s=self.tally.placed_decode_s(spec.declared_fps) + (self.tally.second_stage_s if self.second else 0.0),
             held=self.held,
             quiet_s=self.tally.quiet_s(now_s()),
             outcomes=self.tally.outcomes,

@@ -19,6 +19,7 @@ from dualplane.schemas.results import FAILED, LATE, Timings
 from dualplane.schemas.site import Delivery
 from dualplane.worker.batching import shed_late, take_batch
 from dualplane.worker.checkpointer import Checkpointer
+from dualplane.worker.decoding_pool import DecodingPool
 from dualplane.worker.devices import Devices
 from dualplane.worker.flow import Flow
 from dualplane.worker.inference import Inference, Task, milliseconds
@@ -50,7 +51,8 @@ class Route:
 
     def frame_cost(self, flow: Flow) -> float:
         """The share of the worker that one frame a second takes."""
-        return (self.model.service_s + (flow.tally.second_stage_s if self.second else 0.0)) / self.model.slots
+        extra_s = flow.tally.extra_decode_s + (flow.tally.second_stage_s if self.second else 0.0)
+        return (self.model.service_s + extra_s) / self.model.slots
 
 
 class Pipeline:
@@ -58,7 +60,8 @@ class Pipeline:
 
     def __init__(self, worker: str, devices: Devices, spawn: Spawn, watchdog: Watchdog) -> None:
         self.routes: dict[Flow, Route] = {}
-        self.inference = Inference(worker, devices, watchdog)
+        self.decoding = DecodingPool(sum(device.slots for device in devices.reports()))
+        self.inference = Inference(worker, devices, watchdog, self.decoding)
         self.turns = Turns()
         self.meter = Meter(devices.reports(), self.turns)
         self._splitter = devices.splitter
@@ -86,6 +89,7 @@ class Pipeline:
     def detach(self, flow: Flow) -> None:
         self.routes.pop(flow, None)
         self._ready.pop(flow, None)
+        self.decoding.release_all(flow)
         self._size_chunks()
 
     def hear_readers(self, readers: dict[str, Readers | None] | None) -> None:
@@ -119,15 +123,17 @@ class Pipeline:
         if self._second_look:
             self._second_look.cancel()
         while self._splitter.has_free_slot and not self._trying_suspect and self._shed():
-            if suspected := next((flow for flow in self._ready if flow.waiting[0].suspect), None):
+            if suspected := next((flow for flow in self._ready if flow.waiting[0].must_run_alone), None):
                 if self._splitter.is_idle:
                     self._try_suspect(self.routes[suspected], suspected.waiting.popleft())
                 return
-            if not (taken := take_batch(self._ready, self.turns, self._splitter, now_s())):
-                # The frames wait for credit, or for a faster device, which may take longer than expected.
+            if not (taken := take_batch(self._ready, self.turns, self._splitter, now_s(), self.decoding.has_room)):
+                # The frames wait for credit, a process or a faster device, which may take longer than expected.
                 self._second_look = asyncio.get_running_loop().call_later(_SECOND_LOOK_S, self._dispatch)
                 return
             model, offer, jobs = taken
+            if jobs[0].slow:
+                self.decoding.reserve(jobs[0])
             tasks = [Task(job, self.routes[job.flow].second) for job in jobs]
             self._occupy(offer, model, jobs, partial(self._run, model, offer.device, tasks))
 
@@ -152,10 +158,23 @@ class Pipeline:
             self.meter.finish(offer.device, model, jobs, tab, now_s())
             self._splitter.finish(chunk)
             self._trying_suspect = False
+            for job in jobs:
+                if job.is_put_off:
+                    self._put_back(job)
+                elif job.slow:
+                    self.decoding.release(job)
             self._dispatch()
 
         tab, chunk = self.meter.start(jobs, now_s()), self._splitter.start(offer, len(jobs))
         self._spawn(work_then_dispatch())
+
+    def _put_back(self, job: Job) -> None:
+        job.is_put_off, job.taken_s = False, 0.0
+        if route := self.routes.get(job.flow):
+            job.flow.put_back(job)
+            self._ready[job.flow] = route.model
+        else:
+            self.decoding.release(job)
 
     def _try_suspect(self, route: Route, job: Job) -> None:
         self._trying_suspect = True
@@ -176,7 +195,7 @@ class Pipeline:
         job.flow.progress.suspicion = Suspicion(run=frame.run, seq=frame.seq, deaths=deaths + 1)
         await route.checkpointer.save()
         await self._run(route.model, device, [Task(job, route.second)])
-        job.flow.progress.suspicion = None
+        job.flow.progress.suspicion, job.suspect = None, False
         await route.checkpointer.save()
 
     async def _run(self, model: ShelvedModel, device: str, tasks: Sequence[Task]) -> None:

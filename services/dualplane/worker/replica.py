@@ -9,6 +9,7 @@ from dualplane.schemas.records import ModelRecord
 from dualplane.schemas.results import Classification
 from dualplane.schemas.zones import Box
 from dualplane.vision.model import Batch
+from dualplane.vision.preprocessing import Fitted
 from dualplane.worker.engine import Predictor
 
 _SMOOTHING = 0.02
@@ -23,20 +24,24 @@ class Replica:
         self.slots = device.slots
         self.pace = Pace(Cost(each_s=predictor.warm_s), predictor.max_batch)
         self.service_s = predictor.warm_s
+        self.preprocessor = predictor.preprocessor
         self._batch = 1.0
         self._frames = 0
         self._predictor = predictor
 
-    async def predict(self, images: Sequence[bytes], min_score: float | None) -> Batch:
+    async def predict(self, images: Sequence[bytes | Fitted], min_score: float | None) -> Batch:
         batch = await self._predictor.predict(images, min_score)
-        count, taken_s = len(images), batch.decode_s + batch.infer_s
-        self.service_s += _SMOOTHING * (taken_s / count - self.service_s)
-        self._batch += _SMOOTHING * (count - self._batch)
-        self._frames += count
+        if count := batch.inferred:
+            self.service_s += _SMOOTHING * (batch.model_s / count - self.service_s)
+            self._batch += _SMOOTHING * (count - self._batch)
+            self._frames += count
         return batch
 
     async def classify_crops(self, image: bytes, boxes: Sequence[Box]) -> list[list[Classification]]:
         return await self._predictor.classify_crops(image, boxes)
+
+    async def classify_fitted(self, crops: Sequence[Fitted | None]) -> list[list[Classification]]:
+        return await self._predictor.classify_fitted(crops)
 
     def usage(self) -> Usage:
         memory_bytes = self._predictor.memory_bytes

@@ -82,6 +82,7 @@ class Worker(Service[Letter]):
         await self.listen(handovers(self.name), self.tell, Released)
         await self.listen(PREVIEW_WATCHES, self._previewer.hear, WatchPreviews)
         self.spawn(self._previewer.run())
+        self.spawn(self._pipeline.decoding.run())
         self.spawn(self._watchdog.run())
         self.spawn(self._link.run())
         self.spawn(self._governor.run())

@@ -50,6 +50,12 @@ class Tally:
     frame_bytes: float = 0.0
     second_stage_s: float = 0.0
     """For each frame, of late."""
+    extra_decode_s: float = 0.0
+    """Likewise: what decoding takes beyond an ordinary frame's, which is part of the model's cost."""
+    all_extra_decode_s: float = 0.0
+    """Summed turn by turn, so that one long image does not count all at once."""
+    decoding: RateMeter = field(default_factory=lambda: RateMeter(0, 0.0))
+    """Of that, in seconds a second."""
     strain: Strain = field(default_factory=Strain)
     meter: RateMeter = field(default_factory=lambda: RateMeter(0, 0.0))
     has_published: bool = False
@@ -88,6 +94,19 @@ class Tally:
 
     def note_second_stage(self, taken_s: float) -> None:
         self.second_stage_s += _SMOOTHING * (taken_s - self.second_stage_s)
+
+    def note_decoding(self, extra_s: float) -> None:
+        self.extra_decode_s += _SMOOTHING * (extra_s - self.extra_decode_s)
+
+    def measure_rates(self, now_s: float) -> None:
+        self.meter.update(self.frames, now_s)
+        self.decoding.update(self.all_extra_decode_s, now_s)
+
+    def placed_decode_s(self, declared_fps: float | None) -> float:
+        """For placement, which multiplies it by the stream's rate. That must not come to more than the stream gets, or
+        images that are mostly shed would seem to fill the worker.
+        """
+        return round(min(self.extra_decode_s, self.decoding.rate / max(self.fps, declared_fps or 1.0)), 3)
 
     def take_strain(self) -> Strain:
         strain, self.strain = self.strain, Strain()

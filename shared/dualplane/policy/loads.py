@@ -43,7 +43,8 @@ class Demand:
     expected_bytes_per_s: float
     """Until it has sent a frame, as if those were as large as its model's others."""
     second_identity: str | None
-    second_stage_s: float
+    extra_s: float
+    """What a frame takes beyond its model's time."""
     deadline_s: float
     """Infinite for a lossless stream."""
     is_job: bool
@@ -116,7 +117,7 @@ def demand_of(stream: StreamRecord, records: Records, roster: Roster, usual_byte
         bytes_per_s=measured_fps * frame_bytes,
         expected_bytes_per_s=measured_fps * frame_bytes or expected_fps * usual_bytes,
         second_identity=second.identity if second else None,
-        second_stage_s=report.extra_s,
+        extra_s=report.extra_s,
         deadline_s=spec.deadline if spec.delivery == "live" else math.inf,
         is_job=is_job,
         has_guarantee=bool(tenant_record and tenant_record.spec.guaranteed),

@@ -158,10 +158,10 @@ class Pool:
 
     def _capacity(self, demand: Demand, worker: WorkerLoad) -> Capacity:
         identity = demand.model_identity
-        key = (worker.name, identity, demand.second_stage_s, demand.deadline_s)
+        key = (worker.name, identity, demand.extra_s, demand.deadline_s)
         if key not in self._capacities:
             service_s = self._roster.service_s(identity, worker.member, self._profiles[identity])
-            frame_s = [each_s + demand.second_stage_s for each_s in service_s]
+            frame_s = [each_s + demand.extra_s for each_s in service_s]
             self._capacities[key] = capacity(worker.member, frame_s, demand.deadline_s)
         return self._capacities[key]
 

@@ -6,8 +6,6 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-import onnxruntime
-
 _LEAST_PAUSE_S = 10.0
 _PAUSE_IN_RUNS = 100
 """The next run has to take its memory anew. This keeps that a small part of a large model's time too."""
@@ -22,6 +20,8 @@ class TidySession:
     """A session on the CPU that now and then releases what its runs do not use at that moment."""
 
     def __init__(self, session: Any) -> None:
+        import onnxruntime  # Only here, so that a process that just decodes images does not load it.
+
         self._session = session
         self._shrinking = onnxruntime.RunOptions()
         self._shrinking.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")

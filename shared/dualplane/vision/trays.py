@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from dualplane.vision.images import Picture, Pixels, Size
-from dualplane.vision.preprocessing import Placement, Preprocessor
+from dualplane.vision.preprocessing import Fitted, Placement, Preprocessor
 
 
 class Tray:
@@ -29,14 +29,19 @@ class Trays:
         self._all: list[Tray] = []
         self._newest: dict[Size, Tray] = {}
 
-    def add(self, position: int, picture: Picture) -> None:
+    def add(self, position: int, picture: Picture | Fitted) -> None:
         """Positions rise, and stay below the number of frames."""
-        size = self._preprocessor.input_size(picture.frame)
+        size = picture.placement.input if isinstance(picture, Fitted) else self._preprocessor.input_size(picture.frame)
         tray = self._newest.get(size)
         if tray is None or len(tray.positions) == self._max_batch:
             tray = self._newest[size] = Tray(size, min(self._max_batch, self._frames - position))
             self._all.append(tray)
-        tray.placements.append(self._preprocessor.fit_into(picture, tray.places[len(tray.positions)]))
+        place = tray.places[len(tray.positions)]
+        if isinstance(picture, Fitted):
+            place[:] = picture.pixels
+            tray.placements.append(picture.placement)
+        else:
+            tray.placements.append(self._preprocessor.fit_into(picture, place))
         tray.positions.append(position)
 
     def __iter__(self) -> Iterator[Tray]:

@@ -12,7 +12,7 @@ import numpy as np
 from av.container import InputContainer
 
 from dualplane.schemas.errors import InvalidInput
-from dualplane.schemas.limits import MAX_FRAME_PIXELS
+from dualplane.schemas.limits import MAX_FRAME_PIXELS, MAX_FRAME_SIDE
 from dualplane.vision.errors import IncompleteVideo
 from dualplane.vision.sampling import Sampler
 from dualplane.vision.video_decoder import VideoDecoder
@@ -71,8 +71,7 @@ def _open(path: Video) -> Iterator[VideoDecoder]:
             if not streams:
                 raise InvalidInput(f"{path} has no video track; give a video, an image or a folder of images")
             if codec := streams[0].codec_context:
-                if codec.width * codec.height > MAX_FRAME_PIXELS:
-                    raise InvalidInput(f"{path} has over {MAX_FRAME_PIXELS // 10**6} million pixels; save it smaller")
+                _check_size(codec.width, codec.height, path)
                 codec.options = dict(_BOUNDED)  # The size may also change on the way.
             with path.open("rb") if isinstance(path, Path) else nullcontext(path) as raw:
                 yield VideoDecoder(container, streams[0], raw)
@@ -80,7 +79,15 @@ def _open(path: Video) -> Iterator[VideoDecoder]:
         raise _unreadable(path) from None
 
 
+def _check_size(width: int, height: int, path: Video) -> None:
+    if width * height > MAX_FRAME_PIXELS:
+        raise InvalidInput(f"{path} has over {MAX_FRAME_PIXELS // 10**6} million pixels; save it smaller")
+    if max(width, height) > MAX_FRAME_SIDE:
+        raise InvalidInput(f"{path} has a side of over {MAX_FRAME_SIDE} pixels; save it smaller")
+
+
 def _upright(frame: av.VideoFrame, path: Video) -> np.ndarray:
+    _check_size(frame.width, frame.height, path)
     try:
         return np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
     except av.FFmpegError:

@@ -21,6 +21,7 @@ from dualplane.schemas.cameras import SourceOptions
 from dualplane.schemas.limits import MAX_FRAME_PIXELS
 from dualplane.vision.cameras import capture
 from dualplane.vision.cameras.capture import CameraFault, Capture
+from dualplane.vision.image_headers import check_size
 from dualplane.vision.images import Pixels
 
 _CODEC_NAMES = {"h264": "H.264", "hevc": "H.265", "rawvideo": "raw video"}
@@ -94,6 +95,7 @@ def _decode(container: InputContainer, link: str) -> Iterator[Capture | None]:
 
 
 def _upright(frame: av.VideoFrame, reformatter: VideoReformatter) -> Pixels:
+    check_size(frame.width, frame.height)
     pixels = reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
     return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)), np.uint8)
 
