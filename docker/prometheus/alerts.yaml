@@ -47,6 +47,28 @@ groups:
         annotations:
           summary: "`dualplane status` lists problems: {{ $value }}."
 
+  - name: brokers
+    rules:
+      - alert: BrokerAlarm
+        expr: max by (broker, kind) (dualplane_broker_alarms{kind=~"disk|memory"}) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: RabbitMQ {{ $labels.broker }} has a {{ $labels.kind }} alarm, and takes no frames.
+
+      - alert: BrokerOutOfOrder
+        expr: max by (broker, kind) (dualplane_broker_alarms{kind!~"disk|memory"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: RabbitMQ {{ $labels.broker }} is out of order ({{ $labels.kind }}); see `dualplane status --problems`.
+
+      - alert: ControlPlaneDown
+        expr: max by (cause) (dualplane_problems_by_cause{cause=~"nats_down|store_down|store_lost"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Nothing can be changed or fail over ({{ $labels.cause }}); see `dualplane status --problems`.
+
   - name: outputs
     rules:
       - alert: OutputFailing
@@ -76,6 +98,13 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No worker is up, so no frame is answered.
+
+      - alert: WorkerSilent
+        expr: max(dualplane_workers{state="silent"}) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Workers have gone silent: {{ $value }}. Start them, or run `dualplane worker forget`."
 
       - alert: WorkerOverloaded
         expr: max by (worker) (dualplane_worker_load_ratio) > 1
@@ -119,13 +148,11 @@ groups:
           summary: "{{ $value | humanizePercentage }} of the frames of {{ $labels.tenant }}/{{ $labels.stream }} fail."
 
       - alert: StreamStuck
-        expr: >-
-          sum by (tenant, stream) (dualplane_held_frames) > 0
-          and sum by (tenant, stream) (rate(dualplane_frames_total[2m])) == 0
-        for: 3m
+        expr: max by (tenant, stream) (dualplane_stream_stalled) == 1
+        for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.tenant }}/{{ $labels.stream }} gets no answers; look for a full subscription or a broker alarm."
+          summary: "{{ $labels.tenant }}/{{ $labels.stream }} gets no answers; `dualplane status --problems` says why."
 
   - name: subscriptions
     rules:

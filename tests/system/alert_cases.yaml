@@ -71,21 +71,17 @@ tests:
           - exp_labels: {severity: warning, tenant: shop, output: picky}
             exp_annotations: {summary: shop/picky keeps 3 rejected messages; see `dualplane output resend`.}
 
-  - name: a stream is stuck if it holds frames and answers none, but not if it is idle
+  - name: a stream that stays stalled is an alert, and one that recovers is not
     interval: 1m
     input_series:
-      - {series: 'dualplane_held_frames{tenant="shop", stream="till"}', values: 32x10}
-      - {series: 'dualplane_frames_total{tenant="shop", stream="till", status="ok"}', values: 7x10}
-      - {series: 'dualplane_held_frames{tenant="shop", stream="idle"}', values: 0x10}
-      - {series: 'dualplane_frames_total{tenant="shop", stream="idle", status="ok"}', values: 7x10}
-      - {series: 'dualplane_held_frames{tenant="shop", stream="busy"}', values: 32x10}
-      - {series: 'dualplane_frames_total{tenant="shop", stream="busy", status="ok"}', values: 0+60x10}
+      - {series: 'dualplane_stream_stalled{tenant="shop", stream="till"}', values: 1x10}
+      - {series: 'dualplane_stream_stalled{tenant="shop", stream="door"}', values: 0x9 1}
     alert_rule_test:
       - alertname: StreamStuck
         eval_time: 10m
         exp_alerts:
           - exp_labels: {severity: critical, tenant: shop, stream: till}
-            exp_annotations: {summary: shop/till gets no answers; look for a full subscription or a broker alarm.}
+            exp_annotations: {summary: "shop/till gets no answers; `dualplane status --problems` says why."}
 
   - name: a subscription is named well before it is full, and again when it is
     interval: 1m
@@ -108,3 +104,16 @@ tests:
               summary: >-
                 The subscription shop/tills holds back lossless streams and loses live results; read it, or run
                 `dualplane subscription delete`.
+
+  - name: a broker's alarm alerts at once, and a quick restart does not
+    interval: 1m
+    input_series:
+      - {series: 'dualplane_broker_alarms{broker="a", kind="disk"}', values: 0x4 1}
+      - {series: 'dualplane_broker_alarms{broker="b", kind="unreachable"}', values: 0x4 1}
+    alert_rule_test:
+      - {alertname: BrokerOutOfOrder, eval_time: 5m}
+      - alertname: BrokerAlarm
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, broker: a, kind: disk}
+            exp_annotations: {summary: "RabbitMQ a has a disk alarm, and takes no frames."}

@@ -43,3 +43,5 @@ MODEL = "model"
 SUBSCRIPTION = "subscription"
 OUTPUT = "output"
 OTHER = "other"
+
+CAUSES = tuple(value for name, value in dict(globals()).items() if name.isupper())

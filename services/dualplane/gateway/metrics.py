@@ -9,7 +9,8 @@ from prometheus_client import Metric
 from dualplane.gateway.desk import Desk
 from dualplane.gateway.outputs.metrics import output_metrics
 from dualplane.gateway.subscription_metrics import subscription_metrics
-from dualplane.runtime.metrics import counter, gauge
+from dualplane.runtime.metrics import counter, gauge, stream_labels
+from dualplane.schemas.causes import CAUSES
 from dualplane.schemas.health import AlarmKind
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.status import TenantStatus
@@ -30,8 +31,11 @@ def gateway_metrics(desk: Desk) -> Iterator[Metric]:
     yield gauge("workers", "Workers by state.", workers, "state")
     yield gauge("worker_load_ratio", "The share of a worker's time that its streams ask for.", loads, "worker")
     yield gauge("streams", "Streams by state.", streams, "tenant", "state")
+    stalled = {stream_labels(stream.name): stream.state == "stalled" for stream in status.streams}
+    yield gauge("stream_stalled", "Whether its frames get no answers.", stalled, "tenant", "stream")
     yield gauge("problems", "Problems in the status.", len(status.problems))
-    yield gauge("problems_by_cause", "The same by cause.", Counter((each.cause,) for each in status.problems), "cause")
+    by_cause = {(cause,): 0 for cause in CAUSES} | Counter((problem.cause,) for problem in status.problems)
+    yield gauge("problems_by_cause", "Problems in the status, by cause.", by_cause, "cause")
     alarms = {(broker, kind): 0 for broker in desk.data for kind in _ALARM_KINDS}
     alarms |= Counter((alarm.broker, alarm.kind) for alarm in desk.health.alarms)
     yield gauge("broker_alarms", "What is wrong with RabbitMQ, by kind.", alarms, "broker", "kind")

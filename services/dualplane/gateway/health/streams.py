@@ -105,7 +105,7 @@ def _spooling(stream: StreamStatus, spool: SpoolReport) -> Iterator[Trouble]:
         yield Trouble(
             stream.name, causes.SPOOLING, f"frames that the broker does not take in time are dropped: {cause}", fix
         )
-    if spool.frames >= _NOTABLE_SPOOLED:
+    if spool.frames >= _NOTABLE_SPOOLED and stream.state == "running" and not stream.reason:  # Else we know why.
         cause = f"frames wait on the disk of {stream.ingest}, because the broker has not taken them"
         message = f"{spool.frames} {cause} ({spool.size_bytes / MIB:.0f} of {spool.max_bytes / MIB:.0f} MiB)"
         yield Trouble(
