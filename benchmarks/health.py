@@ -22,6 +22,7 @@ from dualplane.client import Status, Unavailable
 
 PATIENCE_S = 90.0
 LASTS_S = 15.0
+SETTLE_S = 2.0
 POLL_S = 0.2
 
 
@@ -65,6 +66,7 @@ async def measure(local: LocalCluster, folder: Path, names: list[str]) -> dict[s
     async with drilled_site(local, folder) as site:
         for name in names:
             await seconds_until(site, is_well)
+            await asyncio.sleep(SETTLE_S)
             faults[name] = await run_drill(site, DRILLS[name])
             say(f"{name}: {faults[name]}")
 
