@@ -9,6 +9,7 @@ from dualplane.gateway.tenant_view import tenant_view
 from dualplane.runtime.data import Contents
 from dualplane.schemas import causes
 from dualplane.schemas.errors import NotFound, Refused, Unavailable
+from dualplane.schemas.keys import wrong_key
 from dualplane.schemas.reasons import HELD_BACK
 from dualplane.schemas.records import Assignment, DrainRecord, SubscriptionRecord
 from dualplane.schemas.spool import SpoolReport
@@ -78,6 +79,7 @@ def test_a_spools_folder_a_readers_address_and_the_times_of_others_models_are_le
             "pull a/b:1; check",
         ),
         (wording.job_reason, "cannot fetch the video (marked); check DUALPLANE_FILES_URL", "cannot run it"),
+        (wording.output_problem, wrong_key("outputs"), "another key; tell"),
         (wording.output_problem, "it refuses connections; check that it runs, and the port", "refuses connections"),
         (wording.output_problem, "it holds a rejected message, because outputs/marked.db is full; x", "cannot store"),
     ],

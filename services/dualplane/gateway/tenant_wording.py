@@ -19,6 +19,8 @@ _SAME = r"\g<0>"
 _TELL = "if this lasts, tell the cluster's admin"
 _OUT_OF_ORDER = f"a part of the cluster is out of order; {_TELL}"
 
+_WRONG_KEY = (r"(its secrets were sealed with another key); .*", r"\1; tell the cluster's admin")
+
 _MOVES: Rules = (
     (r"\S+ (is draining|was gone|turned out to hold it|could not load the model)", _SAME),
     (r"there was room again", _SAME),
@@ -50,6 +52,7 @@ _RECORDING_FAULT = (
 _STREAMS: Rules = (
     (f"{re.escape(HELD_BACK)}|{re.escape(LOSES_RESULTS)}|another worker still holds it", _SAME),
     *_PLACEMENT,
+    _WRONG_KEY,
     (r"no ingest service is running .*", f"the cluster reads no sources at the moment; {_TELL}"),
     (r"the rest of the recording was removed [^/()]*", _SAME),
     (rf".*? ({_RECORDING_FAULT})", r"its recording \1"),
@@ -85,6 +88,7 @@ _JOBS: Rules = (
 
 # An endpoint's faults are in our own words, and never quote its address.
 _OUTPUTS: Rules = (
+    _WRONG_KEY,
     (r"(.*its certificate is not trusted); .*", r"\1; check the host's name, or have the cluster's admin trust it"),
     (r"(it holds a rejected message), because .*", rf"\1, because the cluster cannot store it; {_TELL}"),
     (r".*(DUALPLANE_|the gateway|RabbitMQ).*", f"the cluster cannot send it at the moment; {_TELL}"),
