@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -124,7 +125,7 @@ def test_a_log_takes_each_byte_once_and_only_grows_at_its_end(tmp_path, monkeypa
     pieces = [(1, 0, b"abc"), (1, 0, b"abcd"), (1, 9, b"hole"), (2, 0, b"XY"), (1, 4, b"late"), (2, 2, b"Z123456")]
     assert [kept.append_log("job", *piece) for piece in pieces] == [3, 4, 4, 2, 4, 6]
     assert [kept.read_log("job", offset) for offset in (1, 4, 10)] == [b"bcd", b"XYZ123", b""]
-    monkeypatch.setattr(files, "_RESERVE_BYTES", 2**62)
+    monkeypatch.setattr(files.shutil, "disk_usage", lambda _: SimpleNamespace(total=200 * 2**20, free=49 * 2**20))
     with pytest.raises(Unavailable, match="free some"):
         kept.append_log("other", 1, 0, b"abc")
 

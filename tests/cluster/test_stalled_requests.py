@@ -97,7 +97,7 @@ async def test_replies_that_nobody_reads_are_bounded(monkeypatch):
 
 
 def test_an_upload_that_never_ends_keeps_the_disk_from_no_other_tenant(tmp_path, monkeypatch):
-    disk = SimpleNamespace(free=4096 * MIB + 3 * MIB)
+    disk = SimpleNamespace(total=2**40, free=4096 * MIB + 3 * MIB)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
     files = JobFiles(tmp_path)
     with files.new_video("shop", 2 * MIB) as (_, stalled):

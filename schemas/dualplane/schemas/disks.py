@@ -3,13 +3,19 @@
 from dualplane.schemas.codec import Value
 from dualplane.schemas.limits import MIB
 
+NATS = "NATS"
+RABBITMQ = "RabbitMQ"
+
 
 class DiskReport(Value):
+    """One reading of the file system that a folder is on."""
+
     id: str
     """The same for all folders on one file system, also from different containers."""
     user: str
     """The broker or the kind of service that keeps files there."""
-    path: str | None = None
+    path: str
+    """The folder, or the name of RabbitMQ's node."""
     free_bytes: int
     total_bytes: int | None = None
     """RabbitMQ tells only what is free."""

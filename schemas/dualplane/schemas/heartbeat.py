@@ -3,6 +3,7 @@
 from typing import ClassVar, Literal
 
 from dualplane.schemas.codec import Message, Value
+from dualplane.schemas.disks import DiskReport
 from dualplane.schemas.job_control import JobReport
 from dualplane.schemas.spool import SpoolReport
 from dualplane.schemas.usage import Used as Used
@@ -157,6 +158,7 @@ class Heartbeat(Message):
     models: list[ModelReport] = []
     streams: list[StreamReport] = []
     jobs: list[JobReport] = []
+    disks: list[DiskReport] = []
     memory_bytes: int = 0
     """Runner: what its jobs may use together. Its cores and GPUs are its `devices`."""
     used: dict[str, Used] = {}

@@ -9,6 +9,7 @@ from dualplane.runtime.addresses import admin_urls_of, by_broker, over_lanes
 from dualplane.runtime.brokers import DataPlanes, Topologies, close_all, ping_any
 from dualplane.runtime.control import ControlPlane
 from dualplane.runtime.data import Topology
+from dualplane.runtime.disks import DiskMeter, folders_of
 from dualplane.runtime.http_server import HttpServer
 from dualplane.runtime.keys import Keys
 from dualplane.runtime.model_folder import ModelFolder
@@ -140,6 +141,7 @@ async def run_until(service: Service[Any], stop: asyncio.Event, settings: Settin
     """Raises what the service raises. Once `stop` is set, it finishes its work in hand."""
     monitor = None if settings.metrics_port is None else HttpServer(settings.metrics_host, settings.metrics_port)
     service.host = settings.box or service.host
+    service.disks = DiskMeter(folders_of(service.role, settings))
     tasks = [asyncio.create_task(service.run())]
     if monitor:
         service.metrics_url = f"{monitor.url}/metrics"

@@ -14,6 +14,8 @@ from dualplane.gateway.drains import Drains
 from dualplane.gateway.dry_runs import DryRuns
 from dualplane.gateway.editor import Editor
 from dualplane.gateway.explanation import explain
+from dualplane.gateway.health.disk_checks import DiskChecks
+from dualplane.gateway.health.disks import disk_problems
 from dualplane.gateway.health.monitor import HealthMonitor
 from dualplane.gateway.health.progress import holder_of
 from dualplane.gateway.jobs.counter import JobCounter
@@ -86,6 +88,7 @@ class Desk:
         self.cameras = Cameras(self.editor, self.streams)
         self.previews = Previews(store.records, control, data, topology, spawn)
         self.replies: Counter[int] = Counter()
+        self.disks = DiskChecks(settings, roster, topology)
         self.health = HealthMonitor(store, roster, data, topology, self._observe)
         self._store = store
         self._roster = roster
@@ -124,4 +127,5 @@ class Desk:
 
     def _observe(self) -> Observations:
         jobs = self.jobs.list(self.doorman.first_admin, ended=0)
-        return Observations(self.outputs.problems(), jobs, self.backlogs.latest())
+        problems = [*disk_problems(self.disks.latest()), *self.outputs.problems()]
+        return Observations(problems, jobs, self.backlogs.latest())

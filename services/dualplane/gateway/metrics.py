@@ -7,6 +7,7 @@ from typing import get_args
 from prometheus_client import Metric
 
 from dualplane.gateway.desk import Desk
+from dualplane.gateway.health.disks import Disk
 from dualplane.gateway.outputs.metrics import output_metrics
 from dualplane.gateway.subscription_metrics import subscription_metrics
 from dualplane.runtime.metrics import counter, gauge, stream_labels
@@ -43,6 +44,16 @@ def gateway_metrics(desk: Desk) -> Iterator[Metric]:
     yield from subscription_metrics(status.subscriptions)
     yield from _tenant_metrics(status.tenants)
     yield from output_metrics(desk.outputs)
+    yield from _disk_metrics(desk.disks.latest())
+
+
+def _disk_metrics(disks: list[Disk]) -> Iterator[Metric]:
+    free = {(disk.host, disk.path): disk.free_bytes for disk in disks}
+    size = {(disk.host, disk.path): disk.total_bytes for disk in disks if disk.total_bytes}
+    reserve = {(disk.host, disk.path): disk.full_below_bytes for disk in disks}
+    yield gauge("disk_free_bytes", "The room on a disk that services or brokers use.", free, "host", "path")
+    yield gauge("disk_size_bytes", "Its size, where that is known.", size, "host", "path")
+    yield gauge("disk_reserve_bytes", "With less room it counts as full.", reserve, "host", "path")
 
 
 def _tenant_metrics(tenants: list[TenantStatus]) -> Iterator[Metric]:

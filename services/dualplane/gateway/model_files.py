@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from dualplane.runtime.model_folder import ModelFolder
 from dualplane.schemas.api import UPLOADED_MODEL_PREFIX
-from dualplane.schemas.errors import DualplaneError, InvalidInput, NotFound
+from dualplane.schemas.errors import DualplaneError, InvalidInput, NotFound, Unavailable
 from dualplane.schemas.model_options import ModelOptions, ModelSpec
 from dualplane.schemas.records import ModelRecord
 from dualplane.vision.sources import fetch_model, is_local, sha256_of
@@ -67,7 +67,10 @@ def _fetch_and_try(source: str, options: ModelOptions, folder: ModelFolder) -> _
     else:
         fetched = fetch_model(source)
         sha256 = sha256_of(fetched)
-        _copy_whole(fetched, folder.path(sha256))
+        try:
+            _copy_whole(fetched, folder.path(sha256))
+        except OSError as error:
+            raise Unavailable(f"the gateway cannot store its file ({error.strerror}); check its disk") from None
     model = Model(folder.path(sha256), options, choose_device("cpu"))
     return _Tried(sha256, model.decoder_name, () if model.decoder_name in _WITHOUT_BOXES else model.labels or None)
 

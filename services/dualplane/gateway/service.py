@@ -73,6 +73,7 @@ class Gateway(Service[Tick]):
         self.spawn(self._keep_scrubbed(desk))
         await wait_until(lambda: is_scrubbed(self._store), timeout_s=_SCRUB_WAIT_S)
         self.every(_TICK_S, Tick())
+        self.spawn(desk.disks.run())
         self.spawn(desk.health.run())
         self.spawn(desk.backlogs.run())
         self.spawn(answer_attempt_checks(self.control, self._store))

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from dualplane.runtime.data import Binding, Contents, DataPlane, Permission, Permissions, Topology
 from dualplane.schemas.checkup import LaneCheck
+from dualplane.schemas.disks import DiskReport
 from dualplane.schemas.errors import DualplaneError, NotFound, Unauthorized, Unavailable
 from dualplane.schemas.health import Alarm
 from dualplane.schemas.heartbeat import LaneReport
@@ -135,6 +136,9 @@ class Topologies:
     async def alarms(self) -> list[Alarm]:
         found = await on_each(self._all, lambda each: each.alarms())
         return [alarm for alarms in found.values() for alarm in alarms]
+
+    async def disks(self) -> list[DiskReport]:
+        return [disk for disks in (await on_each(self._up, lambda each: each.disks())).values() for disk in disks]
 
     async def users(self) -> list[str]:
         known = await on_each(self._up, lambda each: each.users())

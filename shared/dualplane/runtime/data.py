@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from dualplane.schemas.checkup import LaneCheck
+from dualplane.schemas.disks import DiskReport
 from dualplane.schemas.errors import NotFound, Refused
 from dualplane.schemas.health import Alarm
 from dualplane.schemas.heartbeat import LaneReport
@@ -215,6 +216,9 @@ class Topology(Protocol):
 
     async def alarms(self) -> list[Alarm]:
         """What is wrong with the broker, its being out of reach included. Never raises."""
+
+    async def disks(self) -> list[DiskReport]:
+        """Of each node that tells."""
 
     async def users(self) -> list[str]:
         """Those that `add_user` could have made: with no standing on the broker outside our tenants."""

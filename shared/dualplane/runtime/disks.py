@@ -9,9 +9,11 @@ import socket
 from collections.abc import Mapping
 from pathlib import Path
 
-from dualplane.schemas.disks import DiskReport
+from dualplane.runtime.settings import Settings
+from dualplane.schemas.disks import NATS, RABBITMQ, DiskReport
 
 _PERIOD_S = 1.0
+_ROLES_WITH_FILES = ("gateway", "ingest", "predictor", "worker")
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
@@ -37,6 +39,14 @@ class DiskMeter:
             with contextlib.suppress(OSError):
                 reports.append(measure(folder, user))
         return [each for each in reports if each.total_bytes]  # Some file systems tell no size.
+
+
+def folders_of(role: str, settings: Settings) -> dict[str, Path]:
+    """The gateway also measures for the brokers, which cannot tell it while they are down."""
+    folders = {role: settings.dir} if role in _ROLES_WITH_FILES else {}
+    if role == "gateway" and settings.brokers_dir:
+        folders |= {broker: settings.brokers_dir / broker.lower() for broker in (NATS, RABBITMQ)}
+    return folders
 
 
 def measure(folder: Path, user: str = "") -> DiskReport:

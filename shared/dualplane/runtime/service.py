@@ -14,6 +14,7 @@ from prometheus_client import Metric
 from dualplane.policy.roster import HEARTBEAT_PERIOD_S, Roster
 from dualplane.runtime.actor import Actor, Letter
 from dualplane.runtime.control import HEARTBEATS, ControlPlane, Subject, examinations, inbox
+from dualplane.runtime.disks import DiskMeter
 from dualplane.runtime.metrics import counter
 from dualplane.runtime.nics import nic_towards
 from dualplane.runtime.timing import now_s, until_beat_s, wall_s
@@ -46,6 +47,7 @@ class Service(Actor[Letter]):
         self.control = control
         self.malformed = 0
         self.metrics_url: str | None = None
+        self.disks = DiskMeter({})
         self.leaving = False
         self._gone = False
         self._news = asyncio.Event()
@@ -55,6 +57,8 @@ class Service(Actor[Letter]):
         await self.listen(examinations(self.role, self.name), self._queue_examination, Examine)
         self.spawn(self._answer_examinations())
         self.spawn(self._beat())
+        if self.disks.folders:
+            self.spawn(self.disks.run())
 
     async def leave(self) -> None:
         """Stops in good order, so that nobody waits for our silence or reports it. Cancel the actor afterwards."""
@@ -94,6 +98,7 @@ class Service(Actor[Letter]):
             leaving=self.leaving,
             gone=self._gone,
             malformed=self.malformed,
+            disks=self.disks.reports,
         )
 
     def beat_now(self) -> None:

@@ -64,6 +64,8 @@ class Settings(BaseSettings):
     """Gateway: where clients find RabbitMQ, if not at `amqp_url`. `{host}` is the name they reached us by."""
     inner_hosts: str = ""
     """Gateway: our names on RabbitMQ's own network, separated by commas. Who uses one is sent to `amqp_url`."""
+    brokers_dir: Path | None = None
+    """Gateway: has the folders `nats` and `rabbitmq`, on the brokers' disks. It only measures their room."""
     tls_cert: Path | None = None
     """Gateway: serve HTTPS with this PEM certificate."""
     tls_key: Path | None = None

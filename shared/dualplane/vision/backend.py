@@ -31,7 +31,7 @@ class Backend:
         self, path: Path, device: Device, threads: int, *, graph: bytes | None = None, fp16: bool = False
     ) -> None:
         """`graph` is a rewritten copy of the model at `path`, to be run in its place. The CPU ignores `fp16`."""
-        if not path.is_file():
+        if graph is None and not path.is_file():
             raise ModelError(f"there is no model file {path}; check the path")
         self._device = device
         self._gpu: tuple[Binder, CudaSessions | TensorRtSessions] | None = None

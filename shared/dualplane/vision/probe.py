@@ -1,6 +1,5 @@
 """The smallest real inference: shows that a device works while no frame does."""
 
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,9 +26,8 @@ class Probe:
         self._device = device
         if device.kind == "tensorrt":
             device = replace(device, kind="cuda")  # The same GPU, with no engine to wait for.
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "probe.onnx").write_bytes(model.SerializeToString())
-            self._session = Session(Path(folder, "probe.onnx"), device, threads=1)
+        # From memory, so that a full disk is not taken for a fault of the device.
+        self._session = Session(Path("probe.onnx"), device, threads=1, graph=model.SerializeToString())
 
     def run(self) -> None:
         [[total]] = self._session.run(np.ones((1, 3, _SIDE, _SIDE), np.float32))

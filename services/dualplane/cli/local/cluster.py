@@ -114,6 +114,7 @@ class LocalCluster:
             "DUALPLANE_PORT": str(self.port),
             "DUALPLANE_METRICS_PORT": "0",
             "DUALPLANE_DIR": str(self.folder),
+            "DUALPLANE_BROKERS_DIR": str(self.brokers.dir),
         }
         self._environment.setdefault("DUALPLANE_THREADS", str(threads_each(self._workers)))
         roles = {role: role for role in ("gateway", "scheduler", "migrator", "predictor", "ingest")}

@@ -21,7 +21,12 @@ from dualplane.gateway.http.errors import error_for, error_response
 from dualplane.gateway.http.gate import Gate
 from dualplane.gateway.http.inputs import BEARER
 from dualplane.schemas.api import ErrorBody
-from dualplane.schemas.errors import DualplaneError, InvalidInput
+from dualplane.schemas.errors import DualplaneError, InvalidInput, Unavailable
+
+_DISK_FULL = (
+    "a disk of the cluster is full, so nothing can be stored; "
+    "make room on the one that `dualplane status --problems` shows an admin, and try again"
+)
 
 
 def describe_app() -> FastAPI:
@@ -51,7 +56,10 @@ def create_app(desk: Desk) -> FastAPI:
 
 
 async def _answer(request: Request, error: Exception) -> Response:
+    desk: Desk = request.app.state.desk
     match error:
+        case Unavailable() if await desk.disks.any_stops_changes():  # Whatever failed, that is what to mend first.
+            return error_response(Unavailable(_DISK_FULL))
         case DualplaneError():
             return error_response(error_for(getattr(request.state, "caller", None), error))
         case HTTPException(__cause__=DualplaneError() as cause):  # FastAPI wraps what reading a body raises.

@@ -12,7 +12,7 @@ from dualplane.schemas.errors import Refused, Unavailable
 from dualplane.schemas.limits import MAX_CONTAINER_LOG_BYTES, MAX_TENANT_VIDEO_BYTES, MIB
 
 _RESERVE_BYTES = 4096 * MIB
-"""More than RabbitMQ wants free, which often has the same disk."""
+"""More than RabbitMQ wants free, which often has the same disk. Of a small disk, a quarter."""
 _UNUSED_VIDEO_S = 3600.0
 _LOG_KEPT_S = 30 * 86_400.0
 _PIECE_BYTES = MIB
@@ -110,8 +110,8 @@ class JobFiles:
             return sum(b'"status":"ok"' not in line for line in results)
 
     def check_room(self) -> None:
-        if shutil.disk_usage(self._logs).free < _RESERVE_BYTES:
-            raise Unavailable(f"the gateway's disk has under {_RESERVE_BYTES // 1024 // MIB} GiB free; free some")
+        if _spare_bytes(self._logs) < 0:
+            raise Unavailable("the gateway's disk is too full for jobs' files; free some")
 
     def sweep(self, jobs: Collection[str], videos: Collection[Path], used: Collection[Path], now: float) -> None:
         """Keeps the logs of `jobs` and the `videos`. One that was `used` goes at once, and all else when it is old."""
@@ -123,11 +123,16 @@ class JobFiles:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def _require_room_for(self, size_bytes: int) -> None:
-        if shutil.disk_usage(self._videos).free - size_bytes < _RESERVE_BYTES:
+        if _spare_bytes(self._videos) < size_bytes:
             raise Refused("the gateway's disk has no room for this video; let other jobs finish, or free some")
 
     def _parts(self, job: str) -> list[Path]:
         return sorted((self._logs / job).glob("*.log"))
+
+
+def _spare_bytes(folder: Path) -> int:
+    disk = shutil.disk_usage(folder)
+    return disk.free - min(disk.total // 4, _RESERVE_BYTES)
 
 
 def _attempt_of(part: Path) -> int:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from dualplane.runtime.data import Binding, Contents, Delivered, Full, Missing, Permission, Permissions
+from dualplane.schemas.disks import DiskReport
 from dualplane.schemas.health import Alarm
 from dualplane.schemas.queues import Group, Queue
 
@@ -230,6 +231,9 @@ class MemoryBroker:
         return [{key: each for key, each in self._permissions.items() if username in (None, key[0])}]
 
     async def alarms(self) -> list[Alarm]:
+        return []
+
+    async def disks(self) -> list[DiskReport]:
         return []
 
     async def users(self) -> list[str]:

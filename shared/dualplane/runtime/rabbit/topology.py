@@ -16,6 +16,7 @@ from dualplane.runtime.rabbit.contents import contents_of
 from dualplane.runtime.rabbit.management import Management
 from dualplane.runtime.rabbit.probe import BrokerProbe
 from dualplane.runtime.timing import now_s
+from dualplane.schemas.disks import RABBITMQ, DiskReport
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.health import Alarm
 from dualplane.schemas.queues import Group, Queue
@@ -168,6 +169,14 @@ class RabbitTopology:
 
     async def alarms(self) -> list[Alarm]:
         return await self._probe.alarms()
+
+    async def disks(self) -> list[DiskReport]:
+        return [
+            DiskReport(id=node["name"], user=RABBITMQ, path=node["name"], free_bytes=free, reserve_bytes=reserve)
+            for node in await self._api.call("GET", "nodes", statistics=True)
+            if isinstance(free := node.get("disk_free"), int)
+            and isinstance(reserve := node.get("disk_free_limit"), int)
+        ]
 
     async def users(self) -> list[str]:
         users, granted = await self._api.call("GET", "users"), await self._api.call("GET", "permissions")
