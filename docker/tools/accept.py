@@ -29,6 +29,8 @@ def main() -> None:
     if box := os.environ.get("BOX"):
         files["dualplane_box"] = box
     own = {"dualplane_nats_url": files.pop("runner_nats_url")}
+    if key := files.pop("dualplane_jobs_key", None):
+        own["dualplane_jobs_key"] = key
     fill(Path("/secrets/worker"), DUALPLANE_UID, files)
     fill(Path("/secrets/runner"), 0, {name: text for name, text in files.items() if name != "dualplane_amqp_url"} | own)
 

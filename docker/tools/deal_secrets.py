@@ -101,7 +101,7 @@ def hands(kept: Files, certificates: Files) -> dict[str, Files]:
 
 def keys_by_volume(kept: Files) -> dict[str, Files]:
     """A key goes only to those who must read what it seals."""
-    readers = {"gateway": KEYS, "ingest": ("cameras_key",), "runner": ("jobs_key",)}
+    readers = {"gateway": KEYS, "ingest": ("cameras_key",), "runner": ("jobs_key",), "invite": ("jobs_key",)}
     return {volume: {f"dualplane_{key}": kept[key] for key in keys} for volume, keys in readers.items()}
 
 

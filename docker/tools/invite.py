@@ -31,9 +31,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="invite", description=__doc__)
     parser.add_argument("--management", default=os.environ["MANAGEMENT_ADDRESS"], help="this box, on that network")
     parser.add_argument("--data", default=os.environ["DATA_ADDRESS"], help="this box, on that network")
-    hosts = parser.parse_args()
-    management = reachable(hosts.management, "DUALPLANE_MANAGEMENT_ADDRESS", "--management")
-    data = reachable(hosts.data, "DUALPLANE_DATA_ADDRESS", "--data")
+    parser.add_argument(
+        "--runner", action="store_true", help="add the key to jobs' variables, for a box that runs jobs"
+    )
+    asked = parser.parse_args()
+    management = reachable(asked.management, "DUALPLANE_MANAGEMENT_ADDRESS", "--management")
+    data = reachable(asked.data, "DUALPLANE_DATA_ADDRESS", "--data")
     authority = SECRETS / "ca.pem"
     files = {
         "dualplane_nats_url": moved(SECRETS / "dualplane_nats_url", management, os.environ["NATS_PORT"]),
@@ -42,6 +45,8 @@ def main() -> None:
         "dualplane_files_url": f"{'https' if authority.exists() else 'http'}://{data}:{os.environ['GATEWAY_PORT']}",
         "dualplane_files_token": (SECRETS / "dualplane_files_token").read_text(),
     }
+    if asked.runner:
+        files["dualplane_jobs_key"] = (SECRETS / "dualplane_jobs_key").read_text()
     if authority.exists():
         files |= {authority.name: authority.read_text(), "dualplane_tls_ca": str(authority)}
     print(json.dumps(files))

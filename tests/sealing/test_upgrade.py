@@ -6,13 +6,16 @@ import secrets
 from pathlib import Path
 
 import msgpack
+import nats
 import pytest
 import yaml
 
 from dualplane.gateway.scrubbing import is_scrubbed, scrub
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.runtime.nats_control import NatsControlPlane
+from dualplane.runtime.nats_subjects import escape
 from dualplane.runtime.store import Store
+from dualplane.schemas.limits import MIB
 from dualplane.schemas.records import RECORDS, ScrubRecord, StreamRecord
 from tests.support.secrets import KEYS, leaks
 from tests.support.waiting import eventually
@@ -88,20 +91,47 @@ async def contents(control):
     return keys, {kind: dict(store.records.of(kind)) for kind in RECORDS if kind is not ScrubRecord}
 
 
+class FirstBucket:
+    """Writes to NATS as version 1 did, with so much between the records that they lie in several files."""
+
+    def __init__(self, jetstream, namespace):
+        self._jetstream, self._namespace, self._writes = jetstream, namespace, itertools.count()
+
+    async def create(self):
+        self._bucket = await self._jetstream.create_key_value(bucket=self._namespace, history=1)
+        await self._bucket.put("era", str(1_700_000_000 << 31).encode())
+
+    async def write(self, key, value, expected):
+        if next(self._writes) % 6 == 0:
+            await self._bucket.put("later-kind/busy", bytes(MIB))
+        await (self._bucket.delete(escape(key)) if value is None else self._bucket.put(escape(key), value))
+
+    async def forget(self, key, revision):
+        await self._jetstream.purge_stream(f"KV_{self._namespace}", subject=f"$KV.{self._namespace}.{escape(key)}")
+
+
 @pytest.fixture
-async def control(brokers):
-    await (plane := NatsControlPlane(brokers.nats_url, namespace=f"test{secrets.token_hex(4)}")).connect()
-    yield plane
-    await plane.close()
+async def bucket_and_control(brokers):
+    namespace = f"test{secrets.token_hex(4)}"
+    async with await nats.connect(brokers.nats_url) as client:
+        await (bucket := FirstBucket(client.jetstream(), namespace)).create()
+        await (control := NatsControlPlane(brokers.nats_url, namespace=namespace)).connect()
+        yield bucket, control
+        await control.close()
+        await client.jetstream().delete_key_value(namespace)
 
 
 @pytest.mark.brokers
 @pytest.mark.parametrize(("current", "kills"), [(True, (1, 2, 1, 5)), (False, ())])
-async def test_no_clear_secret_is_left_in_any_file_and_every_record_is_whole(brokers, control, current, kills):
-    marks = await store_as_version_1(control, current=current)
-    before, files = await contents(control), brokers.dir / "nats"
+async def test_no_clear_secret_is_left_in_any_file_and_every_record_is_whole(
+    brokers, bucket_and_control, current, kills
+):
+    (bucket, control), files = bucket_and_control, brokers.dir / "nats"
+    marks = await store_as_version_1(bucket, current=current)
+    await eventually(lambda: leaks(files, marks[-1:]))
+    before = await contents(control)
+    assert [stream.spec.password in marks for stream in before[1][StreamRecord].values()] == [True] * current
     await (reader := Store(control)).refresh()
-    await eventually(lambda: set().union(*leaks(files, marks).values()) == set(marks))
     for changes in kills:
         with pytest.raises(Killed):
             await start_gateway(Mortal(control, changes))
@@ -119,9 +149,9 @@ async def test_no_clear_secret_is_left_in_any_file_and_every_record_is_whole(bro
 
 async def test_after_a_kill_at_any_step_the_next_start_writes_every_key_again():
     for changes in itertools.count(1):
-        await (control := MemoryControlPlane(nats := MemoryNats())).connect()
+        await (control := MemoryControlPlane(server := MemoryNats())).connect()
         await store_as_version_1(control, current=True)
-        before, last_in_clear = await contents(control), nats.revision
+        before, last_in_clear = await contents(control), server.revision
         try:
             await start_gateway(Mortal(control, changes))
         except Killed:
@@ -129,16 +159,16 @@ async def test_after_a_kill_at_any_step_the_next_start_writes_every_key_again():
         else:
             break
         assert is_scrubbed(await start_gateway(control))
-        assert min(entry.revision for entry in nats.entries.values()) > last_in_clear
+        assert min(entry.revision for entry in server.entries.values()) > last_in_clear
         assert await contents(control) == before
     assert changes > len(STORED)
 
 
 async def test_a_secret_that_an_earlier_gateway_writes_later_is_sealed_too():
-    await (control := MemoryControlPlane(nats := MemoryNats())).connect()
+    await (control := MemoryControlPlane(server := MemoryNats())).connect()
     store = await start_gateway(control)
     await control.write("stream/late", with_secret("stream", "late", "marked"), None)
     await store.refresh()
     assert not is_scrubbed(store)
     assert is_scrubbed(await start_gateway(control))
-    assert b"marked" not in nats.entries["stream/late"].value
+    assert b"marked" not in server.entries["stream/late"].value

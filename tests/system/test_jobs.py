@@ -168,7 +168,7 @@ def test_the_runner_is_on_the_workers_box_and_holds_no_more_than_it_needs(with_r
     found = until(
         lambda: re.fullmatch(r"(?s)ready\n(.*)", with_runner.compose("exec", "runner", "sh", "-c", look).stdout)
     )
-    assert found[1].split() == ["dualplane", "dualplane_files_token", "dualplane_nats_url"]
+    assert found[1].split() == ["dualplane", "dualplane_files_token", "dualplane_jobs_key", "dualplane_nats_url"]
 
 
 def test_no_runner_starts_without_its_profile_and_the_one_for_gpus_would_not_do_without_them(engine, clone):

@@ -10,6 +10,8 @@ from pika.exceptions import AMQPConnectionError
 
 from dualplane.client import Forbidden
 from dualplane.schemas.queues import ACK_TIMEOUT_MS
+from tests.support.secrets import found_in, leaks
+from tests.support.waiting import until
 from tests.system.bed.stack import service_of
 from tests.system.bed.tools import program, run
 
@@ -120,6 +122,34 @@ def test_a_container_holds_only_the_secrets_that_it_needs(stack, secrets, servic
     held = stack.compose("exec", service, "sh", "-c", "cat /run/secrets/*").stdout
     assert sum(secret in held for secret in secrets) == count
     assert (stack.admin_token in held) == (service == "gateway")
+
+
+def test_a_camera_is_read_with_secrets_that_no_volume_holds_and_only_readers_have_keys(stack):
+    marks = ["marked-path", "marked-old", "marked-new", "marked-variable", "a 'b' $c #d"]
+    headers = {"Authorization": f"Bearer {stack.admin_token}"}
+    with stack.connect() as cluster:
+        for password in marks[1:3]:
+            spec = {"model": "colours", "source": f"http://admin:{password}@127.0.0.1:9/marked-path"}
+            site = {"streams": {"shop/locked": spec}}
+            httpx.put(
+                f"{stack.url}/v1/site", json=site, headers=headers, trust_env=False, timeout=60
+            ).raise_for_status()
+        cluster.jobs.cancel(cluster.jobs.submit_container("stand-in/python", env={"A": "marked-variable"}).id)
+        until(lambda: ("shop/locked", "unreachable") in [(each.name, each.camera) for each in cluster.status().streams])
+        cluster.delete_stream("shop/locked", force=True)
+    volumes = {
+        folder.name.removeprefix(f"{stack.name}_"): folder
+        for folder in (stack.engine.folder / "data/volumes").glob(f"{stack.name}_*")
+    }
+    assert leaks(volumes["nats"], ["shop/locked"])
+    assert [name for name, folder in volumes.items() if leaks(folder, marks)] == []
+    assert found_in(stack.compose("logs").stdout.encode(), marks) == set()
+    keys = {path.name: path.read_text() for path in volumes.pop("secrets-all").rglob("*_key")}
+    assert {name: {volume for volume in volumes if leaks(volumes[volume], [key])} for name, key in keys.items()} == {
+        "cameras_key": {"secrets-gateway", "secrets-ingest"},
+        "outputs_key": {"secrets-gateway"},
+        "jobs_key": {"secrets-gateway", "secrets-runner", "secrets-invite"},
+    }
 
 
 def test_what_keeps_running_is_not_root_and_cannot_change_its_image(stack):

@@ -18,10 +18,15 @@ OPEN_TO_OTHER_BOXES = {
 }
 
 
-def join(first, second):
+def join(first, second, *flags):
     """Returns the new worker's name."""
-    second.run("scripts/join", input=first.compose("run", "--rm", "invite").stdout)
+    second.run("scripts/join", input=first.compose("run", "--rm", "invite", *flags).stdout)
     return second.containers("worker")[0]["Config"]["Hostname"]
+
+
+def keys_on(box):
+    files = (box.engine.folder / "data/volumes").glob(f"{box.name}_*/_data/*_key")
+    return [(file.parts[-3], file.name) for file in files]
 
 
 def answer(stack):
@@ -43,6 +48,7 @@ def test_a_second_box_joins_as_a_worker(new_stack, second, real_site):
     first.up()
     worker = join(first, second)
     assert answer(first) == (worker, "green")
+    assert keys_on(second) == []
     assert 'dualplane_ready{role="worker"} 1.0' in httpx.get("http://127.0.0.1:9470/metrics", trust_env=False).text
 
 
@@ -58,7 +64,8 @@ def test_every_link_takes_tls(new_stack, second, real_site, tmp_path):
     check_examples(tmp_path, trusting, trusting)
 
     first.compose("stop", "worker")
-    worker = join(first, second)
+    worker = join(first, second, "--runner")
+    assert keys_on(second) == [("second_secrets-runner", "dualplane_jobs_key")]
     assert answer(first) == (worker, "green")
 
     with pytest.raises(httpx.ConnectError, match="CERTIFICATE_VERIFY_FAILED"):

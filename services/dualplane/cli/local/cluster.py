@@ -17,8 +17,10 @@ from dualplane.cli.local.secrets_file import admin_token_file, given_admin_token
 from dualplane.cli.local.supervisor import supervising
 from dualplane.cli.output import say
 from dualplane.client.gateway import GatewayClient
+from dualplane.runtime.keys import READS
 from dualplane.runtime.settings import Settings
 from dualplane.schemas.errors import Unauthorized, Unavailable
+from dualplane.schemas.keys import key_setting
 from dualplane.schemas.status import Status
 from dualplane.vision.devices import usable_cores
 
@@ -102,7 +104,8 @@ class LocalCluster:
         if role == "gateway":
             variables["DUALPLANE_AMQP_ADMIN_URL"] = self.brokers.amqp_admin_url
             variables["DUALPLANE_ADMIN_TOKEN_FILE"] = str(admin_token_file(self.folder))
-        return variables
+        keys = map(key_setting, READS.get(role, ()))
+        return variables | {key: os.environ[key] for key in keys if key in os.environ}
 
     def _start_services(self) -> None:
         self._files_token = keep_tokens(self.folder, self.given_token).files
