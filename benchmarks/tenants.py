@@ -49,7 +49,8 @@ class Bench(LocalCluster):
         children = []
         for name in (f"worker-{number}" for number in range(count)):
             argv = [sys.executable, "-m", "benchmarks.sharing.arms", arm, "serve", "worker", "--name", name]
-            variables = self._environment | {"DUALPLANE_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+            variables = self._environment | self._credentials("worker")
+            variables |= {"DUALPLANE_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
             children.append(Child(name, argv, variables, self.folder / "logs" / f"{name}.log"))
         try:
             for child in children:

@@ -137,6 +137,12 @@ def test_unusable_footage_names_the_cause(tmp_path, use, capfd):
     assert capfd.readouterr().err == ""
 
 
+def test_a_video_with_too_long_a_side_is_refused(tmp_path):
+    (tmp_path / "thin.mjpeg").write_bytes(jpeg(size=(32_776, 8)) * 2)
+    with pytest.raises(InvalidInput, match="a side of over 32768 pixels; save it smaller"):
+        count_shots(tmp_path / "thin.mjpeg")
+
+
 def test_playlists_are_not_followed(tmp_path):
     write_video(tmp_path / "v.ts")
     with socket.create_server(("127.0.0.1", 0)) as server:
