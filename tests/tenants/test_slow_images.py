@@ -10,6 +10,7 @@ from dualplane.vision.errors import BadFrame, SlowImage
 from dualplane.vision.preprocessing import Fitted
 from dualplane.worker import decoding_pool
 from dualplane.worker.decoding_pool import DecodingPool
+from dualplane.worker.flow import Flow
 from dualplane.worker.job import SlowDecoding
 from dualplane.worker.service import Worker
 from tests.support.flows import deliver, flow_of
@@ -95,7 +96,10 @@ def test_an_honest_camera_of_large_pictures_runs_beside_the_worst():
     assert (played.statuses("victim/"), longest_wait_s(played, "victim/") < 0.3) == ({"ok"}, True)
 
 
-def test_a_lossless_stream_of_huge_images_is_answered_whole_and_in_order():
+@pytest.mark.parametrize("returns", [0, 2], ids=["new", "suspected of killing workers"])
+def test_a_lossless_stream_of_huge_images_is_answered_whole_and_in_order(returns, monkeypatch):
+    accept = Flow._accept_frame
+    monkeypatch.setattr(Flow, "_accept_frame", lambda *given: accept(*given[:-1], returns))
     played = play([Camera("noisy/all", 5, {"delivery": "lossless"}, stops_s=4, image=HUGE)], end_s=5, drain_s=15)
     sent_s = [each.sent_s for each in played.outcomes]
     assert (played.statuses("noisy/"), played.unanswered, sent_s) == ({"ok"}, {}, sorted(sent_s))

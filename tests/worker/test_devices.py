@@ -12,7 +12,9 @@ from dualplane.schemas.profiles import Cost
 from dualplane.schemas.records import ModelRecord
 from dualplane.simulator.engine import SimulatedEngine
 from dualplane.simulator.loop import VirtualLoop
+from dualplane.vision.decoding_process import DecodeReply
 from dualplane.vision.errors import DeviceError, DeviceFull, ModelError
+from dualplane.vision.preprocessing import Fitted
 from dualplane.worker.decoding_pool import DecodingPool
 from dualplane.worker.devices import Devices
 from dualplane.worker.inference import Inference, Task
@@ -168,3 +170,19 @@ async def test_the_second_stage_counts_towards_a_devices_pace(box):
     for _ in range(20):
         await box.run(model, "cpu", second)
     assert model.paces["cpu"].prospect(0, now_s()).each_s == pytest.approx(1.03, rel=0.1)
+
+
+@in_a_box
+async def test_a_slow_frame_starts_again_for_another_model_and_brings_its_own_preview(box):
+    flow, pool, replies = deliver(flow_of(), 0, image=b"GIF89a"), DecodingPool(1), [None]
+    flow.watched, (job,), asked = True, flow.waiting, []
+    replies.append(DecodeReply([Fitted(None, None)], 0.5, b"small"))
+    pool.take_turn = lambda _, request: asyncio.sleep(0, asked.append(request.preview_px) or replies.pop(0))
+    inference, model, other = Inference("w", box.devices, box.watchdog, pool), await box.warm(), await box.warm(OTHER)
+    for each, is_put_off in ((model, True), (other, True), (other, False)):
+        job.is_put_off = False
+        await inference.run(each, "cpu", [Task(job, None)])
+        assert job.is_put_off == is_put_off
+    (result,) = flow.finished()[0].outcomes
+    assert (result.model_hash, result.timings.decode_ms, asked) == (OTHER.sha256, 500, [960, 960])
+    assert flow.snapshot.image == b"small"
