@@ -6,7 +6,7 @@ from hypothesis import settings
 from dualplane.cli.local.brokers import Brokers
 from tests.support.models import write_classifier, write_yolox
 
-SLOWEST = ("cli", "faults", "simulation")
+SLOWEST = ("cli", "faults", "health", "simulation")
 """They start first, or one process would finish minutes after the other."""
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)

@@ -128,4 +128,4 @@ class Desk:
     def _observe(self) -> Observations:
         jobs = self.jobs.list(self.doorman.first_admin, ended=0)
         problems = [*disk_problems(self.disks.latest()), *self.outputs.problems()]
-        return Observations(problems, jobs, self.backlogs.latest())
+        return Observations(problems, jobs, self.backlogs.latest(), blocked=self.relay.blocked())

@@ -70,6 +70,10 @@ class Relay:
             line.used_s = now_s()
         return Accepted(stream=stream, run=producer.run, seq=seq)
 
+    def blocked(self) -> list[str]:
+        """The streams whose last frame the broker has not taken."""
+        return [name for name, line in self._lines.items() if line.producer and line.producer.is_blocked]
+
     async def hang_up_idle(self, idle_s: float = IDLE_S) -> None:
         idle = [name for name, line in self._lines.items() if not line.callers and now_s() - line.used_s >= idle_s]
         await asyncio.gather(*[self._lines.pop(name).hang_up() for name in idle])

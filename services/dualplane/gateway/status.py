@@ -44,6 +44,8 @@ class Observations(NamedTuple):
     jobs: Sequence[Job] = ()
     backlogs: Mapping[str, Sequence[Contents]] = {}
     standstills: Mapping[str, Standstill] = {}
+    blocked: Sequence[str] = ()
+    """Streams that it produces itself, and whose frames the broker does not take."""
 
 
 def build_status(

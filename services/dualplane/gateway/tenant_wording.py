@@ -50,7 +50,8 @@ _RECORDING_FAULT = (
     r"|is damaged|is cut off)[^/()]*"
 )
 _STREAMS: Rules = (
-    (f"{re.escape(HELD_BACK)}|{re.escape(LOSES_RESULTS)}|another worker still holds it", _SAME),
+    (f"{re.escape(HELD_BACK)}|{re.escape(LOSES_RESULTS)}", _SAME),
+    (r"(another worker still holds it).*", rf"\1; {_TELL}"),
     *_PLACEMENT,
     _WRONG_KEY,
     (r"no ingest service is running .*", f"the cluster reads no sources at the moment; {_TELL}"),

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _FINISH_TIMEOUT_S = 10.0
 _MOST_PAUSE_S = 0.5
+_STILL_HELD = "another worker still holds it; if this lasts, restart that worker, or else RabbitMQ"
 _HANDS_OFF_S = 1.5
 """After a release, the target has this long to take the stream. Then the source tries to take it back."""
 
@@ -159,7 +160,7 @@ class Owner:
             losing = LOSES_RESULTS if self._flow.progress.refused else None
             return route.outbox.trouble or route.checkpointer.trouble or losing
         if isinstance(self._obstacle, Locked):
-            return None if self.duty.moving_to else "another worker still holds it"
+            return None if self.duty.moving_to else _STILL_HELD
         return str(self._obstacle) if self._obstacle else None
 
     async def _claim(self) -> tuple[Flow, Checkpointer] | None:

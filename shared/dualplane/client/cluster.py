@@ -11,7 +11,7 @@ from pathlib import Path
 from dualplane.client.gateway import MODEL_TIMEOUT_S, GatewayClient, route
 from dualplane.client.images import Channels, Image, encoded
 from dualplane.client.jobs import Jobs
-from dualplane.client.stream import GatewayRegistrar, Stream
+from dualplane.client.stream import GatewayRegistrar, Stream, reporting_blockage
 from dualplane.runtime.addresses import over_lanes
 from dualplane.runtime.brokers import DataPlanes, close_all
 from dualplane.runtime.producer import Producer
@@ -94,7 +94,7 @@ class Cluster:
             name, location.queue, self._planes_of(location.broker), GatewayRegistrar(name, self._gateway)
         )
         await producer.open()
-        async with contextlib.aclosing(producer):
+        async with contextlib.aclosing(producer), reporting_blockage(producer, self._gateway):
             yield Stream(producer, "lossless" if location.queue.lossless else "live")
 
     @contextlib.asynccontextmanager

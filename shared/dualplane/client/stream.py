@@ -1,16 +1,18 @@
 """A stream that is open for sending."""
 
 import asyncio
-from collections.abc import Mapping
+import contextlib
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from pydantic import ValidationError
 
 from dualplane.client.gateway import GatewayClient, route
 from dualplane.client.images import Channels, Image, encoded, needs_encoding
-from dualplane.runtime.producer import Producer
+from dualplane.runtime.producer import BLOCKED_AFTER_S, Producer
+from dualplane.runtime.timing import until_beat_s
 from dualplane.schemas.api import OpenedRun, RunEnd, StreamLocation
-from dualplane.schemas.errors import InvalidInput, Unavailable, first_mistake
+from dualplane.schemas.errors import DualplaneError, InvalidInput, Unavailable, first_mistake
 from dualplane.schemas.frames import Origin
 from dualplane.schemas.queues import Queue
 
@@ -75,3 +77,22 @@ class GatewayRegistrar:
 
     async def close_run(self, run: str, count: int) -> None:
         await self._gateway.call("POST", route("streams", self._stream, "runs", run, "end"), RunEnd(count=count))
+
+
+@contextlib.asynccontextmanager
+async def reporting_blockage(producer: Producer, gateway: GatewayClient) -> AsyncIterator[None]:
+    """The cluster cannot see frames that the broker does not take, and would call the stream idle."""
+
+    async def report() -> None:
+        while True:
+            await asyncio.sleep(until_beat_s(BLOCKED_AFTER_S))
+            if producer.is_blocked:
+                with contextlib.suppress(DualplaneError):
+                    await gateway.call("POST", route("streams", producer.stream, "blocked"), timeout_s=BLOCKED_AFTER_S)
+
+    task = asyncio.create_task(report())
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)

@@ -108,7 +108,8 @@ class Roster:
     def hear(self, heartbeat: Heartbeat, now_s: float) -> None:
         if heartbeat.gone:
             self._members.pop((heartbeat.role, heartbeat.name), None)
-            self._left_s[heartbeat.role, heartbeat.name] = now_s
+            if not any(device.fault for device in heartbeat.devices):  # Else nobody asked it to go.
+                self._left_s[heartbeat.role, heartbeat.name] = now_s
             return
         known = self.find(heartbeat.role, heartbeat.name)
         member = known.heard_again(heartbeat, now_s) if known else Member(heartbeat, now_s)

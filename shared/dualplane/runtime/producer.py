@@ -19,6 +19,7 @@ from dualplane.schemas.queues import Queue
 from dualplane.schemas.results import DROPPED, SKIPPED, WITHHELD
 
 OUTAGE_LIMIT_S = 60.0
+BLOCKED_AFTER_S = 2.0
 _PREDECESSOR_WAIT_S = 1.0  # A producer that has just died may hold the lease for a moment longer.
 _CLOSE_TIMEOUT_S = 5.0
 
@@ -46,6 +47,7 @@ class Producer:
         self._outlet = Outlet(stream, queue, planes, exclusive=exclusive)
         self._registrar = registrar
         self._unconfirmed: Frame | EndOfRun | None = None
+        self._offered_s = 0.0
         self._broker = self._outlet.broker
         self._leg = 0
         self._skip_to = 0
@@ -57,6 +59,11 @@ class Producer:
     @property
     def position(self) -> SendPosition:
         return SendPosition(run=self.run, next_seq=self.sent, leg=self._leg, broker=self._broker)
+
+    @property
+    def is_blocked(self) -> bool:
+        """The broker has not taken the last frame, and should have by now."""
+        return isinstance(self._unconfirmed, Frame) and now_s() - self._offered_s >= BLOCKED_AFTER_S
 
     async def take_lease(self) -> None:
         give_up_s = now_s() + _PREDECESSOR_WAIT_S
@@ -159,7 +166,7 @@ class Producer:
             leg=self._leg,
             skipped=seq - self.sent,
         )
-        self.sent = seq + 1
+        self.sent, self._offered_s = seq + 1, now_s()
         await self._flush()
         return seq
 

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dualplane.gateway.health.attendance import missing_services, plan_attendance
 from dualplane.gateway.health.brokers import broker_problems, takes_no_frames
 from dualplane.gateway.health.onsets import Onsets
-from dualplane.gateway.health.progress import ProgressTracker, activities
+from dualplane.gateway.health.progress import ProgressTracker, activities, quiet_streams
 from dualplane.gateway.health.queue_checks import QueueChecks
 from dualplane.gateway.health.root_causes import for_tenant, root_causes
 from dualplane.gateway.status import Observations, build_status
@@ -18,6 +18,7 @@ from dualplane.policy.roster import Roster
 from dualplane.runtime.brokers import DataPlanes
 from dualplane.runtime.control import Conflict
 from dualplane.runtime.data import Topology
+from dualplane.runtime.producer import BLOCKED_AFTER_S
 from dualplane.runtime.store import Store
 from dualplane.runtime.timing import first_to_end, now_s, until_beat_s, wall_s
 from dualplane.schemas import causes
@@ -32,6 +33,7 @@ _LOOK_S = 1.0
 _LOOK_PER_STREAM_S = 0.002
 _PROBE_S = 2.0
 _DEAF_S = 2.0
+_BLOCKED_FOR_S = 2.5 * BLOCKED_AFTER_S
 _ONSETS = "problems"
 _IDLE = f"{causes.IDLE} "
 _NATS_DOWN = (
@@ -61,6 +63,7 @@ class HealthMonitor:
         self._progress = ProgressTracker(idle)
         self._onsets = Onsets({key: at for key, at in self._saved.items() if not key.startswith(_IDLE)}, wall_s())
         self._deaf_since: float | None = None
+        self._blocked_s: dict[str, float] = {}
 
     def status(self) -> Status:
         status = self._every_problem()
@@ -83,6 +86,10 @@ class HealthMonitor:
             self._outages[what] = Problem.of(subject or what, str(error), cause=cause)
         else:
             self._outages.pop(what, None)
+
+    def note_blocked(self, stream: str) -> None:
+        """Its producer says that the broker does not take its frame."""
+        self._blocked_s[stream] = now_s()
 
     async def forget(self, name: str) -> None:
         """Every missing service of this name."""
@@ -107,24 +114,25 @@ class HealthMonitor:
             await self._store.delete(ServiceRecord, f"gateway/{own_name}")
 
     def _every_problem(self, *, for_tenants: bool = False) -> Status:
-        self._look()
         now, seen = wall_s(), self._observe()
+        self._look(seen.blocked)
         own = [*self._nats_problems(), *broker_problems(self.alarms, self._brokers), *self._distinct_outages()]
         seen = seen._replace(problems=[*own, *seen.problems], standstills=self._progress.standstills)
         status = build_status(self._store.records, self._roster, seen, now, for_tenants=for_tenants)
         problems = self._onsets.stamp(status.problems, now)
         return status.model_copy(update={"problems": problems, "stale_since": self._deaf_since})
 
-    def _look(self) -> None:
+    def _look(self, blocked: Sequence[str]) -> None:
+        self._blocked_s = {name: at_s for name, at_s in self._blocked_s.items() if now_s() - at_s < _BLOCKED_FOR_S}
         if (deaf_s := self._roster.deaf_s(now_s())) >= _DEAF_S:
             self._deaf_since = self._deaf_since or round(wall_s() - deaf_s, 1)
             self._progress.pause()
         elif self._roster.hears_itself(now_s()):
             self._deaf_since = None
-            streams = activities(self._store.records, self._roster, self._queues.queued)
+            streams = activities(self._store.records, self._roster, self._queues.states, {*blocked, *self._blocked_s})
             is_out = takes_no_frames(self.alarms, self._brokers)
             self._progress.look(streams, wall_s(), broker_is_out=is_out)
-            self._queues.watch([] if is_out else self._progress.unexplained(streams))
+            self._queues.watch({} if is_out else quiet_streams(streams))
 
     def _nats_problems(self) -> Sequence[Problem]:
         if self._deaf_since is None:

@@ -23,7 +23,7 @@ class Onsets:
         for problem in problems:
             keys = _keys(problem)
             for key in keys:
-                self.since.setdefault(key, round(problem.since or now, 1))
+                self.since.setdefault(key, problem.since or now)
                 self._kept_until[key] = now + _LULL_S
             stamped.append(problem.model_copy(update={"since": min(self.since[key] for key in keys)}))
         self._kept_until = {key: until for key, until in self._kept_until.items() if until >= now}

@@ -1,10 +1,11 @@
 """Judges each stream by whether its frames get answers, whatever its worker and its source say of themselves. Pure."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Literal, NamedTuple
 
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
+from dualplane.runtime.data import Backlog
 from dualplane.schemas.names import is_internal
 from dualplane.schemas.records import StreamRecord
 
@@ -16,7 +17,8 @@ _RUNS_TO_BE_STALLED = 4
 _QUIET_S = 2.0
 _JITTER_S = 0.5
 
-Place = Literal["worker", "broker", "ingest", "producer"]
+Place = Literal["queue", "worker", "broker", "ingest", "producer"]
+"""`queue` is one that does not answer, so that nobody knows what it holds."""
 
 
 class Activity(NamedTuple):
@@ -48,24 +50,31 @@ def holder_of(stream: str, records: Records, roster: Roster) -> Member | None:
     return worker if worker and roster.is_heard(worker) and stream in worker.streams else None
 
 
-def activities(records: Records, roster: Roster, queued: Mapping[str, bool]) -> dict[str, Activity]:
-    """`queued` says of some streams whether frames wait on the broker."""
+def activities(
+    records: Records, roster: Roster, queues: Mapping[str, Backlog], blocked: Set[str] = frozenset()
+) -> dict[str, Activity]:
+    """`queues` has what the broker said of some streams. The `blocked` ones have a producer that waits for it."""
     return {
-        name: _activity(stream, records, roster, queued.get(name, False))
+        name: _activity(stream, records, roster, queues.get(name), is_blocked=name in blocked)
         for name, stream in records.of(StreamRecord).items()
         if not is_internal(name)
     }
 
 
-def _activity(stream: StreamRecord, records: Records, roster: Roster, is_queued: bool) -> Activity:
+def _activity(
+    stream: StreamRecord, records: Records, roster: Roster, queue: Backlog | None, *, is_blocked: bool
+) -> Activity:
     worker = holder_of(stream.name, records, roster)
     report = worker.streams[stream.name] if worker else None
     ingest = roster.find("ingest", records.assignment(stream.name).ingest)
     source = ingest.streams.get(stream.name) if ingest and roster.is_heard(ingest) else None
+    is_running = report is not None and report.state == "running"
     places: dict[Place, object] = {
+        "queue": is_running and queue and not queue.has_consumer,
         "worker": report and report.held,
-        "broker": is_queued,
+        "broker": queue and queue.waiting,
         "ingest": source and source.held,
+        "producer": is_blocked,
     }
     model = records.model_of(stream)
     run_s = max(worker.times_s(model.identity).values(), default=0.0) if worker and model else 0.0
@@ -73,10 +82,15 @@ def _activity(stream: StreamRecord, records: Records, roster: Roster, is_queued:
     return Activity(
         quiet_s=report.quiet_s if report else None,
         waits_at=next((place for place, waits in places.items() if waits), None),
-        is_running=report is not None and report.state == "running",
+        is_running=is_running,
         stalled_after_s=max(STALLED_AFTER_S, _RUNS_TO_BE_STALLED * (run_s + (report.extra_s if report else 0.0))),
         idle_after_s=max(IDLE_AFTER_S, _PERIODS_TO_BE_IDLE / fps if fps else 0.0),
     )
+
+
+def quiet_streams(streams: Mapping[str, Activity]) -> dict[str, bool]:
+    """Those whose queues are worth a look, each with whether a worker runs it."""
+    return {name: each.is_running for name, each in streams.items() if each.quiet_s is None or each.quiet_s >= _QUIET_S}
 
 
 class ProgressTracker:
@@ -109,15 +123,6 @@ class ProgressTracker:
     def pause(self) -> None:
         """While nothing is heard, no wait is known to go on."""
         self._waiting_since = {name: each.since for name, each in self.standstills.items() if each.waits_at}
-
-    @staticmethod
-    def unexplained(streams: Mapping[str, Activity]) -> list[str]:
-        """The quiet streams of which only the broker knows whether frames wait."""
-        return [
-            name
-            for name, activity in streams.items()
-            if activity.waits_at in (None, "broker") and (activity.quiet_s is None or activity.quiet_s >= _QUIET_S)
-        ]
 
     def _last_answer(self, name: str, activity: Activity, now: float) -> float | None:
         known = self._answered_at.get(name)

@@ -22,10 +22,11 @@ _NOTABLE_FRAMES = 3
 """Fewer are a hiccup, and nothing to mend."""
 _NOTABLE_SPOOLED = 10
 _STALLS: dict[Place, tuple[str, str]] = {
+    "queue": ("its queue on RabbitMQ does not answer", "see RabbitMQ's log, and restart it"),
     "worker": ("{worker} holds frames and answers none", "see that worker's log, and restart it"),
     "broker": ("frames do not get from the broker to {worker}", "restart that worker, and if that fails RabbitMQ"),
     "ingest": ("the broker does not confirm the frames of its source", "see RabbitMQ's log, and restart it"),
-    "producer": ("the broker takes no frames", "see RabbitMQ's log"),
+    "producer": ("the broker does not take its producer's frames", "check the producer's link to RabbitMQ"),
 }
 
 

@@ -76,6 +76,13 @@ async def close_run(
     await DirectRegistrar(stream, desk.streams.queue(stream), desk.data).close_run(run, end.count)
 
 
+@router.post(_STREAM + "/blocked", status_code=204)
+async def report_blockage(stream: Scoped, desk: TheDesk, caller: TheCaller) -> None:
+    """For a producer that talks to the broker itself: every 2 s, for as long as the broker does not take its frame."""
+    caller.require("produce", tenant_of(stream))
+    desk.health.note_blocked(desk.streams.find(stream).name)
+
+
 @router.post(_STREAM + "/frames", status_code=202, openapi_extra=IMAGE_BODY)
 async def send_frame(
     stream: Scoped, query: Annotated[FrameQuery, Query()], request: Request, desk: TheDesk, caller: TheCaller

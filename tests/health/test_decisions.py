@@ -9,8 +9,10 @@ from dualplane.gateway.health.progress import Activity, ProgressTracker, Standst
 from dualplane.gateway.health.root_causes import for_tenant, root_causes
 from dualplane.gateway.status import Observations, build_status
 from dualplane.policy.roster import Roster
+from dualplane.runtime.data import Backlog
 from dualplane.schemas import causes
 from dualplane.schemas.health import Alarm, ServiceRecord
+from dualplane.schemas.heartbeat import DeviceReport
 from dualplane.schemas.records import Assignment
 from dualplane.schemas.status import Problem
 from tests.support.world import World
@@ -205,3 +207,18 @@ def test_one_broker_of_two_does_not_stop_the_cluster():
     alarms = [Alarm(kind="disk", broker=name, line="full; free some") for name in "ab"]
     assert [each.cause for each in broker_problems(alarms[:1], 2)] == [causes.BROKER_DEGRADED]
     assert [each.cause for each in broker_problems(alarms, 2)] == [causes.BROKER_ALARM] * 2
+
+
+def test_a_queue_that_shows_no_consumer_though_its_worker_runs_it_is_stuck():
+    world = running()
+    queues = [Backlog(0, has_consumer=False), Backlog(3, has_consumer=True), Backlog(0, has_consumer=True)]
+    places = [activities(world.records, world.roster, {"t/cam": each})["t/cam"].waits_at for each in queues]
+    assert places == ["queue", "broker", None]
+
+
+def test_a_worker_that_leaves_because_its_gpu_failed_is_missed():
+    world = running()
+    keep_attendance(world)
+    failed = [DeviceReport(id="cuda:0", name="gpu", slots=1, fault="it fell off the bus")]
+    world.roster.hear(world.beating.pop("a").model_copy(update={"gone": True, "devices": failed}), world.now_s)
+    assert keep_attendance(world) == ["worker/a"]
