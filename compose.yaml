@@ -119,6 +119,8 @@ services:
       DUALPLANE_AMQP_ADMIN_URL: http://rabbitmq:15672
       DUALPLANE_CLIENT_AMQP_URL: amqp://{host}:${DUALPLANE_AMQP_PORT:-5672}
       DUALPLANE_INNER_HOSTS: gateway,gateway-data
+      DUALPLANE_ADMIN_TOKEN: ${DUALPLANE_ADMIN_TOKEN:-}
+      DUALPLANE_ADMIN_TOKEN_FILE: /run/admin/dualplane_token
     networks:
       management:
       # `gateway` may resolve to either network, and model files belong on this one.
@@ -126,6 +128,7 @@ services:
     ports: ["${DUALPLANE_DATA_ADDRESS:-127.0.0.1}:${DUALPLANE_PORT:-8470}:8470"]
     volumes:
       - secrets-gateway:/run/secrets:ro
+      - secrets-admin:/run/admin # It keeps the token of `site` and `cli` current.
       - gateway:/var/lib/dualplane
     depends_on: *after-brokers
 

@@ -13,6 +13,9 @@ from private_folder import DUALPLANE_UID, fill
 VOLUMES = Path("/secrets")
 CERTIFICATES = Path("/certificates")
 NATS_DATA = Path("/nats")
+ADMIN_TOKEN = VOLUMES / "admin" / "dualplane_token"
+"""The gateway rewrites it when the token is replaced, so no other copy is newer."""
+ADMIN_TOKEN_IN_GATEWAY = "/run/admin/dualplane_token"
 NATS_USERS = ("admin", "extender", "gateway", "ingest", "migrator", "predictor", "runner", "scheduler", "worker")
 NAMES = (
     *(f"nats_{role}_password" for role in NATS_USERS),
@@ -33,6 +36,8 @@ Files = dict[str, str]
 def keep_secrets(folder: Path) -> Files:
     files = {name: folder / name for name in (*NAMES, *KEYS)}
     kept = {name: file.read_text() if file.exists() else secrets.token_hex(24) for name, file in files.items()}
+    if ADMIN_TOKEN.exists():
+        kept["admin_token"] = ADMIN_TOKEN.read_text().strip() or kept["admin_token"]
     fill(folder, 0, kept)
     return kept
 
@@ -111,6 +116,9 @@ def main() -> None:
     for volume, files in hands(kept, read_certificates()).items():
         if volume != "extender":  # Only Kubernetes runs one.
             fill(VOLUMES / volume, UIDS.get(volume, DUALPLANE_UID), files | keys.get(volume, {}))
+    link = VOLUMES / "gateway" / "dualplane_admin_token"
+    link.unlink()
+    link.symlink_to(ADMIN_TOKEN_IN_GATEWAY)
     # The NATS image has no user of its own, so a new volume would be root's.
     os.chown(NATS_DATA, DUALPLANE_UID, DUALPLANE_UID)
     print("the secrets are in place")

@@ -29,6 +29,7 @@ spec:
             - {name: site, mountPath: /site, readOnly: true}
             - {name: site-secrets, mountPath: /site/secrets, readOnly: true}
             - {name: secrets, mountPath: /run/secrets, readOnly: true}
+            - {name: admin-token, mountPath: /run/admin, readOnly: true}
             - {name: data, mountPath: /var/lib/dualplane}
       volumes:
         - name: site
@@ -37,5 +38,7 @@ spec:
           secret: {secretName: site-secrets, optional: true, defaultMode: 0440}
         - name: secrets
           secret: {secretName: secrets-admin, defaultMode: 0440}
+        - name: admin-token
+          secret: {secretName: admin-token, optional: true, defaultMode: 0440}
         - name: data
           emptyDir: {sizeLimit: 1Gi}

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from dualplane.client import Unauthorized
 from tests.examples.running import COLOURS, check_examples
 from tests.support.models import jpeg
 from tests.support.waiting import until
@@ -68,11 +69,11 @@ def test_three_workers_share_new_streams(stack):
     stack.up()
 
 
-def test_down_and_up_keeps_streams_tokens_and_queued_frames(stack, tokens):
+def test_down_and_up_keeps_streams_tokens_and_queued_frames_and_no_replaced_admin_token(stack, tokens):
     labels = [*COLOURS] * 4
+    with stack.connect(tokens["subscriber"]["token"]) as reader, reader.subscribe("shop/kept", durable="kept"):
+        pass
     with stack.connect() as cluster:
-        with cluster.subscribe("shop/kept", durable="kept"):
-            pass
         with cluster.publish("shop/kept", model="colours", delivery="lossless") as stream:
             stack.compose("stop", "worker")
             for label in labels:
@@ -80,9 +81,17 @@ def test_down_and_up_keeps_streams_tokens_and_queued_frames(stack, tokens):
         streams = {stream.name for stream in cluster.status().streams}
     old_containers = {each["Id"] for each in stack.containers()}
 
+    generated = stack.admin_token
+    given = stack.variables["DUALPLANE_ADMIN_TOKEN"] = "given-as-a-variable"  # And left in place.
+    stack.up("--no-deps", "gateway")
+    assert stack.read_admin_token() == given
+    assert stack.cli("token", "rotate-admin").stdout.strip() == stack.read_admin_token() != given
     stack.compose("down")
     stack.up()
 
+    for token in (generated, given):
+        with stack.connect(token) as old, pytest.raises(Unauthorized, match="replaced"):
+            old.status()
     assert not old_containers & {each["Id"] for each in stack.containers()}
     with stack.connect(tokens["subscriber"]["token"]) as reader, reader.subscribe("shop/kept", durable="kept") as kept:
         results = [kept.get(timeout_s=60) for _ in labels]

@@ -51,8 +51,10 @@ class Stack:
 
     @property
     def admin_token(self):
-        if self._admin_token is None:
-            self._admin_token = self.compose("exec", "gateway", "cat", "/run/secrets/dualplane_admin_token").stdout
+        return self._admin_token or self.read_admin_token()
+
+    def read_admin_token(self):
+        self._admin_token = self.compose("exec", "gateway", "cat", "/run/secrets/dualplane_admin_token").stdout
         return self._admin_token
 
     @property
