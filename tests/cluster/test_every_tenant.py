@@ -39,10 +39,10 @@ async def subscriptions(cluster):
 async def test_readers_get_a_new_tenants_first_results_even_if_they_ask_late(local, folder, cluster, monkeypatch):
     may_ask, answer = asyncio.Event(), Subscriptions.open
 
-    async def held_up(self, wanted):
+    async def held_up(self, wanted, caller=None):
         if wanted.reader:
             await may_ask.wait()
-        return await answer(self, wanted)
+        return await answer(self, wanted, caller)
 
     monkeypatch.setattr(Subscriptions, "open", held_up)
     url = f"{local.url.replace('http', 'ws')}/v1/results?pattern=*"

@@ -1,12 +1,17 @@
 """Whose a subscription is. tests/contract/test_users.py has what the broker makes of a permission."""
 
+import asyncio
+
 import pytest
 
 from dualplane.gateway.ownership import PermissionChange, change_to, check_room_to_own
+from dualplane.gateway.subscriptions import Opened
 from dualplane.runtime.data import Permission
-from dualplane.schemas.errors import Refused
+from dualplane.schemas.api import Subscribe, TokenRequest
+from dualplane.schemas.errors import Forbidden, Refused
 from tests.cluster.conftest import BASE
 from tests.cluster.test_tokens import bearer, create
+from tests.support.gateways import Gateways
 from tests.support.sites import apply
 
 
@@ -105,6 +110,19 @@ async def test_the_last_owner_of_a_name_has_no_right_to_its_next_subscription(lo
     assert (await http.delete("/v1/subscriptions/shop/counter", headers=bearer(pair[0]))).status_code == 204
     assert (await ask(http, pair[1])).status_code == 200
     assert await on_broker(local, *pair) == [set(), {"counter"}]
+
+
+async def test_of_two_tokens_that_ask_two_gateways_at_once_one_gets_it(tmp_path):
+    gateways = Gateways(tmp_path)
+    desks = [await gateways.start(name) for name in ("one", "two")]
+    admin, wanted = desks[0].doorman.first_admin, Subscribe(pattern="default/*", durable="counter")
+    made = [await desk.tokens.create(TokenRequest(role="subscriber"), admin) for desk in desks]
+    asking = [
+        desk.subscriptions.open(wanted, desk.doorman.identify(each.token))
+        for desk, each in zip(desks, made, strict=True)
+    ]
+    answers = await asyncio.gather(*asking, return_exceptions=True)
+    assert {type(answer) for answer in answers} == {Opened, Forbidden}
 
 
 MANY = [f"{number:098}" for number in range(41)]

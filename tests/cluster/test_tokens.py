@@ -106,6 +106,15 @@ async def test_revoking_ends_a_websocket_and_refuses_the_next(local, http):
         await connect(url, additional_headers=bearer(token), proxy=None)
 
 
+async def test_rotating_the_admin_token_ends_its_websockets(local, http):
+    url = f"{local.url.replace('http', 'ws')}/v1/results"
+    async with connect(url, additional_headers=bearer({"token": local.token}), proxy=None) as socket:
+        rotated = (await http.post("/v1/admin-token")).json()
+        with pytest.raises(ConnectionClosedError, match="replaced"):
+            await socket.recv()
+    assert [(await http.get("/v1/status", headers=by)).status_code for by in (None, bearer(rotated))] == [401, 200]
+
+
 async def test_a_pruned_tenants_tokens_do_not_work_for_its_successor(local, folder, http):
     token = await create(http, "producer", "shop")
     await apply(local, folder, "version: 1", prune=True)

@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from dualplane.gateway.access import Caller
@@ -12,6 +13,7 @@ from dualplane.gateway.fixes import delete_command
 from dualplane.gateway.ownership import FIRST_ADMIN, NOBODY, check_may_use, check_room_to_own, names_by_owner, owner_of
 from dualplane.gateway.site_plan import Step, tenants, unknown_tenant
 from dualplane.gateway.tenant_limits import check_limits
+from dualplane.runtime.control import Conflict
 from dualplane.runtime.store import Store
 from dualplane.runtime.timing import now_s
 from dualplane.schemas.api import Feed, Subscribe, TokenInfo
@@ -112,6 +114,7 @@ class Subscriptions:
         asked = SubscriptionRecord(
             name=name, pattern=pattern, every_tenant=tenant_of(wanted.pattern) == "*", owner=owner
         )
+        # An admin takes none: a look at a subscription must not lock its reader out.
         await self._create_or_take(asked, may_create=wanted.create, may_take=bool(caller and caller.role != "admin"))
         record = self.find(name)
         if caller:
@@ -125,20 +128,7 @@ class Subscriptions:
         return Feed(queue=durable_queue(name, pattern), cursor=cursor.positions if cursor else [])
 
     async def _create_or_take(self, asked: SubscriptionRecord, *, may_create: bool, may_take: bool) -> None:
-        """An admin takes none: a look at a subscription must not lock its reader out."""
-
-        def next_step() -> Step | None:
-            old = self._records.of(SubscriptionRecord).get(asked.name)
-            if old is None:
-                return Step(None, asked) if may_create else None
-            if old.pattern != asked.pattern:
-                return None
-            if may_take and owner_of(old, self._records) is None:
-                return Step(old, old.model_copy(update={"owner": asked.owner}))
-            if may_create and asked.every_tenant and not old.every_tenant:
-                return Step(old, old.model_copy(update={"every_tenant": True, "owner": old.owner or NOBODY}))
-            return None
-
+        next_step = partial(self._step_to, asked, may_create=may_create, may_take=may_take)
         if next_step() is None:
             return
         try:
@@ -147,11 +137,25 @@ class Subscriptions:
                     check_limits(self._records, [asked])
                     await self._write(step)
             await self._users.set_permissions()  # An earlier owner of the name loses it before anyone reads.
+        except Conflict:  # Another gateway was first, and what it stored counts.
+            await self._store.refresh()
         except Unavailable:
             # One that exists is read without the store, unless it has yet to be taken.
             stored = self._records.of(SubscriptionRecord).get(asked.name)
             if stored is None or (may_take and owner_of(stored, self._records) is None):
                 raise
+
+    def _step_to(self, asked: SubscriptionRecord, *, may_create: bool, may_take: bool) -> Step | None:
+        old = self._records.of(SubscriptionRecord).get(asked.name)
+        if old is None:
+            return Step(None, asked) if may_create else None
+        if old.pattern != asked.pattern:
+            return None
+        if may_take and owner_of(old, self._records) is None:
+            return Step(old, old.model_copy(update={"owner": asked.owner}))
+        if may_create and asked.every_tenant and not old.every_tenant:
+            return Step(old, old.model_copy(update={"every_tenant": True, "owner": old.owner or NOBODY}))
+        return None
 
     async def _write(self, step: Step) -> None:
         new = step.new

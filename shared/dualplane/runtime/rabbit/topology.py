@@ -193,13 +193,16 @@ class RabbitTopology:
         await self._connections.close()
 
     async def _disconnect(self, username: str) -> None:
+        path = ("connections", "username", username)
         try:
-            await self._api.call("DELETE", "connections", "username", username)
-        except (Missing, Unavailable):  # The first releases of 3.10 lack that route.
+            await self._api.call("GET", *path, statistics=True)
+        except Missing:  # The first releases of 3.10 lack that route. The listing is a few seconds behind.
             for connection in await self._api.call("GET", "connections", statistics=True):
                 if connection.get("user") == username:
                     with contextlib.suppress(Missing):
                         await self._api.call("DELETE", "connections", connection["name"])
+        else:
+            await self._api.call("DELETE", *path)
 
     async def _listed(self, *path: str) -> set[Binding]:
         return {Binding(each["destination"], each["routing_key"]) for each in await self._api.call("GET", *path)}
