@@ -16,8 +16,8 @@ import trustme
 import yaml
 
 from dualplane.cli.local.ports import LOOPBACK, free_port
-from dualplane.cli.local.private_files import write_private
 from dualplane.cli.local.processes import Child
+from dualplane.runtime.private_files import write_private
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_S = 120

@@ -9,7 +9,7 @@ from benchmarks.testbed.network import Host
 from benchmarks.testbed.ports import AMQP_PORT, NATS_PORT
 from dualplane.cli.local.brokers import Brokers
 from dualplane.cli.local.ports import LOOPBACK
-from dualplane.cli.local.private_files import write_private
+from dualplane.runtime.private_files import write_private
 
 
 @contextlib.contextmanager

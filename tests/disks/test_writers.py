@@ -7,12 +7,12 @@ from collections import Counter
 
 import pytest
 
-from dualplane.cli.local.private_files import write_private
 from dualplane.cli.local.processes import Child
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.gateway.outputs.accounts import Accounts
 from dualplane.ingest.spool import Spool
 from dualplane.runtime.model_folder import ModelFolder
+from dualplane.runtime.private_files import write_private
 from dualplane.schemas.errors import Refused, Unavailable
 from dualplane.schemas.frames import Origin
 from dualplane.schemas.spool import SpoolState

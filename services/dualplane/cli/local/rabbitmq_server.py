@@ -16,10 +16,10 @@ from pathlib import Path
 from dualplane.cli.local.broker_programs import RabbitmqPrograms
 from dualplane.cli.local.broker_state import BrokerState
 from dualplane.cli.local.ports import LOOPBACK
-from dualplane.cli.local.private_files import write_private
 from dualplane.cli.local.processes import Child
 from dualplane.cli.local.room import START_BYTES
 from dualplane.cli.local.server import PROBE_TIMEOUT_S, Server
+from dualplane.runtime.private_files import write_private
 from dualplane.schemas.disks import floor_bytes
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.limits import MAX_FRAME_BYTES, MIB
