@@ -8,7 +8,9 @@ from pathlib import Path
 
 from private_folder import DUALPLANE_UID, fill
 
-NEEDED = {"dualplane_nats_url", "runner_nats_url", "dualplane_amqp_url", "dualplane_files_url", "dualplane_files_token"}
+NEEDED = {"dualplane_nats_url", "dualplane_amqp_url", "dualplane_files_url", "dualplane_files_token"}
+WORKER_ONLY = ("dualplane_nats_url", "dualplane_amqp_url")
+RUNNER_ONLY = ("runner_nats_url", "runner_jobs_key")
 
 
 def is_invitation(files: object) -> bool:
@@ -28,11 +30,10 @@ def main() -> None:
         sys.exit("error: that is no invitation; pipe in what `docker compose run --rm invite` prints on the first box")
     if box := os.environ.get("BOX"):
         files["dualplane_box"] = box
-    own = {"dualplane_nats_url": files.pop("runner_nats_url")}
-    if key := files.pop("dualplane_jobs_key", None):
-        own["dualplane_jobs_key"] = key
+    own = {name.replace("runner", "dualplane", 1): files.pop(name) for name in RUNNER_ONLY if name in files}
+    shared = {name: text for name, text in files.items() if name not in WORKER_ONLY}
     fill(Path("/secrets/worker"), DUALPLANE_UID, files)
-    fill(Path("/secrets/runner"), 0, {name: text for name, text in files.items() if name != "dualplane_amqp_url"} | own)
+    fill(Path("/secrets/runner"), 0, shared | own if own else {})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Prints, as JSON, the files that a worker and a runner on another box need. They hold passwords."""
+"""Prints, as JSON, the files that a worker on another box needs. They hold passwords."""
 
 import argparse
 import contextlib
@@ -31,22 +31,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="invite", description=__doc__)
     parser.add_argument("--management", default=os.environ["MANAGEMENT_ADDRESS"], help="this box, on that network")
     parser.add_argument("--data", default=os.environ["DATA_ADDRESS"], help="this box, on that network")
-    parser.add_argument(
-        "--runner", action="store_true", help="add the key to jobs' variables, for a box that runs jobs"
-    )
+    parser.add_argument("--runner", action="store_true", help="the box may also run jobs, and read their variables")
     asked = parser.parse_args()
     management = reachable(asked.management, "DUALPLANE_MANAGEMENT_ADDRESS", "--management")
     data = reachable(asked.data, "DUALPLANE_DATA_ADDRESS", "--data")
     authority = SECRETS / "ca.pem"
     files = {
         "dualplane_nats_url": moved(SECRETS / "dualplane_nats_url", management, os.environ["NATS_PORT"]),
-        "runner_nats_url": moved(SECRETS / "runner_nats_url", management, os.environ["NATS_PORT"]),
         "dualplane_amqp_url": moved(SECRETS / "dualplane_amqp_url", data, os.environ["AMQP_PORT"]),
         "dualplane_files_url": f"{'https' if authority.exists() else 'http'}://{data}:{os.environ['GATEWAY_PORT']}",
         "dualplane_files_token": (SECRETS / "dualplane_files_token").read_text(),
     }
     if asked.runner:
-        files["dualplane_jobs_key"] = (SECRETS / "dualplane_jobs_key").read_text()
+        files["runner_nats_url"] = moved(SECRETS / "runner_nats_url", management, os.environ["NATS_PORT"])
+        files["runner_jobs_key"] = (SECRETS / "dualplane_jobs_key").read_text()
     if authority.exists():
         files |= {authority.name: authority.read_text(), "dualplane_tls_ca": str(authority)}
     print(json.dumps(files))

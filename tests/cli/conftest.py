@@ -20,3 +20,5 @@ def env(state, site):
     """The client's variables for one `dualplane up`, which these tests share."""
     with commands.up(state, "-f", site, "--workers", 2) as variables:
         yield variables
+    # These tests take every service through its features, which keeps the table of NATS's permissions true.
+    assert "Violation" not in (state / "brokers/nats.log").read_text()

@@ -19,12 +19,16 @@ from tests.support.secrets import KEYS
 
 
 class Process:
-    def __init__(self, nats, make):
-        self._nats, self._make = nats, make
+    def __init__(self, nats, role, make):
+        self._nats, self._role, self._make = nats, role, make
         self.is_unplugged = False
 
     async def start(self):
-        self.control, self._freezer, context = MemoryControlPlane(self._nats), Freezer(), contextvars.copy_context()
+        self.control, self._freezer, context = (
+            MemoryControlPlane(self._nats, self._role),
+            Freezer(),
+            contextvars.copy_context(),
+        )
         await self.control.connect()
         context.run(FREEZER.set, self._freezer)
         self._service = self._make(self.control)
@@ -63,7 +67,7 @@ class Site:
 
     def __init__(self, folder, image):
         self.nats, self.engines, self.runners = MemoryNats(), {}, {}
-        self.scheduler = Process(self.nats, lambda control: Scheduler("scheduler", control))
+        self.scheduler = Process(self.nats, "scheduler", lambda control: Scheduler("scheduler", control))
         self._control = MemoryControlPlane(self.nats)
         self.store, self._files, self._image = Store(self._control, KEYS), JobFiles(folder), image
 
@@ -84,7 +88,7 @@ class Site:
         client = httpx.AsyncClient(transport=httpx.MockTransport(gateway), base_url="http://gateway")
         self.engines[name] = engine
         self.runners[name] = Process(
-            self.nats, lambda control: Runner(name, control, engine, client, offer, GRACE_S, KEYS)
+            self.nats, "runner", lambda control: Runner(name, control, engine, client, offer, GRACE_S, KEYS)
         )
         await self.runners[name].start()
         return self.runners[name]

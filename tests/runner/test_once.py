@@ -7,7 +7,7 @@ import pytest
 from dualplane.policy.job_runs.planner import PATIENCE_S
 from dualplane.runner.log_sender import OUTAGE_LIMIT_S
 from dualplane.schemas.errors import Refused
-from dualplane.schemas.job_control import KILL_AFTER_S
+from dualplane.schemas.job_control import KILL_AFTER_S, LEASE_S
 from dualplane.simulator.loop import VirtualLoop
 from tests.runner.bed import MemoryEngine
 from tests.runner.site import Site
@@ -110,6 +110,19 @@ def test_a_job_needs_no_scheduler_and_outlasts_a_long_stop_of_the_whole_cluster(
         await runner.start()
         await site.wait(7)
         assert (site.running(), site.starts(), engine.signals) == ([("a", 1)], 1, [])
+
+    play(story)
+
+
+def test_a_paused_job_goes_on_only_once_it_is_known_not_to_have_moved(play):
+    async def story(site, runner, engine):
+        await site.scheduler.kill()
+        await site.without_nats(site.wait(LEASE_S + 5))
+        await site.wait(10)
+        assert engine.made[FIRST].state == "paused"
+        await site.scheduler.start()
+        await site.wait(15)
+        assert (site.running(), site.starts()) == ([("a", 1)], 1)
 
     play(story)
 

@@ -27,7 +27,7 @@ _AMQP_HEARTBEAT_S = 2
 
 
 class Planes(Protocol):
-    def control(self) -> ControlPlane: ...
+    def control(self, role: str) -> ControlPlane: ...
 
     def data(self, *, measured: bool = False) -> DataPlanes: ...
 
@@ -35,14 +35,13 @@ class Planes(Protocol):
 
 
 class RealPlanes:
-    def __init__(self, settings: Settings, role: str = ADMIN) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._role = role
         self._tls = trusting(settings.tls_ca)
 
-    def control(self) -> ControlPlane:
+    def control(self, role: str = ADMIN) -> ControlPlane:
         urls, store_dir = self._settings.required("nats_url"), self._settings.nats_store_dir
-        return NatsControlPlane(urls, role=self._role, tls=self._tls, store_dir=store_dir)
+        return NatsControlPlane(urls, role=role, tls=self._tls, store_dir=store_dir)
 
     def data(self, *, measured: bool = False) -> DataPlanes:
         return rabbit_planes(self._lanes(), heartbeat_s=_AMQP_HEARTBEAT_S, tls=self._tls, measured=measured)
@@ -63,7 +62,7 @@ class RealPlanes:
 async def assemble(role: str, settings: Settings, planes: Planes) -> AsyncIterator[Service[Any]]:
     """Each role imports only its own code: the scheduler has no use for ONNX Runtime's memory."""
     async with contextlib.AsyncExitStack() as stack:
-        control = planes.control()
+        control = planes.control(role)
         stack.push_async_callback(control.close)
         await control.connect()
         if role == "scheduler":

@@ -5,7 +5,7 @@ import asyncio
 from dualplane.gateway.tickets import Tickets
 from dualplane.policy.diagnosis import problems_of, warnings_of
 from dualplane.policy.roster import Member, Roster
-from dualplane.runtime.control import examinations
+from dualplane.runtime.control import ControlPlane, examinations
 from dualplane.runtime.data import Topology
 from dualplane.runtime.timing import now_s, wall_s
 from dualplane.schemas.checkup import Checkup, Depth, Examine, Examined, ServiceCheck
@@ -17,7 +17,8 @@ _TIMEOUTS_S: dict[Depth, float] = {"clock": 3.0, "links": 30.0, "throughput": 90
 
 
 class Checkups:
-    def __init__(self, tickets: Tickets, roster: Roster, topology: Topology) -> None:
+    def __init__(self, tickets: Tickets, roster: Roster, topology: Topology, control: ControlPlane) -> None:
+        self._control = control
         self._tickets = tickets
         self._roster = roster
         self._topology = topology
@@ -36,7 +37,8 @@ class Checkups:
                 for number in {check.host: number for number, check in with_lanes}.values():
                     checks[number] = await self._check(members[number], "throughput")
         problems = [*(Problem.of("RabbitMQ", alarm) for alarm in alarms), *problems_of(checks)]
-        return Checkup(services=checks, broker=None, alarms=alarms, warnings=warnings_of(checks), problems=problems)
+        warnings = [*(Problem.of("NATS", line) for line in self._control.warnings), *warnings_of(checks)]
+        return Checkup(services=checks, broker=None, alarms=alarms, warnings=warnings, problems=problems)
 
     async def _check(self, member: Member, depth: Depth) -> ServiceCheck:
         who = ServiceCheck(role=member.heartbeat.role, name=member.name, host=member.heartbeat.host)

@@ -84,7 +84,7 @@ class Desk:
         self.jobs = JobCounter(self.editor, store, roster, JobFiles(settings.dir))
         self.video_jobs = VideoJobs(self.editor, store, self.jobs.files, data, spawn)
         self.tickets = Tickets(settings.name, control)
-        self.checkups = Checkups(self.tickets, roster, topology)
+        self.checkups = Checkups(self.tickets, roster, topology, control)
         self.cameras = Cameras(self.editor, self.streams)
         self.previews = Previews(store.records, control, data, topology, spawn)
         self.replies: Counter[int] = Counter()

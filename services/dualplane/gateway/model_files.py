@@ -8,6 +8,7 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from dualplane.runtime.durable_files import make_folder, move_into_place
 from dualplane.runtime.model_folder import ModelFolder
 from dualplane.schemas.api import UPLOADED_MODEL_PREFIX
 from dualplane.schemas.errors import DualplaneError, InvalidInput, NotFound, Unavailable
@@ -77,6 +78,6 @@ def _fetch_and_try(source: str, options: ModelOptions, folder: ModelFolder) -> _
 
 def _copy_whole(source: Path, target: Path) -> None:
     if not target.exists():
-        target.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(target.parent)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as scratch:
-            shutil.copyfile(source, Path(scratch, target.name)).replace(target)
+            move_into_place(shutil.copyfile(source, Path(scratch, target.name)), target)

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from dualplane.runtime.durable_files import make_folder, sync_path
 from dualplane.schemas.codec import Malformed, decode, encode
 from dualplane.schemas.frames import Frame, Origin
 from dualplane.schemas.limits import MIB
@@ -69,14 +70,14 @@ class Spool:
         written: list[Path] = []
         try:
             if self._lock is None:
-                self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
+                make_folder(self._path.parent, 0o700)
                 self._path.mkdir(0o700, exist_ok=True)
                 self._take_lock()
                 written.append(self._path.parent)
             self._write_state(sampled=sampled, sampled_at=sampled_at)
             self.trouble = self._add([each for each in sightings if each.seq > self.newest], room_bytes, written)
             for path in (*written, self._path / _STATE, self._path) if written else ():
-                _sync(path)
+                sync_path(path)
         except OSError as error:
             self.trouble = f"cannot write to {self._path.parent} ({error.strerror}); check the disk and DUALPLANE_DIR"
 
@@ -175,11 +176,3 @@ def _checksum(data: bytes) -> bytes:
 
 def _on_disk(size_bytes: int) -> int:
     return -(-size_bytes // _BLOCK_BYTES) * _BLOCK_BYTES
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

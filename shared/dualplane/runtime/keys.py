@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
+from dualplane.runtime.durable_files import make_folder, sync_path
 from dualplane.runtime.settings import Settings
 from dualplane.schemas.errors import InvalidInput, Unavailable
 from dualplane.schemas.keys import Purpose, key_setting
@@ -69,7 +70,7 @@ class Keys:
 
 def _create_private(path: Path, text: str) -> None:
     """On disk before anything is sealed with it. Of two gateways that share the folder, the first one's stays."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    make_folder(path.parent, 0o700)
     with contextlib.suppress(FileNotFoundError):
         if len(path.read_text(errors="replace").strip()) < _LEAST_CHARACTERS:
             path.unlink()
@@ -79,9 +80,4 @@ def _create_private(path: Path, text: str) -> None:
         os.fsync(draft.fileno())
         with contextlib.suppress(FileExistsError):
             os.link(draft.name, path)
-    for folder in (path.parent, path.parent.parent):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    sync_path(path.parent)

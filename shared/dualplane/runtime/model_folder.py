@@ -2,12 +2,12 @@
 
 import asyncio
 import hashlib
-import os
 import re
 import tempfile
 from collections.abc import AsyncIterable
 from pathlib import Path
 
+from dualplane.runtime.durable_files import make_folder, move_into_place
 from dualplane.schemas.errors import InvalidInput, TooLarge, Unavailable
 from dualplane.schemas.limits import MAX_MODEL_BYTES, MIB
 
@@ -25,7 +25,7 @@ class ModelFolder:
         target = self.path(sha256)
         digest = hashlib.sha256()
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            await asyncio.to_thread(make_folder, self._folder)
             with tempfile.TemporaryDirectory(dir=self._folder, prefix=".partial-") as scratch:
                 partial = Path(scratch, target.name)
                 with await asyncio.to_thread(partial.open, "wb") as file:
@@ -34,10 +34,8 @@ class ModelFolder:
                             raise TooLarge(f"a model file may have {MAX_MODEL_BYTES // MIB} MiB at most")
                         digest.update(chunk)
                         await asyncio.to_thread(file.write, chunk)
-                    file.flush()
-                    await asyncio.to_thread(os.fsync, file.fileno())
                 if digest.hexdigest() != sha256:
                     raise InvalidInput("the model file changed on its way, for its hash differs; send it again")
-                await asyncio.to_thread(partial.replace, target)
+                await asyncio.to_thread(move_into_place, partial, target)
         except OSError as error:
             raise Unavailable(f"cannot write a model file to {self._folder}: {error.strerror}") from None

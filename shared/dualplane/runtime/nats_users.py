@@ -40,6 +40,9 @@ class Channel:
     senders: tuple[str, ...]
     listeners: tuple[str, ...]
 
+    def carries(self, subject: Subject) -> bool:
+        return self.subject in (subject, (*subject[:-1], _ANY))
+
 
 CHANNELS = (
     Channel(control.HEARTBEATS, ROLES, ("extender", "gateway", "migrator", "predictor", "scheduler")),
@@ -65,6 +68,21 @@ READERS: Mapping[str, tuple[type[Record], ...]] = {
     "scheduler": (LeaderRecord, Assignment, UsageRecord, MeterRecord, PastJob, *LIVE_JOB_RECORDS),
 }
 """Who reads the store besides its owner, with the kinds that each writes or deletes."""
+
+
+def may_send(role: str, subject: Subject) -> bool:
+    return role == ADMIN or any(role in channel.senders for channel in CHANNELS if channel.carries(subject))
+
+
+def may_hear(role: str, subject: Subject) -> bool:
+    return role == ADMIN or any(role in channel.listeners for channel in CHANNELS if channel.carries(subject))
+
+
+def may_use_store(role: str, key: str | None = None) -> bool:
+    """To write `key`, or else to read."""
+    if role not in READERS:
+        return role in (ADMIN, STORE_OWNER)
+    return key is None or any(key.partition("/")[0] == record.kind for record in READERS[role])
 
 
 def user_name(role: str) -> str:

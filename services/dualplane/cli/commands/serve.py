@@ -89,7 +89,7 @@ def _parse(words: list[str]) -> _Arguments:
 async def _serve(role: str, settings: Settings) -> None:
     from dualplane.cli.assembly import RealPlanes, assemble, run_until
 
-    async with assemble(role, settings, RealPlanes(settings, role)) as service:
+    async with assemble(role, settings, RealPlanes(settings)) as service:
         stop = asyncio.Event()
         for ending in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(ending, stop.set)

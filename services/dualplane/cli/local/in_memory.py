@@ -21,6 +21,7 @@ from dualplane.runtime.data import Topology
 from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.runtime.memory.data import MemoryDataPlane
+from dualplane.runtime.nats_users import ADMIN
 from dualplane.runtime.service import Service
 from dualplane.runtime.settings import Settings
 
@@ -47,8 +48,8 @@ class MemoryCluster:
             threads=threads_each(workers),
         )
 
-    def control(self) -> ControlPlane:
-        return MemoryControlPlane(self.nats)
+    def control(self, role: str = ADMIN) -> ControlPlane:
+        return MemoryControlPlane(self.nats, role)
 
     def data(self, *, measured: bool = False) -> DataPlanes:
         return {name: MemoryDataPlane(broker) for name, broker in self.brokers.items()}

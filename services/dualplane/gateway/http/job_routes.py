@@ -78,7 +78,9 @@ async def append_job_log(
     succeeded: bool = False,
 ) -> LogSize:
     _require_service(caller)
-    return LogSize(size=desk.jobs.files.append_log(job, attempt, offset, await request.body(), succeeded=succeeded))
+    size = desk.jobs.files.append_log(job, attempt, offset, await request.body(), succeeded=succeeded)
+    await asyncio.to_thread(desk.jobs.files.sync_log, job)  # The runner may now remove the only other copy.
+    return LogSize(size=size)
 
 
 @for_services.get("/control-plane", status_code=204)

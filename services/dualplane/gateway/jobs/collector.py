@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import fcntl
-import os
 import secrets
 from collections import deque
 from typing import BinaryIO
@@ -89,7 +88,7 @@ class Collector:
                 if mark.frame > self.progress.frames_done:
                     await self._replace(result.run)
                 elif mark.is_end:
-                    await asyncio.to_thread(os.fsync, file.fileno())
+                    await asyncio.to_thread(self._files.sync_log, self.progress.name)
                     self._end(mark.failure, await asyncio.to_thread(self._files.count_failures, self.progress.name))
                     return
                 elif mark.frame == self.progress.frames_done:

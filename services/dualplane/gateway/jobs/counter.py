@@ -2,7 +2,6 @@
 
 import asyncio
 import heapq
-import os
 import secrets
 from collections.abc import AsyncIterable
 
@@ -35,8 +34,7 @@ class JobCounter:
         with self.files.new_video(await self._tenant_for(caller, tenant), size) as (file, target):
             async for chunk in chunks:
                 await asyncio.to_thread(self.files.write_video, target, chunk)
-            target.flush()
-            await asyncio.to_thread(os.fsync, target.fileno())
+            await asyncio.to_thread(self.files.sync_video, target)
         return file
 
     async def submit(self, request: JobRequest, caller: Caller) -> Job:

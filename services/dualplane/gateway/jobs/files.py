@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from dualplane.runtime.durable_files import sync_path
 from dualplane.schemas.errors import Refused, Unavailable
 from dualplane.schemas.limits import MAX_CONTAINER_LOG_BYTES, MAX_TENANT_VIDEO_BYTES, MIB
 
@@ -20,8 +21,9 @@ _PIECE_BYTES = MIB
 
 class JobFiles:
     def __init__(self, state_dir: Path) -> None:
-        self._videos = state_dir.absolute() / "jobs" / "videos"
-        self._logs = state_dir.absolute() / "jobs" / "logs"
+        self._state_dir = state_dir.absolute()
+        self._videos = self._state_dir / "jobs" / "videos"
+        self._logs = self._state_dir / "jobs" / "logs"
 
     def video(self, tenant: str, file: str) -> Path:
         return self._videos / f"{file}.{tenant}"
@@ -54,6 +56,14 @@ class JobFiles:
     def write_video(self, target: BinaryIO, chunk: bytes) -> None:
         self._require_room_for(len(chunk))
         target.write(chunk)
+
+    def sync_video(self, target: BinaryIO) -> None:
+        target.flush()
+        self._sync(Path(target.name))
+
+    def sync_log(self, job: str) -> None:
+        with _writing(self._logs / job):
+            self._sync(*self._parts(job))
 
     def log(self, job: str, attempt: int) -> Path:
         return self._logs / job / f"{attempt:06}.log"
@@ -121,6 +131,12 @@ class JobFiles:
         for folder in self._logs.glob("*"):
             if folder.name not in jobs and now - max(map(os.path.getmtime, (folder, *folder.iterdir()))) > _LOG_KEPT_S:
                 shutil.rmtree(folder, ignore_errors=True)
+
+    def _sync(self, *files: Path) -> None:
+        """With the folders that lead to them, which may be new too."""
+        folders = {folder for file in files for folder in file.parents if folder.is_relative_to(self._state_dir)}
+        for path in (*files, *folders):
+            sync_path(path)
 
     def _require_room_for(self, size_bytes: int) -> None:
         if _spare_bytes(self._videos) < size_bytes:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from dualplane.runtime.control import Changes, Conflict, Entry, Subject
+from dualplane.runtime.nats_users import ADMIN, STORE_OWNER, may_hear, may_send, may_use_store
 from dualplane.schemas.errors import Unavailable
 
 
@@ -23,8 +24,11 @@ class MemoryNats:
 
 
 class MemoryControlPlane:
-    def __init__(self, server: MemoryNats) -> None:
+    """What NATS would not permit the role raises at once here, so that no test can overlook it."""
+
+    def __init__(self, server: MemoryNats, role: str = ADMIN) -> None:
         self._server = server
+        self._role = role
         self._subscriptions: dict[Subject, list[Callable[[bytes], None]]] = {}
 
     async def connect(self) -> None:
@@ -38,15 +42,18 @@ class MemoryControlPlane:
         await self.round_trip()
 
     async def publish(self, subject: Subject, data: bytes) -> None:
+        self._require(may_send(self._role, subject), subject)
         if self.connected:
             for client in self._server.clients:
                 if subject in client._subscriptions:
                     client.carry(subject, data)
 
     async def subscribe(self, subject: Subject, receive: Callable[[bytes], None]) -> None:
+        self._require(may_hear(self._role, subject), subject)
         self._subscriptions.setdefault(subject, []).append(receive)
 
     async def write(self, key: str, value: bytes | None, expected: int | None) -> int:
+        self._require(may_use_store(self._role, key), key)
         await self.round_trip()
         server = self._server
         if expected != (server.entries[key].revision if key in server.entries else None):
@@ -57,6 +64,7 @@ class MemoryControlPlane:
         return server.revision
 
     async def forget(self, key: str, revision: int) -> None:
+        self._require(self._role in (ADMIN, STORE_OWNER), key)
         await self.round_trip()
         if key in self._server.entries and self._server.entries[key].revision <= revision:
             del self._server.entries[key]
@@ -66,6 +74,7 @@ class MemoryControlPlane:
         return self._server.revision
 
     async def changes(self, since: int) -> Changes:
+        self._require(may_use_store(self._role), "the store")
         await self.round_trip()
         server = self._server
         entries = [entry for entry in server.entries.values() if entry.revision > since]
@@ -100,3 +109,7 @@ class MemoryControlPlane:
         await asyncio.sleep(0)
         if not self.connected:
             raise Unavailable("the control plane is out of reach")
+
+    def _require(self, is_permitted: bool, what: object) -> None:
+        if not is_permitted:
+            raise RuntimeError(f"runtime/nats_users.py does not let the {self._role} use {what} in this way")
