@@ -17,7 +17,7 @@ from dualplane.runtime.nats_control import NatsControlPlane
 from dualplane.runtime.nats_subjects import escape, key_subject
 from dualplane.runtime.nats_users import CHANNELS, READERS, ROLES
 from dualplane.runtime.service import Service
-from dualplane.schemas.codec import decode
+from dualplane.schemas.codec import decode, encode
 from dualplane.schemas.errors import Unauthorized, Unavailable
 from dualplane.schemas.heartbeat import Heartbeat
 from dualplane.schemas.records import RECORDS
@@ -158,6 +158,18 @@ async def test_a_refusal_is_logged_and_reported_and_makes_the_service_unready(se
     assert refusal in caplog.text
     with pytest.raises(Unavailable, match=refusal):
         await meddler.check_ready()
+
+
+async def test_a_worker_cannot_pass_for_another_role(server, connect, gateway):
+    class Listener(Service):
+        role = "gateway"
+
+    roster = await (listener := Listener("a", gateway)).keep_roster()
+    worker = await connect(server, "worker")
+    for role in ("scheduler", "worker"):
+        await worker.publish(HEARTBEATS, encode(Heartbeat(role=role, name="b", host="box", pid=1)))
+    await eventually(roster.members)
+    assert ([member.heartbeat.role for member in roster.members()], listener.malformed) == (["worker"], 1)
 
 
 async def test_another_roles_user_is_named_at_the_start(server):

@@ -38,9 +38,9 @@ class ControlLink(MemoryControlPlane):
     def connected(self) -> bool:
         return not self.cut and not self._weather.down
 
-    async def subscribe(self, subject: Subject, receive: Callable[[bytes], None]) -> None:
+    async def subscribe_with_sender(self, subject: Subject, receive: Callable[[bytes, str], None]) -> None:
         self._context = contextvars.copy_context()  # Deliveries wait while the subscriber is frozen.
-        await super().subscribe(subject, receive)
+        await super().subscribe_with_sender(subject, receive)
 
     async def write(self, key: str, value: bytes | None, expected: int | None) -> int:
         revision = await super().write(key, value, expected)
@@ -54,14 +54,14 @@ class ControlLink(MemoryControlPlane):
             await self.round_trip()  # What is read can be stale by the time it is used.
         return changes
 
-    def carry(self, subject: Subject, data: bytes) -> None:
+    def carry(self, subject: Subject, data: bytes, sender: str) -> None:
         chance, loop = self._weather.chance, asyncio.get_running_loop()
         delays_s = [_LATENCY_S]
         if self._weather.strikes():
             late_s = chance.uniform(0, _MOST_DELAY_S)
             delays_s = chance.choice([[], [late_s], [_LATENCY_S, late_s]])
         for delay_s in delays_s:
-            loop.call_later(delay_s, self.deliver, subject, data, context=self._context)
+            loop.call_later(delay_s, self.deliver, subject, data, sender, context=self._context)
 
     async def round_trip(self) -> None:
         await asyncio.sleep(_LATENCY_S)

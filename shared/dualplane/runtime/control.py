@@ -96,6 +96,9 @@ class ControlPlane(Protocol):
 
     async def subscribe(self, subject: Subject, receive: Callable[[bytes], None]) -> None: ...
 
+    async def subscribe_with_sender(self, subject: Subject, receive: Callable[[bytes, str], None]) -> None:
+        """`receive` also gets the sender's role, which the server vouches for."""
+
     async def write(self, key: str, value: bytes | None, expected: int | None) -> int:
         """Writes, or deletes with None, and returns the new revision once that is on disk.
 

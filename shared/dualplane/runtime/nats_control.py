@@ -185,8 +185,11 @@ class NatsControlPlane:
             log.warning("a message to %s was not sent: %s", "/".join(subject), error)
 
     async def subscribe(self, subject: Subject, receive: Callable[[bytes], None]) -> None:
+        await self.subscribe_with_sender(subject, lambda data, _: receive(data))
+
+    async def subscribe_with_sender(self, subject: Subject, receive: Callable[[bytes, str], None]) -> None:
         async def on_message(message: Msg) -> None:
-            receive(message.data)
+            receive(message.data, message.subject.split(".", 2)[1])
 
         async with self._call():
             await self._client.subscribe(

@@ -16,6 +16,7 @@ from dualplane.runtime.actor import Actor, Letter
 from dualplane.runtime.control import HEARTBEATS, ControlPlane, Subject, examinations, inbox
 from dualplane.runtime.disks import DiskMeter
 from dualplane.runtime.metrics import counter
+from dualplane.runtime.nats_users import ADMIN
 from dualplane.runtime.nics import nic_towards
 from dualplane.runtime.timing import now_s, until_beat_s, wall_s
 from dualplane.schemas.checkup import Examine, Examined, Findings
@@ -123,11 +124,18 @@ class Service(Actor[Letter]):
         """A roster that stays current however long a handler takes, so that our delay is nobody's death."""
         roster = Roster(self.role, self.name)
 
-        def hear(heartbeat: Heartbeat) -> None:
-            roster.hear(heartbeat, now_s())
-            overhear(heartbeat)
+        def hear(data: bytes, sender: str) -> None:
+            try:
+                heartbeat = decode(data, Heartbeat)
+                if sender not in (heartbeat.role, ADMIN):
+                    raise Malformed(f"a {sender} sent another role's heartbeat")
+            except Malformed as error:
+                self.count_malformed(error)
+            else:
+                roster.hear(heartbeat, now_s())
+                overhear(heartbeat)
 
-        await self.listen(HEARTBEATS, hear, Heartbeat)
+        await self.control.subscribe_with_sender(HEARTBEATS, hear)
         return roster
 
     def count_malformed(self, error: Malformed) -> None:

@@ -29,7 +29,7 @@ class MemoryControlPlane:
     def __init__(self, server: MemoryNats, role: str = ADMIN) -> None:
         self._server = server
         self._role = role
-        self._subscriptions: dict[Subject, list[Callable[[bytes], None]]] = {}
+        self._subscriptions: dict[Subject, list[Callable[[bytes, str], None]]] = {}
 
     async def connect(self) -> None:
         self._server.clients.append(self)
@@ -46,9 +46,12 @@ class MemoryControlPlane:
         if self.connected:
             for client in self._server.clients:
                 if subject in client._subscriptions:
-                    client.carry(subject, data)
+                    client.carry(subject, data, self._role)
 
     async def subscribe(self, subject: Subject, receive: Callable[[bytes], None]) -> None:
+        await self.subscribe_with_sender(subject, lambda data, _: receive(data))
+
+    async def subscribe_with_sender(self, subject: Subject, receive: Callable[[bytes, str], None]) -> None:
         self._require(may_hear(self._role, subject), subject)
         self._subscriptions.setdefault(subject, []).append(receive)
 
@@ -96,14 +99,14 @@ class MemoryControlPlane:
     def warnings(self) -> list[str]:
         return []
 
-    def carry(self, subject: Subject, data: bytes) -> None:
+    def carry(self, subject: Subject, data: bytes, sender: str) -> None:
         """The way from the server to this client."""
-        asyncio.get_running_loop().call_soon(self.deliver, subject, data)
+        asyncio.get_running_loop().call_soon(self.deliver, subject, data, sender)
 
-    def deliver(self, subject: Subject, data: bytes) -> None:
+    def deliver(self, subject: Subject, data: bytes, sender: str) -> None:
         if self.connected:
             for receive in self._subscriptions[subject]:
-                receive(data)
+                receive(data, sender)
 
     async def round_trip(self) -> None:
         await asyncio.sleep(0)
