@@ -25,7 +25,7 @@ services:
         bind: {create_host_path: false}
 
   nats:
-    command: [sh, /etc/dualplane/start, tls.conf]
+    command: [sh, /etc/dualplane/supervise, tls.conf]
 
   rabbitmq:
     environment:

@@ -57,7 +57,7 @@ services:
   nats:
     extends: {file: docker/base.yaml, service: daemon}
     image: ${DUALPLANE_NATS_IMAGE:-nats:2.11-alpine}
-    command: [sh, /etc/dualplane/start, nats.conf]
+    command: [sh, /etc/dualplane/supervise, nats.conf]
     user: "10001:10001"
     mem_limit: 1g
     networks: [management]
@@ -79,6 +79,7 @@ services:
   rabbitmq:
     extends: {file: docker/base.yaml, service: daemon}
     image: ${DUALPLANE_RABBITMQ_IMAGE:-rabbitmq:4.2}
+    command: [bash, /etc/dualplane/supervise]
     # Its data is filed under its name, and a container's default name changes.
     hostname: rabbitmq
     user: "999:999"
@@ -94,7 +95,7 @@ services:
       ERL_CRASH_DUMP_SECONDS: 0 # A dump would hold passwords.
       ERL_EPMD_ADDRESS: 127.0.0.1
       MEMORY_LIMIT: ${DUALPLANE_RABBITMQ_MEMORY:-2GB}
-      DISK_RESERVE: ${DUALPLANE_RABBITMQ_DISK_RESERVE:-2GB}
+      DISK_RESERVE: ${DUALPLANE_RABBITMQ_DISK_RESERVE:-}
     ulimits:
       nofile: 16384 # Erlang sizes its tables by this, and some engines' default is a billion.
     networks: [data]
@@ -121,6 +122,7 @@ services:
       DUALPLANE_INNER_HOSTS: gateway,gateway-data
       DUALPLANE_ADMIN_TOKEN: ${DUALPLANE_ADMIN_TOKEN:-}
       DUALPLANE_ADMIN_TOKEN_FILE: /run/admin/dualplane_token
+      DUALPLANE_BROKERS_DIR: /brokers
     networks:
       management:
       # `gateway` may resolve to either network, and model files belong on this one.
@@ -130,6 +132,9 @@ services:
       - secrets-gateway:/run/secrets:ro
       - secrets-admin:/run/admin # It keeps the token of `site` and `cli` current.
       - gateway:/var/lib/dualplane
+      # To measure their room. It administers both brokers, so it can read nothing new there.
+      - nats:/brokers/nats:ro
+      - rabbitmq:/brokers/rabbitmq:ro
     depends_on: *after-brokers
 
   scheduler:

@@ -3,8 +3,14 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 configMapGenerator:
   - name: nats
-    files: [nats/nats.conf, nats/start, nats/users.conf]
+    files: [nats/nats.conf, nats/start, nats/supervise, nats/users.conf]
   - name: rabbitmq
-    files: [rabbitmq/check-ready, rabbitmq/enabled_plugins, rabbitmq/plain.conf, rabbitmq/rabbitmq.conf]
+    files:
+      - rabbitmq/check-ready
+      - rabbitmq/disk_guard.erl
+      - rabbitmq/enabled_plugins
+      - rabbitmq/plain.conf
+      - rabbitmq/rabbitmq.conf
+      - rabbitmq/supervise
   - name: site
     files: [demo/site.yaml]

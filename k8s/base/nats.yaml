@@ -22,14 +22,15 @@ spec:
       containers:
         - name: main
           image: nats:2.11-alpine
-          command: [sh, /etc/dualplane/start, nats.conf]
+          command: [sh, /etc/dualplane/supervise, nats.conf]
           resources:
             requests: {cpu: 100m, memory: 256Mi}
             limits: {memory: 1Gi}
           # From within, since this port asks for no password. It passes once JetStream has recovered its store.
+          # One that waits for room passes too: a restart would not help, and it may still carry heartbeats.
           startupProbe: &healthy
             exec:
-              command: [wget, -q, -O, /dev/null, "http://127.0.0.1:8222/healthz"]
+              command: [sh, -c, "test -e /tmp/waiting-for-room || wget -q -O /dev/null http://127.0.0.1:8222/healthz"]
             periodSeconds: 5
             timeoutSeconds: 10
             failureThreshold: 24

@@ -24,6 +24,7 @@ spec:
       containers:
         - name: main
           image: rabbitmq:4.2
+          args: [bash, /etc/dualplane/supervise]
           # compose.yaml gives the reasons for most.
           env:
             - {name: RABBITMQ_NODENAME, value: rabbit@localhost}
@@ -41,14 +42,14 @@ spec:
           resources:
             requests: {cpu: 500m, memory: 3Gi}
             limits: {memory: 3Gi}
-          startupProbe:
-            tcpSocket: {port: 5672}
+          # A restart would not help one that waits for room, and would delay its return.
+          startupProbe: &alive
+            exec:
+              command: [bash, -c, "test -e /tmp/waiting-for-room || : </dev/tcp/127.0.0.1/5672"]
             periodSeconds: 5
-            failureThreshold: 60
-          livenessProbe:
-            tcpSocket: {port: 5672}
             timeoutSeconds: 10
-            failureThreshold: 6
+            failureThreshold: 60
+          livenessProbe: {<<: *alive, periodSeconds: 10, failureThreshold: 6}
           readinessProbe:
             exec:
               command: [bash, /etc/dualplane/check-ready]

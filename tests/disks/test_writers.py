@@ -4,6 +4,7 @@ import hashlib
 import os
 import tempfile
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -96,3 +97,9 @@ def test_a_device_is_probed_without_a_file(disk, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(disk.path))
     with disk.full():
         assert Probe(choose_device("cpu")).run() is None
+
+
+def test_up_and_the_containers_have_the_same_guard_for_rabbitmq():
+    root = Path(__file__).parents[2]
+    [packaged] = root.glob("services/**/disk_guard.erl")
+    assert packaged.read_text() == (root / "docker/rabbitmq/disk_guard.erl").read_text()

@@ -36,6 +36,10 @@ class Engine:
     def docker(self, *words, **options):
         return run(program("docker"), *words, env=self.env, **options)
 
+    def volume(self, name):
+        """Its folder as the engine sees it, with whatever is mounted there."""
+        return Path(f"/proc/{self._process.pid}/root{self.folder}/data/volumes/{name}/_data")
+
     def power_on(self):
         script = Path(__file__).with_name("start-engine")
         argv = [*_DIE_WITH_US, *_OWN_NAMESPACES, script, self.folder, self.folder.name]

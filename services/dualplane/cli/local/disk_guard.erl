@@ -22,9 +22,13 @@ end.
 
 Block = binary:copy(<<1>>, 16384).
 IsFull = fun() ->
-    Probe = filename:join(Folder, ".probe"),
-    Written = file:write_file(Probe, Block, [raw]),
-    file:delete(Probe),
+    Written = case file:open(filename:join(Folder, ".probe"), [read, write, raw]) of
+        {ok, Probe} ->
+            Result = file:pwrite(Probe, 0, Block),
+            file:position(Probe, 0), file:truncate(Probe), file:close(Probe),
+            Result;
+        Error -> Error
+    end,
     lists:member(Written, [{error, enospc}, {error, edquot}])
 end.
 

@@ -25,7 +25,8 @@ def _configuration(state: BrokerState, *, syncs: bool) -> str:
         f'listen: "{LOOPBACK}:{state.ports.nats}"',
         "max_payload: 8MB",
         "authorization { timeout: 10 }",
-        *(["jetstream { sync_interval: always }"] if syncs else []),
+        # By default its limit is a part of what is free as it starts, which after a full disk is next to nothing.
+        f"jetstream {{ max_file_store: 64GB{', sync_interval: always' if syncs else ''} }}",
         *(f'{password_variable(role)}: "{password}"' for role, password in state.nats_passwords.items()),
         accounts_block(),
     ]

@@ -1,8 +1,8 @@
 """Whether the disk of the state folder has room, and a real write that shows it."""
 
-import contextlib
 import math
 import os
+import tempfile
 import time
 from pathlib import Path
 
@@ -21,18 +21,14 @@ _POLL_S = 0.25
 
 def is_full(folder: Path, *, sync: bool = False) -> bool:
     """By writing a small file."""
-    probe = folder / ".probe"
     try:
-        with probe.open("wb") as file:
+        with tempfile.TemporaryFile(dir=folder) as file:
             file.write(b"\x01" * _PROBE_BYTES)
             file.flush()
             if sync:
                 os.fsync(file.fileno())
     except OSError as error:
         return error.errno in DISK_FULL_ERRORS
-    finally:
-        with contextlib.suppress(OSError):
-            probe.unlink()
     return False
 
 

@@ -1,0 +1,55 @@
+%% Runs inside RabbitMQ, from before it boots, and halts it with status 75 when a write to its disk fails.
+%% Whoever started it starts it again once there is room. docker/rabbitmq and the Python package have the same file.
+%%
+%% Left alone, the node lives on without the writer of its write-ahead log, and confirms nothing ever again.
+%% RabbitMQ 3.10 also deletes that log after it has failed to copy it to the queues' own files, and so loses
+%% confirmed messages. So each log file keeps a second name until the disk is seen to have had room.
+
+%% The short-lived nodes that RabbitMQ starts run this too, and end here.
+Folder = [_ | _] = os:getenv("DISK_GUARD_FOLDER").
+os:unsetenv("DISK_GUARD_FOLDER").
+
+Files = fun(Pattern) -> [filename:join(Folder, Name) || Name <- filelib:wildcard(Pattern, Folder)] end.
+Logs = fun() -> Files("*/quorum/*/*.wal") end.
+Links = fun() -> Files("*/quorum/*/*.wal.kept") end.
+Writers = [ra_log_wal, ra_log_segment_writer, ra_coordination_log_wal, ra_coordination_segment_writer].
+
+Halt = fun() ->
+    catch erlang:suspend_process(whereis(ra_log_segment_writer)),
+    [file:rename(Link, filename:rootname(Link)) || Link <- Links()],
+    erlang:halt(75, [{flush, false}])
+end.
+
+Block = binary:copy(<<1>>, 16384).
+IsFull = fun() ->
+    Written = case file:open(filename:join(Folder, ".probe"), [read, write, raw]) of
+        {ok, Probe} ->
+            Result = file:pwrite(Probe, 0, Block),
+            file:position(Probe, 0), file:truncate(Probe), file:close(Probe),
+            Result;
+        Error -> Error
+    end,
+    lists:member(Written, [{error, enospc}, {error, edquot}])
+end.
+
+Watch = fun Watch(Watched) ->
+    Running = [Pid || Name <- Writers, Pid <- [whereis(Name)], is_pid(Pid)],
+    [monitor(process, Pid) || Pid <- Running -- Watched],
+    Present = Logs(),
+    [file:make_link(Log, Log ++ ".kept") || Log <- Present],
+    %% In this order: only a log that was deleted before a write that succeeds was copied whole.
+    Copied = [Link || Link <- Links(), not lists:member(filename:rootname(Link), Present)],
+    IsFull() andalso Halt(),
+    [file:delete(Link) || Link <- Copied],
+    receive
+        {'DOWN', _, _, _, Reason} -> lists:member(Reason, [normal, shutdown, noproc]) orelse Halt()
+    after 200 -> ok
+    end,
+    Watch(Running)
+end.
+
+[file:delete(Link) || Link <- Links()].
+%% A disk that fills during a boot can leave these empty, and the next boot would fail on them.
+[file:delete(File) || File <- Files("*/msg_stores/vhosts/*/recovery.dets") ++ Files("*/*/*/*.dets"),
+                      filelib:file_size(File) =:= 0].
+spawn_opt(fun() -> Watch([]) end, [{priority, high}]).
