@@ -34,7 +34,7 @@ test-rtsp:
 	DUALPLANE_MEDIAMTX=$(CURDIR)/.venv/system/programs/bin/mediamtx $(BIN)/pytest -q -m rtsp
 
 test-rabbitmq-4:
-	DUALPLANE_RABBITMQ_SERVER=.venv/system/programs/bin/rabbitmq-server $(BIN)/pytest -q -m brokers tests/contract
+	DUALPLANE_RABBITMQ_SERVER=.venv/system/programs/bin/rabbitmq-server $(BIN)/pytest -q -m brokers tests/contract tests/disks/test_up.py
 
 test-kubernetes:
 	$(BIN)/pytest -q -m kubernetes tests/kubernetes

@@ -69,6 +69,24 @@ groups:
         annotations:
           summary: Nothing can be changed or fail over ({{ $labels.cause }}); see `dualplane status --problems`.
 
+  - name: disks
+    rules:
+      - alert: DiskFilling
+        expr: >-
+          max by (host, path) (dualplane_disk_free_bytes) < max by (host, path) (dualplane_disk_warning_bytes)
+          or max by (host, path) (predict_linear(dualplane_disk_free_bytes[1h], 4 * 3600) < 0
+          and dualplane_disk_free_bytes < 0.25 * dualplane_disk_size_bytes)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The disk of {{ $labels.path }} on {{ $labels.host }} is filling up; make room on it.
+
+      - alert: DiskFull
+        expr: max by (host, path) (dualplane_disk_free_bytes < dualplane_disk_reserve_bytes)
+        labels: {severity: critical}
+        annotations:
+          summary: The disk of {{ $labels.path }} on {{ $labels.host }} is full; make room on it.
+
   - name: outputs
     rules:
       - alert: OutputFailing

@@ -117,3 +117,28 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, broker: a, kind: disk}
             exp_annotations: {summary: "RabbitMQ a has a disk alarm, and takes no frames."}
+
+  - name: a disk warns when it is short or falls fast, and alerts at once when it is full
+    interval: 1m
+    input_series:
+      - {series: 'dualplane_disk_free_bytes{host="a", path="/short"}', values: 40x9 10}
+      - {series: 'dualplane_disk_warning_bytes{host="a", path="/short"}', values: 50x10}
+      - {series: 'dualplane_disk_reserve_bytes{host="a", path="/short"}', values: 16x10}
+      - {series: 'dualplane_disk_free_bytes{host="a", path="/falling"}', values: 200-2x10}
+      - {series: 'dualplane_disk_size_bytes{host="a", path="/falling"}', values: 1000x10}
+      - {series: 'dualplane_disk_free_bytes{host="a", path="/steady"}', values: 200x10}
+      - {series: 'dualplane_disk_size_bytes{host="a", path="/steady"}', values: 1000x10}
+    alert_rule_test:
+      - {alertname: DiskFull, eval_time: 9m}
+      - alertname: DiskFilling
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: warning, host: a, path: /short}
+            exp_annotations: {summary: The disk of /short on a is filling up; make room on it.}
+          - exp_labels: {severity: warning, host: a, path: /falling}
+            exp_annotations: {summary: The disk of /falling on a is filling up; make room on it.}
+      - alertname: DiskFull
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical, host: a, path: /short}
+            exp_annotations: {summary: The disk of /short on a is full; make room on it.}

@@ -50,9 +50,11 @@ def gateway_metrics(desk: Desk) -> Iterator[Metric]:
 def _disk_metrics(disks: list[Disk]) -> Iterator[Metric]:
     free = {(disk.host, disk.path): disk.free_bytes for disk in disks}
     size = {(disk.host, disk.path): disk.total_bytes for disk in disks if disk.total_bytes}
+    warning = {(disk.host, disk.path): disk.filling_below_bytes for disk in disks}
     reserve = {(disk.host, disk.path): disk.full_below_bytes for disk in disks}
     yield gauge("disk_free_bytes", "The room on a disk that services or brokers use.", free, "host", "path")
     yield gauge("disk_size_bytes", "Its size, where that is known.", size, "host", "path")
+    yield gauge("disk_warning_bytes", "With less room it counts as filling.", warning, "host", "path")
     yield gauge("disk_reserve_bytes", "With less room it counts as full.", reserve, "host", "path")
 
 

@@ -14,6 +14,7 @@ from dualplane.forecast.simple import simple_estimator
 from dualplane.forecast.timeline import Timeline
 from dualplane.policy.job_facts import JobFacts
 from dualplane.predictor.model_file import load
+from dualplane.runtime.durable_files import move_into_place
 from dualplane.schemas.errors import InvalidInput, Unavailable
 
 PAUSE_S = 600.0
@@ -87,11 +88,11 @@ async def _ask_child(question: bytes) -> tuple[int, bytes, bytes]:
 
 def _replace(path: Path, file: bytes) -> None:
     draft = path.with_suffix(".draft")
-    with draft.open("wb") as output:
-        output.write(file)
-        output.flush()
-        os.fsync(output.fileno())
-    draft.replace(path)
+    try:
+        draft.write_bytes(file)
+        move_into_place(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _answer_parent() -> None:
