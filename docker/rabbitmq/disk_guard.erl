@@ -52,4 +52,22 @@ end.
 %% A disk that fills during a boot can leave these empty, and the next boot would fail on them.
 [file:delete(File) || File <- Files("*/msg_stores/vhosts/*/recovery.dets") ++ Files("*/*/*/*.dets"),
                       filelib:file_size(File) =:= 0].
+
+%% RabbitMQ syncs a new quorum queue's folder, but not the list of queues. After a power cut it would delete the folder
+%% of a queue that the list lacks, and 3.10 then fails to recover the other queues too. So the folders mend the list.
+Relist = fun(Queues) ->
+    List = filename:join(Queues, "names.dets"),
+    Open = fun() -> dets:open_file(make_ref(), [{file, List}]) end,
+    {ok, Table} = case Open() of
+        {error, Reason} when element(1, Reason) =/= file_error -> file:delete(List), Open();
+        Opened -> Opened
+    end,
+    Configs = [filename:join(Queues, Name) || Name <- filelib:wildcard("*/config", Queues)],
+    %% Oldest first, in case a deleted queue of the same name has left its folder.
+    [dets:insert(Table, {Name, Uid}) || {_, Config} <- lists:sort([{filelib:last_modified(C), C} || C <- Configs]),
+                                        {ok, [#{id := {Name, _}, uid := Uid}]} <- [file:consult(Config)]],
+    dets:close(Table)
+end.
+[catch Relist(Queues) || Queues <- Files("*/quorum/*"), filelib:is_dir(Queues)].
+
 spawn_opt(fun() -> Watch([]) end, [{priority, high}]).

@@ -2,17 +2,19 @@
 
 import contextlib
 import hashlib
+from urllib.parse import urlsplit
 
+import aio_pika
 import pytest
 
-from dualplane.cli.local.broker_state import prepare_state
+from dualplane.cli.local.brokers import Brokers
 from dualplane.gateway.jobs import files
 from dualplane.runtime.model_folder import ModelFolder
 from dualplane.runtime.nats_control import NatsControlPlane
 from dualplane.runtime.private_files import write_private
 from dualplane.schemas.errors import Unavailable
-from tests.support.nats import private_nats
 from tests.support.power import disk_to_cut
+from tests.support.waiting import eventually
 
 
 @contextlib.asynccontextmanager
@@ -25,23 +27,35 @@ async def connected(server, store_dir):
         await plane.close()
 
 
+@contextlib.asynccontextmanager
+async def lossless_queue(brokers):
+    async with await aio_pika.connect(brokers.amqp_url) as connection:
+        yield await (await connection.channel()).declare_queue(
+            "new", durable=True, arguments={"x-queue-type": "quorum"}
+        )
+
+
 @pytest.mark.brokers
-async def test_writes_and_deletions_in_the_store_survive(tmp_path):
-    with disk_to_cut(tmp_path) as (disk, cut):
-        with private_nats(disk / "brokers") as server:
-            async with connected(server, server.unsynced_store) as plane:
+async def test_the_store_the_passwords_and_a_queue_that_was_just_made_survive(tmp_path):
+    with disk_to_cut(tmp_path, "4G") as disk:
+        with Brokers(disk.path / "brokers", disposable=True) as before:
+            async with connected(before.nats, before.unsynced_nats_store) as plane, lossless_queue(before) as queue:
                 token = await plane.write("token/a", b"valid", None)
                 for number in range(100):
                     await plane.write(f"stream/{number}", bytes(100_000), None)  # Into a second file.
+                await queue.channel.default_exchange.publish(aio_pika.Message(b"kept", delivery_mode=2), queue.name)
                 await plane.write("token/a", None, token)
-                acknowledged, after = await plane.changes(0), cut()
+                acknowledged = await plane.changes(0)
                 assert plane.warnings == []
-        assert prepare_state(after / "brokers").nats_passwords == prepare_state(disk / "brokers").nats_passwords
-        with private_nats(after / "brokers") as server:
-            async with connected(server, None) as plane:
+                disk.cut_power()
+        disk.power_on()
+        with Brokers(disk.path / "brokers", disposable=True) as after:
+            assert urlsplit(after.nats_url).password == urlsplit(before.nats_url).password
+            async with connected(after.nats, None) as plane, lossless_queue(after) as queue:
                 assert await plane.changes(0) == acknowledged
-                assert ["power cut" in line for line in plane.warnings] == [True] * bool(server.unsynced_store)
-            async with connected(server, tmp_path) as plane:
+                assert (await eventually(lambda: queue.get(fail=False, timeout=30))).body == b"kept"
+                assert ["power cut" in line for line in plane.warnings] == [True] * bool(after.unsynced_nats_store)
+            async with connected(after.nats, tmp_path) as plane:
                 with pytest.raises(Unavailable, match="check DUALPLANE_NATS_STORE_DIR"):
                     await plane.write("token/b", b"", None)
 
@@ -78,9 +92,10 @@ async def _secret(folder):
 @pytest.mark.parametrize("write", [_model, _video, _log, _secret])
 async def test_files_survive(tmp_path, monkeypatch, write):
     monkeypatch.setattr(files, "_RESERVE_BYTES", 0)
-    with disk_to_cut(tmp_path) as (disk, cut):
-        path = await write(disk / "state")
-        (disk / "unsynced").write_text("lost")
-        after = cut()
-        assert (after / path.relative_to(disk)).read_bytes() == b"kept"
-        assert not (after / "unsynced").exists() or not (after / "unsynced").read_text()
+    with disk_to_cut(tmp_path) as disk:
+        path, unsynced = await write(disk.path / "state"), disk.path / "unsynced"
+        unsynced.write_text("lost")
+        disk.cut_power()
+        disk.power_on()
+        assert path.read_bytes() == b"kept"
+        assert not unsynced.exists() or not unsynced.read_text()

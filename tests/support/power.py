@@ -10,31 +10,32 @@ def _run(*argv):
     subprocess.run(argv, check=True, capture_output=True, timeout=60)
 
 
-@contextlib.contextmanager
-def _mounted(image):
-    (path := image.with_suffix("")).mkdir()
-    try:
-        _run("mount", "-o", "loop,commit=600", image, path)
-    except (OSError, subprocess.CalledProcessError):
-        pytest.skip("cannot mount a loop device")
-    try:
-        yield path
-    finally:
-        _run("umount", "--lazy", path)
+class Disk:
+    def __init__(self, folder, mounts):
+        self.path = folder / "disk"
+        self._folder, self._mounts = folder, mounts
+
+    def cut_power(self):
+        """Copies the device, which lacks all that is only in the kernel's memory."""
+        _run("cp", "--sparse=always", self._folder / "before.img", self._folder / "after.img")
+
+    def power_on(self):
+        """That copy takes the disk's place."""
+        self.mount("after.img")
+
+    def mount(self, image):
+        _run("mount", "-o", "loop,commit=600", self._folder / image, self.path)
+        self._mounts.callback(_run, "umount", "--lazy", self.path)
 
 
 @contextlib.contextmanager
 def disk_to_cut(folder, size="64M"):
-    """Yields its path, and a call that mounts a copy of its device: without all that was only in memory."""
-    image = folder / "before.img"
-    try:
-        _run("mkfs.ext4", "-q", image, size)
-    except OSError:
-        pytest.skip("mkfs.ext4 is not installed")
     with contextlib.ExitStack() as mounts:
-
-        def cut():
-            _run("cp", "--sparse=always", image, folder / "after.img")
-            return mounts.enter_context(_mounted(folder / "after.img"))
-
-        yield mounts.enter_context(_mounted(image)), cut
+        disk = Disk(folder, mounts)
+        disk.path.mkdir()
+        try:
+            _run("mkfs.ext4", "-q", folder / "before.img", size)
+            disk.mount("before.img")
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip("cannot make and mount a file system")
+        yield disk

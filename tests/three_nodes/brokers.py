@@ -50,7 +50,7 @@ def kill(server):
 class ThreeNodes:
     def __init__(self, folder):
         self.nats, self.rabbitmq = {}, {}
-        self._folder = folder
+        self.dir = self._folder = folder
         self._state = BrokerState()
         self._monitor_ports = {name: free_port() for name in NATS_NODES}
         self._held = contextlib.ExitStack()
