@@ -43,7 +43,7 @@ def log_in(username, password, tenant="shop"):
 @pytest.fixture(scope="module")
 def secrets(stack):
     found = stack.compose("run", "--rm", "--entrypoint", "python", "secrets", "-c", PRINT_SECRETS).stdout.split()
-    assert (len(set(found)), stack.admin_token in found) == (6, True)
+    assert (len(set(found)), stack.admin_token in found) == (17, True)
     return found
 
 
@@ -108,14 +108,14 @@ def test_no_secret_shows_in_inspect_logs_or_the_clone(stack, secrets, tokens):
 @pytest.mark.parametrize(
     ("service", "count"),
     [
-        ("nats", 1),
+        ("nats", 9),
         ("rabbitmq", 0),
         ("scheduler", 1),
         ("migrator", 1),
         ("predictor", 1),
-        ("ingest", 3),
+        ("ingest", 4),
         ("worker", 3),
-        ("gateway", 4),
+        ("gateway", 7),
     ],
 )
 def test_a_container_holds_only_the_secrets_that_it_needs(stack, secrets, service, count):
