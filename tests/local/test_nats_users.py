@@ -205,6 +205,27 @@ async def test_a_folder_with_one_password_keeps_its_records_and_their_order_but_
         assert '"old"' not in (tmp_path / "brokers.json").read_text() + (tmp_path / "nats/nats.conf").read_text()
 
 
+async def test_one_password_serves_every_role_and_a_scheduler_may_start_first(tmp_path):
+    port = free_port()
+    options = ["--addr", "127.0.0.1", "--port", str(port), "--jetstream", "--store_dir", tmp_path]
+    planes = {role: NatsControlPlane(f"nats://me:secret@127.0.0.1:{port}", role=role) for role in ROLES}
+    async with contextlib.AsyncExitStack() as stack:
+        own = await asyncio.create_subprocess_exec(
+            find_nats(), *options, "--user", "me", "--pass", "secret", stderr=subprocess.DEVNULL
+        )
+        stack.push_async_callback(own.wait)
+        stack.callback(own.terminate)
+        for plane in planes.values():
+            stack.push_async_callback(plane.close)
+            await plane.connect()
+        heard = []
+        await planes["worker"].subscribe(inbox("worker", "a"), heard.append)
+        await planes["scheduler"].publish(inbox("worker", "a"), b"order")
+        await asyncio.gather(planes["scheduler"].write("leader/a", b"1", None), planes["gateway"].changes(0))
+        assert await contents(planes["ingest"]) == {"leader/a": b"1"}
+        assert await eventually(lambda: heard) == [b"order"]
+
+
 async def _ignore(_):
     pass
 
