@@ -6,10 +6,10 @@ import pytest
 
 from dualplane.cli.local.in_memory import MemoryCluster
 from dualplane.client import Refused
-from dualplane.gateway.tenant_limits import check_limits, check_not_overtaken, standing_cap_bytes
+from dualplane.gateway.tenant_limits import QueueLimits, check_limits, check_not_overtaken
 from dualplane.schemas.limits import KIB, MIB
 from dualplane.schemas.queues import Queue, frame_queue
-from dualplane.schemas.records import StreamRecord, TenantRecord
+from dualplane.schemas.records import BrokerRoom, StreamRecord, TenantRecord
 from dualplane.schemas.site import StreamSpec
 from dualplane.schemas.tenants import TenantSpec
 from tests.support.models import jpeg
@@ -94,8 +94,8 @@ def test_queues_are_refused_before_their_parts_get_too_small_and_the_advice_is_e
     check_limits(world.records, allowed)
     for record in allowed:
         world.put(record)
-    assert standing_cap_bytes(world.records, "shop") == 512 * KIB
-    assert standing_cap_bytes(world.records, "default") is None
+    assert QueueLimits(world.records).standing_caps("shop")["standing"].max_bytes == 512 * KIB
+    assert QueueLimits(world.records).standing_caps("default")["standing"] is None
 
 
 async def test_a_tenants_queues_stay_within_max_queued_and_every_frame_gets_its_outcome(local, cluster, folder):
@@ -143,14 +143,34 @@ async def test_subscribers_share_their_part_and_caps_are_mended_and_lifted(local
     assert "raise max_queued to 2MiB" in (await subscribe(durable="d")).json()["error"]
     queues = [local.broker.find(Queue(**reply.json()["feeds"][0]["queue"])) for reply in admitted]
     queues.append(local.broker.find(frame_queue("shop/a", "live")))
-    assert sum(queue.cap_bytes for queue in queues) == MIB
+    assert sum(queue.max_bytes for queue in queues) == MIB
 
     await local.stop("gateway")
     for group in ("standing", "passing"):
         await local.broker.cap("shop", group, None)
     await local.start("gateway", "gateway")
-    await eventually(lambda: all(queue.cap_bytes for queue in queues))
-    assert sum(queue.cap_bytes for queue in queues) == MIB
+    await eventually(lambda: all(queue.cap for queue in queues))
+    assert sum(queue.max_bytes for queue in queues) == MIB
 
     await apply(local, folder, site("", "a"))
-    assert {queue.cap_bytes for queue in queues} == {None}
+    assert [queue.max_bytes for queue in queues] == [queue.spec.max_bytes for queue in queues]
+
+
+async def test_the_default_follows_the_broker_and_the_tenants_and_shows_in_the_status(local, cluster, http, folder):
+    async def limits():
+        return {each.name: (each.max_queued, each.max_queued_on_disk) for each in (await cluster.status()).tenants}
+
+    await apply(local, folder, site("", "a"))
+    local.broker.room = BrokerRoom(memory_bytes=64 * MIB, disk_bytes=400 * MIB)
+    await local.stop("gateway")
+    await local.start("gateway", "gateway")
+    found = await limits()
+    assert sum(memory for memory, _ in found.values()) == pytest.approx(4 * MIB, abs=10)
+    assert sum(disk for _, disk in found.values()) == pytest.approx(200 * MIB, abs=10)
+    assert local.broker.find(frame_queue("shop/a", "live")).max_bytes <= found["shop"][0] / 2
+    replies = [await http.post("/v1/subscriptions", json={"pattern": "shop/*"}) for _ in range(5)]
+    assert "the default max_queued of tenant shop" in replies[-1].json()["error"]
+
+    await apply(local, folder, site("max_queued: 1GiB", "a"))
+    assert (await limits())["shop"] == (1024 * MIB, None)
+    assert local.broker.find(frame_queue("shop/a", "live")).max_bytes == 32 * MIB

@@ -7,12 +7,13 @@ import logging
 import pytest
 
 from dualplane.gateway.outputs.backlog import OverflowCheck, backlog_bound
+from dualplane.gateway.tenant_limits import BacklogCap
 from dualplane.runtime.data import Missing
 from dualplane.runtime.store import Store
 from dualplane.schemas import queues
 from dualplane.schemas.limits import KIB, MIB
 from dualplane.schemas.outputs import OutputSpec, Selection
-from dualplane.schemas.queues import output_queue, selection_queue
+from dualplane.schemas.queues import Cap, output_queue, selection_queue
 from dualplane.schemas.records import OutputRecord
 from tests.outputs.conftest import hook
 from tests.support.waiting import eventually
@@ -216,7 +217,10 @@ async def test_the_backlog_of_an_output_that_version_1_stored_is_sent(real_site,
 
 
 def test_a_backlog_may_use_its_tenants_cap_or_half_of_its_queue():
-    assert backlog_bound(QUEUE, MIB, mean_bytes=KIB) == 1024
+    assert backlog_bound(QUEUE, BacklogCap(Cap(MIB), is_default=False), mean_bytes=KIB, kept=5000) == 1024
+    default = BacklogCap(Cap(MIB, 2000), is_default=True)
+    assert [backlog_bound(QUEUE, default, KIB, kept) for kept in (0, 5000, 10**6)] == [1024, 5000, 100_000]
+    assert backlog_bound(QUEUE, default, mean_bytes=100) == 2000
     assert backlog_bound(QUEUE, None, mean_bytes=MIB) == 128
     assert backlog_bound(QUEUE, None, mean_bytes=KIB) == 100_000
 

@@ -75,6 +75,8 @@ class Sharing(Message):
     """By tenant."""
     readers: dict[str, Readers | None] | None = None
     """By tenant, for those that have any. None where they are too many to tell."""
+    max_waiting_bytes: dict[str, int] = {}
+    """By tenant, for its live frames together."""
 
 
 class Measure(Message):

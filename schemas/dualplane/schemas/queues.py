@@ -5,7 +5,7 @@ A broker cannot change a queue's arguments, so any change to them here needs a n
 
 import hashlib
 import re
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from dualplane.schemas.codec import Value
 from dualplane.schemas.limits import MIB
@@ -21,11 +21,19 @@ _PREVIEW = "preview."
 _BACKLOG = "backlog."
 _BACKLOG_MESSAGES = 200_000
 
-Group = Literal["standing", "passing", "previews", "backlogs"]
+Group = Literal["standing", "passing", "previews", "backlogs", "live", "lossless", "subscriptions"]
 """A standing queue lasts until it is deleted, and a passing one while it has a reader. Previews are the gateway's.
 
 So are outputs' backlogs. The gateway keeps them within a tenant's cap, since the broker would shed without a count.
+The last three are among the standing queues, which are capped either all together or by these.
 """
+
+
+class Cap(NamedTuple):
+    """What each queue of a group may hold, where that is less than its own bound."""
+
+    max_bytes: int
+    max_messages: int | None = None
 
 
 class Queue(Value):
@@ -48,6 +56,12 @@ class Queue(Value):
         if self.name.startswith(_BACKLOG):
             return "backlogs"
         return "passing" if self.expires_s else "standing"
+
+    @property
+    def subgroup(self) -> Group | None:
+        if self.carries == "frames":
+            return "lossless" if self.lossless else "live"
+        return "subscriptions" if self.lossless else None
 
     @property
     def is_persistent(self) -> bool:

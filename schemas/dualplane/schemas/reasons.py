@@ -2,7 +2,17 @@
 
 from typing import Final
 
-from dualplane.schemas.results import BAD_FRAME, DROPPED, FAILED, LATE, OFFLINE, SHED_BY_BROKER, SKIPPED, STILL
+from dualplane.schemas.results import (
+    BAD_FRAME,
+    DROPPED,
+    FAILED,
+    LATE,
+    OFFLINE,
+    SHED_BY_BROKER,
+    SHED_BY_WORKER,
+    SKIPPED,
+    STILL,
+)
 
 NO_MOTION: Final = "no motion"
 CAMERA_DOWN: Final = "camera down"
@@ -32,4 +42,4 @@ _BY_STATUS: dict[str, str] = {
 
 def short_reason(status: str, reason: str | None) -> str:
     """A result's own reason has figures and producers' words in it, and so no end of variety."""
-    return QUEUE_FULL if reason in (SHED_BY_BROKER, SKIPPED) else _BY_STATUS[status]
+    return QUEUE_FULL if reason in (SHED_BY_BROKER, SHED_BY_WORKER, SKIPPED) else _BY_STATUS[status]

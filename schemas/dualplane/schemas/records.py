@@ -250,6 +250,17 @@ class MeterRecord(UsageRecord):
     """The latest start of any process whose reading was dropped."""
 
 
+class BrokerRoom(Record):
+    """What the smallest node of RabbitMQ has, from which the default `max_queued` follows. Gateways write it."""
+
+    kind: ClassVar[str] = "broker_room"
+    name: str = "least"
+    memory_bytes: int
+    """With more in use it raises an alarm."""
+    disk_bytes: int | None = None
+    """What is free above its reserve, if it tells."""
+
+
 def profile_name(identity: str, device_name: str) -> str:
     return f"{identity}/{device_name}"
 
@@ -262,6 +273,7 @@ RECORDS: tuple[type[Record], ...] = (
     OutputRecord,
     CursorRecord,
     RetiredQueue,
+    BrokerRoom,
     TokenRecord,
     AdminTokenRecord,
     DrainRecord,

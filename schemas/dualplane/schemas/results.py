@@ -17,6 +17,7 @@ BAD_FRAME: Final = "bad_frame"
 FAILED: Final = "failed"
 
 SHED_BY_BROKER: Final = "the broker shed it before a worker took it"
+SHED_BY_WORKER: Final = "more of its tenant's frames were waiting than its max_queued allows"
 WITHHELD: Final = "the producer withheld it, because the stream's worker is overloaded"
 SKIPPED: Final = "its producer skipped it, because the broker did not take its frames in time"
 SUBSCRIPTION_FULL: Final = "the durable subscription was full"

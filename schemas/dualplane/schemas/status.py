@@ -100,6 +100,11 @@ class TenantStatus(Value):
     used: float
     bytes_per_s: float
     streams: int
+    max_queued: int | None = None
+    """The bytes that may wait on each broker: as the site file sets them, or else its part of the broker's memory."""
+    max_queued_on_disk: int | None = None
+    """Beside a default `max_queued`, its part of the broker's disk."""
+    max_queued_is_default: bool = False
 
 
 class SubscriptionStatus(Value):

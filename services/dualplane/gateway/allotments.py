@@ -1,4 +1,4 @@
-"""Keeps the caps on the brokers' queues in step with each tenant's `max_queued`."""
+"""Keeps the caps on the brokers' queues in step with each tenant's `max_queued`, and its default with the brokers."""
 
 import asyncio
 import contextlib
@@ -6,46 +6,87 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 
 from dualplane.gateway.site_plan import tenants
-from dualplane.gateway.tenant_limits import cap_bytes, check_room_for_reader, max_queued, standing_cap_bytes
-from dualplane.policy.records import Records
-from dualplane.runtime.data import Topology
-from dualplane.schemas.queues import Group
+from dualplane.gateway.tenant_limits import QueueLimits
+from dualplane.policy.queue_budgets import is_news, stored_room
+from dualplane.runtime.control import Conflict
+from dualplane.runtime.data import Missing, Topology
+from dualplane.runtime.store import Store
+from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.queues import Cap, Group
+from dualplane.schemas.records import BrokerRoom
+
+_UNEVEN = Cap(0)
+"""Stands for a cap on which the brokers differ, and equals none that is wanted."""
 
 
 class Allotments:
-    def __init__(self, records: Records, topology: Topology) -> None:
-        self._records = records
+    def __init__(self, store: Store, topology: Topology) -> None:
+        self._store = store
         self._topology = topology
+        self._set: dict[tuple[str, Group], Cap] = {}
+        """What the brokers are known to have. Each repair asks them again."""
         # A cap is worked out inside its turn, so the last one written is the newest.
-        self._turns = defaultdict[tuple[str, Group], asyncio.Lock](asyncio.Lock)
+        self._standing_turn = asyncio.Lock()
+        self._passing_turns = defaultdict[str, asyncio.Lock](asyncio.Lock)
 
-    async def cap_standing(self, tenant: str) -> None:
-        async with self._turns[tenant, "standing"]:
-            await self._topology.cap(tenant, "standing", standing_cap_bytes(self._records, tenant))
+    @property
+    def limits(self) -> QueueLimits:
+        return QueueLimits(self._store.records)
+
+    async def cap_standing(self) -> None:
+        """Of every tenant, since one's queues change the others' defaults."""
+        async with self._standing_turn:
+            limits, known = self.limits, tenants(self._store.records)
+            self._set = {key: cap for key, cap in self._set.items() if key[0] in known}
+            for tenant in known:
+                for group, cap in limits.standing_caps(tenant).items():
+                    await self._cap(tenant, group, cap)
 
     async def cap_passing(self, tenant: str) -> None:
-        async with self._turns[tenant, "passing"]:
-            each_bytes = None
-            if limit_bytes := max_queued(self._records, tenant):
-                each_bytes = cap_bytes(limit_bytes, "passing", await self._topology.count_passing(tenant))
-            await self._topology.cap(tenant, "passing", each_bytes)
+        async with self._passing_turns[tenant]:
+            with contextlib.suppress(Missing):  # As in `_cap`.
+                readers = await self._topology.count_passing(tenant)
+                await self._cap(tenant, "passing", self.limits.passing_cap(tenant, readers))
 
     @contextlib.asynccontextmanager
     async def room_for_reader(self, tenant: str) -> AsyncIterator[None]:
         """Declare one passing queue inside."""
-        if (limit_bytes := max_queued(self._records, tenant)) is None:
-            yield
-            return
-        async with self._turns[tenant, "passing"]:
-            readers = await self._topology.count_passing(tenant) + 1
-            check_room_for_reader(tenant, limit_bytes, readers)
-            await self._topology.cap(tenant, "passing", cap_bytes(limit_bytes, "passing", readers))
+        async with self._passing_turns[tenant]:
+            limits, readers = self.limits, 1
+            with contextlib.suppress(Missing):
+                readers += await self._topology.count_passing(tenant)
+            limits.check_room_for_reader(tenant, readers)
+            await self._cap(tenant, "passing", limits.passing_cap(tenant, readers))
             yield
 
     async def repair(self) -> None:
-        """For a broker that was down or lost its caps, for readers that have left, and for races between gateways."""
-        capped = await self._topology.capped()
-        for tenant in tenants(self._records):
-            if tenant in capped or max_queued(self._records, tenant):
-                await self.cap_standing(tenant)
-                await self.cap_passing(tenant)
+        """For a broker that changed or lost its caps, for readers that have left, and for races between gateways."""
+        await self._note_room()
+        async with self._standing_turn:
+            brokers = await self._topology.caps()
+            self._set = {
+                key: cap if all(other.get(key) == cap for other in brokers) else _UNEVEN
+                for caps in brokers
+                for key, cap in caps.items()
+            }
+        await self.cap_standing()
+        for tenant in tenants(self._store.records):
+            await self.cap_passing(tenant)
+
+    async def _note_room(self) -> None:
+        """It is stored, so that all gateways give the same answers, also while RabbitMQ is down."""
+        if not (rooms := await self._topology.rooms()):
+            return
+        disks = [each.disk_bytes for each in rooms if each.disk_bytes is not None]
+        least = BrokerRoom(memory_bytes=min(each.memory_bytes for each in rooms), disk_bytes=min(disks, default=None))
+        if is_news(least, stored_room(self._store.records)):
+            with contextlib.suppress(Conflict, Unavailable):  # The next repair tries again.
+                await self._store.put(least)
+
+    async def _cap(self, tenant: str, group: Group, cap: Cap | None) -> None:
+        if self._set.get((tenant, group)) == cap:
+            return
+        with contextlib.suppress(Missing):  # The broker lacks the tenant, and the next repair sees to both.
+            await self._topology.cap(tenant, group, cap)
+            self._set.pop((tenant, group), None)
+            self._set |= {(tenant, group): cap} if cap else {}

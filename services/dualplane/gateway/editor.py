@@ -25,7 +25,6 @@ from dualplane.gateway.site_plan import (
     tenants,
     unknown_model,
 )
-from dualplane.gateway.tenant_limits import max_queued
 from dualplane.policy.records import Records
 from dualplane.policy.roster import HEARTBEAT_PERIOD_S, Roster
 from dualplane.runtime.brokers import OUT_OF_ORDER, DataPlanes, on_each
@@ -93,7 +92,7 @@ class Editor:
     ) -> None:
         self._outputs = outputs
         self._dry_runs = dry_runs
-        self._allotments = Allotments(store.records, topology)
+        self._allotments = Allotments(store, topology)
         self._bindings = Bindings(store, roster, topology, queue_of)
         self._store = store
         self._roster = roster
@@ -199,22 +198,20 @@ class Editor:
 
     async def perform(self, *steps: Step) -> None:
         """Caps are set once for all steps, since each change of one touches all its queues."""
-        limits = {tenant: max_queued(self.records, tenant) for tenant in tenants(self.records)}
+        known = tenants(self.records)
         for retires, group in itertools.groupby(steps, _retires_frame_queue):
             if retires:
                 await self._retire(list(group))
             else:
                 for step in group:
                     await self._perform(step)
-                    if isinstance(step.new, TenantRecord) and step.new.name not in limits:
+                    if isinstance(step.new, TenantRecord) and step.new.name not in known:
                         await asyncio.gather(*(notify(step.new.name) for notify in self.on_new_tenant))
-        touched = {tenant_of(step.change.name) for step in steps if queue_of(step.old or step.new)}
-        for tenant in tenants(self.records):
-            limit = max_queued(self.records, tenant)
-            if limit != limits.get(tenant):
-                await self._allotments.cap_passing(tenant)
-            if limit != limits.get(tenant) or (limit and tenant in touched):
-                await self._allotments.cap_standing(tenant)
+        edited = [step.change.name for step in steps if isinstance(step.old or step.new, TenantRecord)]
+        if edited or any(queue_of(step.old or step.new) for step in steps):
+            await self._allotments.cap_standing()
+        for tenant in edited:
+            await self._allotments.cap_passing(tenant)
 
     async def _retire(self, steps: list[Step]) -> None:
         """Many at once, since each queue is deleted only when its worker has heard of the change and let go."""

@@ -12,6 +12,7 @@ from dualplane.gateway.health.streams import gathered, troubles_of
 from dualplane.gateway.site_plan import tenants
 from dualplane.gateway.stream_status import StreamCondition, stream_condition
 from dualplane.gateway.subscription_status import subscription_problems, subscription_statuses
+from dualplane.gateway.tenant_limits import QueueLimits
 from dualplane.gateway.tenant_view import condition_for_tenant, subscription_for_tenant
 from dualplane.policy.leadership import leader
 from dualplane.policy.loads import is_draining
@@ -53,7 +54,7 @@ def build_status(
 ) -> Status:
     """With every problem, also those that another explains. `for_tenants` words streams and subscriptions for them."""
     pool = Pool(records, roster)
-    tenancy = Tenancy(pool, records, roster)
+    tenancy, limits = Tenancy(pool, records, roster), QueueLimits(records)
     conditions = [
         stream_condition(stream, records, roster, seen.standstills.get(name))
         for name, stream in sorted(records.of(StreamRecord).items())
@@ -77,7 +78,7 @@ def build_status(
         services=services,
         streams=streams,
         models=[_model(model, roster) for _, model in sorted(records.of(ModelRecord).items())],
-        tenants=[_tenant(name, tenancy, stream_counts[name]) for name in tenants(records)],
+        tenants=[_tenant(name, tenancy, limits, stream_counts[name]) for name in tenants(records)],
         subscriptions=subscriptions,
         jobs=list(seen.jobs),
         problems=[
@@ -172,8 +173,8 @@ def _worker(member: Member, records: Records, roster: Roster, pool: Pool) -> Wor
     )
 
 
-def _tenant(name: str, tenancy: Tenancy, streams: int) -> TenantStatus:
-    served = tenancy.served(name)
+def _tenant(name: str, tenancy: Tenancy, limits: QueueLimits, streams: int) -> TenantStatus:
+    served, budget = tenancy.served(name), limits.budgets.get(name)
     return TenantStatus(
         name=name,
         guaranteed=round(tenancy.guaranteed_share(name), 3),
@@ -182,6 +183,9 @@ def _tenant(name: str, tenancy: Tenancy, streams: int) -> TenantStatus:
         used=round(served.compute, 3),
         bytes_per_s=round(served.bandwidth),
         streams=streams,
+        max_queued=budget.memory_bytes if budget else limits.explicit[name],
+        max_queued_on_disk=budget.disk_bytes if budget else None,
+        max_queued_is_default=budget is not None,
     )
 
 

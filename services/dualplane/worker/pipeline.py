@@ -15,7 +15,7 @@ from dualplane.runtime.service import Spawn
 from dualplane.runtime.timing import now_s, wait_until
 from dualplane.schemas.checkpoint import Suspicion
 from dualplane.schemas.control import Readers
-from dualplane.schemas.results import FAILED, LATE, Timings
+from dualplane.schemas.results import DROPPED, FAILED, LATE, SHED_BY_WORKER, Timings
 from dualplane.schemas.site import Delivery
 from dualplane.worker.batching import shed_late, take_batch
 from dualplane.worker.checkpointer import Checkpointer
@@ -27,6 +27,7 @@ from dualplane.worker.job import Job
 from dualplane.worker.meter import Meter
 from dualplane.worker.outbox import Outbox
 from dualplane.worker.shelf import ShelvedModel
+from dualplane.worker.waiting_limits import WaitingLimits
 from dualplane.worker.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
@@ -63,6 +64,7 @@ class Pipeline:
         self.decoding = DecodingPool(sum(device.slots for device in devices.reports()))
         self.inference = Inference(worker, devices, watchdog, self.decoding)
         self.turns = Turns()
+        self.waiting_limits = WaitingLimits()
         self.meter = Meter(devices.reports(), self.turns)
         self._splitter = devices.splitter
         self._spawn = spawn
@@ -102,6 +104,9 @@ class Pipeline:
             return
         self.offer(flow)
         self._ready[flow] = self.routes[flow].model
+        for job in self.waiting_limits.shed(flow, self._ready):
+            self.inference.finish(job, self.routes[job.flow].model.record, DROPPED, reason=SHED_BY_WORKER)
+            self.offer(job.flow)
         if not self._dispatch_due and self._splitter.has_free_slot:
             # Not at once, so that frames that came in one read from the socket share a batch.
             self._dispatch_due = True

@@ -101,6 +101,7 @@ class Worker(Service[Letter]):
             case Sharing():
                 self._pipeline.turns.agree(letter.terms)
                 self._pipeline.hear_readers(letter.readers)
+                self._pipeline.waiting_limits.max_bytes = letter.max_waiting_bytes
             case Measure() if letter.device in self._devices.working and (
                 not self._measuring or self._measuring.done()
             ):

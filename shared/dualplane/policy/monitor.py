@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from dualplane.policy.audiences import readers_by_tenant
 from dualplane.policy.placement import Pool
+from dualplane.policy.queue_budgets import max_waiting_bytes
 from dualplane.policy.reclaiming import Reclaimer, Shift
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Roster
 from dualplane.policy.tenancy import Tenancy, is_shared
 from dualplane.policy.terms import plan_terms
-from dualplane.schemas.control import Sharing
+from dualplane.schemas.control import Sharing, Terms
 from dualplane.schemas.records import Assignment
 
 PERIOD_S = 0.5
@@ -40,10 +41,13 @@ class LoadMonitor:
     def review(self, records: Records, roster: Roster, now_s: float) -> Review:
         self._reviewed_s = now_s
         workers = [worker.name for worker in roster.alive("worker")]
-        readers = readers_by_tenant(records)
-        if not is_shared(records) and not any(each.paused for each in records.of(Assignment).values()):
-            return Review(dict.fromkeys(workers, Sharing(readers=readers)), [])
-        tenancy = Tenancy(Pool(records, roster), records, roster)
-        terms = plan_terms(tenancy)
-        sharing = {worker: Sharing(terms=terms.get(worker, {}), readers=readers) for worker in workers}
-        return Review(sharing, self._reclaimer.advise(tenancy, records, roster, now_s))
+        readers, waiting = readers_by_tenant(records), max_waiting_bytes(records)
+        terms, shifts = dict[str, dict[str, Terms]](), list[Shift]()
+        if is_shared(records) or any(each.paused for each in records.of(Assignment).values()):
+            tenancy = Tenancy(Pool(records, roster), records, roster)
+            terms, shifts = plan_terms(tenancy), self._reclaimer.advise(tenancy, records, roster, now_s)
+        sharing = {
+            worker: Sharing(terms=terms.get(worker, {}), readers=readers, max_waiting_bytes=waiting[worker])
+            for worker in workers
+        }
+        return Review(sharing, shifts)

@@ -6,13 +6,14 @@ import zlib
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from dualplane.runtime.data import Binding, Contents, DataPlane, Permission, Permissions, Topology
+from dualplane.runtime.data import Binding, Caps, Contents, DataPlane, Permission, Permissions, Topology
 from dualplane.schemas.checkup import LaneCheck
 from dualplane.schemas.disks import DiskReport
 from dualplane.schemas.errors import DualplaneError, NotFound, Unauthorized, Unavailable
 from dualplane.schemas.health import Alarm
 from dualplane.schemas.heartbeat import LaneReport
-from dualplane.schemas.queues import Group, Queue
+from dualplane.schemas.queues import Cap, Group, Queue
+from dualplane.schemas.records import BrokerRoom
 
 Party = TypeVar("Party")
 T = TypeVar("T")
@@ -111,14 +112,17 @@ class Topologies:
         lacking = await on_each(self._up, lambda each: each.absent(tenant, queues), (Unavailable,))
         return list(dict.fromkeys(queue for queues in lacking.values() for queue in queues))
 
-    async def cap(self, tenant: str, group: Group, each_bytes: int | None) -> None:
-        await on_each(self._up, lambda each: each.cap(tenant, group, each_bytes))
+    async def cap(self, tenant: str, group: Group, cap: Cap | None) -> None:
+        await on_each(self._up, lambda each: each.cap(tenant, group, cap))
 
     async def lift_ack_timeout(self, tenants: Sequence[str]) -> None:
         await on_each(self._up, lambda each: each.lift_ack_timeout(tenants))
 
-    async def capped(self) -> set[str]:
-        return set[str]().union(*(await on_each(self._up, lambda each: each.capped())).values())
+    async def caps(self) -> list[Caps]:
+        return [caps for brokers in (await on_each(self._up, lambda each: each.caps())).values() for caps in brokers]
+
+    async def rooms(self) -> list[BrokerRoom]:
+        return [room for nodes in (await on_each(self._up, lambda each: each.rooms())).values() for room in nodes]
 
     async def count_passing(self, tenant: str) -> int:
         return max((await on_each(self._up, lambda each: each.count_passing(tenant))).values())

@@ -14,7 +14,8 @@ from dualplane.schemas.disks import DiskReport
 from dualplane.schemas.errors import NotFound, Refused
 from dualplane.schemas.health import Alarm
 from dualplane.schemas.heartbeat import LaneReport
-from dualplane.schemas.queues import Group, Queue
+from dualplane.schemas.queues import Cap, Group, Queue
+from dualplane.schemas.records import BrokerRoom
 
 PREFETCH = 32
 """The same for every consumer of frames, or a quorum queue would return a dead owner's out of order."""
@@ -165,6 +166,10 @@ class DataPlane(Protocol):
         """Ends every lease."""
 
 
+Caps = dict[tuple[str, Group], Cap]
+"""By tenant and group."""
+
+
 class Topology(Protocol):
     """What only the gateway may do to the broker. Every call can be repeated."""
 
@@ -192,8 +197,8 @@ class Topology(Protocol):
     async def absent(self, tenant: str, queues: Sequence[Queue]) -> list[Queue]:
         """Those of the queues that need declaring. Raises `Missing` if the tenant does."""
 
-    async def cap(self, tenant: str, group: Group, each_bytes: int | None) -> None:
-        """Lowers `max_bytes` for each queue of the group, present or future. None lifts the cap.
+    async def cap(self, tenant: str, group: Group, cap: Cap | None) -> None:
+        """Lowers the bounds of each queue of the group, present or future. None lifts the cap.
 
         A lossless queue that holds more keeps it all. Any other sheds its oldest.
         """
@@ -201,8 +206,11 @@ class Topology(Protocol):
     async def lift_ack_timeout(self, tenants: Sequence[str]) -> None:
         """Lets their consumers hold a message for any time, if the broker allows that. A new tenant's already may."""
 
-    async def capped(self) -> set[str]:
-        """The tenants that have any cap."""
+    async def caps(self) -> list[Caps]:
+        """Those of each broker that answers."""
+
+    async def rooms(self) -> list[BrokerRoom]:
+        """Of each node that tells. One that has just started may not."""
 
     async def count_passing(self, tenant: str) -> int: ...
 

@@ -104,6 +104,11 @@
   sampling: {fps: 5.0, loop: false}
   horizon: 23
   stopped: true
+- kind: broker_room
+  v: 1
+  name: least
+  memory_bytes: 2000000000
+  disk_bytes: 50000000000
 - kind: retired
   v: 1
   name: security/dock

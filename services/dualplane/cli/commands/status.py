@@ -10,6 +10,8 @@ from dualplane.cli.output import Json, counted, moment, print_problem, print_tab
 from dualplane.cli.subscription_view import print_subscriptions
 from dualplane.client import Status
 from dualplane.client.blocking import connect
+from dualplane.schemas.limits import MIB
+from dualplane.schemas.status import TenantStatus
 
 
 def status(
@@ -63,13 +65,13 @@ def _print_tables(now: Status) -> None:
         for s in now.streams
     ]
     tenants = [
-        (t.name, f"{t.used:.0%}", f"{t.guaranteed:.0%}", f"{t.ceiling:.0%}", f"{t.weight:g}", t.streams)
+        (t.name, f"{t.used:.0%}", f"{t.guaranteed:.0%}", f"{t.ceiling:.0%}", f"{t.weight:g}", t.streams, _queued(t))
         for t in now.tenants
     ]
     for headings, rows in (
         (("WORKER", "STATE", "HOST", "DEVICES", "LOAD", "LANES", "STREAMS"), workers),
         (("STREAM", "STATE", "WORKER", "MODEL", "DELIVERY", "FPS", "P99", "OUTCOMES"), streams),
-        (("TENANT", "USED", "GUARANTEED", "CEILING", "WEIGHT", "STREAMS"), tenants),
+        (("TENANT", "USED", "GUARANTEED", "CEILING", "WEIGHT", "STREAMS", "MAX QUEUED"), tenants),
     ):
         if rows:
             print_table(headings, rows)
@@ -80,3 +82,13 @@ def _print_tables(now: Status) -> None:
     if now.jobs:
         print_jobs(now.jobs, time.time())
         report("")
+
+
+def _queued(tenant: TenantStatus) -> str:
+    disk = "" if tenant.max_queued_on_disk is None else f", {_size(tenant.max_queued_on_disk)} on disk"
+    return _size(tenant.max_queued or 0) + (f"{disk} (default)" if tenant.max_queued_is_default else "")
+
+
+def _size(size_bytes: int) -> str:
+    mib = size_bytes / MIB
+    return f"{mib:.0f}MiB" if mib < 1024 else f"{mib / 1024:.1f}GiB"

@@ -12,6 +12,7 @@ from collections import deque
 
 from dualplane.gateway.outputs.accounts import Account, Dropped
 from dualplane.gateway.outputs.parcels import Parcel, parcels_in
+from dualplane.gateway.tenant_limits import BacklogCap
 from dualplane.runtime.data import PREFETCH, Consumer, DataPlane, Delivered, Missing
 from dualplane.runtime.timing import now_s, wait_for_any
 from dualplane.schemas.codec import Malformed
@@ -23,10 +24,16 @@ log = logging.getLogger(__name__)
 _REFILL_S = 0.2
 
 
-def backlog_bound(queue: Queue, cap_bytes: int | None, mean_bytes: float) -> int:
-    """In batches. The broker does not know `cap_bytes`, so all of that can be used."""
-    max_bytes = min(queue.max_bytes / 2, cap_bytes or math.inf)
-    return max(int(min((queue.max_messages or math.inf) / 2, max_bytes / max(mean_bytes, 1))), PREFETCH)
+def backlog_bound(queue: Queue, limit: BacklogCap | None, mean_bytes: float, kept: int = 0) -> int:
+    """In batches. The broker does not know the cap, so all of that can be used.
+
+    Nobody chose a default cap, so it only stops a backlog from growing past the `kept` batches that it has already.
+    """
+    bound = min((queue.max_messages or math.inf) / 2, queue.max_bytes / 2 / max(mean_bytes, 1))
+    if limit:
+        capped = min(limit.cap.max_messages or math.inf, limit.cap.max_bytes / max(mean_bytes, 1))
+        bound = min(bound, max(capped, kept) if limit.is_default else capped)
+    return max(int(bound), PREFETCH)
 
 
 class OverflowCheck:
@@ -77,6 +84,7 @@ class Backlog:
         self.held: deque[Delivered] = deque()  # The broker's prefetch bounds it.
         self.length = 0
         self.excess = 0
+        self._kept: int | None = None
         self._account = account
         self._selection = selection
         self._data = data
@@ -103,6 +111,7 @@ class Backlog:
         self._consumer = await self._data.consume(self.queue, receive)
         self._overflow = OverflowCheck(self.queue)
         self._note_length(waiting)
+        self._kept = waiting if self._kept is None else self._kept
 
     async def close(self) -> None:
         """What is held goes back to the queue."""
@@ -142,13 +151,14 @@ class Backlog:
             self._account.count_gap("unreadable")
             return []
 
-    async def measure(self, cap_bytes: int | None) -> None:
+    async def measure(self, limit: BacklogCap | None) -> None:
         is_long = max(len(self.held), self.length) >= PREFETCH // 2
         waiting = (await self._data.backlog(self.queue)).waiting if is_long else 0
         self._note_length(waiting + len(self.held))
         if self.held:
             mean_bytes = sum(len(each.body) for each in self.held) / len(self.held)
-            self.excess = max(self.length - backlog_bound(self.queue, cap_bytes, mean_bytes), 0)
+            self.excess = max(self.length - backlog_bound(self.queue, limit, mean_bytes, self._kept or 0), 0)
+            self._kept = self.length - self.excess
 
     def count_oldest_as_lost(self, most: int, cause: Dropped) -> int:
         """Of those that are held. Returns how many, which are then to be finished."""

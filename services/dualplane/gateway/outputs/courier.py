@@ -11,6 +11,7 @@ from dualplane.gateway.outputs.accounts import Accounts
 from dualplane.gateway.outputs.backlog import Backlog
 from dualplane.gateway.outputs.parcels import Parcel
 from dualplane.gateway.outputs.sink import Sink, Undelivered, pause_s
+from dualplane.gateway.tenant_limits import BacklogCap
 from dualplane.runtime.data import DataPlane, Delivered, Locked
 from dualplane.runtime.timing import first_to_end, now_s, wait_for_any
 from dualplane.schemas.errors import DualplaneError, Unavailable
@@ -32,7 +33,7 @@ class Courier:
         accounts: Accounts,
     ) -> None:
         """Each selection has a queue. The last is the one that fills, and its lease decides which gateway sends."""
-        self.cap_bytes: int | None = None
+        self.cap: BacklogCap | None = None
         """Each queue's part of its tenant's `max_queued`."""
         self._output = output
         self._data = data
@@ -121,7 +122,7 @@ class Courier:
         for backlog in self._backlogs:
             if not backlog.is_open:
                 await backlog.open_if_filled()
-            await backlog.measure(self.cap_bytes)
+            await backlog.measure(self.cap)
             while backlog.excess and not backlog.is_lost and await backlog.has_batch():
                 count = backlog.count_oldest_as_lost(backlog.excess, "backlog_full")
                 await self._accounts.save()  # First, or a crash would lose them without a count.

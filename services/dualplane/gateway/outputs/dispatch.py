@@ -15,7 +15,7 @@ from dualplane.gateway.outputs.queues import OutputQueues
 from dualplane.gateway.outputs.rejected import RejectedMessages
 from dualplane.gateway.outputs.sink import ClosedSink, Sink
 from dualplane.gateway.outputs.webhook import Webhook
-from dualplane.gateway.tenant_limits import standing_cap_bytes
+from dualplane.gateway.tenant_limits import QueueLimits
 from dualplane.policy.records import Records
 from dualplane.runtime.brokers import DataPlanes
 from dualplane.runtime.data import Topology
@@ -73,13 +73,13 @@ class Dispatch:
             if self._running[name].task.done():
                 del self._running[name]
         outputs = self._records.of(OutputRecord)
-        caps = {tenant: standing_cap_bytes(self._records, tenant) for tenant in set(map(tenant_of, outputs))}
+        limits = QueueLimits(self._records)
         for name, output in outputs.items():
             running = self._running.get(name)
             if running is None or running.output != output or running.stop.is_set():
                 running = self._running[name] = self._start(output, running)
             for courier in running.couriers:
-                courier.cap_bytes = caps[tenant_of(name)]
+                courier.cap = limits.backlog_cap(tenant_of(name))
 
     async def discard(self, output: OutputRecord) -> None:
         """Counts all that a deleted output leaves unsent, and deletes its queues."""

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from dualplane.runtime.data import Binding, Contents, Delivered, Full, Missing, Permission, Permissions
+from dualplane.runtime.data import Binding, Caps, Contents, Delivered, Full, Missing, Permission, Permissions
 from dualplane.schemas.disks import DiskReport
 from dualplane.schemas.health import Alarm
-from dualplane.schemas.queues import Group, Queue
+from dualplane.schemas.queues import Cap, Group, Queue
+from dualplane.schemas.records import BrokerRoom
 
 
 class Stored(NamedTuple):
@@ -37,7 +38,7 @@ class MemoryQueue:
     """Like a real queue, it would serve several consumers in turn. Only the lock keeps them to one."""
 
     spec: Queue
-    cap_bytes: int | None = None
+    cap: Cap | None = None
     disorder: random.Random | None = None
     keys: set[str] = field(default_factory=set)
     """Those that lead results to it."""
@@ -55,7 +56,7 @@ class MemoryQueue:
 
     @property
     def max_bytes(self) -> int:
-        return min(self.spec.max_bytes, self.cap_bytes or self.spec.max_bytes)
+        return min(self.spec.max_bytes, (self.cap or self.spec).max_bytes)
 
     def offer(self, message: Stored) -> bool:
         if self.spec.lossless and self._over_limit():
@@ -128,7 +129,8 @@ class MemoryQueue:
         return message
 
     def _over_limit(self) -> bool:
-        too_many = self.spec.max_messages is not None and len(self.ready) > self.spec.max_messages
+        bounds = (self.spec.max_messages, self.cap and self.cap.max_messages)
+        too_many = any(len(self.ready) > most for most in bounds if most)
         return too_many or self.ready_bytes > self.max_bytes
 
 
@@ -139,7 +141,9 @@ class MemoryBroker:
         """With `disorder`, results queues give their returned messages in any order."""
         self._disorder = disorder
         self._tenants: dict[str, dict[str, MemoryQueue]] = {}
-        self._caps: dict[tuple[str, Group], int | None] = {}
+        self._caps: Caps = {}
+        self.room = BrokerRoom(memory_bytes=2**33, disk_bytes=2**40)
+        """What it claims to have."""
         self._users: set[str] = set()
         self._permissions: Permissions = {}
 
@@ -168,7 +172,7 @@ class MemoryBroker:
         self._tenants.setdefault(tenant, {})
 
     async def remove_tenant(self, tenant: str) -> None:
-        self._caps = {key: each_bytes for key, each_bytes in self._caps.items() if key[0] != tenant}
+        self._caps = {key: cap for key, cap in self._caps.items() if key[0] != tenant}
         self._permissions = {key: each for key, each in self._permissions.items() if key[1] != tenant}
         for queue in self._tenants.pop(tenant, {}).values():
             queue.end_leases()
@@ -177,7 +181,7 @@ class MemoryBroker:
         if queue.carries == "frames":
             await self.rebind(queue.tenant, add=bindings or (), remove=())
         declared = self._queues(queue.tenant).setdefault(
-            queue.name, MemoryQueue(queue, self._caps.get((queue.tenant, queue.group)), self._disorder)
+            queue.name, MemoryQueue(queue, self._cap_of(queue), self._disorder)
         )
         if queue.carries == "results":
             declared.keys.update([queue.binding] if bindings is None else (each.key for each in bindings))
@@ -205,18 +209,22 @@ class MemoryBroker:
         present = self._queues(tenant)
         return [queue for queue in queues if queue.name not in present]
 
-    async def cap(self, tenant: str, group: Group, each_bytes: int | None) -> None:
-        for queue in self._queues(tenant).values():
-            if queue.spec.group == group:
-                queue.cap_bytes = each_bytes
-                queue.shed()
-        self._caps[tenant, group] = each_bytes
+    async def cap(self, tenant: str, group: Group, cap: Cap | None) -> None:
+        queues = self._queues(tenant)
+        self._caps.pop((tenant, group), None)
+        self._caps |= {(tenant, group): cap} if cap else {}
+        for queue in queues.values():
+            queue.cap = self._cap_of(queue.spec)
+            queue.shed()
 
     async def lift_ack_timeout(self, tenants: Sequence[str]) -> None:
         pass
 
-    async def capped(self) -> set[str]:
-        return {tenant for (tenant, _), each_bytes in self._caps.items() if each_bytes}
+    async def caps(self) -> list[Caps]:
+        return [dict(self._caps)]
+
+    async def rooms(self) -> list[BrokerRoom]:
+        return [self.room]
 
     async def count_passing(self, tenant: str) -> int:
         return sum(queue.spec.group == "passing" for queue in self._queues(tenant).values())
@@ -250,6 +258,10 @@ class MemoryBroker:
         if found := self._queues(tenant).get(name):
             return found
         raise Missing("the queue does not exist on the broker")
+
+    def _cap_of(self, queue: Queue) -> Cap | None:
+        caps = (self._caps.get((queue.tenant, group)) for group in (queue.group, queue.subgroup) if group)
+        return next(filter(None, caps), None)
 
     def _queues(self, tenant: str) -> dict[str, MemoryQueue]:
         if tenant not in self._tenants:

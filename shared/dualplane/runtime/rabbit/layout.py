@@ -14,7 +14,13 @@ PROBE_QUEUE = "probe"
 PROBE_ARGUMENTS: FieldTable = {"x-queue-type": "quorum", "x-max-length": 1}
 
 # Not the companions, whose names end in a role: a cap could shed a note.
-MEMBERS: dict[Group, str] = {"standing": r"^(frames|subscription|output)\..*\.[0-9]+$", "passing": r"^passing\."}
+MEMBERS: dict[Group, str] = {
+    "standing": r"^(frames|subscription|output)\..*\.[0-9]+$",
+    "passing": r"^passing\.",
+    "live": r"^frames\..*\.live\.[0-9]+$",
+    "lossless": r"^frames\..*\.lossless\.[0-9]+$",
+    "subscriptions": r"^subscription\..*\.[0-9]+$",
+}
 
 # Not an operator policy, which cannot have this key. A queue follows one ordinary policy, and a user's own goes first.
 TIMEOUT_POLICY_NAME = "dualplane.consumer-timeout"

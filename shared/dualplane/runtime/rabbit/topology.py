@@ -9,7 +9,7 @@ from aiormq import exceptions as amqp
 from aiormq.abc import AbstractChannel
 
 from dualplane.runtime.addresses import parse_urls
-from dualplane.runtime.data import Backlog, Binding, Contents, Missing, Permission, Permissions
+from dualplane.runtime.data import Backlog, Binding, Caps, Contents, Missing, Permission, Permissions
 from dualplane.runtime.rabbit import blueprint, layout, permissions
 from dualplane.runtime.rabbit.connections import Connections
 from dualplane.runtime.rabbit.contents import contents_of
@@ -19,9 +19,11 @@ from dualplane.runtime.timing import now_s
 from dualplane.schemas.disks import RABBITMQ, DiskReport
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.health import Alarm
-from dualplane.schemas.queues import Group, Queue
+from dualplane.schemas.queues import Cap, Group, Queue
+from dualplane.schemas.records import BrokerRoom
 
 _EVERYTHING = {"configure": ".*", "write": ".*", "read": ".*"}
+_CAP_KEYS = ("max-length-bytes", "max-length")
 _ALONE_FOR_S = 5.0
 """How long we believe that the broker is a single node, so that a large site file asks once."""
 _BINDINGS_A_CALL = 200
@@ -115,13 +117,13 @@ class RabbitTopology:
             return []  # The listing then leaves out queues that exist.
         return [queue for queue in queues if blueprint.missing(queue, homes, nodes)]
 
-    async def cap(self, tenant: str, group: Group, each_bytes: int | None) -> None:
+    async def cap(self, tenant: str, group: Group, cap: Cap | None) -> None:
         """An operator policy, since that adds to whatever ordinary policy a queue has."""
         policies, name = ("operator-policies", layout.vhost(tenant)), layout.cap_policy(group)
         present = next(
             (each["definition"] for each in await self._api.call("GET", *policies) if each["name"] == name), None
         )
-        wanted = None if each_bytes is None else {"max-length-bytes": each_bytes}
+        wanted = {key: most for key, most in zip(_CAP_KEYS, cap or (), strict=False) if most} or None
         if wanted == present:
             return  # A write makes the broker revisit every queue of the tenant.
         if wanted:
@@ -141,9 +143,22 @@ class RabbitTopology:
         for vhost in sorted(set(map(layout.vhost, tenants)) - lifted):
             await self._api.call("PUT", "policies", vhost, name, body=layout.TIMEOUT_POLICY)
 
-    async def capped(self) -> set[str]:
-        ours, policies = set(map(layout.cap_policy, layout.MEMBERS)), await self._api.call("GET", "operator-policies")
-        return {layout.tenant_in(policy["vhost"]) for policy in policies if policy["name"] in ours}
+    async def caps(self) -> list[Caps]:
+        groups, caps = {layout.cap_policy(group): group for group in layout.MEMBERS}, Caps()
+        for policy in await self._api.call("GET", "operator-policies"):
+            if group := groups.get(policy["name"]):
+                max_bytes, max_messages = map(policy["definition"].get, _CAP_KEYS)
+                caps[layout.tenant_in(policy["vhost"]), group] = Cap(max_bytes or 0, max_messages)
+        return [caps]
+
+    async def rooms(self) -> list[BrokerRoom]:
+        rooms = []
+        for node in await self._api.call("GET", "nodes", statistics=True):
+            memory, free, reserve = (node.get(key) for key in ("mem_limit", "disk_free", "disk_free_limit"))
+            disk = max(free - reserve, 0) if isinstance(free, int) and isinstance(reserve, int) else None
+            if isinstance(memory, int) and memory > 0:
+                rooms.append(BrokerRoom(memory_bytes=memory, disk_bytes=disk))
+        return rooms
 
     async def count_passing(self, tenant: str) -> int:
         listed = await self._api.call("GET", "queues", layout.vhost(tenant))
