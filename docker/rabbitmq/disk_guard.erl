@@ -48,6 +48,18 @@ Watch = fun Watch(Watched) ->
     Watch(Running)
 end.
 
+%% RabbitMQ saves the name of a new quorum queue half a second late. After a crash in that time the queue is empty,
+%% and waits for ever for an election that nobody calls.
+Tend = fun Tend(Turn) ->
+    catch dets:sync(ra_directory_reverse),
+    catch Turn rem 60 =:= 0 andalso nodes() =:= [] andalso
+        [catch ra:trigger_election({element(1, Row), node()})
+         || Row <- ets:tab2list(ra_state), element(2, Row) =:= follower],
+    timer:sleep(50),
+    Tend(Turn + 1)
+end.
+spawn(fun() -> Tend(1) end).
+
 [file:delete(Link) || Link <- Links()].
 %% A disk that fills during a boot can leave these empty, and the next boot would fail on them.
 [file:delete(File) || File <- Files("*/msg_stores/vhosts/*/recovery.dets") ++ Files("*/*/*/*.dets"),

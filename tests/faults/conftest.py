@@ -8,12 +8,14 @@ import pytest
 from benchmarks.traffic import Mover, Traffic
 from dualplane.cli.local.cluster import LocalCluster
 from dualplane.client import Cluster, Unavailable
+from dualplane.schemas import causes
 from dualplane.simulator.checker import judge
 from tests.support.models import square_jpeg
 from tests.support.sites import MODELS, apply
 from tests.support.waiting import eventually
 
 FPS = 15
+OF_A_BUSY_MACHINE = (causes.LATE, causes.SLOWED, causes.OVERLOAD, causes.IDLE)
 # Never slowed, so that on a busy machine too a dropped frame means a gap.
 STREAMS = {
     f"default/{delivery}-{number}": {"model": "squares", "delivery": delivery, "track": True, "min_fps": 2 * FPS}
@@ -61,6 +63,9 @@ async def mover(local):
 def flowing(local, cluster):
     """Two lossless and two live streams. At the end the cluster is mended, and the checker must find no fault."""
 
+    async def has_no_fault():
+        return not [each for each in (await cluster.status()).problems if each.cause not in OF_A_BUSY_MACHINE]
+
     @contextlib.asynccontextmanager
     async def flow():
         images = [square_jpeg(x, 40) for x in (*range(0, 90, 2), *range(90, 0, -2))]
@@ -68,6 +73,7 @@ def flowing(local, cluster):
             yield traffic
             await mend(local, cluster)
             await traffic.progress()
+            await eventually(has_no_fault)
         assert judge(traffic.history).faults == []
 
     return flow

@@ -60,6 +60,19 @@ async def store(brokers, body):
         await bucket.put("key", body)
 
 
+async def declare_and_kill(brokers, name):
+    async with await aio_pika.connect(brokers.amqp_url) as connection:
+        await (await connection.channel()).declare_queue(name, durable=True, arguments={"x-queue-type": "quorum"})
+    brokers.rabbitmq.kill()
+
+
+async def pass_through(brokers, name, body):
+    async with await aio_pika.connect(brokers.amqp_url) as connection, asyncio.timeout(60):
+        channel = await connection.channel()
+        await channel.default_exchange.publish(aio_pika.Message(body), name)
+        return (await (await channel.get_queue(name)).get(timeout=30)).body
+
+
 async def fetch(brokers, count):
     async with await aio_pika.connect(brokers.amqp_url) as connection:
         channel = await connection.channel()
@@ -122,7 +135,6 @@ def test_a_folder_has_one_owner(brokers):
 
 
 def test_data_survives_a_stop_a_taken_port_and_a_kill(brokers):
-    # The stop comes first: RabbitMQ can lose a quorum queue that was declared a moment before a kill.
     asyncio.run(store(brokers, b"before the stop"))
     amqp_url, old = brokers.amqp_url, urlsplit(brokers.nats_url)
     brokers.stop()
@@ -135,11 +147,13 @@ def test_data_survives_a_stop_a_taken_port_and_a_kill(brokers):
     assert new.port != old.port
 
     asyncio.run(store(brokers, b"before the kill"))
+    asyncio.run(declare_and_kill(brokers, "newborn"))
+    brokers.nats.kill()
     for server in (brokers.nats, brokers.rabbitmq):
-        server.kill()
         assert server.poll() == -9
         server.start()
     assert asyncio.run(fetch(brokers, 2)) == [[b"before the stop", b"before the kill"]] * 3
+    assert asyncio.run(pass_through(brokers, "newborn", b"it works")) == b"it works"
 
 
 @contextlib.contextmanager

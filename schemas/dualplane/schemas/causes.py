@@ -2,6 +2,8 @@
 
 DISK_FILLING = "disk_filling"
 DISK_FULL = "disk_full"
+SERVICE_DISK_FULL = "service_disk_full"
+"""A disk that neither the gateway nor a broker uses."""
 NATS_DOWN = "nats_down"
 STORE_DOWN = "store_down"
 """NATS answers, and its store does not."""

@@ -76,11 +76,12 @@ def _problem(disk: Disk) -> Problem:
     else:
         message = f"the disk is filling up, with {room}, and below {_size(disk.full_below_bytes)} it stops {users}"
     fix = f"make room on it until {_size(disk.filling_below_bytes)} are free"
+    full = causes.DISK_FULL if disk.stops_changes else causes.SERVICE_DISK_FULL
     return Problem(
         subject=f"disk of {disk.path} on {disk.host}",
         message=message,
         fix=f"{fix}, and the cluster goes on by itself" if disk.is_full else fix,
-        cause=causes.DISK_FULL if disk.is_full else causes.DISK_FILLING,
+        cause=full if disk.is_full else causes.DISK_FILLING,
     )
 
 

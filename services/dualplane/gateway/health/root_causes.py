@@ -35,7 +35,8 @@ _EFFECTS = {
     c.BROKER_DOWN: _Effects(_NO_BROKER),
     c.STORE_DOWN: _Effects(_NO_STORE),
     c.NATS_DOWN: _Effects(_NO_NATS),
-    c.DISK_FULL: _Effects(_NO_DISK, 8 * _SLACK_S),
+    c.SERVICE_DISK_FULL: _Effects(frozenset({c.SERVICE_FAULT, c.SPOOLING}), 8 * _SLACK_S),
+    c.DISK_FULL: _Effects(_NO_DISK),
 }
 
 _NO_NEWS = "the cluster's management network is down, so these figures are old and nothing can be changed"
