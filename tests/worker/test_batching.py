@@ -3,7 +3,7 @@ import pytest
 from dualplane.policy.splitting import Pace, Splitter
 from dualplane.policy.turns import Turns
 from dualplane.schemas.profiles import Cost
-from dualplane.worker.batching import take_batch
+from dualplane.worker.batching import DecodeSpacing, take_batch
 from tests.support.flows import deliver, flow_of
 
 
@@ -69,3 +69,12 @@ def test_a_slow_image_shares_no_batch():
     slow = deliver(flow_of("slow"), 0, 1, image=b"GIF89a", sent_at=0.1, now_s=0.1)
     ready = {deliver(deliver(flow_of("cam"), 0), 1, sent_at=0.2, now_s=0.2): model, slow: model}
     assert [take(ready, Splitter({"cpu": 1}), 0.2)[1] for _ in range(3)] == [["cam0", "cam1"], ["slow0"], ["slow1"]]
+
+
+@pytest.mark.parametrize(("now_s", "first"), [(0.09, "quiet/cam"), (0.11, "noisy/cam")])
+def test_after_expensive_decoding_a_tenant_lets_others_go_first_for_a_while(now_s, first):
+    spacing = DecodeSpacing()
+    spacing.note("noisy", 0.05, 0.0)
+    ready = {deliver(flow_of("noisy/cam", deadline=0.2), 0): Model(), deliver(flow_of("quiet/cam"), 0): Model()}
+    _, _, (job,) = take_batch(ready, Turns(), Splitter({"cpu": 1}), now_s, bool, spacing.giving_way(now_s))
+    assert job.flow.stream == first

@@ -6,11 +6,12 @@ grow with the load. A frame whose image is slow to decode is a batch by itself, 
 
 import heapq
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from dualplane.policy.splitting import Offer, Pace, Splitter
 from dualplane.policy.turns import Turns
+from dualplane.schemas.names import tenant_of
 from dualplane.worker.flow import Flow
 from dualplane.worker.job import Job
 
@@ -18,6 +19,25 @@ _PATIENCE = 0.1
 """The share of its deadline for which a frame lets more urgent ones with a weaker claim go first."""
 _GIVE_WAY_S = 1.0
 """After a long turn of decoding, a stream's waiting frames are due no sooner than this, whatever their deadline."""
+_SPACING, _MOST_SPACING_S = 2, 0.15
+
+
+class DecodeSpacing:
+    """After expensive decoding, a tenant lets others who have credit go first for twice as long as that took.
+
+    Otherwise it could spend all its saved credit at once, on many streams whose deadlines are the earliest.
+    """
+
+    def __init__(self) -> None:
+        self._until_s: dict[str, float] = {}
+
+    def note(self, tenant: str, decoded_s: float, now_s: float) -> None:
+        since_s = max(self._until_s.get(tenant, now_s), now_s)
+        self._until_s[tenant] = min(since_s + _SPACING * decoded_s, now_s + _MOST_SPACING_S)
+
+    def giving_way(self, now_s: float) -> Collection[str]:
+        self._until_s = {tenant: until_s for tenant, until_s in self._until_s.items() if until_s > now_s}
+        return self._until_s.keys()
 
 
 class Paced(Protocol):
@@ -43,13 +63,21 @@ def shed_late(flow: Flow, service_s: float, now_s: float) -> Iterator[tuple[Job,
 
 
 def take_batch(
-    ready: Mapping[Flow, Model], turns: Turns, splitter: Splitter, now_s: float, can_decode: Callable[[Job], bool]
+    ready: Mapping[Flow, Model],
+    turns: Turns,
+    splitter: Splitter,
+    now_s: float,
+    can_decode: Callable[[Job], bool],
+    giving_way: Collection[str] = (),
 ) -> tuple[Model, Offer, list[Job]] | None:
     """`ready` has the flows with a frame waiting, each with its model. None if no free slot should take any."""
     free = [flow for flow in ready if _may_start(flow, now_s, can_decode)]
     pressed = dict.fromkeys((flow.payer for flow in free), False)
     pressed.update((flow.payer, True) for flow in free if _is_pressed(flow, now_s))
-    for payers in turns.choose(pressed, now_s):  # The others get a slow device that the first leave alone.
+    choices = turns.choose(pressed, now_s)
+    if giving_way:
+        choices.insert(0, {payer for payer in choices[0] if tenant_of(payer) not in giving_way})
+    for payers in choices:  # The others get a slow device that the first leave alone.
         if taken := _earliest({flow: ready[flow] for flow in free if flow.payer in payers}, splitter, now_s):
             return taken
     return None

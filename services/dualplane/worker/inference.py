@@ -19,6 +19,7 @@ from dualplane.vision.errors import BadFrame, DecodingDeferred, DeviceError, Dev
 from dualplane.vision.model import ORDINARY_DECODE_S, Batch, Prediction
 from dualplane.vision.preprocessing import Fitted
 from dualplane.vision.tracking import WEAK_SCORE
+from dualplane.worker.batching import DecodeSpacing
 from dualplane.worker.decoding_pool import DecodingPool
 from dualplane.worker.devices import Devices
 from dualplane.worker.job import Job, SlowDecoding, result_for
@@ -47,6 +48,7 @@ class Inference:
         self.latency = Histogram(
             "dualplane_frame_latency_seconds", "From sending to an ok result.", ["tenant"], registry=None
         )
+        self.spacing = DecodeSpacing()
         self._worker = worker
         self._devices = devices
         self._watchdog = watchdog
@@ -124,7 +126,7 @@ class Inference:
         request = DecodeRequest(job.frame.image, model.preprocessor, boxes, preview_px, slow.is_huge)
         started_s = now_s()
         reply = await self._decoding.take_turn(job, request)
-        job.flow.tally.all_extra_decode_s += now_s() - started_s
+        self._note_decoding(job, now_s() - started_s)
         if reply is None or reply.cpu_s > _LONG_DECODE_S:
             job.flow.long_turn_s = now_s()
         if reply is None:
@@ -145,6 +147,10 @@ class Inference:
             return reply.inputs
         return None
 
+    def _note_decoding(self, job: Job, extra_s: float) -> None:
+        job.flow.tally.all_extra_decode_s += extra_s
+        self.spacing.note(job.flow.tenant, extra_s, now_s())
+
     async def _answer(self, model: Replica, tasks: Sequence[Task], batch: Batch, started_s: float) -> None:
         infer_ms, inferred = milliseconds(batch.infer_s), batch.inferred
         for task, item, decode_s in zip(tasks, batch.items, batch.each_decode_s, strict=True):
@@ -152,7 +158,7 @@ class Inference:
             job.taken_s += decode_s
             if decode_s > ORDINARY_DECODE_S:
                 job.extra_decode_s += decode_s - ORDINARY_DECODE_S
-                job.flow.tally.all_extra_decode_s += decode_s - ORDINARY_DECODE_S
+                self._note_decoding(job, decode_s - ORDINARY_DECODE_S)
                 if decode_s > _LONG_DECODE_S:
                     job.flow.long_turn_s = now_s()
             if isinstance(item, DecodingDeferred):

@@ -132,7 +132,9 @@ class Pipeline:
                 if self._splitter.is_idle:
                     self._try_suspect(self.routes[suspected], suspected.waiting.popleft())
                 return
-            if not (taken := take_batch(self._ready, self.turns, self._splitter, now_s(), self.decoding.has_room)):
+            now, has_room = now_s(), self.decoding.has_room
+            giving_way = self.inference.spacing.giving_way(now)
+            if not (taken := take_batch(self._ready, self.turns, self._splitter, now, has_room, giving_way)):
                 # The frames wait for credit, a process or a faster device, which may take longer than expected.
                 self._second_look = asyncio.get_running_loop().call_later(_SECOND_LOOK_S, self._dispatch)
                 return

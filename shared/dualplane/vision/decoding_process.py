@@ -5,7 +5,6 @@ A thread allows none of that, and some of Pillow's readers hold the GIL for seco
 
 import asyncio
 import contextlib
-import ctypes
 import os
 import pickle
 import resource
@@ -13,7 +12,7 @@ import signal
 import sys
 import time
 from asyncio.subprocess import DEVNULL, PIPE, Process
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.limits import MAX_FRAME_PIXELS, MIB
@@ -29,7 +28,7 @@ _MOST_CPU_S = 20.0
 _START_TIMEOUT_S = 60.0
 _TIDY_AFTER_S = 0.2  # After a quicker image, the next one had better find the memory at hand.
 _LENGTH_BYTES = 8
-_SET_PARENT_DEATH_SIGNAL = 1
+_START = "dualplane.vision.decoding_start"
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
 
@@ -60,6 +59,7 @@ class DecodingProcess:
 
     def __init__(self) -> None:
         self.is_ready = False
+        self._may_pause = False
         self._child: Process | None = None
         self._exchange: asyncio.Task[DecodeReply] | None = None
 
@@ -81,7 +81,7 @@ class DecodingProcess:
         if exchange.done():
             self._exchange = None
             return exchange.result()
-        if self.is_ready:  # Paused any sooner, it would outlive a parent that is killed.
+        if self._may_pause:
             self._signal(signal.SIGSTOP)
         return None
 
@@ -101,7 +101,7 @@ class DecodingProcess:
                 sys.executable,
                 "-P",
                 "-m",
-                __name__,
+                _START,
                 stdin=PIPE,
                 stdout=PIPE,
                 stderr=DEVNULL,
@@ -114,6 +114,8 @@ class DecodingProcess:
         try:
             if not self.is_ready:
                 await asyncio.wait_for(child.stdout.readexactly(1), _START_TIMEOUT_S)
+                self._may_pause = True
+                await child.stdout.readexactly(1)
                 self.is_ready = True
             child.stdin.write(pickle.dumps(tuple(request)))
             length = int.from_bytes(await child.stdout.readexactly(_LENGTH_BYTES))
@@ -151,14 +153,8 @@ def _decode(request: DecodeRequest) -> DecodeReply:
     return DecodeReply(inputs, time.process_time() - started_s, preview)
 
 
-def _serve() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-    for number in (signal.SIGINT, signal.SIGTERM):  # A worker that is told to stop finishes its frames first.
-        signal.signal(number, signal.SIG_IGN)
-    # Whatever a library prints must not get into the replies.
-    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+def serve(replies: BinaryIO) -> None:
+    """The child's side."""
     replies.write(b"\0")
     replies.flush()
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
@@ -177,7 +173,3 @@ def _serve() -> None:
 def _limit_memory(most_bytes: int) -> None:
     with contextlib.suppress(ValueError):  # The operator's own limit is lower.
         resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, resource.getrlimit(resource.RLIMIT_DATA)[1]))
-
-
-if __name__ == "__main__":
-    _serve()
