@@ -52,3 +52,16 @@ async def test_a_producer_whose_frames_the_broker_refuses_is_stalled_and_not_idl
             assert problem.message == "the broker does not take its producer's frames"
             assert (await stream_status(cluster, "default/gate")).state == "stalled"
         await sending
+
+
+async def test_a_producer_that_has_given_up_on_a_frame_is_blocked_no_more(cluster, monkeypatch):
+    async def refuse(*_, **__):
+        raise Full("the queue is full")
+
+    monkeypatch.setattr("dualplane.runtime.producer.BLOCKED_AFTER_S", 0.05)
+    async with cluster.publish("gate", model="colours", delivery="lossless") as stream:
+        monkeypatch.setattr(type(await stream._producer._outlet.sender()), "send", refuse)
+        sending = asyncio.create_task(stream.send(jpeg()))
+        await eventually(lambda: stream._producer.is_blocked)
+        sending.cancel()
+        await eventually(lambda: not stream._producer.is_blocked)

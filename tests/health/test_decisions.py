@@ -222,3 +222,78 @@ def test_a_worker_that_leaves_because_its_gpu_failed_is_missed():
     failed = [DeviceReport(id="cuda:0", name="gpu", slots=1, fault="it fell off the bus")]
     world.roster.hear(world.beating.pop("a").model_copy(update={"gone": True, "devices": failed}), world.now_s)
     assert keep_attendance(world) == ["worker/a"]
+
+
+def test_a_service_that_comes_back_after_a_goodbye_replaces_nobody():
+    world = running()
+    world.worker("b")
+    keep_attendance(world)
+    del world.beating["a"]
+    restart_the_listener(world)
+    heartbeat = world.beating.pop("b")
+    world.roster.hear(heartbeat.model_copy(update={"gone": True}), world.now_s)
+    assert keep_attendance(world) == ["worker/a"]
+    world.beating["b"] = heartbeat
+    assert keep_attendance(world) == ["worker/a"]
+
+
+def test_a_worker_that_dies_just_after_the_cluster_was_restarted_is_missed():
+    world = running()
+    keep_attendance(world)
+    world.delete(ServiceRecord, "worker/a")
+    restart_the_listener(world)
+    keep_attendance(world, after_s=1)
+    del world.beating["a"]
+    assert keep_attendance(world) == ["worker/a"]
+
+
+def test_a_recording_is_not_finished_while_its_frames_are_stuck_on_the_broker():
+    world = running(source="/clip.mp4", delivery="lossless")
+    world.put(Assignment(name="t/cam", worker="a", finished_source="/clip.mp4"))
+    assert status(world, standstills={"t/cam": Standstill(7, is_overdue=True)}).streams[0].state == "finished"
+    now = status(world, standstills={"t/cam": Standstill(7, "broker")})
+    assert (now.streams[0].state, [each.cause for each in now.problems]) == ("stalled", [causes.STALLED])
+
+
+def test_a_dead_camera_stays_a_problem_while_its_stream_has_another():
+    world = running(source="rtsp://cam/1")
+    world.put(Assignment(name="t/cam", worker="a", ingest="i", admitted_fps=1))
+    world.member("ingest", "i", {"t/cam": "running"}, {"camera": "unreachable", "reason": "it is off; plug it in"})
+    world.wait(1)
+    [camera] = status(world).problems
+    world.member("worker", "a", {"t/cam": "starting"}, {"reason": "cannot reach RabbitMQ; start it"})
+    world.wait(1)
+    assert camera in status(world).problems
+    del world.beating["a"]
+    world.wait(2)
+    assert camera in status(world).problems
+
+
+def test_a_stream_that_joins_an_older_problem_keeps_its_own_time():
+    onsets, began = Onsets({}, 0), {"t/1": 10, "t/2": 500}
+    assert onsets.stamp([problem(causes.IDLE, 10, "t/1", "t/2")], 700, began)[0].since == 10
+    assert onsets.stamp([problem(causes.IDLE, 500, "t/2")], 701, began)[0].since == 500
+
+
+def test_streams_that_lost_their_place_with_a_worker_are_that_workers_problem():
+    [found] = root_causes([problem(causes.WORKER_DOWN, 100), problem(causes.UNPLACED, 102, "t/1")])
+    assert (found.cause, found.streams) == (causes.WORKER_DOWN, ["t/1"])
+
+
+def test_a_worker_that_is_busy_with_other_streams_is_not_said_to_hang():
+    world = running(reported={"held": 5, "quiet_s": 9})
+    assert activities(world.records, world.roster, {})["t/cam"].waits_at == "worker"
+    beat = world.beating["a"]
+    other = beat.streams[0].model_copy(update={"stream": "t/other", "quiet_s": 0.2})
+    world.beating["a"] = beat.model_copy(update={"streams": [*beat.streams, other]})
+    world.wait(1)
+    place = activities(world.records, world.roster, {})["t/cam"].waits_at
+    [found] = status(world, standstills={"t/cam": Standstill(7, place)}).problems
+    assert found.fix.startswith("add capacity")
+
+
+def test_a_tenant_is_not_told_to_restart_what_it_cannot():
+    seen = Observations(standstills={"t/cam": Standstill(7, "queue")})
+    world = running()
+    [found] = build_status(world.records, world.roster, seen, world.now_s, for_tenants=True).problems
+    assert found.fix == "tell the cluster's admin"

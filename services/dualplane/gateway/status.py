@@ -66,6 +66,7 @@ def build_status(
         subscriptions = [subscription_for_tenant(each) for each in subscriptions]
     streams = [each.status for each in conditions]
     filling = list(subscription_problems(subscriptions, streams))
+    held_back = {stream for problem in filling for stream in problem.streams}
     lacking = defaultdict[str, list[str]](list)
     for each in conditions:
         if each.lacks:
@@ -86,7 +87,7 @@ def build_status(
             *service_problems(records, roster, workers, missing, lacking),
             *key_problems(records),
             *filling,
-            *_stream_problems(conditions, held_back={stream for problem in filling for stream in problem.streams}),
+            *_stream_problems(conditions, held_back, for_tenants=for_tenants),
         ],
     )
 
@@ -103,12 +104,12 @@ def list_profiles(records: Records) -> Profiles:
     )
 
 
-def _stream_problems(conditions: Sequence[StreamCondition], held_back: set[str]) -> list[Problem]:
+def _stream_problems(conditions: Sequence[StreamCondition], held_back: set[str], *, for_tenants: bool) -> list[Problem]:
     """Those that are `held_back` are named in a subscription's problem, with all that follows from it."""
     return gathered(
         trouble
         for each in conditions
-        for trouble in troubles_of(each)
+        for trouble in troubles_of(each, for_tenants=for_tenants)
         if trouble.stream not in held_back or trouble.cause not in (NOT_RUNNING, SPOOLING)
     )
 

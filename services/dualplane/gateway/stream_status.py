@@ -28,6 +28,8 @@ class StreamCondition(NamedTuple):
     """The role that it needs, and of which none is running."""
     losses: Losses | None
     standstill: Standstill | None
+    camera_fault: str | None
+    """It lasts, also while the `reason` tells of something else."""
 
 
 def stream_condition(
@@ -42,6 +44,8 @@ def stream_condition(
     if lacks := _lacking_role(stream, state, report, roster):
         reason = _WITHOUT[lacks]
     since = None
+    if state == "finished" and standstill and standstill.waits_at in ("queue", "broker"):
+        state = "running"  # All of it was sent, but not all was answered.
     if state == "running" and standstill and (standstill.waits_at or not reason):
         state, since = "stalled" if standstill.waits_at else "idle", round(standstill.since, 1)
     latency_ms = report.latency_ms if report else None
@@ -66,7 +70,8 @@ def stream_condition(
         deadline_ms=round(1000 * stream.spec.deadline, 3) if stream.spec.delivery == "live" else None,
         latency_ms=Latency(p50=latency_ms[0], p99=latency_ms[1]) if latency_ms else None,
     )
-    return StreamCondition(status, cause, lacks, report.losses if report else None, standstill)
+    camera_fault = source.reason if source and source.camera and source.state != "failed" else None
+    return StreamCondition(status, cause, lacks, report.losses if report else None, standstill, camera_fault)
 
 
 def _state(stream: StreamRecord, assignment: Assignment, report: StreamReport | None) -> str:

@@ -48,6 +48,7 @@ class Producer:
         self._registrar = registrar
         self._unconfirmed: Frame | EndOfRun | None = None
         self._offered_s = 0.0
+        self._tried_s = 0.0
         self._broker = self._outlet.broker
         self._leg = 0
         self._skip_to = 0
@@ -62,8 +63,9 @@ class Producer:
 
     @property
     def is_blocked(self) -> bool:
-        """The broker has not taken the last frame, and should have by now."""
-        return isinstance(self._unconfirmed, Frame) and now_s() - self._offered_s >= BLOCKED_AFTER_S
+        """The broker has not taken the last frame, and should have by now. A caller that gave up does not count."""
+        is_trying = self._turn.locked() or now_s() - self._tried_s < 2 * BLOCKED_AFTER_S
+        return is_trying and isinstance(self._unconfirmed, Frame) and now_s() - self._offered_s >= BLOCKED_AFTER_S
 
     async def take_lease(self) -> None:
         give_up_s = now_s() + _PREDECESSOR_WAIT_S
@@ -193,6 +195,8 @@ class Producer:
             else:
                 self._unconfirmed = None
                 return
+            finally:
+                self._tried_s = now_s()
             await asyncio.sleep(next(pauses))
 
     async def _send(self, message: Frame | EndOfRun) -> None:

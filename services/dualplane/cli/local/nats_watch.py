@@ -1,7 +1,7 @@
 """Finds out when a NATS that still runs has to be restarted, because a full disk has broken its store.
 
 After a write that fails, NATS 2.9 waits for its own lock for ever, and later versions may turn JetStream off.
-docker/nats/run does the same in a container.
+docker/nats/supervise does the same in a container.
 """
 
 import json

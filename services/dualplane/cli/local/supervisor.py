@@ -48,9 +48,9 @@ def _keep_alive(process: Child | Server, watch: NatsWatch | None, stop: threadin
         if time.monotonic() - started_s > _STEADY_S:
             pause_s = 0.0
         if lack := _lack_of_room(process):
-            say(f"{process.name} {fault}, and will be restarted once there is room: {lack}")
+            _tell(f"{process.name} {fault}, and will be restarted once there is room: {lack}")
         else:
-            say(f"{process.name} {fault}, and is being restarted; see {process.log}")
+            _tell(f"{process.name} {fault}, and is being restarted; see {process.log}")
         stop.wait(pause_s)
         while _lack_of_room(process) and not stop.wait(_POLL_S):
             pass  # A NATS without its store still carries heartbeats, so it runs until then.
@@ -63,7 +63,12 @@ def _keep_alive(process: Child | Server, watch: NatsWatch | None, stop: threadin
                 watch.reset()
             process.start()
         except (DualplaneError, OSError) as error:
-            say(f"{process.name} did not start: {error}")
+            _tell(f"{process.name} did not start: {error}")
+
+
+def _tell(line: str) -> None:
+    with contextlib.suppress(SystemExit):  # Rich's answer to a closed pipe, which would end the watch.
+        say(line)
 
 
 def _ending(process: Child | Server) -> str | None:

@@ -30,7 +30,7 @@ def expected_services(records: Records, roster: Roster, now: float) -> dict[str,
             continue
         died_at = (name in stored and stored[name].died_at) or round(now - roster.silent_s(member), 1)
         expected[name] = ServiceRecord(name=name, host=member.heartbeat.host, died_at=died_at if is_dead else None)
-        if name not in stored and not is_dead:
+        if records.revision(ServiceRecord, name) is None and not is_dead:  # One that returns replaces nobody.
             newcomers.append(expected[name])
     # A container that is made anew has a new name, and may have said goodbye while no gateway listened.
     for newcomer in newcomers:
@@ -45,10 +45,13 @@ def missing_services(records: Records, roster: Roster, now: float) -> list[Servi
 
 
 def plan_attendance(records: Records, roster: Roster, now: float) -> AttendancePlan:
-    if roster.listened_s <= GRACE_S:  # Until then, nobody knows whom a newcomer replaces.
-        gone = [name for name, each in records.of(ServiceRecord).items() if roster.has_left(each.role, each.service)]
-        return AttendancePlan([], gone)
     stored, expected = records.of(ServiceRecord), expected_services(records, roster, now)
+    if roster.listened_s <= GRACE_S:  # Until then, nobody knows whom a newcomer replaces.
+        heard = [record_name(member) for member in roster.members() if roster.is_heard(member)]
+        # With its mark of deletion left in place, one that dies now would pass for forgotten.
+        back = [expected[name] for name in heard if records.was_deleted(ServiceRecord, name)]
+        gone = [name for name, each in stored.items() if roster.has_left(each.role, each.service)]
+        return AttendancePlan(back, gone)
     return AttendancePlan(
         write=[each for name, each in expected.items() if stored.get(name) != each],
         delete=[name for name in stored if name not in expected],

@@ -119,7 +119,8 @@ class HealthMonitor:
         own = [*self._nats_problems(), *broker_problems(self.alarms, self._brokers), *self._distinct_outages()]
         seen = seen._replace(problems=[*own, *seen.problems], standstills=self._progress.standstills)
         status = build_status(self._store.records, self._roster, seen, now, for_tenants=for_tenants)
-        problems = self._onsets.stamp(status.problems, now)
+        still_since = {name: each.since for name, each in seen.standstills.items()}
+        problems = self._onsets.stamp(status.problems, now, still_since)
         return status.model_copy(update={"problems": problems, "stale_since": self._deaf_since})
 
     def _look(self, blocked: Sequence[str]) -> None:

@@ -18,12 +18,16 @@ class Onsets:
         self.since = dict(stored)
         self._kept_until = dict.fromkeys(stored, now + _FIRST_LULL_S)
 
-    def stamp(self, problems: Iterable[Problem], now: float) -> list[Problem]:
+    def stamp(
+        self, problems: Iterable[Problem], now: float, still_since: Mapping[str, float] | None = None
+    ) -> list[Problem]:
+        """`still_since` has the time of each stream that stands still."""
         stamped = []
         for problem in problems:
             keys = _keys(problem)
-            for key in keys:
-                self.since.setdefault(key, problem.since or now)
+            own = still_since if still_since and problem.cause in (causes.IDLE, causes.STALLED) else {}
+            for key, about in keys.items():
+                self.since.setdefault(key, own.get(about) or problem.since or now)
                 self._kept_until[key] = now + _LULL_S
             stamped.append(problem.model_copy(update={"since": min(self.since[key] for key in keys)}))
         self._kept_until = {key: until for key, until in self._kept_until.items() if until >= now}
@@ -31,6 +35,7 @@ class Onsets:
         return stamped
 
 
-def _keys(problem: Problem) -> list[str]:
+def _keys(problem: Problem) -> dict[str, str]:
+    """Each with what it is about."""
     by_stream = problem.tenant is not None and problem.cause != causes.SUBSCRIPTION
-    return [f"{problem.cause} {about}" for about in (by_stream and problem.streams) or [problem.subject]]
+    return {f"{problem.cause} {about}": about for about in (by_stream and problem.streams) or [problem.subject]}

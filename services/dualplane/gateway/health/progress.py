@@ -17,8 +17,8 @@ _RUNS_TO_BE_STALLED = 4
 _QUIET_S = 2.0
 _JITTER_S = 0.5
 
-Place = Literal["queue", "worker", "broker", "ingest", "producer"]
-"""`queue` is one that does not answer, so that nobody knows what it holds."""
+Place = Literal["queue", "busy_worker", "worker", "broker", "ingest", "producer"]
+"""`queue` is one that does not answer, so that nobody knows what it holds. A `busy_worker` answers other streams."""
 
 
 class Activity(NamedTuple):
@@ -54,15 +54,20 @@ def activities(
     records: Records, roster: Roster, queues: Mapping[str, Backlog], blocked: Set[str] = frozenset()
 ) -> dict[str, Activity]:
     """`queues` has what the broker said of some streams. The `blocked` ones have a producer that waits for it."""
+    busy = {
+        worker.name
+        for worker in roster.alive("worker")
+        if any(each.quiet_s is not None and each.quiet_s < STALLED_AFTER_S / 2 for each in worker.streams.values())
+    }
     return {
-        name: _activity(stream, records, roster, queues.get(name), is_blocked=name in blocked)
+        name: _activity(stream, records, roster, queues.get(name), busy, is_blocked=name in blocked)
         for name, stream in records.of(StreamRecord).items()
         if not is_internal(name)
     }
 
 
 def _activity(
-    stream: StreamRecord, records: Records, roster: Roster, queue: Backlog | None, *, is_blocked: bool
+    stream: StreamRecord, records: Records, roster: Roster, queue: Backlog | None, busy: Set[str], *, is_blocked: bool
 ) -> Activity:
     worker = holder_of(stream.name, records, roster)
     report = worker.streams[stream.name] if worker else None
@@ -71,6 +76,7 @@ def _activity(
     is_running = report is not None and report.state == "running"
     places: dict[Place, object] = {
         "queue": is_running and queue and not queue.has_consumer,
+        "busy_worker": report and report.held and worker and worker.name in busy,
         "worker": report and report.held,
         "broker": queue and queue.waiting,
         "ingest": source and source.held,

@@ -28,7 +28,7 @@ _NO_DISK = _NO_BROKER | _NO_NATS | {c.BROKER_DOWN, c.BROKER_ALARM, c.NATS_DOWN, 
 # Nearest causes first, so that each hands the streams that it hits on to a deeper one.
 _EFFECTS = {
     c.KEY_LOST: _Effects(frozenset({c.SEALED})),
-    c.WORKER_DOWN: _Effects(_STARVED, _SLACK_S),
+    c.WORKER_DOWN: _Effects(_STARVED | {c.UNPLACED}, _SLACK_S),
     c.BROKER_LINK: _Effects(_CUT_OFF | {c.UPKEEP, c.OUTPUT}, _SLACK_S),
     c.BROKER_DEGRADED: _Effects(frozenset({c.BROKER_LINK, c.UPKEEP})),
     c.BROKER_ALARM: _Effects(_NO_BROKER),

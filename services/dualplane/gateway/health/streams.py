@@ -21,8 +21,13 @@ _NOTABLE_SHARE = 0.05
 _NOTABLE_FRAMES = 3
 """Fewer are a hiccup, and nothing to mend."""
 _NOTABLE_SPOOLED = 10
+_SEE_LOGS = "if this lasts, see the logs of its worker and its ingest service"
 _STALLS: dict[Place, tuple[str, str]] = {
     "queue": ("its queue on RabbitMQ does not answer", "see RabbitMQ's log, and restart it"),
+    "busy_worker": (
+        "frames wait while {worker} answers other streams",
+        "add capacity, or raise priority or the tenant's share; if that worker has time to spare, restart it",
+    ),
     "worker": ("{worker} holds frames and answers none", "see that worker's log, and restart it"),
     "broker": ("frames do not get from the broker to {worker}", "restart that worker, and if that fails RabbitMQ"),
     "ingest": ("the broker does not confirm the frames of its source", "see RabbitMQ's log, and restart it"),
@@ -50,16 +55,20 @@ def gathered(troubles: Iterable[Trouble]) -> list[Problem]:
     return [_problem(group) for group in sorted(alike.values(), key=len, reverse=True)]
 
 
-def troubles_of(condition: StreamCondition) -> Iterator[Trouble]:
+def troubles_of(condition: StreamCondition, *, for_tenants: bool = False) -> Iterator[Trouble]:
     stream, losses = condition.status, condition.losses
+    if condition.camera_fault and (condition.lacks or condition.cause != causes.CAMERA):
+        yield Trouble(stream.name, causes.CAMERA, *cause_and_fix(condition.camera_fault, _SEE_LOGS))
     if condition.lacks:  # That is the cluster's problem.
         return
     if stream.reason and not stream.reason.endswith(BEING_MEASURED):
-        message, fix = cause_and_fix(stream.reason, "if this lasts, see the logs of its worker and its ingest service")
+        message, fix = cause_and_fix(stream.reason, _SEE_LOGS)
         refusal = "not admitted: " if stream.state == "refused" else ""
         yield Trouble(stream.name, condition.cause, refusal + message, fix)
     elif condition.standstill:
-        yield from _standing_still(stream, condition.standstill)
+        needs_admin = for_tenants and condition.standstill.waits_at not in (None, "producer")
+        for trouble in _standing_still(stream, condition.standstill):
+            yield trouble._replace(fix="tell the cluster's admin") if needs_admin else trouble
     if stream.spool:
         yield from _spooling(stream, stream.spool)
     if stream.allowed_fps is not None and stream.allowed_fps < stream.fps:
