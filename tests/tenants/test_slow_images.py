@@ -13,6 +13,7 @@ from dualplane.worker.decoding_pool import DecodingPool
 from dualplane.worker.flow import Flow
 from dualplane.worker.job import SlowDecoding
 from dualplane.worker.service import Worker
+from dualplane.worker.waiting_limits import WaitingLimits
 from tests.support.flows import deliver, flow_of
 from tests.support.virtual import WORKER_FPS, Camera, play
 
@@ -127,3 +128,11 @@ def test_a_move_does_not_wait_for_an_image_that_is_half_decoded():
     assert (flow.is_drained, list(flow.waiting)) == (True, [])
     flow.unseal()
     assert [each.frame.seq for each in flow.waiting] == [0, 1]
+
+
+def test_a_frame_that_holds_a_process_is_not_shed_for_room_since_the_process_would_never_come_free():
+    flow, limits = deliver(flow_of("t/cam"), 0, 1, 2, image=SLOW), WaitingLimits()
+    limits.max_bytes = {"t": len(SLOW)}
+    DecodingPool(SLOTS).reserve(flow.waiting[0])
+    assert [job.frame.seq for job in limits.shed(flow, [flow])] == [1]
+    assert [job.frame.seq for job in flow.waiting] == [0, 2]

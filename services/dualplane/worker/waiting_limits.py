@@ -1,7 +1,7 @@
 """Bounds the bytes of each tenant's live frames that wait in a worker, and so on the broker too. Pure."""
 
 import heapq
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 
 from dualplane.worker.flow import Flow
@@ -28,12 +28,14 @@ class WaitingLimits:
             return
         del self._arrived_bytes[tenant]
         own = [flow for flow in flows if flow.tenant == tenant and flow.spec.delivery == "live"]
-        fullest = [(-sum(len(job.frame.image) for job in flow.waiting), number) for number, flow in enumerate(own)]
+        # One that holds a decoding process is being worked on, and gives the process back only at the end of a turn.
+        waiting = [deque(job for job in flow.waiting if not job.is_under_way) for flow in own]
+        fullest = [(-sum(len(job.frame.image) for job in jobs), number) for number, jobs in enumerate(waiting)]
         excess_bytes = -sum(size for size, _ in fullest) - self.max_bytes[tenant]
         heapq.heapify(fullest)
         while excess_bytes > 0:
             size, number = fullest[0]
-            job = own[number].waiting.popleft()
+            own[number].waiting.remove(job := waiting[number].popleft())
             heapq.heapreplace(fullest, (size + len(job.frame.image), number))
             excess_bytes -= len(job.frame.image)
             yield job
