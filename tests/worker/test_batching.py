@@ -78,3 +78,13 @@ def test_after_expensive_decoding_a_tenant_lets_others_go_first_for_a_while(now_
     ready = {deliver(flow_of("noisy/cam", deadline=0.2), 0): Model(), deliver(flow_of("quiet/cam"), 0): Model()}
     _, _, (job,) = take_batch(ready, Turns(), Splitter({"cpu": 1}), now_s, bool, spacing.giving_way(now_s))
     assert job.flow.stream == first
+
+
+def test_a_frame_that_is_put_off_counts_once_towards_its_streams_rate():
+    flow, model = deliver(flow_of(delivery="lossless"), 0, 1), Model(most=1)
+    flow.leash.fps, first = 1.0, flow.waiting[0]
+    assert take({flow: model}, Splitter({"cpu": 1}), now_s=1.0)[1] == ["t/cam0"]
+    flow.put_back(first)
+    assert take({flow: model}, Splitter({"cpu": 1}), now_s=1.0)[1] == ["t/cam0"]
+    assert take({flow: model}, Splitter({"cpu": 1}), now_s=1.0) is None
+    assert take({flow: model}, Splitter({"cpu": 1}), now_s=2.0)[1] == ["t/cam1"]

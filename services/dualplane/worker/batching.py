@@ -85,7 +85,8 @@ def take_batch(
 
 def _may_start(flow: Flow, now_s: float, can_decode: Callable[[Job], bool]) -> bool:
     job = flow.waiting[0]
-    return job.is_under_way or (flow.leash.has_slack(now_s) and (job.slow is None or can_decode(job)))
+    is_allowed = job.has_had_turn or flow.leash.has_slack(now_s)
+    return job.is_under_way or (is_allowed and (job.slow is None or can_decode(job)))
 
 
 def _is_pressed(flow: Flow, now_s: float) -> bool:
@@ -120,8 +121,9 @@ def _fill(offer: Offer, flows: Sequence[Flow], now_s: float) -> list[Job]:
             break
         batch.append(job := flow.waiting.popleft())
         flow.served_s = now_s
-        if not job.is_under_way:
+        if not job.has_had_turn:
             flow.leash.pull()
+        job.has_had_turn = True
         if job.slow:
             break
         if flow.waiting and not flow.waiting[0].suspect and flow.leash.has_slack(now_s):

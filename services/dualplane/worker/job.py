@@ -91,6 +91,7 @@ class Job:
     extra_decode_s: float = 0.0
     """Beyond what an ordinary frame takes, over all its turns."""
     slow: SlowDecoding | None = None
+    has_had_turn: bool = False
     is_under_way: bool = False
     """It holds a decoding process, and is seen through however late it gets."""
     is_put_off: bool = False
