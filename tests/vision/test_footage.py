@@ -2,6 +2,7 @@ import asyncio
 import select
 import socket
 import sys
+from contextlib import closing
 
 import av
 import numpy as np
@@ -14,6 +15,7 @@ from dualplane.vision.footage import UNDECODABLE, count_shots, demo_clip, read_f
 from dualplane.vision.images import decode_image
 from dualplane.vision.playback import play
 from dualplane.vision.sampling import Timeline
+from dualplane.vision.video import video_frames
 from tests.support.cameras import encode_clip
 from tests.support.models import jpeg
 
@@ -141,6 +143,12 @@ def test_a_video_with_too_long_a_side_is_refused(tmp_path):
     (tmp_path / "thin.mjpeg").write_bytes(jpeg(size=(32_776, 8)) * 2)
     with pytest.raises(InvalidInput, match="a side of over 32768 pixels; save it smaller"):
         count_shots(tmp_path / "thin.mjpeg")
+
+
+def test_a_video_of_exactly_the_most_pixels_is_read(tmp_path):
+    (tmp_path / "large.mjpeg").write_bytes(jpeg(size=(10_000, 5_000)))
+    with closing(video_frames(tmp_path / "large.mjpeg")) as frames:
+        assert len(list(frames)) == 1
 
 
 def test_playlists_are_not_followed(tmp_path):

@@ -11,6 +11,8 @@ from dualplane.vision.errors import BadFrame
 
 JPEG_START = b"\xff\xd8\xff"
 FULL_HD_PIXELS = 1920 * 1088
+MAX_PADDED_PIXELS = MAX_FRAME_PIXELS + 2 * 64 * MAX_FRAME_SIDE
+"""The limit for FFmpeg, which rounds each side up to a multiple of as much as 64 before it compares."""
 TOO_MANY_PIXELS = f"a frame may have {MAX_FRAME_PIXELS // 1_000_000} megapixels at most; shrink it"
 
 _MOST_SCANS = 100  # Each is a pass over the whole picture. Encoders write about ten.

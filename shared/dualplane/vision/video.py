@@ -14,12 +14,13 @@ from av.container import InputContainer
 from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.limits import MAX_FRAME_PIXELS, MAX_FRAME_SIDE
 from dualplane.vision.errors import IncompleteVideo
+from dualplane.vision.image_headers import MAX_PADDED_PIXELS
 from dualplane.vision.sampling import Sampler
 from dualplane.vision.video_decoder import VideoDecoder
 
 Video = Path | io.RawIOBase
 
-_BOUNDED = {"max_pixels": str(MAX_FRAME_PIXELS)}
+_BOUNDED = {"max_pixels": str(MAX_PADDED_PIXELS)}
 # Playlists and other formats that name further files or hosts are left out on purpose.
 _FORMATS = (
     "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,dv,dhav,ivf,yuv4mpegpipe,"

@@ -18,10 +18,9 @@ from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
 
 from dualplane.schemas.cameras import SourceOptions
-from dualplane.schemas.limits import MAX_FRAME_PIXELS
 from dualplane.vision.cameras import capture
 from dualplane.vision.cameras.capture import CameraFault, Capture
-from dualplane.vision.image_headers import check_size
+from dualplane.vision.image_headers import MAX_PADDED_PIXELS, check_size
 from dualplane.vision.images import Pixels
 
 _CODEC_NAMES = {"h264": "H.264", "hevc": "H.265", "rawvideo": "raw video"}
@@ -76,7 +75,7 @@ def _decode(container: InputContainer, link: str) -> Iterator[Capture | None]:
     if stream is None or stream.codec_context is None:
         raise CameraFault("unreadable", "the stream has no video that can be decoded; set the camera to H.264 or H.265")
     codec = stream.codec_context
-    codec.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
+    codec.options = {"max_pixels": str(MAX_PADDED_PIXELS)}
     # Threads hold frames back and take memory, so they are for pictures that one core cannot keep up with.
     codec.thread_type, codec.thread_count = "AUTO", 1 if codec.width * codec.height <= _ONE_CORE_PIXELS else 4
     described = f"{_CODEC_NAMES.get(codec.name, codec.name.upper())} over {link}"
