@@ -174,3 +174,28 @@ async def test_the_default_follows_the_broker_and_the_tenants_and_shows_in_the_s
     await apply(local, folder, site("max_queued: 1GiB", "a"))
     assert (await limits())["shop"] == (1024 * MIB, None)
     assert local.broker.find(frame_queue("shop/a", "live")).max_bytes == 32 * MIB
+
+
+async def test_a_live_frame_above_its_queues_equal_part_outlasts_a_change_of_worker(local, cluster, folder):
+    local.broker.room = BrokerRoom(memory_bytes=256 * MIB, disk_bytes=400 * MIB)
+    await local.stop("gateway")
+    for role in ("gateway", "scheduler", "worker"):
+        await local.start(role, role)
+    await apply(local, folder, site("", *"abcdefghijkl", model="colours, deadline: 60s"))
+    large, small = (local.broker.find(frame_queue(f"shop/{name}", "live")) for name in "ab")
+    image = jpeg() + bytes(600 * KIB)
+    assert large.max_bytes < len(image)
+    async with cluster.subscribe("shop/a") as results, cluster.publish("shop/a") as stream:
+
+        async def has_room():
+            await stream.send(image)
+            await take(results, 1)
+            return large.max_bytes > len(image)
+
+        await eventually(has_room)
+        await local.stop("worker")
+        seq = await stream.send(image)
+        await local.start("worker", "worker")
+        assert [(each.seq, each.status) for each in await take(results, 1)] == [(seq, "ok")]
+    assert small.max_bytes < len(image)
+    await asyncio.gather(local.stop("scheduler"), local.stop("worker"))

@@ -92,6 +92,20 @@ async def test_each_kind_of_standing_queue_can_have_its_own_cap_also_on_the_numb
     await holds(plane, earlier_output, len(accepted) + 1)
 
 
+async def test_the_live_queues_that_the_large_cap_names_follow_that_one(data):
+    tenant, plane = data.tenant, data.client()
+    queues = [await declared(data, frame_queue(f"{tenant}/{name}", "live")) for name in ("a-b.c", "d", "dd")]
+    await data.topology.cap(tenant, "live", Cap(4))
+    for named in (queues[2:], queues[:2]):
+        await data.topology.cap(tenant, "large", large := Cap(8, queues=frozenset(each.name for each in named)))
+    assert (await data.topology.caps())[0][tenant, "large"] == large
+    for queue, kept in zip(queues, (8, 8, 4), strict=True):
+        sender = await plane.produce(queue)
+        for body in numbers(10):
+            await sender.send(body)
+        await holds(plane, queue, kept)
+
+
 async def test_a_broker_tells_its_memory_and_its_disk(data):
     (room,) = await eventually(data.topology.rooms)
     assert min(room.memory_bytes, room.disk_bytes) > 10**8

@@ -4,6 +4,7 @@ import pytest
 
 from dualplane.cli.local.brokers import Brokers
 from dualplane.gateway.allotments import Allotments
+from dualplane.policy.roster import Roster
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.runtime.rabbit.connections import Connections
 from dualplane.runtime.rabbit.plane import RabbitDataPlane
@@ -39,7 +40,7 @@ async def test_a_tenant_that_sends_more_than_the_brokers_memory_raises_no_alarm_
             await store.put(StreamRecord(name=stream, spec=StreamSpec(model="m")))
             await topology.declare(frame_queue(stream, "live"))
         await eventually(topology.rooms)
-        await (allotments := Allotments(store, topology)).repair()
+        await (allotments := Allotments(store, Roster("gateway", "g"), topology)).repair()
         budgets = allotments.limits.budgets
         assert sum(each.memory_bytes for each in budgets.values()) == pytest.approx(LIMIT_BYTES / 16, abs=10)
 

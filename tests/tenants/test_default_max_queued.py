@@ -83,6 +83,24 @@ def test_a_site_above_its_default_keeps_and_can_edit_what_it_has():
     assert QueueLimits(world.records).standing_caps("default")["lossless"].max_bytes == MIB / 4
 
 
+def test_among_600_cameras_those_with_large_frames_get_room_for_a_move_and_keep_it():
+    world = site(2 * GB, idle={})
+    add(world, "default", 600)
+    budget = QueueLimits(world.records).budgets["default"]
+    small = {str(number): 200_000 for number in range(600)}
+    assert budget.large_cap(small, ()) is None
+
+    cap = budget.large_cap(small | {"0": 8 * MIB, "1": 1_000_000}, ())
+    assert (cap.queues, cap.max_bytes >= 8 * MIB) == ({"0", "1"}, True)
+    assert budget.large_cap(small | {"0": None}, cap.queues) == cap
+    assert budget.large_cap(small | {"0": 50_000}, {"0", "deleted"}) is None
+
+    crowded = budget.large_cap(dict.fromkeys(small, 1_000_000), ())
+    usual_bytes = budget.cap("live").max_bytes * (600 - len(crowded.queues))
+    assert crowded.max_bytes >= 1_000_000
+    assert usual_bytes + crowded.max_bytes * len(crowded.queues) <= budget.memory_bytes * 5 / 8
+
+
 def test_the_room_is_stored_again_only_for_a_notable_change_and_not_while_the_disk_is_full():
     known = BrokerRoom(memory_bytes=GB, disk_bytes=100)
     rooms = [(GB, 90), (GB, 0), (GB, 70), (GB, 130), (2 * GB, 100)]

@@ -21,11 +21,12 @@ _PREVIEW = "preview."
 _BACKLOG = "backlog."
 _BACKLOG_MESSAGES = 200_000
 
-Group = Literal["standing", "passing", "previews", "backlogs", "live", "lossless", "subscriptions"]
+Group = Literal["standing", "passing", "previews", "backlogs", "live", "lossless", "subscriptions", "large"]
 """A standing queue lasts until it is deleted, and a passing one while it has a reader. Previews are the gateway's.
 
 So are outputs' backlogs. The gateway keeps them within a tenant's cap, since the broker would shed without a count.
-The last three are among the standing queues, which are capped either all together or by these.
+The others are among the standing queues, which are capped either all together or by these. The large ones are the live
+queues that their cap names, and no other cap holds for them.
 """
 
 
@@ -34,6 +35,8 @@ class Cap(NamedTuple):
 
     max_bytes: int
     max_messages: int | None = None
+    queues: frozenset[str] = frozenset()
+    """The names of the large ones."""
 
 
 class Queue(Value):

@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator
 
 from dualplane.gateway.site_plan import tenants
 from dualplane.gateway.tenant_limits import QueueLimits
-from dualplane.policy.queue_budgets import is_news, stored_room
+from dualplane.policy.queue_budgets import is_news, live_needs, stored_room
+from dualplane.policy.roster import Roster
 from dualplane.runtime.control import Conflict
 from dualplane.runtime.data import Missing, Topology
 from dualplane.runtime.store import Store
@@ -20,8 +21,9 @@ _UNEVEN = Cap(0)
 
 
 class Allotments:
-    def __init__(self, store: Store, topology: Topology) -> None:
+    def __init__(self, store: Store, roster: Roster, topology: Topology) -> None:
         self._store = store
+        self._roster = roster
         self._topology = topology
         self._set: dict[tuple[str, Group], Cap] = {}
         """What the brokers are known to have. Each repair asks them again."""
@@ -38,7 +40,11 @@ class Allotments:
         async with self._standing_turn:
             limits, known = self.limits, tenants(self._store.records)
             self._set = {key: cap for key, cap in self._set.items() if key[0] in known}
+            needs = live_needs(self._store.records, self._roster)
             for tenant in known:
+                budget, large = limits.budgets.get(tenant), self._set.get((tenant, "large"))
+                members = large.queues if large else ()
+                await self._cap(tenant, "large", budget.large_cap(needs[tenant], members) if budget else None)
                 for group, cap in limits.standing_caps(tenant).items():
                     await self._cap(tenant, group, cap)
 

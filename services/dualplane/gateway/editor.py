@@ -92,7 +92,7 @@ class Editor:
     ) -> None:
         self._outputs = outputs
         self._dry_runs = dry_runs
-        self._allotments = Allotments(store, topology)
+        self._allotments = Allotments(store, roster, topology)
         self._bindings = Bindings(store, roster, topology, queue_of)
         self._store = store
         self._roster = roster

@@ -6,14 +6,15 @@ The broker also keeps the live frames that a worker has yet to answer, which no 
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from dualplane.policy.records import Records
+from dualplane.policy.roster import Roster
 from dualplane.policy.tenancy import tenant_specs
 from dualplane.schemas.limits import KIB, MAX_FRAME_BYTES, MIB
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.queues import Cap, Group
+from dualplane.schemas.queues import Cap, Group, frame_queue
 from dualplane.schemas.records import (
     Assignment,
     BrokerRoom,
@@ -34,6 +35,11 @@ WITH_QUEUE: tuple[type[DesiredRecord], ...] = (SubscriptionRecord, OutputRecord,
 _BROKERS_OWN_BYTES = 384 * MIB
 """Its code, and the write-ahead log of the lossless queues, which it holds twice while it starts a new one."""
 _LIVE_PART, _WORKERS_PART, _PASSING_PART, _INDEX_PART = 1 / 2, 1 / 4, 1 / 8, 1 / 8
+_LARGE_PART = 1 / 8
+"""Beside the others. It is in use only while no worker takes those streams' frames."""
+_MOST_LARGE = 128  # The broker's policy names each.
+_MOVE_FRAMES, _MOVE_S = 2, 0.5
+"""What waits in a live queue during a move: the frames that were handed back, and those that came meanwhile."""
 _INDEX_BYTES = 64
 """For each message on disk."""
 _MESSAGE_BYTES = KIB
@@ -70,6 +76,27 @@ class QueueBudget(NamedTuple):
             return Cap(_bounded(min(each_bytes, self.memory_bytes * _LIVE_PART / count), *_CAP_BYTES))
         messages = self.memory_bytes * _INDEX_PART / _INDEX_BYTES / len(present - {"live"}) / count
         return Cap(_bounded(each_bytes, *_CAP_BYTES), _bounded(messages, *_CAP_MESSAGES))
+
+    def large_cap(self, needs: Mapping[str, float | None], members: Collection[str]) -> Cap | None:
+        """For the live queues whose equal part would lose frames in a move. The neediest get in, while there is room.
+
+        `needs` has the bytes for each live queue, where they are known. The present `members` stay until they need far
+        less, so that the cap seldom changes, and gateways agree on it.
+        """
+        usual = self.cap("live").max_bytes
+        spare = max(self.memory_bytes * _LIVE_PART - usual * self.queues["live"], 0) + self.memory_bytes * _LARGE_PART
+
+        def each_bytes(count: int) -> int:
+            return _bounded(usual + spare / count, *_CAP_BYTES)
+
+        known = {name: min(need, each_bytes(1)) for name, need in needs.items() if need}
+        chosen = [name for name in members if name in needs and known.get(name, math.inf) > usual / 2]
+        for name in sorted(known.keys() - chosen, key=lambda name: (-known[name], name)):
+            if known[name] <= usual or len(chosen) >= _MOST_LARGE:
+                break
+            if each_bytes(len(chosen) + 1) >= max(known.get(each, 0) for each in (*chosen, name)):
+                chosen.append(name)
+        return Cap(each_bytes(len(chosen)), queues=frozenset(chosen)) if chosen else None
 
 
 def queue_budgets(
@@ -123,6 +150,19 @@ def max_waiting_bytes(records: Records) -> defaultdict[str | None, dict[str, int
             part_bytes = budget.memory_bytes * _WORKERS_PART * count / budget.queues["live"]
             limits[worker][tenant] = max(int(part_bytes), MAX_FRAME_BYTES)
     return limits
+
+
+def live_needs(records: Records, roster: Roster) -> defaultdict[str, dict[str, float | None]]:
+    """By tenant and live queue: the bytes that wait in it during a move. None while no worker sees its frames."""
+    reports = {name: each for worker in roster.alive("worker") for name, each in worker.streams.items() if each.fps}
+    needs = defaultdict[str, dict[str, float | None]](dict)
+    for name, stream in records.of(StreamRecord).items():
+        if stream.spec.delivery == "live":
+            queue, report = frame_queue(name, "live"), reports.get(name)
+            needs[queue.tenant][queue.name] = (
+                min(report.bytes_per_s * (_MOVE_FRAMES / report.fps + _MOVE_S), queue.max_bytes) if report else None
+            )
+    return needs
 
 
 def is_news(room: BrokerRoom, known: BrokerRoom | None) -> bool:

@@ -260,6 +260,8 @@ class MemoryBroker:
         raise Missing("the queue does not exist on the broker")
 
     def _cap_of(self, queue: Queue) -> Cap | None:
+        if (large := self._caps.get((queue.tenant, "large"))) and queue.name in large.queues:
+            return large
         caps = (self._caps.get((queue.tenant, group)) for group in (queue.group, queue.subgroup) if group)
         return next(filter(None, caps), None)
 

@@ -1,5 +1,8 @@
 """What dualplane's things are called on the broker. Each tenant has a virtual host of its own."""
 
+import re
+from collections.abc import Iterable
+
 from pamqp.common import FieldTable
 
 from dualplane.schemas.queues import ACK_TIMEOUT_MS, Group, Queue
@@ -49,6 +52,14 @@ def tenant_in(vhost: str) -> str:
 
 def cap_policy(group: Group) -> str:
     return f"dualplane.{group}"
+
+
+def pattern_of(queues: Iterable[str]) -> str:
+    return f"^({'|'.join(map(re.escape, sorted(queues)))})$"
+
+
+def queues_in(pattern: str) -> frozenset[str]:
+    return frozenset(pattern.removeprefix("^(").removesuffix(")$").replace("\\", "").split("|"))
 
 
 def exchange(queue: Queue) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import re
 import ssl
 from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any, get_args
 
 from aiormq import exceptions as amqp
 from aiormq.abc import AbstractChannel
@@ -120,14 +121,16 @@ class RabbitTopology:
     async def cap(self, tenant: str, group: Group, cap: Cap | None) -> None:
         """An operator policy, since that adds to whatever ordinary policy a queue has."""
         policies, name = ("operator-policies", layout.vhost(tenant)), layout.cap_policy(group)
-        present = next(
-            (each["definition"] for each in await self._api.call("GET", *policies) if each["name"] == name), None
-        )
-        wanted = {key: most for key, most in zip(_CAP_KEYS, cap or (), strict=False) if most} or None
-        if wanted == present:
+        listed = await self._api.call("GET", *policies)
+        if cap == next((_cap_in(each, group) for each in listed if each["name"] == name), None):
             return  # A write makes the broker revisit every queue of the tenant.
-        if wanted:
-            body = {"pattern": layout.MEMBERS[group], "apply-to": "queues", "definition": wanted}
+        if cap:
+            body = {
+                "pattern": layout.MEMBERS.get(group) or layout.pattern_of(cap.queues),
+                "apply-to": "queues",
+                "priority": 0 if group in layout.MEMBERS else 1,  # A queue follows only one.
+                "definition": {key: most for key, most in zip(_CAP_KEYS, cap, strict=False) if most},
+            }
             await self._api.call("PUT", *policies, name, body=body)
         else:
             with contextlib.suppress(Missing):
@@ -144,11 +147,10 @@ class RabbitTopology:
             await self._api.call("PUT", "policies", vhost, name, body=layout.TIMEOUT_POLICY)
 
     async def caps(self) -> list[Caps]:
-        groups, caps = {layout.cap_policy(group): group for group in layout.MEMBERS}, Caps()
+        groups, caps = {layout.cap_policy(group): group for group in get_args(Group)}, Caps()
         for policy in await self._api.call("GET", "operator-policies"):
             if group := groups.get(policy["name"]):
-                max_bytes, max_messages = map(policy["definition"].get, _CAP_KEYS)
-                caps[layout.tenant_in(policy["vhost"]), group] = Cap(max_bytes or 0, max_messages)
+                caps[layout.tenant_in(policy["vhost"]), group] = _cap_in(policy, group)
         return [caps]
 
     async def rooms(self) -> list[BrokerRoom]:
@@ -264,3 +266,9 @@ class RabbitTopology:
                 yield channel
         finally:
             await self._connections.close_channel(channel)
+
+
+def _cap_in(policy: dict[str, Any], group: Group) -> Cap:
+    max_bytes, max_messages = map(policy["definition"].get, _CAP_KEYS)
+    named = frozenset[str]() if group in layout.MEMBERS else layout.queues_in(policy["pattern"])
+    return Cap(max_bytes or 0, max_messages, named)
