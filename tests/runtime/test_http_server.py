@@ -164,6 +164,18 @@ async def test_idle_connections_make_way_and_those_of_the_busiest_address_go_fir
         assert [(await until_closed(reader))[-5:] for reader in (patient, newcomer)] == [b"got 0"] * 2
 
 
+async def test_connections_that_have_shown_a_token_are_kept_between_requests_up_to_a_limit_of_their_own(monkeypatch):
+    monkeypatch.setattr(http_server, "MAX_CONNECTIONS", 2)
+    async with serving() as (url, _, clients):
+        cameras = []
+        for _ in range(9):
+            cameras.append(await clients.send(url, head("GET /known")))
+            await cameras[-1][0].readuntil(b"\r\n\r\n")
+        for _, writer in cameras[1:]:
+            writer.write(head("GET /x"))
+        assert [(await until_closed(reader))[-5:] for reader, _ in cameras] == [b"", *[b"got 0"] * 8]
+
+
 def test_a_body_earns_time_by_its_bytes_but_cannot_save_it_up():
     assert patience_after(30, waited_s=20, size_bytes=1) == pytest.approx(10, abs=0.01)
     assert patience_after(10, waited_s=5, size_bytes=8 * 1024) == 13

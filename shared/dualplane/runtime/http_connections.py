@@ -54,15 +54,18 @@ class ClientConnection(asyncio.BufferedProtocol):
         self,
         accepted: socket.socket,
         address: str,
-        waiting: WaitingConnections,
+        strangers: WaitingConnections,
+        kept_alive: WaitingConnections,
         make_protocol: Callable[["ClientConnection"], asyncio.Protocol],
     ) -> None:
+        """It waits among the `strangers` until it has shown a token."""
         self.protocol = make_protocol(self)
         self.reads_ahead = False
         """Off until a body is being taken in, so that one which is refused or must wait stays in the network."""
         self._socket = accepted
         self._group = address
-        self._waiting = waiting
+        self._waiting = strangers
+        self._kept_alive = kept_alive
         self._transport: asyncio.Transport | None = None
         self._buffer = bytearray()
         self._timer: asyncio.TimerHandle | None = None
@@ -90,6 +93,7 @@ class ClientConnection(asyncio.BufferedProtocol):
         """The request has shown a token, and counts towards that party's limits until it ends."""
         self._group, self._is_known = party, True
         self._waiting.discard(self)
+        self._waiting = self._kept_alive
 
     def end_request(self, *, body_was_read: bool, grace_s: float) -> None:
         """`grace_s` is for the end of a long reply, which may still be on its way."""

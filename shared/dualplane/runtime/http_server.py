@@ -25,8 +25,9 @@ from dualplane.schemas.errors import Unavailable
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 512
-"""Of one kind: those that wait for a request, or one tenant's uploads, WebSockets or other requests."""
+"""Of one kind: those that have shown no token, or one tenant's uploads, WebSockets or other requests."""
 
+_KEPT_ALIVE_TIMES = 4  # Each camera may keep one between its frames, and the one idle longest is about to be used.
 _STOP_TIMEOUT_S = 3
 _BACKLOG = 2048
 _ACCEPTS_AT_ONCE = 16
@@ -51,7 +52,8 @@ class _Uvicorn(uvicorn.Server):
         self.asked_to_exit = asyncio.Event()
         self._listener = listener
         self._tls = tls
-        self._waiting = WaitingConnections(connection_limit())
+        self._strangers = WaitingConnections(connection_limit())
+        self._kept_alive = WaitingConnections(_KEPT_ALIVE_TIMES * connection_limit())
         self._opening: dict[asyncio.Task[None], ClientConnection] = {}
 
     async def main_loop(self) -> None:
@@ -82,7 +84,9 @@ class _Uvicorn(uvicorn.Server):
             try:
                 for _ in range(_ACCEPTS_AT_ONCE):
                     accepted, (address, *_) = self._listener.accept()
-                    connection = ClientConnection(accepted, address, self._waiting, self._make_protocol)
+                    connection = ClientConnection(
+                        accepted, address, self._strangers, self._kept_alive, self._make_protocol
+                    )
                     task = handshakes.create_task(self._open(accepted, connection))
                     self._opening[task] = connection
                     task.add_done_callback(self._opening.pop)
