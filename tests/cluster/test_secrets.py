@@ -91,7 +91,10 @@ async def test_secrets_reach_their_readers_alone_through_an_upgrade_and_the_loss
             await restart("ingest", "gateway")
             await eventually(is_one_problem)
             hook.requests.clear()
+            await local.stop("scheduler")  # So that ingest's last report is of the secrets that were lost.
             assert told(await apply(local, folder, site)) == ["change output", "change stream"]
+            assert "another key" not in ((await stream_status(cluster, "shop/door")).reason or "")
+            await local.start("scheduler", "scheduler")
             await eventually(all_is_well)
             assert (await eventually(lambda: hook.requests))[0].path == "/marked-path"
     assert leaks(tmp_path / "state", MARKS) == {}

@@ -38,6 +38,8 @@ def stream_condition(
     assignment = records.assignment(stream.name)
     ingest = roster.find("ingest", assignment.ingest)
     source = ingest.streams.get(stream.name) if ingest and roster.is_heard(ingest) else None
+    if source and source.state == "failed" and source.epoch < (records.revision(StreamRecord, stream.name) or 0):
+        source = None  # It failed before an edit, which may be the fix.
     worker = holder_of(stream.name, records, roster)
     report = worker.streams[stream.name] if worker else None
     state, (cause, reason) = _state(stream, assignment, report), _reason(stream, records, report, source)
