@@ -10,6 +10,7 @@ import time
 import pytest
 
 from dualplane.client import Refused, Unauthorized
+from dualplane.schemas.causes import BROKER_DOWN
 from tests.faults.conftest import mend
 from tests.support.cameras import HttpCamera
 from tests.support.models import jpeg, square_jpeg, write_colour_video, write_trap
@@ -210,7 +211,8 @@ async def test_a_lossless_camera_loses_nothing_to_a_dead_broker_and_a_killed_ing
     async def spooled():
         status = await cluster.status()
         (spool,) = (stream.spool for stream in status.streams if stream.name == "default/gate")
-        return any("frames wait on the disk of ingest" in each.message for each in status.problems) and spool.frames
+        is_named = any(each.cause == BROKER_DOWN and "default/gate" in each.streams for each in status.problems)
+        return is_named and spool.frames >= 10 and spool.frames
 
     with HttpCamera(fps=20) as camera:
         stream = f"{{model: colours, source: '{camera.url('stream')}', delivery: lossless}}"

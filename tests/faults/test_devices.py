@@ -51,7 +51,7 @@ class Card(OnnxEngine):
 async def mixed(local, cluster, tmp_path):
     """The card of a third worker, and the task that runs that worker."""
     settings = Settings(name="mixed", nats_url=local.brokers.nats_url, amqp_url=local.brokers.amqp_url)
-    cache = ModelCache(ModelFolder(tmp_path), local.url, keep_tokens(local.folder).files, None)
+    cache = ModelCache(ModelFolder(tmp_path), local.url, keep_tokens(local.folder, None).files, None)
     control, data = RealPlanes(settings).control(), RealPlanes(settings).data()
     engines = [Card(cache), OnnxEngine(choose_device("cpu"), 1, cache)]
     await control.connect()

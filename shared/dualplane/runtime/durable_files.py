@@ -16,7 +16,8 @@ def sync_path(path: Path) -> None:
 def make_folder(folder: Path, mode: int = 0o777) -> None:
     """With any parents that it lacks."""
     if not folder.is_dir():
-        make_folder(folder.parent)
+        if not folder.parent.exists():
+            make_folder(folder.parent)
         folder.mkdir(mode, exist_ok=True)
         sync_path(folder.parent)
 
