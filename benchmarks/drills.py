@@ -52,9 +52,13 @@ class Drill:
     cause: str
     subject: str
     """The start of the problem's."""
+    or_disk: bool = False
+    """The disk's own problem will do too. It takes over once the broker's statistics show the disk."""
 
     def is_named(self, status: Status) -> bool:
         """By one problem, with no other beside it."""
+        if self.or_disk and [each.cause for each in status.problems] == [causes.DISK_FULL]:
+            return "disk alarm" in status.problems[0].message
         return [(each.cause, each.subject.startswith(self.subject)) for each in status.problems] == [(self.cause, True)]
 
 
@@ -157,7 +161,7 @@ DRILLS = {
         partial(in_rabbitmq, f"{_MEMORY}({{absolute, 1}}).", f"{_MEMORY}(0.4)."), causes.BROKER_ALARM, "RabbitMQ"
     ),
     "disk_alarm": Drill(
-        partial(in_rabbitmq, f"{_DISK}({2**60}).", f"{_DISK}({2**24})."), causes.BROKER_ALARM, "RabbitMQ"
+        partial(in_rabbitmq, f"{_DISK}({2**60}).", f"{_DISK}({2**24})."), causes.BROKER_ALARM, "RabbitMQ", or_disk=True
     ),
     "queue_stuck": Drill(_suspended(_queue_process(LOSSLESS)), causes.STALLED, f"stream {LOSSLESS}"),
     "nats_killed": Drill(partial(killed, "nats"), causes.NATS_DOWN, "NATS"),

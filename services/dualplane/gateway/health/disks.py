@@ -71,11 +71,15 @@ def _problem(disk: Disk) -> Problem:
     room = f"{_size(disk.free_bytes)} free" + (f" of {_size(disk.total_bytes)}" if disk.total_bytes else "")
     *others, last = sorted(disk.users, key=str.lower)
     users = f"{', '.join(others)} and {last}" if others else last
-    if disk.is_full:
+    fix = f"make room on it until {_size(disk.filling_below_bytes)} are free"
+    if disk.is_full and disk.free_bytes >= floor_bytes(disk.total_bytes or 0):
+        reserve = f"RabbitMQ's reserve of {_size(disk.reserve_bytes)}"
+        message = f"the disk has {room}, which is under {reserve}, so RabbitMQ has a disk alarm and takes no frames"
+        fix = f"lower its disk_free_limit or {fix}"
+    elif disk.is_full:
         message = f"the disk is full, with {room}, which stops the writes of {users}"
     else:
         message = f"the disk is filling up, with {room}, and below {_size(disk.full_below_bytes)} it stops {users}"
-    fix = f"make room on it until {_size(disk.filling_below_bytes)} are free"
     full = causes.DISK_FULL if disk.stops_changes else causes.SERVICE_DISK_FULL
     return Problem(
         subject=f"disk of {disk.path} on {disk.host}",
