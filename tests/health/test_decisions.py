@@ -297,3 +297,11 @@ def test_a_tenant_is_not_told_to_restart_what_it_cannot():
     world = running()
     [found] = build_status(world.records, world.roster, seen, world.now_s, for_tenants=True).problems
     assert found.fix == "tell the cluster's admin"
+
+
+def test_a_disk_alarm_has_its_own_time_and_gives_way_to_the_problem_of_its_disk():
+    onsets, alarms = Onsets({}, 0), [Alarm(kind=kind, broker="a", line=f"{kind}; fix") for kind in ("memory", "disk")]
+    onsets.stamp(broker_problems(alarms[:1], 1), 10)
+    [alarm] = onsets.stamp(broker_problems(alarms[1:], 1), 12)
+    assert alarm.since == 12
+    assert [each.cause for each in root_causes([alarm, problem(causes.DISK_FULL, 100)])] == [causes.DISK_FULL]

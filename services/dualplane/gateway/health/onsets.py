@@ -37,5 +37,7 @@ class Onsets:
 
 def _keys(problem: Problem) -> dict[str, str]:
     """Each with what it is about."""
+    if problem.cause == causes.BROKER_ALARM:  # Of which one broker can have two.
+        return {f"{problem.cause} {problem.message}": problem.subject}
     by_stream = problem.tenant is not None and problem.cause != causes.SUBSCRIPTION
     return {f"{problem.cause} {about}": about for about in (by_stream and problem.streams) or [problem.subject]}

@@ -79,4 +79,6 @@ def for_tenant(problems: Sequence[Problem], tenant: str) -> list[Problem]:
 
 
 def _explains(root: Problem, effects: _Effects, other: Problem) -> bool:
+    if (root.cause, other.cause) == (c.DISK_FULL, c.BROKER_ALARM):
+        return True  # The broker may have raised it long before its statistics showed us the disk.
     return other.cause in effects.causes and -_SLACK_S <= (other.since or 0.0) - (root.since or 0.0) <= effects.within_s
