@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from dualplane.gateway.health.progress import Standstill, holder_of
+from dualplane.gateway.health.progress import Standstill, holder_of, source_report
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Roster
 from dualplane.schemas import causes
@@ -36,8 +36,7 @@ def stream_condition(
     stream: StreamRecord, records: Records, roster: Roster, standstill: Standstill | None = None
 ) -> StreamCondition:
     assignment = records.assignment(stream.name)
-    ingest = roster.find("ingest", assignment.ingest)
-    source = ingest.streams.get(stream.name) if ingest and roster.is_heard(ingest) else None
+    source = source_report(stream.name, records, roster)
     if source and source.state == "failed" and source.epoch < (records.revision(StreamRecord, stream.name) or 0):
         source = None  # It failed before an edit, which may be the fix.
     worker = holder_of(stream.name, records, roster)

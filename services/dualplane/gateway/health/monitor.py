@@ -30,7 +30,8 @@ from dualplane.schemas.status import Problem, Status
 log = logging.getLogger(__name__)
 
 _LOOK_S = 1.0
-_LOOK_PER_STREAM_S = 0.002
+_STREAMS_A_LOOK = 500
+"""With more, it looks less often."""
 _PROBE_S = 2.0
 _DEAF_S = 2.0
 _BLOCKED_FOR_S = 2.5 * BLOCKED_AFTER_S
@@ -150,7 +151,7 @@ class HealthMonitor:
         """A problem's time is when it began, and not when somebody first asked."""
         while True:
             streams = len(self._store.records.of(StreamRecord))
-            await asyncio.sleep(until_beat_s(_LOOK_S * math.ceil(max(streams * _LOOK_PER_STREAM_S / _LOOK_S, 1))))
+            await asyncio.sleep(until_beat_s(_LOOK_S * max(math.ceil(streams / _STREAMS_A_LOOK), 1)))
             self._every_problem()
 
     async def _keep_probing(self) -> None:

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from dualplane.policy.records import Records
 from dualplane.policy.roster import Member, Roster
 from dualplane.runtime.data import Backlog
+from dualplane.schemas.heartbeat import StreamReport
 from dualplane.schemas.names import is_internal
 from dualplane.schemas.records import StreamRecord
 
@@ -50,6 +51,12 @@ def holder_of(stream: str, records: Records, roster: Roster) -> Member | None:
     return worker if worker and roster.is_heard(worker) and stream in worker.streams else None
 
 
+def source_report(stream: str, records: Records, roster: Roster) -> StreamReport | None:
+    """What the ingest service that reads its source says of it, while that service is heard."""
+    ingest = roster.find("ingest", records.assignment(stream).ingest)
+    return ingest.streams.get(stream) if ingest and roster.is_heard(ingest) else None
+
+
 def activities(
     records: Records, roster: Roster, queues: Mapping[str, Backlog], blocked: Set[str] = frozenset()
 ) -> dict[str, Activity]:
@@ -71,8 +78,7 @@ def _activity(
 ) -> Activity:
     worker = holder_of(stream.name, records, roster)
     report = worker.streams[stream.name] if worker else None
-    ingest = roster.find("ingest", records.assignment(stream.name).ingest)
-    source = ingest.streams.get(stream.name) if ingest and roster.is_heard(ingest) else None
+    source = source_report(stream.name, records, roster)
     is_running = report is not None and report.state == "running"
     places: dict[Place, object] = {
         "queue": is_running and queue and not queue.has_consumer,
