@@ -108,7 +108,7 @@ def main() -> None:
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     parser.add_argument("--settle", type=float, default=8.0, help="seconds that are not judged, in each trial")
     parser.add_argument("--seconds", type=float, default=15.0, help="that are")
-    parser.add_argument("--plot", type=Path, default=ROOT / "docs" / "capacity.png")
+    parser.add_argument("--plot", type=Path, default=ROOT / "docs" / "results" / "capacity.png")
     options = parser.parse_args()
     options.arms = list(dict.fromkeys(["dualplane", *options.arms]))
     searches = {mix: run_mix(mix, options) for mix in options.mixes}

@@ -1,4 +1,4 @@
-"""How well durations are predicted on public traces, beside LightGBM and simpler rules. See docs/prediction.md."""
+"""How well durations are predicted on public traces, beside LightGBM and simpler rules. See docs/reference/prediction.md."""
 
 import argparse
 import dataclasses

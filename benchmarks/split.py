@@ -1,4 +1,4 @@
-"""How well the splitter shares a job between two unequal devices. See docs/splitting.md."""
+"""How well the splitter shares a job between two unequal devices. See docs/reference/splitting.md."""
 
 import argparse
 import json

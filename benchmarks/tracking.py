@@ -2,7 +2,7 @@
 
     [DUALPLANE_BENCH_DATA=FOLDER] python -m benchmarks.tracking [--json]
 
-The ByteTrack of the `trackers` package is scored too, if it is installed. docs/tracking.md describes the method.
+The ByteTrack of the `trackers` package is scored too, if it is installed. docs/reference/tracking.md describes the method.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Follows results with none of dualplane's code, as docs/wire.md describes. Prints one JSON outcome a line.
+"""Follows results with none of dualplane's code, as docs/reference/wire.md describes. Prints one JSON outcome a line.
 
 Needs DUALPLANE_URL, DUALPLANE_TOKEN, and `pip install 'pika>=1.5' msgpack`.
 

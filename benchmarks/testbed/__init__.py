@@ -1,4 +1,4 @@
-"""A real cluster on emulated links. See docs/testbed.md."""
+"""A real cluster on emulated links. See docs/developers/testbed.md."""
 
 from benchmarks.testbed.cluster import Testbed, WorkerHost
 from benchmarks.testbed.network import Host, Network

@@ -50,7 +50,7 @@ class Namespace:
             )
         if done.returncode:
             cause = " ".join(done.stderr.split())
-            raise Unavailable(f"{program} failed ({cause}); docs/testbed.md says what the kernel needs")
+            raise Unavailable(f"{program} failed ({cause}); docs/developers/testbed.md says what the kernel needs")
         return done.stdout
 
     def close(self) -> None:

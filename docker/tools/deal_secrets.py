@@ -49,7 +49,7 @@ def read_certificates() -> Files:
     try:
         return {name: (CERTIFICATES / name).read_text() for name in ("ca.pem", "cert.pem", "key.pem")}
     except FileNotFoundError as error:
-        sys.exit(f"error: DUALPLANE_CERTIFICATES has no {Path(error.filename).name}; see docs/deployment.md")
+        sys.exit(f"error: DUALPLANE_CERTIFICATES has no {Path(error.filename).name}; see docs/guides/deployment.md")
 
 
 def rabbitmq_user(name: str, password: str, tag: str) -> dict[str, str]:

@@ -28,7 +28,7 @@ spec:
             - {name: DUALPLANE_HOST, value: 0.0.0.0}
             - {name: DUALPLANE_AMQP_ADMIN_URL, value: "http://rabbitmq:15672"}
             - {name: DUALPLANE_CLIENT_AMQP_URL, value: "amqp://rabbitmq.dualplane.svc:5672"}
-            # Replaces the generated one; see docs/access.md.
+            # Replaces the generated one; see docs/guides/access.md.
             - name: DUALPLANE_ADMIN_TOKEN
               valueFrom: {secretKeyRef: {name: admin-token, key: token, optional: true}}
           resources:

@@ -1,4 +1,4 @@
-# Everything but the workers, which the overlays add. See docs/kubernetes.md.
+# Everything but the workers, which the overlays add. See docs/guides/kubernetes.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: dualplane

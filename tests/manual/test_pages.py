@@ -15,7 +15,7 @@ from tests.support.cameras import PASSWORD, HttpCamera, encode_clip, scene
 from tests.support.models import square_jpeg, write_yolox
 from tests.support.waiting import until
 
-README, FIRST_CAMERA = "README.md", "docs/first-camera.md"
+README, FIRST_CAMERA = "README.md", "docs/guides/first-camera.md"
 NOT_RUN = {
     "make demo": "it installs packages; tests/cli runs the demo itself, with the real detector",
     "make test": "it is what runs this test",

@@ -1,4 +1,4 @@
-"""Reads job traces. docs/traces.md gives the layouts."""
+"""Reads job traces. docs/reference/traces.md gives the layouts."""
 
 from dualplane.traces.reading import read_trace
 

@@ -1,4 +1,4 @@
-"""A compose project, driven by the commands in docs/deployment.md."""
+"""A compose project, driven by the commands in docs/guides/deployment.md."""
 
 import json
 import shutil

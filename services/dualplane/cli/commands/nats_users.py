@@ -4,5 +4,5 @@ from dualplane.runtime.nats_users import accounts_block
 
 
 def nats_users() -> None:
-    """Print the part of NATS's configuration that gives each role its own user; see docs/nats.md."""
+    """Print the part of NATS's configuration that gives each role its own user; see docs/reference/nats.md."""
     print(accounts_block(), end="")
