@@ -34,13 +34,13 @@ test-rtsp:
 	DUALPLANE_MEDIAMTX=$(CURDIR)/.venv/system/programs/bin/mediamtx $(BIN)/pytest -q -m rtsp
 
 test-rabbitmq-4:
-	DUALPLANE_RABBITMQ_SERVER=.venv/system/programs/bin/rabbitmq-server $(BIN)/pytest -q -m brokers tests/contract tests/disks/test_up.py
+	DUALPLANE_RABBITMQ_SERVER=.venv/system/programs/bin/rabbitmq-server $(BIN)/pytest -q -m brokers tests/contract tests/integration/disks/test_up.py
 
 test-kubernetes:
-	$(BIN)/pytest -q -m kubernetes tests/kubernetes
+	$(BIN)/pytest -q -m kubernetes tests/system/kubernetes
 
 test-browser:
-	$(BIN)/pytest -q -m browser tests/browser
+	$(BIN)/pytest -q -m browser tests/system/browser
 
 install:
 	scripts/install-python cpu dev train

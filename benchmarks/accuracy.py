@@ -14,14 +14,14 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.data import data_folder
+from dualplane.inference.devices import choose_device
+from dualplane.inference.files.sources import fetch_model
+from dualplane.inference.model import Model
+from dualplane.media.errors import BadFrame
 from dualplane.schemas.errors import DualplaneError
-from dualplane.schemas.model_options import ModelOptions
-from dualplane.schemas.results import Detection
+from dualplane.schemas.site.models import ModelOptions
+from dualplane.schemas.wire.results import Detection
 from dualplane.vision.decoders.boxes import overlaps
-from dualplane.vision.devices import choose_device
-from dualplane.vision.errors import BadFrame
-from dualplane.vision.model import Model
-from dualplane.vision.sources import fetch_model
 
 MIN_OVERLAP = 0.5
 

@@ -19,10 +19,10 @@ from benchmarks.placing import plots
 from benchmarks.placing.arms import ARMS
 from benchmarks.placing.mixes import CORES, LAYERS, MIXES, Mix
 from benchmarks.placing.search import Search, Trial
-from benchmarks.testbed import Testbed, WorkerHost
-from benchmarks.testbed.cargo import apply_model
 from dualplane.cli.output import say
 from dualplane.client import Refused, connect
+from tests.support.testbed import Testbed, WorkerHost
+from tests.support.testbed.cargo import apply_model
 
 ROOT = Path(__file__).parent.parent
 MANAGEMENT_MBPS = 1.0

@@ -9,5 +9,5 @@ VARIABLE = "DUALPLANE_BENCH_DATA"
 
 def data_folder() -> Path:
     if not (folder := os.environ.get(VARIABLE)):
-        sys.exit(f"set {VARIABLE} to the data folder that docs/guides/models.md and docs/reference/tracking.md describe")
+        sys.exit(f"set {VARIABLE} to the data folder that docs/results/benchmarks.md describes")
     return Path(folder).absolute()

@@ -22,14 +22,14 @@ import numpy as np
 
 from benchmarks.data import data_folder
 from benchmarks.people import DETECTOR, LINES, VIDEO, ZONES
-from benchmarks.traffic import PATIENCE_S, Arrival, Mover, Traffic
 from dualplane.cli.local.cluster import LocalCluster
 from dualplane.cli.output import say
 from dualplane.cli.site import LocalSite
 from dualplane.client import Cluster, Unavailable
-from dualplane.schemas.site import Site
-from dualplane.simulator.checker import judge
-from dualplane.vision.footage import read_footage
+from dualplane.media.files.footage import read_footage
+from dualplane.schemas.site.spec import Site
+from dualplane.simulator.cluster.checker import judge
+from tests.support.traffic import PATIENCE_S, Arrival, Mover, Traffic
 
 STREAMS = [f"default/camera-{number}" for number in range(8)]
 WORKERS = ("worker-1", "worker-2")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dualplane.client import Cluster, Result, Stream
-from dualplane.runtime.timing import wait_until
+from dualplane.runtime.service.timing import wait_until
 
 DEADLINE_S = 1.0
 

@@ -21,17 +21,17 @@ from dualplane.cli.local.cluster import LocalCluster
 from dualplane.cli.output import say
 from dualplane.cli.site import LocalSite
 from dualplane.client import Cluster
-from dualplane.schemas.cameras import MotionOptions
-from dualplane.schemas.model_options import ModelOptions, ModelSpec
-from dualplane.schemas.results import OK, STILL, Event, Result
-from dualplane.schemas.site import Site, StreamSpec
-from dualplane.vision.cameras.shaping import Shaper
-from dualplane.vision.devices import choose_device
-from dualplane.vision.footage import read_footage
-from dualplane.vision.images import decode_image, resize
-from dualplane.vision.model import Model
-from dualplane.vision.tracking import WEAK_SCORE
-from dualplane.worker.progress import Progress
+from dualplane.inference.devices import choose_device
+from dualplane.inference.model import Model
+from dualplane.media.cameras.shaping import Shaper
+from dualplane.media.files.footage import read_footage
+from dualplane.media.images.codec import decode_image, resize
+from dualplane.schemas.site.cameras import MotionOptions
+from dualplane.schemas.site.models import ModelOptions, ModelSpec
+from dualplane.schemas.site.spec import Site, StreamSpec
+from dualplane.schemas.wire.results import OK, STILL, Event, Result
+from dualplane.vision.tracking.tracker import WEAK_SCORE
+from dualplane.worker.streams.progress import Progress
 from tests.support.cameras import Publisher, RtspServer, encode_clip
 from tests.support.models import write_classifier
 

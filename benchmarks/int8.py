@@ -16,15 +16,15 @@ import numpy as np
 
 from benchmarks.accuracy import count_matches, read_instances
 from benchmarks.data import data_folder
+from dualplane.inference.devices import choose_device
+from dualplane.inference.files.sources import fetch_model
+from dualplane.inference.model import Model
+from dualplane.inference.quantize.comparison import Comparison, agreement, compare
+from dualplane.inference.quantize.conversion import quantize
+from dualplane.media.files.footage import demo_clip, read_footage
+from dualplane.media.images.codec import decode_image, encode_jpeg
 from dualplane.schemas.errors import DualplaneError
-from dualplane.schemas.model_options import ModelOptions
-from dualplane.vision.devices import choose_device
-from dualplane.vision.footage import demo_clip, read_footage
-from dualplane.vision.images import decode_image, encode_jpeg
-from dualplane.vision.int8.comparison import Comparison, agreement, compare
-from dualplane.vision.int8.conversion import quantize
-from dualplane.vision.model import Model
-from dualplane.vision.sources import fetch_model
+from dualplane.schemas.site.models import ModelOptions
 
 VIDEOS = ("video/car-detection.mp4", "video/one-by-one-person-detection.mp4")
 YOLOX = "models/yolox_nano/yolox_nano.onnx"

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.data import data_folder
-from dualplane.policy.job_facts import JobFacts
-from dualplane.policy.job_queue import Rules
+from dualplane.forecast.traces import read_trace
+from dualplane.policy.jobs.facts import JobFacts
+from dualplane.policy.jobs.queue import Rules
 from dualplane.simulator.replay import cluster, rivals
 from dualplane.simulator.replay.engine import Policy, simulate
 from dualplane.simulator.replay.figures import Figures, figures_of, wait_cut, work_gain
@@ -18,7 +19,6 @@ from dualplane.simulator.replay.inputs import read_quotas, read_throughputs
 from dualplane.simulator.replay.knowledge import Truth
 from dualplane.simulator.replay.plot import plot
 from dualplane.simulator.replay.workload import Throughputs, tasks_of
-from dualplane.traces import read_trace
 
 TRACES = {"venus": "helios-venus-september.csv.gz", "philly": "philly.csv.gz", "alibaba": "alibaba-2020-sample.csv.gz"}
 KINDS = ("k80", "p100", "v100")

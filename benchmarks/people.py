@@ -1,6 +1,6 @@
 """The footage that delivery is measured on: six people, one after another, walk up to a table and leave."""
 
-from dualplane.schemas.model_options import ModelSpec
+from dualplane.schemas.site.models import ModelSpec
 
 VIDEO = "video/one-by-one-person-detection.mp4"
 DETECTOR = ModelSpec(source="models/yolox_nano/yolox_nano.onnx", decoder="yolox", labels="coco")

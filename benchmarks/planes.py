@@ -17,13 +17,13 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.testbed import Testbed, WorkerHost
-from benchmarks.testbed.cargo import MODEL, apply_model, noise_jpeg
-from benchmarks.testbed.commands import Deaths, Prober
-from benchmarks.traffic import Traffic
 from dualplane.cli.output import say
 from dualplane.client import Cluster, connect
-from dualplane.simulator.checker import judge
+from dualplane.simulator.cluster.checker import judge
+from tests.support.testbed import Testbed, WorkerHost
+from tests.support.testbed.cargo import MODEL, apply_model, noise_jpeg
+from tests.support.testbed.commands import Deaths, Prober
+from tests.support.traffic import Traffic
 
 OVERLOAD = 1.3
 STREAMS = 8

@@ -1,4 +1,4 @@
-"""How well durations are predicted on public traces, beside LightGBM and simpler rules. See docs/reference/prediction.md."""
+"""How well durations are predicted on public traces, beside LightGBM and simpler rules."""
 
 import argparse
 import dataclasses
@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from benchmarks.data import data_folder
-from dualplane.forecast.evaluation import Trial
+from dualplane.forecast.evaluation import Evaluation
 from dualplane.forecast.graph import Graphs
-from dualplane.forecast.model import Model
+from dualplane.forecast.model import DurationModel
 from dualplane.forecast.protocol import scores
 from dualplane.forecast.timeline import Timeline
-from dualplane.policy.job_facts import JobFacts
-from dualplane.traces import read_trace
+from dualplane.forecast.traces import read_trace
+from dualplane.policy.jobs.facts import JobFacts
 
 TRACES = {"venus": "helios-venus-september", "philly": "philly", "alibaba": "alibaba-2020-sample"}
 
@@ -29,15 +29,15 @@ def measure(jobs: list[JobFacts]) -> dict[str, Any]:
     from benchmarks.predicting.boosting import tuned_lightgbm
     from dualplane.forecast.training import Recipe, train
 
-    trial = Trial.of(jobs)
+    trial = Evaluation.of(jobs)
     timeline, split, recipe = trial.timeline, trial.split, Recipe()
     uniform = dataclasses.replace(recipe, shape=dataclasses.replace(recipe.shape, attention=False))
 
-    def score(model: Model) -> dict[str, float]:
+    def score(model: DurationModel) -> dict[str, float]:
         return scores(timeline.answers(model.on(timeline), split.test), trial.truth_ln)
 
     began_s = time.process_time()
-    model = Model(train(timeline, split, recipe))
+    model = DurationModel(train(timeline, split, recipe))
     training_s = time.process_time() - began_s
     return {
         **score(model),
@@ -45,13 +45,13 @@ def measure(jobs: list[JobFacts]) -> dict[str, Any]:
         "index_ms": index_ms(jobs[-_HISTORY:]),
         "training_cpu_s": training_s,
         "jobs": len(jobs),
-        "without_attention": score(Model(train(timeline, split, uniform))),
+        "without_attention": score(DurationModel(train(timeline, split, uniform))),
         "lightgbm": tuned_lightgbm(trial),
         "baselines": trial.baselines(),
     }
 
 
-def latency(model: Model, timeline: Timeline, jobs: list[JobFacts]) -> dict[str, float]:
+def latency(model: DurationModel, timeline: Timeline, jobs: list[JobFacts]) -> dict[str, float]:
     """One job at a time: finding its neighbours, the features, ONNX Runtime and the quantiles."""
     estimate, times_ms = model.on(timeline), []
     for job in jobs:

@@ -16,15 +16,15 @@ from typing import Any
 
 from benchmarks.data import data_folder
 from benchmarks.people import DETECTOR, LINES, VIDEO, ZONES
-from benchmarks.traffic import PATIENCE_S
 from dualplane.cli.local.cluster import LocalCluster
 from dualplane.cli.output import say
 from dualplane.cli.site import LocalSite
 from dualplane.client import Cluster, Result, Unavailable
-from dualplane.runtime.timing import wait_until
-from dualplane.schemas.results import event_id
-from dualplane.schemas.site import Site
-from dualplane.vision.footage import count_shots
+from dualplane.media.files.footage import count_shots
+from dualplane.runtime.service.timing import wait_until
+from dualplane.schemas.site.spec import Site
+from dualplane.schemas.wire.results import event_id
+from tests.support.traffic import PATIENCE_S
 
 NAME = "hall"
 DISTURBANCES = ("restart", "edit", "kill ingest", "kill a worker", "kill RabbitMQ", "kill NATS")

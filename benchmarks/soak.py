@@ -25,12 +25,12 @@ from benchmarks.soaking.accounts import Accounts
 from benchmarks.soaking.dashboard import use_dashboard
 from benchmarks.soaking.memory import Scales, growths
 from benchmarks.soaking.users import WORKERS, Users
-from benchmarks.traffic import PATIENCE_S
 from dualplane.cli.local.cluster import LocalCluster
 from dualplane.cli.output import say
 from dualplane.client import Cluster, DualplaneError, Result
-from dualplane.runtime.timing import wait_for_any, wait_until
+from dualplane.runtime.service.timing import wait_for_any, wait_until
 from tests.support.cameras import HttpCamera
+from tests.support.traffic import PATIENCE_S
 from tests.support.webhooks import receiving
 
 WARM_UP_SHARE = 0.2

@@ -17,10 +17,10 @@ from benchmarks.data import data_folder
 from benchmarks.splitting.drivers import Adaptive, Static, alone, divided, rate
 from benchmarks.splitting.executors import Executor, executors
 from benchmarks.splitting.jobs import Inference, Job, SparseProduct, Stencil
-from dualplane.policy.fitting import DeviceModel, fit
-from dualplane.schemas.profiles import Cost, Sample
-from dualplane.vision.devices import Device, choose_device
-from dualplane.vision.sources import fetch_model
+from dualplane.inference.devices import Device, choose_device
+from dualplane.inference.files.sources import fetch_model
+from dualplane.policy.profiles.fitting import DeviceModel, fit
+from dualplane.schemas.records.profiles import Cost, Sample
 
 _SLOW_SHARE = 1 / 3
 _TURN_S = 0.05

@@ -9,10 +9,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from benchmarks.kube import objects
-from benchmarks.kube.control_plane import Manifest
-from benchmarks.kube.installation import Installation, base_manifests, installation
-from benchmarks.kube.workers import CORES, worker_beat, worker_records
+from tests.support.kube import objects
+from tests.support.kube.control_plane import Manifest
+from tests.support.kube.installation import Installation, base_manifests, installation
+from tests.support.kube.workers import CORES, worker_beat, worker_records
 
 ARMS = ("default", "default_gpu_aware", "dualplane")
 SCENES = ("pods_only", "with_workers")

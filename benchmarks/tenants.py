@@ -20,13 +20,13 @@ import uvloop
 
 from benchmarks.sharing.arms import ARMS
 from benchmarks.sharing.trials import TENANTS, Trials
-from benchmarks.testbed.cargo import apply_model
 from dualplane.cli.local.cluster import LocalCluster
 from dualplane.cli.local.processes import Child
 from dualplane.cli.output import say
 from dualplane.cli.site import LocalSite
 from dualplane.client import Cluster, Refused, connect
-from dualplane.schemas.site import Site
+from dualplane.schemas.site.spec import Site
+from tests.support.testbed.cargo import apply_model
 
 LAYERS = 20
 MOST_FPS = 150

@@ -26,11 +26,11 @@ from benchmarks.serving.processes import isolate
 from benchmarks.serving.rounds import Plan, measure
 from benchmarks.serving.tuning import ARMS
 from benchmarks.serving.work import MODEL, Setup
+from dualplane.inference.devices import choose_device, usable_cores
+from dualplane.inference.files.sources import fetch_model
+from dualplane.media.files.video import read_video
+from dualplane.media.images.codec import encode_jpeg
 from dualplane.schemas.errors import DualplaneError
-from dualplane.vision.devices import choose_device, usable_cores
-from dualplane.vision.images import encode_jpeg
-from dualplane.vision.sources import fetch_model
-from dualplane.vision.video import read_video
 
 _FRAMES = 32
 _JPEG_QUALITY = 95  # About 60 kB for a frame of the clip.

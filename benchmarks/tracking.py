@@ -2,7 +2,7 @@
 
     [DUALPLANE_BENCH_DATA=FOLDER] python -m benchmarks.tracking [--json]
 
-The ByteTrack of the `trackers` package is scored too, if it is installed. docs/reference/tracking.md describes the method.
+The ByteTrack of the `trackers` package is scored too, if it is installed.
 """
 
 import argparse
@@ -21,15 +21,15 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.scenes import SCENES, Frame, film, sample
+from dualplane.inference.devices import choose_device
+from dualplane.inference.model import Model
+from dualplane.media.errors import BadFrame
+from dualplane.media.files.footage import read_footage
 from dualplane.schemas.errors import DualplaneError
-from dualplane.schemas.model_options import ModelOptions
-from dualplane.schemas.results import Detection
-from dualplane.vision.devices import choose_device
-from dualplane.vision.errors import BadFrame
-from dualplane.vision.footage import read_footage
-from dualplane.vision.model import Model
-from dualplane.vision.tracking import WEAK_SCORE, Tracker
+from dualplane.schemas.site.models import ModelOptions
+from dualplane.schemas.wire.results import Detection
+from dualplane.vision.tracking.tracker import WEAK_SCORE, Tracker
+from tests.support.scenes import SCENES, Frame, film, sample
 
 THRESHOLD = ModelOptions().threshold
 RATES = ((30, 0.0), (10, 0.0), (10, 0.4), (5, 0.0), (2, 0.0))

@@ -7,12 +7,15 @@ from typing import Any
 from pydantic.json_schema import models_json_schema
 
 from dualplane.gateway.http.app import describe_app
-from dualplane.runtime.nats_users import accounts_block
-from dualplane.runtime.rabbit import layout
-from dualplane.schemas import checkpoint, checkup, control, explanation, frames, previews, results
+from dualplane.runtime.control.nats.users import accounts_block
+from dualplane.runtime.data.rabbit import layout
+from dualplane.schemas.api import explanation
 from dualplane.schemas.codec import Message
-from dualplane.schemas.records import RECORDS
-from dualplane.schemas.site import Site
+from dualplane.schemas.control import checkup
+from dualplane.schemas.control import messages as control
+from dualplane.schemas.records.cluster import RECORDS
+from dualplane.schemas.site.spec import Site
+from dualplane.schemas.wire import checkpoint, frames, previews, results
 
 FOLDER = Path(__file__).parent.parent / "schemas" / "generated"
 NATS_USERS = Path(__file__).parent.parent / "docker" / "nats" / "users.conf"

@@ -5,6 +5,7 @@ from hypothesis import settings
 
 from dualplane.cli.local.brokers import Brokers
 from tests.support.models import write_classifier, write_yolox
+from tests.support.paths import PROJECT
 
 SLOWEST = ("cli", "faults", "health", "simulation")
 """They start first, or one process would finish minutes after the other."""
@@ -21,7 +22,7 @@ def pytest_collection_modifyitems(items):
     """A folder's tests share their brokers and clusters, so they stay in one process unless they name a group."""
     for item in items:
         if not item.get_closest_marker("xdist_group"):
-            item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+            item.add_marker(pytest.mark.xdist_group(str(item.path.parent.relative_to(PROJECT))))
     items.sort(key=lambda item: item.path.parent.name not in SLOWEST)
 
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import uvloop
 
 from dualplane.cli.assembly import RealPlanes, assemble
-from dualplane.policy import loads
-from dualplane.policy.placement import Pool
-from dualplane.runtime.logs import TEXT, configure_logging
-from dualplane.runtime.settings import Settings
+from dualplane.policy.placement import loads
+from dualplane.policy.placement.pool import Pool
+from dualplane.runtime.service.logs import TEXT, configure_logging
+from dualplane.runtime.service.settings import Settings
 
 
 class Arm(NamedTuple):

@@ -5,17 +5,17 @@ import time
 from typing import NamedTuple
 from unittest import mock
 
-from dualplane.policy.assignment import plan_assignments
-from dualplane.policy.loads import Demand
-from dualplane.policy.orders import plan_orders
-from dualplane.policy.placement import Pool, Unplaced
-from dualplane.policy.rebalancing import Rebalancer
-from dualplane.policy.records import Records
-from dualplane.policy.roster import HEARTBEAT_PERIOD_S, Roster
-from dualplane.schemas.heartbeat import DeviceReport, Heartbeat, LaneReport, ModelReport, StreamReport
-from dualplane.schemas.model_options import ModelOptions
-from dualplane.schemas.records import Assignment, ModelRecord, StreamRecord
-from dualplane.schemas.site import StreamSpec
+from dualplane.policy.cluster.membership import HEARTBEAT_PERIOD_S, Membership
+from dualplane.policy.cluster.orders import plan_orders
+from dualplane.policy.cluster.records import Records
+from dualplane.policy.migration.rebalancing import Rebalancer
+from dualplane.policy.placement.assignment import plan_assignments
+from dualplane.policy.placement.loads import Demand
+from dualplane.policy.placement.pool import Pool, Unplaced
+from dualplane.schemas.control.heartbeat import DeviceReport, Heartbeat, LaneReport, ModelReport, StreamReport
+from dualplane.schemas.records.cluster import Assignment, ModelRecord, StreamRecord
+from dualplane.schemas.site.models import ModelOptions
+from dualplane.schemas.site.spec import StreamSpec
 
 _SERVICE_S = {"small": 0.002, "medium": 0.005, "large": 0.012}
 _TENANTS = 10
@@ -34,7 +34,7 @@ class Timing(NamedTuple):
 class Site:
     def __init__(self, streams: int, workers: int, seed: int) -> None:
         self._chance = chance = random.Random(seed)
-        self._records, self._roster, self._now_s = Records(), Roster("scheduler", "scheduler"), 0.0
+        self._records, self._roster, self._now_s = Records(), Membership("scheduler", "scheduler"), 0.0
         self._revision = 0
         models = [ModelRecord(name=name, source="", sha256=name, options=ModelOptions()) for name in _SERVICE_S]
         self._workers = [self._worker(f"worker-{number}", models) for number in range(workers)]

@@ -6,7 +6,7 @@ from typing import Any
 import lightgbm
 import numpy as np
 
-from dualplane.forecast.evaluation import Trial
+from dualplane.forecast.evaluation import Evaluation
 from dualplane.forecast.graph import Graphs, Singles
 from dualplane.forecast.protocol import median_scores, outcomes
 from dualplane.forecast.simple import simple_estimator
@@ -35,7 +35,7 @@ _CHANGES = (
 _MOST_TREES, _PATIENCE = 2000, 30
 
 
-def tuned_lightgbm(trial: Trial) -> dict[str, Any]:
+def tuned_lightgbm(trial: Evaluation) -> dict[str, Any]:
     timeline, split = trial.timeline, trial.split
     graphs = Graphs(timeline)
     labels, tuning = (outcomes(timeline, rows, split.known_at_s) for rows in (split.train, split.tune))
@@ -59,7 +59,7 @@ def tuned_lightgbm(trial: Trial) -> dict[str, Any]:
     return median_scores(medians_ln, trial.truth_ln) | {"settings": settings, "trees": booster.best_iteration}
 
 
-def _table(trial: Trial, graphs: Graphs, rows: Ints) -> Singles:
+def _table(trial: Evaluation, graphs: Graphs, rows: Ints) -> Singles:
     """A column for each feature of the job and of each edge, and summaries that trees cannot work out themselves."""
     timeline, graph = trial.timeline, graphs.of_rows(rows)
     asked = timeline.questions(rows)

@@ -16,7 +16,7 @@ from benchmarks.serving.work import MODEL
 from dualplane.cli.local.processes import Child
 from dualplane.client import Cluster, Result, Unavailable, connect
 from dualplane.client.gateway import GatewayClient
-from dualplane.schemas.status import Profiles
+from dualplane.schemas.api.status import Profiles
 
 _MODEL_NAME = "classifier"
 _DEADLINE_S = 10.0  # The peers have none. It is long enough that a full pipeline sheds no frame.

@@ -43,9 +43,9 @@ class Setup:
 
     def load(self) -> Callable[[Sequence[bytes]], list[Answer]]:
         """Imports late, so that a peer's front processes do not pay for ONNX Runtime's memory."""
-        from dualplane.schemas.model_options import ModelOptions
-        from dualplane.vision.devices import choose_device
-        from dualplane.vision.model import Model
+        from dualplane.inference.devices import choose_device
+        from dualplane.inference.model import Model
+        from dualplane.schemas.site.models import ModelOptions
 
         model = Model(Path(self.model_path), ModelOptions(size=self.size), choose_device(self.device), threads=1)
         model.warm_up()

@@ -4,10 +4,10 @@ import runpy
 import sys
 from typing import Any
 
-from dualplane.policy.turns import Turns
-from dualplane.worker import batching
-from dualplane.worker.flow import Flow
-from dualplane.worker.rationing import Rationing
+from dualplane.policy.tenancy.fair_queue import FairQueue
+from dualplane.worker.scheduling import batching
+from dualplane.worker.scheduling.rate_allocator import RateAllocator
+from dualplane.worker.streams.reorder_buffer import ReorderBuffer
 
 ARMS = ("dualplane", "edf", "fcfs")
 
@@ -17,7 +17,7 @@ class _Anonymous:
 
     tenant = ""
 
-    def __init__(self, flow: Flow) -> None:
+    def __init__(self, flow: ReorderBuffer) -> None:
         self.flow = flow
 
     def __getattr__(self, name: str) -> Any:
@@ -28,14 +28,16 @@ def _become(arm: str) -> None:
     """A baseline is the product without tenants. It still sheds late frames, and tells producers to slow down."""
     if arm == "dualplane":
         return
-    turn = Rationing.turn
+    turn = RateAllocator.turn
 
-    def turn_blindly(rationing: Rationing, costs: dict[Flow, float], _: object, *rest: Any) -> dict[Flow, Any]:
+    def turn_blindly(
+        rationing: RateAllocator, costs: dict[ReorderBuffer, float], _: object, *rest: Any
+    ) -> dict[ReorderBuffer, Any]:
         rations = turn(rationing, {_Anonymous(flow): cost for flow, cost in costs.items()}, {}, *rest)
         return {each.flow: ration for each, ration in rations.items()}
 
-    Rationing.turn = turn_blindly
-    Turns.choose = lambda _, waiting, __: [set(waiting)]
+    RateAllocator.turn = turn_blindly
+    FairQueue.choose = lambda _, waiting, __: [set(waiting)]
     if arm == "fcfs":
         batching._due_s = lambda flow: flow.waiting[0].sent_s
 

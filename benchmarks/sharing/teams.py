@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.testbed.cargo import MODEL, noise_jpeg
 from dualplane.client import Cluster, NotFound, Result, Stream
+from tests.support.testbed.cargo import MODEL, noise_jpeg
 
 DEADLINES_S = (0.5, 1.0)
 """Every tenant's cameras take turns, so that the order of deadlines favours none."""

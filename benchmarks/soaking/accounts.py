@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from benchmarks.soaking.site import FILMED
 from dualplane.client import Result
 from dualplane.schemas.names import name_of
-from dualplane.simulator.checker import History, Name, Seen, judge
+from dualplane.simulator.cluster.checker import History, Name, Seen, judge
 
 
 class Accounts:

@@ -8,9 +8,9 @@ import httpx
 from websockets.asyncio.client import ClientConnection, connect
 
 from benchmarks.soaking.site import FILMED, FPS, MODEL
-from benchmarks.traffic import PATIENCE_S
 from dualplane.client.gateway import GatewayClient, route
-from dualplane.runtime.timing import first_to_end
+from dualplane.runtime.service.timing import first_to_end
+from tests.support.traffic import PATIENCE_S
 
 _POLL_S = 1.0
 _BEAT_S = 3.0

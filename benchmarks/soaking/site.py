@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from dualplane.cli.site import LocalSite
-from dualplane.schemas.site import Site
-from dualplane.vision.footage import demo_clip
-from dualplane.vision.images import encode_jpeg
+from dualplane.media.files.footage import demo_clip
+from dualplane.media.images.codec import encode_jpeg
+from dualplane.schemas.site.spec import Site
 from tests.support.models import write_yolox
 
 MODEL = "squares"

@@ -11,13 +11,13 @@ from websockets.asyncio.client import connect
 
 from benchmarks.soaking.accounts import Accounts
 from benchmarks.soaking.site import FPS, MODEL, TENANTS
-from benchmarks.traffic import PATIENCE_S
 from dualplane.client import Cluster, Stream
 from dualplane.client.gateway import GatewayClient, route
-from dualplane.runtime.timing import wait_until
-from dualplane.schemas.api import Accepted, Drain
-from dualplane.simulator.checker import Name
-from dualplane.vision.footage import demo_clip, read_footage
+from dualplane.media.files.footage import demo_clip, read_footage
+from dualplane.runtime.service.timing import wait_until
+from dualplane.schemas.api.bodies import Accepted, Drain
+from dualplane.simulator.cluster.checker import Name
+from tests.support.traffic import PATIENCE_S
 
 WORKERS = ("worker-1", "worker-2")
 

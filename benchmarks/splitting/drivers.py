@@ -8,8 +8,8 @@ from concurrent.futures import Future
 
 from benchmarks.splitting.executors import Executor
 from benchmarks.splitting.jobs import Job
-from dualplane.policy.splitting import Chunk, Pace, Splitter
-from dualplane.schemas.profiles import Cost
+from dualplane.policy.devices.splitting import Chunk, DeviceSpeed, Splitter
+from dualplane.schemas.records.profiles import Cost
 
 _PATIENCE_S = 120.0
 _SECOND_LOOK_S = 0.01
@@ -41,7 +41,7 @@ class Adaptive:
     def __init__(self, job: Job, costs: Mapping[Executor, Cost]) -> None:
         self._job = job
         self._executors = {executor.name: executor for executor in costs}
-        self._paces = {executor.name: Pace(cost, job.most) for executor, cost in costs.items()}
+        self._paces = {executor.name: DeviceSpeed(cost, job.most) for executor, cost in costs.items()}
         for pace in self._paces.values():
             pace.allow_for(math.inf)  # As in a worker whose streams are all lossless.
         self._splitter = Splitter(dict.fromkeys(self._paces, 1))

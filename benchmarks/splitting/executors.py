@@ -7,8 +7,8 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.testbed.quotas import Quota, cpu_quota
-from dualplane.vision.devices import Device
+from dualplane.inference.devices import Device
+from tests.support.testbed.quotas import Quota, cpu_quota
 
 _PERIOD_US = 6000
 

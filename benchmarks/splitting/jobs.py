@@ -10,11 +10,11 @@ import numpy as np
 import scipy.sparse
 from onnx import TensorProto, helper, numpy_helper
 
-from dualplane.schemas.model_options import ModelOptions
-from dualplane.schemas.profiles import Workload
-from dualplane.vision.backend import Backend
-from dualplane.vision.devices import Device
-from dualplane.vision.model import Model
+from dualplane.inference.devices import Device
+from dualplane.inference.model import Model
+from dualplane.inference.sessions.backend import Backend
+from dualplane.schemas.records.profiles import Workload
+from dualplane.schemas.site.models import ModelOptions
 
 _BLOCK_CELLS = 1 << 16
 

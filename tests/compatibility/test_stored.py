@@ -7,18 +7,18 @@ import msgpack
 import pytest
 import yaml
 
-from dualplane.runtime.keys import Keys
-from dualplane.runtime.sealing import unseal
-from dualplane.schemas.checkpoint import Baton, Checkpoint, Suspicion
+from dualplane.runtime.control.keys import Keys
+from dualplane.runtime.control.sealing import unseal
 from dualplane.schemas.codec import decode, encode
-from dualplane.schemas.frames import EndOfRun, Frame
-from dualplane.schemas.records import RECORDS, ModelRecord
-from dualplane.schemas.results import ResultBatch, RunNotice
-from dualplane.schemas.sitefile import parse_site
+from dualplane.schemas.records.cluster import RECORDS, ModelRecord
+from dualplane.schemas.site.site_file import parse_site
+from dualplane.schemas.wire.checkpoint import Checkpoint, HandoverState, PoisonFrameRecord
+from dualplane.schemas.wire.frames import EndOfRun, Frame
+from dualplane.schemas.wire.results import ResultBatch, RunNotice
 
 V1 = Path(__file__).parent / "v1"
 SAMPLES = {sample["kind"]: sample for sample in yaml.safe_load((V1 / "messages.yaml").read_text())}
-STORED = (*RECORDS, Frame, EndOfRun, Baton, Suspicion, Checkpoint, ResultBatch, RunNotice)
+STORED = (*RECORDS, Frame, EndOfRun, HandoverState, PoisonFrameRecord, Checkpoint, ResultBatch, RunNotice)
 
 
 def without_additions(new, old):

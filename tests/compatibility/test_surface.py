@@ -10,7 +10,7 @@ from dualplane.cli.commands import trace_evaluate, trace_replay
 from dualplane.cli.main import _app_for
 from dualplane.client import blocking, jobs
 from dualplane.gateway.http.app import describe_app
-from dualplane.runtime.settings import Settings
+from dualplane.runtime.service.settings import Settings
 from dualplane.vision.decoders import api
 
 LISTED = Path(__file__).parent / "surface.txt"

@@ -7,13 +7,13 @@ from typing import Any
 import pytest
 from nats.aio.client import Client
 
+from dualplane.runtime.control.nats.plane import NatsControlPlane
+from dualplane.runtime.data.rabbit.connections import Connections
+from dualplane.runtime.data.rabbit.plane import RabbitDataPlane
+from dualplane.runtime.data.rabbit.topology import RabbitTopology
 from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.runtime.memory.data import MemoryDataPlane
-from dualplane.runtime.nats_control import NatsControlPlane
-from dualplane.runtime.rabbit.connections import Connections
-from dualplane.runtime.rabbit.plane import RabbitDataPlane
-from dualplane.runtime.rabbit.topology import RabbitTopology
 
 KINDS = ["memory", pytest.param("real", marks=pytest.mark.brokers)]
 

@@ -1,7 +1,7 @@
 import pytest
 
 from dualplane.cli.local.brokers import Brokers
-from dualplane.runtime.rabbit.topology import RabbitTopology
+from dualplane.runtime.data.rabbit.topology import RabbitTopology
 from tests.support.waiting import eventually
 
 

@@ -1,7 +1,7 @@
 import contextlib
 
-from dualplane.runtime.data import PREFETCH, Full
-from dualplane.schemas.queues import Cap, durable_queue, frame_queue, output_queue, passing_queue
+from dualplane.runtime.data.plane import PREFETCH, Full
+from dualplane.schemas.wire.queues import Cap, durable_queue, frame_queue, output_queue, passing_queue
 from tests.contract.test_data_plane import consume_soon, declared, fill, frames, numbers, read_all
 from tests.support.waiting import eventually
 

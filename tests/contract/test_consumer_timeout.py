@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import re
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import aiormq
@@ -11,14 +10,15 @@ import httpx
 import pytest
 
 from dualplane.cli.local.brokers import Brokers
-from dualplane.runtime.data import PREFETCH
+from dualplane.runtime.data.plane import PREFETCH
 from dualplane.schemas.codec import encode
-from dualplane.schemas.queues import ACK_TIMEOUT_MS
-from dualplane.schemas.results import Gap, ResultBatch
-from dualplane.worker.pipeline import Pipeline
+from dualplane.schemas.wire.queues import ACK_TIMEOUT_MS
+from dualplane.schemas.wire.results import Gap, ResultBatch
+from dualplane.worker.scheduling.pipeline import Pipeline
 from tests.contract.test_data_plane import fill
 from tests.support.models import jpeg
 from tests.support.on_rabbit import OnRabbit
+from tests.support.paths import PROJECT
 from tests.support.sites import apply
 from tests.support.waiting import eventually, take
 
@@ -61,7 +61,7 @@ async def outlast_the_timeout(brokers):
 
 
 def test_the_brokers_that_we_configure_wait_for_years(brokers):
-    for file in (brokers.dir / "rabbitmq", Path(__file__).parents[2] / "docker" / "rabbitmq"):
+    for file in (brokers.dir / "rabbitmq", PROJECT / "docker" / "rabbitmq"):
         assert re.findall(r"(?m)^consumer_timeout = (.*)", (file / "rabbitmq.conf").read_text()) == [
             str(ACK_TIMEOUT_MS)
         ]

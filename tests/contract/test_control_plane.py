@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from dualplane.runtime.control import Conflict
+from dualplane.runtime.control.plane import Conflict
 from dualplane.schemas.errors import Unavailable
 from tests.support.waiting import eventually
 

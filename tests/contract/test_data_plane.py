@@ -3,10 +3,10 @@ import contextlib
 
 import pytest
 
-from dualplane.runtime.data import PREFETCH, Binding, Contents, Full, Locked, Missing
+from dualplane.runtime.data.plane import PREFETCH, Binding, Contents, Full, Locked, Missing
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.names import routing_key
-from dualplane.schemas.queues import durable_queue, frame_queue, passing_queue
+from dualplane.schemas.wire.queues import durable_queue, frame_queue, passing_queue
 from tests.support.waiting import eventually
 
 both_deliveries = pytest.mark.parametrize("delivery", ["live", "lossless"])

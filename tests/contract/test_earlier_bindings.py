@@ -2,8 +2,8 @@
 
 import pytest
 
-from dualplane.runtime.data import Binding
-from dualplane.schemas.queues import durable_queue
+from dualplane.runtime.data.plane import Binding
+from dualplane.schemas.wire.queues import durable_queue
 from tests.contract.test_data_plane import read_all
 from tests.support.on_rabbit import OnRabbit
 from tests.support.sites import apply

@@ -1,5 +1,5 @@
 from dualplane.schemas.names import events_key, routing_key
-from dualplane.schemas.queues import durable_queue, output_queue, passing_queue, preview_queue
+from dualplane.schemas.wire.queues import durable_queue, output_queue, passing_queue, preview_queue
 from tests.contract.test_data_plane import declared, read_all
 
 NONCE = "a" * 32

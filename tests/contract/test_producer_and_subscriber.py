@@ -2,15 +2,15 @@ import asyncio
 
 import pytest
 
-from dualplane.runtime.producer import Producer
-from dualplane.runtime.runs import DirectRegistrar
-from dualplane.runtime.subscriber import Subscriber
-from dualplane.schemas.api import Feed
+from dualplane.runtime.delivery.producer import Producer
+from dualplane.runtime.delivery.runs import DirectRegistrar
+from dualplane.runtime.delivery.subscriber import Subscriber
+from dualplane.schemas.api.bodies import Feed
 from dualplane.schemas.codec import decode, encode
 from dualplane.schemas.errors import Refused
-from dualplane.schemas.frames import Frame
-from dualplane.schemas.queues import durable_queue, frame_queue, passing_queue
-from dualplane.schemas.results import Result, ResultBatch
+from dualplane.schemas.wire.frames import Frame
+from dualplane.schemas.wire.queues import durable_queue, frame_queue, passing_queue
+from dualplane.schemas.wire.results import Result, ResultBatch
 from tests.support.waiting import eventually, take
 
 

@@ -5,13 +5,13 @@ import contextlib
 
 import pytest
 
-from dualplane.runtime import redelivery
-from dualplane.runtime.data import PREFETCH, Locked
-from dualplane.runtime.subscriber import Subscriber
-from dualplane.schemas.api import Feed
+from dualplane.runtime.data.plane import PREFETCH, Locked
+from dualplane.runtime.delivery import redelivery
+from dualplane.runtime.delivery.subscriber import Subscriber
+from dualplane.schemas.api.bodies import Feed
 from dualplane.schemas.codec import decode, encode
-from dualplane.schemas.queues import durable_queue
-from dualplane.schemas.results import Result, ResultBatch
+from dualplane.schemas.wire.queues import durable_queue
+from dualplane.schemas.wire.results import Result, ResultBatch
 from tests.support.waiting import eventually, take
 
 

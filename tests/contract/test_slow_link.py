@@ -6,9 +6,9 @@ import contextlib
 import pytest
 from yarl import URL
 
-from dualplane.runtime.rabbit.connections import Connections
-from dualplane.runtime.rabbit.plane import RabbitDataPlane
-from dualplane.schemas.queues import frame_queue
+from dualplane.runtime.data.rabbit.connections import Connections
+from dualplane.runtime.data.rabbit.plane import RabbitDataPlane
+from dualplane.schemas.wire.queues import frame_queue
 
 pytestmark = [pytest.mark.brokers, pytest.mark.parametrize("kind", ["real"])]
 

@@ -3,17 +3,17 @@
 import pytest
 
 from dualplane.cli.local.brokers import Brokers
-from dualplane.gateway.allotments import Allotments
-from dualplane.policy.roster import Roster
+from dualplane.gateway.controllers.queue_caps import Allotments
+from dualplane.policy.cluster.membership import Membership
+from dualplane.runtime.control.store import Store
+from dualplane.runtime.data.rabbit.connections import Connections
+from dualplane.runtime.data.rabbit.plane import RabbitDataPlane
+from dualplane.runtime.data.rabbit.topology import RabbitTopology
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
-from dualplane.runtime.rabbit.connections import Connections
-from dualplane.runtime.rabbit.plane import RabbitDataPlane
-from dualplane.runtime.rabbit.topology import RabbitTopology
-from dualplane.runtime.store import Store
 from dualplane.schemas.limits import MIB
-from dualplane.schemas.queues import frame_queue
-from dualplane.schemas.records import StreamRecord, TenantRecord
-from dualplane.schemas.site import StreamSpec
+from dualplane.schemas.records.cluster import StreamRecord, TenantRecord
+from dualplane.schemas.site.spec import StreamSpec
+from dualplane.schemas.wire.queues import frame_queue
 from tests.contract.test_data_plane import read_all
 from tests.support.waiting import eventually
 
@@ -40,7 +40,7 @@ async def test_a_tenant_that_sends_more_than_the_brokers_memory_raises_no_alarm_
             await store.put(StreamRecord(name=stream, spec=StreamSpec(model="m")))
             await topology.declare(frame_queue(stream, "live"))
         await eventually(topology.rooms)
-        await (allotments := Allotments(store, Roster("gateway", "g"), topology)).repair()
+        await (allotments := Allotments(store, Membership("gateway", "g"), topology)).repair()
         budgets = allotments.limits.budgets
         assert sum(each.memory_bytes for each in budgets.values()) == pytest.approx(LIMIT_BYTES / 16, abs=10)
 

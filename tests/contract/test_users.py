@@ -8,11 +8,11 @@ import pika
 import pytest
 from pika.exceptions import ChannelClosedByBroker, ConnectionClosedByBroker
 
-from dualplane.runtime.data import Permission
-from dualplane.runtime.rabbit import layout
+from dualplane.runtime.data.plane import Permission
+from dualplane.runtime.data.rabbit import layout
 from dualplane.schemas.names import job_stream
-from dualplane.schemas.outputs import Selection
-from dualplane.schemas.queues import (
+from dualplane.schemas.site.outputs import Selection
+from dualplane.schemas.wire.queues import (
     durable_queue,
     durable_word,
     frame_queue,

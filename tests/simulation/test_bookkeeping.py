@@ -5,15 +5,15 @@ import random
 
 import pytest
 
-from dualplane.policy.metering import days, total
-from dualplane.runtime.control import HEARTBEATS
+from dualplane.policy.tenancy.metering import days, total
+from dualplane.runtime.control.plane import HEARTBEATS
+from dualplane.runtime.control.store import Store
 from dualplane.runtime.memory.control import MemoryControlPlane
-from dualplane.runtime.store import Store
+from dualplane.schemas.api.usage import Used
 from dualplane.schemas.codec import encode
-from dualplane.schemas.heartbeat import Heartbeat
-from dualplane.schemas.usage import Used
-from dualplane.simulator.loop import VirtualLoop
-from dualplane.simulator.site import Site, run_service
+from dualplane.schemas.control.heartbeat import Heartbeat
+from dualplane.simulator.cluster.loop import VirtualLoop
+from dualplane.simulator.cluster.site import SimulatedSite, run_service
 
 
 async def work_while_schedulers_fail(site):
@@ -51,5 +51,5 @@ async def work_while_schedulers_fail(site):
 @pytest.mark.parametrize("seed", range(8))
 def test_every_frame_is_booked_once_across_restarts_of_workers_and_schedulers(seed):
     loop = VirtualLoop()
-    booked, done = loop.finish(work_while_schedulers_fail(Site(loop, random.Random(seed))))
+    booked, done = loop.finish(work_while_schedulers_fail(SimulatedSite(loop, random.Random(seed))))
     assert (booked, loop.errors) == (done, [])

@@ -7,24 +7,24 @@ import sys
 import pytest
 
 from dualplane.ingest import recording_player
-from dualplane.policy.bookmarks import take_over
-from dualplane.policy.roster import Roster
-from dualplane.runtime import subscriber
+from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.streams.bookmarks import take_over
+from dualplane.runtime.delivery import subscriber
+from dualplane.runtime.delivery.redelivery import Part
 from dualplane.runtime.memory.broker import MemoryQueue
-from dualplane.runtime.redelivery import Part
-from dualplane.schemas.records import DrainRecord
-from dualplane.schemas.results import Event
-from dualplane.schemas.zones import WatchState
-from dualplane.simulator import data_link, scenario
-from dualplane.simulator.checker import Footage, History, Name, Seen, judge, occurrences
-from dualplane.simulator.clients import RESULTS
-from dualplane.simulator.faults import Faults
-from dualplane.simulator.scenario import simulate
-from dualplane.vision.tracking import Tracker
-from dualplane.worker.follower import Follower
-from dualplane.worker.link import LinkWatch
-from dualplane.worker.outbox import Outbox
-from dualplane.worker.owner import Owner
+from dualplane.schemas.records.cluster import DrainRecord
+from dualplane.schemas.site.zones import WatchState
+from dualplane.schemas.wire.results import Event
+from dualplane.simulator.cluster import data_link, scenario
+from dualplane.simulator.cluster.checker import Footage, History, Name, Seen, judge, occurrences
+from dualplane.simulator.cluster.clients import RESULTS
+from dualplane.simulator.cluster.faults import Faults
+from dualplane.simulator.cluster.scenario import simulate
+from dualplane.vision.tracking.tracker import Tracker
+from dualplane.worker.stages.follower import Follower
+from dualplane.worker.streams.consumer import StreamConsumer
+from dualplane.worker.streams.publisher import ResultPublisher
+from dualplane.worker.telemetry.link import LinkWatch
 
 
 @pytest.mark.parametrize("first", range(0, 200, 10))
@@ -36,7 +36,9 @@ def test_every_promise_is_kept(first):
 
 
 def test_a_seed_replays_exactly_in_another_process():
-    script = "from dualplane.simulator.scenario import *\nfor o in map(simulate, range(8)): print(o.history.seen)"
+    script = (
+        "from dualplane.simulator.cluster.scenario import *\nfor o in map(simulate, range(8)): print(o.history.seen)"
+    )
     first, second = (
         subprocess.run([sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": salt}, capture_output=True)
         for salt in ("1", "2")
@@ -68,7 +70,7 @@ def test_without_the_lock_the_checker_fails(monkeypatch):
 
 
 def test_acknowledging_before_the_result_is_confirmed_makes_the_checker_fail(monkeypatch):
-    publish = Outbox._publish
+    publish = ResultPublisher._publish
 
     async def acknowledge_first(self, load):
         await asyncio.gather(*(self._ready[flow].consumer.ack(slots[-1].tag) for flow, slots in load.items() if slots))
@@ -76,7 +78,7 @@ def test_acknowledging_before_the_result_is_confirmed_makes_the_checker_fail(mon
 
     strike_only_with(monkeypatch, Faults.kill)
     monkeypatch.setattr(data_link, "_LATENCY_S", (0.02, 0.1))  # Widens the window between the two.
-    assert_caught(Outbox, "_publish", acknowledge_first, "lost")
+    assert_caught(ResultPublisher, "_publish", acknowledge_first, "lost")
 
 
 def test_a_checkpoint_without_the_tracker_makes_the_checker_fail(monkeypatch):
@@ -104,7 +106,7 @@ def test_a_reader_that_takes_returned_results_as_they_come_makes_the_checker_fai
 
 @pytest.mark.parametrize(
     ("owner", "method"),
-    [(Roster, "is_dead"), (Owner, "release"), (LinkWatch, "run")],
+    [(Membership, "is_dead"), (StreamConsumer, "release"), (LinkWatch, "run")],
     ids=["failover", "handover", "link"],
 )
 def test_without_a_way_for_streams_to_leave_a_worker_the_checker_fails(monkeypatch, owner, method):

@@ -20,7 +20,7 @@ import av
 import numpy as np
 
 from dualplane.cli.local.ports import LOOPBACK, free_port
-from dualplane.vision.images import encode_jpeg
+from dualplane.media.images.codec import encode_jpeg
 from tests.support.waiting import until
 
 PASSWORD = "p#a/s?s@w%rd"

@@ -2,20 +2,20 @@
 
 import itertools
 
-from dualplane.runtime.data import Delivered
-from dualplane.schemas.checkpoint import Checkpoint
+from dualplane.runtime.data.plane import Delivered
 from dualplane.schemas.codec import encode
-from dualplane.schemas.frames import Frame
-from dualplane.schemas.site import StreamSpec
-from dualplane.worker.flow import Flow
-from dualplane.worker.tally import Tally
+from dualplane.schemas.site.spec import StreamSpec
+from dualplane.schemas.wire.checkpoint import Checkpoint
+from dualplane.schemas.wire.frames import Frame
+from dualplane.worker.streams.reorder_buffer import ReorderBuffer
+from dualplane.worker.telemetry.stream_stats import StreamStats
 
 tags = itertools.count(1)
 
 
 def flow_of(name="t/cam", backlog=0, saved=None, **spec):
     spec, saved = StreamSpec(model="m", **spec), saved or Checkpoint()
-    return Flow(name, spec, Tally(), saved, blameless=saved.released, backlog=backlog, wall_offset_s=0.0)
+    return ReorderBuffer(name, spec, StreamStats(), saved, blameless=saved.released, backlog=backlog, wall_offset_s=0.0)
 
 
 def deliver(flow, *seqs, sent_at=0.0, now_s=0.0, returns=0, **fields):

@@ -3,12 +3,12 @@
 import asyncio
 
 from dualplane.gateway.desk import Desk
-from dualplane.policy.roster import Roster
+from dualplane.policy.cluster.membership import Membership
+from dualplane.runtime.control.store import Store
 from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.runtime.memory.data import MemoryDataPlane
-from dualplane.runtime.settings import Settings
-from dualplane.runtime.store import Store
+from dualplane.runtime.service.settings import Settings
 
 FIRST_TOKEN = "the-first-admin-token"
 
@@ -25,7 +25,7 @@ class Gateways:
         control, data = MemoryControlPlane(self.nats), {"rabbitmq": MemoryDataPlane(self.broker)}
         await control.connect()
         await (store := Store(control)).refresh()
-        desk = Desk(settings, control, store, Roster("gateway", name), data, self.broker, asyncio.create_task)
+        desk = Desk(settings, control, store, Membership("gateway", name), data, self.broker, asyncio.create_task)
         await desk.admin_token.start()
         await desk.editor.repair_queues()
         await desk.broker_users.reconcile()

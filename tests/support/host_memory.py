@@ -2,7 +2,7 @@
 
 import ctypes
 
-from dualplane.vision.cuda import CudaFailure
+from dualplane.inference.gpu.cuda import CudaFailure
 
 
 class HostMemory:

@@ -1,13 +1,13 @@
 """The scheduler's decisions on jobs, with runners that do as they are told by their next heartbeat."""
 
-from dualplane.policy.job_runs.endings import left_overs
-from dualplane.policy.job_runs.orders import plan_job_orders
-from dualplane.policy.job_runs.planner import JobPlanner
-from dualplane.schemas.heartbeat import Heartbeat
-from dualplane.schemas.job_control import JobReport
-from dualplane.schemas.job_records import ImageRecord, JobForecast, JobRecord, JobRun, PastJob
-from dualplane.schemas.jobs import ContainerWork, Duration, VideoWork
-from dualplane.schemas.records import TenantRecord
+from dualplane.policy.jobs.runs.endings import left_overs
+from dualplane.policy.jobs.runs.orders import plan_job_orders
+from dualplane.policy.jobs.runs.planner import JobPlanner
+from dualplane.schemas.api.jobs import ContainerWork, Duration, VideoWork
+from dualplane.schemas.control.heartbeat import Heartbeat
+from dualplane.schemas.control.jobs import JobReport
+from dualplane.schemas.records.cluster import TenantRecord
+from dualplane.schemas.records.jobs import ImageRecord, JobForecast, JobRecord, JobRun, PastJob
 from tests.support.world import World, device
 
 GIB = 2**30

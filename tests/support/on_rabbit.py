@@ -1,8 +1,8 @@
 """Every service in this event loop, as a test can reach into them, but on a real RabbitMQ."""
 
 from dualplane.cli.local.in_memory import MemoryCluster
-from dualplane.runtime.rabbit.plane import rabbit_planes
-from dualplane.runtime.rabbit.topology import RabbitTopology
+from dualplane.runtime.data.rabbit.plane import rabbit_planes
+from dualplane.runtime.data.rabbit.topology import RabbitTopology
 
 
 class OnRabbit(MemoryCluster):

@@ -5,8 +5,8 @@ import contextlib
 import hashlib
 from urllib.parse import quote, quote_plus
 
-from dualplane.runtime.keys import READS, Keys
-from dualplane.runtime.store import Store
+from dualplane.runtime.control.keys import READS, Keys
+from dualplane.runtime.control.store import Store
 
 KEYS = Keys({purpose: purpose * 8 for purpose in READS["gateway"]})
 

@@ -9,20 +9,20 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 from unittest import mock
 
+from dualplane.runtime.control.store import Store
+from dualplane.runtime.delivery.producer import Producer
+from dualplane.runtime.delivery.runs import DirectRegistrar
+from dualplane.runtime.delivery.subscriber import Subscriber
 from dualplane.runtime.memory.control import MemoryControlPlane
-from dualplane.runtime.producer import Producer
-from dualplane.runtime.runs import DirectRegistrar
-from dualplane.runtime.store import Store
-from dualplane.runtime.subscriber import Subscriber
-from dualplane.runtime.timing import now_s
-from dualplane.schemas.api import Feed
-from dualplane.schemas.model_options import ModelOptions
+from dualplane.runtime.service.timing import now_s
+from dualplane.schemas.api.bodies import Feed
 from dualplane.schemas.names import job_of, tenant_of
-from dualplane.schemas.queues import durable_queue, frame_queue
-from dualplane.schemas.records import Assignment, ModelRecord, StreamRecord, TenantRecord
-from dualplane.schemas.site import StreamSpec
-from dualplane.simulator import site as sites
-from dualplane.simulator.loop import VirtualLoop
+from dualplane.schemas.records.cluster import Assignment, ModelRecord, StreamRecord, TenantRecord
+from dualplane.schemas.site.models import ModelOptions
+from dualplane.schemas.site.spec import StreamSpec
+from dualplane.schemas.wire.queues import durable_queue, frame_queue
+from dualplane.simulator.cluster import site as sites
+from dualplane.simulator.cluster.loop import VirtualLoop
 
 WORKER_FPS = 2 / 0.03
 
@@ -74,7 +74,7 @@ class Played:
 def play(cameras, tenants=None, *, workers=1, end_s, drain_s=2, seed=0):
     loop, played = VirtualLoop(), Played()
     with mock.patch.object(sites, "_BOXES", [("cpu",)]):
-        site = sites.Site(loop, random.Random(seed))
+        site = sites.SimulatedSite(loop, random.Random(seed))
         loop.finish(_play(site, cameras, tenants or {}, workers, (end_s, drain_s), played))
     assert loop.errors == []
     return played

@@ -2,7 +2,7 @@
 
 import random
 
-from dualplane.policy.job_facts import JobFacts
+from dualplane.policy.jobs.facts import JobFacts
 
 SLOWDOWN = {"fast": 1.0, "slow": 3.0}
 

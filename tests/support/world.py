@@ -2,16 +2,16 @@
 
 import itertools
 
-from dualplane.policy.assignment import plan_assignments
-from dualplane.policy.orders import plan_orders
-from dualplane.policy.profiles import Pair, measured_profile
-from dualplane.policy.records import Records
-from dualplane.policy.roster import HEARTBEAT_PERIOD_S, Roster
-from dualplane.schemas.heartbeat import DeviceReport, Heartbeat, ModelReport, StreamReport, Usage
-from dualplane.schemas.model_options import ModelOptions
-from dualplane.schemas.profiles import Sample, Workload
-from dualplane.schemas.records import Assignment, ModelRecord, StreamRecord
-from dualplane.schemas.site import StreamSpec
+from dualplane.policy.cluster.membership import HEARTBEAT_PERIOD_S, Membership
+from dualplane.policy.cluster.orders import plan_orders
+from dualplane.policy.cluster.records import Records
+from dualplane.policy.placement.assignment import plan_assignments
+from dualplane.policy.profiles.updates import ModelOnDevice, measured_profile
+from dualplane.schemas.control.heartbeat import DeviceReport, Heartbeat, ModelReport, StreamReport, Usage
+from dualplane.schemas.records.cluster import Assignment, ModelRecord, StreamRecord
+from dualplane.schemas.records.profiles import Sample, Workload
+from dualplane.schemas.site.models import ModelOptions
+from dualplane.schemas.site.spec import StreamSpec
 
 MODEL = ModelRecord(name="m", source="m", sha256="0" * 64, options=ModelOptions())
 
@@ -40,7 +40,7 @@ def samples(each_s, fixed_s=0.0, operations=1e9):
 class World:
     def __init__(self):
         self.records = Records()
-        self.roster = Roster("scheduler", "me")
+        self.roster = Membership("scheduler", "me")
         self.beating = {}
         self.now_s = 0.0
         self._revisions = itertools.count(1)
@@ -73,7 +73,7 @@ class World:
         self.beating[name] = self.beating[name].model_copy(update={"host": host or name})
 
     def profile(self, device_name, each_s, *, model=MODEL, at=0.0, fixed_s=0.0, operations=1e9, **changes):
-        profile = measured_profile(Pair(model.identity, device_name), samples(each_s, fixed_s, operations), at)
+        profile = measured_profile(ModelOnDevice(model.identity, device_name), samples(each_s, fixed_s, operations), at)
         self.put(profile.model_copy(update=changes))
 
     def member(self, role, name, states=None, reported=None, **fields):

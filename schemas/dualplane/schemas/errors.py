@@ -88,3 +88,9 @@ def validated(model: type[Model], /, **fields: object) -> Model:
         return model.model_validate({key: value for key, value in fields.items() if value is not None})
     except ValidationError as error:
         raise first_mistake(error) from None
+
+
+def one_line(error: BaseException | str, limit: int = 240) -> str:
+    """A library's message, fit to be quoted inside one of ours."""
+    text = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+    return text if len(text) <= limit else f"{text[: limit // 3]} ... {text[-2 * limit // 3 :]}"

@@ -5,22 +5,22 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 from typing import Any, Protocol
 
-from dualplane.runtime.addresses import admin_urls_of, by_broker, over_lanes
-from dualplane.runtime.brokers import DataPlanes, Topologies, close_all, ping_any
-from dualplane.runtime.control import ControlPlane
-from dualplane.runtime.data import Topology
-from dualplane.runtime.disks import DiskMeter, folders_of
-from dualplane.runtime.http_server import HttpServer
-from dualplane.runtime.keys import Keys
-from dualplane.runtime.model_folder import ModelFolder
-from dualplane.runtime.monitor import Monitor
-from dualplane.runtime.nats_control import NatsControlPlane
-from dualplane.runtime.nats_users import ADMIN
-from dualplane.runtime.rabbit.plane import rabbit_planes
-from dualplane.runtime.rabbit.topology import RabbitTopology
-from dualplane.runtime.service import Service
-from dualplane.runtime.settings import Settings
-from dualplane.runtime.tls import trusting
+from dualplane.runtime.control.keys import Keys
+from dualplane.runtime.control.nats.plane import NatsControlPlane
+from dualplane.runtime.control.nats.users import ADMIN
+from dualplane.runtime.control.plane import ControlPlane
+from dualplane.runtime.data.brokers import DataPlanes, Topologies, close_all, ping_any
+from dualplane.runtime.data.plane import Topology
+from dualplane.runtime.data.rabbit.plane import rabbit_planes
+from dualplane.runtime.data.rabbit.topology import RabbitTopology
+from dualplane.runtime.files.disks import DiskMeter, folders_of
+from dualplane.runtime.files.model_folder import ModelFolder
+from dualplane.runtime.http.server import HttpServer
+from dualplane.runtime.net.addresses import admin_urls_of, by_broker, over_lanes
+from dualplane.runtime.net.tls import trusting
+from dualplane.runtime.service.base import Service
+from dualplane.runtime.service.monitoring import Monitor
+from dualplane.runtime.service.settings import Settings
 
 _AMQP_HEARTBEAT_S = 2
 """The broker takes a frozen owner's leases back after a little over twice this."""
@@ -118,11 +118,11 @@ async def assemble(role: str, settings: Settings, planes: Planes) -> AsyncIterat
 async def _worker(
     settings: Settings, control: ControlPlane, data: DataPlanes, on_exit: Callable[[Any], Any]
 ) -> Service[Any]:
-    from dualplane.vision.devices import allowed_cores, choose_devices, share_cores, unused_gpu, usable_cores
-    from dualplane.worker.chores import ChoreMeter
-    from dualplane.worker.engine import OnnxEngine
-    from dualplane.worker.model_cache import ModelCache
+    from dualplane.inference.devices import allowed_cores, choose_devices, share_cores, unused_gpu, usable_cores
+    from dualplane.worker.models.engine import OnnxEngine
+    from dualplane.worker.models.file_cache import ModelCache
     from dualplane.worker.service import Worker
+    from dualplane.worker.telemetry.loop_cpu import LoopCpuMeter
 
     url, token = settings.required("files_url"), settings.required("files_token")
     cache = ModelCache(ModelFolder(settings.dir), url, token, trusting(settings.tls_ca))
@@ -133,7 +133,7 @@ async def _worker(
         if engine.device.id != "cpu":
             await engine.probe()  # A GPU that does not start is an error now, and not with the first model.
     overlooked = unused_gpu() if settings.device == "auto" else None
-    return Worker(settings, control, data, engines, [overlooked] if overlooked else [], ChoreMeter(allowed_cores()))
+    return Worker(settings, control, data, engines, [overlooked] if overlooked else [], LoopCpuMeter(allowed_cores()))
 
 
 async def run_until(service: Service[Any], stop: asyncio.Event, settings: Settings) -> None:

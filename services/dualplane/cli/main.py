@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from dualplane.cli.output import say
-from dualplane.runtime.logs import configure_logging
+from dualplane.runtime.service.logs import configure_logging
 from dualplane.schemas.errors import DISK_FULL_ERRORS, DualplaneError
 
 COMMANDS = (

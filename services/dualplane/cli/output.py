@@ -13,8 +13,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from dualplane.schemas.results import OK, Event, Result
-from dualplane.schemas.status import Problem
+from dualplane.schemas.api.status import Problem
+from dualplane.schemas.wire.results import OK, Event, Result
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

@@ -7,17 +7,17 @@ from pathlib import Path
 
 from dualplane.cli.output import progress_bars, say
 from dualplane.client.gateway import MODEL_TIMEOUT_S, GatewayClient
-from dualplane.schemas.api import UPLOADED_MODEL_PREFIX, Applied
-from dualplane.schemas.camera_list import parse_cameras
-from dualplane.schemas.cameras import is_camera
+from dualplane.inference.files.sources import CATALOG, Progress, fetch_model, is_local, sha256_of
+from dualplane.schemas.api.bodies import UPLOADED_MODEL_PREFIX, Applied
 from dualplane.schemas.errors import DualplaneError, InvalidInput, KeyPath, NotFound, TooLarge
 from dualplane.schemas.limits import MAX_MODEL_BYTES, MAX_SITE_BYTES, MIB
-from dualplane.schemas.model_options import ModelSpec
-from dualplane.schemas.secrets import resolve_secrets
-from dualplane.schemas.site import Site, StreamSpec
-from dualplane.schemas.sitefile import SiteFile, parse_site
+from dualplane.schemas.site.camera_list import parse_cameras
+from dualplane.schemas.site.cameras import is_camera
+from dualplane.schemas.site.models import ModelSpec
+from dualplane.schemas.site.secrets import resolve_secrets
+from dualplane.schemas.site.site_file import SiteFile, parse_site
+from dualplane.schemas.site.spec import Site, StreamSpec
 from dualplane.vision.labels import resolve_labels
-from dualplane.vision.sources import CATALOG, Progress, fetch_model, is_local, sha256_of
 
 
 class LocalSite:

@@ -18,7 +18,7 @@ from lightkube.types import PatchType
 from yaml import YAMLError
 
 from dualplane.extender.facts import PodFacts
-from dualplane.runtime.timing import wall_s
+from dualplane.runtime.service.timing import wall_s
 from dualplane.schemas.errors import Forbidden, InvalidInput, NotFound, Refused, Unavailable
 
 _CALL_S = 10.0

@@ -3,19 +3,19 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from dualplane.policy.device_quotas import Quota, device_quotas
-from dualplane.policy.guarantees import Devices, count_devices
-from dualplane.policy.inventory import measure_worth
-from dualplane.policy.placement import Pool
-from dualplane.policy.records import Records
-from dualplane.policy.roster import Roster
-from dualplane.schemas.tenants import TenantSpec
+from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.cluster.records import Records
+from dualplane.policy.placement.inventory import measure_worth
+from dualplane.policy.placement.pool import Pool
+from dualplane.policy.tenancy.device_quotas import Quota, device_quotas
+from dualplane.policy.tenancy.guarantees import Devices, count_devices
+from dualplane.schemas.site.tenants import TenantSpec
 
 _WORTH_NOISE = 0.05
 """A smaller change is ignored, or a guarantee on the edge of a whole GPU would evict a pod with each wobble."""
 
 
-class Cluster(NamedTuple):
+class PoolView(NamedTuple):
     tenants: Mapping[str, TenantSpec] = {}
     worker_devices: Devices = {}
     worth: Devices = {}
@@ -28,7 +28,7 @@ class Cluster(NamedTuple):
         pool = {kind: gpus.get(kind, 0) + self.worker_devices.get(kind, 0.0) for kind in (*gpus, *self.worker_devices)}
         return device_quotas(self.tenants, gpus, pool, self.worth)
 
-    def with_workers(self, records: Records, roster: Roster) -> "Cluster":
+    def with_workers(self, records: Records, roster: Membership) -> "PoolView":
         workers, loads = roster.alive("worker"), dict[str, float]()
         for worker in Pool(records, roster).workers.values():
             host = worker.member.heartbeat.host
@@ -36,6 +36,6 @@ class Cluster(NamedTuple):
         working = (each for worker in workers for each in worker.heartbeat.devices if each.slots and not each.fault)
         devices, worth = count_devices(working), dict(measure_worth(workers, records, roster).by_kind)
         is_noise = all(abs(part - self.worth.get(kind, 0.0)) < _WORTH_NOISE for kind, part in worth.items())
-        return Cluster(
+        return PoolView(
             self.tenants, devices, self.worth if is_noise and devices == self.worker_devices else worth, loads
         )

@@ -10,7 +10,7 @@ from lightkube.models.core_v1 import Container, Namespace, Node, Pod, PodSpec
 from lightkube.models.meta_v1 import ObjectMeta
 from lightkube.utils.quantity import parse_quantity
 
-from dualplane.policy.allotment import DEVICES, Room
+from dualplane.policy.tenancy.device_allocation import DEVICES, Room
 
 SCHEDULER = "dualplane"
 TENANT_LABEL = "dualplane/tenant"

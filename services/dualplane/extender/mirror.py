@@ -5,12 +5,12 @@ from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
 from dualplane.extender.facts import TENANT_LABEL, NamespaceFacts, NodeFacts, PodFacts
-from dualplane.policy.allotment import DEVICES, Box, Job
+from dualplane.policy.tenancy.device_allocation import DEVICES, Box, DeviceJob
 
 
-class Scene(NamedTuple):
+class KubernetesView(NamedTuple):
     boxes: list[Box]
-    running: list[Job]
+    running: list[DeviceJob]
 
     def gpus(self) -> Counter[str]:
         """Those that are left to the tenants' pods, by product."""
@@ -35,14 +35,16 @@ class Mirror:
             return f"the namespace {namespace.name} has no tenant; have an admin label it {TENANT_LABEL}=NAME"
         return f"there is no tenant {namespace.tenant!r}; add it under tenants in the site file"
 
-    def job(self, pod: PodFacts, tenants: Container[str]) -> Job:
+    def job(self, pod: PodFacts, tenants: Container[str]) -> DeviceJob:
         namespace = self.namespace(pod)
         tenant = namespace.tenant if not namespace.exempt and (namespace.tenant or "") in tenants else None
         # So that a new worker waits for the GPU of the one that it replaces, and evicts nobody.
         leaving = pod.leaving or (pod.draining and namespace.exempt)
-        return Job(pod.uid, tenant, pod.needs, pod.priority, pod.created_s, pod.node, leaving=leaving)
+        return DeviceJob(pod.uid, tenant, pod.needs, pod.priority, pod.created_s, pod.node, leaving=leaving)
 
-    def scene(self, promised: Iterable[PodFacts], tenants: Container[str], host_loads: Mapping[str, float]) -> Scene:
+    def scene(
+        self, promised: Iterable[PodFacts], tenants: Container[str], host_loads: Mapping[str, float]
+    ) -> KubernetesView:
         """`promised` pods count as bound. What is no tenant's is outside the pool, so a lost store evicts nobody."""
         rooms = {name: Counter(node.room) for name, node in self.nodes.items() if node.ready}
         running = []
@@ -55,7 +57,9 @@ class Mirror:
             else:
                 rooms[pod.node].subtract(pod.needs)
         loads = self._node_loads(host_loads)
-        return Scene([Box(name, self.nodes[name].product, +room, loads[name]) for name, room in rooms.items()], running)
+        return KubernetesView(
+            [Box(name, self.nodes[name].product, +room, loads[name]) for name, room in rooms.items()], running
+        )
 
     def _node_loads(self, host_loads: Mapping[str, float]) -> dict[str, float]:
         """A worker's host is its pod or its node. A team can give a pod any name, so only exempt ones count."""

@@ -10,8 +10,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
 
 from dualplane.extender.facts import PodFacts, pod_facts
-from dualplane.runtime.http_budget import Budget, receive_within
-from dualplane.runtime.http_deadlines import body_length
+from dualplane.runtime.http.budget import Budget, receive_within
+from dualplane.runtime.http.deadlines import body_length
 from dualplane.schemas.errors import DualplaneError, InvalidInput, Refused, TooSlow, first_mistake
 from dualplane.schemas.limits import MAX_BUFFERED_BYTES, MIB
 

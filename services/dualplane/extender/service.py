@@ -9,22 +9,22 @@ from collections.abc import Iterator, Mapping
 from prometheus_client import Metric
 
 from dualplane.extender.api import Guarded, Kubernetes
-from dualplane.extender.cluster import Cluster
+from dualplane.extender.cluster import PoolView
 from dualplane.extender.facts import PodFacts
 from dualplane.extender.mirror import Mirror
 from dualplane.extender.routes import create_app
 from dualplane.extender.waiting_room import Evict, WaitingRoom, Wake
 from dualplane.extender.watcher import Watcher
-from dualplane.policy.tenancy import tenant_specs
-from dualplane.runtime.control import ControlPlane
-from dualplane.runtime.http_server import HttpServer
-from dualplane.runtime.metrics import counter, gauge
-from dualplane.runtime.service import Service, Tick
-from dualplane.runtime.settings import Settings
-from dualplane.runtime.store import Store
-from dualplane.runtime.timing import now_s, until_beat_s, wait_until
+from dualplane.policy.tenancy.entitlements import tenant_specs
+from dualplane.runtime.control.plane import ControlPlane
+from dualplane.runtime.control.store import Store
+from dualplane.runtime.http.server import HttpServer
+from dualplane.runtime.service.base import Service, Tick
+from dualplane.runtime.service.metrics import counter, gauge
+from dualplane.runtime.service.settings import Settings
+from dualplane.runtime.service.timing import now_s, until_beat_s, wait_until
+from dualplane.schemas.control.heartbeat import DeviceReport, Heartbeat
 from dualplane.schemas.errors import DualplaneError, Forbidden, NotFound, Unavailable
-from dualplane.schemas.heartbeat import DeviceReport, Heartbeat
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Extender(Service[Tick]):
         self._store = Store(control)
         self._room = WaitingRoom(Mirror())
         self._watcher = Watcher(kubernetes, self._room)
-        self._cluster = Cluster()
+        self._cluster = PoolView()
         self._knows_workers = False
         self._gpus: list[DeviceReport] = []
         self._bindings = 0

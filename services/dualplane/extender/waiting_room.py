@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from dualplane.extender.cluster import Cluster
+from dualplane.extender.cluster import PoolView
 from dualplane.extender.facts import PodFacts
-from dualplane.extender.mirror import Mirror, Scene
-from dualplane.policy.allotment import Job, Plan, allot
+from dualplane.extender.mirror import KubernetesView, Mirror
+from dualplane.policy.tenancy.device_allocation import AllocationPlan, DeviceJob, allot
 from dualplane.schemas.errors import Refused
 
 PATIENCE_S = 15.0
@@ -51,15 +51,15 @@ class _Guest:
 class WaitingRoom:
     def __init__(self, mirror: Mirror) -> None:
         self.mirror = mirror
-        self._cluster = Cluster()
+        self._cluster = PoolView()
         self._guests: dict[str, _Guest] = {}
         self._guarded: set[str] = set()
         self._leaving_s: dict[str, float] = {}
         """Since when."""
         self._stuck: set[str] = set()
-        self._plan: Plan | None = None
+        self._plan: AllocationPlan | None = None
 
-    def note_cluster(self, cluster: Cluster) -> None:
+    def note_cluster(self, cluster: PoolView) -> None:
         if cluster != self._cluster:
             self._cluster, self._plan = cluster, None
 
@@ -157,29 +157,29 @@ class WaitingRoom:
     def is_victim(self, pod: PodFacts) -> bool:
         return any(victim.id == pod.uid for reclaim in self.plan().reclaims.values() for victim in reclaim.victims)
 
-    def plan(self) -> Plan:
+    def plan(self) -> AllocationPlan:
         if self._plan is None:
             self._plan = self._allot(self.waiting())
         return self._plan
 
-    def scene(self) -> Scene:
+    def scene(self) -> KubernetesView:
         promised = (guest.pod._replace(node=guest.node) for guest in self._guests.values() if guest.step != "waiting")
         return self.mirror.scene(promised, self._cluster.tenants, self._cluster.host_loads)
 
-    def waiting(self) -> list[Job]:
+    def waiting(self) -> list[DeviceJob]:
         waiting = (guest for guest in self._guests.values() if guest.step == "waiting")
         return [self._job(guest) for guest in waiting if not self.mirror.why_barred(guest.pod, self._cluster.tenants)]
 
-    def _job(self, guest: _Guest) -> Job:
+    def _job(self, guest: _Guest) -> DeviceJob:
         allowed = frozenset(self.mirror.nodes) if guest.nodes is None else guest.nodes
         return self.mirror.job(guest.pod, self._cluster.tenants)._replace(allowed=allowed)
 
-    def _allot(self, waiting: Iterable[Job]) -> Plan:
+    def _allot(self, waiting: Iterable[DeviceJob]) -> AllocationPlan:
         scene = self.scene()
         running = [job._replace(guarded=job.id in self._guarded, stuck=job.id in self._stuck) for job in scene.running]
         return allot(scene.boxes, [*running, *waiting], self._cluster.quotas(scene.gpus()))
 
-    def _evictions(self, victims: Iterable[Job], owner: PodFacts) -> Iterable[Evict]:
+    def _evictions(self, victims: Iterable[DeviceJob], owner: PodFacts) -> Iterable[Evict]:
         for victim in victims:
             guest = self._guests.get(victim.id)
             if guest is None:

@@ -11,8 +11,8 @@ from lightkube.resources.core_v1 import Namespace, Node, Pod
 from dualplane.extender.api import Kubernetes
 from dualplane.extender.facts import namespace_facts, node_facts, pod_facts
 from dualplane.extender.waiting_room import WaitingRoom
-from dualplane.runtime.service import Spawn
-from dualplane.runtime.timing import now_s
+from dualplane.runtime.service.base import Spawn
+from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.errors import DualplaneError
 
 log = logging.getLogger(__name__)

@@ -3,53 +3,53 @@
 import contextlib
 from collections import Counter
 
-from dualplane.gateway.access import Caller, Doorman
-from dualplane.gateway.admin_token import AdminToken
-from dualplane.gateway.backlogs import Backlogs
-from dualplane.gateway.broker_users import BrokerUsers
-from dualplane.gateway.checkups import Checkups
+from dualplane.gateway.auth.access import Authenticator, Caller
+from dualplane.gateway.auth.admin_token import AdminToken
+from dualplane.gateway.auth.broker_credentials import BrokerCredentials
+from dualplane.gateway.auth.tenant_view import subscription_for_tenant
+from dualplane.gateway.auth.tokens import TokenService
+from dualplane.gateway.controllers.backlogs import Backlogs
+from dualplane.gateway.controllers.broker_users import BrokerUsers
 from dualplane.gateway.dashboard.cameras import Cameras
 from dualplane.gateway.dashboard.previews import Previews
-from dualplane.gateway.drains import Drains
-from dualplane.gateway.dry_runs import DryRuns
-from dualplane.gateway.editor import Editor
-from dualplane.gateway.explanation import explain
 from dualplane.gateway.health.disk_checks import DiskChecks
 from dualplane.gateway.health.disks import disk_problems
 from dualplane.gateway.health.monitor import HealthMonitor
 from dualplane.gateway.health.progress import holder_of
-from dualplane.gateway.jobs.counter import JobCounter
+from dualplane.gateway.http_producer import HttpProducer
+from dualplane.gateway.infer import InferService
+from dualplane.gateway.jobs.counter import JobService
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.gateway.jobs.videos import VideoJobs
-from dualplane.gateway.model_files import ModelFiles
 from dualplane.gateway.outputs.dispatch import Dispatch
-from dualplane.gateway.passes import BrokerPasses
-from dualplane.gateway.questions import Questions
-from dualplane.gateway.relay import Relay
-from dualplane.gateway.status import Observations, list_profiles
-from dualplane.gateway.streams import Streams
-from dualplane.gateway.subscription_status import subscription_statuses
-from dualplane.gateway.subscriptions import Subscriptions
-from dualplane.gateway.tenant_view import subscription_for_tenant
-from dualplane.gateway.tickets import Tickets
-from dualplane.gateway.tokens import Tokens
-from dualplane.gateway.usage import build_usage
-from dualplane.policy.metering import utc_day
-from dualplane.policy.roster import Roster
-from dualplane.runtime.brokers import DataPlanes
-from dualplane.runtime.control import ControlPlane, questions
-from dualplane.runtime.data import Topology
-from dualplane.runtime.model_folder import ModelFolder
-from dualplane.runtime.service import Spawn
-from dualplane.runtime.settings import Settings
-from dualplane.runtime.store import Store
-from dualplane.runtime.timing import wall_s
-from dualplane.schemas.checkup import Examined
-from dualplane.schemas.control import Measured
-from dualplane.schemas.explanation import Explanation, Inquire, Inquired
+from dualplane.gateway.rpc import RpcClient
+from dualplane.gateway.state.drains import Drains
+from dualplane.gateway.state.dry_runs import DryRuns
+from dualplane.gateway.state.model_files import ModelFiles
+from dualplane.gateway.state.streams import Streams
+from dualplane.gateway.state.subscriptions import Subscriptions
+from dualplane.gateway.state.writer import StateWriter
+from dualplane.gateway.status.checkups import Checkups
+from dualplane.gateway.status.cluster import Observations, list_profiles
+from dualplane.gateway.status.explanation import explain
+from dualplane.gateway.status.subscriptions import subscription_statuses
+from dualplane.gateway.status.usage import build_usage
+from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.tenancy.metering import utc_day
+from dualplane.runtime.control.plane import ControlPlane, questions
+from dualplane.runtime.control.store import Store
+from dualplane.runtime.data.brokers import DataPlanes
+from dualplane.runtime.data.plane import Topology
+from dualplane.runtime.files.model_folder import ModelFolder
+from dualplane.runtime.service.base import Spawn
+from dualplane.runtime.service.settings import Settings
+from dualplane.runtime.service.timing import wall_s
+from dualplane.schemas.api.explanation import Explanation, Inquire, Inquired
+from dualplane.schemas.api.status import Profiles, Status, SubscriptionList
+from dualplane.schemas.api.usage import Period, UsageReport
+from dualplane.schemas.control.checkup import Examined
+from dualplane.schemas.control.messages import Measured
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.status import Profiles, Status, SubscriptionList
-from dualplane.schemas.usage import Period, UsageReport
 
 _INQUIRY_TIMEOUT_S = 2.0
 
@@ -60,30 +60,30 @@ class Desk:
         settings: Settings,
         control: ControlPlane,
         store: Store,
-        roster: Roster,
+        roster: Membership,
         data: DataPlanes,
         topology: Topology,
         spawn: Spawn,
     ) -> None:
         self.data = data
         self.admin_token = AdminToken(settings, store)
-        self.doorman = Doorman(self.admin_token.current, settings.required("files_token"), store.records)
+        self.doorman = Authenticator(self.admin_token.current, settings.required("files_token"), store.records)
         self.broker_users = BrokerUsers(store, topology, self.doorman, self.admin_token)
-        self.passes = BrokerPasses(self.broker_users, settings)
+        self.passes = BrokerCredentials(self.broker_users, settings)
         self.files = ModelFiles(ModelFolder(settings.dir))
         self.dry_runs = DryRuns(settings.name, control, store.records, roster)
         self.outputs = Dispatch(store.records, data, topology, spawn, settings.dir, settings.tls_ca)
-        self.editor = Editor(store, roster, topology, data, self.files, self.dry_runs, self.outputs)
+        self.editor = StateWriter(store, roster, topology, data, self.files, self.dry_runs, self.outputs)
         self.streams = Streams(self.editor, roster, data)
         self.subscriptions = Subscriptions(self.editor, store, self.broker_users)
         self.backlogs = Backlogs(store.records, topology)
-        self.relay = Relay(self.streams, data)
-        self.questions = Questions(self.editor, self.streams, data, spawn)
+        self.relay = HttpProducer(self.streams, data)
+        self.questions = InferService(self.editor, self.streams, data, spawn)
         self.drains = Drains(self.editor, store, roster)
-        self.tokens = Tokens(self.editor, store, topology, self.doorman, self.broker_users, self.admin_token)
-        self.jobs = JobCounter(self.editor, store, roster, JobFiles(settings.dir))
+        self.tokens = TokenService(self.editor, store, topology, self.doorman, self.broker_users, self.admin_token)
+        self.jobs = JobService(self.editor, store, roster, JobFiles(settings.dir))
         self.video_jobs = VideoJobs(self.editor, store, self.jobs.files, data, spawn)
-        self.tickets = Tickets(settings.name, control)
+        self.tickets = RpcClient(settings.name, control)
         self.checkups = Checkups(self.tickets, roster, topology, control)
         self.cameras = Cameras(self.editor, self.streams)
         self.previews = Previews(store.records, control, data, topology, spawn)

@@ -8,28 +8,28 @@ from collections.abc import Iterator
 
 from prometheus_client import Metric
 
+from dualplane.gateway.controllers.scrubbing import is_scrubbed, scrub
+from dualplane.gateway.controllers.sweeper import Sweeper
 from dualplane.gateway.desk import Desk
 from dualplane.gateway.http.app import create_app
-from dualplane.gateway.metrics import gateway_metrics
 from dualplane.gateway.outputs.upkeep import tidy_outputs
-from dualplane.gateway.scrubbing import is_scrubbed, scrub
-from dualplane.gateway.sweeper import Sweeper
-from dualplane.runtime.attempt_checks import answer_attempt_checks
-from dualplane.runtime.brokers import DataPlanes, examine_lanes, ping_any
-from dualplane.runtime.control import STORE_CHANGES, Conflict, ControlPlane, inbox
-from dualplane.runtime.data import Topology
-from dualplane.runtime.http_server import HttpServer
-from dualplane.runtime.keys import Keys
-from dualplane.runtime.service import Service, Tick
-from dualplane.runtime.settings import Settings
-from dualplane.runtime.store import Store
-from dualplane.runtime.timing import wait_until
-from dualplane.runtime.tls import serving
-from dualplane.schemas.causes import STORE_DOWN
-from dualplane.schemas.checkup import Examined, Findings
-from dualplane.schemas.control import Measured, StoreChanged
+from dualplane.gateway.status.metrics import gateway_metrics
+from dualplane.runtime.control.keys import Keys
+from dualplane.runtime.control.plane import STORE_CHANGES, Conflict, ControlPlane, inbox
+from dualplane.runtime.control.store import Store
+from dualplane.runtime.data.brokers import DataPlanes, examine_lanes, ping_any
+from dualplane.runtime.data.plane import Topology
+from dualplane.runtime.http.server import HttpServer
+from dualplane.runtime.net.tls import serving
+from dualplane.runtime.service.attempt_checks import answer_attempt_checks
+from dualplane.runtime.service.base import Service, Tick
+from dualplane.runtime.service.settings import Settings
+from dualplane.runtime.service.timing import wait_until
+from dualplane.schemas.api.causes import STORE_DOWN
+from dualplane.schemas.api.explanation import Inquired
+from dualplane.schemas.control.checkup import Examined, Findings
+from dualplane.schemas.control.messages import Measured, StoreChanged
 from dualplane.schemas.errors import Unavailable
-from dualplane.schemas.explanation import Inquired
 
 log = logging.getLogger(__name__)
 

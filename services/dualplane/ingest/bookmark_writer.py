@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 
-from dualplane.policy.bookmarks import is_due, may_send, while_playing
-from dualplane.runtime.control import Conflict
-from dualplane.runtime.store import Store
-from dualplane.runtime.timing import backoff, wall_s
-from dualplane.schemas.bookmarks import BookmarkRecord
+from dualplane.policy.streams.bookmarks import is_due, may_send, while_playing
+from dualplane.runtime.control.plane import Conflict
+from dualplane.runtime.control.store import Store
+from dualplane.runtime.service.timing import backoff, wall_s
 from dualplane.schemas.errors import DualplaneError, Unavailable
+from dualplane.schemas.records.bookmarks import BookmarkRecord
 
 _SAVE_WAIT_S = 0.1
 _HELD_PAUSE_S = 0.02

@@ -6,19 +6,19 @@ import logging
 from collections.abc import Callable
 
 from dualplane.ingest.cost import CoreMeter
-from dualplane.ingest.outbox import Outbox
+from dualplane.ingest.outbox import UnsentFrames
 from dualplane.ingest.player import Player
 from dualplane.ingest.spools import Spools
-from dualplane.runtime.brokers import DataPlanes
-from dualplane.runtime.producer import Producer
-from dualplane.runtime.runs import new_run_id
-from dualplane.runtime.timing import first_to_end, now_s
-from dualplane.schemas.control import Duty
+from dualplane.media.cameras.camera import Camera
+from dualplane.media.cameras.readers import Readers
+from dualplane.runtime.data.brokers import DataPlanes
+from dualplane.runtime.delivery.producer import Producer
+from dualplane.runtime.delivery.runs import new_run_id
+from dualplane.runtime.service.timing import first_to_end, now_s
+from dualplane.schemas.control.heartbeat import StreamReport
+from dualplane.schemas.control.messages import StreamAssignment
 from dualplane.schemas.errors import DualplaneError, Unavailable
-from dualplane.schemas.frames import SendPosition
-from dualplane.schemas.heartbeat import StreamReport
-from dualplane.vision.cameras.camera import Camera
-from dualplane.vision.cameras.readers import Readers
+from dualplane.schemas.wire.frames import SendPosition
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,12 @@ class CameraPlayer(Player):
     """Holds the stream's lease whatever state the camera is in, so that one run spans every reconnection and edit."""
 
     def __init__(
-        self, duty: Duty, planes: DataPlanes, readers: Readers, spools: Spools, on_change: Callable[[], None]
+        self,
+        duty: StreamAssignment,
+        planes: DataPlanes,
+        readers: Readers,
+        spools: Spools,
+        on_change: Callable[[], None],
     ) -> None:
         super().__init__(duty, planes)
         self._readers = readers
@@ -42,7 +47,7 @@ class CameraPlayer(Player):
     def skipped(self) -> int:
         return self._camera.backlog.skipped if self._camera else 0
 
-    def follow(self, duty: Duty) -> bool:
+    def follow(self, duty: StreamAssignment) -> bool:
         if (follows := super().follow(duty)) and self._camera:
             self._camera.configure(duty.spec, duty.spec.declared_fps)
         return follows
@@ -78,7 +83,7 @@ class CameraPlayer(Player):
             finally:
                 self._camera = None
 
-    async def _send_all(self, camera: Camera, outbox: Outbox, producer: Producer) -> None:
+    async def _send_all(self, camera: Camera, outbox: UnsentFrames, producer: Producer) -> None:
         stream, skipped = self.duty.stream, 0
         await self._spools.earlier_runs_sent(stream)
         await self._outlast(lambda: self._announce(producer.run))

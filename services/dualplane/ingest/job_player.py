@@ -5,15 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 from dualplane.ingest.job_video import FileServer, read_job_video
 from dualplane.ingest.player import Player
-from dualplane.policy.bookmarks import run_id
-from dualplane.runtime.brokers import DataPlanes
-from dualplane.runtime.producer import Producer
-from dualplane.schemas.control import Duty
-from dualplane.schemas.frames import Origin, SendPosition
+from dualplane.policy.streams.bookmarks import run_id
+from dualplane.runtime.data.brokers import DataPlanes
+from dualplane.runtime.delivery.producer import Producer
+from dualplane.schemas.control.messages import StreamAssignment
+from dualplane.schemas.wire.frames import Origin, SendPosition
 
 
 class JobPlayer(Player):
-    def __init__(self, duty: Duty, planes: DataPlanes, server: FileServer, job: str) -> None:
+    def __init__(self, duty: StreamAssignment, planes: DataPlanes, server: FileServer, job: str) -> None:
         super().__init__(duty, planes)
         self._server = server
         self._job = job

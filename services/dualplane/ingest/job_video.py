@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import httpx
 
+from dualplane.media.files.footage import encode_within_limit
+from dualplane.schemas.control.jobs import Cue, Mark
 from dualplane.schemas.errors import InvalidInput, Unavailable
 from dualplane.schemas.limits import MIB
-from dualplane.schemas.video_jobs import Cue, Mark
-from dualplane.vision.footage import encode_within_limit
 
 _PIECE_BYTES = 2 * MIB
 _STALL_TIMEOUT_S = 30.0
@@ -33,7 +33,7 @@ class JobFrame(NamedTuple):
 
 def read_job_video(server: FileServer, job: str) -> Generator[JobFrame, None, None]:
     """The frames that have no result yet, and then the end. Raises `Unavailable` rather than end early."""
-    from dualplane.vision.video import count_video, read_video
+    from dualplane.media.files.video import count_video, read_video
 
     if not (server.url and server.token):
         raise Unavailable(

@@ -5,10 +5,10 @@ import logging
 from collections.abc import Callable
 
 from dualplane.ingest.player import Player
-from dualplane.runtime.brokers import DataPlanes
-from dualplane.runtime.keys import Keys
-from dualplane.runtime.sealing import CannotOpen, unseal
-from dualplane.schemas.control import Duty
+from dualplane.runtime.control.keys import Keys
+from dualplane.runtime.control.sealing import CannotOpen, unseal
+from dualplane.runtime.data.brokers import DataPlanes
+from dualplane.schemas.control.messages import StreamAssignment
 
 log = logging.getLogger(__name__)
 
@@ -18,12 +18,12 @@ _RETRY_S = 1.0
 class KeylessPlayer(Player):
     """Reports why, until the key's file appears or is put back."""
 
-    def __init__(self, duty: Duty, planes: DataPlanes, keys: Keys, on_key: Callable[[], None]) -> None:
+    def __init__(self, duty: StreamAssignment, planes: DataPlanes, keys: Keys, on_key: Callable[[], None]) -> None:
         super().__init__(duty, planes)
         self._keys = keys
         self._on_key = on_key
 
-    def follow(self, duty: Duty) -> bool:
+    def follow(self, duty: StreamAssignment) -> bool:
         return False
 
     async def run(self) -> None:

@@ -7,25 +7,25 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from dualplane.ingest.spool import Spool
-from dualplane.runtime.producer import Producer
-from dualplane.vision.cameras.backlog import Backlog, Sighting
+from dualplane.media.cameras.backlog import BufferedFrame, CameraBuffer
+from dualplane.runtime.delivery.producer import Producer
 
 T = TypeVar("T")
 
 _SAVE_PERIOD_S = 0.2
 
 
-class Outbox:
+class UnsentFrames:
     """While the broker keeps up, nothing is written. A live run's spool takes no frames, and only counts them."""
 
     def __init__(self, spool: Spool) -> None:
         self.spool = spool
         self.lossless = spool.state.delivery == "lossless"
-        self.backlog = Backlog(live=not self.lossless)
+        self.backlog = CameraBuffer(live=not self.lossless)
         self.backlog.sampled = max(spool.state.sampled, spool.state.sent, spool.newest + 1)
         self.backlog.sampled_at = spool.state.sampled_at
         self.sent = spool.state.sent
-        self._sending: Sighting | None = None
+        self._sending: BufferedFrame | None = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="spool")
 
     @property
@@ -79,7 +79,7 @@ class Outbox:
 
         return save
 
-    async def _take(self) -> Sighting | None:
+    async def _take(self) -> BufferedFrame | None:
         """None if all that are unsent were skipped."""
         looked_at = -1
         while self.sent <= self.spool.newest > looked_at:  # More may be saved while it reads.

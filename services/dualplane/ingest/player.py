@@ -5,21 +5,21 @@ import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 
-from dualplane.runtime.brokers import DataPlanes
-from dualplane.runtime.producer import Producer
-from dualplane.runtime.runs import DirectRegistrar
-from dualplane.runtime.timing import backoff
-from dualplane.schemas.control import Duty
+from dualplane.runtime.data.brokers import DataPlanes
+from dualplane.runtime.delivery.producer import Producer
+from dualplane.runtime.delivery.runs import DirectRegistrar
+from dualplane.runtime.service.timing import backoff
+from dualplane.schemas.control.heartbeat import StreamReport, StreamState
+from dualplane.schemas.control.messages import StreamAssignment
 from dualplane.schemas.errors import DualplaneError, Unavailable
-from dualplane.schemas.frames import Origin
-from dualplane.schemas.heartbeat import StreamReport, StreamState
-from dualplane.schemas.queues import frame_queue
+from dualplane.schemas.wire.frames import Origin
+from dualplane.schemas.wire.queues import frame_queue
 
 log = logging.getLogger(__name__)
 
 
 class Player:
-    def __init__(self, duty: Duty, planes: DataPlanes) -> None:
+    def __init__(self, duty: StreamAssignment, planes: DataPlanes) -> None:
         self.duty = duty
         self._planes = planes
         self._state: StreamState = "starting"
@@ -31,7 +31,7 @@ class Player:
         """Frames that a slow broker cost."""
         return 0
 
-    def follow(self, duty: Duty) -> bool:
+    def follow(self, duty: StreamAssignment) -> bool:
         """Takes an edit as it plays. False if that takes a new player."""
         if (duty.spec.source, duty.spec.delivery) != (self.duty.spec.source, self.duty.spec.delivery):
             return False

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from dualplane.vision.footage import SourceFrame, fingerprint, source_frames
+from dualplane.media.files.footage import SourceFrame, fingerprint, source_frames
 
 T = TypeVar("T")
 

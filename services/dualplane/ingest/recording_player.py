@@ -10,18 +10,18 @@ from dualplane.ingest.cost import CoreMeter
 from dualplane.ingest.player import Player
 from dualplane.ingest.recording import Recording
 from dualplane.ingest.recording_reader import RecordingReader
-from dualplane.policy.bookmarks import at_rest, is_finished, sampling_of, take_over, while_playing
-from dualplane.runtime.brokers import DataPlanes
-from dualplane.runtime.control import ControlPlane
-from dualplane.runtime.producer import Producer
-from dualplane.runtime.store import Store
-from dualplane.runtime.timing import now_s, wall_s
-from dualplane.schemas.bookmarks import BookmarkRecord
-from dualplane.schemas.control import Duty
+from dualplane.media.files.playback import Pace
+from dualplane.policy.streams.bookmarks import at_rest, is_finished, sampling_of, take_over, while_playing
+from dualplane.runtime.control.plane import ControlPlane
+from dualplane.runtime.control.store import Store
+from dualplane.runtime.data.brokers import DataPlanes
+from dualplane.runtime.delivery.producer import Producer
+from dualplane.runtime.service.timing import now_s, wall_s
+from dualplane.schemas.control.heartbeat import StreamReport
+from dualplane.schemas.control.messages import StreamAssignment
 from dualplane.schemas.errors import DualplaneError, Refused
-from dualplane.schemas.heartbeat import StreamReport
-from dualplane.schemas.records import StreamRecord
-from dualplane.vision.playback import Pace
+from dualplane.schemas.records.bookmarks import BookmarkRecord
+from dualplane.schemas.records.cluster import StreamRecord
 
 _LAST_SAVE_S = 3.0
 
@@ -29,7 +29,7 @@ _LAST_SAVE_S = 3.0
 class RecordingPlayer(Player):
     def __init__(
         self,
-        duty: Duty,
+        duty: StreamAssignment,
         planes: DataPlanes,
         control: ControlPlane,
         store: Store,
@@ -46,7 +46,7 @@ class RecordingPlayer(Player):
         self._bookmark: BookmarkRecord | None = None
         """As of the last frame that the broker confirmed."""
 
-    def follow(self, duty: Duty) -> bool:
+    def follow(self, duty: StreamAssignment) -> bool:
         """One that has finished may have been told to loop."""
         return self._state != "finished" and super().follow(duty)
 

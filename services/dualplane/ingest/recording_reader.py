@@ -5,21 +5,21 @@ import os
 from collections.abc import Callable, Generator
 from typing import NamedTuple
 
-from dualplane.schemas.bookmarks import GateState, Place, Playhead, Sampling
-from dualplane.schemas.cameras import SourceOptions
+from dualplane.media.cameras.shaping import Shaper
+from dualplane.media.errors import IncompleteVideo
+from dualplane.media.files.footage import IMAGES_FPS, EncodedFrame, SourceFrame, natural_order
+from dualplane.media.files.sampling import Sampler
 from dualplane.schemas.errors import InvalidInput
-from dualplane.schemas.frames import Origin
-from dualplane.schemas.results import DROPPED, STILL
-from dualplane.vision.cameras.shaping import Shaper
-from dualplane.vision.errors import IncompleteVideo
-from dualplane.vision.footage import IMAGES_FPS, Shot, SourceFrame, natural_order
-from dualplane.vision.sampling import Sampler
+from dualplane.schemas.records.bookmarks import GateState, PicturePosition, Playhead, Sampling
+from dualplane.schemas.site.cameras import SourceOptions
+from dualplane.schemas.wire.frames import Origin
+from dualplane.schemas.wire.results import DROPPED, STILL
 
 _GONE = "the rest of the recording was removed while it was played; put it back under another name"
 
 
-class Sample(NamedTuple):
-    shot: Shot
+class SampledFrame(NamedTuple):
+    shot: EncodedFrame
     origin: Origin | None
     after: Playhead
     """Where the recording stands once this is sent."""
@@ -37,7 +37,7 @@ class RecordingReader:
         self._place, self._gate, self._fault = playhead.place, playhead.gate, playhead.fault
         self._shaper = Shaper(None, None)
 
-    def read(self, options: SourceOptions, sampling: Sampling) -> Sample:
+    def read(self, options: SourceOptions, sampling: Sampling) -> SampledFrame:
         if self._shaper.motion != options.motion_options:
             self._shaper = Shaper(None, options.motion_options)
         self._shaper.max_side = options.max_side
@@ -46,7 +46,7 @@ class RecordingReader:
             origin = Origin(size=shot.size, status=STILL if shot.still else None) if shot.size else None
         elif self._place.offset_s or self._place.file:
             self._fault = self._fault or _GONE
-            shot, origin = Shot(b"", self._place.offset_s), Origin(status=DROPPED, reason=_GONE)
+            shot, origin = EncodedFrame(b"", self._place.offset_s), Origin(status=DROPPED, reason=_GONE)
         else:
             raise InvalidInput(self._fault or f"{options.source} has no frame that can be read; check the file")
         self._advance(sampling.fps)
@@ -54,7 +54,9 @@ class RecordingReader:
             origin = (origin or Origin()).model_copy(update={"last": True})
             # The worker forgets the scene, so if it is told to loop after all, it must begin with a picture.
             self._gate, self._shaper = None, Shaper(None, self._shaper.motion)
-        return Sample(shot, origin, Playhead(place=self._place, gate=self._gate, finished=finished, fault=self._fault))
+        return SampledFrame(
+            shot, origin, Playhead(place=self._place, gate=self._gate, finished=finished, fault=self._fault)
+        )
 
     def close(self) -> None:
         if self._frames:
@@ -68,7 +70,7 @@ class RecordingReader:
             self._place = self._place_of(frame, self._place.offset_s)
         return frame
 
-    def _read_to(self, goal: Place) -> SourceFrame | None:
+    def _read_to(self, goal: PicturePosition) -> SourceFrame | None:
         """A video's offsets depend on the timestamps before them, so it is decoded from its start."""
         self.close()
         self._frames, gate = self._open(), self._shaper.gate
@@ -80,7 +82,7 @@ class RecordingReader:
                 return frame
         return None
 
-    def _shape(self, frame: SourceFrame, shaper: Shaper | None) -> Shot:
+    def _shape(self, frame: SourceFrame, shaper: Shaper | None) -> EncodedFrame:
         gate, now_s = self._shaper.gate, self._place.elapsed_s  # The gate's time runs on from lap to lap.
         shot = dataclasses.replace(frame.shot(shaper, now_s), offset_s=self._place.offset_s)
         if gate is None or gate.reference_s is None:
@@ -100,12 +102,12 @@ class RecordingReader:
         if frame:
             self._place = self._place_of(frame, place.offset_s + step_s)
         else:
-            self._place = Place(lap_s=place.elapsed_s + step_s)
+            self._place = PicturePosition(lap_s=place.elapsed_s + step_s)
 
-    def _place_of(self, frame: SourceFrame, image_offset_s: float) -> Place:
+    def _place_of(self, frame: SourceFrame, image_offset_s: float) -> PicturePosition:
         if frame.file is None:
-            return Place(lap_s=self._place.lap_s, offset_s=frame.offset_s)
-        return Place(lap_s=self._place.lap_s, offset_s=image_offset_s, file=os.fsencode(frame.file))
+            return PicturePosition(lap_s=self._place.lap_s, offset_s=frame.offset_s)
+        return PicturePosition(lap_s=self._place.lap_s, offset_s=image_offset_s, file=os.fsencode(frame.file))
 
     def _pull(self) -> SourceFrame | None:
         try:
@@ -115,7 +117,7 @@ class RecordingReader:
             return None
 
 
-def _is_before(frame: SourceFrame, place: Place) -> bool:
+def _is_before(frame: SourceFrame, place: PicturePosition) -> bool:
     if frame.file is None:
         return frame.offset_s < place.offset_s
     return place.file is not None and natural_order(frame.file) < natural_order(os.fsdecode(place.file))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from prometheus_client import Metric
 
+from dualplane.inference.devices import usable_cores
 from dualplane.ingest.camera_player import CameraPlayer
 from dualplane.ingest.job_player import JobPlayer
 from dualplane.ingest.job_video import FileServer
@@ -14,26 +15,25 @@ from dualplane.ingest.player import Player
 from dualplane.ingest.recording import FileRecording, Recording
 from dualplane.ingest.recording_player import RecordingPlayer
 from dualplane.ingest.spools import Spools, SpoolSettings
-from dualplane.policy.orders import Duties
-from dualplane.runtime.brokers import DataPlanes, examine_lanes, lanes_of, ping_any
-from dualplane.runtime.control import ControlPlane, inbox
-from dualplane.runtime.keys import Keys
-from dualplane.runtime.metrics import counter, gauge, stream_labels
-from dualplane.runtime.sealing import CannotOpen, unseal
-from dualplane.runtime.service import Service
-from dualplane.runtime.store import Store
-from dualplane.schemas.cameras import is_camera
-from dualplane.schemas.checkup import Findings
-from dualplane.schemas.control import Duty, Orders
-from dualplane.schemas.heartbeat import Heartbeat
+from dualplane.media.cameras.readers import Readers
+from dualplane.policy.cluster.orders import HeldAssignments
+from dualplane.runtime.control.keys import Keys
+from dualplane.runtime.control.plane import ControlPlane, inbox
+from dualplane.runtime.control.sealing import CannotOpen, unseal
+from dualplane.runtime.control.store import Store
+from dualplane.runtime.data.brokers import DataPlanes, examine_lanes, lanes_of, ping_any
+from dualplane.runtime.service.base import Service
+from dualplane.runtime.service.metrics import counter, gauge, stream_labels
+from dualplane.schemas.control.checkup import Findings
+from dualplane.schemas.control.heartbeat import Heartbeat
+from dualplane.schemas.control.messages import AssignmentUpdate, StreamAssignment
 from dualplane.schemas.names import job_of
-from dualplane.vision.cameras.readers import Readers
-from dualplane.vision.devices import usable_cores
+from dualplane.schemas.site.cameras import is_camera
 
 _WIND_DOWN_S = 15.0
 
 
-class Ingest(Service[Orders]):
+class Ingest(Service[AssignmentUpdate]):
     role = "ingest"
 
     def __init__(
@@ -54,7 +54,7 @@ class Ingest(Service[Orders]):
         self._keys = keys or Keys({})
         self._store = Store(control)
         self._spools = Spools(spool, data, self._store, self.spawn) if spool else None
-        self._duties = Duties()
+        self._duties = HeldAssignments()
         self._players: dict[str, tuple[Player, asyncio.Task[None]]] = {}
         self._stopping: dict[asyncio.Task[None], str] = {}
         """Players that are saving where they were, each with its stream."""
@@ -68,12 +68,12 @@ class Ingest(Service[Orders]):
             self._readers.close()
 
     async def start(self) -> None:
-        await self.listen(inbox(self.role, self.name), self.tell, Orders)
+        await self.listen(inbox(self.role, self.name), self.tell, AssignmentUpdate)
         if self._spools:
             self.spawn(self._spools.keep_looking())
         await super().start()
 
-    async def handle(self, letter: Orders) -> None:
+    async def handle(self, letter: AssignmentUpdate) -> None:
         if self.leaving:
             return
         for stream in self._duties.obey(letter):
@@ -108,7 +108,7 @@ class Ingest(Service[Orders]):
             await asyncio.wait(earlier, timeout=_WIND_DOWN_S)
         await player.run()
 
-    def _player_for(self, duty: Duty) -> Player:
+    def _player_for(self, duty: StreamAssignment) -> Player:
         if job := job_of(duty.stream):
             return JobPlayer(duty, self._data, self._files, job)
         if is_camera(duty.spec.source or ""):

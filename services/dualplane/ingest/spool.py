@@ -13,12 +13,12 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from dualplane.runtime.durable_files import make_folder, sync_path
+from dualplane.media.cameras.backlog import BufferedFrame
+from dualplane.runtime.files.writing import make_folder, sync_path
 from dualplane.schemas.codec import Malformed, decode, encode
-from dualplane.schemas.frames import Frame, Origin
+from dualplane.schemas.control.spool import SpoolState
 from dualplane.schemas.limits import MIB
-from dualplane.schemas.spool import SpoolState
-from dualplane.vision.cameras.backlog import Sighting
+from dualplane.schemas.wire.frames import Frame, Origin
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class Spool:
             self._unlock()
             raise
 
-    def save(self, sampled: int, sampled_at: float, sightings: Sequence[Sighting], room_bytes: int) -> None:
+    def save(self, sampled: int, sampled_at: float, sightings: Sequence[BufferedFrame], room_bytes: int) -> None:
         """Takes frames in order, for as long as there is room. They are on the disk when it returns."""
         written: list[Path] = []
         try:
@@ -91,7 +91,7 @@ class Spool:
             with contextlib.suppress(OSError):
                 self._file(seq).unlink()
 
-    def first(self, sent: int) -> Sighting | None:
+    def first(self, sent: int) -> BufferedFrame | None:
         """The next frame to send. One that a power cut has damaged is passed over, and so counts as skipped."""
         while seq_and_size := next((each for each in self._files if each[0] >= sent), None):
             seq = seq_and_size[0]
@@ -100,7 +100,7 @@ class Spool:
                 if data[:_CHECKSUM_BYTES] == _checksum(body := data[_CHECKSUM_BYTES:]):
                     frame = decode(body, Frame)
                     origin = (frame.origin or Origin()).model_copy(update={"left_over": self._is_adopted})
-                    return Sighting(seq, frame.image, frame.captured_at, origin)
+                    return BufferedFrame(seq, frame.image, frame.captured_at, origin)
             log.warning("frame %d in the spool of %s is damaged", seq, self.state.stream)
             sent = seq + 1
         return None
@@ -111,7 +111,7 @@ class Spool:
             shutil.rmtree(self._path, ignore_errors=True)
         self._unlock()
 
-    def _add(self, sightings: Sequence[Sighting], room_bytes: int, written: list[Path]) -> str | None:
+    def _add(self, sightings: Sequence[BufferedFrame], room_bytes: int, written: list[Path]) -> str | None:
         disk = shutil.disk_usage(self._path)
         most_bytes = self.size_bytes + room_bytes
         disk_most_bytes = self.size_bytes + disk.free - min(disk.total // 5, _MOST_RESERVE_BYTES)

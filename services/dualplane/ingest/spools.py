@@ -7,20 +7,20 @@ from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from dualplane.ingest.outbox import Outbox
+from dualplane.ingest.outbox import UnsentFrames
 from dualplane.ingest.spool import Spool, adopt_spools
-from dualplane.runtime.brokers import DataPlanes
-from dualplane.runtime.producer import Producer
-from dualplane.runtime.runs import DirectRegistrar
-from dualplane.runtime.service import Spawn
-from dualplane.runtime.store import Store
-from dualplane.runtime.timing import backoff, wait_until, wall_s
+from dualplane.runtime.control.store import Store
+from dualplane.runtime.data.brokers import DataPlanes
+from dualplane.runtime.delivery.producer import Producer
+from dualplane.runtime.delivery.runs import DirectRegistrar
+from dualplane.runtime.service.base import Spawn
+from dualplane.runtime.service.timing import backoff, wait_until, wall_s
+from dualplane.schemas.control.spool import SpoolReport, SpoolState
 from dualplane.schemas.errors import DualplaneError, NotFound
-from dualplane.schemas.frames import SendPosition
-from dualplane.schemas.queues import Queue, frame_queue
-from dualplane.schemas.records import StreamRecord
-from dualplane.schemas.site import Delivery
-from dualplane.schemas.spool import SpoolReport, SpoolState
+from dualplane.schemas.records.cluster import StreamRecord
+from dualplane.schemas.site.spec import Delivery
+from dualplane.schemas.wire.frames import SendPosition
+from dualplane.schemas.wire.queues import Queue, frame_queue
 
 log = logging.getLogger(__name__)
 
@@ -58,8 +58,8 @@ class Spools:
         self._planes = planes
         self._store = store
         self._spawn = spawn
-        self._open: list[Outbox] = []
-        self._ended: dict[str, list[Outbox]] = {}
+        self._open: list[UnsentFrames] = []
+        self._ended: dict[str, list[UnsentFrames]] = {}
         """By stream, oldest first. Each stream here has a task that sends them."""
         self._looking = asyncio.Lock()
 
@@ -83,9 +83,11 @@ class Spools:
                 yield f"{frames} earlier frames of {stream} wait on its disk; keep it running until they are sent"
 
     @contextlib.asynccontextmanager
-    async def opened(self, stream: str, run: str, delivery: Delivery) -> AsyncIterator[Outbox]:
+    async def opened(self, stream: str, run: str, delivery: Delivery) -> AsyncIterator[UnsentFrames]:
         await asyncio.shield(self._spawn(self._look()))  # Or what it has locked would have no owner.
-        outbox = Outbox(Spool(self._folder, SpoolState(stream=stream, run=run, delivery=delivery, opened_at=wall_s())))
+        outbox = UnsentFrames(
+            Spool(self._folder, SpoolState(stream=stream, run=run, delivery=delivery, opened_at=wall_s()))
+        )
         self._open.append(outbox)
         try:
             yield outbox
@@ -114,7 +116,7 @@ class Spools:
                 if (stream := spool.state.stream) not in self._ended:
                     self._ended[stream] = []
                     self._spawn(self._send_ended(stream))
-                self._ended[stream].append(Outbox(spool))
+                self._ended[stream].append(UnsentFrames(spool))
 
     async def _send_ended(self, stream: str) -> None:
         outboxes = self._ended[stream]
@@ -129,7 +131,7 @@ class Spools:
             del self._ended[stream]
             await asyncio.gather(*(outbox.close(0) for outbox in outboxes))
 
-    async def _send(self, outbox: Outbox) -> None:
+    async def _send(self, outbox: UnsentFrames) -> None:
         """Without the lease, which is the present run's. The lock on the spool keeps other senders out."""
         state, pauses = outbox.spool.state, backoff(0.2, most_s=5.0)
         queue = frame_queue(state.stream, state.delivery)

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 
 from prometheus_client import Metric
 
-from dualplane.policy.handover import Handover, advance, observe
-from dualplane.policy.loads import is_draining
-from dualplane.policy.rebalancing import Rebalancer
-from dualplane.runtime.control import SCHEDULERS, STORE_CHANGES, ControlPlane, releases
-from dualplane.runtime.metrics import counter
-from dualplane.runtime.service import Tick
-from dualplane.runtime.store_service import StoreService
-from dualplane.runtime.timing import now_s, wall_s
-from dualplane.schemas.control import Release, StoreChanged
+from dualplane.policy.migration.handover import Handover, advance, observe
+from dualplane.policy.migration.rebalancing import Rebalancer
+from dualplane.policy.placement.loads import is_draining
+from dualplane.runtime.control.plane import SCHEDULERS, STORE_CHANGES, ControlPlane, releases
+from dualplane.runtime.service.base import Tick
+from dualplane.runtime.service.metrics import counter
+from dualplane.runtime.service.store_service import StoreService
+from dualplane.runtime.service.timing import now_s, wall_s
+from dualplane.schemas.control.messages import Release, StoreChanged
 from dualplane.schemas.errors import Unavailable
-from dualplane.schemas.records import Assignment, Move
+from dualplane.schemas.records.cluster import Assignment, Move
 
 log = logging.getLogger(__name__)
 

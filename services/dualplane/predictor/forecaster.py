@@ -12,17 +12,17 @@ from prometheus_client import Metric
 from dualplane.forecast.protocol import FEWEST_JOBS, can_train
 from dualplane.forecast.simple import simple_estimator
 from dualplane.forecast.timeline import Timeline
-from dualplane.policy.roster import Roster
+from dualplane.policy.cluster.membership import Membership
 from dualplane.predictor.job_history import facts_of, history, lacking_forecasts, successes
 from dualplane.predictor.model_file import ModelFile
 from dualplane.predictor.retraining import is_due, retrain_apart, winner
-from dualplane.runtime.metrics import counter, gauge
-from dualplane.runtime.service import Spawn
-from dualplane.runtime.store import Store
-from dualplane.runtime.timing import wall_s
+from dualplane.runtime.control.store import Store
+from dualplane.runtime.service.base import Spawn
+from dualplane.runtime.service.metrics import counter, gauge
+from dualplane.runtime.service.timing import wall_s
+from dualplane.schemas.api.jobs import Duration
 from dualplane.schemas.errors import InvalidInput, Unavailable
-from dualplane.schemas.job_records import JobForecast, JobRecord
-from dualplane.schemas.jobs import Duration
+from dualplane.schemas.records.jobs import JobForecast, JobRecord
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Forecaster:
         self._winners = Counter({(name,): 0 for name in ("new", "old", "simple", "none")})
         self._said_why_simple = False
 
-    async def work(self, roster: Roster) -> None:
+    async def work(self, roster: Membership) -> None:
         records = self._store.records
         if self._file:
             await self._file.refresh()

@@ -2,11 +2,11 @@
 
 import math
 
-from dualplane.policy.job_facts import JobFacts
-from dualplane.policy.records import Records
-from dualplane.policy.roster import Roster
-from dualplane.schemas.job_records import Attempt, JobForecast, JobRecord, JobRun, PastJob
-from dualplane.schemas.jobs import ContainerWork
+from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.cluster.records import Records
+from dualplane.policy.jobs.facts import JobFacts
+from dualplane.schemas.api.jobs import ContainerWork
+from dualplane.schemas.records.jobs import Attempt, JobForecast, JobRecord, JobRun, PastJob
 
 _MOST_JOBS = 20_000
 _CPU = "cpu"
@@ -46,7 +46,7 @@ def facts_of(job: JobRecord, attempt: Attempt | None = None, duration_s: float |
     )
 
 
-def lacking_forecasts(records: Records, roster: Roster) -> list[tuple[JobRecord, list[str]]]:
+def lacking_forecasts(records: Records, roster: Membership) -> list[tuple[JobRecord, list[str]]]:
     """The oldest first, each with the devices to predict for. A new kind of GPU calls for a new forecast."""
     gpus = {gpu.name for runner in roster.alive("runner") for gpu in runner.heartbeat.devices if gpu.id != _CPU}
     lacking = []

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from dualplane.schemas.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from dualplane.forecast.model import Model
+    from dualplane.forecast.model import DurationModel
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 class ModelFile:
     def __init__(self, folder: Path) -> None:
         self.path = folder / "predictor" / "durations.onnx"
-        self.model: Model | None = None
+        self.model: DurationModel | None = None
         self.written_at = -math.inf
         """Of the model in use."""
         self.faults = 0
@@ -46,7 +46,7 @@ class ModelFile:
         log.error("cannot use %s: %s; the simple estimator answers until it is replaced", self.path, error)
 
 
-def load(path: Path) -> "Model":
-    from dualplane.forecast.model import Model  # Only now, since ONNX Runtime is large.
+def load(path: Path) -> "DurationModel":
+    from dualplane.forecast.model import DurationModel  # Only now, since ONNX Runtime is large.
 
-    return Model(path.read_bytes())
+    return DurationModel(path.read_bytes())

@@ -12,9 +12,9 @@ from pathlib import Path
 from dualplane.forecast.protocol import FEWEST_JOBS, outcomes, split_history
 from dualplane.forecast.simple import simple_estimator
 from dualplane.forecast.timeline import Timeline
-from dualplane.policy.job_facts import JobFacts
+from dualplane.policy.jobs.facts import JobFacts
 from dualplane.predictor.model_file import load
-from dualplane.runtime.durable_files import move_into_place
+from dualplane.runtime.files.writing import move_into_place
 from dualplane.schemas.errors import InvalidInput, Unavailable
 
 PAUSE_S = 600.0
@@ -40,14 +40,14 @@ def winner(errors: Errors) -> str:
 
 def retrain(jobs: Sequence[JobFacts], now_s: float, path: Path) -> Errors:
     """Leaves the winner at `path`, or nothing if it is the simple estimator. No network saw the jobs that judge."""
-    from dualplane.forecast.model import Model
+    from dualplane.forecast.model import DurationModel
     from dualplane.forecast.training import Recipe, train
 
     path.parent.mkdir(parents=True, exist_ok=True)
     split = split_history(jobs)
     timeline = Timeline(jobs, split.known_at_s)
     file = train(timeline, split, Recipe())
-    estimators = {"simple": simple_estimator(timeline), "new": Model(file).on(timeline)}
+    estimators = {"simple": simple_estimator(timeline), "new": DurationModel(file).on(timeline)}
     with contextlib.suppress(OSError, InvalidInput):  # The service has reported a bad one.
         estimators["old"] = load(path).on(timeline)
     truth = outcomes(timeline, split.test, now_s)

@@ -7,26 +7,32 @@ from pathlib import Path
 
 from prometheus_client import Metric
 
-from dualplane.policy.profiles import Pair, amended_profiles, measured_profile, next_estimate, stale_profiles
-from dualplane.policy.survey import Survey
+from dualplane.policy.profiles.profiling_plan import Survey
+from dualplane.policy.profiles.updates import (
+    ModelOnDevice,
+    amended_profiles,
+    measured_profile,
+    next_estimate,
+    stale_profiles,
+)
 from dualplane.predictor.forecaster import Forecaster
-from dualplane.runtime.control import Conflict, ControlPlane, inbox, questions
-from dualplane.runtime.metrics import counter, gauge
-from dualplane.runtime.service import Tick
-from dualplane.runtime.store_service import StoreService
-from dualplane.runtime.timing import now_s, wall_s
-from dualplane.schemas.control import Measure, Measured
+from dualplane.runtime.control.plane import Conflict, ControlPlane, inbox, questions
+from dualplane.runtime.service.base import Tick
+from dualplane.runtime.service.metrics import counter, gauge
+from dualplane.runtime.service.store_service import StoreService
+from dualplane.runtime.service.timing import now_s, wall_s
+from dualplane.schemas.control.messages import Measure, Measured
 from dualplane.schemas.errors import Unavailable
-from dualplane.schemas.records import ProfileRecord
+from dualplane.schemas.records.cluster import ProfileRecord
 
 log = logging.getLogger(__name__)
 
 _TICK_S = 1.0
 
-Letter = Tick | Measured
+MailboxMessage = Tick | Measured
 
 
-class Predictor(StoreService[Letter]):
+class Predictor(StoreService[MailboxMessage]):
     """The first by name does the work. Two at once would at worst time a model twice."""
 
     role = "predictor"
@@ -43,7 +49,7 @@ class Predictor(StoreService[Letter]):
         self.every(_TICK_S, Tick())
         await super().start()
 
-    async def handle(self, letter: Letter) -> None:
+    async def handle(self, letter: MailboxMessage) -> None:
         try:
             await self._store.refresh()
             self._outage = None
@@ -80,7 +86,7 @@ class Predictor(StoreService[Letter]):
 
     async def _take(self, answer: Measured) -> None:
         errand = self._survey.errand
-        if errand is None or errand.pair != Pair(answer.identity, answer.device_name):
+        if errand is None or errand.pair != ModelOnDevice(answer.identity, answer.device_name):
             return
         if answer.samples:
             await self._store.put(measured_profile(errand.pair, answer.samples, wall_s()))

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
+from dualplane.schemas.control.jobs import JobAssignment
 from dualplane.schemas.errors import Refused
-from dualplane.schemas.job_control import JobDuty
 
 RUNNER_LABEL = "dualplane.runner"
 DUTY_LABEL = "dualplane.duty.v1"
@@ -21,21 +21,21 @@ _LEAST_CPU_SHARES = 2
 _FIRST_TO_BE_KILLED = 1000
 
 
-def container_name(runner: str, duty: JobDuty) -> str:
+def container_name(runner: str, duty: JobAssignment) -> str:
     """Docker refuses a second container of a name, whoever asks."""
     return f"dualplane-job-{duty.job}-{duty.attempt.number}-{runner}"
 
 
-def guard_name(runner: str, duty: JobDuty) -> str:
+def guard_name(runner: str, duty: JobAssignment) -> str:
     return f"dualplane-guard-{duty.job}-{duty.attempt.number}-{runner}"
 
 
-def signal_mark_name(runner: str, duty: JobDuty) -> str:
+def signal_mark_name(runner: str, duty: JobAssignment) -> str:
     """Of an empty volume. Docker keeps no record of a signal, and a container's labels cannot change."""
     return f"dualplane-signalled-{duty.job}-{duty.attempt.number}-{runner}"
 
 
-def labels(runner: str, duty: JobDuty) -> dict[str, str]:
+def labels(runner: str, duty: JobAssignment) -> dict[str, str]:
     return {
         RUNNER_LABEL: runner,
         DUTY_LABEL: duty.model_dump_json(exclude={"work": {"command", "env"}, "sealed": True}),
@@ -43,7 +43,7 @@ def labels(runner: str, duty: JobDuty) -> dict[str, str]:
 
 
 def container_config(
-    runner: str, duty: JobDuty, gpu_uuids: Mapping[str, str], image_volumes: Iterable[str], *, networked: bool
+    runner: str, duty: JobAssignment, gpu_uuids: Mapping[str, str], image_volumes: Iterable[str], *, networked: bool
 ) -> dict[str, Any]:
     work = duty.work
     if missing := [gpu for gpu in duty.attempt.gpus if gpu not in gpu_uuids]:

@@ -16,8 +16,8 @@ from pydantic import ValidationError
 from dualplane.runner import confinement, guard
 from dualplane.runner.docker_calls import CALL_TIMEOUT_S, Rejection, call, gathered
 from dualplane.runner.engine import Container, Deadlines
+from dualplane.schemas.control.jobs import JobAssignment
 from dualplane.schemas.errors import InvalidInput, Refused, Unavailable
-from dualplane.schemas.job_control import JobDuty
 
 log = logging.getLogger(__name__)
 
@@ -57,11 +57,11 @@ class DockerEngine:
     async def ping(self) -> None:
         await call(self._api.ping, _PING_TIMEOUT_S)
 
-    async def duties(self) -> list[JobDuty]:
+    async def duties(self) -> list[JobAssignment]:
         ours, found = {"label": f"{confinement.RUNNER_LABEL}={self._runner}"}, {}
         for each in await call(lambda: self._api.containers(all=True, filters=ours)):
             try:
-                duty = JobDuty.model_validate_json(each["Labels"].get(confinement.DUTY_LABEL, ""))
+                duty = JobAssignment.model_validate_json(each["Labels"].get(confinement.DUTY_LABEL, ""))
             except ValidationError:
                 log.error("the container %.12s has an unreadable label, and is left alone", each["Id"])
             else:
@@ -71,7 +71,7 @@ class DockerEngine:
                 await self.remove(found.pop(self._name(duty)))
         return list(found.values())
 
-    async def inspect(self, duty: JobDuty) -> Container | None:
+    async def inspect(self, duty: JobAssignment) -> Container | None:
         if (state := await self._state(self._name(duty))) is None:
             return None
         if (seen := _container(state)).state == "running":
@@ -94,7 +94,7 @@ class DockerEngine:
             except TimeoutError:
                 raise Rejection(None, f"it took over {_PULL_LIMIT_S / 3600:g} hours") from None
 
-    async def create(self, duty: JobDuty) -> None:
+    async def create(self, duty: JobAssignment) -> None:
         with _refusing("cannot make its container", "check its image, command and limits"):
             image = await call(lambda: self._api.inspect_image(duty.work.image))
             volumes = (image.get("Config") or {}).get("Volumes") or ()
@@ -106,7 +106,7 @@ class DockerEngine:
             await self._make_guard(duty)
             await self._make(self._name(duty), config)
 
-    async def renew(self, duty: JobDuty, deadlines: Callable[[], Deadlines]) -> None:
+    async def renew(self, duty: JobAssignment, deadlines: Callable[[], Deadlines]) -> None:
         name = self._guard(duty)
         if (state := await self._state(name)) is None or _container(state).state == "ended":
             return
@@ -118,14 +118,14 @@ class DockerEngine:
         archive = guard.deadlines_archive(uptime_s, deadlines())
         await call(lambda: self._api.put_archive(name, "/", archive))
 
-    async def start(self, duty: JobDuty) -> None:
+    async def start(self, duty: JobAssignment) -> None:
         name, archive = self._name(duty), confinement.data_folder_archive()
         fix = "check the NVIDIA Container Toolkit on its box" if duty.attempt.gpus else "check its image and command"
         with _refusing("cannot start its container", fix):
             await call(lambda: self._api.put_archive(name, str(confinement.VOLUME_PATH), archive))
             await call(lambda: self._api.start(name))
 
-    async def signal(self, duty: JobDuty, signal: Literal["SIGTERM", "SIGKILL"]) -> None:
+    async def signal(self, duty: JobAssignment, signal: Literal["SIGTERM", "SIGKILL"]) -> None:
         if signal == "SIGTERM" and await self._ignores_sigterm(duty):
             return  # So if it exits in time, it has finished.
         was_marked, mark = await self._is_marked(duty), confinement.signal_mark_name(self._runner, duty)
@@ -137,23 +137,23 @@ class DockerEngine:
         if not was_marked:
             await self._unmark(duty)  # It had ended already.
 
-    async def remove(self, duty: JobDuty) -> None:
+    async def remove(self, duty: JobAssignment) -> None:
         """The guard goes last, so that `duties` finds what a crash leaves behind."""
         await self._remove(self._name(duty))
         await self._unmark(duty)
         await self._remove(self._guard(duty))
 
-    async def output(self, duty: JobDuty, *, follow: bool) -> AsyncGenerator[bytes, None]:
+    async def output(self, duty: JobAssignment, *, follow: bool) -> AsyncGenerator[bytes, None]:
         with _ignoring(HTTPStatus.NOT_FOUND):
             stream = await call(lambda: self._api.logs(self._name(duty), stream=True, follow=follow))
             async with contextlib.aclosing(gathered(stream)) as pieces:
                 async for piece in pieces:
                     yield piece
 
-    def _name(self, duty: JobDuty) -> str:
+    def _name(self, duty: JobAssignment) -> str:
         return confinement.container_name(self._runner, duty)
 
-    def _guard(self, duty: JobDuty) -> str:
+    def _guard(self, duty: JobAssignment) -> str:
         return confinement.guard_name(self._runner, duty)
 
     async def _state(self, name: str) -> Any:
@@ -172,7 +172,7 @@ class DockerEngine:
         with _ignoring(HTTPStatus.NOT_FOUND):
             await call(lambda: self._api.remove_container(name, v=True, force=True))
 
-    async def _make_guard(self, duty: JobDuty) -> None:
+    async def _make_guard(self, duty: JobAssignment) -> None:
         image = self._guard_image
         async with self._importing:
             if not await call(lambda: self._api.images(image.name, quiet=True)):
@@ -187,7 +187,7 @@ class DockerEngine:
             await asyncio.sleep(_GUARD_POLL_S)
         raise Unavailable(f"the container {name} prints nothing; see Docker's log")
 
-    async def _ignores_sigterm(self, duty: JobDuty) -> bool:
+    async def _ignores_sigterm(self, duty: JobAssignment) -> bool:
         if state := await self._state(self._name(duty)):
             with contextlib.suppress(Rejection):  # It has ended, or the box has no `ps`.
                 listed = await call(lambda: self._api.top(self._name(duty), "-o pid,ignored"))
@@ -195,13 +195,13 @@ class DockerEngine:
                 return any(mask >> (SIGTERM - 1) & 1 for mask in masks)
         return False
 
-    async def _is_marked(self, duty: JobDuty) -> bool:
+    async def _is_marked(self, duty: JobAssignment) -> bool:
         with _ignoring(HTTPStatus.NOT_FOUND):
             await call(lambda: self._api.inspect_volume(confinement.signal_mark_name(self._runner, duty)))
             return True
         return False
 
-    async def _unmark(self, duty: JobDuty) -> None:
+    async def _unmark(self, duty: JobAssignment) -> None:
         with _ignoring(HTTPStatus.NOT_FOUND):
             await call(lambda: self._api.remove_volume(confinement.signal_mark_name(self._runner, duty)))
 

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Callable
 from typing import Literal, NamedTuple, Protocol
 
-from dualplane.schemas.job_control import JobDuty
+from dualplane.schemas.control.jobs import JobAssignment
 
 GuardState = Literal["alive", "expired", "terminated", "killed"]
 """Of the container that enforces a job's lease. SIGTERM from a box that shuts down leaves it `terminated`."""
@@ -29,31 +29,31 @@ class Container(NamedTuple):
     guard_ended_at: float | None = None
 
 
-class Engine(Protocol):
+class ContainerEngine(Protocol):
     """A call raises `Refused` if the job cannot run, and `Unavailable` if it is worth trying again."""
 
     async def ping(self) -> None: ...
 
-    async def duties(self) -> list[JobDuty]:
+    async def duties(self) -> list[JobAssignment]:
         """Of all this runner's containers, without their commands and variables."""
 
-    async def inspect(self, duty: JobDuty) -> Container | None: ...
+    async def inspect(self, duty: JobAssignment) -> Container | None: ...
 
     async def fetch(self, image: str) -> None:
         """Pulls it if it is missing."""
 
-    async def create(self, duty: JobDuty) -> None: ...
+    async def create(self, duty: JobAssignment) -> None: ...
 
-    async def renew(self, duty: JobDuty, deadlines: Callable[[], Deadlines]) -> None:
+    async def renew(self, duty: JobAssignment, deadlines: Callable[[], Deadlines]) -> None:
         """They hold whatever becomes of the runner or the engine. Call it before `start`."""
 
-    async def start(self, duty: JobDuty) -> None:
+    async def start(self, duty: JobAssignment) -> None:
         """It would also start one that has ended, so inspect it first."""
 
-    async def signal(self, duty: JobDuty, signal: Literal["SIGTERM", "SIGKILL"]) -> None:
+    async def signal(self, duty: JobAssignment, signal: Literal["SIGTERM", "SIGKILL"]) -> None:
         """If it reaches the program, the container has `was_signalled` for good."""
 
-    async def remove(self, duty: JobDuty) -> None: ...
+    async def remove(self, duty: JobAssignment) -> None: ...
 
-    def output(self, duty: JobDuty, *, follow: bool) -> AsyncGenerator[bytes, None]:
+    def output(self, duty: JobAssignment, *, follow: bool) -> AsyncGenerator[bytes, None]:
         """From its first byte, in pieces of at most 1 MiB."""

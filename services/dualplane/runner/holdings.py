@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dualplane.runner.engine import Container
-from dualplane.schemas.job_control import Interruption, JobDuty, JobOrders, JobReport
+from dualplane.schemas.api.usage import Used
+from dualplane.schemas.control.jobs import Interruption, JobAssignment, JobAssignmentUpdate, JobReport
 from dualplane.schemas.limits import MIB
-from dualplane.schemas.usage import Used
 
 Step = Literal["create", "start", "watch", "terminate", "kill", "finish"]
 
@@ -22,7 +22,7 @@ _EXIT_REASONS = {
 
 @dataclass
 class Held:
-    duty: JobDuty
+    duty: JobAssignment
     container: Container | None = None
     """As last seen."""
     dismissed: bool = False
@@ -111,19 +111,19 @@ def _ended_with_guard(seen: Container) -> bool:
     return seen.exit_code in codes and not seen.ran_out_of_memory
 
 
-class Holdings:
+class HeldAttempts:
     def __init__(self, started_at: float) -> None:
         self.started_at = started_at
         self.held: dict[tuple[str, int], Held] = {}
         self._over: dict[str, int] = {}
         self._device_s = defaultdict[str, defaultdict[str, float]](lambda: defaultdict(float))
 
-    def adopt(self, duty: JobDuty) -> Held:
+    def adopt(self, duty: JobAssignment) -> Held:
         """The time before this process started is not metered, since the last one may have reported it."""
         held = self.held[duty.job, duty.attempt.number] = Held(duty, metered_until=self.started_at)
         return held
 
-    def obey(self, orders: JobOrders) -> list[Held]:
+    def obey(self, orders: JobAssignmentUpdate) -> list[Held]:
         """Returns the new ones. An attempt waits for a later order until the one before it has gone."""
         for job, number in (*orders.remove.items(), *((each.job, each.attempt.number - 1) for each in orders.start)):
             self._over[job] = max(self._over.pop(job, 0), number)
@@ -156,10 +156,10 @@ class Holdings:
     def used(self) -> dict[str, Used]:
         return {tenant: Used(device_s=dict(seconds)) for tenant, seconds in self._device_s.items()}
 
-    def _may_start(self, duty: JobDuty) -> bool:
+    def _may_start(self, duty: JobAssignment) -> bool:
         return duty.attempt.number > self._over[duty.job] and all(job != duty.job for job, _ in self.held)
 
-    def _meter(self, duty: JobDuty, seconds: float) -> None:
+    def _meter(self, duty: JobAssignment, seconds: float) -> None:
         """What it holds, busy or not."""
         self._device_s[duty.tenant]["cpu"] += seconds * duty.work.cpus
         if duty.attempt.gpus:

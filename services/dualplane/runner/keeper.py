@@ -6,13 +6,13 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from dualplane.runner.engine import Deadlines, Engine
-from dualplane.runner.holdings import Held, Holdings, Step
-from dualplane.runner.lease import Lease
+from dualplane.runner.engine import ContainerEngine, Deadlines
+from dualplane.runner.holdings import Held, HeldAttempts, Step
+from dualplane.runner.lease import JobLease
 from dualplane.runner.log_sender import LogSender
-from dualplane.runtime.keys import Keys
-from dualplane.runtime.sealing import unseal
-from dualplane.runtime.timing import first_to_end, now_s, wall_s
+from dualplane.runtime.control.keys import Keys
+from dualplane.runtime.control.sealing import unseal
+from dualplane.runtime.service.timing import first_to_end, now_s, wall_s
 from dualplane.schemas.errors import Refused, Unavailable
 
 log = logging.getLogger(__name__)
@@ -28,10 +28,10 @@ _LAST_WORDS_S = 3.0
 
 @dataclass(frozen=True)
 class Keeper:
-    engine: Engine
+    engine: ContainerEngine
     logs: LogSender
-    lease: Lease
-    holdings: Holdings
+    lease: JobLease
+    holdings: HeldAttempts
     grace_s: float
     keys: Keys
     on_change: Callable[[], None]

@@ -11,12 +11,19 @@ from http import HTTPStatus
 import httpx
 
 from dualplane.runner.engine import Deadlines
-from dualplane.runner.holdings import Holdings
-from dualplane.runtime.control import ATTEMPT_CHECKS, ControlPlane
-from dualplane.runtime.timing import now_s, wall_s
+from dualplane.runner.holdings import HeldAttempts
+from dualplane.runtime.control.plane import ATTEMPT_CHECKS, ControlPlane
+from dualplane.runtime.service.timing import now_s, wall_s
 from dualplane.schemas.codec import encode
+from dualplane.schemas.control.jobs import (
+    KILL_AFTER_S,
+    LEASE_S,
+    AttemptsChecked,
+    CheckAttempts,
+    HeldAttempt,
+    JobAssignment,
+)
 from dualplane.schemas.errors import Unavailable
-from dualplane.schemas.job_control import KILL_AFTER_S, LEASE_S, AttemptsChecked, CheckAttempts, HeldAttempt, JobDuty
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +33,7 @@ KILL_AFTER_LEAVING_S = 3600.0
 _ASK_TIMEOUT_S = 3.0
 
 
-class Lease:
+class JobLease:
     """While it lasts it needs no scheduler: one that was not listening waits its whole patience again once it is.
 
     After it has run out, a scheduler or a gateway must say which jobs have been moved meanwhile.
@@ -37,7 +44,7 @@ class Lease:
         self,
         runner: str,
         control: ControlPlane,
-        holdings: Holdings,
+        holdings: HeldAttempts,
         send_heartbeat: Callable[[], Awaitable[None]],
         gateway: httpx.AsyncClient,
     ) -> None:
@@ -60,10 +67,10 @@ class Lease:
             self._verdict = verdict
             self._answered.set()
 
-    def is_superseded(self, duty: JobDuty) -> bool:
+    def is_superseded(self, duty: JobAssignment) -> bool:
         return _attempt_of(duty) in self._verdict.superseded
 
-    def allows_image(self, duty: JobDuty) -> bool:
+    def allows_image(self, duty: JobAssignment) -> bool:
         return duty.work.image not in self._verdict.forbidden_images
 
     async def renew(self, *, needs_verdict: bool = True) -> None:
@@ -120,5 +127,5 @@ class Lease:
         return reply.status_code == HTTPStatus.NO_CONTENT
 
 
-def _attempt_of(duty: JobDuty) -> HeldAttempt:
+def _attempt_of(duty: JobAssignment) -> HeldAttempt:
     return HeldAttempt(job=duty.job, number=duty.attempt.number, image=duty.work.image)

@@ -9,10 +9,10 @@ from collections.abc import Callable
 import httpx
 from pydantic import ValidationError
 
-from dualplane.runner.engine import Engine
-from dualplane.runtime.timing import backoff, now_s
+from dualplane.runner.engine import ContainerEngine
+from dualplane.runtime.service.timing import backoff, now_s
+from dualplane.schemas.control.jobs import JobAssignment, LogSize
 from dualplane.schemas.errors import Unavailable
-from dualplane.schemas.job_control import JobDuty, LogSize
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _RETRY_S = 2.0
 
 
 class LogSender:
-    def __init__(self, engine: Engine, gateway: httpx.AsyncClient) -> None:
+    def __init__(self, engine: ContainerEngine, gateway: httpx.AsyncClient) -> None:
         self._engine = engine
         self._gateway = gateway
         self._outage: str | None = None
@@ -33,11 +33,11 @@ class LogSender:
     def problem(self) -> str | None:
         return self._outage if now_s() - self._failed_s < OUTAGE_LIMIT_S else None
 
-    async def follow(self, duty: JobDuty) -> None:
+    async def follow(self, duty: JobAssignment) -> None:
         """Until the container ends or the gateway takes no more."""
         await self._send_patiently(duty, follow=True, has_succeeded=False, on_progress=lambda: None)
 
-    async def finish(self, duty: JobDuty, *, has_succeeded: bool) -> bool:
+    async def finish(self, duty: JobAssignment, *, has_succeeded: bool) -> bool:
         """Reads it all again, since Docker can leave the last lines out for one who follows. False if it gave up."""
         try:
             async with asyncio.timeout(OUTAGE_LIMIT_S) as deadline:
@@ -50,14 +50,16 @@ class LogSender:
         return True
 
     async def _send_patiently(
-        self, duty: JobDuty, follow: bool, has_succeeded: bool, on_progress: Callable[[], None]
+        self, duty: JobAssignment, follow: bool, has_succeeded: bool, on_progress: Callable[[], None]
     ) -> None:
         while True:
             with contextlib.suppress(Unavailable):
                 return await self._send(duty, follow, has_succeeded, on_progress)
             await asyncio.sleep(_RETRY_S)
 
-    async def _send(self, duty: JobDuty, follow: bool, has_succeeded: bool, on_progress: Callable[[], None]) -> None:
+    async def _send(
+        self, duty: JobAssignment, follow: bool, has_succeeded: bool, on_progress: Callable[[], None]
+    ) -> None:
         sent, read = await self._put(duty, 0, b"", has_succeeded), 0
         async with contextlib.aclosing(self._engine.output(duty, follow=follow)) as pieces:
             async for piece in pieces:
@@ -66,7 +68,7 @@ class LogSender:
                     return  # The log is at its limit, or a later attempt has it.
                 on_progress()
 
-    async def _put(self, duty: JobDuty, offset: int, data: bytes, has_succeeded: bool) -> int:
+    async def _put(self, duty: JobAssignment, offset: int, data: bytes, has_succeeded: bool) -> int:
         route, pauses = f"/v1/jobs/{duty.job}/log/{duty.attempt.number}", backoff(0.25, _RETRY_S)
         query = {"offset": offset, "succeeded": has_succeeded}
         while True:

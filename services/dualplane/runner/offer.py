@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dualplane.runtime.settings import Settings
+from dualplane.inference.devices import choose_device, pick_devices
+from dualplane.inference.gpu.nvml import Gpu
+from dualplane.runtime.service.settings import Settings
+from dualplane.schemas.control.heartbeat import DeviceReport
 from dualplane.schemas.errors import InvalidInput
-from dualplane.schemas.heartbeat import DeviceReport
 from dualplane.schemas.limits import MIB
-from dualplane.vision.devices import choose_device, pick_devices
-from dualplane.vision.nvml import Gpu
 
 
 class Offer(NamedTuple):

@@ -8,20 +8,20 @@ from collections.abc import Iterator
 import httpx
 from prometheus_client import Metric
 
-from dualplane.runner.engine import Engine
-from dualplane.runner.holdings import Holdings
+from dualplane.runner.engine import ContainerEngine
+from dualplane.runner.holdings import HeldAttempts
 from dualplane.runner.keeper import Keeper
-from dualplane.runner.lease import KILL_AFTER_LEAVING_S, Lease
+from dualplane.runner.lease import KILL_AFTER_LEAVING_S, JobLease
 from dualplane.runner.log_sender import LogSender
 from dualplane.runner.offer import Offer
-from dualplane.runtime.control import HEARTBEATS, ControlPlane, attempt_verdicts, inbox
-from dualplane.runtime.keys import Keys
-from dualplane.runtime.metrics import gauge
-from dualplane.runtime.service import Service
-from dualplane.runtime.timing import wall_s
+from dualplane.runtime.control.keys import Keys
+from dualplane.runtime.control.plane import HEARTBEATS, ControlPlane, attempt_verdicts, inbox
+from dualplane.runtime.service.base import Service
+from dualplane.runtime.service.metrics import gauge
+from dualplane.runtime.service.timing import wall_s
+from dualplane.schemas.control.heartbeat import Heartbeat
+from dualplane.schemas.control.jobs import KILL_AFTER_S, AttemptsChecked, JobAssignmentUpdate
 from dualplane.schemas.errors import Unavailable
-from dualplane.schemas.heartbeat import Heartbeat
-from dualplane.schemas.job_control import KILL_AFTER_S, AttemptsChecked, JobOrders
 
 _PING_PERIOD_S = 2.0
 _RENEW_PERIOD_S = 1.0
@@ -29,7 +29,7 @@ _WIND_DOWN_S = 5.0
 _STATES = ("starting", "running", "stopping", "ended")
 
 
-class Runner(Service[JobOrders]):
+class Runner(Service[JobAssignmentUpdate]):
     """Its containers outlive it, and are all its memory."""
 
     role = "runner"
@@ -38,7 +38,7 @@ class Runner(Service[JobOrders]):
         self,
         name: str,
         control: ControlPlane,
-        engine: Engine,
+        engine: ContainerEngine,
         gateway: httpx.AsyncClient,
         offer: Offer,
         grace_s: float,
@@ -48,8 +48,8 @@ class Runner(Service[JobOrders]):
         self._engine = engine
         self._offer = offer
         self._logs = LogSender(engine, gateway)
-        self._holdings = Holdings(wall_s())
-        self._lease = Lease(name, control, self._holdings, lambda: self.send(HEARTBEATS, self.heartbeat()), gateway)
+        self._holdings = HeldAttempts(wall_s())
+        self._lease = JobLease(name, control, self._holdings, lambda: self.send(HEARTBEATS, self.heartbeat()), gateway)
         self._keeper = Keeper(engine, self._logs, self._lease, self._holdings, grace_s, keys or Keys({}), self.beat_now)
         self._outage: str | None = None
 
@@ -61,12 +61,12 @@ class Runner(Service[JobOrders]):
             await self._keeper.look(self._holdings.adopt(duty))
         for held in self._holdings.held.values():
             self.spawn(self._keeper.keep(held))
-        await self.listen(inbox(self.role, self.name), self.tell, JobOrders)
+        await self.listen(inbox(self.role, self.name), self.tell, JobAssignmentUpdate)
         self.spawn(self._watch_engine())
         self.spawn(self._keep_lease())
         await super().start()
 
-    async def handle(self, letter: JobOrders) -> None:
+    async def handle(self, letter: JobAssignmentUpdate) -> None:
         if self.leaving:
             return
         before = self._holdings.reports()

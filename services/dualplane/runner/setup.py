@@ -6,16 +6,16 @@ from collections.abc import AsyncIterator
 
 import httpx
 
+from dualplane.inference.gpu.nvml import find_gpus
 from dualplane.runner.docker_engine import DockerEngine, connect, size_of_box
 from dualplane.runner.guard import make_guard_image
 from dualplane.runner.offer import make_offer
 from dualplane.runner.service import Runner
-from dualplane.runtime.control import ControlPlane
-from dualplane.runtime.keys import Keys
-from dualplane.runtime.settings import Settings
-from dualplane.runtime.tls import trusting
+from dualplane.runtime.control.keys import Keys
+from dualplane.runtime.control.plane import ControlPlane
+from dualplane.runtime.net.tls import trusting
+from dualplane.runtime.service.settings import Settings
 from dualplane.schemas.errors import InvalidInput
-from dualplane.vision.nvml import find_gpus
 
 
 @contextlib.asynccontextmanager

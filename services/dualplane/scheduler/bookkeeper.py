@@ -3,14 +3,14 @@
 import asyncio
 import logging
 
-from dualplane.policy.leadership import leader
-from dualplane.policy.metering import next_entry, process_of, progress, unbooked
-from dualplane.runtime.control import Conflict
-from dualplane.runtime.store import Store
-from dualplane.runtime.timing import wait_for_any, wall_s
+from dualplane.policy.cluster.leadership import leader
+from dualplane.policy.tenancy.metering import next_entry, process_of, progress, unbooked
+from dualplane.runtime.control.plane import Conflict
+from dualplane.runtime.control.store import Store
+from dualplane.runtime.service.timing import wait_for_any, wall_s
+from dualplane.schemas.control.heartbeat import Heartbeat
 from dualplane.schemas.errors import Unavailable
-from dualplane.schemas.heartbeat import Heartbeat
-from dualplane.schemas.records import Reading
+from dualplane.schemas.records.cluster import MeterReading
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class Bookkeeper:
     def __init__(self, scheduler: str, store: Store) -> None:
         self._scheduler = scheduler
         self._store = store
-        self._heard: dict[str, Reading] = {}
+        self._heard: dict[str, MeterReading] = {}
         self._worker_left = asyncio.Event()
 
     def hear(self, heartbeat: Heartbeat) -> None:
@@ -37,7 +37,7 @@ class Bookkeeper:
         if last is None and len(self._heard) >= _MOST_PROCESSES:
             del self._heard[min(self._heard, key=lambda other: self._heard[other].heard_at)]
         if last is None or progress(heartbeat.used) >= progress(last.used):
-            self._heard[process] = Reading(started_at=heartbeat.started_at, heard_at=wall_s(), used=heartbeat.used)
+            self._heard[process] = MeterReading(started_at=heartbeat.started_at, heard_at=wall_s(), used=heartbeat.used)
         if heartbeat.gone:
             self._worker_left.set()  # Nobody will repeat these counters.
 

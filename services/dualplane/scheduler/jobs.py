@@ -1,23 +1,23 @@
-"""Stores what `policy.job_runs` decides, and only then tells the runners."""
+"""Stores what `policy.jobs.runs` decides, and only then tells the runners."""
 
 import logging
 from itertools import islice
 
-from dualplane.policy.job_runs.endings import left_overs
-from dualplane.policy.job_runs.live import RUNNER
-from dualplane.policy.job_runs.orders import plan_job_orders
-from dualplane.policy.job_runs.planner import WRITES_AT_ONCE, JobPlanner
-from dualplane.policy.roster import Roster
-from dualplane.runtime.control import ControlPlane, inbox
-from dualplane.runtime.store import Store
-from dualplane.runtime.timing import now_s, wall_s
+from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.jobs.runs.endings import left_overs
+from dualplane.policy.jobs.runs.live import RUNNER
+from dualplane.policy.jobs.runs.orders import plan_job_orders
+from dualplane.policy.jobs.runs.planner import WRITES_AT_ONCE, JobPlanner
+from dualplane.runtime.control.plane import ControlPlane, inbox
+from dualplane.runtime.control.store import Store
+from dualplane.runtime.service.timing import now_s, wall_s
 from dualplane.schemas.codec import encode
-from dualplane.schemas.job_records import JobRun, PastJob
+from dualplane.schemas.records.jobs import JobRun, PastJob
 
 log = logging.getLogger(__name__)
 
 
-class JobDesk:
+class JobController:
     def __init__(self, store: Store, control: ControlPlane) -> None:
         self.starts = 0
         self.preemptions = 0
@@ -25,7 +25,7 @@ class JobDesk:
         self._control = control
         self._planner = JobPlanner()
 
-    async def attend(self, roster: Roster) -> None:
+    async def attend(self, roster: Membership) -> None:
         records = self._store.records
         settled = self._planner.settle(records, roster, now_s(), wall_s())
         for record in settled:

@@ -6,22 +6,22 @@ from collections.abc import Iterator
 
 from prometheus_client import Metric
 
-from dualplane.policy.assignment import Request, plan_assignments
-from dualplane.policy.leadership import SEAT, leader, seat_is_free
-from dualplane.policy.monitor import LoadMonitor
-from dualplane.policy.orders import plan_orders
-from dualplane.runtime.attempt_checks import answer_attempt_checks
-from dualplane.runtime.control import SCHEDULERS, STORE_CHANGES, Conflict, ControlPlane, inbox
-from dualplane.runtime.metrics import counter, gauge
-from dualplane.runtime.service import Tick
-from dualplane.runtime.store_service import StoreService
-from dualplane.runtime.timing import now_s, wall_s
+from dualplane.policy.cluster.leadership import SEAT, leader, seat_is_free
+from dualplane.policy.cluster.orders import plan_orders
+from dualplane.policy.placement.assignment import Request, plan_assignments
+from dualplane.policy.tenancy.monitor import LoadMonitor
+from dualplane.runtime.control.plane import SCHEDULERS, STORE_CHANGES, Conflict, ControlPlane, inbox
+from dualplane.runtime.service.attempt_checks import answer_attempt_checks
+from dualplane.runtime.service.base import Tick
+from dualplane.runtime.service.metrics import counter, gauge
+from dualplane.runtime.service.store_service import StoreService
+from dualplane.runtime.service.timing import now_s, wall_s
 from dualplane.scheduler.bookkeeper import Bookkeeper
-from dualplane.scheduler.jobs import JobDesk
-from dualplane.schemas.control import AbortMove, ProposeMove, StoreChanged
+from dualplane.scheduler.jobs import JobController
+from dualplane.schemas.control.heartbeat import Heartbeat
+from dualplane.schemas.control.messages import AbortMove, ProposeMove, StoreChanged
 from dualplane.schemas.errors import Unavailable
-from dualplane.schemas.heartbeat import Heartbeat
-from dualplane.schemas.records import Assignment, LeaderRecord
+from dualplane.schemas.records.cluster import Assignment, LeaderRecord
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +29,10 @@ _TICK_S = 0.25
 _REST_PER_STREAM_S = 0.0003
 _MAX_REQUESTS = 1024
 
-Letter = Tick | ProposeMove | AbortMove
+MailboxMessage = Tick | ProposeMove | AbortMove
 
 
-class Scheduler(StoreService[Letter]):
+class Scheduler(StoreService[MailboxMessage]):
     """Keeps nothing that the store and the next heartbeats cannot give back, so a restart needs no special path.
 
     A standby does the same reading and listening as the leader, and can take over in one write.
@@ -43,7 +43,7 @@ class Scheduler(StoreService[Letter]):
     def __init__(self, name: str, control: ControlPlane) -> None:
         super().__init__(name, control)
         self._bookkeeper = Bookkeeper(name, self._store)
-        self._jobs = JobDesk(self._store, control)
+        self._jobs = JobController(self._store, control)
         self._monitor = LoadMonitor()
         self._requests: dict[str, Request] = {}
         self._placements = 0
@@ -58,7 +58,7 @@ class Scheduler(StoreService[Letter]):
         self.every(_TICK_S, Tick())
         await super().start()
 
-    async def handle(self, letter: Letter) -> None:
+    async def handle(self, letter: MailboxMessage) -> None:
         if not isinstance(letter, Tick):
             if len(self._requests) < _MAX_REQUESTS:  # The migrator repeats them.
                 self._requests[letter.stream] = letter

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import sys
 
-from dualplane.simulator.scenario import simulate
+from dualplane.simulator.cluster.scenario import simulate
 
 
 class _VirtualTime(logging.Formatter):

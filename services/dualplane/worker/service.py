@@ -5,31 +5,39 @@ from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client import Metric
 
-from dualplane.policy.lanes import total_capacity
-from dualplane.policy.orders import Duties
-from dualplane.runtime.brokers import DataPlanes, examine_lanes, lanes_of, ping_any
-from dualplane.runtime.control import PREVIEW_WATCHES, ControlPlane, handovers, inbox, questions, releases
-from dualplane.runtime.service import Service, Tick
-from dualplane.runtime.settings import Settings
-from dualplane.runtime.timing import now_s, wait_until, wall_s
-from dualplane.schemas.checkpoint import Tracking
-from dualplane.schemas.checkup import Findings
-from dualplane.schemas.control import Duty, Measure, Measured, Orders, Release, Released, Sharing
+from dualplane.policy.cluster.orders import HeldAssignments
+from dualplane.policy.placement.lanes import total_capacity
+from dualplane.runtime.control.plane import PREVIEW_WATCHES, ControlPlane, handovers, inbox, questions, releases
+from dualplane.runtime.data.brokers import DataPlanes, examine_lanes, lanes_of, ping_any
+from dualplane.runtime.service.base import Service, Tick
+from dualplane.runtime.service.settings import Settings
+from dualplane.runtime.service.timing import now_s, wait_until, wall_s
+from dualplane.schemas.api.explanation import Inquire, Inquired
+from dualplane.schemas.control.checkup import Findings
+from dualplane.schemas.control.heartbeat import Heartbeat
+from dualplane.schemas.control.messages import (
+    AssignmentUpdate,
+    Measure,
+    Measured,
+    QuotaUpdate,
+    Release,
+    Released,
+    StreamAssignment,
+)
 from dualplane.schemas.errors import DualplaneError
-from dualplane.schemas.explanation import Inquire, Inquired
-from dualplane.schemas.heartbeat import Heartbeat
-from dualplane.schemas.previews import WatchPreviews
-from dualplane.worker.devices import Devices
-from dualplane.worker.engine import Engine
-from dualplane.worker.governor import Governor
-from dualplane.worker.link import LinkWatch
-from dualplane.worker.metrics import lane_metrics, worker_metrics
-from dualplane.worker.owner import Owner, Workshop
-from dualplane.worker.pipeline import Pipeline, Route
-from dualplane.worker.previews import Previewer
-from dualplane.worker.reports import one_for_each_stream
-from dualplane.worker.shelf import Shelf
-from dualplane.worker.watchdog import MustRestart, Watchdog
+from dualplane.schemas.wire.checkpoint import Tracking
+from dualplane.schemas.wire.previews import WatchPreviews
+from dualplane.worker.models.devices import Devices
+from dualplane.worker.models.engine import Engine
+from dualplane.worker.models.registry import ModelRegistry
+from dualplane.worker.models.watchdog import MustRestart, Watchdog
+from dualplane.worker.scheduling.backpressure import BackpressureSender
+from dualplane.worker.scheduling.pipeline import Pipeline, Route
+from dualplane.worker.streams.consumer import StreamConsumer, WorkerContext
+from dualplane.worker.streams.previews import Previewer
+from dualplane.worker.telemetry.link import LinkWatch
+from dualplane.worker.telemetry.metrics import lane_metrics, worker_metrics
+from dualplane.worker.telemetry.reports import one_for_each_stream
 
 _TICK_S = 2.0
 _RECENT_S = 15.0
@@ -37,10 +45,10 @@ _DRAIN_S = 30.0
 _NO_TAKERS_S = 1.5
 _FINISH_S = 12.0
 
-Letter = Orders | Sharing | Measure | Release | Released | Inquire | Tick
+MailboxMessage = AssignmentUpdate | QuotaUpdate | Measure | Release | Released | Inquire | Tick
 
 
-class Worker(Service[Letter]):
+class Worker(Service[MailboxMessage]):
     """It lets a stream go only when it is told to, so streams keep running without the control plane."""
 
     role = "worker"
@@ -63,20 +71,22 @@ class Worker(Service[Letter]):
         self._measuring: asyncio.Task[None] | None = None
         self._problems = list(problems)
         self._chores = chores
-        self._duties = Duties()
-        self._owners: dict[tuple[str, str], Owner] = {}
+        self._duties = HeldAssignments()
+        self._owners: dict[tuple[str, str], StreamConsumer] = {}
         """By stream and broker."""
-        self._shelf = Shelf(self._devices, self._watchdog, self.spawn, self.beat_now)
+        self._shelf = ModelRegistry(self._devices, self._watchdog, self.spawn, self.beat_now)
         self._pipeline = Pipeline(self.name, self._devices, self.spawn, self._watchdog)
-        self._governor = Governor(self._pipeline, lambda: total_capacity(lanes_of(planes)))
+        self._governor = BackpressureSender(self._pipeline, lambda: total_capacity(lanes_of(planes)))
         self._previewer = Previewer(self._pipeline.routes)
         self._started_at = 0.0
         hooks = (self.beat_now, self.count_malformed, self._tell_target, self._share_tracking)
-        self._shops = {broker: Workshop(plane, self._shelf, self._pipeline, *hooks) for broker, plane in planes.items()}
+        self._shops = {
+            broker: WorkerContext(plane, self._shelf, self._pipeline, *hooks) for broker, plane in planes.items()
+        }
 
     async def start(self) -> None:
         self._started_at = wall_s()
-        await self.listen(inbox(self.role, self.name), self.tell, Orders, Sharing)
+        await self.listen(inbox(self.role, self.name), self.tell, AssignmentUpdate, QuotaUpdate)
         await self.listen(questions(self.name), self.tell, Measure, Inquire)
         await self.listen(releases(self.name), self.tell, Release)
         await self.listen(handovers(self.name), self.tell, Released)
@@ -91,14 +101,14 @@ class Worker(Service[Letter]):
         self.every(_TICK_S, Tick())
         await super().start()
 
-    async def handle(self, letter: Letter) -> None:
+    async def handle(self, letter: MailboxMessage) -> None:
         match letter:
             case Tick():
-                users: list[Route | Owner] = [*self._pipeline.routes.values(), *self._owners.values()]
+                users: list[Route | StreamConsumer] = [*self._pipeline.routes.values(), *self._owners.values()]
                 self._shelf.unload_idle({model for user in users for model in (user.model, user.second) if model})
-            case Orders() if not self._closing:
+            case AssignmentUpdate() if not self._closing:
                 self._obey(letter)
-            case Sharing():
+            case QuotaUpdate():
                 self._pipeline.turns.agree(letter.terms)
                 self._pipeline.hear_readers(letter.readers)
                 self._pipeline.waiting_limits.max_bytes = letter.max_waiting_bytes
@@ -187,7 +197,7 @@ class Worker(Service[Letter]):
     def _is_emptying(self) -> bool:
         return not self._owners or any(owner.duty.moving_to for owner in self._owners.values())
 
-    async def _tell_target(self, duty: Duty) -> None:
+    async def _tell_target(self, duty: StreamAssignment) -> None:
         if duty.moving_to:
             await self.send(handovers(duty.moving_to), Released(stream=duty.stream, epoch=duty.epoch))
 
@@ -195,7 +205,7 @@ class Worker(Service[Letter]):
         for owner in self._owners_of(stream):
             owner.catch_up(tracking)
 
-    def _obey(self, orders: Orders) -> None:
+    def _obey(self, orders: AssignmentUpdate) -> None:
         for model in orders.warm:
             self._shelf.get(model)
         for stream in self._duties.obey(orders):
@@ -207,12 +217,12 @@ class Worker(Service[Letter]):
                 elif owner:
                     owner.stop()
                 elif duty:
-                    self._owners[stream, broker] = Owner(duty, shop)
+                    self._owners[stream, broker] = StreamConsumer(duty, shop)
                     self.spawn(self._own(stream, broker))
         self._shelf.expect(orders.costs)
         self.beat_now()
 
-    def _owners_of(self, stream: str) -> list[Owner]:
+    def _owners_of(self, stream: str) -> list[StreamConsumer]:
         return [self._owners[stream, broker] for broker in self._shops if (stream, broker) in self._owners]
 
     async def _own(self, stream: str, broker: str) -> None:

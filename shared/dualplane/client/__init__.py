@@ -1,8 +1,11 @@
 """The SDK. `dualplane.client.blocking` is its twin for programs without asyncio."""
 
-from dualplane.client import blocking
 from dualplane.client.cluster import Cluster, connect
 from dualplane.client.stream import Stream
+from dualplane.schemas.api.explanation import Explanation
+from dualplane.schemas.api.jobs import Job
+from dualplane.schemas.api.status import Status
+from dualplane.schemas.api.usage import UsageReport
 from dualplane.schemas.errors import (
     DualplaneError,
     Forbidden,
@@ -13,11 +16,7 @@ from dualplane.schemas.errors import (
     Unauthorized,
     Unavailable,
 )
-from dualplane.schemas.explanation import Explanation
-from dualplane.schemas.jobs import Job
-from dualplane.schemas.results import Classification, Detection, Event, Result
-from dualplane.schemas.status import Status
-from dualplane.schemas.usage import UsageReport
+from dualplane.schemas.wire.results import Classification, Detection, Event, Result
 
 __all__ = [
     "Classification",

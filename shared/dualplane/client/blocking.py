@@ -16,11 +16,11 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from dualplane.client import cluster, stream
 from dualplane.client.blocking_jobs import Jobs
 from dualplane.client.images import Channels, Image
-from dualplane.schemas.explanation import Explanation
-from dualplane.schemas.results import Result
-from dualplane.schemas.site import Delivery
-from dualplane.schemas.status import Status, SubscriptionStatus
-from dualplane.schemas.usage import UsageReport
+from dualplane.schemas.api.explanation import Explanation
+from dualplane.schemas.api.status import Status, SubscriptionStatus
+from dualplane.schemas.api.usage import UsageReport
+from dualplane.schemas.site.spec import Delivery
+from dualplane.schemas.wire.results import Result
 
 __all__ = ["Cluster", "Results", "Stream", "connect"]
 

@@ -12,12 +12,12 @@ from dualplane.client.gateway import MODEL_TIMEOUT_S, GatewayClient, route
 from dualplane.client.images import Channels, Image, encoded
 from dualplane.client.jobs import Jobs
 from dualplane.client.stream import GatewayRegistrar, Stream, reporting_blockage
-from dualplane.runtime.addresses import over_lanes
-from dualplane.runtime.brokers import DataPlanes, close_all
-from dualplane.runtime.producer import Producer
-from dualplane.runtime.rabbit.plane import rabbit_planes
-from dualplane.runtime.subscriber import Subscriber, subscriber_for
-from dualplane.schemas.api import (
+from dualplane.runtime.data.brokers import DataPlanes, close_all
+from dualplane.runtime.data.rabbit.plane import rabbit_planes
+from dualplane.runtime.delivery.producer import Producer
+from dualplane.runtime.delivery.subscriber import Subscriber, subscriber_for
+from dualplane.runtime.net.addresses import over_lanes
+from dualplane.schemas.api.bodies import (
     Broker,
     Cursor,
     Feed,
@@ -26,13 +26,13 @@ from dualplane.schemas.api import (
     Subscribe,
     SubscriptionLocation,
 )
+from dualplane.schemas.api.explanation import Explanation
+from dualplane.schemas.api.status import Status, SubscriptionList, SubscriptionStatus
+from dualplane.schemas.api.usage import Period, UsageReport
 from dualplane.schemas.errors import DualplaneError, validated
-from dualplane.schemas.explanation import Explanation
 from dualplane.schemas.names import checked, scoped_name, subscription_name
-from dualplane.schemas.results import Result
-from dualplane.schemas.site import Delivery
-from dualplane.schemas.status import Status, SubscriptionList, SubscriptionStatus
-from dualplane.schemas.usage import Period, UsageReport
+from dualplane.schemas.site.spec import Delivery
+from dualplane.schemas.wire.results import Result
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from urllib.parse import quote, urlsplit
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from dualplane.runtime.addresses import without_credentials
-from dualplane.runtime.settings import DEFAULT_PORT
-from dualplane.runtime.tls import trusting
-from dualplane.schemas.api import ERRORS_BY_STATUS, ErrorBody
+from dualplane.runtime.net.addresses import without_credentials
+from dualplane.runtime.net.tls import trusting
+from dualplane.runtime.service.settings import DEFAULT_PORT
+from dualplane.schemas.api.bodies import ERRORS_BY_STATUS, ErrorBody
 from dualplane.schemas.errors import DualplaneError, InvalidInput, Unauthorized, Unavailable
 from dualplane.schemas.names import name_of, tenant_of
 

@@ -9,10 +9,10 @@ from typing import BinaryIO, TypeVar
 from urllib.parse import quote
 
 from dualplane.client.gateway import MODEL_TIMEOUT_S, GatewayClient
-from dualplane.runtime.timing import backoff, now_s
-from dualplane.schemas import jobs
+from dualplane.runtime.service.timing import backoff, now_s
+from dualplane.schemas.api import jobs
+from dualplane.schemas.api.jobs import ContainerWork, Job, JobRequest, UploadedVideo, VideoWork
 from dualplane.schemas.errors import InvalidInput, NotFound, TooLarge, Unavailable, validated
-from dualplane.schemas.jobs import ContainerWork, Job, JobRequest, UploadedVideo, VideoWork
 from dualplane.schemas.limits import MAX_VIDEO_BYTES, MIB
 
 Answer = TypeVar("Answer")
@@ -71,7 +71,7 @@ class Jobs:
 
     async def list(self, *, ended: int = 20) -> list[Job]:
         """All that have not ended, and the last `ended` that have."""
-        return (await self._gateway.ask(jobs.Jobs, "GET", "jobs", query={"ended": str(ended)})).jobs
+        return (await self._gateway.ask(jobs.JobList, "GET", "jobs", query={"ended": str(ended)})).jobs
 
     async def cancel(self, job: str) -> Job:
         """Returns at once. The job is `cancelled` when it has stopped."""

@@ -9,12 +9,12 @@ from pydantic import ValidationError
 
 from dualplane.client.gateway import GatewayClient, route
 from dualplane.client.images import Channels, Image, encoded, needs_encoding
-from dualplane.runtime.producer import BLOCKED_AFTER_S, Producer
-from dualplane.runtime.timing import until_beat_s
-from dualplane.schemas.api import OpenedRun, RunEnd, StreamLocation
+from dualplane.runtime.delivery.producer import BLOCKED_AFTER_S, Producer
+from dualplane.runtime.service.timing import until_beat_s
+from dualplane.schemas.api.bodies import OpenedRun, RunEnd, StreamLocation
 from dualplane.schemas.errors import DualplaneError, InvalidInput, Unavailable, first_mistake
-from dualplane.schemas.frames import Origin
-from dualplane.schemas.queues import Queue
+from dualplane.schemas.wire.frames import Origin
+from dualplane.schemas.wire.queues import Queue
 
 
 class Stream:

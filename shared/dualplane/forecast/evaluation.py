@@ -8,19 +8,19 @@ import numpy as np
 from dualplane.forecast.protocol import FEWEST_JOBS, Split, median_scores, scores, split_history
 from dualplane.forecast.simple import simple_estimator
 from dualplane.forecast.timeline import NOBODY, REQUEST, Floats, Timeline
-from dualplane.policy.job_facts import JobFacts
+from dualplane.policy.jobs.facts import JobFacts
 from dualplane.schemas.errors import InvalidInput
 
 _FEWEST_TO_SCORE = 10
 
 
 @dataclass(frozen=True)
-class Trial:
+class Evaluation:
     timeline: Timeline
     split: Split
 
     @classmethod
-    def of(cls, jobs: Sequence[JobFacts]) -> "Trial":
+    def of(cls, jobs: Sequence[JobFacts]) -> "Evaluation":
         finished = sorted((job for job in jobs if job.duration_s is not None), key=lambda job: job.submit_s)
         if len(finished) < _FEWEST_TO_SCORE:
             raise InvalidInput(
@@ -45,10 +45,10 @@ class Trial:
 
     def network_scores(self, progress: Callable[[int, int], None]) -> dict[str, float]:
         """Through ONNX Runtime, as it is served."""
-        from dualplane.forecast.model import Model
+        from dualplane.forecast.model import DurationModel
         from dualplane.forecast.training import Recipe, train
 
-        model = Model(train(self.timeline, self.split, Recipe(), progress))
+        model = DurationModel(train(self.timeline, self.split, Recipe(), progress))
         return scores(self.timeline.answers(model.on(self.timeline), self.split.test), self.truth_ln)
 
     def _last_five_ln(self, otherwise_ln: float) -> Floats:

@@ -16,7 +16,7 @@ from dualplane.forecast.timeline import (
     Chain,
     Floats,
     Ints,
-    Questions,
+    JobQueries,
     Timeline,
 )
 
@@ -53,7 +53,7 @@ class Graphs:
         self._habits = np.concatenate([self._habits_of(own), np.zeros((1, 3))])
         self._previous = np.append(self._previous_of(own), NOBODY)
 
-    def of(self, asked: Questions) -> Graph:
+    def of(self, asked: JobQueries) -> Graph:
         timeline = self._timeline
         ended = timeline.ends_by(asked.at_s)
         rows = np.concatenate(
@@ -73,7 +73,7 @@ class Graphs:
         chunks = [self.of(self._timeline.questions(rows[at : at + _CHUNK])) for at in range(0, len(rows), _CHUNK)]
         return Graph(*map(np.concatenate, zip(*chunks, strict=True)))
 
-    def _job(self, asked: Questions, ended: Ints) -> Floats:
+    def _job(self, asked: JobQueries, ended: Ints) -> Floats:
         timeline = self._timeline
         hour = 2 * math.pi * asked.at_s / _DAY_S
         parts = [np.log1p(asked.gpus) - 1, np.log1p(asked.cpus) / 2, asked.slowness, np.sin(hour), np.cos(hour)]
@@ -87,7 +87,7 @@ class Graphs:
                 parts += [_amount(count), _amount(count[:, None] - submitted.count(groups[:, None], recently))]
         return np.column_stack(parts)
 
-    def _pace(self, asked: Questions, relation: int, ended: Ints) -> Floats:
+    def _pace(self, asked: JobQueries, relation: int, ended: Ints) -> Floats:
         """The time since the group's last submit and since its last end, and how many of it have not finished."""
         timeline, groups = self._timeline, asked.groups[:, relation]
         submitted, finished = timeline.submitted[relation], timeline.finished[relation]
@@ -112,7 +112,7 @@ class Graphs:
             parts.append(_amount(np.maximum(lasting[stop, ages] - lasting[first, ages] - outlived, 0)))
         return parts
 
-    def _edges(self, asked: Questions, rows: Ints, seen_ln: Floats, finished: NDArray[np.bool_]) -> Singles:
+    def _edges(self, asked: JobQueries, rows: Ints, seen_ln: Floats, finished: NDArray[np.bool_]) -> Singles:
         timeline, at_s = self._timeline, asked.at_s[:, None]
         submit_s = np.minimum(timeline.submit_s[rows], at_s)
         habits, own_habits = self._habits[rows], self._habits_of(asked)[:, None]
@@ -137,10 +137,10 @@ class Graphs:
         ]
         return np.stack(parts, axis=-1, dtype=np.float32)
 
-    def _habits_of(self, asked: Questions) -> Floats:
+    def _habits_of(self, asked: JobQueries) -> Floats:
         return self._pace(asked, USER, self._timeline.ends_by(asked.at_s))
 
-    def _previous_of(self, asked: Questions) -> Ints:
+    def _previous_of(self, asked: JobQueries) -> Ints:
         return self._timeline.submitted[USER].latest(asked.groups[:, USER], asked.earlier, 1)[:, 0]
 
     def _lasting(self, chain: Chain) -> Ints:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dualplane.forecast.timeline import Floats, Ints, Timeline
-from dualplane.policy.job_facts import JobFacts
+from dualplane.policy.jobs.facts import JobFacts
 
 FEWEST_JOBS = 200
 """With fewer, no network is trained."""

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from dualplane.forecast.timeline import IMAGE, NOBODY, REQUEST, TENANT, USER, Estimator, Floats, Questions, Timeline
+from dualplane.forecast.timeline import IMAGE, NOBODY, REQUEST, TENANT, USER, Estimator, Floats, JobQueries, Timeline
 
 LEVELS = (0.1, 0.5, 0.9)
 
@@ -23,7 +23,7 @@ def simple_estimator(timeline: Timeline) -> Estimator:
     return functools.partial(_estimate, timeline)
 
 
-def _estimate(timeline: Timeline, asked: Questions) -> Floats:
+def _estimate(timeline: Timeline, asked: JobQueries) -> Floats:
     ended = timeline.ends_by(asked.at_s)
     found = [timeline.finished[r].latest(asked.groups[:, r], ended, count) for r, count, _ in _SOURCES]
     rows = np.concatenate(found, axis=1)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dualplane.forecast.speeds import Runs, image_slowness
-from dualplane.policy.job_facts import JobFacts
+from dualplane.policy.jobs.facts import JobFacts
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -29,7 +29,7 @@ _KEYS: tuple[Callable[[JobFacts], Hashable], ...] = (
 )
 
 
-class Questions(NamedTuple):
+class JobQueries(NamedTuple):
     """Jobs to predict, as columns. They hold nothing that was unknown at submit."""
 
     at_s: Floats
@@ -43,7 +43,7 @@ class Questions(NamedTuple):
     slowness: Floats
 
 
-Estimator = Callable[[Questions], Floats]
+Estimator = Callable[[JobQueries], Floats]
 """Answers each question with a row of the 10%, 50% and 90% quantiles of ln(seconds)."""
 
 
@@ -115,13 +115,13 @@ class Timeline:
     def ends_by(self, at_s: Floats) -> Ints:
         return np.searchsorted(self._ends_s, at_s, side="right")
 
-    def questions(self, rows: Ints) -> Questions:
+    def questions(self, rows: Ints) -> JobQueries:
         """Its own jobs, each on the device that it got."""
         columns = (self.groups, self.gpus, self.cpus, self.device, self.slowness)
         groups, gpus, cpus, device, slowness = (column[rows] for column in columns)
-        return Questions(self.submit_s[rows], rows, groups, gpus, cpus, device, slowness)  # type: ignore[arg-type]
+        return JobQueries(self.submit_s[rows], rows, groups, gpus, cpus, device, slowness)  # type: ignore[arg-type]
 
-    def question(self, job: JobFacts, devices: Sequence[str]) -> Questions:
+    def question(self, job: JobFacts, devices: Sequence[str]) -> JobQueries:
         """One job, which the timeline need not hold, on each of these devices."""
         each = len(devices)
         at_s = np.full(each, job.submit_s)
@@ -129,7 +129,7 @@ class Timeline:
         groups = np.tile([self._codes[r].get(_KEYS[r](job), NOBODY) for r in RELATIONS], (each, 1))
         device = np.array([self._devices.get(name, NOBODY) for name in devices])
         gpus, cpus = np.full(each, job.gpus), np.full(each, job.cpus)
-        return Questions(at_s, earlier, groups, gpus, cpus, device, self._slowness[groups[:, IMAGE], device])
+        return JobQueries(at_s, earlier, groups, gpus, cpus, device, self._slowness[groups[:, IMAGE], device])
 
     def answers(self, estimator: Estimator, rows: Ints) -> Floats:
         chunks = (self.questions(rows[first : first + _CHUNK]) for first in range(0, len(rows), _CHUNK))

@@ -1,6 +1,1 @@
-"""Images in, predictions out. Nothing here knows of brokers or streams."""
-
-import os
-
-# Before ONNX Runtime is imported: it starts to report to its maker at once.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+"""From pixels to a model's input, and from its output to detections, tracks and events."""

@@ -8,12 +8,12 @@ from typing import Annotated
 
 import typer
 
-from dualplane.cli.fit_view import describe_fit
 from dualplane.cli.output import Json, report, report_json, say, stderr
 from dualplane.cli.site import LocalSite
+from dualplane.cli.views.dry_run import describe_fit
 from dualplane.client.gateway import GatewayClient
-from dualplane.runtime.timing import now_s
-from dualplane.schemas.status import Status, StreamStatus
+from dualplane.runtime.service.timing import now_s
+from dualplane.schemas.api.status import Status, StreamStatus
 
 _SETTLE_TIMEOUT_S = 30.0
 _POLL_S = 0.1

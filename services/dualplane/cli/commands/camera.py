@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 import typer
 
 from dualplane.cli.output import Json, report, report_json
-from dualplane.schemas.cameras import SourceOptions
 from dualplane.schemas.errors import InvalidInput, validated
+from dualplane.schemas.site.cameras import SourceOptions
 
 app = typer.Typer(no_args_is_help=True, help="Check cameras.")
 
@@ -33,7 +33,7 @@ def probe(
     as_json: Json = False,
 ) -> None:
     """Say what a source delivers, or what is wrong with it."""
-    from dualplane.vision.cameras.probing import probe as look_at
+    from dualplane.media.cameras.probing import probe as look_at
 
     found = look_at(source_options(source, username, password_env, transport=transport, verify_tls=verify_tls))
     if as_json:

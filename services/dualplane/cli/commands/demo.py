@@ -11,16 +11,16 @@ from typing import Annotated
 import typer
 
 from dualplane.cli.commands.model_flags import MODEL_HELP, Decoder, Labels
-from dualplane.cli.demo_view import showing
 from dualplane.cli.output import Json, say, stderr, stdout
 from dualplane.cli.site import LocalSite
+from dualplane.cli.views.demo import showing
 from dualplane.client import Cluster, Result, Status
 from dualplane.client.gateway import GatewayClient
-from dualplane.schemas.cameras import SourceOptions, is_camera, shown
+from dualplane.media.files.footage import demo_clip, read_footage
 from dualplane.schemas.errors import Unavailable, validated
-from dualplane.schemas.model_options import ModelSpec
-from dualplane.schemas.site import Site, StreamSpec
-from dualplane.vision.footage import demo_clip, read_footage
+from dualplane.schemas.site.cameras import SourceOptions, is_camera, shown
+from dualplane.schemas.site.models import ModelSpec
+from dualplane.schemas.site.spec import Site, StreamSpec
 
 _MODEL = "detr-resnet-50"
 _DETR_THRESHOLD = 0.8  # DETR is sure of what is there; below this it mostly guesses.
@@ -81,7 +81,7 @@ def demo(
 
 def _sampled(source: str) -> tuple[SourceOptions, bytes]:
     """Also finds what is wrong with the source before anything is started."""
-    from dualplane.vision.cameras.probing import watch_briefly
+    from dualplane.media.cameras.probing import watch_briefly
 
     options = validated(SourceOptions, source=source)
     if is_camera(source):
@@ -130,7 +130,7 @@ async def _present(cluster: Cluster, gateway: GatewayClient, show: _Show, dashbo
 
 def _rate_to_hold(status: Status) -> tuple[float, float]:
     """A camera's frames a second, and the time for one frame."""
-    from dualplane.vision.devices import usable_cores
+    from dualplane.inference.devices import usable_cores
 
     service_s = (status.models[0].service_ms or 1.0) / 1000
     slots = min(usable_cores(), sum(device.slots for worker in status.workers for device in worker.devices))

@@ -11,13 +11,13 @@ import typer
 
 from dualplane.cli.output import Json, print_table, report, report_json, say
 from dualplane.client.gateway import GatewayClient
-from dualplane.policy.diagnosis import problems_of, warnings_of
-from dualplane.policy.lanes import BYTES_PER_MEGABIT
-from dualplane.runtime.addresses import over_lanes
-from dualplane.runtime.brokers import close_all, examine_lanes
-from dualplane.runtime.rabbit.plane import rabbit_planes
-from dualplane.schemas.checkup import Checkup, ServiceCheck
-from dualplane.schemas.nics import Nic
+from dualplane.policy.cluster.diagnosis import problems_of, warnings_of
+from dualplane.policy.placement.lanes import BYTES_PER_MEGABIT
+from dualplane.runtime.data.brokers import close_all, examine_lanes
+from dualplane.runtime.data.rabbit.plane import rabbit_planes
+from dualplane.runtime.net.addresses import over_lanes
+from dualplane.schemas.control.checkup import Checkup, ServiceCheck
+from dualplane.schemas.control.hardware import Nic
 
 _TIMEOUT_S = 900.0
 

@@ -9,7 +9,7 @@ import typer
 from dualplane.cli.output import Json, counted, print_problem, report, report_json, span
 from dualplane.client import Explanation
 from dualplane.client.blocking import connect
-from dualplane.schemas.heartbeat import RECENT_S
+from dualplane.schemas.control.heartbeat import RECENT_S
 
 _BAR_CELLS = 20
 

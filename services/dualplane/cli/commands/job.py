@@ -9,11 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
-from dualplane.cli.job_view import print_jobs, summary
 from dualplane.cli.output import Json, progress_bars, report, report_json
+from dualplane.cli.views.jobs import print_jobs, summary
 from dualplane.client import InvalidInput, Job, Unavailable
 from dualplane.client.blocking import Cluster, connect
-from dualplane.schemas.jobs import Jobs
+from dualplane.schemas.api.jobs import JobList
 
 app = typer.Typer(no_args_is_help=True, help="Submit and follow batch jobs.")
 
@@ -75,7 +75,7 @@ def list_jobs(
     with connect() as cluster:
         jobs = cluster.jobs.list(ended=ended)
     if as_json:
-        report_json(Jobs(jobs=jobs).model_dump_json())
+        report_json(JobList(jobs=jobs).model_dump_json())
     else:
         print_jobs(jobs, time.time())
 

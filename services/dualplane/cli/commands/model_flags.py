@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dualplane.cli.output import progress_bars, say
+from dualplane.inference.files.sources import fetch_model
 from dualplane.schemas.errors import validated
-from dualplane.schemas.model_options import ModelSpec
+from dualplane.schemas.site.models import ModelSpec
 from dualplane.vision.labels import resolve_labels
-from dualplane.vision.sources import fetch_model
 
 if TYPE_CHECKING:
-    from dualplane.vision.devices import Device
+    from dualplane.inference.devices import Device
 
 MODEL_HELP = "An ONNX file, hf:OWNER/REPO/FILE.onnx, or a catalog name."
 Source = Annotated[str, typer.Argument(help=MODEL_HELP)]
@@ -50,7 +50,7 @@ def device_named(wanted: str) -> "Device":
 
 
 def devices_named(wanted: str) -> list["Device"]:
-    from dualplane.vision.devices import choose_devices, unused_gpu
+    from dualplane.inference.devices import choose_devices, unused_gpu
 
     chosen = choose_devices(wanted)
     if wanted == "auto" and (overlooked := unused_gpu()):

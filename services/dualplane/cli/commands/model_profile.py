@@ -11,12 +11,12 @@ import typer
 from dualplane.cli.asking import ask_gateway
 from dualplane.cli.commands.model_flags import MODEL_HELP, Decoder, Size, devices_named, fetch, spec_of
 from dualplane.cli.output import Json, print_table, progress_bars, report, report_json, say
-from dualplane.cli.profile_view import HEADINGS, PLOT_FORMATS, plot, rows, summary
-from dualplane.policy.profiles import Pair, measured_profile
+from dualplane.cli.views.profiles import HEADINGS, PLOT_FORMATS, plot, rows, summary
+from dualplane.inference.files.sources import sha256_of
+from dualplane.policy.profiles.updates import ModelOnDevice, measured_profile
+from dualplane.schemas.api.status import Profiles, ProfileStatus
 from dualplane.schemas.errors import InvalidInput
-from dualplane.schemas.model_options import ModelSpec
-from dualplane.schemas.status import Profiles, ProfileStatus
-from dualplane.vision.sources import sha256_of
+from dualplane.schemas.site.models import ModelSpec
 
 
 def profile(
@@ -52,7 +52,7 @@ def profile(
 
 
 def _time(spec: ModelSpec, wanted: str, seconds: float) -> Profiles:
-    from dualplane.vision.profiling import measure
+    from dualplane.inference.profiling import measure
 
     devices, path = devices_named(wanted), fetch(spec.source)
     digest, profiles = sha256_of(path), []
@@ -60,6 +60,6 @@ def _time(spec: ModelSpec, wanted: str, seconds: float) -> Profiles:
         for done, device in enumerate(devices):
             progress("timing devices", done, len(devices))
             samples = asyncio.run(measure(path, spec, device, budget_s=seconds))
-            record = measured_profile(Pair(digest, device.name), samples, time.time())
+            record = measured_profile(ModelOnDevice(digest, device.name), samples, time.time())
             profiles.append(ProfileStatus(models=[spec.source], profile=record))
     return Profiles(profiles=profiles)

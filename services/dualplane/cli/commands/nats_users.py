@@ -1,6 +1,6 @@
 """`dualplane nats-users`: the accounts and users for a NATS that you run yourself."""
 
-from dualplane.runtime.nats_users import accounts_block
+from dualplane.runtime.control.nats.users import accounts_block
 
 
 def nats_users() -> None:

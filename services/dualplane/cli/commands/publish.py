@@ -14,16 +14,16 @@ from dualplane.cli.commands.camera import PasswordEnv, Username, source_options
 from dualplane.cli.output import Json, progress_bars, report, report_json, say
 from dualplane.client import connect
 from dualplane.client.stream import Stream
-from dualplane.runtime.timing import first_to_end, wait_until
-from dualplane.schemas.cameras import SourceOptions, is_camera, shown
+from dualplane.media.cameras.backlog import BufferedFrame, CameraBuffer
+from dualplane.media.cameras.camera import Camera
+from dualplane.media.cameras.readers import Readers
+from dualplane.media.errors import IncompleteVideo
+from dualplane.media.files.footage import IMAGES_FPS, count_shots
+from dualplane.media.files.playback import play
+from dualplane.runtime.service.timing import first_to_end, wait_until
 from dualplane.schemas.errors import InvalidInput, Unavailable
-from dualplane.schemas.site import Delivery
-from dualplane.vision.cameras.backlog import Backlog, Sighting
-from dualplane.vision.cameras.camera import Camera
-from dualplane.vision.cameras.readers import Readers
-from dualplane.vision.errors import IncompleteVideo
-from dualplane.vision.footage import IMAGES_FPS, count_shots
-from dualplane.vision.playback import play
+from dualplane.schemas.site.cameras import SourceOptions, is_camera, shown
+from dualplane.schemas.site.spec import Delivery
 
 _UNSHRUNK = 16384  # The SDK cannot tell the worker a camera's own size, which the boxes must refer to.
 _LAST_SEND_S = 5.0
@@ -105,7 +105,7 @@ async def _publish_camera(
 ) -> dict[str, object]:
     async with connect() as cluster, cluster.publish(name, **options) as stream:
         with contextlib.closing(Readers()) as readers:
-            backlog = Backlog(live=stream.delivery == "live")
+            backlog = CameraBuffer(live=stream.delivery == "live")
             frames = await _CameraSender(Camera(readers, source, fps, backlog, lambda: None), source, stream).run(
                 seconds
             )
@@ -147,7 +147,7 @@ class _CameraSender:
                 await self._send(sighting)
                 self._done = sighting.seq + 1
 
-    async def _send(self, sighting: Sighting) -> None:
+    async def _send(self, sighting: BufferedFrame) -> None:
         state, reason = sighting.origin.camera_state, sighting.origin.reason
         news = f"{self._where} is {state}{f': {reason}' if reason else ''}"
         self._outages += not sighting.image

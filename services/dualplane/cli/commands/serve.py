@@ -14,11 +14,11 @@ import typer
 from pydantic import ValidationError
 from pydantic_settings import CliPositionalArg, SettingsError
 
-from dualplane.runtime.logs import TEXT, JsonLines, configure_logging
-from dualplane.runtime.nats_users import ROLES
-from dualplane.runtime.settings import Settings
+from dualplane.runtime.control.nats.users import ROLES
+from dualplane.runtime.service.logs import TEXT, JsonLines, configure_logging
+from dualplane.runtime.service.settings import Settings
 from dualplane.schemas.errors import InvalidInput, first_mistake, suggest
-from dualplane.worker.watchdog import MustRestart
+from dualplane.worker.models.watchdog import MustRestart
 
 log = logging.getLogger(__name__)
 

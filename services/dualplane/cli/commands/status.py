@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
-from dualplane.cli.job_view import print_jobs
 from dualplane.cli.output import Json, counted, moment, print_problem, print_table, report, report_json, span
-from dualplane.cli.subscription_view import print_subscriptions
+from dualplane.cli.views.jobs import print_jobs
+from dualplane.cli.views.subscriptions import print_subscriptions
 from dualplane.client import Status
 from dualplane.client.blocking import connect
+from dualplane.schemas.api.status import TenantStatus
 from dualplane.schemas.limits import MIB
-from dualplane.schemas.status import TenantStatus
 
 
 def status(

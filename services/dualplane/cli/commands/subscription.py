@@ -7,12 +7,12 @@ import typer
 
 from dualplane.cli.asking import ask_gateway, without_secret
 from dualplane.cli.output import Json, report, report_json
-from dualplane.cli.subscription_view import print_subscriptions
+from dualplane.cli.views.subscriptions import print_subscriptions
 from dualplane.client.blocking import connect
 from dualplane.client.gateway import route
-from dualplane.schemas.api import TokenInfo, Transfer
+from dualplane.schemas.api.bodies import TokenInfo, Transfer
+from dualplane.schemas.api.status import SubscriptionList
 from dualplane.schemas.names import checked, scoped_name
-from dualplane.schemas.status import SubscriptionList
 
 app = typer.Typer(no_args_is_help=True, help="List, transfer and delete durable subscriptions.")
 

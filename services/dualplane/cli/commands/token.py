@@ -8,9 +8,9 @@ import typer
 
 from dualplane.cli.asking import ask_gateway, without_secret
 from dualplane.cli.output import Json, print_table, report, report_json, say
-from dualplane.schemas.api import CreatedToken, RotatedToken, TokenInfo, TokenList, TokenRequest
+from dualplane.schemas.api.bodies import CreatedToken, RotatedToken, TokenInfo, TokenList, TokenRequest
 from dualplane.schemas.errors import validated
-from dualplane.schemas.records import Role
+from dualplane.schemas.records.cluster import Role
 
 app = typer.Typer(no_args_is_help=True, help="Create, list, revoke and rotate tokens.")
 

@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from dualplane.cli.output import Json, print_table, progress_bars, report, report_json, say
-from dualplane.forecast.evaluation import Trial
+from dualplane.forecast.evaluation import Evaluation
 from dualplane.forecast.protocol import FEWEST_JOBS, can_train
+from dualplane.forecast.traces import read_trace
 from dualplane.schemas.errors import InvalidInput
-from dualplane.traces import read_trace
 
 
 def evaluate(
@@ -19,7 +19,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Train the duration predictor on the first 70% of a trace, tune it on the next 15%, and score it on the rest."""
-    trial = Trial.of(read_trace(file))
+    trial = Evaluation.of(read_trace(file))
     jobs, split, baselines = trial.timeline.size, trial.split, trial.baselines()
     if jobs < FEWEST_JOBS and not simple:
         say(f"the network needs {FEWEST_JOBS} jobs and this trace has {jobs}, so the simple estimator is scored")
@@ -38,7 +38,7 @@ def evaluate(
     )
 
 
-def _train_and_score(trial: Trial) -> dict[str, float]:
+def _train_and_score(trial: Evaluation) -> dict[str, float]:
     if not can_train():
         raise InvalidInput("training needs PyTorch; install dualplane with the extra train, or add --simple")
     with progress_bars(in_bytes=False) as update:

@@ -11,14 +11,14 @@ from typing import Annotated, Any
 import typer
 
 from dualplane.cli.output import Json, counted, print_table, printable, report, report_json, say
-from dualplane.policy.job_facts import JobFacts
+from dualplane.forecast.traces import read_trace
+from dualplane.policy.jobs.facts import JobFacts
 from dualplane.schemas.errors import InvalidInput
 from dualplane.simulator.replay import cluster, rivals
 from dualplane.simulator.replay.engine import Policy, simulate
 from dualplane.simulator.replay.figures import figures_of, wait_cut, work_gain
 from dualplane.simulator.replay.inputs import MOST_GPUS, read_quotas, read_throughputs
 from dualplane.simulator.replay.workload import Throughputs, tasks_of
-from dualplane.traces import read_trace
 
 _PICTURES = (".png", ".svg", ".pdf")
 

@@ -12,8 +12,8 @@ import typer
 from dualplane.cli.commands.apply import apply_and_report
 from dualplane.cli.output import say, stderr
 from dualplane.cli.site import LocalSite
-from dualplane.runtime.private_files import write_private
-from dualplane.runtime.settings import DEFAULT_PORT
+from dualplane.runtime.files.writing import write_private
+from dualplane.runtime.service.settings import DEFAULT_PORT
 
 _TOKEN_CHECK_S = 0.05
 

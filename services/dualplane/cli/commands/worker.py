@@ -10,8 +10,8 @@ import typer
 from dualplane.cli.asking import ask_gateway
 from dualplane.cli.output import Json, progress_bars, report
 from dualplane.client.gateway import GatewayClient
-from dualplane.runtime.timing import now_s
-from dualplane.schemas.api import Drain
+from dualplane.runtime.service.timing import now_s
+from dualplane.schemas.api.bodies import Drain
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.names import checked, plain_name
 

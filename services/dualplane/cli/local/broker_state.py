@@ -12,9 +12,8 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from dualplane.cli.local import reaper
 from dualplane.cli.local.ports import free_port, port_is_free
-from dualplane.runtime.durable_files import make_folder
-from dualplane.runtime.nats_users import ADMIN, ROLES
-from dualplane.runtime.private_files import write_private
+from dualplane.runtime.control.nats.users import ADMIN, ROLES
+from dualplane.runtime.files.writing import make_folder, write_private
 from dualplane.schemas.errors import Unavailable
 
 _STATE_FILE = "brokers.json"

@@ -17,12 +17,12 @@ from dualplane.cli.local.secrets_file import admin_token_file, given_admin_token
 from dualplane.cli.local.supervisor import supervising
 from dualplane.cli.output import say
 from dualplane.client.gateway import GatewayClient
-from dualplane.runtime.keys import READS
-from dualplane.runtime.settings import Settings
+from dualplane.inference.devices import usable_cores
+from dualplane.runtime.control.keys import READS
+from dualplane.runtime.service.settings import Settings
+from dualplane.schemas.api.status import Status
 from dualplane.schemas.errors import Unauthorized, Unavailable
-from dualplane.schemas.keys import key_setting
-from dualplane.schemas.status import Status
-from dualplane.vision.devices import usable_cores
+from dualplane.schemas.records.keys import key_setting
 
 _START_TIMEOUT_S = 90.0
 _STOP_GRACE_S = 20.0

@@ -14,16 +14,16 @@ from dualplane.cli.local.ports import LOOPBACK, free_port
 from dualplane.cli.local.secrets_file import new_token
 from dualplane.client.cluster import Cluster
 from dualplane.client.gateway import GatewayClient
-from dualplane.runtime.addresses import DEFAULT_BROKER
-from dualplane.runtime.brokers import DataPlanes, Topologies
-from dualplane.runtime.control import ControlPlane
-from dualplane.runtime.data import Topology
+from dualplane.runtime.control.nats.users import ADMIN
+from dualplane.runtime.control.plane import ControlPlane
+from dualplane.runtime.data.brokers import DataPlanes, Topologies
+from dualplane.runtime.data.plane import Topology
 from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.runtime.memory.data import MemoryDataPlane
-from dualplane.runtime.nats_users import ADMIN
-from dualplane.runtime.service import Service
-from dualplane.runtime.settings import Settings
+from dualplane.runtime.net.addresses import DEFAULT_BROKER
+from dualplane.runtime.service.base import Service
+from dualplane.runtime.service.settings import Settings
 
 
 class MemoryCluster:

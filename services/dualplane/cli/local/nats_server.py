@@ -10,10 +10,9 @@ from dualplane.cli.local.broker_state import BrokerState
 from dualplane.cli.local.ports import LOOPBACK
 from dualplane.cli.local.processes import Child
 from dualplane.cli.local.server import PROBE_TIMEOUT_S, Server
-from dualplane.runtime.durable_files import move_into_place
-from dualplane.runtime.nats_sync import can_sync_itself
-from dualplane.runtime.nats_users import ADMIN, STORE_ACCOUNT, accounts_block, password_variable, user_name
-from dualplane.runtime.private_files import write_private
+from dualplane.runtime.control.nats.sync import can_sync_itself
+from dualplane.runtime.control.nats.users import ADMIN, STORE_ACCOUNT, accounts_block, password_variable, user_name
+from dualplane.runtime.files.writing import move_into_place, write_private
 from dualplane.schemas.limits import KIB
 
 _MAX_LINE_BYTES = 64 * KIB

@@ -19,11 +19,11 @@ from dualplane.cli.local.ports import LOOPBACK
 from dualplane.cli.local.processes import Child
 from dualplane.cli.local.room import START_BYTES
 from dualplane.cli.local.server import PROBE_TIMEOUT_S, Server
-from dualplane.runtime.private_files import write_private
-from dualplane.schemas.disks import floor_bytes
+from dualplane.runtime.files.writing import write_private
+from dualplane.schemas.control.hardware import floor_bytes
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.limits import MAX_FRAME_BYTES, MIB
-from dualplane.schemas.queues import ACK_TIMEOUT_MS
+from dualplane.schemas.wire.queues import ACK_TIMEOUT_MS
 
 _EPMD_DEADLINE_S = 20.0
 _EPMD_LIST_NAMES = b"\x00\x01n"  # A caller that says nothing gets a complaint in the log.

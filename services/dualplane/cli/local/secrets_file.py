@@ -7,16 +7,16 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from dualplane.runtime.private_files import write_private
-from dualplane.schemas.admin_token import check_admin_token
+from dualplane.runtime.files.writing import write_private
 from dualplane.schemas.errors import InvalidInput
+from dualplane.schemas.records.admin_token import check_admin_token
 
 
 def new_token() -> str:
     return secrets.token_hex(24)
 
 
-class Tokens(BaseModel):
+class TokensFile(BaseModel):
     """What `tokens.json` holds."""
 
     version: Literal[1, 2] = 2
@@ -36,16 +36,16 @@ def given_admin_token() -> str | None:
     return token
 
 
-def keep_tokens(folder: Path, given_admin: str | None) -> Tokens:
+def keep_tokens(folder: Path, given_admin: str | None) -> TokensFile:
     path, admin_file = folder / "tokens.json", admin_token_file(folder)
     try:
-        stored = Tokens.model_validate_json(path.read_bytes()) if path.exists() else None
+        stored = TokensFile.model_validate_json(path.read_bytes()) if path.exists() else None
     except ValidationError:
         raise InvalidInput(f"{path} is damaged or from a newer release; delete it to get new tokens") from None
     if not (admin_file.exists() and admin_file.read_bytes().strip()):
         # An earlier release's first, so that the gateway knows it as the one that a given token replaces.
         write_private(admin_file, (stored and stored.admin) or given_admin or new_token())
-    tokens = Tokens(files=stored.files) if stored else Tokens()
+    tokens = TokensFile(files=stored.files) if stored else TokensFile()
     if tokens != stored:
         write_private(path, tokens.model_dump_json(exclude_none=True))
     return tokens

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from dualplane.gateway.site_plan import Step
-from dualplane.gateway.stream_checks import check_stream
+from dualplane.gateway.state.site_plan import Step
+from dualplane.gateway.state.stream_checks import check_stream
 from dualplane.schemas.errors import InvalidInput, NotFound, Refused, suggest
-from dualplane.schemas.records import ModelRecord, StreamRecord
-from dualplane.schemas.site import MAX_ZONES
-from dualplane.schemas.zones import ZoneSpec
+from dualplane.schemas.records.cluster import ModelRecord, StreamRecord
+from dualplane.schemas.site.spec import MAX_ZONES
+from dualplane.schemas.site.zones import ZoneSpec
 
 Models = Mapping[str, ModelRecord]
 

@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from dualplane.runtime.data import DataPlane, Delivered, Topology
-from dualplane.runtime.timing import wait_for_any
+from dualplane.runtime.data.plane import DataPlane, Delivered, Topology
+from dualplane.runtime.service.timing import wait_for_any
 from dualplane.schemas.codec import Malformed, decode
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.previews import Preview
-from dualplane.schemas.queues import Queue
+from dualplane.schemas.wire.previews import Preview
+from dualplane.schemas.wire.queues import Queue
 
 _RETRY_S = 1.0
 

@@ -7,21 +7,21 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dualplane.gateway.access import Caller
+from dualplane.gateway.auth.access import Caller
 from dualplane.gateway.dashboard.feed import read_previews
 from dualplane.gateway.dashboard.viewer import Viewer
-from dualplane.policy.records import Records
-from dualplane.runtime.brokers import DataPlanes
-from dualplane.runtime.control import PREVIEW_WATCHES, ControlPlane
-from dualplane.runtime.data import Topology
-from dualplane.runtime.service import Spawn
-from dualplane.runtime.timing import now_s, wait_for_any
+from dualplane.policy.cluster.records import Records
+from dualplane.runtime.control.plane import PREVIEW_WATCHES, ControlPlane
+from dualplane.runtime.data.brokers import DataPlanes
+from dualplane.runtime.data.plane import Topology
+from dualplane.runtime.service.base import Spawn
+from dualplane.runtime.service.timing import now_s, wait_for_any
 from dualplane.schemas.codec import encode
 from dualplane.schemas.errors import Forbidden, Refused
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.previews import WATCH_LEASE_S, Preview, Size, WatchPreviews
-from dualplane.schemas.queues import preview_queue
-from dualplane.schemas.records import StreamRecord
+from dualplane.schemas.records.cluster import StreamRecord
+from dualplane.schemas.wire.previews import WATCH_LEASE_S, Preview, Size, WatchPreviews
+from dualplane.schemas.wire.queues import preview_queue
 
 MAX_VIEWERS = 32
 """For each tenant's tokens, and for the cluster's, so that no tenant can lock the operator out."""

@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Callable
 
-from dualplane.gateway.access import Caller
+from dualplane.gateway.auth.access import Caller
 from dualplane.schemas.errors import Refused
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.previews import Preview, Size
+from dualplane.schemas.wire.previews import Preview, Size
 
 MAX_WATCHED = 32
 MAX_LARGE = 4

@@ -6,14 +6,14 @@ import struct
 
 import yaml
 
-from dualplane.gateway.access import Caller
-from dualplane.schemas.cameras import shown
+from dualplane.gateway.auth.access import Caller
 from dualplane.schemas.codec import Value
-from dualplane.schemas.previews import Preview
-from dualplane.schemas.records import StreamRecord
+from dualplane.schemas.records.cluster import StreamRecord
+from dualplane.schemas.site.cameras import shown
+from dualplane.schemas.wire.previews import Preview
 
 
-class Session(Value):
+class DashboardSession(Value):
     role: str
     tenant: str | None
     may_watch: bool

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from dualplane.policy.records import Records
-from dualplane.policy.roster import GRACE_S, Member, Roster
-from dualplane.schemas.health import ServiceRecord
+from dualplane.policy.cluster.membership import GRACE_S, Member, Membership
+from dualplane.policy.cluster.records import Records
+from dualplane.schemas.records.health import ServiceRecord
 
 _TIED_TO_A_BOX = ("worker", "runner")
 """Another of these is more capacity, and no replacement for one that died."""
@@ -19,7 +19,7 @@ def record_name(member: Member) -> str:
     return f"{member.heartbeat.role}/{member.name}"
 
 
-def expected_services(records: Records, roster: Roster, now: float) -> dict[str, ServiceRecord]:
+def expected_services(records: Records, roster: Membership, now: float) -> dict[str, ServiceRecord]:
     """What the records should be. It does not wait for them, since the store may be what is broken."""
     stored = records.of(ServiceRecord)
     expected = {name: each for name, each in stored.items() if not roster.has_left(each.role, each.service)}
@@ -40,11 +40,11 @@ def expected_services(records: Records, roster: Roster, now: float) -> dict[str,
     return expected
 
 
-def missing_services(records: Records, roster: Roster, now: float) -> list[ServiceRecord]:
+def missing_services(records: Records, roster: Membership, now: float) -> list[ServiceRecord]:
     return _absent(expected_services(records, roster, now), roster)
 
 
-def plan_attendance(records: Records, roster: Roster, now: float) -> AttendancePlan:
+def plan_attendance(records: Records, roster: Membership, now: float) -> AttendancePlan:
     stored, expected = records.of(ServiceRecord), expected_services(records, roster, now)
     if roster.listened_s <= GRACE_S:  # Until then, nobody knows whom a newcomer replaces.
         heard = [record_name(member) for member in roster.members() if roster.is_heard(member)]
@@ -58,7 +58,7 @@ def plan_attendance(records: Records, roster: Roster, now: float) -> AttendanceP
     )
 
 
-def _absent(expected: dict[str, ServiceRecord], roster: Roster) -> list[ServiceRecord]:
+def _absent(expected: dict[str, ServiceRecord], roster: Membership) -> list[ServiceRecord]:
     def is_absent(each: ServiceRecord) -> bool:
         member = roster.find(each.role, each.service)
         is_heard = member is not None and roster.is_heard(member)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from dualplane.schemas import causes
-from dualplane.schemas.health import Alarm
-from dualplane.schemas.status import Problem
+from dualplane.schemas.api import causes
+from dualplane.schemas.api.status import Problem
+from dualplane.schemas.records.health import Alarm
 
 
 def takes_no_frames(alarms: Sequence[Alarm], brokers: int) -> bool:

@@ -5,12 +5,12 @@ import contextlib
 import socket
 
 from dualplane.gateway.health.disks import Disk, merge_reports
-from dualplane.policy.roster import Roster
-from dualplane.runtime.data import Topology
-from dualplane.runtime.disks import DiskMeter, folders_of
-from dualplane.runtime.settings import Settings
-from dualplane.runtime.timing import first_to_end, now_s, until_beat_s
-from dualplane.schemas.disks import DiskReport
+from dualplane.policy.cluster.membership import Membership
+from dualplane.runtime.data.plane import Topology
+from dualplane.runtime.files.disks import DiskMeter, folders_of
+from dualplane.runtime.service.settings import Settings
+from dualplane.runtime.service.timing import first_to_end, now_s, until_beat_s
+from dualplane.schemas.control.hardware import DiskReport
 from dualplane.schemas.errors import DualplaneError
 
 _ASK_S = 3.0
@@ -20,7 +20,7 @@ _STALE_S = 15.0
 class DiskChecks:
     """The gateway's own readings need neither broker, which a full disk may have stopped."""
 
-    def __init__(self, settings: Settings, roster: Roster, topology: Topology) -> None:
+    def __init__(self, settings: Settings, roster: Membership, topology: Topology) -> None:
         self._host = settings.box or socket.gethostname()
         self._own = DiskMeter(folders_of("gateway", settings))
         self._roster = roster

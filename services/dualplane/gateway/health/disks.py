@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from dualplane.schemas import causes
-from dualplane.schemas.disks import NATS, RABBITMQ, DiskReport, floor_bytes
+from dualplane.schemas.api import causes
+from dualplane.schemas.api.status import Problem
+from dualplane.schemas.control.hardware import NATS, RABBITMQ, DiskReport, floor_bytes
 from dualplane.schemas.limits import MIB
-from dualplane.schemas.status import Problem
 
 _GIB = 1024 * MIB
 _ALIKE = 0.05

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from dualplane.policy.records import Records
-from dualplane.schemas import causes
-from dualplane.schemas.keys import Purpose, key_fix
-from dualplane.schemas.records import OutputRecord, StreamRecord
-from dualplane.schemas.status import Problem
+from dualplane.policy.cluster.records import Records
+from dualplane.schemas.api import causes
+from dualplane.schemas.api.status import Problem
+from dualplane.schemas.records.cluster import OutputRecord, StreamRecord
+from dualplane.schemas.records.keys import Purpose, key_fix
 
 
 def key_problems(records: Records) -> Iterator[Problem]:

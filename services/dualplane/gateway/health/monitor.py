@@ -6,26 +6,26 @@ import logging
 import math
 from collections.abc import Awaitable, Callable, Sequence
 
+from dualplane.gateway.auth.tenant_view import tenant_view
 from dualplane.gateway.health.attendance import missing_services, plan_attendance
 from dualplane.gateway.health.brokers import broker_problems, takes_no_frames
 from dualplane.gateway.health.onsets import Onsets
 from dualplane.gateway.health.progress import ProgressTracker, activities, quiet_streams
 from dualplane.gateway.health.queue_checks import QueueChecks
 from dualplane.gateway.health.root_causes import for_tenant, root_causes
-from dualplane.gateway.status import Observations, build_status
-from dualplane.gateway.tenant_view import tenant_view
-from dualplane.policy.roster import Roster
-from dualplane.runtime.brokers import DataPlanes
-from dualplane.runtime.control import Conflict
-from dualplane.runtime.data import Topology
-from dualplane.runtime.producer import BLOCKED_AFTER_S
-from dualplane.runtime.store import Store
-from dualplane.runtime.timing import first_to_end, now_s, until_beat_s, wall_s
-from dualplane.schemas import causes
+from dualplane.gateway.status.cluster import Observations, build_status
+from dualplane.policy.cluster.membership import Membership
+from dualplane.runtime.control.plane import Conflict
+from dualplane.runtime.control.store import Store
+from dualplane.runtime.data.brokers import DataPlanes
+from dualplane.runtime.data.plane import Topology
+from dualplane.runtime.delivery.producer import BLOCKED_AFTER_S
+from dualplane.runtime.service.timing import first_to_end, now_s, until_beat_s, wall_s
+from dualplane.schemas.api import causes
+from dualplane.schemas.api.status import Problem, Status
 from dualplane.schemas.errors import DualplaneError, NotFound, Refused, Unavailable, suggest
-from dualplane.schemas.health import Alarm, OnsetRecord, ServiceRecord
-from dualplane.schemas.records import DrainRecord, StreamRecord
-from dualplane.schemas.status import Problem, Status
+from dualplane.schemas.records.cluster import DrainRecord, StreamRecord
+from dualplane.schemas.records.health import Alarm, OnsetRecord, ServiceRecord
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,12 @@ class HealthMonitor:
     """The source of the status."""
 
     def __init__(
-        self, store: Store, roster: Roster, planes: DataPlanes, topology: Topology, observe: Callable[[], Observations]
+        self,
+        store: Store,
+        roster: Membership,
+        planes: DataPlanes,
+        topology: Topology,
+        observe: Callable[[], Observations],
     ) -> None:
         """`observe` gives what the gateway's other parts know. The store must have been read."""
         self.alarms: list[Alarm] = []

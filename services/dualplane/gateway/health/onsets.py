@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
-from dualplane.schemas import causes
-from dualplane.schemas.status import Problem
+from dualplane.schemas.api import causes
+from dualplane.schemas.api.status import Problem
 
 _LULL_S = 5.0
 """A problem that is back within this time is the same problem."""

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Set
 from typing import Literal, NamedTuple
 
-from dualplane.policy.records import Records
-from dualplane.policy.roster import Member, Roster
-from dualplane.runtime.data import Backlog
-from dualplane.schemas.heartbeat import StreamReport
+from dualplane.policy.cluster.membership import Member, Membership
+from dualplane.policy.cluster.records import Records
+from dualplane.runtime.data.plane import QueueDepth
+from dualplane.schemas.control.heartbeat import StreamReport
 from dualplane.schemas.names import is_internal
-from dualplane.schemas.records import StreamRecord
+from dualplane.schemas.records.cluster import StreamRecord
 
 STALLED_AFTER_S = 7.0
 IDLE_AFTER_S = 10.0
@@ -43,7 +43,7 @@ class Standstill(NamedTuple):
     """It has been idle for so long that somebody should know."""
 
 
-def holder_of(stream: str, records: Records, roster: Roster) -> Member | None:
+def holder_of(stream: str, records: Records, roster: Membership) -> Member | None:
     """The worker that speaks for it. In a move that is the target, as soon as it runs the stream."""
     assignment = records.assignment(stream)
     target = roster.find("worker", assignment.move.target) if assignment.move else None
@@ -51,14 +51,14 @@ def holder_of(stream: str, records: Records, roster: Roster) -> Member | None:
     return worker if worker and roster.is_heard(worker) and stream in worker.streams else None
 
 
-def source_report(stream: str, records: Records, roster: Roster) -> StreamReport | None:
+def source_report(stream: str, records: Records, roster: Membership) -> StreamReport | None:
     """What the ingest service that reads its source says of it, while that service is heard."""
     ingest = roster.find("ingest", records.assignment(stream).ingest)
     return ingest.streams.get(stream) if ingest and roster.is_heard(ingest) else None
 
 
 def activities(
-    records: Records, roster: Roster, queues: Mapping[str, Backlog], blocked: Set[str] = frozenset()
+    records: Records, roster: Membership, queues: Mapping[str, QueueDepth], blocked: Set[str] = frozenset()
 ) -> dict[str, Activity]:
     """`queues` has what the broker said of some streams. The `blocked` ones have a producer that waits for it."""
     busy = {
@@ -74,7 +74,13 @@ def activities(
 
 
 def _activity(
-    stream: StreamRecord, records: Records, roster: Roster, queue: Backlog | None, busy: Set[str], *, is_blocked: bool
+    stream: StreamRecord,
+    records: Records,
+    roster: Membership,
+    queue: QueueDepth | None,
+    busy: Set[str],
+    *,
+    is_blocked: bool,
 ) -> Activity:
     worker = holder_of(stream.name, records, roster)
     report = worker.streams[stream.name] if worker else None

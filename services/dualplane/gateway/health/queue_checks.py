@@ -5,26 +5,26 @@ import contextlib
 import math
 from collections.abc import Mapping
 
-from dualplane.policy.records import Records
-from dualplane.runtime.brokers import DataPlanes, on_each
-from dualplane.runtime.data import Backlog
-from dualplane.runtime.timing import now_s
+from dualplane.policy.cluster.records import Records
+from dualplane.runtime.data.brokers import DataPlanes, on_each
+from dualplane.runtime.data.plane import QueueDepth
+from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.errors import DualplaneError
-from dualplane.schemas.queues import frame_queue
-from dualplane.schemas.records import StreamRecord
+from dualplane.schemas.records.cluster import StreamRecord
+from dualplane.schemas.wire.queues import frame_queue
 
 _PERIOD_S = 1.0
 _AGAIN_AFTER_S = 2.0
 _MOST_AT_ONCE = 20
 _PATIENCE_S = 3.0
-_SOUND = Backlog(waiting=0, has_consumer=True)
+_SOUND = QueueDepth(waiting=0, has_consumer=True)
 
 
 class QueueChecks:
     """A site may have hundreds of idle streams, so they take turns."""
 
     def __init__(self, records: Records, planes: DataPlanes) -> None:
-        self.states: dict[str, Backlog] = {}
+        self.states: dict[str, QueueDepth] = {}
         self._records = records
         self._planes = planes
         self._is_running: Mapping[str, bool] = {}
@@ -52,10 +52,10 @@ class QueueChecks:
         if (stream := self._records.of(StreamRecord).get(name)) is None or name not in self._asked_s:
             return
         self._asked_s[name], queue = now_s(), frame_queue(name, stream.spec.delivery)
-        state = Backlog(waiting=0, has_consumer=False)  # Which is also what RabbitMQ says of a queue that hangs.
+        state = QueueDepth(waiting=0, has_consumer=False)  # Which is also what RabbitMQ says of a queue that hangs.
         with contextlib.suppress(DualplaneError, TimeoutError):
             async with asyncio.timeout(_PATIENCE_S):
                 backlogs = (await on_each(self._planes, lambda plane: plane.backlog(queue))).values()
-            state = Backlog(sum(each.waiting for each in backlogs), all(each.has_consumer for each in backlogs))
+            state = QueueDepth(sum(each.waiting for each in backlogs), all(each.has_consumer for each in backlogs))
         if self._asked_s.get(name, -math.inf) > -math.inf:  # Else it has changed meanwhile.
             self.states[name] = state

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dualplane.schemas import causes as c
+from dualplane.schemas.api import causes as c
+from dualplane.schemas.api.status import Problem
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.status import Problem
 
 _SLACK_S = 15.0
 """A symptom may be noticed this much earlier than its cause."""

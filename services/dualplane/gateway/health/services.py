@@ -4,17 +4,17 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from dualplane.policy.capacity import decoding_cores
-from dualplane.policy.inventory import overbooking_now
-from dualplane.policy.placement import ADMISSION_LIMIT
-from dualplane.policy.records import Records
-from dualplane.policy.roster import Roster
-from dualplane.policy.tenancy import tenant_specs
-from dualplane.schemas import causes
-from dualplane.schemas.health import ServiceRecord
+from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.cluster.records import Records
+from dualplane.policy.placement.capacity import decoding_cores
+from dualplane.policy.placement.inventory import overbooking_now
+from dualplane.policy.placement.pool import ADMISSION_LIMIT
+from dualplane.policy.tenancy.entitlements import tenant_specs
+from dualplane.schemas.api import causes
+from dualplane.schemas.api.status import Problem, WorkerStatus
 from dualplane.schemas.names import is_internal
-from dualplane.schemas.records import StreamRecord
-from dualplane.schemas.status import Problem, WorkerStatus
+from dualplane.schemas.records.cluster import StreamRecord
+from dualplane.schemas.records.health import ServiceRecord
 
 _WITHOUT_ANY = {
     "scheduler": "no stream can be placed",
@@ -28,7 +28,7 @@ _NAMES_SHOWN = 4
 
 def service_problems(
     records: Records,
-    roster: Roster,
+    roster: Membership,
     workers: Sequence[WorkerStatus],
     missing: Sequence[ServiceRecord],
     streams_lacking: Mapping[str, list[str]],
@@ -44,7 +44,7 @@ def service_problems(
 
 
 def _absences(
-    roster: Roster, missing: Sequence[ServiceRecord], streams_lacking: Mapping[str, list[str]]
+    roster: Membership, missing: Sequence[ServiceRecord], streams_lacking: Mapping[str, list[str]]
 ) -> Iterator[Problem]:
     lacking = [role for role in _WITHOUT_ANY if role in (*_ALWAYS_NEEDED, *streams_lacking) and not roster.alive(role)]
     living_hosts = {member.heartbeat.host for member in roster.members() if roster.is_heard(member)}
@@ -84,7 +84,7 @@ def _silence(services: Sequence[ServiceRecord], lacking: Sequence[str], streams:
     )
 
 
-def _complaints(roster: Roster) -> Iterator[Problem]:
+def _complaints(roster: Membership) -> Iterator[Problem]:
     """Services that fail to reach the same thing make one problem."""
     outages = defaultdict[tuple[str, str], dict[str, str]](dict)
     for member in filter(roster.is_heard, roster.members()):
@@ -102,7 +102,7 @@ def _complaints(roster: Roster) -> Iterator[Problem]:
         yield Problem.of(_listed(list(lines)), next(iter(lines.values())), cause=cause)
 
 
-def _lost_store(records: Records, roster: Roster) -> Iterator[Problem]:
+def _lost_store(records: Records, roster: Membership) -> Iterator[Problem]:
     unknown = {
         name
         for worker in roster.alive("worker")
@@ -120,7 +120,7 @@ def _lost_store(records: Records, roster: Roster) -> Iterator[Problem]:
         )
 
 
-def _overloads(roster: Roster, workers: Sequence[WorkerStatus]) -> Iterator[Problem]:
+def _overloads(roster: Membership, workers: Sequence[WorkerStatus]) -> Iterator[Problem]:
     for ingest in roster.alive("ingest"):
         if (cores := decoding_cores(ingest)) > ADMISSION_LIMIT * ingest.heartbeat.cores:
             message = (

@@ -4,18 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from dualplane.gateway.fixes import delete_command
 from dualplane.gateway.health.progress import Place, Standstill
-from dualplane.gateway.stream_status import StreamCondition
-from dualplane.policy.placement import BEING_MEASURED, gist
-from dualplane.schemas import causes
+from dualplane.gateway.status.fixes import delete_command
+from dualplane.gateway.status.streams import StreamCondition
+from dualplane.policy.placement.pool import BEING_MEASURED, gist
+from dualplane.schemas.api import causes
+from dualplane.schemas.api.status import Problem, StreamStatus
+from dualplane.schemas.control.heartbeat import RecentLosses
+from dualplane.schemas.control.spool import SpoolReport
 from dualplane.schemas.errors import cause_and_fix
-from dualplane.schemas.heartbeat import Losses
 from dualplane.schemas.limits import MIB
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.reasons import BAD_IMAGE, MODEL_FAILED, PAST_DEADLINE, QUEUE_FULL
-from dualplane.schemas.spool import SpoolReport
-from dualplane.schemas.status import Problem, StreamStatus
+from dualplane.schemas.wire.reasons import BAD_IMAGE, MODEL_FAILED, PAST_DEADLINE, QUEUE_FULL
 
 _NOTABLE_SHARE = 0.05
 _NOTABLE_FRAMES = 3
@@ -133,7 +133,7 @@ def _slowed(stream: StreamStatus, allowed_fps: float) -> Trouble:
     return Trouble(stream.name, causes.SLOWED, message, fix, f"they are slowed to less than they send, because {cause}")
 
 
-def _lateness(stream: StreamStatus, losses: Losses) -> Iterator[Trouble]:
+def _lateness(stream: StreamStatus, losses: RecentLosses) -> Iterator[Trouble]:
     shed = losses.lost.get(PAST_DEADLINE, 0) + losses.lost.get(QUEUE_FULL, 0)
     ran = losses.frames - sum(losses.lost.values())
     if stream.deadline_ms and (share := _notable(shed + losses.overdue * ran, losses)):
@@ -146,7 +146,7 @@ def _lateness(stream: StreamStatus, losses: Losses) -> Iterator[Trouble]:
         )
 
 
-def _faults(stream: StreamStatus, losses: Losses) -> Iterator[Trouble]:
+def _faults(stream: StreamStatus, losses: RecentLosses) -> Iterator[Trouble]:
     last = f" (last: {losses.fault})" if losses.fault else ""
     if share := _notable(losses.lost.get(BAD_IMAGE, 0), losses):
         message = f"{share:.0%} of its frames are bad images{last}"
@@ -164,6 +164,6 @@ def _faults(stream: StreamStatus, losses: Losses) -> Iterator[Trouble]:
         )
 
 
-def _notable(frames: float, losses: Losses) -> float:
+def _notable(frames: float, losses: RecentLosses) -> float:
     """Their share of all, or 0 if they are too few to matter."""
     return min(frames / losses.frames, 1.0) if frames >= max(_NOTABLE_FRAMES, _NOTABLE_SHARE * losses.frames) else 0.0

@@ -20,7 +20,7 @@ from dualplane.gateway.http import (
 from dualplane.gateway.http.errors import error_for, error_response
 from dualplane.gateway.http.gate import Gate
 from dualplane.gateway.http.inputs import BEARER
-from dualplane.schemas.api import ErrorBody
+from dualplane.schemas.api.bodies import ErrorBody
 from dualplane.schemas.errors import DualplaneError, InvalidInput, Unavailable
 
 _DISK_FULL = (

@@ -6,17 +6,17 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request
 from fastapi.responses import FileResponse
 
-from dualplane.gateway.access import FILES
+from dualplane.gateway.auth.access import FILES
 from dualplane.gateway.http.inputs import BINARY, Host, TheCaller, TheDesk
-from dualplane.runtime.brokers import OUT_OF_ORDER
-from dualplane.schemas.api import Applied, Drain
-from dualplane.schemas.checkup import Checkup
+from dualplane.runtime.data.brokers import OUT_OF_ORDER
+from dualplane.schemas.api.bodies import Applied, Drain
+from dualplane.schemas.api.status import Profiles, Status
+from dualplane.schemas.api.usage import Period, UsageReport
+from dualplane.schemas.control.checkup import Checkup
 from dualplane.schemas.errors import NotFound
 from dualplane.schemas.names import DEFAULT_TENANT, PlainName
-from dualplane.schemas.shapes import find_unknown_key
-from dualplane.schemas.site import Site
-from dualplane.schemas.status import Profiles, Status
-from dualplane.schemas.usage import Period, UsageReport
+from dualplane.schemas.site.shapes import find_unknown_key
+from dualplane.schemas.site.spec import Site
 
 router = APIRouter(tags=["cluster"])
 

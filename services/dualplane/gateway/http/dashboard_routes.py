@@ -7,19 +7,19 @@ from pydantic import ValidationError
 
 from dualplane.gateway.dashboard.page import page_files
 from dualplane.gateway.dashboard.viewer import Viewer
-from dualplane.gateway.dashboard.views import CameraView, Session, camera_view, preview_message
+from dualplane.gateway.dashboard.views import CameraView, DashboardSession, camera_view, preview_message
 from dualplane.gateway.desk import Desk
 from dualplane.gateway.http.errors import error_for, error_response
 from dualplane.gateway.http.inputs import Scoped, TheCaller, TheDesk
 from dualplane.gateway.http.sockets import converse
+from dualplane.inference.files.sources import CATALOG
 from dualplane.schemas.codec import Value
 from dualplane.schemas.errors import DualplaneError, Forbidden, NotFound, Unavailable, first_mistake
 from dualplane.schemas.names import PlainName, ScopedName, tenant_of
-from dualplane.schemas.previews import Size
-from dualplane.schemas.records import StreamRecord
-from dualplane.schemas.site import StreamSpec
-from dualplane.schemas.zones import ZoneSpec
-from dualplane.vision.sources import CATALOG
+from dualplane.schemas.records.cluster import StreamRecord
+from dualplane.schemas.site.spec import StreamSpec
+from dualplane.schemas.site.zones import ZoneSpec
+from dualplane.schemas.wire.previews import Size
 
 router = APIRouter(include_in_schema=False)
 
@@ -55,10 +55,10 @@ async def page_file(request: Request) -> Response:
 
 
 @router.get("/dashboard/api/session")
-async def session(caller: TheCaller) -> Session:
+async def session(caller: TheCaller) -> DashboardSession:
     if not caller.rights:
         raise Forbidden("this token is for services; log in with one from `dualplane token create`")
-    return Session(
+    return DashboardSession(
         role=caller.role,
         tenant=caller.tenant,
         may_watch="subscribe" in caller.rights,

@@ -4,9 +4,9 @@ import logging
 
 from starlette.responses import JSONResponse
 
-from dualplane.gateway.access import Caller
-from dualplane.gateway.tenant_wording import request_error
-from dualplane.schemas.api import ErrorBody, http_status
+from dualplane.gateway.auth.access import Caller
+from dualplane.gateway.auth.tenant_wording import request_error
+from dualplane.schemas.api.bodies import ErrorBody, http_status
 from dualplane.schemas.errors import DualplaneError
 
 log = logging.getLogger(__name__)

@@ -6,10 +6,10 @@ from collections.abc import Container
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from dualplane.gateway.access import Caller, Doorman
+from dualplane.gateway.auth.access import Authenticator, Caller
 from dualplane.gateway.http.errors import error_response
 from dualplane.gateway.http.request_limits import RequestLimits
-from dualplane.runtime.http_deadlines import CONNECTION
+from dualplane.runtime.http.deadlines import CONNECTION
 from dualplane.schemas.errors import DualplaneError
 
 WEBSOCKET_PROTOCOL = "dualplane"
@@ -19,7 +19,7 @@ WEBSOCKET_PROTOCOL = "dualplane"
 class Gate:
     """Middleware that checks the token, and runs the request within the limits of its caller."""
 
-    def __init__(self, app: ASGIApp, doorman: Doorman, replies: Counter[int], public: Container[str]) -> None:
+    def __init__(self, app: ASGIApp, doorman: Authenticator, replies: Counter[int], public: Container[str]) -> None:
         """Anyone may fetch the paths in `public`."""
         self._public = public
         self._replies = replies

@@ -6,7 +6,7 @@ from fastapi import Depends, Request
 from fastapi.security import HTTPBearer
 from starlette.requests import HTTPConnection
 
-from dualplane.gateway.access import Caller
+from dualplane.gateway.auth.access import Caller
 from dualplane.gateway.desk import Desk
 from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.names import checked, plain_name, scoped_name

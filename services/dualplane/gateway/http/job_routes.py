@@ -6,16 +6,15 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Path, Query, Request
 from fastapi.responses import FileResponse, Response
 
-from dualplane.gateway.access import FILES, Caller
+from dualplane.gateway.auth.access import FILES, Caller
+from dualplane.gateway.auth.tenant_view import job_for_tenant
 from dualplane.gateway.desk import Desk
 from dualplane.gateway.http.inputs import BINARY, TheCaller, TheDesk
-from dualplane.gateway.tenant_view import job_for_tenant
+from dualplane.schemas.api.jobs import Job, JobList, JobRequest, UploadedVideo, VideoWork
+from dualplane.schemas.control.jobs import Cue, LogSize
 from dualplane.schemas.errors import Forbidden, InvalidInput, NotFound
-from dualplane.schemas.job_control import LogSize
-from dualplane.schemas.job_records import JobRecord
-from dualplane.schemas.jobs import Job, JobRequest, Jobs, UploadedVideo, VideoWork
 from dualplane.schemas.names import PlainName
-from dualplane.schemas.video_jobs import Cue
+from dualplane.schemas.records.jobs import JobRecord
 
 router = APIRouter(tags=["jobs"])
 for_services = APIRouter(include_in_schema=False)
@@ -43,9 +42,9 @@ async def submit_job(request: JobRequest, desk: TheDesk, caller: TheCaller) -> J
 
 
 @router.get("/jobs")
-async def list_jobs(desk: TheDesk, caller: TheCaller, ended: Annotated[int, Query(ge=0, le=10_000)] = 20) -> Jobs:
+async def list_jobs(desk: TheDesk, caller: TheCaller, ended: Annotated[int, Query(ge=0, le=10_000)] = 20) -> JobList:
     """All that have not ended, and the last `ended` that have. A tenant's token sees only that tenant's."""
-    return Jobs(jobs=[_shown(job, caller) for job in desk.jobs.list(caller, ended)])
+    return JobList(jobs=[_shown(job, caller) for job in desk.jobs.list(caller, ended)])
 
 
 @router.get("/jobs/{job}")

@@ -4,10 +4,10 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
+from dualplane.gateway.auth.tenant_view import output_for_tenant
 from dualplane.gateway.http.inputs import Scoped, TheCaller, TheDesk
-from dualplane.gateway.tenant_view import output_for_tenant
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.outputs import Discarded, OutputList, RejectedPage, Resent
+from dualplane.schemas.site.outputs import Discarded, OutputList, RejectedPage, Resent
 
 router = APIRouter(tags=["outputs"])
 

@@ -5,10 +5,10 @@ import contextlib
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dualplane.gateway.http.errors import error_response
-from dualplane.runtime.http_budget import Budget, Claim, receive_within
-from dualplane.runtime.http_connections import PIECE_BYTES
-from dualplane.runtime.http_deadlines import body_length
-from dualplane.runtime.http_server import connection_limit
+from dualplane.runtime.http.budget import Budget, Reservation, receive_within
+from dualplane.runtime.http.connections import PIECE_BYTES
+from dualplane.runtime.http.deadlines import body_length
+from dualplane.runtime.http.server import connection_limit
 from dualplane.schemas.errors import DualplaneError, TooLarge
 from dualplane.schemas.limits import MAX_BUFFERED_BYTES, MAX_FRAME_BYTES, MAX_MODEL_BYTES, MAX_VIDEO_BYTES, MIB
 
@@ -50,7 +50,7 @@ class RequestLimits:
                 send = self._send_within(claims.enter_context(self._replies.claim(party)), scope, receive, send)
             await app(scope, receive, send)
 
-    def _send_within(self, claim: Claim, scope: Scope, receive: Receive, send: Send) -> Send:
+    def _send_within(self, claim: Reservation, scope: Scope, receive: Receive, send: Send) -> Send:
         start: Message | None = None
 
         async def send_if_room(message: Message) -> None:

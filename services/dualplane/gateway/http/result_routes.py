@@ -2,15 +2,15 @@
 
 from fastapi import APIRouter, WebSocket
 
-from dualplane.gateway.access import Caller
+from dualplane.gateway.auth.access import Caller
 from dualplane.gateway.http.errors import error_for, error_response
 from dualplane.gateway.http.inputs import Host, Scoped, TheCaller, TheDesk
 from dualplane.gateway.http.sockets import converse
-from dualplane.runtime.subscriber import Subscriber, subscriber_for
-from dualplane.schemas.api import Cursor, Feed, Subscribe, SubscriptionLocation, TokenInfo, Transfer
+from dualplane.runtime.delivery.subscriber import Subscriber, subscriber_for
+from dualplane.schemas.api.bodies import Cursor, Feed, Subscribe, SubscriptionLocation, TokenInfo, Transfer
+from dualplane.schemas.api.status import SubscriptionList
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.names import checked, name_of, stream_pattern, tenant_of
-from dualplane.schemas.status import SubscriptionList
 
 router = APIRouter(tags=["results"])
 sockets = APIRouter()

@@ -7,10 +7,10 @@ from typing import Any
 
 from fastapi import WebSocket, WebSocketDisconnect
 
-from dualplane.gateway.access import Caller, Doorman
+from dualplane.gateway.auth.access import Authenticator, Caller
 from dualplane.gateway.http.errors import error_for
 from dualplane.gateway.http.gate import WEBSOCKET_PROTOCOL
-from dualplane.runtime.timing import first_to_end
+from dualplane.runtime.service.timing import first_to_end
 from dualplane.schemas.errors import DualplaneError, Unauthorized
 
 _MAX_CLOSE_REASON_BYTES = 123
@@ -18,7 +18,7 @@ _TOKEN_CHECK_S = 0.25
 
 
 async def converse(
-    socket: WebSocket, caller: Caller, doorman: Doorman, *parts: Callable[[], Coroutine[Any, Any, None]]
+    socket: WebSocket, caller: Caller, doorman: Authenticator, *parts: Callable[[], Coroutine[Any, Any, None]]
 ) -> None:
     """Accepts the socket, and runs the parts until one ends. An error becomes the reason for closing."""
     with contextlib.suppress(WebSocketDisconnect):
@@ -31,6 +31,6 @@ async def converse(
             await socket.close(1008 if isinstance(told, Unauthorized) else 1011, reason)
 
 
-async def _while_valid(caller: Caller, doorman: Doorman) -> None:
+async def _while_valid(caller: Caller, doorman: Authenticator) -> None:
     while doorman.identify(caller.token):  # noqa: ASYNC110 - any gateway may be the one that revokes it.
         await asyncio.sleep(_TOKEN_CHECK_S)

@@ -7,13 +7,13 @@ from fastapi import APIRouter, Path, Query, Request
 from pydantic import FiniteFloat
 
 from dualplane.gateway.http.inputs import IMAGE_BODY, Host, Scoped, TheCaller, TheDesk, read_image
-from dualplane.runtime.runs import DirectRegistrar
-from dualplane.schemas.api import Accepted, OpenedRun, RunEnd, StreamLocation, StreamOptions
+from dualplane.runtime.delivery.runs import DirectRegistrar
+from dualplane.schemas.api.bodies import Accepted, OpenedRun, RunEnd, StreamLocation, StreamOptions
+from dualplane.schemas.api.explanation import Explanation
 from dualplane.schemas.errors import InvalidInput
-from dualplane.schemas.explanation import Explanation
-from dualplane.schemas.frames import check_meta
 from dualplane.schemas.names import DEFAULT_TENANT, PlainName, tenant_of
-from dualplane.schemas.results import Result
+from dualplane.schemas.wire.frames import check_meta
+from dualplane.schemas.wire.results import Result
 
 router = APIRouter(tags=["streams"])
 

@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 
 from dualplane.gateway.http.inputs import TheCaller, TheDesk
-from dualplane.schemas.api import CreatedToken, RotatedToken, TokenInfo, TokenList, TokenRequest
+from dualplane.schemas.api.bodies import CreatedToken, RotatedToken, TokenInfo, TokenList, TokenRequest
 
 router = APIRouter(tags=["tokens"])
 

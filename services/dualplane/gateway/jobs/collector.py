@@ -8,16 +8,16 @@ from collections import deque
 from typing import BinaryIO
 
 from dualplane.gateway.jobs.files import JobFiles
-from dualplane.runtime.brokers import DataPlanes
-from dualplane.runtime.subscriber import Subscriber
-from dualplane.runtime.timing import backoff, now_s
-from dualplane.schemas.api import Feed
+from dualplane.runtime.data.brokers import DataPlanes
+from dualplane.runtime.delivery.subscriber import Subscriber
+from dualplane.runtime.service.timing import backoff, now_s
+from dualplane.schemas.api.bodies import Feed
+from dualplane.schemas.control.jobs import Mark
 from dualplane.schemas.errors import DualplaneError
-from dualplane.schemas.job_records import JobProgress, JobRecord
 from dualplane.schemas.names import job_stream
-from dualplane.schemas.queues import Queue, durable_queue
-from dualplane.schemas.results import Result
-from dualplane.schemas.video_jobs import Mark
+from dualplane.schemas.records.jobs import JobProgress, JobRecord
+from dualplane.schemas.wire.queues import Queue, durable_queue
+from dualplane.schemas.wire.results import Result
 
 STALL_S = 120.0
 

@@ -5,25 +5,25 @@ import heapq
 import secrets
 from collections.abc import AsyncIterable
 
-from dualplane.gateway.access import Caller
-from dualplane.gateway.editor import Editor
+from dualplane.gateway.auth.access import Caller
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.gateway.jobs.views import live_view, past_view
-from dualplane.gateway.site_plan import tenants, unknown_tenant
-from dualplane.policy.images import is_allowed
-from dualplane.policy.roster import Roster
-from dualplane.runtime.store import Store
-from dualplane.runtime.timing import wall_s
+from dualplane.gateway.state.site_plan import tenants, unknown_tenant
+from dualplane.gateway.state.writer import StateWriter
+from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.jobs.images import is_allowed
+from dualplane.runtime.control.store import Store
+from dualplane.runtime.service.timing import wall_s
+from dualplane.schemas.api.jobs import ContainerWork, Job, JobRequest, VideoWork
 from dualplane.schemas.errors import Forbidden, InvalidInput, NotFound, Refused, TooLarge
-from dualplane.schemas.job_records import ImageRecord, JobRecord, PastJob
-from dualplane.schemas.jobs import ContainerWork, Job, JobRequest, VideoWork
 from dualplane.schemas.limits import KIB, MAX_OPEN_JOBS, MAX_WORK_BYTES
 from dualplane.schemas.names import DEFAULT_TENANT
-from dualplane.schemas.records import TokenRecord
+from dualplane.schemas.records.cluster import TokenRecord
+from dualplane.schemas.records.jobs import ImageRecord, JobRecord, PastJob
 
 
-class JobCounter:
-    def __init__(self, editor: Editor, store: Store, roster: Roster, files: JobFiles) -> None:
+class JobService:
+    def __init__(self, editor: StateWriter, store: Store, roster: Membership, files: JobFiles) -> None:
         self.files = files
         self._editor = editor
         self._store = store

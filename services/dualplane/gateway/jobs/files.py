@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from dualplane.runtime.durable_files import sync_path
+from dualplane.runtime.files.writing import sync_path
 from dualplane.schemas.errors import Refused, Unavailable
 from dualplane.schemas.limits import MAX_CONTAINER_LOG_BYTES, MAX_TENANT_VIDEO_BYTES, MIB
 

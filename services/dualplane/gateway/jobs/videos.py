@@ -4,22 +4,22 @@ import asyncio
 import contextlib
 from dataclasses import dataclass
 
-from dualplane.gateway.editor import Editor
 from dualplane.gateway.jobs.collector import Collector
 from dualplane.gateway.jobs.files import JobFiles
-from dualplane.gateway.site_plan import Step
-from dualplane.gateway.tenant_limits import check_limits
-from dualplane.runtime.brokers import DataPlanes
-from dualplane.runtime.service import Spawn
-from dualplane.runtime.store import Store
-from dualplane.runtime.timing import wall_s
+from dualplane.gateway.state.site_plan import Step
+from dualplane.gateway.state.tenant_limits import check_limits
+from dualplane.gateway.state.writer import StateWriter
+from dualplane.runtime.control.store import Store
+from dualplane.runtime.data.brokers import DataPlanes
+from dualplane.runtime.service.base import Spawn
+from dualplane.runtime.service.timing import wall_s
+from dualplane.schemas.api.jobs import VideoWork
+from dualplane.schemas.control.jobs import job_source
 from dualplane.schemas.errors import Refused, Unavailable
-from dualplane.schemas.job_records import JobProgress, JobRecord, JobRun, PastJob
-from dualplane.schemas.jobs import VideoWork
 from dualplane.schemas.names import job_of, job_stream
-from dualplane.schemas.records import DesiredRecord, ModelRecord, StreamRecord, SubscriptionRecord
-from dualplane.schemas.site import StreamSpec
-from dualplane.schemas.video_jobs import job_source
+from dualplane.schemas.records.cluster import DesiredRecord, ModelRecord, StreamRecord, SubscriptionRecord
+from dualplane.schemas.records.jobs import JobProgress, JobRecord, JobRun, PastJob
+from dualplane.schemas.site.spec import StreamSpec
 
 LAST_IN_LINE = {"delivery": "lossless", "deadline": 60.0, "priority": -100}
 
@@ -31,7 +31,7 @@ class _Work:
 
 
 class VideoJobs:
-    def __init__(self, editor: Editor, store: Store, files: JobFiles, data: DataPlanes, spawn: Spawn) -> None:
+    def __init__(self, editor: StateWriter, store: Store, files: JobFiles, data: DataPlanes, spawn: Spawn) -> None:
         self._editor = editor
         self._store = store
         self._records = store.records

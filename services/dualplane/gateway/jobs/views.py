@@ -1,15 +1,15 @@
 """A job as users see it, from its records. Pure."""
 
-from dualplane.policy.records import Records
-from dualplane.policy.roster import Roster
-from dualplane.schemas.job_records import Attempt, JobForecast, JobProgress, JobRecord, JobRun, PastJob
-from dualplane.schemas.jobs import Duration, Job, VideoWork
+from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.cluster.records import Records
+from dualplane.schemas.api.jobs import Duration, Job, VideoWork
 from dualplane.schemas.names import job_of, job_stream, tenant_of
+from dualplane.schemas.records.jobs import Attempt, JobForecast, JobProgress, JobRecord, JobRun, PastJob
 
 _ALMOST = 0.99
 
 
-def live_view(job: JobRecord, records: Records, roster: Roster, now: float) -> Job:
+def live_view(job: JobRecord, records: Records, roster: Membership, now: float) -> Job:
     run = records.of(JobRun).get(job.name) or JobRun(name=job.name)
     attempt, duration = run.attempt, _duration(job, run, records)
     progress, predicted_end, reason = None, run.predicted_end, run.reason
@@ -76,7 +76,7 @@ def _duration(job: JobRecord, run: JobRun, records: Records) -> Duration | None:
     return min(durations.values(), key=lambda each: each.median_s, default=None)
 
 
-def _stream_trouble(job: JobRecord, records: Records, roster: Roster) -> str | None:
+def _stream_trouble(job: JobRecord, records: Records, roster: Membership) -> str | None:
     stream = job_stream(job.tenant, job.name)
     assignment = records.assignment(stream)
     if not roster.alive("ingest"):
@@ -86,7 +86,7 @@ def _stream_trouble(job: JobRecord, records: Records, roster: Roster) -> str | N
     return assignment.reason or (report.reason if report else None)
 
 
-def _streams_ahead(job: JobRecord, records: Records, roster: Roster) -> str | None:
+def _streams_ahead(job: JobRecord, records: Records, roster: Membership) -> str | None:
     """While its frames wait, and streams of its own tenant use what it could have had."""
     stream = job_stream(job.tenant, job.name)
     worker = roster.find("worker", records.assignment(stream).worker)

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from dualplane.gateway.outputs.database import MAX_REMEMBERED, Change, Database, Totals
-from dualplane.gateway.outputs.parcels import Parcel
-from dualplane.runtime.timing import wall_s
+from dualplane.gateway.outputs.database import MAX_REMEMBERED, CountsChange, Database, Totals
+from dualplane.gateway.outputs.parcels import OutputMessage
+from dualplane.runtime.service.timing import wall_s
 from dualplane.schemas.errors import Unavailable, cause_and_fix
 from dualplane.schemas.names import tenant_of
 
@@ -40,7 +40,7 @@ class Account:
     def __init__(self, output: str) -> None:
         self.output = output
         self.saved = Totals()
-        self.unsaved = Change()
+        self.unsaved = CountsChange()
         self.sending = asyncio.Lock()
         """Held while a message is under way."""
         self._handled: OrderedDict[str, None] = OrderedDict()
@@ -50,7 +50,7 @@ class Account:
         """By fate, and `failures` and `gaps`."""
         return self.saved.counts + self.unsaved.counts
 
-    def is_repeat(self, parcel: Parcel) -> bool:
+    def is_repeat(self, parcel: OutputMessage) -> bool:
         """By id alone, since results can come back in any order."""
         return parcel.id in self._handled
 
@@ -59,13 +59,13 @@ class Account:
         while len(self._handled) > MAX_REMEMBERED:
             self._handled.popitem(last=False)
 
-    def count_sent(self, parcel: Parcel) -> None:
+    def count_sent(self, parcel: OutputMessage) -> None:
         self._count(parcel, "sent")
 
     def count_failure(self) -> None:
         self.unsaved.counts["failures"] += 1
 
-    def count_lost(self, parcels: Iterable[Parcel], cause: Dropped) -> None:
+    def count_lost(self, parcels: Iterable[OutputMessage], cause: Dropped) -> None:
         for parcel in parcels:
             if not self.is_repeat(parcel):
                 self._count(parcel, "shed" if cause == "backlog_full" else "discarded")
@@ -95,7 +95,7 @@ class Account:
             )
         return problems
 
-    def _count(self, parcel: Parcel, fate: str) -> None:
+    def _count(self, parcel: OutputMessage, fate: str) -> None:
         self.remember([parcel.id])
         self.unsaved.counts[fate] += 1
         self.unsaved.handled.append(parcel.id)
@@ -124,12 +124,12 @@ class Accounts:
     async def save(self) -> None:
         """Also reads the totals. Never raises: a broken disk must stop no alarm, and the counts wait in memory."""
         async with self._saving:
-            changes = {name: each.unsaved for name, each in self.by_output.items() if each.unsaved != Change()}
+            changes = {name: each.unsaved for name, each in self.by_output.items() if each.unsaved != CountsChange()}
             for name, change in changes.items():
                 account = self.of(name)
                 account.saved.counts += change.counts  # At once, or a metric would dip meanwhile.
                 account.saved.losses |= change.losses
-                account.unsaved = Change()
+                account.unsaved = CountsChange()
             try:
                 totals = await self.call(lambda database: database.update(changes))
             except Unavailable as error:
@@ -146,7 +146,7 @@ class Accounts:
                 for name in {*totals, *self.by_output}:
                     self.of(name).saved = totals.get(name, Totals())
 
-    async def keep(self, output: str, parcel: Parcel, reason: str) -> None:
+    async def keep(self, output: str, parcel: OutputMessage, reason: str) -> None:
         """Returns once the rejected message is on disk."""
         at = wall_s()
         await self.call(lambda database: database.keep(output, parcel, reason, at))

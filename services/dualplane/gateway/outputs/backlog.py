@@ -11,13 +11,13 @@ import math
 from collections import deque
 
 from dualplane.gateway.outputs.accounts import Account, Dropped
-from dualplane.gateway.outputs.parcels import Parcel, parcels_in
-from dualplane.gateway.tenant_limits import BacklogCap
-from dualplane.runtime.data import PREFETCH, Consumer, DataPlane, Delivered, Missing
-from dualplane.runtime.timing import now_s, wait_for_any
+from dualplane.gateway.outputs.parcels import OutputMessage, parcels_in
+from dualplane.gateway.state.tenant_limits import BacklogCap
+from dualplane.runtime.data.plane import PREFETCH, Consumer, DataPlane, Delivered, Missing
+from dualplane.runtime.service.timing import now_s, wait_for_any
 from dualplane.schemas.codec import Malformed
-from dualplane.schemas.outputs import Selection
-from dualplane.schemas.queues import Queue, selection_queue
+from dualplane.schemas.site.outputs import Selection
+from dualplane.schemas.wire.queues import Queue, selection_queue
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class OverflowCheck:
         return True
 
 
-class Backlog:
+class OutputBacklog:
     def __init__(self, account: Account, selection: Selection, data: DataPlane, news: asyncio.Event) -> None:
         """`news` is set whenever a batch arrives."""
         self.queue = selection_queue(account.output, selection)
@@ -143,7 +143,7 @@ class Backlog:
         """False once that batch has been shed."""
         return bool(self.held) and self.held[0] is batch
 
-    def parcels_in(self, batch: Delivered) -> list[Parcel]:
+    def parcels_in(self, batch: Delivered) -> list[OutputMessage]:
         try:
             return parcels_in(batch.body, self._selection)
         except Malformed as error:

@@ -8,22 +8,22 @@ import random
 from collections.abc import Callable, Sequence
 
 from dualplane.gateway.outputs.accounts import Accounts
-from dualplane.gateway.outputs.backlog import Backlog
-from dualplane.gateway.outputs.parcels import Parcel
+from dualplane.gateway.outputs.backlog import OutputBacklog
+from dualplane.gateway.outputs.parcels import OutputMessage
 from dualplane.gateway.outputs.sink import Sink, Undelivered, pause_s
-from dualplane.gateway.tenant_limits import BacklogCap
-from dualplane.runtime.data import DataPlane, Delivered, Locked
-from dualplane.runtime.timing import first_to_end, now_s, wait_for_any
+from dualplane.gateway.state.tenant_limits import BacklogCap
+from dualplane.runtime.data.plane import DataPlane, Delivered, Locked
+from dualplane.runtime.service.timing import first_to_end, now_s, wait_for_any
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.outputs import Selection
+from dualplane.schemas.site.outputs import Selection
 
 log = logging.getLogger(__name__)
 
 _POLL_S = 1.0
 
 
-class Courier:
+class OutputSender:
     def __init__(
         self,
         output: str,
@@ -41,7 +41,7 @@ class Courier:
         self._accounts = accounts
         self._account = accounts.of(output)
         self._news = asyncio.Event()
-        self._backlogs = [Backlog(self._account, selection, data, self._news) for selection in selections]
+        self._backlogs = [OutputBacklog(self._account, selection, data, self._news) for selection in selections]
         self._sink: Sink | None = None
         self._trouble: str | None = None
         self._measured_s = -math.inf
@@ -103,7 +103,7 @@ class Courier:
                 await backlog.finish(1)  # Last: a crash above repeats an event instead of losing it.
             await asyncio.sleep(0)
 
-    async def _oldest(self) -> Backlog | None:
+    async def _oldest(self) -> OutputBacklog | None:
         """The queue whose turn it is, if it has a batch at hand."""
         *earlier, current = self._backlogs
         for backlog in earlier:
@@ -129,7 +129,7 @@ class Courier:
                 await backlog.finish(count)
         self._measured_s = now_s()  # After shedding, or a flood would leave no turn for sending.
 
-    async def _deliver(self, parcel: Parcel, sink: Sink, backlog: Backlog, batch: Delivered) -> None:
+    async def _deliver(self, parcel: OutputMessage, sink: Sink, backlog: OutputBacklog, batch: Delivered) -> None:
         """Returns once it is sent, kept as rejected, or shed."""
         refusals = 0
         while True:
@@ -150,14 +150,14 @@ class Courier:
                 elif await self._reject(parcel, failure):
                     return
 
-    async def _send(self, parcel: Parcel, sink: Sink) -> None:
+    async def _send(self, parcel: OutputMessage, sink: Sink) -> None:
         async with self._account.sending:
             if not self._account.is_repeat(parcel):  # Another broker may have brought it too.
                 await sink.send(parcel)
                 self._account.count_sent(parcel)
         self._trouble, self._failures_in_a_row = None, 0
 
-    async def _reject(self, parcel: Parcel, failure: Undelivered) -> bool:
+    async def _reject(self, parcel: OutputMessage, failure: Undelivered) -> bool:
         try:
             await self._accounts.keep(self._output, parcel, str(failure))
         except Unavailable as error:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from dualplane.gateway.outputs.parcels import Parcel
+from dualplane.gateway.outputs.parcels import OutputMessage
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.limits import MIB
 
@@ -35,13 +35,13 @@ _TABLES = (
 class Kept(NamedTuple):
     number: int
     """Rises in the order of rejection."""
-    parcel: Parcel
+    parcel: OutputMessage
     at: float
     reason: str
 
 
 @dataclass
-class Change:
+class CountsChange:
     counts: Counter[str] = field(default_factory=Counter)
     losses: dict[str, float] = field(default_factory=dict)
     """By cause, the Unix time of the last."""
@@ -60,7 +60,7 @@ class Database:
     def __init__(self, state_dir: Path) -> None:
         self._path = state_dir.absolute() / "outputs" / "outputs.sqlite"
 
-    def update(self, changes: Mapping[str, Change]) -> dict[str, Totals]:
+    def update(self, changes: Mapping[str, CountsChange]) -> dict[str, Totals]:
         """Returns the totals of every output, with what other gateways in this folder have added."""
         if not changes and not self._path.exists():
             return {}
@@ -84,14 +84,14 @@ class Database:
         with self._transaction(writes=False) as db:
             return [name for (name,) in db.execute("SELECT id FROM handled WHERE output = ? ORDER BY number", [output])]
 
-    def keep(self, output: str, parcel: Parcel, reason: str, at: float) -> None:
+    def keep(self, output: str, parcel: OutputMessage, reason: str, at: float) -> None:
         """Counts it as rejected, once. Past the bounds the oldest are shed."""
         with self._transaction() as db:
             added = db.execute(
                 "INSERT OR IGNORE INTO rejected VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
                 [output, parcel.id, parcel.stream, parcel.type, at, reason, len(parcel.body), parcel.body],
             ).rowcount
-            change = Change(Counter(rejected=added), handled=[parcel.id])
+            change = CountsChange(Counter(rejected=added), handled=[parcel.id])
             while _is_over_bounds(db, output):
                 db.execute(
                     "DELETE FROM rejected WHERE number = (SELECT MIN(number) FROM rejected WHERE output = ?)", [output]
@@ -107,7 +107,7 @@ class Database:
                 " WHERE output = ? AND number > ? AND id = COALESCE(?, id) ORDER BY number LIMIT ?",
                 [output, after, only_id, limit],
             )
-            return [Kept(number, Parcel(*parcel), at, reason) for number, *parcel, at, reason in rows]
+            return [Kept(number, OutputMessage(*parcel), at, reason) for number, *parcel, at, reason in rows]
 
     def note_reason(self, output: str, message_id: str, reason: str) -> None:
         with self._transaction() as db:
@@ -119,7 +119,7 @@ class Database:
             count = db.execute(
                 "DELETE FROM rejected WHERE output = ? AND id = COALESCE(?, id)", [output, only_id]
             ).rowcount
-            _apply(db, output, Change(Counter({fate: count})))
+            _apply(db, output, CountsChange(Counter({fate: count})))
             return count
 
     def mark_deleted(self, output: str, at: float, existing: Collection[str]) -> None:
@@ -170,7 +170,7 @@ def _is_over_bounds(db: sqlite3.Connection, output: str) -> bool:
     return bool(count > MAX_KEPT or size > MAX_KEPT_BYTES)
 
 
-def _apply(db: sqlite3.Connection, output: str, change: Change) -> None:
+def _apply(db: sqlite3.Connection, output: str, change: CountsChange) -> None:
     db.executemany(
         "INSERT INTO counts VALUES (?, ?, ?) ON CONFLICT (output, name) DO UPDATE SET value = value + excluded.value",
         [(output, *count) for count in change.counts.items()],

@@ -8,27 +8,27 @@ from functools import cached_property
 from pathlib import Path
 
 from dualplane.gateway.outputs.accounts import FATES, Accounts
-from dualplane.gateway.outputs.courier import Courier
+from dualplane.gateway.outputs.courier import OutputSender
 from dualplane.gateway.outputs.database import Database
 from dualplane.gateway.outputs.mqtt import Mqtt
 from dualplane.gateway.outputs.queues import OutputQueues
 from dualplane.gateway.outputs.rejected import RejectedMessages
 from dualplane.gateway.outputs.sink import ClosedSink, Sink
 from dualplane.gateway.outputs.webhook import Webhook
-from dualplane.gateway.tenant_limits import QueueLimits
-from dualplane.policy.records import Records
-from dualplane.runtime.brokers import DataPlanes
-from dualplane.runtime.data import Topology
-from dualplane.runtime.service import Spawn
-from dualplane.runtime.timing import first_to_end, wall_s
-from dualplane.runtime.tls import trusting
-from dualplane.schemas.causes import OUTPUT, SEALED, SERVICE_FAULT
+from dualplane.gateway.state.tenant_limits import QueueLimits
+from dualplane.policy.cluster.records import Records
+from dualplane.runtime.data.brokers import DataPlanes
+from dualplane.runtime.data.plane import Topology
+from dualplane.runtime.net.tls import trusting
+from dualplane.runtime.service.base import Spawn
+from dualplane.runtime.service.timing import first_to_end, wall_s
+from dualplane.schemas.api.causes import OUTPUT, SEALED, SERVICE_FAULT
+from dualplane.schemas.api.status import Problem
 from dualplane.schemas.errors import Unavailable
-from dualplane.schemas.keys import wrong_key
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.outputs import OutputInfo
-from dualplane.schemas.records import OutputRecord
-from dualplane.schemas.status import Problem
+from dualplane.schemas.records.cluster import OutputRecord
+from dualplane.schemas.records.keys import wrong_key
+from dualplane.schemas.site.outputs import OutputInfo
 
 _NO_KEY = wrong_key("outputs")
 _SAVE_S = 1.0
@@ -40,7 +40,7 @@ _CLOSE_TIMEOUT_S = 3.0
 @dataclass
 class _Running:
     output: OutputRecord
-    couriers: list[Courier]
+    couriers: list[OutputSender]
     stop: asyncio.Event
     task: asyncio.Task[None]
 
@@ -139,7 +139,7 @@ class Dispatch:
 
     def _start(self, output: OutputRecord, previous: _Running | None) -> _Running:
         couriers = [
-            Courier(output.name, output.selections, each, lambda: self._sink(output), self.accounts)
+            OutputSender(output.name, output.selections, each, lambda: self._sink(output), self.accounts)
             for each in self._data.values()
         ]
         stop, sending = asyncio.Event(), self.accounts.of(output.name).sending
@@ -160,7 +160,7 @@ class Dispatch:
 
 
 async def _carry(
-    couriers: list[Courier], stop: asyncio.Event, sending: asyncio.Lock, previous: _Running | None
+    couriers: list[OutputSender], stop: asyncio.Event, sending: asyncio.Lock, previous: _Running | None
 ) -> None:
     async def until_stopped() -> None:
         await stop.wait()

@@ -6,7 +6,7 @@ from prometheus_client import Metric
 
 from dualplane.gateway.outputs.accounts import FATES
 from dualplane.gateway.outputs.dispatch import Dispatch
-from dualplane.runtime.metrics import counter, gauge, stream_labels
+from dualplane.runtime.service.metrics import counter, gauge, stream_labels
 
 _LABELS = ("tenant", "output")
 

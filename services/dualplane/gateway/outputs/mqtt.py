@@ -11,11 +11,11 @@ from typing import Any
 import aiomqtt
 from paho.mqtt.reasoncodes import ReasonCode
 
-from dualplane.gateway.outputs.parcels import Parcel
+from dualplane.gateway.outputs.parcels import OutputMessage
 from dualplane.gateway.outputs.sink import CALL_TIMEOUT_S, TRIES_IF_BROKEN, Undelivered, describe, pause_s
-from dualplane.runtime.timing import first_to_end, wait_until
+from dualplane.runtime.service.timing import first_to_end, wait_until
 from dualplane.schemas.names import name_of, tenant_of
-from dualplane.schemas.outputs import OutputSpec
+from dualplane.schemas.site.outputs import OutputSpec
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ _ESCAPES = str.maketrans({character: f"%{ord(character):02X}" for character in "
 _quiet = logging.Logger("mqtt", logging.CRITICAL + 1)  # We report what it would, in our own words.
 
 
-def topic_of(prefix: str, parcel: Parcel) -> str:
+def topic_of(prefix: str, parcel: OutputMessage) -> str:
     levels = (tenant_of(parcel.stream), name_of(parcel.stream), parcel.type)
     return "/".join([prefix, *(level.translate(_ESCAPES) for level in levels)])
 
@@ -120,7 +120,7 @@ class Mqtt:
             self._failures += 1
             await asyncio.sleep(pause_s(min(self._failures, _MAX_BACKOFF_STEPS), random.random()))
 
-    async def send(self, parcel: Parcel) -> None:
+    async def send(self, parcel: OutputMessage) -> None:
         await wait_until(lambda: self._client is not None, CALL_TIMEOUT_S)
         client, broken = self._client, self._broken
         if client is None:

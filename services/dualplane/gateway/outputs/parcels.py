@@ -7,12 +7,12 @@ from typing import Any, cast
 
 from dualplane.schemas.codec import decode
 from dualplane.schemas.names import matches
-from dualplane.schemas.outputs import Selection
-from dualplane.schemas.results import Result, ResultBatch, RunNotice, result_id, with_event_ids
+from dualplane.schemas.site.outputs import Selection
+from dualplane.schemas.wire.results import Result, ResultBatch, RunNotice, result_id, with_event_ids
 
 
 @dataclass(frozen=True)
-class Parcel:
+class OutputMessage:
     """One request, or one MQTT message."""
 
     id: str
@@ -21,7 +21,7 @@ class Parcel:
     body: bytes
 
 
-def parcels_in(body: bytes, selection: Selection) -> list[Parcel]:
+def parcels_in(body: bytes, selection: Selection) -> list[OutputMessage]:
     """Of one message of the queue. Raises `Malformed`."""
     message = cast(ResultBatch | RunNotice, decode(body, ResultBatch, RunNotice))
     return [
@@ -32,7 +32,7 @@ def parcels_in(body: bytes, selection: Selection) -> list[Parcel]:
     ]
 
 
-def _parcels_of(result: Result, selection: Selection) -> Iterator[Parcel]:
+def _parcels_of(result: Result, selection: Selection) -> Iterator[OutputMessage]:
     wanted = [each for each in result.events if not selection.events or each.type in selection.events]
     if selection.send == "events":
         frame = result.model_dump(mode="json", include={"stream", "run", "seq", "captured_at"})
@@ -42,6 +42,6 @@ def _parcels_of(result: Result, selection: Selection) -> Iterator[Parcel]:
         yield _parcel(result_id(result), "result", result.model_dump(mode="json"))
 
 
-def _parcel(name: str, kind: str, fields: dict[str, Any]) -> Parcel:
+def _parcel(name: str, kind: str, fields: dict[str, Any]) -> OutputMessage:
     body = json.dumps({"id": name, "type": kind, **fields}, separators=(",", ":")).encode()
-    return Parcel(name, fields["stream"], kind, body)
+    return OutputMessage(name, fields["stream"], kind, body)

@@ -5,14 +5,14 @@ import contextlib
 import logging
 
 from dualplane.gateway.outputs.accounts import Accounts
-from dualplane.gateway.outputs.backlog import Backlog
+from dualplane.gateway.outputs.backlog import OutputBacklog
 from dualplane.gateway.outputs.selections import with_new_queue
-from dualplane.runtime.brokers import OUT_OF_ORDER, DataPlanes, on_each
-from dualplane.runtime.data import PREFETCH, DataPlane, Locked, Missing, Topology
-from dualplane.runtime.timing import now_s
+from dualplane.runtime.data.brokers import OUT_OF_ORDER, DataPlanes, on_each
+from dualplane.runtime.data.plane import PREFETCH, DataPlane, Locked, Missing, Topology
+from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.errors import DualplaneError, Unavailable
-from dualplane.schemas.queues import Queue, selection_queue
-from dualplane.schemas.records import OutputRecord
+from dualplane.schemas.records.cluster import OutputRecord
+from dualplane.schemas.wire.queues import Queue, selection_queue
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class OutputQueues:
                 await self._unbind(queue)
                 async with asyncio.timeout(_COUNTING_S):
                     for plane in self._data.values():
-                        await self._count(Backlog(account, selection, plane, asyncio.Event()))
+                        await self._count(OutputBacklog(account, selection, plane, asyncio.Event()))
             except (DualplaneError, TimeoutError) as error:
                 log.warning("cannot count the backlog of the deleted output %s: %r", output.name, error)
                 account.count_gap("deleted_unread")
@@ -78,7 +78,7 @@ class OutputQueues:
             if bound := {each for bindings in brokers for each in bindings if each.queue == queue.name}:
                 await self._topology.rebind(queue.tenant, add=(), remove=sorted(bound))
 
-    async def _count(self, backlog: Backlog) -> None:
+    async def _count(self, backlog: OutputBacklog) -> None:
         deadline_s = now_s() + _OTHER_GATEWAY_S
         try:
             while True:

@@ -7,14 +7,14 @@ from functools import partial
 
 from dualplane.gateway.outputs.accounts import Accounts
 from dualplane.gateway.outputs.database import Database, Kept
-from dualplane.gateway.outputs.parcels import Parcel
+from dualplane.gateway.outputs.parcels import OutputMessage
 from dualplane.gateway.outputs.sink import Sink, Undelivered
-from dualplane.policy.records import Records
-from dualplane.runtime.timing import now_s
+from dualplane.policy.cluster.records import Records
+from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.errors import NotFound, Unavailable, suggest
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.outputs import Discarded, RejectedMessage, RejectedPage, Resent
-from dualplane.schemas.records import OutputRecord
+from dualplane.schemas.records.cluster import OutputRecord
+from dualplane.schemas.site.outputs import Discarded, RejectedMessage, RejectedPage, Resent
 
 _PAGE = 200
 _RESEND_S = 10.0
@@ -61,7 +61,7 @@ class RejectedMessages:
         await self._accounts.save()
         return Discarded(discarded=count)
 
-    async def _send(self, output: str, parcel: Parcel, sink: Sink) -> str | None:
+    async def _send(self, output: str, parcel: OutputMessage, sink: Sink) -> str | None:
         """Returns why it was rejected again."""
         account = self._accounts.of(output)
         try:

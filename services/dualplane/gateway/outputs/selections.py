@@ -2,7 +2,7 @@
 
 import itertools
 
-from dualplane.schemas.records import OutputRecord
+from dualplane.schemas.records.cluster import OutputRecord
 
 
 def with_queues(new: OutputRecord, old: OutputRecord | None) -> OutputRecord:

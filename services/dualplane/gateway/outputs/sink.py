@@ -5,7 +5,7 @@ import socket
 import ssl
 from typing import Protocol
 
-from dualplane.gateway.outputs.parcels import Parcel
+from dualplane.gateway.outputs.parcels import OutputMessage
 
 CALL_TIMEOUT_S = 10.0
 TRIES_IF_BROKEN = 20
@@ -31,7 +31,7 @@ class Sink(Protocol):
     async def run(self) -> None:
         """Holds the connection until it is cancelled."""
 
-    async def send(self, parcel: Parcel) -> None:
+    async def send(self, parcel: OutputMessage) -> None:
         """Returns once the endpoint has taken it, or raises `Undelivered`."""
 
 
@@ -45,7 +45,7 @@ class ClosedSink:
     async def run(self) -> None:
         await asyncio.Event().wait()
 
-    async def send(self, parcel: Parcel) -> None:
+    async def send(self, parcel: OutputMessage) -> None:
         raise Undelivered(self._reason)
 
 

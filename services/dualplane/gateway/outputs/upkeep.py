@@ -1,12 +1,12 @@
 """Stores what has changed about outputs' queues."""
 
-from dualplane.gateway.editor import Editor
 from dualplane.gateway.outputs.queues import OutputQueues
-from dualplane.gateway.site_plan import Step
-from dualplane.schemas.records import OutputRecord
+from dualplane.gateway.state.site_plan import Step
+from dualplane.gateway.state.writer import StateWriter
+from dualplane.schemas.records.cluster import OutputRecord
 
 
-async def tidy_outputs(editor: Editor, queues: OutputQueues) -> None:
+async def tidy_outputs(editor: StateWriter, queues: OutputQueues) -> None:
     if not any(map(_is_untidy, editor.records.of(OutputRecord).values())):
         return
     async with editor.editing():

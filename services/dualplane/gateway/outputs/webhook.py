@@ -10,11 +10,11 @@ from email.utils import parsedate_to_datetime
 
 import httpx
 
-from dualplane.gateway.outputs.parcels import Parcel
+from dualplane.gateway.outputs.parcels import OutputMessage
 from dualplane.gateway.outputs.sink import CALL_TIMEOUT_S, TRIES_IF_BROKEN, Undelivered, describe
-from dualplane.runtime.timing import wall_s
+from dualplane.runtime.service.timing import wall_s
 from dualplane.schemas.limits import KIB
-from dualplane.schemas.outputs import OutputSpec, signing_key
+from dualplane.schemas.site.outputs import OutputSpec, signing_key
 
 _MAX_REPLY_BYTES = 64 * KIB
 _REPLY_BODY_TIMEOUT_S = 1.0
@@ -75,7 +75,7 @@ class Webhook:
         async with self._transport:
             await asyncio.Event().wait()
 
-    async def send(self, parcel: Parcel) -> None:
+    async def send(self, parcel: OutputMessage) -> None:
         timestamp = int(wall_s())
         headers = self._headers | {"webhook-id": parcel.id, "webhook-timestamp": str(timestamp)}
         if self._key:

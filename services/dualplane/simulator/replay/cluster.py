@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from dualplane.policy.job_facts import JobFacts
+from dualplane.policy.jobs.facts import JobFacts
 
 Pools = Mapping[str, Mapping[str, int]]
 """GPUs by tenant and kind."""

@@ -6,10 +6,10 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from dualplane.policy.job_queue import Floor, Host, QueuedJob, Rules, Slot, rank, starts
+from dualplane.policy.jobs.queue import Booking, ClusterState, Host, QueuedJob, Rules, rank, starts
 from dualplane.simulator.replay.cluster import Pools, pool_of
 from dualplane.simulator.replay.knowledge import Forecast, Knowledge
-from dualplane.simulator.replay.workload import Task
+from dualplane.simulator.replay.workload import ReplayJob
 
 
 class Policy(NamedTuple):
@@ -21,7 +21,7 @@ class Policy(NamedTuple):
 
 
 class Run(NamedTuple):
-    task: Task
+    task: ReplayJob
     kind: str
     start_s: float
     end_s: float
@@ -33,7 +33,7 @@ class Run(NamedTuple):
 
 class _Pool:
     def __init__(self, gpus: Mapping[str, int], policy: Policy) -> None:
-        self.floor = Floor(Host(kind, kind, count) for kind, count in gpus.items())
+        self.floor = ClusterState(Host(kind, kind, count) for kind, count in gpus.items())
         self._policy = policy
         self._places: list[tuple[float, str]] = []
         self._queue: list[QueuedJob] = []
@@ -44,7 +44,7 @@ class _Pool:
         self._places.insert(index, place)
         self._queue.insert(index, job)
 
-    def hold_round(self, now_s: float) -> list[Slot]:
+    def hold_round(self, now_s: float) -> list[Booking]:
         slots = list(starts(self.floor, self._queue, now_s, rules=self._policy.rules)) if self._queue else []
         for slot in slots:
             index = bisect_left(self._places, (self._policy.rank(slot.job), slot.job.id))
@@ -52,7 +52,7 @@ class _Pool:
         return slots
 
 
-def simulate(tasks: Sequence[Task], pools: Pools, policy: Policy) -> list[Run]:
+def simulate(tasks: Sequence[ReplayJob], pools: Pools, policy: Policy) -> list[Run]:
     """`tasks` are sorted by submit time. Nothing is preempted."""
     knowledge = policy.knowledge(sorted({kind for pool in pools.values() for kind in pool}))
     by_name = {name: _Pool(gpus, policy) for name, gpus in pools.items()}

@@ -4,13 +4,13 @@ import json
 import math
 from pathlib import Path
 
-from dualplane.schemas.advice import MistakeAt
+from dualplane.forecast.traces.cells import number, required
+from dualplane.forecast.traces.files import lines_of, naming_mistakes
+from dualplane.forecast.traces.tables import Cells, named_cells
 from dualplane.schemas.errors import InvalidInput
-from dualplane.schemas.sheets import stream_table
+from dualplane.schemas.site.advice import MistakeAt
+from dualplane.schemas.site.sheets import stream_table
 from dualplane.simulator.replay.workload import Throughputs
-from dualplane.traces.cells import number, required
-from dualplane.traces.files import lines_of, naming_mistakes
-from dualplane.traces.tables import Cells, named_cells
 
 MOST_GPUS = 1_000_000
 

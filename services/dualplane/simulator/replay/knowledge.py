@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from dualplane.forecast.speeds import Runs, image_slowness
-from dualplane.simulator.replay.workload import Task
+from dualplane.simulator.replay.workload import ReplayJob
 
 _REFIT_GROWTH = 1.05
 _REFIT_RUNS = 20
@@ -18,20 +18,20 @@ _GUESS_S = 600.0
 
 
 class Knowledge(Protocol):
-    def run_s(self, task: Task) -> Mapping[str, float]:
+    def run_s(self, task: ReplayJob) -> Mapping[str, float]:
         """By kind. Asked once, at its submit."""
 
-    def note_end(self, task: Task, kind: str, run_s: float) -> None: ...
+    def note_end(self, task: ReplayJob, kind: str, run_s: float) -> None: ...
 
 
 class Truth:
     def __init__(self, kinds: Sequence[str]) -> None:
         self._kinds = kinds
 
-    def run_s(self, task: Task) -> Mapping[str, float]:
+    def run_s(self, task: ReplayJob) -> Mapping[str, float]:
         return {kind: task.work_s / task.speeds[kind] for kind in self._kinds}
 
-    def note_end(self, task: Task, kind: str, run_s: float) -> None:
+    def note_end(self, task: ReplayJob, kind: str, run_s: float) -> None:
         """There is nothing to learn."""
 
 
@@ -51,12 +51,12 @@ class Forecast:
         self._runs: list[tuple[int, int, float]] = []
         self._refit_at = float(_REFIT_RUNS)
 
-    def run_s(self, task: Task) -> Mapping[str, float]:
+    def run_s(self, task: ReplayJob) -> Mapping[str, float]:
         recent_s = next(filter(None, map(self._recent_s.get, _groups(task))), [_GUESS_S])
         self._told_s[id(task)] = usual_s = statistics.median(recent_s)
         return {kind: usual_s * factor for kind, factor in zip(self._kinds, self._factors_of(task), strict=True)}
 
-    def note_end(self, task: Task, kind: str, run_s: float) -> None:
+    def note_end(self, task: ReplayJob, kind: str, run_s: float) -> None:
         column = self._kinds.index(kind)
         for group in _groups(task):
             self._recent_s[group].append(max(run_s / self._factors_of(task)[column], 1.0))
@@ -64,7 +64,7 @@ class Forecast:
         if len(self._kinds) > 1 and len(self._runs) >= self._refit_at:
             self._refit()
 
-    def _factors_of(self, task: Task) -> list[float]:
+    def _factors_of(self, task: ReplayJob) -> list[float]:
         return self._factors.get(task.program, self._unknown)
 
     def _refit(self) -> None:
@@ -76,6 +76,6 @@ class Forecast:
         self._factors = dict(enumerate(known))
 
 
-def _groups(task: Task) -> tuple[Hashable, ...]:
+def _groups(task: ReplayJob) -> tuple[Hashable, ...]:
     job = task.facts
     return (job.tenant, job.user, job.gpus, job.cpus), (job.tenant, job.user), job.tenant

@@ -1,7 +1,7 @@
 """Simpler policies, for comparison. Each differs from the product's only in what its name says."""
 
-from dualplane.policy.job_queue import QueuedJob, Rules
-from dualplane.policy.job_queue.objective import price
+from dualplane.policy.jobs.queue import QueuedJob, Rules
+from dualplane.policy.jobs.queue.objective import price
 from dualplane.simulator.replay.engine import Policy
 
 _RATHER_NOT = 1e15

@@ -4,14 +4,14 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from dualplane.policy.job_facts import JobFacts
+from dualplane.policy.jobs.facts import JobFacts
 from dualplane.simulator.replay.cluster import Pools, pool_of, whole_gpus
 
 Throughputs = Mapping[str, Mapping[str, float]]
 """By program and kind, in any unit."""
 
 
-class Task(NamedTuple):
+class ReplayJob(NamedTuple):
     facts: JobFacts
     gpus: int
     work_s: float
@@ -24,7 +24,7 @@ class Task(NamedTuple):
         return self.gpus < whole_gpus(self.facts)
 
 
-def tasks_of(jobs: Sequence[JobFacts], pools: Pools, throughputs: Throughputs | None, seed: int = 0) -> list[Task]:
+def tasks_of(jobs: Sequence[JobFacts], pools: Pools, throughputs: Throughputs | None, seed: int = 0) -> list[ReplayJob]:
     """Each job draws a program. One that is wider than its pool runs on what there is, for as much GPU time."""
     kinds = sorted({kind for pool in pools.values() for kind in pool})
     rates = [throughputs[name] for name in sorted(throughputs)] if throughputs else [dict.fromkeys(kinds, 1.0)]
@@ -35,5 +35,5 @@ def tasks_of(jobs: Sequence[JobFacts], pools: Pools, throughputs: Throughputs | 
     for job in jobs:
         gpus = min(whole_gpus(job), widest[pool_of(job, pools)])
         stretch, program = whole_gpus(job) / gpus, chance.randrange(len(speeds))
-        tasks.append(Task(job, gpus, (job.duration_s or 0.0) * stretch, program, speeds[program]))
+        tasks.append(ReplayJob(job, gpus, (job.duration_s or 0.0) * stretch, program, speeds[program]))
     return tasks

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from dualplane.runtime.data import Binding, Caps, Contents, Delivered, Full, Missing, Permission, Permissions
-from dualplane.schemas.disks import DiskReport
-from dualplane.schemas.health import Alarm
-from dualplane.schemas.queues import Cap, Group, Queue
-from dualplane.schemas.records import BrokerRoom
+from dualplane.runtime.data.plane import Binding, Caps, Contents, Delivered, Full, Missing, Permission, Permissions
+from dualplane.schemas.control.hardware import DiskReport
+from dualplane.schemas.records.cluster import BrokerRoom
+from dualplane.schemas.records.health import Alarm
+from dualplane.schemas.wire.queues import Cap, Group, Queue
 
 
 class Stored(NamedTuple):

@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Callable
 
-from dualplane.runtime.control import Changes, Conflict, Entry, Subject
-from dualplane.runtime.nats_users import ADMIN, STORE_OWNER, may_hear, may_send, may_use_store
+from dualplane.runtime.control.nats.users import ADMIN, STORE_OWNER, may_hear, may_send, may_use_store
+from dualplane.runtime.control.plane import Changes, Conflict, Entry, Subject
 from dualplane.schemas.errors import Unavailable
 
 

@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
-from dualplane.runtime.data import PREFETCH, Backlog, Consumer, Delivered, Full, Locked, Sender
+from dualplane.runtime.data.plane import PREFETCH, Consumer, Delivered, Full, Locked, QueueDepth, Sender
 from dualplane.runtime.memory.broker import MemoryBroker, MemoryQueue, Stored
-from dualplane.schemas.checkup import LaneCheck
+from dualplane.schemas.control.checkup import LaneCheck
+from dualplane.schemas.control.heartbeat import LaneReport
 from dualplane.schemas.errors import Unavailable
-from dualplane.schemas.heartbeat import LaneReport
-from dualplane.schemas.queues import Queue
+from dualplane.schemas.wire.queues import Queue
 
 
 class _Lease:
@@ -117,10 +117,10 @@ class MemoryDataPlane:
     async def ping(self) -> None:
         await self.round_trip()
 
-    async def backlog(self, queue: Queue) -> Backlog:
+    async def backlog(self, queue: Queue) -> QueueDepth:
         await self.round_trip()
         found = self.broker.find(queue)
-        return Backlog(len(found.ready), bool(found.consumers))
+        return QueueDepth(len(found.ready), bool(found.consumers))
 
     async def examine(self, *, throughput: bool) -> list[LaneCheck]:
         return []

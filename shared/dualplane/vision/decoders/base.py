@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dualplane.schemas.results import Classification, Detection, Tensor
+from dualplane.schemas.wire.results import Classification, Detection, Tensor
 from dualplane.vision.errors import ModelError
 from dualplane.vision.preprocessing import Floats, Placement, Preprocessing, Size
 

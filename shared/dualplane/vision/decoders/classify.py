@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dualplane.schemas.results import Classification
+from dualplane.schemas.wire.results import Classification
 from dualplane.vision.decoders.base import (
     SCORE_DIGITS,
     Decoder,

@@ -19,12 +19,12 @@ from dualplane.vision.decoders.base import (
 )
 from dualplane.vision.decoders.boxes import corners, pixels_per_unit, report
 from dualplane.vision.decoders.end2end import ends_in_score_and_class
-from dualplane.vision.decoders.pairs import Pair, find_pair
+from dualplane.vision.decoders.pairs import OutputPair, find_pair
 from dualplane.vision.decoders.yolo import is_grid
 from dualplane.vision.labels import COCO_91
 from dualplane.vision.preprocessing import Floats, Placement, Preprocessing
-from dualplane.vision.signature import SIZES_INPUT
 
+SIZES_INPUT = "orig_target_sizes"
 _RTDETR_QUERIES = 300
 _NEARLY_ALL = 0.9
 _FINISHED_OUTPUTS = ("labels", "boxes", "scores")
@@ -41,7 +41,7 @@ def _match_detr(trial: Trial) -> Reading | None:
     return Reading(functools.partial(_decode_detr, pair), logits.shape[1] - 1, is_certain)
 
 
-def _decode_detr(pair: Pair, outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
+def _decode_detr(pair: OutputPair, outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
     return _report_queries(outputs[pair.boxes], softmax(outputs[pair.scores])[:, :-1], placement, reporting)
 
 
@@ -81,7 +81,7 @@ def _match_pair(trial: Trial) -> Reading | None:
 
 
 def _decode_pair(
-    pair: Pair, are_scores: bool, outputs: Outputs, placement: Placement, reporting: Reporting
+    pair: OutputPair, are_scores: bool, outputs: Outputs, placement: Placement, reporting: Reporting
 ) -> Prediction:
     scores = outputs[pair.scores] if are_scores else sigmoid(outputs[pair.scores])
     return _report_queries(outputs[pair.boxes], scores, placement, reporting)

@@ -5,14 +5,14 @@ from typing import NamedTuple
 from dualplane.vision.decoders.base import Trial, is_unit_scale
 
 
-class Pair(NamedTuple):
+class OutputPair(NamedTuple):
     """Positions among the outputs."""
 
     scores: int
     boxes: int
 
 
-def find_pair(trial: Trial) -> Pair | None:
+def find_pair(trial: Trial) -> OutputPair | None:
     """Only the first two outputs count: transformers add their hidden states after them."""
     if len(trial.outputs) < 2:
         return None
@@ -20,9 +20,9 @@ def find_pair(trial: Trial) -> Pair | None:
     if first.ndim != 2 or second.ndim != 2 or len(first) != len(second) or not (first.size and second.size):
         return None
 
-    def likeness(pair: Pair) -> tuple[bool, bool]:
+    def likeness(pair: OutputPair) -> tuple[bool, bool]:
         # With four columns of scores, only names or values tell the two apart.
         return "box" in trial.output_names[pair.boxes].lower(), is_unit_scale(trial.outputs[pair.boxes])
 
-    pairs = [pair for pair in (Pair(0, 1), Pair(1, 0)) if trial.outputs[pair.boxes].shape[1] == 4]
+    pairs = [pair for pair in (OutputPair(0, 1), OutputPair(1, 0)) if trial.outputs[pair.boxes].shape[1] == 4]
     return max(pairs, key=likeness, default=None)

@@ -6,8 +6,9 @@ import importlib.metadata
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from dualplane.schemas.errors import one_line
 from dualplane.vision.decoders.base import Decoder, Outputs, Prediction, Reading, Reporting, Trial
-from dualplane.vision.errors import ModelError, one_line
+from dualplane.vision.errors import ModelError
 from dualplane.vision.preprocessing import Placement, Preprocessing
 
 GROUP = "dualplane.decoders"

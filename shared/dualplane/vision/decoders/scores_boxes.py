@@ -6,7 +6,7 @@ import numpy as np
 
 from dualplane.vision.decoders.base import Decoder, Outputs, Prediction, Reading, Reporting, Trial, is_unit_scale
 from dualplane.vision.decoders.boxes import are_corners, pixels_per_unit, report
-from dualplane.vision.decoders.pairs import Pair, find_pair
+from dualplane.vision.decoders.pairs import OutputPair, find_pair
 from dualplane.vision.preprocessing import Placement, Preprocessing
 
 _MAX_OVERLAP = 0.3
@@ -26,7 +26,9 @@ def _match(trial: Trial) -> Reading | None:
     return Reading(decode, scores.shape[1] - has_background, is_certain=has_background, has_background=has_background)
 
 
-def _decode(pair: Pair, first_class: int, outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
+def _decode(
+    pair: OutputPair, first_class: int, outputs: Outputs, placement: Placement, reporting: Reporting
+) -> Prediction:
     scores, boxes = outputs[pair.scores][:, first_class:], outputs[pair.boxes]
     in_pixels = boxes * pixels_per_unit(boxes, placement)
     return report(in_pixels, scores.max(axis=1), scores.argmax(axis=1), placement, reporting, max_overlap=_MAX_OVERLAP)

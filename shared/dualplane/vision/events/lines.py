@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from dualplane.schemas.results import Event
-from dualplane.schemas.zones import LineSpec, Side
-from dualplane.vision.events.plane import Sighting, offset
+from dualplane.schemas.site.zones import LineSpec, Side
+from dualplane.schemas.wire.results import Event
+from dualplane.vision.events.plane import TrackedBox, offset
 
 MAX_SIDES = 500
 
@@ -13,7 +13,7 @@ _FORGET_S = 30.0
 
 
 def watch_line(
-    name: str, line: LineSpec, before: Sequence[Side], sightings: Sequence[Sighting], now_s: float
+    name: str, line: LineSpec, before: Sequence[Side], sightings: Sequence[TrackedBox], now_s: float
 ) -> tuple[list[Side], list[Event]]:
     start, end = line.points
     sides = {side.track_id: side for side in before}

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dualplane.schemas.zones import Box, Point, Watch
+from dualplane.schemas.site.zones import Box, Point, Watch
 
 
-class Sighting(NamedTuple):
+class TrackedBox(NamedTuple):
     track_id: int
     label: str
     box: Box

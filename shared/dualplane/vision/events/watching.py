@@ -2,11 +2,11 @@
 
 from collections.abc import Container
 
-from dualplane.schemas.results import STILL, Event, Result
-from dualplane.schemas.site import StreamSpec
-from dualplane.schemas.zones import WatchState
+from dualplane.schemas.site.spec import StreamSpec
+from dualplane.schemas.site.zones import WatchState
+from dualplane.schemas.wire.results import STILL, Event, Result
 from dualplane.vision.events.lines import watch_line
-from dualplane.vision.events.plane import Sighting
+from dualplane.vision.events.plane import TrackedBox
 from dualplane.vision.events.zones import OUTAGE_S, cut_short, pass_time, watch_zone
 
 _LONGEST_STEP_S = 3600.0
@@ -23,7 +23,7 @@ def watch(state: WatchState, spec: StreamSpec, result: Result, *, after_outage: 
         state = interrupt(state, max(step_s - OUTAGE_S, 0.0))
     width, height = result.width or 1, result.height or 1
     sightings = [
-        Sighting(
+        TrackedBox(
             each.track_id,
             each.label,
             (each.box[0] / width, each.box[1] / height, each.box[2] / width, each.box[3] / height),

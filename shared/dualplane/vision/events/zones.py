@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from dualplane.schemas.results import Event
-from dualplane.schemas.zones import Occupant, ZoneSpec
-from dualplane.vision.events.plane import Sighting, distance_to_edge, is_inside, overlap
+from dualplane.schemas.site.zones import Occupant, ZoneSpec
+from dualplane.schemas.wire.results import Event
+from dualplane.vision.events.plane import TrackedBox, distance_to_edge, is_inside, overlap
 
 MAX_OCCUPANTS = 200
 OUTAGE_S = 1.0
@@ -24,7 +24,7 @@ _SAME_OBJECT = 0.5
 
 
 def watch_zone(
-    name: str, zone: ZoneSpec, before: Sequence[Occupant], sightings: Sequence[Sighting], now_s: float, step_s: float
+    name: str, zone: ZoneSpec, before: Sequence[Occupant], sightings: Sequence[TrackedBox], now_s: float, step_s: float
 ) -> tuple[list[Occupant], list[Event]]:
     """`step_s` is the time since the last frame."""
     needed = 1 if step_s >= _SLOW_CAMERA_S else _SIGHTINGS_TO_BELIEVE
@@ -66,13 +66,13 @@ def _judge_all(
     return [occupant for occupant, _ in judged if occupant], [event for _, event in judged if event]
 
 
-def _successor(occupant: Occupant, zone: ZoneSpec, unclaimed: dict[int, Sighting]) -> Sighting | None:
+def _successor(occupant: Occupant, zone: ZoneSpec, unclaimed: dict[int, TrackedBox]) -> TrackedBox | None:
     candidates = (sighting for sighting in unclaimed.values() if sighting.counts_for(zone))
     best = max(candidates, key=lambda sighting: overlap(sighting.box, occupant.box), default=None)
     return unclaimed.pop(best.track_id) if best and overlap(best.box, occupant.box) >= _SAME_OBJECT else None
 
 
-def _newcomer(zone: str, sighting: Sighting, now_s: float) -> Occupant:
+def _newcomer(zone: str, sighting: TrackedBox, now_s: float) -> Occupant:
     return Occupant(
         zone=zone,
         track_id=sighting.track_id,
@@ -87,7 +87,7 @@ def _newcomer(zone: str, sighting: Sighting, now_s: float) -> Occupant:
     )
 
 
-def _seen(occupant: Occupant, sighting: Sighting, zone: ZoneSpec, now_s: float) -> Occupant:
+def _seen(occupant: Occupant, sighting: TrackedBox, zone: ZoneSpec, now_s: float) -> Occupant:
     point = sighting.anchor(zone)
     inside = is_inside(point, zone.points)
     outside = not inside and distance_to_edge(point, zone.points) > _EDGE

@@ -1,0 +1,171 @@
+"""The state of the cluster, as `dualplane status` shows it."""
+
+from typing import Self
+
+from dualplane.schemas.api.causes import OTHER
+from dualplane.schemas.api.jobs import Job
+from dualplane.schemas.codec import Value
+from dualplane.schemas.control.heartbeat import DeviceReport, LaneReport
+from dualplane.schemas.control.spool import SpoolReport
+from dualplane.schemas.errors import cause_and_fix
+from dualplane.schemas.records.cluster import Move, ProfileRecord
+
+
+class ServiceStatus(Value):
+    role: str
+    name: str
+    host: str
+    pid: int
+    state: str
+    """`up`, `standby`, `draining`, `drained` or `silent`. The list may grow."""
+    malformed: int
+    metrics_url: str | None
+
+
+class WorkerStatus(ServiceStatus):
+    devices: list[DeviceReport]
+    load: float
+    """The share of its time that its streams ask for."""
+    link_load: float
+    """The same for its lanes, or 0 while their capacity is not known."""
+    lanes: list[LaneReport]
+    streams: int
+
+
+class Latency(Value):
+    """Milliseconds from a frame's sending to its result, on the clock by which its deadline is judged."""
+
+    p50: float
+    p99: float
+
+
+class StreamStatus(Value):
+    name: str
+    model: str
+    delivery: str
+    state: str
+    """`waiting`, `refused`, `paused`, `starting`, `running`, `idle`, `stalled` or `finished`. The list may grow."""
+    since: float | None = None
+    """Unix time. If it is `idle`, nothing has been sent since. If it is `stalled`, frames have waited since."""
+    reason: str | None
+    worker: str | None
+    moving_to: str | None
+    moves: list[Move]
+    """The last few, oldest first, each with its reason."""
+    ingest: str | None
+    camera: str | None
+    """The state of the camera that is its source."""
+    spool: SpoolReport | None = None
+    """For a lossless camera: what waits on its ingest service's disk."""
+    fps: float
+    """As measured at the worker, with frames that were shed or withheld."""
+    allowed_fps: float | None
+    """What its producer is held to, while its worker is overloaded or its tenant is at a limit."""
+    at_limit: bool
+    """It is its tenant's ceiling or bandwidth that holds it back."""
+    outcomes: dict[str, int]
+    """By status, since the present worker took the stream."""
+    reasons: dict[str, int] = {}
+    """Those that were not ok, by `no motion`, `camera down`, `past deadline`, `queue full`, `slowed`, `bad image` or
+    `model failed`. The list may grow."""
+    deadline_ms: float | None = None
+    """None for a lossless stream."""
+    latency_ms: Latency | None = None
+    """Of the frames that ran or were late in the last 10 s."""
+
+
+class ModelStatus(Value):
+    name: str
+    sha256: str
+    service_ms: float | None
+    """The quickest measured time for one frame on one slot."""
+
+
+class ProfileStatus(Value):
+    models: list[str]
+    """The names that its model goes by. With none, it is kept for a while in case the model comes back."""
+    profile: ProfileRecord
+
+
+class Profiles(Value):
+    profiles: list[ProfileStatus]
+
+
+class TenantStatus(Value):
+    name: str
+    guaranteed: float
+    """This, `ceiling` and `used` are shares of the workers' capacity as it is now."""
+    weight: float
+    ceiling: float
+    used: float
+    bytes_per_s: float
+    streams: int
+    max_queued: int | None = None
+    """The bytes that may wait on each broker: as the site file sets them, or else its part of the broker's memory."""
+    max_queued_on_disk: int | None = None
+    """Beside a default `max_queued`, its part of the broker's disk."""
+    max_queued_is_default: bool = False
+
+
+class SubscriptionStatus(Value):
+    name: str
+    pattern: str
+    queue: str
+    """What a plain AMQP client consumes."""
+    backlog: int | None = None
+    """Messages that no reader has acknowledged, each with one or more results. None if no broker has told."""
+    backlog_bytes: int | None = None
+    """Of those that wait on the broker."""
+    fill: float | None = None
+    """Those bytes as a share of its bound. At 1 it holds back lossless streams, and loses live results."""
+    has_reader: bool | None = None
+    reader_host: str | None = None
+    owner: str | None = None
+    """The name or else the id of its token, or `admin`. None while the first subscriber token to ask may take it."""
+
+
+class SubscriptionList(Value):
+    subscriptions: list[SubscriptionStatus]
+
+
+class Problem(Value):
+    """One cause, however much it hits."""
+
+    subject: str
+    message: str
+    """What is wrong."""
+    fix: str = ""
+    """What to do about it."""
+    cause: str = OTHER
+    """Its kind, such as `camera` or `disk_full`. The list may grow."""
+    since: float | None = None
+    """Unix time. Every problem in the status has it."""
+    tenant: str | None = None
+    """Whose it is. None for a problem of the cluster's own."""
+    streams: list[str] = []
+    """Those that suffer from it."""
+    subscription: str | None = None
+    """The durable subscription that is the cause."""
+
+    @classmethod
+    def of(cls, subject: str, line: str, otherwise: str = "see its log", *, cause: str = OTHER) -> Self:
+        message, fix = cause_and_fix(line, otherwise)
+        return cls(subject=subject, message=message, fix=fix, cause=cause)
+
+    def __str__(self) -> str:
+        return f"{self.subject}: {self.message}; {self.fix}"
+
+
+class Status(Value):
+    workers: list[WorkerStatus]
+    services: list[ServiceStatus]
+    """Every service but the workers."""
+    streams: list[StreamStatus]
+    models: list[ModelStatus]
+    tenants: list[TenantStatus]
+    subscriptions: list[SubscriptionStatus]
+    jobs: list[Job]
+    """Those that have not ended."""
+    problems: list[Problem]
+    stale_since: float | None = None
+    """Unix time. While the gateway cannot hear NATS, the figures are as they were then."""

@@ -1,0 +1,70 @@
+"""What `dualplane doctor` asks of the services, and what it is told."""
+
+from typing import ClassVar, Literal
+
+from dualplane.schemas.api.bodies import Broker
+from dualplane.schemas.api.status import Problem
+from dualplane.schemas.codec import Message, Value
+from dualplane.schemas.control.hardware import Nic
+from dualplane.schemas.control.heartbeat import LaneReport
+
+Depth = Literal["clock", "links", "throughput"]
+"""Each includes those before it."""
+
+
+class LaneCheck(LaneReport):
+    nic: Nic | None = None
+    tested_send_bytes_per_s: float | None = None
+    tested_receive_bytes_per_s: float | None = None
+    """What a test got through, beside the streams."""
+    test_failure: str | None = None
+
+
+class DeviceCheck(Value):
+    id: str
+    name: str
+    failure: str | None = None
+    """Without one, it has just run a small model and given the right answer."""
+
+
+class Findings(Value):
+    management: Nic | None = None
+    """The interface that leads to NATS."""
+    lanes: list[LaneCheck] = []
+    devices: list[DeviceCheck] = []
+
+
+class Examine(Message):
+    """From a gateway to any service."""
+
+    kind: ClassVar[str] = "examine"
+    ticket: str
+    gateway: str
+    depth: Depth
+
+
+class Examined(Message):
+    kind: ClassVar[str] = "examined"
+    ticket: str
+    now: float
+    """Unix time, by the service's clock."""
+    findings: Findings = Findings()
+
+
+class ServiceCheck(Findings):
+    role: str
+    name: str
+    host: str
+    answered: bool = True
+    round_trip_s: float | None = None
+    """From the gateway, through NATS."""
+    skew_s: float | None = None
+    """How far its clock is ahead of the gateway's, give or take half the round trip."""
+
+
+class Checkup(Value):
+    services: list[ServiceCheck]
+    broker: Broker | None
+    alarms: list[str]
+    warnings: list[Problem]
+    problems: list[Problem]

@@ -1,0 +1,167 @@
+"""What each service says of itself, four times a second."""
+
+from typing import ClassVar, Literal
+
+from dualplane.schemas.api.usage import Used as Used
+from dualplane.schemas.codec import Message, Value
+from dualplane.schemas.control.hardware import DiskReport
+from dualplane.schemas.control.jobs import JobReport
+from dualplane.schemas.control.spool import SpoolReport
+
+StreamState = Literal["starting", "standby", "running", "finished", "failed"]
+"""`standby` is warm, and waiting for another worker's lease."""
+CapacitySource = Literal["set", "nic", "learned"]
+
+BACKLOG_FRAMES = 8
+"""A lossless stream whose worker holds this many would take more if it could."""
+RECENT_S = 10.0
+"""What a worker says of a stream's latency and losses covers this long."""
+
+
+class Usage(Value):
+    """How a model has run on one device of late."""
+
+    service_s: float
+    """For how long one frame occupies one of the device's slots."""
+    batch: float = 1.0
+    """The mean size of the batches that this was measured on."""
+    frames: int = 0
+    """Since it was loaded. With none, `service_s` is from the warm-up."""
+    memory_bytes: int | None = None
+    """GPU: what loading and warming it took."""
+
+
+class ModelReport(Value):
+    identity: str
+    state: Literal["loading", "ready", "failed"]
+    service_s: float | None = None
+    """Measured time for which one frame occupies one of the worker's slots, over all its devices."""
+    reason: str | None = None
+    devices: dict[str, Usage] = {}
+    """By device id."""
+    lacks_memory: bool = False
+    """It is not loaded, because a GPU is full."""
+    profiled: bool = False
+    """Whether the worker has been told its costs."""
+
+
+class RecentLosses(Value):
+    """Of one stream, in the last seconds."""
+
+    frames: int
+    """All that got an outcome."""
+    lost: dict[str, int]
+    """Those that were shed, bad or failed, by their short reason."""
+    overdue: float = 0.0
+    """The share that ran, but ended after the deadline."""
+    fault: str | None = None
+    """The result's reason, for the last that was bad or failed."""
+
+
+class StreamReport(Value):
+    stream: str
+    epoch: int
+    state: StreamState
+    reason: str | None = None
+    fps: float = 0.0
+    bytes_per_s: float = 0.0
+    """Both as the producer offers them, with what is shed or withheld."""
+    allowed_fps: float | None = None
+    """Worker: what the stream is held to, while it cannot be given all."""
+    at_limit: bool = False
+    """Worker: the cause is its tenant's ceiling or bandwidth, and not a lack of room."""
+    extra_s: float = 0.0
+    """Worker: the time that the second stage, and decoding large images, add to each frame."""
+    decode_cores: float | None = None
+    """Ingest: the processor time that reading the source takes, in seconds a second."""
+    camera: str | None = None
+    """Ingest: the camera's state."""
+    spool: SpoolReport | None = None
+    """Ingest: for a lossless camera."""
+    held: int = 0
+    """Worker: frames taken from the broker and not yet acknowledged. Ingest: 1 while the broker has one to confirm."""
+    quiet_s: float | None = None
+    """Worker: since it last published an outcome, if it ever has."""
+    outcomes: dict[str, int] = {}
+    """By status, since this worker took the stream."""
+    reasons: dict[str, int] | None = None
+    """Worker: those that were not ok, by their short reason."""
+    latency_ms: tuple[float, float] | None = None
+    """Worker: the median and the 99th percentile. A pair costs each listener less to read than a model."""
+    losses: RecentLosses | None = None
+    """Worker: only while there are any."""
+
+
+class DeviceHealth(Value):
+    """A GPU may tell any of these, or none."""
+
+    memory_bytes: int | None = None
+    memory_used_bytes: int | None = None
+    temperature_c: float | None = None
+    power_w: float | None = None
+    throttled: bool | None = None
+
+
+class DeviceReport(Value):
+    id: str
+    name: str
+    """Devices of one name are taken to be equally fast, and share their profiles."""
+    slots: int
+    """How many batches run at once."""
+    health: DeviceHealth = DeviceHealth()
+    fault: str | None = None
+    """Why it is no longer used."""
+
+
+class LaneReport(Value):
+    broker: str
+    address: str
+    interface: str | None = None
+    connections: int = 1
+    up: bool = True
+    reason: str | None = None
+    """Why it is down."""
+    capacity_bytes_per_s: float | None = None
+    capacity_from: CapacitySource | None = None
+    received_bytes_per_s: float = 0.0
+    sent_bytes_per_s: float = 0.0
+    round_trip_s: float | None = None
+    delay_s: float = 0.0
+    """How long a message now queues behind frames."""
+
+
+class Heartbeat(Message):
+    kind: ClassVar[str] = "heartbeat"
+    role: str
+    name: str
+    host: str
+    pid: int
+    metrics_url: str | None = None
+    leaving: bool = False
+    """It was asked to stop, and wants its streams taken."""
+    gone: bool = False
+    """The last heartbeat of a service that stops in good order."""
+    malformed: int = 0
+    """Messages that this process could not read, and dropped."""
+    problems: list[str] = []
+    cores: int = 1
+    """Ingest: how many it may use."""
+    chores: float = 0.0
+    """Worker: the share of its processor time that its event loop takes."""
+    lanes: list[LaneReport] = []
+    link_down: bool = False
+    """It cannot work: a worker reaches no broker, or a runner no Docker."""
+    broker_outage: str | None = None
+    store_outage: str | None = None
+    """Why it cannot use RabbitMQ, and the store."""
+    devices: list[DeviceReport] = []
+    models: list[ModelReport] = []
+    streams: list[StreamReport] = []
+    jobs: list[JobReport] = []
+    disks: list[DiskReport] = []
+    memory_bytes: int = 0
+    """Runner: what its jobs may use together. Its cores and GPUs are its `devices`."""
+    used: dict[str, Used] = {}
+    """Worker or runner: by tenant, since it started."""
+    started_at: float = 0.0
+    """Worker: in Unix time."""

@@ -1,0 +1,127 @@
+"""What the scheduler, the runners, the gateway and the ingest service say to each other about jobs."""
+
+from typing import ClassVar, Literal, Self
+
+from pydantic import Field, ValidationError
+
+from dualplane.schemas.api.jobs import ContainerWork
+from dualplane.schemas.codec import Message, Value
+from dualplane.schemas.records.jobs import Attempt
+from dualplane.schemas.wire.results import Result
+
+LEASE_S = 50.0
+"""A runner's jobs are paused this long after it last reached NATS."""
+KILL_AFTER_S = LEASE_S + 20.0
+"""And killed after this long, if the cluster seems to go on without it."""
+
+Interruption = Literal["stopped", "lease", "restart"]
+"""Its runner told it to stop, its lease ran out, or Docker or the box restarted."""
+
+
+class JobReport(Value):
+    """In a runner's heartbeat, for each container that it has, until it is told to remove it."""
+
+    job: str
+    attempt: int
+    state: Literal["starting", "running", "stopping", "ended"]
+    exit_code: int | None = None
+    """None for one that ended without having started."""
+    reason: str | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    interrupted: Interruption | None = None
+    """Why it did not run to its own end. Its exit code then says nothing."""
+
+    @property
+    def has_finished(self) -> bool:
+        """It ran to its own end, good or bad."""
+        return self.state == "ended" and self.exit_code is not None and not self.interrupted
+
+
+class JobAssignment(Value):
+    job: str
+    tenant: str
+    attempt: Attempt
+    work: ContainerWork
+    sealed: bytes | None = Field(None, repr=False)
+    """Its variables."""
+
+
+class JobAssignmentUpdate(Message):
+    """The difference between what a runner reported and what it should hold. Safe to repeat."""
+
+    kind: ClassVar[str] = "job-orders"
+    v: ClassVar[int] = 2
+    start: list[JobAssignment] = []
+    remove: dict[str, int] = {}
+    """By job, the attempt up to which its containers are to be stopped and removed, and never started again."""
+    keep_finished: list[str] = []
+    """Jobs in `remove` whose ending still counts. If one has finished by itself, it stays and is reported."""
+
+    @property
+    def least_v(self) -> int:
+        return 2 if any(duty.sealed for duty in self.start) else 1
+
+
+class HeldAttempt(Value):
+    job: str
+    number: int
+    image: str
+
+
+class CheckAttempts(Message):
+    """From a runner, which may not read the store, to the schedulers and gateways."""
+
+    kind: ClassVar[str] = "check-attempts"
+    runner: str
+    ticket: str
+    attempts: list[HeldAttempt]
+
+
+class AttemptsChecked(Message):
+    """What the store said of those attempts after the question had arrived."""
+
+    kind: ClassVar[str] = "attempts-checked"
+    ticket: str
+    superseded: list[HeldAttempt] = []
+    forbidden_images: list[str] = []
+
+
+class LogSize(Value):
+    """The gateway's answer to a piece of a container's output. The next piece starts there."""
+
+    size: int
+
+
+_SOURCE_PREFIX = "~job:"
+
+
+def job_source(job: str, take: str | None) -> str:
+    return f"{_SOURCE_PREFIX}{job}:{take or ''}"
+
+
+class Cue(Value):
+    skip: int
+    """So many frames have their results already."""
+    fps: float | None
+    size_bytes: int
+    starts_at: float = 0.0
+    """The Unix time that the video's start is given, which is the same whenever it is read."""
+
+
+class Mark(Value):
+    """A frame's `meta`. After the last frame comes one without an image, which is the end."""
+
+    frame: int
+    offset_s: float = 0.0
+    expected: int | None = None
+    is_end: bool = False
+    failure: str | None = None
+
+    @classmethod
+    def of(cls, result: Result) -> Self | None:
+        """None for an outcome that only reports a gap."""
+        try:
+            return cls.model_validate(result.meta)
+        except ValidationError:
+            return None

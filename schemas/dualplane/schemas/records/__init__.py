@@ -1,0 +1,1 @@
+"""What the cluster stores in the control plane, one record a key."""

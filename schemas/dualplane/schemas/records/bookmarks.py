@@ -1,0 +1,70 @@
+"""Where a recording stands, so that any ingest service can go on with it in the same run."""
+
+from typing import ClassVar
+
+from dualplane.schemas.codec import Value
+from dualplane.schemas.records.base import Record
+from dualplane.schemas.wire.frames import SendPosition
+
+
+class PicturePosition(Value):
+    """One picture of a recording."""
+
+    lap_s: float = 0.0
+    """How much footage had been played when the recording last began again."""
+    offset_s: float = 0.0
+    file: bytes | None = None
+    """An image's name, as the file system has it."""
+
+    @property
+    def elapsed_s(self) -> float:
+        return self.lap_s + self.offset_s
+
+
+class GateTimes(Value):
+    """What the motion gate remembers, beside the picture that it compares with."""
+
+    moved_s: float
+    passed_s: float
+    frames_since_motion: int
+
+
+class GateState(Value):
+    reference: PicturePosition
+    times: GateTimes
+
+
+class Sampling(Value):
+    """The options that decide which picture a `seq` stands for."""
+
+    fps: float | None
+    loop: bool
+
+
+class Playhead(Value):
+    place: PicturePosition = PicturePosition()
+    """The next picture to send."""
+    gate: GateState | None = None
+    finished: bool = False
+    """The last picture has been sent as the last. `place` is where it would go on if it were told to loop."""
+    fault: str | None = None
+    """What is missing from the recording, once that is known."""
+
+
+class BookmarkRecord(Record):
+    """Its name is the stream's. The ingest service that holds the stream's lease writes it."""
+
+    kind: ClassVar[str] = "bookmark"
+    source: str
+    fingerprint: str
+    writer: str
+    saved_at: float
+    started_at: float
+    """Both in Unix time. The second is when the recording's first picture counts as captured."""
+    position: SendPosition
+    playhead: Playhead = Playhead()
+    sampling: Sampling
+    horizon: int = 0
+    """A frame below this `seq` may have been sent with `sampling`, and is the same frame when it is sent again."""
+    stopped: bool = False
+    """The writer sent nothing after it wrote this."""

@@ -1,0 +1,293 @@
+"""What the cluster stores in the control plane, one record a key."""
+
+import hashlib
+from functools import cached_property
+from typing import Annotated, ClassVar, Literal, NamedTuple
+
+from pydantic import Field, PositiveFloat
+
+from dualplane.schemas.api.usage import Used
+from dualplane.schemas.codec import Value
+from dualplane.schemas.records.admin_token import AdminTokenRecord
+from dualplane.schemas.records.base import DesiredRecord as DesiredRecord
+from dualplane.schemas.records.base import Record as Record
+from dualplane.schemas.records.base import RecordWithSecrets
+from dualplane.schemas.records.bookmarks import BookmarkRecord
+from dualplane.schemas.records.health import OnsetRecord, ServiceRecord
+from dualplane.schemas.records.jobs import LIVE_JOB_RECORDS, ImageRecord, PastJob
+from dualplane.schemas.records.profiles import Cost, Sample
+from dualplane.schemas.site.models import ModelOptions
+from dualplane.schemas.site.outputs import OutputSpec, Selection
+from dualplane.schemas.site.spec import Delivery, StreamSpec
+from dualplane.schemas.site.tenants import TenantSpec
+
+Role = Literal["admin", "producer", "subscriber"]
+
+MAX_CURSOR_HOLES = 16
+
+
+class TenantRecord(DesiredRecord):
+    kind: ClassVar[str] = "tenant"
+    spec: TenantSpec = TenantSpec()
+
+
+class ModelRecord(DesiredRecord):
+    kind: ClassVar[str] = "model"
+    source: str
+    sha256: str
+    options: ModelOptions
+    decoder: str | None = None
+    """As it turned out when the model was tried."""
+    finds: tuple[str, ...] | None = None
+    """The labels of its detections, if those are known."""
+
+    @cached_property
+    def identity(self) -> str:
+        """Equal for two records exactly when they give the same answers."""
+        options = self.options.model_dump_json(exclude_defaults=True)
+        return hashlib.sha256(f"{self.sha256}{options}".encode()).hexdigest()[:16]
+
+
+class StreamRecord(RecordWithSecrets, DesiredRecord):
+    kind: ClassVar[str] = "stream"
+    spec: StreamSpec
+    drawn_zones: tuple[str, ...] = ()
+    """Those of its zones that come from the dashboard, and not from a site file."""
+
+
+class SubscriptionRecord(DesiredRecord):
+    kind: ClassVar[str] = "subscription"
+    pattern: str
+    every_tenant: bool = False
+    """It is one tenant's part of a subscription to all. A new tenant gets a part too."""
+    owner: str | None = None
+    """The id of the token that made it, took it or was given it."""
+    owner_name: str | None = None
+    """From the site file, instead: it belongs to whichever of the tenant's tokens has this name."""
+
+
+class OutputRecord(RecordWithSecrets, DesiredRecord):
+    kind: ClassVar[str] = "output"
+    pattern: str
+    spec: OutputSpec
+    queue_number: int | None = None
+    earlier: tuple[Selection, ...] = ()
+    """What it selected before its edits, oldest first, for as long as those queues hold anything."""
+
+    @property
+    def selection(self) -> Selection:
+        events = tuple(sorted(set(self.spec.events)))
+        return Selection(pattern=self.pattern, events=events, send=self.spec.send, number=self.queue_number)
+
+    @property
+    def selections(self) -> tuple[Selection, ...]:
+        """Oldest first. Only the queue of the last still fills."""
+        return (*self.earlier, self.selection)
+
+
+class Hole(NamedTuple):
+    """Frames of which a reader has had no outcome. With a reason, they were dropped unless their results come."""
+
+    first: int
+    before: int
+    reason: str | None = None
+
+
+class RunPosition(Value):
+    """A reader has handled each frame below `next_seq` that is not in a hole."""
+
+    stream: str
+    run: str
+    next_seq: int
+    leg: int = 0
+    holes: Annotated[list[Hole], Field(max_length=MAX_CURSOR_HOLES)] | None = None
+    """Absent in the first format, which has a position for each leg instead."""
+
+
+class CursorRecord(Record):
+    """Where a durable subscription's reader stood when it last closed in good order."""
+
+    kind: ClassVar[str] = "cursor"
+    positions: list[RunPosition]
+
+
+class RetiredQueue(Record):
+    """A stream's frame queue that is to be closed out and deleted. Any gateway finishes that if the first cannot."""
+
+    kind: ClassVar[str] = "retired"
+    delivery: Delivery
+    at: float
+
+
+class TokenRecord(Record):
+    """Its name is the token's id. The token itself is not stored."""
+
+    kind: ClassVar[str] = "token"
+    label: str | None
+    role: Role
+    tenant: str | None
+    """None for an admin of the whole cluster."""
+    sha256: str
+    created_at: float
+
+
+class DrainRecord(Record):
+    """The worker of this name is to have no streams."""
+
+    kind: ClassVar[str] = "drain"
+
+
+class LeaderRecord(Record):
+    kind: ClassVar[str] = "leader"
+    holder: str
+
+
+class SweepRecord(Record):
+    """How far the marks of deletions have been taken out of the store. Only gateways write it."""
+
+    kind: ClassVar[str] = "sweep"
+    swept: int
+    """A revision. The marks up to it are gone."""
+    due: int
+    """Those up to this one were there at the Unix time `at`, and go next."""
+    at: float
+
+
+class ScrubRecord(Record):
+    """The store's files hold no secret in clear any more. Only gateways write it."""
+
+    kind: ClassVar[str] = "scrub"
+    at: float
+
+
+class Move(Value):
+    source: str
+    target: str
+    reason: str
+    at: float
+    """Unix time."""
+
+
+class Assignment(Record):
+    """Who runs a stream. Only the scheduler writes these."""
+
+    kind: ClassVar[str] = "assignment"
+    worker: str | None = None
+    move: Move | None = None
+    """The move that is under way. Its target is reserved, and stands by with the model warm."""
+    moves: tuple[Move, ...] = ()
+    """The last few, planned or not, oldest first."""
+    ingest: str | None = None
+    admitted_fps: float | None = None
+    """The rate that it has reserved. Once admitted, a stream that loses its worker takes any other, even a busy one."""
+    refused: bool = False
+    """It has no worker, or not its whole rate, and will not until the cluster or the stream changes."""
+    paused: bool = False
+    """It is refused because what it had borrowed was taken back. Its frames wait on the broker."""
+    reason: str | None = None
+    finished_source: str | None = None
+    """The source that was played to its end, and is not to be played again."""
+
+    @property
+    def admitted(self) -> bool:
+        return self.admitted_fps is not None
+
+
+class ProfileRecord(Record):
+    """How one model runs on one kind of device. Its name is `IDENTITY/DEVICE`, and only predictors write these."""
+
+    kind: ClassVar[str] = "profile"
+    identity: str
+    device: str
+    """The device's name."""
+    method: int
+    """The version of the way of timing. A profile from an earlier one is measured again."""
+    samples: list[Sample] = []
+    """The first is of the model as it is configured. With none, `fitted` is an estimate from other profiles."""
+    fitted: Cost
+    correction: PositiveFloat = 1.0
+    """Live frames took this many times what `fitted` says."""
+    batch: PositiveFloat = 1.0
+    """The mean size of the batches that those frames came in."""
+    measured_at: float
+    """Unix time. For an estimate, that of the newest profile behind it."""
+    used_at: float
+    """When it was last corrected, or its model and its device were last seen together, to within a day."""
+
+    @property
+    def cost(self) -> Cost:
+        return self.fitted.times(self.correction)
+
+    @property
+    def service_s(self) -> float:
+        return self.cost.of(self.batch) / self.batch
+
+
+class UsageRecord(Record):
+    """What tenants used on a day that is over. Only schedulers write these."""
+
+    kind: ClassVar[str] = "usage"
+    day: str
+    """In UTC, as `2026-03-31`."""
+    tenants: dict[str, Used] = {}
+
+
+class MeterReading(Value):
+    """The counters of one worker's process."""
+
+    started_at: float
+    heard_at: float
+    """Both in Unix time."""
+    used: dict[str, Used]
+
+
+class MeterRecord(UsageRecord):
+    """The day that is being booked, with the counters that have been."""
+
+    kind: ClassVar[str] = "meter"
+    readings: dict[str, MeterReading] = {}
+    forgotten_until: float | None = None
+    """The latest start of any process whose reading was dropped."""
+
+
+class BrokerRoom(Record):
+    """What the smallest node of RabbitMQ has, from which the default `max_queued` follows. Gateways write it."""
+
+    kind: ClassVar[str] = "broker_room"
+    name: str = "least"
+    memory_bytes: int
+    """With more in use it raises an alarm."""
+    disk_bytes: int | None = None
+    """What is free above its reserve, if it tells."""
+
+
+def profile_name(identity: str, device_name: str) -> str:
+    return f"{identity}/{device_name}"
+
+
+RECORDS: tuple[type[Record], ...] = (
+    TenantRecord,
+    ModelRecord,
+    StreamRecord,
+    SubscriptionRecord,
+    OutputRecord,
+    CursorRecord,
+    RetiredQueue,
+    BrokerRoom,
+    TokenRecord,
+    AdminTokenRecord,
+    DrainRecord,
+    ServiceRecord,
+    OnsetRecord,
+    LeaderRecord,
+    SweepRecord,
+    ScrubRecord,
+    Assignment,
+    BookmarkRecord,
+    ProfileRecord,
+    UsageRecord,
+    MeterRecord,
+    ImageRecord,
+    *LIVE_JOB_RECORDS,
+    PastJob,
+)

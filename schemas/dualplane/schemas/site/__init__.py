@@ -1,0 +1,1 @@
+"""The site file: what it may contain, and how it is read."""

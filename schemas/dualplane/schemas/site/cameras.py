@@ -1,0 +1,133 @@
+"""How a stream's source is read, and how a camera's URL is taken apart and shown."""
+
+import re
+from typing import Annotated, Any, Literal, NamedTuple
+from urllib.parse import unquote
+
+from pydantic import Field, model_validator
+
+from dualplane.schemas.codec import Value
+from dualplane.schemas.site.secrets import Secret
+from dualplane.schemas.units import Fraction, Seconds
+
+CameraState = Literal["connecting", "online", "silent", "frozen", "unauthorized", "unreachable", "unreadable"]
+
+CAMERA_MAX_SIDE = 1280
+_SCHEMES = ("rtsp", "rtsps", "http", "https")
+_URL = re.compile(r"\s*([a-z][a-z0-9+.-]*)://(.*?)\s*", re.IGNORECASE | re.DOTALL)
+_MISTYPED_URL = re.compile(r"\s*((rtsps?|https?)(:|;?//)|[^/\s:]+:\S*@)", re.IGNORECASE)
+_USB = re.compile(r"/dev/(video\d+|v4l/by-(id|path)/[^/]+)")
+_PLACE = re.compile(r"(?P<host>\[[0-9a-f:.]+(%\w+)?\]|[\w-]+(\.[\w-]+)*\.?)(:(?P<port>\d{1,5}))?([/?].*)?", re.I)
+_ADDRESS = re.compile(r"\[.*|\d+(\.\d+){3}|localhost")
+_USE_THE_FIELDS = "take the login out of the URL, and use username: and password:"
+
+
+class MotionOptions(Value):
+    sensitivity: Fraction = 0.5
+    """Higher notices smaller and fainter changes."""
+    recheck: Annotated[Seconds, Field(le=3600)] = 5.0
+    """A frame is run at least this often, whatever moves."""
+
+
+class SourceOptions(Value):
+    source: str | None = Field(None, repr=False)
+    """A camera's URL, a USB device, a video file or a folder of images. Without it, a producer pushes the frames."""
+    username: str | None = None
+    password: Secret | None = Field(None, repr=False)
+    transport: Literal["tcp", "udp"] = "tcp"
+    """How RTSP carries the video."""
+    verify_tls: bool = True
+    """Whether the certificate of an `rtsps` or `https` camera must be trusted."""
+    max_side: Annotated[int, Field(ge=32, le=16384)] | None = None
+    """Frames are shrunk to this longest side. By default a camera's are to 1280, and a file's are not."""
+    motion: bool | MotionOptions = False
+    """Run the model only on frames in which something moves. The others are `still`."""
+
+    @property
+    def motion_options(self) -> MotionOptions | None:
+        return MotionOptions() if self.motion is True else self.motion or None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _move_login_out_of_url(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or not isinstance(source := fields.get("source"), str):
+            return fields
+        if not (url := _URL.fullmatch(source)):
+            if _MISTYPED_URL.match(source):
+                raise ValueError("the source looks like a mistyped URL; write it as rtsp://HOST/PATH")
+            return fields
+        if (scheme := url[1].lower()) not in _SCHEMES:
+            raise ValueError("a source's URL must start with rtsp://, rtsps://, http:// or https://; or give a path")
+        login, place = _read_url(url[2], has_password=fields.get("password") is not None)
+        username, _, password = login.partition(":")
+        moved = {"source": f"{scheme}://{place}"}
+        for key, text in (("username", username), ("password", password)):
+            if text:
+                moved[key] = _unescaped(text)
+                if fields.get(key) not in (None, moved[key]):
+                    raise ValueError(f"the {key} is given both in the URL and by itself; remove the one in the URL")
+        return fields | moved
+
+
+def is_camera(source: str) -> bool:
+    url = _URL.fullmatch(source)
+    return url[1].lower() in _SCHEMES if url else bool(_USB.fullmatch(source))
+
+
+def shown(source: str) -> str:
+    """Safe to print: without a login or a query, or the settings that some cameras take in their path."""
+    if not (url := _URL.fullmatch(source)):
+        return "..." if _MISTYPED_URL.match(source) else source
+    try:
+        place = _read_url(url[2], has_password=False).place
+    except ValueError:
+        return f"{url[1]}://..."
+    plain = re.sub(r"(\?|(?<=/)[^/?]*[=@:&;]).*", lambda cut: "?..." if cut[1] == "?" else "...", place)
+    return f"{url[1]}://{plain}"
+
+
+class _Reading(NamedTuple):
+    login: str
+    place: str
+
+
+def _read_url(rest: str, *, has_password: bool) -> _Reading:
+    """People paste passwords unescaped, so any `@` may be the one that ends the login."""
+    ends = [at for at, character in enumerate(rest) if character == "@"]
+    readings = [_Reading("", rest), *(_Reading(rest[:at], rest[at + 1 :]) for at in ends)]
+    readings = [reading for reading in readings if _is_possible(reading)]
+    if not readings:
+        raise ValueError("the URL has no valid host and port, or has a space or a '#'; write rtsp://HOST:PORT/PATH")
+    likeliest = max(_host_likeness(reading) for reading in readings)
+    best = [reading for reading in readings if _host_likeness(reading) == likeliest]
+    # In `//cam:80/still?user=me@example.org`, the likeliest host is not the camera, and must not get a login.
+    may_be_in_query = best[0] != readings[0] and likeliest == 1 and re.search(r"\?.*=", best[0].login)
+    if len(best) == 1 and not may_be_in_query:
+        return best[0]
+    if has_password and not readings[0].login:
+        return readings[0]
+    raise ValueError(f"it is not clear where the URL's password ends; {_USE_THE_FIELDS} (an @ in a path is %40)")
+
+
+def _is_possible(reading: _Reading) -> bool:
+    place = _PLACE.fullmatch(reading.place)
+    if not place or not 0 < int(place["port"] or 1) < 2**16 or not reading.place.isprintable():
+        return False
+    # A fragment means nothing to a camera, so a '#' is part of a password, or of the query that holds one.
+    return not re.search(r"[# ]", reading.place.partition("=")[0]) and not re.match(r"[^:]*[/?]", reading.login)
+
+
+def _host_likeness(reading: _Reading) -> int:
+    place = _PLACE.fullmatch(reading.place)
+    host = place["host"] if place else ""
+    return 2 if _ADDRESS.fullmatch(host) else int("." in host)
+
+
+def _unescaped(text: str) -> str:
+    """Text that no encoder could have written is taken as it stands."""
+    plain = unquote(text)
+    if plain == text or re.search(r"%(?![0-9a-fA-F]{2})", text) or "\ufffd" in plain or not plain.isprintable():
+        return text
+    if re.search(r"[#/?@]", text):
+        raise ValueError(f"the URL's login is only partly percent-encoded; {_USE_THE_FIELDS}")
+    return plain

@@ -1,0 +1,182 @@
+"""Where events go, and what became of them."""
+
+import base64
+import re
+from typing import Annotated, Literal, NamedTuple, Self
+from urllib.parse import unquote, urlsplit, urlunsplit
+
+from pydantic import Field, JsonValue, field_validator, model_validator
+
+from dualplane.schemas.codec import Value
+from dualplane.schemas.site.secrets import Secret
+
+EventType = Literal["enter", "leave", "dwell", "cross", "camera"]
+
+_PORTS = {"http": 80, "https": 443, "mqtt": 1883, "mqtts": 8883}
+_KEY_PREFIX = "whsec_"
+
+
+class Endpoint(NamedTuple):
+    url: str
+    """Without credentials, though its path may still hold a token."""
+    host: str
+    port: int
+    is_mqtt: bool
+    is_tls: bool
+    username: str | None
+    password: str | None
+
+
+def parse_endpoint(url: str) -> Endpoint:
+    """Its errors repeat no part of the URL."""
+    form = "not a valid URL; write https://HOST/PATH or mqtt://HOST:PORT, and put any login in username and password"
+    try:
+        parts = urlsplit(url.strip())
+        port, host = parts.port, (parts.hostname or "").encode("idna").decode()
+    except ValueError:
+        raise ValueError(form) from None
+    is_host = re.fullmatch(r"[\w.:%-]+", host) and port != 0
+    if parts.scheme not in _PORTS or not is_host or not url.strip().isprintable():
+        raise ValueError(form)
+    is_mqtt, rest = parts.scheme.startswith("mqtt"), parts.path + parts.query + parts.fragment
+    if "@" in rest and (is_mqtt or ":" in parts.netloc or parts.fragment):
+        raise ValueError("an '@' comes after the host; put a login in username and password, or write it as %40")
+    if is_mqtt and rest.strip("/"):
+        raise ValueError("an MQTT address has no path; put the prefix in topic")
+    bare = urlunsplit((parts.scheme, parts.netloc.rpartition("@")[2], parts.path, parts.query, ""))
+    username, password = (part and unquote(part) for part in (parts.username, parts.password))
+    return Endpoint(bare, host, port or _PORTS[parts.scheme], is_mqtt, parts.scheme.endswith("s"), username, password)
+
+
+def signing_key(secret: str) -> bytes:
+    if not secret.startswith(_KEY_PREFIX):
+        return secret.encode()
+    encoded = secret.removeprefix(_KEY_PREFIX).rstrip("=")
+    try:
+        return base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
+    except ValueError:
+        raise ValueError(f"after {_KEY_PREFIX}, the secret must be base64; copy it again") from None
+
+
+class OutputSpec(Value):
+    url: Secret = Field(repr=False)
+    """`http://` or `https://` for a webhook, `mqtt://` or `mqtts://` for an MQTT broker."""
+    streams: str = "*"
+    """A pattern over the names of the tenant's streams."""
+    events: tuple[EventType, ...] = ()
+    """Only these types. By default, all."""
+    send: Literal["events", "results"] = "events"
+    """`results` sends whole results: every one, or with `events` those that have such an event."""
+    secret: Secret | None = Field(None, repr=False)
+    """Signs a webhook's requests."""
+    username: str | None = None
+    password: Secret | None = Field(None, repr=False)
+    topic: Annotated[str, Field(max_length=200)] | None = None
+    """What each MQTT topic starts with. By default, `dualplane`."""
+
+    @property
+    def endpoint(self) -> Endpoint:
+        """With the login, wherever it was written. Only for a spec whose variables have been read."""
+        assert isinstance(self.url, str)
+        assert self.password is None or isinstance(self.password, str)
+        endpoint = parse_endpoint(self.url)
+        return endpoint._replace(
+            username=self.username or endpoint.username, password=self.password or endpoint.password
+        )
+
+    @field_validator("url")
+    @classmethod
+    def _is_endpoint(cls, url: Secret) -> Secret:
+        if isinstance(url, str):
+            parse_endpoint(url)
+        return url
+
+    @field_validator("topic")
+    @classmethod
+    def _is_prefix(cls, topic: str | None) -> str | None:
+        if topic is not None and not (re.fullmatch(r"[^$+#][^+#]*", topic.rstrip("/")) and topic.isprintable()):
+            raise ValueError("not a topic's prefix; write one such as site/cameras, with no '+', '#' or leading '$'")
+        return topic and topic.rstrip("/")
+
+    @model_validator(mode="after")
+    def _keys_fit_the_url(self) -> Self:
+        if isinstance(self.secret, str) and not signing_key(self.secret):
+            raise ValueError("the secret is empty; give one or remove it")
+        if not isinstance(self.url, str):
+            return self
+        endpoint = parse_endpoint(self.url)
+        if endpoint.is_mqtt and self.secret is not None:
+            raise ValueError("only a webhook is signed; remove secret, or did you mean 'password'?")
+        if not endpoint.is_mqtt and self.topic is not None:
+            raise ValueError("only MQTT has a topic; remove it")
+        if (endpoint.username and self.username) or (endpoint.password and self.password):
+            raise ValueError("the login is both in the URL and beside it; remove one")
+        if (self.password or endpoint.password) and not (self.username or endpoint.username):
+            raise ValueError("a password needs a username; add one")
+        return self
+
+
+class Selection(Value):
+    """What an output takes from the results. Each has a queue, so that an edit leaves what waits as it was."""
+
+    pattern: str
+    events: tuple[EventType, ...] = ()
+    send: Literal["events", "results"] = "events"
+    number: int | None = None
+    """Tells apart an output's queues for equal selections. None for the queue of an output stored without one."""
+
+    @property
+    def wants_every_result(self) -> bool:
+        return self.send == "results" and not self.events
+
+
+class OutputInfo(Value):
+    """The counts are of messages, which are events or whole results, and outlive the gateway."""
+
+    name: str
+    state: Literal["ok", "failing", "deleted"]
+    backlog: int
+    """Batches of results that wait."""
+    sent: int
+    rejected: int
+    kept: int
+    """Those of the rejected that can still be sent again."""
+    shed: int
+    discarded: int
+    gaps: int
+    """How often it lost messages whose number cannot be known."""
+    problems: list[str]
+
+
+class OutputList(Value):
+    outputs: list[OutputInfo]
+
+
+class RejectedMessage(Value):
+    id: str
+    stream: str
+    type: str
+    rejected_at: float
+    """Unix time."""
+    reason: str
+    body: JsonValue
+
+
+class RejectedPage(Value):
+    messages: list[RejectedMessage]
+    next: int | None = None
+    """To go on, ask again with this as `after`."""
+
+
+class Resent(Value):
+    sent: int
+    rejected: int
+    """These are still kept."""
+    reason: str | None = None
+    """Why the last of those was rejected."""
+    next: int | None = None
+    """To go on, ask again with this as `after`."""
+
+
+class Discarded(Value):
+    discarded: int

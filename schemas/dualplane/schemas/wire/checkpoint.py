@@ -1,0 +1,150 @@
+"""What a stream's owner keeps on the broker, so that the next owner goes on as if it were the same one."""
+
+from typing import Annotated, ClassVar, Final
+
+from pydantic import Field
+
+from dualplane.schemas.codec import Message, Value, decode
+from dualplane.schemas.site.zones import WatchState
+from dualplane.schemas.wire.results import Detection, Event, Gap, Result
+
+MAX_TRACKS: Final = 500
+"""A model reports at most 300 detections, which leaves room for lost tracks."""
+MAX_LABEL_LENGTH: Final = 64
+IDS_PER_FRAME: Final = 1000
+MAX_TRACKED_SEQ: Final = 2**53 // IDS_PER_FRAME - 1
+"""Keeps ids exact in readers of JSON that hold numbers as doubles."""
+
+_Seq = Annotated[int, Field(ge=0, le=MAX_TRACKED_SEQ)]
+_Id = Annotated[int, Field(ge=0, lt=2**53)]
+_Axes = tuple[float, float, float, float]
+
+
+class Track(Value):
+    """One object. Each group of four is centre x, centre y, width and height, in pixels and frames."""
+
+    id: _Id
+    label: str = Field(max_length=MAX_LABEL_LENGTH)
+    seen_seq: _Seq
+    """The last frame with a detection of it. The estimate below is for that frame."""
+    hits: int = Field(ge=1, le=MAX_TRACKED_SEQ + 1)
+    """How many frames had a detection of it."""
+    position: _Axes
+    velocity: _Axes
+    position_variance: _Axes
+    covariance: _Axes
+    velocity_variance: _Axes
+
+
+class TrackerState(Value):
+    """At most `MAX_TRACKS` tracks: about 150 kB of msgpack when full, with labels of the usual length."""
+
+    seq: _Seq | None = None
+    """The last frame that the tracker saw."""
+    ids: tuple[_Id, ...] = Field(default=(), max_length=IDS_PER_FRAME)
+    """Its answer to that frame, in case the frame comes again."""
+    tracks: tuple[Track, ...] = Field(default=(), max_length=MAX_TRACKS)
+
+
+class Scene(Value):
+    """What the model last saw, weak detections included. It holds for the `still` frames that follow."""
+
+    detections: list[Detection]
+    threshold: float
+    width: int | None
+    height: int | None
+
+
+class Position(Value):
+    """The last frame that the tracker saw."""
+
+    run: str
+    seq: int
+    number: int
+    """The tracker's own count of frames, which goes on from one run to the next."""
+    captured_at: float | None = None
+    frame_s: float | None = None
+    """The time from one frame to the next, of late."""
+    earlier_runs: tuple[str, ...] = ()
+
+
+class Tracking(Value):
+    """What carries over from frame to frame."""
+
+    position: Position | None = None
+    tracker: TrackerState | None = None
+    scene: Scene | None = None
+    watching: WatchState = WatchState()
+    postponed: list[Event] = []
+    """Events that wait for a frame which no earlier owner can have answered."""
+    events: int = 0
+    """How many it has given so far."""
+
+    @property
+    def recency(self) -> tuple[int, int]:
+        """Of two states of one stream, the later has the higher."""
+        return (self.position.number if self.position else -1, self.events)
+
+
+class PoisonFrameRecord(Message):
+    """Saved before a frame is run alone, and withdrawn after. If the next owner finds it, the frame killed this one."""
+
+    kind: ClassVar[str] = "suspicion"
+    run: str
+    seq: int
+    deaths: int
+
+
+class Checkpoint(Message):
+    kind: ClassVar[str] = "checkpoint"
+    answered: dict[str, int] = {}
+    """For the last few runs: every frame below this `seq` has its outcome, published or in `unsent`."""
+    unsent: list[Result | Gap] = []
+    """Outcomes that may not have been published. The next owner sends these, and does not compute them again."""
+    refused: list[Gap] = []
+    """What a full subscription has lost of a live stream, and is yet to be told."""
+    tracking: Tracking = Tracking()
+    complete: bool = True
+    """Its owner has published nothing that lies beyond it."""
+    released: bool = False
+    """Its owner let go in good order."""
+    suspicion: PoisonFrameRecord | None = None
+    fps: float = 0.0
+    bytes_per_s: float = 0.0
+
+
+class HandoverState(Message):
+    """What version 0.1 stored in place of a checkpoint, when an owner let go in good order."""
+
+    kind: ClassVar[str] = "baton"
+    run: str | None = None
+    next_seq: int = 0
+    tracker: TrackerState | None = None
+    scene: Scene | None = None
+    watching: WatchState = WatchState()
+    fps: float = 0.0
+    bytes_per_s: float = 0.0
+
+
+def read_checkpoint(note: bytes) -> Checkpoint:
+    """Version 0.1 stored a baton or a suspicion alone."""
+    stored: Message = decode(note, Checkpoint, HandoverState, PoisonFrameRecord)
+    if isinstance(stored, PoisonFrameRecord):
+        return Checkpoint(suspicion=stored, complete=False)
+    if isinstance(stored, HandoverState):
+        return _from_baton(stored)
+    assert isinstance(stored, Checkpoint)
+    return stored
+
+
+def _from_baton(baton: HandoverState) -> Checkpoint:
+    position = None
+    if baton.run and baton.tracker and (seq := baton.tracker.seq) is not None:
+        position = Position(run=baton.run, seq=seq, number=seq, captured_at=baton.watching.captured_at)
+    return Checkpoint(
+        answered={baton.run: baton.next_seq} if baton.run else {},
+        tracking=Tracking(position=position, tracker=baton.tracker, scene=baton.scene, watching=baton.watching),
+        released=True,
+        fps=baton.fps,
+        bytes_per_s=baton.bytes_per_s,
+    )

@@ -1,0 +1,48 @@
+"""Small pictures of what a stream sees. A gateway asks on the control plane, and workers answer on the data plane."""
+
+from typing import Annotated, ClassVar, Literal, NamedTuple
+
+from pydantic import Field, StrictBytes
+
+from dualplane.schemas.codec import Message
+from dualplane.schemas.wire.results import Classification, Detection
+
+WATCH_LEASE_S = 3.0
+MAX_BOXES = 100
+
+Size = Literal["small", "large"]
+
+
+class Format(NamedTuple):
+    side_px: int
+    period_s: float
+
+
+FORMATS: dict[Size, Format] = {"small": Format(384, 1.0), "large": Format(960, 0.25)}
+
+
+class WatchPreviews(Message):
+    """From a gateway to every worker, so that it holds wherever a stream moves. It lasts for `WATCH_LEASE_S`."""
+
+    kind: ClassVar[str] = "watch-previews"
+    key: Annotated[str, Field(pattern=r"^preview\.[0-9a-f]{32}$")]
+    """The routing key of the gateway's queue. No subscription can be bound to one of this shape."""
+    tenant: str
+    streams: dict[str, Size]
+    """All that this gateway wants of the tenant now."""
+
+
+class Preview(Message):
+    """One frame, shrunk, with what the model found in that very frame."""
+
+    kind: ClassVar[str] = "preview"
+    stream: str
+    seq: int
+    worker: str | None
+    width: int
+    height: int
+    """Of the frame, which the boxes refer to."""
+    detections: list[Detection]
+    classes: list[Classification]
+    image: StrictBytes = Field(repr=False)
+    """A JPEG."""

@@ -1,0 +1,160 @@
+"""The queues of the data plane: their names and their bounds.
+
+A broker cannot change a queue's arguments, so any change to them here needs a new generation.
+"""
+
+import hashlib
+import re
+from typing import Literal, NamedTuple
+
+from dualplane.schemas.codec import Value
+from dualplane.schemas.limits import MIB
+from dualplane.schemas.names import binding_key, events_key, name_of, tenant_of
+from dualplane.schemas.site.outputs import Selection
+from dualplane.schemas.site.spec import Delivery
+
+ACK_TIMEOUT_MS = 10 * 365 * 86_400 * 1000
+"""RabbitMQ's `consumer_timeout`, which has no value for "never". Heartbeats find a consumer that has died."""
+
+_GENERATION = 1
+_PREVIEW = "preview."
+_BACKLOG = "backlog."
+_BACKLOG_MESSAGES = 200_000
+
+Group = Literal["standing", "passing", "previews", "backlogs", "live", "lossless", "subscriptions", "large"]
+"""A standing queue lasts until it is deleted, and a passing one while it has a reader. Previews are the gateway's.
+
+So are outputs' backlogs. The gateway keeps them within a tenant's cap, since the broker would shed without a count.
+The others are among the standing queues, which are capped either all together or by these. The large ones are the live
+queues that their cap names, and no other cap holds for them.
+"""
+
+
+class Cap(NamedTuple):
+    """What each queue of a group may hold, where that is less than its own bound."""
+
+    max_bytes: int
+    max_messages: int | None = None
+    queues: frozenset[str] = frozenset()
+    """The names of the large ones."""
+
+
+class Queue(Value):
+    tenant: str
+    name: str
+    carries: Literal["frames", "results"]
+    binding: str
+    """The routing key that leads to it. A standing queue with a partial pattern has its streams' keys instead."""
+    lossless: bool
+    """When full, a lossless queue refuses new messages. Any other sheds its oldest."""
+    max_bytes: int
+    max_messages: int | None = None
+    expires_s: int | None = None
+    """The broker deletes it after so long without a consumer."""
+
+    @property
+    def group(self) -> Group:
+        if self.name.startswith(_PREVIEW):
+            return "previews"
+        if self.name.startswith(_BACKLOG):
+            return "backlogs"
+        return "passing" if self.expires_s else "standing"
+
+    @property
+    def subgroup(self) -> Group | None:
+        if self.carries == "frames":
+            return "lossless" if self.lossless else "live"
+        return "subscriptions" if self.lossless else None
+
+    @property
+    def is_persistent(self) -> bool:
+        """Whether every message outlives a restart of the broker, however it was sent."""
+        return self.lossless or self.group == "backlogs"
+
+
+def frame_queue(stream: str, delivery: Delivery) -> Queue:
+    name = f"frames.{_word(name_of(stream))}.{delivery}.{_GENERATION}"
+    lossless = delivery == "lossless"
+    return Queue(
+        tenant=tenant_of(stream),
+        name=name,
+        carries="frames",
+        binding=name,
+        lossless=lossless,
+        max_bytes=256 * MIB if lossless else 32 * MIB,
+        max_messages=None if lossless else 64,
+    )
+
+
+def durable_word(subscription: str) -> str:
+    """What tells its queue and that queue's locks from the tenant's others."""
+    return _word(name_of(subscription))
+
+
+def durable_queue(subscription: str, pattern: str) -> Queue:
+    return Queue(
+        tenant=tenant_of(subscription),
+        name=f"subscription.{durable_word(subscription)}.{_GENERATION}",
+        carries="results",
+        binding=binding_key(pattern),
+        lossless=True,
+        max_bytes=256 * MIB,
+    )
+
+
+def selection_queue(output: str, selection: Selection) -> Queue:
+    """It sheds rather than refuses, so that a dead endpoint holds back no stream."""
+    queue = output_queue(output, selection.pattern, every_result=selection.wants_every_result)
+    if selection.number is None:
+        return queue
+    what = " ".join([selection.send, *selection.events, selection.pattern])
+    route = f"{hashlib.sha256(what.encode()).hexdigest()[:8]}-{selection.number}"
+    name = f"{_BACKLOG}{_word(name_of(output))}.{route}.{_GENERATION}"
+    return queue.model_copy(update={"name": name, "max_bytes": 256 * MIB, "max_messages": _BACKLOG_MESSAGES})
+
+
+def output_queue(output: str, pattern: str, *, every_result: bool) -> Queue:
+    """Of an output that was stored without a queue number. The gateway sends what it holds, and deletes it."""
+    binding = binding_key(pattern) if every_result else events_key(binding_key(pattern))
+    route = hashlib.sha256(binding.encode()).hexdigest()[:8]  # A queue keeps every binding that it was ever given.
+    return Queue(
+        tenant=tenant_of(output),
+        name=f"output.{_word(name_of(output))}.{route}.{_GENERATION}",
+        carries="results",
+        binding=binding,
+        lossless=False,
+        max_bytes=64 * MIB,
+        max_messages=20_000,
+    )
+
+
+def passing_queue(pattern: str, nonce: str, username: str | None = None) -> Queue:
+    """Only the broker's user of that name may read it. Without one, only the cluster's services may."""
+    return Queue(
+        tenant=tenant_of(pattern),
+        name=f"passing.{username}.{nonce}" if username else f"passing.{nonce}",
+        carries="results",
+        binding=binding_key(pattern),
+        lossless=False,
+        max_bytes=16 * MIB,
+        expires_s=60,  # Long enough to reconnect without the gateway.
+    )
+
+
+def preview_queue(tenant: str, nonce: str) -> Queue:
+    """No tenant's token may read a queue of this name, and no pattern is bound to a key of this shape."""
+    return Queue(
+        tenant=tenant,
+        name=_PREVIEW + nonce,
+        carries="results",
+        binding=_PREVIEW + nonce,
+        lossless=False,
+        max_bytes=MIB,
+        expires_s=30,
+    )
+
+
+def _word(name: str) -> str:
+    """AMQP allows few characters in a queue's name. The hash keeps `a.b` and `a b` apart."""
+    plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+    return name if plain == name else f"{plain}:{hashlib.sha256(name.encode()).hexdigest()[:16]}"

@@ -1,0 +1,1 @@
+"""Turns the gateway's replies into words and tables."""

@@ -1,0 +1,125 @@
+"""Makes and revokes tokens, in the store and on the broker."""
+
+import asyncio
+import secrets
+import time
+
+from dualplane.gateway.auth.access import TOKEN_PREFIX, USER_PREFIX, Authenticator, Caller, digest
+from dualplane.gateway.auth.admin_token import AdminToken
+from dualplane.gateway.controllers.broker_users import BrokerUsers
+from dualplane.gateway.state.site_plan import tenants, unknown_tenant
+from dualplane.gateway.state.writer import StateWriter
+from dualplane.runtime.control.store import Store
+from dualplane.runtime.data.plane import Topology
+from dualplane.schemas.api.bodies import CreatedToken, RotatedToken, TokenInfo, TokenRequest
+from dualplane.schemas.errors import DualplaneError, NotFound, Refused, Unavailable
+from dualplane.schemas.names import DEFAULT_TENANT
+from dualplane.schemas.records.cluster import TokenRecord
+
+MAX_TOKENS_PER_TENANT = 2000
+
+_REVOKE_S = 10.0
+"""Well within what a client waits for the reply."""
+
+
+class TokenService:
+    def __init__(
+        self,
+        editor: StateWriter,
+        store: Store,
+        topology: Topology,
+        doorman: Authenticator,
+        users: BrokerUsers,
+        admin: AdminToken,
+    ) -> None:
+        self._editor = editor
+        self._store = store
+        self._topology = topology
+        self._doorman = doorman
+        self._users = users
+        self._admin = admin
+
+    async def create(self, request: TokenRequest, caller: Caller) -> CreatedToken:
+        tenant = request.tenant or caller.tenant or (None if request.role == "admin" else DEFAULT_TENANT)
+        caller.require_admin(tenant)
+        identifier = secrets.token_hex(6)
+        token = f"{TOKEN_PREFIX}{identifier}_{secrets.token_hex(24)}"
+        record = TokenRecord(
+            name=identifier,
+            label=request.name,
+            role=request.role,
+            tenant=tenant,
+            sha256=digest(token),
+            created_at=time.time(),
+        )
+        async with self._editor.editing():
+            self._check(record)
+            await self._store.put(record)
+            try:
+                # Now, so that a plain AMQP client can use it without ever calling the gateway.
+                scope = [tenant] if tenant else tenants(self._store.records)
+                await self._users.grant(self._doorman.identify(token), scope)
+            except Unavailable:
+                await self._store.delete(TokenRecord, identifier)
+                raise
+        return CreatedToken(**_info(record).model_dump(), token=token)
+
+    def visible(self, caller: Caller) -> list[TokenInfo]:
+        caller.require_admin(caller.tenant)
+        records = [record for record in self._store.records.of(TokenRecord).values() if caller.sees(record.tenant)]
+        return [_info(record) for record in sorted(records, key=lambda record: record.created_at)]
+
+    def find(self, id_or_name: str, caller: Caller, tenant: str | None = None) -> TokenInfo:
+        """With `tenant`, only among the tokens that may enter it."""
+        found = [info for info in self.visible(caller) if id_or_name in (info.id, info.name)]
+        found = [info for info in found if tenant is None or info.tenant in (None, tenant)]
+        if not found:  # Without echoing it: people paste the token itself here.
+            which = f"token for tenant {tenant}" if tenant else "token"
+            raise NotFound(f"no {which} has that id or name; see `dualplane token list`")
+        if len(found) > 1:
+            raise Refused(f"{len(found)} tokens have that name; give the id from `dualplane token list`")
+        return found[0]
+
+    async def revoke(self, id_or_name: str, caller: Caller) -> TokenInfo:
+        async with self._editor.editing():
+            found = self.find(id_or_name, caller)
+            await self._store.delete(TokenRecord, found.id)
+        try:
+            await self._topology.revoke(found.username)
+        except Unavailable as error:
+            raise Unavailable(f"the token is revoked here, and will be on RabbitMQ once it answers: {error}") from None
+        return found
+
+    async def rotate_admin(self, caller: Caller) -> RotatedToken:
+        caller.require_admin()
+        async with self._editor.editing():
+            self._doorman.identify(caller.token)  # Another request may have replaced it while this one waited.
+            former = self._doorman.first_admin.username
+            token = await self._admin.rotate()
+        try:
+            async with asyncio.timeout(_REVOKE_S):
+                await self._topology.revoke(former)
+        except (DualplaneError, TimeoutError) as error:  # The caller must get the new token all the same.
+            return RotatedToken(token=token, pending=str(error) or "RabbitMQ did not answer")
+        return RotatedToken(token=token)
+
+    def _check(self, new: TokenRecord) -> None:
+        known = tenants(self._store.records)
+        if new.tenant is not None and new.tenant not in known:
+            raise unknown_tenant(new.tenant, known)
+        siblings = [record for record in self._store.records.of(TokenRecord).values() if record.tenant == new.tenant]
+        if len(siblings) >= MAX_TOKENS_PER_TENANT:
+            raise Refused(f"a tenant may have {MAX_TOKENS_PER_TENANT} tokens; revoke some")
+        if new.label and any(record.label == new.label for record in siblings):
+            raise Refused(f"there is a token named {new.label} already; revoke it, or choose another name")
+
+
+def _info(record: TokenRecord) -> TokenInfo:
+    return TokenInfo(
+        id=record.name,
+        name=record.label,
+        role=record.role,
+        tenant=record.tenant,
+        username=USER_PREFIX + record.name,
+        created_at=record.created_at,
+    )

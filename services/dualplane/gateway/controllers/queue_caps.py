@@ -1,0 +1,98 @@
+"""Keeps the caps on the brokers' queues in step with each tenant's `max_queued`, and its default with the brokers."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from collections.abc import AsyncIterator
+
+from dualplane.gateway.state.site_plan import tenants
+from dualplane.gateway.state.tenant_limits import QueueLimits
+from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.tenancy.queue_budgets import is_news, live_needs, stored_room
+from dualplane.runtime.control.plane import Conflict
+from dualplane.runtime.control.store import Store
+from dualplane.runtime.data.plane import Missing, Topology
+from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.records.cluster import BrokerRoom
+from dualplane.schemas.wire.queues import Cap, Group
+
+_UNEVEN = Cap(0)
+"""Stands for a cap on which the brokers differ, and equals none that is wanted."""
+
+
+class Allotments:
+    def __init__(self, store: Store, roster: Membership, topology: Topology) -> None:
+        self._store = store
+        self._roster = roster
+        self._topology = topology
+        self._set: dict[tuple[str, Group], Cap] = {}
+        """What the brokers are known to have. Each repair asks them again."""
+        # A cap is worked out inside its turn, so the last one written is the newest.
+        self._standing_turn = asyncio.Lock()
+        self._passing_turns = defaultdict[str, asyncio.Lock](asyncio.Lock)
+
+    @property
+    def limits(self) -> QueueLimits:
+        return QueueLimits(self._store.records)
+
+    async def cap_standing(self) -> None:
+        """Of every tenant, since one's queues change the others' defaults."""
+        async with self._standing_turn:
+            limits, known = self.limits, tenants(self._store.records)
+            self._set = {key: cap for key, cap in self._set.items() if key[0] in known}
+            needs = live_needs(self._store.records, self._roster)
+            for tenant in known:
+                budget, large = limits.budgets.get(tenant), self._set.get((tenant, "large"))
+                members = large.queues if large else ()
+                await self._cap(tenant, "large", budget.large_cap(needs[tenant], members) if budget else None)
+                for group, cap in limits.standing_caps(tenant).items():
+                    await self._cap(tenant, group, cap)
+
+    async def cap_passing(self, tenant: str) -> None:
+        async with self._passing_turns[tenant]:
+            with contextlib.suppress(Missing):  # As in `_cap`.
+                readers = await self._topology.count_passing(tenant)
+                await self._cap(tenant, "passing", self.limits.passing_cap(tenant, readers))
+
+    @contextlib.asynccontextmanager
+    async def room_for_reader(self, tenant: str) -> AsyncIterator[None]:
+        """Declare one passing queue inside."""
+        async with self._passing_turns[tenant]:
+            limits, readers = self.limits, 1
+            with contextlib.suppress(Missing):
+                readers += await self._topology.count_passing(tenant)
+            limits.check_room_for_reader(tenant, readers)
+            await self._cap(tenant, "passing", limits.passing_cap(tenant, readers))
+            yield
+
+    async def repair(self) -> None:
+        """For a broker that changed or lost its caps, for readers that have left, and for races between gateways."""
+        await self._note_room()
+        async with self._standing_turn:
+            brokers = await self._topology.caps()
+            self._set = {
+                key: cap if all(other.get(key) == cap for other in brokers) else _UNEVEN
+                for caps in brokers
+                for key, cap in caps.items()
+            }
+        await self.cap_standing()
+        for tenant in tenants(self._store.records):
+            await self.cap_passing(tenant)
+
+    async def _note_room(self) -> None:
+        """It is stored, so that all gateways give the same answers, also while RabbitMQ is down."""
+        if not (rooms := await self._topology.rooms()):
+            return
+        disks = [each.disk_bytes for each in rooms if each.disk_bytes is not None]
+        least = BrokerRoom(memory_bytes=min(each.memory_bytes for each in rooms), disk_bytes=min(disks, default=None))
+        if is_news(least, stored_room(self._store.records)):
+            with contextlib.suppress(Conflict, Unavailable):  # The next repair tries again.
+                await self._store.put(least)
+
+    async def _cap(self, tenant: str, group: Group, cap: Cap | None) -> None:
+        if self._set.get((tenant, group)) == cap:
+            return
+        with contextlib.suppress(Missing):  # The broker lacks the tenant, and the next repair sees to both.
+            await self._topology.cap(tenant, group, cap)
+            self._set.pop((tenant, group), None)
+            self._set |= {(tenant, group): cap} if cap else {}

@@ -1,0 +1,144 @@
+"""The gateway is the last owner of a frame queue that it deletes: it answers what is left, and ends open visits."""
+
+import asyncio
+import contextlib
+import logging
+from typing import NamedTuple
+
+from dualplane.runtime.data.brokers import DataPlanes, on_each
+from dualplane.runtime.data.plane import DataPlane, Delivered, Full, Locked, Missing
+from dualplane.runtime.service.timing import now_s, wall_s
+from dualplane.schemas.codec import Malformed, decode, encode
+from dualplane.schemas.names import events_key, routing_key, tenant_of
+from dualplane.schemas.wire.checkpoint import Checkpoint, Tracking, read_checkpoint
+from dualplane.schemas.wire.frames import EndOfRun, Frame
+from dualplane.schemas.wire.queues import Queue
+from dualplane.schemas.wire.results import OFFLINE, Gap, Result, ResultBatch, with_event_ids
+from dualplane.vision.events.watching import end_visits
+
+log = logging.getLogger(__name__)
+
+DELETED = "the stream was deleted"
+
+_DELIVERY_CHANGED = "the stream's delivery was changed"
+_LET_GO_S = 3.0
+_DRAIN_S = 10.0
+_DRAINED_AT_ONCE = 1024
+_POLL_S = 0.02
+
+
+class Leftovers(NamedTuple):
+    saved: Checkpoint
+    frames: dict[str, range]
+    """By run, the `seq`s of those that were still in the queue."""
+
+
+def last_outcomes(stream: str, left: Leftovers, reason: str) -> list[Result | Gap]:
+    outcomes = [*left.saved.refused, *left.saved.unsent]
+    for run, seqs in left.frames.items():
+        answered = left.saved.answered.get(run, 0)
+        first = answered if left.saved.complete else max(answered, seqs.start)
+        if first < seqs.stop:
+            outcomes.append(Gap(stream=stream, run=run, first=first, before=seqs.stop, reason=reason))
+    return outcomes
+
+
+def closing_result(stream: str, tracking: Tracking, now: float) -> Result | None:
+    """It has a run of its own, since the producer may have given the next `seq` to a frame."""
+    events = [*tracking.postponed, *end_visits(tracking.watching, DELETED)[1]]
+    if not events or tracking.position is None:
+        return None
+    run = f"{tracking.position.run}-end"
+    return with_event_ids(
+        Result(stream=stream, run=run, seq=0, status=OFFLINE, reason=DELETED, captured_at=now, events=events)
+    )
+
+
+async def copy_checkpoint(planes: DataPlanes, old: Queue, new: Queue) -> None:
+    """Tracks and visits go on when a stream's delivery changes, even if its worker does not."""
+
+    async def copy(plane: DataPlane) -> None:
+        if saved := await _peek(plane, old):
+            copied = Checkpoint(answered=saved.answered, tracking=saved.tracking, complete=False)
+            await plane.leave_note(new, encode(copied))
+
+    await on_each(planes, copy)
+
+
+async def would_lose_a_leave(planes: DataPlanes, stream: str, queue: Queue) -> bool:
+    """Whether the stream has an open visit, and a subscription that is too full to be told of its end."""
+
+    async def probe(plane: DataPlane) -> bool:
+        saved = await _peek(plane, queue)
+        if saved is None or closing_result(stream, saved.tracking, wall_s()) is None:
+            return False
+        return not await _publish(plane, stream, [])
+
+    return any((await on_each(planes, probe)).values())
+
+
+async def close_out(planes: DataPlanes, stream: str, queue: Queue, *, is_deleted: bool) -> None:
+    """Call once the change is stored. Unless the stream `is_deleted`, its visits go on in another queue."""
+    left = await on_each(planes, lambda plane: _take_over(plane, queue))
+    latest = max(left, key=lambda broker: left[broker].saved.tracking.recency)
+    for broker, each in left.items():
+        outcomes = last_outcomes(stream, each, DELETED if is_deleted else _DELIVERY_CHANGED)
+        if is_deleted and broker == latest and (closing := closing_result(stream, each.saved.tracking, wall_s())):
+            outcomes.append(closing)
+        if outcomes and not await _publish(planes[broker], stream, outcomes):
+            log.warning("a full subscription has missed the last results of %s", stream, extra={"stream": stream})
+
+
+async def _take_over(plane: DataPlane, queue: Queue) -> Leftovers:
+    """Its owner may not hear of the change in time. Deleting the queue then ends its lease."""
+    frames: dict[str, range] = {}
+    give_up_s = now_s() + _LET_GO_S
+    with contextlib.suppress(Missing):
+        while now_s() < give_up_s:
+            with contextlib.suppress(Locked):
+                frames = await _drain(plane, queue)
+                break
+            await asyncio.sleep(_POLL_S)
+    return Leftovers(await _peek(plane, queue) or Checkpoint(complete=False), frames)
+
+
+async def _drain(plane: DataPlane, queue: Queue) -> dict[str, range]:
+    frames: dict[str, range] = {}
+    unacknowledged: list[int] = []
+
+    def receive(delivered: Delivered) -> None:
+        unacknowledged[:] = [delivered.tag]
+        with contextlib.suppress(Malformed):
+            if isinstance(frame := decode(delivered.body, Frame, EndOfRun), Frame):
+                known = frames.get(frame.run, range(frame.seq, frame.seq))
+                frames[frame.run] = range(known.start, max(known.stop, frame.seq + 1))
+
+    give_up_s = now_s() + _DRAIN_S
+    consumer = await plane.consume(queue, receive, prefetch=_DRAINED_AT_ONCE)
+    try:
+        while now_s() < give_up_s and (await plane.backlog(queue)).waiting:
+            await asyncio.sleep(_POLL_S)
+            if unacknowledged:
+                await consumer.ack(unacknowledged.pop())
+        await asyncio.sleep(_POLL_S)  # For the last to arrive.
+    finally:
+        await consumer.close()
+    return frames
+
+
+async def _peek(plane: DataPlane, queue: Queue) -> Checkpoint | None:
+    with contextlib.suppress(Missing, Malformed):
+        if note := await plane.read_note(queue):
+            return read_checkpoint(note)
+    return None
+
+
+async def _publish(plane: DataPlane, stream: str, outcomes: list[Result | Gap]) -> bool:
+    """False if a subscription was full."""
+    key, has_events = routing_key(stream), any(isinstance(each, Result) and each.events for each in outcomes)
+    keys = [key, events_key(key)] if has_events else [key]
+    try:
+        await plane.publish(tenant_of(stream), keys, encode(ResultBatch(outcomes=outcomes)), persistent=True)
+    except Full:
+        return False
+    return True

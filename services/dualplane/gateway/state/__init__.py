@@ -1,0 +1,1 @@
+"""Changes to the desired state: what a request would change, and the writes that carry it out."""

@@ -1,0 +1,245 @@
+"""What applying a site file would change. Pure: any mistake is raised before anything is written."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from dualplane.gateway.auth.ownership import check_named_owners, with_owner
+from dualplane.gateway.outputs.selections import with_queues
+from dualplane.gateway.state.stream_checks import check_stream
+from dualplane.gateway.state.tenant_limits import check_limits
+from dualplane.gateway.status.fixes import delete_command
+from dualplane.inference.files.sources import CATALOG
+from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.cluster.records import Records
+from dualplane.policy.placement.inventory import overbooking_now
+from dualplane.policy.tenancy.entitlements import tenant_specs
+from dualplane.schemas.api.bodies import Change
+from dualplane.schemas.errors import InvalidInput, KeyPath, NotFound, Refused, suggest
+from dualplane.schemas.names import DEFAULT_TENANT, is_internal, job_of, name_of, stream_pattern, tenant_of
+from dualplane.schemas.records.cluster import (
+    DesiredRecord,
+    ModelRecord,
+    OutputRecord,
+    StreamRecord,
+    SubscriptionRecord,
+    TenantRecord,
+)
+from dualplane.schemas.records.jobs import ImageRecord
+from dualplane.schemas.site.cameras import is_camera
+from dualplane.schemas.site.secrets import unresolved
+from dualplane.schemas.site.spec import Site
+from dualplane.schemas.site.tenants import TenantSpec
+
+# Each may refer to those before it.
+_KINDS: tuple[type[DesiredRecord], ...] = (
+    TenantRecord,
+    ImageRecord,
+    ModelRecord,
+    SubscriptionRecord,
+    OutputRecord,
+    StreamRecord,
+)
+
+
+@dataclass(frozen=True)
+class Step:
+    old: DesiredRecord | None
+    new: DesiredRecord | None
+
+    @property
+    def change(self) -> Change:
+        record = self.new or self.old
+        assert record is not None
+        if self.old is None:
+            return Change(action="add", kind=record.kind, name=record.name)
+        return Change(action="change" if self.new else "remove", kind=record.kind, name=record.name)
+
+
+@dataclass(frozen=True)
+class SitePlan:
+    steps: list[Step]
+    """In an order that never leaves a record referring to one that is not there."""
+    not_pruned: list[DesiredRecord]
+
+
+def tenants(records: Records) -> list[str]:
+    return sorted({DEFAULT_TENANT, *records.of(TenantRecord)})
+
+
+def unknown_tenant(name: str, known: list[str], path: KeyPath = ()) -> NotFound:
+    return NotFound(
+        f"there is no tenant {name!r}; add it under tenants in the site file, or {suggest(name, known)}", path
+    )
+
+
+def unknown_model(name: str, known: list[str], path: KeyPath = ()) -> NotFound:
+    return NotFound(
+        f"there is no model {name!r}; add it under models in the site file, or {suggest(name, known)}", path
+    )
+
+
+def check_references(site: Site, records: Records) -> None:
+    """Quick, so that a typing mistake is reported before any model is downloaded."""
+    _check_resolved(site)
+    known_tenants = [*site.tenants, *tenants(records)]
+    for section, names in (("streams", site.streams), ("subscriptions", site.subscriptions), ("outputs", site.outputs)):
+        for name in names:
+            if tenant_of(name) not in known_tenants:
+                raise unknown_tenant(tenant_of(name), known_tenants, (section, name))
+    known_models = list({*site.models, *records.of(ModelRecord), *CATALOG})
+    for name, spec in site.streams.items():
+        if spec.model not in known_models:
+            raise unknown_model(spec.model, known_models, ("streams", name, "model"))
+        if spec.classify and spec.classify.model not in known_models:
+            raise unknown_model(spec.classify.model, known_models, ("streams", name, "classify", "model"))
+        if spec.source is not None and not spec.source.startswith("/") and not is_camera(spec.source):
+            raise InvalidInput(
+                "a source must be a camera, or the absolute path of a video file or a folder of images",
+                ("streams", name, "source"),
+            )
+
+
+def check_room(site: Site, records: Records, *, prune: bool) -> None:
+    """As quick: the tenants' limits do not depend on the models."""
+    wanted = {(type(record), record.name): record for record in _wanted(site, {})}
+    stored = [record for kind in _KINDS for record in records.of(kind).values()]
+    pruned = [record for record in stored if prune and record.from_site and (type(record), record.name) not in wanted]
+    check_limits(records, wanted.values(), pruned)
+
+
+def _check_resolved(site: Site) -> None:
+    """The gateway's own files and variables are not the caller's to read."""
+    if site.cameras is not None:
+        raise InvalidInput("only `dualplane apply` reads a camera list; send its rows under streams", ("cameras",))
+    for section, specs in (("streams", site.streams), ("outputs", site.outputs)):
+        for name, spec in specs.items():
+            for key, _ in unresolved(spec):
+                raise InvalidInput(
+                    f"only `dualplane apply` reads variables; send the {key} itself", (section, name, key)
+                )
+
+
+def plan_site(site: Site, models: Mapping[str, ModelRecord], records: Records, *, prune: bool) -> SitePlan:
+    """`models` has a record for each of the site's models, and for each catalog name that it uses."""
+    for name, spec in site.streams.items():
+        check_stream(name, spec, {**records.of(ModelRecord), **models})
+    check_room(site, records, prune=prune)
+    wanted = {(type(record), record.name): record for record in _with_parts(_wanted(site, models), records)}
+    for key, record in wanted.items():
+        if isinstance(record, OutputRecord):
+            wanted[key] = with_queues(record, records.of(OutputRecord).get(record.name))
+        elif isinstance(record, SubscriptionRecord):
+            wanted[key] = with_owner(record, records.of(SubscriptionRecord).get(record.name))
+    stored = {(kind, name): record for kind in _KINDS for name, record in records.of(kind).items()}
+    steps = [Step(stored.get(key), record) for key, record in wanted.items() if stored.get(key) != record]
+    left_over = [record for key, record in reversed(stored.items()) if record.from_site and key not in wanted]
+    after = stored | wanted
+    if prune:
+        internal = [stream for stream in records.of(StreamRecord).values() if is_internal(stream.name)]
+        removed = {(type(record), record.name) for record in left_over}
+        parts = [each for each in _parts(records) if not each.from_site]
+        left_over[:0] = [record for record in (*internal, *parts) if removed & set(_references(record))]
+        steps += [Step(record, None) for record in left_over]
+        for record in left_over:
+            del after[type(record), record.name]
+        _check_nothing_dangles(list(after.values()), removed)
+    check_named_owners(record for record in after.values() if isinstance(record, SubscriptionRecord))
+    for step in steps:
+        _check_pattern_kept(step)
+    return SitePlan(steps, not_pruned=[] if prune else left_over)
+
+
+def check_guarantees(steps: list[Step], records: Records, roster: Membership) -> None:
+    """Only if one grows, so that a pool that has shrunk does not stand in the way of other changes."""
+    before = tenant_specs(records)
+    touched = {step.old.name for step in steps if isinstance(step.old, TenantRecord)}
+    after = {name: spec for name, spec in before.items() if name not in touched}
+    after |= {step.new.name: step.new.spec for step in steps if isinstance(step.new, TenantRecord)}
+    grown = [name for name, spec in after.items() if spec.promises_more_than(before.get(name, TenantSpec()))]
+    if grown and (reason := overbooking_now(after, records, roster)):
+        raise Refused(
+            f"with the tenants that the cluster has already, {reason}; lower some, prune, or add devices first",
+            ("tenants", grown[-1], "guaranteed"),
+        )
+
+
+def _wanted(site: Site, models: Mapping[str, ModelRecord]) -> Iterator[DesiredRecord]:
+    yield from (TenantRecord(name=name, spec=spec, from_site=True) for name, spec in site.tenants.items())
+    yield from (ImageRecord(name=pattern, from_site=True) for pattern in site.images)
+    yield from models.values()
+    for name, subscription in site.subscriptions.items():
+        pattern = _own_pattern("subscriptions", name, subscription.streams)
+        yield SubscriptionRecord(name=name, pattern=pattern, from_site=True, owner_name=subscription.owner)
+    for name, output in site.outputs.items():
+        yield OutputRecord(
+            name=name, pattern=_own_pattern("outputs", name, output.streams), spec=output, from_site=True
+        )
+    yield from (StreamRecord(name=name, spec=spec, from_site=True) for name, spec in site.streams.items())
+
+
+def _parts(records: Records) -> list[SubscriptionRecord]:
+    return [each for each in records.of(SubscriptionRecord).values() if each.every_tenant]
+
+
+def _with_parts(wanted: Iterable[DesiredRecord], records: Records) -> Iterator[DesiredRecord]:
+    """A new tenant gets its part of each subscription to all tenants, ahead of its streams."""
+    parts, known = {each.name: each.pattern for each in _parts(records)}, tenants(records)
+    new_parts: dict[str, str] = {}
+    for record in wanted:
+        if isinstance(record, SubscriptionRecord) and new_parts.get(record.name, record.pattern) != record.pattern:
+            streams = name_of(new_parts[record.name])
+            raise Refused(
+                f"subscription {name_of(record.name)} follows */{streams} in every tenant, so {record.name} "
+                f"cannot follow {record.pattern}; give it another name, or write `streams: '{streams}'`",
+                ("subscriptions", record.name, "streams"),
+            )
+        is_part = isinstance(record, SubscriptionRecord) and (record.name in parts or record.name in new_parts)
+        yield record.model_copy(update={"every_tenant": True}) if is_part else record
+        if isinstance(record, TenantRecord) and record.name not in known:
+            for name, pattern in parts.items():
+                own_name, own_pattern = (f"{record.name}/{name_of(each)}" for each in (name, pattern))
+                new_parts[own_name] = own_pattern
+                yield SubscriptionRecord(name=own_name, pattern=own_pattern, every_tenant=True)
+
+
+def _own_pattern(section: str, name: str, streams: str) -> str:
+    tenant, path = tenant_of(name), (section, name, "streams")
+    try:
+        pattern = stream_pattern(streams if "/" in streams else f"{tenant}/{streams}")
+    except ValueError as error:
+        raise InvalidInput(str(error), path) from None
+    if tenant_of(pattern) != tenant:
+        raise InvalidInput(f"{name} can follow only streams of {tenant}; write {tenant}/*", path)
+    return pattern
+
+
+def _references(record: DesiredRecord) -> Iterator[tuple[type[DesiredRecord], str]]:
+    if (
+        isinstance(record, StreamRecord | SubscriptionRecord | OutputRecord)
+        and tenant_of(record.name) != DEFAULT_TENANT
+    ):
+        yield TenantRecord, tenant_of(record.name)
+    if isinstance(record, StreamRecord):
+        yield from ((ModelRecord, model) for model in record.spec.models)
+
+
+def _check_nothing_dangles(kept: list[DesiredRecord], removed: set[tuple[type[DesiredRecord], str]]) -> None:
+    for record in kept:
+        for kind, name in removed.intersection(_references(record)):
+            if job := job_of(record.name):
+                raise Refused(f"{kind.kind} {name} cannot be pruned while its job {job} runs; wait, or cancel the job")
+            is_output = isinstance(record, OutputRecord)
+            remove = "remove the output too" if is_output else f"run {delete_command(record.kind, record.name)}"
+            raise Refused(
+                f"{kind.kind} {name} cannot be pruned while {record.kind} {record.name} uses it; "
+                f"keep it in the site file, or {remove}"
+            )
+
+
+def _check_pattern_kept(step: Step) -> None:
+    old, new = step.old, step.new
+    if isinstance(old, SubscriptionRecord) and isinstance(new, SubscriptionRecord) and old.pattern != new.pattern:
+        raise Refused(
+            f"subscription {old.name} has collected {old.pattern}, and cannot change; give it a new name",
+            ("subscriptions", old.name, "streams"),
+        )

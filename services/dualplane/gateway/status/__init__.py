@@ -1,0 +1,1 @@
+"""What the gateway reports: the status, explanations, usage and metrics."""

@@ -1,0 +1,106 @@
+"""The simulated site's users: cameras and the readers of one durable subscription, on the SDK's own code."""
+
+import asyncio
+import contextlib
+import itertools
+
+from dualplane.runtime.delivery.producer import Producer
+from dualplane.runtime.delivery.runs import DirectRegistrar
+from dualplane.runtime.delivery.subscriber import Subscriber
+from dualplane.schemas.api.bodies import Feed
+from dualplane.schemas.errors import DualplaneError, Refused, Unavailable
+from dualplane.schemas.records.cluster import StreamRecord
+from dualplane.schemas.wire.queues import Queue, durable_queue, frame_queue
+from dualplane.schemas.wire.results import OFFLINE, Result
+from dualplane.simulator.cluster.checker import History, Name, Seen
+from dualplane.simulator.cluster.engine import BROKEN, DEADLY
+from dualplane.simulator.cluster.scene import image_of
+from dualplane.simulator.cluster.site import Process
+
+RESULTS = durable_queue("default/all", "default/*")
+
+_ODDS_OF_BROKEN = 0.02
+_HANDLING_S = (0.0, 0.0, 0.02)
+
+
+class SimulatedCamera:
+    def __init__(self, stream: StreamRecord, history: History) -> None:
+        self.stream = stream.name
+        self.queue = frame_queue(stream.name, stream.spec.delivery)
+        self.stopping = False
+        self.stopped = False
+        self.deadly_next = False
+        self._period_s = 1 / (stream.spec.fps or 1)
+        self._history = history
+        self._runs = itertools.count()
+
+    async def run(self, process: Process) -> None:
+        registrar = DirectRegistrar(self.stream, self.queue, process.planes, lambda: f"run-{next(self._runs)}")
+        producer = Producer(self.stream, self.queue, process.planes, registrar)
+        while not producer.run:
+            with contextlib.suppress(Refused, Unavailable):
+                await producer.open()
+        if not self.queue.lossless:
+            self._history.abandoned.add((self.stream, producer.run))  # Until it is closed in good order.
+        while not self.stopping or not producer.sent:
+            await self._send(producer, process)
+            await asyncio.sleep(self._period_s * process.site.chance.uniform(0.5, 1.5))
+        await producer.aclose()
+        self._history.abandoned.discard((self.stream, producer.run))
+        self.stopped = True
+
+    async def _send(self, producer: Producer, process: Process) -> None:
+        name = Name(self.stream, producer.run, producer.sent)
+        image, expected = image_of(name.seq), ("ok", name.seq)
+        if self.deadly_next:
+            self.deadly_next = False
+            self._history.offered[name], image = ("failed", None), DEADLY
+        elif process.site.chance.random() < _ODDS_OF_BROKEN:
+            self._history.offered[name], image = ("bad_frame", None), BROKEN
+        else:
+            self._history.offered[name] = expected
+        await producer.send(image)
+        self._history.accepted.add(name)
+
+
+class SimulatedReader:
+    """An application that stores what it reads. After a crash it knows a repeat by its name, as the SDK's docs say."""
+
+    def __init__(self, history: History) -> None:
+        self.ready = asyncio.Event()
+        self._history = history
+
+    async def run(self, process: Process) -> None:
+        stored = {each.name: each for each in (*self._history.seen, *self._history.closings)}
+        self._history.readers.append(len(self._history.seen))
+        handling_s = process.site.chance.choice(_HANDLING_S)
+        async for result in await self._subscribe(process):
+            seen, before = _seen(result), stored.pop(Name(result.stream, result.run, result.seq), None)
+            if before is None or (seen.events and seen.events != before.events):
+                (self._history.closings if result.status == OFFLINE else self._history.seen).append(seen)
+            if handling_s:
+                await asyncio.sleep(handling_s)
+
+    async def _subscribe(self, process: Process) -> Subscriber:
+        async def relocate(queue: Queue) -> Queue:
+            return queue
+
+        while True:
+            subscriber = Subscriber("default/*", [Feed(queue=RESULTS)], process.planes, relocate)
+            with contextlib.suppress(DualplaneError):
+                await subscriber.open()
+                self.ready.set()
+                return subscriber
+            await asyncio.sleep(0.2)
+
+
+def _seen(result: Result) -> Seen:
+    found = result.detections
+    return Seen(
+        Name(result.stream, result.run, result.seq),
+        result.status,
+        int(found[0].box[1]) if found else None,
+        tuple(each.track_id for each in found if each.track_id is not None),
+        tuple(result.events),
+        result.captured_at,
+    )

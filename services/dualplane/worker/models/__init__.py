@@ -1,0 +1,1 @@
+"""The worker's devices, and the models that are loaded on them."""

@@ -1,0 +1,144 @@
+"""The models that a worker has loaded, or is loading."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Collection, Mapping
+
+from dualplane.policy.devices.splitting import DeviceSpeed
+from dualplane.runtime.service.base import Spawn
+from dualplane.runtime.service.timing import now_s
+from dualplane.schemas.control.heartbeat import ModelReport
+from dualplane.schemas.errors import DualplaneError, Unavailable
+from dualplane.schemas.records.cluster import ModelRecord
+from dualplane.schemas.records.profiles import Cost
+from dualplane.vision.errors import DeviceError, DeviceFull
+from dualplane.worker.models.devices import Devices
+from dualplane.worker.models.engine import Engine
+from dualplane.worker.models.replica import Replica
+from dualplane.worker.models.watchdog import Watchdog
+
+log = logging.getLogger(__name__)
+
+_IDLE_S = 60.0
+_IDLE_WHEN_CROWDED_S = 2.0
+_RETRY_UNAVAILABLE_S = 1.0
+_UNAVAILABLE_FOR_S = 10.0
+_RETRY_FAILED_S = 15.0
+
+
+class LoadedModel:
+    """It is ready only once it is on every device, so that no GPU is quietly left out."""
+
+    def __init__(self, record: ModelRecord) -> None:
+        self.record = record
+        self.ready = asyncio.Event()
+        self.replicas: dict[str, Replica] = {}
+        self.paces: dict[str, DeviceSpeed] = {}
+        self.failed = False
+        self.reason: str | None = None
+        self.lacks_memory = False
+        self.wanted_s = now_s()
+        self._costs: Mapping[str, Cost] = {}
+
+    @property
+    def service_s(self) -> float:
+        """For how long a frame occupies a slot, on average over all of them."""
+        replicas = self.replicas.values()
+        return self.slots / sum(each.slots / each.service_s for each in replicas)
+
+    @property
+    def slots(self) -> int:
+        return sum(each.slots for each in self.replicas.values())
+
+    @property
+    def quickest_s(self) -> float:
+        return min(each.service_s for each in self.replicas.values())
+
+    def expect(self, costs: Mapping[str, Cost]) -> None:
+        for device, pace in self.paces.items():
+            if device in costs and costs[device] != self._costs.get(device):
+                pace.expect(costs[device])
+        self._costs = costs
+
+    async def load(self, devices: Devices, watchdog: Watchdog, on_news: Callable[[], None]) -> None:
+        give_up_s = now_s() + _UNAVAILABLE_FOR_S
+        while missing := [device for device in devices.working or devices.engines if device not in self.replicas]:
+            try:
+                await self._load_on(devices.engines[missing[0]], watchdog)
+            except DualplaneError as error:
+                if isinstance(error, DeviceError):
+                    devices.fail(missing[0], error)
+                reason = f"on {missing[0]}: {error}" if len(devices.engines) > 1 else str(error)
+                if reason != self.reason:
+                    log.error("cannot load model %s: %s", self.record.name, reason, extra={"model": self.record.name})
+                self.lacks_memory = isinstance(error, DeviceFull)
+                passing = self.lacks_memory or isinstance(error, Unavailable)
+                self.failed, self.reason = not passing or now_s() > give_up_s, reason
+                on_news()
+                await asyncio.sleep(_RETRY_UNAVAILABLE_S if passing else _RETRY_FAILED_S)
+        self.failed, self.reason, self.lacks_memory = False, None, False
+        self.ready.set()
+        on_news()
+
+    def report(self) -> ModelReport:
+        if not self.ready.is_set():
+            state = "failed" if self.failed else "loading"
+            return ModelReport(
+                identity=self.record.identity, state=state, reason=self.reason, lacks_memory=self.lacks_memory
+            )
+        return ModelReport(
+            identity=self.record.identity,
+            state="ready",
+            service_s=self.service_s,
+            devices={device: replica.usage() for device, replica in self.replicas.items()},
+            profiled=self.replicas.keys() <= self._costs.keys(),
+        )
+
+    async def _load_on(self, engine: Engine, watchdog: Watchdog) -> None:
+        await engine.fetch(self.record)
+        with watchdog.watching(self.record.name, expected_s=watchdog.limit_s):
+            replica = Replica(self.record, engine.device, await engine.load(self.record))
+        if cost := self._costs.get(replica.device):
+            replica.pace.expect(cost)
+        self.replicas[replica.device], self.paces[replica.device] = replica, replica.pace
+        log.info(
+            "model %s is warm on %s, at %.1f ms a frame", self.record.name, replica.device, replica.service_s * 1000
+        )
+
+
+class ModelRegistry:
+    def __init__(self, devices: Devices, watchdog: Watchdog, spawn: Spawn, on_news: Callable[[], None]) -> None:
+        self._watchdog = watchdog
+        self._devices = devices
+        self._spawn = spawn
+        self._on_news = on_news
+        self._models: dict[str, tuple[LoadedModel, asyncio.Task[None]]] = {}
+
+    def get(self, record: ModelRecord) -> LoadedModel:
+        """Starts loading it if need be."""
+        if record.identity not in self._models:
+            model = LoadedModel(record)
+            self._models[record.identity] = (
+                model,
+                self._spawn(model.load(self._devices, self._watchdog, self._on_news)),
+            )
+        model, _ = self._models[record.identity]
+        model.wanted_s = now_s()
+        return model
+
+    def expect(self, costs: Mapping[str, Mapping[str, Cost]]) -> None:
+        for identity in costs.keys() & self._models.keys():
+            self._models[identity][0].expect(costs[identity])
+
+    def unload_idle(self, in_use: Collection[LoadedModel]) -> None:
+        """A load is seen through, and a failure stays on show, or the scheduler would ask for the same again."""
+        crowded = self._devices.is_short_of_memory or any(model.lacks_memory for model, _ in self._models.values())
+        for identity, (model, loading) in list(self._models.items()):
+            if model in in_use or not (model.ready.is_set() or model.failed):
+                model.wanted_s = now_s()
+            elif now_s() - model.wanted_s > (_IDLE_WHEN_CROWDED_S if crowded and not model.failed else _IDLE_S):
+                loading.cancel()
+                del self._models[identity]
+
+    def reports(self) -> list[ModelReport]:
+        return [model.report() for model, _ in self._models.values()]

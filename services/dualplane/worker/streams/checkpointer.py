@@ -1,0 +1,72 @@
+"""Keeps a flow's checkpoint on the broker: at once when an outcome waits for it, and else every second."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from dualplane.runtime.data.plane import Consumer
+from dualplane.runtime.service.timing import backoff, wait_for_any
+from dualplane.schemas.codec import encode
+from dualplane.schemas.errors import DualplaneError
+from dualplane.schemas.wire.checkpoint import Tracking
+from dualplane.worker.streams.reorder_buffer import ReorderBuffer
+
+log = logging.getLogger(__name__)
+
+_PERIOD_S = 1.0
+
+
+class Checkpointer:
+    def __init__(self, flow: ReorderBuffer, consumer: Consumer, on_saved: Callable[[Tracking], None]) -> None:
+        self.consumer = consumer
+        self.trouble: str | None = None
+        self._flow = flow
+        self._on_saved = on_saved
+        self._due = asyncio.Event()
+        self._urgent = asyncio.Event()
+        self._turn = asyncio.Lock()
+        self._released = False
+        self.hurry()  # The last owner's says that it let go, which must not excuse our crash.
+
+    def look(self) -> None:
+        """The flow may have changed."""
+        if self._flow.awaits_saving:
+            self.hurry()
+        elif self._flow.progress.is_stale:
+            self._due.set()
+
+    def hurry(self) -> None:
+        self._due.set()
+        self._urgent.set()
+
+    async def run(self) -> None:
+        pauses = backoff()
+        while True:
+            await self._due.wait()
+            if not self._urgent.is_set():
+                await wait_for_any(self._urgent, timeout_s=_PERIOD_S)
+            if await self.save():
+                pauses = backoff()
+            else:
+                await asyncio.sleep(next(pauses))
+
+    async def save(self, *, released: bool = False) -> bool:
+        """Once it is `released`, nothing more is saved."""
+        async with self._turn:
+            if self._released or self.consumer.lost.is_set():
+                return False
+            self._released = released
+            checkpoint = self._flow.checkpoint(released=released)
+            try:
+                await self.consumer.leave(encode(checkpoint))
+            except DualplaneError as error:
+                self.trouble = f"its tracks cannot be saved: {error}"
+                self.hurry()
+                return False
+            self.trouble = None
+            self._flow.note_saved(checkpoint)
+            self._due.clear()
+            self._urgent.clear()
+            self._on_saved(checkpoint.tracking)
+            self.look()
+            return True

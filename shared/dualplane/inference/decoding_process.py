@@ -1,0 +1,175 @@
+"""Decodes slow images in a process of its own, which can be paused, and held to a time and to an amount of memory.
+
+A thread allows none of that, and some of Pillow's readers hold the GIL for seconds.
+"""
+
+import asyncio
+import contextlib
+import os
+import pickle
+import resource
+import signal
+import sys
+import time
+from asyncio.subprocess import DEVNULL, PIPE, Process
+from typing import BinaryIO, NamedTuple
+
+from dualplane.inference.sessions.spare_memory import release_spare_memory
+from dualplane.media.errors import BadFrame
+from dualplane.media.images.codec import Box, PixelBudget, decode_picture
+from dualplane.media.images.thumbnail import thumbnail_of
+from dualplane.schemas.errors import DualplaneError, Unavailable
+from dualplane.schemas.limits import MAX_FRAME_PIXELS, MIB
+from dualplane.vision.preprocessing import Fitted, Preprocessor
+
+HUGE_ABOVE_PIXELS = 16_000_000
+_MEMORY_BYTES, _HUGE_MEMORY_BYTES = 512 * MIB, 1280 * MIB
+_MOST_CPU_S = 20.0
+_START_TIMEOUT_S = 60.0
+_TIDY_AFTER_S = 0.2  # After a quicker image, the next one had better find the memory at hand.
+_LENGTH_BYTES = 8
+_START = "dualplane.inference.decoding_start"
+_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+
+
+class DecodeRequest(NamedTuple):
+    """An image, and what to make of it."""
+
+    image: bytes
+    preprocessor: Preprocessor
+    boxes: tuple[Box, ...] | None = None
+    """The crops that are wanted in place of the whole frame."""
+    preview_px: int | None = None
+    may_be_huge: bool = False
+    """Otherwise an image of over `HUGE_ABOVE_PIXELS` is answered with `SlowImage`."""
+    most_cpu_s: float = _MOST_CPU_S
+
+
+class DecodeReply(NamedTuple):
+    """The model's inputs, or why there are none."""
+
+    inputs: list[Fitted | None] | DualplaneError
+    """One for the frame, or one for each box. None for a box that misses the frame."""
+    cpu_s: float
+    preview: bytes | None = None
+
+
+class DecodingProcess:
+    """Works on one request at a time, and only while `work` is awaited. It starts with the first request."""
+
+    def __init__(self) -> None:
+        self.is_ready = False
+        self._may_pause = False
+        self._child: Process | None = None
+        self._exchange: asyncio.Task[DecodeReply] | None = None
+
+    @property
+    def is_alive(self) -> bool:
+        return self._child is not None and self._child.returncode is None
+
+    @property
+    def is_busy(self) -> bool:
+        return self._exchange is not None
+
+    async def work(self, request: DecodeRequest, seconds: float) -> DecodeReply | None:
+        """None if it needs more time. Then call it again, with the same request."""
+        self._exchange = exchange = self._exchange or asyncio.create_task(self._ask(request))
+        self._signal(signal.SIGCONT)
+        await asyncio.wait([exchange], timeout=seconds)
+        if exchange.cancelled():
+            return None
+        if exchange.done():
+            self._exchange = None
+            return exchange.result()
+        if self._may_pause:
+            self._signal(signal.SIGSTOP)
+        return None
+
+    def close(self) -> None:
+        self._signal(signal.SIGKILL)
+        if self._exchange:
+            self._exchange.cancel()
+
+    def _signal(self, number: int) -> None:
+        if self._child and self.is_alive:
+            with contextlib.suppress(ProcessLookupError):
+                self._child.send_signal(number)
+
+    async def _ask(self, request: DecodeRequest) -> DecodeReply:
+        try:
+            child = self._child = self._child or await asyncio.create_subprocess_exec(
+                sys.executable,
+                "-P",
+                "-m",
+                _START,
+                stdin=PIPE,
+                stdout=PIPE,
+                stderr=DEVNULL,
+                env=os.environ | _ONE_THREAD,
+            )
+        except OSError as error:
+            return DecodeReply(Unavailable(f"no decoder could start ({error.strerror}); check the worker's memory"), 0)
+        assert child.stdin is not None
+        assert child.stdout is not None
+        try:
+            if not self.is_ready:
+                await asyncio.wait_for(child.stdout.readexactly(1), _START_TIMEOUT_S)
+                self._may_pause = True
+                await child.stdout.readexactly(1)
+                self.is_ready = True
+            child.stdin.write(pickle.dumps(tuple(request)))
+            length = int.from_bytes(await child.stdout.readexactly(_LENGTH_BYTES))
+            return DecodeReply(*pickle.loads(await child.stdout.readexactly(length)))
+        except TimeoutError:
+            self._signal(signal.SIGKILL)
+            return _explain_end(await child.wait(), request)
+        except (asyncio.IncompleteReadError, OSError, RuntimeError):  # uvloop's word for a pipe that has closed.
+            return _explain_end(await child.wait(), request)
+
+
+def _explain_end(status: int, request: DecodeRequest) -> DecodeReply:
+    if status == -signal.SIGPROF:
+        slow = BadFrame(f"decoding an image may take {request.most_cpu_s:g} s at most; send it as a baseline JPEG")
+        return DecodeReply(slow, request.most_cpu_s)
+    return DecodeReply(Unavailable(f"its decoder ended with status {status}; check the image and the free memory"), 0)
+
+
+def _decode(request: DecodeRequest) -> DecodeReply:
+    started_s, preprocessor, preview_px = time.process_time(), request.preprocessor, request.preview_px
+    most_pixels = MAX_FRAME_PIXELS if request.may_be_huge else HUGE_ABOVE_PIXELS
+    budget, preview = PixelBudget(most_pixels, most_pixels), None
+    inputs: list[Fitted | None] | DualplaneError
+    try:
+        if request.boxes is not None:
+            inputs = preprocessor.fit_crops(request.image, request.boxes, budget)
+        else:
+            picture = decode_picture(
+                request.image, lambda frame: min(preprocessor.spare(frame), max(frame) / (preview_px or 1)), budget
+            )
+            inputs = [preprocessor.fit_picture(picture)]
+            preview = thumbnail_of(picture.pixels, preview_px) if preview_px else None
+    except BadFrame as error:
+        inputs = error.with_traceback(None)
+    return DecodeReply(inputs, time.process_time() - started_s, preview)
+
+
+def serve(replies: BinaryIO) -> None:
+    """The child's side."""
+    replies.write(b"\0")
+    replies.flush()
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+        request = DecodeRequest(*pickle.load(sys.stdin.buffer))
+        _limit_memory(_HUGE_MEMORY_BYTES if request.may_be_huge else _MEMORY_BYTES)
+        signal.setitimer(signal.ITIMER_PROF, request.most_cpu_s)  # Its signal ends the process.
+        reply = _decode(request)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        if reply.cpu_s > _TIDY_AFTER_S:
+            release_spare_memory()
+        packed = pickle.dumps(tuple(reply))
+        replies.write(len(packed).to_bytes(_LENGTH_BYTES) + packed)
+        replies.flush()
+
+
+def _limit_memory(most_bytes: int) -> None:
+    with contextlib.suppress(ValueError):  # The operator's own limit is lower.
+        resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, resource.getrlimit(resource.RLIMIT_DATA)[1]))

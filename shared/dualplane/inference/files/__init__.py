@@ -1,0 +1,1 @@
+"""Where a model's file comes from, and what the file says of itself."""

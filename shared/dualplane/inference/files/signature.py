@@ -1,0 +1,76 @@
+"""What a model's graph says that it must be fed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from dualplane.vision.decoders.detr import SIZES_INPUT
+from dualplane.vision.errors import ModelError
+from dualplane.vision.preprocessing import Size
+
+MASK_INPUT = "pixel_mask"
+_IMAGE_TYPES = ("float32", "float16", "float64", "uint8")
+_CHANNELS = (1, 3)
+
+Layout = Literal["NCHW", "NHWC"]
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output of a graph."""
+
+    name: str
+    type: str
+    """As NumPy calls it."""
+    shape: tuple[int | None, ...]
+    """None stands for a dimension that is left open."""
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.type}[{','.join('?' if n is None else str(n) for n in self.shape)}]"
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    image: Port
+    mask: Port | None
+    """Exports of DETR take a mask of the padding beside the image."""
+    sizes: Port | None
+    """Exports of RT-DETR take the width and height to which they scale their boxes."""
+    layout: Layout
+    channels: int
+    fixed_batch: int | None
+    fixed_size: Size | None
+
+
+def read_signature(inputs: Sequence[Port], outputs: Sequence[Port]) -> Signature:
+    mask = next((each for each in inputs if each.name == MASK_INPUT and len(each.shape) == 3), None)
+    sizes = next((each for each in inputs if each.name == SIZES_INPUT and len(each.shape) == 2), None)
+    images = [each for each in inputs if each not in (mask, sizes)]
+    layout = _layout(images[0]) if len(images) == 1 else None
+    if layout is None:
+        raise ModelError(
+            f"the model takes {', '.join(map(str, inputs)) or 'no input'}; use an image model, exported with one "
+            "input of [N,C,H,W] or [N,H,W,C] that has 1 or 3 channels of float32, float16 or uint8"
+        )
+    image = images[0]
+    batch, channels, height, width = (image.shape[layout.index(axis)] for axis in "NCHW")
+    if (height is None) != (width is None):
+        raise ModelError(f"the model takes {image}; export it with both sides fixed or both open")
+    if batch is None and any(output.shape[:1] == (1,) for output in outputs):
+        batch = 1  # Only the input was marked as dynamic.
+    size = (width, height) if width and height else None
+    return Signature(tuple(inputs), tuple(outputs), image, mask, sizes, layout, channels or 3, batch, size)
+
+
+def _layout(port: Port) -> Layout | None:
+    if port.type not in _IMAGE_TYPES or len(port.shape) != 4:
+        return None
+    first, last = port.shape[1], port.shape[3]
+    if first in _CHANNELS:
+        return "NCHW"
+    if last in _CHANNELS:
+        return "NHWC"
+    # PyTorch's exporters may leave every dimension open, the channels too.
+    return "NCHW" if first is None else "NHWC" if last is None and port.shape[2] else None

@@ -1,0 +1,60 @@
+"""A GPU's memory, temperature, power and throttling, as far as its driver tells them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+from dualplane.inference.devices import Device
+from dualplane.schemas.control.heartbeat import DeviceHealth
+from dualplane.vision.errors import DeviceError
+
+# Idling, and clocks that an operator has set, are reasons too; but they are no sign of strain.
+_STRAIN = (
+    pynvml.nvmlClocksEventReasonSwPowerCap
+    | pynvml.nvmlClocksEventReasonHwSlowdown
+    | pynvml.nvmlClocksEventReasonSwThermalSlowdown
+    | pynvml.nvmlClocksEventReasonHwThermalSlowdown
+    | pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown
+)
+
+
+def read_health(device: Device) -> DeviceHealth:
+    """Blocks briefly. Raises `DeviceError` only if the GPU is lost."""
+    if device.kind == "cpu":
+        return DeviceHealth()
+
+    def ask(question: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            return question(*arguments)
+        except pynvml.NVMLError as error:
+            if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
+                raise DeviceError(f"{device.id} is lost; look for Xid in dmesg, and restart the box") from None
+            return None
+
+    handle = ask(_handle, device.uuid)
+    if handle is None:
+        return DeviceHealth()
+    # The first version counts what the driver keeps for itself as used, so the rest is really free.
+    memory = ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    power_mw = ask(pynvml.nvmlDeviceGetPowerUsage, handle)
+    reasons = ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
+    return DeviceHealth(
+        memory_bytes=None if memory is None else memory.total,
+        memory_used_bytes=None if memory is None else memory.used,
+        temperature_c=ask(pynvml.nvmlDeviceGetTemperatureV, handle, pynvml.NVML_TEMPERATURE_GPU),
+        power_w=None if power_mw is None else power_mw / 1000,
+        throttled=None if reasons is None else bool(reasons & _STRAIN),
+    )
+
+
+@functools.cache
+def _handle(uuid: str) -> Any:
+    """NVML stays open, since opening it is what takes time. A failure is not cached."""
+    pynvml.nvmlInit()
+    try:
+        return pynvml.nvmlDeviceGetHandleByUUID(uuid)
+    except pynvml.NVMLError:
+        pynvml.nvmlShutdown()
+        raise

@@ -1,0 +1,121 @@
+"""Which of a model's sessions runs a batch on a GPU. Each is opened when its shape first comes, in the warm-up."""
+
+import hashlib
+import logging
+import re
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import onnxruntime
+
+from dualplane.inference.catalog.cache import cache_dir
+from dualplane.inference.devices import Device
+from dualplane.inference.files.signature import Port
+from dualplane.inference.gpu import cuda
+from dualplane.inference.gpu.engine_cache import EngineCache
+from dualplane.inference.sessions.providers import (
+    Provider,
+    Shape,
+    batch_step,
+    cuda_provider,
+    tensorrt_profile,
+    tensorrt_provider,
+)
+from dualplane.vision.errors import DeviceError, DeviceFull, ModelError
+
+log = logging.getLogger(__name__)
+
+Open = Callable[[Sequence[Provider]], Any]
+
+_MOST_ENGINES = 4
+# What is left of a file after a crash or a full disk.
+_DAMAGED = re.compile(r"deserialize engine|create timing cache|Failed to Build Engine")
+
+
+class CudaSessions:
+    """One for each batch size: a convolution plans its work again whenever its shape differs from the last one."""
+
+    def __init__(self, open_session: Open, device: Device, unused: Any = None) -> None:
+        """An `unused` session serves the first batch size that comes."""
+        self._open = open_session
+        self._unused = unused
+        self._providers = [cuda_provider(device.index)]
+        self._lock = threading.Lock()
+        self._by_step: dict[int, Any] = {}
+
+    def session_for(self, feeds: Mapping[str, Any]) -> Any:
+        step = batch_step(len(next(iter(feeds.values()))))
+        if step not in self._by_step:
+            with self._lock:
+                if step not in self._by_step:
+                    self._by_step[step] = self._unused or self._open(self._providers)
+                    self._unused = None
+        return self._by_step[step]
+
+
+class TensorRtSessions:
+    """An engine for each image size that the loading thread runs. A slot must not wait minutes for one to be built,
+    so CUDA takes any other size."""
+
+    def __init__(self, open_session: Open, device: Device, model: bytes, inputs: Sequence[Port], *, fp16: bool) -> None:
+        self._open = open_session
+        self._device = device
+        self._sha256 = hashlib.sha256(model).hexdigest()
+        self._inputs = inputs
+        self._fp16 = fp16
+        self._loader = threading.current_thread()
+        self._lock = threading.Lock()
+        self._by_size: dict[Shape, Any] = {}
+        self._others = CudaSessions(open_session, device)
+        self._has_warned = False
+
+    def session_for(self, feeds: Mapping[str, Any]) -> Any:
+        size = next(iter(feeds.values())).shape[1:]
+        if size in self._by_size:
+            return self._by_size[size]
+        with self._lock:
+            may_build = not self._by_size or threading.current_thread() is self._loader
+            if size not in self._by_size and may_build and len(self._by_size) < _MOST_ENGINES:
+                self._by_size[size] = self._build(feeds)
+        if size in self._by_size:
+            return self._by_size[size]
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("%s has no engine for inputs of %s, so CUDA runs them", self._device.id, list(size))
+        return self._others.session_for(feeds)
+
+    def _build(self, feeds: Mapping[str, Any]) -> Any:
+        if profile := tensorrt_profile(self._inputs, {name: feed.shape for name, feed in feeds.items()}):
+            try:
+                return self._build_cached(feeds, profile)
+            except DeviceFull:
+                raise
+            except ModelError as error:
+                # A graph that is shared with CUDA has inner inputs that no profile names; and some take no batches.
+                log.warning("TensorRT will build an engine for each larger batch that it meets, because %s", error)
+        return self._build_cached(feeds, {})
+
+    def _build_cached(self, feeds: Mapping[str, Any], profile: Mapping[str, str]) -> Any:
+        sizes = {name: feed.shape[1:] for name, feed in feeds.items()}
+        recipe = {"model": self._sha256, "fp16": self._fp16, "sizes": sizes, "profile": profile}
+        versions = f"{onnxruntime.__version__} {cuda.tensorrt_version()}"
+        cache = EngineCache.under(cache_dir(), self._device, versions, recipe)
+        index = self._device.index
+        tensorrt = tensorrt_provider(index, profile, cache.engines, cache.timings, fp16=self._fp16)
+
+        def build() -> Any:
+            session = self._open([tensorrt, cuda_provider(index)])
+            session.run(None, feeds)  # Without a profile, it is the first run that reads or builds the engine.
+            return session
+
+        log.info("loading a TensorRT engine on %s; a new one takes minutes to build", self._device.id)
+        with cache.locked():
+            try:
+                return build()
+            except (DeviceError, DeviceFull):
+                raise
+            except Exception as error:
+                if not (_DAMAGED.search(str(error.__context__ or error)) and cache.discard()):
+                    raise
+            return build()

@@ -1,0 +1,1 @@
+"""Runs a model in ONNX Runtime: how it is fed, batched and opened on a device."""

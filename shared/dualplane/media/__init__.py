@@ -1,0 +1,1 @@
+"""Cameras, video files and images, as frames. Nothing here knows of models or brokers."""

@@ -1,0 +1,172 @@
+"""One camera, for ever: connects again and again, and says what state it is in."""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections.abc import AsyncGenerator, Callable
+
+from dualplane.media.cameras.backlog import CameraBuffer
+from dualplane.media.cameras.capture import UNTRUSTED
+from dualplane.media.cameras.messages import Order, Pulse, ReaderFailure, ReaderFrame
+from dualplane.media.cameras.readers import Link, Readers
+from dualplane.schemas.errors import cause_and_fix
+from dualplane.schemas.site.cameras import CameraState, SourceOptions
+from dualplane.schemas.wire.frames import Origin
+
+SILENT_S = 6.5
+_START_S = 30.0
+_FIRST_PAUSE_S = 0.5
+_MOST_PAUSE_S = 4.0
+_MOST_LOGIN_PAUSE_S = 30.0  # Cameras lock an account that is tried too often.
+_STEADY_S = 10.0
+_THAW_S = 60.0
+_DIED = ReaderFailure(
+    state="unreadable", reason="the process that decodes it ended; if this repeats, try another codec"
+)
+_ACCESS = ("source", "username", "password", "transport", "verify_tls")
+_FIXES_AFTER_WORKING = {
+    "unreachable": "it worked with these settings until then, so check its power and its network, or restart it",
+    "unauthorized": "it worked until then, so find out whether its password was changed or its account locked",
+    "unreadable": "it worked with these settings until then, so restart it, or undo what was changed on it",
+    "silent": "it worked with these settings until then, so check its network, or restart it",
+}
+
+
+def reason_after_working(trouble: ReaderFailure) -> str:
+    """The usual advice is for a first set-up, and would send people to look at settings that are right."""
+    if UNTRUSTED in trouble.reason:  # A certificate expires by itself.
+        return trouble.reason
+    cause, fix = cause_and_fix(trouble.reason, "")
+    return f"{cause}; {_FIXES_AFTER_WORKING.get(trouble.state, fix)}"
+
+
+def pause_s(failures: int, state: CameraState, chance: random.Random) -> float:
+    """Jittered, so that cameras that a switch took down together do not all come back at once."""
+    most_s = _MOST_LOGIN_PAUSE_S if state == "unauthorized" else _MOST_PAUSE_S
+    return min(_FIRST_PAUSE_S * 2.0 ** min(failures, 16), most_s) * chance.uniform(0.5, 1.0)
+
+
+async def connect_once(readers: Readers, order: Order) -> AsyncGenerator[Pulse | ReaderFailure, None]:
+    """The reports of one connection. The last is always trouble."""
+    advice = "restart the camera" if order.options.transport == "tcp" else "try transport: tcp"
+    silent = ReaderFailure(state="silent", reason=f"the connection is open, but the camera sends nothing; {advice}")
+    try:
+        async with readers.reading(order) as link:
+            if (report := await _receive(link, _START_S)) is None:
+                yield _DIED
+                return
+            heard = False
+            while isinstance(report, Pulse):
+                yield report
+                if (report := await _receive(link, SILENT_S)) is None and not heard:
+                    yield silent
+                    report = await _receive(link, _START_S / 2)  # It may only be slow to start.
+                heard = True
+            yield report or silent
+    except (EOFError, OSError):
+        yield _DIED
+
+
+async def _receive(link: Link, timeout_s: float) -> Pulse | ReaderFailure | None:
+    # Twice, so that a stall of this process, with a report waiting, is not taken for the camera's.
+    for wait_s in (timeout_s, 0.1):
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(wait_s):
+                return await link.receive()
+    return None
+
+
+class Camera:
+    """While `run` runs, it puts what it sees in the backlog."""
+
+    def __init__(
+        self,
+        readers: Readers,
+        options: SourceOptions,
+        fps: float | None,
+        backlog: CameraBuffer,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.state: CameraState = "connecting"
+        self.reason: str | None = None
+        self.cpu_s = 0.0
+        self.backlog = backlog
+        self._readers = readers
+        self._order = Order(options=SourceOptions(**dict(options)), fps=fps)
+        self._on_change = on_change
+        self._has_worked = False
+        """With the settings that it has now."""
+        self._arrived = asyncio.Event()
+        self._connection: asyncio.Timeout | None = None
+
+    def configure(self, options: SourceOptions, fps: float | None) -> None:
+        """Connects again at once, if these differ from what it has."""
+        before, self._order = self._order, Order(options=SourceOptions(**dict(options)), fps=fps)
+        self._has_worked &= all(getattr(before.options, key) == getattr(options, key) for key in _ACCESS)
+        if self._order != before and self._connection and not self._connection.expired():
+            self._connection.reschedule(0)
+
+    async def run(self) -> None:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                try:
+                    async with asyncio.timeout(None) as self._connection:
+                        await self._stay_connected()
+                finally:
+                    self._connection = None
+
+    async def sampled(self, seq: int) -> None:
+        """Returns once the frame with this number has been put in the backlog."""
+        while self.backlog.sampled <= seq:
+            self._arrived.clear()
+            await self._arrived.wait()
+
+    async def _stay_connected(self) -> None:
+        failures, chance = 0, random.Random()
+        while True:
+            started_s = time.monotonic()
+            await self._follow_connection()
+            failures = 0 if time.monotonic() - started_s > _STEADY_S else failures + 1
+            await asyncio.sleep(pause_s(failures, self.state, chance))
+
+    async def _follow_connection(self) -> None:
+        order = self._order.model_copy(update={"frozen": self.state == "frozen"})
+        cpu_before_s, moving_s = self.cpu_s, time.monotonic()
+        async with contextlib.aclosing(connect_once(self._readers, order)) as reports:
+            async for report in reports:
+                if isinstance(report, ReaderFailure):
+                    reason = reason_after_working(report) if self._has_worked else report.reason
+                    if self._enter(report.state, reason):
+                        origin = Origin(status="offline", reason=reason, camera_state=report.state)
+                        self._put(b"", time.time(), origin)
+                    continue
+                self.cpu_s = cpu_before_s + report.cpu_s
+                if isinstance(report, ReaderFrame):
+                    self._pass_on(report)
+                if self.state != "frozen":
+                    moving_s = time.monotonic()
+                elif time.monotonic() - moving_s > _THAW_S:
+                    return  # A new connection often gets a frozen camera going.
+
+    def _pass_on(self, picture: ReaderFrame) -> None:
+        """A frozen camera's pictures go on too: it may be looking at a dark room."""
+        self._has_worked = True
+        changed = self._enter("frozen" if picture.frozen else "online", picture.frozen)
+        origin = Origin(
+            size=picture.size,
+            status=None if picture.image else "still",
+            camera_state=self.state if changed else None,
+            reason=self.reason if changed else None,
+        )
+        self._put(picture.image, picture.captured_at, origin)
+
+    def _enter(self, state: CameraState, reason: str | None) -> bool:
+        changed, self.state, self.reason = state != self.state, state, reason
+        if changed:
+            self._on_change()
+        return changed
+
+    def _put(self, image: bytes, captured_at: float, origin: Origin) -> None:
+        self.backlog.put(image, captured_at, origin, time.monotonic())
+        self._arrived.set()

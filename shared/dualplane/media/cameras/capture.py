@@ -1,0 +1,53 @@
+"""What every kind of camera yields, and how it fails."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from dualplane.media.images.codec import Pixels
+from dualplane.schemas.site.cameras import CameraState, SourceOptions
+
+CONNECT_S = 5.0
+ANSWER_S = 20.0
+"""Longer than it takes to be called silent, so that a camera that is slow to start still comes up."""
+
+UNTRUSTED = "the camera's certificate is not trusted; install its authority, or set verify_tls: false"
+
+
+@dataclass(frozen=True)
+class Capture:
+    pixels: Callable[[], Pixels]
+    """Converts on demand, since most frames are sampled away. May raise `BadFrame`."""
+    format: str
+    encoded: bytes | None = None
+    is_key: bool = True
+    stamp: int | None = None
+
+
+class CameraFault(Exception):
+    """Its reason is in our own words. A library's may quote the URL, and so the password."""
+
+    def __init__(self, state: CameraState, reason: str) -> None:
+        super().__init__(reason)
+        self.state: CameraState = state
+
+
+def login_refused(options: SourceOptions) -> CameraFault:
+    if options.username is None and options.password is None:
+        return CameraFault("unauthorized", "the camera wants a login; give a username and a password")
+    return CameraFault("unauthorized", "the camera refused the login; check the username and the password")
+
+
+def no_such_path() -> CameraFault:
+    return CameraFault("unreachable", "the camera has no stream at this path (not found); check the URL's path")
+
+
+def no_connection(cause: str) -> CameraFault:
+    return CameraFault("unreachable", f"cannot connect ({cause}); check the address, the port and the camera's power")
+
+
+def hung_up() -> CameraFault:
+    return CameraFault("unreachable", "the camera closed the connection; it may be restarting, or serve too many")
+
+
+def fell_silent() -> CameraFault:
+    return CameraFault("silent", "the connection is open, but the camera sends nothing; restart the camera")

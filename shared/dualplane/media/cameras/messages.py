@@ -1,0 +1,53 @@
+"""What passes between a service and the process that reads one camera."""
+
+from typing import ClassVar
+
+from pydantic import Field, StrictBytes
+
+from dualplane.schemas.codec import Message, encode
+from dualplane.schemas.site.cameras import CameraState, SourceOptions
+
+LENGTH_BYTES = 4
+
+
+class Order(Message):
+    kind: ClassVar[str] = "order"
+    options: SourceOptions
+    fps: float | None = None
+    """Without it, every frame is taken."""
+    frozen: bool = False
+    """The camera was frozen, and connecting again is no proof that this is over."""
+
+
+class Pulse(Message):
+    """The camera is sending, though there is nothing to pass on."""
+
+    kind: ClassVar[str] = "pulse"
+    cpu_s: float
+    """The processor time that the reader has used so far."""
+
+
+class ReaderFrame(Pulse):
+    kind: ClassVar[str] = "picture"
+    image: StrictBytes = Field(repr=False)
+    """Empty if the motion gate held it back."""
+    size: tuple[int, int] | None
+    """The camera's own width and height. A damaged picture has none."""
+    captured_at: float
+    format: str
+    """Such as `H.264 over RTSP`."""
+    frozen: str | None = None
+    """Why the camera counts as frozen."""
+
+
+class ReaderFailure(Message):
+    """The reader's last word."""
+
+    kind: ClassVar[str] = "trouble"
+    state: CameraState
+    reason: str
+
+
+def framed(message: Message) -> bytes:
+    data = encode(message)
+    return len(data).to_bytes(LENGTH_BYTES) + data

@@ -1,0 +1,137 @@
+"""RTSP and USB cameras, through PyAV."""
+
+import errno
+import os
+import socket
+import ssl
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+from urllib.parse import quote, urlsplit
+
+import av
+import numpy as np
+import psutil
+from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
+
+from dualplane.media.cameras import capture
+from dualplane.media.cameras.capture import CameraFault, Capture
+from dualplane.media.images.codec import Pixels
+from dualplane.media.images.headers import MAX_PADDED_PIXELS, check_size
+from dualplane.schemas.site.cameras import SourceOptions
+
+_CODEC_NAMES = {"h264": "H.264", "hevc": "H.265", "rawvideo": "raw video"}
+_ONE_CORE_PIXELS = 1920 * 1088
+# The SDP names the codec, so there is nothing to gain from FFmpeg's seconds of probing.
+_QUICK_START = {"probesize": "32", "analyzeduration": "1", "fpsprobesize": "0"}
+
+
+def read_rtsp(options: SourceOptions, give_up: Callable[[CameraFault], NoReturn]) -> Iterator[Capture | None]:
+    """None stands for data without a picture. `give_up` is called from another thread."""
+    settings = _QUICK_START | {
+        "rtsp_transport": options.transport,
+        "allowed_media_types": "video",
+        "protocol_whitelist": "tcp,udp,rtp,tls",
+        "buffer_size": str(2**21),
+        "tls_verify": str(int(options.verify_tls)),
+    }
+    if authorities := ssl.get_default_verify_paths().cafile:
+        settings["ca_file"] = authorities
+    # FFmpeg times out alike on an address that nobody has and on a camera that says nothing.
+    check = threading.Timer(capture.CONNECT_S, _require_connection, [give_up])
+    check.daemon = True
+    check.start()
+    try:
+        with av.open(
+            _with_login(options), format="rtsp", options=settings, timeout=capture.ANSWER_S, metadata_errors="replace"
+        ) as container:
+            check.cancel()
+            yield from _decode(container, "RTSP")
+    except av.FFmpegError as error:
+        check.cancel()
+        raise _explain_rtsp(error, options) from None
+
+
+def read_usb(device: str) -> Iterator[Capture | None]:
+    """A fault does not name the device, since the stream's tenant reads it in the results."""
+    if not Path(device).exists():
+        raise CameraFault("unreachable", "there is no such device; plug the camera in, or check the source")
+    if not os.access(device, os.R_OK | os.W_OK):
+        raise CameraFault("unauthorized", "this user may not open the device; add it to the group video")
+    try:
+        with av.open(device, format="v4l2", timeout=capture.ANSWER_S) as container:
+            yield from _decode(container, "USB")
+    except (av.FFmpegError, ValueError) as error:
+        if getattr(error, "errno", None) == errno.EBUSY:
+            raise CameraFault("unreachable", "another program is using the device; stop that one") from None
+        raise CameraFault("unreachable", "the device gives no video; check its cable, or try another number") from None
+
+
+def _decode(container: InputContainer, link: str) -> Iterator[Capture | None]:
+    stream = next(iter(container.streams.video), None)
+    if stream is None or stream.codec_context is None:
+        raise CameraFault("unreadable", "the stream has no video that can be decoded; set the camera to H.264 or H.265")
+    codec = stream.codec_context
+    codec.options = {"max_pixels": str(MAX_PADDED_PIXELS)}
+    # Threads hold frames back and take memory, so they are for pictures that one core cannot keep up with.
+    codec.thread_type, codec.thread_count = "AUTO", 1 if codec.width * codec.height <= _ONE_CORE_PIXELS else 4
+    described = f"{_CODEC_NAMES.get(codec.name, codec.name.upper())} over {link}"
+    reformatter, has_key = VideoReformatter(), False
+    for packet in container.demux(stream):
+        has_key = has_key or packet.is_keyframe
+        try:
+            frames = stream.decode(packet) if has_key else []
+        except av.FFmpegError:  # A damaged packet. The next keyframe repairs the picture.
+            frames = []
+        yield None
+        for frame in frames:
+            if not frame.is_corrupt:
+                yield Capture(partial(_upright, frame, reformatter), described, None, frame.key_frame, frame.pts)
+    raise capture.hung_up()
+
+
+def _upright(frame: av.VideoFrame, reformatter: VideoReformatter) -> Pixels:
+    check_size(frame.width, frame.height)
+    pixels = reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+    return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)), np.uint8)
+
+
+def _with_login(options: SourceOptions) -> str:
+    url = options.source or ""
+    if options.username is None and options.password is None:
+        return url
+    # Only what must be is escaped, because FFmpeg keeps no more than 127 characters of a login.
+    login = ":".join(quote(str(part or ""), safe="!$&'()*,;=^{|}<>") for part in (options.username, options.password))
+    return url.replace("://", f"://{login}@", 1)
+
+
+def _require_connection(give_up: Callable[[CameraFault], NoReturn]) -> None:
+    if not any(each.status == psutil.CONN_ESTABLISHED for each in psutil.Process().net_connections("tcp")):
+        give_up(capture.no_connection("nothing answers"))
+
+
+def _explain_rtsp(error: av.FFmpegError, options: SourceOptions) -> CameraFault:
+    url = urlsplit(options.source or "")
+    if isinstance(error, av.HTTPUnauthorizedError | av.HTTPForbiddenError):
+        return capture.login_refused(options)
+    if isinstance(error, av.HTTPNotFoundError):
+        return capture.no_such_path()
+    if isinstance(error, av.ExitError | TimeoutError):
+        return capture.fell_silent()
+    if isinstance(error, EOFError | ConnectionResetError | BrokenPipeError):
+        return capture.hung_up()
+    if isinstance(error, av.InvalidDataError):
+        return CameraFault("unreadable", "what answers is not an RTSP camera; check the port, which is usually 554")
+    if error.errno == errno.EIO:  # FFmpeg's one word for a name that is unknown and for a failed handshake.
+        try:
+            socket.getaddrinfo(url.hostname, None)
+        except (OSError, UnicodeError):
+            return capture.no_connection("its name is unknown")
+        if url.scheme == "rtsps" and options.verify_tls:
+            return CameraFault("unreachable", f"TLS failed: this is not its port, or {capture.UNTRUSTED}")
+    if isinstance(error, av.HTTPError) or error.errno == errno.EPROTONOSUPPORT:
+        return CameraFault("unreachable", "the camera refused to play; check the path, the transport and its viewers")
+    return capture.no_connection(os.strerror(error.errno or errno.EIO).lower())

@@ -1,0 +1,1 @@
+"""Decodes and encodes single images, within limits on time and memory."""

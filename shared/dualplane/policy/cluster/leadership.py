@@ -1,0 +1,20 @@
+"""Which scheduler decides. Two at once would do no harm, since every write is a compare-and-set."""
+
+from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.cluster.records import Records
+from dualplane.schemas.records.cluster import LeaderRecord
+
+SEAT = "scheduler"
+
+
+def leader(records: Records) -> str | None:
+    record = records.of(LeaderRecord).get(SEAT)
+    return record.holder if record else None
+
+
+def seat_is_free(records: Records, roster: Membership) -> bool:
+    holder = leader(records)
+    if holder is None or roster.is_dead("scheduler", holder):
+        return True
+    member = roster.find("scheduler", holder)
+    return member is not None and member.heartbeat.store_outage is not None

@@ -1,0 +1,111 @@
+"""The scheduler's second decision, what to tell each service, and the receiver's guard against stale orders."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+from dualplane.policy.cluster.membership import Member, Membership
+from dualplane.policy.cluster.records import Records
+from dualplane.policy.placement.loads import is_draining
+from dualplane.schemas.control.messages import AssignmentUpdate, StreamAssignment
+from dualplane.schemas.records.cluster import Assignment, ModelRecord, ProfileRecord, StreamRecord
+from dualplane.schemas.records.profiles import Cost
+
+_DUTIES_PER_MESSAGE = 32  # Each carries its model's labels, and nothing large may cross NATS.
+_STOPS_REMEMBERED = 10_000
+
+
+def plan_orders(records: Records, roster: Membership) -> Iterator[tuple[Member, AssignmentUpdate]]:
+    """Closes the gap between the stored assignments and the last heartbeats. Safe to repeat."""
+    warm, profiles = _models_to_measure(records, roster), records.profiles()
+    assigned: defaultdict[tuple[str, str | None], dict[str, None]] = defaultdict(dict)
+    for assignment in records.of(Assignment).values():
+        assigned["worker", assignment.worker][assignment.name] = None
+        if assignment.move:
+            assigned["worker", assignment.move.target][assignment.name] = None
+        assigned["ingest", assignment.ingest][assignment.name] = None
+    for member in (*roster.alive("worker"), *roster.alive("ingest")):
+        role = member.heartbeat.role
+        own = assigned[role, member.name]
+        start = [
+            duty
+            for stream in own
+            if stream not in member.streams or member.streams[stream].epoch < records.epoch(stream)
+            if (duty := records.duty(stream, role))
+        ][:_DUTIES_PER_MESSAGE]
+        stop = {
+            stream: records.epoch(stream)
+            for stream in member.streams
+            if records.was_deleted(StreamRecord, stream) or (stream not in own and stream in records.of(Assignment))
+        }
+        models = warm[member.name] if role == "worker" else []
+        costs = _costs_to_tell(member, start, profiles) if role == "worker" else {}
+        if start or stop or models or costs:
+            yield member, AssignmentUpdate(start=start, stop=stop, warm=models, costs=costs)
+
+
+def _costs_to_tell(
+    worker: Member, start: Iterable[StreamAssignment], profiles: Mapping[str, Mapping[str, ProfileRecord]]
+) -> dict[str, dict[str, Cost]]:
+    """Never an estimate: the worker's own warm-up is better than that."""
+    starting = {model.identity for duty in start for model in (duty.model, duty.second_model) if model}
+    untold = {report.identity for report in worker.heartbeat.models if report.devices and not report.profiled}
+    costs = {}
+    for identity in sorted(starting | untold):
+        measured = {name: profile.cost for name, profile in profiles.get(identity, {}).items() if profile.samples}
+        by_id = {device.id: measured[device.name] for device in worker.heartbeat.devices if device.name in measured}
+        # With a device left out it would still report the model as untold, and be told again at every tick.
+        if by_id and (identity in starting or by_id.keys() >= worker.models[identity].devices.keys()):
+            costs[identity] = by_id
+    return costs
+
+
+def _models_to_measure(records: Records, roster: Membership) -> defaultdict[str, list[ModelRecord]]:
+    """For each model that a stream waits for, one worker of each kind of device that has not measured it."""
+    wanted = {
+        model.identity: model
+        for stream in records.of(StreamRecord).values()
+        if records.assignment(stream.name).worker is None and (model := records.model_of(stream))
+    }
+    warm: defaultdict[str, list[ModelRecord]] = defaultdict(list)
+    workers = [worker for worker in roster.alive("worker") if not is_draining(worker, records)]
+    workers.sort(key=lambda worker: len(worker.streams))
+    for identity, model in wanted.items():
+        covered = set(roster.measurements(identity))
+        covered.update(
+            worker.device
+            for worker in workers
+            if identity in worker.models and worker.models[identity].state != "failed"
+        )
+        for worker in workers:
+            if worker.device not in covered and identity not in worker.models:
+                covered.add(worker.device)
+                warm[worker.name].append(model)
+    return warm
+
+
+class HeldAssignments:
+    """What a worker or an ingest service has been told to run. An order from an older epoch changes nothing."""
+
+    def __init__(self) -> None:
+        self.held: dict[str, StreamAssignment] = {}
+        self._stopped_at: dict[str, int] = {}
+
+    def obey(self, orders: AssignmentUpdate) -> list[str]:
+        """Returns the streams whose duty began, changed or ended."""
+        changed = []
+        for stream, epoch in orders.stop.items():
+            if epoch >= self._epoch(stream):
+                self._stopped_at.pop(stream, None)
+                self._stopped_at[stream] = epoch
+                if self.held.pop(stream, None):
+                    changed.append(stream)
+        while len(self._stopped_at) > _STOPS_REMEMBERED:
+            del self._stopped_at[next(iter(self._stopped_at))]
+        for duty in orders.start:
+            if duty.epoch > self._epoch(duty.stream):
+                self.held[duty.stream] = duty
+                changed.append(duty.stream)
+        return changed
+
+    def _epoch(self, stream: str) -> int:
+        return self.held[stream].epoch if stream in self.held else self._stopped_at.get(stream, 0)

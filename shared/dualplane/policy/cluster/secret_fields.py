@@ -1,0 +1,43 @@
+"""Which fields are secret, and what stands in their place for those who hold no key."""
+
+import re
+from typing import Any, NamedTuple
+
+from dualplane.schemas.api.jobs import ContainerWork
+from dualplane.schemas.site.cameras import is_camera
+from dualplane.schemas.site.outputs import OutputSpec
+from dualplane.schemas.site.spec import StreamSpec
+
+Fields = dict[str, Any]
+
+_AFTER_THE_HOST = re.compile(r"(?P<host>\w+://[^/?]*)[/?].+", re.DOTALL)
+
+
+class Parted(NamedTuple):
+    secret: Fields
+    """Empty if there is nothing to hide."""
+    stand_ins: Fields
+
+
+def secret_fields(spec: object) -> Parted:
+    stand_ins = {name: value for name, value in _stand_ins(spec).items() if getattr(spec, name) != value}
+    return Parted({name: getattr(spec, name) for name in stand_ins}, stand_ins)
+
+
+def without_camera_secrets(spec: StreamSpec) -> StreamSpec:
+    return spec.model_copy(update=_stand_ins(spec))
+
+
+def _stand_ins(spec: object) -> Fields:
+    match spec:
+        case StreamSpec(source=source):
+            # Some cameras take a token as their whole path, and nothing tells it from a channel's name.
+            url = _AFTER_THE_HOST.fullmatch(source) if source and is_camera(source) else None
+            return {"source": f"{url['host']}/..." if url else source, "username": None, "password": None}
+        case OutputSpec():
+            # The host too: some services give each webhook a name that is its only protection.
+            url_stand_in = "mqtt://sealed.invalid" if spec.endpoint.is_mqtt else "http://sealed.invalid"
+            return {"url": url_stand_in, "secret": None, "username": None, "password": None}
+        case ContainerWork():
+            return {"env": {}}
+    return {}

@@ -1,0 +1,48 @@
+"""When the marks of deletions go. Streams, subscriptions and jobs come and go for ever, and each leaves some."""
+
+from dualplane.policy.cluster.records import Records
+from dualplane.schemas.records.base import Record
+from dualplane.schemas.records.bookmarks import BookmarkRecord
+from dualplane.schemas.records.cluster import (
+    Assignment,
+    CursorRecord,
+    RetiredQueue,
+    StreamRecord,
+    SubscriptionRecord,
+    SweepRecord,
+)
+from dualplane.schemas.records.health import ServiceRecord
+from dualplane.schemas.records.jobs import LIVE_JOB_RECORDS, PastJob
+
+SWEPT: tuple[type[Record], ...] = (
+    StreamRecord,
+    Assignment,
+    BookmarkRecord,
+    SubscriptionRecord,
+    CursorRecord,
+    RetiredQueue,
+    ServiceRecord,
+    *LIVE_JOB_RECORDS,
+    PastJob,
+)
+KEPT_S = 86_400.0
+"""At the least. A mark is what stops the stream or job on a service that was cut off meanwhile."""
+
+_NEVER = SweepRecord(name="marks", swept=0, due=0, at=0.0)
+
+
+def last_sweep(records: Records) -> SweepRecord:
+    return records.of(SweepRecord).get(_NEVER.name, _NEVER)
+
+
+def marks_until(records: Records, revision: int) -> list[tuple[type[Record], str]]:
+    return [key for key, written in records.deleted(*SWEPT).items() if written <= revision]
+
+
+def next_sweep(records: Records, now: float) -> SweepRecord | None:
+    """To be stored once the marks that it calls swept are gone. None while there is nothing to do."""
+    last = last_sweep(records)
+    if now - last.at < KEPT_S:
+        return None
+    due = max([last.due, *records.deleted(*SWEPT).values()])
+    return None if due == last.swept else SweepRecord(name=last.name, swept=last.due, due=due, at=now)

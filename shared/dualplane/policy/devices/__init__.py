@@ -1,0 +1,1 @@
+"""How a worker uses its devices: which takes the next batch, and which model gives up GPU memory."""

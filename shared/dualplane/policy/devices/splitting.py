@@ -1,0 +1,221 @@
+"""Shares a pool of work between unequal devices, chunk by chunk. A unit of work may be anything.
+
+Each device has a `DeviceSpeed` for each kind of work, which starts from its profile. A free slot takes a chunk
+at that speed, but never more than it can finish by the time that all slots together would have emptied the pool.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dualplane.schemas.records.profiles import Cost
+
+QUANTUM_S, LONGEST_QUANTUM_S = 0.05, 0.25
+"""How long a chunk should last. A longer one spreads its fixed cost further, but urgent work cannot interrupt it."""
+
+_SHARE_OF_DEADLINE = 0.1
+_SHORTEST_PART_S = 0.015
+_STEP = 0.2
+_MOST_OVERHEAD = 0.2
+_MEMORY = 0.8
+_MOST_SURPRISE = 3.0
+_FORGIVE_S = 30.0
+_WORTH_SHARING_S = 0.008  # Waking another device, and waiting for it if it is late, can cost this much.
+_EPSILON = 1e-9
+
+
+class Prospect(NamedTuple):
+    """What one slot could do."""
+
+    ready_s: float
+    """When it will be free, plus a chunk's fixed cost."""
+    each_s: float
+
+    def finish_s(self, count: int) -> float:
+        return self.ready_s + count * self.each_s
+
+
+Slots = dict[str, list[Prospect]]
+"""By device."""
+
+
+class DeviceSpeed:
+    """How fast one device is at one kind of work, and how much of it a slot takes at a time."""
+
+    def __init__(self, cost: Cost, most: int) -> None:
+        self._most = most
+        self._chunks = self._units = self._taken_s = 0.0  # Sums in which older chunks count for less.
+        self._noted_s = -math.inf
+        self._quantum_s = QUANTUM_S
+        self.expect(cost)
+
+    def expect(self, cost: Cost) -> None:
+        """Starts from a profile. What has been measured so far still counts."""
+        self._cost = cost
+        self._target_s = max(self._quantum_s, cost.fixed_s / _MOST_OVERHEAD)
+        self._resize((self._target_s / self._measured_slowdown() - cost.fixed_s) / max(cost.each_s, _EPSILON))
+
+    def allow_for(self, deadline_s: float) -> None:
+        """The tightest deadline of any work that may have to wait behind a chunk."""
+        quantum_s = min(max(_SHARE_OF_DEADLINE * deadline_s, QUANTUM_S), LONGEST_QUANTUM_S)
+        if quantum_s != self._quantum_s:
+            self._quantum_s = quantum_s
+            self.expect(self._cost)
+
+    @property
+    def chunk(self) -> int:
+        return int(self._chunk)
+
+    def first_part(self, share: int) -> int:
+        """Half, so that the rest can be shared anew if this pace proves wrong. Little work is not worth dividing."""
+        shortest_s = max(_SHORTEST_PART_S, self._cost.fixed_s / _MOST_OVERHEAD)
+        return share if self._cost.of(share) < 2 * shortest_s else math.ceil(share / 2)
+
+    def prospect(self, free_s: float, now_s: float) -> Prospect:
+        slowdown = self._measured_slowdown()
+        if slowdown > 1:  # A device that was slow gets no work, and so no chance to show that it has recovered.
+            slowdown = 1 + (slowdown - 1) * math.exp((self._noted_s - now_s) / _FORGIVE_S)
+        return Prospect(free_s + slowdown * self._cost.fixed_s, max(slowdown * self._cost.each_s, _EPSILON))
+
+    def note(self, count: int, taken_s: float, now_s: float) -> None:
+        """The next chunk is a fifth larger if this one ran ahead, and a fifth smaller if it ran behind."""
+        if taken_s > self._target_s * (1 + _STEP / 2):
+            self._resize(self._chunk * (1 - _STEP))
+        elif count >= self.chunk and taken_s * max(1 + _STEP / 2, 1 + 1 / count) < self._target_s:
+            self._resize(self._chunk * (1 + _STEP))
+        expected_s = self._measured_slowdown() * self._cost.of(count)
+        # One stall must not put a device out of work.
+        believed_s = min(max(taken_s, expected_s / _MOST_SURPRISE), expected_s * _MOST_SURPRISE)
+        self._chunks = _MEMORY * self._chunks + 1
+        self._units = _MEMORY * self._units + count
+        self._taken_s = _MEMORY * self._taken_s + believed_s
+        self._noted_s = now_s
+
+    def _measured_slowdown(self) -> float:
+        profiled_s = self._chunks * self._cost.fixed_s + self._units * self._cost.each_s
+        return self._taken_s / profiled_s if profiled_s and self._taken_s else 1.0
+
+    def _resize(self, chunk: float) -> None:
+        self._chunk = min(max(chunk, 1.0), self._most)
+
+
+class SlotOffer(NamedTuple):
+    """A free slot on `device` will take up to `most` units."""
+
+    device: str
+    most: int
+    prospect: Prospect
+    is_quickest: bool
+
+    def accepts(self, deadline_s: float) -> bool:
+        """Not if it would make the unit late, unless every other slot would make it later still."""
+        return self.is_quickest or self.prospect.finish_s(1) <= deadline_s
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    device: str
+    due_s: float
+
+    def free_s(self, now_s: float) -> float:
+        """One that is overdue is expected to take as long again."""
+        return max(self.due_s, 2 * now_s - self.due_s)
+
+
+class Splitter:
+    """Knows what each device's slots are busy with."""
+
+    def __init__(self, slots: Mapping[str, int]) -> None:
+        self._running: list[Chunk] = []
+        self._free = dict(slots)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._running
+
+    @property
+    def has_free_slot(self) -> bool:
+        return any(self._free.values())
+
+    def offers(
+        self, paces: Mapping[str, DeviceSpeed], units: int, now_s: float, busy_until_s: float = 0.0
+    ) -> Iterator[SlotOffer]:
+        """The quickest first, and none if the `units` are better left to slots that will soon be free.
+
+        Busy slots have more urgent work waiting for them until `busy_until_s`.
+        """
+        free = {device: paces[device].prospect(now_s, now_s) for device, count in self._free.items() if count}
+        slots = self._busy(paces, now_s, busy_until_s)
+        for device, prospect in free.items():
+            slots[device] += [prospect] * self._free[device]
+        slots = _worth_using(slots, units)
+        everyone = _flat(slots)
+        for device in sorted((each for each in free if each in slots), key=lambda device: free[device].finish_s(1)):
+            own, others = free[device], list(everyone)
+            others.remove(own)
+            share, pace = _share(own, others, units), paces[device]
+            if count := min(pace.first_part(share) if len(slots) > 1 else share, pace.chunk):
+                yield SlotOffer(device, count, own, own.finish_s(1) <= _first_finish_s(others) + _EPSILON)
+
+    def emptied_s(self, paces: Mapping[str, DeviceSpeed], units: int, now_s: float, busy_until_s: float = 0.0) -> float:
+        """When the busy slots would have done `units` more."""
+        return _emptied_s(_flat(self._busy(paces, now_s, busy_until_s)), units)
+
+    def start(self, offer: SlotOffer, count: int) -> Chunk:
+        self._free[offer.device] -= 1
+        self._running.append(Chunk(offer.device, offer.prospect.finish_s(count)))
+        return self._running[-1]
+
+    def finish(self, chunk: Chunk) -> None:
+        self._running.remove(chunk)
+        if chunk.device in self._free:
+            self._free[chunk.device] += 1
+
+    def retire(self, device: str) -> None:
+        """It is offered nothing more."""
+        self._free.pop(device, None)
+
+    def _busy(self, paces: Mapping[str, DeviceSpeed], now_s: float, busy_until_s: float) -> Slots:
+        slots: Slots = {device: [] for device in self._free}
+        for chunk in self._running:
+            if chunk.device in slots:
+                slots[chunk.device].append(paces[chunk.device].prospect(max(chunk.free_s(now_s), busy_until_s), now_s))
+        return slots
+
+
+def _flat(slots: Slots) -> list[Prospect]:
+    return [prospect for prospects in slots.values() for prospect in prospects]
+
+
+def _worth_using(slots: Slots, units: int) -> Slots:
+    """One device keeps a small job whole, if the others could hardly shorten it."""
+    if len(slots) < 2:
+        return slots
+    alone_s = {device: max(each.finish_s(math.ceil(units / len(own))) for each in own) for device, own in slots.items()}
+    best = min(alone_s, key=lambda device: alone_s[device])
+    return {best: slots[best]} if alone_s[best] <= _emptied_s(_flat(slots), units) + _WORTH_SHARING_S else slots
+
+
+def _share(own: Prospect, others: Sequence[Prospect], units: int) -> int:
+    """How many of the units a slot should take so that the last of them is done soonest."""
+    if not others:
+        return units
+    whole = min(max(math.floor((_emptied_s([own, *others], units) - own.ready_s) / own.each_s), 0), units)
+    without_us_s = max(_emptied_s(others, units - whole), _first_finish_s(others))
+    return whole + (whole < units and own.finish_s(whole + 1) <= without_us_s + _EPSILON)
+
+
+def _first_finish_s(prospects: Sequence[Prospect]) -> float:
+    return min((prospect.finish_s(1) for prospect in prospects), default=math.inf)
+
+
+def _emptied_s(prospects: Sequence[Prospect], units: int) -> float:
+    """Each slot joins in when it is ready, and all finish together."""
+    rate, left, level_s = 0.0, float(units), -math.inf
+    for ready_s, each_s in sorted(prospects):
+        if rate and (ready_s - level_s) * rate >= left:
+            break
+        left -= (ready_s - level_s) * rate if rate else 0.0
+        rate, level_s = rate + 1 / each_s, ready_s
+    return level_s + left / rate if rate else math.inf

@@ -1,0 +1,1 @@
+"""Which batch jobs run, where, and when."""

@@ -1,0 +1,68 @@
+"""The difference between the jobs' records and what each runner reports."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from dualplane.policy.cluster.membership import Member, Membership
+from dualplane.policy.cluster.records import Records
+from dualplane.policy.jobs.runs.live import RUNNER, job_reports, why_called_off
+from dualplane.schemas.api.jobs import ContainerWork
+from dualplane.schemas.control.jobs import JobAssignment, JobAssignmentUpdate, JobReport
+from dualplane.schemas.records.jobs import JobRecord, JobRun, PastJob
+
+_STARTS_AT_ONCE = 8
+"""Each may have a long command and many variables, and a message has a limit."""
+
+
+def plan_job_orders(records: Records, roster: Membership) -> Iterator[tuple[str, JobAssignmentUpdate]]:
+    """With the name of the runner."""
+    reports, jobs = job_reports(roster), records.of(JobRecord)
+    starts, removals = defaultdict[str, list[JobAssignment]](list), defaultdict[str, dict[str, int]](dict)
+    for name, run in records.of(JobRun).items():
+        attempt = run.attempt
+        if not attempt or not attempt.runner or not (job := jobs.get(name)) or name in records.of(PastJob):
+            continue
+        if run.stopping:
+            removals[attempt.runner][name] = attempt.number
+        elif isinstance(job.work, ContainerWork) and (attempt.runner, name, attempt.number) not in reports:
+            duty = JobAssignment(job=name, tenant=job.tenant, attempt=attempt, work=job.work, sealed=job.sealed)
+            starts[attempt.runner].append(duty)
+    for runner in roster.alive(RUNNER):
+        remove = removals[runner.name]
+        for report in strays(runner, records):
+            if _is_superseded(report, records):
+                remove[report.job] = max(report.attempt, remove.get(report.job, 0))
+        # Of two runners with one name, each would start it.
+        start = [] if runner.has_twin else starts[runner.name][:_STARTS_AT_ONCE]
+        if start or remove:
+            keep = [job for job in remove if _ending_counts(job, remove[job], runner, records)]
+            yield runner.name, JobAssignmentUpdate(start=start, remove=remove, keep_finished=keep)
+
+
+def strays(runner: Member, records: Records) -> Iterator[JobReport]:
+    """Its containers that are no live job's present attempt."""
+    for report in runner.heartbeat.jobs:
+        run = records.of(JobRun).get(report.job)
+        attempt = run.attempt if run and report.job not in records.of(PastJob) else None
+        if attempt is None or (attempt.runner, attempt.number) != (runner.name, report.attempt):
+            yield report
+
+
+def _ending_counts(name: str, number: int, runner: Member, records: Records) -> bool:
+    """Whether `endings` would accept it, should that attempt turn out to have finished."""
+    job, run = records.of(JobRecord).get(name), records.of(JobRun).get(name)
+    if not job or not run or name in records.of(PastJob) or why_called_off(job, records) is not None:
+        return False
+    if run.attempt and run.attempt.number == number:
+        return True
+    has_failed = any(each.job == name and each.has_finished and each.exit_code for each in runner.heartbeat.jobs)
+    return not has_failed and any(attempt.number == number for attempt in run.lost)
+
+
+def _is_superseded(report: JobReport, records: Records) -> bool:
+    """Only what the records say counts, so neither a lost store nor a stale copy of it stops a job."""
+    if report.job in records.of(PastJob) or records.was_deleted(JobRecord, report.job):
+        return True
+    if run := records.of(JobRun).get(report.job):
+        return report.attempt <= run.attempts
+    return report.state == "ended" and report.job not in records.of(JobRecord)

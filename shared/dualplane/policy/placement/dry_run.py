@@ -1,0 +1,195 @@
+"""Whether the streams in some records would fit: the scheduler's own admission, on a cluster that is only imagined."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from dualplane.policy.cluster.membership import Member, Membership
+from dualplane.policy.cluster.records import Records
+from dualplane.policy.placement.loads import Demand
+from dualplane.policy.placement.pool import ADMISSION_LIMIT, MAKE_ROOM, Pool, Unplaced
+from dualplane.policy.placement.sources import USUAL_CORES, is_to_be_read
+from dualplane.policy.tenancy.admission import Admission
+from dualplane.policy.tenancy.entitlements import Tenancy
+from dualplane.schemas.api.dry_run import LoadFit, Resource
+from dualplane.schemas.control.heartbeat import Heartbeat, ModelReport, StreamReport, Usage
+from dualplane.schemas.errors import cause_and_fix
+from dualplane.schemas.names import is_internal
+from dualplane.schemas.records.cluster import Assignment, ModelRecord, StreamRecord
+
+_ASSUMED_FRAME_BYTES = 50_000.0
+_VITAL_ROLES = ("gateway", "scheduler")
+_FIXES: dict[Resource, str] = {
+    "compute": MAKE_ROOM,
+    "network": "lower fps, shrink the frames, or add a lane",
+    "decoding": "use the cameras' substreams, or add an ingest service",
+    "gpu_memory": "use fewer or smaller models",
+}
+
+
+def untimed_models(records: Records, roster: Membership) -> list[ModelRecord]:
+    """Those that streams use, and of which nobody knows the speed."""
+    profiles = records.profiles()
+    used = {stream.spec.model: records.model_of(stream) for stream in records.of(StreamRecord).values()}
+    return [
+        each for each in used.values() if each and not (roster.measurements(each.identity) or profiles[each.identity])
+    ]
+
+
+def rehearse(records: Records, roster: Membership) -> LoadFit:
+    if not roster.alive("worker"):
+        return LoadFit(fits=False, reason="no worker is running; start one")
+    if untimed := [model.name for model in untimed_models(records, roster)]:
+        cause = f"no worker could time the model {untimed[0]} just now"
+        return LoadFit(fits=None, reason=f"{cause}; try again when a box is under 40% busy, or apply one stream of it")
+    cast = _Cast(records, roster)
+    whole = _Trial(cast, {name: records.assignment(name).worker for name in cast.demands})
+    fit = LoadFit(
+        fits=whole.shortage is None,
+        reason=whole.shortage and "; ".join(whole.shortage),
+        use={resource: round(share, 3) for resource, share in whole.use.items()},
+        first_to_run_out=max(whole.use, key=whole.use.__getitem__) if any(whole.use.values()) else None,
+    )
+    if not fit.fits:
+        return fit
+    boxes = sorted({heartbeat.host for heartbeat in cast.heartbeats})
+    vital = {box: why for box in boxes if (why := ", and ".join(_missed(cast, whole, box)))}
+    return fit.model_copy(update={"survives_any_box": not vital, "vital_boxes": vital})
+
+
+def _missed(cast: "_Cast", whole: "_Trial", box: str) -> Iterator[str]:
+    needed = {"worker", *_VITAL_ROLES, *(["ingest"] if cast.decoding_cores else [])}
+    roles_left = {heartbeat.role for heartbeat in cast.heartbeats if heartbeat.host != box}
+    lost = needed & {heartbeat.role for heartbeat in cast.heartbeats} - roles_left
+    if lost:
+        yield "it has the only " + " and ".join(", ".join(sorted(lost)).rsplit(", ", 1))
+    if not lost & {"worker", "ingest"} and (shortage := _Trial(cast, whole.homes, without=box).shortage):
+        yield shortage[0]
+
+
+class _Cast:
+    """The services as they would report if every model were loaded, and what each stream would ask."""
+
+    def __init__(self, records: Records, roster: Membership) -> None:
+        streams = {name: stream for name, stream in records.of(StreamRecord).items() if not is_internal(name)}
+        self.demands = dict(_demands(streams, Pool(records, roster)))
+        self.records = records.copy(without=Assignment)
+        identities = {demand.model_identity for demand in self.demands.values()}
+        self.heartbeats = [
+            _with_models(member, identities, records, roster) if member.heartbeat.role == "worker" else member.heartbeat
+            for member in roster.members()
+            if roster.is_heard(member)
+        ]
+        measured = {name: each.decode_cores for one in roster.alive("ingest") for name, each in one.streams.items()}
+        read = [name for name, stream in streams.items() if is_to_be_read(stream.spec, records.assignment(name))]
+        usual = statistics.fmean([cores for cores in measured.values() if cores] or [USUAL_CORES])
+        self.decoding_cores = sum(measured.get(name) or usual for name in read)
+
+    def roster(self, without: str | None) -> Membership:
+        """The ingest services that are left share the decoding by their cores."""
+        left, roster = [heartbeat for heartbeat in self.heartbeats if heartbeat.host != without], Membership("", "")
+        cores = sum(heartbeat.cores for heartbeat in left if heartbeat.role == "ingest")
+        for heartbeat in left:
+            own = self.decoding_cores * heartbeat.cores / cores if heartbeat.role == "ingest" else None
+            reports = [StreamReport(stream="", epoch=0, state="running", decode_cores=own)] if own else []
+            roster.hear(heartbeat.model_copy(update={"streams": reports}), 0.0)
+        return roster
+
+
+class _Trial:
+    """Streams stay in their `homes` where those have room, and the others are admitted in turn."""
+
+    def __init__(self, cast: _Cast, homes: Mapping[str, str | None], without: str | None = None) -> None:
+        self._cast, self._roster = cast, cast.roster(without)
+        self._pool = Pool(cast.records, self._roster)
+        self._tenancy = Tenancy(self._pool, cast.records, self._roster)
+        self._admission = Admission(self._tenancy)
+        self.homes: dict[str, str] = {}
+        for name, demand in cast.demands.items():
+            if (home := homes.get(name)) in self._pool.workers and not self._objection(demand, home or ""):
+                self._seat(name, home or "")
+        self._refusals = {name: why for name in cast.demands if name not in self.homes and (why := self._admit(name))}
+        for name in self._refusals:  # Or the use could never be shown to pass 1.
+            if isinstance(worker := self._pool.place(cast.demands[name], admitted=True), str):
+                self._seat(name, worker)
+        self.use = dict(self._use())
+
+    @property
+    def shortage(self) -> tuple[str, str] | None:
+        """The cause and the fix."""
+        if reason := next(iter(self._refusals.values()), None):
+            cause, fix = cause_and_fix(reason, MAKE_ROOM)
+            return f"{len(self._refusals)} of {len(self._cast.demands)} streams would find no room: {cause}", fix
+        if self._cast.decoding_cores and "decoding" not in self.use:
+            return "no ingest service is running to read the sources", "run `dualplane serve ingest`"
+        over = next((resource for resource, share in self.use.items() if share > 1), None)
+        return over and (f"the streams would need {self.use[over]:.0%} of the {over.replace('_', ' ')}", _FIXES[over])
+
+    def _admit(self, name: str) -> str | None:
+        demand = self._cast.demands[name]
+        choice = self._pool.place(demand, admitted=False)
+        if isinstance(choice, Unplaced):
+            return choice.reason
+        if not (objection := self._objection(demand, choice)):
+            self._seat(name, choice)
+        return objection
+
+    def _objection(self, demand: Demand, name: str) -> str | None:
+        """Unlike the scheduler, this neither takes back what was lent, nor makes do with late answers."""
+        if why_not := self._pool.why_not(demand, self._pool.workers[name], any_in_time=True):
+            return f"{name} {why_not}; raise the deadline, or use a quicker model or device"
+        return self._admission.objection(demand, name)
+
+    def _seat(self, name: str, worker: str) -> None:
+        self.homes[name] = worker
+        self._pool.add(worker, self._cast.demands[name])
+        self._admission.add(worker, self._cast.demands[name])
+
+    def _use(self) -> Iterator[tuple[Resource, float]]:
+        workers = [worker for worker in self._pool.workers.values() if not worker.unfit]
+        worth = self._tenancy.worth.by_worker
+        if workers:
+            taken = sum(worker.reserved * worth[worker.name] for worker in workers)
+            yield "compute", taken / (ADMISSION_LIMIT * sum(worth[worker.name] for worker in workers))
+        if (links := sum(worker.link_bytes_per_s for worker in workers)) and links < math.inf:
+            yield "network", sum(demand.expected_bytes_per_s for demand in self._cast.demands.values()) / links
+        if self._cast.decoding_cores and (ingests := self._roster.alive("ingest")):
+            yield "decoding", self._cast.decoding_cores / sum(ingest.heartbeat.cores for ingest in ingests)
+        if shares := list(self._gpu_memory_shares()):
+            yield "gpu_memory", max(shares)
+
+    def _gpu_memory_shares(self) -> Iterator[float]:
+        """Each GPU of a worker holds all of that worker's models."""
+        models = defaultdict[str, set[str | None]](set)
+        for name, worker in self.homes.items():
+            models[worker] |= {self._cast.demands[name].model_identity, self._cast.demands[name].second_identity}
+        for worker, identities in models.items():
+            needed = sum(self._tenancy.model_bytes.get(identity or "", 0) for identity in identities)
+            sizes = (device.health.memory_bytes for device in self._pool.workers[worker].member.devices)
+            yield from (needed / size for size in sizes if size and needed)
+
+
+def _demands(streams: Mapping[str, StreamRecord], pool: Pool) -> Iterator[tuple[str, Demand]]:
+    """A live stream without `fps` counts for what it sends. A lossless one can wait, and so counts for nothing."""
+    demands = {name: demand for name, stream in streams.items() if (demand := pool.demand(stream))}
+    sizes = [demand.frame_bytes for demand in demands.values() if demand.frame_bytes]
+    usual_bytes = statistics.fmean(sizes or [_ASSUMED_FRAME_BYTES])
+    for name, demand in demands.items():
+        spec = streams[name].spec
+        fps = spec.declared_fps or (demand.expected_fps if spec.delivery == "live" else 0.0)
+        bytes_per_s = fps * (demand.frame_bytes or usual_bytes)
+        yield name, replace(demand, reserved_fps=fps, expected_fps=fps, expected_bytes_per_s=bytes_per_s)
+
+
+def _with_models(worker: Member, identities: set[str], records: Records, roster: Membership) -> Heartbeat:
+    reports, profiles = dict(worker.models), records.profiles()
+    for identity in identities - worker.load_failures.keys():
+        if not worker.times_s(identity):
+            times_s = roster.service_s(identity, worker, profiles[identity])
+            usages = {
+                device.id: Usage(service_s=each_s) for device, each_s in zip(worker.devices, times_s, strict=True)
+            }
+            reports[identity] = ModelReport(identity=identity, state="ready", service_s=max(times_s), devices=usages)
+    return worker.heartbeat.model_copy(update={"models": list(reports.values())})

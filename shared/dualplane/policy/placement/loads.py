@@ -1,0 +1,167 @@
+"""What a stream asks for, and what a worker carries."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from dualplane.policy.cluster.membership import Member, Membership
+from dualplane.policy.cluster.records import Records
+from dualplane.policy.placement.capacity import taken_by_chores, taken_by_decoding
+from dualplane.policy.placement.lanes import total_capacity
+from dualplane.policy.placement.lent_to_jobs import lent_to_jobs
+from dualplane.schemas.control.heartbeat import BACKLOG_FRAMES, StreamReport
+from dualplane.schemas.names import job_of, tenant_of
+from dualplane.schemas.records.cluster import ModelRecord, StreamRecord, TenantRecord
+
+DRAINING = "is draining"
+
+_NOMINAL_FPS = 1.0
+_NO_REPORT = StreamReport(stream="", epoch=0, state="starting")
+
+
+@dataclass(frozen=True)
+class Demand:
+    tenant: str
+    device_types: tuple[str, ...] | None
+    """Those that its tenant's ceiling allows, if it goes by type."""
+    model_name: str
+    model_identity: str
+    reserved_fps: float
+    """Only a declared rate reserves capacity: a backlog that is being worked off must keep nobody out."""
+    expected_fps: float
+    measured_fps: float
+    """What it sends, as far as its tenant's limits let it."""
+    offered_fps: float
+    """Lossless frames that wait ask for a turn, even when no more arrive."""
+    served_fps: float
+    min_fps: float
+    has_backlog: bool
+    frame_bytes: float
+    bytes_per_s: float
+    expected_bytes_per_s: float
+    """Until it has sent a frame, as if those were as large as its model's others."""
+    second_identity: str | None
+    extra_s: float
+    """What a frame takes beyond its model's time."""
+    deadline_s: float
+    """Infinite for a lossless stream."""
+    is_job: bool
+    has_guarantee: bool
+    """Its tenant has."""
+
+    def yields_to(self, other: "Demand") -> bool:
+        """A video job makes way for its tenant's streams, and without a guarantee for everyone's."""
+        return self.is_job and not other.is_job and (self.tenant == other.tenant or not self.has_guarantee)
+
+
+@dataclass(frozen=True)
+class WorkerLoad:
+    """Loads are shares of the worker, where 1 is all of it."""
+
+    member: Member
+    shunned: str | None
+    """Why its streams should leave it."""
+    link_bytes_per_s: float
+    reserved: float = 0.0
+    expected: float = 0.0
+    measured: float = 0.0
+    link: float = 0.0
+    expected_link: float = 0.0
+    streams: int = 0
+    lent: float = 0.0
+    """To container jobs, which would give way. It is part of `expected`."""
+
+    @property
+    def name(self) -> str:
+        return self.member.name
+
+    @property
+    def unfit(self) -> str | None:
+        """Why it should be given nothing."""
+        return "cannot reach RabbitMQ" if self.member.heartbeat.link_down else self.shunned
+
+    @property
+    def busiest(self) -> float:
+        return max(self.measured, self.link)
+
+
+def demand_of(stream: StreamRecord, records: Records, roster: Membership, usual_bytes: float) -> Demand | None:
+    """None if its model is gone."""
+    if (model := records.model_of(stream)) is None:
+        return None
+    spec, assignment = stream.spec, records.assignment(stream.name)
+    owner = roster.find("worker", assignment.worker)
+    report = owner.streams.get(stream.name, _NO_REPORT) if owner else _NO_REPORT
+    served_fps = report.fps if report.allowed_fps is None else min(report.fps, report.allowed_fps)
+    measured_fps = served_fps if report.at_limit else report.fps
+    expected_fps = max(spec.declared_fps or _NOMINAL_FPS, measured_fps)
+    frame_bytes = report.bytes_per_s / report.fps if report.fps else 0.0
+    second = records.of(ModelRecord).get(spec.classify.model) if spec.classify else None
+    tenant, is_lossless = tenant_of(stream.name), spec.delivery == "lossless"
+    tenant_record, is_job = records.of(TenantRecord).get(tenant), bool(job_of(stream.name))
+    return Demand(
+        tenant=tenant,
+        device_types=_allowed_types(tenant_record),
+        model_name=model.name,
+        model_identity=model.identity,
+        reserved_fps=(spec.declared_fps or 0.0) if assignment.admitted_fps is None else assignment.admitted_fps,
+        expected_fps=expected_fps,
+        measured_fps=measured_fps,
+        offered_fps=max(report.fps, spec.min_fps) if is_lossless and report.held else report.fps,
+        served_fps=served_fps,
+        min_fps=0.0 if is_job else spec.min_fps,
+        has_backlog=is_lossless and report.held >= BACKLOG_FRAMES,
+        frame_bytes=frame_bytes or usual_bytes,
+        bytes_per_s=measured_fps * frame_bytes,
+        expected_bytes_per_s=measured_fps * frame_bytes or expected_fps * usual_bytes,
+        second_identity=second.identity if second else None,
+        extra_s=report.extra_s,
+        deadline_s=spec.deadline if spec.delivery == "live" else math.inf,
+        is_job=is_job,
+        has_guarantee=bool(tenant_record and tenant_record.spec.guaranteed),
+    )
+
+
+def _allowed_types(tenant: TenantRecord | None) -> tuple[str, ...] | None:
+    if tenant is None or not isinstance(tenant.spec.ceiling, dict):
+        return None
+    return tuple(device_type for device_type, count in tenant.spec.ceiling.items() if count)
+
+
+def is_draining(member: Member, records: Records) -> bool:
+    return member.heartbeat.leaving or records.is_drained(member.name)
+
+
+def _brokers_reached(member: Member) -> set[str]:
+    return {lane.broker for lane in member.heartbeat.lanes if lane.up}
+
+
+def _why_shunned(member: Member, records: Records, within_reach: set[str]) -> str | None:
+    if is_draining(member, records):
+        return DRAINING
+    unreached = sorted(within_reach - _brokers_reached(member)) if member.heartbeat.lanes else []
+    return f"cannot reach the broker {unreached[0]}" if unreached else None
+
+
+def usual_frame_bytes(records: Records, workers: Iterable[Member]) -> dict[str, float]:
+    """By model."""
+    sizes = defaultdict[str, list[float]](list)
+    for report in (report for worker in workers for report in worker.heartbeat.streams):
+        if report.fps and report.bytes_per_s and (stream := records.of(StreamRecord).get(report.stream)):
+            sizes[stream.spec.model].append(report.bytes_per_s / report.fps)
+    return {model: statistics.fmean(known) for model, known in sizes.items()}
+
+
+def empty_workers(records: Records, roster: Membership) -> Iterator[WorkerLoad]:
+    # The most that one worker reaches, rather than all together, which none might.
+    within_reach = max(map(_brokers_reached, roster.alive("worker")), key=len, default=set[str]())
+    lent_by_worker = lent_to_jobs(records, roster)
+    for member, taken in taken_by_decoding(roster):
+        shunned = _why_shunned(member, records, within_reach)
+        link_bytes_per_s, chores = total_capacity(member.heartbeat.lanes), taken_by_chores(member)
+        lent = lent_by_worker.get(member.name, 0.0)
+        yield WorkerLoad(
+            member, shunned, link_bytes_per_s, taken, expected=taken + chores + lent, measured=chores, lent=lent
+        )

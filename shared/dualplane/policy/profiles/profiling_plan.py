@@ -1,0 +1,111 @@
+"""Which model is timed next, and on which worker: one at a time, and only where nothing will suffer."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.cluster.records import Records
+from dualplane.policy.placement.loads import WorkerLoad
+from dualplane.policy.placement.pool import Pool
+from dualplane.policy.profiles.updates import ModelOnDevice, unmeasured_pairs
+from dualplane.schemas.control.heartbeat import DeviceReport
+from dualplane.schemas.records.cluster import ModelRecord, StreamRecord
+from dualplane.schemas.records.profiles import MEASURE_DEADLINE_S
+
+CALM_S = 5.0
+"""For how long a worker must have had time to spare. A model that was just applied gets its streams in this time."""
+BUSY = 0.4
+"""Timing takes a slot, and so up to half of a worker that has only one."""
+REPEAT_S = 10.0
+DEADLINE_S = MEASURE_DEADLINE_S + 60.0
+"""The worker may have to download the model first."""
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 30.0, 6 * 3600.0
+
+_CROWDED = 0.75
+
+
+class Errand(NamedTuple):
+    pair: ModelOnDevice
+    worker: str
+    device: str
+    """Its id."""
+    model: ModelRecord
+
+
+@dataclass
+class Survey:
+    """Remembers only what it waits for and what has failed, so a restart merely makes it ask again."""
+
+    errand: Errand | None = None
+    _began_s: float = 0.0
+    _asked_s: float = 0.0
+    _possible_since_s: dict[tuple[ModelOnDevice, str, str], float] = field(default_factory=dict)
+    _pauses_s: dict[ModelOnDevice, float] = field(default_factory=dict)
+    _retry_s: dict[ModelOnDevice, float] = field(default_factory=dict)
+
+    def to_ask(self, records: Records, roster: Membership, now_s: float) -> Errand | None:
+        """The errand in hand is given again now and then, since the request or its answer may have been lost."""
+        possible = {errand[:3]: errand for errand in possible_errands(records, roster)}
+        self._possible_since_s = {key: self._possible_since_s.get(key, now_s) for key in possible}
+        ripe = [errand for key, errand in possible.items() if now_s - self._possible_since_s[key] >= CALM_S]
+        if self.errand is None:
+            self.errand = next((each for each in ripe if now_s >= self._retry_s.get(each.pair, now_s)), None)
+            self._began_s, self._asked_s = now_s, -math.inf
+        if self.errand not in ripe or now_s - self._asked_s < REPEAT_S:
+            return None
+        self._asked_s = now_s
+        return self.errand
+
+    def why_hopeless(self, roster: Membership, now_s: float) -> str | None:
+        if self.errand and roster.is_dead("worker", self.errand.worker):
+            return "the worker is gone"
+        if self.errand and now_s - self._began_s > DEADLINE_S:
+            return f"there was no answer in {DEADLINE_S:g} s"
+        return None
+
+    def close(self, now_s: float) -> None:
+        """If the errand has left no profile, it is tried again after a pause that doubles each time."""
+        if self.errand:
+            pair, self.errand = self.errand.pair, None
+            self._pauses_s[pair] = min(2 * self._pauses_s.get(pair, FIRST_PAUSE_S / 2), LONGEST_PAUSE_S)
+            self._retry_s[pair] = now_s + self._pauses_s[pair]
+        for pair in [pair for pair, retry_s in self._retry_s.items() if now_s - retry_s > LONGEST_PAUSE_S]:
+            del self._retry_s[pair], self._pauses_s[pair]
+
+
+def possible_errands(records: Records, roster: Membership) -> Iterator[Errand]:
+    """Those for the least busy worker first."""
+    pairs = list(unmeasured_pairs(records, roster))
+    if not pairs or _is_placing(records):
+        return
+    models = {model.identity: model for model in records.of(ModelRecord).values()}
+    workers = sorted(Pool(records, roster).workers.values(), key=lambda worker: worker.expected)
+    # Workers on one host share its cores and its GPUs.
+    busy_hosts = {worker.member.heartbeat.host for worker in workers if _is_busy(worker)}
+    for worker in workers:
+        if worker.unfit or worker.member.heartbeat.host in busy_hosts:
+            continue
+        failed = {identity for identity, report in worker.member.models.items() if report.state == "failed"}
+        for device in filter(_has_room, worker.member.devices):
+            for pair in pairs:
+                if pair.device == device.name and pair.identity not in failed:
+                    yield Errand(pair, worker.name, device.id, models[pair.identity])
+
+
+def _is_placing(records: Records) -> bool:
+    """Some worker is about to load a model, and its warm-up must not be timed beside ours."""
+    assignments = map(records.assignment, records.of(StreamRecord))
+    return any(each.move or (each.worker is None and not each.refused) for each in assignments)
+
+
+def _is_busy(worker: WorkerLoad) -> bool:
+    is_loading = any(report.state == "loading" for report in worker.member.heartbeat.models)
+    return is_loading or max(worker.expected, worker.link) > BUSY
+
+
+def _has_room(device: DeviceReport) -> bool:
+    """For a second copy of the model, and at its usual speed."""
+    health = device.health
+    return not health.throttled and (health.memory_used_bytes or 0) <= _CROWDED * (health.memory_bytes or math.inf)

@@ -1,0 +1,1 @@
+"""How tenants share the pool: guarantees, ceilings, lending, taking back, and usage."""

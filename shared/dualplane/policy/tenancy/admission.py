@@ -1,0 +1,130 @@
+"""Admission between tenants: nobody passes its ceiling, and room that was only lent can be given to whose it is."""
+
+from collections.abc import Mapping
+
+from dualplane.policy.placement.loads import Demand
+from dualplane.policy.placement.pool import ADMISSION_LIMIT, MAKE_ROOM, Unplaced
+from dualplane.policy.tenancy.entitlements import Load, Tenancy
+from dualplane.policy.tenancy.shares import Claim, divide, dominant_share, guaranteed_part, indebtedness
+from dualplane.schemas.control.messages import COMPUTE, GPU_MEMORY
+
+_WHOLE = 1 - 1e-6
+_CLEARINGS_TRIED = 3
+
+
+class Admission:
+    """As of a worker, declared rates may reserve only `ADMISSION_LIMIT` of a tenant's share."""
+
+    def __init__(self, tenancy: Tenancy) -> None:
+        self._tenancy = tenancy
+        self._pool = tenancy.pool
+        self._declared = {tenant: tenancy.declared(tenant) for tenant in list(tenancy.holdings)}
+        self._hopeless: set[tuple[str, str, float, float]] = set()
+
+    def add(self, worker: str, demand: Demand, times: int = 1) -> None:
+        self._tenancy.add(worker, demand, times)
+        self._declared[demand.tenant] = self._declared_with(demand, worker, times)
+        self._hopeless.clear()
+
+    def standing(self, tenant: str) -> float:
+        """The lowest goes first: the furthest below its guarantee, and then who has borrowed least for its weight."""
+        wants = self._declared.get(tenant, Load()).amounts | {GPU_MEMORY: self._tenancy.gpu_memory(tenant)}
+        supply = self._tenancy.supply
+        below = dominant_share(wants, supply) - ADMISSION_LIMIT * self._tenancy.guaranteed_share(tenant)
+        return below if below < 0 else indebtedness(self._tenancy.claim(tenant, wants, ADMISSION_LIMIT), supply)
+
+    def place(self, demand: Demand) -> str | Unplaced:
+        choice = self._pool.place(demand, admitted=False)
+        if isinstance(choice, Unplaced) and choice.refused:
+            choice = self._lent_room(demand) or choice
+        if isinstance(choice, str) and (reason := self._over_ceiling(demand, choice)):
+            return Unplaced(reason, refused=True)
+        return choice
+
+    def objection(self, demand: Demand, worker: str) -> str | None:
+        """To a stream that is to stay on its worker, and is not counted there now."""
+        reason = self._pool.objection(demand, self._pool.workers[worker], admitted=False)
+        if reason and self._room_with_loans(demand, [worker]) is None:
+            return f"{worker} {reason}; {MAKE_ROOM}"
+        return self._over_ceiling(demand, worker)
+
+    def _over_ceiling(self, demand: Demand, worker: str) -> str | None:
+        tenancy, tenant = self._tenancy, demand.tenant
+        ceiling, limits = tenancy.ceiling_share(tenant), tenancy.claim(tenant, {}).ceiling
+        if COMPUTE not in limits:
+            return None
+        after = self._declared_with(demand, worker).compute
+        if demand.reserved_fps and after * _WHOLE > ADMISSION_LIMIT * limits[COMPUTE]:
+            needed = after / ADMISSION_LIMIT / tenancy.supply[COMPUTE]
+            return f"tenant {tenant} has a ceiling of {ceiling:.0%}, and needs {needed:.0%}; lower fps, or raise it"
+        users = tenancy.users_of(demand.model_identity, worker)
+        added = 0.0 if tenant in users else tenancy.model_memory(demand.model_identity, worker) / (len(users) + 1)
+        if added and tenancy.gpu_memory(tenant, with_jobs=demand.is_job) + added > limits.get(GPU_MEMORY, float("inf")):
+            return (
+                f"tenant {tenant} has a ceiling of {ceiling:.0%}, and one more model would pass it in GPU memory; "
+                "use a model that it has already, or raise it"
+            )
+        return None
+
+    def _lent_room(self, demand: Demand) -> str | None:
+        kind = (demand.tenant, demand.model_identity, demand.reserved_fps, demand.deadline_s)
+        if kind in self._hopeless:
+            return None
+        self._hopeless.add(kind)
+        able = [each for each in self._pool.workers.values() if not self._pool.objection(demand, each, admitted=True)]
+        in_time = [worker for worker in able if self._pool.is_in_time(demand, worker)]
+        return self._room_with_loans(demand, [worker.name for worker in in_time or able])
+
+    def _room_with_loans(self, demand: Demand, workers: list[str]) -> str | None:
+        """Of the workers that would have room once borrowers gave way, the one where they would have to give least.
+
+        A guarantee is also good for room that is scattered over the pool, which moves will gather.
+        """
+        if not workers or (kept := self._kept_by_others(demand, workers[0])) is None:
+            return None
+        shortfalls = {
+            name: self._pool.with_stream(self._pool.workers[name], demand).reserved - ADMISSION_LIMIT
+            for name in workers
+        }
+        nearest = sorted(workers, key=shortfalls.__getitem__)
+        unmet = {name: shortfalls[name] * _WHOLE - self._lent_on(name, kept) for name in nearest}
+        if chosen := next((name for name in nearest if unmet[name] <= 0), None):
+            return chosen
+        if not self._is_guaranteed(demand, workers[0]):
+            return None
+        return next((name for name in nearest[:_CLEARINGS_TRIED] if unmet[name] <= self._movable(name, kept)), None)
+
+    def _lent_on(self, worker: str, kept: Mapping[str, float]) -> float:
+        holdings = ((tenant, own.get(worker)) for tenant, own in self._tenancy.holdings.items())
+        return sum((1 - kept.get(tenant, 1.0)) * each.declared.compute for tenant, each in holdings if each)
+
+    def _movable(self, worker: str, kept: Mapping[str, float]) -> float:
+        """The share of it that other tenants have a right to, but could have elsewhere."""
+        others = {name: each for name, each in self._pool.workers.items() if name != worker}
+        freed = 0.0
+        for demand in (demand for name, demand in self._pool.placed.values() if name == worker):
+            refuges = (each for each in others.values() if not self._pool.objection(demand, each, admitted=False))
+            if demand.tenant in kept and demand.reserved_fps and (refuge := next(refuges, None)):
+                others[refuge.name] = self._pool.with_stream(refuge, demand)
+                freed += kept[demand.tenant] * demand.reserved_fps * self._tenancy.frame(demand, worker).compute
+        return freed
+
+    def _is_guaranteed(self, demand: Demand, worker: str) -> bool:
+        claim = self._tenancy.claim(demand.tenant, self._declared_with(demand, worker).amounts, ADMISSION_LIMIT)
+        return guaranteed_part(claim, self._tenancy.supply) >= _WHOLE
+
+    def _kept_by_others(self, demand: Demand, worker: str) -> dict[str, float] | None:
+        """The part of their declared rates that each has the better claim to. None if ours is not good for all."""
+        declared = self._declared | {demand.tenant: self._declared_with(demand, worker)}
+        claims: dict[str, Claim] = {
+            tenant: self._tenancy.claim(tenant, load.amounts, ADMISSION_LIMIT) for tenant, load in declared.items()
+        }
+        supply = {name: ADMISSION_LIMIT * amount for name, amount in self._tenancy.supply.items()}
+        kept = {tenant: guaranteed_part(claim, supply) for tenant, claim in claims.items()}
+        if not self._is_guaranteed(demand, worker):
+            kept = divide(claims, supply)
+        return kept if kept.pop(demand.tenant) >= _WHOLE else None
+
+    def _declared_with(self, demand: Demand, worker: str, times: int = 1) -> Load:
+        own = self._tenancy.in_pool([(worker, self._tenancy.frame(demand, worker))])
+        return self._declared.get(demand.tenant, Load()).plus(own, times * demand.reserved_fps)

@@ -1,0 +1,193 @@
+"""The ledger: what each tenant is entitled to, and what its streams ask of each worker.
+
+On a worker, compute is a share of that worker. For a tenant as a whole, it is a share of the pool.
+"""
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.cluster.records import Records
+from dualplane.policy.placement.inventory import all_devices, measure_worth
+from dualplane.policy.placement.loads import Demand
+from dualplane.policy.placement.pool import Pool
+from dualplane.policy.tenancy.guarantees import CPU, ceiling_parts, guaranteed_parts
+from dualplane.policy.tenancy.shares import Amounts, Claim
+from dualplane.schemas.control.messages import BANDWIDTH, COMPUTE, GPU_MEMORY
+from dualplane.schemas.names import DEFAULT_TENANT, tenant_of
+from dualplane.schemas.records.cluster import StreamRecord, TenantRecord
+from dualplane.schemas.site.tenants import Share, TenantSpec
+
+_WHOLE = 1 - 1e-9
+
+
+class Load(NamedTuple):
+    compute: float = 0.0
+    bandwidth: float = 0.0
+
+    def plus(self, other: "Load", times: float = 1.0) -> "Load":
+        return Load(self.compute + times * other.compute, self.bandwidth + times * other.bandwidth)
+
+    def times(self, factor: float) -> "Load":
+        return Load(factor * self.compute, factor * self.bandwidth)
+
+    def beyond(self, other: "Load") -> "Load":
+        return Load(max(self.compute - other.compute, 0.0), max(self.bandwidth - other.bandwidth, 0.0))
+
+    @property
+    def amounts(self) -> dict[str, float]:
+        """Without one that is unknown, and so without limit."""
+        return {name: amount for name, amount in zip((COMPUTE, BANDWIDTH), self, strict=True) if amount < math.inf}
+
+
+@dataclass
+class Holding:
+    """One tenant's streams on one worker."""
+
+    declared: Load = field(default_factory=Load)
+    undeclared: Load = field(default_factory=Load)
+    """What those send that declare no rate."""
+    wanted: Load = field(default_factory=Load)
+    """What all would take."""
+    wanted_by_jobs: Load = field(default_factory=Load)
+    """Video jobs count in none of the loads above."""
+    served: Load = field(default_factory=Load)
+    streams: int = 0
+    jobs: int = 0
+    open_ended: int = 0
+    """How many declare no rate."""
+    models: Counter[str] = field(default_factory=Counter)
+    jobs_models: Counter[str] = field(default_factory=Counter)
+    """They are among `models`."""
+
+
+def is_shared(records: Records) -> bool:
+    """Otherwise there is nothing to be fair about, and no limit to keep to."""
+    tenants = {tenant_of(stream) for stream in records.of(StreamRecord)}
+    specs = (record.spec for name, record in records.of(TenantRecord).items() if name in tenants)
+    return len(tenants) > 1 or any(spec.ceiling != 1 or spec.max_bandwidth for spec in specs)
+
+
+def tenant_specs(records: Records) -> dict[str, TenantSpec]:
+    return {DEFAULT_TENANT: TenantSpec()} | {name: record.spec for name, record in records.of(TenantRecord).items()}
+
+
+class Tenancy:
+    def __init__(self, pool: Pool, records: Records, roster: Membership) -> None:
+        self.pool = pool
+        self.holdings = defaultdict[str, dict[str, Holding]](dict)
+        """By tenant, and then by worker."""
+        self.worth = measure_worth([worker.member for worker in pool.workers.values()], records, roster)
+        self.supply = self._measure_supply()
+        self.model_bytes = {
+            report.identity: max(usage.memory_bytes or 0 for usage in report.devices.values())
+            for worker in pool.workers.values()
+            for report in worker.member.heartbeat.models
+            if any(usage.memory_bytes for usage in report.devices.values())
+        }
+        self._specs, devices = tenant_specs(records), all_devices(roster)
+        parts = guaranteed_parts(self._specs, devices, self.worth.by_kind)
+        self._guaranteed = {name: self._share_of(each.guaranteed, parts[name]) for name, each in self._specs.items()}
+        self._ceilings = {
+            name: self._share_of(each.ceiling, ceiling_parts(each.ceiling, devices))
+            for name, each in self._specs.items()
+        }
+        for worker, demand in pool.placed.values():
+            self.add(worker, demand)
+
+    def spec(self, tenant: str) -> TenantSpec:
+        return self._specs.get(tenant) or TenantSpec()
+
+    def guaranteed_share(self, tenant: str) -> float:
+        return self._guaranteed.get(tenant, 0.0)
+
+    def ceiling_share(self, tenant: str) -> float:
+        return self._ceilings.get(tenant, 1.0)
+
+    def claim(self, tenant: str, wants: Amounts, scale: float = 1.0) -> Claim:
+        """`scale` applies to its shares."""
+        spec, ceiling = self.spec(tenant), self.ceiling_share(tenant)
+        guaranteed = {name: scale * self.guaranteed_share(tenant) * there for name, there in self.supply.items()}
+        most = {name: scale * ceiling * there for name, there in self.supply.items() if ceiling < _WHOLE}
+        if spec.max_bandwidth:
+            most[BANDWIDTH] = min(most.get(BANDWIDTH, math.inf), spec.max_bandwidth)
+        return Claim(wants, spec.weight, guaranteed, most)
+
+    def frame(self, demand: Demand, worker: str) -> Load:
+        """What one frame a second takes."""
+        return Load(self.pool.frame_cost(demand, self.pool.workers[worker]), demand.frame_bytes)
+
+    def in_pool(self, loads: Iterable[tuple[str, Load]]) -> Load:
+        """The sum of loads on several workers."""
+        total = Load()
+        for worker, load in loads:
+            total = total.plus(Load(load.compute * self.worth.by_worker[worker], load.bandwidth))
+        return total
+
+    def declared(self, tenant: str) -> Load:
+        return self.in_pool((worker, holding.declared) for worker, holding in self.holdings[tenant].items())
+
+    def served(self, tenant: str) -> Load:
+        return self.in_pool((worker, holding.served) for worker, holding in self.holdings[tenant].items())
+
+    def gpu_memory(self, tenant: str, *, with_jobs: bool = True) -> float:
+        """Tenants that use one model on one worker share its bytes."""
+        return sum(
+            self.model_memory(identity, worker) / len(self.users_of(identity, worker))
+            for worker, holding in (self.holdings[tenant].items() if self.model_bytes else ())
+            for identity in (+holding.models if with_jobs else holding.models - holding.jobs_models)
+        )
+
+    def model_memory(self, identity: str, worker: str) -> float:
+        return self.gpus(worker) * self.model_bytes.get(identity, 0)
+
+    def gpus(self, worker: str) -> int:
+        return sum(device.id != CPU for device in self.pool.workers[worker].member.devices)
+
+    def users_of(self, identity: str, worker: str) -> list[str]:
+        return [tenant for tenant, own in self.holdings.items() if worker in own and own[worker].models[identity]]
+
+    def add(self, worker: str, demand: Demand, times: int = 1) -> None:
+        holding, frame = self.holdings[demand.tenant].setdefault(worker, Holding()), self.frame(demand, worker)
+        wanted_fps = wanted_rate(demand, frame)
+        holding.served = holding.served.plus(frame, times * demand.served_fps)
+        for identity in filter(None, (demand.model_identity, demand.second_identity)):
+            holding.models[identity] += times
+            holding.jobs_models[identity] += times * demand.is_job
+        if demand.is_job:
+            holding.wanted_by_jobs = holding.wanted_by_jobs.plus(frame, times * wanted_fps)
+            holding.jobs += times
+            return
+        holding.wanted = holding.wanted.plus(frame, times * wanted_fps)
+        holding.streams += times
+        if demand.reserved_fps:
+            holding.declared = holding.declared.plus(frame, times * demand.reserved_fps)
+        else:
+            holding.undeclared = holding.undeclared.plus(frame, times * wanted_fps)
+            holding.open_ended += times
+
+    def _measure_supply(self) -> dict[str, float]:
+        """Of the workers that can take streams. A resource of which nothing is known is left out."""
+        workers = [worker for worker in self.pool.workers.values() if not worker.unfit] or self.pool.workers.values()
+        links = [worker.link_bytes_per_s for worker in workers if worker.link_bytes_per_s < math.inf]
+        supply = {
+            COMPUTE: sum(self.worth.by_worker[worker.name] for worker in workers),
+            BANDWIDTH: statistics.fmean(links) * len(workers) if links else 0.0,
+            GPU_MEMORY: sum(gpu.health.memory_bytes or 0 for worker in workers for gpu in worker.member.devices),
+        }
+        return {name: amount for name, amount in supply.items() if amount}
+
+    def _share_of(self, written: Share, parts: Amounts) -> float:
+        if not self.worth.by_kind and not isinstance(written, dict):
+            return written  # With no worker, a percentage is still what it says.
+        return sum(parts.get(kind, 0.0) * worth for kind, worth in self.worth.by_kind.items())
+
+
+def wanted_rate(demand: Demand, frame: Load) -> float:
+    """No stream can have more than its whole worker, which is what a backlog would take."""
+    whole_fps = 1 / frame.compute if frame.compute else demand.offered_fps
+    return whole_fps if demand.has_backlog else min(demand.offered_fps, whole_fps)

@@ -1,0 +1,130 @@
+"""Whose work a worker takes next: earliest deadline first, but only among tenants that have credit.
+
+A tenant earns credit in three ranks: its guarantee, its declared rates beyond that, and its weight's part of the rest.
+Credit of a lower rank counts only while nobody of a higher one is pressed for time. When nobody who waits has any,
+the idle time is lent by weight. Credit is in seconds of the whole worker.
+
+A tenant's video jobs pay from a second account, which its streams' work is charged to as well. So the streams have the
+credit that they would have without the jobs, and the jobs have what is left.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dualplane.schemas.control.messages import COMPUTE, TenantQuota
+from dualplane.schemas.names import tenant_of
+
+_BURST_S = 1.0
+"""A tenant's cameras may all send at the same moment."""
+_MOST_LENT_S = 0.1
+_TOLERANCE = 1.05
+"""Of a ceiling. Producers are held to it exactly, and their frames should not wait."""
+_TOKEN_S = 1e-9
+
+
+def jobs_payer(tenant: str) -> str:
+    """Who pays for its video jobs. For its streams, the payer is the tenant."""
+    return f"{tenant}/jobs"
+
+
+@dataclass
+class Credit:
+    per_s: float = 0.0
+    most: float = 0.0
+    left: float = 0.0
+    """Work is paid for when it is done, so this may fall below 0."""
+
+    def earn(self, amount: float) -> None:
+        self.left = min(self.left + amount, self.most)
+
+
+class _Account:
+    def __init__(self) -> None:
+        self.weight = 1.0
+        self.ranks = (Credit(), Credit(), Credit(most=_MOST_LENT_S, left=_MOST_LENT_S))
+        self.ceiling = Credit(most=math.inf, left=math.inf)
+
+    def agree(self, terms: TenantQuota, rest_per_weight: float) -> None:
+        self.weight = terms.weight
+        self.ranks[-1].per_s = rest_per_weight * terms.weight
+        limit = _TOLERANCE * terms.ceiling.get(COMPUTE, math.inf)
+        rates = (terms.guaranteed.get(COMPUTE, 0.0), terms.reserved.get(COMPUTE, 0.0), limit)
+        for credit, per_s in zip((*self.ranks[:-1], self.ceiling), rates, strict=True):
+            gained_s = _BURST_S * per_s if not credit.per_s else 0.0
+            credit.per_s, credit.most = per_s, _BURST_S * per_s
+            credit.earn(gained_s)
+
+    @property
+    def purse(self) -> Credit:
+        return next((credit for credit in self.ranks if credit.left > 0), self.ranks[-1])
+
+
+class FairQueue:
+    def __init__(self) -> None:
+        self.terms: Mapping[str, TenantQuota] = {}
+        self._accounts: dict[str, _Account] = {}
+        """By payer."""
+        self._earned_s = 0.0
+
+    def agree(self, terms: Mapping[str, TenantQuota]) -> None:
+        """Tenants that are left out are alike: they are promised nothing, and have the weight 1."""
+        self.terms = terms
+        by_payer = {**terms, **{jobs_payer(tenant): own.with_jobs or own for tenant, own in terms.items()}}
+        self._accounts = {payer: self._account(payer) for payer in by_payer}
+        pairs = [(own, own.with_jobs or own) for own in terms.values()]
+        promised = sum(max(each.assured(COMPUTE) for each in pair) for pair in pairs)
+        weights = sum(max(each.weight for each in pair) for pair in pairs)
+        for payer, account in self._accounts.items():
+            account.agree(by_payer[payer], max(1 - promised, 0.0) / weights)
+
+    def choose(self, waiting: Mapping[str, bool], now_s: float) -> list[set[str]]:
+        """`waiting` says of each payer whether it is pressed. Returns those whose turn it is, and then all who may."""
+        self._earn(now_s)
+        allowed = {payer for payer in waiting if self._account(payer).ceiling.left > 0}
+        # Streams that have time go with their jobs. In ever smaller batches they could use up any credit.
+        is_alone = len(set(map(tenant_of, allowed))) == 1
+        accounts = {payer: self._account(payer) for payer in allowed}
+        for payer in allowed:
+            if jobs_payer(payer) in allowed and (is_alone or not waiting[payer]):
+                accounts[payer] = accounts[jobs_payer(payer)]
+        chosen: set[str] = set()
+        for rank in range(3):
+            chosen |= {payer for payer, account in accounts.items() if account.ranks[rank].left > 0}
+            if any(waiting[payer] for payer in chosen):
+                break
+        chosen = chosen or self._lend(accounts)
+        chosen |= allowed.intersection(map(tenant_of, chosen))  # No job goes before its tenant's streams.
+        return [chosen] if chosen == allowed else [chosen, allowed]
+
+    def purse(self, payer: str) -> Credit:
+        """What work that starts now is paid from. Chosen only later, several slots could spend the same credit."""
+        return self._account(payer).purse
+
+    def charge(self, payer: str, purse: Credit, taken_s: float) -> None:
+        self._account(payer).ceiling.left -= taken_s
+        purse.left -= taken_s
+        if payer == tenant_of(payer):
+            jobs = self._account(jobs_payer(payer))
+            for credit in (jobs.ceiling, jobs.purse):  # It may earn less than the streams do, so their debt is bounded.
+                credit.left = max(credit.left - taken_s, min(credit.left, -_BURST_S))
+
+    def _account(self, payer: str) -> _Account:
+        if payer not in self._accounts:
+            self._accounts[payer] = _Account()
+        return self._accounts[payer]
+
+    def _earn(self, now_s: float) -> None:
+        if (elapsed_s := now_s - self._earned_s) > 0:
+            self._earned_s = now_s
+            for account in self._accounts.values():
+                for credit in (*account.ranks, account.ceiling):
+                    credit.earn(elapsed_s * credit.per_s)
+
+    def _lend(self, waiting: Mapping[str, _Account]) -> set[str]:
+        """Just enough for one of them."""
+        debts = (-account.ranks[-1].left / account.weight for account in waiting.values())
+        per_weight = min(debts, default=0.0) + _TOKEN_S
+        for account in self._accounts.values():
+            account.ranks[-1].earn(per_weight * account.weight)
+        return {payer for payer, account in waiting.items() if account.ranks[-1].left > 0}

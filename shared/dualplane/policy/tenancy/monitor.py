@@ -1,0 +1,53 @@
+"""The periodic look at each tenant's load on each worker, which keeps the pool fairly shared."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.cluster.records import Records
+from dualplane.policy.placement.pool import Pool
+from dualplane.policy.streams.audiences import readers_by_tenant
+from dualplane.policy.tenancy.entitlements import Tenancy, is_shared
+from dualplane.policy.tenancy.queue_budgets import max_waiting_bytes
+from dualplane.policy.tenancy.reclaiming import Reclaimer, Shift
+from dualplane.policy.tenancy.worker_quotas import plan_terms
+from dualplane.schemas.control.messages import QuotaUpdate, TenantQuota
+from dualplane.schemas.records.cluster import Assignment
+
+PERIOD_S = 0.5
+
+_PERIOD_PER_STREAM_S = 0.001
+_SLACK_S = 0.05
+
+
+class Review(NamedTuple):
+    sharing: dict[str, QuotaUpdate]
+    """By worker."""
+    shifts: list[Shift]
+
+
+@dataclass
+class LoadMonitor:
+    _reclaimer: Reclaimer = field(default_factory=Reclaimer)
+    _reviewed_s: float = -math.inf
+
+    def is_due(self, records: Records, now_s: float, *, has_changed: bool) -> bool:
+        """Sooner after a change, and less often on a large site, where a review takes long."""
+        by_size_s = _PERIOD_PER_STREAM_S * len(records.of(Assignment))
+        period_s = by_size_s / 2 if has_changed else max(PERIOD_S, by_size_s)
+        return now_s - self._reviewed_s >= period_s - _SLACK_S
+
+    def review(self, records: Records, roster: Membership, now_s: float) -> Review:
+        self._reviewed_s = now_s
+        workers = [worker.name for worker in roster.alive("worker")]
+        readers, waiting = readers_by_tenant(records), max_waiting_bytes(records)
+        terms, shifts = dict[str, dict[str, TenantQuota]](), list[Shift]()
+        if is_shared(records) or any(each.paused for each in records.of(Assignment).values()):
+            tenancy = Tenancy(Pool(records, roster), records, roster)
+            terms, shifts = plan_terms(tenancy), self._reclaimer.advise(tenancy, records, roster, now_s)
+        sharing = {
+            worker: QuotaUpdate(terms=terms.get(worker, {}), readers=readers, max_waiting_bytes=waiting[worker])
+            for worker in workers
+        }
+        return Review(sharing, shifts)

@@ -1,0 +1,167 @@
+"""Takes back what was lent. The workers lower a borrower's rates at once; where that is not enough, its streams are
+moved, and those that fit nowhere are paused until there is room again.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.cluster.records import Records
+from dualplane.policy.devices.eviction import Evictor
+from dualplane.policy.placement.loads import Demand
+from dualplane.policy.tenancy.crowding import Crowding
+from dualplane.policy.tenancy.entitlements import Tenancy
+from dualplane.schemas.names import is_internal
+from dualplane.schemas.records.cluster import Assignment, StreamRecord
+
+MOVE_AFTER_S = 2.0
+PAUSE_AFTER_S = 6.0
+REST_S = 15.0
+"""A stream is paused for at least so long, and tries a move once in this time."""
+
+_MOVES_AT_ONCE = 8
+_PAUSES_AT_ONCE = 256
+_LONGEST_REST_S = 240.0
+
+
+@dataclass(frozen=True)
+class Shift:
+    """A move, or with no target a pause. For a paused stream, its return."""
+
+    stream: str
+    epoch: int
+    target: str | None
+    reason: str
+
+
+@dataclass
+class Reclaimer:
+    """Remembers only since when it has waited, so a restart merely makes it wait again."""
+
+    _crowded_since_s: dict[str, float] = field(default_factory=dict)
+    _rests: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """When each stream's rest began, and its length."""
+    _evictor: Evictor = field(default_factory=Evictor)
+
+    def advise(self, tenancy: Tenancy, records: Records, roster: Membership, now_s: float) -> list[Shift]:
+        self._rests = {stream: rest for stream, rest in self._rests.items() if now_s - rest[0] < 2 * _LONGEST_REST_S}
+        resting = {stream for stream, (since_s, rest_s) in self._rests.items() if now_s - since_s < rest_s}
+        scene = _Scene(tenancy, records, resting, can_move=bool(roster.alive("migrator")))
+        crowded = [worker for worker in tenancy.pool.workers if scene.crowding.wrongs_an_owner(worker)]
+        self._crowded_since_s = {worker: self._crowded_since_s.get(worker, now_s) for worker in crowded}
+        for worker, since_s in self._crowded_since_s.items():
+            if now_s - since_s >= MOVE_AFTER_S:
+                scene.move_away(worker)
+            if now_s - since_s >= PAUSE_AFTER_S:
+                scene.pause_borrowers(worker)
+        for worker, identity in self._evictor.advise(tenancy, records, now_s):
+            scene.evict(worker, identity)
+        for shift in scene.shifts:
+            # One that is paused again and again stays away longer each time.
+            before_s = self._rests[shift.stream][1] if shift.target is None and shift.stream in self._rests else 0.0
+            self._rests[shift.stream] = (now_s, min(max(REST_S, 2 * before_s), _LONGEST_REST_S))
+        return [*scene.shifts, *scene.resume_paused()]
+
+
+class _Scene:
+    def __init__(self, tenancy: Tenancy, records: Records, resting: set[str], *, can_move: bool) -> None:
+        self.shifts: list[Shift] = []
+        self.crowding = Crowding(tenancy)
+        self._pool = tenancy.pool
+        self._records = records
+        self._resting = resting
+        self._can_move = can_move
+        self._moves = sum(bool(assignment.move) for assignment in records.of(Assignment).values())
+
+    def move_away(self, worker: str) -> None:
+        """Borrowers first. Owners whose guarantees have met on one worker part too."""
+        for stream, demand in self._least_entitled(worker):
+            if self._moves >= _MOVES_AT_ONCE or self.crowding.fullness(worker) <= 1:
+                return
+            if stream not in self._resting and (target := self._refuge(demand, worker)):
+                self._shift(stream, worker, target, f"{worker} was needed for a tenant's guarantee")
+
+    def pause_borrowers(self, worker: str) -> None:
+        """Not while one of them could still move."""
+        owners = self.crowding.owners(self.crowding.streams[worker].values())
+        for stream, demand in self._least_entitled(worker):
+            if len(self.shifts) >= _PAUSES_AT_ONCE or self.crowding.fullness(worker) <= 1:
+                return
+            if owners - {demand.tenant} and self.crowding.debt(demand.tenant):
+                if self._refuge(demand, worker):
+                    return
+                self._shift(stream, worker, None, _paused("the capacity", "lower min_fps"))
+
+    def evict(self, worker: str, identity: str) -> None:
+        for stream, demand in list(self.crowding.streams[worker].items()):
+            if identity in (demand.model_identity, demand.second_identity) and self._is_settled(stream, worker):
+                target = self._refuge(demand, worker)
+                reason = f"{worker}'s GPU memory was needed" if target else _paused("the GPU memory", "share a model")
+                self._shift(stream, worker, target, reason)
+
+    def resume_paused(self) -> list[Shift]:
+        paused = [
+            (stream, demand)
+            for stream in self._records.of(StreamRecord).values()
+            if self._records.assignment(stream.name).paused and stream.name not in self._resting
+            if (demand := self._pool.demand(stream))
+        ]
+        debts = {tenant: self.crowding.debt(tenant) for tenant in {demand.tenant for _, demand in paused}}
+        returns, hopeless = [], set()
+        for stream, demand in sorted(paused, key=lambda each: (debts[each[1].tenant], -each[0].spec.priority)):
+            sending = replace(demand, offered_fps=demand.reserved_fps or demand.min_fps)  # Nobody measures it now.
+            if sending in hopeless:
+                continue
+            if target := self._emptiest(sending, self._roomy) or self._owed(sending):
+                self.crowding.let_in(stream.name, sending, target)
+                returns.append(Shift(stream.name, self._records.epoch(stream.name), target, "there was room again"))
+            else:
+                hopeless.add(sending)
+        return returns
+
+    @cached_property
+    def _roomy(self) -> set[str]:
+        return self.crowding.roomy_workers()
+
+    def _least_entitled(self, worker: str) -> list[tuple[str, Demand]]:
+        """Those that stay where they are and take something."""
+        streams = self._records.of(StreamRecord)
+        settled = [
+            (stream, demand)
+            for stream, demand in self.crowding.streams[worker].items()
+            if demand.offered_fps and not is_internal(stream) and self._is_settled(stream, worker)
+        ]
+        debts = {tenant: self.crowding.debt(tenant) for tenant in {demand.tenant for _, demand in settled}}
+        return sorted(settled, key=lambda each: (-debts[each[1].tenant], streams[each[0]].spec.priority, each[0]))
+
+    def _is_settled(self, stream: str, worker: str) -> bool:
+        assignment = self._records.assignment(stream)
+        return assignment.worker == worker and not assignment.move
+
+    def _refuge(self, demand: Demand, worker: str) -> str | None:
+        return self._emptiest(demand, self._roomy - {worker}) if self._can_move else None
+
+    def _emptiest(self, demand: Demand, workers: Iterable[str]) -> str | None:
+        return self._best(demand, (worker for worker in workers if self.crowding.has_room(demand, worker)))
+
+    def _owed(self, demand: Demand) -> str | None:
+        return self._best(demand, (each for each in self._pool.workers if self.crowding.is_owed_room(demand, each)))
+
+    def _best(self, demand: Demand, workers: Iterable[str]) -> str | None:
+        loads = (self._pool.workers[worker] for worker in sorted(workers))
+        able = [each for each in loads if not self._pool.objection(demand, each, admitted=True)]
+        in_time = [each for each in able if self._pool.is_in_time(demand, each)]
+        return min((each.name for each in in_time or able), key=self.crowding.fullness, default=None)
+
+    def _shift(self, stream: str, worker: str, target: str | None, reason: str) -> None:
+        demand = self.crowding.streams[worker][stream]
+        self.crowding.remove(stream, worker)
+        if target:
+            self.crowding.add(stream, demand, target)
+            self._moves += 1
+        self.shifts.append(Shift(stream, self._records.epoch(stream), target, reason))
+
+
+def _paused(what: str, fix: str) -> str:
+    return f"it is paused, because another tenant needs {what} that it borrowed; {fix}, raise its guarantee, or wait"

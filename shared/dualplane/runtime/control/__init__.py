@@ -1,0 +1,1 @@
+"""The control plane: messages between services, and the store of records."""

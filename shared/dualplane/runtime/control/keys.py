@@ -1,0 +1,83 @@
+"""The keys that seal secrets. There is one for each kind of reader, so that none can open another's."""
+
+import contextlib
+import os
+import secrets
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+from dualplane.runtime.files.writing import make_folder, sync_path
+from dualplane.runtime.service.settings import Settings
+from dualplane.schemas.errors import InvalidInput, Unavailable
+from dualplane.schemas.records.keys import Purpose, key_setting
+
+READS: dict[str, tuple[Purpose, ...]] = {
+    "gateway": ("cameras", "outputs", "jobs"),
+    "ingest": ("cameras",),
+    "runner": ("jobs",),
+}
+_LEAST_CHARACTERS = 32
+
+
+class Keys:
+    """Each comes from its setting, or else from the file that a gateway with the same `DIR` has made."""
+
+    def __init__(self, given: Mapping[Purpose, str | None], folder: Path | None = None) -> None:
+        self._given = dict(given)
+        self._folder = folder
+
+    @classmethod
+    def of(cls, role: str, settings: Settings) -> Self:
+        given: dict[Purpose, str | None] = {}
+        for purpose in READS[role]:
+            setting = getattr(settings, f"{purpose}_key")
+            key = given[purpose] = setting.get_secret_value().strip() if setting else None
+            if key is not None and len(key) < _LEAST_CHARACTERS:
+                raise InvalidInput(f"{key_setting(purpose)} is too short; make one with `openssl rand -hex 32`")
+        return cls(given, settings.dir / "keys")
+
+    def find(self, purpose: Purpose) -> str | None:
+        """A file is read each time, since the gateway may make it after we have started."""
+        if purpose not in self._given:
+            return None
+        return self._given[purpose] or self._read(purpose)
+
+    def make_missing(self) -> None:
+        """For the gateway, which then keeps to these keys whatever becomes of the files."""
+        for purpose in self._given:
+            self._given[purpose] = self.find(purpose) or self._make(purpose)
+
+    def _read(self, purpose: Purpose) -> str | None:
+        try:
+            key = (self._folder / purpose).read_text(errors="replace").strip() if self._folder else ""
+        except OSError:
+            return None
+        return key if len(key) >= _LEAST_CHARACTERS else None
+
+    def _make(self, purpose: Purpose) -> str:
+        assert self._folder
+        path = self._folder / purpose
+        try:
+            _create_private(path, secrets.token_hex(32))
+            return path.read_text().strip()
+        except OSError as error:
+            raise Unavailable(
+                f"cannot keep a key in {path} ({error.strerror}); mend that, or set {key_setting(purpose)}"
+            ) from None
+
+
+def _create_private(path: Path, text: str) -> None:
+    """On disk before anything is sealed with it. Of two gateways that share the folder, the first one's stays."""
+    make_folder(path.parent, 0o700)
+    with contextlib.suppress(FileNotFoundError):
+        if len(path.read_text(errors="replace").strip()) < _LEAST_CHARACTERS:
+            path.unlink()
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+        draft.write(f"{text}\n")
+        draft.flush()
+        os.fsync(draft.fileno())
+        with contextlib.suppress(FileExistsError):
+            os.link(draft.name, path)
+    sync_path(path.parent)

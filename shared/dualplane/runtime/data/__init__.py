@@ -1,0 +1,1 @@
+"""The data plane: queues of frames and results."""

@@ -1,0 +1,161 @@
+"""Independent brokers. Each has every queue, and a frame's result goes out through the broker that brought it."""
+
+import asyncio
+import contextlib
+import zlib
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+from dualplane.runtime.data.plane import Binding, Caps, Contents, DataPlane, Permission, Permissions, Topology
+from dualplane.schemas.control.checkup import LaneCheck
+from dualplane.schemas.control.hardware import DiskReport
+from dualplane.schemas.control.heartbeat import LaneReport
+from dualplane.schemas.errors import DualplaneError, NotFound, Unauthorized, Unavailable
+from dualplane.schemas.records.cluster import BrokerRoom
+from dualplane.schemas.records.health import Alarm
+from dualplane.schemas.wire.queues import Cap, Group, Queue
+
+Party = TypeVar("Party")
+T = TypeVar("T")
+
+DataPlanes = Mapping[str, DataPlane]
+"""By the broker's name."""
+
+OUT_OF_ORDER = (Unavailable, NotFound, Unauthorized)
+"""How a broker fails that is down, or that is back and lacks what was made meanwhile."""
+
+
+async def on_each(
+    parties: Mapping[str, Party],
+    call: Callable[[Party], Awaitable[T]],
+    excused: tuple[type[DualplaneError], ...] = OUT_OF_ORDER,
+) -> dict[str, T]:
+    """The answers of those that work. Raises an error that is not excused, or any if none works."""
+    if len(parties) == 1:
+        return {name: await call(party) for name, party in parties.items()}
+    answers = await asyncio.gather(*map(call, parties.values()), return_exceptions=True)
+    errors = [answer for answer in answers if isinstance(answer, BaseException)]
+    for error in errors:
+        if not isinstance(error, excused):
+            raise error
+    if len(errors) == len(answers):
+        raise errors[0]
+    return {name: each for name, each in zip(parties, answers, strict=True) if not isinstance(each, BaseException)}
+
+
+async def on_first(parties: Iterable[Party], call: Callable[[Party], Awaitable[T]]) -> T:
+    """The answer of the first that is in order, or else the last one's error."""
+    *preferred, last = parties
+    for party in preferred:
+        with contextlib.suppress(*OUT_OF_ORDER):
+            return await call(party)
+    return await call(last)
+
+
+async def ping_any(planes: DataPlanes) -> None:
+    await on_each(planes, lambda plane: plane.ping())
+
+
+def brokers_for(stream: str, planes: DataPlanes) -> list[str]:
+    """In the order in which to try them. The name decides, so that one run follows another through one queue."""
+    names = sorted(planes)
+    first = zlib.crc32(stream.encode()) % len(names)
+    return names[first:] + names[:first]
+
+
+def lanes_of(planes: DataPlanes) -> list[LaneReport]:
+    return [lane for plane in planes.values() for lane in plane.lanes()]
+
+
+async def examine_lanes(planes: DataPlanes, *, throughput: bool) -> list[LaneCheck]:
+    return [lane for plane in planes.values() for lane in await plane.examine(throughput=throughput)]
+
+
+async def close_all(planes: DataPlanes) -> None:
+    await asyncio.gather(*(plane.close() for plane in planes.values()))
+
+
+class Topologies:
+    """Adds to the brokers that are up, and the gateway's repairs bring the others along. Removing takes all."""
+
+    def __init__(self, topologies: Mapping[str, Topology], planes: DataPlanes) -> None:
+        self._all = topologies
+        self._planes = planes
+
+    async def add_tenant(self, tenant: str) -> None:
+        await on_each(self._up, lambda each: each.add_tenant(tenant))
+
+    async def remove_tenant(self, tenant: str) -> None:
+        await on_each(self._all, lambda each: each.remove_tenant(tenant), ())
+
+    async def declare(self, queue: Queue, bindings: Sequence[Binding] | None = None) -> None:
+        # A broker that came back without a durable subscription would lose its results until the repair.
+        needs_all = queue.lossless and queue.carries == "results"
+        topologies, excused = (self._all, ()) if needs_all else (self._up, (Unavailable,))
+        await on_each(topologies, lambda each: each.declare(queue, bindings), excused)
+
+    async def rebind(self, tenant: str, *, add: Sequence[Binding], remove: Sequence[Binding]) -> None:
+        await on_each(self._up, lambda each: each.rebind(tenant, add=add, remove=remove))
+
+    async def bindings(self, tenant: str) -> list[set[Binding]]:
+        listed = await on_each(self._up, lambda each: each.bindings(tenant))
+        return [bindings for brokers in listed.values() for bindings in brokers]
+
+    async def contents(self, queue: Queue) -> list[Contents]:
+        told = await on_each(self._up, lambda each: each.contents(queue))
+        return [contents for brokers in told.values() for contents in brokers]
+
+    async def delete(self, queue: Queue) -> None:
+        await on_each(self._all, lambda each: each.delete(queue), ())
+
+    async def absent(self, tenant: str, queues: Sequence[Queue]) -> list[Queue]:
+        lacking = await on_each(self._up, lambda each: each.absent(tenant, queues), (Unavailable,))
+        return list(dict.fromkeys(queue for queues in lacking.values() for queue in queues))
+
+    async def cap(self, tenant: str, group: Group, cap: Cap | None) -> None:
+        await on_each(self._up, lambda each: each.cap(tenant, group, cap))
+
+    async def lift_ack_timeout(self, tenants: Sequence[str]) -> None:
+        await on_each(self._up, lambda each: each.lift_ack_timeout(tenants))
+
+    async def caps(self) -> list[Caps]:
+        return [caps for brokers in (await on_each(self._up, lambda each: each.caps())).values() for caps in brokers]
+
+    async def rooms(self) -> list[BrokerRoom]:
+        return [room for nodes in (await on_each(self._up, lambda each: each.rooms())).values() for room in nodes]
+
+    async def count_passing(self, tenant: str) -> int:
+        return max((await on_each(self._up, lambda each: each.count_passing(tenant))).values())
+
+    async def add_user(self, username: str, password: str) -> None:
+        await on_each(self._up, lambda each: each.add_user(username, password))
+
+    async def permit(self, username: str, tenant: str, permission: Permission, *, disconnect: bool) -> None:
+        await on_each(self._up, lambda each: each.permit(username, tenant, permission, disconnect=disconnect))
+
+    async def permissions(self, username: str | None = None) -> list[Permissions]:
+        listed = await on_each(self._up, lambda each: each.permissions(username))
+        return [permissions for brokers in listed.values() for permissions in brokers]
+
+    async def alarms(self) -> list[Alarm]:
+        found = await on_each(self._all, lambda each: each.alarms())
+        return [alarm for alarms in found.values() for alarm in alarms]
+
+    async def disks(self) -> list[DiskReport]:
+        return [disk for disks in (await on_each(self._up, lambda each: each.disks())).values() for disk in disks]
+
+    async def users(self) -> list[str]:
+        known = await on_each(self._up, lambda each: each.users())
+        return sorted({user for users in known.values() for user in users})
+
+    async def revoke(self, username: str) -> None:
+        await on_each(self._all, lambda each: each.revoke(username), ())
+
+    async def close(self) -> None:
+        await on_each(self._all, lambda each: each.close())
+
+    @property
+    def _up(self) -> Mapping[str, Topology]:
+        """So that no request waits for a broker that is known to be down."""
+        up = {name: each for name, each in self._all.items() if any(lane.up for lane in self._planes[name].lanes())}
+        return up or self._all

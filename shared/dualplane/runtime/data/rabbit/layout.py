@@ -1,0 +1,118 @@
+"""What dualplane's things are called on the broker. Each tenant has a virtual host of its own."""
+
+import re
+from collections.abc import Iterable
+
+from pamqp.common import FieldTable
+
+from dualplane.schemas.wire.queues import ACK_TIMEOUT_MS, Group, Queue
+
+FRAMES_EXCHANGE = "dualplane.frames"
+RESULTS_EXCHANGE = "dualplane.results"
+CONTENT_TYPE = "application/msgpack"
+LOCK_COPIES = 3
+LOCK_MAJORITY = 2
+COMPANION_ARGUMENTS: FieldTable = {"x-queue-type": "classic", "x-max-length": 1}
+PROBE_QUEUE = "probe"
+PROBE_ARGUMENTS: FieldTable = {"x-queue-type": "quorum", "x-max-length": 1}
+
+# Not the companions, whose names end in a role: a cap could shed a note.
+MEMBERS: dict[Group, str] = {
+    "standing": r"^(frames|subscription|output)\..*\.[0-9]+$",
+    "passing": r"^passing\.",
+    "live": r"^frames\..*\.live\.[0-9]+$",
+    "lossless": r"^frames\..*\.lossless\.[0-9]+$",
+    "subscriptions": r"^subscription\..*\.[0-9]+$",
+}
+
+# Not an operator policy, which cannot have this key. A queue follows one ordinary policy, and a user's own goes first.
+TIMEOUT_POLICY_NAME = "dualplane.consumer-timeout"
+TIMEOUT_POLICY = {
+    "pattern": ".*",
+    "apply-to": "queues",
+    "priority": -1000,
+    "definition": {"consumer-timeout": ACK_TIMEOUT_MS},
+}
+TIMEOUT_POLICY_SINCE = (3, 12)
+
+_VHOST_PREFIX = "dualplane."
+
+
+def vhost(tenant: str) -> str:
+    return _VHOST_PREFIX + tenant
+
+
+def is_tenant(vhost: str) -> bool:
+    return vhost.startswith(_VHOST_PREFIX)
+
+
+def tenant_in(vhost: str) -> str:
+    return vhost.removeprefix(_VHOST_PREFIX)
+
+
+def cap_policy(group: Group) -> str:
+    return f"dualplane.{group}"
+
+
+def pattern_of(queues: Iterable[str]) -> str:
+    return f"^({'|'.join(map(re.escape, sorted(queues)))})$"
+
+
+def queues_in(pattern: str) -> frozenset[str]:
+    return frozenset(pattern.removeprefix("^(").removesuffix(")$").replace("\\", "").split("|"))
+
+
+def exchange(queue: Queue) -> str:
+    return FRAMES_EXCHANGE if queue.carries == "frames" else RESULTS_EXCHANGE
+
+
+def consumer_lock(queue: Queue) -> str:
+    """An empty classic queue, because a quorum queue ignores the `exclusive` flag."""
+    # A passing queue is classic, and a separate lock would outlive it.
+    return queue.name if queue.expires_s else f"{queue.name}.consumer"
+
+
+def producer_lock(queue: Queue) -> str:
+    return f"{queue.name}.producer"
+
+
+def notes(queue: Queue) -> str:
+    """Holds the one note that a stream's owner leaves for the next."""
+    return f"{queue.name}.notes"
+
+
+def locks(queue: Queue) -> list[str]:
+    if queue.carries == "frames":
+        return [consumer_lock(queue), producer_lock(queue)]
+    return [] if queue.expires_s else [consumer_lock(queue)]
+
+
+def copies(lock: str) -> list[str]:
+    """What stands in for a lock on a cluster, each on another node. The role stays last, for permissions."""
+    queue, _, role = lock.rpartition(".")
+    return [f"{queue}.{number}.{role}" for number in range(1, LOCK_COPIES + 1)]
+
+
+def companions(queue: Queue) -> list[str]:
+    """Queues that hold one message at most, as a single node has them."""
+    return [*locks(queue), notes(queue)] if queue.carries == "frames" else locks(queue)
+
+
+def arguments(queue: Queue, *, replicated: bool = False) -> FieldTable:
+    quorum = queue.is_persistent or replicated
+    table: FieldTable = {
+        "x-queue-type": "quorum" if quorum else "classic",
+        "x-overflow": "reject-publish" if queue.lossless else "drop-head",
+        "x-max-length-bytes": queue.max_bytes,
+    }
+    if quorum:
+        # RabbitMQ 4 drops a message after 20 deliveries, and 3.10 needs some limit to requeue at the head.
+        table["x-delivery-limit"] = 1_000_000
+    if queue.max_messages:
+        table["x-max-length"] = queue.max_messages
+    if queue.expires_s:
+        table["x-expires"] = queue.expires_s * 1000
+    else:
+        # The lock may come free an instant before this queue has taken the last owner's messages back.
+        table["x-single-active-consumer"] = True
+    return table

@@ -1,0 +1,105 @@
+"""A lease: the channel that does a stream's work, and holds its lock."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+
+from aiormq import spec
+from aiormq.abc import AbstractChannel
+
+from dualplane.runtime.data.plane import PREFETCH, Full
+from dualplane.runtime.data.rabbit import companions, layout
+from dualplane.runtime.data.rabbit.connections import Connections
+from dualplane.runtime.data.rabbit.loads import LeaseLoad
+from dualplane.runtime.data.rabbit.properties import properties
+from dualplane.schemas.errors import DualplaneError, Unavailable
+from dualplane.schemas.wire.queues import Queue
+
+_ADVICE_TIMEOUT_S = 1.0
+
+
+class RabbitLease:
+    def __init__(
+        self,
+        connections: Connections,
+        channel: AbstractChannel,
+        load: LeaseLoad,
+        leave_note: Callable[[Queue, bytes], Awaitable[None]],
+    ) -> None:
+        self.note: bytes | None = None
+        self.backlog = 0
+        self.lost = asyncio.Event()
+        self.channel = channel
+        self.lock: companions.Lock | None = None
+        self._has_sent = False
+        self._leave_note = leave_note
+        self._connections = connections
+        self.misplaced = load.misplaced
+        self.load = load
+        self._queue = load.queue
+        self._advice: bytes | None = None
+        channel.closing.add_done_callback(lambda _: self.lost.set())
+        channel.on_consumer_cancel_callbacks.add(self._on_cancel)
+
+    async def _on_cancel(self, cancel: spec.Basic.Cancel) -> None:
+        if not (self.lock and self.lock.outlasts(cancel.consumer_tag)):
+            self.lost.set()
+
+    async def leave(self, note: bytes) -> None:
+        """Not on the lease's own channel: a broker alarm stalls a connection that publishes."""
+        self._check_held()
+        await self._leave_note(self._queue, note)
+        async with self._connections.call():
+            await self.channel.basic_qos(prefetch_count=PREFETCH)  # Changes nothing, but only an open channel answers.
+        self._check_held()
+
+    async def advise(self, advice: bytes) -> None:
+        with contextlib.suppress(DualplaneError, TimeoutError):
+            async with asyncio.timeout(_ADVICE_TIMEOUT_S), self._connections.call():
+                channel = await self._connections.shared_channel(self._queue.tenant)
+                await companions.tell_producer(channel, self._queue, advice)
+
+    def hear(self, advice: bytes) -> None:
+        self._advice = advice
+
+    def take_advice(self) -> bytes | None:
+        advice, self._advice = self._advice, None
+        return advice
+
+    async def ack(self, tag: int) -> None:
+        with contextlib.suppress(DualplaneError):
+            async with self._connections.call():
+                await self.channel.basic_ack(tag, multiple=True, wait=False)
+
+    async def ack_one(self, tag: int) -> None:
+        with contextlib.suppress(DualplaneError):
+            async with self._connections.call():
+                await self.channel.basic_ack(tag, multiple=False, wait=False)
+
+    async def send(self, body: bytes, *, persistent: bool = False) -> None:
+        self._check_held()
+        self.load.bytes += len(body)
+        try:
+            async with self._connections.call():
+                await self.channel.basic_publish(
+                    body,
+                    exchange=layout.FRAMES_EXCHANGE,
+                    routing_key=self._queue.binding,
+                    properties=properties(persistent=persistent),
+                    mandatory=True,  # Or a frame for a deleted queue would be confirmed.
+                )
+        except Full:
+            # A channel of RabbitMQ 3.10 that first meets a queue while it has no leader is refused for good.
+            if not self._has_sent and (self.lock is None or self.lock.has_copies):
+                self.lost.set()
+            raise
+        self._has_sent = True
+
+    async def close(self) -> None:
+        self.lost.set()
+        self._connections.loads.remove(self.load)
+        await self._connections.close_channel(self.channel)
+
+    def _check_held(self) -> None:
+        if self.lost.is_set():
+            raise Unavailable("the connection to RabbitMQ was lost")

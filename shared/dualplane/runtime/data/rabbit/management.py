@@ -1,0 +1,49 @@
+"""RabbitMQ's management API, at whichever of its addresses answers."""
+
+import ssl
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from dualplane.runtime.data.plane import Missing
+from dualplane.runtime.data.rabbit.errors import CALL_TIMEOUT_S
+from dualplane.runtime.net.addresses import without_credentials
+from dualplane.schemas.errors import Unauthorized, Unavailable
+
+
+class Management:
+    def __init__(self, urls: str, login: tuple[str, str], tls: ssl.SSLContext | None) -> None:
+        self._urls = [url.strip().rstrip("/") for url in urls.split(",")]
+        self._http = httpx.AsyncClient(auth=login, timeout=CALL_TIMEOUT_S, verify=tls or True, trust_env=False)
+
+    async def call(
+        self, method: str, *path: str, body: Mapping[str, object] | None = None, statistics: bool = False
+    ) -> Any:
+        route = "/".join(quote(word, safe="") for word in path)
+        where = f"RabbitMQ's management API at {without_credentials(','.join(self._urls))}"
+        for _ in self._urls:
+            try:
+                response = await self._http.request(
+                    method,
+                    f"{self._urls[0]}/api/{route}",
+                    json=body,
+                    params={"disable_stats": "true"} if method == "GET" and not statistics else None,
+                )
+                break
+            except (httpx.HTTPError, httpx.InvalidURL):
+                self._urls.append(self._urls.pop(0))
+        else:
+            raise Unavailable(f"cannot reach {where}; check that it runs, and DUALPLANE_AMQP_ADMIN_URL")
+        if response.status_code == httpx.codes.NOT_FOUND:
+            raise Missing(f"RabbitMQ has no {'/'.join(path)}")
+        if response.status_code == httpx.codes.UNAUTHORIZED:
+            raise Unauthorized(f"{where} refused the user of DUALPLANE_AMQP_URL, who must be an administrator")
+        is_verdict = path[0] == "health" and response.status_code == httpx.codes.SERVICE_UNAVAILABLE
+        if not (response.is_success or is_verdict):
+            raise Unavailable(f"{where} answered {response.status_code} for {path[0]}; see the broker's log")
+        return response.json() if method == "GET" else None
+
+    async def close(self) -> None:
+        await self._http.aclose()

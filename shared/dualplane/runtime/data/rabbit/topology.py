@@ -1,0 +1,274 @@
+"""Tenants, queues and users on RabbitMQ, through its management API and AMQP."""
+
+import contextlib
+import re
+import ssl
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any, get_args
+
+from aiormq import exceptions as amqp
+from aiormq.abc import AbstractChannel
+
+from dualplane.runtime.data.plane import Binding, Caps, Contents, Missing, Permission, Permissions, QueueDepth
+from dualplane.runtime.data.rabbit import blueprint, layout, permissions
+from dualplane.runtime.data.rabbit.connections import Connections
+from dualplane.runtime.data.rabbit.contents import contents_of
+from dualplane.runtime.data.rabbit.management import Management
+from dualplane.runtime.data.rabbit.probe import BrokerProbe
+from dualplane.runtime.net.addresses import parse_urls
+from dualplane.runtime.service.timing import now_s
+from dualplane.schemas.control.hardware import RABBITMQ, DiskReport
+from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.records.cluster import BrokerRoom
+from dualplane.schemas.records.health import Alarm
+from dualplane.schemas.wire.queues import Cap, Group, Queue
+
+_EVERYTHING = {"configure": ".*", "write": ".*", "read": ".*"}
+_CAP_KEYS = ("max-length-bytes", "max-length")
+_ALONE_FOR_S = 5.0
+"""How long we believe that the broker is a single node, so that a large site file asks once."""
+_BINDINGS_A_CALL = 200
+"""They share a deadline."""
+
+
+class RabbitTopology:
+    def __init__(self, amqp_urls: str, admin_urls: str, *, tls: ssl.SSLContext | None = None) -> None:
+        login = parse_urls(amqp_urls)[0]
+        self._username = login.user or ""
+        self._api = Management(admin_urls, (self._username, login.password or ""), tls)
+        self._connections = Connections(amqp_urls, heartbeat_s=10, tls=tls)
+        self._probe = BrokerProbe(amqp_urls, self._api, tls)
+        self._alone_until_s = 0.0
+
+    async def add_tenant(self, tenant: str) -> None:
+        await self._api.call("PUT", "vhosts", layout.vhost(tenant), body={})
+        await self._api.call("PUT", "permissions", layout.vhost(tenant), self._username, body=_EVERYTHING)
+        async with self._channel(tenant) as channel:
+            await channel.exchange_declare(layout.FRAMES_EXCHANGE, exchange_type="direct", durable=True)
+            await channel.exchange_declare(layout.RESULTS_EXCHANGE, exchange_type="topic", durable=True)
+        await self.lift_ack_timeout([tenant])
+
+    async def remove_tenant(self, tenant: str) -> None:
+        with contextlib.suppress(Missing):
+            await self._api.call("DELETE", "vhosts", layout.vhost(tenant))
+
+    async def declare(self, queue: Queue, bindings: Sequence[Binding] | None = None) -> None:
+        nodes = await self._cluster()
+        parts = blueprint.missing(queue, await self._homes(queue, nodes) if nodes else {}, nodes)
+        if queue.carries == "frames":
+            await self.rebind(queue.tenant, add=bindings or (), remove=())
+        async with self._channel(queue.tenant) as channel:
+            if parts and parts[0].name == queue.name:
+                await channel.queue_declare(queue.name, durable=True, arguments=parts.pop(0).arguments)
+            if queue.carries == "frames" or bindings is None:
+                await channel.queue_bind(queue.name, layout.exchange(queue), queue.binding)
+            # Last, so that `absent` notices a declaration that was cut short.
+            for name, arguments, node in parts:
+                if node is None:
+                    await channel.queue_declare(name, durable=True, arguments=arguments)
+                else:  # AMQP cannot name a node.
+                    body = {"durable": True, "arguments": arguments, "node": node}
+                    await self._api.call("PUT", "queues", layout.vhost(queue.tenant), name, body=body)
+        if queue.carries == "results":
+            await self.rebind(queue.tenant, add=bindings or (), remove=())
+
+    async def rebind(self, tenant: str, *, add: Sequence[Binding], remove: Sequence[Binding]) -> None:
+        changes = [*((each, True) for each in add), *((each, False) for each in remove)]
+        for start in range(0, len(changes), _BINDINGS_A_CALL):
+            async with self._channel(tenant) as channel:
+                for (name, key), is_wanted in changes[start : start + _BINDINGS_A_CALL]:
+                    await (channel.queue_bind if is_wanted else channel.queue_unbind)(
+                        name, layout.RESULTS_EXCHANGE, key
+                    )
+
+    async def bindings(self, tenant: str) -> list[set[Binding]]:
+        return [await self._listed("exchanges", layout.vhost(tenant), layout.RESULTS_EXCHANGE, "bindings", "source")]
+
+    async def contents(self, queue: Queue) -> list[Contents]:
+        async with self._channel(queue.tenant) as channel:
+            declared = await channel.queue_declare(queue.name, passive=True)
+        now, statistics = QueueDepth(declared.message_count or 0, bool(declared.consumer_count)), {}
+        if now.waiting or now.has_consumer:
+            with contextlib.suppress(Missing, Unavailable):  # The count is worth having by itself.
+                path = ("queues", layout.vhost(queue.tenant), queue.name)
+                statistics = await self._api.call("GET", *path, statistics=True)
+        return [contents_of(queue, now, statistics)]
+
+    async def delete(self, queue: Queue) -> None:
+        # RabbitMQ 3.10 ends the whole connection of whoever publishes to a quorum queue that is being deleted.
+        with contextlib.suppress(Missing):
+            if queue.carries == "results":
+                path = ("bindings", layout.vhost(queue.tenant), "e", layout.RESULTS_EXCHANGE, "q", queue.name)
+                await self.rebind(queue.tenant, add=(), remove=sorted(await self._listed(*path)))
+            async with self._channel(queue.tenant) as channel:
+                await channel.queue_unbind(queue.name, layout.exchange(queue), queue.binding)
+        # On a cluster one by one: with a node down each may take seconds, or close the channel.
+        alone = not await self._cluster()
+        batches = [[queue.name, *layout.companions(queue)]] if alone else [[n] for n in blueprint.every_name(queue)]
+        for names in batches:
+            with contextlib.suppress(Missing):
+                async with self._channel(queue.tenant) as channel:
+                    for name in names:
+                        await channel.queue_delete(name)
+
+    async def absent(self, tenant: str, queues: Sequence[Queue]) -> list[Queue]:
+        listed = await self._api.call("GET", "queues", layout.vhost(tenant))
+        homes, nodes = {queue["name"]: queue.get("node", "") for queue in listed}, await self._cluster()
+        if not all(nodes.values()):
+            return []  # The listing then leaves out queues that exist.
+        return [queue for queue in queues if blueprint.missing(queue, homes, nodes)]
+
+    async def cap(self, tenant: str, group: Group, cap: Cap | None) -> None:
+        """An operator policy, since that adds to whatever ordinary policy a queue has."""
+        policies, name = ("operator-policies", layout.vhost(tenant)), layout.cap_policy(group)
+        listed = await self._api.call("GET", *policies)
+        if cap == next((_cap_in(each, group) for each in listed if each["name"] == name), None):
+            return  # A write makes the broker revisit every queue of the tenant.
+        if cap:
+            body = {
+                "pattern": layout.MEMBERS.get(group) or layout.pattern_of(cap.queues),
+                "apply-to": "queues",
+                "priority": 0 if group in layout.MEMBERS else 1,  # A queue follows only one.
+                "definition": {key: most for key, most in zip(_CAP_KEYS, cap, strict=False) if most},
+            }
+            await self._api.call("PUT", *policies, name, body=body)
+        else:
+            with contextlib.suppress(Missing):
+                await self._api.call("DELETE", *policies, name)
+
+    async def lift_ack_timeout(self, tenants: Sequence[str]) -> None:
+        async with self._channel(tenants[0]) as channel:
+            version = re.findall(r"\d+", str(channel.connection.server_properties.get("version")))
+        if tuple(map(int, version)) < layout.TIMEOUT_POLICY_SINCE:
+            return
+        name = layout.TIMEOUT_POLICY_NAME
+        lifted = {policy["vhost"] for policy in await self._api.call("GET", "policies") if policy["name"] == name}
+        for vhost in sorted(set(map(layout.vhost, tenants)) - lifted):
+            await self._api.call("PUT", "policies", vhost, name, body=layout.TIMEOUT_POLICY)
+
+    async def caps(self) -> list[Caps]:
+        groups, caps = {layout.cap_policy(group): group for group in get_args(Group)}, Caps()
+        for policy in await self._api.call("GET", "operator-policies"):
+            if group := groups.get(policy["name"]):
+                caps[layout.tenant_in(policy["vhost"]), group] = _cap_in(policy, group)
+        return [caps]
+
+    async def rooms(self) -> list[BrokerRoom]:
+        rooms = []
+        for node in await self._api.call("GET", "nodes", statistics=True):
+            memory, free, reserve = (node.get(key) for key in ("mem_limit", "disk_free", "disk_free_limit"))
+            disk = max(free - reserve, 0) if isinstance(free, int) and isinstance(reserve, int) else None
+            if isinstance(memory, int) and memory > 0:
+                rooms.append(BrokerRoom(memory_bytes=memory, disk_bytes=disk))
+        return rooms
+
+    async def count_passing(self, tenant: str) -> int:
+        listed = await self._api.call("GET", "queues", layout.vhost(tenant))
+        return sum(bool(re.match(layout.MEMBERS["passing"], queue["name"])) for queue in listed)
+
+    async def add_user(self, username: str, password: str) -> None:
+        await self._api.call("PUT", "users", username, body={"password": password, "tags": ""})
+
+    async def permit(self, username: str, tenant: str, permission: Permission, *, disconnect: bool) -> None:
+        path, body = ("permissions", layout.vhost(tenant), username), permissions.expressions(username, permission)
+        if disconnect:  # Marked meanwhile, so that any gateway finishes this if we cannot.
+            await self._api.call("PUT", *path, body=body | {"configure": permissions.NOTHING_WHILE_DISCONNECTING})
+            await self._disconnect(username)
+        await self._api.call("PUT", *path, body=body)
+
+    async def permissions(self, username: str | None = None) -> list[Permissions]:
+        try:
+            listed = await self._api.call("GET", *(("users", username) if username else ()), "permissions")
+        except Missing:
+            return [{}]
+        ours = (each for each in listed if layout.is_tenant(each["vhost"]))
+        return [{(each["user"], layout.tenant_in(each["vhost"])): permissions.parse(each) for each in ours}]
+
+    async def alarms(self) -> list[Alarm]:
+        return await self._probe.alarms()
+
+    async def disks(self) -> list[DiskReport]:
+        return [
+            DiskReport(id=node["name"], user=RABBITMQ, path=node["name"], free_bytes=free, reserve_bytes=reserve)
+            for node in await self._api.call("GET", "nodes", statistics=True)
+            if isinstance(free := node.get("disk_free"), int)
+            and isinstance(reserve := node.get("disk_free_limit"), int)
+        ]
+
+    async def users(self) -> list[str]:
+        users, granted = await self._api.call("GET", "users"), await self._api.call("GET", "permissions")
+        elsewhere = {each["user"] for each in granted if not layout.is_tenant(each["vhost"])}
+        return [user["name"] for user in users if not user["tags"] and user["name"] not in elsewhere]
+
+    async def revoke(self, username: str) -> None:
+        with contextlib.suppress(Missing):
+            await self._api.call("DELETE", "users", username)
+
+    async def close(self) -> None:
+        await self._api.close()
+        await self._probe.close()
+        await self._connections.close()
+
+    async def _disconnect(self, username: str) -> None:
+        path = ("connections", "username", username)
+        try:
+            await self._api.call("GET", *path, statistics=True)
+        except Missing:  # The first releases of 3.10 lack that route. The listing is a few seconds behind.
+            for connection in await self._api.call("GET", "connections", statistics=True):
+                if connection.get("user") == username:
+                    with contextlib.suppress(Missing):
+                        await self._api.call("DELETE", "connections", connection["name"])
+        else:
+            await self._api.call("DELETE", *path)
+
+    async def _listed(self, *path: str) -> set[Binding]:
+        return {Binding(each["destination"], each["routing_key"]) for each in await self._api.call("GET", *path)}
+
+    async def _cluster(self) -> dict[str, bool]:
+        """Whether each node is running. Empty for a single node."""
+        if now_s() < self._alone_until_s:
+            return {}
+        nodes = {node["name"]: bool(node.get("running")) for node in await self._api.call("GET", "nodes")}
+        if len(nodes) > 1:
+            return nodes
+        self._alone_until_s = now_s() + _ALONE_FOR_S
+        return {}
+
+    async def _homes(self, queue: Queue, nodes: Mapping[str, bool]) -> dict[str, str]:
+        """Each part that exists, with its node if the broker tells. By name, since a listing grows with the tenant."""
+        homes = {}
+        for name in blueprint.every_name(queue):
+            try:
+                homes[name] = (await self._api.call("GET", "queues", layout.vhost(queue.tenant), name)).get("node", "")
+            except Missing:  # RabbitMQ 3.10 says so also of a queue whose node is down.
+                if not all(nodes.values()) and await self._exists(queue.tenant, name):
+                    homes[name] = ""
+            except Unavailable:  # RabbitMQ 4.2 answers 500 for such a queue.
+                if all(nodes.values()):
+                    raise
+                homes[name] = ""
+        return homes
+
+    async def _exists(self, tenant: str, name: str) -> bool:
+        async with self._channel(tenant) as channel:
+            try:
+                await channel.queue_declare(name, passive=True)
+            except amqp.ChannelNotFoundEntity as error:
+                return "no queue" not in str(error)
+        return True
+
+    @contextlib.asynccontextmanager
+    async def _channel(self, tenant: str) -> AsyncIterator[AbstractChannel]:
+        async with self._connections.call():
+            channel = await self._connections.channel(tenant, "consume")
+        try:
+            async with self._connections.call():
+                yield channel
+        finally:
+            await self._connections.close_channel(channel)
+
+
+def _cap_in(policy: dict[str, Any], group: Group) -> Cap:
+    max_bytes, max_messages = map(policy["definition"].get, _CAP_KEYS)
+    named = frozenset[str]() if group in layout.MEMBERS else layout.queues_in(policy["pattern"])
+    return Cap(max_bytes or 0, max_messages, named)

@@ -1,0 +1,106 @@
+"""One TCP connection to RabbitMQ, made on demand and bound to its lane's interface."""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from aio_pika.abc import UnderlayConnection
+from aiormq.abc import AbstractChannel, AbstractConnection
+from aiormq.connection import TransportFactory
+from yarl import URL
+
+from dualplane.runtime.data.rabbit import layout
+from dualplane.runtime.data.rabbit.errors import CLOSE_TIMEOUT_S, broker_call
+from dualplane.runtime.net.addresses import host_and_port
+from dualplane.runtime.net.interfaces import bytes_carried, dial, nic_of
+from dualplane.runtime.service.timing import now_s
+from dualplane.schemas.control.hardware import Nic
+from dualplane.schemas.errors import DualplaneError
+
+_CONNECT_TIMEOUT_S = 5.0
+
+Purpose = Literal["publish", "consume"]
+"""A broker alarm stops reading from connections that publish, so acks need one of their own."""
+
+
+@dataclass(frozen=True)
+class Dialling:
+    heartbeat_s: int
+    tls: ssl.SSLContext | None
+    patience_s: int | None
+    """After so long a silence a link counts as broken. Worth it only where the frames have another way."""
+
+
+class Connection(TransportFactory):
+    def __init__(self, url: URL, tenant: str, via: str | None, dialling: Dialling, on_break: Callable[[], None]):
+        self._url = url.with_path(f"/{layout.vhost(tenant)}").with_query(heartbeat=dialling.heartbeat_s)
+        self._via = via
+        self._dialling = dialling
+        self._on_break = on_break
+        self._connection: AbstractConnection | None = None
+        self._socket: socket.socket | None = None
+        self._probe: AbstractChannel | None = None
+        self._connecting = asyncio.Lock()
+        self._failure: OSError | None = None
+        self._failed_s = 0.0
+
+    async def channel(self, *, confirms: bool) -> AbstractChannel:
+        asked_s = now_s()
+        async with self._connecting:
+            if self._connection is None or not self._connection.is_opened:
+                if self._failure and self._failed_s > asked_s:
+                    raise self._failure  # Or each caller in line would sit out a timeout of its own.
+                self._connection = await self._connect()
+            connection = self._connection
+        return await connection.channel(publisher_confirms=confirms)
+
+    async def round_trip_s(self) -> float:
+        """The reply waits behind whatever else is on its way over this connection."""
+        if self._probe is None or self._probe.is_closed:
+            self._probe = await self.channel(confirms=False)
+        started_s = now_s()
+        await self._probe.basic_qos(prefetch_count=1)
+        return now_s() - started_s
+
+    def nic(self) -> Nic | None:
+        return nic_of(self._socket) if self._socket else None
+
+    def bytes_carried(self, purpose: Purpose) -> int:
+        return bytes_carried(self._socket)[purpose == "consume"] if self._socket else 0
+
+    async def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            with contextlib.suppress(DualplaneError):
+                async with broker_call("", CLOSE_TIMEOUT_S):
+                    await connection.close()
+
+    async def create(self, url: URL, **given: Any) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        """aiormq calls this for its transport."""
+        host, port = host_and_port(url)
+        tls = (
+            (self._dialling.tls or await given["ssl_context_provider"].get_context()) if url.scheme == "amqps" else None
+        )
+        made = await dial(host, port, via=self._via, patience_s=self._dialling.patience_s)
+        made.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = made
+        return await asyncio.open_connection(sock=made, ssl=tls, server_hostname=host if tls else None)
+
+    async def _connect(self) -> AbstractConnection:
+        try:
+            # aio-pika's own transport: its wrappers would add a task and a copy to every frame.
+            connection = await UnderlayConnection.make_connection(self._url, _CONNECT_TIMEOUT_S, transport_factory=self)
+        except OSError as error:
+            self._failure, self._failed_s = error, now_s()
+            raise
+        connection.closing.add_done_callback(self._on_close)
+        return connection
+
+    def _on_close(self, closing: asyncio.Future[Any]) -> None:
+        if not closing.cancelled():
+            closing.exception()  # Seen, so that asyncio does not log it.
+        self._on_break()

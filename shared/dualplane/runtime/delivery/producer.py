@@ -1,0 +1,224 @@
+"""One run of a stream: numbers the frames and sees each into the broker, through any reconnection."""
+
+import asyncio
+import contextlib
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from dualplane.policy.streams.overload import Throttle
+from dualplane.runtime.data.brokers import DataPlanes
+from dualplane.runtime.data.plane import Full, Locked, Missing
+from dualplane.runtime.delivery.broker_failover import BrokerFailover
+from dualplane.runtime.service.timing import backoff, now_s, wall_s
+from dualplane.schemas.api.bodies import OpenedRun
+from dualplane.schemas.codec import Malformed, decode, encode
+from dualplane.schemas.errors import DualplaneError, InvalidInput, Refused, Unavailable
+from dualplane.schemas.limits import check_frame_size
+from dualplane.schemas.wire.frames import Allowance, EndOfRun, Frame, Origin, SendPosition, check_meta
+from dualplane.schemas.wire.queues import Queue
+from dualplane.schemas.wire.results import DROPPED, SKIPPED, WITHHELD
+
+OUTAGE_LIMIT_S = 60.0
+BLOCKED_AFTER_S = 2.0
+_PREDECESSOR_WAIT_S = 1.0  # A producer that has just died may hold the lease for a moment longer.
+_CLOSE_TIMEOUT_S = 5.0
+
+
+class Registrar(Protocol):
+    """What a producer needs done that takes more rights than sending."""
+
+    async def locate(self) -> Queue:
+        """Raises `NotFound` if the stream was deleted."""
+
+    async def open_run(self) -> OpenedRun: ...
+
+    async def close_run(self, run: str, count: int) -> None: ...
+
+
+class Producer:
+    """Keeps one frame unconfirmed at most, so that a retry can repeat a frame but never reorder it."""
+
+    def __init__(
+        self, stream: str, queue: Queue, planes: DataPlanes, registrar: Registrar, *, exclusive: bool = True
+    ) -> None:
+        self.stream = stream
+        self.run = ""
+        self.sent = 0
+        self._outlet = BrokerFailover(stream, queue, planes, exclusive=exclusive)
+        self._registrar = registrar
+        self._unconfirmed: Frame | EndOfRun | None = None
+        self._offered_s = 0.0
+        self._tried_s = 0.0
+        self._broker = self._outlet.broker
+        self._leg = 0
+        self._skip_to = 0
+        self._throttle = Throttle()
+        self._clock_offset_s = 0.0
+        self._turn = asyncio.Lock()
+        self._closed = False
+
+    @property
+    def position(self) -> SendPosition:
+        return SendPosition(run=self.run, next_seq=self.sent, leg=self._leg, broker=self._broker)
+
+    @property
+    def is_blocked(self) -> bool:
+        """The broker has not taken the last frame, and should have by now. A caller that gave up does not count."""
+        is_trying = self._turn.locked() or now_s() - self._tried_s < 2 * BLOCKED_AFTER_S
+        return is_trying and isinstance(self._unconfirmed, Frame) and now_s() - self._offered_s >= BLOCKED_AFTER_S
+
+    async def take_lease(self) -> None:
+        give_up_s = now_s() + _PREDECESSOR_WAIT_S
+        for pause_s in backoff():
+            try:
+                await self._outlet.open()
+                break
+            except Locked:
+                if now_s() > give_up_s:
+                    raise self._has_rival() from None
+                await asyncio.sleep(pause_s)
+
+    async def open(self) -> None:
+        await self.take_lease()
+        try:
+            opened = await self._registrar.open_run()
+        except BaseException:
+            await self._outlet.close()
+            raise
+        self.run = opened.run
+        self._clock_offset_s = opened.now - now_s()
+
+    def resume(self, position: SendPosition) -> None:
+        """Instead of `open`, for a service that names its runs itself, and whose clock is the cluster's."""
+        self.run, self.sent, self._leg = position.run, position.next_seq, position.leg
+        self._broker = position.broker or self._outlet.broker
+        self._outlet.prefer(self._broker)
+        self._clock_offset_s = wall_s() - now_s()
+
+    def begin_leg(self) -> None:
+        """For when it is not known which broker the frames before went through."""
+        if self._outlet.has_choice:
+            self._leg = self.sent
+
+    @property
+    def next_seq(self) -> int:
+        return max(self.sent, self._skip_to)
+
+    def skip_to(self, seq: int) -> None:
+        """The frames before `seq` that have not been sent never will be. They come out as `dropped`."""
+        self._skip_to = max(self._skip_to, seq)
+
+    async def send(
+        self,
+        image: bytes,
+        meta: Mapping[str, Any] | None = None,
+        captured_at: float | None = None,
+        origin: Origin | None = None,
+    ) -> int:
+        check_frame_size(len(image))
+        meta = check_meta(meta or {})
+        async with self._turn:
+            if self._closed:
+                raise InvalidInput(f"{self.stream} is closed; publish to it again")
+            # An earlier send may have been cancelled. Finishing it leaves no hole, and reuses no number.
+            await self._flush()
+            if image and not self._throttle.admits(now_s()):
+                # It still gets its number and its outcome, but costs no bytes and no inference.
+                image, origin = b"", (origin or Origin()).model_copy(update={"status": DROPPED, "reason": WITHHELD})
+            return await self._send_as(self.next_seq, image, meta, captured_at, origin)
+
+    async def flush(self) -> None:
+        """Finishes a send that raised or was cancelled."""
+        async with self._turn:
+            await self._flush()
+
+    async def report_skipped(self, captured_at: float | None = None) -> None:
+        """With no later frame to tell of those that were skipped, the last of them does. It may be tried again."""
+        async with self._turn:
+            await self._flush()
+            if self._skip_to > self.sent:
+                await self._send_as(self._skip_to - 1, b"", {}, captured_at, Origin(status=DROPPED, reason=SKIPPED))
+
+    async def aclose(self) -> None:
+        """Never raises: every accepted frame is in the broker already."""
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            if self._skip_to > self.sent:
+                with contextlib.suppress(DualplaneError, TimeoutError):
+                    async with asyncio.timeout(_CLOSE_TIMEOUT_S):
+                        await self.report_skipped()
+            if self.sent and not self._outlet.queue.lossless:  # Only a live stream can lose its last frames.
+                await self._mark_end()
+        finally:
+            await self._outlet.close()
+
+    async def _send_as(
+        self, seq: int, image: bytes, meta: dict[str, Any], captured_at: float | None, origin: Origin | None
+    ) -> int:
+        self._unconfirmed = Frame(
+            run=self.run,
+            seq=seq,
+            sent_at=now_s() + self._clock_offset_s,
+            captured_at=wall_s() if captured_at is None else captured_at,
+            image=image,
+            meta=meta,
+            origin=origin,
+            leg=self._leg,
+            skipped=seq - self.sent,
+        )
+        self.sent, self._offered_s = seq + 1, now_s()
+        await self._flush()
+        return seq
+
+    async def _mark_end(self) -> None:
+        # Twice, because the next run's frames can push the first out of the queue.
+        with contextlib.suppress(DualplaneError, TimeoutError):
+            async with asyncio.timeout(_CLOSE_TIMEOUT_S), self._turn:
+                self._unconfirmed = EndOfRun(run=self.run, count=self.next_seq)
+                await self._flush()
+        with contextlib.suppress(DualplaneError, TimeoutError):
+            async with asyncio.timeout(_CLOSE_TIMEOUT_S):
+                await self._registrar.close_run(self.run, self.next_seq)
+
+    async def _flush(self) -> None:
+        pauses = backoff(0.02)
+        answered_s = now_s()
+        while self._unconfirmed is not None:
+            try:
+                await self._send(self._unconfirmed)
+            except Full:
+                answered_s = now_s()  # Back-pressure, for as long as it lasts.
+            except (Unavailable, Locked, Missing) as error:
+                await self._recover(error, silent_s=now_s() - answered_s)
+            else:
+                self._unconfirmed = None
+                return
+            finally:
+                self._tried_s = now_s()
+            await asyncio.sleep(next(pauses))
+
+    async def _send(self, message: Frame | EndOfRun) -> None:
+        sender = await self._outlet.sender()
+        if isinstance(message, Frame) and self._outlet.broker != self._broker:
+            self._broker, self._leg = self._outlet.broker, message.seq - message.skipped
+            message = self._unconfirmed = message.model_copy(update={"leg": self._leg})
+        # The end of a live run must outlast a restart of the broker, or frames get no outcome and visits no end.
+        is_end = self._closed or (isinstance(message, Frame) and message.origin is not None and message.origin.last)
+        await sender.send(encode(message), persistent=self._outlet.queue.lossless or is_end)
+        if advice := sender.take_advice():
+            with contextlib.suppress(Malformed):
+                if (allowance := decode(advice, Allowance)).run == self.run:
+                    self._throttle.allow(allowance.fps, now_s())
+
+    async def _recover(self, error: DualplaneError, silent_s: float) -> None:
+        await self._outlet.drop(by_failure=True)
+        if silent_s > OUTAGE_LIMIT_S or (self._closed and isinstance(error, Missing)):
+            raise self._has_rival() if isinstance(error, Locked) else error
+        if isinstance(error, Missing):
+            with contextlib.suppress(Unavailable):
+                self._outlet.queue = await self._registrar.locate()
+
+    def _has_rival(self) -> Refused:
+        return Refused(f"{self.stream} has another producer; stop that one, or publish under another name")

@@ -1,0 +1,254 @@
+"""The broker can repeat, skip and reorder results. This removes repeats, and reports skipped frames. Pure."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from dualplane.runtime.delivery.holes import Holes
+from dualplane.schemas.api.bodies import MAX_CURSOR_POSITIONS
+from dualplane.schemas.names import matches, tenant_of
+from dualplane.schemas.records.cluster import MAX_CURSOR_HOLES, Hole, RunPosition
+from dualplane.schemas.wire.results import (
+    DROPPED,
+    SHED_BY_BROKER,
+    SKIPPED,
+    SUBSCRIPTION_FULL,
+    WITHHELD,
+    Gap,
+    Result,
+    ResultBatch,
+    RunNotice,
+    with_event_ids,
+)
+
+Arrival = Literal["first", "sorted", "unsorted"]
+"""Delivered for the first time; or again, in order with all else that was returned; or again, in any order."""
+
+STREAMS_REMEMBERED = 20_000
+"""Nobody tells a subscriber that a stream was deleted, so it forgets the one that has been silent for longest."""
+
+_RUNS_REMEMBERED = 64
+_RUNS_IN_CURSOR = 4
+_MISSED = "this subscriber fell behind, and the broker shed the result"
+_NEVER_SENT = (SKIPPED, WITHHELD)
+"""No result can turn up for a frame in such a gap."""
+
+
+@dataclass
+class _RunProgress:
+    stream: str
+    name: str
+    next_seq: int = 0
+    """Each frame below it has had its outcome, or is in a hole."""
+    holes: Holes = field(default_factory=Holes)
+    leg: int = 0
+    count: int | None = None
+    is_ours: bool = False
+    """No earlier reader can have taken its results from `next_seq` on, so whatever is missing there was lost."""
+    is_watched: bool = False
+    """This reader has seen it come as far as `next_seq`. A cursor does not count: a later reader may have gone on."""
+    is_placed: bool = False
+    """Its notice came in order, so the runs that follow it in the ledger are later ones."""
+
+
+class ResultSequencer:
+    """Its state moves on with each result that is taken from it, so a gap of any length costs no memory."""
+
+    def __init__(self, pattern: str, cursor: Iterable[RunPosition] = (), *, durable: str | None = None) -> None:
+        """`durable` is the name of a durable subscription's queue, which is the same in every tenant."""
+        self._pattern = pattern
+        self._durable = durable
+        self._runs = OrderedDict[str, dict[str, _RunProgress]]()
+        """For each stream, oldest first."""
+        self._caught_up: set[Hashable] = set()
+        """The queues in which nothing is left of what earlier readers had taken."""
+        self._unreported: defaultdict[Hashable, dict[tuple[str, str], _RunProgress]] = defaultdict(dict)
+        """By queue, the runs with drops that wait until it is certain that no result comes for them."""
+        self.resume(cursor)
+
+    def resume(self, cursor: Iterable[RunPosition]) -> None:
+        """In a cursor without holes, the frames between a run's legs wait on another broker."""
+        positions = defaultdict[tuple[str, str], list[RunPosition]](list)
+        for position in cursor:
+            positions[position.stream, position.run].append(position)
+        for (stream, name), legs in positions.items():
+            run = _RunProgress(stream, name)
+            for position in sorted(legs, key=lambda each: each.leg):
+                for hole in [Hole(run.next_seq, position.leg)] if position.holes is None else position.holes:
+                    run.holes.add(*hole)
+                run.leg, run.next_seq = position.leg, max(run.next_seq, position.next_seq)
+            self._runs_of(stream).setdefault(name, run)
+
+    def cursor(self, tenant: str) -> list[RunPosition]:
+        """Each stream's last few runs. What it leaves out may be repeated, but is not lost."""
+        positions = [
+            RunPosition(
+                stream=stream,
+                run=run.name,
+                next_seq=run.next_seq,
+                leg=run.leg,
+                holes=run.holes.at_most(MAX_CURSOR_HOLES),
+            )
+            for stream, runs in self._runs.items()
+            if tenant_of(stream) == tenant
+            for run in [run for run in runs.values() if run.next_seq][-_RUNS_IN_CURSOR:]
+        ]
+        return positions[-MAX_CURSOR_POSITIONS:]
+
+    def read(
+        self, message: ResultBatch | RunNotice, arrival: Arrival = "first", queue: Hashable = None
+    ) -> Iterator[Result]:
+        """`queue` tells apart the queues that feed this ledger, each of which has an order of its own."""
+        if arrival == "first":
+            yield from self.catch_up(queue)
+        is_ours = queue in self._caught_up or not self._durable
+        if isinstance(message, RunNotice):
+            self._note(message, is_placed=arrival == "first")
+            return
+        for index, outcome in enumerate(message.outcomes):
+            if not self.is_for_us(outcome):
+                continue
+            run = self._find(outcome.stream, outcome.run)
+            leg = outcome.leg if isinstance(outcome, Result) else _leg_of(outcome, message.outcomes[index:], run)
+            if leg > run.leg:  # It comes through another broker, where an earlier reader may have gone further.
+                run.leg = leg
+                if self._durable:
+                    run.is_ours = run.is_watched = False
+            advances = _reach(outcome) >= run.next_seq
+            if advances and arrival != "unsorted":
+                yield from self._end_runs_before(run, arrival)
+            yield from _account(run, outcome, leg, arrival)
+            run.is_ours |= is_ours and advances
+            run.is_watched |= advances
+            if arrival == "unsorted" and run.holes.has_drops:
+                self._unreported[queue][run.stream, run.name] = run
+
+    def catch_up(self, queue: Hashable = None) -> Iterator[Result]:
+        """For when every returned message of the queue has been read."""
+        self._caught_up.add(queue)
+        for run in self._unreported.pop(queue, {}).values():
+            yield from _drops(run, 0, run.next_seq)
+
+    def follows_on(self, message: ResultBatch | RunNotice) -> bool:
+        """Whether a returned message has its turn, whatever else was returned: it only repeats or continues."""
+        if isinstance(message, RunNotice):
+            return not self.wants(message.stream) or message.run in self._runs.get(message.stream, ())
+        next_seqs: dict[str, int] = {}
+        for outcome in message.outcomes:
+            if self.is_for_us(outcome):
+                if self.begun_runs(outcome.stream)[-1:] != [outcome.run]:
+                    return False
+                run, reach = self._runs[outcome.stream][outcome.run], _reach(outcome)
+                next_seq, is_result = next_seqs.get(run.stream, run.next_seq), isinstance(outcome, Result)
+                if reach > next_seq or run.holes.has_drops or run.holes.overlap(_start(outcome), reach + is_result):
+                    return False
+                next_seqs[run.stream] = max(next_seq, reach + is_result)
+        return True
+
+    def is_for_us(self, outcome: Result | Gap) -> bool:
+        """A gap may be about another queue on the same route."""
+        if isinstance(outcome, Gap) and outcome.reason == SUBSCRIPTION_FULL:
+            is_named = not outcome.queues or self._durable in outcome.queues
+            return bool(self._durable) and is_named and self.wants(outcome.stream)
+        return self.wants(outcome.stream)
+
+    def wants(self, stream: str) -> bool:
+        return stream in self._runs or matches(self._pattern, stream)
+
+    def begun_runs(self, stream: str) -> list[str]:
+        """Those that have had an outcome, oldest first."""
+        return [name for name, run in self._runs.get(stream, {}).items() if run.next_seq]
+
+    def _runs_of(self, stream: str) -> dict[str, _RunProgress]:
+        runs = self._runs.setdefault(stream, {})
+        self._runs.move_to_end(stream)
+        if len(self._runs) > STREAMS_REMEMBERED:
+            self._runs.popitem(last=False)
+        return runs
+
+    def _note(self, notice: RunNotice, *, is_placed: bool) -> None:
+        if not self.wants(notice.stream):
+            return
+        runs = self._runs_of(notice.stream)
+        if notice.count is None:
+            # A producer may repeat the notice, after results that an earlier reader has had.
+            run = _RunProgress(
+                notice.stream, notice.run, is_ours=not self._durable, is_watched=True, is_placed=is_placed
+            )
+            runs.setdefault(notice.run, run)
+            if len(runs) > _RUNS_REMEMBERED:
+                _forget_one(runs)
+        elif notice.run in runs:
+            runs[notice.run].count = notice.count
+
+    def _find(self, stream: str, name: str) -> _RunProgress:
+        runs = self._runs_of(stream)
+        if name not in runs:
+            # It opened before we subscribed, so it is older than any that we saw open.
+            if len(runs) >= _RUNS_REMEMBERED:
+                _forget_one(runs)
+            begun = {known: run for known, run in runs.items() if run.next_seq}
+            runs = self._runs[stream] = {**begun, name: _RunProgress(stream, name), **runs}
+        return runs[name]
+
+    def _end_runs_before(self, run: _RunProgress, arrival: Arrival) -> Iterator[Result]:
+        """The frame queue is first in, first out: once a run is answered, the closed runs before it are over."""
+        for earlier in self._runs[run.stream].values():
+            if earlier is run:
+                return
+            if earlier.count and (earlier.is_ours if earlier.next_seq else earlier.is_placed and arrival == "first"):
+                earlier.holes.add(earlier.next_seq, earlier.count, SHED_BY_BROKER)
+                earlier.next_seq = max(earlier.next_seq, earlier.count)
+                yield from _drops(earlier, 0, earlier.count)
+
+
+def _account(run: _RunProgress, outcome: Result | Gap, leg: int, arrival: Arrival) -> Iterator[Result]:
+    passed, reach = run.next_seq, _reach(outcome)
+    if reach > passed:
+        own_from = min(max(passed, leg), reach)  # The frames of earlier legs wait on another broker.
+        run.holes.add(passed, own_from)
+        is_lost = run.is_ours or (run.is_watched and isinstance(outcome, Gap) and outcome.first is None)
+        run.holes.add(own_from, reach, _MISSED if is_lost else None)
+        run.next_seq = reach
+    # What a worker repeats of the leg that it is on was an earlier reader's, or is from before we subscribed.
+    open_from = passed if arrival == "first" and leg == run.leg else 0
+    if isinstance(outcome, Gap):
+        first = None if outcome.first is None else max(outcome.first, open_from)
+        run.holes.explain(first, reach, outcome.reason)
+        if arrival == "unsorted" and first is not None and outcome.reason in _NEVER_SENT:
+            yield from _drops(run, first, reach)
+    if arrival != "unsorted":
+        yield from _drops(run, leg, reach)
+    if isinstance(outcome, Result):
+        is_new = reach == run.next_seq or (reach >= open_from and run.holes.remove(reach, reach + 1))
+        run.next_seq = max(run.next_seq, reach + 1)
+        if is_new:
+            yield with_event_ids(outcome)
+
+
+def _drops(run: _RunProgress, first: int, before: int) -> Iterator[Result]:
+    for seq, reason in run.holes.take_drops(first, before):
+        yield Result(stream=run.stream, run=run.name, seq=seq, status=DROPPED, reason=reason)
+
+
+def _start(outcome: Result | Gap) -> int:
+    return outcome.first if isinstance(outcome, Gap) and outcome.first is not None else _reach(outcome)
+
+
+def _reach(outcome: Result | Gap) -> int:
+    return outcome.before if isinstance(outcome, Gap) else outcome.seq
+
+
+def _leg_of(gap: Gap, following: Sequence[Result | Gap], run: _RunProgress) -> int:
+    """A gap does not say. It came through the same broker as the result that it is sent with."""
+    for outcome in following:
+        if isinstance(outcome, Result) and (outcome.stream, outcome.run) == (gap.stream, gap.run):
+            return outcome.leg
+    return min(run.leg, _start(gap))
+
+
+def _forget_one(runs: dict[str, _RunProgress]) -> None:
+    """The oldest finished run; failing that the newest but one, never the run that is being answered."""
+    begun = [name for name, run in runs.items() if run.next_seq]
+    del runs[begun[0] if len(begun) > 1 else list(runs)[-2]]

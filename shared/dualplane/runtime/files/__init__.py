@@ -1,0 +1,1 @@
+"""Files that services keep, and the disks that they are on."""

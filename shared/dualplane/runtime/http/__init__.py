@@ -1,0 +1,1 @@
+"""The HTTP server that services share, with its deadlines and bounds."""

@@ -1,0 +1,173 @@
+"""What all services have in common: a name, a heartbeat, and an inbox that bad messages cannot break."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+from collections.abc import Callable, Coroutine, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from prometheus_client import Metric
+
+from dualplane.policy.cluster.membership import HEARTBEAT_PERIOD_S, Membership
+from dualplane.runtime.control.nats.users import ADMIN
+from dualplane.runtime.control.plane import HEARTBEATS, ControlPlane, Subject, examinations, inbox
+from dualplane.runtime.files.disks import DiskMeter
+from dualplane.runtime.net.interfaces import nic_towards
+from dualplane.runtime.service.actor import Actor, MailboxMessage
+from dualplane.runtime.service.metrics import counter
+from dualplane.runtime.service.timing import now_s, until_beat_s, wall_s
+from dualplane.schemas.codec import Malformed, Message, decode, encode
+from dualplane.schemas.control.checkup import Examine, Examined, Findings
+from dualplane.schemas.control.heartbeat import Heartbeat
+from dualplane.schemas.errors import Unavailable
+
+log = logging.getLogger(__name__)
+
+_MOST_EXAMINATIONS = 4
+_LONG_HEARTBEAT_STREAMS = 200
+
+Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
+"""An actor's `spawn`, lent to one of its parts."""
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Time to compare what is with what should be."""
+
+
+class Service(Actor[MailboxMessage]):
+    role: ClassVar[str]
+
+    def __init__(self, name: str, control: ControlPlane) -> None:
+        super().__init__()
+        self.name = name
+        self.host = socket.gethostname()
+        self.control = control
+        self.malformed = 0
+        self.metrics_url: str | None = None
+        self.disks = DiskMeter({})
+        self.leaving = False
+        self._gone = False
+        self._news = asyncio.Event()
+        self._examinations: asyncio.Queue[Examine] = asyncio.Queue(_MOST_EXAMINATIONS)
+
+    async def start(self) -> None:
+        await self.listen(examinations(self.role, self.name), self._queue_examination, Examine)
+        self.spawn(self._answer_examinations())
+        self.spawn(self._beat())
+        if self.disks.folders:
+            self.spawn(self.disks.run())
+
+    async def leave(self) -> None:
+        """Stops in good order, so that nobody waits for our silence or reports it. Cancel the actor afterwards."""
+        self.leaving = True
+        self.beat_now()
+        await self.wind_down()
+        self._gone = True
+        await self.send(HEARTBEATS, self.heartbeat())
+
+    async def wind_down(self) -> None:
+        """Finishes the work in hand, within a deadline."""
+
+    async def check_ready(self) -> None:
+        """Raises the reason why the service cannot do its work now."""
+        if self.leaving:
+            raise Unavailable("it is shutting down")
+        if not self.control.connected:
+            raise Unavailable("NATS is out of reach")
+        if refusals := self.control.refusals:
+            raise Unavailable(refusals[0])
+
+    async def examine(self, *, throughput: bool) -> Findings:
+        host = self.control.server_host
+        return Findings(management=await nic_towards(host) if host else None)
+
+    def metrics(self) -> Iterator[Metric]:
+        yield counter("malformed_messages", "Messages that could not be read, and were dropped.", self.malformed)
+        yield counter("mailbox_overflows", "Messages dropped because the mailbox was full.", self.overflowed)
+
+    def heartbeat(self) -> Heartbeat:
+        return Heartbeat(
+            role=self.role,
+            name=self.name,
+            host=self.host,
+            pid=os.getpid(),
+            metrics_url=self.metrics_url,
+            leaving=self.leaving,
+            gone=self._gone,
+            malformed=self.malformed,
+            disks=self.disks.reports,
+        )
+
+    def beat_now(self) -> None:
+        """Sends the next heartbeat early, because someone may be waiting for what it says."""
+        self._news.set()
+
+    async def send(self, subject: Subject, message: Message) -> None:
+        await self.control.publish(subject, encode(message))
+
+    async def listen(self, subject: Subject, receive: Callable[[Any], object], *kinds: type[Message]) -> None:
+        def on_data(data: bytes) -> None:
+            try:
+                message = decode(data, *kinds)
+            except Malformed as error:
+                self.count_malformed(error)
+            else:
+                receive(message)
+
+        await self.control.subscribe(subject, on_data)
+
+    async def keep_roster(self, overhear: Callable[[Heartbeat], None] = lambda _: None) -> Membership:
+        """A roster that stays current however long a handler takes, so that our delay is nobody's death."""
+        roster = Membership(self.role, self.name)
+
+        def hear(data: bytes, sender: str) -> None:
+            try:
+                heartbeat = decode(data, Heartbeat)
+                if sender not in (heartbeat.role, ADMIN):
+                    raise Malformed(f"a {sender} sent another role's heartbeat")
+            except Malformed as error:
+                self.count_malformed(error)
+            else:
+                roster.hear(heartbeat, now_s())
+                overhear(heartbeat)
+
+        await self.control.subscribe_with_sender(HEARTBEATS, hear)
+        return roster
+
+    def count_malformed(self, error: Malformed) -> None:
+        self.malformed += 1
+        if self.malformed.bit_count() == 1:  # The 1st, 2nd, 4th...: a flood must not fill the log.
+            log.warning("dropped malformed message number %d: %s", self.malformed, error)
+
+    def _queue_examination(self, request: Examine) -> None:
+        with contextlib.suppress(asyncio.QueueFull):
+            self._examinations.put_nowait(request)
+
+    async def _answer_examinations(self) -> None:
+        while True:
+            asked = await self._examinations.get()
+            found = Findings() if asked.depth == "clock" else await self.examine(throughput=asked.depth == "throughput")
+            await self.send(
+                inbox("gateway", asked.gateway), Examined(ticket=asked.ticket, now=wall_s(), findings=found)
+            )
+
+    async def _beat(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            self._news.clear()
+            heartbeat = self.heartbeat()
+            if refusals := self.control.refusals:
+                heartbeat = heartbeat.model_copy(
+                    update={"problems": [*dict.fromkeys([*heartbeat.problems, *refusals])]}
+                )
+            await self.send(HEARTBEATS, heartbeat)
+            # However much news there is, and later for a long heartbeat, which every listener has to read.
+            soonest_s = now_s() + HEARTBEAT_PERIOD_S * min(0.1 + len(heartbeat.streams) / _LONG_HEARTBEAT_STREAMS, 0.9)
+            timer = loop.call_later(until_beat_s(HEARTBEAT_PERIOD_S), self._news.set)
+            await self._news.wait()
+            timer.cancel()
+            await asyncio.sleep(soonest_s - now_s())

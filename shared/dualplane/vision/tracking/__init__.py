@@ -1,0 +1,1 @@
+"""Gives each object an id that lasts from frame to frame."""

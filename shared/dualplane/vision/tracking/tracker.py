@@ -1,0 +1,153 @@
+"""Gives each object of a stream an id that lasts from frame to frame, after ByteTrack (Zhang et al., 2022)."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+
+from dualplane.schemas.wire.checkpoint import (
+    IDS_PER_FRAME,
+    MAX_LABEL_LENGTH,
+    MAX_TRACKED_SEQ,
+    MAX_TRACKS,
+    Track,
+    TrackerState,
+)
+from dualplane.schemas.wire.results import Detection
+from dualplane.vision.tracking import kalman
+from dualplane.vision.tracking.association import Expected, Found, Integers, associate
+from dualplane.vision.tracking.kalman import Doubles
+
+WEAK_SCORE = 0.1
+"""Detections from here up to the threshold can continue a track, but start none and are not reported."""
+MAX_UNSEEN_FRAMES = 30
+
+_MAX_COORDINATE = 1e6
+_WEAK_VARIANCE_FACTOR = 4.0
+_SETTLED_HITS = 3
+
+
+class Tracker:
+    """Follows one stream. Its answers depend only on its state and the arguments of its calls."""
+
+    def __init__(self, state: TrackerState | None = None) -> None:
+        state = state or TrackerState()
+        self._seq = state.seq
+        self._answer = list(state.ids)
+        self._labels = [track.label for track in state.tracks]
+        self._ids = np.array([track.id for track in state.tracks], np.int64)
+        self._seen_seqs = np.array([track.seen_seq for track in state.tracks], np.int64)
+        self._hits = np.array([track.hits for track in state.tracks], np.int64)
+        rows = [(t.position, t.velocity, t.position_variance, t.covariance, t.velocity_variance) for t in state.tracks]
+        self._estimates = np.array(rows, np.float64).reshape(-1, 5, 4).swapaxes(0, 1).copy()
+
+    def state(self) -> TrackerState:
+        columns = self._ids.tolist(), self._labels, self._seen_seqs.tolist(), self._hits.tolist()
+        tracks = tuple(
+            Track(
+                id=track_id,
+                label=label,
+                seen_seq=seen_seq,
+                hits=hits,
+                position=estimate[0],
+                velocity=estimate[1],
+                position_variance=estimate[2],
+                covariance=estimate[3],
+                velocity_variance=estimate[4],
+            )
+            for track_id, label, seen_seq, hits, estimate in zip(
+                *columns, self._estimates.swapaxes(0, 1).tolist(), strict=True
+            )
+        )
+        return TrackerState(seq=self._seq, ids=tuple(self._answer), tracks=tracks)
+
+    @property
+    def has_tracks(self) -> bool:
+        return bool(self._labels)
+
+    def shorten_gap(self, until: int, most_frames: int) -> None:
+        """Nobody looked at the frames before `until`, so they count as `most_frames` at most."""
+        if self._seq is not None and self._seq + most_frames < until <= MAX_TRACKED_SEQ:
+            self._seen_seqs = self._seen_seqs + (until - most_frames - self._seq)
+
+    def hold_still(self, until: int) -> None:
+        """Expects each object, in the frame `until`, where it was last seen."""
+        self.shorten_gap(until, most_frames=1)
+        self._estimates = kalman.stop(self._estimates)
+
+    def update(self, seq: int, detections: Sequence[Detection], threshold: float) -> list[Detection]:
+        """Returns the detections that reach `threshold`, in their order, with ids.
+
+        A track's id is `IDS_PER_FRAME` times the `seq` of its first frame, plus its index in that frame's answer.
+        `seq` may skip. The last frame, given again, gets the same ids; an earlier one starts the tracker afresh.
+        """
+        strong = [each for each in detections if each.score >= threshold]
+        if not 0 <= seq <= MAX_TRACKED_SEQ:
+            return strong
+        numbered = strong[:IDS_PER_FRAME]
+        if seq != self._seq or len(numbered) != len(self._answer):
+            weak = [each for each in detections if WEAK_SCORE <= each.score < threshold]
+            self._forget_before(seq)
+            self._answer = self._follow(seq, numbered, weak[:MAX_TRACKS])
+            self._seq = seq
+        return [
+            each.model_copy(update={"track_id": track_id})
+            for each, track_id in zip(numbered, self._answer, strict=True)
+        ] + strong[IDS_PER_FRAME:]
+
+    def _forget_before(self, seq: int) -> None:
+        went_back = self._seq is not None and seq <= self._seq
+        stale = self._seen_seqs < (MAX_TRACKED_SEQ + 1 if went_back else seq - MAX_UNSEEN_FRAMES)
+        if stale.any():
+            self._keep(np.flatnonzero(~stale))
+
+    def _follow(self, seq: int, strong: list[Detection], weak: list[Detection]) -> list[int]:
+        detections = strong + weak
+        if not detections:
+            return []
+        found = Found(_centred(detections), [each.label[:MAX_LABEL_LENGTH] for each in detections], len(strong))
+        matches = self._continue_tracks(seq, found) if self._labels else {}
+        known = self._ids.tolist()
+        ids = [known[matches[n]] if n in matches else seq * IDS_PER_FRAME + n for n in range(len(strong))]
+        if new := [n for n in range(len(strong)) if n not in matches]:
+            self._start_tracks(seq, [ids[n] for n in new], [found.labels[n] for n in new], found.boxes[new])
+        return ids
+
+    def _continue_tracks(self, seq: int, found: Found) -> dict[int, int]:
+        frames_unseen = (seq - self._seen_seqs).astype(np.float64)
+        predicted = kalman.predict(self._estimates, frames_unseen)
+        matches = associate(Expected(predicted, self._labels, frames_unseen, self._hits), found)
+        detections, tracks = np.array([list(matches), list(matches.values())], np.int64)
+        boxes = found.boxes.take(detections, 0)
+        noise = kalman.detector_variance(boxes)
+        noise[detections >= found.strong] *= _WEAK_VARIANCE_FACTOR
+        self._estimates[:, tracks] = kalman.correct(predicted.take(tracks, 1), boxes, noise, frames_unseen[tracks])
+        self._seen_seqs[tracks] = seq
+        self._hits[tracks] += 1
+        for detection, track in matches.items():
+            if detection < found.strong:
+                self._labels[track] = found.labels[detection]
+        return matches
+
+    def _start_tracks(self, seq: int, ids: list[int], labels: list[str], boxes: Doubles) -> None:
+        newcomers = kalman.start(boxes, peers=self._estimates[:, self._hits >= _SETTLED_HITS])
+        self._labels += labels
+        self._ids = np.concatenate([self._ids, ids])
+        self._seen_seqs = np.concatenate([self._seen_seqs, [seq] * len(ids)])
+        self._hits = np.concatenate([self._hits, [1] * len(ids)])
+        self._estimates = np.concatenate([self._estimates, newcomers], axis=1)
+        if len(self._labels) > MAX_TRACKS:
+            self._keep(np.sort(np.argsort(-self._seen_seqs, kind="stable")[:MAX_TRACKS]))
+
+    def _keep(self, tracks: Integers) -> None:
+        self._labels = [self._labels[track] for track in tracks.tolist()]
+        self._ids, self._seen_seqs, self._hits = self._ids[tracks], self._seen_seqs[tracks], self._hits[tracks]
+        self._estimates = self._estimates.take(tracks, 1)
+
+
+def _centred(detections: Sequence[Detection]) -> Doubles:
+    """Centres and sizes, bounded and at least a pixel wide and high, so that no variance is zero or infinite."""
+    corners = np.fromiter(chain.from_iterable([each.box for each in detections]), np.float64).reshape(-1, 4)
+    corners = np.minimum(np.maximum(corners, -_MAX_COORDINATE), _MAX_COORDINATE)
+    first, second = corners[:, :2], corners[:, 2:]
+    return np.concatenate([(first + second) / 2, np.maximum(np.abs(second - first), 1)], axis=1)

@@ -1,0 +1,111 @@
+"""A video job's log has each frame once and in order, however its results arrive."""
+
+import asyncio
+import json
+import random
+
+import pytest
+
+from dualplane.gateway.jobs import files
+from dualplane.gateway.jobs.collector import Collector
+from dualplane.runtime.memory.broker import MemoryBroker
+from dualplane.runtime.memory.data import MemoryDataPlane
+from dualplane.schemas.api.jobs import VideoWork
+from dualplane.schemas.codec import encode
+from dualplane.schemas.control.jobs import Mark
+from dualplane.schemas.names import job_stream, routing_key
+from dualplane.schemas.records.jobs import JobProgress, JobRecord
+from dualplane.schemas.wire.queues import durable_queue
+from dualplane.schemas.wire.results import Result, ResultBatch
+from tests.support.waiting import eventually
+
+FRAMES = 12
+JOB = JobRecord(name="a" * 12, tenant="shop", user="ann", work=VideoWork(file="0" * 32, model="m"), submitted_at=0)
+STREAM = job_stream(JOB.tenant, JOB.name)
+
+
+class Bed:
+    """A gateway's collector, with the test as ingest service and worker."""
+
+    def __init__(self, folder):
+        self.broker, self.files = MemoryBroker(), files.JobFiles(folder)
+        self.task = None
+
+    async def start(self):
+        await self.stop()
+        self.collector = Collector(JOB, JobProgress(name=JOB.name), self.files, {"one": MemoryDataPlane(self.broker)})
+        self.task = asyncio.create_task(self.collector.run())
+        await eventually(lambda: self.collector.is_in_charge)
+
+    async def stop(self):
+        if self.task:
+            self.task.cancel()
+            await asyncio.wait([self.task])
+
+    async def send(self, run, *batches, failure=None, status="ok"):
+        """`FRAMES` stands for the end."""
+        for frames in batches:
+            marks = [Mark(frame=n, offset_s=n / 10, is_end=n == FRAMES, failure=failure) for n in frames]
+            results = [Result(stream=STREAM, run=run, seq=m.frame, status=status, meta=m.model_dump()) for m in marks]
+            body = encode(ResultBatch(outcomes=results))
+            await MemoryDataPlane(self.broker).publish(JOB.tenant, [routing_key(STREAM)], body, persistent=True)
+
+    async def next_take(self, last):
+        """None if the job ends instead."""
+        await eventually(lambda: self.task.done() or self.collector.take_wanted() not in (None, last))
+        take = self.collector.take_wanted()
+        self.collector.note_stored(take)
+        return None if self.task.done() else take
+
+    def lines(self):
+        lines = map(json.loads, self.files.read_log(JOB.name, 0).splitlines())
+        return [(each["seq"], each["meta"]["offset_s"]) for each in lines]
+
+
+@pytest.fixture
+async def bed(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_RESERVE_BYTES", 0)
+    bed = Bed(tmp_path)
+    await bed.broker.add_tenant(JOB.tenant)
+    await bed.broker.declare(durable_queue(STREAM, STREAM))
+    await bed.start()
+    yield bed
+    await bed.stop()
+    await bed.broker.close()
+
+
+@pytest.mark.parametrize("seed", range(12))
+async def test_shuffled_repeated_and_empty_batches_give_each_line_once(bed, seed):
+    chance, take = random.Random(seed), "first"
+    for turn in range(10):
+        frames = range(len(bed.lines()), FRAMES + 1)
+        batches = [frames[at : at + 3] for at in range(0, len(frames), 3)]
+        batches += [[], [], *chance.choices(batches, k=3)]
+        if turn < 3:
+            chance.shuffle(batches)
+        await bed.send(take, *batches)
+        if chance.random() < 0.5:
+            await bed.start()
+        if not (take := await bed.next_take(take)):
+            break
+    assert bed.lines() == [(n, n / 10) for n in range(FRAMES)]
+    assert bed.collector.progress == JobProgress(name=JOB.name, frames_done=FRAMES, ending="succeeded")
+
+
+async def test_a_late_result_of_an_old_run_does_not_call_off_the_next_take(bed):
+    await bed.send("first", [0], [2])
+    second = await bed.next_take(None)
+    await bed.send(second, [1], [3])
+    third = await bed.next_take(second)
+    await bed.send("first", [4])
+    await bed.send(third, [2])
+    await eventually(lambda: len(bed.lines()) == 3)
+    assert bed.collector.take_wanted() == third
+
+
+async def test_a_damaged_videos_reason_also_counts_the_frames_that_failed(bed):
+    await bed.send("first", [0, 1], status="failed")
+    await bed.send("first", range(2, FRAMES + 1), failure="the file is cut off")
+    assert await bed.next_take(None) is None
+    assert bed.collector.progress.ending == "failed"
+    assert bed.collector.progress.reason.startswith("the file is cut off. 2 of its 12 frames failed;")

@@ -1,0 +1,1 @@
+from tests.integration.cluster.conftest import cluster, folder, http, local  # noqa: F401

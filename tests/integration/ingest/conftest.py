@@ -1,0 +1,19 @@
+import contextlib
+
+import pytest
+
+from dualplane.media.cameras.readers import Readers
+from tests.integration.cluster.conftest import cluster, folder, local  # noqa: F401
+from tests.support.cameras import RtspServer
+
+
+@pytest.fixture(scope="module")
+def readers():
+    with contextlib.closing(Readers()) as shared:
+        yield shared
+
+
+@pytest.fixture(scope="module")
+def rtsp(tmp_path_factory):
+    with RtspServer(tmp_path_factory.mktemp("rtsp")) as server:
+        yield server

@@ -1,0 +1,104 @@
+import asyncio
+import contextlib
+
+import pytest
+from PIL import Image
+
+from dualplane.cli.commands.publish import _publish_camera
+from dualplane.media.images.codec import encode_jpeg
+from dualplane.schemas.site.cameras import SourceOptions
+from tests.support.cameras import PASSWORD, HttpCamera, Publisher, RtspServer, encode_clip, scene
+from tests.support.sites import MODELS, apply, stream_status
+from tests.support.waiting import PATIENCE_S, eventually, take
+
+
+def site(source, options=""):
+    return f"{MODELS}streams:\n  default/door: {{model: squares, source: '{source}', deadline: 30s, {options}}}\n"
+
+
+class Watcher:
+    def __init__(self, results):
+        self.seen = []
+        self._results = results
+
+    async def until(self, wanted):
+        async with asyncio.timeout(PATIENCE_S):
+            while not wanted(result := await anext(self._results)):
+                self.seen.append(result)
+        self.seen.append(result)
+        return result
+
+    async def state(self, state):
+        return await self.until(lambda result: any(event.state == state for event in result.events))
+
+    @property
+    def states(self):
+        return [event.state for result in self.seen for event in result.events if event.type == "camera"]
+
+
+@pytest.mark.rtsp
+async def test_a_camera_that_restarts_stalls_and_changes_size_comes_back(local, cluster, folder, tmp_path, caplog):
+    small, large = (encode_clip(scene(n, size, moving=False) for n in range(10)) for size in ((320, 240), (640, 480)))
+    server = RtspServer(tmp_path)
+    url = server.url("door")
+    async with cluster.subscribe("default/door") as results:
+        watcher = Watcher(results)
+        with server, Publisher(url, small):
+            await apply(local, folder, site(url.replace("//", f"//admin:{PASSWORD}@"), "max_side: 256"))
+            before = await watcher.state("online")
+        assert (await watcher.state("unreachable")).status == "offline"
+        with server, Publisher(url, small) as camera:
+            await watcher.state("online")
+            camera.clip = large
+            after = await watcher.until(lambda result: result.width == 640)
+            camera.stalled = True
+            silent = await watcher.state("silent")
+            last_frame = watcher.seen[-2]
+
+            async def status_says_silent():
+                return (await stream_status(cluster, "default/door")).camera == "silent"
+
+            await eventually(status_says_silent)
+            camera.stalled = False
+            await watcher.state("online")
+            assert PASSWORD not in (await cluster.status()).model_dump_json() + caplog.text
+    assert watcher.states == ["online", "unreachable", "online", "silent", "online"]
+    assert silent.captured_at - last_frame.captured_at < 10
+    assert [(each.run, each.seq) for each in watcher.seen] == [(before.run, n) for n in range(len(watcher.seen))]
+    assert before.detections[0].box == pytest.approx((80, 60, 140, 120), abs=4)
+    assert after.detections[0].box == pytest.approx((160, 120, 280, 240), abs=8)
+
+
+async def test_a_gated_camera_sends_a_bad_frame_freezes_and_thaws(local, cluster, folder):
+    with HttpCamera() as camera:
+        working, stuck = camera.picture, encode_jpeg(scene(0))
+        camera.picture = lambda number: stuck[:2000] if number == 3 else stuck
+        async with cluster.subscribe("default/door") as results:
+            watcher = Watcher(results)
+            await apply(local, folder, site(camera.url("snapshot"), "motion: true"))
+            await watcher.state("frozen")
+            camera.picture = working
+            await watcher.state("online")
+    assert watcher.states == ["online", "frozen", "online"]
+    assert [each.status for each in watcher.seen[:5]] == ["ok", "ok", "ok", "bad_frame", "ok"]
+    assert "still" in {each.status for each in watcher.seen}
+
+
+async def test_a_folder_is_shrunk_and_its_boxes_are_not(local, cluster, folder):
+    (folder / "stills").mkdir()
+    Image.fromarray(scene(0, (640, 480))).save(folder / "stills" / "1.png")
+    async with cluster.subscribe("default/door") as results:
+        await apply(local, folder, site("stills", "max_side: 160"))
+        (result,) = await take(results, 1)
+    assert (result.width, result.height, result.meta) == (640, 480, {"file": "1.png"})
+    assert result.detections[0].box == pytest.approx((160, 120, 280, 240), abs=8)
+
+
+async def test_publish_sends_a_camera(local, cluster, monkeypatch):
+    monkeypatch.setattr("dualplane.cli.commands.publish.connect", lambda: contextlib.aclosing(local.client()))
+    with HttpCamera() as camera:
+        async with cluster.subscribe("default/door") as results:
+            source, options = SourceOptions(source=camera.url("stream")), {"model": "colours", "deadline": "30s"}
+            summary = await _publish_camera("default/door", source, 5, 0.5, options)
+            seen = await take(results, summary["frames"])
+    assert {(each.status, each.width) for each in seen} == {("ok", 320)}

@@ -1,0 +1,74 @@
+"""What the status calls broken, and how it gathers streams under one cause."""
+
+import pytest
+
+from dualplane.gateway.auth.tenant_view import tenant_view
+from dualplane.gateway.status.cluster import Observations, build_status
+from dualplane.schemas.control.heartbeat import RecentLosses
+from dualplane.schemas.records.cluster import DrainRecord
+from tests.support.world import World
+
+
+def problems(world, tenant=None):
+    status = build_status(world.records, world.roster, Observations(), 0.0)
+    return [each for each in (tenant_view(status, tenant) if tenant else status).problems if each.streams]
+
+
+def running(*names, **reported):
+    world = World()
+    world.worker("a", 0.01)
+    for name in names:
+        world.stream(name, deadline=0.25)
+    world.schedule()
+    world.worker("a", 0.01, running=names, **reported)
+    world.wait(0.25)
+    return world
+
+
+def test_streams_that_find_no_room_are_one_problem_for_each_tenant_with_a_fix():
+    world = World()
+    for worker in "ab":
+        world.worker(worker, 0.1)
+    for name in ("shop/1", "shop/2", "shop/3", "yard/1"):
+        world.stream(name, fps=20)
+    world.schedule()
+    shop, yard = problems(world)
+    assert (shop.subject, shop.streams) == ("3 streams of shop", ["shop/1", "shop/2", "shop/3"])
+    assert shop.message.startswith("not admitted: a has room for 9 of the 20 frames/s asked of m; b has room for 9")
+    assert (yard.subject, yard.fix) == ("stream yard/1", "lower fps, or add a worker")
+    assert (problems(world, "shop"), problems(world, "yard"), problems(world, "other")) == ([shop], [yard], [])
+
+
+def test_a_model_that_is_being_measured_is_not_broken_but_a_pool_of_drained_workers_is():
+    world = World()
+    world.worker("a")
+    world.stream("t/cam")
+    world.schedule()
+    assert problems(world) == []
+    world.put(DrainRecord(name="a"))
+    world.schedule()
+    [problem] = problems(world)
+    assert (problem.message, problem.fix.split()[0]) == ("a is draining", "resume")
+
+
+@pytest.mark.parametrize(
+    ("losses", "words"),
+    [
+        ({"lost": {"past deadline": 2}}, None),
+        ({"lost": {"past deadline": 40}, "frames": 1000}, None),
+        ({"lost": {"past deadline": 5, "queue full": 5}}, "20% of its frames miss the deadline of 250 ms on a"),
+        ({"lost": {}, "overdue": 1.0}, "100% of its frames miss the deadline"),
+        ({"lost": {"bad image": 1}}, None),
+        ({"lost": {"bad image": 25}, "fault": "cut; short"}, "50% of its frames are bad images (last: cut; short)"),
+        ({"lost": {"model failed": 1}, "fault": "NaN"}, "model m fails on a, for 1 of its last 50 frames (last: NaN)"),
+    ],
+)
+def test_losses_are_a_problem_unless_they_are_a_hiccup(losses, words):
+    found = problems(running("t/cam", losses=RecentLosses(**{"frames": 50} | losses)))
+    assert [words in each.message and bool(each.fix) for each in found] == ([True] if words else [])
+
+
+def test_an_overload_is_told_once_and_not_again_as_lateness():
+    late = RecentLosses(frames=50, lost={"past deadline": 20})
+    [problem] = problems(running("t/1", "t/2", fps=5, allowed_fps=2, losses=late))
+    assert problem.message == "they are slowed to less than they send, because a is overloaded"

@@ -1,0 +1,241 @@
+"""The GPU path with the CPU provider in each GPU provider's place. `test_gpu.py` has the real ones."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from dualplane.inference.devices import Device
+from dualplane.inference.files.signature import Port
+from dualplane.inference.gpu import cuda
+from dualplane.inference.model import Model
+from dualplane.inference.probe import Probe
+from dualplane.inference.sessions.backend import Backend
+from dualplane.inference.sessions.providers import (
+    CPU_PROVIDER,
+    CUDA_PROVIDER,
+    TENSORRT_PROVIDER,
+    gpu_batch_sizes,
+    tensorrt_profile,
+)
+from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.site.models import ModelOptions
+from dualplane.vision.errors import DeviceError, DeviceFull, ModelError
+from tests.support.host_memory import HostMemory
+from tests.support.models import jpeg, node, write_classifier, write_graph
+
+CPU = Device("cpu", 0, "test")
+CUDA, TENSORRT = Device("cuda", 1, "T4", "GPU-aa"), Device("tensorrt", 1, "T4 (TensorRT)", "GPU-aa")
+RealSession = onnxruntime.InferenceSession
+
+
+class FakeGpu:
+    def __init__(self):
+        self.memory = HostMemory()
+        self.opened = []
+        self.left_out = None
+        self.on_open = lambda providers: None
+
+    def open(self, model, options, providers, enable_fallback):
+        assert not enable_fallback
+        providers = dict(providers)
+        self.on_open(providers)
+        session = RealSession(model, options, [CPU_PROVIDER])
+        if CPU_PROVIDER not in providers:
+            self.opened.append(providers)
+            started = [name for name in providers if name != self.left_out]
+            session.get_providers = lambda: started
+        return session
+
+    @property
+    def engines(self):
+        return [providers[TENSORRT_PROVIDER] for providers in self.opened if TENSORRT_PROVIDER in providers]
+
+    def fail(self, words, when=lambda providers: True):
+        def on_open(providers):
+            if when(providers):
+                raise RuntimeError(words)
+
+        self.on_open = on_open
+
+
+@pytest.fixture
+def gpu(monkeypatch, tmp_path):
+    gpu = FakeGpu()
+    monkeypatch.setenv("DUALPLANE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(onnxruntime, "InferenceSession", gpu.open)
+    monkeypatch.setattr(cuda, "obstacle", lambda kind: None)
+    monkeypatch.setattr(cuda, "memory_of", lambda index: gpu.memory)
+    monkeypatch.setattr(cuda, "tensorrt_version", lambda: 101601)
+    return gpu
+
+
+@pytest.fixture
+def path(tmp_path):
+    return write_gain(tmp_path / "gain.onnx", 1 / 3)
+
+
+def write_gain(path, gain):
+    shape = ["n", 3, "h", "w"]
+    return write_graph(path, [node("Mul", ["images", "gain"], ["out"])], shape, {"out": shape}, {"gain": gain})
+
+
+def ones(count=1, side=8):
+    return {"images": np.ones((count, 3, side, side), np.float32)}
+
+
+@pytest.mark.parametrize(("most", "sizes"), [(1, [1]), (4, [1, 4]), (10, [1, 4, 10]), (32, [1, 4, 16, 32])])
+def test_a_gpu_warms_a_few_batch_sizes(most, sizes):
+    assert gpu_batch_sizes(most) == sizes
+
+
+def test_a_profile_spans_the_batch_sizes_of_every_open_input():
+    inputs = [
+        Port("images", "uint8", (None, None, None, 3)),
+        Port("sizes", "int64", (None, 2)),
+        Port("k", "int64", (1,)),
+    ]
+    assert tensorrt_profile(inputs, {"images": (3, 360, 640, 3), "sizes": (3, 2), "k": (1,)}) == {
+        "trt_profile_min_shapes": "images:1x360x640x3,sizes:1x2",
+        "trt_profile_opt_shapes": "images:16x360x640x3,sizes:16x2",
+        "trt_profile_max_shapes": "images:32x360x640x3,sizes:32x2",
+    }
+    assert set(tensorrt_profile([Port("x", "uint8", (2, None))], {"x": (2, 9)}).values()) == {"x:2x9"}
+    assert tensorrt_profile([Port("x", "uint8", (2, 9))], {"x": (2, 9)}) == {}
+    assert tensorrt_profile([Port("input:0", "uint8", (None, 9))], {"input:0": (2, 9)}) == {}
+
+
+@pytest.mark.parametrize("device", [CUDA, TENSORRT], ids=["cuda", "tensorrt"])
+def test_a_warm_model_answers_as_on_the_cpu_and_opens_nothing_more(gpu, tmp_path, device):
+    path = write_classifier(tmp_path / "colours.onnx")
+    model, on_cpu = (Model(path, ModelOptions(), each) for each in (device, CPU))
+    model.warm_up()
+    opened = len(gpu.opened)
+    for count in (1, 3, 7, 40):
+        images = [jpeg((250, 6 * n, 30)) for n in range(count)]
+        for got, wanted in zip(model.predict(images).items, on_cpu.predict(images).items, strict=True):
+            assert [each.score for each in got.classes] == pytest.approx([e.score for e in wanted.classes], abs=1e-3)
+    assert len(gpu.opened) == opened
+    assert {options["device_id"] for providers in gpu.opened for options in providers.values()} == {"1"}
+    del model
+    assert not gpu.memory.blocks
+
+
+def test_cuda_has_a_session_for_each_batch_size(gpu, path):
+    backend = Backend(path, CUDA, 1)
+    path.unlink()
+    for count in (1, 4, 3, 32, 1, 4):
+        assert len(backend.run(ones(count))[0]) == count
+    assert len(gpu.opened) == 3
+
+
+def test_fp16_converts_the_graph_for_cuda_and_means_nothing_to_the_cpu(gpu, path):
+    [halved], [whole] = (Backend(path, device, 1, fp16=True).run(ones()) for device in (CUDA, CPU))
+    assert halved.dtype == np.float32
+    assert np.all(halved == np.float32(np.float16(1 / 3)))
+    assert np.all(whole == np.float32(1 / 3))
+
+
+def test_fp16_is_not_blamed_for_a_file_that_is_no_model(gpu, path):
+    path.write_text("junk junk")
+    with pytest.raises(ModelError, match="is not an ONNX model"):
+        Backend(path, CUDA, 1, fp16=True)
+
+
+def test_tensorrt_has_one_engine_for_all_batch_sizes_with_cuda_behind_it(gpu, path):
+    backend = Backend(path, TENSORRT, 1, fp16=True)
+    for count in backend.batch_sizes(32):
+        backend.run(ones(count))
+    [engine] = gpu.engines
+    assert list(gpu.opened[-1]) == [TENSORRT_PROVIDER, CUDA_PROVIDER]
+    assert (engine["trt_fp16_enable"], engine["trt_profile_max_shapes"]) == ("True", "images:32x3x8x8")
+
+
+def test_a_slot_never_waits_for_an_engine(gpu, path, caplog):
+    backend = Backend(path, TENSORRT, 1)
+    backend.run(ones(side=8))
+    backend.run(ones(side=9))
+    with ThreadPoolExecutor(1) as slot:
+        assert slot.submit(backend.run, ones(side=10)).result()[0].shape == (1, 3, 10, 10)
+    assert len(gpu.engines) == 2
+    assert "so CUDA runs them" in caplog.text
+
+
+def test_an_engine_is_found_again_only_by_what_it_was_built_for(gpu, path, tmp_path, monkeypatch):
+    def folder(path=path, device=TENSORRT, side=8, **options):
+        Backend(path, device, 1, **options).run(ones(side=side))
+        return gpu.engines[-1]["trt_engine_cache_path"]
+
+    other = write_gain(tmp_path / "other.onnx", 2.0)
+    folders = [folder(), folder(other), folder(fp16=True), folder(side=9), folder(device=replace(TENSORRT, uuid="b"))]
+    assert folder() == folder(device=replace(TENSORRT, index=0)) == folders[0]
+    assert folder(graph=other.read_bytes()) == folders[1]
+    assert len({engine["trt_timing_cache_path"] for engine in gpu.engines}) == 1
+    monkeypatch.setattr(cuda, "tensorrt_version", lambda: 101700)
+    assert len({*folders, folder()}) == 6
+    assert Path(folders[0]).is_relative_to(tmp_path / "cache")
+
+
+def test_a_damaged_engine_is_built_again(gpu, path):
+    Backend(path, TENSORRT, 1).run(ones())
+    engine = Path(gpu.engines[0]["trt_engine_cache_path"], "cut-off.engine")
+    engine.touch()
+    gpu.fail("TensorRT EP could not deserialize engine from cache", lambda ps: len(ps) == 2 and engine.exists())
+    Backend(path, TENSORRT, 1).run(ones())
+    assert gpu.engines[1] == gpu.engines[0]
+
+
+def test_a_graph_that_takes_no_profile_is_built_without_one(gpu, path):
+    words = "User needs to provide all the dynamic shape inputs with associated profiles"
+    gpu.fail(words, lambda providers: "trt_profile_min_shapes" in providers.get(TENSORRT_PROVIDER, {}))
+    assert Backend(path, TENSORRT, 1).run(ones())[0].shape == (1, 3, 8, 8)
+    assert len(gpu.engines) == 1
+
+
+def test_a_cache_that_cannot_be_written_is_named(gpu, path, monkeypatch):
+    monkeypatch.setenv("DUALPLANE_CACHE", str(path))
+    with pytest.raises(Unavailable, match="set DUALPLANE_CACHE"):
+        Backend(path, TENSORRT, 1).run(ones())
+
+
+def test_the_probe_builds_no_engine(gpu):
+    Probe(TENSORRT).run()
+    assert [list(providers) for providers in gpu.opened] == [[CUDA_PROVIDER]]
+
+
+@pytest.mark.parametrize(("device", "provider"), [(CUDA, CUDA_PROVIDER), (TENSORRT, TENSORRT_PROVIDER)])
+def test_a_provider_that_did_not_start_is_refused(gpu, tmp_path, device, provider):
+    gpu.left_out = provider
+    with pytest.raises(DeviceError, match=f"{device.id} did not start .*{provider}"):
+        Model(write_classifier(tmp_path / "colours.onnx"), ModelOptions(), device)
+
+
+def test_a_runtime_without_cuda_is_refused(path, monkeypatch):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CPU_PROVIDER])
+    with pytest.raises(DeviceError, match=r"no CUDA support; .* install dualplane\[gpu\]"):
+        Backend(path, CUDA, 1)
+
+
+def test_a_full_gpu_refuses_a_load_or_a_batch_and_carries_on(gpu, path):
+    backend = Backend(path, CUDA, 1)
+    gpu.memory.room = ones(4)["images"].nbytes
+    with pytest.raises(DeviceFull, match="cuda:1 is out of memory"):
+        backend.run(ones(16))
+    assert len(backend.run(ones(4))[0]) == 4
+    gpu.fail("Failed to allocate memory for requested buffer of size 1639936")
+    with pytest.raises(DeviceFull):
+        Backend(path, CUDA, 1)
+
+
+def test_the_gpu_itself_is_asked_whether_a_failure_was_its_fault(gpu, path):
+    backend, misshapen = Backend(path, CUDA, 1), {"images": np.ones((1, 2, 8, 8), np.float32)}
+    with pytest.raises(ModelError, match="check its size option"):
+        backend.run(misshapen)
+    gpu.memory.fault = "CUDA failure 214: uncorrectable ECC error encountered"
+    with pytest.raises(
+        DeviceError, match=r"cuda:1 has failed \(CUDA failure 214: uncorrectable ECC error encountered\)"
+    ):
+        backend.run(misshapen)

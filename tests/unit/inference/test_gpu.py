@@ -1,0 +1,130 @@
+"""On a real GPU. Skipped only where `cuda` or `tensorrt` cannot be chosen; `pytest -m gpu -rs` says why."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from dualplane.inference.devices import choose_device
+from dualplane.inference.gpu import cuda
+from dualplane.inference.gpu.health import read_health
+from dualplane.inference.model import Model
+from dualplane.inference.probe import Probe
+from dualplane.inference.sessions.backend import Backend
+from dualplane.schemas.site.models import ModelOptions
+from dualplane.vision.errors import DeviceError, DeviceFull
+from tests.support.models import jpeg, node, square_jpeg, write_classifier, write_graph, write_yolox
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]  # An engine takes minutes to build.
+
+COLOURS = [jpeg((250, 6 * n, 255 - 6 * n)) for n in range(40)]
+MIB = 1 << 20
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("DUALPLANE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(params=["cuda", "tensorrt"])
+def device(request):
+    try:
+        return choose_device(request.param)
+    except DeviceError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def classifier(tmp_path):
+    return write_classifier(tmp_path / "colours.onnx", work=2)
+
+
+def warm(path, device, **options):
+    model = Model(path, ModelOptions(**options), device)
+    model.warm_up()
+    return model
+
+
+def scores(model, images):
+    by_label = (sorted((each.label, each.score) for each in item.classes) for item in model.predict(images).items)
+    return np.array([[score for _, score in classes] for classes in by_label])
+
+
+def files(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*.engine")}
+
+
+@pytest.mark.parametrize(("fp16", "error"), [(False, 2e-3), (True, 2e-2)])
+def test_scores_agree_with_the_cpu_in_every_batch_size(device, classifier, fp16, error):
+    model, wanted = warm(classifier, device, fp16=fp16), scores(warm(classifier, choose_device("cpu")), COLOURS)
+    assert model.max_batch > 1
+    for count in (1, 2, 5, 17, 40):
+        np.testing.assert_allclose(scores(model, COLOURS[:count]), wanted[:count], atol=error)
+
+
+def test_boxes_agree_with_the_cpu(device, tmp_path):
+    path, image = write_yolox(tmp_path / "squares.onnx"), square_jpeg(32, 64)
+    [got], [wanted] = (warm(path, each).predict([image]).items[0].detections for each in (device, choose_device("cpu")))
+    assert got.box == pytest.approx(wanted.box, abs=0.5)
+
+
+def test_slots_never_get_each_others_answers(device, classifier):
+    model, wanted = warm(classifier, device), scores(warm(classifier, choose_device("cpu")), COLOURS)
+    parts = [slice(n % 23, n % 23 + 1 + n % 17) for n in range(300)]
+    with ThreadPoolExecutor(8) as slots:
+        for part, got in zip(parts, slots.map(lambda part: scores(model, COLOURS[part]), parts), strict=True):
+            np.testing.assert_allclose(got, wanted[part], atol=2e-3)
+
+
+@pytest.mark.parametrize("device", ["tensorrt"], indirect=True)
+def test_an_engine_is_built_once_for_each_precision(device, classifier, cache):
+    warm(classifier, device)
+    built = files(cache)
+    assert built
+    warm(classifier, device).predict(COLOURS)
+    assert files(cache) == built
+    warm(classifier, device, fp16=True)
+    assert files(cache).items() > built.items()
+
+
+@pytest.mark.parametrize("device", ["tensorrt"], indirect=True)
+def test_an_engine_that_is_cut_off_is_built_again(device, classifier, cache):
+    wanted = scores(warm(classifier, device), COLOURS)
+    for path in files(cache):
+        path.write_bytes(path.read_bytes()[:100])
+    np.testing.assert_allclose(scores(warm(classifier, device), COLOURS), wanted, atol=2e-3)
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_unloading_gives_the_memory_back(device, tmp_path):
+    """Needs the GPU to itself."""
+    shape = [1, 3, 4096, 4096]
+    path = write_graph(tmp_path / "large.onnx", [node("Relu", ["images"], ["out"])], shape, {"out": shape})
+    Probe(device).run()
+    memory = cuda.memory_of(device.index)
+    before = memory.free_bytes()
+    backend = Backend(path, device, 1)
+    backend.run({"images": np.ones(shape, np.float32)})
+    assert memory.free_bytes() < before - 300 * MIB
+    del backend
+    assert memory.free_bytes() > before - 100 * MIB
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_running_out_of_memory_is_no_fault(device, tmp_path):
+    terabytes = [1 << 20, 3, 512, 512]
+    nodes = [node("Expand", ["images", "shape"], ["out"])]
+    path = write_graph(tmp_path / "huge.onnx", nodes, [1, 3, 1, 1], {"out": terabytes}, {"shape": terabytes})
+    with pytest.raises(DeviceFull):
+        Backend(path, device, 1).run({"images": np.ones((1, 3, 1, 1), np.float32)})
+    Probe(device).run()
+
+
+def test_a_gpu_at_work_tells_its_health(device):
+    Probe(device).run()
+    health = read_health(device)
+    assert health.model_dump(exclude_none=True)
+    assert health.memory_bytes is None or 0 < health.memory_used_bytes < health.memory_bytes
+    assert health.temperature_c is None or 0 < health.temperature_c < 120
+    assert health.power_w is None or 0 < health.power_w < 3000

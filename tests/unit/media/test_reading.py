@@ -1,0 +1,163 @@
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from dualplane.cli.local.ports import LOOPBACK, free_port
+from dualplane.media.cameras.backlog import CameraBuffer
+from dualplane.media.cameras.camera import Camera, connect_once
+from dualplane.media.cameras.messages import Order, ReaderFailure, ReaderFrame
+from dualplane.media.images.codec import decode_image
+from dualplane.schemas.site.cameras import SourceOptions
+from tests.support.cameras import PASSWORD, HttpCamera, Publisher, encode_clip, scene
+from tests.support.commands import is_running, json_lines, one_error, run
+from tests.support.waiting import PATIENCE_S, eventually, until
+
+LOGIN = {"username": "admin", "password": PASSWORD}
+
+
+async def read(readers, source, count=3, fps=None, **options):
+    """So many pictures, or else the trouble."""
+    pictures, order = [], Order(options=SourceOptions(source=source, **options), fps=fps)
+    async with asyncio.timeout(PATIENCE_S), contextlib.aclosing(connect_once(readers, order)) as reports:
+        async for report in reports:
+            if isinstance(report, ReaderFailure):
+                return report
+            pictures += [report] if isinstance(report, ReaderFrame) else []
+            if len(pictures) == count:
+                break
+    return pictures
+
+
+def frame_number(picture):
+    """By where the square is."""
+    return round((int((decode_image(picture.image)[90, :, 0] > 160).argmax()) - 80) / 2)
+
+
+@pytest.mark.parametrize("auth", [None, "Basic", "Digest"])
+@pytest.mark.parametrize(("path", "kind"), [("stream", "MJPEG"), ("snapshot", "snapshots")])
+async def test_http_cameras_are_told_apart_by_their_reply(readers, auth, path, kind):
+    with HttpCamera(auth, fps=50) as camera:
+        pictures = await read(readers, camera.url(path), fps=1000, **LOGIN)
+        assert pictures[0].image == camera.picture(0)
+    assert {(each.format, each.size) for each in pictures} == {(f"{kind} over HTTP", (320, 240))}
+
+
+@pytest.mark.parametrize("kind", ["image/jpeg", "text/html", "application/octet-stream"])
+async def test_a_refused_snapshot_is_no_outage_and_a_wrong_type_no_obstacle(readers, kind):
+    with HttpCamera() as camera:
+        usual, camera.snapshot_type = camera.picture, kind
+        camera.picture = lambda number: None if number % 2 else usual(number)
+        pictures = await read(readers, camera.url("snapshot"), fps=100)
+    assert [picture.image for picture in pictures] == [usual(number) for number in (0, 2, 4)]
+
+
+async def test_a_stream_of_parts_without_pictures_is_silent(readers):
+    with HttpCamera() as camera:
+        camera.picture = lambda _: b"nothing"
+        assert (await read(readers, camera.url("stream"))).state == "silent"
+
+
+async def test_each_fault_has_its_state_and_its_advice(readers):
+    with HttpCamera("Digest") as camera:
+        for source, options, state, advice in [
+            (camera.url("stream"), {}, "unauthorized", "wants a login"),
+            (camera.url("stream"), LOGIN | {"password": "wrong"}, "unauthorized", "refused the login"),
+            (camera.url("absent"), LOGIN, "unreachable", "path"),
+            (camera.url("page"), LOGIN, "unreadable", "web page"),
+            (camera.url("x").replace("http", "rtsp"), LOGIN, "unreadable", "not an RTSP camera"),
+            (f"rtsp://{LOOPBACK}:{free_port()}/1", LOGIN, "unreachable", "refused"),
+            (f"http://{LOOPBACK}:{free_port()}/1", LOGIN, "unreachable", "refused"),
+            ("/dev/video987", {}, "unreachable", "plug the camera in"),
+        ]:
+            trouble = await read(readers, source, **options)
+            assert (trouble.state, advice in trouble.reason) == (state, True), trouble
+
+
+@pytest.mark.parametrize("scheme", ["rtsp", "http"])
+async def test_a_camera_that_accepts_and_says_nothing_is_silent(readers, scheme, monkeypatch):
+    monkeypatch.setattr("dualplane.media.cameras.camera.SILENT_S", 0.5)
+    with socket.create_server((LOOPBACK, 0)) as mute:
+        assert (await read(readers, f"{scheme}://{LOOPBACK}:{mute.getsockname()[1]}/1")).state == "silent"
+
+
+@pytest.mark.rtsp
+@pytest.mark.parametrize(
+    ("encoder", "codec", "name", "transport"),
+    [("libx264", "h264", "H.264", "tcp"), ("libx265", "hevc", "H.265", "udp")],
+)
+async def test_rtsp_starts_at_a_keyframe_and_loses_nothing_to_its_timestamps(
+    readers, rtsp, encoder, codec, name, transport
+):
+    clip = encode_clip(map(scene, range(10)), codec=encoder, gop=10, b_frames=2)
+    with Publisher(url := rtsp.url(codec), clip, codec=codec, fps=20) as publisher:
+        reading = asyncio.create_task(read(readers, url, 40, transport=transport, **LOGIN))
+        for shift_s in (0, 5000, 0):
+            publisher.shift_s = shift_s
+            await asyncio.sleep(0.8)
+        pictures = await reading
+        assert (await read(readers, url, username="admin", password="wrong")).state == "unauthorized"
+    assert [frame_number(each) for each in pictures] == list(range(10)) * 4
+    assert pictures[0].format == f"{name} over RTSP"
+
+
+@pytest.mark.parametrize(("ending", "state"), [(signal.SIGKILL, "unreadable"), (signal.SIGSTOP, "silent")])
+async def test_a_reader_that_crashes_or_sticks_is_replaced(readers, monkeypatch, ending, state):
+    monkeypatch.setattr("dualplane.media.cameras.camera.SILENT_S", 1.5)
+    with HttpCamera() as server:
+        states, options = [], SourceOptions(source=server.url("stream"))
+        camera = Camera(readers, options, 5, CameraBuffer(live=True), lambda: states.append(camera.state))
+        running = asyncio.create_task(camera.run())
+        await eventually(lambda: states)
+        (nursery,) = (each for each in psutil.Process().children() if each.cmdline()[-1].endswith("nursery"))
+        (reader,) = filter(is_running, nursery.children())
+        reader.send_signal(ending)
+        await eventually(lambda: len(states) >= 3)
+        running.cancel()
+    assert states[:3] == ["online", state, "online"]
+    assert not is_running(reader)
+
+
+HOLDER = """
+import asyncio, os
+from dualplane.schemas.cameras import SourceOptions
+from dualplane.media.cameras.backlog import CameraBuffer
+from dualplane.media.cameras.camera import Camera
+from dualplane.media.cameras.readers import Readers
+options = SourceOptions(source=os.environ["SOURCE"])
+asyncio.run(Camera(Readers(), options, 5, CameraBuffer(live=True), lambda: print(flush=True)).run())
+"""
+
+
+def test_no_reader_outlives_a_killed_service_and_none_shows_the_password():
+    with HttpCamera("Basic") as camera:
+        env = os.environ | {"SOURCE": camera.url("stream").replace("//", f"//admin:{PASSWORD}@")}
+        with subprocess.Popen([sys.executable, "-c", HOLDER], env=env, stdout=subprocess.PIPE) as service:
+            service.stdout.readline()
+            family = psutil.Process(service.pid).children(recursive=True)
+            command_lines = [" ".join(each.cmdline()) for each in family]
+            family[-1].suspend()
+            service.kill()
+        until(lambda: not any(map(is_running, family)))
+    assert [PASSWORD in line for line in command_lines] == [False, False]
+
+
+def test_probe_says_what_it_found_or_what_is_wrong():
+    with HttpCamera("Digest") as camera:
+        url, login = camera.url("snapshot?key=secret"), ("--username", "admin", "--password-env", "WORD")
+        (found,) = json_lines(run("camera", "probe", url, *login, "--json", env={"WORD": PASSWORD}))
+        line = one_error(run("camera", "probe", url.replace("//", "//admin:se#cret@")))
+        where = camera.url("snapshot?...")
+    assert (found["source"], found["format"], found["width"], found["height"]) == (
+        where,
+        "snapshots over HTTP",
+        320,
+        240,
+    )
+    assert line == f"error: {where} is unauthorized: the camera refused the login; check the username and the password"

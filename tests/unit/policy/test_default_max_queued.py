@@ -1,0 +1,126 @@
+"""What a tenant without a `max_queued` may queue."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dualplane.gateway.state.tenant_limits import QueueLimits, check_limits
+from dualplane.policy.tenancy.queue_budgets import is_news, max_waiting_bytes
+from dualplane.schemas.errors import Refused
+from dualplane.schemas.limits import MIB
+from dualplane.schemas.names import job_stream
+from dualplane.schemas.records.cluster import Assignment, BrokerRoom, StreamRecord, SubscriptionRecord, TenantRecord
+from dualplane.schemas.site.spec import StreamSpec
+from dualplane.worker.scheduling.waiting_limits import WaitingLimits
+from tests.support.flows import deliver, flow_of
+from tests.support.world import World
+
+GB = 10**9
+
+
+def site(memory_bytes, disk_bytes=50 * GB, **tenants):
+    world = World()
+    world.put(BrokerRoom(memory_bytes=memory_bytes, disk_bytes=disk_bytes))
+    for name, spec in tenants.items():
+        world.put(TenantRecord(name=name, spec=spec))
+    return world
+
+
+def add(world, tenant, count, delivery="live"):
+    spec, first = StreamSpec(model="m", delivery=delivery), len(world.records.of(StreamRecord))
+    streams = [StreamRecord(name=f"{tenant}/{first + number}", spec=spec) for number in range(count)]
+    check_limits(world.records, streams)
+    for stream in streams:
+        world.put(stream)
+
+
+@pytest.mark.parametrize("others", [{}, {f"t{n}": {} for n in range(20)}, {"big": {"max_queued": "100GiB"}}])
+def test_600_cameras_fit_on_the_broker_of_compose_and_leave_a_subscription_its_bound(others):
+    world = site(2 * GB, **others)
+    add(world, "default", 600)
+    world.put(SubscriptionRecord(name="default/all", pattern="default/*"))
+    caps = QueueLimits(world.records).standing_caps("default")
+    assert caps["live"].max_bytes >= MIB / 4
+    assert caps["subscriptions"].max_bytes == 256 * MIB
+
+
+@settings(max_examples=25, deadline=None)
+@given(
+    st.integers(GB // 2, 2 * GB),
+    st.integers(GB, 20 * GB),
+    st.lists(st.tuples(st.sampled_from("abc"), st.integers(1, 300), st.sampled_from(["live", "lossless"])), max_size=6),
+)
+def test_all_tenants_together_stay_within_half_of_the_broker(memory_bytes, disk_bytes, additions):
+    world = site(memory_bytes, disk_bytes, a={}, b={}, c={})
+    for addition in additions:
+        try:
+            add(world, *addition)
+        except Refused:
+            continue
+    budgets = QueueLimits(world.records).budgets.values()
+    assert sum(budget.memory_bytes for budget in budgets) <= memory_bytes / 2
+    held = {group: sum(b.queues[group] * b.cap(group).max_bytes for b in budgets) for group in ("live", "lossless")}
+    assert held["live"] <= memory_bytes / 4
+    assert held["lossless"] <= disk_bytes / 2
+
+
+def test_a_tenant_is_refused_before_it_takes_its_neighbours_places_and_a_job_takes_none():
+    world = site(528 * MIB, bad={}, good={})
+    world.stream(job_stream("bad", "j"), delivery="lossless")
+    add(world, "bad", 96)
+    with pytest.raises(Refused, match=r"default max_queued of tenant bad, 48MiB .* for 96 streams.* more memory"):
+        add(world, "bad", 1)
+    add(world, "good", 24)
+    world.put(TenantRecord(name="bad", spec={"max_queued": "1GiB"}))
+    add(world, "bad", 500)
+
+
+def test_a_site_above_its_default_keeps_and_can_edit_what_it_has():
+    world = site(2 * GB)
+    add(world, "default", 200, "lossless")
+    world.put(BrokerRoom(memory_bytes=300 * MIB, disk_bytes=0))
+    check_limits(world.records, world.records.of(StreamRecord).values())
+    assert QueueLimits(world.records).standing_caps("default")["lossless"].max_bytes == MIB / 4
+
+
+def test_among_600_cameras_those_with_large_frames_get_room_for_a_move_and_keep_it():
+    world = site(2 * GB, idle={})
+    add(world, "default", 600)
+    budget = QueueLimits(world.records).budgets["default"]
+    small = {str(number): 200_000 for number in range(600)}
+    assert budget.large_cap(small, ()) is None
+
+    cap = budget.large_cap(small | {"0": 8 * MIB, "1": 1_000_000}, ())
+    assert (cap.queues, cap.max_bytes >= 8 * MIB) == ({"0", "1"}, True)
+    assert budget.large_cap(small | {"0": None}, cap.queues) == cap
+    assert budget.large_cap(small | {"0": 50_000}, {"0", "deleted"}) is None
+
+    crowded = budget.large_cap(dict.fromkeys(small, 1_000_000), ())
+    usual_bytes = budget.cap("live").max_bytes * (600 - len(crowded.queues))
+    assert crowded.max_bytes >= 1_000_000
+    assert usual_bytes + crowded.max_bytes * len(crowded.queues) <= budget.memory_bytes * 5 / 8
+
+
+def test_the_room_is_stored_again_only_for_a_notable_change_and_not_while_the_disk_is_full():
+    known = BrokerRoom(memory_bytes=GB, disk_bytes=100)
+    rooms = [(GB, 90), (GB, 0), (GB, 70), (GB, 130), (2 * GB, 100)]
+    news = [is_news(BrokerRoom(memory_bytes=memory, disk_bytes=disk), known) for memory, disk in rooms]
+    assert news == [False, False, True, True, True]
+
+
+def test_workers_share_a_quarter_of_the_budget_and_shed_the_oldest_frames_of_the_fullest_stream():
+    world = site(1408 * MIB)
+    add(world, "default", 4)
+    for number, worker in enumerate("aaab"):
+        world.put(Assignment(name=f"default/{number}", worker=worker))
+    assert max_waiting_bytes(world.records) == {"a": {"default": 96 * MIB}, "b": {"default": 32 * MIB}}
+
+    limits, image = WaitingLimits(), bytes(100)
+    limits.max_bytes = {"t": 400}
+    flows = [
+        deliver(flow_of("t/full"), *range(5), image=image),
+        deliver(flow_of("t/calm"), 0, image=image),
+        deliver(flow_of("t/kept", delivery="lossless"), *range(9), image=image),
+        deliver(flow_of("other/cam"), *range(9), image=image),
+    ]
+    assert [(job.flow.stream, job.frame.seq) for job in limits.shed(flows[1], flows)] == [("t/full", 0), ("t/full", 1)]

@@ -1,0 +1,218 @@
+"""The job queue: its order, its choice of GPU, and backfill."""
+
+import random
+from collections import Counter
+from collections.abc import Iterator
+
+import pytest
+
+from dualplane.policy.jobs.queue import (
+    CPU,
+    Booking,
+    ClusterState,
+    Host,
+    QueuedJob,
+    Rules,
+    expected_end_s,
+    forecast,
+    in_order,
+    starts,
+)
+from dualplane.policy.jobs.queue.order import PATIENCE_S
+
+HOUR_S = 3600.0
+FAST, SLOW = Host("fast", "fast", 4), Host("slow", "slow", 4)
+SEEDS = range(40)
+
+
+def job(name: str, gpus: int, hours: float, slow_hours: float | None = None, **rest: object) -> QueuedJob:
+    run_s = {"fast": hours * HOUR_S} | ({} if slow_hours is None else {"slow": slow_hours * HOUR_S})
+    return QueuedJob(name, 0.0, run_s, gpus)._replace(**rest)
+
+
+def floor_with(hosts: list[Host], **running: list[QueuedJob]) -> ClusterState:
+    floor = ClusterState(hosts)
+    for host, jobs in running.items():
+        for each in jobs:
+            floor.occupy(each, host, 0.0)
+    return floor
+
+
+def started(floor: ClusterState, queue: list[QueuedJob], now_s: float = 0.0, **options: object) -> dict[str, str]:
+    return {slot.job.id: slot.host.name for slot in starts(floor, queue, now_s, **options)}
+
+
+def test_less_gpu_time_goes_first_until_the_other_has_waited_long_enough():
+    large = job("large", 4, 1000)
+    queue = [large, job("soon", 1, 1, submit_s=HOUR_S), job("late", 1, 0.001, submit_s=PATIENCE_S)]
+    assert [each.id for each in in_order(queue)] == ["soon", "large", "late"]
+
+
+def test_priority_moves_a_job_only_among_its_tenants_places():
+    queue = [job("a1", 1, 1, tenant="a"), job("b", 1, 2, tenant="b"), job("a2", 1, 3, tenant="a", priority=9)]
+    assert [each.id for each in in_order(queue)] == ["a2", "b", "a1"]
+
+
+def test_a_job_waits_briefly_for_a_fast_gpu_but_not_for_long():
+    queue = [job("new", 4, 10, 50)]
+    assert started(floor_with([FAST, SLOW], fast=[job("old", 4, 0.1)]), queue) == {}
+    assert started(floor_with([FAST, SLOW], fast=[job("old", 4, 500)]), queue) == {"new": "slow"}
+
+
+def test_a_scarce_fast_gpu_is_left_to_the_job_that_gains_most():
+    indifferent, eager = job("indifferent", 1, 1, 1.3), job("eager", 1, 1, 8)
+    wide = [Host("fast", "fast", 100), Host("slow", "slow", 100)]
+    assert started(ClusterState(wide), [indifferent]) == {"indifferent": "fast"}
+    busy = floor_with(wide, fast=[job("x", 98, 99, 400)], slow=[job("y", 98, 99, 400)])
+    assert started(busy, [indifferent, eager]) == {"indifferent": "slow", "eager": "fast"}
+
+
+def test_backfill_takes_what_ends_in_time_or_is_spare():
+    floor = floor_with([Host("fast", "fast", 8)], fast=[job("old", 4, 2)])
+    queue = [job("wide", 7, 1), job("spare", 1, 9), job("too-long", 1, 9), job("short", 3, 1)]
+    assert set(started(floor, queue)) == {"spare", "short"}
+
+
+def test_backfill_looks_only_so_deep():
+    queue = [job("wide-1", 4, 1), job("wide-2", 4, 1), job("short", 1, 1)]
+    assert started(floor_with([FAST], fast=[job("old", 1, 2)]), queue, rules=Rules(depth=2)) == {}
+    assert started(floor_with([FAST], fast=[job("old", 1, 2)]), queue, rules=Rules(depth=3)) == {"short": "fast"}
+
+
+def test_a_job_that_the_caller_holds_back_reserves_nothing():
+    held = Counter[str]()
+    queue = [*(job(f"a{number}", 2, 1, tenant="a") for number in range(100)), job("b", 2, 9, tenant="b")]
+    names = []
+    for slot in starts(ClusterState([FAST]), queue, 0.0, lambda job, _: held[job.tenant] + job.gpus <= 2):
+        held[slot.job.tenant] += slot.job.gpus
+        names.append(slot.job.id)
+    assert names == ["a0", "b"]
+
+
+def test_a_job_without_gpus_runs_on_any_host_with_cores_to_spare():
+    floor = ClusterState([Host("fast", "fast", 4, millicores=2000), Host("plain", CPU, 0, millicores=2000)])
+    queue = [QueuedJob(name, 0.0, {CPU: HOUR_S}, millicores=1500) for name in "abc"]
+    assert started(floor, queue) == {"a": "plain", "b": "fast"}
+    assert forecast(floor, queue, 0.0)["c"].start_s == HOUR_S
+
+
+def test_a_job_predicted_to_take_no_time_still_holds_its_gpus():
+    assert list(started(ClusterState([FAST]), [job("a", 3, 0), job("b", 3, 0), job("c", 1, 0), job("d", 1, 0)])) == [
+        "a",
+        "c",
+    ]
+
+
+def test_waiting_jobs_are_forecast_one_behind_the_other():
+    queue = [job("a", 4, 1), job("too-wide", 5, 1), job("b", 2, 3), job("c", 2, 1)]
+    slots = forecast(floor_with([FAST], fast=[job("old", 4, 2)]), queue, 0.0)
+    hours = {name: (slot.start_s / HOUR_S, slot.end_s / HOUR_S) for name, slot in slots.items()}
+    assert hours == {"a": (2, 3), "b": (3, 6), "c": (3, 4)}
+
+
+@pytest.mark.parametrize(("now_s", "end_s"), [(5, 10), (10, 20), (19, 20), (20, 40), (100, 160)])
+def test_a_prediction_doubles_when_it_is_outlived(now_s, end_s):
+    assert expected_end_s(0, 10, now_s) == end_s
+
+
+class Scene:
+    """Random hosts and jobs, on a floor that is built anew for each round, as the scheduler builds it."""
+
+    def __init__(self, seed: int, error: float, step_s: float = HOUR_S) -> None:
+        self.chance = chance = random.Random(seed)
+        self.hosts = [Host(f"box-{n}", chance.choice("ab"), 4, 8000, 8) for n in range(chance.randint(1, 3))]
+        self.error, self.step_s = error, step_s
+        self.now_s = 0.0
+        self.running: list[Booking] = []
+        self.waiting: list[QueuedJob] = []
+
+    def submit(self, name: str, gpus: int, steps: float) -> None:
+        chance = self.chance
+        run_s = {kind: steps * self.step_s * chance.uniform(1, 4) for kind in (("a", "b") if gpus else (CPU,))}
+        self.waiting.append(QueuedJob(name, self.now_s, run_s, gpus, chance.randint(1, 4000), chance.randint(1, 4)))
+
+    def floor(self) -> ClusterState:
+        floor = ClusterState(self.hosts)
+        for slot in self.running:
+            floor.occupy(slot.job, slot.host.name, slot.start_s)
+        return floor
+
+    def hold_round(self, floor: ClusterState) -> list[Booking]:
+        slots = list(starts(floor, in_order(self.waiting), self.now_s))
+        for slot in slots:
+            self.waiting.remove(slot.job)
+            true_s = (slot.end_s - slot.start_s) * self.chance.lognormvariate(0, self.error)
+            self.running.append(slot._replace(end_s=slot.start_s + true_s) if self.error else slot)
+        return slots
+
+    def steps(self, count: int) -> Iterator[int]:
+        for step in range(count):
+            self.now_s += self.step_s
+            self.running = [slot for slot in self.running if slot.end_s > self.now_s]
+            yield step
+
+    def crowd(self, count: int) -> Iterator[None]:
+        for step in self.steps(count):
+            self.submit(str(step), self.chance.choice((0, 1, 1, 2, 3, 4)), self.chance.lognormvariate(0, 1))
+            yield
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_nothing_is_given_twice_however_wrong_the_predictions(seed):
+    scene = Scene(seed, error=1.5)
+    for _ in scene.crowd(50):
+        scene.hold_round(scene.floor())
+        for host in scene.hosts:
+            for need in ("gpus", "millicores", "memory_bytes"):
+                assert sum(getattr(slot.job, need) for slot in scene.running if slot.host == host) <= getattr(
+                    host, need
+                )
+    assert len(scene.waiting) < 50
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_backfill_never_delays_the_reserved_job(seed):
+    scene = Scene(seed, error=0)
+    for _ in scene.crowd(50):
+        before, queue = scene.floor(), in_order(scene.waiting)
+        slots = scene.hold_round(scene.floor())
+        if not (first := next((each for each in queue if each in scene.waiting), None)):
+            continue
+        for slot in slots[: queue.index(first)]:
+            before.occupy(slot.job, slot.host.name, scene.now_s)
+        promised = forecast(before, [first], scene.now_s)[first.id]
+        there = [slot.job for slot in scene.running if slot.host == promised.host and slot.end_s > promised.start_s]
+        for need in ("gpus", "millicores", "memory_bytes"):
+            assert sum(getattr(each, need) for each in (first, *there)) <= getattr(promised.host, need)
+
+
+@pytest.mark.parametrize("seed", SEEDS[:12])
+@pytest.mark.parametrize("error", [0, 1.5])
+def test_a_wide_job_starts_under_an_endless_stream_of_short_ones(seed, error):
+    scene = Scene(seed, error, step_s=PATIENCE_S / 20)
+    for step in scene.steps(150):
+        while len(scene.waiting) < 6:
+            scene.submit(f"{step}-{len(scene.waiting)}", 1, 1)
+        if step == 10:
+            scene.submit("wide", 4, 100)
+        if any(slot.job.id == "wide" for slot in scene.hold_round(scene.floor())):
+            return
+    pytest.fail("it starved")
+
+
+def test_jobs_that_claim_to_be_short_cannot_hold_off_an_overdue_job():
+    floor = floor_with([FAST], fast=[job("old", 1, 1000)])
+    queue = [job("wide", 4, 1), job("short", 1, 0.01, submit_s=PATIENCE_S)]
+    assert started(floor, queue, PATIENCE_S + 1) == {}
+    assert started(floor, queue, PATIENCE_S) == {"short": "fast"}
+
+
+@pytest.mark.parametrize("seed", SEEDS[:12])
+def test_a_kept_floor_decides_as_a_new_one_does(seed):
+    scene = Scene(seed, error=1.5)
+    kept, held = scene.floor(), set()
+    for _ in scene.crowd(50):
+        for ended in held - {slot.job.id for slot in scene.running}:
+            kept.release(ended)
+        assert list(starts(kept, in_order(scene.waiting), scene.now_s)) == scene.hold_round(scene.floor())
+        held = {slot.job.id for slot in scene.running}

@@ -1,0 +1,246 @@
+from collections import Counter
+
+import pytest
+
+from dualplane.policy.cluster.leadership import SEAT, seat_is_free
+from dualplane.policy.migration.handover import DEADLINES_S, Handover, HandoverObservation, advance
+from dualplane.policy.migration.rebalancing import COOL_DOWN_S, MAX_MOVES, PATIENCE_S, Rebalancer
+from dualplane.schemas.control.heartbeat import LaneReport
+from dualplane.schemas.control.messages import AbortMove, ProposeMove, Release
+from dualplane.schemas.records.cluster import DrainRecord, LeaderRecord, Move
+from tests.support.world import World
+
+MOVE = Move(source="a", target="b", reason="why", at=0)
+
+
+def story(*sightings):
+    """Each sighting is the time, and what differs from a reserved move whose target has not been heard from."""
+    handover, told = Handover("t/s", MOVE, epoch=1, step="reserving", since_s=0), []
+    for now_s, fields in sightings:
+        handover, command = advance(handover, HandoverObservation(2, "a", MOVE, None)._replace(**fields), now_s)
+        told.append((handover.step, command and type(command)))
+    return told
+
+
+UNRESERVED, WARM = {"epoch": 1, "reserved": None}, {"target_state": "standby"}
+
+
+def test_a_handover_repeats_each_command_until_it_sees_the_effect():
+    sightings = [UNRESERVED, UNRESERVED, {}, WARM, WARM, {"target_state": "running"}, {"owner": "b", "reserved": None}]
+    assert story(*enumerate(sightings)) == [
+        *[("reserving", ProposeMove)] * 2,
+        ("warming", None),
+        *[("releasing", Release)] * 2,
+        ("committing", Release),
+        ("done", None),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("step", "stuck"), [("warming", {}), ("releasing", WARM), ("committing", {"target_state": "running"})]
+)
+def test_every_step_has_a_deadline_and_a_way_back(step, stuck):
+    limit_s = DEADLINES_S[step]
+    told = story((0, stuck), (limit_s, stuck), (limit_s + 1, stuck), (limit_s + 2, {"reserved": None}))
+    assert [each for each, _ in told] == [step, step, "undoing", "undone"]
+    assert told[2][1] is AbortMove
+
+
+def test_a_handover_ends_when_it_is_ignored_called_off_or_the_model_fails():
+    assert story((3, UNRESERVED)) == story((0, {"reserved": None})) == [("undone", None)]
+    assert story((0, {"target_state": "failed"})) == [("undoing", AbortMove)]
+
+
+def cluster(service_s=0.01, **streams_by_worker):
+    """Each worker runs so many streams, all at 10 frames/s."""
+    world = World()
+    world.member("migrator", "m")
+    for worker, count in streams_by_worker.items():
+        names = [f"t/{worker}{number}" for number in range(count)]
+        for name in names:
+            world.stream(name)
+        world.worker(worker, service_s, running=names, fps=10, bytes_per_s=1e6)
+    world.schedule()
+    return world
+
+
+def advice(world, rebalancer=None, under_way=()):
+    rebalancer = rebalancer or Rebalancer()
+    world.wait(0.25)
+    rebalancer.advise(world.records, world.roster, under_way, world.now_s)
+    world.wait(PATIENCE_S)
+    return rebalancer.advise(world.records, world.roster, under_way, world.now_s)
+
+
+def directions(moves):
+    return Counter(f"{move.source}>{move.target}" for move in moves)
+
+
+def test_a_new_worker_attracts_load_until_it_is_even_and_says_why():
+    moves = advice(cluster(a=6, b=6, new=0))
+    assert directions(moves) == {"a>new": 2, "b>new": 2}
+    assert "compute was at 60% and new's at 0%" in moves[0].reason
+
+
+def test_a_new_worker_takes_its_share_of_streams_that_cost_next_to_nothing():
+    assert directions(advice(cluster(service_s=1e-5, a=4, new=0))) == {"a>new": 2}
+
+
+@pytest.mark.parametrize("streams", [{"a": 4, "b": 4}, {"a": 5, "b": 4}, {"a": 1, "b": 0}])
+def test_nothing_moves_unless_it_helps(streams):
+    assert advice(cluster(**streams)) == []
+
+
+def test_a_spike_moves_nothing():
+    world, rebalancer = cluster(a=7, b=0), Rebalancer()
+    loaded = world.beating["a"]
+    for _ in range(5):
+        for heartbeat in (loaded, loaded.model_copy(update={"streams": []})):
+            world.beating["a"] = heartbeat
+            world.wait(PATIENCE_S / 2)
+            assert rebalancer.advise(world.records, world.roster, (), world.now_s) == []
+
+
+def test_moves_under_way_are_capped_and_a_moved_stream_cools_down():
+    world, rebalancer = cluster(service_s=0.004, a=20, b=0), Rebalancer()
+    assert len(advice(world)) == MAX_MOVES
+    for number in range(20):
+        rebalancer.note_move(f"t/a{number}", world.now_s)
+    assert advice(world, rebalancer) == []
+    world.wait(COOL_DOWN_S)
+    assert advice(world, rebalancer)
+
+
+@pytest.mark.parametrize("source", ["set", "learned"])
+def test_a_full_link_sheds_streams_though_compute_is_even(source):
+    world = cluster(service_s=0.001, a=4, b=4)
+    change = {"lanes": [LaneReport(broker="b", address="a", capacity_bytes_per_s=4.2e6, capacity_from=source)]}
+    world.beating["a"] = world.beating["a"].model_copy(update=change)
+    moves = advice(world)
+    assert set(directions(moves)) == {"a>b"}
+    assert "a's link was at" in moves[0].reason
+
+
+def test_a_drain_waits_for_nothing_and_the_drained_worker_gets_no_new_stream():
+    world = cluster(a=6, b=0)
+    world.put(DrainRecord(name="a"))
+    assert directions(Rebalancer().advise(world.records, world.roster, (), world.now_s)) == {"a>b": 6}
+    world.put(DrainRecord(name="b"))
+    world.stream("t/new")
+    assert world.schedule()["t/new"] is None
+
+
+def reserved(world):
+    world.schedule(requests=[ProposeMove(stream="t/a0", epoch=world.records.epoch("t/a0"), move=MOVE)])
+    assert world.records.assignment("t/a0").move == MOVE
+    return world
+
+
+def test_the_scheduler_commits_a_move_when_the_target_holds_the_stream_and_records_why():
+    world = reserved(cluster(a=1, b=0))
+    assert [duty.moving_to for name in "ab" for duty in world.orders()[name].start] == ["b", "b"]
+    world.member("worker", "a", {"t/a0": "starting"})
+    world.worker("b", 0.01, running=["t/a0"])
+    assert world.schedule() == {"t/a0": "b"}
+    assert (world.records.assignment("t/a0").moves, list(world.orders()["a"].stop)) == ((MOVE,), ["t/a0"])
+
+
+def test_a_stale_proposal_is_ignored():
+    world = cluster(a=1, b=0)
+    world.schedule(requests=[ProposeMove(stream="t/a0", epoch=world.records.epoch("t/a0") - 1, move=MOVE)])
+    assert world.records.assignment("t/a0").move is None
+
+
+@pytest.mark.parametrize(("dies", "owner"), [("a", "b"), ("b", "a"), ("m", "a")])
+def test_a_death_in_mid_move_leaves_the_stream_with_one_owner(dies, owner):
+    world = reserved(cluster(a=1, b=0))
+    del world.beating[dies]
+    assert (world.schedule(after_s=5), world.records.assignment("t/a0").move) == ({"t/a0": owner}, None)
+
+
+def test_a_standby_scheduler_takes_over_only_from_a_leader_that_is_dead_or_helpless():
+    world = World()
+    world.put(LeaderRecord(name=SEAT, holder="other"))
+    world.member("scheduler", "other")
+    world.wait(10)
+    assert not seat_is_free(world.records, world.roster)
+    world.member("scheduler", "other", store_outage="the store did not answer")
+    world.wait(0.25)
+    assert seat_is_free(world.records, world.roster)
+    world.member("scheduler", "other")
+    world.wait(0.25)
+    del world.beating["other"]
+    world.wait(1.5)
+    assert seat_is_free(world.records, world.roster)
+
+
+def test_a_worker_without_its_data_link_loses_its_streams_and_gets_none_unless_all_are_as_badly_off():
+    world = cluster(a=1, b=0)
+    healthy = world.beating["b"]
+    world.member("worker", "a", {"t/a0": "starting"}, link_down=True)
+    world.beating["b"] = healthy.model_copy(update={"link_down": True})
+    assert world.schedule() == {"t/a0": "a"}
+    world.beating["b"] = healthy
+    world.stream("t/new")
+    assert world.schedule() == {"t/a0": "b", "t/new": "b"}
+    assert world.records.assignment("t/a0").moves[-1].reason == "a cannot reach RabbitMQ"
+
+
+def with_lanes(world, worker, capacity=None, **up):
+    lanes = [
+        LaneReport(broker=broker, address=broker, up=is_up, capacity_bytes_per_s=capacity)
+        for broker, is_up in (up or {"one": True}).items()
+    ]
+    world.beating[worker] = world.beating[worker].model_copy(update={"lanes": lanes})
+
+
+def test_a_full_link_and_full_devices_trade_streams():
+    world = cluster(a=9, b=9)
+    for worker, fps, bytes_per_s in (("a", 10, 1e4), ("b", 1, 1e6)):
+        world.worker(worker, 0.01, running=[f"t/{worker}{n}" for n in range(9)], fps=fps, bytes_per_s=bytes_per_s)
+        with_lanes(world, worker, 10e6)
+    assert set(directions(advice(world))) == {"a>b", "b>a"}
+
+
+def test_a_worker_near_its_limit_is_relieved_sooner():
+    def moves_after_two_seconds(streams):
+        world, rebalancer = cluster(a=streams, b=0), Rebalancer()
+        rebalancer.advise(world.records, world.roster, (), world.now_s)
+        world.wait(2)
+        return bool(rebalancer.advise(world.records, world.roster, (), world.now_s))
+
+    assert (moves_after_two_seconds(6), moves_after_two_seconds(9)) == (False, True)
+
+
+def test_a_new_stream_is_expected_to_have_frames_like_its_models_others():
+    world = cluster(service_s=1e-4, a=2, b=3)
+    with_lanes(world, "a", 2.5e6)
+    with_lanes(world, "b", 10e6)
+    world.stream("t/new", fps=10)
+    assert world.schedule()["t/new"] == "b"
+
+
+@pytest.mark.parametrize(("b_reaches_two", "moves"), [(True, {"a>b": 2}), (False, {})])
+def test_streams_leave_a_worker_that_lacks_a_broker_which_others_reach(b_reaches_two, moves):
+    world = cluster(a=2, b=2)
+    with_lanes(world, "a", one=True, two=False)
+    with_lanes(world, "b", one=True, two=b_reaches_two)
+    rebalancer = Rebalancer()
+    assert advice(world, rebalancer) == []
+    assert directions(advice(world, rebalancer)) == moves
+
+
+def test_where_no_single_move_fits_two_streams_trade_places():
+    world = cluster(a=2, b=2)
+    for worker, fps, bytes_per_s in (("a", 49, 1e6), ("b", 12, 4.6e6)):
+        world.worker(worker, 0.01, running=[f"t/{worker}{n}" for n in range(2)], fps=fps, bytes_per_s=bytes_per_s)
+        with_lanes(world, worker, 10e6)
+    moves = advice(world)
+    assert directions(moves) == {"a>b": 1, "b>a": 1}
+    assert "made room" in moves[1].reason
+
+
+def test_a_workers_own_chores_count_as_load():
+    world = cluster(a=4, b=4)
+    world.beating["a"] = world.beating["a"].model_copy(update={"chores": 0.3})
+    assert directions(advice(world)) == {"a>b": 1}

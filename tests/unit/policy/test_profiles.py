@@ -1,0 +1,202 @@
+"""The predictor's decisions."""
+
+import itertools
+
+import pytest
+
+from dualplane.policy.profiles import profiling_plan, updates
+from dualplane.policy.profiles.profiling_plan import Survey
+from dualplane.policy.profiles.updates import ModelOnDevice, amended_profiles, next_estimate, stale_profiles
+from dualplane.schemas.control.heartbeat import ModelReport
+from dualplane.schemas.records.cluster import DrainRecord, ModelRecord
+from tests.support.world import MODEL, World, device, loaded
+
+CPU, GPU = device("cpu", "xeon"), device("cuda:0", "t4")
+OTHER = ModelRecord(name="other", source="", sha256="1", options=MODEL.options)
+DAY_S = 24 * 3600
+
+
+@pytest.fixture
+def world():
+    return World()
+
+
+def asked(world, plan, seconds=profiling_plan.CALM_S + 1):
+    """Each request that is made in so many seconds."""
+    errands = []
+    for _ in range(round(seconds)):
+        world.wait(1)
+        errands.append(plan.to_ask(world.records, world.roster, world.now_s))
+    return [f"{errand.model.name} on {errand.worker} {errand.device}" for errand in errands if errand]
+
+
+def run(world, worker, fps, **box):
+    world.stream(f"t/{worker}")
+    world.box(worker, [CPU], loaded([CPU], 0.01), running=[f"t/{worker}"], fps=fps, **box)
+    world.schedule()
+
+
+def test_each_model_is_timed_once_on_each_kind_of_device_and_one_at_a_time(world):
+    world.put(OTHER)
+    world.box("a", [CPU, GPU])
+    world.box("b", [CPU])
+    plan, seen = Survey(), []
+    while requests := asked(world, plan):
+        seen += requests
+        world.profile(plan.errand.pair.device, 0.01, model=plan.errand.model)
+        plan.close(world.now_s)
+    assert sorted(seen) == ["m on a cpu", "m on a cuda:0", "other on a cpu", "other on a cuda:0"]
+
+
+def test_the_least_busy_worker_is_asked_once_it_has_been_calm_for_a_while(world):
+    run(world, "a", fps=30)
+    run(world, "b", fps=10)
+    plan = Survey()
+    assert asked(world, plan, profiling_plan.CALM_S) == []
+    assert asked(world, plan, 1) == ["m on b cpu"]
+
+
+def beside_a_busy_one(world):
+    run(world, "busy", fps=80, host="a")
+
+
+HINDRANCES = {
+    "is busy": lambda world: run(world, "a", fps=50),
+    "shares its host with one that is busy": beside_a_busy_one,
+    "is draining": lambda world: world.put(DrainRecord(name="a")),
+    "is loading a model": lambda world: world.box("a", [CPU], ModelReport(identity="x", state="loading")),
+    "cannot load it": lambda world: world.box("a", [CPU], ModelReport(identity=MODEL.identity, state="failed")),
+    "is about to be given a stream": lambda world: world.stream("t/new"),
+    "is short of memory": lambda world: world.box("a", [device("cuda:0", memory_bytes=10, memory_used_bytes=9)]),
+    "is throttled": lambda world: world.box("a", [device("cuda:0", throttled=True)]),
+}
+
+
+@pytest.mark.parametrize("hindrance", HINDRANCES)
+def test_a_worker_is_left_alone_while_it(world, hindrance):
+    world.box("a", [CPU])
+    assert asked(world, Survey()) == ["m on a cpu"]
+    HINDRANCES[hindrance](world)
+    assert asked(world, Survey(), 60) == []
+
+
+def test_a_request_is_repeated_until_its_deadline_but_not_to_a_worker_that_has_become_busy(world):
+    world.box("a", [CPU])
+    plan = Survey()
+    assert asked(world, plan, profiling_plan.CALM_S + 2 * profiling_plan.REPEAT_S + 1) == ["m on a cpu"] * 3
+    assert plan.why_hopeless(world.roster, world.now_s) is None
+    run(world, "a", fps=90)
+    assert asked(world, plan, profiling_plan.DEADLINE_S) == []
+    assert "no answer" in plan.why_hopeless(world.roster, world.now_s)
+
+
+def test_a_worker_that_dies_is_not_waited_for(world):
+    world.box("a", [CPU])
+    plan = Survey()
+    asked(world, plan)
+    del world.beating["a"]
+    world.wait(2)
+    assert plan.why_hopeless(world.roster, world.now_s) == "the worker is gone"
+
+
+def test_the_pause_after_a_failure_doubles_and_holds_up_no_other_model(world):
+    world.box("a", [CPU])
+    plan, times_s = Survey(), []
+    for _ in range(220):
+        if asked(world, plan, 1):
+            times_s.append(world.now_s)
+            plan.close(world.now_s)
+    assert [later - earlier for earlier, later in itertools.pairwise(times_s)] == [30, 60, 120]
+    world.put(OTHER)
+    assert asked(world, plan) == ["other on a cpu"]
+
+
+@pytest.mark.parametrize(("change", "again"), [(-1, True), (0, False), (1, False)])
+def test_only_a_profile_of_an_earlier_method_is_measured_again(world, change, again):
+    world.box("a", [CPU])
+    world.profile("xeon", 0.01, method=updates.METHOD + change)
+    assert bool(asked(world, Survey())) == again
+
+
+def estimate(world):
+    world.wait(1)
+    if found := next_estimate(world.records, world.roster, now=0.0):
+        world.put(found)
+    return found
+
+
+def test_an_estimate_follows_the_devices_other_models_and_how_this_one_does_elsewhere(world):
+    world.box("a", [CPU, GPU])
+    world.profile("t4", 0.001, model=OTHER, operations=1e9)
+    assert estimate(world) is None
+
+    world.profile("xeon", 0.12, operations=4e9)
+    first = estimate(world)
+    assert (first.name, first.samples) == (ModelOnDevice(MODEL.identity, "t4").name, [])
+    assert first.service_s == pytest.approx(4 * 0.001, rel=0.05)
+    assert estimate(world) is None
+
+    # On the CPU it takes three times what its operations would suggest.
+    world.profile("xeon", 0.01, model=OTHER, operations=1e9)
+    world.profile("xeon", 0.12, operations=4e9, at=1)
+    assert estimate(world).service_s == pytest.approx(3 * 4 * 0.001, rel=0.05)
+    assert asked(world, Survey()) == ["m on a cuda:0"]
+
+
+def amend(world, now):
+    world.wait(1)
+    amended = list(amended_profiles(world.records, world.roster, now))
+    for profile in amended:
+        world.put(profile)
+    return [round(profile.service_s, 3) for profile in amended]
+
+
+def test_live_frames_correct_a_profile_but_seldom_and_only_if_it_is_notably_off(world):
+    world.profile("xeon", 0.02)
+    for now, service_s, frames, written in [
+        (100, 0.04, 10, []),
+        (100, 0.021, 1000, []),
+        (100, 0.04, 1000, [0.04]),
+        (130, 0.08, 2000, []),
+        (170, 0.08, 3000, [0.08]),
+        (900, 0.083, 9000, []),
+    ]:
+        world.box("a", [CPU], loaded([CPU], service_s, frames=frames))
+        assert amend(world, now) == written
+
+
+def test_large_batches_are_not_taken_for_a_faster_device(world):
+    world.profile("t4", 0.001, fixed_s=0.016)
+    world.box("a", [GPU], loaded([GPU], 0.003, batch=8, frames=9000))
+    assert amend(world, 100) == [0.003]
+    assert world.records.profiles()[MODEL.identity]["t4"].cost.of(1) == pytest.approx(0.017, rel=0.03)
+
+
+def test_one_slow_worker_does_not_spoil_the_profile_of_its_kind(world):
+    world.profile("xeon", 0.02)
+    for name, service_s in (("a", 0.02), ("b", 0.2), ("c", 0.021)):
+        world.box(name, [CPU], loaded([CPU], service_s, frames=1000))
+    assert amend(world, 100) == []
+
+
+def stale(world, now):
+    return list(stale_profiles(world.records, world.roster, now))
+
+
+def test_a_profile_goes_a_month_after_its_last_use_but_not_while_workers_may_still_be_starting(world):
+    world.box("a", [CPU])
+    world.profile("xeon", 0.02)
+    assert (amend(world, 20 * DAY_S), amend(world, 20.5 * DAY_S)) == ([0.02], [])
+    world.delete(ModelRecord, "m")
+    assert stale(world, 51 * DAY_S) == []
+    world.wait(601)
+    assert (stale(world, 49 * DAY_S), stale(world, 51 * DAY_S)) == ([], [f"{MODEL.identity}/xeon"])
+
+
+def test_past_the_limit_the_profiles_that_were_used_longest_ago_go(world, monkeypatch):
+    monkeypatch.setattr(updates, "MAX_PROFILES", 2)
+    world.box("a", [CPU])
+    for at, name in enumerate(("xeon", "oldest", "old", "recent")):
+        world.profile(name, 0.02, at=at)
+    world.wait(1)
+    assert stale(world, 10) == [f"{MODEL.identity}/{name}" for name in ("oldest", "old")]

@@ -1,0 +1,119 @@
+"""Real predictors on virtual time, beside a worker that only answers them."""
+
+import asyncio
+
+from dualplane.policy.profiles.profiling_plan import CALM_S, FIRST_PAUSE_S, REPEAT_S
+from dualplane.predictor.service import Predictor
+from dualplane.runtime.control.plane import inbox, questions
+from dualplane.runtime.control.store import Store
+from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
+from dualplane.runtime.service.base import Service
+from dualplane.schemas.control.messages import Measure, Measured
+from dualplane.simulator.cluster.loop import VirtualLoop
+from tests.support.world import MODEL, device, loaded, samples
+
+CPU = device("cpu", "Xeon(R) @ 2.2 GHz")
+SOON_S = CALM_S + 3
+ANSWER = Measured(identity=MODEL.identity, device_name=CPU.name, samples=samples(0.02))
+
+
+class Answerer(Service):
+    role = "worker"
+
+    def __init__(self, name, control):
+        super().__init__(name, control)
+        self.answers, self.asked_by, self.models = [], [], []
+
+    async def start(self):
+        await self.listen(questions(self.name), self.tell, Measure)
+        await super().start()
+
+    async def handle(self, letter):
+        self.asked_by.append(letter.asker)
+        if answer := self.answers.pop(0) if self.answers else ANSWER:
+            await self.send(inbox("predictor", letter.asker), answer)
+
+    def heartbeat(self):
+        return super().heartbeat().model_copy(update={"devices": [CPU], "models": self.models})
+
+
+class Bed:
+    def __init__(self):
+        self.nats, self.tasks = MemoryNats(), {}
+
+    async def connect(self):
+        control = MemoryControlPlane(self.nats)
+        await control.connect()
+        return control
+
+    async def start(self, kind, name):
+        service = kind(name, await self.connect())
+        self.tasks[name] = asyncio.create_task(service.run())
+        return service
+
+    async def profile_after(self, seconds):
+        await asyncio.sleep(seconds)
+        store = Store(await self.connect())
+        await store.refresh()
+        return store.records.profiles()[MODEL.identity].get(CPU.name)
+
+
+def on_virtual_time(story):
+    async def play():
+        bed = Bed()
+        await Store(await bed.connect()).put(MODEL)
+        await story(bed, await bed.start(Answerer, "worker"), await bed.start(Predictor, "first"))
+        assert not any(task.done() for task in bed.tasks.values())
+
+    return lambda: VirtualLoop().finish(play())
+
+
+@on_virtual_time
+async def test_two_predictors_ask_once_and_a_successor_does_not_ask_again(bed, worker, predictor):
+    await bed.start(Predictor, "second")
+    profile = await bed.profile_after(SOON_S)
+    assert profile.samples == ANSWER.samples
+    bed.tasks.pop("first").cancel()
+    assert (await bed.profile_after(3 * SOON_S), worker.asked_by) == (profile, ["first"])
+
+
+@on_virtual_time
+async def test_the_second_predictor_takes_over_from_one_that_died_waiting(bed, worker, predictor):
+    worker.answers = [None]
+    await bed.start(Predictor, "second")
+    assert await bed.profile_after(SOON_S) is None
+    bed.tasks.pop("first").cancel()
+    assert await bed.profile_after(SOON_S + 2)
+    assert worker.asked_by == ["first", "second"]
+
+
+@on_virtual_time
+async def test_a_lost_answer_is_asked_for_again_and_a_stray_one_is_ignored(bed, worker, predictor):
+    worker.answers = [None, ANSWER.model_copy(update={"identity": "stray"})]
+    assert await bed.profile_after(SOON_S + REPEAT_S) is None
+    assert await bed.profile_after(REPEAT_S)
+
+
+@on_virtual_time
+async def test_a_failure_is_counted_and_tried_again_after_a_pause(bed, worker, predictor):
+    worker.answers = [Measured(identity=MODEL.identity, device_name=CPU.name, failure="out of memory")]
+    assert await bed.profile_after(FIRST_PAUSE_S) is None
+    assert await bed.profile_after(SOON_S)
+    counted = {s.labels.get("outcome"): s.value for metric in predictor.metrics() for s in metric.samples}
+    assert (counted["failed"], counted["done"]) == (1, 1)
+
+
+@on_virtual_time
+async def test_live_frames_correct_the_stored_profile_in_one_write(bed, worker, predictor):
+    await bed.profile_after(SOON_S)
+    revision, worker.models = bed.nats.revision, [loaded([CPU], 0.05, frames=1000)]
+    profile = await bed.profile_after(150)
+    assert (round(profile.service_s, 3), bed.nats.revision) == (0.05, revision + 1)
+
+
+@on_virtual_time
+async def test_a_predictor_that_was_cut_off_carries_on(bed, worker, predictor):
+    await predictor.control.close()
+    assert await bed.profile_after(SOON_S) is None
+    await predictor.control.connect()
+    assert await bed.profile_after(SOON_S)

@@ -1,0 +1,57 @@
+import asyncio
+
+import pytest
+
+from dualplane.runtime.net.addresses import without_credentials
+from dualplane.runtime.service.actor import Actor
+from tests.support.waiting import eventually
+
+
+class Recorder(Actor):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.handled = []
+
+    async def handle(self, letter):
+        if asyncio.iscoroutine(letter):
+            self.handled.append(self.spawn(letter))
+        else:
+            self.handled.append(letter)
+
+
+async def test_a_full_mailbox_drops_and_counts_and_nudges_merge():
+    actor = Recorder(mailbox_size=3)
+    actor.nudge("tick")
+    actor.nudge("tick")
+    assert [actor.tell(letter) for letter in "abc"] == [True, True, False]
+    running = asyncio.create_task(actor.run())
+    await eventually(lambda: len(actor.handled) == 3)
+    actor.nudge("tick")
+    await eventually(lambda: len(actor.handled) == 4)
+    running.cancel()
+    assert (actor.handled, actor.overflowed) == (["tick", "a", "b", "tick"], 1)
+
+
+async def test_a_failing_task_ends_the_actor_and_its_other_tasks():
+    async def fail():
+        raise LookupError("the cause")
+
+    actor = Recorder()
+    actor.tell(asyncio.Event().wait())
+    actor.tell(fail())
+    with pytest.raises(LookupError, match="the cause"):
+        await actor.run()
+    assert actor.handled[0].cancelled()
+
+
+@pytest.mark.parametrize(
+    ("urls", "shown"),
+    [
+        ("amqp://user:secret@host:5672", "amqp://host:5672"),
+        ("nats://u:a@one,nats://u:b@two", "nats://one,nats://two"),
+        ("amqp://user:p@ss/w,o#rd@host", "amqp://host"),
+        ("user:secret@host", "host"),
+    ],
+)
+def test_an_address_is_shown_without_its_password(urls, shown):
+    assert without_credentials(urls) == shown

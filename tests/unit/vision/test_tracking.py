@@ -1,0 +1,185 @@
+import subprocess
+import sys
+from typing import ClassVar
+
+import numpy as np
+import pytest
+from pydantic import ValidationError
+
+from benchmarks.tracking import THRESHOLD, our_ids
+from dualplane.schemas.codec import Message, decode, encode
+from dualplane.schemas.wire.checkpoint import MAX_TRACKED_SEQ, MAX_TRACKS, TrackerState
+from dualplane.schemas.wire.results import Detection
+from dualplane.vision.tracking.tracker import MAX_UNSEEN_FRAMES, Tracker
+from tests.support.scenes import film, sample
+
+
+class Parcel(Message):
+    kind: ClassVar[str] = "parcel"
+    state: TrackerState
+
+
+def moved(tracker):
+    return Tracker(decode(encode(Parcel(state=tracker.state())), Parcel).state)
+
+
+def seen(x, y=100, *, label="person", score=0.9, size=(40, 100)):
+    return Detection(label=label, score=score, box=(x, y, x + size[0], y + size[1]))
+
+
+def car(x, label="car", score=0.9):
+    return seen(x, label=label, score=score, size=(160, 70))
+
+
+def ids(tracker, seq, *detections):
+    return [each.track_id for each in tracker.update(seq, detections, THRESHOLD)]
+
+
+def watching(detection_at, frames=10):
+    tracker = Tracker()
+    for seq in range(frames):
+        assert ids(tracker, seq, detection_at(seq)) == [0]
+    return tracker
+
+
+def test_the_answer_is_the_strong_detections_in_order_with_ids_from_seq_and_index():
+    given = [seen(0, score=0.2), seen(200, score=THRESHOLD), seen(400, score=0.05), car(600)]
+    assert Tracker().update(7, given, THRESHOLD) == [
+        given[1].model_copy(update={"track_id": 7000}),
+        given[3].model_copy(update={"track_id": 7001}),
+    ]
+
+
+def test_a_threshold_below_the_weak_score_still_reports_all_that_reach_it():
+    assert [each.track_id for each in Tracker().update(0, [seen(0, score=0.06)], 0.05)] == [0]
+
+
+def test_a_newcomer_is_numbered_by_its_place_in_the_answer():
+    assert ids(watching(lambda _: seen(0)), 10, seen(0), seen(900)) == [0, 10001]
+
+
+def test_people_who_cross_keep_their_ids():
+    tracker = Tracker()
+    for seq in range(30):
+        assert ids(tracker, seq, seen(10 * seq), seen(295 - 10 * seq)) == [0, 1]
+
+
+@pytest.mark.parametrize(("weak_score", "kept"), [(0.15, True), (0.05, False)])
+def test_weak_detections_carry_a_track_through_a_long_occlusion(weak_score, kept):
+    tracker, end = watching(lambda seq: seen(5 * seq)), 20 + MAX_UNSEEN_FRAMES
+    for seq in range(10, end):
+        assert ids(tracker, seq, seen(5 * seq, score=weak_score)) == []
+    assert ids(tracker, end, seen(5 * end)) == [0 if kept else end * 1000]
+
+
+def test_a_weak_detection_starts_no_track_and_takes_none_from_a_strong_one():
+    tracker = Tracker()
+    assert ids(tracker, 0, seen(0, score=0.2)) == []
+    assert ids(tracker, 1, seen(0)) == [1000]
+    assert ids(tracker, 2, seen(0, score=0.2), seen(8)) == [1000]
+
+
+def test_motion_goes_on_while_frames_are_shed():
+    tracker = watching(lambda seq: seen(20 * seq))
+    assert ids(tracker, 17, seen(200), seen(340)) == [17000, 0]
+
+
+@pytest.mark.parametrize("with_empty_frames", [True, False])
+@pytest.mark.parametrize(("gap", "kept"), [(MAX_UNSEEN_FRAMES // 2, True), (MAX_UNSEEN_FRAMES + 1, False)])
+def test_a_lost_track_ages_by_seq(gap, kept, with_empty_frames):
+    tracker, back = watching(lambda _: seen(0)), 9 + gap
+    for seq in range(10, back if with_empty_frames else 0):
+        assert ids(tracker, seq) == []
+    assert (ids(tracker, back, seen(0)) == [0]) == kept
+
+
+def test_an_object_is_followed_even_if_its_boxes_never_overlap():
+    watching(lambda seq: seen(55 * seq))
+
+
+def test_an_object_that_stood_still_keeps_its_id_when_it_sets_off():
+    watching(lambda seq: seen(22 * max(seq - 60, 0)), frames=80)
+
+
+def test_label_flicker_does_not_break_a_track():
+    watching(lambda seq: car(40 * seq, ("car", "truck", "bus")[seq % 3]))
+
+
+def test_a_second_label_for_one_frame_does_not_take_the_track():
+    tracker = watching(lambda seq: car(10 * seq))
+    assert ids(tracker, 10, car(100), car(100, "truck")) == [0, 10001]
+    assert ids(tracker, 11, car(110, "truck")) == [0]
+
+
+@pytest.mark.parametrize("other", [car(0, "person"), seen(50, size=(40, 70)), seen(50, label="dog", size=(60, 50))])
+def test_overlap_alone_does_not_pass_on_a_cars_id(other):
+    tracker = watching(lambda _: car(0))
+    assert ids(tracker, 10, other) == [10000]
+    assert ids(tracker, 11, car(0)) == [0]
+
+
+@pytest.mark.parametrize("scene", ["crowd", "traffic"])
+def test_a_move_after_every_frame_changes_nothing(scene):
+    frames = sample(film(scene, seed=1, seconds=10), fps=10, shed=0.3)
+    stayed, travelled = Tracker(), Tracker()
+    for seq, detections, *_ in frames:
+        travelled = moved(travelled)
+        assert travelled.update(seq, detections, THRESHOLD) == stayed.update(seq, detections, THRESHOLD)
+        assert travelled.state() == stayed.state()
+
+
+def test_no_id_is_used_again_after_a_crash_or_twice_in_a_frame():
+    frames = sample(film("crowd", seed=2, seconds=10), fps=5)
+    before, after = our_ids(frames[:25]), our_ids(frames[25:])
+    assert set().union(*before).isdisjoint(set().union(*after))
+    assert all(len(set(answer)) == len(answer) for answer in before + after)
+
+
+def test_the_last_frame_again_gets_the_same_ids_and_an_earlier_one_starts_afresh():
+    tracker = watching(lambda seq: seen(5 * seq))
+    state = tracker.state()
+    assert ids(moved(tracker), 9, seen(45)) == ids(tracker, 9, seen(45)) == [0]
+    assert tracker.state() == state
+    assert ids(tracker, 4, seen(45)) == [4000]
+
+
+def test_past_a_thousand_detections_the_rest_have_no_id_and_the_state_stays_bounded():
+    tracker = Tracker()
+    many = [seen(n % 40 * 100, n // 40 * 200) for n in range(1005)]
+    assert ids(tracker, 3, *many) == [*range(3000, 4000), *[None] * 5]
+    assert len(tracker.state().tracks) == MAX_TRACKS
+    assert len(encode(Parcel(state=tracker.state()))) < 160_000
+    with pytest.raises(ValidationError):
+        TrackerState(tracks=tracker.state().tracks * 2)
+
+
+def test_a_full_tracker_forgets_lost_tracks_first():
+    tracker = Tracker()
+    for seq in range(5):
+        passing = [seen(n * 100, 5000 * (seq + 1)) for n in range(200)]
+        assert ids(tracker, seq, *passing, seen(0))[-1] == 200
+    assert len(tracker.state().tracks) == MAX_TRACKS
+
+
+def test_a_seq_too_large_for_an_id_gives_none():
+    tracker = Tracker()
+    assert ids(tracker, MAX_TRACKED_SEQ, seen(0))[0] < 2**53
+    assert ids(moved(tracker), 2**63 - 1, seen(0)) == [None]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_degenerate_boxes_and_changes_of_scale_leave_the_state_finite(seed):
+    random, tracker, seq = np.random.default_rng(seed), Tracker(), 0
+    with np.errstate(all="raise", under="ignore"):
+        for _ in range(150):
+            seq += int(random.choice([1, 1, 1, 7, 50]))
+            boxes = random.integers(-1, 2, (random.integers(6), 4)) * random.choice([1e-300, 1, 640, 3840, 1.7e308])
+            given = [Detection(label="x" * 99, score=random.choice([0.2, 0.9]), box=box) for box in boxes.tolist()]
+            answer = tracker.update(seq, given, THRESHOLD)
+            assert [each.box for each in answer] == [each.box for each in given if each.score >= THRESHOLD]
+            tracker = moved(tracker)  # The schema refuses NaN and infinity.
+
+
+def test_importing_it_loads_neither_onnxruntime_nor_opencv():
+    code = "import sys, dualplane.vision.tracking.tracker; sys.exit(bool({'onnxruntime', 'cv2'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

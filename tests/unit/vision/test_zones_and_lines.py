@@ -1,0 +1,196 @@
+import random
+from typing import NamedTuple
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dualplane.schemas.codec import encode
+from dualplane.schemas.site.spec import StreamSpec
+from dualplane.schemas.wire.checkpoint import Checkpoint, read_checkpoint
+from dualplane.schemas.wire.results import Detection, Result
+from dualplane.vision.events.plane import distance_to_edge, is_inside
+from dualplane.worker.streams.pending_frame import PendingDelivery
+from dualplane.worker.streams.progress import Progress
+
+RIGHT_HALF = {"dock": {"points": [[0.5, 0], [1, 0], [1, 1], [0.5, 1]], "dwell": "10s"}}
+UPWARDS = {"door": {"points": [[0.5, 1], [0.5, 0.4]]}}
+STILL, OFFLINE = "still", "offline"
+
+
+class Break(NamedTuple):
+    seconds: float
+    new_run: bool = False
+
+
+def at(x, feet=0.8, label="person"):
+    return Detection(label=label, score=0.9, box=(1000 * x - 60, 1000 * feet - 300, 1000 * x + 60, 1000 * feet))
+
+
+def walk(start, end, frames=20, **fields):
+    return [[at(start + (end - start) * n / frames, **fields)] for n in range(frames + 1)]
+
+
+def results(frames, *, fps=5, moving=False, start_s=0.0, **spec):
+    """With `moving`, the stream changes workers after every frame.
+
+    Among the frames, a `Break` is time in which none came, and a dict is an edit.
+    """
+    spec, found = StreamSpec(model="m", **spec), []
+    progress, run, seq, time_s = Progress(Checkpoint(), spec), "r", 0, 0.0
+    for number, frame in enumerate(frames):
+        if isinstance(frame, dict):
+            spec = StreamSpec(model="m", **frame)
+            continue
+        if isinstance(frame, Break):
+            run, seq = (f"r{number}", 0) if frame.new_run else (run, seq + round(frame.seconds * fps))
+            time_s += frame.seconds
+            continue
+        fields = {"status": frame} if isinstance(frame, str) else {"status": "ok", "detections": frame}
+        result = Result(stream="t/s", run=run, seq=seq, captured_at=start_s + time_s, width=1000, height=1000, **fields)
+        slot = PendingDelivery(1, [result], track_above=0.3 if spec.tracked and not isinstance(frame, str) else None)
+        progress.settle(slot, spec)
+        found += slot.outcomes
+        seq, time_s = seq + 1, round(time_s + 1 / fps, 9)
+        if moving:
+            progress = Progress(read_checkpoint(encode(progress.checkpoint(spec, [], released=True))), spec)
+    return found
+
+
+def events(frames, **options):
+    return [event for result in results(frames, **options) for event in result.events]
+
+
+def kinds(found):
+    return [event.direction or event.type for event in found]
+
+
+def test_a_visit_is_one_entry_one_dwell_and_one_exit():
+    found = events([*walk(0.2, 0.8), *[[at(0.8)]] * 100, *walk(0.8, 0.2)], zones=RIGHT_HALF)
+    assert [(e.type, e.zone, e.label, e.track_id) for e in found] == [
+        (kind, "dock", "person", 0) for kind in ("enter", "dwell", "leave")
+    ]
+    assert [event.seconds for event in found] == [None, pytest.approx(10, abs=0.21), pytest.approx(24.6, abs=0.3)]
+
+
+def test_an_object_that_vanishes_on_the_move_leaves():
+    assert kinds(events([*walk(0.4, 0.95), *[[]] * 12], zones=RIGHT_HALF)) == ["enter", "leave"]
+
+
+def test_one_false_detection_is_no_event_unless_the_camera_is_too_slow_for_a_second():
+    frames = [[], [at(0.8)], *[[]] * 20]
+    assert kinds(events(frames, zones=RIGHT_HALF)) == []
+    assert kinds(events(frames, zones=RIGHT_HALF, fps=0.5)) == ["enter", "leave"]
+
+
+def test_jitter_on_an_edge_or_a_line_is_no_event():
+    chance = random.Random(1)
+    frames = [*walk(0.3, 0.6), *walk(0.6, 0.5), *([at(0.5 + chance.uniform(-0.015, 0.015))] for _ in range(20))]
+    assert kinds(events(frames, zones=RIGHT_HALF, lines=UPWARDS)) == ["enter", "left_to_right"]
+
+
+def test_a_parked_car_alerts_once_though_it_is_missed_and_mislabelled():
+    parked, mislabelled, missed = [[at(0.8, label="car")]], [[at(0.8, label="truck")]], [[]]
+    frames = (parked * 40 + missed * 200 + parked * 5 + mislabelled * 30) * 3
+    zones = {"bay": RIGHT_HALF["dock"] | {"labels": ["car"], "dwell": None}}
+    found = events([*frames, *walk(0.8, 0.2, label="car")], zones=zones)
+    assert [(event.type, event.track_id) for event in found] == [("enter", 0), ("leave", 0)]
+
+
+def test_time_passes_and_tracks_live_through_still_frames():
+    found = events(
+        [*walk(0.4, 0.8), *[[at(0.8)]] * 3, *[STILL] * 500, *walk(0.8, 0.2)], zones=RIGHT_HALF, lines=UPWARDS
+    )
+    assert kinds(found) == ["enter", "left_to_right", "dwell", "right_to_left", "leave"]
+    assert {event.track_id for event in found} == {0}
+
+
+def test_still_frames_do_not_turn_one_mistake_of_the_detector_into_events():
+    stills, there = [STILL] * 24, [[at(0.8)]]
+    assert kinds(events([[], *there, *stills, [], *stills, [], *stills], zones=RIGHT_HALF)) == []
+    assert kinds(events([*there * 3, [], *stills, *there], zones=RIGHT_HALF)) == ["enter"]
+
+
+def test_an_outage_of_the_camera_is_no_dwell_and_no_absence():
+    there = [[at(0.8)]]
+    assert kinds(events([*there * 10, *[OFFLINE] * 400, [], *there * 5], zones=RIGHT_HALF)) == ["enter"]
+
+
+BREAKS = [Break(seconds, new_run) for seconds in (1.5, 8, 900) for new_run in (False, True)]
+
+
+@pytest.mark.parametrize("pause", BREAKS, ids=str)
+def test_a_visit_and_its_track_outlive_an_outage(pause):
+    there = [[at(0.8)]]
+    found = results([*there * 10, pause, [], *there * 50, *walk(0.8, 0.2)], zones=RIGHT_HALF)
+    given = [event for result in found for event in result.events]
+    assert [(event.type, event.seen) for event in given] == [("enter", None), ("dwell", None), ("leave", True)]
+    assert given[-1].seconds == pytest.approx(14.4 + pause.seconds, abs=0.3)
+    assert {each.track_id for result in found for each in result.detections} == {0}
+
+
+@pytest.mark.parametrize("pause", BREAKS, ids=str)
+@pytest.mark.parametrize("after", [[], [at(0.2)]], ids=["nobody", "another"])
+def test_a_visit_that_ends_in_an_outage_says_that_its_end_was_not_seen(pause, after):
+    found = events([*[[at(0.8)]] * 11, pause, *[after] * 20], zones=RIGHT_HALF)
+    assert [(event.type, event.seen, event.seconds) for event in found] == [("enter", None, None), ("leave", False, 2)]
+    assert found[-1].reason == "it left while the stream was interrupted"
+
+
+@pytest.mark.parametrize("new_run", [False, True])
+def test_a_crossing_during_a_short_outage_counts_but_a_long_one_joins_no_two_people(new_run):
+    short = [*walk(0.2, 0.45, 10), Break(1, new_run), *walk(0.6, 0.85, 10)]
+    assert kinds(events(short, lines=UPWARDS)) == ["left_to_right"]
+    assert kinds(events([*walk(0.1, 0.35, 10), Break(60, new_run), *walk(0.7, 0.9, 10)], lines=UPWARDS)) == []
+
+
+@pytest.mark.parametrize("edit", [{}, {"track": True}, {"zones": {"gate": RIGHT_HALF["dock"] | {"labels": ["car"]}}}])
+def test_a_zone_that_is_removed_ends_its_visits(edit):
+    there = [[at(0.8)]] * 5
+    found = events([*there, edit, *there, {"zones": RIGHT_HALF}, *there], zones=RIGHT_HALF)
+    assert [(event.type, event.reason) for event in found] == [
+        ("enter", None),
+        ("leave", "its zone was removed"),
+        ("enter", None),
+    ]
+
+
+@pytest.mark.parametrize("fps", [1, 3, 10, 30])
+def test_a_recording_gives_the_same_events_whenever_it_is_played(fps):
+    frames = [*[[at(0.8)]] * (11 * fps), *walk(0.8, 0.95, 3), *[[]] * (3 * fps)]
+    played = [events(frames, fps=fps, start_s=1.8e9 + 0.137 * n, zones=RIGHT_HALF) for n in range(4)]
+    assert kinds(played[0]) == ["enter", "dwell", "leave"]
+    assert len({event.id for event in played[0]}) == 3
+    assert played == [played[0]] * 4
+
+
+def test_labels_and_the_anchor_choose_what_counts():
+    top = {"points": [[0, 0], [1, 0], [1, 0.7], [0, 0.7]]}
+    zones = {"feet": top, "body": top | {"anchor": "centre"}, "cars": top | {"anchor": "centre", "labels": ["car"]}}
+    assert [event.zone for event in events(walk(0.2, 0.4), zones=zones)] == ["body"]
+
+
+def test_a_box_cut_off_by_the_frame_is_in_a_zone_that_reaches_the_edge():
+    assert kinds(events(walk(0.6, 0.8, feet=1.0), zones=RIGHT_HALF)) == ["enter"]
+
+
+def test_a_line_counts_each_way_but_not_a_way_around_its_end():
+    assert kinds(events([*walk(0.2, 0.8), *walk(0.8, 0.2)], lines=UPWARDS)) == ["left_to_right", "right_to_left"]
+    assert kinds(events(walk(0.2, 0.8, feet=0.35), lines=UPWARDS)) == []
+
+
+@given(st.lists(st.floats(-0.06, 0.06) | st.sampled_from([STILL, None]), max_size=40))
+def test_a_move_after_every_frame_changes_no_event(steps):
+    x, frames = 0.47, []
+    for step in steps:
+        x += step if isinstance(step, float) else 0
+        frames.append(STILL if step is STILL else [] if step is None else [at(x)])
+    watched = {"zones": RIGHT_HALF, "lines": UPWARDS}
+    assert events(frames, moving=True, **watched) == events(frames, **watched)
+
+
+@given(st.floats(0, 1), st.floats(0, 1))
+def test_a_concave_polygon_holds_the_points_that_it_should(x, y):
+    corners = [(0.1, 0.1), (0.9, 0.1), (0.9, 0.5), (0.5, 0.5), (0.5, 0.9), (0.1, 0.9)]
+    if distance_to_edge((x, y), corners) > 1e-9:
+        assert is_inside((x, y), corners) == (0.1 < x < 0.9 and 0.1 < y < 0.9 and (x < 0.5 or y < 0.5))

@@ -1,0 +1,188 @@
+"""The shelf and the inference of a worker with a GPU and a CPU, on virtual time."""
+
+import asyncio
+import functools
+import random
+
+import pytest
+
+from dualplane.inference.decoding_process import DecodeReply
+from dualplane.runtime.service.timing import now_s
+from dualplane.schemas.control.heartbeat import DeviceHealth
+from dualplane.schemas.records.cluster import ModelRecord
+from dualplane.schemas.records.profiles import Cost
+from dualplane.simulator.cluster.engine import SimulatedEngine
+from dualplane.simulator.cluster.loop import VirtualLoop
+from dualplane.vision.errors import DeviceError, DeviceFull, ModelError
+from dualplane.vision.preprocessing import Fitted
+from dualplane.worker.models.devices import Devices
+from dualplane.worker.models.registry import ModelRegistry
+from dualplane.worker.models.watchdog import Watchdog
+from dualplane.worker.stages.decoding_pool import DecodingPool
+from dualplane.worker.stages.inference import BatchItem, Inference
+from tests.support.flows import deliver, flow_of
+from tests.support.world import MODEL
+
+OTHER = ModelRecord(name="other", source="other", sha256="1" * 64, options=MODEL.options)
+
+
+class Box:
+    def __init__(self):
+        self.gpu, self.cpu = (SimulatedEngine(random.Random(0), None, device) for device in ("cuda:0", "cpu"))
+        self.devices, self.watchdog = Devices([self.gpu, self.cpu]), Watchdog(30)
+        self.shelf = ModelRegistry(self.devices, self.watchdog, asyncio.ensure_future, lambda: None)
+
+    async def warm(self, record=MODEL):
+        model = self.shelf.get(record)
+        await asyncio.wait_for(model.ready.wait(), 5)
+        return model
+
+    async def run(self, model, device, second=None):
+        """Two frames. Returns the status and the device of each."""
+        flow = deliver(flow_of(), 0, 1)
+        await Inference("w", self.devices, self.watchdog, DecodingPool(1)).run(
+            model, device, [BatchItem(job, second) for job in flow.waiting]
+        )
+        return [(slot.outcomes[0].status, slot.outcomes[0].device) for slot in flow.finished()]
+
+    async def idle(self, seconds):
+        for _ in range(seconds):
+            await asyncio.sleep(1)
+            self.shelf.unload_idle(())
+
+    def states(self):
+        return {report.identity: report.state for report in self.shelf.reports()}
+
+
+def in_a_box(test):
+    return lambda: VirtualLoop().finish(test(Box()))
+
+
+def raising(error):
+    async def fail(*_):
+        raise error
+
+    return fail
+
+
+@in_a_box
+async def test_the_reported_service_time_stands_for_all_slots_together(box):
+    report = (await box.warm()).report()
+    assert {device: usage.service_s for device, usage in report.devices.items()} == {"cuda:0": 0.02, "cpu": 0.03}
+    assert 3 / report.service_s == pytest.approx(1 / 0.02 + 2 / 0.03)
+
+
+@in_a_box
+async def test_the_split_starts_from_a_profile_that_came_while_the_model_was_loading(box):
+    box.shelf.get(MODEL)
+    box.shelf.expect({MODEL.identity: {"cuda:0": Cost(fixed_s=0.01, each_s=0.005), "cpu": Cost(each_s=0.024)}})
+    model = await box.warm()
+    assert ({device: pace.chunk for device, pace in model.paces.items()}, model.report().profiled) == (
+        {"cuda:0": 8, "cpu": 2},
+        True,
+    )
+
+
+@in_a_box
+async def test_a_model_that_the_gpu_cannot_load_fails_and_does_not_settle_for_the_cpu(box):
+    box.gpu.load = raising(ModelError("no kernel"))
+    model = box.shelf.get(MODEL)
+    await asyncio.sleep(5)
+    assert (model.report().state, model.report().reason) == ("failed", "on cuda:0: no kernel")
+
+
+@in_a_box
+async def test_an_idle_model_makes_way_for_one_that_lacks_memory(box):
+    await box.warm()
+    load = box.gpu.load
+    box.gpu.load = lambda record: (raising(DeviceFull("full")) if MODEL.identity in box.states() else load)(record)
+    wanted = box.shelf.get(OTHER)
+    await asyncio.sleep(3)
+    assert box.states() == {MODEL.identity: "ready", OTHER.identity: "loading"}
+    box.shelf.unload_idle({wanted})
+    await asyncio.sleep(3)
+    assert box.states() == {OTHER.identity: "ready"}
+
+
+@in_a_box
+async def test_idle_models_leave_early_only_when_a_gpu_is_nearly_full(box):
+    used, _ = await box.warm(), await box.warm(OTHER)
+    watching = asyncio.create_task(box.devices.watch_health())
+    for used_bytes, kept in ((50, 2), (95, 1)):
+        box.gpu.read_health = functools.partial(
+            asyncio.sleep, 0, DeviceHealth(memory_bytes=100, memory_used_bytes=used_bytes)
+        )
+        await asyncio.sleep(5)
+        box.shelf.unload_idle({used})
+        assert (box.devices.reports()[0].health.memory_used_bytes, len(box.states())) == (used_bytes, kept)
+    watching.cancel()
+
+
+@in_a_box
+async def test_the_frames_on_a_device_that_fails_are_run_on_another(box):
+    model = await box.warm()
+    box.gpu.is_broken = True
+    assert await box.run(model, "cuda:0") == [("ok", "cpu")] * 2
+    assert [report.fault for report in box.devices.reports()] == ["cuda:0 has failed (it fell off the bus)", None]
+
+
+@in_a_box
+async def test_frames_that_find_no_memory_run_elsewhere_and_fail_only_if_no_device_has_any(box):
+    model = await box.warm()
+    box.gpu.predict = raising(DeviceFull("full"))
+    assert await box.run(model, "cuda:0") == [("ok", "cpu")] * 2
+    assert (box.devices.is_short_of_memory, box.devices.faults) == (True, {})
+    box.cpu.predict = raising(DeviceFull("full"))
+    assert await box.run(model, "cuda:0") == [("failed", "cpu")] * 2
+
+
+@in_a_box
+async def test_a_slow_load_on_a_crowded_gpu_is_seen_through(box):
+    box.gpu.load = lambda record: asyncio.sleep(8, box.gpu)
+    box.devices.note_lack_of_memory()
+    box.shelf.get(MODEL)
+    await box.idle(9)
+    assert box.states() == {MODEL.identity: "ready"}
+
+
+@in_a_box
+async def test_a_model_that_does_not_fit_is_shown_as_failed_and_then_forgotten(box):
+    box.gpu.load = raising(DeviceFull("full"))
+    box.shelf.get(MODEL)
+    await box.idle(30)
+    assert box.states() == {MODEL.identity: "failed"}
+    await box.idle(60)
+    assert box.states() == {}
+
+
+@in_a_box
+async def test_a_fault_while_loading_is_the_devices_fault(box):
+    box.gpu.load = raising(DeviceError("an illegal address"))
+    box.shelf.get(MODEL)
+    await asyncio.sleep(1)
+    assert box.devices.working == ["cpu"]
+
+
+@in_a_box
+async def test_the_second_stage_counts_towards_a_devices_pace(box):
+    model, second = await box.warm(), await box.warm(OTHER)
+    box.cpu.classify_crops = lambda image, boxes: asyncio.sleep(1, [[]])
+    for _ in range(20):
+        await box.run(model, "cpu", second)
+    assert model.paces["cpu"].prospect(0, now_s()).each_s == pytest.approx(1.03, rel=0.1)
+
+
+@in_a_box
+async def test_a_slow_frame_starts_again_for_another_model_and_brings_its_own_preview(box):
+    flow, pool, replies = deliver(flow_of(), 0, image=b"GIF89a"), DecodingPool(1), [None]
+    flow.watched, (job,), asked = True, flow.waiting, []
+    replies.append(DecodeReply([Fitted(None, None)], 0.5, b"small"))
+    pool.take_turn = lambda _, request: asyncio.sleep(0, asked.append(request.preview_px) or replies.pop(0))
+    inference, model, other = Inference("w", box.devices, box.watchdog, pool), await box.warm(), await box.warm(OTHER)
+    for each, is_put_off in ((model, True), (other, True), (other, False)):
+        job.is_put_off = False
+        await inference.run(each, "cpu", [BatchItem(job, None)])
+        assert job.is_put_off == is_put_off
+    (result,) = flow.finished()[0].outcomes
+    assert (result.model_hash, result.timings.decode_ms, asked) == (OTHER.sha256, 500, [960, 960])
+    assert flow.snapshot.image == b"small"

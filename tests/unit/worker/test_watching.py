@@ -1,0 +1,77 @@
+"""The worker's and the gateway's parts of previews, each alone."""
+
+import asyncio
+from types import SimpleNamespace
+
+from dualplane.gateway.auth.access import Caller
+from dualplane.gateway.dashboard.viewer import Viewer
+from dualplane.policy.streams.previews import Watches
+from dualplane.schemas.wire.previews import FORMATS, WATCH_LEASE_S, Preview, WatchPreviews
+from dualplane.schemas.wire.queues import preview_queue
+from dualplane.worker.streams.pending_frame import Snapshot, result_for
+from dualplane.worker.streams.previews import Previewer
+from tests.support.flows import deliver, flow_of
+from tests.support.models import jpeg
+from tests.support.waiting import eventually
+
+ONE, OTHER = (preview_queue("t", letter * 32).binding for letter in "ab")
+
+
+def watch(streams, key=ONE):
+    return WatchPreviews(key=key, tenant="t", streams=streams)
+
+
+def answer(flow, status="ok"):
+    job = flow.waiting.popleft()
+    job.finish(result_for(flow, job.frame, status))
+    return flow.finished()[-1]
+
+
+def test_a_watch_ends_by_itself_unless_it_is_renewed_and_at_once_when_it_is_replaced():
+    watches = Watches()
+    watches.renew(watch({"t/a": "small", "t/b": "small"}), 0)
+    watches.renew(watch({"t/a": "large"}, OTHER), 1)
+    assert watches.audiences(2) == {"t/a": ([ONE, OTHER], FORMATS["large"]), "t/b": ([ONE], FORMATS["small"])}
+    assert watches.audiences(WATCH_LEASE_S) == {"t/a": ([OTHER], FORMATS["large"])}
+    watches.renew(watch({}, OTHER), WATCH_LEASE_S)
+    assert watches.audiences(WATCH_LEASE_S) == {}
+
+
+def test_a_watch_for_one_tenant_names_no_stream_of_another():
+    watches = Watches()
+    watches.renew(watch({"other/a": "small"}), 0)
+    assert watches.audiences(0) == {}
+
+
+def test_a_flow_keeps_a_picture_only_while_it_is_watched_and_only_the_newest_that_ran():
+    flow = deliver(flow_of(), 0, 1, 2, 3)
+    assert (answer(flow).image, flow.snapshot) == (None, None)
+    flow.watched = True
+    assert [answer(flow, status).image for status in ("ok", "ok", "late")] == [None] * 3
+    assert flow.snapshot.result.seq == 2
+
+
+async def test_the_worker_lets_go_of_a_flow_when_the_gateway_falls_silent(monkeypatch):
+    async def publish(tenant, keys, body, *, persistent):
+        published.append((tenant, keys, persistent))
+
+    monkeypatch.setattr("dualplane.policy.streams.previews.WATCH_LEASE_S", 0.3)
+    flow, published = deliver(flow_of(), 0), []
+    flow.snapshot = Snapshot(jpeg(), answer(flow).outcomes[-1])
+    previewer = Previewer({flow: SimpleNamespace(outbox=SimpleNamespace(plane=SimpleNamespace(publish=publish)))})
+    running = asyncio.create_task(previewer.run())
+    await eventually(lambda: previewer.hear(watch({"t/cam": "small"})) or published)
+    await eventually(lambda: not flow.watched)
+    running.cancel()
+    assert published == [("t", [ONE], False)]
+
+
+async def test_a_slow_page_is_owed_only_the_newest_picture_of_each_stream():
+    viewer = Viewer(Caller("", "subscriber", "t", ""), lambda: None)
+    for stream in ("t/a", "t/b"):
+        viewer.watch(stream, "small")
+    for seq in range(100):
+        for stream in ("t/a", "t/unwatched", "t/b"):
+            viewer.offer(Preview.model_construct(stream=stream, seq=seq))
+    owed = [await viewer.next_preview() for _ in range(2)]
+    assert [(each.stream, each.seq) for each in owed] == [("t/a", 99), ("t/b", 99)]
