@@ -22,7 +22,7 @@ from dualplane.runtime.http.server import HttpServer
 from dualplane.runtime.service.base import Service, Tick
 from dualplane.runtime.service.metrics import counter, gauge
 from dualplane.runtime.service.settings import Settings
-from dualplane.runtime.service.timing import now_s, until_beat_s, wait_until
+from dualplane.runtime.service.timing import now_s, until_next_tick_s, wait_until
 from dualplane.schemas.control.heartbeat import DeviceReport, Heartbeat
 from dualplane.schemas.errors import DualplaneError, Forbidden, NotFound, Unavailable
 
@@ -66,7 +66,7 @@ class Extender(Service[Tick]):
         self.spawn(self._server.serve(create_app(self)))
         self.every(_TICK_S, Tick())
 
-    async def handle(self, letter: Tick) -> None:
+    async def handle(self, message: Tick) -> None:
         if self._outage() or self.leaving:
             return
         failure = None
@@ -75,7 +75,7 @@ class Extender(Service[Tick]):
                 await (self._kubernetes.wake(chore.pod) if isinstance(chore, Wake) else self._evict(chore))
             except Guarded:
                 self._room.note_guarded(chore.pod)
-                self.nudge(Tick())  # The next plan looks for another victim first.
+                self.tell_once(Tick())  # The next plan looks for another victim first.
                 return
             except NotFound:
                 continue
@@ -154,7 +154,7 @@ class Extender(Service[Tick]):
     async def _keep_surveying(self) -> None:
         """Apart from the mailbox, so that pods are placed by what was last known while NATS is down."""
         while True:
-            await asyncio.sleep(until_beat_s(_SURVEY_S))
+            await asyncio.sleep(until_next_tick_s(_SURVEY_S))
             with contextlib.suppress(Unavailable):
                 await self._store.refresh()
             self._survey()

@@ -60,7 +60,7 @@ class Gateway(Service[Tick]):
         roster = await self.keep_roster()
         await self._store.refresh()
         desk = Desk(self._settings, self.control, self._store, roster, self._data, self._topology, self.spawn)
-        await self.listen(STORE_CHANGES, lambda _: self.nudge(Tick()), StoreChanged)
+        await self.listen(STORE_CHANGES, lambda _: self.tell_once(Tick()), StoreChanged)
         await self.listen(inbox(self.role, self.name), desk.receive, Examined, Inquired, Measured)
         await super().start()
         await desk.admin_token.start()
@@ -84,7 +84,7 @@ class Gateway(Service[Tick]):
         self.spawn(self.server.serve(create_app(desk)))
         log.info("listening on %s", self.server.url)
 
-    async def handle(self, letter: Tick) -> None:
+    async def handle(self, message: Tick) -> None:
         if self._desk is None:
             return
         await self._desk.health.attempt("reading the store", self._store.refresh(), STORE_DOWN, "NATS")

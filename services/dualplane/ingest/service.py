@@ -73,12 +73,12 @@ class Ingest(Service[AssignmentUpdate]):
             self.spawn(self._spools.keep_looking())
         await super().start()
 
-    async def handle(self, letter: AssignmentUpdate) -> None:
+    async def handle(self, message: AssignmentUpdate) -> None:
         if self.leaving:
             return
-        for stream in self._duties.obey(letter):
+        for stream in self._duties.obey(message):
             self._take_up(stream)
-        self.beat_now()
+        self.heartbeat_now()
 
     def _take_up(self, stream: str) -> None:
         """Gives the stream's present duty to its player, or to a new one."""
@@ -113,7 +113,7 @@ class Ingest(Service[AssignmentUpdate]):
             return JobPlayer(duty, self._data, self._files, job)
         if is_camera(duty.spec.source or ""):
             assert self._spools
-            return CameraPlayer(duty, self._data, self._readers, self._spools, self.beat_now)
+            return CameraPlayer(duty, self._data, self._readers, self._spools, self.heartbeat_now)
         return RecordingPlayer(duty, self._data, self.control, self._store, self._recordings, self.name)
 
     async def wind_down(self) -> None:

@@ -43,13 +43,13 @@ class Migrator(StoreService[Tick]):
 
     async def start(self) -> None:
         self._roster = await self.keep_roster()
-        await self.listen(STORE_CHANGES, lambda _: self.nudge(_Changed()), StoreChanged)
+        await self.listen(STORE_CHANGES, lambda _: self.tell_once(_Changed()), StoreChanged)
         self.every(_TICK_S, Tick())
         self.every(_HURRY_S, _Hurry())
         await super().start()
 
-    async def handle(self, letter: Tick) -> None:
-        if isinstance(letter, _Hurry) and not self._is_busy():
+    async def handle(self, message: Tick) -> None:
+        if isinstance(message, _Hurry) and not self._is_busy():
             return
         try:
             await self._store.refresh()
@@ -60,7 +60,7 @@ class Migrator(StoreService[Tick]):
         if not self._roster.is_current(now_s()):
             return
         self._adopt_reserved()
-        if not isinstance(letter, _Changed) or self._is_busy():
+        if not isinstance(message, _Changed) or self._is_busy():
             self._propose()
         for handover in list(self._handovers.values()):
             await self._drive(handover)

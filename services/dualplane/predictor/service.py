@@ -49,12 +49,12 @@ class Predictor(StoreService[MailboxMessage]):
         self.every(_TICK_S, Tick())
         await super().start()
 
-    async def handle(self, letter: MailboxMessage) -> None:
+    async def handle(self, message: MailboxMessage) -> None:
         try:
             await self._store.refresh()
             self._outage = None
-            if isinstance(letter, Measured):
-                await self._take(letter)
+            if isinstance(message, Measured):
+                await self._take(message)
             elif self._roster.is_current(now_s()) and self._is_first():
                 await self._forecaster.work(self._roster)
                 await self._ask()

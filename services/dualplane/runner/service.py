@@ -50,7 +50,9 @@ class Runner(Service[JobAssignmentUpdate]):
         self._logs = LogSender(engine, gateway)
         self._holdings = HeldAttempts(wall_s())
         self._lease = JobLease(name, control, self._holdings, lambda: self.send(HEARTBEATS, self.heartbeat()), gateway)
-        self._keeper = Keeper(engine, self._logs, self._lease, self._holdings, grace_s, keys or Keys({}), self.beat_now)
+        self._keeper = Keeper(
+            engine, self._logs, self._lease, self._holdings, grace_s, keys or Keys({}), self.heartbeat_now
+        )
         self._outage: str | None = None
 
     async def start(self) -> None:
@@ -66,14 +68,14 @@ class Runner(Service[JobAssignmentUpdate]):
         self.spawn(self._keep_lease())
         await super().start()
 
-    async def handle(self, letter: JobAssignmentUpdate) -> None:
+    async def handle(self, message: JobAssignmentUpdate) -> None:
         if self.leaving:
             return
         before = self._holdings.reports()
-        for held in self._holdings.obey(letter):
+        for held in self._holdings.obey(message):
             self.spawn(self._keeper.keep(held))
         if self._holdings.reports() != before:
-            self.beat_now()
+            self.heartbeat_now()
 
     async def wind_down(self) -> None:
         self._lease.postpone_kill(KILL_AFTER_LEAVING_S)

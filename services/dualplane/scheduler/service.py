@@ -53,16 +53,16 @@ class Scheduler(StoreService[MailboxMessage]):
         self._roster = await self.keep_roster(self._overhear)
         self.spawn(self._bookkeeper.run())
         self.spawn(answer_attempt_checks(self.control, self._store))
-        await self.listen(STORE_CHANGES, lambda _: self.nudge(Tick()), StoreChanged)
+        await self.listen(STORE_CHANGES, lambda _: self.tell_once(Tick()), StoreChanged)
         await self.listen(SCHEDULERS, self.tell, ProposeMove, AbortMove)
         self.every(_TICK_S, Tick())
         await super().start()
 
-    async def handle(self, letter: MailboxMessage) -> None:
-        if not isinstance(letter, Tick):
+    async def handle(self, message: MailboxMessage) -> None:
+        if not isinstance(message, Tick):
             if len(self._requests) < _MAX_REQUESTS:  # The migrator repeats them.
-                self._requests[letter.stream] = letter
-            self.nudge(Tick())
+                self._requests[message.stream] = message
+            self.tell_once(Tick())
             return
         requests, self._requests = self._requests, {}
         try:
@@ -97,7 +97,7 @@ class Scheduler(StoreService[MailboxMessage]):
         if (heartbeat.role, heartbeat.name) == (self.role, self.name):
             before, self._workers_alive = self._workers_alive, len(self._roster.alive("worker"))
             if self._workers_alive < before:
-                self.nudge(Tick())
+                self.tell_once(Tick())
 
     async def _lead(self) -> bool:
         records = self._store.records

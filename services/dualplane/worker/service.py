@@ -74,12 +74,12 @@ class Worker(Service[MailboxMessage]):
         self._duties = HeldAssignments()
         self._owners: dict[tuple[str, str], StreamConsumer] = {}
         """By stream and broker."""
-        self._shelf = ModelRegistry(self._devices, self._watchdog, self.spawn, self.beat_now)
+        self._shelf = ModelRegistry(self._devices, self._watchdog, self.spawn, self.heartbeat_now)
         self._pipeline = Pipeline(self.name, self._devices, self.spawn, self._watchdog)
         self._governor = BackpressureSender(self._pipeline, lambda: total_capacity(lanes_of(planes)))
         self._previewer = Previewer(self._pipeline.routes)
         self._started_at = 0.0
-        hooks = (self.beat_now, self.count_malformed, self._tell_target, self._share_tracking)
+        hooks = (self.heartbeat_now, self.count_malformed, self._tell_target, self._share_tracking)
         self._shops = {
             broker: WorkerContext(plane, self._shelf, self._pipeline, *hooks) for broker, plane in planes.items()
         }
@@ -101,29 +101,29 @@ class Worker(Service[MailboxMessage]):
         self.every(_TICK_S, Tick())
         await super().start()
 
-    async def handle(self, letter: MailboxMessage) -> None:
-        match letter:
+    async def handle(self, message: MailboxMessage) -> None:
+        match message:
             case Tick():
                 users: list[Route | StreamConsumer] = [*self._pipeline.routes.values(), *self._owners.values()]
                 self._shelf.unload_idle({model for user in users for model in (user.model, user.second) if model})
             case AssignmentUpdate() if not self._closing:
-                self._obey(letter)
+                self._obey(message)
             case QuotaUpdate():
-                self._pipeline.turns.agree(letter.terms)
-                self._pipeline.hear_readers(letter.readers)
-                self._pipeline.waiting_limits.max_bytes = letter.max_waiting_bytes
-            case Measure() if letter.device in self._devices.working and (
+                self._pipeline.turns.agree(message.terms)
+                self._pipeline.hear_readers(message.readers)
+                self._pipeline.waiting_limits.max_bytes = message.max_waiting_bytes
+            case Measure() if message.device in self._devices.working and (
                 not self._measuring or self._measuring.done()
             ):
-                self._measuring = self.spawn(self._measure(letter))
+                self._measuring = self.spawn(self._measure(message))
             case Release():
-                for owner in self._owners_of(letter.stream):
-                    owner.release(letter.epoch)
+                for owner in self._owners_of(message.stream):
+                    owner.release(message.epoch)
             case Released():
-                for owner in self._owners_of(letter.stream):
+                for owner in self._owners_of(message.stream):
                     owner.hurry()
             case Inquire():
-                await self._answer(letter)
+                await self._answer(message)
 
     async def wind_down(self) -> None:
         """Waits for as long as streams are being moved away. Any that are left it lets go of by itself."""
@@ -220,7 +220,7 @@ class Worker(Service[MailboxMessage]):
                     self._owners[stream, broker] = StreamConsumer(duty, shop)
                     self.spawn(self._own(stream, broker))
         self._shelf.expect(orders.costs)
-        self.beat_now()
+        self.heartbeat_now()
 
     def _owners_of(self, stream: str) -> list[StreamConsumer]:
         return [self._owners[stream, broker] for broker in self._shops if (stream, broker) in self._owners]
@@ -228,4 +228,4 @@ class Worker(Service[MailboxMessage]):
     async def _own(self, stream: str, broker: str) -> None:
         await self._owners[stream, broker].run()
         del self._owners[stream, broker]
-        self.beat_now()
+        self.heartbeat_now()

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from dualplane.client.gateway import GatewayClient, route
 from dualplane.client.images import Channels, Image, encoded, needs_encoding
 from dualplane.runtime.delivery.producer import BLOCKED_AFTER_S, Producer
-from dualplane.runtime.service.timing import until_beat_s
+from dualplane.runtime.service.timing import until_next_tick_s
 from dualplane.schemas.api.bodies import OpenedRun, RunEnd, StreamLocation
 from dualplane.schemas.errors import DualplaneError, InvalidInput, Unavailable, first_mistake
 from dualplane.schemas.wire.frames import Origin
@@ -85,7 +85,7 @@ async def reporting_blockage(producer: Producer, gateway: GatewayClient) -> Asyn
 
     async def report() -> None:
         while True:
-            await asyncio.sleep(until_beat_s(BLOCKED_AFTER_S))
+            await asyncio.sleep(until_next_tick_s(BLOCKED_AFTER_S))
             if producer.is_blocked:
                 with contextlib.suppress(DualplaneError):
                     await gateway.call("POST", route("streams", producer.stream, "blocked"), timeout_s=BLOCKED_AFTER_S)

@@ -28,10 +28,10 @@ class Answerer(Service):
         await self.listen(questions(self.name), self.tell, Measure)
         await super().start()
 
-    async def handle(self, letter):
-        self.asked_by.append(letter.asker)
+    async def handle(self, message):
+        self.asked_by.append(message.asker)
         if answer := self.answers.pop(0) if self.answers else ANSWER:
-            await self.send(inbox("predictor", letter.asker), answer)
+            await self.send(inbox("predictor", message.asker), answer)
 
     def heartbeat(self):
         return super().heartbeat().model_copy(update={"devices": [CPU], "models": self.models})

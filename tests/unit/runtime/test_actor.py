@@ -12,21 +12,21 @@ class Recorder(Actor):
         super().__init__(**options)
         self.handled = []
 
-    async def handle(self, letter):
-        if asyncio.iscoroutine(letter):
-            self.handled.append(self.spawn(letter))
+    async def handle(self, message):
+        if asyncio.iscoroutine(message):
+            self.handled.append(self.spawn(message))
         else:
-            self.handled.append(letter)
+            self.handled.append(message)
 
 
-async def test_a_full_mailbox_drops_and_counts_and_nudges_merge():
+async def test_a_full_mailbox_drops_and_counts_and_tell_once_merges():
     actor = Recorder(mailbox_size=3)
-    actor.nudge("tick")
-    actor.nudge("tick")
-    assert [actor.tell(letter) for letter in "abc"] == [True, True, False]
+    actor.tell_once("tick")
+    actor.tell_once("tick")
+    assert [actor.tell(message) for message in "abc"] == [True, True, False]
     running = asyncio.create_task(actor.run())
     await eventually(lambda: len(actor.handled) == 3)
-    actor.nudge("tick")
+    actor.tell_once("tick")
     await eventually(lambda: len(actor.handled) == 4)
     running.cancel()
     assert (actor.handled, actor.overflowed) == (["tick", "a", "b", "tick"], 1)

@@ -25,13 +25,13 @@ class Reporter(Service):
         await self.listen(inbox(self.role, self.name), self.tell, JobAssignmentUpdate)
         await super().start()
 
-    async def handle(self, letter):
-        for duty in (duty for duty in letter.start if duty.job not in self.jobs):
+    async def handle(self, message):
+        for duty in (duty for duty in message.start if duty.job not in self.jobs):
             await self.store.refresh()
             assert self.store.records.of(JobRun)[duty.job].attempt == duty.attempt, "stored before it was sent"
             self.started.append(duty.job)
             self.jobs[duty.job] = JobReport(job=duty.job, attempt=duty.attempt.number, state="running")
-        for job in letter.remove:
+        for job in message.remove:
             self.jobs.pop(job, None)
 
     def heartbeat(self):

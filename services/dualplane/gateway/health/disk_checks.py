@@ -9,7 +9,7 @@ from dualplane.policy.cluster.membership import Membership
 from dualplane.runtime.data.plane import Topology
 from dualplane.runtime.files.disks import DiskMeter, folders_of
 from dualplane.runtime.service.settings import Settings
-from dualplane.runtime.service.timing import first_to_end, now_s, until_beat_s
+from dualplane.runtime.service.timing import first_to_end, now_s, until_next_tick_s
 from dualplane.schemas.control.hardware import DiskReport
 from dualplane.schemas.errors import DualplaneError
 
@@ -45,4 +45,4 @@ class DiskChecks:
         while True:
             with contextlib.suppress(DualplaneError):  # The broker's probe reports that.
                 self._from_rabbitmq, self._answered_s = await self._topology.disks(), now_s()
-            await asyncio.sleep(until_beat_s(_ASK_S))
+            await asyncio.sleep(until_next_tick_s(_ASK_S))

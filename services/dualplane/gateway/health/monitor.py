@@ -20,7 +20,7 @@ from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.brokers import DataPlanes
 from dualplane.runtime.data.plane import Topology
 from dualplane.runtime.delivery.producer import BLOCKED_AFTER_S
-from dualplane.runtime.service.timing import first_to_end, now_s, until_beat_s, wall_s
+from dualplane.runtime.service.timing import first_to_end, now_s, until_next_tick_s, wall_s
 from dualplane.schemas.api import causes
 from dualplane.schemas.api.status import Problem, Status
 from dualplane.schemas.errors import DualplaneError, NotFound, Refused, Unavailable, suggest
@@ -156,7 +156,7 @@ class HealthMonitor:
         """A problem's time is when it began, and not when somebody first asked."""
         while True:
             streams = len(self._store.records.of(StreamRecord))
-            await asyncio.sleep(until_beat_s(_LOOK_S * max(math.ceil(streams / _STREAMS_A_LOOK), 1)))
+            await asyncio.sleep(until_next_tick_s(_LOOK_S * max(math.ceil(streams / _STREAMS_A_LOOK), 1)))
             self._every_problem()
 
     async def _keep_probing(self) -> None:
@@ -165,11 +165,11 @@ class HealthMonitor:
             for alarm in self.alarms:
                 if not any((each.kind, each.broker) == (alarm.kind, alarm.broker) for each in before):
                     log.warning("RabbitMQ: %s", alarm.line)
-            await asyncio.sleep(until_beat_s(_PROBE_S))
+            await asyncio.sleep(until_next_tick_s(_PROBE_S))
 
     async def _keep_saving(self) -> None:
         while True:
-            await asyncio.sleep(until_beat_s(_LOOK_S))
+            await asyncio.sleep(until_next_tick_s(_LOOK_S))
             if self._roster.hears_itself(now_s()):
                 await self.attempt("writing the store", self._save(), causes.STORE_DOWN, "NATS")
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 from dualplane.policy.streams.overload import ALLOWANCE_LASTS_S
-from dualplane.runtime.service.timing import now_s, until_beat_s
+from dualplane.runtime.service.timing import now_s, until_next_tick_s
 from dualplane.schemas.codec import encode
 from dualplane.schemas.wire.frames import Allowance
 from dualplane.worker.scheduling.pipeline import Pipeline
@@ -28,7 +28,7 @@ class BackpressureSender:
     async def run(self) -> None:
         while True:
             since_s, busy_s = now_s(), self._pipeline.meter.worked_s(now_s())
-            await asyncio.sleep(until_beat_s(_TURN_S))
+            await asyncio.sleep(until_next_tick_s(_TURN_S))
             self._decide(now_s() - since_s, self._pipeline.meter.worked_s(now_s()) - busy_s)
             live = {flow: each.fps for flow, each in self.rations.items() if flow.spec.delivery == "live"}
             self._told = {flow: told for flow, told in self._told.items() if flow in live}

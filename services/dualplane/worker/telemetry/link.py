@@ -3,7 +3,7 @@
 import asyncio
 
 from dualplane.runtime.data.brokers import DataPlanes, ping_any
-from dualplane.runtime.service.timing import until_beat_s
+from dualplane.runtime.service.timing import until_next_tick_s
 from dualplane.schemas.errors import DualplaneError
 
 _PERIOD_S = 1.0
@@ -26,4 +26,4 @@ class LinkWatch:
                     self.outage = str(error)
             else:
                 failures, self.outage = 0, None
-            await asyncio.sleep(until_beat_s(_PERIOD_S))
+            await asyncio.sleep(until_next_tick_s(_PERIOD_S))

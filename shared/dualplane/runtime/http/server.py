@@ -19,7 +19,7 @@ from dualplane.runtime.http.connections import (
     WaitingConnections,
 )
 from dualplane.runtime.http.deadlines import CONNECTION, with_deadlines
-from dualplane.runtime.service.timing import first_to_end, until_beat_s, wait_for_any
+from dualplane.runtime.service.timing import first_to_end, until_next_tick_s, wait_for_any
 from dualplane.schemas.errors import Unavailable
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ class _Uvicorn(uvicorn.Server):
     async def _tick(self) -> None:
         """Uvicorn's own loop wakes ten times a second, to look at a flag and to renew the date header."""
         while not await self.on_tick(0):
-            await wait_for_any(self.asked_to_exit, timeout_s=until_beat_s(1.0))
+            await wait_for_any(self.asked_to_exit, timeout_s=until_next_tick_s(1.0))
 
     async def _accept(self, handshakes: asyncio.TaskGroup) -> None:
         loop, readable = asyncio.get_running_loop(), asyncio.Event()

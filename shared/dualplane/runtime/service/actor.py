@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any, Generic, TypeVar
 
-from dualplane.runtime.service.timing import until_beat_s
+from dualplane.runtime.service.timing import until_next_tick_s
 
 MAILBOX_SIZE = 4096
 
@@ -17,15 +17,15 @@ class Actor(Generic[MailboxMessage]):
 
     def __init__(self, mailbox_size: int = MAILBOX_SIZE) -> None:
         self._mailbox: asyncio.Queue[MailboxMessage] = asyncio.Queue(mailbox_size)
-        self._nudges: list[MailboxMessage] = []
+        self._told_once: list[MailboxMessage] = []
         self._tasks = asyncio.TaskGroup()
         self.overflowed = 0
-        """Letters that were dropped because the mailbox was full."""
+        """Messages that were dropped because the mailbox was full."""
 
     async def start(self) -> None:
-        """Runs before the first letter is handled."""
+        """Runs before the first message is handled."""
 
-    async def handle(self, letter: MailboxMessage) -> None:
+    async def handle(self, message: MailboxMessage) -> None:
         raise NotImplementedError
 
     async def run(self) -> None:
@@ -34,35 +34,35 @@ class Actor(Generic[MailboxMessage]):
             async with self._tasks:
                 await self.start()
                 while True:
-                    letter = await self._mailbox.get()
-                    self._nudges = [nudge for nudge in self._nudges if nudge is not letter]
-                    await self.handle(letter)
+                    message = await self._mailbox.get()
+                    self._told_once = [each for each in self._told_once if each is not message]
+                    await self.handle(message)
         except ExceptionGroup as group:
             if len(group.exceptions) == 1:
                 raise group.exceptions[0] from group.exceptions[0].__cause__
             raise
 
-    def tell(self, letter: MailboxMessage) -> bool:
-        """Never waits: a full mailbox drops the letter, as the network might have."""
+    def tell(self, message: MailboxMessage) -> bool:
+        """Never waits: a full mailbox drops the message, as the network might have."""
         try:
-            self._mailbox.put_nowait(letter)
+            self._mailbox.put_nowait(message)
         except asyncio.QueueFull:
             self.overflowed += 1
             return False
         return True
 
-    def nudge(self, letter: MailboxMessage) -> None:
-        """Like `tell`, unless an equal letter is waiting already."""
-        if letter not in self._nudges and self.tell(letter):
-            self._nudges.append(letter)
+    def tell_once(self, message: MailboxMessage) -> None:
+        """Like `tell`, unless an equal message is waiting already."""
+        if message not in self._told_once and self.tell(message):
+            self._told_once.append(message)
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         return self._tasks.create_task(work)
 
-    def every(self, period_s: float, letter: MailboxMessage) -> None:
+    def every(self, period_s: float, message: MailboxMessage) -> None:
         async def repeat() -> None:
             while True:
-                self.nudge(letter)
-                await asyncio.sleep(until_beat_s(period_s))
+                self.tell_once(message)
+                await asyncio.sleep(until_next_tick_s(period_s))
 
         self.spawn(repeat())

@@ -18,7 +18,7 @@ from dualplane.runtime.files.disks import DiskMeter
 from dualplane.runtime.net.interfaces import nic_towards
 from dualplane.runtime.service.actor import Actor, MailboxMessage
 from dualplane.runtime.service.metrics import counter
-from dualplane.runtime.service.timing import now_s, until_beat_s, wall_s
+from dualplane.runtime.service.timing import now_s, until_next_tick_s, wall_s
 from dualplane.schemas.codec import Malformed, Message, decode, encode
 from dualplane.schemas.control.checkup import Examine, Examined, Findings
 from dualplane.schemas.control.heartbeat import Heartbeat
@@ -64,7 +64,7 @@ class Service(Actor[MailboxMessage]):
     async def leave(self) -> None:
         """Stops in good order, so that nobody waits for our silence or reports it. Cancel the actor afterwards."""
         self.leaving = True
-        self.beat_now()
+        self.heartbeat_now()
         await self.wind_down()
         self._gone = True
         await self.send(HEARTBEATS, self.heartbeat())
@@ -102,7 +102,7 @@ class Service(Actor[MailboxMessage]):
             disks=self.disks.reports,
         )
 
-    def beat_now(self) -> None:
+    def heartbeat_now(self) -> None:
         """Sends the next heartbeat early, because someone may be waiting for what it says."""
         self._news.set()
 
@@ -167,7 +167,7 @@ class Service(Actor[MailboxMessage]):
             await self.send(HEARTBEATS, heartbeat)
             # However much news there is, and later for a long heartbeat, which every listener has to read.
             soonest_s = now_s() + HEARTBEAT_PERIOD_S * min(0.1 + len(heartbeat.streams) / _LONG_HEARTBEAT_STREAMS, 0.9)
-            timer = loop.call_later(until_beat_s(HEARTBEAT_PERIOD_S), self._news.set)
+            timer = loop.call_later(until_next_tick_s(HEARTBEAT_PERIOD_S), self._news.set)
             await self._news.wait()
             timer.cancel()
             await asyncio.sleep(soonest_s - now_s())

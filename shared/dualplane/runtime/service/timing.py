@@ -19,7 +19,7 @@ def wall_s() -> float:
     return clock()
 
 
-def until_beat_s(period_s: float) -> float:
+def until_next_tick_s(period_s: float) -> float:
     """To the clock's next multiple of the period. Waking costs more than a small job, so a box's services share it."""
     return period_s - (now_s() + _TIMER_SLACK_S) % period_s + _TIMER_SLACK_S
 

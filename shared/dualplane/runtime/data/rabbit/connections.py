@@ -18,7 +18,7 @@ from dualplane.runtime.data.rabbit.lane import Lane
 from dualplane.runtime.data.rabbit.loads import LeaseLoad, LeaseLoads
 from dualplane.runtime.data.rabbit.wire import Dialling, Purpose
 from dualplane.runtime.net.addresses import parse_urls
-from dualplane.runtime.service.timing import now_s, until_beat_s
+from dualplane.runtime.service.timing import now_s, until_next_tick_s
 from dualplane.schemas.control.checkup import LaneCheck
 from dualplane.schemas.control.heartbeat import LaneReport
 from dualplane.schemas.errors import DualplaneError, Unavailable
@@ -153,7 +153,7 @@ async def _repeat(turn: Callable[[], Awaitable[None]]) -> None:
             await turn()
         except Exception:  # Nobody awaits this task, and without it a lane that is down would stay so.
             log.exception("watching the lanes failed, and goes on")
-        await asyncio.sleep(until_beat_s(_WATCH_S))
+        await asyncio.sleep(until_next_tick_s(_WATCH_S))
 
 
 async def _ask_to_close(channel: Channel) -> None:
