@@ -34,7 +34,7 @@ class Timing(NamedTuple):
 class Site:
     def __init__(self, streams: int, workers: int, seed: int) -> None:
         self._chance = chance = random.Random(seed)
-        self._records, self._roster, self._now_s = Records(), Membership("scheduler", "scheduler"), 0.0
+        self._records, self._membership, self._now_s = Records(), Membership("scheduler", "scheduler"), 0.0
         self._revision = 0
         models = [ModelRecord(name=name, source="", sha256=name, options=ModelOptions()) for name in _SERVICE_S]
         self._workers = [self._worker(f"worker-{number}", models) for number in range(workers)]
@@ -58,16 +58,16 @@ class Site:
         self._beat()
         with mock.patch.object(Pool, "place", timed_place):
             started_s = time.perf_counter()
-            plan = plan_assignments(self._records, self._roster, [], 0.0)
+            plan = plan_assignments(self._records, self._membership, [], 0.0)
             placement_s = time.perf_counter() - started_s
         for assignment in plan.write:
             self._put(assignment)
         self._beat()
         started_s = time.perf_counter()
-        plan_assignments(self._records, self._roster, [], 0.0)
-        list(plan_orders(self._records, self._roster))
+        plan_assignments(self._records, self._membership, [], 0.0)
+        list(plan_orders(self._records, self._membership))
         scheduled_s = time.perf_counter()
-        Rebalancer().advise(self._records, self._roster, [], self._now_s)
+        Rebalancer().advise(self._records, self._membership, [], self._now_s)
         placed = sum(assignment.worker is not None for assignment in plan.write)
         return Timing(decisions_s, placement_s, placed, scheduled_s - started_s, time.perf_counter() - scheduled_s)
 
@@ -102,4 +102,4 @@ class Site:
         for _ in range(4):
             self._now_s += HEARTBEAT_PERIOD_S
             for heartbeat in (*beats, Heartbeat(role="scheduler", name="scheduler", host="", pid=1)):
-                self._roster.hear(heartbeat, self._now_s)
+                self._membership.hear(heartbeat, self._now_s)

@@ -125,8 +125,8 @@ def test_a_job_says_when_it_waits_for_its_tenants_streams_and_that_is_no_problem
     world.put(JobRun(name="j", attempt=Attempt(number=1, started_at=0)))
     world.schedule()
     record = JobRecord(name="j", tenant="t", user="u", work=VideoWork(model="m", file="0" * 32), submitted_at=0)
-    job = live_view(record, world.records, world.roster, 1.0)
+    job = live_view(record, world.records, world.membership, 1.0)
     assert job.state == "running"
     assert reason in job.reason if reason else job.reason is None
-    problems = build_status(world.records, world.roster, Observations(), 1.0).problems
+    problems = build_status(world.records, world.membership, Observations(), 1.0).problems
     assert [each for each in problems if "job" in each.subject or "slowed" in each.message] == []

@@ -116,8 +116,10 @@ class Bed:
             await self.stop()
 
     def _order(self):
-        duty = StreamAssignment(stream=STREAM, epoch=self._store.records.epoch(STREAM), spec=self._spec, model=MODEL)
-        self.ingest.tell(AssignmentUpdate(start=[duty]))
+        assignment = StreamAssignment(
+            stream=STREAM, epoch=self._store.records.epoch(STREAM), spec=self._spec, model=MODEL
+        )
+        self.ingest.tell(AssignmentUpdate(start=[assignment]))
 
     async def _consume(self, queue):
         def receive(delivered):

@@ -18,7 +18,7 @@ class JobWorld(World):
         super().__init__()
         self.planner = JobPlanner()
         self.containers = {}
-        """By runner, and then by job: the duty and the report."""
+        """By runner, and then by job: the assignment and the report."""
         self.stubborn = set()
         """Jobs whose containers ignore the order to go."""
         self.writes = 0
@@ -51,9 +51,9 @@ class JobWorld(World):
     def exit(self, job, code=0):
         for held in self.containers.values():
             if job in held:
-                duty, report = held[job]
+                assignment, report = held[job]
                 ending = {"state": "ended", "exit_code": code, "ended_at": self.now_s}
-                held[job] = duty, report.model_copy(update=ending)
+                held[job] = assignment, report.model_copy(update=ending)
 
     def run(self, seconds=5):
         for _ in range(seconds):
@@ -69,19 +69,21 @@ class JobWorld(World):
             self.beating[name] = self.beating[name].model_copy(update={"jobs": reports})
         self.schedule()
         for step in (self.planner.settle, self.planner.plan):
-            for record in step(self.records, self.roster, self.now_s, self.now_s):
+            for record in step(self.records, self.membership, self.now_s, self.now_s):
                 self.put(record)
                 self.writes += 1
 
     def obey(self):
-        for runner, orders in plan_job_orders(self.records, self.roster):
+        for runner, orders in plan_job_orders(self.records, self.membership):
             held = self.containers[runner]
             for job, number in orders.remove.items():
                 if job in held and held[job][1].attempt <= number and job not in self.stubborn:
                     del held[job]
-            for duty in orders.start:
-                report = JobReport(job=duty.job, attempt=duty.attempt.number, state="running", started_at=self.now_s)
-                held.setdefault(duty.job, (duty, report))
+            for assignment in orders.start:
+                report = JobReport(
+                    job=assignment.job, attempt=assignment.attempt.number, state="running", started_at=self.now_s
+                )
+                held.setdefault(assignment.job, (assignment, report))
 
     def running(self):
         return {name for name, run in self.records.of(JobRun).items() if run.attempt}

@@ -31,14 +31,14 @@ GRACE_S = 10
 OFFER = Offer([DeviceReport(id="cpu", name="Xeon", slots=4)], 4096 * MIB, {})
 
 
-def duty(job="a", attempt=1, *, tenant="shop", gpus=(), image="team/train", **work):
+def assignment(job="a", attempt=1, *, tenant="shop", gpus=(), image="team/train", **work):
     start = Attempt(number=attempt, started_at=0, runner="box", device="T4" if gpus else "cpu", gpus=gpus)
     return JobAssignment(job=job, tenant=tenant, attempt=start, work=ContainerWork(image=image, gpus=len(gpus), **work))
 
 
 @dataclass
 class Made:
-    duty: JobAssignment
+    assignment: JobAssignment
     seen: Container = field(default_factory=lambda: Container("created"))
     output: bytes = b""
     obeys: bool = True
@@ -62,8 +62,8 @@ class Made:
             self.seen = self.seen._replace(guard=how, guard_ended_at=wall_s())
 
 
-def _key(duty):
-    return duty.job, duty.attempt.number
+def _key(assignment):
+    return assignment.job, assignment.attempt.number
 
 
 class MemoryEngine:
@@ -81,25 +81,25 @@ class MemoryEngine:
         if not self.is_up:
             raise Unavailable("cannot reach Docker")
 
-    async def duties(self):
+    async def assignments(self):
         await self.ping()
-        return [each.duty for each in self.made.values()]
+        return [each.assignment for each in self.made.values()]
 
-    async def inspect(self, duty):
+    async def inspect(self, assignment):
         await self.ping()
-        return self.made[_key(duty)].seen if _key(duty) in self.made else None
+        return self.made[_key(assignment)].seen if _key(assignment) in self.made else None
 
     async def fetch(self, image):
         await asyncio.sleep(self.pull_s)
         await self._attempt("fetch")
 
-    async def create(self, duty):
+    async def create(self, assignment):
         await self._attempt("create")
-        self.made.setdefault(_key(duty), Made(duty))
+        self.made.setdefault(_key(assignment), Made(assignment))
 
-    async def renew(self, duty, deadlines):
+    async def renew(self, assignment, deadlines):
         await self.ping()
-        if made := self.made.get(_key(duty)):
+        if made := self.made.get(_key(assignment)):
             pause_in_s, kill_in_s, may_resume = deadlines()
             if made.state == "paused" and not may_resume:
                 made.end_guard("expired", 137)
@@ -111,20 +111,20 @@ class MemoryEngine:
                 kill_in_s, made.end_guard, "expired", 137, context=contextvars.Context()
             )
 
-    async def start(self, duty):
+    async def start(self, assignment):
         await self._attempt("start")
         await asyncio.sleep(self.start_s)
-        if self.made[_key(duty)].seen.guard != "alive":
+        if self.made[_key(assignment)].seen.guard != "alive":
             raise Refused("its guard has ended")
-        self.starts[_key(duty)] += 1
-        self.made[_key(duty)].seen = Container("running", wall_s())
+        self.starts[_key(assignment)] += 1
+        self.made[_key(assignment)].seen = Container("running", wall_s())
         if self.loses_answers:
             raise Unavailable("no answer")
 
-    async def signal(self, duty, signal):
+    async def signal(self, assignment, signal):
         await self.ping()
         self.before_signal()
-        if (made := self.made[_key(duty)]).seen.state != "running":
+        if (made := self.made[_key(assignment)]).seen.state != "running":
             return
         self.signals.append(signal)
         made.seen = made.seen._replace(was_signalled=True)
@@ -132,13 +132,13 @@ class MemoryEngine:
             made.output += b"bye\n" * made.obeys
             made.end(made.code_when_told if made.obeys else 137)
 
-    async def remove(self, duty):
+    async def remove(self, assignment):
         await self.ping()
-        self.made.pop(_key(duty), None)
+        self.made.pop(_key(assignment), None)
 
-    async def output(self, duty, *, follow):
+    async def output(self, assignment, *, follow):
         read = 0
-        while (made := self.made.get(_key(duty))) and not (follow and made.seen.state == "ended"):
+        while (made := self.made.get(_key(assignment))) and not (follow and made.seen.state == "ended"):
             await self.ping()
             if piece := made.output[read : read + MIB]:
                 read += len(piece)

@@ -40,7 +40,7 @@ def samples(each_s, fixed_s=0.0, operations=1e9):
 class World:
     def __init__(self):
         self.records = Records()
-        self.roster = Membership("scheduler", "me")
+        self.membership = Membership("scheduler", "me")
         self.beating = {}
         self.now_s = 0.0
         self._revisions = itertools.count(1)
@@ -87,12 +87,12 @@ class World:
         for _ in range(round(seconds / HEARTBEAT_PERIOD_S)):
             self.now_s += HEARTBEAT_PERIOD_S
             for heartbeat in (*self.beating.values(), Heartbeat(role="scheduler", name="me", host="h", pid=1)):
-                self.roster.hear(heartbeat, self.now_s)
+                self.membership.hear(heartbeat, self.now_s)
 
     def schedule(self, after_s=1.0, requests=()):
         """Lets time pass, applies the plan, and returns each stream's worker."""
         self.wait(after_s)
-        plan = plan_assignments(self.records, self.roster, requests, now=0.0)
+        plan = plan_assignments(self.records, self.membership, requests, now=0.0)
         for assignment in plan.write:
             self.put(assignment)
         for name in plan.delete:
@@ -100,4 +100,4 @@ class World:
         return {name: assignment.worker for name, assignment in self.records.of(Assignment).items()}
 
     def orders(self):
-        return {member.name: orders for member, orders in plan_orders(self.records, self.roster)}
+        return {member.name: orders for member, orders in plan_orders(self.records, self.membership)}

@@ -28,13 +28,13 @@ class PoolView(NamedTuple):
         pool = {kind: gpus.get(kind, 0) + self.worker_devices.get(kind, 0.0) for kind in (*gpus, *self.worker_devices)}
         return device_quotas(self.tenants, gpus, pool, self.worth)
 
-    def with_workers(self, records: Records, roster: Membership) -> "PoolView":
-        workers, loads = roster.alive("worker"), dict[str, float]()
-        for worker in Pool(records, roster).workers.values():
+    def with_workers(self, records: Records, membership: Membership) -> "PoolView":
+        workers, loads = membership.alive("worker"), dict[str, float]()
+        for worker in Pool(records, membership).workers.values():
             host = worker.member.heartbeat.host
             loads[host] = max(loads.get(host, 0.0), round(min(worker.busiest, 1.0), 2))
         working = (each for worker in workers for each in worker.heartbeat.devices if each.slots and not each.fault)
-        devices, worth = count_devices(working), dict(measure_worth(workers, records, roster).by_kind)
+        devices, worth = count_devices(working), dict(measure_worth(workers, records, membership).by_kind)
         is_noise = all(abs(part - self.worth.get(kind, 0.0)) < _WORTH_NOISE for kind, part in worth.items())
         return PoolView(
             self.tenants, devices, self.worth if is_noise and devices == self.worker_devices else worth, loads

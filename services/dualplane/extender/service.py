@@ -53,7 +53,7 @@ class Extender(Service[Tick]):
         self._evictions = Counter({("kept",): 0, ("broken",): 0})
 
     async def start(self) -> None:
-        self._roster = await self.keep_roster()
+        self._membership = await self.keep_membership()
         await self._store.refresh()
         self._watcher.start(self.spawn)
         # A heartbeat before this would say that the pods have no GPUs.
@@ -161,8 +161,8 @@ class Extender(Service[Tick]):
 
     def _survey(self) -> None:
         self._cluster = self._cluster._replace(tenants=tenant_specs(self._store.records))
-        if self._roster.is_current(now_s()):
-            self._cluster = self._cluster.with_workers(self._store.records, self._roster)
+        if self._membership.is_current(now_s()):
+            self._cluster = self._cluster.with_workers(self._store.records, self._membership)
             self._knows_workers = True
         self._room.note_cluster(self._cluster)
         products = sorted(self._room.scene().gpus().elements())

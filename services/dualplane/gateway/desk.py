@@ -60,7 +60,7 @@ class Desk:
         settings: Settings,
         control: ControlPlane,
         store: Store,
-        roster: Membership,
+        membership: Membership,
         data: DataPlanes,
         topology: Topology,
         spawn: Spawn,
@@ -71,27 +71,27 @@ class Desk:
         self.broker_users = BrokerUsers(store, topology, self.doorman, self.admin_token)
         self.passes = BrokerCredentials(self.broker_users, settings)
         self.files = ModelFiles(ModelFolder(settings.dir))
-        self.dry_runs = DryRuns(settings.name, control, store.records, roster)
+        self.dry_runs = DryRuns(settings.name, control, store.records, membership)
         self.outputs = Dispatch(store.records, data, topology, spawn, settings.dir, settings.tls_ca)
-        self.editor = StateWriter(store, roster, topology, data, self.files, self.dry_runs, self.outputs)
-        self.streams = Streams(self.editor, roster, data)
+        self.editor = StateWriter(store, membership, topology, data, self.files, self.dry_runs, self.outputs)
+        self.streams = Streams(self.editor, membership, data)
         self.subscriptions = Subscriptions(self.editor, store, self.broker_users)
         self.backlogs = Backlogs(store.records, topology)
         self.relay = HttpProducer(self.streams, data)
         self.questions = InferService(self.editor, self.streams, data, spawn)
-        self.drains = Drains(self.editor, store, roster)
+        self.drains = Drains(self.editor, store, membership)
         self.tokens = TokenService(self.editor, store, topology, self.doorman, self.broker_users, self.admin_token)
-        self.jobs = JobService(self.editor, store, roster, JobFiles(settings.dir))
+        self.jobs = JobService(self.editor, store, membership, JobFiles(settings.dir))
         self.video_jobs = VideoJobs(self.editor, store, self.jobs.files, data, spawn)
         self.tickets = RpcClient(settings.name, control)
-        self.checkups = Checkups(self.tickets, roster, topology, control)
+        self.checkups = Checkups(self.tickets, membership, topology, control)
         self.cameras = Cameras(self.editor, self.streams)
         self.previews = Previews(store.records, control, data, topology, spawn)
         self.replies: Counter[int] = Counter()
-        self.disks = DiskChecks(settings, roster, topology)
-        self.health = HealthMonitor(store, roster, data, topology, self._observe)
+        self.disks = DiskChecks(settings, membership, topology)
+        self.health = HealthMonitor(store, membership, data, topology, self._observe)
         self._store = store
-        self._roster = roster
+        self._membership = membership
 
     def status(self, caller: Caller) -> Status:
         return self.health.status() if caller.tenant is None else self.health.tenant_status(caller.tenant)
@@ -112,12 +112,12 @@ class Desk:
     async def explain(self, stream: str, caller: Caller) -> Explanation:
         self.streams.find(stream)
         told = None
-        if worker := holder_of(stream, self._store.records, self._roster):
+        if worker := holder_of(stream, self._store.records, self._membership):
             with contextlib.suppress(TimeoutError):
                 subject = questions(worker.name)
                 told = await self.tickets.ask(Inquired, subject, Inquire, _INQUIRY_TIMEOUT_S, stream=stream)
         record, status = self.streams.find(stream), self.status(caller)
-        return explain(record, status, self._store.records, self._roster, told, with_machines=caller.runs_cluster)
+        return explain(record, status, self._store.records, self._membership, told, with_machines=caller.runs_cluster)
 
     def profiles(self) -> Profiles:
         return list_profiles(self._store.records)

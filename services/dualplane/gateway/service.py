@@ -57,9 +57,9 @@ class Gateway(Service[Tick]):
         self._desk: Desk | None = None
 
     async def start(self) -> None:
-        roster = await self.keep_roster()
+        membership = await self.keep_membership()
         await self._store.refresh()
-        desk = Desk(self._settings, self.control, self._store, roster, self._data, self._topology, self.spawn)
+        desk = Desk(self._settings, self.control, self._store, membership, self._data, self._topology, self.spawn)
         await self.listen(STORE_CHANGES, lambda _: self.tell_once(Tick()), StoreChanged)
         await self.listen(inbox(self.role, self.name), desk.receive, Examined, Inquired, Measured)
         await super().start()
@@ -68,7 +68,7 @@ class Gateway(Service[Tick]):
         with contextlib.suppress(Unavailable):  # The upkeep tries again, and reports it.
             await desk.broker_users.reconcile()
         # Or the first callers would be told that there are no workers.
-        await wait_until(lambda: roster.listened_s >= _FIRST_HEARTBEATS_S, timeout_s=2.0)
+        await wait_until(lambda: membership.listened_s >= _FIRST_HEARTBEATS_S, timeout_s=2.0)
         self._desk = desk
         self.spawn(self._keep_scrubbed(desk))
         await wait_until(lambda: is_scrubbed(self._store), timeout_s=_SCRUB_WAIT_S)

@@ -30,13 +30,13 @@ class CameraPlayer(Player):
 
     def __init__(
         self,
-        duty: StreamAssignment,
+        assignment: StreamAssignment,
         planes: DataPlanes,
         readers: Readers,
         spools: Spools,
         on_change: Callable[[], None],
     ) -> None:
-        super().__init__(duty, planes)
+        super().__init__(assignment, planes)
         self._readers = readers
         self._spools = spools
         self._on_change = on_change
@@ -47,16 +47,16 @@ class CameraPlayer(Player):
     def skipped(self) -> int:
         return self._camera.backlog.skipped if self._camera else 0
 
-    def follow(self, duty: StreamAssignment) -> bool:
-        if (follows := super().follow(duty)) and self._camera:
-            self._camera.configure(duty.spec, duty.spec.declared_fps)
+    def follow(self, assignment: StreamAssignment) -> bool:
+        if (follows := super().follow(assignment)) and self._camera:
+            self._camera.configure(assignment.spec, assignment.spec.declared_fps)
         return follows
 
     def report(self) -> StreamReport:
         if (camera := self._camera) is None:
             return super().report()
         cores = self._meter.cores(camera.cpu_s, now_s(), reading=camera.state in ("online", "frozen"))
-        spool = self._spools.report(self.duty.stream) if self.duty.spec.delivery == "lossless" else None
+        spool = self._spools.report(self.assignment.stream) if self.assignment.spec.delivery == "lossless" else None
         about = {"camera": camera.state, "reason": self._reason or camera.reason, "decode_cores": cores, "spool": spool}
         return super().report().model_copy(update=about)
 
@@ -65,10 +65,10 @@ class CameraPlayer(Player):
         with contextlib.suppress(Unavailable):
             await producer.take_lease()
         producer.resume(SendPosition(run=new_run_id()))
-        stream = self.duty.stream
-        async with self._spools.opened(stream, producer.run, self.duty.spec.delivery) as outbox:
+        stream = self.assignment.stream
+        async with self._spools.opened(stream, producer.run, self.assignment.spec.delivery) as outbox:
             self._state, self._reason = "running", None
-            spec = self.duty.spec
+            spec = self.assignment.spec
             camera = Camera(self._readers, spec, spec.declared_fps, outbox.backlog, self._changed)
             self._camera, self._meter = camera, CoreMeter()
             saving = outbox.keep_saving(lambda: self._spools.room_bytes(stream))
@@ -84,7 +84,7 @@ class CameraPlayer(Player):
                 self._camera = None
 
     async def _send_all(self, camera: Camera, outbox: UnsentFrames, producer: Producer) -> None:
-        stream, skipped = self.duty.stream, 0
+        stream, skipped = self.assignment.stream, 0
         await self._spools.earlier_runs_sent(stream)
         await self._outlast(lambda: self._announce(producer.run))
         while True:
@@ -96,7 +96,7 @@ class CameraPlayer(Player):
 
     def _changed(self) -> None:
         if (camera := self._camera) is not None:
-            stream, level = self.duty.stream, logging.WARNING if camera.reason else logging.INFO
+            stream, level = self.assignment.stream, logging.WARNING if camera.reason else logging.INFO
             because = f": {camera.reason}" if camera.reason else ""
             log.log(level, "the camera of %s is %s%s", stream, camera.state, because, extra={"stream": stream})
         self._on_change()

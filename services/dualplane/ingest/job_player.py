@@ -13,8 +13,8 @@ from dualplane.schemas.wire.frames import Origin, SendPosition
 
 
 class JobPlayer(Player):
-    def __init__(self, duty: StreamAssignment, planes: DataPlanes, server: FileServer, job: str) -> None:
-        super().__init__(duty, planes)
+    def __init__(self, assignment: StreamAssignment, planes: DataPlanes, server: FileServer, job: str) -> None:
+        super().__init__(assignment, planes)
         self._server = server
         self._job = job
 
@@ -35,5 +35,5 @@ class JobPlayer(Player):
 
     def _resume(self, producer: Producer, frame: int) -> None:
         """A frame that is sent again is a repeat. A new source is a new run, since it asks for lost results again."""
-        producer.resume(SendPosition(run=run_id(self.duty.stream, self.duty.spec.source), next_seq=frame))
+        producer.resume(SendPosition(run=run_id(self.assignment.stream, self.assignment.spec.source), next_seq=frame))
         producer.begin_leg()

@@ -18,21 +18,25 @@ _RETRY_S = 1.0
 class KeylessPlayer(Player):
     """Reports why, until the key's file appears or is put back."""
 
-    def __init__(self, duty: StreamAssignment, planes: DataPlanes, keys: Keys, on_key: Callable[[], None]) -> None:
-        super().__init__(duty, planes)
+    def __init__(
+        self, assignment: StreamAssignment, planes: DataPlanes, keys: Keys, on_key: Callable[[], None]
+    ) -> None:
+        super().__init__(assignment, planes)
         self._keys = keys
         self._on_key = on_key
 
-    def follow(self, duty: StreamAssignment) -> bool:
+    def follow(self, assignment: StreamAssignment) -> bool:
         return False
 
     async def run(self) -> None:
         while True:
             try:
-                unseal(self.duty, self._keys)
+                unseal(self.assignment, self._keys)
             except CannotOpen as error:
                 if str(error) != self._reason:
-                    log.error("%s cannot be read: %s", self.duty.stream, error, extra={"stream": self.duty.stream})
+                    log.error(
+                        "%s cannot be read: %s", self.assignment.stream, error, extra={"stream": self.assignment.stream}
+                    )
                 self._state, self._reason = "failed", str(error)
                 await asyncio.sleep(_RETRY_S)
             else:

@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class Player:
-    def __init__(self, duty: StreamAssignment, planes: DataPlanes) -> None:
-        self.duty = duty
+    def __init__(self, assignment: StreamAssignment, planes: DataPlanes) -> None:
+        self.assignment = assignment
         self._planes = planes
         self._state: StreamState = "starting"
         self._reason: str | None = None
@@ -31,20 +31,23 @@ class Player:
         """Frames that a slow broker cost."""
         return 0
 
-    def follow(self, duty: StreamAssignment) -> bool:
+    def follow(self, assignment: StreamAssignment) -> bool:
         """Takes an edit as it plays. False if that takes a new player."""
-        if (duty.spec.source, duty.spec.delivery) != (self.duty.spec.source, self.duty.spec.delivery):
+        if (assignment.spec.source, assignment.spec.delivery) != (
+            self.assignment.spec.source,
+            self.assignment.spec.delivery,
+        ):
             return False
-        self.duty = duty
+        self.assignment = assignment
         return True
 
     def report(self) -> StreamReport:
-        stream, epoch = self.duty.stream, self.duty.epoch
+        stream, epoch = self.assignment.stream, self.assignment.epoch
         return StreamReport(stream=stream, epoch=epoch, state=self._state, reason=self._reason, held=self._sending)
 
     async def run(self) -> None:
-        stream = self.duty.stream
-        queue = frame_queue(stream, self.duty.spec.delivery)
+        stream = self.assignment.stream
+        queue = frame_queue(stream, self.assignment.spec.delivery)
         for pause_s in backoff(0.2, most_s=5.0):
             producer = Producer(stream, queue, self._planes, DirectRegistrar(stream, queue, self._planes))
             try:
@@ -64,8 +67,8 @@ class Player:
 
     async def _announce(self, run: str) -> None:
         """Tells subscribers that a run opens."""
-        queue = frame_queue(self.duty.stream, self.duty.spec.delivery)
-        await DirectRegistrar(self.duty.stream, queue, self._planes, lambda: run).open_run()
+        queue = frame_queue(self.assignment.stream, self.assignment.spec.delivery)
+        await DirectRegistrar(self.assignment.stream, queue, self._planes, lambda: run).open_run()
 
     async def _send(
         self,

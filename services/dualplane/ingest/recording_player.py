@@ -29,14 +29,14 @@ _LAST_SAVE_S = 3.0
 class RecordingPlayer(Player):
     def __init__(
         self,
-        duty: StreamAssignment,
+        assignment: StreamAssignment,
         planes: DataPlanes,
         control: ControlPlane,
         store: Store,
         recordings: Callable[[str], Recording],
         service: str,
     ) -> None:
-        super().__init__(duty, planes)
+        super().__init__(assignment, planes)
         self._control = control
         self._store = store
         self._recordings = recordings
@@ -46,13 +46,13 @@ class RecordingPlayer(Player):
         self._bookmark: BookmarkRecord | None = None
         """As of the last frame that the broker confirmed."""
 
-    def follow(self, duty: StreamAssignment) -> bool:
+    def follow(self, assignment: StreamAssignment) -> bool:
         """One that has finished may have been told to loop."""
-        return self._state != "finished" and super().follow(duty)
+        return self._state != "finished" and super().follow(assignment)
 
     def report(self) -> StreamReport:
         # Footage that is not paced takes what is free, and so reserves nothing.
-        paced = self._state == "running" and self.duty.spec.declared_fps is not None
+        paced = self._state == "running" and self.assignment.spec.declared_fps is not None
         cpu_s = self._recording.cpu_s if self._recording else 0.0
         cores = None if self._state == "finished" else self._meter.cores(cpu_s, now_s(), reading=paced)
         reason = self._reason or (self._bookmark.playhead.fault if self._bookmark else None)
@@ -65,8 +65,8 @@ class RecordingPlayer(Player):
                 return await self._play_from_bookmark(producer)
 
     async def _play_from_bookmark(self, producer: Producer) -> None:
-        stream, source = self.duty.stream, self.duty.spec.source or ""
-        if (stored := await self._stored()) and is_finished(stored, self.duty.spec):
+        stream, source = self.assignment.stream, self.assignment.spec.source or ""
+        if (stored := await self._stored()) and is_finished(stored, self.assignment.spec):
             self._bookmark = stored
             return
         recording = self._recording = self._recordings(source)
@@ -74,7 +74,7 @@ class RecordingPlayer(Player):
         try:
             fingerprint = await recording.call(recording.fingerprint)
             writer = f"{self._service}@{wall_s()}"
-            bookmark = take_over(await self._stored(), stream, self.duty.spec, fingerprint, writer, wall_s())
+            bookmark = take_over(await self._stored(), stream, self.assignment.spec, fingerprint, writer, wall_s())
             await self._store.put(claimed := while_playing(bookmark, wall_s()))
             reader = RecordingReader(recording.frames, bookmark.playhead)
             await self._send_all(producer, bookmark, BookmarkWriter(self._store, claimed), recording, reader)
@@ -85,9 +85,9 @@ class RecordingPlayer(Player):
 
     async def _stored(self) -> BookmarkRecord | None:
         await self._store.refresh()
-        records, stream = self._store.records, self.duty.stream
+        records, stream = self._store.records, self.assignment.stream
         record = records.of(StreamRecord).get(stream)
-        if records.was_deleted(StreamRecord, stream) or (record and record.spec.source != self.duty.spec.source):
+        if records.was_deleted(StreamRecord, stream) or (record and record.spec.source != self.assignment.spec.source):
             raise Refused(f"the ingest service has not been told that {stream} has changed; check the scheduler")
         return records.of(BookmarkRecord).get(stream)
 
@@ -102,10 +102,10 @@ class RecordingPlayer(Player):
         self._bookmark, pace = bookmark, None
         producer.resume(bookmark.position)
         try:
-            while not is_finished(bookmark, self.duty.spec):
+            while not is_finished(bookmark, self.assignment.spec):
                 self._bookmark = bookmark = await self._with_new_sampling(bookmark, writer)
                 await writer.keep_up(bookmark)
-                sample = await recording.call(functools.partial(reader.read, self.duty.spec, bookmark.sampling))
+                sample = await recording.call(functools.partial(reader.read, self.assignment.spec, bookmark.sampling))
                 if not producer.sent:  # Only now, so that a source that cannot be read opens no run.
                     await self._announce(producer.run)
                 elif producer.sent == bookmark.horizon:
@@ -116,7 +116,9 @@ class RecordingPlayer(Player):
                     pace = pace or Pace(now_s() - elapsed_s)
                     due_s = pace.due_s(elapsed_s, fps, now_s())
                     await asyncio.sleep(due_s - now_s())
-                    if self.duty.spec.delivery == "live":  # A lossless one keeps the footage's time, whatever stalls.
+                    if (
+                        self.assignment.spec.delivery == "live"
+                    ):  # A lossless one keeps the footage's time, whatever stalls.
                         started_at = wall_s() + due_s - now_s() - elapsed_s
                 shot = sample.shot
                 await self._send(producer, shot.image, sample.origin, shot.meta, started_at + elapsed_s)
@@ -130,7 +132,7 @@ class RecordingPlayer(Player):
             raise
 
     async def _with_new_sampling(self, bookmark: BookmarkRecord, writer: BookmarkWriter) -> BookmarkRecord:
-        wanted = sampling_of(self.duty.spec)
+        wanted = sampling_of(self.assignment.spec)
         is_free = bookmark.position.next_seq >= bookmark.horizon and self._control.connected
         if wanted == bookmark.sampling or not is_free:
             return bookmark

@@ -54,7 +54,7 @@ class Ingest(Service[AssignmentUpdate]):
         self._keys = keys or Keys({})
         self._store = Store(control)
         self._spools = Spools(spool, data, self._store, self.spawn) if spool else None
-        self._duties = HeldAssignments()
+        self._assignments = HeldAssignments()
         self._players: dict[str, tuple[Player, asyncio.Task[None]]] = {}
         self._stopping: dict[asyncio.Task[None], str] = {}
         """Players that are saving where they were, each with its stream."""
@@ -76,45 +76,47 @@ class Ingest(Service[AssignmentUpdate]):
     async def handle(self, message: AssignmentUpdate) -> None:
         if self.leaving:
             return
-        for stream in self._duties.obey(message):
+        for stream in self._assignments.obey(message):
             self._take_up(stream)
         self.heartbeat_now()
 
     def _take_up(self, stream: str) -> None:
-        """Gives the stream's present duty to its player, or to a new one."""
+        """Gives the stream's present assignment to its player, or to a new one."""
         if self.leaving:
             return
-        duty, has_key = self._duties.held.get(stream), True
-        if duty is not None and is_camera(duty.spec.source or ""):
+        assignment, has_key = self._assignments.held.get(stream), True
+        if assignment is not None and is_camera(assignment.spec.source or ""):
             try:
-                duty = unseal(duty, self._keys)
+                assignment = unseal(assignment, self._keys)
             except CannotOpen:
                 has_key = False
         if stream in self._players:
             player, playing = self._players[stream]
-            if duty is not None and has_key and player.follow(duty):
+            if assignment is not None and has_key and player.follow(assignment):
                 return
             playing.cancel()
             self._stopping[playing] = stream
             playing.add_done_callback(self._stopping.pop)
             del self._players[stream]
-        if duty is not None and duty.spec.source is not None:
+        if assignment is not None and assignment.spec.source is not None:
             on_key = functools.partial(self._take_up, stream)
-            player = self._player_for(duty) if has_key else KeylessPlayer(duty, self._data, self._keys, on_key)
+            player = (
+                self._player_for(assignment) if has_key else KeylessPlayer(assignment, self._data, self._keys, on_key)
+            )
             self._players[stream] = (player, self.spawn(self._play(player)))
 
     async def _play(self, player: Player) -> None:
-        if earlier := [task for task, stream in self._stopping.items() if stream == player.duty.stream]:
+        if earlier := [task for task, stream in self._stopping.items() if stream == player.assignment.stream]:
             await asyncio.wait(earlier, timeout=_WIND_DOWN_S)
         await player.run()
 
-    def _player_for(self, duty: StreamAssignment) -> Player:
-        if job := job_of(duty.stream):
-            return JobPlayer(duty, self._data, self._files, job)
-        if is_camera(duty.spec.source or ""):
+    def _player_for(self, assignment: StreamAssignment) -> Player:
+        if job := job_of(assignment.stream):
+            return JobPlayer(assignment, self._data, self._files, job)
+        if is_camera(assignment.spec.source or ""):
             assert self._spools
-            return CameraPlayer(duty, self._data, self._readers, self._spools, self.heartbeat_now)
-        return RecordingPlayer(duty, self._data, self.control, self._store, self._recordings, self.name)
+            return CameraPlayer(assignment, self._data, self._readers, self._spools, self.heartbeat_now)
+        return RecordingPlayer(assignment, self._data, self.control, self._store, self._recordings, self.name)
 
     async def wind_down(self) -> None:
         tasks = [playing for _, playing in self._players.values()]

@@ -42,7 +42,7 @@ class Migrator(StoreService[Tick]):
         self._endings = Counter({("done",): 0, ("undone",): 0})
 
     async def start(self) -> None:
-        self._roster = await self.keep_roster()
+        self._membership = await self.keep_membership()
         await self.listen(STORE_CHANGES, lambda _: self.tell_once(_Changed()), StoreChanged)
         self.every(_TICK_S, Tick())
         self.every(_HURRY_S, _Hurry())
@@ -57,7 +57,7 @@ class Migrator(StoreService[Tick]):
             self._outage = str(error)
             return
         self._outage = None
-        if not self._roster.is_current(now_s()):
+        if not self._membership.is_current(now_s()):
             return
         self._adopt_reserved()
         if not isinstance(message, _Changed) or self._is_busy():
@@ -70,7 +70,7 @@ class Migrator(StoreService[Tick]):
         yield counter("moves", "Planned moves by how they ended.", self._endings, "outcome")
 
     def _is_busy(self) -> bool:
-        emptying = (each for each in self._roster.alive("worker") if is_draining(each, self._store.records))
+        emptying = (each for each in self._membership.alive("worker") if is_draining(each, self._store.records))
         return bool(self._handovers) or any(worker.streams for worker in emptying)
 
     def _adopt_reserved(self) -> None:
@@ -80,7 +80,7 @@ class Migrator(StoreService[Tick]):
                 self._begin(stream, assignment.move)
 
     def _propose(self) -> None:
-        for advice in self._rebalancer.advise(self._store.records, self._roster, self._handovers, now_s()):
+        for advice in self._rebalancer.advise(self._store.records, self._membership, self._handovers, now_s()):
             self._begin(
                 advice.stream, Move(source=advice.source, target=advice.target, reason=advice.reason, at=wall_s())
             )
@@ -90,7 +90,7 @@ class Migrator(StoreService[Tick]):
 
     async def _drive(self, handover: Handover) -> None:
         stream, move = handover.stream, handover.move
-        handover, command = advance(handover, observe(handover, self._store.records, self._roster), now_s())
+        handover, command = advance(handover, observe(handover, self._store.records, self._membership), now_s())
         self._handovers[stream] = handover
         if command is not None:
             await self.send(releases(move.source) if isinstance(command, Release) else SCHEDULERS, command)

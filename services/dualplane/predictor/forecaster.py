@@ -41,12 +41,12 @@ class Forecaster:
         self._winners = Counter({(name,): 0 for name in ("new", "old", "simple", "none")})
         self._said_why_simple = False
 
-    async def work(self, roster: Membership) -> None:
+    async def work(self, membership: Membership) -> None:
         records = self._store.records
         if self._file:
             await self._file.refresh()
             self._train_if_due(self._file)
-        if lacking := lacking_forecasts(records, roster)[:_MOST_AT_ONCE]:
+        if lacking := lacking_forecasts(records, membership)[:_MOST_AT_ONCE]:
             await self._forecast(lacking)
             await self._store.announce()
         # Those that were written just as their job ended.

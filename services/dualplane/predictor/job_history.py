@@ -46,9 +46,9 @@ def facts_of(job: JobRecord, attempt: Attempt | None = None, duration_s: float |
     )
 
 
-def lacking_forecasts(records: Records, roster: Membership) -> list[tuple[JobRecord, list[str]]]:
+def lacking_forecasts(records: Records, membership: Membership) -> list[tuple[JobRecord, list[str]]]:
     """The oldest first, each with the devices to predict for. A new kind of GPU calls for a new forecast."""
-    gpus = {gpu.name for runner in roster.alive("runner") for gpu in runner.heartbeat.devices if gpu.id != _CPU}
+    gpus = {gpu.name for runner in membership.alive("runner") for gpu in runner.heartbeat.devices if gpu.id != _CPU}
     lacking = []
     for job in _live(records):
         assert isinstance(job.work, ContainerWork)

@@ -44,7 +44,7 @@ class Predictor(StoreService[MailboxMessage]):
         self._endings = Counter({("done",): 0, ("failed",): 0})
 
     async def start(self) -> None:
-        self._roster = await self.keep_roster()
+        self._membership = await self.keep_membership()
         await self.listen(inbox(self.role, self.name), self.tell, Measured)
         self.every(_TICK_S, Tick())
         await super().start()
@@ -55,8 +55,8 @@ class Predictor(StoreService[MailboxMessage]):
             self._outage = None
             if isinstance(message, Measured):
                 await self._take(message)
-            elif self._roster.is_current(now_s()) and self._is_first():
-                await self._forecaster.work(self._roster)
+            elif self._membership.is_current(now_s()) and self._is_first():
+                await self._forecaster.work(self._membership)
                 await self._ask()
                 await self._keep_profiles()
         except Conflict as error:
@@ -74,13 +74,13 @@ class Predictor(StoreService[MailboxMessage]):
         yield from self._forecaster.metrics()
 
     def _is_first(self) -> bool:
-        able = (member.name for member in self._roster.alive(self.role) if not member.heartbeat.store_outage)
+        able = (member.name for member in self._membership.alive(self.role) if not member.heartbeat.store_outage)
         return next(able, None) == self.name
 
     async def _ask(self) -> None:
-        if failure := self._survey.why_hopeless(self._roster, now_s()):
+        if failure := self._survey.why_hopeless(self._membership, now_s()):
             self._close(failure)
-        if errand := self._survey.to_ask(self._store.records, self._roster, now_s()):
+        if errand := self._survey.to_ask(self._store.records, self._membership, now_s()):
             request = Measure(model=errand.model, device=errand.device, asker=self.name)
             await self.send(questions(errand.worker), request)
 
@@ -105,9 +105,9 @@ class Predictor(StoreService[MailboxMessage]):
 
     async def _keep_profiles(self) -> None:
         records = self._store.records
-        if estimate := next_estimate(records, self._roster, wall_s()):
+        if estimate := next_estimate(records, self._membership, wall_s()):
             await self._store.put(estimate)
-        for profile in list(amended_profiles(records, self._roster, wall_s())):
+        for profile in list(amended_profiles(records, self._membership, wall_s())):
             await self._store.put(profile)
-        for name in list(stale_profiles(records, self._roster, wall_s())):
+        for name in list(stale_profiles(records, self._membership, wall_s())):
             await self._store.delete(ProfileRecord, name)

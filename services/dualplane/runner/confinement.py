@@ -10,7 +10,7 @@ from dualplane.schemas.control.jobs import JobAssignment
 from dualplane.schemas.errors import Refused
 
 RUNNER_LABEL = "dualplane.runner"
-DUTY_LABEL = "dualplane.duty.v1"
+ASSIGNMENT_LABEL = "dualplane.duty.v1"
 NETWORK = "dualplane-jobs"
 VOLUME_PATH = PurePosixPath("/tenant")
 
@@ -21,39 +21,44 @@ _LEAST_CPU_SHARES = 2
 _FIRST_TO_BE_KILLED = 1000
 
 
-def container_name(runner: str, duty: JobAssignment) -> str:
+def container_name(runner: str, assignment: JobAssignment) -> str:
     """Docker refuses a second container of a name, whoever asks."""
-    return f"dualplane-job-{duty.job}-{duty.attempt.number}-{runner}"
+    return f"dualplane-job-{assignment.job}-{assignment.attempt.number}-{runner}"
 
 
-def guard_name(runner: str, duty: JobAssignment) -> str:
-    return f"dualplane-guard-{duty.job}-{duty.attempt.number}-{runner}"
+def guard_name(runner: str, assignment: JobAssignment) -> str:
+    return f"dualplane-guard-{assignment.job}-{assignment.attempt.number}-{runner}"
 
 
-def signal_mark_name(runner: str, duty: JobAssignment) -> str:
+def signal_mark_name(runner: str, assignment: JobAssignment) -> str:
     """Of an empty volume. Docker keeps no record of a signal, and a container's labels cannot change."""
-    return f"dualplane-signalled-{duty.job}-{duty.attempt.number}-{runner}"
+    return f"dualplane-signalled-{assignment.job}-{assignment.attempt.number}-{runner}"
 
 
-def labels(runner: str, duty: JobAssignment) -> dict[str, str]:
+def labels(runner: str, assignment: JobAssignment) -> dict[str, str]:
     return {
         RUNNER_LABEL: runner,
-        DUTY_LABEL: duty.model_dump_json(exclude={"work": {"command", "env"}, "sealed": True}),
+        ASSIGNMENT_LABEL: assignment.model_dump_json(exclude={"work": {"command", "env"}, "sealed": True}),
     }
 
 
 def container_config(
-    runner: str, duty: JobAssignment, gpu_uuids: Mapping[str, str], image_volumes: Iterable[str], *, networked: bool
+    runner: str,
+    assignment: JobAssignment,
+    gpu_uuids: Mapping[str, str],
+    image_volumes: Iterable[str],
+    *,
+    networked: bool,
 ) -> dict[str, Any]:
-    work = duty.work
-    if missing := [gpu for gpu in duty.attempt.gpus if gpu not in gpu_uuids]:
+    work = assignment.work
+    if missing := [gpu for gpu in assignment.attempt.gpus if gpu not in gpu_uuids]:
         raise Refused(f"the runner {runner} no longer has {missing[0]}; submit the job again")
-    gpus = [gpu_uuids[gpu] for gpu in duty.attempt.gpus]
+    gpus = [gpu_uuids[gpu] for gpu in assignment.attempt.gpus]
     variables = {
         "HOME": "/tmp",
         **work.env,
-        "DUALPLANE_JOB": duty.job,
-        "DUALPLANE_ATTEMPT": str(duty.attempt.number),
+        "DUALPLANE_JOB": assignment.job,
+        "DUALPLANE_ATTEMPT": str(assignment.attempt.number),
         "DUALPLANE_DATA": str(_DATA_PATH),
         # CUDA's images say `all`, which an engine whose default runtime is NVIDIA's would obey.
         "NVIDIA_VISIBLE_DEVICES": ",".join(gpus) or "void",
@@ -66,12 +71,12 @@ def container_config(
         "Cmd": list(work.command) or None,
         "Env": [f"{name}={value}" for name, value in variables.items()],
         "User": f"{_NOBODY}:{_NOBODY}",
-        "Labels": labels(runner, duty),
+        "Labels": labels(runner, assignment),
         # When Docker itself stops, a program that saves its work and exits with 0 would seem to have succeeded.
         "StopSignal": "SIGKILL",
         "Healthcheck": {"Test": ["NONE"]},
         "HostConfig": {
-            "PidMode": f"container:{guard_name(runner, duty)}",
+            "PidMode": f"container:{guard_name(runner, assignment)}",
             "CapDrop": ["ALL"],
             "SecurityOpt": ["no-new-privileges:true"],
             "ReadonlyRootfs": True,
@@ -87,7 +92,7 @@ def container_config(
             "Ulimits": [{"Name": "core", "Soft": 0, "Hard": 0}],
             "DeviceRequests": [{"Driver": "nvidia", "DeviceIDs": gpus, "Capabilities": [["gpu"]]}] if gpus else [],
             "Tmpfs": {str(path): f"exec,mode=1777,size={work.memory}" for path in sorted(scratch)},
-            "Mounts": [_tenant_volume(duty.tenant)],
+            "Mounts": [_tenant_volume(assignment.tenant)],
             # The driver `local` is smaller, but loses the end of a line that is over 16 kB.
             "LogConfig": {"Type": "json-file", "Config": {"max-size": "128m", "max-file": "2"}},
         },

@@ -57,27 +57,27 @@ class DockerEngine:
     async def ping(self) -> None:
         await call(self._api.ping, _PING_TIMEOUT_S)
 
-    async def duties(self) -> list[JobAssignment]:
+    async def assignments(self) -> list[JobAssignment]:
         ours, found = {"label": f"{confinement.RUNNER_LABEL}={self._runner}"}, {}
         for each in await call(lambda: self._api.containers(all=True, filters=ours)):
             try:
-                duty = JobAssignment.model_validate_json(each["Labels"].get(confinement.DUTY_LABEL, ""))
+                assignment = JobAssignment.model_validate_json(each["Labels"].get(confinement.ASSIGNMENT_LABEL, ""))
             except ValidationError:
                 log.error("the container %.12s has an unreadable label, and is left alone", each["Id"])
             else:
-                found[self._name(duty)] = duty
-        for name, duty in list(found.items()):
+                found[self._name(assignment)] = assignment
+        for name, assignment in list(found.items()):
             if await self._state(name) is None:  # Only its guard is there: a runner died while it made or removed them.
-                await self.remove(found.pop(self._name(duty)))
+                await self.remove(found.pop(self._name(assignment)))
         return list(found.values())
 
-    async def inspect(self, duty: JobAssignment) -> Container | None:
-        if (state := await self._state(self._name(duty))) is None:
+    async def inspect(self, assignment: JobAssignment) -> Container | None:
+        if (state := await self._state(self._name(assignment))) is None:
             return None
         if (seen := _container(state)).state == "running":
             return seen
-        seen = seen._replace(was_signalled=await self._is_marked(duty))
-        if (its_guard := await self._state(self._guard(duty))) is None:
+        seen = seen._replace(was_signalled=await self._is_marked(assignment))
+        if (its_guard := await self._state(self._guard(assignment))) is None:
             return seen._replace(guard="killed")
         if (guarding := _container(its_guard)).state != "ended":
             return seen
@@ -94,20 +94,20 @@ class DockerEngine:
             except TimeoutError:
                 raise Rejection(None, f"it took over {_PULL_LIMIT_S / 3600:g} hours") from None
 
-    async def create(self, duty: JobAssignment) -> None:
+    async def create(self, assignment: JobAssignment) -> None:
         with _refusing("cannot make its container", "check its image, command and limits"):
-            image = await call(lambda: self._api.inspect_image(duty.work.image))
+            image = await call(lambda: self._api.inspect_image(assignment.work.image))
             volumes = (image.get("Config") or {}).get("Volumes") or ()
             config = confinement.container_config(
-                self._runner, duty, self._gpu_uuids, volumes, networked=self._networked
+                self._runner, assignment, self._gpu_uuids, volumes, networked=self._networked
             )
             if self._networked:
                 await self._make_network()
-            await self._make_guard(duty)
-            await self._make(self._name(duty), config)
+            await self._make_guard(assignment)
+            await self._make(self._name(assignment), config)
 
-    async def renew(self, duty: JobAssignment, deadlines: Callable[[], Deadlines]) -> None:
-        name = self._guard(duty)
+    async def renew(self, assignment: JobAssignment, deadlines: Callable[[], Deadlines]) -> None:
+        name = self._guard(assignment)
         if (state := await self._state(name)) is None or _container(state).state == "ended":
             return
         if not state["Running"]:
@@ -118,43 +118,47 @@ class DockerEngine:
         archive = guard.deadlines_archive(uptime_s, deadlines())
         await call(lambda: self._api.put_archive(name, "/", archive))
 
-    async def start(self, duty: JobAssignment) -> None:
-        name, archive = self._name(duty), confinement.data_folder_archive()
-        fix = "check the NVIDIA Container Toolkit on its box" if duty.attempt.gpus else "check its image and command"
+    async def start(self, assignment: JobAssignment) -> None:
+        name, archive = self._name(assignment), confinement.data_folder_archive()
+        fix = (
+            "check the NVIDIA Container Toolkit on its box"
+            if assignment.attempt.gpus
+            else "check its image and command"
+        )
         with _refusing("cannot start its container", fix):
             await call(lambda: self._api.put_archive(name, str(confinement.VOLUME_PATH), archive))
             await call(lambda: self._api.start(name))
 
-    async def signal(self, duty: JobAssignment, signal: Literal["SIGTERM", "SIGKILL"]) -> None:
-        if signal == "SIGTERM" and await self._ignores_sigterm(duty):
+    async def signal(self, assignment: JobAssignment, signal: Literal["SIGTERM", "SIGKILL"]) -> None:
+        if signal == "SIGTERM" and await self._ignores_sigterm(assignment):
             return  # So if it exits in time, it has finished.
-        was_marked, mark = await self._is_marked(duty), confinement.signal_mark_name(self._runner, duty)
+        was_marked, mark = await self._is_marked(assignment), confinement.signal_mark_name(self._runner, assignment)
         # First, or a runner that died in between would take the exit for the job's own.
         await call(lambda: self._api.create_volume(mark, labels={confinement.RUNNER_LABEL: self._runner}))
         with _ignoring(HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
-            await call(lambda: self._api.kill(self._name(duty), signal))
+            await call(lambda: self._api.kill(self._name(assignment), signal))
             return
         if not was_marked:
-            await self._unmark(duty)  # It had ended already.
+            await self._unmark(assignment)  # It had ended already.
 
-    async def remove(self, duty: JobAssignment) -> None:
-        """The guard goes last, so that `duties` finds what a crash leaves behind."""
-        await self._remove(self._name(duty))
-        await self._unmark(duty)
-        await self._remove(self._guard(duty))
+    async def remove(self, assignment: JobAssignment) -> None:
+        """The guard goes last, so that `assignments` finds what a crash leaves behind."""
+        await self._remove(self._name(assignment))
+        await self._unmark(assignment)
+        await self._remove(self._guard(assignment))
 
-    async def output(self, duty: JobAssignment, *, follow: bool) -> AsyncGenerator[bytes, None]:
+    async def output(self, assignment: JobAssignment, *, follow: bool) -> AsyncGenerator[bytes, None]:
         with _ignoring(HTTPStatus.NOT_FOUND):
-            stream = await call(lambda: self._api.logs(self._name(duty), stream=True, follow=follow))
+            stream = await call(lambda: self._api.logs(self._name(assignment), stream=True, follow=follow))
             async with contextlib.aclosing(gathered(stream)) as pieces:
                 async for piece in pieces:
                     yield piece
 
-    def _name(self, duty: JobAssignment) -> str:
-        return confinement.container_name(self._runner, duty)
+    def _name(self, assignment: JobAssignment) -> str:
+        return confinement.container_name(self._runner, assignment)
 
-    def _guard(self, duty: JobAssignment) -> str:
-        return confinement.guard_name(self._runner, duty)
+    def _guard(self, assignment: JobAssignment) -> str:
+        return confinement.guard_name(self._runner, assignment)
 
     async def _state(self, name: str) -> Any:
         with _ignoring(HTTPStatus.NOT_FOUND):
@@ -172,13 +176,15 @@ class DockerEngine:
         with _ignoring(HTTPStatus.NOT_FOUND):
             await call(lambda: self._api.remove_container(name, v=True, force=True))
 
-    async def _make_guard(self, duty: JobAssignment) -> None:
+    async def _make_guard(self, assignment: JobAssignment) -> None:
         image = self._guard_image
         async with self._importing:
             if not await call(lambda: self._api.images(image.name, quiet=True)):
                 await call(lambda: self._api.import_image_from_data(image.archive, guard.REPOSITORY, image.tag))
-        if await self._state(self._guard(duty)) is None:
-            await self._make(self._guard(duty), guard.guard_config(image, confinement.labels(self._runner, duty)))
+        if await self._state(self._guard(assignment)) is None:
+            await self._make(
+                self._guard(assignment), guard.guard_config(image, confinement.labels(self._runner, assignment))
+            )
 
     async def _read_clock(self, name: str) -> int:
         for _ in range(_GUARD_POLLS):
@@ -187,23 +193,23 @@ class DockerEngine:
             await asyncio.sleep(_GUARD_POLL_S)
         raise Unavailable(f"the container {name} prints nothing; see Docker's log")
 
-    async def _ignores_sigterm(self, duty: JobAssignment) -> bool:
-        if state := await self._state(self._name(duty)):
+    async def _ignores_sigterm(self, assignment: JobAssignment) -> bool:
+        if state := await self._state(self._name(assignment)):
             with contextlib.suppress(Rejection):  # It has ended, or the box has no `ps`.
-                listed = await call(lambda: self._api.top(self._name(duty), "-o pid,ignored"))
+                listed = await call(lambda: self._api.top(self._name(assignment), "-o pid,ignored"))
                 masks = (int(row[1], 16) for row in listed["Processes"] or () if int(row[0]) == state["Pid"])
                 return any(mask >> (SIGTERM - 1) & 1 for mask in masks)
         return False
 
-    async def _is_marked(self, duty: JobAssignment) -> bool:
+    async def _is_marked(self, assignment: JobAssignment) -> bool:
         with _ignoring(HTTPStatus.NOT_FOUND):
-            await call(lambda: self._api.inspect_volume(confinement.signal_mark_name(self._runner, duty)))
+            await call(lambda: self._api.inspect_volume(confinement.signal_mark_name(self._runner, assignment)))
             return True
         return False
 
-    async def _unmark(self, duty: JobAssignment) -> None:
+    async def _unmark(self, assignment: JobAssignment) -> None:
         with _ignoring(HTTPStatus.NOT_FOUND):
-            await call(lambda: self._api.remove_volume(confinement.signal_mark_name(self._runner, duty)))
+            await call(lambda: self._api.remove_volume(confinement.signal_mark_name(self._runner, assignment)))
 
     async def _pull(self, image: str) -> None:
         def begin() -> Any:

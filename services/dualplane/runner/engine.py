@@ -34,26 +34,26 @@ class ContainerEngine(Protocol):
 
     async def ping(self) -> None: ...
 
-    async def duties(self) -> list[JobAssignment]:
+    async def assignments(self) -> list[JobAssignment]:
         """Of all this runner's containers, without their commands and variables."""
 
-    async def inspect(self, duty: JobAssignment) -> Container | None: ...
+    async def inspect(self, assignment: JobAssignment) -> Container | None: ...
 
     async def fetch(self, image: str) -> None:
         """Pulls it if it is missing."""
 
-    async def create(self, duty: JobAssignment) -> None: ...
+    async def create(self, assignment: JobAssignment) -> None: ...
 
-    async def renew(self, duty: JobAssignment, deadlines: Callable[[], Deadlines]) -> None:
+    async def renew(self, assignment: JobAssignment, deadlines: Callable[[], Deadlines]) -> None:
         """They hold whatever becomes of the runner or the engine. Call it before `start`."""
 
-    async def start(self, duty: JobAssignment) -> None:
+    async def start(self, assignment: JobAssignment) -> None:
         """It would also start one that has ended, so inspect it first."""
 
-    async def signal(self, duty: JobAssignment, signal: Literal["SIGTERM", "SIGKILL"]) -> None:
+    async def signal(self, assignment: JobAssignment, signal: Literal["SIGTERM", "SIGKILL"]) -> None:
         """If it reaches the program, the container has `was_signalled` for good."""
 
-    async def remove(self, duty: JobAssignment) -> None: ...
+    async def remove(self, assignment: JobAssignment) -> None: ...
 
-    def output(self, duty: JobAssignment, *, follow: bool) -> AsyncGenerator[bytes, None]:
+    def output(self, assignment: JobAssignment, *, follow: bool) -> AsyncGenerator[bytes, None]:
         """From its first byte, in pieces of at most 1 MiB."""

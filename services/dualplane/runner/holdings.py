@@ -22,7 +22,7 @@ _EXIT_REASONS = {
 
 @dataclass
 class Held:
-    duty: JobAssignment
+    assignment: JobAssignment
     container: Container | None = None
     """As last seen."""
     dismissed: bool = False
@@ -80,8 +80,8 @@ class Held:
     def report(self) -> JobReport:
         seen = self.container or Container("created")
         about = JobReport(
-            job=self.duty.job,
-            attempt=self.duty.attempt.number,
+            job=self.assignment.job,
+            attempt=self.assignment.attempt.number,
             state="starting",
             started_at=seen.started_at,
             interrupted=self.interruption,
@@ -96,7 +96,7 @@ class Held:
         if not (self.container and self.container.exit_code):
             return self.failure
         if self.container.ran_out_of_memory:
-            return f"it ran out of its {self.duty.work.memory // MIB} MiB of memory; submit it with more"
+            return f"it ran out of its {self.assignment.work.memory // MIB} MiB of memory; submit it with more"
         return _EXIT_REASONS.get(self.container.exit_code, self.failure)
 
 
@@ -118,9 +118,9 @@ class HeldAttempts:
         self._over: dict[str, int] = {}
         self._device_s = defaultdict[str, defaultdict[str, float]](lambda: defaultdict(float))
 
-    def adopt(self, duty: JobAssignment) -> Held:
+    def adopt(self, assignment: JobAssignment) -> Held:
         """The time before this process started is not metered, since the last one may have reported it."""
-        held = self.held[duty.job, duty.attempt.number] = Held(duty, metered_until=self.started_at)
+        held = self.held[assignment.job, assignment.attempt.number] = Held(assignment, metered_until=self.started_at)
         return held
 
     def obey(self, orders: JobAssignmentUpdate) -> list[Held]:
@@ -130,7 +130,7 @@ class HeldAttempts:
         for (job, number), held in self.held.items():
             held.dismissed |= number <= self._over.get(job, 0)
             held.released |= number <= orders.remove.get(job, 0) and job not in orders.keep_finished
-        new = [self.adopt(duty) for duty in orders.start if self._may_start(duty)]
+        new = [self.adopt(assignment) for assignment in orders.start if self._may_start(assignment)]
         while len(self._over) > _REMEMBERED_JOBS:
             del self._over[next(iter(self._over))]
         return new
@@ -144,11 +144,11 @@ class HeldAttempts:
         if container and container.started_at is not None:
             until = container.ended_at or now
             if (seconds := until - max(held.metered_until, container.started_at)) > 0:
-                self._meter(held.duty, seconds)
+                self._meter(held.assignment, seconds)
                 held.metered_until = until
 
     def forget(self, held: Held) -> None:
-        del self.held[held.duty.job, held.duty.attempt.number]
+        del self.held[held.assignment.job, held.assignment.attempt.number]
 
     def reports(self) -> list[JobReport]:
         return [self.held[key].report() for key in sorted(self.held)]
@@ -156,11 +156,13 @@ class HeldAttempts:
     def used(self) -> dict[str, Used]:
         return {tenant: Used(device_s=dict(seconds)) for tenant, seconds in self._device_s.items()}
 
-    def _may_start(self, duty: JobAssignment) -> bool:
-        return duty.attempt.number > self._over[duty.job] and all(job != duty.job for job, _ in self.held)
+    def _may_start(self, assignment: JobAssignment) -> bool:
+        return assignment.attempt.number > self._over[assignment.job] and all(
+            job != assignment.job for job, _ in self.held
+        )
 
-    def _meter(self, duty: JobAssignment, seconds: float) -> None:
+    def _meter(self, assignment: JobAssignment, seconds: float) -> None:
         """What it holds, busy or not."""
-        self._device_s[duty.tenant]["cpu"] += seconds * duty.work.cpus
-        if duty.attempt.gpus:
-            self._device_s[duty.tenant][duty.attempt.device] += seconds * len(duty.attempt.gpus)
+        self._device_s[assignment.tenant]["cpu"] += seconds * assignment.work.cpus
+        if assignment.attempt.gpus:
+            self._device_s[assignment.tenant][assignment.attempt.device] += seconds * len(assignment.attempt.gpus)

@@ -42,19 +42,19 @@ class Keeper:
         held.finished_at = None if held.may_go else wall_s()
         self.on_change()
         await _until(lambda: held.may_go)
-        await _patiently(lambda: self.engine.remove(held.duty))
+        await _patiently(lambda: self.engine.remove(held.assignment))
         self.holdings.forget(held)
         self.on_change()
 
     async def pass_on_deadlines(self, held: Held) -> None:
         try:
-            await self.engine.renew(held.duty, lambda: self._deadlines(held))
+            await self.engine.renew(held.assignment, lambda: self._deadlines(held))
         except (Refused, Unavailable) as error:
-            log.warning("cannot renew the lease of job %s: %s", held.duty.job, error)
+            log.warning("cannot renew the lease of job %s: %s", held.assignment.job, error)
 
     async def look(self, held: Held) -> None:
         before = held.report()
-        self.holdings.observe(held, await self.engine.inspect(held.duty), wall_s())
+        self.holdings.observe(held, await self.engine.inspect(held.assignment), wall_s())
         if held.report() != before:
             self.on_change()
 
@@ -75,11 +75,14 @@ class Keeper:
         """While we are cut off nobody can hear of its end, so to give up on its output would gain nothing."""
         while True:
             began_s = now_s()
-            if await self.logs.finish(held.duty, has_succeeded=held.has_succeeded) or self.lease.failed_s < began_s:
+            if (
+                await self.logs.finish(held.assignment, has_succeeded=held.has_succeeded)
+                or self.lease.failed_s < began_s
+            ):
                 return
 
     def _deadlines(self, held: Held) -> Deadlines:
-        return self.lease.deadlines(may_resume=not held.dismissed and not self.lease.is_superseded(held.duty))
+        return self.lease.deadlines(may_resume=not held.dismissed and not self.lease.is_superseded(held.assignment))
 
     async def _renew(self, held: Held) -> None:
         await _until(lambda: held.container is not None)
@@ -100,44 +103,44 @@ class Keeper:
             except Refused as error:
                 await self._fail_to_start(held, error)
             except Unavailable as error:
-                log.debug("job %s waits: %s", held.duty.job, error)
+                log.debug("job %s waits: %s", held.assignment.job, error)
                 await asyncio.sleep(_RETRY_S)
 
     async def _fail_to_start(self, held: Held, error: Refused) -> None:
         with contextlib.suppress(Unavailable):
             await self.engine.ping()  # An engine that is shutting down breaks off what it was doing, with an error.
-            log.warning("job %s cannot start: %s", held.duty.job, error, extra={"tenant": held.duty.tenant})
+            log.warning("job %s cannot start: %s", held.assignment.job, error, extra={"tenant": held.assignment.tenant})
             held.failure = str(error)
 
     async def _take(self, step: Step, held: Held) -> None:
         if step == "create":
             if await self._is_wanted(held):
-                await first_to_end(self.engine.fetch(held.duty.work.image), _until(lambda: held.dismissed))
+                await first_to_end(self.engine.fetch(held.assignment.work.image), _until(lambda: held.dismissed))
             if not held.dismissed:
-                await self.engine.create(unseal(held.duty, self.keys))
+                await self.engine.create(unseal(held.assignment, self.keys))
         elif step == "start":
             if await self._is_wanted(held):
-                await self.engine.renew(held.duty, lambda: self._deadlines(held))
+                await self.engine.renew(held.assignment, lambda: self._deadlines(held))
                 if self._deadlines(held).pause_in_s:
-                    await self.engine.start(held.duty)
-                    log.info("started job %s", held.duty.job, extra={"tenant": held.duty.tenant})
+                    await self.engine.start(held.assignment)
+                    log.info("started job %s", held.assignment.job, extra={"tenant": held.assignment.tenant})
         else:
             if step != "watch":
-                await self.engine.signal(held.duty, "SIGTERM" if step == "terminate" else "SIGKILL")
+                await self.engine.signal(held.assignment, "SIGTERM" if step == "terminate" else "SIGKILL")
                 held.terminated_s = held.terminated_s or now_s()
             await asyncio.sleep(_POLL_S)
 
     async def _is_wanted(self, held: Held) -> bool:
         await self.lease.renew()
-        held.dismissed |= self.lease.is_superseded(held.duty)
-        if not held.dismissed and not self.lease.allows_image(held.duty):
-            image = held.duty.work.image
+        held.dismissed |= self.lease.is_superseded(held.assignment)
+        if not held.dismissed and not self.lease.allows_image(held.assignment):
+            image = held.assignment.work.image
             raise Refused(f"the image {image} is not allowed; ask the admin to add it to `images` in the site file")
         return not held.dismissed
 
     async def _follow(self, held: Held) -> None:
         await _until(lambda: held.has_started)
-        await self.logs.follow(held.duty)
+        await self.logs.follow(held.assignment)
 
 
 async def _patiently(work: Callable[[], Awaitable[None]]) -> None:

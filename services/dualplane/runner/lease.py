@@ -67,11 +67,11 @@ class JobLease:
             self._verdict = verdict
             self._answered.set()
 
-    def is_superseded(self, duty: JobAssignment) -> bool:
-        return _attempt_of(duty) in self._verdict.superseded
+    def is_superseded(self, assignment: JobAssignment) -> bool:
+        return _attempt_of(assignment) in self._verdict.superseded
 
-    def allows_image(self, duty: JobAssignment) -> bool:
-        return duty.work.image not in self._verdict.forbidden_images
+    def allows_image(self, assignment: JobAssignment) -> bool:
+        return assignment.work.image not in self._verdict.forbidden_images
 
     async def renew(self, *, needs_verdict: bool = True) -> None:
         """The answer and the ping come back on the connection that the heartbeat took, so that has arrived."""
@@ -110,7 +110,7 @@ class JobLease:
         """Whether an answer came."""
         self._ticket = secrets.token_hex(8)
         self._answered.clear()
-        attempts = [_attempt_of(held.duty) for held in self._holdings.held.values()]
+        attempts = [_attempt_of(held.assignment) for held in self._holdings.held.values()]
         if self._control.connected:
             asked = CheckAttempts(runner=self._runner, ticket=self._ticket, attempts=attempts)
             await self._control.publish(ATTEMPT_CHECKS, encode(asked))
@@ -127,5 +127,5 @@ class JobLease:
         return reply.status_code == HTTPStatus.NO_CONTENT
 
 
-def _attempt_of(duty: JobAssignment) -> HeldAttempt:
-    return HeldAttempt(job=duty.job, number=duty.attempt.number, image=duty.work.image)
+def _attempt_of(assignment: JobAssignment) -> HeldAttempt:
+    return HeldAttempt(job=assignment.job, number=assignment.attempt.number, image=assignment.work.image)

@@ -33,43 +33,45 @@ class LogSender:
     def problem(self) -> str | None:
         return self._outage if now_s() - self._failed_s < OUTAGE_LIMIT_S else None
 
-    async def follow(self, duty: JobAssignment) -> None:
+    async def follow(self, assignment: JobAssignment) -> None:
         """Until the container ends or the gateway takes no more."""
-        await self._send_patiently(duty, follow=True, has_succeeded=False, on_progress=lambda: None)
+        await self._send_patiently(assignment, follow=True, has_succeeded=False, on_progress=lambda: None)
 
-    async def finish(self, duty: JobAssignment, *, has_succeeded: bool) -> bool:
+    async def finish(self, assignment: JobAssignment, *, has_succeeded: bool) -> bool:
         """Reads it all again, since Docker can leave the last lines out for one who follows. False if it gave up."""
         try:
             async with asyncio.timeout(OUTAGE_LIMIT_S) as deadline:
                 await self._send_patiently(
-                    duty, False, has_succeeded, lambda: deadline.reschedule(now_s() + OUTAGE_LIMIT_S)
+                    assignment, False, has_succeeded, lambda: deadline.reschedule(now_s() + OUTAGE_LIMIT_S)
                 )
         except TimeoutError:
-            log.error("the output of job %s is incomplete: %s", duty.job, self._outage or "Docker does not give it")
+            log.error(
+                "the output of job %s is incomplete: %s", assignment.job, self._outage or "Docker does not give it"
+            )
             return False
         return True
 
     async def _send_patiently(
-        self, duty: JobAssignment, follow: bool, has_succeeded: bool, on_progress: Callable[[], None]
+        self, assignment: JobAssignment, follow: bool, has_succeeded: bool, on_progress: Callable[[], None]
     ) -> None:
         while True:
             with contextlib.suppress(Unavailable):
-                return await self._send(duty, follow, has_succeeded, on_progress)
+                return await self._send(assignment, follow, has_succeeded, on_progress)
             await asyncio.sleep(_RETRY_S)
 
     async def _send(
-        self, duty: JobAssignment, follow: bool, has_succeeded: bool, on_progress: Callable[[], None]
+        self, assignment: JobAssignment, follow: bool, has_succeeded: bool, on_progress: Callable[[], None]
     ) -> None:
-        sent, read = await self._put(duty, 0, b"", has_succeeded), 0
-        async with contextlib.aclosing(self._engine.output(duty, follow=follow)) as pieces:
+        sent, read = await self._put(assignment, 0, b"", has_succeeded), 0
+        async with contextlib.aclosing(self._engine.output(assignment, follow=follow)) as pieces:
             async for piece in pieces:
                 fresh, read = piece[max(sent - read, 0) :], read + len(piece)
-                if fresh and (sent := await self._put(duty, sent, fresh, has_succeeded)) < read:
+                if fresh and (sent := await self._put(assignment, sent, fresh, has_succeeded)) < read:
                     return  # The log is at its limit, or a later attempt has it.
                 on_progress()
 
-    async def _put(self, duty: JobAssignment, offset: int, data: bytes, has_succeeded: bool) -> int:
-        route, pauses = f"/v1/jobs/{duty.job}/log/{duty.attempt.number}", backoff(0.25, _RETRY_S)
+    async def _put(self, assignment: JobAssignment, offset: int, data: bytes, has_succeeded: bool) -> int:
+        route, pauses = f"/v1/jobs/{assignment.job}/log/{assignment.attempt.number}", backoff(0.25, _RETRY_S)
         query = {"offset": offset, "succeeded": has_succeeded}
         while True:
             try:

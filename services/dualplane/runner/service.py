@@ -59,8 +59,8 @@ class Runner(Service[JobAssignmentUpdate]):
         self._lease.postpone_kill(KILL_AFTER_S)
         await self.listen(attempt_verdicts(self.name), self._lease.hear, AttemptsChecked)
         # Before the first heartbeat, or the scheduler would take these jobs for lost.
-        for duty in await self._engine.duties():
-            await self._keeper.look(self._holdings.adopt(duty))
+        for assignment in await self._engine.assignments():
+            await self._keeper.look(self._holdings.adopt(assignment))
         for held in self._holdings.held.values():
             self.spawn(self._keeper.keep(held))
         await self.listen(inbox(self.role, self.name), self.tell, JobAssignmentUpdate)

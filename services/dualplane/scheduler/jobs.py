@@ -25,16 +25,16 @@ class JobController:
         self._control = control
         self._planner = JobPlanner()
 
-    async def attend(self, roster: Membership) -> None:
+    async def attend(self, membership: Membership) -> None:
         records = self._store.records
-        settled = self._planner.settle(records, roster, now_s(), wall_s())
+        settled = self._planner.settle(records, membership, now_s(), wall_s())
         for record in settled:
             await self._put(record)
         # Writing takes time, in which we may have lost touch with the runners.
-        planned = self._planner.plan(records, roster, now_s(), wall_s()) if roster.is_current(now_s()) else []
+        planned = self._planner.plan(records, membership, now_s(), wall_s()) if membership.is_current(now_s()) else []
         for run in planned:
             await self._put(run)
-        for runner, orders in list(plan_job_orders(records, roster)):
+        for runner, orders in list(plan_job_orders(records, membership)):
             await self._control.publish(inbox(RUNNER, runner), encode(orders))
         cleared = list(islice(left_overs(records), WRITES_AT_ONCE))
         for kind, name in cleared:

@@ -50,7 +50,7 @@ class Scheduler(StoreService[MailboxMessage]):
         self._workers_alive = 0
 
     async def start(self) -> None:
-        self._roster = await self.keep_roster(self._overhear)
+        self._membership = await self.keep_membership(self._overhear)
         self.spawn(self._bookkeeper.run())
         self.spawn(answer_attempt_checks(self.control, self._store))
         await self.listen(STORE_CHANGES, lambda _: self.tell_once(Tick()), StoreChanged)
@@ -68,12 +68,12 @@ class Scheduler(StoreService[MailboxMessage]):
         try:
             await self._store.refresh()
             self._outage = None
-            if self._roster.is_current(now_s()) and await self._lead():
+            if self._membership.is_current(now_s()) and await self._lead():
                 has_changed = await self._assign(requests)
                 if self._monitor.is_due(self._store.records, now_s(), has_changed=has_changed):
                     await self._share()
                 await self._give_orders()
-                await self._jobs.attend(self._roster)
+                await self._jobs.attend(self._membership)
         except Conflict as error:
             log.debug("will try again at the next tick: %s", error)
         except Unavailable as error:
@@ -95,19 +95,19 @@ class Scheduler(StoreService[MailboxMessage]):
         """A death shows when our own heartbeat comes back, and need not wait for the next tick."""
         self._bookkeeper.hear(heartbeat)
         if (heartbeat.role, heartbeat.name) == (self.role, self.name):
-            before, self._workers_alive = self._workers_alive, len(self._roster.alive("worker"))
+            before, self._workers_alive = self._workers_alive, len(self._membership.alive("worker"))
             if self._workers_alive < before:
                 self.tell_once(Tick())
 
     async def _lead(self) -> bool:
         records = self._store.records
-        if leader(records) != self.name and seat_is_free(records, self._roster):
+        if leader(records) != self.name and seat_is_free(records, self._membership):
             await self._store.put(LeaderRecord(name=SEAT, holder=self.name))
             log.info("leading from now on")
         return leader(records) == self.name
 
     async def _assign(self, requests: dict[str, Request]) -> bool:
-        plan = plan_assignments(self._store.records, self._roster, requests.values(), wall_s())
+        plan = plan_assignments(self._store.records, self._membership, requests.values(), wall_s())
         for assignment in plan.write:
             moved = assignment.worker != self._store.records.assignment(assignment.name).worker
             await self._store.put(assignment)
@@ -124,11 +124,11 @@ class Scheduler(StoreService[MailboxMessage]):
         return bool(plan.write or plan.delete)
 
     async def _share(self) -> None:
-        review = self._monitor.review(self._store.records, self._roster, now_s())
+        review = self._monitor.review(self._store.records, self._membership, now_s())
         for worker, sharing in review.sharing.items():
             await self.send(inbox("worker", worker), sharing)
         self._requests |= {shift.stream: shift for shift in review.shifts}
 
     async def _give_orders(self) -> None:
-        for member, orders in plan_orders(self._store.records, self._roster):
+        for member, orders in plan_orders(self._store.records, self._membership):
             await self.send(inbox(member.heartbeat.role, member.name), orders)

@@ -71,7 +71,7 @@ class Worker(Service[MailboxMessage]):
         self._measuring: asyncio.Task[None] | None = None
         self._problems = list(problems)
         self._chores = chores
-        self._duties = HeldAssignments()
+        self._assignments = HeldAssignments()
         self._owners: dict[tuple[str, str], StreamConsumer] = {}
         """By stream and broker."""
         self._shelf = ModelRegistry(self._devices, self._watchdog, self.spawn, self.heartbeat_now)
@@ -195,11 +195,11 @@ class Worker(Service[MailboxMessage]):
             await self.send(inbox("gateway", asked.gateway), answer)
 
     def _is_emptying(self) -> bool:
-        return not self._owners or any(owner.duty.moving_to for owner in self._owners.values())
+        return not self._owners or any(owner.assignment.moving_to for owner in self._owners.values())
 
-    async def _tell_target(self, duty: StreamAssignment) -> None:
-        if duty.moving_to:
-            await self.send(handovers(duty.moving_to), Released(stream=duty.stream, epoch=duty.epoch))
+    async def _tell_target(self, assignment: StreamAssignment) -> None:
+        if assignment.moving_to:
+            await self.send(handovers(assignment.moving_to), Released(stream=assignment.stream, epoch=assignment.epoch))
 
     def _share_tracking(self, stream: str, tracking: Tracking) -> None:
         for owner in self._owners_of(stream):
@@ -208,16 +208,16 @@ class Worker(Service[MailboxMessage]):
     def _obey(self, orders: AssignmentUpdate) -> None:
         for model in orders.warm:
             self._shelf.get(model)
-        for stream in self._duties.obey(orders):
-            duty = self._duties.held.get(stream)
+        for stream in self._assignments.obey(orders):
+            assignment = self._assignments.held.get(stream)
             for broker, shop in self._shops.items():
                 owner = self._owners.get((stream, broker))
-                if owner and duty:
-                    owner.update(duty)
+                if owner and assignment:
+                    owner.update(assignment)
                 elif owner:
                     owner.stop()
-                elif duty:
-                    self._owners[stream, broker] = StreamConsumer(duty, shop)
+                elif assignment:
+                    self._owners[stream, broker] = StreamConsumer(assignment, shop)
                     self.spawn(self._own(stream, broker))
         self._shelf.expect(orders.costs)
         self.heartbeat_now()

@@ -135,11 +135,11 @@ async def test_a_deleted_stream_stays_bound_while_a_worker_has_it(broker, desks)
     await desk.streams.open("shop/till-2", OPTIONS, may_add_model=False)
     report = StreamReport(stream="shop/till-2", epoch=1, state="running")
     worker = Heartbeat(role="worker", name="a", host="h", pid=1, streams=[report])
-    desk._roster.hear(worker, now_s())
+    desk._membership.hear(worker, now_s())
     await desk.streams.delete("shop/till-2", force=True)
     for _ in range(3):
         await desk.editor.repair_queues()
-    desk._roster.hear(worker.model_copy(update={"streams": []}), now_s())
+    desk._membership.hear(worker.model_copy(update={"streams": []}), now_s())
     await desk.editor.repair_queues()
     assert keys(broker) == {"till-2"}
     await desk.editor.repair_queues()

@@ -164,12 +164,12 @@ async def test_a_worker_cannot_pass_for_another_role(server, connect, gateway):
     class Listener(Service):
         role = "gateway"
 
-    roster = await (listener := Listener("a", gateway)).keep_roster()
+    membership = await (listener := Listener("a", gateway)).keep_membership()
     worker = await connect(server, "worker")
     for role in ("scheduler", "worker"):
         await worker.publish(HEARTBEATS, encode(Heartbeat(role=role, name="b", host="box", pid=1)))
-    await eventually(roster.members)
-    assert ([member.heartbeat.role for member in roster.members()], listener.malformed) == (["worker"], 1)
+    await eventually(membership.members)
+    assert ([member.heartbeat.role for member in membership.members()], listener.malformed) == (["worker"], 1)
 
 
 async def test_another_roles_user_is_named_at_the_start(server):

@@ -45,7 +45,7 @@ class Deaths:
 
     def __init__(self) -> None:
         self.count = 0
-        self._roster = Membership("scheduler", "scheduler")
+        self._membership = Membership("scheduler", "scheduler")
         self._dead: set[str] = set()
 
     @contextlib.asynccontextmanager
@@ -59,9 +59,9 @@ class Deaths:
             await control.close()
 
     def _hear(self, data: bytes) -> None:
-        self._roster.hear(decode(data, Heartbeat), time.monotonic())
-        workers = [member.name for member in self._roster.members() if member.heartbeat.role == "worker"]
-        dead = {name for name in workers if self._roster.is_dead("worker", name)}
+        self._membership.hear(decode(data, Heartbeat), time.monotonic())
+        workers = [member.name for member in self._membership.members() if member.heartbeat.role == "worker"]
+        dead = {name for name in workers if self._membership.is_dead("worker", name)}
         self.count += len(dead - self._dead)
         self._dead = dead
 

@@ -10,8 +10,8 @@ def test_guarantees_that_the_gateway_accepts_are_met_in_full():
     world.member("extender", "e", devices=[device("gpu", "A100")] * 10)
     world.wait(1)
     tenants = {"a": TenantSpec(guaranteed={"A100": 8}), "b": TenantSpec(guaranteed=0.5)}
-    assert overbooking_now(tenants, world.records, world.roster) is None
-    quotas = PoolView(tenants).with_workers(world.records, world.roster).quotas({"A100": 10})
+    assert overbooking_now(tenants, world.records, world.membership) is None
+    quotas = PoolView(tenants).with_workers(world.records, world.membership).quotas({"A100": 10})
     assert (quotas["a"].guaranteed, quotas["b"].guaranteed) == ({"A100": 8}, {"A100": 1})
 
 
@@ -20,6 +20,6 @@ def test_a_wobble_in_the_workers_speed_changes_no_guarantee():
     for gpu_s in (0.010, 0.011, 0.030):
         world.box("w", devices, loaded(devices, 0.03, gpu_s))
         world.wait(1)
-        cluster = cluster.with_workers(world.records, world.roster)
+        cluster = cluster.with_workers(world.records, world.membership)
         seen.append(round(cluster.worth["T4"], 2))
     assert seen == [0.75, 0.75, 0.5]

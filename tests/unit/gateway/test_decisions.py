@@ -66,12 +66,12 @@ def running(service_s=0.01, reported=None, **spec):
 
 
 def status(world, **seen):
-    return build_status(world.records, world.roster, Observations(**seen), world.now_s)
+    return build_status(world.records, world.membership, Observations(**seen), world.now_s)
 
 
 def test_a_slow_model_and_a_slow_camera_get_more_time():
     world = running(5.0, fps=0.1)
-    activity = activities(world.records, world.roster, {})["t/cam"]
+    activity = activities(world.records, world.membership, {})["t/cam"]
     assert (activity.stalled_after_s, activity.idle_after_s) == (20, 30)
 
 
@@ -91,16 +91,16 @@ def test_a_stream_that_stands_still_does_not_count_as_running(still, state, foun
 
 def keep_attendance(world, after_s=5):
     world.wait(after_s)
-    plan = plan_attendance(world.records, world.roster, world.now_s)
+    plan = plan_attendance(world.records, world.membership, world.now_s)
     for record in plan.write:
         world.put(record)
     for name in plan.delete:
         world.delete(ServiceRecord, name)
-    return [each.name for each in missing_services(world.records, world.roster, world.now_s)]
+    return [each.name for each in missing_services(world.records, world.membership, world.now_s)]
 
 
 def restart_the_listener(world):
-    world.roster = Membership("scheduler", "me")
+    world.membership = Membership("scheduler", "me")
 
 
 def test_a_dead_worker_is_one_problem_through_restarts_and_for_hours_until_it_returns():
@@ -123,7 +123,7 @@ def test_a_worker_that_was_forgotten_or_said_goodbye_is_not_missed():
     world = running()
     world.worker("b")
     keep_attendance(world)
-    world.roster.hear(world.beating.pop("b").model_copy(update={"gone": True}), world.now_s)
+    world.membership.hear(world.beating.pop("b").model_copy(update={"gone": True}), world.now_s)
     del world.beating["a"]
     assert keep_attendance(world) == ["worker/a"]
     world.delete(ServiceRecord, "worker/a")
@@ -212,7 +212,7 @@ def test_one_broker_of_two_does_not_stop_the_cluster():
 def test_a_queue_that_shows_no_consumer_though_its_worker_runs_it_is_stuck():
     world = running()
     queues = [QueueDepth(0, has_consumer=False), QueueDepth(3, has_consumer=True), QueueDepth(0, has_consumer=True)]
-    places = [activities(world.records, world.roster, {"t/cam": each})["t/cam"].waits_at for each in queues]
+    places = [activities(world.records, world.membership, {"t/cam": each})["t/cam"].waits_at for each in queues]
     assert places == ["queue", "broker", None]
 
 
@@ -220,7 +220,7 @@ def test_a_worker_that_leaves_because_its_gpu_failed_is_missed():
     world = running()
     keep_attendance(world)
     failed = [DeviceReport(id="cuda:0", name="gpu", slots=1, fault="it fell off the bus")]
-    world.roster.hear(world.beating.pop("a").model_copy(update={"gone": True, "devices": failed}), world.now_s)
+    world.membership.hear(world.beating.pop("a").model_copy(update={"gone": True, "devices": failed}), world.now_s)
     assert keep_attendance(world) == ["worker/a"]
 
 
@@ -231,7 +231,7 @@ def test_a_service_that_comes_back_after_a_goodbye_replaces_nobody():
     del world.beating["a"]
     restart_the_listener(world)
     heartbeat = world.beating.pop("b")
-    world.roster.hear(heartbeat.model_copy(update={"gone": True}), world.now_s)
+    world.membership.hear(heartbeat.model_copy(update={"gone": True}), world.now_s)
     assert keep_attendance(world) == ["worker/a"]
     world.beating["b"] = heartbeat
     assert keep_attendance(world) == ["worker/a"]
@@ -282,12 +282,12 @@ def test_streams_that_lost_their_place_with_a_worker_are_that_workers_problem():
 
 def test_a_worker_that_is_busy_with_other_streams_is_not_said_to_hang():
     world = running(reported={"held": 5, "quiet_s": 9})
-    assert activities(world.records, world.roster, {})["t/cam"].waits_at == "worker"
+    assert activities(world.records, world.membership, {})["t/cam"].waits_at == "worker"
     beat = world.beating["a"]
     other = beat.streams[0].model_copy(update={"stream": "t/other", "quiet_s": 0.2})
     world.beating["a"] = beat.model_copy(update={"streams": [*beat.streams, other]})
     world.wait(1)
-    place = activities(world.records, world.roster, {})["t/cam"].waits_at
+    place = activities(world.records, world.membership, {})["t/cam"].waits_at
     [found] = status(world, standstills={"t/cam": Standstill(7, place)}).problems
     assert found.fix.startswith("add capacity")
 
@@ -295,7 +295,7 @@ def test_a_worker_that_is_busy_with_other_streams_is_not_said_to_hang():
 def test_a_tenant_is_not_told_to_restart_what_it_cannot():
     seen = Observations(standstills={"t/cam": Standstill(7, "queue")})
     world = running()
-    [found] = build_status(world.records, world.roster, seen, world.now_s, for_tenants=True).problems
+    [found] = build_status(world.records, world.membership, seen, world.now_s, for_tenants=True).problems
     assert found.fix == "tell the cluster's admin"
 
 

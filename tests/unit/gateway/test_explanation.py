@@ -10,8 +10,8 @@ from tests.support.world import World
 def explained(world, told=None, with_machines=True):
     world.wait(0.25)
     stream = world.records.of(StreamRecord)["t/cam"]
-    status = build_status(world.records, world.roster, Observations(), 0.0)
-    return explain(stream, status, world.records, world.roster, told, with_machines=with_machines)
+    status = build_status(world.records, world.membership, Observations(), 0.0)
+    return explain(stream, status, world.records, world.membership, told, with_machines=with_machines)
 
 
 def on_a(**reported):

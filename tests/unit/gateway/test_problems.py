@@ -10,7 +10,7 @@ from tests.support.world import World
 
 
 def problems(world, tenant=None):
-    status = build_status(world.records, world.roster, Observations(), 0.0)
+    status = build_status(world.records, world.membership, Observations(), 0.0)
     return [each for each in (tenant_view(status, tenant) if tenant else status).problems if each.streams]
 
 

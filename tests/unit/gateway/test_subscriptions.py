@@ -26,7 +26,7 @@ def status_with(backlogs, *streams, reason=None, pattern="shop/till-*"):
     world = running(*streams, reason=reason)
     for name in backlogs:
         world.put(SubscriptionRecord(name=name, pattern=pattern))
-    status = build_status(world.records, world.roster, Observations(backlogs=backlogs), 0.0)
+    status = build_status(world.records, world.membership, Observations(backlogs=backlogs), 0.0)
     return status.model_copy(
         update={"problems": [each for each in status.problems if each.subscription or each.streams]}
     )

@@ -17,7 +17,7 @@ from tests.support.world import World
 
 
 def seen_by(tenant, world, seen=Observations()):  # noqa: B008 - it is a tuple.
-    status = build_status(world.records, world.roster, seen, 0.0, for_tenants=True)
+    status = build_status(world.records, world.membership, seen, 0.0, for_tenants=True)
     return tenant_view(status.model_copy(update={"problems": for_tenant(status.problems, tenant)}), tenant)
 
 
@@ -52,7 +52,7 @@ def test_a_spools_folder_a_readers_address_and_the_times_of_others_models_are_le
         waiting=9, unacknowledged=0, waiting_bytes=9, max_bytes=9, has_consumer=True, consumer_host="marked"
     )
     seen = Observations(backlogs={"shop/all": [full]})
-    assert build_status(world.records, world.roster, seen, 0.0).model_dump_json().count("marked") == 4
+    assert build_status(world.records, world.membership, seen, 0.0).model_dump_json().count("marked") == 4
     shop = seen_by("shop", world, seen)
     assert "marked" not in shop.model_dump_json()
     assert {each.cause for each in shop.problems} == {causes.SUBSCRIPTION, causes.SPOOLING}

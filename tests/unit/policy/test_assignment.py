@@ -50,7 +50,7 @@ def test_a_refusal_is_not_written_again_for_every_new_measurement(world):
     world.schedule()
     world.worker("a", 0.11)
     world.wait(1)
-    assert plan_assignments(world.records, world.roster, [], now=0.0).write == []
+    assert plan_assignments(world.records, world.membership, [], now=0.0).write == []
 
 
 def test_a_backlog_being_worked_off_keeps_nobody_out(world):
@@ -154,7 +154,7 @@ def test_a_source_starts_once_its_worker_is_ready_and_a_finished_one_is_not_play
     assert list(world.orders()) == ["a"]
     world.worker("a", 0.1, running=["t/file"])
     world.schedule()
-    assert [duty.stream for duty in world.orders()["i"].start] == ["t/file"]
+    assert [assignment.stream for assignment in world.orders()["i"].start] == ["t/file"]
     world.member("ingest", "i", {"t/file": "finished"})
     world.schedule()
     world.member("ingest", "i")
@@ -164,12 +164,12 @@ def test_a_source_starts_once_its_worker_is_ready_and_a_finished_one_is_not_play
 
 def test_late_and_repeated_orders_change_nothing(world):
     world.stream("t/1")
-    duties, start = HeldAssignments(), AssignmentUpdate(start=[world.records.duty("t/1")])
+    assignments, start = HeldAssignments(), AssignmentUpdate(start=[world.records.stream_assignment("t/1")])
     epoch = start.start[0].epoch
-    assert duties.obey(start) == ["t/1"]
-    assert duties.obey(start) == duties.obey(AssignmentUpdate(stop={"t/1": epoch - 1})) == []
-    assert duties.obey(AssignmentUpdate(stop={"t/1": epoch + 1})) == ["t/1"]
-    assert (duties.obey(start), duties.held) == ([], {})
+    assert assignments.obey(start) == ["t/1"]
+    assert assignments.obey(start) == assignments.obey(AssignmentUpdate(stop={"t/1": epoch - 1})) == []
+    assert assignments.obey(AssignmentUpdate(stop={"t/1": epoch + 1})) == ["t/1"]
+    assert (assignments.obey(start), assignments.held) == ([], {})
 
 
 def test_a_higher_rate_is_admitted_again_and_the_stream_keeps_running_if_it_does_not_fit(world):
@@ -185,8 +185,8 @@ def test_two_processes_with_one_name_are_noticed_but_a_restart_is_not(world):
     world.worker("a")
     twins = []
     for pid in (1, 2, 2, 1):
-        world.roster.hear(world.beating["a"].model_copy(update={"pid": pid}), world.now_s)
-        twins.append(world.roster.find("worker", "a").has_twin)
+        world.membership.hear(world.beating["a"].model_copy(update={"pid": pid}), world.now_s)
+        twins.append(world.membership.find("worker", "a").has_twin)
     assert twins == [False, False, False, True]
 
 
@@ -206,4 +206,7 @@ def test_decoding_is_a_cost_to_the_ingest_service_and_to_cpu_workers_on_its_host
 
 def test_only_the_ingest_service_is_given_a_cameras_password(world):
     world.stream("t/cam", source="rtsp://camera.example/", username="u", password="secret")
-    assert [world.records.duty("t/cam", role).spec.password for role in ("worker", "ingest")] == [None, "secret"]
+    assert [world.records.stream_assignment("t/cam", role).spec.password for role in ("worker", "ingest")] == [
+        None,
+        "secret",
+    ]

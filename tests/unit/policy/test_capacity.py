@@ -22,16 +22,16 @@ def world():
 def most_fps(world, worker, **spec):
     world.stream("t/asked", **spec)
     world.wait(1)
-    pool = Pool(world.records, world.roster)
+    pool = Pool(world.records, world.membership)
     return 1 / pool.frame_cost(pool.demand(world.records.of(StreamRecord)["t/asked"]), pool.workers[worker])
 
 
 def moves(world):
     rebalancer = Rebalancer()
     world.schedule()
-    rebalancer.advise(world.records, world.roster, (), world.now_s)
+    rebalancer.advise(world.records, world.membership, (), world.now_s)
     world.wait(PATIENCE_S)
-    return [(move.source, move.target) for move in rebalancer.advise(world.records, world.roster, (), world.now_s)]
+    return [(move.source, move.target) for move in rebalancer.advise(world.records, world.membership, (), world.now_s)]
 
 
 def run(world, worker, devices, *times_s, streams, **spec):
@@ -101,7 +101,7 @@ def test_another_mix_of_the_same_devices_is_reckoned_device_by_device(world):
     world.box("b", [*MIXED, device("cuda:1", "t4", slots=2)])
     world.box("c", [CPU])
     assert [most_fps(world, name) for name in "bc"] == pytest.approx([210, 10])
-    assert len({world.roster.find("worker", name).device for name in "abc"}) == 3
+    assert len({world.membership.find("worker", name).device for name in "abc"}) == 3
 
 
 def test_a_live_stream_goes_to_a_worker_that_is_too_slow_only_if_all_are(world):
@@ -126,7 +126,7 @@ def test_decoding_takes_only_from_the_cpu_part_of_a_mixed_box(world, cores, shar
     world.box("a", MIXED, loaded(MIXED, 0.36, 0.02), host="h")
     world.member("ingest", "i", {"t/cam": "running"}, {"decode_cores": cores})
     world.wait(1)
-    assert Pool(world.records, world.roster).workers["a"].reserved == pytest.approx(share)
+    assert Pool(world.records, world.membership).workers["a"].reserved == pytest.approx(share)
 
 
 def gpus(world, **health_by_worker):

@@ -31,7 +31,7 @@ def fit_of(world, streams, **spec):
     for number in range(streams):
         world.stream(f"t/{number}", **{"fps": 10} | spec)
     world.wait(1)
-    return rehearse(world.records, world.roster)
+    return rehearse(world.records, world.membership)
 
 
 def test_a_load_that_one_box_could_carry_survives_the_loss_of_either():

@@ -28,8 +28,8 @@ def live_records(world):
 
 @pytest.mark.parametrize(("code", "state"), [(0, "succeeded"), (3, "failed"), (None, "failed")])
 def test_an_ended_job_goes_into_the_history_with_its_own_times_and_without_its_variables(world, code, state):
-    duty, report = world.containers["r"]["j"]
-    assert (duty.work.env, duty.attempt.gpus) == ({"KEY": "secret"}, ("cuda:0",))
+    assignment, report = world.containers["r"]["j"]
+    assert (assignment.work.env, assignment.attempt.gpus) == ({"KEY": "secret"}, ("cuda:0",))
     world.exit("j", code)
     ran_s = world.now_s - report.started_at
     world.run()
@@ -92,7 +92,7 @@ def test_the_jobs_of_a_removed_tenant_are_cancelled(world):
 
 def test_a_runner_that_restarts_keeps_its_job(world):
     world.runner("other", "T4")
-    world.roster.hear(world.beating.pop("r").model_copy(update={"gone": True}), world.now_s)
+    world.membership.hear(world.beating.pop("r").model_copy(update={"gone": True}), world.now_s)
     world.run(PATIENCE - 5)
     assert "runner r is silent" in world.run_of("j").reason
     world.runner("r", "T4")
@@ -131,9 +131,9 @@ def test_a_job_that_loses_its_runner_again_and_again_fails(world):
 
 
 def reboot(world):
-    duty, report = world.containers["r"]["j"]
+    assignment, report = world.containers["r"]["j"]
     killed = {"state": "ended", "exit_code": 255, "interrupted": "restart"}
-    world.containers["r"]["j"] = duty, report.model_copy(update=killed)
+    world.containers["r"]["j"] = assignment, report.model_copy(update=killed)
 
 
 def test_a_reboot_is_no_loss_however_long_it_takes(world):

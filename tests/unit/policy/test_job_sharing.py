@@ -166,7 +166,7 @@ def test_a_device_that_a_worker_and_a_runner_both_list_is_in_the_pool_once():
     world.runner("r", "T4", "T4", host="both")
     world.runner("apart", "T4", cores=2)
     world.wait(1)
-    assert all_devices(world.roster) == {"cpu": 10, "T4": 3}
+    assert all_devices(world.membership) == {"cpu": 10, "T4": 3}
 
 
 def shared_host(devices, **tenants):
@@ -266,7 +266,7 @@ def test_streams_keep_off_a_lent_gpu_while_another_worker_has_room():
     rebalancer = Rebalancer()
     for _ in range(10):
         assert world.run(1) == {"j"}
-        assert rebalancer.advise(world.records, world.roster, [], world.now_s) == []
+        assert rebalancer.advise(world.records, world.membership, [], world.now_s) == []
 
 
 CEILINGS = {"a": 99, "b": 3, "c": 99}
@@ -290,13 +290,13 @@ def check_runners(world):
     """By what the runners hold, and not by the records."""
     held_by_tenant = Counter()
     for runner, held in world.containers.items():
-        duties = [duty for duty, report in held.values() if report.state != "ended"]
-        gpus = [gpu for duty in duties for gpu in duty.attempt.gpus]
-        assert len(gpus) == len(set(gpus)) == sum(duty.work.gpus for duty in duties), runner
-        assert sum(duty.work.cpus for duty in duties) <= 4
-        assert sum(duty.work.memory for duty in duties) <= 12 * GIB
-        for duty in duties:
-            held_by_tenant[duty.tenant] += duty.work.gpus
+        assignments = [assignment for assignment, report in held.values() if report.state != "ended"]
+        gpus = [gpu for assignment in assignments for gpu in assignment.attempt.gpus]
+        assert len(gpus) == len(set(gpus)) == sum(assignment.work.gpus for assignment in assignments), runner
+        assert sum(assignment.work.cpus for assignment in assignments) <= 4
+        assert sum(assignment.work.memory for assignment in assignments) <= 12 * GIB
+        for assignment in assignments:
+            held_by_tenant[assignment.tenant] += assignment.work.gpus
     assert all(held_by_tenant[tenant] <= most for tenant, most in CEILINGS.items())
 
 

@@ -67,9 +67,9 @@ def cluster(service_s=0.01, **streams_by_worker):
 def advice(world, rebalancer=None, under_way=()):
     rebalancer = rebalancer or Rebalancer()
     world.wait(0.25)
-    rebalancer.advise(world.records, world.roster, under_way, world.now_s)
+    rebalancer.advise(world.records, world.membership, under_way, world.now_s)
     world.wait(PATIENCE_S)
-    return rebalancer.advise(world.records, world.roster, under_way, world.now_s)
+    return rebalancer.advise(world.records, world.membership, under_way, world.now_s)
 
 
 def directions(moves):
@@ -98,7 +98,7 @@ def test_a_spike_moves_nothing():
         for heartbeat in (loaded, loaded.model_copy(update={"streams": []})):
             world.beating["a"] = heartbeat
             world.wait(PATIENCE_S / 2)
-            assert rebalancer.advise(world.records, world.roster, (), world.now_s) == []
+            assert rebalancer.advise(world.records, world.membership, (), world.now_s) == []
 
 
 def test_moves_under_way_are_capped_and_a_moved_stream_cools_down():
@@ -124,7 +124,7 @@ def test_a_full_link_sheds_streams_though_compute_is_even(source):
 def test_a_drain_waits_for_nothing_and_the_drained_worker_gets_no_new_stream():
     world = cluster(a=6, b=0)
     world.put(DrainRecord(name="a"))
-    assert directions(Rebalancer().advise(world.records, world.roster, (), world.now_s)) == {"a>b": 6}
+    assert directions(Rebalancer().advise(world.records, world.membership, (), world.now_s)) == {"a>b": 6}
     world.put(DrainRecord(name="b"))
     world.stream("t/new")
     assert world.schedule()["t/new"] is None
@@ -138,7 +138,7 @@ def reserved(world):
 
 def test_the_scheduler_commits_a_move_when_the_target_holds_the_stream_and_records_why():
     world = reserved(cluster(a=1, b=0))
-    assert [duty.moving_to for name in "ab" for duty in world.orders()[name].start] == ["b", "b"]
+    assert [assignment.moving_to for name in "ab" for assignment in world.orders()[name].start] == ["b", "b"]
     world.member("worker", "a", {"t/a0": "starting"})
     world.worker("b", 0.01, running=["t/a0"])
     assert world.schedule() == {"t/a0": "b"}
@@ -163,15 +163,15 @@ def test_a_standby_scheduler_takes_over_only_from_a_leader_that_is_dead_or_helpl
     world.put(LeaderRecord(name=SEAT, holder="other"))
     world.member("scheduler", "other")
     world.wait(10)
-    assert not seat_is_free(world.records, world.roster)
+    assert not seat_is_free(world.records, world.membership)
     world.member("scheduler", "other", store_outage="the store did not answer")
     world.wait(0.25)
-    assert seat_is_free(world.records, world.roster)
+    assert seat_is_free(world.records, world.membership)
     world.member("scheduler", "other")
     world.wait(0.25)
     del world.beating["other"]
     world.wait(1.5)
-    assert seat_is_free(world.records, world.roster)
+    assert seat_is_free(world.records, world.membership)
 
 
 def test_a_worker_without_its_data_link_loses_its_streams_and_gets_none_unless_all_are_as_badly_off():
@@ -205,9 +205,9 @@ def test_a_full_link_and_full_devices_trade_streams():
 def test_a_worker_near_its_limit_is_relieved_sooner():
     def moves_after_two_seconds(streams):
         world, rebalancer = cluster(a=streams, b=0), Rebalancer()
-        rebalancer.advise(world.records, world.roster, (), world.now_s)
+        rebalancer.advise(world.records, world.membership, (), world.now_s)
         world.wait(2)
-        return bool(rebalancer.advise(world.records, world.roster, (), world.now_s))
+        return bool(rebalancer.advise(world.records, world.membership, (), world.now_s))
 
     assert (moves_after_two_seconds(6), moves_after_two_seconds(9)) == (False, True)
 

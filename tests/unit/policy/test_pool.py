@@ -39,7 +39,7 @@ class Site(World):
             for name, beat in self.beating.items():
                 reports = [self._report(each.name) for each in self.assignments() if each.worker == name]
                 self.beating[name] = beat.model_copy(update={"streams": reports})
-            sharing, self._shifts = self.monitor.review(self.records, self.roster, self.now_s)
+            sharing, self._shifts = self.monitor.review(self.records, self.membership, self.now_s)
             self.terms = {worker: each.terms for worker, each in sharing.items()}
 
     def assignments(self):
@@ -119,11 +119,11 @@ def test_guarantees_shrink_in_proportion_with_the_pool_and_the_status_says_so():
         site.worker(name, 0.01, slots=4)
     site.run(1)
     assert "tenants" not in {
-        each.subject for each in build_status(site.records, site.roster, Observations(), 0.0).problems
+        each.subject for each in build_status(site.records, site.membership, Observations(), 0.0).problems
     }
     del site.beating["w1"]
     site.run(30)
-    status = build_status(site.records, site.roster, Observations(), 0.0)
+    status = build_status(site.records, site.membership, Observations(), 0.0)
     assert {each.name: each.guaranteed for each in status.tenants} == {"a": 0.75, "b": 0.25, "default": 0}
     assert any("add up to 8 cpu, but the pool has 4, so they have shrunk" in each.message for each in status.problems)
 

@@ -26,7 +26,7 @@ def asked(world, plan, seconds=profiling_plan.CALM_S + 1):
     errands = []
     for _ in range(round(seconds)):
         world.wait(1)
-        errands.append(plan.to_ask(world.records, world.roster, world.now_s))
+        errands.append(plan.to_ask(world.records, world.membership, world.now_s))
     return [f"{errand.model.name} on {errand.worker} {errand.device}" for errand in errands if errand]
 
 
@@ -84,10 +84,10 @@ def test_a_request_is_repeated_until_its_deadline_but_not_to_a_worker_that_has_b
     world.box("a", [CPU])
     plan = Survey()
     assert asked(world, plan, profiling_plan.CALM_S + 2 * profiling_plan.REPEAT_S + 1) == ["m on a cpu"] * 3
-    assert plan.why_hopeless(world.roster, world.now_s) is None
+    assert plan.why_hopeless(world.membership, world.now_s) is None
     run(world, "a", fps=90)
     assert asked(world, plan, profiling_plan.DEADLINE_S) == []
-    assert "no answer" in plan.why_hopeless(world.roster, world.now_s)
+    assert "no answer" in plan.why_hopeless(world.membership, world.now_s)
 
 
 def test_a_worker_that_dies_is_not_waited_for(world):
@@ -96,7 +96,7 @@ def test_a_worker_that_dies_is_not_waited_for(world):
     asked(world, plan)
     del world.beating["a"]
     world.wait(2)
-    assert plan.why_hopeless(world.roster, world.now_s) == "the worker is gone"
+    assert plan.why_hopeless(world.membership, world.now_s) == "the worker is gone"
 
 
 def test_the_pause_after_a_failure_doubles_and_holds_up_no_other_model(world):
@@ -120,7 +120,7 @@ def test_only_a_profile_of_an_earlier_method_is_measured_again(world, change, ag
 
 def estimate(world):
     world.wait(1)
-    if found := next_estimate(world.records, world.roster, now=0.0):
+    if found := next_estimate(world.records, world.membership, now=0.0):
         world.put(found)
     return found
 
@@ -145,7 +145,7 @@ def test_an_estimate_follows_the_devices_other_models_and_how_this_one_does_else
 
 def amend(world, now):
     world.wait(1)
-    amended = list(amended_profiles(world.records, world.roster, now))
+    amended = list(amended_profiles(world.records, world.membership, now))
     for profile in amended:
         world.put(profile)
     return [round(profile.service_s, 3) for profile in amended]
@@ -180,7 +180,7 @@ def test_one_slow_worker_does_not_spoil_the_profile_of_its_kind(world):
 
 
 def stale(world, now):
-    return list(stale_profiles(world.records, world.roster, now))
+    return list(stale_profiles(world.records, world.membership, now))
 
 
 def test_a_profile_goes_a_month_after_its_last_use_but_not_while_workers_may_still_be_starting(world):

@@ -3,13 +3,13 @@
 import pytest
 
 from dualplane.inference.gpu.nvml import Gpu
-from dualplane.runner.confinement import DUTY_LABEL, container_config
+from dualplane.runner.confinement import ASSIGNMENT_LABEL, container_config
 from dualplane.runner.offer import make_offer
 from dualplane.runtime.service.settings import Settings
 from dualplane.schemas.control.jobs import JobAssignment
 from dualplane.schemas.errors import DualplaneError, Refused
 from dualplane.schemas.limits import MIB
-from tests.support.runner import duty
+from tests.support.runner import assignment
 
 GPUS = [Gpu("GPU-a", "Tesla T4"), Gpu("GPU-b", "NVIDIA A100")]
 UUIDS = {"cuda:0": "GPU-a", "cuda:1": "GPU-b"}
@@ -45,22 +45,22 @@ def test_it_cannot_offer_what_the_box_lacks(settings, error):
 
 @pytest.mark.parametrize(("gpus", "asked", "visible"), [((), [], "void"), (("cuda:1",), [["GPU-b"]], "GPU-b")])
 def test_a_job_gets_exactly_its_gpus_whatever_its_variables_say(gpus, asked, visible):
-    made = config(duty(gpus=gpus, env={"NVIDIA_VISIBLE_DEVICES": "all"}))
+    made = config(assignment(gpus=gpus, env={"NVIDIA_VISIBLE_DEVICES": "all"}))
     assert [request["DeviceIDs"] for request in made["HostConfig"]["DeviceRequests"]] == asked
     assert [each for each in made["Env"] if each.startswith("NVIDIA")] == [f"NVIDIA_VISIBLE_DEVICES={visible}"]
 
 
 def test_a_gpu_that_has_gone_fails_the_job():
     with pytest.raises(Refused, match="no longer has cuda:2"):
-        config(duty(gpus=("cuda:2",)))
+        config(assignment(gpus=("cuda:2",)))
 
 
 def test_an_image_s_own_volumes_are_scratch_space():
-    made = config(duty(), ["/cache/", "tmp", "/tenant", "/tenant/data"])
+    made = config(assignment(), ["/cache/", "tmp", "/tenant", "/tenant/data"])
     assert list(made["HostConfig"]["Tmpfs"]) == ["/cache", "/tmp"]
 
 
 def test_the_label_has_all_that_adoption_needs_and_no_secret():
-    labels = config(duty(cpus=2, gpus=("cuda:0",), command=["hush"], env={"KEY": "hush"}))["Labels"]
-    assert JobAssignment.model_validate_json(labels[DUTY_LABEL]) == duty(cpus=2, gpus=("cuda:0",))
+    labels = config(assignment(cpus=2, gpus=("cuda:0",), command=["hush"], env={"KEY": "hush"}))["Labels"]
+    assert JobAssignment.model_validate_json(labels[ASSIGNMENT_LABEL]) == assignment(cpus=2, gpus=("cuda:0",))
     assert "hush" not in str(labels)

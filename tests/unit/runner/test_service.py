@@ -11,7 +11,7 @@ from dualplane.runtime.control.sealing import seal
 from dualplane.schemas.control.jobs import KILL_AFTER_S
 from dualplane.schemas.limits import MIB
 from dualplane.schemas.records.jobs import JobRun
-from tests.support.runner import GRACE_S, Made, duty, on_virtual_time
+from tests.support.runner import GRACE_S, Made, assignment, on_virtual_time
 from tests.support.secrets import KEYS
 
 FIRST, SECOND = ("a", 1), ("a", 2)
@@ -19,22 +19,22 @@ FIRST, SECOND = ("a", 1), ("a", 2)
 
 @on_virtual_time
 async def test_a_job_is_reported_until_it_is_removed_and_no_order_starts_it_twice(bed, engine):
-    await bed.order(duty(), duty())
-    await bed.order(duty())
+    await bed.order(assignment(), assignment())
+    await bed.order(assignment())
     assert bed.states() == {FIRST: "running"}
     engine.made[FIRST].end(3)
-    await bed.order(duty())
+    await bed.order(assignment())
     assert (bed.report().state, bed.report().exit_code, bed.report().reason) == ("ended", 3, None)
     await bed.order(a=1)
-    await bed.order(duty())
+    await bed.order(assignment())
     assert (bed.states(), engine.made, engine.starts) == ({}, {}, {FIRST: 1})
 
 
 @on_virtual_time
 async def test_a_removal_that_overtakes_its_start_prevents_it_but_spares_a_later_attempt(bed, engine):
     await bed.order(a=1)
-    await bed.order(duty())
-    await bed.order(duty(attempt=2), a=1)
+    await bed.order(assignment())
+    await bed.order(assignment(attempt=2), a=1)
     await bed.order(a=1)
     assert (bed.states(), engine.starts) == ({SECOND: "running"}, {SECOND: 1})
 
@@ -42,33 +42,33 @@ async def test_a_removal_that_overtakes_its_start_prevents_it_but_spares_a_later
 @on_virtual_time
 async def test_a_start_whose_answer_is_lost_is_not_repeated(bed, engine):
     engine.loses_answers = True
-    await bed.order(duty())
+    await bed.order(assignment())
     assert (bed.states(), engine.starts) == ({FIRST: "running"}, {FIRST: 1})
 
 
 @on_virtual_time
 async def test_a_start_may_take_longer_than_a_lease(bed, engine):
     engine.start_s = KILL_AFTER_S + 10
-    await bed.order(duty())
+    await bed.order(assignment())
     await asyncio.sleep(engine.start_s)
     assert (bed.states(), engine.made[FIRST].state) == ({FIRST: "running"}, "running")
 
 
 @on_virtual_time
 async def test_one_that_ignores_sigterm_is_killed_and_the_next_attempt_waits_for_that(bed, engine):
-    await bed.order(duty())
+    await bed.order(assignment())
     engine.made[FIRST].obeys = False
-    await bed.order(duty(attempt=2))
+    await bed.order(assignment(attempt=2))
     await asyncio.sleep(GRACE_S - 3)
     assert (bed.states(), engine.signals) == ({FIRST: "stopping"}, ["SIGTERM"])
     await asyncio.sleep(3)
-    await bed.order(duty(attempt=2))
+    await bed.order(assignment(attempt=2))
     assert (bed.states(), engine.signals) == ({SECOND: "running"}, ["SIGTERM", "SIGKILL"])
 
 
 @on_virtual_time
 async def test_a_stopped_job_s_last_words_are_sent_and_it_never_looks_as_if_it_had_ended(bed, engine):
-    await bed.order(duty())
+    await bed.order(assignment())
     await bed.order(a=1)
     assert (bed.states(), bed.log()) == ({}, b"bye\n")
     assert "ended" not in {report.state for heartbeat in bed.heartbeats for report in heartbeat.jobs}
@@ -76,17 +76,17 @@ async def test_a_stopped_job_s_last_words_are_sent_and_it_never_looks_as_if_it_h
 
 @on_virtual_time
 async def test_a_restarted_runner_s_first_heartbeat_has_every_container(bed, engine):
-    await bed.order(duty("a"), duty("b"))
+    await bed.order(assignment("a"), assignment("b"))
     engine.made[FIRST].output = b"one\n"
     await asyncio.sleep(1)
     await bed.stop()
     engine.made[FIRST].output += b"two\n"
     engine.made["b", 1].output = b"done\n"
     engine.made["b", 1].end(0)
-    engine.made["c", 1] = Made(duty("c"))
+    engine.made["c", 1] = Made(assignment("c"))
     await bed.start()
     assert [report.job for report in bed.heartbeats[0].jobs] == ["a", "b", "c"]
-    await bed.order(duty("a"), duty("b"), duty("c"))
+    await bed.order(assignment("a"), assignment("b"), assignment("c"))
     assert list(bed.states().values()) == ["running", "ended", "running"]
     assert (bed.log("a"), bed.log("b")) == (b"one\ntwo\n", b"done\n")
     assert (set(engine.starts.values()), engine.signals) == ({1}, [])
@@ -95,14 +95,14 @@ async def test_a_restarted_runner_s_first_heartbeat_has_every_container(bed, eng
 @on_virtual_time
 async def test_a_late_order_after_a_restart_does_not_bring_a_preempted_attempt_back(bed, engine):
     await bed.store.put(JobRun(name="a", attempts=1, preemptions=1))
-    await bed.order(duty())
+    await bed.order(assignment())
     assert (bed.states(), engine.starts) == ({}, {})
 
 
 @on_virtual_time
 async def test_an_image_that_the_admin_has_not_allowed_is_not_even_pulled(bed, engine):
     engine.refusals["fetch"] = "it was pulled"
-    await bed.order(duty(image="other/train"))
+    await bed.order(assignment(image="other/train"))
     assert (bed.report().state, bed.report().exit_code, engine.made) == ("ended", None, {})
     assert "`images` in the site file" in bed.report().reason
 
@@ -111,7 +111,7 @@ async def test_an_image_that_the_admin_has_not_allowed_is_not_even_pulled(bed, e
 async def test_a_failed_pull_or_start_ends_the_job_with_its_reason(bed, engine):
     for call in ("fetch", "create", "start"):
         engine.refusals = {call: f"cannot {call}"}
-        await bed.order(duty(call))
+        await bed.order(assignment(call))
         assert (bed.report().state, bed.report().exit_code, bed.report().reason) == ("ended", None, f"cannot {call}")
         await bed.order(**{call: 1})
     assert engine.made == {}
@@ -120,9 +120,9 @@ async def test_a_failed_pull_or_start_ends_the_job_with_its_reason(bed, engine):
 @on_virtual_time
 async def test_a_long_pull_holds_up_neither_other_jobs_nor_its_own_removal(bed, engine):
     engine.pull_s = 1000
-    await bed.order(duty("a"))
+    await bed.order(assignment("a"))
     engine.pull_s = 0
-    await bed.order(duty("b"))
+    await bed.order(assignment("b"))
     assert bed.states() == {FIRST: "starting", ("b", 1): "running"}
     await bed.order(a=1)
     assert bed.states() == {("b", 1): "running"}
@@ -130,10 +130,10 @@ async def test_a_long_pull_holds_up_neither_other_jobs_nor_its_own_removal(bed, 
 
 @on_virtual_time
 async def test_a_lack_of_memory_and_a_container_removed_by_hand_are_explained(bed, engine):
-    await bed.order(duty("a", memory="64MiB"), duty("b"))
+    await bed.order(assignment("a", memory="64MiB"), assignment("b"))
     engine.made[FIRST].end(137, ran_out_of_memory=True)
     del engine.made["b", 1]
-    await bed.order(duty("b"))
+    await bed.order(assignment("b"))
     starved, removed = bed.heartbeats[-1].jobs
     assert "ran out of its 64 MiB" in starved.reason
     assert ("was removed" in removed.reason, removed.exit_code, engine.starts["b", 1]) == (True, None, 1)
@@ -141,7 +141,7 @@ async def test_a_lack_of_memory_and_a_container_removed_by_hand_are_explained(be
 
 @on_virtual_time
 async def test_output_arrives_whole_and_once_through_outages_and_before_the_end_is_reported(bed, engine):
-    await bed.order(duty())
+    await bed.order(assignment())
     bed.gateway_answers = [502, 200, 502]
     engine.made[FIRST].output = text = b"".join(b"%99d\n" % number for number in range(25_000))
     await asyncio.sleep(5)
@@ -160,7 +160,7 @@ async def test_output_arrives_whole_and_once_through_outages_and_before_the_end_
 @on_virtual_time
 async def test_a_gateway_that_stays_away_delays_an_end_and_a_removal_only_for_a_while(bed, engine):
     bed.gateway_is_up = False
-    await bed.order(duty("a"), duty("b"))
+    await bed.order(assignment("a"), assignment("b"))
     engine.made[FIRST].end(0)
     await bed.order(b=1)
     await asyncio.sleep(5)
@@ -172,7 +172,7 @@ async def test_a_gateway_that_stays_away_delays_an_end_and_a_removal_only_for_a_
 @on_virtual_time
 async def test_a_full_log_does_not_keep_a_job_from_ending(bed, engine):
     with mock.patch.object(files, "MAX_CONTAINER_LOG_BYTES", 10):
-        await bed.order(duty())
+        await bed.order(assignment())
         engine.made[FIRST].output = bytes(3 * MIB)
         engine.made[FIRST].end(0)
         await asyncio.sleep(2)
@@ -181,9 +181,9 @@ async def test_a_full_log_does_not_keep_a_job_from_ending(bed, engine):
 
 @on_virtual_time
 async def test_an_outage_of_docker_is_a_problem_and_fails_no_job(bed, engine):
-    await bed.order(duty("a"))
+    await bed.order(assignment("a"))
     engine.is_up = False
-    await bed.order(duty("b"))
+    await bed.order(assignment("b"))
     await asyncio.sleep(5)
     assert bed.heartbeats[-1].problems == ["cannot reach Docker"]
     engine.is_up = True
@@ -193,7 +193,7 @@ async def test_an_outage_of_docker_is_a_problem_and_fails_no_job(bed, engine):
 
 @on_virtual_time
 async def test_usage_is_what_a_job_holds_and_a_restart_counts_nothing_twice(bed, engine):
-    await bed.order(duty(cpus=0.5, gpus=("cuda:0", "cuda:1")))
+    await bed.order(assignment(cpus=0.5, gpus=("cuda:0", "cuda:1")))
     await asyncio.sleep(18)
     await bed.stop()
     before = bed.heartbeats[-1]
@@ -208,9 +208,9 @@ async def test_usage_is_what_a_job_holds_and_a_restart_counts_nothing_twice(bed,
 
 @on_virtual_time
 async def test_a_job_gets_its_sealed_variables_or_fails_for_want_of_the_key(bed, engine):
-    fits = seal(duty("a", env={"TOKEN": "hunter2"}), KEYS)
-    await bed.order(fits, seal(duty("b", env={"TOKEN": "hunter2"}), Keys({"jobs": "another"})))
-    assert {key: made.duty.work.env for key, made in engine.made.items()} == {FIRST: {"TOKEN": "hunter2"}}
+    fits = seal(assignment("a", env={"TOKEN": "hunter2"}), KEYS)
+    await bed.order(fits, seal(assignment("b", env={"TOKEN": "hunter2"}), Keys({"jobs": "another"})))
+    assert {key: made.assignment.work.env for key, made in engine.made.items()} == {FIRST: {"TOKEN": "hunter2"}}
     [failed] = [report for report in bed.heartbeats[-1].jobs if report.state == "ended"]
     assert (failed.job, "submit the job again" in failed.reason) == ("b", True)
-    assert labels("box", fits) == labels("box", duty("a"))
+    assert labels("box", fits) == labels("box", assignment("a"))

@@ -26,11 +26,15 @@ class Reporter(Service):
         await super().start()
 
     async def handle(self, message):
-        for duty in (duty for duty in message.start if duty.job not in self.jobs):
+        for assignment in (assignment for assignment in message.start if assignment.job not in self.jobs):
             await self.store.refresh()
-            assert self.store.records.of(JobRun)[duty.job].attempt == duty.attempt, "stored before it was sent"
-            self.started.append(duty.job)
-            self.jobs[duty.job] = JobReport(job=duty.job, attempt=duty.attempt.number, state="running")
+            assert self.store.records.of(JobRun)[assignment.job].attempt == assignment.attempt, (
+                "stored before it was sent"
+            )
+            self.started.append(assignment.job)
+            self.jobs[assignment.job] = JobReport(
+                job=assignment.job, attempt=assignment.attempt.number, state="running"
+            )
         for job in message.remove:
             self.jobs.pop(job, None)
 

@@ -45,7 +45,7 @@ class AssignmentUpdate(Message):
 
     @property
     def least_v(self) -> int:
-        return 2 if any(duty.sealed for duty in self.start) else 1
+        return 2 if any(assignment.sealed for assignment in self.start) else 1
 
 
 class TenantQuota(Value):

@@ -41,11 +41,15 @@ class Bindings:
     """Gateways share no lock. Each binds, writes, reads the store and binds again, so one of two sees both writes."""
 
     def __init__(
-        self, store: Store, roster: Membership, topology: Topology, queue_of: Callable[[DesiredRecord], Queue | None]
+        self,
+        store: Store,
+        membership: Membership,
+        topology: Topology,
+        queue_of: Callable[[DesiredRecord], Queue | None],
     ) -> None:
         self._store = store
         self._records = store.records
-        self._roster = roster
+        self._membership = membership
         self._topology = topology
         self._queue_of = queue_of
         self._unused: dict[str, set[Binding]] = {}
@@ -124,7 +128,7 @@ class Bindings:
 
     def _streams(self, tenant: str) -> frozenset[str]:
         """Also those that are no longer stored, while a worker or an ingest service may still send for them."""
-        running = (stream for member in self._roster.members() for stream in member.streams)
+        running = (stream for member in self._membership.members() for stream in member.streams)
         return frozenset(name for name in (*self._records.of(StreamRecord), *running) if tenant_of(name) == tenant)
 
     def _queue(self, record: DesiredRecord) -> Queue:

@@ -21,9 +21,9 @@ _UNEVEN = Cap(0)
 
 
 class Allotments:
-    def __init__(self, store: Store, roster: Membership, topology: Topology) -> None:
+    def __init__(self, store: Store, membership: Membership, topology: Topology) -> None:
         self._store = store
-        self._roster = roster
+        self._membership = membership
         self._topology = topology
         self._set: dict[tuple[str, Group], Cap] = {}
         """What the brokers are known to have. Each repair asks them again."""
@@ -40,7 +40,7 @@ class Allotments:
         async with self._standing_turn:
             limits, known = self.limits, tenants(self._store.records)
             self._set = {key: cap for key, cap in self._set.items() if key[0] in known}
-            needs = live_needs(self._store.records, self._roster)
+            needs = live_needs(self._store.records, self._membership)
             for tenant in known:
                 budget, large = limits.budgets.get(tenant), self._set.get((tenant, "large"))
                 members = large.queues if large else ()

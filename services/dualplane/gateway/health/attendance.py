@@ -19,38 +19,38 @@ def record_name(member: Member) -> str:
     return f"{member.heartbeat.role}/{member.name}"
 
 
-def expected_services(records: Records, roster: Membership, now: float) -> dict[str, ServiceRecord]:
+def expected_services(records: Records, membership: Membership, now: float) -> dict[str, ServiceRecord]:
     """What the records should be. It does not wait for them, since the store may be what is broken."""
     stored = records.of(ServiceRecord)
-    expected = {name: each for name, each in stored.items() if not roster.has_left(each.role, each.service)}
+    expected = {name: each for name, each in stored.items() if not membership.has_left(each.role, each.service)}
     newcomers = []
-    for member in roster.members():
-        name, is_dead = record_name(member), roster.is_dead(member.heartbeat.role, member.name)
+    for member in membership.members():
+        name, is_dead = record_name(member), membership.is_dead(member.heartbeat.role, member.name)
         if is_dead and records.was_deleted(ServiceRecord, name):
             continue
-        died_at = (name in stored and stored[name].died_at) or round(now - roster.silent_s(member), 1)
+        died_at = (name in stored and stored[name].died_at) or round(now - membership.silent_s(member), 1)
         expected[name] = ServiceRecord(name=name, host=member.heartbeat.host, died_at=died_at if is_dead else None)
         if records.revision(ServiceRecord, name) is None and not is_dead:  # One that returns replaces nobody.
             newcomers.append(expected[name])
     # A container that is made anew has a new name, and may have said goodbye while no gateway listened.
     for newcomer in newcomers:
-        absent = [each for each in _absent(expected, roster) if each.role == newcomer.role]
+        absent = [each for each in _absent(expected, membership) if each.role == newcomer.role]
         if replaced := next((each for each in absent if not each.died_at or each.role not in _TIED_TO_A_BOX), None):
             del expected[replaced.name]
     return expected
 
 
-def missing_services(records: Records, roster: Membership, now: float) -> list[ServiceRecord]:
-    return _absent(expected_services(records, roster, now), roster)
+def missing_services(records: Records, membership: Membership, now: float) -> list[ServiceRecord]:
+    return _absent(expected_services(records, membership, now), membership)
 
 
-def plan_attendance(records: Records, roster: Membership, now: float) -> AttendancePlan:
-    stored, expected = records.of(ServiceRecord), expected_services(records, roster, now)
-    if roster.listened_s <= GRACE_S:  # Until then, nobody knows whom a newcomer replaces.
-        heard = [record_name(member) for member in roster.members() if roster.is_heard(member)]
+def plan_attendance(records: Records, membership: Membership, now: float) -> AttendancePlan:
+    stored, expected = records.of(ServiceRecord), expected_services(records, membership, now)
+    if membership.listened_s <= GRACE_S:  # Until then, nobody knows whom a newcomer replaces.
+        heard = [record_name(member) for member in membership.members() if membership.is_heard(member)]
         # With its mark of deletion left in place, one that dies now would pass for forgotten.
         back = [expected[name] for name in heard if records.was_deleted(ServiceRecord, name)]
-        gone = [name for name, each in stored.items() if roster.has_left(each.role, each.service)]
+        gone = [name for name, each in stored.items() if membership.has_left(each.role, each.service)]
         return AttendancePlan(back, gone)
     return AttendancePlan(
         write=[each for name, each in expected.items() if stored.get(name) != each],
@@ -58,10 +58,10 @@ def plan_attendance(records: Records, roster: Membership, now: float) -> Attenda
     )
 
 
-def _absent(expected: dict[str, ServiceRecord], roster: Membership) -> list[ServiceRecord]:
+def _absent(expected: dict[str, ServiceRecord], membership: Membership) -> list[ServiceRecord]:
     def is_absent(each: ServiceRecord) -> bool:
-        member = roster.find(each.role, each.service)
-        is_heard = member is not None and roster.is_heard(member)
-        return not is_heard and (each.died_at is not None or roster.is_dead(each.role, each.service))
+        member = membership.find(each.role, each.service)
+        is_heard = member is not None and membership.is_heard(member)
+        return not is_heard and (each.died_at is not None or membership.is_dead(each.role, each.service))
 
     return [each for _, each in sorted(expected.items()) if is_absent(each)]

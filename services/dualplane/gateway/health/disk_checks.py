@@ -20,16 +20,16 @@ _STALE_S = 15.0
 class DiskChecks:
     """The gateway's own readings need neither broker, which a full disk may have stopped."""
 
-    def __init__(self, settings: Settings, roster: Membership, topology: Topology) -> None:
+    def __init__(self, settings: Settings, membership: Membership, topology: Topology) -> None:
         self._host = settings.box or socket.gethostname()
         self._own = DiskMeter(folders_of("gateway", settings))
-        self._roster = roster
+        self._membership = membership
         self._topology = topology
         self._from_rabbitmq: list[DiskReport] = []
         self._answered_s = now_s()
 
     def latest(self) -> list[Disk]:
-        beats = [member.heartbeat for member in self._roster.members() if self._roster.is_heard(member)]
+        beats = [member.heartbeat for member in self._membership.members() if self._membership.is_heard(member)]
         reports = [(self._host, report) for report in self._own.reports]
         reports += [(beat.host, report) for beat in beats for report in beat.disks]
         return merge_reports(reports, self._from_rabbitmq if now_s() - self._answered_s < _STALE_S else ())

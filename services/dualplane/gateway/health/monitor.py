@@ -49,7 +49,7 @@ class HealthMonitor:
     def __init__(
         self,
         store: Store,
-        roster: Membership,
+        membership: Membership,
         planes: DataPlanes,
         topology: Topology,
         observe: Callable[[], Observations],
@@ -57,7 +57,7 @@ class HealthMonitor:
         """`observe` gives what the gateway's other parts know. The store must have been read."""
         self.alarms: list[Alarm] = []
         self._store = store
-        self._roster = roster
+        self._membership = membership
         self._brokers = len(planes)
         self._topology = topology
         self._observe = observe
@@ -100,9 +100,9 @@ class HealthMonitor:
     async def forget(self, name: str) -> None:
         """Every missing service of this name."""
         await self._store.refresh()
-        missing = missing_services(self._store.records, self._roster, wall_s())
+        missing = missing_services(self._store.records, self._membership, wall_s())
         if not (named := [each for each in missing if each.service == name]):
-            if any(member.name == name for member in self._roster.members() if self._roster.is_heard(member)):
+            if any(member.name == name for member in self._membership.members() if self._membership.is_heard(member)):
                 raise Refused(f"{name} is running; drain it and stop it, and it is forgotten by itself")
             known = suggest(name, {each.service for each in missing}) if missing else "see `dualplane status`"
             raise NotFound(f"no worker or other service named {name!r} is missing; {known}")
@@ -124,19 +124,21 @@ class HealthMonitor:
         self._look(seen.blocked)
         own = [*self._nats_problems(), *broker_problems(self.alarms, self._brokers), *self._distinct_outages()]
         seen = seen._replace(problems=[*own, *seen.problems], standstills=self._progress.standstills)
-        status = build_status(self._store.records, self._roster, seen, now, for_tenants=for_tenants)
+        status = build_status(self._store.records, self._membership, seen, now, for_tenants=for_tenants)
         still_since = {name: each.since for name, each in seen.standstills.items()}
         problems = self._onsets.stamp(status.problems, now, still_since)
         return status.model_copy(update={"problems": problems, "stale_since": self._deaf_since})
 
     def _look(self, blocked: Sequence[str]) -> None:
         self._blocked_s = {name: at_s for name, at_s in self._blocked_s.items() if now_s() - at_s < _BLOCKED_FOR_S}
-        if (deaf_s := self._roster.deaf_s(now_s())) >= _DEAF_S:
+        if (deaf_s := self._membership.deaf_s(now_s())) >= _DEAF_S:
             self._deaf_since = self._deaf_since or round(wall_s() - deaf_s, 1)
             self._progress.pause()
-        elif self._roster.hears_itself(now_s()):
+        elif self._membership.hears_itself(now_s()):
             self._deaf_since = None
-            streams = activities(self._store.records, self._roster, self._queues.states, {*blocked, *self._blocked_s})
+            streams = activities(
+                self._store.records, self._membership, self._queues.states, {*blocked, *self._blocked_s}
+            )
             is_out = takes_no_frames(self.alarms, self._brokers)
             self._progress.look(streams, wall_s(), broker_is_out=is_out)
             self._queues.watch({} if is_out else quiet_streams(streams))
@@ -170,12 +172,12 @@ class HealthMonitor:
     async def _keep_saving(self) -> None:
         while True:
             await asyncio.sleep(until_next_tick_s(_LOOK_S))
-            if self._roster.hears_itself(now_s()):
+            if self._membership.hears_itself(now_s()):
                 await self.attempt("writing the store", self._save(), causes.STORE_DOWN, "NATS")
 
     async def _save(self) -> None:
         with contextlib.suppress(Conflict):  # With another gateway, and tried again on fresh records.
-            plan = plan_attendance(self._store.records, self._roster, wall_s())
+            plan = plan_attendance(self._store.records, self._membership, wall_s())
             for name in plan.delete:
                 await self._store.delete(ServiceRecord, name)
             for record in plan.write:

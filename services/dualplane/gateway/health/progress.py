@@ -43,31 +43,31 @@ class Standstill(NamedTuple):
     """It has been idle for so long that somebody should know."""
 
 
-def holder_of(stream: str, records: Records, roster: Membership) -> Member | None:
+def holder_of(stream: str, records: Records, membership: Membership) -> Member | None:
     """The worker that speaks for it. In a move that is the target, as soon as it runs the stream."""
     assignment = records.assignment(stream)
-    target = roster.find("worker", assignment.move.target) if assignment.move else None
-    worker = target if target and target.runs(stream) else roster.find("worker", assignment.worker)
-    return worker if worker and roster.is_heard(worker) and stream in worker.streams else None
+    target = membership.find("worker", assignment.move.target) if assignment.move else None
+    worker = target if target and target.runs(stream) else membership.find("worker", assignment.worker)
+    return worker if worker and membership.is_heard(worker) and stream in worker.streams else None
 
 
-def source_report(stream: str, records: Records, roster: Membership) -> StreamReport | None:
+def source_report(stream: str, records: Records, membership: Membership) -> StreamReport | None:
     """What the ingest service that reads its source says of it, while that service is heard."""
-    ingest = roster.find("ingest", records.assignment(stream).ingest)
-    return ingest.streams.get(stream) if ingest and roster.is_heard(ingest) else None
+    ingest = membership.find("ingest", records.assignment(stream).ingest)
+    return ingest.streams.get(stream) if ingest and membership.is_heard(ingest) else None
 
 
 def activities(
-    records: Records, roster: Membership, queues: Mapping[str, QueueDepth], blocked: Set[str] = frozenset()
+    records: Records, membership: Membership, queues: Mapping[str, QueueDepth], blocked: Set[str] = frozenset()
 ) -> dict[str, Activity]:
     """`queues` has what the broker said of some streams. The `blocked` ones have a producer that waits for it."""
     busy = {
         worker.name
-        for worker in roster.alive("worker")
+        for worker in membership.alive("worker")
         if any(each.quiet_s is not None and each.quiet_s < STALLED_AFTER_S / 2 for each in worker.streams.values())
     }
     return {
-        name: _activity(stream, records, roster, queues.get(name), busy, is_blocked=name in blocked)
+        name: _activity(stream, records, membership, queues.get(name), busy, is_blocked=name in blocked)
         for name, stream in records.of(StreamRecord).items()
         if not is_internal(name)
     }
@@ -76,15 +76,15 @@ def activities(
 def _activity(
     stream: StreamRecord,
     records: Records,
-    roster: Membership,
+    membership: Membership,
     queue: QueueDepth | None,
     busy: Set[str],
     *,
     is_blocked: bool,
 ) -> Activity:
-    worker = holder_of(stream.name, records, roster)
+    worker = holder_of(stream.name, records, membership)
     report = worker.streams[stream.name] if worker else None
-    source = source_report(stream.name, records, roster)
+    source = source_report(stream.name, records, membership)
     is_running = report is not None and report.state == "running"
     places: dict[Place, object] = {
         "queue": is_running and queue and not queue.has_consumer,

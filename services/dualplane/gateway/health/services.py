@@ -28,26 +28,28 @@ _NAMES_SHOWN = 4
 
 def service_problems(
     records: Records,
-    roster: Membership,
+    membership: Membership,
     workers: Sequence[WorkerStatus],
     missing: Sequence[ServiceRecord],
     streams_lacking: Mapping[str, list[str]],
 ) -> Iterator[Problem]:
     """`streams_lacking` has, by role, the streams that stand still because none of that role is running."""
-    yield from _absences(roster, missing, streams_lacking)
-    yield from _complaints(roster)
-    yield from _lost_store(records, roster)
-    yield from _overloads(roster, workers)
-    if reason := overbooking_now(tenant_specs(records), records, roster):
+    yield from _absences(membership, missing, streams_lacking)
+    yield from _complaints(membership)
+    yield from _lost_store(records, membership)
+    yield from _overloads(membership, workers)
+    if reason := overbooking_now(tenant_specs(records), records, membership):
         line = f"{reason}, so they have shrunk; add devices, or lower a guarantee"
         yield Problem.of("tenants", line, cause=causes.OVERLOAD)
 
 
 def _absences(
-    roster: Membership, missing: Sequence[ServiceRecord], streams_lacking: Mapping[str, list[str]]
+    membership: Membership, missing: Sequence[ServiceRecord], streams_lacking: Mapping[str, list[str]]
 ) -> Iterator[Problem]:
-    lacking = [role for role in _WITHOUT_ANY if role in (*_ALWAYS_NEEDED, *streams_lacking) and not roster.alive(role)]
-    living_hosts = {member.heartbeat.host for member in roster.members() if roster.is_heard(member)}
+    lacking = [
+        role for role in _WITHOUT_ANY if role in (*_ALWAYS_NEEDED, *streams_lacking) and not membership.alive(role)
+    ]
+    living_hosts = {member.heartbeat.host for member in membership.members() if membership.is_heard(member)}
     together = defaultdict[str, list[ServiceRecord]](list)
     for each in missing:
         together[each.name if each.host in living_hosts else each.host].append(each)
@@ -56,7 +58,7 @@ def _absences(
         yield _silence(services, roles, [stream for role in roles for stream in streams_lacking.get(role, ())])
     for role in lacking:
         # One that was heard before our own break has a moment to come back.
-        if not any(each.role == role for each in missing) and not roster.is_awaited(role):
+        if not any(each.role == role for each in missing) and not membership.is_awaited(role):
             line = f"none is running, so {_WITHOUT_ANY[role]}; run `dualplane serve {role}`"
             problem = Problem.of(role, line, cause=causes.SERVICE_DOWN)
             yield problem.model_copy(update={"streams": streams_lacking.get(role, [])})
@@ -84,10 +86,10 @@ def _silence(services: Sequence[ServiceRecord], lacking: Sequence[str], streams:
     )
 
 
-def _complaints(roster: Membership) -> Iterator[Problem]:
+def _complaints(membership: Membership) -> Iterator[Problem]:
     """Services that fail to reach the same thing make one problem."""
     outages = defaultdict[tuple[str, str], dict[str, str]](dict)
-    for member in filter(roster.is_heard, roster.members()):
+    for member in filter(membership.is_heard, membership.members()):
         beat, subject = member.heartbeat, f"{member.heartbeat.role} {member.name}"
         if member.has_twin:
             line = "two processes have this name; give each its own DUALPLANE_NAME"
@@ -102,10 +104,10 @@ def _complaints(roster: Membership) -> Iterator[Problem]:
         yield Problem.of(_listed(list(lines)), next(iter(lines.values())), cause=cause)
 
 
-def _lost_store(records: Records, roster: Membership) -> Iterator[Problem]:
+def _lost_store(records: Records, membership: Membership) -> Iterator[Problem]:
     unknown = {
         name
-        for worker in roster.alive("worker")
+        for worker in membership.alive("worker")
         for name, report in worker.streams.items()
         # A newer epoch only means that our copy of the store is behind.
         if not is_internal(name) and records.revision(StreamRecord, name) is None and report.epoch < records.begins_at
@@ -120,8 +122,8 @@ def _lost_store(records: Records, roster: Membership) -> Iterator[Problem]:
         )
 
 
-def _overloads(roster: Membership, workers: Sequence[WorkerStatus]) -> Iterator[Problem]:
-    for ingest in roster.alive("ingest"):
+def _overloads(membership: Membership, workers: Sequence[WorkerStatus]) -> Iterator[Problem]:
+    for ingest in membership.alive("ingest"):
         if (cores := decoding_cores(ingest)) > ADMISSION_LIMIT * ingest.heartbeat.cores:
             message = (
                 f"decoding takes {cores:.1f} of its {ingest.heartbeat.cores} cores; use sub-streams, or add an ingest"

@@ -23,12 +23,12 @@ from dualplane.schemas.records.jobs import ImageRecord, JobRecord, PastJob
 
 
 class JobService:
-    def __init__(self, editor: StateWriter, store: Store, roster: Membership, files: JobFiles) -> None:
+    def __init__(self, editor: StateWriter, store: Store, membership: Membership, files: JobFiles) -> None:
         self.files = files
         self._editor = editor
         self._store = store
         self._records = store.records
-        self._roster = roster
+        self._membership = membership
 
     async def receive_video(self, caller: Caller, tenant: str | None, size: int, chunks: AsyncIterable[bytes]) -> str:
         with self.files.new_video(await self._tenant_for(caller, tenant), size) as (file, target):
@@ -60,13 +60,13 @@ class JobService:
                 submitted_at=wall_s(),
             )
             await self._store.put(job)
-        return live_view(job, self._records, self._roster, wall_s())
+        return live_view(job, self._records, self._membership, wall_s())
 
     async def find(self, job: str, caller: Caller) -> Job:
         if job not in self._records.of(PastJob) and job not in self._records.of(JobRecord):
             await self._editor.refresh()  # Another gateway may have just taken it.
         past, live = self._records.of(PastJob).get(job), self._records.of(JobRecord).get(job)
-        view = past_view(past) if past else live_view(live, self._records, self._roster, wall_s()) if live else None
+        view = past_view(past) if past else live_view(live, self._records, self._membership, wall_s()) if live else None
         if view is None or not caller.sees(view.tenant):
             raise NotFound(f"there is no job {job[:40]!r}; see `dualplane job list`")
         return view
@@ -77,7 +77,7 @@ class JobService:
         visible = (past for past in history.values() if caller.sees(past.job.tenant))
         views = [past_view(past) for past in heapq.nlargest(ended, visible, key=lambda past: past.ended_at)]
         views += [
-            live_view(job, self._records, self._roster, now)
+            live_view(job, self._records, self._membership, now)
             for job in self._records.of(JobRecord).values()
             if caller.sees(job.tenant) and job.name not in history
         ]

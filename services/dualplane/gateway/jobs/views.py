@@ -9,7 +9,7 @@ from dualplane.schemas.records.jobs import Attempt, JobForecast, JobProgress, Jo
 _ALMOST = 0.99
 
 
-def live_view(job: JobRecord, records: Records, roster: Membership, now: float) -> Job:
+def live_view(job: JobRecord, records: Records, membership: Membership, now: float) -> Job:
     run = records.of(JobRun).get(job.name) or JobRun(name=job.name)
     attempt, duration = run.attempt, _duration(job, run, records)
     progress, predicted_end, reason = None, run.predicted_end, run.reason
@@ -17,10 +17,10 @@ def live_view(job: JobRecord, records: Records, roster: Membership, now: float) 
         done = records.of(JobProgress).get(job.name) or JobProgress(name=job.name)
         progress = min(done.frames_done / done.frames_expected, _ALMOST) if done.frames_expected else None
         predicted_end = attempt.started_at + (now - attempt.started_at) / progress if progress else predicted_end
-        reason = done.reason or _stream_trouble(job, records, roster) or _streams_ahead(job, records, roster)
+        reason = done.reason or _stream_trouble(job, records, membership) or _streams_ahead(job, records, membership)
     elif attempt and predicted_end:
         progress = min(max(now - attempt.started_at, 0.0) / max(predicted_end - attempt.started_at, 1e-9), _ALMOST)
-    if not attempt and not roster.alive("scheduler"):
+    if not attempt and not membership.alive("scheduler"):
         reason = "no scheduler is running; start one"
     return _view(
         job,
@@ -76,23 +76,23 @@ def _duration(job: JobRecord, run: JobRun, records: Records) -> Duration | None:
     return min(durations.values(), key=lambda each: each.median_s, default=None)
 
 
-def _stream_trouble(job: JobRecord, records: Records, roster: Membership) -> str | None:
+def _stream_trouble(job: JobRecord, records: Records, membership: Membership) -> str | None:
     stream = job_stream(job.tenant, job.name)
     assignment = records.assignment(stream)
-    if not roster.alive("ingest"):
+    if not membership.alive("ingest"):
         return "no ingest service is running to read its video; start one"
-    ingest = roster.find("ingest", assignment.ingest)
+    ingest = membership.find("ingest", assignment.ingest)
     report = ingest.streams.get(stream) if ingest else None
     return assignment.reason or (report.reason if report else None)
 
 
-def _streams_ahead(job: JobRecord, records: Records, roster: Membership) -> str | None:
+def _streams_ahead(job: JobRecord, records: Records, membership: Membership) -> str | None:
     """While its frames wait, and streams of its own tenant use what it could have had."""
     stream = job_stream(job.tenant, job.name)
-    worker = roster.find("worker", records.assignment(stream).worker)
+    worker = membership.find("worker", records.assignment(stream).worker)
     if not (worker and (report := worker.streams.get(stream)) and report.held):
         return None
-    for each in roster.alive("worker") if report.at_limit else [worker]:
+    for each in membership.alive("worker") if report.at_limit else [worker]:
         if any(tenant_of(name) == job.tenant and not job_of(name) and own.fps for name, own in each.streams.items()):
             where = "under its ceiling or max_bandwidth" if report.at_limit else "on the worker"
             return f"it waits for the streams of tenant {job.tenant}, which go first {where}, and gets what they leave"

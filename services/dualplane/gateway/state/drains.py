@@ -10,18 +10,18 @@ from dualplane.schemas.records.cluster import Assignment, DrainRecord
 
 
 class Drains:
-    def __init__(self, editor: StateWriter, store: Store, roster: Membership) -> None:
+    def __init__(self, editor: StateWriter, store: Store, membership: Membership) -> None:
         self._editor = editor
         self._store = store
-        self._roster = roster
+        self._membership = membership
 
     def state(self, worker: str) -> Drain:
-        records, member = self._store.records, self._roster.find("worker", worker)
+        records, member = self._store.records, self._membership.find("worker", worker)
         if member is None and not records.is_drained(worker):
-            known = [each.name for each in self._roster.alive("worker")]
+            known = [each.name for each in self._membership.alive("worker")]
             raise NotFound(f"there is no worker {worker!r}; {suggest(worker, known)}")
         streams = {name for name, assignment in records.of(Assignment).items() if assignment.worker == worker}
-        if member and self._roster.is_heard(member):
+        if member and self._membership.is_heard(member):
             streams.update(member.streams)
         return Drain(worker=worker, draining=records.is_drained(worker), streams=len(streams))
 
@@ -39,8 +39,8 @@ class Drains:
         return state.model_copy(update={"draining": False})
 
     def _check_streams_can_leave(self, worker: str) -> None:
-        others = [member for member in self._roster.alive("worker") if member.name != worker]
+        others = [member for member in self._membership.alive("worker") if member.name != worker]
         if all(is_draining(member, self._store.records) for member in others):
             raise Refused(f"no other worker could take the streams of {worker}; start or resume one first")
-        if not self._roster.alive("migrator"):
+        if not self._membership.alive("migrator"):
             raise Refused("no migrator is running to move the streams; start one with `dualplane serve migrator`")

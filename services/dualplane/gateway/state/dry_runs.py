@@ -21,11 +21,11 @@ _REPEAT_S = 5.0
 
 
 class DryRuns:
-    def __init__(self, gateway: str, control: ControlPlane, records: Records, roster: Membership) -> None:
+    def __init__(self, gateway: str, control: ControlPlane, records: Records, membership: Membership) -> None:
         self._gateway = gateway
         self._control = control
         self._records = records
-        self._roster = roster
+        self._membership = membership
         self._turn = asyncio.Lock()
         self._answers: dict[ModelOnDevice, Measured] = {}
         """Kept for the next dry run, and not in the store, which a dry run leaves as it is."""
@@ -46,7 +46,7 @@ class DryRuns:
                 after.forget(type(step.old), step.old.name)
             if isinstance(step.new, ModelRecord):
                 with_models.suppose(step.new)
-        untimed = {model.identity for model in untimed_models(after, self._roster)}
+        untimed = {model.identity for model in untimed_models(after, self._membership)}
         if untimed:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_TIMING_TIMEOUT_S), self._turn:
@@ -55,7 +55,7 @@ class DryRuns:
             if pair.identity in untimed and answer.samples:
                 after.suppose(measured_profile(pair, answer.samples, wall_s()))
         # On copies and in a thread, since it places every stream once for each box.
-        return await asyncio.to_thread(rehearse, after, self._roster.copy())
+        return await asyncio.to_thread(rehearse, after, self._membership.copy())
 
     async def _time(self, identities: set[str], records: Records) -> None:
         self._answers = {pair: answer for pair, answer in self._answers.items() if answer.samples}
@@ -69,5 +69,5 @@ class DryRuns:
             await wait_for_any(self._answered, timeout_s=_REPEAT_S)
 
     def _open_errands(self, identities: set[str], records: Records) -> list[Errand]:
-        errands = possible_errands(records, self._roster)
+        errands = possible_errands(records, self._membership)
         return [each for each in errands if each.pair.identity in identities and each.pair not in self._answers]

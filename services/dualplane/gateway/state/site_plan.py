@@ -149,14 +149,14 @@ def plan_site(site: Site, models: Mapping[str, ModelRecord], records: Records, *
     return SitePlan(steps, not_pruned=[] if prune else left_over)
 
 
-def check_guarantees(steps: list[Step], records: Records, roster: Membership) -> None:
+def check_guarantees(steps: list[Step], records: Records, membership: Membership) -> None:
     """Only if one grows, so that a pool that has shrunk does not stand in the way of other changes."""
     before = tenant_specs(records)
     touched = {step.old.name for step in steps if isinstance(step.old, TenantRecord)}
     after = {name: spec for name, spec in before.items() if name not in touched}
     after |= {step.new.name: step.new.spec for step in steps if isinstance(step.new, TenantRecord)}
     grown = [name for name, spec in after.items() if spec.promises_more_than(before.get(name, TenantSpec()))]
-    if grown and (reason := overbooking_now(after, records, roster)):
+    if grown and (reason := overbooking_now(after, records, membership)):
         raise Refused(
             f"with the tenants that the cluster has already, {reason}; lower some, prune, or add devices first",
             ("tenants", grown[-1], "guaranteed"),

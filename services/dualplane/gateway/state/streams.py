@@ -21,10 +21,10 @@ _START_TIMEOUT_S = 60.0
 
 
 class Streams:
-    def __init__(self, editor: StateWriter, roster: Membership, data: DataPlanes) -> None:
+    def __init__(self, editor: StateWriter, membership: Membership, data: DataPlanes) -> None:
         self._editor = editor
         self._records = editor.records
-        self._roster = roster
+        self._membership = membership
         self._data = data
 
     def find(self, stream: str) -> StreamRecord:
@@ -107,15 +107,15 @@ class Streams:
     def _is_settled(self, stream: str) -> bool:
         if stream not in self._records.of(StreamRecord):
             return True
-        workers = [worker for worker in self._roster.alive("worker") if not is_draining(worker, self._records)]
-        if not (workers and self._roster.alive("scheduler") and self._roster.hears_itself(now_s())):
+        workers = [worker for worker in self._membership.alive("worker") if not is_draining(worker, self._records)]
+        if not (workers and self._membership.alive("scheduler") and self._membership.hears_itself(now_s())):
             return True  # Nothing will happen soon, and the broker keeps the frames meanwhile.
         assignment = self._records.assignment(stream)
         if assignment.refused:
             return self._records.revision(Assignment, stream) == self._records.epoch(stream)
         if assignment.admitted_fps != (self.find(stream).spec.declared_fps or 0.0):
             return False
-        worker = self._roster.find("worker", assignment.worker)
+        worker = self._membership.find("worker", assignment.worker)
         return (
             worker is not None and worker.runs(stream) and worker.streams[stream].epoch >= self._records.epoch(stream)
         )

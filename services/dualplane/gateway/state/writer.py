@@ -83,7 +83,7 @@ class StateWriter:
     def __init__(
         self,
         store: Store,
-        roster: Membership,
+        membership: Membership,
         topology: Topology,
         data: DataPlanes,
         files: ModelFiles,
@@ -92,10 +92,10 @@ class StateWriter:
     ) -> None:
         self._outputs = outputs
         self._dry_runs = dry_runs
-        self._allotments = Allotments(store, roster, topology)
-        self._bindings = Bindings(store, roster, topology, queue_of)
+        self._allotments = Allotments(store, membership, topology)
+        self._bindings = Bindings(store, membership, topology, queue_of)
         self._store = store
-        self._roster = roster
+        self._membership = membership
         self._topology = topology
         self._data = data
         self._files = files
@@ -126,7 +126,7 @@ class StateWriter:
             plan = plan_site(site, models, self.records, prune=prune)
             steps = keep_drawn_zones(plan.steps, {**self.records.of(ModelRecord), **models})
             plan = dataclasses.replace(plan, steps=list(steps))
-            check_guarantees(plan.steps, self.records, self._roster)
+            check_guarantees(plan.steps, self.records, self._membership)
             await self.check_nothing_is_lost(plan.steps)
             if not dry_run:
                 await self.perform(*plan.steps)
@@ -175,7 +175,7 @@ class StateWriter:
             name, queue = step.change.name, queue_of(step.old)
             if queue is None or any(matches(pattern, name) for pattern in removed):
                 continue
-            reasons = [worker.streams[name].reason for worker in self._roster.alive("worker") if worker.runs(name)]
+            reasons = [worker.streams[name].reason for worker in self._membership.alive("worker") if worker.runs(name)]
             if LOSES_RESULTS in reasons:
                 owed = f"which results of {name} it lost"
             elif step.new is None and await would_lose_a_leave(self._data, name, queue):
@@ -192,7 +192,7 @@ class StateWriter:
             backlog = await plane.backlog(queue)
         except Missing:
             return False
-        held = [worker.streams[name].held for worker in self._roster.alive("worker") if worker.runs(name)]
+        held = [worker.streams[name].held for worker in self._membership.alive("worker") if worker.runs(name)]
         known_idle = queue.carries == "frames" and held and not any(held)
         return bool(backlog.waiting or (backlog.has_consumer and not known_idle))
 

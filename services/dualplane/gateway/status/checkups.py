@@ -17,10 +17,10 @@ _TIMEOUTS_S: dict[Depth, float] = {"clock": 3.0, "links": 30.0, "throughput": 90
 
 
 class Checkups:
-    def __init__(self, tickets: RpcClient, roster: Membership, topology: Topology, control: ControlPlane) -> None:
+    def __init__(self, tickets: RpcClient, membership: Membership, topology: Topology, control: ControlPlane) -> None:
         self._control = control
         self._tickets = tickets
-        self._roster = roster
+        self._membership = membership
         self._topology = topology
         self._turn = asyncio.Lock()
 
@@ -28,7 +28,7 @@ class Checkups:
         if self._turn.locked():
             raise Refused("another checkup is under way; try again in a minute")
         async with self._turn:
-            members = self._roster.members()
+            members = self._membership.members()
             checks = await asyncio.gather(*(self._check(member, "links") for member in members))
             alarms = [alarm.line for alarm in await self._topology.alarms()]
             if throughput and not alarms:

@@ -50,13 +50,13 @@ class Observations(NamedTuple):
 
 
 def build_status(
-    records: Records, roster: Membership, seen: Observations, now: float, *, for_tenants: bool = False
+    records: Records, membership: Membership, seen: Observations, now: float, *, for_tenants: bool = False
 ) -> Status:
     """With every problem, also those that another explains. `for_tenants` words streams and subscriptions for them."""
-    pool = Pool(records, roster)
-    tenancy, limits = Tenancy(pool, records, roster), QueueLimits(records)
+    pool = Pool(records, membership)
+    tenancy, limits = Tenancy(pool, records, membership), QueueLimits(records)
     conditions = [
-        stream_condition(stream, records, roster, seen.standstills.get(name))
+        stream_condition(stream, records, membership, seen.standstills.get(name))
         for name, stream in sorted(records.of(StreamRecord).items())
         if not is_internal(name)
     ]
@@ -72,19 +72,19 @@ def build_status(
         if each.lacks:
             lacking[each.lacks].append(each.status.name)
     stream_counts = Counter(tenant_of(stream.name) for stream in streams)
-    missing = missing_services(records, roster, now)
-    workers, services = _services(records, roster, pool, missing)
+    missing = missing_services(records, membership, now)
+    workers, services = _services(records, membership, pool, missing)
     return Status(
         workers=workers,
         services=services,
         streams=streams,
-        models=[_model(model, roster) for _, model in sorted(records.of(ModelRecord).items())],
+        models=[_model(model, membership) for _, model in sorted(records.of(ModelRecord).items())],
         tenants=[_tenant(name, tenancy, limits, stream_counts[name]) for name in tenants(records)],
         subscriptions=subscriptions,
         jobs=list(seen.jobs),
         problems=[
             *seen.problems,
-            *service_problems(records, roster, workers, missing, lacking),
+            *service_problems(records, membership, workers, missing, lacking),
             *key_problems(records),
             *filling,
             *_stream_problems(conditions, held_back, for_tenants=for_tenants),
@@ -115,19 +115,19 @@ def _stream_problems(conditions: Sequence[StreamCondition], held_back: set[str],
 
 
 def _services(
-    records: Records, roster: Membership, pool: Pool, missing: Sequence[ServiceRecord]
+    records: Records, membership: Membership, pool: Pool, missing: Sequence[ServiceRecord]
 ) -> tuple[list[WorkerStatus], list[ServiceStatus]]:
     """The workers, and the others."""
     missed = {each.name for each in missing}
     members = [
         member
-        for member in roster.members()
-        if record_name(member) in missed or not roster.is_dead(member.heartbeat.role, member.name)
+        for member in membership.members()
+        if record_name(member) in missed or not membership.is_dead(member.heartbeat.role, member.name)
     ]
-    workers = [_worker(each, records, roster, pool) for each in members if each.heartbeat.role == "worker"]
-    services = [_service(each, records, roster) for each in members if each.heartbeat.role != "worker"]
+    workers = [_worker(each, records, membership, pool) for each in members if each.heartbeat.role == "worker"]
+    services = [_service(each, records, membership) for each in members if each.heartbeat.role != "worker"]
     for each in missing:
-        if roster.find(each.role, each.service) is None:
+        if membership.find(each.role, each.service) is None:
             silent = ServiceStatus(
                 role=each.role, name=each.service, host=each.host, pid=0, state="silent", malformed=0, metrics_url=None
             )
@@ -138,8 +138,8 @@ def _services(
     return workers, services
 
 
-def _state(member: Member, records: Records, roster: Membership) -> str:
-    if not roster.is_heard(member):
+def _state(member: Member, records: Records, membership: Membership) -> str:
+    if not membership.is_heard(member):
         return "silent"
     if member.heartbeat.role == "worker" and is_draining(member, records):
         return "draining" if member.streams else "drained"
@@ -148,9 +148,9 @@ def _state(member: Member, records: Records, roster: Membership) -> str:
     return "up"
 
 
-def _service(member: Member, records: Records, roster: Membership) -> ServiceStatus:
+def _service(member: Member, records: Records, membership: Membership) -> ServiceStatus:
     beat = member.heartbeat
-    state = _state(member, records, roster)
+    state = _state(member, records, membership)
     return ServiceStatus(
         role=beat.role,
         name=beat.name,
@@ -162,10 +162,10 @@ def _service(member: Member, records: Records, roster: Membership) -> ServiceSta
     )
 
 
-def _worker(member: Member, records: Records, roster: Membership, pool: Pool) -> WorkerStatus:
+def _worker(member: Member, records: Records, membership: Membership, pool: Pool) -> WorkerStatus:
     load = pool.workers.get(member.name)
     return WorkerStatus(
-        **_service(member, records, roster).model_dump(),
+        **_service(member, records, membership).model_dump(),
         devices=member.heartbeat.devices,
         load=round(load.measured, 3) if load else 0.0,
         link_load=round(load.link, 3) if load else 0.0,
@@ -190,6 +190,6 @@ def _tenant(name: str, tenancy: Tenancy, limits: QueueLimits, streams: int) -> T
     )
 
 
-def _model(model: ModelRecord, roster: Membership) -> ModelStatus:
-    quickest_s = min(roster.measurements(model.identity).values(), default=None)
+def _model(model: ModelRecord, membership: Membership) -> ModelStatus:
+    quickest_s = min(membership.measurements(model.identity).values(), default=None)
     return ModelStatus(name=model.name, sha256=model.sha256, service_ms=quickest_s and round(quickest_s * 1000, 2))

@@ -30,7 +30,7 @@ def explain(
     stream: StreamRecord,
     cluster: Status,
     records: Records,
-    roster: Membership,
+    membership: Membership,
     told: Inquired | None,
     *,
     with_machines: bool,
@@ -39,7 +39,7 @@ def explain(
     status = next(each for each in cluster.streams if each.name == stream.name)
     assignment = records.assignment(stream.name)
     placement, elsewhere = _history(status, assignment.move, with_machines=with_machines), list[OtherWorker]()
-    if with_machines and (demand := (pool := Pool(records, roster)).demand(stream)):
+    if with_machines and (demand := (pool := Pool(records, membership)).demand(stream)):
         home = pool.workers.get(pool.placed[stream.name][0]) if stream.name in pool.placed else None
         placement += f"; {_footprint(pool, demand, home)}" if home else ""
         elsewhere = list(_other_workers(pool, demand, home))

@@ -33,16 +33,16 @@ class StreamCondition(NamedTuple):
 
 
 def stream_condition(
-    stream: StreamRecord, records: Records, roster: Membership, standstill: Standstill | None = None
+    stream: StreamRecord, records: Records, membership: Membership, standstill: Standstill | None = None
 ) -> StreamCondition:
     assignment = records.assignment(stream.name)
-    source = source_report(stream.name, records, roster)
+    source = source_report(stream.name, records, membership)
     if source and source.state == "failed" and source.epoch < (records.revision(StreamRecord, stream.name) or 0):
         source = None  # It failed before an edit, which may be the fix.
-    worker = holder_of(stream.name, records, roster)
+    worker = holder_of(stream.name, records, membership)
     report = worker.streams[stream.name] if worker else None
     state, (cause, reason) = _state(stream, assignment, report), _reason(stream, records, report, source)
-    if lacks := _lacking_role(stream, state, report, roster):
+    if lacks := _lacking_role(stream, state, report, membership):
         reason = _WITHOUT[lacks]
     since = None
     if state == "finished" and standstill and standstill.waits_at in ("queue", "broker"):
@@ -104,12 +104,12 @@ def _reason(
     return causes.CAMERA if source.camera and source.state != "failed" else causes.SOURCE, source.reason
 
 
-def _lacking_role(stream: StreamRecord, state: str, report: StreamReport | None, roster: Membership) -> str | None:
-    if report is None and not roster.alive("worker") and state != "paused":
+def _lacking_role(stream: StreamRecord, state: str, report: StreamReport | None, membership: Membership) -> str | None:
+    if report is None and not membership.alive("worker") and state != "paused":
         return "worker"
-    if report is None and state in ("waiting", "starting") and roster.none_left("scheduler"):
+    if report is None and state in ("waiting", "starting") and membership.none_left("scheduler"):
         return "scheduler"
-    if state == "running" and stream.spec.source is not None and not roster.alive("ingest"):
+    if state == "running" and stream.spec.source is not None and not membership.alive("ingest"):
         return "ingest"
     return None
 

@@ -47,10 +47,10 @@ class WorkerContext:
 
 
 class StreamConsumer:
-    def __init__(self, duty: StreamAssignment, shop: WorkerContext) -> None:
-        self.tally = StreamStats(shop.pipeline.meter.spent[tenant_of(duty.stream)])
+    def __init__(self, assignment: StreamAssignment, shop: WorkerContext) -> None:
+        self.tally = StreamStats(shop.pipeline.meter.spent[tenant_of(assignment.stream)])
         self._shop = shop
-        self._take_on(duty)
+        self._take_on(assignment)
         self._flow: ReorderBuffer | None = None
         self._tracking = Tracking()
         """The latest that this worker knows to be saved, on any broker and for either kind of delivery."""
@@ -68,8 +68,8 @@ class StreamConsumer:
     def held(self) -> int:
         return self._flow.held if self._flow else 0
 
-    def update(self, duty: StreamAssignment) -> None:
-        self._take_on(duty)
+    def update(self, assignment: StreamAssignment) -> None:
+        self._take_on(assignment)
         self._stopping, self._hands_off_until_s = False, 0.0
         self._changed.set()
 
@@ -79,7 +79,7 @@ class StreamConsumer:
 
     def release(self, epoch: int) -> None:
         """Once for each move, however often it is asked."""
-        if self._flow and self.duty.moving_to and self._released_epoch < epoch == self.duty.epoch:
+        if self._flow and self.assignment.moving_to and self._released_epoch < epoch == self.assignment.epoch:
             self._releasing, self._released_epoch = True, epoch
             self._changed.set()
 
@@ -114,12 +114,12 @@ class StreamConsumer:
         ration = rations.get(flow) if flow else None
         if flow:  # Otherwise the rates stay as they were, since the frames have gone elsewhere and not away.
             self.tally.measure_rates(now_s())
-        recent, spec = self.tally.recent, self.duty.spec
+        recent, spec = self.tally.recent, self.assignment.spec
         deadline_s = spec.deadline if spec.delivery == "live" else math.inf
         recent.sum_up(self.tally.outcomes, self.tally.reasons, deadline_s, now_s())
         return StreamReport(
-            stream=self.duty.stream,
-            epoch=self.duty.epoch,
+            stream=self.assignment.stream,
+            epoch=self.assignment.epoch,
             state=self._state(),
             reason=self._trouble() or (self._cold.reason if self._cold else None),
             fps=round(self.tally.fps, 2),
@@ -135,11 +135,11 @@ class StreamConsumer:
             losses=recent.losses,
         )
 
-    def _take_on(self, duty: StreamAssignment) -> None:
+    def _take_on(self, assignment: StreamAssignment) -> None:
         """A stream that is running stays on its former models until these are warm."""
-        self.duty = duty
-        self.model = self._shop.shelf.get(duty.model)
-        self.second = self._shop.shelf.get(duty.second_model) if duty.second_model else None
+        self.assignment = assignment
+        self.model = self._shop.shelf.get(assignment.model)
+        self.second = self._shop.shelf.get(assignment.second_model) if assignment.second_model else None
 
     @property
     def _cold(self) -> LoadedModel | None:
@@ -160,11 +160,11 @@ class StreamConsumer:
             losing = LOSES_RESULTS if self._flow.progress.refused else None
             return route.outbox.trouble or route.checkpointer.trouble or losing
         if isinstance(self._obstacle, Locked):
-            return None if self.duty.moving_to else _STILL_HELD
+            return None if self.assignment.moving_to else _STILL_HELD
         return str(self._obstacle) if self._obstacle else None
 
     async def _claim(self) -> tuple[ReorderBuffer, Checkpointer] | None:
-        shop, duty, models = self._shop, self.duty, (self.model, self.second)
+        shop, assignment, models = self._shop, self.assignment, (self.model, self.second)
         early: list[Delivered] = []  # The flow needs the last owner's checkpoint, which comes with the lease.
         flow: ReorderBuffer | None = None
 
@@ -177,14 +177,14 @@ class StreamConsumer:
             shop.pipeline.wake(flow)
 
         try:
-            consumer = await shop.plane.consume(frame_queue(duty.stream, duty.spec.delivery), receive)
+            consumer = await shop.plane.consume(frame_queue(assignment.stream, assignment.spec.delivery), receive)
         except DualplaneError as error:
             self._note_obstacle(error)
             return None
         saved = self._read_checkpoint(consumer)
         flow = ReorderBuffer(
-            duty.stream,
-            duty.spec,
+            assignment.stream,
+            assignment.spec,
             self.tally,
             saved,
             blameless=saved.released or self._has_held,
@@ -192,8 +192,8 @@ class StreamConsumer:
             wall_offset_s=now_s() - wall_s(),
         )
         flow.progress.catch_up(self._tracking)
-        shop.on_saved(duty.stream, saved.tracking)
-        rates = (saved.fps, saved.bytes_per_s) if saved.released else (duty.spec.declared_fps or 0.0, 0.0)
+        shop.on_saved(assignment.stream, saved.tracking)
+        rates = (saved.fps, saved.bytes_per_s) if saved.released else (assignment.spec.declared_fps or 0.0, 0.0)
         self.tally.start_at(*rates, now_s())
         checkpointer = Checkpointer(flow, consumer, partial(self._note_saved, flow))
         shop.pipeline.attach(flow, *models, checkpointer, shop.plane)
@@ -213,7 +213,7 @@ class StreamConsumer:
             await checkpointer.consumer.close()
         if self._releasing:
             self._releasing, self._hands_off_until_s = False, now_s() + _HANDS_OFF_S
-            await self._shop.on_released(self.duty)
+            await self._shop.on_released(self.assignment)
         self._shop.on_news()
 
     async def _serve_to_the_end(self, flow: ReorderBuffer, checkpointer: Checkpointer) -> None:
@@ -229,12 +229,12 @@ class StreamConsumer:
         consumer = checkpointer.consumer
         while not (self._stopping or self._releasing or consumer.lost.is_set() or consumer.misplaced.is_set()):
             self._changed.clear()
-            if self.duty.spec.delivery != flow.spec.delivery:
+            if self.assignment.spec.delivery != flow.spec.delivery:
                 return
             if cold := self._cold:
                 await wait_for_any(consumer.lost, self._changed, cold.ready)
             else:
-                flow.spec = self.duty.spec
+                flow.spec = self.assignment.spec
                 self._shop.pipeline.attach(flow, self.model, self.second, checkpointer, self._shop.plane)
                 await wait_for_any(consumer.lost, consumer.misplaced, self._changed)
 
@@ -251,7 +251,7 @@ class StreamConsumer:
             log.warning("%s lost its lease on the broker", flow.stream, extra=about)
         elif is_finished():
             await checkpointer.save(released=True)  # If that fails, the next owner goes on as after a crash.
-        elif not self._stopping and self.duty.spec.delivery == flow.spec.delivery:
+        elif not self._stopping and self.assignment.spec.delivery == flow.spec.delivery:
             log.warning("%s stays here, since its results could not be published in time", flow.stream, extra=about)
             return False
         else:
@@ -277,6 +277,8 @@ class StreamConsumer:
         before, state = self._trouble(), self._state()
         self._obstacle = obstacle
         if (trouble := self._trouble()) and trouble != before:
-            log.warning("%s is not running: %s", self.duty.stream, trouble, extra={"stream": self.duty.stream})
+            log.warning(
+                "%s is not running: %s", self.assignment.stream, trouble, extra={"stream": self.assignment.stream}
+            )
         if self._state() != state:
             self._shop.on_news()

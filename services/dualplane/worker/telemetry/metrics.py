@@ -34,11 +34,11 @@ def worker_metrics(
 ) -> Iterator[Metric]:
     outcomes, received, held = (Counter[tuple[str, ...]]() for _ in range(3))
     for owner in owners:
-        labels = stream_labels(owner.duty.stream)
+        labels = stream_labels(owner.assignment.stream)
         outcomes.update({(*labels, status): count for status, count in (_NO_OUTCOMES | owner.tally.outcomes).items()})
         received[labels] += owner.tally.bytes
         held[labels] += owner.held
-    service = {(o.duty.model.name,): o.model.service_s for o in owners if o.model.ready.is_set()}
+    service = {(o.assignment.model.name,): o.model.service_s for o in owners if o.model.ready.is_set()}
     yield counter("frames", "Frames by outcome.", outcomes, "tenant", "stream", "status")
     yield counter("received_bytes", "Bytes of images taken from the broker.", received, "tenant", "stream")
     yield gauge("held_frames", "Frames taken and not yet acknowledged.", held, "tenant", "stream")

@@ -12,9 +12,9 @@ def leader(records: Records) -> str | None:
     return record.holder if record else None
 
 
-def seat_is_free(records: Records, roster: Membership) -> bool:
+def seat_is_free(records: Records, membership: Membership) -> bool:
     holder = leader(records)
-    if holder is None or roster.is_dead("scheduler", holder):
+    if holder is None or membership.is_dead("scheduler", holder):
         return True
-    member = roster.find("scheduler", holder)
+    member = membership.find("scheduler", holder)
     return member is not None and member.heartbeat.store_outage is not None

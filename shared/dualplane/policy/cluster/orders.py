@@ -10,28 +10,28 @@ from dualplane.schemas.control.messages import AssignmentUpdate, StreamAssignmen
 from dualplane.schemas.records.cluster import Assignment, ModelRecord, ProfileRecord, StreamRecord
 from dualplane.schemas.records.profiles import Cost
 
-_DUTIES_PER_MESSAGE = 32  # Each carries its model's labels, and nothing large may cross NATS.
+_ASSIGNMENTS_PER_MESSAGE = 32  # Each carries its model's labels, and nothing large may cross NATS.
 _STOPS_REMEMBERED = 10_000
 
 
-def plan_orders(records: Records, roster: Membership) -> Iterator[tuple[Member, AssignmentUpdate]]:
+def plan_orders(records: Records, membership: Membership) -> Iterator[tuple[Member, AssignmentUpdate]]:
     """Closes the gap between the stored assignments and the last heartbeats. Safe to repeat."""
-    warm, profiles = _models_to_measure(records, roster), records.profiles()
+    warm, profiles = _models_to_measure(records, membership), records.profiles()
     assigned: defaultdict[tuple[str, str | None], dict[str, None]] = defaultdict(dict)
-    for assignment in records.of(Assignment).values():
-        assigned["worker", assignment.worker][assignment.name] = None
-        if assignment.move:
-            assigned["worker", assignment.move.target][assignment.name] = None
-        assigned["ingest", assignment.ingest][assignment.name] = None
-    for member in (*roster.alive("worker"), *roster.alive("ingest")):
+    for stored in records.of(Assignment).values():
+        assigned["worker", stored.worker][stored.name] = None
+        if stored.move:
+            assigned["worker", stored.move.target][stored.name] = None
+        assigned["ingest", stored.ingest][stored.name] = None
+    for member in (*membership.alive("worker"), *membership.alive("ingest")):
         role = member.heartbeat.role
         own = assigned[role, member.name]
         start = [
-            duty
+            assignment
             for stream in own
             if stream not in member.streams or member.streams[stream].epoch < records.epoch(stream)
-            if (duty := records.duty(stream, role))
-        ][:_DUTIES_PER_MESSAGE]
+            if (assignment := records.stream_assignment(stream, role))
+        ][:_ASSIGNMENTS_PER_MESSAGE]
         stop = {
             stream: records.epoch(stream)
             for stream in member.streams
@@ -47,7 +47,9 @@ def _costs_to_tell(
     worker: Member, start: Iterable[StreamAssignment], profiles: Mapping[str, Mapping[str, ProfileRecord]]
 ) -> dict[str, dict[str, Cost]]:
     """Never an estimate: the worker's own warm-up is better than that."""
-    starting = {model.identity for duty in start for model in (duty.model, duty.second_model) if model}
+    starting = {
+        model.identity for assignment in start for model in (assignment.model, assignment.second_model) if model
+    }
     untold = {report.identity for report in worker.heartbeat.models if report.devices and not report.profiled}
     costs = {}
     for identity in sorted(starting | untold):
@@ -59,7 +61,7 @@ def _costs_to_tell(
     return costs
 
 
-def _models_to_measure(records: Records, roster: Membership) -> defaultdict[str, list[ModelRecord]]:
+def _models_to_measure(records: Records, membership: Membership) -> defaultdict[str, list[ModelRecord]]:
     """For each model that a stream waits for, one worker of each kind of device that has not measured it."""
     wanted = {
         model.identity: model
@@ -67,10 +69,10 @@ def _models_to_measure(records: Records, roster: Membership) -> defaultdict[str,
         if records.assignment(stream.name).worker is None and (model := records.model_of(stream))
     }
     warm: defaultdict[str, list[ModelRecord]] = defaultdict(list)
-    workers = [worker for worker in roster.alive("worker") if not is_draining(worker, records)]
+    workers = [worker for worker in membership.alive("worker") if not is_draining(worker, records)]
     workers.sort(key=lambda worker: len(worker.streams))
     for identity, model in wanted.items():
-        covered = set(roster.measurements(identity))
+        covered = set(membership.measurements(identity))
         covered.update(
             worker.device
             for worker in workers
@@ -91,7 +93,7 @@ class HeldAssignments:
         self._stopped_at: dict[str, int] = {}
 
     def obey(self, orders: AssignmentUpdate) -> list[str]:
-        """Returns the streams whose duty began, changed or ended."""
+        """Returns the streams whose assignment began, changed or ended."""
         changed = []
         for stream, epoch in orders.stop.items():
             if epoch >= self._epoch(stream):
@@ -101,10 +103,10 @@ class HeldAssignments:
                     changed.append(stream)
         while len(self._stopped_at) > _STOPS_REMEMBERED:
             del self._stopped_at[next(iter(self._stopped_at))]
-        for duty in orders.start:
-            if duty.epoch > self._epoch(duty.stream):
-                self.held[duty.stream] = duty
-                changed.append(duty.stream)
+        for assignment in orders.start:
+            if assignment.epoch > self._epoch(assignment.stream):
+                self.held[assignment.stream] = assignment
+                changed.append(assignment.stream)
         return changed
 
     def _epoch(self, stream: str) -> int:

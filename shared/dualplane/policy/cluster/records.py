@@ -90,7 +90,7 @@ class Records:
             *(self.revision(ModelRecord, model) or 0 for model in (record.spec.models if record else ())),
         )
 
-    def duty(self, stream: str, role: str = "worker") -> StreamAssignment | None:
+    def stream_assignment(self, stream: str, role: str = "worker") -> StreamAssignment | None:
         record = self.of(StreamRecord).get(stream)
         models = [self.of(ModelRecord).get(name) for name in record.spec.models] if record else []
         if record is None or models[0] is None or models[-1] is None:

@@ -51,9 +51,9 @@ class Handover:
         return self.step in ("done", "undone")
 
 
-def observe(handover: Handover, records: Records, roster: Membership) -> HandoverObservation:
+def observe(handover: Handover, records: Records, membership: Membership) -> HandoverObservation:
     assignment, epoch = records.assignment(handover.stream), records.epoch(handover.stream)
-    target = roster.find("worker", handover.move.target)
+    target = membership.find("worker", handover.move.target)
     report = target.streams.get(handover.stream) if target else None
     return HandoverObservation(
         epoch, assignment.worker, assignment.move, report.state if report and report.epoch >= epoch else None

@@ -41,9 +41,11 @@ class Rebalancer:
     def note_move(self, stream: str, now_s: float) -> None:
         self._tried_s[stream] = now_s
 
-    def advise(self, records: Records, roster: Membership, under_way: Collection[str], now_s: float) -> list[Advice]:
+    def advise(
+        self, records: Records, membership: Membership, under_way: Collection[str], now_s: float
+    ) -> list[Advice]:
         self._tried_s = {name: at_s for name, at_s in self._tried_s.items() if now_s - at_s < COOL_DOWN_S}
-        whole, uneven_since_s = Pool(records, roster), dict[tuple[str, str], float]()
+        whole, uneven_since_s = Pool(records, membership), dict[tuple[str, str], float]()
         choices = []
         for group, (pool, movable) in _by_view(whole, _movable(records, whole)).items():
             rested = {
@@ -65,14 +67,14 @@ class Rebalancer:
         if any(not records.assignment(stream).move for stream in under_way):
             return []  # The pool cannot count a move until it is reserved.
         # One group at a time, since no view has the moves of another.
-        plans = (self._plan(records, roster, *choice, len(under_way)) for choice in choices)
+        plans = (self._plan(records, membership, *choice, len(under_way)) for choice in choices)
         return next(filter(None, plans), [])
 
     def _plan(
-        self, records: Records, roster: Membership, pool: Pool, rested: _Streams, sources: list[str], under_way: int
+        self, records: Records, membership: Membership, pool: Pool, rested: _Streams, sources: list[str], under_way: int
     ) -> list[Advice]:
         advice: list[Advice] = []
-        crowding = Crowding(Tenancy(pool, records, roster)) if sources and is_shared(records) else None
+        crowding = Crowding(Tenancy(pool, records, membership)) if sources and is_shared(records) else None
         while sources:
             source = max(
                 (pool.workers[name] for name in sources), key=lambda worker: (bool(worker.shunned), worker.busiest)

@@ -30,15 +30,17 @@ class AssignmentPlan:
     delete: list[str] = field(default_factory=list)
 
 
-def plan_assignments(records: Records, roster: Membership, requests: Iterable[Request], now: float) -> AssignmentPlan:
+def plan_assignments(
+    records: Records, membership: Membership, requests: Iterable[Request], now: float
+) -> AssignmentPlan:
     """`now` is Unix time, and is only recorded."""
-    planner = _Planner(records, roster, now)
+    planner = _Planner(records, membership, now)
     planner.follow_holders()
     planner.place_homeless()
     planner.admit_new_rates()
     planner.consider(requests)
     planner.call_off_hopeless_moves()
-    assignments = planner.assignments | feed_sources(planner.assignments, records, roster)
+    assignments = planner.assignments | feed_sources(planner.assignments, records, membership)
     return AssignmentPlan(
         write=[new for new in assignments.values() if _is_news(new, records)],
         delete=[name for name in records.of(Assignment) if records.was_deleted(StreamRecord, name)],
@@ -57,12 +59,12 @@ def _is_news(new: Assignment, records: Records) -> bool:
 
 
 class _Planner:
-    def __init__(self, records: Records, roster: Membership, now: float) -> None:
+    def __init__(self, records: Records, membership: Membership, now: float) -> None:
         self._now = now
         self._records = records
-        self._roster = roster
+        self._membership = membership
         self._streams = records.of(StreamRecord)
-        self._pool = Pool(records, roster)
+        self._pool = Pool(records, membership)
         for name, worker in self._pool.workers.items():
             # One that is back before it was missed has no model loaded, so its streams fail over all the same.
             if worker.member.has_just_restarted and worker.streams and not worker.member.streams:
@@ -71,7 +73,7 @@ class _Planner:
 
     def follow_holders(self) -> None:
         """The broker's lease decides who runs a stream. That commits a move, and spares a worker that was cut off."""
-        for worker in self._roster.alive("worker"):
+        for worker in self._membership.alive("worker"):
             for name in worker.streams:
                 assignment = self.assignments.get(name)
                 if assignment is None or assignment.paused or assignment.worker == worker.name or not worker.runs(name):
@@ -130,7 +132,7 @@ class _Planner:
                 self._update(request.stream, move=request.move)
 
     def call_off_hopeless_moves(self) -> None:
-        undriven = self._roster.none_left("migrator")
+        undriven = self._membership.none_left("migrator")
         for name, assignment in self.assignments.items():
             if assignment.move and (undriven or not self._can_take(assignment.move.target)):
                 self._update(name, move=None)
@@ -148,7 +150,7 @@ class _Planner:
         name = self.assignments[stream.name].worker
         if self.assignments[stream.name].paused:
             return False
-        if name is None or self._roster.is_dead("worker", name):
+        if name is None or self._membership.is_dead("worker", name):
             return True
         worker = self._pool.workers.get(name)
         if worker is None or worker.member.runs(stream.name):
@@ -175,7 +177,7 @@ class _Planner:
     @cached_property
     def _admission(self) -> Admission:
         """Made when a stream first needs it, as most rounds admit none."""
-        return Admission(Tenancy(self._pool, self._records, self._roster))
+        return Admission(Tenancy(self._pool, self._records, self._membership))
 
     def _count(self, stream: str, worker: str, demand: Demand, times: int = 1) -> None:
         self._pool.add(worker, demand, times)

@@ -54,12 +54,12 @@ def decoding_cores(ingest: Member) -> float:
     return sum(report.decode_cores or 0.0 for report in ingest.heartbeat.streams)
 
 
-def taken_by_decoding(roster: Membership) -> Iterator[tuple[Member, float]]:
+def taken_by_decoding(membership: Membership) -> Iterator[tuple[Member, float]]:
     """Each worker, with the share of it that goes to cameras being decoded on the same host's cores."""
     cores, slots = defaultdict[str, float](float), Counter[str]()
-    for ingest in roster.alive("ingest"):
+    for ingest in membership.alive("ingest"):
         cores[ingest.heartbeat.host] += decoding_cores(ingest)
-    workers = roster.alive("worker")
+    workers = membership.alive("worker")
     for worker in workers:
         slots[worker.heartbeat.host] += sum(device.slots for device in worker.devices if device.id == "cpu")
     for worker in workers:

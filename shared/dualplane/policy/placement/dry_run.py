@@ -29,22 +29,24 @@ _FIXES: dict[Resource, str] = {
 }
 
 
-def untimed_models(records: Records, roster: Membership) -> list[ModelRecord]:
+def untimed_models(records: Records, membership: Membership) -> list[ModelRecord]:
     """Those that streams use, and of which nobody knows the speed."""
     profiles = records.profiles()
     used = {stream.spec.model: records.model_of(stream) for stream in records.of(StreamRecord).values()}
     return [
-        each for each in used.values() if each and not (roster.measurements(each.identity) or profiles[each.identity])
+        each
+        for each in used.values()
+        if each and not (membership.measurements(each.identity) or profiles[each.identity])
     ]
 
 
-def rehearse(records: Records, roster: Membership) -> LoadFit:
-    if not roster.alive("worker"):
+def rehearse(records: Records, membership: Membership) -> LoadFit:
+    if not membership.alive("worker"):
         return LoadFit(fits=False, reason="no worker is running; start one")
-    if untimed := [model.name for model in untimed_models(records, roster)]:
+    if untimed := [model.name for model in untimed_models(records, membership)]:
         cause = f"no worker could time the model {untimed[0]} just now"
         return LoadFit(fits=None, reason=f"{cause}; try again when a box is under 40% busy, or apply one stream of it")
-    cast = _Cast(records, roster)
+    cast = _Cast(records, membership)
     whole = _Trial(cast, {name: records.assignment(name).worker for name in cast.demands})
     fit = LoadFit(
         fits=whole.shortage is None,
@@ -72,39 +74,41 @@ def _missed(cast: "_Cast", whole: "_Trial", box: str) -> Iterator[str]:
 class _Cast:
     """The services as they would report if every model were loaded, and what each stream would ask."""
 
-    def __init__(self, records: Records, roster: Membership) -> None:
+    def __init__(self, records: Records, membership: Membership) -> None:
         streams = {name: stream for name, stream in records.of(StreamRecord).items() if not is_internal(name)}
-        self.demands = dict(_demands(streams, Pool(records, roster)))
+        self.demands = dict(_demands(streams, Pool(records, membership)))
         self.records = records.copy(without=Assignment)
         identities = {demand.model_identity for demand in self.demands.values()}
         self.heartbeats = [
-            _with_models(member, identities, records, roster) if member.heartbeat.role == "worker" else member.heartbeat
-            for member in roster.members()
-            if roster.is_heard(member)
+            _with_models(member, identities, records, membership)
+            if member.heartbeat.role == "worker"
+            else member.heartbeat
+            for member in membership.members()
+            if membership.is_heard(member)
         ]
-        measured = {name: each.decode_cores for one in roster.alive("ingest") for name, each in one.streams.items()}
+        measured = {name: each.decode_cores for one in membership.alive("ingest") for name, each in one.streams.items()}
         read = [name for name, stream in streams.items() if is_to_be_read(stream.spec, records.assignment(name))]
         usual = statistics.fmean([cores for cores in measured.values() if cores] or [USUAL_CORES])
         self.decoding_cores = sum(measured.get(name) or usual for name in read)
 
-    def roster(self, without: str | None) -> Membership:
+    def membership(self, without: str | None) -> Membership:
         """The ingest services that are left share the decoding by their cores."""
-        left, roster = [heartbeat for heartbeat in self.heartbeats if heartbeat.host != without], Membership("", "")
+        left, membership = [heartbeat for heartbeat in self.heartbeats if heartbeat.host != without], Membership("", "")
         cores = sum(heartbeat.cores for heartbeat in left if heartbeat.role == "ingest")
         for heartbeat in left:
             own = self.decoding_cores * heartbeat.cores / cores if heartbeat.role == "ingest" else None
             reports = [StreamReport(stream="", epoch=0, state="running", decode_cores=own)] if own else []
-            roster.hear(heartbeat.model_copy(update={"streams": reports}), 0.0)
-        return roster
+            membership.hear(heartbeat.model_copy(update={"streams": reports}), 0.0)
+        return membership
 
 
 class _Trial:
     """Streams stay in their `homes` where those have room, and the others are admitted in turn."""
 
     def __init__(self, cast: _Cast, homes: Mapping[str, str | None], without: str | None = None) -> None:
-        self._cast, self._roster = cast, cast.roster(without)
-        self._pool = Pool(cast.records, self._roster)
-        self._tenancy = Tenancy(self._pool, cast.records, self._roster)
+        self._cast, self._membership = cast, cast.membership(without)
+        self._pool = Pool(cast.records, self._membership)
+        self._tenancy = Tenancy(self._pool, cast.records, self._membership)
         self._admission = Admission(self._tenancy)
         self.homes: dict[str, str] = {}
         for name, demand in cast.demands.items():
@@ -155,7 +159,7 @@ class _Trial:
             yield "compute", taken / (ADMISSION_LIMIT * sum(worth[worker.name] for worker in workers))
         if (links := sum(worker.link_bytes_per_s for worker in workers)) and links < math.inf:
             yield "network", sum(demand.expected_bytes_per_s for demand in self._cast.demands.values()) / links
-        if self._cast.decoding_cores and (ingests := self._roster.alive("ingest")):
+        if self._cast.decoding_cores and (ingests := self._membership.alive("ingest")):
             yield "decoding", self._cast.decoding_cores / sum(ingest.heartbeat.cores for ingest in ingests)
         if shares := list(self._gpu_memory_shares()):
             yield "gpu_memory", max(shares)
@@ -183,11 +187,11 @@ def _demands(streams: Mapping[str, StreamRecord], pool: Pool) -> Iterator[tuple[
         yield name, replace(demand, reserved_fps=fps, expected_fps=fps, expected_bytes_per_s=bytes_per_s)
 
 
-def _with_models(worker: Member, identities: set[str], records: Records, roster: Membership) -> Heartbeat:
+def _with_models(worker: Member, identities: set[str], records: Records, membership: Membership) -> Heartbeat:
     reports, profiles = dict(worker.models), records.profiles()
     for identity in identities - worker.load_failures.keys():
         if not worker.times_s(identity):
-            times_s = roster.service_s(identity, worker, profiles[identity])
+            times_s = membership.service_s(identity, worker, profiles[identity])
             usages = {
                 device.id: Usage(service_s=each_s) for device, each_s in zip(worker.devices, times_s, strict=True)
             }

@@ -20,17 +20,17 @@ class Worth(NamedTuple):
     by_kind: Mapping[str, float]
 
 
-def all_devices(roster: Membership) -> dict[str, float]:
+def all_devices(membership: Membership) -> dict[str, float]:
     """The workers', the runners', and the GPUs that are left to Kubernetes pods, which every extender lists."""
-    members = (*roster.alive("worker"), *roster.alive("extender")[:1])
-    listed = [*(device for member in members for device in member.heartbeat.devices), *_only_for_jobs(roster)]
+    members = (*membership.alive("worker"), *membership.alive("extender")[:1])
+    listed = [*(device for member in members for device in member.heartbeat.devices), *_only_for_jobs(membership)]
     return count_devices(device for device in listed if device.slots and not device.fault)
 
 
-def _only_for_jobs(roster: Membership) -> Iterator[DeviceReport]:
+def _only_for_jobs(membership: Membership) -> Iterator[DeviceReport]:
     """The runners' GPUs and cores, without those that a worker on the same host lists too."""
-    for runner in roster.alive("runner"):
-        beside = (worker for worker in roster.alive("worker") if worker.heartbeat.host == runner.heartbeat.host)
+    for runner in membership.alive("runner"):
+        beside = (worker for worker in membership.alive("worker") if worker.heartbeat.host == runner.heartbeat.host)
         shared = [device for worker in beside for device in worker.heartbeat.devices]
         for device in runner.heartbeat.devices:
             slots = [each.slots for each in shared if each.id == device.id]
@@ -40,20 +40,20 @@ def _only_for_jobs(roster: Membership) -> Iterator[DeviceReport]:
                 yield device
 
 
-def overbooking_now(tenants: Mapping[str, TenantSpec], records: Records, roster: Membership) -> str | None:
+def overbooking_now(tenants: Mapping[str, TenantSpec], records: Records, membership: Membership) -> str | None:
     """While no device is known, only percentages can be judged."""
-    if not (devices := all_devices(roster)):
+    if not (devices := all_devices(membership)):
         tenants = {name: spec for name, spec in tenants.items() if not isinstance(spec.guaranteed, dict)}
-    return overbooking(tenants, devices, measure_worth(roster.alive("worker"), records, roster).by_kind)
+    return overbooking(tenants, devices, measure_worth(membership.alive("worker"), records, membership).by_kind)
 
 
-def measure_worth(workers: list[Member], records: Records, roster: Membership) -> Worth:
+def measure_worth(workers: list[Member], records: Records, membership: Membership) -> Worth:
     """A device's part of all the frames a second, on average over the models. Before any is measured, of the slots."""
     profiles, loaded = records.profiles(), {identity for worker in workers for identity in worker.models}
     identities = sorted({model.identity for model in records.of(ModelRecord).values()} & loaded)
     devices = [(worker.name, device) for worker in workers for device in worker.devices]
     timings = [
-        [taken_s for worker in workers for taken_s in roster.service_s(identity, worker, profiles[identity])]
+        [taken_s for worker in workers for taken_s in membership.service_s(identity, worker, profiles[identity])]
         for identity in identities
     ]
     parts = defaultdict[int, list[float]](list)

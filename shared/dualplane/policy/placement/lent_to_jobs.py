@@ -9,9 +9,9 @@ from dualplane.schemas.api.jobs import ContainerWork
 from dualplane.schemas.records.jobs import JobRecord, JobRun
 
 
-def lent_to_jobs(records: Records, roster: Membership) -> dict[str, float]:
+def lent_to_jobs(records: Records, membership: Membership) -> dict[str, float]:
     """By worker, as a share of it. One GPU counts as all, since a stream there would take it back."""
-    runners = {runner.name: runner for runner in roster.alive("runner")}
+    runners = {runner.name: runner for runner in membership.alive("runner")}
     cores, gpus = defaultdict[str, float](float), defaultdict[str, set[str]](set)
     for name, run in records.of(JobRun).items() if runners else ():
         runner = runners.get(run.attempt.runner or "") if run.attempt else None
@@ -21,6 +21,6 @@ def lent_to_jobs(records: Records, roster: Membership) -> dict[str, float]:
             gpus[runner.heartbeat.host].update(run.attempt.gpus)
     return {
         worker.name: 1.0 if any(device.id in gpus[host] for device in worker.devices) else min(cores[host], 1.0)
-        for worker in (roster.alive("worker") if cores else ())
+        for worker in (membership.alive("worker") if cores else ())
         if (host := worker.heartbeat.host) in cores
     }

@@ -87,12 +87,12 @@ class WorkerLoad:
         return max(self.measured, self.link)
 
 
-def demand_of(stream: StreamRecord, records: Records, roster: Membership, usual_bytes: float) -> Demand | None:
+def demand_of(stream: StreamRecord, records: Records, membership: Membership, usual_bytes: float) -> Demand | None:
     """None if its model is gone."""
     if (model := records.model_of(stream)) is None:
         return None
     spec, assignment = stream.spec, records.assignment(stream.name)
-    owner = roster.find("worker", assignment.worker)
+    owner = membership.find("worker", assignment.worker)
     report = owner.streams.get(stream.name, _NO_REPORT) if owner else _NO_REPORT
     served_fps = report.fps if report.allowed_fps is None else min(report.fps, report.allowed_fps)
     measured_fps = served_fps if report.at_limit else report.fps
@@ -154,11 +154,11 @@ def usual_frame_bytes(records: Records, workers: Iterable[Member]) -> dict[str, 
     return {model: statistics.fmean(known) for model, known in sizes.items()}
 
 
-def empty_workers(records: Records, roster: Membership) -> Iterator[WorkerLoad]:
+def empty_workers(records: Records, membership: Membership) -> Iterator[WorkerLoad]:
     # The most that one worker reaches, rather than all together, which none might.
-    within_reach = max(map(_brokers_reached, roster.alive("worker")), key=len, default=set[str]())
-    lent_by_worker = lent_to_jobs(records, roster)
-    for member, taken in taken_by_decoding(roster):
+    within_reach = max(map(_brokers_reached, membership.alive("worker")), key=len, default=set[str]())
+    lent_by_worker = lent_to_jobs(records, membership)
+    for member, taken in taken_by_decoding(membership):
         shunned = _why_shunned(member, records, within_reach)
         link_bytes_per_s, chores = total_capacity(member.heartbeat.lanes), taken_by_chores(member)
         lent = lent_by_worker.get(member.name, 0.0)

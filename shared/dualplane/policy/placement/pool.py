@@ -35,15 +35,15 @@ class Unplaced:
 class Pool:
     """The living workers and what is promised on each. A stream that is moving counts on its target."""
 
-    def __init__(self, records: Records, roster: Membership) -> None:
+    def __init__(self, records: Records, membership: Membership) -> None:
         self._records = records
-        self._roster = roster
+        self._membership = membership
         self._profiles = records.profiles()
         self._capacities: dict[tuple[str, str, float, float], Capacity] = {}
-        members = roster.alive("worker")
+        members = membership.alive("worker")
         self._frame_bytes = usual_frame_bytes(records, members)
         self.heat = heats(members)
-        self.workers = {worker.name: worker for worker in empty_workers(records, roster)}
+        self.workers = {worker.name: worker for worker in empty_workers(records, membership)}
         self._jobs = Counter[tuple[str, Demand]]()
         self.placed: dict[str, tuple[str, Demand]] = {}
         """Each stream's worker and demand, as the records have them."""
@@ -55,7 +55,7 @@ class Pool:
                 self.add(worker, demand)
 
     def demand(self, stream: StreamRecord) -> Demand | None:
-        return demand_of(stream, self._records, self._roster, self._frame_bytes.get(stream.spec.model, 0.0))
+        return demand_of(stream, self._records, self._membership, self._frame_bytes.get(stream.spec.model, 0.0))
 
     def frame_cost(self, demand: Demand, worker: WorkerLoad) -> float:
         """The share of the worker that one frame a second takes."""
@@ -109,7 +109,7 @@ class Pool:
         ]
         # A profile is enough to admit a stream, but it may be stale, so only a measurement refuses one.
         is_vouched_for = willing and self._profiles[demand.model_identity]
-        if able and not is_vouched_for and not self._roster.measurements(demand.model_identity):
+        if able and not is_vouched_for and not self._membership.measurements(demand.model_identity):
             return Unplaced(f"model {demand.model_name} {BEING_MEASURED}", refused=False)
         if not willing:
             return self._refusal(demand, any_in_time=bool(in_time))
@@ -160,7 +160,7 @@ class Pool:
         identity = demand.model_identity
         key = (worker.name, identity, demand.extra_s, demand.deadline_s)
         if key not in self._capacities:
-            service_s = self._roster.service_s(identity, worker.member, self._profiles[identity])
+            service_s = self._membership.service_s(identity, worker.member, self._profiles[identity])
             frame_s = [each_s + demand.extra_s for each_s in service_s]
             self._capacities[key] = capacity(worker.member, frame_s, demand.deadline_s)
         return self._capacities[key]

@@ -11,9 +11,11 @@ from dualplane.schemas.site.spec import StreamSpec
 USUAL_CORES = 0.03  # For decoding a source that has not been measured.
 
 
-def feed_sources(assignments: Mapping[str, Assignment], records: Records, roster: Membership) -> dict[str, Assignment]:
+def feed_sources(
+    assignments: Mapping[str, Assignment], records: Records, membership: Membership
+) -> dict[str, Assignment]:
     """The assignments that change."""
-    ingests = {member.name: member for member in roster.alive("ingest")}
+    ingests = {member.name: member for member in membership.alive("ingest")}
     players = {name: ingest.name for ingest in ingests.values() for name in ingest.streams if ingest.runs(name)}
     cores = _decoding_by_ingest(assignments, ingests)
     changes: dict[str, dict[str, str | None]] = {}
@@ -30,7 +32,7 @@ def feed_sources(assignments: Mapping[str, Assignment], records: Records, roster
             changes[name] = {"ingest": None, "finished_source": stream.spec.source}
         elif (playing := players.get(name)) and not (holder and holder.runs(name)):
             changes[name] = {"ingest": playing}  # It was only cut off, and the source goes on in the same run.
-        elif ingests and _needs_ingest(assignment, roster):
+        elif ingests and _needs_ingest(assignment, membership):
             chosen = min(ingests, key=lambda each: (cores[each] + USUAL_CORES) / ingests[each].heartbeat.cores)
             cores[chosen] += USUAL_CORES
             changes[name] = {"ingest": chosen, "finished_source": None}
@@ -52,9 +54,9 @@ def _decoding_by_ingest(assignments: Mapping[str, Assignment], ingests: Mapping[
     return cores
 
 
-def _needs_ingest(assignment: Assignment, roster: Membership) -> bool:
+def _needs_ingest(assignment: Assignment, membership: Membership) -> bool:
     if assignment.ingest is not None:
-        return roster.is_dead("ingest", assignment.ingest)
+        return membership.is_dead("ingest", assignment.ingest)
     # Not before a worker is ready, or a live source's first frames would all be late.
-    worker = roster.find("worker", assignment.worker)
+    worker = membership.find("worker", assignment.worker)
     return worker is not None and worker.runs(assignment.name)

@@ -45,9 +45,9 @@ class Survey:
     _pauses_s: dict[ModelOnDevice, float] = field(default_factory=dict)
     _retry_s: dict[ModelOnDevice, float] = field(default_factory=dict)
 
-    def to_ask(self, records: Records, roster: Membership, now_s: float) -> Errand | None:
+    def to_ask(self, records: Records, membership: Membership, now_s: float) -> Errand | None:
         """The errand in hand is given again now and then, since the request or its answer may have been lost."""
-        possible = {errand[:3]: errand for errand in possible_errands(records, roster)}
+        possible = {errand[:3]: errand for errand in possible_errands(records, membership)}
         self._possible_since_s = {key: self._possible_since_s.get(key, now_s) for key in possible}
         ripe = [errand for key, errand in possible.items() if now_s - self._possible_since_s[key] >= CALM_S]
         if self.errand is None:
@@ -58,8 +58,8 @@ class Survey:
         self._asked_s = now_s
         return self.errand
 
-    def why_hopeless(self, roster: Membership, now_s: float) -> str | None:
-        if self.errand and roster.is_dead("worker", self.errand.worker):
+    def why_hopeless(self, membership: Membership, now_s: float) -> str | None:
+        if self.errand and membership.is_dead("worker", self.errand.worker):
             return "the worker is gone"
         if self.errand and now_s - self._began_s > DEADLINE_S:
             return f"there was no answer in {DEADLINE_S:g} s"
@@ -75,13 +75,13 @@ class Survey:
             del self._retry_s[pair], self._pauses_s[pair]
 
 
-def possible_errands(records: Records, roster: Membership) -> Iterator[Errand]:
+def possible_errands(records: Records, membership: Membership) -> Iterator[Errand]:
     """Those for the least busy worker first."""
-    pairs = list(unmeasured_pairs(records, roster))
+    pairs = list(unmeasured_pairs(records, membership))
     if not pairs or _is_placing(records):
         return
     models = {model.identity: model for model in records.of(ModelRecord).values()}
-    workers = sorted(Pool(records, roster).workers.values(), key=lambda worker: worker.expected)
+    workers = sorted(Pool(records, membership).workers.values(), key=lambda worker: worker.expected)
     # Workers on one host share its cores and its GPUs.
     busy_hosts = {worker.member.heartbeat.host for worker in workers if _is_busy(worker)}
     for worker in workers:

@@ -38,15 +38,15 @@ class ModelOnDevice(NamedTuple):
         return profile_name(*self)
 
 
-def wanted_pairs(records: Records, roster: Membership) -> list[ModelOnDevice]:
+def wanted_pairs(records: Records, membership: Membership) -> list[ModelOnDevice]:
     """Each model on each kind of device that is there."""
     identities = {model.identity for model in records.of(ModelRecord).values()}
-    devices = {device.name for worker in roster.alive("worker") for device in worker.devices}
+    devices = {device.name for worker in membership.alive("worker") for device in worker.devices}
     return sorted(ModelOnDevice(identity, device) for identity in identities for device in devices)[:MAX_PROFILES]
 
 
-def unmeasured_pairs(records: Records, roster: Membership) -> Iterator[ModelOnDevice]:
-    for pair in wanted_pairs(records, roster):
+def unmeasured_pairs(records: Records, membership: Membership) -> Iterator[ModelOnDevice]:
+    for pair in wanted_pairs(records, membership):
         profile = records.of(ProfileRecord).get(pair.name)
         if profile is None or not profile.samples or profile.method < METHOD:
             yield pair
@@ -58,11 +58,11 @@ def measured_profile(pair: ModelOnDevice, samples: Sequence[Sample], now: float)
     return _profile(pair, fit(kept).cost(kept[0].workload), now, now).model_copy(update={"samples": kept})
 
 
-def next_estimate(records: Records, roster: Membership, now: float) -> ProfileRecord | None:
+def next_estimate(records: Records, membership: Membership, now: float) -> ProfileRecord | None:
     """One at a time, since fitting takes a moment. A model's workload is known once any device has timed it."""
     stored = records.of(ProfileRecord)
     measured = [profile for profile in stored.values() if profile.samples]
-    for pair in unmeasured_pairs(records, roster):
+    for pair in unmeasured_pairs(records, membership):
         old = stored.get(pair.name)
         elsewhere = [profile for profile in measured if profile.identity == pair.identity]
         others = [profile for profile in measured if profile.device == pair.device]
@@ -74,10 +74,10 @@ def next_estimate(records: Records, roster: Membership, now: float) -> ProfileRe
     return None
 
 
-def amended_profiles(records: Records, roster: Membership, now: float) -> Iterator[ProfileRecord]:
+def amended_profiles(records: Records, membership: Membership, now: float) -> Iterator[ProfileRecord]:
     """Those that live frames contradict, and now and then one that is merely still in use."""
-    usages = _steady_usages(roster)
-    for pair in wanted_pairs(records, roster):
+    usages = _steady_usages(membership)
+    for pair in wanted_pairs(records, membership):
         profile = records.of(ProfileRecord).get(pair.name)
         if profile is None or now - profile.used_at < CORRECT_EVERY_S:
             continue
@@ -87,11 +87,13 @@ def amended_profiles(records: Records, roster: Membership, now: float) -> Iterat
             yield profile.model_copy(update={"used_at": now})
 
 
-def stale_profiles(records: Records, roster: Membership, now: float) -> Iterator[str]:
-    wanted, stored = {pair.name for pair in wanted_pairs(records, roster)}, records.of(ProfileRecord)
+def stale_profiles(records: Records, membership: Membership, now: float) -> Iterator[str]:
+    wanted, stored = {pair.name for pair in wanted_pairs(records, membership)}, records.of(ProfileRecord)
     unused = sorted((profile.used_at, name) for name, profile in stored.items() if name not in wanted)
     for place, (used_at, name) in enumerate(unused):
-        if place < len(stored) - MAX_PROFILES or (now - used_at > KEPT_UNUSED_S and roster.listened_s > _ALL_HEARD_S):
+        if place < len(stored) - MAX_PROFILES or (
+            now - used_at > KEPT_UNUSED_S and membership.listened_s > _ALL_HEARD_S
+        ):
             yield name
 
 
@@ -121,10 +123,10 @@ def _trend(profiles: Iterable[ProfileRecord], workload: Workload) -> Cost:
     return fit([sample for profile in nearest for sample in profile.samples]).cost(workload)
 
 
-def _steady_usages(roster: Membership) -> defaultdict[ModelOnDevice, list[Usage]]:
+def _steady_usages(membership: Membership) -> defaultdict[ModelOnDevice, list[Usage]]:
     """A worker's figure starts from its warm-up, and needs many batches to forget it."""
     usages: defaultdict[ModelOnDevice, list[Usage]] = defaultdict(list)
-    for worker in roster.alive("worker"):
+    for worker in membership.alive("worker"):
         for report in worker.heartbeat.models:
             for device in worker.devices:
                 usage = report.devices.get(device.id)

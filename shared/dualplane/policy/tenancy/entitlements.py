@@ -77,11 +77,11 @@ def tenant_specs(records: Records) -> dict[str, TenantSpec]:
 
 
 class Tenancy:
-    def __init__(self, pool: Pool, records: Records, roster: Membership) -> None:
+    def __init__(self, pool: Pool, records: Records, membership: Membership) -> None:
         self.pool = pool
         self.holdings = defaultdict[str, dict[str, Holding]](dict)
         """By tenant, and then by worker."""
-        self.worth = measure_worth([worker.member for worker in pool.workers.values()], records, roster)
+        self.worth = measure_worth([worker.member for worker in pool.workers.values()], records, membership)
         self.supply = self._measure_supply()
         self.model_bytes = {
             report.identity: max(usage.memory_bytes or 0 for usage in report.devices.values())
@@ -89,7 +89,7 @@ class Tenancy:
             for report in worker.member.heartbeat.models
             if any(usage.memory_bytes for usage in report.devices.values())
         }
-        self._specs, devices = tenant_specs(records), all_devices(roster)
+        self._specs, devices = tenant_specs(records), all_devices(membership)
         parts = guaranteed_parts(self._specs, devices, self.worth.by_kind)
         self._guaranteed = {name: self._share_of(each.guaranteed, parts[name]) for name, each in self._specs.items()}
         self._ceilings = {

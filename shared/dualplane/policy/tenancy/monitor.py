@@ -38,14 +38,14 @@ class LoadMonitor:
         period_s = by_size_s / 2 if has_changed else max(PERIOD_S, by_size_s)
         return now_s - self._reviewed_s >= period_s - _SLACK_S
 
-    def review(self, records: Records, roster: Membership, now_s: float) -> Review:
+    def review(self, records: Records, membership: Membership, now_s: float) -> Review:
         self._reviewed_s = now_s
-        workers = [worker.name for worker in roster.alive("worker")]
+        workers = [worker.name for worker in membership.alive("worker")]
         readers, waiting = readers_by_tenant(records), max_waiting_bytes(records)
         terms, shifts = dict[str, dict[str, TenantQuota]](), list[Shift]()
         if is_shared(records) or any(each.paused for each in records.of(Assignment).values()):
-            tenancy = Tenancy(Pool(records, roster), records, roster)
-            terms, shifts = plan_terms(tenancy), self._reclaimer.advise(tenancy, records, roster, now_s)
+            tenancy = Tenancy(Pool(records, membership), records, membership)
+            terms, shifts = plan_terms(tenancy), self._reclaimer.advise(tenancy, records, membership, now_s)
         sharing = {
             worker: QuotaUpdate(terms=terms.get(worker, {}), readers=readers, max_waiting_bytes=waiting[worker])
             for worker in workers

@@ -152,9 +152,9 @@ def max_waiting_bytes(records: Records) -> defaultdict[str | None, dict[str, int
     return limits
 
 
-def live_needs(records: Records, roster: Membership) -> defaultdict[str, dict[str, float | None]]:
+def live_needs(records: Records, membership: Membership) -> defaultdict[str, dict[str, float | None]]:
     """By tenant and live queue: the bytes that wait in it during a move. None while no worker sees its frames."""
-    reports = {name: each for worker in roster.alive("worker") for name, each in worker.streams.items() if each.fps}
+    reports = {name: each for worker in membership.alive("worker") for name, each in worker.streams.items() if each.fps}
     needs = defaultdict[str, dict[str, float | None]](dict)
     for name, stream in records.of(StreamRecord).items():
         if stream.spec.delivery == "live":

@@ -44,10 +44,10 @@ class Reclaimer:
     """When each stream's rest began, and its length."""
     _evictor: Evictor = field(default_factory=Evictor)
 
-    def advise(self, tenancy: Tenancy, records: Records, roster: Membership, now_s: float) -> list[Shift]:
+    def advise(self, tenancy: Tenancy, records: Records, membership: Membership, now_s: float) -> list[Shift]:
         self._rests = {stream: rest for stream, rest in self._rests.items() if now_s - rest[0] < 2 * _LONGEST_REST_S}
         resting = {stream for stream, (since_s, rest_s) in self._rests.items() if now_s - since_s < rest_s}
-        scene = _Scene(tenancy, records, resting, can_move=bool(roster.alive("migrator")))
+        scene = _Scene(tenancy, records, resting, can_move=bool(membership.alive("migrator")))
         crowded = [worker for worker in tenancy.pool.workers if scene.crowding.wrongs_an_owner(worker)]
         self._crowded_since_s = {worker: self._crowded_since_s.get(worker, now_s) for worker in crowded}
         for worker, since_s in self._crowded_since_s.items():

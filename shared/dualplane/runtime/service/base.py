@@ -120,9 +120,9 @@ class Service(Actor[MailboxMessage]):
 
         await self.control.subscribe(subject, on_data)
 
-    async def keep_roster(self, overhear: Callable[[Heartbeat], None] = lambda _: None) -> Membership:
-        """A roster that stays current however long a handler takes, so that our delay is nobody's death."""
-        roster = Membership(self.role, self.name)
+    async def keep_membership(self, overhear: Callable[[Heartbeat], None] = lambda _: None) -> Membership:
+        """A membership that stays current however long a handler takes, so that our delay is nobody's death."""
+        membership = Membership(self.role, self.name)
 
         def hear(data: bytes, sender: str) -> None:
             try:
@@ -132,11 +132,11 @@ class Service(Actor[MailboxMessage]):
             except Malformed as error:
                 self.count_malformed(error)
             else:
-                roster.hear(heartbeat, now_s())
+                membership.hear(heartbeat, now_s())
                 overhear(heartbeat)
 
         await self.control.subscribe_with_sender(HEARTBEATS, hear)
-        return roster
+        return membership
 
     def count_malformed(self, error: Malformed) -> None:
         self.malformed += 1

@@ -64,9 +64,9 @@ class RunnerBox:
         return job.queued.gpus <= gpus and job.queued.millicores <= self.millicores_for_jobs
 
 
-def runner_boxes(records: Records, roster: Membership) -> dict[str, RunnerBox]:
-    runners = roster.alive(RUNNER)
-    neighbours = neighbours_on({runner.heartbeat.host for runner in runners}, records, roster)
+def runner_boxes(records: Records, membership: Membership) -> dict[str, RunnerBox]:
+    runners = membership.alive(RUNNER)
+    neighbours = neighbours_on({runner.heartbeat.host for runner in runners}, records, membership)
     boxes = {}
     for runner in runners:
         working = [device for device in runner.heartbeat.devices if device.slots and not device.fault]

@@ -23,9 +23,9 @@ _IN_FLIGHT_S = 2.0
 
 
 def settle(
-    records: Records, roster: Membership, lost_runners: Collection[str], now: float
+    records: Records, membership: Membership, lost_runners: Collection[str], now: float
 ) -> Iterator[PastJob | JobRun]:
-    reports = job_reports(roster)
+    reports = job_reports(membership)
     for live in live_jobs(records):
         attempt = live.run.attempt
         if late := _heard_of_again(live, reports, now):
@@ -35,8 +35,8 @@ def settle(
         elif attempt.runner in lost_runners:
             outcome = _lost(live, attempt, now)
         else:
-            runner = roster.find(RUNNER, attempt.runner)
-            is_trusted = runner is not None and roster.is_heard(runner) and not runner.has_twin
+            runner = membership.find(RUNNER, attempt.runner)
+            is_trusted = runner is not None and membership.is_heard(runner) and not runner.has_twin
             outcome = _on_runner(live, reports, now, is_trusted and abs(now - attempt.started_at) > _IN_FLIGHT_S)
         if outcome:
             yield outcome

@@ -18,7 +18,7 @@ from dualplane.policy.tenancy.shares import Claim, indebtedness
 class TenantUsage:
     """Amounts are by kind, and `cpu` is in millicores."""
 
-    def __init__(self, boxes: Collection[RunnerBox], records: Records, roster: Membership) -> None:
+    def __init__(self, boxes: Collection[RunnerBox], records: Records, membership: Membership) -> None:
         gpus = Counter(kind for box in boxes for kind in box.gpus.values())
         cpu = {CPU: sum(box.millicores for box in boxes)}
         self._supply = {**gpus, **cpu}
@@ -28,8 +28,8 @@ class TenantUsage:
         self._rooms = {kind: _room_with(kind, boxes) for kind in self._supply}
         self.quotas: dict[str, Quota] = defaultdict(Quota)
         """Their guarantees are less what streams have of the same devices."""
-        specs, pool = tenant_specs(records), _pool(boxes, roster)
-        worth = measure_worth(roster.alive("worker"), records, roster).by_kind
+        specs, pool = tenant_specs(records), _pool(boxes, membership)
+        worth = measure_worth(membership.alive("worker"), records, membership).by_kind
         # Apart, or a ceiling would add cores to GPUs.
         of_gpus, of_cpu = (device_quotas(specs, whole, pool, worth) for whole in (gpus, cpu))
         for tenant, spec in specs.items():
@@ -122,9 +122,9 @@ def _room_with(kind: str, boxes: Iterable[RunnerBox]) -> tuple[int, int, int]:
     return millicores if kind == CPU else gpus, millicores, sum(box.memory_bytes for box in having)
 
 
-def _pool(boxes: Iterable[RunnerBox], roster: Membership) -> dict[str, float]:
+def _pool(boxes: Iterable[RunnerBox], membership: Membership) -> dict[str, float]:
     """With what jobs hold on silent runners, or that would escape a ceiling."""
-    pool = defaultdict(float, all_devices(roster))
+    pool = defaultdict(float, all_devices(membership))
     for box in (box for box in boxes if box.is_silent):
         pool[CPU] += box.millicores / MILLI
         for kind in box.gpus.values():

@@ -46,9 +46,9 @@ def why_called_off(job: JobRecord, records: Records) -> str | None:
     return "" if job.cancelled else None
 
 
-def job_reports(roster: Membership) -> Reports:
+def job_reports(membership: Membership) -> Reports:
     return {
         (runner.name, report.job, report.attempt): report
-        for runner in roster.alive(RUNNER)
+        for runner in membership.alive(RUNNER)
         for report in runner.heartbeat.jobs
     }

@@ -42,15 +42,15 @@ class Neighbours:
     """The part of each device that is in use, and of `cpu` the cores. By tenant and the device's id."""
 
 
-def neighbours_on(hosts: Collection[str], records: Records, roster: Membership) -> dict[str, Neighbours]:
+def neighbours_on(hosts: Collection[str], records: Records, membership: Membership) -> dict[str, Neighbours]:
     found = {host: Neighbours() for host in hosts}
-    workers = [each for each in roster.alive("worker") if each.heartbeat.host in found]
-    ingests = [each for each in roster.alive("ingest") if each.heartbeat.host in found]
+    workers = [each for each in membership.alive("worker") if each.heartbeat.host in found]
+    ingests = [each for each in membership.alive("ingest") if each.heartbeat.host in found]
     for worker in workers:
         _add_worker(found[worker.heartbeat.host], worker)
     if not records.of(StreamRecord) or not (workers or ingests):
         return found
-    tenancy = Tenancy(Pool(records, roster), records, roster)
+    tenancy = Tenancy(Pool(records, membership), records, membership)
     covered = _covered_by_guarantees(tenancy)
     for stream, (name, demand) in tenancy.pool.placed.items():
         worker = tenancy.pool.workers[name].member

@@ -14,9 +14,9 @@ _STARTS_AT_ONCE = 8
 """Each may have a long command and many variables, and a message has a limit."""
 
 
-def plan_job_orders(records: Records, roster: Membership) -> Iterator[tuple[str, JobAssignmentUpdate]]:
+def plan_job_orders(records: Records, membership: Membership) -> Iterator[tuple[str, JobAssignmentUpdate]]:
     """With the name of the runner."""
-    reports, jobs = job_reports(roster), records.of(JobRecord)
+    reports, jobs = job_reports(membership), records.of(JobRecord)
     starts, removals = defaultdict[str, list[JobAssignment]](list), defaultdict[str, dict[str, int]](dict)
     for name, run in records.of(JobRun).items():
         attempt = run.attempt
@@ -25,9 +25,9 @@ def plan_job_orders(records: Records, roster: Membership) -> Iterator[tuple[str,
         if run.stopping:
             removals[attempt.runner][name] = attempt.number
         elif isinstance(job.work, ContainerWork) and (attempt.runner, name, attempt.number) not in reports:
-            duty = JobAssignment(job=name, tenant=job.tenant, attempt=attempt, work=job.work, sealed=job.sealed)
-            starts[attempt.runner].append(duty)
-    for runner in roster.alive(RUNNER):
+            assignment = JobAssignment(job=name, tenant=job.tenant, attempt=attempt, work=job.work, sealed=job.sealed)
+            starts[attempt.runner].append(assignment)
+    for runner in membership.alive(RUNNER):
         remove = removals[runner.name]
         for report in strays(runner, records):
             if _is_superseded(report, records):

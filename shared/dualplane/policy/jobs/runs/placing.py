@@ -34,9 +34,9 @@ _AT_ONCE = Rules(objective=lambda wait_s, *rest: math.inf if wait_s > 0 else cos
 """If an owner waited for a better kind, it would leave idle the one that it has just had cleared."""
 
 
-def plan_containers(jobs: Iterable[Live], records: Records, roster: Membership, now: float) -> list[JobRun]:
+def plan_containers(jobs: Iterable[Live], records: Records, membership: Membership, now: float) -> list[JobRun]:
     """The run that each should have, where anything is known."""
-    round_ = _Round(jobs, records, roster, now)
+    round_ = _Round(jobs, records, membership, now)
     round_.yield_to_streams()
     round_.serve_owners()
     round_.lend()
@@ -45,21 +45,21 @@ def plan_containers(jobs: Iterable[Live], records: Records, roster: Membership, 
 
 
 class _Round:
-    def __init__(self, jobs: Iterable[Live], records: Records, roster: Membership, now: float) -> None:
+    def __init__(self, jobs: Iterable[Live], records: Records, membership: Membership, now: float) -> None:
         self.runs: dict[str, JobRun] = {}
         self._now = now
-        self._reports = job_reports(roster)
-        self._boxes = runner_boxes(records, roster)
+        self._reports = job_reports(membership)
+        self._boxes = runner_boxes(records, membership)
         self._heard = dict(self._boxes)
         self._claims: dict[str, str] = {}
         """The runner that is being cleared, by the job that it is for."""
         waiting = self._sort_out(jobs, records)
-        if roster.alive("predictor"):
+        if membership.alive("predictor"):
             forecasts = records.of(JobForecast)
             waiting = [
                 job for job in waiting if job.id in forecasts or abs(now - job.queued.submit_s) > FORECAST_WAIT_S
             ]
-        self._holdings = TenantUsage(self._boxes.values(), records, roster)
+        self._holdings = TenantUsage(self._boxes.values(), records, membership)
         self._shield_videos(waiting)
         self._queue = self._queue_up(waiting, records)
         self._precedence = Precedence(self._queue, self._running(), self._holdings, now)

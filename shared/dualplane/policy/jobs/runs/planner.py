@@ -36,22 +36,22 @@ class JobPlanner:
     _settled_s: float = -math.inf
     _planned_s: float = -math.inf
 
-    def settle(self, records: Records, roster: Membership, now_s: float, now: float) -> list[PastJob | JobRun]:
+    def settle(self, records: Records, membership: Membership, now_s: float, now: float) -> list[PastJob | JobRun]:
         """`now_s` is monotonic, and `now` Unix time. Store these before `plan`, which gives out what they free."""
         if now_s - self._settled_s > _LONGEST_PAUSE_S:
             self._missed_since_s = {}  # While we did not look, a runner may have come, renewed its lease, and gone.
         self._settled_s = now_s
         in_use = {run.attempt.runner for run in records.of(JobRun).values() if run.attempt and run.attempt.runner}
-        missed = in_use - {runner.name for runner in roster.alive(RUNNER)}
+        missed = in_use - {runner.name for runner in membership.alive(RUNNER)}
         self._missed_since_s = {name: self._missed_since_s.get(name, now_s) for name in missed}
         lost = {
             name
             for name, since_s in self._missed_since_s.items()
-            if min(now_s - since_s, _silence_s(name, roster, now_s), roster.listened_s) >= PATIENCE_S
+            if min(now_s - since_s, _silence_s(name, membership, now_s), membership.listened_s) >= PATIENCE_S
         }
-        return list(islice(settle(records, roster, lost, now), WRITES_AT_ONCE))
+        return list(islice(settle(records, membership, lost, now), WRITES_AT_ONCE))
 
-    def plan(self, records: Records, roster: Membership, now_s: float, now: float) -> list[JobRun]:
+    def plan(self, records: Records, membership: Membership, now_s: float, now: float) -> list[JobRun]:
         """Less often on a large site, where it takes long."""
         size = len(records.of(JobRecord)) + len(records.of(Assignment))
         if not records.of(JobRecord) or now_s - self._planned_s < _PERIOD_PER_RECORD_S * size:
@@ -60,8 +60,8 @@ class JobPlanner:
         jobs = list(live_jobs(records))
         videos = [live for live in jobs if isinstance(live.job.work, VideoWork)]
         runs = list(plan_videos(videos, records, now))
-        if len(videos) < len(jobs) and not _awaits_runners(jobs, roster):
-            runs += plan_containers(jobs, records, roster, now)
+        if len(videos) < len(jobs) and not _awaits_runners(jobs, membership):
+            runs += plan_containers(jobs, records, membership, now)
         before = {live.job.name: live.run for live in jobs}
         decisions = [run for run in runs if _is_decision(before[run.name], run)]
         news = [run for run in runs if not _is_decision(before[run.name], run) and _is_news(before[run.name], run, now)]
@@ -69,16 +69,16 @@ class JobPlanner:
         return decisions + news[:WRITES_AT_ONCE]
 
 
-def _awaits_runners(jobs: list[Live], roster: Membership) -> bool:
+def _awaits_runners(jobs: list[Live], membership: Membership) -> bool:
     """After a start or an outage, one that has not been heard yet is not known to be silent."""
-    if roster.listened_s > GRACE_S:
+    if membership.listened_s > GRACE_S:
         return False
-    heard = {runner.name for runner in roster.alive(RUNNER)}
+    heard = {runner.name for runner in membership.alive(RUNNER)}
     return any(live.run.attempt and live.run.attempt.runner not in (None, *heard) for live in jobs)
 
 
-def _silence_s(runner: str, roster: Membership, now_s: float) -> float:
-    member = roster.find(RUNNER, runner)
+def _silence_s(runner: str, membership: Membership, now_s: float) -> float:
+    member = membership.find(RUNNER, runner)
     return now_s - member.heard_s if member else math.inf
 
 
