@@ -22,7 +22,7 @@ from benchmarks.placing.search import Search, Trial
 from dualplane.cli.output import say
 from dualplane.client import Refused, connect
 from tests.support.testbed import Testbed, WorkerHost
-from tests.support.testbed.cargo import apply_model
+from tests.support.testbed.workload import apply_model
 
 ROOT = Path(__file__).parent.parent
 MANAGEMENT_MBPS = 1.0

@@ -29,7 +29,7 @@ from dualplane.client import Cluster, Unavailable
 from dualplane.media.files.footage import read_footage
 from dualplane.schemas.site.spec import Site
 from dualplane.simulator.cluster.checker import judge
-from tests.support.traffic import PATIENCE_S, Arrival, Mover, Traffic
+from tests.support.clusters.traffic import PATIENCE_S, Arrival, Mover, Traffic
 
 STREAMS = [f"default/camera-{number}" for number in range(8)]
 WORKERS = ("worker-1", "worker-2")

@@ -20,8 +20,8 @@ from dualplane.cli.local.cluster import LocalCluster
 from dualplane.cli.output import say
 from dualplane.client import Result, Status, Unavailable
 from dualplane.schemas.api import causes
-from tests.support.drills import DRILLS, LOSSLESS, Drill, Site, drilled_site, is_well
-from tests.support.testbed.small_disk import SmallDisk, small_disk
+from tests.support.clusters.drills import DRILLS, LOSSLESS, Drill, Site, drilled_site, is_well
+from tests.support.disks.small_disk import SmallDisk, small_disk
 
 PATIENCE_S = 90.0
 LASTS_S = 15.0

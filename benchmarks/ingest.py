@@ -32,8 +32,8 @@ from dualplane.schemas.site.spec import Site, StreamSpec
 from dualplane.schemas.wire.results import OK, STILL, Event, Result
 from dualplane.vision.tracking.tracker import WEAK_SCORE
 from dualplane.worker.streams.progress import Progress
-from tests.support.cameras import Publisher, RtspServer, encode_clip
-from tests.support.models import write_classifier
+from tests.support.fakes.cameras import Publisher, RtspServer, encode_clip
+from tests.support.samples.models import write_classifier
 
 FPS = 5
 CAMERA_FPS = 10

@@ -20,10 +20,10 @@ import numpy as np
 from dualplane.cli.output import say
 from dualplane.client import Cluster, connect
 from dualplane.simulator.cluster.checker import judge
+from tests.support.clusters.traffic import Traffic
 from tests.support.testbed import Testbed, WorkerHost
-from tests.support.testbed.cargo import MODEL, apply_model, noise_jpeg
-from tests.support.testbed.commands import Deaths, Prober
-from tests.support.traffic import Traffic
+from tests.support.testbed.probes import Deaths, Prober
+from tests.support.testbed.workload import MODEL, apply_model, noise_jpeg
 
 OVERLOAD = 1.3
 STREAMS = 8

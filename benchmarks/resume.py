@@ -24,7 +24,7 @@ from dualplane.media.files.footage import count_shots
 from dualplane.runtime.service.timing import wait_until
 from dualplane.schemas.site.spec import Site
 from dualplane.schemas.wire.results import event_id
-from tests.support.traffic import PATIENCE_S
+from tests.support.clusters.traffic import PATIENCE_S
 
 NAME = "hall"
 DISTURBANCES = ("restart", "edit", "kill ingest", "kill a worker", "kill RabbitMQ", "kill NATS")

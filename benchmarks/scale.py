@@ -21,7 +21,7 @@ from benchmarks.placing.simulated import Site
 from dualplane.cli.local.cluster import LocalCluster
 from dualplane.cli.output import say
 from dualplane.client import Refused, connect
-from tests.support.testbed.cargo import MODEL, apply_model, noise_jpeg
+from tests.support.testbed.workload import MODEL, apply_model, noise_jpeg
 
 STREAMS, WORKERS = 10_000, 200
 ROUNDS = 3

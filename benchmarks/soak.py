@@ -29,9 +29,9 @@ from dualplane.cli.local.cluster import LocalCluster
 from dualplane.cli.output import say
 from dualplane.client import Cluster, DualplaneError, Result
 from dualplane.runtime.service.timing import wait_for_any, wait_until
-from tests.support.cameras import HttpCamera
-from tests.support.traffic import PATIENCE_S
-from tests.support.webhooks import receiving
+from tests.support.clusters.traffic import PATIENCE_S
+from tests.support.fakes.cameras import HttpCamera
+from tests.support.fakes.webhooks import receiving
 
 WARM_UP_SHARE = 0.2
 

@@ -26,7 +26,7 @@ from dualplane.cli.output import say
 from dualplane.cli.site import LocalSite
 from dualplane.client import Cluster, Refused, connect
 from dualplane.schemas.site.spec import Site
-from tests.support.testbed.cargo import apply_model
+from tests.support.testbed.workload import apply_model
 
 LAYERS = 20
 MOST_FPS = 150

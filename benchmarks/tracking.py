@@ -29,7 +29,7 @@ from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.schemas.wire.results import Detection
 from dualplane.vision.tracking.tracker import WEAK_SCORE, Tracker
-from tests.support.scenes import SCENES, Frame, film, sample
+from tests.support.samples.scenes import SCENES, Frame, film, sample
 
 THRESHOLD = ModelOptions().threshold
 RATES = ((30, 0.0), (10, 0.0), (10, 0.4), (5, 0.0), (2, 0.0))

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import settings
 
 from dualplane.cli.local.brokers import Brokers
-from tests.support.models import write_classifier, write_yolox
 from tests.support.paths import PROJECT
+from tests.support.samples.models import write_classifier, write_yolox
 
 SLOWEST = ("cli", "faults", "health", "simulation")
 """They start first, or one process would finish minutes after the other."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from benchmarks.fleet import Camera
-from tests.support.testbed.cargo import noise_jpeg
+from tests.support.testbed.workload import noise_jpeg
 
 CORES = {"large": 0.45, "medium": 0.3, "small": 0.2}
 LAYERS = {"light": 2, "heavy": 12}

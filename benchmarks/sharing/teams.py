@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dualplane.client import Cluster, NotFound, Result, Stream
-from tests.support.testbed.cargo import MODEL, noise_jpeg
+from tests.support.testbed.workload import MODEL, noise_jpeg
 
 DEADLINES_S = (0.5, 1.0)
 """Every tenant's cameras take turns, so that the order of deadlines favours none."""

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.sharing.teams import DEADLINES_S, Frame, Team
 from dualplane.client import Cluster
-from tests.support.worst_images import worst_images
+from tests.support.samples.worst_images import worst_images
 
 SHARE = 0.5
 WEIGHTS = {"light": 1, "middle": 2, "heavy": 3}

@@ -10,7 +10,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from benchmarks.soaking.site import FILMED, FPS, MODEL
 from dualplane.client.gateway import GatewayClient, route
 from dualplane.runtime.service.timing import first_to_end
-from tests.support.traffic import PATIENCE_S
+from tests.support.clusters.traffic import PATIENCE_S
 
 _POLL_S = 1.0
 _BEAT_S = 3.0

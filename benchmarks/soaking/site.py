@@ -8,7 +8,7 @@ from dualplane.cli.site import LocalSite
 from dualplane.media.files.footage import demo_clip
 from dualplane.media.images.codec import encode_jpeg
 from dualplane.schemas.site.spec import Site
-from tests.support.models import write_yolox
+from tests.support.samples.models import write_yolox
 
 MODEL = "squares"
 FPS = 4

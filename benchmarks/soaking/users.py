@@ -17,7 +17,7 @@ from dualplane.media.files.footage import demo_clip, read_footage
 from dualplane.runtime.service.timing import wait_until
 from dualplane.schemas.api.bodies import Accepted, Drain
 from dualplane.simulator.cluster.checker import Name
-from tests.support.traffic import PATIENCE_S
+from tests.support.clusters.traffic import PATIENCE_S
 
 WORKERS = ("worker-1", "worker-2")
 

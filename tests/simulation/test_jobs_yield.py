@@ -10,9 +10,9 @@ from dualplane.schemas.names import job_stream
 from dualplane.schemas.records.cluster import TenantRecord
 from dualplane.schemas.records.jobs import Attempt, JobRecord, JobRun
 from dualplane.worker.scheduling.rate_allocator import RateAllocator, Supply
-from tests.support.flows import deliver, flow_of
-from tests.support.virtual import WORKER_FPS, Camera, play
-from tests.support.world import World
+from tests.support.clusters.virtual import WORKER_FPS, Camera, play
+from tests.support.fakes.cluster import World
+from tests.support.services.reorder_buffers import deliver, flow_of
 from tests.unit.policy.test_moves import advice
 
 END_S = 16

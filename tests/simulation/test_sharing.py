@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.virtual import Camera, play
+from tests.support.clusters.virtual import Camera, play
 
 HALVES = {"owner": {"guaranteed": 0.5}, "other": {"guaranteed": 0.5}}
 

@@ -10,8 +10,8 @@ import av
 import numpy as np
 
 from dualplane.client import blocking
-from tests.support.models import jpeg
 from tests.support.paths import PROJECT
+from tests.support.samples.models import jpeg
 
 EXAMPLES = PROJECT / "examples"
 COLOURS = {"red": (200, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 200)}

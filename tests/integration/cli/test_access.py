@@ -11,7 +11,7 @@ from pika.exceptions import AMQPConnectionError, ChannelClosedByBroker, Connecti
 from dualplane.client import Forbidden, Unauthorized, blocking
 from dualplane.schemas.wire.queues import durable_queue, frame_queue, preview_queue
 from tests.support.commands import json_lines, one_error, run
-from tests.support.models import jpeg
+from tests.support.samples.models import jpeg
 
 pytestmark = [pytest.mark.brokers, pytest.mark.filterwarnings("ignore:BlockingConnection is deprecated")]
 

@@ -7,7 +7,7 @@ from dualplane.cli.output import printable
 from dualplane.cli.views.demo import sketch
 from dualplane.schemas.wire.results import Detection, Result
 from tests.support.commands import json_lines, one_error, run
-from tests.support.models import square_jpeg
+from tests.support.samples.models import square_jpeg
 
 
 @pytest.fixture

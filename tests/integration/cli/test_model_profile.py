@@ -8,7 +8,7 @@ from dualplane.cli.views.profiles import plot, rows, summary
 from dualplane.policy.profiles.updates import ModelOnDevice, measured_profile
 from dualplane.schemas.api.status import ProfileStatus
 from tests.support.commands import json_lines, one_error, run
-from tests.support.world import samples
+from tests.support.fakes.cluster import samples
 
 TIMED = measured_profile(ModelOnDevice("abc", "Xeon"), samples(0.02), 0.0)
 

@@ -15,11 +15,11 @@ from dualplane.inference.devices import choose_device
 from dualplane.inference.model import Model
 from dualplane.schemas.site.models import ModelOptions
 from tests.support import commands
-from tests.support.cameras import PASSWORD, HttpCamera
 from tests.support.commands import json_lines, one_error, run
-from tests.support.models import jpeg, square_jpeg
+from tests.support.fakes.cameras import PASSWORD, HttpCamera
+from tests.support.samples.models import jpeg, square_jpeg
+from tests.support.samples.videos import cut, write_video
 from tests.support.secrets import leaks
-from tests.support.videos import cut, write_video
 from tests.support.waiting import take, until
 
 pytestmark = pytest.mark.brokers

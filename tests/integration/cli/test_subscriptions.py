@@ -13,7 +13,7 @@ from dualplane.client import Cluster
 from dualplane.client.gateway import GatewayClient
 from dualplane.schemas.wire.results import SUBSCRIPTION_FULL
 from tests.support.commands import json_lines, one_error, run
-from tests.support.models import jpeg
+from tests.support.samples.models import jpeg
 from tests.support.waiting import eventually, take
 
 pytestmark = pytest.mark.brokers

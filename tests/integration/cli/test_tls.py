@@ -14,7 +14,7 @@ from dualplane.cli.local.ports import free_port, port_is_free
 from dualplane.cli.local.processes import Child
 from dualplane.client import Unavailable, blocking
 from tests.support.commands import one_error, run
-from tests.support.models import jpeg
+from tests.support.samples.models import jpeg
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.brokers

@@ -9,7 +9,7 @@ import pytest
 from dualplane.runtime.control.plane import Changes
 from dualplane.schemas.api.bodies import TokenRequest
 from dualplane.schemas.errors import Forbidden, InvalidInput, Unauthorized, Unavailable
-from tests.support.gateways import FIRST_TOKEN, Gateways
+from tests.support.services.gateways import FIRST_TOKEN, Gateways
 
 SECOND, THIRD = "the-second-admin-token", "the-third-admin-token"
 

@@ -9,7 +9,7 @@ from dualplane.gateway.state import writer
 from dualplane.schemas.errors import InvalidInput, Refused, Unavailable
 from dualplane.schemas.wire.frames import Origin
 from dualplane.schemas.wire.queues import durable_queue
-from tests.support.models import square_jpeg
+from tests.support.samples.models import square_jpeg
 from tests.support.sites import apply
 from tests.support.waiting import take
 

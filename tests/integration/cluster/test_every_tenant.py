@@ -8,7 +8,7 @@ from websockets.asyncio.client import connect
 
 from dualplane.client import NotFound, Refused
 from dualplane.gateway.state.subscriptions import Subscriptions
-from tests.support.models import jpeg
+from tests.support.samples.models import jpeg
 from tests.support.sites import apply
 from tests.support.waiting import take
 

@@ -8,7 +8,7 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus
 
 from dualplane.schemas.limits import MAX_FRAME_BYTES
-from tests.support.models import jpeg
+from tests.support.samples.models import jpeg
 
 FRAMES = "/v1/streams/shop/till 3/frames"
 

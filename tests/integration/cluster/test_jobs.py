@@ -13,9 +13,9 @@ from dualplane.ingest import job_video
 from dualplane.media.files import video
 from dualplane.runtime.control.store import Store
 from dualplane.schemas.records.cluster import StreamRecord, SubscriptionRecord
-from tests.support.models import write_colour_video
+from tests.support.samples.models import write_colour_video
+from tests.support.samples.videos import cut, spoil, write_video
 from tests.support.sites import apply
-from tests.support.videos import cut, spoil, write_video
 from tests.support.waiting import PATIENCE_S, eventually
 
 

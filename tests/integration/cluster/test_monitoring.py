@@ -9,7 +9,7 @@ from dualplane.inference.probe import Probe
 from dualplane.runtime.service.logs import JsonLines
 from dualplane.vision.errors import DeviceError
 from dualplane.worker.models.watchdog import MustRestart
-from tests.support.models import jpeg
+from tests.support.samples.models import jpeg
 from tests.support.waiting import eventually, take
 
 

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from dualplane.client import Forbidden, NotFound
-from tests.support.models import jpeg
+from tests.support.samples.models import jpeg
 from tests.support.sites import apply
 from tests.support.waiting import eventually, take
 

@@ -11,7 +11,7 @@ from dualplane.schemas.api.bodies import Subscribe, TokenRequest
 from dualplane.schemas.errors import Forbidden, Refused
 from tests.integration.cluster.conftest import BASE
 from tests.integration.cluster.test_tokens import bearer, create
-from tests.support.gateways import Gateways
+from tests.support.services.gateways import Gateways
 from tests.support.sites import apply
 
 

@@ -18,10 +18,10 @@ from dualplane.schemas.site.outputs import Selection
 from dualplane.schemas.site.spec import Site
 from dualplane.schemas.wire.queues import durable_queue, frame_queue, selection_queue
 from tests.integration.cluster.conftest import BASE
-from tests.support.models import jpeg
+from tests.support.fakes.cluster import MODEL
+from tests.support.samples.models import jpeg
 from tests.support.sites import apply
 from tests.support.waiting import take
-from tests.support.world import MODEL
 
 TILLS = durable_queue("shop/tills", "shop/till-*")
 SUBSCRIPTION = {"subscriptions": {"shop/tills": {"streams": "till-*"}}}

@@ -7,7 +7,7 @@ import pytest
 from dualplane.gateway.health import progress
 from dualplane.runtime.data.plane import Full
 from dualplane.schemas.api import causes
-from tests.support.models import jpeg
+from tests.support.samples.models import jpeg
 from tests.support.sites import stream_status
 from tests.support.waiting import eventually, take
 

@@ -12,7 +12,7 @@ from dualplane.policy.streams.overload import Throttle
 from dualplane.runtime.delivery.producer import Producer
 from dualplane.schemas.wire.frames import Origin
 from dualplane.schemas.wire.results import WITHHELD
-from tests.support.models import jpeg, square_jpeg
+from tests.support.samples.models import jpeg, square_jpeg
 from tests.support.sites import MODELS, apply
 from tests.support.waiting import take
 

@@ -9,11 +9,11 @@ from dualplane.runtime.control.store import Store
 from dualplane.runtime.memory.control import MemoryControlPlane
 from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.records.cluster import StreamRecord
-from tests.support.cameras import PASSWORD, HttpCamera
+from tests.support.fakes.cameras import PASSWORD, HttpCamera
+from tests.support.fakes.webhooks import receiving
 from tests.support.secrets import found_in, leaks, opened_records
 from tests.support.sites import apply, stream_status
 from tests.support.waiting import eventually
-from tests.support.webhooks import receiving
 
 MARKS = [PASSWORD, "marked-query", "marked-path", "marked-secret", "marked-variable", "marked-next"]
 

@@ -6,7 +6,7 @@ from dualplane.client import DualplaneError, Refused
 from dualplane.schemas.records.cluster import StreamRecord
 from dualplane.schemas.site.outputs import Selection
 from dualplane.schemas.wire.queues import selection_queue
-from tests.support.models import jpeg
+from tests.support.samples.models import jpeg
 from tests.support.secrets import opened_records
 from tests.support.sites import apply, stream_status
 from tests.support.waiting import eventually, take

@@ -4,10 +4,10 @@ import io
 
 from PIL import Image
 
-from tests.support.models import square_jpeg
+from tests.support.samples.models import square_jpeg
+from tests.support.samples.worst_images import blank_png, saved
 from tests.support.sites import apply
 from tests.support.waiting import take
-from tests.support.worst_images import blank_png, saved
 
 SITE = """\
 version: 1

@@ -12,8 +12,8 @@ from dualplane.gateway.jobs.files import JobFiles
 from dualplane.runtime.http import budget, deadlines, server
 from dualplane.schemas.errors import Refused
 from dualplane.schemas.limits import MAX_FRAME_BYTES, MIB
-from tests.support.models import jpeg
 from tests.support.raw_http import UPGRADE, RawClients, head, until_closed
+from tests.support.samples.models import jpeg
 
 INFER = "/v1/infer?model=colours"
 

@@ -13,7 +13,7 @@ from dualplane.schemas.codec import decode
 from dualplane.schemas.limits import MAX_FRAME_BYTES
 from dualplane.schemas.wire.checkpoint import Checkpoint
 from dualplane.schemas.wire.queues import durable_queue, frame_queue
-from tests.support.models import jpeg
+from tests.support.samples.models import jpeg
 from tests.support.sites import MODELS, apply
 from tests.support.waiting import eventually, take
 

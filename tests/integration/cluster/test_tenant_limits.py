@@ -12,10 +12,10 @@ from dualplane.schemas.records.cluster import BrokerRoom, StreamRecord, TenantRe
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.site.tenants import TenantSpec
 from dualplane.schemas.wire.queues import Queue, frame_queue
-from tests.support.models import jpeg
+from tests.support.fakes.cluster import World
+from tests.support.samples.models import jpeg
 from tests.support.sites import apply
 from tests.support.waiting import eventually, take
-from tests.support.world import World
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from websockets.exceptions import ConnectionClosedError, InvalidStatus
 
 from dualplane.gateway.auth.broker_credentials import broker_url
 from dualplane.runtime.service.settings import Settings
-from tests.support.models import jpeg
+from tests.support.samples.models import jpeg
 from tests.support.sites import apply
 from tests.support.waiting import take
 

@@ -12,7 +12,7 @@ from dualplane.cli.commands.usage import to_csv, usage
 from dualplane.client import InvalidInput, UsageReport
 from dualplane.schemas.api.usage import UsageRow
 from tests.integration.cluster.test_monitoring import samples
-from tests.support.models import jpeg
+from tests.support.samples.models import jpeg
 from tests.support.waiting import eventually, take
 
 EVER = "2000-01-01"  # A month may end during a test.

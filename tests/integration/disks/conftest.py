@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from tests.support.testbed.small_disk import CannotMount, small_disk
+from tests.support.disks.small_disk import CannotMount, small_disk
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from dualplane.client import blocking
 from dualplane.schemas.api.causes import DISK_FILLING, DISK_FULL
 from tests.support import commands
 from tests.support.commands import run
-from tests.support.models import jpeg
+from tests.support.samples.models import jpeg
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.brokers, pytest.mark.timeout(600)]

@@ -9,7 +9,7 @@ import pytest
 from dualplane.client import blocking
 from tests.support import commands
 from tests.support.examples import EXAMPLES, check_examples, run
-from tests.support.models import jpeg
+from tests.support.samples.models import jpeg
 from tests.support.sites import MODELS
 
 

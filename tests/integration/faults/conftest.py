@@ -9,9 +9,9 @@ from dualplane.cli.local.cluster import LocalCluster
 from dualplane.client import Cluster, Unavailable
 from dualplane.schemas.api import causes
 from dualplane.simulator.cluster.checker import judge
-from tests.support.models import square_jpeg
+from tests.support.clusters.traffic import Mover, Traffic
+from tests.support.samples.models import square_jpeg
 from tests.support.sites import MODELS, apply
-from tests.support.traffic import Mover, Traffic
 from tests.support.waiting import eventually
 
 FPS = 15

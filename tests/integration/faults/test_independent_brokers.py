@@ -12,9 +12,9 @@ from dualplane.cli.local.brokers import Brokers
 from dualplane.cli.local.in_memory import MemoryCluster
 from dualplane.client import Refused, Unavailable, connect
 from dualplane.simulator.cluster.checker import judge
-from tests.support.models import jpeg
+from tests.support.clusters.traffic import Mover, Traffic
+from tests.support.samples.models import jpeg
 from tests.support.sites import MODELS, apply
-from tests.support.traffic import Mover, Traffic
 from tests.support.waiting import eventually, take
 
 pytestmark = pytest.mark.brokers

@@ -8,7 +8,7 @@ import pytest
 
 from tests.integration.faults.conftest import mend
 from tests.support.commands import run
-from tests.support.models import square_jpeg, write_colour_video
+from tests.support.samples.models import square_jpeg, write_colour_video
 from tests.support.waiting import PATIENCE_S, eventually
 
 pytestmark = pytest.mark.brokers

@@ -13,8 +13,8 @@ from dualplane.client import Cluster, Unavailable
 from dualplane.client.gateway import GatewayClient
 from dualplane.schemas.api import causes
 from dualplane.schemas.api.bodies import CreatedToken, TokenRequest
+from tests.support.clusters.drills import CAMERA, DRILLS, LIVE, drilled_site, is_well, killed
 from tests.support.commands import one_error, run
-from tests.support.drills import CAMERA, DRILLS, LIVE, drilled_site, is_well, killed
 from tests.support.waiting import PATIENCE_S
 
 pytestmark = [pytest.mark.brokers, pytest.mark.asyncio(loop_scope="module")]

@@ -4,7 +4,7 @@ import pytest
 
 from dualplane.media.cameras.readers import Readers
 from tests.integration.cluster.conftest import cluster, folder, local  # noqa: F401
-from tests.support.cameras import RtspServer
+from tests.support.fakes.cameras import RtspServer
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from PIL import Image
 from dualplane.cli.commands.publish import _publish_camera
 from dualplane.media.images.codec import encode_jpeg
 from dualplane.schemas.site.cameras import SourceOptions
-from tests.support.cameras import PASSWORD, HttpCamera, Publisher, RtspServer, encode_clip, scene
+from tests.support.fakes.cameras import PASSWORD, HttpCamera, Publisher, RtspServer, encode_clip, scene
 from tests.support.sites import MODELS, apply, stream_status
 from tests.support.waiting import PATIENCE_S, eventually, take
 

@@ -14,8 +14,8 @@ from dualplane.policy.streams.bookmarks import may_send, take_over, while_playin
 from dualplane.schemas.records.bookmarks import BookmarkRecord, Playhead, Sampling
 from dualplane.schemas.site.cameras import SourceOptions
 from dualplane.schemas.site.spec import StreamSpec
-from tests.support.cameras import scene
-from tests.support.ingest import STREAM, Bed
+from tests.support.fakes.cameras import scene
+from tests.support.services.ingest import STREAM, Bed
 from tests.support.sites import MODELS, apply, stream_status
 from tests.support.waiting import eventually, take
 

@@ -15,8 +15,8 @@ from dualplane.media.cameras.messages import Pulse, ReaderFrame
 from dualplane.schemas.control.spool import SpoolState
 from dualplane.schemas.wire.frames import Origin
 from dualplane.schemas.wire.results import SKIPPED
-from tests.support.ingest import STREAM, Bed
-from tests.support.models import jpeg
+from tests.support.samples.models import jpeg
+from tests.support.services.ingest import STREAM, Bed
 from tests.support.sites import MODELS, apply
 from tests.support.waiting import eventually, take
 

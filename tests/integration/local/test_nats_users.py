@@ -22,7 +22,7 @@ from dualplane.schemas.control.heartbeat import Heartbeat
 from dualplane.schemas.errors import Unauthorized, Unavailable
 from dualplane.schemas.records.cluster import RECORDS
 from scripts import generate_schemas
-from tests.support.nats import private_nats
+from tests.support.brokers.nats import private_nats
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.brokers

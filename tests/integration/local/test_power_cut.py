@@ -13,7 +13,7 @@ from dualplane.runtime.control.nats.plane import NatsControlPlane
 from dualplane.runtime.files.model_folder import ModelFolder
 from dualplane.runtime.files.writing import write_private
 from dualplane.schemas.errors import Unavailable
-from tests.support.power import disk_to_cut
+from tests.support.disks.power_cut import disk_to_cut
 from tests.support.waiting import eventually
 
 

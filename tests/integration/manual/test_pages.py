@@ -11,8 +11,8 @@ import pytest
 from dualplane.inference.catalog.entries import CATALOG
 from tests.integration.manual.reader import Reader, steps_of
 from tests.support import commands
-from tests.support.cameras import PASSWORD, HttpCamera, encode_clip, scene
-from tests.support.models import square_jpeg, write_yolox
+from tests.support.fakes.cameras import PASSWORD, HttpCamera, encode_clip, scene
+from tests.support.samples.models import square_jpeg, write_yolox
 from tests.support.waiting import until
 
 README, FIRST_CAMERA = "README.md", "docs/guides/first-camera.md"

@@ -14,10 +14,10 @@ from dualplane.schemas.api.status import Problem
 from dualplane.schemas.codec import encode
 from dualplane.schemas.names import routing_key, tenant_of
 from dualplane.schemas.wire.results import Event, Result, ResultBatch
-from tests.support.on_rabbit import OnRabbit
+from tests.support.clusters.on_rabbit import OnRabbit
+from tests.support.fakes.webhooks import receiving
 from tests.support.sites import apply
 from tests.support.waiting import eventually
-from tests.support.webhooks import receiving
 
 
 @pytest.fixture

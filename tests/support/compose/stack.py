@@ -4,7 +4,7 @@ import json
 import shutil
 
 from dualplane.client import blocking
-from tests.support.compose.stand_ins import IMAGES
+from tests.support.compose.images import IMAGES
 from tests.support.compose.tools import WHEELS, program, run
 from tests.support.paths import PROJECT
 

@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support import commands
-from tests.support.models import square_jpeg
+from tests.support.samples.models import square_jpeg
 from tests.support.waiting import PATIENCE_S
 
 MARKUP = "<img src=x onerror=alert(1)>"

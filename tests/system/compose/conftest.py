@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.compose.engine import MANAGEMENT_ADDRESS, running_engine
-from tests.support.compose.no_names import denying_every_name
+from tests.support.compose.images import import_stand_ins
+from tests.support.compose.name_server import denying_every_name
 from tests.support.compose.stack import Stack, copy_project
-from tests.support.compose.stand_ins import import_stand_ins
 from tests.support.examples import write_colours_video
 from tests.support.sites import MODELS
 

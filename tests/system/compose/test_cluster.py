@@ -7,7 +7,7 @@ import pytest
 from dualplane.client import Unauthorized
 from tests.support.compose.stack import service_of
 from tests.support.examples import COLOURS, check_examples
-from tests.support.models import jpeg
+from tests.support.samples.models import jpeg
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.docker

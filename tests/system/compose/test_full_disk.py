@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dualplane.schemas.api.causes import DISK_FULL
-from tests.support.models import jpeg
-from tests.support.testbed.small_disk import SmallDisk
+from tests.support.disks.small_disk import SmallDisk
+from tests.support.samples.models import jpeg
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.docker

@@ -17,7 +17,7 @@ from dualplane.runner.offer import Offer
 from dualplane.schemas.control.heartbeat import DeviceReport
 from dualplane.schemas.limits import MIB
 from tests.support.compose.engine import running_engine
-from tests.support.runner_site import Site
+from tests.support.services.runner_cluster import Site
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.docker

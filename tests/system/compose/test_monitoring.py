@@ -9,8 +9,8 @@ import httpx
 import pytest
 import yaml
 
+from tests.support.compose.images import import_prometheus
 from tests.support.compose.stack import service_of
-from tests.support.compose.stand_ins import import_prometheus
 from tests.support.compose.tools import program, run
 from tests.support.paths import PROJECT
 from tests.support.waiting import until

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.compose.engine import DATA_ADDRESS, MANAGEMENT_ADDRESS
 from tests.support.examples import COLOURS, check_examples
-from tests.support.models import jpeg
+from tests.support.samples.models import jpeg
 
 pytestmark = pytest.mark.docker
 

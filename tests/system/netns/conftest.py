@@ -7,11 +7,11 @@ import pytest
 
 from dualplane.client import connect
 from dualplane.simulator.cluster.checker import judge
+from tests.support.clusters.traffic import Mover, Traffic
 from tests.support.testbed import Testbed, WorkerHost
-from tests.support.testbed.cargo import MODEL, apply_model, noise_jpeg
-from tests.support.traffic import Mover, Traffic
+from tests.support.testbed.two_workers import MBPS, NARROW, WIDE, on_worker
+from tests.support.testbed.workload import MODEL, apply_model, noise_jpeg
 from tests.support.waiting import eventually
-from tests.system.netns.links import MBPS, NARROW, WIDE, on_worker
 
 # A veth claims 10 Gbit/s, so once one lane of two had learned its real rate, the other would get every stream.
 WORKERS = {WIDE: WorkerHost(data_mbps=(MBPS, MBPS), declare_mbps=True), NARROW: WorkerHost(data_mbps=(MBPS,))}

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
+from tests.support.testbed.two_workers import NARROW, WIDE, answered_by, on_worker, shares, worker_status
 from tests.support.waiting import eventually
-from tests.system.netns.links import NARROW, WIDE, answered_by, on_worker, shares, worker_status
 
 pytestmark = pytest.mark.netns
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.support.commands import run
-from tests.system.netns.links import MBPS, NARROW, WIDE
+from tests.support.testbed.two_workers import MBPS, NARROW, WIDE
 
 pytestmark = pytest.mark.netns
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.support.testbed.two_workers import MBPS, NARROW, WIDE, shares, worker_status
 from tests.support.waiting import eventually
-from tests.system.netns.links import MBPS, NARROW, WIDE, shares, worker_status
 
 pytestmark = pytest.mark.netns
 

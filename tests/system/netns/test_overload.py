@@ -4,10 +4,10 @@ import pytest
 
 from dualplane.schemas.wire.results import WITHHELD
 from dualplane.simulator.cluster.checker import judge
-from tests.support.testbed.cargo import MODEL, noise_jpeg
-from tests.support.traffic import Traffic
+from tests.support.clusters.traffic import Traffic
+from tests.support.testbed.two_workers import MBPS, WIDE
+from tests.support.testbed.workload import MODEL, noise_jpeg
 from tests.support.waiting import eventually
-from tests.system.netns.links import MBPS, WIDE
 
 pytestmark = pytest.mark.netns
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.support.testbed.two_workers import NARROW, WIDE, on_worker
 from tests.support.waiting import eventually
-from tests.system.netns.links import NARROW, WIDE, on_worker
 
 pytestmark = pytest.mark.netns
 

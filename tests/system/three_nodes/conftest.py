@@ -7,8 +7,8 @@ import pytest
 
 from dualplane.cli.local.cluster import LocalCluster
 from dualplane.client import Cluster
+from tests.support.brokers.three_nodes import ThreeNodes
 from tests.support.sites import MODELS, apply
-from tests.system.three_nodes.brokers import ThreeNodes
 
 
 @pytest.fixture

@@ -16,10 +16,10 @@ from dualplane.runtime.data.rabbit.topology import RabbitTopology
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.wire.queues import frame_queue
 from dualplane.simulator.cluster.checker import judge
-from tests.support.models import square_jpeg
-from tests.support.traffic import Mover, Traffic
+from tests.support.brokers.three_nodes import RABBIT_NODES, kill
+from tests.support.clusters.traffic import Mover, Traffic
+from tests.support.samples.models import square_jpeg
 from tests.support.waiting import eventually, take, until
-from tests.system.three_nodes.brokers import RABBIT_NODES, kill
 
 pytestmark = [pytest.mark.three_nodes, pytest.mark.timeout(600)]
 

@@ -7,8 +7,8 @@ from typer.testing import CliRunner
 
 from dualplane.cli.commands.model import app
 from dualplane.schemas.errors import InvalidInput
-from tests.support.models import node, square_jpeg, write_constant, write_graph, write_yolox
-from tests.support.videos import cut, write_video
+from tests.support.samples.models import node, square_jpeg, write_constant, write_graph, write_yolox
+from tests.support.samples.videos import cut, write_video
 
 
 @pytest.fixture(autouse=True)

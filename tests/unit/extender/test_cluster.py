@@ -1,7 +1,7 @@
 from dualplane.extender.cluster import PoolView
 from dualplane.policy.placement.inventory import overbooking_now
 from dualplane.schemas.site.tenants import TenantSpec
-from tests.support.world import World, device, loaded
+from tests.support.fakes.cluster import World, device, loaded
 
 
 def test_guarantees_that_the_gateway_accepts_are_met_in_full():

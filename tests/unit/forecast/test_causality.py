@@ -12,7 +12,7 @@ from dualplane.forecast.protocol import split_history
 from dualplane.forecast.simple import simple_estimator
 from dualplane.forecast.timeline import Timeline
 from dualplane.forecast.training import Recipe, train
-from tests.support.workloads import crowd
+from tests.support.samples.job_histories import crowd
 
 
 def with_another_future(jobs, last, seed):

@@ -13,7 +13,7 @@ from dualplane.forecast.simple import simple_estimator
 from dualplane.forecast.timeline import Timeline
 from dualplane.forecast.training import Recipe, train
 from dualplane.policy.jobs.facts import JobFacts
-from tests.support.workloads import workload
+from tests.support.samples.job_histories import workload
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,7 @@ from dualplane.schemas.api.jobs import ContainerWork, VideoWork
 from dualplane.schemas.control.heartbeat import DeviceReport
 from dualplane.schemas.records.jobs import Attempt, JobForecast, JobRecord, PastJob
 from dualplane.simulator.cluster.loop import VirtualLoop
-from tests.support.workloads import workload
+from tests.support.samples.job_histories import workload
 
 
 class Runner(Service):

@@ -15,7 +15,7 @@ from dualplane.schemas.api.status import Problem
 from dualplane.schemas.control.heartbeat import DeviceReport
 from dualplane.schemas.records.cluster import Assignment
 from dualplane.schemas.records.health import Alarm, ServiceRecord
-from tests.support.world import World
+from tests.support.fakes.cluster import World
 
 
 def standstill(activity_at, until, tracker=None, **options):

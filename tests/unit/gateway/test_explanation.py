@@ -4,7 +4,7 @@ from dualplane.gateway.status.cluster import Observations, build_status
 from dualplane.gateway.status.explanation import explain
 from dualplane.schemas.api.explanation import Inquired
 from dualplane.schemas.records.cluster import Assignment, DrainRecord, StreamRecord
-from tests.support.world import World
+from tests.support.fakes.cluster import World
 
 
 def explained(world, told=None, with_machines=True):

@@ -6,7 +6,7 @@ from dualplane.gateway.auth.tenant_view import tenant_view
 from dualplane.gateway.status.cluster import Observations, build_status
 from dualplane.schemas.control.heartbeat import RecentLosses
 from dualplane.schemas.records.cluster import DrainRecord
-from tests.support.world import World
+from tests.support.fakes.cluster import World
 
 
 def problems(world, tenant=None):

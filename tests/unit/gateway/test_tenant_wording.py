@@ -13,7 +13,7 @@ from dualplane.schemas.errors import NotFound, Refused, Unavailable
 from dualplane.schemas.records.cluster import Assignment, DrainRecord, SubscriptionRecord
 from dualplane.schemas.records.keys import wrong_key
 from dualplane.schemas.wire.reasons import HELD_BACK
-from tests.support.world import World
+from tests.support.fakes.cluster import World
 
 
 def seen_by(tenant, world, seen=Observations()):  # noqa: B008 - it is a tuple.

@@ -24,8 +24,8 @@ from dualplane.inference.sessions.providers import (
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.vision.errors import DeviceError, DeviceFull, ModelError
-from tests.support.host_memory import HostMemory
-from tests.support.models import jpeg, node, write_classifier, write_graph
+from tests.support.fakes.gpu_memory import HostMemory
+from tests.support.samples.models import jpeg, node, write_classifier, write_graph
 
 CPU = Device("cpu", 0, "test")
 CUDA, TENSORRT = Device("cuda", 1, "T4", "GPU-aa"), Device("tensorrt", 1, "T4 (TensorRT)", "GPU-aa")

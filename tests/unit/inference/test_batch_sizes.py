@@ -8,7 +8,7 @@ from dualplane.inference.sessions import session
 from dualplane.inference.sessions.backend import Backend
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.vision.errors import DeviceError
-from tests.support.models import jpeg, node, write_classifier, write_graph
+from tests.support.samples.models import jpeg, node, write_classifier, write_graph
 
 CPU = Device("cpu", 0, "test")
 IMAGES = [jpeg((250, 6 * n, 255 - 6 * n)) for n in range(37)]

@@ -9,8 +9,8 @@ from onnx import TensorProto, helper
 from dualplane.inference.gpu import binding
 from dualplane.inference.gpu.binding import Binder
 from dualplane.vision.errors import DeviceError
-from tests.support.host_memory import HostMemory
-from tests.support.models import node
+from tests.support.fakes.gpu_memory import HostMemory
+from tests.support.samples.models import node
 
 WAIT_S = 30
 

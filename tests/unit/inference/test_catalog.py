@@ -12,7 +12,7 @@ from dualplane.inference.model import Model
 from dualplane.inference.sessions.session import Session
 from dualplane.media.files.footage import demo_clip, read_footage
 from dualplane.schemas.site.models import ModelOptions
-from tests.support.models import jpeg
+from tests.support.samples.models import jpeg
 
 pytestmark = pytest.mark.hub
 

@@ -12,7 +12,7 @@ from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.schemas.site.site_file import parse_site
 from dualplane.vision.errors import ModelError
-from tests.support.models import jpeg, node, write_constant, write_graph
+from tests.support.samples.models import jpeg, node, write_constant, write_graph
 
 FLOAT, HALF, BYTE = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.UINT8
 IMAGENET = [(1 - 0.485) / 0.229, (0.2 - 0.456) / 0.224, -0.406 / 0.225]

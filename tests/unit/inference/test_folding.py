@@ -12,7 +12,7 @@ from dualplane.inference.sessions.backend import Backend
 from dualplane.media.images.codec import encode_jpeg
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.vision.errors import DeviceError, ModelError
-from tests.support.models import node, square_jpeg, write_graph, write_yolox
+from tests.support.samples.models import node, square_jpeg, write_graph, write_yolox
 
 CPU, GPU = Device("cpu", 0, "test"), Device("cuda", 0, "test")
 FLOAT, HALF, DOUBLE, BYTE = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.UINT8

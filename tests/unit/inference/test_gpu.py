@@ -13,7 +13,7 @@ from dualplane.inference.probe import Probe
 from dualplane.inference.sessions.backend import Backend
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.vision.errors import DeviceError, DeviceFull
-from tests.support.models import jpeg, node, square_jpeg, write_classifier, write_graph, write_yolox
+from tests.support.samples.models import jpeg, node, square_jpeg, write_classifier, write_graph, write_yolox
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]  # An engine takes minutes to build.
 

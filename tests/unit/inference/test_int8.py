@@ -16,7 +16,7 @@ from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.schemas.wire.results import Classification, Detection
 from dualplane.vision.decoders.base import Prediction
-from tests.support.models import jpeg, node, write_classifier, write_graph
+from tests.support.samples.models import jpeg, node, write_classifier, write_graph
 
 COLOURS = [np.roll((150 + 4 * n, 60 - 2 * n, 30), n) for n in range(24)]
 SAME = np.eye(3)[:, :, None, None] * np.full((3, 3), 1 / 9)

@@ -13,7 +13,15 @@ from dualplane.inference.model import Model
 from dualplane.media.errors import BadFrame, DecodingDeferred
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.vision.errors import ModelError
-from tests.support.models import jpeg, node, square_jpeg, write_classifier, write_constant, write_graph, write_yolox
+from tests.support.samples.models import (
+    jpeg,
+    node,
+    square_jpeg,
+    write_classifier,
+    write_constant,
+    write_graph,
+    write_yolox,
+)
 
 CPU = Device("cpu", 0, "test")
 COLOURS = [jpeg((250, 10 * n, 255 - 20 * n), (40 + n, 30)) for n in range(7)]

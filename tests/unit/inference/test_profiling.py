@@ -13,7 +13,7 @@ from dualplane.runtime.service.timing import wait_until
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.vision.errors import ModelError
-from tests.support.models import node, write_classifier, write_graph
+from tests.support.samples.models import node, write_classifier, write_graph
 
 CPU = choose_device("cpu")
 

@@ -15,7 +15,7 @@ from dualplane.inference.catalog import cache
 from dualplane.inference.files.sources import fetch_model, is_local, sha256_of
 from dualplane.schemas.errors import InvalidInput, NotFound, Unavailable
 from dualplane.vision.errors import ModelError
-from tests.support.models import write_classifier
+from tests.support.samples.models import write_classifier
 
 FETCH = """
 import json, sys

@@ -10,7 +10,7 @@ import pytest
 from dualplane.inference.quantize.frames import pick_frames
 from dualplane.media.errors import IncompleteVideo
 from dualplane.media.files.video import read_video
-from tests.support.videos import FORMATS, FPS, FRAMES, cut, middle_of, spoil, write_video
+from tests.support.samples.videos import FORMATS, FPS, FRAMES, cut, middle_of, spoil, write_video
 
 WITH_LENGTH = ["mp4", "mov", "indexed-fragments", "mkv", "webm", "avi", "flv"]
 OTHER_CODECS = [("mp4", "libx265"), ("ts", "libx265"), ("ts", "mpeg2video"), ("avi", "mpeg4"), ("avi", "mjpeg")]

@@ -16,7 +16,7 @@ from dualplane.media.cameras.pacing import Pacer
 from dualplane.media.images.codec import encode_jpeg
 from dualplane.schemas.site.cameras import MotionOptions
 from dualplane.schemas.wire.frames import Origin
-from tests.support.cameras import encode_clip, scene
+from tests.support.fakes.cameras import encode_clip, scene
 
 JPEGS = [encode_jpeg(scene(number, (64, 48))) for number in range(3)]
 

@@ -16,8 +16,8 @@ from dualplane.media.files.video import video_frames
 from dualplane.media.images.codec import decode_image
 from dualplane.schemas.errors import InvalidInput, NotFound
 from dualplane.schemas.limits import MAX_FRAME_BYTES
-from tests.support.cameras import encode_clip
-from tests.support.models import jpeg
+from tests.support.fakes.cameras import encode_clip
+from tests.support.samples.models import jpeg
 
 
 def write_video(path, *, frames=30, rate=30, rotation=0, codec="libx264"):

@@ -15,8 +15,8 @@ from dualplane.media.cameras.camera import Camera, connect_once
 from dualplane.media.cameras.messages import Order, ReaderFailure, ReaderFrame
 from dualplane.media.images.codec import decode_image
 from dualplane.schemas.site.cameras import SourceOptions
-from tests.support.cameras import PASSWORD, HttpCamera, Publisher, encode_clip, scene
 from tests.support.commands import is_running, json_lines, one_error, run
+from tests.support.fakes.cameras import PASSWORD, HttpCamera, Publisher, encode_clip, scene
 from tests.support.waiting import PATIENCE_S, eventually, until
 
 LOGIN = {"username": "admin", "password": PASSWORD}

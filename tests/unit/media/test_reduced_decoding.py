@@ -12,7 +12,7 @@ from dualplane.media.errors import BadFrame
 from dualplane.media.images.codec import decode_picture
 from dualplane.schemas.site.models import Fit, ModelOptions
 from dualplane.vision.preprocessing import Preprocessing, Preprocessor
-from tests.support.models import jpeg, node, write_classifier, write_graph, write_yolox
+from tests.support.samples.models import jpeg, node, write_classifier, write_graph, write_yolox
 from tests.unit.media.test_stills import AS_RECORDED, JPEGS, saved
 
 CPU = Device("cpu", 0, "test")

@@ -16,7 +16,7 @@ from dualplane.media.images.codec import PixelBudget, decode_image, decode_pictu
 from dualplane.media.images.headers import is_slow
 from dualplane.schemas.errors import Unavailable
 from dualplane.vision.preprocessing import Preprocessing, Preprocessor
-from tests.support.worst_images import blank_png, jpeg_of_scans, png_chunk, run_length_bmp, saved
+from tests.support.samples.worst_images import blank_png, jpeg_of_scans, png_chunk, run_length_bmp, saved
 
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8))
 JPEG = saved(NOISE, "JPEG")

@@ -14,7 +14,7 @@ from dualplane.inference.model import Model
 from dualplane.media.errors import BadFrame
 from dualplane.media.images.codec import decode_image
 from dualplane.schemas.site.models import ModelOptions
-from tests.support.models import write_yolox
+from tests.support.samples.models import write_yolox
 
 PIXELS = np.random.default_rng(0).integers(20, 60, (96, 128, 3), np.uint8)
 PIXELS[16:48, 72:112] = 235

@@ -7,7 +7,7 @@ from dualplane.policy.placement.assignment import plan_assignments
 from dualplane.schemas.control.messages import AssignmentUpdate
 from dualplane.schemas.records.cluster import StreamRecord, TenantRecord
 from dualplane.schemas.site.tenants import TenantSpec
-from tests.support.world import MODEL, World
+from tests.support.fakes.cluster import MODEL, World
 
 
 @pytest.fixture

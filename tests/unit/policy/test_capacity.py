@@ -8,7 +8,7 @@ from dualplane.policy.migration.rebalancing import PATIENCE_S, Rebalancer
 from dualplane.policy.placement.pool import Pool
 from dualplane.schemas.control.heartbeat import ModelReport
 from dualplane.schemas.records.cluster import DrainRecord, ModelRecord, StreamRecord
-from tests.support.world import MODEL, World, device, loaded
+from tests.support.fakes.cluster import MODEL, World, device, loaded
 
 CPU, GPU = device("cpu", "xeon", slots=4), device("cuda:0", "t4", slots=2)
 MIXED = [CPU, GPU]

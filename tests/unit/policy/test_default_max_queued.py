@@ -12,8 +12,8 @@ from dualplane.schemas.names import job_stream
 from dualplane.schemas.records.cluster import Assignment, BrokerRoom, StreamRecord, SubscriptionRecord, TenantRecord
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.worker.scheduling.waiting_limits import WaitingLimits
-from tests.support.flows import deliver, flow_of
-from tests.support.world import World
+from tests.support.fakes.cluster import World
+from tests.support.services.reorder_buffers import deliver, flow_of
 
 GB = 10**9
 

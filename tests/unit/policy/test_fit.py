@@ -7,7 +7,7 @@ from dualplane.policy.placement.dry_run import rehearse
 from dualplane.schemas.control.heartbeat import LaneReport
 from dualplane.schemas.records.cluster import DrainRecord, TenantRecord
 from dualplane.schemas.site.tenants import TenantSpec
-from tests.support.world import World, device, loaded
+from tests.support.fakes.cluster import World, device, loaded
 
 CPU = [device("cpu")]
 

@@ -7,7 +7,7 @@ from dualplane.policy.jobs.runs import endings
 from dualplane.policy.jobs.runs.planner import PATIENCE_S, JobPlanner
 from dualplane.schemas.records.cluster import TenantRecord
 from dualplane.schemas.records.jobs import LIVE_JOB_RECORDS, ImageRecord, JobForecast, JobProgress, JobRecord, PastJob
-from tests.support.job_world import GIB, JobWorld
+from tests.support.fakes.job_cluster import GIB, JobWorld
 
 PATIENCE = int(PATIENCE_S)
 

@@ -12,8 +12,8 @@ from dualplane.policy.placement.inventory import all_devices
 from dualplane.schemas.names import job_stream
 from dualplane.schemas.records.cluster import StreamRecord
 from dualplane.schemas.records.jobs import JobRecord, PastJob
-from tests.support.job_world import GIB, JobWorld
-from tests.support.world import device, loaded
+from tests.support.fakes.cluster import device, loaded
+from tests.support.fakes.job_cluster import GIB, JobWorld
 
 CORES = [device("cpu", slots=8)]
 GPU = [device("cuda:0", "T4", slots=2)]

@@ -9,7 +9,7 @@ from dualplane.policy.tenancy.metering import METER, RETENTION_DAYS, days, next_
 from dualplane.schemas.api.usage import Period, Used
 from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.records.cluster import MeterReading, MeterRecord, UsageRecord
-from tests.support.world import World
+from tests.support.fakes.cluster import World
 
 DAY_S = 86400
 NOON = datetime(2026, 3, 31, 12, tzinfo=UTC).timestamp()

@@ -8,7 +8,7 @@ from dualplane.policy.migration.rebalancing import COOL_DOWN_S, MAX_MOVES, PATIE
 from dualplane.schemas.control.heartbeat import LaneReport
 from dualplane.schemas.control.messages import AbortMove, ProposeMove, Release
 from dualplane.schemas.records.cluster import DrainRecord, LeaderRecord, Move
-from tests.support.world import World
+from tests.support.fakes.cluster import World
 
 MOVE = Move(source="a", target="b", reason="why", at=0)
 

@@ -15,7 +15,7 @@ from dualplane.schemas.control.messages import COMPUTE
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records.cluster import Assignment, ModelRecord, StreamRecord, TenantRecord
 from dualplane.schemas.site.spec import StreamSpec
-from tests.support.world import MODEL, World, device, loaded
+from tests.support.fakes.cluster import MODEL, World, device, loaded
 
 WORKER_FPS = 100
 RESERVABLE_FPS = 90

@@ -9,7 +9,7 @@ from dualplane.policy.profiles.profiling_plan import Survey
 from dualplane.policy.profiles.updates import ModelOnDevice, amended_profiles, next_estimate, stale_profiles
 from dualplane.schemas.control.heartbeat import ModelReport
 from dualplane.schemas.records.cluster import DrainRecord, ModelRecord
-from tests.support.world import MODEL, World, device, loaded
+from tests.support.fakes.cluster import MODEL, World, device, loaded
 
 CPU, GPU = device("cpu", "xeon"), device("cuda:0", "t4")
 OTHER = ModelRecord(name="other", source="", sha256="1", options=MODEL.options)

@@ -10,7 +10,7 @@ from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.runtime.service.base import Service
 from dualplane.schemas.control.messages import Measure, Measured
 from dualplane.simulator.cluster.loop import VirtualLoop
-from tests.support.world import MODEL, device, loaded, samples
+from tests.support.fakes.cluster import MODEL, device, loaded, samples
 
 CPU = device("cpu", "Xeon(R) @ 2.2 GHz")
 SOON_S = CALM_S + 3

@@ -9,7 +9,7 @@ from dualplane.runtime.service.settings import Settings
 from dualplane.schemas.control.jobs import JobAssignment
 from dualplane.schemas.errors import DualplaneError, Refused
 from dualplane.schemas.limits import MIB
-from tests.support.runner import assignment
+from tests.support.services.runner import assignment
 
 GPUS = [Gpu("GPU-a", "Tesla T4"), Gpu("GPU-b", "NVIDIA A100")]
 UUIDS = {"cuda:0": "GPU-a", "cuda:1": "GPU-b"}

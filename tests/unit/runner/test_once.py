@@ -9,8 +9,8 @@ from dualplane.runner.log_sender import OUTAGE_LIMIT_S
 from dualplane.schemas.control.jobs import KILL_AFTER_S, LEASE_S
 from dualplane.schemas.errors import Refused
 from dualplane.simulator.cluster.loop import VirtualLoop
-from tests.support.runner import MemoryEngine
-from tests.support.runner_site import Site
+from tests.support.services.runner import MemoryEngine
+from tests.support.services.runner_cluster import Site
 
 FIRST = ("j", 1)
 MENDS = {"cut_off": "reconnect", "unplug": "reconnect", "kill": "start", "stop": "start", "freeze": "thaw"}

@@ -11,8 +11,8 @@ from dualplane.runtime.control.sealing import seal
 from dualplane.schemas.control.jobs import KILL_AFTER_S
 from dualplane.schemas.limits import MIB
 from dualplane.schemas.records.jobs import JobRun
-from tests.support.runner import GRACE_S, Made, assignment, on_virtual_time
 from tests.support.secrets import KEYS
+from tests.support.services.runner import GRACE_S, Made, assignment, on_virtual_time
 
 FIRST, SECOND = ("a", 1), ("a", 2)
 

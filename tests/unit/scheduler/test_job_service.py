@@ -11,7 +11,7 @@ from dualplane.schemas.api.jobs import ContainerWork
 from dualplane.schemas.control.jobs import JobAssignmentUpdate, JobReport
 from dualplane.schemas.records.jobs import LIVE_JOB_RECORDS, ImageRecord, JobRecord, JobRun, PastJob
 from dualplane.simulator.cluster.loop import VirtualLoop
-from tests.support.world import device
+from tests.support.fakes.cluster import device
 
 
 class Reporter(Service):

@@ -8,7 +8,7 @@ from dualplane.inference.devices import Device
 from dualplane.inference.model import Model
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.vision.errors import ModelError
-from tests.support.models import jpeg, node, write_constant, write_graph
+from tests.support.samples.models import jpeg, node, write_constant, write_graph
 
 WIDTH, HEIGHT, CELLS = 128, 64, 168
 SHAPE = ["batch", 3, HEIGHT, WIDTH]

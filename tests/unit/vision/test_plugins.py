@@ -9,8 +9,8 @@ from dualplane.inference.devices import Device
 from dualplane.inference.model import Model
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.vision.errors import ModelError
-from tests.support.models import jpeg, square_jpeg, write_constant, write_yolox
 from tests.support.paths import PROJECT
+from tests.support.samples.models import jpeg, square_jpeg, write_constant, write_yolox
 
 EXAMPLE = PROJECT / "examples" / "fastestdet"
 START = "from dualplane.vision.decoders.api import *\n"

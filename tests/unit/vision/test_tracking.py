@@ -11,7 +11,7 @@ from dualplane.schemas.codec import Message, decode, encode
 from dualplane.schemas.wire.checkpoint import MAX_TRACKED_SEQ, MAX_TRACKS, TrackerState
 from dualplane.schemas.wire.results import Detection
 from dualplane.vision.tracking.tracker import MAX_UNSEEN_FRAMES, Tracker
-from tests.support.scenes import film, sample
+from tests.support.samples.scenes import film, sample
 
 
 class Parcel(Message):

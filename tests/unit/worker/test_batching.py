@@ -4,7 +4,7 @@ from dualplane.policy.devices.splitting import DeviceSpeed, Splitter
 from dualplane.policy.tenancy.fair_queue import FairQueue
 from dualplane.schemas.records.profiles import Cost
 from dualplane.worker.scheduling.batching import DecodeSpacing, take_batch
-from tests.support.flows import deliver, flow_of
+from tests.support.services.reorder_buffers import deliver, flow_of
 
 
 class Model:

@@ -20,8 +20,8 @@ from dualplane.worker.models.registry import ModelRegistry
 from dualplane.worker.models.watchdog import Watchdog
 from dualplane.worker.stages.decoding_pool import DecodingPool
 from dualplane.worker.stages.inference import BatchItem, Inference
-from tests.support.flows import deliver, flow_of
-from tests.support.world import MODEL
+from tests.support.fakes.cluster import MODEL
+from tests.support.services.reorder_buffers import deliver, flow_of
 
 OTHER = ModelRecord(name="other", source="other", sha256="1" * 64, options=MODEL.options)
 

@@ -5,7 +5,7 @@ from dualplane.schemas.codec import Malformed, encode
 from dualplane.schemas.wire.frames import EndOfRun
 from dualplane.schemas.wire.results import Gap, Result
 from dualplane.worker.scheduling.batching import shed_late
-from tests.support.flows import deliver, flow_of, tags
+from tests.support.services.reorder_buffers import deliver, flow_of, tags
 
 
 def finish(job):

@@ -1,6 +1,6 @@
 """The real worker and producers under overload, on virtual time."""
 
-from tests.support.virtual import Camera, play
+from tests.support.clusters.virtual import Camera, play
 
 OPTIONS = {"door": {"priority": 1}, "yard": {}, "lane": {}, "shed": {"priority": -1, "min_fps": 2}}
 OVERLOAD_S, END_S = 40, 60

@@ -2,7 +2,7 @@
 
 from dualplane.schemas.wire.results import SHED_BY_BROKER, WITHHELD, Timings
 from dualplane.worker.telemetry.stream_stats import StreamStats
-from tests.support.flows import deliver, flow_of
+from tests.support.services.reorder_buffers import deliver, flow_of
 
 
 def summed(tally, now_s, deadline_s=1.0):

@@ -14,8 +14,8 @@ from dualplane.worker.stages import decoding_pool
 from dualplane.worker.stages.decoding_pool import DecodingPool
 from dualplane.worker.streams.pending_frame import SlowDecoding
 from dualplane.worker.streams.reorder_buffer import ReorderBuffer
-from tests.support.flows import deliver, flow_of
-from tests.support.virtual import WORKER_FPS, Camera, play
+from tests.support.clusters.virtual import WORKER_FPS, Camera, play
+from tests.support.services.reorder_buffers import deliver, flow_of
 
 SLOW, HUGE, BROKEN, MILD = (b"GIF89a " + words for words in (b"2 slow", b"2 huge", b"2 broken", b"0.06 slow"))
 SLOTS = 2

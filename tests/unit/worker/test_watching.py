@@ -10,8 +10,8 @@ from dualplane.schemas.wire.previews import FORMATS, WATCH_LEASE_S, Preview, Wat
 from dualplane.schemas.wire.queues import preview_queue
 from dualplane.worker.streams.pending_frame import Snapshot, result_for
 from dualplane.worker.streams.previews import Previewer
-from tests.support.flows import deliver, flow_of
-from tests.support.models import jpeg
+from tests.support.samples.models import jpeg
+from tests.support.services.reorder_buffers import deliver, flow_of
 from tests.support.waiting import eventually
 
 ONE, OTHER = (preview_queue("t", letter * 32).binding for letter in "ab")

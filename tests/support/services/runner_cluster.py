@@ -14,8 +14,8 @@ from dualplane.schemas.api.jobs import ContainerWork
 from dualplane.schemas.records.cluster import TenantRecord
 from dualplane.schemas.records.jobs import ImageRecord, JobRecord, PastJob
 from dualplane.simulator.cluster.loop import FREEZER, Freezer
-from tests.support.runner import GRACE_S, OFFER, append_log
 from tests.support.secrets import KEYS
+from tests.support.services.runner import GRACE_S, OFFER, append_log
 
 
 class Process:

@@ -8,7 +8,7 @@ from dualplane.schemas.control.heartbeat import Heartbeat
 from dualplane.schemas.control.jobs import JobReport
 from dualplane.schemas.records.cluster import TenantRecord
 from dualplane.schemas.records.jobs import ImageRecord, JobForecast, JobRecord, JobRun, PastJob
-from tests.support.world import World, device
+from tests.support.fakes.cluster import World, device
 
 GIB = 2**30
 

@@ -19,8 +19,8 @@ from dualplane.client import Cluster, DualplaneError, Status
 from dualplane.runtime.data.rabbit import layout
 from dualplane.schemas.api import causes
 from dualplane.schemas.wire.queues import frame_queue
-from tests.support.cameras import HttpCamera
-from tests.support.models import jpeg, write_classifier
+from tests.support.fakes.cameras import HttpCamera
+from tests.support.samples.models import jpeg, write_classifier
 from tests.support.sites import apply
 
 LOSSLESS, LIVE, CAMERA = "default/belt", "shop/till", "shop/door"
