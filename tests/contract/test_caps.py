@@ -1,7 +1,7 @@
 import contextlib
 
 from dualplane.runtime.data.plane import PREFETCH, Full
-from dualplane.schemas.wire.queues import Cap, durable_queue, frame_queue, output_queue, passing_queue
+from dualplane.schemas.wire.queues import QueueLimit, durable_queue, frame_queue, output_queue, temporary_queue
 from tests.contract.test_data_plane import consume_soon, declared, fill, frames, numbers, read_all
 from tests.support.waiting import eventually
 
@@ -16,9 +16,9 @@ async def holds(plane, queue, count):
 async def test_a_lowered_cap_refuses_lossless_frames_and_discards_none_until_it_is_lifted(data):
     queue, plane = await frames(data, "lossless", 40), data.client()
     sender = await plane.produce(queue)
-    await data.topology.cap(data.tenant, "standing", Cap(10))
+    await data.topology.cap(data.tenant, "standing", QueueLimit(10))
     accepted = await fill(sender.send)
-    assert (await data.topology.caps())[0][data.tenant, "standing"] == Cap(10)
+    assert (await data.topology.caps())[0][data.tenant, "standing"] == QueueLimit(10)
 
     await data.topology.cap(data.tenant, "standing", None)
 
@@ -38,7 +38,7 @@ async def test_lossless_frames_that_return_to_a_queue_above_its_cap_are_kept_in_
         consumer, got = await consume_soon(plane, queue)
         await eventually(lambda got=got: len(got) == PREFETCH)
         if owner == 0:
-            await data.topology.cap(data.tenant, "standing", Cap(10))
+            await data.topology.cap(data.tenant, "standing", QueueLimit(10))
         assert not consumer.lost.is_set()
         await consumer.close()
     assert await read_all(plane, queue, 40) == numbers(40)
@@ -46,7 +46,7 @@ async def test_lossless_frames_that_return_to_a_queue_above_its_cap_are_kept_in_
 
 async def test_a_cap_sheds_the_oldest_live_frames_of_old_and_new_queues_and_spares_a_note(data):
     old, plane = await frames(data, "live", 10), data.client()
-    await data.topology.cap(data.tenant, "standing", Cap(4))
+    await data.topology.cap(data.tenant, "standing", QueueLimit(4))
     await holds(plane, old, 4)
     new = await declared(data, frame_queue(f"{data.tenant}/new", "live"))
     sender = await plane.produce(new)
@@ -62,11 +62,11 @@ async def test_a_cap_sheds_the_oldest_live_frames_of_old_and_new_queues_and_spar
 
 async def test_each_group_of_results_queues_has_its_own_cap(data):
     tenant, plane = data.tenant, data.client()
-    await data.topology.cap(tenant, "standing", Cap(500))
-    await data.topology.cap(tenant, "passing", Cap(200))
+    await data.topology.cap(tenant, "standing", QueueLimit(500))
+    await data.topology.cap(tenant, "passing", QueueLimit(200))
     durable = await declared(data, durable_queue(f"{tenant}/d", f"{tenant}/*"))
     output = await declared(data, output_queue(f"{tenant}/o", f"{tenant}/*", every_result=True))
-    passing = await declared(data, passing_queue(f"{tenant}/*", "p"))
+    passing = await declared(data, temporary_queue(f"{tenant}/*", "p"))
 
     accepted = await fill(lambda body: plane.publish(tenant, ["cam"], body, persistent=True))
 
@@ -79,7 +79,7 @@ async def test_each_group_of_results_queues_has_its_own_cap(data):
 
 async def test_each_kind_of_standing_queue_can_have_its_own_cap_also_on_the_number_of_messages(data):
     tenant, plane = data.tenant, data.client()
-    caps = {"live": Cap(4), "lossless": Cap(10**6, 20), "subscriptions": Cap(10**6, 5)}
+    caps = {"live": QueueLimit(4), "lossless": QueueLimit(10**6, 20), "subscriptions": QueueLimit(10**6, 5)}
     for group, cap in caps.items():
         await data.topology.cap(tenant, group, cap)
     assert {group: (await data.topology.caps())[0][tenant, group] for group in caps} == caps
@@ -95,9 +95,9 @@ async def test_each_kind_of_standing_queue_can_have_its_own_cap_also_on_the_numb
 async def test_the_live_queues_that_the_large_cap_names_follow_that_one(data):
     tenant, plane = data.tenant, data.client()
     queues = [await declared(data, frame_queue(f"{tenant}/{name}", "live")) for name in ("a-b.c", "d", "dd")]
-    await data.topology.cap(tenant, "live", Cap(4))
+    await data.topology.cap(tenant, "live", QueueLimit(4))
     for named in (queues[2:], queues[:2]):
-        await data.topology.cap(tenant, "large", large := Cap(8, queues=frozenset(each.name for each in named)))
+        await data.topology.cap(tenant, "large", large := QueueLimit(8, queues=frozenset(each.name for each in named)))
     assert (await data.topology.caps())[0][tenant, "large"] == large
     for queue, kept in zip(queues, (8, 8, 4), strict=True):
         sender = await plane.produce(queue)

@@ -6,7 +6,7 @@ import pytest
 from dualplane.runtime.data.plane import PREFETCH, Binding, Contents, Full, Locked, Missing
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.names import routing_key
-from dualplane.schemas.wire.queues import durable_queue, frame_queue, passing_queue
+from dualplane.schemas.wire.queues import durable_queue, frame_queue, temporary_queue
 from tests.support.waiting import eventually
 
 both_deliveries = pytest.mark.parametrize("delivery", ["live", "lossless"])
@@ -188,7 +188,7 @@ async def test_one_results_message_reaches_each_matching_queue_once(data):
     tenant, plane = data.tenant, data.client()
     wanted = {"*": 2, "a.b": 1, "c #": 2, "a": 1, "c*": 2, "~*": 2}
     queues = {
-        pattern: await declared(data, passing_queue(f"{tenant}/{pattern}", str(index)))
+        pattern: await declared(data, temporary_queue(f"{tenant}/{pattern}", str(index)))
         for index, pattern in enumerate(wanted)
     }
     for streams in (["a.b", "c #"], ["c #", "a", "~one"], ["~two"]):
@@ -237,7 +237,7 @@ async def test_a_queue_tells_how_many_messages_wait_and_whether_it_has_a_consume
 async def test_a_full_durable_subscription_refuses_while_others_still_get_the_message(data):
     tenant, plane = data.tenant, data.client()
     slow = await declared(data, durable_queue(f"{tenant}/slow", f"{tenant}/*"), max_bytes=500)
-    other = await declared(data, passing_queue(f"{tenant}/*", "other"))
+    other = await declared(data, temporary_queue(f"{tenant}/*", "other"))
     accepted = await fill(lambda body: plane.publish(tenant, ["cam"], body, persistent=True))
     assert await plane.backlog(other) == (len(accepted) + 1, False)
 

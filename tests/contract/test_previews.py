@@ -1,5 +1,5 @@
 from dualplane.schemas.names import events_key, routing_key
-from dualplane.schemas.wire.queues import durable_queue, output_queue, passing_queue, preview_queue
+from dualplane.schemas.wire.queues import durable_queue, output_queue, preview_queue, temporary_queue
 from tests.contract.test_data_plane import declared, read_all
 
 NONCE = "a" * 32
@@ -12,9 +12,9 @@ async def test_previews_and_results_never_reach_each_others_queues(data):
     others = [
         await declared(data, queue)
         for queue in (
-            passing_queue(f"{tenant}/*", "1"),
-            passing_queue(f"{tenant}/preview.*", "2"),
-            passing_queue(namesake, "3"),
+            temporary_queue(f"{tenant}/*", "1"),
+            temporary_queue(f"{tenant}/preview.*", "2"),
+            temporary_queue(namesake, "3"),
             durable_queue(f"{tenant}/kept", f"{tenant}/*"),
             output_queue(f"{tenant}/hook", f"{tenant}/*", every_result=False),
         )

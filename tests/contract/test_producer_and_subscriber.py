@@ -9,7 +9,7 @@ from dualplane.schemas.api.bodies import Feed
 from dualplane.schemas.codec import decode, encode
 from dualplane.schemas.errors import Refused
 from dualplane.schemas.wire.frames import Frame
-from dualplane.schemas.wire.queues import durable_queue, frame_queue, passing_queue
+from dualplane.schemas.wire.queues import durable_queue, frame_queue, temporary_queue
 from dualplane.schemas.wire.results import Result, ResultBatch
 from tests.support.waiting import eventually, take
 
@@ -92,7 +92,7 @@ async def test_a_subscriber_sees_no_repeat_and_no_gap_across_a_lost_connection(d
 
 
 async def test_a_subscriber_counts_a_malformed_message_and_reads_on(data):
-    subscriber = await subscriber_of(data, data.client(), passing_queue(f"{data.tenant}/*", "p"))
+    subscriber = await subscriber_of(data, data.client(), temporary_queue(f"{data.tenant}/*", "p"))
     await data.client().publish(data.tenant, ["cam"], b"\xc1 nonsense", persistent=False)
     await answer(data, 0)
     assert [result.seq for result in await take(subscriber, 1)] == [0]
@@ -101,7 +101,7 @@ async def test_a_subscriber_counts_a_malformed_message_and_reads_on(data):
 
 
 async def test_a_subscriber_whose_queue_expired_gets_another_and_reports_what_it_missed(data):
-    old, new = (passing_queue(f"{data.tenant}/*", nonce) for nonce in ("old", "new"))
+    old, new = (temporary_queue(f"{data.tenant}/*", nonce) for nonce in ("old", "new"))
 
     async def relocate(_):
         await data.topology.declare(new)

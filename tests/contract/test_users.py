@@ -14,12 +14,12 @@ from dualplane.schemas.names import job_stream
 from dualplane.schemas.site.outputs import Selection
 from dualplane.schemas.wire.queues import (
     durable_queue,
-    durable_word,
+    durable_queue_id,
     frame_queue,
     output_queue,
-    passing_queue,
     preview_queue,
     selection_queue,
+    temporary_queue,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:BlockingConnection is deprecated")
@@ -30,7 +30,7 @@ ADMIN = Permission(frozenset(["produce", "subscribe"]), None)
 
 
 def subscriber(*names):
-    return Permission(frozenset(["subscribe"]), frozenset(durable_word(f"any/{name}") for name in names))
+    return Permission(frozenset(["subscribe"]), frozenset(durable_queue_id(f"any/{name}") for name in names))
 
 
 @pytest.fixture
@@ -90,10 +90,10 @@ async def test_each_role_reads_its_own_queues_and_no_other(data, user, brokers):
     tenant, job = data.tenant, job_stream(data.tenant, "0123456789ab")
     every = f"{tenant}/*"
     own, other = durable_queue(f"{tenant}/a.b", every), durable_queue(f"{tenant}/a_b", every)
-    passing, frames = passing_queue(every, "1", user), frame_queue(f"{tenant}/cam", "live")
+    passing, frames = temporary_queue(every, "1", user), frame_queue(f"{tenant}/cam", "live")
     queues = [
         *(own, other, passing, frames),
-        *(passing_queue(every, "1", f"{user}0"), passing_queue(every, "1"), preview_queue(tenant, "1")),
+        *(temporary_queue(every, "1", f"{user}0"), temporary_queue(every, "1"), preview_queue(tenant, "1")),
         *(durable_queue(job, job), frame_queue(job, "live"), output_queue(f"{tenant}/out", every, every_result=True)),
         selection_queue(f"{tenant}/out", Selection(pattern=every, events=(), send="events", number=1)),
     ]

@@ -9,7 +9,7 @@ from dualplane.policy.tenancy.metering import days, total
 from dualplane.runtime.control.plane import HEARTBEATS
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.memory.control import MemoryControlPlane
-from dualplane.schemas.api.usage import Used
+from dualplane.schemas.api.usage import ResourceUsage
 from dualplane.schemas.codec import encode
 from dualplane.schemas.control.heartbeat import Heartbeat
 from dualplane.simulator.cluster.loop import VirtualLoop
@@ -21,7 +21,7 @@ async def work_while_schedulers_fail(site):
     await control.connect()
 
     async def beat(life, frames):
-        used = {"shop": Used(frames=frames)}
+        used = {"shop": ResourceUsage(frames=frames)}
         heartbeat = Heartbeat(role="worker", name="w", host="h", pid=1, started_at=life, used=used)
         await control.publish(HEARTBEATS, encode(heartbeat))
         await asyncio.sleep(0.25)

@@ -13,7 +13,7 @@ from dualplane.runtime.delivery import subscriber
 from dualplane.runtime.delivery.redelivery import Part
 from dualplane.runtime.memory.broker import MemoryQueue
 from dualplane.schemas.records.cluster import DrainRecord
-from dualplane.schemas.site.zones import WatchState
+from dualplane.schemas.wire.checkpoint import RegionState
 from dualplane.schemas.wire.results import Event
 from dualplane.simulator.cluster import data_link, scenario
 from dualplane.simulator.cluster.checker import Footage, History, Name, Seen, judge, occurrences
@@ -90,7 +90,7 @@ def test_a_checkpoint_without_the_tracker_makes_the_checker_fail(monkeypatch):
 def test_a_checkpoint_without_the_visits_makes_the_checker_fail(monkeypatch, delivery):
     state = Follower.state
     strike_only_with(monkeypatch, Faults.kill, delivery)
-    assert_caught(Follower, "state", lambda self: state(self).model_copy(update={"watching": WatchState()}), "events")
+    assert_caught(Follower, "state", lambda self: state(self).model_copy(update={"watching": RegionState()}), "events")
 
 
 def test_recordings_that_start_over_make_the_checker_fail(monkeypatch):

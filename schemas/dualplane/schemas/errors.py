@@ -26,6 +26,14 @@ class InvalidInput(DualplaneError):
     """An argument, a file or a message is wrong. Trying again will not help."""
 
 
+class LineError(InvalidInput):
+    """A mistake on one line of a file. Whoever knows the file's name puts that and `line` before the message."""
+
+    def __init__(self, line: int, message: str, path: KeyPath = ()) -> None:
+        super().__init__(message, path)
+        self.line = line
+
+
 class TooLarge(InvalidInput):
     """Input is past a stated limit."""
 

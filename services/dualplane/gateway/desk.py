@@ -44,11 +44,11 @@ from dualplane.runtime.files.model_folder import ModelFolder
 from dualplane.runtime.service.base import Spawn
 from dualplane.runtime.service.settings import Settings
 from dualplane.runtime.service.timing import wall_s
-from dualplane.schemas.api.explanation import Explanation, Inquire, Inquired
+from dualplane.schemas.api.explanation import ExplainReply, ExplainRequest, Explanation
 from dualplane.schemas.api.status import Profiles, Status, SubscriptionList
 from dualplane.schemas.api.usage import Period, UsageReport
-from dualplane.schemas.control.checkup import Examined
-from dualplane.schemas.control.messages import Measured
+from dualplane.schemas.control.checkup import CheckupReply
+from dualplane.schemas.control.messages import MeasureReply
 from dualplane.schemas.names import tenant_of
 
 _INQUIRY_TIMEOUT_S = 2.0
@@ -103,8 +103,8 @@ class Desk:
             listed = [subscription_for_tenant(each) for each in listed]
         return SubscriptionList(subscriptions=[each for each in listed if caller.sees(tenant_of(each.name))])
 
-    def receive(self, answer: Examined | Inquired | Measured) -> None:
-        if isinstance(answer, Measured):
+    def receive(self, answer: CheckupReply | ExplainReply | MeasureReply) -> None:
+        if isinstance(answer, MeasureReply):
             self.dry_runs.receive(answer)
         else:
             self.tickets.receive(answer)
@@ -115,7 +115,7 @@ class Desk:
         if worker := holder_of(stream, self._store.records, self._membership):
             with contextlib.suppress(TimeoutError):
                 subject = questions(worker.name)
-                told = await self.tickets.ask(Inquired, subject, Inquire, _INQUIRY_TIMEOUT_S, stream=stream)
+                told = await self.tickets.ask(ExplainReply, subject, ExplainRequest, _INQUIRY_TIMEOUT_S, stream=stream)
         record, status = self.streams.find(stream), self.status(caller)
         return explain(record, status, self._store.records, self._membership, told, with_machines=caller.runs_cluster)
 

@@ -17,7 +17,7 @@ from dualplane.schemas.codec import Malformed, decode, encode
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.names import INTERNAL_PREFIX
 from dualplane.schemas.wire.frames import Frame
-from dualplane.schemas.wire.queues import passing_queue
+from dualplane.schemas.wire.queues import temporary_queue
 from dualplane.schemas.wire.results import Result, ResultBatch
 
 _DEADLINE_S = 30.0
@@ -64,7 +64,7 @@ class InferService:
                     return plane
                 await self._listeners.pop(key).close()
             await plane.ping()
-            queue = passing_queue(f"{tenant}/{INTERNAL_PREFIX}*", secrets.token_hex(16))
+            queue = temporary_queue(f"{tenant}/{INTERNAL_PREFIX}*", secrets.token_hex(16))
             await self._editor.declare_passing(queue)
             self._listeners[key] = await plane.consume(queue, lambda each: self._receive(key, each))
             return plane

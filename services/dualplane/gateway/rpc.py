@@ -5,11 +5,11 @@ import secrets
 from typing import Any, TypeVar
 
 from dualplane.runtime.control.plane import ControlPlane, Subject
-from dualplane.schemas.api.explanation import Inquire, Inquired
+from dualplane.schemas.api.explanation import ExplainReply, ExplainRequest
 from dualplane.schemas.codec import encode
-from dualplane.schemas.control.checkup import Examine, Examined
+from dualplane.schemas.control.checkup import CheckupReply, CheckupRequest
 
-Answer = TypeVar("Answer", Examined, Inquired)
+Answer = TypeVar("Answer", CheckupReply, ExplainReply)
 
 
 class RpcClient:
@@ -18,12 +18,17 @@ class RpcClient:
         self._control = control
         self._open: dict[tuple[type, str], asyncio.Future[Any]] = {}
 
-    def receive(self, answer: Examined | Inquired) -> None:
+    def receive(self, answer: CheckupReply | ExplainReply) -> None:
         if (waiting := self._open.get((type(answer), answer.ticket))) and not waiting.done():
             waiting.set_result(answer)
 
     async def ask(
-        self, answer: type[Answer], subject: Subject, question: type[Examine | Inquire], timeout_s: float, **fields: Any
+        self,
+        answer: type[Answer],
+        subject: Subject,
+        question: type[CheckupRequest | ExplainRequest],
+        timeout_s: float,
+        **fields: Any,
     ) -> Answer:
         """Raises `TimeoutError`."""
         asked = question(ticket=secrets.token_hex(8), gateway=self._gateway, **fields)

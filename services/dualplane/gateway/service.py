@@ -26,9 +26,9 @@ from dualplane.runtime.service.base import Service, Tick
 from dualplane.runtime.service.settings import Settings
 from dualplane.runtime.service.timing import wait_until
 from dualplane.schemas.api.causes import STORE_DOWN
-from dualplane.schemas.api.explanation import Inquired
-from dualplane.schemas.control.checkup import Examined, Findings
-from dualplane.schemas.control.messages import Measured, StoreChanged
+from dualplane.schemas.api.explanation import ExplainReply
+from dualplane.schemas.control.checkup import CheckupReply, Findings
+from dualplane.schemas.control.messages import MeasureReply, StoreChanged
 from dualplane.schemas.errors import Unavailable
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class Gateway(Service[Tick]):
         await self._store.refresh()
         desk = Desk(self._settings, self.control, self._store, membership, self._data, self._topology, self.spawn)
         await self.listen(STORE_CHANGES, lambda _: self.tell_once(Tick()), StoreChanged)
-        await self.listen(inbox(self.role, self.name), desk.receive, Examined, Inquired, Measured)
+        await self.listen(inbox(self.role, self.name), desk.receive, CheckupReply, ExplainReply, MeasureReply)
         await super().start()
         await desk.admin_token.start()
         await desk.editor.repair_queues()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import httpx
 
 from dualplane.media.files.footage import encode_within_limit
-from dualplane.schemas.control.jobs import Cue, Mark
+from dualplane.schemas.control.jobs import VideoFrameMeta, VideoStart
 from dualplane.schemas.errors import InvalidInput, Unavailable
 from dualplane.schemas.limits import MIB
 
@@ -26,7 +26,7 @@ class FileServer(NamedTuple):
 
 class JobFrame(NamedTuple):
     image: bytes
-    mark: Mark
+    mark: VideoFrameMeta
     captured_at: float
     """By the video's own clock, or the tracker would take a crash for time in which the objects moved on."""
 
@@ -46,7 +46,7 @@ def read_job_video(server: FileServer, job: str) -> Generator[JobFrame, None, No
         verify=server.tls or _usual_authorities(),
         trust_env=False,
     ) as http:
-        cue = Cue.model_validate_json(_get(http, "cue", {}))
+        cue = VideoStart.model_validate_json(_get(http, "cue", {}))
         video, frame, offset_s, failure = _RemoteFile(http, cue.size_bytes), cue.skip, 0.0, None
         try:
             expected = count_video(video, cue.fps)
@@ -54,7 +54,7 @@ def read_job_video(server: FileServer, job: str) -> Generator[JobFrame, None, No
             with closing(read_video(video, cue.fps, cue.skip)) as frames:
                 for pixels, offset_s in frames:
                     video.check()
-                    mark = Mark(frame=frame, offset_s=round(offset_s, 3), expected=expected)
+                    mark = VideoFrameMeta(frame=frame, offset_s=round(offset_s, 3), expected=expected)
                     yield JobFrame(encode_within_limit(pixels), mark, cue.starts_at + offset_s)
                     frame += 1
         except InvalidInput as error:
@@ -62,7 +62,7 @@ def read_job_video(server: FileServer, job: str) -> Generator[JobFrame, None, No
         except (ValueError, MemoryError) as error:  # An upload must not end the service that reads the cameras.
             failure = f"frame {frame} cannot be converted ({type(error).__name__}); save the video as H.264 in MP4"
         video.check()
-        yield JobFrame(b"", Mark(frame=frame, is_end=True, failure=failure), cue.starts_at + offset_s)
+        yield JobFrame(b"", VideoFrameMeta(frame=frame, is_end=True, failure=failure), cue.starts_at + offset_s)
 
 
 class _RemoteFile(io.RawIOBase):

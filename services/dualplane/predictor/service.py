@@ -21,7 +21,7 @@ from dualplane.runtime.service.base import Tick
 from dualplane.runtime.service.metrics import counter, gauge
 from dualplane.runtime.service.store_service import StoreService
 from dualplane.runtime.service.timing import now_s, wall_s
-from dualplane.schemas.control.messages import Measure, Measured
+from dualplane.schemas.control.messages import MeasureReply, MeasureRequest
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.records.cluster import ProfileRecord
 
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 _TICK_S = 1.0
 
-MailboxMessage = Tick | Measured
+MailboxMessage = Tick | MeasureReply
 
 
 class Predictor(StoreService[MailboxMessage]):
@@ -45,7 +45,7 @@ class Predictor(StoreService[MailboxMessage]):
 
     async def start(self) -> None:
         self._membership = await self.keep_membership()
-        await self.listen(inbox(self.role, self.name), self.tell, Measured)
+        await self.listen(inbox(self.role, self.name), self.tell, MeasureReply)
         self.every(_TICK_S, Tick())
         await super().start()
 
@@ -53,7 +53,7 @@ class Predictor(StoreService[MailboxMessage]):
         try:
             await self._store.refresh()
             self._outage = None
-            if isinstance(message, Measured):
+            if isinstance(message, MeasureReply):
                 await self._take(message)
             elif self._membership.is_current(now_s()) and self._is_first():
                 await self._forecaster.work(self._membership)
@@ -81,10 +81,10 @@ class Predictor(StoreService[MailboxMessage]):
         if failure := self._survey.why_hopeless(self._membership, now_s()):
             self._close(failure)
         if errand := self._survey.to_ask(self._store.records, self._membership, now_s()):
-            request = Measure(model=errand.model, device=errand.device, asker=self.name)
+            request = MeasureRequest(model=errand.model, device=errand.device, asker=self.name)
             await self.send(questions(errand.worker), request)
 
-    async def _take(self, answer: Measured) -> None:
+    async def _take(self, answer: MeasureReply) -> None:
         errand = self._survey.errand
         if errand is None or errand.pair != ModelOnDevice(answer.identity, answer.device_name):
             return

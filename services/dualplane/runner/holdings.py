@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dualplane.runner.engine import Container
-from dualplane.schemas.api.usage import Used
+from dualplane.schemas.api.usage import ResourceUsage
 from dualplane.schemas.control.jobs import Interruption, JobAssignment, JobAssignmentUpdate, JobReport
 from dualplane.schemas.limits import MIB
 
@@ -153,8 +153,8 @@ class HeldAttempts:
     def reports(self) -> list[JobReport]:
         return [self.held[key].report() for key in sorted(self.held)]
 
-    def used(self) -> dict[str, Used]:
-        return {tenant: Used(device_s=dict(seconds)) for tenant, seconds in self._device_s.items()}
+    def used(self) -> dict[str, ResourceUsage]:
+        return {tenant: ResourceUsage(device_s=dict(seconds)) for tenant, seconds in self._device_s.items()}
 
     def _may_start(self, assignment: JobAssignment) -> bool:
         return assignment.attempt.number > self._over[assignment.job] and all(

@@ -12,13 +12,13 @@ from dualplane.runtime.data.brokers import DataPlanes, examine_lanes, lanes_of, 
 from dualplane.runtime.service.base import Service, Tick
 from dualplane.runtime.service.settings import Settings
 from dualplane.runtime.service.timing import now_s, wait_until, wall_s
-from dualplane.schemas.api.explanation import Inquire, Inquired
+from dualplane.schemas.api.explanation import ExplainReply, ExplainRequest
 from dualplane.schemas.control.checkup import Findings
 from dualplane.schemas.control.heartbeat import Heartbeat
 from dualplane.schemas.control.messages import (
     AssignmentUpdate,
-    Measure,
-    Measured,
+    MeasureReply,
+    MeasureRequest,
     QuotaUpdate,
     Release,
     Released,
@@ -45,7 +45,7 @@ _DRAIN_S = 30.0
 _NO_TAKERS_S = 1.5
 _FINISH_S = 12.0
 
-MailboxMessage = AssignmentUpdate | QuotaUpdate | Measure | Release | Released | Inquire | Tick
+MailboxMessage = AssignmentUpdate | QuotaUpdate | MeasureRequest | Release | Released | ExplainRequest | Tick
 
 
 class Worker(Service[MailboxMessage]):
@@ -87,7 +87,7 @@ class Worker(Service[MailboxMessage]):
     async def start(self) -> None:
         self._started_at = wall_s()
         await self.listen(inbox(self.role, self.name), self.tell, AssignmentUpdate, QuotaUpdate)
-        await self.listen(questions(self.name), self.tell, Measure, Inquire)
+        await self.listen(questions(self.name), self.tell, MeasureRequest, ExplainRequest)
         await self.listen(releases(self.name), self.tell, Release)
         await self.listen(handovers(self.name), self.tell, Released)
         await self.listen(PREVIEW_WATCHES, self._previewer.hear, WatchPreviews)
@@ -112,7 +112,7 @@ class Worker(Service[MailboxMessage]):
                 self._pipeline.turns.agree(message.terms)
                 self._pipeline.hear_readers(message.readers)
                 self._pipeline.waiting_limits.max_bytes = message.max_waiting_bytes
-            case Measure() if message.device in self._devices.working and (
+            case MeasureRequest() if message.device in self._devices.working and (
                 not self._measuring or self._measuring.done()
             ):
                 self._measuring = self.spawn(self._measure(message))
@@ -122,7 +122,7 @@ class Worker(Service[MailboxMessage]):
             case Released():
                 for owner in self._owners_of(message.stream):
                     owner.hurry()
-            case Inquire():
+            case ExplainRequest():
                 await self._answer(message)
 
     async def wind_down(self) -> None:
@@ -178,9 +178,9 @@ class Worker(Service[MailboxMessage]):
             f"{'; '.join(self._devices.faults.values())}, so this worker ends and its streams go elsewhere"
         )
 
-    async def _measure(self, asked: Measure) -> None:
+    async def _measure(self, asked: MeasureRequest) -> None:
         engine = self._devices.engines[asked.device]
-        answer = Measured(identity=asked.model.identity, device_name=engine.device.name)
+        answer = MeasureReply(identity=asked.model.identity, device_name=engine.device.name)
         try:
             await engine.fetch(asked.model)
             answer = answer.model_copy(update={"samples": await engine.measure(asked.model)})
@@ -188,10 +188,10 @@ class Worker(Service[MailboxMessage]):
             answer = answer.model_copy(update={"failure": str(error)})
         await self.send(inbox(asked.asker_role, asked.asker), answer)
 
-    async def _answer(self, asked: Inquire) -> None:
+    async def _answer(self, asked: ExplainRequest) -> None:
         recents = [owner.tally.recent for owner in self._owners_of(asked.stream)]
         if recent := max(recents, key=lambda each: len(each.samples), default=None):
-            answer = Inquired(ticket=asked.ticket, stages=recent.stages(), fault=recent.fault)
+            answer = ExplainReply(ticket=asked.ticket, stages=recent.stages(), fault=recent.fault)
             await self.send(inbox("gateway", asked.gateway), answer)
 
     def _is_emptying(self) -> bool:

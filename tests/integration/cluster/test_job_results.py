@@ -12,7 +12,7 @@ from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.data import MemoryDataPlane
 from dualplane.schemas.api.jobs import VideoWork
 from dualplane.schemas.codec import encode
-from dualplane.schemas.control.jobs import Mark
+from dualplane.schemas.control.jobs import VideoFrameMeta
 from dualplane.schemas.names import job_stream, routing_key
 from dualplane.schemas.records.jobs import JobProgress, JobRecord
 from dualplane.schemas.wire.queues import durable_queue
@@ -45,7 +45,7 @@ class Bed:
     async def send(self, run, *batches, failure=None, status="ok"):
         """`FRAMES` stands for the end."""
         for frames in batches:
-            marks = [Mark(frame=n, offset_s=n / 10, is_end=n == FRAMES, failure=failure) for n in frames]
+            marks = [VideoFrameMeta(frame=n, offset_s=n / 10, is_end=n == FRAMES, failure=failure) for n in frames]
             results = [Result(stream=STREAM, run=run, seq=m.frame, status=status, meta=m.model_dump()) for m in marks]
             body = encode(ResultBatch(outcomes=results))
             await MemoryDataPlane(self.broker).publish(JOB.tenant, [routing_key(STREAM)], body, persistent=True)

@@ -8,7 +8,7 @@ from dualplane.cli.local.in_memory import MemoryCluster
 from dualplane.client import Refused
 from dualplane.gateway.state.tenant_limits import QueueLimits, check_limits, check_not_overtaken
 from dualplane.schemas.limits import KIB, MIB
-from dualplane.schemas.records.cluster import BrokerRoom, StreamRecord, TenantRecord
+from dualplane.schemas.records.cluster import BrokerCapacityRecord, StreamRecord, TenantRecord
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.site.tenants import TenantSpec
 from dualplane.schemas.wire.queues import Queue, frame_queue
@@ -161,7 +161,7 @@ async def test_the_default_follows_the_broker_and_the_tenants_and_shows_in_the_s
         return {each.name: (each.max_queued, each.max_queued_on_disk) for each in (await cluster.status()).tenants}
 
     await apply(local, folder, site("", "a"))
-    local.broker.room = BrokerRoom(memory_bytes=64 * MIB, disk_bytes=400 * MIB)
+    local.broker.room = BrokerCapacityRecord(memory_bytes=64 * MIB, disk_bytes=400 * MIB)
     await local.stop("gateway")
     await local.start("gateway", "gateway")
     found = await limits()
@@ -177,7 +177,7 @@ async def test_the_default_follows_the_broker_and_the_tenants_and_shows_in_the_s
 
 
 async def test_a_live_frame_above_its_queues_equal_part_outlasts_a_change_of_worker(local, cluster, folder):
-    local.broker.room = BrokerRoom(memory_bytes=256 * MIB, disk_bytes=400 * MIB)
+    local.broker.room = BrokerCapacityRecord(memory_bytes=256 * MIB, disk_bytes=400 * MIB)
     await local.stop("gateway")
     for role in ("gateway", "scheduler", "worker"):
         await local.start(role, role)

@@ -14,7 +14,7 @@ from dualplane.schemas.limits import KIB, MIB
 from dualplane.schemas.records.cluster import OutputRecord
 from dualplane.schemas.site.outputs import OutputSpec, Selection
 from dualplane.schemas.wire import queues
-from dualplane.schemas.wire.queues import Cap, output_queue, selection_queue
+from dualplane.schemas.wire.queues import QueueLimit, output_queue, selection_queue
 from tests.integration.outputs.conftest import hook
 from tests.support.waiting import eventually
 
@@ -217,8 +217,8 @@ async def test_the_backlog_of_an_output_that_version_1_stored_is_sent(real_site,
 
 
 def test_a_backlog_may_use_its_tenants_cap_or_half_of_its_queue():
-    assert backlog_bound(QUEUE, BacklogCap(Cap(MIB), is_default=False), mean_bytes=KIB, kept=5000) == 1024
-    default = BacklogCap(Cap(MIB, 2000), is_default=True)
+    assert backlog_bound(QUEUE, BacklogCap(QueueLimit(MIB), is_default=False), mean_bytes=KIB, kept=5000) == 1024
+    default = BacklogCap(QueueLimit(MIB, 2000), is_default=True)
     assert [backlog_bound(QUEUE, default, KIB, kept) for kept in (0, 5000, 10**6)] == [1024, 5000, 100_000]
     assert backlog_bound(QUEUE, default, mean_bytes=100) == 2000
     assert backlog_bound(QUEUE, None, mean_bytes=MIB) == 128

@@ -7,7 +7,7 @@ from dualplane.policy.cluster.orders import plan_orders
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.placement.assignment import plan_assignments
 from dualplane.policy.profiles.updates import ModelOnDevice, measured_profile
-from dualplane.schemas.control.heartbeat import DeviceReport, Heartbeat, ModelReport, StreamReport, Usage
+from dualplane.schemas.control.heartbeat import DeviceReport, Heartbeat, ModelReport, ModelTiming, StreamReport
 from dualplane.schemas.records.cluster import Assignment, ModelRecord, StreamRecord
 from dualplane.schemas.records.profiles import Sample, Workload
 from dualplane.schemas.site.models import ModelOptions
@@ -27,7 +27,7 @@ def loaded(devices, *times_s, model=MODEL, profiled=False, **usage):
         identity=model.identity,
         state="ready",
         service_s=sum(each.slots for each in devices) / sum(each.slots / time_s for each, time_s in pairs),
-        devices={each.id: Usage(service_s=time_s, **usage) for each, time_s in pairs},
+        devices={each.id: ModelTiming(service_s=time_s, **usage) for each, time_s in pairs},
         profiled=profiled,
     )
 

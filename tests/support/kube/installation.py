@@ -22,7 +22,7 @@ from dualplane.runtime.control.plane import HEARTBEATS
 from dualplane.runtime.control.store import Store
 from dualplane.schemas.codec import decode, encode
 from dualplane.schemas.control.heartbeat import Heartbeat
-from dualplane.schemas.records.cluster import Record
+from dualplane.schemas.records.base import Record
 from tests.support.kube.control_plane import ControlPlane, Manifest, build, checked, control_plane
 from tests.support.paths import PROJECT
 

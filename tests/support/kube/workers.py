@@ -1,7 +1,8 @@
 """The records and heartbeats of a worker that carries one stream, at a chosen load."""
 
 from dualplane.schemas.control.heartbeat import DeviceReport, Heartbeat, ModelReport, StreamReport
-from dualplane.schemas.records.cluster import Assignment, ModelRecord, Record, StreamRecord
+from dualplane.schemas.records.base import Record
+from dualplane.schemas.records.cluster import Assignment, ModelRecord, StreamRecord
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.schemas.site.spec import StreamSpec
 

@@ -1,7 +1,7 @@
 """What is declared where. These need no broker."""
 
 from dualplane.runtime.data.rabbit import blueprint, layout
-from dualplane.schemas.wire.queues import frame_queue, passing_queue
+from dualplane.schemas.wire.queues import frame_queue, temporary_queue
 
 LIVE = frame_queue("default/door", "live")
 WHOLE = {"a": True, "b": True, "c": True}
@@ -22,7 +22,7 @@ def test_a_single_node_gets_classic_queues_and_no_copies():
 
 
 def test_on_a_cluster_whatever_holds_messages_is_replicated():
-    for queue in (LIVE, passing_queue("default/*", "nonce")):
+    for queue in (LIVE, temporary_queue("default/*", "nonce")):
         holders = [part for part in blueprint.missing(queue, {}, WHOLE) if part.node is None]
         assert {part.arguments["x-queue-type"] for part in holders} == {"quorum"}
         assert holders[0].arguments["x-overflow"] == "drop-head"

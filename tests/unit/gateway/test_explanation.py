@@ -2,7 +2,7 @@
 
 from dualplane.gateway.status.cluster import Observations, build_status
 from dualplane.gateway.status.explanation import explain
-from dualplane.schemas.api.explanation import Inquired
+from dualplane.schemas.api.explanation import ExplainReply
 from dualplane.schemas.records.cluster import Assignment, DrainRecord, StreamRecord
 from tests.support.fakes.cluster import World
 
@@ -65,6 +65,6 @@ def test_a_refused_stream_says_what_it_lacks():
 
 def test_frames_that_were_not_ok_come_with_their_meaning_and_the_commonest_first():
     world = on_a(reasons={"bad image": 1, "queue full": 7})
-    shed, bad = explained(world, Inquired(ticket="", fault="cut short")).not_ok
+    shed, bad = explained(world, ExplainReply(ticket="", fault="cut short")).not_ok
     assert (shed.reason, shed.frames, "broker" in shed.meaning) == ("queue full", 7, True)
     assert ("cut short" in shed.meaning, "cut short" in bad.meaning) == (False, True)

@@ -9,7 +9,13 @@ from dualplane.policy.tenancy.queue_budgets import is_news, max_waiting_bytes
 from dualplane.schemas.errors import Refused
 from dualplane.schemas.limits import MIB
 from dualplane.schemas.names import job_stream
-from dualplane.schemas.records.cluster import Assignment, BrokerRoom, StreamRecord, SubscriptionRecord, TenantRecord
+from dualplane.schemas.records.cluster import (
+    Assignment,
+    BrokerCapacityRecord,
+    StreamRecord,
+    SubscriptionRecord,
+    TenantRecord,
+)
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.worker.scheduling.waiting_limits import WaitingLimits
 from tests.support.fakes.cluster import World
@@ -20,7 +26,7 @@ GB = 10**9
 
 def site(memory_bytes, disk_bytes=50 * GB, **tenants):
     world = World()
-    world.put(BrokerRoom(memory_bytes=memory_bytes, disk_bytes=disk_bytes))
+    world.put(BrokerCapacityRecord(memory_bytes=memory_bytes, disk_bytes=disk_bytes))
     for name, spec in tenants.items():
         world.put(TenantRecord(name=name, spec=spec))
     return world
@@ -78,7 +84,7 @@ def test_a_tenant_is_refused_before_it_takes_its_neighbours_places_and_a_job_tak
 def test_a_site_above_its_default_keeps_and_can_edit_what_it_has():
     world = site(2 * GB)
     add(world, "default", 200, "lossless")
-    world.put(BrokerRoom(memory_bytes=300 * MIB, disk_bytes=0))
+    world.put(BrokerCapacityRecord(memory_bytes=300 * MIB, disk_bytes=0))
     check_limits(world.records, world.records.of(StreamRecord).values())
     assert QueueLimits(world.records).standing_caps("default")["lossless"].max_bytes == MIB / 4
 
@@ -102,9 +108,9 @@ def test_among_600_cameras_those_with_large_frames_get_room_for_a_move_and_keep_
 
 
 def test_the_room_is_stored_again_only_for_a_notable_change_and_not_while_the_disk_is_full():
-    known = BrokerRoom(memory_bytes=GB, disk_bytes=100)
+    known = BrokerCapacityRecord(memory_bytes=GB, disk_bytes=100)
     rooms = [(GB, 90), (GB, 0), (GB, 70), (GB, 130), (2 * GB, 100)]
-    news = [is_news(BrokerRoom(memory_bytes=memory, disk_bytes=disk), known) for memory, disk in rooms]
+    news = [is_news(BrokerCapacityRecord(memory_bytes=memory, disk_bytes=disk), known) for memory, disk in rooms]
     assert news == [False, False, True, True, True]
 
 

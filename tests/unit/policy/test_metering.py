@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from dualplane.gateway.status.usage import build_usage
 from dualplane.policy.tenancy.metering import METER, RETENTION_DAYS, days, next_entry
-from dualplane.schemas.api.usage import Period, Used
+from dualplane.schemas.api.usage import Period, ResourceUsage
 from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.records.cluster import MeterReading, MeterRecord, UsageRecord
 from tests.support.fakes.cluster import World
@@ -16,7 +16,7 @@ NOON = datetime(2026, 3, 31, 12, tzinfo=UTC).timestamp()
 
 
 def book(world, now, frames, process="w", started_at=0.0, writes=2):
-    used = {"shop": Used(device_s={"cpu": frames / 4}, frames=frames, bytes=10 * frames)}
+    used = {"shop": ResourceUsage(device_s={"cpu": frames / 4}, frames=frames, bytes=10 * frames)}
     for _ in range(writes):
         if entry := next_entry(
             world.records, {process: MeterReading(started_at=started_at, heard_at=now, used=used)}, now

@@ -8,13 +8,13 @@ from dualplane.runtime.control.plane import inbox, questions
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.runtime.service.base import Service
-from dualplane.schemas.control.messages import Measure, Measured
+from dualplane.schemas.control.messages import MeasureReply, MeasureRequest
 from dualplane.simulator.cluster.loop import VirtualLoop
 from tests.support.fakes.cluster import MODEL, device, loaded, samples
 
 CPU = device("cpu", "Xeon(R) @ 2.2 GHz")
 SOON_S = CALM_S + 3
-ANSWER = Measured(identity=MODEL.identity, device_name=CPU.name, samples=samples(0.02))
+ANSWER = MeasureReply(identity=MODEL.identity, device_name=CPU.name, samples=samples(0.02))
 
 
 class Answerer(Service):
@@ -25,7 +25,7 @@ class Answerer(Service):
         self.answers, self.asked_by, self.models = [], [], []
 
     async def start(self):
-        await self.listen(questions(self.name), self.tell, Measure)
+        await self.listen(questions(self.name), self.tell, MeasureRequest)
         await super().start()
 
     async def handle(self, message):
@@ -96,7 +96,7 @@ async def test_a_lost_answer_is_asked_for_again_and_a_stray_one_is_ignored(bed, 
 
 @on_virtual_time
 async def test_a_failure_is_counted_and_tried_again_after_a_pause(bed, worker, predictor):
-    worker.answers = [Measured(identity=MODEL.identity, device_name=CPU.name, failure="out of memory")]
+    worker.answers = [MeasureReply(identity=MODEL.identity, device_name=CPU.name, failure="out of memory")]
     assert await bed.profile_after(FIRST_PAUSE_S) is None
     assert await bed.profile_after(SOON_S)
     counted = {s.labels.get("outcome"): s.value for metric in predictor.metrics() for s in metric.samples}

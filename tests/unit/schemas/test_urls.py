@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dualplane.schemas.errors import InvalidInput, validated
-from dualplane.schemas.site.cameras import MotionOptions, SourceOptions, is_camera, shown
+from dualplane.schemas.site.cameras import MotionOptions, SourceOptions, is_camera, redact_source
 
 
 @pytest.mark.parametrize("password", ["a#b", "a/b", "12/b", "a?b", "a@b", "100%", "%ab", "5%00", "p@s/s#?%", "a:b c"])
@@ -15,7 +15,7 @@ def test_a_pasted_password_is_found_and_never_shown(password, place):
     options = SourceOptions(source=url)
     assert (options.source, options.username, options.password) == (f"rtsp://{place}", "admin", password)
     assert SourceOptions(**options.model_dump()) == options
-    assert shown(url) == f"rtsp://{place}".replace("channel=1", "...")
+    assert redact_source(url) == f"rtsp://{place}".replace("channel=1", "...")
     assert password not in repr(options)
 
 
@@ -26,8 +26,8 @@ def test_any_encoded_password_comes_back(password):
 
 def test_an_at_sign_in_the_query_is_no_login():
     url = "http://cam.example:80/still?user=me&pwd=a@b"
-    assert (SourceOptions(source=url).source, shown(url)) == (url, "http://cam.example:80/still?...")
-    assert shown("rtsp://cam/user=admin_password=secret_channel=1") == "rtsp://cam/..."
+    assert (SourceOptions(source=url).source, redact_source(url)) == (url, "http://cam.example:80/still?...")
+    assert redact_source("rtsp://cam/user=admin_password=secret_channel=1") == "rtsp://cam/..."
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_an_at_sign_in_the_query_is_no_login():
 def test_a_doubtful_url_is_refused_without_an_echo(fields, advice):
     with pytest.raises(InvalidInput, match=advice) as refusal:
         validated(SourceOptions, **fields)
-    assert "secret" not in str(refusal.value) + shown(fields["source"])
+    assert "secret" not in str(refusal.value) + redact_source(fields["source"])
 
 
 def test_cameras_are_told_from_files():

@@ -5,13 +5,31 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from dualplane.schemas import errors
-from dualplane.schemas.api.dry_run import LoadFit
 from dualplane.schemas.codec import Value
 from dualplane.schemas.names import Pattern, PlainName
 from dualplane.schemas.records.cluster import Role, RunPosition
 from dualplane.schemas.site.spec import Deadline, Delivery, Fps, Priority
 from dualplane.schemas.wire.frames import Seq
 from dualplane.schemas.wire.queues import Queue
+
+Resource = Literal["compute", "network", "decoding", "gpu_memory"]
+
+
+class LoadFit(Value):
+    """Of all streams, those that the file does not name too."""
+
+    fits: bool | None
+    """None if the speed of a model is not known."""
+    reason: str | None = None
+    """Why not, as `cause; fix`."""
+    use: dict[Resource, float] = {}
+    """The share that would be taken of each resource whose size is known. It runs out at 1."""
+    first_to_run_out: Resource | None = None
+    survives_any_box: bool | None = None
+    """None unless it fits. The brokers are not judged."""
+    vital_boxes: dict[str, str] = {}
+    """Those that the cluster could not do without, each with the reason."""
+
 
 UPLOADED_MODEL_PREFIX = "sha256:"
 """Starts a model's `source` that names a file which was uploaded to the gateway."""

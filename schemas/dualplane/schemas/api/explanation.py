@@ -21,7 +21,7 @@ class Stages(Value):
     """Decoding the rest of its batch, any second stage, and making the result."""
 
 
-class Inquire(Message):
+class ExplainRequest(Message):
     """From a gateway to a worker, for what is wanted too seldom to go into every heartbeat."""
 
     kind: ClassVar[str] = "inquire"
@@ -30,7 +30,7 @@ class Inquire(Message):
     stream: str
 
 
-class Inquired(Message):
+class ExplainReply(Message):
     kind: ClassVar[str] = "inquired"
     ticket: str
     stages: Stages | None = None

@@ -11,7 +11,7 @@ from dualplane.schemas.site.spec import Fps, Priority
 from dualplane.schemas.site.tenants import DeviceType
 from dualplane.schemas.units import Bytes
 
-Ending = Literal["succeeded", "failed", "cancelled"]
+FinalState = Literal["succeeded", "failed", "cancelled"]
 
 
 def _printable(text: str) -> str:

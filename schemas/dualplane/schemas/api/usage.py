@@ -18,7 +18,7 @@ def _day(value: object) -> object:
 Day = Annotated[date, BeforeValidator(_day)]
 
 
-class Used(Value):
+class ResourceUsage(Value):
     """What a tenant has had."""
 
     device_s: dict[str, float] = {}

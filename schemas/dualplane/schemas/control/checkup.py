@@ -8,7 +8,7 @@ from dualplane.schemas.codec import Message, Value
 from dualplane.schemas.control.hardware import Nic
 from dualplane.schemas.control.heartbeat import LaneReport
 
-Depth = Literal["clock", "links", "throughput"]
+CheckupDepth = Literal["clock", "links", "throughput"]
 """Each includes those before it."""
 
 
@@ -34,16 +34,16 @@ class Findings(Value):
     devices: list[DeviceCheck] = []
 
 
-class Examine(Message):
+class CheckupRequest(Message):
     """From a gateway to any service."""
 
     kind: ClassVar[str] = "examine"
     ticket: str
     gateway: str
-    depth: Depth
+    depth: CheckupDepth
 
 
-class Examined(Message):
+class CheckupReply(Message):
     kind: ClassVar[str] = "examined"
     ticket: str
     now: float

@@ -23,7 +23,7 @@ class DiskReport(Value):
     """With less free, RabbitMQ takes no frames."""
 
 
-def floor_bytes(total_bytes: int) -> int:
+def min_free_bytes(total_bytes: int) -> int:
     """A disk with less free counts as full. It is also the reserve of the RabbitMQ that `dualplane up` runs."""
     return min(total_bytes * 8 // 100, 256 * MIB)
 

@@ -2,7 +2,7 @@
 
 from typing import ClassVar, Literal
 
-from dualplane.schemas.api.usage import Used as Used
+from dualplane.schemas.api.usage import ResourceUsage
 from dualplane.schemas.codec import Message, Value
 from dualplane.schemas.control.hardware import DiskReport
 from dualplane.schemas.control.jobs import JobReport
@@ -18,7 +18,7 @@ RECENT_S = 10.0
 """What a worker says of a stream's latency and losses covers this long."""
 
 
-class Usage(Value):
+class ModelTiming(Value):
     """How a model has run on one device of late."""
 
     service_s: float
@@ -37,7 +37,7 @@ class ModelReport(Value):
     service_s: float | None = None
     """Measured time for which one frame occupies one of the worker's slots, over all its devices."""
     reason: str | None = None
-    devices: dict[str, Usage] = {}
+    devices: dict[str, ModelTiming] = {}
     """By device id."""
     lacks_memory: bool = False
     """It is not loaded, because a GPU is full."""
@@ -161,7 +161,7 @@ class Heartbeat(Message):
     disks: list[DiskReport] = []
     memory_bytes: int = 0
     """Runner: what its jobs may use together. Its cores and GPUs are its `devices`."""
-    used: dict[str, Used] = {}
+    used: dict[str, ResourceUsage] = {}
     """Worker or runner: by tenant, since it started."""
     started_at: float = 0.0
     """Worker: in Unix time."""

@@ -100,7 +100,7 @@ def job_source(job: str, take: str | None) -> str:
     return f"{_SOURCE_PREFIX}{job}:{take or ''}"
 
 
-class Cue(Value):
+class VideoStart(Value):
     skip: int
     """So many frames have their results already."""
     fps: float | None
@@ -109,7 +109,7 @@ class Cue(Value):
     """The Unix time that the video's start is given, which is the same whenever it is read."""
 
 
-class Mark(Value):
+class VideoFrameMeta(Value):
     """A frame's `meta`. After the last frame comes one without an image, which is the end."""
 
     frame: int

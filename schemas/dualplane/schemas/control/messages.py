@@ -4,7 +4,6 @@ from typing import ClassVar, Literal
 
 from pydantic import Field, PositiveFloat
 
-from dualplane.schemas.api.usage import Used as Used
 from dualplane.schemas.codec import Message, Value
 from dualplane.schemas.control.heartbeat import Heartbeat
 from dualplane.schemas.control.jobs import AttemptsChecked, CheckAttempts, JobAssignmentUpdate
@@ -79,7 +78,7 @@ class QuotaUpdate(Message):
     """By tenant, for its live frames together."""
 
 
-class Measure(Message):
+class MeasureRequest(Message):
     """To a worker, which takes one at a time and ignores any that come meanwhile."""
 
     kind: ClassVar[str] = "measure"
@@ -90,7 +89,7 @@ class Measure(Message):
     asker_role: Literal["predictor", "gateway"] = "predictor"
 
 
-class Measured(Message):
+class MeasureReply(Message):
     kind: ClassVar[str] = "measured"
     identity: str
     device_name: str
@@ -144,8 +143,8 @@ MESSAGES: tuple[type[Message], ...] = (
     CheckAttempts,
     AttemptsChecked,
     QuotaUpdate,
-    Measure,
-    Measured,
+    MeasureRequest,
+    MeasureReply,
     StoreChanged,
     ProposeMove,
     AbortMove,

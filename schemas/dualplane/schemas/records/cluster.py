@@ -6,12 +6,10 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, PositiveFloat
 
-from dualplane.schemas.api.usage import Used
+from dualplane.schemas.api.usage import ResourceUsage
 from dualplane.schemas.codec import Value
 from dualplane.schemas.records.admin_token import AdminTokenRecord
-from dualplane.schemas.records.base import DesiredRecord as DesiredRecord
-from dualplane.schemas.records.base import Record as Record
-from dualplane.schemas.records.base import RecordWithSecrets
+from dualplane.schemas.records.base import DesiredRecord, Record, RecordWithSecrets
 from dualplane.schemas.records.bookmarks import BookmarkRecord
 from dualplane.schemas.records.health import OnsetRecord, ServiceRecord
 from dualplane.schemas.records.jobs import LIVE_JOB_RECORDS, ImageRecord, PastJob
@@ -229,7 +227,7 @@ class UsageRecord(Record):
     kind: ClassVar[str] = "usage"
     day: str
     """In UTC, as `2026-03-31`."""
-    tenants: dict[str, Used] = {}
+    tenants: dict[str, ResourceUsage] = {}
 
 
 class MeterReading(Value):
@@ -238,7 +236,7 @@ class MeterReading(Value):
     started_at: float
     heard_at: float
     """Both in Unix time."""
-    used: dict[str, Used]
+    used: dict[str, ResourceUsage]
 
 
 class MeterRecord(UsageRecord):
@@ -250,7 +248,7 @@ class MeterRecord(UsageRecord):
     """The latest start of any process whose reading was dropped."""
 
 
-class BrokerRoom(Record):
+class BrokerCapacityRecord(Record):
     """What the smallest node of RabbitMQ has, from which the default `max_queued` follows. Gateways write it."""
 
     kind: ClassVar[str] = "broker_room"
@@ -273,7 +271,7 @@ RECORDS: tuple[type[Record], ...] = (
     OutputRecord,
     CursorRecord,
     RetiredQueue,
-    BrokerRoom,
+    BrokerCapacityRecord,
     TokenRecord,
     AdminTokenRecord,
     DrainRecord,

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from dualplane.schemas.api.jobs import Duration, Ending, Work
+from dualplane.schemas.api.jobs import Duration, FinalState, Work
 from dualplane.schemas.codec import Value
 from dualplane.schemas.records.base import DesiredRecord, Record, RecordWithSecrets
 
@@ -56,7 +56,7 @@ class JobProgress(Record):
     kind: ClassVar[str] = "job-progress"
     frames_done: int = 0
     frames_expected: int | None = None
-    ending: Ending | None = None
+    ending: FinalState | None = None
     reason: str | None = None
 
 
@@ -75,7 +75,7 @@ class PastJob(Record):
     kind: ClassVar[str] = "past-job"
     job: JobRecord
     """Without its variables."""
-    state: Ending
+    state: FinalState
     reason: str | None = None
     exit_code: int | None = None
     attempt: Attempt | None = None

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 
 from pydantic import ValidationError
 
-from dualplane.schemas.errors import InvalidInput, TooLarge
+from dualplane.schemas.csv_tables import Row, read_table
+from dualplane.schemas.errors import InvalidInput, LineError, TooLarge
 from dualplane.schemas.limits import MAX_SITE_BYTES, MIB
 from dualplane.schemas.names import checked, scoped_name, tenant_of
-from dualplane.schemas.site.advice import MistakeAt, echo, explain, without_secrets
+from dualplane.schemas.site.error_messages import echo, explain, without_secrets
 from dualplane.schemas.site.shapes import choose, fields_of, options_of, takes_text
-from dualplane.schemas.site.sheets import Row, read_table
 from dualplane.schemas.site.spec import StreamSpec
 
 _OPTIONS = {key: options_of(annotation) for key, annotation in fields_of(StreamSpec).items()}
@@ -62,7 +62,7 @@ def parse_cameras(data: bytes, filename: str) -> CameraList:
                 cameras.streams[name], cameras.places[name] = _stream(values), f"{filename}:{line}"
                 cameras.warnings += [f"{filename}:{line}: {doubt}" for doubt in _doubts(values)]
     except InvalidInput as error:
-        line = error.line if isinstance(error, MistakeAt) else line
+        line = error.line if isinstance(error, LineError) else line
         raise InvalidInput(f"{filename}:{line}: {without_secrets(error)}") from None
     if not cameras.streams:
         cameras.warnings.append(f"{filename}:{header.line}: there is no camera below the header")

@@ -74,7 +74,7 @@ def is_camera(source: str) -> bool:
     return url[1].lower() in _SCHEMES if url else bool(_USB.fullmatch(source))
 
 
-def shown(source: str) -> str:
+def redact_source(source: str) -> str:
     """Safe to print: without a login or a query, or the settings that some cameras take in their path."""
     if not (url := _URL.fullmatch(source)):
         return "..." if _MISTYPED_URL.match(source) else source

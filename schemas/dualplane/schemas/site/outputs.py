@@ -1,11 +1,11 @@
-"""Where events go, and what became of them."""
+"""Where events go: webhooks and MQTT brokers."""
 
 import base64
 import re
 from typing import Annotated, Literal, NamedTuple, Self
 from urllib.parse import unquote, urlsplit, urlunsplit
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from dualplane.schemas.codec import Value
 from dualplane.schemas.site.secrets import Secret
@@ -128,55 +128,3 @@ class Selection(Value):
     @property
     def wants_every_result(self) -> bool:
         return self.send == "results" and not self.events
-
-
-class OutputInfo(Value):
-    """The counts are of messages, which are events or whole results, and outlive the gateway."""
-
-    name: str
-    state: Literal["ok", "failing", "deleted"]
-    backlog: int
-    """Batches of results that wait."""
-    sent: int
-    rejected: int
-    kept: int
-    """Those of the rejected that can still be sent again."""
-    shed: int
-    discarded: int
-    gaps: int
-    """How often it lost messages whose number cannot be known."""
-    problems: list[str]
-
-
-class OutputList(Value):
-    outputs: list[OutputInfo]
-
-
-class RejectedMessage(Value):
-    id: str
-    stream: str
-    type: str
-    rejected_at: float
-    """Unix time."""
-    reason: str
-    body: JsonValue
-
-
-class RejectedPage(Value):
-    messages: list[RejectedMessage]
-    next: int | None = None
-    """To go on, ask again with this as `after`."""
-
-
-class Resent(Value):
-    sent: int
-    rejected: int
-    """These are still kept."""
-    reason: str | None = None
-    """Why the last of those was rejected."""
-    next: int | None = None
-    """To go on, ask again with this as `after`."""
-
-
-class Discarded(Value):
-    discarded: int

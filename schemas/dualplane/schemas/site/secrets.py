@@ -7,7 +7,7 @@ from pydantic import Field, ValidationError
 
 from dualplane.schemas.codec import Value
 from dualplane.schemas.errors import InvalidInput, KeyPath
-from dualplane.schemas.site.advice import explain
+from dualplane.schemas.site.error_messages import explain
 
 V = TypeVar("V", bound=Value)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import BaseModel
 
 from dualplane.schemas.errors import InvalidInput, KeyPath, suggest
-from dualplane.schemas.site.advice import echo, is_secret, subject
+from dualplane.schemas.site.error_messages import echo, is_secret, subject
 
 
 def find_unknown_key(model: type[BaseModel], data: object) -> InvalidInput | None:

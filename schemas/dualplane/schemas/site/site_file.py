@@ -11,10 +11,10 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
-from dualplane.schemas.errors import DualplaneError, InvalidInput, KeyPath, TooLarge
+from dualplane.schemas.errors import DualplaneError, InvalidInput, KeyPath, LineError, TooLarge
 from dualplane.schemas.limits import MAX_SITE_BYTES, MIB
-from dualplane.schemas.site.advice import MistakeAt, advice_for, echo, explain, is_secret, subject, without_secrets
 from dualplane.schemas.site.camera_list import CameraList
+from dualplane.schemas.site.error_messages import advice_for, echo, explain, is_secret, subject, without_secrets
 from dualplane.schemas.site.shapes import (
     choose,
     find_unknown_key,
@@ -77,7 +77,7 @@ def parse_site(data: bytes, filename: str) -> SiteFile:
             raise InvalidInput(f"version is missing; start the file with 'version: {_VERSION}'")
         return SiteFile(_validate(fields, lines), filename, lines)
     except InvalidInput as error:
-        line = error.line if isinstance(error, MistakeAt) else _line_of(error.path, lines)
+        line = error.line if isinstance(error, LineError) else _line_of(error.path, lines)
         raise InvalidInput(f"{filename}:{line}: {without_secrets(error)}", error.path) from None
 
 
@@ -86,7 +86,7 @@ def _refuse_newer_version(root: Node) -> None:
     for key, node in root.value if isinstance(root.value, tuple) else ():
         number = re.fullmatch(r"(\d{1,9})(\.\d+)?", node.value) if isinstance(node.value, str) else None
         if key.value == "version" and number and float(number[0]) > _VERSION:
-            raise MistakeAt(key.line, f"version {number[0]} is newer than {_VERSION}; upgrade dualplane")
+            raise LineError(key.line, f"version {number[0]} is newer than {_VERSION}; upgrade dualplane")
 
 
 def _convert(node: Node, annotation: Any, path: KeyPath, lines: dict[KeyPath, int]) -> object:
@@ -130,7 +130,7 @@ def _convert_map(node: Node, shape: Any, path: KeyPath, lines: dict[KeyPath, int
         try:
             key = written if key_type is None else str(key_type.validate_python(written))
         except ValidationError as error:
-            raise MistakeAt(line, advice_for(error.errors()[0]), path) from None
+            raise LineError(line, advice_for(error.errors()[0]), path) from None
         if key in fields:
             raise _repeated(key, lines[*path, key], line, path)
         lines[*path, key] = line
@@ -144,12 +144,12 @@ def _pairs(node: Node, path: KeyPath, depth: int = 0) -> dict[str, tuple[int, No
     """A map's keys with their lines and values, and with what `<<` merges into it."""
     check_depth(depth, node.line)
     if not isinstance(node.value, tuple):
-        raise MistakeAt(node.line, "'<<' merges only maps; write '<<: *name'", path)
+        raise LineError(node.line, "'<<' merges only maps; write '<<: *name'", path)
     own: dict[str, tuple[int, Node]] = {}
     merged: dict[str, tuple[int, Node]] = {}
     for key, value in node.value:
         if not isinstance(key.value, str):
-            raise MistakeAt(key.line, "a key must be text; quote text that has brackets", path)
+            raise LineError(key.line, "a key must be text; quote text that has brackets", path)
         if key.is_plain and key.value == "<<":
             for source in value.value if isinstance(value.value, list) else [value]:
                 for name, entry in _pairs(source, path, depth + 1).items():
@@ -161,8 +161,8 @@ def _pairs(node: Node, path: KeyPath, depth: int = 0) -> dict[str, tuple[int, No
     return merged | own
 
 
-def _repeated(key: str, first_line: int, line: int, path: KeyPath) -> MistakeAt:
-    return MistakeAt(line, f"{echo(key)!r} is already on line {first_line}; remove or rename one", path)
+def _repeated(key: str, first_line: int, line: int, path: KeyPath) -> LineError:
+    return LineError(line, f"{echo(key)!r} is already on line {first_line}; remove or rename one", path)
 
 
 def _validate(fields: object, lines: abc.Mapping[KeyPath, int]) -> Site:

@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
+from dualplane.schemas.errors import LineError
 from dualplane.schemas.limits import MAX_SITE_BYTES
-from dualplane.schemas.site.advice import MistakeAt
-from dualplane.schemas.site.text_files import read_lines
+from dualplane.schemas.text_files import read_lines
 
 _MAX_DEPTH = 32
 # A value weighs its characters and a fixed amount, and an alias as much as all that it stands for.
@@ -55,9 +55,9 @@ def compose(data: bytes) -> Node:
     except yaml.MarkedYAMLError as error:
         raise _syntax_mistake(error, lines) from None
     if first is None:
-        raise MistakeAt(1, "the file is empty; start it with 'version: 1'")
+        raise LineError(1, "the file is empty; start it with 'version: 1'")
     if second is not None:
-        raise MistakeAt(second.line, "a second document starts here; remove the '---' and join the two")
+        raise LineError(second.line, "a second document starts here; remove the '---' and join the two")
     return first
 
 
@@ -74,12 +74,12 @@ class _Composer:
         line, weight_before = event.start_mark.line + 1, self._weight
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                raise MistakeAt(line, "no such anchor above; define it, or quote text that starts with '*'")
+                raise LineError(line, "no such anchor above; define it, or quote text that starts with '*'")
             node, weight = self._anchors[event.anchor]
             self._weigh(weight, line, depth)
             return Node(line, node.value, node.is_plain, node.is_cut)
         if event.tag not in _TAGS:
-            raise MistakeAt(line, "tags are not supported; quote text that starts with '!'")
+            raise LineError(line, "tags are not supported; quote text that starts with '!'")
         self._weigh(_VALUE_WEIGHT + len(getattr(event, "value", "")), line, depth)
         if isinstance(event, yaml.ScalarEvent):
             is_plain = not event.style and event.tag is None
@@ -101,20 +101,20 @@ class _Composer:
         self._weight += weight
         check_depth(depth, line)
         if self._weight > _MAX_WEIGHT:
-            raise MistakeAt(line, "too many values, with aliases expanded; use fewer or split the file")
+            raise LineError(line, "too many values, with aliases expanded; use fewer or split the file")
 
 
 def check_depth(depth: int, line: int) -> None:
     if depth > _MAX_DEPTH:
-        raise MistakeAt(line, _SYNTAX_ADVICE["nesting depth"])
+        raise LineError(line, _SYNTAX_ADVICE["nesting depth"])
 
 
-def _syntax_mistake(error: yaml.MarkedYAMLError, lines: list[str]) -> MistakeAt:
+def _syntax_mistake(error: yaml.MarkedYAMLError, lines: list[str]) -> LineError:
     report = f"{error.context} {error.problem}"
     phrase = next(phrase for phrase in _SYNTAX_ADVICE if phrase in report)
     # The parser notices that something was left open only further down.
     mark = error.context_mark if phrase in ("quoted scalar", "flow", "simple key") else error.problem_mark
     line = min(mark.line + 1 if mark else 1, len(lines))
     if lines[line - 1].lstrip(" ").startswith("\t"):
-        return MistakeAt(line, "this line is indented with a tab; use spaces")
-    return MistakeAt(line, _SYNTAX_ADVICE[phrase])
+        return LineError(line, "this line is indented with a tab; use spaces")
+    return LineError(line, _SYNTAX_ADVICE[phrase])

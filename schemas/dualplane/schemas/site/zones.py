@@ -1,4 +1,4 @@
-"""Zones and lines, in coordinates from 0 to 1 with 0, 0 at the top left, and the state behind their events."""
+"""Zones and lines, in coordinates from 0 to 1 with 0, 0 at the top left."""
 
 from typing import Annotated, Literal, Self
 
@@ -16,17 +16,16 @@ def _normalised(value: float) -> float:
 
 Coordinate = Annotated[float, AfterValidator(_normalised)]
 Point = Annotated[tuple[Coordinate, ...], Field(min_length=2, max_length=2)]
-Box = tuple[float, float, float, float]
 
 
-class Watch(Value):
+class RegionSpec(Value):
     labels: tuple[str, ...] = ()
     """Only these count. By default, all do."""
     anchor: Literal["bottom", "centre"] = "bottom"
     """The point of a box that says where its object is. `bottom` is where a person or a car stands."""
 
 
-class ZoneSpec(Watch):
+class ZoneSpec(RegionSpec):
     points: Annotated[tuple[Point, ...], Field(min_length=3, max_length=64)]
     """The polygon's corners, in order."""
     dwell: Seconds | None = None
@@ -40,7 +39,7 @@ class ZoneSpec(Watch):
         return self
 
 
-class LineSpec(Watch):
+class LineSpec(RegionSpec):
     points: Annotated[tuple[Point, ...], Field(min_length=2, max_length=2)]
     """Its two ends. A crossing's direction is as seen from the first, looking at the second."""
 
@@ -49,48 +48,3 @@ class LineSpec(Watch):
         if self.points[0] == self.points[1]:
             raise ValueError("the two ends are the same point; move one")
         return self
-
-
-class Occupant(Value):
-    """An object in a zone, or about to count as in it."""
-
-    zone: str
-    track_id: int
-    """The id that its events carry: the one that it came in with."""
-    followed_id: int
-    """The id that the tracker gives it now."""
-    label: str
-    box: Box
-    rest_box: Box
-    """Where it has been since `rest_since`."""
-    rest_since: float
-    since: float
-    seen_at: float
-    times_inside: int = 0
-    times_outside: int = 0
-    """In a row."""
-    times_missed: int = 0
-    """In a row."""
-    entered: bool = False
-    dwelt: bool = False
-    interrupted: bool = False
-    """There has been an outage since it was last seen inside."""
-    unwatched_s: float = 0.0
-    """Of the time since `seen_at`, how much went by in outages."""
-
-
-class Side(Value):
-    """Where an object last stood clear of a line."""
-
-    line: str
-    track_id: int
-    x: float
-    y: float
-    seen_at: float
-
-
-class WatchState(Value):
-    clock_s: float = 0.0
-    captured_at: float | None = None
-    occupants: list[Occupant] = []
-    sides: list[Side] = []

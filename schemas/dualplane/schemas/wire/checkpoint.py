@@ -5,7 +5,6 @@ from typing import Annotated, ClassVar, Final
 from pydantic import Field
 
 from dualplane.schemas.codec import Message, Value, decode
-from dualplane.schemas.site.zones import WatchState
 from dualplane.schemas.wire.results import Detection, Event, Gap, Result
 
 MAX_TRACKS: Final = 500
@@ -18,6 +17,7 @@ MAX_TRACKED_SEQ: Final = 2**53 // IDS_PER_FRAME - 1
 _Seq = Annotated[int, Field(ge=0, le=MAX_TRACKED_SEQ)]
 _Id = Annotated[int, Field(ge=0, lt=2**53)]
 _Axes = tuple[float, float, float, float]
+Box = tuple[float, float, float, float]
 
 
 class Track(Value):
@@ -46,6 +46,51 @@ class TrackerState(Value):
     tracks: tuple[Track, ...] = Field(default=(), max_length=MAX_TRACKS)
 
 
+class Occupant(Value):
+    """An object in a zone, or about to count as in it."""
+
+    zone: str
+    track_id: int
+    """The id that its events carry: the one that it came in with."""
+    followed_id: int
+    """The id that the tracker gives it now."""
+    label: str
+    box: Box
+    rest_box: Box
+    """Where it has been since `rest_since`."""
+    rest_since: float
+    since: float
+    seen_at: float
+    times_inside: int = 0
+    times_outside: int = 0
+    """In a row."""
+    times_missed: int = 0
+    """In a row."""
+    entered: bool = False
+    dwelt: bool = False
+    interrupted: bool = False
+    """There has been an outage since it was last seen inside."""
+    unwatched_s: float = 0.0
+    """Of the time since `seen_at`, how much went by in outages."""
+
+
+class LineSide(Value):
+    """Where an object last stood clear of a line."""
+
+    line: str
+    track_id: int
+    x: float
+    y: float
+    seen_at: float
+
+
+class RegionState(Value):
+    clock_s: float = 0.0
+    captured_at: float | None = None
+    occupants: list[Occupant] = []
+    sides: list[LineSide] = []
+
+
 class Scene(Value):
     """What the model last saw, weak detections included. It holds for the `still` frames that follow."""
 
@@ -55,7 +100,7 @@ class Scene(Value):
     height: int | None
 
 
-class Position(Value):
+class TrackerPosition(Value):
     """The last frame that the tracker saw."""
 
     run: str
@@ -71,10 +116,10 @@ class Position(Value):
 class Tracking(Value):
     """What carries over from frame to frame."""
 
-    position: Position | None = None
+    position: TrackerPosition | None = None
     tracker: TrackerState | None = None
     scene: Scene | None = None
-    watching: WatchState = WatchState()
+    watching: RegionState = RegionState()
     postponed: list[Event] = []
     """Events that wait for a frame which no earlier owner can have answered."""
     events: int = 0
@@ -121,7 +166,7 @@ class HandoverState(Message):
     next_seq: int = 0
     tracker: TrackerState | None = None
     scene: Scene | None = None
-    watching: WatchState = WatchState()
+    watching: RegionState = RegionState()
     fps: float = 0.0
     bytes_per_s: float = 0.0
 
@@ -140,7 +185,7 @@ def read_checkpoint(note: bytes) -> Checkpoint:
 def _from_baton(baton: HandoverState) -> Checkpoint:
     position = None
     if baton.run and baton.tracker and (seq := baton.tracker.seq) is not None:
-        position = Position(run=baton.run, seq=seq, number=seq, captured_at=baton.watching.captured_at)
+        position = TrackerPosition(run=baton.run, seq=seq, number=seq, captured_at=baton.watching.captured_at)
     return Checkpoint(
         answered={baton.run: baton.next_seq} if baton.run else {},
         tracking=Tracking(position=position, tracker=baton.tracker, scene=baton.scene, watching=baton.watching),

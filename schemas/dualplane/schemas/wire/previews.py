@@ -10,15 +10,15 @@ from dualplane.schemas.wire.results import Classification, Detection
 WATCH_LEASE_S = 3.0
 MAX_BOXES = 100
 
-Size = Literal["small", "large"]
+PreviewSize = Literal["small", "large"]
 
 
-class Format(NamedTuple):
+class PreviewFormat(NamedTuple):
     side_px: int
     period_s: float
 
 
-FORMATS: dict[Size, Format] = {"small": Format(384, 1.0), "large": Format(960, 0.25)}
+FORMATS: dict[PreviewSize, PreviewFormat] = {"small": PreviewFormat(384, 1.0), "large": PreviewFormat(960, 0.25)}
 
 
 class WatchPreviews(Message):
@@ -28,7 +28,7 @@ class WatchPreviews(Message):
     key: Annotated[str, Field(pattern=r"^preview\.[0-9a-f]{32}$")]
     """The routing key of the gateway's queue. No subscription can be bound to one of this shape."""
     tenant: str
-    streams: dict[str, Size]
+    streams: dict[str, PreviewSize]
     """All that this gateway wants of the tenant now."""
 
 

@@ -21,7 +21,7 @@ _PREVIEW = "preview."
 _BACKLOG = "backlog."
 _BACKLOG_MESSAGES = 200_000
 
-Group = Literal["standing", "passing", "previews", "backlogs", "live", "lossless", "subscriptions", "large"]
+QueueGroup = Literal["standing", "passing", "previews", "backlogs", "live", "lossless", "subscriptions", "large"]
 """A standing queue lasts until it is deleted, and a passing one while it has a reader. Previews are the gateway's.
 
 So are outputs' backlogs. The gateway keeps them within a tenant's cap, since the broker would shed without a count.
@@ -30,7 +30,7 @@ queues that their cap names, and no other cap holds for them.
 """
 
 
-class Cap(NamedTuple):
+class QueueLimit(NamedTuple):
     """What each queue of a group may hold, where that is less than its own bound."""
 
     max_bytes: int
@@ -53,7 +53,7 @@ class Queue(Value):
     """The broker deletes it after so long without a consumer."""
 
     @property
-    def group(self) -> Group:
+    def group(self) -> QueueGroup:
         if self.name.startswith(_PREVIEW):
             return "previews"
         if self.name.startswith(_BACKLOG):
@@ -61,7 +61,7 @@ class Queue(Value):
         return "passing" if self.expires_s else "standing"
 
     @property
-    def subgroup(self) -> Group | None:
+    def subgroup(self) -> QueueGroup | None:
         if self.carries == "frames":
             return "lossless" if self.lossless else "live"
         return "subscriptions" if self.lossless else None
@@ -86,7 +86,7 @@ def frame_queue(stream: str, delivery: Delivery) -> Queue:
     )
 
 
-def durable_word(subscription: str) -> str:
+def durable_queue_id(subscription: str) -> str:
     """What tells its queue and that queue's locks from the tenant's others."""
     return _word(name_of(subscription))
 
@@ -94,7 +94,7 @@ def durable_word(subscription: str) -> str:
 def durable_queue(subscription: str, pattern: str) -> Queue:
     return Queue(
         tenant=tenant_of(subscription),
-        name=f"subscription.{durable_word(subscription)}.{_GENERATION}",
+        name=f"subscription.{durable_queue_id(subscription)}.{_GENERATION}",
         carries="results",
         binding=binding_key(pattern),
         lossless=True,
@@ -128,7 +128,7 @@ def output_queue(output: str, pattern: str, *, every_result: bool) -> Queue:
     )
 
 
-def passing_queue(pattern: str, nonce: str, username: str | None = None) -> Queue:
+def temporary_queue(pattern: str, nonce: str, username: str | None = None) -> Queue:
     """Only the broker's user of that name may read it. Without one, only the cluster's services may."""
     return Queue(
         tenant=tenant_of(pattern),

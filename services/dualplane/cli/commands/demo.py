@@ -18,7 +18,7 @@ from dualplane.client import Cluster, Result, Status
 from dualplane.client.gateway import GatewayClient
 from dualplane.media.files.footage import demo_clip, read_footage
 from dualplane.schemas.errors import Unavailable, validated
-from dualplane.schemas.site.cameras import SourceOptions, is_camera, shown
+from dualplane.schemas.site.cameras import SourceOptions, is_camera, redact_source
 from dualplane.schemas.site.models import ModelSpec
 from dualplane.schemas.site.spec import Site, StreamSpec
 
@@ -111,7 +111,7 @@ async def _present(cluster: Cluster, gateway: GatewayClient, show: _Show, dashbo
     ):
         source = show.source.source or ""
         # A real camera gets one connection, and so one stream.
-        title, names = (shown(source), _CAMERAS[:1]) if is_camera(source) else (Path(source).name, _CAMERAS)
+        title, names = (redact_source(source), _CAMERAS[:1]) if is_camera(source) else (Path(source).name, _CAMERAS)
         await show.models.apply(gateway)
         with stderr.status("warming the model up and timing it"):
             await cluster.infer(show.sample, model="demo")

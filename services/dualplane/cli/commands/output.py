@@ -10,10 +10,10 @@ import typer
 from dualplane.cli.asking import ask_gateway
 from dualplane.cli.output import Json, print_problem, print_table, report, report_json
 from dualplane.client.gateway import route
+from dualplane.schemas.api.outputs import Discarded, OutputList, RejectedPage, Resent
 from dualplane.schemas.api.status import Problem
 from dualplane.schemas.errors import Refused
 from dualplane.schemas.names import checked, scoped_name
-from dualplane.schemas.site.outputs import Discarded, OutputList, RejectedPage, Resent
 
 app = typer.Typer(no_args_is_help=True, help="List outputs, and send again what their endpoints rejected.")
 

@@ -22,7 +22,7 @@ from dualplane.media.files.footage import IMAGES_FPS, count_shots
 from dualplane.media.files.playback import play
 from dualplane.runtime.service.timing import first_to_end, wait_until
 from dualplane.schemas.errors import InvalidInput, Unavailable
-from dualplane.schemas.site.cameras import SourceOptions, is_camera, shown
+from dualplane.schemas.site.cameras import SourceOptions, is_camera, redact_source
 from dualplane.schemas.site.spec import Delivery
 
 _UNSHRUNK = 16384  # The SDK cannot tell the worker a camera's own size, which the boxes must refer to.
@@ -115,7 +115,7 @@ async def _publish_camera(
 class _CameraSender:
     def __init__(self, camera: Camera, source: SourceOptions, stream: Stream) -> None:
         self._camera = camera
-        self._where = shown(source.source or "")
+        self._where = redact_source(source.source or "")
         self._stream = stream
         self._done = 0
         self._outages = 0

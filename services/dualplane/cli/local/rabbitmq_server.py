@@ -20,7 +20,7 @@ from dualplane.cli.local.processes import Child
 from dualplane.cli.local.room import START_BYTES
 from dualplane.cli.local.server import PROBE_TIMEOUT_S, Server
 from dualplane.runtime.files.writing import write_private
-from dualplane.schemas.control.hardware import floor_bytes
+from dualplane.schemas.control.hardware import min_free_bytes
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.limits import MAX_FRAME_BYTES, MIB
 from dualplane.schemas.wire.queues import ACK_TIMEOUT_MS
@@ -43,7 +43,7 @@ _SMALL_DISK_FLAGS = "-rabbit quorum_snapshot_interval 128 -ra segment_max_entrie
 
 def _configuration(state: BrokerState, disk_bytes: int) -> str:
     """The reserve has room for the write-ahead log and for its copy in the queues' files, twice over."""
-    reserve_bytes = floor_bytes(disk_bytes)
+    reserve_bytes = min_free_bytes(disk_bytes)
     return f"""\
 listeners.tcp.1 = {LOOPBACK}:{state.ports.amqp}
 distribution.listener.interface = {LOOPBACK}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dualplane.schemas.api.dry_run import LoadFit
+from dualplane.schemas.api.bodies import LoadFit
 from dualplane.schemas.errors import cause_and_fix
 
 

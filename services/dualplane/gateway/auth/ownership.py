@@ -11,7 +11,7 @@ from dualplane.runtime.data.plane import Permission
 from dualplane.schemas.errors import Forbidden, Refused
 from dualplane.schemas.names import is_internal, tenant_of
 from dualplane.schemas.records.cluster import SubscriptionRecord, TokenRecord
-from dualplane.schemas.wire.queues import durable_word
+from dualplane.schemas.wire.queues import durable_queue_id
 
 FIRST_ADMIN = "admin"
 """In place of a token's id, for the cluster's first admin token, whatever its present value."""
@@ -71,7 +71,7 @@ def check_may_use(caller: Caller, subscription: SubscriptionRecord, records: Rec
 
 def check_room_to_own(names: Iterable[str]) -> None:
     """`names` are all that one token would own."""
-    if _characters(map(durable_word, names)) > _MOST_OWNED_CHARACTERS:
+    if _characters(map(durable_queue_id, names)) > _MOST_OWNED_CHARACTERS:
         raise Refused(
             f"the names of one token's subscriptions may have {_MOST_OWNED_CHARACTERS} characters together; "
             "delete some, or share them out between several tokens"
@@ -107,7 +107,7 @@ def permission_of(caller: Caller, tenant: str, owned: Iterable[str]) -> Permissi
         return Permission()
     if caller.role == "admin":
         return Permission(frozenset(caller.rights), None)
-    words = map(durable_word, owned) if "subscribe" in caller.rights else ()
+    words = map(durable_queue_id, owned) if "subscribe" in caller.rights else ()
     return Permission(frozenset(caller.rights), frozenset(words))
 
 

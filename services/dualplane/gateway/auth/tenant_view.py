@@ -4,10 +4,10 @@ from dualplane.gateway.auth import tenant_wording as wording
 from dualplane.gateway.status.streams import StreamCondition
 from dualplane.schemas.api.causes import OUTPUT
 from dualplane.schemas.api.jobs import Job
+from dualplane.schemas.api.outputs import OutputInfo
 from dualplane.schemas.api.status import Problem, Status, SubscriptionStatus
 from dualplane.schemas.errors import cause_and_fix
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.site.outputs import OutputInfo
 
 
 def tenant_view(status: Status, tenant: str) -> Status:

@@ -14,7 +14,8 @@ from dualplane.runtime.data.brokers import OUT_OF_ORDER
 from dualplane.runtime.data.plane import Binding, Missing, Topology
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.names import is_internal, is_partial, matches, routing_key, tenant_of
-from dualplane.schemas.records.cluster import DesiredRecord, OutputRecord, StreamRecord, SubscriptionRecord
+from dualplane.schemas.records.base import DesiredRecord
+from dualplane.schemas.records.cluster import OutputRecord, StreamRecord, SubscriptionRecord
 from dualplane.schemas.wire.queues import Queue
 
 ReaderRecord = SubscriptionRecord | OutputRecord

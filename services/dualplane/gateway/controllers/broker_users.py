@@ -15,7 +15,7 @@ from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.plane import Permission, Topology
 from dualplane.schemas.errors import Unauthorized, Unavailable
 from dualplane.schemas.records.cluster import TokenRecord
-from dualplane.schemas.wire.queues import durable_word
+from dualplane.schemas.wire.queues import durable_queue_id
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +112,9 @@ class BrokerUsers:
     async def _permit(self, tenant: str, held: _Held, *, may_narrow: bool) -> bool:
         """Whether it had to write."""
         owned, changed = names_by_owner(self._store.records, tenant), False
-        existing = frozenset(durable_word(name) for names in owned.values() for name in names) if may_narrow else None
+        existing = (
+            frozenset(durable_queue_id(name) for names in owned.values() for name in names) if may_narrow else None
+        )
         for user, permissions in held.items():
             if caller := self._doorman.caller_named(user):
                 wanted = permission_of(caller, tenant, owned[caller.token_id])

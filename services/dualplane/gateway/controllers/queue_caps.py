@@ -13,10 +13,10 @@ from dualplane.runtime.control.plane import Conflict
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.plane import Missing, Topology
 from dualplane.schemas.errors import Unavailable
-from dualplane.schemas.records.cluster import BrokerRoom
-from dualplane.schemas.wire.queues import Cap, Group
+from dualplane.schemas.records.cluster import BrokerCapacityRecord
+from dualplane.schemas.wire.queues import QueueGroup, QueueLimit
 
-_UNEVEN = Cap(0)
+_UNEVEN = QueueLimit(0)
 """Stands for a cap on which the brokers differ, and equals none that is wanted."""
 
 
@@ -25,7 +25,7 @@ class Allotments:
         self._store = store
         self._membership = membership
         self._topology = topology
-        self._set: dict[tuple[str, Group], Cap] = {}
+        self._set: dict[tuple[str, QueueGroup], QueueLimit] = {}
         """What the brokers are known to have. Each repair asks them again."""
         # A cap is worked out inside its turn, so the last one written is the newest.
         self._standing_turn = asyncio.Lock()
@@ -84,12 +84,14 @@ class Allotments:
         if not (rooms := await self._topology.rooms()):
             return
         disks = [each.disk_bytes for each in rooms if each.disk_bytes is not None]
-        least = BrokerRoom(memory_bytes=min(each.memory_bytes for each in rooms), disk_bytes=min(disks, default=None))
+        least = BrokerCapacityRecord(
+            memory_bytes=min(each.memory_bytes for each in rooms), disk_bytes=min(disks, default=None)
+        )
         if is_news(least, stored_room(self._store.records)):
             with contextlib.suppress(Conflict, Unavailable):  # The next repair tries again.
                 await self._store.put(least)
 
-    async def _cap(self, tenant: str, group: Group, cap: Cap | None) -> None:
+    async def _cap(self, tenant: str, group: QueueGroup, cap: QueueLimit | None) -> None:
         if self._set.get((tenant, group)) == cap:
             return
         with contextlib.suppress(Missing):  # The broker lacks the tenant, and the next repair sees to both.

@@ -20,7 +20,7 @@ from dualplane.schemas.codec import encode
 from dualplane.schemas.errors import Forbidden, Refused
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records.cluster import StreamRecord
-from dualplane.schemas.wire.previews import WATCH_LEASE_S, Preview, Size, WatchPreviews
+from dualplane.schemas.wire.previews import WATCH_LEASE_S, Preview, PreviewSize, WatchPreviews
 from dualplane.schemas.wire.queues import preview_queue
 
 MAX_VIEWERS = 32
@@ -77,9 +77,9 @@ class Previews:
                 watch = WatchPreviews(key=key, tenant=tenant, streams=wanted.get(tenant, {}))
                 await self._control.publish(PREVIEW_WATCHES, encode(watch))
 
-    def _wanted(self) -> dict[str, dict[str, Size]]:
+    def _wanted(self) -> dict[str, dict[str, PreviewSize]]:
         """By tenant."""
-        wanted: defaultdict[str, dict[str, Size]] = defaultdict(dict)
+        wanted: defaultdict[str, dict[str, PreviewSize]] = defaultdict(dict)
         for viewer in self._viewers:
             for stream, size in viewer.watched.items():
                 if stream in self._records.of(StreamRecord) and wanted[tenant_of(stream)].get(stream) != "large":

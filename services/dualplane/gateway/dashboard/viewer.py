@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dualplane.gateway.auth.access import Caller
 from dualplane.schemas.errors import Refused
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.wire.previews import Preview, Size
+from dualplane.schemas.wire.previews import Preview, PreviewSize
 
 MAX_WATCHED = 32
 MAX_LARGE = 4
@@ -15,13 +15,13 @@ MAX_LARGE = 4
 class Viewer:
     def __init__(self, caller: Caller, on_change: Callable[[], None]) -> None:
         self.caller = caller
-        self.watched: dict[str, Size] = {}
+        self.watched: dict[str, PreviewSize] = {}
         self._on_change = on_change
         self._unsent: dict[str, Preview] = {}
         """Only the newest of each stream, so a slow browser sees fewer and holds back nobody."""
         self._news = asyncio.Event()
 
-    def watch(self, stream: str, size: Size | None) -> None:
+    def watch(self, stream: str, size: PreviewSize | None) -> None:
         """None stops watching it."""
         self.caller.require("subscribe", tenant_of(stream))
         watched = {name: each for name, each in (self.watched | {stream: size}).items() if each}

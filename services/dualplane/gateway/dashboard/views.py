@@ -9,7 +9,7 @@ import yaml
 from dualplane.gateway.auth.access import Caller
 from dualplane.schemas.codec import Value
 from dualplane.schemas.records.cluster import StreamRecord
-from dualplane.schemas.site.cameras import shown
+from dualplane.schemas.site.cameras import redact_source
 from dualplane.schemas.wire.previews import Preview
 
 
@@ -38,7 +38,7 @@ def camera_view(record: StreamRecord, caller: Caller) -> CameraView:
         drawn_zones=list(record.drawn_zones),
         from_site=record.from_site,
         has_source=source is not None,
-        source=shown(source) if source and caller.runs_cluster else None,
+        source=redact_source(source) if source and caller.runs_cluster else None,
         site_text=site_text(record) if caller.runs_cluster else None,
     )
 
@@ -53,7 +53,7 @@ def site_text(record: StreamRecord) -> str | None:
     if record.from_site:
         fields = {"zones": {name: fields["zones"][name] for name in record.drawn_zones}}
     elif spec.source:
-        fields["source"] = shown(spec.source)
+        fields["source"] = redact_source(spec.source)
         if fields["source"] != spec.source:
             note = "# The end of the source may hold a secret, and is left out: write it in.\n"
         if spec.password is not None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from dualplane.schemas.api import causes
 from dualplane.schemas.api.status import Problem
-from dualplane.schemas.control.hardware import NATS, RABBITMQ, DiskReport, floor_bytes
+from dualplane.schemas.control.hardware import NATS, RABBITMQ, DiskReport, min_free_bytes
 from dualplane.schemas.limits import MIB
 
 _GIB = 1024 * MIB
@@ -28,7 +28,7 @@ class Disk:
 
     @property
     def full_below_bytes(self) -> int:
-        return max(self.reserve_bytes, floor_bytes(self.total_bytes or 0))
+        return max(self.reserve_bytes, min_free_bytes(self.total_bytes or 0))
 
     @property
     def filling_below_bytes(self) -> int:
@@ -72,7 +72,7 @@ def _problem(disk: Disk) -> Problem:
     *others, last = sorted(disk.users, key=str.lower)
     users = f"{', '.join(others)} and {last}" if others else last
     fix = f"make room on it until {_size(disk.filling_below_bytes)} are free"
-    if disk.is_full and disk.free_bytes >= floor_bytes(disk.total_bytes or 0):
+    if disk.is_full and disk.free_bytes >= min_free_bytes(disk.total_bytes or 0):
         reserve = f"RabbitMQ's reserve of {_size(disk.reserve_bytes)}"
         message = f"the disk has {room}, which is under {reserve}, so RabbitMQ has a disk alarm and takes no frames"
         fix = f"lower its disk_free_limit or {fix}"

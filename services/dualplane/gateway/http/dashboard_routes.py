@@ -19,7 +19,7 @@ from dualplane.schemas.names import PlainName, ScopedName, tenant_of
 from dualplane.schemas.records.cluster import StreamRecord
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.site.zones import ZoneSpec
-from dualplane.schemas.wire.previews import Size
+from dualplane.schemas.wire.previews import PreviewSize
 
 router = APIRouter(include_in_schema=False)
 
@@ -41,7 +41,7 @@ class Wish(Value):
     """From the page. Without a size it stops watching the stream, and without a stream it only says that it lives."""
 
     stream: ScopedName | None = None
-    size: Size | None = None
+    size: PreviewSize | None = None
 
 
 @router.api_route("/", methods=["GET", "HEAD"])

@@ -11,7 +11,7 @@ from dualplane.gateway.auth.tenant_view import job_for_tenant
 from dualplane.gateway.desk import Desk
 from dualplane.gateway.http.inputs import BINARY, TheCaller, TheDesk
 from dualplane.schemas.api.jobs import Job, JobList, JobRequest, UploadedVideo, VideoWork
-from dualplane.schemas.control.jobs import Cue, LogSize
+from dualplane.schemas.control.jobs import LogSize, VideoStart
 from dualplane.schemas.errors import Forbidden, InvalidInput, NotFound
 from dualplane.schemas.names import PlainName
 from dualplane.schemas.records.jobs import JobRecord
@@ -90,11 +90,11 @@ async def check_control_plane(desk: TheDesk, caller: TheCaller) -> None:
 
 
 @for_services.get("/jobs/{job}/cue")
-async def cue_video(job: str, desk: TheDesk, caller: TheCaller) -> Cue:
+async def cue_video(job: str, desk: TheDesk, caller: TheCaller) -> VideoStart:
     record, work = _video_job(job, desk, caller)
     done, _ = await asyncio.to_thread(desk.jobs.files.count_results, job)
     size_bytes = desk.jobs.files.video(record.tenant, work.file).stat().st_size
-    return Cue(skip=done, fps=work.fps, size_bytes=size_bytes, starts_at=record.submitted_at)
+    return VideoStart(skip=done, fps=work.fps, size_bytes=size_bytes, starts_at=record.submitted_at)
 
 
 @for_services.get("/jobs/{job}/video")

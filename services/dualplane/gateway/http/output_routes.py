@@ -6,8 +6,8 @@ from fastapi import APIRouter, Query
 
 from dualplane.gateway.auth.tenant_view import output_for_tenant
 from dualplane.gateway.http.inputs import Scoped, TheCaller, TheDesk
+from dualplane.schemas.api.outputs import Discarded, OutputList, RejectedPage, Resent
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.site.outputs import Discarded, OutputList, RejectedPage, Resent
 
 router = APIRouter(tags=["outputs"])
 

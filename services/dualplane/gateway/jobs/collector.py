@@ -12,7 +12,7 @@ from dualplane.runtime.data.brokers import DataPlanes
 from dualplane.runtime.delivery.subscriber import Subscriber
 from dualplane.runtime.service.timing import backoff, now_s
 from dualplane.schemas.api.bodies import Feed
-from dualplane.schemas.control.jobs import Mark
+from dualplane.schemas.control.jobs import VideoFrameMeta
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.names import job_stream
 from dualplane.schemas.records.jobs import JobProgress, JobRecord
@@ -83,7 +83,7 @@ class Collector:
             stack.push_async_callback(results.close)
             self._note(frames_done=lines, reason=None)
             async for result in results:
-                if not (mark := Mark.of(result)):
+                if not (mark := VideoFrameMeta.of(result)):
                     continue
                 if mark.frame > self.progress.frames_done:
                     await self._replace(result.run)
@@ -102,7 +102,7 @@ class Collector:
             self._take_stored.clear()
             await self._take_stored.wait()  # Until then the result stays unacknowledged, so a successor would ask too.
 
-    def _write(self, result: Result, mark: Mark, file: BinaryIO) -> None:
+    def _write(self, result: Result, mark: VideoFrameMeta, file: BinaryIO) -> None:
         if mark.frame % _LINES_A_CHECK == 0:
             self._files.check_room()
         line = result.model_copy(update={"seq": mark.frame, "meta": {"offset_s": mark.offset_s}})

@@ -17,7 +17,8 @@ from dualplane.schemas.api.jobs import VideoWork
 from dualplane.schemas.control.jobs import job_source
 from dualplane.schemas.errors import Refused, Unavailable
 from dualplane.schemas.names import job_of, job_stream
-from dualplane.schemas.records.cluster import DesiredRecord, ModelRecord, StreamRecord, SubscriptionRecord
+from dualplane.schemas.records.base import DesiredRecord
+from dualplane.schemas.records.cluster import ModelRecord, StreamRecord, SubscriptionRecord
 from dualplane.schemas.records.jobs import JobProgress, JobRecord, JobRun, PastJob
 from dualplane.schemas.site.spec import StreamSpec
 

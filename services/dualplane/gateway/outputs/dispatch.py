@@ -23,12 +23,12 @@ from dualplane.runtime.net.tls import trusting
 from dualplane.runtime.service.base import Spawn
 from dualplane.runtime.service.timing import first_to_end, wall_s
 from dualplane.schemas.api.causes import OUTPUT, SEALED, SERVICE_FAULT
+from dualplane.schemas.api.outputs import OutputInfo
 from dualplane.schemas.api.status import Problem
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records.cluster import OutputRecord
 from dualplane.schemas.records.keys import wrong_key
-from dualplane.schemas.site.outputs import OutputInfo
 
 _NO_KEY = wrong_key("outputs")
 _SAVE_S = 1.0

@@ -11,10 +11,10 @@ from dualplane.gateway.outputs.parcels import OutputMessage
 from dualplane.gateway.outputs.sink import Sink, Undelivered
 from dualplane.policy.cluster.records import Records
 from dualplane.runtime.service.timing import now_s
+from dualplane.schemas.api.outputs import Discarded, RejectedMessage, RejectedPage, Resent
 from dualplane.schemas.errors import NotFound, Unavailable, suggest
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records.cluster import OutputRecord
-from dualplane.schemas.site.outputs import Discarded, RejectedMessage, RejectedPage, Resent
 
 _PAGE = 200
 _RESEND_S = 10.0

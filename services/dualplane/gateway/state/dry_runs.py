@@ -11,9 +11,9 @@ from dualplane.policy.profiles.profiling_plan import Errand, possible_errands
 from dualplane.policy.profiles.updates import MAX_PROFILES, ModelOnDevice, measured_profile
 from dualplane.runtime.control.plane import ControlPlane, questions
 from dualplane.runtime.service.timing import wait_for_any, wall_s
-from dualplane.schemas.api.dry_run import LoadFit
+from dualplane.schemas.api.bodies import LoadFit
 from dualplane.schemas.codec import encode
-from dualplane.schemas.control.messages import Measure, Measured
+from dualplane.schemas.control.messages import MeasureReply, MeasureRequest
 from dualplane.schemas.records.cluster import ModelRecord
 
 _TIMING_TIMEOUT_S = 120.0
@@ -27,11 +27,11 @@ class DryRuns:
         self._records = records
         self._membership = membership
         self._turn = asyncio.Lock()
-        self._answers: dict[ModelOnDevice, Measured] = {}
+        self._answers: dict[ModelOnDevice, MeasureReply] = {}
         """Kept for the next dry run, and not in the store, which a dry run leaves as it is."""
         self._answered = asyncio.Event()
 
-    def receive(self, answer: Measured) -> None:
+    def receive(self, answer: MeasureReply) -> None:
         self._answers[ModelOnDevice(answer.identity, answer.device_name)] = answer
         if len(self._answers) > MAX_PROFILES:
             del self._answers[next(iter(self._answers))]
@@ -63,7 +63,9 @@ class DryRuns:
         while errands := self._open_errands(identities, records):
             errand = errand if errand and errand in errands else errands[0]  # Two on one box would slow each other.
             # Asked again until it answers, since a worker that is timing another model ignores us.
-            request = Measure(model=errand.model, device=errand.device, asker=self._gateway, asker_role="gateway")
+            request = MeasureRequest(
+                model=errand.model, device=errand.device, asker=self._gateway, asker_role="gateway"
+            )
             self._answered.clear()
             await self._control.publish(questions(errand.worker), encode(request))
             await wait_for_any(self._answered, timeout_s=_REPEAT_S)

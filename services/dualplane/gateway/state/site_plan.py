@@ -16,14 +16,8 @@ from dualplane.policy.tenancy.entitlements import tenant_specs
 from dualplane.schemas.api.bodies import Change
 from dualplane.schemas.errors import InvalidInput, KeyPath, NotFound, Refused, suggest
 from dualplane.schemas.names import DEFAULT_TENANT, is_internal, job_of, name_of, stream_pattern, tenant_of
-from dualplane.schemas.records.cluster import (
-    DesiredRecord,
-    ModelRecord,
-    OutputRecord,
-    StreamRecord,
-    SubscriptionRecord,
-    TenantRecord,
-)
+from dualplane.schemas.records.base import DesiredRecord
+from dualplane.schemas.records.cluster import ModelRecord, OutputRecord, StreamRecord, SubscriptionRecord, TenantRecord
 from dualplane.schemas.records.jobs import ImageRecord
 from dualplane.schemas.site.cameras import is_camera
 from dualplane.schemas.site.secrets import unresolved

@@ -27,7 +27,7 @@ from dualplane.schemas.api.bodies import Feed, Subscribe, TokenInfo
 from dualplane.schemas.errors import InvalidInput, NotFound, Refused, Unavailable, suggest
 from dualplane.schemas.names import name_of, subscription_name, tenant_of
 from dualplane.schemas.records.cluster import CursorRecord, RunPosition, SubscriptionRecord, TokenRecord
-from dualplane.schemas.wire.queues import durable_queue, passing_queue
+from dualplane.schemas.wire.queues import durable_queue, temporary_queue
 
 _READERS_REMEMBERED = 1024
 _READER_SILENCE_S = 60.0
@@ -113,7 +113,7 @@ class Subscriptions:
     async def _feed(self, tenant: str, wanted: Subscribe, nonce: str, caller: Caller | None) -> Feed:
         pattern = f"{tenant}/{name_of(wanted.pattern)}"
         if wanted.durable is None:
-            queue = passing_queue(pattern, nonce, caller.username if caller else None)
+            queue = temporary_queue(pattern, nonce, caller.username if caller else None)
             await self._editor.declare_passing(queue)
             return Feed(queue=queue)
         name = subscription_name(tenant, wanted.durable)

@@ -23,20 +23,21 @@ from dualplane.policy.tenancy.queue_budgets import (
 from dualplane.schemas.errors import KeyPath, Refused
 from dualplane.schemas.limits import KIB, MIB
 from dualplane.schemas.names import DEFAULT_TENANT, is_internal, job_of, tenant_of
-from dualplane.schemas.records.cluster import DesiredRecord, StreamRecord, TenantRecord
+from dualplane.schemas.records.base import DesiredRecord
+from dualplane.schemas.records.cluster import StreamRecord, TenantRecord
 from dualplane.schemas.site.tenants import TenantSpec
-from dualplane.schemas.wire.queues import Cap, Group
+from dualplane.schemas.wire.queues import QueueGroup, QueueLimit
 
-_PART: dict[Group, float] = {"standing": 7 / 8, "passing": 1 / 8}
-_LEAST_BYTES: dict[Group, int] = {"standing": 512 * KIB, "passing": 16 * KIB}
-_SUBGROUPS: tuple[Group, ...] = ("live", "lossless", "subscriptions")
+_PART: dict[QueueGroup, float] = {"standing": 7 / 8, "passing": 1 / 8}
+_LEAST_BYTES: dict[QueueGroup, int] = {"standing": 512 * KIB, "passing": 16 * KIB}
+_SUBGROUPS: tuple[QueueGroup, ...] = ("live", "lossless", "subscriptions")
 _RAISE_DEFAULT = "give RabbitMQ more memory, or have an admin set the tenant's max_queued in the site file"
 
 
 class BacklogCap(NamedTuple):
     """For each output of a tenant."""
 
-    cap: Cap
+    cap: QueueLimit
     is_default: bool
 
 
@@ -49,13 +50,13 @@ class QueueLimits:
         """Of the other tenants."""
         self._counts = Counter(tenant_of(name) for kind in WITH_QUEUE for name in records.of(kind))
 
-    def standing_caps(self, tenant: str) -> dict[Group, Cap | None]:
+    def standing_caps(self, tenant: str) -> dict[QueueGroup, QueueLimit | None]:
         """Those to set come before those to lift, so that no queue is without one in between."""
         if budget := self.budgets.get(tenant):
             return {**{group: budget.cap(group) for group in _SUBGROUPS}, "standing": None}
         return {"standing": self._part(tenant, "standing", self._counts[tenant]), **dict.fromkeys(_SUBGROUPS)}
 
-    def passing_cap(self, tenant: str, readers: int) -> Cap | None:
+    def passing_cap(self, tenant: str, readers: int) -> QueueLimit | None:
         budget = self.budgets.get(tenant)
         return budget.passing_cap(readers) if budget else self._part(tenant, "passing", readers)
 
@@ -78,10 +79,10 @@ class QueueLimits:
                 f"{limit} has no room for more than {readers - 1} subscribers; close one and wait a minute, {fix}"
             )
 
-    def _part(self, tenant: str, group: Group, queues: int) -> Cap | None:
+    def _part(self, tenant: str, group: QueueGroup, queues: int) -> QueueLimit | None:
         """None for a tenant that is gone."""
         limit_bytes = self.explicit.get(tenant)
-        return Cap(max(int(limit_bytes * _PART[group]) // max(queues, 1), 1)) if limit_bytes else None
+        return QueueLimit(max(int(limit_bytes * _PART[group]) // max(queues, 1), 1)) if limit_bytes else None
 
 
 def check_limits(records: Records, put: Iterable[DesiredRecord], removed: Iterable[DesiredRecord] = ()) -> None:

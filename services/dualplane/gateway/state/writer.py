@@ -36,9 +36,9 @@ from dualplane.runtime.service.timing import wall_s
 from dualplane.schemas.api.bodies import Applied
 from dualplane.schemas.errors import Refused, Unavailable
 from dualplane.schemas.names import DEFAULT_TENANT, is_internal, matches, tenant_of
+from dualplane.schemas.records.base import DesiredRecord
 from dualplane.schemas.records.cluster import (
     CursorRecord,
-    DesiredRecord,
     ModelRecord,
     OutputRecord,
     RetiredQueue,

@@ -9,11 +9,11 @@ from dualplane.runtime.control.plane import ControlPlane, examinations
 from dualplane.runtime.data.plane import Topology
 from dualplane.runtime.service.timing import now_s, wall_s
 from dualplane.schemas.api.status import Problem
-from dualplane.schemas.control.checkup import Checkup, Depth, Examine, Examined, ServiceCheck
+from dualplane.schemas.control.checkup import Checkup, CheckupDepth, CheckupReply, CheckupRequest, ServiceCheck
 from dualplane.schemas.errors import Refused
 
 _CLOCK_READINGS = 3
-_TIMEOUTS_S: dict[Depth, float] = {"clock": 3.0, "links": 30.0, "throughput": 90.0}
+_TIMEOUTS_S: dict[CheckupDepth, float] = {"clock": 3.0, "links": 30.0, "throughput": 90.0}
 
 
 class Checkups:
@@ -40,7 +40,7 @@ class Checkups:
         warnings = [*(Problem.of("NATS", line) for line in self._control.warnings), *warnings_of(checks)]
         return Checkup(services=checks, broker=None, alarms=alarms, warnings=warnings, problems=problems)
 
-    async def _check(self, member: Member, depth: Depth) -> ServiceCheck:
+    async def _check(self, member: Member, depth: CheckupDepth) -> ServiceCheck:
         who = ServiceCheck(role=member.heartbeat.role, name=member.name, host=member.heartbeat.host)
         try:
             round_trip_s, skew_s = min([await self._read_clock(member) for _ in range(_CLOCK_READINGS)])
@@ -55,6 +55,6 @@ class Checkups:
         round_trip_s = now_s() - started_s
         return round_trip_s, answer.now - (wall_s() - round_trip_s / 2)
 
-    async def _ask(self, member: Member, depth: Depth) -> Examined:
+    async def _ask(self, member: Member, depth: CheckupDepth) -> CheckupReply:
         subject = examinations(member.heartbeat.role, member.name)
-        return await self._tickets.ask(Examined, subject, Examine, _TIMEOUTS_S[depth], depth=depth)
+        return await self._tickets.ask(CheckupReply, subject, CheckupRequest, _TIMEOUTS_S[depth], depth=depth)

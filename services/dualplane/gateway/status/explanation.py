@@ -9,7 +9,7 @@ from dualplane.policy.cluster.records import Records
 from dualplane.policy.migration.move_selection import is_worth_moving
 from dualplane.policy.placement.loads import Demand, WorkerLoad
 from dualplane.policy.placement.pool import Pool
-from dualplane.schemas.api.explanation import Explanation, Inquired, NotOk, OtherWorker
+from dualplane.schemas.api.explanation import ExplainReply, Explanation, NotOk, OtherWorker
 from dualplane.schemas.api.status import Status, StreamStatus
 from dualplane.schemas.errors import cause_and_fix
 from dualplane.schemas.records.cluster import Move, StreamRecord
@@ -31,7 +31,7 @@ def explain(
     cluster: Status,
     records: Records,
     membership: Membership,
-    told: Inquired | None,
+    told: ExplainReply | None,
     *,
     with_machines: bool,
 ) -> Explanation:

@@ -7,7 +7,7 @@ from datetime import date
 from dualplane.gateway.state.site_plan import tenants
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.tenancy.metering import days, total
-from dualplane.schemas.api.usage import Period, UsageReport, UsageRow, Used
+from dualplane.schemas.api.usage import Period, ResourceUsage, UsageReport, UsageRow
 from dualplane.schemas.errors import InvalidInput
 
 
@@ -16,7 +16,7 @@ def build_usage(records: Records, period: Period, today: date, sees: Callable[[s
     since = period.since or until.replace(day=1)
     if since > until:
         raise InvalidInput(f"the period starts on {since}, after its end on {until}; give an earlier day as since")
-    parts: defaultdict[tuple[date | None, str], list[Used]] = defaultdict(list)
+    parts: defaultdict[tuple[date | None, str], list[ResourceUsage]] = defaultdict(list)
     if not period.by_day:
         parts.update({(None, tenant): [] for tenant in tenants(records)})
     for written, used_by in days(records).items():
@@ -27,7 +27,7 @@ def build_usage(records: Records, period: Period, today: date, sees: Callable[[s
     return UsageReport(since=since, until=until, rows=rows)
 
 
-def _row(day: date | None, tenant: str, used: Used) -> UsageRow:
+def _row(day: date | None, tenant: str, used: ResourceUsage) -> UsageRow:
     return UsageRow(
         day=day,
         tenant=tenant,

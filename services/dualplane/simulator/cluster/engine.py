@@ -9,7 +9,7 @@ from dualplane.media.errors import BadFrame
 from dualplane.schemas.control.heartbeat import DeviceHealth, DeviceReport
 from dualplane.schemas.records.cluster import ModelRecord
 from dualplane.schemas.records.profiles import Sample, Workload
-from dualplane.schemas.site.zones import Box
+from dualplane.schemas.wire.checkpoint import Box
 from dualplane.schemas.wire.results import Classification
 from dualplane.simulator.cluster.scene import HEIGHT, WIDTH, detection_in
 from dualplane.vision.errors import DeviceError

@@ -7,9 +7,8 @@ from pathlib import Path
 from dualplane.forecast.traces.cells import number, required
 from dualplane.forecast.traces.files import lines_of, naming_mistakes
 from dualplane.forecast.traces.tables import Cells, named_cells
-from dualplane.schemas.errors import InvalidInput
-from dualplane.schemas.site.advice import MistakeAt
-from dualplane.schemas.site.sheets import stream_table
+from dualplane.schemas.csv_tables import stream_table
+from dualplane.schemas.errors import InvalidInput, LineError
 from dualplane.simulator.replay.workload import Throughputs
 
 MOST_GPUS = 1_000_000
@@ -25,11 +24,11 @@ def read_quotas(path: Path) -> dict[str, int]:
         names = [cell.strip().lower() for cell in table[0].cells] if table else []
         columns = next((each for each in _COUNTS if {"tenant", *each} <= set(names)), None)
         if not table or not columns:
-            raise MistakeAt(1, "this lists no tenants; start it with the header tenant,gpus")
+            raise LineError(1, "this lists no tenants; start it with the header tenant,gpus")
         quotas: dict[str, int] = {}
         for line, cells in named_cells(table[1], names):
             if cells["tenant"] in quotas:
-                raise MistakeAt(line, f"{cells['tenant']!r} is listed twice; remove one of the rows")
+                raise LineError(line, f"{cells['tenant']!r} is listed twice; remove one of the rows")
             quotas[cells["tenant"]] = _gpus(cells, columns, line)
         return quotas
 
@@ -37,7 +36,7 @@ def read_quotas(path: Path) -> dict[str, int]:
 def _gpus(cells: Cells, columns: tuple[str, ...], line: int) -> int:
     gpus = math.prod(required(number(cells[column], column, line), column, line) for column in columns)
     if not 1 <= gpus <= MOST_GPUS or gpus % 1:
-        raise MistakeAt(line, f"this makes {gpus:g} GPUs; give a whole number from 1 to {MOST_GPUS}")
+        raise LineError(line, f"this makes {gpus:g} GPUs; give a whole number from 1 to {MOST_GPUS}")
     return int(gpus)
 
 

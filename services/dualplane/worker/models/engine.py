@@ -15,7 +15,7 @@ from dualplane.policy.devices.splitting import QUANTUM_S
 from dualplane.schemas.control.heartbeat import DeviceHealth, DeviceReport
 from dualplane.schemas.records.cluster import ModelRecord
 from dualplane.schemas.records.profiles import Sample
-from dualplane.schemas.site.zones import Box
+from dualplane.schemas.wire.checkpoint import Box
 from dualplane.schemas.wire.results import Classification
 from dualplane.vision.preprocessing import Fitted, Preprocessor
 from dualplane.worker.models.file_cache import ModelCache

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from dualplane.inference.model import Batch
 from dualplane.policy.devices.splitting import DeviceSpeed
-from dualplane.schemas.control.heartbeat import DeviceReport, Usage
+from dualplane.schemas.control.heartbeat import DeviceReport, ModelTiming
 from dualplane.schemas.records.cluster import ModelRecord
 from dualplane.schemas.records.profiles import Cost
-from dualplane.schemas.site.zones import Box
+from dualplane.schemas.wire.checkpoint import Box
 from dualplane.schemas.wire.results import Classification
 from dualplane.vision.preprocessing import Fitted
 from dualplane.worker.models.engine import DeviceModelRunner
@@ -43,6 +43,6 @@ class Replica:
     async def classify_fitted(self, crops: Sequence[Fitted | None]) -> list[list[Classification]]:
         return await self._predictor.classify_fitted(crops)
 
-    def usage(self) -> Usage:
+    def usage(self) -> ModelTiming:
         memory_bytes = self._predictor.memory_bytes
-        return Usage(service_s=self.service_s, batch=self._batch, frames=self._frames, memory_bytes=memory_bytes)
+        return ModelTiming(service_s=self.service_s, batch=self._batch, frames=self._frames, memory_bytes=memory_bytes)

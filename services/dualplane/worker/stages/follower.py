@@ -1,7 +1,7 @@
 """Follows a stream's objects from frame to frame, across runs and outages, and gives its results their events. Pure."""
 
 from dualplane.schemas.site.spec import StreamSpec
-from dualplane.schemas.wire.checkpoint import MAX_TRACKED_SEQ, Position, Scene, Tracking
+from dualplane.schemas.wire.checkpoint import MAX_TRACKED_SEQ, Scene, TrackerPosition, Tracking
 from dualplane.schemas.wire.results import OFFLINE, OK, STILL, Event, Result
 from dualplane.vision.events.watching import end_visits, interrupt, watch
 from dualplane.vision.events.zones import OUTAGE_S
@@ -117,10 +117,10 @@ class Follower:
         return result, events
 
 
-def _advance(before: Position | None, result: Result) -> Position:
+def _advance(before: TrackerPosition | None, result: Result) -> TrackerPosition:
     run, seq, captured_at = result.run, result.seq, result.captured_at
     if before is None:
-        return Position(run=run, seq=seq, number=seq, captured_at=captured_at)
+        return TrackerPosition(run=run, seq=seq, number=seq, captured_at=captured_at)
     elapsed_s, earlier_runs = _elapsed_s(before.captured_at, captured_at), before.earlier_runs
     if run == before.run:
         frames = seq - before.seq
@@ -131,12 +131,12 @@ def _advance(before: Position | None, result: Result) -> Position:
         number, frame_s = before.number + max(frames, 1), None
         number = number if number <= MAX_TRACKED_SEQ else seq
         earlier_runs = (*earlier_runs, before.run)[-_RUNS_REMEMBERED:]
-    return Position.model_construct(
+    return TrackerPosition.model_construct(
         run=run, seq=seq, number=number, captured_at=captured_at, frame_s=frame_s, earlier_runs=earlier_runs
     )
 
 
-def _outage_s(before: Position, now: Position) -> float | None:
+def _outage_s(before: TrackerPosition, now: TrackerPosition) -> float | None:
     """For how long nothing was seen, unless that is just the stream's pace."""
     elapsed_s = _elapsed_s(before.captured_at, now.captured_at)
     unusual = elapsed_s > _OUTAGE_IN_FRAMES * before.frame_s if before.frame_s else now.seq > before.seq + 1

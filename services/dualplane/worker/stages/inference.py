@@ -14,7 +14,7 @@ from dualplane.policy.devices.splitting import QUANTUM_S
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.records.cluster import ModelRecord
-from dualplane.schemas.site.zones import Box
+from dualplane.schemas.wire.checkpoint import Box
 from dualplane.schemas.wire.previews import FORMATS
 from dualplane.schemas.wire.results import BAD_FRAME, FAILED, OK, Detection, Timings
 from dualplane.vision.errors import DeviceError, DeviceFull, ModelError

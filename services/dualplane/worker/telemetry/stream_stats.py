@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from dualplane.policy.cluster.rates import RateMeter
-from dualplane.schemas.control.messages import Used
+from dualplane.schemas.api.usage import ResourceUsage
 from dualplane.schemas.wire.reasons import FAULTS, short_reason
 from dualplane.schemas.wire.results import OK
 from dualplane.worker.telemetry.recent import Recent
@@ -33,8 +33,8 @@ class Spent:
     frames: int = 0
     bytes: int = 0
 
-    def report(self) -> Used:
-        return Used(device_s=dict(self.device_s), frames=self.frames, bytes=self.bytes)
+    def report(self) -> ResourceUsage:
+        return ResourceUsage(device_s=dict(self.device_s), frames=self.frames, bytes=self.bytes)
 
 
 @dataclass

@@ -10,8 +10,8 @@ from dualplane.forecast.traces.cells import number
 from dualplane.forecast.traces.files import lines_of, naming_mistakes
 from dualplane.forecast.traces.tables import Cells, named_cells
 from dualplane.policy.jobs.facts import JobFacts
+from dualplane.schemas.csv_tables import stream_rows
 from dualplane.schemas.errors import InvalidInput
-from dualplane.schemas.site.sheets import stream_rows
 
 _JOBS, _TASKS, _TAGS = "pai_job_table", "pai_task_table", "pai_group_tag_table"
 _COLUMNS = {

@@ -3,7 +3,7 @@
 import re
 from datetime import UTC, datetime
 
-from dualplane.schemas.site.advice import MistakeAt
+from dualplane.schemas.errors import LineError
 
 MAX_NUMBER = 1e11
 """Past any time in seconds, and short of today's date in milliseconds."""
@@ -28,7 +28,7 @@ def number(cell: str, column: str, line: int) -> float | None:
         return value
     if is_missing(cell):
         return None
-    raise MistakeAt(line, f"{column} is {_shown(cell)}; write a number from 0 to {MAX_NUMBER:.0e}, such as 12 or 0.5")
+    raise LineError(line, f"{column} is {_shown(cell)}; write a number from 0 to {MAX_NUMBER:.0e}, such as 12 or 0.5")
 
 
 def moment(cell: str, column: str, line: int) -> float | None:
@@ -39,12 +39,12 @@ def moment(cell: str, column: str, line: int) -> float | None:
         time = datetime.fromisoformat(cell.strip())
         return (time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp()
     except ValueError:
-        raise MistakeAt(line, f"{column} is {_shown(cell)}; write a time as 2020-09-01 08:00:00") from None
+        raise LineError(line, f"{column} is {_shown(cell)}; write a time as 2020-09-01 08:00:00") from None
 
 
 def required(value: float | None, column: str, line: int) -> float:
     if value is None:
-        raise MistakeAt(line, f"{column} is empty; fill it in or remove this job")
+        raise LineError(line, f"{column} is empty; fill it in or remove this job")
     return value
 
 

@@ -9,9 +9,8 @@ from io import BufferedReader
 from pathlib import Path
 from typing import IO
 
-from dualplane.schemas.errors import InvalidInput, TooLarge
-from dualplane.schemas.site.advice import MistakeAt
-from dualplane.schemas.site.text_files import read_lines
+from dualplane.schemas.errors import InvalidInput, LineError, TooLarge
+from dualplane.schemas.text_files import read_lines
 
 MAX_BYTES = 512 * 2**20
 """Of one file, unpacked."""
@@ -27,7 +26,7 @@ _LFS_POINTER = b"version https://git-lfs"
 def naming_mistakes(path: Path) -> Iterator[None]:
     try:
         yield
-    except MistakeAt as mistake:
+    except LineError as mistake:
         raise InvalidInput(f"{path}, line {mistake.line}: {mistake}") from None
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from dualplane.forecast.traces.cells import moment, required
 from dualplane.forecast.traces.files import MAX_JOBS
 from dualplane.policy.jobs.facts import JobFacts
-from dualplane.schemas.site.advice import MistakeAt
+from dualplane.schemas.errors import LineError
 
 _SPACE = re.compile(r"\s*")
 _SHAPE = "give each job a jobid, a submitted_time and a list of attempts, as in Philly's cluster_job_log"
@@ -26,9 +26,9 @@ def read_log(lines: list[str]) -> list[JobFacts]:
         try:
             jobs.append(_job(entry, line))
         except (KeyError, TypeError, AttributeError):
-            raise MistakeAt(line, f"this is not a job; {_SHAPE}") from None
+            raise LineError(line, f"this is not a job; {_SHAPE}") from None
         if len(jobs) > MAX_JOBS:
-            raise MistakeAt(line, f"a trace may have {MAX_JOBS:,} jobs; cut it to a shorter period")
+            raise LineError(line, f"a trace may have {MAX_JOBS:,} jobs; cut it to a shorter period")
     return jobs
 
 
@@ -49,9 +49,9 @@ def _entries(text: str) -> Iterator[tuple[int, Any]]:
         if (end := _past_space(text, at + 1)) < len(text):
             raise json.JSONDecodeError("Extra data", text, end)
     except json.JSONDecodeError as error:
-        raise MistakeAt(error.lineno, f"bad JSON ({error.msg}); mend it or download the file again") from None
+        raise LineError(error.lineno, f"bad JSON ({error.msg}); mend it or download the file again") from None
     except (RecursionError, ValueError):
-        raise MistakeAt(line, f"this is not a job; {_SHAPE}") from None
+        raise LineError(line, f"this is not a job; {_SHAPE}") from None
 
 
 def _past_space(text: str, at: int) -> int:

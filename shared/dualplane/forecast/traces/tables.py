@@ -7,8 +7,8 @@ from sys import intern
 from dualplane.forecast.traces.cells import moment, number, required
 from dualplane.forecast.traces.files import MAX_JOBS
 from dualplane.policy.jobs.facts import JobFacts
-from dualplane.schemas.site.advice import MistakeAt
-from dualplane.schemas.site.sheets import Row, stream_table
+from dualplane.schemas.csv_tables import Row, stream_table
+from dualplane.schemas.errors import LineError
 
 _PLAIN = ("job_id", "submit_s", "duration_s")
 _HELIOS = ("job_id", "submit_time", "duration", "gpu_num")
@@ -23,7 +23,7 @@ Cells = Mapping[str, str]
 def read_jobs(lines: list[str]) -> list[JobFacts]:
     table = stream_table(lines, lambda cell: _heading(cell) in _HEADINGS)
     if table is None:
-        raise MistakeAt(1, f"this is no trace; {_NO_HEADER}")
+        raise LineError(1, f"this is no trace; {_NO_HEADER}")
     header, rows = table
     names = [_heading(cell) for cell in header.cells]
     read = _layout_of(names, header.line)
@@ -37,9 +37,9 @@ def named_cells(rows: Iterator[Row], names: list[str]) -> Iterator[tuple[int, Ce
     width = max(index for index, name in enumerate(names, start=1) if name)
     for count, (line, cells) in enumerate(rows, start=1):
         if count > MAX_JOBS:
-            raise MistakeAt(line, f"a trace may have {MAX_JOBS:,} rows; cut it to a shorter period")
+            raise LineError(line, f"a trace may have {MAX_JOBS:,} rows; cut it to a shorter period")
         if len(cells) < width or any(map(str.strip, cells[len(names) :])):
-            raise MistakeAt(
+            raise LineError(
                 line,
                 f"this row has {len(cells)} cells, not {len(names)}; "
                 "write one for each column, and put a value that contains the separator in double quotes",
@@ -53,7 +53,7 @@ def _without_thousands_points(named: Iterator[tuple[int, Cells]]) -> Iterator[tu
         for name in ("submit_s", "duration_s", "duration"):
             if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", cells.get(name, "")):
                 fix = "save it without thousands separators, or with commas between the cells"
-                raise MistakeAt(line, f"{name} is {cells[name]!r}, which may be a fraction or thousands; {fix}")
+                raise LineError(line, f"{name} is {cells[name]!r}, which may be a fraction or thousands; {fix}")
         yield line, cells
 
 
@@ -64,9 +64,9 @@ def _heading(cell: str) -> str:
 def _layout_of(names: list[str], line: int) -> Callable[[Cells, int], JobFacts]:
     is_helios = "submit_time" in names and "submit_s" not in names and ("gpu_num" in names or "vc" in names)
     if missing := [name for name in (_HELIOS if is_helios else _PLAIN) if name not in names]:
-        raise MistakeAt(line, f"the header lacks {', '.join(missing)}; add or rename a column")
+        raise LineError(line, f"the header lacks {', '.join(missing)}; add or rename a column")
     if twice := sorted(name for name in _HEADINGS if names.count(name) > 1):
-        raise MistakeAt(line, f"the header has {twice[0]} twice; remove one of the columns")
+        raise LineError(line, f"the header has {twice[0]} twice; remove one of the columns")
     return _helios_job if is_helios else _plain_job
 
 
@@ -98,7 +98,7 @@ def _helios_job(cells: Cells, line: int) -> JobFacts:
 
 def _job_id(cells: Cells, line: int) -> str:
     if not cells["job_id"]:
-        raise MistakeAt(line, "job_id is empty; fill it in or remove this job")
+        raise LineError(line, "job_id is empty; fill it in or remove this job")
     if cells["job_id"].lower() in _SUMS:
-        raise MistakeAt(line, "this row is a total and no job; remove it")
+        raise LineError(line, "this row is a total and no job; remove it")
     return cells["job_id"]

@@ -11,7 +11,7 @@ from dualplane.media.files.footage import count_shots, read_footage
 from dualplane.media.images.codec import decode_image
 from dualplane.schemas.codec import Value
 from dualplane.schemas.errors import InvalidInput, Unavailable
-from dualplane.schemas.site.cameras import SourceOptions, is_camera, shown
+from dualplane.schemas.site.cameras import SourceOptions, is_camera, redact_source
 
 _WATCH_S = 2.0
 _PATIENCE_S = 45.0
@@ -35,11 +35,13 @@ def probe(options: SourceOptions) -> ProbeReport:
         return _probe_footage(Path(source))
     pictures = [each for each in watch_briefly(options.model_copy(update={"max_side": 32})) if each.size]
     if not pictures or not (size := pictures[-1].size):
-        raise InvalidInput(f"{shown(source)} sends only pictures that are cut off or damaged; check its network")
+        raise InvalidInput(
+            f"{redact_source(source)} sends only pictures that are cut off or damaged; check its network"
+        )
     later = pictures[len(pictures) // 4 :]  # The first ones come in a bunch.
     span_s = later[-1].captured_at - later[0].captured_at
     fps = round((len(later) - 1) / span_s, 1) if span_s > 0 and "snapshots" not in later[-1].format else None
-    return ProbeReport(source=shown(source), format=later[-1].format, width=size[0], height=size[1], fps=fps)
+    return ProbeReport(source=redact_source(source), format=later[-1].format, width=size[0], height=size[1], fps=fps)
 
 
 def watch_briefly(options: SourceOptions, seconds: float = _WATCH_S) -> list[ReaderFrame]:
@@ -65,7 +67,7 @@ async def _watch(readers: Readers, options: SourceOptions, seconds: float) -> li
                         return pictures
     if pictures and trouble.state != "silent":
         return pictures
-    raise Unavailable(f"{shown(options.source or '')} is {trouble.state}: {trouble.reason}")
+    raise Unavailable(f"{redact_source(options.source or '')} is {trouble.state}: {trouble.reason}")
 
 
 def _probe_footage(path: Path) -> ProbeReport:

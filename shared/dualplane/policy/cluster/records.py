@@ -6,7 +6,8 @@ from typing import TypeVar, cast
 
 from dualplane.policy.cluster.secret_fields import without_camera_secrets
 from dualplane.schemas.control.messages import StreamAssignment
-from dualplane.schemas.records.cluster import Assignment, DrainRecord, ModelRecord, ProfileRecord, Record, StreamRecord
+from dualplane.schemas.records.base import Record
+from dualplane.schemas.records.cluster import Assignment, DrainRecord, ModelRecord, ProfileRecord, StreamRecord
 
 R = TypeVar("R", bound=Record)
 

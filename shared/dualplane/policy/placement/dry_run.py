@@ -13,8 +13,8 @@ from dualplane.policy.placement.pool import ADMISSION_LIMIT, MAKE_ROOM, Pool, Un
 from dualplane.policy.placement.sources import USUAL_CORES, is_to_be_read
 from dualplane.policy.tenancy.admission import Admission
 from dualplane.policy.tenancy.entitlements import Tenancy
-from dualplane.schemas.api.dry_run import LoadFit, Resource
-from dualplane.schemas.control.heartbeat import Heartbeat, ModelReport, StreamReport, Usage
+from dualplane.schemas.api.bodies import LoadFit, Resource
+from dualplane.schemas.control.heartbeat import Heartbeat, ModelReport, ModelTiming, StreamReport
 from dualplane.schemas.errors import cause_and_fix
 from dualplane.schemas.names import is_internal
 from dualplane.schemas.records.cluster import Assignment, ModelRecord, StreamRecord
@@ -193,7 +193,7 @@ def _with_models(worker: Member, identities: set[str], records: Records, members
         if not worker.times_s(identity):
             times_s = membership.service_s(identity, worker, profiles[identity])
             usages = {
-                device.id: Usage(service_s=each_s) for device, each_s in zip(worker.devices, times_s, strict=True)
+                device.id: ModelTiming(service_s=each_s) for device, each_s in zip(worker.devices, times_s, strict=True)
             }
             reports[identity] = ModelReport(identity=identity, state="ready", service_s=max(times_s), devices=usages)
     return worker.heartbeat.model_copy(update={"models": list(reports.values())})

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.profiles.fitting import fit
-from dualplane.schemas.control.heartbeat import Usage
+from dualplane.schemas.control.heartbeat import ModelTiming
 from dualplane.schemas.records.cluster import ModelRecord, ProfileRecord, profile_name
 from dualplane.schemas.records.profiles import Cost, Sample, Workload
 
@@ -123,9 +123,9 @@ def _trend(profiles: Iterable[ProfileRecord], workload: Workload) -> Cost:
     return fit([sample for profile in nearest for sample in profile.samples]).cost(workload)
 
 
-def _steady_usages(membership: Membership) -> defaultdict[ModelOnDevice, list[Usage]]:
+def _steady_usages(membership: Membership) -> defaultdict[ModelOnDevice, list[ModelTiming]]:
     """A worker's figure starts from its warm-up, and needs many batches to forget it."""
-    usages: defaultdict[ModelOnDevice, list[Usage]] = defaultdict(list)
+    usages: defaultdict[ModelOnDevice, list[ModelTiming]] = defaultdict(list)
     for worker in membership.alive("worker"):
         for report in worker.heartbeat.models:
             for device in worker.devices:
@@ -135,7 +135,7 @@ def _steady_usages(membership: Membership) -> defaultdict[ModelOnDevice, list[Us
     return usages
 
 
-def _correction(profile: ProfileRecord, usages: Sequence[Usage]) -> dict[str, float]:
+def _correction(profile: ProfileRecord, usages: Sequence[ModelTiming]) -> dict[str, float]:
     """The fields to change, if the middle one of the workers is notably off the profile."""
     found = sorted((usage.service_s * usage.batch / profile.fitted.of(usage.batch), usage.batch) for usage in usages)
     if not found:

@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.wire.previews import FORMATS, WATCH_LEASE_S, Format, WatchPreviews
+from dualplane.schemas.wire.previews import FORMATS, WATCH_LEASE_S, PreviewFormat, WatchPreviews
 
 
 class PreviewRequest(NamedTuple):
     keys: list[str]
-    format: Format
+    format: PreviewFormat
     """The largest that any of them asked for."""
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from datetime import UTC, date, datetime
 
 from dualplane.policy.cluster.records import Records
-from dualplane.schemas.api.usage import Used
+from dualplane.schemas.api.usage import ResourceUsage
 from dualplane.schemas.control.heartbeat import Heartbeat
 from dualplane.schemas.records.cluster import MeterReading, MeterRecord, UsageRecord
 
@@ -31,7 +31,7 @@ def process_of(heartbeat: Heartbeat) -> str:
     return f"{heartbeat.name}/{heartbeat.host}/{heartbeat.pid}/{heartbeat.started_at!r}"
 
 
-def progress(used: Mapping[str, Used]) -> float:
+def progress(used: Mapping[str, ResourceUsage]) -> float:
     """Orders one process's heartbeats, since its counters only rise."""
     return sum(each.frames + each.bytes + sum(each.device_s.values()) for each in used.values())
 
@@ -64,20 +64,20 @@ def next_entry(records: Records, heard: Readings, now: float) -> UsageRecord | N
     return _without_old_readings(_book(meter, news), now)
 
 
-def days(records: Records) -> dict[str, Mapping[str, Used]]:
+def days(records: Records) -> dict[str, Mapping[str, ResourceUsage]]:
     """By ISO day and tenant."""
     kept = (*records.of(UsageRecord).values(), *records.of(MeterRecord).values())
     return {record.day: record.tenants for record in kept}
 
 
-def total(parts: Iterable[Used]) -> Used:
+def total(parts: Iterable[ResourceUsage]) -> ResourceUsage:
     device_s: dict[str, float] = {}
     frames = size_bytes = 0
     for part in parts:
         frames, size_bytes = frames + part.frames, size_bytes + part.bytes
         for device, seconds in part.device_s.items():
             device_s[device] = device_s.get(device, 0.0) + seconds
-    return Used(device_s=device_s, frames=frames, bytes=size_bytes)
+    return ResourceUsage(device_s=device_s, frames=frames, bytes=size_bytes)
 
 
 def _slot(day: str) -> str:
@@ -94,18 +94,18 @@ def _book(meter: MeterRecord, news: Readings) -> MeterRecord:
         before = last.used if last else {}
         increase = _increase(before, reading.used)
         for tenant, more in increase.items():
-            tenants[tenant] = total([tenants.get(tenant, Used()), more])
+            tenants[tenant] = total([tenants.get(tenant, ResourceUsage()), more])
         readings[process] = reading if increase else reading.model_copy(update={"used": before})
     return meter.model_copy(update={"tenants": tenants, "readings": readings})
 
 
-def _increase(before: Mapping[str, Used], after: Mapping[str, Used]) -> dict[str, Used]:
+def _increase(before: Mapping[str, ResourceUsage], after: Mapping[str, ResourceUsage]) -> dict[str, ResourceUsage]:
     """Empty for a heartbeat that was overtaken by a later one."""
     increase = {}
     for tenant, new in after.items():
-        old = before.get(tenant, Used())
+        old = before.get(tenant, ResourceUsage())
         seconds = {device: each - old.device_s.get(device, 0.0) for device, each in new.device_s.items()}
-        more = Used(
+        more = ResourceUsage(
             device_s={device: each for device, each in seconds.items() if each > 0},
             frames=max(new.frames - old.frames, 0),
             bytes=max(new.bytes - old.bytes, 0),

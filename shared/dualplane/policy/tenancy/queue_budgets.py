@@ -14,18 +14,18 @@ from dualplane.policy.cluster.records import Records
 from dualplane.policy.tenancy.entitlements import tenant_specs
 from dualplane.schemas.limits import KIB, MAX_FRAME_BYTES, MIB
 from dualplane.schemas.names import tenant_of
+from dualplane.schemas.records.base import DesiredRecord
 from dualplane.schemas.records.cluster import (
     Assignment,
-    BrokerRoom,
-    DesiredRecord,
+    BrokerCapacityRecord,
     OutputRecord,
     StreamRecord,
     SubscriptionRecord,
 )
 from dualplane.schemas.site.tenants import TenantSpec
-from dualplane.schemas.wire.queues import Cap, Group, frame_queue
+from dualplane.schemas.wire.queues import QueueGroup, QueueLimit, frame_queue
 
-ASSUMED_ROOM = BrokerRoom(memory_bytes=2 * 10**9)
+ASSUMED_ROOM = BrokerCapacityRecord(memory_bytes=2 * 10**9)
 """Until a broker has told: what compose gives it."""
 PLACE_BYTES = 512 * KIB
 """Of a budget's memory, for each stream, subscription or output."""
@@ -56,7 +56,7 @@ class QueueBudget(NamedTuple):
     memory_bytes: int
     disk_bytes: int | None
     """None if the broker does not tell its disk."""
-    queues: Counter[Group]
+    queues: Counter[QueueGroup]
     most_queues: int
     """While the other tenants keep theirs."""
 
@@ -64,20 +64,20 @@ class QueueBudget(NamedTuple):
     def passing_bytes(self) -> int:
         return int(self.memory_bytes * _PASSING_PART)
 
-    def passing_cap(self, readers: int) -> Cap:
+    def passing_cap(self, readers: int) -> QueueLimit:
         each_bytes = max(self.passing_bytes / max(readers, 1), READER_BYTES)
-        return Cap(_rounded(each_bytes), _rounded(each_bytes / _MESSAGE_BYTES))
+        return QueueLimit(_rounded(each_bytes), _rounded(each_bytes / _MESSAGE_BYTES))
 
-    def cap(self, group: Group) -> Cap:
+    def cap(self, group: QueueGroup) -> QueueLimit:
         """Each kind of queue has a part of its own, so that many cameras do not shrink one subscription."""
         count, present = max(self.queues[group], 1), {group, *self.queues}
         each_bytes = math.inf if self.disk_bytes is None else self.disk_bytes / len(present) / count
         if group == "live":  # A broker may page these out, and a cluster keeps them on disk.
-            return Cap(_bounded(min(each_bytes, self.memory_bytes * _LIVE_PART / count), *_CAP_BYTES))
+            return QueueLimit(_bounded(min(each_bytes, self.memory_bytes * _LIVE_PART / count), *_CAP_BYTES))
         messages = self.memory_bytes * _INDEX_PART / _INDEX_BYTES / len(present - {"live"}) / count
-        return Cap(_bounded(each_bytes, *_CAP_BYTES), _bounded(messages, *_CAP_MESSAGES))
+        return QueueLimit(_bounded(each_bytes, *_CAP_BYTES), _bounded(messages, *_CAP_MESSAGES))
 
-    def large_cap(self, needs: Mapping[str, float | None], members: Collection[str]) -> Cap | None:
+    def large_cap(self, needs: Mapping[str, float | None], members: Collection[str]) -> QueueLimit | None:
         """For the live queues whose equal part would lose frames in a move. The neediest get in, while there is room.
 
         `needs` has the bytes for each live queue, where they are known. The present `members` stay until they need far
@@ -96,14 +96,14 @@ class QueueBudget(NamedTuple):
                 break
             if each_bytes(len(chosen) + 1) >= max(known.get(each, 0) for each in (*chosen, name)):
                 chosen.append(name)
-        return Cap(each_bytes(len(chosen)), queues=frozenset(chosen)) if chosen else None
+        return QueueLimit(each_bytes(len(chosen)), queues=frozenset(chosen)) if chosen else None
 
 
 def queue_budgets(
-    room: BrokerRoom, specs: Mapping[str, TenantSpec], owned: Iterable[DesiredRecord]
+    room: BrokerCapacityRecord, specs: Mapping[str, TenantSpec], owned: Iterable[DesiredRecord]
 ) -> dict[str, QueueBudget]:
     """Half of the memory is shared equally, so that no tenant can take another's places. The rest follows need."""
-    queues = defaultdict[str, Counter[Group]](Counter)
+    queues = defaultdict[str, Counter[QueueGroup]](Counter)
     for record in owned:
         queues[tenant_of(record.name)][_group_of(record)] += 1
     sharing = [name for name, spec in specs.items() if spec.max_queued is None]
@@ -127,8 +127,8 @@ def queue_budgets(
     }
 
 
-def stored_room(records: Records) -> BrokerRoom | None:
-    return records.of(BrokerRoom).get(ASSUMED_ROOM.name)
+def stored_room(records: Records) -> BrokerCapacityRecord | None:
+    return records.of(BrokerCapacityRecord).get(ASSUMED_ROOM.name)
 
 
 def budgets_in_force(records: Records) -> dict[str, QueueBudget]:
@@ -165,7 +165,7 @@ def live_needs(records: Records, membership: Membership) -> defaultdict[str, dic
     return needs
 
 
-def is_news(room: BrokerRoom, known: BrokerRoom | None) -> bool:
+def is_news(room: BrokerCapacityRecord, known: BrokerCapacityRecord | None) -> bool:
     """Free space changes all the time. With none, the broker takes no frames anyway, and cannot store new caps."""
     if known is None or room.memory_bytes != known.memory_bytes:
         return True
@@ -174,7 +174,7 @@ def is_news(room: BrokerRoom, known: BrokerRoom | None) -> bool:
     return abs(room.disk_bytes / known.disk_bytes - 1) > _NOTABLE_CHANGE
 
 
-def _group_of(record: DesiredRecord) -> Group:
+def _group_of(record: DesiredRecord) -> QueueGroup:
     if isinstance(record, StreamRecord):
         return record.spec.delivery
     assert isinstance(record, SubscriptionRecord | OutputRecord)

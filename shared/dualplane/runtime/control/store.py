@@ -12,7 +12,8 @@ from dualplane.runtime.control.plane import STORE_CHANGES, Conflict, ControlPlan
 from dualplane.runtime.control.sealing import CannotOpen, has_clear_secrets, seal, unseal
 from dualplane.schemas.codec import Malformed, decode, encode
 from dualplane.schemas.control.messages import StoreChanged
-from dualplane.schemas.records.cluster import RECORDS, Record
+from dualplane.schemas.records.base import Record
+from dualplane.schemas.records.cluster import RECORDS
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from dualplane.schemas.control.checkup import LaneCheck
 from dualplane.schemas.control.hardware import DiskReport
 from dualplane.schemas.control.heartbeat import LaneReport
 from dualplane.schemas.errors import DualplaneError, NotFound, Unauthorized, Unavailable
-from dualplane.schemas.records.cluster import BrokerRoom
+from dualplane.schemas.records.cluster import BrokerCapacityRecord
 from dualplane.schemas.records.health import Alarm
-from dualplane.schemas.wire.queues import Cap, Group, Queue
+from dualplane.schemas.wire.queues import Queue, QueueGroup, QueueLimit
 
 Party = TypeVar("Party")
 T = TypeVar("T")
@@ -112,7 +112,7 @@ class Topologies:
         lacking = await on_each(self._up, lambda each: each.absent(tenant, queues), (Unavailable,))
         return list(dict.fromkeys(queue for queues in lacking.values() for queue in queues))
 
-    async def cap(self, tenant: str, group: Group, cap: Cap | None) -> None:
+    async def cap(self, tenant: str, group: QueueGroup, cap: QueueLimit | None) -> None:
         await on_each(self._up, lambda each: each.cap(tenant, group, cap))
 
     async def lift_ack_timeout(self, tenants: Sequence[str]) -> None:
@@ -121,7 +121,7 @@ class Topologies:
     async def caps(self) -> list[Caps]:
         return [caps for brokers in (await on_each(self._up, lambda each: each.caps())).values() for caps in brokers]
 
-    async def rooms(self) -> list[BrokerRoom]:
+    async def rooms(self) -> list[BrokerCapacityRecord]:
         return [room for nodes in (await on_each(self._up, lambda each: each.rooms())).values() for room in nodes]
 
     async def count_passing(self, tenant: str) -> int:

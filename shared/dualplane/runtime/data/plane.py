@@ -13,9 +13,9 @@ from dualplane.schemas.control.checkup import LaneCheck
 from dualplane.schemas.control.hardware import DiskReport
 from dualplane.schemas.control.heartbeat import LaneReport
 from dualplane.schemas.errors import NotFound, Refused
-from dualplane.schemas.records.cluster import BrokerRoom
+from dualplane.schemas.records.cluster import BrokerCapacityRecord
 from dualplane.schemas.records.health import Alarm
-from dualplane.schemas.wire.queues import Cap, Group, Queue
+from dualplane.schemas.wire.queues import Queue, QueueGroup, QueueLimit
 
 PREFETCH = 32
 """The same for every consumer of frames, or a quorum queue would return a dead owner's out of order."""
@@ -166,7 +166,7 @@ class DataPlane(Protocol):
         """Ends every lease."""
 
 
-Caps = dict[tuple[str, Group], Cap]
+Caps = dict[tuple[str, QueueGroup], QueueLimit]
 """By tenant and group."""
 
 
@@ -197,7 +197,7 @@ class Topology(Protocol):
     async def absent(self, tenant: str, queues: Sequence[Queue]) -> list[Queue]:
         """Those of the queues that need declaring. Raises `Missing` if the tenant does."""
 
-    async def cap(self, tenant: str, group: Group, cap: Cap | None) -> None:
+    async def cap(self, tenant: str, group: QueueGroup, cap: QueueLimit | None) -> None:
         """Lowers the bounds of each queue of the group, present or future. None lifts the cap.
 
         A lossless queue that holds more keeps it all. Any other sheds its oldest.
@@ -209,7 +209,7 @@ class Topology(Protocol):
     async def caps(self) -> list[Caps]:
         """Those of each broker that answers."""
 
-    async def rooms(self) -> list[BrokerRoom]:
+    async def rooms(self) -> list[BrokerCapacityRecord]:
         """Of each node that tells. One that has just started may not."""
 
     async def count_passing(self, tenant: str) -> int: ...

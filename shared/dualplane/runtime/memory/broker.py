@@ -9,9 +9,9 @@ from typing import NamedTuple, Protocol
 
 from dualplane.runtime.data.plane import Binding, Caps, Contents, Delivered, Full, Missing, Permission, Permissions
 from dualplane.schemas.control.hardware import DiskReport
-from dualplane.schemas.records.cluster import BrokerRoom
+from dualplane.schemas.records.cluster import BrokerCapacityRecord
 from dualplane.schemas.records.health import Alarm
-from dualplane.schemas.wire.queues import Cap, Group, Queue
+from dualplane.schemas.wire.queues import Queue, QueueGroup, QueueLimit
 
 
 class Stored(NamedTuple):
@@ -38,7 +38,7 @@ class MemoryQueue:
     """Like a real queue, it would serve several consumers in turn. Only the lock keeps them to one."""
 
     spec: Queue
-    cap: Cap | None = None
+    cap: QueueLimit | None = None
     disorder: random.Random | None = None
     keys: set[str] = field(default_factory=set)
     """Those that lead results to it."""
@@ -142,7 +142,7 @@ class MemoryBroker:
         self._disorder = disorder
         self._tenants: dict[str, dict[str, MemoryQueue]] = {}
         self._caps: Caps = {}
-        self.room = BrokerRoom(memory_bytes=2**33, disk_bytes=2**40)
+        self.room = BrokerCapacityRecord(memory_bytes=2**33, disk_bytes=2**40)
         """What it claims to have."""
         self._users: set[str] = set()
         self._permissions: Permissions = {}
@@ -209,7 +209,7 @@ class MemoryBroker:
         present = self._queues(tenant)
         return [queue for queue in queues if queue.name not in present]
 
-    async def cap(self, tenant: str, group: Group, cap: Cap | None) -> None:
+    async def cap(self, tenant: str, group: QueueGroup, cap: QueueLimit | None) -> None:
         queues = self._queues(tenant)
         self._caps.pop((tenant, group), None)
         self._caps |= {(tenant, group): cap} if cap else {}
@@ -223,7 +223,7 @@ class MemoryBroker:
     async def caps(self) -> list[Caps]:
         return [dict(self._caps)]
 
-    async def rooms(self) -> list[BrokerRoom]:
+    async def rooms(self) -> list[BrokerCapacityRecord]:
         return [self.room]
 
     async def count_passing(self, tenant: str) -> int:
@@ -259,7 +259,7 @@ class MemoryBroker:
             return found
         raise Missing("the queue does not exist on the broker")
 
-    def _cap_of(self, queue: Queue) -> Cap | None:
+    def _cap_of(self, queue: Queue) -> QueueLimit | None:
         if (large := self._caps.get((queue.tenant, "large"))) and queue.name in large.queues:
             return large
         caps = (self._caps.get((queue.tenant, group)) for group in (queue.group, queue.subgroup) if group)

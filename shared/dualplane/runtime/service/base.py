@@ -20,7 +20,7 @@ from dualplane.runtime.service.actor import Actor, MailboxMessage
 from dualplane.runtime.service.metrics import counter
 from dualplane.runtime.service.timing import now_s, until_next_tick_s, wall_s
 from dualplane.schemas.codec import Malformed, Message, decode, encode
-from dualplane.schemas.control.checkup import Examine, Examined, Findings
+from dualplane.schemas.control.checkup import CheckupReply, CheckupRequest, Findings
 from dualplane.schemas.control.heartbeat import Heartbeat
 from dualplane.schemas.errors import Unavailable
 
@@ -52,10 +52,10 @@ class Service(Actor[MailboxMessage]):
         self.leaving = False
         self._gone = False
         self._news = asyncio.Event()
-        self._examinations: asyncio.Queue[Examine] = asyncio.Queue(_MOST_EXAMINATIONS)
+        self._examinations: asyncio.Queue[CheckupRequest] = asyncio.Queue(_MOST_EXAMINATIONS)
 
     async def start(self) -> None:
-        await self.listen(examinations(self.role, self.name), self._queue_examination, Examine)
+        await self.listen(examinations(self.role, self.name), self._queue_examination, CheckupRequest)
         self.spawn(self._answer_examinations())
         self.spawn(self._beat())
         if self.disks.folders:
@@ -143,7 +143,7 @@ class Service(Actor[MailboxMessage]):
         if self.malformed.bit_count() == 1:  # The 1st, 2nd, 4th...: a flood must not fill the log.
             log.warning("dropped malformed message number %d: %s", self.malformed, error)
 
-    def _queue_examination(self, request: Examine) -> None:
+    def _queue_examination(self, request: CheckupRequest) -> None:
         with contextlib.suppress(asyncio.QueueFull):
             self._examinations.put_nowait(request)
 
@@ -152,7 +152,7 @@ class Service(Actor[MailboxMessage]):
             asked = await self._examinations.get()
             found = Findings() if asked.depth == "clock" else await self.examine(throughput=asked.depth == "throughput")
             await self.send(
-                inbox("gateway", asked.gateway), Examined(ticket=asked.ticket, now=wall_s(), findings=found)
+                inbox("gateway", asked.gateway), CheckupReply(ticket=asked.ticket, now=wall_s(), findings=found)
             )
 
     async def _beat(self) -> None:

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from dualplane.schemas.site.zones import LineSpec, Side
+from dualplane.schemas.site.zones import LineSpec
+from dualplane.schemas.wire.checkpoint import LineSide
 from dualplane.schemas.wire.results import Event
 from dualplane.vision.events.plane import TrackedBox, offset
 
@@ -13,8 +14,8 @@ _FORGET_S = 30.0
 
 
 def watch_line(
-    name: str, line: LineSpec, before: Sequence[Side], sightings: Sequence[TrackedBox], now_s: float
-) -> tuple[list[Side], list[Event]]:
+    name: str, line: LineSpec, before: Sequence[LineSide], sightings: Sequence[TrackedBox], now_s: float
+) -> tuple[list[LineSide], list[Event]]:
     start, end = line.points
     sides = {side.track_id: side for side in before}
     events = []
@@ -28,7 +29,9 @@ def watch_line(
             if was:
                 sides[sighting.track_id] = was.model_copy(update={"seen_at": now_s})
             continue
-        sides[sighting.track_id] = Side(line=name, track_id=sighting.track_id, x=point[0], y=point[1], seen_at=now_s)
+        sides[sighting.track_id] = LineSide(
+            line=name, track_id=sighting.track_id, x=point[0], y=point[1], seen_at=now_s
+        )
         changed_sides = last is not None and now_offset * offset(last, start, end) < 0
         # Through the line itself, and not around one of its ends.
         if last and changed_sides and offset(start, last, point) * offset(end, last, point) <= 0:

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dualplane.schemas.site.zones import Box, Point, Watch
+from dualplane.schemas.site.zones import Point, RegionSpec
+from dualplane.schemas.wire.checkpoint import Box
 
 
 class TrackedBox(NamedTuple):
@@ -12,12 +13,12 @@ class TrackedBox(NamedTuple):
     label: str
     box: Box
 
-    def anchor(self, watch: Watch) -> Point:
+    def anchor(self, watch: RegionSpec) -> Point:
         x1, y1, x2, y2 = self.box
         # Just inside, so that a box that the frame cuts off is in a zone that reaches the frame's edge.
         return (x1 + x2) / 2, min(y2, 1 - 1e-6) if watch.anchor == "bottom" else (y1 + y2) / 2
 
-    def counts_for(self, watch: Watch) -> bool:
+    def counts_for(self, watch: RegionSpec) -> bool:
         return not watch.labels or self.label in watch.labels
 
 

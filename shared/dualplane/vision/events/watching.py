@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 from dualplane.schemas.site.spec import StreamSpec
-from dualplane.schemas.site.zones import WatchState
+from dualplane.schemas.wire.checkpoint import RegionState
 from dualplane.schemas.wire.results import STILL, Event, Result
 from dualplane.vision.events.lines import watch_line
 from dualplane.vision.events.plane import TrackedBox
@@ -12,7 +12,9 @@ from dualplane.vision.events.zones import OUTAGE_S, cut_short, pass_time, watch_
 _LONGEST_STEP_S = 3600.0
 
 
-def watch(state: WatchState, spec: StreamSpec, result: Result, *, after_outage: bool) -> tuple[WatchState, list[Event]]:
+def watch(
+    state: RegionState, spec: StreamSpec, result: Result, *, after_outage: bool
+) -> tuple[RegionState, list[Event]]:
     """Time is the sum of the forward steps of `captured_at`, so a clock that is set back undoes nothing."""
     clock_s = state.clock_s
     if result.captured_at is not None and state.captured_at is not None:
@@ -44,10 +46,10 @@ def watch(state: WatchState, spec: StreamSpec, result: Result, *, after_outage: 
         beside, news = watch_line(name, line, [side for side in state.sides if side.line == name], sightings, now_s)
         sides += beside
         events += news
-    return WatchState(clock_s=clock_s, captured_at=result.captured_at, occupants=occupants, sides=sides), events
+    return RegionState(clock_s=clock_s, captured_at=result.captured_at, occupants=occupants, sides=sides), events
 
 
-def interrupt(state: WatchState, unwatched_s: float = 0.0) -> WatchState:
+def interrupt(state: RegionState, unwatched_s: float = 0.0) -> RegionState:
     """Time in which nobody looked is no absence."""
     occupants = [
         each.model_copy(update={"interrupted": True, "unwatched_s": round(each.unwatched_s + unwatched_s, 5)})
@@ -56,7 +58,7 @@ def interrupt(state: WatchState, unwatched_s: float = 0.0) -> WatchState:
     return state.model_copy(update={"occupants": occupants})
 
 
-def end_visits(state: WatchState, reason: str, but_in: Container[str] = ()) -> tuple[WatchState, list[Event]]:
+def end_visits(state: RegionState, reason: str, but_in: Container[str] = ()) -> tuple[RegionState, list[Event]]:
     """Gives a `leave` to each object that has entered, and that nobody will see leave."""
     ended = [each for each in state.occupants if each.zone not in but_in]
     if not ended:

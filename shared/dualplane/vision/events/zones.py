@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from dualplane.schemas.site.zones import Occupant, ZoneSpec
+from dualplane.schemas.site.zones import ZoneSpec
+from dualplane.schemas.wire.checkpoint import Occupant
 from dualplane.schemas.wire.results import Event
 from dualplane.vision.events.plane import TrackedBox, distance_to_edge, is_inside, overlap
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.jobs.runs.live import RUNNER, Live, Reports, job_reports, live_jobs
-from dualplane.schemas.api.jobs import ContainerWork, Ending
+from dualplane.schemas.api.jobs import ContainerWork, FinalState
 from dualplane.schemas.control.jobs import JobReport
 from dualplane.schemas.records.base import Record
 from dualplane.schemas.records.jobs import LIVE_JOB_RECORDS, Attempt, JobProgress, JobRecord, JobRun, PastJob
@@ -119,7 +119,7 @@ def _finished(live: Live, report: JobReport, now: float) -> PastJob:
     return past.model_copy(update=changes)
 
 
-def _past(live: Live, state: Ending, reason: str | None, now: float) -> PastJob:
+def _past(live: Live, state: FinalState, reason: str | None, now: float) -> PastJob:
     job = live.job
     if isinstance(job.work, ContainerWork):
         job = job.model_copy(update={"work": job.work.model_copy(update={"env": {}}), "sealed": None})

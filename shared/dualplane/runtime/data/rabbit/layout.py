@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from pamqp.common import FieldTable
 
-from dualplane.schemas.wire.queues import ACK_TIMEOUT_MS, Group, Queue
+from dualplane.schemas.wire.queues import ACK_TIMEOUT_MS, Queue, QueueGroup
 
 FRAMES_EXCHANGE = "dualplane.frames"
 RESULTS_EXCHANGE = "dualplane.results"
@@ -17,7 +17,7 @@ PROBE_QUEUE = "probe"
 PROBE_ARGUMENTS: FieldTable = {"x-queue-type": "quorum", "x-max-length": 1}
 
 # Not the companions, whose names end in a role: a cap could shed a note.
-MEMBERS: dict[Group, str] = {
+MEMBERS: dict[QueueGroup, str] = {
     "standing": r"^(frames|subscription|output)\..*\.[0-9]+$",
     "passing": r"^passing\.",
     "live": r"^frames\..*\.live\.[0-9]+$",
@@ -50,7 +50,7 @@ def tenant_in(vhost: str) -> str:
     return vhost.removeprefix(_VHOST_PREFIX)
 
 
-def cap_policy(group: Group) -> str:
+def cap_policy(group: QueueGroup) -> str:
     return f"dualplane.{group}"
 
 

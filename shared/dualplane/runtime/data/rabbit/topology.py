@@ -19,9 +19,9 @@ from dualplane.runtime.net.addresses import parse_urls
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.control.hardware import RABBITMQ, DiskReport
 from dualplane.schemas.errors import Unavailable
-from dualplane.schemas.records.cluster import BrokerRoom
+from dualplane.schemas.records.cluster import BrokerCapacityRecord
 from dualplane.schemas.records.health import Alarm
-from dualplane.schemas.wire.queues import Cap, Group, Queue
+from dualplane.schemas.wire.queues import Queue, QueueGroup, QueueLimit
 
 _EVERYTHING = {"configure": ".*", "write": ".*", "read": ".*"}
 _CAP_KEYS = ("max-length-bytes", "max-length")
@@ -118,7 +118,7 @@ class RabbitTopology:
             return []  # The listing then leaves out queues that exist.
         return [queue for queue in queues if blueprint.missing(queue, homes, nodes)]
 
-    async def cap(self, tenant: str, group: Group, cap: Cap | None) -> None:
+    async def cap(self, tenant: str, group: QueueGroup, cap: QueueLimit | None) -> None:
         """An operator policy, since that adds to whatever ordinary policy a queue has."""
         policies, name = ("operator-policies", layout.vhost(tenant)), layout.cap_policy(group)
         listed = await self._api.call("GET", *policies)
@@ -147,19 +147,19 @@ class RabbitTopology:
             await self._api.call("PUT", "policies", vhost, name, body=layout.TIMEOUT_POLICY)
 
     async def caps(self) -> list[Caps]:
-        groups, caps = {layout.cap_policy(group): group for group in get_args(Group)}, Caps()
+        groups, caps = {layout.cap_policy(group): group for group in get_args(QueueGroup)}, Caps()
         for policy in await self._api.call("GET", "operator-policies"):
             if group := groups.get(policy["name"]):
                 caps[layout.tenant_in(policy["vhost"]), group] = _cap_in(policy, group)
         return [caps]
 
-    async def rooms(self) -> list[BrokerRoom]:
+    async def rooms(self) -> list[BrokerCapacityRecord]:
         rooms = []
         for node in await self._api.call("GET", "nodes", statistics=True):
             memory, free, reserve = (node.get(key) for key in ("mem_limit", "disk_free", "disk_free_limit"))
             disk = max(free - reserve, 0) if isinstance(free, int) and isinstance(reserve, int) else None
             if isinstance(memory, int) and memory > 0:
-                rooms.append(BrokerRoom(memory_bytes=memory, disk_bytes=disk))
+                rooms.append(BrokerCapacityRecord(memory_bytes=memory, disk_bytes=disk))
         return rooms
 
     async def count_passing(self, tenant: str) -> int:
@@ -268,7 +268,7 @@ class RabbitTopology:
             await self._connections.close_channel(channel)
 
 
-def _cap_in(policy: dict[str, Any], group: Group) -> Cap:
+def _cap_in(policy: dict[str, Any], group: QueueGroup) -> QueueLimit:
     max_bytes, max_messages = map(policy["definition"].get, _CAP_KEYS)
     named = frozenset[str]() if group in layout.MEMBERS else layout.queues_in(policy["pattern"])
-    return Cap(max_bytes or 0, max_messages, named)
+    return QueueLimit(max_bytes or 0, max_messages, named)

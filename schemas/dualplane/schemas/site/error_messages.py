@@ -28,12 +28,6 @@ _VALUE_ADVICE = {
 }
 
 
-class MistakeAt(InvalidInput):
-    def __init__(self, line: int, message: str, path: KeyPath = ()) -> None:
-        super().__init__(message, path)
-        self.line = line
-
-
 def without_secrets(error: InvalidInput) -> str:
     if is_secret(error.path):
         key = next(key for key in _SECRET_KEYS if key in error.path)

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from dualplane.schemas.site.advice import MistakeAt
-from dualplane.schemas.site.text_files import read_lines
+from dualplane.schemas.errors import LineError
+from dualplane.schemas.text_files import read_lines
 
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 100
@@ -21,7 +21,7 @@ class Row(NamedTuple):
 def read_table(data: bytes, is_heading: Callable[[str], bool]) -> tuple[Row, list[Row]] | None:
     """The header, which is the first row with two headings, and the rows below it that are not empty."""
     if data.startswith(_WORKBOOKS):
-        raise MistakeAt(1, "this is a workbook; save it as CSV")
+        raise LineError(1, "this is a workbook; save it as CSV")
     lines = read_lines(data)
     if (found := _find_header(lines, is_heading)) is None:
         return None
@@ -85,7 +85,7 @@ def _rows(lines: list[str], start: int, delimiter: str) -> Iterator[Row]:
             yield Row(line, cells)
             line = start + reader.line_num + 1
     except csv.Error:
-        raise MistakeAt(line, 'a quote is not closed, or text follows it; write a quote inside quotes as ""') from None
+        raise LineError(line, 'a quote is not closed, or text follows it; write a quote inside quotes as ""') from None
 
 
 def _is_comment(row: Row) -> bool:
@@ -98,7 +98,7 @@ def _check_widths(header: Row, rows: list[Row], delimiter: str) -> None:
     all_alike = len({len(row.cells) for row in rows}) == 1
     for row in rows:
         if len(row.cells) > width and (not all_alike or any(cell.strip() for cell in row.cells[width:])):
-            raise MistakeAt(
+            raise LineError(
                 row.line,
                 f"this row has {len(row.cells)} cells and the header {width}; "
                 f"put a value that contains {delimiter!r} in double quotes",

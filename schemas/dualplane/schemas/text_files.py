@@ -3,7 +3,7 @@
 import codecs
 import re
 
-from dualplane.schemas.site.advice import MistakeAt
+from dualplane.schemas.errors import LineError
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
 
@@ -14,7 +14,7 @@ def read_lines(data: bytes) -> list[str]:
         try:
             data = data.decode(f"utf-{bits}-{'be' if data[0] in (0, 0xFE) else 'le'}").encode()
         except UnicodeError:
-            raise MistakeAt(1, "the file is not text; save it as UTF-8") from None
+            raise LineError(1, "the file is not text; save it as UTF-8") from None
     lines = []
     for number, raw in enumerate(data.rstrip(b"\x1a").splitlines(), start=1):
         try:
@@ -22,6 +22,6 @@ def read_lines(data: bytes) -> list[str]:
         except UnicodeError:
             line = raw.decode("cp1252", errors="replace").replace("\ufffd", "\0")
         if _CONTROL_CHARACTER.search(line):
-            raise MistakeAt(number, "this line has a control character; remove it and save as UTF-8")
+            raise LineError(number, "this line has a control character; remove it and save as UTF-8")
         lines.append(line)
     return lines

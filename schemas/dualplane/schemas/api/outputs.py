@@ -1,0 +1,59 @@
+"""What became of the messages of an output."""
+
+from typing import Literal
+
+from pydantic import JsonValue
+
+from dualplane.schemas.codec import Value
+
+
+class OutputInfo(Value):
+    """The counts are of messages, which are events or whole results, and outlive the gateway."""
+
+    name: str
+    state: Literal["ok", "failing", "deleted"]
+    backlog: int
+    """Batches of results that wait."""
+    sent: int
+    rejected: int
+    kept: int
+    """Those of the rejected that can still be sent again."""
+    shed: int
+    discarded: int
+    gaps: int
+    """How often it lost messages whose number cannot be known."""
+    problems: list[str]
+
+
+class OutputList(Value):
+    outputs: list[OutputInfo]
+
+
+class RejectedMessage(Value):
+    id: str
+    stream: str
+    type: str
+    rejected_at: float
+    """Unix time."""
+    reason: str
+    body: JsonValue
+
+
+class RejectedPage(Value):
+    messages: list[RejectedMessage]
+    next: int | None = None
+    """To go on, ask again with this as `after`."""
+
+
+class Resent(Value):
+    sent: int
+    rejected: int
+    """These are still kept."""
+    reason: str | None = None
+    """Why the last of those was rejected."""
+    next: int | None = None
+    """To go on, ask again with this as `after`."""
+
+
+class Discarded(Value):
+    discarded: int
