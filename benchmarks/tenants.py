@@ -48,7 +48,7 @@ class Bench(LocalCluster):
         """With one thread each."""
         children = []
         for name in (f"worker-{number}" for number in range(count)):
-            argv = [sys.executable, "-m", "benchmarks.sharing.arms", arm, "serve", "worker", "--name", name]
+            argv = [sys.executable, "-m", "benchmarks.sharing.arms", arm, "--name", name]
             variables = self._environment | self._credentials("worker")
             variables |= {"DUALPLANE_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
             children.append(Child(name, argv, variables, self.folder / "logs" / f"{name}.log"))

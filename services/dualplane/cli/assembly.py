@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from dualplane.runtime.control.keys import Keys
 from dualplane.runtime.control.nats.plane import NatsControlPlane
@@ -21,6 +21,9 @@ from dualplane.runtime.net.tls import trusting
 from dualplane.runtime.service.base import Service
 from dualplane.runtime.service.monitoring import Monitor
 from dualplane.runtime.service.settings import Settings
+
+if TYPE_CHECKING:
+    from dualplane.worker.scheduling.policy import SchedulingPolicy
 
 _AMQP_HEARTBEAT_S = 2
 """The broker takes a frozen owner's leases back after a little over twice this."""
@@ -59,7 +62,9 @@ class RealPlanes:
 
 
 @contextlib.asynccontextmanager
-async def assemble(role: str, settings: Settings, planes: Planes) -> AsyncIterator[Service[Any]]:
+async def assemble(
+    role: str, settings: Settings, planes: Planes, scheduling: "SchedulingPolicy | None" = None
+) -> AsyncIterator[Service[Any]]:
     """Each role imports only its own code: the scheduler has no use for ONNX Runtime's memory."""
     async with contextlib.AsyncExitStack() as stack:
         control = planes.control(role)
@@ -112,15 +117,20 @@ async def assemble(role: str, settings: Settings, planes: Planes) -> AsyncIterat
             stack.push_async_callback(topology.close)
             yield Gateway(settings, control, data, topology)
         else:
-            yield await _worker(settings, control, data, stack.push_async_callback)
+            yield await _worker(settings, control, data, stack.push_async_callback, scheduling)
 
 
 async def _worker(
-    settings: Settings, control: ControlPlane, data: DataPlanes, on_exit: Callable[[Any], Any]
+    settings: Settings,
+    control: ControlPlane,
+    data: DataPlanes,
+    on_exit: Callable[[Any], Any],
+    scheduling: "SchedulingPolicy | None",
 ) -> Service[Any]:
     from dualplane.inference.devices import allowed_cores, choose_devices, share_cores, unused_gpu, usable_cores
     from dualplane.worker.models.engine import OnnxEngine
     from dualplane.worker.models.file_cache import ModelCache
+    from dualplane.worker.scheduling.policy import DEFAULT_SCHEDULING
     from dualplane.worker.service import Worker
     from dualplane.worker.telemetry.loop_cpu import LoopCpuMeter
 
@@ -133,7 +143,8 @@ async def _worker(
         if engine.device.id != "cpu":
             await engine.probe()  # A GPU that does not start is an error now, and not with the first model.
     overlooked = unused_gpu() if settings.device == "auto" else None
-    return Worker(settings, control, data, engines, [overlooked] if overlooked else [], LoopCpuMeter(allowed_cores()))
+    problems, loop_cpu = [overlooked] if overlooked else [], LoopCpuMeter(allowed_cores())
+    return Worker(settings, control, data, engines, problems, loop_cpu, scheduling or DEFAULT_SCHEDULING)
 
 
 async def run_until(service: Service[Any], stop: asyncio.Event, settings: Settings) -> None:

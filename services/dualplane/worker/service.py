@@ -33,6 +33,7 @@ from dualplane.worker.models.registry import ModelRegistry
 from dualplane.worker.models.watchdog import MustRestart, Watchdog
 from dualplane.worker.scheduling.backpressure import BackpressureSender
 from dualplane.worker.scheduling.pipeline import Pipeline, Route
+from dualplane.worker.scheduling.policy import DEFAULT_SCHEDULING, SchedulingPolicy
 from dualplane.worker.streams.consumer import StreamConsumer, WorkerContext
 from dualplane.worker.streams.previews import Previewer
 from dualplane.worker.telemetry.link import LinkWatch
@@ -61,6 +62,7 @@ class Worker(Service[MailboxMessage]):
         engines: Sequence[Engine],
         problems: Sequence[str] = (),
         chores: Callable[[], float] = lambda: 0.0,
+        policy: SchedulingPolicy = DEFAULT_SCHEDULING,
     ) -> None:
         super().__init__(settings.name, control)
         self._watchdog = Watchdog(settings.hang_limit)
@@ -75,8 +77,10 @@ class Worker(Service[MailboxMessage]):
         self._owners: dict[tuple[str, str], StreamConsumer] = {}
         """By stream and broker."""
         self._shelf = ModelRegistry(self._devices, self._watchdog, self.spawn, self.heartbeat_now)
-        self._pipeline = Pipeline(self.name, self._devices, self.spawn, self._watchdog)
-        self._governor = BackpressureSender(self._pipeline, lambda: total_capacity(lanes_of(planes)))
+        self._pipeline = Pipeline(self.name, self._devices, self.spawn, self._watchdog, policy)
+        self._governor = BackpressureSender(
+            self._pipeline, policy.rate_allocator(), lambda: total_capacity(lanes_of(planes))
+        )
         self._previewer = Previewer(self._pipeline.routes)
         self._started_at = 0.0
         hooks = (self.heartbeat_now, self.count_malformed, self._tell_target, self._share_tracking)

@@ -8,7 +8,7 @@ import logging
 import os
 import signal
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 from pydantic import ValidationError
@@ -19,6 +19,9 @@ from dualplane.runtime.service.logs import TEXT, JsonLines, configure_logging
 from dualplane.runtime.service.settings import Settings
 from dualplane.schemas.errors import InvalidInput, first_mistake, suggest
 from dualplane.worker.models.watchdog import MustRestart
+
+if TYPE_CHECKING:
+    from dualplane.worker.scheduling.policy import SchedulingPolicy
 
 log = logging.getLogger(__name__)
 
@@ -37,16 +40,20 @@ class _Arguments(Settings):
 
 def serve(context: typer.Context) -> None:
     """Run one service, set by DUALPLANE_* variables or flags."""
+    run_service(context.args)
+
+
+def run_service(words: list[str], scheduling: "SchedulingPolicy | None" = None) -> None:
     # Before NumPy loads: its own pool would take a thread for each core, beside our slots.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     _keep_one_heap()
     import uvloop
 
-    arguments = _parse(context.args)
+    arguments = _parse(words)
     as_text = arguments.log_format == "text" if arguments.log_format else sys.stderr.isatty()
     configure_logging(arguments.log_level, TEXT if as_text else JsonLines(arguments.service, arguments.name))
     try:
-        uvloop.run(_serve(arguments.service, arguments))
+        uvloop.run(_serve(arguments.service, arguments, scheduling))
     except MustRestart as error:
         log.critical("%s", error)
         os._exit(1)  # An ordinary exit would wait for the thread that hangs.
@@ -86,10 +93,10 @@ def _parse(words: list[str]) -> _Arguments:
     return arguments
 
 
-async def _serve(role: str, settings: Settings) -> None:
+async def _serve(role: str, settings: Settings, scheduling: "SchedulingPolicy | None") -> None:
     from dualplane.cli.assembly import RealPlanes, assemble, run_until
 
-    async with assemble(role, settings, RealPlanes(settings)) as service:
+    async with assemble(role, settings, RealPlanes(settings), scheduling) as service:
         stop = asyncio.Event()
         for ending in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(ending, stop.set)

@@ -18,11 +18,11 @@ _TURN_S = 0.5
 class BackpressureSender:
     """It speaks through the broker, so it works with the control plane down, and for tenants who never reach that."""
 
-    def __init__(self, pipeline: Pipeline, link_bytes_per_s: Callable[[], float]) -> None:
+    def __init__(self, pipeline: Pipeline, allocator: RateAllocator, link_bytes_per_s: Callable[[], float]) -> None:
         self.rations: dict[ReorderBuffer, Ration] = {}
         self._pipeline = pipeline
         self._link_bytes_per_s = link_bytes_per_s
-        self._rationing = RateAllocator()
+        self._rationing = allocator
         self._told: dict[ReorderBuffer, tuple[float, float]] = {}
 
     async def run(self) -> None:

@@ -47,6 +47,7 @@ class Paced(Protocol):
 
 
 Model = TypeVar("Model", bound=Paced)
+DueTime = Callable[[ReorderBuffer], float]
 
 
 def shed_late(flow: ReorderBuffer, service_s: float, now_s: float) -> Iterator[tuple[PendingFrame, str]]:
@@ -62,6 +63,15 @@ def shed_late(flow: ReorderBuffer, service_s: float, now_s: float) -> Iterator[t
         yield flow.waiting.popleft(), reason
 
 
+def earliest_deadline(flow: ReorderBuffer) -> float:
+    """When the stream's next frame is due."""
+    job = flow.waiting[0]
+    is_live = flow.spec.delivery == "live"
+    # Counted from the last turn, or an old backlog would always go before every live frame.
+    due_s = job.deadline_s if is_live else max(job.arrived_s, flow.served_s) + flow.spec.deadline
+    return max(due_s, flow.long_turn_s + _GIVE_WAY_S) if job.arrived_s <= flow.long_turn_s else due_s
+
+
 def take_batch(
     ready: Mapping[ReorderBuffer, Model],
     turns: FairQueue,
@@ -69,6 +79,7 @@ def take_batch(
     now_s: float,
     can_decode: Callable[[PendingFrame], bool],
     giving_way: Collection[str] = (),
+    due_s: DueTime = earliest_deadline,
 ) -> tuple[Model, SlotOffer, list[PendingFrame]] | None:
     """`ready` has the flows with a frame waiting, each with its model. None if no free slot should take any."""
     free = [flow for flow in ready if _may_start(flow, now_s, can_decode)]
@@ -78,7 +89,7 @@ def take_batch(
     if giving_way:
         choices.insert(0, {payer for payer in choices[0] if tenant_of(payer) not in giving_way})
     for payers in choices:  # The others get a slow device that the first leave alone.
-        if taken := _earliest({flow: ready[flow] for flow in free if flow.payer in payers}, splitter, now_s):
+        if taken := _earliest({flow: ready[flow] for flow in free if flow.payer in payers}, splitter, now_s, due_s):
             return taken
     return None
 
@@ -95,23 +106,23 @@ def _is_pressed(flow: ReorderBuffer, now_s: float) -> bool:
 
 
 def _earliest(
-    ready: Mapping[ReorderBuffer, Model], splitter: Splitter, now_s: float
+    ready: Mapping[ReorderBuffer, Model], splitter: Splitter, now_s: float, due_s: DueTime
 ) -> tuple[Model, SlotOffer, list[PendingFrame]] | None:
     by_model: dict[Model, list[ReorderBuffer]] = {}
-    for flow in sorted(ready, key=_due_s):
+    for flow in sorted(ready, key=due_s):
         by_model.setdefault(ready[flow], []).append(flow)
     busy_until_s = 0.0
     for model, flows in by_model.items():
         waiting = sum(len(flow.waiting) for flow in flows)
         for offer in splitter.offers(model.paces, waiting, now_s, busy_until_s):
-            if batch := _fill(offer, flows, now_s):
+            if batch := _fill(offer, flows, now_s, due_s):
                 return model, offer, batch
         busy_until_s = splitter.emptied_s(model.paces, waiting, now_s, busy_until_s)
     return None
 
 
-def _fill(offer: SlotOffer, flows: Sequence[ReorderBuffer], now_s: float) -> list[PendingFrame]:
-    turns = [(_due_s(flow), order, flow) for order, flow in enumerate(flows) if offer.accepts(_deadline_s(flow))]
+def _fill(offer: SlotOffer, flows: Sequence[ReorderBuffer], now_s: float, due_s: DueTime) -> list[PendingFrame]:
+    turns = [(due_s(flow), order, flow) for order, flow in enumerate(flows) if offer.accepts(_deadline_s(flow))]
     finish_by_s = math.inf
     batch: list[PendingFrame] = []
     while turns and len(batch) < offer.most:
@@ -129,17 +140,9 @@ def _fill(offer: SlotOffer, flows: Sequence[ReorderBuffer], now_s: float) -> lis
         if job.slow:
             break
         if flow.waiting and not flow.waiting[0].suspect and flow.leash.has_slack(now_s):
-            heapq.heappush(turns, (_due_s(flow), len(flows) + len(batch), flow))
+            heapq.heappush(turns, (due_s(flow), len(flows) + len(batch), flow))
     return batch
 
 
 def _deadline_s(flow: ReorderBuffer) -> float:
     return flow.waiting[0].deadline_s if flow.spec.delivery == "live" else math.inf
-
-
-def _due_s(flow: ReorderBuffer) -> float:
-    job = flow.waiting[0]
-    is_live = flow.spec.delivery == "live"
-    # Counted from the last turn, or an old backlog would always go before every live frame.
-    due_s = job.deadline_s if is_live else max(job.arrived_s, flow.served_s) + flow.spec.deadline
-    return max(due_s, flow.long_turn_s + _GIVE_WAY_S) if job.arrived_s <= flow.long_turn_s else due_s

@@ -9,7 +9,6 @@ from functools import partial
 
 from dualplane.policy.devices.splitting import SlotOffer
 from dualplane.policy.streams.audiences import audiences
-from dualplane.policy.tenancy.fair_queue import FairQueue
 from dualplane.runtime.data.plane import Consumer, DataPlane
 from dualplane.runtime.service.base import Spawn
 from dualplane.runtime.service.timing import now_s, wait_until
@@ -22,6 +21,7 @@ from dualplane.worker.models.registry import LoadedModel
 from dualplane.worker.models.watchdog import Watchdog
 from dualplane.worker.scheduling.batching import shed_late, take_batch
 from dualplane.worker.scheduling.meter import Meter
+from dualplane.worker.scheduling.policy import SchedulingPolicy
 from dualplane.worker.scheduling.waiting_limits import WaitingLimits
 from dualplane.worker.stages.decoding_pool import DecodingPool
 from dualplane.worker.stages.inference import BatchItem, Inference, milliseconds
@@ -59,14 +59,17 @@ class Route:
 class Pipeline:
     """Frames bypass the actor's mailbox: the broker's prefetch bounds them, and they must not delay a command."""
 
-    def __init__(self, worker: str, devices: Devices, spawn: Spawn, watchdog: Watchdog) -> None:
+    def __init__(
+        self, worker: str, devices: Devices, spawn: Spawn, watchdog: Watchdog, policy: SchedulingPolicy
+    ) -> None:
         self.routes: dict[ReorderBuffer, Route] = {}
         self.decoding = DecodingPool(sum(device.slots for device in devices.reports()))
         self.inference = Inference(worker, devices, watchdog, self.decoding)
-        self.turns = FairQueue()
+        self.turns = policy.fair_queue()
         self.waiting_limits = WaitingLimits()
         self.meter = Meter(devices.reports(), self.turns)
         self._splitter = devices.splitter
+        self._due_s = policy.due_s
         self._spawn = spawn
         self._outboxes: dict[tuple[DataPlane, str, Delivery], ResultPublisher] = {}
         self._readers: dict[str, Readers | None] | None = None
@@ -139,7 +142,9 @@ class Pipeline:
                 return
             now, has_room = now_s(), self.decoding.has_room
             giving_way = self.inference.spacing.giving_way(now)
-            if not (taken := take_batch(self._ready, self.turns, self._splitter, now, has_room, giving_way)):
+            if not (
+                taken := take_batch(self._ready, self.turns, self._splitter, now, has_room, giving_way, self._due_s)
+            ):
                 # The frames wait for credit, a process or a faster device, which may take longer than expected.
                 self._second_look = asyncio.get_running_loop().call_later(_SECOND_LOOK_S, self._dispatch)
                 return

@@ -73,6 +73,10 @@ class RateAllocator:
         self._valves: dict[str, _Valves] = {}
         self._turned_s = -math.inf
 
+    def tenant_of(self, flow: ReorderBuffer) -> str:
+        """Whose quota the stream counts against."""
+        return flow.tenant
+
     def turn(
         self, costs: Mapping[ReorderBuffer, float], terms: Mapping[str, TenantQuota], supply: Supply, now_s: float
     ) -> dict[ReorderBuffer, Ration]:
@@ -80,7 +84,7 @@ class RateAllocator:
         elapsed_s, self._turned_s = now_s - self._turned_s, now_s
         by_tenant = defaultdict[str, dict[ReorderBuffer, RateRequest]](dict)
         for flow, cost in costs.items():
-            by_tenant[flow.tenant][flow] = _ask(flow, cost)
+            by_tenant[self.tenant_of(flow)][flow] = _ask(flow, cost)
         terms = {tenant: terms.get(tenant, _NO_TERMS) for tenant in by_tenant}
         self._valves = {tenant: self._valves.get(tenant) or _Valves() for tenant in by_tenant}
         slowed = {tenant: terms[tenant].weight for tenant, each in self._valves.items() if each.limits[0] < math.inf}
