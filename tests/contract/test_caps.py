@@ -2,7 +2,7 @@ import contextlib
 
 from dualplane.runtime.data.plane import PREFETCH, Full
 from dualplane.schemas.wire.queues import QueueLimit, durable_queue, frame_queue, output_queue, temporary_queue
-from tests.contract.test_data_plane import consume_soon, declared, fill, frames, numbers, read_all
+from tests.support.brokers.queues import consume_soon, declared, fill, frames, numbers, read_all
 from tests.support.waiting import eventually
 
 

@@ -15,7 +15,7 @@ from dualplane.schemas.codec import encode
 from dualplane.schemas.wire.queues import ACK_TIMEOUT_MS
 from dualplane.schemas.wire.results import Gap, ResultBatch
 from dualplane.worker.scheduling.pipeline import Pipeline
-from tests.contract.test_data_plane import fill
+from tests.support.brokers.queues import fill
 from tests.support.clusters.on_rabbit import OnRabbit
 from tests.support.paths import PROJECT
 from tests.support.samples.models import jpeg

@@ -4,7 +4,7 @@ import pytest
 
 from dualplane.runtime.data.plane import Binding
 from dualplane.schemas.wire.queues import durable_queue
-from tests.contract.test_data_plane import read_all
+from tests.support.brokers.queues import read_all
 from tests.support.clusters.on_rabbit import OnRabbit
 from tests.support.sites import apply
 from tests.support.waiting import eventually

@@ -1,6 +1,6 @@
 from dualplane.schemas.names import events_key, routing_key
 from dualplane.schemas.wire.queues import durable_queue, output_queue, preview_queue, temporary_queue
-from tests.contract.test_data_plane import declared, read_all
+from tests.support.brokers.queues import declared, read_all
 
 NONCE = "a" * 32
 

@@ -14,7 +14,7 @@ from dualplane.schemas.limits import MIB
 from dualplane.schemas.records.cluster import StreamRecord, TenantRecord
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.wire.queues import frame_queue
-from tests.contract.test_data_plane import read_all
+from tests.support.brokers.queues import read_all
 from tests.support.waiting import eventually
 
 LIMIT_BYTES = 288 * MIB

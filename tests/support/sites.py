@@ -12,6 +12,14 @@ models:
   slow: {source: slow.onnx}
   squares: {source: squares.onnx}
 """
+BASE = """\
+version: 1
+tenants: {shop: {}}
+models:
+  colours: {source: colours.onnx}
+"""
+MARKUP = "<img src=x onerror=alert(1)>"
+"""A name that a page must show as text."""
 
 
 async def apply(local, folder, text, **options):

@@ -1,26 +1,15 @@
 import json
 import logging
 
-import httpx
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from dualplane.inference.probe import Probe
 from dualplane.runtime.service.logs import JsonLines
 from dualplane.vision.errors import DeviceError
 from dualplane.worker.models.watchdog import MustRestart
+from tests.support.api import get, samples
 from tests.support.samples.models import jpeg
 from tests.support.waiting import eventually, take
-
-
-async def get(service, path):
-    async with httpx.AsyncClient(trust_env=False) as client:
-        return await client.get(service.metrics_url.replace("/metrics", path))
-
-
-async def samples(services):
-    texts = [(await get(service, "/metrics")).text for service in services]
-    return [sample for text in texts for family in text_string_to_metric_families(text) for sample in family.samples]
 
 
 @pytest.fixture

@@ -9,10 +9,9 @@ from dualplane.gateway.state.subscriptions import Opened
 from dualplane.runtime.data.plane import Permission
 from dualplane.schemas.api.bodies import Subscribe, TokenRequest
 from dualplane.schemas.errors import Forbidden, Refused
-from tests.integration.cluster.conftest import BASE
-from tests.integration.cluster.test_tokens import bearer, create
+from tests.support.api import bearer, create
 from tests.support.services.gateways import Gateways
-from tests.support.sites import apply
+from tests.support.sites import BASE, apply
 
 
 def reading(*words):

@@ -17,10 +17,9 @@ from dualplane.schemas.control.heartbeat import Heartbeat, StreamReport
 from dualplane.schemas.site.outputs import Selection
 from dualplane.schemas.site.spec import Site
 from dualplane.schemas.wire.queues import durable_queue, frame_queue, selection_queue
-from tests.integration.cluster.conftest import BASE
 from tests.support.fakes.cluster import MODEL
 from tests.support.samples.models import jpeg
-from tests.support.sites import apply
+from tests.support.sites import BASE, apply
 from tests.support.waiting import take
 
 TILLS = durable_queue("shop/tills", "shop/till-*")

@@ -9,19 +9,10 @@ from websockets.exceptions import ConnectionClosedError, InvalidStatus
 
 from dualplane.gateway.auth.broker_credentials import broker_url
 from dualplane.runtime.service.settings import Settings
+from tests.support.api import bearer, create
 from tests.support.samples.models import jpeg
 from tests.support.sites import apply
 from tests.support.waiting import take
-
-
-async def create(http, role, tenant=None, by=None, **fields):
-    reply = await http.post("/v1/tokens", json={"role": role, "tenant": tenant, **fields}, headers=by)
-    assert reply.status_code == 201, reply.text
-    return reply.json()
-
-
-def bearer(created):
-    return {"Authorization": f"Bearer {created['token']}"}
 
 
 async def test_each_role_may_do_its_own_work_in_its_own_tenant_and_no_more(http):

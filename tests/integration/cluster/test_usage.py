@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from dualplane.cli.commands.usage import to_csv, usage
 from dualplane.client import InvalidInput, UsageReport
 from dualplane.schemas.api.usage import UsageRow
-from tests.integration.cluster.test_monitoring import samples
+from tests.support.api import samples
 from tests.support.samples.models import jpeg
 from tests.support.waiting import eventually, take
 

@@ -6,7 +6,7 @@ import yaml
 from dualplane.client import Refused
 from dualplane.gateway.dashboard.page import page_files
 from dualplane.schemas.records.cluster import StreamRecord
-from tests.integration.cluster.test_tokens import bearer, create
+from tests.support.api import bearer, create
 from tests.support.fakes.cameras import HttpCamera
 from tests.support.secrets import opened_records
 from tests.support.sites import MODELS, apply

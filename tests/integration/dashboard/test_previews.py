@@ -17,7 +17,7 @@ from dualplane.runtime.memory.data import MemoryDataPlane
 from dualplane.schemas.codec import decode
 from dualplane.schemas.wire.previews import Preview
 from dualplane.schemas.wire.results import ResultBatch, RunNotice
-from tests.integration.cluster.test_tokens import create
+from tests.support.api import create
 from tests.support.samples.models import square_jpeg
 from tests.support.sites import MODELS, apply, stream_status
 from tests.support.waiting import PATIENCE_S, eventually, take

@@ -6,9 +6,10 @@ import contextlib
 import pytest
 
 from dualplane.cli.local.cluster import LocalCluster
-from dualplane.client import Cluster, Unavailable
+from dualplane.client import Cluster
 from dualplane.schemas.api import causes
 from dualplane.simulator.cluster.checker import judge
+from tests.support.clusters.faults import mend
 from tests.support.clusters.traffic import Mover, Traffic
 from tests.support.samples.models import square_jpeg
 from tests.support.sites import MODELS, apply
@@ -31,19 +32,6 @@ def local(tmp_path_factory, models):
         yield running
     # These tests take every service through its features, so this keeps the table of permissions true.
     assert [line for line in running.brokers.nats.log.read_text().splitlines() if "Violation" in line] == []
-
-
-async def mend(local, cluster):
-    for process in (local.brokers.nats, local.brokers.rabbitmq, *local.services.values()):
-        await asyncio.to_thread(process.start)
-
-    async def whole():
-        with contextlib.suppress(Unavailable):
-            status = await cluster.status()
-            heard = {each.pid for each in (*status.workers, *status.services) if each.state != "silent"}
-            return heard >= {child.pid for child in local.services.values()}
-
-    await eventually(whole)
 
 
 @pytest.fixture

@@ -11,15 +11,13 @@ import pytest
 
 from dualplane.client import Refused, Unauthorized
 from dualplane.schemas.api.causes import BROKER_DOWN
-from tests.integration.faults.conftest import mend
+from tests.support.clusters.faults import LOSSLESS, mend
 from tests.support.fakes.cameras import HttpCamera
 from tests.support.samples.models import jpeg, square_jpeg, write_colour_video, write_trap
 from tests.support.sites import apply, stream_status
 from tests.support.waiting import eventually, take
 
 pytestmark = pytest.mark.brokers
-
-LOSSLESS = "default/lossless-0"
 
 
 async def placement(cluster):

@@ -15,7 +15,7 @@ from dualplane.worker.models.engine import OnnxEngine
 from dualplane.worker.models.file_cache import ModelCache
 from dualplane.worker.models.watchdog import MustRestart
 from dualplane.worker.service import Worker
-from tests.integration.faults.test_moves import LOSSLESS, assert_nothing_showed
+from tests.support.clusters.faults import LOSSLESS, assert_nothing_showed
 from tests.support.samples.models import jpeg
 from tests.support.waiting import take
 

@@ -7,21 +7,12 @@ import pytest
 
 from dualplane.client import InvalidInput
 from dualplane.media.files.footage import demo_clip, read_footage
+from tests.support.clusters.faults import LOSSLESS, assert_nothing_showed
 from tests.support.commands import one_error, run
 from tests.support.sites import apply
 from tests.support.waiting import eventually, take
 
 pytestmark = pytest.mark.brokers
-
-LOSSLESS = "default/lossless-0"
-
-
-def assert_nothing_showed(traffic):
-    for arrivals in traffic.arrivals.values():
-        results = [each.result for each in arrivals]
-        assert "dropped" not in {result.status for result in results}
-        if results[0].stream in traffic.history.lossless:
-            assert len({result.detections[0].track_id for result in results}) == 1
 
 
 async def test_a_drained_worker_empties_without_a_gap_and_attracts_load_once_resumed(local, flowing):

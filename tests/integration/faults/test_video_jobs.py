@@ -6,7 +6,7 @@ import json
 import av
 import pytest
 
-from tests.integration.faults.conftest import mend
+from tests.support.clusters.faults import mend
 from tests.support.commands import run
 from tests.support.samples.models import square_jpeg, write_colour_video
 from tests.support.waiting import PATIENCE_S, eventually

@@ -3,7 +3,6 @@ import contextlib
 import pytest
 
 from dualplane.media.cameras.readers import Readers
-from tests.integration.cluster.conftest import cluster, folder, local  # noqa: F401
 from tests.support.fakes.cameras import RtspServer
 
 

@@ -11,9 +11,9 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support import commands
 from tests.support.samples.models import square_jpeg
+from tests.support.sites import MARKUP
 from tests.support.waiting import PATIENCE_S
 
-MARKUP = "<img src=x onerror=alert(1)>"
 SITE = {
     "version": 1,
     "tenants": {"shop": {"guaranteed": "30%"}},

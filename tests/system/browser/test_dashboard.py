@@ -9,8 +9,8 @@ import pytest
 import yaml
 from playwright.sync_api import expect
 
+from tests.support.sites import MARKUP
 from tests.support.waiting import until
-from tests.system.browser.conftest import MARKUP
 
 pytestmark = pytest.mark.browser
 

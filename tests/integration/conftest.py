@@ -1,3 +1,5 @@
+"""A cluster in memory. The folders whose tests need real brokers have a `local` and a `cluster` of their own."""
+
 import contextlib
 import shutil
 
@@ -5,14 +7,7 @@ import httpx
 import pytest
 
 from dualplane.cli.local.in_memory import MemoryCluster
-from tests.support.sites import apply
-
-BASE = """\
-version: 1
-tenants: {shop: {}}
-models:
-  colours: {source: colours.onnx}
-"""
+from tests.support.sites import BASE, apply
 
 
 @pytest.fixture

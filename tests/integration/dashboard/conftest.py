@@ -1,1 +1,0 @@
-from tests.integration.cluster.conftest import cluster, folder, http, local  # noqa: F401
