@@ -21,7 +21,7 @@ import uvloop
 from benchmarks.sharing.arms import ARMS
 from benchmarks.sharing.trials import TENANTS, Trials
 from dualplane.cli.local.cluster import LocalCluster
-from dualplane.cli.local.processes import Child
+from dualplane.cli.local.processes import ChildProcess
 from dualplane.cli.output import say
 from dualplane.cli.site import LocalSite
 from dualplane.client import Cluster, Refused, connect
@@ -51,7 +51,7 @@ class Bench(LocalCluster):
             argv = [sys.executable, "-m", "benchmarks.sharing.arms", arm, "--name", name]
             variables = self._environment | self._credentials("worker")
             variables |= {"DUALPLANE_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-            children.append(Child(name, argv, variables, self.folder / "logs" / f"{name}.log"))
+            children.append(ChildProcess(name, argv, variables, self.folder / "logs" / f"{name}.log"))
         try:
             for child in children:
                 child.start()

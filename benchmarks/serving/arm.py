@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from benchmarks.serving.figures import Answer, agrees
 from benchmarks.serving.work import Setup
-from dualplane.cli.local.processes import Child
+from dualplane.cli.local.processes import ChildProcess
 
 PATIENCE_S = 120.0
 
@@ -37,7 +37,7 @@ class Arm(ABC):
         self.setup = setup
         self.samples = samples
         self.folder = folder
-        self.children: list[Child] = []
+        self.children: list[ChildProcess] = []
 
     @classmethod
     def check_installed(cls) -> None:

@@ -12,7 +12,7 @@ from benchmarks.serving.arm import Arm, Sample
 from benchmarks.serving.figures import Answer
 from benchmarks.serving.processes import environment
 from benchmarks.serving.work import Setup
-from dualplane.cli.local.processes import Child
+from dualplane.cli.local.processes import ChildProcess
 
 
 class Bare(Arm):
@@ -23,7 +23,7 @@ class Bare(Arm):
             with theirs:
                 argv = [sys.executable, "-m", __name__, str(theirs.fileno())]
                 variables, log = environment() | self.setup.as_environment(), self.folder / f"{number}.log"
-                self.children.append(Child("the bare loop", argv, variables, log, keep_fds=[theirs.fileno()]))
+                self.children.append(ChildProcess("the bare loop", argv, variables, log, keep_fds=[theirs.fileno()]))
                 self.children[-1].start()
             self._pipes.append(Connection(ours.detach()))
         await self._replies()

@@ -13,7 +13,7 @@ from benchmarks.serving.arm import PATIENCE_S, Ask, Served
 from benchmarks.serving.figures import Answer
 from benchmarks.serving.processes import environment
 from benchmarks.serving.work import MODEL
-from dualplane.cli.local.processes import Child
+from dualplane.cli.local.processes import ChildProcess
 from dualplane.client import Cluster, Result, Unavailable, connect
 from dualplane.client.gateway import GatewayClient
 from dualplane.schemas.api.status import Profiles
@@ -31,7 +31,7 @@ class Dualplane(Served):
         slots = math.ceil(self.setup.executors / self.setup.workers)
         variables = environment() | {"DUALPLANE_DEVICE": self.setup.device, "DUALPLANE_THREADS": str(slots)}
         argv = [sys.executable, "-m", "dualplane.cli", "up", *flags]
-        self.children.append(Child("dualplane up", argv, variables, self.folder / "up.log"))
+        self.children.append(ChildProcess("dualplane up", argv, variables, self.folder / "up.log"))
         self.children[0].start()
         await self.wait_for((state / "client.env").exists)
         self._url, self._token = (line.partition("=")[2] for line in (state / "client.env").read_text().split())

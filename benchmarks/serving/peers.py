@@ -15,7 +15,7 @@ from benchmarks.serving.http_client import HttpClient
 from benchmarks.serving.processes import environment, kill, listening_ports
 from benchmarks.serving.work import READY_SUFFIX
 from dualplane.cli.local.ports import free_port
-from dualplane.cli.local.processes import Child
+from dualplane.cli.local.processes import ChildProcess
 
 _VARIABLE = "DUALPLANE_BENCH_PEERS"
 _FIX = f"set {_VARIABLE} to the environment that docs/results/performance.md describes, or choose others with --arms"
@@ -43,7 +43,7 @@ class Peer(Served):
         argv = [_python(), "-m", f"benchmarks.serving.{self.package}_server"]
         variables = environment() | self.setup.as_environment() | {"TMPDIR": str(self.folder)}
         variables["PORT"] = str(self._ports[0])
-        self.children.append(Child(self.package, argv, variables, self.folder / "server.log", cwd=self.folder))
+        self.children.append(ChildProcess(self.package, argv, variables, self.folder / "server.log", cwd=self.folder))
         self.children[0].start()
         await self.wait_for(lambda: len(list(self.folder.glob(f"*{READY_SUFFIX}"))) >= self.setup.executors)
         await self.wait_for(lambda: set(self._ports) <= listening_ports(self.pids))

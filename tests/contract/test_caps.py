@@ -55,9 +55,9 @@ async def test_a_cap_sheds_the_oldest_live_frames_of_old_and_new_queues_and_spar
     assert [await read_all(plane, queue, 4) for queue in (old, new)] == [numbers(6, 10)] * 2
 
     consumer, _ = await consume_soon(plane, old)
-    await consumer.leave(b"longer than the cap")
+    await consumer.save_checkpoint(b"longer than the cap")
     await consumer.close()
-    assert (await consume_soon(plane, old))[0].note == b"longer than the cap"
+    assert (await consume_soon(plane, old))[0].checkpoint == b"longer than the cap"
 
 
 async def test_each_group_of_results_queues_has_its_own_cap(data):
@@ -74,7 +74,7 @@ async def test_each_group_of_results_queues_has_its_own_cap(data):
     await holds(plane, output, 5)
     await holds(plane, passing, 2)
     assert await read_all(plane, durable, len(accepted)) == accepted
-    assert await data.topology.count_passing(tenant) == 1
+    assert await data.topology.count_temporary_queues(tenant) == 1
 
 
 async def test_each_kind_of_standing_queue_can_have_its_own_cap_also_on_the_number_of_messages(data):

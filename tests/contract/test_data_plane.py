@@ -3,7 +3,7 @@ import contextlib
 
 import pytest
 
-from dualplane.runtime.data.plane import PREFETCH, Binding, Contents, Full, Locked, Missing
+from dualplane.runtime.data.plane import PREFETCH, Binding, Full, Locked, Missing, QueueContents
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.names import routing_key
 from dualplane.schemas.wire.queues import durable_queue, frame_queue, temporary_queue
@@ -58,21 +58,21 @@ async def test_unacknowledged_frames_go_to_the_next_consumer_first_and_in_order(
 async def test_the_last_note_stays_until_a_consumer_that_holds_the_lease_replaces_it(data, delivery):
     queue, plane = await frames(data, delivery, 2), data.client()
     notes, returns = [], []
-    assert await plane.read_note(queue) is None
-    await plane.leave_note(queue, b"first")
+    assert await plane.read_checkpoint(queue) is None
+    await plane.save_checkpoint(queue, b"first")
     for left in ([b"old", b"new"], [], [b"withdrawn", b""], []):
         consumer, got = await consume_soon(plane, queue)
         await eventually(lambda got=got: len(got) == 2)
-        notes.append((consumer.note, consumer.backlog))
+        notes.append((consumer.checkpoint, consumer.backlog))
         returns.append(got[0].returns)
         for note in left:
-            await consumer.leave(note)
+            await consumer.save_checkpoint(note)
         with pytest.raises(Locked):
             await data.client().consume(queue, print)
         await consumer.close()
         with pytest.raises(Unavailable):
-            await consumer.leave(b"too late")
-        assert await plane.read_note(queue) == (left[-1] or None if left else notes[-1][0])
+            await consumer.save_checkpoint(b"too late")
+        assert await plane.read_checkpoint(queue) == (left[-1] or None if left else notes[-1][0])
     waiting = 2 if delivery == "live" else 0
     assert notes == [(note, waiting) for note in (b"first", b"new", b"new", None)]
     assert returns == ([0, 1, 1, 1] if delivery == "live" else [0, 1, 2, 3])
@@ -151,7 +151,7 @@ async def test_a_queue_with_bindings_of_its_own_gets_only_their_results(data):
     first, second = (Binding(queue.name, routing_key(f"{tenant}/{name}")) for name in ("a.1", "a #.ü"))
     with pytest.raises(Missing):
         await data.topology.declare(frames_of, [second])
-    assert await data.topology.absent(tenant, [frames_of]) == [frames_of]
+    assert await data.topology.missing_queues(tenant, [frames_of]) == [frames_of]
 
     await data.topology.declare(queue, [first])
     await data.topology.declare(frames_of, [second])
@@ -169,7 +169,7 @@ async def test_a_queue_with_bindings_of_its_own_gets_only_their_results(data):
 
 async def test_a_queue_tells_how_many_messages_wait_and_whether_it_has_a_consumer(data):
     queue, plane = await declared(data, durable_queue(f"{data.tenant}/d", f"{data.tenant}/*")), data.client()
-    assert await data.topology.contents(queue) == [Contents(0, 0, queue.max_bytes)]
+    assert await data.topology.contents(queue) == [QueueContents(0, 0, queue.max_bytes)]
     for body in numbers(PREFETCH + 3):
         await plane.publish(data.tenant, ["cam"], body, persistent=True)
 
@@ -206,20 +206,20 @@ async def test_declaring_again_keeps_the_frames_and_absent_names_what_is_not_the
     there, gone = await frames(data, "lossless", 3), frame_queue(f"{data.tenant}/gone", "live")
     await data.topology.add_tenant(data.tenant)
     await data.topology.declare(there)
-    assert await data.topology.absent(data.tenant, [there, gone]) == [gone]
+    assert await data.topology.missing_queues(data.tenant, [there, gone]) == [gone]
     assert await data.client().backlog(there) == (3, False)
     with pytest.raises(Missing):
-        await data.topology.absent("nobody", [])
+        await data.topology.missing_queues("nobody", [])
 
 
 @both_deliveries
 async def test_the_consumers_advice_reaches_the_producer_once(data, delivery):
     queue = await frames(data, delivery)
     sender, consumer = await data.client().produce(queue), await data.client().consume(queue, lambda _: None)
-    assert sender.take_advice() is None
-    await consumer.advise(b"slower")
-    assert await eventually(sender.take_advice) == b"slower"
-    assert sender.take_advice() is None
+    assert sender.take_feedback() is None
+    await consumer.send_feedback(b"slower")
+    assert await eventually(sender.take_feedback) == b"slower"
+    assert sender.take_feedback() is None
 
 
 @pytest.mark.parametrize("key", ["*", "cam"])

@@ -26,7 +26,7 @@ async def test_previews_and_results_never_reach_each_others_queues(data):
     assert await read_all(plane, previews, 2) == [b"first picture", b"second picture"]
     for queue in others:
         assert await read_all(plane, queue, 2) == [b"first result", b"second result"]
-    assert await data.topology.count_passing(tenant) == 3
+    assert await data.topology.count_temporary_queues(tenant) == 3
 
 
 async def test_a_preview_that_nobody_reads_is_shed_and_never_refused(data):

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from dualplane.runtime.delivery.producer import Producer
-from dualplane.runtime.delivery.runs import DirectRegistrar
+from dualplane.runtime.delivery.runs import DirectRunManager
 from dualplane.runtime.delivery.subscriber import Subscriber
 from dualplane.schemas.api.bodies import Feed
 from dualplane.schemas.codec import decode, encode
@@ -18,7 +18,7 @@ async def producer_of(data, plane, **changes):
     stream = f"{data.tenant}/cam"
     queue = frame_queue(stream, "lossless").model_copy(update=changes)
     await data.topology.declare(queue)
-    producer = Producer(stream, queue, {"one": plane}, DirectRegistrar(stream, queue, {"one": plane}))
+    producer = Producer(stream, queue, {"one": plane}, DirectRunManager(stream, queue, {"one": plane}))
     await producer.open()
     return producer, queue
 

@@ -92,7 +92,7 @@ async def test_a_reader_that_closes_amid_returned_results_leaves_the_next_one_ex
     await bed.take_and_die(20)
     first = await bed.reader()
     assert await seqs(first, 25) == list(range(25))
-    cursor = first.ledger.cursor(bed.data.tenant)
+    cursor = first.sequencer.cursor(bed.data.tenant)
     await first.close(all_handled=True)
 
     second = await bed.reader(cursor)

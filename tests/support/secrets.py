@@ -5,10 +5,10 @@ import contextlib
 import hashlib
 from urllib.parse import quote, quote_plus
 
-from dualplane.runtime.control.keys import READS, Keys
+from dualplane.runtime.control.keys import KEYS_BY_ROLE, Keys
 from dualplane.runtime.control.store import Store
 
-KEYS = Keys({purpose: purpose * 8 for purpose in READS["gateway"]})
+KEYS = Keys({purpose: purpose * 8 for purpose in KEYS_BY_ROLE["gateway"]})
 
 
 def forms(secret):

@@ -9,17 +9,17 @@ from dualplane.runtime.control.keys import Keys
 from dualplane.runtime.control.nats.plane import NatsControlPlane
 from dualplane.runtime.control.nats.users import ADMIN
 from dualplane.runtime.control.plane import ControlPlane
-from dualplane.runtime.data.brokers import DataPlanes, Topologies, close_all, ping_any
+from dualplane.runtime.data.brokers import DataPlanes, MultiBrokerTopology, close_all, ping_any
 from dualplane.runtime.data.plane import Topology
 from dualplane.runtime.data.rabbit.plane import rabbit_planes
 from dualplane.runtime.data.rabbit.topology import RabbitTopology
 from dualplane.runtime.files.disks import DiskMeter, folders_of
 from dualplane.runtime.files.model_folder import ModelFolder
 from dualplane.runtime.http.server import HttpServer
-from dualplane.runtime.net.addresses import admin_urls_of, by_broker, over_lanes
-from dualplane.runtime.net.tls import trusting
+from dualplane.runtime.net.addresses import admin_urls_of, apply_lanes, by_broker
+from dualplane.runtime.net.tls import client_context
 from dualplane.runtime.service.base import Service
-from dualplane.runtime.service.monitoring import Monitor
+from dualplane.runtime.service.monitoring import MonitoringEndpoints
 from dualplane.runtime.service.settings import Settings
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Planes(Protocol):
 class RealPlanes:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._tls = trusting(settings.tls_ca)
+        self._tls = client_context(settings.tls_ca)
 
     def control(self, role: str = ADMIN) -> ControlPlane:
         urls, store_dir = self._settings.required("nats_url"), self._settings.nats_store_dir
@@ -55,10 +55,10 @@ class RealPlanes:
             broker: RabbitTopology(urls, admin_urls_of(broker, admin_urls), tls=self._tls)
             for broker, urls in by_broker(self._lanes()).items()
         }
-        return Topologies(topologies, data)
+        return MultiBrokerTopology(topologies, data)
 
     def _lanes(self) -> str:
-        return over_lanes(self._settings.required("amqp_url"), self._settings.lanes)
+        return apply_lanes(self._settings.required("amqp_url"), self._settings.lanes)
 
 
 @contextlib.asynccontextmanager
@@ -107,7 +107,7 @@ async def assemble(
             from dualplane.ingest.spools import SpoolSettings
 
             token = settings.files_token.get_secret_value() if settings.files_token else None
-            files = FileServer(settings.files_url, token, trusting(settings.tls_ca))
+            files = FileServer(settings.files_url, token, client_context(settings.tls_ca))
             spool = SpoolSettings(settings.dir / "spool", settings.spool_size)
             yield Ingest(settings.name, control, data, files, spool=spool, keys=Keys.of(role, settings))
         elif role == "gateway":
@@ -135,7 +135,7 @@ async def _worker(
     from dualplane.worker.telemetry.loop_cpu import LoopCpuMeter
 
     url, token = settings.required("files_url"), settings.required("files_token")
-    cache = ModelCache(ModelFolder(settings.dir), url, token, trusting(settings.tls_ca))
+    cache = ModelCache(ModelFolder(settings.dir), url, token, client_context(settings.tls_ca))
     shares = share_cores(choose_devices(settings.device), settings.threads or usable_cores())
     engines = [OnnxEngine(device, slots, cache) for device, slots in shares.items() if slots]
     for engine in engines:
@@ -155,7 +155,7 @@ async def run_until(service: Service[Any], stop: asyncio.Event, settings: Settin
     tasks = [asyncio.create_task(service.run())]
     if monitor:
         service.metrics_url = f"{monitor.url}/metrics"
-        tasks.append(asyncio.create_task(monitor.serve(Monitor(service).app)))
+        tasks.append(asyncio.create_task(monitor.serve(MonitoringEndpoints(service).app)))
     for task in tasks:
         task.add_done_callback(lambda _: stop.set())
     try:

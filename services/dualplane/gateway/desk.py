@@ -36,7 +36,7 @@ from dualplane.gateway.status.subscriptions import subscription_statuses
 from dualplane.gateway.status.usage import build_usage
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.tenancy.metering import utc_day
-from dualplane.runtime.control.plane import ControlPlane, questions
+from dualplane.runtime.control.plane import ControlPlane, worker_requests
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.brokers import DataPlanes
 from dualplane.runtime.data.plane import Topology
@@ -114,7 +114,7 @@ class Desk:
         told = None
         if worker := holder_of(stream, self._store.records, self._membership):
             with contextlib.suppress(TimeoutError):
-                subject = questions(worker.name)
+                subject = worker_requests(worker.name)
                 told = await self.tickets.ask(ExplainReply, subject, ExplainRequest, _INQUIRY_TIMEOUT_S, stream=stream)
         record, status = self.streams.find(stream), self.status(caller)
         return explain(record, status, self._store.records, self._membership, told, with_machines=caller.runs_cluster)

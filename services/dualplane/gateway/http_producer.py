@@ -8,7 +8,7 @@ from typing import Any
 from dualplane.gateway.state.streams import Streams
 from dualplane.runtime.data.brokers import DataPlanes
 from dualplane.runtime.delivery.producer import Producer
-from dualplane.runtime.delivery.runs import DirectRegistrar
+from dualplane.runtime.delivery.runs import DirectRunManager
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.api.bodies import Accepted, StreamOptions
 from dualplane.schemas.errors import Unavailable
@@ -79,6 +79,6 @@ class HttpProducer:
         await asyncio.gather(*[self._lines.pop(name).hang_up() for name in idle])
 
     async def _open_producer(self, stream: str, queue: Queue) -> Producer:
-        producer = Producer(stream, queue, self._data, DirectRegistrar(stream, queue, self._data))
+        producer = Producer(stream, queue, self._data, DirectRunManager(stream, queue, self._data))
         await producer.open()
         return producer

@@ -20,7 +20,7 @@ from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.brokers import DataPlanes, examine_lanes, ping_any
 from dualplane.runtime.data.plane import Topology
 from dualplane.runtime.http.server import HttpServer
-from dualplane.runtime.net.tls import serving
+from dualplane.runtime.net.tls import server_context
 from dualplane.runtime.service.attempt_checks import answer_attempt_checks
 from dualplane.runtime.service.base import Service, Tick
 from dualplane.runtime.service.settings import Settings
@@ -47,7 +47,7 @@ class Gateway(Service[Tick]):
 
     def __init__(self, settings: Settings, control: ControlPlane, data: DataPlanes, topology: Topology) -> None:
         super().__init__(settings.name, control)
-        self.server = HttpServer(settings.host, settings.port, serving(settings.tls_cert, settings.tls_key))
+        self.server = HttpServer(settings.host, settings.port, server_context(settings.tls_cert, settings.tls_key))
         self._settings = settings
         self._data = data
         self._topology = topology

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 
 from dualplane.runtime.data.brokers import DataPlanes
 from dualplane.runtime.delivery.producer import Producer
-from dualplane.runtime.delivery.runs import DirectRegistrar
+from dualplane.runtime.delivery.runs import DirectRunManager
 from dualplane.runtime.service.timing import backoff
 from dualplane.schemas.control.heartbeat import StreamReport, StreamState
 from dualplane.schemas.control.messages import StreamAssignment
@@ -49,7 +49,7 @@ class Player:
         stream = self.assignment.stream
         queue = frame_queue(stream, self.assignment.spec.delivery)
         for pause_s in backoff(0.2, most_s=5.0):
-            producer = Producer(stream, queue, self._planes, DirectRegistrar(stream, queue, self._planes))
+            producer = Producer(stream, queue, self._planes, DirectRunManager(stream, queue, self._planes))
             try:
                 async with contextlib.aclosing(producer):
                     await self._play(producer)
@@ -68,7 +68,7 @@ class Player:
     async def _announce(self, run: str) -> None:
         """Tells subscribers that a run opens."""
         queue = frame_queue(self.assignment.stream, self.assignment.spec.delivery)
-        await DirectRegistrar(self.assignment.stream, queue, self._planes, lambda: run).open_run()
+        await DirectRunManager(self.assignment.stream, queue, self._planes, lambda: run).open_run()
 
     async def _send(
         self,

@@ -12,7 +12,7 @@ from dualplane.ingest.spool import Spool, adopt_spools
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.brokers import DataPlanes
 from dualplane.runtime.delivery.producer import Producer
-from dualplane.runtime.delivery.runs import DirectRegistrar
+from dualplane.runtime.delivery.runs import DirectRunManager
 from dualplane.runtime.service.base import Spawn
 from dualplane.runtime.service.timing import backoff, wait_until, wall_s
 from dualplane.schemas.control.spool import SpoolReport, SpoolState
@@ -37,7 +37,7 @@ class _Deleted(NotFound):
     """The stream is gone, and not just its queue."""
 
 
-class _StoredRegistrar(DirectRegistrar):
+class _StoredRunManager(DirectRunManager):
     """The stream may have been edited or deleted since its frames were spooled."""
 
     def __init__(self, stream: str, queue: Queue, planes: DataPlanes, store: Store) -> None:
@@ -135,8 +135,8 @@ class Spools:
         """Without the lease, which is the present run's. The lock on the spool keeps other senders out."""
         state, pauses = outbox.spool.state, backoff(0.2, most_s=5.0)
         queue = frame_queue(state.stream, state.delivery)
-        registrar = _StoredRegistrar(state.stream, queue, self._planes, self._store)
-        producer = Producer(state.stream, queue, self._planes, registrar, exclusive=False)
+        run_manager = _StoredRunManager(state.stream, queue, self._planes, self._store)
+        producer = Producer(state.stream, queue, self._planes, run_manager, exclusive=False)
         producer.resume(SendPosition(run=state.run, next_seq=outbox.sent))
         producer.begin_leg()
         if not outbox.unsent:

@@ -16,7 +16,7 @@ from dualplane.policy.profiles.updates import (
     stale_profiles,
 )
 from dualplane.predictor.forecaster import Forecaster
-from dualplane.runtime.control.plane import Conflict, ControlPlane, inbox, questions
+from dualplane.runtime.control.plane import Conflict, ControlPlane, inbox, worker_requests
 from dualplane.runtime.service.base import Tick
 from dualplane.runtime.service.metrics import counter, gauge
 from dualplane.runtime.service.store_service import StoreService
@@ -82,7 +82,7 @@ class Predictor(StoreService[MailboxMessage]):
             self._close(failure)
         if errand := self._survey.to_ask(self._store.records, self._membership, now_s()):
             request = MeasureRequest(model=errand.model, device=errand.device, asker=self.name)
-            await self.send(questions(errand.worker), request)
+            await self.send(worker_requests(errand.worker), request)
 
     async def _take(self, answer: MeasureReply) -> None:
         errand = self._survey.errand

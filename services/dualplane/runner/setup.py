@@ -13,7 +13,7 @@ from dualplane.runner.offer import make_offer
 from dualplane.runner.service import Runner
 from dualplane.runtime.control.keys import Keys
 from dualplane.runtime.control.plane import ControlPlane
-from dualplane.runtime.net.tls import trusting
+from dualplane.runtime.net.tls import client_context
 from dualplane.runtime.service.settings import Settings
 from dualplane.schemas.errors import InvalidInput
 
@@ -36,7 +36,7 @@ def _gateway(settings: Settings) -> httpx.AsyncClient:
         return httpx.AsyncClient(
             base_url=settings.required("files_url"),
             headers={"Authorization": f"Bearer {settings.required('files_token').strip()}"},
-            verify=trusting(settings.tls_ca) or True,
+            verify=client_context(settings.tls_ca) or True,
             trust_env=False,
         )
     except httpx.InvalidURL:

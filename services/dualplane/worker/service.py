@@ -7,7 +7,7 @@ from prometheus_client import Metric
 
 from dualplane.policy.cluster.orders import HeldAssignments
 from dualplane.policy.placement.lanes import total_capacity
-from dualplane.runtime.control.plane import PREVIEW_WATCHES, ControlPlane, handovers, inbox, questions, releases
+from dualplane.runtime.control.plane import PREVIEW_WATCHES, ControlPlane, handovers, inbox, releases, worker_requests
 from dualplane.runtime.data.brokers import DataPlanes, examine_lanes, lanes_of, ping_any
 from dualplane.runtime.service.base import Service, Tick
 from dualplane.runtime.service.settings import Settings
@@ -91,7 +91,7 @@ class Worker(Service[MailboxMessage]):
     async def start(self) -> None:
         self._started_at = wall_s()
         await self.listen(inbox(self.role, self.name), self.tell, AssignmentUpdate, QuotaUpdate)
-        await self.listen(questions(self.name), self.tell, MeasureRequest, ExplainRequest)
+        await self.listen(worker_requests(self.name), self.tell, MeasureRequest, ExplainRequest)
         await self.listen(releases(self.name), self.tell, Release)
         await self.listen(handovers(self.name), self.tell, Released)
         await self.listen(PREVIEW_WATCHES, self._previewer.hear, WatchPreviews)

@@ -11,12 +11,12 @@ from pathlib import Path
 from dualplane.client.gateway import MODEL_TIMEOUT_S, GatewayClient, route
 from dualplane.client.images import Channels, Image, encoded
 from dualplane.client.jobs import Jobs
-from dualplane.client.stream import GatewayRegistrar, Stream, reporting_blockage
+from dualplane.client.stream import GatewayRunManager, Stream, reporting_blockage
 from dualplane.runtime.data.brokers import DataPlanes, close_all
 from dualplane.runtime.data.rabbit.plane import rabbit_planes
 from dualplane.runtime.delivery.producer import Producer
 from dualplane.runtime.delivery.subscriber import Subscriber, subscriber_for
-from dualplane.runtime.net.addresses import over_lanes
+from dualplane.runtime.net.addresses import apply_lanes
 from dualplane.schemas.api.bodies import (
     Broker,
     Cursor,
@@ -91,7 +91,7 @@ class Cluster:
             StreamLocation, "PUT", route("streams", name), options, timeout_s=MODEL_TIMEOUT_S
         )
         producer = Producer(
-            name, location.queue, self._planes_of(location.broker), GatewayRegistrar(name, self._gateway)
+            name, location.queue, self._planes_of(location.broker), GatewayRunManager(name, self._gateway)
         )
         await producer.open()
         async with contextlib.aclosing(producer), reporting_blockage(producer, self._gateway):
@@ -163,7 +163,7 @@ class Cluster:
 
     async def _save_cursors(self, durable: str, subscriber: Subscriber) -> None:
         for tenant in subscriber.tenants:
-            cursor = Cursor.model_construct(positions=subscriber.ledger.cursor(tenant))
+            cursor = Cursor.model_construct(positions=subscriber.sequencer.cursor(tenant))
             try:
                 await self._gateway.call(
                     "PUT", route("subscriptions", subscription_name(tenant, durable), "cursor"), cursor
@@ -177,5 +177,5 @@ class Cluster:
         return self._planes[broker]
 
     def _dial_rabbit(self, broker: Broker) -> DataPlanes:
-        urls, login = over_lanes(broker.url, self._lanes), (broker.username, self._gateway.token)
+        urls, login = apply_lanes(broker.url, self._lanes), (broker.username, self._gateway.token)
         return rabbit_planes(urls, heartbeat_s=_HEARTBEAT_S, login=login, tls=self._gateway.tls)

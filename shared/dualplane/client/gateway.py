@@ -11,7 +11,7 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from dualplane.runtime.net.addresses import without_credentials
-from dualplane.runtime.net.tls import trusting
+from dualplane.runtime.net.tls import client_context
 from dualplane.runtime.service.settings import DEFAULT_PORT
 from dualplane.schemas.api.bodies import ERRORS_BY_STATUS, ErrorBody
 from dualplane.schemas.errors import DualplaneError, InvalidInput, Unauthorized, Unavailable
@@ -33,7 +33,7 @@ def route(collection: str, scoped_name: str, *rest: str) -> str:
 
 class GatewayClient:
     def __init__(self, url: str | None = None, token: str | None = None, tls_ca: Path | str | None = None) -> None:
-        self.tls = trusting(tls_ca or os.environ.get("DUALPLANE_TLS_CA"))
+        self.tls = client_context(tls_ca or os.environ.get("DUALPLANE_TLS_CA"))
         url = (url or os.environ.get("DUALPLANE_URL") or f"127.0.0.1:{DEFAULT_PORT}").strip().rstrip("/")
         self.url = without_credentials(url if "://" in url else f"http://{url}")
         self.token = (token or os.environ.get("DUALPLANE_TOKEN") or "").strip()

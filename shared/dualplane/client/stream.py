@@ -64,7 +64,7 @@ class Stream:
         self._producer.skip_to(seq)
 
 
-class GatewayRegistrar:
+class GatewayRunManager:
     def __init__(self, stream: str, gateway: GatewayClient) -> None:
         self._stream = stream
         self._gateway = gateway

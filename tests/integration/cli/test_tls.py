@@ -11,7 +11,7 @@ import trustme
 from dualplane.cli.local.broker_programs import find_nats
 from dualplane.cli.local.brokers import Brokers
 from dualplane.cli.local.ports import free_port, port_is_free
-from dualplane.cli.local.processes import Child
+from dualplane.cli.local.processes import ChildProcess
 from dualplane.client import Unavailable, blocking
 from tests.support.commands import one_error, run
 from tests.support.samples.models import jpeg
@@ -47,7 +47,7 @@ def secured(tmp_path, certificates):
 
         def start(name, *argv, **settings):
             variables = {f"DUALPLANE_{setting.upper()}": str(value) for setting, value in settings.items()}
-            child = Child(name, [str(word) for word in argv], os.environ | variables, tmp_path / f"{name}.log")
+            child = ChildProcess(name, [str(word) for word in argv], os.environ | variables, tmp_path / f"{name}.log")
             child.start()
             stack.callback(child.kill)
 

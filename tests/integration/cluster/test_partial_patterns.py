@@ -148,13 +148,13 @@ async def test_a_deleted_stream_stays_bound_while_a_worker_has_it(broker, desks)
 async def test_a_repair_does_not_bring_back_a_subscription_that_another_gateway_deletes(broker, desks, monkeypatch):
     await desks[1].subscriptions.open(Subscribe(pattern="shop/till-*", durable="tills"))
     await desks[0].editor.refresh()
-    absent = MemoryBroker.absent
+    absent = MemoryBroker.missing_queues
 
     async def absent_by_now(broker, tenant, queues):
         if tenant == "shop":
             await desks[1].subscriptions.delete("shop/tills", force=True)
         return await absent(broker, tenant, queues)
 
-    monkeypatch.setattr(MemoryBroker, "absent", absent_by_now)
+    monkeypatch.setattr(MemoryBroker, "missing_queues", absent_by_now)
     await desks[0].editor.repair_queues()
     assert await absent(broker, "shop", [TILLS]) == [TILLS]

@@ -46,7 +46,7 @@ async def test_a_producer_whose_frames_the_broker_refuses_is_stalled_and_not_idl
 
     async with cluster.publish("gate", model="colours", delivery="lossless") as stream:
         with monkeypatch.context() as patch:
-            patch.setattr(type(await stream._producer._outlet.sender()), "send", refuse)
+            patch.setattr(type(await stream._producer._failover.sender()), "send", refuse)
             sending = asyncio.create_task(stream.send(jpeg()))
             problem = await problem_of(cluster, causes.STALLED)
             assert problem.message == "the broker does not take its producer's frames"
@@ -60,7 +60,7 @@ async def test_a_producer_that_has_given_up_on_a_frame_is_blocked_no_more(cluste
 
     monkeypatch.setattr("dualplane.runtime.delivery.producer.BLOCKED_AFTER_S", 0.05)
     async with cluster.publish("gate", model="colours", delivery="lossless") as stream:
-        monkeypatch.setattr(type(await stream._producer._outlet.sender()), "send", refuse)
+        monkeypatch.setattr(type(await stream._producer._failover.sender()), "send", refuse)
         sending = asyncio.create_task(stream.send(jpeg()))
         await eventually(lambda: stream._producer.is_blocked)
         sending.cancel()

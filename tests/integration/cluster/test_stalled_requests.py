@@ -22,7 +22,7 @@ INFER = "/v1/infer?model=colours"
 def _small_limits(monkeypatch):
     monkeypatch.setattr(server, "MAX_CONNECTIONS", 8)
     monkeypatch.setattr(request_limits, "MAX_BUFFERED_BYTES", 2 * MAX_FRAME_BYTES)
-    monkeypatch.setattr(budget, "ROOM_TIMEOUT_S", 0.1)
+    monkeypatch.setattr(budget, "WAIT_TIMEOUT_S", 0.1)
     monkeypatch.setattr(deadlines, "STALL_TIMEOUT_S", 1000)
 
 

@@ -223,7 +223,7 @@ async def test_only_the_readers_of_a_full_subscription_are_told_of_its_losses(lo
             async def is_named():
                 await stream.send(RED)
                 await take(witness, 1)
-                saved = local.broker.find(frame_queue("shop/live", "live")).note
+                saved = local.broker.find(frame_queue("shop/live", "live")).checkpoint
                 return saved and any(gap.queues for gap in decode(saved, Checkpoint).refused)
 
             await eventually(is_named)

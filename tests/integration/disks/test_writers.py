@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from dualplane.cli.local.processes import Child
+from dualplane.cli.local.processes import ChildProcess
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.gateway.outputs.accounts import Accounts
 from dualplane.inference.devices import choose_device
@@ -85,7 +85,7 @@ def test_a_file_of_secrets_keeps_its_old_text(disk):
 
 
 def test_a_program_starts_although_its_long_log_cannot_be_rewritten(disk):
-    child = Child("sh", ["sh", "-c", "exit 7"], {"PATH": os.defpath}, disk.path / "sh.log")
+    child = ChildProcess("sh", ["sh", "-c", "exit 7"], {"PATH": os.defpath}, disk.path / "sh.log")
     child.log.write_text("line\n" * MB)
     with disk.full():
         child.start()

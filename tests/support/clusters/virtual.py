@@ -11,7 +11,7 @@ from unittest import mock
 
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.delivery.producer import Producer
-from dualplane.runtime.delivery.runs import DirectRegistrar
+from dualplane.runtime.delivery.runs import DirectRunManager
 from dualplane.runtime.delivery.subscriber import Subscriber
 from dualplane.runtime.memory.control import MemoryControlPlane
 from dualplane.runtime.service.timing import now_s
@@ -109,7 +109,7 @@ async def _play(site, cameras, tenants, workers, times_s, played):
 
 async def _film(process, camera, end_s, played):
     queue = frame_queue(camera.name, camera.options.get("delivery", "live"))
-    producer = Producer(camera.name, queue, process.planes, DirectRegistrar(camera.name, queue, process.planes))
+    producer = Producer(camera.name, queue, process.planes, DirectRunManager(camera.name, queue, process.planes))
     if not camera.obeys:
         producer._throttle.allow = lambda *_: None
     await asyncio.sleep(max(_START_S - now_s(), 0.5))

@@ -16,7 +16,7 @@ import trustme
 import yaml
 
 from dualplane.cli.local.ports import LOOPBACK, free_port
-from dualplane.cli.local.processes import Child
+from dualplane.cli.local.processes import ChildProcess
 from dualplane.runtime.files.writing import write_private
 from tests.support.paths import PROJECT
 
@@ -47,7 +47,7 @@ class ControlPlane:
     def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
         self.folder = folder
         self._stack = stack
-        self._children: list[Child] = []
+        self._children: list[ChildProcess] = []
         self._resources: dict[str, dict[str, Manifest]] = {}
         self._url = f"https://{LOOPBACK}:{free_port()}"
         authority = trustme.CA()
@@ -99,8 +99,8 @@ class ControlPlane:
             self.launch(name, [program(name), *(f"--{flag}={value}" for flag, value in flags.items())])
         self.until(lambda: self.api.get("/readyz").is_success)
 
-    def launch(self, name: str, argv: list[str | Path], env: dict[str, str] | None = None) -> Child:
-        child = Child(name, argv, env or {}, self.folder / f"{name}.log", cwd=self.folder)
+    def launch(self, name: str, argv: list[str | Path], env: dict[str, str] | None = None) -> ChildProcess:
+        child = ChildProcess(name, argv, env or {}, self.folder / f"{name}.log", cwd=self.folder)
         self._stack.callback(child.kill)
         self._children.append(child)
         child.start()
@@ -162,7 +162,7 @@ class ControlPlane:
         write_private(path := self.folder / f"{name}.kubeconfig", yaml.safe_dump(config))
         return path
 
-    def start_scheduler(self, name: str, config: Manifest, token: str) -> Child:
+    def start_scheduler(self, name: str, config: Manifest, token: str) -> ChildProcess:
         connection = config.get("clientConnection", {}) | {"kubeconfig": str(self.kubeconfig(name, token))}
         (path := self.folder / f"{name}.yaml").write_text(yaml.safe_dump(config | {"clientConnection": connection}))
         return self.launch(name, [program("kube-scheduler"), f"--config={path}", "--secure-port=0"])

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dualplane.cli.local.ports import LOOPBACK
-from dualplane.cli.local.processes import Child
+from dualplane.cli.local.processes import ChildProcess
 from dualplane.cli.local.secrets_file import TokensFile, new_token
 from dualplane.client.gateway import GatewayClient
 from dualplane.runtime.service.settings import DEFAULT_PORT
@@ -60,7 +60,7 @@ class Testbed:
     ) -> None:
         """`control` names the services that the server runs beside the gateway."""
         self.folder = folder.absolute()
-        self.services: dict[str, Child] = {}
+        self.services: dict[str, ChildProcess] = {}
         self.quotas: dict[str, Quota] = {}
         """Of the workers that were given one."""
         self._workers = workers
@@ -107,7 +107,7 @@ class Testbed:
                 asyncio.run(self.wait_until_heard())
             yield self
 
-    def spawn(self, host: Host, name: str, argv: Sequence[str | Path], **variables: str) -> Child:
+    def spawn(self, host: Host, name: str, argv: Sequence[str | Path], **variables: str) -> ChildProcess:
         """Starts any program with the cluster's variables, under the host's quota. It ends with the testbed."""
         if name in self.services:
             self.services[name].kill()
@@ -115,11 +115,11 @@ class Testbed:
         if host.name in self.quotas:
             command = self.quotas[host.name].command(*command)
         environment = self._environment | {"DUALPLANE_NAME": name, "DUALPLANE_DIR": str(self.folder / host.name)}
-        self.services[name] = Child(name, command, environment | variables, self.folder / "logs" / f"{name}.log")
+        self.services[name] = ChildProcess(name, command, environment | variables, self.folder / "logs" / f"{name}.log")
         self.services[name].start()
         return self.services[name]
 
-    def serve(self, host: Host, role: str, name: str, **variables: str) -> Child:
+    def serve(self, host: Host, role: str, name: str, **variables: str) -> ChildProcess:
         return self.spawn(host, name, [sys.executable, "-P", "-m", "dualplane.cli", "serve", role], **variables)
 
     async def wait_until_heard(self, *names: str) -> None:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from dualplane.cli.local.processes import Child
+from dualplane.cli.local.processes import ChildProcess
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _JOIN_THEN_RUN = 'echo $$ >"$0" && exec "$@"'
@@ -48,7 +48,7 @@ def cpu_quota(name: str, period_us: int) -> Iterator[Quota]:
     """Without a limit at first. A short period makes a throttled core slow rather than absent."""
     group = _own_group() / f"dualplane-{os.getpid()}-{name}"  # Below ours, so that it only ever tightens a limit.
     argv = ["/bin/sh", "-c", _SWEEP_WHEN_ORPHANED, str(group), _members()]
-    sweeper = Child("sweeper", argv, {"PATH": os.defpath}, Path(os.devnull))
+    sweeper = ChildProcess("sweeper", argv, {"PATH": os.defpath}, Path(os.devnull))
     with contextlib.ExitStack() as stack:
         sweeper.start()
         stack.callback(sweeper.kill)

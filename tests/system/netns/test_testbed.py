@@ -23,11 +23,11 @@ OWNER = """
 import contextlib, pathlib, sys
 from tests.support.testbed import Network
 from tests.support.testbed.quotas import cpu_quota
-from dualplane.cli.local.processes import Child
+from dualplane.cli.local.processes import ChildProcess
 
 with Network() as network, cpu_quota("left", 10_000) as quota, contextlib.ExitStack() as stack:
     host = network.add_host("box", [10])
-    child = Child("sleep", quota.command(*host.command("/bin/sleep", "300")), {}, pathlib.Path(sys.argv[1]))
+    child = ChildProcess("sleep", quota.command(*host.command("/bin/sleep", "300")), {}, pathlib.Path(sys.argv[1]))
     child.start()
     stack.callback(child.kill)
     print(child.pid, network.switch.path, host.path, flush=True)

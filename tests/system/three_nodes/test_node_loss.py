@@ -72,8 +72,8 @@ async def bystanders(brokers, doomed):
         yield
 
         async def heard():
-            await owner.advise(b"slower")
-            return producer.take_advice()
+            await owner.send_feedback(b"slower")
+            return producer.take_feedback()
 
         assert not producer.lost.is_set()
         assert not owner.lost.is_set()

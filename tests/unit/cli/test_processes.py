@@ -11,7 +11,7 @@ import pytest
 
 from dualplane.cli.local import processes
 from dualplane.cli.local.ports import free_port, port_is_free
-from dualplane.cli.local.processes import Child
+from dualplane.cli.local.processes import ChildProcess
 
 SLEEPER = "echo ready; exec sleep 600"
 STUBBORN = "trap '' TERM; sleep 600 & echo $!; wait"
@@ -37,7 +37,7 @@ def shell(tmp_path):
     children = []
 
     def make(script, **env):
-        children.append(Child("sh", ["sh", "-c", script], {"PATH": os.defpath, **env}, tmp_path / "sh.log"))
+        children.append(ChildProcess("sh", ["sh", "-c", script], {"PATH": os.defpath, **env}, tmp_path / "sh.log"))
         return children[-1]
 
     yield make
@@ -83,7 +83,7 @@ def test_stop_kills_the_whole_group_of_a_child_that_ignores_it(shell):
 
 
 def test_a_missing_program_says_so_in_the_log(tmp_path):
-    child = Child("ghost", [tmp_path / "ghost"], {}, tmp_path / "ghost.log")
+    child = ChildProcess("ghost", [tmp_path / "ghost"], {}, tmp_path / "ghost.log")
     child.start()
     assert wait_for(child.poll) in (126, 127)
     assert str(tmp_path / "ghost") in child.last_log_lines(5)[0]
@@ -102,8 +102,8 @@ def test_a_long_log_is_cut_to_its_newest_whole_lines(shell, monkeypatch):
 def test_nothing_survives_a_parent_that_is_killed(tmp_path, script):
     log = tmp_path / "child.log"
     program = (
-        "import os, pathlib, sys, time; from dualplane.cli.local.processes import Child; "
-        "Child('sh', ['sh', '-c', sys.argv[1]], os.environ, pathlib.Path(sys.argv[2])).start(); "
+        "import os, pathlib, sys, time; from dualplane.cli.local.processes import ChildProcess; "
+        "ChildProcess('sh', ['sh', '-c', sys.argv[1]], os.environ, pathlib.Path(sys.argv[2])).start(); "
         "time.sleep(600)"
     )
     with subprocess.Popen([sys.executable, "-c", program, script, log]) as parent:

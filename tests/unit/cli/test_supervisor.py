@@ -5,7 +5,7 @@ from rich.console import Console
 
 from dualplane.cli import output
 from dualplane.cli.local import supervisor
-from dualplane.cli.local.processes import Child
+from dualplane.cli.local.processes import ChildProcess
 
 
 class ClosedPipe(Console):
@@ -15,7 +15,7 @@ class ClosedPipe(Console):
 
 def test_a_service_is_restarted_though_nobody_reads_what_up_prints(tmp_path, monkeypatch):
     monkeypatch.setattr(output, "stderr", ClosedPipe())
-    child, stop = Child("service", ["true"], os.environ, tmp_path / "log"), threading.Event()
+    child, stop = ChildProcess("service", ["true"], os.environ, tmp_path / "log"), threading.Event()
     child.start()
     child.wait(30)
     monkeypatch.setattr(child, "start", stop.set)

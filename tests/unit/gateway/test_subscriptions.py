@@ -8,7 +8,7 @@ import pytest
 from dualplane.gateway.auth.tenant_view import tenant_view
 from dualplane.gateway.status.cluster import Observations, build_status
 from dualplane.gateway.status.metrics import subscription_metrics
-from dualplane.runtime.data.plane import Contents, QueueDepth
+from dualplane.runtime.data.plane import QueueContents, QueueDepth
 from dualplane.runtime.data.rabbit.contents import contents_of
 from dualplane.schemas.records.cluster import SubscriptionRecord
 from dualplane.schemas.wire.queues import durable_queue
@@ -19,7 +19,7 @@ QUEUE = durable_queue("shop/tills", "shop/*")
 
 
 def holding(percent, **more):
-    return [Contents(10, percent, 100, **more)]
+    return [QueueContents(10, percent, 100, **more)]
 
 
 def status_with(backlogs, *streams, reason=None, pattern="shop/till-*"):
@@ -62,7 +62,7 @@ def test_only_its_own_tenant_is_shown_it():
     ("first", "second", "subject"),
     [
         (holding(100), holding(10), "subscription shop/a"),
-        (holding(None), [Contents(0, 0, 100)], "subscription shop/a"),
+        (holding(None), [QueueContents(0, 0, 100)], "subscription shop/a"),
         (holding(None), holding(None), "2 streams of shop"),
     ],
 )

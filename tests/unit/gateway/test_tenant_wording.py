@@ -6,7 +6,7 @@ from dualplane.gateway.auth import tenant_wording as wording
 from dualplane.gateway.auth.tenant_view import tenant_view
 from dualplane.gateway.health.root_causes import for_tenant
 from dualplane.gateway.status.cluster import Observations, build_status
-from dualplane.runtime.data.plane import Contents
+from dualplane.runtime.data.plane import QueueContents
 from dualplane.schemas.api import causes
 from dualplane.schemas.control.spool import SpoolReport
 from dualplane.schemas.errors import NotFound, Refused, Unavailable
@@ -48,7 +48,7 @@ def test_a_spools_folder_a_readers_address_and_the_times_of_others_models_are_le
     spool = SpoolReport(frames=0, size_bytes=0, max_bytes=1, trouble="the disk of /marked is nearly full; make room")
     world.member("ingest", "i", {"shop/1": "running"}, {"spool": spool})
     world.wait(0.25)
-    full = Contents(
+    full = QueueContents(
         waiting=9, unacknowledged=0, waiting_bytes=9, max_bytes=9, has_consumer=True, consumer_host="marked"
     )
     seen = Observations(backlogs={"shop/all": [full]})

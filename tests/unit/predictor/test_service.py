@@ -4,7 +4,7 @@ import asyncio
 
 from dualplane.policy.profiles.profiling_plan import CALM_S, FIRST_PAUSE_S, REPEAT_S
 from dualplane.predictor.service import Predictor
-from dualplane.runtime.control.plane import inbox, questions
+from dualplane.runtime.control.plane import inbox, worker_requests
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.runtime.service.base import Service
@@ -25,7 +25,7 @@ class Answerer(Service):
         self.answers, self.asked_by, self.models = [], [], []
 
     async def start(self):
-        await self.listen(questions(self.name), self.tell, MeasureRequest)
+        await self.listen(worker_requests(self.name), self.tell, MeasureRequest)
         await super().start()
 
     async def handle(self, message):

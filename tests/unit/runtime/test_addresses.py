@@ -1,13 +1,13 @@
 import pytest
 
-from dualplane.runtime.net.addresses import admin_urls_of, by_broker, for_others, over_lanes
+from dualplane.runtime.net.addresses import admin_urls_of, apply_lanes, by_broker, shareable_urls
 from dualplane.schemas.errors import InvalidInput
 
 TWO = "amqp://ann:s%2Fecret@a:5672?broker=a, amqp://bob:secret@b:5672?broker=b&via=eth2&connections=4&mbps=100"
 
 
 def test_lanes_replace_the_addresses_and_keep_each_brokers_credentials():
-    lanes = over_lanes(TWO, "amqp://b2?broker=b,amqp://a1?broker=a&via=eth1, amqp://[fd00::1]:5673?broker=a")
+    lanes = apply_lanes(TWO, "amqp://b2?broker=b,amqp://a1?broker=a&via=eth1, amqp://[fd00::1]:5673?broker=a")
     assert by_broker(lanes) == {
         "a": "amqp://ann:s%2Fecret@a1/?broker=a&via=eth1,amqp://ann:s%2Fecret@[fd00::1]:5673/?broker=a",
         "b": "amqp://bob:secret@b2/?broker=b",
@@ -15,7 +15,7 @@ def test_lanes_replace_the_addresses_and_keep_each_brokers_credentials():
 
 
 def test_clients_are_told_nothing_secret_and_nothing_local():
-    assert for_others(TWO) == "amqp://a:5672?broker=a,amqp://b:5672?broker=b&connections=4"
+    assert shareable_urls(TWO) == "amqp://a:5672?broker=a,amqp://b:5672?broker=b&connections=4"
 
 
 def test_each_broker_has_its_own_management_address():
@@ -38,11 +38,11 @@ def test_each_broker_has_its_own_management_address():
 )
 def test_a_mistake_names_its_fix_and_no_secret(lanes, words):
     with pytest.raises(InvalidInput) as raised:
-        over_lanes(TWO, lanes)
+        apply_lanes(TWO, lanes)
     assert words in str(raised.value)
     assert "ecret" not in str(raised.value)
 
 
 def test_a_lane_cannot_take_the_password_out_of_tls():
     with pytest.raises(InvalidInput, match="write amqps://"):
-        over_lanes("amqps://ann:secret@a", "amqp://a?via=eth1")
+        apply_lanes("amqps://ann:secret@a", "amqp://a?via=eth1")

@@ -203,7 +203,7 @@ async def test_a_budget_bounds_each_party_and_the_total_and_leaves_everyone_a_pa
         budget.shrink(a, 40)
         await waiting
         assert more_of_a.amount == 30
-        monkeypatch.setattr(http_budget, "ROOM_TIMEOUT_S", 0)
+        monkeypatch.setattr(http_budget, "WAIT_TIMEOUT_S", 0)
         with pytest.raises(TooMany):
             await budget.wait_to_take(a, 30)
     with budget.claim("a") as claim:

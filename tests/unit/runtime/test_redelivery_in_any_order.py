@@ -48,7 +48,7 @@ async def read(plane, cursor, count, *, crashes):
     with contextlib.suppress(TimeoutError):
         while len(results) < count:
             results.append(await asyncio.wait_for(anext(subscriber), 60))
-    cursor = cursor if crashes else subscriber.ledger.cursor("shop")
+    cursor = cursor if crashes else subscriber.sequencer.cursor("shop")
     await subscriber.close(all_handled=not crashes)
     return [((each.stream, each.run, each.seq), each.status) for each in results], cursor
 

@@ -15,7 +15,7 @@ from dualplane.policy.cluster.diagnosis import problems_of, warnings_of
 from dualplane.policy.placement.lanes import BYTES_PER_MEGABIT
 from dualplane.runtime.data.brokers import close_all, examine_lanes
 from dualplane.runtime.data.rabbit.plane import rabbit_planes
-from dualplane.runtime.net.addresses import over_lanes
+from dualplane.runtime.net.addresses import apply_lanes
 from dualplane.schemas.control.checkup import Checkup, ServiceCheck
 from dualplane.schemas.control.hardware import Nic
 
@@ -44,7 +44,7 @@ async def _examine(throughput: bool) -> Checkup:
         checkup = await gateway.ask(Checkup, "POST", "checkups", query=query, timeout_s=_TIMEOUT_S)
         if checkup.broker is None or not checkup.broker.url.startswith("amqp"):
             return checkup
-        urls = over_lanes(checkup.broker.url, os.environ.get("DUALPLANE_LANES"))
+        urls = apply_lanes(checkup.broker.url, os.environ.get("DUALPLANE_LANES"))
         planes = rabbit_planes(urls, heartbeat_s=10, login=(checkup.broker.username, gateway.token), tls=gateway.tls)
     try:
         lanes = await examine_lanes(planes, throughput=False)  # A token may make no queue for the test.

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from dualplane.cli.local.brokers import Brokers
 from dualplane.cli.local.ports import LOOPBACK, free_port, port_is_free
-from dualplane.cli.local.processes import Child
+from dualplane.cli.local.processes import ChildProcess
 from dualplane.cli.local.secrets_file import admin_token_file, given_admin_token, keep_tokens
 from dualplane.cli.local.supervisor import supervising
 from dualplane.cli.output import say
 from dualplane.client.gateway import GatewayClient
 from dualplane.inference.devices import usable_cores
-from dualplane.runtime.control.keys import READS
+from dualplane.runtime.control.keys import KEYS_BY_ROLE
 from dualplane.runtime.service.settings import Settings
 from dualplane.schemas.api.status import Status
 from dualplane.schemas.errors import Unauthorized, Unavailable
@@ -59,7 +59,7 @@ class LocalCluster:
         self.url = f"http://{LOOPBACK}:{self.port}"
         self.given_token = given_admin_token()
         self.brokers = Brokers(self.folder / "brokers", disposable=disposable)
-        self.services: dict[str, Child] = {}
+        self.services: dict[str, ChildProcess] = {}
         self._workers = workers
         self._environment: dict[str, str] = {}
         self._files_token = ""
@@ -86,11 +86,11 @@ class LocalCluster:
                 stack.enter_context(supervising(self.services.values(), self.brokers))
             yield self
 
-    def add_service(self, role: str, name: str, **variables: str) -> Child:
+    def add_service(self, role: str, name: str, **variables: str) -> ChildProcess:
         # -P keeps the working directory, and whatever modules lie there, off the path.
         argv = [sys.executable, "-P", "-m", "dualplane.cli", "serve", role, "--name", name]
         environment = self._environment | self._credentials(role) | variables
-        self.services[name] = Child(name, argv, environment, self.folder / "logs" / f"{name}.log")
+        self.services[name] = ChildProcess(name, argv, environment, self.folder / "logs" / f"{name}.log")
         self.services[name].start()
         return self.services[name]
 
@@ -104,7 +104,7 @@ class LocalCluster:
         if role == "gateway":
             variables["DUALPLANE_AMQP_ADMIN_URL"] = self.brokers.amqp_admin_url
             variables["DUALPLANE_ADMIN_TOKEN_FILE"] = str(admin_token_file(self.folder))
-        keys = map(key_setting, READS.get(role, ()))
+        keys = map(key_setting, KEYS_BY_ROLE.get(role, ()))
         return variables | {key: os.environ[key] for key in keys if key in os.environ}
 
     def _start_services(self) -> None:

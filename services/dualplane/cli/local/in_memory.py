@@ -16,7 +16,7 @@ from dualplane.client.cluster import Cluster
 from dualplane.client.gateway import GatewayClient
 from dualplane.runtime.control.nats.users import ADMIN
 from dualplane.runtime.control.plane import ControlPlane
-from dualplane.runtime.data.brokers import DataPlanes, Topologies
+from dualplane.runtime.data.brokers import DataPlanes, MultiBrokerTopology
 from dualplane.runtime.data.plane import Topology
 from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
@@ -55,7 +55,7 @@ class MemoryCluster:
         return {name: MemoryDataPlane(broker) for name, broker in self.brokers.items()}
 
     def topology(self, data: DataPlanes) -> Topology:
-        return Topologies(self.brokers, data)
+        return MultiBrokerTopology(self.brokers, data)
 
     def gateway(self) -> GatewayClient:
         return GatewayClient(self.url, self.token)

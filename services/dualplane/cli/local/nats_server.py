@@ -8,8 +8,8 @@ from pathlib import Path
 
 from dualplane.cli.local.broker_state import BrokerState
 from dualplane.cli.local.ports import LOOPBACK
-from dualplane.cli.local.processes import Child
-from dualplane.cli.local.server import PROBE_TIMEOUT_S, Server
+from dualplane.cli.local.processes import ChildProcess
+from dualplane.cli.local.server import PROBE_TIMEOUT_S, BrokerProcess
 from dualplane.runtime.control.nats.sync import can_sync_itself
 from dualplane.runtime.control.nats.users import ADMIN, STORE_ACCOUNT, accounts_block, password_variable, user_name
 from dualplane.runtime.files.writing import move_into_place, write_private
@@ -49,7 +49,7 @@ def _move_store_to_its_account(home: Path) -> None:
         move_into_place(old, new)
 
 
-class NatsServer(Server):
+class NatsServer(BrokerProcess):
     def __init__(self, program: Path, folder: Path, state: BrokerState, lock: int, *, more: str = "") -> None:
         """`more` is added to its configuration."""
         home = folder / "nats"
@@ -58,7 +58,7 @@ class NatsServer(Server):
         write_private(configuration, _configuration(state, syncs=syncs) + more)
         _move_store_to_its_account(home)
         argv: list[str | Path] = [program, "--config", configuration, "--jetstream", "--store_dir", home]
-        super().__init__(Child("nats-server", argv, {}, folder / "nats.log", cwd=home, keep_fds=[lock]))
+        super().__init__(ChildProcess("nats-server", argv, {}, folder / "nats.log", cwd=home, keep_fds=[lock]))
         self._state = state
         self.url = self.url_for(ADMIN)
         self.unsynced_store = None if syncs else home

@@ -79,7 +79,7 @@ _reaper = _Reaper()
 atexit.register(_reaper.close)
 
 
-class Child:
+class ChildProcess:
     """A program in a session of its own, so that Ctrl-C reaches only the parent.
 
     `env` is its whole environment. Output goes to `log`. A program that cannot be run exits with 126 or 127

@@ -16,9 +16,9 @@ from pathlib import Path
 from dualplane.cli.local.broker_programs import RabbitmqPrograms
 from dualplane.cli.local.broker_state import BrokerState
 from dualplane.cli.local.ports import LOOPBACK
-from dualplane.cli.local.processes import Child
+from dualplane.cli.local.processes import ChildProcess
 from dualplane.cli.local.room import START_BYTES
-from dualplane.cli.local.server import PROBE_TIMEOUT_S, Server
+from dualplane.cli.local.server import PROBE_TIMEOUT_S, BrokerProcess
 from dualplane.runtime.files.writing import write_private
 from dualplane.schemas.control.hardware import min_free_bytes
 from dualplane.schemas.errors import Unavailable
@@ -122,7 +122,7 @@ def start_bytes(folder: Path) -> int:
     return START_BYTES + sum(log.stat().st_size for log in folder.glob("rabbitmq/data/*/*/*/*.wal"))
 
 
-class RabbitmqServer(Server):
+class RabbitmqServer(BrokerProcess):
     def __init__(
         self, programs: RabbitmqPrograms, folder: Path, state: BrokerState, lock: int, *, more: str = ""
     ) -> None:
@@ -135,8 +135,8 @@ class RabbitmqServer(Server):
         write_private(home / "enabled_plugins", "[rabbitmq_management].\n")
         write_private(home / ".erlang.cookie", state.erlang_cookie)
         env = _environment(programs, home, state, disk_bytes)
-        super().__init__(Child("rabbitmq-server", [programs.server], env, log, cwd=home, keep_fds=[lock]))
-        self._epmd = Child("epmd", [programs.erlang_bin / "epmd"], env, log, cwd=home)
+        super().__init__(ChildProcess("rabbitmq-server", [programs.server], env, log, cwd=home, keep_fds=[lock]))
+        self._epmd = ChildProcess("epmd", [programs.erlang_bin / "epmd"], env, log, cwd=home)
         self._state = state
         self._folder = folder
         self.url = f"amqp://{state.user}:{state.amqp_password}@{LOOPBACK}:{state.ports.amqp}"

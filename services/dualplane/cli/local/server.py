@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 
-from dualplane.cli.local.processes import Child
+from dualplane.cli.local.processes import ChildProcess
 from dualplane.cli.local.room import START_BYTES
 from dualplane.schemas.errors import Unavailable
 
@@ -14,10 +14,10 @@ _STOP_GRACE_S = 20.0
 _POLL_S = 0.05
 
 
-class Server(ABC):
+class BrokerProcess(ABC):
     """A broker that can be stopped or killed, and started again on the same ports and data."""
 
-    def __init__(self, child: Child) -> None:
+    def __init__(self, child: ChildProcess) -> None:
         self._child = child
         self.name = child.name
         self.log = child.log

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 
 from dualplane.cli.local.brokers import Brokers
 from dualplane.cli.local.nats_watch import NatsWatch
-from dualplane.cli.local.processes import Child, trim_log
+from dualplane.cli.local.processes import ChildProcess, trim_log
 from dualplane.cli.local.room import lack_of_room
-from dualplane.cli.local.server import Server
+from dualplane.cli.local.server import BrokerProcess
 from dualplane.cli.output import say
 from dualplane.schemas.errors import DualplaneError
 
@@ -21,9 +21,9 @@ _STOP_GRACE_S = 20.0
 
 
 @contextlib.contextmanager
-def supervising(services: Iterable[Child], brokers: Brokers) -> Iterator[None]:
+def supervising(services: Iterable[ChildProcess], brokers: Brokers) -> Iterator[None]:
     stop = threading.Event()
-    watched: list[tuple[Child | Server, NatsWatch | None]] = [
+    watched: list[tuple[ChildProcess | BrokerProcess, NatsWatch | None]] = [
         *((service, None) for service in services),
         (brokers.rabbitmq, None),
         (brokers.nats, NatsWatch(brokers.nats_url, brokers.dir / "nats")),
@@ -39,7 +39,7 @@ def supervising(services: Iterable[Child], brokers: Brokers) -> Iterator[None]:
             thread.join(_STOP_GRACE_S)
 
 
-def _keep_alive(process: Child | Server, watch: NatsWatch | None, stop: threading.Event) -> None:
+def _keep_alive(process: ChildProcess | BrokerProcess, watch: NatsWatch | None, stop: threading.Event) -> None:
     pause_s, started_s = 0.0, time.monotonic()
     while not stop.wait(_POLL_S):
         trim_log(process.log)
@@ -71,12 +71,12 @@ def _tell(line: str) -> None:
         say(line)
 
 
-def _ending(process: Child | Server) -> str | None:
+def _ending(process: ChildProcess | BrokerProcess) -> str | None:
     if (status := process.poll()) is None:
         return None
     return f"ended with signal {-status}" if status < 0 else f"ended with status {status}"
 
 
-def _lack_of_room(process: Child | Server) -> str | None:
+def _lack_of_room(process: ChildProcess | BrokerProcess) -> str | None:
     """Only brokers wait. A service is of use on a full disk too."""
-    return lack_of_room(process.log.parent, process.start_bytes()) if isinstance(process, Server) else None
+    return lack_of_room(process.log.parent, process.start_bytes()) if isinstance(process, BrokerProcess) else None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from dualplane.gateway.auth.access import Caller
 from dualplane.gateway.controllers.broker_users import BrokerUsers
-from dualplane.runtime.net.addresses import by_broker, for_others
+from dualplane.runtime.net.addresses import by_broker, shareable_urls
 from dualplane.runtime.service.settings import Settings
 from dualplane.schemas.api.bodies import Broker
 from dualplane.schemas.errors import InvalidInput
@@ -14,8 +14,8 @@ def broker_url(settings: Settings, host: str) -> str:
     """For a client that reached the gateway by the name `host`."""
     inner_hosts = [name.strip().lower() for name in settings.inner_hosts.split(",")]
     if settings.client_amqp_url is None or host.lower() in inner_hosts:
-        return for_others(settings.required("amqp_url"))
-    return for_others(settings.client_amqp_url).replace("{host}", f"[{host}]" if ":" in host else host)
+        return shareable_urls(settings.required("amqp_url"))
+    return shareable_urls(settings.client_amqp_url).replace("{host}", f"[{host}]" if ":" in host else host)
 
 
 def check_client_url(settings: Settings) -> None:

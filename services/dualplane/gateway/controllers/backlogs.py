@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from dualplane.policy.cluster.records import Records
-from dualplane.runtime.data.plane import Contents, Topology
+from dualplane.runtime.data.plane import QueueContents, Topology
 from dualplane.runtime.service.timing import now_s, wait_for_any, wait_until
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.names import is_internal
@@ -21,11 +21,11 @@ class Backlogs:
     def __init__(self, records: Records, topology: Topology) -> None:
         self._records = records
         self._topology = topology
-        self._read: dict[str, tuple[float, list[Contents]]] = {}
+        self._read: dict[str, tuple[float, list[QueueContents]]] = {}
         self._asked = asyncio.Event()
         self._as_of_s = 0.0
 
-    def latest(self) -> dict[str, list[Contents]]:
+    def latest(self) -> dict[str, list[QueueContents]]:
         """By subscription, for each broker that answered."""
         oldest_s = now_s() - self._pause_s() - _STALE_S
         return {name: contents for name, (read_s, contents) in self._read.items() if read_s > oldest_s}

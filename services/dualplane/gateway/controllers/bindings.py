@@ -10,7 +10,7 @@ from functools import lru_cache
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.runtime.control.store import Store
-from dualplane.runtime.data.brokers import OUT_OF_ORDER
+from dualplane.runtime.data.brokers import BROKER_FAILURES
 from dualplane.runtime.data.plane import Binding, Missing, Topology
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.names import is_internal, is_partial, matches, routing_key, tenant_of
@@ -72,7 +72,7 @@ class Bindings:
         """Call once `new` is stored. What fails here is left to the next repair."""
         if is_internal(new.name):
             return
-        with contextlib.suppress(*OUT_OF_ORDER):
+        with contextlib.suppress(*BROKER_FAILURES):
             await self._store.refresh()
             wanted = self.of(new)
             keeps_queue = isinstance(old, ReaderRecord) and self._queue(old).name == self._queue(new).name

@@ -51,7 +51,7 @@ class Allotments:
     async def cap_passing(self, tenant: str) -> None:
         async with self._passing_turns[tenant]:
             with contextlib.suppress(Missing):  # As in `_cap`.
-                readers = await self._topology.count_passing(tenant)
+                readers = await self._topology.count_temporary_queues(tenant)
                 await self._cap(tenant, "passing", self.limits.passing_cap(tenant, readers))
 
     @contextlib.asynccontextmanager
@@ -60,7 +60,7 @@ class Allotments:
         async with self._passing_turns[tenant]:
             limits, readers = self.limits, 1
             with contextlib.suppress(Missing):
-                readers += await self._topology.count_passing(tenant)
+                readers += await self._topology.count_temporary_queues(tenant)
             limits.check_room_for_reader(tenant, readers)
             await self._cap(tenant, "passing", limits.passing_cap(tenant, readers))
             yield
@@ -81,7 +81,7 @@ class Allotments:
 
     async def _note_room(self) -> None:
         """It is stored, so that all gateways give the same answers, also while RabbitMQ is down."""
-        if not (rooms := await self._topology.rooms()):
+        if not (rooms := await self._topology.capacities()):
             return
         disks = [each.disk_bytes for each in rooms if each.disk_bytes is not None]
         least = BrokerCapacityRecord(

@@ -60,7 +60,7 @@ async def copy_checkpoint(planes: DataPlanes, old: Queue, new: Queue) -> None:
     async def copy(plane: DataPlane) -> None:
         if saved := await _peek(plane, old):
             copied = Checkpoint(answered=saved.answered, tracking=saved.tracking, complete=False)
-            await plane.leave_note(new, encode(copied))
+            await plane.save_checkpoint(new, encode(copied))
 
     await on_each(planes, copy)
 
@@ -128,7 +128,7 @@ async def _drain(plane: DataPlane, queue: Queue) -> dict[str, range]:
 
 async def _peek(plane: DataPlane, queue: Queue) -> Checkpoint | None:
     with contextlib.suppress(Missing, Malformed):
-        if note := await plane.read_note(queue):
+        if note := await plane.read_checkpoint(queue):
             return read_checkpoint(note)
     return None
 

@@ -8,7 +8,7 @@ from fastapi.responses import FileResponse
 
 from dualplane.gateway.auth.access import FILES
 from dualplane.gateway.http.inputs import BINARY, Host, TheCaller, TheDesk
-from dualplane.runtime.data.brokers import OUT_OF_ORDER
+from dualplane.runtime.data.brokers import BROKER_FAILURES
 from dualplane.schemas.api.bodies import Applied, Drain
 from dualplane.schemas.api.status import Profiles, Status
 from dualplane.schemas.api.usage import Period, UsageReport
@@ -49,7 +49,7 @@ async def check_up(desk: TheDesk, caller: TheCaller, host: Host, throughput: boo
     """Has every service examine its networks, clock and devices. `throughput` fills each lane for a moment."""
     caller.require_admin()
     checkup = await desk.checkups.run(throughput=throughput)
-    with contextlib.suppress(*OUT_OF_ORDER):  # Which the checkup has reported.
+    with contextlib.suppress(*BROKER_FAILURES):  # Which the checkup has reported.
         return checkup.model_copy(update={"broker": await desk.passes.issue(caller, [DEFAULT_TENANT], host)})
     return checkup
 
@@ -64,7 +64,7 @@ async def apply_site(
         raise mistake
     applied = await desk.editor.apply(site, dry_run=dry_run, prune=prune)
     if not dry_run and any(change.kind == "subscription" for change in applied.changes):
-        with contextlib.suppress(*OUT_OF_ORDER):  # The gateway's upkeep does it too.
+        with contextlib.suppress(*BROKER_FAILURES):  # The gateway's upkeep does it too.
             await desk.broker_users.set_permissions()
     return applied
 

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Path, Query, Request
 from pydantic import FiniteFloat
 
 from dualplane.gateway.http.inputs import IMAGE_BODY, Host, Scoped, TheCaller, TheDesk, read_image
-from dualplane.runtime.delivery.runs import DirectRegistrar
+from dualplane.runtime.delivery.runs import DirectRunManager
 from dualplane.schemas.api.bodies import Accepted, OpenedRun, RunEnd, StreamLocation, StreamOptions
 from dualplane.schemas.api.explanation import Explanation
 from dualplane.schemas.errors import InvalidInput
@@ -65,7 +65,7 @@ async def delete_stream(stream: Scoped, desk: TheDesk, caller: TheCaller, force:
 async def open_run(stream: Scoped, desk: TheDesk, caller: TheCaller) -> OpenedRun:
     """For a producer that talks to the broker itself, once it holds the stream's lease."""
     caller.require("produce", tenant_of(stream))
-    return await DirectRegistrar(stream, desk.streams.queue(stream), desk.data).open_run()
+    return await DirectRunManager(stream, desk.streams.queue(stream), desk.data).open_run()
 
 
 @router.post(_STREAM + "/runs/{run}/end", status_code=204)
@@ -73,7 +73,7 @@ async def close_run(
     stream: Scoped, run: Annotated[str, Path(max_length=64)], end: RunEnd, desk: TheDesk, caller: TheCaller
 ) -> None:
     caller.require("produce", tenant_of(stream))
-    await DirectRegistrar(stream, desk.streams.queue(stream), desk.data).close_run(run, end.count)
+    await DirectRunManager(stream, desk.streams.queue(stream), desk.data).close_run(run, end.count)
 
 
 @router.post(_STREAM + "/blocked", status_code=204)

@@ -19,7 +19,7 @@ from dualplane.gateway.state.tenant_limits import QueueLimits
 from dualplane.policy.cluster.records import Records
 from dualplane.runtime.data.brokers import DataPlanes
 from dualplane.runtime.data.plane import Topology
-from dualplane.runtime.net.tls import trusting
+from dualplane.runtime.net.tls import client_context
 from dualplane.runtime.service.base import Spawn
 from dualplane.runtime.service.timing import first_to_end, wall_s
 from dualplane.schemas.api.causes import OUTPUT, SEALED, SERVICE_FAULT
@@ -154,7 +154,7 @@ class Dispatch:
     @cached_property
     def _tls(self) -> ssl.SSLContext:
         """The system's authorities as well as the cluster's own, since endpoints are often public."""
-        context = trusting(self._ca) or ssl.create_default_context()
+        context = client_context(self._ca) or ssl.create_default_context()
         context.load_default_certs()
         return context
 

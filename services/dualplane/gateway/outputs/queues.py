@@ -7,7 +7,7 @@ import logging
 from dualplane.gateway.outputs.accounts import Accounts
 from dualplane.gateway.outputs.backlog import OutputBacklog
 from dualplane.gateway.outputs.selections import with_new_queue
-from dualplane.runtime.data.brokers import OUT_OF_ORDER, DataPlanes, on_each
+from dualplane.runtime.data.brokers import BROKER_FAILURES, DataPlanes, on_each
 from dualplane.runtime.data.plane import PREFETCH, DataPlane, Locked, Missing, Topology
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.errors import DualplaneError, Unavailable
@@ -29,7 +29,7 @@ class OutputQueues:
         self._accounts = accounts
 
     async def retire_earlier(self, output: OutputRecord) -> None:
-        with contextlib.suppress(*OUT_OF_ORDER):  # `tidied` does it again.
+        with contextlib.suppress(*BROKER_FAILURES):  # `tidied` does it again.
             for selection in output.earlier:
                 await self._unbind(selection_queue(output.name, selection))
 

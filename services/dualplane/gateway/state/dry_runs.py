@@ -9,7 +9,7 @@ from dualplane.policy.cluster.records import Records
 from dualplane.policy.placement.dry_run import rehearse, untimed_models
 from dualplane.policy.profiles.profiling_plan import Errand, possible_errands
 from dualplane.policy.profiles.updates import MAX_PROFILES, ModelOnDevice, measured_profile
-from dualplane.runtime.control.plane import ControlPlane, questions
+from dualplane.runtime.control.plane import ControlPlane, worker_requests
 from dualplane.runtime.service.timing import wait_for_any, wall_s
 from dualplane.schemas.api.bodies import LoadFit
 from dualplane.schemas.codec import encode
@@ -67,7 +67,7 @@ class DryRuns:
                 model=errand.model, device=errand.device, asker=self._gateway, asker_role="gateway"
             )
             self._answered.clear()
-            await self._control.publish(questions(errand.worker), encode(request))
+            await self._control.publish(worker_requests(errand.worker), encode(request))
             await wait_for_any(self._answered, timeout_s=_REPEAT_S)
 
     def _open_errands(self, identities: set[str], records: Records) -> list[Errand]:

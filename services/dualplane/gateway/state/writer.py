@@ -30,7 +30,7 @@ from dualplane.policy.cluster.membership import HEARTBEAT_PERIOD_S, Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.runtime.control.plane import Conflict
 from dualplane.runtime.control.store import Store
-from dualplane.runtime.data.brokers import OUT_OF_ORDER, DataPlanes, on_each
+from dualplane.runtime.data.brokers import BROKER_FAILURES, DataPlanes, on_each
 from dualplane.runtime.data.plane import DataPlane, Missing, Topology
 from dualplane.runtime.service.timing import wall_s
 from dualplane.schemas.api.bodies import Applied
@@ -239,7 +239,7 @@ class StateWriter:
             return [each for each in self.records.of(RetiredQueue).values() if abs(wall_s() - each.at) > _ABANDONED_S]
 
         if abandoned():
-            with contextlib.suppress(*OUT_OF_ORDER, Conflict):
+            with contextlib.suppress(*BROKER_FAILURES, Conflict):
                 await self._store.refresh()
                 for retired in abandoned():
                     await self._delete_retired(retired)
@@ -326,7 +326,7 @@ class StateWriter:
         """In their order."""
         queues = {queue: record for record in records if (queue := queue_of(record))}
         try:
-            absent = set(await self._topology.absent(tenant, list(queues)))
+            absent = set(await self._topology.missing_queues(tenant, list(queues)))
         except Missing:
             await self._topology.add_tenant(tenant)
             absent = set(queues)

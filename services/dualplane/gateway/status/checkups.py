@@ -5,7 +5,7 @@ import asyncio
 from dualplane.gateway.rpc import RpcClient
 from dualplane.policy.cluster.diagnosis import problems_of, warnings_of
 from dualplane.policy.cluster.membership import Member, Membership
-from dualplane.runtime.control.plane import ControlPlane, examinations
+from dualplane.runtime.control.plane import ControlPlane, checkup_requests
 from dualplane.runtime.data.plane import Topology
 from dualplane.runtime.service.timing import now_s, wall_s
 from dualplane.schemas.api.status import Problem
@@ -56,5 +56,5 @@ class Checkups:
         return round_trip_s, answer.now - (wall_s() - round_trip_s / 2)
 
     async def _ask(self, member: Member, depth: CheckupDepth) -> CheckupReply:
-        subject = examinations(member.heartbeat.role, member.name)
+        subject = checkup_requests(member.heartbeat.role, member.name)
         return await self._tickets.ask(CheckupReply, subject, CheckupRequest, _TIMEOUTS_S[depth], depth=depth)

@@ -20,7 +20,7 @@ from dualplane.policy.cluster.records import Records
 from dualplane.policy.placement.loads import is_draining
 from dualplane.policy.placement.pool import Pool
 from dualplane.policy.tenancy.entitlements import Tenancy
-from dualplane.runtime.data.plane import Contents
+from dualplane.runtime.data.plane import QueueContents
 from dualplane.schemas.api.causes import NOT_RUNNING, SPOOLING
 from dualplane.schemas.api.jobs import Job
 from dualplane.schemas.api.status import (
@@ -43,7 +43,7 @@ class Observations(NamedTuple):
 
     problems: Sequence[Problem] = ()
     jobs: Sequence[Job] = ()
-    backlogs: Mapping[str, Sequence[Contents]] = {}
+    backlogs: Mapping[str, Sequence[QueueContents]] = {}
     standstills: Mapping[str, Standstill] = {}
     blocked: Sequence[str] = ()
     """Streams that it produces itself, and whose frames the broker does not take."""

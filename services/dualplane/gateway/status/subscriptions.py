@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dualplane.gateway.auth.ownership import SubscriptionOwner, owner_of
 from dualplane.gateway.status.fixes import delete_command, read_command
 from dualplane.policy.cluster.records import Records
-from dualplane.runtime.data.plane import Contents
+from dualplane.runtime.data.plane import QueueContents
 from dualplane.schemas.api.causes import SUBSCRIPTION
 from dualplane.schemas.api.status import Problem, StreamStatus, SubscriptionStatus
 from dualplane.schemas.names import is_internal, matches, tenant_of
@@ -17,7 +17,9 @@ _NOTABLE_FILL = 0.5
 _NOTABLE_FILL_UNREAD = 0.25
 
 
-def subscription_statuses(records: Records, backlogs: Mapping[str, Sequence[Contents]]) -> list[SubscriptionStatus]:
+def subscription_statuses(
+    records: Records, backlogs: Mapping[str, Sequence[QueueContents]]
+) -> list[SubscriptionStatus]:
     return [
         _status(record, owner_of(record, records), backlogs.get(name, ()))
         for name, record in sorted(records.of(SubscriptionRecord).items())
@@ -41,7 +43,7 @@ def subscription_problems(
 
 
 def _status(
-    record: SubscriptionRecord, owner: SubscriptionOwner | None, brokers: Sequence[Contents]
+    record: SubscriptionRecord, owner: SubscriptionOwner | None, brokers: Sequence[QueueContents]
 ) -> SubscriptionStatus:
     queue, shown = durable_queue(record.name, record.pattern).name, owner.shown if owner else None
     if not brokers:

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 
 from dualplane.runtime.delivery.producer import Producer
-from dualplane.runtime.delivery.runs import DirectRegistrar
+from dualplane.runtime.delivery.runs import DirectRunManager
 from dualplane.runtime.delivery.subscriber import Subscriber
 from dualplane.schemas.api.bodies import Feed
 from dualplane.schemas.errors import DualplaneError, Refused, Unavailable
@@ -35,8 +35,8 @@ class SimulatedCamera:
         self._runs = itertools.count()
 
     async def run(self, process: Process) -> None:
-        registrar = DirectRegistrar(self.stream, self.queue, process.planes, lambda: f"run-{next(self._runs)}")
-        producer = Producer(self.stream, self.queue, process.planes, registrar)
+        run_manager = DirectRunManager(self.stream, self.queue, process.planes, lambda: f"run-{next(self._runs)}")
+        producer = Producer(self.stream, self.queue, process.planes, run_manager)
         while not producer.run:
             with contextlib.suppress(Refused, Unavailable):
                 await producer.open()

@@ -111,11 +111,11 @@ class DataLink:
     async def offer(self, tenant: str, queues: Sequence[str], body: bytes) -> set[str]:
         return await self.call(self._connection, lambda plane: plane.offer(tenant, queues, body))
 
-    async def read_note(self, queue: Queue) -> bytes | None:
-        return await self.call(self._connection, lambda plane: plane.read_note(queue))
+    async def read_checkpoint(self, queue: Queue) -> bytes | None:
+        return await self.call(self._connection, lambda plane: plane.read_checkpoint(queue))
 
-    async def leave_note(self, queue: Queue, note: bytes) -> None:
-        await self.call(self._connection, lambda plane: plane.leave_note(queue, note))
+    async def save_checkpoint(self, queue: Queue, checkpoint: bytes) -> None:
+        await self.call(self._connection, lambda plane: plane.save_checkpoint(queue, checkpoint))
 
     async def ping(self) -> None:
         await self.call(self._connection, MemoryDataPlane.ping)
@@ -174,7 +174,7 @@ class _LinkLease:
     def __init__(self, link: DataLink, connection: _Connection) -> None:
         self.lost = asyncio.Event()
         self.misplaced = asyncio.Event()
-        self.note: bytes | None = None
+        self.checkpoint: bytes | None = None
         self.backlog = 0
         self._link = link
         self._connection = connection
@@ -193,22 +193,22 @@ class _LinkLease:
             if self._at_broker:
                 await self._at_broker.close()
             raise
-        self.note, self.backlog = self._at_broker.note, self._at_broker.backlog
+        self.checkpoint, self.backlog = self._at_broker.checkpoint, self._at_broker.backlog
         self._connection.leases.append(self)
         return self
 
     async def send(self, body: bytes, *, persistent: bool = False) -> None:
         await self._link.call(self._connection, lambda _: self._at_broker.send(body, persistent=persistent))
 
-    async def leave(self, note: bytes) -> None:
-        await self._link.call(self._connection, lambda _: self._at_broker.leave(note))
+    async def save_checkpoint(self, checkpoint: bytes) -> None:
+        await self._link.call(self._connection, lambda _: self._at_broker.save_checkpoint(checkpoint))
 
-    async def advise(self, advice: bytes) -> None:
-        await self._quietly(lambda _: self._at_broker.advise(advice))
+    async def send_feedback(self, feedback: bytes) -> None:
+        await self._quietly(lambda _: self._at_broker.send_feedback(feedback))
 
-    def take_advice(self) -> bytes | None:
-        advice: bytes | None = self._at_broker.take_advice()
-        return advice
+    def take_feedback(self) -> bytes | None:
+        feedback: bytes | None = self._at_broker.take_feedback()
+        return feedback
 
     async def ack(self, tag: int) -> None:
         await self._quietly(lambda _: self._at_broker.ack(tag))

@@ -49,4 +49,4 @@ class BackpressureSender:
         is_due = not math.isclose(fps, told_fps, rel_tol=0.03) or now_s() - told_s > ALLOWANCE_LASTS_S / 3
         if is_due and (route := self._pipeline.routes.get(flow)) and flow.newest_run:
             self._told[flow] = (fps, now_s())
-            await route.consumer.advise(encode(Allowance(run=flow.newest_run, fps=fps)))
+            await route.consumer.send_feedback(encode(Allowance(run=flow.newest_run, fps=fps)))

@@ -58,7 +58,7 @@ class Checkpointer:
             self._released = released
             checkpoint = self._flow.checkpoint(released=released)
             try:
-                await self.consumer.leave(encode(checkpoint))
+                await self.consumer.save_checkpoint(encode(checkpoint))
             except DualplaneError as error:
                 self.trouble = f"its tracks cannot be saved: {error}"
                 self.hurry()

@@ -259,9 +259,9 @@ class StreamConsumer:
         return True
 
     def _read_checkpoint(self, consumer: Consumer) -> Checkpoint:
-        if consumer.note:
+        if consumer.checkpoint:
             try:
-                return read_checkpoint(consumer.note)
+                return read_checkpoint(consumer.checkpoint)
             except Malformed as error:
                 self._shop.on_malformed(error)
         elif self._has_saved:  # The stream was deleted, which ended its visits, and has been made again.

@@ -13,7 +13,7 @@ from dualplane.runtime.service.settings import Settings
 from dualplane.schemas.errors import InvalidInput, Unavailable
 from dualplane.schemas.records.keys import Purpose, key_setting
 
-READS: dict[str, tuple[Purpose, ...]] = {
+KEYS_BY_ROLE: dict[str, tuple[Purpose, ...]] = {
     "gateway": ("cameras", "outputs", "jobs"),
     "ingest": ("cameras",),
     "runner": ("jobs",),
@@ -31,7 +31,7 @@ class Keys:
     @classmethod
     def of(cls, role: str, settings: Settings) -> Self:
         given: dict[Purpose, str | None] = {}
-        for purpose in READS[role]:
+        for purpose in KEYS_BY_ROLE[role]:
             setting = getattr(settings, f"{purpose}_key")
             key = given[purpose] = setting.get_secret_value().strip() if setting else None
             if key is not None and len(key) < _LEAST_CHARACTERS:

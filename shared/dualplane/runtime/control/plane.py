@@ -20,11 +20,11 @@ def inbox(role: str, name: str) -> Subject:
     return ("inbox", role, name)
 
 
-def examinations(role: str, name: str) -> Subject:
+def checkup_requests(role: str, name: str) -> Subject:
     return ("examine", role, name)
 
 
-def questions(worker: str) -> Subject:
+def worker_requests(worker: str) -> Subject:
     """Apart from its inbox, like the next two, so that only a scheduler can give it orders."""
     return ("questions", worker)
 

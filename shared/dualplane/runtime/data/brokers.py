@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from dualplane.runtime.data.plane import Binding, Caps, Contents, DataPlane, Permission, Permissions, Topology
+from dualplane.runtime.data.plane import Binding, Caps, DataPlane, Permission, Permissions, QueueContents, Topology
 from dualplane.schemas.control.checkup import LaneCheck
 from dualplane.schemas.control.hardware import DiskReport
 from dualplane.schemas.control.heartbeat import LaneReport
@@ -21,14 +21,14 @@ T = TypeVar("T")
 DataPlanes = Mapping[str, DataPlane]
 """By the broker's name."""
 
-OUT_OF_ORDER = (Unavailable, NotFound, Unauthorized)
+BROKER_FAILURES = (Unavailable, NotFound, Unauthorized)
 """How a broker fails that is down, or that is back and lacks what was made meanwhile."""
 
 
 async def on_each(
     parties: Mapping[str, Party],
     call: Callable[[Party], Awaitable[T]],
-    excused: tuple[type[DualplaneError], ...] = OUT_OF_ORDER,
+    excused: tuple[type[DualplaneError], ...] = BROKER_FAILURES,
 ) -> dict[str, T]:
     """The answers of those that work. Raises an error that is not excused, or any if none works."""
     if len(parties) == 1:
@@ -47,7 +47,7 @@ async def on_first(parties: Iterable[Party], call: Callable[[Party], Awaitable[T
     """The answer of the first that is in order, or else the last one's error."""
     *preferred, last = parties
     for party in preferred:
-        with contextlib.suppress(*OUT_OF_ORDER):
+        with contextlib.suppress(*BROKER_FAILURES):
             return await call(party)
     return await call(last)
 
@@ -75,7 +75,7 @@ async def close_all(planes: DataPlanes) -> None:
     await asyncio.gather(*(plane.close() for plane in planes.values()))
 
 
-class Topologies:
+class MultiBrokerTopology:
     """Adds to the brokers that are up, and the gateway's repairs bring the others along. Removing takes all."""
 
     def __init__(self, topologies: Mapping[str, Topology], planes: DataPlanes) -> None:
@@ -101,15 +101,15 @@ class Topologies:
         listed = await on_each(self._up, lambda each: each.bindings(tenant))
         return [bindings for brokers in listed.values() for bindings in brokers]
 
-    async def contents(self, queue: Queue) -> list[Contents]:
+    async def contents(self, queue: Queue) -> list[QueueContents]:
         told = await on_each(self._up, lambda each: each.contents(queue))
         return [contents for brokers in told.values() for contents in brokers]
 
     async def delete(self, queue: Queue) -> None:
         await on_each(self._all, lambda each: each.delete(queue), ())
 
-    async def absent(self, tenant: str, queues: Sequence[Queue]) -> list[Queue]:
-        lacking = await on_each(self._up, lambda each: each.absent(tenant, queues), (Unavailable,))
+    async def missing_queues(self, tenant: str, queues: Sequence[Queue]) -> list[Queue]:
+        lacking = await on_each(self._up, lambda each: each.missing_queues(tenant, queues), (Unavailable,))
         return list(dict.fromkeys(queue for queues in lacking.values() for queue in queues))
 
     async def cap(self, tenant: str, group: QueueGroup, cap: QueueLimit | None) -> None:
@@ -122,10 +122,10 @@ class Topologies:
         return [caps for brokers in (await on_each(self._up, lambda each: each.caps())).values() for caps in brokers]
 
     async def rooms(self) -> list[BrokerCapacityRecord]:
-        return [room for nodes in (await on_each(self._up, lambda each: each.rooms())).values() for room in nodes]
+        return [room for nodes in (await on_each(self._up, lambda each: each.capacities())).values() for room in nodes]
 
-    async def count_passing(self, tenant: str) -> int:
-        return max((await on_each(self._up, lambda each: each.count_passing(tenant))).values())
+    async def count_temporary_queues(self, tenant: str) -> int:
+        return max((await on_each(self._up, lambda each: each.count_temporary_queues(tenant))).values())
 
     async def add_user(self, username: str, password: str) -> None:
         await on_each(self._up, lambda each: each.add_user(username, password))

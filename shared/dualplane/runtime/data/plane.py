@@ -48,7 +48,7 @@ class QueueDepth(NamedTuple):
     has_consumer: bool
 
 
-class Contents(NamedTuple):
+class QueueContents(NamedTuple):
     """What a queue holds on one broker. Only what waits counts towards `max_bytes`."""
 
     waiting: int
@@ -102,15 +102,15 @@ class Consumer(Lease, Protocol):
     On a durable subscription it goes behind what earlier consumers returned, so results can come in any order.
     """
 
-    note: bytes | None
+    checkpoint: bytes | None
     """For a frame queue: what an earlier consumer left. It stays until it is replaced."""
     backlog: int
     """For a results queue, or a live frame queue: how many messages were waiting."""
 
-    async def leave(self, note: bytes) -> None:
-        """Replaces a frame queue's note. Returns only if the lease outlasted that, so the next consumer gets it."""
+    async def save_checkpoint(self, checkpoint: bytes) -> None:
+        """Replaces a frame queue's checkpoint. Returns only if the lease outlasted that, so the next owner gets it."""
 
-    async def advise(self, advice: bytes) -> None:
+    async def send_feedback(self, feedback: bytes) -> None:
         """Tells a frame queue's producer something, if it can. Never raises."""
 
     async def ack(self, tag: int) -> None:
@@ -121,7 +121,7 @@ class Consumer(Lease, Protocol):
 
 
 class Sender(Lease, Protocol):
-    def take_advice(self) -> bytes | None:
+    def take_feedback(self) -> bytes | None:
         """The last that the consumer gave, once."""
 
     async def send(self, body: bytes, *, persistent: bool = False) -> None:
@@ -146,10 +146,10 @@ class DataPlane(Protocol):
     async def offer(self, tenant: str, queues: Sequence[str], body: bytes) -> set[str]:
         """One copy goes to each durable subscription's queue of these names, if it exists. Returns the full ones."""
 
-    async def read_note(self, queue: Queue) -> bytes | None:
-        """A frame queue's note, without its lease."""
+    async def read_checkpoint(self, queue: Queue) -> bytes | None:
+        """A frame queue's checkpoint, without its lease."""
 
-    async def leave_note(self, queue: Queue, note: bytes) -> None:
+    async def save_checkpoint(self, queue: Queue, checkpoint: bytes) -> None:
         """For a frame queue that has no consumer yet."""
 
     async def ping(self) -> None:
@@ -189,12 +189,12 @@ class Topology(Protocol):
     async def bindings(self, tenant: str) -> list[set[Binding]]:
         """Those of each broker that answers."""
 
-    async def contents(self, queue: Queue) -> list[Contents]:
+    async def contents(self, queue: Queue) -> list[QueueContents]:
         """On each broker that answers."""
 
     async def delete(self, queue: Queue) -> None: ...
 
-    async def absent(self, tenant: str, queues: Sequence[Queue]) -> list[Queue]:
+    async def missing_queues(self, tenant: str, queues: Sequence[Queue]) -> list[Queue]:
         """Those of the queues that need declaring. Raises `Missing` if the tenant does."""
 
     async def cap(self, tenant: str, group: QueueGroup, cap: QueueLimit | None) -> None:
@@ -212,7 +212,7 @@ class Topology(Protocol):
     async def rooms(self) -> list[BrokerCapacityRecord]:
         """Of each node that tells. One that has just started may not."""
 
-    async def count_passing(self, tenant: str) -> int: ...
+    async def count_temporary_queues(self, tenant: str) -> int: ...
 
     async def add_user(self, username: str, password: str) -> None: ...
 

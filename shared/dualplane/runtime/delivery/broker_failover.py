@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from dualplane.runtime.data.brokers import OUT_OF_ORDER, DataPlanes, brokers_for, on_each
+from dualplane.runtime.data.brokers import BROKER_FAILURES, DataPlanes, brokers_for, on_each
 from dualplane.runtime.data.plane import Sender
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.wire.queues import Queue
@@ -49,7 +49,7 @@ class BrokerFailover:
         for name in self._order:
             try:
                 sender = await self._take(name)
-            except OUT_OF_ORDER as error:
+            except BROKER_FAILURES as error:
                 failures.append(error)
                 continue
             if failures:

@@ -24,7 +24,7 @@ _PREDECESSOR_WAIT_S = 1.0  # A producer that has just died may hold the lease fo
 _CLOSE_TIMEOUT_S = 5.0
 
 
-class Registrar(Protocol):
+class RunManager(Protocol):
     """What a producer needs done that takes more rights than sending."""
 
     async def locate(self) -> Queue:
@@ -39,17 +39,17 @@ class Producer:
     """Keeps one frame unconfirmed at most, so that a retry can repeat a frame but never reorder it."""
 
     def __init__(
-        self, stream: str, queue: Queue, planes: DataPlanes, registrar: Registrar, *, exclusive: bool = True
+        self, stream: str, queue: Queue, planes: DataPlanes, run_manager: RunManager, *, exclusive: bool = True
     ) -> None:
         self.stream = stream
         self.run = ""
         self.sent = 0
-        self._outlet = BrokerFailover(stream, queue, planes, exclusive=exclusive)
-        self._registrar = registrar
+        self._failover = BrokerFailover(stream, queue, planes, exclusive=exclusive)
+        self._run_manager = run_manager
         self._unconfirmed: Frame | EndOfRun | None = None
         self._offered_s = 0.0
         self._tried_s = 0.0
-        self._broker = self._outlet.broker
+        self._broker = self._failover.broker
         self._leg = 0
         self._skip_to = 0
         self._throttle = Throttle()
@@ -71,7 +71,7 @@ class Producer:
         give_up_s = now_s() + _PREDECESSOR_WAIT_S
         for pause_s in backoff():
             try:
-                await self._outlet.open()
+                await self._failover.open()
                 break
             except Locked:
                 if now_s() > give_up_s:
@@ -81,9 +81,9 @@ class Producer:
     async def open(self) -> None:
         await self.take_lease()
         try:
-            opened = await self._registrar.open_run()
+            opened = await self._run_manager.open_run()
         except BaseException:
-            await self._outlet.close()
+            await self._failover.close()
             raise
         self.run = opened.run
         self._clock_offset_s = opened.now - now_s()
@@ -91,13 +91,13 @@ class Producer:
     def resume(self, position: SendPosition) -> None:
         """Instead of `open`, for a service that names its runs itself, and whose clock is the cluster's."""
         self.run, self.sent, self._leg = position.run, position.next_seq, position.leg
-        self._broker = position.broker or self._outlet.broker
-        self._outlet.prefer(self._broker)
+        self._broker = position.broker or self._failover.broker
+        self._failover.prefer(self._broker)
         self._clock_offset_s = wall_s() - now_s()
 
     def begin_leg(self) -> None:
         """For when it is not known which broker the frames before went through."""
-        if self._outlet.has_choice:
+        if self._failover.has_choice:
             self._leg = self.sent
 
     @property
@@ -149,10 +149,10 @@ class Producer:
                 with contextlib.suppress(DualplaneError, TimeoutError):
                     async with asyncio.timeout(_CLOSE_TIMEOUT_S):
                         await self.report_skipped()
-            if self.sent and not self._outlet.queue.lossless:  # Only a live stream can lose its last frames.
+            if self.sent and not self._failover.queue.lossless:  # Only a live stream can lose its last frames.
                 await self._mark_end()
         finally:
-            await self._outlet.close()
+            await self._failover.close()
 
     async def _send_as(
         self, seq: int, image: bytes, meta: dict[str, Any], captured_at: float | None, origin: Origin | None
@@ -180,7 +180,7 @@ class Producer:
                 await self._flush()
         with contextlib.suppress(DualplaneError, TimeoutError):
             async with asyncio.timeout(_CLOSE_TIMEOUT_S):
-                await self._registrar.close_run(self.run, self.next_seq)
+                await self._run_manager.close_run(self.run, self.next_seq)
 
     async def _flush(self) -> None:
         pauses = backoff(0.02)
@@ -200,25 +200,25 @@ class Producer:
             await asyncio.sleep(next(pauses))
 
     async def _send(self, message: Frame | EndOfRun) -> None:
-        sender = await self._outlet.sender()
-        if isinstance(message, Frame) and self._outlet.broker != self._broker:
-            self._broker, self._leg = self._outlet.broker, message.seq - message.skipped
+        sender = await self._failover.sender()
+        if isinstance(message, Frame) and self._failover.broker != self._broker:
+            self._broker, self._leg = self._failover.broker, message.seq - message.skipped
             message = self._unconfirmed = message.model_copy(update={"leg": self._leg})
         # The end of a live run must outlast a restart of the broker, or frames get no outcome and visits no end.
         is_end = self._closed or (isinstance(message, Frame) and message.origin is not None and message.origin.last)
-        await sender.send(encode(message), persistent=self._outlet.queue.lossless or is_end)
-        if advice := sender.take_advice():
+        await sender.send(encode(message), persistent=self._failover.queue.lossless or is_end)
+        if feedback := sender.take_feedback():
             with contextlib.suppress(Malformed):
-                if (allowance := decode(advice, Allowance)).run == self.run:
+                if (allowance := decode(feedback, Allowance)).run == self.run:
                     self._throttle.allow(allowance.fps, now_s())
 
     async def _recover(self, error: DualplaneError, silent_s: float) -> None:
-        await self._outlet.drop(by_failure=True)
+        await self._failover.drop(by_failure=True)
         if silent_s > OUTAGE_LIMIT_S or (self._closed and isinstance(error, Missing)):
             raise self._has_rival() if isinstance(error, Locked) else error
         if isinstance(error, Missing):
             with contextlib.suppress(Unavailable):
-                self._outlet.queue = await self._registrar.locate()
+                self._failover.queue = await self._run_manager.locate()
 
     def _has_rival(self) -> Refused:
         return Refused(f"{self.stream} has another producer; stop that one, or publish under another name")

@@ -81,19 +81,19 @@ class _Piece(NamedTuple):
         return last.captured_at if isinstance(last, Result) else None
 
 
-def in_order(returned: Sequence[Returned], ledger: ResultSequencer) -> list[Part]:
+def in_order(returned: Sequence[Returned], sequencer: ResultSequencer) -> list[Part]:
     """Notices first. Then each run by `seq`, a stream's runs by age, and streams side by side by time."""
     runs = defaultdict[tuple[str, str], list[_Piece]](list)
     whole: list[Returned] = []
     for tag, message in returned:
-        pieces = list(_pieces(tag, message, ledger)) if isinstance(message, ResultBatch) else []
+        pieces = list(_pieces(tag, message, sequencer)) if isinstance(message, ResultBatch) else []
         for piece in pieces:
             runs[piece.outcomes[0].stream, piece.outcomes[0].run].append(piece)
         if not pieces:
             whole.append(Returned(tag, message))
 
     def age(stream: str, run: str) -> tuple[int, float]:
-        begun = ledger.begun_runs(stream)
+        begun = sequencer.begun_runs(stream)
         times = (piece.captured_at for piece in runs.get((stream, run), ()) if piece.captured_at is not None)
         return begun.index(run) if run in begun else len(begun), min(times, default=math.inf)
 
@@ -114,10 +114,10 @@ def in_order(returned: Sequence[Returned], ledger: ResultSequencer) -> list[Part
     ]
 
 
-def _pieces(tag: int, batch: ResultBatch, ledger: ResultSequencer) -> Iterator[_Piece]:
+def _pieces(tag: int, batch: ResultBatch, sequencer: ResultSequencer) -> Iterator[_Piece]:
     begun: dict[tuple[str, str], _Piece] = {}
     for outcome in batch.outcomes:
-        if ledger.is_for_us(outcome):
+        if sequencer.is_for_us(outcome):
             begun.setdefault((outcome.stream, outcome.run), _Piece(tag, [])).outcomes.append(outcome)
             if isinstance(outcome, Result):
                 yield begun.pop((outcome.stream, outcome.run))

@@ -18,7 +18,7 @@ def new_run_id() -> str:
     return secrets.token_hex(8)
 
 
-class DirectRegistrar:
+class DirectRunManager:
     def __init__(self, stream: str, queue: Queue, planes: DataPlanes, new_id: Callable[[], str] = new_run_id) -> None:
         self._new_id = new_id
         self._stream = stream

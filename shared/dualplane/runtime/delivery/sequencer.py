@@ -49,7 +49,7 @@ class _RunProgress:
     is_watched: bool = False
     """This reader has seen it come as far as `next_seq`. A cursor does not count: a later reader may have gone on."""
     is_placed: bool = False
-    """Its notice came in order, so the runs that follow it in the ledger are later ones."""
+    """Its notice came in order, so the runs that follow it in the sequencer are later ones."""
 
 
 class ResultSequencer:
@@ -99,7 +99,7 @@ class ResultSequencer:
     def read(
         self, message: ResultBatch | RunNotice, arrival: Arrival = "first", queue: Hashable = None
     ) -> Iterator[Result]:
-        """`queue` tells apart the queues that feed this ledger, each of which has an order of its own."""
+        """`queue` tells apart the queues that feed this sequencer, each of which has an order of its own."""
         if arrival == "first":
             yield from self.catch_up(queue)
         is_ours = queue in self._caught_up or not self._durable

@@ -50,7 +50,7 @@ class Subscriber:
         discover: Discover | None = None,
     ) -> None:
         """With `discover` it follows every tenant, and outlasts all but the last of its feeds."""
-        self.ledger = ResultSequencer(
+        self.sequencer = ResultSequencer(
             pattern, durable=next((feed.queue.name for feed in feeds if feed.queue.lossless), None)
         )
         self.malformed = 0
@@ -83,7 +83,7 @@ class Subscriber:
             raise
         for reader in readers:
             if reader.consumer and not reader.consumer.backlog:  # No earlier reader has left anything.
-                list(self.ledger.catch_up(reader))
+                list(self.sequencer.catch_up(reader))
             self._keepers[reader] = self._start(self._keep(reader))
         if self._discover:
             self._finder = self._start(self._find_tenants(self._discover))
@@ -111,7 +111,7 @@ class Subscriber:
         raise StopAsyncIteration
 
     async def close(self, *, all_handled: bool = False) -> None:
-        """With `all_handled`, the caller has dealt with every result that it took. The ledger is then spent."""
+        """With `all_handled`, the caller has dealt with every result that it took. The sequencer is then spent."""
         if all_handled and self._current and next(self._current.results, None) is None:
             await self._finish_turn()
         self._closed = True
@@ -125,12 +125,12 @@ class Subscriber:
     def _accept(self, reader: QueueReader, delivered: Delivered) -> None:
         assert reader.consumer is not None
         message = self._decode(delivered.body)
-        if delivered.returns and (reader.gathered or not self.ledger.follows_on(message)):
+        if delivered.returns and (reader.gathered or not self.sequencer.follows_on(message)):
             reader.gather(Returned(delivered.tag, message), len(delivered.body))
             return
         if reader.gathered:  # Returned messages come first, so these are all.
             self._sort(reader, "sorted")
-        results = self.ledger.read(message, "unsorted" if delivered.returns else "first", reader)
+        results = self.sequencer.read(message, "unsorted" if delivered.returns else "first", reader)
         self._turns.append(_Turn(reader, results, partial(reader.consumer.ack, delivered.tag)))
 
     def _decode(self, body: bytes) -> ResultBatch | RunNotice:
@@ -143,11 +143,11 @@ class Subscriber:
 
     def _sort(self, reader: QueueReader, arrival: Arrival) -> None:
         assert reader.consumer is not None
-        for message, tag in in_order(reader.take_gathered(), self.ledger):
+        for message, tag in in_order(reader.take_gathered(), self.sequencer):
             ack = None if tag is None else partial(reader.consumer.ack_one, tag)
-            self._turns.append(_Turn(reader, self.ledger.read(message, arrival, reader), ack))
+            self._turns.append(_Turn(reader, self.sequencer.read(message, arrival, reader), ack))
         if arrival == "sorted":
-            self._turns.append(_Turn(reader, self.ledger.catch_up(reader)))
+            self._turns.append(_Turn(reader, self.sequencer.catch_up(reader)))
 
     async def _wait(self) -> None:
         """For news, unless a reader that has nothing more at hand can go on without."""
@@ -180,7 +180,7 @@ class Subscriber:
             await turn.ack()
 
     def _readers_of(self, feed: Feed) -> dict[str, QueueReader]:
-        self.ledger.resume(feed.cursor)
+        self.sequencer.resume(feed.cursor)
         return {
             name: QueueReader(feed.queue, plane, self._receive, self._discard, self._news)
             for name, plane in self._planes.items()

@@ -12,7 +12,7 @@ from dualplane.runtime.http.connections import PIECE_BYTES
 from dualplane.runtime.service.timing import wait_for_any
 from dualplane.schemas.errors import TooMany, Unavailable
 
-ROOM_TIMEOUT_S = 20.0
+WAIT_TIMEOUT_S = 20.0
 
 _PARTIES_AT_LIMIT = 4
 _ASSURED_PART = 8
@@ -62,7 +62,7 @@ class Budget:
             return
         self._wishes.append(wish := _Wish(claim, amount))
         try:
-            await wait_for_any(wish.granted, timeout_s=ROOM_TIMEOUT_S)
+            await wait_for_any(wish.granted, timeout_s=WAIT_TIMEOUT_S)
         finally:
             self._wishes.remove(wish)
         if not wish.granted.is_set():

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from dualplane.runtime.data.plane import Binding, Caps, Contents, Delivered, Full, Missing, Permission, Permissions
+from dualplane.runtime.data.plane import Binding, Caps, Delivered, Full, Missing, Permission, Permissions, QueueContents
 from dualplane.schemas.control.hardware import DiskReport
 from dualplane.schemas.records.cluster import BrokerCapacityRecord
 from dualplane.schemas.records.health import Alarm
@@ -44,8 +44,8 @@ class MemoryQueue:
     """Those that lead results to it."""
     ready: deque[Stored] = field(default_factory=deque)
     ready_bytes: int = 0
-    note: bytes | None = None
-    advice: bytes | None = None
+    checkpoint: bytes | None = None
+    feedback: bytes | None = None
     consumers: dict[Holder, _Consumer] = field(default_factory=dict)
     producer: Holder | None = None
     counter: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
@@ -196,16 +196,16 @@ class MemoryBroker:
     async def bindings(self, tenant: str) -> list[set[Binding]]:
         return [{Binding(name, key) for name, queue in self._queues(tenant).items() for key in queue.keys}]
 
-    async def contents(self, queue: Queue) -> list[Contents]:
+    async def contents(self, queue: Queue) -> list[QueueContents]:
         found = self.find(queue)
         unacknowledged = sum(len(consumer.unacked) for consumer in found.consumers.values())
-        return [Contents(len(found.ready), found.ready_bytes, found.max_bytes, found.is_locked, unacknowledged)]
+        return [QueueContents(len(found.ready), found.ready_bytes, found.max_bytes, found.is_locked, unacknowledged)]
 
     async def delete(self, queue: Queue) -> None:
         if found := self._tenants.get(queue.tenant, {}).pop(queue.name, None):
             found.end_leases()
 
-    async def absent(self, tenant: str, queues: Sequence[Queue]) -> list[Queue]:
+    async def missing_queues(self, tenant: str, queues: Sequence[Queue]) -> list[Queue]:
         present = self._queues(tenant)
         return [queue for queue in queues if queue.name not in present]
 
@@ -226,7 +226,7 @@ class MemoryBroker:
     async def rooms(self) -> list[BrokerCapacityRecord]:
         return [self.room]
 
-    async def count_passing(self, tenant: str) -> int:
+    async def count_temporary_queues(self, tenant: str) -> int:
         return sum(queue.spec.group == "passing" for queue in self._queues(tenant).values())
 
     async def add_user(self, username: str, password: str) -> None:

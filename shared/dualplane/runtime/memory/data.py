@@ -15,7 +15,7 @@ class _Lease:
     def __init__(self, plane: "MemoryDataPlane", queue: MemoryQueue) -> None:
         self.lost = asyncio.Event()
         self.misplaced = asyncio.Event()
-        self.note: bytes | None = None
+        self.checkpoint: bytes | None = None
         self.backlog = 0
         self._plane = plane
         self._queue = queue
@@ -35,20 +35,20 @@ class _Lease:
         if not self.lost.is_set():
             self._queue.ack_one(self, tag)
 
-    async def advise(self, advice: bytes) -> None:
-        self._queue.advice = advice
+    async def send_feedback(self, feedback: bytes) -> None:
+        self._queue.feedback = feedback
 
-    def take_advice(self) -> bytes | None:
+    def take_feedback(self) -> bytes | None:
         if self._queue.producer is not self:
             return None
-        advice, self._queue.advice = self._queue.advice, None
-        return advice
+        feedback, self._queue.feedback = self._queue.feedback, None
+        return feedback
 
-    async def leave(self, note: bytes) -> None:
+    async def save_checkpoint(self, checkpoint: bytes) -> None:
         await self._plane.round_trip()
         if self.lost.is_set():
             raise Unavailable("the connection to the broker was lost")
-        self._queue.note = note
+        self._queue.checkpoint = checkpoint
 
     async def send(self, body: bytes, *, persistent: bool = False) -> None:
         await self._plane.round_trip()
@@ -75,7 +75,7 @@ class MemoryDataPlane:
         if found.is_locked:
             raise Locked("someone else holds the queue")
         lease = _Lease(self, found)
-        lease.note = found.note or None
+        lease.checkpoint = found.checkpoint or None
         lease.backlog = 0 if queue.lossless and queue.carries == "frames" else len(found.ready)
 
         def arrive(delivered: Delivered) -> None:
@@ -106,13 +106,13 @@ class MemoryDataPlane:
         await self.round_trip()
         return self.broker.offer(tenant, queues, Stored(body, True))
 
-    async def read_note(self, queue: Queue) -> bytes | None:
+    async def read_checkpoint(self, queue: Queue) -> bytes | None:
         await self.round_trip()
-        return self.broker.find(queue).note or None
+        return self.broker.find(queue).checkpoint or None
 
-    async def leave_note(self, queue: Queue, note: bytes) -> None:
+    async def save_checkpoint(self, queue: Queue, checkpoint: bytes) -> None:
         await self.round_trip()
-        self.broker.find(queue).note = note
+        self.broker.find(queue).checkpoint = checkpoint
 
     async def ping(self) -> None:
         await self.round_trip()

@@ -73,7 +73,7 @@ def admin_urls_of(broker: str, admin_urls: str) -> str:
     raise InvalidInput(f"DUALPLANE_AMQP_ADMIN_URL has no address for {broker}; add http://HOST:PORT{named}")
 
 
-def over_lanes(urls: str, lanes: str | None) -> str:
+def apply_lanes(urls: str, lanes: str | None) -> str:
     """`lanes` instead of `urls`, each with its broker's credentials."""
     if not lanes:
         return urls
@@ -88,7 +88,7 @@ def over_lanes(urls: str, lanes: str | None) -> str:
     return ",".join(str(url.with_user(logins[name].user).with_password(logins[name].password)) for url, name in chosen)
 
 
-def for_others(urls: str) -> str:
+def shareable_urls(urls: str) -> str:
     """Without the credentials, and without what holds only on this box."""
     parts = [url.partition("?") for url in without_credentials(urls).split(",")]
     kept = [(base, [each for each in query.split("&") if each and not _is_local(each)]) for base, _, query in parts]

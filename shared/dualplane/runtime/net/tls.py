@@ -6,7 +6,7 @@ from pathlib import Path
 from dualplane.schemas.errors import InvalidInput
 
 
-def trusting(ca: Path | str | None) -> ssl.SSLContext | None:
+def client_context(ca: Path | str | None) -> ssl.SSLContext | None:
     """None leaves each client to the system's authorities."""
     if not ca:
         return None
@@ -16,7 +16,7 @@ def trusting(ca: Path | str | None) -> ssl.SSLContext | None:
         raise InvalidInput(f"cannot read certificates from {ca} ({error.strerror}); check DUALPLANE_TLS_CA") from None
 
 
-def serving(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
+def server_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
     if certificate is None and key is None:
         return None
     if certificate is None or key is None:

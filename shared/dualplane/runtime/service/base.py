@@ -13,7 +13,7 @@ from prometheus_client import Metric
 
 from dualplane.policy.cluster.membership import HEARTBEAT_PERIOD_S, Membership
 from dualplane.runtime.control.nats.users import ADMIN
-from dualplane.runtime.control.plane import HEARTBEATS, ControlPlane, Subject, examinations, inbox
+from dualplane.runtime.control.plane import HEARTBEATS, ControlPlane, Subject, checkup_requests, inbox
 from dualplane.runtime.files.disks import DiskMeter
 from dualplane.runtime.net.interfaces import nic_towards
 from dualplane.runtime.service.actor import Actor, MailboxMessage
@@ -55,7 +55,7 @@ class Service(Actor[MailboxMessage]):
         self._examinations: asyncio.Queue[CheckupRequest] = asyncio.Queue(_MOST_EXAMINATIONS)
 
     async def start(self) -> None:
-        await self.listen(examinations(self.role, self.name), self._queue_examination, CheckupRequest)
+        await self.listen(checkup_requests(self.role, self.name), self._queue_examination, CheckupRequest)
         self.spawn(self._answer_examinations())
         self.spawn(self._beat())
         if self.disks.folders:

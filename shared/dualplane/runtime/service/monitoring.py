@@ -17,7 +17,7 @@ from dualplane.schemas.errors import DualplaneError
 _CHECK_TIMEOUT_S = 3.0
 
 
-class Monitor(Collector):
+class MonitoringEndpoints(Collector):
     def __init__(self, service: Service[Any]) -> None:
         self.app = Router(
             [Route("/metrics", self._metrics), Route("/livez", self._live), Route("/readyz", self._ready)]

@@ -51,13 +51,13 @@ CHANNELS = (
     Channel(plane.PREVIEW_WATCHES, ("gateway",), ("worker",)),
     Channel(plane.ATTEMPT_CHECKS, ("runner",), ("gateway", "scheduler")),
     Channel(plane.attempt_verdicts(_ANY), ("gateway", "scheduler"), ("runner",)),
-    Channel(plane.questions(_ANY), ("gateway", "predictor"), ("worker",)),
+    Channel(plane.worker_requests(_ANY), ("gateway", "predictor"), ("worker",)),
     Channel(plane.releases(_ANY), ("migrator",), ("worker",)),
     Channel(plane.handovers(_ANY), ("worker",), ("worker",)),
     Channel(plane.inbox("gateway", _ANY), ROLES, ("gateway",)),
     Channel(plane.inbox("predictor", _ANY), ("worker",), ("predictor",)),
     *(Channel(plane.inbox(role, _ANY), ("scheduler",), (role,)) for role in ("ingest", "runner", "worker")),
-    *(Channel(plane.examinations(role, _ANY), ("gateway",), (role,)) for role in ROLES),
+    *(Channel(plane.checkup_requests(role, _ANY), ("gateway",), (role,)) for role in ROLES),
 )
 
 READERS: Mapping[str, tuple[type[Record], ...]] = {

@@ -1,4 +1,4 @@
-"""The small queues beside a stream's own: its two locks, and the note that an owner leaves."""
+"""The small queues beside a stream's own: its two locks, and the checkpoint that an owner leaves."""
 
 import contextlib
 from collections.abc import Callable
@@ -45,7 +45,7 @@ async def tell_producer(channel: AbstractChannel, queue: Queue, body: bytes) -> 
         await channel.basic_publish(body, routing_key=lock, properties=properties(persistent=False, headers=headers))
 
 
-async def read_note(channel: AbstractChannel, queue: Queue) -> bytes | None:
+async def read_checkpoint(channel: AbstractChannel, queue: Queue) -> bytes | None:
     """Puts it back, since its reader may die before it has left another."""
     message = await channel.basic_get(layout.notes(queue))
     if message.delivery_tag:
@@ -53,5 +53,5 @@ async def read_note(channel: AbstractChannel, queue: Queue) -> bytes | None:
     return message.body or None
 
 
-async def leave_note(channel: AbstractChannel, queue: Queue, note: bytes) -> None:
-    await channel.basic_publish(note, routing_key=layout.notes(queue), properties=properties(persistent=True))
+async def save_checkpoint(channel: AbstractChannel, queue: Queue, checkpoint: bytes) -> None:
+    await channel.basic_publish(checkpoint, routing_key=layout.notes(queue), properties=properties(persistent=True))

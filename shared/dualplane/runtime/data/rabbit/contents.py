@@ -6,11 +6,11 @@ Only the statistics have sizes. They are up to 10 s old, and a broker may have t
 from collections.abc import Mapping
 from typing import Any
 
-from dualplane.runtime.data.plane import Contents, QueueDepth
+from dualplane.runtime.data.plane import QueueContents, QueueDepth
 from dualplane.schemas.wire.queues import Queue
 
 
-def contents_of(queue: Queue, now: QueueDepth, statistics: Mapping[str, Any]) -> Contents:
+def contents_of(queue: Queue, now: QueueDepth, statistics: Mapping[str, Any]) -> QueueContents:
     policy = statistics.get("effective_policy_definition") or {}
     max_bytes = min(queue.max_bytes, policy.get("max-length-bytes", queue.max_bytes))
     waiting_bytes = None if now.waiting else 0
@@ -19,11 +19,11 @@ def contents_of(queue: Queue, now: QueueDepth, statistics: Mapping[str, Any]) ->
         if "max-length" in policy:
             max_bytes = min(max_bytes, round(policy["max-length"] * mean_bytes))
     if not now.has_consumer:
-        return Contents(now.waiting, waiting_bytes, max_bytes)
+        return QueueContents(now.waiting, waiting_bytes, max_bytes)
     channels = [
         each.get("channel_details") or {} for each in statistics.get("consumer_details", ()) if each.get("active")
     ]
-    return Contents(
+    return QueueContents(
         now.waiting,
         waiting_bytes,
         max_bytes,

@@ -15,7 +15,7 @@ from dualplane.runtime.data.rabbit.properties import properties
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.wire.queues import Queue
 
-_ADVICE_TIMEOUT_S = 1.0
+_FEEDBACK_TIMEOUT_S = 1.0
 
 
 class RabbitLease:
@@ -24,20 +24,20 @@ class RabbitLease:
         connections: Connections,
         channel: AbstractChannel,
         load: LeaseLoad,
-        leave_note: Callable[[Queue, bytes], Awaitable[None]],
+        save_checkpoint: Callable[[Queue, bytes], Awaitable[None]],
     ) -> None:
-        self.note: bytes | None = None
+        self.checkpoint: bytes | None = None
         self.backlog = 0
         self.lost = asyncio.Event()
         self.channel = channel
         self.lock: companions.Lock | None = None
         self._has_sent = False
-        self._leave_note = leave_note
+        self._save_checkpoint = save_checkpoint
         self._connections = connections
         self.misplaced = load.misplaced
         self.load = load
         self._queue = load.queue
-        self._advice: bytes | None = None
+        self._feedback: bytes | None = None
         channel.closing.add_done_callback(lambda _: self.lost.set())
         channel.on_consumer_cancel_callbacks.add(self._on_cancel)
 
@@ -45,26 +45,26 @@ class RabbitLease:
         if not (self.lock and self.lock.outlasts(cancel.consumer_tag)):
             self.lost.set()
 
-    async def leave(self, note: bytes) -> None:
+    async def save_checkpoint(self, checkpoint: bytes) -> None:
         """Not on the lease's own channel: a broker alarm stalls a connection that publishes."""
         self._check_held()
-        await self._leave_note(self._queue, note)
+        await self._save_checkpoint(self._queue, checkpoint)
         async with self._connections.call():
             await self.channel.basic_qos(prefetch_count=PREFETCH)  # Changes nothing, but only an open channel answers.
         self._check_held()
 
-    async def advise(self, advice: bytes) -> None:
+    async def send_feedback(self, feedback: bytes) -> None:
         with contextlib.suppress(DualplaneError, TimeoutError):
-            async with asyncio.timeout(_ADVICE_TIMEOUT_S), self._connections.call():
+            async with asyncio.timeout(_FEEDBACK_TIMEOUT_S), self._connections.call():
                 channel = await self._connections.shared_channel(self._queue.tenant)
-                await companions.tell_producer(channel, self._queue, advice)
+                await companions.tell_producer(channel, self._queue, feedback)
 
-    def hear(self, advice: bytes) -> None:
-        self._advice = advice
+    def hear(self, feedback: bytes) -> None:
+        self._feedback = feedback
 
-    def take_advice(self) -> bytes | None:
-        advice, self._advice = self._advice, None
-        return advice
+    def take_feedback(self) -> bytes | None:
+        feedback, self._feedback = self._feedback, None
+        return feedback
 
     async def ack(self, tag: int) -> None:
         with contextlib.suppress(DualplaneError):

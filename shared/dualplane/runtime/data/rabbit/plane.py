@@ -64,7 +64,7 @@ class RabbitDataPlane:
 
             await lease.channel.basic_qos(prefetch_count=prefetch)
             if queue.carries == "frames":
-                lease.note = await companions.read_note(lease.channel, queue)
+                lease.checkpoint = await companions.read_checkpoint(lease.channel, queue)
                 if not queue.lossless:
                     lease.backlog = (await lease.channel.queue_declare(queue.name, passive=True)).message_count or 0
             else:
@@ -103,15 +103,15 @@ class RabbitDataPlane:
                 await self._renew(channel)
             return full
 
-    async def read_note(self, queue: Queue) -> bytes | None:
+    async def read_checkpoint(self, queue: Queue) -> bytes | None:
         async with self._lease(queue, "consume") as lease:
-            note = await companions.read_note(lease.channel, queue)
+            checkpoint = await companions.read_checkpoint(lease.channel, queue)
         await lease.close()
-        return note
+        return checkpoint
 
-    async def leave_note(self, queue: Queue, note: bytes) -> None:
+    async def save_checkpoint(self, queue: Queue, checkpoint: bytes) -> None:
         async with self._connections.call(), self._shared_channel(queue.tenant) as channel:
-            await companions.leave_note(channel, queue, note)
+            await companions.save_checkpoint(channel, queue, checkpoint)
 
     async def ping(self) -> None:
         with contextlib.suppress(Missing):  # No gateway has made the tenant yet.
@@ -177,7 +177,7 @@ class RabbitDataPlane:
         try:
             async with self._connections.call():
                 channel = await self._connections.channel(queue.tenant, purpose, load)
-                lease = RabbitLease(self._connections, channel, load, self.leave_note)
+                lease = RabbitLease(self._connections, channel, load, self.save_checkpoint)
         except BaseException:
             self._connections.loads.remove(load)
             raise

@@ -9,7 +9,7 @@ from typing import Any, get_args
 from aiormq import exceptions as amqp
 from aiormq.abc import AbstractChannel
 
-from dualplane.runtime.data.plane import Binding, Caps, Contents, Missing, Permission, Permissions, QueueDepth
+from dualplane.runtime.data.plane import Binding, Caps, Missing, Permission, Permissions, QueueContents, QueueDepth
 from dualplane.runtime.data.rabbit import blueprint, layout, permissions
 from dualplane.runtime.data.rabbit.connections import Connections
 from dualplane.runtime.data.rabbit.contents import contents_of
@@ -84,7 +84,7 @@ class RabbitTopology:
     async def bindings(self, tenant: str) -> list[set[Binding]]:
         return [await self._listed("exchanges", layout.vhost(tenant), layout.RESULTS_EXCHANGE, "bindings", "source")]
 
-    async def contents(self, queue: Queue) -> list[Contents]:
+    async def contents(self, queue: Queue) -> list[QueueContents]:
         async with self._channel(queue.tenant) as channel:
             declared = await channel.queue_declare(queue.name, passive=True)
         now, statistics = QueueDepth(declared.message_count or 0, bool(declared.consumer_count)), {}
@@ -111,7 +111,7 @@ class RabbitTopology:
                     for name in names:
                         await channel.queue_delete(name)
 
-    async def absent(self, tenant: str, queues: Sequence[Queue]) -> list[Queue]:
+    async def missing_queues(self, tenant: str, queues: Sequence[Queue]) -> list[Queue]:
         listed = await self._api.call("GET", "queues", layout.vhost(tenant))
         homes, nodes = {queue["name"]: queue.get("node", "") for queue in listed}, await self._cluster()
         if not all(nodes.values()):
@@ -162,7 +162,7 @@ class RabbitTopology:
                 rooms.append(BrokerCapacityRecord(memory_bytes=memory, disk_bytes=disk))
         return rooms
 
-    async def count_passing(self, tenant: str) -> int:
+    async def count_temporary_queues(self, tenant: str) -> int:
         listed = await self._api.call("GET", "queues", layout.vhost(tenant))
         return sum(bool(re.match(layout.MEMBERS["passing"], queue["name"])) for queue in listed)
 
