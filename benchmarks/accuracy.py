@@ -15,8 +15,8 @@ import numpy as np
 
 from benchmarks.data import data_folder
 from dualplane.inference.devices import choose_device
-from dualplane.inference.files.sources import fetch_model
 from dualplane.inference.model import Model
+from dualplane.inference.sources import fetch_model
 from dualplane.media.errors import BadFrame
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.site.models import ModelOptions

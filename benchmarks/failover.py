@@ -26,7 +26,7 @@ from dualplane.cli.local.cluster import LocalCluster
 from dualplane.cli.output import say
 from dualplane.cli.site import LocalSite
 from dualplane.client import Cluster, Unavailable
-from dualplane.media.files.footage import read_footage
+from dualplane.media.files.reader import read_frames
 from dualplane.schemas.site.spec import Site
 from dualplane.simulator.cluster.checker import judge
 from tests.support.clusters.traffic import PATIENCE_S, Arrival, Mover, Traffic
@@ -135,7 +135,7 @@ async def make_whole(local: LocalCluster, cluster: Cluster, traffic: Traffic, mo
 
 async def measure(local: LocalCluster, data: Path, options: argparse.Namespace) -> dict[str, float]:
     chance = random.Random(options.seed)
-    with contextlib.closing(read_footage(data / VIDEO)) as shots:
+    with contextlib.closing(read_frames(data / VIDEO)) as shots:
         images = [shot.image for shot in itertools.islice(shots, ONE_VISIT)]
     await declare(local, data, STREAMS)
     async with contextlib.aclosing(Cluster(local.gateway())) as cluster, Mover(local.brokers.nats_url) as mover:

@@ -23,8 +23,8 @@ from dualplane.cli.site import LocalSite
 from dualplane.client import Cluster
 from dualplane.inference.devices import choose_device
 from dualplane.inference.model import Model
-from dualplane.media.cameras.shaping import Shaper
-from dualplane.media.files.footage import read_footage
+from dualplane.media.files.reader import read_frames
+from dualplane.media.frames.encoder import FrameEncoder
 from dualplane.media.images.codec import decode_image, resize
 from dualplane.schemas.site.cameras import MotionOptions
 from dualplane.schemas.site.models import ModelOptions, ModelSpec
@@ -83,7 +83,7 @@ def kind_of(event: Event) -> tuple[str | None, ...]:
 def gate_clip(clip: Path, model: Model, motion: MotionOptions) -> dict[str, float]:
     spec = StreamSpec(model="detector", **WATCHES[clip.stem])
     every, gated = [], []
-    shots = zip(read_footage(clip, FPS), read_footage(clip, FPS, Shaper(None, motion)), strict=True)
+    shots = zip(read_frames(clip, FPS), read_frames(clip, FPS, FrameEncoder(None, motion)), strict=True)
     for seq, (shot, shaped) in enumerate(shots):
         (prediction,) = model.predict([shot.image], min_score=WEAK_SCORE).items
         frame = {"stream": "default/clip", "run": "1", "seq": seq, "captured_at": shot.offset_s}
@@ -179,7 +179,7 @@ async def measure_cameras(rig: Rig, options: argparse.Namespace) -> dict[str, ob
 
 
 def run_cameras(data: Path, options: argparse.Namespace) -> dict[str, object]:
-    with contextlib.closing(read_footage(data / "video" / "car-detection.mp4", CAMERA_FPS)) as shots:
+    with contextlib.closing(read_frames(data / "video" / "car-detection.mp4", CAMERA_FPS)) as shots:
         pictures = [resize(decode_image(next(shots).image), *CAMERA_SIZE) for _ in range(20 * CAMERA_FPS)]
     clip = encode_clip(pictures, fps=CAMERA_FPS, gop=2 * CAMERA_FPS)
     with (

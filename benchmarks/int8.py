@@ -17,11 +17,11 @@ import numpy as np
 from benchmarks.accuracy import count_matches, read_instances
 from benchmarks.data import data_folder
 from dualplane.inference.devices import choose_device
-from dualplane.inference.files.sources import fetch_model
 from dualplane.inference.model import Model
 from dualplane.inference.quantize.comparison import Comparison, agreement, compare
 from dualplane.inference.quantize.conversion import quantize
-from dualplane.media.files.footage import demo_clip, read_footage
+from dualplane.inference.sources import fetch_model
+from dualplane.media.files.reader import demo_clip, read_frames
 from dualplane.media.images.codec import decode_image, encode_jpeg
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.site.models import ModelOptions
@@ -35,7 +35,7 @@ def quietly(what: str, done: int, total: int | None) -> None:
 
 
 def frames_of(video: Path, fps: float) -> list[bytes]:
-    return [shot.image for shot in read_footage(video, fps)]
+    return [shot.image for shot in read_frames(video, fps)]
 
 
 def views(photo: bytes) -> list[bytes]:

@@ -20,7 +20,7 @@ from dualplane.cli.local.cluster import LocalCluster
 from dualplane.cli.output import say
 from dualplane.cli.site import LocalSite
 from dualplane.client import Cluster, Result, Unavailable
-from dualplane.media.files.footage import count_shots
+from dualplane.media.files.reader import count_frames
 from dualplane.runtime.service.timing import wait_until
 from dualplane.schemas.site.spec import Site
 from dualplane.schemas.wire.results import event_id
@@ -115,7 +115,7 @@ def events_of(results: Sequence[Result], run: str) -> Counter[object]:
 
 
 def measure(folder: Path, data: Path, options: argparse.Namespace) -> dict[str, object]:
-    chance, frames = random.Random(options.seed), count_shots(data / VIDEO) or 0
+    chance, frames = random.Random(options.seed), count_frames(data / VIDEO) or 0
     kinds = [DISTURBANCES[number % len(DISTURBANCES)] for number in range(options.disturbances)]
     chance.shuffle(kinds)
     plan = list(zip(sorted(chance.sample(range(1, frames * 9 // 10), len(kinds))), kinds, strict=True))

@@ -18,7 +18,7 @@ from benchmarks.splitting.drivers import Adaptive, Static, alone, divided, rate
 from benchmarks.splitting.executors import Executor, executors
 from benchmarks.splitting.jobs import Inference, Job, SparseProduct, Stencil
 from dualplane.inference.devices import Device, choose_device
-from dualplane.inference.files.sources import fetch_model
+from dualplane.inference.sources import fetch_model
 from dualplane.policy.profiles.fitting import DeviceModel, fit
 from dualplane.schemas.records.profiles import Cost, Sample
 

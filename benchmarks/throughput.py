@@ -27,7 +27,7 @@ from benchmarks.serving.rounds import Plan, measure
 from benchmarks.serving.tuning import ARMS
 from benchmarks.serving.work import MODEL, Setup
 from dualplane.inference.devices import choose_device, usable_cores
-from dualplane.inference.files.sources import fetch_model
+from dualplane.inference.sources import fetch_model
 from dualplane.media.files.video import read_video
 from dualplane.media.images.codec import encode_jpeg
 from dualplane.schemas.errors import DualplaneError

@@ -24,7 +24,7 @@ import numpy as np
 from dualplane.inference.devices import choose_device
 from dualplane.inference.model import Model
 from dualplane.media.errors import BadFrame
-from dualplane.media.files.footage import read_footage
+from dualplane.media.files.reader import read_frames
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.schemas.wire.results import Detection
@@ -165,7 +165,7 @@ def update_us(objects: int) -> int:
 def detect_clip(data: Path, name: str, fps: int) -> list[Frame]:
     model = Model(data / "models/yolox_nano/yolox_nano.onnx", ModelOptions(labels="coco"), choose_device("cpu"))
     frames = []
-    for seq, shot in enumerate(read_footage(data / "video" / name, fps)):
+    for seq, shot in enumerate(read_frames(data / "video" / name, fps)):
         if isinstance(prediction := model.predict([shot.image], min_score=WEAK_SCORE).items[0], BadFrame):
             raise prediction
         frames.append(Frame(seq, prediction.detections, [], 0))

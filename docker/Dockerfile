@@ -43,7 +43,7 @@ RUN useradd --uid 10001 --user-group --home-dir /var/lib/dualplane --no-log-init
     && install -d -o dualplane -g dualplane /var/lib/dualplane
 COPY --from=dependencies /opt/venv /opt/venv
 COPY --from=code /opt/venv /opt/venv
-RUN /opt/venv/bin/python -c "import os; from dualplane.media.files.footage import demo_clip; os.symlink(demo_clip(), '/opt/demo.mp4')"
+RUN /opt/venv/bin/python -c "import os; from dualplane.media.files.reader import demo_clip; os.symlink(demo_clip(), '/opt/demo.mp4')"
 COPY --chmod=755 docker/bin /usr/local/bin
 COPY --chmod=755 docker/tools /opt/tools
 ENV PATH=/opt/venv/bin:$PATH \

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from dualplane.cli.site import LocalSite
-from dualplane.media.files.footage import demo_clip
+from dualplane.media.files.reader import demo_clip
 from dualplane.media.images.codec import encode_jpeg
 from dualplane.schemas.site.spec import Site
 from tests.support.samples.models import write_yolox

@@ -13,7 +13,7 @@ from benchmarks.soaking.accounts import Accounts
 from benchmarks.soaking.site import FPS, MODEL, TENANTS
 from dualplane.client import Cluster, Stream
 from dualplane.client.gateway import GatewayClient, route
-from dualplane.media.files.footage import demo_clip, read_footage
+from dualplane.media.files.reader import demo_clip, read_frames
 from dualplane.runtime.service.timing import wait_until
 from dualplane.schemas.api.bodies import Accepted, Drain
 from dualplane.simulator.cluster.checker import Name
@@ -33,7 +33,7 @@ class Users:
         self._accounts = accounts
         self._tickets = itertools.count()
         self._visitors = itertools.count()
-        self._job_frames = sum(1 for _ in read_footage(demo_clip(), _JOB_FPS))
+        self._job_frames = sum(1 for _ in read_frames(demo_clip(), _JOB_FPS))
 
     async def push(self, name: str, ending: asyncio.Event, _turn: int) -> None:
         """One run of a stream in the site file."""

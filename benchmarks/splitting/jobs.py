@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from dualplane.inference.devices import Device
 from dualplane.inference.model import Model
-from dualplane.inference.sessions.backend import Backend
+from dualplane.inference.sessions.session import Backend
 from dualplane.schemas.records.profiles import Workload
 from dualplane.schemas.site.models import ModelOptions
 

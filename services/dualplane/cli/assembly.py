@@ -102,9 +102,9 @@ async def assemble(
         stack.push_async_callback(close_all, data)
         await ping_any(data)
         if role == "ingest":
-            from dualplane.ingest.job_video import FileServer
+            from dualplane.ingest.jobs import FileServer
             from dualplane.ingest.service import Ingest
-            from dualplane.ingest.spools import SpoolSettings
+            from dualplane.ingest.spooling import SpoolSettings
 
             token = settings.files_token.get_secret_value() if settings.files_token else None
             files = FileServer(settings.files_url, token, client_context(settings.tls_ca))

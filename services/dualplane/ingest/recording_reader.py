@@ -1,14 +1,19 @@
 """Samples, gates and shrinks a recording from any playhead, just as if it had been read from its start."""
 
+import asyncio
 import dataclasses
 import os
+import time
 from collections.abc import Callable, Generator
-from typing import NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple, Protocol, TypeVar
 
-from dualplane.media.cameras.shaping import Shaper
 from dualplane.media.errors import IncompleteVideo
-from dualplane.media.files.footage import IMAGES_FPS, EncodedFrame, SourceFrame, natural_order
-from dualplane.media.files.sampling import Sampler
+from dualplane.media.files.reader import SourceFrame, fingerprint, natural_order, source_frames
+from dualplane.media.frames.encoded import EncodedFrame
+from dualplane.media.frames.encoder import FrameEncoder
+from dualplane.media.frames.sampling import IMAGES_FPS, TimestampSampler
 from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.records.bookmarks import GateState, PicturePosition, Playhead, Sampling
 from dualplane.schemas.site.cameras import SourceOptions
@@ -35,11 +40,11 @@ class RecordingReader:
         self._frames: Generator[SourceFrame, None, None] | None = None
         self._next: SourceFrame | None = None
         self._place, self._gate, self._fault = playhead.place, playhead.gate, playhead.fault
-        self._shaper = Shaper(None, None)
+        self._shaper = FrameEncoder(None, None)
 
     def read(self, options: SourceOptions, sampling: Sampling) -> SampledFrame:
         if self._shaper.motion != options.motion_options:
-            self._shaper = Shaper(None, options.motion_options)
+            self._shaper = FrameEncoder(None, options.motion_options)
         self._shaper.max_side = options.max_side
         if frame := self._next or self._seek():
             shot = self._shape(frame, self._shaper if options.max_side or options.motion else None)
@@ -53,7 +58,7 @@ class RecordingReader:
         if finished := self._next is None and not sampling.loop:
             origin = (origin or Origin()).model_copy(update={"last": True})
             # The worker forgets the scene, so if it is told to loop after all, it must begin with a picture.
-            self._gate, self._shaper = None, Shaper(None, self._shaper.motion)
+            self._gate, self._shaper = None, FrameEncoder(None, self._shaper.motion)
         return SampledFrame(
             shot, origin, Playhead(place=self._place, gate=self._gate, finished=finished, fault=self._fault)
         )
@@ -82,7 +87,7 @@ class RecordingReader:
                 return frame
         return None
 
-    def _shape(self, frame: SourceFrame, shaper: Shaper | None) -> EncodedFrame:
+    def _shape(self, frame: SourceFrame, shaper: FrameEncoder | None) -> EncodedFrame:
         gate, now_s = self._shaper.gate, self._place.elapsed_s  # The gate's time runs on from lap to lap.
         shot = dataclasses.replace(frame.shot(shaper, now_s), offset_s=self._place.offset_s)
         if gate is None or gate.reference_s is None:
@@ -94,7 +99,7 @@ class RecordingReader:
 
     def _advance(self, fps: float | None) -> None:
         """A video is sampled down to `fps`. Images are all read, and `fps` only spaces them."""
-        place, sampler, step_s = self._place, Sampler(fps), 1 / (fps or IMAGES_FPS)
+        place, sampler, step_s = self._place, TimestampSampler(fps), 1 / (fps or IMAGES_FPS)
         sampler.keeps(place.offset_s)
         while (frame := self._pull()) and not (frame.file or sampler.keeps(frame.offset_s)):
             pass
@@ -121,3 +126,51 @@ def _is_before(frame: SourceFrame, place: PicturePosition) -> bool:
     if frame.file is None:
         return frame.offset_s < place.offset_s
     return place.file is not None and natural_order(frame.file) < natural_order(os.fsdecode(place.file))
+
+
+T = TypeVar("T")
+
+
+class Recording(Protocol):
+    """`fingerprint` and `frames` may block, and are used only through `call`."""
+
+    cpu_s: float
+    """What the calls have cost."""
+
+    def fingerprint(self) -> str:
+        """Differs for another recording at the same path."""
+
+    def frames(self) -> Generator[SourceFrame, None, None]:
+        """All of them, from the start."""
+
+    async def call(self, work: Callable[[], T]) -> T: ...
+
+    def close(self, last_work: Callable[[], None]) -> None:
+        """`last_work` follows any call that is still under way."""
+
+
+class FileRecording:
+    def __init__(self, source: str) -> None:
+        self.cpu_s = 0.0
+        self._path = Path(source)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="footage")
+
+    def fingerprint(self) -> str:
+        return fingerprint(self._path)
+
+    def frames(self) -> Generator[SourceFrame, None, None]:
+        return source_frames(self._path)
+
+    async def call(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self._metered, work)
+
+    def close(self, last_work: Callable[[], None]) -> None:
+        self._thread.submit(last_work)
+        self._thread.shutdown(wait=False)
+
+    def _metered(self, work: Callable[[], T]) -> T:
+        before_s = time.thread_time()
+        try:
+            return work()
+        finally:
+            self.cpu_s += time.thread_time() - before_s

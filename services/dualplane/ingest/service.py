@@ -7,15 +7,13 @@ from collections.abc import Callable, Iterator
 from prometheus_client import Metric
 
 from dualplane.inference.devices import usable_cores
-from dualplane.ingest.camera_player import CameraPlayer
-from dualplane.ingest.job_player import JobPlayer
-from dualplane.ingest.job_video import FileServer
-from dualplane.ingest.keyless_player import KeylessPlayer
-from dualplane.ingest.player import Player
-from dualplane.ingest.recording import FileRecording, Recording
-from dualplane.ingest.recording_player import RecordingPlayer
-from dualplane.ingest.spools import Spools, SpoolSettings
-from dualplane.media.cameras.readers import Readers
+from dualplane.ingest.cameras import CameraPublisher, MissingKeyPublisher
+from dualplane.ingest.jobs import FileServer, JobPublisher
+from dualplane.ingest.publisher import SourcePublisher
+from dualplane.ingest.recording_reader import FileRecording, Recording
+from dualplane.ingest.recordings import RecordingPublisher
+from dualplane.ingest.spooling import SpoolManager, SpoolSettings
+from dualplane.media.cameras.launcher import ReaderLauncher
 from dualplane.policy.cluster.orders import HeldAssignments
 from dualplane.runtime.control.keys import Keys
 from dualplane.runtime.control.plane import ControlPlane, inbox
@@ -53,12 +51,12 @@ class Ingest(Service[AssignmentUpdate]):
         self._recordings = recordings
         self._keys = keys or Keys({})
         self._store = Store(control)
-        self._spools = Spools(spool, data, self._store, self.spawn) if spool else None
+        self._spools = SpoolManager(spool, data, self._store, self.spawn) if spool else None
         self._assignments = HeldAssignments()
-        self._players: dict[str, tuple[Player, asyncio.Task[None]]] = {}
+        self._players: dict[str, tuple[SourcePublisher, asyncio.Task[None]]] = {}
         self._stopping: dict[asyncio.Task[None], str] = {}
         """Players that are saving where they were, each with its stream."""
-        self._readers = Readers()
+        self._readers = ReaderLauncher()
         self._cores = usable_cores()
 
     async def run(self) -> None:
@@ -101,22 +99,24 @@ class Ingest(Service[AssignmentUpdate]):
         if assignment is not None and assignment.spec.source is not None:
             on_key = functools.partial(self._take_up, stream)
             player = (
-                self._player_for(assignment) if has_key else KeylessPlayer(assignment, self._data, self._keys, on_key)
+                self._player_for(assignment)
+                if has_key
+                else MissingKeyPublisher(assignment, self._data, self._keys, on_key)
             )
             self._players[stream] = (player, self.spawn(self._play(player)))
 
-    async def _play(self, player: Player) -> None:
+    async def _play(self, player: SourcePublisher) -> None:
         if earlier := [task for task, stream in self._stopping.items() if stream == player.assignment.stream]:
             await asyncio.wait(earlier, timeout=_WIND_DOWN_S)
         await player.run()
 
-    def _player_for(self, assignment: StreamAssignment) -> Player:
+    def _player_for(self, assignment: StreamAssignment) -> SourcePublisher:
         if job := job_of(assignment.stream):
-            return JobPlayer(assignment, self._data, self._files, job)
+            return JobPublisher(assignment, self._data, self._files, job)
         if is_camera(assignment.spec.source or ""):
             assert self._spools
-            return CameraPlayer(assignment, self._data, self._readers, self._spools, self.heartbeat_now)
-        return RecordingPlayer(assignment, self._data, self.control, self._store, self._recordings, self.name)
+            return CameraPublisher(assignment, self._data, self._readers, self._spools, self.heartbeat_now)
+        return RecordingPublisher(assignment, self._data, self.control, self._store, self._recordings, self.name)
 
     async def wind_down(self) -> None:
         tasks = [playing for _, playing in self._players.values()]

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from dualplane.media.cameras.backlog import BufferedFrame
+from dualplane.media.cameras.buffer import BufferedFrame
 from dualplane.runtime.files.writing import make_folder, sync_path
 from dualplane.schemas.codec import Malformed, decode, encode
 from dualplane.schemas.control.spool import SpoolState

@@ -14,21 +14,20 @@ import time
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from typing import BinaryIO, NamedTuple
 
-from dualplane.inference.sessions.spare_memory import release_spare_memory
+from dualplane.inference.sessions.memory import release_unused_memory
 from dualplane.media.errors import BadFrame
-from dualplane.media.images.codec import Box, PixelBudget, decode_picture
-from dualplane.media.images.thumbnail import thumbnail_of
+from dualplane.media.images.codec import Box, PixelBudget, decode_scaled, thumbnail_of
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.limits import MAX_FRAME_PIXELS, MIB
-from dualplane.vision.preprocessing import Fitted, Preprocessor
+from dualplane.vision.preprocessing import Preprocessor, ResizedImage
 
 HUGE_ABOVE_PIXELS = 16_000_000
 _MEMORY_BYTES, _HUGE_MEMORY_BYTES = 512 * MIB, 1280 * MIB
 _MOST_CPU_S = 20.0
 _START_TIMEOUT_S = 60.0
-_TIDY_AFTER_S = 0.2  # After a quicker image, the next one had better find the memory at hand.
+_RELEASE_AFTER_S = 0.2  # After a quicker image, the next one had better find the memory at hand.
 _LENGTH_BYTES = 8
-_START = "dualplane.inference.decoding_start"
+_START = "dualplane.inference.decoding_main"
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
 
@@ -48,7 +47,7 @@ class DecodeRequest(NamedTuple):
 class DecodeReply(NamedTuple):
     """The model's inputs, or why there are none."""
 
-    inputs: list[Fitted | None] | DualplaneError
+    inputs: list[ResizedImage | None] | DualplaneError
     """One for the frame, or one for each box. None for a box that misses the frame."""
     cpu_s: float
     preview: bytes | None = None
@@ -138,16 +137,16 @@ def _decode(request: DecodeRequest) -> DecodeReply:
     started_s, preprocessor, preview_px = time.process_time(), request.preprocessor, request.preview_px
     most_pixels = MAX_FRAME_PIXELS if request.may_be_huge else HUGE_ABOVE_PIXELS
     budget, preview = PixelBudget(most_pixels, most_pixels), None
-    inputs: list[Fitted | None] | DualplaneError
+    inputs: list[ResizedImage | None] | DualplaneError
     try:
         if request.boxes is not None:
             inputs = preprocessor.fit_crops(request.image, request.boxes, budget)
         else:
-            picture = decode_picture(
-                request.image, lambda frame: min(preprocessor.spare(frame), max(frame) / (preview_px or 1)), budget
+            decoded = decode_scaled(
+                request.image, lambda frame: min(preprocessor.max_shrink(frame), max(frame) / (preview_px or 1)), budget
             )
-            inputs = [preprocessor.fit_picture(picture)]
-            preview = thumbnail_of(picture.pixels, preview_px) if preview_px else None
+            inputs = [preprocessor.fit_image(decoded)]
+            preview = thumbnail_of(decoded.pixels, preview_px) if preview_px else None
     except BadFrame as error:
         inputs = error.with_traceback(None)
     return DecodeReply(inputs, time.process_time() - started_s, preview)
@@ -163,8 +162,8 @@ def serve(replies: BinaryIO) -> None:
         signal.setitimer(signal.ITIMER_PROF, request.most_cpu_s)  # Its signal ends the process.
         reply = _decode(request)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        if reply.cpu_s > _TIDY_AFTER_S:
-            release_spare_memory()
+        if reply.cpu_s > _RELEASE_AFTER_S:
+            release_unused_memory()
         packed = pickle.dumps(tuple(reply))
         replies.write(len(packed).to_bytes(_LENGTH_BYTES) + packed)
         replies.flush()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Literal
 
-from dualplane.vision.errors import DeviceError
+from dualplane.inference.errors import DeviceError
 
 if TYPE_CHECKING:
     from dualplane.inference.gpu.nvml import Gpu
@@ -141,9 +141,9 @@ def _find_gpus() -> list["Gpu"]:
 
 
 def _obstacle(kind: str) -> str | None:
-    from dualplane.inference.gpu.cuda import obstacle
+    from dualplane.inference.gpu.cuda import why_unavailable
 
-    return obstacle(kind)
+    return why_unavailable(kind)
 
 
 def _read(path: Path) -> str:

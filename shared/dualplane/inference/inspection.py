@@ -4,12 +4,11 @@ from pathlib import Path
 
 from dualplane.inference.devices import Device
 from dualplane.inference.files.signature import Layout, Port
-from dualplane.inference.sessions.configuration import choose, configure
-from dualplane.inference.sessions.recipe import scale_name
+from dualplane.inference.loading import choose_decoder, configure, scale_name
 from dualplane.inference.sessions.session import Session
 from dualplane.schemas.codec import Value
 from dualplane.schemas.site.models import ModelOptions
-from dualplane.vision.decoders.choice import Undecided
+from dualplane.vision.decoders.registry import Undecided
 from dualplane.vision.preprocessing import Preprocessing, Size
 
 
@@ -43,17 +42,17 @@ def inspect_model(path: Path, options: ModelOptions, device: Device, threads: in
         channels=signature.channels,
         size=signature.fixed_size,
     )
-    choice = choose(session, options)
+    choice = choose_decoder(session, options)
     if isinstance(choice, Undecided):
         return graph.model_copy(update={"candidates": choice.candidates, "question": str(choice)})
     found = configure(session, choice, options)
-    recipe = found.preprocessor.recipe
+    preprocessing = found.preprocessor.preprocessing
     return graph.model_copy(
         update={
             "size": found.preprocessor.size,
             "decoder": found.decoder_name,
-            "preprocessing": recipe.model_copy(update={"size": found.preprocessor.size}),
-            "scale": scale_name(recipe),
+            "preprocessing": preprocessing.model_copy(update={"size": found.preprocessor.size}),
+            "scale": scale_name(preprocessing),
             "labels": found.reporting.labels,
             "max_batch": found.max_batch,
             "batch_fault": found.batch_fault,

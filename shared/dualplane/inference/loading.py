@@ -1,21 +1,203 @@
 """Opens a model in the form that suits the device."""
 
 import logging
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+from pydantic import ValidationError
+
 from dualplane.inference.devices import Device, choose_device
-from dualplane.inference.sessions.configuration import Configuration, configure, decided
+from dualplane.inference.errors import DeviceFull
+from dualplane.inference.files.metadata import Metadata, bad_metadata, read_metadata
+from dualplane.inference.files.signature import Signature
+from dualplane.inference.sessions.batch_check import batch_fault
 from dualplane.inference.sessions.session import Session
+from dualplane.media.images.codec import Pixels
 from dualplane.schemas.site.models import ModelOptions
-from dualplane.vision.errors import DeviceFull, ModelError
+from dualplane.vision.decoders.base import Decoder, Outputs, Reading, Reporting, Trial
+from dualplane.vision.decoders.registry import Undecided, decoder_named, detect_decoder, reading_of
+from dualplane.vision.errors import ModelError
+from dualplane.vision.labels import Labels, names_for
+from dualplane.vision.preprocessing import Placement, Preprocessing, Preprocessor, as_size
 
 log = logging.getLogger(__name__)
+
+_Channels = tuple[float, ...]
+
+_IMAGENET = Preprocessing()
+_SCALES: Mapping[str, tuple[_Channels, _Channels]] = {
+    "0-255": ((0, 0, 0), (1, 1, 1)),
+    "0-1": ((0, 0, 0), (255, 255, 255)),
+    "-1..1": ((127.5, 127.5, 127.5), (127.5, 127.5, 127.5)),
+    "imagenet": (_IMAGENET.mean, _IMAGENET.std),
+}
+"""Mean and standard deviation, in RGB order."""
+
+
+def choose_preprocessing(
+    default: Preprocessing, from_file: Mapping[str, object], options: ModelOptions, signature: Signature
+) -> Preprocessing:
+    _check_size(options, signature)
+    try:
+        preprocessing = _overlay(default, from_file)
+    except ValidationError as error:
+        raise bad_metadata(error) from None
+    changes = options.model_dump(include={"size", "fit", "colour"}, exclude_none=True)
+    if asked := _normalisation(options, options.colour or preprocessing.colour):
+        changes["mean"], changes["std"] = asked
+    if signature.image.type == "uint8":
+        if asked not in (None, _SCALES["0-255"]):
+            raise ModelError("the model takes uint8, so it scales the pixels itself; leave out scale, mean and std")
+        changes["mean"], changes["std"] = _SCALES["0-255"]
+    return _overlay(preprocessing, changes)
+
+
+def scale_name(preprocessing: Preprocessing) -> str | None:
+    return next(
+        (name for name in _SCALES if _scale(name, preprocessing.colour) == (preprocessing.mean, preprocessing.std)),
+        None,
+    )
+
+
+def _overlay(preprocessing: Preprocessing, changes: Mapping[str, object]) -> Preprocessing:
+    fields = preprocessing.model_dump()
+    if changes.get("colour", preprocessing.colour) != preprocessing.colour:
+        # Red keeps its own mean when it moves to the other end.
+        fields |= {"mean": preprocessing.mean[::-1], "std": preprocessing.std[::-1]}
+    return Preprocessing.model_validate(fields | dict(changes))
+
+
+def _normalisation(options: ModelOptions, colour: str) -> tuple[_Channels, _Channels] | None:
+    if options.mean is None and options.std is None:
+        return _scale(options.scale, colour) if options.scale else None
+    unit = 255 if options.scale == "0-1" else 1
+    mean, std = options.mean or (0, 0, 0), options.std or (1, 1, 1)
+    return tuple(value * unit for value in mean), tuple(value * unit for value in std)
+
+
+def _scale(name: str, colour: str) -> tuple[_Channels, _Channels]:
+    mean, std = _SCALES[name]
+    return (mean, std) if colour == "rgb" else (mean[::-1], std[::-1])
+
+
+def _check_size(options: ModelOptions, signature: Signature) -> None:
+    if options.size and signature.fixed_size and signature.fixed_size != as_size(options.size):
+        fixed, asked = ("{}x{}".format(*size) for size in (signature.fixed_size, as_size(options.size)))
+        raise ModelError(f"the model's input is fixed at {fixed}, not {asked}; leave size out")
+
+
+_MAX_OPEN_BATCH = 32
+# A graph with open sides may still work only at the size for which it was traced.
+_USUAL_SIDE, _OTHER_USUAL_SIDE = 224, 640
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    decoder_name: str
+    preprocessor: Preprocessor
+    reading: Reading
+    reporting: Reporting
+    max_batch: int
+    batch_fault: str | None
+    """Why a model that seems to take batches is run on one image at a time."""
+
+
+@dataclass(frozen=True)
+class DecoderChoice:
+    decoder_name: str
+    decoder: Decoder
+    labels: Labels
+    preprocessing: Preprocessing
+
+
+def choose_decoder(session: Session, options: ModelOptions) -> DecoderChoice | Undecided:
+    """Runs the model only if its decoder has to be detected."""
+    metadata = read_metadata(session.properties)
+    labels = metadata.labels if options.labels is None else options.labels
+    chosen = options.decoder or metadata.decoder or detect_decoder(_neutral_trial(session, metadata, options), labels)
+    if isinstance(chosen, Undecided):
+        return chosen
+    name, decoder = decoder_named(chosen)
+    preprocessing = choose_preprocessing(decoder.preprocessing, metadata.preprocessing, options, session.signature)
+    return DecoderChoice(name, decoder, labels, preprocessing)
+
+
+def require_decoder(session: Session, options: ModelOptions) -> DecoderChoice:
+    choice = choose_decoder(session, options)
+    if isinstance(choice, Undecided):
+        raise ModelError(str(choice))
+    return choice
+
+
+def configure(session: Session, choice: DecoderChoice, options: ModelOptions) -> ModelConfig:
+    preprocessor = _preprocessor(session.signature, choice.preprocessing)
+    trial = _trial(session, preprocessor)
+    reading = reading_of(choice.decoder_name, choice.decoder, trial)
+    reporting = Reporting(_names(choice.labels, reading), options.threshold, options.top_k)
+    # What would fail on every frame, such as too many raw values, fails here instead.
+    reading.decode(trial.outputs, Placement(trial.size, trial.size, (1, 1)), reporting)
+
+    def run(pictures: Sequence[Pixels]) -> Sequence[Outputs]:
+        return session.run(preprocessor.normalise(np.stack(pictures)))
+
+    max_batch = session.signature.fixed_batch or _MAX_OPEN_BATCH
+    session.limit_batches(max_batch)
+    if fault := batch_fault(run, preprocessor.size, max_batch) if max_batch > 1 else None:
+        max_batch = 1
+        session.limit_batches(max_batch)
+    return ModelConfig(choice.decoder_name, preprocessor, reading, reporting, max_batch, fault)
+
+
+def check_finite(outputs: Outputs) -> None:
+    if not all(np.isfinite(output).all() for output in outputs):
+        raise ModelError("the model's output has NaN or infinite values; check its weights, its export and its scale")
+
+
+def _neutral_trial(session: Session, metadata: Metadata, options: ModelOptions) -> Trial:
+    signature = session.signature
+    first, second = (
+        _preprocessor(
+            signature, choose_preprocessing(Preprocessing(size=side), metadata.preprocessing, options, signature)
+        )
+        for side in (_USUAL_SIDE, _OTHER_USUAL_SIDE)
+    )
+    try:
+        return _trial(session, first)
+    except ModelError as error:
+        if first.size == second.size or isinstance(error, DeviceFull):
+            raise
+        return _trial(session, second)
+
+
+def _preprocessor(signature: Signature, preprocessing: Preprocessing) -> Preprocessor:
+    return Preprocessor(
+        preprocessing, signature.fixed_size, signature.channels, takes_bytes=signature.image.type == "uint8"
+    )
+
+
+def _trial(session: Session, preprocessor: Preprocessor) -> Trial:
+    width, height = preprocessor.size
+    [outputs] = session.run(preprocessor.normalise(np.full((1, height, width, 3), 128, np.uint8)))
+    check_finite(outputs)
+    signature = session.signature
+    output_names, input_names = (tuple(port.name for port in ports) for ports in (signature.outputs, signature.inputs))
+    return Trial(outputs, preprocessor.size, output_names, input_names)
+
+
+def _names(labels: Labels, reading: Reading) -> tuple[str, ...]:
+    if reading.classes == 0:
+        return ()
+    if reading.has_background and isinstance(labels, tuple) and len(labels) - 1 == reading.classes:
+        return labels[1:]
+    return names_for(labels, reading.classes)
+
 
 _AS_DECODED = {"colour": "rgb", "mean": (0, 0, 0), "std": (1, 1, 1)}
 
 
-def load(path: Path, options: ModelOptions, device: Device, threads: int) -> tuple[Session, Configuration]:
+def load(path: Path, options: ModelOptions, device: Device, threads: int) -> tuple[Session, ModelConfig]:
     """A GPU is sent bytes, a quarter of the floats, and normalises them. A CPU would gain nothing by it."""
     if device.kind != "cpu":
         try:
@@ -25,19 +207,21 @@ def load(path: Path, options: ModelOptions, device: Device, threads: int) -> tup
         except ModelError as error:  # One that is at fault itself fails again below.
             log.debug("%s runs without its normalisation folded in: %s", path.name, error)
     session = Session(path, device, threads, fp16=options.fp16)
-    return session, configure(session, decided(session, options), options)
+    return session, configure(session, require_decoder(session, options), options)
 
 
-def load_folded(path: Path, options: ModelOptions, device: Device, threads: int) -> tuple[Session, Configuration]:
+def load_folded(path: Path, options: ModelOptions, device: Device, threads: int) -> tuple[Session, ModelConfig]:
     from dualplane.inference.sessions.folding import (
         fold_normalisation,  # Importing onnx takes memory that a CPU's worker saves.
     )
 
     # The CPU finds out what to fold in, so that the GPU prepares only the graph that it will run.
     plain = Session(path, choose_device("cpu"), threads)
-    choice, signature = decided(plain, options), plain.signature
+    choice, signature = require_decoder(plain, options), plain.signature
     del plain
     session = Session(
-        path, device, threads, graph=fold_normalisation(path, signature, choice.recipe), fp16=options.fp16
+        path, device, threads, graph=fold_normalisation(path, signature, choice.preprocessing), fp16=options.fp16
     )
-    return session, configure(session, replace(choice, recipe=choice.recipe.model_copy(update=_AS_DECODED)), options)
+    return session, configure(
+        session, replace(choice, preprocessing=choice.preprocessing.model_copy(update=_AS_DECODED)), options
+    )

@@ -12,18 +12,17 @@ from pathlib import Path
 import numpy as np
 
 from dualplane.inference.devices import Device
-from dualplane.inference.loading import load
+from dualplane.inference.loading import check_finite, load
 from dualplane.inference.sessions.batch_buffer import BatchBuffers
-from dualplane.inference.sessions.configuration import check_finite
-from dualplane.inference.sessions.spare_memory import release_spare_memory
+from dualplane.inference.sessions.memory import release_unused_memory
 from dualplane.media.errors import BadFrame, DecodingDeferred
-from dualplane.media.images.codec import ANY_SIZE, Box, PixelBudget, decode_picture, encode_jpeg, resize
+from dualplane.media.images.codec import ANY_SIZE, Box, PixelBudget, decode_scaled, encode_jpeg, resize
 from dualplane.media.images.headers import FULL_HD_PIXELS
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.schemas.wire.results import Classification
 from dualplane.vision.decoders.base import Prediction, Reporting
 from dualplane.vision.errors import ModelError
-from dualplane.vision.preprocessing import Fitted
+from dualplane.vision.preprocessing import ResizedImage
 
 __all__ = ["Batch", "Box", "Model", "Prediction"]
 
@@ -64,7 +63,7 @@ class Model:
 
     def __init__(self, path: Path, options: ModelOptions, device: Device, *, threads: int = 1) -> None:
         self._session, found = load(path, options, device, threads)
-        release_spare_memory()  # Loading makes two passing copies of the weights.
+        release_unused_memory()  # Loading makes two passing copies of the weights.
         if found.batch_fault:
             log.warning("%s runs on one image at a time: %s", path.name, found.batch_fault)
         self.preprocessor, self._reading, self._reporting = found.preprocessor, found.reading, found.reporting
@@ -75,7 +74,11 @@ class Model:
         """The most images in one run of the model. `predict` splits a longer list."""
 
     def predict(
-        self, images: Sequence[bytes | Fitted], *, min_score: float | None = None, extra_decode_s: float = math.inf
+        self,
+        images: Sequence[bytes | ResizedImage],
+        *,
+        min_score: float | None = None,
+        extra_decode_s: float = math.inf,
     ) -> Batch:
         """A `min_score` below the model's threshold adds weaker detections after the usual ones, which stay as is.
 
@@ -87,7 +90,7 @@ class Model:
             reporting = replace(reporting, threshold=min_score)
         started_s = time.perf_counter()
         items: dict[int, Prediction | BadFrame] = {}
-        trays = BatchBuffers(self.preprocessor, len(images), self.max_batch)
+        buffers = BatchBuffers(self.preprocessor, len(images), self.max_batch)
         budget, each_s = ANY_SIZE if extra_decode_s == math.inf else _HURRIED, [0.0] * len(images)
         for position, image in enumerate(images):
             if extra_decode_s < 0:
@@ -95,14 +98,18 @@ class Model:
                 continue
             since_s = time.perf_counter()
             try:
-                ready = image if isinstance(image, Fitted) else decode_picture(image, self.preprocessor.spare, budget)
-                trays.add(position, ready)
+                ready = (
+                    image
+                    if isinstance(image, ResizedImage)
+                    else decode_scaled(image, self.preprocessor.max_shrink, budget)
+                )
+                buffers.add(position, ready)
             except BadFrame as error:
                 items[position] = error.with_traceback(None)
             each_s[position] = time.perf_counter() - since_s
             extra_decode_s -= max(each_s[position] - ORDINARY_DECODE_S, 0.0)
         decoded_s = time.perf_counter()
-        items.update(self._infer(trays, reporting))
+        items.update(self._infer(buffers, reporting))
         in_order = [items[position] for position in range(len(images))]
         return Batch(in_order, decoded_s - started_s, time.perf_counter() - decoded_s, each_s)
 
@@ -110,16 +117,16 @@ class Model:
         """The classes of each box, in order; none for a box that misses the frame. May raise `BadFrame`."""
         return self.classify_fitted(self.preprocessor.fit_crops(image, boxes) if boxes else [])
 
-    def classify_fitted(self, crops: Sequence[Fitted | None]) -> list[list[Classification]]:
+    def classify_fitted(self, crops: Sequence[ResizedImage | None]) -> list[list[Classification]]:
         if self.decoder_name != "classify":
             raise ModelError(
                 f"a second stage needs a classifier, but this model's decoder is {self.decoder_name}; use another model"
             )
-        trays = BatchBuffers(self.preprocessor, len(crops), self.max_batch)
+        buffers = BatchBuffers(self.preprocessor, len(crops), self.max_batch)
         for position, crop in enumerate(crops):
             if crop:
-                trays.add(position, crop)
-        found = self._infer(trays, self._reporting)
+                buffers.add(position, crop)
+        found = self._infer(buffers, self._reporting)
         return [found[position].classes if position in found else [] for position in range(len(crops))]
 
     def warm_up(self) -> float:
@@ -133,18 +140,18 @@ class Model:
             times_s.append(batch.decode_s + batch.infer_s)
         return statistics.median(times_s[1:])
 
-    def _infer(self, trays: BatchBuffers, reporting: Reporting) -> dict[int, Prediction]:
+    def _infer(self, buffers: BatchBuffers, reporting: Reporting) -> dict[int, Prediction]:
         predictions: dict[int, Prediction] = {}
-        for tray in trays:
-            tensors = self._session.run_whole(self.preprocessor.normalise(tray.pixels))
+        for buffer in buffers:
+            tensors = self._session.run_whole(self.preprocessor.normalise(buffer.pixels))
             check_finite(tensors)
             try:
-                found = self._reading.decode_all(tensors, tray.placements, reporting)
+                found = self._reading.decode_all(tensors, buffer.placements, reporting)
             except (IndexError, ValueError):
                 raise ModelError(
                     "the model's output changes shape with the image; export it without post-processing"
                 ) from None
-            predictions.update(zip(tray.positions, found, strict=True))
+            predictions.update(zip(buffer.positions, found, strict=True))
         return predictions
 
 

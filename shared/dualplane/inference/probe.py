@@ -7,13 +7,13 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from dualplane.inference.devices import Device
+from dualplane.inference.errors import DeviceError
 from dualplane.inference.sessions.session import Session
-from dualplane.vision.errors import DeviceError
 
 _SIDE = 16
 
 
-class Probe:
+class DeviceProbe:
     def __init__(self, device: Device) -> None:
         graph = helper.make_graph(
             [helper.make_node("Conv", ["image", "ones"], ["sum"])],

@@ -9,7 +9,7 @@ import pytest
 from dualplane.client import Forbidden, InvalidInput, NotFound, Refused, Unavailable
 from dualplane.gateway.jobs import collector, files
 from dualplane.gateway.jobs.files import JobFiles
-from dualplane.ingest import job_video
+from dualplane.ingest import jobs as job_video
 from dualplane.media.files import video
 from dualplane.runtime.control.store import Store
 from dualplane.schemas.records.cluster import StreamRecord, SubscriptionRecord

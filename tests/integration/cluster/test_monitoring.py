@@ -3,9 +3,9 @@ import logging
 
 import pytest
 
-from dualplane.inference.probe import Probe
+from dualplane.inference.errors import DeviceError
+from dualplane.inference.probe import DeviceProbe
 from dualplane.runtime.service.logs import JsonLines
-from dualplane.vision.errors import DeviceError
 from dualplane.worker.models.watchdog import MustRestart
 from tests.support.api import get, samples
 from tests.support.samples.models import jpeg
@@ -48,7 +48,7 @@ async def test_an_idle_worker_whose_device_fails_is_not_ready_and_ends(local, se
     def fail(_):
         raise DeviceError("the device fell off the bus")
 
-    monkeypatch.setattr(Probe, "run", fail)
+    monkeypatch.setattr(DeviceProbe, "run", fail)
     assert (await get(services["worker-1"], "/readyz")).text == "the device fell off the bus\n"
     with pytest.raises(MustRestart, match="fell off the bus"):
         await local.stop("worker-1")

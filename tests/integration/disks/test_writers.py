@@ -11,9 +11,9 @@ from dualplane.cli.local.processes import ChildProcess
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.gateway.outputs.accounts import Accounts
 from dualplane.inference.devices import choose_device
-from dualplane.inference.probe import Probe
+from dualplane.inference.probe import DeviceProbe
 from dualplane.ingest.spool import Spool
-from dualplane.media.cameras.backlog import BufferedFrame
+from dualplane.media.cameras.buffer import BufferedFrame
 from dualplane.runtime.files.model_folder import ModelFolder
 from dualplane.runtime.files.writing import write_private
 from dualplane.schemas.control.spool import SpoolState
@@ -96,7 +96,7 @@ def test_a_program_starts_although_its_long_log_cannot_be_rewritten(disk):
 def test_a_device_is_probed_without_a_file(disk, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(disk.path))
     with disk.full():
-        assert Probe(choose_device("cpu")).run() is None
+        assert DeviceProbe(choose_device("cpu")).run() is None
 
 
 def test_up_and_the_containers_have_the_same_guard_for_rabbitmq():

@@ -8,9 +8,9 @@ import pytest
 from dualplane.cli.assembly import RealPlanes
 from dualplane.cli.local.secrets_file import keep_tokens
 from dualplane.inference.devices import choose_device
+from dualplane.inference.errors import DeviceError
 from dualplane.runtime.files.model_folder import ModelFolder
 from dualplane.runtime.service.settings import Settings
-from dualplane.vision.errors import DeviceError
 from dualplane.worker.models.engine import OnnxEngine
 from dualplane.worker.models.file_cache import ModelCache
 from dualplane.worker.models.watchdog import MustRestart

@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from dualplane.client import InvalidInput
-from dualplane.media.files.footage import demo_clip, read_footage
+from dualplane.media.files.reader import demo_clip, read_frames
 from tests.support.clusters.faults import LOSSLESS, assert_nothing_showed
 from tests.support.commands import one_error, run
 from tests.support.sites import apply
@@ -44,7 +44,7 @@ async def test_sigterm_drains(local, cluster, flowing):
 
 
 async def test_track_ids_with_20_moves_in_the_clip_equal_those_with_none(cluster, mover):
-    clip = [shot.image for shot in itertools.islice(read_footage(demo_clip()), 210)]
+    clip = [shot.image for shot in itertools.islice(read_frames(demo_clip()), 210)]
     tracks, workers = {}, {}
     for name, moves in (("default/still", False), ("default/moved", True)):
         options = {"model": "squares", "delivery": "lossless", "track": True}

@@ -2,13 +2,13 @@ import contextlib
 
 import pytest
 
-from dualplane.media.cameras.readers import Readers
+from dualplane.media.cameras.launcher import ReaderLauncher
 from tests.support.fakes.cameras import RtspServer
 
 
 @pytest.fixture(scope="module")
 def readers():
-    with contextlib.closing(Readers()) as shared:
+    with contextlib.closing(ReaderLauncher()) as shared:
         yield shared
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from dualplane.ingest.recording_reader import RecordingReader
-from dualplane.media.files.footage import source_frames
+from dualplane.media.files.reader import source_frames
 from dualplane.media.images.codec import encode_jpeg
 from dualplane.policy.streams.bookmarks import may_send, take_over, while_playing
 from dualplane.schemas.records.bookmarks import BookmarkRecord, Playhead, Sampling

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from dualplane.ingest.outbox import UnsentFrames
 from dualplane.ingest.spool import Spool, adopt_spools
-from dualplane.media.cameras.backlog import BufferedFrame
-from dualplane.media.cameras.messages import Pulse, ReaderFrame
+from dualplane.ingest.spooling import SendQueue
+from dualplane.media.cameras.buffer import BufferedFrame
+from dualplane.media.cameras.messages import ReaderFrame, ReaderHeartbeat
 from dualplane.schemas.control.spool import SpoolState
 from dualplane.schemas.wire.frames import Origin
 from dualplane.schemas.wire.results import SKIPPED
@@ -39,7 +39,7 @@ class Lens:
 
     async def connect_once(self, readers, order):
         self.orders.append(order)
-        yield Pulse(cpu_s=0)
+        yield ReaderHeartbeat(cpu_s=0)
         while True:
             yield await self._reports.get()
 
@@ -182,7 +182,7 @@ async def test_only_a_spool_that_nobody_holds_is_adopted_and_its_damaged_frames_
     spool.close()
     (tmp_path / "r1" / "1").write_bytes((tmp_path / "r1" / "1").read_bytes().replace(b"\x05image", b"\x05other"))
     (tmp_path / "r1" / "3").write_bytes(b"")
-    (outbox,) = map(UnsentFrames, adopt_spools(tmp_path))
+    (outbox,) = map(SendQueue, adopt_spools(tmp_path))
     sent = []
 
     async def send(image, meta, captured_at, origin):

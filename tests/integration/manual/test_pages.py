@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 
-from dualplane.inference.catalog.entries import CATALOG
+from dualplane.inference.catalog.models import CATALOG
 from tests.integration.manual.reader import Reader, steps_of
 from tests.support import commands
 from tests.support.fakes.cameras import PASSWORD, HttpCamera, encode_clip, scene

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 
-from dualplane.ingest.job_video import FileServer
+from dualplane.ingest.jobs import FileServer
 from dualplane.ingest.service import Ingest
-from dualplane.ingest.spools import SpoolSettings
+from dualplane.ingest.spooling import SpoolSettings
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats

@@ -9,21 +9,22 @@ import onnxruntime
 import pytest
 
 from dualplane.inference.devices import Device
+from dualplane.inference.errors import DeviceError, DeviceFull
 from dualplane.inference.files.signature import Port
 from dualplane.inference.gpu import cuda
-from dualplane.inference.model import Model
-from dualplane.inference.probe import Probe
-from dualplane.inference.sessions.backend import Backend
-from dualplane.inference.sessions.providers import (
+from dualplane.inference.gpu.providers import (
     CPU_PROVIDER,
     CUDA_PROVIDER,
     TENSORRT_PROVIDER,
     gpu_batch_sizes,
     tensorrt_profile,
 )
+from dualplane.inference.model import Model
+from dualplane.inference.probe import DeviceProbe
+from dualplane.inference.sessions.session import Backend
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.site.models import ModelOptions
-from dualplane.vision.errors import DeviceError, DeviceFull, ModelError
+from dualplane.vision.errors import ModelError
 from tests.support.fakes.gpu_memory import HostMemory
 from tests.support.samples.models import jpeg, node, write_classifier, write_graph
 
@@ -202,7 +203,7 @@ def test_a_cache_that_cannot_be_written_is_named(gpu, path, monkeypatch):
 
 
 def test_the_probe_builds_no_engine(gpu):
-    Probe(TENSORRT).run()
+    DeviceProbe(TENSORRT).run()
     assert [list(providers) for providers in gpu.opened] == [[CUDA_PROVIDER]]
 
 

@@ -3,11 +3,11 @@
 import pytest
 
 from dualplane.inference.devices import Device
+from dualplane.inference.errors import DeviceError
 from dualplane.inference.model import Model
 from dualplane.inference.sessions import session
-from dualplane.inference.sessions.backend import Backend
+from dualplane.inference.sessions.session import Backend
 from dualplane.schemas.site.models import ModelOptions
-from dualplane.vision.errors import DeviceError
 from tests.support.samples.models import jpeg, node, write_classifier, write_graph
 
 CPU = Device("cpu", 0, "test")

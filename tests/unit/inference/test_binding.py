@@ -6,9 +6,9 @@ import onnxruntime
 import pytest
 from onnx import TensorProto, helper
 
+from dualplane.inference.errors import DeviceError
 from dualplane.inference.gpu import binding
-from dualplane.inference.gpu.binding import Binder
-from dualplane.vision.errors import DeviceError
+from dualplane.inference.gpu.binding import IoBinder
 from tests.support.fakes.gpu_memory import HostMemory
 from tests.support.samples.models import node
 
@@ -67,7 +67,7 @@ class Held:
 
 
 def test_bound_runs_equal_plain_ones_and_later_runs_leave_their_answers_alone(session):
-    binder = Binder(HostMemory())
+    binder = IoBinder(HostMemory())
     batches = [feeds(0, 1), feeds(1, 16), feeds(2, 4, side=5), feeds(3, 1)]
     batches[-1]["images"][:] = 0  # So that `lit` is empty.
     for batch, outputs in [(batch, binder.run(session, batch)) for batch in batches]:
@@ -75,7 +75,7 @@ def test_bound_runs_equal_plain_ones_and_later_runs_leave_their_answers_alone(se
 
 
 def test_threads_never_get_each_others_answers(session):
-    binder = Binder(HostMemory())
+    binder = IoBinder(HostMemory())
     batches = [feeds(seed, 1 + seed % 5, 32) for seed in range(200)]
     with ThreadPoolExecutor(8) as slots:
         for batch, outputs in zip(batches, slots.map(lambda batch: binder.run(session, batch), batches), strict=True):
@@ -84,7 +84,7 @@ def test_threads_never_get_each_others_answers(session):
 
 def test_a_slot_copies_while_others_compute_and_then_waits_for_its_turn(session, monkeypatch):
     memory, held = HostMemory(), Held(session)
-    binder = Binder(memory)
+    binder = IoBinder(memory)
     with ThreadPoolExecutor(2) as slots:
         runs = [slots.submit(binder.run, held, feeds(seed)) for seed in range(2)]
         assert all(held.entered.acquire(timeout=WAIT_S) for _ in runs)
@@ -99,7 +99,7 @@ def test_a_slot_copies_while_others_compute_and_then_waits_for_its_turn(session,
 
 def test_buffers_are_reused_even_after_failures_and_go_with_the_binder(session):
     memory = HostMemory()
-    binder = Binder(memory)
+    binder = IoBinder(memory)
     binder.run(session, feeds(0, 1))
     binder.run(session, feeds(0, 8))
     addresses = set(memory.blocks)
@@ -116,4 +116,4 @@ def test_buffers_are_reused_even_after_failures_and_go_with_the_binder(session):
 def test_only_numbers_are_copied_out():
     nodes = [node("Cast", ["x"], ["words"], to=TensorProto.STRING), node("SequenceConstruct", ["x"], ["list"])]
     odd = open_graph(nodes, [helper.make_tensor_value_info("x", TensorProto.FLOAT, [2])], ["words", "list"])
-    assert Binder(HostMemory()).run(odd, {"x": np.ones(2, np.float32)}) == [None, None]
+    assert IoBinder(HostMemory()).run(odd, {"x": np.ones(2, np.float32)}) == [None, None]

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from dualplane.inference import devices
 from dualplane.inference.devices import Device, cgroup_quota_cores, choose_device, pick_devices, share_cores
+from dualplane.inference.errors import DeviceError
 from dualplane.inference.gpu.nvml import Gpu, visible_gpus
-from dualplane.vision.errors import DeviceError
 
 T4, L4 = GPUS = [Gpu("GPU-aa11", "T4"), Gpu("GPU-bb22", "L4")]
 CPU = Device("cpu", 0, "test")

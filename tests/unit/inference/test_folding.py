@@ -6,12 +6,13 @@ import pytest
 from onnx import TensorProto, helper
 
 from dualplane.inference.devices import Device
+from dualplane.inference.errors import DeviceError
 from dualplane.inference.model import Model
 from dualplane.inference.sessions import session
-from dualplane.inference.sessions.backend import Backend
+from dualplane.inference.sessions.session import Backend
 from dualplane.media.images.codec import encode_jpeg
 from dualplane.schemas.site.models import ModelOptions
-from dualplane.vision.errors import DeviceError, ModelError
+from dualplane.vision.errors import ModelError
 from tests.support.samples.models import node, square_jpeg, write_graph, write_yolox
 
 CPU, GPU = Device("cpu", 0, "test"), Device("cuda", 0, "test")

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from dualplane.inference.devices import choose_device
+from dualplane.inference.errors import DeviceError, DeviceFull
 from dualplane.inference.gpu import cuda
 from dualplane.inference.gpu.health import read_health
 from dualplane.inference.model import Model
-from dualplane.inference.probe import Probe
-from dualplane.inference.sessions.backend import Backend
+from dualplane.inference.probe import DeviceProbe
+from dualplane.inference.sessions.session import Backend
 from dualplane.schemas.site.models import ModelOptions
-from dualplane.vision.errors import DeviceError, DeviceFull
 from tests.support.samples.models import jpeg, node, square_jpeg, write_classifier, write_graph, write_yolox
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]  # An engine takes minutes to build.
@@ -101,7 +101,7 @@ def test_unloading_gives_the_memory_back(device, tmp_path):
     """Needs the GPU to itself."""
     shape = [1, 3, 4096, 4096]
     path = write_graph(tmp_path / "large.onnx", [node("Relu", ["images"], ["out"])], shape, {"out": shape})
-    Probe(device).run()
+    DeviceProbe(device).run()
     memory = cuda.memory_of(device.index)
     before = memory.free_bytes()
     backend = Backend(path, device, 1)
@@ -118,11 +118,11 @@ def test_running_out_of_memory_is_no_fault(device, tmp_path):
     path = write_graph(tmp_path / "huge.onnx", nodes, [1, 3, 1, 1], {"out": terabytes}, {"shape": terabytes})
     with pytest.raises(DeviceFull):
         Backend(path, device, 1).run({"images": np.ones((1, 3, 1, 1), np.float32)})
-    Probe(device).run()
+    DeviceProbe(device).run()
 
 
 def test_a_gpu_at_work_tells_its_health(device):
-    Probe(device).run()
+    DeviceProbe(device).run()
     health = read_health(device)
     assert health.model_dump(exclude_none=True)
     assert health.memory_bytes is None or 0 < health.memory_used_bytes < health.memory_bytes

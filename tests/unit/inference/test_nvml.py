@@ -4,11 +4,11 @@ import pynvml
 import pytest
 
 from dualplane.inference.devices import Device, choose_device, choose_devices
+from dualplane.inference.errors import DeviceError
 from dualplane.inference.gpu import cuda, health
 from dualplane.inference.gpu.health import read_health
 from dualplane.inference.gpu.nvml import find_gpus
 from dualplane.schemas.control.heartbeat import DeviceHealth
-from dualplane.vision.errors import DeviceError
 
 UNSUPPORTED, LOST = pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED), pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
 HEALTHY = DeviceHealth(memory_bytes=16_000, memory_used_bytes=900, temperature_c=61, power_w=70.5, throttled=False)

@@ -11,8 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import onnx
 import pytest
 
-from dualplane.inference.catalog import cache
-from dualplane.inference.files.sources import fetch_model, is_local, sha256_of
+from dualplane.inference.catalog import models
+from dualplane.inference.sources import fetch_model, is_local, sha256_of
 from dualplane.schemas.errors import InvalidInput, NotFound, Unavailable
 from dualplane.vision.errors import ModelError
 from tests.support.samples.models import write_classifier
@@ -146,7 +146,7 @@ def test_external_data_is_refused_and_the_fix_works(tmp_path):
 def test_rivals_build_a_catalog_model_once(tmp_path, monkeypatch):
     builds = []
     monkeypatch.setenv("DUALPLANE_CACHE", str(tmp_path))
-    monkeypatch.setattr(cache, "_build", lambda name, progress: builds.append(name) or bytes(1_000_000))
+    monkeypatch.setattr(models, "_build", lambda name, progress: builds.append(name) or bytes(1_000_000))
     with ThreadPoolExecutor(4) as pool:
         sizes = list(pool.map(lambda _: fetch_model("resnet-18").stat().st_size, range(8)))
     assert (builds, sizes) == (["resnet-18"], [1_000_000] * 8)
@@ -161,7 +161,7 @@ def test_an_unusable_cache_names_the_variable(tmp_path, monkeypatch):
 
 def test_the_light_modules_need_only_the_base_install():
     script = (
-        "import sys, dualplane.inference.files.sources, dualplane.vision.labels, dualplane.media.files.footage;"
+        "import sys, dualplane.inference.sources, dualplane.vision.labels, dualplane.media.files.reader;"
         "heavy = {'av', 'cv2', 'PIL', 'onnx', 'onnxruntime', 'huggingface_hub', 'filelock'};"
         "print(*heavy & set(sys.modules))"
     )

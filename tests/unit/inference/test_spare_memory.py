@@ -3,15 +3,17 @@ from unittest.mock import Mock
 import numpy as np
 import onnxruntime
 
-from dualplane.inference.sessions import spare_memory
-from dualplane.inference.sessions.spare_memory import TidySession
+from dualplane.inference.sessions import memory
+from dualplane.inference.sessions.memory import MemoryReleasingSession
 
 
 def test_a_run_that_tidies_gives_the_same_answer_and_comes_only_now_and_then(models, monkeypatch):
     clock, release = Mock(monotonic=Mock(return_value=0.0)), Mock()
-    monkeypatch.setattr(spare_memory, "time", clock)
-    monkeypatch.setattr(spare_memory, "release_spare_memory", release)
-    session = TidySession(onnxruntime.InferenceSession(models / "squares.onnx", providers=["CPUExecutionProvider"]))
+    monkeypatch.setattr(memory, "time", clock)
+    monkeypatch.setattr(memory, "release_spare_memory", release)
+    session = MemoryReleasingSession(
+        onnxruntime.InferenceSession(models / "squares.onnx", providers=["CPUExecutionProvider"])
+    )
     feeds = {"images": np.random.default_rng(0).uniform(0, 255, (4, 3, 128, 128)).astype(np.float32)}
 
     answers, tidied = [], []

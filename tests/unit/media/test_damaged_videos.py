@@ -7,7 +7,7 @@ import re
 import av
 import pytest
 
-from dualplane.inference.quantize.frames import pick_frames
+from dualplane.inference.quantize.report import pick_frames
 from dualplane.media.errors import IncompleteVideo
 from dualplane.media.files.video import read_video
 from tests.support.samples.videos import FORMATS, FPS, FRAMES, cut, middle_of, spoil, write_video

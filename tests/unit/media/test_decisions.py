@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dualplane.ingest.cost import CoreMeter
-from dualplane.media.cameras.backlog import CameraBuffer
+from dualplane.ingest.publisher import CoreMeter
+from dualplane.media.cameras.buffer import CameraBuffer
 from dualplane.media.cameras.camera import pause_s
-from dualplane.media.cameras.freezing import FreezeWatch
+from dualplane.media.cameras.freeze_detection import FreezeDetector
 from dualplane.media.cameras.mjpeg import JpegSplitter
-from dualplane.media.cameras.motion import MotionGate
-from dualplane.media.cameras.pacing import Pacer
+from dualplane.media.frames.motion import MotionGate
+from dualplane.media.frames.sampling import ArrivalSampler
 from dualplane.media.images.codec import encode_jpeg
 from dualplane.schemas.site.cameras import MotionOptions
 from dualplane.schemas.wire.frames import Origin
@@ -88,7 +88,7 @@ def test_a_change_too_slow_to_see_between_two_frames_adds_up():
 
 
 def frozen_at_s(pictures, stamps=None):
-    decoder, watch = av.CodecContext.create("h264", "r"), FreezeWatch()
+    decoder, watch = av.CodecContext.create("h264", "r"), FreezeDetector()
     frames = (frame for data, *_ in encode_clip(pictures, gop=10) for frame in decoder.decode(av.Packet(data)))
     for number, frame in enumerate(frames):
         if watch.see(frame.to_ndarray(format="rgb24"), number / 10, is_key=frame.key_frame, stamp=stamps or number):
@@ -104,12 +104,12 @@ def test_a_repeated_picture_is_frozen_and_a_still_scene_is_not():
 
 
 def test_connecting_again_does_not_thaw_a_camera_but_a_new_picture_does():
-    watch = FreezeWatch(frozen=True)
+    watch = FreezeDetector(frozen=True)
     assert [bool(watch.see(scene(n), 100, is_key=True, stamp=None)) for n in (0, 0, 1)] == [True, True, False]
 
 
 def test_sampling_keeps_the_rate_and_loses_nothing_to_jitter():
-    fast, matched, chance = Pacer(5), Pacer(5), random.Random(0)
+    fast, matched, chance = ArrivalSampler(5), ArrivalSampler(5), random.Random(0)
     assert sum(fast.keeps(number / 25) for number in range(2500)) == 501
     assert all(matched.keeps(number / 5 + chance.uniform(0, 0.1)) for number in range(500))
 

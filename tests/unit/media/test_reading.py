@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from dualplane.cli.local.ports import LOOPBACK, free_port
-from dualplane.media.cameras.backlog import CameraBuffer
+from dualplane.media.cameras.buffer import CameraBuffer
 from dualplane.media.cameras.camera import Camera, connect_once
-from dualplane.media.cameras.messages import Order, ReaderFailure, ReaderFrame
+from dualplane.media.cameras.messages import ReaderConfig, ReaderFailure, ReaderFrame
 from dualplane.media.images.codec import decode_image
 from dualplane.schemas.site.cameras import SourceOptions
 from tests.support.commands import is_running, json_lines, one_error, run
@@ -24,7 +24,7 @@ LOGIN = {"username": "admin", "password": PASSWORD}
 
 async def read(readers, source, count=3, fps=None, **options):
     """So many pictures, or else the trouble."""
-    pictures, order = [], Order(options=SourceOptions(source=source, **options), fps=fps)
+    pictures, order = [], ReaderConfig(options=SourceOptions(source=source, **options), fps=fps)
     async with asyncio.timeout(PATIENCE_S), contextlib.aclosing(connect_once(readers, order)) as reports:
         async for report in reports:
             if isinstance(report, ReaderFailure):

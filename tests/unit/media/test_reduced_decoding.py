@@ -9,7 +9,7 @@ from PIL import Image
 from dualplane.inference.devices import Device
 from dualplane.inference.model import Model
 from dualplane.media.errors import BadFrame
-from dualplane.media.images.codec import decode_picture
+from dualplane.media.images.codec import decode_scaled
 from dualplane.schemas.site.models import Fit, ModelOptions
 from dualplane.vision.preprocessing import Preprocessing, Preprocessor
 from tests.support.samples.models import jpeg, node, write_classifier, write_graph, write_yolox
@@ -41,7 +41,7 @@ def recorded(pixels, orientation):
 )
 def test_the_picture_is_the_smallest_that_covers_the_input(fit, frame, reduction):
     preprocessor = Preprocessor(Preprocessing(fit=fit, size=64, crop_share=0.5), None)
-    picture = decode_picture(jpeg(size=frame), preprocessor.spare)
+    picture = decode_scaled(jpeg(size=frame), preprocessor.max_shrink)
     assert (picture.frame, picture.reduction) == (frame, reduction)
     assert picture.pixels.shape[1::-1] == tuple(-(-side // reduction) for side in frame)
 
@@ -52,7 +52,7 @@ def test_a_patch_keeps_its_place_in_a_turned_frame_of_odd_size(fit, orientation)
     pixels = np.zeros((409, 601, 3), np.uint8)
     pixels[90:250, 200:380] = 255
     preprocessor = Preprocessor(Preprocessing(fit=fit, size=(48, 40)), None)
-    picture = decode_picture(recorded(pixels, orientation), preprocessor.spare)
+    picture = decode_scaled(recorded(pixels, orientation), preprocessor.max_shrink)
     fitted = np.empty((*preprocessor.input_size(picture.frame)[::-1], 3), np.uint8)
     placement = preprocessor.fit_into(picture, fitted)
     assert (picture.reduction, placement.frame) == (8, (601, 409))
@@ -76,12 +76,12 @@ def test_a_detector_finds_the_same_box_in_a_jpeg_as_in_a_png(tmp_path, size):
 @pytest.mark.parametrize("reduction", [2, 4, 8])
 @pytest.mark.parametrize("name", JPEGS)
 def test_every_kind_of_jpeg_is_still_read_whole_or_refused(name, reduction):
-    picture = decode_picture(JPEGS[name], lambda frame: reduction)
+    picture = decode_scaled(JPEGS[name], lambda frame: reduction)
     assert picture.frame == (128, 96)
     assert picture.part((80, 24, 104, 40))[0].min() > 200
     for ending in (b"", b"\xff\xd9", bytes(5000)):
         with pytest.raises(BadFrame, match="cut off"):
-            decode_picture(JPEGS[name][:-60] + ending, lambda frame: reduction)
+            decode_scaled(JPEGS[name][:-60] + ending, lambda frame: reduction)
 
 
 def test_large_crops_are_cut_from_the_right_place(tmp_path):

@@ -12,7 +12,7 @@ from PIL import Image
 from dualplane.inference.decoding_process import DecodeRequest, DecodingProcess
 from dualplane.media.errors import BadFrame, SlowImage
 from dualplane.media.images import codec
-from dualplane.media.images.codec import PixelBudget, decode_image, decode_picture
+from dualplane.media.images.codec import PixelBudget, decode_image, decode_scaled
 from dualplane.media.images.headers import is_slow
 from dualplane.schemas.errors import Unavailable
 from dualplane.vision.preprocessing import Preprocessing, Preprocessor
@@ -92,9 +92,9 @@ def test_an_image_is_slow_unless_its_header_proves_otherwise(image, slow):
 
 def test_a_jpeg_with_quirks_has_the_budget_of_other_formats():
     budget, quirky = PixelBudget(other=100), JPEG[:-2] + bytes(40) + JPEG[-2:]
-    assert decode_picture(JPEG, min, budget).frame == decode_picture(quirky, min).frame == (64, 48)
+    assert decode_scaled(JPEG, min, budget).frame == decode_scaled(quirky, min).frame == (64, 48)
     with pytest.raises(SlowImage):
-        decode_picture(quirky, min, budget)
+        decode_scaled(quirky, min, budget)
 
 
 @pytest.mark.parametrize(

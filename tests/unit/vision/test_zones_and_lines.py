@@ -9,7 +9,7 @@ from dualplane.schemas.codec import encode
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.wire.checkpoint import Checkpoint, read_checkpoint
 from dualplane.schemas.wire.results import Detection, Result
-from dualplane.vision.events.plane import distance_to_edge, is_inside
+from dualplane.vision.events.geometry import distance_to_edge, is_inside
 from dualplane.worker.streams.pending_frame import PendingDelivery
 from dualplane.worker.streams.progress import Progress
 

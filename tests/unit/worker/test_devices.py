@@ -7,14 +7,15 @@ import random
 import pytest
 
 from dualplane.inference.decoding_process import DecodeReply
+from dualplane.inference.errors import DeviceError, DeviceFull
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.control.heartbeat import DeviceHealth
 from dualplane.schemas.records.cluster import ModelRecord
 from dualplane.schemas.records.profiles import Cost
 from dualplane.simulator.cluster.engine import SimulatedEngine
 from dualplane.simulator.cluster.loop import VirtualLoop
-from dualplane.vision.errors import DeviceError, DeviceFull, ModelError
-from dualplane.vision.preprocessing import Fitted
+from dualplane.vision.errors import ModelError
+from dualplane.vision.preprocessing import ResizedImage
 from dualplane.worker.models.devices import Devices
 from dualplane.worker.models.registry import ModelRegistry
 from dualplane.worker.models.watchdog import Watchdog
@@ -176,7 +177,7 @@ async def test_the_second_stage_counts_towards_a_devices_pace(box):
 async def test_a_slow_frame_starts_again_for_another_model_and_brings_its_own_preview(box):
     flow, pool, replies = deliver(flow_of(), 0, image=b"GIF89a"), DecodingPool(1), [None]
     flow.watched, (job,), asked = True, flow.waiting, []
-    replies.append(DecodeReply([Fitted(None, None)], 0.5, b"small"))
+    replies.append(DecodeReply([ResizedImage(None, None)], 0.5, b"small"))
     pool.take_turn = lambda _, request: asyncio.sleep(0, asked.append(request.preview_px) or replies.pop(0))
     inference, model, other = Inference("w", box.devices, box.watchdog, pool), await box.warm(), await box.warm(OTHER)
     for each, is_put_off in ((model, True), (other, True), (other, False)):

@@ -7,7 +7,7 @@ import pytest
 from dualplane.inference.decoding_process import DecodeReply
 from dualplane.media.errors import BadFrame, SlowImage
 from dualplane.runtime.service.timing import now_s
-from dualplane.vision.preprocessing import Fitted
+from dualplane.vision.preprocessing import ResizedImage
 from dualplane.worker.scheduling.waiting_limits import WaitingLimits
 from dualplane.worker.service import Worker
 from dualplane.worker.stages import decoding_pool
@@ -39,7 +39,7 @@ class Process:
         if self.is_busy:
             return None
         self.done_s = 0.0
-        return DecodeReply(BadFrame("cut off") if kind == b"broken" else [Fitted(None, None)], float(needs_s))
+        return DecodeReply(BadFrame("cut off") if kind == b"broken" else [ResizedImage(None, None)], float(needs_s))
 
     def close(self):
         self.is_alive = False

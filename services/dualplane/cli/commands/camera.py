@@ -33,7 +33,7 @@ def probe(
     as_json: Json = False,
 ) -> None:
     """Say what a source delivers, or what is wrong with it."""
-    from dualplane.media.cameras.probing import probe as look_at
+    from dualplane.media.probe import probe as look_at
 
     found = look_at(source_options(source, username, password_env, transport=transport, verify_tls=verify_tls))
     if as_json:

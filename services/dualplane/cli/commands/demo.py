@@ -16,7 +16,7 @@ from dualplane.cli.site import LocalSite
 from dualplane.cli.views.demo import showing
 from dualplane.client import Cluster, Result, Status
 from dualplane.client.gateway import GatewayClient
-from dualplane.media.files.footage import demo_clip, read_footage
+from dualplane.media.files.reader import demo_clip, read_frames
 from dualplane.schemas.errors import Unavailable, validated
 from dualplane.schemas.site.cameras import SourceOptions, is_camera, redact_source
 from dualplane.schemas.site.models import ModelSpec
@@ -81,13 +81,13 @@ def demo(
 
 def _sampled(source: str) -> tuple[SourceOptions, bytes]:
     """Also finds what is wrong with the source before anything is started."""
-    from dualplane.media.cameras.probing import watch_briefly
+    from dualplane.media.probe import read_briefly
 
     options = validated(SourceOptions, source=source)
     if is_camera(source):
-        return options, watch_briefly(options, seconds=0)[0].image
+        return options, read_briefly(options, seconds=0)[0].image
     path = Path(source).absolute()
-    with contextlib.closing(read_footage(path)) as shots:
+    with contextlib.closing(read_frames(path)) as shots:
         return SourceOptions(source=str(path)), next((shot.image for shot in shots), b"")
 
 

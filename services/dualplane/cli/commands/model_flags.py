@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dualplane.cli.output import progress_bars, say
-from dualplane.inference.files.sources import fetch_model
+from dualplane.inference.sources import fetch_model
 from dualplane.schemas.errors import validated
 from dualplane.schemas.site.models import ModelSpec
 from dualplane.vision.labels import resolve_labels

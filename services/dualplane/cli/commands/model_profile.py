@@ -12,7 +12,7 @@ from dualplane.cli.asking import ask_gateway
 from dualplane.cli.commands.model_flags import MODEL_HELP, Decoder, Size, devices_named, fetch, spec_of
 from dualplane.cli.output import Json, print_table, progress_bars, report, report_json, say
 from dualplane.cli.views.profiles import HEADINGS, PLOT_FORMATS, plot, rows, summary
-from dualplane.inference.files.sources import sha256_of
+from dualplane.inference.sources import sha256_of
 from dualplane.policy.profiles.updates import ModelOnDevice, measured_profile
 from dualplane.schemas.api.status import Profiles, ProfileStatus
 from dualplane.schemas.errors import InvalidInput
@@ -52,7 +52,7 @@ def profile(
 
 
 def _time(spec: ModelSpec, wanted: str, seconds: float) -> Profiles:
-    from dualplane.inference.profiling import measure
+    from dualplane.inference.profiles.process import measure
 
     devices, path = devices_named(wanted), fetch(spec.source)
     digest, profiles = sha256_of(path), []

@@ -14,12 +14,13 @@ from dualplane.cli.commands.camera import PasswordEnv, Username, source_options
 from dualplane.cli.output import Json, progress_bars, report, report_json, say
 from dualplane.client import connect
 from dualplane.client.stream import Stream
-from dualplane.media.cameras.backlog import BufferedFrame, CameraBuffer
+from dualplane.media.cameras.buffer import BufferedFrame, CameraBuffer
 from dualplane.media.cameras.camera import Camera
-from dualplane.media.cameras.readers import Readers
+from dualplane.media.cameras.launcher import ReaderLauncher
 from dualplane.media.errors import IncompleteVideo
-from dualplane.media.files.footage import IMAGES_FPS, count_shots
 from dualplane.media.files.playback import play
+from dualplane.media.files.reader import count_frames
+from dualplane.media.frames.sampling import IMAGES_FPS
 from dualplane.runtime.service.timing import first_to_end, wait_until
 from dualplane.schemas.errors import InvalidInput, Unavailable
 from dualplane.schemas.site.cameras import SourceOptions, is_camera, redact_source
@@ -54,7 +55,7 @@ def publish(
         summary = asyncio.run(_publish_camera(stream, parsed[0], fps or IMAGES_FPS, seconds, options))
     else:
         paths = [Path(source) for source in sources]
-        counts = [count_shots(path, fps) for path in paths]  # Also finds a bad path before anything is sent.
+        counts = [count_frames(path, fps) for path in paths]  # Also finds a bad path before anything is sent.
         total = None if None in counts else sum(filter(None, counts))
         summary = asyncio.run(_publish(stream, paths, fps, total, options, damage))
     if as_json:
@@ -104,7 +105,7 @@ async def _publish_camera(
     name: str, source: SourceOptions, fps: float, seconds: float | None, options: dict[str, Any]
 ) -> dict[str, object]:
     async with connect() as cluster, cluster.publish(name, **options) as stream:
-        with contextlib.closing(Readers()) as readers:
+        with contextlib.closing(ReaderLauncher()) as readers:
             backlog = CameraBuffer(live=stream.delivery == "live")
             frames = await _CameraSender(Camera(readers, source, fps, backlog, lambda: None), source, stream).run(
                 seconds

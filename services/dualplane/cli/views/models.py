@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dualplane.inference.inspection import Inspection
-    from dualplane.inference.quantize.verdict import QuantizationReport
+    from dualplane.inference.quantize.report import QuantizationReport
 
 _LABELS_SHOWN = 5
 

@@ -14,7 +14,7 @@ from dualplane.schemas.wire.checkpoint import Checkpoint, Tracking, read_checkpo
 from dualplane.schemas.wire.frames import EndOfRun, Frame
 from dualplane.schemas.wire.queues import Queue
 from dualplane.schemas.wire.results import OFFLINE, Gap, Result, ResultBatch, with_event_ids
-from dualplane.vision.events.watching import end_visits
+from dualplane.vision.events.detect import end_visits
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from dualplane.gateway.desk import Desk
 from dualplane.gateway.http.errors import error_for, error_response
 from dualplane.gateway.http.inputs import Scoped, TheCaller, TheDesk
 from dualplane.gateway.http.sockets import converse
-from dualplane.inference.files.sources import CATALOG
+from dualplane.inference.sources import CATALOG
 from dualplane.schemas.codec import Value
 from dualplane.schemas.errors import DualplaneError, Forbidden, NotFound, Unavailable, first_mistake
 from dualplane.schemas.names import PlainName, ScopedName, tenant_of

@@ -8,7 +8,7 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from dualplane.inference.files.sources import fetch_model, is_local, sha256_of
+from dualplane.inference.sources import fetch_model, is_local, sha256_of
 from dualplane.runtime.files.model_folder import ModelFolder
 from dualplane.runtime.files.writing import make_folder, move_into_place
 from dualplane.schemas.api.bodies import UPLOADED_MODEL_PREFIX

@@ -8,7 +8,7 @@ from dualplane.gateway.outputs.selections import with_queues
 from dualplane.gateway.state.stream_checks import check_stream
 from dualplane.gateway.state.tenant_limits import check_limits
 from dualplane.gateway.status.fixes import delete_command
-from dualplane.inference.files.sources import CATALOG
+from dualplane.inference.sources import CATALOG
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.placement.inventory import overbooking_now

@@ -25,7 +25,7 @@ from dualplane.gateway.state.site_plan import (
     unknown_model,
 )
 from dualplane.gateway.status.fixes import delete_command
-from dualplane.inference.files.sources import CATALOG
+from dualplane.inference.sources import CATALOG
 from dualplane.policy.cluster.membership import HEARTBEAT_PERIOD_S, Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.runtime.control.plane import Conflict

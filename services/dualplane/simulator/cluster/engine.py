@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections.abc import Callable, Sequence
 
+from dualplane.inference.errors import DeviceError
 from dualplane.inference.model import Batch, Prediction
 from dualplane.media.errors import BadFrame
 from dualplane.schemas.control.heartbeat import DeviceHealth, DeviceReport
@@ -12,8 +13,7 @@ from dualplane.schemas.records.profiles import Sample, Workload
 from dualplane.schemas.wire.checkpoint import Box
 from dualplane.schemas.wire.results import Classification
 from dualplane.simulator.cluster.scene import HEIGHT, WIDTH, detection_in
-from dualplane.vision.errors import DeviceError
-from dualplane.vision.preprocessing import Fitted, Preprocessing, Preprocessor
+from dualplane.vision.preprocessing import Preprocessing, Preprocessor, ResizedImage
 
 BROKEN = b"broken"
 DEADLY = b"deadly"
@@ -42,7 +42,7 @@ class SimulatedEngine:
             await asyncio.Event().wait()
         return self
 
-    async def predict(self, images: Sequence[bytes | Fitted], min_score: float | None) -> Batch:
+    async def predict(self, images: Sequence[bytes | ResizedImage], min_score: float | None) -> Batch:
         taken_s = len(images) * self.warm_s * self._chance.uniform(0.3, 1.7)
         await asyncio.sleep(taken_s)
         if DEADLY in images:
@@ -56,7 +56,7 @@ class SimulatedEngine:
     async def classify_crops(self, image: bytes, boxes: Sequence[Box]) -> list[list[Classification]]:
         return await self.classify_fitted([None] * len(boxes))
 
-    async def classify_fitted(self, crops: Sequence[Fitted | None]) -> list[list[Classification]]:
+    async def classify_fitted(self, crops: Sequence[ResizedImage | None]) -> list[list[Classification]]:
         await asyncio.sleep(self.warm_s)
         return [[Classification(label="kind", score=1.0)] for _ in crops]
 
@@ -75,7 +75,7 @@ class SimulatedEngine:
         pass
 
 
-def _see(image: bytes | Fitted) -> Prediction | BadFrame:
+def _see(image: bytes | ResizedImage) -> Prediction | BadFrame:
     if image == BROKEN:
         return BadFrame("the image is broken")
-    return Prediction(WIDTH, HEIGHT, [detection_in(0 if isinstance(image, Fitted) else int(image))], [])
+    return Prediction(WIDTH, HEIGHT, [detection_in(0 if isinstance(image, ResizedImage) else int(image))], [])

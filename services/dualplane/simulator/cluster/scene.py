@@ -3,7 +3,8 @@
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
-from dualplane.media.files.footage import EncodedFrame, SourceFrame
+from dualplane.media.files.reader import SourceFrame
+from dualplane.media.frames.encoded import EncodedFrame
 from dualplane.schemas.site.zones import LineSpec, ZoneSpec
 from dualplane.schemas.wire.results import Detection
 

@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from dualplane.ingest.job_video import FileServer
+from dualplane.ingest.jobs import FileServer
 from dualplane.ingest.service import Ingest
 from dualplane.migrator.service import Migrator
 from dualplane.predictor.service import Predictor

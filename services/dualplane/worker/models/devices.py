@@ -5,12 +5,12 @@ import logging
 import math
 from collections.abc import Sequence
 
+from dualplane.inference.errors import DeviceError
 from dualplane.policy.devices.splitting import Splitter
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.control.checkup import DeviceCheck
 from dualplane.schemas.control.heartbeat import DeviceHealth, DeviceReport
 from dualplane.schemas.errors import DualplaneError
-from dualplane.vision.errors import DeviceError
 from dualplane.worker.models.engine import Engine
 
 log = logging.getLogger(__name__)

@@ -9,15 +9,15 @@ from typing import Protocol
 from dualplane.inference.devices import Device
 from dualplane.inference.gpu.health import read_health
 from dualplane.inference.model import Batch, Model
-from dualplane.inference.probe import Probe
-from dualplane.inference.profiling import measure
+from dualplane.inference.probe import DeviceProbe
+from dualplane.inference.profiles.process import measure
 from dualplane.policy.devices.splitting import QUANTUM_S
 from dualplane.schemas.control.heartbeat import DeviceHealth, DeviceReport
 from dualplane.schemas.records.cluster import ModelRecord
 from dualplane.schemas.records.profiles import Sample
 from dualplane.schemas.wire.checkpoint import Box
 from dualplane.schemas.wire.results import Classification
-from dualplane.vision.preprocessing import Fitted, Preprocessor
+from dualplane.vision.preprocessing import Preprocessor, ResizedImage
 from dualplane.worker.models.file_cache import ModelCache
 
 
@@ -28,10 +28,10 @@ class DeviceModelRunner(Protocol):
     memory_bytes: int | None
     preprocessor: Preprocessor
 
-    async def predict(self, images: Sequence[bytes | Fitted], min_score: float | None) -> Batch:
+    async def predict(self, images: Sequence[bytes | ResizedImage], min_score: float | None) -> Batch:
         """An image that would keep the slot for too long is not run, and its item is `DecodingDeferred`."""
 
-    async def classify_fitted(self, crops: Sequence[Fitted | None]) -> list[list[Classification]]: ...
+    async def classify_fitted(self, crops: Sequence[ResizedImage | None]) -> list[list[Classification]]: ...
 
     async def classify_crops(self, image: bytes, boxes: Sequence[Box]) -> list[list[Classification]]: ...
 
@@ -69,7 +69,7 @@ class OnnxEngine:
         self.device = DeviceReport(id=device.id, name=device.name, slots=slots)
         self._device = device
         self._cache = cache
-        self._probe: Probe | None = None
+        self._probe: DeviceProbe | None = None
         self._slots = ThreadPoolExecutor(slots, thread_name_prefix="slot")
         # One at a time, so that no warm-up is timed beside another load.
         self._loader = ThreadPoolExecutor(1, thread_name_prefix="loader")
@@ -98,7 +98,7 @@ class OnnxEngine:
 
     async def probe(self) -> None:
         def run() -> None:
-            self._probe = self._probe or Probe(self._device)
+            self._probe = self._probe or DeviceProbe(self._device)
             self._probe.run()
 
         await asyncio.get_running_loop().run_in_executor(self._slots, run)
@@ -117,12 +117,12 @@ class _ThreadedModel:
         self._model = model
         self._slots = slots
 
-    async def predict(self, images: Sequence[bytes | Fitted], min_score: float | None) -> Batch:
+    async def predict(self, images: Sequence[bytes | ResizedImage], min_score: float | None) -> Batch:
         predict = functools.partial(self._model.predict, images, min_score=min_score, extra_decode_s=QUANTUM_S)
         return await asyncio.get_running_loop().run_in_executor(self._slots, predict)
 
     async def classify_crops(self, image: bytes, boxes: Sequence[Box]) -> list[list[Classification]]:
         return await asyncio.get_running_loop().run_in_executor(self._slots, self._model.classify_crops, image, boxes)
 
-    async def classify_fitted(self, crops: Sequence[Fitted | None]) -> list[list[Classification]]:
+    async def classify_fitted(self, crops: Sequence[ResizedImage | None]) -> list[list[Classification]]:
         return await asyncio.get_running_loop().run_in_executor(self._slots, self._model.classify_fitted, crops)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Collection, Mapping
 
+from dualplane.inference.errors import DeviceError, DeviceFull
 from dualplane.policy.devices.splitting import DeviceSpeed
 from dualplane.runtime.service.base import Spawn
 from dualplane.runtime.service.timing import now_s
@@ -11,7 +12,6 @@ from dualplane.schemas.control.heartbeat import ModelReport
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.records.cluster import ModelRecord
 from dualplane.schemas.records.profiles import Cost
-from dualplane.vision.errors import DeviceError, DeviceFull
 from dualplane.worker.models.devices import Devices
 from dualplane.worker.models.engine import Engine
 from dualplane.worker.models.replica import Replica

@@ -9,7 +9,7 @@ from dualplane.schemas.records.cluster import ModelRecord
 from dualplane.schemas.records.profiles import Cost
 from dualplane.schemas.wire.checkpoint import Box
 from dualplane.schemas.wire.results import Classification
-from dualplane.vision.preprocessing import Fitted
+from dualplane.vision.preprocessing import ResizedImage
 from dualplane.worker.models.engine import DeviceModelRunner
 
 _SMOOTHING = 0.02
@@ -29,7 +29,7 @@ class Replica:
         self._frames = 0
         self._predictor = predictor
 
-    async def predict(self, images: Sequence[bytes | Fitted], min_score: float | None) -> Batch:
+    async def predict(self, images: Sequence[bytes | ResizedImage], min_score: float | None) -> Batch:
         batch = await self._predictor.predict(images, min_score)
         if count := batch.inferred:
             self.service_s += _SMOOTHING * (batch.model_s / count - self.service_s)
@@ -40,7 +40,7 @@ class Replica:
     async def classify_crops(self, image: bytes, boxes: Sequence[Box]) -> list[list[Classification]]:
         return await self._predictor.classify_crops(image, boxes)
 
-    async def classify_fitted(self, crops: Sequence[Fitted | None]) -> list[list[Classification]]:
+    async def classify_fitted(self, crops: Sequence[ResizedImage | None]) -> list[list[Classification]]:
         return await self._predictor.classify_fitted(crops)
 
     def usage(self) -> ModelTiming:

@@ -3,7 +3,7 @@
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.wire.checkpoint import MAX_TRACKED_SEQ, Scene, TrackerPosition, Tracking
 from dualplane.schemas.wire.results import OFFLINE, OK, STILL, Event, Result
-from dualplane.vision.events.watching import end_visits, interrupt, watch
+from dualplane.vision.events.detect import detect_events, end_visits, interrupt
 from dualplane.vision.events.zones import OUTAGE_S
 from dualplane.vision.tracking.tracker import Tracker
 
@@ -113,7 +113,7 @@ class Follower:
         result = result.model_copy(update={"detections": tracked, "width": scene.width, "height": scene.height})
         if not (spec.zones or spec.lines):
             return result, []
-        self._watching, events = watch(self._watching, spec, result, after_outage=outage_s is not None)
+        self._watching, events = detect_events(self._watching, spec, result, after_outage=outage_s is not None)
         return result, events
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from prometheus_client import Histogram
 
 from dualplane.inference.decoding_process import DecodeRequest
+from dualplane.inference.errors import DeviceError, DeviceFull
 from dualplane.inference.model import ORDINARY_DECODE_S, Batch, Prediction
 from dualplane.media.errors import BadFrame, DecodingDeferred, SlowImage
 from dualplane.policy.devices.splitting import QUANTUM_S
@@ -17,8 +18,8 @@ from dualplane.schemas.records.cluster import ModelRecord
 from dualplane.schemas.wire.checkpoint import Box
 from dualplane.schemas.wire.previews import FORMATS
 from dualplane.schemas.wire.results import BAD_FRAME, FAILED, OK, Detection, Timings
-from dualplane.vision.errors import DeviceError, DeviceFull, ModelError
-from dualplane.vision.preprocessing import Fitted
+from dualplane.vision.errors import ModelError
+from dualplane.vision.preprocessing import ResizedImage
 from dualplane.vision.tracking.tracker import WEAK_SCORE
 from dualplane.worker.models.devices import Devices
 from dualplane.worker.models.registry import LoadedModel
@@ -82,7 +83,9 @@ class Inference:
         if (slow := tasks[0].job.slow) and not await self._prepare(tasks[0], slow, model):
             return
         started_s, tracked = now_s(), any(task.job.flow.spec.tracked for task in tasks)
-        images: list[bytes | Fitted] = [slow.fitted] if slow and slow.fitted else [t.job.frame.image for t in tasks]
+        images: list[bytes | ResizedImage] = (
+            [slow.fitted] if slow and slow.fitted else [t.job.frame.image for t in tasks]
+        )
         try:
             with self._watchdog.watching(model.record.name, len(tasks) * model.service_s):
                 batch = await model.predict(images, WEAK_SCORE if tracked else None)
@@ -121,7 +124,7 @@ class Inference:
 
     async def _decode(
         self, job: PendingFrame, slow: SlowDecoding, model: Replica, boxes: tuple[Box, ...] | None = None
-    ) -> list[Fitted | None] | None:
+    ) -> list[ResizedImage | None] | None:
         """One turn. None if the frame has been put off, or has failed."""
         preview_px = _PREVIEW_PX if job.flow.watched else None
         request = DecodeRequest(job.frame.image, model.preprocessor, boxes, preview_px, slow.is_huge)

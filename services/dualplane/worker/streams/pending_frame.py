@@ -9,7 +9,7 @@ from dualplane.worker.streams.sender_clock import SenderClock
 
 if TYPE_CHECKING:
     from dualplane.inference.model import Prediction
-    from dualplane.vision.preprocessing import Fitted
+    from dualplane.vision.preprocessing import ResizedImage
     from dualplane.worker.streams.reorder_buffer import ReorderBuffer
 
 
@@ -67,7 +67,7 @@ class SlowDecoding:
     is_huge: bool = False
     models: tuple[str, ...] = ()
     """The identities of those that it is being made ready for."""
-    fitted: "Fitted | None" = None
+    fitted: "ResizedImage | None" = None
     preview: bytes | None = None
     first_stage: "tuple[Prediction, Timings] | None" = None
     """While its crops are decoded."""

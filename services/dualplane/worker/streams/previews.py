@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 
 from dualplane.media.errors import BadFrame
-from dualplane.media.images.thumbnail import thumbnail
+from dualplane.media.images.codec import thumbnail
 from dualplane.policy.streams.previews import PreviewRequest, Watches
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.codec import encode

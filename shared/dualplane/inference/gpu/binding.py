@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dualplane.vision.errors import DeviceError
+from dualplane.inference.errors import DeviceError
 
 # One computes, and one is queued behind it so that the GPU never waits for Python. Each holds a run's memory.
 _TURNS = 2
@@ -16,7 +16,7 @@ _TURN_TIMEOUT_S = 600
 _TYPES = {1: "f4", 2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 10: "f2", 11: "f8", 12: "u4", 13: "u8"}
 
 
-class Memory(Protocol):
+class DeviceMemory(Protocol):
     kind: str
     """As ONNX Runtime calls it."""
     index: int
@@ -32,16 +32,16 @@ class Memory(Protocol):
 
 
 class _Buffer:
-    def __init__(self, memory: Memory, size: int) -> None:
+    def __init__(self, memory: DeviceMemory, size: int) -> None:
         self.size = size
         self.address = memory.allocate(size)
         weakref.finalize(self, memory.free, self.address)
 
 
-class Binder:
+class IoBinder:
     """Runs one model's sessions from any number of threads. Its buffers are freed with it."""
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: DeviceMemory) -> None:
         self._memory = memory
         self._turns = threading.Semaphore(_TURNS)
         # A set for each run under way. They are kept, since freeing one waits until the whole GPU is idle.

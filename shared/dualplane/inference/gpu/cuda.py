@@ -13,7 +13,7 @@ from ctypes import byref, c_size_t, c_void_p
 
 import onnxruntime
 
-from dualplane.inference.sessions.providers import CUDA_PROVIDER, TENSORRT_PROVIDER
+from dualplane.inference.gpu.providers import CUDA_PROVIDER, TENSORRT_PROVIDER
 
 _INSTALL_GPU = "uninstall onnxruntime and onnxruntime-gpu, then install dualplane[gpu]"
 _BLOCKING_SYNC = 4  # cudaDeviceScheduleBlockingSync
@@ -25,7 +25,7 @@ class CudaFailure(Exception):
     """Worded like ONNX Runtime's, so that both are diagnosed alike."""
 
 
-def obstacle(kind: str) -> str | None:
+def why_unavailable(kind: str) -> str | None:
     """What keeps `cuda` or `tensorrt` from starting on this machine, and the fix."""
     built = onnxruntime.get_available_providers()
     if CUDA_PROVIDER not in built:

@@ -7,8 +7,8 @@ from typing import Any
 import pynvml
 
 from dualplane.inference.devices import Device
+from dualplane.inference.errors import DeviceError
 from dualplane.schemas.control.heartbeat import DeviceHealth
-from dualplane.vision.errors import DeviceError
 
 # Idling, and clocks that an operator has set, are reasons too; but they are no sign of strain.
 _STRAIN = (

@@ -1,20 +1,25 @@
 """Which of a model's sessions runs a batch on a GPU. Each is opened when its shape first comes, in the warm-up."""
 
+import contextlib
 import hashlib
+import json
 import logging
 import re
+import shutil
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import onnxruntime
 
-from dualplane.inference.catalog.cache import cache_dir
+from dualplane.inference.catalog.models import cache_dir
 from dualplane.inference.devices import Device
+from dualplane.inference.errors import DeviceError, DeviceFull
 from dualplane.inference.files.signature import Port
 from dualplane.inference.gpu import cuda
-from dualplane.inference.gpu.engine_cache import EngineCache
-from dualplane.inference.sessions.providers import (
+from dualplane.inference.gpu.providers import (
     Provider,
     Shape,
     batch_step,
@@ -22,9 +27,58 @@ from dualplane.inference.sessions.providers import (
     tensorrt_profile,
     tensorrt_provider,
 )
-from dualplane.vision.errors import DeviceError, DeviceFull, ModelError
+from dualplane.schemas.errors import Unavailable, one_line
+from dualplane.vision.errors import ModelError
 
 log = logging.getLogger(__name__)
+
+_LOCK_TIMEOUT_S = 3600
+
+
+@dataclass(frozen=True)
+class EngineCache:
+    engines: Path
+    timings: Path
+    """Shared by all models on GPUs of one make."""
+
+    @classmethod
+    def under(cls, root: Path, device: Device, versions: str, recipe: Mapping[str, object]) -> "EngineCache":
+        """`recipe` is all else that the engine depends on. ONNX Runtime's own names ignore even the weights."""
+        make = root.absolute() / "tensorrt" / _digest([device.name, versions])
+        return cls(make / _digest([device.uuid, recipe]), make / "timings")
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """ONNX Runtime writes these files in place, so no other process may read them meanwhile."""
+        import filelock
+
+        try:
+            self._make_folders()
+            with filelock.FileLock(self.timings.with_suffix(".lock"), timeout=_LOCK_TIMEOUT_S):
+                yield
+        except filelock.Timeout:
+            raise Unavailable("another process is still building a TensorRT engine; wait for it, or stop it") from None
+        except OSError as error:
+            raise Unavailable(
+                f"cannot write to {self.engines} ({error.strerror}); set DUALPLANE_CACHE to a folder with room"
+            ) from None
+
+    def discard(self) -> bool:
+        """Empties both folders. Returns whether there was an engine or a timing."""
+        folders = [folder for folder in (self.engines, self.timings) if any(folder.iterdir())]
+        for folder in folders:
+            shutil.rmtree(folder)
+        self._make_folders()
+        return bool(folders)
+
+    def _make_folders(self) -> None:
+        for folder in (self.engines, self.timings):
+            folder.mkdir(parents=True, exist_ok=True)
+
+
+def _digest(facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+
 
 Open = Callable[[Sequence[Provider]], Any]
 
@@ -119,3 +173,18 @@ class TensorRtSessions:
                 if not (_DAMAGED.search(str(error.__context__ or error)) and cache.discard()):
                     raise
             return build()
+
+
+def to_float16(model: bytes) -> bytes:
+    """Inputs and outputs keep their types, and so do the operators that have no float16 form."""
+    import onnx
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    try:
+        converted = convert_float_to_float16(onnx.load_model_from_string(model), keep_io_types=True)
+    except DecodeError:
+        return model  # Loading it gives the better error.
+    except Exception as error:  # noqa: BLE001 - The converter raises whatever it runs into.
+        raise ModelError(f"the model cannot be converted to float16 ({one_line(error)}); turn fp16 off") from None
+    return bytes(converted.SerializeToString())

@@ -2,29 +2,108 @@
 
 import contextlib
 import logging
+import math
 import platform
 import shutil
 import statistics
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, version_converter
 from onnxruntime import quantization
 
 from dualplane.inference.devices import choose_device, usable_cores
 from dualplane.inference.files.hub import Progress
 from dualplane.inference.files.metadata import Metadata
-from dualplane.inference.quantize.graph import float_nodes, prepare
-from dualplane.inference.sessions.configuration import configure, decided
+from dualplane.inference.files.onnx_file import default_opset, read_onnx_file
+from dualplane.inference.loading import configure, require_decoder
 from dualplane.inference.sessions.session import Session
-from dualplane.media.images.codec import Pixels, decode_picture
+from dualplane.media.images.codec import Pixels, decode_scaled
 from dualplane.schemas.errors import DualplaneError, one_line
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.vision.errors import ModelError
 from dualplane.vision.preprocessing import Floats, Preprocessor
+
+_OPSET_WITH_CHANNEL_SCALES = 13
+_IR_WITH_PLAIN_WEIGHTS = 4
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+# YOLOv8 decodes its boxes with a convolution of 16 weights, which is arithmetic and no layer.
+_MIN_LAYER_WEIGHTS = 33
+
+
+def prepare(path: Path, prepared: Path, properties: Mapping[str, str]) -> onnx.GraphProto:
+    """Writes the model with batch norms and constants folded in, a name on every node, and `properties`."""
+    model = read_onnx_file(path)
+    if any("Linear" in node.op_type or "Integer" in node.op_type for node in model.graph.node):
+        raise ModelError(f"{path.name} is quantised already; give the original")
+    # Old exports list their weights as inputs, and what a caller could replace is never folded.
+    weights = {each.name for each in model.graph.initializer}
+    for each in [each for each in model.graph.input if each.name in weights]:
+        model.graph.input.remove(each)
+    model.ir_version = max(model.ir_version, _IR_WITH_PLAIN_WEIGHTS)
+    if default_opset(model) < _OPSET_WITH_CHANNEL_SCALES:
+        model = version_converter.convert_version(model, _OPSET_WITH_CHANNEL_SCALES)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(prepared)
+    onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    model = onnx.load(prepared)
+    for number, node in enumerate(model.graph.node):
+        node.name = f"{node.op_type}.{number}"
+    helper.set_model_props(model, dict(properties))
+    onnx.save(model, prepared)
+    return model.graph
+
+
+def float_nodes(graph: onnx.GraphProto, stem: int) -> list[str] | None:
+    """Those that int8 would ruin, and the first `stem` layers. None if that leaves no layer to quantise."""
+    layers = _layers(graph)
+    delicate = _head(graph, layers) | _without_picture(graph)
+    inner = [name for name in layers if name not in delicate]
+    if stem >= len(inner):
+        return None
+    names = [node.name for node in graph.node]
+    return sorted(delicate.union(names[: names.index(inner[stem])]))
+
+
+def _head(graph: onnx.GraphProto, layers: list[str]) -> set[str]:
+    """The last layers and the arithmetic after them. It mixes scores with pixels, which no one scale fits."""
+    needed_by_a_layer: set[str] = set()
+    head = set()
+    for node in reversed(graph.node):
+        if needed_by_a_layer.isdisjoint(node.output):
+            head.add(node.name)
+        if node.name in layers or node.name not in head:
+            needed_by_a_layer.update(filter(None, node.input))
+    return head
+
+
+def _without_picture(graph: onnx.GraphProto) -> set[str]:
+    """Arithmetic on sizes and positions, which has to be exact."""
+    from_picture = {each.name for each in graph.input}
+    blind = set()
+    for node in graph.node:
+        if node.op_type in ("Shape", "Size") or from_picture.isdisjoint(node.input):
+            blind.add(node.name)
+        else:
+            from_picture.update(filter(None, node.output))
+    return blind
+
+
+def _layers(graph: onnx.GraphProto) -> list[str]:
+    weights = {
+        each.name
+        for each in graph.initializer
+        if each.data_type == onnx.TensorProto.FLOAT and math.prod(each.dims) >= _MIN_LAYER_WEIGHTS
+    }
+    return [node.name for node in graph.node if node.op_type in _LAYERS and node.input[1] in weights]
+
 
 _STEMS = (0, 1, 3, 8)
 """How many of the first layers may stay in float. A small model's have too few channels to average an error out."""
@@ -69,17 +148,17 @@ def quantize(path: Path, options: ModelOptions, frames: Sequence[bytes], target:
 
 def _open(path: Path, options: ModelOptions, frames: Sequence[bytes]) -> _Original:
     session = Session(path, choose_device("cpu"), usable_cores())
-    choice = decided(session, options)
+    choice = require_decoder(session, options)
     preprocessor = configure(session, choice, options).preprocessor
-    recipe = choice.recipe.model_dump()
-    metadata = Metadata(decoder=choice.decoder_name, labels=choice.labels, preprocessing=recipe)
+    preprocessing = choice.preprocessing.model_dump()
+    metadata = Metadata(decoder=choice.decoder_name, labels=choice.labels, preprocessing=preprocessing)
     batches = [_batch_of(frame, preprocessor) for frame in frames]
     return _Original(session, batches, {**session.properties, **metadata.as_properties()})
 
 
 def _batch_of(frame: bytes, preprocessor: Preprocessor) -> Floats | Pixels:
-    fitted, _ = preprocessor.fit(decode_picture(frame, preprocessor.spare).pixels)
-    return preprocessor.normalise(fitted[np.newaxis])
+    resized, _ = preprocessor.fit(decode_scaled(frame, preprocessor.max_shrink).pixels)
+    return preprocessor.normalise(resized[np.newaxis])
 
 
 class _Calibration:

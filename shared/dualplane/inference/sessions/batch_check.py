@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from dualplane.inference.errors import DeviceFull
 from dualplane.media.images.codec import Pixels, resize
 from dualplane.vision.decoders.base import Outputs
-from dualplane.vision.errors import DeviceFull, ModelError
+from dualplane.vision.errors import ModelError
 from dualplane.vision.preprocessing import Size
 
 # Three, so that a graph traced with a batch of two is found out as well.

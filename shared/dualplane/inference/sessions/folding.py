@@ -17,14 +17,14 @@ _FIRST_OPSET_THAT_BROADCASTS = 7
 _MOST_CHANNELS = 3
 
 
-def fold_normalisation(path: Path, signature: Signature, recipe: Preprocessing) -> bytes:
+def fold_normalisation(path: Path, signature: Signature, preprocessing: Preprocessing) -> bytes:
     """Raises `ModelError` for a graph that cannot be rewritten. One channel is still given as the brightness."""
     model = read_onnx_file(path)
     is_thin = signature.fixed_size is not None and signature.fixed_size[1] <= _MOST_CHANNELS  # Would pass for NCHW.
     if signature.image.type == "uint8" or is_thin or default_opset(model) < _FIRST_OPSET_THAT_BROADCASTS:
         raise ModelError(f"{path.name} cannot normalise its own input; run it as it is")
     [image] = [each for each in model.graph.input if each.name == signature.image.name]
-    nodes = _normalising_nodes(signature, recipe, image.type.tensor_type.elem_type)
+    nodes = _normalising_nodes(signature, preprocessing, image.type.tensor_type.elem_type)
     for at, node in enumerate(nodes):
         model.graph.node.insert(at, node)
     image.CopyFrom(_pixels_input(image, signature))
@@ -32,7 +32,7 @@ def fold_normalisation(path: Path, signature: Signature, recipe: Preprocessing) 
     return graph
 
 
-def _normalising_nodes(signature: Signature, recipe: Preprocessing, kind: int) -> list[onnx.NodeProto]:
+def _normalising_nodes(signature: Signature, preprocessing: Preprocessing, kind: int) -> list[onnx.NodeProto]:
     """They end in the name of the old input, so that the rest of the graph stays as it is."""
     nodes: list[onnx.NodeProto] = []
 
@@ -49,9 +49,9 @@ def _normalising_nodes(signature: Signature, recipe: Preprocessing, kind: int) -
     if signature.layout == "NCHW":
         then("Transpose", perm=[0, 3, 1, 2])
         shape = [-1, 1, 1]
-    if recipe.colour == "bgr" and signature.channels == 3:
+    if preprocessing.colour == "bgr" and signature.channels == 3:
         then("Gather", np.array([2, 1, 0], np.int64), axis=signature.layout.index("C"))
-    mean, std = (np.array(each, np.float32).reshape(shape) for each in recipe.scaling(signature.channels))
+    mean, std = (np.array(each, np.float32).reshape(shape) for each in preprocessing.scaling(signature.channels))
     if mean.any():
         then("Sub", mean)
     if (std != 1).any():

@@ -1,16 +1,159 @@
 """Feeds a batch of images to a model in the form that its graph asks for, and parts the answers."""
 
+import functools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnxruntime
 
 from dualplane.inference.devices import Device
-from dualplane.inference.files.signature import read_signature
-from dualplane.inference.sessions.backend import Backend
+from dualplane.inference.errors import DeviceError, DeviceFull
+from dualplane.inference.files.signature import Port, read_signature
+from dualplane.inference.gpu import cuda
+from dualplane.inference.gpu.binding import IoBinder
+from dualplane.inference.gpu.faults import diagnose, gist
+from dualplane.inference.gpu.providers import CPU_PROVIDER, Provider, cuda_provider, gpu_batch_sizes
+from dualplane.inference.gpu.sessions import CudaSessions, TensorRtSessions, to_float16
+from dualplane.inference.sessions.memory import MemoryReleasingSession
 from dualplane.media.images.codec import Pixels
+from dualplane.schemas.errors import DualplaneError, one_line
 from dualplane.vision.errors import ModelError
 from dualplane.vision.preprocessing import Floats
+
+_FATAL_ONLY = 4
+_NUMPY_NAMES = {"float": "float32", "double": "float64"}
+
+
+class Backend:
+    """Raises `DeviceError` if the device is at fault, `DeviceFull` if a GPU lacks memory, and else `ModelError`.
+    A GPU gets its memory back when the last reference to this goes."""
+
+    def __init__(
+        self, path: Path, device: Device, threads: int, *, graph: bytes | None = None, fp16: bool = False
+    ) -> None:
+        """`graph` is a rewritten copy of the model at `path`, to be run in its place. The CPU ignores `fp16`."""
+        if graph is None and not path.is_file():
+            raise ModelError(f"there is no model file {path}; check the path")
+        self._device = device
+        self._gpu: tuple[IoBinder, CudaSessions | TensorRtSessions] | None = None
+        if device.kind == "cpu":
+            session = _open(path, graph, device, threads, [(CPU_PROVIDER, {})])
+            self._cpu = MemoryReleasingSession(session)
+        else:
+            session = self._start_gpu(path, graph or path.read_bytes(), threads, fp16)
+        self.properties: Mapping[str, str] = session.get_modelmeta().custom_metadata_map
+        self.inputs = _ports(session.get_inputs())
+        self.outputs = _ports(session.get_outputs())
+
+    def batch_sizes(self, most: int) -> list[int]:
+        """The sizes that have to be warmed. The last is `most`; an empty list means that any size runs at once."""
+        return gpu_batch_sizes(most) if self._gpu else []
+
+    def run(self, feeds: Mapping[str, Any]) -> list[Any]:
+        """The image comes first. Safe to call from several threads."""
+        try:
+            if self._gpu:
+                binder, sessions = self._gpu
+                return binder.run(sessions.session_for(feeds), feeds)
+            return self._cpu.run(feeds)
+        except DualplaneError:
+            raise
+        except Exception as error:  # noqa: BLE001 - ONNX Runtime's errors share no other base.
+            raise _blame_gpu(self._device, str(error)) or ModelError(
+                f"the model failed on an input of {list(next(iter(feeds.values())).shape)} ({one_line(error)}); "
+                "check its size option and its export"
+            ) from None
+
+    def _start_gpu(self, path: Path, model: bytes, threads: int, fp16: bool) -> Any:
+        """Returns a session that describes the model. The model is kept, since its file may go."""
+        device = self._device
+        if reason := cuda.why_unavailable(device.kind):
+            raise DeviceError(f"{device.id} cannot be used, because {reason}")
+        try:
+            binder = IoBinder(cuda.memory_of(device.index))
+        except cuda.CudaFailure as error:
+            raise _blame_gpu(device, str(error)) or _not_started(device, str(error)) from None
+        graph = to_float16(model) if fp16 and device.kind == "cuda" else model
+        open_session = functools.partial(_open, path, graph, device, threads)
+        first = open_session([cuda_provider(device.index)])
+        if device.kind == "tensorrt":
+            self._gpu = binder, TensorRtSessions(open_session, device, model, _ports(first.get_inputs()), fp16=fp16)
+        else:
+            self._gpu = binder, CudaSessions(open_session, device, first)
+        return first
+
+
+def _open(path: Path, graph: bytes | None, device: Device, threads: int, providers: Sequence[Provider]) -> Any:
+    # Errors still arrive as exceptions. The log would only repeat them, in colour, on stderr.
+    onnxruntime.set_default_logger_severity(_FATAL_ONLY)
+    onnxruntime.disable_telemetry_events()
+    options = _options(device, threads)
+    try:
+        session = onnxruntime.InferenceSession(graph or str(path), options, providers, enable_fallback=False)
+    except Exception as error:  # noqa: BLE001 - ONNX Runtime's errors share no other base.
+        raise _load_error(path, device, error) from None
+    for name, _ in providers:
+        if name not in session.get_providers():
+            raise _not_started(device, f"ONNX Runtime left out its {name}")
+    return session
+
+
+def _options(device: Device, threads: int) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    # A spinning thread takes its core from the next frame's decoding.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.inter_op.allow_spinning", "0")
+    # A pattern is allocated in a shape's second run, on top of what the first took and the warm-up measured.
+    options.enable_mem_pattern = device.kind == "cpu"
+    return options
+
+
+def _load_error(path: Path, device: Device, error: Exception) -> DeviceError | ModelError:
+    words = str(error).replace(str(path), "")
+    if "protobuf" in words.lower() or "does not have a graph" in words:
+        return ModelError(f"{path.name} is not an ONNX model, or is cut off; download or export it again")
+    if "Please install TensorRT" in words:
+        return _not_started(device, "ONNX Runtime cannot load its TensorRT provider")
+    if blamed := _blame_gpu(device, words):
+        return blamed
+    fix = "use the device cuda" if "TensorRT" in words else "export it again"
+    return ModelError(f"ONNX Runtime cannot load {path.name} ({one_line(error)}); {fix}")
+
+
+def _blame_gpu(device: Device, words: str) -> DeviceError | DeviceFull | None:
+    if device.kind == "cpu":
+        return None
+    # cuDNN and TensorRT only say that they failed. The GPU itself remembers a fault.
+    try:
+        free_bytes = cuda.memory_of(device.index).free_bytes()
+    except cuda.CudaFailure as state:
+        words, free_bytes = f"{state}; {words}", None
+    match diagnose(words, free_bytes):
+        case "fault":
+            return DeviceError(
+                f"{device.id} has failed ({one_line(gist(words))}); check nvidia-smi and dmesg, and restart the worker"
+            )
+        case "full":
+            return DeviceFull(f"{device.id} is out of memory; run fewer or smaller models on it, or turn fp16 on")
+    return None
+
+
+def _not_started(device: Device, cause: str) -> DeviceError:
+    return DeviceError(f"{device.id} did not start ({cause}); check NVIDIA's driver and libraries, or use the cpu")
+
+
+def _ports(arguments: Sequence[Any]) -> list[Port]:
+    ports = []
+    for argument in arguments:
+        shape = tuple(n if isinstance(n, int) and n > 0 else None for n in argument.shape or ())
+        kind = argument.type.removeprefix("tensor(").removesuffix(")")
+        ports.append(Port(argument.name, _NUMPY_NAMES.get(kind, kind), shape))
+    return ports
 
 
 class Session:

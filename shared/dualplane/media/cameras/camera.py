@@ -6,10 +6,10 @@ import random
 import time
 from collections.abc import AsyncGenerator, Callable
 
-from dualplane.media.cameras.backlog import CameraBuffer
+from dualplane.media.cameras.buffer import CameraBuffer
 from dualplane.media.cameras.capture import UNTRUSTED
-from dualplane.media.cameras.messages import Order, Pulse, ReaderFailure, ReaderFrame
-from dualplane.media.cameras.readers import Link, Readers
+from dualplane.media.cameras.launcher import ReaderConnection, ReaderLauncher
+from dualplane.media.cameras.messages import ReaderConfig, ReaderFailure, ReaderFrame, ReaderHeartbeat
 from dualplane.schemas.errors import cause_and_fix
 from dualplane.schemas.site.cameras import CameraState, SourceOptions
 from dualplane.schemas.wire.frames import Origin
@@ -47,7 +47,9 @@ def pause_s(failures: int, state: CameraState, chance: random.Random) -> float:
     return min(_FIRST_PAUSE_S * 2.0 ** min(failures, 16), most_s) * chance.uniform(0.5, 1.0)
 
 
-async def connect_once(readers: Readers, order: Order) -> AsyncGenerator[Pulse | ReaderFailure, None]:
+async def connect_once(
+    readers: ReaderLauncher, order: ReaderConfig
+) -> AsyncGenerator[ReaderHeartbeat | ReaderFailure, None]:
     """The reports of one connection. The last is always trouble."""
     advice = "restart the camera" if order.options.transport == "tcp" else "try transport: tcp"
     silent = ReaderFailure(state="silent", reason=f"the connection is open, but the camera sends nothing; {advice}")
@@ -57,7 +59,7 @@ async def connect_once(readers: Readers, order: Order) -> AsyncGenerator[Pulse |
                 yield _DIED
                 return
             heard = False
-            while isinstance(report, Pulse):
+            while isinstance(report, ReaderHeartbeat):
                 yield report
                 if (report := await _receive(link, SILENT_S)) is None and not heard:
                     yield silent
@@ -68,7 +70,7 @@ async def connect_once(readers: Readers, order: Order) -> AsyncGenerator[Pulse |
         yield _DIED
 
 
-async def _receive(link: Link, timeout_s: float) -> Pulse | ReaderFailure | None:
+async def _receive(link: ReaderConnection, timeout_s: float) -> ReaderHeartbeat | ReaderFailure | None:
     # Twice, so that a stall of this process, with a report waiting, is not taken for the camera's.
     for wait_s in (timeout_s, 0.1):
         with contextlib.suppress(TimeoutError):
@@ -82,7 +84,7 @@ class Camera:
 
     def __init__(
         self,
-        readers: Readers,
+        readers: ReaderLauncher,
         options: SourceOptions,
         fps: float | None,
         backlog: CameraBuffer,
@@ -93,7 +95,7 @@ class Camera:
         self.cpu_s = 0.0
         self.backlog = backlog
         self._readers = readers
-        self._order = Order(options=SourceOptions(**dict(options)), fps=fps)
+        self._order = ReaderConfig(options=SourceOptions(**dict(options)), fps=fps)
         self._on_change = on_change
         self._has_worked = False
         """With the settings that it has now."""
@@ -102,7 +104,7 @@ class Camera:
 
     def configure(self, options: SourceOptions, fps: float | None) -> None:
         """Connects again at once, if these differ from what it has."""
-        before, self._order = self._order, Order(options=SourceOptions(**dict(options)), fps=fps)
+        before, self._order = self._order, ReaderConfig(options=SourceOptions(**dict(options)), fps=fps)
         self._has_worked &= all(getattr(before.options, key) == getattr(options, key) for key in _ACCESS)
         if self._order != before and self._connection and not self._connection.expired():
             self._connection.reschedule(0)

@@ -14,7 +14,7 @@ UNTRUSTED = "the camera's certificate is not trusted; install its authority, or 
 
 
 @dataclass(frozen=True)
-class Capture:
+class CapturedFrame:
     pixels: Callable[[], Pixels]
     """Converts on demand, since most frames are sampled away. May raise `BadFrame`."""
     format: str

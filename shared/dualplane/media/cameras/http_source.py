@@ -11,7 +11,7 @@ from functools import partial
 import httpx
 
 from dualplane.media.cameras import capture
-from dualplane.media.cameras.capture import CameraFault, Capture
+from dualplane.media.cameras.capture import CameraFault, CapturedFrame
 from dualplane.media.cameras.mjpeg import MAX_IMAGE_BYTES, JpegSplitter
 from dualplane.media.images.codec import decode_image
 from dualplane.schemas.site.cameras import SourceOptions
@@ -29,7 +29,7 @@ class _Busy(CameraFault):
     pass
 
 
-def read_http(options: SourceOptions, snapshot_fps: float) -> Iterator[Capture | None]:
+def read_http(options: SourceOptions, snapshot_fps: float) -> Iterator[CapturedFrame | None]:
     """None stands for a sign of life without a picture."""
     url = httpx.URL(options.source or "")
     # The authorities take a megabyte in each reader, so they are loaded only where they are used.
@@ -87,7 +87,7 @@ def _redirected(url: httpx.URL, target: httpx.URL) -> httpx.URL:
     return target
 
 
-def _read_reply(reply: httpx.Response) -> Generator[Capture | None, None, bool]:
+def _read_reply(reply: httpx.Response) -> Generator[CapturedFrame | None, None, bool]:
     """Returns whether it was a snapshot."""
     kind = reply.headers.get("content-type", "").lower()
     if kind.startswith("image/") and ("content-length" in reply.headers or "jp" not in kind):
@@ -128,8 +128,8 @@ def _whole(reply: httpx.Response) -> bytes:
     return bytes(body)
 
 
-def _capture(image: bytes, described: str) -> Capture:
-    return Capture(partial(decode_image, image), described, encoded=image)
+def _capture(image: bytes, described: str) -> CapturedFrame:
+    return CapturedFrame(partial(decode_image, image), described, encoded=image)
 
 
 def _explain(error: httpx.HTTPError) -> CameraFault:

@@ -10,7 +10,7 @@ from dualplane.schemas.site.cameras import CameraState, SourceOptions
 LENGTH_BYTES = 4
 
 
-class Order(Message):
+class ReaderConfig(Message):
     kind: ClassVar[str] = "order"
     options: SourceOptions
     fps: float | None = None
@@ -19,7 +19,7 @@ class Order(Message):
     """The camera was frozen, and connecting again is no proof that this is over."""
 
 
-class Pulse(Message):
+class ReaderHeartbeat(Message):
     """The camera is sending, though there is nothing to pass on."""
 
     kind: ClassVar[str] = "pulse"
@@ -27,7 +27,7 @@ class Pulse(Message):
     """The processor time that the reader has used so far."""
 
 
-class ReaderFrame(Pulse):
+class ReaderFrame(ReaderHeartbeat):
     kind: ClassVar[str] = "picture"
     image: StrictBytes = Field(repr=False)
     """Empty if the motion gate held it back."""
@@ -48,6 +48,6 @@ class ReaderFailure(Message):
     reason: str
 
 
-def framed(message: Message) -> bytes:
+def length_prefixed(message: Message) -> bytes:
     data = encode(message)
     return len(data).to_bytes(LENGTH_BYTES) + data

@@ -18,7 +18,7 @@ from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
 
 from dualplane.media.cameras import capture
-from dualplane.media.cameras.capture import CameraFault, Capture
+from dualplane.media.cameras.capture import CameraFault, CapturedFrame
 from dualplane.media.images.codec import Pixels
 from dualplane.media.images.headers import MAX_PADDED_PIXELS, check_size
 from dualplane.schemas.site.cameras import SourceOptions
@@ -29,7 +29,7 @@ _ONE_CORE_PIXELS = 1920 * 1088
 _QUICK_START = {"probesize": "32", "analyzeduration": "1", "fpsprobesize": "0"}
 
 
-def read_rtsp(options: SourceOptions, give_up: Callable[[CameraFault], NoReturn]) -> Iterator[Capture | None]:
+def read_rtsp(options: SourceOptions, give_up: Callable[[CameraFault], NoReturn]) -> Iterator[CapturedFrame | None]:
     """None stands for data without a picture. `give_up` is called from another thread."""
     settings = _QUICK_START | {
         "rtsp_transport": options.transport,
@@ -55,7 +55,7 @@ def read_rtsp(options: SourceOptions, give_up: Callable[[CameraFault], NoReturn]
         raise _explain_rtsp(error, options) from None
 
 
-def read_usb(device: str) -> Iterator[Capture | None]:
+def read_usb(device: str) -> Iterator[CapturedFrame | None]:
     """A fault does not name the device, since the stream's tenant reads it in the results."""
     if not Path(device).exists():
         raise CameraFault("unreachable", "there is no such device; plug the camera in, or check the source")
@@ -70,7 +70,7 @@ def read_usb(device: str) -> Iterator[Capture | None]:
         raise CameraFault("unreachable", "the device gives no video; check its cable, or try another number") from None
 
 
-def _decode(container: InputContainer, link: str) -> Iterator[Capture | None]:
+def _decode(container: InputContainer, link: str) -> Iterator[CapturedFrame | None]:
     stream = next(iter(container.streams.video), None)
     if stream is None or stream.codec_context is None:
         raise CameraFault("unreadable", "the stream has no video that can be decoded; set the camera to H.264 or H.265")
@@ -89,7 +89,7 @@ def _decode(container: InputContainer, link: str) -> Iterator[Capture | None]:
         yield None
         for frame in frames:
             if not frame.is_corrupt:
-                yield Capture(partial(_upright, frame, reformatter), described, None, frame.key_frame, frame.pts)
+                yield CapturedFrame(partial(_upright, frame, reformatter), described, None, frame.key_frame, frame.pts)
     raise capture.hung_up()
 
 

@@ -7,14 +7,16 @@ from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from dualplane.media.files.footage import IMAGES_FPS, EncodedFrame, read_footage
+from dualplane.media.files.reader import read_frames
+from dualplane.media.frames.encoded import EncodedFrame
+from dualplane.media.frames.sampling import IMAGES_FPS
 from dualplane.schemas.errors import DualplaneError, InvalidInput
 
 _MAX_LAG_S = 1.0
 _MAX_GAP_S = 2.0
 
 
-class Pace:
+class PlaybackClock:
     """When each frame is due. Pure."""
 
     def __init__(self, started_s: float) -> None:
@@ -31,10 +33,10 @@ class Pace:
 async def play(path: Path, fps: float | None, *, paced: bool) -> AsyncGenerator[EncodedFrame, None]:
     clock = asyncio.get_running_loop()
     reader = ThreadPoolExecutor(1, thread_name_prefix="footage")
-    shots = read_footage(path, fps)
+    shots = read_frames(path, fps)
     started_s = clock.time()
     failure: Exception | None = None
-    pace = Pace(started_s)
+    pace = PlaybackClock(started_s)
     try:
         if not (ahead := await clock.run_in_executor(reader, next, shots, None)):
             raise InvalidInput(f"{path} has no frame that can be read; check the file")

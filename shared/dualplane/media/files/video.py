@@ -1,8 +1,10 @@
 """Reads video files with PyAV."""
 
+import contextlib
 import functools
 import io
 import math
+import re
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
@@ -12,11 +14,200 @@ import numpy as np
 from av.container import InputContainer
 
 from dualplane.media.errors import IncompleteVideo
-from dualplane.media.files.sampling import Sampler
-from dualplane.media.files.video_decoder import VideoDecoder
+from dualplane.media.files.containers import Readable, layout_of
+from dualplane.media.files.missing_frames import FileEnding, MissingFrames
+from dualplane.media.frames.sampling import TimestampNormalizer, TimestampSampler
 from dualplane.media.images.headers import MAX_PADDED_PIXELS
 from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.limits import MAX_FRAME_PIXELS, MAX_FRAME_SIDE
+
+_ASSUMED_FPS = 25
+_LATEST_S = 30.0
+# These store each frame whole. The others are streams of bytes, whose recording may start and stop anywhere.
+_FRAMED_FORMATS = ("mov", "matroska", "avi", "flv")
+
+
+class VideoDecoder:
+    def __init__(self, container: InputContainer, stream: av.VideoStream, file: Readable) -> None:
+        self.container = container
+        self.stream = stream
+        # A bare stream has no timestamps to average, but its codec's header may state a rate.
+        average = None if stream.start_time is None else stream.average_rate
+        self.rate = float(average or stream.guessed_rate or _ASSUMED_FPS)
+        self._format = container.format.name.partition(",")[0]
+        self.losses = MissingFrames(
+            1 / self.rate, has_timestamps=self._format != "avi" and stream.start_time is not None
+        )
+        self._is_framed = self._format in _FRAMED_FORMATS
+        self._layout = layout_of(file, self._format)
+        self._timeline = TimestampNormalizer(1 / self.rate)
+        self._origin_s: float | None = None
+        """The timestamp at which the video starts."""
+        self._lacks_start = False
+        self._keyframes = 0
+        self._keyframe_s: float | None = None
+        self._is_interlaced = False
+        self._packets = 0
+        self._position: int | None = None
+        self._last_flawed: int | None = None
+        self._read_failed = False
+        self._is_disturbed = False
+        """There has been a sign of damage since the decoder last started."""
+        self._shown_s: float | None = None
+
+    def frames(self) -> Iterator[tuple[av.VideoFrame, float]]:
+        """Each with its seconds from the start."""
+        if not self.stream.codec_context:
+            return
+        self.stream.codec_context.copy_opaque = True
+        for frame in self._decode_all():
+            number = frame.opaque if isinstance(frame.opaque, int) else None
+            # AVI stores no display times. FFmpeg's guesses at them jump back and forth around B-frames.
+            timestamp_s = self._seconds(frame.dts if self._format == "avi" else frame.pts)
+            if not (self.losses.is_given_up(number) or self._is_late(timestamp_s)):
+                yield frame, self._show(frame, number, timestamp_s)
+
+    def ending(self) -> FileEnding:
+        """Once all frames are read."""
+        is_broken = self._position is not None and self._layout.is_broken_after(self._position)
+        is_broken |= self._read_failed and not self._layout.has_whole_index()
+        is_cut = is_broken or self._read_failed or self._last_flawed == self._packets
+        is_stated = self._layout.stated_size() is not None
+        if self._format != "mov" or (is_broken and is_stated):
+            return FileEnding(is_cut, self._stated_duration_s() if is_stated else None)
+        index = self.stream.index_entries
+        unread = sum(not index[number].is_discard for number in range(self._packets, len(index)))
+        return FileEnding(is_cut, None if is_broken else self._seconds(self.stream.duration), unread)
+
+    def _decode_all(self) -> Iterator[av.VideoFrame]:
+        for packet in self._read():
+            if packet.is_keyframe and self._is_disturbed:
+                yield from self._restart()
+            yield from self._decode(packet)
+        yield from self._drain()
+
+    def _restart(self) -> Iterator[av.VideoFrame]:
+        """After damage, H.264's decoder may take whole groups of frames for late ones, and drop them."""
+        yield from self._drain()
+        self.stream.codec_context.flush_buffers()
+        self._is_disturbed = False
+        if self._format == "avi":  # No timestamp tells which of the next packets needed the frames before.
+            self.losses.skip(self._packets + 1)
+
+    def _drain(self) -> Iterator[av.VideoFrame]:
+        with contextlib.suppress(av.FFmpegError):  # What the decoder still held then counts as lost.
+            yield from self.stream.decode(None)
+
+    def _read(self) -> Iterator["av.Packet[av.VideoStream]"]:
+        for other in self.container.streams:
+            if other is not self.stream and self._format == "mov":  # Or a cut in the sound would end the video early.
+                other.discard = av.stream.Discard.all
+        try:
+            for packet in self.container.demux(self.stream):
+                if packet.size or packet.pos is not None:
+                    self._packets += 1
+                    self._check_position(packet)
+                    yield packet
+        except av.FFmpegError:
+            self._read_failed = True
+        except IndexError:
+            pass  # PyAV raises this after the last packet, if a track has appeared since the file was opened.
+
+    def _check_position(self, packet: "av.Packet[av.VideoStream]") -> None:
+        if packet.pos is None:
+            return
+        if self._layout.is_broken_between(self._position, packet.pos):
+            self.losses.skip(self._packets)
+            self._is_disturbed = True
+            self._lacks_start |= not self.losses.frames
+            if self._origin_s is None:
+                self._origin_s = 0.0 if self._position is None else self._seconds(self.stream.start_time)
+        self._position = packet.pos
+
+    def _decode(self, packet: "av.Packet[av.VideoStream]") -> list[av.VideoFrame]:
+        """Starts at the first keyframe: a recording may begin with frames that refer to pictures it lacks."""
+        timestamp_s = None if self._format == "avi" else self._seconds(packet.pts)
+        if packet.is_keyframe or self._is_first_in_index(packet):
+            self._keyframes, self._keyframe_s = self._keyframes + 1, timestamp_s
+        if not (self._keyframes and packet.size):
+            return []
+        is_expected = self._expect(packet, timestamp_s)
+        if packet.is_corrupt:
+            self._note_flaw(self._packets)
+        packet.opaque = self._packets
+        if not (packet.is_corrupt and self._is_framed):  # Or the file ends within it.
+            with contextlib.suppress(av.FFmpegError):
+                return self.stream.decode(packet)
+        self.losses.fail(self._packets)
+        self._is_disturbed |= is_expected
+        self._lacks_start |= is_expected and not self.losses.frames
+        return []
+
+    def _is_late(self, timestamp_s: float | None) -> bool:
+        """Damage can upset the order of frames, which must not pass for timestamps that start again."""
+        if timestamp_s is None or self._shown_s is None or not self._is_disturbed:
+            return False
+        return 0 <= self._shown_s - timestamp_s < _LATEST_S
+
+    def _is_first_in_index(self, packet: "av.Packet[av.VideoStream]") -> bool:
+        """FFmpeg does not mark a damaged keyframe, which would then pass for a start between keyframes."""
+        index = self.stream.index_entries
+        if self._keyframes or self._format not in ("mov", "matroska") or not len(index):
+            return False
+        return index[0].is_keyframe and index[0].timestamp == (packet.dts if self._format == "mov" else packet.pts)
+
+    def _expect(self, packet: "av.Packet[av.VideoStream]", timestamp_s: float | None) -> bool:
+        """Whether the packet should give a frame."""
+        # A frame that is stored after a keyframe and shown before it may refer to pictures from before the recording.
+        is_leading = timestamp_s is not None and self._keyframe_s is not None and timestamp_s < self._keyframe_s
+        has_begun = self.losses.frames > 0
+        if packet.is_discard or (is_leading and self._keyframes == 1) or not (has_begun or self._is_framed):
+            return False
+        if self._origin_s is None:
+            self._origin_s = timestamp_s
+        at_s = None if timestamp_s is None or self._origin_s is None else timestamp_s - self._origin_s
+        # HEVC's decoder drops what it cannot decode without an error. Two fields may make one frame.
+        must_show = self.stream.codec_context.name == "hevc" and has_begun and not (is_leading or self._is_interlaced)
+        self.losses.expect(self._packets, at_s, timestamp_s, must_show=must_show)
+        return True
+
+    def _show(self, frame: av.VideoFrame, number: int | None, timestamp_s: float | None) -> float:
+        start_s = self._origin_s if self._lacks_start and not self.losses.frames else None
+        if start_s is not None and timestamp_s is not None and timestamp_s > start_s:
+            self._timeline.offset_s(start_s)  # So that the frames keep the times they had in the whole file.
+        offset_s = self._timeline.offset_s(timestamp_s)
+        if timestamp_s is not None:
+            self._origin_s, self._shown_s = timestamp_s - offset_s, timestamp_s
+        self._is_interlaced = frame.interlaced_frame
+        if frame.is_corrupt and number:
+            self.losses.flaw(number, offset_s)
+            if not self._is_framed:
+                self._note_flaw(number)
+        self.losses.show(number, offset_s, timestamp_s, is_key=frame.key_frame)
+        return offset_s
+
+    def _note_flaw(self, number: int) -> None:
+        """In a stream of bytes, what a frame lacks may include the frames that followed it."""
+        self._last_flawed = max(self._last_flawed or 0, number)
+        if not self._is_framed:
+            self.losses.skip(number + 1)
+            self._is_disturbed = True
+
+    def _stated_duration_s(self) -> float | None:
+        """The video track's own where the file has it, since the sound may go on for longer."""
+        if self._format == "avi":
+            return self._seconds(self.stream.frames) or None
+        end_s = (self.container.duration or 0) / av.time_base
+        if self._format == "mov":
+            end_s = self._seconds(self.stream.duration) or 0
+        if tag := re.fullmatch(r"(\d{1,9}):(\d\d):(\d\d(\.\d+)?)", self.stream.metadata.get("DURATION", "")):
+            end_s = min(end_s, 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3]))
+        start_s = self._origin_s or 0.0
+        return (end_s - start_s if end_s > start_s else end_s) or None
+
+    def _seconds(self, ticks: int | None) -> float | None:
+        return None if ticks is None or self.stream.time_base is None else float(ticks * self.stream.time_base)
+
 
 Video = Path | io.RawIOBase
 
@@ -33,7 +224,7 @@ def read_video(path: Video, fps: float | None, skip: int = 0) -> Generator[tuple
 
     Raises `IncompleteVideo` after the last frame that can be read, if the file is cut off or damaged.
     """
-    sampler = Sampler(fps)
+    sampler = TimestampSampler(fps)
     with closing(video_frames(path)) as frames:
         for to_pixels, offset_s in frames:
             if sampler.keeps(offset_s) and (skip := skip - 1) < 0:

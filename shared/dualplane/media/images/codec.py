@@ -1,4 +1,7 @@
-"""Encoded bytes to upright 8-bit RGB pixels, and back to JPEG."""
+"""Encoded bytes to upright 8-bit RGB pixels, and back to JPEG.
+
+Pillow reads the EXIF. Its `exif_transpose` is not used, since it would need a second copy of what simplejpeg decoded.
+"""
 
 import io
 import math
@@ -44,6 +47,7 @@ _REDUCTIONS = (8, 4, 2)
 _TRANSPOSED, _MIRRORED, _UPENDED = (5, 6, 7, 8), (2, 3, 6, 7), (3, 4, 7, 8)
 """The EXIF orientations that need each step."""
 _STRIP_PIXELS = 1_000_000
+_THUMBNAIL_QUALITY = 70
 
 
 class PixelBudget(NamedTuple):
@@ -57,8 +61,8 @@ class PixelBudget(NamedTuple):
 ANY_SIZE = PixelBudget()
 
 
-class Picture(NamedTuple):
-    """An upright frame, in pixels that may each stand for a square of its own."""
+class DecodedImage(NamedTuple):
+    """An upright frame, perhaps at reduced size: each pixel then stands for a square of `reduction` pixels a side."""
 
     pixels: Pixels
     frame: Size
@@ -67,7 +71,7 @@ class Picture(NamedTuple):
     """Where the first square starts. The squares overhang a frame of an odd size, and turning it moves that edge."""
 
     @classmethod
-    def of(cls, pixels: Pixels) -> "Picture":
+    def of(cls, pixels: Pixels) -> "DecodedImage":
         return cls(pixels, (pixels.shape[1], pixels.shape[0]))
 
     def part(self, box: Box) -> tuple[Pixels, Box]:
@@ -75,35 +79,42 @@ class Picture(NamedTuple):
         step, (x, y) = self.reduction, self.origin
         left, top = math.floor((box[0] - x) / step), math.floor((box[1] - y) / step)
         right, bottom = math.ceil((box[2] - x) / step), math.ceil((box[3] - y) / step)
-        return self.pixels[top:bottom, left:right], (
-            x + left * step,
-            y + top * step,
-            x + right * step,
-            y + bottom * step,
-        )
+        covered = (x + left * step, y + top * step, x + right * step, y + bottom * step)
+        return self.pixels[top:bottom, left:right], covered
 
 
 def decode_image(data: bytes) -> Pixels:
-    return decode_picture(data, lambda frame: 1).pixels
+    return decode_scaled(data, lambda frame: 1).pixels
 
 
-def decode_picture(data: bytes, spare: Callable[[Size], float], budget: PixelBudget = ANY_SIZE) -> Picture:
-    """`spare` tells, from the upright frame's size, by what factor it may shrink. A JPEG then decodes faster."""
+def decode_scaled(data: bytes, max_shrink: Callable[[Size], float], budget: PixelBudget = ANY_SIZE) -> DecodedImage:
+    """`max_shrink` tells, from the upright frame's size, by what factor it may shrink, which speeds a JPEG up."""
     if not data:
         raise BadFrame("the frame is empty; send the bytes of an image")
     check_limits(data)
     if data.startswith(JPEG_START):
-        if picture := _decode_common_jpeg(data, spare, budget.common_jpeg):
+        if picture := _decode_common_jpeg(data, max_shrink, budget.common_jpeg):
             return picture
         _check_whole(data, budget.other)
     if data[4:12] in _HEIC_BRANDS:
         raise BadFrame("the frame is HEIC, which cannot be read; convert it, or set the camera to save JPEG")
-    return Picture.of(_decode_with_pillow(data, budget.other))
+    return DecodedImage.of(_decode_with_pillow(data, budget.other))
 
 
 def encode_jpeg(pixels: Pixels, quality: int = 90) -> bytes:
     encoded: bytes = simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), quality, colorsubsampling="420")
     return encoded
+
+
+def thumbnail(image: bytes, side_px: int) -> bytes:
+    """A small JPEG, upright and without the frame's metadata. Raises `BadFrame`."""
+    return thumbnail_of(decode_scaled(image, lambda frame: max(frame) / side_px).pixels, side_px)
+
+
+def thumbnail_of(pixels: Pixels, side_px: int) -> bytes:
+    height, width = pixels.shape[:2]
+    scale = min(side_px / max(width, height), 1.0)
+    return encode_jpeg(resize(pixels, max(1, round(width * scale)), max(1, round(height * scale))), _THUMBNAIL_QUALITY)
 
 
 def resize(pixels: Pixels, width: int, height: int, into: Pixels | None = None) -> Pixels:
@@ -125,7 +136,7 @@ def _bilinear(pixels: Pixels, width: int, height: int, into: Pixels | None = Non
     return np.asarray(cv2.resize(pixels, (width, height), into, interpolation=cv2.INTER_LINEAR), np.uint8)
 
 
-def _decode_common_jpeg(data: bytes, spare: Callable[[Size], float], most_pixels: int) -> Picture | None:
+def _decode_common_jpeg(data: bytes, max_shrink: Callable[[Size], float], most_pixels: int) -> DecodedImage | None:
     """None leaves the image to Pillow, which is slower but knows more variants."""
     try:
         height, width, colour_space, _ = simplejpeg.decode_jpeg_header(data)
@@ -134,7 +145,7 @@ def _decode_common_jpeg(data: bytes, spare: Callable[[Size], float], most_pixels
             return None
         orientation = _jpeg_orientation(data) if _may_have_exif(data) else None
         frame = (height, width) if orientation in _TRANSPOSED else (width, height)
-        most = spare(frame)
+        most = max_shrink(frame)
         step = next((each for each in _REDUCTIONS if each <= most), 1)
         rows, columns = math.ceil(height / step), math.ceil(width / step)
         # In a picture of a few pixels, several reductions give the same size, and libjpeg would take the strongest.
@@ -145,7 +156,7 @@ def _decode_common_jpeg(data: bytes, spare: Callable[[Size], float], most_pixels
         return None
     x = -(-frame[0] % step) if orientation in _MIRRORED else 0
     y = -(-frame[1] % step) if orientation in _UPENDED else 0
-    return Picture(_upright(pixels, orientation), frame, step, (x, y))
+    return DecodedImage(_upright(pixels, orientation), frame, step, (x, y))
 
 
 def _check_whole(jpeg: bytes, most_pixels: int) -> None:

@@ -17,10 +17,8 @@ from dualplane.vision.decoders.base import (
     sigmoid,
     softmax,
 )
-from dualplane.vision.decoders.boxes import corners, pixels_per_unit, report
-from dualplane.vision.decoders.end2end import ends_in_score_and_class
-from dualplane.vision.decoders.pairs import OutputPair, find_pair
-from dualplane.vision.decoders.yolo import is_grid
+from dualplane.vision.decoders.boxes import OutputPair, corners, find_pair, pixels_per_unit, report
+from dualplane.vision.decoders.yolo import ends_in_score_and_class, is_grid
 from dualplane.vision.labels import COCO_91
 from dualplane.vision.preprocessing import Floats, Placement, Preprocessing
 

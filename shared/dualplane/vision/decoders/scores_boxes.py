@@ -5,8 +5,7 @@ import functools
 import numpy as np
 
 from dualplane.vision.decoders.base import Decoder, Outputs, Prediction, Reading, Reporting, Trial, is_unit_scale
-from dualplane.vision.decoders.boxes import are_corners, pixels_per_unit, report
-from dualplane.vision.decoders.pairs import OutputPair, find_pair
+from dualplane.vision.decoders.boxes import OutputPair, are_corners, find_pair, pixels_per_unit, report
 from dualplane.vision.preprocessing import Placement, Preprocessing
 
 _MAX_OVERLAP = 0.3

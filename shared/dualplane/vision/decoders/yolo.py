@@ -12,10 +12,11 @@ from dualplane.vision.decoders.base import (
     Reading,
     Reporting,
     Trial,
+    are_whole,
     is_unit_scale,
     only_table,
 )
-from dualplane.vision.decoders.boxes import Indexes, corners, pixels_per_unit, report
+from dualplane.vision.decoders.boxes import Indexes, are_corners, corners, is_normalised, pixels_per_unit, report
 from dualplane.vision.preprocessing import Floats, Placement, Preprocessing, Size
 
 _STRIDES = (8, 16, 32)
@@ -142,3 +143,30 @@ YOLOX = Decoder(
 )
 YOLOV5 = Decoder("one output of [N,anchors,5+classes], with decoded boxes", ULTRALYTICS_INPUT, _match_v5)
 YOLOV8 = Decoder("one output of [N,4+classes,cells] or [N,cells,4+classes]", ULTRALYTICS_INPUT, _match_v8)
+
+
+_END2END_COLUMNS = 6
+_MAX_END2END_ROWS = 1000
+
+
+def ends_in_score_and_class(rows: Floats) -> bool:
+    return rows.shape[1] == _END2END_COLUMNS and is_unit_scale(rows[:, 4]) and are_whole(rows[:, 5])
+
+
+def _match_end2end(trial: Trial) -> Reading | None:
+    rows = only_table(trial)
+    if rows is None or not ends_in_score_and_class(rows) or not are_corners(rows[:, :4]):
+        return None
+    # RT-DETR's centres and sizes are on a 0-1 scale, and are never all padding.
+    may_be_rtdetr = is_normalised(rows[:, :4]) and rows[:, :4].any()
+    is_certain = len(rows) <= _MAX_END2END_ROWS and not is_grid(len(rows), trial.size) and not may_be_rtdetr
+    return Reading(_decode_end2end, classes=None, is_certain=is_certain)
+
+
+def _decode_end2end(outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
+    rows = outputs[0].reshape(-1, _END2END_COLUMNS)
+    boxes = rows[:, :4] * pixels_per_unit(rows[:, :4], placement)
+    return report(boxes, rows[:, 4], rows[:, 5].astype(np.intp), placement, reporting)
+
+
+END2END = Decoder("one output of [N,detections,6]: x1, y1, x2, y2, score and class", ULTRALYTICS_INPUT, _match_end2end)

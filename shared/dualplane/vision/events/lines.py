@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dualplane.schemas.site.zones import LineSpec
 from dualplane.schemas.wire.checkpoint import LineSide
 from dualplane.schemas.wire.results import Event
-from dualplane.vision.events.plane import TrackedBox, offset
+from dualplane.vision.events.geometry import TrackedBox, offset
 
 MAX_SIDES = 500
 
@@ -13,7 +13,7 @@ _CLEAR = 0.02
 _FORGET_S = 30.0
 
 
-def watch_line(
+def update_line(
     name: str, line: LineSpec, before: Sequence[LineSide], sightings: Sequence[TrackedBox], now_s: float
 ) -> tuple[list[LineSide], list[Event]]:
     start, end = line.points

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dualplane.schemas.site.zones import ZoneSpec
 from dualplane.schemas.wire.checkpoint import Occupant
 from dualplane.schemas.wire.results import Event
-from dualplane.vision.events.plane import TrackedBox, distance_to_edge, is_inside, overlap
+from dualplane.vision.events.geometry import TrackedBox, distance_to_edge, is_inside, overlap
 
 MAX_OCCUPANTS = 200
 OUTAGE_S = 1.0
@@ -24,7 +24,7 @@ _SAME_PLACE = 0.7
 _SAME_OBJECT = 0.5
 
 
-def watch_zone(
+def update_zone(
     name: str, zone: ZoneSpec, before: Sequence[Occupant], sightings: Sequence[TrackedBox], now_s: float, step_s: float
 ) -> tuple[list[Occupant], list[Event]]:
     """`step_s` is the time since the last frame."""

@@ -32,7 +32,7 @@ _MIN_OVERLAP = 0.1
 _OVERLAP_FRAMES = 3
 
 
-class Expected(NamedTuple):
+class PredictedTracks(NamedTuple):
     """The tracks, moved on to this frame."""
 
     estimates: Estimates
@@ -41,7 +41,7 @@ class Expected(NamedTuple):
     hits: Integers
 
 
-class Found(NamedTuple):
+class FrameDetections(NamedTuple):
     """This frame's detections. The first `strong` of them reached the threshold."""
 
     boxes: Doubles
@@ -49,7 +49,7 @@ class Found(NamedTuple):
     strong: int
 
 
-def associate(expected: Expected, found: Found) -> dict[int, int]:
+def associate(expected: PredictedTracks, found: FrameDetections) -> dict[int, int]:
     """Maps detections to tracks, by index.
 
     Strong detections choose first and weak ones continue what is left, as in ByteTrack. Last, strong detections
@@ -89,7 +89,7 @@ def _likelihood(ours: Doubles, theirs: Doubles, variance: Doubles) -> Doubles:
     return density
 
 
-def _trust(expected: Expected) -> Doubles:
+def _trust(expected: PredictedTracks) -> Doubles:
     """A young track may be a false alarm, and an object that is not seen may have left."""
     trust: Doubles = expected.hits / ((expected.hits + _YOUTH_HITS) * (1 + _MISS_WEIGHT * (expected.frames_unseen - 1)))
     return trust

@@ -15,7 +15,7 @@ from dualplane.schemas.wire.checkpoint import (
 )
 from dualplane.schemas.wire.results import Detection
 from dualplane.vision.tracking import kalman
-from dualplane.vision.tracking.association import Expected, Found, Integers, associate
+from dualplane.vision.tracking.association import FrameDetections, Integers, PredictedTracks, associate
 from dualplane.vision.tracking.kalman import Doubles
 
 WEAK_SCORE = 0.1
@@ -105,7 +105,9 @@ class Tracker:
         detections = strong + weak
         if not detections:
             return []
-        found = Found(_centred(detections), [each.label[:MAX_LABEL_LENGTH] for each in detections], len(strong))
+        found = FrameDetections(
+            _centred(detections), [each.label[:MAX_LABEL_LENGTH] for each in detections], len(strong)
+        )
         matches = self._continue_tracks(seq, found) if self._labels else {}
         known = self._ids.tolist()
         ids = [known[matches[n]] if n in matches else seq * IDS_PER_FRAME + n for n in range(len(strong))]
@@ -113,10 +115,10 @@ class Tracker:
             self._start_tracks(seq, [ids[n] for n in new], [found.labels[n] for n in new], found.boxes[new])
         return ids
 
-    def _continue_tracks(self, seq: int, found: Found) -> dict[int, int]:
+    def _continue_tracks(self, seq: int, found: FrameDetections) -> dict[int, int]:
         frames_unseen = (seq - self._seen_seqs).astype(np.float64)
         predicted = kalman.predict(self._estimates, frames_unseen)
-        matches = associate(Expected(predicted, self._labels, frames_unseen, self._hits), found)
+        matches = associate(PredictedTracks(predicted, self._labels, frames_unseen, self._hits), found)
         detections, tracks = np.array([list(matches), list(matches.values())], np.int64)
         boxes = found.boxes.take(detections, 0)
         noise = kalman.detector_variance(boxes)

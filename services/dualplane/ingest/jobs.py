@@ -1,0 +1,158 @@
+"""Plays a video job into its stream, from the first frame that has no result yet."""
+
+import asyncio
+import io
+import ssl
+from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import httpx
+
+from dualplane.ingest.publisher import SourcePublisher
+from dualplane.media.frames.encoded import encode_within_limit
+from dualplane.policy.streams.bookmarks import run_id
+from dualplane.runtime.data.brokers import DataPlanes
+from dualplane.runtime.delivery.producer import Producer
+from dualplane.schemas.control.jobs import VideoFrameMeta, VideoStart
+from dualplane.schemas.control.messages import StreamAssignment
+from dualplane.schemas.errors import InvalidInput, Unavailable
+from dualplane.schemas.limits import MIB
+from dualplane.schemas.wire.frames import Origin, SendPosition
+
+_PIECE_BYTES = 2 * MIB
+_STALL_TIMEOUT_S = 30.0
+
+
+class FileServer(NamedTuple):
+    url: str | None = None
+    token: str | None = None
+    tls: ssl.SSLContext | None = None
+
+
+class JobFrame(NamedTuple):
+    image: bytes
+    mark: VideoFrameMeta
+    captured_at: float
+    """By the video's own clock, or the tracker would take a crash for time in which the objects moved on."""
+
+
+def read_job_video(server: FileServer, job: str) -> Generator[JobFrame, None, None]:
+    """The frames that have no result yet, and then the end. Raises `Unavailable` rather than end early."""
+    from dualplane.media.files.video import count_video, read_video
+
+    if not (server.url and server.token):
+        raise Unavailable(
+            "the ingest service cannot fetch videos; set its DUALPLANE_FILES_URL and DUALPLANE_FILES_TOKEN"
+        )
+    with httpx.Client(
+        base_url=f"{server.url.rstrip('/')}/v1/jobs/{job}/",
+        headers={"Authorization": f"Bearer {server.token}"},
+        timeout=_STALL_TIMEOUT_S,
+        verify=server.tls or _usual_authorities(),
+        trust_env=False,
+    ) as http:
+        cue = VideoStart.model_validate_json(_get(http, "cue", {}))
+        video, frame, offset_s, failure = _RemoteFile(http, cue.size_bytes), cue.skip, 0.0, None
+        try:
+            expected = count_video(video, cue.fps)
+            video.seek(0)
+            with closing(read_video(video, cue.fps, cue.skip)) as frames:
+                for pixels, offset_s in frames:
+                    video.check()
+                    mark = VideoFrameMeta(frame=frame, offset_s=round(offset_s, 3), expected=expected)
+                    yield JobFrame(encode_within_limit(pixels), mark, cue.starts_at + offset_s)
+                    frame += 1
+        except InvalidInput as error:
+            failure = str(error)
+        except (ValueError, MemoryError) as error:  # An upload must not end the service that reads the cameras.
+            failure = f"frame {frame} cannot be converted ({type(error).__name__}); save the video as H.264 in MP4"
+        video.check()
+        yield JobFrame(b"", VideoFrameMeta(frame=frame, is_end=True, failure=failure), cue.starts_at + offset_s)
+
+
+class _RemoteFile(io.RawIOBase):
+    def __init__(self, http: httpx.Client, size_bytes: int) -> None:
+        self._size_bytes = size_bytes
+        self._position = 0
+        self._outage: Unavailable | None = None
+        # Several, since a file's index may lie far from its frames.
+        self._piece = lru_cache(4)(lambda start: _get(http, "video", _range(start, size_bytes)))
+
+    def __str__(self) -> str:
+        return "the file"
+
+    def check(self) -> None:
+        """FFmpeg would take a read that failed for damage, or for the end."""
+        if self._outage:
+            raise self._outage
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, self._size_bytes)[whence], 0)
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        if self._outage or self._position >= self._size_bytes:
+            return b""
+        within = self._position % _PIECE_BYTES
+        try:
+            data = self._piece(self._position - within)[within : within + size]
+        except Unavailable as outage:
+            self._outage, data = outage, b""
+        self._position += len(data)
+        return data
+
+
+@cache
+def _usual_authorities() -> ssl.SSLContext:
+    """A context takes a megabyte, and a closed client keeps its own until the next full collection."""
+    return httpx.create_ssl_context(trust_env=False)
+
+
+def _range(start: int, size_bytes: int) -> dict[str, str]:
+    return {"Range": f"bytes={start}-{min(start + _PIECE_BYTES, size_bytes) - 1}"}
+
+
+def _get(http: httpx.Client, path: str, headers: dict[str, str]) -> bytes:
+    try:
+        # A response is a reference cycle, so a body that it had read itself would wait for the collector.
+        with http.stream("GET", path, headers=headers) as response:
+            return b"".join(response.raise_for_status().iter_bytes())
+    except httpx.HTTPError as error:
+        cause = error.response.reason_phrase if isinstance(error, httpx.HTTPStatusError) else str(error) or "no answer"
+        raise Unavailable(f"cannot fetch the video ({cause}); check the gateway and DUALPLANE_FILES_URL") from None
+
+
+class JobPublisher(SourcePublisher):
+    def __init__(self, assignment: StreamAssignment, planes: DataPlanes, server: FileServer, job: str) -> None:
+        super().__init__(assignment, planes)
+        self._server = server
+        self._job = job
+
+    async def _play(self, producer: Producer) -> None:
+        await producer.take_lease()
+        self._state, self._reason = "running", None
+        reader, frames = ThreadPoolExecutor(1, thread_name_prefix="job"), read_job_video(self._server, self._job)
+        try:
+            while frame := await asyncio.get_running_loop().run_in_executor(reader, next, frames, None):
+                image, mark, captured_at = frame
+                if not producer.run:
+                    self._resume(producer, mark.frame)
+                origin = Origin(status="still", last=True) if mark.is_end else None
+                await self._send(producer, image, origin, mark.model_dump(exclude_defaults=True), captured_at)
+        finally:
+            reader.submit(frames.close)  # In the same thread, after any read that is still under way.
+            reader.shutdown(wait=False)
+
+    def _resume(self, producer: Producer, frame: int) -> None:
+        """A frame that is sent again is a repeat. A new source is a new run, since it asks for lost results again."""
+        producer.resume(SendPosition(run=run_id(self.assignment.stream, self.assignment.spec.source), next_seq=frame))
+        producer.begin_leg()

@@ -1,0 +1,119 @@
+"""Plays one source into its stream."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+
+from dualplane.runtime.data.brokers import DataPlanes
+from dualplane.runtime.delivery.producer import Producer
+from dualplane.runtime.delivery.runs import DirectRunManager
+from dualplane.runtime.service.timing import backoff
+from dualplane.schemas.control.heartbeat import StreamReport, StreamState
+from dualplane.schemas.control.messages import StreamAssignment
+from dualplane.schemas.errors import DualplaneError, Unavailable
+from dualplane.schemas.wire.frames import Origin
+from dualplane.schemas.wire.queues import frame_queue
+
+log = logging.getLogger(__name__)
+
+
+class SourcePublisher:
+    def __init__(self, assignment: StreamAssignment, planes: DataPlanes) -> None:
+        self.assignment = assignment
+        self._planes = planes
+        self._state: StreamState = "starting"
+        self._reason: str | None = None
+        self._sending = 0
+
+    @property
+    def skipped(self) -> int:
+        """Frames that a slow broker cost."""
+        return 0
+
+    def follow(self, assignment: StreamAssignment) -> bool:
+        """Takes an edit as it plays. False if that takes a new player."""
+        if (assignment.spec.source, assignment.spec.delivery) != (
+            self.assignment.spec.source,
+            self.assignment.spec.delivery,
+        ):
+            return False
+        self.assignment = assignment
+        return True
+
+    def report(self) -> StreamReport:
+        stream, epoch = self.assignment.stream, self.assignment.epoch
+        return StreamReport(stream=stream, epoch=epoch, state=self._state, reason=self._reason, held=self._sending)
+
+    async def run(self) -> None:
+        stream = self.assignment.stream
+        queue = frame_queue(stream, self.assignment.spec.delivery)
+        for pause_s in backoff(0.2, most_s=5.0):
+            producer = Producer(stream, queue, self._planes, DirectRunManager(stream, queue, self._planes))
+            try:
+                async with contextlib.aclosing(producer):
+                    await self._play(producer)
+            except DualplaneError as error:
+                if str(error) != self._reason:
+                    log.warning("%s has no source, and will be retried: %s", stream, error, extra={"stream": stream})
+                self._state, self._reason = "failed", str(error)
+                await asyncio.sleep(pause_s)
+            else:
+                self._state = "finished"
+                return
+
+    async def _play(self, producer: Producer) -> None:
+        raise NotImplementedError
+
+    async def _announce(self, run: str) -> None:
+        """Tells subscribers that a run opens."""
+        queue = frame_queue(self.assignment.stream, self.assignment.spec.delivery)
+        await DirectRunManager(self.assignment.stream, queue, self._planes, lambda: run).open_run()
+
+    async def _send(
+        self,
+        producer: Producer,
+        image: bytes,
+        origin: Origin | None,
+        meta: Mapping[str, object] | None = None,
+        captured_at: float | None = None,
+    ) -> None:
+        seq = producer.sent
+        await self._outlast(
+            lambda: producer.flush() if producer.sent > seq else producer.send(image, meta, captured_at, origin)
+        )
+
+    async def _outlast(self, attempt: Callable[[], Awaitable[object]]) -> None:
+        """Tries for as long as the broker is out of reach."""
+        for pause_s in backoff():
+            self._sending += 1
+            try:
+                await attempt()
+            except Unavailable as outage:
+                self._state, self._reason = "failed", str(outage)
+                await asyncio.sleep(pause_s)
+            else:
+                self._state, self._reason = "running", None
+                return
+            finally:
+                self._sending -= 1
+
+
+_WINDOW_S = 5.0
+
+
+class CoreMeter:
+    """Processor seconds a second, over the last whole window."""
+
+    def __init__(self) -> None:
+        self._start: tuple[float, float] | None = None
+        self._cores: float | None = None
+
+    def cores(self, cpu_s: float, now_s: float, *, reading: bool) -> float | None:
+        """The figure stands while the source is down, so that its room is still there when it returns."""
+        if not reading or self._start is None:
+            self._start = (cpu_s, now_s) if reading else None
+        elif now_s - self._start[1] >= _WINDOW_S:
+            self._cores = round((cpu_s - self._start[0]) / (now_s - self._start[1]), 4)
+            self._start = (cpu_s, now_s)
+        return self._cores

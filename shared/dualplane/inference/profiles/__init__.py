@@ -1,0 +1,1 @@
+"""Measures how long a model takes on a device, for the predictor's profiles."""

@@ -1,0 +1,144 @@
+"""From a model and some footage to an int8 file, and a verdict on it."""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from dualplane.inference.devices import choose_device
+from dualplane.inference.files.hub import Progress
+from dualplane.inference.model import Model
+from dualplane.inference.quantize.comparison import agreement, compare
+from dualplane.inference.quantize.conversion import quantize
+from dualplane.media.errors import BadFrame, IncompleteVideo
+from dualplane.media.files.reader import count_frames, read_frames
+from dualplane.media.images.codec import decode_scaled
+from dualplane.schemas.codec import Value
+from dualplane.schemas.errors import InvalidInput
+from dualplane.schemas.site.models import ModelOptions
+
+_MIN_FRAMES, _MAX_FRAMES = 8, 128
+_VIDEO_FPS = 2.0
+_ONE_HELD_OUT_IN = 4
+
+
+class CalibrationFrames(NamedTuple):
+    calibration: list[bytes]
+    held_out: list[bytes]
+    unreadable: int
+    damage: list[str]
+    """What is wrong with each video that could be read only in part."""
+
+
+def pick_frames(paths: Sequence[Path], progress: Progress) -> CalibrationFrames:
+    damage: list[str] = []
+    picked = list(dict.fromkeys(spread(_read(paths, progress, damage), _MAX_FRAMES)))  # A copy would not be held out.
+    frames = list(filter(_is_readable, picked))
+    if len(frames) < _MIN_FRAMES:
+        if damage:
+            raise IncompleteVideo(damage[0])
+        raise InvalidInput(
+            f"calibrating needs {_MIN_FRAMES} different, readable frames, and these give {len(frames)}; "
+            "give about 100 images from your cameras, or a minute of video"
+        )
+    held_out = frames[1::_ONE_HELD_OUT_IN]
+    del frames[1::_ONE_HELD_OUT_IN]
+    return CalibrationFrames(frames, held_out, len(picked) - len(frames) - len(held_out), damage)
+
+
+def spread(frames: Iterable[bytes], most: int) -> list[bytes]:
+    """Evenly spaced, without knowing beforehand how many there are. Over half of `most`, if there are so many."""
+    kept: list[bytes] = []
+    step = 1
+    for number, frame in enumerate(frames):
+        if number % step == 0:
+            kept.append(frame)
+        if len(kept) > most:
+            kept, step = kept[::2], 2 * step
+    return kept
+
+
+def _read(paths: Sequence[Path], progress: Progress, damage: list[str]) -> Iterator[bytes]:
+    done, total = 0, sum(count_frames(path, _VIDEO_FPS) or 0 for path in paths)
+    for path in paths:
+        try:
+            with closing(read_frames(path, _VIDEO_FPS)) as shots:
+                for shot in shots:
+                    progress("reading frames", done := done + 1, max(done, total))
+                    yield shot.image
+        except IncompleteVideo as error:
+            damage.append(str(error))
+
+
+def _is_readable(frame: bytes) -> bool:
+    try:
+        decode_scaled(frame, min)
+    except BadFrame:
+        return False
+    return True
+
+
+_MIN_SPEED_UP = 1.1
+_MIN_AGREEMENT = 0.8
+
+
+class QuantizationReport(Value):
+    calibration_frames: int
+    held_out_frames: int
+    float_layers: int
+    """How many of the first layers stay in float, beside the head."""
+    original_ms: float
+    int8_ms: float
+    speed_up: float
+    agreement: float | None
+    measure: str
+    warnings: list[str]
+
+
+def quantize_and_compare(
+    path: Path, options: ModelOptions, footage: Sequence[Path], target: Path, progress: Progress
+) -> QuantizationReport:
+    """`target` appears only once it has loaded and run."""
+    try:
+        _check_target(target, path)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".int8-") as folder:
+            frames, cpu, draft = pick_frames(footage, progress), choose_device("cpu"), Path(folder, target.name)
+            stem = quantize(path, options, frames.calibration, draft, progress)
+            int8 = Model(draft, ModelOptions(threshold=options.threshold), cpu)
+            found = compare(Model(path, options, cpu), int8, frames.held_out, progress)
+            draft.replace(target)
+    except OSError as error:
+        raise InvalidInput(f"cannot write {target} ({error.strerror}); name a file in a writable folder") from None
+    share, measure = agreement(found.pairs)
+    return QuantizationReport(
+        calibration_frames=len(frames.calibration),
+        held_out_frames=len(frames.held_out),
+        float_layers=stem,
+        original_ms=round(found.original_ms, 2),
+        int8_ms=round(found.int8_ms, 2),
+        speed_up=round(found.speed_up, 2),
+        agreement=None if share is None else round(share, 3),
+        measure=measure,
+        warnings=frames.damage + warnings(found.speed_up, share, frames.unreadable),
+    )
+
+
+def _check_target(target: Path, original: Path) -> None:
+    if target.is_dir() or (target.exists() and target.samefile(original)):
+        raise InvalidInput(f"{target} is {'a folder' if target.is_dir() else 'the model itself'}; name a new file")
+    if target.suffix.lower() != ".onnx":
+        raise InvalidInput(f"{target} would be taken for another format; end its name in .onnx")
+
+
+def warnings(speed_up: float, share: float | None, unreadable: int) -> list[str]:
+    found = []
+    if unreadable:
+        found.append(f"{unreadable} of the frames could not be read, and were left out")
+    if speed_up < _MIN_SPEED_UP:
+        found.append(f"int8 is {'slower' if speed_up < 1 else 'hardly faster'} on this processor; keep the original")
+    if share is None:
+        found.append("neither model found anything, so the loss is unknown; give frames with objects in them")
+    elif share < _MIN_AGREEMENT:
+        found.append("its answers differ much from the original's; give more varied frames, or keep the original")
+    return found

@@ -1,0 +1,38 @@
+"""Makes a picture ready for the broker: gates it on motion, shrinks it and encodes it."""
+
+import dataclasses
+
+import numpy as np
+
+from dualplane.media.errors import BadFrame
+from dualplane.media.frames.encoded import EncodedFrame, encode_within_limit
+from dualplane.media.frames.motion import MotionGate
+from dualplane.media.images.codec import Pixels, decode_image, resize
+from dualplane.schemas.limits import MAX_FRAME_BYTES
+from dualplane.schemas.site.cameras import MotionOptions
+
+
+class FrameEncoder:
+    def __init__(self, max_side: int | None, motion: MotionOptions | None) -> None:
+        self.max_side = max_side
+        self.motion = motion
+        self.gate = MotionGate(motion) if motion else None
+
+    def shape(self, pixels: Pixels, offset_s: float, encoded: bytes | None = None) -> EncodedFrame:
+        """The camera's own encoding is kept where it will do, which saves time and quality."""
+        pixels = np.ascontiguousarray(pixels)
+        size = width, height = pixels.shape[1], pixels.shape[0]
+        if self.gate and not self.gate.passes(pixels, offset_s):
+            return EncodedFrame(b"", offset_s, size=size, still=True)
+        if self.max_side and (scale := self.max_side / max(size)) < 1:
+            pixels, encoded = resize(pixels, max(1, round(width * scale)), max(1, round(height * scale))), None
+        if encoded is None or len(encoded) > MAX_FRAME_BYTES:
+            encoded = encode_within_limit(pixels)
+        return EncodedFrame(encoded, offset_s, size=size)
+
+    def reshape(self, shot: EncodedFrame) -> EncodedFrame:
+        try:
+            pixels = decode_image(shot.image)
+        except BadFrame:
+            return shot  # The worker says what is wrong with it.
+        return dataclasses.replace(self.shape(pixels, shot.offset_s, shot.image), name=shot.name)

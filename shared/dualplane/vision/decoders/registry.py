@@ -1,0 +1,118 @@
+"""Which decoder reads a model."""
+
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dualplane.schemas.errors import suggest
+from dualplane.vision.decoders.base import Decoder, Reading, Trial
+from dualplane.vision.decoders.classify import CLASSIFY
+from dualplane.vision.decoders.detr import DETR, RTDETR
+from dualplane.vision.decoders.plugins import load_plugin, plugin_names
+from dualplane.vision.decoders.scores_boxes import SCORES_BOXES
+from dualplane.vision.decoders.tensors import EMBEDDING, RAW
+from dualplane.vision.decoders.yolo import END2END, YOLOV5, YOLOV8, YOLOX
+from dualplane.vision.errors import ModelError
+from dualplane.vision.labels import Labels, label_counts
+
+log = logging.getLogger(__name__)
+
+DECODERS: Mapping[str, Decoder] = {
+    "classify": CLASSIFY,
+    "detr": DETR,
+    "embedding": EMBEDDING,
+    "end2end": END2END,
+    "raw": RAW,
+    "rtdetr": RTDETR,
+    "scores_boxes": SCORES_BOXES,
+    "yolov5": YOLOV5,
+    "yolov8": YOLOV8,
+    "yolox": YOLOX,
+}
+# Models that people know by another name than that of their layout.
+_ALIASES = {
+    "yolov7": "yolov5",
+    "yolov9": "yolov8",
+    "yolo11": "yolov8",
+    "yolov11": "yolov8",
+    "yolov10": "end2end",
+    "ultraface": "scores_boxes",
+}
+
+
+@dataclass(frozen=True)
+class Undecided:
+    """No decoder is certain, so the user has to name one."""
+
+    shapes: str
+    candidates: list[str]
+
+    def __str__(self) -> str:
+        if not self.candidates:
+            return f"no decoder reads the model's outputs, {self.shapes}; install a plug-in, or set the decoder to raw"
+        return f"cannot tell how to read the model's outputs, {self.shapes}; set the decoder to {_any(self.candidates)}"
+
+
+def decoder_named(written: str) -> tuple[str, Decoder]:
+    """With its usual name. A plug-in cannot replace a built-in decoder."""
+    name = written.strip().lower()
+    if name not in DECODERS and name in plugin_names():
+        return name, load_plugin(name)
+    built_in = {_letters(each): each for each in DECODERS} | _ALIASES
+    if usual := built_in.get(_letters(name)):
+        return usual, DECODERS[usual]
+    raise ModelError(f"there is no decoder {written!r}; {suggest(written, {*DECODERS, *plugin_names()})}")
+
+
+def detect_decoder(trial: Trial, labels: Labels) -> str | Undecided:
+    readings = _built_in_readings(trial)
+    if not any(reading.is_certain for reading in readings.values()):
+        readings |= _plugin_readings(trial)
+    certain = [name for name, reading in readings.items() if reading.is_certain]
+    if len(certain) == 1:
+        return certain[0]
+    # The number of labels tells a classifier from an embedding, and a first class from an objectness.
+    if len(trial.outputs) == 1 and (counts := label_counts(labels)):
+        fitting = [name for name, reading in readings.items() if reading.classes in (None, *counts)]
+        if len(fitting) == 1 and readings[fitting[0]].classes is not None:
+            return fitting[0]
+    return Undecided(_shapes(trial), sorted(readings))
+
+
+def reading_of(name: str, decoder: Decoder, trial: Trial) -> Reading:
+    if reading := decoder.match(trial):
+        return reading
+    readings = _built_in_readings(trial) | _plugin_readings(trial)
+    others = [other for other, reading in readings.items() if reading.is_certain] or sorted(readings)
+    fix = f"try the decoder {_any(others)}" if others else "export it in that form"
+    raise ModelError(f"the decoder {name} reads {decoder.expects}, but the model gives {_shapes(trial)}; {fix}")
+
+
+def _built_in_readings(trial: Trial) -> dict[str, Reading]:
+    """Without `raw`, which reads anything."""
+    readings = {name: decoder.match(trial) for name, decoder in DECODERS.items() if decoder is not RAW}
+    return {name: reading for name, reading in readings.items() if reading}
+
+
+def _plugin_readings(trial: Trial) -> dict[str, Reading]:
+    readings = {}
+    for name in (name for name in plugin_names() if name not in DECODERS):
+        try:
+            if reading := load_plugin(name).match(trial):
+                readings[name] = reading
+        except ModelError as error:
+            log.warning("%s", error)
+    return readings
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[-_ ]", "", name)
+
+
+def _any(names: list[str]) -> str:
+    return " or ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+
+
+def _shapes(trial: Trial) -> str:
+    return " and ".join(f"[{','.join(map(str, ('N', *output.shape)))}]" for output in trial.outputs)
