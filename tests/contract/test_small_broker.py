@@ -3,7 +3,7 @@
 import pytest
 
 from dualplane.cli.local.brokers import Brokers
-from dualplane.gateway.controllers.queue_caps import Allotments
+from dualplane.gateway.queues.caps import QueueCaps
 from dualplane.policy.cluster.membership import Membership
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.rabbit.connections import Connections
@@ -40,7 +40,7 @@ async def test_a_tenant_that_sends_more_than_the_brokers_memory_raises_no_alarm_
             await store.put(StreamRecord(name=stream, spec=StreamSpec(model="m")))
             await topology.declare(frame_queue(stream, "live"))
         await eventually(topology.rooms)
-        await (allotments := Allotments(store, Membership("gateway", "g"), topology)).repair()
+        await (allotments := QueueCaps(store, Membership("gateway", "g"), topology)).repair()
         budgets = allotments.limits.budgets
         assert sum(each.memory_bytes for each in budgets.values()) == pytest.approx(LIMIT_BYTES / 16, abs=10)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dualplane.gateway.jobs.videos import LAST_IN_LINE
+from dualplane.gateway.controllers.video_jobs import LAST_IN_LINE
 from dualplane.gateway.jobs.views import live_view
 from dualplane.gateway.status.cluster import Observations, build_status
 from dualplane.schemas.api.jobs import VideoWork

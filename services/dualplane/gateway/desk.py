@@ -5,34 +5,33 @@ from collections import Counter
 
 from dualplane.gateway.auth.access import Authenticator, Caller
 from dualplane.gateway.auth.admin_token import AdminToken
-from dualplane.gateway.auth.broker_credentials import BrokerCredentials
-from dualplane.gateway.auth.tenant_view import subscription_for_tenant
-from dualplane.gateway.auth.tokens import TokenService
-from dualplane.gateway.controllers.backlogs import Backlogs
-from dualplane.gateway.controllers.broker_users import BrokerUsers
-from dualplane.gateway.dashboard.cameras import Cameras
-from dualplane.gateway.dashboard.previews import Previews
-from dualplane.gateway.health.disk_checks import DiskChecks
+from dualplane.gateway.auth.broker_users import BrokerCredentials, BrokerUsers
+from dualplane.gateway.controllers.video_jobs import VideoJobController
+from dualplane.gateway.dashboard.cameras import CameraService
+from dualplane.gateway.dashboard.previews import PreviewService
+from dualplane.gateway.health.disk_monitor import DiskMonitor
 from dualplane.gateway.health.disks import disk_problems
-from dualplane.gateway.health.monitor import HealthMonitor
 from dualplane.gateway.health.progress import holder_of
-from dualplane.gateway.http_producer import HttpProducer
 from dualplane.gateway.infer import InferService
-from dualplane.gateway.jobs.counter import JobService
 from dualplane.gateway.jobs.files import JobFiles
-from dualplane.gateway.jobs.videos import VideoJobs
+from dualplane.gateway.jobs.service import JobService
 from dualplane.gateway.outputs.dispatch import Dispatch
+from dualplane.gateway.producers import ProducerService
 from dualplane.gateway.rpc import RpcClient
-from dualplane.gateway.state.drains import Drains
 from dualplane.gateway.state.dry_runs import DryRuns
 from dualplane.gateway.state.model_files import ModelFiles
-from dualplane.gateway.state.streams import Streams
-from dualplane.gateway.state.subscriptions import Subscriptions
+from dualplane.gateway.state.streams import StreamService
+from dualplane.gateway.state.subscriptions import SubscriptionService
+from dualplane.gateway.state.tokens import TokenService
+from dualplane.gateway.state.workers import WorkerService
 from dualplane.gateway.state.writer import StateWriter
-from dualplane.gateway.status.checkups import Checkups
+from dualplane.gateway.status.backlogs import SubscriptionBacklogs
+from dualplane.gateway.status.checkups import CheckupService
 from dualplane.gateway.status.cluster import Observations, list_profiles
 from dualplane.gateway.status.explanation import explain
+from dualplane.gateway.status.monitor import HealthMonitor
 from dualplane.gateway.status.subscriptions import subscription_statuses
+from dualplane.gateway.status.tenant_view import subscription_for_tenant
 from dualplane.gateway.status.usage import build_usage
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.tenancy.metering import utc_day
@@ -74,21 +73,21 @@ class Desk:
         self.dry_runs = DryRuns(settings.name, control, store.records, membership)
         self.outputs = Dispatch(store.records, data, topology, spawn, settings.dir, settings.tls_ca)
         self.editor = StateWriter(store, membership, topology, data, self.files, self.dry_runs, self.outputs)
-        self.streams = Streams(self.editor, membership, data)
-        self.subscriptions = Subscriptions(self.editor, store, self.broker_users)
-        self.backlogs = Backlogs(store.records, topology)
-        self.relay = HttpProducer(self.streams, data)
+        self.streams = StreamService(self.editor, membership, data)
+        self.subscriptions = SubscriptionService(self.editor, store, self.broker_users)
+        self.backlogs = SubscriptionBacklogs(store.records, topology)
+        self.relay = ProducerService(self.streams, data)
         self.questions = InferService(self.editor, self.streams, data, spawn)
-        self.drains = Drains(self.editor, store, membership)
+        self.drains = WorkerService(self.editor, store, membership)
         self.tokens = TokenService(self.editor, store, topology, self.doorman, self.broker_users, self.admin_token)
         self.jobs = JobService(self.editor, store, membership, JobFiles(settings.dir))
-        self.video_jobs = VideoJobs(self.editor, store, self.jobs.files, data, spawn)
+        self.video_jobs = VideoJobController(self.editor, store, self.jobs.files, data, spawn)
         self.tickets = RpcClient(settings.name, control)
-        self.checkups = Checkups(self.tickets, membership, topology, control)
-        self.cameras = Cameras(self.editor, self.streams)
-        self.previews = Previews(store.records, control, data, topology, spawn)
+        self.checkups = CheckupService(self.tickets, membership, topology, control)
+        self.cameras = CameraService(self.editor, self.streams)
+        self.previews = PreviewService(store.records, control, data, topology, spawn)
         self.replies: Counter[int] = Counter()
-        self.disks = DiskChecks(settings, membership, topology)
+        self.disks = DiskMonitor(settings, membership, topology)
         self.health = HealthMonitor(store, membership, data, topology, self._observe)
         self._store = store
         self._membership = membership

@@ -6,7 +6,7 @@ import secrets
 import time
 from collections import defaultdict
 
-from dualplane.gateway.state.streams import Streams
+from dualplane.gateway.state.streams import StreamService
 from dualplane.gateway.state.writer import StateWriter
 from dualplane.runtime.data.brokers import DataPlanes, on_first
 from dualplane.runtime.data.plane import Consumer, DataPlane, Delivered
@@ -25,7 +25,7 @@ _AT_ONCE = 4  # For each stream. Even of the largest frames, its queue then shed
 
 
 class InferService:
-    def __init__(self, editor: StateWriter, streams: Streams, data: DataPlanes, spawn: Spawn) -> None:
+    def __init__(self, editor: StateWriter, streams: StreamService, data: DataPlanes, spawn: Spawn) -> None:
         self._editor = editor
         self._streams = streams
         self._data = data

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from prometheus_client import Metric
 
 from dualplane.gateway.controllers.scrubbing import is_scrubbed, scrub
-from dualplane.gateway.controllers.sweeper import Sweeper
+from dualplane.gateway.controllers.tombstones import Sweeper
 from dualplane.gateway.desk import Desk
 from dualplane.gateway.http.app import create_app
 from dualplane.gateway.outputs.upkeep import tidy_outputs

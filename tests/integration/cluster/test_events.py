@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import simplejpeg
 
-from dualplane.gateway.controllers.queue_retirement import close_out
+from dualplane.gateway.queues.retirement import close_out
 from dualplane.gateway.state import writer
 from dualplane.schemas.errors import InvalidInput, Refused, Unavailable
 from dualplane.schemas.wire.frames import Origin

@@ -7,7 +7,7 @@ import pytest
 from websockets.asyncio.client import connect
 
 from dualplane.client import NotFound, Refused
-from dualplane.gateway.state.subscriptions import Subscriptions
+from dualplane.gateway.state.subscriptions import SubscriptionService
 from tests.support.samples.models import jpeg
 from tests.support.sites import apply
 from tests.support.waiting import take
@@ -37,14 +37,14 @@ async def subscriptions(cluster):
 
 
 async def test_readers_get_a_new_tenants_first_results_even_if_they_ask_late(local, folder, cluster, monkeypatch):
-    may_ask, answer = asyncio.Event(), Subscriptions.open
+    may_ask, answer = asyncio.Event(), SubscriptionService.open
 
     async def held_up(self, wanted, caller=None):
         if wanted.reader:
             await may_ask.wait()
         return await answer(self, wanted, caller)
 
-    monkeypatch.setattr(Subscriptions, "open", held_up)
+    monkeypatch.setattr(SubscriptionService, "open", held_up)
     url = f"{local.url.replace('http', 'ws')}/v1/results?pattern=*"
     async with (
         cluster.subscribe("*/gate-*") as passing,

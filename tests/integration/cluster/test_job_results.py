@@ -7,7 +7,7 @@ import random
 import pytest
 
 from dualplane.gateway.jobs import files
-from dualplane.gateway.jobs.collector import Collector
+from dualplane.gateway.jobs.collector import ResultCollector
 from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.data import MemoryDataPlane
 from dualplane.schemas.api.jobs import VideoWork
@@ -33,7 +33,9 @@ class Bed:
 
     async def start(self):
         await self.stop()
-        self.collector = Collector(JOB, JobProgress(name=JOB.name), self.files, {"one": MemoryDataPlane(self.broker)})
+        self.collector = ResultCollector(
+            JOB, JobProgress(name=JOB.name), self.files, {"one": MemoryDataPlane(self.broker)}
+        )
         self.task = asyncio.create_task(self.collector.run())
         await eventually(lambda: self.collector.is_in_charge)
 

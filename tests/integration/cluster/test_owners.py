@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from dualplane.gateway.auth.ownership import PermissionChange, change_to, check_room_to_own
-from dualplane.gateway.state.subscriptions import Opened
+from dualplane.gateway.state.subscriptions import OpenedFeeds
 from dualplane.runtime.data.plane import Permission
 from dualplane.schemas.api.bodies import Subscribe, TokenRequest
 from dualplane.schemas.errors import Forbidden, Refused
@@ -121,7 +121,7 @@ async def test_of_two_tokens_that_ask_two_gateways_at_once_one_gets_it(tmp_path)
         for desk, each in zip(desks, made, strict=True)
     ]
     answers = await asyncio.gather(*asking, return_exceptions=True)
-    assert {type(answer) for answer in answers} == {Opened, Forbidden}
+    assert {type(answer) for answer in answers} == {OpenedFeeds, Forbidden}
 
 
 MANY = [f"{number:098}" for number in range(41)]

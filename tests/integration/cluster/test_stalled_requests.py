@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dualplane.gateway.http import request_limits
+from dualplane.gateway.http import middleware
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.runtime.http import budget, deadlines, server
 from dualplane.schemas.errors import Refused
@@ -21,8 +21,8 @@ INFER = "/v1/infer?model=colours"
 @pytest.fixture
 def _small_limits(monkeypatch):
     monkeypatch.setattr(server, "MAX_CONNECTIONS", 8)
-    monkeypatch.setattr(request_limits, "MAX_BUFFERED_BYTES", 2 * MAX_FRAME_BYTES)
     monkeypatch.setattr(budget, "WAIT_TIMEOUT_S", 0.1)
+    monkeypatch.setattr(middleware, "MAX_BUFFERED_BYTES", 2 * MAX_FRAME_BYTES)
     monkeypatch.setattr(deadlines, "STALL_TIMEOUT_S", 1000)
 
 
@@ -76,8 +76,8 @@ async def test_a_tenant_at_every_limit_is_told_so_and_others_are_served(local, h
 
 
 async def test_replies_that_nobody_reads_are_bounded(monkeypatch):
-    monkeypatch.setattr(request_limits, "MAX_BUFFERED_BYTES", 2 * MIB)
-    limits, statuses, read = request_limits.RequestLimits(), [], asyncio.Event()
+    monkeypatch.setattr(middleware, "MAX_BUFFERED_BYTES", 2 * MIB)
+    limits, statuses, read = middleware.RequestLimits(), [], asyncio.Event()
 
     async def app(scope, receive, send):
         await send({"type": "http.response.start", "status": 200})

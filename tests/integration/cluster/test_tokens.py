@@ -7,7 +7,7 @@ from pydantic import SecretStr
 from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosedError, InvalidStatus
 
-from dualplane.gateway.auth.broker_credentials import broker_url
+from dualplane.gateway.auth.broker_users import broker_url
 from dualplane.runtime.service.settings import Settings
 from tests.support.api import bearer, create
 from tests.support.samples.models import jpeg

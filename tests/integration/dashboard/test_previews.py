@@ -11,7 +11,7 @@ import pytest
 from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosedError, InvalidStatus
 
-from dualplane.gateway.dashboard.viewer import MAX_WATCHED
+from dualplane.gateway.dashboard.previews import MAX_WATCHED
 from dualplane.media.images.codec import decode_image
 from dualplane.runtime.memory.data import MemoryDataPlane
 from dualplane.schemas.codec import decode

@@ -2,11 +2,11 @@
 
 import pytest
 
-from dualplane.gateway.health.attendance import missing_services, plan_attendance
 from dualplane.gateway.health.brokers import broker_problems
 from dualplane.gateway.health.onsets import Onsets
 from dualplane.gateway.health.progress import Activity, ProgressTracker, Standstill, activities
 from dualplane.gateway.health.root_causes import for_tenant, root_causes
+from dualplane.gateway.state.expected_services import missing_services, plan_service_records
 from dualplane.gateway.status.cluster import Observations, build_status
 from dualplane.policy.cluster.membership import Membership
 from dualplane.runtime.data.plane import QueueDepth
@@ -91,7 +91,7 @@ def test_a_stream_that_stands_still_does_not_count_as_running(still, state, foun
 
 def keep_attendance(world, after_s=5):
     world.wait(after_s)
-    plan = plan_attendance(world.records, world.membership, world.now_s)
+    plan = plan_service_records(world.records, world.membership, world.now_s)
     for record in plan.write:
         world.put(record)
     for name in plan.delete:

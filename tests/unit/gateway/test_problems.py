@@ -2,8 +2,8 @@
 
 import pytest
 
-from dualplane.gateway.auth.tenant_view import tenant_view
 from dualplane.gateway.status.cluster import Observations, build_status
+from dualplane.gateway.status.tenant_view import tenant_view
 from dualplane.schemas.control.heartbeat import RecentLosses
 from dualplane.schemas.records.cluster import DrainRecord
 from tests.support.fakes.cluster import World

@@ -5,9 +5,9 @@ import shlex
 
 import pytest
 
-from dualplane.gateway.auth.tenant_view import tenant_view
 from dualplane.gateway.status.cluster import Observations, build_status
 from dualplane.gateway.status.metrics import subscription_metrics
+from dualplane.gateway.status.tenant_view import tenant_view
 from dualplane.runtime.data.plane import QueueContents, QueueDepth
 from dualplane.runtime.data.rabbit.contents import contents_of
 from dualplane.schemas.records.cluster import SubscriptionRecord

@@ -3,9 +3,9 @@
 import pytest
 
 from dualplane.gateway.auth import tenant_wording as wording
-from dualplane.gateway.auth.tenant_view import tenant_view
 from dualplane.gateway.health.root_causes import for_tenant
 from dualplane.gateway.status.cluster import Observations, build_status
+from dualplane.gateway.status.tenant_view import tenant_view
 from dualplane.runtime.data.plane import QueueContents
 from dualplane.schemas.api import causes
 from dualplane.schemas.control.spool import SpoolReport

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dualplane.gateway.controllers import sweeper
+from dualplane.gateway.controllers import tombstones
 from dualplane.policy.cluster.tombstones import KEPT_S
 from dualplane.runtime.control.plane import Conflict
 from dualplane.runtime.control.store import Store
@@ -39,13 +39,13 @@ class Cluster:
     async def sweep(self, after_s=KEPT_S):
         """By a new leader each time."""
         self.now += after_s
-        await sweeper.Sweeper(await self.copy()).attend()
+        await tombstones.Sweeper(await self.copy()).attend()
 
 
 @pytest.fixture
 def cluster(monkeypatch):
     cluster = Cluster()
-    monkeypatch.setattr(sweeper, "wall_s", lambda: cluster.now)
+    monkeypatch.setattr(tombstones, "wall_s", lambda: cluster.now)
     return cluster
 
 
@@ -100,7 +100,7 @@ async def test_more_marks_are_swept_than_fit_in_one_turn(cluster):
     await cluster.come_and_go(*range(50))
     await cluster.sweep()
     cluster.now += KEPT_S
-    one = sweeper.Sweeper(await cluster.copy())
+    one = tombstones.Sweeper(await cluster.copy())
     for _ in range(3):
         await one.attend()
     store = await cluster.copy()

@@ -4,7 +4,7 @@ import asyncio
 from types import SimpleNamespace
 
 from dualplane.gateway.auth.access import Caller
-from dualplane.gateway.dashboard.viewer import Viewer
+from dualplane.gateway.dashboard.previews import Viewer
 from dualplane.policy.streams.previews import Watches
 from dualplane.schemas.wire.previews import FORMATS, WATCH_LEASE_S, Preview, WatchPreviews
 from dualplane.schemas.wire.queues import preview_queue

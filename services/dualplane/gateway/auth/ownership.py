@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from dualplane.gateway.auth.access import Caller
-from dualplane.gateway.status.fixes import transfer_command
+from dualplane.gateway.fixes import transfer_command
 from dualplane.policy.cluster.records import Records
 from dualplane.runtime.data.plane import Permission
 from dualplane.schemas.errors import Forbidden, Refused

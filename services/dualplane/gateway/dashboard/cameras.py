@@ -1,19 +1,19 @@
 """Adds cameras and zones. Each change starts from the stored record, so the page never holds a camera's password."""
 
-from dualplane.gateway.dashboard.drawn_zones import with_zone, without_zone
+from dualplane.gateway.state.drawn_zones import with_zone, without_zone
 from dualplane.gateway.state.site_plan import Step, check_references
 from dualplane.gateway.state.stream_checks import check_stream
-from dualplane.gateway.state.streams import Streams
-from dualplane.gateway.state.tenant_limits import check_limits
+from dualplane.gateway.state.streams import StreamService
 from dualplane.gateway.state.writer import StateWriter
+from dualplane.gateway.tenants import check_limits
 from dualplane.schemas.errors import InvalidInput, Refused
 from dualplane.schemas.records.cluster import ModelRecord, StreamRecord
 from dualplane.schemas.site.spec import Site, StreamSpec
 from dualplane.schemas.site.zones import ZoneSpec
 
 
-class Cameras:
-    def __init__(self, editor: StateWriter, streams: Streams) -> None:
+class CameraService:
+    def __init__(self, editor: StateWriter, streams: StreamService) -> None:
         self._editor = editor
         self._records = editor.records
         self._streams = streams

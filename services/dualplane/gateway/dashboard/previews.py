@@ -4,24 +4,92 @@ import asyncio
 import contextlib
 import secrets
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from dualplane.gateway.auth.access import Caller
-from dualplane.gateway.dashboard.feed import read_previews
-from dualplane.gateway.dashboard.viewer import Viewer
 from dualplane.policy.cluster.records import Records
 from dualplane.runtime.control.plane import PREVIEW_WATCHES, ControlPlane
 from dualplane.runtime.data.brokers import DataPlanes
-from dualplane.runtime.data.plane import Topology
+from dualplane.runtime.data.plane import DataPlane, Delivered, Topology
 from dualplane.runtime.service.base import Spawn
 from dualplane.runtime.service.timing import now_s, wait_for_any
-from dualplane.schemas.codec import encode
-from dualplane.schemas.errors import Forbidden, Refused
+from dualplane.schemas.codec import Malformed, decode, encode
+from dualplane.schemas.errors import DualplaneError, Forbidden, Refused
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records.cluster import StreamRecord
 from dualplane.schemas.wire.previews import WATCH_LEASE_S, Preview, PreviewSize, WatchPreviews
-from dualplane.schemas.wire.queues import preview_queue
+from dualplane.schemas.wire.queues import Queue, preview_queue
+
+MAX_WATCHED = 32
+MAX_LARGE = 4
+
+
+class Viewer:
+    def __init__(self, caller: Caller, on_change: Callable[[], None]) -> None:
+        self.caller = caller
+        self.watched: dict[str, PreviewSize] = {}
+        self._on_change = on_change
+        self._unsent: dict[str, Preview] = {}
+        """Only the newest of each stream, so a slow browser sees fewer and holds back nobody."""
+        self._news = asyncio.Event()
+
+    def watch(self, stream: str, size: PreviewSize | None) -> None:
+        """None stops watching it."""
+        self.caller.require("subscribe", tenant_of(stream))
+        watched = {name: each for name, each in (self.watched | {stream: size}).items() if each}
+        if len(watched) > MAX_WATCHED or [*watched.values()].count("large") > MAX_LARGE:
+            raise Refused(f"a page may watch {MAX_WATCHED} streams, {MAX_LARGE} of them large; watch fewer")
+        self.watched = watched
+        if size is None:
+            self._unsent.pop(stream, None)
+        self._on_change()
+
+    def offer(self, preview: Preview) -> None:
+        if preview.stream in self.watched:
+            self._unsent[preview.stream] = preview
+            self._news.set()
+
+    async def next_preview(self) -> Preview:
+        while not self._unsent:
+            self._news.clear()
+            await self._news.wait()
+        return self._unsent.pop(next(iter(self._unsent)))
+
+
+_RETRY_S = 1.0
+
+
+async def read_previews(queue: Queue, topology: Topology, plane: DataPlane, show: Callable[[Preview], None]) -> None:
+    while True:
+        with contextlib.suppress(DualplaneError):  # The status reports a broker that is down.
+            await topology.declare(queue)
+            await _read_until_lost(queue, plane, show)
+        await asyncio.sleep(_RETRY_S)
+
+
+async def _read_until_lost(queue: Queue, plane: DataPlane, show: Callable[[Preview], None]) -> None:
+    arrived, last_tag = asyncio.Event(), 0
+
+    def receive(delivered: Delivered) -> None:
+        nonlocal last_tag
+        last_tag = delivered.tag
+        arrived.set()
+        with contextlib.suppress(Malformed):
+            preview = decode(delivered.body, Preview)
+            if tenant_of(preview.stream) == queue.tenant:
+                show(preview)
+
+    consumer = await plane.consume(queue, receive)
+    try:
+        while not consumer.lost.is_set():
+            await wait_for_any(arrived, consumer.lost)
+            if arrived.is_set():
+                arrived.clear()
+                await consumer.ack(last_tag)
+    finally:
+        await consumer.close()
+
 
 MAX_VIEWERS = 32
 """For each tenant's tokens, and for the cluster's, so that no tenant can lock the operator out."""
@@ -37,7 +105,7 @@ class _Feed:
     wanted_s: float
 
 
-class Previews:
+class PreviewService:
     def __init__(
         self, records: Records, control: ControlPlane, data: DataPlanes, topology: Topology, spawn: Spawn
     ) -> None:

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from dualplane.gateway.fixes import delete_command
+from dualplane.gateway.health.conditions import StreamCondition
 from dualplane.gateway.health.progress import Place, Standstill
-from dualplane.gateway.status.fixes import delete_command
-from dualplane.gateway.status.streams import StreamCondition
 from dualplane.policy.placement.pool import BEING_MEASURED, gist
 from dualplane.schemas.api import causes
 from dualplane.schemas.api.status import Problem, StreamStatus

@@ -17,9 +17,9 @@ from dualplane.gateway.http import (
     stream_routes,
     token_routes,
 )
+from dualplane.gateway.http.dependencies import BEARER
 from dualplane.gateway.http.errors import error_for, error_response
-from dualplane.gateway.http.gate import Gate
-from dualplane.gateway.http.inputs import BEARER
+from dualplane.gateway.http.middleware import AuthMiddleware
 from dualplane.schemas.api.bodies import ErrorBody
 from dualplane.schemas.errors import DualplaneError, InvalidInput, Unavailable
 
@@ -49,7 +49,7 @@ def create_app(desk: Desk) -> FastAPI:
     app = describe_app()
     app.state.desk = desk
     app.include_router(dashboard_routes.router)
-    app.add_middleware(Gate, doorman=desk.doorman, replies=desk.replies, public=page_files())
+    app.add_middleware(AuthMiddleware, doorman=desk.doorman, replies=desk.replies, public=page_files())
     for expected in (DualplaneError, RequestValidationError, HTTPException, ClientDisconnect):
         app.add_exception_handler(expected, _answer)
     return app

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request
 from fastapi.responses import FileResponse
 
 from dualplane.gateway.auth.access import FILES
-from dualplane.gateway.http.inputs import BINARY, Host, TheCaller, TheDesk
+from dualplane.gateway.http.dependencies import BINARY, Host, TheCaller, TheDesk
 from dualplane.runtime.data.brokers import BROKER_FAILURES
 from dualplane.schemas.api.bodies import Applied, Drain
 from dualplane.schemas.api.status import Profiles, Status

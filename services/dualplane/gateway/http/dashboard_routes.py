@@ -6,11 +6,11 @@ from fastapi import APIRouter, Request, Response, WebSocket
 from pydantic import ValidationError
 
 from dualplane.gateway.dashboard.page import page_files
-from dualplane.gateway.dashboard.viewer import Viewer
+from dualplane.gateway.dashboard.previews import Viewer
 from dualplane.gateway.dashboard.views import CameraView, DashboardSession, camera_view, preview_message
 from dualplane.gateway.desk import Desk
+from dualplane.gateway.http.dependencies import Scoped, TheCaller, TheDesk
 from dualplane.gateway.http.errors import error_for, error_response
-from dualplane.gateway.http.inputs import Scoped, TheCaller, TheDesk
 from dualplane.gateway.http.sockets import converse
 from dualplane.inference.sources import CATALOG
 from dualplane.schemas.codec import Value

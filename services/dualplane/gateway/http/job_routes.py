@@ -7,9 +7,9 @@ from fastapi import APIRouter, Header, Path, Query, Request
 from fastapi.responses import FileResponse, Response
 
 from dualplane.gateway.auth.access import FILES, Caller
-from dualplane.gateway.auth.tenant_view import job_for_tenant
 from dualplane.gateway.desk import Desk
-from dualplane.gateway.http.inputs import BINARY, TheCaller, TheDesk
+from dualplane.gateway.http.dependencies import BINARY, TheCaller, TheDesk
+from dualplane.gateway.status.tenant_view import job_for_tenant
 from dualplane.schemas.api.jobs import Job, JobList, JobRequest, UploadedVideo, VideoWork
 from dualplane.schemas.control.jobs import LogSize, VideoStart
 from dualplane.schemas.errors import Forbidden, InvalidInput, NotFound

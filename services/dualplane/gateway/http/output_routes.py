@@ -4,8 +4,8 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from dualplane.gateway.auth.tenant_view import output_for_tenant
-from dualplane.gateway.http.inputs import Scoped, TheCaller, TheDesk
+from dualplane.gateway.http.dependencies import Scoped, TheCaller, TheDesk
+from dualplane.gateway.status.tenant_view import output_for_tenant
 from dualplane.schemas.api.outputs import Discarded, OutputList, RejectedPage, Resent
 from dualplane.schemas.names import tenant_of
 

@@ -3,8 +3,8 @@
 from fastapi import APIRouter, WebSocket
 
 from dualplane.gateway.auth.access import Caller
+from dualplane.gateway.http.dependencies import Host, Scoped, TheCaller, TheDesk
 from dualplane.gateway.http.errors import error_for, error_response
-from dualplane.gateway.http.inputs import Host, Scoped, TheCaller, TheDesk
 from dualplane.gateway.http.sockets import converse
 from dualplane.runtime.delivery.subscriber import Subscriber, subscriber_for
 from dualplane.schemas.api.bodies import Cursor, Feed, Subscribe, SubscriptionLocation, TokenInfo, Transfer

@@ -9,7 +9,7 @@ from fastapi import WebSocket, WebSocketDisconnect
 
 from dualplane.gateway.auth.access import Authenticator, Caller
 from dualplane.gateway.http.errors import error_for
-from dualplane.gateway.http.gate import WEBSOCKET_PROTOCOL
+from dualplane.gateway.http.middleware import WEBSOCKET_PROTOCOL
 from dualplane.runtime.service.timing import first_to_end
 from dualplane.schemas.errors import DualplaneError, Unauthorized
 

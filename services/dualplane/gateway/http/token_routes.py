@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter
 
-from dualplane.gateway.http.inputs import TheCaller, TheDesk
+from dualplane.gateway.http.dependencies import TheCaller, TheDesk
 from dualplane.schemas.api.bodies import CreatedToken, RotatedToken, TokenInfo, TokenList, TokenRequest
 
 router = APIRouter(tags=["tokens"])

@@ -25,7 +25,7 @@ _LINES_A_CHECK = 256
 _RUNS_REMEMBERED = 64
 
 
-class Collector:
+class ResultCollector:
     """The file alone says how far the job has come, so any crash is mended by counting its lines."""
 
     def __init__(self, job: JobRecord, stored: JobProgress, files: JobFiles, data: DataPlanes) -> None:

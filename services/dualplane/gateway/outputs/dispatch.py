@@ -15,7 +15,7 @@ from dualplane.gateway.outputs.queues import OutputQueues
 from dualplane.gateway.outputs.rejected import RejectedMessages
 from dualplane.gateway.outputs.sink import ClosedSink, Sink
 from dualplane.gateway.outputs.webhook import Webhook
-from dualplane.gateway.state.tenant_limits import QueueLimits
+from dualplane.gateway.tenants import QueueLimits
 from dualplane.policy.cluster.records import Records
 from dualplane.runtime.data.brokers import DataPlanes
 from dualplane.runtime.data.plane import Topology

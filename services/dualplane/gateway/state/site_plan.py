@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from dualplane.gateway.auth.ownership import check_named_owners, with_owner
+from dualplane.gateway.fixes import delete_command
 from dualplane.gateway.outputs.selections import with_queues
 from dualplane.gateway.state.stream_checks import check_stream
-from dualplane.gateway.state.tenant_limits import check_limits
-from dualplane.gateway.status.fixes import delete_command
+from dualplane.gateway.tenants import check_limits
 from dualplane.inference.sources import CATALOG
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records

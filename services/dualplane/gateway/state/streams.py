@@ -3,8 +3,8 @@
 import contextlib
 
 from dualplane.gateway.state.site_plan import Step, tenants, unknown_tenant
-from dualplane.gateway.state.tenant_limits import check_limits, check_not_overtaken
 from dualplane.gateway.state.writer import StateWriter
+from dualplane.gateway.tenants import check_limits, check_not_overtaken
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.placement.loads import is_draining
 from dualplane.runtime.data.brokers import DataPlanes, on_each
@@ -20,7 +20,7 @@ from dualplane.schemas.wire.queues import Queue, frame_queue
 _START_TIMEOUT_S = 60.0
 
 
-class Streams:
+class StreamService:
     def __init__(self, editor: StateWriter, membership: Membership, data: DataPlanes) -> None:
         self._editor = editor
         self._records = editor.records

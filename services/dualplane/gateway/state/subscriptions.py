@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from dualplane.gateway.auth.access import Caller
+from dualplane.gateway.auth.broker_users import BrokerUsers
 from dualplane.gateway.auth.ownership import (
     FIRST_ADMIN,
     NOBODY,
@@ -15,11 +16,10 @@ from dualplane.gateway.auth.ownership import (
     names_by_owner,
     owner_of,
 )
-from dualplane.gateway.controllers.broker_users import BrokerUsers
+from dualplane.gateway.fixes import delete_command
 from dualplane.gateway.state.site_plan import Step, tenants, unknown_tenant
-from dualplane.gateway.state.tenant_limits import check_limits
 from dualplane.gateway.state.writer import StateWriter
-from dualplane.gateway.status.fixes import delete_command
+from dualplane.gateway.tenants import check_limits
 from dualplane.runtime.control.plane import Conflict
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.service.timing import now_s
@@ -33,7 +33,7 @@ _READERS_REMEMBERED = 1024
 _READER_SILENCE_S = 60.0
 
 
-class Opened(NamedTuple):
+class OpenedFeeds(NamedTuple):
     feeds: list[Feed]
     reader: str | None = None
     """Names a reader of every tenant."""
@@ -44,7 +44,7 @@ class _PassingReader(NamedTuple):
     asked_s: float
 
 
-class Subscriptions:
+class SubscriptionService:
     def __init__(self, editor: StateWriter, store: Store, users: BrokerUsers) -> None:
         self._users = users
         self._editor = editor
@@ -54,7 +54,7 @@ class Subscriptions:
         """Those that follow every tenant, in the order in which they last asked."""
         editor.on_new_tenant.append(self._declare_for_readers)
 
-    async def open(self, wanted: Subscribe, caller: Caller | None = None) -> Opened:
+    async def open(self, wanted: Subscribe, caller: Caller | None = None) -> OpenedFeeds:
         """Without a caller, the gateway itself is the reader."""
         with contextlib.suppress(Unavailable):  # What we know will do: results flow without the control plane.
             await self._store.refresh()
@@ -62,16 +62,16 @@ class Subscriptions:
         if tenant != "*":
             if tenant not in (known := tenants(self._records)):
                 raise unknown_tenant(tenant, known)
-            return Opened([await self._feed(tenant, wanted, nonce, caller)])
+            return OpenedFeeds([await self._feed(tenant, wanted, nonce, caller)])
         reader = wanted.reader or nonce
         if wanted.durable is None:
             self._remember((reader, caller), wanted.pattern)
         if wanted.reader:
-            return Opened(await self._new_feeds(wanted, reader, caller), reader)
+            return OpenedFeeds(await self._new_feeds(wanted, reader, caller), reader)
         feeds: dict[str, Feed] = {}
         while missing := [each for each in tenants(self._records) if each not in feeds]:  # One may be made meanwhile.
             feeds[missing[0]] = await self._feed(missing[0], wanted, reader, caller)
-        return Opened(list(feeds.values()), reader)
+        return OpenedFeeds(list(feeds.values()), reader)
 
     def find(self, name: str) -> SubscriptionRecord:
         known = self._records.of(SubscriptionRecord)

@@ -7,12 +7,12 @@ import itertools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 
-from dualplane.gateway.controllers.bindings import Bindings, ReaderRecord, reader_records
-from dualplane.gateway.controllers.queue_caps import Allotments
-from dualplane.gateway.controllers.queue_retirement import close_out, copy_checkpoint, would_lose_a_leave
-from dualplane.gateway.dashboard.drawn_zones import keep_drawn_zones
+from dualplane.gateway.fixes import delete_command
 from dualplane.gateway.outputs.dispatch import Dispatch
-from dualplane.gateway.state.bookmarks import drop_stale_bookmark
+from dualplane.gateway.queues.bindings import Bindings, ReaderRecord, reader_records
+from dualplane.gateway.queues.caps import QueueCaps
+from dualplane.gateway.queues.retirement import close_out, copy_checkpoint, would_lose_a_leave
+from dualplane.gateway.state.drawn_zones import keep_drawn_zones
 from dualplane.gateway.state.dry_runs import DryRuns
 from dualplane.gateway.state.model_files import ModelFiles
 from dualplane.gateway.state.site_plan import (
@@ -24,7 +24,6 @@ from dualplane.gateway.state.site_plan import (
     tenants,
     unknown_model,
 )
-from dualplane.gateway.status.fixes import delete_command
 from dualplane.inference.sources import CATALOG
 from dualplane.policy.cluster.membership import HEARTBEAT_PERIOD_S, Membership
 from dualplane.policy.cluster.records import Records
@@ -37,6 +36,7 @@ from dualplane.schemas.api.bodies import Applied
 from dualplane.schemas.errors import Refused, Unavailable
 from dualplane.schemas.names import DEFAULT_TENANT, is_internal, matches, tenant_of
 from dualplane.schemas.records.base import DesiredRecord
+from dualplane.schemas.records.bookmarks import BookmarkRecord
 from dualplane.schemas.records.cluster import (
     CursorRecord,
     ModelRecord,
@@ -53,6 +53,24 @@ from dualplane.schemas.wire.queues import Queue, durable_queue, frame_queue, sel
 from dualplane.schemas.wire.reasons import LOSES_RESULTS
 
 log = logging.getLogger(__name__)
+
+_ATTEMPTS = 10
+
+
+async def drop_stale_bookmark(store: Store, stream: str) -> None:
+    """An ingest service may be writing it meanwhile."""
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        bookmark, record = store.records.of(BookmarkRecord).get(stream), store.records.of(StreamRecord).get(stream)
+        if bookmark is None or (record and record.spec.source == bookmark.source):
+            return
+        try:
+            await store.delete(BookmarkRecord, stream)
+            return
+        except Conflict:
+            if not attempts_left:
+                raise
+            await store.refresh()
+
 
 _RETIRED_AT_ONCE = 64
 _ABANDONED_S = 20.0
@@ -92,7 +110,7 @@ class StateWriter:
     ) -> None:
         self._outputs = outputs
         self._dry_runs = dry_runs
-        self._allotments = Allotments(store, membership, topology)
+        self._allotments = QueueCaps(store, membership, topology)
         self._bindings = Bindings(store, membership, topology, queue_of)
         self._store = store
         self._membership = membership

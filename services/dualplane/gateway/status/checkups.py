@@ -16,7 +16,7 @@ _CLOCK_READINGS = 3
 _TIMEOUTS_S: dict[CheckupDepth, float] = {"clock": 3.0, "links": 30.0, "throughput": 90.0}
 
 
-class Checkups:
+class CheckupService:
     def __init__(self, tickets: RpcClient, membership: Membership, topology: Topology, control: ControlPlane) -> None:
         self._control = control
         self._tickets = tickets

@@ -4,16 +4,16 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from dualplane.gateway.auth.tenant_view import condition_for_tenant, subscription_for_tenant
-from dualplane.gateway.health.attendance import missing_services, record_name
+from dualplane.gateway.health.conditions import StreamCondition, stream_condition
 from dualplane.gateway.health.keys import key_problems
 from dualplane.gateway.health.progress import Standstill
 from dualplane.gateway.health.services import service_problems
 from dualplane.gateway.health.streams import gathered, troubles_of
+from dualplane.gateway.state.expected_services import missing_services, record_name
 from dualplane.gateway.state.site_plan import tenants
-from dualplane.gateway.state.tenant_limits import QueueLimits
-from dualplane.gateway.status.streams import StreamCondition, stream_condition
 from dualplane.gateway.status.subscriptions import subscription_problems, subscription_statuses
+from dualplane.gateway.status.tenant_view import condition_for_tenant, subscription_for_tenant
+from dualplane.gateway.tenants import QueueLimits
 from dualplane.policy.cluster.leadership import leader
 from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from dualplane.gateway.auth.ownership import SubscriptionOwner, owner_of
-from dualplane.gateway.status.fixes import delete_command, read_command
+from dualplane.gateway.fixes import delete_command, read_command
 from dualplane.policy.cluster.records import Records
 from dualplane.runtime.data.plane import QueueContents
 from dualplane.schemas.api.causes import SUBSCRIPTION

@@ -4,7 +4,7 @@ import asyncio
 import random
 from dataclasses import dataclass
 
-from dualplane.gateway.controllers.queue_retirement import close_out
+from dualplane.gateway.queues.retirement import close_out
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.memory.control import MemoryControlPlane
 from dualplane.runtime.memory.data import MemoryDataPlane

@@ -20,7 +20,7 @@ _PATIENCE_S = 3.0
 _SOUND = QueueDepth(waiting=0, has_consumer=True)
 
 
-class QueueChecks:
+class QueueMonitor:
     """A site may have hundreds of idle streams, so they take turns."""
 
     def __init__(self, records: Records, planes: DataPlanes) -> None:

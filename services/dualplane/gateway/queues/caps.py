@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 
 from dualplane.gateway.state.site_plan import tenants
-from dualplane.gateway.state.tenant_limits import QueueLimits
+from dualplane.gateway.tenants import QueueLimits
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.tenancy.queue_budgets import is_news, live_needs, stored_room
 from dualplane.runtime.control.plane import Conflict
@@ -20,7 +20,7 @@ _UNEVEN = QueueLimit(0)
 """Stands for a cap on which the brokers differ, and equals none that is wanted."""
 
 
-class Allotments:
+class QueueCaps:
     def __init__(self, store: Store, membership: Membership, topology: Topology) -> None:
         self._store = store
         self._membership = membership

@@ -17,7 +17,7 @@ _STALE_S = 30.0
 _REFRESH_TIMEOUT_S = 3.0
 
 
-class Backlogs:
+class SubscriptionBacklogs:
     def __init__(self, records: Records, topology: Topology) -> None:
         self._records = records
         self._topology = topology

@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 from dataclasses import dataclass
 
-from dualplane.gateway.jobs.collector import Collector
+from dualplane.gateway.jobs.collector import ResultCollector
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.gateway.state.site_plan import Step
-from dualplane.gateway.state.tenant_limits import check_limits
 from dualplane.gateway.state.writer import StateWriter
+from dualplane.gateway.tenants import check_limits
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.brokers import DataPlanes
 from dualplane.runtime.service.base import Spawn
@@ -27,11 +27,11 @@ LAST_IN_LINE = {"delivery": "lossless", "deadline": 60.0, "priority": -100}
 
 @dataclass
 class _Work:
-    collector: Collector
+    collector: ResultCollector
     task: asyncio.Task[None]
 
 
-class VideoJobs:
+class VideoJobController:
     def __init__(self, editor: StateWriter, store: Store, files: JobFiles, data: DataPlanes, spawn: Spawn) -> None:
         self._editor = editor
         self._store = store
@@ -78,7 +78,7 @@ class VideoJobs:
         except (Refused, Unavailable) as error:
             return stored.model_copy(update={"reason": str(error)})
         if job.name not in self._works:
-            collector = Collector(job, stored, self._files, self._data)
+            collector = ResultCollector(job, stored, self._files, self._data)
             self._works[job.name] = _Work(collector, self._spawn(collector.run()))
         collector = self._works[job.name].collector
         collector.note_stored(take)

@@ -9,7 +9,7 @@ from dualplane.schemas.errors import NotFound, Refused, suggest
 from dualplane.schemas.records.cluster import Assignment, DrainRecord
 
 
-class Drains:
+class WorkerService:
     def __init__(self, editor: StateWriter, store: Store, membership: Membership) -> None:
         self._editor = editor
         self._store = store

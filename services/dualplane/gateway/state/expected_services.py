@@ -10,7 +10,7 @@ _TIED_TO_A_BOX = ("worker", "runner")
 """Another of these is more capacity, and no replacement for one that died."""
 
 
-class AttendancePlan(NamedTuple):
+class ServiceChanges(NamedTuple):
     write: list[ServiceRecord]
     delete: list[str]
 
@@ -44,15 +44,15 @@ def missing_services(records: Records, membership: Membership, now: float) -> li
     return _absent(expected_services(records, membership, now), membership)
 
 
-def plan_attendance(records: Records, membership: Membership, now: float) -> AttendancePlan:
+def plan_service_records(records: Records, membership: Membership, now: float) -> ServiceChanges:
     stored, expected = records.of(ServiceRecord), expected_services(records, membership, now)
     if membership.listened_s <= GRACE_S:  # Until then, nobody knows whom a newcomer replaces.
         heard = [record_name(member) for member in membership.members() if membership.is_heard(member)]
         # With its mark of deletion left in place, one that dies now would pass for forgotten.
         back = [expected[name] for name in heard if records.was_deleted(ServiceRecord, name)]
         gone = [name for name, each in stored.items() if membership.has_left(each.role, each.service)]
-        return AttendancePlan(back, gone)
-    return AttendancePlan(
+        return ServiceChanges(back, gone)
+    return ServiceChanges(
         write=[each for name, each in expected.items() if stored.get(name) != each],
         delete=[name for name in stored if name not in expected],
     )

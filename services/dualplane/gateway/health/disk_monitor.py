@@ -17,7 +17,7 @@ _ASK_S = 3.0
 _STALE_S = 15.0
 
 
-class DiskChecks:
+class DiskMonitor:
     """The gateway's own readings need neither broker, which a full disk may have stopped."""
 
     def __init__(self, settings: Settings, membership: Membership, topology: Topology) -> None:

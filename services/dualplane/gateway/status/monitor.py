@@ -6,14 +6,14 @@ import logging
 import math
 from collections.abc import Awaitable, Callable, Sequence
 
-from dualplane.gateway.auth.tenant_view import tenant_view
-from dualplane.gateway.health.attendance import missing_services, plan_attendance
 from dualplane.gateway.health.brokers import broker_problems, takes_no_frames
 from dualplane.gateway.health.onsets import Onsets
 from dualplane.gateway.health.progress import ProgressTracker, activities, quiet_streams
-from dualplane.gateway.health.queue_checks import QueueChecks
+from dualplane.gateway.health.queue_monitor import QueueMonitor
 from dualplane.gateway.health.root_causes import for_tenant, root_causes
+from dualplane.gateway.state.expected_services import missing_services, plan_service_records
 from dualplane.gateway.status.cluster import Observations, build_status
+from dualplane.gateway.status.tenant_view import tenant_view
 from dualplane.policy.cluster.membership import Membership
 from dualplane.runtime.control.plane import Conflict
 from dualplane.runtime.control.store import Store
@@ -61,7 +61,7 @@ class HealthMonitor:
         self._brokers = len(planes)
         self._topology = topology
         self._observe = observe
-        self._queues = QueueChecks(store.records, planes)
+        self._queues = QueueMonitor(store.records, planes)
         self._outages: dict[str, Problem] = {}
         record = store.records.of(OnsetRecord).get(_ONSETS)
         self._saved = record.since if record else {}
@@ -177,7 +177,7 @@ class HealthMonitor:
 
     async def _save(self) -> None:
         with contextlib.suppress(Conflict):  # With another gateway, and tried again on fresh records.
-            plan = plan_attendance(self._store.records, self._membership, wall_s())
+            plan = plan_service_records(self._store.records, self._membership, wall_s())
             for name in plan.delete:
                 await self._store.delete(ServiceRecord, name)
             for record in plan.write:

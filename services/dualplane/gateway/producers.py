@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from dualplane.gateway.state.streams import Streams
+from dualplane.gateway.state.streams import StreamService
 from dualplane.runtime.data.brokers import DataPlanes
 from dualplane.runtime.delivery.producer import Producer
 from dualplane.runtime.delivery.runs import DirectRunManager
@@ -34,8 +34,8 @@ class _Line:
             await producer.aclose()
 
 
-class HttpProducer:
-    def __init__(self, streams: Streams, data: DataPlanes) -> None:
+class ProducerService:
+    def __init__(self, streams: StreamService, data: DataPlanes) -> None:
         self._streams = streams
         self._data = data
         self._lines: dict[str, _Line] = {}

@@ -6,7 +6,7 @@ import time
 
 from dualplane.gateway.auth.access import TOKEN_PREFIX, USER_PREFIX, Authenticator, Caller, digest
 from dualplane.gateway.auth.admin_token import AdminToken
-from dualplane.gateway.controllers.broker_users import BrokerUsers
+from dualplane.gateway.auth.broker_users import BrokerUsers
 from dualplane.gateway.state.site_plan import tenants, unknown_tenant
 from dualplane.gateway.state.writer import StateWriter
 from dualplane.runtime.control.store import Store

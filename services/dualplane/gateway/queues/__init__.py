@@ -1,0 +1,1 @@
+"""The brokers' queues: declaring, binding, capping and deleting them."""
