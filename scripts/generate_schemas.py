@@ -11,7 +11,7 @@ from dualplane.runtime.control.nats.users import accounts_block
 from dualplane.runtime.data.rabbit import layout
 from dualplane.schemas.api import explanation
 from dualplane.schemas.codec import Message
-from dualplane.schemas.control import checkup
+from dualplane.schemas.control import checkup, outputs
 from dualplane.schemas.control import messages as control
 from dualplane.schemas.records.cluster import RECORDS
 from dualplane.schemas.site.spec import Site
@@ -39,6 +39,8 @@ CHANNELS: dict[str, tuple[str, str, list[type[Message]]]] = {
             explanation.ExplainRequest,
             explanation.ExplainReply,
             previews.WatchPreviews,
+            outputs.OutputRequest,
+            outputs.OutputReply,
         ],
     ),
 }

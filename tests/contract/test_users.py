@@ -27,6 +27,7 @@ on_rabbit = pytest.mark.parametrize("kind", [pytest.param("real", marks=pytest.m
 
 PRODUCER = Permission(frozenset(["produce"]))
 ADMIN = Permission(frozenset(["produce", "subscribe"]), None)
+OUTPUTS = Permission(frozenset(["read_outputs"]))
 
 
 def subscriber(*names):
@@ -76,7 +77,7 @@ def readable(connection, names):
 
 
 async def test_a_permission_is_listed_as_it_was_set_until_its_user_is_revoked(data, user):
-    for permission in (Permission(), PRODUCER, subscriber(), subscriber("a", "zählung 1.b"), ADMIN):
+    for permission in (Permission(), PRODUCER, OUTPUTS, subscriber(), subscriber("a", "zählung 1.b"), ADMIN):
         await data.topology.permit(user, data.tenant, permission, disconnect=permission == ADMIN)
         assert await data.topology.permissions(user) == [{(user, data.tenant): permission}]
     assert (await data.topology.permissions())[0][user, data.tenant] == ADMIN
@@ -103,6 +104,7 @@ async def test_each_role_reads_its_own_queues_and_no_other(data, user, brokers):
     subscribers = {passing.name, own.name, layout.consumer_lock(own)}
     for permission, expected in (
         (PRODUCER, {layout.producer_lock(frames)}),
+        (OUTPUTS, {name for queue in queues[-2:] for name in (queue.name, layout.consumer_lock(queue))}),
         (subscriber("a.b", "a"), subscribers),
         (ADMIN, {*subscribers, other.name, layout.consumer_lock(other), layout.producer_lock(frames)}),
     ):

@@ -280,3 +280,8 @@
   complete: false
   released: true
   fps: 5.0
+- kind: retired_output
+  v: 1
+  name: security/old
+  selections: [{pattern: security/*, events: [enter], send: events, number: 0}]
+  at: 1.7e+9

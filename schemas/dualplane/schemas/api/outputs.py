@@ -8,10 +8,11 @@ from dualplane.schemas.codec import Value
 
 
 class OutputInfo(Value):
-    """The counts are of messages, which are events or whole results, and outlive the gateway."""
+    """The counts are of messages, which are events or whole results, and outlive the outputs service."""
 
     name: str
-    state: Literal["ok", "failing", "deleted"]
+    state: Literal["ok", "failing", "deleted", "unknown"]
+    """It is `unknown` while no outputs service that answers is sending it."""
     backlog: int
     """Batches of results that wait."""
     sent: int

@@ -71,6 +71,8 @@ class OutputRecord(RecordWithSecrets, DesiredRecord):
     queue_number: int | None = None
     earlier: tuple[Selection, ...] = ()
     """What it selected before its edits, oldest first, for as long as those queues hold anything."""
+    queue_lost_at: float | None = None
+    """When a gateway last found that RabbitMQ lacked its queue. The outputs service counts that as a gap."""
 
     @property
     def selection(self) -> Selection:
@@ -81,6 +83,14 @@ class OutputRecord(RecordWithSecrets, DesiredRecord):
     def selections(self) -> tuple[Selection, ...]:
         """Oldest first. Only the queue of the last still fills."""
         return (*self.earlier, self.selection)
+
+
+class RetiredOutput(Record):
+    """The queues of a deleted output. They stay until an outputs service has counted what they hold."""
+
+    kind: ClassVar[str] = "retired_output"
+    selections: tuple[Selection, ...]
+    at: float
 
 
 class Hole(NamedTuple):
@@ -271,6 +281,7 @@ RECORDS: tuple[type[Record], ...] = (
     OutputRecord,
     CursorRecord,
     RetiredQueue,
+    RetiredOutput,
     BrokerCapacityRecord,
     TokenRecord,
     AdminTokenRecord,

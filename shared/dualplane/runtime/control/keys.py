@@ -1,6 +1,7 @@
 """The keys that seal secrets. There is one for each kind of reader, so that none can open another's."""
 
 import contextlib
+import hmac
 import os
 import secrets
 import tempfile
@@ -16,8 +17,10 @@ from dualplane.schemas.records.keys import Purpose, key_setting
 KEYS_BY_ROLE: dict[str, tuple[Purpose, ...]] = {
     "gateway": ("cameras", "outputs", "jobs"),
     "ingest": ("cameras",),
+    "outputs": ("outputs",),
     "runner": ("jobs",),
 }
+OUTPUTS_BROKER_USER = "dualplane-outputs"
 _LEAST_CHARACTERS = 32
 
 
@@ -43,6 +46,11 @@ class Keys:
         if purpose not in self._given:
             return None
         return self._given[purpose] or self._read(purpose)
+
+    def outputs_broker_password(self) -> str | None:
+        """Derived from the key that the gateway and the outputs service share, so there is no other secret to deal."""
+        key = self.find("outputs")
+        return key and hmac.new(key.encode(), b"dualplane rabbitmq login 1", "sha256").hexdigest()
 
     def make_missing(self) -> None:
         """For the gateway, which then keeps to these keys whatever becomes of the files."""

@@ -37,6 +37,10 @@ def handovers(worker: str) -> Subject:
     return ("handovers", worker)
 
 
+def output_replies(gateway: str) -> Subject:
+    return ("outputs", gateway)
+
+
 def attempt_verdicts(runner: str) -> Subject:
     return ("verdicts", runner)
 

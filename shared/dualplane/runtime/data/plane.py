@@ -20,7 +20,7 @@ from dualplane.schemas.wire.queues import Queue, QueueGroup, QueueLimit
 PREFETCH = 32
 """The same for every consumer of frames, or a quorum queue would return a dead owner's out of order."""
 
-Right = Literal["produce", "subscribe"]
+Right = Literal["produce", "subscribe", "read_outputs"]
 
 
 class Locked(Refused):

@@ -12,7 +12,7 @@ NOTHING_WHILE_DISCONNECTING = "^()$"
 
 _NOT_A_JOB = r"(?!_job_[0-9a-f]{12}:)"
 _OWNED = re.compile(r"subscription\\\.\(([\w:|-]+)\)")
-_ROLES: tuple[tuple[Right, ...], ...] = ((), ("produce",), ("subscribe",), ("produce", "subscribe"))
+_ROLES: tuple[tuple[Right, ...], ...] = ((), ("produce",), ("subscribe",), ("produce", "subscribe"), ("read_outputs",))
 
 
 def expressions(username: str, permission: Permission) -> dict[str, str]:
@@ -26,6 +26,8 @@ def expressions(username: str, permission: Permission) -> dict[str, str]:
             read.append(rf"subscription\.{_NOT_A_JOB}.*")
         elif permission.subscriptions:  # A word has no dot, so the rest is the generation, and perhaps a lock.
             read.append(rf"subscription\.({'|'.join(sorted(permission.subscriptions))})\..*")
+    if "read_outputs" in permission.rights:
+        read.append(r"(backlog|output)\..*")
     return {"configure": NOTHING, "write": f"^({'|'.join(write)})$", "read": f"^({'|'.join(read)})$"}
 
 

@@ -1,0 +1,37 @@
+"""What a gateway asks of an outputs service, and the replies."""
+
+from typing import ClassVar, Literal
+
+from dualplane.schemas.codec import Message
+from dualplane.schemas.limits import KIB
+from dualplane.schemas.records.cluster import RetiredOutput
+
+PART_BYTES = 256 * KIB
+"""Anything larger travels in parts, since NATS takes 1 MB by default."""
+
+OutputAction = Literal["list", "rejected", "resend", "discard", "retire", "import"]
+
+
+class OutputRequest(Message):
+    kind: ClassVar[str] = "output-request"
+    request_id: str
+    gateway: str
+    action: OutputAction
+    output: str = ""
+    after: int = 0
+    """Where to go on: a number of a rejected message, or for `import` an offset in bytes."""
+    only_id: str | None = None
+    retired: RetiredOutput | None = None
+    """For `retire`: what is to be counted as discarded."""
+    data: bytes = b""
+    """For `import`: a part of the database of a gateway that sent outputs itself. An empty part ends it."""
+
+
+class OutputReply(Message):
+    """One part of a reply. Their `data` together are JSON, or the text of an error."""
+
+    kind: ClassVar[str] = "output-reply"
+    request_id: str
+    outcome: Literal["ok", "not_found", "unavailable"]
+    parts: int
+    data: bytes
