@@ -6,7 +6,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from dualplane.policy.cluster.membership import HEARTBEAT_PERIOD_S, Membership
-from dualplane.policy.cluster.orders import plan_orders
+from dualplane.policy.cluster.reconciliation import plan_updates
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.migration.rebalancing import Rebalancer
 from dualplane.policy.placement.assignment import plan_assignments
@@ -65,9 +65,9 @@ class Site:
         self._beat()
         started_s = time.perf_counter()
         plan_assignments(self._records, self._membership, [], 0.0)
-        list(plan_orders(self._records, self._membership))
+        list(plan_updates(self._records, self._membership))
         scheduled_s = time.perf_counter()
-        Rebalancer().advise(self._records, self._membership, [], self._now_s)
+        Rebalancer().plan(self._records, self._membership, [], self._now_s)
         placed = sum(assignment.worker is not None for assignment in plan.write)
         return Timing(decisions_s, placement_s, placed, scheduled_s - started_s, time.perf_counter() - scheduled_s)
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 
 from dualplane.cli.commands.serve import run_service
-from dualplane.policy.tenancy.fair_queue import FairQueue
+from dualplane.policy.batching.fair_queue import FairQueue
 from dualplane.worker.scheduling.policy import DEFAULT_SCHEDULING, SchedulingPolicy
 from dualplane.worker.scheduling.rate_allocator import RateAllocator
 from dualplane.worker.streams.reorder_buffer import ReorderBuffer

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 
 from benchmarks.splitting.executors import Executor
 from benchmarks.splitting.jobs import Job
-from dualplane.policy.devices.splitting import Chunk, DeviceSpeed, Splitter
+from dualplane.policy.batching.splitting import Chunk, DeviceSpeed, Splitter
 from dualplane.schemas.records.profiles import Cost
 
 _PATIENCE_S = 120.0

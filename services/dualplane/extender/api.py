@@ -17,7 +17,7 @@ from lightkube.resources.core_v1 import Pod, PodBinding, PodEviction
 from lightkube.types import PatchType
 from yaml import YAMLError
 
-from dualplane.extender.facts import PodFacts
+from dualplane.extender.cache import PodFacts
 from dualplane.runtime.service.timing import wall_s
 from dualplane.schemas.errors import Forbidden, InvalidInput, NotFound, Refused, Unavailable
 
@@ -30,7 +30,7 @@ _UNENDED: dict[str, Any] = {"status.phase": not_in(["Succeeded", "Failed"])}
 _WOKEN = "dualplane/woken-at"
 
 
-class Guarded(Refused):
+class EvictionBlocked(Refused):
     """A disruption budget forbids the eviction."""
 
 
@@ -53,7 +53,7 @@ async def _calling(to: str, limit_s: float = _CALL_S) -> AsyncIterator[None]:
         if code in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT, HTTPStatus.GONE):
             raise NotFound(f"cannot {to}: {message}") from None
         if "disruptionbudget" in message.lower().replace(" ", ""):
-            raise Guarded(message) from None
+            raise EvictionBlocked(message) from None
         raise Unavailable(f"cannot {to}: the API server answered {code} {message}".strip()) from None
     except (httpx2.HTTPError, TimeoutError, ConfigError, OSError) as error:
         raise Unavailable(f"cannot {to}: the API server is out of reach ({type(error).__name__})") from None

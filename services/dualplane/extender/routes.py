@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
 
-from dualplane.extender.facts import PodFacts, pod_facts
+from dualplane.extender.cache import PodFacts, pod_facts
 from dualplane.runtime.http.budget import Budget, receive_within
 from dualplane.runtime.http.deadlines import body_length
 from dualplane.schemas.errors import DualplaneError, InvalidInput, Refused, TooSlow, first_mistake
@@ -19,7 +19,7 @@ _BEST_SCORE = 10
 _MAX_BODY_BYTES = 8 * MIB
 
 
-class Decider(Protocol):
+class PodScheduler(Protocol):
     def clear(self, pod: PodFacts, nodes: list[str]) -> list[str]: ...
 
     def loads(self, uid: str) -> Mapping[str, float]: ...
@@ -27,12 +27,12 @@ class Decider(Protocol):
     async def bind(self, uid: str, node: str) -> None: ...
 
 
-class _Question(BaseModel):
+class _ExtenderArgs(BaseModel):
     pod: dict[str, Any] = Field(alias="Pod")
     nodes: list[str] | None = Field(None, alias="NodeNames")
 
 
-class _Choice(BaseModel):
+class _BindingArgs(BaseModel):
     uid: str = Field(alias="PodUID")
     node: str = Field(alias="Node")
 
@@ -46,9 +46,9 @@ def scores(loads: Mapping[str, float]) -> dict[str, int]:
     }
 
 
-def create_app(decider: Decider) -> Router:
+def create_app(decider: PodScheduler) -> Router:
     async def filter_nodes(body: bytes) -> object:
-        pod, nodes = _read_question(body)
+        pod, nodes = _read_args(body)
         try:
             cleared, reason = decider.clear(pod, nodes), "has no room for this pod's tenant"
         except Refused as refusal:
@@ -56,12 +56,12 @@ def create_app(decider: Decider) -> Router:
         return {"NodeNames": cleared, "FailedAndUnresolvableNodes": dict.fromkeys({*nodes} - {*cleared}, reason)}
 
     async def prioritize(body: bytes) -> object:
-        pod, nodes = _read_question(body)
+        pod, nodes = _read_args(body)
         marks = scores(decider.loads(pod.uid))
         return [{"Host": node, "Score": marks.get(node, 0)} for node in nodes]
 
     async def bind(body: bytes) -> object:
-        choice = _Choice.model_validate_json(body)
+        choice = _BindingArgs.model_validate_json(body)
         await decider.bind(choice.uid, choice.node)
         return {}
 
@@ -70,8 +70,8 @@ def create_app(decider: Decider) -> Router:
     return Router([Route(f"/{verb}", _endpoint(answer, bodies), methods=["POST"]) for verb, answer in verbs.items()])
 
 
-def _read_question(body: bytes) -> tuple[PodFacts, list[str]]:
-    question = _Question.model_validate_json(body)
+def _read_args(body: bytes) -> tuple[PodFacts, list[str]]:
+    question = _ExtenderArgs.model_validate_json(body)
     if question.nodes is None:
         raise InvalidInput("there are no NodeNames; set nodeCacheCapable in kube-scheduler's configuration")
     try:

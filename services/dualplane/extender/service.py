@@ -2,24 +2,24 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
+from lightkube.resources.core_v1 import Namespace, Node, Pod
 from prometheus_client import Metric
 
-from dualplane.extender.api import Guarded, Kubernetes
-from dualplane.extender.cluster import PoolView
-from dualplane.extender.facts import PodFacts
-from dualplane.extender.mirror import Mirror
+from dualplane.extender.api import EvictionBlocked, Kubernetes
+from dualplane.extender.cache import KubernetesCache, PodFacts, namespace_facts, node_facts, pod_facts
+from dualplane.extender.pending_pods import Evict, PendingPods, PoolView, Wake
 from dualplane.extender.routes import create_app
-from dualplane.extender.waiting_room import Evict, WaitingRoom, Wake
-from dualplane.extender.watcher import Watcher
 from dualplane.policy.tenancy.entitlements import tenant_specs
 from dualplane.runtime.control.plane import ControlPlane
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.http.server import HttpServer
-from dualplane.runtime.service.base import Service, Tick
+from dualplane.runtime.service.base import Service, Spawn, Tick
 from dualplane.runtime.service.metrics import counter, gauge
 from dualplane.runtime.service.settings import Settings
 from dualplane.runtime.service.timing import now_s, until_next_tick_s, wait_until
@@ -27,6 +27,60 @@ from dualplane.schemas.control.heartbeat import DeviceReport, Heartbeat
 from dualplane.schemas.errors import DualplaneError, Forbidden, NotFound, Unavailable
 
 log = logging.getLogger(__name__)
+
+
+_PAUSE_S = 1.0
+
+
+class _Watcher:
+    def __init__(self, kubernetes: Kubernetes, room: PendingPods) -> None:
+        self._kubernetes = kubernetes
+        self._room = room
+        self._outages: dict[type, str] = dict.fromkeys((Pod, Node, Namespace), "it is reading the cluster's state")
+
+    @property
+    def outage(self) -> str | None:
+        """Why the mirror cannot be trusted."""
+        return next(iter(self._outages.values()), None)
+
+    def start(self, spawn: Spawn) -> None:
+        mirror = self._room.mirror
+        spawn(self._follow(Pod, pod_facts, mirror.pods))
+        spawn(self._follow(Node, node_facts, mirror.nodes))
+        spawn(self._follow(Namespace, namespace_facts, mirror.namespaces))
+
+    async def _follow(self, kind: type, read: Callable[[Any], Any], copies: dict[str, Any]) -> None:
+        """The first of an object's facts is its key."""
+
+        def listed(began_s: float, objects: list[Any]) -> None:
+            copies.clear()
+            copies.update((facts[0], facts) for facts in map(read, objects))
+            self._outages.pop(kind, None)
+            self._room.note_change()
+            if kind is Pod:
+                self._room.note_all_pods(began_s)
+
+        def changed(each: Any, gone: bool) -> None:
+            facts = read(each)
+            if gone:
+                copies.pop(facts[0], None)
+            elif copies.get(facts[0]) == facts:
+                return
+            else:
+                copies[facts[0]] = facts
+            self._room.note_change()
+            if kind is Pod:
+                self._room.note_pod(facts.uid)
+
+        while True:
+            try:
+                await self._kubernetes.follow(kind, functools.partial(listed, now_s()), changed)
+            except DualplaneError as error:
+                if self._outages.get(kind) != str(error):
+                    log.warning("%s", error)
+                self._outages[kind] = str(error)
+            await asyncio.sleep(_PAUSE_S)
+
 
 _TICK_S = 0.25
 _SURVEY_S = 0.5
@@ -44,8 +98,8 @@ class Extender(Service[Tick]):
         self._server = HttpServer(_LOOPBACK, settings.extender_port)
         self._kubernetes = kubernetes
         self._store = Store(control)
-        self._room = WaitingRoom(Mirror())
-        self._watcher = Watcher(kubernetes, self._room)
+        self._room = PendingPods(KubernetesCache())
+        self._watcher = _Watcher(kubernetes, self._room)
         self._cluster = PoolView()
         self._knows_workers = False
         self._gpus: list[DeviceReport] = []
@@ -73,7 +127,7 @@ class Extender(Service[Tick]):
         for chore in sorted(self._room.chores(now_s()), key=lambda chore: isinstance(chore, Evict)):
             try:
                 await (self._kubernetes.wake(chore.pod) if isinstance(chore, Wake) else self._evict(chore))
-            except Guarded:
+            except EvictionBlocked:
                 self._room.note_guarded(chore.pod)
                 self.tell_once(Tick())  # The next plan looks for another victim first.
                 return
@@ -141,7 +195,7 @@ class Extender(Service[Tick]):
         budget = "kept"
         try:
             await self._kubernetes.evict(chore.pod)
-        except (Guarded, Forbidden, Unavailable):
+        except (EvictionBlocked, Forbidden, Unavailable):
             if not chore.despite_budget:
                 raise
             budget = "broken"

@@ -14,7 +14,7 @@ from dualplane.ingest.recording_reader import FileRecording, Recording
 from dualplane.ingest.recordings import RecordingPublisher
 from dualplane.ingest.spooling import SpoolManager, SpoolSettings
 from dualplane.media.cameras.launcher import ReaderLauncher
-from dualplane.policy.cluster.orders import HeldAssignments
+from dualplane.policy.cluster.reconciliation import HeldAssignments
 from dualplane.runtime.control.keys import Keys
 from dualplane.runtime.control.plane import ControlPlane, inbox
 from dualplane.runtime.control.sealing import CannotOpen, unseal
@@ -74,7 +74,7 @@ class Ingest(Service[AssignmentUpdate]):
     async def handle(self, message: AssignmentUpdate) -> None:
         if self.leaving:
             return
-        for stream in self._assignments.obey(message):
+        for stream in self._assignments.apply(message):
             self._take_up(stream)
         self.heartbeat_now()
 

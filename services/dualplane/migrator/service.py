@@ -80,7 +80,7 @@ class Migrator(StoreService[Tick]):
                 self._begin(stream, assignment.move)
 
     def _propose(self) -> None:
-        for advice in self._rebalancer.advise(self._store.records, self._membership, self._handovers, now_s()):
+        for advice in self._rebalancer.plan(self._store.records, self._membership, self._handovers, now_s()):
             self._begin(
                 advice.stream, Move(source=advice.source, target=advice.target, reason=advice.reason, at=wall_s())
             )

@@ -15,7 +15,7 @@ from dualplane.forecast.timeline import Timeline
 from dualplane.policy.cluster.membership import Membership
 from dualplane.predictor.job_history import facts_of, history, lacking_forecasts, successes
 from dualplane.predictor.model_file import ModelFile
-from dualplane.predictor.retraining import is_due, retrain_apart, winner
+from dualplane.predictor.retraining import is_due, retrain_in_child, winner
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.service.base import Spawn
 from dualplane.runtime.service.metrics import counter, gauge
@@ -95,7 +95,7 @@ class Forecaster:
 
     async def _train(self, path: Path) -> None:
         try:
-            errors = await retrain_apart(history(self._store.records), wall_s(), path)
+            errors = await retrain_in_child(history(self._store.records), wall_s(), path)
         except Unavailable as error:
             self._winners["none",] += 1
             log.error("did not train a network for durations: %s", error)

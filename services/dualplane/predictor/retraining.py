@@ -59,7 +59,7 @@ def retrain(jobs: Sequence[JobFacts], now_s: float, path: Path) -> Errors:
     return errors
 
 
-async def retrain_apart(jobs: Sequence[JobFacts], now_s: float, path: Path) -> Errors:
+async def retrain_in_child(jobs: Sequence[JobFacts], now_s: float, path: Path) -> Errors:
     try:
         async with asyncio.timeout(_DEADLINE_S):
             status, output, complaints = await _ask_child(json.dumps([jobs, now_s, str(path)]).encode())

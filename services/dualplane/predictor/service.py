@@ -7,7 +7,7 @@ from pathlib import Path
 
 from prometheus_client import Metric
 
-from dualplane.policy.profiles.profiling_plan import Survey
+from dualplane.policy.profiles.profiling_plan import ProfilingPlanner
 from dualplane.policy.profiles.updates import (
     ModelOnDevice,
     amended_profiles,
@@ -39,7 +39,7 @@ class Predictor(StoreService[MailboxMessage]):
 
     def __init__(self, name: str, control: ControlPlane, folder: Path | None = None) -> None:
         super().__init__(name, control)
-        self._survey = Survey()
+        self._survey = ProfilingPlanner()
         self._forecaster = Forecaster(self._store, folder, self.spawn)
         self._endings = Counter({("done",): 0, ("failed",): 0})
 

@@ -3,23 +3,103 @@
 import asyncio
 import contextlib
 import logging
+import threading
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from datetime import datetime
 from http import HTTPStatus
 from signal import SIGTERM
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
+import anyio.to_thread
 from docker.client import from_env
-from docker.errors import InvalidRepository
+from docker.errors import APIError, DockerException, InvalidRepository
 from pydantic import ValidationError
+from urllib3.exceptions import HTTPError
 
 from dualplane.runner import confinement, guard
-from dualplane.runner.docker_calls import CALL_TIMEOUT_S, Rejection, call, gathered
 from dualplane.runner.engine import Container, Deadlines
 from dualplane.schemas.control.jobs import JobAssignment
 from dualplane.schemas.errors import InvalidInput, Refused, Unavailable
+from dualplane.schemas.limits import MIB
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+CALL_TIMEOUT_S = 60
+
+_FAILURES = (DockerException, HTTPError, OSError)
+_GATHER_S = 0.25
+_MOST_CHARACTERS = 300
+
+
+class DockerError(Unavailable):
+    """Docker answered with an error. Only the caller knows whether that is final."""
+
+    def __init__(self, status: int | None, explanation: object) -> None:
+        self.status = status
+        self.explanation = "".join(filter(str.isprintable, " ".join(str(explanation).split())))[:_MOST_CHARACTERS]
+        super().__init__(f"Docker answers {self.explanation!r}; see its log")
+
+
+async def call(work: Callable[[], T], timeout_s: float = CALL_TIMEOUT_S) -> T:
+    try:
+        async with asyncio.timeout(timeout_s):
+            # AnyIO's threads, unlike asyncio's, do not hold up the end of the process.
+            return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
+    except APIError as error:
+        raise DockerError(error.status_code, error.explanation) from None
+    except _FAILURES as error:
+        raise _unreachable(error) from None
+
+
+async def _read_in_pieces(stream: Any) -> AsyncGenerator[bytes, None]:
+    """Docker gives a line at a time, and a job may be silent for days, so each stream has a thread of its own."""
+    buffer, changed, closed = bytearray(), threading.Condition(), threading.Event()
+    failures: list[Exception] = []
+
+    def read() -> None:
+        try:
+            for line in stream:
+                with changed:
+                    changed.wait_for(lambda: len(buffer) < MIB or closed.is_set())
+                    if closed.is_set():
+                        return
+                    buffer.extend(line)
+        except _FAILURES as error:
+            failures.append(error)
+
+    reader = threading.Thread(target=read, daemon=True)
+    reader.start()
+    try:
+        pause_s = _GATHER_S / 16
+        while reader.is_alive() or buffer:
+            if len(buffer) < MIB:
+                await asyncio.sleep(pause_s := min(2 * pause_s, _GATHER_S))
+            with changed:
+                piece = bytes(buffer[:MIB])
+                del buffer[:MIB]
+                changed.notify()
+            if len(piece) == MIB:
+                pause_s = _GATHER_S / 16
+            if piece:
+                yield piece
+        if failures:
+            raise _unreachable(failures[0])
+    finally:
+        with changed:
+            closed.set()
+            changed.notify()
+        with contextlib.suppress(*_FAILURES):
+            stream.close()
+
+
+def _unreachable(error: BaseException) -> Unavailable:
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    cause = (error.strerror if isinstance(error, OSError) else None) or str(error) or "no answer"
+    return Unavailable(f"cannot reach Docker ({cause}); check that it runs, its socket and DOCKER_HOST")
+
 
 _PING_TIMEOUT_S = 5.0
 _PULL_STALL_S = 600.0
@@ -92,7 +172,7 @@ class DockerEngine:
                 async with asyncio.timeout(_PULL_LIMIT_S):
                     await self._pull(image)
             except TimeoutError:
-                raise Rejection(None, f"it took over {_PULL_LIMIT_S / 3600:g} hours") from None
+                raise DockerError(None, f"it took over {_PULL_LIMIT_S / 3600:g} hours") from None
 
     async def create(self, assignment: JobAssignment) -> None:
         with _refusing("cannot make its container", "check its image, command and limits"):
@@ -150,7 +230,7 @@ class DockerEngine:
     async def output(self, assignment: JobAssignment, *, follow: bool) -> AsyncGenerator[bytes, None]:
         with _ignoring(HTTPStatus.NOT_FOUND):
             stream = await call(lambda: self._api.logs(self._name(assignment), stream=True, follow=follow))
-            async with contextlib.aclosing(gathered(stream)) as pieces:
+            async with contextlib.aclosing(_read_in_pieces(stream)) as pieces:
                 async for piece in pieces:
                     yield piece
 
@@ -168,7 +248,7 @@ class DockerEngine:
     async def _make(self, name: str, config: Mapping[str, Any]) -> None:
         try:
             await call(lambda: self._api.create_container_from_config(config, name))
-        except Rejection as error:
+        except DockerError as error:
             # An earlier call that timed out is still at work.
             raise Unavailable(str(error)) if error.status == HTTPStatus.CONFLICT else error from None
 
@@ -195,7 +275,7 @@ class DockerEngine:
 
     async def _ignores_sigterm(self, assignment: JobAssignment) -> bool:
         if state := await self._state(self._name(assignment)):
-            with contextlib.suppress(Rejection):  # It has ended, or the box has no `ps`.
+            with contextlib.suppress(DockerError):  # It has ended, or the box has no `ps`.
                 listed = await call(lambda: self._api.top(self._name(assignment), "-o pid,ignored"))
                 masks = (int(row[1], 16) for row in listed["Processes"] or () if int(row[0]) == state["Pid"])
                 return any(mask >> (SIGTERM - 1) & 1 for mask in masks)
@@ -216,12 +296,12 @@ class DockerEngine:
             try:
                 return self._api.pull(image, stream=True, decode=True)
             except InvalidRepository as error:
-                raise Rejection(None, error) from None
+                raise DockerError(None, error) from None
 
         news = await call(begin, _PULL_STALL_S)
         while (latest := await call(lambda: next(news, None), _PULL_STALL_S)) is not None:
             if "error" in latest:
-                raise Rejection(None, latest["error"])
+                raise DockerError(None, latest["error"])
 
     async def _make_network(self) -> None:
         apart = {"com.docker.network.bridge.enable_icc": "false"}
@@ -249,7 +329,7 @@ def _unix_time(text: str) -> float | None:
 def _ignoring(*statuses: int) -> Iterator[None]:
     try:
         yield
-    except Rejection as error:
+    except DockerError as error:
         if error.status not in statuses:
             raise
 
@@ -258,5 +338,5 @@ def _ignoring(*statuses: int) -> Iterator[None]:
 def _refusing(problem: str, fix: str) -> Iterator[None]:
     try:
         yield
-    except Rejection as error:
+    except DockerError as error:
         raise Refused(f"{problem} ({error.explanation}); {fix}") from None

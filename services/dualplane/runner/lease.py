@@ -10,8 +10,8 @@ from http import HTTPStatus
 
 import httpx
 
+from dualplane.runner.attempts import LocalAttempts
 from dualplane.runner.engine import Deadlines
-from dualplane.runner.holdings import HeldAttempts
 from dualplane.runtime.control.plane import ATTEMPT_CHECKS, ControlPlane
 from dualplane.runtime.service.timing import now_s, wall_s
 from dualplane.schemas.codec import encode
@@ -44,7 +44,7 @@ class JobLease:
         self,
         runner: str,
         control: ControlPlane,
-        holdings: HeldAttempts,
+        holdings: LocalAttempts,
         send_heartbeat: Callable[[], Awaitable[None]],
         gateway: httpx.AsyncClient,
     ) -> None:

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 import httpx
 from prometheus_client import Metric
 
+from dualplane.runner.attempts import LocalAttempts
 from dualplane.runner.engine import ContainerEngine
-from dualplane.runner.holdings import HeldAttempts
-from dualplane.runner.keeper import Keeper
 from dualplane.runner.lease import KILL_AFTER_LEAVING_S, JobLease
 from dualplane.runner.log_sender import LogSender
-from dualplane.runner.offer import Offer
+from dualplane.runner.resources import OfferedResources
+from dualplane.runner.supervisor import AttemptSupervisor
 from dualplane.runtime.control.keys import Keys
 from dualplane.runtime.control.plane import HEARTBEATS, ControlPlane, attempt_verdicts, inbox
 from dualplane.runtime.service.base import Service
@@ -40,7 +40,7 @@ class Runner(Service[JobAssignmentUpdate]):
         control: ControlPlane,
         engine: ContainerEngine,
         gateway: httpx.AsyncClient,
-        offer: Offer,
+        offer: OfferedResources,
         grace_s: float,
         keys: Keys | None = None,
     ) -> None:
@@ -48,9 +48,9 @@ class Runner(Service[JobAssignmentUpdate]):
         self._engine = engine
         self._offer = offer
         self._logs = LogSender(engine, gateway)
-        self._holdings = HeldAttempts(wall_s())
+        self._holdings = LocalAttempts(wall_s())
         self._lease = JobLease(name, control, self._holdings, lambda: self.send(HEARTBEATS, self.heartbeat()), gateway)
-        self._keeper = Keeper(
+        self._keeper = AttemptSupervisor(
             engine, self._logs, self._lease, self._holdings, grace_s, keys or Keys({}), self.heartbeat_now
         )
         self._outage: str | None = None

@@ -9,7 +9,7 @@ import httpx
 from dualplane.inference.gpu.nvml import find_gpus
 from dualplane.runner.docker_engine import DockerEngine, connect, size_of_box
 from dualplane.runner.guard import make_guard_image
-from dualplane.runner.offer import make_offer
+from dualplane.runner.resources import offered_resources
 from dualplane.runner.service import Runner
 from dualplane.runtime.control.keys import Keys
 from dualplane.runtime.control.plane import ControlPlane
@@ -25,7 +25,7 @@ async def docker_runner(settings: Settings, control: ControlPlane) -> AsyncItera
     async with _gateway(settings) as gateway:
         with contextlib.closing(await connect()) as api:
             gpus = [] if settings.device.strip() == "cpu" else await asyncio.to_thread(find_gpus)
-            offer = make_offer(settings, *await size_of_box(api), gpus)
+            offer = offered_resources(settings, *await size_of_box(api), gpus)
             guard_image = await asyncio.to_thread(make_guard_image)
             engine = DockerEngine(api, name, offer.gpu_uuids, guard_image, networked=settings.job_network)
             yield Runner(name, control, engine, gateway, offer, settings.job_grace, Keys.of("runner", settings))

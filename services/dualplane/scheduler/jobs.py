@@ -4,10 +4,10 @@ import logging
 from itertools import islice
 
 from dualplane.policy.cluster.membership import Membership
-from dualplane.policy.jobs.runs.endings import left_overs
-from dualplane.policy.jobs.runs.live import RUNNER
-from dualplane.policy.jobs.runs.orders import plan_job_orders
-from dualplane.policy.jobs.runs.planner import WRITES_AT_ONCE, JobPlanner
+from dualplane.policy.jobs.active import RUNNER
+from dualplane.policy.jobs.completion import records_to_delete
+from dualplane.policy.jobs.planner import WRITES_AT_ONCE, JobPlanner
+from dualplane.policy.jobs.reconciliation import plan_job_updates
 from dualplane.runtime.control.plane import ControlPlane, inbox
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.service.timing import now_s, wall_s
@@ -34,9 +34,9 @@ class JobController:
         planned = self._planner.plan(records, membership, now_s(), wall_s()) if membership.is_current(now_s()) else []
         for run in planned:
             await self._put(run)
-        for runner, orders in list(plan_job_orders(records, membership)):
+        for runner, orders in list(plan_job_updates(records, membership)):
             await self._control.publish(inbox(RUNNER, runner), encode(orders))
-        cleared = list(islice(left_overs(records), WRITES_AT_ONCE))
+        cleared = list(islice(records_to_delete(records), WRITES_AT_ONCE))
         for kind, name in cleared:
             await self._store.delete(kind, name)
         if settled or planned or cleared:

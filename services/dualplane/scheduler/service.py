@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from prometheus_client import Metric
 
-from dualplane.policy.cluster.leadership import SEAT, leader, seat_is_free
-from dualplane.policy.cluster.orders import plan_orders
+from dualplane.policy.cluster.leadership import LEADER_KEY, leader, needs_new_leader
+from dualplane.policy.cluster.reconciliation import plan_updates
 from dualplane.policy.placement.assignment import Request, plan_assignments
 from dualplane.policy.tenancy.monitor import LoadMonitor
 from dualplane.runtime.control.plane import SCHEDULERS, STORE_CHANGES, Conflict, ControlPlane, inbox
@@ -16,8 +16,8 @@ from dualplane.runtime.service.base import Tick
 from dualplane.runtime.service.metrics import counter, gauge
 from dualplane.runtime.service.store_service import StoreService
 from dualplane.runtime.service.timing import now_s, wall_s
-from dualplane.scheduler.bookkeeper import Bookkeeper
 from dualplane.scheduler.jobs import JobController
+from dualplane.scheduler.usage_recorder import UsageRecorder
 from dualplane.schemas.control.heartbeat import Heartbeat
 from dualplane.schemas.control.messages import AbortMove, ProposeMove, StoreChanged
 from dualplane.schemas.errors import Unavailable
@@ -42,7 +42,7 @@ class Scheduler(StoreService[MailboxMessage]):
 
     def __init__(self, name: str, control: ControlPlane) -> None:
         super().__init__(name, control)
-        self._bookkeeper = Bookkeeper(name, self._store)
+        self._bookkeeper = UsageRecorder(name, self._store)
         self._jobs = JobController(self._store, control)
         self._monitor = LoadMonitor()
         self._requests: dict[str, Request] = {}
@@ -101,8 +101,8 @@ class Scheduler(StoreService[MailboxMessage]):
 
     async def _lead(self) -> bool:
         records = self._store.records
-        if leader(records) != self.name and seat_is_free(records, self._membership):
-            await self._store.put(LeaderRecord(name=SEAT, holder=self.name))
+        if leader(records) != self.name and needs_new_leader(records, self._membership):
+            await self._store.put(LeaderRecord(name=LEADER_KEY, holder=self.name))
             log.info("leading from now on")
         return leader(records) == self.name
 
@@ -130,5 +130,5 @@ class Scheduler(StoreService[MailboxMessage]):
         self._requests |= {shift.stream: shift for shift in review.shifts}
 
     async def _give_orders(self) -> None:
-        for member, orders in plan_orders(self._store.records, self._membership):
+        for member, orders in plan_updates(self._store.records, self._membership):
             await self.send(inbox(member.heartbeat.role, member.name), orders)

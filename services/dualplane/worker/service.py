@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client import Metric
 
-from dualplane.policy.cluster.orders import HeldAssignments
+from dualplane.policy.cluster.reconciliation import HeldAssignments
 from dualplane.policy.placement.lanes import total_capacity
 from dualplane.runtime.control.plane import PREVIEW_WATCHES, ControlPlane, handovers, inbox, releases, worker_requests
 from dualplane.runtime.data.brokers import DataPlanes, examine_lanes, lanes_of, ping_any
@@ -113,7 +113,7 @@ class Worker(Service[MailboxMessage]):
             case AssignmentUpdate() if not self._closing:
                 self._obey(message)
             case QuotaUpdate():
-                self._pipeline.turns.agree(message.terms)
+                self._pipeline.turns.set_quotas(message.terms)
                 self._pipeline.hear_readers(message.readers)
                 self._pipeline.waiting_limits.max_bytes = message.max_waiting_bytes
             case MeasureRequest() if message.device in self._devices.working and (
@@ -212,7 +212,7 @@ class Worker(Service[MailboxMessage]):
     def _obey(self, orders: AssignmentUpdate) -> None:
         for model in orders.warm:
             self._shelf.get(model)
-        for stream in self._assignments.obey(orders):
+        for stream in self._assignments.apply(orders):
             assignment = self._assignments.held.get(stream)
             for broker, shop in self._shops.items():
                 owner = self._owners.get((stream, broker))

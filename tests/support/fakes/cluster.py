@@ -3,7 +3,7 @@
 import itertools
 
 from dualplane.policy.cluster.membership import HEARTBEAT_PERIOD_S, Membership
-from dualplane.policy.cluster.orders import plan_orders
+from dualplane.policy.cluster.reconciliation import plan_updates
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.placement.assignment import plan_assignments
 from dualplane.policy.profiles.updates import ModelOnDevice, measured_profile
@@ -100,4 +100,4 @@ class World:
         return {name: assignment.worker for name, assignment in self.records.of(Assignment).items()}
 
     def orders(self):
-        return {member.name: orders for member, orders in plan_orders(self.records, self.membership)}
+        return {member.name: orders for member, orders in plan_updates(self.records, self.membership)}

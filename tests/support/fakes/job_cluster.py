@@ -1,8 +1,8 @@
 """The scheduler's decisions on jobs, with runners that do as they are told by their next heartbeat."""
 
-from dualplane.policy.jobs.runs.endings import left_overs
-from dualplane.policy.jobs.runs.orders import plan_job_orders
-from dualplane.policy.jobs.runs.planner import JobPlanner
+from dualplane.policy.jobs.completion import records_to_delete
+from dualplane.policy.jobs.planner import JobPlanner
+from dualplane.policy.jobs.reconciliation import plan_job_updates
 from dualplane.schemas.api.jobs import ContainerWork, Duration, VideoWork
 from dualplane.schemas.control.heartbeat import Heartbeat
 from dualplane.schemas.control.jobs import JobReport
@@ -59,7 +59,7 @@ class JobWorld(World):
         for _ in range(seconds):
             self.decide()
             self.obey()
-            for kind, name in list(left_overs(self.records)):
+            for kind, name in list(records_to_delete(self.records)):
                 self.delete(kind, name)
         return self.running()
 
@@ -74,7 +74,7 @@ class JobWorld(World):
                 self.writes += 1
 
     def obey(self):
-        for runner, orders in plan_job_orders(self.records, self.membership):
+        for runner, orders in plan_job_updates(self.records, self.membership):
             held = self.containers[runner]
             for job, number in orders.remove.items():
                 if job in held and held[job][1].attempt <= number and job not in self.stubborn:

@@ -10,7 +10,7 @@ import httpx
 
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.runner.engine import Container
-from dualplane.runner.offer import Offer
+from dualplane.runner.resources import OfferedResources
 from dualplane.runner.service import Runner
 from dualplane.runtime.control.plane import HEARTBEATS, inbox
 from dualplane.runtime.control.store import Store
@@ -28,7 +28,7 @@ from dualplane.simulator.cluster.loop import VirtualLoop
 from tests.support.secrets import KEYS
 
 GRACE_S = 10
-OFFER = Offer([DeviceReport(id="cpu", name="Xeon", slots=4)], 4096 * MIB, {})
+OFFER = OfferedResources([DeviceReport(id="cpu", name="Xeon", slots=4)], 4096 * MIB, {})
 
 
 def assignment(job="a", attempt=1, *, tenant="shop", gpus=(), image="team/train", **work):

@@ -9,11 +9,10 @@ import signal
 import docker
 import pytest
 
-from dualplane.policy.jobs.runs import planner
-from dualplane.runner import guard, keeper, lease, service
-from dualplane.runner.docker_calls import Rejection, call
-from dualplane.runner.docker_engine import DockerEngine
-from dualplane.runner.offer import Offer
+from dualplane.policy.jobs import planner
+from dualplane.runner import guard, lease, service, supervisor
+from dualplane.runner.docker_engine import DockerEngine, DockerError, call
+from dualplane.runner.resources import OfferedResources
 from dualplane.schemas.control.heartbeat import DeviceReport
 from dualplane.schemas.limits import MIB
 from tests.support.compose.engine import running_engine
@@ -25,7 +24,7 @@ pytestmark = pytest.mark.docker
 slow = pytest.mark.skipif(not os.environ.get("DUALPLANE_SLOW_TESTS"), reason="set DUALPLANE_SLOW_TESTS=1 to run it")
 
 LEASE_S = 4
-ONE_CORE = Offer([DeviceReport(id="cpu", name="Xeon", slots=1)], 1024 * MIB, {})
+ONE_CORE = OfferedResources([DeviceReport(id="cpu", name="Xeon", slots=1)], 1024 * MIB, {})
 # In a child, since all the job's processes must stop. Each line has the attempt and the box's uptime.
 TICKING = """
 trap 'exit 0' USR1
@@ -64,7 +63,7 @@ class RealSite(Site):
 
     async def ticks(self, attempt, runner="a"):
         """From Docker, since a silent runner sends no log."""
-        with contextlib.suppress(Rejection):  # It is not there yet, or no longer.
+        with contextlib.suppress(DockerError):  # It is not there yet, or no longer.
             log = await call(lambda: self._api.logs(f"dualplane-job-j-{attempt}-{runner}"))
             return [float(each) for each in log.split()[1::2]]
         return []
@@ -97,7 +96,7 @@ async def site(box, image, tmp_path):
 def short_lease(monkeypatch):
     monkeypatch.setattr(lease, "LEASE_S", LEASE_S)
     monkeypatch.setattr(planner, "PATIENCE_S", LEASE_S + 2)
-    monkeypatch.setattr(keeper, "_RENEW_S", 0.5)
+    monkeypatch.setattr(supervisor, "_RENEW_S", 0.5)
 
 
 @slow

@@ -1,5 +1,5 @@
-from dualplane.extender.cluster import PoolView
-from dualplane.policy.placement.inventory import overbooking_now
+from dualplane.extender.pending_pods import PoolView
+from dualplane.policy.tenancy.inventory import overbooking_now
 from dualplane.schemas.site.tenants import TenantSpec
 from tests.support.fakes.cluster import World, device, loaded
 

@@ -3,7 +3,7 @@ import pytest
 from lightkube.models.core_v1 import Pod
 
 from dualplane.extender.api import Kubernetes
-from dualplane.extender.facts import pod_facts
+from dualplane.extender.cache import pod_facts
 from dualplane.extender.routes import create_app, scores
 from dualplane.policy.tenancy.device_allocation import DEVICES
 from dualplane.schemas.errors import InvalidInput

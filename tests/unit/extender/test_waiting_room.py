@@ -1,9 +1,7 @@
 import pytest
 
-from dualplane.extender.cluster import PoolView
-from dualplane.extender.facts import NamespaceFacts, NodeFacts, PodFacts
-from dualplane.extender.mirror import Mirror
-from dualplane.extender.waiting_room import FRESH_S, PATIENCE_S, STUCK_S, Evict, WaitingRoom, Wake
+from dualplane.extender.cache import KubernetesCache, NamespaceFacts, NodeFacts, PodFacts
+from dualplane.extender.pending_pods import FRESH_S, PATIENCE_S, STUCK_S, Evict, PendingPods, PoolView, Wake
 from dualplane.policy.tenancy.device_allocation import DEVICES
 from dualplane.schemas.errors import Refused
 from dualplane.schemas.site.tenants import TenantSpec
@@ -14,11 +12,11 @@ NODES = ["x", "y"]
 
 @pytest.fixture
 def room():
-    mirror = Mirror()
+    mirror = KubernetesCache()
     mirror.nodes |= {name: NodeFacts(name, "T4", {DEVICES: 1}) for name in NODES}
     mirror.namespaces |= {name: NamespaceFacts(name, name) for name in TENANTS}
     mirror.namespaces["house"] = NamespaceFacts("house", exempt=True)
-    room = WaitingRoom(mirror)
+    room = PendingPods(mirror)
     room.note_cluster(PoolView(TENANTS))
     return room
 

@@ -3,8 +3,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dualplane.policy.tenancy.device_allocation import DEVICES, Box, DeviceJob, allot
-from dualplane.policy.tenancy.device_quotas import Quota, device_quotas
+from dualplane.policy.tenancy.device_allocation import DEVICES, Box, DeviceJob, DeviceQuota, allocate, device_quotas
 from dualplane.policy.tenancy.guarantees import guaranteed_parts
 from dualplane.schemas.site.tenants import TenantSpec
 
@@ -58,7 +57,7 @@ class History:
         return self.quotas[tenant].guaranteed[kind]
 
     def step(self):
-        plan = allot(self.boxes.values(), self.jobs.values(), self.quotas)
+        plan = allocate(self.boxes.values(), self.jobs.values(), self.quotas)
         assert sorted([*plan.starts, *plan.reclaims, *plan.waits]) == sorted(each.id for each in self.on(None))
         victims = [victim for reclaim in plan.reclaims.values() for victim in reclaim.victims]
         assert len({victim.id for victim in victims}) == len(victims)
@@ -147,34 +146,36 @@ def test_a_guarantee_by_type_spans_the_workers_gpus_too():
 def test_a_ceiling_in_gpus_may_all_be_of_one_kind_but_not_of_an_unnamed_one():
     whole = {"T4": 4, "L4": 4}
     quotas = device_quotas({"a": TenantSpec(ceiling={"gpu": 3}), "b": TenantSpec(ceiling={"T4": 2})}, whole, whole)
-    plan = allot([box("x", 4, "T4"), box("y", 4, "L4")], [job("a1", 3, allowed="x"), job("b1", allowed="y")], quotas)
+    plan = allocate([box("x", 4, "T4"), box("y", 4, "L4")], [job("a1", 3, allowed="x"), job("b1", allowed="y")], quotas)
     assert (set(plan.starts), plan.waits) == ({"a1"}, {"b1": "b would pass its ceiling of 0"})
 
 
 def test_idle_devices_are_lent_by_weight():
     jobs = [job(f"{tenant}{number}", created_s=number) for tenant in "ab" for number in range(10)]
-    plan = allot([box("x", 10)], jobs, {"a": Quota({"T4": 2}, weight=3), "b": Quota()})
+    plan = allocate([box("x", 10)], jobs, {"a": DeviceQuota({"T4": 2}, weight=3), "b": DeviceQuota()})
     assert Counter(id[0] for id in plan.starts) == {"a": 8, "b": 2}
 
 
 def test_who_has_borrowed_most_gives_back_its_youngest_and_no_more_than_is_needed():
     running = [job(id, box="x", created_s=number) for number, id in enumerate(("b1", "b2", "b3", "c1"))]
-    plan = allot([box("x", 4)], [*running, job("a1")], {"a": Quota({"T4": 1})})
+    plan = allocate([box("x", 4)], [*running, job("a1")], {"a": DeviceQuota({"T4": 1})})
     assert [victim.id for victim in plan.reclaims["a1"].victims] == ["b3"]
 
 
 def test_an_owner_waits_for_a_leaving_job_and_nobody_takes_the_rest_of_its_room():
-    plan = allot([box("x", 2)], [job("b1", box="x", leaving=True), job("b2"), job("a1", 2)], {"a": Quota({"T4": 2})})
+    plan = allocate(
+        [box("x", 2)], [job("b1", box="x", leaving=True), job("b2"), job("a1", 2)], {"a": DeviceQuota({"T4": 2})}
+    )
     assert (plan.reclaims["a1"].victims, plan.starts) == ([], {})
 
 
 def test_the_clusters_own_job_evicts_a_borrower_but_never_an_owner():
     own = [job(id)._replace(tenant=None) for id in ("worker-1", "worker-2")]
-    plan = allot([box("x", 2)], [job("a1", box="x"), job("b1", box="x"), *own], {"a": Quota({"T4": 1})})
+    plan = allocate([box("x", 2)], [job("a1", box="x"), job("b1", box="x"), *own], {"a": DeviceQuota({"T4": 1})})
     assert [victim.id for victim in plan.reclaims["worker-1"].victims] == ["b1"]
     assert list(plan.waits) == ["worker-2"]
 
 
 def test_the_least_loaded_box_comes_first():
-    plan = allot([box("x", 4, load=0.6), box("y", 4), box("z", 8)], [job("a0", 6, box="z"), job("a1")], {})
+    plan = allocate([box("x", 4, load=0.6), box("y", 4), box("z", 8)], [job("a0", 6, box="z"), job("a1")], {})
     assert list(plan.starts["a1"].items()) == [("y", 0.25), ("x", 0.85), ("z", 0.875)]

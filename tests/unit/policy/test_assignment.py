@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from dualplane.policy.cluster.orders import HeldAssignments
+from dualplane.policy.cluster.reconciliation import HeldAssignments
 from dualplane.policy.placement.assignment import plan_assignments
 from dualplane.schemas.control.messages import AssignmentUpdate
 from dualplane.schemas.records.cluster import StreamRecord, TenantRecord
@@ -166,10 +166,10 @@ def test_late_and_repeated_orders_change_nothing(world):
     world.stream("t/1")
     assignments, start = HeldAssignments(), AssignmentUpdate(start=[world.records.stream_assignment("t/1")])
     epoch = start.start[0].epoch
-    assert assignments.obey(start) == ["t/1"]
-    assert assignments.obey(start) == assignments.obey(AssignmentUpdate(stop={"t/1": epoch - 1})) == []
-    assert assignments.obey(AssignmentUpdate(stop={"t/1": epoch + 1})) == ["t/1"]
-    assert (assignments.obey(start), assignments.held) == ([], {})
+    assert assignments.apply(start) == ["t/1"]
+    assert assignments.apply(start) == assignments.apply(AssignmentUpdate(stop={"t/1": epoch - 1})) == []
+    assert assignments.apply(AssignmentUpdate(stop={"t/1": epoch + 1})) == ["t/1"]
+    assert (assignments.apply(start), assignments.held) == ([], {})
 
 
 def test_a_higher_rate_is_admitted_again_and_the_stream_keeps_running_if_it_does_not_fit(world):
@@ -186,7 +186,7 @@ def test_two_processes_with_one_name_are_noticed_but_a_restart_is_not(world):
     twins = []
     for pid in (1, 2, 2, 1):
         world.membership.hear(world.beating["a"].model_copy(update={"pid": pid}), world.now_s)
-        twins.append(world.membership.find("worker", "a").has_twin)
+        twins.append(world.membership.find("worker", "a").has_name_clash)
     assert twins == [False, False, False, True]
 
 

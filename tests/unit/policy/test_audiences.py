@@ -7,7 +7,7 @@ def test_a_tenant_with_too_many_patterns_ends_batching_for_itself_alone():
     records = Records()
     for tenant, count in (("big", 257), ("shop", 200), ("yard", 200)):
         for number in range(count):
-            records.suppose(SubscriptionRecord(name=f"{tenant}/s{number}", pattern=f"{tenant}/{number}-*"))
+            records.assume(SubscriptionRecord(name=f"{tenant}/s{number}", pattern=f"{tenant}/{number}-*"))
     audience_of = audiences(readers_by_tenant(records))
     assert audience_of("big/1-a") != audience_of("big/1-b")
     assert audience_of("big/1-a").queues is None

@@ -29,9 +29,9 @@ def most_fps(world, worker, **spec):
 def moves(world):
     rebalancer = Rebalancer()
     world.schedule()
-    rebalancer.advise(world.records, world.membership, (), world.now_s)
+    rebalancer.plan(world.records, world.membership, (), world.now_s)
     world.wait(PATIENCE_S)
-    return [(move.source, move.target) for move in rebalancer.advise(world.records, world.membership, (), world.now_s)]
+    return [(move.source, move.target) for move in rebalancer.plan(world.records, world.membership, (), world.now_s)]
 
 
 def run(world, worker, devices, *times_s, streams, **spec):

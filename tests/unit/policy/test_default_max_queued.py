@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dualplane.gateway.tenants import QueueLimits, check_limits
-from dualplane.policy.tenancy.queue_budgets import is_news, max_waiting_bytes
+from dualplane.policy.tenancy.queue_budgets import has_room_changed, max_waiting_bytes
 from dualplane.schemas.errors import Refused
 from dualplane.schemas.limits import MIB
 from dualplane.schemas.names import job_stream
@@ -110,7 +110,9 @@ def test_among_600_cameras_those_with_large_frames_get_room_for_a_move_and_keep_
 def test_the_room_is_stored_again_only_for_a_notable_change_and_not_while_the_disk_is_full():
     known = BrokerCapacityRecord(memory_bytes=GB, disk_bytes=100)
     rooms = [(GB, 90), (GB, 0), (GB, 70), (GB, 130), (2 * GB, 100)]
-    news = [is_news(BrokerCapacityRecord(memory_bytes=memory, disk_bytes=disk), known) for memory, disk in rooms]
+    news = [
+        has_room_changed(BrokerCapacityRecord(memory_bytes=memory, disk_bytes=disk), known) for memory, disk in rooms
+    ]
     assert news == [False, False, True, True, True]
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from dualplane.cli.views.dry_run import describe_fit
-from dualplane.policy.placement.dry_run import rehearse
+from dualplane.policy.placement.dry_run import predict_fit
 from dualplane.schemas.control.heartbeat import LaneReport
 from dualplane.schemas.records.cluster import DrainRecord, TenantRecord
 from dualplane.schemas.site.tenants import TenantSpec
@@ -31,7 +31,7 @@ def fit_of(world, streams, **spec):
     for number in range(streams):
         world.stream(f"t/{number}", **{"fps": 10} | spec)
     world.wait(1)
-    return rehearse(world.records, world.membership)
+    return predict_fit(world.records, world.membership)
 
 
 def test_a_load_that_one_box_could_carry_survives_the_loss_of_either():

@@ -8,6 +8,7 @@ import pytest
 
 from dualplane.policy.jobs.queue import (
     CPU,
+    PATIENCE_S,
     Booking,
     ClusterState,
     Host,
@@ -18,7 +19,6 @@ from dualplane.policy.jobs.queue import (
     in_order,
     starts,
 )
-from dualplane.policy.jobs.queue.order import PATIENCE_S
 
 HOUR_S = 3600.0
 FAST, SLOW = Host("fast", "fast", 4), Host("slow", "slow", 4)

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dualplane.policy.jobs.runs import placing
+from dualplane.policy.jobs import placement
 from dualplane.policy.migration.rebalancing import Rebalancer
-from dualplane.policy.placement.inventory import all_devices
+from dualplane.policy.tenancy.inventory import all_devices
 from dualplane.schemas.names import job_stream
 from dualplane.schemas.records.cluster import StreamRecord
 from dualplane.schemas.records.jobs import JobRecord, PastJob
@@ -119,7 +119,7 @@ def test_idle_gpus_are_lent_by_weight_and_never_past_a_ceiling():
 
 
 def test_a_long_queue_is_worked_off_from_its_head_and_hides_no_other_tenant(monkeypatch):
-    monkeypatch.setattr(placing, "MOST_CONSIDERED", 20)
+    monkeypatch.setattr(placement, "MOST_CONSIDERED", 20)
     world = JobWorld(lab={})
     world.runner("r", cores=2)
     for number in range(30):
@@ -266,7 +266,7 @@ def test_streams_keep_off_a_lent_gpu_while_another_worker_has_room():
     rebalancer = Rebalancer()
     for _ in range(10):
         assert world.run(1) == {"j"}
-        assert rebalancer.advise(world.records, world.membership, [], world.now_s) == []
+        assert rebalancer.plan(world.records, world.membership, [], world.now_s) == []
 
 
 CEILINGS = {"a": 99, "b": 3, "c": 99}

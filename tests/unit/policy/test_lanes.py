@@ -4,7 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dualplane.policy.placement.lanes import CapacityLearner, LaneConnection, Room, Spread, nic_capacity, total_capacity
+from dualplane.policy.placement.lanes import (
+    CapacityLearner,
+    LaneBalancer,
+    LaneCapacity,
+    LaneConnection,
+    nic_capacity,
+    total_capacity,
+)
 from dualplane.schemas.control.hardware import Bond, Nic
 from dualplane.schemas.control.heartbeat import LaneReport
 
@@ -14,18 +21,18 @@ MB = 1e6
 def placed(rooms, rates):
     carried = {}
     for key, rate in enumerate(rates):
-        carried[key] = (Spread(rooms, carried).best(rate), rate)
+        carried[key] = (LaneBalancer(rooms, carried).best(rate), rate)
     return carried
 
 
 def even_out(rooms, carried):
     """Returns how many shifts it took."""
     for shifts in range(200):
-        key = next(Spread(rooms, carried).misplaced(list(carried)), None)
+        key = next(LaneBalancer(rooms, carried).misplaced(list(carried)), None)
         if key is None:
             return shifts
         rate = carried.pop(key)[1]
-        carried[key] = (Spread(rooms, carried).best(rate), rate)
+        carried[key] = (LaneBalancer(rooms, carried).best(rate), rate)
     raise AssertionError("it never settles")
 
 
@@ -34,29 +41,32 @@ def by_lane(carried):
 
 
 def test_lanes_are_filled_by_bytes_in_proportion_to_their_capacity():
-    assert by_lane(placed({0: Room(None, 1), 1: Room(None, 1)}, [3 * MB, MB, MB, MB])) == [3 * MB, 3 * MB]
-    assert by_lane(placed({0: Room(30 * MB, 1), 1: Room(10 * MB, 4)}, [MB] * 8)) == [6 * MB, 2 * MB]
+    assert by_lane(placed({0: LaneCapacity(None, 1), 1: LaneCapacity(None, 1)}, [3 * MB, MB, MB, MB])) == [
+        3 * MB,
+        3 * MB,
+    ]
+    assert by_lane(placed({0: LaneCapacity(30 * MB, 1), 1: LaneCapacity(10 * MB, 4)}, [MB] * 8)) == [6 * MB, 2 * MB]
 
 
 def test_a_lanes_connections_are_used_alike():
-    carried = placed({0: Room(None, 4)}, [MB] * 8)
+    carried = placed({0: LaneCapacity(None, 4)}, [MB] * 8)
     assert Counter(place for place, _ in carried.values()) == {LaneConnection(0, number): 2 for number in range(4)}
 
 
 def test_streams_return_to_a_lane_that_is_back_unless_they_are_trifles():
-    both = {0: Room(None, 1), 1: Room(None, 1)}
+    both = {0: LaneCapacity(None, 1), 1: LaneCapacity(None, 1)}
     carried = placed({0: both[0]}, [MB] * 10)
     assert (even_out(both, carried), by_lane(carried)) == (5, [5 * MB, 5 * MB])
     assert even_out(both, placed({0: both[0]}, [1000] * 10)) == 0
 
 
 def test_nothing_shifts_onto_a_full_lane_or_within_it():
-    carried = placed({0: Room(None, 1)}, [MB] * 10)
-    assert even_out({0: Room(None, 4, is_full=True), 1: Room(None, 1, is_full=True)}, carried) == 0
+    carried = placed({0: LaneCapacity(None, 1)}, [MB] * 10)
+    assert even_out({0: LaneCapacity(None, 4, is_full=True), 1: LaneCapacity(None, 1, is_full=True)}, carried) == 0
 
 
 @given(
-    st.lists(st.builds(Room, st.floats(MB, 100 * MB), st.integers(1, 4)), min_size=1, max_size=3),
+    st.lists(st.builds(LaneCapacity, st.floats(MB, 100 * MB), st.integers(1, 4)), min_size=1, max_size=3),
     st.lists(st.floats(0, 10 * MB), max_size=20),
 )
 def test_evening_out_comes_to_rest(rooms, rates):

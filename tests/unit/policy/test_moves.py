@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from dualplane.policy.cluster.leadership import SEAT, seat_is_free
+from dualplane.policy.cluster.leadership import LEADER_KEY, needs_new_leader
 from dualplane.policy.migration.handover import DEADLINES_S, Handover, HandoverObservation, advance
 from dualplane.policy.migration.rebalancing import COOL_DOWN_S, MAX_MOVES, PATIENCE_S, Rebalancer
 from dualplane.schemas.control.heartbeat import LaneReport
@@ -67,9 +67,9 @@ def cluster(service_s=0.01, **streams_by_worker):
 def advice(world, rebalancer=None, under_way=()):
     rebalancer = rebalancer or Rebalancer()
     world.wait(0.25)
-    rebalancer.advise(world.records, world.membership, under_way, world.now_s)
+    rebalancer.plan(world.records, world.membership, under_way, world.now_s)
     world.wait(PATIENCE_S)
-    return rebalancer.advise(world.records, world.membership, under_way, world.now_s)
+    return rebalancer.plan(world.records, world.membership, under_way, world.now_s)
 
 
 def directions(moves):
@@ -98,7 +98,7 @@ def test_a_spike_moves_nothing():
         for heartbeat in (loaded, loaded.model_copy(update={"streams": []})):
             world.beating["a"] = heartbeat
             world.wait(PATIENCE_S / 2)
-            assert rebalancer.advise(world.records, world.membership, (), world.now_s) == []
+            assert rebalancer.plan(world.records, world.membership, (), world.now_s) == []
 
 
 def test_moves_under_way_are_capped_and_a_moved_stream_cools_down():
@@ -124,7 +124,7 @@ def test_a_full_link_sheds_streams_though_compute_is_even(source):
 def test_a_drain_waits_for_nothing_and_the_drained_worker_gets_no_new_stream():
     world = cluster(a=6, b=0)
     world.put(DrainRecord(name="a"))
-    assert directions(Rebalancer().advise(world.records, world.membership, (), world.now_s)) == {"a>b": 6}
+    assert directions(Rebalancer().plan(world.records, world.membership, (), world.now_s)) == {"a>b": 6}
     world.put(DrainRecord(name="b"))
     world.stream("t/new")
     assert world.schedule()["t/new"] is None
@@ -160,18 +160,18 @@ def test_a_death_in_mid_move_leaves_the_stream_with_one_owner(dies, owner):
 
 def test_a_standby_scheduler_takes_over_only_from_a_leader_that_is_dead_or_helpless():
     world = World()
-    world.put(LeaderRecord(name=SEAT, holder="other"))
+    world.put(LeaderRecord(name=LEADER_KEY, holder="other"))
     world.member("scheduler", "other")
     world.wait(10)
-    assert not seat_is_free(world.records, world.membership)
+    assert not needs_new_leader(world.records, world.membership)
     world.member("scheduler", "other", store_outage="the store did not answer")
     world.wait(0.25)
-    assert seat_is_free(world.records, world.membership)
+    assert needs_new_leader(world.records, world.membership)
     world.member("scheduler", "other")
     world.wait(0.25)
     del world.beating["other"]
     world.wait(1.5)
-    assert seat_is_free(world.records, world.membership)
+    assert needs_new_leader(world.records, world.membership)
 
 
 def test_a_worker_without_its_data_link_loses_its_streams_and_gets_none_unless_all_are_as_badly_off():
@@ -205,9 +205,9 @@ def test_a_full_link_and_full_devices_trade_streams():
 def test_a_worker_near_its_limit_is_relieved_sooner():
     def moves_after_two_seconds(streams):
         world, rebalancer = cluster(a=streams, b=0), Rebalancer()
-        rebalancer.advise(world.records, world.membership, (), world.now_s)
+        rebalancer.plan(world.records, world.membership, (), world.now_s)
         world.wait(2)
-        return bool(rebalancer.advise(world.records, world.membership, (), world.now_s))
+        return bool(rebalancer.plan(world.records, world.membership, (), world.now_s))
 
     assert (moves_after_two_seconds(6), moves_after_two_seconds(9)) == (False, True)
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dualplane.policy.streams.overload import ALLOWANCE_LASTS_S, RateRequest, Throttle, Valve, allowances
+from dualplane.policy.streams.overload import ALLOWANCE_LASTS_S, AdaptiveLimit, RateRequest, Throttle, allowances
 
 ASKS = {"door": RateRequest(5, 1, 10, (1,)), "yard": RateRequest(0, 1, 10, (1,)), "shed": RateRequest(0, 2, 20, (1,))}
 
@@ -38,7 +38,7 @@ def test_what_is_allowed_fits_every_resource_unless_the_minimums_do_not(asks, li
 
 
 def test_a_valve_closes_only_for_lateness_that_lasts_and_opens_again():
-    valve = Valve()
+    valve = AdaptiveLimit()
 
     def after(times, wait, any_late, wanted=150):
         for _ in range(times):
@@ -65,7 +65,7 @@ def test_a_throttle_lets_the_allowed_rate_through_until_it_lapses(fps):
 
 @pytest.mark.parametrize("wait", [0.3, 0.6])
 def test_where_long_waits_are_normal_a_valve_still_opens_again(wait):
-    valve = Valve()
+    valve = AdaptiveLimit()
     for turn in range(100):
         valve.turn(served=min(valve.limit, 100), floor=10, wanted=100, wait=wait, any_late=turn < 2)
     assert valve.limit == math.inf

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from dualplane.policy.profiles import profiling_plan, updates
-from dualplane.policy.profiles.profiling_plan import Survey
+from dualplane.policy.profiles.profiling_plan import ProfilingPlanner
 from dualplane.policy.profiles.updates import ModelOnDevice, amended_profiles, next_estimate, stale_profiles
 from dualplane.schemas.control.heartbeat import ModelReport
 from dualplane.schemas.records.cluster import DrainRecord, ModelRecord
@@ -40,7 +40,7 @@ def test_each_model_is_timed_once_on_each_kind_of_device_and_one_at_a_time(world
     world.put(OTHER)
     world.box("a", [CPU, GPU])
     world.box("b", [CPU])
-    plan, seen = Survey(), []
+    plan, seen = ProfilingPlanner(), []
     while requests := asked(world, plan):
         seen += requests
         world.profile(plan.errand.pair.device, 0.01, model=plan.errand.model)
@@ -51,7 +51,7 @@ def test_each_model_is_timed_once_on_each_kind_of_device_and_one_at_a_time(world
 def test_the_least_busy_worker_is_asked_once_it_has_been_calm_for_a_while(world):
     run(world, "a", fps=30)
     run(world, "b", fps=10)
-    plan = Survey()
+    plan = ProfilingPlanner()
     assert asked(world, plan, profiling_plan.CALM_S) == []
     assert asked(world, plan, 1) == ["m on b cpu"]
 
@@ -75,14 +75,14 @@ HINDRANCES = {
 @pytest.mark.parametrize("hindrance", HINDRANCES)
 def test_a_worker_is_left_alone_while_it(world, hindrance):
     world.box("a", [CPU])
-    assert asked(world, Survey()) == ["m on a cpu"]
+    assert asked(world, ProfilingPlanner()) == ["m on a cpu"]
     HINDRANCES[hindrance](world)
-    assert asked(world, Survey(), 60) == []
+    assert asked(world, ProfilingPlanner(), 60) == []
 
 
 def test_a_request_is_repeated_until_its_deadline_but_not_to_a_worker_that_has_become_busy(world):
     world.box("a", [CPU])
-    plan = Survey()
+    plan = ProfilingPlanner()
     assert asked(world, plan, profiling_plan.CALM_S + 2 * profiling_plan.REPEAT_S + 1) == ["m on a cpu"] * 3
     assert plan.why_hopeless(world.membership, world.now_s) is None
     run(world, "a", fps=90)
@@ -92,7 +92,7 @@ def test_a_request_is_repeated_until_its_deadline_but_not_to_a_worker_that_has_b
 
 def test_a_worker_that_dies_is_not_waited_for(world):
     world.box("a", [CPU])
-    plan = Survey()
+    plan = ProfilingPlanner()
     asked(world, plan)
     del world.beating["a"]
     world.wait(2)
@@ -101,7 +101,7 @@ def test_a_worker_that_dies_is_not_waited_for(world):
 
 def test_the_pause_after_a_failure_doubles_and_holds_up_no_other_model(world):
     world.box("a", [CPU])
-    plan, times_s = Survey(), []
+    plan, times_s = ProfilingPlanner(), []
     for _ in range(220):
         if asked(world, plan, 1):
             times_s.append(world.now_s)
@@ -115,7 +115,7 @@ def test_the_pause_after_a_failure_doubles_and_holds_up_no_other_model(world):
 def test_only_a_profile_of_an_earlier_method_is_measured_again(world, change, again):
     world.box("a", [CPU])
     world.profile("xeon", 0.01, method=updates.METHOD + change)
-    assert bool(asked(world, Survey())) == again
+    assert bool(asked(world, ProfilingPlanner())) == again
 
 
 def estimate(world):
@@ -140,7 +140,7 @@ def test_an_estimate_follows_the_devices_other_models_and_how_this_one_does_else
     world.profile("xeon", 0.01, model=OTHER, operations=1e9)
     world.profile("xeon", 0.12, operations=4e9, at=1)
     assert estimate(world).service_s == pytest.approx(3 * 4 * 0.001, rel=0.05)
-    assert asked(world, Survey()) == ["m on a cuda:0"]
+    assert asked(world, ProfilingPlanner()) == ["m on a cuda:0"]
 
 
 def amend(world, now):

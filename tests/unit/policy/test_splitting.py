@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dualplane.policy.devices.splitting import QUANTUM_S, DeviceSpeed, Splitter
+from dualplane.policy.batching.splitting import QUANTUM_S, DeviceSpeed, Splitter
 from dualplane.schemas.records.profiles import Cost
 
 
@@ -97,17 +97,17 @@ def test_one_stall_is_soon_forgotten_and_a_slow_spell_is_forgiven_in_time():
     pace = DeviceSpeed(Cost(each_s=0.01), most=1)
     for taken_s in (*[0.01] * 20, 60):
         pace.note(1, taken_s, now_s=0)
-    assert pace.prospect(0, now_s=0).each_s < 0.015
+    assert pace.estimate(0, now_s=0).each_s < 0.015
     for _ in range(30):
         pace.note(1, 0.1, now_s=0)
-    assert [pace.prospect(0, now_s).each_s for now_s in (0, 200)] == pytest.approx([0.1, 0.01], rel=0.02)
+    assert [pace.estimate(0, now_s).each_s for now_s in (0, 200)] == pytest.approx([0.1, 0.01], rel=0.02)
 
 
 def test_a_profile_that_comes_late_keeps_what_was_measured():
     pace = DeviceSpeed(Cost(each_s=0.004), most=100)
     pace.note(8, 0.02, now_s=0)
     pace.expect(Cost(fixed_s=0.002, each_s=0.001))
-    assert pace.prospect(0, now_s=0).finish_s(8) == pytest.approx(0.02)
+    assert pace.estimate(0, now_s=0).finish_s(8) == pytest.approx(0.02)
 
 
 def test_work_that_was_left_to_a_faster_device_is_taken_once_that_is_overdue_or_retired():

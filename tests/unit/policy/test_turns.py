@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dualplane.policy.tenancy.fair_queue import FairQueue
+from dualplane.policy.batching.fair_queue import FairQueue
 from dualplane.schemas.control.messages import COMPUTE, TenantQuota
 
 BATCH_S, END_S = 0.02, 20
@@ -17,13 +17,13 @@ def terms(guaranteed=0.0, weight=1.0, ceiling=None):
 def shares(agreed, waiting, slots=1):
     """The first of those who wait always has the earliest deadline, and the last the latest."""
     turns, served, running = FairQueue(), Counter(), []
-    turns.agree(agreed)
+    turns.set_quotas(agreed)
     for step in range(round(END_S / BATCH_S)):
         for tenant, purse in running:
             turns.charge(tenant, purse, BATCH_S / slots)
             served[tenant] += BATCH_S / slots / END_S
         chosen = turns.choose(dict.fromkeys(waiting, True), step * BATCH_S)[0]
-        running = [(tenant, turns.purse(tenant)) for tenant in waiting if tenant in chosen][:1] * slots
+        running = [(tenant, turns.credit_of(tenant)) for tenant in waiting if tenant in chosen][:1] * slots
     return served
 
 

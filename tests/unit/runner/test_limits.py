@@ -4,7 +4,7 @@ import pytest
 
 from dualplane.inference.gpu.nvml import Gpu
 from dualplane.runner.confinement import ASSIGNMENT_LABEL, container_config
-from dualplane.runner.offer import make_offer
+from dualplane.runner.resources import offered_resources
 from dualplane.runtime.service.settings import Settings
 from dualplane.schemas.control.jobs import JobAssignment
 from dualplane.schemas.errors import DualplaneError, Refused
@@ -16,7 +16,7 @@ UUIDS = {"cuda:0": "GPU-a", "cuda:1": "GPU-b"}
 
 
 def offer(**settings):
-    return make_offer(Settings(**settings), 8, 4096 * MIB, GPUS)
+    return offered_resources(Settings(**settings), 8, 4096 * MIB, GPUS)
 
 
 def config(of, image_volumes=()):

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from dualplane.policy.jobs.runs.planner import PATIENCE_S
+from dualplane.policy.jobs.planner import PATIENCE_S
 from dualplane.runner.log_sender import OUTAGE_LIMIT_S
 from dualplane.schemas.control.jobs import KILL_AFTER_S, LEASE_S
 from dualplane.schemas.errors import Refused

@@ -1,7 +1,7 @@
 import pytest
 
-from dualplane.policy.devices.splitting import DeviceSpeed, Splitter
-from dualplane.policy.tenancy.fair_queue import FairQueue
+from dualplane.policy.batching.fair_queue import FairQueue
+from dualplane.policy.batching.splitting import DeviceSpeed, Splitter
 from dualplane.schemas.records.profiles import Cost
 from dualplane.worker.scheduling.batching import DecodeSpacing, take_batch
 from tests.support.services.reorder_buffers import deliver, flow_of

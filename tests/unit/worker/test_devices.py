@@ -170,7 +170,7 @@ async def test_the_second_stage_counts_towards_a_devices_pace(box):
     box.cpu.classify_crops = lambda image, boxes: asyncio.sleep(1, [[]])
     for _ in range(20):
         await box.run(model, "cpu", second)
-    assert model.paces["cpu"].prospect(0, now_s()).each_s == pytest.approx(1.03, rel=0.1)
+    assert model.paces["cpu"].estimate(0, now_s()).each_s == pytest.approx(1.03, rel=0.1)
 
 
 @in_a_box

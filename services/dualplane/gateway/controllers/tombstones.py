@@ -1,6 +1,6 @@
 """Takes old marks of deletions out of the store, and only then tells the other services to drop theirs."""
 
-from dualplane.policy.cluster.tombstones import marks_until, next_sweep
+from dualplane.policy.cluster.tombstones import next_sweep, tombstones_until
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.service.timing import now_s, wall_s
 
@@ -17,7 +17,7 @@ class Sweeper:
         if now_s() < self._due_s:
             return
         if sweep := next_sweep(self._store.records, wall_s()):
-            stale = marks_until(self._store.records, sweep.swept)
+            stale = tombstones_until(self._store.records, sweep.swept)
             for kind, name in stale[:_AT_ONCE]:
                 await self._store.forget(kind, name)
             if len(stale) > _AT_ONCE:

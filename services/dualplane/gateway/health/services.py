@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.placement.capacity import decoding_cores
-from dualplane.policy.placement.inventory import overbooking_now
+from dualplane.policy.placement.loads import decoding_cores
 from dualplane.policy.placement.pool import ADMISSION_LIMIT
 from dualplane.policy.tenancy.entitlements import tenant_specs
+from dualplane.policy.tenancy.inventory import overbooking_now
 from dualplane.schemas.api import causes
 from dualplane.schemas.api.status import Problem, WorkerStatus
 from dualplane.schemas.names import is_internal
@@ -91,7 +91,7 @@ def _complaints(membership: Membership) -> Iterator[Problem]:
     outages = defaultdict[tuple[str, str], dict[str, str]](dict)
     for member in filter(membership.is_heard, membership.members()):
         beat, subject = member.heartbeat, f"{member.heartbeat.role} {member.name}"
-        if member.has_twin:
+        if member.has_name_clash:
             line = "two processes have this name; give each its own DUALPLANE_NAME"
             yield Problem.of(subject, line, cause=causes.SERVICE_FAULT)
         yield from (Problem.of(subject, line, cause=causes.SERVICE_FAULT) for line in beat.problems)

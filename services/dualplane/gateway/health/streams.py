@@ -7,7 +7,7 @@ from typing import NamedTuple
 from dualplane.gateway.fixes import delete_command
 from dualplane.gateway.health.conditions import StreamCondition
 from dualplane.gateway.health.progress import Place, Standstill
-from dualplane.policy.placement.pool import BEING_MEASURED, gist
+from dualplane.policy.placement.pool import BEING_MEASURED, without_figures
 from dualplane.schemas.api import causes
 from dualplane.schemas.api.status import Problem, StreamStatus
 from dualplane.schemas.control.heartbeat import RecentLosses
@@ -50,7 +50,12 @@ def gathered(troubles: Iterable[Trouble]) -> list[Problem]:
     """The widest first."""
     alike = defaultdict[tuple[str, ...], list[Trouble]](list)
     for each in troubles:
-        key = (tenant_of(each.stream), each.cause, each.shared or gist(each.message), each.shared_fix or each.fix)
+        key = (
+            tenant_of(each.stream),
+            each.cause,
+            each.shared or without_figures(each.message),
+            each.shared_fix or each.fix,
+        )
         alike[key].append(each)
     return [_problem(group) for group in sorted(alike.values(), key=len, reverse=True)]
 

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from dualplane.gateway.state.site_plan import tenants
 from dualplane.gateway.tenants import QueueLimits
 from dualplane.policy.cluster.membership import Membership
-from dualplane.policy.tenancy.queue_budgets import is_news, live_needs, stored_room
+from dualplane.policy.tenancy.queue_budgets import has_room_changed, live_needs, stored_room
 from dualplane.runtime.control.plane import Conflict
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.plane import Missing, Topology
@@ -87,7 +87,7 @@ class QueueCaps:
         least = BrokerCapacityRecord(
             memory_bytes=min(each.memory_bytes for each in rooms), disk_bytes=min(disks, default=None)
         )
-        if is_news(least, stored_room(self._store.records)):
+        if has_room_changed(least, stored_room(self._store.records)):
             with contextlib.suppress(Conflict, Unavailable):  # The next repair tries again.
                 await self._store.put(least)
 

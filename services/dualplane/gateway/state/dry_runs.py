@@ -6,8 +6,8 @@ import contextlib
 from dualplane.gateway.state.site_plan import Step
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.placement.dry_run import rehearse, untimed_models
-from dualplane.policy.profiles.profiling_plan import Errand, possible_errands
+from dualplane.policy.placement.dry_run import predict_fit, untimed_models
+from dualplane.policy.profiles.profiling_plan import ProfilingTask, possible_tasks
 from dualplane.policy.profiles.updates import MAX_PROFILES, ModelOnDevice, measured_profile
 from dualplane.runtime.control.plane import ControlPlane, worker_requests
 from dualplane.runtime.service.timing import wait_for_any, wall_s
@@ -41,11 +41,11 @@ class DryRuns:
         after, with_models = self._records.copy(), self._records.copy()
         for step in steps:
             if step.new:
-                after.suppose(step.new)
+                after.assume(step.new)
             elif step.old:
                 after.forget(type(step.old), step.old.name)
             if isinstance(step.new, ModelRecord):
-                with_models.suppose(step.new)
+                with_models.assume(step.new)
         untimed = {model.identity for model in untimed_models(after, self._membership)}
         if untimed:
             with contextlib.suppress(TimeoutError):
@@ -53,13 +53,13 @@ class DryRuns:
                     await self._time(untimed, with_models)
         for pair, answer in list(self._answers.items()):
             if pair.identity in untimed and answer.samples:
-                after.suppose(measured_profile(pair, answer.samples, wall_s()))
+                after.assume(measured_profile(pair, answer.samples, wall_s()))
         # On copies and in a thread, since it places every stream once for each box.
-        return await asyncio.to_thread(rehearse, after, self._membership.copy())
+        return await asyncio.to_thread(predict_fit, after, self._membership.copy())
 
     async def _time(self, identities: set[str], records: Records) -> None:
         self._answers = {pair: answer for pair, answer in self._answers.items() if answer.samples}
-        errand: Errand | None = None
+        errand: ProfilingTask | None = None
         while errands := self._open_errands(identities, records):
             errand = errand if errand and errand in errands else errands[0]  # Two on one box would slow each other.
             # Asked again until it answers, since a worker that is timing another model ignores us.
@@ -70,6 +70,6 @@ class DryRuns:
             await self._control.publish(worker_requests(errand.worker), encode(request))
             await wait_for_any(self._answered, timeout_s=_REPEAT_S)
 
-    def _open_errands(self, identities: set[str], records: Records) -> list[Errand]:
-        errands = possible_errands(records, self._membership)
+    def _open_errands(self, identities: set[str], records: Records) -> list[ProfilingTask]:
+        errands = possible_tasks(records, self._membership)
         return [each for each in errands if each.pair.identity in identities and each.pair not in self._answers]

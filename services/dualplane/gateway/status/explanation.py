@@ -76,7 +76,7 @@ def _footprint(pool: Pool, demand: Demand, home: WorkerLoad) -> str:
 
 
 def _other_workers(pool: Pool, demand: Demand, home: WorkerLoad | None) -> Iterator[OtherWorker]:
-    any_in_time = any(pool.is_in_time(demand, worker) for worker in pool.workers.values() if not worker.unfit)
+    any_in_time = any(pool.is_in_time(demand, worker) for worker in pool.workers.values() if not worker.unschedulable)
     for worker in pool.workers.values():
         if worker is not home:
             objection = pool.why_not(demand, worker, any_in_time=any_in_time)
@@ -88,7 +88,7 @@ def _comparison(pool: Pool, demand: Demand, home: WorkerLoad | None, other: Work
     if home is None:
         return "nothing on this worker stands in the way"
     loads = f"it would be {pool.with_stream(other, demand).busiest:.0%} busy, against {home.busiest:.0%} on {home.name}"
-    if home.unfit or is_worth_moving(pool, demand, home, other):
+    if home.unschedulable or is_worth_moving(pool, demand, home, other):
         return f"{loads}, so this stream or another should soon move"
     return f"{loads}, which is not worth a move"
 

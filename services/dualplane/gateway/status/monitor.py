@@ -131,7 +131,7 @@ class HealthMonitor:
 
     def _look(self, blocked: Sequence[str]) -> None:
         self._blocked_s = {name: at_s for name, at_s in self._blocked_s.items() if now_s() - at_s < _BLOCKED_FOR_S}
-        if (deaf_s := self._membership.deaf_s(now_s())) >= _DEAF_S:
+        if (deaf_s := self._membership.cut_off_s(now_s())) >= _DEAF_S:
             self._deaf_since = self._deaf_since or round(wall_s() - deaf_s, 1)
             self._progress.pause()
         elif self._membership.hears_itself(now_s()):

@@ -1,7 +1,6 @@
 """Simpler policies, for comparison. Each differs from the product's only in what its name says."""
 
-from dualplane.policy.jobs.queue import QueuedJob, Rules
-from dualplane.policy.jobs.queue.objective import price
+from dualplane.policy.jobs.queue import QueuedJob, Rules, price
 from dualplane.simulator.replay.engine import Policy
 
 _RATHER_NOT = 1e15

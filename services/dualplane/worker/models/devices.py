@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from dualplane.inference.errors import DeviceError
-from dualplane.policy.devices.splitting import Splitter
+from dualplane.policy.batching.splitting import Splitter
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.control.checkup import DeviceCheck
 from dualplane.schemas.control.heartbeat import DeviceHealth, DeviceReport

@@ -11,7 +11,7 @@ from dualplane.inference.gpu.health import read_health
 from dualplane.inference.model import Batch, Model
 from dualplane.inference.probe import DeviceProbe
 from dualplane.inference.profiles.process import measure
-from dualplane.policy.devices.splitting import QUANTUM_S
+from dualplane.policy.batching.splitting import QUANTUM_S
 from dualplane.schemas.control.heartbeat import DeviceHealth, DeviceReport
 from dualplane.schemas.records.cluster import ModelRecord
 from dualplane.schemas.records.profiles import Sample

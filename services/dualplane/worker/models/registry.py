@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Collection, Mapping
 
 from dualplane.inference.errors import DeviceError, DeviceFull
-from dualplane.policy.devices.splitting import DeviceSpeed
+from dualplane.policy.batching.splitting import DeviceSpeed
 from dualplane.runtime.service.base import Spawn
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.control.heartbeat import ModelReport

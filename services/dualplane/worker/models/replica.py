@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dualplane.inference.model import Batch
-from dualplane.policy.devices.splitting import DeviceSpeed
+from dualplane.policy.batching.splitting import DeviceSpeed
 from dualplane.schemas.control.heartbeat import DeviceReport, ModelTiming
 from dualplane.schemas.records.cluster import ModelRecord
 from dualplane.schemas.records.profiles import Cost

@@ -38,7 +38,7 @@ class BackpressureSender:
         pipeline = self._pipeline
         costs = {flow: route.frame_cost(flow) for flow, route in pipeline.routes.items()}
         supply = Supply(max(1 - busy_s / elapsed_s, 0.0), self._link_bytes_per_s())
-        self.rations = self._rationing.turn(costs, pipeline.turns.terms, supply, now_s())
+        self.rations = self._rationing.turn(costs, pipeline.turns.quotas, supply, now_s())
         for flow in costs:
             # A lossless producer is never told: its frames are taken more slowly, and wait on the broker.
             ration = self.rations.get(flow) if flow.spec.delivery == "lossless" else None

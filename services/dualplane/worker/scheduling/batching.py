@@ -9,8 +9,8 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Protocol, TypeVar
 
-from dualplane.policy.devices.splitting import DeviceSpeed, SlotOffer, Splitter
-from dualplane.policy.tenancy.fair_queue import FairQueue
+from dualplane.policy.batching.fair_queue import FairQueue
+from dualplane.policy.batching.splitting import DeviceSpeed, SlotOffer, Splitter
 from dualplane.schemas.names import tenant_of
 from dualplane.worker.streams.pending_frame import PendingFrame
 from dualplane.worker.streams.reorder_buffer import ReorderBuffer
@@ -130,7 +130,7 @@ def _fill(offer: SlotOffer, flows: Sequence[ReorderBuffer], now_s: float, due_s:
         if batch and flow.waiting[0].slow:
             continue
         finish_by_s = min(finish_by_s, _deadline_s(flow))
-        if batch and offer.prospect.finish_s(len(batch) + 1) > finish_by_s:
+        if batch and offer.estimate.finish_s(len(batch) + 1) > finish_by_s:
             break
         batch.append(job := flow.waiting.popleft())
         flow.served_s = now_s

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dualplane.policy.tenancy.fair_queue import Credit, FairQueue
+from dualplane.policy.batching.fair_queue import Credit, FairQueue
 from dualplane.policy.tenancy.guarantees import CPU, kind_of
 from dualplane.schemas.control.heartbeat import DeviceReport
 from dualplane.schemas.names import tenant_of
@@ -35,7 +35,7 @@ class Meter:
 
     def start(self, jobs: Sequence[PendingFrame], now_s: float) -> Tab:
         self._running_since_s.append(now_s)
-        return Tab(now_s, {payer: self._turns.purse(payer) for payer in {job.flow.payer for job in jobs}})
+        return Tab(now_s, {payer: self._turns.credit_of(payer) for payer in {job.flow.payer for job in jobs}})
 
     def finish(self, device_id: str, model: LoadedModel, jobs: Sequence[PendingFrame], tab: Tab, now_s: float) -> None:
         self._running_since_s.remove(tab.started_s)

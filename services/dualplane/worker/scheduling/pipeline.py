@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from dualplane.policy.devices.splitting import SlotOffer
+from dualplane.policy.batching.splitting import SlotOffer
 from dualplane.policy.streams.audiences import audiences
 from dualplane.runtime.data.plane import Consumer, DataPlane
 from dualplane.runtime.service.base import Spawn

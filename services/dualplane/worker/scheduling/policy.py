@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dualplane.policy.tenancy.fair_queue import FairQueue
+from dualplane.policy.batching.fair_queue import FairQueue
 from dualplane.worker.scheduling.batching import DueTime, earliest_deadline
 from dualplane.worker.scheduling.rate_allocator import RateAllocator
 

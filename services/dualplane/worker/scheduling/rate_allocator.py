@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from dualplane.policy.streams.overload import RateRequest, Valve, allowances, within_limits
+from dualplane.policy.streams.overload import AdaptiveLimit, RateRequest, allowances, within_limits
 from dualplane.policy.tenancy.shares import Claim, divide
 from dualplane.schemas.control.heartbeat import BACKLOG_FRAMES
 from dualplane.schemas.control.messages import BANDWIDTH, COMPUTE, TenantQuota
@@ -42,7 +42,7 @@ class _Valves:
     """One tenant's, for the devices and for the link."""
 
     def __init__(self) -> None:
-        self._valves = (Valve(), Valve())
+        self._valves = (AdaptiveLimit(), AdaptiveLimit())
         self._served = [0.0, 0.0]
 
     @property

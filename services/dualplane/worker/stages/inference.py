@@ -11,7 +11,7 @@ from dualplane.inference.decoding_process import DecodeRequest
 from dualplane.inference.errors import DeviceError, DeviceFull
 from dualplane.inference.model import ORDINARY_DECODE_S, Batch, Prediction
 from dualplane.media.errors import BadFrame, DecodingDeferred, SlowImage
-from dualplane.policy.devices.splitting import QUANTUM_S
+from dualplane.policy.batching.splitting import QUANTUM_S
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.records.cluster import ModelRecord

@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from dualplane.media.images.headers import is_slow
-from dualplane.policy.tenancy.fair_queue import jobs_payer
+from dualplane.policy.batching.fair_queue import jobs_payer
 from dualplane.runtime.data.plane import PREFETCH, Delivered
 from dualplane.schemas.codec import Malformed, decode
 from dualplane.schemas.names import job_of, tenant_of

@@ -2,7 +2,7 @@
 
 import time
 
-from dualplane.policy.cluster.rates import RateMeter
+from dualplane.policy.streams.rates import RateMeter
 
 
 class LoopCpuMeter:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from dualplane.policy.cluster.rates import RateMeter
+from dualplane.policy.streams.rates import RateMeter
 from dualplane.schemas.api.usage import ResourceUsage
 from dualplane.schemas.wire.reasons import FAULTS, short_reason
 from dualplane.schemas.wire.results import OK

@@ -4,15 +4,15 @@ from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.schemas.records.cluster import LeaderRecord
 
-SEAT = "scheduler"
+LEADER_KEY = "scheduler"
 
 
 def leader(records: Records) -> str | None:
-    record = records.of(LeaderRecord).get(SEAT)
+    record = records.of(LeaderRecord).get(LEADER_KEY)
     return record.holder if record else None
 
 
-def seat_is_free(records: Records, membership: Membership) -> bool:
+def needs_new_leader(records: Records, membership: Membership) -> bool:
     holder = leader(records)
     if holder is None or membership.is_dead("scheduler", holder):
         return True

@@ -37,13 +37,13 @@ class Member:
         return self.heartbeat.name
 
     @property
-    def has_twin(self) -> bool:
+    def has_name_clash(self) -> bool:
         """Two processes are taking turns under its name. After a restart, the former one does not come back."""
         return self.heard_s - self.clashed_s < SILENCE_LIMIT_S
 
     @property
     def has_just_restarted(self) -> bool:
-        return self.heard_s - self.restarted_s < 2 * HEARTBEAT_PERIOD_S and not self.has_twin
+        return self.heard_s - self.restarted_s < 2 * HEARTBEAT_PERIOD_S and not self.has_name_clash
 
     def heard_again(self, heartbeat: Heartbeat, now_s: float) -> "Member":
         before, now = (self.heartbeat.host, self.heartbeat.pid), (heartbeat.host, heartbeat.pid)
@@ -137,7 +137,7 @@ class Membership:
     def hears_itself(self, now_s: float) -> bool:
         return self._echo_s is not None and now_s - self._echo_s <= _DEAF_LIMIT_S
 
-    def deaf_s(self, now_s: float) -> float:
+    def cut_off_s(self, now_s: float) -> float:
         """For how long our own heartbeat has not come back."""
         return 0.0 if self._echo_s is None else now_s - self._echo_s
 

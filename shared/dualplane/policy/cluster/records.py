@@ -45,7 +45,7 @@ class Records:
         copy._revisions = {key: revision for key, revision in self._revisions.items() if key[0] is not without}
         return copy
 
-    def suppose(self, record: Record) -> None:
+    def assume(self, record: Record) -> None:
         """For a copy, as if it had been stored."""
         self.note(type(record), record.name, record, (self.revision(type(record), record.name) or 0) + 1)
 

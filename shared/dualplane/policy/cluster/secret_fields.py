@@ -13,22 +13,22 @@ Fields = dict[str, Any]
 _AFTER_THE_HOST = re.compile(r"(?P<host>\w+://[^/?]*)[/?].+", re.DOTALL)
 
 
-class Parted(NamedTuple):
+class SecretFields(NamedTuple):
     secret: Fields
     """Empty if there is nothing to hide."""
     stand_ins: Fields
 
 
-def secret_fields(spec: object) -> Parted:
-    stand_ins = {name: value for name, value in _stand_ins(spec).items() if getattr(spec, name) != value}
-    return Parted({name: getattr(spec, name) for name in stand_ins}, stand_ins)
+def secret_fields(spec: object) -> SecretFields:
+    stand_ins = {name: value for name, value in _placeholders(spec).items() if getattr(spec, name) != value}
+    return SecretFields({name: getattr(spec, name) for name in stand_ins}, stand_ins)
 
 
 def without_camera_secrets(spec: StreamSpec) -> StreamSpec:
-    return spec.model_copy(update=_stand_ins(spec))
+    return spec.model_copy(update=_placeholders(spec))
 
 
-def _stand_ins(spec: object) -> Fields:
+def _placeholders(spec: object) -> Fields:
     match spec:
         case StreamSpec(source=source):
             # Some cameras take a token as their whole path, and nothing tells it from a channel's name.

@@ -35,7 +35,7 @@ def last_sweep(records: Records) -> SweepRecord:
     return records.of(SweepRecord).get(_NEVER.name, _NEVER)
 
 
-def marks_until(records: Records, revision: int) -> list[tuple[type[Record], str]]:
+def tombstones_until(records: Records, revision: int) -> list[tuple[type[Record], str]]:
     return [key for key, written in records.deleted(*SWEPT).items() if written <= revision]
 
 

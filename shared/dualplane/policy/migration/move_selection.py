@@ -31,38 +31,38 @@ Movable = Mapping[str, Mapping[str, Demand]]
 
 
 @dataclass(frozen=True)
-class Advice:
+class MoveCandidate:
     stream: str
     source: str
     target: str
     reason: str
 
 
-Option = tuple[float, list[Advice]]
+Option = tuple[float, list[MoveCandidate]]
 """With the seconds of delay that it would save."""
 
 
-def is_pressed(worker: WorkerLoad) -> bool:
+def is_near_overload(worker: WorkerLoad) -> bool:
     """Near shedding frames, so that a smaller gain is worth a move, and sooner."""
     return worker.busiest >= _PRESSING
 
 
-def best_relief(pool: Pool, source: WorkerLoad, movable: Movable) -> list[Advice]:
+def best_moves(pool: Pool, source: WorkerLoad, movable: Movable) -> list[MoveCandidate]:
     """One move, the two of a trade, or none."""
     streams = movable[source.name]
     if source.shunned:
         for stream, demand in streams.items():
             if isinstance(target := pool.place(demand, admitted=True), str):
-                return [Advice(stream, source.name, target, f"{source.name} {source.shunned}")]
+                return [MoveCandidate(stream, source.name, target, f"{source.name} {source.shunned}")]
         return []
-    others = (worker for worker in pool.workers.values() if worker is not source and not worker.unfit)
-    if not is_pressed(source):  # A smaller gain is not worth preempting a job.
+    others = (worker for worker in pool.workers.values() if worker is not source and not worker.unschedulable)
+    if not is_near_overload(source):  # A smaller gain is not worth preempting a job.
         others = (worker for worker in others if worker.lent + source.measured < _PRESSING or not worker.lent)
     targets = heapq.nsmallest(
         _TARGETS_CONSIDERED, others, key=lambda each: (round(_use(each, source), 1), each.streams, pool.heat[each.name])
     )
     options = [option for target in targets for option in _moves(pool, source, target, streams)]
-    if not options and is_pressed(source):
+    if not options and is_near_overload(source):
         options = [option for target in targets for option in _trades(pool, source, target, movable)]
     options.sort(key=lambda option: -option[0])
     nearly_best = (advice for saved_s, advice in options if saved_s >= _NEARLY * options[0][0])
@@ -74,8 +74,8 @@ def is_worth_moving(pool: Pool, demand: Demand, source: WorkerLoad, target: Work
 
 
 def _moves(pool: Pool, source: WorkerLoad, target: WorkerLoad, streams: Mapping[str, Demand]) -> Iterator[Option]:
-    least_margin = _PRESSING_MARGIN if is_pressed(source) else MARGIN
-    is_crowded = source.streams >= target.streams + 2 and not is_pressed(target)
+    least_margin = _PRESSING_MARGIN if is_near_overload(source) else MARGIN
+    is_crowded = source.streams >= target.streams + 2 and not is_near_overload(target)
     if source.busiest < _use(target, source) + least_margin and not is_crowded:
         return
     for stream, demand in streams.items():
@@ -88,11 +88,11 @@ def _moves(pool: Pool, source: WorkerLoad, target: WorkerLoad, streams: Mapping[
         is_relief = _use(heavier, source) + margin <= source.busiest
         does_no_harm = heavier.busiest <= max(source.busiest, target.busiest + _EVEN)
         if is_relief and does_no_harm and saved_s > _cost_s(demand, target):
-            yield saved_s, [Advice(stream, source.name, target.name, _reason(source, target, saved_s))]
+            yield saved_s, [MoveCandidate(stream, source.name, target.name, _reason(source, target, saved_s))]
         # Too small a step to set off a move back. It limits how many cameras one crash can touch.
         elif is_crowded and heavier.busiest <= lighter.busiest + _EVEN and saved_s > -_PAUSE_S * _HORIZON_S:
             reason = f"{source.name} had {source.streams} streams and {target.name} had {target.streams}"
-            yield 0.0, [Advice(stream, source.name, target.name, reason)]
+            yield 0.0, [MoveCandidate(stream, source.name, target.name, reason)]
 
 
 def _trades(pool: Pool, source: WorkerLoad, target: WorkerLoad, movable: Movable) -> Iterator[Option]:
@@ -116,8 +116,11 @@ def _trades(pool: Pool, source: WorkerLoad, target: WorkerLoad, movable: Movable
             and _may_move(pool, giving, source, target)
             and _may_move(pool, taking, target, source)
         ):
-            there = Advice(given, source.name, target.name, _reason(source, target, saved_s))
-            yield saved_s, [there, Advice(taken, target.name, source.name, f"it made room for one of {source.name}'s")]
+            there = MoveCandidate(given, source.name, target.name, _reason(source, target, saved_s))
+            yield (
+                saved_s,
+                [there, MoveCandidate(taken, target.name, source.name, f"it made room for one of {source.name}'s")],
+            )
 
 
 def _may_move(pool: Pool, demand: Demand, source: WorkerLoad, target: WorkerLoad) -> bool:

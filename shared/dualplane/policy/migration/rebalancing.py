@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.migration.move_selection import Advice, best_relief, is_pressed
+from dualplane.policy.migration.move_selection import MoveCandidate, best_moves, is_near_overload
 from dualplane.policy.placement.loads import DRAINING, Demand, WorkerLoad
 from dualplane.policy.placement.pool import Pool
-from dualplane.policy.tenancy.crowding import Crowding
+from dualplane.policy.tenancy.commitments import Commitments
 from dualplane.policy.tenancy.entitlements import Tenancy, is_shared
 from dualplane.schemas.records.cluster import StreamRecord
 
@@ -41,9 +41,9 @@ class Rebalancer:
     def note_move(self, stream: str, now_s: float) -> None:
         self._tried_s[stream] = now_s
 
-    def advise(
+    def plan(
         self, records: Records, membership: Membership, under_way: Collection[str], now_s: float
-    ) -> list[Advice]:
+    ) -> list[MoveCandidate]:
         self._tried_s = {name: at_s for name, at_s in self._tried_s.items() if now_s - at_s < COOL_DOWN_S}
         whole, uneven_since_s = Pool(records, membership), dict[tuple[str, str], float]()
         choices = []
@@ -58,7 +58,7 @@ class Rebalancer:
             }
             sources = []
             for worker in (pool.workers[name] for name in rested):
-                if best_relief(pool, worker, rested):
+                if best_moves(pool, worker, rested):
                     since_s = uneven_since_s[group, worker.name] = self._uneven_since_s.get((group, worker.name), now_s)
                     if now_s - since_s >= _patience_s(worker):
                         sources.append(worker.name)
@@ -72,15 +72,15 @@ class Rebalancer:
 
     def _plan(
         self, records: Records, membership: Membership, pool: Pool, rested: _Streams, sources: list[str], under_way: int
-    ) -> list[Advice]:
-        advice: list[Advice] = []
-        crowding = Crowding(Tenancy(pool, records, membership)) if sources and is_shared(records) else None
+    ) -> list[MoveCandidate]:
+        advice: list[MoveCandidate] = []
+        crowding = Commitments(Tenancy(pool, records, membership)) if sources and is_shared(records) else None
         while sources:
             source = max(
                 (pool.workers[name] for name in sources), key=lambda worker: (bool(worker.shunned), worker.busiest)
             )
             room = (MAX_DRAINING_MOVES if source.shunned else MAX_MOVES) - under_way - len(advice)
-            moves = best_relief(pool, source, rested) if room > 0 else []
+            moves = best_moves(pool, source, rested) if room > 0 else []
             if not 0 < len(moves) <= room:
                 sources.remove(source.name)
                 continue
@@ -94,11 +94,13 @@ class Rebalancer:
         return advice
 
     def _has_rested(self, stream: str, source: WorkerLoad, now_s: float) -> bool:
-        rest_s = _RETRY_DRAIN_S if source.shunned else _PRESSING_COOL_DOWN_S if is_pressed(source) else COOL_DOWN_S
+        rest_s = (
+            _RETRY_DRAIN_S if source.shunned else _PRESSING_COOL_DOWN_S if is_near_overload(source) else COOL_DOWN_S
+        )
         return now_s - self._tried_s.get(stream, -math.inf) >= rest_s
 
 
-def _make_way(crowding: Crowding, moves: list[Advice], rested: _Streams) -> bool:
+def _make_way(crowding: Commitments, moves: list[MoveCandidate], rested: _Streams) -> bool:
     """A move that would crowd an owner is ruled out, or it would be undone at once."""
     for move in moves:
         if crowding.wrongs_an_owner(move.target, rested[move.source][move.stream]):
@@ -113,7 +115,7 @@ def _make_way(crowding: Crowding, moves: list[Advice], rested: _Streams) -> bool
 def _patience_s(source: WorkerLoad) -> float:
     if source.shunned:
         return 0.0 if source.shunned == DRAINING else _LOST_BROKER_PATIENCE_S
-    return _PRESSING_PATIENCE_S if is_pressed(source) else PATIENCE_S
+    return _PRESSING_PATIENCE_S if is_near_overload(source) else PATIENCE_S
 
 
 def _by_view(pool: Pool, movable: _Streams) -> dict[str, tuple[Pool, _Streams]]:

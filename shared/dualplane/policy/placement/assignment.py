@@ -9,11 +9,11 @@ from functools import cached_property
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.placement.loads import Demand
-from dualplane.policy.placement.pool import Pool, Unplaced, gist
-from dualplane.policy.placement.sources import feed_sources
+from dualplane.policy.placement.pool import Pool, Unplaced, without_figures
+from dualplane.policy.placement.sources import assign_sources
 from dualplane.policy.tenancy.admission import Admission
 from dualplane.policy.tenancy.entitlements import Tenancy
-from dualplane.policy.tenancy.reclaiming import Shift
+from dualplane.policy.tenancy.reclaiming import Reassignment
 from dualplane.schemas.control.messages import AbortMove, ProposeMove
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records.cluster import Assignment, Move, StreamRecord
@@ -21,7 +21,7 @@ from dualplane.schemas.records.cluster import Assignment, Move, StreamRecord
 _MOVES_KEPT = 5
 _GONE = "was gone"
 
-Request = ProposeMove | AbortMove | Shift
+Request = ProposeMove | AbortMove | Reassignment
 
 
 @dataclass
@@ -40,7 +40,7 @@ def plan_assignments(
     planner.admit_new_rates()
     planner.consider(requests)
     planner.call_off_hopeless_moves()
-    assignments = planner.assignments | feed_sources(planner.assignments, records, membership)
+    assignments = planner.assignments | assign_sources(planner.assignments, records, membership)
     return AssignmentPlan(
         write=[new for new in assignments.values() if _is_news(new, records)],
         delete=[name for name in records.of(Assignment) if records.was_deleted(StreamRecord, name)],
@@ -54,7 +54,7 @@ def _is_news(new: Assignment, records: Records) -> bool:
     if new is old:
         return False
     # The figure in a refusal follows every measurement, which is not worth a write each time.
-    before, after = (each.model_copy(update={"reason": gist(each.reason or "")}) for each in (old, new))
+    before, after = (each.model_copy(update={"reason": without_figures(each.reason or "")}) for each in (old, new))
     return before != after
 
 
@@ -87,7 +87,7 @@ class _Planner:
         for stream in self._in_turn(homeless):
             demand, assignment = self._pool.demand(stream), self.assignments[stream.name]
             owner = self._pool.workers.get(assignment.worker or "")
-            fault = (owner.unfit or "could not load the model") if owner else _GONE
+            fault = (owner.unschedulable or "could not load the model") if owner else _GONE
             if assignment.move and self._can_take(assignment.move.target):
                 choice: str | Unplaced = assignment.move.target
             elif demand is None:
@@ -98,7 +98,9 @@ class _Planner:
                 )
             if isinstance(choice, str):
                 self._give(stream.name, choice, f"{assignment.worker} {fault}")
-            elif owner is None or not owner.unfit:  # Else it stays, and resumes by itself when RabbitMQ is back.
+            elif (
+                owner is None or not owner.unschedulable
+            ):  # Else it stays, and resumes by itself when RabbitMQ is back.
                 self._update(stream.name, worker=None, move=None, reason=choice.reason, refused=choice.refused)
 
     def admit_new_rates(self) -> None:
@@ -108,7 +110,7 @@ class _Planner:
             worker = self._pool.workers.get(assignment.worker or "")
             if worker is None or (fps == assignment.admitted_fps and not assignment.refused):
                 continue
-            if (before := self._pool.demand(stream)) is None or worker.unfit or assignment.move:
+            if (before := self._pool.demand(stream)) is None or worker.unschedulable or assignment.move:
                 continue
             admission, after = self._admission, replace(before, reserved_fps=fps)
             self._count(name, worker.name, before, times=-1)
@@ -126,7 +128,7 @@ class _Planner:
                 continue
             if isinstance(request, AbortMove):
                 self._update(request.stream, move=None)
-            elif isinstance(request, Shift):
+            elif isinstance(request, Reassignment):
                 self._shift(assignment, request)
             elif assignment.move is None and assignment.worker == request.move.source != request.move.target:
                 self._update(request.stream, move=request.move)
@@ -137,7 +139,7 @@ class _Planner:
             if assignment.move and (undriven or not self._can_take(assignment.move.target)):
                 self._update(name, move=None)
 
-    def _shift(self, assignment: Assignment, shift: Shift) -> None:
+    def _shift(self, assignment: Assignment, shift: Reassignment) -> None:
         if shift.target is None:
             self._update(shift.stream, worker=None, move=None, paused=True, refused=True, reason=shift.reason)
         elif assignment.paused and self._can_take(shift.target):
@@ -156,7 +158,7 @@ class _Planner:
         if worker is None or worker.member.runs(stream.name):
             return False
         report = worker.member.streams.get(stream.name)
-        stranded = worker.unfit is not None and self.assignments[stream.name].move is None
+        stranded = worker.unschedulable is not None and self.assignments[stream.name].move is None
         return stranded or (report is not None and report.state == "failed")
 
     def _in_turn(self, homeless: list[StreamRecord]) -> Iterator[StreamRecord]:
@@ -186,7 +188,7 @@ class _Planner:
             self._admission.add(worker, demand, times)
 
     def _can_take(self, name: str) -> bool:
-        return name in self._pool.workers and not self._pool.workers[name].unfit
+        return name in self._pool.workers and not self._pool.workers[name].unschedulable
 
     def _give(self, stream: str, worker: str, why: str) -> None:
         old = self.assignments[stream]

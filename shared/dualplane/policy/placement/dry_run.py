@@ -40,13 +40,13 @@ def untimed_models(records: Records, membership: Membership) -> list[ModelRecord
     ]
 
 
-def rehearse(records: Records, membership: Membership) -> LoadFit:
+def predict_fit(records: Records, membership: Membership) -> LoadFit:
     if not membership.alive("worker"):
         return LoadFit(fits=False, reason="no worker is running; start one")
     if untimed := [model.name for model in untimed_models(records, membership)]:
         cause = f"no worker could time the model {untimed[0]} just now"
         return LoadFit(fits=None, reason=f"{cause}; try again when a box is under 40% busy, or apply one stream of it")
-    cast = _Cast(records, membership)
+    cast = _ImaginedCluster(records, membership)
     whole = _Trial(cast, {name: records.assignment(name).worker for name in cast.demands})
     fit = LoadFit(
         fits=whole.shortage is None,
@@ -57,11 +57,11 @@ def rehearse(records: Records, membership: Membership) -> LoadFit:
     if not fit.fits:
         return fit
     boxes = sorted({heartbeat.host for heartbeat in cast.heartbeats})
-    vital = {box: why for box in boxes if (why := ", and ".join(_missed(cast, whole, box)))}
+    vital = {box: why for box in boxes if (why := ", and ".join(_why_vital(cast, whole, box)))}
     return fit.model_copy(update={"survives_any_box": not vital, "vital_boxes": vital})
 
 
-def _missed(cast: "_Cast", whole: "_Trial", box: str) -> Iterator[str]:
+def _why_vital(cast: "_ImaginedCluster", whole: "_Trial", box: str) -> Iterator[str]:
     needed = {"worker", *_VITAL_ROLES, *(["ingest"] if cast.decoding_cores else [])}
     roles_left = {heartbeat.role for heartbeat in cast.heartbeats if heartbeat.host != box}
     lost = needed & {heartbeat.role for heartbeat in cast.heartbeats} - roles_left
@@ -71,7 +71,7 @@ def _missed(cast: "_Cast", whole: "_Trial", box: str) -> Iterator[str]:
         yield shortage[0]
 
 
-class _Cast:
+class _ImaginedCluster:
     """The services as they would report if every model were loaded, and what each stream would ask."""
 
     def __init__(self, records: Records, membership: Membership) -> None:
@@ -105,7 +105,7 @@ class _Cast:
 class _Trial:
     """Streams stay in their `homes` where those have room, and the others are admitted in turn."""
 
-    def __init__(self, cast: _Cast, homes: Mapping[str, str | None], without: str | None = None) -> None:
+    def __init__(self, cast: _ImaginedCluster, homes: Mapping[str, str | None], without: str | None = None) -> None:
         self._cast, self._membership = cast, cast.membership(without)
         self._pool = Pool(cast.records, self._membership)
         self._tenancy = Tenancy(self._pool, cast.records, self._membership)
@@ -152,7 +152,7 @@ class _Trial:
         self._admission.add(worker, self._cast.demands[name])
 
     def _use(self) -> Iterator[tuple[Resource, float]]:
-        workers = [worker for worker in self._pool.workers.values() if not worker.unfit]
+        workers = [worker for worker in self._pool.workers.values() if not worker.unschedulable]
         worth = self._tenancy.worth.by_worker
         if workers:
             taken = sum(worker.reserved * worth[worker.name] for worker in workers)

@@ -80,17 +80,17 @@ class LaneConnection(NamedTuple):
     connection: int
 
 
-class Room(NamedTuple):
+class LaneCapacity(NamedTuple):
     bytes_per_s: float | None
     connections: int
     is_full: bool = False
     """Its rates then show what TCP lets through, not what is asked, and a shift would only send frames twice."""
 
 
-class Spread(Generic[Key]):
+class LaneBalancer(Generic[Key]):
     """What goes one way over the usable lanes to one broker."""
 
-    def __init__(self, rooms: Mapping[int, Room], carried: Mapping[Key, tuple[LaneConnection, float]]) -> None:
+    def __init__(self, rooms: Mapping[int, LaneCapacity], carried: Mapping[Key, tuple[LaneConnection, float]]) -> None:
         usual = max((room.bytes_per_s or 0.0 for room in rooms.values()), default=0.0) or 1.0
         self._rooms = rooms
         self._capacities = {lane: room.bytes_per_s or usual for lane, room in rooms.items()}

@@ -2,18 +2,114 @@
 
 import math
 import statistics
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.placement.capacity import taken_by_chores, taken_by_decoding
 from dualplane.policy.placement.lanes import total_capacity
-from dualplane.policy.placement.lent_to_jobs import lent_to_jobs
+from dualplane.policy.tenancy.guarantees import CPU
+from dualplane.schemas.api.jobs import ContainerWork
 from dualplane.schemas.control.heartbeat import BACKLOG_FRAMES, StreamReport
 from dualplane.schemas.names import job_of, tenant_of
 from dualplane.schemas.records.cluster import ModelRecord, StreamRecord, TenantRecord
+from dualplane.schemas.records.jobs import JobRecord, JobRun
+
+
+class Capacity(NamedTuple):
+    """Of one worker, for one kind of stream."""
+
+    frame_cost: float
+    """The share of the worker that one frame a second takes."""
+    quickest_s: float
+
+
+class ThermalState(NamedTuple):
+    """The lesser is the better place for more work."""
+
+    throttled: bool
+    temperature_c: float
+
+
+def capacity(worker: Member, frame_s: Sequence[float], deadline_s: float) -> Capacity:
+    """`frame_s` is by device. One that would miss the deadline gets no frames, unless it is the quickest."""
+    quickest_s = min(frame_s)
+    if quickest_s <= 0:
+        return Capacity(0.0, 0.0)
+    rates = (
+        device.slots / taken_s
+        for device, taken_s in zip(worker.devices, frame_s, strict=True)
+        if taken_s <= max(deadline_s, quickest_s)
+    )
+    return Capacity(1 / sum(rates), quickest_s)
+
+
+def thermal_states(workers: Sequence[Member]) -> Mapping[str, ThermalState]:
+    """Each worker's hottest device. One that tells no temperature is taken to be as warm as the others."""
+    told = {
+        worker.name: max(temperatures_c)
+        for worker in workers
+        if (temperatures_c := [c for device in worker.devices if (c := device.health.temperature_c) is not None])
+    }
+    usual_c = statistics.fmean(told.values()) if told else 0.0
+    return {
+        worker.name: ThermalState(
+            any(device.health.throttled for device in worker.devices), told.get(worker.name, usual_c)
+        )
+        for worker in workers
+    }
+
+
+def decoding_cores(ingest: Member) -> float:
+    return sum(report.decode_cores or 0.0 for report in ingest.heartbeat.streams)
+
+
+def _taken_by_decoding(membership: Membership) -> Iterator[tuple[Member, float]]:
+    """Each worker, with the share of it that goes to cameras being decoded on the same host's cores."""
+    cores, slots = defaultdict[str, float](float), Counter[str]()
+    for ingest in membership.alive("ingest"):
+        cores[ingest.heartbeat.host] += decoding_cores(ingest)
+    workers = membership.alive("worker")
+    for worker in workers:
+        slots[worker.heartbeat.host] += sum(device.slots for device in worker.devices if device.id == "cpu")
+    for worker in workers:
+        host = worker.heartbeat.host
+        yield worker, min(cores[host] / slots[host], 1.0) * _cpu_share(worker) if cores[host] and slots[host] else 0.0
+
+
+def _taken_by_event_loop(worker: Member) -> float:
+    """The share of it that goes to receiving and answering, which a model's service time leaves out."""
+    return worker.heartbeat.chores and worker.heartbeat.chores * _cpu_share(worker)
+
+
+def _cpu_share(worker: Member) -> float:
+    """Of all that the worker can do: on average over the models that it has loaded, or else by slots."""
+    known = [times_s for identity in worker.models if (times_s := worker.times_s(identity))]
+    shares = []
+    for times_s in known or [{device.id: 1.0 for device in worker.devices}]:
+        rates = {device.id: device.slots / times_s[device.id] for device in worker.devices}
+        shares.append(rates.get("cpu", 0.0) / sum(rates.values()))
+    return statistics.fmean(shares)
+
+
+def _lent_to_jobs(records: Records, membership: Membership) -> dict[str, float]:
+    """By worker, as a share of it. One GPU counts as all, since a stream there would take it back."""
+    runners = {runner.name: runner for runner in membership.alive("runner")}
+    cores, gpus = defaultdict[str, float](float), defaultdict[str, set[str]](set)
+    for name, run in records.of(JobRun).items() if runners else ():
+        runner = runners.get(run.attempt.runner or "") if run.attempt else None
+        if run.attempt and runner and (job := records.of(JobRecord).get(name)) and isinstance(job.work, ContainerWork):
+            offered = sum(device.slots for device in runner.devices if device.id == CPU)
+            cores[runner.heartbeat.host] += job.work.cpus / max(offered, job.work.cpus)
+            gpus[runner.heartbeat.host].update(run.attempt.gpus)
+    return {
+        worker.name: 1.0 if any(device.id in gpus[host] for device in worker.devices) else min(cores[host], 1.0)
+        for worker in (membership.alive("worker") if cores else ())
+        if (host := worker.heartbeat.host) in cores
+    }
+
 
 DRAINING = "is draining"
 
@@ -78,7 +174,7 @@ class WorkerLoad:
         return self.member.name
 
     @property
-    def unfit(self) -> str | None:
+    def unschedulable(self) -> str | None:
         """Why it should be given nothing."""
         return "cannot reach RabbitMQ" if self.member.heartbeat.link_down else self.shunned
 
@@ -157,10 +253,10 @@ def usual_frame_bytes(records: Records, workers: Iterable[Member]) -> dict[str, 
 def empty_workers(records: Records, membership: Membership) -> Iterator[WorkerLoad]:
     # The most that one worker reaches, rather than all together, which none might.
     within_reach = max(map(_brokers_reached, membership.alive("worker")), key=len, default=set[str]())
-    lent_by_worker = lent_to_jobs(records, membership)
-    for member, taken in taken_by_decoding(membership):
+    lent_by_worker = _lent_to_jobs(records, membership)
+    for member, taken in _taken_by_decoding(membership):
         shunned = _why_shunned(member, records, within_reach)
-        link_bytes_per_s, chores = total_capacity(member.heartbeat.lanes), taken_by_chores(member)
+        link_bytes_per_s, chores = total_capacity(member.heartbeat.lanes), _taken_by_event_loop(member)
         lent = lent_by_worker.get(member.name, 0.0)
         yield WorkerLoad(
             member, shunned, link_bytes_per_s, taken, expected=taken + chores + lent, measured=chores, lent=lent

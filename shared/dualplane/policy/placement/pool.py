@@ -11,8 +11,17 @@ from dataclasses import dataclass
 
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.placement.capacity import Capacity, Heat, capacity, heats
-from dualplane.policy.placement.loads import Demand, WorkerLoad, demand_of, empty_workers, usual_frame_bytes
+from dualplane.policy.placement.loads import (
+    Capacity,
+    Demand,
+    ThermalState,
+    WorkerLoad,
+    capacity,
+    demand_of,
+    empty_workers,
+    thermal_states,
+    usual_frame_bytes,
+)
 from dualplane.policy.tenancy.guarantees import has_any_type
 from dualplane.schemas.records.cluster import StreamRecord
 
@@ -42,7 +51,7 @@ class Pool:
         self._capacities: dict[tuple[str, str, float, float], Capacity] = {}
         members = membership.alive("worker")
         self._frame_bytes = usual_frame_bytes(records, members)
-        self.heat = heats(members)
+        self.heat = thermal_states(members)
         self.workers = {worker.name: worker for worker in empty_workers(records, membership)}
         self._jobs = Counter[tuple[str, Demand]]()
         self.placed: dict[str, tuple[str, Demand]] = {}
@@ -116,7 +125,7 @@ class Pool:
 
         workers = self.without(jobs).workers if (jobs := self.jobs_yielding_to(demand)) else self.workers
 
-        def load_after(choice: tuple[WorkerLoad, float]) -> tuple[int, int, int, Heat]:
+        def load_after(choice: tuple[WorkerLoad, float]) -> tuple[int, int, int, ThermalState]:
             with_jobs, frame_cost = choice
             worker = workers[with_jobs.name]
             compute = worker.expected + demand.expected_fps * frame_cost
@@ -135,7 +144,7 @@ class Pool:
         ]
         if (more := len(workers) - len(shown)) > 0:
             shown.append(f"and {more} more workers")
-        if all(worker.unfit for worker in workers):
+        if all(worker.unschedulable for worker in workers):
             return Unplaced("; ".join([*shown, "resume or mend one of them, or start another worker"]), refused=False)
         any_able = not all(_inability(demand, worker) for worker in workers)
         fix = MAKE_ROOM if any_able else "add a worker that can run it, or change the model"
@@ -166,13 +175,13 @@ class Pool:
         return self._capacities[key]
 
 
-def gist(refusal: str) -> str:
+def without_figures(refusal: str) -> str:
     """Without the figures that follow every measurement."""
     return re.sub(r"(room for|and needs) \S+", "", refusal)
 
 
 def _inability(demand: Demand, worker: WorkerLoad) -> str | None:
-    if unfit := worker.unfit:
+    if unfit := worker.unschedulable:
         return unfit
     if demand.device_types is not None and not has_any_type(worker.member.devices, demand.device_types):
         return f"has no device that the ceiling of tenant {demand.tenant} allows"

@@ -11,7 +11,7 @@ from dualplane.schemas.site.spec import StreamSpec
 USUAL_CORES = 0.03  # For decoding a source that has not been measured.
 
 
-def feed_sources(
+def assign_sources(
     assignments: Mapping[str, Assignment], records: Records, membership: Membership
 ) -> dict[str, Assignment]:
     """The assignments that change."""

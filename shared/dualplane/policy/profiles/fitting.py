@@ -24,7 +24,7 @@ _SETTLED = 1e-3
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageFit:
     """Transfer or compute."""
 
     size_of: Callable[[Workload], float]
@@ -45,8 +45,8 @@ class Stage:
 
 @dataclass(frozen=True)
 class DeviceModel:
-    transfer: Stage
-    compute: Stage
+    transfer: StageFit
+    compute: StageFit
 
     def cost(self, workload: Workload) -> Cost:
         transfer, compute = self.transfer.cost(workload), self.compute.cost(workload)
@@ -74,7 +74,7 @@ def _distance(one: Workload, other: Workload) -> float:
     return math.hypot(math.log(_bytes(one) / _bytes(other)), math.log(_operations(one) / _operations(other)))
 
 
-def _fit_stage(samples: Sequence[Sample], times_s: Sequence[float], size_of: Callable[[Workload], float]) -> Stage:
+def _fit_stage(samples: Sequence[Sample], times_s: Sequence[float], size_of: Callable[[Workload], float]) -> StageFit:
     sizes = [size_of(sample.workload) for sample in samples]
     rows = [(1.0, size, sample.count, sample.count * size) for sample, size in zip(samples, sizes, strict=True)]
     times_s = [max(time_s, _SHORTEST_S) for time_s in times_s]
@@ -87,7 +87,7 @@ def _fit_stage(samples: Sequence[Sample], times_s: Sequence[float], size_of: Cal
         workload: min(statistics.median_low(each), statistics.median_high(each), key=abs)
         for workload, each in errors.items()
     }
-    return Stage(size_of, terms_s, offsets)
+    return StageFit(size_of, terms_s, offsets)
 
 
 def _regress(rows: Sequence[Sequence[float]], times_s: Sequence[float]) -> list[float]:

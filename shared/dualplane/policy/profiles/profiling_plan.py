@@ -26,7 +26,7 @@ FIRST_PAUSE_S, LONGEST_PAUSE_S = 30.0, 6 * 3600.0
 _CROWDED = 0.75
 
 
-class Errand(NamedTuple):
+class ProfilingTask(NamedTuple):
     pair: ModelOnDevice
     worker: str
     device: str
@@ -35,19 +35,19 @@ class Errand(NamedTuple):
 
 
 @dataclass
-class Survey:
+class ProfilingPlanner:
     """Remembers only what it waits for and what has failed, so a restart merely makes it ask again."""
 
-    errand: Errand | None = None
+    errand: ProfilingTask | None = None
     _began_s: float = 0.0
     _asked_s: float = 0.0
     _possible_since_s: dict[tuple[ModelOnDevice, str, str], float] = field(default_factory=dict)
     _pauses_s: dict[ModelOnDevice, float] = field(default_factory=dict)
     _retry_s: dict[ModelOnDevice, float] = field(default_factory=dict)
 
-    def to_ask(self, records: Records, membership: Membership, now_s: float) -> Errand | None:
+    def to_ask(self, records: Records, membership: Membership, now_s: float) -> ProfilingTask | None:
         """The errand in hand is given again now and then, since the request or its answer may have been lost."""
-        possible = {errand[:3]: errand for errand in possible_errands(records, membership)}
+        possible = {errand[:3]: errand for errand in possible_tasks(records, membership)}
         self._possible_since_s = {key: self._possible_since_s.get(key, now_s) for key in possible}
         ripe = [errand for key, errand in possible.items() if now_s - self._possible_since_s[key] >= CALM_S]
         if self.errand is None:
@@ -75,7 +75,7 @@ class Survey:
             del self._retry_s[pair], self._pauses_s[pair]
 
 
-def possible_errands(records: Records, membership: Membership) -> Iterator[Errand]:
+def possible_tasks(records: Records, membership: Membership) -> Iterator[ProfilingTask]:
     """Those for the least busy worker first."""
     pairs = list(unmeasured_pairs(records, membership))
     if not pairs or _is_placing(records):
@@ -85,13 +85,13 @@ def possible_errands(records: Records, membership: Membership) -> Iterator[Erran
     # Workers on one host share its cores and its GPUs.
     busy_hosts = {worker.member.heartbeat.host for worker in workers if _is_busy(worker)}
     for worker in workers:
-        if worker.unfit or worker.member.heartbeat.host in busy_hosts:
+        if worker.unschedulable or worker.member.heartbeat.host in busy_hosts:
             continue
         failed = {identity for identity, report in worker.member.models.items() if report.state == "failed"}
         for device in filter(_has_room, worker.member.devices):
             for pair in pairs:
                 if pair.device == device.name and pair.identity not in failed:
-                    yield Errand(pair, worker.name, device.id, models[pair.identity])
+                    yield ProfilingTask(pair, worker.name, device.id, models[pair.identity])
 
 
 def _is_placing(records: Records) -> bool:

@@ -33,7 +33,7 @@ class RateRequest(NamedTuple):
 
 
 @dataclass
-class Valve:
+class AdaptiveLimit:
     """Finds how much of one resource there is: it closes below what got through, and opens while waits stay short."""
 
     limit: float = math.inf

@@ -3,17 +3,83 @@
 A plan depends only on what runs and what waits, so whoever carries it out needs no memory of earlier ones.
 """
 
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dualplane.policy.tenancy.device_quotas import Quota
+from dualplane.policy.tenancy.guarantees import Devices, ceiling_parts, guaranteed_parts, is_of_type
 from dualplane.policy.tenancy.shares import Claim, indebtedness
+from dualplane.schemas.site.tenants import Share, TenantSpec
+
+_ROUNDING = 1e-6
+
+
+class DeviceQuota(NamedTuple):
+    guaranteed: Mapping[str, int] = {}
+    """By kind."""
+    weight: float = 1.0
+    ceilings: Mapping[frozenset[str], int] = {}
+    """The most that it may hold of these kinds together."""
+
+
+def device_quotas(
+    tenants: Mapping[str, TenantSpec], whole: Mapping[str, int], pool: Devices, worth: Devices | None = None
+) -> dict[str, DeviceQuota]:
+    """`whole` are the devices that are given out whole. `pool` has those and the rest, which a share also spans."""
+    parts = guaranteed_parts(tenants, pool, worth)
+    exact = {name: {kind: parts[name].get(kind, 0.0) * count for kind, count in whole.items()} for name in tenants}
+    guaranteed = _apportion(exact, whole)
+    return {
+        name: DeviceQuota(guaranteed[name], spec.weight, _ceilings(spec.ceiling, whole, pool))
+        for name, spec in tenants.items()
+    }
+
+
+def _floor(amount: float) -> int:
+    return math.floor(amount + _ROUNDING)
+
+
+def _ceilings(ceiling: Share, whole: Mapping[str, int], pool: Devices) -> dict[frozenset[str], int]:
+    parts, groups = ceiling_parts(ceiling, pool), [frozenset(whole)]
+    if isinstance(ceiling, dict):
+        groups += [frozenset(kind for kind in whole if is_of_type(kind, name)) for name in ceiling]
+        groups.append(frozenset(kind for kind in whole if not parts.get(kind)))
+    return {kinds: _floor(sum(parts.get(kind, 0.0) * whole[kind] for kind in kinds)) for kinds in groups if kinds}
+
+
+def _apportion(exact: Mapping[str, Devices], whole: Mapping[str, int]) -> dict[str, dict[str, int]]:
+    """Rounds each amount up or down, so that half of one kind and half of another still make a device."""
+    counts = {name: {kind: _floor(amount) for kind, amount in exact[name].items()} for name in exact}
+    spare = {kind: count - sum(each[kind] for each in counts.values()) for kind, count in whole.items()}
+
+    def round_up(name: str, tried: set[str]) -> bool:
+        """Where a kind has none to spare, another tenant may be able to round up elsewhere instead."""
+        for kind in sorted(whole, key=lambda kind: (counts[name][kind] - exact[name][kind], kind)):
+            if kind in tried or exact[name][kind] - counts[name][kind] < _ROUNDING:
+                continue
+            tried.add(kind)
+            if spare[kind]:
+                spare[kind] -= 1
+            else:
+                rivals = (other for other in sorted(exact) if counts[other][kind] > _floor(exact[other][kind]))
+                if (rival := next((other for other in rivals if round_up(other, tried)), None)) is None:
+                    continue
+                counts[rival][kind] -= 1
+            counts[name][kind] += 1
+            return True
+        return False
+
+    for name in sorted(exact):
+        for _ in range(_floor(sum(exact[name].values())) - sum(counts[name].values())):
+            round_up(name, set())
+    return counts
+
 
 DEVICES = "devices"
 
-Room = Mapping[str, int]
+Resources = Mapping[str, int]
 """`DEVICES`, and whatever else a box can run out of."""
 
 
@@ -21,7 +87,7 @@ class Box(NamedTuple):
     name: str
     kind: str
     """Of its devices."""
-    room: Room
+    room: Resources
     """Without any of the jobs."""
     load: float = 0.0
     """From other work, where 1 is busy."""
@@ -31,7 +97,7 @@ class DeviceJob(NamedTuple):
     id: str
     tenant: str | None
     """None for the cluster's own, which comes first, has no ceiling and is never evicted."""
-    needs: Room
+    needs: Resources
     priority: int = 0
     """Counts only among its tenant's jobs."""
     created_s: float = 0.0
@@ -69,10 +135,10 @@ class AllocationPlan:
     """Why."""
 
 
-def allot(boxes: Iterable[Box], jobs: Iterable[DeviceJob], quotas: Mapping[str, Quota]) -> AllocationPlan:
+def allocate(boxes: Iterable[Box], jobs: Iterable[DeviceJob], quotas: Mapping[str, DeviceQuota]) -> AllocationPlan:
     """Owners take what is free, then what they have lent. The rest is lent to whoever has borrowed least."""
     ranked = sorted(jobs, key=lambda job: (job.tenant is not None, -job.priority, job.created_s, job.id))
-    floor = _Floor(boxes, [job for job in ranked if job.box], quotas)
+    floor = _Allocator(boxes, [job for job in ranked if job.box], quotas)
     waiting = [job for job in ranked if not job.box]
     waiting = [job for job in waiting if not floor.start(job, floor.owned_boxes(job))]
     waiting = [job for job in waiting if not floor.take_back(job)]
@@ -89,14 +155,14 @@ def allot(boxes: Iterable[Box], jobs: Iterable[DeviceJob], quotas: Mapping[str, 
     return floor.plan
 
 
-def _fits(needs: Room, room: Room) -> bool:
+def _fits(needs: Resources, room: Resources) -> bool:
     return all(amount <= room.get(name, 0) for name, amount in needs.items() if amount)
 
 
-class _Floor:
+class _Allocator:
     """The boxes, as the plan fills them."""
 
-    def __init__(self, boxes: Iterable[Box], running: Sequence[DeviceJob], quotas: Mapping[str, Quota]) -> None:
+    def __init__(self, boxes: Iterable[Box], running: Sequence[DeviceJob], quotas: Mapping[str, DeviceQuota]) -> None:
         self.plan = AllocationPlan()
         self._quotas = quotas
         self._boxes = {box.name: box for box in sorted(boxes, key=lambda box: box.name)}
@@ -163,8 +229,8 @@ class _Floor:
         ceilings = [most for kind in kinds if (most := self._ceiling_in_the_way(job, kind)) is not None]
         return f"{job.tenant} would pass its ceiling of {max(ceilings)}" if ceilings else "no box can take it"
 
-    def _quota(self, tenant: str | None) -> Quota:
-        return self._quotas.get(tenant or "", Quota())
+    def _quota(self, tenant: str | None) -> DeviceQuota:
+        return self._quotas.get(tenant or "", DeviceQuota())
 
     def _is_guaranteed(self, job: DeviceJob, kind: str, besides: Counter[str]) -> bool:
         if job.tenant is None or not job.devices:

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.placement.inventory import all_devices, measure_worth
 from dualplane.policy.placement.loads import Demand
 from dualplane.policy.placement.pool import Pool
 from dualplane.policy.tenancy.guarantees import CPU, ceiling_parts, guaranteed_parts
+from dualplane.policy.tenancy.inventory import all_devices, relative_capacity
 from dualplane.policy.tenancy.shares import Amounts, Claim
 from dualplane.schemas.control.messages import BANDWIDTH, COMPUTE, GPU_MEMORY
 from dualplane.schemas.names import DEFAULT_TENANT, tenant_of
@@ -45,7 +45,7 @@ class Load(NamedTuple):
 
 
 @dataclass
-class Holding:
+class TenantLoad:
     """One tenant's streams on one worker."""
 
     declared: Load = field(default_factory=Load)
@@ -79,9 +79,9 @@ def tenant_specs(records: Records) -> dict[str, TenantSpec]:
 class Tenancy:
     def __init__(self, pool: Pool, records: Records, membership: Membership) -> None:
         self.pool = pool
-        self.holdings = defaultdict[str, dict[str, Holding]](dict)
+        self.holdings = defaultdict[str, dict[str, TenantLoad]](dict)
         """By tenant, and then by worker."""
-        self.worth = measure_worth([worker.member for worker in pool.workers.values()], records, membership)
+        self.worth = relative_capacity([worker.member for worker in pool.workers.values()], records, membership)
         self.supply = self._measure_supply()
         self.model_bytes = {
             report.identity: max(usage.memory_bytes or 0 for usage in report.devices.values())
@@ -152,7 +152,7 @@ class Tenancy:
         return [tenant for tenant, own in self.holdings.items() if worker in own and own[worker].models[identity]]
 
     def add(self, worker: str, demand: Demand, times: int = 1) -> None:
-        holding, frame = self.holdings[demand.tenant].setdefault(worker, Holding()), self.frame(demand, worker)
+        holding, frame = self.holdings[demand.tenant].setdefault(worker, TenantLoad()), self.frame(demand, worker)
         wanted_fps = wanted_rate(demand, frame)
         holding.served = holding.served.plus(frame, times * demand.served_fps)
         for identity in filter(None, (demand.model_identity, demand.second_identity)):
@@ -172,7 +172,9 @@ class Tenancy:
 
     def _measure_supply(self) -> dict[str, float]:
         """Of the workers that can take streams. A resource of which nothing is known is left out."""
-        workers = [worker for worker in self.pool.workers.values() if not worker.unfit] or self.pool.workers.values()
+        workers = [
+            worker for worker in self.pool.workers.values() if not worker.unschedulable
+        ] or self.pool.workers.values()
         links = [worker.link_bytes_per_s for worker in workers if worker.link_bytes_per_s < math.inf]
         supply = {
             COMPUTE: sum(self.worth.by_worker[worker.name] for worker in workers),

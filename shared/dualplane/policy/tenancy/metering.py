@@ -36,7 +36,7 @@ def progress(used: Mapping[str, ResourceUsage]) -> float:
     return sum(each.frames + each.bytes + sum(each.device_s.values()) for each in used.values())
 
 
-def unbooked(records: Records, heard: Readings) -> dict[str, MeterReading]:
+def unrecorded(records: Records, heard: Readings) -> dict[str, MeterReading]:
     """Those that have risen. Now and then an idle worker's too, so that the meter does not forget it."""
     meter = records.of(MeterRecord).get(METER)
     booked = meter.readings if meter else {}
@@ -51,7 +51,7 @@ def unbooked(records: Records, heard: Readings) -> dict[str, MeterReading]:
 
 def next_entry(records: Records, heard: Readings, now: float) -> UsageRecord | None:
     """The one write that comes next. A day is filed before the meter moves on from it."""
-    if not (news := unbooked(records, heard)):
+    if not (news := unrecorded(records, heard)):
         return None
     today = utc_day(now).isoformat()
     meter = records.of(MeterRecord).get(METER) or MeterRecord(name=METER, day=today)
@@ -61,7 +61,7 @@ def next_entry(records: Records, heard: Readings, now: float) -> UsageRecord | N
             return filed
         # Today has been filed already if the last leader's clock was ahead.
         meter = meter.model_copy(update={"day": today, "tenants": days(records).get(today, {})})
-    return _without_old_readings(_book(meter, news), now)
+    return _without_old_readings(_with_readings(meter, news), now)
 
 
 def days(records: Records) -> dict[str, Mapping[str, ResourceUsage]]:
@@ -85,7 +85,7 @@ def _slot(day: str) -> str:
     return str(date.fromisoformat(day).toordinal() % RETENTION_DAYS)
 
 
-def _book(meter: MeterRecord, news: Readings) -> MeterRecord:
+def _with_readings(meter: MeterRecord, news: Readings) -> MeterRecord:
     tenants, readings = dict(meter.tenants), dict(meter.readings)
     for process, reading in news.items():
         last = readings.get(process)

@@ -10,8 +10,8 @@ from dualplane.policy.placement.pool import Pool
 from dualplane.policy.streams.audiences import readers_by_tenant
 from dualplane.policy.tenancy.entitlements import Tenancy, is_shared
 from dualplane.policy.tenancy.queue_budgets import max_waiting_bytes
-from dualplane.policy.tenancy.reclaiming import Reclaimer, Shift
-from dualplane.policy.tenancy.worker_quotas import plan_terms
+from dualplane.policy.tenancy.reclaiming import Reassignment, Reclaimer
+from dualplane.policy.tenancy.worker_quotas import plan_quotas
 from dualplane.schemas.control.messages import QuotaUpdate, TenantQuota
 from dualplane.schemas.records.cluster import Assignment
 
@@ -21,10 +21,10 @@ _PERIOD_PER_STREAM_S = 0.001
 _SLACK_S = 0.05
 
 
-class Review(NamedTuple):
+class LoadReview(NamedTuple):
     sharing: dict[str, QuotaUpdate]
     """By worker."""
-    shifts: list[Shift]
+    shifts: list[Reassignment]
 
 
 @dataclass
@@ -38,16 +38,16 @@ class LoadMonitor:
         period_s = by_size_s / 2 if has_changed else max(PERIOD_S, by_size_s)
         return now_s - self._reviewed_s >= period_s - _SLACK_S
 
-    def review(self, records: Records, membership: Membership, now_s: float) -> Review:
+    def review(self, records: Records, membership: Membership, now_s: float) -> LoadReview:
         self._reviewed_s = now_s
         workers = [worker.name for worker in membership.alive("worker")]
         readers, waiting = readers_by_tenant(records), max_waiting_bytes(records)
-        terms, shifts = dict[str, dict[str, TenantQuota]](), list[Shift]()
+        terms, shifts = dict[str, dict[str, TenantQuota]](), list[Reassignment]()
         if is_shared(records) or any(each.paused for each in records.of(Assignment).values()):
             tenancy = Tenancy(Pool(records, membership), records, membership)
-            terms, shifts = plan_terms(tenancy), self._reclaimer.advise(tenancy, records, membership, now_s)
+            terms, shifts = plan_quotas(tenancy), self._reclaimer.plan(tenancy, records, membership, now_s)
         sharing = {
             worker: QuotaUpdate(terms=terms.get(worker, {}), readers=readers, max_waiting_bytes=waiting[worker])
             for worker in workers
         }
-        return Review(sharing, shifts)
+        return LoadReview(sharing, shifts)

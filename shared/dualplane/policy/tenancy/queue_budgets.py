@@ -165,7 +165,7 @@ def live_needs(records: Records, membership: Membership) -> defaultdict[str, dic
     return needs
 
 
-def is_news(room: BrokerCapacityRecord, known: BrokerCapacityRecord | None) -> bool:
+def has_room_changed(room: BrokerCapacityRecord, known: BrokerCapacityRecord | None) -> bool:
     """Free space changes all the time. With none, the broker takes no frames anyway, and cannot store new caps."""
     if known is None or room.memory_bytes != known.memory_bytes:
         return True

@@ -2,18 +2,87 @@
 moved, and those that fit nowhere are paused until there is room again.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.devices.eviction import Evictor
 from dualplane.policy.placement.loads import Demand
-from dualplane.policy.tenancy.crowding import Crowding
+from dualplane.policy.tenancy.commitments import Commitments
 from dualplane.policy.tenancy.entitlements import Tenancy
+from dualplane.schemas.control.messages import GPU_MEMORY
 from dualplane.schemas.names import is_internal
-from dualplane.schemas.records.cluster import Assignment, StreamRecord
+from dualplane.schemas.records.cluster import Assignment, ModelRecord, StreamRecord
+
+_TRYING_S = (2.0, 15.0)
+"""From when its idle models have gone. Only for a while, since it may be too large for even an empty GPU."""
+_UNLOADING_S = 4.0
+_RETRY_S = 600.0
+
+
+@dataclass
+class ModelEvictor:
+    _lacking_since_s: dict[tuple[str, str], float] = field(default_factory=dict)
+    _evicted_s: dict[str, float] = field(default_factory=dict)
+    _sizes_bytes: dict[str, int] = field(default_factory=dict)
+    """Also of models that are unloaded, or two that are each too large for a guarantee would take turns for ever."""
+
+    def plan(self, tenancy: Tenancy, records: Records, now_s: float) -> Iterator[tuple[str, str]]:
+        """Each worker, and the identity of the model whose streams should leave it."""
+        known, sizes = {each.identity for each in records.of(ModelRecord).values()}, self._sizes_bytes
+        self._sizes_bytes = {model: size for model, size in (sizes | tenancy.model_bytes).items() if model in known}
+        self._evicted_s = {worker: at_s for worker, at_s in self._evicted_s.items() if now_s - at_s < _UNLOADING_S}
+        for worker, wanted in self._lacking(tenancy, now_s):
+            if worker in self._evicted_s:
+                continue
+            claimants = _waiting_for(wanted, worker, tenancy, records)
+            owed_bytes = max((_unused_bytes(tenancy, tenant) for tenant in claimants), default=0.0)
+            victim, borrowed_bytes = _most_borrowed(tenancy, worker)
+            size_bytes = tenancy.gpus(worker) * self._sizes_bytes.get(wanted, 0)
+            if victim and owed_bytes >= (size_bytes or borrowed_bytes):
+                self._evicted_s[worker] = now_s
+                yield worker, victim
+
+    def _lacking(self, tenancy: Tenancy, now_s: float) -> list[tuple[str, str]]:
+        known = {key: at_s for key, at_s in self._lacking_since_s.items() if now_s - at_s < _RETRY_S}
+        lacking = []
+        for worker in tenancy.pool.workers.values():
+            for report in worker.member.heartbeat.models:
+                key = (worker.name, report.identity)
+                if report.state == "ready":
+                    known.pop(key, None)
+                elif report.lacks_memory and _TRYING_S[0] <= now_s - known.setdefault(key, now_s) < _TRYING_S[1]:
+                    lacking.append(key)
+        self._lacking_since_s = known
+        return lacking
+
+
+def _waiting_for(identity: str, worker: str, tenancy: Tenancy, records: Records) -> set[str]:
+    tenants = set()
+    for stream in records.of(StreamRecord).values():
+        assignment = records.assignment(stream.name)
+        demand = tenancy.pool.demand(stream) if assignment.worker in (None, worker) and not assignment.paused else None
+        if demand and identity in (demand.model_identity, demand.second_identity):
+            tenants.add(demand.tenant)
+    return tenants
+
+
+def _unused_bytes(tenancy: Tenancy, tenant: str) -> float:
+    """Of its guarantee. Below 0 if it borrows."""
+    return tenancy.claim(tenant, {}).guaranteed.get(GPU_MEMORY, 0.0) - tenancy.gpu_memory(tenant)
+
+
+def _most_borrowed(tenancy: Tenancy, worker: str) -> tuple[str | None, float]:
+    """Of the models that only borrowers use there, and the least that one of them borrows."""
+    borrowed = {
+        identity: min(-_unused_bytes(tenancy, tenant) for tenant in users)
+        for identity, report in tenancy.pool.workers[worker].member.models.items()
+        if report.state == "ready" and (users := tenancy.users_of(identity, worker))
+    }
+    victim = max(borrowed, key=borrowed.__getitem__, default=None)
+    return (victim, borrowed[victim]) if victim and borrowed[victim] > 0 else (None, 0.0)
+
 
 MOVE_AFTER_S = 2.0
 PAUSE_AFTER_S = 6.0
@@ -26,7 +95,7 @@ _LONGEST_REST_S = 240.0
 
 
 @dataclass(frozen=True)
-class Shift:
+class Reassignment:
     """A move, or with no target a pause. For a paused stream, its return."""
 
     stream: str
@@ -42,12 +111,12 @@ class Reclaimer:
     _crowded_since_s: dict[str, float] = field(default_factory=dict)
     _rests: dict[str, tuple[float, float]] = field(default_factory=dict)
     """When each stream's rest began, and its length."""
-    _evictor: Evictor = field(default_factory=Evictor)
+    _evictor: ModelEvictor = field(default_factory=ModelEvictor)
 
-    def advise(self, tenancy: Tenancy, records: Records, membership: Membership, now_s: float) -> list[Shift]:
+    def plan(self, tenancy: Tenancy, records: Records, membership: Membership, now_s: float) -> list[Reassignment]:
         self._rests = {stream: rest for stream, rest in self._rests.items() if now_s - rest[0] < 2 * _LONGEST_REST_S}
         resting = {stream for stream, (since_s, rest_s) in self._rests.items() if now_s - since_s < rest_s}
-        scene = _Scene(tenancy, records, resting, can_move=bool(membership.alive("migrator")))
+        scene = _ReclaimRound(tenancy, records, resting, can_move=bool(membership.alive("migrator")))
         crowded = [worker for worker in tenancy.pool.workers if scene.crowding.wrongs_an_owner(worker)]
         self._crowded_since_s = {worker: self._crowded_since_s.get(worker, now_s) for worker in crowded}
         for worker, since_s in self._crowded_since_s.items():
@@ -55,7 +124,7 @@ class Reclaimer:
                 scene.move_away(worker)
             if now_s - since_s >= PAUSE_AFTER_S:
                 scene.pause_borrowers(worker)
-        for worker, identity in self._evictor.advise(tenancy, records, now_s):
+        for worker, identity in self._evictor.plan(tenancy, records, now_s):
             scene.evict(worker, identity)
         for shift in scene.shifts:
             # One that is paused again and again stays away longer each time.
@@ -64,10 +133,10 @@ class Reclaimer:
         return [*scene.shifts, *scene.resume_paused()]
 
 
-class _Scene:
+class _ReclaimRound:
     def __init__(self, tenancy: Tenancy, records: Records, resting: set[str], *, can_move: bool) -> None:
-        self.shifts: list[Shift] = []
-        self.crowding = Crowding(tenancy)
+        self.shifts: list[Reassignment] = []
+        self.crowding = Commitments(tenancy)
         self._pool = tenancy.pool
         self._records = records
         self._resting = resting
@@ -100,7 +169,7 @@ class _Scene:
                 reason = f"{worker}'s GPU memory was needed" if target else _paused("the GPU memory", "share a model")
                 self._shift(stream, worker, target, reason)
 
-    def resume_paused(self) -> list[Shift]:
+    def resume_paused(self) -> list[Reassignment]:
         paused = [
             (stream, demand)
             for stream in self._records.of(StreamRecord).values()
@@ -115,7 +184,9 @@ class _Scene:
                 continue
             if target := self._emptiest(sending, self._roomy) or self._owed(sending):
                 self.crowding.let_in(stream.name, sending, target)
-                returns.append(Shift(stream.name, self._records.epoch(stream.name), target, "there was room again"))
+                returns.append(
+                    Reassignment(stream.name, self._records.epoch(stream.name), target, "there was room again")
+                )
             else:
                 hopeless.add(sending)
         return returns
@@ -160,7 +231,7 @@ class _Scene:
         if target:
             self.crowding.add(stream, demand, target)
             self._moves += 1
-        self.shifts.append(Shift(stream, self._records.epoch(stream), target, reason))
+        self.shifts.append(Reassignment(stream, self._records.epoch(stream), target, reason))
 
 
 def _paused(what: str, fix: str) -> str:

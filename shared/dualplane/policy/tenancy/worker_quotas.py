@@ -13,7 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
 from dualplane.policy.placement.pool import ADMISSION_LIMIT
-from dualplane.policy.tenancy.entitlements import Holding, Load, Tenancy
+from dualplane.policy.tenancy.entitlements import Load, Tenancy, TenantLoad
 from dualplane.policy.tenancy.shares import Amounts, Claim, Key, divide, dominant_share, part_within
 from dualplane.schemas.control.messages import BANDWIDTH, COMPUTE, GPU_MEMORY, TenantQuota
 
@@ -29,7 +29,7 @@ Cell = tuple[str, str]
 Loads = Mapping[Cell, Load]
 
 
-def plan_terms(tenancy: Tenancy) -> dict[str, dict[str, TenantQuota]]:
+def plan_quotas(tenancy: Tenancy) -> dict[str, dict[str, TenantQuota]]:
     """By worker, and then by tenant."""
     held = {(tenant, worker): each for tenant, own in tenancy.holdings.items() for worker, each in own.items()}
     cells = {cell: each for cell, each in held.items() if each.streams}
@@ -52,13 +52,13 @@ def plan_terms(tenancy: Tenancy) -> dict[str, dict[str, TenantQuota]]:
     lacking = _ahead_of_jobs(tenancy, wanted, _sum(in_use, lent), jobs)
     ahead, _ = _lend(tenancy, lacking, _sum(in_use, for_jobs, lent), {})
 
-    own = _as_terms(_sum(owned, at_hand), _sum(lent, unclaimed, ahead), weights, ceilings)
+    own = _as_quotas(_sum(owned, at_hand), _sum(lent, unclaimed, ahead), weights, ceilings)
     if jobs:
         guaranteed, ceilings = _sum(in_use, for_jobs), _spread_ceilings(tenancy, jobs, wanted)
         wanted = _sum(wanted, jobs)
         wanted |= {cell: _within(wanted[cell], ceilings[cell]) for cell in jobs}
         weights = _weights(tenancy, wanted, _sum(guaranteed, lent), lent)
-        joints = _as_terms({cell: guaranteed[cell] for cell in jobs}, _sum(lent, ahead), weights, ceilings)
+        joints = _as_quotas({cell: guaranteed[cell] for cell in jobs}, _sum(lent, ahead), weights, ceilings)
         for cell, joint in joints.items():
             own[cell] = own.get(cell, joint).model_copy(update={"with_jobs": joint})
     terms = defaultdict[str, dict[str, TenantQuota]](dict)
@@ -67,7 +67,7 @@ def plan_terms(tenancy: Tenancy) -> dict[str, dict[str, TenantQuota]]:
     return terms
 
 
-def _as_terms(
+def _as_quotas(
     guaranteed: Loads, reserved: Loads, weights: Mapping[Cell, float], ceilings: Mapping[Cell, dict[str, float]]
 ) -> dict[Cell, TenantQuota]:
     return {
@@ -171,7 +171,7 @@ def _spread_ceilings(tenancy: Tenancy, asks: Loads, spent: Loads) -> dict[Cell, 
     return ceilings
 
 
-def _whole_worker(holding: Holding) -> Load:
+def _whole_worker(holding: TenantLoad) -> Load:
     sample = holding.wanted.plus(holding.declared)
     return sample.times(1 / sample.compute) if sample.compute > 0 else Load(1.0)
 

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable
 
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.cluster.tombstones import SWEPT, last_sweep, marks_until
+from dualplane.policy.cluster.tombstones import SWEPT, last_sweep, tombstones_until
 from dualplane.runtime.control.keys import Keys
 from dualplane.runtime.control.plane import STORE_CHANGES, Conflict, ControlPlane, Entry
 from dualplane.runtime.control.sealing import CannotOpen, has_clear_secrets, seal, unseal
@@ -50,7 +50,7 @@ class Store:
             before = last_sweep(self.records)
             self._note(changes.entries)
             if (sweep := last_sweep(self.records)) != before:
-                for kind, name in marks_until(self.records, sweep.swept):
+                for kind, name in tombstones_until(self.records, sweep.swept):
                     self.records.forget(kind, name)
             if not changes.from_start and (self._revision < sweep.swept or self._conflict_is_unexplained()):
                 await self._read_all_again()

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from dualplane.policy.jobs.runs.verdicts import check_attempts
+from dualplane.policy.jobs.reconciliation import check_attempts
 from dualplane.runtime.control.plane import ATTEMPT_CHECKS, ControlPlane, attempt_verdicts
 from dualplane.runtime.control.store import Store
 from dualplane.schemas.codec import Malformed, decode, encode

@@ -12,7 +12,7 @@ from functools import partial
 from aiormq import Channel, spec
 from aiormq.abc import AbstractChannel
 
-from dualplane.policy.placement.lanes import LaneConnection, Room
+from dualplane.policy.placement.lanes import LaneCapacity, LaneConnection
 from dualplane.runtime.data.rabbit.errors import CALL_TIMEOUT_S, CLOSE_TIMEOUT_S, broker_call
 from dualplane.runtime.data.rabbit.lane import Lane
 from dualplane.runtime.data.rabbit.loads import LeaseLoad, LeaseLoads
@@ -134,7 +134,7 @@ class Connections:
     def _carried(self, lane: int) -> tuple[float, float]:
         return self.loads.bytes_per_s(lane, "consume"), self.loads.bytes_per_s(lane, "publish")
 
-    def _rooms(self, numbers: set[int]) -> dict[int, Room]:
+    def _rooms(self, numbers: set[int]) -> dict[int, LaneCapacity]:
         return {number: self._lanes[number].room() for number in sorted(numbers)}
 
     async def _watch(self, number: int) -> None:

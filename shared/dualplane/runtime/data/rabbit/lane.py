@@ -8,7 +8,7 @@ import math
 from aiormq.abc import AbstractChannel
 from yarl import URL
 
-from dualplane.policy.placement.lanes import BYTES_PER_MEGABIT, CapacityLearner, Room, nic_capacity
+from dualplane.policy.placement.lanes import BYTES_PER_MEGABIT, CapacityLearner, LaneCapacity, nic_capacity
 from dualplane.runtime.data.rabbit.burst import time_burst
 from dualplane.runtime.data.rabbit.errors import broker_call
 from dualplane.runtime.data.rabbit.wire import Connection, Dialling, Purpose
@@ -98,8 +98,8 @@ class Lane:
             return learned, "learned"
         return stated, "nic" if stated else None
 
-    def room(self) -> Room:
-        return Room(self.capacity[0], self.options.connections, self._learner.is_full(now_s()))
+    def room(self) -> LaneCapacity:
+        return LaneCapacity(self.capacity[0], self.options.connections, self._learner.is_full(now_s()))
 
     def report(self, received_bytes_per_s: float, sent_bytes_per_s: float) -> LaneReport:
         capacity, source = self.capacity

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import get_args
 
-from dualplane.policy.cluster.rates import RateMeter
-from dualplane.policy.placement.lanes import LaneConnection, Room, Spread
+from dualplane.policy.placement.lanes import LaneBalancer, LaneCapacity, LaneConnection
+from dualplane.policy.streams.rates import RateMeter
 from dualplane.runtime.data.rabbit.wire import Purpose
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.wire.queues import Queue
@@ -48,7 +48,7 @@ class LeaseLoads:
             if len(self._last_rates) > _RATES_REMEMBERED:
                 del self._last_rates[next(iter(self._last_rates))]
 
-    def place(self, purpose: Purpose, rooms: Mapping[int, Room], load: LeaseLoad | None) -> LaneConnection:
+    def place(self, purpose: Purpose, rooms: Mapping[int, LaneCapacity], load: LeaseLoad | None) -> LaneConnection:
         """A stream that has carried nothing yet counts as an average one."""
         placed = {each: each.place for each in self._loads if each.purpose == purpose and each.place and each != load}
         usual = statistics.fmean([each.meter.rate for each in placed if each.meter.rate] or [1.0])
@@ -57,13 +57,13 @@ class LeaseLoads:
         def expected(each: LeaseLoad) -> float:
             return each.meter.rate or (usual if each.since_s > fresh_since_s else 0.0)
 
-        spread = Spread(rooms, {each: (place, expected(each)) for each, place in placed.items()})
+        spread = LaneBalancer(rooms, {each: (place, expected(each)) for each, place in placed.items()})
         best = spread.best(expected(load) if load else 0.0)
         if load:
             load.place = best
         return best
 
-    def even_out(self, rooms: Mapping[int, Room], now_s: float) -> None:
+    def even_out(self, rooms: Mapping[int, LaneCapacity], now_s: float) -> None:
         for load in self._loads:
             load.meter.update(load.bytes, now_s)
         if sum(room.connections for room in rooms.values()) < 2:
@@ -73,7 +73,7 @@ class LeaseLoads:
             for load in placed:
                 load.misplaced.clear()  # One that has not acted on it is judged afresh.
             rested = [load for load in placed if load.queue.carries == "frames" and now_s - load.since_s > _REST_S]
-            spread = Spread(rooms, {load: (place, load.meter.rate) for load, place in placed.items()})
+            spread = LaneBalancer(rooms, {load: (place, load.meter.rate) for load, place in placed.items()})
             for load in itertools.islice(spread.misplaced(rested), _SHIFTS_AT_ONCE):
                 load.misplaced.set()
 

@@ -6,8 +6,8 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from dualplane.runner.attempts import LocalAttempt, LocalAttempts, Step
 from dualplane.runner.engine import ContainerEngine, Deadlines
-from dualplane.runner.holdings import Held, HeldAttempts, Step
 from dualplane.runner.lease import JobLease
 from dualplane.runner.log_sender import LogSender
 from dualplane.runtime.control.keys import Keys
@@ -27,38 +27,38 @@ _LAST_WORDS_S = 3.0
 
 
 @dataclass(frozen=True)
-class Keeper:
+class AttemptSupervisor:
     engine: ContainerEngine
     logs: LogSender
     lease: JobLease
-    holdings: HeldAttempts
+    holdings: LocalAttempts
     grace_s: float
     keys: Keys
     on_change: Callable[[], None]
 
-    async def keep(self, held: Held) -> None:
+    async def keep(self, held: LocalAttempt) -> None:
         """Cancelling it leaves the container as it is, until its lease runs out."""
         await first_to_end(self._see_to_end(held), self._renew(held))
         held.finished_at = None if held.may_go else wall_s()
         self.on_change()
         await _until(lambda: held.may_go)
-        await _patiently(lambda: self.engine.remove(held.assignment))
+        await _retrying(lambda: self.engine.remove(held.assignment))
         self.holdings.forget(held)
         self.on_change()
 
-    async def pass_on_deadlines(self, held: Held) -> None:
+    async def pass_on_deadlines(self, held: LocalAttempt) -> None:
         try:
             await self.engine.renew(held.assignment, lambda: self._deadlines(held))
         except (Refused, Unavailable) as error:
             log.warning("cannot renew the lease of job %s: %s", held.assignment.job, error)
 
-    async def look(self, held: Held) -> None:
+    async def look(self, held: LocalAttempt) -> None:
         before = held.report()
         self.holdings.observe(held, await self.engine.inspect(held.assignment), wall_s())
         if held.report() != before:
             self.on_change()
 
-    async def _see_to_end(self, held: Held) -> None:
+    async def _see_to_end(self, held: LocalAttempt) -> None:
         async with asyncio.TaskGroup() as tasks:
             following = tasks.create_task(self._follow(held))
             await self._run(held)
@@ -69,9 +69,9 @@ class Keeper:
             await first_to_end(self._send_the_rest(held), _until(lambda: held.may_go, then_s=_LAST_WORDS_S))
             if held.may_have_been_interrupted:
                 await asyncio.sleep(_SECOND_LOOK_S)
-        await _patiently(lambda: self.look(held))
+        await _retrying(lambda: self.look(held))
 
-    async def _send_the_rest(self, held: Held) -> None:
+    async def _send_the_rest(self, held: LocalAttempt) -> None:
         """While we are cut off nobody can hear of its end, so to give up on its output would gain nothing."""
         while True:
             began_s = now_s()
@@ -81,10 +81,10 @@ class Keeper:
             ):
                 return
 
-    def _deadlines(self, held: Held) -> Deadlines:
+    def _deadlines(self, held: LocalAttempt) -> Deadlines:
         return self.lease.deadlines(may_resume=not held.dismissed and not self.lease.is_superseded(held.assignment))
 
-    async def _renew(self, held: Held) -> None:
+    async def _renew(self, held: LocalAttempt) -> None:
         await _until(lambda: held.container is not None)
         if not held.has_started:
             await asyncio.sleep(_RENEW_S)  # Its start gives it the first deadlines, but may outlast them.
@@ -92,7 +92,7 @@ class Keeper:
             await self.pass_on_deadlines(held)
             await asyncio.sleep(_RENEW_S)
 
-    async def _run(self, held: Held) -> None:
+    async def _run(self, held: LocalAttempt) -> None:
         while True:
             try:
                 # Before every step, since one that seemed to fail may have taken effect.
@@ -106,13 +106,13 @@ class Keeper:
                 log.debug("job %s waits: %s", held.assignment.job, error)
                 await asyncio.sleep(_RETRY_S)
 
-    async def _fail_to_start(self, held: Held, error: Refused) -> None:
+    async def _fail_to_start(self, held: LocalAttempt, error: Refused) -> None:
         with contextlib.suppress(Unavailable):
             await self.engine.ping()  # An engine that is shutting down breaks off what it was doing, with an error.
             log.warning("job %s cannot start: %s", held.assignment.job, error, extra={"tenant": held.assignment.tenant})
             held.failure = str(error)
 
-    async def _take(self, step: Step, held: Held) -> None:
+    async def _take(self, step: Step, held: LocalAttempt) -> None:
         if step == "create":
             if await self._is_wanted(held):
                 await first_to_end(self.engine.fetch(held.assignment.work.image), _until(lambda: held.dismissed))
@@ -130,7 +130,7 @@ class Keeper:
                 held.terminated_s = held.terminated_s or now_s()
             await asyncio.sleep(_POLL_S)
 
-    async def _is_wanted(self, held: Held) -> bool:
+    async def _is_wanted(self, held: LocalAttempt) -> bool:
         await self.lease.renew()
         held.dismissed |= self.lease.is_superseded(held.assignment)
         if not held.dismissed and not self.lease.allows_image(held.assignment):
@@ -138,12 +138,12 @@ class Keeper:
             raise Refused(f"the image {image} is not allowed; ask the admin to add it to `images` in the site file")
         return not held.dismissed
 
-    async def _follow(self, held: Held) -> None:
+    async def _follow(self, held: LocalAttempt) -> None:
         await _until(lambda: held.has_started)
         await self.logs.follow(held.assignment)
 
 
-async def _patiently(work: Callable[[], Awaitable[None]]) -> None:
+async def _retrying(work: Callable[[], Awaitable[None]]) -> None:
     while True:
         with contextlib.suppress(Unavailable):
             return await work()

@@ -9,11 +9,45 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from dualplane.extender.cluster import PoolView
-from dualplane.extender.facts import PodFacts
-from dualplane.extender.mirror import KubernetesView, Mirror
-from dualplane.policy.tenancy.device_allocation import AllocationPlan, DeviceJob, allot
+from dualplane.extender.cache import KubernetesCache, KubernetesView, PodFacts
+from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.cluster.records import Records
+from dualplane.policy.placement.pool import Pool
+from dualplane.policy.tenancy.device_allocation import AllocationPlan, DeviceJob, DeviceQuota, allocate, device_quotas
+from dualplane.policy.tenancy.guarantees import Devices, count_devices
+from dualplane.policy.tenancy.inventory import relative_capacity
 from dualplane.schemas.errors import Refused
+from dualplane.schemas.site.tenants import TenantSpec
+
+_WORTH_NOISE = 0.05
+"""A smaller change is ignored, or a guarantee on the edge of a whole GPU would evict a pod with each wobble."""
+
+
+class PoolView(NamedTuple):
+    tenants: Mapping[str, TenantSpec] = {}
+    worker_devices: Devices = {}
+    worth: Devices = {}
+    """Of the workers' devices, as the scheduler measures it."""
+    host_loads: Mapping[str, float] = {}
+    """Of each host's busiest worker."""
+
+    def quotas(self, gpus: Mapping[str, int]) -> dict[str, DeviceQuota]:
+        """Of the GPUs that are left to pods."""
+        pool = {kind: gpus.get(kind, 0) + self.worker_devices.get(kind, 0.0) for kind in (*gpus, *self.worker_devices)}
+        return device_quotas(self.tenants, gpus, pool, self.worth)
+
+    def with_workers(self, records: Records, membership: Membership) -> "PoolView":
+        workers, loads = membership.alive("worker"), dict[str, float]()
+        for worker in Pool(records, membership).workers.values():
+            host = worker.member.heartbeat.host
+            loads[host] = max(loads.get(host, 0.0), round(min(worker.busiest, 1.0), 2))
+        working = (each for worker in workers for each in worker.heartbeat.devices if each.slots and not each.fault)
+        devices, worth = count_devices(working), dict(relative_capacity(workers, records, membership).by_kind)
+        is_noise = all(abs(part - self.worth.get(kind, 0.0)) < _WORTH_NOISE for kind, part in worth.items())
+        return PoolView(
+            self.tenants, devices, self.worth if is_noise and devices == self.worker_devices else worth, loads
+        )
+
 
 PATIENCE_S = 15.0
 """For how long a place is kept for a pod that kube-scheduler does not bring."""
@@ -36,7 +70,7 @@ class Evict(NamedTuple):
 
 
 @dataclass
-class _Guest:
+class _PendingPod:
     pod: PodFacts
     nodes: frozenset[str] | None
     """Those that meet all its other conditions. None until kube-scheduler has said."""
@@ -48,11 +82,11 @@ class _Guest:
     woken_s: float = -math.inf
 
 
-class WaitingRoom:
-    def __init__(self, mirror: Mirror) -> None:
+class PendingPods:
+    def __init__(self, mirror: KubernetesCache) -> None:
         self.mirror = mirror
         self._cluster = PoolView()
-        self._guests: dict[str, _Guest] = {}
+        self._guests: dict[str, _PendingPod] = {}
         self._guarded: set[str] = set()
         self._leaving_s: dict[str, float] = {}
         """Since when."""
@@ -82,7 +116,7 @@ class WaitingRoom:
     def expect_queued(self) -> None:
         """Keeps their places until they are asked about, so that a restart lets nobody jump the queue."""
         self._plan = None
-        self._guests |= {uid: _Guest(pod, None) for uid, pod in self.mirror.pods.items() if pod.queued}
+        self._guests |= {uid: _PendingPod(pod, None) for uid, pod in self.mirror.pods.items() if pod.queued}
 
     def forget(self, uid: str) -> None:
         self._guests.pop(uid, None)
@@ -105,7 +139,7 @@ class WaitingRoom:
             raise Refused("it is being bound already")
         if not known or (known.pod, known.nodes, known.step) != (pod, offered, "waiting"):
             self._plan = None
-        guest = self._guests[pod.uid] = _Guest(pod, offered, now_s)
+        guest = self._guests[pod.uid] = _PendingPod(pod, offered, now_s)
         if barred := self.mirror.why_barred(pod, self._cluster.tenants):
             raise Refused(barred)
         plan = self.plan()
@@ -170,14 +204,14 @@ class WaitingRoom:
         waiting = (guest for guest in self._guests.values() if guest.step == "waiting")
         return [self._job(guest) for guest in waiting if not self.mirror.why_barred(guest.pod, self._cluster.tenants)]
 
-    def _job(self, guest: _Guest) -> DeviceJob:
+    def _job(self, guest: _PendingPod) -> DeviceJob:
         allowed = frozenset(self.mirror.nodes) if guest.nodes is None else guest.nodes
         return self.mirror.job(guest.pod, self._cluster.tenants)._replace(allowed=allowed)
 
     def _allot(self, waiting: Iterable[DeviceJob]) -> AllocationPlan:
         scene = self.scene()
         running = [job._replace(guarded=job.id in self._guarded, stuck=job.id in self._stuck) for job in scene.running]
-        return allot(scene.boxes, [*running, *waiting], self._cluster.quotas(scene.gpus()))
+        return allocate(scene.boxes, [*running, *waiting], self._cluster.quotas(scene.gpus()))
 
     def _evictions(self, victims: Iterable[DeviceJob], owner: PodFacts) -> Iterable[Evict]:
         for victim in victims:
@@ -187,7 +221,7 @@ class WaitingRoom:
             elif guest.step == "cleared":
                 self._send_back(guest)
 
-    def _send_back(self, guest: _Guest) -> None:
+    def _send_back(self, guest: _PendingPod) -> None:
         guest.step, guest.due_s, self._plan = "waiting", math.inf, None
 
     def _find_stuck(self, now_s: float) -> None:

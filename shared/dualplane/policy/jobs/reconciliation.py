@@ -5,16 +5,24 @@ from collections.abc import Iterator
 
 from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.jobs.runs.live import RUNNER, job_reports, why_called_off
+from dualplane.policy.jobs.active import RUNNER, job_reports, why_cancelled
+from dualplane.policy.jobs.images import is_allowed
 from dualplane.schemas.api.jobs import ContainerWork
-from dualplane.schemas.control.jobs import JobAssignment, JobAssignmentUpdate, JobReport
-from dualplane.schemas.records.jobs import JobRecord, JobRun, PastJob
+from dualplane.schemas.control.jobs import (
+    AttemptsChecked,
+    CheckAttempts,
+    HeldAttempt,
+    JobAssignment,
+    JobAssignmentUpdate,
+    JobReport,
+)
+from dualplane.schemas.records.jobs import ImageRecord, JobRecord, JobRun, PastJob
 
 _STARTS_AT_ONCE = 8
 """Each may have a long command and many variables, and a message has a limit."""
 
 
-def plan_job_orders(records: Records, membership: Membership) -> Iterator[tuple[str, JobAssignmentUpdate]]:
+def plan_job_updates(records: Records, membership: Membership) -> Iterator[tuple[str, JobAssignmentUpdate]]:
     """With the name of the runner."""
     reports, jobs = job_reports(membership), records.of(JobRecord)
     starts, removals = defaultdict[str, list[JobAssignment]](list), defaultdict[str, dict[str, int]](dict)
@@ -29,17 +37,17 @@ def plan_job_orders(records: Records, membership: Membership) -> Iterator[tuple[
             starts[attempt.runner].append(assignment)
     for runner in membership.alive(RUNNER):
         remove = removals[runner.name]
-        for report in strays(runner, records):
+        for report in orphans(runner, records):
             if _is_superseded(report, records):
                 remove[report.job] = max(report.attempt, remove.get(report.job, 0))
         # Of two runners with one name, each would start it.
-        start = [] if runner.has_twin else starts[runner.name][:_STARTS_AT_ONCE]
+        start = [] if runner.has_name_clash else starts[runner.name][:_STARTS_AT_ONCE]
         if start or remove:
             keep = [job for job in remove if _ending_counts(job, remove[job], runner, records)]
             yield runner.name, JobAssignmentUpdate(start=start, remove=remove, keep_finished=keep)
 
 
-def strays(runner: Member, records: Records) -> Iterator[JobReport]:
+def orphans(runner: Member, records: Records) -> Iterator[JobReport]:
     """Its containers that are no live job's present attempt."""
     for report in runner.heartbeat.jobs:
         run = records.of(JobRun).get(report.job)
@@ -51,7 +59,7 @@ def strays(runner: Member, records: Records) -> Iterator[JobReport]:
 def _ending_counts(name: str, number: int, runner: Member, records: Records) -> bool:
     """Whether `endings` would accept it, should that attempt turn out to have finished."""
     job, run = records.of(JobRecord).get(name), records.of(JobRun).get(name)
-    if not job or not run or name in records.of(PastJob) or why_called_off(job, records) is not None:
+    if not job or not run or name in records.of(PastJob) or why_cancelled(job, records) is not None:
         return False
     if run.attempt and run.attempt.number == number:
         return True
@@ -66,3 +74,21 @@ def _is_superseded(report: JobReport, records: Records) -> bool:
     if run := records.of(JobRun).get(report.job):
         return report.attempt <= run.attempts
     return report.state == "ended" and report.job not in records.of(JobRecord)
+
+
+def check_attempts(asked: CheckAttempts, records: Records) -> AttemptsChecked:
+    images = sorted({attempt.image for attempt in asked.attempts})
+    return AttemptsChecked(
+        ticket=asked.ticket,
+        superseded=[attempt for attempt in asked.attempts if _is_over(attempt, records)],
+        forbidden_images=[image for image in images if not is_allowed(image, records.of(ImageRecord))],
+    )
+
+
+def _is_over(attempt: HeldAttempt, records: Records) -> bool:
+    """A restarted runner has forgotten what it removed, but the store knows which attempts are over."""
+    run = records.of(JobRun).get(attempt.job)
+    if run is None:
+        return attempt.job in records.of(PastJob)
+    is_current = run.attempt is not None and run.attempt.number == attempt.number and not run.stopping
+    return not is_current and run.attempts >= attempt.number

@@ -1,19 +1,50 @@
 """What to write about jobs, in two steps. Each write stands alone, so a crash between any two does no harm."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
 from dualplane.policy.cluster.membership import GRACE_S, Membership
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.jobs.runs.endings import settle
-from dualplane.policy.jobs.runs.live import RUNNER, Live, live_jobs
-from dualplane.policy.jobs.runs.placing import plan_containers
-from dualplane.policy.jobs.runs.videos import plan_videos
+from dualplane.policy.jobs.active import RUNNER, ActiveJob, active_jobs
+from dualplane.policy.jobs.completion import end_attempts
+from dualplane.policy.jobs.placement import plan_containers
 from dualplane.schemas.api.jobs import VideoWork
 from dualplane.schemas.control.jobs import LEASE_S
 from dualplane.schemas.records.cluster import Assignment
-from dualplane.schemas.records.jobs import JobRecord, JobRun, PastJob
+from dualplane.schemas.records.jobs import Attempt, JobProgress, JobRecord, JobRun, PastJob
+
+VIDEOS_AT_ONCE = 2
+
+
+def _plan_videos(videos: Iterable[ActiveJob], records: Records, now: float) -> Iterator[JobRun]:
+    """The run that each waiting one should have."""
+    by_tenant = defaultdict[str, list[ActiveJob]](list)
+    for live in videos:
+        by_tenant[live.job.tenant].append(live)
+    for tenant, own in by_tenant.items():
+        running = [live for live in own if live.run.attempt]
+        waiting = [live for live in own if not live.run.attempt and live.called_off is None]
+        waiting.sort(key=lambda live: (-live.job.priority, live.job.submitted_at, live.job.name))
+        free = max(VIDEOS_AT_ONCE - len(running), 0)
+        for live in waiting[:free]:
+            number = live.run.attempts + 1
+            yield JobRun(name=live.job.name, attempt=Attempt(number=number, started_at=now), attempts=number)
+        # A video's length is unknown until it runs, so only those next in line can be told a time.
+        ends = iter(sorted(end for live in running if (end := _predicted_end(live, records, now)) is not None))
+        reason = f"tenant {tenant} runs {VIDEOS_AT_ONCE} videos at a time"
+        for live in waiting[free:]:
+            yield live.with_run(reason=reason, predicted_start=next(ends, None))
+
+
+def _predicted_end(live: ActiveJob, records: Records, now: float) -> float | None:
+    progress, attempt = records.of(JobProgress).get(live.job.name), live.run.attempt
+    if not (attempt and progress and progress.frames_done and progress.frames_expected):
+        return None
+    return max(attempt.started_at + (now - attempt.started_at) * progress.frames_expected / progress.frames_done, now)
+
 
 PATIENCE_S = LEASE_S + 25.0
 """By then a silent runner's jobs are paused or dead. The margin is for a NATS server that is cut off from its
@@ -49,7 +80,7 @@ class JobPlanner:
             for name, since_s in self._missed_since_s.items()
             if min(now_s - since_s, _silence_s(name, membership, now_s), membership.listened_s) >= PATIENCE_S
         }
-        return list(islice(settle(records, membership, lost, now), WRITES_AT_ONCE))
+        return list(islice(end_attempts(records, membership, lost, now), WRITES_AT_ONCE))
 
     def plan(self, records: Records, membership: Membership, now_s: float, now: float) -> list[JobRun]:
         """Less often on a large site, where it takes long."""
@@ -57,9 +88,9 @@ class JobPlanner:
         if not records.of(JobRecord) or now_s - self._planned_s < _PERIOD_PER_RECORD_S * size:
             return []
         self._planned_s = now_s
-        jobs = list(live_jobs(records))
+        jobs = list(active_jobs(records))
         videos = [live for live in jobs if isinstance(live.job.work, VideoWork)]
-        runs = list(plan_videos(videos, records, now))
+        runs = list(_plan_videos(videos, records, now))
         if len(videos) < len(jobs) and not _awaits_runners(jobs, membership):
             runs += plan_containers(jobs, records, membership, now)
         before = {live.job.name: live.run for live in jobs}
@@ -69,7 +100,7 @@ class JobPlanner:
         return decisions + news[:WRITES_AT_ONCE]
 
 
-def _awaits_runners(jobs: list[Live], membership: Membership) -> bool:
+def _awaits_runners(jobs: list[ActiveJob], membership: Membership) -> bool:
     """After a start or an outage, one that has not been heard yet is not known to be silent."""
     if membership.listened_s > GRACE_S:
         return False

@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from dualplane.policy.cluster.leadership import leader
-from dualplane.policy.tenancy.metering import next_entry, process_of, progress, unbooked
+from dualplane.policy.tenancy.metering import next_entry, process_of, progress, unrecorded
 from dualplane.runtime.control.plane import Conflict
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.service.timing import wait_for_any, wall_s
@@ -20,7 +20,7 @@ _MOST_PROCESSES = 4096
 _WRITES_AT_MIDNIGHT = 2
 
 
-class Bookkeeper:
+class UsageRecorder:
     """A standby listens too, and books the last words of a worker that the leader has missed."""
 
     def __init__(self, scheduler: str, store: Store) -> None:
@@ -57,4 +57,4 @@ class Bookkeeper:
                     await self._store.put(entry)
         except (Conflict, Unavailable) as error:
             log.debug("usage will be booked at the next try: %s", error)
-        self._heard = unbooked(self._store.records, self._heard)
+        self._heard = unrecorded(self._store.records, self._heard)

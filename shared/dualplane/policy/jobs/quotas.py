@@ -1,17 +1,19 @@
 """What each tenant's container jobs hold, against its guarantee and its ceiling. GPUs count whole."""
 
 import heapq
+import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.jobs.runs.boxes import RunnerBox
-from dualplane.policy.jobs.runs.containers import MILLI, ContainerJob, Running
-from dualplane.policy.placement.inventory import all_devices, measure_worth
-from dualplane.policy.tenancy.device_quotas import Quota, device_quotas
+from dualplane.policy.jobs.active import MILLI, ContainerJob, RunningJob
+from dualplane.policy.jobs.queue import expected_end_s, is_overdue
+from dualplane.policy.jobs.runners import RunnerBox
+from dualplane.policy.tenancy.device_allocation import DeviceQuota, device_quotas
 from dualplane.policy.tenancy.entitlements import tenant_specs
 from dualplane.policy.tenancy.guarantees import CPU
+from dualplane.policy.tenancy.inventory import all_devices, relative_capacity
 from dualplane.policy.tenancy.shares import Claim, indebtedness
 
 
@@ -26,10 +28,10 @@ class TenantUsage:
         self._held = defaultdict[str, Counter[str]](Counter)
         self._claimed = defaultdict[str, Counter[str]](Counter)
         self._rooms = {kind: _room_with(kind, boxes) for kind in self._supply}
-        self.quotas: dict[str, Quota] = defaultdict(Quota)
+        self.quotas: dict[str, DeviceQuota] = defaultdict(DeviceQuota)
         """Their guarantees are less what streams have of the same devices."""
         specs, pool = tenant_specs(records), _pool(boxes, membership)
-        worth = measure_worth(membership.alive("worker"), records, membership).by_kind
+        worth = relative_capacity(membership.alive("worker"), records, membership).by_kind
         # Apart, or a ceiling would add cores to GPUs.
         of_gpus, of_cpu = (device_quotas(specs, whole, pool, worth) for whole in (gpus, cpu))
         for tenant, spec in specs.items():
@@ -39,12 +41,12 @@ class TenantUsage:
                 for kinds, most in {**of_gpus[tenant].ceilings, **of_cpu[tenant].ceilings}.items()
                 if most < sum(self._supply[kind] for kind in kinds)
             }
-            self.quotas[tenant] = Quota(guaranteed - self._by_streams[tenant], spec.weight, ceilings)
+            self.quotas[tenant] = DeviceQuota(guaranteed - self._by_streams[tenant], spec.weight, ceilings)
         for box in boxes:
             for each in box.running:
                 self.add(each)
 
-    def add(self, running: Running) -> None:
+    def add(self, running: RunningJob) -> None:
         self._held[running.job.tenant][running.kind] += running.job.amount
         self._claimed[running.job.tenant][running.kind] += self._claim(running.job, running.kind)
 
@@ -70,7 +72,7 @@ class TenantUsage:
         quota = self.quotas[tenant]
         return indebtedness(Claim(held or self._held[tenant], quota.weight, quota.guaranteed), self._supply)
 
-    def borrowers(self, running: Iterable[Running]) -> set[str]:
+    def borrowers(self, running: Iterable[RunningJob]) -> set[str]:
         """A tenant's jobs fill its guarantee by priority and then by their start. These are the rest."""
         owned, rest = defaultdict[str, Counter[str]](Counter), set()
         staying = (each for each in running if not each.leaving)
@@ -145,3 +147,37 @@ def _taken_by_streams(boxes: Iterable[RunnerBox]) -> defaultdict[str, Counter[st
     for (tenant, kind), amount in exact.items():
         taken[tenant][kind] = round(amount)
     return taken
+
+
+class QuotaReservations:
+    def __init__(
+        self, queue: Sequence[ContainerJob], running: Iterable[RunningJob], holdings: TenantUsage, now: float
+    ) -> None:
+        self._now = now
+        self._not_owning: set[tuple[str, str]] = set()
+        self._must_end_by: dict[tuple[str, str], float] = {}
+        """Both by job and kind."""
+        last_ends = defaultdict[tuple[str, str], float](lambda: now)
+        for each in running:
+            end = expected_end_s(each.attempt.started_at, each.job.queued.run_s[each.kind], now)
+            last_ends[each.job.tenant, each.kind] = max(last_ends[each.job.tenant, each.kind], end)
+        guarantees_kept: set[tuple[str, str]] = set()
+        ceilings_kept: dict[tuple[str, str], float] = {}
+        for job in queue:
+            overdue = is_overdue(job.queued, now)
+            for kind in job.kinds:
+                if (share := (job.tenant, kind)) in guarantees_kept:
+                    self._not_owning.add((job.id, kind))
+                elif overdue or holdings.awaits_guarantee(job, kind):
+                    guarantees_kept.add(share)
+                if share in ceilings_kept:
+                    self._must_end_by[job.id, kind] = ceilings_kept[share]
+                elif holdings.awaits_ceiling(job, kind):
+                    ceilings_kept[share] = now if overdue else last_ends[share]
+
+    def may_own(self, job: ContainerJob, kind: str) -> bool:
+        """Otherwise it can only borrow, and so stays behind the reservations of the jobs ahead of it."""
+        return (job.id, kind) not in self._not_owning and self.may_start(job, kind)
+
+    def may_start(self, job: ContainerJob, kind: str) -> bool:
+        return self._now + job.queued.run_s[kind] <= self._must_end_by.get((job.id, kind), math.inf)

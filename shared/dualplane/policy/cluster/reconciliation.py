@@ -14,7 +14,7 @@ _ASSIGNMENTS_PER_MESSAGE = 32  # Each carries its model's labels, and nothing la
 _STOPS_REMEMBERED = 10_000
 
 
-def plan_orders(records: Records, membership: Membership) -> Iterator[tuple[Member, AssignmentUpdate]]:
+def plan_updates(records: Records, membership: Membership) -> Iterator[tuple[Member, AssignmentUpdate]]:
     """Closes the gap between the stored assignments and the last heartbeats. Safe to repeat."""
     warm, profiles = _models_to_measure(records, membership), records.profiles()
     assigned: defaultdict[tuple[str, str | None], dict[str, None]] = defaultdict(dict)
@@ -92,10 +92,10 @@ class HeldAssignments:
         self.held: dict[str, StreamAssignment] = {}
         self._stopped_at: dict[str, int] = {}
 
-    def obey(self, orders: AssignmentUpdate) -> list[str]:
+    def apply(self, update: AssignmentUpdate) -> list[str]:
         """Returns the streams whose assignment began, changed or ended."""
         changed = []
-        for stream, epoch in orders.stop.items():
+        for stream, epoch in update.stop.items():
             if epoch >= self._epoch(stream):
                 self._stopped_at.pop(stream, None)
                 self._stopped_at[stream] = epoch
@@ -103,7 +103,7 @@ class HeldAssignments:
                     changed.append(stream)
         while len(self._stopped_at) > _STOPS_REMEMBERED:
             del self._stopped_at[next(iter(self._stopped_at))]
-        for assignment in orders.start:
+        for assignment in update.start:
             if assignment.epoch > self._epoch(assignment.stream):
                 self.held[assignment.stream] = assignment
                 changed.append(assignment.stream)

@@ -11,14 +11,14 @@ from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.limits import MIB
 
 
-class Offer(NamedTuple):
+class OfferedResources(NamedTuple):
     devices: list[DeviceReport]
     memory_bytes: int
     gpu_uuids: dict[str, str]
     """By device id."""
 
 
-def make_offer(settings: Settings, cores: int, memory_bytes: int, gpus: Sequence[Gpu]) -> Offer:
+def offered_resources(settings: Settings, cores: int, memory_bytes: int, gpus: Sequence[Gpu]) -> OfferedResources:
     """Of a box with these. A job brings its own CUDA, so the runner needs nothing but the driver."""
     if (settings.threads or 0) > cores:
         raise InvalidInput(f"Docker has only {cores} cores; lower DUALPLANE_THREADS")
@@ -31,4 +31,4 @@ def make_offer(settings: Settings, cores: int, memory_bytes: int, gpus: Sequence
         DeviceReport(id=cpu.id, name=cpu.name, slots=settings.threads or cores),
         *(DeviceReport(id=card.id, name=card.name, slots=1) for card in cards),
     ]
-    return Offer(devices, settings.job_memory or memory_bytes // 2, {card.id: card.uuid for card in cards})
+    return OfferedResources(devices, settings.job_memory or memory_bytes // 2, {card.id: card.uuid for card in cards})

@@ -16,7 +16,7 @@ _ROOMY = 0.95
 _ROUNDING = 1e-6
 
 
-class Crowding:
+class Commitments:
     def __init__(self, tenancy: Tenancy) -> None:
         self.streams = defaultdict[str, dict[str, Demand]](dict)
         """By worker."""

@@ -7,22 +7,128 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.jobs.queue import Rules, expected_end_s, in_order
-from dualplane.policy.jobs.queue.objective import cost
-from dualplane.policy.jobs.runs.boxes import RunnerBox, runner_boxes
-from dualplane.policy.jobs.runs.containers import ContainerJob, Running, container_of
-from dualplane.policy.jobs.runs.hall import RunnerPool
-from dualplane.policy.jobs.runs.holdings import TenantUsage
-from dualplane.policy.jobs.runs.live import Live, job_reports
-from dualplane.policy.jobs.runs.obstacles import obstacle
-from dualplane.policy.jobs.runs.precedence import Precedence
-from dualplane.policy.jobs.runs.preemption import in_the_way_of_streams, reclaims
+from dualplane.policy.jobs.active import MILLI, ActiveJob, ContainerJob, RunningJob, container_of, job_reports
+from dualplane.policy.jobs.images import is_allowed
+from dualplane.policy.jobs.queue import Rules, cost, expected_end_s, in_order
+from dualplane.policy.jobs.quotas import QuotaReservations, TenantUsage
+from dualplane.policy.jobs.runners import RunnerBox, RunnerPool, runner_boxes
+from dualplane.policy.tenancy.device_allocation import DEVICES, Box, DeviceJob, allocate
+from dualplane.policy.tenancy.guarantees import CPU
 from dualplane.schemas.api.jobs import ContainerWork
+from dualplane.schemas.limits import MIB
 from dualplane.schemas.records.jobs import ImageRecord, JobForecast, JobRun
+
+
+def _why_unschedulable(
+    job: ContainerJob, boxes: Collection[RunnerBox], holdings: TenantUsage, images: Collection[str]
+) -> str | None:
+    """None if it need only wait for other jobs."""
+    if not is_allowed(job.work.image, images):
+        return f"the image {job.work.image} is no longer allowed; have an admin add it under images, or cancel the job"
+    if not boxes:
+        return "no runner is running; start one"
+    places = [(box, kind) for box in boxes for kind in job.kinds if box.could_hold(job, kind)]
+    if not places:
+        return _too_large(job, boxes)
+    if not (places := [(box, kind) for box, kind in places if holdings.is_under_ceiling(job, kind, alone=True)]):
+        what = "cores" if CPU in job.kinds else "GPUs"
+        return f"it alone would pass the ceiling of tenant {job.tenant}; ask for fewer {what}, or raise the ceiling"
+    if all(box.closed for box, _ in places):
+        return f"runner {places[0][0].name} {places[0][0].closed}"
+    if not any(box.streams_leave_room(job, kind) for box, kind in places if not box.closed):
+        return "streams use the devices that it needs; it starts when they leave them, or on a runner that you add"
+    return None
+
+
+def _too_large(job: ContainerJob, boxes: Collection[RunnerBox]) -> str:
+    work, kinds = job.work, sorted({kind for box in boxes for kind in box.gpus.values()})
+    if work.gpus and not kinds:
+        return "no runner has a GPU; start one that has, or ask for none"
+    if not job.kinds:
+        return f"no runner has a GPU of type {' or '.join(work.gpu_types)}; choose from {', '.join(kinds)}"
+    gpus = max(list(box.gpus.values()).count(kind) for box in boxes for kind in job.kinds)
+    cores = max(box.millicores for box in boxes) / MILLI
+    memory_mib = max(box.memory_bytes for box in boxes) // MIB
+    if work.gpus > gpus:
+        lack = f"{work.gpus} GPUs of one kind, and the most on one runner is {gpus}"
+    elif work.cpus > cores:
+        lack = f"{work.cpus:g} cores, and the most on one runner is {cores:g}"
+    elif work.memory > memory_mib * MIB:
+        lack = f"{work.memory // MIB} MiB of memory, and the most on one runner is {memory_mib} MiB"
+    else:
+        lack = "GPUs, cores and memory that no one runner has together"
+    return f"it needs {lack}; ask for less, or add a larger runner"
+
+
+def _in_the_way_of_streams(box: RunnerBox, borrowers: Collection[str], holdings: TenantUsage) -> list[RunningJob]:
+    def dispensability(each: RunningJob) -> tuple[bool, float, int, float]:
+        job = each.job
+        return job.id in borrowers, holdings.debt(job.tenant), -job.queued.priority, each.attempt.started_at
+
+    staying = sorted((each for each in box.running if not each.leaving), key=dispensability)
+    victims = []
+    held = 0
+    for each in staying:  # The most deserving first, and each that still fits stays.
+        need = box.streams.admitted if each.job.id in borrowers else box.streams.guaranteed
+        own = box.streams.by_tenant[each.job.tenant]
+        cores = max(need.cores, own.cores)
+        is_short = cores > 0 and held + each.job.queued.millicores + cores * MILLI > box.millicores
+        if is_short or (need.gpus | own.gpus).intersection(each.attempt.gpus):
+            victims.append(each)
+        else:
+            held += each.job.queued.millicores
+    return victims
+
+
+def _reclaims(
+    owners: Sequence[ContainerJob], boxes: Mapping[str, RunnerBox], borrowers: Collection[str], holdings: TenantUsage
+) -> Iterator[tuple[ContainerJob, str, list[RunningJob]]]:
+    """For those of the `owners` that can be given room: on which runner, and who has yet to be told to leave it.
+
+    One kind at a time, since a runner has cores and perhaps several kinds of GPU, and a `Box` has one kind.
+    """
+    running = {each.job.id: each for box in boxes.values() for each in box.running}
+    waiting, open_boxes = {job.id: job for job in owners}, [box for box in boxes.values() if not box.closed]
+    for kind in sorted({kind for job in owners for kind in job.kinds}, key=lambda kind: (kind == CPU, kind)):
+        jobs = [_placed(each, kind, each.job.id in borrowers) for each in running.values()]
+        for place, job in enumerate(waiting.values()):
+            if kind in job.kinds and holdings.is_guaranteed(job, kind) and holdings.is_under_ceiling(job, kind):
+                allowed = frozenset(box.name for box in open_boxes if box.streams_leave_room(job, kind))
+                jobs.append(DeviceJob(job.id, job.tenant, _needs(job, job.amount), created_s=place, allowed=allowed))
+        plan = allocate((_as_box(box, kind) for box in boxes.values()), jobs, holdings.quotas)
+        for job_id, reclaim in plan.reclaims.items():
+            yield waiting.pop(job_id), reclaim.box, [running[victim.id] for victim in reclaim.victims]
+        claimed = {reclaim.box for reclaim in plan.reclaims.values()}
+        open_boxes = [box for box in open_boxes if box.name not in claimed]
+
+
+def _as_box(box: RunnerBox, kind: str) -> Box:
+    devices = box.millicores_for_jobs if kind == CPU else box.gpus_for_jobs().get(kind, 0)
+    return Box(box.name, kind, {DEVICES: devices, "millicores": box.millicores_for_jobs, "memory": box.memory_bytes})
+
+
+def _needs(job: ContainerJob, devices: int) -> dict[str, int]:
+    return {DEVICES: devices, "millicores": job.queued.millicores, "memory": job.queued.memory_bytes}
+
+
+def _placed(running: RunningJob, kind: str, is_borrower: bool) -> DeviceJob:
+    job = running.job
+    return DeviceJob(
+        job.id,
+        job.tenant,
+        _needs(job, job.amount if running.kind == kind else 0),
+        priority=job.queued.priority,
+        created_s=running.attempt.started_at,
+        box=running.runner,
+        leaving=running.leaving,
+        guarded=running.kind not in (kind, CPU),  # To stop it for its cores would leave its GPUs idle.
+        borrows=is_borrower,
+    )
+
 
 FORECAST_WAIT_S = 2.0
 MOST_CONSIDERED = 600
@@ -34,7 +140,7 @@ _AT_ONCE = Rules(objective=lambda wait_s, *rest: math.inf if wait_s > 0 else cos
 """If an owner waited for a better kind, it would leave idle the one that it has just had cleared."""
 
 
-def plan_containers(jobs: Iterable[Live], records: Records, membership: Membership, now: float) -> list[JobRun]:
+def plan_containers(jobs: Iterable[ActiveJob], records: Records, membership: Membership, now: float) -> list[JobRun]:
     """The run that each should have, where anything is known."""
     round_ = _Round(jobs, records, membership, now)
     round_.yield_to_streams()
@@ -45,7 +151,7 @@ def plan_containers(jobs: Iterable[Live], records: Records, membership: Membersh
 
 
 class _Round:
-    def __init__(self, jobs: Iterable[Live], records: Records, membership: Membership, now: float) -> None:
+    def __init__(self, jobs: Iterable[ActiveJob], records: Records, membership: Membership, now: float) -> None:
         self.runs: dict[str, JobRun] = {}
         self._now = now
         self._reports = job_reports(membership)
@@ -62,13 +168,13 @@ class _Round:
         self._holdings = TenantUsage(self._boxes.values(), records, membership)
         self._shield_videos(waiting)
         self._queue = self._queue_up(waiting, records)
-        self._precedence = Precedence(self._queue, self._running(), self._holdings, now)
+        self._precedence = QuotaReservations(self._queue, self._running(), self._holdings, now)
         self._hall = RunnerPool(self._heard.values(), now)
 
     def yield_to_streams(self) -> None:
         borrowers = self._borrowers()
         for box in self._heard.values():
-            for victim in in_the_way_of_streams(box, borrowers, self._holdings):
+            for victim in _in_the_way_of_streams(box, borrowers, self._holdings):
                 self._preempt(victim, f"streams needed the devices of {box.name}")
 
     def serve_owners(self) -> None:
@@ -80,7 +186,7 @@ class _Round:
         owners = [job for job in self._waiting() if self._is_owner(job)]
         # While a runner restarts the pool seems smaller, and jobs within their guarantees would seem to borrow.
         if owners and len(self._heard) == len(self._boxes) and self._hall.is_settled():
-            for job, runner, victims in reclaims(owners, self._boxes, self._borrowers(), self._holdings):
+            for job, runner, victims in _reclaims(owners, self._boxes, self._borrowers(), self._holdings):
                 self._claims[job.id] = runner
                 for victim in victims:
                     self._preempt(victim, "its devices were only lent, and a tenant needed them for its guarantee")
@@ -114,7 +220,7 @@ class _Round:
                 reason = f"tenant {job.tenant} is at its ceiling; wait for its other work to end, or raise the ceiling"
             self.runs[job.id] = job.live.with_run(reason=reason, predicted_start=start, predicted_end=end)
 
-    def _sort_out(self, jobs: Iterable[Live], records: Records) -> list[ContainerJob]:
+    def _sort_out(self, jobs: Iterable[ActiveJob], records: Records) -> list[ContainerJob]:
         """Puts those that run on their boxes, and returns those that wait."""
         kinds, waiting = {kind for box in self._boxes.values() for kind in box.gpus.values()}, []
         for live in jobs:
@@ -123,7 +229,9 @@ class _Round:
             job, attempt = container_of(live, work, records, kinds), live.run.attempt
             if attempt and attempt.runner:
                 silent = RunnerBox(attempt.runner, closed="is silent", is_silent=True)
-                self._boxes.setdefault(silent.name, silent).add(Running(job, attempt, silent.name, live.run.stopping))
+                self._boxes.setdefault(silent.name, silent).add(
+                    RunningJob(job, attempt, silent.name, live.run.stopping)
+                )
             elif live.called_off is None:
                 waiting.append(job)
         return waiting
@@ -146,7 +254,9 @@ class _Round:
                 work = job.work
                 shape = (job.tenant, work.image, work.gpus, work.gpu_types, work.cpus, work.memory)
                 if shape not in obstacles:
-                    obstacles[shape] = obstacle(job, self._heard.values(), self._holdings, records.of(ImageRecord))
+                    obstacles[shape] = _why_unschedulable(
+                        job, self._heard.values(), self._holdings, records.of(ImageRecord)
+                    )
                 reason = obstacles[shape]
             if reason is None:
                 counts[job.tenant] += 1
@@ -158,7 +268,7 @@ class _Round:
     def _waiting(self) -> list[ContainerJob]:
         return [job for job in self._queue if job.id not in self.runs]
 
-    def _running(self) -> Iterator[Running]:
+    def _running(self) -> Iterator[RunningJob]:
         return (each for box in self._boxes.values() for each in box.running)
 
     def _borrowers(self) -> set[str]:
@@ -175,7 +285,7 @@ class _Round:
     def _owns(self, job: ContainerJob, kind: str, box: RunnerBox) -> bool:
         return self._holdings.is_guaranteed(job, kind) and self._may_borrow(job, kind, box)
 
-    def _note_starts(self, started: Iterator[Running]) -> None:
+    def _note_starts(self, started: Iterator[RunningJob]) -> None:
         for each in started:
             self._holdings.add(each)
             self.runs[each.job.id] = each.job.live.with_run(
@@ -186,7 +296,7 @@ class _Round:
                 predicted_end=self._now + each.job.queued.run_s[each.kind],
             )
 
-    def _preempt(self, victim: Running, why: str) -> None:
+    def _preempt(self, victim: RunningJob, why: str) -> None:
         live, victim.leaving = victim.job.live, True
         if live.run.attempt is None:
             del self.runs[victim.job.id]  # It was only about to start.
@@ -195,7 +305,7 @@ class _Round:
             reason, preemptions = f"it is being preempted: {why}", live.run.preemptions + 1
             self.runs[victim.job.id] = live.with_run(stopping=True, preemptions=preemptions, reason=reason)
 
-    def _going_on(self, running: Running) -> JobRun:
+    def _going_on(self, running: RunningJob) -> JobRun:
         live, attempt = running.job.live, running.attempt
         report = live.report(self._reports)
         if report and report.started_at and report.started_at - attempt.started_at > _LATE_START_S:

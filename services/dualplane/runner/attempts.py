@@ -21,7 +21,7 @@ _EXIT_REASONS = {
 
 
 @dataclass
-class Held:
+class LocalAttempt:
     assignment: JobAssignment
     container: Container | None = None
     """As last seen."""
@@ -111,19 +111,21 @@ def _ended_with_guard(seen: Container) -> bool:
     return seen.exit_code in codes and not seen.ran_out_of_memory
 
 
-class HeldAttempts:
+class LocalAttempts:
     def __init__(self, started_at: float) -> None:
         self.started_at = started_at
-        self.held: dict[tuple[str, int], Held] = {}
+        self.held: dict[tuple[str, int], LocalAttempt] = {}
         self._over: dict[str, int] = {}
         self._device_s = defaultdict[str, defaultdict[str, float]](lambda: defaultdict(float))
 
-    def adopt(self, assignment: JobAssignment) -> Held:
+    def adopt(self, assignment: JobAssignment) -> LocalAttempt:
         """The time before this process started is not metered, since the last one may have reported it."""
-        held = self.held[assignment.job, assignment.attempt.number] = Held(assignment, metered_until=self.started_at)
+        held = self.held[assignment.job, assignment.attempt.number] = LocalAttempt(
+            assignment, metered_until=self.started_at
+        )
         return held
 
-    def obey(self, orders: JobAssignmentUpdate) -> list[Held]:
+    def obey(self, orders: JobAssignmentUpdate) -> list[LocalAttempt]:
         """Returns the new ones. An attempt waits for a later order until the one before it has gone."""
         for job, number in (*orders.remove.items(), *((each.job, each.attempt.number - 1) for each in orders.start)):
             self._over[job] = max(self._over.pop(job, 0), number)
@@ -135,7 +137,7 @@ class HeldAttempts:
             del self._over[next(iter(self._over))]
         return new
 
-    def observe(self, held: Held, container: Container | None, now: float) -> None:
+    def observe(self, held: LocalAttempt, container: Container | None, now: float) -> None:
         if container is None and held.container is not None:
             if held.container.state != "ended":
                 held.failure = "its container was removed, but not by the runner; submit it again"
@@ -147,7 +149,7 @@ class HeldAttempts:
                 self._meter(held.assignment, seconds)
                 held.metered_until = until
 
-    def forget(self, held: Held) -> None:
+    def forget(self, held: LocalAttempt) -> None:
         del self.held[held.assignment.job, held.assignment.attempt.number]
 
     def reports(self) -> list[JobReport]:

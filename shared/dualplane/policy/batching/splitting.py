@@ -25,7 +25,7 @@ _WORTH_SHARING_S = 0.008  # Waking another device, and waiting for it if it is l
 _EPSILON = 1e-9
 
 
-class Prospect(NamedTuple):
+class SlotEstimate(NamedTuple):
     """What one slot could do."""
 
     ready_s: float
@@ -36,7 +36,7 @@ class Prospect(NamedTuple):
         return self.ready_s + count * self.each_s
 
 
-Slots = dict[str, list[Prospect]]
+Slots = dict[str, list[SlotEstimate]]
 """By device."""
 
 
@@ -72,11 +72,11 @@ class DeviceSpeed:
         shortest_s = max(_SHORTEST_PART_S, self._cost.fixed_s / _MOST_OVERHEAD)
         return share if self._cost.of(share) < 2 * shortest_s else math.ceil(share / 2)
 
-    def prospect(self, free_s: float, now_s: float) -> Prospect:
+    def estimate(self, free_s: float, now_s: float) -> SlotEstimate:
         slowdown = self._measured_slowdown()
         if slowdown > 1:  # A device that was slow gets no work, and so no chance to show that it has recovered.
             slowdown = 1 + (slowdown - 1) * math.exp((self._noted_s - now_s) / _FORGIVE_S)
-        return Prospect(free_s + slowdown * self._cost.fixed_s, max(slowdown * self._cost.each_s, _EPSILON))
+        return SlotEstimate(free_s + slowdown * self._cost.fixed_s, max(slowdown * self._cost.each_s, _EPSILON))
 
     def note(self, count: int, taken_s: float, now_s: float) -> None:
         """The next chunk is a fifth larger if this one ran ahead, and a fifth smaller if it ran behind."""
@@ -105,12 +105,12 @@ class SlotOffer(NamedTuple):
 
     device: str
     most: int
-    prospect: Prospect
+    estimate: SlotEstimate
     is_quickest: bool
 
     def accepts(self, deadline_s: float) -> bool:
         """Not if it would make the unit late, unless every other slot would make it later still."""
-        return self.is_quickest or self.prospect.finish_s(1) <= deadline_s
+        return self.is_quickest or self.estimate.finish_s(1) <= deadline_s
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,32 +139,34 @@ class Splitter:
         return any(self._free.values())
 
     def offers(
-        self, paces: Mapping[str, DeviceSpeed], units: int, now_s: float, busy_until_s: float = 0.0
+        self, speeds: Mapping[str, DeviceSpeed], units: int, now_s: float, busy_until_s: float = 0.0
     ) -> Iterator[SlotOffer]:
         """The quickest first, and none if the `units` are better left to slots that will soon be free.
 
         Busy slots have more urgent work waiting for them until `busy_until_s`.
         """
-        free = {device: paces[device].prospect(now_s, now_s) for device, count in self._free.items() if count}
-        slots = self._busy(paces, now_s, busy_until_s)
-        for device, prospect in free.items():
-            slots[device] += [prospect] * self._free[device]
+        free = {device: speeds[device].estimate(now_s, now_s) for device, count in self._free.items() if count}
+        slots = self._busy(speeds, now_s, busy_until_s)
+        for device, estimate in free.items():
+            slots[device] += [estimate] * self._free[device]
         slots = _worth_using(slots, units)
         everyone = _flat(slots)
         for device in sorted((each for each in free if each in slots), key=lambda device: free[device].finish_s(1)):
             own, others = free[device], list(everyone)
             others.remove(own)
-            share, pace = _share(own, others, units), paces[device]
-            if count := min(pace.first_part(share) if len(slots) > 1 else share, pace.chunk):
+            share, speed = _share(own, others, units), speeds[device]
+            if count := min(speed.first_part(share) if len(slots) > 1 else share, speed.chunk):
                 yield SlotOffer(device, count, own, own.finish_s(1) <= _first_finish_s(others) + _EPSILON)
 
-    def emptied_s(self, paces: Mapping[str, DeviceSpeed], units: int, now_s: float, busy_until_s: float = 0.0) -> float:
+    def emptied_s(
+        self, speeds: Mapping[str, DeviceSpeed], units: int, now_s: float, busy_until_s: float = 0.0
+    ) -> float:
         """When the busy slots would have done `units` more."""
-        return _emptied_s(_flat(self._busy(paces, now_s, busy_until_s)), units)
+        return _emptied_s(_flat(self._busy(speeds, now_s, busy_until_s)), units)
 
     def start(self, offer: SlotOffer, count: int) -> Chunk:
         self._free[offer.device] -= 1
-        self._running.append(Chunk(offer.device, offer.prospect.finish_s(count)))
+        self._running.append(Chunk(offer.device, offer.estimate.finish_s(count)))
         return self._running[-1]
 
     def finish(self, chunk: Chunk) -> None:
@@ -176,16 +178,16 @@ class Splitter:
         """It is offered nothing more."""
         self._free.pop(device, None)
 
-    def _busy(self, paces: Mapping[str, DeviceSpeed], now_s: float, busy_until_s: float) -> Slots:
+    def _busy(self, speeds: Mapping[str, DeviceSpeed], now_s: float, busy_until_s: float) -> Slots:
         slots: Slots = {device: [] for device in self._free}
         for chunk in self._running:
             if chunk.device in slots:
-                slots[chunk.device].append(paces[chunk.device].prospect(max(chunk.free_s(now_s), busy_until_s), now_s))
+                slots[chunk.device].append(speeds[chunk.device].estimate(max(chunk.free_s(now_s), busy_until_s), now_s))
         return slots
 
 
-def _flat(slots: Slots) -> list[Prospect]:
-    return [prospect for prospects in slots.values() for prospect in prospects]
+def _flat(slots: Slots) -> list[SlotEstimate]:
+    return [estimate for estimates in slots.values() for estimate in estimates]
 
 
 def _worth_using(slots: Slots, units: int) -> Slots:
@@ -197,7 +199,7 @@ def _worth_using(slots: Slots, units: int) -> Slots:
     return {best: slots[best]} if alone_s[best] <= _emptied_s(_flat(slots), units) + _WORTH_SHARING_S else slots
 
 
-def _share(own: Prospect, others: Sequence[Prospect], units: int) -> int:
+def _share(own: SlotEstimate, others: Sequence[SlotEstimate], units: int) -> int:
     """How many of the units a slot should take so that the last of them is done soonest."""
     if not others:
         return units
@@ -206,14 +208,14 @@ def _share(own: Prospect, others: Sequence[Prospect], units: int) -> int:
     return whole + (whole < units and own.finish_s(whole + 1) <= without_us_s + _EPSILON)
 
 
-def _first_finish_s(prospects: Sequence[Prospect]) -> float:
-    return min((prospect.finish_s(1) for prospect in prospects), default=math.inf)
+def _first_finish_s(estimates: Sequence[SlotEstimate]) -> float:
+    return min((estimate.finish_s(1) for estimate in estimates), default=math.inf)
 
 
-def _emptied_s(prospects: Sequence[Prospect], units: int) -> float:
+def _emptied_s(estimates: Sequence[SlotEstimate], units: int) -> float:
     """Each slot joins in when it is ready, and all finish together."""
     rate, left, level_s = 0.0, float(units), -math.inf
-    for ready_s, each_s in sorted(prospects):
+    for ready_s, each_s in sorted(estimates):
         if rate and (ready_s - level_s) * rate >= left:
             break
         left -= (ready_s - level_s) * rate if rate else 0.0

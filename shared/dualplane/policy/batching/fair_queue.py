@@ -45,38 +45,38 @@ class _Account:
         self.ranks = (Credit(), Credit(), Credit(most=_MOST_LENT_S, left=_MOST_LENT_S))
         self.ceiling = Credit(most=math.inf, left=math.inf)
 
-    def agree(self, terms: TenantQuota, rest_per_weight: float) -> None:
-        self.weight = terms.weight
-        self.ranks[-1].per_s = rest_per_weight * terms.weight
-        limit = _TOLERANCE * terms.ceiling.get(COMPUTE, math.inf)
-        rates = (terms.guaranteed.get(COMPUTE, 0.0), terms.reserved.get(COMPUTE, 0.0), limit)
+    def set_quota(self, quota: TenantQuota, rest_per_weight: float) -> None:
+        self.weight = quota.weight
+        self.ranks[-1].per_s = rest_per_weight * quota.weight
+        limit = _TOLERANCE * quota.ceiling.get(COMPUTE, math.inf)
+        rates = (quota.guaranteed.get(COMPUTE, 0.0), quota.reserved.get(COMPUTE, 0.0), limit)
         for credit, per_s in zip((*self.ranks[:-1], self.ceiling), rates, strict=True):
             gained_s = _BURST_S * per_s if not credit.per_s else 0.0
             credit.per_s, credit.most = per_s, _BURST_S * per_s
             credit.earn(gained_s)
 
     @property
-    def purse(self) -> Credit:
+    def next_credit(self) -> Credit:
         return next((credit for credit in self.ranks if credit.left > 0), self.ranks[-1])
 
 
 class FairQueue:
     def __init__(self) -> None:
-        self.terms: Mapping[str, TenantQuota] = {}
+        self.quotas: Mapping[str, TenantQuota] = {}
         self._accounts: dict[str, _Account] = {}
         """By payer."""
         self._earned_s = 0.0
 
-    def agree(self, terms: Mapping[str, TenantQuota]) -> None:
+    def set_quotas(self, quotas: Mapping[str, TenantQuota]) -> None:
         """Tenants that are left out are alike: they are promised nothing, and have the weight 1."""
-        self.terms = terms
-        by_payer = {**terms, **{jobs_payer(tenant): own.with_jobs or own for tenant, own in terms.items()}}
+        self.quotas = quotas
+        by_payer = {**quotas, **{jobs_payer(tenant): own.with_jobs or own for tenant, own in quotas.items()}}
         self._accounts = {payer: self._account(payer) for payer in by_payer}
-        pairs = [(own, own.with_jobs or own) for own in terms.values()]
+        pairs = [(own, own.with_jobs or own) for own in quotas.values()]
         promised = sum(max(each.assured(COMPUTE) for each in pair) for pair in pairs)
         weights = sum(max(each.weight for each in pair) for pair in pairs)
         for payer, account in self._accounts.items():
-            account.agree(by_payer[payer], max(1 - promised, 0.0) / weights)
+            account.set_quota(by_payer[payer], max(1 - promised, 0.0) / weights)
 
     def choose(self, waiting: Mapping[str, bool], now_s: float) -> list[set[str]]:
         """`waiting` says of each payer whether it is pressed. Returns those whose turn it is, and then all who may."""
@@ -97,17 +97,18 @@ class FairQueue:
         chosen |= allowed.intersection(map(tenant_of, chosen))  # No job goes before its tenant's streams.
         return [chosen] if chosen == allowed else [chosen, allowed]
 
-    def purse(self, payer: str) -> Credit:
+    def credit_of(self, payer: str) -> Credit:
         """What work that starts now is paid from. Chosen only later, several slots could spend the same credit."""
-        return self._account(payer).purse
+        return self._account(payer).next_credit
 
-    def charge(self, payer: str, purse: Credit, taken_s: float) -> None:
+    def charge(self, payer: str, credit: Credit, taken_s: float) -> None:
         self._account(payer).ceiling.left -= taken_s
-        purse.left -= taken_s
+        credit.left -= taken_s
         if payer == tenant_of(payer):
             jobs = self._account(jobs_payer(payer))
-            for credit in (jobs.ceiling, jobs.purse):  # It may earn less than the streams do, so their debt is bounded.
-                credit.left = max(credit.left - taken_s, min(credit.left, -_BURST_S))
+            # It may earn less than the streams do, so their debt is bounded.
+            for theirs in (jobs.ceiling, jobs.next_credit):
+                theirs.left = max(theirs.left - taken_s, min(theirs.left, -_BURST_S))
 
     def _account(self, payer: str) -> _Account:
         if payer not in self._accounts:

@@ -13,7 +13,7 @@ from dualplane.schemas.records.cluster import ModelRecord
 from dualplane.schemas.site.tenants import TenantSpec
 
 
-class Worth(NamedTuple):
+class RelativeCapacity(NamedTuple):
     """Shares of the workers' capacity. Each adds up to 1."""
 
     by_worker: Mapping[str, float]
@@ -44,10 +44,10 @@ def overbooking_now(tenants: Mapping[str, TenantSpec], records: Records, members
     """While no device is known, only percentages can be judged."""
     if not (devices := all_devices(membership)):
         tenants = {name: spec for name, spec in tenants.items() if not isinstance(spec.guaranteed, dict)}
-    return overbooking(tenants, devices, measure_worth(membership.alive("worker"), records, membership).by_kind)
+    return overbooking(tenants, devices, relative_capacity(membership.alive("worker"), records, membership).by_kind)
 
 
-def measure_worth(workers: list[Member], records: Records, membership: Membership) -> Worth:
+def relative_capacity(workers: list[Member], records: Records, membership: Membership) -> RelativeCapacity:
     """A device's part of all the frames a second, on average over the models. Before any is measured, of the slots."""
     profiles, loaded = records.profiles(), {identity for worker in workers for identity in worker.models}
     identities = sorted({model.identity for model in records.of(ModelRecord).values()} & loaded)
@@ -62,7 +62,7 @@ def measure_worth(workers: list[Member], records: Records, membership: Membershi
         total = sum(rates)
         for number, rate in enumerate(rates):
             parts[number].append(rate / total)
-    worth = Worth(by_worker := defaultdict[str, float](float), by_kind := defaultdict[str, float](float))
+    worth = RelativeCapacity(by_worker := defaultdict[str, float](float), by_kind := defaultdict[str, float](float))
     for number, (worker, device) in enumerate(devices):
         by_worker[worker] += statistics.fmean(parts[number])
         by_kind[kind_of(device)] += statistics.fmean(parts[number])

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.jobs.runs.live import RUNNER, Live, Reports, job_reports, live_jobs
+from dualplane.policy.jobs.active import RUNNER, ActiveJob, Reports, active_jobs, job_reports
 from dualplane.schemas.api.jobs import ContainerWork, FinalState
 from dualplane.schemas.control.jobs import JobReport
 from dualplane.schemas.records.base import Record
@@ -22,11 +22,11 @@ _IN_FLIGHT_S = 2.0
 """For so long an order to start may be on its way, so a runner that reports nothing may yet start the job."""
 
 
-def settle(
+def end_attempts(
     records: Records, membership: Membership, lost_runners: Collection[str], now: float
 ) -> Iterator[PastJob | JobRun]:
     reports = job_reports(membership)
-    for live in live_jobs(records):
+    for live in active_jobs(records):
         attempt = live.run.attempt
         if late := _heard_of_again(live, reports, now):
             outcome: PastJob | JobRun | None = late
@@ -36,13 +36,13 @@ def settle(
             outcome = _lost(live, attempt, now)
         else:
             runner = membership.find(RUNNER, attempt.runner)
-            is_trusted = runner is not None and membership.is_heard(runner) and not runner.has_twin
+            is_trusted = runner is not None and membership.is_heard(runner) and not runner.has_name_clash
             outcome = _on_runner(live, reports, now, is_trusted and abs(now - attempt.started_at) > _IN_FLIGHT_S)
         if outcome:
             yield outcome
 
 
-def left_overs(records: Records) -> Iterator[tuple[type[Record], str]]:
+def records_to_delete(records: Records) -> Iterator[tuple[type[Record], str]]:
     """Records to delete, in this order. A job's own goes before its run, or it would seem to wait again."""
     jobs, history = records.of(JobRecord), records.of(PastJob)
     for kind in LIVE_JOB_RECORDS:
@@ -56,13 +56,13 @@ def left_overs(records: Records) -> Iterator[tuple[type[Record], str]]:
         yield from ((PastJob, past.name) for past in heapq.nsmallest(excess, cleared, key=lambda past: past.ended_at))
 
 
-def _without_runner(live: Live, records: Records, now: float) -> PastJob | None:
+def _without_runner(live: ActiveJob, records: Records, now: float) -> PastJob | None:
     if (progress := records.of(JobProgress).get(live.job.name)) and progress.ending:
         return _past(live, progress.ending, progress.reason, now)
     return None if live.called_off is None else _past(live, "cancelled", live.called_off, now)
 
 
-def _heard_of_again(live: Live, reports: Reports, now: float) -> PastJob | JobRun | None:
+def _heard_of_again(live: ActiveJob, reports: Reports, now: float) -> PastJob | JobRun | None:
     """What has become of the attempts that were lost. A failure does not count, since the outage may have caused it."""
     for attempt in live.run.lost:
         report = live.report_of(attempt, reports)
@@ -73,7 +73,7 @@ def _heard_of_again(live: Live, reports: Reports, now: float) -> PastJob | JobRu
     return None
 
 
-def _on_runner(live: Live, reports: Reports, now: float, would_report: bool) -> PastJob | JobRun | None:
+def _on_runner(live: ActiveJob, reports: Reports, now: float, would_report: bool) -> PastJob | JobRun | None:
     report = live.report(reports)
     if live.run.stopping:
         if report and report.has_finished and live.called_off is None:
@@ -84,7 +84,7 @@ def _on_runner(live: Live, reports: Reports, now: float, would_report: bool) -> 
     return None if live.called_off is None else live.with_run(stopping=True)
 
 
-def _lost(live: Live, attempt: Attempt, now: float) -> PastJob | JobRun:
+def _lost(live: ActiveJob, attempt: Attempt, now: float) -> PastJob | JobRun:
     if not live.run.stopping:
         # In two steps: a runner that comes back now either reads this before the job goes on, or is heard in time.
         return live.with_run(stopping=True)
@@ -95,7 +95,7 @@ def _lost(live: Live, attempt: Attempt, now: float) -> PastJob | JobRun:
     return _requeued(live._replace(run=live.with_run(lost=lost)), now)
 
 
-def _requeued(live: Live, now: float) -> PastJob | JobRun:
+def _requeued(live: ActiveJob, now: float) -> PastJob | JobRun:
     run = live.run
     if live.called_off is not None:
         return _past(live, "cancelled", live.called_off, now)
@@ -105,7 +105,7 @@ def _requeued(live: Live, now: float) -> PastJob | JobRun:
     return JobRun(name=run.name, attempts=run.attempts, preemptions=run.preemptions, lost=run.lost)
 
 
-def _finished(live: Live, report: JobReport, now: float) -> PastJob:
+def _finished(live: ActiveJob, report: JobReport, now: float) -> PastJob:
     if report.exit_code == 0:
         past = _past(live, "succeeded", None, now)
     else:
@@ -119,7 +119,7 @@ def _finished(live: Live, report: JobReport, now: float) -> PastJob:
     return past.model_copy(update=changes)
 
 
-def _past(live: Live, state: FinalState, reason: str | None, now: float) -> PastJob:
+def _past(live: ActiveJob, state: FinalState, reason: str | None, now: float) -> PastJob:
     job = live.job
     if isinstance(job.work, ContainerWork):
         job = job.model_copy(update={"work": job.work.model_copy(update={"env": {}}), "sealed": None})

@@ -1,0 +1,124 @@
+"""A job that has not ended, from its records."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.cluster.records import Records
+from dualplane.policy.jobs.queue import QueuedJob
+from dualplane.policy.tenancy.guarantees import CPU, is_of_type
+from dualplane.schemas.api.jobs import ContainerWork
+from dualplane.schemas.control.jobs import JobReport
+from dualplane.schemas.names import DEFAULT_TENANT
+from dualplane.schemas.records.cluster import TenantRecord
+from dualplane.schemas.records.jobs import Attempt, JobForecast, JobRecord, JobRun, PastJob
+
+RUNNER = "runner"
+
+Reports = dict[tuple[str, str, int], JobReport]
+"""By runner, job and attempt."""
+
+
+class ActiveJob(NamedTuple):
+    job: JobRecord
+    run: JobRun
+    called_off: str | None
+    """Why it is no longer wanted. Empty if a user cancelled it, and None while it is wanted."""
+
+    def with_run(self, **changes: object) -> JobRun:
+        return self.run.model_copy(update=changes)
+
+    def report(self, reports: Reports) -> JobReport | None:
+        return self.report_of(self.run.attempt, reports) if self.run.attempt else None
+
+    def report_of(self, attempt: Attempt, reports: Reports) -> JobReport | None:
+        return reports.get((attempt.runner, self.job.name, attempt.number)) if attempt.runner else None
+
+
+def active_jobs(records: Records) -> Iterator[ActiveJob]:
+    """One that is in the history has ended, even if a crash has left its records behind."""
+    runs, history = records.of(JobRun), records.of(PastJob)
+    for name, job in records.of(JobRecord).items():
+        if name not in history:
+            yield ActiveJob(job, runs.get(name) or JobRun(name=name), why_cancelled(job, records))
+
+
+def why_cancelled(job: JobRecord, records: Records) -> str | None:
+    if job.tenant != DEFAULT_TENANT and records.was_deleted(TenantRecord, job.tenant):
+        return f"its tenant {job.tenant} was removed"
+    return "" if job.cancelled else None
+
+
+def job_reports(membership: Membership) -> Reports:
+    return {
+        (runner.name, report.job, report.attempt): report
+        for runner in membership.alive(RUNNER)
+        for report in runner.heartbeat.jobs
+    }
+
+
+MILLI = 1000
+DEFAULT_RUN_S = 600.0
+"""For a job without a forecast."""
+
+
+@dataclass(frozen=True)
+class ContainerJob:
+    live: ActiveJob
+    work: ContainerWork
+    queued: QueuedJob
+
+    @property
+    def id(self) -> str:
+        return self.queued.id
+
+    @property
+    def tenant(self) -> str:
+        return self.queued.tenant
+
+    @property
+    def kinds(self) -> Collection[str]:
+        """Those of the runners' that it may use; while it runs, also the one that it has."""
+        return self.queued.run_s.keys()
+
+    @property
+    def amount(self) -> int:
+        """What counts against its tenant: its GPUs, or if it has none, its millicores."""
+        return self.queued.gpus or self.queued.millicores
+
+
+@dataclass
+class RunningJob:
+    job: ContainerJob
+    attempt: Attempt
+    runner: str
+    leaving: bool
+
+    @property
+    def kind(self) -> str:
+        return self.attempt.device
+
+
+def container_of(live: ActiveJob, work: ContainerWork, records: Records, gpu_kinds: Iterable[str]) -> ContainerJob:
+    job, forecast = live.job, records.of(JobForecast).get(live.job.name)
+    kinds = {kind for kind in gpu_kinds if suits(work, kind)} if work.gpus else {CPU}
+    if live.run.attempt:
+        kinds.add(live.run.attempt.device)
+    known_s = {kind: duration.median_s for kind, duration in forecast.durations.items()} if forecast else {}
+    otherwise_s = max(known_s.values(), default=DEFAULT_RUN_S)
+    queued = QueuedJob(
+        id=job.name,
+        submit_s=job.submitted_at,
+        run_s={kind: known_s.get(kind, otherwise_s) for kind in sorted(kinds)},
+        gpus=work.gpus,
+        millicores=round(work.cpus * MILLI),
+        memory_bytes=work.memory,
+        tenant=job.tenant,
+        priority=job.priority,
+    )
+    return ContainerJob(live, work, queued)
+
+
+def suits(work: ContainerWork, gpu_kind: str) -> bool:
+    return not work.gpu_types or any(is_of_type(gpu_kind, device_type) for device_type in work.gpu_types)

@@ -1,0 +1,362 @@
+"""Jobs and boxes as the queue sees them."""
+
+import math
+from bisect import bisect_left, bisect_right, insort
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple, Protocol
+
+CPU = "cpu"
+_SHORTEST_RUN_S = 1.0
+
+
+class Host(NamedTuple):
+    """A box and its GPUs, which are of one kind. A job must fit on one host."""
+
+    name: str
+    kind: str
+    gpus: int
+    millicores: int = 0
+    memory_bytes: int = 0
+
+
+class QueuedJob(NamedTuple):
+    id: str
+    submit_s: float
+    run_s: Mapping[str, float]
+    """Predicted, for each kind that it may use and no other. Without GPUs its kind is `CPU`, on any host."""
+    gpus: int = 0
+    millicores: int = 0
+    memory_bytes: int = 0
+    tenant: str = ""
+    priority: int = 0
+    """Counts only among its tenant's jobs."""
+
+    def kind_on(self, host: Host) -> str:
+        return host.kind if self.gpus else CPU
+
+
+class Booking(NamedTuple):
+    """Where and when a job is predicted to run."""
+
+    job: QueuedJob
+    host: Host
+    start_s: float
+    end_s: float
+
+
+def expected_end_s(started_s: float, run_s: float, now_s: float) -> float:
+    """Each time that a job outlives its prediction, the prediction doubles: the older a job, the more it has left."""
+    if started_s + run_s > now_s:
+        return started_s + run_s
+    run_s = max(run_s, _SHORTEST_RUN_S)
+    return started_s + math.ldexp(run_s, max(math.frexp((now_s - started_s) / run_s)[1], 0))
+
+
+PATIENCE_S = 7 * 24 * 3600.0
+"""No job is ranked behind one that was submitted this much later."""
+_HALF_PATIENCE_GPU_S = 24 * 3600.0
+
+
+def rank(job: QueuedJob) -> float:
+    """As if it had been submitted later, the more so the more GPU time it needs. Waiting does not change it."""
+    gpu_s = max(job.gpus, 1) * min(job.run_s.values(), default=0.0)
+    return job.submit_s + PATIENCE_S * gpu_s / (gpu_s + _HALF_PATIENCE_GPU_S)
+
+
+def is_overdue(job: QueuedJob, now_s: float) -> bool:
+    return now_s - job.submit_s > PATIENCE_S
+
+
+def in_order(jobs: Iterable[QueuedJob]) -> list[QueuedJob]:
+    """By rank. Priority then deals a tenant's places out again among its own jobs, so it costs no other tenant."""
+    ranked = sorted(jobs, key=lambda job: (rank(job), job.id))
+    own = defaultdict[str, list[QueuedJob]](list)
+    for job in sorted(ranked, key=lambda job: -job.priority):
+        own[job.tenant].append(job)
+    turns = {tenant: iter(theirs) for tenant, theirs in own.items()}
+    return [next(turns[job.tenant]) for job in ranked]
+
+
+class Objective(Protocol):
+    def __call__(self, wait_s: float, run_s: float, load: float, worth: float, /) -> float:
+        """`load` is the part of the kind in use. `worth` is its speed for the usual job, where the mean kind has 1."""
+
+
+def price(load: float, worth: float) -> float:
+    """Of a second. A fast kind is dear when it is scarce, which leaves it to the jobs that gain most from it."""
+    return worth * load * load
+
+
+def cost(wait_s: float, run_s: float, load: float, worth: float) -> float:
+    return wait_s + run_s * (1 + price(load, worth))
+
+
+class Allocation(NamedTuple):
+    end_s: float
+    id: str
+    job: QueuedJob
+    started_s: float
+
+
+class HostState:
+    """A host, the room that it has left, and its jobs in the order of their expected ends."""
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.gpus, self.millicores, self.memory_bytes = host.gpus, host.millicores, host.memory_bytes
+        self.stays: list[Allocation] = []
+
+    def fits(self, job: QueuedJob) -> bool:
+        return job.gpus <= self.gpus and job.millicores <= self.millicores and job.memory_bytes <= self.memory_bytes
+
+    def take(self, job: QueuedJob, times: int = 1) -> None:
+        self.gpus -= job.gpus * times
+        self.millicores -= job.millicores * times
+        self.memory_bytes -= job.memory_bytes * times
+
+    def copy(self) -> "HostState":
+        other = HostState(self.host)
+        other.gpus, other.millicores, other.memory_bytes = self.gpus, self.millicores, self.memory_bytes
+        other.stays = self.stays.copy()
+        return other
+
+
+class ClusterState:
+    """It may be built anew for each round, or kept and told of each end: the decisions are the same."""
+
+    def __init__(self, hosts: Iterable[Host]) -> None:
+        self.bays = {host.name: HostState(host) for host in sorted(hosts)}
+        self._stays: dict[str, tuple[HostState, Allocation]] = {}
+        self.ids = self._stays.keys()
+        supply = Counter[str]()
+        for bay in self.bays.values():
+            supply[bay.host.kind] += bay.host.gpus
+        self._supply = dict(+supply)
+        self._busy = dict.fromkeys(self._supply, 0)
+        self._log_speeds = dict.fromkeys(self._supply, 0.0)
+        self._witnesses = 0
+
+    def occupy(self, job: QueuedJob, host: str, started_s: float) -> None:
+        """Its `run_s` must have the kind that it runs on."""
+        bay = self.bays[host]
+        self._enter(bay, Allocation(started_s + job.run_s[job.kind_on(bay.host)], job.id, job, started_s))
+        self._count(job, bay, 1)
+
+    def release(self, job_id: str) -> None:
+        bay, stay = self._stays.pop(job_id)
+        del bay.stays[bisect_left(bay.stays, stay[:2])]
+        self._count(stay.job, bay, -1)
+
+    def extend_overdue(self, now_s: float) -> None:
+        for bay in self.bays.values():
+            if not bay.stays or bay.stays[0].end_s > now_s:
+                continue
+            count = bisect_right(bay.stays, now_s, key=lambda stay: stay.end_s)
+            overdue, bay.stays = bay.stays[:count], bay.stays[count:]
+            for stay in overdue:
+                end_s = expected_end_s(stay.started_s, stay.job.run_s[stay.job.kind_on(bay.host)], now_s)
+                self._enter(bay, Allocation(end_s, *stay[1:]))
+
+    def market(self, kind: str, more_gpus: int) -> tuple[float, float]:
+        """The kind's load with these, and its speed against the mean kind's for the jobs that run now."""
+        load = (self._busy[kind] + more_gpus) / self._supply[kind]
+        return load if load < 1 else 1.0, math.exp(self._log_speeds[kind] / self._witnesses) if self._witnesses else 1.0
+
+    def _enter(self, bay: HostState, stay: Allocation) -> None:
+        insort(bay.stays, stay)
+        self._stays[stay.id] = bay, stay
+
+    def _count(self, job: QueuedJob, bay: HostState, times: int) -> None:
+        bay.take(job, times)
+        if not job.gpus or bay.host.kind not in self._busy:
+            return
+        self._busy[bay.host.kind] += job.gpus * times
+        logs = [math.log(run_s) for kind in self._supply if (run_s := job.run_s.get(kind, 0.0)) > 0]
+        if len(logs) == len(self._supply):
+            self._witnesses += times
+            mean = sum(logs) / len(logs)
+            for kind, log in zip(self._supply, logs, strict=True):
+                self._log_speeds[kind] += (mean - log) * times
+
+
+class _HostSchedule:
+    """The first job booked holds a reservation. Those behind it only lengthen the predicted wait."""
+
+    def __init__(self, bay: HostState, now_s: float) -> None:
+        self.bay = bay
+        self._now_s = now_s
+        self._last_start_s = now_s
+        self._then = bay  # The host just after the last booked job has started.
+        self._reserved_s = now_s
+        self._spare: HostState | None = None  # What the reserved job will leave free.
+        self._is_draining = False
+
+    @property
+    def is_reserved(self) -> bool:
+        return self._spare is not None
+
+    def is_open_to(self, job: QueuedJob, run_s: float) -> bool:
+        """Whether it could start now, and be gone or out of the way when the reserved job is due."""
+        if self._is_draining or not self.bay.fits(job):
+            return False
+        return self._spare is None or self._now_s + run_s <= self._reserved_s or self._spare.fits(job)
+
+    def next_start_s(self, job: QueuedJob) -> float:
+        """Behind all that are booked."""
+        then, start_s = self._then, self._last_start_s
+        gpus, millicores = job.gpus - then.gpus, job.millicores - then.millicores
+        memory = job.memory_bytes - then.memory_bytes
+        for stay in then.stays:
+            if gpus <= 0 and millicores <= 0 and memory <= 0:
+                break
+            start_s, ending = stay.end_s, stay.job
+            gpus, millicores, memory = gpus - ending.gpus, millicores - ending.millicores, memory - ending.memory_bytes
+        return start_s
+
+    def book(self, job: QueuedJob, start_s: float, end_s: float) -> None:
+        if self._spare is None:
+            self._then = self.bay.copy()
+        then = self._then
+        while then.stays and then.stays[0].end_s <= start_s:
+            then.take(then.stays.pop(0).job, -1)
+        self._last_start_s = start_s
+        self._hold(job, start_s, end_s)
+        if self._spare is None:
+            self._reserved_s, self._spare = start_s, then.copy()
+            # Backfilled jobs that outlive their predictions could otherwise hold it off for ever.
+            self._is_draining = is_overdue(job, self._now_s)
+
+    def note_backfill(self, job: QueuedJob, end_s: float) -> None:
+        if self._spare is None:
+            return
+        if end_s > self._reserved_s:
+            self._spare.take(job)
+        if end_s > self._last_start_s:
+            self._hold(job, self._now_s, end_s)
+
+    def _hold(self, job: QueuedJob, start_s: float, end_s: float) -> None:
+        self._then.take(job)
+        insort(self._then.stays, Allocation(end_s, job.id, job, start_s))
+
+
+MayUse = Callable[[QueuedJob, Host], bool]
+"""The caller's own rules, such as a tenant's ceiling. A job is neither started nor booked where they say no."""
+
+
+class Rules(NamedTuple):
+    """The defaults are the product's. Others serve for comparison."""
+
+    objective: Objective = cost
+    depth: int = 256
+    """A round ends once this many jobs have to wait. With 1 the order is strict."""
+
+
+_PRODUCT = Rules()
+
+
+def starts(
+    floor: ClusterState,
+    queue: Iterable[QueuedJob],
+    now_s: float,
+    may_use: MayUse | None = None,
+    rules: Rules = _PRODUCT,
+) -> Iterator[Booking]:
+    """The jobs to start now. Each is put on the floor and handed over before `may_use` is asked about the next.
+
+    Jobs that are on the floor already, or that `may_use` leaves without a host, do not count towards the depth.
+    """
+    round_ = _QueuePass(floor, now_s, may_use, rules.objective)
+    unbooked = deque[QueuedJob]()  # Booking is dear, and matters only if a later job could start.
+    passed = 0
+    most_gpus = round_.most_free_gpus()
+    for job in queue:
+        if job.id in floor.ids or (may_use and not round_.has_host_for(job)):
+            continue
+        if job.gpus <= most_gpus and round_.is_open_behind(unbooked, job):
+            if (placed := round_.place(job, may_start=True)) and placed[1]:
+                most_gpus = round_.most_free_gpus()
+                yield placed[0]
+                continue
+        else:
+            unbooked.append(job)
+        passed += 1
+        if passed >= rules.depth:
+            return
+
+
+def forecast(
+    floor: ClusterState, queue: Iterable[QueuedJob], now_s: float, may_use: MayUse | None = None
+) -> dict[str, Booking]:
+    """By the id of each job that still waits and has a host, if no other job came and none were backfilled."""
+    round_ = _QueuePass(floor, now_s, may_use, cost)
+    places = (round_.place(job, may_start=False) for job in queue if job.id not in floor.ids)
+    return {slot.job.id: slot for slot, _ in filter(None, places)}
+
+
+class _QueuePass:
+    def __init__(self, floor: ClusterState, now_s: float, may_use: MayUse | None, objective: Objective) -> None:
+        floor.extend_overdue(now_s)
+        self._floor = floor
+        self._now_s = now_s
+        self._may_use = may_use
+        self._objective = objective
+        self._outlooks = [_HostSchedule(bay, now_s) for bay in floor.bays.values()]
+
+    def most_free_gpus(self) -> int:
+        return max([0, *(outlook.bay.gpus for outlook in self._outlooks)])
+
+    def has_host_for(self, job: QueuedJob) -> bool:
+        return any(self._run_s(job, outlook.bay.host) is not None for outlook in self._outlooks)
+
+    def is_open_behind(self, unbooked: deque[QueuedJob], job: QueuedJob) -> bool:
+        """Books those ahead of it, until none is left or their reservations shut it out."""
+        while self._is_open_to(job):
+            if len(self._outlooks) == 1 and self._outlooks[0].is_reserved:
+                unbooked.clear()  # With no choice of host, a longer wait changes nothing.
+            if not unbooked:
+                return True
+            self.place(unbooked.popleft(), may_start=False)
+        return False
+
+    def _is_open_to(self, job: QueuedJob) -> bool:
+        for outlook in self._outlooks:
+            if job.gpus <= outlook.bay.gpus:
+                run_s = self._run_s(job, outlook.bay.host)
+                if run_s is not None and outlook.is_open_to(job, run_s):
+                    return True
+        return False
+
+    def place(self, job: QueuedJob, may_start: bool) -> tuple[Booking, bool] | None:
+        """On its cheapest host. Says whether it was started there, or only booked."""
+        floor, now_s = self._floor, self._now_s
+        # Prices move, so a job that always followed them might never start.
+        takes_first = is_overdue(job, now_s)
+        best: tuple[tuple[float, ...], _HostSchedule, float, float, bool] | None = None
+        for outlook in self._outlooks:
+            bay = outlook.bay
+            if (run_s := self._run_s(job, bay.host)) is None:
+                continue
+            is_open = may_start and outlook.is_open_to(job, run_s)
+            start_s = now_s if is_open else outlook.next_start_s(job)
+            load, worth = floor.market(bay.host.kind, job.gpus) if job.gpus else (0.0, 1.0)
+            # Among equals the fullest host is best: it keeps whole boxes for the jobs that need them.
+            score = (start_s if takes_first else 0.0, self._objective(start_s - now_s, run_s, load, worth), bay.gpus)
+            if best is None or score < best[0]:
+                best = score, outlook, start_s, start_s + run_s, is_open
+        if best is None:
+            return None
+        _, outlook, start_s, end_s, is_open = best
+        if is_open:
+            floor.occupy(job, outlook.bay.host.name, now_s)
+            outlook.note_backfill(job, end_s)
+        else:
+            outlook.book(job, start_s, end_s)
+        return Booking(job, outlook.bay.host, start_s, end_s), is_open
+
+    def _run_s(self, job: QueuedJob, host: Host) -> float | None:
+        """None if it could not run there even alone."""
+        if job.gpus > host.gpus or job.millicores > host.millicores or job.memory_bytes > host.memory_bytes:
+            return None
+        run_s = job.run_s.get(job.kind_on(host))
+        return None if run_s is None or (self._may_use and not self._may_use(job, host)) else run_s
