@@ -6,7 +6,7 @@ import pytest
 
 from dualplane.cli.local.in_memory import MemoryCluster
 from dualplane.client import Refused
-from dualplane.gateway.tenants import QueueLimits, check_limits, check_not_overtaken
+from dualplane.policy.tenancy.limits import QueueLimits, check_limits, check_not_overtaken
 from dualplane.schemas.limits import KIB, MIB
 from dualplane.schemas.records.cluster import BrokerCapacityRecord, StreamRecord, TenantRecord
 from dualplane.schemas.site.spec import StreamSpec

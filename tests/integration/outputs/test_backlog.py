@@ -7,7 +7,7 @@ import logging
 import pytest
 
 from dualplane.gateway.outputs.backlog import OverflowCheck, backlog_bound
-from dualplane.gateway.tenants import BacklogCap
+from dualplane.policy.tenancy.limits import BacklogCap
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.plane import Missing
 from dualplane.schemas.limits import KIB, MIB

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dualplane.gateway.tenants import QueueLimits, check_limits
+from dualplane.policy.tenancy.limits import QueueLimits, check_limits
 from dualplane.policy.tenancy.queue_budgets import has_room_changed, max_waiting_bytes
 from dualplane.schemas.errors import Refused
 from dualplane.schemas.limits import MIB

@@ -8,7 +8,7 @@ from dualplane.gateway.jobs.collector import ResultCollector
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.gateway.state.site_plan import Step
 from dualplane.gateway.state.writer import StateWriter
-from dualplane.gateway.tenants import check_limits
+from dualplane.policy.tenancy.limits import check_limits
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.brokers import DataPlanes
 from dualplane.runtime.service.base import Spawn

@@ -5,7 +5,7 @@ from dualplane.gateway.state.site_plan import Step, check_references
 from dualplane.gateway.state.stream_checks import check_stream
 from dualplane.gateway.state.streams import StreamService
 from dualplane.gateway.state.writer import StateWriter
-from dualplane.gateway.tenants import check_limits
+from dualplane.policy.tenancy.limits import check_limits
 from dualplane.schemas.errors import InvalidInput, Refused
 from dualplane.schemas.records.cluster import ModelRecord, StreamRecord
 from dualplane.schemas.site.spec import Site, StreamSpec

@@ -12,7 +12,7 @@ from collections import deque
 
 from dualplane.gateway.outputs.accounts import Account, Dropped
 from dualplane.gateway.outputs.parcels import OutputMessage, parcels_in
-from dualplane.gateway.tenants import BacklogCap
+from dualplane.policy.tenancy.limits import BacklogCap
 from dualplane.runtime.data.plane import PREFETCH, Consumer, DataPlane, Delivered, Missing
 from dualplane.runtime.service.timing import now_s, wait_for_any
 from dualplane.schemas.codec import Malformed

@@ -11,7 +11,7 @@ from dualplane.gateway.outputs.accounts import Accounts
 from dualplane.gateway.outputs.backlog import OutputBacklog
 from dualplane.gateway.outputs.parcels import OutputMessage
 from dualplane.gateway.outputs.sink import Sink, Undelivered, pause_s
-from dualplane.gateway.tenants import BacklogCap
+from dualplane.policy.tenancy.limits import BacklogCap
 from dualplane.runtime.data.plane import DataPlane, Delivered, Locked
 from dualplane.runtime.service.timing import first_to_end, now_s, wait_for_any
 from dualplane.schemas.errors import DualplaneError, Unavailable

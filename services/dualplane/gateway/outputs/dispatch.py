@@ -15,8 +15,8 @@ from dualplane.gateway.outputs.queues import OutputQueues
 from dualplane.gateway.outputs.rejected import RejectedMessages
 from dualplane.gateway.outputs.sink import ClosedSink, Sink
 from dualplane.gateway.outputs.webhook import Webhook
-from dualplane.gateway.tenants import QueueLimits
 from dualplane.policy.cluster.records import Records
+from dualplane.policy.tenancy.limits import QueueLimits
 from dualplane.runtime.data.brokers import DataPlanes
 from dualplane.runtime.data.plane import Topology
 from dualplane.runtime.net.tls import client_context

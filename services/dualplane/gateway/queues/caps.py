@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 
 from dualplane.gateway.state.site_plan import tenants
-from dualplane.gateway.tenants import QueueLimits
 from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.tenancy.limits import QueueLimits
 from dualplane.policy.tenancy.queue_budgets import has_room_changed, live_needs, stored_room
 from dualplane.runtime.control.plane import Conflict
 from dualplane.runtime.control.store import Store

@@ -7,12 +7,12 @@ from dualplane.gateway.auth.ownership import check_named_owners, with_owner
 from dualplane.gateway.fixes import delete_command
 from dualplane.gateway.outputs.selections import with_queues
 from dualplane.gateway.state.stream_checks import check_stream
-from dualplane.gateway.tenants import check_limits
 from dualplane.inference.sources import CATALOG
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.tenancy.entitlements import tenant_specs
 from dualplane.policy.tenancy.inventory import overbooking_now
+from dualplane.policy.tenancy.limits import check_limits
 from dualplane.schemas.api.bodies import Change
 from dualplane.schemas.errors import InvalidInput, KeyPath, NotFound, Refused, suggest
 from dualplane.schemas.names import DEFAULT_TENANT, is_internal, job_of, name_of, stream_pattern, tenant_of

@@ -4,9 +4,9 @@ import contextlib
 
 from dualplane.gateway.state.site_plan import Step, tenants, unknown_tenant
 from dualplane.gateway.state.writer import StateWriter
-from dualplane.gateway.tenants import check_limits, check_not_overtaken
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.placement.loads import is_draining
+from dualplane.policy.tenancy.limits import check_limits, check_not_overtaken
 from dualplane.runtime.data.brokers import DataPlanes, on_each
 from dualplane.runtime.data.plane import DataPlane, Locked, Missing
 from dualplane.runtime.service.timing import now_s, wait_until

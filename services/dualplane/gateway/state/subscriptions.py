@@ -19,7 +19,7 @@ from dualplane.gateway.auth.ownership import (
 from dualplane.gateway.fixes import delete_command
 from dualplane.gateway.state.site_plan import Step, tenants, unknown_tenant
 from dualplane.gateway.state.writer import StateWriter
-from dualplane.gateway.tenants import check_limits
+from dualplane.policy.tenancy.limits import check_limits
 from dualplane.runtime.control.plane import Conflict
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.service.timing import now_s

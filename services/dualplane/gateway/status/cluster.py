@@ -13,13 +13,13 @@ from dualplane.gateway.state.expected_services import missing_services, record_n
 from dualplane.gateway.state.site_plan import tenants
 from dualplane.gateway.status.subscriptions import subscription_problems, subscription_statuses
 from dualplane.gateway.status.tenant_view import condition_for_tenant, subscription_for_tenant
-from dualplane.gateway.tenants import QueueLimits
 from dualplane.policy.cluster.leadership import leader
 from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.placement.loads import is_draining
 from dualplane.policy.placement.pool import Pool
 from dualplane.policy.tenancy.entitlements import Tenancy
+from dualplane.policy.tenancy.limits import QueueLimits
 from dualplane.runtime.data.plane import QueueContents
 from dualplane.schemas.api.causes import NOT_RUNNING, SPOOLING
 from dualplane.schemas.api.jobs import Job
