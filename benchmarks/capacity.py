@@ -19,7 +19,7 @@ from benchmarks.placing import plots
 from benchmarks.placing.arms import ARMS
 from benchmarks.placing.mixes import CORES, LAYERS, MIXES, Mix
 from benchmarks.placing.search import Search, Trial
-from dualplane.cli.output import say
+from dualplane.cli.terminal import say
 from dualplane.client import Refused, connect
 from tests.support.testbed import Testbed, WorkerHost
 from tests.support.testbed.workload import apply_model

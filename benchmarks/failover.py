@@ -23,8 +23,8 @@ import numpy as np
 from benchmarks.data import data_folder
 from benchmarks.people import DETECTOR, LINES, VIDEO, ZONES
 from dualplane.cli.local.cluster import LocalCluster
-from dualplane.cli.output import say
 from dualplane.cli.site import LocalSite
+from dualplane.cli.terminal import say
 from dualplane.client import Cluster, Unavailable
 from dualplane.media.files.reader import read_frames
 from dualplane.schemas.site.spec import Site

@@ -17,7 +17,7 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from dualplane.cli.local.cluster import LocalCluster
-from dualplane.cli.output import say
+from dualplane.cli.terminal import say
 from dualplane.client import Result, Status, Unavailable
 from dualplane.schemas.api import causes
 from tests.support.clusters.drills import DRILLS, LOSSLESS, Drill, Site, drilled_site, is_well

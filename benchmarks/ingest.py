@@ -18,8 +18,8 @@ import psutil
 
 from benchmarks.data import data_folder
 from dualplane.cli.local.cluster import LocalCluster
-from dualplane.cli.output import say
 from dualplane.cli.site import LocalSite
+from dualplane.cli.terminal import say
 from dualplane.client import Cluster
 from dualplane.inference.devices import choose_device
 from dualplane.inference.model import Model

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dualplane.cli.output import say
+from dualplane.cli.terminal import say
 from dualplane.client import Cluster, connect
 from dualplane.simulator.cluster.checker import judge
 from tests.support.clusters.traffic import Traffic

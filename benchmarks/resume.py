@@ -17,8 +17,8 @@ from typing import Any
 from benchmarks.data import data_folder
 from benchmarks.people import DETECTOR, LINES, VIDEO, ZONES
 from dualplane.cli.local.cluster import LocalCluster
-from dualplane.cli.output import say
 from dualplane.cli.site import LocalSite
+from dualplane.cli.terminal import say
 from dualplane.client import Cluster, Result, Unavailable
 from dualplane.media.files.reader import count_frames
 from dualplane.runtime.service.timing import wait_until

@@ -19,7 +19,7 @@ import uvloop
 from benchmarks.fleet import Camera, Fleet
 from benchmarks.placing.simulated import Site
 from dualplane.cli.local.cluster import LocalCluster
-from dualplane.cli.output import say
+from dualplane.cli.terminal import say
 from dualplane.client import Refused, connect
 from tests.support.testbed.workload import MODEL, apply_model, noise_jpeg
 

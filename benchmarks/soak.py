@@ -26,7 +26,7 @@ from benchmarks.soaking.dashboard import use_dashboard
 from benchmarks.soaking.memory import Scales, growths
 from benchmarks.soaking.users import WORKERS, Users
 from dualplane.cli.local.cluster import LocalCluster
-from dualplane.cli.output import say
+from dualplane.cli.terminal import say
 from dualplane.client import Cluster, DualplaneError, Result
 from dualplane.runtime.service.timing import wait_for_any, wait_until
 from tests.support.clusters.traffic import PATIENCE_S

@@ -22,8 +22,8 @@ from benchmarks.sharing.arms import ARMS
 from benchmarks.sharing.trials import TENANTS, Trials
 from dualplane.cli.local.cluster import LocalCluster
 from dualplane.cli.local.processes import ChildProcess
-from dualplane.cli.output import say
 from dualplane.cli.site import LocalSite
+from dualplane.cli.terminal import say
 from dualplane.client import Cluster, Refused, connect
 from dualplane.schemas.site.spec import Site
 from tests.support.testbed.workload import apply_model

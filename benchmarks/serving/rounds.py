@@ -9,7 +9,7 @@ from typing import NamedTuple
 from benchmarks.serving.arm import PATIENCE_S, Arm, ArmFailed
 from benchmarks.serving.figures import Memory, Record, Turn, rate_fps
 from benchmarks.serving.processes import cpu_s, family, memory, paused
-from dualplane.cli.output import say
+from dualplane.cli.terminal import say
 
 _WARM_UP_S = 1.5
 _RAMP_S = 0.6

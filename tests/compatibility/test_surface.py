@@ -6,7 +6,6 @@ from pathlib import Path
 import typer
 
 from dualplane import client
-from dualplane.cli.commands import trace_evaluate, trace_replay
 from dualplane.cli.main import _app_for
 from dualplane.client import blocking, jobs
 from dualplane.gateway.http.app import describe_app
@@ -53,10 +52,6 @@ def command_names(name, command):
 
 def commands():
     yield from command_names("dualplane", typer.main.get_command(_app_for([])))
-    for loaded_late in (trace_evaluate.evaluate, trace_replay.replay):
-        app = typer.Typer(add_completion=False)
-        app.command()(loaded_late)
-        yield from command_names(f"dualplane trace {loaded_late.__name__}", typer.main.get_command(app))
     yield from (f"DUALPLANE_{field.upper()}" for field in Settings.model_fields)
 
 

@@ -8,8 +8,8 @@ import pytest
 from nats.aio.client import Client
 
 from dualplane.runtime.control.nats.plane import NatsControlPlane
-from dualplane.runtime.data.rabbit.connections import Connections
 from dualplane.runtime.data.rabbit.plane import RabbitDataPlane
+from dualplane.runtime.data.rabbit.pool import Connections
 from dualplane.runtime.data.rabbit.topology import RabbitTopology
 from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats

@@ -2,8 +2,7 @@ import asyncio
 
 import pytest
 
-from dualplane.runtime.delivery.producer import Producer
-from dualplane.runtime.delivery.runs import DirectRunManager
+from dualplane.runtime.delivery.producer import DirectRunManager, Producer
 from dualplane.runtime.delivery.subscriber import Subscriber
 from dualplane.schemas.api.bodies import Feed
 from dualplane.schemas.codec import decode, encode

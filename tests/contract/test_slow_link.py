@@ -6,8 +6,8 @@ import contextlib
 import pytest
 from yarl import URL
 
-from dualplane.runtime.data.rabbit.connections import Connections
 from dualplane.runtime.data.rabbit.plane import RabbitDataPlane
+from dualplane.runtime.data.rabbit.pool import Connections
 from dualplane.schemas.wire.queues import frame_queue
 
 pytestmark = [pytest.mark.brokers, pytest.mark.parametrize("kind", ["real"])]

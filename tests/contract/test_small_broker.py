@@ -6,8 +6,8 @@ from dualplane.cli.local.brokers import Brokers
 from dualplane.gateway.queues.caps import QueueCaps
 from dualplane.policy.cluster.membership import Membership
 from dualplane.runtime.control.store import Store
-from dualplane.runtime.data.rabbit.connections import Connections
 from dualplane.runtime.data.rabbit.plane import RabbitDataPlane
+from dualplane.runtime.data.rabbit.pool import Connections
 from dualplane.runtime.data.rabbit.topology import RabbitTopology
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.schemas.limits import MIB

@@ -3,41 +3,43 @@
 import contextlib
 import logging
 import os
+import pkgutil
 import signal
 import sys
-from importlib import import_module
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from dualplane.cli.output import say
+from dualplane.cli.terminal import say
 from dualplane.runtime.service.logs import configure_logging
 from dualplane.schemas.errors import DISK_FULL_ERRORS, DualplaneError
 
-COMMANDS = (
-    "demo",
-    "up",
-    "serve",
-    "apply",
-    "status",
-    "stream",
-    "subscription",
-    "explain",
-    "usage",
-    "doctor",
-    "publish",
-    "tail",
-    "output",
-    "job",
-    "trace",
-    "camera",
-    "model",
-    "token",
-    "worker",
-    "nats-users",
-)
-"""Each is a module of `commands`, with a function of the same name or, if it has subcommands, a Typer `app`."""
+COMMANDS = {
+    "demo": "demo:demo",
+    "up": "up:up",
+    "serve": "serve:serve",
+    "apply": "apply:apply",
+    "status": "status:status",
+    "stream": "streams:stream_app",
+    "subscription": "streams:subscription_app",
+    "explain": "status:explain",
+    "usage": "status:usage",
+    "doctor": "doctor:doctor",
+    "publish": "publish:publish",
+    "tail": "streams:tail",
+    "output": "output:app",
+    "job": "job:app",
+    "trace": "trace:app",
+    "camera": "publish:camera_app",
+    "model": "model:app",
+    "token": "token:app",
+    "worker": "worker:app",
+    "nats-users": "serve:nats_users",
+}
+"""Where each is in `commands`, as `MODULE:NAME`: a function or, if it has subcommands, a Typer app."""
+
+_PASS_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
 def _app_for(words: list[str]) -> typer.Typer:
@@ -45,14 +47,13 @@ def _app_for(words: list[str]) -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_root)
     for name in words[:1] if words and words[0] in COMMANDS else COMMANDS:
-        identifier = name.replace("-", "_")
-        module = import_module(f"dualplane.cli.commands.{identifier}")
-        if hasattr(module, "app"):
-            app.add_typer(module.app, name=name)
-        elif hasattr(module, "PASS_FLAGS_ON"):
-            app.command(add_help_option=False, context_settings=module.PASS_FLAGS_ON)(getattr(module, identifier))
+        command = pkgutil.resolve_name(f"dualplane.cli.commands.{COMMANDS[name]}")
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        elif name == "serve":  # Its flags are the settings, which it parses itself.
+            app.command(name, add_help_option=False, context_settings=_PASS_FLAGS_ON)(command)
         else:
-            app.command()(getattr(module, identifier))
+            app.command(name)(command)
     return app
 
 

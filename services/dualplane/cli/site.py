@@ -5,7 +5,7 @@ import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from dualplane.cli.output import progress_bars, say
+from dualplane.cli.terminal import progress_bars, say
 from dualplane.client.gateway import MODEL_TIMEOUT_S, GatewayClient
 from dualplane.inference.sources import CATALOG, Progress, fetch_model, is_local, sha256_of
 from dualplane.schemas.api.bodies import UPLOADED_MODEL_PREFIX, Applied

@@ -10,7 +10,7 @@ from dualplane.gateway.state.streams import StreamService
 from dualplane.gateway.state.writer import StateWriter
 from dualplane.runtime.data.brokers import DataPlanes, on_first
 from dualplane.runtime.data.plane import Consumer, DataPlane, Delivered
-from dualplane.runtime.delivery.runs import new_run_id
+from dualplane.runtime.delivery.producer import new_run_id
 from dualplane.runtime.service.base import Spawn
 from dualplane.schemas.api.bodies import StreamOptions
 from dualplane.schemas.codec import Malformed, decode, encode

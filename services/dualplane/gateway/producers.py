@@ -7,8 +7,7 @@ from typing import Any
 
 from dualplane.gateway.state.streams import StreamService
 from dualplane.runtime.data.brokers import DataPlanes
-from dualplane.runtime.delivery.producer import Producer
-from dualplane.runtime.delivery.runs import DirectRunManager
+from dualplane.runtime.delivery.producer import DirectRunManager, Producer
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.api.bodies import Accepted, StreamOptions
 from dualplane.schemas.errors import Unavailable

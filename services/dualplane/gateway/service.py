@@ -14,6 +14,7 @@ from dualplane.gateway.desk import Desk
 from dualplane.gateway.http.app import create_app
 from dualplane.gateway.outputs.upkeep import tidy_outputs
 from dualplane.gateway.status.metrics import gateway_metrics
+from dualplane.runtime.control.attempt_checks import answer_attempt_checks
 from dualplane.runtime.control.keys import Keys
 from dualplane.runtime.control.plane import STORE_CHANGES, Conflict, ControlPlane, inbox
 from dualplane.runtime.control.store import Store
@@ -21,7 +22,6 @@ from dualplane.runtime.data.brokers import DataPlanes, examine_lanes, ping_any
 from dualplane.runtime.data.plane import Topology
 from dualplane.runtime.http.server import HttpServer
 from dualplane.runtime.net.tls import server_context
-from dualplane.runtime.service.attempt_checks import answer_attempt_checks
 from dualplane.runtime.service.base import Service, Tick
 from dualplane.runtime.service.settings import Settings
 from dualplane.runtime.service.timing import wait_until

@@ -12,8 +12,7 @@ from dualplane.media.cameras.launcher import ReaderLauncher
 from dualplane.runtime.control.keys import Keys
 from dualplane.runtime.control.sealing import CannotOpen, unseal
 from dualplane.runtime.data.brokers import DataPlanes
-from dualplane.runtime.delivery.producer import Producer
-from dualplane.runtime.delivery.runs import new_run_id
+from dualplane.runtime.delivery.producer import Producer, new_run_id
 from dualplane.runtime.service.timing import first_to_end, now_s
 from dualplane.schemas.control.heartbeat import StreamReport
 from dualplane.schemas.control.messages import StreamAssignment

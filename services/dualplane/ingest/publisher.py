@@ -6,8 +6,7 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping
 
 from dualplane.runtime.data.brokers import DataPlanes
-from dualplane.runtime.delivery.producer import Producer
-from dualplane.runtime.delivery.runs import DirectRunManager
+from dualplane.runtime.delivery.producer import DirectRunManager, Producer
 from dualplane.runtime.service.timing import backoff
 from dualplane.schemas.control.heartbeat import StreamReport, StreamState
 from dualplane.schemas.control.messages import StreamAssignment

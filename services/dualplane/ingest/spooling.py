@@ -13,8 +13,7 @@ from dualplane.ingest.spool import Spool, adopt_spools
 from dualplane.media.cameras.buffer import BufferedFrame, CameraBuffer
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.brokers import DataPlanes
-from dualplane.runtime.delivery.producer import Producer
-from dualplane.runtime.delivery.runs import DirectRunManager
+from dualplane.runtime.delivery.producer import DirectRunManager, Producer
 from dualplane.runtime.service.base import Spawn
 from dualplane.runtime.service.timing import backoff, wait_until, wall_s
 from dualplane.schemas.control.spool import SpoolReport, SpoolState

@@ -10,8 +10,8 @@ from dualplane.policy.cluster.leadership import LEADER_KEY, leader, needs_new_le
 from dualplane.policy.cluster.reconciliation import plan_updates
 from dualplane.policy.placement.assignment import Request, plan_assignments
 from dualplane.policy.tenancy.monitor import LoadMonitor
+from dualplane.runtime.control.attempt_checks import answer_attempt_checks
 from dualplane.runtime.control.plane import SCHEDULERS, STORE_CHANGES, Conflict, ControlPlane, inbox
-from dualplane.runtime.service.attempt_checks import answer_attempt_checks
 from dualplane.runtime.service.base import Tick
 from dualplane.runtime.service.metrics import counter, gauge
 from dualplane.runtime.service.store_service import StoreService

@@ -4,23 +4,25 @@ That thread also answers the broker's heartbeats, however long the program takes
 """
 
 import contextlib
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from datetime import date
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ParamSpec, Self, TypeVar
 
 from anyio import fail_after
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
-from dualplane.client import cluster, stream
-from dualplane.client.blocking_jobs import Jobs
+from dualplane.client import cluster, jobs, stream
 from dualplane.client.images import Channels, Image
 from dualplane.schemas.api.explanation import Explanation
 from dualplane.schemas.api.status import Status, SubscriptionStatus
 from dualplane.schemas.api.usage import UsageReport
 from dualplane.schemas.site.spec import Delivery
 from dualplane.schemas.wire.results import Result
+
+Arguments = ParamSpec("Arguments")
+Answer = TypeVar("Answer")
 
 __all__ = ["Cluster", "Results", "Stream", "connect"]
 
@@ -80,6 +82,20 @@ class Results:
         if result is None:
             raise StopIteration
         return result
+
+
+class Jobs:
+    """Each call takes the arguments of its async twin."""
+
+    def __init__(self, inner: jobs.Jobs, portal: BlockingPortal) -> None:
+        self.submit_video = _blocking(inner.submit_video, portal)
+        self.submit_container = _blocking(inner.submit_container, portal)
+        self.get = _blocking(inner.get, portal)
+        self.list = _blocking(inner.list, portal)
+        self.cancel = _blocking(inner.cancel, portal)
+        self.wait = _blocking(inner.wait, portal)
+        self.watch = _iterating(inner.watch, portal)
+        self.logs = _iterating(inner.logs, portal)
 
 
 class Cluster:
@@ -142,3 +158,27 @@ class Cluster:
 
     def delete_subscription(self, subscription: str, *, force: bool = False) -> None:
         self._portal.call(partial(self._inner.delete_subscription, subscription, force=force))
+
+
+def _blocking(call: Callable[Arguments, Awaitable[Answer]], portal: BlockingPortal) -> Callable[Arguments, Answer]:
+    @wraps(call)
+    def twin(*args: Arguments.args, **options: Arguments.kwargs) -> Answer:
+        return portal.call(partial(call, *args, **options))
+
+    return twin
+
+
+def _iterating(
+    call: Callable[Arguments, AsyncIterator[Answer]], portal: BlockingPortal
+) -> Callable[Arguments, Iterator[Answer]]:
+    @wraps(call)
+    def twin(*args: Arguments.args, **options: Arguments.kwargs) -> Iterator[Answer]:
+        items = call(*args, **options)
+
+        async def take() -> Answer | None:
+            return await anext(items, None)
+
+        while (item := portal.call(take)) is not None:
+            yield item
+
+    return twin

@@ -8,7 +8,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from dualplane.cli.commands.usage import to_csv, usage
+from dualplane.cli.commands.status import to_csv, usage
 from dualplane.client import InvalidInput, UsageReport
 from dualplane.schemas.api.usage import UsageRow
 from tests.support.api import samples

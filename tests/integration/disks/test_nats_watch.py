@@ -5,9 +5,9 @@ import signal
 
 import pytest
 
-from dualplane.cli.local import nats_watch
+from dualplane.cli.local import nats_server
 from dualplane.cli.local.brokers import Brokers
-from dualplane.cli.local.nats_watch import NatsWatch
+from dualplane.cli.local.nats_server import NatsWatch
 from dualplane.runtime.control.nats import plane
 from dualplane.runtime.control.nats.plane import NatsControlPlane
 from dualplane.schemas.errors import Unavailable
@@ -27,7 +27,7 @@ def nats(disk):
 
 @pytest.fixture
 def watch(disk, nats, monkeypatch):
-    monkeypatch.setattr(nats_watch, "_ASK_EVERY_S", 0)
+    monkeypatch.setattr(nats_server, "_ASK_EVERY_S", 0)
     return NatsWatch(nats.url, disk.path / "brokers" / "nats")
 
 
@@ -42,7 +42,7 @@ async def connected(nats):
 
 def test_a_server_that_works_or_is_frozen_has_no_fault(nats, watch, monkeypatch):
     assert [watch.fault() for _ in range(4)] == [None] * 4
-    monkeypatch.setattr(nats_watch, "_PROMPT_S", 0.05)
+    monkeypatch.setattr(nats_server, "_PROMPT_S", 0.05)
     os.kill(nats.pid, signal.SIGSTOP)
     assert [watch.fault() for _ in range(4)] == [None] * 4
 
@@ -58,7 +58,7 @@ async def test_a_store_that_broke_between_two_looks_is_found_and_keeps_what_it_a
             for key in map(str, itertools.count()):  # The last one is torn.
                 await control.write(key, value := os.urandom(1500), None)
                 written[key] = value
-        monkeypatch.setattr(nats_watch, "_ANSWER_TIMEOUT_S", 0.2)
+        monkeypatch.setattr(nats_server, "_ANSWER_TIMEOUT_S", 0.2)
         if any(watch.fault() for _ in range(10)):  # Not every version of NATS breaks.
             nats.kill()
             nats.start()

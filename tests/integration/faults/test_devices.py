@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 from dualplane.cli.assembly import RealPlanes
-from dualplane.cli.local.secrets_file import keep_tokens
+from dualplane.cli.local.tokens import keep_tokens
 from dualplane.inference.devices import choose_device
 from dualplane.inference.errors import DeviceError
 from dualplane.runtime.files.model_folder import ModelFolder

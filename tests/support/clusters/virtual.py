@@ -10,8 +10,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from dualplane.runtime.control.store import Store
-from dualplane.runtime.delivery.producer import Producer
-from dualplane.runtime.delivery.runs import DirectRunManager
+from dualplane.runtime.delivery.producer import DirectRunManager, Producer
 from dualplane.runtime.delivery.subscriber import Subscriber
 from dualplane.runtime.memory.control import MemoryControlPlane
 from dualplane.runtime.service.timing import now_s

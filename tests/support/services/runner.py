@@ -12,10 +12,10 @@ from dualplane.gateway.jobs.files import JobFiles
 from dualplane.runner.engine import Container
 from dualplane.runner.resources import OfferedResources
 from dualplane.runner.service import Runner
+from dualplane.runtime.control.attempt_checks import answer_attempt_checks
 from dualplane.runtime.control.plane import HEARTBEATS, inbox
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
-from dualplane.runtime.service.attempt_checks import answer_attempt_checks
 from dualplane.runtime.service.timing import now_s, wall_s
 from dualplane.schemas.api.jobs import ContainerWork
 from dualplane.schemas.codec import decode, encode

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from dualplane.cli.local.ports import LOOPBACK
 from dualplane.cli.local.processes import ChildProcess
-from dualplane.cli.local.secrets_file import TokensFile, new_token
+from dualplane.cli.local.tokens import TokensFile, new_token
 from dualplane.client.gateway import GatewayClient
 from dualplane.runtime.service.settings import DEFAULT_PORT
 from dualplane.schemas.api.status import Status

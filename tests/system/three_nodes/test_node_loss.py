@@ -10,8 +10,8 @@ import pytest
 
 from dualplane.runtime.data.plane import Locked
 from dualplane.runtime.data.rabbit import layout
-from dualplane.runtime.data.rabbit.connections import Connections
 from dualplane.runtime.data.rabbit.plane import RabbitDataPlane
+from dualplane.runtime.data.rabbit.pool import Connections
 from dualplane.runtime.data.rabbit.topology import RabbitTopology
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.wire.queues import frame_queue

@@ -4,7 +4,7 @@ from datetime import datetime
 
 import pytest
 
-from dualplane.cli.output import report_result
+from dualplane.cli.terminal import report_result
 from dualplane.schemas.wire.results import Event, Result
 
 

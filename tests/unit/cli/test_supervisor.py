@@ -3,7 +3,7 @@ import threading
 
 from rich.console import Console
 
-from dualplane.cli import output
+from dualplane.cli import terminal
 from dualplane.cli.local import supervisor
 from dualplane.cli.local.processes import ChildProcess
 
@@ -14,7 +14,7 @@ class ClosedPipe(Console):
 
 
 def test_a_service_is_restarted_though_nobody_reads_what_up_prints(tmp_path, monkeypatch):
-    monkeypatch.setattr(output, "stderr", ClosedPipe())
+    monkeypatch.setattr(terminal, "stderr", ClosedPipe())
     child, stop = ChildProcess("service", ["true"], os.environ, tmp_path / "log"), threading.Event()
     child.start()
     child.wait(30)

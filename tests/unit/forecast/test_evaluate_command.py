@@ -6,8 +6,7 @@ import math
 
 import pytest
 
-from dualplane.cli.commands import trace_evaluate
-from dualplane.cli.commands.trace_evaluate import evaluate
+from dualplane.cli.commands.trace import evaluate
 from dualplane.forecast import training
 from dualplane.schemas.errors import InvalidInput
 from tests.support.commands import run
@@ -50,7 +49,7 @@ def test_a_few_jobs_are_refused(trace):
 
 
 def test_without_pytorch_only_the_simple_estimator_can_be_scored(trace, capsys, monkeypatch):
-    monkeypatch.setattr(trace_evaluate, "can_train", lambda: False)
+    monkeypatch.setattr("dualplane.cli.commands.trace.can_train", lambda: False)
     file = trace((number, 5) for number in range(200))
     with pytest.raises(InvalidInput, match="install dualplane with the extra train"):
         evaluate(file)

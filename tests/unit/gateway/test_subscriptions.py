@@ -9,7 +9,7 @@ from dualplane.gateway.status.cluster import Observations, build_status
 from dualplane.gateway.status.metrics import subscription_metrics
 from dualplane.gateway.status.tenant_view import tenant_view
 from dualplane.runtime.data.plane import QueueContents, QueueDepth
-from dualplane.runtime.data.rabbit.contents import contents_of
+from dualplane.runtime.data.rabbit.management import contents_of
 from dualplane.schemas.records.cluster import SubscriptionRecord
 from dualplane.schemas.wire.queues import durable_queue
 from dualplane.schemas.wire.reasons import HELD_BACK, LOSES_RESULTS

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dualplane.cli.views.dry_run import describe_fit
+from dualplane.cli.commands.apply import describe_fit
 from dualplane.policy.placement.dry_run import predict_fit
 from dualplane.schemas.control.heartbeat import LaneReport
 from dualplane.schemas.records.cluster import DrainRecord, TenantRecord

@@ -3,8 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dualplane.runtime.delivery.holes import MAX_GAP
-from dualplane.runtime.delivery.sequencer import ResultSequencer
+from dualplane.runtime.delivery.sequencer import MAX_GAP, ResultSequencer
 from dualplane.schemas.records.cluster import RunPosition
 from dualplane.schemas.wire.results import (
     SKIPPED,

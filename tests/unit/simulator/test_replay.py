@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from dualplane.cli.commands.trace_replay import replay
+from dualplane.cli.commands.trace import replay
 from dualplane.policy.jobs.facts import JobFacts
 from dualplane.schemas.errors import InvalidInput
 from dualplane.simulator.replay import cluster, rivals

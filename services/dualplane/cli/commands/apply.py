@@ -2,18 +2,19 @@
 
 import asyncio
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from dualplane.cli.output import Json, report, report_json, say, stderr
 from dualplane.cli.site import LocalSite
-from dualplane.cli.views.dry_run import describe_fit
+from dualplane.cli.terminal import Json, report, report_json, say, stderr
 from dualplane.client.gateway import GatewayClient
 from dualplane.runtime.service.timing import now_s
+from dualplane.schemas.api.bodies import LoadFit
 from dualplane.schemas.api.status import Status, StreamStatus
+from dualplane.schemas.errors import cause_and_fix
 
 _SETTLE_TIMEOUT_S = 30.0
 _POLL_S = 0.1
@@ -70,3 +71,21 @@ async def _troubled_once_settled(gateway: GatewayClient, names: Collection[str])
         if not pending or not status.workers or now_s() > give_up_s:
             return [stream for stream in streams if stream.reason or stream in pending]
         await asyncio.sleep(_POLL_S)
+
+
+def describe_fit(fit: LoadFit) -> Iterator[str]:
+    cause, fix = cause_and_fix(fit.reason or "", "")
+    yield {
+        True: "the load fits",
+        False: f"the load does not fit: {cause}",
+        None: f"the load cannot be judged: {cause}",
+    }[fit.fits]
+    if fix:
+        yield f"  fix: {fix}"
+    for resource, share in sorted(fit.use.items(), key=lambda each: -each[1]):
+        note = "  runs out first" if resource == fit.first_to_run_out else ""
+        yield f"  {resource.replace('_', ' '):<11}{share:5.0%}{note}"
+    if fit.survives_any_box:
+        yield "it survives the loss of any one box, if the brokers do"
+    for box, why in fit.vital_boxes.items():
+        yield f"it does not survive the loss of {box}: {why}"

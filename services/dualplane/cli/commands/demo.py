@@ -10,9 +10,9 @@ from typing import Annotated
 
 import typer
 
-from dualplane.cli.commands.model_flags import MODEL_HELP, Decoder, Labels
-from dualplane.cli.output import Json, say, stderr, stdout
+from dualplane.cli.commands.model import MODEL_HELP, Decoder, Labels
 from dualplane.cli.site import LocalSite
+from dualplane.cli.terminal import Json, say, stderr, stdout
 from dualplane.cli.views.demo import showing
 from dualplane.client import Cluster, Result, Status
 from dualplane.client.gateway import GatewayClient

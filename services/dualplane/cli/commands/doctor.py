@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from dualplane.cli.output import Json, print_table, report, report_json, say
+from dualplane.cli.terminal import Json, print_table, report, report_json, say
 from dualplane.client.gateway import GatewayClient
 from dualplane.policy.cluster.diagnosis import problems_of, warnings_of
 from dualplane.policy.placement.lanes import BYTES_PER_MEGABIT

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from dualplane.cli.output import Json, progress_bars, report, report_json
-from dualplane.cli.views.jobs import print_jobs, summary
+from dualplane.cli.terminal import Json, progress_bars, report, report_json
+from dualplane.cli.views.tables import print_jobs, summary
 from dualplane.client import InvalidInput, Job, Unavailable
 from dualplane.client.blocking import Cluster, connect
 from dualplane.schemas.api.jobs import JobList

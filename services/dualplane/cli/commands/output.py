@@ -7,8 +7,8 @@ from urllib.parse import urlencode
 
 import typer
 
-from dualplane.cli.asking import ask_gateway
-from dualplane.cli.output import Json, print_problem, print_table, report, report_json
+from dualplane.cli.gateway_calls import ask_gateway
+from dualplane.cli.terminal import Json, print_problem, print_table, report, report_json
 from dualplane.client.gateway import route
 from dualplane.schemas.api.outputs import Discarded, OutputList, RejectedPage, Resent
 from dualplane.schemas.api.status import Problem

@@ -14,7 +14,7 @@ import typer
 from pydantic import ValidationError
 from pydantic_settings import CliPositionalArg, SettingsError
 
-from dualplane.runtime.control.nats.users import ROLES
+from dualplane.runtime.control.nats.users import ROLES, accounts_block
 from dualplane.runtime.service.logs import TEXT, JsonLines, configure_logging
 from dualplane.runtime.service.settings import Settings
 from dualplane.schemas.errors import InvalidInput, first_mistake, suggest
@@ -27,8 +27,6 @@ log = logging.getLogger(__name__)
 
 _STUCK_LOOP_S = 120
 _M_ARENA_MAX = -8
-
-PASS_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
 class _Arguments(Settings):
@@ -109,3 +107,8 @@ def _end_if_loop_sticks() -> None:
     """For a call that hangs with the GIL held, where no Python code could notice. It also prints where."""
     faulthandler.dump_traceback_later(_STUCK_LOOP_S, exit=True)
     asyncio.get_running_loop().call_later(_STUCK_LOOP_S / 20, _end_if_loop_sticks)
+
+
+def nats_users() -> None:
+    """Print the part of NATS's configuration that gives each role its own user; see docs/reference/nats.md."""
+    print(accounts_block(), end="")

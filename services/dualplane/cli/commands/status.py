@@ -1,17 +1,29 @@
 """`dualplane status`."""
 
+import calendar
+import csv
+import io
+import re
 import time
+from collections.abc import Iterator
 from typing import Annotated
 
 import typer
+from rich.filesize import decimal
 
-from dualplane.cli.output import Json, counted, moment, print_problem, print_table, report, report_json, span
-from dualplane.cli.views.jobs import print_jobs
-from dualplane.cli.views.subscriptions import print_subscriptions
-from dualplane.client import Status
+from dualplane.cli.terminal import Json, counted, moment, print_problem, print_table, report, report_json, span
+from dualplane.cli.views.tables import print_jobs, print_subscriptions
+from dualplane.client import Explanation, InvalidInput, Status, UsageReport
 from dualplane.client.blocking import connect
 from dualplane.schemas.api.status import TenantStatus
+from dualplane.schemas.control.heartbeat import RECENT_S
 from dualplane.schemas.limits import MIB
+
+_BAR_CELLS = 20
+
+_MONTHS = "|".join([*calendar.month_name[1:], *calendar.month_abbr[1:], "sept"])
+# What a spreadsheet would take for a formula, a number, a truth value or a date.
+_NOT_TAKEN_AS_TEXT = re.compile(rf"\W.*|\d[\d.e-]*|true|false|(?=.*\d)[\d.-]*({_MONTHS})[\d.-]*", re.IGNORECASE)
 
 
 def status(
@@ -92,3 +104,129 @@ def _queued(tenant: TenantStatus) -> str:
 def _size(size_bytes: int) -> str:
     mib = size_bytes / MIB
     return f"{mib:.0f}MiB" if mib < 1024 else f"{mib / 1024:.1f}GiB"
+
+
+def explain(
+    stream: Annotated[str, typer.Argument(help="TENANT/NAME, as `dualplane status` shows it.")], as_json: Json = False
+) -> None:
+    """Say why a stream runs where it does, where its time goes, why frames were shed, and how it has moved."""
+    with connect() as cluster:
+        told = cluster.explain(stream)
+    if as_json:
+        report_json(told.model_dump_json())
+        return
+    report(_headline(told))
+    if told.problems:
+        report("")
+        report("Problems")
+    for problem in told.problems:
+        print_problem(problem, indent="  ")
+    for title, lines in (
+        ("Placement", _placement(told)),
+        (f"Time, over the last {RECENT_S:g} s", _time(told)),
+        ("Frames, since its worker took it", _frames(told)),
+        ("Last moves", _moves(told, time.time())),
+    ):
+        report("")
+        report(title)
+        for line in lines:
+            report(f"  {line}")
+
+
+def _headline(told: Explanation) -> str:
+    stream = told.stream
+    where = f" on {stream.worker}" if stream.worker else ""
+    camera = f", camera {stream.camera}" if stream.camera else ""
+    facts = f"model {stream.model}, {stream.delivery}, {stream.fps:.1f} frames/s{camera}"
+    return f"{stream.name} is {stream.state}{where}: {facts}"
+
+
+def _placement(told: Explanation) -> Iterator[str]:
+    yield from told.placement.split("; ") if told.stream.worker else [told.placement]
+    yield from (f"not {other.name}: {other.why_not}" for other in told.elsewhere)
+
+
+def _time(told: Explanation) -> Iterator[str]:
+    latency, deadline_ms, stages = told.stream.latency_ms, told.stream.deadline_ms, told.stages
+    if latency is None:
+        yield "no frame was run"
+        return
+    against = f", against a deadline of {deadline_ms:g} ms" if deadline_ms else ""
+    yield f"median {latency.p50:g} ms, 99th percentile {latency.p99:g} ms{against}"
+    if stages is None:
+        yield "its worker did not say where the time goes; try again"
+        return
+    parts_ms = {
+        "broker and network": stages.link_ms,
+        "waiting for a device": stages.queue_ms,
+        "decoding": stages.decode_ms,
+        "model": stages.infer_ms,
+        "the rest": stages.rest_ms,
+    }
+    for name, taken_ms in parts_ms.items():
+        bar = "#" * round(_BAR_CELLS * taken_ms / (sum(parts_ms.values()) or 1))
+        yield f"{name:<21}{taken_ms:8.1f} ms  {bar}".rstrip()
+
+
+def _frames(told: Explanation) -> Iterator[str]:
+    yield counted(told.stream.outcomes) or "none"
+    yield from (f"{each.frames} {each.reason}: {each.meaning}" for each in told.not_ok)
+
+
+def _moves(told: Explanation, now: float) -> Iterator[str]:
+    for move in reversed(told.stream.moves):
+        yield f"{span(now - move.at)} ago, {move.source} > {move.target}: {move.reason}"
+    if not told.stream.moves:
+        yield "none"
+
+
+def usage(
+    since: Annotated[
+        str | None, typer.Option(metavar="YYYY-MM-DD", help="The first day, in UTC. By default, the month's first.")
+    ] = None,
+    until: Annotated[str | None, typer.Option(metavar="YYYY-MM-DD", help="The last day. By default, today.")] = None,
+    by_day: Annotated[bool, typer.Option("--by-day", help="A row for each day and tenant.")] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show each tenant's device-seconds, frames and bytes."""
+    if as_csv and as_json:
+        raise InvalidInput("--csv and --json exclude each other; give one")
+    with connect() as cluster:
+        used = cluster.usage(since=since, until=until, by_day=by_day)
+    if as_json:
+        report_json(used.model_dump_json())
+    elif as_csv:
+        print(to_csv(used), end="")
+    else:
+        _print_usage(used, by_day)
+
+
+def to_csv(used: UsageReport) -> str:
+    devices = sorted({device for row in used.rows for device in row.by_device})
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(["since", "until", "tenant", "frames", "bytes", "device_s", *(f"device_s:{d}" for d in devices)])
+    for row in used.rows:
+        tenant = f"'{row.tenant}" if _NOT_TAKEN_AS_TEXT.fullmatch(row.tenant) else row.tenant
+        seconds = [f"{each:.6f}" for each in (row.device_s, *(row.by_device.get(device, 0) for device in devices))]
+        writer.writerow([row.day or used.since, row.day or used.until, tenant, row.frames, row.bytes, *seconds])
+    return text.getvalue()
+
+
+def _print_usage(used: UsageReport, by_day: bool) -> None:
+    headings = ("DAY", "TENANT", "DEVICE-SECONDS", "FRAMES", "BYTES", "BY DEVICE")
+    rows = [
+        (
+            row.day,
+            row.tenant,
+            f"{row.device_s:.2f}",
+            row.frames,
+            decimal(row.bytes),
+            ", ".join(f"{device}: {seconds:.2f}" for device, seconds in row.by_device.items()) or None,
+        )
+        for row in used.rows
+    ]
+    first = 0 if by_day else 1
+    report(f"from {used.since} to {used.until}, in UTC")
+    print_table(headings[first:], [row[first:] for row in rows])

@@ -6,8 +6,8 @@ from urllib.parse import quote
 
 import typer
 
-from dualplane.cli.asking import ask_gateway, without_secret
-from dualplane.cli.output import Json, print_table, report, report_json, say
+from dualplane.cli.gateway_calls import ask_gateway, without_secret
+from dualplane.cli.terminal import Json, print_table, report, report_json, say
 from dualplane.schemas.api.bodies import CreatedToken, RotatedToken, TokenInfo, TokenList, TokenRequest
 from dualplane.schemas.errors import validated
 from dualplane.schemas.records.cluster import Role

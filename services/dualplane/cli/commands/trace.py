@@ -1,28 +1,182 @@
 """`dualplane trace`: try the predictor or the queue on a job trace, with no cluster."""
 
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
+from dualplane.cli.terminal import Json, counted, print_table, printable, progress_bars, report, report_json, say
+from dualplane.forecast.evaluation import Evaluation
+from dualplane.forecast.protocol import FEWEST_JOBS, can_train
+from dualplane.forecast.traces import read_trace
+from dualplane.policy.jobs.facts import JobFacts
+from dualplane.schemas.errors import InvalidInput
+from dualplane.simulator.replay import cluster, rivals
+from dualplane.simulator.replay.engine import Policy, simulate
+from dualplane.simulator.replay.figures import figures_of, wait_cut, work_gain
+from dualplane.simulator.replay.inputs import MOST_GPUS, read_quotas, read_throughputs
+from dualplane.simulator.replay.workload import Throughputs, tasks_of
+
 app = typer.Typer(no_args_is_help=True, help="Try the predictor or the job queue on a trace, with no cluster.")
 
-_PASS_FLAGS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
+_PICTURES = (".png", ".svg", ".pdf")
 
 
-@app.command(add_help_option=False, context_settings=_PASS_FLAGS_ON)
-def evaluate(context: typer.Context) -> None:
-    """Train the duration predictor on a trace, and score it."""
-    _run("evaluate", context)
+@app.command()
+def evaluate(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A job trace.")],
+    simple: Annotated[bool, typer.Option("--simple", help="Train nothing, and score the simple estimator.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Train the duration predictor on the first 70% of a trace, tune it on the next 15%, and score it on the rest."""
+    trial = Evaluation.of(read_trace(file))
+    jobs, split, baselines = trial.timeline.size, trial.split, trial.baselines()
+    if jobs < FEWEST_JOBS and not simple:
+        say(f"the network needs {FEWEST_JOBS} jobs and this trace has {jobs}, so the simple estimator is scored")
+    if simple or jobs < FEWEST_JOBS:
+        method, scores = "simple", baselines["simple"]
+    else:
+        method, scores = "network", _train_and_score(trial)
+    counts = {"jobs": jobs, "train_jobs": len(split.train), "tune_jobs": len(split.tune), "test_jobs": len(split.test)}
+    if as_json:
+        report_json(json.dumps({"method": method, **scores, **counts, "baselines": baselines}))
+        return
+    report("{jobs} jobs: {train_jobs} to train, {tune_jobs} to tune, {test_jobs} to test".format(**counts))
+    print_table(
+        ("ESTIMATOR", "MAE OF LN", "RMSE OF LN", "WITHIN 25%", "IN THE 80% INTERVAL"),
+        [_row(name, scored) for name, scored in (baselines | {method: scores}).items()],
+    )
 
 
-@app.command(add_help_option=False, context_settings=_PASS_FLAGS_ON)
-def replay(context: typer.Context) -> None:
+def _train_and_score(trial: Evaluation) -> dict[str, float]:
+    if not can_train():
+        raise InvalidInput("training needs PyTorch; install dualplane with the extra train, or add --simple")
+    with progress_bars(in_bytes=False) as update:
+        return trial.network_scores(lambda done, steps: update("training", done, steps))
+
+
+def _row(name: str, scores: dict[str, float]) -> tuple[str | None, ...]:
+    coverage = f"{scores['coverage_80']:.1%}" if "coverage_80" in scores else None
+    errors = (f"{scores[key]:.3f}" for key in ("mae_ln", "rmse_ln"))
+    return (name.replace("_", " "), *errors, f"{scores['within_25']:.1%}", coverage)
+
+
+@app.command()
+def replay(
+    file: Annotated[Path, typer.Argument(help="The trace.")],
+    gpus: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[TYPE=]N", help="The cluster; repeat it for each type. By default sized from the trace."),
+    ] = None,
+    tenants: Annotated[Path | None, typer.Option(help="Fixed quotas: a CSV file with the columns tenant,gpus.")] = None,
+    speeds: Annotated[Path | None, typer.Option(help="Throughputs by GPU type and program, in JSON.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw the waits into this PNG, SVG or PDF file.")] = None,
+    as_json: Json = False,
+) -> None:
     """Run the job queue's policy over a trace, and plot the result."""
-    _run("replay", context)
+    if plot and plot.suffix.lower() not in _PICTURES:
+        raise InvalidInput(f"cannot draw into {plot}; give --plot a name that ends in {', '.join(_PICTURES)}")
+    plotting = plot and import_module("dualplane.simulator.replay.plot")  # Before the wait, in case it is missing.
+    throughputs = read_throughputs(speeds) if speeds else None
+    supply = _supply(gpus or [], throughputs)
+    jobs = _gpu_jobs(read_trace(file))
+    pools = _pools(jobs, supply, read_quotas(tenants) if tenants else None, throughputs)
+    tasks = tasks_of(jobs, pools, throughputs)
+    shared = cluster.pooled(pools)
+
+    arms = {"dualplane": simulate(tasks, pools, Policy()), "fifo": simulate(tasks, pools, rivals.FIFO)}
+    if throughputs:
+        arms["type_blind"] = simulate(tasks, pools, rivals.TYPE_BLIND)
+    if len(pools) > 1:
+        arms["lending"] = simulate(tasks, shared, Policy())
+    figures = {name: figures_of(runs) for name, runs in arms.items()}
+    ours, blind = figures["dualplane"], figures.get("type_blind")
+    result = {
+        "jobs": len(tasks),
+        "jobs_narrowed": sum(task.is_narrowed for task in tasks),
+        "gpus": shared[cluster.EVERYONE],
+        "pools": len(pools),
+        "speeds": "modelled" if throughputs else "equal",
+        "wait_cut_vs_fifo": wait_cut(ours, figures["fifo"]),
+        "wait_cut_vs_type_blind": blind and wait_cut(ours, blind),
+        "work_per_gpu_gain": blind and work_gain(ours, blind),
+        "policies": {name: each._asdict() for name, each in figures.items()},
+    }
+    if as_json:
+        report_json(json.dumps(result))
+    else:
+        _show(result)
+    if plotting:
+        plotting.plot(arms, printable(f"{file.name}: {_setting(result)}"), plot)
 
 
-def _run(name: str, context: typer.Context) -> None:
-    """Imports `trace_NAME.NAME` only now, since each needs packages that the other does without."""
-    command = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-    command.command()(getattr(import_module(f"dualplane.cli.commands.trace_{name}"), name))
-    command(context.args, prog_name=context.command_path)
+def _supply(words: Sequence[str], throughputs: Throughputs | None) -> dict[str, int]:
+    kinds = [*next(iter(throughputs.values()))] if throughputs else []
+    supply: dict[str, int] = {}
+    for word in words:
+        match = re.fullmatch(r"(?:(.+)=)?([0-9]{1,7})", word.strip())
+        if not match or not 1 <= int(match[2]) <= MOST_GPUS:
+            raise InvalidInput(f"--gpus is {word!r}; write 1 to {MOST_GPUS} GPUs as 64 or v100=64")
+        kind = match[1] or cluster.ONE_KIND
+        if kind in supply:
+            raise InvalidInput(f"--gpus names {kind!r} twice; give each type once")
+        if kinds and kind not in kinds:
+            raise InvalidInput(f"--speeds has no type {kind!r}; give --gpus TYPE=N with one of {', '.join(kinds)}")
+        supply[kind] = int(match[2])
+    if len(supply) > 1 and not kinds:
+        say("every type counts as equally fast; --speeds tells them apart")
+    return supply
+
+
+def _gpu_jobs(jobs: list[JobFacts]) -> list[JobFacts]:
+    if not (kept := [job for job in jobs if job.gpus]):
+        say("no job asks for a GPU, so each counts as asking for one")
+        return [job._replace(gpus=1.0) for job in jobs]
+    if len(kept) < len(jobs):
+        say(f"left out {len(jobs) - len(kept)} of {len(jobs)} jobs, which need no GPU")
+    return kept
+
+
+def _pools(
+    jobs: Sequence[JobFacts], supply: dict[str, int], quotas: dict[str, int] | None, throughputs: Throughputs | None
+) -> cluster.Pools:
+    if supply and quotas is None:
+        return {cluster.EVERYONE: supply}
+    if quotas is None:
+        quotas = cluster.quotas_from_demand(jobs)
+    tenants = Counter(job.tenant for job in jobs)
+    if missing := [tenant for tenant in tenants if tenant not in quotas]:
+        raise InvalidInput(f"--tenants lacks {missing[0]!r}, which has {tenants[missing[0]]} jobs; add a row for it")
+    if not supply:
+        return cluster.in_equal_parts(
+            quotas, [*next(iter(throughputs.values()))] if throughputs else [cluster.ONE_KIND]
+        )
+    pools = cluster.in_proportion(quotas, supply)
+    if empty := [tenant for tenant in tenants if not pools[tenant]]:
+        raise InvalidInput(f"the share of {empty[0]!r} is less than one GPU; raise --gpus, or leave --tenants out")
+    return pools
+
+
+def _setting(result: dict[str, Any]) -> str:
+    shares = f"{result['pools']} fixed quotas" if result["pools"] > 1 else "one pool"
+    speeds = ", speeds modelled" if result["speeds"] == "modelled" else ""
+    return f"{result['jobs']:,} jobs on {counted(result['gpus'])}, in {shares}{speeds}"
+
+
+def _show(result: dict[str, Any]) -> None:
+    report(_setting(result))
+    if result["jobs_narrowed"]:
+        report(f"{result['jobs_narrowed']:,} jobs were wider than their pool, and ran for longer on fewer GPUs")
+    times = ("mean_wait_s", "p99_wait_s", "max_wait_s", "mean_completion_s")
+    print_table(
+        ("policy", "mean wait", "p99 wait", "longest wait", "mean completion", "waited", "work per GPU"),
+        (
+            (name, *(f"{each[key]:,.0f} s" for key in times), f"{each['waited']:.0%}", f"{each['work_per_gpu']:.2f}")
+            for name, each in result["policies"].items()
+        ),
+    )

@@ -10,8 +10,8 @@ from typing import Annotated
 import typer
 
 from dualplane.cli.commands.apply import apply_and_report
-from dualplane.cli.output import say, stderr
 from dualplane.cli.site import LocalSite
+from dualplane.cli.terminal import say, stderr
 from dualplane.runtime.files.writing import write_private
 from dualplane.runtime.service.settings import DEFAULT_PORT
 

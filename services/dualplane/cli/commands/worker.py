@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from dualplane.cli.asking import ask_gateway
-from dualplane.cli.output import Json, progress_bars, report
+from dualplane.cli.gateway_calls import ask_gateway
+from dualplane.cli.terminal import Json, progress_bars, report
 from dualplane.client.gateway import GatewayClient
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.api.bodies import Drain

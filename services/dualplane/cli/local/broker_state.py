@@ -10,7 +10,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
-from dualplane.cli.local import reaper
+from dualplane.cli.local import orphan_killer
 from dualplane.cli.local.ports import free_port, port_is_free
 from dualplane.runtime.control.nats.users import ADMIN, ROLES
 from dualplane.runtime.files.writing import make_folder, write_private
@@ -18,7 +18,7 @@ from dualplane.schemas.errors import Unavailable
 
 _STATE_FILE = "brokers.json"
 _LOCK_FILE = "brokers.lock"
-_LOCK_DEADLINE_S = reaper.GRACE_S + 5
+_LOCK_DEADLINE_S = orphan_killer.GRACE_S + 5
 _POLL_S = 0.05
 
 

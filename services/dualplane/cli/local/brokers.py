@@ -7,9 +7,9 @@ from typing import Self
 
 from dualplane.cli.local.broker_programs import find_nats, find_rabbitmq, install_hint, missing_brokers
 from dualplane.cli.local.broker_state import lock_folder, prepare_state
+from dualplane.cli.local.disk_space import wait_for_room
 from dualplane.cli.local.nats_server import NatsServer
 from dualplane.cli.local.rabbitmq_server import RabbitmqServer, start_bytes
-from dualplane.cli.local.room import wait_for_room
 from dualplane.schemas.errors import Unavailable
 
 __all__ = ["Brokers", "install_hint", "missing_brokers"]

@@ -13,9 +13,9 @@ from pathlib import Path
 from dualplane.cli.local.brokers import Brokers
 from dualplane.cli.local.ports import LOOPBACK, free_port, port_is_free
 from dualplane.cli.local.processes import ChildProcess
-from dualplane.cli.local.secrets_file import admin_token_file, given_admin_token, keep_tokens
 from dualplane.cli.local.supervisor import supervising
-from dualplane.cli.output import say
+from dualplane.cli.local.tokens import admin_token_file, given_admin_token, keep_tokens
+from dualplane.cli.terminal import say
 from dualplane.client.gateway import GatewayClient
 from dualplane.inference.devices import usable_cores
 from dualplane.runtime.control.keys import KEYS_BY_ROLE

@@ -11,7 +11,7 @@ from pydantic import SecretStr
 from dualplane.cli.assembly import assemble, run_until
 from dualplane.cli.local.cluster import threads_each
 from dualplane.cli.local.ports import LOOPBACK, free_port
-from dualplane.cli.local.secrets_file import new_token
+from dualplane.cli.local.tokens import new_token
 from dualplane.client.cluster import Cluster
 from dualplane.client.gateway import GatewayClient
 from dualplane.runtime.control.nats.users import ADMIN

@@ -12,7 +12,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from dualplane.cli.local import reaper
+from dualplane.cli.local import orphan_killer
 from dualplane.schemas.errors import DISK_FULL_ERRORS
 from dualplane.schemas.limits import KIB, MIB
 
@@ -23,13 +23,13 @@ _LOGS_A_DISK = 200
 _LOG_TAIL_BYTES = 64 * KIB
 _KILL_DEADLINE_S = 10.0
 _POLL_S = 0.01
-# The child reports to the reaper itself, through the pipe that it has as input. If the parent did, it
+# The child reports to the orphan killer itself, through the pipe that it has as input. If the parent did, it
 # could die between starting the child and reporting it.
 _REPORT_THEN_RUN = ("/bin/sh", "-c", 'echo "+$$" >&0 && exec "$@" </dev/null')
 
 
-class _Reaper:
-    """The parent's end of `reaper.py`, which runs for as long as there is a child."""
+class _OrphanKiller:
+    """The parent's end of `orphan_killer.py`, which runs for as long as there is a child."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -40,7 +40,7 @@ class _Reaper:
         if self._process is None or self._process.poll() is not None:
             self.close()
             self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", reaper.__file__],
+                [sys.executable, "-I", "-S", orphan_killer.__file__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -62,21 +62,21 @@ class _Reaper:
             self.close()
 
     def close(self) -> None:
-        """Ends the reaper, and with it every child that is left."""
+        """Ends the orphan killer, and with it every child that is left."""
         process, self._process = self._process, None
         if process is not None and process.stdin is not None:
             process.stdin.close()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(reaper.GRACE_S + _KILL_DEADLINE_S)
+                process.wait(orphan_killer.GRACE_S + _KILL_DEADLINE_S)
 
     def _send(self, line: str) -> None:
         if self._process is not None and self._process.stdin is not None:
-            with contextlib.suppress(BrokenPipeError):  # The next start replaces a dead reaper.
+            with contextlib.suppress(BrokenPipeError):  # The next start replaces one that died.
                 os.write(self._process.stdin.fileno(), f"{line}\n".encode())
 
 
-_reaper = _Reaper()
-atexit.register(_reaper.close)
+_killer = _OrphanKiller()
+atexit.register(_killer.close)
 
 
 class ChildProcess:
@@ -117,13 +117,13 @@ class ChildProcess:
 
     def start(self) -> None:
         """Does nothing while the program runs."""
-        with _reaper.lock:
+        with _killer.lock:
             if self.running:
                 return
             with os.fdopen(_open_log(self.log), "ab") as log:
                 self._process = subprocess.Popen(
                     [*_REPORT_THEN_RUN, self.name, *self._argv],
-                    stdin=_reaper.pipe(),
+                    stdin=_killer.pipe(),
                     stdout=log,
                     stderr=log,
                     env=self._env,
@@ -131,7 +131,7 @@ class ChildProcess:
                     pass_fds=self._keep_fds,
                     start_new_session=True,
                 )
-            _reaper.remember(self._process.pid)
+            _killer.remember(self._process.pid)
 
     def poll(self) -> int | None:
         """The exit status, negative for a signal. None while it runs, and before the first start."""
@@ -139,10 +139,10 @@ class ChildProcess:
 
     def terminate(self) -> None:
         """Asks it to end and does not wait, so that several children can end side by side."""
-        with _reaper.lock:
+        with _killer.lock:
             if self.running:
                 os.kill(self.pid, signal.SIGTERM)
-                reaper.signal_group(self.pid, signal.SIGCONT)  # A stopped process handles no signal.
+                orphan_killer.signal_group(self.pid, signal.SIGCONT)  # A stopped process handles no signal.
 
     def stop(self, grace_s: float = 10.0) -> None:
         """SIGTERM, and SIGKILL for its whole group after `grace_s`."""
@@ -153,9 +153,9 @@ class ChildProcess:
             self.kill()
 
     def kill(self) -> None:
-        with _reaper.lock:
+        with _killer.lock:
             if self.running:
-                reaper.signal_group(self.pid, signal.SIGKILL)
+                orphan_killer.signal_group(self.pid, signal.SIGKILL)
         self.wait(_KILL_DEADLINE_S)
 
     def last_log_lines(self, n: int) -> list[str]:
@@ -174,11 +174,11 @@ class ChildProcess:
 
 
 def _poll(process: subprocess.Popen[bytes]) -> int | None:
-    with _reaper.lock:
+    with _killer.lock:
         if process.returncode is None and process.poll() is not None:
             # Now or never: later the group's number may belong to someone else.
-            reaper.signal_group(process.pid, signal.SIGKILL)
-            _reaper.forget(process.pid)
+            orphan_killer.signal_group(process.pid, signal.SIGKILL)
+            _killer.forget(process.pid)
         return process.returncode
 
 

@@ -13,12 +13,12 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+from dualplane.cli.local.broker_process import PROBE_TIMEOUT_S, BrokerProcess
 from dualplane.cli.local.broker_programs import RabbitmqPrograms
 from dualplane.cli.local.broker_state import BrokerState
+from dualplane.cli.local.disk_space import START_BYTES
 from dualplane.cli.local.ports import LOOPBACK
 from dualplane.cli.local.processes import ChildProcess
-from dualplane.cli.local.room import START_BYTES
-from dualplane.cli.local.server import PROBE_TIMEOUT_S, BrokerProcess
 from dualplane.runtime.files.writing import write_private
 from dualplane.schemas.control.hardware import min_free_bytes
 from dualplane.schemas.errors import Unavailable

@@ -5,12 +5,12 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 
+from dualplane.cli.local.broker_process import BrokerProcess
 from dualplane.cli.local.brokers import Brokers
-from dualplane.cli.local.nats_watch import NatsWatch
+from dualplane.cli.local.disk_space import lack_of_room
+from dualplane.cli.local.nats_server import NatsWatch
 from dualplane.cli.local.processes import ChildProcess, trim_log
-from dualplane.cli.local.room import lack_of_room
-from dualplane.cli.local.server import BrokerProcess
-from dualplane.cli.output import say
+from dualplane.cli.terminal import say
 from dualplane.schemas.errors import DualplaneError
 
 _POLL_S = 0.25

@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.panel import Panel
 from rich.text import Text
 
-from dualplane.cli.output import counted, findings, printable, report_result, stdout, table
+from dualplane.cli.terminal import counted, findings, printable, report_result, stdout, table
 from dualplane.schemas.wire.results import OK, Result
 
 _ROWS = 11

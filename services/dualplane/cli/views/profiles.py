@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from dualplane.cli.output import printable
+from dualplane.cli.terminal import printable
 from dualplane.policy.profiles.fitting import fit
 from dualplane.schemas.api.status import ProfileStatus
 from dualplane.schemas.errors import InvalidInput

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Path, Query, Request
 from pydantic import FiniteFloat
 
 from dualplane.gateway.http.dependencies import IMAGE_BODY, Host, Scoped, TheCaller, TheDesk, read_image
-from dualplane.runtime.delivery.runs import DirectRunManager
+from dualplane.runtime.delivery.producer import DirectRunManager
 from dualplane.schemas.api.bodies import Accepted, OpenedRun, RunEnd, StreamLocation, StreamOptions
 from dualplane.schemas.api.explanation import Explanation
 from dualplane.schemas.errors import InvalidInput

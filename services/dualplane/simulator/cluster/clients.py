@@ -4,8 +4,7 @@ import asyncio
 import contextlib
 import itertools
 
-from dualplane.runtime.delivery.producer import Producer
-from dualplane.runtime.delivery.runs import DirectRunManager
+from dualplane.runtime.delivery.producer import DirectRunManager, Producer
 from dualplane.runtime.delivery.subscriber import Subscriber
 from dualplane.schemas.api.bodies import Feed
 from dualplane.schemas.errors import DualplaneError, Refused, Unavailable

@@ -2,21 +2,91 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+import logging
+import secrets
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from dualplane.policy.streams.overload import Throttle
-from dualplane.runtime.data.brokers import DataPlanes
-from dualplane.runtime.data.plane import Full, Locked, Missing
-from dualplane.runtime.delivery.broker_failover import BrokerFailover
+from dualplane.runtime.data.brokers import BROKER_FAILURES, DataPlanes, brokers_for, on_each, on_first
+from dualplane.runtime.data.plane import Full, Locked, Missing, Sender
 from dualplane.runtime.service.timing import backoff, now_s, wall_s
 from dualplane.schemas.api.bodies import OpenedRun
 from dualplane.schemas.codec import Malformed, decode, encode
 from dualplane.schemas.errors import DualplaneError, InvalidInput, Refused, Unavailable
 from dualplane.schemas.limits import check_frame_size
+from dualplane.schemas.names import routing_key, tenant_of
 from dualplane.schemas.wire.frames import Allowance, EndOfRun, Frame, Origin, SendPosition, check_meta
 from dualplane.schemas.wire.queues import Queue
-from dualplane.schemas.wire.results import DROPPED, SKIPPED, WITHHELD
+from dualplane.schemas.wire.results import DROPPED, SKIPPED, WITHHELD, RunNotice
+
+log = logging.getLogger(__name__)
+
+
+class BrokerFailover:
+    def __init__(self, stream: str, queue: Queue, planes: DataPlanes, *, exclusive: bool = True) -> None:
+        self.queue = queue
+        self._stream = stream
+        self._planes = planes
+        self._exclusive = exclusive
+        self._order = brokers_for(stream, planes)
+        self._senders: dict[str, Sender] = {}
+
+    @property
+    def broker(self) -> str:
+        return self._order[0]
+
+    @property
+    def has_choice(self) -> bool:
+        return len(self._order) > 1
+
+    def prefer(self, broker: str) -> None:
+        self._order = sorted(self._order, key=lambda name: name != broker)
+
+    async def open(self) -> None:
+        """On every broker that is up, or a rival could take another one. Raises `Locked` if there is a rival."""
+        try:
+            await on_each({name: name for name in self._order}, self._take)
+        except BaseException:
+            await self.close()
+            raise
+
+    async def sender(self) -> Sender:
+        """On the same broker as before, unless that one fails and another does not."""
+        held = self._senders.get(self.broker)
+        if held and not held.lost.is_set() and not held.misplaced.is_set():
+            return held
+        await self.drop(by_failure=held is not None and held.lost.is_set())
+        failures: list[DualplaneError] = []
+        for name in self._order:
+            try:
+                sender = await self._take(name)
+            except BROKER_FAILURES as error:
+                failures.append(error)
+                continue
+            if failures:
+                log.warning("%s goes on through broker %s: %s", self._stream, name, failures[0])
+                self.prefer(name)
+            return sender
+        raise failures[0]
+
+    async def drop(self, *, by_failure: bool) -> None:
+        if sender := self._senders.pop(self.broker, None):
+            if by_failure:
+                log.warning("%s lost its broker, and reconnects", self._stream)
+            await sender.close()
+
+    async def close(self) -> None:
+        senders, self._senders = self._senders, {}
+        await asyncio.gather(*(sender.close() for sender in senders.values()))
+
+    async def _take(self, name: str) -> Sender:
+        if name in self._senders and self._senders[name].lost.is_set():
+            await self._senders.pop(name).close()
+        if name not in self._senders:
+            self._senders[name] = await self._planes[name].produce(self.queue, exclusive=self._exclusive)
+        return self._senders[name]
+
 
 OUTAGE_LIMIT_S = 60.0
 BLOCKED_AFTER_S = 2.0
@@ -222,3 +292,36 @@ class Producer:
 
     def _has_rival(self) -> Refused:
         return Refused(f"{self.stream} has another producer; stop that one, or publish under another name")
+
+
+def new_run_id() -> str:
+    return secrets.token_hex(8)
+
+
+class DirectRunManager:
+    def __init__(self, stream: str, queue: Queue, planes: DataPlanes, new_id: Callable[[], str] = new_run_id) -> None:
+        self._new_id = new_id
+        self._stream = stream
+        self._queue = queue
+        self._planes = planes
+
+    async def locate(self) -> Queue:
+        return self._queue
+
+    async def open_run(self) -> OpenedRun:
+        run = self._new_id()
+        await self._announce(RunNotice(stream=self._stream, run=run))
+        return OpenedRun(run=run, now=wall_s())
+
+    async def close_run(self, run: str, count: int) -> None:
+        await self._announce(RunNotice(stream=self._stream, run=run, count=count))
+
+    async def _announce(self, notice: RunNotice) -> None:
+        """Through one broker only: a copy that a later reader found would reopen a run that has been answered."""
+        await on_first(brokers_for(self._stream, self._planes), lambda broker: self._publish(broker, notice))
+
+    async def _publish(self, broker: str, notice: RunNotice) -> None:
+        # A full subscription must not keep a producer out, and a lossless run needs no notice.
+        with contextlib.suppress(Full):
+            keys = [routing_key(self._stream)]
+            await self._planes[broker].publish(tenant_of(self._stream), keys, encode(notice), persistent=True)

@@ -1,8 +1,12 @@
 """What dualplane's things are called on the broker. Each tenant has a virtual host of its own."""
 
+import itertools
 import re
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
+from aiormq import spec
 from pamqp.common import FieldTable
 
 from dualplane.schemas.wire.queues import ACK_TIMEOUT_MS, Queue, QueueGroup
@@ -116,3 +120,67 @@ def arguments(queue: Queue, *, replicated: bool = False) -> FieldTable:
         # The lock may come free an instant before this queue has taken the last owner's messages back.
         table["x-single-active-consumer"] = True
     return table
+
+
+_REPLICATED_NOTES: FieldTable = COMPANION_ARGUMENTS | {"x-queue-type": "quorum"}
+
+
+class BrokerQueue(NamedTuple):
+    name: str
+    arguments: FieldTable
+    node: str | None = None
+
+
+def every_name(queue: Queue) -> list[str]:
+    """Of a single node's parts and of a cluster's."""
+    return [queue.name, *companions(queue), *_all_copies(queue)]
+
+
+def missing(queue: Queue, homes: Mapping[str, str], nodes: Mapping[str, bool]) -> list[BrokerQueue]:
+    """What can be declared now, the queue itself first.
+
+    `homes` has the node of each broker queue that exists, and `nodes` whether each of a cluster's is running.
+    """
+    replicated = _is_replicated(queue, homes, nodes)
+    parts = [BrokerQueue(queue.name, arguments(queue, replicated=replicated))]
+    if not replicated:
+        parts += [BrokerQueue(name, COMPANION_ARGUMENTS) for name in companions(queue)]
+    else:
+        if queue.carries == "frames":
+            parts.append(BrokerQueue(notes(queue), _REPLICATED_NOTES))
+        for lock in locks(queue):
+            parts += _missing_copies(lock, homes, nodes)
+    return [part for part in parts if part.name not in homes]
+
+
+def _is_replicated(queue: Queue, homes: Mapping[str, str], nodes: Mapping[str, bool]) -> bool:
+    """A queue keeps the kind of lock that it has: with both kinds, it could have two holders."""
+    if not nodes or any(lock in homes for lock in locks(queue)):
+        return False
+    return len(nodes) >= LOCK_COPIES or any(copy in homes for copy in _all_copies(queue))
+
+
+def _missing_copies(lock: str, homes: Mapping[str, str], nodes: Mapping[str, bool]) -> list[BrokerQueue]:
+    """A copy for which no node is free waits for one to return."""
+    taken = {homes[copy] for copy in copies(lock) if copy in homes}
+    free = [node for node, running in nodes.items() if running and node not in taken]
+    free.sort(key=lambda node: zlib.crc32(f"{node} {lock}".encode()))  # Spreads the locks over a larger cluster.
+    lacking = [copy for copy in copies(lock) if copy not in homes]
+    return [BrokerQueue(copy, COMPANION_ARGUMENTS, node) for copy, node in zip(lacking, free, strict=False)]
+
+
+def _all_copies(queue: Queue) -> list[str]:
+    return [copy for lock in locks(queue) for copy in copies(lock)]
+
+
+# aiormq matches a returned message by its id, and would otherwise draw a random one for each.
+_message_ids = itertools.count()
+
+
+def properties(*, persistent: bool, headers: FieldTable | None = None) -> spec.Basic.Properties:
+    return spec.Basic.Properties(
+        content_type=CONTENT_TYPE,
+        delivery_mode=2 if persistent else 1,
+        message_id=str(next(_message_ids)),
+        headers=headers,
+    )

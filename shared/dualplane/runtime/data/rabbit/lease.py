@@ -8,10 +8,10 @@ from aiormq import spec
 from aiormq.abc import AbstractChannel
 
 from dualplane.runtime.data.plane import PREFETCH, Full
-from dualplane.runtime.data.rabbit import companions, layout
-from dualplane.runtime.data.rabbit.connections import Connections
+from dualplane.runtime.data.rabbit import layout, locks
+from dualplane.runtime.data.rabbit.layout import properties
 from dualplane.runtime.data.rabbit.loads import LeaseLoad
-from dualplane.runtime.data.rabbit.properties import properties
+from dualplane.runtime.data.rabbit.pool import Connections
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.wire.queues import Queue
 
@@ -30,7 +30,7 @@ class RabbitLease:
         self.backlog = 0
         self.lost = asyncio.Event()
         self.channel = channel
-        self.lock: companions.Lock | None = None
+        self.lock: locks.Lock | None = None
         self._has_sent = False
         self._save_checkpoint = save_checkpoint
         self._connections = connections
@@ -57,7 +57,7 @@ class RabbitLease:
         with contextlib.suppress(DualplaneError, TimeoutError):
             async with asyncio.timeout(_FEEDBACK_TIMEOUT_S), self._connections.call():
                 channel = await self._connections.shared_channel(self._queue.tenant)
-                await companions.tell_producer(channel, self._queue, feedback)
+                await locks.tell_producer(channel, self._queue, feedback)
 
     def hear(self, feedback: bytes) -> None:
         self._feedback = feedback

@@ -9,12 +9,12 @@ from aiormq.abc import AbstractChannel, DeliveredMessage
 from aiormq.exceptions import ChannelNotFoundEntity, DeliveryError
 
 from dualplane.runtime.data.plane import PREFETCH, Consumer, Delivered, Missing, QueueDepth, Sender
-from dualplane.runtime.data.rabbit import companions, layout
-from dualplane.runtime.data.rabbit.connections import Connections
+from dualplane.runtime.data.rabbit import layout, locks
+from dualplane.runtime.data.rabbit.connection import Purpose
+from dualplane.runtime.data.rabbit.layout import properties
 from dualplane.runtime.data.rabbit.lease import RabbitLease
-from dualplane.runtime.data.rabbit.properties import properties
-from dualplane.runtime.data.rabbit.scout import ReplicaProbe
-from dualplane.runtime.data.rabbit.wire import Purpose
+from dualplane.runtime.data.rabbit.locks import ReplicaProbe
+from dualplane.runtime.data.rabbit.pool import Connections
 from dualplane.runtime.net.addresses import by_broker
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.control.checkup import LaneCheck
@@ -64,7 +64,7 @@ class RabbitDataPlane:
 
             await lease.channel.basic_qos(prefetch_count=prefetch)
             if queue.carries == "frames":
-                lease.checkpoint = await companions.read_checkpoint(lease.channel, queue)
+                lease.checkpoint = await locks.read_checkpoint(lease.channel, queue)
                 if not queue.lossless:
                     lease.backlog = (await lease.channel.queue_declare(queue.name, passive=True)).message_count or 0
             else:
@@ -105,13 +105,13 @@ class RabbitDataPlane:
 
     async def read_checkpoint(self, queue: Queue) -> bytes | None:
         async with self._lease(queue, "consume") as lease:
-            checkpoint = await companions.read_checkpoint(lease.channel, queue)
+            checkpoint = await locks.read_checkpoint(lease.channel, queue)
         await lease.close()
         return checkpoint
 
     async def save_checkpoint(self, queue: Queue, checkpoint: bytes) -> None:
         async with self._connections.call(), self._shared_channel(queue.tenant) as channel:
-            await companions.save_checkpoint(channel, queue, checkpoint)
+            await locks.save_checkpoint(channel, queue, checkpoint)
 
     async def ping(self) -> None:
         with contextlib.suppress(Missing):  # No gateway has made the tenant yet.
@@ -159,7 +159,7 @@ class RabbitDataPlane:
             if has_copies and len(names) < layout.LOCK_MAJORITY:
                 continue
             async with self._lease(queue, purpose) as lease:
-                lease.lock = companions.Lock(names)
+                lease.lock = locks.Lock(names)
                 try:
                     await lease.lock.take(lease.channel, lease.hear)
                 except ChannelNotFoundEntity:

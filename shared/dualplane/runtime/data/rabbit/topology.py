@@ -10,11 +10,10 @@ from aiormq import exceptions as amqp
 from aiormq.abc import AbstractChannel
 
 from dualplane.runtime.data.plane import Binding, Caps, Missing, Permission, Permissions, QueueContents, QueueDepth
-from dualplane.runtime.data.rabbit import blueprint, layout, permissions
-from dualplane.runtime.data.rabbit.connections import Connections
-from dualplane.runtime.data.rabbit.contents import contents_of
-from dualplane.runtime.data.rabbit.management import Management
-from dualplane.runtime.data.rabbit.probe import BrokerProbe
+from dualplane.runtime.data.rabbit import layout, permissions
+from dualplane.runtime.data.rabbit.alarms import BrokerProbe
+from dualplane.runtime.data.rabbit.management import Management, contents_of
+from dualplane.runtime.data.rabbit.pool import Connections
 from dualplane.runtime.net.addresses import parse_urls
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.control.hardware import RABBITMQ, DiskReport
@@ -54,7 +53,7 @@ class RabbitTopology:
 
     async def declare(self, queue: Queue, bindings: Sequence[Binding] | None = None) -> None:
         nodes = await self._cluster()
-        parts = blueprint.missing(queue, await self._homes(queue, nodes) if nodes else {}, nodes)
+        parts = layout.missing(queue, await self._homes(queue, nodes) if nodes else {}, nodes)
         if queue.carries == "frames":
             await self.rebind(queue.tenant, add=bindings or (), remove=())
         async with self._channel(queue.tenant) as channel:
@@ -104,7 +103,7 @@ class RabbitTopology:
                 await channel.queue_unbind(queue.name, layout.exchange(queue), queue.binding)
         # On a cluster one by one: with a node down each may take seconds, or close the channel.
         alone = not await self._cluster()
-        batches = [[queue.name, *layout.companions(queue)]] if alone else [[n] for n in blueprint.every_name(queue)]
+        batches = [[queue.name, *layout.companions(queue)]] if alone else [[n] for n in layout.every_name(queue)]
         for names in batches:
             with contextlib.suppress(Missing):
                 async with self._channel(queue.tenant) as channel:
@@ -116,7 +115,7 @@ class RabbitTopology:
         homes, nodes = {queue["name"]: queue.get("node", "") for queue in listed}, await self._cluster()
         if not all(nodes.values()):
             return []  # The listing then leaves out queues that exist.
-        return [queue for queue in queues if blueprint.missing(queue, homes, nodes)]
+        return [queue for queue in queues if layout.missing(queue, homes, nodes)]
 
     async def cap(self, tenant: str, group: QueueGroup, cap: QueueLimit | None) -> None:
         """An operator policy, since that adds to whatever ordinary policy a queue has."""
@@ -237,7 +236,7 @@ class RabbitTopology:
     async def _homes(self, queue: Queue, nodes: Mapping[str, bool]) -> dict[str, str]:
         """Each part that exists, with its node if the broker tells. By name, since a listing grows with the tenant."""
         homes = {}
-        for name in blueprint.every_name(queue):
+        for name in layout.every_name(queue):
             try:
                 homes[name] = (await self._api.call("GET", "queues", layout.vhost(queue.tenant), name)).get("node", "")
             except Missing:  # RabbitMQ 3.10 says so also of a queue whose node is down.

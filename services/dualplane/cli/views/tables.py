@@ -1,9 +1,10 @@
 """Jobs in words and tables."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from dualplane.cli.output import print_table, report, span
+from dualplane.cli.terminal import print_table, report, span
 from dualplane.client import Job
+from dualplane.schemas.api.status import SubscriptionStatus
 
 
 def print_jobs(jobs: Sequence[Job], now: float) -> None:
@@ -37,3 +38,18 @@ def _when(at: float | None, predicted: float | None, now: float) -> str | None:
     if at is not None:
         return f"{span(now - at)} ago"
     return None if predicted is None else f"in about {span(predicted - now)}" if predicted > now else "soon"
+
+
+def print_subscriptions(subscriptions: Iterable[SubscriptionStatus]) -> None:
+    rows = [(s.name, s.pattern, s.queue, s.backlog, _fill(s), _reader(s), s.owner or "none") for s in subscriptions]
+    print_table(("SUBSCRIPTION", "PATTERN", "QUEUE", "BACKLOG", "FULL", "READER", "OWNER"), rows)
+
+
+def _fill(subscription: SubscriptionStatus) -> str | None:
+    return None if subscription.fill is None else f"{int(100 * subscription.fill)}%"
+
+
+def _reader(subscription: SubscriptionStatus) -> str | None:
+    if subscription.has_reader is None:
+        return None
+    return (subscription.reader_host or "connected") if subscription.has_reader else "none"

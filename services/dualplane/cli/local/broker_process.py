@@ -3,8 +3,8 @@
 import time
 from abc import ABC, abstractmethod
 
+from dualplane.cli.local.disk_space import START_BYTES
 from dualplane.cli.local.processes import ChildProcess
-from dualplane.cli.local.room import START_BYTES
 from dualplane.schemas.errors import Unavailable
 
 PROBE_TIMEOUT_S = 2.0

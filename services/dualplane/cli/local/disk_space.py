@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from dualplane.cli.output import say
+from dualplane.cli.terminal import say
 from dualplane.runtime.files.disks import measure
 from dualplane.schemas.errors import DISK_FULL_ERRORS, Unavailable
 from dualplane.schemas.limits import KIB, MIB

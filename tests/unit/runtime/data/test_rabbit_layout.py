@@ -1,6 +1,6 @@
 """What is declared where. These need no broker."""
 
-from dualplane.runtime.data.rabbit import blueprint, layout
+from dualplane.runtime.data.rabbit import layout
 from dualplane.schemas.wire.queues import frame_queue, temporary_queue
 
 LIVE = frame_queue("default/door", "live")
@@ -8,7 +8,7 @@ WHOLE = {"a": True, "b": True, "c": True}
 
 
 def declare(queue, homes, nodes):
-    return homes | {part.name: part.node or "a" for part in blueprint.missing(queue, homes, nodes)}
+    return homes | {part.name: part.node or "a" for part in layout.missing(queue, homes, nodes)}
 
 
 def nodes_of_each_lock(homes):
@@ -16,14 +16,14 @@ def nodes_of_each_lock(homes):
 
 
 def test_a_single_node_gets_classic_queues_and_no_copies():
-    parts = blueprint.missing(LIVE, {}, {})
+    parts = layout.missing(LIVE, {}, {})
     assert [part.name for part in parts] == [LIVE.name, *layout.companions(LIVE)]
     assert {(part.arguments["x-queue-type"], part.node) for part in parts} == {("classic", None)}
 
 
 def test_on_a_cluster_whatever_holds_messages_is_replicated():
     for queue in (LIVE, temporary_queue("default/*", "nonce")):
-        holders = [part for part in blueprint.missing(queue, {}, WHOLE) if part.node is None]
+        holders = [part for part in layout.missing(queue, {}, WHOLE) if part.node is None]
         assert {part.arguments["x-queue-type"] for part in holders} == {"quorum"}
         assert holders[0].arguments["x-overflow"] == "drop-head"
 
@@ -32,10 +32,10 @@ def test_the_third_copy_of_a_lock_waits_for_its_node():
     degraded = WHOLE | {"b": False}
     homes = declare(LIVE, {}, degraded)
     assert nodes_of_each_lock(homes) == [["a", "c"]] * 2
-    assert blueprint.missing(LIVE, homes, degraded) == []
+    assert layout.missing(LIVE, homes, degraded) == []
     assert nodes_of_each_lock(declare(LIVE, homes, WHOLE)) == [["a", "b", "c"]] * 2
 
 
 def test_a_queue_never_gets_a_second_kind_of_lock():
-    assert blueprint.missing(LIVE, declare(LIVE, {}, {}), WHOLE) == []
-    assert blueprint.missing(LIVE, declare(LIVE, {}, WHOLE), {"a": True, "b": True}) == []
+    assert layout.missing(LIVE, declare(LIVE, {}, {}), WHOLE) == []
+    assert layout.missing(LIVE, declare(LIVE, {}, WHOLE), {"a": True, "b": True}) == []

@@ -11,12 +11,12 @@ from functools import partial
 
 from aiormq import Channel, spec
 from aiormq.abc import AbstractChannel
+from dualplane.runtime.data.rabbit.connection import Dialling, Purpose
 
 from dualplane.policy.placement.lanes import LaneCapacity, LaneConnection
 from dualplane.runtime.data.rabbit.errors import CALL_TIMEOUT_S, CLOSE_TIMEOUT_S, broker_call
 from dualplane.runtime.data.rabbit.lane import Lane
 from dualplane.runtime.data.rabbit.loads import LeaseLoad, LeaseLoads
-from dualplane.runtime.data.rabbit.wire import Dialling, Purpose
 from dualplane.runtime.net.addresses import parse_urls
 from dualplane.runtime.service.timing import now_s, until_next_tick_s
 from dualplane.schemas.control.checkup import LaneCheck

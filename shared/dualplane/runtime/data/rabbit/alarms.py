@@ -7,9 +7,9 @@ from aiormq.abc import AbstractChannel
 
 from dualplane.runtime.data.plane import Missing
 from dualplane.runtime.data.rabbit import layout
-from dualplane.runtime.data.rabbit.connections import Connections
+from dualplane.runtime.data.rabbit.connection import Purpose
 from dualplane.runtime.data.rabbit.management import Management
-from dualplane.runtime.data.rabbit.wire import Purpose
+from dualplane.runtime.data.rabbit.pool import Connections
 from dualplane.runtime.net.addresses import options_of, parse_urls
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.names import DEFAULT_TENANT
