@@ -121,7 +121,7 @@ class MultiBrokerTopology:
     async def caps(self) -> list[Caps]:
         return [caps for brokers in (await on_each(self._up, lambda each: each.caps())).values() for caps in brokers]
 
-    async def rooms(self) -> list[BrokerCapacityRecord]:
+    async def capacities(self) -> list[BrokerCapacityRecord]:
         return [room for nodes in (await on_each(self._up, lambda each: each.capacities())).values() for room in nodes]
 
     async def count_temporary_queues(self, tenant: str) -> int:

@@ -209,7 +209,7 @@ class Topology(Protocol):
     async def caps(self) -> list[Caps]:
         """Those of each broker that answers."""
 
-    async def rooms(self) -> list[BrokerCapacityRecord]:
+    async def capacities(self) -> list[BrokerCapacityRecord]:
         """Of each node that tells. One that has just started may not."""
 
     async def count_temporary_queues(self, tenant: str) -> int: ...

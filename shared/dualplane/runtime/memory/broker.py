@@ -223,7 +223,7 @@ class MemoryBroker:
     async def caps(self) -> list[Caps]:
         return [dict(self._caps)]
 
-    async def rooms(self) -> list[BrokerCapacityRecord]:
+    async def capacities(self) -> list[BrokerCapacityRecord]:
         return [self.room]
 
     async def count_temporary_queues(self, tenant: str) -> int:

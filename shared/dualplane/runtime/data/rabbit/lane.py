@@ -8,10 +8,10 @@ import os
 from collections.abc import Sequence
 
 from aiormq.abc import AbstractChannel, DeliveredMessage
-from dualplane.runtime.data.rabbit.connection import Connection, Dialling, Purpose
 from yarl import URL
 
 from dualplane.policy.placement.lanes import BYTES_PER_MEGABIT, CapacityLearner, LaneCapacity, nic_capacity
+from dualplane.runtime.data.rabbit.connection import Connection, Dialling, Purpose
 from dualplane.runtime.data.rabbit.errors import broker_call
 from dualplane.runtime.data.rabbit.layout import properties
 from dualplane.runtime.net.addresses import host_and_port, options_of

@@ -7,10 +7,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import get_args
 
-from dualplane.runtime.data.rabbit.connection import Purpose
-
 from dualplane.policy.placement.lanes import LaneBalancer, LaneCapacity, LaneConnection
 from dualplane.policy.streams.rates import RateMeter
+from dualplane.runtime.data.rabbit.connection import Purpose
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.wire.queues import Queue
 

@@ -11,9 +11,9 @@ from functools import partial
 
 from aiormq import Channel, spec
 from aiormq.abc import AbstractChannel
-from dualplane.runtime.data.rabbit.connection import Dialling, Purpose
 
 from dualplane.policy.placement.lanes import LaneCapacity, LaneConnection
+from dualplane.runtime.data.rabbit.connection import Dialling, Purpose
 from dualplane.runtime.data.rabbit.errors import CALL_TIMEOUT_S, CLOSE_TIMEOUT_S, broker_call
 from dualplane.runtime.data.rabbit.lane import Lane
 from dualplane.runtime.data.rabbit.loads import LeaseLoad, LeaseLoads

@@ -152,7 +152,7 @@ class RabbitTopology:
                 caps[layout.tenant_in(policy["vhost"]), group] = _cap_in(policy, group)
         return [caps]
 
-    async def rooms(self) -> list[BrokerCapacityRecord]:
+    async def capacities(self) -> list[BrokerCapacityRecord]:
         rooms = []
         for node in await self._api.call("GET", "nodes", statistics=True):
             memory, free, reserve = (node.get(key) for key in ("mem_limit", "disk_free", "disk_free_limit"))
