@@ -31,7 +31,7 @@ from dualplane.schemas.site.models import ModelOptions, ModelSpec
 from dualplane.schemas.site.spec import Site, StreamSpec
 from dualplane.schemas.wire.results import OK, STILL, Event, Result
 from dualplane.vision.tracking.tracker import WEAK_SCORE
-from dualplane.worker.streams.progress import Progress
+from dualplane.worker.streams.result_queue import Progress
 from tests.support.fakes.cameras import Publisher, RtspServer, encode_clip
 from tests.support.samples.models import write_classifier
 

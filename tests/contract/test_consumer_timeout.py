@@ -14,7 +14,7 @@ from dualplane.runtime.data.plane import PREFETCH
 from dualplane.schemas.codec import encode
 from dualplane.schemas.wire.queues import ACK_TIMEOUT_MS
 from dualplane.schemas.wire.results import Gap, ResultBatch
-from dualplane.worker.scheduling.pipeline import Pipeline
+from dualplane.worker.pipeline import Pipeline
 from tests.support.brokers.queues import fill
 from tests.support.clusters.on_rabbit import OnRabbit
 from tests.support.paths import PROJECT

@@ -21,8 +21,8 @@ from dualplane.simulator.cluster.clients import RESULTS
 from dualplane.simulator.cluster.faults import Faults
 from dualplane.simulator.cluster.scenario import simulate
 from dualplane.vision.tracking.tracker import Tracker
-from dualplane.worker.stages.follower import Follower
-from dualplane.worker.streams.consumer import StreamConsumer
+from dualplane.worker.consumer import StreamConsumer
+from dualplane.worker.stages.track import Follower
 from dualplane.worker.streams.publisher import ResultPublisher
 from dualplane.worker.telemetry.link import LinkWatch
 

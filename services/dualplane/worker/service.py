@@ -27,15 +27,15 @@ from dualplane.schemas.control.messages import (
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.wire.checkpoint import Tracking
 from dualplane.schemas.wire.previews import WatchPreviews
+from dualplane.worker.backpressure import BackpressureSender
+from dualplane.worker.consumer import StreamConsumer, WorkerContext
 from dualplane.worker.models.devices import Devices
 from dualplane.worker.models.engine import Engine
 from dualplane.worker.models.registry import ModelRegistry
 from dualplane.worker.models.watchdog import MustRestart, Watchdog
-from dualplane.worker.scheduling.backpressure import BackpressureSender
-from dualplane.worker.scheduling.pipeline import Pipeline, Route
+from dualplane.worker.pipeline import Pipeline, Route
+from dualplane.worker.previews import Previewer
 from dualplane.worker.scheduling.policy import DEFAULT_SCHEDULING, SchedulingPolicy
-from dualplane.worker.streams.consumer import StreamConsumer, WorkerContext
-from dualplane.worker.streams.previews import Previewer
 from dualplane.worker.telemetry.link import LinkWatch
 from dualplane.worker.telemetry.metrics import lane_metrics, worker_metrics
 from dualplane.worker.telemetry.reports import one_for_each_stream

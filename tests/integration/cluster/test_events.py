@@ -74,7 +74,7 @@ async def test_a_zone_in_pixels_or_without_area_is_refused(local, folder, points
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("model: colours", "model: squares", "site.yaml:8: a second stage needs a classifier"),
+        ("model: colours", "model: squares", "site.yaml:8: classify needs a model with the decoder classify"),
         ("[person]", "[Person]", "site.yaml:8: model squares has no label 'Person'; did you mean 'person'"),
         ("[0.5, 1]]", "[0.5, 1]], labels: [preson]", "site.yaml:7: .*did you mean 'person'"),
         ("model: squares", "model: colours", "site.yaml:7: model colours finds no objects"),

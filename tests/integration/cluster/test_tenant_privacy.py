@@ -11,7 +11,7 @@ from dualplane.schemas.api.jobs import ContainerWork
 from dualplane.schemas.errors import Unauthorized, Unavailable
 from dualplane.schemas.records.cluster import Move
 from dualplane.schemas.records.jobs import JobRecord, PastJob
-from dualplane.worker.stages.inference import Inference
+from dualplane.worker.executor import Inference
 from tests.support.samples.models import jpeg
 from tests.support.sites import apply
 from tests.support.waiting import eventually

@@ -117,7 +117,7 @@ class Bed:
 
     def _order(self):
         assignment = StreamAssignment(
-            stream=STREAM, epoch=self._store.records.epoch(STREAM), spec=self._spec, model=MODEL
+            stream=STREAM, epoch=self._store.records.epoch(STREAM), spec=self._spec, models={MODEL.name: MODEL}
         )
         self.ingest.tell(AssignmentUpdate(start=[assignment]))
 

@@ -10,8 +10,8 @@ from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.wire.checkpoint import Checkpoint, read_checkpoint
 from dualplane.schemas.wire.results import Detection, Result
 from dualplane.vision.events.geometry import distance_to_edge, is_inside
-from dualplane.worker.streams.pending_frame import PendingDelivery
-from dualplane.worker.streams.progress import Progress
+from dualplane.worker.streams.active_stream import PendingDelivery
+from dualplane.worker.streams.result_queue import Progress
 
 RIGHT_HALF = {"dock": {"points": [[0.5, 0], [1, 0], [1, 1], [0.5, 1]], "dwell": "10s"}}
 UPWARDS = {"door": {"points": [[0.5, 1], [0.5, 0.4]]}}

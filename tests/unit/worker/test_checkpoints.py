@@ -5,7 +5,7 @@ import pytest
 from dualplane.schemas.codec import encode
 from dualplane.schemas.wire.checkpoint import Checkpoint, HandoverState, PoisonFrameRecord, read_checkpoint
 from dualplane.schemas.wire.results import SKIPPED, Detection, Gap
-from dualplane.worker.streams.pending_frame import result_for
+from dualplane.worker.streams.active_stream import result_for
 from tests.support.services.reorder_buffers import deliver, flow_of
 
 ZONES = {"door": {"points": [[0.5, 0], [1, 0], [1, 1], [0.5, 1]]}}

@@ -16,11 +16,11 @@ from dualplane.simulator.cluster.engine import SimulatedEngine
 from dualplane.simulator.cluster.loop import VirtualLoop
 from dualplane.vision.errors import ModelError
 from dualplane.vision.preprocessing import ResizedImage
+from dualplane.worker.executor import BatchItem, Inference
 from dualplane.worker.models.devices import Devices
 from dualplane.worker.models.registry import ModelRegistry
 from dualplane.worker.models.watchdog import Watchdog
-from dualplane.worker.stages.decoding_pool import DecodingPool
-from dualplane.worker.stages.inference import BatchItem, Inference
+from dualplane.worker.scheduling.decoding_pool import DecodingPool
 from tests.support.fakes.cluster import MODEL
 from tests.support.services.reorder_buffers import deliver, flow_of
 

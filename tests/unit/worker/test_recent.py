@@ -23,7 +23,7 @@ def test_stages_add_up_to_the_latency_whatever_the_producers_clock_says():
     flow.waiting[1].note_time(Timings(queue_ms=50, decode_ms=4, infer_ms=40), now_s=2.1)
     recent = summed(flow.tally, 2.1)
     assert recent.latency_ms == (100, 100)
-    assert list(recent.stages().model_dump().values()) == [1, 30, 20, 4, 40, 6]
+    assert list(recent.stages().model_dump().values()) == [1, 30, 20, 4, 40, 6, {}]
 
 
 def test_reasons_have_few_keys_and_losses_are_forgotten():

@@ -8,11 +8,11 @@ from dualplane.inference.decoding_process import DecodeReply
 from dualplane.media.errors import BadFrame, SlowImage
 from dualplane.runtime.service.timing import now_s
 from dualplane.vision.preprocessing import ResizedImage
+from dualplane.worker.scheduling import decoding_pool
+from dualplane.worker.scheduling.decoding_pool import DecodingPool
 from dualplane.worker.scheduling.waiting_limits import WaitingLimits
 from dualplane.worker.service import Worker
-from dualplane.worker.stages import decoding_pool
-from dualplane.worker.stages.decoding_pool import DecodingPool
-from dualplane.worker.streams.pending_frame import SlowDecoding
+from dualplane.worker.streams.active_stream import SlowDecoding
 from dualplane.worker.streams.reorder_buffer import ReorderBuffer
 from tests.support.clusters.virtual import WORKER_FPS, Camera, play
 from tests.support.services.reorder_buffers import deliver, flow_of

@@ -8,8 +8,8 @@ from dualplane.gateway.dashboard.previews import Viewer
 from dualplane.policy.streams.previews import Watches
 from dualplane.schemas.wire.previews import FORMATS, WATCH_LEASE_S, Preview, WatchPreviews
 from dualplane.schemas.wire.queues import preview_queue
-from dualplane.worker.streams.pending_frame import Snapshot, result_for
-from dualplane.worker.streams.previews import Previewer
+from dualplane.worker.previews import Previewer
+from dualplane.worker.streams.active_stream import Snapshot, result_for
 from tests.support.samples.models import jpeg
 from tests.support.services.reorder_buffers import deliver, flow_of
 from tests.support.waiting import eventually

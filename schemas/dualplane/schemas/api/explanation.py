@@ -18,7 +18,9 @@ class Stages(Value):
     infer_ms: float
     """Of its whole batch."""
     rest_ms: float
-    """Decoding the rest of its batch, any second stage, and making the result."""
+    """Decoding the rest of its batch, the stages after its model, and making the result."""
+    by_stage_ms: dict[str, float] = {}
+    """The work on one frame in each of the stream's stages, in their order. A batch's time is shared out."""
 
 
 class ExplainRequest(Message):

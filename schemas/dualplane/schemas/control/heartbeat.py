@@ -70,8 +70,8 @@ class StreamReport(Value):
     """Worker: what the stream is held to, while it cannot be given all."""
     at_limit: bool = False
     """Worker: the cause is its tenant's ceiling or bandwidth, and not a lack of room."""
-    extra_s: float = 0.0
-    """Worker: the time that the second stage, and decoding large images, add to each frame."""
+    stage_s: dict[str, float] = {}
+    """Worker: by stage, for how much longer a frame keeps a slot than its model's own time says."""
     decode_cores: float | None = None
     """Ingest: the processor time that reading the source takes, in seconds a second."""
     camera: str | None = None
@@ -90,6 +90,10 @@ class StreamReport(Value):
     """Worker: the median and the 99th percentile. A pair costs each listener less to read than a model."""
     losses: RecentLosses | None = None
     """Worker: only while there are any."""
+
+    @property
+    def extra_s(self) -> float:
+        return sum(self.stage_s.values())
 
 
 class DeviceHealth(Value):

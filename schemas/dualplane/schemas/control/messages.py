@@ -22,8 +22,8 @@ class StreamAssignment(Value):
     epoch: int
     """Rises with every change to the stream, its model or its assignment."""
     spec: StreamSpec
-    model: ModelRecord
-    second_model: ModelRecord | None = None
+    models: dict[str, ModelRecord]
+    """All that `spec` names, by name."""
     moving_to: str | None = None
     sealed: bytes | None = Field(None, repr=False)
     """The camera's secrets, for an ingest service alone."""
@@ -33,7 +33,7 @@ class AssignmentUpdate(Message):
     """The difference between what a service reported and what it should hold."""
 
     kind: ClassVar[str] = "orders"
-    v: ClassVar[int] = 2
+    v: ClassVar[int] = 3
     start: list[StreamAssignment] = []
     stop: dict[str, int] = {}
     """Streams to let go, each with the epoch since which it has not been this service's."""
@@ -41,10 +41,6 @@ class AssignmentUpdate(Message):
     """Models to load and measure."""
     costs: dict[str, dict[str, Cost]] = {}
     """What the profiles expect, by model identity and device id."""
-
-    @property
-    def least_v(self) -> int:
-        return 2 if any(assignment.sealed for assignment in self.start) else 1
 
 
 class TenantQuota(Value):

@@ -1,7 +1,7 @@
 """What the operator wants: the contents of a site file."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -34,11 +34,24 @@ def _image_pattern(text: str) -> str:
 ImagePattern = Annotated[str, AfterValidator(_image_pattern)]
 
 
-class SecondStage(Value):
+class ModelStage(Value):
+    """The settings of a stage that runs a model of its own on what the stream's model has found."""
+
+    decoder: ClassVar[str]
+    """The decoder that its model must have."""
     model: PlainName
-    """A classifier, which is shown the crop of each detection."""
     labels: tuple[str, ...] = ()
     """Only detections with these labels. By default, all."""
+
+
+class ClassifySettings(ModelStage):
+    """A classifier, which is shown the crop of each detection."""
+
+    decoder: ClassVar[str] = "classify"
+
+
+_MODEL_STAGES = ("classify",)
+"""The fields of `StreamSpec` that hold a `ModelStage`."""
 
 
 class StreamSpec(SourceOptions):
@@ -57,7 +70,7 @@ class StreamSpec(SourceOptions):
     """Give each detection a `track_id` that follows the object from frame to frame."""
     zones: Annotated[dict[PlainName, ZoneSpec], Field(max_length=MAX_ZONES)] = {}
     lines: Annotated[dict[PlainName, LineSpec], Field(max_length=32)] = {}
-    classify: SecondStage | None = None
+    classify: ClassifySettings | None = None
     loop: bool | None = None
     """Whether `source` starts again at its end. By default a live stream does and a lossless one does not."""
 
@@ -72,8 +85,12 @@ class StreamSpec(SourceOptions):
         return self.track or bool(self.zones or self.lines)
 
     @property
+    def model_stages(self) -> dict[str, ModelStage]:
+        return {key: stage for key in _MODEL_STAGES if (stage := getattr(self, key))}
+
+    @property
     def models(self) -> tuple[str, ...]:
-        return (self.model, self.classify.model) if self.classify else (self.model,)
+        return (self.model, *(stage.model for stage in self.model_stages.values()))
 
     @property
     def loops(self) -> bool:

@@ -166,6 +166,8 @@ def _time(told: Explanation) -> Iterator[str]:
     for name, taken_ms in parts_ms.items():
         bar = "#" * round(_BAR_CELLS * taken_ms / (sum(parts_ms.values()) or 1))
         yield f"{name:<21}{taken_ms:8.1f} ms  {bar}".rstrip()
+    if stages.by_stage_ms:
+        yield "by stage: " + ", ".join(f"{name} {taken_ms:g} ms" for name, taken_ms in stages.by_stage_ms.items())
 
 
 def _frames(told: Explanation) -> Iterator[str]:

@@ -39,7 +39,7 @@ _PLACEMENT: Rules = (
         r".*? has room for \S+ of (the \S+ frames/s asked of [^\s;]+).*",
         r"the cluster has no room for \1; lower fps, or ask the cluster's admin for more",
     ),
-    (r".*? cannot load ((?:model|the second stage after) [^\s:]+):.*", rf"no worker can load \1; {_TELL}"),
+    (r".*? cannot load (model [^\s:]+):.*", rf"no worker can load \1; {_TELL}"),
     (r".*? has (no device that the ceiling of tenant \S+ allows).*", r"there is \1; ask the cluster's admin for one"),
     (r".*; resume or mend one of them, .*", f"no worker takes streams at the moment; {_TELL}"),
     (r".*; lower fps, or add a worker", "the cluster has no room for it; lower fps, or ask the cluster's admin"),

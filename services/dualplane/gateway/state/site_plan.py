@@ -84,8 +84,9 @@ def check_references(site: Site, records: Records) -> None:
     for name, spec in site.streams.items():
         if spec.model not in known_models:
             raise unknown_model(spec.model, known_models, ("streams", name, "model"))
-        if spec.classify and spec.classify.model not in known_models:
-            raise unknown_model(spec.classify.model, known_models, ("streams", name, "classify", "model"))
+        for key, stage in spec.model_stages.items():
+            if stage.model not in known_models:
+                raise unknown_model(stage.model, known_models, ("streams", name, key, "model"))
         if spec.source is not None and not spec.source.startswith("/") and not is_camera(spec.source):
             raise InvalidInput(
                 "a source must be a camera, or the absolute path of a video file or a folder of images",

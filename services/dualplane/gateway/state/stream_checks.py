@@ -8,11 +8,10 @@ from dualplane.schemas.site.spec import StreamSpec
 
 
 def check_stream(name: str, spec: StreamSpec, models: Mapping[str, ModelRecord]) -> None:
-    if spec.classify and (second := models[spec.classify.model]).decoder not in (None, "classify"):
-        raise InvalidInput(
-            f"a second stage needs a classifier, but {second.name} has the decoder {second.decoder}; use another",
-            ("streams", name, "classify", "model"),
-        )
+    for key, stage in spec.model_stages.items():
+        if (decoder := models[stage.model].decoder) not in (None, stage.decoder):
+            message = f"{key} needs a model with the decoder {stage.decoder}, but {stage.model} has {decoder}"
+            raise InvalidInput(f"{message}; use another", ("streams", name, key, "model"))
     model = models[spec.model]
     if model.finds is None:
         return
@@ -30,5 +29,4 @@ def check_stream(name: str, spec: StreamSpec, models: Mapping[str, ModelRecord])
 def _uses_of_detections(spec: StreamSpec) -> Iterator[tuple[KeyPath, tuple[str, ...]]]:
     yield from ((("zones", name), zone.labels) for name, zone in spec.zones.items())
     yield from ((("lines", name), line.labels) for name, line in spec.lines.items())
-    if spec.classify:
-        yield ("classify",), spec.classify.labels
+    yield from (((key,), stage.labels) for key, stage in spec.model_stages.items())

@@ -7,7 +7,7 @@ from dualplane.schemas.wire.checkpoint import Tracking
 from dualplane.schemas.wire.results import OK, Result
 from dualplane.simulator.cluster.checker import Occurrence, Seen, occurrences
 from dualplane.simulator.cluster.scene import HEIGHT, WIDTH, detection_in
-from dualplane.worker.stages.follower import Follower
+from dualplane.worker.stages.track import Follower
 
 _THRESHOLD = 0.3
 

@@ -12,7 +12,7 @@ from typing import Protocol, TypeVar
 from dualplane.policy.batching.fair_queue import FairQueue
 from dualplane.policy.batching.splitting import DeviceSpeed, SlotOffer, Splitter
 from dualplane.schemas.names import tenant_of
-from dualplane.worker.streams.pending_frame import PendingFrame
+from dualplane.worker.streams.active_stream import PendingFrame
 from dualplane.worker.streams.reorder_buffer import ReorderBuffer
 
 _PATIENCE = 0.1

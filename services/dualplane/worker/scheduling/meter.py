@@ -9,7 +9,7 @@ from dualplane.policy.tenancy.guarantees import CPU, kind_of
 from dualplane.schemas.control.heartbeat import DeviceReport
 from dualplane.schemas.names import tenant_of
 from dualplane.worker.models.registry import LoadedModel
-from dualplane.worker.streams.pending_frame import PendingFrame
+from dualplane.worker.streams.active_stream import PendingFrame
 from dualplane.worker.telemetry.stream_stats import Spent
 
 

@@ -4,7 +4,7 @@ import heapq
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 
-from dualplane.worker.streams.pending_frame import PendingFrame
+from dualplane.worker.streams.active_stream import PendingFrame
 from dualplane.worker.streams.reorder_buffer import ReorderBuffer
 
 _LOOKS = 4

@@ -13,8 +13,8 @@ from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.names import events_key, routing_key
 from dualplane.schemas.site.spec import Delivery
 from dualplane.schemas.wire.results import Gap, Result, ResultBatch
+from dualplane.worker.streams.active_stream import PendingDelivery
 from dualplane.worker.streams.checkpointer import Checkpointer
-from dualplane.worker.streams.pending_frame import PendingDelivery
 from dualplane.worker.streams.reorder_buffer import ReorderBuffer
 
 log = logging.getLogger(__name__)

@@ -15,8 +15,8 @@ from dualplane.schemas.wire.checkpoint import Checkpoint
 from dualplane.schemas.wire.frames import EndOfRun, Frame
 from dualplane.schemas.wire.results import DROPPED, SHED_BY_BROKER, SKIPPED, Gap, Result
 from dualplane.worker.scheduling.token_bucket import TokenBucket
-from dualplane.worker.streams.pending_frame import PendingDelivery, PendingFrame, SlowDecoding, Snapshot, result_for
-from dualplane.worker.streams.progress import Progress
+from dualplane.worker.streams.active_stream import PendingDelivery, PendingFrame, SlowDecoding, Snapshot, result_for
+from dualplane.worker.streams.result_queue import Progress
 from dualplane.worker.streams.sender_clock import SenderClock
 from dualplane.worker.telemetry.stream_stats import StreamStats
 

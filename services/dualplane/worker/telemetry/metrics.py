@@ -8,8 +8,8 @@ from prometheus_client import Metric
 from dualplane.runtime.service.metrics import counter, gauge, stream_labels
 from dualplane.schemas.control.heartbeat import DeviceReport, LaneReport
 from dualplane.schemas.wire.results import BAD_FRAME, DROPPED, FAILED, LATE, OFFLINE, OK, STILL
-from dualplane.worker.scheduling.pipeline import Pipeline
-from dualplane.worker.streams.consumer import StreamConsumer
+from dualplane.worker.consumer import StreamConsumer
+from dualplane.worker.pipeline import Pipeline
 from dualplane.worker.telemetry.stream_stats import Spent
 
 # Zeros from the start, or `rate` would miss a stream's first failure.
@@ -38,7 +38,7 @@ def worker_metrics(
         outcomes.update({(*labels, status): count for status, count in (_NO_OUTCOMES | owner.tally.outcomes).items()})
         received[labels] += owner.tally.bytes
         held[labels] += owner.held
-    service = {(o.assignment.model.name,): o.model.service_s for o in owners if o.model.ready.is_set()}
+    service = {(o.assignment.spec.model,): o.model.service_s for o in owners if o.model.ready.is_set()}
     yield counter("frames", "Frames by outcome.", outcomes, "tenant", "stream", "status")
     yield counter("received_bytes", "Bytes of images taken from the broker.", received, "tenant", "stream")
     yield gauge("held_frames", "Frames taken and not yet acknowledged.", held, "tenant", "stream")

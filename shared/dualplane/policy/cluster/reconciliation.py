@@ -47,9 +47,7 @@ def _costs_to_tell(
     worker: Member, start: Iterable[StreamAssignment], profiles: Mapping[str, Mapping[str, ProfileRecord]]
 ) -> dict[str, dict[str, Cost]]:
     """Never an estimate: the worker's own warm-up is better than that."""
-    starting = {
-        model.identity for assignment in start for model in (assignment.model, assignment.second_model) if model
-    }
+    starting = {model.identity for assignment in start for model in assignment.models.values()}
     untold = {report.identity for report in worker.heartbeat.models if report.devices and not report.profiled}
     costs = {}
     for identity in sorted(starting | untold):

@@ -91,10 +91,13 @@ class Records:
             *(self.revision(ModelRecord, model) or 0 for model in (record.spec.models if record else ())),
         )
 
+    def models_of(self, stream: StreamRecord) -> dict[str, ModelRecord]:
+        """By name, without any that is gone."""
+        return {name: model for name in stream.spec.models if (model := self.of(ModelRecord).get(name))}
+
     def stream_assignment(self, stream: str, role: str = "worker") -> StreamAssignment | None:
         record = self.of(StreamRecord).get(stream)
-        models = [self.of(ModelRecord).get(name) for name in record.spec.models] if record else []
-        if record is None or models[0] is None or models[-1] is None:
+        if record is None or len(models := self.models_of(record)) < len(set(record.spec.models)):
             return None
         move = self.assignment(stream).move
         return StreamAssignment(
@@ -103,7 +106,6 @@ class Records:
             # Only who reads the source gets its secrets.
             spec=record.spec if role == "ingest" else without_camera_secrets(record.spec),
             sealed=record.sealed if role == "ingest" else None,
-            model=models[0],
-            second_model=models[-1] if record.spec.classify else None,
+            models=models,
             moving_to=move.target if move else None,
         )

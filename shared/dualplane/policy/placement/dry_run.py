@@ -166,11 +166,11 @@ class _Trial:
 
     def _gpu_memory_shares(self) -> Iterator[float]:
         """Each GPU of a worker holds all of that worker's models."""
-        models = defaultdict[str, set[str | None]](set)
+        models = defaultdict[str, set[str]](set)
         for name, worker in self.homes.items():
-            models[worker] |= {self._cast.demands[name].model_identity, self._cast.demands[name].second_identity}
+            models[worker].update(self._cast.demands[name].identities)
         for worker, identities in models.items():
-            needed = sum(self._tenancy.model_bytes.get(identity or "", 0) for identity in identities)
+            needed = sum(self._tenancy.model_bytes.get(identity, 0) for identity in identities)
             sizes = (device.health.memory_bytes for device in self._pool.workers[worker].member.devices)
             yield from (needed / size for size in sizes if size and needed)
 

@@ -14,7 +14,7 @@ from dualplane.policy.tenancy.guarantees import CPU
 from dualplane.schemas.api.jobs import ContainerWork
 from dualplane.schemas.control.heartbeat import BACKLOG_FRAMES, StreamReport
 from dualplane.schemas.names import job_of, tenant_of
-from dualplane.schemas.records.cluster import ModelRecord, StreamRecord, TenantRecord
+from dualplane.schemas.records.cluster import StreamRecord, TenantRecord
 from dualplane.schemas.records.jobs import JobRecord, JobRun
 
 
@@ -138,7 +138,9 @@ class Demand:
     bytes_per_s: float
     expected_bytes_per_s: float
     """Until it has sent a frame, as if those were as large as its model's others."""
-    second_identity: str | None
+    model_names: tuple[str, ...]
+    identities: tuple[str, ...]
+    """Of all its models."""
     extra_s: float
     """What a frame takes beyond its model's time."""
     deadline_s: float
@@ -194,7 +196,7 @@ def demand_of(stream: StreamRecord, records: Records, membership: Membership, us
     measured_fps = served_fps if report.at_limit else report.fps
     expected_fps = max(spec.declared_fps or _NOMINAL_FPS, measured_fps)
     frame_bytes = report.bytes_per_s / report.fps if report.fps else 0.0
-    second = records.of(ModelRecord).get(spec.classify.model) if spec.classify else None
+    models = records.models_of(stream)
     tenant, is_lossless = tenant_of(stream.name), spec.delivery == "lossless"
     tenant_record, is_job = records.of(TenantRecord).get(tenant), bool(job_of(stream.name))
     return Demand(
@@ -212,7 +214,8 @@ def demand_of(stream: StreamRecord, records: Records, membership: Membership, us
         frame_bytes=frame_bytes or usual_bytes,
         bytes_per_s=measured_fps * frame_bytes,
         expected_bytes_per_s=measured_fps * frame_bytes or expected_fps * usual_bytes,
-        second_identity=second.identity if second else None,
+        model_names=tuple(models),
+        identities=tuple(each.identity for each in models.values()),
         extra_s=report.extra_s,
         deadline_s=spec.deadline if spec.delivery == "live" else math.inf,
         is_job=is_job,

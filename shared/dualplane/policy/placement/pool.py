@@ -186,9 +186,9 @@ def _inability(demand: Demand, worker: WorkerLoad) -> str | None:
     if demand.device_types is not None and not has_any_type(worker.member.devices, demand.device_types):
         return f"has no device that the ceiling of tenant {demand.tenant} allows"
     if failures := worker.member.load_failures:
-        for identity, what in ((demand.model_identity, "model"), (demand.second_identity, "the second stage after")):
+        for name, identity in zip(demand.model_names, demand.identities, strict=True):
             if identity in failures:
-                return f"cannot load {what} {demand.model_name}: {failures[identity]}"
+                return f"cannot load model {name}: {failures[identity]}"
     return None
 
 

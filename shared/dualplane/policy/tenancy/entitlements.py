@@ -155,7 +155,7 @@ class Tenancy:
         holding, frame = self.holdings[demand.tenant].setdefault(worker, TenantLoad()), self.frame(demand, worker)
         wanted_fps = wanted_rate(demand, frame)
         holding.served = holding.served.plus(frame, times * demand.served_fps)
-        for identity in filter(None, (demand.model_identity, demand.second_identity)):
+        for identity in demand.identities:
             holding.models[identity] += times
             holding.jobs_models[identity] += times * demand.is_job
         if demand.is_job:

@@ -63,7 +63,7 @@ def _waiting_for(identity: str, worker: str, tenancy: Tenancy, records: Records)
     for stream in records.of(StreamRecord).values():
         assignment = records.assignment(stream.name)
         demand = tenancy.pool.demand(stream) if assignment.worker in (None, worker) and not assignment.paused else None
-        if demand and identity in (demand.model_identity, demand.second_identity):
+        if demand and identity in demand.identities:
             tenants.add(demand.tenant)
     return tenants
 
@@ -164,7 +164,7 @@ class _ReclaimRound:
 
     def evict(self, worker: str, identity: str) -> None:
         for stream, demand in list(self.crowding.streams[worker].items()):
-            if identity in (demand.model_identity, demand.second_identity) and self._is_settled(stream, worker):
+            if identity in demand.identities and self._is_settled(stream, worker):
                 target = self._refuge(demand, worker)
                 reason = f"{worker}'s GPU memory was needed" if target else _paused("the GPU memory", "share a model")
                 self._shift(stream, worker, target, reason)

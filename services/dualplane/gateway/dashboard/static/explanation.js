@@ -26,7 +26,12 @@ export function time(explanation) {
   if (!stages) return null;
   const wholeMs = sum(Object.keys(STAGES).map((stage) => stages[stage])) || 1;
   const stage = ([key, name]) => [row(name, milliseconds(stages[key])), meter(stages[key] / wholeMs)];
-  return [h("h3", {}, "Where a frame's time goes"), h("div", { class: "quiet" }, Object.entries(STAGES).map(stage))];
+  const work = Object.entries(stages.by_stage_ms).map(([name, ms]) => row(sentence(name), `${ms} ms`));
+  return [
+    h("h3", {}, "Where a frame's time goes"),
+    h("div", { class: "quiet" }, Object.entries(STAGES).map(stage)),
+    work.length > 0 && [h("h3", {}, "Work on a frame, by stage"), h("div", { class: "quiet" }, work)],
+  ];
 }
 
 export const notOk = (explanation) =>

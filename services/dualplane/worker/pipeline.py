@@ -16,17 +16,17 @@ from dualplane.schemas.control.messages import Readers
 from dualplane.schemas.site.spec import Delivery
 from dualplane.schemas.wire.checkpoint import PoisonFrameRecord
 from dualplane.schemas.wire.results import DROPPED, FAILED, LATE, SHED_BY_WORKER, Timings
+from dualplane.worker.executor import BatchItem, Inference, milliseconds
 from dualplane.worker.models.devices import Devices
 from dualplane.worker.models.registry import LoadedModel
 from dualplane.worker.models.watchdog import Watchdog
 from dualplane.worker.scheduling.batching import shed_late, take_batch
+from dualplane.worker.scheduling.decoding_pool import DecodingPool
 from dualplane.worker.scheduling.meter import Meter
 from dualplane.worker.scheduling.policy import SchedulingPolicy
 from dualplane.worker.scheduling.waiting_limits import WaitingLimits
-from dualplane.worker.stages.decoding_pool import DecodingPool
-from dualplane.worker.stages.inference import BatchItem, Inference, milliseconds
+from dualplane.worker.streams.active_stream import PendingFrame
 from dualplane.worker.streams.checkpointer import Checkpointer
-from dualplane.worker.streams.pending_frame import PendingFrame
 from dualplane.worker.streams.publisher import ResultPublisher
 from dualplane.worker.streams.reorder_buffer import ReorderBuffer
 

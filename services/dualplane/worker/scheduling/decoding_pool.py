@@ -10,7 +10,7 @@ from collections import defaultdict
 from dualplane.inference.decoding_process import DecodeReply, DecodeRequest, DecodingProcess
 from dualplane.policy.batching.splitting import QUANTUM_S
 from dualplane.runtime.service.timing import now_s
-from dualplane.worker.streams.pending_frame import PendingFrame
+from dualplane.worker.streams.active_stream import PendingFrame
 from dualplane.worker.streams.reorder_buffer import ReorderBuffer
 
 _MOST_HUGE = 2

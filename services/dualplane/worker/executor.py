@@ -26,8 +26,8 @@ from dualplane.worker.models.registry import LoadedModel
 from dualplane.worker.models.replica import Replica
 from dualplane.worker.models.watchdog import Watchdog
 from dualplane.worker.scheduling.batching import DecodeSpacing
-from dualplane.worker.stages.decoding_pool import DecodingPool
-from dualplane.worker.streams.pending_frame import PendingFrame, SlowDecoding, result_for
+from dualplane.worker.scheduling.decoding_pool import DecodingPool
+from dualplane.worker.streams.active_stream import PendingFrame, SlowDecoding, result_for
 
 log = logging.getLogger(__name__)
 

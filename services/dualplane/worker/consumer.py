@@ -18,7 +18,7 @@ from dualplane.schemas.wire.checkpoint import Checkpoint, Tracking, read_checkpo
 from dualplane.schemas.wire.queues import frame_queue
 from dualplane.schemas.wire.reasons import HELD_BACK, LOSES_RESULTS
 from dualplane.worker.models.registry import LoadedModel, ModelRegistry
-from dualplane.worker.scheduling.pipeline import Pipeline
+from dualplane.worker.pipeline import Pipeline
 from dualplane.worker.scheduling.rate_allocator import Ration
 from dualplane.worker.streams.checkpointer import Checkpointer
 from dualplane.worker.streams.reorder_buffer import ReorderBuffer
@@ -126,7 +126,10 @@ class StreamConsumer:
             bytes_per_s=round(self.tally.bytes_per_s),
             allowed_fps=round(ration.fps, 2) if ration else None,
             at_limit=ration is not None and ration.by_limit,
-            extra_s=self.tally.placed_decode_s(spec.declared_fps) + (self.tally.second_stage_s if self.second else 0.0),
+            stage_s={
+                "decode": self.tally.placed_decode_s(spec.declared_fps),
+                "classify": self.tally.second_stage_s if self.second else 0.0,
+            },
             held=self.held,
             quiet_s=self.tally.quiet_s(now_s()),
             outcomes=self.tally.outcomes,
@@ -138,8 +141,8 @@ class StreamConsumer:
     def _take_on(self, assignment: StreamAssignment) -> None:
         """A stream that is running stays on its former models until these are warm."""
         self.assignment = assignment
-        self.model = self._shop.shelf.get(assignment.model)
-        self.second = self._shop.shelf.get(assignment.second_model) if assignment.second_model else None
+        self.model = self._shop.shelf.get(assignment.models[assignment.spec.model])
+        self.second = next((self._shop.shelf.get(assignment.models[name]) for name in assignment.spec.models[1:]), None)
 
     @property
     def _cold(self) -> LoadedModel | None:

@@ -8,7 +8,7 @@ from dualplane.policy.streams.overload import ALLOWANCE_LASTS_S
 from dualplane.runtime.service.timing import now_s, until_next_tick_s
 from dualplane.schemas.codec import encode
 from dualplane.schemas.wire.frames import Allowance
-from dualplane.worker.scheduling.pipeline import Pipeline
+from dualplane.worker.pipeline import Pipeline
 from dualplane.worker.scheduling.rate_allocator import RateAllocator, Ration, Supply
 from dualplane.worker.streams.reorder_buffer import ReorderBuffer
 

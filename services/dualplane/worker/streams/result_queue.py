@@ -7,8 +7,8 @@ from dualplane.schemas.site.cameras import is_camera
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.wire.checkpoint import Checkpoint, Tracking
 from dualplane.schemas.wire.results import SUBSCRIPTION_FULL, Gap, Result, with_event_ids
-from dualplane.worker.stages.follower import Follower
-from dualplane.worker.streams.pending_frame import PendingDelivery
+from dualplane.worker.stages.track import Follower
+from dualplane.worker.streams.active_stream import PendingDelivery
 
 _RUNS_REMEMBERED = 8
 _RESENT_S = 2.0

@@ -13,8 +13,8 @@ from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.codec import encode
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.wire.previews import MAX_BOXES, Preview, WatchPreviews
-from dualplane.worker.scheduling.pipeline import Route
-from dualplane.worker.streams.pending_frame import Snapshot
+from dualplane.worker.pipeline import Route
+from dualplane.worker.streams.active_stream import Snapshot
 from dualplane.worker.streams.reorder_buffer import ReorderBuffer
 
 _CORE_SHARE = 0.1
