@@ -6,8 +6,8 @@ import secrets
 import time
 from collections import defaultdict
 
+from dualplane.gateway.queues.manager import QueueManager
 from dualplane.gateway.state.streams import StreamService
-from dualplane.gateway.state.writer import StateWriter
 from dualplane.runtime.data.brokers import DataPlanes, on_first
 from dualplane.runtime.data.plane import Consumer, DataPlane, Delivered
 from dualplane.runtime.delivery.producer import new_run_id
@@ -25,8 +25,8 @@ _AT_ONCE = 4  # For each stream. Even of the largest frames, its queue then shed
 
 
 class InferService:
-    def __init__(self, editor: StateWriter, streams: StreamService, data: DataPlanes, spawn: Spawn) -> None:
-        self._editor = editor
+    def __init__(self, queues: QueueManager, streams: StreamService, data: DataPlanes, spawn: Spawn) -> None:
+        self._queues = queues
         self._streams = streams
         self._data = data
         self._spawn = spawn
@@ -65,7 +65,7 @@ class InferService:
                 await self._listeners.pop(key).close()
             await plane.ping()
             queue = temporary_queue(f"{tenant}/{INTERNAL_PREFIX}*", secrets.token_hex(16))
-            await self._editor.declare_passing(queue)
+            await self._queues.declare_temporary(queue)
             self._listeners[key] = await plane.consume(queue, lambda each: self._receive(key, each))
             return plane
 

@@ -19,25 +19,25 @@ def gateways(tmp_path):
     return Gateways(tmp_path)
 
 
-async def working(desk, *tokens):
-    await desk.editor.refresh()
+async def working(gateway, *tokens):
+    await gateway.writer.refresh()
     found = []
     for token in tokens:
         with contextlib.suppress(Unauthorized):
-            found.append(desk.doorman.identify(token).token)
+            found.append(gateway.authenticator.identify(token).token)
     return found
 
 
-async def rotate(desk, token=FIRST_TOKEN):
-    return (await desk.tokens.rotate_admin(desk.doorman.identify(token))).token
+async def rotate(gateway, token=FIRST_TOKEN):
+    return (await gateway.tokens.rotate_admin(gateway.authenticator.identify(token))).token
 
 
-async def create(desk, role="producer", tenant=None):
-    return await desk.tokens.create(TokenRequest(role=role, tenant=tenant), desk.doorman.first_admin)
+async def create(gateway, role="producer", tenant=None):
+    return await gateway.tokens.create(TokenRequest(role=role, tenant=tenant), gateway.authenticator.first_admin)
 
 
-async def log_in(desk, token):
-    return (await desk.passes.issue(desk.doorman.identify(token), ["default"], "host")).username
+async def log_in(gateway, token):
+    return (await gateway.credentials.issue(gateway.authenticator.identify(token), ["default"], "host")).username
 
 
 async def test_a_replaced_token_stays_dead_on_every_gateway_whatever_each_is_set_to(gateways):
@@ -45,16 +45,16 @@ async def test_a_replaced_token_stays_dead_on_every_gateway_whatever_each_is_set
     await log_in(one, FIRST_TOKEN)
     rotated = await rotate(one)
     assert await gateways.broker.users() == []
-    for desk in (one, two, await gateways.start("one"), await gateways.start("new")):
-        assert await working(desk, FIRST_TOKEN, rotated) == [rotated]
+    for gateway in (one, two, await gateways.start("one"), await gateways.start("new")):
+        assert await working(gateway, FIRST_TOKEN, rotated) == [rotated]
 
     await log_in(two, rotated)
     await gateways.start("two", SECOND)
     assert await gateways.broker.users() == []
-    for desk in (one, await gateways.start("one"), await gateways.start("two", rotated)):
-        assert await working(desk, FIRST_TOKEN, rotated, SECOND) == [SECOND]
+    for gateway in (one, await gateways.start("one"), await gateways.start("two", rotated)):
+        assert await working(gateway, FIRST_TOKEN, rotated, SECOND) == [SECOND]
     with pytest.raises(Unauthorized, match="replaced; use the new one, or set a new DUALPLANE_ADMIN_TOKEN"):
-        one.doorman.identify(rotated)
+        one.authenticator.identify(rotated)
 
     kept = [entry.value or b"" for entry in gateways.nats.entries.values()]
     kept += [path.read_bytes() for path in gateways.folder.rglob("*") if path.is_file()]
@@ -76,16 +76,16 @@ async def test_a_lost_store_brings_no_replaced_token_back(gateways):
 
 async def test_the_file_for_the_boxs_tools_follows_the_token_also_after_a_failed_write(gateways):
     (file := gateways.folder / "token").write_text(f"{FIRST_TOKEN}\n")
-    desk = await gateways.start("one", SECOND, admin_token_file=file)
+    gateway = await gateways.start("one", SECOND, admin_token_file=file)
     assert (file.read_text(), file.stat().st_mode & 0o777) == (SECOND, 0o600)
     assert await working(await gateways.start("two"), FIRST_TOKEN, SECOND) == [SECOND]
 
     (obstacle := gateways.folder / "token.new").mkdir()
-    rotated = await rotate(desk, SECOND)
+    rotated = await rotate(gateway, SECOND)
     with pytest.raises(Unavailable, match="cannot write"):
-        await desk.admin_token.reconcile()
+        await gateway.admin_token.reconcile()
     obstacle.rmdir()
-    await desk.admin_token.reconcile()
+    await gateway.admin_token.reconcile()
     assert file.read_text() == rotated
     assert await working(await gateways.start("one", None, admin_token_file=file), SECOND, rotated) == [rotated]
 
@@ -101,43 +101,46 @@ async def test_the_file_for_the_boxs_tools_follows_the_token_also_after_a_failed
     ],
 )
 async def test_a_weak_value_is_refused_and_replaces_nothing(gateways, value, fault):
-    desk = await gateways.start("one")
+    gateway = await gateways.start("one")
     with pytest.raises(InvalidInput, match=fault):
         await gateways.start("one", value)
-    assert await working(desk, FIRST_TOKEN) == [FIRST_TOKEN]
+    assert await working(gateway, FIRST_TOKEN) == [FIRST_TOKEN]
 
 
 async def test_another_admin_of_the_cluster_may_rotate_and_a_tenants_may_not(gateways):
-    desk = await gateways.start("one")
+    gateway = await gateways.start("one")
     with pytest.raises(Forbidden):
-        await rotate(desk, (await create(desk, "admin", "default")).token)
-    rotated = await rotate(desk, spare := (await create(desk, "admin")).token)
-    assert await working(desk, FIRST_TOKEN, rotated, spare) == [rotated, spare]
+        await rotate(gateway, (await create(gateway, "admin", "default")).token)
+    rotated = await rotate(gateway, spare := (await create(gateway, "admin")).token)
+    assert await working(gateway, FIRST_TOKEN, rotated, spare) == [rotated, spare]
 
 
 async def test_the_new_token_is_told_even_if_the_broker_is_down(gateways, monkeypatch):
     async def down(_):
         raise Unavailable("cannot reach RabbitMQ")
 
-    desk = await gateways.start("one")
-    former = await log_in(desk, FIRST_TOKEN)
+    gateway = await gateways.start("one")
+    former = await log_in(gateway, FIRST_TOKEN)
     with monkeypatch.context() as patch:
         patch.setattr(gateways.broker, "revoke", down)
-        rotated = await desk.tokens.rotate_admin(desk.doorman.identify(FIRST_TOKEN))
+        rotated = await gateway.tokens.rotate_admin(gateway.authenticator.identify(FIRST_TOKEN))
     assert (rotated.pending, await gateways.broker.users()) == ("cannot reach RabbitMQ", [former])
-    await desk.broker_users.reconcile()
-    assert (await gateways.broker.users(), await working(desk, rotated.token)) == ([], [rotated.token])
+    await gateway.broker_users.reconcile()
+    assert (await gateways.broker.users(), await working(gateway, rotated.token)) == ([], [rotated.token])
 
 
 async def test_after_the_store_is_lost_its_tokens_users_go_and_nobody_elses(gateways):
-    desk, strangers = await gateways.start("one"), ["admin-tools", "monitoring", "token-0123456789abc", "token-service"]
+    gateway, strangers = (
+        await gateways.start("one"),
+        ["admin-tools", "monitoring", "token-0123456789abc", "token-service"],
+    )
     for user in strangers:
         await gateways.broker.add_user(user, "password")
-    await create(desk)
-    admin = await log_in(desk, FIRST_TOKEN)
+    await create(gateway)
+    admin = await log_in(gateway, FIRST_TOKEN)
     gateways.nats.lose_store()
-    later = await create(desk)
-    await desk.broker_users.reconcile()
+    later = await create(gateway)
+    await gateway.broker_users.reconcile()
     assert await gateways.broker.users() == sorted([*strangers, admin, later.username])
 
 
@@ -150,9 +153,9 @@ async def test_no_user_goes_because_the_store_is_down_stale_or_unreadable(gatewa
         return Changes([], since, from_start=False)
 
     with monkeypatch.context() as patch:
-        patch.setattr(two._store._control, "changes", nothing_new)
+        patch.setattr(two.writer._store._control, "changes", nothing_new)
         await two.broker_users.reconcile()
-    await two._store._control.close()
+    await two.writer._store._control.close()
     with pytest.raises(Unavailable):
         await two.broker_users.reconcile()
     key = f"token/{created.id}"

@@ -113,12 +113,12 @@ async def test_the_last_owner_of_a_name_has_no_right_to_its_next_subscription(lo
 
 async def test_of_two_tokens_that_ask_two_gateways_at_once_one_gets_it(tmp_path):
     gateways = Gateways(tmp_path)
-    desks = [await gateways.start(name) for name in ("one", "two")]
-    admin, wanted = desks[0].doorman.first_admin, Subscribe(pattern="default/*", durable="counter")
-    made = [await desk.tokens.create(TokenRequest(role="subscriber"), admin) for desk in desks]
+    started = [await gateways.start(name) for name in ("one", "two")]
+    admin, wanted = started[0].authenticator.first_admin, Subscribe(pattern="default/*", durable="counter")
+    made = [await gateway.tokens.create(TokenRequest(role="subscriber"), admin) for gateway in started]
     asking = [
-        desk.subscriptions.open(wanted, desk.doorman.identify(each.token))
-        for desk, each in zip(desks, made, strict=True)
+        gateway.subscriptions.open(wanted, gateway.authenticator.identify(each.token))
+        for gateway, each in zip(started, made, strict=True)
     ]
     answers = await asyncio.gather(*asking, return_exceptions=True)
     assert {type(answer) for answer in answers} == {OpenedFeeds, Forbidden}

@@ -4,9 +4,10 @@ import asyncio
 
 import pytest
 
-from dualplane.gateway.desk import Desk
+from dualplane.gateway.wiring import Wiring
 from dualplane.policy.cluster.membership import Membership
 from dualplane.runtime.control.store import Store
+from dualplane.runtime.files.disks import DiskMeter
 from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.runtime.memory.data import MemoryDataPlane
@@ -34,24 +35,33 @@ def broker():
 
 
 @pytest.fixture
-async def desks(broker, tmp_path):
-    """Those of two gateways that serve nobody and repair nothing unasked."""
+async def gateways(broker, tmp_path):
+    """Two gateways that serve nobody and repair nothing unasked."""
     nats, made = MemoryNats(), []
     settings = Settings(dir=tmp_path, amqp_url="memory://", admin_token="admin", files_token="files")
     for name in ("first", "second"):
         control, data = MemoryControlPlane(nats), {"rabbitmq": MemoryDataPlane(broker)}
         await control.connect()
         made.append(
-            Desk(settings, control, Store(control), Membership("gateway", name), data, broker, asyncio.create_task)
+            Wiring(
+                settings,
+                control,
+                Store(control),
+                Membership("gateway", name),
+                data,
+                broker,
+                DiskMeter({}),
+                asyncio.create_task,
+            )
         )
-    await made[0]._store.put(MODEL)
-    await made[0].editor.repair_queues()
+    await made[0].writer._store.put(MODEL)
+    await made[0].queue_repair.reconcile()
     await change(made[0], {})
     return made
 
 
-async def change(desk, site):
-    await desk.editor.apply(Site.model_validate({"tenants": {"shop": {}}, **site}), dry_run=False, prune=False)
+async def change(gateway, site):
+    await gateway.site.apply(Site.model_validate({"tenants": {"shop": {}}, **site}), dry_run=False, prune=False)
 
 
 def keys(broker, queue=TILLS):
@@ -76,41 +86,43 @@ async def test_it_gets_each_matching_stream_from_its_first_frame(local, folder, 
 
 
 @pytest.mark.parametrize("sites", [[SUBSCRIPTION, STREAMS], [STREAMS, SUBSCRIPTION], [SUBSCRIPTION | STREAMS]])
-async def test_it_does_not_matter_which_is_made_first(broker, desks, sites):
+async def test_it_does_not_matter_which_is_made_first(broker, gateways, sites):
     for site in sites:
-        await change(desks[0], site)
+        await change(gateways[0], site)
     assert keys(broker) == {"till-1%2Ea"}
 
 
 @pytest.mark.parametrize("overtaken", ["stream", "subscription"])
-async def test_two_gateways_that_make_the_stream_and_the_subscription_at_once(broker, desks, monkeypatch, overtaken):
+async def test_two_gateways_that_make_the_stream_and_the_subscription_at_once(broker, gateways, monkeypatch, overtaken):
     make = {
-        "stream": lambda desk: desk.streams.open("shop/till-1", OPTIONS, may_add_model=False),
-        "subscription": lambda desk: desk.subscriptions.open(Subscribe(pattern="shop/till-*", durable="tills")),
+        "stream": lambda gateway: gateway.streams.open("shop/till-1", OPTIONS, may_add_model=False),
+        "subscription": lambda gateway: gateway.subscriptions.open(Subscribe(pattern="shop/till-*", durable="tills")),
     }
-    first, (second,), put = make.pop(overtaken), make.values(), desks[0]._store.put
+    first, (second,), put = make.pop(overtaken), make.values(), gateways[0].writer._store.put
 
     async def put_too_late(record):
-        await second(desks[1])
+        await second(gateways[1])
         await put(record)
 
-    monkeypatch.setattr(desks[0]._store, "put", put_too_late)
-    await first(desks[0])
+    monkeypatch.setattr(gateways[0].writer._store, "put", put_too_late)
+    await first(gateways[0])
     assert keys(broker) == {"till-1"}
 
 
-async def test_an_output_follows_its_pattern_through_edits(broker, desks):
+async def test_an_output_follows_its_pattern_through_edits(broker, gateways):
     for pattern, wanted in [("till-*", "till-1%2Ea"), ("*", "*"), ("d*", "door"), ("t*a", "till-1%2Ea")]:
-        await change(desks[0], STREAMS | {"outputs": {"shop/hook": {"url": "http://127.0.0.1/", "streams": pattern}}})
+        await change(
+            gateways[0], STREAMS | {"outputs": {"shop/hook": {"url": "http://127.0.0.1/", "streams": pattern}}}
+        )
         queue = selection_queue("shop/hook", Selection(pattern=f"shop/{pattern}", number=0))
         assert keys(broker, queue) == {f"events.{wanted}"}
 
 
 @pytest.mark.parametrize("mended_by", ["a repair", "a new stream"])
 async def test_a_broker_that_lost_everything_takes_no_frame_before_it_keeps_the_result(
-    broker, desks, monkeypatch, mended_by
+    broker, gateways, monkeypatch, mended_by
 ):
-    await change(desks[0], SUBSCRIPTION | STREAMS)
+    await change(gateways[0], SUBSCRIPTION | STREAMS)
     declare, bound = MemoryBroker.declare, {}
 
     async def watched(broker, queue, bindings=None):
@@ -121,40 +133,40 @@ async def test_a_broker_that_lost_everything_takes_no_frame_before_it_keeps_the_
     monkeypatch.setattr(MemoryBroker, "declare", watched)
     await broker.remove_tenant("shop")
     if mended_by == "a repair":
-        await desks[0].editor.repair_queues()
+        await gateways[0].queue_repair.reconcile()
         assert bound[frame_queue("shop/till-1.a", "live")] == {"till-1%2Ea"}
     else:
-        await desks[0].streams.open("shop/till-2", OPTIONS, may_add_model=False)
+        await gateways[0].streams.open("shop/till-2", OPTIONS, may_add_model=False)
         assert bound[frame_queue("shop/till-2", "live")] == {"till-1%2Ea", "till-2"}
 
 
-async def test_a_deleted_stream_stays_bound_while_a_worker_has_it(broker, desks):
-    desk = desks[0]
-    await change(desk, SUBSCRIPTION)
-    await desk.streams.open("shop/till-2", OPTIONS, may_add_model=False)
+async def test_a_deleted_stream_stays_bound_while_a_worker_has_it(broker, gateways):
+    gateway = gateways[0]
+    await change(gateway, SUBSCRIPTION)
+    await gateway.streams.open("shop/till-2", OPTIONS, may_add_model=False)
     report = StreamReport(stream="shop/till-2", epoch=1, state="running")
     worker = Heartbeat(role="worker", name="a", host="h", pid=1, streams=[report])
-    desk._membership.hear(worker, now_s())
-    await desk.streams.delete("shop/till-2", force=True)
+    gateway.writer._membership.hear(worker, now_s())
+    await gateway.streams.delete("shop/till-2", force=True)
     for _ in range(3):
-        await desk.editor.repair_queues()
-    desk._membership.hear(worker.model_copy(update={"streams": []}), now_s())
-    await desk.editor.repair_queues()
+        await gateway.queue_repair.reconcile()
+    gateway.writer._membership.hear(worker.model_copy(update={"streams": []}), now_s())
+    await gateway.queue_repair.reconcile()
     assert keys(broker) == {"till-2"}
-    await desk.editor.repair_queues()
+    await gateway.queue_repair.reconcile()
     assert keys(broker) == set()
 
 
-async def test_a_repair_does_not_bring_back_a_subscription_that_another_gateway_deletes(broker, desks, monkeypatch):
-    await desks[1].subscriptions.open(Subscribe(pattern="shop/till-*", durable="tills"))
-    await desks[0].editor.refresh()
+async def test_a_repair_does_not_bring_back_a_subscription_that_another_gateway_deletes(broker, gateways, monkeypatch):
+    await gateways[1].subscriptions.open(Subscribe(pattern="shop/till-*", durable="tills"))
+    await gateways[0].writer.refresh()
     absent = MemoryBroker.missing_queues
 
     async def absent_by_now(broker, tenant, queues):
         if tenant == "shop":
-            await desks[1].subscriptions.delete("shop/tills", force=True)
+            await gateways[1].subscriptions.delete("shop/tills", force=True)
         return await absent(broker, tenant, queues)
 
     monkeypatch.setattr(MemoryBroker, "missing_queues", absent_by_now)
-    await desks[0].editor.repair_queues()
+    await gateways[0].queue_repair.reconcile()
     assert await absent(broker, "shop", [TILLS]) == [TILLS]

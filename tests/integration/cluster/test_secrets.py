@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from dualplane.gateway import service
+from dualplane.gateway import wiring
 from dualplane.media.cameras.camera import Camera
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.memory.control import MemoryControlPlane
@@ -29,7 +29,7 @@ async def test_secrets_reach_their_readers_alone_through_an_upgrade_and_the_loss
     publish, connect = MemoryControlPlane.publish, Camera._stay_connected
     monkeypatch.setattr(MemoryControlPlane, "publish", lambda *call: (heard.append(call[2]), publish(*call))[1])
     monkeypatch.setattr(Camera, "_stay_connected", lambda camera: (connections.append(camera), connect(camera))[1])
-    monkeypatch.setattr(service, "_UPKEEP_S", 0.1)
+    monkeypatch.setattr(wiring, "REPAIR_PERIOD_S", 0.1)
     caplog.set_level("DEBUG", "dualplane")
 
     async def restart(*roles):
@@ -37,7 +37,7 @@ async def test_secrets_reach_their_readers_alone_through_an_upgrade_and_the_loss
             await local.stop(role)
         for role in roles:
             started = await local.start(role, role)
-        await eventually(lambda: started._desk)
+        await eventually(lambda: started._parts)
 
     async def is_online():
         return (await stream_status(cluster, "shop/door")).camera == "online"
@@ -81,7 +81,7 @@ async def test_secrets_reach_their_readers_alone_through_an_upgrade_and_the_loss
             await version_1.put((await opened_records(local)).of(StreamRecord)["shop/door"])
             gateway = await local.start("gateway", "gateway")
             await eventually(
-                lambda: gateway._desk and PASSWORD.encode() not in local.nats.entries["stream/shop/door"].value
+                lambda: gateway._parts and PASSWORD.encode() not in local.nats.entries["stream/shop/door"].value
             )
             hook.requests.clear()
             await eventually(lambda: len(hook.requests) > 3)

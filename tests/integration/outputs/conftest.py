@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from dualplane.cli.local.in_memory import MemoryCluster
-from dualplane.gateway import service
+from dualplane.gateway import wiring
 from dualplane.gateway.outputs import courier, sink
 from dualplane.runtime.data.brokers import close_all
 from dualplane.schemas.api.bodies import CreatedToken, TokenRequest
@@ -50,7 +50,7 @@ class Site:
 
     async def start_gateway(self):
         self.gateway = await self.local.start("gateway", "gateway")
-        await eventually(lambda: self.gateway._desk)  # It has mended the queues by then.
+        await eventually(lambda: self.gateway._parts)  # It has mended the queues by then.
 
     async def restart_gateway(self):
         await self.local.stop("gateway")
@@ -101,7 +101,7 @@ def _hurried(monkeypatch):
     monkeypatch.setattr(sink, "_FIRST_PAUSE_S", 0.02)
     monkeypatch.setattr(sink, "_LONGEST_PAUSE_S", 0.1)
     monkeypatch.setattr(courier, "_POLL_S", 0.05)
-    monkeypatch.setattr(service, "_UPKEEP_S", 0.3)
+    monkeypatch.setattr(wiring, "REPAIR_PERIOD_S", 0.3)
 
 
 @contextlib.asynccontextmanager

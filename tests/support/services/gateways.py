@@ -2,9 +2,10 @@
 
 import asyncio
 
-from dualplane.gateway.desk import Desk
+from dualplane.gateway.wiring import Wiring
 from dualplane.policy.cluster.membership import Membership
 from dualplane.runtime.control.store import Store
+from dualplane.runtime.files.disks import DiskMeter
 from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.runtime.memory.data import MemoryDataPlane
@@ -25,8 +26,8 @@ class Gateways:
         control, data = MemoryControlPlane(self.nats), {"rabbitmq": MemoryDataPlane(self.broker)}
         await control.connect()
         await (store := Store(control)).refresh()
-        desk = Desk(settings, control, store, Membership("gateway", name), data, self.broker, asyncio.create_task)
-        await desk.admin_token.start()
-        await desk.editor.repair_queues()
-        await desk.broker_users.reconcile()
-        return desk
+        gateway = Wiring(
+            settings, control, store, Membership("gateway", name), data, self.broker, DiskMeter({}), asyncio.create_task
+        )
+        await gateway.prepare()
+        return gateway

@@ -39,7 +39,7 @@ class Cluster:
     async def sweep(self, after_s=KEPT_S):
         """By a new leader each time."""
         self.now += after_s
-        await tombstones.Sweeper(await self.copy()).attend()
+        await tombstones.sweep_tombstones(await self.copy())
 
 
 @pytest.fixture
@@ -96,13 +96,10 @@ async def test_a_name_can_be_used_again_after_half_a_sweep(cluster, mishap):
     assert list((await cluster.copy()).records.of(SubscriptionRecord)) == ["default/again"]
 
 
-async def test_more_marks_are_swept_than_fit_in_one_turn(cluster):
+async def test_one_sweep_takes_every_old_tombstone(cluster):
     await cluster.come_and_go(*range(50))
     await cluster.sweep()
-    cluster.now += KEPT_S
-    one = tombstones.Sweeper(await cluster.copy())
-    for _ in range(3):
-        await one.attend()
+    await cluster.sweep()
     store = await cluster.copy()
     [sweep] = store.records.of(SweepRecord).values()
     assert (marks(store), sweep.swept) == (set(), sweep.due)

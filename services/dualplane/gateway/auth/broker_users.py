@@ -36,10 +36,10 @@ class BrokerUsers:
     Gateways share no lock. Each stores a record before it changes the broker, and looks again afterwards.
     """
 
-    def __init__(self, store: Store, topology: Topology, doorman: Authenticator, admin: AdminToken) -> None:
+    def __init__(self, store: Store, topology: Topology, authenticator: Authenticator, admin: AdminToken) -> None:
         self._store = store
         self._topology = topology
-        self._doorman = doorman
+        self._authenticator = authenticator
         self._admin = admin
         self._turn = asyncio.Lock()
 
@@ -56,7 +56,7 @@ class BrokerUsers:
             except Unavailable:
                 break
         try:
-            self._doorman.identify(caller.token)
+            self._authenticator.identify(caller.token)
         except Unauthorized:  # Revoked meanwhile, and we have just brought its user back.
             await self._topology.revoke(caller.username)
             raise
@@ -85,7 +85,7 @@ class BrokerUsers:
         await self._store.refresh()
         failure: Unavailable | None = None
         for user in users:
-            if self._doorman.caller_named(user) is None and await self._is_gone(user):
+            if self._authenticator.caller_named(user) is None and await self._is_gone(user):
                 try:
                     await self._topology.revoke(user)
                     log.info("removed the broker's user %s, whose token is gone", user)
@@ -101,7 +101,7 @@ class BrokerUsers:
                 await self._admin.confirm()
             else:
                 await self._store.mark_absent(TokenRecord, user.removeprefix(USER_PREFIX))
-            return self._doorman.caller_named(user) is None
+            return self._authenticator.caller_named(user) is None
         return False
 
     async def _widen(self, caller: Caller, tenants: Sequence[str]) -> bool:
@@ -120,7 +120,7 @@ class BrokerUsers:
             frozenset(durable_queue_id(name) for names in owned.values() for name in names) if may_narrow else None
         )
         for user, permissions in held.items():
-            if caller := self._doorman.caller_named(user):
+            if caller := self._authenticator.caller_named(user):
                 wanted = permission_of(caller, tenant, owned[caller.token_id])
                 if change := change_to(wanted, permissions, existing):
                     await self._topology.permit(user, tenant, change.permission, disconnect=change.takes_away)

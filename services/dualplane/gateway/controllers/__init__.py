@@ -1,1 +1,1 @@
-"""Loops that keep the brokers and the store in step with the desired state."""
+"""The gateway's periodic work. `wiring.py` lists every controller, and no route starts or calls one."""

@@ -32,8 +32,8 @@ class _Work:
 
 
 class VideoJobController:
-    def __init__(self, editor: StateWriter, store: Store, files: JobFiles, data: DataPlanes, spawn: Spawn) -> None:
-        self._editor = editor
+    def __init__(self, writer: StateWriter, store: Store, files: JobFiles, data: DataPlanes, spawn: Spawn) -> None:
+        self._writer = writer
         self._store = store
         self._records = store.records
         self._files = files
@@ -92,9 +92,9 @@ class VideoJobController:
         spec = StreamSpec.model_validate({"model": work.model, "track": work.track, "source": source} | LAST_IN_LINE)
         wanted = [SubscriptionRecord(name=name, pattern=name), StreamRecord(name=name, spec=spec)]
         if self._steps(wanted):
-            async with self._editor.editing():
+            async with self._writer.editing():
                 check_limits(self._records, wanted)
-                await self._editor.perform(*self._steps(wanted))
+                await self._writer.perform(*self._steps(wanted))
 
     def _steps(self, wanted: list[DesiredRecord]) -> list[Step]:
         steps = (Step(self._records.of(type(record)).get(record.name), record) for record in wanted)
@@ -102,14 +102,14 @@ class VideoJobController:
 
     async def _record(self, progress: JobProgress) -> None:
         if progress != (self._records.of(JobProgress).get(progress.name) or JobProgress(name=progress.name)):
-            async with self._editor.editing():
+            async with self._writer.editing():
                 if progress.name in self._records.of(JobRecord):
                     await self._store.put(progress)
 
     async def _clear_away(self) -> None:
         if self._left_over():
-            async with self._editor.editing():
-                await self._editor.perform(*self._left_over())
+            async with self._writer.editing():
+                await self._writer.perform(*self._left_over())
 
     def _left_over(self) -> list[Step]:
         kinds: tuple[type[DesiredRecord], ...] = (StreamRecord, SubscriptionRecord)

@@ -1,6 +1,9 @@
 """Adds cameras and zones. Each change starts from the stored record, so the page never holds a camera's password."""
 
+from dualplane.gateway.auth.access import Caller
+from dualplane.gateway.dashboard.views import CameraView, camera_view
 from dualplane.gateway.state.drawn_zones import with_zone, without_zone
+from dualplane.gateway.state.models import ModelService
 from dualplane.gateway.state.site_plan import Step, check_references
 from dualplane.gateway.state.stream_checks import check_stream
 from dualplane.gateway.state.streams import StreamService
@@ -13,33 +16,37 @@ from dualplane.schemas.site.zones import ZoneSpec
 
 
 class CameraService:
-    def __init__(self, editor: StateWriter, streams: StreamService) -> None:
-        self._editor = editor
-        self._records = editor.records
+    def __init__(self, writer: StateWriter, models: ModelService, streams: StreamService) -> None:
+        self._writer = writer
+        self._models = models
+        self._records = writer.records
         self._streams = streams
+
+    def describe(self, stream: str, caller: Caller) -> CameraView:
+        return camera_view(self._streams.find(stream), caller)
 
     async def add(self, stream: str, spec: StreamSpec) -> None:
         if not spec.source:
             raise InvalidInput("a camera needs a source; write one such as rtsp://HOST/PATH")
         record = StreamRecord(name=stream, spec=spec, drawn_zones=tuple(spec.zones))
-        await self._editor.refresh()
+        await self._writer.refresh()
         self._check(record)  # Before any wait for a model's download.
         for model in spec.models:
-            await self._editor.require_model(model, may_add=True)
-        async with self._editor.editing():
+            await self._models.require(model, may_add=True)
+        async with self._writer.editing():
             self._check(record)
             check_stream(stream, spec, self._records.of(ModelRecord))
-            await self._editor.perform(Step(None, record))
+            await self._writer.perform(Step(None, record))
 
     async def draw_zone(self, stream: str, name: str, zone: ZoneSpec) -> None:
-        async with self._editor.editing():
+        async with self._writer.editing():
             old = self._streams.find(stream)
-            await self._editor.perform(Step(old, with_zone(old, name, zone, self._records.of(ModelRecord))))
+            await self._writer.perform(Step(old, with_zone(old, name, zone, self._records.of(ModelRecord))))
 
     async def erase_zone(self, stream: str, name: str) -> None:
-        async with self._editor.editing():
+        async with self._writer.editing():
             old = self._streams.find(stream)
-            await self._editor.perform(Step(old, without_zone(old, name)))
+            await self._writer.perform(Step(old, without_zone(old, name)))
 
     def _check(self, new: StreamRecord) -> None:
         if new.name in self._records.of(StreamRecord):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from dualplane.gateway.auth.access import Caller
+from dualplane.gateway.dashboard.views import preview_message
 from dualplane.policy.cluster.records import Records
 from dualplane.runtime.control.plane import PREVIEW_WATCHES, ControlPlane
 from dualplane.runtime.data.brokers import DataPlanes
@@ -94,7 +95,6 @@ async def _read_until_lost(queue: Queue, plane: DataPlane, show: Callable[[Previ
 MAX_VIEWERS = 32
 """For each tenant's tokens, and for the cluster's, so that no tenant can lock the operator out."""
 
-_RENEW_S = WATCH_LEASE_S / 3
 _GATHER_S = 0.1  # A page that scrolls changes many streams at once.
 _LINGER_S = 2 * WATCH_LEASE_S  # Until the last picture is in, so that the next viewer gets no old one.
 
@@ -117,7 +117,7 @@ class PreviewService:
         self._nonce = secrets.token_hex(16)
         self._viewers: set[Viewer] = set()
         self._feeds: dict[str, _Feed] = {}
-        self._changed = asyncio.Event()
+        self.changed = asyncio.Event()
 
     @contextlib.contextmanager
     def viewer(self, caller: Caller) -> Iterator[Viewer]:
@@ -125,25 +125,31 @@ class PreviewService:
             raise Forbidden("this token may not see pictures; log in with a subscriber's or an admin's")
         if sum(each.caller.tenant == caller.tenant for each in self._viewers) >= MAX_VIEWERS:
             raise Refused(f"{MAX_VIEWERS} dashboards are showing pictures already; close one")
-        viewer = Viewer(caller, self._changed.set)
+        viewer = Viewer(caller, self.changed.set)
         self._viewers.add(viewer)
         try:
             yield viewer
         finally:
             self._viewers.remove(viewer)
-            self._changed.set()
+            self.changed.set()
 
-    async def run(self) -> None:
-        while True:
-            await wait_for_any(self._changed, timeout_s=_RENEW_S if self._viewers or self._feeds else None)
-            await asyncio.sleep(_GATHER_S)
-            self._changed.clear()
-            wanted = self._wanted()
-            self._keep_feeds(set(wanted))
-            for tenant in self._feeds:  # An empty watch ends the last one at once.
-                key = preview_queue(tenant, self._nonce).binding
-                watch = WatchPreviews(key=key, tenant=tenant, streams=wanted.get(tenant, {}))
-                await self._control.publish(PREVIEW_WATCHES, encode(watch))
+    def message(self, preview: Preview) -> bytes | None:
+        """What a page is sent of a picture. None if its stream is gone."""
+        record = self._records.of(StreamRecord).get(preview.stream)
+        return preview_message(preview, record) if record else None
+
+    async def reconcile(self) -> None:
+        """Renews the watches, and reads the previews of just the tenants that have viewers."""
+        if not (self._viewers or self._feeds):
+            return
+        await asyncio.sleep(_GATHER_S)
+        self.changed.clear()
+        wanted = self._wanted()
+        self._keep_feeds(set(wanted))
+        for tenant in self._feeds:  # An empty watch ends the last one at once.
+            key = preview_queue(tenant, self._nonce).binding
+            watch = WatchPreviews(key=key, tenant=tenant, streams=wanted.get(tenant, {}))
+            await self._control.publish(PREVIEW_WATCHES, encode(watch))
 
     def _wanted(self) -> dict[str, dict[str, PreviewSize]]:
         """By tenant."""

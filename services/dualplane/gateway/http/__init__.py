@@ -1,1 +1,1 @@
-"""REST and WebSocket: routes check the caller and the input, and leave the work to the desk."""
+"""REST and WebSocket: a route checks the caller and the input, and leaves the work to a service."""

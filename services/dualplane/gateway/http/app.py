@@ -1,19 +1,26 @@
 """The HTTP application: its routes, and one shape for every error."""
 
+from collections import Counter
+from collections.abc import Iterable
+from functools import partial
+
 from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
+from dualplane.gateway.auth.access import Authenticator
 from dualplane.gateway.dashboard.page import page_files
-from dualplane.gateway.desk import Desk
+from dualplane.gateway.health.probes import DiskProbe
 from dualplane.gateway.http import (
-    cluster_routes,
     dashboard_routes,
+    frame_routes,
     job_routes,
     output_routes,
     result_routes,
+    site_routes,
+    status_routes,
     stream_routes,
     token_routes,
 )
@@ -23,6 +30,16 @@ from dualplane.gateway.http.middleware import AuthMiddleware
 from dualplane.schemas.api.bodies import ErrorBody
 from dualplane.schemas.errors import DualplaneError, InvalidInput, Unavailable
 
+_PUBLIC_ROUTES = (
+    status_routes,
+    site_routes,
+    stream_routes,
+    frame_routes,
+    result_routes,
+    job_routes,
+    output_routes,
+    token_routes,
+)
 _DISK_FULL = (
     "a disk of the cluster is full, so nothing can be stored; "
     "make room on the one that `dualplane status --problems` shows an admin, and try again"
@@ -33,7 +50,7 @@ def describe_app() -> FastAPI:
     """The routes alone, which is enough for the OpenAPI document."""
     # No documentation pages: they would load their scripts from the internet.
     app = FastAPI(title="dualplane gateway", version="1", docs_url=None, redoc_url=None)
-    for routes in (cluster_routes, stream_routes, result_routes, job_routes, output_routes, token_routes):
+    for routes in _PUBLIC_ROUTES:
         app.include_router(
             routes.router,
             prefix="/v1",
@@ -45,20 +62,22 @@ def describe_app() -> FastAPI:
     return app
 
 
-def create_app(desk: Desk) -> FastAPI:
+def create_app(
+    services: Iterable[object], authenticator: Authenticator, disks: DiskProbe, replies: Counter[int]
+) -> FastAPI:
+    """Routes ask for `services` by type. `replies` is counted up, by HTTP status."""
     app = describe_app()
-    app.state.desk = desk
+    app.state.services = {type(service): service for service in services}
     app.include_router(dashboard_routes.router)
-    app.add_middleware(AuthMiddleware, doorman=desk.doorman, replies=desk.replies, public=page_files())
+    app.add_middleware(AuthMiddleware, authenticator=authenticator, replies=replies, public=page_files())
     for expected in (DualplaneError, RequestValidationError, HTTPException, ClientDisconnect):
-        app.add_exception_handler(expected, _answer)
+        app.add_exception_handler(expected, partial(_answer, disks))
     return app
 
 
-async def _answer(request: Request, error: Exception) -> Response:
-    desk: Desk = request.app.state.desk
+async def _answer(disks: DiskProbe, request: Request, error: Exception) -> Response:
     match error:
-        case Unavailable() if await desk.disks.any_stops_changes():  # Whatever failed, that is what to mend first.
+        case Unavailable() if await disks.any_stops_changes():  # Whatever failed, that is what to mend first.
             return error_response(Unavailable(_DISK_FULL))
         case DualplaneError():
             return error_response(error_for(getattr(request.state, "caller", None), error))

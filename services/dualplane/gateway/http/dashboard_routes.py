@@ -1,25 +1,30 @@
 """The dashboard's own routes. They are internal: outside /v1, and not in the OpenAPI document."""
 
 import asyncio
+from typing import Annotated
 
 from fastapi import APIRouter, Request, Response, WebSocket
 from pydantic import ValidationError
 
+from dualplane.gateway.auth.access import Authenticator
+from dualplane.gateway.dashboard.cameras import CameraService
 from dualplane.gateway.dashboard.page import page_files
-from dualplane.gateway.dashboard.previews import Viewer
-from dualplane.gateway.dashboard.views import CameraView, DashboardSession, camera_view, preview_message
-from dualplane.gateway.desk import Desk
-from dualplane.gateway.http.dependencies import Scoped, TheCaller, TheDesk
+from dualplane.gateway.dashboard.previews import PreviewService, Viewer
+from dualplane.gateway.dashboard.views import CameraView, DashboardSession
+from dualplane.gateway.http.dependencies import Scoped, TheCaller, provide
 from dualplane.gateway.http.errors import error_for, error_response
 from dualplane.gateway.http.sockets import converse
 from dualplane.inference.sources import CATALOG
 from dualplane.schemas.codec import Value
 from dualplane.schemas.errors import DualplaneError, Forbidden, NotFound, Unavailable, first_mistake
 from dualplane.schemas.names import PlainName, ScopedName, tenant_of
-from dualplane.schemas.records.cluster import StreamRecord
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.site.zones import ZoneSpec
 from dualplane.schemas.wire.previews import PreviewSize
+
+Cameras = Annotated[CameraService, provide(CameraService)]
+Previews = Annotated[PreviewService, provide(PreviewService)]
+Auth = Annotated[Authenticator, provide(Authenticator)]
 
 router = APIRouter(include_in_schema=False)
 
@@ -68,35 +73,35 @@ async def session(caller: TheCaller) -> DashboardSession:
 
 
 @router.post("/dashboard/api/cameras", status_code=204)
-async def add_camera(new: NewCamera, desk: TheDesk, caller: TheCaller) -> None:
+async def add_camera(new: NewCamera, cameras: Cameras, caller: TheCaller) -> None:
     caller.require_admin()
-    await desk.cameras.add(new.name, new.camera)
+    await cameras.add(new.name, new.camera)
 
 
 @router.get(_CAMERA)
-async def describe_camera(stream: Scoped, desk: TheDesk, caller: TheCaller) -> CameraView:
+async def describe_camera(stream: Scoped, cameras: Cameras, caller: TheCaller) -> CameraView:
     caller.require("subscribe", tenant_of(stream))
-    return camera_view(desk.streams.find(stream), caller)
+    return cameras.describe(stream, caller)
 
 
 @router.post(_CAMERA + "/zones", status_code=204)
-async def draw_zone(stream: Scoped, new: NewZone, desk: TheDesk, caller: TheCaller) -> None:
+async def draw_zone(stream: Scoped, new: NewZone, cameras: Cameras, caller: TheCaller) -> None:
     caller.require_admin()
-    await desk.cameras.draw_zone(stream, new.name, ZoneSpec(**new.model_dump(exclude={"name"})))
+    await cameras.draw_zone(stream, new.name, ZoneSpec(**new.model_dump(exclude={"name"})))
 
 
 @router.delete(_CAMERA + "/zones/{zone}", status_code=204)
-async def erase_zone(stream: Scoped, zone: PlainName, desk: TheDesk, caller: TheCaller) -> None:
+async def erase_zone(stream: Scoped, zone: PlainName, cameras: Cameras, caller: TheCaller) -> None:
     caller.require_admin()
-    await desk.cameras.erase_zone(stream, zone)
+    await cameras.erase_zone(stream, zone)
 
 
 @router.websocket("/dashboard/api/previews")
-async def previews(socket: WebSocket, desk: TheDesk, caller: TheCaller) -> None:
+async def watch_previews(socket: WebSocket, previews: Previews, authenticator: Auth, caller: TheCaller) -> None:
     try:
-        with desk.previews.viewer(caller) as viewer:
+        with previews.viewer(caller) as viewer:
             await converse(
-                socket, caller, desk.doorman, lambda: _hear(socket, viewer), lambda: _show(socket, viewer, desk)
+                socket, caller, authenticator, lambda: _hear(socket, viewer), lambda: _show(socket, viewer, previews)
             )
     except DualplaneError as error:
         await socket.send_denial_response(error_response(error_for(caller, error)))
@@ -118,8 +123,7 @@ async def _hear(socket: WebSocket, viewer: Viewer) -> None:
             viewer.watch(wish.stream, wish.size)
 
 
-async def _show(socket: WebSocket, viewer: Viewer, desk: Desk) -> None:
+async def _show(socket: WebSocket, viewer: Viewer, previews: PreviewService) -> None:
     while True:
-        preview = await viewer.next_preview()
-        if record := desk.editor.records.of(StreamRecord).get(preview.stream):
-            await socket.send_bytes(preview_message(preview, record))
+        if message := previews.message(await viewer.next_preview()):
+            await socket.send_bytes(message)

@@ -1,18 +1,17 @@
-"""What routes take from a request, checked: the desk, the caller, names and bodies."""
+"""What routes take from a request, checked: services, the caller, names and bodies."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import Depends, Request
 from fastapi.security import HTTPBearer
 from starlette.requests import HTTPConnection
 
 from dualplane.gateway.auth.access import Caller
-from dualplane.gateway.desk import Desk
 from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.names import checked, plain_name, scoped_name
 
 BEARER = HTTPBearer(auto_error=False)
-"""Only describes the token in the OpenAPI document. `Gate` checks it."""
+"""Only describes the token in the OpenAPI document. `AuthMiddleware` checks it."""
 
 BINARY = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
 IMAGE_BODY = {
@@ -23,9 +22,13 @@ IMAGE_BODY = {
 }
 
 
-async def _desk(connection: HTTPConnection) -> Desk:
-    desk: Desk = connection.app.state.desk
-    return desk
+def provide(kind: type) -> Any:
+    """For `Annotated[Kind, provide(Kind)]`, which gives a route the gateway's one service of that type."""
+
+    async def find(connection: HTTPConnection) -> object:
+        return connection.app.state.services[kind]
+
+    return Depends(find)
 
 
 async def _caller(connection: HTTPConnection) -> Caller:
@@ -47,7 +50,6 @@ async def read_image(request: Request) -> bytes:
     return await request.body()
 
 
-TheDesk = Annotated[Desk, Depends(_desk)]
 TheCaller = Annotated[Caller, Depends(_caller)]
 Scoped = Annotated[str, Depends(_scoped)]
 Host = Annotated[str, Depends(_host)]

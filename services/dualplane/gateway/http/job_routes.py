@@ -7,14 +7,19 @@ from fastapi import APIRouter, Header, Path, Query, Request
 from fastapi.responses import FileResponse, Response
 
 from dualplane.gateway.auth.access import FILES, Caller
-from dualplane.gateway.desk import Desk
-from dualplane.gateway.http.dependencies import BINARY, TheCaller, TheDesk
+from dualplane.gateway.http.dependencies import BINARY, TheCaller, provide
+from dualplane.gateway.jobs.files import JobFiles
+from dualplane.gateway.jobs.service import JobService
 from dualplane.gateway.status.tenant_view import job_for_tenant
-from dualplane.schemas.api.jobs import Job, JobList, JobRequest, UploadedVideo, VideoWork
+from dualplane.runtime.control.store import Store
+from dualplane.schemas.api.jobs import Job, JobList, JobRequest, UploadedVideo
 from dualplane.schemas.control.jobs import LogSize, VideoStart
-from dualplane.schemas.errors import Forbidden, InvalidInput, NotFound
+from dualplane.schemas.errors import Forbidden, InvalidInput
 from dualplane.schemas.names import PlainName
-from dualplane.schemas.records.jobs import JobRecord
+
+Jobs = Annotated[JobService, provide(JobService)]
+Files = Annotated[JobFiles, provide(JobFiles)]
+TheStore = Annotated[Store, provide(Store)]
 
 router = APIRouter(tags=["jobs"])
 for_services = APIRouter(include_in_schema=False)
@@ -25,7 +30,7 @@ Offset = Annotated[int, Query(ge=0)]
 @router.post("/job-videos", openapi_extra={"requestBody": BINARY})
 async def upload_video(
     request: Request,
-    desk: TheDesk,
+    jobs: Jobs,
     caller: TheCaller,
     tenant: PlainName | None = None,
     content_length: Annotated[int, Header(include_in_schema=False)] = 0,
@@ -33,36 +38,36 @@ async def upload_video(
     """It is kept until its jobs have ended, or for an hour if it gets none."""
     if not content_length or request.headers.get("content-type", "").startswith("multipart/"):
         raise InvalidInput("send the video as the whole body, with its length; with curl, use -X POST -T FILE")
-    return UploadedVideo(file=await desk.jobs.receive_video(caller, tenant, content_length, request.stream()))
+    return UploadedVideo(file=await jobs.receive_video(caller, tenant, content_length, request.stream()))
 
 
 @router.post("/jobs")
-async def submit_job(request: JobRequest, desk: TheDesk, caller: TheCaller) -> Job:
-    return _shown(await desk.jobs.submit(request, caller), caller)
+async def submit_job(request: JobRequest, jobs: Jobs, caller: TheCaller) -> Job:
+    return _shown(await jobs.submit(request, caller), caller)
 
 
 @router.get("/jobs")
-async def list_jobs(desk: TheDesk, caller: TheCaller, ended: Annotated[int, Query(ge=0, le=10_000)] = 20) -> JobList:
+async def list_jobs(jobs: Jobs, caller: TheCaller, ended: Annotated[int, Query(ge=0, le=10_000)] = 20) -> JobList:
     """All that have not ended, and the last `ended` that have. A tenant's token sees only that tenant's."""
-    return JobList(jobs=[_shown(job, caller) for job in desk.jobs.list(caller, ended)])
+    return JobList(jobs=[_shown(job, caller) for job in jobs.list(caller, ended)])
 
 
 @router.get("/jobs/{job}")
-async def find_job(job: str, desk: TheDesk, caller: TheCaller) -> Job:
-    return _shown(await desk.jobs.find(job, caller), caller)
+async def find_job(job: str, jobs: Jobs, caller: TheCaller) -> Job:
+    return _shown(await jobs.find(job, caller), caller)
 
 
 @router.delete("/jobs/{job}")
-async def cancel_job(job: str, desk: TheDesk, caller: TheCaller) -> Job:
+async def cancel_job(job: str, jobs: Jobs, caller: TheCaller) -> Job:
     """It becomes `cancelled` once it has stopped."""
-    return _shown(await desk.jobs.cancel(job, caller), caller)
+    return _shown(await jobs.cancel(job, caller), caller)
 
 
 @router.get("/jobs/{job}/log", response_class=Response, responses={200: BINARY})
-async def read_job_log(job: str, desk: TheDesk, caller: TheCaller, offset: Offset = 0) -> Response:
+async def read_job_log(job: str, jobs: Jobs, files: Files, caller: TheCaller, offset: Offset = 0) -> Response:
     """Up to 1 MiB from `offset`, and nothing at the end: a container's output, or a video's results as JSON Lines."""
-    found = await desk.jobs.find(job, caller)
-    piece = await asyncio.to_thread(desk.jobs.files.read_log, found.id, offset)
+    found = await jobs.find(job, caller)
+    piece = await asyncio.to_thread(files.read_log, found.id, offset)
     return Response(piece, media_type="application/octet-stream", headers={"X-Content-Type-Options": "nosniff"})
 
 
@@ -72,49 +77,40 @@ async def append_job_log(
     attempt: Annotated[int, Path(ge=1, lt=10**6)],
     offset: Offset,
     request: Request,
-    desk: TheDesk,
+    files: Files,
     caller: TheCaller,
     succeeded: bool = False,
 ) -> LogSize:
     _require_service(caller)
-    size = desk.jobs.files.append_log(job, attempt, offset, await request.body(), succeeded=succeeded)
-    await asyncio.to_thread(desk.jobs.files.sync_log, job)  # The runner may now remove the only other copy.
+    size = files.append_log(job, attempt, offset, await request.body(), succeeded=succeeded)
+    await asyncio.to_thread(files.sync_log, job)  # The runner may now remove the only other copy.
     return LogSize(size=size)
 
 
 @for_services.get("/control-plane", status_code=204)
-async def check_control_plane(desk: TheDesk, caller: TheCaller) -> None:
+async def check_control_plane(store: TheStore, caller: TheCaller) -> None:
     """Tells a runner that cannot reach NATS whether the rest of the cluster can."""
     _require_service(caller)
-    await desk.editor.refresh()
+    await store.refresh()
 
 
 @for_services.get("/jobs/{job}/cue")
-async def cue_video(job: str, desk: TheDesk, caller: TheCaller) -> VideoStart:
-    record, work = _video_job(job, desk, caller)
-    done, _ = await asyncio.to_thread(desk.jobs.files.count_results, job)
-    size_bytes = desk.jobs.files.video(record.tenant, work.file).stat().st_size
-    return VideoStart(skip=done, fps=work.fps, size_bytes=size_bytes, starts_at=record.submitted_at)
+async def cue_video(job: str, jobs: Jobs, files: Files, caller: TheCaller) -> VideoStart:
+    _require_service(caller)
+    record, work, video = jobs.video_job(job)
+    done, _ = await asyncio.to_thread(files.count_results, job)
+    return VideoStart(skip=done, fps=work.fps, size_bytes=video.stat().st_size, starts_at=record.submitted_at)
 
 
 @for_services.get("/jobs/{job}/video")
-async def download_video(job: str, desk: TheDesk, caller: TheCaller) -> FileResponse:
-    record, work = _video_job(job, desk, caller)
-    return FileResponse(desk.jobs.files.video(record.tenant, work.file), media_type="application/octet-stream")
+async def download_video(job: str, jobs: Jobs, caller: TheCaller) -> FileResponse:
+    _require_service(caller)
+    *_, video = jobs.video_job(job)
+    return FileResponse(video, media_type="application/octet-stream")
 
 
 def _shown(job: Job, caller: Caller) -> Job:
     return job if caller.tenant is None else job_for_tenant(job)
-
-
-def _video_job(job: str, desk: Desk, caller: Caller) -> tuple[JobRecord, VideoWork]:
-    _require_service(caller)
-    record = desk.editor.records.of(JobRecord).get(job)
-    if not (record and isinstance(work := record.work, VideoWork)):
-        raise NotFound("there is no such video job")
-    if not desk.jobs.files.video(record.tenant, work.file).exists():
-        raise NotFound("this gateway does not have the job's video; cancel the job, and submit it again")
-    return record, work
 
 
 def _require_service(caller: Caller) -> None:

@@ -101,12 +101,14 @@ WEBSOCKET_PROTOCOL = "dualplane"
 class AuthMiddleware:
     """Middleware that checks the token, and runs the request within the limits of its caller."""
 
-    def __init__(self, app: ASGIApp, doorman: Authenticator, replies: Counter[int], public: Container[str]) -> None:
+    def __init__(
+        self, app: ASGIApp, authenticator: Authenticator, replies: Counter[int], public: Container[str]
+    ) -> None:
         """Anyone may fetch the paths in `public`."""
         self._public = public
         self._replies = replies
         self._app = app
-        self._doorman = doorman
+        self._authenticator = authenticator
         self._limits = RequestLimits()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -121,7 +123,7 @@ class AuthMiddleware:
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = HTTPConnection(scope)
         try:
-            connection.state.caller = caller = self._doorman.identify(_token(connection))
+            connection.state.caller = caller = self._authenticator.identify(_token(connection))
         except DualplaneError as error:
             await error_response(error)(scope, receive, send)
             return

@@ -4,10 +4,13 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from dualplane.gateway.http.dependencies import Scoped, TheCaller, TheDesk
+from dualplane.gateway.http.dependencies import Scoped, TheCaller, provide
+from dualplane.gateway.outputs.dispatch import Dispatch
 from dualplane.gateway.status.tenant_view import output_for_tenant
 from dualplane.schemas.api.outputs import Discarded, OutputList, RejectedPage, Resent
 from dualplane.schemas.names import tenant_of
+
+Outputs = Annotated[Dispatch, provide(Dispatch)]
 
 router = APIRouter(tags=["outputs"])
 
@@ -18,31 +21,31 @@ _REJECTED = "/outputs/{tenant}/{name}/rejected"
 
 
 @router.get("/outputs")
-async def list_outputs(desk: TheDesk, caller: TheCaller) -> OutputList:
+async def list_outputs(outputs: Outputs, caller: TheCaller) -> OutputList:
     """Those of the caller's tenant, with their counts."""
     caller.require_sight(caller.tenant or "*")
-    outputs = [each for each in desk.outputs.describe() if caller.sees(tenant_of(each.name))]
-    return OutputList(outputs=outputs if caller.tenant is None else [output_for_tenant(each) for each in outputs])
+    listed = [each for each in outputs.describe() if caller.sees(tenant_of(each.name))]
+    return OutputList(outputs=listed if caller.tenant is None else [output_for_tenant(each) for each in listed])
 
 
 @router.get(_REJECTED)
-async def list_rejected(output: Scoped, desk: TheDesk, caller: TheCaller, after: After = 0) -> RejectedPage:
+async def list_rejected(output: Scoped, outputs: Outputs, caller: TheCaller, after: After = 0) -> RejectedPage:
     """The messages that the output keeps, oldest first."""
     caller.require("subscribe", tenant_of(output))
-    return await desk.outputs.rejected.page(output, after)
+    return await outputs.rejected.page(output, after)
 
 
 @router.post(_REJECTED + "/resend")
 async def resend_rejected(
-    output: Scoped, desk: TheDesk, caller: TheCaller, after: After = 0, only_id: OnlyId = None
+    output: Scoped, outputs: Outputs, caller: TheCaller, after: After = 0, only_id: OnlyId = None
 ) -> Resent:
     """Tries each once, under its id. What is rejected again stays, and so does the rest if the endpoint is down."""
     caller.require_admin(tenant_of(output))
-    return await desk.outputs.rejected.resend(output, after, only_id)
+    return await outputs.rejected.resend(output, after, only_id)
 
 
 @router.delete(_REJECTED)
-async def discard_rejected(output: Scoped, desk: TheDesk, caller: TheCaller, only_id: OnlyId = None) -> Discarded:
+async def discard_rejected(output: Scoped, outputs: Outputs, caller: TheCaller, only_id: OnlyId = None) -> Discarded:
     """They are counted as discarded."""
     caller.require_admin(tenant_of(output))
-    return await desk.outputs.rejected.discard(output, only_id)
+    return await outputs.rejected.discard(output, only_id)

@@ -18,19 +18,19 @@ _TOKEN_CHECK_S = 0.25
 
 
 async def converse(
-    socket: WebSocket, caller: Caller, doorman: Authenticator, *parts: Callable[[], Coroutine[Any, Any, None]]
+    socket: WebSocket, caller: Caller, authenticator: Authenticator, *parts: Callable[[], Coroutine[Any, Any, None]]
 ) -> None:
     """Accepts the socket, and runs the parts until one ends. An error becomes the reason for closing."""
     with contextlib.suppress(WebSocketDisconnect):
         try:
             await socket.accept(WEBSOCKET_PROTOCOL if WEBSOCKET_PROTOCOL in socket.scope["subprotocols"] else None)
-            await first_to_end(*(part() for part in parts), _while_valid(caller, doorman))
+            await first_to_end(*(part() for part in parts), _while_valid(caller, authenticator))
         except DualplaneError as error:
             told = error_for(caller, error)
             reason = str(told).encode()[:_MAX_CLOSE_REASON_BYTES].decode(errors="ignore")
             await socket.close(1008 if isinstance(told, Unauthorized) else 1011, reason)
 
 
-async def _while_valid(caller: Caller, doorman: Authenticator) -> None:
-    while doorman.identify(caller.token):  # noqa: ASYNC110 - any gateway may be the one that revokes it.
+async def _while_valid(caller: Caller, authenticator: Authenticator) -> None:
+    while authenticator.identify(caller.token):  # noqa: ASYNC110 - any gateway may be the one that revokes it.
         await asyncio.sleep(_TOKEN_CHECK_S)

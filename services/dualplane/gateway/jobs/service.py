@@ -4,10 +4,12 @@ import asyncio
 import heapq
 import secrets
 from collections.abc import AsyncIterable
+from pathlib import Path
 
 from dualplane.gateway.auth.access import Caller
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.gateway.jobs.views import live_view, past_view
+from dualplane.gateway.state.models import ModelService
 from dualplane.gateway.state.site_plan import tenants, unknown_tenant
 from dualplane.gateway.state.writer import StateWriter
 from dualplane.policy.cluster.membership import Membership
@@ -23,29 +25,32 @@ from dualplane.schemas.records.jobs import ImageRecord, JobRecord, PastJob
 
 
 class JobService:
-    def __init__(self, editor: StateWriter, store: Store, membership: Membership, files: JobFiles) -> None:
-        self.files = files
-        self._editor = editor
+    def __init__(
+        self, writer: StateWriter, models: ModelService, store: Store, membership: Membership, files: JobFiles
+    ) -> None:
+        self._files = files
+        self._writer = writer
+        self._models = models
         self._store = store
         self._records = store.records
         self._membership = membership
 
     async def receive_video(self, caller: Caller, tenant: str | None, size: int, chunks: AsyncIterable[bytes]) -> str:
-        with self.files.new_video(await self._tenant_for(caller, tenant), size) as (file, target):
+        with self._files.new_video(await self._tenant_for(caller, tenant), size) as (file, target):
             async for chunk in chunks:
-                await asyncio.to_thread(self.files.write_video, target, chunk)
-            await asyncio.to_thread(self.files.sync_video, target)
+                await asyncio.to_thread(self._files.write_video, target, chunk)
+            await asyncio.to_thread(self._files.sync_video, target)
         return file
 
     async def submit(self, request: JobRequest, caller: Caller) -> Job:
         tenant, work = await self._tenant_for(caller, request.tenant), request.work
         if isinstance(work, VideoWork):
-            if not self.files.video(tenant, work.file).exists():
+            if not self._files.video(tenant, work.file).exists():
                 raise NotFound(
                     f"tenant {tenant} has no such video; send it to /v1/job-videos, and submit within an hour"
                 )
-            await self._editor.require_model(work.model, may_add=caller.runs_cluster)
-        async with self._editor.editing():
+            await self._models.require(work.model, may_add=caller.runs_cluster)
+        async with self._writer.editing():
             if isinstance(work, ContainerWork):
                 self._check_container(work)
             if sum(job.tenant == tenant for job in self._records.of(JobRecord).values()) >= MAX_OPEN_JOBS:
@@ -64,7 +69,7 @@ class JobService:
 
     async def find(self, job: str, caller: Caller) -> Job:
         if job not in self._records.of(PastJob) and job not in self._records.of(JobRecord):
-            await self._editor.refresh()  # Another gateway may have just taken it.
+            await self._writer.refresh()  # Another gateway may have just taken it.
         past, live = self._records.of(PastJob).get(job), self._records.of(JobRecord).get(job)
         view = past_view(past) if past else live_view(live, self._records, self._membership, wall_s()) if live else None
         if view is None or not caller.sees(view.tenant):
@@ -86,16 +91,25 @@ class JobService:
     async def cancel(self, job: str, caller: Caller) -> Job:
         """One that has ended stays as it is."""
         caller.require("produce", (await self.find(job, caller)).tenant)
-        async with self._editor.editing():
+        async with self._writer.editing():
             if (record := self._records.of(JobRecord).get(job)) and not record.cancelled:
                 await self._store.put(record.model_copy(update={"cancelled": True}))
         return await self.find(job, caller)
+
+    def video_job(self, job: str) -> tuple[JobRecord, VideoWork, Path]:
+        """With the path of its video."""
+        record = self._records.of(JobRecord).get(job)
+        if not (record and isinstance(work := record.work, VideoWork)):
+            raise NotFound("there is no such video job")
+        if not (video := self._files.video(record.tenant, work.file)).exists():
+            raise NotFound("this gateway does not have the job's video; cancel the job, and submit it again")
+        return record, work, video
 
     async def _tenant_for(self, caller: Caller, asked: str | None) -> str:
         tenant = asked or caller.tenant or DEFAULT_TENANT
         caller.require("produce", tenant)
         if tenant not in tenants(self._records):
-            await self._editor.refresh()
+            await self._writer.refresh()
         if tenant not in tenants(self._records):
             raise unknown_tenant(tenant, tenants(self._records))
         return tenant

@@ -4,7 +4,7 @@ The broker matches whole names only, so a partial pattern such as `till-*` takes
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
 
 from dualplane.policy.cluster.membership import Membership
@@ -16,10 +16,26 @@ from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.names import is_internal, is_partial, matches, routing_key, tenant_of
 from dualplane.schemas.records.base import DesiredRecord
 from dualplane.schemas.records.cluster import OutputRecord, StreamRecord, SubscriptionRecord
-from dualplane.schemas.wire.queues import Queue
+from dualplane.schemas.wire.queues import Queue, durable_queue, frame_queue, selection_queue
 
 ReaderRecord = SubscriptionRecord | OutputRecord
 """What has a queue for the results of the streams that match its pattern."""
+
+
+def queue_of(record: DesiredRecord | None) -> Queue | None:
+    if isinstance(record, StreamRecord):
+        return frame_queue(record.name, record.spec.delivery)
+    if isinstance(record, SubscriptionRecord):
+        return durable_queue(record.name, record.pattern)
+    if isinstance(record, OutputRecord):
+        return selection_queue(record.name, record.selection)
+    return None
+
+
+def required_queue(record: DesiredRecord) -> Queue:
+    queue = queue_of(record)
+    assert queue is not None
+    return queue
 
 
 @lru_cache(maxsize=1024)  # Every repair asks again for each queue.
@@ -41,18 +57,11 @@ def _key(queue: Queue, stream: str) -> str:
 class Bindings:
     """Gateways share no lock. Each binds, writes, reads the store and binds again, so one of two sees both writes."""
 
-    def __init__(
-        self,
-        store: Store,
-        membership: Membership,
-        topology: Topology,
-        queue_of: Callable[[DesiredRecord], Queue | None],
-    ) -> None:
+    def __init__(self, store: Store, membership: Membership, topology: Topology) -> None:
         self._store = store
         self._records = store.records
         self._membership = membership
         self._topology = topology
-        self._queue_of = queue_of
         self._unused: dict[str, set[Binding]] = {}
         """By tenant, those of no known stream, as the last repair found them."""
 
@@ -61,10 +70,10 @@ class Bindings:
         tenant = tenant_of(record.name)
         if isinstance(record, StreamRecord):
             partial = (each for each in reader_records(self._records, tenant) if is_partial(each.pattern))
-            queues = (self._queue(each) for each in partial if matches(each.pattern, record.name))
+            queues = (required_queue(each) for each in partial if matches(each.pattern, record.name))
             return [Binding(queue.name, _key(queue, record.name)) for queue in queues]
         if isinstance(record, ReaderRecord):
-            queue = self._queue(record)
+            queue = required_queue(record)
             return [Binding(queue.name, key) for key in sorted(keys_for(queue, record.pattern, self._streams(tenant)))]
         return []
 
@@ -75,7 +84,7 @@ class Bindings:
         with contextlib.suppress(*BROKER_FAILURES):
             await self._store.refresh()
             wanted = self.of(new)
-            keeps_queue = isinstance(old, ReaderRecord) and self._queue(old).name == self._queue(new).name
+            keeps_queue = isinstance(old, ReaderRecord) and required_queue(old).name == required_queue(new).name
             outdated = set(self.of(old)).difference(wanted) if old and keeps_queue else set()
             await self._topology.rebind(tenant_of(new.name), add=wanted, remove=sorted(outdated))
 
@@ -121,7 +130,7 @@ class Bindings:
     def _wanted(self, tenant: str) -> dict[str, set[Binding]]:
         """By the queue's name."""
         streams = self._streams(tenant)
-        patterns = {self._queue(each): each.pattern for each in reader_records(self._records, tenant)}
+        patterns = {required_queue(each): each.pattern for each in reader_records(self._records, tenant)}
         return {
             queue.name: {Binding(queue.name, key) for key in keys_for(queue, pattern, streams)}
             for queue, pattern in patterns.items()
@@ -131,8 +140,3 @@ class Bindings:
         """Also those that are no longer stored, while a worker or an ingest service may still send for them."""
         running = (stream for member in self._membership.members() for stream in member.streams)
         return frozenset(name for name in (*self._records.of(StreamRecord), *running) if tenant_of(name) == tenant)
-
-    def _queue(self, record: DesiredRecord) -> Queue:
-        queue = self._queue_of(record)
-        assert queue is not None
-        return queue

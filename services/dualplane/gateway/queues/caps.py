@@ -5,8 +5,8 @@ import contextlib
 from collections import defaultdict
 from collections.abc import AsyncIterator
 
-from dualplane.gateway.state.site_plan import tenants
 from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.tenancy.entitlements import tenant_specs
 from dualplane.policy.tenancy.limits import QueueLimits
 from dualplane.policy.tenancy.queue_budgets import has_room_changed, live_needs, stored_room
 from dualplane.runtime.control.plane import Conflict
@@ -38,7 +38,7 @@ class QueueCaps:
     async def cap_standing(self) -> None:
         """Of every tenant, since one's queues change the others' defaults."""
         async with self._standing_turn:
-            limits, known = self.limits, tenants(self._store.records)
+            limits, known = self.limits, sorted(tenant_specs(self._store.records))
             self._set = {key: cap for key, cap in self._set.items() if key[0] in known}
             needs = live_needs(self._store.records, self._membership)
             for tenant in known:
@@ -76,7 +76,7 @@ class QueueCaps:
                 for key, cap in caps.items()
             }
         await self.cap_standing()
-        for tenant in tenants(self._store.records):
+        for tenant in sorted(tenant_specs(self._store.records)):
             await self.cap_passing(tenant)
 
     async def _note_room(self) -> None:

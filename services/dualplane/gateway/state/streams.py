@@ -2,9 +2,11 @@
 
 import contextlib
 
+from dualplane.gateway.state.models import ModelService
 from dualplane.gateway.state.site_plan import Step, tenants, unknown_tenant
 from dualplane.gateway.state.writer import StateWriter
 from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.cluster.records import Records
 from dualplane.policy.placement.loads import is_draining
 from dualplane.policy.tenancy.limits import check_limits, check_not_overtaken
 from dualplane.runtime.data.brokers import DataPlanes, on_each
@@ -20,20 +22,25 @@ from dualplane.schemas.wire.queues import Queue, frame_queue
 _START_TIMEOUT_S = 60.0
 
 
+def find_stream(records: Records, stream: str) -> StreamRecord:
+    known = records.of(StreamRecord)
+    if stream not in known:
+        siblings = [name for name in known if tenant_of(name) == tenant_of(stream) and not is_internal(name)]
+        fix = suggest(stream, siblings) if siblings else "write TENANT/NAME, as `dualplane status` lists them"
+        raise NotFound(f"there is no stream {stream!r}; {fix}")
+    return known[stream]
+
+
 class StreamService:
-    def __init__(self, editor: StateWriter, membership: Membership, data: DataPlanes) -> None:
-        self._editor = editor
-        self._records = editor.records
+    def __init__(self, writer: StateWriter, models: ModelService, membership: Membership, data: DataPlanes) -> None:
+        self._writer = writer
+        self._models = models
+        self._records = writer.records
         self._membership = membership
         self._data = data
 
     def find(self, stream: str) -> StreamRecord:
-        known = self._records.of(StreamRecord)
-        if stream not in known:
-            siblings = [name for name in known if tenant_of(name) == tenant_of(stream) and not is_internal(name)]
-            fix = suggest(stream, siblings) if siblings else "write TENANT/NAME, as `dualplane status` lists them"
-            raise NotFound(f"there is no stream {stream!r}; {fix}")
-        return known[stream]
+        return find_stream(self._records, stream)
 
     def queue(self, stream: str) -> Queue:
         return frame_queue(stream, self.find(stream).spec.delivery)
@@ -50,29 +57,29 @@ class StreamService:
         changed = old is None or _with_options(old, options) != old
         if changed:
             if old is None and options.model:  # Before any wait for a model's download, or for our turn.
-                await self._editor.refresh()
+                await self._writer.refresh()
                 check_limits(self._records, [_new_stream(stream, options)])
             if options.model:
-                await self._editor.require_model(options.model, may_add=may_add_model)
+                await self._models.require(options.model, may_add=may_add_model)
             old = await self._write(stream, options)
         await wait_until(lambda: self._is_settled(stream), _START_TIMEOUT_S)
         assignment = self._records.assignment(stream)
         if assignment.refused and (changed or not assignment.admitted):
             if changed:
-                async with self._editor.editing():
-                    await self._editor.perform(Step(self.find(stream), old))
+                async with self._writer.editing():
+                    await self._writer.perform(Step(self.find(stream), old))
             raise Refused(f"{stream} was not admitted: {assignment.reason}")
         return self.queue(stream)
 
     async def delete(self, stream: str, *, force: bool) -> None:
-        async with self._editor.editing():
+        async with self._writer.editing():
             step = Step(self.find(stream), None)
             if not force:
-                await self._editor.check_nothing_is_lost([step])
-            await self._editor.perform(step)
+                await self._writer.check_nothing_is_lost([step])
+            await self._writer.perform(step)
 
     async def _write(self, stream: str, options: StreamOptions) -> StreamRecord | None:
-        async with self._editor.editing():
+        async with self._writer.editing():
             if tenant_of(stream) not in tenants(self._records):
                 raise unknown_tenant(tenant_of(stream), tenants(self._records))
             old = self._records.of(StreamRecord).get(stream)
@@ -80,18 +87,18 @@ class StreamService:
                 await self._add(_new_stream(stream, options))
             elif (step := Step(old, _with_options(old, options))).new != old:
                 await self._check_no_producer(stream)
-                await self._editor.check_nothing_is_lost([step])
-                await self._editor.perform(step)
+                await self._writer.check_nothing_is_lost([step])
+                await self._writer.perform(step)
             return old
 
     async def _add(self, new: StreamRecord) -> None:
         check_limits(self._records, [new])
-        await self._editor.perform(Step(None, new))
-        await self._editor.refresh()
+        await self._writer.perform(Step(None, new))
+        await self._writer.refresh()
         try:
             check_not_overtaken(self._records, new.name)
         except Refused:
-            await self._editor.perform(Step(new, None))
+            await self._writer.perform(Step(new, None))
             raise
 
     async def _check_no_producer(self, stream: str) -> None:

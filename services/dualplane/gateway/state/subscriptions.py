@@ -17,11 +17,15 @@ from dualplane.gateway.auth.ownership import (
     owner_of,
 )
 from dualplane.gateway.fixes import delete_command
+from dualplane.gateway.queues.manager import QueueManager
 from dualplane.gateway.state.site_plan import Step, tenants, unknown_tenant
+from dualplane.gateway.state.tokens import TokenService
 from dualplane.gateway.state.writer import StateWriter
 from dualplane.policy.tenancy.limits import check_limits
 from dualplane.runtime.control.plane import Conflict
 from dualplane.runtime.control.store import Store
+from dualplane.runtime.data.brokers import DataPlanes
+from dualplane.runtime.delivery.subscriber import Subscriber, subscriber_for
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.api.bodies import Feed, Subscribe, TokenInfo
 from dualplane.schemas.errors import InvalidInput, NotFound, Refused, Unavailable, suggest
@@ -45,14 +49,25 @@ class _PassingReader(NamedTuple):
 
 
 class SubscriptionService:
-    def __init__(self, editor: StateWriter, store: Store, users: BrokerUsers) -> None:
+    def __init__(
+        self,
+        writer: StateWriter,
+        store: Store,
+        queues: QueueManager,
+        users: BrokerUsers,
+        tokens: TokenService,
+        data: DataPlanes,
+    ) -> None:
+        self._queues = queues
+        self._tokens = tokens
+        self._data = data
         self._users = users
-        self._editor = editor
+        self._writer = writer
         self._store = store
         self._records = store.records
         self._readers: dict[tuple[str, Caller | None], _PassingReader] = {}
         """Those that follow every tenant, in the order in which they last asked."""
-        editor.on_new_tenant.append(self._declare_for_readers)
+        writer.on_new_tenant.append(self._declare_for_readers)
 
     async def open(self, wanted: Subscribe, caller: Caller | None = None) -> OpenedFeeds:
         """Without a caller, the gateway itself is the reader."""
@@ -73,6 +88,17 @@ class SubscriptionService:
             feeds[missing[0]] = await self._feed(missing[0], wanted, reader, caller)
         return OpenedFeeds(list(feeds.values()), reader)
 
+    async def open_subscriber(self, wanted: Subscribe) -> Subscriber:
+        """With the gateway itself as the reader, for a caller that does not talk to the broker."""
+
+        async def ask_again(again: Subscribe) -> list[Feed]:
+            return (await self.open(again)).feeds
+
+        feeds, reader = await self.open(wanted)
+        subscriber = subscriber_for(wanted, feeds, reader, self._data, ask_again)
+        await subscriber.open()
+        return subscriber
+
     def find(self, name: str) -> SubscriptionRecord:
         known = self._records.of(SubscriptionRecord)
         if name not in known:
@@ -81,12 +107,12 @@ class SubscriptionService:
         return known[name]
 
     async def save_cursor(self, name: str, positions: Sequence[RunPosition], caller: Caller) -> None:
-        async with self._editor.editing():
+        async with self._writer.editing():
             check_may_use(caller, self.find(name), self._records)
             await self._store.put(CursorRecord(name=name, positions=list(positions)))
 
     async def delete(self, name: str, caller: Caller | None = None, *, force: bool) -> None:
-        async with self._editor.editing():
+        async with self._writer.editing():
             record = self.find(name)
             if caller:
                 check_may_use(caller, record, self._records)
@@ -94,13 +120,16 @@ class SubscriptionService:
                     caller.require_admin()
             step = Step(record, None)
             if not force:
-                await self._editor.check_nothing_is_lost([step])
-            await self._editor.perform(step)
+                await self._writer.check_nothing_is_lost([step])
+            await self._writer.perform(step)
 
-    async def transfer(self, name: str, to: TokenInfo) -> None:
+    async def transfer(self, name: str, token: str, caller: Caller) -> TokenInfo:
+        """`token` is the new owner's id or name."""
+        await self._store.refresh()
+        to = self._tokens.find(token, caller, tenant_of(name))
         if to.role == "producer":
             raise InvalidInput(f"token {to.name or to.id} is a producer's, and cannot read; give a subscriber's")
-        async with self._editor.editing():
+        async with self._writer.editing():
             old = self.find(name)
             if old.owner_name:
                 raise Refused(f"the site file gives subscription {name} to {old.owner_name}; change its owner there")
@@ -109,12 +138,13 @@ class SubscriptionService:
             await self._users.set_permissions()
         except Unavailable as error:
             raise Unavailable(f"it is transferred here, and will be on RabbitMQ once it answers: {error}") from None
+        return to
 
     async def _feed(self, tenant: str, wanted: Subscribe, nonce: str, caller: Caller | None) -> Feed:
         pattern = f"{tenant}/{name_of(wanted.pattern)}"
         if wanted.durable is None:
             queue = temporary_queue(pattern, nonce, caller.username if caller else None)
-            await self._editor.declare_passing(queue)
+            await self._queues.declare_temporary(queue)
             return Feed(queue=queue)
         name = subscription_name(tenant, wanted.durable)
         owner = (caller and caller.token_id) or FIRST_ADMIN
@@ -139,7 +169,7 @@ class SubscriptionService:
         if next_step() is None:
             return
         try:
-            async with self._editor.editing():
+            async with self._writer.editing():
                 if step := next_step():
                     check_limits(self._records, [asked])
                     await self._write(step)
@@ -169,7 +199,7 @@ class SubscriptionService:
         assert isinstance(new, SubscriptionRecord)
         if (token := self._records.of(TokenRecord).get(new.owner or "")) and token.role == "subscriber":
             check_room_to_own({new.name, *names_by_owner(self._records, tenant_of(new.name))[token.name]})
-        await self._editor.perform(step)
+        await self._writer.perform(step)
 
     async def _new_feeds(self, wanted: Subscribe, reader: str, caller: Caller | None) -> list[Feed]:
         """A durable subscription's part is made with its tenant. One that is missing was deleted, and stays so."""

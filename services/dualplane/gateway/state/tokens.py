@@ -25,17 +25,17 @@ _REVOKE_S = 10.0
 class TokenService:
     def __init__(
         self,
-        editor: StateWriter,
+        writer: StateWriter,
         store: Store,
         topology: Topology,
-        doorman: Authenticator,
+        authenticator: Authenticator,
         users: BrokerUsers,
         admin: AdminToken,
     ) -> None:
-        self._editor = editor
+        self._writer = writer
         self._store = store
         self._topology = topology
-        self._doorman = doorman
+        self._authenticator = authenticator
         self._users = users
         self._admin = admin
 
@@ -52,13 +52,13 @@ class TokenService:
             sha256=digest(token),
             created_at=time.time(),
         )
-        async with self._editor.editing():
+        async with self._writer.editing():
             self._check(record)
             await self._store.put(record)
             try:
                 # Now, so that a plain AMQP client can use it without ever calling the gateway.
                 scope = [tenant] if tenant else tenants(self._store.records)
-                await self._users.grant(self._doorman.identify(token), scope)
+                await self._users.grant(self._authenticator.identify(token), scope)
             except Unavailable:
                 await self._store.delete(TokenRecord, identifier)
                 raise
@@ -81,7 +81,7 @@ class TokenService:
         return found[0]
 
     async def revoke(self, id_or_name: str, caller: Caller) -> TokenInfo:
-        async with self._editor.editing():
+        async with self._writer.editing():
             found = self.find(id_or_name, caller)
             await self._store.delete(TokenRecord, found.id)
         try:
@@ -92,9 +92,9 @@ class TokenService:
 
     async def rotate_admin(self, caller: Caller) -> RotatedToken:
         caller.require_admin()
-        async with self._editor.editing():
-            self._doorman.identify(caller.token)  # Another request may have replaced it while this one waited.
-            former = self._doorman.first_admin.username
+        async with self._writer.editing():
+            self._authenticator.identify(caller.token)  # Another request may have replaced it while this one waited.
+            former = self._authenticator.first_admin.username
             token = await self._admin.rotate()
         try:
             async with asyncio.timeout(_REVOKE_S):

@@ -17,9 +17,9 @@ _TIMEOUTS_S: dict[CheckupDepth, float] = {"clock": 3.0, "links": 30.0, "throughp
 
 
 class CheckupService:
-    def __init__(self, tickets: RpcClient, membership: Membership, topology: Topology, control: ControlPlane) -> None:
+    def __init__(self, rpc: RpcClient, membership: Membership, topology: Topology, control: ControlPlane) -> None:
         self._control = control
-        self._tickets = tickets
+        self._rpc = rpc
         self._membership = membership
         self._topology = topology
         self._turn = asyncio.Lock()
@@ -57,4 +57,4 @@ class CheckupService:
 
     async def _ask(self, member: Member, depth: CheckupDepth) -> CheckupReply:
         subject = checkup_requests(member.heartbeat.role, member.name)
-        return await self._tickets.ask(CheckupReply, subject, CheckupRequest, _TIMEOUTS_S[depth], depth=depth)
+        return await self._rpc.ask(CheckupReply, subject, CheckupRequest, _TIMEOUTS_S[depth], depth=depth)

@@ -1,7 +1,7 @@
 """Builds the status from the stored records and the last heartbeats. Pure, and needs no scheduler."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 from dualplane.gateway.health.conditions import StreamCondition, stream_condition
@@ -45,8 +45,8 @@ class Observations(NamedTuple):
     jobs: Sequence[Job] = ()
     backlogs: Mapping[str, Sequence[QueueContents]] = {}
     standstills: Mapping[str, Standstill] = {}
-    blocked: Sequence[str] = ()
-    """Streams that it produces itself, and whose frames the broker does not take."""
+    blocked: Set[str] = frozenset()
+    """Streams whose frames the broker does not take."""
 
 
 def build_status(

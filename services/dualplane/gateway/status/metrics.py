@@ -6,12 +6,11 @@ from typing import get_args
 
 from prometheus_client import Metric
 
-from dualplane.gateway.desk import Desk
 from dualplane.gateway.health.disks import Disk
-from dualplane.gateway.outputs.metrics import output_metrics
+from dualplane.gateway.health.probes import AlarmProbe
 from dualplane.runtime.service.metrics import counter, gauge, stream_labels
 from dualplane.schemas.api.causes import CAUSES
-from dualplane.schemas.api.status import SubscriptionStatus, TenantStatus
+from dualplane.schemas.api.status import Status, SubscriptionStatus, TenantStatus
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records.health import AlarmKind
 
@@ -35,14 +34,15 @@ _STREAM_STATES = ("waiting", "refused", "paused", "starting", "running", "idle",
 _ALARM_KINDS = get_args(AlarmKind)
 
 
-def gateway_metrics(desk: Desk) -> Iterator[Metric]:
-    status = desk.health.status()
+def gateway_metrics(
+    status: Status, probe: AlarmProbe, disks: list[Disk], http_replies: Counter[int]
+) -> Iterator[Metric]:
     # Zeros too, or an alert could not tell "none" from "not scraped".
     workers = {(state,): 0 for state in _WORKER_STATES} | Counter((worker.state,) for worker in status.workers)
     streams = {(tenant.name, state): 0 for tenant in status.tenants for state in _STREAM_STATES}
     streams |= Counter((tenant_of(stream.name), stream.state) for stream in status.streams)
     loads = {(worker.name,): worker.load for worker in status.workers}
-    replies = {(str(code),): count for code, count in desk.replies.items()}
+    replies = {(str(code),): count for code, count in http_replies.items()}
     yield gauge("workers", "Workers by state.", workers, "state")
     yield gauge("worker_load_ratio", "The share of a worker's time that its streams ask for.", loads, "worker")
     yield gauge("streams", "Streams by state.", streams, "tenant", "state")
@@ -51,14 +51,13 @@ def gateway_metrics(desk: Desk) -> Iterator[Metric]:
     yield gauge("problems", "Problems in the status.", len(status.problems))
     by_cause = {(cause,): 0 for cause in CAUSES} | Counter((problem.cause,) for problem in status.problems)
     yield gauge("problems_by_cause", "Problems in the status, by cause.", by_cause, "cause")
-    alarms = {(broker, kind): 0 for broker in desk.data for kind in _ALARM_KINDS}
-    alarms |= Counter((alarm.broker, alarm.kind) for alarm in desk.health.alarms)
+    alarms = {(broker, kind): 0 for broker in probe.brokers for kind in _ALARM_KINDS}
+    alarms |= Counter((alarm.broker, alarm.kind) for alarm in probe.latest)
     yield gauge("broker_alarms", "What is wrong with RabbitMQ, by kind.", alarms, "broker", "kind")
     yield counter("http_requests", "Replies by HTTP status.", replies, "status")
     yield from subscription_metrics(status.subscriptions)
     yield from _tenant_metrics(status.tenants)
-    yield from output_metrics(desk.outputs)
-    yield from _disk_metrics(desk.disks.latest())
+    yield from _disk_metrics(disks)
 
 
 def _disk_metrics(disks: list[Disk]) -> Iterator[Metric]:

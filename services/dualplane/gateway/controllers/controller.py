@@ -1,0 +1,51 @@
+"""The one shape of all periodic work: a name, a period and a step."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+
+from dualplane.runtime.service.timing import until_next_tick_s, wait_for_any
+from dualplane.schemas.api import causes
+from dualplane.schemas.api.status import Problem
+from dualplane.schemas.errors import DualplaneError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Controller:
+    """Repeats a step. When the step fails, that is a problem in the status until it next succeeds."""
+
+    name: str
+    """The subject of that problem."""
+    period_s: float
+    reconcile: Callable[[], Awaitable[None]]
+    cause: str = causes.UPKEEP
+    trigger: asyncio.Event | None = None
+    """Brings the next step forward."""
+    problem: Problem | None = field(default=None, init=False)
+
+    async def run(self) -> None:
+        while True:
+            if self.trigger:
+                self.trigger.clear()
+            await self.run_once()
+            pause_s = until_next_tick_s(self.period_s)
+            await (wait_for_any(self.trigger, timeout_s=pause_s) if self.trigger else asyncio.sleep(pause_s))
+
+    async def run_once(self) -> None:
+        try:
+            await self.reconcile()
+        except DualplaneError as error:
+            if not self.problem:
+                log.warning("%s", error)
+            self.problem = Problem.of(self.name, str(error), cause=self.cause)
+        else:
+            self.problem = None
+
+
+def controller_problems(controllers: Iterable[Controller]) -> list[Problem]:
+    """Those that fail alike make one problem, and so do all that fail to use the store."""
+    problems = (each.problem for each in controllers if each.problem)
+    return list({each.cause if each.cause == causes.STORE_DOWN else each.message: each for each in problems}.values())

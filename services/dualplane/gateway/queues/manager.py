@@ -1,0 +1,118 @@
+"""Declares and deletes the queues that belong to records, and the temporary ones of subscribers."""
+
+import contextlib
+import logging
+from collections.abc import Iterable
+
+from dualplane.gateway.outputs.dispatch import Dispatch
+from dualplane.gateway.queues.bindings import Bindings, ReaderRecord, queue_of, reader_records, required_queue
+from dualplane.gateway.queues.caps import QueueCaps
+from dualplane.gateway.queues.retirement import close_out, copy_checkpoint
+from dualplane.policy.cluster.membership import Membership
+from dualplane.runtime.control.store import Store
+from dualplane.runtime.data.brokers import DataPlanes, on_each
+from dualplane.runtime.data.plane import Missing, Topology
+from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.names import DEFAULT_TENANT, is_internal
+from dualplane.schemas.records.base import DesiredRecord
+from dualplane.schemas.records.cluster import OutputRecord, RetiredQueue, StreamRecord, TenantRecord
+from dualplane.schemas.wire.queues import Queue, frame_queue
+
+log = logging.getLogger(__name__)
+
+
+def retires_frame_queue(old: DesiredRecord | None, new: DesiredRecord | None) -> bool:
+    """Whether the change does away with the queue of a stream that someone may subscribe to."""
+    return isinstance(old, StreamRecord) and not is_internal(old.name) and queue_of(old) != queue_of(new)
+
+
+def _is_rerouted(old: DesiredRecord | None, new: DesiredRecord) -> bool:
+    old_pattern, new_pattern = (each.pattern if isinstance(each, ReaderRecord) else None for each in (old, new))
+    return queue_of(old) != queue_of(new) or old_pattern != new_pattern
+
+
+class QueueManager:
+    """The brokers' side of each change to the desired state.
+
+    A queue is declared before its record is written and deleted after, so that nobody is sent to one that is not there.
+    """
+
+    def __init__(
+        self, store: Store, membership: Membership, topology: Topology, data: DataPlanes, outputs: Dispatch
+    ) -> None:
+        self.bindings = Bindings(store, membership, topology)
+        self.caps = QueueCaps(store, membership, topology)
+        self._store = store
+        self._topology = topology
+        self._data = data
+        self._outputs = outputs
+
+    async def before_write(self, old: DesiredRecord | None, new: DesiredRecord | None) -> None:
+        old_queue, new_queue = queue_of(old), queue_of(new)
+        if old_queue and old_queue.lossless and old_queue != new_queue:
+            # A broker that is down would keep the queue for ever, and a full subscription holds back its streams.
+            await on_each(self._data, lambda plane: plane.ping(), ())
+        if isinstance(new, TenantRecord):
+            await self._topology.add_tenant(new.name)
+        if new and _is_rerouted(old, new):
+            await self._declare(new)
+        if old_queue and new_queue and retires_frame_queue(old, new):
+            await copy_checkpoint(self._data, old_queue, new_queue)
+
+    async def after_write(self, old: DesiredRecord | None, new: DesiredRecord | None) -> None:
+        """A stream's retired queue is left to `delete_retired`."""
+        if new and _is_rerouted(old, new):
+            await self.bindings.settle(old, new)
+        if isinstance(new, OutputRecord):
+            await self._outputs.queues.retire_earlier(new)
+        elif isinstance(old, OutputRecord):
+            await self._outputs.discard(old)
+        elif (queue := queue_of(old)) and queue != queue_of(new) and not retires_frame_queue(old, new):
+            await self._topology.delete(queue)
+        if isinstance(old, TenantRecord) and not new and old.name != DEFAULT_TENANT:
+            await self._topology.remove_tenant(old.name)
+
+    async def delete_retired(self, retired: RetiredQueue) -> None:
+        stream = self._store.records.of(StreamRecord).get(retired.name)
+        queue = frame_queue(retired.name, retired.delivery)
+        if queue != queue_of(stream):  # Otherwise the change was never stored, or has been undone.
+            await close_out(self._data, retired.name, queue, is_deleted=stream is None)
+            await self._topology.delete(queue)
+        await self._store.delete(RetiredQueue, retired.name)
+
+    async def declare_temporary(self, queue: Queue) -> None:
+        async with self.caps.room_for_reader(queue.tenant):
+            try:
+                await self._topology.declare(queue)
+            except Missing:
+                await self._topology.add_tenant(queue.tenant)
+                await self._topology.declare(queue)
+
+    async def restore(self, tenant: str, records: Iterable[DesiredRecord]) -> None:
+        """Declares those of the records' queues that a broker has lost, in their order."""
+        queues = {queue: record for record in records if (queue := queue_of(record))}
+        try:
+            absent = set(await self._topology.missing_queues(tenant, list(queues)))
+        except Missing:
+            await self._topology.add_tenant(tenant)
+            absent = set(queues)
+        if absent:  # Another gateway may have just deleted them, and nobody would know of one that came back.
+            with contextlib.suppress(Unavailable):
+                await self._store.refresh()
+        for queue, record in queues.items():
+            if queue in absent and queue == queue_of(stored := self._store.records.of(type(record)).get(record.name)):
+                assert stored is not None
+                log.warning("a broker lacked all or part of the queue %s of tenant %s", queue.name, tenant)
+                if isinstance(stored, OutputRecord):
+                    await self._outputs.queues.count_if_lost(stored)
+                await self._topology.declare(queue, self.bindings.of(stored))
+
+    async def _declare(self, record: DesiredRecord) -> None:
+        queue = required_queue(record)
+        try:
+            await self._topology.declare(queue, self.bindings.of(record))
+        except Missing:  # The broker lacks the tenant, or a queue that the stream's results go to.
+            await self._store.refresh()
+            await self._topology.add_tenant(queue.tenant)
+            await self.restore(queue.tenant, reader_records(self._store.records, queue.tenant))
+            await self._topology.declare(queue, self.bindings.of(record))

@@ -1,0 +1,78 @@
+"""Makes the records of models, each with a checked file in the gateway's folder."""
+
+import asyncio
+import multiprocessing
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+
+from dualplane.gateway.state.model_files import CheckedModel, fetch_and_try
+from dualplane.gateway.state.site_plan import Step, unknown_model
+from dualplane.gateway.state.writer import StateWriter
+from dualplane.inference.catalog.models import CATALOG
+from dualplane.inference.sources import is_local
+from dualplane.runtime.files.model_folder import ModelFolder
+from dualplane.schemas.api.bodies import UPLOADED_MODEL_PREFIX
+from dualplane.schemas.errors import DualplaneError, InvalidInput, NotFound
+from dualplane.schemas.records.cluster import ModelRecord
+from dualplane.schemas.site.models import ModelOptions, ModelSpec
+from dualplane.schemas.site.spec import Site
+
+
+class ModelService:
+    """Resolves the models that a site file or a request names."""
+
+    def __init__(self, writer: StateWriter, folder: ModelFolder) -> None:
+        self._writer = writer
+        self._records = writer.records
+        self._folder = folder
+
+    async def require(self, name: str, *, may_add: bool) -> None:
+        """With `may_add`, a catalog name is as good as a model of the site file."""
+        if name not in self._records.of(ModelRecord):
+            await self._writer.refresh()
+        if name in self._records.of(ModelRecord):
+            return
+        if not may_add or name not in CATALOG:
+            raise unknown_model(name, [*self._records.of(ModelRecord), *(CATALOG if may_add else ())])
+        record = await self._resolve(name, ModelSpec(source=name), None, from_site=False)
+        async with self._writer.editing():
+            if name not in self._records.of(ModelRecord):
+                await self._writer.perform(Step(None, record))
+
+    async def resolve_all(self, site: Site) -> dict[str, ModelRecord]:
+        """The site's own models, and the catalog names that its streams use. It stores no record."""
+        known = self._records.of(ModelRecord)
+        models = {
+            name: await self._resolve(name, spec, known.get(name), from_site=True) for name, spec in site.models.items()
+        }
+        for name in dict.fromkeys(model for stream in site.streams.values() for model in stream.models):
+            if name not in models and name not in known:
+                models[name] = await self._resolve(name, ModelSpec(source=name), None, from_site=False)
+        return models
+
+    async def _resolve(self, name: str, spec: ModelSpec, known: ModelRecord | None, *, from_site: bool) -> ModelRecord:
+        options = ModelOptions.model_validate(spec.model_dump())
+        if known and (known.source, known.options) == (spec.source, options) and self._has(known.sha256):
+            return known.model_copy(update={"from_site": from_site})
+        try:
+            checked = await self._check_in_child(spec.source, options)
+        except DualplaneError as error:
+            raise type(error)(f"model {name}: {error}", ("models", name)) from None
+        return ModelRecord(name=name, source=spec.source, options=options, from_site=from_site, **checked._asdict())
+
+    def _has(self, sha256: str) -> bool:
+        return self._folder.path(sha256).exists()
+
+    async def _check_in_child(self, source: str, options: ModelOptions) -> CheckedModel:
+        """In a process of its own, so that a model that crashes the runtime takes nothing else with it."""
+        if source.startswith(UPLOADED_MODEL_PREFIX):
+            if not self._has(source.removeprefix(UPLOADED_MODEL_PREFIX)):
+                raise NotFound("no file with that hash was uploaded; send it to /v1/model-files first")
+        elif is_local(source):
+            raise InvalidInput("the gateway opens no paths; use `dualplane apply`, which uploads the file")
+        pool = ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn"))
+        try:
+            return await asyncio.get_running_loop().run_in_executor(pool, fetch_and_try, source, options, self._folder)
+        except BrokenExecutor:
+            raise InvalidInput("ONNX Runtime crashed while loading it; export it again") from None
+        finally:
+            pool.shutdown(wait=False)

@@ -1,0 +1,151 @@
+"""The composition root: makes each part of the gateway once, and hands it the parts that it needs."""
+
+import contextlib
+import socket
+from functools import partial
+
+from dualplane.gateway.auth.access import Authenticator
+from dualplane.gateway.auth.admin_token import AdminToken
+from dualplane.gateway.auth.broker_users import BrokerCredentials, BrokerUsers
+from dualplane.gateway.controllers.controller import Controller, controller_problems
+from dualplane.gateway.controllers.queue_repair import QueueRepair
+from dualplane.gateway.controllers.scrubbing import scrub
+from dualplane.gateway.controllers.tombstones import sweep_tombstones
+from dualplane.gateway.controllers.video_jobs import VideoJobController
+from dualplane.gateway.dashboard.cameras import CameraService
+from dualplane.gateway.dashboard.previews import PreviewService
+from dualplane.gateway.health.disks import disk_problems
+from dualplane.gateway.health.probes import AlarmProbe, BacklogProbe, DiskProbe, QueueProbe
+from dualplane.gateway.infer import InferService
+from dualplane.gateway.jobs.files import JobFiles
+from dualplane.gateway.jobs.service import JobService
+from dualplane.gateway.outputs.dispatch import Dispatch
+from dualplane.gateway.outputs.upkeep import tidy_outputs
+from dualplane.gateway.producers import ProducerService
+from dualplane.gateway.queues.manager import QueueManager
+from dualplane.gateway.rpc import RpcClient
+from dualplane.gateway.state.dry_runs import DryRuns
+from dualplane.gateway.state.models import ModelService
+from dualplane.gateway.state.site import SiteService
+from dualplane.gateway.state.streams import StreamService
+from dualplane.gateway.state.subscriptions import SubscriptionService
+from dualplane.gateway.state.tokens import TokenService
+from dualplane.gateway.state.workers import WorkerService
+from dualplane.gateway.state.writer import StateWriter
+from dualplane.gateway.status.checkups import CheckupService
+from dualplane.gateway.status.cluster import Observations
+from dualplane.gateway.status.monitor import HealthMonitor
+from dualplane.gateway.status.service import StatusService
+from dualplane.policy.cluster.membership import Membership
+from dualplane.runtime.control.plane import ControlPlane
+from dualplane.runtime.control.store import Store
+from dualplane.runtime.data.brokers import DataPlanes
+from dualplane.runtime.data.plane import Topology
+from dualplane.runtime.files.disks import DiskMeter
+from dualplane.runtime.files.model_folder import ModelFolder
+from dualplane.runtime.service.base import Spawn
+from dualplane.runtime.service.settings import Settings
+from dualplane.schemas.api import causes
+from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.wire.previews import WATCH_LEASE_S
+
+REPAIR_PERIOD_S = 5.0
+
+
+class Wiring:
+    """The gateway's table of contents. Only the `Gateway` service holds it; no route or controller can reach it."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        control: ControlPlane,
+        store: Store,
+        membership: Membership,
+        data: DataPlanes,
+        topology: Topology,
+        own_disks: DiskMeter,
+        spawn: Spawn,
+    ) -> None:
+        records, host = store.records, settings.box or socket.gethostname()
+        model_folder, job_files = ModelFolder(settings.dir), JobFiles(settings.dir)
+        self.rpc = RpcClient(settings.name, control)
+        self.outputs = Dispatch(records, data, topology, spawn, settings.dir, settings.tls_ca)
+
+        # Who may do what.
+        self.admin_token = AdminToken(settings, store)
+        self.authenticator = Authenticator(self.admin_token.current, settings.required("files_token"), records)
+        self.broker_users = BrokerUsers(store, topology, self.authenticator, self.admin_token)
+        self.credentials = BrokerCredentials(self.broker_users, settings)
+
+        # Changes to the desired state.
+        queues = QueueManager(store, membership, topology, data, self.outputs)
+        self.writer = writer = StateWriter(store, membership, data, queues)
+        models = ModelService(writer, model_folder)
+        self.dry_runs = DryRuns(settings.name, control, records, membership)
+        self.site = SiteService(writer, membership, models, self.dry_runs, self.broker_users)
+        self.tokens = TokenService(writer, store, topology, self.authenticator, self.broker_users, self.admin_token)
+        self.streams = StreamService(writer, models, membership, data)
+        self.subscriptions = SubscriptionService(writer, store, queues, self.broker_users, self.tokens, data)
+        workers = WorkerService(writer, store, membership)
+        jobs = JobService(writer, models, store, membership, job_files)
+        cameras = CameraService(writer, models, self.streams)
+
+        # Frames and pictures that pass through the gateway.
+        self.producers = ProducerService(self.streams, data)
+        infer = InferService(queues, self.streams, data, spawn)
+        previews = PreviewService(records, control, data, topology, spawn)
+
+        # What the gateway reports.
+        def observe() -> Observations:
+            failures = controller_problems([self.store_reader, *self.controllers])
+            problems = [*failures, *disk_problems(self.disks.latest()), *self.outputs.problems()]
+            open_jobs = jobs.list(self.authenticator.first_admin, ended=0)
+            return Observations(problems, open_jobs, backlogs.latest(), blocked=self.producers.blocked())
+
+        self.alarms = AlarmProbe(topology, data)
+        self.disks = DiskProbe(host, own_disks, membership, topology)
+        quiet_queues, backlogs = QueueProbe(records, data), BacklogProbe(records, topology)
+        self.health = HealthMonitor(store, membership, self.alarms, quiet_queues, observe)
+        status = StatusService(records, membership, self.health, backlogs, self.rpc)
+        checkups = CheckupService(self.rpc, membership, topology, control)
+
+        # What a route may ask for, by its type.
+        self.for_routes: list[object] = [
+            *(self.authenticator, self.credentials, self.tokens),
+            *(self.site, self.streams, self.subscriptions, workers, jobs, cameras),
+            *(self.producers, infer, previews, status, checkups),
+            *(store, model_folder, job_files),
+            self.outputs,
+        ]
+
+        # All periodic work.
+        self.queue_repair = QueueRepair(store, topology, queues, writer.lock)
+        video_jobs = VideoJobController(writer, store, job_files, data, spawn)
+        self.store_reader = Controller("NATS", 1.0, store.refresh, causes.STORE_DOWN)
+        self.controllers = [
+            Controller("RabbitMQ", REPAIR_PERIOD_S, self.queue_repair.reconcile),
+            Controller("RabbitMQ's users", REPAIR_PERIOD_S, self.broker_users.reconcile),
+            Controller("the admin token", REPAIR_PERIOD_S, self.admin_token.reconcile),
+            Controller("secrets in clear", REPAIR_PERIOD_S, partial(scrub, store, control, writer.editing)),
+            Controller(
+                "the queues of edited outputs", REPAIR_PERIOD_S, partial(tidy_outputs, writer, self.outputs.queues)
+            ),
+            Controller("tombstones", 60.0, partial(sweep_tombstones, store)),
+            Controller("video jobs", 0.5, video_jobs.reconcile),
+            Controller("jobs' files", 30.0, video_jobs.sweep),
+            Controller("idle producers", 5.0, self.producers.close_idle),
+            Controller("previews", WATCH_LEASE_S / 3, previews.reconcile, trigger=previews.changed),
+            Controller("RabbitMQ's alarms", 2.0, self.alarms.poll),
+            Controller("RabbitMQ's disks", 3.0, self.disks.poll),
+            Controller("quiet streams", 1.0, quiet_queues.poll),
+            Controller("backlogs", 1.0, backlogs.poll, trigger=backlogs.requested),
+            Controller("health", 1.0, self.health.check),
+            Controller("NATS", 1.0, self.health.save, causes.STORE_DOWN),
+        ]
+
+    async def prepare(self) -> None:
+        """What must be in order before the first request."""
+        await self.admin_token.start()
+        await self.queue_repair.reconcile()
+        with contextlib.suppress(Unavailable):  # Its controller tries again, and reports it.
+            await self.broker_users.reconcile()
