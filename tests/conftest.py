@@ -1,9 +1,11 @@
+import multiprocessing
 import signal
 
 import pytest
 from hypothesis import settings
 
 from dualplane.cli.local.brokers import Brokers
+from tests.support.forks import FORKS
 from tests.support.paths import PROJECT
 from tests.support.samples.models import write_classifier, write_yolox
 
@@ -30,6 +32,14 @@ def pytest_collection_modifyitems(items):
 def _no_ambient_cluster(monkeypatch):
     for variable in ("DUALPLANE_URL", "DUALPLANE_TOKEN"):
         monkeypatch.delenv(variable, raising=False)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_model_checks():
+    """A gateway tries each new model in a process of its own. One that runs in this process gets a fork for that."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(multiprocessing, "get_context", lambda _method=None: FORKS)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -6,15 +6,44 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import psutil
 
+from dualplane.cli import __main__ as entry_point
+from tests.support.forks import FORKS
 from tests.support.waiting import until
 
 COMMAND = [sys.executable, "-m", "dualplane.cli"]
 
 
 def run(*words, env=None, timeout=150):
+    """In a process of its own that has the imports done. What it returns is like `subprocess.run`'s."""
+    words = list(map(str, words))
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = [Path(folder, name) for name in ("stdout", "stderr")]
+        process = FORKS.Process(target=_be_the_command, args=(words, env or {}, outputs))
+        process.start()
+        process.join(timeout)
+        if process.is_alive():
+            process.kill()
+            process.join()
+            raise subprocess.TimeoutExpired(words, timeout)
+        return subprocess.CompletedProcess(words, process.exitcode, *(path.read_text() for path in outputs))
+
+
+def _be_the_command(words, env, outputs):
+    for descriptor, path in enumerate(outputs, start=1):
+        with path.open("w") as file:
+            os.dup2(file.fileno(), descriptor)
+    os.environ.update(env)
+    sys.argv = ["dualplane", *words]
+    entry_point.run()
+
+
+def run_afresh(*words, env=None, timeout=150):
+    """In a new interpreter, for where the imports, the exit or the network namespace matter."""
     return subprocess.run(
         [*COMMAND, *map(str, words)], env=os.environ | (env or {}), capture_output=True, text=True, timeout=timeout
     )

@@ -2,14 +2,14 @@ import json
 
 import pytest
 
-from tests.support.commands import run
+from tests.support.commands import run_afresh
 from tests.support.testbed.two_workers import MBPS, NARROW, WIDE
 
 pytestmark = pytest.mark.netns
 
 
 def doctor(bed, *flags):
-    done = run("doctor", "--json", *flags, env={"DUALPLANE_URL": bed.url, "DUALPLANE_TOKEN": bed.token})
+    done = run_afresh("doctor", "--json", *flags, env={"DUALPLANE_URL": bed.url, "DUALPLANE_TOKEN": bed.token})
     checkup = json.loads(done.stdout)
     assert (done.returncode, checkup["problems"]) == (0, [])
     sharing = {each["subject"] for each in checkup["warnings"] if "both planes use eth" in each["message"]}
