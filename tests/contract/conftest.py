@@ -9,7 +9,7 @@ from nats.aio.client import Client
 
 from dualplane.runtime.control.nats.plane import NatsControlPlane
 from dualplane.runtime.data.rabbit.plane import RabbitDataPlane
-from dualplane.runtime.data.rabbit.pool import Connections
+from dualplane.runtime.data.rabbit.pool import ConnectionPool
 from dualplane.runtime.data.rabbit.topology import RabbitTopology
 from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
@@ -73,7 +73,7 @@ async def data(real_or_none):
 
     def client():
         if real_or_none:
-            planes.append(RabbitDataPlane(Connections(real_or_none.amqp_url, heartbeat_s=30)))
+            planes.append(RabbitDataPlane(ConnectionPool(real_or_none.amqp_url, heartbeat_s=30)))
         else:
             planes.append(MemoryDataPlane(topology))
         return planes[-1]

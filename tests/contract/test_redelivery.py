@@ -101,7 +101,7 @@ async def test_a_reader_that_closes_amid_returned_results_leaves_the_next_one_ex
 
 
 async def test_past_the_widest_window_results_come_out_of_order_but_all_and_once(bed, monkeypatch):
-    monkeypatch.setattr(redelivery, "MAX_WINDOW", 40)
+    monkeypatch.setattr(redelivery, "MAX_PREFETCH", 40)
     await bed.answer(range(100))
     await bed.take_and_die(100)
     await bed.take_and_die(10)

@@ -7,7 +7,7 @@ import pytest
 from yarl import URL
 
 from dualplane.runtime.data.rabbit.plane import RabbitDataPlane
-from dualplane.runtime.data.rabbit.pool import Connections
+from dualplane.runtime.data.rabbit.pool import ConnectionPool
 from dualplane.schemas.wire.queues import frame_queue
 
 pytestmark = [pytest.mark.brokers, pytest.mark.parametrize("kind", ["real"])]
@@ -39,7 +39,7 @@ async def test_a_close_that_is_answered_late_costs_no_other_lease(data, brokers)
         await data.topology.declare(queue)
     replies_flow.set()
     async with link_to(URL(brokers.amqp_url), replies_flow) as url:
-        plane = RabbitDataPlane(Connections(url, heartbeat_s=HEARTBEAT_S))
+        plane = RabbitDataPlane(ConnectionPool(url, heartbeat_s=HEARTBEAT_S))
         leaving, staying = [await plane.consume(queue, lambda _: None) for queue in queues]
         replies_flow.clear()
         asyncio.get_running_loop().call_later(HEARTBEAT_S + 1.5, replies_flow.set)

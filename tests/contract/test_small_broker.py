@@ -7,7 +7,7 @@ from dualplane.gateway.queues.caps import QueueCaps
 from dualplane.policy.cluster.membership import Membership
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.rabbit.plane import RabbitDataPlane
-from dualplane.runtime.data.rabbit.pool import Connections
+from dualplane.runtime.data.rabbit.pool import ConnectionPool
 from dualplane.runtime.data.rabbit.topology import RabbitTopology
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.schemas.limits import MIB
@@ -31,7 +31,7 @@ async def test_a_tenant_that_sends_more_than_the_brokers_memory_raises_no_alarm_
     with brokers:
         topology, plane = (
             RabbitTopology(brokers.amqp_url, brokers.amqp_admin_url),
-            RabbitDataPlane(Connections(brokers.amqp_url, heartbeat_s=10)),
+            RabbitDataPlane(ConnectionPool(brokers.amqp_url, heartbeat_s=10)),
         )
         for tenant in ("bad", "good"):
             await store.put(TenantRecord(name=tenant))

@@ -100,7 +100,7 @@ async def test_each_role_reads_its_own_queues_and_no_other(data, user, brokers):
     ]
     for queue in queues:
         await data.topology.declare(queue)
-    names = [name for queue in queues for name in (queue.name, *layout.companions(queue))]
+    names = [name for queue in queues for name in (queue.name, *layout.auxiliary_queues(queue))]
     subscribers = {passing.name, own.name, layout.consumer_lock(own)}
     for permission, expected in (
         (PRODUCER, {layout.producer_lock(frames)}),

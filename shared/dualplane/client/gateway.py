@@ -10,9 +10,8 @@ from urllib.parse import quote, urlsplit
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from dualplane.runtime.net.addresses import without_credentials
+from dualplane.runtime.net.addresses import DEFAULT_PORT, without_credentials
 from dualplane.runtime.net.tls import client_context
-from dualplane.runtime.service.settings import DEFAULT_PORT
 from dualplane.schemas.api.bodies import ERRORS_BY_STATUS, ErrorBody
 from dualplane.schemas.errors import DualplaneError, InvalidInput, Unauthorized, Unavailable
 from dualplane.schemas.names import name_of, tenant_of

@@ -161,7 +161,7 @@ async def test_the_default_follows_the_broker_and_the_tenants_and_shows_in_the_s
         return {each.name: (each.max_queued, each.max_queued_on_disk) for each in (await cluster.status()).tenants}
 
     await apply(local, folder, site("", "a"))
-    local.broker.room = BrokerCapacityRecord(memory_bytes=64 * MIB, disk_bytes=400 * MIB)
+    local.broker.capacity = BrokerCapacityRecord(memory_bytes=64 * MIB, disk_bytes=400 * MIB)
     await local.stop("gateway")
     await local.start("gateway", "gateway")
     found = await limits()
@@ -177,7 +177,7 @@ async def test_the_default_follows_the_broker_and_the_tenants_and_shows_in_the_s
 
 
 async def test_a_live_frame_above_its_queues_equal_part_outlasts_a_change_of_worker(local, cluster, folder):
-    local.broker.room = BrokerCapacityRecord(memory_bytes=256 * MIB, disk_bytes=400 * MIB)
+    local.broker.capacity = BrokerCapacityRecord(memory_bytes=256 * MIB, disk_bytes=400 * MIB)
     await local.stop("gateway")
     for role in ("gateway", "scheduler", "worker"):
         await local.start(role, role)

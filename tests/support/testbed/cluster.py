@@ -13,7 +13,7 @@ from dualplane.cli.local.ports import LOOPBACK
 from dualplane.cli.local.processes import ChildProcess
 from dualplane.cli.local.tokens import TokensFile, new_token
 from dualplane.client.gateway import GatewayClient
-from dualplane.runtime.service.settings import DEFAULT_PORT
+from dualplane.runtime.net.addresses import DEFAULT_PORT
 from dualplane.schemas.api.status import Status
 from dualplane.schemas.errors import Unavailable
 from tests.support.testbed.brokers import brokers_on

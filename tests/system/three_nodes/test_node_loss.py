@@ -11,7 +11,7 @@ import pytest
 from dualplane.runtime.data.plane import Locked
 from dualplane.runtime.data.rabbit import layout
 from dualplane.runtime.data.rabbit.plane import RabbitDataPlane
-from dualplane.runtime.data.rabbit.pool import Connections
+from dualplane.runtime.data.rabbit.pool import ConnectionPool
 from dualplane.runtime.data.rabbit.topology import RabbitTopology
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.wire.queues import frame_queue
@@ -46,7 +46,7 @@ def bring_back(brokers, nodes):
     until(brokers.is_whole)
 
 
-def lock_homes(brokers, stream):
+def lock_queue_nodes(brokers, stream):
     queues = brokers.queues()
     locks = layout.locks(frame_queue(stream, "lossless"))
     return [{queues[copy]["node"] for copy in layout.copies(lock) if copy in queues} for lock in locks]
@@ -54,7 +54,7 @@ def lock_homes(brokers, stream):
 
 @contextlib.asynccontextmanager
 async def plane_at(node):
-    plane = RabbitDataPlane(Connections(node.url, heartbeat_s=30))
+    plane = RabbitDataPlane(ConnectionPool(node.url, heartbeat_s=30))
     try:
         yield plane
     finally:
@@ -143,7 +143,7 @@ async def test_streams_run_on_and_lose_nothing_while_a_node_of_each_broker_is_do
 
         since_s = time.monotonic()
         await asyncio.to_thread(bring_back, brokers, dead)
-        await asyncio.to_thread(until, lambda: lock_homes(brokers, NEWCOMER) == [set(RABBIT_NODES)] * 2)
+        await asyncio.to_thread(until, lambda: lock_queue_nodes(brokers, NEWCOMER) == [set(RABBIT_NODES)] * 2)
         await traffic.progress()
         print("longest pauses around the return, in seconds:", longest_pauses_s(traffic, since_s))
         await expect_rivals_refused(brokers)
@@ -152,6 +152,6 @@ async def test_streams_run_on_and_lose_nothing_while_a_node_of_each_broker_is_do
         await lose_the_leaders()
 
     assert judge(traffic.history).faults == []
-    deleted = {layout.notes(frame_queue(name, options["delivery"])) for name, options in STREAMS.items()}
+    deleted = {layout.checkpoints(frame_queue(name, options["delivery"])) for name, options in STREAMS.items()}
     assert deleted.isdisjoint(brokers.queues())
     assert all(service.running for service in local.services.values())

@@ -13,7 +13,7 @@ from dualplane.cli.commands.apply import apply_and_report
 from dualplane.cli.site import LocalSite
 from dualplane.cli.terminal import say, stderr
 from dualplane.runtime.files.writing import write_private
-from dualplane.runtime.service.settings import DEFAULT_PORT
+from dualplane.runtime.net.addresses import DEFAULT_PORT
 
 _TOKEN_CHECK_S = 0.05
 

@@ -1,4 +1,4 @@
-"""Answers runners from the store. Schedulers and gateways all do, so that one of them is enough."""
+"""Tells runners, from the store, whether their jobs' attempts may go on. Every scheduler and gateway answers."""
 
 import asyncio
 import contextlib
@@ -10,12 +10,12 @@ from dualplane.schemas.codec import Malformed, decode, encode
 from dualplane.schemas.control.jobs import CheckAttempts
 from dualplane.schemas.errors import Unavailable
 
-_MOST_WAITING = 1024
+_MAX_WAITING = 1024
 
 
 async def answer_attempt_checks(control: ControlPlane, store: Store) -> None:
-    """Runs until it is cancelled. A question that gets no answer is asked again."""
-    waiting: asyncio.Queue[CheckAttempts] = asyncio.Queue(_MOST_WAITING)
+    """Runs until it is cancelled. A request that gets no answer is request again."""
+    waiting: asyncio.Queue[CheckAttempts] = asyncio.Queue(_MAX_WAITING)
 
     def receive(data: bytes) -> None:
         with contextlib.suppress(Malformed, asyncio.QueueFull):
@@ -23,8 +23,8 @@ async def answer_attempt_checks(control: ControlPlane, store: Store) -> None:
 
     await control.subscribe(ATTEMPT_CHECKS, receive)
     while True:
-        questions = [await waiting.get(), *(waiting.get_nowait() for _ in range(waiting.qsize()))]
+        requests = [await waiting.get(), *(waiting.get_nowait() for _ in range(waiting.qsize()))]
         with contextlib.suppress(Unavailable):
             await store.refresh()
-            for asked in questions:
-                await control.publish(attempt_verdicts(asked.runner), encode(check_attempts(asked, store.records)))
+            for request in requests:
+                await control.publish(attempt_verdicts(request.runner), encode(check_attempts(request, store.records)))

@@ -7,7 +7,7 @@ from typing import Protocol
 from dualplane.schemas.errors import Refused
 
 Subject = tuple[str, ...]
-"""Words of any text. Each plane escapes them as it must. `nats_users` says who may use which."""
+"""Where a message goes, as words of any text, which each plane escapes. `nats/users.py` says who may use which."""
 
 HEARTBEATS: Subject = ("heartbeats",)
 SCHEDULERS: Subject = ("schedulers",)
@@ -25,7 +25,7 @@ def checkup_requests(role: str, name: str) -> Subject:
 
 
 def worker_requests(worker: str) -> Subject:
-    """Apart from its inbox, like the next two, so that only a scheduler can give it orders."""
+    """Separate from its inbox, like the next two, so that only a scheduler can send it assignments."""
     return ("questions", worker)
 
 
@@ -51,6 +51,8 @@ class Conflict(Refused):
 
 @dataclass(frozen=True)
 class Entry:
+    """The last write to one key of the store."""
+
     key: str
     value: bytes | None
     """None once the key is deleted."""
@@ -59,6 +61,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Changes:
+    """What was written to the store after a given revision."""
+
     entries: list[Entry]
     """The latest entry of each key that changed, oldest first."""
     revision: int
@@ -67,8 +71,9 @@ class Changes:
 
 
 class ControlPlane(Protocol):
-    """Revisions rise with every write to any key, and keep rising if the store is lost.
+    """A connection for messages and for the store.
 
+    Revisions rise with every write to any key, and keep rising if the store is lost.
     The store's methods raise `Unavailable` at their deadline; a write may then have been applied.
     """
 
@@ -77,7 +82,7 @@ class ControlPlane(Protocol):
 
     @property
     def server_host(self) -> str | None:
-        """Of the server that it is connected to."""
+        """The host of the server that it is connected to."""
 
     @property
     def refusals(self) -> list[str]:
@@ -111,7 +116,7 @@ class ControlPlane(Protocol):
         """
 
     async def forget(self, key: str, revision: int) -> None:
-        """Makes a key that was deleted at `revision` one that was never written. A later write stays."""
+        """Removes the tombstone of a key that was deleted at `revision`. A later write stays."""
 
     async def start_new_file(self) -> int:
         """Returns a revision. Once no key's last write is that old, nothing that was overwritten before is on disk."""

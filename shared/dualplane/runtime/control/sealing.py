@@ -35,6 +35,8 @@ class CannotOpen(Refused):
 
 
 class _Layout(NamedTuple):
+    """Which key seals a kind of record, and which of its fields have its name and its secrets."""
+
     purpose: Purpose
     name_field: str
     spec_field: str
@@ -62,10 +64,10 @@ def seal(holder: V, keys: Keys) -> V:
         return holder
     purpose, name_field, spec_field = _LAYOUTS[type(holder)]
     spec, nonce = getattr(holder, spec_field), secrets.token_bytes(_NONCE_BYTES)
-    secret, stand_ins = secret_fields(spec)
-    locked = _cipher(keys, purpose).encrypt(nonce, _padded(secret), getattr(holder, name_field).encode())
+    secret, placeholders = secret_fields(spec)
+    ciphertext = _cipher(keys, purpose).encrypt(nonce, _padded(secret), getattr(holder, name_field).encode())
     return holder.model_copy(
-        update={spec_field: spec.model_copy(update=stand_ins), "sealed": _VERSION + nonce + locked}
+        update={spec_field: spec.model_copy(update=placeholders), "sealed": _VERSION + nonce + ciphertext}
     )
 
 
@@ -77,9 +79,11 @@ def unseal(holder: V, keys: Keys) -> V:
     purpose, name_field, spec_field = _LAYOUTS[type(holder)]
     if not sealed.startswith(_VERSION):
         raise CannotOpen("its secrets were sealed by a later release; upgrade dualplane")
-    nonce, locked = sealed[1 : 1 + _NONCE_BYTES], sealed[1 + _NONCE_BYTES :]
+    nonce, ciphertext = sealed[1 : 1 + _NONCE_BYTES], sealed[1 + _NONCE_BYTES :]
     try:
-        secret, _ = msgpack.unpackb(_cipher(keys, purpose).decrypt(nonce, locked, getattr(holder, name_field).encode()))
+        secret, _ = msgpack.unpackb(
+            _cipher(keys, purpose).decrypt(nonce, ciphertext, getattr(holder, name_field).encode())
+        )
     except (InvalidTag, ValueError):
         raise CannotOpen(wrong_key(purpose)) from None
     return holder.model_copy(update={spec_field: getattr(holder, spec_field).model_copy(update=secret), "sealed": None})

@@ -21,24 +21,27 @@ _BY_KIND = {record.kind: record for record in RECORDS}
 
 
 class Store:
-    """A write succeeds only if this copy has the key's latest revision; otherwise it raises `Conflict`."""
+    """Keeps `records` in step with the store, and writes through to it.
+
+    A write succeeds only if this copy has the key's latest revision; otherwise it raises `Conflict`.
+    """
 
     def __init__(self, control: ControlPlane, keys: Keys | None = None) -> None:
         """With `keys`, secrets are sealed as they are written, and `records` has them open if the keys fit."""
         self.records = Records()
         self.loaded = False
         self._keys = keys
-        self._clear: dict[tuple[type[Record], str], int] = {}
+        self._unsealed: dict[tuple[type[Record], str], int] = {}
         self._control = control
         self._revision = 0
-        self._refused: tuple[type[Record], str, int | None] | None = None
+        self._conflicted: tuple[type[Record], str, int | None] | None = None
         """The last write that met a conflict, with the revision that it expected."""
         self._refreshing = asyncio.Lock()
 
     @property
     def in_clear(self) -> list[tuple[type[Record], str]]:
         """The records whose secrets an earlier release has stored as they are. Known only with keys."""
-        return [key for key, revision in self._clear.items() if self.records.revision(*key) == revision]
+        return [key for key, revision in self._unsealed.items() if self.records.revision(*key) == revision]
 
     async def refresh(self) -> None:
         async with self._refreshing:
@@ -48,13 +51,13 @@ class Store:
                     log.error("the store was lost; running streams carry on, but apply the site file again")
                 self.records.forget_before(changes.entries[0].revision if changes.entries else changes.revision)
             before = last_sweep(self.records)
-            self._note(changes.entries)
+            self._apply(changes.entries)
             if (sweep := last_sweep(self.records)) != before:
                 for kind, name in tombstones_until(self.records, sweep.swept):
                     self.records.forget(kind, name)
             if not changes.from_start and (self._revision < sweep.swept or self._conflict_is_unexplained()):
                 await self._read_all_again()
-            self._refused = None
+            self._conflicted = None
             self._revision = changes.revision
             self.loaded = True
 
@@ -72,7 +75,7 @@ class Store:
         await self._write(kind, name, None)
 
     async def forget(self, kind: type[Record], name: str) -> None:
-        """Drops the mark of a deletion. Other copies keep theirs until the sweep is stored."""
+        """Drops a deletion's tombstone. Other copies keep theirs until the sweep is stored."""
         if self.records.was_deleted(kind, name):
             await self._control.forget(_key(kind, name), self.records.revision(kind, name) or 0)
             if self.records.was_deleted(kind, name):  # Another task may have used the name again.
@@ -88,11 +91,11 @@ class Store:
         try:
             revision = await self._control.write(_key(kind, name), value, expected)
         except Conflict:
-            self._refused = (kind, name, expected) if kind in SWEPT else self._refused
+            self._conflicted = (kind, name, expected) if kind in SWEPT else self._conflicted
             raise
         self.records.note(kind, name, record, revision)
 
-    def _note(self, entries: Iterable[Entry]) -> None:
+    def _apply(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
             kind, _, name = entry.key.partition("/")
             if kind not in _BY_KIND:
@@ -104,26 +107,26 @@ class Store:
             else:
                 if record and self._keys:
                     if has_clear_secrets(record):
-                        self._clear[type(record), name] = entry.revision
+                        self._unsealed[type(record), name] = entry.revision
                     with contextlib.suppress(CannotOpen):  # It stays sealed, and the status says so.
                         record = unseal(record, self._keys)
                 self.records.note(_BY_KIND[kind], name, record, entry.revision)
 
     def _conflict_is_unexplained(self) -> bool:
         """Then a sweep is under way, or a crash of NATS has undone part of one."""
-        if self._refused is None or not last_sweep(self.records).due:
+        if self._conflicted is None or not last_sweep(self.records).due:
             return False
-        kind, name, expected = self._refused
+        kind, name, expected = self._conflicted
         return self.records.revision(kind, name) == expected
 
     async def _read_all_again(self) -> None:
-        """What was swept shows only by its absence."""
+        """A swept tombstone leaves no entry to read, so only a full listing shows that it is gone."""
         whole = await self._control.changes(0)
         keys = {entry.key for entry in whole.entries}
         for (kind, name), revision in self.records.written(*SWEPT).items():
             if revision <= whole.revision and _key(kind, name) not in keys:
                 self.records.forget(kind, name)
-        self._note(whole.entries)
+        self._apply(whole.entries)
 
 
 def _key(kind: type[Record], name: str) -> str:

@@ -15,7 +15,7 @@ from dualplane.schemas.records.cluster import BrokerCapacityRecord
 from dualplane.schemas.records.health import Alarm
 from dualplane.schemas.wire.queues import Queue, QueueGroup, QueueLimit
 
-Party = TypeVar("Party")
+Broker = TypeVar("Broker")
 T = TypeVar("T")
 
 DataPlanes = Mapping[str, DataPlane]
@@ -26,29 +26,29 @@ BROKER_FAILURES = (Unavailable, NotFound, Unauthorized)
 
 
 async def on_each(
-    parties: Mapping[str, Party],
-    call: Callable[[Party], Awaitable[T]],
-    excused: tuple[type[DualplaneError], ...] = BROKER_FAILURES,
+    brokers: Mapping[str, Broker],
+    call: Callable[[Broker], Awaitable[T]],
+    tolerated: tuple[type[DualplaneError], ...] = BROKER_FAILURES,
 ) -> dict[str, T]:
-    """The answers of those that work. Raises an error that is not excused, or any if none works."""
-    if len(parties) == 1:
-        return {name: await call(party) for name, party in parties.items()}
-    answers = await asyncio.gather(*map(call, parties.values()), return_exceptions=True)
+    """The answers of the brokers that work. Raises an error that is not tolerated, or any if none works."""
+    if len(brokers) == 1:
+        return {name: await call(broker) for name, broker in brokers.items()}
+    answers = await asyncio.gather(*map(call, brokers.values()), return_exceptions=True)
     errors = [answer for answer in answers if isinstance(answer, BaseException)]
     for error in errors:
-        if not isinstance(error, excused):
+        if not isinstance(error, tolerated):
             raise error
     if len(errors) == len(answers):
         raise errors[0]
-    return {name: each for name, each in zip(parties, answers, strict=True) if not isinstance(each, BaseException)}
+    return {name: each for name, each in zip(brokers, answers, strict=True) if not isinstance(each, BaseException)}
 
 
-async def on_first(parties: Iterable[Party], call: Callable[[Party], Awaitable[T]]) -> T:
-    """The answer of the first that is in order, or else the last one's error."""
-    *preferred, last = parties
-    for party in preferred:
+async def on_first(brokers: Iterable[Broker], call: Callable[[Broker], Awaitable[T]]) -> T:
+    """The answer of the first broker that works, or else the last one's error."""
+    *preferred, last = brokers
+    for broker in preferred:
         with contextlib.suppress(*BROKER_FAILURES):
-            return await call(party)
+            return await call(broker)
     return await call(last)
 
 
@@ -57,7 +57,7 @@ async def ping_any(planes: DataPlanes) -> None:
 
 
 def brokers_for(stream: str, planes: DataPlanes) -> list[str]:
-    """In the order in which to try them. The name decides, so that one run follows another through one queue."""
+    """The brokers, in the order to try them. The stream's name decides, so its runs go through one queue."""
     names = sorted(planes)
     first = zlib.crc32(stream.encode()) % len(names)
     return names[first:] + names[:first]
@@ -76,7 +76,10 @@ async def close_all(planes: DataPlanes) -> None:
 
 
 class MultiBrokerTopology:
-    """Adds to the brokers that are up, and the gateway's repairs bring the others along. Removing takes all."""
+    """One `Topology` over all brokers.
+
+    It adds things on the brokers that are up, and the gateway repairs the others later. Removing needs all of them.
+    """
 
     def __init__(self, topologies: Mapping[str, Topology], planes: DataPlanes) -> None:
         self._all = topologies
@@ -91,19 +94,17 @@ class MultiBrokerTopology:
     async def declare(self, queue: Queue, bindings: Sequence[Binding] | None = None) -> None:
         # A broker that came back without a durable subscription would lose its results until the repair.
         needs_all = queue.lossless and queue.carries == "results"
-        topologies, excused = (self._all, ()) if needs_all else (self._up, (Unavailable,))
-        await on_each(topologies, lambda each: each.declare(queue, bindings), excused)
+        topologies, tolerated = (self._all, ()) if needs_all else (self._up, (Unavailable,))
+        await on_each(topologies, lambda each: each.declare(queue, bindings), tolerated)
 
     async def rebind(self, tenant: str, *, add: Sequence[Binding], remove: Sequence[Binding]) -> None:
         await on_each(self._up, lambda each: each.rebind(tenant, add=add, remove=remove))
 
     async def bindings(self, tenant: str) -> list[set[Binding]]:
-        listed = await on_each(self._up, lambda each: each.bindings(tenant))
-        return [bindings for brokers in listed.values() for bindings in brokers]
+        return await self._collect(lambda each: each.bindings(tenant))
 
     async def contents(self, queue: Queue) -> list[QueueContents]:
-        told = await on_each(self._up, lambda each: each.contents(queue))
-        return [contents for brokers in told.values() for contents in brokers]
+        return await self._collect(lambda each: each.contents(queue))
 
     async def delete(self, queue: Queue) -> None:
         await on_each(self._all, lambda each: each.delete(queue), ())
@@ -119,10 +120,10 @@ class MultiBrokerTopology:
         await on_each(self._up, lambda each: each.lift_ack_timeout(tenants))
 
     async def caps(self) -> list[Caps]:
-        return [caps for brokers in (await on_each(self._up, lambda each: each.caps())).values() for caps in brokers]
+        return await self._collect(lambda each: each.caps())
 
     async def capacities(self) -> list[BrokerCapacityRecord]:
-        return [room for nodes in (await on_each(self._up, lambda each: each.capacities())).values() for room in nodes]
+        return await self._collect(lambda each: each.capacities())
 
     async def count_temporary_queues(self, tenant: str) -> int:
         return max((await on_each(self._up, lambda each: each.count_temporary_queues(tenant))).values())
@@ -134,19 +135,17 @@ class MultiBrokerTopology:
         await on_each(self._up, lambda each: each.permit(username, tenant, permission, disconnect=disconnect))
 
     async def permissions(self, username: str | None = None) -> list[Permissions]:
-        listed = await on_each(self._up, lambda each: each.permissions(username))
-        return [permissions for brokers in listed.values() for permissions in brokers]
+        return await self._collect(lambda each: each.permissions(username))
 
     async def alarms(self) -> list[Alarm]:
         found = await on_each(self._all, lambda each: each.alarms())
         return [alarm for alarms in found.values() for alarm in alarms]
 
     async def disks(self) -> list[DiskReport]:
-        return [disk for disks in (await on_each(self._up, lambda each: each.disks())).values() for disk in disks]
+        return await self._collect(lambda each: each.disks())
 
     async def users(self) -> list[str]:
-        known = await on_each(self._up, lambda each: each.users())
-        return sorted({user for users in known.values() for user in users})
+        return sorted(set(await self._collect(lambda each: each.users())))
 
     async def revoke(self, username: str) -> None:
         await on_each(self._all, lambda each: each.revoke(username), ())
@@ -154,8 +153,11 @@ class MultiBrokerTopology:
     async def close(self) -> None:
         await on_each(self._all, lambda each: each.close())
 
+    async def _collect(self, call: Callable[[Topology], Awaitable[list[T]]]) -> list[T]:
+        return [item for items in (await on_each(self._up, call)).values() for item in items]
+
     @property
     def _up(self) -> Mapping[str, Topology]:
-        """So that no request waits for a broker that is known to be down."""
+        """The brokers with a working lane, so that no request waits for one that is known to be down."""
         up = {name: each for name, each in self._all.items() if any(lane.up for lane in self._planes[name].lanes())}
         return up or self._all

@@ -36,6 +36,8 @@ class Missing(NotFound):
 
 
 class Delivered(NamedTuple):
+    """One message from a queue, with the tag that acknowledges it."""
+
     body: bytes
     tag: int
     returns: int = 0
@@ -43,6 +45,8 @@ class Delivered(NamedTuple):
 
 
 class QueueDepth(NamedTuple):
+    """How many messages wait in a queue, and whether anyone reads it."""
+
     waiting: int
     """Not counting what a consumer holds."""
     has_consumer: bool
@@ -53,7 +57,7 @@ class QueueContents(NamedTuple):
 
     waiting: int
     waiting_bytes: int | None
-    """None while the broker has not told."""
+    """None until the broker reports it."""
     max_bytes: int
     has_consumer: bool = False
     unacknowledged: int = 0
@@ -68,7 +72,7 @@ class Binding(NamedTuple):
 
 
 class Permission(NamedTuple):
-    """What a broker's user may do in one tenant. To subscribe includes reading the user's own passing queues."""
+    """What a broker's user may do in one tenant. To subscribe includes reading the user's own temporary queues."""
 
     rights: frozenset[Right] = frozenset()
     subscriptions: frozenset[str] | None = frozenset()
@@ -81,7 +85,7 @@ class Permission(NamedTuple):
 
 
 Permissions = dict[tuple[str, str], Permission | None]
-"""By user and tenant. None for any that this release did not set whole."""
+"""By user and tenant. None for any that this release did not write, or did not finish writing."""
 
 
 class Lease(Protocol):
@@ -97,13 +101,14 @@ class Lease(Protocol):
 
 
 class Consumer(Lease, Protocol):
-    """What it has not acknowledged when it ends goes to the next consumer, in order and ahead of new messages.
+    """The right to read a queue. What it has not acknowledged when it ends goes to the next consumer.
 
-    On a durable subscription it goes behind what earlier consumers returned, so results can come in any order.
+    Frames go back in order, and ahead of new ones. A durable subscription's results go behind what earlier
+    consumers returned, so they can come in any order.
     """
 
     checkpoint: bytes | None
-    """For a frame queue: what an earlier consumer left. It stays until it is replaced."""
+    """For a frame queue: what an earlier consumer saved. It stays until it is replaced."""
     backlog: int
     """For a results queue, or a live frame queue: how many messages were waiting."""
 
@@ -111,7 +116,7 @@ class Consumer(Lease, Protocol):
         """Replaces a frame queue's checkpoint. Returns only if the lease outlasted that, so the next owner gets it."""
 
     async def send_feedback(self, feedback: bytes) -> None:
-        """Tells a frame queue's producer something, if it can. Never raises."""
+        """Sends a frame queue's producer a message, such as to slow down. Best effort, and never raises."""
 
     async def ack(self, tag: int) -> None:
         """Acknowledges all up to and including `tag`. Never raises: at worst they are delivered again."""
@@ -121,8 +126,10 @@ class Consumer(Lease, Protocol):
 
 
 class Sender(Lease, Protocol):
+    """The right to send frames to a queue."""
+
     def take_feedback(self) -> bytes | None:
-        """The last that the consumer gave, once."""
+        """The consumer's latest feedback, if it has not been taken yet."""
 
     async def send(self, body: bytes, *, persistent: bool = False) -> None:
         """Returns once the broker has accepted the frame. Raises `Full` or `Missing` if it has not.
@@ -132,6 +139,8 @@ class Sender(Lease, Protocol):
 
 
 class DataPlane(Protocol):
+    """A connection to one broker, for frames and results."""
+
     async def consume(
         self, queue: Queue, receive: Callable[[Delivered], None], *, prefetch: int = PREFETCH
     ) -> Consumer:
@@ -171,7 +180,7 @@ Caps = dict[tuple[str, QueueGroup], QueueLimit]
 
 
 class Topology(Protocol):
-    """What only the gateway may do to the broker. Every call can be repeated."""
+    """A broker's tenants, queues, bindings and users. Only the gateway changes them. Every call can be repeated."""
 
     async def add_tenant(self, tenant: str) -> None: ...
 
@@ -187,10 +196,10 @@ class Topology(Protocol):
         """A broker removes none until it has added all. Raises `Missing` for a queue that is not there."""
 
     async def bindings(self, tenant: str) -> list[set[Binding]]:
-        """Those of each broker that answers."""
+        """The tenant's results bindings, on each broker that answers."""
 
     async def contents(self, queue: Queue) -> list[QueueContents]:
-        """On each broker that answers."""
+        """What the queue holds, on each broker that answers."""
 
     async def delete(self, queue: Queue) -> None: ...
 
@@ -207,10 +216,10 @@ class Topology(Protocol):
         """Lets their consumers hold a message for any time, if the broker allows that. A new tenant's already may."""
 
     async def caps(self) -> list[Caps]:
-        """Those of each broker that answers."""
+        """The caps in force, on each broker that answers."""
 
     async def capacities(self) -> list[BrokerCapacityRecord]:
-        """Of each node that tells. One that has just started may not."""
+        """The memory and disk of each node that reports them. One that has just started may not."""
 
     async def count_temporary_queues(self, tenant: str) -> int: ...
 
@@ -226,10 +235,10 @@ class Topology(Protocol):
         """What is wrong with the broker, its being out of reach included. Never raises."""
 
     async def disks(self) -> list[DiskReport]:
-        """Of each node that tells."""
+        """The free space of each node that reports it."""
 
     async def users(self) -> list[str]:
-        """Those that `add_user` could have made: with no standing on the broker outside our tenants."""
+        """Those that `add_user` could have made: with no tags, and no rights outside our tenants."""
 
     async def revoke(self, username: str) -> None:
         """Also ends the user's open connections."""

@@ -1,4 +1,7 @@
-"""One run of a stream: numbers the frames and sees each into the broker, through any reconnection."""
+"""The sending end of a stream: numbers the frames of a run, and gets each into a broker through any outage.
+
+A run is one opening of a stream. A leg is the part of a run that went through one broker, named by its first `seq`.
+"""
 
 import asyncio
 import contextlib
@@ -22,31 +25,84 @@ from dualplane.schemas.wire.results import DROPPED, SKIPPED, WITHHELD, RunNotice
 
 log = logging.getLogger(__name__)
 
+OUTAGE_LIMIT_S = 60.0
+BLOCKED_AFTER_S = 2.0
+_PREDECESSOR_WAIT_S = 1.0  # A producer that has just died may hold the lease for a moment longer.
+_CLOSE_TIMEOUT_S = 5.0
+
+
+class RunManager(Protocol):
+    """Finds a stream's queue, and opens and closes its runs. That takes more rights than sending."""
+
+    async def locate(self) -> Queue:
+        """Raises `NotFound` if the stream was deleted."""
+
+    async def open_run(self) -> OpenedRun: ...
+
+    async def close_run(self, run: str, count: int) -> None: ...
+
+
+def new_run_id() -> str:
+    return secrets.token_hex(8)
+
+
+class DirectRunManager:
+    """The `RunManager` of a service, which may publish the notices itself. The SDK asks the gateway instead."""
+
+    def __init__(self, stream: str, queue: Queue, planes: DataPlanes, new_id: Callable[[], str] = new_run_id) -> None:
+        self._new_id = new_id
+        self._stream = stream
+        self._queue = queue
+        self._planes = planes
+
+    async def locate(self) -> Queue:
+        return self._queue
+
+    async def open_run(self) -> OpenedRun:
+        run = self._new_id()
+        await self._announce(RunNotice(stream=self._stream, run=run))
+        return OpenedRun(run=run, now=wall_s())
+
+    async def close_run(self, run: str, count: int) -> None:
+        await self._announce(RunNotice(stream=self._stream, run=run, count=count))
+
+    async def _announce(self, notice: RunNotice) -> None:
+        """Through one broker only: a copy that a later reader found would reopen a run that has been answered."""
+        await on_first(brokers_for(self._stream, self._planes), lambda broker: self._publish(broker, notice))
+
+    async def _publish(self, broker: str, notice: RunNotice) -> None:
+        # A full subscription must not keep a producer out, and a lossless run needs no notice.
+        with contextlib.suppress(Full):
+            keys = [routing_key(self._stream)]
+            await self._planes[broker].publish(tenant_of(self._stream), keys, encode(notice), persistent=True)
+
 
 class BrokerFailover:
+    """Holds a producer's lease on each broker, and switches to another when the one in use fails."""
+
     def __init__(self, stream: str, queue: Queue, planes: DataPlanes, *, exclusive: bool = True) -> None:
         self.queue = queue
         self._stream = stream
         self._planes = planes
         self._exclusive = exclusive
-        self._order = brokers_for(stream, planes)
+        self._preference = brokers_for(stream, planes)
         self._senders: dict[str, Sender] = {}
 
     @property
     def broker(self) -> str:
-        return self._order[0]
+        return self._preference[0]
 
     @property
     def has_choice(self) -> bool:
-        return len(self._order) > 1
+        return len(self._preference) > 1
 
     def prefer(self, broker: str) -> None:
-        self._order = sorted(self._order, key=lambda name: name != broker)
+        self._preference = sorted(self._preference, key=lambda name: name != broker)
 
     async def open(self) -> None:
-        """On every broker that is up, or a rival could take another one. Raises `Locked` if there is a rival."""
+        """Locks every broker that is up, or a second producer could take another. Raises `Locked` if there is one."""
         try:
-            await on_each({name: name for name in self._order}, self._take)
+            await on_each({name: name for name in self._preference}, self._acquire)
         except BaseException:
             await self.close()
             raise
@@ -58,9 +114,9 @@ class BrokerFailover:
             return held
         await self.drop(by_failure=held is not None and held.lost.is_set())
         failures: list[DualplaneError] = []
-        for name in self._order:
+        for name in self._preference:
             try:
-                sender = await self._take(name)
+                sender = await self._acquire(name)
             except BROKER_FAILURES as error:
                 failures.append(error)
                 continue
@@ -80,7 +136,7 @@ class BrokerFailover:
         senders, self._senders = self._senders, {}
         await asyncio.gather(*(sender.close() for sender in senders.values()))
 
-    async def _take(self, name: str) -> Sender:
+    async def _acquire(self, name: str) -> Sender:
         if name in self._senders and self._senders[name].lost.is_set():
             await self._senders.pop(name).close()
         if name not in self._senders:
@@ -88,25 +144,8 @@ class BrokerFailover:
         return self._senders[name]
 
 
-OUTAGE_LIMIT_S = 60.0
-BLOCKED_AFTER_S = 2.0
-_PREDECESSOR_WAIT_S = 1.0  # A producer that has just died may hold the lease for a moment longer.
-_CLOSE_TIMEOUT_S = 5.0
-
-
-class RunManager(Protocol):
-    """What a producer needs done that takes more rights than sending."""
-
-    async def locate(self) -> Queue:
-        """Raises `NotFound` if the stream was deleted."""
-
-    async def open_run(self) -> OpenedRun: ...
-
-    async def close_run(self, run: str, count: int) -> None: ...
-
-
 class Producer:
-    """Keeps one frame unconfirmed at most, so that a retry can repeat a frame but never reorder it."""
+    """Sends one run. It keeps one frame unconfirmed at most, so a retry can repeat a frame but never reorder it."""
 
     def __init__(
         self, stream: str, queue: Queue, planes: DataPlanes, run_manager: RunManager, *, exclusive: bool = True
@@ -124,7 +163,7 @@ class Producer:
         self._skip_to = 0
         self._throttle = Throttle()
         self._clock_offset_s = 0.0
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._closed = False
 
     @property
@@ -134,7 +173,7 @@ class Producer:
     @property
     def is_blocked(self) -> bool:
         """The broker has not taken the last frame, and should have by now. A caller that gave up does not count."""
-        is_trying = self._turn.locked() or now_s() - self._tried_s < 2 * BLOCKED_AFTER_S
+        is_trying = self._lock.locked() or now_s() - self._tried_s < 2 * BLOCKED_AFTER_S
         return is_trying and isinstance(self._unconfirmed, Frame) and now_s() - self._offered_s >= BLOCKED_AFTER_S
 
     async def take_lease(self) -> None:
@@ -145,7 +184,7 @@ class Producer:
                 break
             except Locked:
                 if now_s() > give_up_s:
-                    raise self._has_rival() from None
+                    raise self._other_producer_error() from None
                 await asyncio.sleep(pause_s)
 
     async def open(self) -> None:
@@ -166,7 +205,7 @@ class Producer:
         self._clock_offset_s = wall_s() - now_s()
 
     def begin_leg(self) -> None:
-        """For when it is not known which broker the frames before went through."""
+        """Starts a new leg. Call it when it is not known which broker the earlier frames went through."""
         if self._failover.has_choice:
             self._leg = self.sent
 
@@ -187,10 +226,10 @@ class Producer:
     ) -> int:
         check_frame_size(len(image))
         meta = check_meta(meta or {})
-        async with self._turn:
+        async with self._lock:
             if self._closed:
                 raise InvalidInput(f"{self.stream} is closed; publish to it again")
-            # An earlier send may have been cancelled. Finishing it leaves no hole, and reuses no number.
+            # An earlier send may have been cancelled. Finishing it leaves no gap, and reuses no number.
             await self._flush()
             if image and not self._throttle.admits(now_s()):
                 # It still gets its number and its outcome, but costs no bytes and no inference.
@@ -199,12 +238,12 @@ class Producer:
 
     async def flush(self) -> None:
         """Finishes a send that raised or was cancelled."""
-        async with self._turn:
+        async with self._lock:
             await self._flush()
 
     async def report_skipped(self, captured_at: float | None = None) -> None:
         """With no later frame to tell of those that were skipped, the last of them does. It may be tried again."""
-        async with self._turn:
+        async with self._lock:
             await self._flush()
             if self._skip_to > self.sent:
                 await self._send_as(self._skip_to - 1, b"", {}, captured_at, Origin(status=DROPPED, reason=SKIPPED))
@@ -245,7 +284,7 @@ class Producer:
     async def _mark_end(self) -> None:
         # Twice, because the next run's frames can push the first out of the queue.
         with contextlib.suppress(DualplaneError, TimeoutError):
-            async with asyncio.timeout(_CLOSE_TIMEOUT_S), self._turn:
+            async with asyncio.timeout(_CLOSE_TIMEOUT_S), self._lock:
                 self._unconfirmed = EndOfRun(run=self.run, count=self.next_seq)
                 await self._flush()
         with contextlib.suppress(DualplaneError, TimeoutError):
@@ -285,43 +324,10 @@ class Producer:
     async def _recover(self, error: DualplaneError, silent_s: float) -> None:
         await self._failover.drop(by_failure=True)
         if silent_s > OUTAGE_LIMIT_S or (self._closed and isinstance(error, Missing)):
-            raise self._has_rival() if isinstance(error, Locked) else error
+            raise self._other_producer_error() if isinstance(error, Locked) else error
         if isinstance(error, Missing):
             with contextlib.suppress(Unavailable):
                 self._failover.queue = await self._run_manager.locate()
 
-    def _has_rival(self) -> Refused:
+    def _other_producer_error(self) -> Refused:
         return Refused(f"{self.stream} has another producer; stop that one, or publish under another name")
-
-
-def new_run_id() -> str:
-    return secrets.token_hex(8)
-
-
-class DirectRunManager:
-    def __init__(self, stream: str, queue: Queue, planes: DataPlanes, new_id: Callable[[], str] = new_run_id) -> None:
-        self._new_id = new_id
-        self._stream = stream
-        self._queue = queue
-        self._planes = planes
-
-    async def locate(self) -> Queue:
-        return self._queue
-
-    async def open_run(self) -> OpenedRun:
-        run = self._new_id()
-        await self._announce(RunNotice(stream=self._stream, run=run))
-        return OpenedRun(run=run, now=wall_s())
-
-    async def close_run(self, run: str, count: int) -> None:
-        await self._announce(RunNotice(stream=self._stream, run=run, count=count))
-
-    async def _announce(self, notice: RunNotice) -> None:
-        """Through one broker only: a copy that a later reader found would reopen a run that has been answered."""
-        await on_first(brokers_for(self._stream, self._planes), lambda broker: self._publish(broker, notice))
-
-    async def _publish(self, broker: str, notice: RunNotice) -> None:
-        # A full subscription must not keep a producer out, and a lossless run needs no notice.
-        with contextlib.suppress(Full):
-            keys = [routing_key(self._stream)]
-            await self._planes[broker].publish(tenant_of(self._stream), keys, encode(notice), persistent=True)

@@ -1,7 +1,7 @@
-"""Puts returned results back in order. Pure.
+"""Puts returned results back in order: those that an earlier reader took and did not acknowledge. No I/O.
 
 A quorum queue gives returned messages ahead of the others, but in the order in which they came back. So a reader
-gathers all of them, with a wider prefetch if need be, and sorts their outcomes.
+collects all of them, with a larger prefetch if need be, and sorts their outcomes.
 """
 
 import heapq
@@ -14,30 +14,34 @@ from dualplane.runtime.delivery.sequencer import ResultSequencer
 from dualplane.schemas.limits import MIB
 from dualplane.schemas.wire.results import Gap, Result, ResultBatch, RunNotice
 
-MAX_WINDOW = 16_384
-MAX_WINDOW_BYTES = 64 * MIB
+MAX_PREFETCH = 16_384
+MAX_PREFETCH_BYTES = 64 * MIB
 
-_GROWTH = 4
+_PREFETCH_GROWTH = 4
 _QUIET_S = 0.1
 _MISCOUNTED_QUIET_S = 1.0
 """More came than the broker had counted, because another client still held them. Only silence says that all have."""
-_PATIENCE_S = 5.0
+_GIVE_UP_S = 5.0
 """Fewer came than it had counted. A reader that hears nothing for so long goes on with what it has."""
 
 
 class Returned(NamedTuple):
+    """A message that the broker has delivered again, with its delivery tag."""
+
     tag: int
     message: ResultBatch | RunNotice
 
 
 class Part(NamedTuple):
+    """A piece of a returned message, to be read as a message of its own."""
+
     message: ResultBatch | RunNotice
     completes: int | None
     """The tag of the message of which this is the last part."""
 
 
-class Window(NamedTuple):
-    """What a reader knows of its consumer while it gathers."""
+class Progress(NamedTuple):
+    """How far a reader has come with collecting the returned messages."""
 
     prefetch: int
     held: int
@@ -47,21 +51,21 @@ class Window(NamedTuple):
     quiet_s: float
 
     @property
-    def wider(self) -> int:
-        affordable = MAX_WINDOW_BYTES * self.held // max(self.held_bytes, 1)
-        return min(self.prefetch * _GROWTH, MAX_WINDOW, affordable)
+    def larger_prefetch(self) -> int:
+        affordable = MAX_PREFETCH_BYTES * self.held // max(self.held_bytes, 1)
+        return min(self.prefetch * _PREFETCH_GROWTH, MAX_PREFETCH, affordable)
 
 
-def next_step(window: Window) -> Literal["sort_all", "sort_some", "widen"] | float:
+def next_step(progress: Progress) -> Literal["sort_all", "sort_some", "raise_prefetch"] | float:
     """For a reader that holds only returned messages. A number is how many seconds to wait for more."""
-    if window.held >= window.prefetch:
-        if window.to_come == 0:
+    if progress.held >= progress.prefetch:
+        if progress.to_come == 0:
             return "sort_all"
-        return "widen" if window.wider > window.prefetch else "sort_some"
-    if window.to_come <= 0:
-        enough_s = _MISCOUNTED_QUIET_S if window.to_come else _QUIET_S
-        return "sort_all" if window.quiet_s >= enough_s else enough_s
-    return "sort_some" if window.quiet_s >= _PATIENCE_S else _PATIENCE_S
+        return "raise_prefetch" if progress.larger_prefetch > progress.prefetch else "sort_some"
+    if progress.to_come <= 0:
+        enough_s = _MISCOUNTED_QUIET_S if progress.to_come else _QUIET_S
+        return "sort_all" if progress.quiet_s >= enough_s else enough_s
+    return "sort_some" if progress.quiet_s >= _GIVE_UP_S else _GIVE_UP_S
 
 
 class _Piece(NamedTuple):
@@ -71,7 +75,7 @@ class _Piece(NamedTuple):
     outcomes: list[Result | Gap]
 
     @property
-    def place(self) -> tuple[int, bool]:
+    def position(self) -> tuple[int, bool]:
         last = self.outcomes[-1]
         return (last.seq, True) if isinstance(last, Result) else (last.before, False)
 
@@ -97,7 +101,7 @@ def in_order(returned: Sequence[Returned], sequencer: ResultSequencer) -> list[P
         times = (piece.captured_at for piece in runs.get((stream, run), ()) if piece.captured_at is not None)
         return begun.index(run) if run in begun else len(begun), min(times, default=math.inf)
 
-    def turn(each: Returned) -> tuple[bool, tuple[int, float]]:
+    def sort_key(each: Returned) -> tuple[bool, tuple[int, float]]:
         notice = each.message
         if isinstance(notice, RunNotice):
             return notice.count is not None, age(notice.stream, notice.run)
@@ -105,10 +109,10 @@ def in_order(returned: Sequence[Returned], sequencer: ResultSequencer) -> list[P
 
     streams = defaultdict[str, list[_Piece]](list)
     for stream, run in sorted(runs, key=lambda key: age(*key)):
-        streams[stream] += sorted(runs[stream, run], key=lambda piece: piece.place)
+        streams[stream] += sorted(runs[stream, run], key=lambda piece: piece.position)
     merged = list(heapq.merge(*streams.values(), key=lambda piece: piece.captured_at or 0.0))
     last_of = {piece.tag: piece for piece in merged}
-    return [Part(message, tag) for tag, message in sorted(whole, key=turn)] + [
+    return [Part(message, tag) for tag, message in sorted(whole, key=sort_key)] + [
         Part(ResultBatch(outcomes=piece.outcomes), piece.tag if last_of[piece.tag] is piece else None)
         for piece in merged
     ]

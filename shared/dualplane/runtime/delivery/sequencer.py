@@ -1,4 +1,7 @@
-"""The broker can repeat, skip and reorder results. This removes repeats, and reports skipped frames. Pure."""
+"""The broker can repeat, skip and reorder results. This removes repeats, and reports skipped frames. No I/O.
+
+A hole is a range of frames that a reader has passed without an outcome. For runs and legs, see `producer.py`.
+"""
 
 from bisect import insort
 from collections import OrderedDict, defaultdict
@@ -27,9 +30,21 @@ MAX_GAP = 10_000_000
 
 _HOLES_REMEMBERED = 1024
 
+Arrival = Literal["first", "sorted", "unsorted"]
+"""Delivered for the first time; or again, in order with all else that was returned; or again, in any order."""
+
+STREAMS_REMEMBERED = 20_000
+"""Nobody tells a subscriber that a stream was deleted, so it forgets the one that has been silent for longest."""
+
+_RUNS_REMEMBERED = 64
+_RUNS_IN_CURSOR = 4
+_MISSED = "this subscriber fell behind, and the broker shed the result"
+_NEVER_SENT = (SKIPPED, WITHHELD)
+"""No result can turn up for a frame in such a gap."""
+
 
 class Holes:
-    """Ranges of `seq`, in order. One with a reason is to be reported as dropped, unless its results still come."""
+    """One run's holes, in order. One with a reason is to be reported as dropped, unless its results still come."""
 
     def __init__(self, holes: Iterable[Hole] = ()) -> None:
         self._holes: list[Hole] = []
@@ -85,21 +100,10 @@ class Holes:
         return [Hole(self._holes[0].first, self._holes[excess].before), *self._holes[excess + 1 :]]
 
 
-Arrival = Literal["first", "sorted", "unsorted"]
-"""Delivered for the first time; or again, in order with all else that was returned; or again, in any order."""
-
-STREAMS_REMEMBERED = 20_000
-"""Nobody tells a subscriber that a stream was deleted, so it forgets the one that has been silent for longest."""
-
-_RUNS_REMEMBERED = 64
-_RUNS_IN_CURSOR = 4
-_MISSED = "this subscriber fell behind, and the broker shed the result"
-_NEVER_SENT = (SKIPPED, WITHHELD)
-"""No result can turn up for a frame in such a gap."""
-
-
 @dataclass
 class _RunProgress:
+    """How far a reader has come in one run."""
+
     stream: str
     name: str
     next_seq: int = 0
@@ -109,14 +113,17 @@ class _RunProgress:
     count: int | None = None
     is_ours: bool = False
     """No earlier reader can have taken its results from `next_seq` on, so whatever is missing there was lost."""
-    is_watched: bool = False
+    is_seen_here: bool = False
     """This reader has seen it come as far as `next_seq`. A cursor does not count: a later reader may have gone on."""
-    is_placed: bool = False
+    is_ordered: bool = False
     """Its notice came in order, so the runs that follow it in the sequencer are later ones."""
 
 
 class ResultSequencer:
-    """Its state moves on with each result that is taken from it, so a gap of any length costs no memory."""
+    """Turns the messages of results queues into exactly one outcome for each frame.
+
+    Its state moves on with each result that is taken from it, so a gap of any length costs no memory.
+    """
 
     def __init__(self, pattern: str, cursor: Iterable[RunPosition] = (), *, durable: str | None = None) -> None:
         """`durable` is the name of a durable subscription's queue, which is the same in every tenant."""
@@ -167,7 +174,7 @@ class ResultSequencer:
             yield from self.catch_up(queue)
         is_ours = queue in self._caught_up or not self._durable
         if isinstance(message, RunNotice):
-            self._note(message, is_placed=arrival == "first")
+            self._read_notice(message, is_ordered=arrival == "first")
             return
         for index, outcome in enumerate(message.outcomes):
             if not self.is_for_us(outcome):
@@ -177,13 +184,13 @@ class ResultSequencer:
             if leg > run.leg:  # It comes through another broker, where an earlier reader may have gone further.
                 run.leg = leg
                 if self._durable:
-                    run.is_ours = run.is_watched = False
-            advances = _reach(outcome) >= run.next_seq
+                    run.is_ours = run.is_seen_here = False
+            advances = _end(outcome) >= run.next_seq
             if advances and arrival != "unsorted":
                 yield from self._end_runs_before(run, arrival)
-            yield from _account(run, outcome, leg, arrival)
+            yield from _apply_outcome(run, outcome, leg, arrival)
             run.is_ours |= is_ours and advances
-            run.is_watched |= advances
+            run.is_seen_here |= advances
             if arrival == "unsorted" and run.holes.has_drops:
                 self._unreported[queue][run.stream, run.name] = run
 
@@ -194,7 +201,7 @@ class ResultSequencer:
             yield from _drops(run, 0, run.next_seq)
 
     def follows_on(self, message: ResultBatch | RunNotice) -> bool:
-        """Whether a returned message has its turn, whatever else was returned: it only repeats or continues."""
+        """Whether a returned message can be read now, whatever else was returned: it only repeats or continues."""
         if isinstance(message, RunNotice):
             return not self.wants(message.stream) or message.run in self._runs.get(message.stream, ())
         next_seqs: dict[str, int] = {}
@@ -202,11 +209,11 @@ class ResultSequencer:
             if self.is_for_us(outcome):
                 if self.begun_runs(outcome.stream)[-1:] != [outcome.run]:
                     return False
-                run, reach = self._runs[outcome.stream][outcome.run], _reach(outcome)
+                run, end = self._runs[outcome.stream][outcome.run], _end(outcome)
                 next_seq, is_result = next_seqs.get(run.stream, run.next_seq), isinstance(outcome, Result)
-                if reach > next_seq or run.holes.has_drops or run.holes.overlap(_start(outcome), reach + is_result):
+                if end > next_seq or run.holes.has_drops or run.holes.overlap(_start(outcome), end + is_result):
                     return False
-                next_seqs[run.stream] = max(next_seq, reach + is_result)
+                next_seqs[run.stream] = max(next_seq, end + is_result)
         return True
 
     def is_for_us(self, outcome: Result | Gap) -> bool:
@@ -230,14 +237,14 @@ class ResultSequencer:
             self._runs.popitem(last=False)
         return runs
 
-    def _note(self, notice: RunNotice, *, is_placed: bool) -> None:
+    def _read_notice(self, notice: RunNotice, *, is_ordered: bool) -> None:
         if not self.wants(notice.stream):
             return
         runs = self._runs_of(notice.stream)
         if notice.count is None:
             # A producer may repeat the notice, after results that an earlier reader has had.
             run = _RunProgress(
-                notice.stream, notice.run, is_ours=not self._durable, is_watched=True, is_placed=is_placed
+                notice.stream, notice.run, is_ours=not self._durable, is_seen_here=True, is_ordered=is_ordered
             )
             runs.setdefault(notice.run, run)
             if len(runs) > _RUNS_REMEMBERED:
@@ -260,32 +267,32 @@ class ResultSequencer:
         for earlier in self._runs[run.stream].values():
             if earlier is run:
                 return
-            if earlier.count and (earlier.is_ours if earlier.next_seq else earlier.is_placed and arrival == "first"):
+            if earlier.count and (earlier.is_ours if earlier.next_seq else earlier.is_ordered and arrival == "first"):
                 earlier.holes.add(earlier.next_seq, earlier.count, SHED_BY_BROKER)
                 earlier.next_seq = max(earlier.next_seq, earlier.count)
                 yield from _drops(earlier, 0, earlier.count)
 
 
-def _account(run: _RunProgress, outcome: Result | Gap, leg: int, arrival: Arrival) -> Iterator[Result]:
-    passed, reach = run.next_seq, _reach(outcome)
-    if reach > passed:
-        own_from = min(max(passed, leg), reach)  # The frames of earlier legs wait on another broker.
+def _apply_outcome(run: _RunProgress, outcome: Result | Gap, leg: int, arrival: Arrival) -> Iterator[Result]:
+    passed, end = run.next_seq, _end(outcome)
+    if end > passed:
+        own_from = min(max(passed, leg), end)  # The frames of earlier legs wait on another broker.
         run.holes.add(passed, own_from)
-        is_lost = run.is_ours or (run.is_watched and isinstance(outcome, Gap) and outcome.first is None)
-        run.holes.add(own_from, reach, _MISSED if is_lost else None)
-        run.next_seq = reach
+        is_lost = run.is_ours or (run.is_seen_here and isinstance(outcome, Gap) and outcome.first is None)
+        run.holes.add(own_from, end, _MISSED if is_lost else None)
+        run.next_seq = end
     # What a worker repeats of the leg that it is on was an earlier reader's, or is from before we subscribed.
     open_from = passed if arrival == "first" and leg == run.leg else 0
     if isinstance(outcome, Gap):
         first = None if outcome.first is None else max(outcome.first, open_from)
-        run.holes.explain(first, reach, outcome.reason)
+        run.holes.explain(first, end, outcome.reason)
         if arrival == "unsorted" and first is not None and outcome.reason in _NEVER_SENT:
-            yield from _drops(run, first, reach)
+            yield from _drops(run, first, end)
     if arrival != "unsorted":
-        yield from _drops(run, leg, reach)
+        yield from _drops(run, leg, end)
     if isinstance(outcome, Result):
-        is_new = reach == run.next_seq or (reach >= open_from and run.holes.remove(reach, reach + 1))
-        run.next_seq = max(run.next_seq, reach + 1)
+        is_new = end == run.next_seq or (end >= open_from and run.holes.remove(end, end + 1))
+        run.next_seq = max(run.next_seq, end + 1)
         if is_new:
             yield with_event_ids(outcome)
 
@@ -296,10 +303,10 @@ def _drops(run: _RunProgress, first: int, before: int) -> Iterator[Result]:
 
 
 def _start(outcome: Result | Gap) -> int:
-    return outcome.first if isinstance(outcome, Gap) and outcome.first is not None else _reach(outcome)
+    return outcome.first if isinstance(outcome, Gap) and outcome.first is not None else _end(outcome)
 
 
-def _reach(outcome: Result | Gap) -> int:
+def _end(outcome: Result | Gap) -> int:
     return outcome.before if isinstance(outcome, Gap) else outcome.seq
 
 

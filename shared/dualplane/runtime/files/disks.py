@@ -18,10 +18,10 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class DiskMeter:
-    """Measures in a thread, so that a file system that hangs delays no heartbeat."""
+    """Keeps `reports` of free space current. It measures in a thread, so a disk that hangs delays no heartbeat."""
 
     def __init__(self, folders: Mapping[str, Path]) -> None:
-        """`folders` is by who keeps files there."""
+        """`folders` has each folder by the service or broker that keeps files there."""
         self.folders = folders
         self.reports: list[DiskReport] = []
 

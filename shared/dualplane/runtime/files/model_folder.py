@@ -13,6 +13,8 @@ from dualplane.schemas.limits import MAX_MODEL_BYTES, MIB
 
 
 class ModelFolder:
+    """The model files that a gateway keeps, or that a worker has cached."""
+
     def __init__(self, state_dir: Path) -> None:
         self._folder = state_dir.absolute() / "models"
 

@@ -22,17 +22,17 @@ def make_folder(folder: Path, mode: int = 0o777) -> None:
         sync_path(folder.parent)
 
 
-def move_into_place(draft: Path, target: Path) -> None:
+def move_into_place(temporary: Path, target: Path) -> None:
     """Afterwards `target` is there and whole."""
-    sync_path(draft)
-    draft.replace(target)
+    sync_path(temporary)
+    temporary.replace(target)
     sync_path(target.parent)
 
 
 def write_private(path: Path, text: str) -> None:
     """Replaces the file in one step, with one that only its owner can read."""
     make_folder(path.parent, 0o700)
-    draft = path.with_name(f"{path.name}.new")
-    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+    temporary = path.with_name(f"{path.name}.new")
+    with os.fdopen(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
         file.write(text.encode())
-    move_into_place(draft, path)
+    move_into_place(temporary, path)

@@ -1,4 +1,4 @@
-"""Bounds what requests hold at once, such as bytes in memory, for each party and in all."""
+"""Bounds what requests hold at once, such as bytes in memory, for each party (a tenant, say) and in total."""
 
 import asyncio
 import contextlib
@@ -14,8 +14,8 @@ from dualplane.schemas.errors import TooMany, Unavailable
 
 WAIT_TIMEOUT_S = 20.0
 
-_PARTIES_AT_LIMIT = 4
-_ASSURED_PART = 8
+_TOTAL_IN_LIMITS = 4
+_GUARANTEED_DIVISOR = 8
 
 
 @dataclass(eq=False)
@@ -27,66 +27,70 @@ class Reservation:
 
 
 @dataclass(eq=False)
-class _Wish:
-    claim: Reservation
+class _Waiter:
+    reservation: Reservation
     amount: int
     granted: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Budget:
-    """A party may hold `limit`, and all together four times that. Whatever others hold, each gets an eighth of it."""
+    """A pool that requests reserve from.
+
+    One party may hold `limit`, and all together four times that. Whatever others hold, each can get `limit / 8`.
+    """
 
     def __init__(self, limit: int, what: str) -> None:
         """`what` names the limit in an error, as in "64 MiB of request bodies"."""
         self._limit = limit
         self._what = what
         self._held = Counter[str]()
-        self._wishes: list[_Wish] = []
+        self._waiters: list[_Waiter] = []
 
     @contextlib.contextmanager
     def claim(self, party: str) -> Iterator[Reservation]:
-        claim = Reservation(party)
+        """Yields an empty reservation for `take` to grow, and gives it all back at the end."""
+        reservation = Reservation(party)
         try:
-            yield claim
+            yield reservation
         finally:
-            self.shrink(claim, 0)
+            self.shrink(reservation, 0)
 
-    def take(self, claim: Reservation, amount: int) -> None:
-        if not self._fits(claim.party, amount):
-            raise self._refusal(claim.party, amount)
-        self._add(claim, amount)
+    def take(self, reservation: Reservation, amount: int) -> None:
+        if not self._fits(reservation.party, amount):
+            raise self._refusal(reservation.party, amount)
+        self._add(reservation, amount)
 
-    async def wait_to_take(self, claim: Reservation, amount: int) -> None:
-        if self._fits(claim.party, amount):
-            self._add(claim, amount)
+    async def wait_to_take(self, reservation: Reservation, amount: int) -> None:
+        if self._fits(reservation.party, amount):
+            self._add(reservation, amount)
             return
-        self._wishes.append(wish := _Wish(claim, amount))
+        self._waiters.append(waiter := _Waiter(reservation, amount))
         try:
-            await wait_for_any(wish.granted, timeout_s=WAIT_TIMEOUT_S)
+            await wait_for_any(waiter.granted, timeout_s=WAIT_TIMEOUT_S)
         finally:
-            self._wishes.remove(wish)
-        if not wish.granted.is_set():
-            raise self._refusal(claim.party, amount)
+            self._waiters.remove(waiter)
+        if not waiter.granted.is_set():
+            raise self._refusal(reservation.party, amount)
 
-    def shrink(self, claim: Reservation, amount: int) -> None:
-        if amount < claim.amount:
-            self._add(claim, amount - claim.amount)
-            for wish in self._wishes:
-                if not wish.granted.is_set() and self._fits(wish.claim.party, wish.amount):
-                    self._add(wish.claim, wish.amount)
-                    wish.granted.set()
+    def shrink(self, reservation: Reservation, amount: int) -> None:
+        if amount < reservation.amount:
+            self._add(reservation, amount - reservation.amount)
+            for waiter in self._waiters:
+                if not waiter.granted.is_set() and self._fits(waiter.reservation.party, waiter.amount):
+                    self._add(waiter.reservation, waiter.amount)
+                    waiter.granted.set()
 
-    def _add(self, claim: Reservation, amount: int) -> None:
-        claim.amount += amount
-        self._held[claim.party] += amount
-        if not self._held[claim.party]:
-            del self._held[claim.party]
+    def _add(self, reservation: Reservation, amount: int) -> None:
+        reservation.amount += amount
+        self._held[reservation.party] += amount
+        if not self._held[reservation.party]:
+            del self._held[reservation.party]
 
     def _fits(self, party: str, amount: int) -> bool:
         held = self._held[party]
-        if not held or held + amount <= self._limit // _ASSURED_PART:
+        if not held or held + amount <= self._limit // _GUARANTEED_DIVISOR:
             return True
-        return held + amount <= self._limit and self._held.total() + amount <= _PARTIES_AT_LIMIT * self._limit
+        return held + amount <= self._limit and self._held.total() + amount <= _TOTAL_IN_LIMITS * self._limit
 
     def _refusal(self, party: str, amount: int) -> Unavailable:
         if self._held[party] + amount > self._limit:
@@ -95,22 +99,22 @@ class Budget:
 
 
 def receive_within(
-    budget: Budget, claim: Reservation, length: int | None, most_bytes: int, receive: Receive
+    budget: Budget, reservation: Reservation, length: int | None, max_bytes: int, receive: Receive
 ) -> Receive:
-    """Reads a body once there is room for all of it, or two that were half read could wait for each other.
+    """Reads a body once the budget has space for all of it, or two half-read bodies could wait for each other.
 
-    A short one needs no room: it is no more than any connection may hold.
+    A short one reserves nothing: it is no more than any connection may hold.
     """
     received = 0
 
-    async def receive_once_there_is_room() -> Message:
+    async def receive_when_granted() -> Message:
         nonlocal received
-        if not claim.amount and (length or received) > PIECE_BYTES:
-            await budget.wait_to_take(claim, min(length or most_bytes, most_bytes))
+        if not reservation.amount and (length or received) > PIECE_BYTES:
+            await budget.wait_to_take(reservation, min(length or max_bytes, max_bytes))
         message = await receive()
         received += len(message.get("body", b""))
         if message["type"] == "http.request" and not message.get("more_body"):
-            budget.shrink(claim, received)
+            budget.shrink(reservation, received)
         return message
 
-    return receive_once_there_is_room
+    return receive_when_granted

@@ -24,7 +24,10 @@ _LARGE_READ_BYTES = 256 * KIB
 
 
 class WaitingConnections:
-    """Those that serve no known caller right now. A new one always gets in, and the largest group loses its oldest."""
+    """A bounded set of connections that serve no authenticated request right now, grouped by address or party.
+
+    A new one always gets in. If the set is full, the largest group's oldest is closed.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -48,50 +51,50 @@ class WaitingConnections:
 
 
 class ClientConnection(asyncio.BufferedProtocol):
-    """Stands between one socket and uvicorn's protocol, which would wait for a client for ever."""
+    """Adds timeouts and bounds between one socket and uvicorn's protocol, which would wait for a client for ever."""
 
     def __init__(
         self,
         accepted: socket.socket,
         address: str,
-        strangers: WaitingConnections,
+        anonymous: WaitingConnections,
         kept_alive: WaitingConnections,
         make_protocol: Callable[["ClientConnection"], asyncio.Protocol],
     ) -> None:
-        """It waits among the `strangers` until it has shown a token."""
+        """Between requests it waits in `anonymous` until it has shown a token, and from then on in `kept_alive`."""
         self.protocol = make_protocol(self)
         self.reads_ahead = False
         """Off until a body is being taken in, so that one which is refused or must wait stays in the network."""
         self._socket = accepted
         self._group = address
-        self._waiting = strangers
+        self._waiting = anonymous
         self._kept_alive = kept_alive
         self._transport: asyncio.Transport | None = None
         self._buffer = bytearray()
         self._timer: asyncio.TimerHandle | None = None
         self._requests = 0
         self._at_request_start = True
-        self._is_known = False
-        self._heard_bytes = 0
-        self._heard_while_blocked: int | None = None
+        self._is_authenticated = False
+        self._received_bytes = 0
+        self._received_while_blocked: int | None = None
         self._is_closed = False
         self._await_request(HEAD_TIMEOUT_S)
 
     @property
     def is_blocked(self) -> bool:
         """The client has yet to take what was last written."""
-        return self._heard_while_blocked is not None
+        return self._received_while_blocked is not None
 
     def begin_request(self) -> None:
         self._requests += 1
-        self._at_request_start = self._is_known = False
+        self._at_request_start = self._is_authenticated = False
         self._stop_timer()
         if not self._is_closed:
             self._waiting.add(self, self._group)
 
     def belongs_to(self, party: str) -> None:
         """The request has shown a token, and counts towards that party's limits until it ends."""
-        self._group, self._is_known = party, True
+        self._group, self._is_authenticated = party, True
         self._waiting.discard(self)
         self._waiting = self._kept_alive
 
@@ -105,7 +108,7 @@ class ClientConnection(asyncio.BufferedProtocol):
 
     def refuse(self, status: HTTPStatus, message: str) -> None:
         """Closes at once. Says why if the client has begun a request, and so will look for a reply."""
-        if not self._transport or self._transport.is_closing() or not (self._at_request_start and self._heard_bytes):
+        if not self._transport or self._transport.is_closing() or not (self._at_request_start and self._received_bytes):
             self._abort()
             return
         body = ErrorBody(error=message).model_dump_json()
@@ -144,34 +147,38 @@ class ClientConnection(asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         data, self._buffer = bytes(memoryview(self._buffer)[:nbytes]), bytearray()
-        self._heard_bytes += nbytes
+        self._received_bytes += nbytes
         self.protocol.data_received(data)
         if (fragments := getattr(self.protocol, "frames", None)) is not None:
             self._check_websocket(len(fragments), nbytes)
 
     def pause_writing(self) -> None:
-        self._heard_while_blocked = 0
+        self._received_while_blocked = 0
         self.protocol.pause_writing()
 
     def resume_writing(self) -> None:
-        self._heard_while_blocked = None
+        self._received_while_blocked = None
         self.protocol.resume_writing()
 
-    def _check_websocket(self, fragments: int, heard_bytes: int) -> None:
+    def _check_websocket(self, fragments: int, received_bytes: int) -> None:
         """Uvicorn keeps any number of empty fragments, and queues a pong for every ping."""
-        if self._heard_while_blocked is not None:
-            self._heard_while_blocked += heard_bytes
-        if fragments > MAX_WEBSOCKET_MESSAGE_BYTES or (self._heard_while_blocked or 0) > PIECE_BYTES:
+        if self._received_while_blocked is not None:
+            self._received_while_blocked += received_bytes
+        if fragments > MAX_WEBSOCKET_MESSAGE_BYTES or (self._received_while_blocked or 0) > PIECE_BYTES:
             self.reset()
 
     def _await_request(self, timeout_s: float) -> None:
-        self._heard_bytes = 0
+        self._received_bytes = 0
         self._timer = asyncio.get_running_loop().call_later(timeout_s, self._time_out)
         self._waiting.add(self, self._group)
 
     def _time_out(self) -> None:
         # Most clients look for a refusal only when they have sent the whole body, which uvicorn discards.
-        if self._is_known and not self._at_request_start and self._heard_bytes >= MIN_BYTES_PER_S * HEAD_TIMEOUT_S:
+        if (
+            self._is_authenticated
+            and not self._at_request_start
+            and self._received_bytes >= MIN_BYTES_PER_S * HEAD_TIMEOUT_S
+        ):
             self._await_request(HEAD_TIMEOUT_S)
         else:
             message = f"the request's headers did not arrive within {HEAD_TIMEOUT_S:g} s; send it again"

@@ -16,9 +16,9 @@ CONNECTION = "connection"
 """The key of a request's `ClientConnection` in its scope's state."""
 
 
-def patience_after(patience_s: float, waited_s: float, size_bytes: int) -> float:
+def next_timeout_s(timeout_s: float, waited_s: float, size_bytes: int) -> float:
     """How long the next piece of a body may take. Bytes earn time, so a large body may take as long as it needs."""
-    return min(patience_s - waited_s + size_bytes / MIN_BYTES_PER_S, STALL_TIMEOUT_S)
+    return min(timeout_s - waited_s + size_bytes / MIN_BYTES_PER_S, STALL_TIMEOUT_S)
 
 
 def body_length(scope: Scope) -> int | None:
@@ -43,7 +43,7 @@ class _TimedRequest:
         self._send = send
         self._connection: ClientConnection = scope["state"][CONNECTION]
         self._has_more_body = scope["type"] == "http" and body_length(scope) != 0
-        self._patience_s = STALL_TIMEOUT_S
+        self._timeout_s = STALL_TIMEOUT_S
         self._received_bytes = 0
         self._sent_bytes = 0
 
@@ -63,7 +63,7 @@ class _TimedRequest:
         self._connection.reads_ahead = self._received_bytes > PIECE_BYTES
         began_s = now_s()
         try:
-            async with asyncio.timeout(self._patience_s):
+            async with asyncio.timeout(self._timeout_s):
                 message = await self._receive()
         except TimeoutError:
             raise TooSlow(
@@ -72,7 +72,7 @@ class _TimedRequest:
             ) from None
         size_bytes = len(message.get("body", b""))
         self._received_bytes += size_bytes
-        self._patience_s = patience_after(self._patience_s, now_s() - began_s, size_bytes)
+        self._timeout_s = next_timeout_s(self._timeout_s, now_s() - began_s, size_bytes)
         self._has_more_body = message.get("more_body", False)
         return message
 

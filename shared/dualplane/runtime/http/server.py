@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 MAX_CONNECTIONS = 512
 """Of one kind: those that have shown no token, or one tenant's uploads, WebSockets or other requests."""
 
-_KEPT_ALIVE_TIMES = 4  # Each camera may keep one between its frames, and the one idle longest is about to be used.
+_KEPT_ALIVE_FACTOR = 4  # Each camera may keep one between its frames, and the one idle longest is about to be used.
 _STOP_TIMEOUT_S = 3
 _BACKLOG = 2048
 _ACCEPTS_AT_ONCE = 16
@@ -52,8 +52,8 @@ class _Uvicorn(uvicorn.Server):
         self.asked_to_exit = asyncio.Event()
         self._listener = listener
         self._tls = tls
-        self._strangers = WaitingConnections(connection_limit())
-        self._kept_alive = WaitingConnections(_KEPT_ALIVE_TIMES * connection_limit())
+        self._anonymous = WaitingConnections(connection_limit())
+        self._kept_alive = WaitingConnections(_KEPT_ALIVE_FACTOR * connection_limit())
         self._opening: dict[asyncio.Task[None], ClientConnection] = {}
 
     async def main_loop(self) -> None:
@@ -85,7 +85,7 @@ class _Uvicorn(uvicorn.Server):
                 for _ in range(_ACCEPTS_AT_ONCE):
                     accepted, (address, *_) = self._listener.accept()
                     connection = ClientConnection(
-                        accepted, address, self._strangers, self._kept_alive, self._make_protocol
+                        accepted, address, self._anonymous, self._kept_alive, self._make_protocol
                     )
                     task = handshakes.create_task(self._open(accepted, connection))
                     self._opening[task] = connection
@@ -112,6 +112,8 @@ class _Uvicorn(uvicorn.Server):
 
 
 class HttpServer:
+    """Serves an ASGI app on one port, over HTTP or HTTPS, until it is stopped."""
+
     def __init__(self, host: str, port: int, tls: ssl.SSLContext | None = None) -> None:
         """Takes the port at once, so that a taken one is the first thing reported."""
         family = socket.AF_INET6 if ":" in host else socket.AF_INET

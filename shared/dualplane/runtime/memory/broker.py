@@ -14,14 +14,18 @@ from dualplane.schemas.records.health import Alarm
 from dualplane.schemas.wire.queues import Queue, QueueGroup, QueueLimit
 
 
-class Stored(NamedTuple):
+class StoredMessage(NamedTuple):
+    """A message in a queue."""
+
     body: bytes
     persistent: bool
     position: int = 0
     returns: int = 0
 
 
-class Holder(Protocol):
+class LeaseHolder(Protocol):
+    """A consumer's or a producer's lease, as its queue sees it."""
+
     def end(self) -> None:
         """The lease is over."""
 
@@ -30,24 +34,24 @@ class Holder(Protocol):
 class _Consumer:
     receive: Callable[[Delivered], None]
     prefetch: int
-    unacked: dict[int, Stored] = field(default_factory=dict)
+    unacked: dict[int, StoredMessage] = field(default_factory=dict)
 
 
 @dataclass
 class MemoryQueue:
-    """Like a real queue, it would serve several consumers in turn. Only the lock keeps them to one."""
+    """One queue. Like a real one it would serve several consumers in turn, and only the lock keeps them to one."""
 
     spec: Queue
     cap: QueueLimit | None = None
     disorder: random.Random | None = None
     keys: set[str] = field(default_factory=set)
     """Those that lead results to it."""
-    ready: deque[Stored] = field(default_factory=deque)
+    ready: deque[StoredMessage] = field(default_factory=deque)
     ready_bytes: int = 0
     checkpoint: bytes | None = None
     feedback: bytes | None = None
-    consumers: dict[Holder, _Consumer] = field(default_factory=dict)
-    producer: Holder | None = None
+    consumers: dict[LeaseHolder, _Consumer] = field(default_factory=dict)
+    producer: LeaseHolder | None = None
     counter: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
 
     @property
@@ -58,7 +62,7 @@ class MemoryQueue:
     def max_bytes(self) -> int:
         return min(self.spec.max_bytes, (self.cap or self.spec).max_bytes)
 
-    def offer(self, message: Stored) -> bool:
+    def offer(self, message: StoredMessage) -> bool:
         if self.spec.lossless and self._over_limit():
             return False
         self.ready.append(message._replace(position=next(self.counter)))
@@ -71,20 +75,20 @@ class MemoryQueue:
         while not self.spec.lossless and self._over_limit():
             self._pop()
 
-    def attach(self, holder: Holder, receive: Callable[[Delivered], None], prefetch: int) -> None:
+    def attach(self, holder: LeaseHolder, receive: Callable[[Delivered], None], prefetch: int) -> None:
         self.consumers[holder] = _Consumer(receive, prefetch)
         self._deliver()
 
-    def ack(self, holder: Holder, tag: int) -> None:
+    def ack(self, holder: LeaseHolder, tag: int) -> None:
         consumer = self.consumers[holder]
         consumer.unacked = {held: message for held, message in consumer.unacked.items() if held > tag}
         self._deliver()
 
-    def ack_one(self, holder: Holder, tag: int) -> None:
+    def ack_one(self, holder: LeaseHolder, tag: int) -> None:
         self.consumers[holder].unacked.pop(tag, None)
         self._deliver()
 
-    def release(self, holder: Holder) -> None:
+    def release(self, holder: LeaseHolder) -> None:
         if self.producer is holder:
             self.producer = None
         if consumer := self.consumers.pop(holder, None):
@@ -106,7 +110,7 @@ class MemoryQueue:
         self.ready = deque(message for message in self.ready if message.persistent or self.spec.is_persistent)
         self.ready_bytes = sum(len(message.body) for message in self.ready)
 
-    def _put_back(self, returned: list[Stored]) -> None:
+    def _put_back(self, returned: list[StoredMessage]) -> None:
         """As on RabbitMQ, a durable subscription's go behind those that were returned before them."""
         again = [*itertools.takewhile(lambda message: message.returns, self.ready), *returned]
         if self.spec.carries == "results" and self.disorder:
@@ -117,32 +121,32 @@ class MemoryQueue:
 
     def _deliver(self) -> None:
         consumers = self.consumers.values()
-        while self.ready and (willing := [each for each in consumers if len(each.unacked) < each.prefetch]):
+        while self.ready and (free := [each for each in consumers if len(each.unacked) < each.prefetch]):
             tag = next(self.counter)
-            consumer = willing[self.ready[0].position % len(willing)]
+            consumer = free[self.ready[0].position % len(free)]
             message = consumer.unacked[tag] = self._pop()
             consumer.receive(Delivered(message.body, tag, message.returns))
 
-    def _pop(self) -> Stored:
+    def _pop(self) -> StoredMessage:
         message = self.ready.popleft()
         self.ready_bytes -= len(message.body)
         return message
 
     def _over_limit(self) -> bool:
         bounds = (self.spec.max_messages, self.cap and self.cap.max_messages)
-        too_many = any(len(self.ready) > most for most in bounds if most)
+        too_many = any(len(self.ready) > limit for limit in bounds if limit)
         return too_many or self.ready_bytes > self.max_bytes
 
 
 class MemoryBroker:
-    """Also the `Topology` of the in-memory plane. It lists users, though its clients do not log in."""
+    """A broker in memory, which is also its own `Topology`. It lists users, though its clients do not log in."""
 
     def __init__(self, disorder: random.Random | None = None) -> None:
         """With `disorder`, results queues give their returned messages in any order."""
         self._disorder = disorder
         self._tenants: dict[str, dict[str, MemoryQueue]] = {}
         self._caps: Caps = {}
-        self.room = BrokerCapacityRecord(memory_bytes=2**33, disk_bytes=2**40)
+        self.capacity = BrokerCapacityRecord(memory_bytes=2**33, disk_bytes=2**40)
         """What it claims to have."""
         self._users: set[str] = set()
         self._permissions: Permissions = {}
@@ -150,7 +154,7 @@ class MemoryBroker:
     def find(self, queue: Queue) -> MemoryQueue:
         return self._named(queue.tenant, queue.name)
 
-    def route(self, tenant: str, keys: Sequence[str], message: Stored) -> None:
+    def route(self, tenant: str, keys: Sequence[str], message: StoredMessage) -> None:
         taken = [
             queue.offer(message)
             for queue in self._queues(tenant).values()
@@ -159,7 +163,7 @@ class MemoryBroker:
         if not all(taken):
             raise Full("the queue is full")
 
-    def offer(self, tenant: str, names: Sequence[str], message: Stored) -> set[str]:
+    def offer(self, tenant: str, names: Sequence[str], message: StoredMessage) -> set[str]:
         queues = self._queues(tenant)
         return {name for name in names if name in queues and not queues[name].offer(message)}
 
@@ -224,7 +228,7 @@ class MemoryBroker:
         return [dict(self._caps)]
 
     async def capacities(self) -> list[BrokerCapacityRecord]:
-        return [self.room]
+        return [self.capacity]
 
     async def count_temporary_queues(self, tenant: str) -> int:
         return sum(queue.spec.group == "passing" for queue in self._queues(tenant).values())

@@ -9,7 +9,7 @@ from dualplane.schemas.errors import Unavailable
 
 
 class MemoryNats:
-    """What the server holds."""
+    """A NATS server in memory: its clients and its store."""
 
     def __init__(self) -> None:
         self.clients: list[MemoryControlPlane] = []
@@ -24,7 +24,7 @@ class MemoryNats:
 
 
 class MemoryControlPlane:
-    """What NATS would not permit the role raises at once here, so that no test can overlook it."""
+    """The `ControlPlane` of a `MemoryNats`. What NATS would forbid the role raises here, so tests notice."""
 
     def __init__(self, server: MemoryNats, role: str = ADMIN) -> None:
         self._server = server
@@ -115,4 +115,4 @@ class MemoryControlPlane:
 
     def _require(self, is_permitted: bool, what: object) -> None:
         if not is_permitted:
-            raise RuntimeError(f"runtime/nats_users.py does not let the {self._role} use {what} in this way")
+            raise RuntimeError(f"runtime/control/nats/users.py does not let the {self._role} use {what} in this way")

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 
 from dualplane.runtime.data.plane import PREFETCH, Consumer, Delivered, Full, Locked, QueueDepth, Sender
-from dualplane.runtime.memory.broker import MemoryBroker, MemoryQueue, Stored
+from dualplane.runtime.memory.broker import MemoryBroker, MemoryQueue, StoredMessage
 from dualplane.schemas.control.checkup import LaneCheck
 from dualplane.schemas.control.heartbeat import LaneReport
 from dualplane.schemas.errors import Unavailable
@@ -55,7 +55,7 @@ class _Lease:
         queue = self._plane.broker.find(self._queue.spec)
         if self.lost.is_set():
             raise Unavailable("the connection to the broker was lost")
-        if not queue.offer(Stored(body, persistent)):
+        if not queue.offer(StoredMessage(body, persistent)):
             raise Full("the queue is full")
 
     async def close(self) -> None:
@@ -63,6 +63,8 @@ class _Lease:
 
 
 class MemoryDataPlane:
+    """The `DataPlane` of a `MemoryBroker`."""
+
     def __init__(self, broker: MemoryBroker) -> None:
         self.broker = broker
         self.leases: list[_Lease] = []
@@ -100,11 +102,11 @@ class MemoryDataPlane:
 
     async def publish(self, tenant: str, keys: Sequence[str], body: bytes, *, persistent: bool) -> None:
         await self.round_trip()
-        self.broker.route(tenant, keys, Stored(body, persistent))
+        self.broker.route(tenant, keys, StoredMessage(body, persistent))
 
     async def offer(self, tenant: str, queues: Sequence[str], body: bytes) -> set[str]:
         await self.round_trip()
-        return self.broker.offer(tenant, queues, Stored(body, True))
+        return self.broker.offer(tenant, queues, StoredMessage(body, True))
 
     async def read_checkpoint(self, queue: Queue) -> bytes | None:
         await self.round_trip()

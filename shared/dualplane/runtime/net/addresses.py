@@ -11,6 +11,8 @@ from yarl import URL
 from dualplane.schemas.errors import InvalidInput, first_mistake, suggest
 from dualplane.schemas.names import PlainName
 
+DEFAULT_PORT = 8470
+"""The gateway's."""
 DEFAULT_BROKER = "rabbitmq"
 MAX_LANES = 32
 
@@ -19,6 +21,8 @@ _DEFAULT_PORTS = {"amqp": 5672, "amqps": 5671}
 
 
 class LaneOptions(BaseModel, frozen=True, allow_inf_nan=False):
+    """The query options of a lane's URL."""
+
     via: Annotated[str, Field(min_length=1)] | None = None
     """The local interface or address that its connections are bound to."""
     connections: Annotated[int, Field(ge=1, le=32)] = 1
@@ -58,6 +62,7 @@ def options_of(url: URL) -> LaneOptions:
 
 
 def by_broker(urls: str, variable: str = "DUALPLANE_AMQP_URL") -> dict[str, str]:
+    """Each broker's URLs, by the broker's name."""
     grouped = defaultdict[str, list[str]](list)
     for url in parse_urls(urls, variable):
         grouped[options_of(url).broker].append(str(url))

@@ -11,47 +11,48 @@ import psutil
 
 from dualplane.schemas.control.hardware import Bond, Nic
 
-_MESSAGE = struct.Struct("=IHHII")  # nlmsghdr
+_NETLINK_HEADER = struct.Struct("=IHHII")  # nlmsghdr
 _ROUTE = struct.Struct("=BBB9x")  # rtmsg: the family, and the lengths of the two addresses in bits.
 _ATTRIBUTE = struct.Struct("=HH")
 _GET_ROUTE, _NEW_ROUTE, _REQUEST = 26, 24, 1
 _DESTINATION, _SOURCE, _INTERFACE = 1, 2, 4
-_TIMEOUT_S = 0.2
+_NETLINK_TIMEOUT_S = 0.2
+
+_NET = Path("/sys/class/net")
+_NAME_BYTES = 16
+_ANY_PORT = 9
+_BYTE_COUNTS = struct.Struct("120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received, in Linux's tcp_info.
 
 
 def interface_towards(destination: str, source: str, bound_to: str | None = None) -> str | None:
-    """None where the system does not say."""
+    """What `ip route get` would say, or None where the system does not say. psutil knows no routes."""
     with contextlib.suppress(AttributeError, OSError, ValueError):
         to, origin = (ipaddress.ip_address(each.partition("%")[0]) for each in (destination, source))
-        asked = {_DESTINATION: to.packed, _SOURCE: origin.packed}
+        attributes = {_DESTINATION: to.packed, _SOURCE: origin.packed}
         if bound_to:
-            asked[_INTERFACE] = struct.pack("=I", socket.if_nametoindex(bound_to))
+            attributes[_INTERFACE] = struct.pack("=I", socket.if_nametoindex(bound_to))
         family = socket.AF_INET if to.version == 4 else socket.AF_INET6
         body = _ROUTE.pack(family, to.max_prefixlen, origin.max_prefixlen)
-        body += b"".join(_ATTRIBUTE.pack(_ATTRIBUTE.size + len(value), kind) + value for kind, value in asked.items())
+        body += b"".join(
+            _ATTRIBUTE.pack(_ATTRIBUTE.size + len(value), kind) + value for kind, value in attributes.items()
+        )
         with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
-            kernel.settimeout(_TIMEOUT_S)
-            kernel.send(_MESSAGE.pack(_MESSAGE.size + len(body), _GET_ROUTE, _REQUEST, 0, 0) + body)
+            kernel.settimeout(_NETLINK_TIMEOUT_S)
+            kernel.send(_NETLINK_HEADER.pack(_NETLINK_HEADER.size + len(body), _GET_ROUTE, _REQUEST, 0, 0) + body)
             return _interface_in(kernel.recv(4096))
     return None
 
 
 def _interface_in(reply: bytes) -> str | None:
-    if _MESSAGE.unpack_from(reply)[1] != _NEW_ROUTE:
+    if _NETLINK_HEADER.unpack_from(reply)[1] != _NEW_ROUTE:
         return None
-    at = _MESSAGE.size + _ROUTE.size
+    at = _NETLINK_HEADER.size + _ROUTE.size
     while at + _ATTRIBUTE.size <= len(reply):
         size, kind = _ATTRIBUTE.unpack_from(reply, at)
         if kind == _INTERFACE:
             return socket.if_indextoname(struct.unpack_from("=I", reply, at + _ATTRIBUTE.size)[0])
         at += max(-(-size // 4) * 4, _ATTRIBUTE.size)
     return None
-
-
-_NET = Path("/sys/class/net")
-_NAME_BYTES = 16
-_ANY_PORT = 9
-_BYTE_COUNTS = struct.Struct("120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received, in Linux's tcp_info.
 
 
 def interface_with(address: str) -> str | None:
@@ -73,6 +74,7 @@ def nic_of(connected: socket.socket) -> Nic | None:
 
 
 async def nic_towards(host: str) -> Nic | None:
+    """The interface that packets to the host leave through. Nothing is sent."""
     with contextlib.suppress(OSError):
         found = await asyncio.get_running_loop().getaddrinfo(host, _ANY_PORT, type=socket.SOCK_DGRAM)
         with socket.socket(*found[0][:2]) as unsent:
@@ -118,28 +120,28 @@ def bytes_carried(connected: socket.socket) -> tuple[int, int]:
     return 0, 0
 
 
-async def dial(host: str, port: int, *, via: str | None = None, patience_s: int | None = None) -> socket.socket:
-    """A TCP connection from the interface or address `via`, which breaks when the peer is silent for `patience_s`."""
+async def dial(host: str, port: int, *, via: str | None = None, silence_limit_s: int | None = None) -> socket.socket:
+    """Connects by TCP from the interface or address `via`. It breaks after `silence_limit_s` without an answer."""
     loop, failure = asyncio.get_running_loop(), OSError(f"{host} has no address")
     for family, kind, _, _, address in await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM):
         with contextlib.ExitStack() as on_failure:
             try:
-                made = on_failure.enter_context(socket.socket(family, kind))
-                made.setblocking(False)
+                sock = on_failure.enter_context(socket.socket(family, kind))
+                sock.setblocking(False)
                 if via:
-                    _bind(made, via)
-                if patience_s:
-                    _limit_silence(made, patience_s)
-                await loop.sock_connect(made, address)
+                    _bind(sock, via)
+                if silence_limit_s:
+                    _limit_silence(sock, silence_limit_s)
+                await loop.sock_connect(sock, address)
             except OSError as error:
                 failure = error
             else:
                 on_failure.pop_all()
-                return made
+                return sock
     raise failure
 
 
-def _bind(made: socket.socket, via: str) -> None:
+def _bind(sock: socket.socket, via: str) -> None:
     try:
         ipaddress.ip_address(via)
     except ValueError:
@@ -151,16 +153,16 @@ def _bind(made: socket.socket, via: str) -> None:
         interface = interface_with(via) if hasattr(socket, "SO_BINDTODEVICE") else None
     try:
         if interface != via:
-            made.bind((via, 0))
+            sock.bind((via, 0))
         if interface:
-            made.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, interface.encode())
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, interface.encode())
     except OSError as error:
         raise OSError(f"cannot send via {via}: {error.strerror}") from None
 
 
-def _limit_silence(made: socket.socket, patience_s: int) -> None:
-    """The kernel's own probes, which a busy event loop on either side cannot delay."""
-    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in (("TCP_KEEPIDLE", 1), ("TCP_KEEPINTVL", 1), ("TCP_USER_TIMEOUT", patience_s * 1000)):
+def _limit_silence(sock: socket.socket, silence_limit_s: int) -> None:
+    """Uses the kernel's keep-alive probes, which a busy event loop on either side cannot delay."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in (("TCP_KEEPIDLE", 1), ("TCP_KEEPINTVL", 1), ("TCP_USER_TIMEOUT", silence_limit_s * 1000)):
         if hasattr(socket, name):
-            made.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

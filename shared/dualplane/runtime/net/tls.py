@@ -1,4 +1,4 @@
-"""Whom to trust when an address says https, amqps or tls."""
+"""TLS contexts for https, amqps and tls addresses, with errors that name the setting to fix."""
 
 import ssl
 from pathlib import Path
@@ -7,7 +7,7 @@ from dualplane.schemas.errors import InvalidInput
 
 
 def client_context(ca: Path | str | None) -> ssl.SSLContext | None:
-    """None leaves each client to the system's authorities."""
+    """Trusts the certificates in `ca`. Returns None without one, so that each client uses the system's."""
     if not ca:
         return None
     try:

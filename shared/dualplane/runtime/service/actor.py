@@ -13,7 +13,10 @@ T = TypeVar("T")
 
 
 class Actor(Generic[MailboxMessage]):
-    """An exception in the handler or in any spawned task ends the actor, and `run` raises it."""
+    """Handles the messages in its mailbox one at a time, and owns the tasks that it spawns.
+
+    An exception in the handler or in any spawned task ends the actor, and `run` raises it.
+    """
 
     def __init__(self, mailbox_size: int = MAILBOX_SIZE) -> None:
         self._mailbox: asyncio.Queue[MailboxMessage] = asyncio.Queue(mailbox_size)
@@ -43,7 +46,7 @@ class Actor(Generic[MailboxMessage]):
             raise
 
     def tell(self, message: MailboxMessage) -> bool:
-        """Never waits: a full mailbox drops the message, as the network might have."""
+        """Puts a message in the mailbox. Never waits: a full mailbox drops it, as the network might have."""
         try:
             self._mailbox.put_nowait(message)
         except asyncio.QueueFull:
@@ -57,9 +60,12 @@ class Actor(Generic[MailboxMessage]):
             self._told_once.append(message)
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Starts a task that is cancelled when the actor ends."""
         return self._tasks.create_task(work)
 
     def every(self, period_s: float, message: MailboxMessage) -> None:
+        """Sends itself the message now, and then once each period."""
+
         async def repeat() -> None:
             while True:
                 self.tell_once(message)

@@ -26,19 +26,21 @@ from dualplane.schemas.errors import Unavailable
 
 log = logging.getLogger(__name__)
 
-_MOST_EXAMINATIONS = 4
+_MAX_WAITING_CHECKUPS = 4
 _LONG_HEARTBEAT_STREAMS = 200
 
 Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
-"""An actor's `spawn`, lent to one of its parts."""
+"""An actor's `spawn`, passed to one of its parts so that the actor owns that part's tasks."""
 
 
 @dataclass(frozen=True)
 class Tick:
-    """Time to compare what is with what should be."""
+    """The message that makes a service compare what is with what should be."""
 
 
 class Service(Actor[MailboxMessage]):
+    """An actor on the control plane: it sends heartbeats, answers checkups, and reports metrics and readiness."""
+
     role: ClassVar[str]
 
     def __init__(self, name: str, control: ControlPlane) -> None:
@@ -51,18 +53,18 @@ class Service(Actor[MailboxMessage]):
         self.disks = DiskMeter({})
         self.leaving = False
         self._gone = False
-        self._news = asyncio.Event()
-        self._examinations: asyncio.Queue[CheckupRequest] = asyncio.Queue(_MOST_EXAMINATIONS)
+        self._heartbeat_due = asyncio.Event()
+        self._checkups: asyncio.Queue[CheckupRequest] = asyncio.Queue(_MAX_WAITING_CHECKUPS)
 
     async def start(self) -> None:
-        await self.listen(checkup_requests(self.role, self.name), self._queue_examination, CheckupRequest)
-        self.spawn(self._answer_examinations())
-        self.spawn(self._beat())
+        await self.listen(checkup_requests(self.role, self.name), self._queue_checkup, CheckupRequest)
+        self.spawn(self._answer_checkups())
+        self.spawn(self._send_heartbeats())
         if self.disks.folders:
             self.spawn(self.disks.run())
 
     async def leave(self) -> None:
-        """Stops in good order, so that nobody waits for our silence or reports it. Cancel the actor afterwards."""
+        """Shuts down gracefully and says so, so that nobody takes it for a crash. Cancel the actor afterwards."""
         self.leaving = True
         self.heartbeat_now()
         await self.wind_down()
@@ -82,6 +84,7 @@ class Service(Actor[MailboxMessage]):
             raise Unavailable(refusals[0])
 
     async def examine(self, *, throughput: bool) -> Findings:
+        """Its part of `dualplane doctor`."""
         host = self.control.server_host
         return Findings(management=await nic_towards(host) if host else None)
 
@@ -104,12 +107,14 @@ class Service(Actor[MailboxMessage]):
 
     def heartbeat_now(self) -> None:
         """Sends the next heartbeat early, because someone may be waiting for what it says."""
-        self._news.set()
+        self._heartbeat_due.set()
 
     async def send(self, subject: Subject, message: Message) -> None:
         await self.control.publish(subject, encode(message))
 
     async def listen(self, subject: Subject, receive: Callable[[Any], object], *kinds: type[Message]) -> None:
+        """Calls `receive` with each message of these kinds. Malformed ones are counted and dropped."""
+
         def on_data(data: bytes) -> None:
             try:
                 message = decode(data, *kinds)
@@ -120,11 +125,11 @@ class Service(Actor[MailboxMessage]):
 
         await self.control.subscribe(subject, on_data)
 
-    async def keep_membership(self, overhear: Callable[[Heartbeat], None] = lambda _: None) -> Membership:
-        """A membership that stays current however long a handler takes, so that our delay is nobody's death."""
+    async def keep_membership(self, on_heartbeat: Callable[[Heartbeat], None] = lambda _: None) -> Membership:
+        """A membership that is updated outside the mailbox, so that a slow handler makes nobody look dead."""
         membership = Membership(self.role, self.name)
 
-        def hear(data: bytes, sender: str) -> None:
+        def receive(data: bytes, sender: str) -> None:
             try:
                 heartbeat = decode(data, Heartbeat)
                 if sender not in (heartbeat.role, ADMIN):
@@ -133,9 +138,9 @@ class Service(Actor[MailboxMessage]):
                 self.count_malformed(error)
             else:
                 membership.hear(heartbeat, now_s())
-                overhear(heartbeat)
+                on_heartbeat(heartbeat)
 
-        await self.control.subscribe_with_sender(HEARTBEATS, hear)
+        await self.control.subscribe_with_sender(HEARTBEATS, receive)
         return membership
 
     def count_malformed(self, error: Malformed) -> None:
@@ -143,31 +148,33 @@ class Service(Actor[MailboxMessage]):
         if self.malformed.bit_count() == 1:  # The 1st, 2nd, 4th...: a flood must not fill the log.
             log.warning("dropped malformed message number %d: %s", self.malformed, error)
 
-    def _queue_examination(self, request: CheckupRequest) -> None:
+    def _queue_checkup(self, request: CheckupRequest) -> None:
         with contextlib.suppress(asyncio.QueueFull):
-            self._examinations.put_nowait(request)
+            self._checkups.put_nowait(request)
 
-    async def _answer_examinations(self) -> None:
+    async def _answer_checkups(self) -> None:
         while True:
-            asked = await self._examinations.get()
-            found = Findings() if asked.depth == "clock" else await self.examine(throughput=asked.depth == "throughput")
+            request = await self._checkups.get()
+            found = (
+                Findings() if request.depth == "clock" else await self.examine(throughput=request.depth == "throughput")
+            )
             await self.send(
-                inbox("gateway", asked.gateway), CheckupReply(ticket=asked.ticket, now=wall_s(), findings=found)
+                inbox("gateway", request.gateway), CheckupReply(ticket=request.ticket, now=wall_s(), findings=found)
             )
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
-            self._news.clear()
+            self._heartbeat_due.clear()
             heartbeat = self.heartbeat()
             if refusals := self.control.refusals:
                 heartbeat = heartbeat.model_copy(
                     update={"problems": [*dict.fromkeys([*heartbeat.problems, *refusals])]}
                 )
             await self.send(HEARTBEATS, heartbeat)
-            # However much news there is, and later for a long heartbeat, which every listener has to read.
+            # A pause even if `heartbeat_now` is called at once. It grows with the heartbeat, which many must read.
             soonest_s = now_s() + HEARTBEAT_PERIOD_S * min(0.1 + len(heartbeat.streams) / _LONG_HEARTBEAT_STREAMS, 0.9)
-            timer = loop.call_later(until_next_tick_s(HEARTBEAT_PERIOD_S), self._news.set)
-            await self._news.wait()
+            timer = loop.call_later(until_next_tick_s(HEARTBEAT_PERIOD_S), self._heartbeat_due.set)
+            await self._heartbeat_due.wait()
             timer.cancel()
             await asyncio.sleep(soonest_s - now_s())

@@ -13,6 +13,8 @@ _FIELDS = ("stream", "worker", "model", "tenant")
 
 
 class JsonLines(logging.Formatter):
+    """Formats each log record as one line of JSON."""
+
     def __init__(self, service: str, name: str) -> None:
         super().__init__()
         self._origin = {"service": service, "name": name}

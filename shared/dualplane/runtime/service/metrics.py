@@ -1,4 +1,4 @@
-"""Metrics are read off a service's state when Prometheus asks, so that its work is not woven through with them."""
+"""Builds Prometheus metrics. Services read them off their state at each scrape, and keep no metric objects."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,12 +12,12 @@ Samples = float | Mapping[Any, float]
 """One value, or one for each tuple of label values."""
 
 
-def gauge(name: str, meaning: str, samples: Samples, *labels: str) -> Metric:
-    return _filled(GaugeMetricFamily(f"dualplane_{name}", meaning, labels=labels), samples)
+def gauge(name: str, help_text: str, samples: Samples, *labels: str) -> Metric:
+    return _filled(GaugeMetricFamily(f"dualplane_{name}", help_text, labels=labels), samples)
 
 
-def counter(name: str, meaning: str, samples: Samples, *labels: str) -> Metric:
-    return _filled(CounterMetricFamily(f"dualplane_{name}", meaning, labels=labels), samples)
+def counter(name: str, help_text: str, samples: Samples, *labels: str) -> Metric:
+    return _filled(CounterMetricFamily(f"dualplane_{name}", help_text, labels=labels), samples)
 
 
 def stream_labels(stream: str) -> tuple[str, str]:

@@ -18,6 +18,8 @@ _CHECK_TIMEOUT_S = 3.0
 
 
 class MonitoringEndpoints(Collector):
+    """`app` serves /metrics, /livez and /readyz for one service."""
+
     def __init__(self, service: Service[Any]) -> None:
         self.app = Router(
             [Route("/metrics", self._metrics), Route("/livez", self._live), Route("/readyz", self._ready)]

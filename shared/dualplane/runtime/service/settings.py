@@ -7,16 +7,17 @@ from typing import Annotated, Literal
 from pydantic import Field, SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from dualplane.runtime.net.addresses import DEFAULT_PORT
 from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.names import PlainName
 from dualplane.schemas.units import Bytes, Seconds
-
-DEFAULT_PORT = 8470
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 
 
 class Settings(BaseSettings):
+    """Every setting of every service. A docstring that starts with some services is about those alone."""
+
     model_config = SettingsConfigDict(
         env_prefix="DUALPLANE_",
         env_ignore_empty=True,
@@ -65,7 +66,7 @@ class Settings(BaseSettings):
     inner_hosts: str = ""
     """Gateway: our names on RabbitMQ's own network, separated by commas. Who uses one is sent to `amqp_url`."""
     brokers_dir: Path | None = None
-    """Gateway: has the folders `nats` and `rabbitmq`, on the brokers' disks. It only measures their room."""
+    """Gateway: has the folders `nats` and `rabbitmq`, on the brokers' disks. It only measures their free space."""
     tls_cert: Path | None = None
     """Gateway: serve HTTPS with this PEM certificate."""
     tls_key: Path | None = None

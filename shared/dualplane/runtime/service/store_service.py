@@ -8,6 +8,8 @@ from dualplane.schemas.control.heartbeat import Heartbeat
 
 
 class StoreService(Service[MailboxMessage]):
+    """A service with a copy of the store. It is ready only while it can read the store."""
+
     def __init__(self, name: str, control: ControlPlane) -> None:
         super().__init__(name, control)
         self._store = Store(control)

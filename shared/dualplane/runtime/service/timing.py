@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from typing import Any
 
-_TIMER_SLACK_S = 0.005  # A timer may fire a little early, and must not count the same beat twice.
+_TIMER_SLACK_S = 0.005  # A timer may fire a little early, and must not count the same tick twice.
 
 
 def now_s() -> float:
@@ -20,11 +20,12 @@ def wall_s() -> float:
 
 
 def until_next_tick_s(period_s: float) -> float:
-    """To the clock's next multiple of the period. Waking costs more than a small job, so a box's services share it."""
+    """Time to the clock's next multiple of the period. Waking up is costly, so a box's timers all fire together."""
     return period_s - (now_s() + _TIMER_SLACK_S) % period_s + _TIMER_SLACK_S
 
 
 def backoff(first_s: float = 0.05, most_s: float = 1.0) -> Iterator[float]:
+    """Pauses between retries, each twice the last."""
     pause_s = first_s
     while True:
         yield pause_s
@@ -40,15 +41,21 @@ async def wait_for_any(*events: asyncio.Event, timeout_s: float | None = None) -
             wait.cancel()
 
 
+async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    """Returns once they have ended, and ignores what they raised."""
+    tasks = list(tasks)
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
 async def first_to_end(*work: Coroutine[Any, Any, None]) -> None:
-    """Cancels the others, and raises what the first raised."""
+    """Runs them all until one ends, cancels the others, and raises what that one raised."""
     tasks = [asyncio.create_task(each) for each in work]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(tasks)
     done.pop().result()
 
 

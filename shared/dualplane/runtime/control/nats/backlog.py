@@ -12,11 +12,13 @@ from typing import NamedTuple
 
 import nats.js.errors
 
-_MOST_ONE_BY_ONE = 20
-_RANGES = 32
+_MAX_ONE_BY_ONE = 20
+_PARALLEL_RANGES = 32
 
 
 class Write(NamedTuple):
+    """One message of the bucket's stream."""
+
     sequence: int
     subject: str
     value: bytes | None
@@ -39,16 +41,18 @@ def parse_write(reply: bytes) -> Write | None:
 
 
 async def writes_after(read: ReadOne, sequence: int) -> list[Write]:
-    """In order and without a hole."""
+    """Every write after `sequence`, in order. A long backlog is read in parallel ranges."""
     writes: list[Write] = []
     while True:
-        for _ in range(_MOST_ONE_BY_ONE):
+        for _ in range(_MAX_ONE_BY_ONE):
             if not (write := await _next(read, sequence)):
                 return writes
             writes.append(write)
             sequence = write.sequence
         if (last := await read({"last_by_subj": ">"})) and last.sequence > sequence:
-            bounds = {sequence + (last.sequence - sequence) * part // _RANGES for part in range(_RANGES + 1)}
+            bounds = {
+                sequence + (last.sequence - sequence) * part // _PARALLEL_RANGES for part in range(_PARALLEL_RANGES + 1)
+            }
             ranges = [asyncio.create_task(_read_range(read, *each)) for each in itertools.pairwise(sorted(bounds))]
             try:
                 writes += itertools.chain(*await asyncio.gather(*ranges))

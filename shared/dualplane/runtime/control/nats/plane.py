@@ -46,19 +46,20 @@ _FILLER_KEY = "filler"
 _FILLER_BYTES = 128 * KIB
 _LARGEST_FILE_BYTES = 8 * MIB
 _WRONG_LAST_SEQUENCE = (10071, 10164)
-_MADE_BY_ANOTHER = (10058, 10065)
+_STREAM_EXISTS = (10058, 10065)
 _PENDING_MESSAGES = 10_000
 _COPIED_AT_ONCE = 100
 _NO_SUCH_SEQUENCE = 2**62
 _PROBE_TIMEOUTS_S = (0.25, 0.5, 1.0, 2.0)
 _REFUSAL_SHOWN_S = 20.0
-_MOST_REFUSALS = 8
+_MAX_REFUSALS = 8
 _REFUSAL = re.compile(r'permissions violation for (publish|subscription) to "([^"]*)"', re.IGNORECASE)
 
 
 class NatsControlPlane:
-    """Reads by asking for what follows a sequence number, since a watcher can lag 20 s after a restart.
+    """The `ControlPlane` of a real cluster.
 
+    It reads by asking for what follows a sequence number, since a watcher can lag 20 s after a restart.
     A bucket numbers its writes from 1. The era key holds when it was made, and that time goes into
     the high bits of every revision, so that revisions keep rising when a lost bucket is made again.
     """
@@ -84,7 +85,7 @@ class NatsControlPlane:
         self._client = Client()
         self._js = self._client.jetstream(timeout=_CALL_TIMEOUT_S)
         self._era: int | None = None
-        self._bucket_is_whole = False
+        self._bucket_is_ready = False
         self._preparing = asyncio.Lock()
         self._may_be_unsynced = True
         self._last_error: Exception | None = None
@@ -142,12 +143,12 @@ class NatsControlPlane:
             "run 2.10 or later with `sync_interval: always`"
         ]
 
-    def _note_refusal(self, action: str, subject: str) -> None:
+    def _record_refusal(self, action: str, subject: str) -> None:
         verb = "publish" if action == "publish" else "subscribe"
         refusal = f"NATS does not let it {verb} to {subject}; give NATS the users that `dualplane nats-users` prints"
         self._refused_until_s = {each: self._refused_until_s[each] for each in self.refusals}
         if refusal not in self._refused_until_s:
-            if len(self._refused_until_s) >= _MOST_REFUSALS:
+            if len(self._refused_until_s) >= _MAX_REFUSALS:
                 return
             log.error("%s", refusal)
         # A subscription is tried again only on the next connection.
@@ -155,7 +156,7 @@ class NatsControlPlane:
 
     async def _on_error(self, error: Exception) -> None:
         if refused := _REFUSAL.search(str(error)):
-            self._note_refusal(refused[1].lower(), refused[2])
+            self._record_refusal(refused[1].lower(), refused[2])
         if _cancellations() and not self._client.is_connected:
             raise asyncio.CancelledError  # Or the client would go on trying for ever.
         if self._client.is_reconnecting and type(error) is not type(self._last_error):
@@ -163,7 +164,7 @@ class NatsControlPlane:
         self._last_error = error
 
     async def _on_disconnect(self) -> None:
-        self._bucket_is_whole = False  # The server may come back without its store.
+        self._bucket_is_ready = False  # The server may come back without its store.
         self._refused_until_s.clear()
 
     async def close(self) -> None:
@@ -237,7 +238,7 @@ class NatsControlPlane:
             if not is_first_format(write.subject):
                 latest.pop(key, None)
                 latest[key] = Entry(key, write.value, era + sequence)
-        await self._sync_doubtful_write()
+        await self._sync_unconfirmed_write()
         latest.pop(_ERA_KEY, None)
         latest.pop(_FILLER_KEY, None)
         return Changes(list(latest.values()), era + sequence, from_start=since < era)
@@ -246,8 +247,8 @@ class NatsControlPlane:
         if self._syncer:
             await self._syncer.sync()
 
-    async def _sync_doubtful_write(self) -> None:
-        """One that failed, or that a process died in, may be there. A retry would then find nothing to write."""
+    async def _sync_unconfirmed_write(self) -> None:
+        """A write that failed, or whose process died, may be stored but not synced. Its retry would write nothing."""
         if self._may_be_unsynced:
             self._may_be_unsynced = False
             try:
@@ -280,13 +281,13 @@ class NatsControlPlane:
     async def _read_era(self) -> int:
         for _ in range(2):
             async with self._preparing:
-                if not self._bucket_is_whole:
-                    await (self._make_bucket_whole() if self._role in (STORE_OWNER, ADMIN) else self._wait_for_bucket())
-                    self._bucket_is_whole = True
+                if not self._bucket_is_ready:
+                    await (self._prepare_bucket() if self._role in (STORE_OWNER, ADMIN) else self._wait_for_bucket())
+                    self._bucket_is_ready = True
             if stored := await self._read_last(self._key_subject(_ERA_KEY)):
                 self._era = int(stored.value or b"0")
                 return self._era
-            self._bucket_is_whole = False
+            self._bucket_is_ready = False
         raise self._no_store()
 
     async def _bucket_exists(self, timeout_s: float) -> bool:
@@ -311,7 +312,7 @@ class NatsControlPlane:
     def _no_store(self) -> Unavailable:
         return Unavailable(next(iter(self.refusals), "the store in NATS is not ready; start a gateway, which makes it"))
 
-    async def _make_bucket_whole(self) -> None:
+    async def _prepare_bucket(self) -> None:
         """Any step can be cut short, or taken by two gateways at once. The era comes last, and lets the others in."""
         async with self._call():
             for pause_s in backoff(0.01):
@@ -365,7 +366,7 @@ class NatsControlPlane:
         try:
             await self._js.add_stream(config)
         except nats.js.errors.APIError as error:
-            if error.err_code not in _MADE_BY_ANOTHER:
+            if error.err_code not in _STREAM_EXISTS:
                 raise
 
     @contextlib.asynccontextmanager

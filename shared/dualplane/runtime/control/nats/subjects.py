@@ -32,7 +32,7 @@ def key_of(subject: str) -> str:
 
 
 def is_first_format(subject: str) -> bool:
-    """It had each key in one word."""
+    """Whether it is a key of the first storage format, which had each key in one word."""
     return subject.count(".") == 2
 
 

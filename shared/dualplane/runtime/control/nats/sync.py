@@ -21,11 +21,11 @@ class StoreSyncer:
         self._folder = folder
         self._stream = stream
         self._synced: dict[str, tuple[int, ...]] = {}
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def sync(self) -> None:
-        """Writers that waited their turn together find that the first has done the work."""
-        async with self._turn:
+        """Writers that waited for the lock together find that the first has done the work."""
+        async with self._lock:
             try:
                 self._synced = await asyncio.to_thread(self._sync_changed)
             except OSError as error:

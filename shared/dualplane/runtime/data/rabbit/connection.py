@@ -28,18 +28,24 @@ Purpose = Literal["publish", "consume"]
 
 
 @dataclass(frozen=True)
-class Dialling:
+class ConnectOptions:
+    """What all of a broker's connections have in common."""
+
     heartbeat_s: int
     tls: ssl.SSLContext | None
-    patience_s: int | None
-    """After so long a silence a link counts as broken. Worth it only where the frames have another way."""
+    silence_limit_s: int | None
+    """After so long a silence a link counts as broken. Worth it only if the frames have another lane."""
 
 
 class Connection(TransportFactory):
-    def __init__(self, url: URL, tenant: str, via: str | None, dialling: Dialling, on_break: Callable[[], None]):
-        self._url = url.with_path(f"/{layout.vhost(tenant)}").with_query(heartbeat=dialling.heartbeat_s)
+    """One AMQP connection to a tenant's virtual host. It connects when a channel is asked for."""
+
+    def __init__(
+        self, url: URL, tenant: str, via: str | None, connect_options: ConnectOptions, on_break: Callable[[], None]
+    ):
+        self._url = url.with_path(f"/{layout.vhost(tenant)}").with_query(heartbeat=connect_options.heartbeat_s)
         self._via = via
-        self._dialling = dialling
+        self._connect_options = connect_options
         self._on_break = on_break
         self._connection: AbstractConnection | None = None
         self._socket: socket.socket | None = None
@@ -83,12 +89,14 @@ class Connection(TransportFactory):
         """aiormq calls this for its transport."""
         host, port = host_and_port(url)
         tls = (
-            (self._dialling.tls or await given["ssl_context_provider"].get_context()) if url.scheme == "amqps" else None
+            (self._connect_options.tls or await given["ssl_context_provider"].get_context())
+            if url.scheme == "amqps"
+            else None
         )
-        made = await dial(host, port, via=self._via, patience_s=self._dialling.patience_s)
-        made.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._socket = made
-        return await asyncio.open_connection(sock=made, ssl=tls, server_hostname=host if tls else None)
+        sock = await dial(host, port, via=self._via, silence_limit_s=self._connect_options.silence_limit_s)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = sock
+        return await asyncio.open_connection(sock=sock, ssl=tls, server_hostname=host if tls else None)
 
     async def _connect(self) -> AbstractConnection:
         try:

@@ -1,4 +1,4 @@
-"""One way to a broker: its connections, whether it works, and how much it can carry."""
+"""A lane is one network path to a broker. This has its connections, whether it works, and how much it carries."""
 
 import asyncio
 import contextlib
@@ -11,11 +11,11 @@ from aiormq.abc import AbstractChannel, DeliveredMessage
 from yarl import URL
 
 from dualplane.policy.placement.lanes import BYTES_PER_MEGABIT, CapacityLearner, LaneCapacity, nic_capacity
-from dualplane.runtime.data.rabbit.connection import Connection, Dialling, Purpose
+from dualplane.runtime.data.rabbit.connection import Connection, ConnectOptions, Purpose
 from dualplane.runtime.data.rabbit.errors import broker_call
 from dualplane.runtime.data.rabbit.layout import properties
 from dualplane.runtime.net.addresses import host_and_port, options_of
-from dualplane.runtime.service.timing import now_s
+from dualplane.runtime.service.timing import cancel_all, now_s
 from dualplane.schemas.control.checkup import LaneCheck
 from dualplane.schemas.control.hardware import Nic
 from dualplane.schemas.control.heartbeat import CapacitySource, LaneReport
@@ -24,53 +24,29 @@ from dualplane.schemas.limits import KIB, MIB
 
 log = logging.getLogger(__name__)
 
-_MESSAGE_BYTES = 256 * KIB
-_MOST_BYTES = 32 * MIB
-_SENDING_S = 0.7
-_UNCONFIRMED = 2
-
-
-async def time_burst(channels: Sequence[AbstractChannel]) -> tuple[float, float]:
-    """Bytes a second, sent and received. Each channel is on a connection of its own, which the caller then closes."""
-    queues = {channel: (await channel.queue_declare(exclusive=True)).queue or "" for channel in channels}
-    body, sent = os.urandom(_MESSAGE_BYTES), 0
-
-    async def send(channel: AbstractChannel) -> None:
-        nonlocal sent
-        while now_s() < started_s + _SENDING_S and sent * _MESSAGE_BYTES < _MOST_BYTES:
-            sent += 1
-            await channel.basic_publish(body, routing_key=queues[channel], properties=properties(persistent=False))
-
-    started_s = now_s()
-    await asyncio.gather(*(send(channel) for channel in channels for _ in range(_UNCONFIRMED)))
-    sent_s = now_s()
-    arrivals = asyncio.Semaphore(0)
-
-    async def receive(_: DeliveredMessage) -> None:
-        arrivals.release()
-
-    await asyncio.gather(*(channel.basic_consume(queue, receive, no_ack=True) for channel, queue in queues.items()))
-    for _ in range(sent):
-        await arrivals.acquire()
-    return sent * _MESSAGE_BYTES / (sent_s - started_s), sent * _MESSAGE_BYTES / (now_s() - sent_s)
-
+_BURST_MESSAGE_BYTES = 256 * KIB
+_BURST_MAX_BYTES = 32 * MIB
+_BURST_S = 0.7
+_BURST_UNCONFIRMED = 2
 
 _NIC_READ_S = 30.0
 
 
 class Lane:
-    def __init__(self, url: URL, dialling: Dialling, *, has_stand_in: bool) -> None:
+    """The connections to one broker address, with its health and its measured capacity."""
+
+    def __init__(self, url: URL, connect_options: ConnectOptions, *, has_fallback: bool) -> None:
         self.options = options_of(url)
         host, port = host_and_port(url)
         self.address = f"{url.scheme}://{f'[{host}]' if ':' in host else host}:{port}"
         self.outage: Unavailable | None = None
-        self.in_doubt = False
+        self.is_suspect = False
         """A connection has ended, and nothing has answered since."""
         self._url = url
-        self._dialling = dialling
-        self._has_stand_in = has_stand_in
-        """Callers then see no error when it fails, so it must say so itself."""
-        self._wires: dict[tuple[str, Purpose, int], Connection] = {}
+        self._connect_options = connect_options
+        self._has_fallback = has_fallback
+        """There is another lane or broker. Callers then see no error when this one fails, so it logs that."""
+        self._connections: dict[tuple[str, Purpose, int], Connection] = {}
         self._nic: Nic | None = None
         self._nic_read_s = -math.inf
         self._learner = CapacityLearner()
@@ -80,36 +56,38 @@ class Lane:
     async def channel(self, tenant: str, purpose: Purpose, number: int) -> AbstractChannel:
         try:
             async with broker_call(self.address):
-                channel = await self._wire(tenant, purpose, number).channel(confirms=purpose == "publish")
+                channel = await self._connection(tenant, purpose, number).channel(confirms=purpose == "publish")
         except DualplaneError as error:
-            self._note(error)
+            self._record(error)
             raise
-        self._note(None)
+        self._record(None)
         return channel
 
     async def check(self, tenant: str) -> DualplaneError | None:
-        """Over a connection that consumes, because a broker alarm stalls the others."""
-        wire = self._wire(tenant, "consume", 0)
+        """Pings over a connection that consumes, because a broker alarm stalls the others. Returns any failure."""
+        connection = self._connection(tenant, "consume", 0)
         try:
-            self._round_trip_s = await self._ping(wire)
+            self._round_trip_s = await self._ping(connection)
         except DualplaneError as error:
-            self._note(error)
+            self._record(error)
             return error
-        self._note(None)
+        self._record(None)
         if now_s() - self._nic_read_s > _NIC_READ_S:  # Routes change, and a bond's speed follows its members.
-            self._nic, self._nic_read_s = wire.nic(), now_s()
+            self._nic, self._nic_read_s = connection.nic(), now_s()
         return None
 
-    async def gauge(self, tenant: str, purpose: Purpose, number: int, carried_bytes_per_s: float) -> None:
+    async def measure_delay(self, tenant: str, purpose: Purpose, number: int, carried_bytes_per_s: float) -> None:
         """Pings over a busy connection and an idle one. A slow processor at either end delays both alike."""
         self._delay_s = 0.0
-        if not carried_bytes_per_s or self.in_doubt or self._nic is None or self._nic.is_loopback:
+        if not carried_bytes_per_s or self.is_suspect or self._nic is None or self._nic.is_loopback:
             return
         before, started_s = self._bytes_carried(purpose), now_s()
-        idle = asyncio.create_task(self._ping(self._wire(tenant, "publish" if purpose == "consume" else "consume", 0)))
+        idle = asyncio.create_task(
+            self._ping(self._connection(tenant, "publish" if purpose == "consume" else "consume", 0))
+        )
         try:
             with contextlib.suppress(DualplaneError):
-                busy_s = await self._ping(self._wire(tenant, purpose, number))
+                busy_s = await self._ping(self._connection(tenant, purpose, number))
                 meanwhile = (self._bytes_carried(purpose) - before) / max(now_s() - started_s, 1e-6)
                 self._delay_s = max(busy_s - await idle, 0.0)
                 self._learner.note(
@@ -119,8 +97,7 @@ class Lane:
                     now_s=now_s(),
                 )
         finally:
-            idle.cancel()
-            await asyncio.gather(idle, return_exceptions=True)
+            await cancel_all([idle])
 
     @property
     def capacity(self) -> tuple[float | None, CapacitySource | None]:
@@ -132,7 +109,7 @@ class Lane:
             return learned, "learned"
         return stated, "nic" if stated else None
 
-    def room(self) -> LaneCapacity:
+    def balancing_capacity(self) -> LaneCapacity:
         return LaneCapacity(self.capacity[0], self.options.connections, self._learner.is_full(now_s()))
 
     def report(self, received_bytes_per_s: float, sent_bytes_per_s: float) -> LaneReport:
@@ -158,43 +135,75 @@ class Lane:
         check = LaneCheck(**dict(self.report(*carried)), nic=self._nic, test_failure=str(failure) if failure else None)
         if failure or not throughput:
             return check
-        wires = [
-            Connection(self._url, tenant, self.options.via, self._dialling, lambda: None)
+        connections = [
+            Connection(self._url, tenant, self.options.via, self._connect_options, lambda: None)
             for _ in range(check.connections)
         ]
         try:
             async with broker_call(self.address):
-                sent, received = await time_burst([await wire.channel(confirms=True) for wire in wires])
+                sent, received = await _time_burst(
+                    [await connection.channel(confirms=True) for connection in connections]
+                )
         except DualplaneError as error:
             return check.model_copy(update={"test_failure": str(error)})
         finally:
-            await asyncio.gather(*(wire.close() for wire in wires))
+            await asyncio.gather(*(connection.close() for connection in connections))
         return check.model_copy(update={"tested_send_bytes_per_s": sent, "tested_receive_bytes_per_s": received})
 
     async def close(self) -> None:
-        wires, self._wires = self._wires, {}
-        await asyncio.gather(*(wire.close() for wire in wires.values()))
+        connections, self._connections = self._connections, {}
+        await asyncio.gather(*(connection.close() for connection in connections.values()))
 
-    def _wire(self, tenant: str, purpose: Purpose, number: int) -> Connection:
-        if (tenant, purpose, number) not in self._wires:
-            self._wires[tenant, purpose, number] = Connection(
-                self._url, tenant, self.options.via, self._dialling, self._doubt
+    def _connection(self, tenant: str, purpose: Purpose, number: int) -> Connection:
+        if (tenant, purpose, number) not in self._connections:
+            self._connections[tenant, purpose, number] = Connection(
+                self._url, tenant, self.options.via, self._connect_options, self._mark_suspect
             )
-        return self._wires[tenant, purpose, number]
+        return self._connections[tenant, purpose, number]
 
-    async def _ping(self, wire: Connection) -> float:
+    async def _ping(self, connection: Connection) -> float:
         async with broker_call(self.address):
-            return await wire.round_trip_s()
+            return await connection.round_trip_s()
 
-    def _doubt(self) -> None:
-        self.in_doubt = True
+    def _mark_suspect(self) -> None:
+        self.is_suspect = True
 
-    def _note(self, error: DualplaneError | None) -> None:
-        """Any answer, even a refusal, shows that the way is open."""
+    def _record(self, error: DualplaneError | None) -> None:
+        """Any answer, even a refusal, shows that the lane works."""
         outage = error if isinstance(error, Unavailable) else None
-        if self._has_stand_in and bool(outage) != bool(self.outage):
+        if self._has_fallback and bool(outage) != bool(self.outage):
             log.warning("the lane to %s is %s", self.address, f"down: {outage}" if outage else "up again")
-        self.outage, self.in_doubt = outage, outage is not None
+        self.outage, self.is_suspect = outage, outage is not None
 
     def _bytes_carried(self, purpose: Purpose) -> int:
-        return sum(wire.bytes_carried(purpose) for (_, its, _), wire in self._wires.items() if its == purpose)
+        return sum(
+            connection.bytes_carried(purpose) for (_, its, _), connection in self._connections.items() if its == purpose
+        )
+
+
+async def _time_burst(channels: Sequence[AbstractChannel]) -> tuple[float, float]:
+    """Sends a short burst to the broker and back, and returns the bytes a second in each direction.
+
+    Each channel is on a connection of its own, which the caller then closes. The queues end with those.
+    """
+    queues = {channel: (await channel.queue_declare(exclusive=True)).queue or "" for channel in channels}
+    body, sent = os.urandom(_BURST_MESSAGE_BYTES), 0
+
+    async def send(channel: AbstractChannel) -> None:
+        nonlocal sent
+        while now_s() < started_s + _BURST_S and sent * _BURST_MESSAGE_BYTES < _BURST_MAX_BYTES:
+            sent += 1
+            await channel.basic_publish(body, routing_key=queues[channel], properties=properties(persistent=False))
+
+    started_s = now_s()
+    await asyncio.gather(*(send(channel) for channel in channels for _ in range(_BURST_UNCONFIRMED)))
+    sent_s = now_s()
+    arrivals = asyncio.Semaphore(0)
+
+    async def receive(_: DeliveredMessage) -> None:
+        arrivals.release()
+
+    await asyncio.gather(*(channel.basic_consume(queue, receive, no_ack=True) for channel, queue in queues.items()))
+    for _ in range(sent):
+        await arrivals.acquire()
+    return sent * _BURST_MESSAGE_BYTES / (sent_s - started_s), sent * _BURST_MESSAGE_BYTES / (now_s() - sent_s)

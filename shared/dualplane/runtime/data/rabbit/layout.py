@@ -1,4 +1,8 @@
-"""What dualplane's things are called on the broker. Each tenant has a virtual host of its own."""
+"""How a dualplane queue is laid out on RabbitMQ: names, arguments, and the queues beside it. No I/O.
+
+Each tenant has a virtual host of its own. On a cluster every queue that holds messages is a quorum queue. A lock
+cannot be one, so there it is three classic queues on three nodes, and whoever holds two has it.
+"""
 
 import itertools
 import re
@@ -6,7 +10,7 @@ import zlib
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from aiormq import spec
+from pamqp.commands import Basic
 from pamqp.common import FieldTable
 
 from dualplane.schemas.wire.queues import ACK_TIMEOUT_MS, Queue, QueueGroup
@@ -16,12 +20,12 @@ RESULTS_EXCHANGE = "dualplane.results"
 CONTENT_TYPE = "application/msgpack"
 LOCK_COPIES = 3
 LOCK_MAJORITY = 2
-COMPANION_ARGUMENTS: FieldTable = {"x-queue-type": "classic", "x-max-length": 1}
+AUXILIARY_ARGUMENTS: FieldTable = {"x-queue-type": "classic", "x-max-length": 1}
 PROBE_QUEUE = "probe"
 PROBE_ARGUMENTS: FieldTable = {"x-queue-type": "quorum", "x-max-length": 1}
 
-# Not the companions, whose names end in a role: a cap could shed a note.
-MEMBERS: dict[QueueGroup, str] = {
+# They leave out the auxiliary queues, whose names end in a role: a cap could shed a checkpoint.
+GROUP_PATTERNS: dict[QueueGroup, str] = {
     "standing": r"^(frames|subscription|output)\..*\.[0-9]+$",
     "passing": r"^passing\.",
     "live": r"^frames\..*\.live\.[0-9]+$",
@@ -40,6 +44,11 @@ TIMEOUT_POLICY = {
 TIMEOUT_POLICY_SINCE = (3, 12)
 
 _VHOST_PREFIX = "dualplane."
+
+_REPLICATED_CHECKPOINT: FieldTable = AUXILIARY_ARGUMENTS | {"x-queue-type": "quorum"}
+
+# aiormq matches a returned message by its id, and would otherwise draw a random one for each.
+_message_ids = itertools.count()
 
 
 def vhost(tenant: str) -> str:
@@ -72,7 +81,7 @@ def exchange(queue: Queue) -> str:
 
 def consumer_lock(queue: Queue) -> str:
     """An empty classic queue, because a quorum queue ignores the `exclusive` flag."""
-    # A passing queue is classic, and a separate lock would outlive it.
+    # A temporary queue is classic, and a separate lock would outlive it.
     return queue.name if queue.expires_s else f"{queue.name}.consumer"
 
 
@@ -80,8 +89,8 @@ def producer_lock(queue: Queue) -> str:
     return f"{queue.name}.producer"
 
 
-def notes(queue: Queue) -> str:
-    """Holds the one note that a stream's owner leaves for the next."""
+def checkpoints(queue: Queue) -> str:
+    """The queue that holds the one checkpoint which a stream's owner saves for the next."""
     return f"{queue.name}.notes"
 
 
@@ -92,14 +101,14 @@ def locks(queue: Queue) -> list[str]:
 
 
 def copies(lock: str) -> list[str]:
-    """What stands in for a lock on a cluster, each on another node. The role stays last, for permissions."""
+    """The queues that make up a lock on a cluster, each on another node. The role stays last, for permissions."""
     queue, _, role = lock.rpartition(".")
     return [f"{queue}.{number}.{role}" for number in range(1, LOCK_COPIES + 1)]
 
 
-def companions(queue: Queue) -> list[str]:
-    """Queues that hold one message at most, as a single node has them."""
-    return [*locks(queue), notes(queue)] if queue.carries == "frames" else locks(queue)
+def auxiliary_queues(queue: Queue) -> list[str]:
+    """The locks and the checkpoint's queue, as a single node has them. Each holds one message at most."""
+    return [*locks(queue), checkpoints(queue)] if queue.carries == "frames" else locks(queue)
 
 
 def arguments(queue: Queue, *, replicated: bool = False) -> FieldTable:
@@ -122,63 +131,58 @@ def arguments(queue: Queue, *, replicated: bool = False) -> FieldTable:
     return table
 
 
-_REPLICATED_NOTES: FieldTable = COMPANION_ARGUMENTS | {"x-queue-type": "quorum"}
-
-
 class BrokerQueue(NamedTuple):
+    """A queue to declare, with its node if that matters."""
+
     name: str
     arguments: FieldTable
     node: str | None = None
 
 
-def every_name(queue: Queue) -> list[str]:
-    """Of a single node's parts and of a cluster's."""
-    return [queue.name, *companions(queue), *_all_copies(queue)]
+def all_names(queue: Queue) -> list[str]:
+    """Every broker queue that it may consist of, on a single node or on a cluster."""
+    return [queue.name, *auxiliary_queues(queue), *_all_copies(queue)]
 
 
-def missing(queue: Queue, homes: Mapping[str, str], nodes: Mapping[str, bool]) -> list[BrokerQueue]:
+def missing_parts(queue: Queue, queue_nodes: Mapping[str, str], nodes: Mapping[str, bool]) -> list[BrokerQueue]:
     """What can be declared now, the queue itself first.
 
-    `homes` has the node of each broker queue that exists, and `nodes` whether each of a cluster's is running.
+    `queue_nodes` has the node of each broker queue that exists, and `nodes` whether each of a cluster's is running.
     """
-    replicated = _is_replicated(queue, homes, nodes)
+    replicated = _is_replicated(queue, queue_nodes, nodes)
     parts = [BrokerQueue(queue.name, arguments(queue, replicated=replicated))]
     if not replicated:
-        parts += [BrokerQueue(name, COMPANION_ARGUMENTS) for name in companions(queue)]
+        parts += [BrokerQueue(name, AUXILIARY_ARGUMENTS) for name in auxiliary_queues(queue)]
     else:
         if queue.carries == "frames":
-            parts.append(BrokerQueue(notes(queue), _REPLICATED_NOTES))
+            parts.append(BrokerQueue(checkpoints(queue), _REPLICATED_CHECKPOINT))
         for lock in locks(queue):
-            parts += _missing_copies(lock, homes, nodes)
-    return [part for part in parts if part.name not in homes]
+            parts += _missing_copies(lock, queue_nodes, nodes)
+    return [part for part in parts if part.name not in queue_nodes]
 
 
-def _is_replicated(queue: Queue, homes: Mapping[str, str], nodes: Mapping[str, bool]) -> bool:
+def _is_replicated(queue: Queue, queue_nodes: Mapping[str, str], nodes: Mapping[str, bool]) -> bool:
     """A queue keeps the kind of lock that it has: with both kinds, it could have two holders."""
-    if not nodes or any(lock in homes for lock in locks(queue)):
+    if not nodes or any(lock in queue_nodes for lock in locks(queue)):
         return False
-    return len(nodes) >= LOCK_COPIES or any(copy in homes for copy in _all_copies(queue))
+    return len(nodes) >= LOCK_COPIES or any(copy in queue_nodes for copy in _all_copies(queue))
 
 
-def _missing_copies(lock: str, homes: Mapping[str, str], nodes: Mapping[str, bool]) -> list[BrokerQueue]:
+def _missing_copies(lock: str, queue_nodes: Mapping[str, str], nodes: Mapping[str, bool]) -> list[BrokerQueue]:
     """A copy for which no node is free waits for one to return."""
-    taken = {homes[copy] for copy in copies(lock) if copy in homes}
+    taken = {queue_nodes[copy] for copy in copies(lock) if copy in queue_nodes}
     free = [node for node, running in nodes.items() if running and node not in taken]
     free.sort(key=lambda node: zlib.crc32(f"{node} {lock}".encode()))  # Spreads the locks over a larger cluster.
-    lacking = [copy for copy in copies(lock) if copy not in homes]
-    return [BrokerQueue(copy, COMPANION_ARGUMENTS, node) for copy, node in zip(lacking, free, strict=False)]
+    lacking = [copy for copy in copies(lock) if copy not in queue_nodes]
+    return [BrokerQueue(copy, AUXILIARY_ARGUMENTS, node) for copy, node in zip(lacking, free, strict=False)]
 
 
 def _all_copies(queue: Queue) -> list[str]:
     return [copy for lock in locks(queue) for copy in copies(lock)]
 
 
-# aiormq matches a returned message by its id, and would otherwise draw a random one for each.
-_message_ids = itertools.count()
-
-
-def properties(*, persistent: bool, headers: FieldTable | None = None) -> spec.Basic.Properties:
-    return spec.Basic.Properties(
+def properties(*, persistent: bool, headers: FieldTable | None = None) -> Basic.Properties:
+    return Basic.Properties(
         content_type=CONTENT_TYPE,
         delivery_mode=2 if persistent else 1,
         message_id=str(next(_message_ids)),

@@ -1,4 +1,4 @@
-"""The bytes that each lease carries, and where. It tells a lease when it would do better elsewhere."""
+"""Balances leases over lanes and connections, by the bytes that each carries."""
 
 import asyncio
 import itertools
@@ -14,12 +14,14 @@ from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.wire.queues import Queue
 
 _UNMEASURED_S = 2.0
-_REST_S = 5.0
-_SHIFTS_AT_ONCE = 4
+_MIN_AGE_TO_MOVE_S = 5.0
+_MAX_MOVES_AT_ONCE = 4
 _RATES_REMEMBERED = 4096
 
 
 class LeaseLoad:
+    """One lease's traffic, and the connection that it is on."""
+
     def __init__(self, queue: Queue, purpose: Purpose, bytes_per_s: float) -> None:
         self.queue = queue
         self.purpose = purpose
@@ -31,6 +33,8 @@ class LeaseLoad:
 
 
 class LeaseLoads:
+    """Places each new lease on a connection, and sets `misplaced` on those that would do better on another."""
+
     def __init__(self) -> None:
         self._loads: dict[LeaseLoad, None] = {}
         self._last_rates: dict[tuple[Queue, Purpose], float] = {}
@@ -48,33 +52,35 @@ class LeaseLoads:
             if len(self._last_rates) > _RATES_REMEMBERED:
                 del self._last_rates[next(iter(self._last_rates))]
 
-    def place(self, purpose: Purpose, rooms: Mapping[int, LaneCapacity], load: LeaseLoad | None) -> LaneConnection:
+    def place(self, purpose: Purpose, capacities: Mapping[int, LaneCapacity], load: LeaseLoad | None) -> LaneConnection:
         """A stream that has carried nothing yet counts as an average one."""
         placed = {each: each.place for each in self._loads if each.purpose == purpose and each.place and each != load}
-        usual = statistics.fmean([each.meter.rate for each in placed if each.meter.rate] or [1.0])
+        average = statistics.fmean([each.meter.rate for each in placed if each.meter.rate] or [1.0])
         fresh_since_s = now_s() - _UNMEASURED_S
 
         def expected(each: LeaseLoad) -> float:
-            return each.meter.rate or (usual if each.since_s > fresh_since_s else 0.0)
+            return each.meter.rate or (average if each.since_s > fresh_since_s else 0.0)
 
-        spread = LaneBalancer(rooms, {each: (place, expected(each)) for each, place in placed.items()})
+        spread = LaneBalancer(capacities, {each: (place, expected(each)) for each, place in placed.items()})
         best = spread.best(expected(load) if load else 0.0)
         if load:
             load.place = best
         return best
 
-    def even_out(self, rooms: Mapping[int, LaneCapacity], now_s: float) -> None:
+    def rebalance(self, capacities: Mapping[int, LaneCapacity], now_s: float) -> None:
         for load in self._loads:
             load.meter.update(load.bytes, now_s)
-        if sum(room.connections for room in rooms.values()) < 2:
+        if sum(each.connections for each in capacities.values()) < 2:
             return
         for purpose in get_args(Purpose):
             placed = {load: load.place for load in self._loads if load.purpose == purpose and load.place}
             for load in placed:
                 load.misplaced.clear()  # One that has not acted on it is judged afresh.
-            rested = [load for load in placed if load.queue.carries == "frames" and now_s - load.since_s > _REST_S]
-            spread = LaneBalancer(rooms, {load: (place, load.meter.rate) for load, place in placed.items()})
-            for load in itertools.islice(spread.misplaced(rested), _SHIFTS_AT_ONCE):
+            movable = [
+                load for load in placed if load.queue.carries == "frames" and now_s - load.since_s > _MIN_AGE_TO_MOVE_S
+            ]
+            spread = LaneBalancer(capacities, {load: (place, load.meter.rate) for load, place in placed.items()})
+            for load in itertools.islice(spread.misplaced(movable), _MAX_MOVES_AT_ONCE):
                 load.misplaced.set()
 
     def bytes_per_s(self, lane: int, purpose: Purpose) -> float:

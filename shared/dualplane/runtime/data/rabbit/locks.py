@@ -1,21 +1,23 @@
-"""The small queues beside a stream's own: its two locks, and the checkpoint that an owner leaves."""
+"""The locks that give a queue one consumer and one producer: exclusive consumers on empty classic queues."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable
 from functools import partial
 
-from aiormq import exceptions as amqp
 from aiormq.abc import AbstractChannel, DeliveredMessage
-from pamqp.common import FieldTable
 
 from dualplane.runtime.data.plane import Missing
 from dualplane.runtime.data.rabbit import layout
 from dualplane.runtime.data.rabbit.errors import broker_call
-from dualplane.runtime.data.rabbit.layout import properties
-from dualplane.runtime.data.rabbit.pool import Connections
-from dualplane.runtime.service.timing import now_s
-from dualplane.schemas.wire.queues import Queue
+from dualplane.runtime.data.rabbit.pool import ConnectionPool
+from dualplane.runtime.service.timing import cancel_all, now_s
+
+_PROBE_TIMEOUT_S = 75.0
+"""Longer than the broker blocks: a blocked channel cannot be closed without its connection."""
+_STRAGGLER_WAIT_S = 0.2
+_SAME_OUTAGE_S = 5.0
+_ELECTION_S = 1.0
+"""RabbitMQ closes the whole connection of whoever asks a queue without a leader for its checkpoint."""
 
 
 class Lock:
@@ -35,7 +37,7 @@ class Lock:
         for name in [*self._held]:
             await channel.basic_consume(name, partial(on_message, name), exclusive=True, no_ack=True, consumer_tag=name)
 
-    def outlasts(self, cancelled_tag: str | None) -> bool:
+    def survives(self, cancelled_tag: str | None) -> bool:
         """Whether the broker has ended only a consumer that the lock can do without."""
         if cancelled_tag not in self._held:
             return False
@@ -43,36 +45,15 @@ class Lock:
         return len(self._held) >= layout.LOCK_MAJORITY
 
 
-async def tell_producer(channel: AbstractChannel, queue: Queue, body: bytes) -> None:
-    lock = layout.producer_lock(queue)
-    headers: FieldTable = {"BCC": [*layout.copies(lock)]}
-    with contextlib.suppress(amqp.DeliveryError):  # From a copy whose node is down. The others have it.
-        await channel.basic_publish(body, routing_key=lock, properties=properties(persistent=False, headers=headers))
-
-
-async def read_checkpoint(channel: AbstractChannel, queue: Queue) -> bytes | None:
-    """Puts it back, since its reader may die before it has left another."""
-    message = await channel.basic_get(layout.notes(queue))
-    if message.delivery_tag:
-        await channel.basic_reject(message.delivery_tag, requeue=True)
-    return message.body or None
-
-
-async def save_checkpoint(channel: AbstractChannel, queue: Queue, checkpoint: bytes) -> None:
-    await channel.basic_publish(checkpoint, routing_key=layout.notes(queue), properties=properties(persistent=True))
-
-
-_PROBE_TIMEOUT_S = 75.0
-"""Longer than the broker blocks: a blocked channel cannot be closed without its connection."""
-_STRAGGLER_S = 0.2
-_SAME_OUTAGE_S = 5.0
-_ELECTION_S = 1.0
-"""RabbitMQ closes the whole connection of whoever asks a queue without a leader for its note."""
-
-
 class ReplicaProbe:
-    def __init__(self, connections: Connections) -> None:
-        self._connections = connections
+    """Finds the copies of a lock whose nodes are up.
+
+    RabbitMQ 4.2 blocks a channel for a minute when it names a classic queue whose node is down, and the channel
+    keeps its locks meanwhile. So each copy is first tried on a channel that holds nothing.
+    """
+
+    def __init__(self, pool: ConnectionPool) -> None:
+        self._pool = pool
         self._probes: dict[tuple[str, str], asyncio.Task[bool]] = {}
         self._degraded_until_s = 0.0
         self._elected_s = 0.0
@@ -94,10 +75,10 @@ class ReplicaProbe:
         def found() -> list[str]:
             return [copy for copy, probe in probes.items() if probe.done() and probe.result()]
 
-        async with self._connections.call():
+        async with self._pool.call():
             while pending := [probe for probe in probes.values() if not probe.done()]:
                 if len(found()) >= layout.LOCK_MAJORITY:
-                    await asyncio.wait(pending, timeout=_STRAGGLER_S)
+                    await asyncio.wait(pending, timeout=_STRAGGLER_WAIT_S)
                     break
                 if len(found()) + len(pending) < layout.LOCK_MAJORITY:
                     break
@@ -105,10 +86,7 @@ class ReplicaProbe:
             return found()
 
     async def close(self) -> None:
-        probes = list(self._probes.values())
-        for probe in probes:
-            probe.cancel()
-        await asyncio.gather(*probes, return_exceptions=True)
+        await cancel_all(self._probes.values())
 
     def _probe_of(self, tenant: str, copy: str) -> asyncio.Task[bool]:
         """One at a time for each copy, which bounds the blocked channels."""
@@ -125,12 +103,12 @@ class ReplicaProbe:
         return self._probes[key]
 
     async def _probe(self, tenant: str, copy: str) -> bool:
-        async with self._connections.call():
-            channel = await self._connections.channel(tenant, "consume")
+        async with self._pool.call():
+            channel = await self._pool.channel(tenant, "consume")
         try:
             async with broker_call(f"the node of {copy}", _PROBE_TIMEOUT_S):
                 await channel.basic_get(copy)  # Needs only the right to read, and closing puts a message back.
         except Missing:
             return False
-        await self._connections.close_channel(channel)
+        await self._pool.close_channel(channel)
         return True

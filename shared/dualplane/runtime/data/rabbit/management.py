@@ -1,4 +1,4 @@
-"""RabbitMQ's management API, at whichever of its addresses answers."""
+"""RabbitMQ's management API, and how to read its statistics."""
 
 import ssl
 from collections.abc import Mapping
@@ -14,7 +14,9 @@ from dualplane.schemas.errors import Unauthorized, Unavailable
 from dualplane.schemas.wire.queues import Queue
 
 
-class Management:
+class ManagementApi:
+    """Calls the API at whichever of its addresses answers, and translates its errors."""
+
     def __init__(self, urls: str, login: tuple[str, str], tls: ssl.SSLContext | None) -> None:
         self._urls = [url.strip().rstrip("/") for url in urls.split(",")]
         self._http = httpx.AsyncClient(auth=login, timeout=CALL_TIMEOUT_S, verify=tls or True, trust_env=False)
@@ -50,21 +52,25 @@ class Management:
         await self._http.aclose()
 
 
-def contents_of(queue: Queue, now: QueueDepth, statistics: Mapping[str, Any]) -> QueueContents:
+def contents_of(queue: Queue, depth: QueueDepth, statistics: Mapping[str, Any]) -> QueueContents:
+    """What a queue holds, from its present depth and from RabbitMQ's statistics.
+
+    Only the statistics have sizes. They are up to 10 s old, and a broker may have them switched off.
+    """
     policy = statistics.get("effective_policy_definition") or {}
     max_bytes = min(queue.max_bytes, policy.get("max-length-bytes", queue.max_bytes))
-    waiting_bytes = None if now.waiting else 0
-    if now.waiting and (mean_bytes := _mean_bytes(statistics)):
-        waiting_bytes = round(now.waiting * mean_bytes)
+    waiting_bytes = None if depth.waiting else 0
+    if depth.waiting and (mean_bytes := _mean_bytes(statistics)):
+        waiting_bytes = round(depth.waiting * mean_bytes)
         if "max-length" in policy:
             max_bytes = min(max_bytes, round(policy["max-length"] * mean_bytes))
-    if not now.has_consumer:
-        return QueueContents(now.waiting, waiting_bytes, max_bytes)
+    if not depth.has_consumer:
+        return QueueContents(depth.waiting, waiting_bytes, max_bytes)
     channels = [
         each.get("channel_details") or {} for each in statistics.get("consumer_details", ()) if each.get("active")
     ]
     return QueueContents(
-        now.waiting,
+        depth.waiting,
         waiting_bytes,
         max_bytes,
         has_consumer=True,

@@ -9,12 +9,12 @@ from aiormq.abc import AbstractChannel, DeliveredMessage
 from aiormq.exceptions import ChannelNotFoundEntity, DeliveryError
 
 from dualplane.runtime.data.plane import PREFETCH, Consumer, Delivered, Missing, QueueDepth, Sender
-from dualplane.runtime.data.rabbit import layout, locks
+from dualplane.runtime.data.rabbit import layout
 from dualplane.runtime.data.rabbit.connection import Purpose
 from dualplane.runtime.data.rabbit.layout import properties
-from dualplane.runtime.data.rabbit.lease import RabbitLease
-from dualplane.runtime.data.rabbit.locks import ReplicaProbe
-from dualplane.runtime.data.rabbit.pool import Connections
+from dualplane.runtime.data.rabbit.lease import RabbitLease, get_checkpoint, put_checkpoint
+from dualplane.runtime.data.rabbit.locks import Lock, ReplicaProbe
+from dualplane.runtime.data.rabbit.pool import ConnectionPool
 from dualplane.runtime.net.addresses import by_broker
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.control.checkup import LaneCheck
@@ -44,11 +44,13 @@ async def _count_results(channel: AbstractChannel, queue: Queue) -> int:
 
 
 class RabbitDataPlane:
-    def __init__(self, connections: Connections) -> None:
-        self._connections = connections
+    """The `DataPlane` of one RabbitMQ node or cluster."""
+
+    def __init__(self, pool: ConnectionPool) -> None:
+        self._pool = pool
         self._locks_have_copies: bool | None = None
         self._renew_at_s = 0.0
-        self._scout = ReplicaProbe(connections)
+        self._replica_probe = ReplicaProbe(pool)
 
     async def consume(
         self, queue: Queue, receive: Callable[[Delivered], None], *, prefetch: int = PREFETCH
@@ -64,7 +66,7 @@ class RabbitDataPlane:
 
             await lease.channel.basic_qos(prefetch_count=prefetch)
             if queue.carries == "frames":
-                lease.checkpoint = await locks.read_checkpoint(lease.channel, queue)
+                lease.checkpoint = await get_checkpoint(lease.channel, queue)
                 if not queue.lossless:
                     lease.backlog = (await lease.channel.queue_declare(queue.name, passive=True)).message_count or 0
             else:
@@ -78,7 +80,7 @@ class RabbitDataPlane:
             return lease
 
     async def publish(self, tenant: str, keys: Sequence[str], body: bytes, *, persistent: bool) -> None:
-        async with self._connections.call(), self._shared_channel(tenant) as channel:
+        async with self._pool.call(), self._shared_channel(tenant) as channel:
             await channel.basic_publish(
                 body,
                 exchange=layout.RESULTS_EXCHANGE,
@@ -88,8 +90,8 @@ class RabbitDataPlane:
             )
 
     async def offer(self, tenant: str, queues: Sequence[str], body: bytes) -> set[str]:
-        async with self._connections.call():
-            channel = await self._connections.shared_channel(tenant)
+        async with self._pool.call():
+            channel = await self._pool.shared_channel(tenant)
             sending = [
                 channel.basic_publish(body, routing_key=each, properties=properties(persistent=True)) for each in queues
             ]
@@ -105,19 +107,19 @@ class RabbitDataPlane:
 
     async def read_checkpoint(self, queue: Queue) -> bytes | None:
         async with self._lease(queue, "consume") as lease:
-            checkpoint = await locks.read_checkpoint(lease.channel, queue)
+            checkpoint = await get_checkpoint(lease.channel, queue)
         await lease.close()
         return checkpoint
 
     async def save_checkpoint(self, queue: Queue, checkpoint: bytes) -> None:
-        async with self._connections.call(), self._shared_channel(queue.tenant) as channel:
-            await locks.save_checkpoint(channel, queue, checkpoint)
+        async with self._pool.call(), self._shared_channel(queue.tenant) as channel:
+            await put_checkpoint(channel, queue, checkpoint)
 
     async def ping(self) -> None:
         with contextlib.suppress(Missing):  # No gateway has made the tenant yet.
-            async with self._connections.call():
-                channel = await self._connections.channel(DEFAULT_TENANT, "consume")
-            await self._connections.close_channel(channel)
+            async with self._pool.call():
+                channel = await self._pool.channel(DEFAULT_TENANT, "consume")
+            await self._pool.close_channel(channel)
 
     async def backlog(self, queue: Queue) -> QueueDepth:
         async with self._lease(queue, "consume") as lease:
@@ -126,18 +128,18 @@ class RabbitDataPlane:
         return QueueDepth(declared.message_count or 0, bool(declared.consumer_count))
 
     def lanes(self) -> list[LaneReport]:
-        return self._connections.lanes()
+        return self._pool.lanes()
 
     async def examine(self, *, throughput: bool) -> list[LaneCheck]:
-        return await self._connections.examine(throughput=throughput)
+        return await self._pool.examine(throughput=throughput)
 
     async def close(self) -> None:
-        await self._scout.close()
-        await self._connections.close()
+        await self._replica_probe.close()
+        await self._pool.close()
 
     @contextlib.asynccontextmanager
     async def _shared_channel(self, tenant: str) -> AsyncIterator[AbstractChannel]:
-        channel = await self._connections.shared_channel(tenant)
+        channel = await self._pool.shared_channel(tenant)
         try:
             yield channel
         except DeliveryError:
@@ -148,20 +150,20 @@ class RabbitDataPlane:
         """On a cluster a refusal may be the channel's fault, as in `send`, so it is renewed now and then."""
         if self._locks_have_copies is not False and now_s() >= self._renew_at_s:
             self._renew_at_s = now_s() + _RENEWAL_S
-            await self._connections.close_channel(channel)
+            await self._pool.close_channel(channel)
 
     @contextlib.asynccontextmanager
     async def _locked(self, queue: Queue, purpose: Purpose, name: str) -> AsyncIterator[RabbitLease]:
         """A tenant cannot ask which kind of lock a queue has, so it tries first the kind that it last found."""
         expected = bool(self._locks_have_copies)
         for has_copies in (expected, not expected):
-            names = await self._scout.reachable(queue.tenant, layout.copies(name)) if has_copies else [name]
+            names = await self._replica_probe.reachable(queue.tenant, layout.copies(name)) if has_copies else [name]
             if has_copies and len(names) < layout.LOCK_MAJORITY:
                 continue
             async with self._lease(queue, purpose) as lease:
-                lease.lock = locks.Lock(names)
+                lease.lock = Lock(names)
                 try:
-                    await lease.lock.take(lease.channel, lease.hear)
+                    await lease.lock.take(lease.channel, lease.receive_feedback)
                 except ChannelNotFoundEntity:
                     await lease.close()
                     continue
@@ -173,16 +175,16 @@ class RabbitDataPlane:
     @contextlib.asynccontextmanager
     async def _lease(self, queue: Queue, purpose: Purpose) -> AsyncIterator[RabbitLease]:
         """A new channel, which stays open only if the block succeeds."""
-        load = self._connections.loads.add(queue, purpose)
+        load = self._pool.loads.add(queue, purpose)
         try:
-            async with self._connections.call():
-                channel = await self._connections.channel(queue.tenant, purpose, load)
-                lease = RabbitLease(self._connections, channel, load, self.save_checkpoint)
+            async with self._pool.call():
+                channel = await self._pool.channel(queue.tenant, purpose, load)
+                lease = RabbitLease(self._pool, channel, load, self.save_checkpoint)
         except BaseException:
-            self._connections.loads.remove(load)
+            self._pool.loads.remove(load)
             raise
         try:
-            async with self._connections.call():
+            async with self._pool.call():
                 yield lease
         except BaseException:
             await lease.close()
@@ -197,11 +199,12 @@ def rabbit_planes(
     tls: ssl.SSLContext | None = None,
     measured: bool = False,
 ) -> dict[str, RabbitDataPlane]:
+    """One plane for each independent broker in `urls`, by its name."""
     brokers = by_broker(urls)
     return {
         name: RabbitDataPlane(
-            Connections(
-                lanes, heartbeat_s=heartbeat_s, login=login, tls=tls, measured=measured, has_stand_in=len(brokers) > 1
+            ConnectionPool(
+                lanes, heartbeat_s=heartbeat_s, login=login, tls=tls, measured=measured, has_fallback=len(brokers) > 1
             )
         )
         for name, lanes in brokers.items()

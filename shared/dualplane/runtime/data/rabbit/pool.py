@@ -13,12 +13,12 @@ from aiormq import Channel, spec
 from aiormq.abc import AbstractChannel
 
 from dualplane.policy.placement.lanes import LaneCapacity, LaneConnection
-from dualplane.runtime.data.rabbit.connection import Dialling, Purpose
+from dualplane.runtime.data.rabbit.connection import ConnectOptions, Purpose
 from dualplane.runtime.data.rabbit.errors import CALL_TIMEOUT_S, CLOSE_TIMEOUT_S, broker_call
 from dualplane.runtime.data.rabbit.lane import Lane
 from dualplane.runtime.data.rabbit.loads import LeaseLoad, LeaseLoads
 from dualplane.runtime.net.addresses import parse_urls
-from dualplane.runtime.service.timing import now_s, until_next_tick_s
+from dualplane.runtime.service.timing import cancel_all, now_s, until_next_tick_s
 from dualplane.schemas.control.checkup import LaneCheck
 from dualplane.schemas.control.heartbeat import LaneReport
 from dualplane.schemas.errors import DualplaneError, Unavailable
@@ -27,11 +27,13 @@ from dualplane.schemas.names import DEFAULT_TENANT
 log = logging.getLogger(__name__)
 
 _WATCH_S = 1.0
-_PATIENCE_S = 3
+_SILENCE_LIMIT_S = 3
 _QUICK_HEARTBEAT_S = 2
 
 
-class Connections:
+class ConnectionPool:
+    """Opens each channel on the least loaded of a broker's lanes and connections, and watches their health."""
+
     def __init__(
         self,
         urls: str,
@@ -40,25 +42,25 @@ class Connections:
         login: tuple[str, str] | None = None,
         tls: ssl.SSLContext | None = None,
         measured: bool = False,
-        has_stand_in: bool = False,
+        has_fallback: bool = False,
     ) -> None:
         """Lanes are watched if there is a choice between them, or they are `measured`.
 
-        With `has_stand_in` there is another broker, so a call fails at once while all these lanes are down.
+        With `has_fallback` there is another broker, so a call fails at once while all these lanes are down.
         """
         parsed = parse_urls(urls)
         if login:
             parsed = [url.with_user(login[0]).with_password(login[1]) for url in parsed]
-        if measured or has_stand_in or len(parsed) > 1:
+        if measured or has_fallback or len(parsed) > 1:
             # The broker frees a failed link's leases only after two or three heartbeats.
-            dialling = Dialling(min(heartbeat_s, _QUICK_HEARTBEAT_S), tls, _PATIENCE_S)
+            connect_options = ConnectOptions(min(heartbeat_s, _QUICK_HEARTBEAT_S), tls, _SILENCE_LIMIT_S)
         else:
-            dialling = Dialling(heartbeat_s, tls, None)
+            connect_options = ConnectOptions(heartbeat_s, tls, None)
         self.loads = LeaseLoads()
-        self._lanes = [Lane(url, dialling, has_stand_in=has_stand_in or len(parsed) > 1) for url in parsed]
+        self._lanes = [Lane(url, connect_options, has_fallback=has_fallback or len(parsed) > 1) for url in parsed]
         self._where = ",".join(lane.address for lane in self._lanes)
-        self._has_stand_in = has_stand_in
-        self._is_watched = measured or has_stand_in or sum(lane.options.connections for lane in self._lanes) > 1
+        self._has_fallback = has_fallback
+        self._is_watched = measured or has_fallback or sum(lane.options.connections for lane in self._lanes) > 1
         self._watchers: list[asyncio.Task[None]] = []
         self._tenant = DEFAULT_TENANT
         """The last that was used, since a token may have no other."""
@@ -69,17 +71,17 @@ class Connections:
         """A new channel, on the lane and the connection that best suit the load. Call it inside `call`."""
         self._tenant = tenant
         if self._is_watched and not self._watchers:
-            turns = [partial(self._watch, number) for number in range(len(self._lanes))]
-            self._watchers = [asyncio.create_task(_repeat(turn)) for turn in turns]
-            self._watchers.append(asyncio.create_task(_repeat(self._even_out)))
+            steps = [partial(self._watch, number) for number in range(len(self._lanes))]
+            self._watchers = [asyncio.create_task(_repeat(step)) for step in steps]
+            self._watchers.append(asyncio.create_task(_repeat(self._rebalance)))
         outages = [lane.outage for lane in self._lanes if lane.outage]
-        if self._has_stand_in and len(outages) == len(self._lanes):
+        if self._has_fallback and len(outages) == len(self._lanes):
             raise Unavailable(str(outages[0]))
         untried = set(range(len(self._lanes)))
         while True:
-            sound = {number for number in untried if not self._lanes[number].in_doubt}
+            healthy = {number for number in untried if not self._lanes[number].is_suspect}
             place = (
-                self.loads.place(purpose, self._rooms(sound or untried), load)
+                self.loads.place(purpose, self._capacities(healthy or untried), load)
                 if self._is_watched
                 else LaneConnection(0, 0)
             )
@@ -126,31 +128,29 @@ class Connections:
 
     async def close(self) -> None:
         watchers, self._watchers = self._watchers, []
-        for watcher in watchers:
-            watcher.cancel()
-        await asyncio.gather(*watchers, return_exceptions=True)
+        await cancel_all(watchers)
         await asyncio.gather(*(lane.close() for lane in self._lanes))
 
     def _carried(self, lane: int) -> tuple[float, float]:
         return self.loads.bytes_per_s(lane, "consume"), self.loads.bytes_per_s(lane, "publish")
 
-    def _rooms(self, numbers: set[int]) -> dict[int, LaneCapacity]:
-        return {number: self._lanes[number].room() for number in sorted(numbers)}
+    def _capacities(self, numbers: set[int]) -> dict[int, LaneCapacity]:
+        return {number: self._lanes[number].balancing_capacity() for number in sorted(numbers)}
 
     async def _watch(self, number: int) -> None:
         lane = self._lanes[number]
         await lane.check(self._tenant)
-        await lane.gauge(*self.loads.busiest(number) or (self._tenant, "consume", 0, 0.0))
+        await lane.measure_delay(*self.loads.busiest(number) or (self._tenant, "consume", 0, 0.0))
 
-    async def _even_out(self) -> None:
-        sound = {number for number, lane in enumerate(self._lanes) if not lane.in_doubt}
-        self.loads.even_out(self._rooms(sound), now_s())
+    async def _rebalance(self) -> None:
+        healthy = {number for number, lane in enumerate(self._lanes) if not lane.is_suspect}
+        self.loads.rebalance(self._capacities(healthy), now_s())
 
 
-async def _repeat(turn: Callable[[], Awaitable[None]]) -> None:
+async def _repeat(step: Callable[[], Awaitable[None]]) -> None:
     while True:
         try:
-            await turn()
+            await step()
         except Exception:  # Nobody awaits this task, and without it a lane that is down would stay so.
             log.exception("watching the lanes failed, and goes on")
         await asyncio.sleep(until_next_tick_s(_WATCH_S))

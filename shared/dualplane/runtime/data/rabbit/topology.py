@@ -12,8 +12,8 @@ from aiormq.abc import AbstractChannel
 from dualplane.runtime.data.plane import Binding, Caps, Missing, Permission, Permissions, QueueContents, QueueDepth
 from dualplane.runtime.data.rabbit import layout, permissions
 from dualplane.runtime.data.rabbit.alarms import BrokerProbe
-from dualplane.runtime.data.rabbit.management import Management, contents_of
-from dualplane.runtime.data.rabbit.pool import Connections
+from dualplane.runtime.data.rabbit.management import ManagementApi, contents_of
+from dualplane.runtime.data.rabbit.pool import ConnectionPool
 from dualplane.runtime.net.addresses import parse_urls
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.control.hardware import RABBITMQ, DiskReport
@@ -26,16 +26,18 @@ _EVERYTHING = {"configure": ".*", "write": ".*", "read": ".*"}
 _CAP_KEYS = ("max-length-bytes", "max-length")
 _ALONE_FOR_S = 5.0
 """How long we believe that the broker is a single node, so that a large site file asks once."""
-_BINDINGS_A_CALL = 200
+_BINDINGS_PER_CALL = 200
 """They share a deadline."""
 
 
 class RabbitTopology:
+    """The `Topology` of one RabbitMQ node or cluster."""
+
     def __init__(self, amqp_urls: str, admin_urls: str, *, tls: ssl.SSLContext | None = None) -> None:
         login = parse_urls(amqp_urls)[0]
         self._username = login.user or ""
-        self._api = Management(admin_urls, (self._username, login.password or ""), tls)
-        self._connections = Connections(amqp_urls, heartbeat_s=10, tls=tls)
+        self._api = ManagementApi(admin_urls, (self._username, login.password or ""), tls)
+        self._pool = ConnectionPool(amqp_urls, heartbeat_s=10, tls=tls)
         self._probe = BrokerProbe(amqp_urls, self._api, tls)
         self._alone_until_s = 0.0
 
@@ -53,7 +55,7 @@ class RabbitTopology:
 
     async def declare(self, queue: Queue, bindings: Sequence[Binding] | None = None) -> None:
         nodes = await self._cluster()
-        parts = layout.missing(queue, await self._homes(queue, nodes) if nodes else {}, nodes)
+        parts = layout.missing_parts(queue, await self._queue_nodes(queue, nodes) if nodes else {}, nodes)
         if queue.carries == "frames":
             await self.rebind(queue.tenant, add=bindings or (), remove=())
         async with self._channel(queue.tenant) as channel:
@@ -61,7 +63,7 @@ class RabbitTopology:
                 await channel.queue_declare(queue.name, durable=True, arguments=parts.pop(0).arguments)
             if queue.carries == "frames" or bindings is None:
                 await channel.queue_bind(queue.name, layout.exchange(queue), queue.binding)
-            # Last, so that `absent` notices a declaration that was cut short.
+            # Last, so that `missing_queues` notices a declaration that was cut short.
             for name, arguments, node in parts:
                 if node is None:
                     await channel.queue_declare(name, durable=True, arguments=arguments)
@@ -73,9 +75,9 @@ class RabbitTopology:
 
     async def rebind(self, tenant: str, *, add: Sequence[Binding], remove: Sequence[Binding]) -> None:
         changes = [*((each, True) for each in add), *((each, False) for each in remove)]
-        for start in range(0, len(changes), _BINDINGS_A_CALL):
+        for start in range(0, len(changes), _BINDINGS_PER_CALL):
             async with self._channel(tenant) as channel:
-                for (name, key), is_wanted in changes[start : start + _BINDINGS_A_CALL]:
+                for (name, key), is_wanted in changes[start : start + _BINDINGS_PER_CALL]:
                     await (channel.queue_bind if is_wanted else channel.queue_unbind)(
                         name, layout.RESULTS_EXCHANGE, key
                     )
@@ -86,12 +88,12 @@ class RabbitTopology:
     async def contents(self, queue: Queue) -> list[QueueContents]:
         async with self._channel(queue.tenant) as channel:
             declared = await channel.queue_declare(queue.name, passive=True)
-        now, statistics = QueueDepth(declared.message_count or 0, bool(declared.consumer_count)), {}
-        if now.waiting or now.has_consumer:
+        depth, statistics = QueueDepth(declared.message_count or 0, bool(declared.consumer_count)), {}
+        if depth.waiting or depth.has_consumer:
             with contextlib.suppress(Missing, Unavailable):  # The count is worth having by itself.
                 path = ("queues", layout.vhost(queue.tenant), queue.name)
                 statistics = await self._api.call("GET", *path, statistics=True)
-        return [contents_of(queue, now, statistics)]
+        return [contents_of(queue, depth, statistics)]
 
     async def delete(self, queue: Queue) -> None:
         # RabbitMQ 3.10 ends the whole connection of whoever publishes to a quorum queue that is being deleted.
@@ -103,7 +105,7 @@ class RabbitTopology:
                 await channel.queue_unbind(queue.name, layout.exchange(queue), queue.binding)
         # On a cluster one by one: with a node down each may take seconds, or close the channel.
         alone = not await self._cluster()
-        batches = [[queue.name, *layout.companions(queue)]] if alone else [[n] for n in layout.every_name(queue)]
+        batches = [[queue.name, *layout.auxiliary_queues(queue)]] if alone else [[n] for n in layout.all_names(queue)]
         for names in batches:
             with contextlib.suppress(Missing):
                 async with self._channel(queue.tenant) as channel:
@@ -112,10 +114,10 @@ class RabbitTopology:
 
     async def missing_queues(self, tenant: str, queues: Sequence[Queue]) -> list[Queue]:
         listed = await self._api.call("GET", "queues", layout.vhost(tenant))
-        homes, nodes = {queue["name"]: queue.get("node", "") for queue in listed}, await self._cluster()
+        queue_nodes, nodes = {queue["name"]: queue.get("node", "") for queue in listed}, await self._cluster()
         if not all(nodes.values()):
             return []  # The listing then leaves out queues that exist.
-        return [queue for queue in queues if layout.missing(queue, homes, nodes)]
+        return [queue for queue in queues if layout.missing_parts(queue, queue_nodes, nodes)]
 
     async def cap(self, tenant: str, group: QueueGroup, cap: QueueLimit | None) -> None:
         """An operator policy, since that adds to whatever ordinary policy a queue has."""
@@ -125,10 +127,10 @@ class RabbitTopology:
             return  # A write makes the broker revisit every queue of the tenant.
         if cap:
             body = {
-                "pattern": layout.MEMBERS.get(group) or layout.pattern_of(cap.queues),
+                "pattern": layout.GROUP_PATTERNS.get(group) or layout.pattern_of(cap.queues),
                 "apply-to": "queues",
-                "priority": 0 if group in layout.MEMBERS else 1,  # A queue follows only one.
-                "definition": {key: most for key, most in zip(_CAP_KEYS, cap, strict=False) if most},
+                "priority": 0 if group in layout.GROUP_PATTERNS else 1,  # A queue follows only one.
+                "definition": {key: limit for key, limit in zip(_CAP_KEYS, cap, strict=False) if limit},
             }
             await self._api.call("PUT", *policies, name, body=body)
         else:
@@ -153,17 +155,17 @@ class RabbitTopology:
         return [caps]
 
     async def capacities(self) -> list[BrokerCapacityRecord]:
-        rooms = []
+        capacities = []
         for node in await self._api.call("GET", "nodes", statistics=True):
             memory, free, reserve = (node.get(key) for key in ("mem_limit", "disk_free", "disk_free_limit"))
             disk = max(free - reserve, 0) if isinstance(free, int) and isinstance(reserve, int) else None
             if isinstance(memory, int) and memory > 0:
-                rooms.append(BrokerCapacityRecord(memory_bytes=memory, disk_bytes=disk))
-        return rooms
+                capacities.append(BrokerCapacityRecord(memory_bytes=memory, disk_bytes=disk))
+        return capacities
 
     async def count_temporary_queues(self, tenant: str) -> int:
         listed = await self._api.call("GET", "queues", layout.vhost(tenant))
-        return sum(bool(re.match(layout.MEMBERS["passing"], queue["name"])) for queue in listed)
+        return sum(bool(re.match(layout.GROUP_PATTERNS["passing"], queue["name"])) for queue in listed)
 
     async def add_user(self, username: str, password: str) -> None:
         await self._api.call("PUT", "users", username, body={"password": password, "tags": ""})
@@ -206,7 +208,7 @@ class RabbitTopology:
     async def close(self) -> None:
         await self._api.close()
         await self._probe.close()
-        await self._connections.close()
+        await self._pool.close()
 
     async def _disconnect(self, username: str) -> None:
         path = ("connections", "username", username)
@@ -233,20 +235,22 @@ class RabbitTopology:
         self._alone_until_s = now_s() + _ALONE_FOR_S
         return {}
 
-    async def _homes(self, queue: Queue, nodes: Mapping[str, bool]) -> dict[str, str]:
+    async def _queue_nodes(self, queue: Queue, nodes: Mapping[str, bool]) -> dict[str, str]:
         """Each part that exists, with its node if the broker tells. By name, since a listing grows with the tenant."""
-        homes = {}
-        for name in layout.every_name(queue):
+        queue_nodes = {}
+        for name in layout.all_names(queue):
             try:
-                homes[name] = (await self._api.call("GET", "queues", layout.vhost(queue.tenant), name)).get("node", "")
+                queue_nodes[name] = (await self._api.call("GET", "queues", layout.vhost(queue.tenant), name)).get(
+                    "node", ""
+                )
             except Missing:  # RabbitMQ 3.10 says so also of a queue whose node is down.
                 if not all(nodes.values()) and await self._exists(queue.tenant, name):
-                    homes[name] = ""
+                    queue_nodes[name] = ""
             except Unavailable:  # RabbitMQ 4.2 answers 500 for such a queue.
                 if all(nodes.values()):
                     raise
-                homes[name] = ""
-        return homes
+                queue_nodes[name] = ""
+        return queue_nodes
 
     async def _exists(self, tenant: str, name: str) -> bool:
         async with self._channel(tenant) as channel:
@@ -258,16 +262,16 @@ class RabbitTopology:
 
     @contextlib.asynccontextmanager
     async def _channel(self, tenant: str) -> AsyncIterator[AbstractChannel]:
-        async with self._connections.call():
-            channel = await self._connections.channel(tenant, "consume")
+        async with self._pool.call():
+            channel = await self._pool.channel(tenant, "consume")
         try:
-            async with self._connections.call():
+            async with self._pool.call():
                 yield channel
         finally:
-            await self._connections.close_channel(channel)
+            await self._pool.close_channel(channel)
 
 
 def _cap_in(policy: dict[str, Any], group: QueueGroup) -> QueueLimit:
     max_bytes, max_messages = map(policy["definition"].get, _CAP_KEYS)
-    named = frozenset[str]() if group in layout.MEMBERS else layout.queues_in(policy["pattern"])
+    named = frozenset[str]() if group in layout.GROUP_PATTERNS else layout.queues_in(policy["pattern"])
     return QueueLimit(max_bytes or 0, max_messages, named)

@@ -2,7 +2,6 @@ import asyncio
 
 import pytest
 
-from dualplane.runtime.net.addresses import without_credentials
 from dualplane.runtime.service.actor import Actor
 from tests.support.waiting import eventually
 
@@ -42,16 +41,3 @@ async def test_a_failing_task_ends_the_actor_and_its_other_tasks():
     with pytest.raises(LookupError, match="the cause"):
         await actor.run()
     assert actor.handled[0].cancelled()
-
-
-@pytest.mark.parametrize(
-    ("urls", "shown"),
-    [
-        ("amqp://user:secret@host:5672", "amqp://host:5672"),
-        ("nats://u:a@one,nats://u:b@two", "nats://one,nats://two"),
-        ("amqp://user:p@ss/w,o#rd@host", "amqp://host"),
-        ("user:secret@host", "host"),
-    ],
-)
-def test_an_address_is_shown_without_its_password(urls, shown):
-    assert without_credentials(urls) == shown

@@ -35,89 +35,92 @@ def durable(cursor=()):
     return ResultSequencer("shop/*", cursor, durable="ours")
 
 
-def story(*messages, ledger=None, arrival="first"):
-    ledger = ledger or ResultSequencer("shop/*")
-    results = [result for message in messages for result in ledger.read(message, arrival)]
+def read_all(*messages, sequencer=None, arrival="first"):
+    sequencer = sequencer or ResultSequencer("shop/*")
+    results = [result for message in messages for result in sequencer.read(message, arrival)]
     return " ".join(f"{r.run}{r.seq}{'' if r.status == 'ok' else '-'}" for r in results)
 
 
 def test_the_first_outcome_wins():
-    assert story(ok(0, 1), ok(1, 2), gap(3), ok(0, 3)) == "a0 a1 a2 a3"
+    assert read_all(ok(0, 1), ok(1, 2), gap(3), ok(0, 3)) == "a0 a1 a2 a3"
 
 
 def test_a_new_owners_gap_is_expanded_from_the_watermark():
-    assert story(ok(0), gap(3), ok(3)) == "a0 a1- a2- a3"
+    assert read_all(ok(0), gap(3), ok(3)) == "a0 a1- a2- a3"
 
 
 def test_a_subscriber_that_joins_in_mid_run_is_owed_nothing_earlier():
-    assert story(gap(7), ok(7)) == "a7"
-    assert story(gap(7, first=5), ok(7)) == "a5- a6- a7"
+    assert read_all(gap(7), ok(7)) == "a7"
+    assert read_all(gap(7, first=5), ok(7)) == "a5- a6- a7"
 
 
 def test_a_subscriber_that_saw_the_run_open_is_told_of_its_shed_first_frames():
-    assert story(notice("a"), gap(2), ok(2)) == "a0- a1- a2"
+    assert read_all(notice("a"), gap(2), ok(2)) == "a0- a1- a2"
 
 
 def test_the_shed_tail_of_a_closed_run_is_reported_before_the_next_run():
     messages = notice("a"), notice("a", count=3), notice("b"), ok(0), ok(0, run="b")
-    assert story(*messages) == "a0 a1- a2- b0"
+    assert read_all(*messages) == "a0 a1- a2- b0"
 
 
 def test_the_backlog_of_a_run_older_than_the_subscription_does_not_end_a_later_run():
     messages = notice("b"), notice("b", count=1), ok(40, 41), ok(0, run="b")
-    assert story(*messages) == "a40 a41 b0"
+    assert read_all(*messages) == "a40 a41 b0"
 
 
 def test_results_that_the_subscribers_own_queue_shed_are_reported_as_that():
-    ledger = ResultSequencer("shop/*")
-    results = [*ledger.read(ok(0)), *ledger.read(gap(3, first=2))]
+    sequencer = ResultSequencer("shop/*")
+    results = [*sequencer.read(ok(0)), *sequencer.read(gap(3, first=2))]
     assert ["fell behind" in result.reason for result in results[1:]] == [True, False]
 
 
 def test_streams_outside_the_pattern_are_left_out():
-    assert story(ok(0, stream="shop/door"), ok(1), ledger=ResultSequencer("shop/t*")) == "a1"
+    assert read_all(ok(0, stream="shop/door"), ok(1), sequencer=ResultSequencer("shop/t*")) == "a1"
 
 
 def test_a_cursor_resumes_in_the_middle_of_a_message():
     first, batch = ResultSequencer("shop/*"), ok(0, 1, 2)
     next(first.read(batch))
-    assert story(batch, ledger=ResultSequencer("shop/*", first.cursor("shop"))) == "a1 a2"
+    assert read_all(batch, sequencer=ResultSequencer("shop/*", first.cursor("shop"))) == "a1 a2"
 
 
 def test_a_cursor_that_a_crashed_reader_has_outrun_invents_no_gap():
     first = ResultSequencer("shop/*")
-    story(notice("a"), ok(0, 1, 2), ledger=first)
+    read_all(notice("a"), ok(0, 1, 2), sequencer=first)
     messages = notice("a", count=20), ok(5, run="b")
-    assert story(ok(8, 9), ledger=ResultSequencer("shop/*", first.cursor("shop"))) == "a8 a9"
-    assert story(*messages, ledger=ResultSequencer("shop/*", first.cursor("shop"))) == "b5"
+    assert read_all(ok(8, 9), sequencer=ResultSequencer("shop/*", first.cursor("shop"))) == "a8 a9"
+    assert read_all(*messages, sequencer=ResultSequencer("shop/*", first.cursor("shop"))) == "b5"
 
 
 def test_many_waiting_runs_do_not_push_out_the_one_being_answered():
-    assert story(ok(0), *(notice(f"n{number}") for number in range(200)), ok(0, 1)) == "a0 a1"
+    assert read_all(ok(0), *(notice(f"n{number}") for number in range(200)), ok(0, 1)) == "a0 a1"
 
 
 def test_an_absurd_gap_is_bounded_and_lazy():
-    ledger = ResultSequencer("shop/*")
-    list(ledger.read(ok(0)))
-    assert [r.seq for r in itertools.islice(ledger.read(ok(2**50)), 1)] == [2**50 - MAX_GAP]
+    sequencer = ResultSequencer("shop/*")
+    list(sequencer.read(ok(0)))
+    assert [r.seq for r in itertools.islice(sequencer.read(ok(2**50)), 1)] == [2**50 - MAX_GAP]
 
 
 @given(st.lists(st.one_of(st.integers(0, 40).map(ok), st.integers(0, 40).map(gap))))
 def test_whatever_the_wire_does_each_seq_comes_once_and_in_order(messages):
-    ledger = ResultSequencer("shop/*")
-    seqs = [result.seq for message in (notice("a"), *messages, gap(41)) for result in ledger.read(message)]
+    sequencer = ResultSequencer("shop/*")
+    seqs = [result.seq for message in (notice("a"), *messages, gap(41)) for result in sequencer.read(message)]
     assert seqs == list(range(41))
 
 
 def test_frames_that_waited_on_a_failed_broker_come_late_and_once():
-    assert story(ok(0), ok(3, 4, leg=3), ok(1, 2, 3), ok(2), ok(5, leg=3)) == "a0 a3 a4 a1 a2 a5"
-    assert story(ok(0, 1), ok(1, 2, leg=1)) == "a0 a1 a2"
+    assert read_all(ok(0), ok(3, 4, leg=3), ok(1, 2, 3), ok(2), ok(5, leg=3)) == "a0 a3 a4 a1 a2 a5"
+    assert read_all(ok(0, 1), ok(1, 2, leg=1)) == "a0 a1 a2"
 
 
 def test_a_cursor_remembers_the_legs():
     first = ResultSequencer("shop/*")
-    story(ok(0), ok(3, 4, leg=3), ledger=first)
-    assert story(ok(0, 1, 2, 3), ok(4, 5, leg=3), ledger=ResultSequencer("shop/*", first.cursor("shop"))) == "a1 a2 a5"
+    read_all(ok(0), ok(3, 4, leg=3), sequencer=first)
+    assert (
+        read_all(ok(0, 1, 2, 3), ok(4, 5, leg=3), sequencer=ResultSequencer("shop/*", first.cursor("shop")))
+        == "a1 a2 a5"
+    )
 
 
 @given(st.sets(st.integers(1, 19), max_size=4), st.randoms())
@@ -131,15 +134,15 @@ def test_however_legs_interleave_each_frame_has_one_outcome(changes, chance):
     messages = []
     while legs := [leg for leg in legs if leg]:
         messages.append(chance.choice(legs).pop(0))
-    assert sorted(story(notice("a"), *messages).split()) == sorted(f"a{seq}" for seq in range(20))
+    assert sorted(read_all(notice("a"), *messages).split()) == sorted(f"a{seq}" for seq in range(20))
 
 
 def test_streams_that_come_and_go_are_forgotten_and_one_that_stays_is_not(monkeypatch):
     monkeypatch.setattr("dualplane.runtime.delivery.sequencer.STREAMS_REMEMBERED", 3)
-    ledger = ResultSequencer("shop/*")
+    sequencer = ResultSequencer("shop/*")
     for number in range(10):
-        assert story(ok(0, stream=f"shop/{number}"), ok(*range(number + 1)), ledger=ledger) == f"a0 a{number}"
-    assert {position.stream for position in ledger.cursor("shop")} == {"shop/8", "shop/9", STREAM}
+        assert read_all(ok(0, stream=f"shop/{number}"), ok(*range(number + 1)), sequencer=sequencer) == f"a0 a{number}"
+    assert {position.stream for position in sequencer.cursor("shop")} == {"shop/8", "shop/9", STREAM}
 
 
 def test_a_cursor_of_the_first_format_has_a_position_for_each_leg():
@@ -147,25 +150,25 @@ def test_a_cursor_of_the_first_format_has_a_position_for_each_leg():
         RunPosition(stream=STREAM, run="a", next_seq=5, leg=3),
         RunPosition(stream=STREAM, run="a", next_seq=1, leg=0),
     ]
-    assert story(ok(0, 1, 2, 3), ok(4, 5, leg=3), ledger=durable(cursor)) == "a1 a2 a5"
+    assert read_all(ok(0, 1, 2, 3), ok(4, 5, leg=3), sequencer=durable(cursor)) == "a1 a2 a5"
 
 
 def test_a_returned_result_that_was_overtaken_is_no_repeat_even_for_the_next_reader():
     first = durable()
-    assert story(ok(5, 6), ok(2), ok(9), ok(2), ledger=first, arrival="unsorted") == "a5 a6 a2 a9"
+    assert read_all(ok(5, 6), ok(2), ok(9), ok(2), sequencer=first, arrival="unsorted") == "a5 a6 a2 a9"
     second = durable(first.cursor("shop"))
-    assert story(ok(*range(11)), ledger=second, arrival="unsorted") == "a0 a1 a3 a4 a7 a8 a10"
+    assert read_all(ok(*range(11)), sequencer=second, arrival="unsorted") == "a0 a1 a3 a4 a7 a8 a10"
 
 
 def test_a_returned_gap_drops_nothing_until_all_returned_results_have_come():
-    ledger = durable()
-    assert story(gap(4, first=1), ok(2), ledger=ledger, arrival="unsorted") == "a2"
-    assert story(ok(4), ledger=ledger) == "a1- a3- a4"
+    sequencer = durable()
+    assert read_all(gap(4, first=1), ok(2), sequencer=sequencer, arrival="unsorted") == "a2"
+    assert read_all(ok(4), sequencer=sequencer) == "a1- a3- a4"
 
 
 def test_a_returned_gap_without_a_start_begins_where_this_reader_saw_the_run_last():
-    assert story(ok(5), gap(8), ok(8), ledger=durable(), arrival="sorted") == "a5 a6- a7- a8"
-    assert story(notice("a"), gap(2), ledger=durable(), arrival="sorted") == "a0- a1-"
+    assert read_all(ok(5), gap(8), ok(8), sequencer=durable(), arrival="sorted") == "a5 a6- a7- a8"
+    assert read_all(notice("a"), gap(2), sequencer=durable(), arrival="sorted") == "a0- a1-"
 
 
 def test_what_a_full_subscription_refused_is_dropped_for_a_durable_reader_that_lacks_it():
@@ -174,22 +177,22 @@ def test_what_a_full_subscription_refused_is_dropped_for_a_durable_reader_that_l
         (2, SUBSCRIPTION_FULL),
         (3, SUBSCRIPTION_FULL),
     ]
-    assert story(ok(0, 1), refused, refused, ok(4), ledger=durable()) == "a0 a1 a2- a3- a4"
-    assert story(ok(0, 1, 2, 3), refused, ok(4), ledger=durable()) == "a0 a1 a2 a3 a4"
-    assert story(refused, ok(4)) == "a4"
+    assert read_all(ok(0, 1), refused, refused, ok(4), sequencer=durable()) == "a0 a1 a2- a3- a4"
+    assert read_all(ok(0, 1, 2, 3), refused, ok(4), sequencer=durable()) == "a0 a1 a2 a3 a4"
+    assert read_all(refused, ok(4)) == "a4"
     for queues, expected in ((["other"], "a4"), (["other", "ours"], "a2- a3- a4")):
         named = ResultBatch(outcomes=[refused.outcomes[0].model_copy(update={"queues": queues})])
-        assert story(named, ok(4), ledger=durable()) == expected
+        assert read_all(named, ok(4), sequencer=durable()) == expected
 
 
 def test_a_repeated_notice_does_not_drop_what_an_earlier_reader_had():
-    assert story(notice("a"), ok(7), ledger=durable()) == "a7"
-    assert story(notice("a"), gap(8, first=7, reason=SKIPPED), ok(8), ledger=durable()) == "a7- a8"
+    assert read_all(notice("a"), ok(7), sequencer=durable()) == "a7"
+    assert read_all(notice("a"), gap(8, first=7, reason=SKIPPED), ok(8), sequencer=durable()) == "a7- a8"
 
 
 def test_probes_and_repeated_messages_add_nothing_and_a_closing_result_comes_once():
     run = notice("a"), ok(), ok(0, 1), notice("a", count=2), ok(0, run="a-end")
-    assert story(*run, *run, ledger=durable()) == "a0 a1 a-end0"
+    assert read_all(*run, *run, sequencer=durable()) == "a0 a1 a-end0"
 
 
 def test_events_that_were_queued_without_ids_get_the_ids_that_a_worker_gives():

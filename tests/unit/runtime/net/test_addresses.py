@@ -1,6 +1,6 @@
 import pytest
 
-from dualplane.runtime.net.addresses import admin_urls_of, apply_lanes, by_broker, shareable_urls
+from dualplane.runtime.net.addresses import admin_urls_of, apply_lanes, by_broker, shareable_urls, without_credentials
 from dualplane.schemas.errors import InvalidInput
 
 TWO = "amqp://ann:s%2Fecret@a:5672?broker=a, amqp://bob:secret@b:5672?broker=b&via=eth2&connections=4&mbps=100"
@@ -46,3 +46,16 @@ def test_a_mistake_names_its_fix_and_no_secret(lanes, words):
 def test_a_lane_cannot_take_the_password_out_of_tls():
     with pytest.raises(InvalidInput, match="write amqps://"):
         apply_lanes("amqps://ann:secret@a", "amqp://a?via=eth1")
+
+
+@pytest.mark.parametrize(
+    ("urls", "shown"),
+    [
+        ("amqp://user:secret@host:5672", "amqp://host:5672"),
+        ("nats://u:a@one,nats://u:b@two", "nats://one,nats://two"),
+        ("amqp://user:p@ss/w,o#rd@host", "amqp://host"),
+        ("user:secret@host", "host"),
+    ],
+)
+def test_an_address_is_shown_without_its_password(urls, shown):
+    assert without_credentials(urls) == shown

@@ -90,8 +90,8 @@ def test_every_frame_gets_its_true_outcome_and_each_reader_sees_a_stream_in_orde
                 assert names == sorted(set(names)), seed
 
 
-def test_past_the_widest_window_no_result_is_lost_or_called_dropped(monkeypatch):
-    monkeypatch.setattr(redelivery, "MAX_WINDOW", 32)
+def test_past_the_largest_prefetch_no_result_is_lost_or_called_dropped(monkeypatch):
+    monkeypatch.setattr(redelivery, "MAX_PREFETCH", 32)
     for seed, readings, truth in stories(crashes=True):
         seen = {outcome for reading in readings for outcome in reading}
         assert {outcome for outcome in truth.items() if outcome[1] == "ok"} <= seen <= set(truth.items()), seed

@@ -4,7 +4,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 
 import psutil
 import pytest
@@ -12,17 +11,10 @@ import pytest
 from dualplane.cli.local import processes
 from dualplane.cli.local.ports import free_port, port_is_free
 from dualplane.cli.local.processes import ChildProcess
+from tests.support.waiting import until
 
 SLEEPER = "echo ready; exec sleep 600"
 STUBBORN = "trap '' TERM; sleep 600 & echo $!; wait"
-
-
-def wait_for(condition):
-    deadline_s = time.monotonic() + 60
-    while not (value := condition()):
-        assert time.monotonic() < deadline_s, "it never happened"
-        time.sleep(0.01)
-    return value
 
 
 def is_gone(pid):
@@ -49,7 +41,7 @@ def test_child_reports_its_status_and_output_and_can_run_again(shell):
     child = shell('echo "$GREETING"; echo oops >&2; exit 3', GREETING="hello")
     for _ in range(2):
         child.start()
-        assert wait_for(child.poll) == 3
+        assert until(child.poll) == 3
     assert child.last_log_lines(3) == ["oops", "hello", "oops"]
     assert child.last_log_lines(0) == []
     assert child.log.stat().st_mode & 0o777 == 0o600
@@ -60,7 +52,7 @@ def test_child_has_its_own_session_and_outlives_the_thread_that_started_it(shell
     starter = threading.Thread(target=child.start)
     starter.start()
     starter.join()
-    wait_for(lambda: child.last_log_lines(1))
+    until(lambda: child.last_log_lines(1))
     assert child.poll() is None
     assert os.getsid(child.pid) == child.pid
 
@@ -76,16 +68,16 @@ def test_stop_reaches_a_frozen_child_with_sigterm(shell):
 def test_stop_kills_the_whole_group_of_a_child_that_ignores_it(shell):
     child = shell(STUBBORN)
     child.start()
-    [grandchild] = wait_for(lambda: child.last_log_lines(1))
+    [grandchild] = until(lambda: child.last_log_lines(1))
     child.stop(0.05)
     assert child.poll() == -signal.SIGKILL
-    wait_for(lambda: is_gone(int(grandchild)))
+    until(lambda: is_gone(int(grandchild)))
 
 
 def test_a_missing_program_says_so_in_the_log(tmp_path):
     child = ChildProcess("ghost", [tmp_path / "ghost"], {}, tmp_path / "ghost.log")
     child.start()
-    assert wait_for(child.poll) in (126, 127)
+    assert until(child.poll) in (126, 127)
     assert str(tmp_path / "ghost") in child.last_log_lines(5)[0]
 
 
@@ -94,7 +86,7 @@ def test_a_long_log_is_cut_to_its_newest_whole_lines(shell, monkeypatch):
     child = shell("echo new; exit 1")
     child.log.write_text("".join(f"line {number}\n" for number in range(100)))
     child.start()
-    wait_for(child.poll)
+    until(child.poll)
     assert child.log.read_text() == "line 98\nline 99\nnew\n"
 
 
@@ -108,12 +100,12 @@ def test_nothing_survives_a_parent_that_is_killed(tmp_path, script):
     )
     with subprocess.Popen([sys.executable, "-c", program, script, log]) as parent:
         try:
-            wait_for(lambda: log.exists() and log.read_text())
+            until(lambda: log.exists() and log.read_text())
             family = [process.pid for process in psutil.Process(parent.pid).children(recursive=True)]
         finally:
             parent.kill()
     assert len(family) >= 2
-    wait_for(lambda: all(is_gone(pid) for pid in family))
+    until(lambda: all(is_gone(pid) for pid in family))
 
 
 def test_free_ports_differ_and_a_listener_takes_one():

@@ -18,7 +18,7 @@ from dualplane.runtime.http import budget as http_budget
 from dualplane.runtime.http import connections, deadlines
 from dualplane.runtime.http import server as http_server
 from dualplane.runtime.http.budget import Budget
-from dualplane.runtime.http.deadlines import CONNECTION, patience_after
+from dualplane.runtime.http.deadlines import CONNECTION, next_timeout_s
 from dualplane.runtime.http.server import HttpServer
 from dualplane.schemas.errors import TooMany, TooSlow, Unavailable
 from tests.support.raw_http import UPGRADE, RawClients, head, until_closed
@@ -179,9 +179,9 @@ async def test_connections_that_have_shown_a_token_are_kept_between_requests_up_
 
 
 def test_a_body_earns_time_by_its_bytes_but_cannot_save_it_up():
-    assert patience_after(30, waited_s=20, size_bytes=1) == pytest.approx(10, abs=0.01)
-    assert patience_after(10, waited_s=5, size_bytes=8 * 1024) == 13
-    assert patience_after(30, waited_s=0, size_bytes=10**9) == 30
+    assert next_timeout_s(30, waited_s=20, size_bytes=1) == pytest.approx(10, abs=0.01)
+    assert next_timeout_s(10, waited_s=5, size_bytes=8 * 1024) == 13
+    assert next_timeout_s(30, waited_s=0, size_bytes=10**9) == 30
 
 
 async def test_a_budget_bounds_each_party_and_the_total_and_leaves_everyone_a_part(monkeypatch):
