@@ -1,27 +1,35 @@
 """Lines of text, from a file in whatever encoding an editor or a spreadsheet gave it."""
 
 import codecs
+import json
 import re
+from typing import TYPE_CHECKING
 
 from dualplane.schemas.errors import LineError
 
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
+if TYPE_CHECKING:
+    from bs4.dammit import UnicodeDammit
+
+_WINDOWS = "windows-1252"
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
 
 
 def read_lines(data: bytes) -> list[str]:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data[:2]:
-        bits = 32 if b"\0\0" in (data[:2], data[2:4]) else 16
-        try:
-            data = data.decode(f"utf-{bits}-{'be' if data[0] in (0, 0xFE) else 'le'}").encode()
-        except UnicodeError:
-            raise LineError(1, "the file is not text; save it as UTF-8") from None
-    lines = []
-    for number, raw in enumerate(data.rstrip(b"\x1a").splitlines(), start=1):
-        try:
-            line = raw.decode("utf-8-sig")
-        except UnicodeError:
-            line = raw.decode("cp1252", errors="replace").replace("\ufffd", "\0")
-        if _CONTROL_CHARACTER.search(line):
-            raise LineError(number, "this line has a control character; remove it and save as UTF-8")
-        lines.append(line)
-    return lines
+    """Reads UTF-8, UTF-16, UTF-32 and Windows-1252, with any kind of line end."""
+    if data in (b"", codecs.BOM_UTF8):  # Of which the library would log that it could not be decoded.
+        return []
+    parts = [_decode(data, json.detect_encoding(data))]
+    if parts[0].original_encoding == _WINDOWS:  # Lines that another program added may still be UTF-8.
+        parts = [_decode(line, "utf-8") for line in data.splitlines(keepends=True)]
+    text = "".join(part.unicode_markup or "" for part in parts).rstrip("\x1a")
+    if found := _CONTROL_CHARACTER.search(text):
+        line = len(text[: found.end()].splitlines())
+        raise LineError(line, "the file has a control character here; remove that, and save it as UTF-8")
+    return [line.removeprefix("\ufeff") for line in text.splitlines()]
+
+
+def _decode(data: bytes, utf: str) -> "UnicodeDammit":
+    from bs4.dammit import UnicodeDammit  # Late, since services import this module and read no such file.
+
+    # Latin-1 takes any bytes, so no statistical guess is reached. What only it can read are control characters.
+    return UnicodeDammit(data, user_encodings=[utf, _WINDOWS, "latin-1"])

@@ -8,9 +8,9 @@ from pydantic import BaseModel, Field
 from dualplane.schemas.codec import Value
 from dualplane.schemas.errors import InvalidInput, NotFound, TooLarge, Unavailable
 from dualplane.schemas.limits import MAX_SITE_BYTES
-from dualplane.schemas.site import site_file, yaml_nodes
+from dualplane.schemas.site import site_file, yaml_loader
+from dualplane.schemas.site.error_messages import validate
 from dualplane.schemas.site.models import ModelSpec
-from dualplane.schemas.site.shapes import find_unknown_key
 from dualplane.schemas.site.site_file import parse_site
 from dualplane.schemas.site.spec import Site, StreamSpec, TenantSpec
 
@@ -54,6 +54,7 @@ def mistake(text):
 SAVED_FORMS = {
     "plain": SAMPLE,
     **{name: SAMPLE.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")},
+    "lines from two editors": SAMPLE.encode().replace("café".encode(), "café".encode("cp1252")),
     "crlf": SAMPLE.replace("\n", "\r\n"),
     "cr": SAMPLE.replace("\n", "\r"),
     "trailing blanks": SAMPLE.replace("\n", " \t\n\t\n"),
@@ -102,6 +103,18 @@ def test_merges_follow_yaml_and_own_keys_win():
     assert streams["default/c"] == StreamSpec(model="cars", fps=1, delivery="lossless")
 
 
+def test_an_anchor_may_be_defined_again_and_the_first_of_two_merge_keys_wins():
+    streams = parse("""
+        version: 1
+        streams:
+          a: &usual {model: people, fps: 1}
+          b: &other {model: cars, track: yes}
+          c: &usual {model: bikes}
+          d: {<<: *usual, <<: *other}
+    """).site.streams
+    assert streams["default/d"] == StreamSpec(model="bikes", track=True)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "line", "words"),
     [
@@ -122,6 +135,7 @@ def test_merges_follow_yaml_and_own_keys_win():
         ("fps: 5", "fps: 7,5", 11, "fps: not a number"),
         ("fps: 5", "fps: nan", 11, "fps: "),
         ("fps: 5", "fps: 0", 11, "too small; use more than 0"),
+        ("fps: 5", "motion: {sensitivity: 5}", 11, "motion.sensitivity: too large"),
         ("fps: 5", "fps: [5]", 11, "fps takes one value"),
         ("25%", "25", 3, "write a share such as 60%"),
         ("25%}", "25%}\n  b: {guaranteed: 80%}", 2, "add up to 105%"),
@@ -213,17 +227,19 @@ class Body(BaseModel):
 
 
 def test_unknown_keys_are_found_in_any_model():
-    assert find_unknown_key(Body, {"zones": {"door": [None, {"corners": [1]}]}, "meta": {"a": {"b": 1}}}) is None
-    assert find_unknown_key(Body, {"zones": 5}) is None
-    assert find_unknown_key(Body, [{"a": 1}]) is None
-    error = find_unknown_key(Body, {"zones": {"door": [{}, {"corner": []}]}})
-    assert str(error) == "unknown key 'corner'; did you mean 'corners'?"
-    assert error.path == ("zones", "door", "1", "corner")
+    assert validate(Body, {"zones": {"door": [None, {"corners": [1]}]}, "meta": {"a": {"b": 1}}})
+    for other_mistake in ({"zones": 5}, [{"a": 1}]):
+        with pytest.raises(InvalidInput, match="valid dictionary"):
+            validate(Body, other_mistake)
+    with pytest.raises(InvalidInput) as caught:
+        validate(Body, {"zones": {"door": [{}, {"corner": []}]}})
+    assert str(caught.value) == "unknown key 'corner'; did you mean 'corners'?"
+    assert caught.value.path == ("zones", "door", "1", "corner")
 
 
-@pytest.mark.parametrize("loader", [yaml_nodes._LOADER, yaml.SafeLoader])
+@pytest.mark.parametrize("loader", [yaml.CBaseLoader, yaml.BaseLoader])
 def test_any_damage_gives_a_site_or_one_line(monkeypatch, loader):
-    monkeypatch.setattr(yaml_nodes, "_LOADER", loader)
+    monkeypatch.setattr(yaml_loader, "_PARSER", loader)
     pieces = [
         *(bytes([byte]) for byte in b"\n\t\0\xff\x85 :-[]{}#&*!|>'\"%@?,~\\"),
         b"<<: ",

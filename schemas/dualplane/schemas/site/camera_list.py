@@ -6,21 +6,19 @@ import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from pydantic import ValidationError
-
 from dualplane.schemas.csv_tables import Row, read_table
 from dualplane.schemas.errors import InvalidInput, LineError, TooLarge
 from dualplane.schemas.limits import MAX_SITE_BYTES, MIB
 from dualplane.schemas.names import checked, scoped_name, tenant_of
-from dualplane.schemas.site.error_messages import echo, explain, without_secrets
-from dualplane.schemas.site.shapes import choose, fields_of, options_of, takes_text
+from dualplane.schemas.site.error_messages import echo, validate, without_secrets
+from dualplane.schemas.site.field_types import FieldType
 from dualplane.schemas.site.spec import StreamSpec
 
-_OPTIONS = {key: options_of(annotation) for key, annotation in fields_of(StreamSpec).items()}
-COLUMNS = ("name", "tenant", *(key for key, options in _OPTIONS.items() if takes_text(options)), "password_env")
+_FIELDS = {key: FieldType(field.annotation) for key, field in StreamSpec.model_fields.items()}
+COLUMNS = ("name", "tenant", *(key for key, wanted in _FIELDS.items() if wanted.scalars), "password_env")
 
 # By a heading's letters and digits.
-_KEYS = {key.replace("_", ""): key for key in (*COLUMNS, *_OPTIONS)} | {"url": "source"}
+_KEYS = {key.replace("_", ""): key for key in (*COLUMNS, *_FIELDS)} | {"url": "source"}
 # Likely, but not certain enough to act on.
 _HINTS = {
     "name": ("camera", "stream", "id"),
@@ -38,6 +36,8 @@ _INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060\ufeff]")
 
 @dataclass
 class CameraList:
+    """The streams of a camera list, and what in it was ignored or looks wrong."""
+
     streams: dict[str, StreamSpec] = field(default_factory=dict)
     places: dict[str, str] = field(default_factory=dict)
     """`FILE:LINE` of each stream."""
@@ -60,7 +60,7 @@ def parse_cameras(data: bytes, filename: str) -> CameraList:
                 if name in cameras.streams:
                     raise InvalidInput(f"{name} is already at {cameras.places[name]}; remove or rename one")
                 cameras.streams[name], cameras.places[name] = _stream(values), f"{filename}:{line}"
-                cameras.warnings += [f"{filename}:{line}: {doubt}" for doubt in _doubts(values)]
+                cameras.warnings += [f"{filename}:{line}: {warning}" for warning in _password_warnings(values)]
     except InvalidInput as error:
         line = error.line if isinstance(error, LineError) else line
         raise InvalidInput(f"{filename}:{line}: {without_secrets(error)}") from None
@@ -156,37 +156,36 @@ def _name(values: dict[str, str]) -> str:
 def _stream(values: dict[str, str]) -> StreamSpec:
     if "model" not in values:
         raise InvalidInput("the model is empty; fill it in, or remove the row if it is not a camera")
-    fields = {key: _typed(key, text) for key, text in values.items() if key in _OPTIONS}
+    fields = {key: _typed(key, text) for key, text in values.items() if key in _FIELDS}
     if "password_env" in values:
         if "password" in values:
             raise InvalidInput("both password and password_env are filled in; empty one")
         fields["password"] = {"env": values["password_env"]}
     try:
-        return StreamSpec.model_validate(fields)
-    except ValidationError as error:
-        mistake = explain(error, {(key,) for key in fields})
-    if mistake.path == ("password",) and "password_env" in values:
-        raise InvalidInput("password_env is not a variable's name; write one such as DOCK_PASSWORD")
-    raise mistake
+        return validate(StreamSpec, fields)
+    except InvalidInput as error:
+        if error.path[:1] == ("password",) and "password_env" in values:
+            raise InvalidInput("password_env is not a variable's name; write one such as DOCK_PASSWORD") from None
+        raise
 
 
 def _typed(key: str, text: str) -> object:
-    options = _OPTIONS[key]
+    types = _FIELDS[key].scalars
     if key not in COLUMNS:
         raise InvalidInput(f"{key} cannot be set in the list; move this stream to the site file")
-    if str in options:
+    if str in types:
         return text
     text = unicodedata.normalize("NFKC", text)
-    if bool in options and text.lower() in _TRUE + _FALSE:
+    if bool in types and text.lower() in _TRUE + _FALSE:
         return text.lower() in _TRUE
-    if float in options or int in options:
+    if float in types or int in types:
         if re.match(r"[1-9]\d{0,2},\d{3}(?!\d)", text):
             raise InvalidInput(f"{key}: the comma in {echo(text)!r} may mark decimals or thousands; write it without")
         text = re.sub(r"^(\d*),(?=\d)", r"\1.", text)
-    return choose(text, options, (key,))
+    return _FIELDS[key].read(text)
 
 
-def _doubts(values: dict[str, str]) -> Iterator[str]:
+def _password_warnings(values: dict[str, str]) -> Iterator[str]:
     password = values.get("password", "")
     if password != password.strip():
         yield "the password starts or ends with a space, which is kept"

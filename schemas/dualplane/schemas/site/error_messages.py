@@ -1,12 +1,13 @@
-"""Words a mistake in a file that a person wrote: one line, with the fix and without secrets."""
+"""Error messages for a site file or a camera list: one line, with the fix and without secrets."""
 
 import re
 from collections import abc
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
-from dualplane.schemas.errors import InvalidInput, KeyPath
+from dualplane.schemas.errors import InvalidInput, KeyPath, LineError, Model, suggest
+from dualplane.schemas.site.field_types import FieldType
 
 _MAX_ECHO_CHARACTERS = 240
 _SECRET_KEYS = ("password", "secret")
@@ -28,22 +29,54 @@ _VALUE_ADVICE = {
 }
 
 
+def validate(model: type[Model], fields: object) -> Model:
+    """Refuses unknown keys too. The models ignore those, which suits the wire but not people."""
+    try:
+        return model.model_validate(fields, extra="forbid")
+    except ValidationError as error:
+        details = error.errors(include_input=False)
+    # An unknown key is often why another is missing. A wrong type is often only of a union's other branch.
+    first = min(details, key=lambda detail: (detail["type"] != "extra_forbidden", detail["type"].endswith("_type")))
+    raise _explain(first, model, fields)
+
+
+def _explain(detail: abc.Mapping[str, Any], model: type[BaseModel], value: Any) -> InvalidInput:
+    path: KeyPath = ()
+    field, parent, siblings = FieldType(model), FieldType(), value
+    for key in detail["loc"]:  # Those that the data lacks are the names of a union's branches.
+        if (isinstance(value, dict) and key in value) or (isinstance(value, list) and isinstance(key, int)):
+            path, parent, siblings = (*path, str(key)), field, value
+            field, value = field.under(key) or FieldType(), value[key]
+    if detail["type"] == "extra_forbidden":
+        return _unknown_key(path, siblings, parent)
+    if detail["type"] == "literal_error":
+        text = echo(str(value))
+        return InvalidInput(f"{subject(path)} cannot be {text!r}; {suggest(text, field.choices)}", path)
+    if detail["type"] == "missing":
+        path += (str(detail["loc"][-1]),)
+    return InvalidInput(f"{subject(path)}: {advice_for(detail)}" if path else advice_for(detail), path)
+
+
+def _unknown_key(path: KeyPath, siblings: dict[str, object], parent: FieldType) -> InvalidInput:
+    if is_secret(path[:-1]):
+        return InvalidInput("a secret is text, or has the one key env", path[:-1])
+    key, keys = path[-1], ["", *siblings]
+    previous = keys[keys.index(key, 1) - 1]
+    # In `{password: a,b}`, the end of the password is a key.
+    is_tail = previous in _SECRET_KEYS or (previous in ("url", "source") and "://" in str(siblings[previous]))
+    shown = f"after the {previous}" if is_tail and previous in parent.fields else repr(echo(key))
+    return InvalidInput(f"unknown key {shown}; {suggest(echo(key), parent.fields)}", path)
+
+
+def repeated_key(key: str, first_line: int, line: int, path: KeyPath) -> LineError:
+    return LineError(line, f"{echo(key)!r} is already on line {first_line}; remove or rename one", path)
+
+
 def without_secrets(error: InvalidInput) -> str:
     if is_secret(error.path):
         key = next(key for key in _SECRET_KEYS if key in error.path)
         return f"this {key} is not valid; write it in quotes, or as {{env: NAME}}"
     return _URL.sub(r"\1...", _GLUED_SECRET.sub(r"\1...", str(error)))
-
-
-def explain(error: ValidationError, written: abc.Container[KeyPath]) -> InvalidInput:
-    """The first mistake, at the deepest of the `written` keys that it is about."""
-    detail = error.errors(include_input=False)[0]
-    path: KeyPath = ()
-    for key in map(str, detail["loc"]):  # These include the names of a union's branches.
-        path += (key,) if (*path, key) in written else ()
-    if detail["type"] == "missing":
-        path += (str(detail["loc"][-1]),)
-    return InvalidInput(f"{subject(path)}: {advice_for(detail)}" if path else advice_for(detail), path)
 
 
 def advice_for(detail: abc.Mapping[str, Any]) -> str:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, TypeVar
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from dualplane.schemas.codec import Value
 from dualplane.schemas.errors import InvalidInput, KeyPath
-from dualplane.schemas.site.error_messages import explain
+from dualplane.schemas.site.error_messages import validate
 
 V = TypeVar("V", bound=Value)
 
@@ -38,7 +38,6 @@ def resolve_secrets(spec: V, environment: Mapping[str, str], path: KeyPath) -> V
     if not texts:
         return spec
     try:
-        return spec.model_validate({key: value for key, value in spec if key in spec.model_fields_set} | texts)
-    except ValidationError as error:
-        mistake = explain(error, {(key,) for key in texts})
-    raise InvalidInput(str(mistake), path + mistake.path)
+        return validate(type(spec), {key: value for key, value in spec if key in spec.model_fields_set} | texts)
+    except InvalidInput as error:
+        raise InvalidInput(str(error), path + error.path) from None

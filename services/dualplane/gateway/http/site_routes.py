@@ -13,7 +13,7 @@ from dualplane.runtime.files.model_folder import ModelFolder
 from dualplane.schemas.api.bodies import Applied, Drain
 from dualplane.schemas.errors import NotFound
 from dualplane.schemas.names import PlainName
-from dualplane.schemas.site.shapes import find_unknown_key
+from dualplane.schemas.site.error_messages import validate
 from dualplane.schemas.site.spec import Site
 
 Sites = Annotated[SiteService, provide(SiteService)]
@@ -29,8 +29,7 @@ async def apply_site(
 ) -> Applied:
     """Changes what differs. A model's `source` is a catalog name, `hf:...`, or `sha256:HASH` of an uploaded file."""
     caller.require_admin()
-    if mistake := find_unknown_key(Site, await request.json()):
-        raise mistake
+    validate(Site, await request.json())  # Again, since the route's own check ignores unknown keys.
     return await sites.apply(site, dry_run=dry_run, prune=prune)
 
 
