@@ -107,5 +107,8 @@ async def test_the_live_queues_that_the_large_cap_names_follow_that_one(data):
 
 
 async def test_a_broker_tells_its_memory_and_its_disk(data):
-    (room,) = await eventually(data.topology.rooms)
+    async def capacities():
+        return [node.capacity for node in await data.topology.nodes() if node.capacity]
+
+    (room,) = await eventually(capacities)
     assert min(room.memory_bytes, room.disk_bytes) > 10**8

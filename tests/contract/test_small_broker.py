@@ -39,9 +39,13 @@ async def test_a_tenant_that_sends_more_than_the_brokers_memory_raises_no_alarm_
         for stream in (*flooded, "good/cam"):
             await store.put(StreamRecord(name=stream, spec=StreamSpec(model="m")))
             await topology.declare(frame_queue(stream, "live"))
-        await eventually(topology.rooms)
-        await (allotments := QueueCaps(store, Membership("gateway", "g"), topology)).repair()
-        budgets = allotments.limits.budgets
+
+        async def reporting_nodes():
+            return [node for node in await topology.nodes() if node.capacity]
+
+        nodes = await eventually(reporting_nodes)
+        await (caps := QueueCaps(store, Membership("gateway", "g"), topology)).repair(nodes)
+        budgets = caps.limits.budgets
         assert sum(each.memory_bytes for each in budgets.values()) == pytest.approx(LIMIT_BYTES / 16, abs=10)
 
         neighbour, frame = await plane.produce(frame_queue("good/cam", "live")), bytes(MIB // 4)

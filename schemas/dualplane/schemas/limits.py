@@ -21,6 +21,12 @@ MAX_BUFFERED_BYTES = 64 * MIB  # Of one tenant's request bodies in a gateway's m
 MAX_OPEN_JOBS = 1000
 
 
+def format_size(size_bytes: int, space: str = " ") -> str:
+    """In MiB or GiB. With no `space` it reads as in a site file."""
+    mib = size_bytes / MIB
+    return f"{mib:.0f}{space}MiB" if mib < 1024 else f"{mib / 1024:.1f}{space}GiB"
+
+
 def check_frame_size(size_bytes: int) -> None:
     if size_bytes > MAX_FRAME_BYTES:
         raise TooLarge(f"a frame may have {MAX_FRAME_BYTES // MIB} MiB at most; shrink it or send it as JPEG")

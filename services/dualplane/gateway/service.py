@@ -108,5 +108,5 @@ class Gateway(Service[Tick]):
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()
         if parts := self._parts:
-            yield from gateway_metrics(parts.health.status(), parts.alarms, parts.disks.latest(), self._http_replies)
+            yield from gateway_metrics(parts.health.status(), parts.brokers, parts.disks.latest(), self._http_replies)
             yield from output_metrics(parts.outputs)

@@ -15,7 +15,7 @@ from dualplane.gateway.controllers.video_jobs import VideoJobController
 from dualplane.gateway.dashboard.cameras import CameraService
 from dualplane.gateway.dashboard.previews import PreviewService
 from dualplane.gateway.health.disks import disk_problems
-from dualplane.gateway.health.probes import AlarmProbe, BacklogProbe, DiskProbe, QueueProbe
+from dualplane.gateway.health.probes import BacklogProbe, BrokerProbe, DiskProbe, QueueProbe
 from dualplane.gateway.infer import InferService
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.gateway.jobs.service import JobService
@@ -102,10 +102,10 @@ class Wiring:
             open_jobs = jobs.list(self.authenticator.first_admin, ended=0)
             return Observations(problems, open_jobs, backlogs.latest(), blocked=self.producers.blocked())
 
-        self.alarms = AlarmProbe(topology, data)
-        self.disks = DiskProbe(host, own_disks, membership, topology)
+        self.brokers = BrokerProbe(topology, data)
+        self.disks = DiskProbe(host, own_disks, membership, self.brokers)
         quiet_queues, backlogs = QueueProbe(records, data), BacklogProbe(records, topology)
-        self.health = HealthMonitor(store, membership, self.alarms, quiet_queues, observe)
+        self.health = HealthMonitor(store, membership, self.brokers, quiet_queues, observe)
         status = StatusService(records, membership, self.health, backlogs, self.rpc)
         checkups = CheckupService(self.rpc, membership, topology, control)
 
@@ -119,7 +119,7 @@ class Wiring:
         ]
 
         # All periodic work.
-        self.queue_repair = QueueRepair(store, topology, queues, writer.lock)
+        self.queue_repair = QueueRepair(store, topology, queues, self.brokers, writer.lock)
         video_jobs = VideoJobController(writer, store, job_files, data, spawn)
         self.store_reader = Controller("NATS", 1.0, store.refresh, causes.STORE_DOWN)
         self.controllers = [
@@ -135,8 +135,8 @@ class Wiring:
             Controller("jobs' files", 30.0, video_jobs.sweep),
             Controller("idle producers", 5.0, self.producers.close_idle),
             Controller("previews", WATCH_LEASE_S / 3, previews.reconcile, trigger=previews.changed),
-            Controller("RabbitMQ's alarms", 2.0, self.alarms.poll),
-            Controller("RabbitMQ's disks", 3.0, self.disks.poll),
+            Controller("RabbitMQ's alarms", 2.0, self.brokers.poll_alarms),
+            Controller("RabbitMQ's nodes", 3.0, self.brokers.poll_nodes),
             Controller("quiet streams", 1.0, quiet_queues.poll),
             Controller("backlogs", 1.0, backlogs.poll, trigger=backlogs.requested),
             Controller("health", 1.0, self.health.check),
@@ -146,6 +146,7 @@ class Wiring:
     async def prepare(self) -> None:
         """What must be in order before the first request."""
         await self.admin_token.start()
+        await self.brokers.poll_nodes()
         await self.queue_repair.reconcile()
         with contextlib.suppress(Unavailable):  # Its controller tries again, and reports it.
             await self.broker_users.reconcile()

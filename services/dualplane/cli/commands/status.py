@@ -17,7 +17,7 @@ from dualplane.client import Explanation, InvalidInput, Status, UsageReport
 from dualplane.client.blocking import connect
 from dualplane.schemas.api.status import TenantStatus
 from dualplane.schemas.control.heartbeat import RECENT_S
-from dualplane.schemas.limits import MIB
+from dualplane.schemas.limits import format_size
 
 _BAR_CELLS = 20
 
@@ -97,13 +97,8 @@ def _print_tables(now: Status) -> None:
 
 
 def _queued(tenant: TenantStatus) -> str:
-    disk = "" if tenant.max_queued_on_disk is None else f", {_size(tenant.max_queued_on_disk)} on disk"
-    return _size(tenant.max_queued or 0) + (f"{disk} (default)" if tenant.max_queued_is_default else "")
-
-
-def _size(size_bytes: int) -> str:
-    mib = size_bytes / MIB
-    return f"{mib:.0f}MiB" if mib < 1024 else f"{mib / 1024:.1f}GiB"
+    disk = "" if tenant.max_queued_on_disk is None else f", {format_size(tenant.max_queued_on_disk, '')} on disk"
+    return format_size(tenant.max_queued or 0, "") + (f"{disk} (default)" if tenant.max_queued_is_default else "")
 
 
 def explain(

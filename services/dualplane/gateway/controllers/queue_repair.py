@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 
+from dualplane.gateway.health.probes import BrokerProbe
 from dualplane.gateway.queues.bindings import reader_records
 from dualplane.gateway.queues.manager import QueueManager
 from dualplane.gateway.state.site_plan import tenants
@@ -21,11 +22,14 @@ _ABANDONED_S = 20.0
 class QueueRepair:
     """Declares what a broker lacks. It deletes only retired queues, because the store may be what is wrong."""
 
-    def __init__(self, store: Store, topology: Topology, queues: QueueManager, write_lock: asyncio.Lock) -> None:
+    def __init__(
+        self, store: Store, topology: Topology, queues: QueueManager, brokers: BrokerProbe, write_lock: asyncio.Lock
+    ) -> None:
         self._store = store
         self._records = store.records
         self._topology = topology
         self._queues = queues
+        self._brokers = brokers
         self._write_lock = write_lock
 
     async def reconcile(self) -> None:
@@ -38,7 +42,7 @@ class QueueRepair:
                 await self._queues.restore(tenant, [*reader_records(self._records, tenant), *own])
                 with contextlib.suppress(Missing):  # Another gateway has just removed the tenant.
                     await self._queues.bindings.repair(tenant)
-        await self._queues.caps.repair()  # In the same step, so that no restored queue waits for its cap.
+        await self._queues.caps.repair(self._brokers.nodes())  # At once, so that no restored queue lacks its cap.
         with contextlib.suppress(Missing):  # Another gateway has just removed a tenant.
             await self._topology.lift_ack_timeout(tenants(self._records))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from dualplane.schemas.api import causes
 from dualplane.schemas.api.status import Problem
 from dualplane.schemas.control.hardware import NATS, RABBITMQ, DiskReport, min_free_bytes
-from dualplane.schemas.limits import MIB
+from dualplane.schemas.limits import MIB, format_size
 
 _GIB = 1024 * MIB
 _ALIKE = 0.05
@@ -68,18 +68,20 @@ def disk_problems(disks: Iterable[Disk]) -> list[Problem]:
 
 
 def _problem(disk: Disk) -> Problem:
-    room = f"{_size(disk.free_bytes)} free" + (f" of {_size(disk.total_bytes)}" if disk.total_bytes else "")
+    room = f"{format_size(disk.free_bytes)} free" + (f" of {format_size(disk.total_bytes)}" if disk.total_bytes else "")
     *others, last = sorted(disk.users, key=str.lower)
     users = f"{', '.join(others)} and {last}" if others else last
-    fix = f"make room on it until {_size(disk.filling_below_bytes)} are free"
+    fix = f"make room on it until {format_size(disk.filling_below_bytes)} are free"
     if disk.is_full and disk.free_bytes >= min_free_bytes(disk.total_bytes or 0):
-        reserve = f"RabbitMQ's reserve of {_size(disk.reserve_bytes)}"
+        reserve = f"RabbitMQ's reserve of {format_size(disk.reserve_bytes)}"
         message = f"the disk has {room}, which is under {reserve}, so RabbitMQ has a disk alarm and takes no frames"
         fix = f"lower its disk_free_limit or {fix}"
     elif disk.is_full:
         message = f"the disk is full, with {room}, which stops the writes of {users}"
     else:
-        message = f"the disk is filling up, with {room}, and below {_size(disk.full_below_bytes)} it stops {users}"
+        message = (
+            f"the disk is filling up, with {room}, and below {format_size(disk.full_below_bytes)} it stops {users}"
+        )
     full = causes.DISK_FULL if disk.stops_changes else causes.SERVICE_DISK_FULL
     return Problem(
         subject=f"disk of {disk.path} on {disk.host}",
@@ -95,7 +97,3 @@ def _disk(host: str, report: DiskReport) -> Disk:
 
 def _has_as_much_free(disk: Disk, report: DiskReport) -> bool:
     return math.isclose(disk.free_bytes, report.free_bytes, rel_tol=_ALIKE, abs_tol=MIB)
-
-
-def _size(size_bytes: int) -> str:
-    return f"{size_bytes / _GIB:.1f} GiB" if size_bytes >= _GIB else f"{size_bytes / MIB:.0f} MiB"

@@ -10,10 +10,9 @@ from dualplane.gateway.health.disks import Disk, merge_reports
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.runtime.data.brokers import DataPlanes, on_each
-from dualplane.runtime.data.plane import QueueContents, QueueDepth, Topology
+from dualplane.runtime.data.plane import BrokerNode, QueueContents, QueueDepth, Topology
 from dualplane.runtime.files.disks import DiskMeter
 from dualplane.runtime.service.timing import now_s, wait_until
-from dualplane.schemas.control.hardware import DiskReport
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.names import is_internal
 from dualplane.schemas.records.cluster import StreamRecord, SubscriptionRecord
@@ -22,7 +21,7 @@ from dualplane.schemas.wire.queues import durable_queue, frame_queue
 
 log = logging.getLogger(__name__)
 
-_DISKS_STALE_S = 15.0
+_NODES_STALE_S = 15.0
 
 _QUEUE_AGAIN_AFTER_S = 2.0
 _QUEUES_AT_ONCE = 20
@@ -34,18 +33,27 @@ _BACKLOGS_STALE_S = 30.0
 _REFRESH_TIMEOUT_S = 3.0
 
 
-class AlarmProbe:
-    """What is wrong with the brokers."""
+class BrokerProbe:
+    """What is wrong with the brokers, and the memory and disks of their nodes."""
 
-    def __init__(self, topology: Topology, brokers: Iterable[str]) -> None:
-        self.brokers = list(brokers)
-        self.latest: list[Alarm] = []
+    def __init__(self, topology: Topology, names: Iterable[str]) -> None:
+        self.names = list(names)
+        self.alarms: list[Alarm] = []
         self._topology = topology
+        self._nodes: list[BrokerNode] = []
+        self._nodes_read_s = now_s()
 
-    async def poll(self) -> None:
-        known = {(alarm.kind, alarm.broker) for alarm in self.latest}
-        self.latest = await self._topology.alarms()
-        for alarm in self.latest:
+    def nodes(self) -> list[BrokerNode]:
+        return self._nodes if now_s() - self._nodes_read_s < _NODES_STALE_S else []
+
+    async def poll_nodes(self) -> None:
+        with contextlib.suppress(DualplaneError):  # An alarm reports that.
+            self._nodes, self._nodes_read_s = await self._topology.nodes(), now_s()
+
+    async def poll_alarms(self) -> None:
+        known = {(alarm.kind, alarm.broker) for alarm in self.alarms}
+        self.alarms = await self._topology.alarms()
+        for alarm in self.alarms:
             if (alarm.kind, alarm.broker) not in known:
                 log.warning("RabbitMQ: %s", alarm.line)
 
@@ -56,27 +64,21 @@ class DiskProbe:
     The gateway's own are read from its meter and not from its heartbeat, since a full disk may have stopped NATS.
     """
 
-    def __init__(self, host: str, own: DiskMeter, membership: Membership, topology: Topology) -> None:
+    def __init__(self, host: str, own: DiskMeter, membership: Membership, brokers: BrokerProbe) -> None:
         self._host = host
         self._own = own
         self._membership = membership
-        self._topology = topology
-        self._from_rabbitmq: list[DiskReport] = []
-        self._answered_s = now_s()
+        self._brokers = brokers
 
     def latest(self) -> list[Disk]:
         beats = [member.heartbeat for member in self._membership.members() if self._membership.is_heard(member)]
         reports = [(self._host, report) for report in self._own.reports]
         reports += [(beat.host, report) for beat in beats for report in beat.disks]
-        return merge_reports(reports, self._from_rabbitmq if now_s() - self._answered_s < _DISKS_STALE_S else ())
+        return merge_reports(reports, [node.disk for node in self._brokers.nodes() if node.disk])
 
     async def any_stops_changes(self) -> bool:
         await self._own.refresh()
         return any(disk.stops_changes for disk in self.latest())
-
-    async def poll(self) -> None:
-        with contextlib.suppress(DualplaneError):  # An alarm reports that.
-            self._from_rabbitmq, self._answered_s = await self._topology.disks(), now_s()
 
 
 class QueueProbe:

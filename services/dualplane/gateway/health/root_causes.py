@@ -16,6 +16,8 @@ class _Effects(NamedTuple):
     causes: frozenset[str]
     within_s: float = math.inf
     """A fault that the cluster works around explains only what began with it."""
+    at_any_time: frozenset[str] = frozenset()
+    """Symptoms that may show long before the cause does."""
 
 
 _STARVED = frozenset({c.NOT_RUNNING, c.STALLED, c.SLOWED, c.LATE, c.OVERLOAD})
@@ -23,7 +25,7 @@ _CUT_OFF = _STARVED | {c.SOURCE, c.SPOOLING, c.UNPLACED}
 _NO_BROKER = _CUT_OFF | {c.BROKER_LINK, c.BROKER_DEGRADED, c.UPKEEP, c.IDLE, c.OUTPUT}
 _NO_STORE = frozenset({c.STORE_LINK, c.UPKEEP, c.UNPLACED})
 _NO_NATS = _NO_STORE | {c.STORE_DOWN, c.SERVICE_DOWN, c.WORKER_DOWN}
-_NO_DISK = _NO_BROKER | _NO_NATS | {c.BROKER_DOWN, c.BROKER_ALARM, c.NATS_DOWN, c.SERVICE_FAULT}
+_NO_DISK = _NO_BROKER | _NO_NATS | {c.BROKER_DOWN, c.NATS_DOWN, c.SERVICE_FAULT}
 
 # Nearest causes first, so that each hands the streams that it hits on to a deeper one.
 _EFFECTS = {
@@ -36,7 +38,8 @@ _EFFECTS = {
     c.STORE_DOWN: _Effects(_NO_STORE),
     c.NATS_DOWN: _Effects(_NO_NATS),
     c.SERVICE_DISK_FULL: _Effects(frozenset({c.SERVICE_FAULT, c.SPOOLING}), 8 * _SLACK_S),
-    c.DISK_FULL: _Effects(_NO_DISK),
+    # The broker may raise its alarm long before its statistics show us the disk.
+    c.DISK_FULL: _Effects(_NO_DISK, at_any_time=frozenset({c.BROKER_ALARM})),
 }
 
 _NO_NEWS = "the cluster's management network is down, so these figures are old and nothing can be changed"
@@ -79,6 +82,7 @@ def for_tenant(problems: Sequence[Problem], tenant: str) -> list[Problem]:
 
 
 def _explains(root: Problem, effects: _Effects, other: Problem) -> bool:
-    if (root.cause, other.cause) == (c.DISK_FULL, c.BROKER_ALARM):
-        return True  # The broker may have raised it long before its statistics showed us the disk.
-    return other.cause in effects.causes and -_SLACK_S <= (other.since or 0.0) - (root.since or 0.0) <= effects.within_s
+    later_s = (other.since or 0.0) - (root.since or 0.0)
+    return other.cause in effects.at_any_time or (
+        other.cause in effects.causes and -_SLACK_S <= later_s <= effects.within_s
+    )

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dualplane.gateway.auth.access import Authenticator, Caller
 from dualplane.gateway.http.errors import error_response
-from dualplane.runtime.http.budget import Budget, Reservation, receive_within
+from dualplane.runtime.http.budget import Budget, Reservation, receive_up_to, receive_within
 from dualplane.runtime.http.connections import PIECE_BYTES
 from dualplane.runtime.http.deadlines import CONNECTION, body_length
 from dualplane.runtime.http.server import connection_limit
@@ -36,12 +36,13 @@ class RequestLimits:
     async def serve(self, app: ASGIApp, party: str, scope: Scope, receive: Receive, send: Send) -> None:
         collection = scope["path"].removeprefix("/v1/").partition("/")[0]
         what, limit = _FILES.get(collection, _USUAL_BODY)
+        too_large = TooLarge(f"{what} may have {limit // MIB} MiB at most; send a smaller one")
         length = body_length(scope)
         requests = self._sockets if scope["type"] == "websocket" else self._others if length == 0 else self._uploads
         with contextlib.ExitStack() as claims:
             try:
                 if (length or 0) > limit:
-                    raise TooLarge(_too_large(what, limit))
+                    raise too_large
                 requests.take(claims.enter_context(requests.claim(party)), 1)
             except DualplaneError as error:
                 await error_response(error)(scope, receive, send)
@@ -49,7 +50,9 @@ class RequestLimits:
             if length != 0:
                 in_memory = _FILE_BUFFER_BYTES if collection in _FILES else limit
                 body = claims.enter_context(self._bodies.claim(party))
-                receive = receive_within(self._bodies, body, length, in_memory, _up_to(what, limit, receive))
+                receive = receive_within(
+                    self._bodies, body, length, in_memory, receive_up_to(limit, too_large, receive)
+                )
             if scope.get("method") == "GET":  # Others have had their effect by then, and their replies are short.
                 send = self._send_within(claims.enter_context(self._replies.claim(party)), scope, receive, send)
             await app(scope, receive, send)
@@ -74,24 +77,6 @@ class RequestLimits:
             await send(message)
 
         return send_if_room
-
-
-def _up_to(what: str, limit: int, receive: Receive) -> Receive:
-    received = 0
-
-    async def receive_up_to_limit() -> Message:
-        nonlocal received
-        message = await receive()
-        received += len(message.get("body", b""))
-        if received > limit:
-            raise TooLarge(_too_large(what, limit))
-        return message
-
-    return receive_up_to_limit
-
-
-def _too_large(what: str, limit: int) -> str:
-    return f"{what} may have {limit // MIB} MiB at most; send a smaller one"
 
 
 WEBSOCKET_PROTOCOL = "dualplane"

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.tenancy.entitlements import tenant_specs
@@ -11,7 +11,7 @@ from dualplane.policy.tenancy.limits import QueueLimits
 from dualplane.policy.tenancy.queue_budgets import has_room_changed, live_needs, stored_room
 from dualplane.runtime.control.plane import Conflict
 from dualplane.runtime.control.store import Store
-from dualplane.runtime.data.plane import Missing, Topology
+from dualplane.runtime.data.plane import BrokerNode, Missing, Topology
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.records.cluster import BrokerCapacityRecord
 from dualplane.schemas.wire.queues import QueueGroup, QueueLimit
@@ -65,9 +65,9 @@ class QueueCaps:
             await self._cap(tenant, "passing", limits.passing_cap(tenant, readers))
             yield
 
-    async def repair(self) -> None:
+    async def repair(self, nodes: Iterable[BrokerNode]) -> None:
         """For a broker that changed or lost its caps, for readers that have left, and for races between gateways."""
-        await self._note_room()
+        await self._store_capacity([node.capacity for node in nodes if node.capacity])
         async with self._standing_turn:
             brokers = await self._topology.caps()
             self._set = {
@@ -79,13 +79,13 @@ class QueueCaps:
         for tenant in sorted(tenant_specs(self._store.records)):
             await self.cap_passing(tenant)
 
-    async def _note_room(self) -> None:
+    async def _store_capacity(self, capacities: list[BrokerCapacityRecord]) -> None:
         """It is stored, so that all gateways give the same answers, also while RabbitMQ is down."""
-        if not (rooms := await self._topology.capacities()):
+        if not capacities:
             return
-        disks = [each.disk_bytes for each in rooms if each.disk_bytes is not None]
+        disks = [each.disk_bytes for each in capacities if each.disk_bytes is not None]
         least = BrokerCapacityRecord(
-            memory_bytes=min(each.memory_bytes for each in rooms), disk_bytes=min(disks, default=None)
+            memory_bytes=min(each.memory_bytes for each in capacities), disk_bytes=min(disks, default=None)
         )
         if has_room_changed(least, stored_room(self._store.records)):
             with contextlib.suppress(Conflict, Unavailable):  # The next repair tries again.

@@ -7,7 +7,7 @@ from typing import get_args
 from prometheus_client import Metric
 
 from dualplane.gateway.health.disks import Disk
-from dualplane.gateway.health.probes import AlarmProbe
+from dualplane.gateway.health.probes import BrokerProbe
 from dualplane.runtime.service.metrics import counter, gauge, stream_labels
 from dualplane.schemas.api.causes import CAUSES
 from dualplane.schemas.api.status import Status, SubscriptionStatus, TenantStatus
@@ -35,7 +35,7 @@ _ALARM_KINDS = get_args(AlarmKind)
 
 
 def gateway_metrics(
-    status: Status, probe: AlarmProbe, disks: list[Disk], http_replies: Counter[int]
+    status: Status, probe: BrokerProbe, disks: list[Disk], http_replies: Counter[int]
 ) -> Iterator[Metric]:
     # Zeros too, or an alert could not tell "none" from "not scraped".
     workers = {(state,): 0 for state in _WORKER_STATES} | Counter((worker.state,) for worker in status.workers)
@@ -51,8 +51,8 @@ def gateway_metrics(
     yield gauge("problems", "Problems in the status.", len(status.problems))
     by_cause = {(cause,): 0 for cause in CAUSES} | Counter((problem.cause,) for problem in status.problems)
     yield gauge("problems_by_cause", "Problems in the status, by cause.", by_cause, "cause")
-    alarms = {(broker, kind): 0 for broker in probe.brokers for kind in _ALARM_KINDS}
-    alarms |= Counter((alarm.broker, alarm.kind) for alarm in probe.latest)
+    alarms = {(broker, kind): 0 for broker in probe.names for kind in _ALARM_KINDS}
+    alarms |= Counter((alarm.broker, alarm.kind) for alarm in probe.alarms)
     yield gauge("broker_alarms", "What is wrong with RabbitMQ, by kind.", alarms, "broker", "kind")
     yield counter("http_requests", "Replies by HTTP status.", replies, "status")
     yield from subscription_metrics(status.subscriptions)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence, Set
 
 from dualplane.gateway.health.brokers import broker_problems, takes_no_frames
 from dualplane.gateway.health.onsets import Onsets
-from dualplane.gateway.health.probes import AlarmProbe, QueueProbe
+from dualplane.gateway.health.probes import BrokerProbe, QueueProbe
 from dualplane.gateway.health.progress import ProgressTracker, activities, quiet_streams
 from dualplane.gateway.health.root_causes import for_tenant, root_causes
 from dualplane.gateway.state.expected_services import plan_service_records
@@ -39,14 +39,14 @@ class HealthMonitor:
         self,
         store: Store,
         membership: Membership,
-        alarms: AlarmProbe,
+        brokers: BrokerProbe,
         queues: QueueProbe,
         observe: Callable[[], Observations],
     ) -> None:
         """`observe` gives what the gateway's other parts know. The store must have been read."""
         self._store = store
         self._membership = membership
-        self._alarms = alarms
+        self._brokers = brokers
         self._queues = queues
         self._observe = observe
         self._checks = 0
@@ -85,7 +85,7 @@ class HealthMonitor:
     def _every_problem(self, *, for_tenants: bool = False) -> Status:
         now, seen = wall_s(), self._observe()
         self._look(seen.blocked)
-        own = [*self._nats_problems(), *broker_problems(self._alarms.latest, len(self._alarms.brokers))]
+        own = [*self._nats_problems(), *broker_problems(self._brokers.alarms, len(self._brokers.names))]
         seen = seen._replace(problems=[*own, *seen.problems], standstills=self._progress.standstills)
         status = build_status(self._store.records, self._membership, seen, now, for_tenants=for_tenants)
         still_since = {name: each.since for name, each in seen.standstills.items()}
@@ -99,7 +99,7 @@ class HealthMonitor:
         elif self._membership.hears_itself(now_s()):
             self._deaf_since = None
             streams = activities(self._store.records, self._membership, self._queues.states, blocked)
-            is_out = takes_no_frames(self._alarms.latest, len(self._alarms.brokers))
+            is_out = takes_no_frames(self._brokers.alarms, len(self._brokers.names))
             self._progress.look(streams, wall_s(), broker_is_out=is_out)
             self._queues.watch({} if is_out else quiet_streams(streams))
 

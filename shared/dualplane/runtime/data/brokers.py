@@ -6,12 +6,19 @@ import zlib
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from dualplane.runtime.data.plane import Binding, Caps, DataPlane, Permission, Permissions, QueueContents, Topology
+from dualplane.runtime.data.plane import (
+    Binding,
+    BrokerNode,
+    Caps,
+    DataPlane,
+    Permission,
+    Permissions,
+    QueueContents,
+    Topology,
+)
 from dualplane.schemas.control.checkup import LaneCheck
-from dualplane.schemas.control.hardware import DiskReport
 from dualplane.schemas.control.heartbeat import LaneReport
 from dualplane.schemas.errors import DualplaneError, NotFound, Unauthorized, Unavailable
-from dualplane.schemas.records.cluster import BrokerCapacityRecord
 from dualplane.schemas.records.health import Alarm
 from dualplane.schemas.wire.queues import Queue, QueueGroup, QueueLimit
 
@@ -122,8 +129,8 @@ class MultiBrokerTopology:
     async def caps(self) -> list[Caps]:
         return await self._collect(lambda each: each.caps())
 
-    async def capacities(self) -> list[BrokerCapacityRecord]:
-        return await self._collect(lambda each: each.capacities())
+    async def nodes(self) -> list[BrokerNode]:
+        return await self._collect(lambda each: each.nodes())
 
     async def count_temporary_queues(self, tenant: str) -> int:
         return max((await on_each(self._up, lambda each: each.count_temporary_queues(tenant))).values())
@@ -140,9 +147,6 @@ class MultiBrokerTopology:
     async def alarms(self) -> list[Alarm]:
         found = await on_each(self._all, lambda each: each.alarms())
         return [alarm for alarms in found.values() for alarm in alarms]
-
-    async def disks(self) -> list[DiskReport]:
-        return await self._collect(lambda each: each.disks())
 
     async def users(self) -> list[str]:
         return sorted(set(await self._collect(lambda each: each.users())))

@@ -44,6 +44,13 @@ class Delivered(NamedTuple):
     """How often an earlier consumer ended without acknowledging it. A live queue counts only to 1."""
 
 
+class BrokerNode(NamedTuple):
+    """The memory and the disk of one node of a broker. One that has just started may report neither."""
+
+    capacity: BrokerCapacityRecord | None
+    disk: DiskReport | None = None
+
+
 class QueueDepth(NamedTuple):
     """How many messages wait in a queue, and whether anyone reads it."""
 
@@ -218,8 +225,7 @@ class Topology(Protocol):
     async def caps(self) -> list[Caps]:
         """The caps in force, on each broker that answers."""
 
-    async def capacities(self) -> list[BrokerCapacityRecord]:
-        """The memory and disk of each node that reports them. One that has just started may not."""
+    async def nodes(self) -> list[BrokerNode]: ...
 
     async def count_temporary_queues(self, tenant: str) -> int: ...
 
@@ -233,9 +239,6 @@ class Topology(Protocol):
 
     async def alarms(self) -> list[Alarm]:
         """What is wrong with the broker, its being out of reach included. Never raises."""
-
-    async def disks(self) -> list[DiskReport]:
-        """The free space of each node that reports it."""
 
     async def users(self) -> list[str]:
         """Those that `add_user` could have made: with no tags, and no rights outside our tenants."""

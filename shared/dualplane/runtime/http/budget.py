@@ -118,3 +118,18 @@ def receive_within(
         return message
 
     return receive_when_granted
+
+
+def receive_up_to(limit_bytes: int, refusal: Exception, receive: Receive) -> Receive:
+    """Raises `refusal` as soon as a body is longer, whatever length it announced."""
+    received = 0
+
+    async def receive_and_count() -> Message:
+        nonlocal received
+        message = await receive()
+        received += len(message.get("body", b""))
+        if received > limit_bytes:
+            raise refusal
+        return message
+
+    return receive_and_count

@@ -7,8 +7,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from dualplane.runtime.data.plane import Binding, Caps, Delivered, Full, Missing, Permission, Permissions, QueueContents
-from dualplane.schemas.control.hardware import DiskReport
+from dualplane.runtime.data.plane import (
+    Binding,
+    BrokerNode,
+    Caps,
+    Delivered,
+    Full,
+    Missing,
+    Permission,
+    Permissions,
+    QueueContents,
+)
 from dualplane.schemas.records.cluster import BrokerCapacityRecord
 from dualplane.schemas.records.health import Alarm
 from dualplane.schemas.wire.queues import Queue, QueueGroup, QueueLimit
@@ -227,8 +236,8 @@ class MemoryBroker:
     async def caps(self) -> list[Caps]:
         return [dict(self._caps)]
 
-    async def capacities(self) -> list[BrokerCapacityRecord]:
-        return [self.capacity]
+    async def nodes(self) -> list[BrokerNode]:
+        return [BrokerNode(self.capacity)]
 
     async def count_temporary_queues(self, tenant: str) -> int:
         return sum(queue.spec.group == "passing" for queue in self._queues(tenant).values())
@@ -243,9 +252,6 @@ class MemoryBroker:
         return [{key: each for key, each in self._permissions.items() if username in (None, key[0])}]
 
     async def alarms(self) -> list[Alarm]:
-        return []
-
-    async def disks(self) -> list[DiskReport]:
         return []
 
     async def users(self) -> list[str]:

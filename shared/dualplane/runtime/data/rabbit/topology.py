@@ -9,7 +9,16 @@ from typing import Any, get_args
 from aiormq import exceptions as amqp
 from aiormq.abc import AbstractChannel
 
-from dualplane.runtime.data.plane import Binding, Caps, Missing, Permission, Permissions, QueueContents, QueueDepth
+from dualplane.runtime.data.plane import (
+    Binding,
+    BrokerNode,
+    Caps,
+    Missing,
+    Permission,
+    Permissions,
+    QueueContents,
+    QueueDepth,
+)
 from dualplane.runtime.data.rabbit import layout, permissions
 from dualplane.runtime.data.rabbit.alarms import BrokerProbe
 from dualplane.runtime.data.rabbit.management import ManagementApi, contents_of
@@ -154,14 +163,8 @@ class RabbitTopology:
                 caps[layout.tenant_in(policy["vhost"]), group] = _cap_in(policy, group)
         return [caps]
 
-    async def capacities(self) -> list[BrokerCapacityRecord]:
-        capacities = []
-        for node in await self._api.call("GET", "nodes", statistics=True):
-            memory, free, reserve = (node.get(key) for key in ("mem_limit", "disk_free", "disk_free_limit"))
-            disk = max(free - reserve, 0) if isinstance(free, int) and isinstance(reserve, int) else None
-            if isinstance(memory, int) and memory > 0:
-                capacities.append(BrokerCapacityRecord(memory_bytes=memory, disk_bytes=disk))
-        return capacities
+    async def nodes(self) -> list[BrokerNode]:
+        return [_node(each) for each in await self._api.call("GET", "nodes", statistics=True)]
 
     async def count_temporary_queues(self, tenant: str) -> int:
         listed = await self._api.call("GET", "queues", layout.vhost(tenant))
@@ -187,14 +190,6 @@ class RabbitTopology:
 
     async def alarms(self) -> list[Alarm]:
         return await self._probe.alarms()
-
-    async def disks(self) -> list[DiskReport]:
-        return [
-            DiskReport(id=node["name"], user=RABBITMQ, path=node["name"], free_bytes=free, reserve_bytes=reserve)
-            for node in await self._api.call("GET", "nodes", statistics=True)
-            if isinstance(free := node.get("disk_free"), int)
-            and isinstance(reserve := node.get("disk_free_limit"), int)
-        ]
 
     async def users(self) -> list[str]:
         users, granted = await self._api.call("GET", "users"), await self._api.call("GET", "permissions")
@@ -275,3 +270,14 @@ def _cap_in(policy: dict[str, Any], group: QueueGroup) -> QueueLimit:
     max_bytes, max_messages = map(policy["definition"].get, _CAP_KEYS)
     named = frozenset[str]() if group in layout.GROUP_PATTERNS else layout.queues_in(policy["pattern"])
     return QueueLimit(max_bytes or 0, max_messages, named)
+
+
+def _node(statistics: dict[str, Any]) -> BrokerNode:
+    name, disk = statistics["name"], None
+    memory, free, reserve = (statistics.get(key) for key in ("mem_limit", "disk_free", "disk_free_limit"))
+    if isinstance(free, int) and isinstance(reserve, int):
+        disk = DiskReport(id=name, user=RABBITMQ, path=name, free_bytes=free, reserve_bytes=reserve)
+    if not (isinstance(memory, int) and memory > 0):
+        return BrokerNode(None, disk)
+    disk_bytes = max(disk.free_bytes - disk.reserve_bytes, 0) if disk else None
+    return BrokerNode(BrokerCapacityRecord(memory_bytes=memory, disk_bytes=disk_bytes), disk)
