@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from prometheus_client import Metric
 
-from dualplane.gateway.controllers.scrubbing import is_scrubbed
+from dualplane.gateway.controllers.store_cleanup import is_scrubbed
 from dualplane.gateway.http.app import create_app
 from dualplane.gateway.outputs.metrics import output_metrics
 from dualplane.gateway.status.metrics import gateway_metrics

@@ -9,8 +9,7 @@ from dualplane.gateway.auth.admin_token import AdminToken
 from dualplane.gateway.auth.broker_users import BrokerCredentials, BrokerUsers
 from dualplane.gateway.controllers.controller import Controller, controller_problems
 from dualplane.gateway.controllers.queue_repair import QueueRepair
-from dualplane.gateway.controllers.scrubbing import scrub
-from dualplane.gateway.controllers.tombstones import sweep_tombstones
+from dualplane.gateway.controllers.store_cleanup import scrub, sweep_tombstones
 from dualplane.gateway.controllers.video_jobs import VideoJobController
 from dualplane.gateway.dashboard.cameras import CameraService
 from dualplane.gateway.dashboard.previews import PreviewService
@@ -24,9 +23,8 @@ from dualplane.gateway.outputs.upkeep import tidy_outputs
 from dualplane.gateway.producers import ProducerService
 from dualplane.gateway.queues.manager import QueueManager
 from dualplane.gateway.rpc import RpcClient
-from dualplane.gateway.state.dry_runs import DryRuns
 from dualplane.gateway.state.models import ModelService
-from dualplane.gateway.state.site import SiteService
+from dualplane.gateway.state.site import DryRuns, SiteService
 from dualplane.gateway.state.streams import StreamService
 from dualplane.gateway.state.subscriptions import SubscriptionService
 from dualplane.gateway.state.tokens import TokenService

@@ -6,8 +6,8 @@ import random
 
 import pytest
 
+from dualplane.gateway.controllers.video_jobs import ResultCollector
 from dualplane.gateway.jobs import files
-from dualplane.gateway.jobs.collector import ResultCollector
 from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.data import MemoryDataPlane
 from dualplane.schemas.api.jobs import VideoWork

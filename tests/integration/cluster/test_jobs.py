@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from dualplane.client import Forbidden, InvalidInput, NotFound, Refused, Unavailable
-from dualplane.gateway.jobs import collector, files
+from dualplane.gateway.controllers import video_jobs
+from dualplane.gateway.jobs import files
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.ingest import jobs as job_video
 from dualplane.media.files import video
@@ -52,14 +53,14 @@ async def test_a_video_gives_a_line_for_each_frame_and_leaves_no_stream_behind(l
 
 
 async def test_a_video_whose_last_results_are_lost_goes_on_from_there(cluster, tmp_path, monkeypatch):
-    read_mark, first_run = collector.Mark.of, []
+    read_mark, first_run = video_jobs.Mark.of, []
 
     def lose_the_first_tail(result):
         first_run[:] = first_run or [result.run]
         return None if result.run in first_run and result.seq >= 7 else read_mark(result)
 
-    monkeypatch.setattr(collector.Mark, "of", lose_the_first_tail)
-    monkeypatch.setattr(collector, "STALL_S", 0.5)
+    monkeypatch.setattr(video_jobs.Mark, "of", lose_the_first_tail)
+    monkeypatch.setattr(video_jobs, "STALL_S", 0.5)
     write_colour_video(tmp_path / "clip.mp4", 10)
     job = await cluster.jobs.submit_video(tmp_path / "clip.mp4", model="colours")
     assert (await cluster.jobs.wait(job.id, timeout_s=PATIENCE_S)).state == "succeeded"

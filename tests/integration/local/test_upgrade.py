@@ -9,7 +9,7 @@ import nats
 import pytest
 import yaml
 
-from dualplane.gateway.controllers.scrubbing import is_scrubbed, scrub
+from dualplane.gateway.controllers.store_cleanup import is_scrubbed, scrub
 from dualplane.runtime.control.nats.plane import NatsControlPlane
 from dualplane.runtime.control.nats.subjects import escape
 from dualplane.runtime.control.store import Store

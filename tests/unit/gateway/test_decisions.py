@@ -2,10 +2,9 @@
 
 import pytest
 
-from dualplane.gateway.health.brokers import broker_problems
-from dualplane.gateway.health.onsets import Onsets
 from dualplane.gateway.health.progress import Activity, ProgressTracker, Standstill, activities
-from dualplane.gateway.health.root_causes import for_tenant, root_causes
+from dualplane.gateway.health.root_causes import Onsets, for_tenant, root_causes
+from dualplane.gateway.health.services import broker_problems
 from dualplane.gateway.state.expected_services import missing_services, plan_service_records
 from dualplane.gateway.status.cluster import Observations, build_status
 from dualplane.policy.cluster.membership import Membership

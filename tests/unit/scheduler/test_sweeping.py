@@ -2,7 +2,7 @@
 
 import pytest
 
-from dualplane.gateway.controllers import tombstones
+from dualplane.gateway.controllers import store_cleanup
 from dualplane.policy.cluster.tombstones import KEPT_S
 from dualplane.runtime.control.plane import Conflict
 from dualplane.runtime.control.store import Store
@@ -39,13 +39,13 @@ class Cluster:
     async def sweep(self, after_s=KEPT_S):
         """By a new leader each time."""
         self.now += after_s
-        await tombstones.sweep_tombstones(await self.copy())
+        await store_cleanup.sweep_tombstones(await self.copy())
 
 
 @pytest.fixture
 def cluster(monkeypatch):
     cluster = Cluster()
-    monkeypatch.setattr(tombstones, "wall_s", lambda: cluster.now)
+    monkeypatch.setattr(store_cleanup, "wall_s", lambda: cluster.now)
     return cluster
 
 

@@ -2,25 +2,138 @@
 
 import asyncio
 import contextlib
+import fcntl
+import secrets
+from collections import deque
 from dataclasses import dataclass
+from typing import BinaryIO
 
-from dualplane.gateway.jobs.collector import ResultCollector
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.gateway.state.site_plan import Step
 from dualplane.gateway.state.writer import StateWriter
 from dualplane.policy.tenancy.limits import check_limits
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.brokers import DataPlanes
+from dualplane.runtime.delivery.subscriber import Subscriber
 from dualplane.runtime.service.base import Spawn
-from dualplane.runtime.service.timing import wall_s
+from dualplane.runtime.service.timing import backoff, now_s, wall_s
+from dualplane.schemas.api.bodies import Feed
 from dualplane.schemas.api.jobs import VideoWork
-from dualplane.schemas.control.jobs import job_source
-from dualplane.schemas.errors import Refused, Unavailable
+from dualplane.schemas.control.jobs import VideoFrameMeta, job_source
+from dualplane.schemas.errors import DualplaneError, Refused, Unavailable
 from dualplane.schemas.names import job_of, job_stream
 from dualplane.schemas.records.base import DesiredRecord
 from dualplane.schemas.records.cluster import ModelRecord, StreamRecord, SubscriptionRecord
 from dualplane.schemas.records.jobs import JobProgress, JobRecord, JobRun, PastJob
 from dualplane.schemas.site.spec import StreamSpec
+from dualplane.schemas.wire.queues import Queue, durable_queue
+from dualplane.schemas.wire.results import Result
+
+STALL_S = 120.0
+
+_LINES_A_CHECK = 256
+_RUNS_REMEMBERED = 64
+
+
+class ResultCollector:
+    """The file alone says how far the job has come, so any crash is mended by counting its lines."""
+
+    def __init__(self, job: JobRecord, stored: JobProgress, files: JobFiles, data: DataPlanes) -> None:
+        self.progress = stored
+        self.is_in_charge = False
+        """Gateways may share a folder, and only the one that has locked the file knows the progress."""
+        self._take: str | None = None
+        self._take_stored = asyncio.Event()
+        self._replaced_runs = deque[str](maxlen=_RUNS_REMEMBERED)
+        self._patience_s = STALL_S
+        self._stalls_at_s = now_s() + STALL_S
+        self._stream = job_stream(job.tenant, job.name)
+        self._files = files
+        self._data = data
+
+    def take_wanted(self) -> str | None:
+        """A new name whenever results were lost, as in a power cut, and the video must go on from the first of those.
+
+        No later result tells of lost last frames, so silence counts too. A needless take only repeats some work.
+        """
+        if self.is_in_charge and now_s() > self._stalls_at_s:
+            self._patience_s *= 2  # Reading up to the first missing frame may itself take long.
+            self._take, self._stalls_at_s = secrets.token_hex(4), now_s() + self._patience_s
+        return self._take
+
+    def note_stored(self, take: str | None) -> None:
+        if take == self._take:
+            self._take_stored.set()
+
+    async def run(self) -> None:
+        for pause_s in backoff(0.2, most_s=5.0):
+            try:
+                with await asyncio.to_thread(self._files.open_results, self.progress.name) as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    await self._collect(file)
+                    return
+            except BlockingIOError:
+                self.is_in_charge = False
+            except DualplaneError as error:
+                self._note(reason=str(error))
+            except OSError as error:
+                self._note(reason=f"the gateway cannot write its results ({error.strerror}); check its disk")
+            await asyncio.sleep(pause_s)
+
+    async def _collect(self, file: BinaryIO) -> None:
+        async def relocate(queue: Queue) -> Queue:
+            return queue  # The gateway's upkeep declares it again.
+
+        lines, whole_bytes = await asyncio.to_thread(self._files.count_results, self.progress.name)
+        file.truncate(whole_bytes)
+        self._files.check_room()
+        feed = Feed(queue=durable_queue(self._stream, self._stream))
+        async with contextlib.AsyncExitStack() as stack:
+            await (results := Subscriber(self._stream, [feed], self._data, relocate)).open()
+            stack.push_async_callback(results.close)
+            self._note(frames_done=lines, reason=None)
+            async for result in results:
+                if not (mark := VideoFrameMeta.of(result)):
+                    continue
+                if mark.frame > self.progress.frames_done:
+                    await self._replace(result.run)
+                elif mark.is_end:
+                    await asyncio.to_thread(self._files.sync_log, self.progress.name)
+                    self._end(mark.failure, await asyncio.to_thread(self._files.count_failures, self.progress.name))
+                    return
+                elif mark.frame == self.progress.frames_done:
+                    self._write(result, mark, file)
+
+    async def _replace(self, run: str) -> None:
+        """Asks once for each run, and never by an earlier take's name, which would send only repeats."""
+        if run not in self._replaced_runs:
+            self._replaced_runs.append(run)
+            self._take = secrets.token_hex(4)
+            self._take_stored.clear()
+            await self._take_stored.wait()  # Until then the result stays unacknowledged, so a successor would ask too.
+
+    def _write(self, result: Result, mark: VideoFrameMeta, file: BinaryIO) -> None:
+        if mark.frame % _LINES_A_CHECK == 0:
+            self._files.check_room()
+        line = result.model_copy(update={"seq": mark.frame, "meta": {"offset_s": mark.offset_s}})
+        file.write(line.model_dump_json(exclude={"stream", "run", "captured_at"}).encode() + b"\n")
+        file.flush()  # Before the next result is asked for, which acknowledges this one.
+        self._note(frames_done=mark.frame + 1, frames_expected=mark.expected)
+        self._patience_s, self._stalls_at_s = STALL_S, now_s() + STALL_S
+
+    def _end(self, failure: str | None, failed_frames: int) -> None:
+        frames = self.progress.frames_done
+        reasons = [failure] if failure else []
+        if failed_frames:
+            reasons.append(
+                f"{failed_frames} of its {frames} frames failed; their lines in `dualplane job logs` say why"
+            )
+        has_failed = failure or 0 < failed_frames == frames
+        self._note(ending="failed" if has_failed else "succeeded", reason=". ".join(reasons) or None)
+
+    def _note(self, **fields: object) -> None:
+        self.progress, self.is_in_charge = self.progress.model_copy(update=fields), True
+
 
 LAST_IN_LINE = {"delivery": "lossless", "deadline": 60.0, "priority": -100}
 

@@ -13,8 +13,9 @@ from dualplane.policy.tenancy.inventory import overbooking_now
 from dualplane.schemas.api import causes
 from dualplane.schemas.api.status import Problem, WorkerStatus
 from dualplane.schemas.names import is_internal
-from dualplane.schemas.records.cluster import StreamRecord
-from dualplane.schemas.records.health import ServiceRecord
+from dualplane.schemas.records.cluster import OutputRecord, StreamRecord
+from dualplane.schemas.records.health import Alarm, ServiceRecord
+from dualplane.schemas.records.keys import Purpose, key_fix
 
 _WITHOUT_ANY = {
     "scheduler": "no stream can be placed",
@@ -141,3 +142,34 @@ def _overloads(membership: Membership, workers: Sequence[WorkerStatus]) -> Itera
 def _listed(names: Sequence[str]) -> str:
     more = len(names) - _NAMES_SHOWN
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def takes_no_frames(alarms: Sequence[Alarm], brokers: int) -> bool:
+    return len({alarm.broker for alarm in alarms if alarm.stops_frames}) >= brokers
+
+
+def broker_problems(alarms: Sequence[Alarm], brokers: int) -> Iterator[Problem]:
+    is_out = takes_no_frames(alarms, brokers)
+    for alarm in alarms:
+        if not (is_out and alarm.stops_frames):
+            cause = causes.BROKER_DEGRADED
+        else:
+            cause = causes.BROKER_ALARM if alarm.kind in ("disk", "memory") else causes.BROKER_DOWN
+        yield Problem.of("RabbitMQ" if brokers == 1 else f"RabbitMQ {alarm.broker}", alarm.line, cause=cause)
+
+
+def key_problems(records: Records) -> Iterator[Problem]:
+    """The gateway's records are open, unless it lacks their key."""
+    sealed: dict[Purpose, list[str]] = {
+        "cameras": [name for name, stream in records.of(StreamRecord).items() if stream.sealed],
+        "outputs": [name for name, output in records.of(OutputRecord).items() if output.sealed],
+    }
+    if purposes := [purpose for purpose, names in sealed.items() if names]:
+        counts = " and ".join(f"{len(sealed[purpose])} of the {purpose}" for purpose in purposes)
+        yield Problem(
+            subject="secrets",
+            message=f"those of {counts} were sealed with a key that the gateway does not have",
+            fix=key_fix(*purposes),
+            cause=causes.KEY_LOST,
+            streams=sorted(sealed["cameras"]),
+        )

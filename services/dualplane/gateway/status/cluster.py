@@ -4,11 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
-from dualplane.gateway.health.conditions import StreamCondition, stream_condition
-from dualplane.gateway.health.keys import key_problems
 from dualplane.gateway.health.progress import Standstill
-from dualplane.gateway.health.services import service_problems
-from dualplane.gateway.health.streams import gathered, troubles_of
+from dualplane.gateway.health.services import key_problems, service_problems
+from dualplane.gateway.health.streams import StreamCondition, gathered, stream_condition, troubles_of
 from dualplane.gateway.state.expected_services import missing_services, record_name
 from dualplane.gateway.state.site_plan import tenants
 from dualplane.gateway.status.subscriptions import subscription_problems, subscription_statuses

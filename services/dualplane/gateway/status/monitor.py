@@ -3,11 +3,10 @@
 import contextlib
 from collections.abc import Callable, Sequence, Set
 
-from dualplane.gateway.health.brokers import broker_problems, takes_no_frames
-from dualplane.gateway.health.onsets import Onsets
 from dualplane.gateway.health.probes import BrokerProbe, QueueProbe
 from dualplane.gateway.health.progress import ProgressTracker, activities, quiet_streams
-from dualplane.gateway.health.root_causes import for_tenant, root_causes
+from dualplane.gateway.health.root_causes import Onsets, for_tenant, root_causes
+from dualplane.gateway.health.services import broker_problems, takes_no_frames
 from dualplane.gateway.state.expected_services import plan_service_records
 from dualplane.gateway.status.cluster import Observations, build_status
 from dualplane.gateway.status.tenant_view import tenant_view

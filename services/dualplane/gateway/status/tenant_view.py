@@ -1,7 +1,7 @@
 """What a tenant's token is shown: nothing of other tenants, and of the machines only its workers' names. Pure."""
 
 from dualplane.gateway.auth import tenant_wording as wording
-from dualplane.gateway.health.conditions import StreamCondition
+from dualplane.gateway.health.streams import StreamCondition
 from dualplane.schemas.api.causes import OUTPUT
 from dualplane.schemas.api.jobs import Job
 from dualplane.schemas.api.outputs import OutputInfo

@@ -1,9 +1,4 @@
-"""Seals what an earlier release stored in clear, and gets the clear bytes out of the store's files.
-
-NATS keeps an overwritten value until every other value in its file is overwritten too. So we have it start a new
-file, and write each key again as it is. Every step is a compare-and-set of one key, and the store is whole between
-any two: after a crash the next gateway starts over, and the other services see no more than edits that change nothing.
-"""
+"""Takes old tombstones out of the store, and only then tells the other services to drop theirs."""
 
 import contextlib
 import logging
@@ -11,13 +6,24 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 
 from dualplane.policy.cluster.records import Records
+from dualplane.policy.cluster.tombstones import next_sweep, tombstones_until
 from dualplane.runtime.control.plane import Conflict, ControlPlane
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.service.timing import wall_s
+from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.records.cluster import OutputRecord, ScrubRecord, StreamRecord, SweepRecord
 from dualplane.schemas.records.jobs import JobRecord
 
 log = logging.getLogger(__name__)
+
+
+async def sweep_tombstones(store: Store) -> None:
+    if sweep := next_sweep(store.records, wall_s()):
+        with contextlib.suppress(Conflict, Unavailable):  # The next sweep goes on where this one stopped.
+            for kind, name in tombstones_until(store.records, sweep.swept):
+                await store.forget(kind, name)
+            await store.put(sweep)
+
 
 _MARK = "secrets"
 _KEYS_A_TURN = 50
