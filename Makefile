@@ -1,10 +1,12 @@
 # `make demo`, `make test` and `make test-system` install all that they need.
 
 BIN := .venv/bin
+SIDE_BY_SIDE := --dist loadgroup --no-loadscope-reorder
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-system test-rtsp test-rabbitmq-4 test-kubernetes test-browser install format pins schemas
+.PHONY: demo test lint pytest test-system test-slow test-training test-rabbitmq-4 test-kubernetes test-browser
+.PHONY: install format pins schemas
 .SILENT:
 
 # Without brokers the demo runs on the in-memory planes.
@@ -13,37 +15,48 @@ demo:
 	scripts/install-brokers || true
 	$(BIN)/dualplane demo $(ARGS)
 
-# More processes than a small machine has cores, since the tests on real brokers mostly wait.
 test: install
 	$(BIN)/ruff check --quiet .
 	$(BIN)/ruff format --check --quiet .
-	$(BIN)/mypy
-	report=$$($(BIN)/lint-imports) || { echo "$$report"; exit 1; }
-	$(BIN)/pytest -q -n 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
 
-# The compose stack on engines of its own, real RTSP, the contract on RabbitMQ 4, Kubernetes, Chromium, and real links.
+# The two halves of `make test`. The linters take what time the tests leave.
+lint:
+	nice $(BIN)/mypy --no-error-summary
+	report=$$(nice $(BIN)/lint-imports) || { echo "$$report"; exit 1; }
+
+# More processes than a small machine has cores, since the tests of clusters mostly wait.
+pytest:
+	$(BIN)/pytest -q -n 6 $(SIDE_BY_SIDE) $(ARGS)
+
+# All that `make test` leaves out: tests/system, and the tests elsewhere that are marked slow, hub or rtsp.
 # The last line runs alone, since on a busy machine its tests would take a slow box for a dead one.
 test-system: install
+	scripts/install-python cpu dev train
 	scripts/install-system-tools
-	$(BIN)/pytest -q -m docker -n 2 --dist loadgroup $(ARGS)
-	$(MAKE) --no-print-directory --jobs 3 --output-sync test-rtsp test-rabbitmq-4 test-kubernetes test-browser
-	$(BIN)/pytest -q -m "netns or three_nodes"
+	$(BIN)/pytest -q -n 2 $(SIDE_BY_SIDE) tests/system/compose $(ARGS)
+	$(MAKE) --no-print-directory --jobs 3 --output-sync test-slow test-rabbitmq-4 test-training test-kubernetes test-browser
+	$(BIN)/pytest -q tests/system/netns tests/system/three_nodes
 
 # Parts of test-system, which installs their programs.
-test-rtsp:
-	DUALPLANE_MEDIAMTX=$(CURDIR)/.venv/system/programs/bin/mediamtx $(BIN)/pytest -q -m rtsp
+test-slow:
+	DUALPLANE_MEDIAMTX=$(CURDIR)/.venv/system/programs/bin/mediamtx $(BIN)/pytest -q -n 3 $(SIDE_BY_SIDE) -m "slow or hub or rtsp"
+
+test-training:
+	scripts/install-python cpu dev train
+	$(BIN)/pytest -q tests/system/training
 
 test-rabbitmq-4:
 	DUALPLANE_RABBITMQ_SERVER=.venv/system/programs/bin/rabbitmq-server $(BIN)/pytest -q -m brokers tests/contract tests/integration/disks/test_up.py
 
 test-kubernetes:
-	$(BIN)/pytest -q -m kubernetes tests/system/kubernetes
+	$(BIN)/pytest -q tests/system/kubernetes
 
 test-browser:
-	$(BIN)/pytest -q -m browser tests/system/browser
+	$(BIN)/pytest -q tests/system/browser
 
 install:
-	scripts/install-python cpu dev train
+	scripts/install-python cpu dev
 	scripts/install-brokers
 	scripts/install-mosquitto
 

@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import signal
 
@@ -9,8 +10,9 @@ from tests.support.forks import FORKS
 from tests.support.paths import PROJECT
 from tests.support.samples.models import write_classifier, write_yolox
 
-SLOWEST = ("cli", "faults", "health", "simulation")
-"""They start first, or one process would finish minutes after the other."""
+SHARED_BROKERS = "shared brokers"
+LONGEST_GROUPS = ("faults", "cli", SHARED_BROKERS)
+"""They start first, or one process would finish minutes after the others."""
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -21,11 +23,33 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A folder's tests share their brokers and clusters, so they stay in one process unless they name a group."""
-    for item in items:
-        if not item.get_closest_marker("xdist_group"):
-            item.add_marker(pytest.mark.xdist_group(str(item.path.parent.relative_to(PROJECT))))
-    items.sort(key=lambda item: item.path.parent.name not in SLOWEST)
+    """Gives each test its group. A group runs in one process, so that what its tests share is started once."""
+    groups = {item: _group_of(item) for item in items}
+    for item, group in groups.items():
+        if group and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(group))
+    items.sort(key=lambda item: groups[item] not in LONGEST_GROUPS)
+
+
+def _group_of(item):
+    tier, *folders, _ = item.path.relative_to(PROJECT / "tests").parts
+    if tier == "simulation":
+        return None
+    if tier == "contract" or "brokers" in item.fixturenames:
+        return SHARED_BROKERS
+    if tier == "system" or (tier == "integration" and folders[0] in LONGEST_GROUPS and _has_real_cluster(item)):
+        return folders[0]
+    return str(item.path.relative_to(PROJECT))
+
+
+def _has_real_cluster(item):
+    return not {"env", "local"}.isdisjoint(item.fixturenames)
+
+
+def pytest_collection_finish():
+    """The collector would walk all that was imported again and again, for a tenth of the simulation's time."""
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 @pytest.fixture(autouse=True)

@@ -145,6 +145,7 @@ def test_up_restarts_a_worker_that_dies(env):
     assert worker()["state"] == "up"
 
 
+@pytest.mark.slow
 def test_streams_and_queued_lossless_frames_survive_a_restart_and_replaced_admin_tokens_do_not(
     tmp_path, site, monkeypatch
 ):

@@ -17,7 +17,7 @@ from tests.support.commands import one_error, run
 from tests.support.samples.models import jpeg
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.brokers
+pytestmark = [pytest.mark.brokers, pytest.mark.slow]
 
 
 @pytest.fixture

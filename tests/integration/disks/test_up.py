@@ -13,7 +13,7 @@ from tests.support.commands import run
 from tests.support.samples.models import jpeg
 from tests.support.waiting import until
 
-pytestmark = [pytest.mark.brokers, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.brokers, pytest.mark.slow, pytest.mark.timeout(600)]
 
 MB = 2**20
 

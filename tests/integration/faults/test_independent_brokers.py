@@ -17,7 +17,7 @@ from tests.support.samples.models import jpeg
 from tests.support.sites import MODELS, apply
 from tests.support.waiting import eventually, take
 
-pytestmark = pytest.mark.brokers
+pytestmark = [pytest.mark.brokers, pytest.mark.slow]
 
 STREAMS = {
     f"default/{delivery}-{name}": {"model": "colours", "delivery": delivery}

@@ -17,7 +17,7 @@ from tests.support.clusters.drills import CAMERA, DRILLS, LIVE, drilled_site, is
 from tests.support.commands import one_error, run
 from tests.support.waiting import PATIENCE_S
 
-pytestmark = [pytest.mark.brokers, pytest.mark.asyncio(loop_scope="module")]
+pytestmark = [pytest.mark.brokers, pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
 _LIKE_ANOTHER = ("memory_alarm", "nats_frozen", "worker_killed", "worker_frozen", "migrator_killed", "camera_garbled")
 

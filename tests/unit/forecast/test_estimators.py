@@ -11,9 +11,8 @@ from dualplane.forecast.model import FORMAT_KEY, BadModel, DurationModel
 from dualplane.forecast.protocol import scores
 from dualplane.forecast.simple import simple_estimator
 from dualplane.forecast.timeline import Timeline
-from dualplane.forecast.training import Recipe, train
 from dualplane.policy.jobs.facts import JobFacts
-from tests.support.samples.job_histories import workload
+from tests.support.samples.job_histories import TRAINED_NETWORK, workload
 
 
 @pytest.fixture(scope="module")
@@ -22,8 +21,8 @@ def trial():
 
 
 @pytest.fixture(scope="module")
-def file(trial):
-    return train(trial.timeline, trial.split, Recipe(members=1))
+def file():
+    return TRAINED_NETWORK.read_bytes()
 
 
 def simple_s(history, devices=("cpu",), **facts):
@@ -71,7 +70,7 @@ def test_a_device_is_not_slow_for_having_been_given_the_long_jobs():
     assert small[1] == pytest.approx(large[1])
 
 
-def test_the_network_learns_a_pattern_that_medians_miss(trial, file):
+def test_a_trained_network_knows_a_pattern_that_medians_miss(trial, file):
     got = scores(trial.timeline.answers(DurationModel(file).on(trial.timeline), trial.split.test), trial.truth_ln)
     assert got["mae_ln"] < 0.5 * min(baseline["mae_ln"] for baseline in trial.baselines().values())
     assert got["coverage_80"] > 0.6

@@ -1,84 +1,14 @@
-"""The real predictor beside stored jobs. It is here so that one process of the tests imports PyTorch."""
-
-import asyncio
-import contextlib
-import functools
-import math
-import subprocess
-import sys
+"""The real predictor beside stored jobs."""
 
 import pytest
 
-from dualplane.forecast import training
-from dualplane.predictor.retraining import PAUSE_S, is_due, retrain, winner
-from dualplane.predictor.service import Predictor
-from dualplane.runtime.control.store import Store
-from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
-from dualplane.runtime.service.base import Service
+from dualplane.predictor.retraining import PAUSE_S, is_due
 from dualplane.runtime.service.timing import wall_s
-from dualplane.schemas.api.jobs import ContainerWork, VideoWork
-from dualplane.schemas.control.heartbeat import DeviceReport
-from dualplane.schemas.records.jobs import Attempt, JobForecast, JobRecord, PastJob
+from dualplane.schemas.api.jobs import VideoWork
+from dualplane.schemas.records.jobs import JobRecord
 from dualplane.simulator.cluster.loop import VirtualLoop
-from tests.support.samples.job_histories import workload
-
-
-class Runner(Service):
-    role = "runner"
-    gpus = ("fast",)
-
-    def heartbeat(self):
-        gpus = [DeviceReport(id=f"cuda:{index}", name=name, slots=1) for index, name in enumerate(self.gpus)]
-        devices = [DeviceReport(id="cpu", name="Xeon", slots=4), *gpus]
-        return super().heartbeat().model_copy(update={"devices": devices})
-
-
-class Site:
-    async def submit(self, name, gpus=0):
-        await self.store.put(job(name, wall_s(), gpus))
-
-    async def remember(self, name, duration_s, device="cpu", state="succeeded", at_s=None, user="user-0"):
-        at_s = wall_s() - 10_000 if at_s is None else at_s
-        record, attempt = job(name, at_s, int(device != "cpu"), user), Attempt(number=1, started_at=at_s, device=device)
-        await self.store.put(PastJob(name=name, job=record, state=state, attempt=attempt, ended_at=at_s + duration_s))
-
-    async def forecast(self, name, device="cpu"):
-        await self.until(lambda: name in self.forecasts and device in self.forecasts[name].durations)
-        return self.forecasts[name]
-
-    async def until(self, condition):
-        async with asyncio.timeout(150):
-            while not condition():
-                await asyncio.sleep(0.05)
-                await self.store.refresh()
-
-    @property
-    def forecasts(self):
-        return self.store.records.of(JobForecast)
-
-    def metric(self, name):
-        samples = [sample for metric in self.predictor.metrics() for sample in metric.samples]
-        return sum(sample.value for sample in samples if sample.name == f"dualplane_{name}")
-
-
-def job(name, at_s, gpus, user="user-0"):
-    work = ContainerWork(image="trainer", gpus=gpus)
-    return JobRecord(name=name, tenant="lab", user=user, work=work, submitted_at=at_s)
-
-
-@contextlib.asynccontextmanager
-async def running(folder=None):
-    nats, site = MemoryNats(), Site()
-    planes = [MemoryControlPlane(nats) for _ in range(3)]
-    for plane in planes:
-        await plane.connect()
-    site.store, site.predictor = Store(planes[0]), Predictor("predictor", planes[1], folder)
-    site.runner = Runner("runner", planes[2])
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(service.run()) for service in (site.predictor, site.runner)]
-        yield site
-        for task in tasks:
-            task.cancel()
+from tests.support.samples.job_histories import TRAINED_NETWORK
+from tests.support.services.predictor import running
 
 
 def on_virtual_time(story):
@@ -116,7 +46,7 @@ async def test_a_gpu_job_is_forecast_for_each_kind_of_gpu_and_again_when_a_kind_
     assert medians_s == pytest.approx({"fast": 100, "slow": 300}, rel=0.15)
 
 
-async def test_a_bad_file_is_reported_and_then_replaced_by_a_network_from_a_child_process(tmp_path, caplog):
+async def test_a_bad_file_is_reported_and_a_trained_one_that_is_copied_over_it_is_used(tmp_path, caplog):
     path = tmp_path / "predictor" / "durations.onnx"
     path.parent.mkdir()
     path.write_bytes(b"half a download")
@@ -125,33 +55,10 @@ async def test_a_bad_file_is_reported_and_then_replaced_by_a_network_from_a_chil
         assert (await site.forecast("before")).method == "simple"
         assert (site.metric("job_network"), site.metric("job_network_faults_total")) == (0, 1)
         assert "not a whole ONNX file" in caplog.text
-        for each in workload(250):
-            await site.remember(each.id, each.duration_s, each.device, at_s=each.submit_s, user=each.user)
+        path.write_bytes(TRAINED_NETWORK.read_bytes())
         await site.until(lambda: site.metric("job_network"))
         await site.submit("after", gpus=1)
         assert (await site.forecast("after", "fast")).method == "network"
-    serve = (
-        "import sys, pathlib, dualplane.predictor.service, dualplane.predictor.model_file as file;"
-        "file.load(pathlib.Path(sys.argv[1])); sys.exit('torch' in sys.modules)"
-    )
-    await asyncio.to_thread(subprocess.run, [sys.executable, "-c", serve, path], check=True, timeout=100)
-
-
-def test_a_network_that_is_worse_replaces_nothing(tmp_path, monkeypatch):
-    path, recipe = tmp_path / "durations.onnx", training.Recipe
-
-    def retrained(jobs, **changes):
-        monkeypatch.setattr(training, "Recipe", functools.partial(recipe, members=1, **changes))
-        return winner(retrain(jobs, 1e9, path))
-
-    jobs = workload(250)
-    assert retrained(jobs) == "new"
-    good = path.read_bytes()
-    assert (retrained(jobs, epochs=1, rate=1e-9), path.read_bytes()) == ("old", good)
-    queued = [jobs[-1]._replace(id=f"queued-{number}", duration_s=None, wait_s=math.inf) for number in range(100)]
-    assert retrained(jobs + queued, epochs=1, rate=1e-9) == "old"
-    all_alike = [each._replace(duration_s=77.0) for each in jobs]
-    assert (retrained(all_alike, epochs=1), path.exists()) == ("simple", False)
 
 
 @pytest.mark.parametrize(
