@@ -1,4 +1,4 @@
-"""The commands, and how the process ends."""
+"""The table of commands, and how errors and signals end the process."""
 
 import contextlib
 import logging
@@ -6,12 +6,10 @@ import os
 import pkgutil
 import signal
 import sys
-from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
-from dualplane.cli.terminal import say
 from dualplane.runtime.service.logs import configure_logging
 from dualplane.schemas.errors import DISK_FULL_ERRORS, DualplaneError
 
@@ -59,6 +57,8 @@ def _app_for(words: list[str]) -> typer.Typer:
 
 def _show_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         print(version("dualplane"))
         raise typer.Exit
 
@@ -70,31 +70,37 @@ def _root(
 
 
 def main() -> None:
+    # httpx would import its own command line, and with that Click, Pygments and much of Rich.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     configure_logging("warning", logging.Formatter("dualplane: %(message)s"))
-    _treat_endings_as_ctrl_c()
+    _treat_signals_as_ctrl_c()
     try:
         _app_for(sys.argv[1:])(prog_name="dualplane")
     except DualplaneError as error:
-        say(f"error: {error}")
-        sys.exit(1)
+        _fail(str(error))
     except ModuleNotFoundError as error:
-        say(f"error: this needs the package {error.name}; install dualplane with the extra cpu or gpu")
-        sys.exit(1)
+        _fail(f"this needs the package {error.name}; install dualplane with the extra cpu or gpu")
     except OSError as error:
         if error.errno not in DISK_FULL_ERRORS:
             raise
-        say(f"error: cannot write {error.filename or 'a file'}, because its disk is full; make room on it")
-        sys.exit(1)
+        _fail(f"cannot write {error.filename or 'a file'}, because its disk is full; make room on it")
     finally:
         _flush_quietly()
 
 
-def _treat_endings_as_ctrl_c() -> None:
+def _fail(message: str) -> NoReturn:
+    from dualplane.cli.terminal import say  # Only now, since a service has no other use for Rich.
+
+    say(f"error: {message}")
+    sys.exit(1)
+
+
+def _treat_signals_as_ctrl_c() -> None:
     """So that there is one way out, and it cleans up."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with it ignored.
-    for ending in ("SIGTERM", "SIGHUP"):
-        if hasattr(signal, ending) and signal.getsignal(getattr(signal, ending)) != signal.SIG_IGN:
-            signal.signal(getattr(signal, ending), lambda *_: signal.raise_signal(signal.SIGINT))
+    for name in ("SIGTERM", "SIGHUP"):
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
+            signal.signal(getattr(signal, name), lambda *_: signal.raise_signal(signal.SIGINT))
 
 
 def _flush_quietly() -> None:

@@ -1,4 +1,4 @@
-"""The SDK. `dualplane.client.blocking` is its twin for programs without asyncio."""
+"""The SDK: `connect`, and what it returns and raises. `dualplane.client.blocking` has it without asyncio."""
 
 from dualplane.client.cluster import Cluster, connect
 from dualplane.client.stream import Stream

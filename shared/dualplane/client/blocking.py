@@ -31,13 +31,31 @@ __all__ = ["Cluster", "Results", "Stream", "connect"]
 def connect(
     url: str | None = None, token: str | None = None, *, tls_ca: Path | str | None = None, lanes: str | None = None
 ) -> Iterator["Cluster"]:
-    """The arguments default to `DUALPLANE_URL`, `DUALPLANE_TOKEN`, `DUALPLANE_TLS_CA` and `DUALPLANE_LANES`."""
+    """Connects to a cluster, for a `with` block.
+
+    The arguments default to `DUALPLANE_URL`, `DUALPLANE_TOKEN`, `DUALPLANE_TLS_CA` and `DUALPLANE_LANES`.
+    """
     connecting = cluster.connect(url, token, tls_ca=tls_ca, lanes=lanes)
     with start_blocking_portal() as portal, portal.wrap_async_context_manager(connecting) as inner:
         yield Cluster(inner, portal)
 
 
+def _documented_like(original: type) -> Callable[[type[Answer]], type[Answer]]:
+    """Gives each method the docstring of the async one that it wraps, for `help`."""
+
+    def decorate(wrapper: type[Answer]) -> type[Answer]:
+        for name, method in vars(wrapper).items():
+            if not name.startswith("_"):
+                method.__doc__ = getattr(original, name).__doc__
+        return wrapper
+
+    return decorate
+
+
+@_documented_like(stream.Stream)
 class Stream:
+    """A stream that is open for sending, as `Cluster.publish` yields it."""
+
     def __init__(self, inner: stream.Stream, portal: BlockingPortal) -> None:
         self.name, self.run, self.delivery = inner.name, inner.run, inner.delivery
         self._inner = inner
@@ -61,6 +79,8 @@ class Stream:
 
 
 class Results:
+    """An iterator over a subscription's results, as `Cluster.subscribe` yields it."""
+
     def __init__(self, inner: AsyncIterator[Result], portal: BlockingPortal) -> None:
         self._inner = inner
         self._portal = portal
@@ -85,7 +105,7 @@ class Results:
 
 
 class Jobs:
-    """Each call takes the arguments of its async twin."""
+    """`cluster.jobs`, with the same calls and arguments as in the async SDK."""
 
     def __init__(self, inner: jobs.Jobs, portal: BlockingPortal) -> None:
         self.submit_video = _blocking(inner.submit_video, portal)
@@ -98,9 +118,11 @@ class Jobs:
         self.logs = _iterating(inner.logs, portal)
 
 
+@_documented_like(cluster.Cluster)
 class Cluster:
+    """A cluster, as `connect` yields it. Each call blocks until it is done."""
+
     def __init__(self, inner: cluster.Cluster, portal: BlockingPortal) -> None:
-        """Use `connect`."""
         self.jobs = Jobs(inner.jobs, portal)
         self._inner = inner
         self._portal = portal
@@ -162,17 +184,17 @@ class Cluster:
 
 def _blocking(call: Callable[Arguments, Awaitable[Answer]], portal: BlockingPortal) -> Callable[Arguments, Answer]:
     @wraps(call)
-    def twin(*args: Arguments.args, **options: Arguments.kwargs) -> Answer:
+    def blocking_call(*args: Arguments.args, **options: Arguments.kwargs) -> Answer:
         return portal.call(partial(call, *args, **options))
 
-    return twin
+    return blocking_call
 
 
 def _iterating(
     call: Callable[Arguments, AsyncIterator[Answer]], portal: BlockingPortal
 ) -> Callable[Arguments, Iterator[Answer]]:
     @wraps(call)
-    def twin(*args: Arguments.args, **options: Arguments.kwargs) -> Iterator[Answer]:
+    def blocking_call(*args: Arguments.args, **options: Arguments.kwargs) -> Iterator[Answer]:
         items = call(*args, **options)
 
         async def take() -> Answer | None:
@@ -181,4 +203,4 @@ def _iterating(
         while (item := portal.call(take)) is not None:
             yield item
 
-    return twin
+    return blocking_call

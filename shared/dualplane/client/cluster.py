@@ -13,7 +13,6 @@ from dualplane.client.images import Channels, Image, encoded
 from dualplane.client.jobs import Jobs
 from dualplane.client.stream import GatewayRunManager, Stream, reporting_blockage
 from dualplane.runtime.data.brokers import DataPlanes, close_all
-from dualplane.runtime.data.rabbit.plane import rabbit_planes
 from dualplane.runtime.delivery.producer import Producer
 from dualplane.runtime.delivery.subscriber import Subscriber, subscriber_for
 from dualplane.runtime.net.addresses import apply_lanes
@@ -36,7 +35,7 @@ from dualplane.schemas.wire.results import Result
 
 log = logging.getLogger(__name__)
 
-Dial = Callable[[Broker], DataPlanes]
+PlanesFactory = Callable[[Broker], DataPlanes]
 
 _HEARTBEAT_S = 10  # Generous, since the user's code shares our event loop.
 
@@ -48,17 +47,23 @@ _STATUS_TIMEOUT_S = 10.0
 async def connect(
     url: str | None = None, token: str | None = None, *, tls_ca: Path | str | None = None, lanes: str | None = None
 ) -> AsyncIterator["Cluster"]:
-    """The arguments default to `DUALPLANE_URL`, `DUALPLANE_TOKEN`, `DUALPLANE_TLS_CA` and `DUALPLANE_LANES`."""
+    """Connects to a cluster, for an `async with` block.
+
+    The arguments default to `DUALPLANE_URL`, `DUALPLANE_TOKEN`, `DUALPLANE_TLS_CA` and `DUALPLANE_LANES`.
+    """
     async with contextlib.aclosing(Cluster(GatewayClient(url, token, tls_ca), lanes=lanes)) as cluster:
         yield cluster
 
 
 class Cluster:
-    def __init__(self, gateway: GatewayClient, dial: Dial | None = None, *, lanes: str | None = None) -> None:
-        """Use `connect`."""
+    """A cluster, as `connect` yields it. Its calls raise a `DualplaneError` that names the cause and the fix."""
+
+    def __init__(
+        self, gateway: GatewayClient, make_planes: PlanesFactory | None = None, *, lanes: str | None = None
+    ) -> None:
         self.jobs = Jobs(gateway)
         self._gateway = gateway
-        self._dial = dial or self._dial_rabbit
+        self._make_planes = make_planes or self._rabbit_planes
         self._lanes = lanes or os.environ.get("DUALPLANE_LANES")
         self._planes: dict[Broker, DataPlanes] = {}
 
@@ -75,7 +80,11 @@ class Cluster:
         min_fps: float | None = None,
         track: bool | None = None,
     ) -> AsyncIterator[Stream]:
-        """Opens a new run of the stream, which is created if need be, once a worker is ready for it."""
+        """Opens a stream for sending, and yields it once a worker is ready for it.
+
+        `stream` is `TENANT/NAME`. One that does not exist is created, and then needs a `model`. Raises `Refused` if
+        the options contradict the site file, if the cluster has no capacity, or if the stream has another producer.
+        """
         name = checked(scoped_name, stream)
         options = validated(
             StreamOptions,
@@ -99,10 +108,11 @@ class Cluster:
 
     @contextlib.asynccontextmanager
     async def subscribe(self, pattern: str, *, durable: str | None = None) -> AsyncIterator[AsyncIterator[Result]]:
-        """Yields each frame's outcome once and in order, from now on.
+        """Yields an iterator over the results of the streams that match `pattern`, such as `shop/*`.
 
-        A durable subscription collects results while nobody reads. The next reader carries on after
-        the last result taken, or, if this block ends with an exception, a little before it.
+        It gives each frame's outcome once and in order, from now on. With a name as `durable`, results also collect
+        while nobody reads. The next reader carries on after the last result taken, or, if this block ends with an
+        exception, a little before it.
         """
         wanted = validated(Subscribe, pattern=pattern, durable=durable)
         location = await self._gateway.ask(SubscriptionLocation, "POST", "subscriptions", wanted)
@@ -122,42 +132,44 @@ class Cluster:
             await subscriber.close(all_handled=all_handled)
 
     async def infer(self, image: Image, *, model: str, tenant: str | None = None, channels: Channels = "bgr") -> Result:
-        """Answers one image, outside any stream."""
+        """Runs a model on one image, outside any stream. The image is as for `Stream.send`."""
         data = await asyncio.to_thread(encoded, image, channels)
         query = {"model": model} | ({"tenant": tenant} if tenant else {})
         return await self._gateway.ask(Result, "POST", "infer", data, query=query, timeout_s=MODEL_TIMEOUT_S)
 
     async def status(self) -> Status:
+        """The workers, streams, subscriptions and problems, as `dualplane status --json` prints them."""
         return await self._gateway.ask(Status, "GET", "status", timeout_s=_STATUS_TIMEOUT_S)
 
     async def subscriptions(self) -> list[SubscriptionStatus]:
-        """The durable ones, each with its backlog and its reader."""
+        """The durable subscriptions, each with its backlog, its reader and its owner."""
         return (await self._gateway.ask(SubscriptionList, "GET", "subscriptions")).subscriptions
 
     async def explain(self, stream: str) -> Explanation:
-        """Why it runs where it does, where its time goes, why frames were shed, and its last moves."""
+        """Why a stream runs where it does, where its time goes, why frames were shed, and its last moves."""
         path = route("streams", checked(scoped_name, stream), "explanation")
         return await self._gateway.ask(Explanation, "GET", path)
 
     async def usage(
         self, *, since: date | str | None = None, until: date | str | None = None, by_day: bool = False
     ) -> UsageReport:
-        """From the first of the month to today, unless other UTC days are given. Both ends are included."""
+        """Each tenant's device-seconds, frames and bytes. The days are UTC and inclusive; by default this month's."""
         period = validated(Period, since=since, until=until, by_day=by_day)
         return await self._gateway.ask(
             UsageReport, "GET", "usage", query=period.model_dump(mode="json", exclude_none=True)
         )
 
     async def delete_stream(self, stream: str, *, force: bool = False) -> None:
-        """Without `force`, refused while lossless frames are waiting."""
+        """Deletes the stream `TENANT/NAME`. Without `force`, it is refused while lossless frames are waiting."""
         await self._gateway.call("DELETE", route("streams", checked(scoped_name, stream)), query={"force": force})
 
     async def delete_subscription(self, subscription: str, *, force: bool = False) -> None:
-        """Takes `TENANT/NAME`. Without `force`, refused while results are waiting."""
+        """Deletes the durable subscription `TENANT/NAME`. Without `force`, it must have no backlog and no reader."""
         path = route("subscriptions", checked(scoped_name, subscription))
         await self._gateway.call("DELETE", path, query={"force": force})
 
     async def aclose(self) -> None:
+        """Closes every connection. `connect` does this at the end of its block."""
         await asyncio.gather(*map(close_all, self._planes.values()))
         await self._gateway.aclose()
 
@@ -173,9 +185,11 @@ class Cluster:
 
     def _planes_of(self, broker: Broker) -> DataPlanes:
         if broker not in self._planes:
-            self._planes[broker] = self._dial(broker)
+            self._planes[broker] = self._make_planes(broker)
         return self._planes[broker]
 
-    def _dial_rabbit(self, broker: Broker) -> DataPlanes:
+    def _rabbit_planes(self, broker: Broker) -> DataPlanes:
+        from dualplane.runtime.data.rabbit.plane import rabbit_planes  # Only now, since many programs need no broker.
+
         urls, login = apply_lanes(broker.url, self._lanes), (broker.username, self._gateway.token)
         return rabbit_planes(urls, heartbeat_s=_HEARTBEAT_S, login=login, tls=self._gateway.tls)

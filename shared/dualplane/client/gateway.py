@@ -31,6 +31,8 @@ def route(collection: str, scoped_name: str, *rest: str) -> str:
 
 
 class GatewayClient:
+    """An HTTP client for one gateway and one token. The arguments default as `connect`'s do."""
+
     def __init__(self, url: str | None = None, token: str | None = None, tls_ca: Path | str | None = None) -> None:
         self.tls = client_context(tls_ca or os.environ.get("DUALPLANE_TLS_CA"))
         url = (url or os.environ.get("DUALPLANE_URL") or f"127.0.0.1:{DEFAULT_PORT}").strip().rstrip("/")
@@ -64,6 +66,7 @@ class GatewayClient:
         query: Mapping[str, str | bool] | None = None,
         timeout_s: float = TIMEOUT_S,
     ) -> Reply:
+        """Like `call`, and parses the answer as `reply`."""
         content = await self.call(method, path, body, query=query, timeout_s=timeout_s)
         try:
             return reply.model_validate_json(content)
@@ -80,6 +83,7 @@ class GatewayClient:
         timeout_s: float = TIMEOUT_S,
         size_bytes: int | None = None,
     ) -> bytes:
+        """Sends a request to `path` under /v1, and returns the answer's body."""
         content_type = "application/json" if isinstance(body, BaseModel) else "application/octet-stream"
         try:
             response = await self._http.request(

@@ -23,8 +23,9 @@ _NO_FILE_YET = "0" * 32
 
 
 class Jobs:
+    """Submits and follows batch jobs, as `cluster.jobs`. Each `job` argument is the `id` of a `Job`."""
+
     def __init__(self, gateway: GatewayClient) -> None:
-        """Use `cluster.jobs`."""
         self._gateway = gateway
 
     async def submit_video(
@@ -39,7 +40,7 @@ class Jobs:
         user: str | None = None,
         priority: int = 0,
     ) -> Job:
-        """Uploads the file. The job's log then has one result a line, for every frame in order."""
+        """Uploads a video, to be run through `model`. The job's log then has each frame's result, one a line."""
         work = validated(VideoWork, file=_NO_FILE_YET, model=model, fps=fps, track=track)
         request = validated(JobRequest, work=work, tenant=tenant, name=name, user=user, priority=priority)
         work = work.model_copy(update={"file": await self._upload(Path(path), tenant)})
@@ -60,6 +61,7 @@ class Jobs:
         user: str | None = None,
         priority: int = 0,
     ) -> Job:
+        """Queues `command` to run in `image`, which the site file must allow. A higher `priority` starts first."""
         needs = {"gpus": gpus, "gpu_types": gpu_types, "cpus": cpus, "memory": memory}
         work = validated(ContainerWork, image=image, command=command, env=env or {}, **needs)
         return await self._submit(
@@ -67,14 +69,15 @@ class Jobs:
         )
 
     async def get(self, job: str) -> Job:
+        """The job's state and progress now."""
         return await self._gateway.ask(Job, "GET", _route(job))
 
     async def list(self, *, ended: int = 20) -> list[Job]:
-        """All that have not ended, and the last `ended` that have."""
+        """Every job that has not ended, and the last `ended` that have."""
         return (await self._gateway.ask(jobs.JobList, "GET", "jobs", query={"ended": str(ended)})).jobs
 
     async def cancel(self, job: str) -> Job:
-        """Returns at once. The job is `cancelled` when it has stopped."""
+        """Stops a job, or takes it out of the queue. Returns at once; the state is `cancelled` once it has stopped."""
         return await self._gateway.ask(Job, "DELETE", _route(job))
 
     async def watch(self, job: str) -> AsyncIterator[Job]:
@@ -82,30 +85,30 @@ class Jobs:
         yield (found := await self.get(job))
         while not found.has_ended:
             await asyncio.sleep(_POLL_S)
-            yield (found := await _patiently(lambda: self.get(job)))
+            yield (found := await _with_retries(lambda: self.get(job)))
 
     async def wait(self, job: str, *, timeout_s: float | None = None) -> Job:
-        """Until it has ended, in whatever state. Raises `TimeoutError` after `timeout_s`, and the job goes on."""
+        """Returns the job once it has ended, in any state. A `TimeoutError` after `timeout_s` does not stop it."""
         async with asyncio.timeout(timeout_s):
             async for found in self.watch(job):
                 last = found
         return last
 
     async def logs(self, job: str, *, follow: bool = False) -> AsyncIterator[bytes]:
-        """In pieces, which may end within a line. With `follow`, until the job has ended."""
+        """Yields the job's output in pieces, which may end within a line. With `follow`, until the job has ended."""
         offset, found = 0, await self.get(job)
 
-        async def read_on() -> bytes:
+        async def read_more() -> bytes:
             return await self._gateway.call("GET", f"{_route(job)}/log", query={"offset": str(offset)})
 
         while True:
-            while piece := await _patiently(read_on):
+            while piece := await _with_retries(read_more):
                 offset += len(piece)
                 yield piece
             if found.has_ended or not follow:
                 return
             await asyncio.sleep(_POLL_S)
-            found = await _patiently(lambda: self.get(job))
+            found = await _with_retries(lambda: self.get(job))
 
     async def _submit(self, request: JobRequest) -> Job:
         return await self._gateway.ask(Job, "POST", "jobs", request, timeout_s=MODEL_TIMEOUT_S)
@@ -145,7 +148,7 @@ async def _chunks(file: BinaryIO, size_bytes: int) -> AsyncIterator[bytes]:
         yield chunk
 
 
-async def _patiently(ask: Callable[[], Awaitable[Answer]]) -> Answer:
+async def _with_retries(ask: Callable[[], Awaitable[Answer]]) -> Answer:
     """A job outlasts a restart of the gateway, and so should whoever waits for it."""
     give_up_s, pauses = now_s() + _OUTAGE_LIMIT_S, backoff()
     while now_s() < give_up_s:

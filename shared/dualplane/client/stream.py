@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from dualplane.client.gateway import GatewayClient, route
 from dualplane.client.images import Channels, Image, encoded, needs_encoding
 from dualplane.runtime.delivery.producer import BLOCKED_AFTER_S, Producer
-from dualplane.runtime.service.timing import until_next_tick_s
+from dualplane.runtime.service.timing import cancel_all, until_next_tick_s
 from dualplane.schemas.api.bodies import OpenedRun, RunEnd, StreamLocation
 from dualplane.schemas.errors import DualplaneError, InvalidInput, Unavailable, first_mistake
 from dualplane.schemas.wire.frames import Origin
@@ -18,6 +18,8 @@ from dualplane.schemas.wire.queues import Queue
 
 
 class Stream:
+    """A stream that is open for sending, as `Cluster.publish` yields it."""
+
     def __init__(self, producer: Producer, delivery: str) -> None:
         self.name = producer.stream
         self.run = producer.run
@@ -36,7 +38,10 @@ class Stream:
         timeout_s: float | None = None,
         last: bool = False,
     ) -> int:
-        """Returns the frame's `seq` once the broker has accepted it.
+        """Sends a frame, and returns its `seq` once the broker has accepted it.
+
+        `image` is an encoded file's bytes, or a `uint8` array whose colours are in the order `channels`.
+        `meta` and `captured_at` (Unix time, by default now) come back with the result.
 
         It waits while a lossless queue is full, and for up to a minute while the broker is out of
         reach. A frame whose send was cancelled, or raised `Unavailable`, may still be delivered.
@@ -55,7 +60,7 @@ class Stream:
             raise Unavailable(f"the queue of {self.name} was full or out of reach for {timeout_s} s") from None
 
     def skip_to(self, seq: int) -> None:
-        """For a producer that cannot wait, and so leaves frames out. The next one that it sends gets this `seq`.
+        """Leaves frames out, for a producer that cannot wait. The next frame that it sends gets this `seq`.
 
         Subscribers get those in between as `dropped`, even if the stream is closed before another is sent.
         """
@@ -65,6 +70,8 @@ class Stream:
 
 
 class GatewayRunManager:
+    """Has the gateway open and close a stream's runs, which a producer's token may not do on the broker."""
+
     def __init__(self, stream: str, gateway: GatewayClient) -> None:
         self._stream = stream
         self._gateway = gateway
@@ -81,7 +88,7 @@ class GatewayRunManager:
 
 @contextlib.asynccontextmanager
 async def reporting_blockage(producer: Producer, gateway: GatewayClient) -> AsyncIterator[None]:
-    """The cluster cannot see frames that the broker does not take, and would call the stream idle."""
+    """Tells the gateway while the broker takes no frames. It would otherwise call the stream idle."""
 
     async def report() -> None:
         while True:
@@ -94,5 +101,4 @@ async def reporting_blockage(producer: Producer, gateway: GatewayClient) -> Asyn
     try:
         yield
     finally:
-        task.cancel()
-        await asyncio.gather(task, return_exceptions=True)
+        await cancel_all([task])

@@ -1,1 +1,1 @@
-"""One module for each command. Those that need more than the base install import it when they run."""
+"""The commands; `main.py` lists where each is. What needs more than the base install is imported when it runs."""

@@ -28,7 +28,7 @@ def apply(
     prune: Annotated[bool, typer.Option("--prune", help="Remove what the file no longer has.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Change what differs from a site file."""
+    """Make the cluster match a site file."""
     site = LocalSite.read(file)
     asyncio.run(apply_and_report(site, GatewayClient(), dry_run=dry_run, prune=prune, as_json=as_json))
 
@@ -56,13 +56,14 @@ async def apply_and_report(
             say(f"not in the file, and kept without --prune: {', '.join(applied.not_pruned)}")
         if not dry_run:
             with stderr.status("waiting for the streams to start"):
-                troubled = await _troubled_once_settled(gateway, site.site.streams)
-            for stream in troubled:
+                streams = await _streams_with_problems(gateway, site.site.streams)
+            for stream in streams:
                 state = "" if stream.state == "running" else f" is {stream.state}"
                 say(f"warning: {stream.name}{state}: {stream.reason or 'see `dualplane status`'}")
 
 
-async def _troubled_once_settled(gateway: GatewayClient, names: Collection[str]) -> list[StreamStatus]:
+async def _streams_with_problems(gateway: GatewayClient, names: Collection[str]) -> list[StreamStatus]:
+    """Waits for the streams to start, and returns those that did not, or that report a problem."""
     give_up_s = now_s() + _SETTLE_TIMEOUT_S
     while True:
         status = await gateway.ask(Status, "GET", "status")
@@ -74,6 +75,7 @@ async def _troubled_once_settled(gateway: GatewayClient, names: Collection[str])
 
 
 def describe_fit(fit: LoadFit) -> Iterator[str]:
+    """A dry run's verdict on the load, line by line."""
     cause, fix = cause_and_fix(fit.reason or "", "")
     yield {
         True: "the load fits",

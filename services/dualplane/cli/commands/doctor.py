@@ -1,7 +1,5 @@
-"""`dualplane doctor`."""
+"""`dualplane doctor`: checks the networks, clocks, brokers and devices."""
 
-import asyncio
-import contextlib
 import os
 import socket
 from collections.abc import Iterator, Sequence
@@ -9,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from dualplane.cli.gateway_calls import with_gateway
 from dualplane.cli.terminal import Json, print_table, report, report_json, say
 from dualplane.client.gateway import GatewayClient
 from dualplane.policy.cluster.diagnosis import problems_of, warnings_of
@@ -25,11 +24,13 @@ Row = Sequence[object]
 
 
 def doctor(
-    throughput: Annotated[bool, typer.Option(help="Fill each lane for about two seconds, one at a time.")] = True,
+    throughput: Annotated[
+        bool, typer.Option(help="Measure each lane's throughput, which fills it for about 2 s.")
+    ] = True,
     as_json: Json = False,
 ) -> None:
-    """Check the networks, clocks, brokers and devices. The status is 1 if there is a problem."""
-    checkup = asyncio.run(_examine(throughput))
+    """Check the networks, clocks, brokers and devices. Exits with 1 if there is a problem."""
+    checkup = with_gateway(lambda gateway: _examine(gateway, throughput))
     if as_json:
         report_json(checkup.model_dump_json(exclude={"broker"}))
     else:
@@ -37,15 +38,14 @@ def doctor(
     raise typer.Exit(1 if checkup.problems else 0)
 
 
-async def _examine(throughput: bool) -> Checkup:
-    async with contextlib.aclosing(GatewayClient()) as gateway:
-        say("examining every service")
-        query = {"throughput": throughput}
-        checkup = await gateway.ask(Checkup, "POST", "checkups", query=query, timeout_s=_TIMEOUT_S)
-        if checkup.broker is None or not checkup.broker.url.startswith("amqp"):
-            return checkup
-        urls = apply_lanes(checkup.broker.url, os.environ.get("DUALPLANE_LANES"))
-        planes = rabbit_planes(urls, heartbeat_s=10, login=(checkup.broker.username, gateway.token), tls=gateway.tls)
+async def _examine(gateway: GatewayClient, throughput: bool) -> Checkup:
+    """Has the gateway examine every service, and then tries the lanes from this machine too."""
+    say("examining every service")
+    checkup = await gateway.ask(Checkup, "POST", "checkups", query={"throughput": throughput}, timeout_s=_TIMEOUT_S)
+    if checkup.broker is None or not checkup.broker.url.startswith("amqp"):
+        return checkup
+    urls = apply_lanes(checkup.broker.url, os.environ.get("DUALPLANE_LANES"))
+    planes = rabbit_planes(urls, heartbeat_s=10, login=(checkup.broker.username, gateway.token), tls=gateway.tls)
     try:
         lanes = await examine_lanes(planes, throughput=False)  # A token may make no queue for the test.
     finally:

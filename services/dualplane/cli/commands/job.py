@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from dualplane.cli.terminal import Json, progress_bars, report, report_json
+from dualplane.cli.terminal import Json, progress_bars, report_json, report_reply
 from dualplane.cli.views.tables import print_jobs, summary
 from dualplane.client import InvalidInput, Job, Unavailable
 from dualplane.client.blocking import Cluster, connect
@@ -17,7 +17,7 @@ from dualplane.schemas.api.jobs import JobList
 
 app = typer.Typer(no_args_is_help=True, help="Submit and follow batch jobs.")
 
-Id = Annotated[str, typer.Argument(help="As `dualplane job list` shows it.")]
+Id = Annotated[str, typer.Argument(help="The job's id, as `dualplane job list` shows it.")]
 _VIDEO, _CONTAINER = "A video job", "A container job"
 
 
@@ -26,11 +26,11 @@ def submit(
     words: Annotated[
         list[str] | None, typer.Argument(metavar="VIDEO | -- COMMAND...", help="The file, or the container's command.")
     ] = None,
-    model: Annotated[str | None, typer.Option(help="What the video is run through.", rich_help_panel=_VIDEO)] = None,
-    fps: Annotated[float | None, typer.Option(help="Sample it at this rate.", rich_help_panel=_VIDEO)] = None,
-    track: Annotated[bool, typer.Option("--track", help="Give track ids.", rich_help_panel=_VIDEO)] = False,
+    model: Annotated[str | None, typer.Option(help="The model to run on the video.", rich_help_panel=_VIDEO)] = None,
+    fps: Annotated[float | None, typer.Option(help="Frames a second to sample.", rich_help_panel=_VIDEO)] = None,
+    track: Annotated[bool, typer.Option("--track", help="Add track ids.", rich_help_panel=_VIDEO)] = False,
     image: Annotated[
-        str | None, typer.Option(help="One that the site file allows.", rich_help_panel=_CONTAINER)
+        str | None, typer.Option(help="An image that the site file allows.", rich_help_panel=_CONTAINER)
     ] = None,
     gpus: Annotated[int | None, typer.Option(help="Whole GPUs, on one box.", rich_help_panel=_CONTAINER)] = None,
     gpu_type: Annotated[
@@ -38,12 +38,12 @@ def submit(
         typer.Option(help="Only this type, such as A100. May be repeated.", rich_help_panel=_CONTAINER),
     ] = None,
     cpus: Annotated[float | None, typer.Option(help="Cores; 1 by default.", rich_help_panel=_CONTAINER)] = None,
-    memory: Annotated[str | None, typer.Option(help="1GiB by default.", rich_help_panel=_CONTAINER)] = None,
+    memory: Annotated[str | None, typer.Option(help="Memory; 1GiB by default.", rich_help_panel=_CONTAINER)] = None,
     env: Annotated[
         list[str] | None, typer.Option(help="NAME=VALUE, or NAME to pass on your own.", rich_help_panel=_CONTAINER)
     ] = None,
-    tenant: Annotated[str | None, typer.Option(help="By default the token's own.")] = None,
-    name: Annotated[str | None, typer.Option(help="To know it by in the list.")] = None,
+    tenant: Annotated[str | None, typer.Option(help="By default the token's tenant.")] = None,
+    name: Annotated[str | None, typer.Option(help="A name to show in the list.")] = None,
     user: Annotated[str | None, typer.Option(help="Whose job it is. By default your login name.")] = None,
     priority: Annotated[int, typer.Option(help="Among the tenant's jobs, higher starts first.")] = 0,
     as_json: Json = False,
@@ -63,12 +63,12 @@ def submit(
             job = cluster.jobs.submit_video(Path(words[0]), **video, **common)
         else:
             job = cluster.jobs.submit_container(command=words or (), **container, **common)
-    report(job.model_dump_json() if as_json else job.id)
+    report_reply(job, job.id, as_json=as_json)
 
 
 @app.command("list")
 def list_jobs(
-    ended: Annotated[int, typer.Option(min=0, max=10_000, help="How many of those that have ended.")] = 20,
+    ended: Annotated[int, typer.Option(min=0, max=10_000, help="How many ended jobs to show.")] = 20,
     as_json: Json = False,
 ) -> None:
     """Show jobs, with their progress and when they should start and end."""
@@ -81,7 +81,9 @@ def list_jobs(
 
 
 @app.command()
-def logs(job: Id, follow: Annotated[bool, typer.Option("--follow", "-f", help="Until it has ended.")] = False) -> None:
+def logs(
+    job: Id, follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job has ended.")] = False
+) -> None:
     """Print a container's output, or a video's results as JSON Lines."""
     with connect() as cluster:
         for piece in cluster.jobs.logs(job, follow=follow):
@@ -92,13 +94,13 @@ def logs(job: Id, follow: Annotated[bool, typer.Option("--follow", "-f", help="U
 @app.command()
 def wait(
     job: Id,
-    timeout: Annotated[float | None, typer.Option(min=0, help="Seconds. By default there is no limit.")] = None,
+    timeout: Annotated[float | None, typer.Option(min=0, help="Seconds to wait. By default there is no limit.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Wait until a job has ended. The status is 0 only if it succeeded."""
+    """Wait until a job has ended. Exits with 0 only if it succeeded."""
     with connect() as cluster:
         ended = _watch(cluster, job, timeout)
-    report(ended.model_dump_json() if as_json else summary(ended))
+    report_reply(ended, summary(ended), as_json=as_json)
     raise typer.Exit(ended.state != "succeeded")
 
 
@@ -107,7 +109,7 @@ def cancel(job: Id, as_json: Json = False) -> None:
     """Stop a job, or take it out of the queue."""
     with connect() as cluster:
         found = cluster.jobs.cancel(job)
-    report(found.model_dump_json() if as_json else summary(found) if found.has_ended else f"{job} is being cancelled")
+    report_reply(found, summary(found) if found.has_ended else f"{job} is being cancelled", as_json=as_json)
 
 
 def _watch(cluster: Cluster, job: str, timeout_s: float | None) -> Job:

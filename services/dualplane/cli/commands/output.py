@@ -8,7 +8,8 @@ from urllib.parse import urlencode
 import typer
 
 from dualplane.cli.gateway_calls import ask_gateway
-from dualplane.cli.terminal import Json, print_problem, print_table, report, report_json
+from dualplane.cli.terminal import Json, print_table, report, report_json, report_reply
+from dualplane.cli.views.tables import print_problem
 from dualplane.client.gateway import route
 from dualplane.schemas.api.outputs import Discarded, OutputList, RejectedPage, Resent
 from dualplane.schemas.api.status import Problem
@@ -24,7 +25,7 @@ OnlyId = Annotated[str | None, typer.Option("--id", help="Only the message with 
 
 @app.command("list")
 def list_outputs(as_json: Json = False) -> None:
-    """List the outputs, with what they have sent, keep and have lost."""
+    """List the outputs, with how many messages each has sent, kept and lost."""
     listed = ask_gateway(OutputList, "GET", "outputs")
     if as_json:
         report_json(listed.model_dump_json())
@@ -73,10 +74,7 @@ def resend(name: Name, only_id: OnlyId = None, as_json: Json = False) -> None:
 def discard(name: Name, only_id: OnlyId = None, as_json: Json = False) -> None:
     """Delete the rejected messages for good. They are counted as discarded."""
     done = ask_gateway(Discarded, "DELETE", _path(name, id=only_id))
-    if as_json:
-        report_json(done.model_dump_json())
-    else:
-        report(f"discarded {done.discarded}")
+    report_reply(done, f"discarded {done.discarded}", as_json=as_json)
 
 
 def _pages(reply: type[Page], method: str, name: str, *rest: str, only_id: str | None = None) -> Iterator[Page]:

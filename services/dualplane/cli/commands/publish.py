@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import importlib.util
-import json
 import math
 import os
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from dualplane.cli.terminal import Json, progress_bars, report, report_json, say
+from dualplane.cli.terminal import Json, progress_bars, report, report_json, report_reply, say
 from dualplane.client import connect
 from dualplane.client.stream import Stream
 from dualplane.media.cameras.buffer import BufferedFrame, CameraBuffer
@@ -63,10 +62,7 @@ def publish(
         counts = [count_frames(path, fps) for path in paths]  # Also finds a bad path before anything is sent.
         total = None if None in counts else sum(filter(None, counts))
         summary = asyncio.run(_publish(stream, paths, fps, total, options, damage))
-    if as_json:
-        report_json(json.dumps(summary))
-    else:
-        report("{stream} accepted {frames} frames as run {run}".format_map(summary))
+    report_reply(summary, "{stream} accepted {frames} frames as run {run}".format_map(summary), as_json=as_json)
     for message in damage:
         say(f"error: {message}")
     if damage:

@@ -1,4 +1,4 @@
-"""`dualplane status`."""
+"""`dualplane status`, `explain` and `usage`: reports on the cluster, on one stream, and on what tenants used."""
 
 import calendar
 import csv
@@ -11,8 +11,8 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from dualplane.cli.terminal import Json, counted, moment, print_problem, print_table, report, report_json, span
-from dualplane.cli.views.tables import print_jobs, print_subscriptions
+from dualplane.cli.terminal import Json, counted, moment, print_table, report, report_json, span
+from dualplane.cli.views.tables import print_jobs, print_problem, print_subscriptions
 from dualplane.client import Explanation, InvalidInput, Status, UsageReport
 from dualplane.client.blocking import connect
 from dualplane.schemas.api.status import TenantStatus
@@ -28,28 +28,28 @@ _NOT_TAKEN_AS_TEXT = re.compile(rf"\W.*|\d[\d.e-]*|true|false|(?=.*\d)[\d.-]*({_
 
 def status(
     problems: Annotated[
-        bool, typer.Option("--problems", help="Only what is broken, each with its fix. Exits with 1 if anything is.")
+        bool, typer.Option("--problems", help="Show only problems, with their fixes. Exits with 1 if there are any.")
     ] = False,
     as_json: Json = False,
 ) -> None:
     """Show the workers, the streams, the subscriptions and any problems."""
     with connect() as cluster:
-        now = cluster.status()
+        current = cluster.status()
     if as_json:
-        report_json(now.model_dump_json(include={"problems"} if problems else None))
+        report_json(current.model_dump_json(include={"problems"} if problems else None))
     else:
         if not problems:
-            _print_tables(now)
-        for problem in now.problems:
+            _print_tables(current)
+        for problem in current.problems:
             print_problem(problem)
-        if not now.problems:
+        if not current.problems:
             report("no problems")
-    raise typer.Exit(1 if problems and now.problems else 0)
+    raise typer.Exit(1 if problems and current.problems else 0)
 
 
-def _print_tables(now: Status) -> None:
-    if now.stale_since:
-        report(f"These figures are from {moment(now.stale_since)}.")
+def _print_tables(current: Status) -> None:
+    if current.stale_since:
+        report(f"These figures are from {moment(current.stale_since)}.")
         report("")
     workers = [
         (
@@ -61,7 +61,7 @@ def _print_tables(now: Status) -> None:
             f"{w.link_load:.0%}" if any(lane.capacity_bytes_per_s for lane in w.lanes) else None,
             w.streams,
         )
-        for w in now.workers
+        for w in current.workers
     ]
     streams = [
         (
@@ -74,11 +74,11 @@ def _print_tables(now: Status) -> None:
             f"{s.latency_ms.p99:.0f} ms" if s.latency_ms else None,
             counted(s.outcomes) or None,
         )
-        for s in now.streams
+        for s in current.streams
     ]
     tenants = [
         (t.name, f"{t.used:.0%}", f"{t.guaranteed:.0%}", f"{t.ceiling:.0%}", f"{t.weight:g}", t.streams, _queued(t))
-        for t in now.tenants
+        for t in current.tenants
     ]
     for headings, rows in (
         (("WORKER", "STATE", "HOST", "DEVICES", "LOAD", "LANES", "STREAMS"), workers),
@@ -88,11 +88,11 @@ def _print_tables(now: Status) -> None:
         if rows:
             print_table(headings, rows)
             report("")
-    if now.subscriptions:
-        print_subscriptions(now.subscriptions)
+    if current.subscriptions:
+        print_subscriptions(current.subscriptions)
         report("")
-    if now.jobs:
-        print_jobs(now.jobs, time.time())
+    if current.jobs:
+        print_jobs(current.jobs, time.time())
         report("")
 
 
@@ -106,21 +106,21 @@ def explain(
 ) -> None:
     """Say why a stream runs where it does, where its time goes, why frames were shed, and how it has moved."""
     with connect() as cluster:
-        told = cluster.explain(stream)
+        found = cluster.explain(stream)
     if as_json:
-        report_json(told.model_dump_json())
+        report_json(found.model_dump_json())
         return
-    report(_headline(told))
-    if told.problems:
+    report(_headline(found))
+    if found.problems:
         report("")
         report("Problems")
-    for problem in told.problems:
+    for problem in found.problems:
         print_problem(problem, indent="  ")
     for title, lines in (
-        ("Placement", _placement(told)),
-        (f"Time, over the last {RECENT_S:g} s", _time(told)),
-        ("Frames, since its worker took it", _frames(told)),
-        ("Last moves", _moves(told, time.time())),
+        ("Placement", _placement(found)),
+        (f"Time, over the last {RECENT_S:g} s", _time(found)),
+        ("Frames, since its worker took it", _frames(found)),
+        ("Last moves", _moves(found, time.time())),
     ):
         report("")
         report(title)
@@ -128,21 +128,21 @@ def explain(
             report(f"  {line}")
 
 
-def _headline(told: Explanation) -> str:
-    stream = told.stream
+def _headline(found: Explanation) -> str:
+    stream = found.stream
     where = f" on {stream.worker}" if stream.worker else ""
     camera = f", camera {stream.camera}" if stream.camera else ""
     facts = f"model {stream.model}, {stream.delivery}, {stream.fps:.1f} frames/s{camera}"
     return f"{stream.name} is {stream.state}{where}: {facts}"
 
 
-def _placement(told: Explanation) -> Iterator[str]:
-    yield from told.placement.split("; ") if told.stream.worker else [told.placement]
-    yield from (f"not {other.name}: {other.why_not}" for other in told.elsewhere)
+def _placement(found: Explanation) -> Iterator[str]:
+    yield from found.placement.split("; ") if found.stream.worker else [found.placement]
+    yield from (f"not {other.name}: {other.why_not}" for other in found.elsewhere)
 
 
-def _time(told: Explanation) -> Iterator[str]:
-    latency, deadline_ms, stages = told.stream.latency_ms, told.stream.deadline_ms, told.stages
+def _time(found: Explanation) -> Iterator[str]:
+    latency, deadline_ms, stages = found.stream.latency_ms, found.stream.deadline_ms, found.stages
     if latency is None:
         yield "no frame was run"
         return
@@ -165,15 +165,15 @@ def _time(told: Explanation) -> Iterator[str]:
         yield "by stage: " + ", ".join(f"{name} {taken_ms:g} ms" for name, taken_ms in stages.by_stage_ms.items())
 
 
-def _frames(told: Explanation) -> Iterator[str]:
-    yield counted(told.stream.outcomes) or "none"
-    yield from (f"{each.frames} {each.reason}: {each.meaning}" for each in told.not_ok)
+def _frames(found: Explanation) -> Iterator[str]:
+    yield counted(found.stream.outcomes) or "none"
+    yield from (f"{each.frames} {each.reason}: {each.meaning}" for each in found.not_ok)
 
 
-def _moves(told: Explanation, now: float) -> Iterator[str]:
-    for move in reversed(told.stream.moves):
+def _moves(found: Explanation, now: float) -> Iterator[str]:
+    for move in reversed(found.stream.moves):
         yield f"{span(now - move.at)} ago, {move.source} > {move.target}: {move.reason}"
-    if not told.stream.moves:
+    if not found.stream.moves:
         yield "none"
 
 

@@ -1,14 +1,14 @@
-"""`dualplane stream`."""
+"""`dualplane stream`, `subscription` and `tail`: delete streams, manage subscriptions, and print results."""
 
 import asyncio
 import contextlib
-import json
 from typing import Annotated
 
 import typer
 
 from dualplane.cli.gateway_calls import ask_gateway, without_secret
-from dualplane.cli.terminal import Json, report, report_json, report_result, say
+from dualplane.cli.terminal import Json, report, report_json, report_reply, say
+from dualplane.cli.views.results import report_result
 from dualplane.cli.views.tables import print_subscriptions
 from dualplane.client import blocking, connect
 from dualplane.client.gateway import route
@@ -22,7 +22,7 @@ stream_app = typer.Typer(no_args_is_help=True, help="Delete streams.")
 subscription_app = typer.Typer(no_args_is_help=True, help="List, transfer and delete durable subscriptions.")
 
 _DURABLE_HELP = (
-    "Read the durable subscription of this name, which is made if need be. "
+    "Read the durable subscription of this name, which is created if need be. "
     "This consumes it: no other reader gets what is printed."
 )
 
@@ -30,17 +30,14 @@ _DURABLE_HELP = (
 @stream_app.command("delete")
 def delete_stream(
     stream: Annotated[str, typer.Argument(help="TENANT/NAME, as `dualplane status` shows it.")],
-    force: Annotated[bool, typer.Option("--force", help="Also discard what has yet to be delivered.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Also discard what has not been delivered yet.")] = False,
     as_json: Json = False,
 ) -> None:
     """Delete a stream. If the site file has it, remove it there too, or the next `apply` brings it back."""
     name = checked(scoped_name, stream)
     with blocking.connect() as cluster:
         cluster.delete_stream(name, force=force)
-    if as_json:
-        report_json(json.dumps({"deleted": name}))
-    else:
-        report(f"deleted stream {name}")
+    report_reply({"deleted": name}, f"deleted stream {name}", as_json=as_json)
 
 
 @subscription_app.command("list")
@@ -65,10 +62,11 @@ def transfer(
     """Give a subscription to another token, with its backlog. The last owner is disconnected from the broker."""
     name = checked(scoped_name, subscription)
     token = ask_gateway(TokenInfo, "PUT", route("subscriptions", name, "owner"), Transfer(token=without_secret(to)))
-    if as_json:
-        report_json(json.dumps({"transferred": name, "owner": token.name or token.id}))
-    else:
-        report(f"subscription {name} now belongs to the token {token.name or token.id}")
+    report_reply(
+        {"transferred": name, "owner": token.name or token.id},
+        f"subscription {name} now belongs to the token {token.name or token.id}",
+        as_json=as_json,
+    )
 
 
 @subscription_app.command("delete")
@@ -81,15 +79,12 @@ def delete_subscription(
     name = checked(scoped_name, subscription)
     with blocking.connect() as cluster:
         cluster.delete_subscription(name, force=force)
-    if as_json:
-        report_json(json.dumps({"deleted": name}))
-    else:
-        report(f"deleted subscription {name}")
+    report_reply({"deleted": name}, f"deleted subscription {name}", as_json=as_json)
 
 
 def tail(
-    pattern: Annotated[str, typer.Argument(help="Such as 'retail/*', or '*' for every stream.")],
-    count: Annotated[int | None, typer.Option(min=1, help="Stop after so many results.")] = None,
+    pattern: Annotated[str, typer.Argument(help="The streams, such as 'retail/*', or '*' for every stream.")],
+    count: Annotated[int | None, typer.Option(min=1, help="Stop after this many results.")] = None,
     durable: Annotated[str | None, typer.Option(help=_DURABLE_HELP)] = None,
     as_json: Json = False,
 ) -> None:

@@ -1,4 +1,4 @@
-"""`dualplane token`: who may do what."""
+"""`dualplane token`: create, list, revoke and rotate tokens."""
 
 from datetime import UTC, datetime
 from typing import Annotated
@@ -7,7 +7,7 @@ from urllib.parse import quote
 import typer
 
 from dualplane.cli.gateway_calls import ask_gateway, without_secret
-from dualplane.cli.terminal import Json, print_table, report, report_json, say
+from dualplane.cli.terminal import Json, print_table, report, report_json, report_reply, say
 from dualplane.schemas.api.bodies import CreatedToken, RotatedToken, TokenInfo, TokenList, TokenRequest
 from dualplane.schemas.errors import validated
 from dualplane.schemas.records.cluster import Role
@@ -17,14 +17,14 @@ app = typer.Typer(no_args_is_help=True, help="Create, list, revoke and rotate to
 
 @app.command()
 def create(
-    role: Annotated[Role, typer.Option(help="What it may do.")],
-    name: Annotated[str | None, typer.Argument(help="To know it by.")] = None,
+    role: Annotated[Role, typer.Option(help="What the token may do.")],
+    name: Annotated[str | None, typer.Argument(help="A name to show in the list.")] = None,
     tenant: Annotated[
-        str | None, typer.Option(help="Without it: the whole cluster for an admin, and `default` for the others.")
+        str | None, typer.Option(help="By default every tenant for an admin, and `default` for other roles.")
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Print a new token. Only its hash is stored."""
+    """Create a token and print it. Only its hash is stored."""
     created = ask_gateway(CreatedToken, "POST", "tokens", validated(TokenRequest, name=name, role=role, tenant=tenant))
     if as_json:
         report_json(created.model_dump_json())
@@ -49,14 +49,12 @@ def list_tokens(as_json: Json = False) -> None:
 
 @app.command()
 def revoke(
-    which: Annotated[str, typer.Argument(metavar="ID_OR_NAME", help="Or the token itself.")], as_json: Json = False
+    which: Annotated[str, typer.Argument(metavar="ID_OR_NAME", help="The token's id or name, or the token itself.")],
+    as_json: Json = False,
 ) -> None:
     """Revoke a token, and end its open connections."""
     revoked = ask_gateway(TokenInfo, "DELETE", f"tokens/{quote(without_secret(which), safe='')}")
-    if as_json:
-        report_json(revoked.model_dump_json())
-    else:
-        report(f"revoked {_described(revoked)}")
+    report_reply(revoked, f"revoked {_described(revoked)}", as_json=as_json)
 
 
 @app.command("rotate-admin")

@@ -24,7 +24,7 @@ from dualplane.simulator.replay.workload import Throughputs, tasks_of
 
 app = typer.Typer(no_args_is_help=True, help="Try the predictor or the job queue on a trace, with no cluster.")
 
-_PICTURES = (".png", ".svg", ".pdf")
+_PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
 @app.command()
@@ -34,14 +34,14 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Train the duration predictor on the first 70% of a trace, tune it on the next 15%, and score it on the rest."""
-    trial = Evaluation.of(read_trace(file))
-    jobs, split, baselines = trial.timeline.size, trial.split, trial.baselines()
+    evaluation = Evaluation.of(read_trace(file))
+    jobs, split, baselines = evaluation.timeline.size, evaluation.split, evaluation.baselines()
     if jobs < FEWEST_JOBS and not simple:
         say(f"the network needs {FEWEST_JOBS} jobs and this trace has {jobs}, so the simple estimator is scored")
     if simple or jobs < FEWEST_JOBS:
         method, scores = "simple", baselines["simple"]
     else:
-        method, scores = "network", _train_and_score(trial)
+        method, scores = "network", _train_and_score(evaluation)
     counts = {"jobs": jobs, "train_jobs": len(split.train), "tune_jobs": len(split.tune), "test_jobs": len(split.test)}
     if as_json:
         report_json(json.dumps({"method": method, **scores, **counts, "baselines": baselines}))
@@ -53,11 +53,11 @@ def evaluate(
     )
 
 
-def _train_and_score(trial: Evaluation) -> dict[str, float]:
+def _train_and_score(evaluation: Evaluation) -> dict[str, float]:
     if not can_train():
         raise InvalidInput("training needs PyTorch; install dualplane with the extra train, or add --simple")
     with progress_bars(in_bytes=False) as update:
-        return trial.network_scores(lambda done, steps: update("training", done, steps))
+        return evaluation.network_scores(lambda done, steps: update("training", done, steps))
 
 
 def _row(name: str, scores: dict[str, float]) -> tuple[str | None, ...]:
@@ -79,8 +79,8 @@ def replay(
     as_json: Json = False,
 ) -> None:
     """Run the job queue's policy over a trace, and plot the result."""
-    if plot and plot.suffix.lower() not in _PICTURES:
-        raise InvalidInput(f"cannot draw into {plot}; give --plot a name that ends in {', '.join(_PICTURES)}")
+    if plot and plot.suffix.lower() not in _PLOT_FORMATS:
+        raise InvalidInput(f"cannot draw into {plot}; give --plot a name that ends in {', '.join(_PLOT_FORMATS)}")
     plotting = plot and import_module("dualplane.simulator.replay.plot")  # Before the wait, in case it is missing.
     throughputs = read_throughputs(speeds) if speeds else None
     supply = _supply(gpus or [], throughputs)
@@ -89,12 +89,12 @@ def replay(
     tasks = tasks_of(jobs, pools, throughputs)
     shared = cluster.pooled(pools)
 
-    arms = {"dualplane": simulate(tasks, pools, Policy()), "fifo": simulate(tasks, pools, rivals.FIFO)}
+    runs_by_policy = {"dualplane": simulate(tasks, pools, Policy()), "fifo": simulate(tasks, pools, rivals.FIFO)}
     if throughputs:
-        arms["type_blind"] = simulate(tasks, pools, rivals.TYPE_BLIND)
+        runs_by_policy["type_blind"] = simulate(tasks, pools, rivals.TYPE_BLIND)
     if len(pools) > 1:
-        arms["lending"] = simulate(tasks, shared, Policy())
-    figures = {name: figures_of(runs) for name, runs in arms.items()}
+        runs_by_policy["lending"] = simulate(tasks, shared, Policy())
+    figures = {name: figures_of(runs) for name, runs in runs_by_policy.items()}
     ours, blind = figures["dualplane"], figures.get("type_blind")
     result = {
         "jobs": len(tasks),
@@ -112,7 +112,7 @@ def replay(
     else:
         _show(result)
     if plotting:
-        plotting.plot(arms, printable(f"{file.name}: {_setting(result)}"), plot)
+        plotting.plot(runs_by_policy, printable(f"{file.name}: {_headline(result)}"), plot)
 
 
 def _supply(words: Sequence[str], throughputs: Throughputs | None) -> dict[str, int]:
@@ -162,14 +162,14 @@ def _pools(
     return pools
 
 
-def _setting(result: dict[str, Any]) -> str:
+def _headline(result: dict[str, Any]) -> str:
     shares = f"{result['pools']} fixed quotas" if result["pools"] > 1 else "one pool"
     speeds = ", speeds modelled" if result["speeds"] == "modelled" else ""
     return f"{result['jobs']:,} jobs on {counted(result['gpus'])}, in {shares}{speeds}"
 
 
 def _show(result: dict[str, Any]) -> None:
-    report(_setting(result))
+    report(_headline(result))
     if result["jobs_narrowed"]:
         report(f"{result['jobs_narrowed']:,} jobs were wider than their pool, and ran for longer on fewer GPUs")
     times = ("mean_wait_s", "p99_wait_s", "max_wait_s", "mean_completion_s")

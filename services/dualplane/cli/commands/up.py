@@ -15,14 +15,14 @@ from dualplane.cli.terminal import say, stderr
 from dualplane.runtime.files.writing import write_private
 from dualplane.runtime.net.addresses import DEFAULT_PORT
 
-_TOKEN_CHECK_S = 0.05
+_TOKEN_CHECK_S = 0.5
 
 
 def up(
     file: Annotated[Path | None, typer.Option("--file", "-f", help="A site file to apply.")] = None,
-    folder: Annotated[Path, typer.Option("--dir", help="Where all state and logs stay.")] = Path(".dualplane"),
-    port: Annotated[int, typer.Option(min=0, max=65535, help="The gateway's; 0 takes a free one.")] = DEFAULT_PORT,
-    workers: Annotated[int, typer.Option(min=0, max=64, help="They share the cores.")] = 2,
+    folder: Annotated[Path, typer.Option("--dir", help="The folder for state and logs.")] = Path(".dualplane"),
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The gateway's port; 0 for any.")] = DEFAULT_PORT,
+    workers: Annotated[int, typer.Option(min=0, max=64, help="How many workers share the cores.")] = 2,
 ) -> None:
     """Run private brokers and every service on this machine, until Ctrl-C."""
     from dualplane.cli.local.cluster import LocalCluster, stop_undisturbed

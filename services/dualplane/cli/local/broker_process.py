@@ -30,7 +30,7 @@ class BrokerProcess(ABC):
         return self._child.poll()
 
     def start_bytes(self) -> int:
-        """The room that its disk must have before it is started."""
+        """The free space that its disk must have before it is started."""
         return START_BYTES
 
     def start(self) -> None:
@@ -64,4 +64,4 @@ class BrokerProcess(ABC):
 
     @abstractmethod
     def _is_ready(self) -> bool:
-        """Whether it accepts our password, which also tells it from a stranger on the same port."""
+        """Whether it accepts our password, which also tells it from another server on the same port."""

@@ -22,6 +22,8 @@ _ROOT_INSTALL_COMMANDS = {
 
 @dataclass(frozen=True)
 class RabbitmqPrograms:
+    """Where RabbitMQ's start script and its Erlang are."""
+
     server: Path
     erlang_bin: Path
     """Has `erl` and `epmd`."""

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from typing import Literal, Self
 
+import psutil
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from dualplane.cli.local import orphan_killer
@@ -27,6 +28,8 @@ def _new_secret() -> str:
 
 
 class Ports(BaseModel):
+    """The brokers' ports on loopback."""
+
     nats: int = Field(default_factory=free_port, ge=1, le=65535)
     amqp: int = Field(default_factory=free_port, ge=1, le=65535)
     management: int = Field(default_factory=free_port, ge=1, le=65535)
@@ -38,8 +41,10 @@ class Ports(BaseModel):
 
 
 class BrokerState(BaseModel):
+    """What `brokers.json` holds: the brokers' passwords and ports."""
+
     version: Literal[1, 2] = 2
-    """The first had one password for NATS, which is dropped."""
+    """Version 1 had one password for NATS, which is dropped."""
     user: str = "dualplane"
     nats_passwords: dict[str, str] = Field(default={}, validate_default=True, repr=False)
     """By role."""
@@ -80,7 +85,7 @@ def lock_folder(folder: Path) -> int:
         while not _try_lock(lock):
             # The brokers of an owner that was killed are on their way out, and worth waiting for.
             owner = os.pread(lock, 32, 0).decode(errors="replace").strip()
-            if owner.isdecimal() and _is_alive(int(owner)):
+            if owner.isdecimal() and psutil.pid_exists(int(owner)):
                 raise Unavailable(f"{folder} is in use by process {owner}; stop it or use another folder")
             if time.monotonic() > deadline_s:
                 raise Unavailable(f"brokers of an earlier run still use {folder}; stop them first")
@@ -96,14 +101,4 @@ def _try_lock(lock: int) -> bool:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
-    return True
-
-
-def _is_alive(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    except PermissionError:
-        pass
     return True

@@ -7,7 +7,7 @@ from typing import Self
 
 from dualplane.cli.local.broker_programs import find_nats, find_rabbitmq, install_hint, missing_brokers
 from dualplane.cli.local.broker_state import lock_folder, prepare_state
-from dualplane.cli.local.disk_space import wait_for_room
+from dualplane.cli.local.disk_space import wait_for_space
 from dualplane.cli.local.nats_server import NatsServer
 from dualplane.cli.local.rabbitmq_server import RabbitmqServer, start_bytes
 from dualplane.schemas.errors import Unavailable
@@ -16,7 +16,7 @@ __all__ = ["Brokers", "install_hint", "missing_brokers"]
 
 
 class Brokers:
-    """`with` starts and stops them. The servers and the addresses are known from the first start on."""
+    """Both private brokers. `with` starts and stops them. The servers and addresses are known after `reserve`."""
 
     nats: NatsServer
     rabbitmq: RabbitmqServer
@@ -29,7 +29,7 @@ class Brokers:
 
     @property
     def nats_url(self) -> str:
-        """With every right, so for no service."""
+        """The admin's URL. It has every right, so no service gets it."""
         return self.nats.url
 
     def nats_url_for(self, role: str) -> str:
@@ -49,10 +49,10 @@ class Brokers:
         return self.rabbitmq.admin_url
 
     def reserve(self) -> None:
-        """Makes the folder ours alone, until `stop`."""
+        """Locks the folder until `stop`, and writes the configuration."""
         if self._held is None:
             try:
-                wait_for_room(self.dir, start_bytes(self.dir))
+                wait_for_space(self.dir, start_bytes(self.dir))
                 with contextlib.ExitStack() as held:
                     self._prepare(held)
                     self._held = held.pop_all()

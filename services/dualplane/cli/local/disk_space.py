@@ -1,4 +1,4 @@
-"""Whether the disk of the state folder has room, and a real write that shows it."""
+"""Whether the state folder's disk has enough free space for the brokers."""
 
 import math
 import os
@@ -15,12 +15,12 @@ START_BYTES = 4 * MIB
 """What a broker writes as it starts, with a margin."""
 
 _PROBE_BYTES = 16 * KIB
-_PATIENCE_S = 60.0
+_WAIT_S = 60.0
 _POLL_S = 0.25
 
 
 def is_full(folder: Path, *, sync: bool = False) -> bool:
-    """By writing a small file."""
+    """Finds out by writing a small file."""
     try:
         with tempfile.TemporaryFile(dir=folder) as file:
             file.write(b"\x01" * _PROBE_BYTES)
@@ -32,19 +32,20 @@ def is_full(folder: Path, *, sync: bool = False) -> bool:
     return False
 
 
-def lack_of_room(folder: Path, needed_bytes: int) -> str | None:
+def lack_of_space(folder: Path, needed_bytes: int) -> str | None:
+    """Says what is lacking, or returns None if there is enough."""
     if (disk := measure(folder)).free_bytes >= needed_bytes or not disk.total_bytes:
         return None
     free_mib, needed_mib = disk.free_bytes // MIB, math.ceil(needed_bytes / MIB)
     return f"the disk of {folder} is full, with {free_mib} MiB free of the {needed_mib} MiB that a start needs"
 
 
-def wait_for_room(folder: Path, needed_bytes: int) -> None:
+def wait_for_space(folder: Path, needed_bytes: int) -> None:
     """A broker that starts on a full disk can damage its files."""
-    if lack := lack_of_room(folder, needed_bytes):
-        say(f"{lack}; waiting {_PATIENCE_S:g} s for room")
-    deadline_s = time.monotonic() + _PATIENCE_S
-    while lack := lack_of_room(folder, needed_bytes):
+    if lack := lack_of_space(folder, needed_bytes):
+        say(f"{lack}; waiting {_WAIT_S:g} s for room")
+    deadline_s = time.monotonic() + _WAIT_S
+    while lack := lack_of_space(folder, needed_bytes):
         if time.monotonic() > deadline_s:
             raise Unavailable(f"{lack}; make room on it, or choose another with --dir")
         time.sleep(_POLL_S)

@@ -1,12 +1,14 @@
-"""A private NATS server with JetStream."""
+"""A private NATS server with JetStream, and the check that finds out when it has to be restarted."""
 
+import contextlib
 import json
 import re
 import socket
 import subprocess
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import BinaryIO
 from urllib.parse import urlsplit
 
 from dualplane.cli.local.broker_process import PROBE_TIMEOUT_S, BrokerProcess
@@ -21,6 +23,11 @@ from dualplane.schemas.limits import KIB
 
 _MAX_LINE_BYTES = 64 * KIB
 _VERSION_TIMEOUT_S = 30.0
+
+_ASK_EVERY_S = 2.0
+_PROMPT_S = 2.0
+_ANSWER_TIMEOUT_S = 4.0
+_MAX_FAILURES = 3
 
 
 def _configuration(state: BrokerState, *, syncs: bool) -> str:
@@ -54,6 +61,8 @@ def _move_store_to_its_account(home: Path) -> None:
 
 
 class NatsServer(BrokerProcess):
+    """The private NATS server, with a user for each role."""
+
     def __init__(self, program: Path, folder: Path, state: BrokerState, lock: int, *, more: str = "") -> None:
         """`more` is added to its configuration."""
         home = folder / "nats"
@@ -73,30 +82,17 @@ class NatsServer(BrokerProcess):
 
     def _is_ready(self) -> bool:
         # The server listens only once JetStream has recovered its store.
-        login = json.dumps({"user": user_name(ADMIN), "pass": self._state.nats_passwords[ADMIN], "verbose": False})
-        try:
-            with (
-                socket.create_connection((LOOPBACK, self._state.ports.nats), PROBE_TIMEOUT_S) as connection,
-                connection.makefile("rb") as replies,
-            ):
-                if not replies.readline(_MAX_LINE_BYTES).startswith(b"INFO "):
-                    return False
-                connection.sendall(f"CONNECT {login}\r\nPING\r\n".encode())
-                return replies.readline(_MAX_LINE_BYTES) == b"PONG\r\n"
-        except OSError:
-            return False
-
-
-_ASK_EVERY_S = 2.0
-_PROMPT_S = 2.0
-_ANSWER_TIMEOUT_S = 4.0
-_MOST_FAILURES = 3
-
-Verdict = Literal["works", "fails", "unknown"]
+        with contextlib.suppress(OSError), _logged_in(self.url, PROBE_TIMEOUT_S):
+            return True
+        return False
 
 
 class NatsWatch:
-    """Call `fault` often. A server that is slow or frozen as a whole, or whose disk is slow, has none."""
+    """Finds out when a NATS that still runs has to be restarted, because a full disk has broken its store.
+
+    After a write that fails, NATS 2.9 waits for its own lock for ever, and later versions may turn JetStream off.
+    docker/nats/supervise does the same in a container.
+    """
 
     def __init__(self, url: str, folder: Path) -> None:
         self._url = url
@@ -106,13 +102,14 @@ class NatsWatch:
         self._asked_s = time.monotonic()
 
     def fault(self) -> str | None:
+        """Why it needs a restart, if it does. Call it often. A frozen or slow server or disk is no fault."""
         self._was_full = self._was_full or is_full(self._folder)
         if self._was_full:
             return "could not write to its disk"
-        if self._failures < _MOST_FAILURES and time.monotonic() - self._asked_s > _ASK_EVERY_S:
-            has_failed = _ask_store(self._url) == "fails" and self._disk_is_prompt()
+        if self._failures < _MAX_FAILURES and time.monotonic() - self._asked_s > _ASK_EVERY_S:
+            has_failed = _store_fails(self._url) and self._disk_is_prompt()
             self._failures, self._asked_s = self._failures + 1 if has_failed else 0, time.monotonic()
-        return "runs, but its store has stopped" if self._failures >= _MOST_FAILURES else None
+        return "runs, but its store has stopped" if self._failures >= _MAX_FAILURES else None
 
     def reset(self) -> None:
         self._was_full, self._failures = False, 0
@@ -123,27 +120,32 @@ class NatsWatch:
         return time.monotonic() - started_s < _PROMPT_S
 
 
-def _ask_store(url: str) -> Verdict:
-    """Listing the streams takes the lock that each write takes."""
-    address = urlsplit(url)
-    login = json.dumps({"user": address.username, "pass": address.password, "verbose": False})
-    verdict: Verdict = "unknown"
-    try:
-        with (
-            socket.create_connection((address.hostname, address.port or 0), _PROMPT_S) as connection,
-            connection.makefile("rb") as replies,
-        ):
-            replies.readline(_MAX_LINE_BYTES)
-            connection.sendall(f"CONNECT {login}\r\nPING\r\n".encode())
-            if replies.readline(_MAX_LINE_BYTES) != b"PONG\r\n":
-                return "unknown"
-            verdict = "fails"
+def _store_fails(url: str) -> bool:
+    """Whether the server answers, but its store does not. Listing the streams takes the lock that writes take."""
+    with contextlib.suppress(OSError), _logged_in(url, _PROMPT_S) as (connection, replies):
+        try:
             connection.settimeout(_ANSWER_TIMEOUT_S)
             connection.sendall(b"SUB _INBOX.watch 1\r\nPUB $JS.API.STREAM.LIST _INBOX.watch 0\r\n\r\n")
             while (line := replies.readline(_MAX_LINE_BYTES)).startswith((b"PING", b"INFO")):
                 pass
-            if not line.startswith(b"MSG"):
-                return "unknown"
-            return "fails" if b'"error":{' in replies.readline(_MAX_LINE_BYTES) else "works"
-    except OSError:
-        return verdict
+            return line.startswith(b"MSG") and b'"error":{' in replies.readline(_MAX_LINE_BYTES)
+        except OSError:
+            return True
+    return False
+
+
+@contextlib.contextmanager
+def _logged_in(url: str, timeout_s: float) -> Iterator[tuple[socket.socket, BinaryIO]]:
+    """A connection and its replies, once NATS has accepted the URL's login. Raises `OSError` if it does not."""
+    address = urlsplit(url)
+    login = json.dumps({"user": address.username, "pass": address.password, "verbose": False})
+    with (
+        socket.create_connection((address.hostname, address.port or 0), timeout_s) as connection,
+        connection.makefile("rb") as replies,
+    ):
+        if not replies.readline(_MAX_LINE_BYTES).startswith(b"INFO "):
+            raise ConnectionError("this is no NATS server")
+        connection.sendall(f"CONNECT {login}\r\nPING\r\n".encode())
+        if replies.readline(_MAX_LINE_BYTES) != b"PONG\r\n":
+            raise ConnectionError("NATS refused the login")
+        yield connection, replies

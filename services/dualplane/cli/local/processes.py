@@ -18,8 +18,8 @@ from dualplane.schemas.limits import KIB, MIB
 
 MAX_LOG_BYTES = 8 * MIB
 
-_LOGS_A_DISK = 200
-"""On a small disk, a log is cut at this part of its size."""
+_LOGS_PER_DISK = 200
+"""On a small disk, a log is cut when so many of its size would fill the disk."""
 _LOG_TAIL_BYTES = 64 * KIB
 _KILL_DEADLINE_S = 10.0
 _POLL_S = 0.01
@@ -106,7 +106,7 @@ class ChildProcess:
 
     @property
     def pid(self) -> int:
-        """Of the latest start."""
+        """The process id of the latest start."""
         if self._process is None:
             raise RuntimeError(f"{self.name} was never started")
         return self._process.pid
@@ -185,9 +185,9 @@ def _poll(process: subprocess.Popen[bytes]) -> int | None:
 def trim_log(log: Path) -> None:
     """Cuts a long log down to its newer part. In place, since its program appends to the open file."""
     with contextlib.suppress(OSError):
-        most_bytes = min(MAX_LOG_BYTES, shutil.disk_usage(log).total // _LOGS_A_DISK or MAX_LOG_BYTES)
-        if log.stat().st_size > most_bytes:
-            newer = _tail(log, most_bytes // 2).partition(b"\n")[2]
+        max_bytes = min(MAX_LOG_BYTES, shutil.disk_usage(log).total // _LOGS_PER_DISK or MAX_LOG_BYTES)
+        if log.stat().st_size > max_bytes:
+            newer = _tail(log, max_bytes // 2).partition(b"\n")[2]
             with log.open("ab") as file:
                 file.truncate(0)
                 file.write(newer)

@@ -42,7 +42,7 @@ _SMALL_DISK_FLAGS = "-rabbit quorum_snapshot_interval 128 -ra segment_max_entrie
 
 
 def _configuration(state: BrokerState, disk_bytes: int) -> str:
-    """The reserve has room for the write-ahead log and for its copy in the queues' files, twice over."""
+    """The reserve has space for the write-ahead log and for its copy in the queues' files, twice over."""
     reserve_bytes = min_free_bytes(disk_bytes)
     return f"""\
 listeners.tcp.1 = {LOOPBACK}:{state.ports.amqp}
@@ -118,11 +118,13 @@ def _environment(programs: RabbitmqPrograms, home: Path, state: BrokerState, dis
 
 
 def start_bytes(folder: Path) -> int:
-    """The room that a node with data in the brokers' `folder` needs: it begins by copying its write-ahead log."""
+    """The free space that a node with data in `folder` needs to start: it begins by copying its write-ahead log."""
     return START_BYTES + sum(log.stat().st_size for log in folder.glob("rabbitmq/data/*/*/*/*.wal"))
 
 
 class RabbitmqServer(BrokerProcess):
+    """The private RabbitMQ node, with its management API."""
+
     def __init__(
         self, programs: RabbitmqPrograms, folder: Path, state: BrokerState, lock: int, *, more: str = ""
     ) -> None:

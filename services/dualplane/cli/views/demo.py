@@ -11,7 +11,8 @@ from rich.live import Live
 from rich.panel import Panel
 from rich.text import Text
 
-from dualplane.cli.terminal import counted, findings, printable, report_result, stdout, table
+from dualplane.cli.terminal import counted, printable, stdout, table
+from dualplane.cli.views.results import findings, report_result
 from dualplane.schemas.wire.results import OK, Result
 
 _ROWS = 11

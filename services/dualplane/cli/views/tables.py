@@ -1,10 +1,22 @@
-"""Jobs in words and tables."""
+"""Problems, jobs and subscriptions, as several commands print them."""
 
 from collections.abc import Iterable, Sequence
 
-from dualplane.cli.terminal import print_table, report, span
-from dualplane.client import Job
-from dualplane.schemas.api.status import SubscriptionStatus
+from dualplane.cli.terminal import moment, print_table, report, span
+from dualplane.schemas.api.jobs import Job
+from dualplane.schemas.api.status import Problem, SubscriptionStatus
+
+_STREAMS_SHOWN = 5
+
+
+def print_problem(problem: Problem, indent: str = "") -> None:
+    report(f"{indent}{problem.subject}: {problem.message}")
+    if problem.streams and problem.subject != f"stream {problem.streams[0]}":
+        more = len(problem.streams) - _STREAMS_SHOWN
+        report(f"{indent}  {', '.join(problem.streams[:_STREAMS_SHOWN])}" + (f" and {more} more" if more > 0 else ""))
+    if problem.since is not None:
+        report(f"{indent}  since: {moment(problem.since)}")
+    report(f"{indent}  fix: {problem.fix}")
 
 
 def print_jobs(jobs: Sequence[Job], now: float) -> None:

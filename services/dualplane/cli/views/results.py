@@ -1,0 +1,48 @@
+"""A result as one line of text."""
+
+import contextlib
+from collections import Counter
+from datetime import datetime
+
+from dualplane.cli.terminal import counted, report, report_json
+from dualplane.schemas.wire.results import OK, Event, Result
+
+_CLASSES_SHOWN = 3
+_NO_TIME = "-".ljust(len("2000-01-01 00:00:00.000"))
+
+
+def findings(result: Result) -> str:
+    if result.status != OK:
+        return result.reason or ""
+    if result.embedding is not None:
+        return f"an embedding of {len(result.embedding)} values"
+    if result.tensors:
+        return ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in result.tensors.items())
+    classes = ", ".join(f"{each.label} {each.score:.2f}" for each in result.classes[:_CLASSES_SHOWN])
+    return counted(Counter(detection.label for detection in result.detections)) or classes or "nothing"
+
+
+def report_result(result: Result, *, as_json: bool) -> None:
+    if as_json:
+        report_json(result.model_dump_json())
+    else:
+        events = "".join(f"  [{_event_text(event)}]" for event in result.events)
+        when = _local_time(result.captured_at)
+        report(f"{when}  {result.stream}  #{result.seq}  {result.status}  {findings(result)}{events}")
+
+
+def _local_time(unix_s: float | None) -> str:
+    """A frame that never reached a worker has none, and a producer may give any number."""
+    if unix_s is not None:
+        with contextlib.suppress(OverflowError, OSError, ValueError):
+            return datetime.fromtimestamp(unix_s).isoformat(" ", "milliseconds")
+    return _NO_TIME
+
+
+def _event_text(event: Event) -> str:
+    words = (event.label, event.type, event.zone, event.line, event.direction, event.state)
+    lasted = None if event.seconds is None else f"after {'at least ' * (event.seen is False)}{event.seconds:.1f} s"
+    text = " ".join(filter(None, (*words, lasted)))
+    if event.seen is False:
+        text += ", end not seen"
+    return f"{text}: {event.reason}" if event.reason else text
