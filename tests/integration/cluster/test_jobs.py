@@ -53,13 +53,13 @@ async def test_a_video_gives_a_line_for_each_frame_and_leaves_no_stream_behind(l
 
 
 async def test_a_video_whose_last_results_are_lost_goes_on_from_there(cluster, tmp_path, monkeypatch):
-    read_mark, first_run = video_jobs.Mark.of, []
+    read_mark, first_run = video_jobs.VideoFrameMeta.of, []
 
     def lose_the_first_tail(result):
         first_run[:] = first_run or [result.run]
         return None if result.run in first_run and result.seq >= 7 else read_mark(result)
 
-    monkeypatch.setattr(video_jobs.Mark, "of", lose_the_first_tail)
+    monkeypatch.setattr(video_jobs.VideoFrameMeta, "of", lose_the_first_tail)
     monkeypatch.setattr(video_jobs, "STALL_S", 0.5)
     write_colour_video(tmp_path / "clip.mp4", 10)
     job = await cluster.jobs.submit_video(tmp_path / "clip.mp4", model="colours")

@@ -2,27 +2,19 @@
 
 import pytest
 
+from dualplane.gateway.health.progress import Standstill
 from dualplane.gateway.status.cluster import Observations, build_status
 from dualplane.gateway.status.tenant_view import tenant_view
+from dualplane.schemas.api import causes
 from dualplane.schemas.control.heartbeat import RecentLosses
-from dualplane.schemas.records.cluster import DrainRecord
+from dualplane.schemas.records.cluster import Assignment, DrainRecord
 from tests.support.fakes.cluster import World
+from tests.support.fakes.status import one_running_stream, running_streams, status_of
 
 
 def problems(world, tenant=None):
     status = build_status(world.records, world.membership, Observations(), 0.0)
     return [each for each in (tenant_view(status, tenant) if tenant else status).problems if each.streams]
-
-
-def running(*names, **reported):
-    world = World()
-    world.worker("a", 0.01)
-    for name in names:
-        world.stream(name, deadline=0.25)
-    world.schedule()
-    world.worker("a", 0.01, running=names, **reported)
-    world.wait(0.25)
-    return world
 
 
 def test_streams_that_find_no_room_are_one_problem_for_each_tenant_with_a_fix():
@@ -64,11 +56,54 @@ def test_a_model_that_is_being_measured_is_not_broken_but_a_pool_of_drained_work
     ],
 )
 def test_losses_are_a_problem_unless_they_are_a_hiccup(losses, words):
-    found = problems(running("t/cam", losses=RecentLosses(**{"frames": 50} | losses)))
+    found = problems(running_streams("t/cam", losses=RecentLosses(**{"frames": 50} | losses)))
     assert [words in each.message and bool(each.fix) for each in found] == ([True] if words else [])
 
 
 def test_an_overload_is_told_once_and_not_again_as_lateness():
     late = RecentLosses(frames=50, lost={"past deadline": 20})
-    [problem] = problems(running("t/1", "t/2", fps=5, allowed_fps=2, losses=late))
+    [problem] = problems(running_streams("t/1", "t/2", fps=5, allowed_fps=2, losses=late))
     assert problem.message == "they are slowed to less than they send, because a is overloaded"
+
+
+@pytest.mark.parametrize(
+    ("still", "state", "found"),
+    [
+        (Standstill(7), "idle", []),
+        (Standstill(7, is_overdue=True), "idle", [(causes.IDLE, "no frames are sent", 7)]),
+        (Standstill(7, "worker"), "stalled", [(causes.STALLED, "a holds frames and answers none", 7)]),
+    ],
+)
+def test_a_stream_that_stands_still_does_not_count_as_running(still, state, found):
+    now = status_of(one_running_stream(), standstills={"t/cam": still})
+    assert (now.streams[0].state, now.streams[0].since) == (state, 7)
+    assert [(each.cause, each.message, each.since) for each in now.problems] == found
+
+
+def test_a_recording_is_not_finished_while_its_frames_are_stuck_on_the_broker():
+    world = one_running_stream(source="/clip.mp4", delivery="lossless")
+    world.put(Assignment(name="t/cam", worker="a", finished_source="/clip.mp4"))
+    assert status_of(world, standstills={"t/cam": Standstill(7, is_overdue=True)}).streams[0].state == "finished"
+    now = status_of(world, standstills={"t/cam": Standstill(7, "broker")})
+    assert (now.streams[0].state, [each.cause for each in now.problems]) == ("stalled", [causes.STALLED])
+
+
+def test_a_dead_camera_stays_a_problem_while_its_stream_has_another():
+    world = one_running_stream(source="rtsp://cam/1")
+    world.put(Assignment(name="t/cam", worker="a", ingest="i", admitted_fps=1))
+    world.member("ingest", "i", {"t/cam": "running"}, {"camera": "unreachable", "reason": "it is off; plug it in"})
+    world.wait(1)
+    [camera] = status_of(world).problems
+    world.member("worker", "a", {"t/cam": "starting"}, {"reason": "cannot reach RabbitMQ; start it"})
+    world.wait(1)
+    assert camera in status_of(world).problems
+    del world.beating["a"]
+    world.wait(2)
+    assert camera in status_of(world).problems
+
+
+def test_a_tenant_is_not_told_to_restart_what_it_cannot():
+    seen = Observations(standstills={"t/cam": Standstill(7, "queue")})
+    world = one_running_stream()
+    [found] = build_status(world.records, world.membership, seen, world.now_s, for_tenants=True).problems
+    assert found.fix == "tell the cluster's admin"

@@ -13,7 +13,7 @@ from dualplane.runtime.data.rabbit.management import contents_of
 from dualplane.schemas.records.cluster import SubscriptionRecord
 from dualplane.schemas.wire.queues import durable_queue
 from dualplane.schemas.wire.reasons import HELD_BACK, LOSES_RESULTS
-from tests.unit.gateway.test_problems import running
+from tests.support.fakes.status import running_streams
 
 QUEUE = durable_queue("shop/tills", "shop/*")
 
@@ -23,7 +23,7 @@ def holding(percent, **more):
 
 
 def status_with(backlogs, *streams, reason=None, pattern="shop/till-*"):
-    world = running(*streams, reason=reason)
+    world = running_streams(*streams, reason=reason)
     for name in backlogs:
         world.put(SubscriptionRecord(name=name, pattern=pattern))
     status = build_status(world.records, world.membership, Observations(backlogs=backlogs), 0.0)

@@ -1,0 +1,18 @@
+"""Problems of the brokers and the store."""
+
+from dualplane.gateway.health.services import broker_problems
+from dualplane.schemas.api import causes
+from dualplane.schemas.records.health import Alarm
+from tests.support.fakes.status import one_running_stream, status_of
+
+
+def test_streams_that_run_on_after_the_store_was_lost_are_a_problem():
+    world = one_running_stream()
+    world.records.forget_before(1000)
+    assert [(each.cause, each.streams) for each in status_of(world).problems] == [(causes.STORE_LOST, ["t/cam"])]
+
+
+def test_one_broker_of_two_does_not_stop_the_cluster():
+    alarms = [Alarm(kind="disk", broker=name, line="full; free some") for name in "ab"]
+    assert [each.cause for each in broker_problems(alarms[:1], 2)] == [causes.BROKER_DEGRADED]
+    assert [each.cause for each in broker_problems(alarms, 2)] == [causes.BROKER_ALARM] * 2
