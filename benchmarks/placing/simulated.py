@@ -3,7 +3,6 @@
 import random
 import time
 from typing import NamedTuple
-from unittest import mock
 
 from dualplane.policy.cluster.membership import HEARTBEAT_PERIOD_S, Membership
 from dualplane.policy.cluster.reconciliation import plan_updates
@@ -47,19 +46,19 @@ class Site:
             self._put(StreamRecord(name=f"tenant-{number % _TENANTS}/camera-{number}", spec=spec))
 
     def time(self) -> Timing:
-        decisions_s, place = [], Pool.place
+        decisions_s = []
 
-        def timed_place(pool: Pool, demand: Demand, *, admitted: bool) -> str | Unplaced:
-            started_s = time.perf_counter()
-            choice = place(pool, demand, admitted=admitted)
-            decisions_s.append(time.perf_counter() - started_s)
-            return choice
+        class TimedPool(Pool):
+            def place(self, demand: Demand, *, admitted: bool) -> str | Unplaced:
+                started_s = time.perf_counter()
+                choice = super().place(demand, admitted=admitted)
+                decisions_s.append(time.perf_counter() - started_s)
+                return choice
 
         self._beat()
-        with mock.patch.object(Pool, "place", timed_place):
-            started_s = time.perf_counter()
-            plan = plan_assignments(self._records, self._membership, [], 0.0)
-            placement_s = time.perf_counter() - started_s
+        started_s = time.perf_counter()
+        plan = plan_assignments(self._records, self._membership, [], 0.0, TimedPool)
+        placement_s = time.perf_counter() - started_s
         for assignment in plan.write:
             self._put(assignment)
         self._beat()

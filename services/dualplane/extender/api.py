@@ -62,6 +62,8 @@ async def _calling(to: str, limit_s: float = _CALL_S) -> AsyncIterator[None]:
 
 
 class Kubernetes:
+    """A client of the Kubernetes API server."""
+
     def __init__(self, kubeconfig: Path | None) -> None:
         """Never a user's own kubeconfig by default: this service evicts pods."""
         try:

@@ -1,4 +1,4 @@
-"""The little that the extender keeps of a pod, a node and a namespace."""
+"""The little that the extender keeps of the API server's pods, nodes and namespaces."""
 
 import math
 import sys
@@ -25,6 +25,8 @@ _PRODUCT_LABEL = "nvidia.com/gpu.product"
 
 
 class PodFacts(NamedTuple):
+    """What a pod needs, where it runs, and whether it is ending."""
+
     uid: str
     namespace: str
     name: str
@@ -45,6 +47,8 @@ class PodFacts(NamedTuple):
 
 
 class NodeFacts(NamedTuple):
+    """A node's kind of GPU, and what it can allocate."""
+
     name: str
     product: str
     room: Resources
@@ -52,6 +56,8 @@ class NodeFacts(NamedTuple):
 
 
 class NamespaceFacts(NamedTuple):
+    """A namespace's tenant, or that it is exempt from quotas."""
+
     name: str
     tenant: str | None = None
     exempt: bool = False
@@ -124,6 +130,8 @@ def _needs(spec: PodSpec) -> Resources:
 
 
 class KubernetesView(NamedTuple):
+    """The nodes and pods, as the boxes and jobs that the policy knows."""
+
     boxes: list[Box]
     running: list[DeviceJob]
 
@@ -133,6 +141,8 @@ class KubernetesView(NamedTuple):
 
 
 class KubernetesCache:
+    """The pods, nodes and namespaces, as the API server last showed them."""
+
     def __init__(self) -> None:
         self.pods: dict[str, PodFacts] = {}
         """By UID, without those that have ended."""
@@ -142,7 +152,7 @@ class KubernetesCache:
     def namespace(self, pod: PodFacts) -> NamespaceFacts:
         return self.namespaces.get(pod.namespace) or NamespaceFacts(pod.namespace)
 
-    def why_barred(self, pod: PodFacts, tenants: Collection[str]) -> str | None:
+    def why_forbidden(self, pod: PodFacts, tenants: Collection[str]) -> str | None:
         namespace = self.namespace(pod)
         if namespace.exempt or not pod.needs.get(DEVICES) or (namespace.tenant or "") in tenants:
             return None
@@ -157,7 +167,7 @@ class KubernetesCache:
         leaving = pod.leaving or (pod.draining and namespace.exempt)
         return DeviceJob(pod.uid, tenant, pod.needs, pod.priority, pod.created_s, pod.node, leaving=leaving)
 
-    def scene(
+    def view(
         self, promised: Iterable[PodFacts], tenants: Collection[str], host_loads: Mapping[str, float]
     ) -> KubernetesView:
         """`promised` pods count as bound. What is no tenant's is outside the pool, so a lost store evicts nobody."""

@@ -20,7 +20,9 @@ _MAX_BODY_BYTES = 8 * MIB
 
 
 class PodScheduler(Protocol):
-    def clear(self, pod: PodFacts, nodes: list[str]) -> list[str]: ...
+    """What answers kube-scheduler's three calls."""
+
+    def filter_nodes(self, pod: PodFacts, nodes: list[str]) -> list[str]: ...
 
     def loads(self, uid: str) -> Mapping[str, float]: ...
 
@@ -46,23 +48,23 @@ def scores(loads: Mapping[str, float]) -> dict[str, int]:
     }
 
 
-def create_app(decider: PodScheduler) -> Router:
+def create_app(scheduler: PodScheduler) -> Router:
     async def filter_nodes(body: bytes) -> object:
         pod, nodes = _read_args(body)
         try:
-            cleared, reason = decider.clear(pod, nodes), "has no room for this pod's tenant"
+            passed, reason = scheduler.filter_nodes(pod, nodes), "has no room for this pod's tenant"
         except Refused as refusal:
-            cleared, reason = [], str(refusal)
-        return {"NodeNames": cleared, "FailedAndUnresolvableNodes": dict.fromkeys({*nodes} - {*cleared}, reason)}
+            passed, reason = [], str(refusal)
+        return {"NodeNames": passed, "FailedAndUnresolvableNodes": dict.fromkeys({*nodes} - {*passed}, reason)}
 
     async def prioritize(body: bytes) -> object:
         pod, nodes = _read_args(body)
-        marks = scores(decider.loads(pod.uid))
+        marks = scores(scheduler.loads(pod.uid))
         return [{"Host": node, "Score": marks.get(node, 0)} for node in nodes]
 
     async def bind(body: bytes) -> object:
         choice = _BindingArgs.model_validate_json(body)
-        await decider.bind(choice.uid, choice.node)
+        await scheduler.bind(choice.uid, choice.node)
         return {}
 
     verbs = {"filter": filter_nodes, "prioritize": prioritize, "bind": bind}
@@ -71,15 +73,15 @@ def create_app(decider: PodScheduler) -> Router:
 
 
 def _read_args(body: bytes) -> tuple[PodFacts, list[str]]:
-    question = _ExtenderArgs.model_validate_json(body)
-    if question.nodes is None:
+    arguments = _ExtenderArgs.model_validate_json(body)
+    if arguments.nodes is None:
         raise InvalidInput("there are no NodeNames; set nodeCacheCapable in kube-scheduler's configuration")
     try:
-        pod = Pod.from_dict(question.pod)
+        pod = Pod.from_dict(arguments.pod)
     except ValueError as error:
         raise InvalidInput(f"the pod is unreadable: {error}") from None
     assert isinstance(pod, Pod)
-    return pod_facts(pod), question.nodes
+    return pod_facts(pod), arguments.nodes
 
 
 def _endpoint(answer: Callable[[bytes], Awaitable[object]], bodies: Budget) -> Callable[[Request], Awaitable[Response]]:

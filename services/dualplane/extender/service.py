@@ -1,4 +1,4 @@
-"""The extender's shell. It stores nothing, and evicts only for pods that its own kube-scheduler has brought."""
+"""The extender service. It stores nothing, and evicts only for pods that its own kube-scheduler has brought."""
 
 import asyncio
 import contextlib
@@ -30,24 +30,32 @@ log = logging.getLogger(__name__)
 
 
 _PAUSE_S = 1.0
+_TICK_S = 0.25
+_REFRESH_S = 0.5
+_RETRY_S = 1.0
+_FIRST_LIST_S = 180.0
+_LOOPBACK = "127.0.0.1"
+"""The protocol has no password, and who can call it can bind pods."""
 
 
 class _Watcher:
-    def __init__(self, kubernetes: Kubernetes, room: PendingPods) -> None:
+    """Keeps the cache in step with the API server."""
+
+    def __init__(self, kubernetes: Kubernetes, pending: PendingPods) -> None:
         self._kubernetes = kubernetes
-        self._room = room
+        self._pending = pending
         self._outages: dict[type, str] = dict.fromkeys((Pod, Node, Namespace), "it is reading the cluster's state")
 
     @property
     def outage(self) -> str | None:
-        """Why the mirror cannot be trusted."""
+        """Why the cache cannot be trusted."""
         return next(iter(self._outages.values()), None)
 
     def start(self, spawn: Spawn) -> None:
-        mirror = self._room.mirror
-        spawn(self._follow(Pod, pod_facts, mirror.pods))
-        spawn(self._follow(Node, node_facts, mirror.nodes))
-        spawn(self._follow(Namespace, namespace_facts, mirror.namespaces))
+        cache = self._pending.cache
+        spawn(self._follow(Pod, pod_facts, cache.pods))
+        spawn(self._follow(Node, node_facts, cache.nodes))
+        spawn(self._follow(Namespace, namespace_facts, cache.namespaces))
 
     async def _follow(self, kind: type, read: Callable[[Any], Any], copies: dict[str, Any]) -> None:
         """The first of an object's facts is its key."""
@@ -56,9 +64,9 @@ class _Watcher:
             copies.clear()
             copies.update((facts[0], facts) for facts in map(read, objects))
             self._outages.pop(kind, None)
-            self._room.note_change()
+            self._pending.note_change()
             if kind is Pod:
-                self._room.note_all_pods(began_s)
+                self._pending.note_all_pods(began_s)
 
         def changed(each: Any, gone: bool) -> None:
             facts = read(each)
@@ -68,9 +76,9 @@ class _Watcher:
                 return
             else:
                 copies[facts[0]] = facts
-            self._room.note_change()
+            self._pending.note_change()
             if kind is Pod:
-                self._room.note_pod(facts.uid)
+                self._pending.note_pod(facts.uid)
 
         while True:
             try:
@@ -82,15 +90,9 @@ class _Watcher:
             await asyncio.sleep(_PAUSE_S)
 
 
-_TICK_S = 0.25
-_SURVEY_S = 0.5
-_RETRY_S = 1.0
-_FIRST_LIST_S = 180.0
-_LOOPBACK = "127.0.0.1"
-"""The protocol has no password, and who can call it can bind pods."""
-
-
 class Extender(Service[Tick]):
+    """Answers kube-scheduler's calls by the tenants' quotas, and evicts the pods that borrowed an owner's GPUs."""
+
     role = "extender"
 
     def __init__(self, settings: Settings, control: ControlPlane, kubernetes: Kubernetes) -> None:
@@ -98,8 +100,8 @@ class Extender(Service[Tick]):
         self._server = HttpServer(_LOOPBACK, settings.extender_port)
         self._kubernetes = kubernetes
         self._store = Store(control)
-        self._room = PendingPods(KubernetesCache())
-        self._watcher = _Watcher(kubernetes, self._room)
+        self._pending = PendingPods(KubernetesCache())
+        self._watcher = _Watcher(kubernetes, self._pending)
         self._cluster = PoolView()
         self._knows_workers = False
         self._gpus: list[DeviceReport] = []
@@ -113,10 +115,10 @@ class Extender(Service[Tick]):
         # A heartbeat before this would say that the pods have no GPUs.
         if not await wait_until(lambda: not self._watcher.outage, _FIRST_LIST_S):
             raise Unavailable(self._watcher.outage or "")
-        self._room.expect_queued()
-        self._survey()
+        self._pending.expect_queued()
+        self._refresh()
         await super().start()
-        self.spawn(self._keep_surveying())
+        self.spawn(self._keep_refreshing())
         self.spawn(self._server.serve(create_app(self)))
         self.every(_TICK_S, Tick())
 
@@ -124,39 +126,39 @@ class Extender(Service[Tick]):
         if self._outage() or self.leaving:
             return
         failure = None
-        for chore in sorted(self._room.chores(now_s()), key=lambda chore: isinstance(chore, Evict)):
+        for action in sorted(self._pending.next_actions(now_s()), key=lambda action: isinstance(action, Evict)):
             try:
-                await (self._kubernetes.wake(chore.pod) if isinstance(chore, Wake) else self._evict(chore))
+                await (self._kubernetes.wake(action.pod) if isinstance(action, Wake) else self._evict(action))
             except EvictionBlocked:
-                self._room.note_guarded(chore.pod)
+                self._pending.note_protected(action.pod)
                 self.tell_once(Tick())  # The next plan looks for another victim first.
                 return
             except NotFound:
                 continue
             except DualplaneError as error:
                 failure = error
-                if isinstance(chore, Evict):  # Or a webhook that refuses could keep its pod for ever.
-                    self._room.note_guarded(chore.pod)
+                if isinstance(action, Evict):  # Or a webhook that refuses could keep its pod for ever.
+                    self._pending.note_protected(action.pod)
         if failure:
             log.warning("%s", failure)
             await asyncio.sleep(_RETRY_S)
 
-    def clear(self, pod: PodFacts, nodes: list[str]) -> list[str]:
+    def filter_nodes(self, pod: PodFacts, nodes: list[str]) -> list[str]:
         if outage := self._outage():
             raise Unavailable(outage)
-        return self._room.clear(pod, nodes, now_s())
+        return self._pending.filter_nodes(pod, nodes, now_s())
 
     def loads(self, uid: str) -> Mapping[str, float]:
-        return self._room.loads(uid)
+        return self._pending.loads(uid)
 
     async def bind(self, uid: str, node: str) -> None:
-        pod = self._room.begin_binding(uid, node)
+        pod = self._pending.begin_binding(uid, node)
         try:
             await self._kubernetes.bind(pod, node)
         except DualplaneError:
-            self._room.end_binding(uid, now_s(), bound=False)
+            self._pending.end_binding(uid, now_s(), bound=False)
             raise
-        self._room.end_binding(uid, now_s(), bound=True)
+        self._pending.end_binding(uid, now_s(), bound=True)
         self._bindings += 1
 
     async def wind_down(self) -> None:
@@ -175,13 +177,13 @@ class Extender(Service[Tick]):
         yield from super().metrics()
         held = Counter({(tenant,): 0 for tenant in self._cluster.tenants})
         waiting = held.copy()
-        scene = self._room.scene()
-        for job in (*scene.running, *self._room.waiting()):
+        view = self._pending.view()
+        for job in (*view.running, *self._pending.waiting()):
             if job.tenant:
                 (held if job.box else waiting)[job.tenant,] += job.devices
         yield gauge("pod_gpus", "GPUs that a tenant's pods hold.", held, "tenant")
         yield gauge("pod_gpus_wanted", "GPUs that a tenant's pods wait for.", waiting, "tenant")
-        loads = {(box.name,): box.load for box in scene.boxes}
+        loads = {(box.name,): box.load for box in view.boxes}
         yield gauge("node_worker_load", "The load of a node's busiest worker.", loads, "node")
         yield counter("pod_bindings", "Pods that were given a node.", self._bindings)
         yield counter("pod_evictions", "Borrowers evicted, by their disruption budget.", self._evictions, "budget")
@@ -189,35 +191,35 @@ class Extender(Service[Tick]):
     def _outage(self) -> str | None:
         return self._watcher.outage or (None if self._knows_workers else "it is listening for the workers")
 
-    async def _evict(self, chore: Evict) -> None:
-        if not self._room.is_victim(chore.pod):  # The chores before this one took time.
+    async def _evict(self, action: Evict) -> None:
+        if not self._pending.is_victim(action.pod):  # The actions before this one took time.
             return
         budget = "kept"
         try:
-            await self._kubernetes.evict(chore.pod)
+            await self._kubernetes.evict(action.pod)
         except (EvictionBlocked, Forbidden, Unavailable):
-            if not chore.despite_budget:
+            if not action.despite_budget:
                 raise
             budget = "broken"
-            await self._kubernetes.delete(chore.pod)
-        self._room.note_evicted(chore.pod)
+            await self._kubernetes.delete(action.pod)
+        self._pending.note_evicted(action.pod)
         self._evictions[budget,] += 1
         despite = ", despite its disruption budget" if budget == "broken" else ""
-        log.info("evicted %s%s: %s needs the GPUs that it borrowed", chore.pod, despite, chore.owner)
+        log.info("evicted %s%s: %s needs the GPUs that it borrowed", action.pod, despite, action.owner)
 
-    async def _keep_surveying(self) -> None:
+    async def _keep_refreshing(self) -> None:
         """Apart from the mailbox, so that pods are placed by what was last known while NATS is down."""
         while True:
-            await asyncio.sleep(until_next_tick_s(_SURVEY_S))
+            await asyncio.sleep(until_next_tick_s(_REFRESH_S))
             with contextlib.suppress(Unavailable):
                 await self._store.refresh()
-            self._survey()
+            self._refresh()
 
-    def _survey(self) -> None:
+    def _refresh(self) -> None:
         self._cluster = self._cluster._replace(tenants=tenant_specs(self._store.records))
         if self._membership.is_current(now_s()):
             self._cluster = self._cluster.with_workers(self._store.records, self._membership)
             self._knows_workers = True
-        self._room.note_cluster(self._cluster)
-        products = sorted(self._room.scene().gpus().elements())
+        self._pending.note_cluster(self._cluster)
+        products = sorted(self._pending.view().gpus().elements())
         self._gpus = [DeviceReport(id="gpu", name=product, slots=1) for product in products]

@@ -1,4 +1,4 @@
-"""The migrator's shell. It proposes and the scheduler commits, so any number may run, or none."""
+"""The migrator service, which carries out what `policy.migration` decides."""
 
 import logging
 from collections import Counter
@@ -9,6 +9,7 @@ from prometheus_client import Metric
 from dualplane.policy.migration.handover import Handover, advance, observe
 from dualplane.policy.migration.rebalancing import Rebalancer
 from dualplane.policy.placement.loads import is_draining
+from dualplane.policy.placement.pool import PlacementPolicy, Pool
 from dualplane.runtime.control.plane import SCHEDULERS, STORE_CHANGES, ControlPlane, releases
 from dualplane.runtime.service.base import Tick
 from dualplane.runtime.service.metrics import counter
@@ -21,10 +22,10 @@ from dualplane.schemas.records.cluster import Assignment, Move
 log = logging.getLogger(__name__)
 
 _TICK_S = 1.0
-_HURRY_S = 0.25
+_FAST_TICK_S = 0.25
 
 
-class _Hurry(Tick):
+class _FastTick(Tick):
     """Counts only while streams are on the move or about to be. Loads change too slowly to need it."""
 
 
@@ -33,23 +34,25 @@ class _Changed(Tick):
 
 
 class Migrator(StoreService[Tick]):
+    """Proposes moves and drives their handovers. The scheduler commits them, so any number may run, or none."""
+
     role = "migrator"
 
-    def __init__(self, name: str, control: ControlPlane) -> None:
+    def __init__(self, name: str, control: ControlPlane, policy: PlacementPolicy = Pool) -> None:
         super().__init__(name, control)
-        self._rebalancer = Rebalancer()
+        self._rebalancer = Rebalancer(policy)
         self._handovers: dict[str, Handover] = {}
-        self._endings = Counter({("done",): 0, ("undone",): 0})
+        self._outcomes = Counter({("done",): 0, ("undone",): 0})
 
     async def start(self) -> None:
         self._membership = await self.keep_membership()
         await self.listen(STORE_CHANGES, lambda _: self.tell_once(_Changed()), StoreChanged)
         self.every(_TICK_S, Tick())
-        self.every(_HURRY_S, _Hurry())
+        self.every(_FAST_TICK_S, _FastTick())
         await super().start()
 
     async def handle(self, message: Tick) -> None:
-        if isinstance(message, _Hurry) and not self._is_busy():
+        if isinstance(message, _FastTick) and not self._is_busy():
             return
         try:
             await self._store.refresh()
@@ -67,7 +70,7 @@ class Migrator(StoreService[Tick]):
 
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()
-        yield counter("moves", "Planned moves by how they ended.", self._endings, "outcome")
+        yield counter("moves", "Planned moves by how they ended.", self._outcomes, "outcome")
 
     def _is_busy(self) -> bool:
         emptying = (each for each in self._membership.alive("worker") if is_draining(each, self._store.records))
@@ -80,10 +83,8 @@ class Migrator(StoreService[Tick]):
                 self._begin(stream, assignment.move)
 
     def _propose(self) -> None:
-        for advice in self._rebalancer.plan(self._store.records, self._membership, self._handovers, now_s()):
-            self._begin(
-                advice.stream, Move(source=advice.source, target=advice.target, reason=advice.reason, at=wall_s())
-            )
+        for each in self._rebalancer.plan(self._store.records, self._membership, self._handovers, now_s()):
+            self._begin(each.stream, Move(source=each.source, target=each.target, reason=each.reason, at=wall_s()))
 
     def _begin(self, stream: str, move: Move) -> None:
         self._handovers[stream] = Handover(stream, move, self._store.records.epoch(stream), "reserving", now_s())
@@ -97,7 +98,7 @@ class Migrator(StoreService[Tick]):
         if handover.is_over:
             del self._handovers[stream]
             self._rebalancer.note_move(stream, now_s())
-            self._endings[(handover.step,)] += 1
+            self._outcomes[(handover.step,)] += 1
             about = {"stream": stream, "worker": move.target}
             if handover.step == "done":
                 log.info("moved %s from %s to %s: %s", stream, move.source, move.target, move.reason, extra=about)

@@ -30,7 +30,7 @@ _MOST_AT_ONCE = 200
 
 
 class Forecaster:
-    """Without a folder it has only the simple estimator."""
+    """Stores a forecast for each container job. Without a folder it has only the simple estimator."""
 
     def __init__(self, store: Store, folder: Path | None, spawn: Spawn) -> None:
         self._store = store

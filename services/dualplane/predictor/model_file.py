@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 
 class ModelFile:
+    """The trained network on disk, which is loaded anew whenever its file changes."""
+
     def __init__(self, folder: Path) -> None:
         self.path = folder / "predictor" / "durations.onnx"
         self.model: DurationModel | None = None

@@ -5,9 +5,10 @@ import contextlib
 import json
 import os
 import sys
-from asyncio.subprocess import PIPE
 from collections.abc import Sequence
 from pathlib import Path
+
+import anyio
 
 from dualplane.forecast.protocol import FEWEST_JOBS, outcomes, split_history
 from dualplane.forecast.simple import simple_estimator
@@ -60,30 +61,19 @@ def retrain(jobs: Sequence[JobFacts], now_s: float, path: Path) -> Errors:
 
 
 async def retrain_in_child(jobs: Sequence[JobFacts], now_s: float, path: Path) -> Errors:
+    command, request = (sys.executable, "-P", "-m", __name__), json.dumps([jobs, now_s, str(path)]).encode()
     try:
         async with asyncio.timeout(_DEADLINE_S):
-            status, output, complaints = await _ask_child(json.dumps([jobs, now_s, str(path)]).encode())
+            child = await anyio.run_process(command, input=request, check=False)
     except TimeoutError:
         raise Unavailable(f"it took over {_DEADLINE_S:g} s; give the predictor more processor time") from None
     except OSError as error:
         raise Unavailable(f"it could not start ({error.strerror}); check the memory and the limits") from None
-    if status:
-        cause = complaints.decode(errors="replace").strip().rpartition("\n")[2] or f"status {status}"
+    if status := child.returncode:
+        cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"status {status}"
         raise Unavailable(f"it ended with {cause}; check the memory, and that {path.parent} can be written")
-    errors: Errors = json.loads(output.splitlines()[-1])
+    errors: Errors = json.loads(child.stdout.splitlines()[-1])
     return errors
-
-
-async def _ask_child(question: bytes) -> tuple[int, bytes, bytes]:
-    command = (sys.executable, "-P", "-m", __name__)
-    child = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, stderr=PIPE)
-    try:
-        answer = await child.communicate(question)
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            child.kill()
-        await child.wait()
-    return child.returncode or 0, *answer
 
 
 def _replace(path: Path, file: bytes) -> None:

@@ -1,4 +1,4 @@
-"""The predictor's shell. Others read its profiles and forecasts from the store, so any number may run, or none."""
+"""The predictor service. Others read its profiles and forecasts from the store, so any number may run, or none."""
 
 import logging
 from collections import Counter
@@ -33,15 +33,15 @@ MailboxMessage = Tick | MeasureReply
 
 
 class Predictor(StoreService[MailboxMessage]):
-    """The first by name does the work. Two at once would at worst time a model twice."""
+    """Profiles models and forecasts jobs. The first by name does the work; two would at worst time a model twice."""
 
     role = "predictor"
 
     def __init__(self, name: str, control: ControlPlane, folder: Path | None = None) -> None:
         super().__init__(name, control)
-        self._survey = ProfilingPlanner()
+        self._planner = ProfilingPlanner()
         self._forecaster = Forecaster(self._store, folder, self.spawn)
-        self._endings = Counter({("done",): 0, ("failed",): 0})
+        self._outcomes = Counter({("done",): 0, ("failed",): 0})
 
     async def start(self) -> None:
         self._membership = await self.keep_membership()
@@ -70,7 +70,7 @@ class Predictor(StoreService[MailboxMessage]):
         measured = sum(bool(profile.samples) for profile in stored)
         by_source = {("measured",): measured, ("estimated",): len(stored) - measured}
         yield gauge("profiles", "Stored profiles by where they come from.", by_source, "source")
-        yield counter("profilings", "Timings of a model by how they ended.", self._endings, "outcome")
+        yield counter("profilings", "Timings of a model by how they ended.", self._outcomes, "outcome")
         yield from self._forecaster.metrics()
 
     def _is_first(self) -> bool:
@@ -78,25 +78,25 @@ class Predictor(StoreService[MailboxMessage]):
         return next(able, None) == self.name
 
     async def _ask(self) -> None:
-        if failure := self._survey.why_hopeless(self._membership, now_s()):
+        if failure := self._planner.why_abandoned(self._membership, now_s()):
             self._close(failure)
-        if errand := self._survey.to_ask(self._store.records, self._membership, now_s()):
-            request = MeasureRequest(model=errand.model, device=errand.device, asker=self.name)
-            await self.send(worker_requests(errand.worker), request)
+        if task := self._planner.next_request(self._store.records, self._membership, now_s()):
+            request = MeasureRequest(model=task.model, device=task.device, asker=self.name)
+            await self.send(worker_requests(task.worker), request)
 
     async def _take(self, answer: MeasureReply) -> None:
-        errand = self._survey.errand
-        if errand is None or errand.pair != ModelOnDevice(answer.identity, answer.device_name):
+        task = self._planner.task
+        if task is None or task.pair != ModelOnDevice(answer.identity, answer.device_name):
             return
         if answer.samples:
-            await self._store.put(measured_profile(errand.pair, answer.samples, wall_s()))
+            await self._store.put(measured_profile(task.pair, answer.samples, wall_s()))
         self._close(None if answer.samples else answer.failure or "it gave no samples")
 
     def _close(self, failure: str | None) -> None:
-        assert self._survey.errand is not None
-        _, worker, device, model = self._survey.errand
-        self._survey.close(now_s())
-        self._endings[("failed" if failure else "done",)] += 1
+        assert self._planner.task is not None
+        _, worker, device, model = self._planner.task
+        self._planner.close(now_s())
+        self._outcomes[("failed" if failure else "done",)] += 1
         about = {"model": model.name, "worker": worker}
         if failure:
             log.warning("did not profile %s on %s of %s: %s", model.name, device, worker, failure, extra=about)

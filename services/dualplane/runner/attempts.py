@@ -22,10 +22,12 @@ _EXIT_REASONS = {
 
 @dataclass
 class LocalAttempt:
+    """One attempt of a job on this runner, and the state of its container."""
+
     assignment: JobAssignment
     container: Container | None = None
     """As last seen."""
-    dismissed: bool = False
+    told_to_stop: bool = False
     released: bool = False
     """The scheduler no longer wants to hear how it ended."""
     terminated_s: float | None = None
@@ -62,18 +64,19 @@ class LocalAttempt:
         return self.container is not None and self.container.exit_code == 0 and self.interruption is None
 
     @property
-    def may_go(self) -> bool:
+    def is_removable(self) -> bool:
         """One that has finished by itself stays until the scheduler has stored that."""
         seen = self.container
         has_finished = seen is not None and seen.state == "ended" and seen.exit_code is not None
-        return self.dismissed and (self.released or not has_finished or self.interruption is not None)
+        return self.told_to_stop and (self.released or not has_finished or self.interruption is not None)
 
     def next_step(self, now_s: float, grace_s: float) -> Step:
         if self.container and self.container.state == "running":
             if self.terminated_s is not None:
                 return "kill" if now_s - self.terminated_s >= grace_s else "watch"
-            return "terminate" if self.dismissed else "watch"
-        if self.dismissed or self.failure or self.interruption or (self.container and self.container.state == "ended"):
+            return "terminate" if self.told_to_stop else "watch"
+        has_ended = self.container is not None and self.container.state == "ended"
+        if self.told_to_stop or self.failure or self.interruption or has_ended:
             return "finish"
         return "start" if self.container else "create"
 
@@ -87,7 +90,7 @@ class LocalAttempt:
             interrupted=self.interruption,
         )
         if self.finished_at is None:
-            state = "stopping" if self.dismissed else "starting" if seen.state == "created" else "running"
+            state = "stopping" if self.told_to_stop else "starting" if seen.state == "created" else "running"
             return about.model_copy(update={"state": state})
         ending = {"exit_code": seen.exit_code, "reason": self._reason(), "ended_at": seen.ended_at or self.finished_at}
         return about.model_copy(update={"state": "ended", **ending})
@@ -112,6 +115,8 @@ def _ended_with_guard(seen: Container) -> bool:
 
 
 class LocalAttempts:
+    """All attempts on this runner, and the device time that they have used."""
+
     def __init__(self, started_at: float) -> None:
         self.started_at = started_at
         self.held: dict[tuple[str, int], LocalAttempt] = {}
@@ -125,14 +130,14 @@ class LocalAttempts:
         )
         return held
 
-    def obey(self, orders: JobAssignmentUpdate) -> list[LocalAttempt]:
-        """Returns the new ones. An attempt waits for a later order until the one before it has gone."""
-        for job, number in (*orders.remove.items(), *((each.job, each.attempt.number - 1) for each in orders.start)):
+    def apply(self, update: JobAssignmentUpdate) -> list[LocalAttempt]:
+        """Returns the new ones. An attempt waits for a later update until the one before it has gone."""
+        for job, number in (*update.remove.items(), *((each.job, each.attempt.number - 1) for each in update.start)):
             self._over[job] = max(self._over.pop(job, 0), number)
         for (job, number), held in self.held.items():
-            held.dismissed |= number <= self._over.get(job, 0)
-            held.released |= number <= orders.remove.get(job, 0) and job not in orders.keep_finished
-        new = [self.adopt(assignment) for assignment in orders.start if self._may_start(assignment)]
+            held.told_to_stop |= number <= self._over.get(job, 0)
+            held.released |= number <= update.remove.get(job, 0) and job not in update.keep_finished
+        new = [self.adopt(assignment) for assignment in update.start if self._may_start(assignment)]
         while len(self._over) > _REMEMBERED_JOBS:
             del self._over[next(iter(self._over))]
         return new
@@ -159,9 +164,8 @@ class LocalAttempts:
         return {tenant: ResourceUsage(device_s=dict(seconds)) for tenant, seconds in self._device_s.items()}
 
     def _may_start(self, assignment: JobAssignment) -> bool:
-        return assignment.attempt.number > self._over[assignment.job] and all(
-            job != assignment.job for job, _ in self.held
-        )
+        is_running = any(job == assignment.job for job, _ in self.held)
+        return assignment.attempt.number > self._over[assignment.job] and not is_running
 
     def _meter(self, assignment: JobAssignment, seconds: float) -> None:
         """What it holds, busy or not."""

@@ -1,4 +1,4 @@
-"""The engine that is Docker."""
+"""The container engine that is Docker. Its SDK blocks, so each call runs in a thread."""
 
 import asyncio
 import contextlib
@@ -24,13 +24,19 @@ from dualplane.schemas.limits import MIB
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
-CALL_TIMEOUT_S = 60
-
+_CALL_TIMEOUT_S = 60
 _FAILURES = (DockerException, HTTPError, OSError)
 _GATHER_S = 0.25
 _MOST_CHARACTERS = 300
+_PING_TIMEOUT_S = 5.0
+_PULL_STALL_S = 600.0
+_PULL_LIMIT_S = 7200.0
+_GUARD_POLLS, _GUARD_POLL_S = 40, 0.05
+_LIMITS = ("MemoryLimit", "CpuCfsQuota", "PidsLimit")
+
+
+T = TypeVar("T")
 
 
 class DockerError(Unavailable):
@@ -42,7 +48,7 @@ class DockerError(Unavailable):
         super().__init__(f"Docker answers {self.explanation!r}; see its log")
 
 
-async def call(work: Callable[[], T], timeout_s: float = CALL_TIMEOUT_S) -> T:
+async def call(work: Callable[[], T], timeout_s: float = _CALL_TIMEOUT_S) -> T:
     try:
         async with asyncio.timeout(timeout_s):
             # AnyIO's threads, unlike asyncio's, do not hold up the end of the process.
@@ -101,16 +107,9 @@ def _unreachable(error: BaseException) -> Unavailable:
     return Unavailable(f"cannot reach Docker ({cause}); check that it runs, its socket and DOCKER_HOST")
 
 
-_PING_TIMEOUT_S = 5.0
-_PULL_STALL_S = 600.0
-_PULL_LIMIT_S = 7200.0
-_GUARD_POLLS, _GUARD_POLL_S = 40, 0.05
-_LIMITS = ("MemoryLimit", "CpuCfsQuota", "PidsLimit")
-
-
 async def connect() -> Any:
     """To the engine that DOCKER_HOST names, or else to the system's."""
-    return await call(lambda: from_env(version="auto", timeout=CALL_TIMEOUT_S).api)
+    return await call(lambda: from_env(version="auto", timeout=_CALL_TIMEOUT_S).api)
 
 
 async def size_of_box(api: Any) -> tuple[int, int]:
@@ -123,6 +122,8 @@ async def size_of_box(api: Any) -> tuple[int, int]:
 
 
 class DockerEngine:
+    """Runs each job in a container beside its guard, through Docker's API."""
+
     def __init__(
         self, api: Any, runner: str, gpu_uuids: Mapping[str, str], guard_image: guard.GuardImage, *, networked: bool
     ) -> None:
@@ -146,9 +147,9 @@ class DockerEngine:
                 log.error("the container %.12s has an unreadable label, and is left alone", each["Id"])
             else:
                 found[self._name(assignment)] = assignment
-        for name, assignment in list(found.items()):
+        for name in list(found):
             if await self._state(name) is None:  # Only its guard is there: a runner died while it made or removed them.
-                await self.remove(found.pop(self._name(assignment)))
+                await self.remove(found.pop(name))
         return list(found.values())
 
     async def inspect(self, assignment: JobAssignment) -> Container | None:
@@ -200,12 +201,8 @@ class DockerEngine:
 
     async def start(self, assignment: JobAssignment) -> None:
         name, archive = self._name(assignment), confinement.data_folder_archive()
-        fix = (
-            "check the NVIDIA Container Toolkit on its box"
-            if assignment.attempt.gpus
-            else "check its image and command"
-        )
-        with _refusing("cannot start its container", fix):
+        suspect = "the NVIDIA Container Toolkit on its box" if assignment.attempt.gpus else "its image and command"
+        with _refusing("cannot start its container", f"check {suspect}"):
             await call(lambda: self._api.put_archive(name, str(confinement.VOLUME_PATH), archive))
             await call(lambda: self._api.start(name))
 
@@ -261,10 +258,8 @@ class DockerEngine:
         async with self._importing:
             if not await call(lambda: self._api.images(image.name, quiet=True)):
                 await call(lambda: self._api.import_image_from_data(image.archive, guard.REPOSITORY, image.tag))
-        if await self._state(self._guard(assignment)) is None:
-            await self._make(
-                self._guard(assignment), guard.guard_config(image, confinement.labels(self._runner, assignment))
-            )
+        if await self._state(name := self._guard(assignment)) is None:
+            await self._make(name, guard.guard_config(image, confinement.labels(self._runner, assignment)))
 
     async def _read_clock(self, name: str) -> int:
         for _ in range(_GUARD_POLLS):
@@ -298,16 +293,16 @@ class DockerEngine:
             except InvalidRepository as error:
                 raise DockerError(None, error) from None
 
-        news = await call(begin, _PULL_STALL_S)
-        while (latest := await call(lambda: next(news, None), _PULL_STALL_S)) is not None:
+        progress = await call(begin, _PULL_STALL_S)
+        while (latest := await call(lambda: next(progress, None), _PULL_STALL_S)) is not None:
             if "error" in latest:
                 raise DockerError(None, latest["error"])
 
     async def _make_network(self) -> None:
-        apart = {"com.docker.network.bridge.enable_icc": "false"}
+        name, apart = confinement.NETWORK, {"com.docker.network.bridge.enable_icc": "false"}
         async with self._making_network:
             with _ignoring(HTTPStatus.CONFLICT):
-                await call(lambda: self._api.create_network(confinement.NETWORK, "bridge", apart, check_duplicate=True))
+                await call(lambda: self._api.create_network(name, "bridge", apart, check_duplicate=True))
 
 
 def _container(state: Mapping[str, Any]) -> Container:

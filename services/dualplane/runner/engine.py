@@ -10,6 +10,8 @@ GuardState = Literal["alive", "expired", "terminated", "killed"]
 
 
 class Deadlines(NamedTuple):
+    """When a job's guard pauses it and kills it, unless the lease is renewed."""
+
     pause_in_s: float
     """It never brings the pause forward."""
     kill_in_s: float
@@ -18,6 +20,8 @@ class Deadlines(NamedTuple):
 
 
 class Container(NamedTuple):
+    """The state of a job's container and of its guard."""
+
     state: Literal["created", "running", "ended"]
     started_at: float | None = None
     ended_at: float | None = None
@@ -30,7 +34,7 @@ class Container(NamedTuple):
 
 
 class ContainerEngine(Protocol):
-    """A call raises `Refused` if the job cannot run, and `Unavailable` if it is worth trying again."""
+    """Runs jobs' containers. A call raises `Refused` if the job cannot run, and `Unavailable` if a retry may help."""
 
     async def ping(self) -> None: ...
 

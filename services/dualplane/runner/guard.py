@@ -54,6 +54,8 @@ done
 
 
 class GuardImage(NamedTuple):
+    """The guard's image, as an archive to import."""
+
     tag: str
     archive: bytes
 

@@ -1,7 +1,6 @@
 """For how long a runner's jobs may go on, given when it last reached NATS."""
 
 import asyncio
-import contextlib
 import logging
 import math
 import secrets
@@ -13,7 +12,7 @@ import httpx
 from dualplane.runner.attempts import LocalAttempts
 from dualplane.runner.engine import Deadlines
 from dualplane.runtime.control.plane import ATTEMPT_CHECKS, ControlPlane
-from dualplane.runtime.service.timing import now_s, wall_s
+from dualplane.runtime.service.timing import now_s, wait_for_any, wall_s
 from dualplane.schemas.codec import encode
 from dualplane.schemas.control.jobs import (
     KILL_AFTER_S,
@@ -34,8 +33,9 @@ _ASK_TIMEOUT_S = 3.0
 
 
 class JobLease:
-    """While it lasts it needs no scheduler: one that was not listening waits its whole patience again once it is.
+    """The runner's right to keep its jobs running, which it renews through NATS.
 
+    While it lasts it needs no scheduler: one that was not listening waits its whole patience again once it is.
     After it has run out, a scheduler or a gateway must say which jobs have been moved meanwhile.
     Only the pause keeps two runs apart. The kill frees what a paused job holds, so a wrong guess there is safe.
     """
@@ -44,7 +44,7 @@ class JobLease:
         self,
         runner: str,
         control: ControlPlane,
-        holdings: LocalAttempts,
+        attempts: LocalAttempts,
         send_heartbeat: Callable[[], Awaitable[None]],
         gateway: httpx.AsyncClient,
     ) -> None:
@@ -52,28 +52,28 @@ class JobLease:
         """When a renewal last failed."""
         self._runner = runner
         self._control = control
-        self._holdings = holdings
+        self._attempts = attempts
         self._send_heartbeat = send_heartbeat
         self._gateway = gateway
         self._renewing = asyncio.Lock()
         self._pause_s = self._kill_s = self._pause_at = -math.inf
         self._has_warned = False
-        self._ticket = ""
+        self._request_id = ""
         self._answered = asyncio.Event()
-        self._verdict = AttemptsChecked(ticket="")
+        self._answer = AttemptsChecked(ticket="")
 
-    def hear(self, verdict: AttemptsChecked) -> None:
-        if verdict.ticket == self._ticket:
-            self._verdict = verdict
+    def hear(self, answer: AttemptsChecked) -> None:
+        if answer.ticket == self._request_id:
+            self._answer = answer
             self._answered.set()
 
     def is_superseded(self, assignment: JobAssignment) -> bool:
-        return _attempt_of(assignment) in self._verdict.superseded
+        return _attempt_of(assignment) in self._answer.superseded
 
     def allows_image(self, assignment: JobAssignment) -> bool:
-        return assignment.work.image not in self._verdict.forbidden_images
+        return assignment.work.image not in self._answer.forbidden_images
 
-    async def renew(self, *, needs_verdict: bool = True) -> None:
+    async def renew(self, *, needs_answer: bool = True) -> None:
         """The answer and the ping come back on the connection that the heartbeat took, so that has arrived."""
         async with self._renewing:
             sent_s, sent_at = now_s(), wall_s()
@@ -82,7 +82,7 @@ class JobLease:
                 if not await self._ask():
                     await self._control.ping()
                     # By both clocks, since the first stands still while the box is suspended.
-                    if needs_verdict or now_s() >= self._pause_s or wall_s() >= self._pause_at:
+                    if needs_answer or now_s() >= self._pause_s or wall_s() >= self._pause_at:
                         raise Unavailable("no scheduler or gateway answers")
             except Unavailable:
                 self.failed_s = now_s()
@@ -92,7 +92,7 @@ class JobLease:
 
     async def maintain(self) -> None:
         try:
-            await self.renew(needs_verdict=False)
+            await self.renew(needs_answer=False)
         except Unavailable:
             if not await self._gateway_reaches_nats():
                 self.postpone_kill(KILL_AFTER_S)  # It may be down for all, and then nobody moves the jobs.
@@ -108,15 +108,13 @@ class JobLease:
 
     async def _ask(self) -> bool:
         """Whether an answer came."""
-        self._ticket = secrets.token_hex(8)
+        self._request_id = secrets.token_hex(8)
         self._answered.clear()
-        attempts = [_attempt_of(held.assignment) for held in self._holdings.held.values()]
+        attempts = [_attempt_of(held.assignment) for held in self._attempts.held.values()]
         if self._control.connected:
-            asked = CheckAttempts(runner=self._runner, ticket=self._ticket, attempts=attempts)
+            asked = CheckAttempts(runner=self._runner, ticket=self._request_id, attempts=attempts)
             await self._control.publish(ATTEMPT_CHECKS, encode(asked))
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_ASK_TIMEOUT_S):
-                    await self._answered.wait()
+            await wait_for_any(self._answered, timeout_s=_ASK_TIMEOUT_S)
         return self._answered.is_set()
 
     async def _gateway_reaches_nats(self) -> bool:

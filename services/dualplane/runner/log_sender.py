@@ -23,6 +23,8 @@ _RETRY_S = 2.0
 
 
 class LogSender:
+    """Copies each container's output to the gateway, and resumes after an outage."""
+
     def __init__(self, engine: ContainerEngine, gateway: httpx.AsyncClient) -> None:
         self._engine = engine
         self._gateway = gateway
@@ -35,23 +37,22 @@ class LogSender:
 
     async def follow(self, assignment: JobAssignment) -> None:
         """Until the container ends or the gateway takes no more."""
-        await self._send_patiently(assignment, follow=True, has_succeeded=False, on_progress=lambda: None)
+        await self._send_retrying(assignment, follow=True, has_succeeded=False, on_progress=lambda: None)
 
     async def finish(self, assignment: JobAssignment, *, has_succeeded: bool) -> bool:
         """Reads it all again, since Docker can leave the last lines out for one who follows. False if it gave up."""
         try:
             async with asyncio.timeout(OUTAGE_LIMIT_S) as deadline:
-                await self._send_patiently(
+                await self._send_retrying(
                     assignment, False, has_succeeded, lambda: deadline.reschedule(now_s() + OUTAGE_LIMIT_S)
                 )
         except TimeoutError:
-            log.error(
-                "the output of job %s is incomplete: %s", assignment.job, self._outage or "Docker does not give it"
-            )
+            cause = self._outage or "Docker does not give it"
+            log.error("the output of job %s is incomplete: %s", assignment.job, cause)
             return False
         return True
 
-    async def _send_patiently(
+    async def _send_retrying(
         self, assignment: JobAssignment, follow: bool, has_succeeded: bool, on_progress: Callable[[], None]
     ) -> None:
         while True:

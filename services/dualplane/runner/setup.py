@@ -1,21 +1,39 @@
-"""Puts a runner together from its settings."""
+"""Puts a runner together from its settings and from what its box has."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 import httpx
 
-from dualplane.inference.gpu.nvml import find_gpus
+from dualplane.inference.devices import choose_device, pick_devices
+from dualplane.inference.gpu.nvml import Gpu, find_gpus
 from dualplane.runner.docker_engine import DockerEngine, connect, size_of_box
 from dualplane.runner.guard import make_guard_image
-from dualplane.runner.resources import offered_resources
-from dualplane.runner.service import Runner
+from dualplane.runner.service import OfferedResources, Runner
 from dualplane.runtime.control.keys import Keys
 from dualplane.runtime.control.plane import ControlPlane
 from dualplane.runtime.net.tls import client_context
 from dualplane.runtime.service.settings import Settings
+from dualplane.schemas.control.heartbeat import DeviceReport
 from dualplane.schemas.errors import InvalidInput
+from dualplane.schemas.limits import MIB
+
+
+def offered_resources(settings: Settings, cores: int, memory_bytes: int, gpus: Sequence[Gpu]) -> OfferedResources:
+    """A job brings its own CUDA, so the runner needs nothing but the driver."""
+    if (settings.threads or 0) > cores:
+        raise InvalidInput(f"Docker has only {cores} cores; lower DUALPLANE_THREADS")
+    if (settings.job_memory or 0) > memory_bytes:
+        raise InvalidInput(f"Docker has only {memory_bytes // MIB} MiB; lower DUALPLANE_JOB_MEMORY")
+    cpu = choose_device("cpu")
+    picked = pick_devices(settings.device.replace("tensorrt", "cuda"), cpu, gpus, lambda _: None)
+    cards = [device for device in picked if device != cpu]
+    devices = [
+        DeviceReport(id=cpu.id, name=cpu.name, slots=settings.threads or cores),
+        *(DeviceReport(id=card.id, name=card.name, slots=1) for card in cards),
+    ]
+    return OfferedResources(devices, settings.job_memory or memory_bytes // 2, {card.id: card.uuid for card in cards})
 
 
 @contextlib.asynccontextmanager
@@ -25,10 +43,10 @@ async def docker_runner(settings: Settings, control: ControlPlane) -> AsyncItera
     async with _gateway(settings) as gateway:
         with contextlib.closing(await connect()) as api:
             gpus = [] if settings.device.strip() == "cpu" else await asyncio.to_thread(find_gpus)
-            offer = offered_resources(settings, *await size_of_box(api), gpus)
+            resources = offered_resources(settings, *await size_of_box(api), gpus)
             guard_image = await asyncio.to_thread(make_guard_image)
-            engine = DockerEngine(api, name, offer.gpu_uuids, guard_image, networked=settings.job_network)
-            yield Runner(name, control, engine, gateway, offer, settings.job_grace, Keys.of("runner", settings))
+            engine = DockerEngine(api, name, resources.gpu_uuids, guard_image, networked=settings.job_network)
+            yield Runner(name, control, engine, gateway, resources, settings.job_grace, Keys.of("runner", settings))
 
 
 def _gateway(settings: Settings) -> httpx.AsyncClient:

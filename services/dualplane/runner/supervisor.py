@@ -1,4 +1,4 @@
-"""Sees one attempt through, from its image to the removal of its container."""
+"""The life of an attempt on the runner: pull, create, start, watch, stop and remove."""
 
 import asyncio
 import contextlib
@@ -22,28 +22,30 @@ _RETRY_S = 1.0
 _RENEW_S = 5.0
 _SECOND_LOOK_S = 3.0
 _CATCH_UP_S = 2.0
-_LAST_WORDS_S = 3.0
-"""Both for the output of one that is dismissed. Another job may be waiting for its devices."""
+_LAST_OUTPUT_S = 3.0
+"""Both for the output of a job that was told to stop. Another job may be waiting for its devices."""
 
 
 @dataclass(frozen=True)
 class AttemptSupervisor:
+    """Sees each attempt through, from its image to the removal of its container."""
+
     engine: ContainerEngine
     logs: LogSender
     lease: JobLease
-    holdings: LocalAttempts
+    attempts: LocalAttempts
     grace_s: float
     keys: Keys
     on_change: Callable[[], None]
 
-    async def keep(self, held: LocalAttempt) -> None:
+    async def supervise(self, held: LocalAttempt) -> None:
         """Cancelling it leaves the container as it is, until its lease runs out."""
-        await first_to_end(self._see_to_end(held), self._renew(held))
-        held.finished_at = None if held.may_go else wall_s()
+        await first_to_end(self._run_to_end(held), self._renew(held))
+        held.finished_at = None if held.is_removable else wall_s()
         self.on_change()
-        await _until(lambda: held.may_go)
+        await _until(lambda: held.is_removable)
         await _retrying(lambda: self.engine.remove(held.assignment))
-        self.holdings.forget(held)
+        self.attempts.forget(held)
         self.on_change()
 
     async def pass_on_deadlines(self, held: LocalAttempt) -> None:
@@ -52,13 +54,13 @@ class AttemptSupervisor:
         except (Refused, Unavailable) as error:
             log.warning("cannot renew the lease of job %s: %s", held.assignment.job, error)
 
-    async def look(self, held: LocalAttempt) -> None:
+    async def refresh(self, held: LocalAttempt) -> None:
         before = held.report()
-        self.holdings.observe(held, await self.engine.inspect(held.assignment), wall_s())
+        self.attempts.observe(held, await self.engine.inspect(held.assignment), wall_s())
         if held.report() != before:
             self.on_change()
 
-    async def _see_to_end(self, held: LocalAttempt) -> None:
+    async def _run_to_end(self, held: LocalAttempt) -> None:
         async with asyncio.TaskGroup() as tasks:
             following = tasks.create_task(self._follow(held))
             await self._run(held)
@@ -66,23 +68,21 @@ class AttemptSupervisor:
                 await asyncio.wait([following], timeout=_CATCH_UP_S)
             following.cancel()
         if held.has_started:
-            await first_to_end(self._send_the_rest(held), _until(lambda: held.may_go, then_s=_LAST_WORDS_S))
+            await first_to_end(self._send_the_rest(held), _until(lambda: held.is_removable, then_s=_LAST_OUTPUT_S))
             if held.may_have_been_interrupted:
                 await asyncio.sleep(_SECOND_LOOK_S)
-        await _retrying(lambda: self.look(held))
+        await _retrying(lambda: self.refresh(held))
 
     async def _send_the_rest(self, held: LocalAttempt) -> None:
         """While we are cut off nobody can hear of its end, so to give up on its output would gain nothing."""
         while True:
             began_s = now_s()
-            if (
-                await self.logs.finish(held.assignment, has_succeeded=held.has_succeeded)
-                or self.lease.failed_s < began_s
-            ):
+            is_whole = await self.logs.finish(held.assignment, has_succeeded=held.has_succeeded)
+            if is_whole or self.lease.failed_s < began_s:
                 return
 
     def _deadlines(self, held: LocalAttempt) -> Deadlines:
-        return self.lease.deadlines(may_resume=not held.dismissed and not self.lease.is_superseded(held.assignment))
+        return self.lease.deadlines(may_resume=not (held.told_to_stop or self.lease.is_superseded(held.assignment)))
 
     async def _renew(self, held: LocalAttempt) -> None:
         await _until(lambda: held.container is not None)
@@ -96,7 +96,7 @@ class AttemptSupervisor:
         while True:
             try:
                 # Before every step, since one that seemed to fail may have taken effect.
-                await self.look(held)
+                await self.refresh(held)
                 if (step := held.next_step(now_s(), self.grace_s)) == "finish":
                     return
                 await self._take(step, held)
@@ -115,8 +115,8 @@ class AttemptSupervisor:
     async def _take(self, step: Step, held: LocalAttempt) -> None:
         if step == "create":
             if await self._is_wanted(held):
-                await first_to_end(self.engine.fetch(held.assignment.work.image), _until(lambda: held.dismissed))
-            if not held.dismissed:
+                await first_to_end(self.engine.fetch(held.assignment.work.image), _until(lambda: held.told_to_stop))
+            if not held.told_to_stop:
                 await self.engine.create(unseal(held.assignment, self.keys))
         elif step == "start":
             if await self._is_wanted(held):
@@ -132,11 +132,11 @@ class AttemptSupervisor:
 
     async def _is_wanted(self, held: LocalAttempt) -> bool:
         await self.lease.renew()
-        held.dismissed |= self.lease.is_superseded(held.assignment)
-        if not held.dismissed and not self.lease.allows_image(held.assignment):
+        held.told_to_stop |= self.lease.is_superseded(held.assignment)
+        if not held.told_to_stop and not self.lease.allows_image(held.assignment):
             image = held.assignment.work.image
             raise Refused(f"the image {image} is not allowed; ask the admin to add it to `images` in the site file")
-        return not held.dismissed
+        return not held.told_to_stop
 
     async def _follow(self, held: LocalAttempt) -> None:
         await _until(lambda: held.has_started)

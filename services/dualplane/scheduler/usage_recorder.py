@@ -1,4 +1,4 @@
-"""Listens to workers' counters, and stores what `policy.metering` makes of them."""
+"""Listens to workers' counters, and stores what `policy.tenancy.metering` makes of them."""
 
 import asyncio
 import logging
@@ -21,7 +21,7 @@ _WRITES_AT_MIDNIGHT = 2
 
 
 class UsageRecorder:
-    """A standby listens too, and books the last words of a worker that the leader has missed."""
+    """Records usage. A standby listens too, and records a worker's last counters if the leader has missed them."""
 
     def __init__(self, scheduler: str, store: Store) -> None:
         self._scheduler = scheduler
@@ -45,9 +45,9 @@ class UsageRecorder:
         while True:
             await wait_for_any(self._worker_left, timeout_s=_PERIOD_S)
             self._worker_left.clear()
-            await self.book()
+            await self.record()
 
-    async def book(self) -> None:
+    async def record(self) -> None:
         leads, overdue_at = leader(self._store.records) == self._scheduler, wall_s() - _OVERDUE_S
         heard = {process: each for process, each in self._heard.items() if leads or each.heard_at <= overdue_at}
         try:
@@ -56,5 +56,5 @@ class UsageRecorder:
                 if entry := next_entry(self._store.records, heard, wall_s()):
                     await self._store.put(entry)
         except (Conflict, Unavailable) as error:
-            log.debug("usage will be booked at the next try: %s", error)
+            log.debug("usage will be recorded at the next try: %s", error)
         self._heard = unrecorded(self._store.records, self._heard)

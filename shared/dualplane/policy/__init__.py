@@ -1,1 +1,1 @@
-"""Pure decisions: the same functions serve every caller that places or moves work."""
+"""The decisions of all services, as pure code: no I/O, no clock and no randomness."""

@@ -1,7 +1,6 @@
 """The scheduler's decisions on jobs, with runners that do as they are told by their next heartbeat."""
 
-from dualplane.policy.jobs.completion import records_to_delete
-from dualplane.policy.jobs.planner import JobPlanner
+from dualplane.policy.jobs.planner import JobPlanner, records_to_delete
 from dualplane.policy.jobs.reconciliation import plan_job_updates
 from dualplane.schemas.api.jobs import ContainerWork, Duration, VideoWork
 from dualplane.schemas.control.heartbeat import Heartbeat

@@ -10,8 +10,7 @@ import httpx
 
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.runner.engine import Container
-from dualplane.runner.resources import OfferedResources
-from dualplane.runner.service import Runner
+from dualplane.runner.service import OfferedResources, Runner
 from dualplane.runtime.control.attempt_checks import answer_attempt_checks
 from dualplane.runtime.control.plane import HEARTBEATS, inbox
 from dualplane.runtime.control.store import Store

@@ -12,7 +12,7 @@ import pytest
 from dualplane.policy.jobs import planner
 from dualplane.runner import guard, lease, service, supervisor
 from dualplane.runner.docker_engine import DockerEngine, DockerError, call
-from dualplane.runner.resources import OfferedResources
+from dualplane.runner.service import OfferedResources
 from dualplane.schemas.control.heartbeat import DeviceReport
 from dualplane.schemas.limits import MIB
 from tests.support.compose.engine import running_engine

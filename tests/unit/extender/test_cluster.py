@@ -1,5 +1,5 @@
 from dualplane.extender.pending_pods import PoolView
-from dualplane.policy.tenancy.inventory import overbooking_now
+from dualplane.policy.tenancy.entitlements import overbooking_now
 from dualplane.schemas.site.tenants import TenantSpec
 from tests.support.fakes.cluster import World, device, loaded
 
@@ -21,5 +21,5 @@ def test_a_wobble_in_the_workers_speed_changes_no_guarantee():
         world.box("w", devices, loaded(devices, 0.03, gpu_s))
         world.wait(1)
         cluster = cluster.with_workers(world.records, world.membership)
-        seen.append(round(cluster.worth["T4"], 2))
+        seen.append(round(cluster.capacity["T4"], 2))
     assert seen == [0.75, 0.75, 0.5]

@@ -116,7 +116,7 @@ def test_no_device_is_promised_twice_no_guarantee_is_broken_and_nothing_idles(te
             cores=chance.choice((0, 2, 8)),
             priority=chance.choice((0, 0, 1)),
             created_s=number,
-            guarded=chance.random() < 0.2,
+            protected=chance.random() < 0.2,
         )
         history.jobs[new.id] = new
         if chance.random() < 0.25:

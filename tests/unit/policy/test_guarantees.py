@@ -12,7 +12,7 @@ def tenants(**guarantees):
     return {name: TenantSpec(guaranteed=guaranteed) for name, guaranteed in guarantees.items()}
 
 
-def counts(guarantees, devices, worth=None):
+def counts(guarantees, devices, capacity=None):
     parts = guaranteed_parts(guarantees, devices, worth)
     return {name: pytest.approx([own[kind] * count for kind, count in devices.items()]) for name, own in parts.items()}
 
@@ -47,7 +47,7 @@ def test_guarantees_shrink_in_proportion_with_the_pool():
     ],
 )
 def test_too_much_has_a_reason(guarantees, reason):
-    assert overbooking(guarantees, {A100: 2, T4: 2}, worth={A100: 8, T4: 2}) == reason
+    assert overbooking(guarantees, {A100: 2, T4: 2}, capacity={A100: 8, T4: 2}) == reason
 
 
 def test_a_ceiling_by_type_allows_nothing_else():

@@ -3,7 +3,7 @@
 import pytest
 
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.jobs import completion
+from dualplane.policy.jobs import planner
 from dualplane.policy.jobs.planner import PATIENCE_S, JobPlanner
 from dualplane.schemas.records.cluster import TenantRecord
 from dualplane.schemas.records.jobs import LIVE_JOB_RECORDS, ImageRecord, JobForecast, JobProgress, JobRecord, PastJob
@@ -43,7 +43,7 @@ def test_an_ended_job_goes_into_the_history_with_its_own_times_and_without_its_v
 def test_a_crash_while_a_job_is_cleared_away_never_starts_it_again(world, deletions):
     world.exit("j")
     world.decide()
-    for kind, name in list(completion.records_to_delete(world.records))[:deletions]:
+    for kind, name in list(planner.records_to_delete(world.records))[:deletions]:
         world.delete(kind, name)
     world.planner, ended = JobPlanner(), world.past("j")
     assert world.run() == set()
@@ -59,7 +59,7 @@ def test_a_forecast_that_comes_too_late_is_deleted(world):
 
 
 def test_the_history_drops_the_oldest_of_the_tenant_with_the_most(world, monkeypatch):
-    monkeypatch.setattr(completion, "MAX_HISTORY", 3)
+    monkeypatch.setattr(planner, "MAX_HISTORY", 3)
     world.exit("j")
     world.run()
     for name in "cba":
@@ -121,7 +121,7 @@ def test_our_own_outage_is_no_runners_silence(world):
 
 
 def test_a_job_that_loses_its_runner_again_and_again_fails(world):
-    for _ in range(completion.MAX_LOSSES):
+    for _ in range(planner.MAX_LOSSES):
         del world.beating["r"]
         world.containers["r"].clear()
         world.run(PATIENCE + 5)
@@ -137,7 +137,7 @@ def reboot(world):
 
 
 def test_a_reboot_is_no_loss_however_long_it_takes(world):
-    for _ in range(completion.MAX_LOSSES):
+    for _ in range(planner.MAX_LOSSES):
         del world.beating["r"]
         reboot(world)
         world.run(PATIENCE + 5)
@@ -147,11 +147,11 @@ def test_a_reboot_is_no_loss_however_long_it_takes(world):
 
 
 def test_a_job_that_takes_its_box_down_again_and_again_fails(world):
-    for _ in range(completion.MAX_INTERRUPTIONS):
+    for _ in range(planner.MAX_INTERRUPTIONS):
         assert world.run(3) == {"j"}
         reboot(world)
     world.run(1)
-    assert (world.past("j").state, world.past("j").attempt.number) == ("failed", completion.MAX_INTERRUPTIONS)
+    assert (world.past("j").state, world.past("j").attempt.number) == ("failed", planner.MAX_INTERRUPTIONS)
     assert "check whether it takes its box down" in world.past("j").reason
 
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import pytest
 
 from dualplane.policy.jobs.queue import (
-    CPU,
     PATIENCE_S,
     Booking,
     ClusterState,
@@ -19,6 +18,7 @@ from dualplane.policy.jobs.queue import (
     in_order,
     starts,
 )
+from dualplane.policy.tenancy.guarantees import CPU
 
 HOUR_S = 3600.0
 FAST, SLOW = Host("fast", "fast", 4), Host("slow", "slow", 4)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from dualplane.policy.jobs import placement
 from dualplane.policy.migration.rebalancing import Rebalancer
-from dualplane.policy.tenancy.inventory import all_devices
+from dualplane.policy.tenancy.entitlements import all_devices
 from dualplane.schemas.names import job_stream
 from dualplane.schemas.records.cluster import StreamRecord
 from dualplane.schemas.records.jobs import JobRecord, PastJob

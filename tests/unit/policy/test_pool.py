@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from dualplane.gateway.status.cluster import Observations, build_status
 from dualplane.policy.tenancy.monitor import LoadMonitor
-from dualplane.policy.tenancy.reclaiming import PAUSE_AFTER_S, REST_S
+from dualplane.policy.tenancy.reclaiming import COOL_DOWN_S, PAUSE_AFTER_S
 from dualplane.schemas.control.heartbeat import ModelReport, StreamReport
 from dualplane.schemas.control.messages import COMPUTE
 from dualplane.schemas.names import tenant_of
@@ -64,7 +64,7 @@ def sites(draw):
         for number, fps in enumerate(draw(st.lists(st.integers(5, 30), max_size=9))):
             site.stream(f"{tenant}/{number}", fps=fps, min_fps=1 if yields else fps)
         site.run(1)
-    site.run(PAUSE_AFTER_S + REST_S + 4)
+    site.run(PAUSE_AFTER_S + COOL_DOWN_S + 4)
     return site, guarantees
 
 

@@ -21,13 +21,13 @@ def world():
     return World()
 
 
-def asked(world, plan, seconds=profiling_plan.CALM_S + 1):
+def asked(world, plan, seconds=profiling_plan.IDLE_S + 1):
     """Each request that is made in so many seconds."""
-    errands = []
+    tasks = []
     for _ in range(round(seconds)):
         world.wait(1)
-        errands.append(plan.to_ask(world.records, world.membership, world.now_s))
-    return [f"{errand.model.name} on {errand.worker} {errand.device}" for errand in errands if errand]
+        tasks.append(plan.next_request(world.records, world.membership, world.now_s))
+    return [f"{task.model.name} on {task.worker} {task.device}" for task in tasks if task]
 
 
 def run(world, worker, fps, **box):
@@ -43,7 +43,7 @@ def test_each_model_is_timed_once_on_each_kind_of_device_and_one_at_a_time(world
     plan, seen = ProfilingPlanner(), []
     while requests := asked(world, plan):
         seen += requests
-        world.profile(plan.errand.pair.device, 0.01, model=plan.errand.model)
+        world.profile(plan.task.pair.device, 0.01, model=plan.task.model)
         plan.close(world.now_s)
     assert sorted(seen) == ["m on a cpu", "m on a cuda:0", "other on a cpu", "other on a cuda:0"]
 
@@ -52,7 +52,7 @@ def test_the_least_busy_worker_is_asked_once_it_has_been_calm_for_a_while(world)
     run(world, "a", fps=30)
     run(world, "b", fps=10)
     plan = ProfilingPlanner()
-    assert asked(world, plan, profiling_plan.CALM_S) == []
+    assert asked(world, plan, profiling_plan.IDLE_S) == []
     assert asked(world, plan, 1) == ["m on b cpu"]
 
 
@@ -83,11 +83,11 @@ def test_a_worker_is_left_alone_while_it(world, hindrance):
 def test_a_request_is_repeated_until_its_deadline_but_not_to_a_worker_that_has_become_busy(world):
     world.box("a", [CPU])
     plan = ProfilingPlanner()
-    assert asked(world, plan, profiling_plan.CALM_S + 2 * profiling_plan.REPEAT_S + 1) == ["m on a cpu"] * 3
-    assert plan.why_hopeless(world.membership, world.now_s) is None
+    assert asked(world, plan, profiling_plan.IDLE_S + 2 * profiling_plan.REPEAT_S + 1) == ["m on a cpu"] * 3
+    assert plan.why_abandoned(world.membership, world.now_s) is None
     run(world, "a", fps=90)
     assert asked(world, plan, profiling_plan.DEADLINE_S) == []
-    assert "no answer" in plan.why_hopeless(world.membership, world.now_s)
+    assert "no answer" in plan.why_abandoned(world.membership, world.now_s)
 
 
 def test_a_worker_that_dies_is_not_waited_for(world):
@@ -96,7 +96,7 @@ def test_a_worker_that_dies_is_not_waited_for(world):
     asked(world, plan)
     del world.beating["a"]
     world.wait(2)
-    assert plan.why_hopeless(world.membership, world.now_s) == "the worker is gone"
+    assert plan.why_abandoned(world.membership, world.now_s) == "the worker is gone"
 
 
 def test_the_pause_after_a_failure_doubles_and_holds_up_no_other_model(world):

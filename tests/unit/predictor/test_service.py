@@ -2,7 +2,7 @@
 
 import asyncio
 
-from dualplane.policy.profiles.profiling_plan import CALM_S, FIRST_PAUSE_S, REPEAT_S
+from dualplane.policy.profiles.profiling_plan import FIRST_PAUSE_S, IDLE_S, REPEAT_S
 from dualplane.predictor.service import Predictor
 from dualplane.runtime.control.plane import inbox, worker_requests
 from dualplane.runtime.control.store import Store
@@ -13,7 +13,7 @@ from dualplane.simulator.cluster.loop import VirtualLoop
 from tests.support.fakes.cluster import MODEL, device, loaded, samples
 
 CPU = device("cpu", "Xeon(R) @ 2.2 GHz")
-SOON_S = CALM_S + 3
+SOON_S = IDLE_S + 3
 ANSWER = MeasureReply(identity=MODEL.identity, device_name=CPU.name, samples=samples(0.02))
 
 

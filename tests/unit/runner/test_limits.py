@@ -4,7 +4,7 @@ import pytest
 
 from dualplane.inference.gpu.nvml import Gpu
 from dualplane.runner.confinement import ASSIGNMENT_LABEL, container_config
-from dualplane.runner.resources import offered_resources
+from dualplane.runner.setup import offered_resources
 from dualplane.runtime.service.settings import Settings
 from dualplane.schemas.control.jobs import JobAssignment
 from dualplane.schemas.errors import DualplaneError, Refused

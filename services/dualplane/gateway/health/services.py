@@ -7,9 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.placement.loads import decoding_cores
-from dualplane.policy.placement.pool import ADMISSION_LIMIT
-from dualplane.policy.tenancy.entitlements import tenant_specs
-from dualplane.policy.tenancy.inventory import overbooking_now
+from dualplane.policy.placement.rules import ADMISSION_LIMIT
+from dualplane.policy.tenancy.entitlements import overbooking_now, tenant_specs
 from dualplane.schemas.api import causes
 from dualplane.schemas.api.status import Problem, WorkerStatus
 from dualplane.schemas.names import is_internal

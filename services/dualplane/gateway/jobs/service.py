@@ -13,7 +13,7 @@ from dualplane.gateway.state.models import ModelService
 from dualplane.gateway.state.site_plan import tenants, unknown_tenant
 from dualplane.gateway.state.writer import StateWriter
 from dualplane.policy.cluster.membership import Membership
-from dualplane.policy.jobs.images import is_allowed
+from dualplane.policy.jobs.active import is_image_allowed
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.service.timing import wall_s
 from dualplane.schemas.api.jobs import ContainerWork, Job, JobRequest, VideoWork
@@ -116,7 +116,7 @@ class JobService:
 
     def _check_container(self, work: ContainerWork) -> None:
         patterns = sorted(self._records.of(ImageRecord))
-        if not is_allowed(work.image, patterns):
+        if not is_image_allowed(work.image, patterns):
             allowed = f"use one of {', '.join(patterns[:10])}, or " if patterns else ""
             raise Forbidden(f"the image {work.image} is not allowed; {allowed}have an admin add it under images")
         if work.gpu_types and not work.gpus:

@@ -10,8 +10,7 @@ from dualplane.gateway.state.stream_checks import check_stream
 from dualplane.inference.sources import CATALOG
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.tenancy.entitlements import tenant_specs
-from dualplane.policy.tenancy.inventory import overbooking_now
+from dualplane.policy.tenancy.entitlements import overbooking_now, tenant_specs
 from dualplane.policy.tenancy.limits import check_limits
 from dualplane.schemas.api.bodies import Change
 from dualplane.schemas.errors import InvalidInput, KeyPath, NotFound, Refused, suggest

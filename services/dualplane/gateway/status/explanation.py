@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dualplane.gateway.auth.tenant_wording import move_reason
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.migration.move_selection import is_worth_moving
+from dualplane.policy.migration.rebalancing import is_worth_moving
 from dualplane.policy.placement.loads import Demand, WorkerLoad
 from dualplane.policy.placement.pool import Pool
 from dualplane.schemas.api.explanation import ExplainReply, Explanation, NotOk, OtherWorker

@@ -15,16 +15,16 @@ def by_gpu_time(job: QueuedJob) -> float:
     return job.gpus * min(job.run_s.values())
 
 
-def least_loaded(wait_s: float, run_s: float, load: float, worth: float) -> float:
+def least_loaded(wait_s: float, run_s: float, load: float, speed: float) -> float:
     return _RATHER_NOT + wait_s if wait_s else load
 
 
-def fastest(wait_s: float, run_s: float, load: float, worth: float) -> float:
+def fastest(wait_s: float, run_s: float, load: float, speed: float) -> float:
     return _RATHER_NOT + wait_s if wait_s else run_s
 
 
-def best_bargain(wait_s: float, run_s: float, load: float, worth: float) -> float:
-    return _RATHER_NOT + wait_s if wait_s else run_s * (1 + price(load, worth))
+def best_bargain(wait_s: float, run_s: float, load: float, speed: float) -> float:
+    return _RATHER_NOT + wait_s if wait_s else run_s * (1 + price(load, speed))
 
 
 FIFO = Policy(by_submit, Rules(least_loaded, depth=1))

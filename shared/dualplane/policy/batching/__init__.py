@@ -1,1 +1,1 @@
-"""How a worker uses its devices: which takes the next batch, and which model gives up GPU memory."""
+"""How a worker fills its devices: whose frames run next, and which device takes how many."""

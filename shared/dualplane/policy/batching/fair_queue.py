@@ -1,7 +1,7 @@
 """Whose work a worker takes next: earliest deadline first, but only among tenants that have credit.
 
 A tenant earns credit in three ranks: its guarantee, its declared rates beyond that, and its weight's part of the rest.
-Credit of a lower rank counts only while nobody of a higher one is pressed for time. When nobody who waits has any,
+Credit of a lower rank counts only while nobody of a higher one has urgent frames. When nobody who waits has any,
 the idle time is lent by weight. Credit is in seconds of the whole worker.
 
 A tenant's video jobs pay from a second account, which its streams' work is charged to as well. So the streams have the
@@ -30,6 +30,8 @@ def jobs_payer(tenant: str) -> str:
 
 @dataclass
 class Credit:
+    """A token bucket of seconds of the whole worker."""
+
     per_s: float = 0.0
     most: float = 0.0
     left: float = 0.0
@@ -61,6 +63,8 @@ class _Account:
 
 
 class FairQueue:
+    """Keeps the accounts of the tenants on one worker, and says which of them may run frames next."""
+
     def __init__(self) -> None:
         self.quotas: Mapping[str, TenantQuota] = {}
         self._accounts: dict[str, _Account] = {}
@@ -79,7 +83,7 @@ class FairQueue:
             account.set_quota(by_payer[payer], max(1 - promised, 0.0) / weights)
 
     def choose(self, waiting: Mapping[str, bool], now_s: float) -> list[set[str]]:
-        """`waiting` says of each payer whether it is pressed. Returns those whose turn it is, and then all who may."""
+        """`waiting` says of each payer whether it is urgent. Returns those whose turn it is, and then all who may."""
         self._earn(now_s)
         allowed = {payer for payer in waiting if self._account(payer).ceiling.left > 0}
         # Streams that have time go with their jobs. In ever smaller batches they could use up any credit.

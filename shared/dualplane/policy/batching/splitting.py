@@ -26,7 +26,7 @@ _EPSILON = 1e-9
 
 
 class SlotEstimate(NamedTuple):
-    """What one slot could do."""
+    """When one slot could start on a chunk, and how long each unit would take."""
 
     ready_s: float
     """When it will be free, plus a chunk's fixed cost."""
@@ -68,7 +68,7 @@ class DeviceSpeed:
         return int(self._chunk)
 
     def first_part(self, share: int) -> int:
-        """Half, so that the rest can be shared anew if this pace proves wrong. Little work is not worth dividing."""
+        """Half, so that the rest can be shared anew if this speed proves wrong. Little work is not worth dividing."""
         shortest_s = max(_SHORTEST_PART_S, self._cost.fixed_s / _MOST_OVERHEAD)
         return share if self._cost.of(share) < 2 * shortest_s else math.ceil(share / 2)
 
@@ -115,6 +115,8 @@ class SlotOffer(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
+    """Work that a slot is busy with, and when it should be done."""
+
     device: str
     due_s: float
 
@@ -124,7 +126,7 @@ class Chunk:
 
 
 class Splitter:
-    """Knows what each device's slots are busy with."""
+    """Offers the free slots of a worker's devices their share of the waiting work."""
 
     def __init__(self, slots: Mapping[str, int]) -> None:
         self._running: list[Chunk] = []

@@ -1,1 +1,1 @@
-"""The cluster as a service sees it: its members, its stored records, and the orders that follow from them."""
+"""The cluster as a service sees it: its members, its stored records, and the updates that follow from them."""

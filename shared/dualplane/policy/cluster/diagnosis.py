@@ -1,4 +1,4 @@
-"""What a checkup's findings mean, in plain words."""
+"""Turns what `dualplane doctor` measures into problems and warnings, each with its fix."""
 
 from collections.abc import Iterable, Iterator
 

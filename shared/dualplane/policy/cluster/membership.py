@@ -1,4 +1,4 @@
-"""Who is alive, and what each last reported."""
+"""Which services are alive, and what each said in its last heartbeat."""
 
 import copy
 import math
@@ -18,13 +18,15 @@ GRACE_S = 4.0
 SETTLE_S = 0.75
 """How long to listen before deciding, so that the first worker to be heard does not get everything."""
 
-_DEAF_LIMIT_S = 1.0
+_CUT_OFF_LIMIT_S = 1.0
 _FORGET_S = 600.0
 _UNKNOWN_DEVICE = DeviceReport(id="cpu", name="", slots=1)
 
 
 @dataclass(frozen=True)
 class Member:
+    """One service, as its last heartbeat describes it."""
+
     heartbeat: Heartbeat
     heard_s: float
     former: tuple[str, int] | None = None
@@ -38,7 +40,7 @@ class Member:
 
     @property
     def has_name_clash(self) -> bool:
-        """Two processes are taking turns under its name. After a restart, the former one does not come back."""
+        """Two processes send heartbeats under its name. After a restart, the former one does not come back."""
         return self.heard_s - self.clashed_s < SILENCE_LIMIT_S
 
     @property
@@ -66,7 +68,7 @@ class Member:
 
     @cached_property
     def devices(self) -> list[DeviceReport]:
-        """Those that work. It is never empty."""
+        """Its working devices. The list is never empty."""
         working = [device for device in self.heartbeat.devices if device.slots > 0 and not device.fault]
         return working or [_UNKNOWN_DEVICE]
 
@@ -91,7 +93,7 @@ class Member:
 
 
 class Membership:
-    """Time here moves on only when our own heartbeat comes back to us.
+    """The services whose heartbeats we hear. Its time moves on only when our own heartbeat comes back to us.
 
     While it does not, the fault may be ours or the network's, and nobody's silence counts against them.
     """
@@ -102,7 +104,7 @@ class Membership:
         self._left_s: dict[tuple[str, str], float] = {}
         self._service_s: dict[str, dict[str, float]] = {}
         self._device_s: dict[str, dict[str, float]] = {}
-        self._echo_s: float | None = None
+        self._own_heard_s: float | None = None
         self._listening_since_s = 0.0
 
     def hear(self, heartbeat: Heartbeat, now_s: float) -> None:
@@ -123,35 +125,35 @@ class Membership:
         if (heartbeat.role, heartbeat.name) == self._own:
             if not self.hears_itself(now_s):
                 self._listening_since_s = now_s
-            self._echo_s = now_s
+            self._own_heard_s = now_s
             self._members = {key: kept for key, kept in self._members.items() if now_s - kept.heard_s < _FORGET_S}
             self._left_s = {key: left_s for key, left_s in self._left_s.items() if now_s - left_s < _FORGET_S}
 
     def copy(self) -> "Membership":
-        """One that hears no more."""
+        """A snapshot, which later heartbeats do not change."""
         frozen = copy.copy(self)
         frozen._members = dict(self._members)
         frozen._service_s, frozen._device_s = copy.deepcopy((self._service_s, self._device_s))
         return frozen
 
     def hears_itself(self, now_s: float) -> bool:
-        return self._echo_s is not None and now_s - self._echo_s <= _DEAF_LIMIT_S
+        return self._own_heard_s is not None and now_s - self._own_heard_s <= _CUT_OFF_LIMIT_S
 
     def cut_off_s(self, now_s: float) -> float:
         """For how long our own heartbeat has not come back."""
-        return 0.0 if self._echo_s is None else now_s - self._echo_s
+        return 0.0 if self._own_heard_s is None else now_s - self._own_heard_s
 
     def is_current(self, now_s: float) -> bool:
-        """Whether it is fit to decide on."""
+        """Whether it is fresh and complete enough to decide on."""
         return self.hears_itself(now_s) and self.listened_s >= SETTLE_S
 
     @property
     def listened_s(self) -> float:
         """For how long we have heard the network without a break."""
-        return 0.0 if self._echo_s is None else self._echo_s - self._listening_since_s
+        return 0.0 if self._own_heard_s is None else self._own_heard_s - self._listening_since_s
 
     def members(self) -> list[Member]:
-        """The silent ones too."""
+        """Including those that have fallen silent."""
         return [self._members[key] for key in sorted(self._members)]
 
     def find(self, role: str, name: str | None) -> Member | None:
@@ -161,7 +163,7 @@ class Membership:
         return self.silent_s(member) <= SILENCE_LIMIT_S
 
     def silent_s(self, member: Member) -> float:
-        return (self._echo_s or 0.0) - member.heard_s
+        return (self._own_heard_s or 0.0) - member.heard_s
 
     def has_left(self, role: str, name: str) -> bool:
         """It has lately stopped in good order."""

@@ -1,4 +1,4 @@
-"""The scheduler's second decision, what to tell each service, and the receiver's guard against stale orders."""
+"""What the scheduler tells each worker and ingest service to start and stop, and how they ignore stale updates."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -38,22 +38,22 @@ def plan_updates(records: Records, membership: Membership) -> Iterator[tuple[Mem
             if records.was_deleted(StreamRecord, stream) or (stream not in own and stream in records.of(Assignment))
         }
         models = warm[member.name] if role == "worker" else []
-        costs = _costs_to_tell(member, start, profiles) if role == "worker" else {}
+        costs = _costs_to_send(member, start, profiles) if role == "worker" else {}
         if start or stop or models or costs:
             yield member, AssignmentUpdate(start=start, stop=stop, warm=models, costs=costs)
 
 
-def _costs_to_tell(
+def _costs_to_send(
     worker: Member, start: Iterable[StreamAssignment], profiles: Mapping[str, Mapping[str, ProfileRecord]]
 ) -> dict[str, dict[str, Cost]]:
     """Never an estimate: the worker's own warm-up is better than that."""
     starting = {model.identity for assignment in start for model in assignment.models.values()}
-    untold = {report.identity for report in worker.heartbeat.models if report.devices and not report.profiled}
+    unprofiled = {report.identity for report in worker.heartbeat.models if report.devices and not report.profiled}
     costs = {}
-    for identity in sorted(starting | untold):
+    for identity in sorted(starting | unprofiled):
         measured = {name: profile.cost for name, profile in profiles.get(identity, {}).items() if profile.samples}
         by_id = {device.id: measured[device.name] for device in worker.heartbeat.devices if device.name in measured}
-        # With a device left out it would still report the model as untold, and be told again at every tick.
+        # With a device left out it would still report the model as unprofiled, and get it again at every tick.
         if by_id and (identity in starting or by_id.keys() >= worker.models[identity].devices.keys()):
             costs[identity] = by_id
     return costs
@@ -84,7 +84,7 @@ def _models_to_measure(records: Records, membership: Membership) -> defaultdict[
 
 
 class HeldAssignments:
-    """What a worker or an ingest service has been told to run. An order from an older epoch changes nothing."""
+    """What a worker or an ingest service has been told to run. An update from an older epoch changes nothing."""
 
     def __init__(self) -> None:
         self.held: dict[str, StreamAssignment] = {}

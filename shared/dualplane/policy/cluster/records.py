@@ -13,6 +13,8 @@ R = TypeVar("R", bound=Record)
 
 
 class Records:
+    """An in-memory copy of the store: the records by kind and name, each with its revision."""
+
     def __init__(self) -> None:
         self._records: defaultdict[type[Record], dict[str, Record]] = defaultdict(dict)
         self._revisions: dict[tuple[type[Record], str], int] = {}
@@ -46,7 +48,7 @@ class Records:
         return copy
 
     def assume(self, record: Record) -> None:
-        """For a copy, as if it had been stored."""
+        """Adds it as if it had been stored. Only for a copy."""
         self.note(type(record), record.name, record, (self.revision(type(record), record.name) or 0) + 1)
 
     def forget_before(self, revision: int) -> None:
@@ -60,7 +62,7 @@ class Records:
         self._records[kind].pop(name, None)
 
     def written(self, *kinds: type[Record]) -> dict[tuple[type[Record], str], int]:
-        """The revision of each record of these kinds, and of each mark of a deletion."""
+        """The revision of each record of these kinds, and of each tombstone."""
         return {key: revision for key, revision in self._revisions.items() if key[0] in kinds}
 
     def deleted(self, *kinds: type[Record]) -> dict[tuple[type[Record], str], int]:

@@ -14,14 +14,15 @@ _AFTER_THE_HOST = re.compile(r"(?P<host>\w+://[^/?]*)[/?].+", re.DOTALL)
 
 
 class SecretFields(NamedTuple):
+    """The values to hide, if there are any, and what is stored in their place."""
+
     secret: Fields
-    """Empty if there is nothing to hide."""
-    stand_ins: Fields
+    placeholders: Fields
 
 
 def secret_fields(spec: object) -> SecretFields:
-    stand_ins = {name: value for name, value in _placeholders(spec).items() if getattr(spec, name) != value}
-    return SecretFields({name: getattr(spec, name) for name in stand_ins}, stand_ins)
+    placeholders = {name: value for name, value in _placeholders(spec).items() if getattr(spec, name) != value}
+    return SecretFields({name: getattr(spec, name) for name in placeholders}, placeholders)
 
 
 def without_camera_secrets(spec: StreamSpec) -> StreamSpec:
@@ -36,8 +37,8 @@ def _placeholders(spec: object) -> Fields:
             return {"source": f"{url['host']}/..." if url else source, "username": None, "password": None}
         case OutputSpec():
             # The host too: some services give each webhook a name that is its only protection.
-            url_stand_in = "mqtt://sealed.invalid" if spec.endpoint.is_mqtt else "http://sealed.invalid"
-            return {"url": url_stand_in, "secret": None, "username": None, "password": None}
+            placeholder = "mqtt://sealed.invalid" if spec.endpoint.is_mqtt else "http://sealed.invalid"
+            return {"url": placeholder, "secret": None, "username": None, "password": None}
         case ContainerWork():
             return {"env": {}}
     return {}

@@ -1,4 +1,4 @@
-"""When the marks of deletions go. Streams, subscriptions and jobs come and go for ever, and each leaves some."""
+"""When tombstones are removed. Streams, subscriptions and jobs come and go for ever, and each leaves some."""
 
 from dualplane.policy.cluster.records import Records
 from dualplane.schemas.records.base import Record
@@ -26,7 +26,7 @@ SWEPT: tuple[type[Record], ...] = (
     PastJob,
 )
 KEPT_S = 86_400.0
-"""At the least. A mark is what stops the stream or job on a service that was cut off meanwhile."""
+"""At the least. A tombstone is what stops the stream or job on a service that was cut off meanwhile."""
 
 _NEVER = SweepRecord(name="marks", swept=0, due=0, at=0.0)
 
@@ -40,7 +40,7 @@ def tombstones_until(records: Records, revision: int) -> list[tuple[type[Record]
 
 
 def next_sweep(records: Records, now: float) -> SweepRecord | None:
-    """To be stored once the marks that it calls swept are gone. None while there is nothing to do."""
+    """To be stored once the tombstones that it calls swept are gone. None while there is nothing to do."""
     last = last_sweep(records)
     if now - last.at < KEPT_S:
         return None

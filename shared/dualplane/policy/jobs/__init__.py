@@ -1,1 +1,1 @@
-"""Which batch jobs run, where, and when."""
+"""Which batch jobs run, where and when, which give way, and when each has ended."""

@@ -1,4 +1,4 @@
-"""A job that has not ended, from its records."""
+"""The jobs that have not ended, as their records describe them."""
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -15,15 +15,21 @@ from dualplane.schemas.records.cluster import TenantRecord
 from dualplane.schemas.records.jobs import Attempt, JobForecast, JobRecord, JobRun, PastJob
 
 RUNNER = "runner"
+MILLI = 1000
+DEFAULT_RUN_S = 600.0
+"""For a job without a forecast."""
+
 
 Reports = dict[tuple[str, str, int], JobReport]
 """By runner, job and attempt."""
 
 
 class ActiveJob(NamedTuple):
+    """A job that waits or runs, with the state of its run."""
+
     job: JobRecord
     run: JobRun
-    called_off: str | None
+    cancel_reason: str | None
     """Why it is no longer wanted. Empty if a user cancelled it, and None while it is wanted."""
 
     def with_run(self, **changes: object) -> JobRun:
@@ -58,14 +64,11 @@ def job_reports(membership: Membership) -> Reports:
     }
 
 
-MILLI = 1000
-DEFAULT_RUN_S = 600.0
-"""For a job without a forecast."""
-
-
 @dataclass(frozen=True)
 class ContainerJob:
-    live: ActiveJob
+    """An active container job, with what it needs and how long it should take."""
+
+    active: ActiveJob
     work: ContainerWork
     queued: QueuedJob
 
@@ -90,6 +93,8 @@ class ContainerJob:
 
 @dataclass
 class RunningJob:
+    """A container job on a runner. It is `leaving` once it has been told to stop."""
+
     job: ContainerJob
     attempt: Attempt
     runner: str
@@ -100,11 +105,11 @@ class RunningJob:
         return self.attempt.device
 
 
-def container_of(live: ActiveJob, work: ContainerWork, records: Records, gpu_kinds: Iterable[str]) -> ContainerJob:
-    job, forecast = live.job, records.of(JobForecast).get(live.job.name)
+def container_of(active: ActiveJob, work: ContainerWork, records: Records, gpu_kinds: Iterable[str]) -> ContainerJob:
+    job, forecast = active.job, records.of(JobForecast).get(active.job.name)
     kinds = {kind for kind in gpu_kinds if suits(work, kind)} if work.gpus else {CPU}
-    if live.run.attempt:
-        kinds.add(live.run.attempt.device)
+    if active.run.attempt:
+        kinds.add(active.run.attempt.device)
     known_s = {kind: duration.median_s for kind, duration in forecast.durations.items()} if forecast else {}
     otherwise_s = max(known_s.values(), default=DEFAULT_RUN_S)
     queued = QueuedJob(
@@ -117,8 +122,14 @@ def container_of(live: ActiveJob, work: ContainerWork, records: Records, gpu_kin
         tenant=job.tenant,
         priority=job.priority,
     )
-    return ContainerJob(live, work, queued)
+    return ContainerJob(active, work, queued)
 
 
 def suits(work: ContainerWork, gpu_kind: str) -> bool:
     return not work.gpu_types or any(is_of_type(gpu_kind, device_type) for device_type in work.gpu_types)
+
+
+def is_image_allowed(image: str, patterns: Iterable[str]) -> bool:
+    """A pattern is an image as users must write it, or the start of one and then `*`."""
+    is_plain = ".." not in image.split("/")
+    return is_plain and any(image.startswith(each[:-1]) if each.endswith("*") else image == each for each in patterns)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class JobFacts(NamedTuple):
-    """Text that is not known is empty, and a number 0."""
+    """What is known of one job. Unknown text is empty, and an unknown number is 0."""
 
     id: str
     submit_s: float

@@ -11,14 +11,13 @@ from dualplane.policy.jobs.active import MILLI, ContainerJob, RunningJob
 from dualplane.policy.jobs.queue import expected_end_s, is_overdue
 from dualplane.policy.jobs.runners import RunnerBox
 from dualplane.policy.tenancy.device_allocation import DeviceQuota, device_quotas
-from dualplane.policy.tenancy.entitlements import tenant_specs
+from dualplane.policy.tenancy.entitlements import all_devices, relative_capacity, tenant_specs
 from dualplane.policy.tenancy.guarantees import CPU
-from dualplane.policy.tenancy.inventory import all_devices, relative_capacity
 from dualplane.policy.tenancy.shares import Claim, indebtedness
 
 
 class TenantUsage:
-    """Amounts are by kind, and `cpu` is in millicores."""
+    """What each tenant's jobs hold, and its quota. Amounts are by kind, and `cpu` is in millicores."""
 
     def __init__(self, boxes: Collection[RunnerBox], records: Records, membership: Membership) -> None:
         gpus = Counter(kind for box in boxes for kind in box.gpus.values())
@@ -31,9 +30,9 @@ class TenantUsage:
         self.quotas: dict[str, DeviceQuota] = defaultdict(DeviceQuota)
         """Their guarantees are less what streams have of the same devices."""
         specs, pool = tenant_specs(records), _pool(boxes, membership)
-        worth = relative_capacity(membership.alive("worker"), records, membership).by_kind
+        capacity = relative_capacity(membership.alive("worker"), records, membership).by_kind
         # Apart, or a ceiling would add cores to GPUs.
-        of_gpus, of_cpu = (device_quotas(specs, whole, pool, worth) for whole in (gpus, cpu))
+        of_gpus, of_cpu = (device_quotas(specs, whole, pool, capacity) for whole in (gpus, cpu))
         for tenant, spec in specs.items():
             guaranteed = Counter({**of_gpus[tenant].guaranteed, **of_cpu[tenant].guaranteed})
             ceilings = {
@@ -86,18 +85,18 @@ class TenantUsage:
 
     def in_lending_order(self, queue: Iterable[ContainerJob]) -> Iterator[ContainerJob]:
         """Each turn goes to the tenant that would by then have borrowed least for its weight."""
-        lines = defaultdict[str, deque[tuple[int, ContainerJob]]](deque)
+        queues = defaultdict[str, deque[tuple[int, ContainerJob]]](deque)
         for place, job in enumerate(queue):
-            lines[job.tenant].append((place, job))
-        held = {tenant: self._held[tenant].copy() for tenant in lines}
-        turns = sorted((self.debt(tenant), line[0][0], tenant) for tenant, line in lines.items())
-        while turns:
-            tenant = heapq.heappop(turns)[2]
-            _, job = lines[tenant].popleft()
+            queues[job.tenant].append((place, job))
+        held = {tenant: self._held[tenant].copy() for tenant in queues}
+        ranks = sorted((self.debt(tenant), own[0][0], tenant) for tenant, own in queues.items())
+        while ranks:
+            tenant = heapq.heappop(ranks)[2]
+            _, job = queues[tenant].popleft()
             yield job
             held[tenant][max(job.kinds, key=lambda kind: self._supply.get(kind, 0))] += job.amount
-            if lines[tenant]:
-                heapq.heappush(turns, (self.debt(tenant, held[tenant]), lines[tenant][0][0], tenant))
+            if queues[tenant]:
+                heapq.heappush(ranks, (self.debt(tenant, held[tenant]), queues[tenant][0][0], tenant))
 
     def _claim(self, job: ContainerJob, kind: str) -> int:
         """Against a guarantee it also counts for the devices that its cores or its memory would leave idle."""
@@ -150,8 +149,13 @@ def _taken_by_streams(boxes: Iterable[RunnerBox]) -> defaultdict[str, Counter[st
 
 
 class QuotaReservations:
+    """Keeps a tenant's small jobs from starving its wide one.
+
+    The queue reserves room on a box. It knows nothing of room within a guarantee or under a ceiling, which this does.
+    """
+
     def __init__(
-        self, queue: Sequence[ContainerJob], running: Iterable[RunningJob], holdings: TenantUsage, now: float
+        self, queue: Sequence[ContainerJob], running: Iterable[RunningJob], usage: TenantUsage, now: float
     ) -> None:
         self._now = now
         self._not_owning: set[tuple[str, str]] = set()
@@ -168,11 +172,11 @@ class QuotaReservations:
             for kind in job.kinds:
                 if (share := (job.tenant, kind)) in guarantees_kept:
                     self._not_owning.add((job.id, kind))
-                elif overdue or holdings.awaits_guarantee(job, kind):
+                elif overdue or usage.awaits_guarantee(job, kind):
                     guarantees_kept.add(share)
                 if share in ceilings_kept:
                     self._must_end_by[job.id, kind] = ceilings_kept[share]
-                elif holdings.awaits_ceiling(job, kind):
+                elif usage.awaits_ceiling(job, kind):
                     ceilings_kept[share] = now if overdue else last_ends[share]
 
     def may_own(self, job: ContainerJob, kind: str) -> bool:

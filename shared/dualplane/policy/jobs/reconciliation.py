@@ -1,12 +1,11 @@
-"""The difference between the jobs' records and what each runner reports."""
+"""What the scheduler tells each runner to start and remove, and which of a runner's attempts are over."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 
 from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.jobs.active import RUNNER, job_reports, why_cancelled
-from dualplane.policy.jobs.images import is_allowed
+from dualplane.policy.jobs.active import RUNNER, is_image_allowed, job_reports, why_cancelled
 from dualplane.schemas.api.jobs import ContainerWork
 from dualplane.schemas.control.jobs import (
     AttemptsChecked,
@@ -23,7 +22,7 @@ _STARTS_AT_ONCE = 8
 
 
 def plan_job_updates(records: Records, membership: Membership) -> Iterator[tuple[str, JobAssignmentUpdate]]:
-    """With the name of the runner."""
+    """Closes the gap between the jobs' records and each runner's reports. Each update is with its runner's name."""
     reports, jobs = job_reports(membership), records.of(JobRecord)
     starts, removals = defaultdict[str, list[JobAssignment]](list), defaultdict[str, dict[str, int]](dict)
     for name, run in records.of(JobRun).items():
@@ -48,7 +47,7 @@ def plan_job_updates(records: Records, membership: Membership) -> Iterator[tuple
 
 
 def orphans(runner: Member, records: Records) -> Iterator[JobReport]:
-    """Its containers that are no live job's present attempt."""
+    """Its containers that are no active job's present attempt."""
     for report in runner.heartbeat.jobs:
         run = records.of(JobRun).get(report.job)
         attempt = run.attempt if run and report.job not in records.of(PastJob) else None
@@ -57,7 +56,7 @@ def orphans(runner: Member, records: Records) -> Iterator[JobReport]:
 
 
 def _ending_counts(name: str, number: int, runner: Member, records: Records) -> bool:
-    """Whether `endings` would accept it, should that attempt turn out to have finished."""
+    """Whether the planner would accept it, should that attempt turn out to have finished."""
     job, run = records.of(JobRecord).get(name), records.of(JobRun).get(name)
     if not job or not run or name in records.of(PastJob) or why_cancelled(job, records) is not None:
         return False
@@ -81,7 +80,7 @@ def check_attempts(asked: CheckAttempts, records: Records) -> AttemptsChecked:
     return AttemptsChecked(
         ticket=asked.ticket,
         superseded=[attempt for attempt in asked.attempts if _is_over(attempt, records)],
-        forbidden_images=[image for image in images if not is_allowed(image, records.of(ImageRecord))],
+        forbidden_images=[image for image in images if not is_image_allowed(image, records.of(ImageRecord))],
     )
 
 

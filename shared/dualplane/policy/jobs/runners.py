@@ -1,4 +1,4 @@
-"""What streams take of the hosts that runners share with workers and ingest services."""
+"""The runners: what each has, what streams on the same host take of that, and the room that is left for jobs."""
 
 import math
 from collections import Counter, defaultdict
@@ -17,9 +17,14 @@ from dualplane.schemas.names import job_of, tenant_of
 from dualplane.schemas.records.cluster import StreamRecord
 from dualplane.schemas.records.jobs import Attempt
 
+_HEADROOM = 1.25
+"""Streams get slower beside a job. Without this, the job would be preempted as soon as it had started."""
+
 
 @dataclass
 class StreamNeed:
+    """The cores and GPUs that some streams need."""
+
     cores: float = 0.0
     gpus: set[str] = field(default_factory=set)
     """Their ids. A worker spreads a stream over all its GPUs, so one stream needs them all."""
@@ -67,15 +72,15 @@ def _streams_on(hosts: Collection[str], records: Records, membership: Membership
             continue
         cost, slots = tenancy.frame(demand, name).compute, sum(device.slots for device in worker.devices)
         share = min(cost * demand.expected_fps, 1.0)
-        firm = min(cost * (demand.reserved_fps or demand.expected_fps), 1.0)
+        declared = min(cost * (demand.reserved_fps or demand.expected_fps), 1.0)
         part = covered[demand.tenant]
         here.present.add(share * slots, gpus)
         if demand.reserved_fps or part:
-            here.admitted.add(firm * slots * (1.0 if demand.reserved_fps else part), gpus)
+            here.admitted.add(declared * slots * (1.0 if demand.reserved_fps else part), gpus)
         sent = min(cost * demand.measured_fps, 1.0)
         here.by_tenant[demand.tenant].add(sent * slots, gpus if sent else ())
         if part:
-            here.guaranteed.add(firm * slots * part, gpus)
+            here.guaranteed.add(declared * slots * part, gpus)
         for device in worker.devices:
             here.used[demand.tenant, device.id] += share * (device.slots if device.id == CPU else 1)
     for ingest in ingests:
@@ -89,7 +94,7 @@ def _covered_by_guarantees(tenancy: Tenancy) -> defaultdict[str, float]:
     for stream, (worker, demand) in tenancy.pool.placed.items():
         if not job_of(stream):
             share = tenancy.frame(demand, worker).compute * (demand.reserved_fps or demand.expected_fps)
-            asked[demand.tenant] += min(share, 1.0) * tenancy.worth.by_worker[worker]
+            asked[demand.tenant] += min(share, 1.0) * tenancy.capacity.by_worker[worker]
     for tenant, share in asked.items():
         guaranteed = tenancy.guaranteed_share(tenant)
         covered[tenant] = guaranteed and guaranteed / max(share, guaranteed)
@@ -119,12 +124,10 @@ def _add_decoding(here: StreamsOnHost, ingest: Member, covered: defaultdict[str,
             here.guaranteed.add(report.decode_cores * covered[tenant_of(report.stream)])
 
 
-_HEADROOM = 1.25
-"""Streams get slower beside a job. Without this, the job would be preempted as soon as it had started."""
-
-
 @dataclass
 class RunnerBox:
+    """A runner, its jobs, and the room that it has for more."""
+
     name: str
     gpus: dict[str, str] = field(default_factory=dict)
     """The kind of each that works, by its id."""
@@ -173,7 +176,7 @@ class RunnerBox:
 
 def runner_boxes(records: Records, membership: Membership) -> dict[str, RunnerBox]:
     runners = membership.alive(RUNNER)
-    neighbours = _streams_on({runner.heartbeat.host for runner in runners}, records, membership)
+    streams = _streams_on({runner.heartbeat.host for runner in runners}, records, membership)
     boxes = {}
     for runner in runners:
         working = [device for device in runner.heartbeat.devices if device.slots and not device.fault]
@@ -182,7 +185,7 @@ def runner_boxes(records: Records, membership: Membership) -> dict[str, RunnerBo
             gpus={device.id: device.name for device in working if device.id != CPU},
             millicores=sum(device.slots for device in working if device.id == CPU) * MILLI,
             memory_bytes=runner.heartbeat.memory_bytes,
-            streams=neighbours[runner.heartbeat.host],
+            streams=streams[runner.heartbeat.host],
             closed=_why_closed(runner, records),
         )
     return boxes
@@ -196,8 +199,8 @@ def _why_closed(runner: Member, records: Records) -> str | None:
     if runner.heartbeat.link_down:
         return "cannot reach Docker; see `dualplane status`"
     # Which devices such a container holds is no longer on record.
-    if stray := next((report for report in orphans(runner, records) if report.state != "ended"), None):
-        return f"still has a container of the former job {stray.job}; wait for it to end, or remove it"
+    if orphan := next((report for report in orphans(runner, records) if report.state != "ended"), None):
+        return f"still has a container of the former job {orphan.job}; wait for it to end, or remove it"
     return None
 
 
@@ -206,61 +209,65 @@ Allows = Callable[[ContainerJob, str, RunnerBox], bool]
 
 
 class RunnerPool:
-    """A runner with several kinds is several hosts, each without the cores and memory that the others' jobs hold."""
+    """The runners as the queue's hosts, which have one kind of GPU each.
+
+    A runner with several kinds is several hosts, each without the cores and memory that the others' jobs hold.
+    """
 
     def __init__(self, boxes: Iterable[RunnerBox], now: float) -> None:
         self._now = now
         self._boxes: dict[str, RunnerBox] = {}
         self._stale: set[str] = set()
-        """Hosts that have less room than the floor knows, since a job has started on the same runner."""
-        self._homes: set[str] = set()
+        """Hosts that have less room than `_cluster` knows, since a job has started on the same runner."""
+        self._cpu_hosts: set[str] = set()
         """One host of each runner, for the jobs without GPUs."""
-        hosts, stays = [], []
+        hosts, allocations = [], []
         for box in boxes:
             kinds = box.gpus_for_jobs() or {CPU: 0}
-            home = next(iter(kinds))
-            self._homes.add(f"{box.name}/{home}")
+            cpu_kind = next(iter(kinds))
+            self._cpu_hosts.add(f"{box.name}/{cpu_kind}")
             for kind, gpus in kinds.items():
                 name, millicores, memory_bytes = f"{box.name}/{kind}", box.millicores_for_jobs, box.memory_bytes
                 for each in box.running:
-                    if kind == (each.kind if each.attempt.gpus else home):
-                        stays.append((each, name))
+                    if kind == (each.kind if each.attempt.gpus else cpu_kind):
+                        allocations.append((each, name))
                     else:
                         millicores -= each.job.queued.millicores
                         memory_bytes -= each.job.queued.memory_bytes
                 self._boxes[name] = box
                 hosts.append(Host(name, kind, gpus, millicores, memory_bytes))
-        self._floor = ClusterState(hosts)
-        for each, name in stays:
+        self._cluster = ClusterState(hosts)
+        for each, name in allocations:
             job = each.job.queued
             if each.leaving:
-                self._floor.occupy(job._replace(run_s={each.kind: 0.0}), name, now)
+                self._cluster.occupy(job._replace(run_s={each.kind: 0.0}), name, now)
             else:
-                self._floor.occupy(job, name, each.attempt.started_at)
+                self._cluster.occupy(job, name, each.attempt.started_at)
 
     def start(self, queue: Sequence[ContainerJob], allows: Allows, rules: Rules) -> Iterator[RunningJob]:
         """Each is on its box before `allows` is asked about the next."""
         jobs = {job.id: job for job in queue}
-        may_use = self._judge(jobs, allows, self._stale)
-        for slot in starts(self._floor, (job.queued for job in queue), self._now, may_use, rules):
-            job, box, kind = jobs[slot.job.id], self._boxes[slot.host.name], slot.job.kind_on(slot.host)
-            gpus = tuple(box.free_gpus(kind)[: slot.job.gpus])
-            number = job.live.run.attempts + 1
+        may_use = self._as_filter(jobs, allows, self._stale)
+        for booking in starts(self._cluster, (job.queued for job in queue), self._now, may_use, rules):
+            job, box, kind = jobs[booking.job.id], self._boxes[booking.host.name], booking.job.kind_on(booking.host)
+            gpus = tuple(box.free_gpus(kind)[: booking.job.gpus])
+            number = job.active.run.attempts + 1
             attempt = Attempt(number=number, started_at=self._now, runner=box.name, device=kind, gpus=gpus)
             box.running.append(RunningJob(job, attempt, box.name, leaving=False))
-            self._stale.update(name for name, other in self._boxes.items() if other is box and name != slot.host.name)
+            siblings = (name for name, other in self._boxes.items() if other is box)
+            self._stale.update(name for name in siblings if name != booking.host.name)
             yield box.running[-1]
 
     def forecast(self, queue: Sequence[ContainerJob], allows: Allows) -> dict[str, Booking]:
-        may_use = self._judge({job.id: job for job in queue}, allows, set())
-        return forecast(self._floor, (job.queued for job in queue), self._now, may_use)
+        may_use = self._as_filter({job.id: job for job in queue}, allows, set())
+        return forecast(self._cluster, (job.queued for job in queue), self._now, may_use)
 
-    def _judge(
-        self, jobs: dict[str, ContainerJob], allows: Allows, shut: set[str]
+    def _as_filter(
+        self, jobs: dict[str, ContainerJob], allows: Allows, excluded: set[str]
     ) -> Callable[[QueuedJob, Host], bool]:
         def may_use(job: QueuedJob, host: Host) -> bool:
             box = self._boxes[host.name]
-            if box.closed or host.name in shut or not (job.gpus or host.name in self._homes):
+            if box.closed or host.name in excluded or not (job.gpus or host.name in self._cpu_hosts):
                 return False
             return allows(jobs[job.id], job.kind_on(host), box)
 

@@ -30,6 +30,8 @@ DEADLINES_S: dict[Step, float] = {
 
 
 class HandoverObservation(NamedTuple):
+    """What the store and the target's heartbeat say about a stream that is moving."""
+
     epoch: int
     owner: str | None
     reserved: Move | None
@@ -38,6 +40,8 @@ class HandoverObservation(NamedTuple):
 
 @dataclass(frozen=True)
 class Handover:
+    """One planned move, and the step that it has reached."""
+
     stream: str
     move: Move
     epoch: int

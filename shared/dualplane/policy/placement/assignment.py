@@ -1,56 +1,113 @@
-"""The scheduler's first decision: which assignments should change."""
+"""Which assignments should change: each stream's worker, and the ingest service that reads its source."""
 
 import heapq
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.placement.loads import Demand
-from dualplane.policy.placement.pool import Pool, Unplaced, without_figures
-from dualplane.policy.placement.sources import assign_sources
+from dualplane.policy.placement.pool import PlacementPolicy, Pool, Unplaced, without_figures
 from dualplane.policy.tenancy.admission import Admission
 from dualplane.policy.tenancy.entitlements import Tenancy
 from dualplane.policy.tenancy.reclaiming import Reassignment
 from dualplane.schemas.control.messages import AbortMove, ProposeMove
 from dualplane.schemas.names import tenant_of
+from dualplane.schemas.records.bookmarks import BookmarkRecord
 from dualplane.schemas.records.cluster import Assignment, Move, StreamRecord
+from dualplane.schemas.site.spec import StreamSpec
+
+USUAL_CORES = 0.03  # For decoding a source that has not been measured.
 
 _MOVES_KEPT = 5
 _GONE = "was gone"
+
+
+def _assign_sources(
+    assignments: Mapping[str, Assignment], records: Records, membership: Membership
+) -> dict[str, Assignment]:
+    """Returns only the assignments that change."""
+    ingests = {member.name: member for member in membership.alive("ingest")}
+    players = {name: ingest.name for ingest in ingests.values() for name in ingest.streams if ingest.runs(name)}
+    cores = _decoding_by_ingest(assignments, ingests)
+    changes: dict[str, dict[str, str | None]] = {}
+    for name, stream in records.of(StreamRecord).items():
+        assignment = assignments[name]
+        holder = ingests.get(assignment.ingest or "")
+        report = holder and holder.streams.get(name)
+        if assignment.finished_source and records.was_deleted(BookmarkRecord, name):
+            changes[name] = {"finished_source": None}  # The stream was deleted and made again between two rounds.
+        elif not is_to_be_read(stream.spec, assignment):
+            if assignment.ingest:
+                changes[name] = {"ingest": None}
+        elif report and report.state == "finished" and report.epoch == records.epoch(name):
+            changes[name] = {"ingest": None, "finished_source": stream.spec.source}
+        elif (playing := players.get(name)) and not (holder and holder.runs(name)):
+            changes[name] = {"ingest": playing}  # It was only cut off, and the source goes on in the same run.
+        elif ingests and _needs_ingest(assignment, membership):
+            chosen = min(ingests, key=lambda each: (cores[each] + USUAL_CORES) / ingests[each].heartbeat.cores)
+            cores[chosen] += USUAL_CORES
+            changes[name] = {"ingest": chosen, "finished_source": None}
+    return {name: assignments[name].model_copy(update=fields) for name, fields in changes.items()}
+
+
+def is_to_be_read(spec: StreamSpec, assignment: Assignment) -> bool:
+    if assignment.paused and spec.delivery == "live":  # A lossless one waits at its full queue, and keeps its place.
+        return False
+    return spec.source is not None and (spec.loops or assignment.finished_source != spec.source)
+
+
+def _decoding_by_ingest(assignments: Mapping[str, Assignment], ingests: Mapping[str, Member]) -> dict[str, float]:
+    cores = dict.fromkeys(ingests, 0.0)
+    for name, assignment in assignments.items():
+        if ingest := ingests.get(assignment.ingest or ""):
+            report = ingest.streams.get(name)
+            cores[ingest.name] += (report.decode_cores if report else None) or USUAL_CORES
+    return cores
+
+
+def _needs_ingest(assignment: Assignment, membership: Membership) -> bool:
+    if assignment.ingest is not None:
+        return membership.is_dead("ingest", assignment.ingest)
+    # Not before a worker is ready, or a live source's first frames would all be late.
+    worker = membership.find("worker", assignment.worker)
+    return worker is not None and worker.runs(assignment.name)
+
 
 Request = ProposeMove | AbortMove | Reassignment
 
 
 @dataclass
 class AssignmentPlan:
+    """The assignments to store, and the streams whose assignments are to be deleted."""
+
     write: list[Assignment] = field(default_factory=list)
     delete: list[str] = field(default_factory=list)
 
 
 def plan_assignments(
-    records: Records, membership: Membership, requests: Iterable[Request], now: float
+    records: Records, membership: Membership, requests: Iterable[Request], now: float, policy: PlacementPolicy = Pool
 ) -> AssignmentPlan:
     """`now` is Unix time, and is only recorded."""
-    planner = _Planner(records, membership, now)
-    planner.follow_holders()
-    planner.place_homeless()
+    planner = _Planner(policy(records, membership), records, membership, now)
+    planner.follow_leases()
+    planner.place_unassigned()
     planner.admit_new_rates()
-    planner.consider(requests)
-    planner.call_off_hopeless_moves()
-    assignments = planner.assignments | assign_sources(planner.assignments, records, membership)
+    planner.apply_requests(requests)
+    planner.abort_impossible_moves()
+    assignments = planner.assignments | _assign_sources(planner.assignments, records, membership)
     return AssignmentPlan(
-        write=[new for new in assignments.values() if _is_news(new, records)],
+        write=[new for new in assignments.values() if _is_worth_writing(new, records)],
         delete=[name for name in records.of(Assignment) if records.was_deleted(StreamRecord, name)],
     )
 
 
-def _is_news(new: Assignment, records: Records) -> bool:
+def _is_worth_writing(new: Assignment, records: Records) -> bool:
     old = records.assignment(new.name)
     if new.refused and records.revision(Assignment, new.name) != records.epoch(new.name):
-        return True  # The stream has changed, and its producer waits for a verdict that is newer.
+        return True  # The stream has changed, and its producer waits for a newer answer.
     if new is old:
         return False
     # The figure in a refusal follows every measurement, which is not worth a write each time.
@@ -59,19 +116,19 @@ def _is_news(new: Assignment, records: Records) -> bool:
 
 
 class _Planner:
-    def __init__(self, records: Records, membership: Membership, now: float) -> None:
+    def __init__(self, pool: Pool, records: Records, membership: Membership, now: float) -> None:
         self._now = now
         self._records = records
         self._membership = membership
         self._streams = records.of(StreamRecord)
-        self._pool = Pool(records, membership)
+        self._pool = pool
         for name, worker in self._pool.workers.items():
             # One that is back before it was missed has no model loaded, so its streams fail over all the same.
             if worker.member.has_just_restarted and worker.streams and not worker.member.streams:
-                self._pool.workers[name] = replace(worker, shunned=_GONE)
+                self._pool.workers[name] = replace(worker, drain_reason=_GONE)
         self.assignments = {name: records.assignment(name) for name in self._streams}
 
-    def follow_holders(self) -> None:
+    def follow_leases(self) -> None:
         """The broker's lease decides who runs a stream. That commits a move, and spares a worker that was cut off."""
         for worker in self._membership.alive("worker"):
             for name in worker.streams:
@@ -80,11 +137,11 @@ class _Planner:
                     continue
                 assigned = self._pool.workers.get(assignment.worker or "")
                 if assigned is None or not assigned.member.runs(name):
-                    self._give(name, worker.name, f"{worker.name} turned out to hold it")
+                    self._assign(name, worker.name, f"{worker.name} turned out to hold it")
 
-    def place_homeless(self) -> None:
-        homeless = [stream for stream in self._streams.values() if self._needs_worker(stream)]
-        for stream in self._in_turn(homeless):
+    def place_unassigned(self) -> None:
+        unassigned = [stream for stream in self._streams.values() if self._needs_worker(stream)]
+        for stream in self._in_admission_order(unassigned):
             demand, assignment = self._pool.demand(stream), self.assignments[stream.name]
             owner = self._pool.workers.get(assignment.worker or "")
             fault = (owner.unschedulable or "could not load the model") if owner else _GONE
@@ -97,7 +154,7 @@ class _Planner:
                     self._pool.place(demand, admitted=True) if assignment.admitted else self._admission.place(demand)
                 )
             if isinstance(choice, str):
-                self._give(stream.name, choice, f"{assignment.worker} {fault}")
+                self._assign(stream.name, choice, f"{assignment.worker} {fault}")
             elif (
                 owner is None or not owner.unschedulable
             ):  # Else it stays, and resumes by itself when RabbitMQ is back.
@@ -121,7 +178,7 @@ class _Planner:
                 self._count(name, worker.name, after)
                 self._update(name, admitted_fps=fps, refused=False, reason=None)
 
-    def consider(self, requests: Iterable[Request]) -> None:
+    def apply_requests(self, requests: Iterable[Request]) -> None:
         for request in requests:
             assignment = self.assignments.get(request.stream)
             if assignment is None or request.epoch != self._records.epoch(request.stream):
@@ -129,24 +186,24 @@ class _Planner:
             if isinstance(request, AbortMove):
                 self._update(request.stream, move=None)
             elif isinstance(request, Reassignment):
-                self._shift(assignment, request)
+                self._reassign(assignment, request)
             elif assignment.move is None and assignment.worker == request.move.source != request.move.target:
                 self._update(request.stream, move=request.move)
 
-    def call_off_hopeless_moves(self) -> None:
-        undriven = self._membership.none_left("migrator")
+    def abort_impossible_moves(self) -> None:
+        no_migrator = self._membership.none_left("migrator")
         for name, assignment in self.assignments.items():
-            if assignment.move and (undriven or not self._can_take(assignment.move.target)):
+            if assignment.move and (no_migrator or not self._can_take(assignment.move.target)):
                 self._update(name, move=None)
 
-    def _shift(self, assignment: Assignment, shift: Reassignment) -> None:
-        if shift.target is None:
-            self._update(shift.stream, worker=None, move=None, paused=True, refused=True, reason=shift.reason)
-        elif assignment.paused and self._can_take(shift.target):
-            self._give(shift.stream, shift.target, shift.reason)
-        elif assignment.worker and assignment.worker != shift.target and not assignment.move:
-            move = Move(source=assignment.worker, target=shift.target, reason=shift.reason, at=self._now)
-            self._update(shift.stream, move=move)
+    def _reassign(self, assignment: Assignment, request: Reassignment) -> None:
+        if request.target is None:
+            self._update(request.stream, worker=None, move=None, paused=True, refused=True, reason=request.reason)
+        elif assignment.paused and self._can_take(request.target):
+            self._assign(request.stream, request.target, request.reason)
+        elif assignment.worker and assignment.worker != request.target and not assignment.move:
+            move = Move(source=assignment.worker, target=request.target, reason=request.reason, at=self._now)
+            self._update(request.stream, move=move)
 
     def _needs_worker(self, stream: StreamRecord) -> bool:
         name = self.assignments[stream.name].worker
@@ -161,20 +218,20 @@ class _Planner:
         stranded = worker.unschedulable is not None and self.assignments[stream.name].move is None
         return stranded or (report is not None and report.state == "failed")
 
-    def _in_turn(self, homeless: list[StreamRecord]) -> Iterator[StreamRecord]:
+    def _in_admission_order(self, unassigned: list[StreamRecord]) -> Iterator[StreamRecord]:
         """Admitted streams first. Then always a stream of the tenant with the best claim."""
         waiting: defaultdict[str, deque[StreamRecord]] = defaultdict(deque)
-        for stream in homeless:
+        for stream in unassigned:
             if self.assignments[stream.name].admitted:
                 yield stream
             else:
                 waiting[tenant_of(stream.name)].append(stream)
-        turns = sorted((self._admission.standing(tenant), tenant) for tenant in waiting)
-        while turns:
-            _, tenant = heapq.heappop(turns)
+        ranks = sorted((self._admission.rank(tenant), tenant) for tenant in waiting)
+        while ranks:
+            _, tenant = heapq.heappop(ranks)
             yield waiting[tenant].popleft()
             if waiting[tenant]:
-                heapq.heappush(turns, (self._admission.standing(tenant), tenant))
+                heapq.heappush(ranks, (self._admission.rank(tenant), tenant))
 
     @cached_property
     def _admission(self) -> Admission:
@@ -190,7 +247,7 @@ class _Planner:
     def _can_take(self, name: str) -> bool:
         return name in self._pool.workers and not self._pool.workers[name].unschedulable
 
-    def _give(self, stream: str, worker: str, why: str) -> None:
+    def _assign(self, stream: str, worker: str, why: str) -> None:
         old = self.assignments[stream]
         planned = old.move if old.move and old.move.target == worker else None
         moves = old.moves

@@ -8,9 +8,10 @@ from dataclasses import replace
 
 from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records
+from dualplane.policy.placement.assignment import USUAL_CORES, is_to_be_read
 from dualplane.policy.placement.loads import Demand
-from dualplane.policy.placement.pool import ADMISSION_LIMIT, MAKE_ROOM, Pool, Unplaced
-from dualplane.policy.placement.sources import USUAL_CORES, is_to_be_read
+from dualplane.policy.placement.pool import MAKE_ROOM, Pool, Unplaced
+from dualplane.policy.placement.rules import ADMISSION_LIMIT
 from dualplane.policy.tenancy.admission import Admission
 from dualplane.policy.tenancy.entitlements import Tenancy
 from dualplane.schemas.api.bodies import LoadFit, Resource
@@ -46,8 +47,8 @@ def predict_fit(records: Records, membership: Membership) -> LoadFit:
     if untimed := [model.name for model in untimed_models(records, membership)]:
         cause = f"no worker could time the model {untimed[0]} just now"
         return LoadFit(fits=None, reason=f"{cause}; try again when a box is under 40% busy, or apply one stream of it")
-    cast = _ImaginedCluster(records, membership)
-    whole = _Trial(cast, {name: records.assignment(name).worker for name in cast.demands})
+    cluster = _ImaginedCluster(records, membership)
+    whole = _Trial(cluster, {name: records.assignment(name).worker for name in cluster.demands})
     fit = LoadFit(
         fits=whole.shortage is None,
         reason=whole.shortage and "; ".join(whole.shortage),
@@ -56,18 +57,18 @@ def predict_fit(records: Records, membership: Membership) -> LoadFit:
     )
     if not fit.fits:
         return fit
-    boxes = sorted({heartbeat.host for heartbeat in cast.heartbeats})
-    vital = {box: why for box in boxes if (why := ", and ".join(_why_vital(cast, whole, box)))}
+    boxes = sorted({heartbeat.host for heartbeat in cluster.heartbeats})
+    vital = {box: why for box in boxes if (why := ", and ".join(_why_vital(cluster, whole, box)))}
     return fit.model_copy(update={"survives_any_box": not vital, "vital_boxes": vital})
 
 
-def _why_vital(cast: "_ImaginedCluster", whole: "_Trial", box: str) -> Iterator[str]:
-    needed = {"worker", *_VITAL_ROLES, *(["ingest"] if cast.decoding_cores else [])}
-    roles_left = {heartbeat.role for heartbeat in cast.heartbeats if heartbeat.host != box}
-    lost = needed & {heartbeat.role for heartbeat in cast.heartbeats} - roles_left
+def _why_vital(cluster: "_ImaginedCluster", whole: "_Trial", box: str) -> Iterator[str]:
+    needed = {"worker", *_VITAL_ROLES, *(["ingest"] if cluster.decoding_cores else [])}
+    roles_left = {heartbeat.role for heartbeat in cluster.heartbeats if heartbeat.host != box}
+    lost = needed & {heartbeat.role for heartbeat in cluster.heartbeats} - roles_left
     if lost:
         yield "it has the only " + " and ".join(", ".join(sorted(lost)).rsplit(", ", 1))
-    if not lost & {"worker", "ingest"} and (shortage := _Trial(cast, whole.homes, without=box).shortage):
+    if not lost & {"worker", "ingest"} and (shortage := _Trial(cluster, whole.placed, without=box).shortage):
         yield shortage[0]
 
 
@@ -103,21 +104,22 @@ class _ImaginedCluster:
 
 
 class _Trial:
-    """Streams stay in their `homes` where those have room, and the others are admitted in turn."""
+    """One attempt to place all streams. Each stays where it is `placed` if there is room, and the rest are admitted."""
 
-    def __init__(self, cast: _ImaginedCluster, homes: Mapping[str, str | None], without: str | None = None) -> None:
-        self._cast, self._membership = cast, cast.membership(without)
-        self._pool = Pool(cast.records, self._membership)
-        self._tenancy = Tenancy(self._pool, cast.records, self._membership)
+    def __init__(self, cluster: _ImaginedCluster, placed: Mapping[str, str | None], without: str | None = None) -> None:
+        self._cluster, self._membership = cluster, cluster.membership(without)
+        self._pool = Pool(cluster.records, self._membership)
+        self._tenancy = Tenancy(self._pool, cluster.records, self._membership)
         self._admission = Admission(self._tenancy)
-        self.homes: dict[str, str] = {}
-        for name, demand in cast.demands.items():
-            if (home := homes.get(name)) in self._pool.workers and not self._objection(demand, home or ""):
-                self._seat(name, home or "")
-        self._refusals = {name: why for name in cast.demands if name not in self.homes and (why := self._admit(name))}
+        self.placed: dict[str, str] = {}
+        for name, demand in cluster.demands.items():
+            if (before := placed.get(name)) in self._pool.workers and not self._objection(demand, before or ""):
+                self._assign(name, before or "")
+        unplaced = [name for name in cluster.demands if name not in self.placed]
+        self._refusals = {name: why for name in unplaced if (why := self._admit(name))}
         for name in self._refusals:  # Or the use could never be shown to pass 1.
-            if isinstance(worker := self._pool.place(cast.demands[name], admitted=True), str):
-                self._seat(name, worker)
+            if isinstance(worker := self._pool.place(cluster.demands[name], admitted=True), str):
+                self._assign(name, worker)
         self.use = dict(self._use())
 
     @property
@@ -125,19 +127,19 @@ class _Trial:
         """The cause and the fix."""
         if reason := next(iter(self._refusals.values()), None):
             cause, fix = cause_and_fix(reason, MAKE_ROOM)
-            return f"{len(self._refusals)} of {len(self._cast.demands)} streams would find no room: {cause}", fix
-        if self._cast.decoding_cores and "decoding" not in self.use:
+            return f"{len(self._refusals)} of {len(self._cluster.demands)} streams would find no room: {cause}", fix
+        if self._cluster.decoding_cores and "decoding" not in self.use:
             return "no ingest service is running to read the sources", "run `dualplane serve ingest`"
         over = next((resource for resource, share in self.use.items() if share > 1), None)
         return over and (f"the streams would need {self.use[over]:.0%} of the {over.replace('_', ' ')}", _FIXES[over])
 
     def _admit(self, name: str) -> str | None:
-        demand = self._cast.demands[name]
+        demand = self._cluster.demands[name]
         choice = self._pool.place(demand, admitted=False)
         if isinstance(choice, Unplaced):
             return choice.reason
         if not (objection := self._objection(demand, choice)):
-            self._seat(name, choice)
+            self._assign(name, choice)
         return objection
 
     def _objection(self, demand: Demand, name: str) -> str | None:
@@ -146,29 +148,29 @@ class _Trial:
             return f"{name} {why_not}; raise the deadline, or use a quicker model or device"
         return self._admission.objection(demand, name)
 
-    def _seat(self, name: str, worker: str) -> None:
-        self.homes[name] = worker
-        self._pool.add(worker, self._cast.demands[name])
-        self._admission.add(worker, self._cast.demands[name])
+    def _assign(self, name: str, worker: str) -> None:
+        self.placed[name] = worker
+        self._pool.add(worker, self._cluster.demands[name])
+        self._admission.add(worker, self._cluster.demands[name])
 
     def _use(self) -> Iterator[tuple[Resource, float]]:
         workers = [worker for worker in self._pool.workers.values() if not worker.unschedulable]
-        worth = self._tenancy.worth.by_worker
+        capacity = self._tenancy.capacity.by_worker
         if workers:
-            taken = sum(worker.reserved * worth[worker.name] for worker in workers)
-            yield "compute", taken / (ADMISSION_LIMIT * sum(worth[worker.name] for worker in workers))
+            taken = sum(worker.reserved * capacity[worker.name] for worker in workers)
+            yield "compute", taken / (ADMISSION_LIMIT * sum(capacity[worker.name] for worker in workers))
         if (links := sum(worker.link_bytes_per_s for worker in workers)) and links < math.inf:
-            yield "network", sum(demand.expected_bytes_per_s for demand in self._cast.demands.values()) / links
-        if self._cast.decoding_cores and (ingests := self._membership.alive("ingest")):
-            yield "decoding", self._cast.decoding_cores / sum(ingest.heartbeat.cores for ingest in ingests)
+            yield "network", sum(demand.expected_bytes_per_s for demand in self._cluster.demands.values()) / links
+        if self._cluster.decoding_cores and (ingests := self._membership.alive("ingest")):
+            yield "decoding", self._cluster.decoding_cores / sum(ingest.heartbeat.cores for ingest in ingests)
         if shares := list(self._gpu_memory_shares()):
             yield "gpu_memory", max(shares)
 
     def _gpu_memory_shares(self) -> Iterator[float]:
         """Each GPU of a worker holds all of that worker's models."""
         models = defaultdict[str, set[str]](set)
-        for name, worker in self.homes.items():
-            models[worker].update(self._cast.demands[name].identities)
+        for name, worker in self.placed.items():
+            models[worker].update(self._cluster.demands[name].identities)
         for worker, identities in models.items():
             needed = sum(self._tenancy.model_bytes.get(identity, 0) for identity in identities)
             sizes = (device.health.memory_bytes for device in self._pool.workers[worker].member.devices)

@@ -38,7 +38,7 @@ def nic_capacity(nic: Nic, connections: int) -> float | None:
 
 
 class CapacityLearner:
-    """While a ping waits behind frames, the link is full, so what passes meanwhile is all that it can carry."""
+    """Learns a link's capacity. While a ping waits behind frames it is full, so what passes is all that it carries."""
 
     def __init__(self) -> None:
         self._samples: deque[float] = deque(maxlen=5)
@@ -76,25 +76,29 @@ def total_capacity(lanes: Iterable[LaneReport]) -> float:
 
 
 class LaneConnection(NamedTuple):
+    """One of a lane's connections, by their numbers."""
+
     lane: int
     connection: int
 
 
 class LaneCapacity(NamedTuple):
+    """What a lane can carry, if that is known, and over how many connections."""
+
     bytes_per_s: float | None
     connections: int
     is_full: bool = False
-    """Its rates then show what TCP lets through, not what is asked, and a shift would only send frames twice."""
+    """Its rates then show what TCP lets through, not what is asked, and a switch would only send frames twice."""
 
 
 class LaneBalancer(Generic[Key]):
-    """What goes one way over the usable lanes to one broker."""
+    """Spreads what goes one way to one broker over the usable lanes and their connections."""
 
-    def __init__(self, rooms: Mapping[int, LaneCapacity], carried: Mapping[Key, tuple[LaneConnection, float]]) -> None:
-        usual = max((room.bytes_per_s or 0.0 for room in rooms.values()), default=0.0) or 1.0
-        self._rooms = rooms
-        self._capacities = {lane: room.bytes_per_s or usual for lane, room in rooms.items()}
-        self._carried = {key: entry for key, entry in carried.items() if entry[0].lane in rooms}
+    def __init__(self, lanes: Mapping[int, LaneCapacity], carried: Mapping[Key, tuple[LaneConnection, float]]) -> None:
+        usual = max((each.bytes_per_s or 0.0 for each in lanes.values()), default=0.0) or 1.0
+        self._lanes = lanes
+        self._capacities = {lane: each.bytes_per_s or usual for lane, each in lanes.items()}
+        self._carried = {key: entry for key, entry in carried.items() if entry[0].lane in lanes}
         self._by_place = defaultdict[LaneConnection, float](float)
         self._by_lane = defaultdict[int, float](float)
         self._counts = Counter[LaneConnection]()
@@ -103,7 +107,7 @@ class LaneBalancer(Generic[Key]):
 
     def best(self, bytes_per_s: float) -> LaneConnection:
         places = (
-            LaneConnection(lane, number) for lane, room in self._rooms.items() for number in range(room.connections)
+            LaneConnection(lane, number) for lane, each in self._lanes.items() for number in range(each.connections)
         )
         return min(
             places, key=lambda place: (self._use(place, bytes_per_s), self._by_place[place], self._counts[place])
@@ -120,7 +124,7 @@ class LaneBalancer(Generic[Key]):
             self._add(place, bytes_per_s)
 
     def _is_better(self, new: LaneConnection, old: LaneConnection, bytes_per_s: float) -> bool:
-        if self._rooms[new.lane].is_full or self._by_lane[old.lane] + bytes_per_s < _WORTH_SPREADING_BYTES_PER_S:
+        if self._lanes[new.lane].is_full or self._by_lane[old.lane] + bytes_per_s < _WORTH_SPREADING_BYTES_PER_S:
             return False
         if new.lane == old.lane:
             return self._by_place[new] < _UNEVEN * self._by_place[old]

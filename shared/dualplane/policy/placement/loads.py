@@ -1,15 +1,14 @@
-"""What a stream asks for, and what a worker carries."""
+"""What a stream asks of a worker, what a worker can do, and what it already carries."""
 
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.placement.lanes import total_capacity
 from dualplane.policy.tenancy.guarantees import CPU
 from dualplane.schemas.api.jobs import ContainerWork
 from dualplane.schemas.control.heartbeat import BACKLOG_FRAMES, StreamReport
@@ -17,9 +16,14 @@ from dualplane.schemas.names import job_of, tenant_of
 from dualplane.schemas.records.cluster import StreamRecord, TenantRecord
 from dualplane.schemas.records.jobs import JobRecord, JobRun
 
+DRAINING = "is draining"
+
+_NOMINAL_FPS = 1.0
+_NO_REPORT = StreamReport(stream="", epoch=0, state="starting")
+
 
 class Capacity(NamedTuple):
-    """Of one worker, for one kind of stream."""
+    """How fast one worker is for one kind of stream."""
 
     frame_cost: float
     """The share of the worker that one frame a second takes."""
@@ -27,7 +31,7 @@ class Capacity(NamedTuple):
 
 
 class ThermalState(NamedTuple):
-    """The lesser is the better place for more work."""
+    """How hot a worker runs. The lesser of two is the better place for more work."""
 
     throttled: bool
     temperature_c: float
@@ -47,16 +51,16 @@ def capacity(worker: Member, frame_s: Sequence[float], deadline_s: float) -> Cap
 
 
 def thermal_states(workers: Sequence[Member]) -> Mapping[str, ThermalState]:
-    """Each worker's hottest device. One that tells no temperature is taken to be as warm as the others."""
-    told = {
+    """Each worker's hottest device. One that reports no temperature is taken to be as warm as the others."""
+    reported = {
         worker.name: max(temperatures_c)
         for worker in workers
         if (temperatures_c := [c for device in worker.devices if (c := device.health.temperature_c) is not None])
     }
-    usual_c = statistics.fmean(told.values()) if told else 0.0
+    usual_c = statistics.fmean(reported.values()) if reported else 0.0
     return {
         worker.name: ThermalState(
-            any(device.health.throttled for device in worker.devices), told.get(worker.name, usual_c)
+            any(device.health.throttled for device in worker.devices), reported.get(worker.name, usual_c)
         )
         for worker in workers
     }
@@ -95,7 +99,10 @@ def _cpu_share(worker: Member) -> float:
 
 
 def _lent_to_jobs(records: Records, membership: Membership) -> dict[str, float]:
-    """By worker, as a share of it. One GPU counts as all, since a stream there would take it back."""
+    """The share of each worker that container jobs hold, since a stream should not preempt one without need.
+
+    One GPU counts as the whole worker, since a stream there would take it back.
+    """
     runners = {runner.name: runner for runner in membership.alive("runner")}
     cores, gpus = defaultdict[str, float](float), defaultdict[str, set[str]](set)
     for name, run in records.of(JobRun).items() if runners else ():
@@ -111,14 +118,10 @@ def _lent_to_jobs(records: Records, membership: Membership) -> dict[str, float]:
     }
 
 
-DRAINING = "is draining"
-
-_NOMINAL_FPS = 1.0
-_NO_REPORT = StreamReport(stream="", epoch=0, state="starting")
-
-
 @dataclass(frozen=True)
 class Demand:
+    """What one stream asks of a worker, in frames and bytes a second."""
+
     tenant: str
     device_types: tuple[str, ...] | None
     """Those that its tenant's ceiling allows, if it goes by type."""
@@ -147,7 +150,7 @@ class Demand:
     """Infinite for a lossless stream."""
     is_job: bool
     has_guarantee: bool
-    """Its tenant has."""
+    """Whether its tenant has a guaranteed share."""
 
     def yields_to(self, other: "Demand") -> bool:
         """A video job makes way for its tenant's streams, and without a guarantee for everyone's."""
@@ -156,10 +159,10 @@ class Demand:
 
 @dataclass(frozen=True)
 class WorkerLoad:
-    """Loads are shares of the worker, where 1 is all of it."""
+    """What one worker carries. Loads are shares of the worker, where 1 is all of it."""
 
     member: Member
-    shunned: str | None
+    drain_reason: str | None
     """Why its streams should leave it."""
     link_bytes_per_s: float
     reserved: float = 0.0
@@ -178,7 +181,7 @@ class WorkerLoad:
     @property
     def unschedulable(self) -> str | None:
         """Why it should be given nothing."""
-        return "cannot reach RabbitMQ" if self.member.heartbeat.link_down else self.shunned
+        return "cannot reach RabbitMQ" if self.member.heartbeat.link_down else self.drain_reason
 
     @property
     def busiest(self) -> float:
@@ -237,7 +240,7 @@ def _brokers_reached(member: Member) -> set[str]:
     return {lane.broker for lane in member.heartbeat.lanes if lane.up}
 
 
-def _why_shunned(member: Member, records: Records, within_reach: set[str]) -> str | None:
+def _drain_reason(member: Member, records: Records, within_reach: set[str]) -> str | None:
     if is_draining(member, records):
         return DRAINING
     unreached = sorted(within_reach - _brokers_reached(member)) if member.heartbeat.lanes else []
@@ -245,7 +248,7 @@ def _why_shunned(member: Member, records: Records, within_reach: set[str]) -> st
 
 
 def usual_frame_bytes(records: Records, workers: Iterable[Member]) -> dict[str, float]:
-    """By model."""
+    """The mean size of a frame, by model."""
     sizes = defaultdict[str, list[float]](list)
     for report in (report for worker in workers for report in worker.heartbeat.streams):
         if report.fps and report.bytes_per_s and (stream := records.of(StreamRecord).get(report.stream)):
@@ -253,14 +256,12 @@ def usual_frame_bytes(records: Records, workers: Iterable[Member]) -> dict[str, 
     return {model: statistics.fmean(known) for model, known in sizes.items()}
 
 
-def empty_workers(records: Records, membership: Membership) -> Iterator[WorkerLoad]:
+def empty_workers(records: Records, membership: Membership, link_of: Callable[[Member], float]) -> Iterator[WorkerLoad]:
+    """Each living worker without its streams. `link_of` gives the bytes a second that it can receive."""
     # The most that one worker reaches, rather than all together, which none might.
     within_reach = max(map(_brokers_reached, membership.alive("worker")), key=len, default=set[str]())
     lent_by_worker = _lent_to_jobs(records, membership)
     for member, taken in _taken_by_decoding(membership):
-        shunned = _why_shunned(member, records, within_reach)
-        link_bytes_per_s, chores = total_capacity(member.heartbeat.lanes), _taken_by_event_loop(member)
+        drain_reason, loop = _drain_reason(member, records, within_reach), _taken_by_event_loop(member)
         lent = lent_by_worker.get(member.name, 0.0)
-        yield WorkerLoad(
-            member, shunned, link_bytes_per_s, taken, expected=taken + chores + lent, measured=chores, lent=lent
-        )
+        yield WorkerLoad(member, drain_reason, link_of(member), taken, taken + loop + lent, measured=loop, lent=lent)

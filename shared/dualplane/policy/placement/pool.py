@@ -1,4 +1,4 @@
-"""Which worker takes a stream: filter, with a reason for each worker that is ruled out, then score.
+"""The pool of workers with their loads, and which of them takes a stream by the placement rules.
 
 A stream costs its share of the frames a second that a worker's devices can do, and its bytes on the worker's link.
 """
@@ -7,14 +7,15 @@ import copy
 import itertools
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records
+from dualplane.policy.placement.lanes import total_capacity
 from dualplane.policy.placement.loads import (
     Capacity,
     Demand,
-    ThermalState,
     WorkerLoad,
     capacity,
     demand_of,
@@ -22,11 +23,8 @@ from dualplane.policy.placement.loads import (
     thermal_states,
     usual_frame_bytes,
 )
-from dualplane.policy.tenancy.guarantees import has_any_type
+from dualplane.policy.placement.rules import lacks_room, score, too_slow, why_ruled_out
 from dualplane.schemas.records.cluster import StreamRecord
-
-ADMISSION_LIMIT = 0.9
-"""The share of a worker that may be reserved. Queueing delay grows without bound as load nears 1."""
 
 MAKE_ROOM = "lower fps, or add a worker"
 BEING_MEASURED = "is being loaded and measured"
@@ -36,9 +34,10 @@ _REASONS_SHOWN = 3
 
 @dataclass(frozen=True)
 class Unplaced:
+    """Why no worker takes a stream. It is not `refused` while that is only a matter of time."""
+
     reason: str
     refused: bool
-    """False while it is only a matter of time."""
 
 
 class Pool:
@@ -51,8 +50,8 @@ class Pool:
         self._capacities: dict[tuple[str, str, float, float], Capacity] = {}
         members = membership.alive("worker")
         self._frame_bytes = usual_frame_bytes(records, members)
-        self.heat = thermal_states(members)
-        self.workers = {worker.name: worker for worker in empty_workers(records, membership)}
+        self.thermal = thermal_states(members)
+        self.workers = {worker.name: worker for worker in empty_workers(records, membership, self.link_bytes_per_s)}
         self._jobs = Counter[tuple[str, Demand]]()
         self.placed: dict[str, tuple[str, Demand]] = {}
         """Each stream's worker and demand, as the records have them."""
@@ -63,6 +62,9 @@ class Pool:
                 self.placed[stream.name] = (worker, demand)
                 self.add(worker, demand)
 
+    def link_bytes_per_s(self, worker: Member) -> float:
+        return total_capacity(worker.heartbeat.lanes)
+
     def demand(self, stream: StreamRecord) -> Demand | None:
         return demand_of(stream, self._records, self._membership, self._frame_bytes.get(stream.spec.model, 0.0))
 
@@ -71,13 +73,13 @@ class Pool:
         return self._capacity(demand, worker).frame_cost
 
     def is_in_time(self, demand: Demand, worker: WorkerLoad) -> bool:
-        return self._capacity(demand, worker).quickest_s <= demand.deadline_s
+        return not too_slow(demand, self._capacity(demand, worker))
 
     def with_stream(self, worker: WorkerLoad, demand: Demand, times: int = 1) -> WorkerLoad:
         frame_cost = times * self.frame_cost(demand, worker)
         return WorkerLoad(
             worker.member,
-            worker.shunned,
+            worker.drain_reason,
             worker.link_bytes_per_s,
             reserved=worker.reserved + demand.reserved_fps * frame_cost,
             expected=worker.expected + demand.expected_fps * frame_cost,
@@ -94,7 +96,7 @@ class Pool:
             self._jobs[name, demand] += times
 
     def jobs_yielding_to(self, demand: Demand) -> frozenset[tuple[str, Demand]]:
-        """Each with its worker."""
+        """The video jobs that would make way for it, each with its worker."""
         return frozenset((worker, job) for worker, job in +self._jobs if job.yields_to(demand))
 
     def without(self, jobs: frozenset[tuple[str, Demand]]) -> "Pool":
@@ -108,33 +110,23 @@ class Pool:
     def place(self, demand: Demand, *, admitted: bool) -> str | Unplaced:
         if not self.workers:
             return Unplaced("no worker is running; start one", refused=False)
-        able = [worker for worker in self.workers.values() if not _inability(demand, worker)]
-        costs = [(worker, self._capacity(demand, worker)) for worker in able]
-        in_time = [(worker, cost) for worker, cost in costs if cost.quickest_s <= demand.deadline_s]
-        willing = [
-            (worker, cost.frame_cost)
-            for worker, cost in in_time or costs  # If every worker is too slow, late answers are better than none.
-            if admitted or demand.reserved_fps * cost.frame_cost <= _free(worker)
-        ]
+        allowed = (worker for worker in self.workers.values() if not why_ruled_out(demand, worker))
+        able = [(worker, self._capacity(demand, worker)) for worker in allowed]
+        in_time = [(worker, cost) for worker, cost in able if not too_slow(demand, cost)]
+        fitting = [each for each in in_time or able if admitted or not lacks_room(demand, *each)]
         # A profile is enough to admit a stream, but it may be stale, so only a measurement refuses one.
-        is_vouched_for = willing and self._profiles[demand.model_identity]
-        if able and not is_vouched_for and not self._membership.measurements(demand.model_identity):
+        has_profile = fitting and self._profiles[demand.model_identity]
+        if able and not has_profile and not self._membership.measurements(demand.model_identity):
             return Unplaced(f"model {demand.model_name} {BEING_MEASURED}", refused=False)
-        if not willing:
+        if not fitting:
             return self._refusal(demand, any_in_time=bool(in_time))
-
-        workers = self.without(jobs).workers if (jobs := self.jobs_yielding_to(demand)) else self.workers
-
-        def load_after(choice: tuple[WorkerLoad, float]) -> tuple[int, int, int, ThermalState]:
-            with_jobs, frame_cost = choice
-            worker = workers[with_jobs.name]
-            compute = worker.expected + demand.expected_fps * frame_cost
-            link = worker.expected_link + demand.expected_bytes_per_s / worker.link_bytes_per_s
-            # In tenths, so that noise in the measurements does not pile light streams on one worker.
-            # Heat comes last, or the migrator would have to even out what it had piled up.
-            return round(10 * max(compute, link)), worker.streams, with_jobs.streams, self.heat[worker.name]
-
-        return min(willing, key=load_after)[0].name
+        without_jobs = self.without(jobs).workers if (jobs := self.jobs_yielding_to(demand)) else self.workers
+        # Heat comes last, or the migrator would have to even out what it had piled up.
+        ranks = {
+            worker.name: (score(demand, without_jobs[worker.name], cost), worker.streams, self.thermal[worker.name])
+            for worker, cost in fitting
+        }
+        return min(ranks, key=ranks.__getitem__)
 
     def _refusal(self, demand: Demand, *, any_in_time: bool) -> Unplaced:
         workers = self.workers.values()
@@ -146,24 +138,19 @@ class Pool:
             shown.append(f"and {more} more workers")
         if all(worker.unschedulable for worker in workers):
             return Unplaced("; ".join([*shown, "resume or mend one of them, or start another worker"]), refused=False)
-        any_able = not all(_inability(demand, worker) for worker in workers)
+        any_able = not all(why_ruled_out(demand, worker) for worker in workers)
         fix = MAKE_ROOM if any_able else "add a worker that can run it, or change the model"
         return Unplaced("; ".join([*shown, fix]), refused=True)
 
     def why_not(self, demand: Demand, worker: WorkerLoad, *, any_in_time: bool) -> str | None:
-        """Being too slow counts against a worker only if another is quick enough."""
-        if any_in_time and not (_inability(demand, worker) or self.is_in_time(demand, worker)):
-            return f"cannot run {demand.model_name} within {demand.deadline_s:g} s"
-        return self.objection(demand, worker, admitted=False)
+        """Why a new stream could not go there. `any_in_time` says whether some worker is quick enough for it."""
+        cost = self._capacity(demand, worker)
+        slow = too_slow(demand, cost) if any_in_time else None
+        return why_ruled_out(demand, worker) or slow or lacks_room(demand, worker, cost)
 
     def objection(self, demand: Demand, worker: WorkerLoad, *, admitted: bool) -> str | None:
-        if inability := _inability(demand, worker):
-            return inability
-        frame_cost, free = self.frame_cost(demand, worker), _free(worker)
-        if not admitted and demand.reserved_fps * frame_cost > free:
-            asked = f"the {demand.reserved_fps:g} frames/s asked of {demand.model_name}"
-            return f"has room for {free / frame_cost:.3g} of {asked}"
-        return None
+        """Why it could not go there, whatever its deadline."""
+        return why_ruled_out(demand, worker) if admitted else self.why_not(demand, worker, any_in_time=False)
 
     def _capacity(self, demand: Demand, worker: WorkerLoad) -> Capacity:
         identity = demand.model_identity
@@ -175,22 +162,10 @@ class Pool:
         return self._capacities[key]
 
 
+PlacementPolicy = Callable[[Records, Membership], Pool]
+"""The product's is `Pool` itself. Benchmarks pass a subclass, for comparison."""
+
+
 def without_figures(refusal: str) -> str:
     """Without the figures that follow every measurement."""
     return re.sub(r"(room for|and needs) \S+", "", refusal)
-
-
-def _inability(demand: Demand, worker: WorkerLoad) -> str | None:
-    if unfit := worker.unschedulable:
-        return unfit
-    if demand.device_types is not None and not has_any_type(worker.member.devices, demand.device_types):
-        return f"has no device that the ceiling of tenant {demand.tenant} allows"
-    if failures := worker.member.load_failures:
-        for name, identity in zip(demand.model_names, demand.identities, strict=True):
-            if identity in failures:
-                return f"cannot load model {name}: {failures[identity]}"
-    return None
-
-
-def _free(worker: WorkerLoad) -> float:
-    return max(0.0, ADMISSION_LIMIT - worker.reserved)

@@ -25,7 +25,7 @@ _SETTLED = 1e-3
 
 @dataclass(frozen=True)
 class StageFit:
-    """Transfer or compute."""
+    """The fitted time of one stage: transfer or compute."""
 
     size_of: Callable[[Workload], float]
     terms_s: Sequence[float]
@@ -45,6 +45,8 @@ class StageFit:
 
 @dataclass(frozen=True)
 class DeviceModel:
+    """Predicts how long a batch of any workload takes on one device."""
+
     transfer: StageFit
     compute: StageFit
 

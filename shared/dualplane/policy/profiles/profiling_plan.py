@@ -14,7 +14,7 @@ from dualplane.schemas.control.heartbeat import DeviceReport
 from dualplane.schemas.records.cluster import ModelRecord, StreamRecord
 from dualplane.schemas.records.profiles import MEASURE_DEADLINE_S
 
-CALM_S = 5.0
+IDLE_S = 5.0
 """For how long a worker must have had time to spare. A model that was just applied gets its streams in this time."""
 BUSY = 0.4
 """Timing takes a slot, and so up to half of a worker that has only one."""
@@ -27,48 +27,49 @@ _CROWDED = 0.75
 
 
 class ProfilingTask(NamedTuple):
+    """A model to time on one device of one worker. `device` is its id."""
+
     pair: ModelOnDevice
     worker: str
     device: str
-    """Its id."""
     model: ModelRecord
 
 
 @dataclass
 class ProfilingPlanner:
-    """Remembers only what it waits for and what has failed, so a restart merely makes it ask again."""
+    """Chooses the next task. It remembers only what it awaits and what has failed, so a restart merely asks again."""
 
-    errand: ProfilingTask | None = None
+    task: ProfilingTask | None = None
     _began_s: float = 0.0
     _asked_s: float = 0.0
     _possible_since_s: dict[tuple[ModelOnDevice, str, str], float] = field(default_factory=dict)
     _pauses_s: dict[ModelOnDevice, float] = field(default_factory=dict)
     _retry_s: dict[ModelOnDevice, float] = field(default_factory=dict)
 
-    def to_ask(self, records: Records, membership: Membership, now_s: float) -> ProfilingTask | None:
-        """The errand in hand is given again now and then, since the request or its answer may have been lost."""
-        possible = {errand[:3]: errand for errand in possible_tasks(records, membership)}
+    def next_request(self, records: Records, membership: Membership, now_s: float) -> ProfilingTask | None:
+        """The current task is given again now and then, since the request or its answer may have been lost."""
+        possible = {task[:3]: task for task in possible_tasks(records, membership)}
         self._possible_since_s = {key: self._possible_since_s.get(key, now_s) for key in possible}
-        ripe = [errand for key, errand in possible.items() if now_s - self._possible_since_s[key] >= CALM_S]
-        if self.errand is None:
-            self.errand = next((each for each in ripe if now_s >= self._retry_s.get(each.pair, now_s)), None)
+        ready = [task for key, task in possible.items() if now_s - self._possible_since_s[key] >= IDLE_S]
+        if self.task is None:
+            self.task = next((each for each in ready if now_s >= self._retry_s.get(each.pair, now_s)), None)
             self._began_s, self._asked_s = now_s, -math.inf
-        if self.errand not in ripe or now_s - self._asked_s < REPEAT_S:
+        if self.task not in ready or now_s - self._asked_s < REPEAT_S:
             return None
         self._asked_s = now_s
-        return self.errand
+        return self.task
 
-    def why_hopeless(self, membership: Membership, now_s: float) -> str | None:
-        if self.errand and membership.is_dead("worker", self.errand.worker):
+    def why_abandoned(self, membership: Membership, now_s: float) -> str | None:
+        if self.task and membership.is_dead("worker", self.task.worker):
             return "the worker is gone"
-        if self.errand and now_s - self._began_s > DEADLINE_S:
+        if self.task and now_s - self._began_s > DEADLINE_S:
             return f"there was no answer in {DEADLINE_S:g} s"
         return None
 
     def close(self, now_s: float) -> None:
-        """If the errand has left no profile, it is tried again after a pause that doubles each time."""
-        if self.errand:
-            pair, self.errand = self.errand.pair, None
+        """If the task has left no profile, it is tried again after a pause that doubles each time."""
+        if self.task:
+            pair, self.task = self.task.pair, None
             self._pauses_s[pair] = min(2 * self._pauses_s.get(pair, FIRST_PAUSE_S / 2), LONGEST_PAUSE_S)
             self._retry_s[pair] = now_s + self._pauses_s[pair]
         for pair in [pair for pair, retry_s in self._retry_s.items() if now_s - retry_s > LONGEST_PAUSE_S]:

@@ -29,9 +29,10 @@ _NEIGHBOURS = 4
 
 
 class ModelOnDevice(NamedTuple):
+    """What one profile is about: a model's identity, and the name of a kind of device."""
+
     identity: str
     device: str
-    """Its name."""
 
     @property
     def name(self) -> str:

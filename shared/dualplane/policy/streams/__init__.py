@@ -1,1 +1,1 @@
-"""Decisions about one stream or a few: their rates under overload, their readers, previews and bookmarks."""
+"""Decisions about single streams: their rates, overload, readers, previews and bookmarks."""

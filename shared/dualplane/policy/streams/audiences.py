@@ -17,6 +17,8 @@ _STREAMS_REMEMBERED = 10_000
 
 
 class Audience(NamedTuple):
+    """The patterns by which a stream is read, and the queues of those readers."""
+
     patterns: tuple[str, ...]
     queues: frozenset[str] | None
     """Those that can refuse a message, if they are known. An output's never does."""

@@ -16,11 +16,13 @@ _SHORT_WAIT = 0.2
 _MOST_AHEAD = 1.12
 _LEAST_GROWTH = 1.01
 _SPARE_TAKEN = 0.7
-_LATE_TURNS = 2
+_LATE_PERIODS = 2
 _MOST_CREDIT = 1.5
 
 
 class RateRequest(NamedTuple):
+    """The rate that a stream asks for, and the least that it can do with."""
+
     priority: int
     min_fps: float
     fps: float
@@ -34,11 +36,11 @@ class RateRequest(NamedTuple):
 
 @dataclass
 class AdaptiveLimit:
-    """Finds how much of one resource there is: it closes below what got through, and opens while waits stay short."""
+    """Finds how much of one resource there is: it drops below what got through, and rises while waits stay short."""
 
     limit: float = math.inf
-    _late_turns: int = 0
-    _calm_turns: int = 0
+    _late_periods: int = 0
+    _calm_periods: int = 0
     _least: float = 0.0
     """Long waits alone take it no lower than this, since they may be normal here."""
 
@@ -47,21 +49,21 @@ class AdaptiveLimit:
     ) -> None:
         """`wait` is the share of its deadline that the middle stream's frames spent waiting for this resource."""
         is_to_blame = any_late and wait > _SHORT_WAIT
-        self._late_turns = self._late_turns + 1 if is_to_blame else 0
-        if self.limit == math.inf and self._late_turns < _LATE_TURNS:
+        self._late_periods = self._late_periods + 1 if is_to_blame else 0
+        if self.limit == math.inf and self._late_periods < _LATE_PERIODS:
             return  # A backlog after a move or a pause goes by itself.
-        self._calm_turns = self._calm_turns + 1 if wait < _SHORT_WAIT else 0
-        closed = max(served * (0.95 - wait / 5), floor)  # The longer the queue, the more room it gets to drain.
+        self._calm_periods = self._calm_periods + 1 if wait < _SHORT_WAIT else 0
+        lowered = max(served * (0.95 - wait / 5), floor)  # The longer the queue, the more room it gets to drain.
         if is_to_blame:
-            self.limit = self._least = closed
+            self.limit = self._least = lowered
         elif wait > _LONG_WAIT:
             self._least *= _LEAST_GROWTH
-            self.limit = max(closed, self._least)
+            self.limit = max(lowered, self._least)
         else:
             # Only slowly beyond what gets through, or the queue would outgrow the deadline before it showed.
-            opened = min(self.limit * (1 + self._calm_turns / 100), _MOST_AHEAD * served)
-            spare = served + _SPARE_TAKEN * idle if self._calm_turns and idle else 0.0
-            self.limit = max(self.limit * _LEAST_GROWTH, opened, floor, spare)
+            raised = min(self.limit * (1 + self._calm_periods / 100), _MOST_AHEAD * served)
+            spare = served + _SPARE_TAKEN * idle if self._calm_periods and idle else 0.0
+            self.limit = max(self.limit * _LEAST_GROWTH, raised, floor, spare)
         if not is_to_blame and self.limit > 1.05 * wanted:
             self.limit = math.inf
 

@@ -7,13 +7,14 @@ from dualplane.schemas.wire.previews import FORMATS, WATCH_LEASE_S, PreviewForma
 
 
 class PreviewRequest(NamedTuple):
+    """Who wants previews of a stream, in the largest format that any of them asked for."""
+
     keys: list[str]
     format: PreviewFormat
-    """The largest that any of them asked for."""
 
 
 class Watches:
-    """Leases, so that previews end by themselves when their gateway dies or is cut off."""
+    """Who watches which streams. Each is a lease, so previews end by themselves when their gateway is gone."""
 
     def __init__(self) -> None:
         self._leases: dict[tuple[str, str], tuple[WatchPreviews, float]] = {}

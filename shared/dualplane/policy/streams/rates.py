@@ -1,4 +1,4 @@
-"""A counter's recent rate. Pure."""
+"""A counter's recent rate."""
 
 import math
 
@@ -6,6 +6,8 @@ _TIME_CONSTANT_S = 2.0
 
 
 class RateMeter:
+    """An exponentially weighted moving average of how fast a counter rises."""
+
     def __init__(self, total: float, now_s: float, rate: float = 0.0) -> None:
         """`rate` is where it starts, as the stream's last owner measured it."""
         self.rate = rate

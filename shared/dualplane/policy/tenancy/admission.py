@@ -1,32 +1,33 @@
-"""Admission between tenants: nobody passes its ceiling, and room that was only lent can be given to whose it is."""
+"""Admission between tenants: none passes its ceiling, and room that was only lent goes back to its owner."""
 
 from collections.abc import Mapping
 
 from dualplane.policy.placement.loads import Demand
-from dualplane.policy.placement.pool import ADMISSION_LIMIT, MAKE_ROOM, Unplaced
+from dualplane.policy.placement.pool import MAKE_ROOM, Unplaced
+from dualplane.policy.placement.rules import ADMISSION_LIMIT
 from dualplane.policy.tenancy.entitlements import Load, Tenancy
 from dualplane.policy.tenancy.shares import Claim, divide, dominant_share, guaranteed_part, indebtedness
 from dualplane.schemas.control.messages import COMPUTE, GPU_MEMORY
 
 _WHOLE = 1 - 1e-6
-_CLEARINGS_TRIED = 3
+_WORKERS_TRIED = 3
 
 
 class Admission:
-    """As of a worker, declared rates may reserve only `ADMISSION_LIMIT` of a tenant's share."""
+    """Admits streams. Declared rates may reserve only `ADMISSION_LIMIT` of a tenant's share, as of a worker."""
 
     def __init__(self, tenancy: Tenancy) -> None:
         self._tenancy = tenancy
         self._pool = tenancy.pool
-        self._declared = {tenant: tenancy.declared(tenant) for tenant in list(tenancy.holdings)}
-        self._hopeless: set[tuple[str, str, float, float]] = set()
+        self._declared = {tenant: tenancy.declared(tenant) for tenant in list(tenancy.loads)}
+        self._no_lent_room: set[Demand] = set()
 
     def add(self, worker: str, demand: Demand, times: int = 1) -> None:
         self._tenancy.add(worker, demand, times)
         self._declared[demand.tenant] = self._declared_with(demand, worker, times)
-        self._hopeless.clear()
+        self._no_lent_room.clear()
 
-    def standing(self, tenant: str) -> float:
+    def rank(self, tenant: str) -> float:
         """The lowest goes first: the furthest below its guarantee, and then who has borrowed least for its weight."""
         wants = self._declared.get(tenant, Load()).amounts | {GPU_MEMORY: self._tenancy.gpu_memory(tenant)}
         supply = self._tenancy.supply
@@ -42,7 +43,7 @@ class Admission:
         return choice
 
     def objection(self, demand: Demand, worker: str) -> str | None:
-        """To a stream that is to stay on its worker, and is not counted there now."""
+        """Why a stream, which is not counted on its worker now, could not stay there."""
         reason = self._pool.objection(demand, self._pool.workers[worker], admitted=False)
         if reason and self._room_with_loans(demand, [worker]) is None:
             return f"{worker} {reason}; {MAKE_ROOM}"
@@ -67,10 +68,9 @@ class Admission:
         return None
 
     def _lent_room(self, demand: Demand) -> str | None:
-        kind = (demand.tenant, demand.model_identity, demand.reserved_fps, demand.deadline_s)
-        if kind in self._hopeless:
+        if demand in self._no_lent_room:
             return None
-        self._hopeless.add(kind)
+        self._no_lent_room.add(demand)
         able = [each for each in self._pool.workers.values() if not self._pool.objection(demand, each, admitted=True)]
         in_time = [worker for worker in able if self._pool.is_in_time(demand, worker)]
         return self._room_with_loans(demand, [worker.name for worker in in_time or able])
@@ -92,20 +92,20 @@ class Admission:
             return chosen
         if not self._is_guaranteed(demand, workers[0]):
             return None
-        return next((name for name in nearest[:_CLEARINGS_TRIED] if unmet[name] <= self._movable(name, kept)), None)
+        return next((name for name in nearest[:_WORKERS_TRIED] if unmet[name] <= self._movable(name, kept)), None)
 
     def _lent_on(self, worker: str, kept: Mapping[str, float]) -> float:
-        holdings = ((tenant, own.get(worker)) for tenant, own in self._tenancy.holdings.items())
-        return sum((1 - kept.get(tenant, 1.0)) * each.declared.compute for tenant, each in holdings if each)
+        loads = ((tenant, own.get(worker)) for tenant, own in self._tenancy.loads.items())
+        return sum((1 - kept.get(tenant, 1.0)) * each.declared.compute for tenant, each in loads if each)
 
     def _movable(self, worker: str, kept: Mapping[str, float]) -> float:
         """The share of it that other tenants have a right to, but could have elsewhere."""
         others = {name: each for name, each in self._pool.workers.items() if name != worker}
         freed = 0.0
         for demand in (demand for name, demand in self._pool.placed.values() if name == worker):
-            refuges = (each for each in others.values() if not self._pool.objection(demand, each, admitted=False))
-            if demand.tenant in kept and demand.reserved_fps and (refuge := next(refuges, None)):
-                others[refuge.name] = self._pool.with_stream(refuge, demand)
+            targets = (each for each in others.values() if not self._pool.objection(demand, each, admitted=False))
+            if demand.tenant in kept and demand.reserved_fps and (target := next(targets, None)):
+                others[target.name] = self._pool.with_stream(target, demand)
                 freed += kept[demand.tenant] * demand.reserved_fps * self._tenancy.frame(demand, worker).compute
         return freed
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from functools import reduce
 
 from dualplane.policy.placement.loads import Demand
-from dualplane.policy.placement.pool import ADMISSION_LIMIT
+from dualplane.policy.placement.rules import ADMISSION_LIMIT
 from dualplane.policy.tenancy.entitlements import Load, Tenancy, wanted_rate
 from dualplane.policy.tenancy.shares import guaranteed_part, indebtedness
 
@@ -17,6 +17,8 @@ _ROUNDING = 1e-6
 
 
 class Commitments:
+    """The load on each worker that slowing streams down cannot free, and whose it is."""
+
     def __init__(self, tenancy: Tenancy) -> None:
         self.streams = defaultdict[str, dict[str, Demand]](dict)
         """By worker."""
@@ -35,8 +37,8 @@ class Commitments:
         self.streams[worker][stream] = demand
         self._count(demand, worker, 1)
 
-    def let_in(self, stream: str, demand: Demand, worker: str) -> None:
-        """One that had no worker."""
+    def add_resumed(self, stream: str, demand: Demand, worker: str) -> None:
+        """For a stream that had no worker."""
         self._needs[demand.tenant] = needs = self._needs_with(demand, worker)
         self._guaranteed[demand.tenant] = self._guaranteed_part(demand.tenant, needs)
         self.add(stream, demand, worker)
@@ -44,7 +46,7 @@ class Commitments:
     def remove(self, stream: str, worker: str) -> None:
         self._count(self.streams[worker].pop(stream), worker, -1)
 
-    def firm(self, demand: Demand, worker: str) -> Load:
+    def committed(self, demand: Demand, worker: str) -> Load:
         frame = self._tenancy.frame(demand, worker)
         return frame.times(max(self._owned_rate(demand, frame), min(demand.min_fps, demand.offered_fps)))
 
@@ -55,7 +57,7 @@ class Commitments:
         return {worker for worker in self._tenancy.pool.workers if self.fullness(worker) < _ROOMY}
 
     def has_room(self, demand: Demand, worker: str) -> bool:
-        return self._share(worker, self._by_worker[worker].plus(self.firm(demand, worker))) <= _ROOMY
+        return self._share(worker, self._by_worker[worker].plus(self.committed(demand, worker))) <= _ROOMY
 
     def is_owed_room(self, demand: Demand, worker: str) -> bool:
         """For a stream without a worker: its tenant's guarantee covers it, and only borrowers are in its way."""
@@ -63,9 +65,9 @@ class Commitments:
         owned = self._owned_by_worker[worker].plus(self._need(demand, worker))
         return is_covered and self._share(worker, owned) <= _ROOMY
 
-    def wrongs_an_owner(self, worker: str, *newcomers: Demand) -> bool:
+    def violates_guarantee(self, worker: str, *newcomers: Demand) -> bool:
         """It is over full, and a tenant with a guarantee shares it with another."""
-        load = reduce(Load.plus, (self.firm(demand, worker) for demand in newcomers), self._by_worker[worker])
+        load = reduce(Load.plus, (self.committed(demand, worker) for demand in newcomers), self._by_worker[worker])
         if self._share(worker, load) <= 1:
             return False
         demands = [demand for demand in (*self.streams[worker].values(), *newcomers) if not demand.is_job]
@@ -97,10 +99,10 @@ class Commitments:
         return self._guaranteed.get(demand.tenant, 0.0) * _needed_rate(demand, frame)
 
     def _count(self, demand: Demand, worker: str, times: int) -> None:
-        firm, owned = self.firm(demand, worker), times * self._guaranteed[demand.tenant]
+        committed, owned = self.committed(demand, worker), times * self._guaranteed[demand.tenant]
         self._owned_by_worker[worker] = self._owned_by_worker[worker].plus(self._need(demand, worker), owned)
-        self._by_worker[worker] = self._by_worker[worker].plus(firm, times)
-        in_pool = self._tenancy.in_pool([(worker, firm)])
+        self._by_worker[worker] = self._by_worker[worker].plus(committed, times)
+        in_pool = self._tenancy.in_pool([(worker, committed)])
         self._by_tenant[demand.tenant] = self._by_tenant[demand.tenant].plus(in_pool, times)
 
 

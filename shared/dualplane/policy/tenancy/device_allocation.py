@@ -1,4 +1,4 @@
-"""Which jobs get whole devices, and who gives back what was lent.
+"""Quotas in whole devices, for work that cannot share one: which jobs get them, and who gives back what was lent.
 
 A plan depends only on what runs and what waits, so whoever carries it out needs no memory of earlier ones.
 """
@@ -13,22 +13,25 @@ from dualplane.policy.tenancy.guarantees import Devices, ceiling_parts, guarante
 from dualplane.policy.tenancy.shares import Claim, indebtedness
 from dualplane.schemas.site.tenants import Share, TenantSpec
 
+DEVICES = "devices"
+
 _ROUNDING = 1e-6
 
 
 class DeviceQuota(NamedTuple):
+    """A tenant's guarantee by kind of device, its weight and its ceilings, in whole devices."""
+
     guaranteed: Mapping[str, int] = {}
-    """By kind."""
     weight: float = 1.0
     ceilings: Mapping[frozenset[str], int] = {}
     """The most that it may hold of these kinds together."""
 
 
 def device_quotas(
-    tenants: Mapping[str, TenantSpec], whole: Mapping[str, int], pool: Devices, worth: Devices | None = None
+    tenants: Mapping[str, TenantSpec], whole: Mapping[str, int], pool: Devices, capacity: Devices | None = None
 ) -> dict[str, DeviceQuota]:
     """`whole` are the devices that are given out whole. `pool` has those and the rest, which a share also spans."""
-    parts = guaranteed_parts(tenants, pool, worth)
+    parts = guaranteed_parts(tenants, pool, capacity)
     exact = {name: {kind: parts[name].get(kind, 0.0) * count for kind, count in whole.items()} for name in tenants}
     guaranteed = _apportion(exact, whole)
     return {
@@ -77,23 +80,23 @@ def _apportion(exact: Mapping[str, Devices], whole: Mapping[str, int]) -> dict[s
     return counts
 
 
-DEVICES = "devices"
-
 Resources = Mapping[str, int]
 """`DEVICES`, and whatever else a box can run out of."""
 
 
 class Box(NamedTuple):
+    """A machine with devices of one kind. Its `room` is what it has without any of the jobs."""
+
     name: str
     kind: str
-    """Of its devices."""
     room: Resources
-    """Without any of the jobs."""
     load: float = 0.0
     """From other work, where 1 is busy."""
 
 
 class DeviceJob(NamedTuple):
+    """A container job or a pod that needs whole devices."""
+
     id: str
     tenant: str | None
     """None for the cluster's own, which comes first, has no ceiling and is never evicted."""
@@ -108,7 +111,7 @@ class DeviceJob(NamedTuple):
     leaving: bool = False
     stuck: bool = False
     """It has been leaving for too long, so nobody waits for its room."""
-    guarded: bool = False
+    protected: bool = False
     """To be evicted only if no other will do."""
     borrows: bool = False
     """It is beyond a guarantee that these boxes do not count, and may be evicted even without devices."""
@@ -119,40 +122,40 @@ class DeviceJob(NamedTuple):
 
 
 class Reclaim(NamedTuple):
+    """The borrowers that are still to be evicted from a box. With none, enough jobs are leaving already."""
+
     box: str
     victims: list[DeviceJob]
-    """Still to be evicted. With none, enough jobs are leaving already."""
 
 
 @dataclass
 class AllocationPlan:
-    """Each waiting job is in one of the three."""
+    """What becomes of each waiting job: it starts, it has borrowers evicted, or it waits for a reason."""
 
     starts: dict[str, dict[str, float]] = field(default_factory=dict)
     """The boxes that it may start on now, with the load that each would then have. It is counted on the first."""
     reclaims: dict[str, Reclaim] = field(default_factory=dict)
     waits: dict[str, str] = field(default_factory=dict)
-    """Why."""
 
 
 def allocate(boxes: Iterable[Box], jobs: Iterable[DeviceJob], quotas: Mapping[str, DeviceQuota]) -> AllocationPlan:
     """Owners take what is free, then what they have lent. The rest is lent to whoever has borrowed least."""
     ranked = sorted(jobs, key=lambda job: (job.tenant is not None, -job.priority, job.created_s, job.id))
-    floor = _Allocator(boxes, [job for job in ranked if job.box], quotas)
+    allocator = _Allocator(boxes, [job for job in ranked if job.box], quotas)
     waiting = [job for job in ranked if not job.box]
-    waiting = [job for job in waiting if not floor.start(job, floor.owned_boxes(job))]
-    waiting = [job for job in waiting if not floor.take_back(job)]
+    waiting = [job for job in waiting if not allocator.start(job, allocator.owned_boxes(job))]
+    waiting = [job for job in waiting if not allocator.take_back(job)]
     queues = defaultdict[str | None, deque[DeviceJob]](deque)
     for job in waiting:
         queues[job.tenant].append(job)
     while queues:
-        tenant = min(queues, key=lambda tenant: (floor.debt(tenant), queues[tenant][0].created_s))
+        tenant = min(queues, key=lambda tenant: (allocator.debt(tenant), queues[tenant][0].created_s))
         job = queues[tenant].popleft()
-        if not floor.start(job, floor.open_boxes(job)):
-            floor.plan.waits[job.id] = floor.obstacle(job)
+        if not allocator.start(job, allocator.open_boxes(job)):
+            allocator.plan.waits[job.id] = allocator.why_waiting(job)
         if not queues[tenant]:
             del queues[tenant]
-    return floor.plan
+    return allocator.plan
 
 
 def _fits(needs: Resources, room: Resources) -> bool:
@@ -160,7 +163,7 @@ def _fits(needs: Resources, room: Resources) -> bool:
 
 
 class _Allocator:
-    """The boxes, as the plan fills them."""
+    """Builds a plan, and counts the room that is left on each box meanwhile."""
 
     def __init__(self, boxes: Iterable[Box], running: Sequence[DeviceJob], quotas: Mapping[str, DeviceQuota]) -> None:
         self.plan = AllocationPlan()
@@ -179,7 +182,7 @@ class _Allocator:
             box = self._boxes[job.box or ""]
             self._count(job, box)
             if job.leaving:
-                self._let_go(job, box)
+                self._release(job, box)
             elif not job.borrows and self._is_guaranteed(job, box.kind, owned[job.tenant]):
                 owned[job.tenant][box.kind] += job.devices
             else:
@@ -187,7 +190,7 @@ class _Allocator:
 
     def open_boxes(self, job: DeviceJob) -> list[Box]:
         """Those on which it would stay under its ceiling."""
-        kinds = {kind for kind in self._supply if self._ceiling_in_the_way(job, kind) is None}
+        kinds = {kind for kind in self._supply if self._blocking_ceiling(job, kind) is None}
         return [box for box in self._boxes.values() if box.kind in kinds and box.name in job.allowed] if kinds else []
 
     def owned_boxes(self, job: DeviceJob) -> list[Box]:
@@ -215,18 +218,18 @@ class _Allocator:
         box = self._boxes[reclaim.box]
         for victim in reclaim.victims:
             self._borrowers[box.name].remove(victim)
-            self._let_go(victim, box)
+            self._release(victim, box)
         self._count(job, box)
         self.plan.reclaims[job.id] = reclaim
         return True
 
-    def obstacle(self, job: DeviceJob) -> str:
+    def why_waiting(self, job: DeviceJob) -> str:
         if job.devices and self.owned_boxes(job):
             return f"{job.tenant or 'it'} may take devices back, but no one box would have room even then"
         if self.open_boxes(job):
             return f"{job.tenant} is beyond its guarantee, and nothing that fits is idle" if job.devices else "no room"
         kinds = {self._boxes[name].kind for name in job.allowed if name in self._boxes}
-        ceilings = [most for kind in kinds if (most := self._ceiling_in_the_way(job, kind)) is not None]
+        ceilings = [most for kind in kinds if (most := self._blocking_ceiling(job, kind)) is not None]
         return f"{job.tenant} would pass its ceiling of {max(ceilings)}" if ceilings else "no box can take it"
 
     def _quota(self, tenant: str | None) -> DeviceQuota:
@@ -237,7 +240,7 @@ class _Allocator:
             return True
         return besides[kind] + job.devices <= self._quota(job.tenant).guaranteed.get(kind, 0)
 
-    def _ceiling_in_the_way(self, job: DeviceJob, kind: str) -> int | None:
+    def _blocking_ceiling(self, job: DeviceJob, kind: str) -> int | None:
         held, leaving = self._held[job.tenant], self._leaving[job.tenant]
         for kinds, most in self._quota(job.tenant).ceilings.items():
             if job.devices and kind in kinds and sum(held[each] + leaving[each] for each in kinds) + job.devices > most:
@@ -252,7 +255,7 @@ class _Allocator:
         self._free[box.name].subtract(job.needs)
         self._held[job.tenant][box.kind] += job.devices
 
-    def _let_go(self, job: DeviceJob, box: Box) -> None:
+    def _release(self, job: DeviceJob, box: Box) -> None:
         """It keeps its room, and counts towards its ceiling, until it is gone."""
         if not job.stuck:
             self._freeing[box.name].update(job.needs)
@@ -268,7 +271,8 @@ class _Allocator:
                 room.update(freed)
             if not _fits(job.needs, room):
                 continue
-            for borrower in sorted(self._borrowers[box.name], key=lambda each: (not each.guarded, debts[each.tenant])):
+            deserving = sorted(self._borrowers[box.name], key=lambda each: (not each.protected, debts[each.tenant]))
+            for borrower in deserving:
                 room.subtract(borrower.needs)
                 if not _fits(job.needs, room):
                     room.update(borrower.needs)
@@ -278,7 +282,7 @@ class _Allocator:
     def _harm(self, reclaim: Reclaim) -> tuple[float, ...]:
         victims = reclaim.victims
         return (
-            sum(victim.guarded for victim in victims),
+            sum(victim.protected for victim in victims),
             sum(victim.devices for victim in victims),
             -min((self.debt(victim.tenant) for victim in victims), default=0.0),
             max((victim.priority for victim in victims), default=0),

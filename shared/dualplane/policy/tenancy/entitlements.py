@@ -1,4 +1,4 @@
-"""The ledger: what each tenant is entitled to, and what its streams ask of each worker.
+"""What devices there are, what each tenant is entitled to, and what its streams ask of each worker.
 
 On a worker, compute is a share of that worker. For a tenant as a whole, it is a share of the pool.
 """
@@ -6,26 +6,91 @@ On a worker, compute is a share of that worker. For a tenant as a whole, it is a
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.placement.loads import Demand
 from dualplane.policy.placement.pool import Pool
-from dualplane.policy.tenancy.guarantees import CPU, ceiling_parts, guaranteed_parts
-from dualplane.policy.tenancy.inventory import all_devices, relative_capacity
+from dualplane.policy.tenancy.guarantees import (
+    CPU,
+    ceiling_parts,
+    count_devices,
+    guaranteed_parts,
+    kind_of,
+    overbooking,
+)
 from dualplane.policy.tenancy.shares import Amounts, Claim
+from dualplane.schemas.control.heartbeat import DeviceReport
 from dualplane.schemas.control.messages import BANDWIDTH, COMPUTE, GPU_MEMORY
 from dualplane.schemas.names import DEFAULT_TENANT, tenant_of
-from dualplane.schemas.records.cluster import StreamRecord, TenantRecord
+from dualplane.schemas.records.cluster import ModelRecord, StreamRecord, TenantRecord
 from dualplane.schemas.site.tenants import Share, TenantSpec
 
 _WHOLE = 1 - 1e-9
 
 
+class RelativeCapacity(NamedTuple):
+    """The pool's capacity, split by worker and by kind of device. Each split adds up to 1."""
+
+    by_worker: Mapping[str, float]
+    by_kind: Mapping[str, float]
+
+
+def all_devices(membership: Membership) -> dict[str, float]:
+    """The workers', the runners', and the GPUs that are left to Kubernetes pods, which every extender lists."""
+    members = (*membership.alive("worker"), *membership.alive("extender")[:1])
+    listed = [*(device for member in members for device in member.heartbeat.devices), *_only_for_jobs(membership)]
+    return count_devices(device for device in listed if device.slots and not device.fault)
+
+
+def _only_for_jobs(membership: Membership) -> Iterator[DeviceReport]:
+    """The runners' GPUs and cores, without those that a worker on the same host lists too."""
+    for runner in membership.alive("runner"):
+        beside = (worker for worker in membership.alive("worker") if worker.heartbeat.host == runner.heartbeat.host)
+        shared = [device for worker in beside for device in worker.heartbeat.devices]
+        for device in runner.heartbeat.devices:
+            slots = [each.slots for each in shared if each.id == device.id]
+            if device.id == CPU:
+                yield device.model_copy(update={"slots": max(device.slots - sum(slots), 0)})
+            elif not slots:
+                yield device
+
+
+def overbooking_now(tenants: Mapping[str, TenantSpec], records: Records, membership: Membership) -> str | None:
+    """While no device is known, only percentages can be judged."""
+    if not (devices := all_devices(membership)):
+        tenants = {name: spec for name, spec in tenants.items() if not isinstance(spec.guaranteed, dict)}
+    return overbooking(tenants, devices, relative_capacity(membership.alive("worker"), records, membership).by_kind)
+
+
+def relative_capacity(workers: list[Member], records: Records, membership: Membership) -> RelativeCapacity:
+    """A device's part of all the frames a second, on average over the models. Before any is measured, of the slots."""
+    profiles, loaded = records.profiles(), {identity for worker in workers for identity in worker.models}
+    identities = sorted({model.identity for model in records.of(ModelRecord).values()} & loaded)
+    devices = [(worker.name, device) for worker in workers for device in worker.devices]
+    timings = [
+        [taken_s for worker in workers for taken_s in membership.service_s(identity, worker, profiles[identity])]
+        for identity in identities
+    ]
+    parts = defaultdict[int, list[float]](list)
+    for times_s in [each for each in timings if all(each)] or [[1.0] * len(devices)]:
+        rates = [device.slots / taken_s for (_, device), taken_s in zip(devices, times_s, strict=True)]
+        total = sum(rates)
+        for number, rate in enumerate(rates):
+            parts[number].append(rate / total)
+    capacity = RelativeCapacity(by_worker := defaultdict[str, float](float), by_kind := defaultdict[str, float](float))
+    for number, (worker, device) in enumerate(devices):
+        by_worker[worker] += statistics.fmean(parts[number])
+        by_kind[kind_of(device)] += statistics.fmean(parts[number])
+    return capacity
+
+
 class Load(NamedTuple):
+    """An amount of compute, and of bandwidth in bytes a second."""
+
     compute: float = 0.0
     bandwidth: float = 0.0
 
@@ -46,7 +111,7 @@ class Load(NamedTuple):
 
 @dataclass
 class TenantLoad:
-    """One tenant's streams on one worker."""
+    """What one tenant's streams ask of one worker."""
 
     declared: Load = field(default_factory=Load)
     undeclared: Load = field(default_factory=Load)
@@ -66,7 +131,7 @@ class TenantLoad:
 
 
 def is_shared(records: Records) -> bool:
-    """Otherwise there is nothing to be fair about, and no limit to keep to."""
+    """Whether several tenants have streams, or one has a limit. Otherwise there is nothing to enforce."""
     tenants = {tenant_of(stream) for stream in records.of(StreamRecord)}
     specs = (record.spec for name, record in records.of(TenantRecord).items() if name in tenants)
     return len(tenants) > 1 or any(spec.ceiling != 1 or spec.max_bandwidth for spec in specs)
@@ -77,11 +142,13 @@ def tenant_specs(records: Records) -> dict[str, TenantSpec]:
 
 
 class Tenancy:
+    """The pool's supply, each tenant's guarantee and ceiling in it, and each tenant's load on each worker."""
+
     def __init__(self, pool: Pool, records: Records, membership: Membership) -> None:
         self.pool = pool
-        self.holdings = defaultdict[str, dict[str, TenantLoad]](dict)
+        self.loads = defaultdict[str, dict[str, TenantLoad]](dict)
         """By tenant, and then by worker."""
-        self.worth = relative_capacity([worker.member for worker in pool.workers.values()], records, membership)
+        self.capacity = relative_capacity([worker.member for worker in pool.workers.values()], records, membership)
         self.supply = self._measure_supply()
         self.model_bytes = {
             report.identity: max(usage.memory_bytes or 0 for usage in report.devices.values())
@@ -90,7 +157,7 @@ class Tenancy:
             if any(usage.memory_bytes for usage in report.devices.values())
         }
         self._specs, devices = tenant_specs(records), all_devices(membership)
-        parts = guaranteed_parts(self._specs, devices, self.worth.by_kind)
+        parts = guaranteed_parts(self._specs, devices, self.capacity.by_kind)
         self._guaranteed = {name: self._share_of(each.guaranteed, parts[name]) for name, each in self._specs.items()}
         self._ceilings = {
             name: self._share_of(each.ceiling, ceiling_parts(each.ceiling, devices))
@@ -125,21 +192,21 @@ class Tenancy:
         """The sum of loads on several workers."""
         total = Load()
         for worker, load in loads:
-            total = total.plus(Load(load.compute * self.worth.by_worker[worker], load.bandwidth))
+            total = total.plus(Load(load.compute * self.capacity.by_worker[worker], load.bandwidth))
         return total
 
     def declared(self, tenant: str) -> Load:
-        return self.in_pool((worker, holding.declared) for worker, holding in self.holdings[tenant].items())
+        return self.in_pool((worker, held.declared) for worker, held in self.loads[tenant].items())
 
     def served(self, tenant: str) -> Load:
-        return self.in_pool((worker, holding.served) for worker, holding in self.holdings[tenant].items())
+        return self.in_pool((worker, held.served) for worker, held in self.loads[tenant].items())
 
     def gpu_memory(self, tenant: str, *, with_jobs: bool = True) -> float:
         """Tenants that use one model on one worker share its bytes."""
         return sum(
             self.model_memory(identity, worker) / len(self.users_of(identity, worker))
-            for worker, holding in (self.holdings[tenant].items() if self.model_bytes else ())
-            for identity in (+holding.models if with_jobs else holding.models - holding.jobs_models)
+            for worker, held in (self.loads[tenant].items() if self.model_bytes else ())
+            for identity in (+held.models if with_jobs else held.models - held.jobs_models)
         )
 
     def model_memory(self, identity: str, worker: str) -> float:
@@ -149,26 +216,26 @@ class Tenancy:
         return sum(device.id != CPU for device in self.pool.workers[worker].member.devices)
 
     def users_of(self, identity: str, worker: str) -> list[str]:
-        return [tenant for tenant, own in self.holdings.items() if worker in own and own[worker].models[identity]]
+        return [tenant for tenant, own in self.loads.items() if worker in own and own[worker].models[identity]]
 
     def add(self, worker: str, demand: Demand, times: int = 1) -> None:
-        holding, frame = self.holdings[demand.tenant].setdefault(worker, TenantLoad()), self.frame(demand, worker)
+        held, frame = self.loads[demand.tenant].setdefault(worker, TenantLoad()), self.frame(demand, worker)
         wanted_fps = wanted_rate(demand, frame)
-        holding.served = holding.served.plus(frame, times * demand.served_fps)
+        held.served = held.served.plus(frame, times * demand.served_fps)
         for identity in demand.identities:
-            holding.models[identity] += times
-            holding.jobs_models[identity] += times * demand.is_job
+            held.models[identity] += times
+            held.jobs_models[identity] += times * demand.is_job
         if demand.is_job:
-            holding.wanted_by_jobs = holding.wanted_by_jobs.plus(frame, times * wanted_fps)
-            holding.jobs += times
+            held.wanted_by_jobs = held.wanted_by_jobs.plus(frame, times * wanted_fps)
+            held.jobs += times
             return
-        holding.wanted = holding.wanted.plus(frame, times * wanted_fps)
-        holding.streams += times
+        held.wanted = held.wanted.plus(frame, times * wanted_fps)
+        held.streams += times
         if demand.reserved_fps:
-            holding.declared = holding.declared.plus(frame, times * demand.reserved_fps)
+            held.declared = held.declared.plus(frame, times * demand.reserved_fps)
         else:
-            holding.undeclared = holding.undeclared.plus(frame, times * wanted_fps)
-            holding.open_ended += times
+            held.undeclared = held.undeclared.plus(frame, times * wanted_fps)
+            held.open_ended += times
 
     def _measure_supply(self) -> dict[str, float]:
         """Of the workers that can take streams. A resource of which nothing is known is left out."""
@@ -177,16 +244,16 @@ class Tenancy:
         ] or self.pool.workers.values()
         links = [worker.link_bytes_per_s for worker in workers if worker.link_bytes_per_s < math.inf]
         supply = {
-            COMPUTE: sum(self.worth.by_worker[worker.name] for worker in workers),
+            COMPUTE: sum(self.capacity.by_worker[worker.name] for worker in workers),
             BANDWIDTH: statistics.fmean(links) * len(workers) if links else 0.0,
             GPU_MEMORY: sum(gpu.health.memory_bytes or 0 for worker in workers for gpu in worker.member.devices),
         }
         return {name: amount for name, amount in supply.items() if amount}
 
     def _share_of(self, written: Share, parts: Amounts) -> float:
-        if not self.worth.by_kind and not isinstance(written, dict):
+        if not self.capacity.by_kind and not isinstance(written, dict):
             return written  # With no worker, a percentage is still what it says.
-        return sum(parts.get(kind, 0.0) * worth for kind, worth in self.worth.by_kind.items())
+        return sum(parts.get(kind, 0.0) * capacity for kind, capacity in self.capacity.by_kind.items())
 
 
 def wanted_rate(demand: Demand, frame: Load) -> float:

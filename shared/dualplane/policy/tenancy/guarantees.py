@@ -18,7 +18,7 @@ _ROUNDING = 1e-9
 
 
 class DeviceRequest(NamedTuple):
-    """So many devices, of any of these kinds."""
+    """A tenant's guarantee of so many devices, of any of these kinds."""
 
     tenant: str
     kinds: frozenset[str]
@@ -48,19 +48,19 @@ def is_of_type(kind: str, device_type: str) -> bool:
 
 
 def guaranteed_parts(
-    tenants: Mapping[str, TenantSpec], devices: Devices, worth: Devices | None = None
+    tenants: Mapping[str, TenantSpec], devices: Devices, capacity: Devices | None = None
 ) -> dict[str, dict[str, float]]:
     """The part of each kind that is each tenant's. No device is promised twice: too much shrinks in proportion.
 
-    `worth` is the capacity of all the devices of each kind together. By default each device counts alike.
+    `capacity` is the capacity of all the devices of each kind together. By default each device counts alike.
     """
-    worth = {kind: (worth or devices).get(kind, 0.0) for kind, count in devices.items() if count}
-    total = sum(worth.values())
+    capacity = {kind: (capacity or devices).get(kind, 0.0) for kind, count in devices.items() if count}
+    total = sum(capacity.values())
     asks, fractions = _asks(tenants, devices), _fractions(tenants)
-    named = sum(ask.devices * _mean_worth(ask.kinds, devices, worth) for ask in asks)
+    named = sum(ask.devices * _mean_capacity(ask.kinds, devices, capacity) for ask in asks)
     scale = 1 / max(1.0, sum(fractions.values()) + (named / total if total else 0.0))
-    parts = {tenant: dict.fromkeys(worth, 0.0) for tenant in tenants}
-    left = dict.fromkeys(worth, 1.0)
+    parts = {tenant: dict.fromkeys(capacity, 0.0) for tenant in tenants}
+    left = dict.fromkeys(capacity, 1.0)
 
     def give(wants: list[tuple[str, float]], sizes: Devices) -> None:
         """From each of the kinds, in proportion to what is left of it."""
@@ -72,7 +72,7 @@ def guaranteed_parts(
 
     for kinds, peers in _narrowest_first(asks):
         give([(ask.tenant, scale * ask.devices) for ask in peers], {kind: devices[kind] for kind in kinds})
-    give([(tenant, scale * fraction * total) for tenant, fraction in fractions.items()], worth)
+    give([(tenant, scale * fraction * total) for tenant, fraction in fractions.items()], capacity)
     return parts
 
 
@@ -88,9 +88,9 @@ def ceiling_parts(ceiling: Share, devices: Devices) -> dict[str, float]:
     return parts
 
 
-def overbooking(tenants: Mapping[str, TenantSpec], devices: Devices, worth: Devices | None = None) -> str | None:
+def overbooking(tenants: Mapping[str, TenantSpec], devices: Devices, capacity: Devices | None = None) -> str | None:
     """Why the pool cannot meet every guarantee in full."""
-    asks, worth = _asks(tenants, devices), worth or devices
+    asks, capacity = _asks(tenants, devices), capacity or devices
     for device_type in (name for spec in tenants.values() for name in _counts(spec.guaranteed)):
         kinds = _kinds(device_type, devices)
         if not kinds:
@@ -99,8 +99,8 @@ def overbooking(tenants: Mapping[str, TenantSpec], devices: Devices, worth: Devi
         promised, there = sum(ask.devices for ask in asks if ask.kinds <= kinds), sum(devices[kind] for kind in kinds)
         if promised > there + _ROUNDING:
             return f"the guarantees add up to {promised:g} {device_type}, but the pool has {there:g}"
-    named = sum(ask.devices * _mean_worth(ask.kinds, devices, worth) for ask in asks)
-    promised = sum(_fractions(tenants).values()) + (named and named / sum(worth.values()))
+    named = sum(ask.devices * _mean_capacity(ask.kinds, devices, capacity) for ask in asks)
+    promised = sum(_fractions(tenants).values()) + (named and named / sum(capacity.values()))
     return f"the guarantees add up to {promised:.0%} of the pool" if promised > 1 + _ROUNDING else None
 
 
@@ -129,8 +129,8 @@ def _asks(tenants: Mapping[str, TenantSpec], devices: Devices) -> list[DeviceReq
     ]
 
 
-def _mean_worth(kinds: frozenset[str], devices: Devices, worth: Devices) -> float:
-    return sum(worth.get(kind, 0.0) for kind in kinds) / sum(devices[kind] for kind in kinds)
+def _mean_capacity(kinds: frozenset[str], devices: Devices, capacity: Devices) -> float:
+    return sum(capacity.get(kind, 0.0) for kind in kinds) / sum(devices[kind] for kind in kinds)
 
 
 def _narrowest_first(asks: Iterable[DeviceRequest]) -> list[tuple[frozenset[str], list[DeviceRequest]]]:

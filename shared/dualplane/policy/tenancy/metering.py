@@ -1,4 +1,4 @@
-"""Books workers' counters to tenants and days.
+"""Adds workers' counters up to each tenant's usage by day.
 
 One record, the meter, holds the day's totals and the counters that they include. So one compare-and-set
 moves both, and a write that is lost, repeated or raced by another scheduler counts nothing twice.
@@ -37,21 +37,21 @@ def progress(used: Mapping[str, ResourceUsage]) -> float:
 
 
 def unrecorded(records: Records, heard: Readings) -> dict[str, MeterReading]:
-    """Those that have risen. Now and then an idle worker's too, so that the meter does not forget it."""
+    """The readings that have risen. Now and then an idle worker's too, so that the meter does not forget it."""
     meter = records.of(MeterRecord).get(METER)
-    booked = meter.readings if meter else {}
+    recorded = meter.readings if meter else {}
     return {
         process: reading
         for process, reading in heard.items()
-        if process not in booked
-        or _increase(booked[process].used, reading.used)
-        or reading.heard_at - booked[process].heard_at > _RENEWAL_S
+        if process not in recorded
+        or _increase(recorded[process].used, reading.used)
+        or reading.heard_at - recorded[process].heard_at > _RENEWAL_S
     }
 
 
 def next_entry(records: Records, heard: Readings, now: float) -> UsageRecord | None:
     """The one write that comes next. A day is filed before the meter moves on from it."""
-    if not (news := unrecorded(records, heard)):
+    if not (fresh := unrecorded(records, heard)):
         return None
     today = utc_day(now).isoformat()
     meter = records.of(MeterRecord).get(METER) or MeterRecord(name=METER, day=today)
@@ -61,7 +61,7 @@ def next_entry(records: Records, heard: Readings, now: float) -> UsageRecord | N
             return filed
         # Today has been filed already if the last leader's clock was ahead.
         meter = meter.model_copy(update={"day": today, "tenants": days(records).get(today, {})})
-    return _without_old_readings(_with_readings(meter, news), now)
+    return _without_old_readings(_with_readings(meter, fresh), now)
 
 
 def days(records: Records) -> dict[str, Mapping[str, ResourceUsage]]:
@@ -85,12 +85,12 @@ def _slot(day: str) -> str:
     return str(date.fromisoformat(day).toordinal() % RETENTION_DAYS)
 
 
-def _with_readings(meter: MeterRecord, news: Readings) -> MeterRecord:
+def _with_readings(meter: MeterRecord, fresh: Readings) -> MeterRecord:
     tenants, readings = dict(meter.tenants), dict(meter.readings)
-    for process, reading in news.items():
+    for process, reading in fresh.items():
         last = readings.get(process)
         if last is None and meter.forgotten_until is not None and reading.started_at <= meter.forgotten_until:
-            last = reading  # It may have been booked before, so only what it adds from now on counts.
+            last = reading  # It may have been recorded before, so only what it adds from now on counts.
         before = last.used if last else {}
         increase = _increase(before, reading.used)
         for tenant, more in increase.items():

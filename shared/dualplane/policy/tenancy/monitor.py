@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.placement.pool import Pool
+from dualplane.policy.placement.pool import PlacementPolicy, Pool
 from dualplane.policy.streams.audiences import readers_by_tenant
 from dualplane.policy.tenancy.entitlements import Tenancy, is_shared
 from dualplane.policy.tenancy.queue_budgets import max_waiting_bytes
@@ -22,13 +22,17 @@ _SLACK_S = 0.05
 
 
 class LoadReview(NamedTuple):
-    sharing: dict[str, QuotaUpdate]
-    """By worker."""
-    shifts: list[Reassignment]
+    """The quotas to send to each worker, and the streams to move, pause or resume."""
+
+    quotas: dict[str, QuotaUpdate]
+    reassignments: list[Reassignment]
 
 
 @dataclass
 class LoadMonitor:
+    """Works out each worker's quotas, and takes back what was lent."""
+
+    policy: PlacementPolicy = Pool
     _reclaimer: Reclaimer = field(default_factory=Reclaimer)
     _reviewed_s: float = -math.inf
 
@@ -42,12 +46,12 @@ class LoadMonitor:
         self._reviewed_s = now_s
         workers = [worker.name for worker in membership.alive("worker")]
         readers, waiting = readers_by_tenant(records), max_waiting_bytes(records)
-        terms, shifts = dict[str, dict[str, TenantQuota]](), list[Reassignment]()
+        planned, reassignments = dict[str, dict[str, TenantQuota]](), list[Reassignment]()
         if is_shared(records) or any(each.paused for each in records.of(Assignment).values()):
-            tenancy = Tenancy(Pool(records, membership), records, membership)
-            terms, shifts = plan_quotas(tenancy), self._reclaimer.plan(tenancy, records, membership, now_s)
-        sharing = {
-            worker: QuotaUpdate(terms=terms.get(worker, {}), readers=readers, max_waiting_bytes=waiting[worker])
+            tenancy = Tenancy(self.policy(records, membership), records, membership)
+            planned, reassignments = plan_quotas(tenancy), self._reclaimer.plan(tenancy, records, membership, now_s)
+        quotas = {
+            worker: QuotaUpdate(terms=planned.get(worker, {}), readers=readers, max_waiting_bytes=waiting[worker])
             for worker in workers
         }
-        return LoadReview(sharing, shifts)
+        return LoadReview(quotas, reassignments)

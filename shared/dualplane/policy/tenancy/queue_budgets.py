@@ -26,7 +26,7 @@ from dualplane.schemas.site.tenants import TenantSpec
 from dualplane.schemas.wire.queues import QueueGroup, QueueLimit, frame_queue
 
 ASSUMED_ROOM = BrokerCapacityRecord(memory_bytes=2 * 10**9)
-"""Until a broker has told: what compose gives it."""
+"""Until a broker has reported its own: what compose gives it."""
 PLACE_BYTES = 512 * KIB
 """Of a budget's memory, for each stream, subscription or output."""
 READER_BYTES = 64 * KIB
@@ -55,7 +55,7 @@ class QueueBudget(NamedTuple):
 
     memory_bytes: int
     disk_bytes: int | None
-    """None if the broker does not tell its disk."""
+    """None if the broker does not report its disk."""
     queues: Counter[QueueGroup]
     most_queues: int
     """While the other tenants keep theirs."""

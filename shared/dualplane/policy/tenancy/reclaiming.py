@@ -15,14 +15,24 @@ from dualplane.schemas.control.messages import GPU_MEMORY
 from dualplane.schemas.names import is_internal
 from dualplane.schemas.records.cluster import Assignment, ModelRecord, StreamRecord
 
+MOVE_AFTER_S = 2.0
+PAUSE_AFTER_S = 6.0
+COOL_DOWN_S = 15.0
+"""A stream is paused for at least so long, and tries a move once in this time."""
+
 _TRYING_S = (2.0, 15.0)
 """From when its idle models have gone. Only for a while, since it may be too large for even an empty GPU."""
 _UNLOADING_S = 4.0
 _RETRY_S = 600.0
+_MOVES_AT_ONCE = 8
+_PAUSES_AT_ONCE = 256
+_LONGEST_COOL_DOWN_S = 240.0
 
 
 @dataclass
 class ModelEvictor:
+    """Chooses the borrower's model that gives up GPU memory, when an owner's cannot be loaded for lack of it."""
+
     _lacking_since_s: dict[tuple[str, str], float] = field(default_factory=dict)
     _evicted_s: dict[str, float] = field(default_factory=dict)
     _sizes_bytes: dict[str, int] = field(default_factory=dict)
@@ -84,19 +94,9 @@ def _most_borrowed(tenancy: Tenancy, worker: str) -> tuple[str | None, float]:
     return (victim, borrowed[victim]) if victim and borrowed[victim] > 0 else (None, 0.0)
 
 
-MOVE_AFTER_S = 2.0
-PAUSE_AFTER_S = 6.0
-REST_S = 15.0
-"""A stream is paused for at least so long, and tries a move once in this time."""
-
-_MOVES_AT_ONCE = 8
-_PAUSES_AT_ONCE = 256
-_LONGEST_REST_S = 240.0
-
-
 @dataclass(frozen=True)
 class Reassignment:
-    """A move, or with no target a pause. For a paused stream, its return."""
+    """A request to move a stream, to pause it (with no target), or to resume a paused one on the target."""
 
     stream: str
     epoch: int
@@ -106,132 +106,133 @@ class Reassignment:
 
 @dataclass
 class Reclaimer:
-    """Remembers only since when it has waited, so a restart merely makes it wait again."""
+    """Decides which borrowers make way. It remembers only since when it has waited, so a restart merely delays it."""
 
-    _crowded_since_s: dict[str, float] = field(default_factory=dict)
-    _rests: dict[str, tuple[float, float]] = field(default_factory=dict)
-    """When each stream's rest began, and its length."""
+    _overfull_since_s: dict[str, float] = field(default_factory=dict)
+    _cool_downs: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """When each stream's cool-down began, and its length."""
     _evictor: ModelEvictor = field(default_factory=ModelEvictor)
 
     def plan(self, tenancy: Tenancy, records: Records, membership: Membership, now_s: float) -> list[Reassignment]:
-        self._rests = {stream: rest for stream, rest in self._rests.items() if now_s - rest[0] < 2 * _LONGEST_REST_S}
-        resting = {stream for stream, (since_s, rest_s) in self._rests.items() if now_s - since_s < rest_s}
-        scene = _ReclaimRound(tenancy, records, resting, can_move=bool(membership.alive("migrator")))
-        crowded = [worker for worker in tenancy.pool.workers if scene.crowding.wrongs_an_owner(worker)]
-        self._crowded_since_s = {worker: self._crowded_since_s.get(worker, now_s) for worker in crowded}
-        for worker, since_s in self._crowded_since_s.items():
+        oldest_s = 2 * _LONGEST_COOL_DOWN_S
+        self._cool_downs = {stream: times for stream, times in self._cool_downs.items() if now_s - times[0] < oldest_s}
+        cooling = {stream for stream, (since_s, length_s) in self._cool_downs.items() if now_s - since_s < length_s}
+        round_ = _ReclaimRound(tenancy, records, cooling, can_move=bool(membership.alive("migrator")))
+        overfull = [worker for worker in tenancy.pool.workers if round_.commitments.violates_guarantee(worker)]
+        self._overfull_since_s = {worker: self._overfull_since_s.get(worker, now_s) for worker in overfull}
+        for worker, since_s in self._overfull_since_s.items():
             if now_s - since_s >= MOVE_AFTER_S:
-                scene.move_away(worker)
+                round_.move_away(worker)
             if now_s - since_s >= PAUSE_AFTER_S:
-                scene.pause_borrowers(worker)
+                round_.pause_borrowers(worker)
         for worker, identity in self._evictor.plan(tenancy, records, now_s):
-            scene.evict(worker, identity)
-        for shift in scene.shifts:
+            round_.evict(worker, identity)
+        for each in round_.reassignments:
             # One that is paused again and again stays away longer each time.
-            before_s = self._rests[shift.stream][1] if shift.target is None and shift.stream in self._rests else 0.0
-            self._rests[shift.stream] = (now_s, min(max(REST_S, 2 * before_s), _LONGEST_REST_S))
-        return [*scene.shifts, *scene.resume_paused()]
+            before_s = self._cool_downs.get(each.stream, (0.0, 0.0))[1] if each.target is None else 0.0
+            self._cool_downs[each.stream] = (now_s, min(max(COOL_DOWN_S, 2 * before_s), _LONGEST_COOL_DOWN_S))
+        return [*round_.reassignments, *round_.resume_paused()]
 
 
 class _ReclaimRound:
-    def __init__(self, tenancy: Tenancy, records: Records, resting: set[str], *, can_move: bool) -> None:
-        self.shifts: list[Reassignment] = []
-        self.crowding = Commitments(tenancy)
+    def __init__(self, tenancy: Tenancy, records: Records, cooling: set[str], *, can_move: bool) -> None:
+        self.reassignments: list[Reassignment] = []
+        self.commitments = Commitments(tenancy)
         self._pool = tenancy.pool
         self._records = records
-        self._resting = resting
+        self._cooling = cooling
         self._can_move = can_move
         self._moves = sum(bool(assignment.move) for assignment in records.of(Assignment).values())
 
     def move_away(self, worker: str) -> None:
         """Borrowers first. Owners whose guarantees have met on one worker part too."""
         for stream, demand in self._least_entitled(worker):
-            if self._moves >= _MOVES_AT_ONCE or self.crowding.fullness(worker) <= 1:
+            if self._moves >= _MOVES_AT_ONCE or self.commitments.fullness(worker) <= 1:
                 return
-            if stream not in self._resting and (target := self._refuge(demand, worker)):
-                self._shift(stream, worker, target, f"{worker} was needed for a tenant's guarantee")
+            if stream not in self._cooling and (target := self._other_worker(demand, worker)):
+                self._reassign(stream, worker, target, f"{worker} was needed for a tenant's guarantee")
 
     def pause_borrowers(self, worker: str) -> None:
         """Not while one of them could still move."""
-        owners = self.crowding.owners(self.crowding.streams[worker].values())
+        owners = self.commitments.owners(self.commitments.streams[worker].values())
         for stream, demand in self._least_entitled(worker):
-            if len(self.shifts) >= _PAUSES_AT_ONCE or self.crowding.fullness(worker) <= 1:
+            if len(self.reassignments) >= _PAUSES_AT_ONCE or self.commitments.fullness(worker) <= 1:
                 return
-            if owners - {demand.tenant} and self.crowding.debt(demand.tenant):
-                if self._refuge(demand, worker):
+            if owners - {demand.tenant} and self.commitments.debt(demand.tenant):
+                if self._other_worker(demand, worker):
                     return
-                self._shift(stream, worker, None, _paused("the capacity", "lower min_fps"))
+                self._reassign(stream, worker, None, _paused("the capacity", "lower min_fps"))
 
     def evict(self, worker: str, identity: str) -> None:
-        for stream, demand in list(self.crowding.streams[worker].items()):
+        for stream, demand in list(self.commitments.streams[worker].items()):
             if identity in demand.identities and self._is_settled(stream, worker):
-                target = self._refuge(demand, worker)
+                target = self._other_worker(demand, worker)
                 reason = f"{worker}'s GPU memory was needed" if target else _paused("the GPU memory", "share a model")
-                self._shift(stream, worker, target, reason)
+                self._reassign(stream, worker, target, reason)
 
     def resume_paused(self) -> list[Reassignment]:
         paused = [
             (stream, demand)
             for stream in self._records.of(StreamRecord).values()
-            if self._records.assignment(stream.name).paused and stream.name not in self._resting
+            if self._records.assignment(stream.name).paused and stream.name not in self._cooling
             if (demand := self._pool.demand(stream))
         ]
-        debts = {tenant: self.crowding.debt(tenant) for tenant in {demand.tenant for _, demand in paused}}
-        returns, hopeless = [], set()
+        debts = {tenant: self.commitments.debt(tenant) for tenant in {demand.tenant for _, demand in paused}}
+        returns, no_room = [], set()
         for stream, demand in sorted(paused, key=lambda each: (debts[each[1].tenant], -each[0].spec.priority)):
             sending = replace(demand, offered_fps=demand.reserved_fps or demand.min_fps)  # Nobody measures it now.
-            if sending in hopeless:
+            if sending in no_room:
                 continue
             if target := self._emptiest(sending, self._roomy) or self._owed(sending):
-                self.crowding.let_in(stream.name, sending, target)
+                self.commitments.add_resumed(stream.name, sending, target)
                 returns.append(
                     Reassignment(stream.name, self._records.epoch(stream.name), target, "there was room again")
                 )
             else:
-                hopeless.add(sending)
+                no_room.add(sending)
         return returns
 
     @cached_property
     def _roomy(self) -> set[str]:
-        return self.crowding.roomy_workers()
+        return self.commitments.roomy_workers()
 
     def _least_entitled(self, worker: str) -> list[tuple[str, Demand]]:
         """Those that stay where they are and take something."""
         streams = self._records.of(StreamRecord)
         settled = [
             (stream, demand)
-            for stream, demand in self.crowding.streams[worker].items()
+            for stream, demand in self.commitments.streams[worker].items()
             if demand.offered_fps and not is_internal(stream) and self._is_settled(stream, worker)
         ]
-        debts = {tenant: self.crowding.debt(tenant) for tenant in {demand.tenant for _, demand in settled}}
+        debts = {tenant: self.commitments.debt(tenant) for tenant in {demand.tenant for _, demand in settled}}
         return sorted(settled, key=lambda each: (-debts[each[1].tenant], streams[each[0]].spec.priority, each[0]))
 
     def _is_settled(self, stream: str, worker: str) -> bool:
         assignment = self._records.assignment(stream)
         return assignment.worker == worker and not assignment.move
 
-    def _refuge(self, demand: Demand, worker: str) -> str | None:
+    def _other_worker(self, demand: Demand, worker: str) -> str | None:
         return self._emptiest(demand, self._roomy - {worker}) if self._can_move else None
 
     def _emptiest(self, demand: Demand, workers: Iterable[str]) -> str | None:
-        return self._best(demand, (worker for worker in workers if self.crowding.has_room(demand, worker)))
+        return self._best(demand, (worker for worker in workers if self.commitments.has_room(demand, worker)))
 
     def _owed(self, demand: Demand) -> str | None:
-        return self._best(demand, (each for each in self._pool.workers if self.crowding.is_owed_room(demand, each)))
+        return self._best(demand, (each for each in self._pool.workers if self.commitments.is_owed_room(demand, each)))
 
     def _best(self, demand: Demand, workers: Iterable[str]) -> str | None:
         loads = (self._pool.workers[worker] for worker in sorted(workers))
         able = [each for each in loads if not self._pool.objection(demand, each, admitted=True)]
         in_time = [each for each in able if self._pool.is_in_time(demand, each)]
-        return min((each.name for each in in_time or able), key=self.crowding.fullness, default=None)
+        return min((each.name for each in in_time or able), key=self.commitments.fullness, default=None)
 
-    def _shift(self, stream: str, worker: str, target: str | None, reason: str) -> None:
-        demand = self.crowding.streams[worker][stream]
-        self.crowding.remove(stream, worker)
+    def _reassign(self, stream: str, worker: str, target: str | None, reason: str) -> None:
+        demand = self.commitments.streams[worker][stream]
+        self.commitments.remove(stream, worker)
         if target:
-            self.crowding.add(stream, demand, target)
+            self.commitments.add(stream, demand, target)
             self._moves += 1
-        self.shifts.append(Reassignment(stream, self._records.epoch(stream), target, reason))
+        self.reassignments.append(Reassignment(stream, self._records.epoch(stream), target, reason))
 
 
 def _paused(what: str, fix: str) -> str:

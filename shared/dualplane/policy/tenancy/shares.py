@@ -18,6 +18,8 @@ _FULL = 1 - 1e-6
 
 
 class Claim(NamedTuple):
+    """What one party wants of several resources, and what it is entitled to."""
+
     wants: Amounts
     """It needs them in this proportion: with half of one, it can use half of the others."""
     weight: float = 1.0

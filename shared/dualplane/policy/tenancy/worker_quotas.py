@@ -1,4 +1,4 @@
-"""Turns the tenants' shares of the pool into terms for each worker.
+"""Turns the tenants' shares of the pool into quotas for each worker.
 
 1. A guarantee covers declared rates, and then the streams that declare none.
 2. Declared rates beyond it are lent what is left, by weighted dominant-resource fairness.
@@ -12,7 +12,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
-from dualplane.policy.placement.pool import ADMISSION_LIMIT
+from dualplane.policy.placement.rules import ADMISSION_LIMIT
 from dualplane.policy.tenancy.entitlements import Load, Tenancy, TenantLoad
 from dualplane.policy.tenancy.shares import Amounts, Claim, Key, divide, dominant_share, part_within
 from dualplane.schemas.control.messages import BANDWIDTH, COMPUTE, GPU_MEMORY, TenantQuota
@@ -22,7 +22,7 @@ _ROUNDS = 8
 _WHOLE = 0.99
 _SETTLED = 0.02
 _NOMINAL = 0.02
-"""The share of a worker that an idle holding counts as, so that it keeps some weight to start with."""
+"""The share of a worker that an idle tenant counts as, so that it keeps some weight to start with."""
 
 Cell = tuple[str, str]
 """A tenant and a worker."""
@@ -31,7 +31,7 @@ Loads = Mapping[Cell, Load]
 
 def plan_quotas(tenancy: Tenancy) -> dict[str, dict[str, TenantQuota]]:
     """By worker, and then by tenant."""
-    held = {(tenant, worker): each for tenant, own in tenancy.holdings.items() for worker, each in own.items()}
+    held = {(tenant, worker): each for tenant, own in tenancy.loads.items() for worker, each in own.items()}
     cells = {cell: each for cell, each in held.items() if each.streams}
     jobs = {cell: each.wanted_by_jobs for cell, each in held.items() if each.jobs}
     declared = {cell: each.declared.times(_HEADROOM) for cell, each in cells.items()}
@@ -42,8 +42,8 @@ def plan_quotas(tenancy: Tenancy) -> dict[str, dict[str, TenantQuota]]:
     promised = _within_guarantee(tenancy, declared, {})
     undeclared = {cell: each.undeclared.times(_HEADROOM) for cell, each in cells.items()}
     owned = _sum(promised, _within_guarantee(tenancy, undeclared, promised))
-    # Kept at hand for streams that may start at any moment. Until they do, it is there to be lent.
-    at_hand = _within_guarantee(tenancy, {cell: whole[cell] for cell, each in cells.items() if each.open_ended}, owned)
+    # Kept ready for streams that may start at any moment. Until they do, it is there to be lent.
+    standby = _within_guarantee(tenancy, {cell: whole[cell] for cell, each in cells.items() if each.open_ended}, owned)
     in_use = _sum(owned, _within_guarantee(tenancy, {cell: wanted[cell].beyond(owned[cell]) for cell in cells}, owned))
     for_jobs = _within_guarantee(tenancy, jobs, in_use)
     lent, _ = _lend(tenancy, {cell: declared[cell].beyond(promised[cell]) for cell in cells}, _sum(owned, for_jobs), {})
@@ -52,7 +52,7 @@ def plan_quotas(tenancy: Tenancy) -> dict[str, dict[str, TenantQuota]]:
     lacking = _ahead_of_jobs(tenancy, wanted, _sum(in_use, lent), jobs)
     ahead, _ = _lend(tenancy, lacking, _sum(in_use, for_jobs, lent), {})
 
-    own = _as_quotas(_sum(owned, at_hand), _sum(lent, unclaimed, ahead), weights, ceilings)
+    own = _as_quotas(_sum(owned, standby), _sum(lent, unclaimed, ahead), weights, ceilings)
     if jobs:
         guaranteed, ceilings = _sum(in_use, for_jobs), _spread_ceilings(tenancy, jobs, wanted)
         wanted = _sum(wanted, jobs)
@@ -61,10 +61,10 @@ def plan_quotas(tenancy: Tenancy) -> dict[str, dict[str, TenantQuota]]:
         joints = _as_quotas({cell: guaranteed[cell] for cell in jobs}, _sum(lent, ahead), weights, ceilings)
         for cell, joint in joints.items():
             own[cell] = own.get(cell, joint).model_copy(update={"with_jobs": joint})
-    terms = defaultdict[str, dict[str, TenantQuota]](dict)
+    quotas = defaultdict[str, dict[str, TenantQuota]](dict)
     for (tenant, worker), each in own.items():
-        terms[worker][tenant] = each
-    return terms
+        quotas[worker][tenant] = each
+    return quotas
 
 
 def _as_quotas(
@@ -118,13 +118,13 @@ def _lend(tenancy: Tenancy, asks: Loads, taken: Loads, earlier: Loads) -> tuple[
     pool: who gets much on one worker has less weight on the others. Returns what is lent, and those weights.
     """
     rooms, before = _rooms(tenancy, taken), _by_tenant(tenancy, earlier)
-    neighbours = defaultdict[str, list[Cell]](list)
+    by_worker = defaultdict[str, list[Cell]](list)
     for cell in asks:
-        neighbours[cell[1]].append(cell)
+        by_worker[cell[1]].append(cell)
     memory = {tenant: _borrowed_memory(tenancy, tenant) for tenant, _ in asks}
     weights, given = {cell: tenancy.spec(cell[0]).weight for cell in asks}, dict[Cell, Load]()
     for _ in range(_ROUNDS):
-        for worker, cells in neighbours.items():
+        for worker, cells in by_worker.items():
             parts = divide({cell: Claim(asks[cell].amounts, weights[cell]) for cell in cells}, rooms[worker].amounts)
             given |= {cell: asks[cell].times(part) for cell, part in parts.items()}
         totals = {
@@ -139,7 +139,7 @@ def _lend(tenancy: Tenancy, asks: Loads, taken: Loads, earlier: Loads) -> tuple[
 
 def _weight(tenancy: Tenancy, cell: Cell, here: Load, everywhere: float) -> float:
     tenant, worker = cell
-    nominal = _NOMINAL * tenancy.worth.by_worker[worker]
+    nominal = _NOMINAL * tenancy.capacity.by_worker[worker]
     share = dominant_share(tenancy.in_pool([(worker, here)]).amounts, tenancy.supply)
     return tenancy.spec(tenant).weight * (share + nominal) / (everywhere + nominal)
 
@@ -161,7 +161,7 @@ def _spread_ceilings(tenancy: Tenancy, asks: Loads, spent: Loads) -> dict[Cell, 
     }
     ceilings: dict[Cell, dict[str, float]] = {}
     for (tenant, worker), ask in asks.items():
-        units, total = {COMPUTE: tenancy.worth.by_worker[worker], BANDWIDTH: 1.0}, asked[tenant].amounts
+        units, total = {COMPUTE: tenancy.capacity.by_worker[worker], BANDWIDTH: 1.0}, asked[tenant].amounts
         ceilings[tenant, worker] = {
             name: spent.get((tenant, worker), Load()).amounts[name]
             + ask.amounts[name] * part_within({name: total[name]}, left[tenant])
@@ -171,8 +171,8 @@ def _spread_ceilings(tenancy: Tenancy, asks: Loads, spent: Loads) -> dict[Cell, 
     return ceilings
 
 
-def _whole_worker(holding: TenantLoad) -> Load:
-    sample = holding.wanted.plus(holding.declared)
+def _whole_worker(held: TenantLoad) -> Load:
+    sample = held.wanted.plus(held.declared)
     return sample.times(1 / sample.compute) if sample.compute > 0 else Load(1.0)
 
 
