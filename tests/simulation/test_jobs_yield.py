@@ -13,7 +13,7 @@ from dualplane.worker.scheduling.rate_allocator import RateAllocator, Supply
 from tests.support.clusters.virtual import WORKER_FPS, Camera, play
 from tests.support.fakes.cluster import World
 from tests.support.services.reorder_buffers import deliver, flow_of
-from tests.unit.policy.test_moves import advice
+from tests.unit.policy.migration.test_rebalancing import advice
 
 END_S = 16
 

@@ -13,7 +13,7 @@ def tenants(**guarantees):
 
 
 def counts(guarantees, devices, capacity=None):
-    parts = guaranteed_parts(guarantees, devices, worth)
+    parts = guaranteed_parts(guarantees, devices, capacity)
     return {name: pytest.approx([own[kind] * count for kind, count in devices.items()]) for name, own in parts.items()}
 
 
