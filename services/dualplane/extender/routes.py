@@ -10,7 +10,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
 
 from dualplane.extender.cache import PodFacts, pod_facts
-from dualplane.runtime.http.budget import Budget, receive_within
+from dualplane.runtime.http.budget import Budget, receive_up_to, receive_within
 from dualplane.runtime.http.deadlines import body_length
 from dualplane.schemas.errors import DualplaneError, InvalidInput, Refused, TooSlow, first_mistake
 from dualplane.schemas.limits import MAX_BUFFERED_BYTES, MIB
@@ -90,8 +90,10 @@ def _endpoint(answer: Callable[[bytes], Awaitable[object]], bodies: Budget) -> C
     async def endpoint(request: Request) -> Response:
         try:
             with bodies.claim("the extender's callers") as claim:
-                receive = receive_within(bodies, claim, body_length(request.scope), _MAX_BODY_BYTES, request.receive)
-                return JSONResponse(await answer(await _read_body(Request(request.scope, receive))))
+                too_large = InvalidInput(f"the request has more than {_MAX_BODY_BYTES // MIB} MiB")
+                receive = receive_up_to(_MAX_BODY_BYTES, too_large, request.receive)
+                receive = receive_within(bodies, claim, body_length(request.scope), _MAX_BODY_BYTES, receive)
+                return JSONResponse(await answer(await Request(request.scope, receive).body()))
         except ClientDisconnect:
             return Response(status_code=400)
         except TooSlow as error:
@@ -102,12 +104,3 @@ def _endpoint(answer: Callable[[bytes], Awaitable[object]], bodies: Budget) -> C
             return JSONResponse({"Error": f"dualplane: {error}"})
 
     return endpoint
-
-
-async def _read_body(request: Request) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > _MAX_BODY_BYTES:
-            raise InvalidInput(f"the request has more than {_MAX_BODY_BYTES // MIB} MiB")
-    return bytes(body)
