@@ -17,7 +17,7 @@ from dualplane.simulator.replay.engine import Policy, simulate
 from dualplane.simulator.replay.figures import Figures, figures_of, wait_cut, work_gain
 from dualplane.simulator.replay.inputs import read_quotas, read_throughputs
 from dualplane.simulator.replay.knowledge import Truth
-from dualplane.simulator.replay.plot import plot
+from dualplane.simulator.replay.plot import plot_waits
 from dualplane.simulator.replay.workload import Throughputs, tasks_of
 
 TRACES = {"venus": "helios-venus-september.csv.gz", "philly": "philly.csv.gz", "alibaba": "alibaba-2020-sample.csv.gz"}
@@ -56,7 +56,7 @@ def compare(
     runs = {name: simulate(tasks, pools, policy) for name, policy in ARMS.items()}
     runs["lending"] = simulate(tasks, shared, Policy()) if len(pools) > 1 else runs["dualplane"]
     if picture:
-        plot({name: runs[name] for name in _DRAWN}, "Venus, September 2020; GPU speeds modelled", picture)
+        plot_waits({name: runs[name] for name in _DRAWN}, "Venus, September 2020; GPU speeds modelled", picture)
     figures = {name: figures_of(each) for name, each in runs.items()}
     ours = figures["dualplane"]
     return {

@@ -2,10 +2,13 @@
 
 import contextlib
 import json
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,6 +16,8 @@ from pydantic import BaseModel
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from dualplane.schemas.errors import InvalidInput
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -107,3 +112,14 @@ def progress_bars(*, in_bytes: bool) -> Iterator[Callable[[str, int, int | None]
 
     with bars:
         yield update
+
+
+def check_plot_file(file: Path) -> None:
+    """Comes before the work that is to be plotted, which can take minutes."""
+    if file.suffix.lower() not in (".png", ".svg", ".pdf") or not os.access(file.parent, os.W_OK):
+        raise InvalidInput(f"cannot plot to {file}; name a .png, .svg, .pdf file in a writable folder")
+    if find_spec("matplotlib") is None:
+        raise InvalidInput(
+            "--plot needs matplotlib, which the services' image and the base install leave out; "
+            "run this command where dualplane[cpu] is installed, or leave --plot out"
+        )

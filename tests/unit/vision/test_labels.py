@@ -25,7 +25,7 @@ def test_files_from_any_editor_read_the_same(tmp_path, encoding, newline):
     [
         (b"\n", "is empty"),
         (b"a\n\nb", "line 2"),
-        (b"cat\n\x08\x07\x12", "l.txt:2: .* save as UTF-8"),
+        (b"cat\n\x08\x07\x12", "l.txt:2: .* save it as UTF-8"),
         (b"a\0b", "save it as UTF-8"),
     ],
 )

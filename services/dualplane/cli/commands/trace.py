@@ -4,13 +4,20 @@ import json
 import re
 from collections import Counter
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from dualplane.cli.terminal import Json, counted, print_table, printable, progress_bars, report, report_json, say
+from dualplane.cli.terminal import (
+    Json,
+    counted,
+    print_table,
+    progress_bars,
+    report,
+    report_json,
+    say,
+)
 from dualplane.forecast.evaluation import Evaluation
 from dualplane.forecast.protocol import FEWEST_JOBS, can_train
 from dualplane.forecast.traces import read_trace
@@ -23,8 +30,6 @@ from dualplane.simulator.replay.inputs import MOST_GPUS, read_quotas, read_throu
 from dualplane.simulator.replay.workload import Throughputs, tasks_of
 
 app = typer.Typer(no_args_is_help=True, help="Try the predictor or the job queue on a trace, with no cluster.")
-
-_PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
 @app.command()
@@ -79,9 +84,6 @@ def replay(
     as_json: Json = False,
 ) -> None:
     """Run the job queue's policy over a trace, and plot the result."""
-    if plot and plot.suffix.lower() not in _PLOT_FORMATS:
-        raise InvalidInput(f"cannot draw into {plot}; give --plot a name that ends in {', '.join(_PLOT_FORMATS)}")
-    plotting = plot and import_module("dualplane.simulator.replay.plot")  # Before the wait, in case it is missing.
     throughputs = read_throughputs(speeds) if speeds else None
     supply = _supply(gpus or [], throughputs)
     jobs = _gpu_jobs(read_trace(file))
@@ -111,8 +113,6 @@ def replay(
         report_json(json.dumps(result))
     else:
         _show(result)
-    if plotting:
-        plotting.plot(runs_by_policy, printable(f"{file.name}: {_headline(result)}"), plot)
 
 
 def _supply(words: Sequence[str], throughputs: Throughputs | None) -> dict[str, int]:

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 HEADINGS = ("INPUT", "BATCH", "TRANSFER MS", "COMPUTE MS", "FITTED MS", "FRAMES/S A SLOT", "")
-PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 _COUNTS = (1, 2, 4, 8, 16, 32)
 _BAR_CELLS = 20

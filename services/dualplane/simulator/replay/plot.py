@@ -14,7 +14,7 @@ _POINTS = 1000
 _DAY_S = 86_400
 
 
-def plot(arms: Mapping[str, Sequence[Run]], title: str, file: Path) -> None:
+def plot_waits(arms: Mapping[str, Sequence[Run]], title: str, file: Path) -> None:
     figure = Figure(figsize=(12, 4), layout="constrained")
     figure.suptitle(title, parse_math=False)
     tail, queue = figure.subplots(1, 2)
