@@ -135,8 +135,8 @@ async def make_whole(local: LocalCluster, cluster: Cluster, traffic: Traffic, mo
 
 async def measure(local: LocalCluster, data: Path, options: argparse.Namespace) -> dict[str, float]:
     chance = random.Random(options.seed)
-    with contextlib.closing(read_frames(data / VIDEO)) as shots:
-        images = [shot.image for shot in itertools.islice(shots, ONE_VISIT)]
+    with contextlib.closing(read_frames(data / VIDEO)) as source_frames:
+        images = [encoded.image for encoded in itertools.islice(source_frames, ONE_VISIT)]
     await declare(local, data, STREAMS)
     async with contextlib.aclosing(Cluster(local.gateway())) as cluster, Mover(local.brokers.nats_url) as mover:
         capacity = await capacity_fps(cluster, images)

@@ -83,13 +83,13 @@ def kind_of(event: Event) -> tuple[str | None, ...]:
 def gate_clip(clip: Path, model: Model, motion: MotionOptions) -> dict[str, float]:
     spec = StreamSpec(model="detector", **WATCHES[clip.stem])
     every, gated = [], []
-    shots = zip(read_frames(clip, FPS), read_frames(clip, FPS, FrameEncoder(None, motion)), strict=True)
-    for seq, (shot, shaped) in enumerate(shots):
-        (prediction,) = model.predict([shot.image], min_score=WEAK_SCORE).items
-        frame = {"stream": "default/clip", "run": "1", "seq": seq, "captured_at": shot.offset_s}
-        width, height = shaped.size
+    source_frames = zip(read_frames(clip, FPS), read_frames(clip, FPS, FrameEncoder(None, motion)), strict=True)
+    for seq, (encoded, filtered) in enumerate(source_frames):
+        (prediction,) = model.predict([encoded.image], min_score=WEAK_SCORE).items
+        frame = {"stream": "default/clip", "run": "1", "seq": seq, "captured_at": encoded.offset_s}
+        width, height = filtered.size
         every.append(Result(status=OK, detections=prediction.detections, width=width, height=height, **frame))
-        gated.append(Result(status=STILL, **frame) if shaped.still else every[-1])
+        gated.append(Result(status=STILL, **frame) if filtered.still else every[-1])
     wanted, found = events_of(every, spec), events_of(gated, spec)
     return {
         "frames": len(every),
@@ -179,8 +179,8 @@ async def measure_cameras(rig: Rig, options: argparse.Namespace) -> dict[str, ob
 
 
 def run_cameras(data: Path, options: argparse.Namespace) -> dict[str, object]:
-    with contextlib.closing(read_frames(data / "video" / "car-detection.mp4", CAMERA_FPS)) as shots:
-        pictures = [resize(decode_image(next(shots).image), *CAMERA_SIZE) for _ in range(20 * CAMERA_FPS)]
+    with contextlib.closing(read_frames(data / "video" / "car-detection.mp4", CAMERA_FPS)) as source_frames:
+        pictures = [resize(decode_image(next(source_frames).image), *CAMERA_SIZE) for _ in range(20 * CAMERA_FPS)]
     clip = encode_clip(pictures, fps=CAMERA_FPS, gop=2 * CAMERA_FPS)
     with (
         tempfile.TemporaryDirectory(prefix="dualplane-ingest-") as folder,

@@ -35,7 +35,7 @@ def quietly(what: str, done: int, total: int | None) -> None:
 
 
 def frames_of(video: Path, fps: float) -> list[bytes]:
-    return [shot.image for shot in read_frames(video, fps)]
+    return [encoded.image for encoded in read_frames(video, fps)]
 
 
 def views(photo: bytes) -> list[bytes]:

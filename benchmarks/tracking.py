@@ -165,8 +165,8 @@ def update_us(objects: int) -> int:
 def detect_clip(data: Path, name: str, fps: int) -> list[Frame]:
     model = Model(data / "models/yolox_nano/yolox_nano.onnx", ModelOptions(labels="coco"), choose_device("cpu"))
     frames = []
-    for seq, shot in enumerate(read_frames(data / "video" / name, fps)):
-        if isinstance(prediction := model.predict([shot.image], min_score=WEAK_SCORE).items[0], BadFrame):
+    for seq, encoded in enumerate(read_frames(data / "video" / name, fps)):
+        if isinstance(prediction := model.predict([encoded.image], min_score=WEAK_SCORE).items[0], BadFrame):
             raise prediction
         frames.append(Frame(seq, prediction.detections, [], 0))
     return frames

@@ -1,4 +1,4 @@
-"""Plays a camera into its stream."""
+"""Publishes a live camera's frames into its stream."""
 
 import asyncio
 import contextlib
@@ -23,21 +23,22 @@ log = logging.getLogger(__name__)
 
 
 _LAST_SEND_S = 1.0
+_KEY_RETRY_S = 1.0
 
 
 class CameraPublisher(SourcePublisher):
-    """Holds the stream's lease whatever state the camera is in, so that one run spans every reconnection and edit."""
+    """Publishes a camera. It keeps the stream's lease in any state, so one run spans every reconnection and edit."""
 
     def __init__(
         self,
         assignment: StreamAssignment,
         planes: DataPlanes,
-        readers: ReaderLauncher,
+        launcher: ReaderLauncher,
         spools: SpoolManager,
         on_change: Callable[[], None],
     ) -> None:
         super().__init__(assignment, planes)
-        self._readers = readers
+        self._launcher = launcher
         self._spools = spools
         self._on_change = on_change
         self._meter = CoreMeter()
@@ -45,10 +46,10 @@ class CameraPublisher(SourcePublisher):
 
     @property
     def skipped(self) -> int:
-        return self._camera.backlog.skipped if self._camera else 0
+        return self._camera.buffer.skipped if self._camera else 0
 
-    def follow(self, assignment: StreamAssignment) -> bool:
-        if (follows := super().follow(assignment)) and self._camera:
+    def reconfigure(self, assignment: StreamAssignment) -> bool:
+        if (follows := super().reconfigure(assignment)) and self._camera:
             self._camera.configure(assignment.spec, assignment.spec.declared_fps)
         return follows
 
@@ -57,39 +58,44 @@ class CameraPublisher(SourcePublisher):
             return super().report()
         cores = self._meter.cores(camera.cpu_s, now_s(), reading=camera.state in ("online", "frozen"))
         spool = self._spools.report(self.assignment.stream) if self.assignment.spec.delivery == "lossless" else None
-        about = {"camera": camera.state, "reason": self._reason or camera.reason, "decode_cores": cores, "spool": spool}
-        return super().report().model_copy(update=about)
+        fields = {
+            "camera": camera.state,
+            "reason": self._reason or camera.reason,
+            "decode_cores": cores,
+            "spool": spool,
+        }
+        return super().report().model_copy(update=fields)
 
-    async def _play(self, producer: Producer) -> None:
+    async def _publish(self, producer: Producer) -> None:
         # First, so that a rival never connects to the camera. A broker that is down is what the spool is for.
         with contextlib.suppress(Unavailable):
             await producer.take_lease()
         producer.resume(SendPosition(run=new_run_id()))
         stream = self.assignment.stream
-        async with self._spools.opened(stream, producer.run, self.assignment.spec.delivery) as outbox:
+        async with self._spools.opened(stream, producer.run, self.assignment.spec.delivery) as send_queue:
             self._state, self._reason = "running", None
             spec = self.assignment.spec
-            camera = Camera(self._readers, spec, spec.declared_fps, outbox.backlog, self._changed)
+            camera = Camera(self._launcher, spec, spec.declared_fps, send_queue.buffer, self._changed)
             self._camera, self._meter = camera, CoreMeter()
-            saving = outbox.keep_saving(lambda: self._spools.room_bytes(stream))
+            saving = send_queue.keep_saving(lambda: self._spools.room_bytes(stream))
             try:
-                await first_to_end(camera.run(), saving, self._send_all(camera, outbox, producer))
+                await first_to_end(camera.run(), saving, self._send_all(camera, send_queue, producer))
             except asyncio.CancelledError:
                 with contextlib.suppress(DualplaneError, TimeoutError):
                     async with asyncio.timeout(_LAST_SEND_S):
-                        while producer.sent and outbox.unsent:
-                            await outbox.send_next(producer)
+                        while producer.sent and send_queue.unsent:
+                            await send_queue.send_next(producer)
                 raise
             finally:
                 self._camera = None
 
-    async def _send_all(self, camera: Camera, outbox: SendQueue, producer: Producer) -> None:
+    async def _send_all(self, camera: Camera, send_queue: SendQueue, producer: Producer) -> None:
         stream, skipped = self.assignment.stream, 0
         await self._spools.earlier_runs_sent(stream)
-        await self._outlast(lambda: self._announce(producer.run))
+        await self._retry_while_down(lambda: self._announce(producer.run))
         while True:
-            await camera.sampled(outbox.sent)
-            await self._outlast(lambda: outbox.send_next(producer))
+            await camera.sampled(send_queue.sent)
+            await self._retry_while_down(lambda: send_queue.send_next(producer))
             if self.skipped.bit_length() > skipped.bit_length():  # Ever more rarely.
                 log.warning("%s skips frames, because the broker is slow", stream, extra={"stream": stream})
             skipped = self.skipped
@@ -102,11 +108,8 @@ class CameraPublisher(SourcePublisher):
         self._on_change()
 
 
-_KEY_RETRY_S = 1.0
-
-
 class MissingKeyPublisher(SourcePublisher):
-    """Reports why, until the key's file appears or is put back."""
+    """Stands in for a camera whose secrets cannot be decrypted, and reports why until the key's file is there."""
 
     def __init__(
         self, assignment: StreamAssignment, planes: DataPlanes, keys: Keys, on_key: Callable[[], None]
@@ -115,7 +118,7 @@ class MissingKeyPublisher(SourcePublisher):
         self._keys = keys
         self._on_key = on_key
 
-    def follow(self, assignment: StreamAssignment) -> bool:
+    def reconfigure(self, assignment: StreamAssignment) -> bool:
         return False
 
     async def run(self) -> None:

@@ -1,4 +1,4 @@
-"""Plays a video job into its stream, from the first frame that has no result yet."""
+"""Publishes a job's video, which is read from the gateway in chunks so that the ingest service needs no disk."""
 
 import asyncio
 import io
@@ -22,17 +22,21 @@ from dualplane.schemas.errors import InvalidInput, Unavailable
 from dualplane.schemas.limits import MIB
 from dualplane.schemas.wire.frames import Origin, SendPosition
 
-_PIECE_BYTES = 2 * MIB
+_CHUNK_BYTES = 2 * MIB
 _STALL_TIMEOUT_S = 30.0
 
 
 class FileServer(NamedTuple):
+    """How to reach the gateway's files."""
+
     url: str | None = None
     token: str | None = None
     tls: ssl.SSLContext | None = None
 
 
 class JobFrame(NamedTuple):
+    """One frame of a job's video, or the mark of its end."""
+
     image: bytes
     mark: VideoFrameMeta
     captured_at: float
@@ -40,7 +44,7 @@ class JobFrame(NamedTuple):
 
 
 def read_job_video(server: FileServer, job: str) -> Generator[JobFrame, None, None]:
-    """The frames that have no result yet, and then the end. Raises `Unavailable` rather than end early."""
+    """The frames that have no result yet, and then the end. Blocks. Raises `Unavailable` rather than end early."""
     from dualplane.media.files.video import count_video, read_video
 
     if not (server.url and server.token):
@@ -51,7 +55,7 @@ def read_job_video(server: FileServer, job: str) -> Generator[JobFrame, None, No
         base_url=f"{server.url.rstrip('/')}/v1/jobs/{job}/",
         headers={"Authorization": f"Bearer {server.token}"},
         timeout=_STALL_TIMEOUT_S,
-        verify=server.tls or _usual_authorities(),
+        verify=server.tls or _default_tls_context(),
         trust_env=False,
     ) as http:
         cue = VideoStart.model_validate_json(_get(http, "cue", {}))
@@ -79,7 +83,7 @@ class _RemoteFile(io.RawIOBase):
         self._position = 0
         self._outage: Unavailable | None = None
         # Several, since a file's index may lie far from its frames.
-        self._piece = lru_cache(4)(lambda start: _get(http, "video", _range(start, size_bytes)))
+        self._chunk = lru_cache(4)(lambda start: _get(http, "video", _range(start, size_bytes)))
 
     def __str__(self) -> str:
         return "the file"
@@ -102,9 +106,9 @@ class _RemoteFile(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         if self._outage or self._position >= self._size_bytes:
             return b""
-        within = self._position % _PIECE_BYTES
+        within = self._position % _CHUNK_BYTES
         try:
-            data = self._piece(self._position - within)[within : within + size]
+            data = self._chunk(self._position - within)[within : within + size]
         except Unavailable as outage:
             self._outage, data = outage, b""
         self._position += len(data)
@@ -112,13 +116,13 @@ class _RemoteFile(io.RawIOBase):
 
 
 @cache
-def _usual_authorities() -> ssl.SSLContext:
+def _default_tls_context() -> ssl.SSLContext:
     """A context takes a megabyte, and a closed client keeps its own until the next full collection."""
     return httpx.create_ssl_context(trust_env=False)
 
 
 def _range(start: int, size_bytes: int) -> dict[str, str]:
-    return {"Range": f"bytes={start}-{min(start + _PIECE_BYTES, size_bytes) - 1}"}
+    return {"Range": f"bytes={start}-{min(start + _CHUNK_BYTES, size_bytes) - 1}"}
 
 
 def _get(http: httpx.Client, path: str, headers: dict[str, str]) -> bytes:
@@ -132,12 +136,14 @@ def _get(http: httpx.Client, path: str, headers: dict[str, str]) -> bytes:
 
 
 class JobPublisher(SourcePublisher):
+    """Publishes a job's video, from the first frame that has no result yet."""
+
     def __init__(self, assignment: StreamAssignment, planes: DataPlanes, server: FileServer, job: str) -> None:
         super().__init__(assignment, planes)
         self._server = server
         self._job = job
 
-    async def _play(self, producer: Producer) -> None:
+    async def _publish(self, producer: Producer) -> None:
         await producer.take_lease()
         self._state, self._reason = "running", None
         reader, frames = ThreadPoolExecutor(1, thread_name_prefix="job"), read_job_video(self._server, self._job)

@@ -1,4 +1,4 @@
-"""Plays one source into its stream."""
+"""What the publishers of cameras, recordings and jobs have in common: state, retries and cost."""
 
 import asyncio
 import contextlib
@@ -15,9 +15,12 @@ from dualplane.schemas.wire.frames import Origin
 from dualplane.schemas.wire.queues import frame_queue
 
 log = logging.getLogger(__name__)
+_WINDOW_S = 5.0
 
 
 class SourcePublisher:
+    """Publishes one source's frames into its stream, and starts again after a failure."""
+
     def __init__(self, assignment: StreamAssignment, planes: DataPlanes) -> None:
         self.assignment = assignment
         self._planes = planes
@@ -30,8 +33,8 @@ class SourcePublisher:
         """Frames that a slow broker cost."""
         return 0
 
-    def follow(self, assignment: StreamAssignment) -> bool:
-        """Takes an edit as it plays. False if that takes a new player."""
+    def reconfigure(self, assignment: StreamAssignment) -> bool:
+        """Applies an edit while it runs. False if that takes a new publisher."""
         if (assignment.spec.source, assignment.spec.delivery) != (
             self.assignment.spec.source,
             self.assignment.spec.delivery,
@@ -51,7 +54,7 @@ class SourcePublisher:
             producer = Producer(stream, queue, self._planes, DirectRunManager(stream, queue, self._planes))
             try:
                 async with contextlib.aclosing(producer):
-                    await self._play(producer)
+                    await self._publish(producer)
             except DualplaneError as error:
                 if str(error) != self._reason:
                     log.warning("%s has no source, and will be retried: %s", stream, error, extra={"stream": stream})
@@ -61,7 +64,7 @@ class SourcePublisher:
                 self._state = "finished"
                 return
 
-    async def _play(self, producer: Producer) -> None:
+    async def _publish(self, producer: Producer) -> None:
         raise NotImplementedError
 
     async def _announce(self, run: str) -> None:
@@ -78,11 +81,11 @@ class SourcePublisher:
         captured_at: float | None = None,
     ) -> None:
         seq = producer.sent
-        await self._outlast(
+        await self._retry_while_down(
             lambda: producer.flush() if producer.sent > seq else producer.send(image, meta, captured_at, origin)
         )
 
-    async def _outlast(self, attempt: Callable[[], Awaitable[object]]) -> None:
+    async def _retry_while_down(self, attempt: Callable[[], Awaitable[object]]) -> None:
         """Tries for as long as the broker is out of reach."""
         for pause_s in backoff():
             self._sending += 1
@@ -98,11 +101,8 @@ class SourcePublisher:
                 self._sending -= 1
 
 
-_WINDOW_S = 5.0
-
-
 class CoreMeter:
-    """Processor seconds a second, over the last whole window."""
+    """Measures the cores that reading a source takes, over the last whole window. Pure."""
 
     def __init__(self) -> None:
         self._start: tuple[float, float] | None = None

@@ -21,17 +21,20 @@ from dualplane.schemas.wire.frames import Origin
 from dualplane.schemas.wire.results import DROPPED, STILL
 
 _GONE = "the rest of the recording was removed while it was played; put it back under another name"
+T = TypeVar("T")
 
 
 class SampledFrame(NamedTuple):
-    shot: EncodedFrame
+    """The next frame of a recording, ready to send."""
+
+    encoded: EncodedFrame
     origin: Origin | None
     after: Playhead
     """Where the recording stands once this is sent."""
 
 
 class RecordingReader:
-    """It is one picture ahead, to know which is the last. Its calls block as `frames` does."""
+    """Reads sampled frames from a playhead on, one ahead to know which is the last. It blocks as `frames` does."""
 
     def __init__(self, frames: Callable[[], Generator[SourceFrame, None, None]], playhead: Playhead) -> None:
         self.abandoned = False
@@ -40,27 +43,27 @@ class RecordingReader:
         self._frames: Generator[SourceFrame, None, None] | None = None
         self._next: SourceFrame | None = None
         self._place, self._gate, self._fault = playhead.place, playhead.gate, playhead.fault
-        self._shaper = FrameEncoder(None, None)
+        self._encoder = FrameEncoder(None, None)
 
     def read(self, options: SourceOptions, sampling: Sampling) -> SampledFrame:
-        if self._shaper.motion != options.motion_options:
-            self._shaper = FrameEncoder(None, options.motion_options)
-        self._shaper.max_side = options.max_side
+        if self._encoder.motion != options.motion_options:
+            self._encoder = FrameEncoder(None, options.motion_options)
+        self._encoder.max_side = options.max_side
         if frame := self._next or self._seek():
-            shot = self._shape(frame, self._shaper if options.max_side or options.motion else None)
-            origin = Origin(size=shot.size, status=STILL if shot.still else None) if shot.size else None
+            encoded = self._encode(frame, self._encoder if options.max_side or options.motion else None)
+            origin = Origin(size=encoded.size, status=STILL if encoded.still else None) if encoded.size else None
         elif self._place.offset_s or self._place.file:
             self._fault = self._fault or _GONE
-            shot, origin = EncodedFrame(b"", self._place.offset_s), Origin(status=DROPPED, reason=_GONE)
+            encoded, origin = EncodedFrame(b"", self._place.offset_s), Origin(status=DROPPED, reason=_GONE)
         else:
             raise InvalidInput(self._fault or f"{options.source} has no frame that can be read; check the file")
         self._advance(sampling.fps)
         if finished := self._next is None and not sampling.loop:
             origin = (origin or Origin()).model_copy(update={"last": True})
             # The worker forgets the scene, so if it is told to loop after all, it must begin with a picture.
-            self._gate, self._shaper = None, FrameEncoder(None, self._shaper.motion)
+            self._gate, self._encoder = None, FrameEncoder(None, self._encoder.motion)
         return SampledFrame(
-            shot, origin, Playhead(place=self._place, gate=self._gate, finished=finished, fault=self._fault)
+            encoded, origin, Playhead(place=self._place, gate=self._gate, finished=finished, fault=self._fault)
         )
 
     def close(self) -> None:
@@ -68,9 +71,9 @@ class RecordingReader:
             self._frames.close()
 
     def _seek(self) -> SourceFrame | None:
-        gate, state = self._shaper.gate, self._gate
+        gate, state = self._encoder.gate, self._gate
         if gate and state and gate.reference_s is None and state.reference.lap_s < self._place.lap_s:
-            self._read_to(state.reference)  # It may lie further on in the footage than the playhead does.
+            self._read_to(state.reference)  # It may lie further on in the recording than the playhead does.
         if frame := self._read_to(self._place):
             self._place = self._place_of(frame, self._place.offset_s)
         return frame
@@ -78,24 +81,24 @@ class RecordingReader:
     def _read_to(self, goal: PicturePosition) -> SourceFrame | None:
         """A video's offsets depend on the timestamps before them, so it is decoded from its start."""
         self.close()
-        self._frames, gate = self._open(), self._shaper.gate
+        self._frames, gate = self._open(), self._encoder.gate
         while frame := self._pull():
             if gate and self._gate and gate.reference_s is None and not _is_before(frame, self._gate.reference):
-                frame.shot(self._shaper, self._gate.reference.elapsed_s)
+                frame.encode(self._encoder, self._gate.reference.elapsed_s)
                 gate.restore(self._gate.times)
             if not _is_before(frame, goal):
                 return frame
         return None
 
-    def _shape(self, frame: SourceFrame, shaper: FrameEncoder | None) -> EncodedFrame:
-        gate, now_s = self._shaper.gate, self._place.elapsed_s  # The gate's time runs on from lap to lap.
-        shot = dataclasses.replace(frame.shot(shaper, now_s), offset_s=self._place.offset_s)
+    def _encode(self, frame: SourceFrame, encoder: FrameEncoder | None) -> EncodedFrame:
+        gate, now_s = self._encoder.gate, self._place.elapsed_s  # The gate's time runs on from lap to lap.
+        encoded = dataclasses.replace(frame.encode(encoder, now_s), offset_s=self._place.offset_s)
         if gate is None or gate.reference_s is None:
             self._gate = None
         else:
             reference = self._gate.reference if self._gate and gate.reference_s != now_s else self._place
             self._gate = GateState(reference=reference, times=gate.times)
-        return shot
+        return encoded
 
     def _advance(self, fps: float | None) -> None:
         """A video is sampled down to `fps`. Images are all read, and `fps` only spaces them."""
@@ -128,11 +131,8 @@ def _is_before(frame: SourceFrame, place: PicturePosition) -> bool:
     return place.file is not None and natural_order(frame.file) < natural_order(os.fsdecode(place.file))
 
 
-T = TypeVar("T")
-
-
 class Recording(Protocol):
-    """`fingerprint` and `frames` may block, and are used only through `call`."""
+    """Where a recording's frames come from. `fingerprint` and `frames` may block, so use them through `call`."""
 
     cpu_s: float
     """What the calls have cost."""
@@ -150,10 +150,12 @@ class Recording(Protocol):
 
 
 class FileRecording:
+    """A recording on disk, read in a thread of its own."""
+
     def __init__(self, source: str) -> None:
         self.cpu_s = 0.0
         self._path = Path(source)
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="footage")
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="recording")
 
     def fingerprint(self) -> str:
         return fingerprint(self._path)

@@ -1,4 +1,4 @@
-"""Plays a video, an image or a folder into its stream, from its bookmark."""
+"""Publishes a video, an image or a folder into its stream, and keeps a bookmark to resume from."""
 
 import asyncio
 import contextlib
@@ -30,6 +30,7 @@ from dualplane.schemas.records.cluster import StreamRecord
 
 _SAVE_WAIT_S = 0.1
 _HELD_PAUSE_S = 0.02
+_LAST_SAVE_S = 3.0
 
 
 class BookmarkTakenOver(DualplaneError):
@@ -37,12 +38,14 @@ class BookmarkTakenOver(DualplaneError):
 
 
 class BookmarkWriter:
+    """Keeps one recording's bookmark in the store, for as long as nobody else has written it."""
+
     def __init__(self, store: Store, claimed: BookmarkRecord) -> None:
         self._store = store
         self._saved = self._tried = claimed
         self._saving: asyncio.Task[None] | None = None
 
-    async def keep_up(self, bookmark: BookmarkRecord) -> None:
+    async def wait_until_may_send(self, bookmark: BookmarkRecord) -> None:
         """Returns when the bookmark's next frame may be sent. A store that does not answer costs it a moment."""
         while True:
             if self._saving is None and is_due(self._tried, bookmark.position, wall_s()):
@@ -62,7 +65,7 @@ class BookmarkWriter:
         self._tried = bookmark
         await self._write(bookmark)
 
-    async def insist(self, bookmark: BookmarkRecord) -> None:
+    async def save_with_retries(self, bookmark: BookmarkRecord) -> None:
         """For a bookmark that nothing may follow until it is known to be stored."""
         for pause_s in backoff():
             with contextlib.suppress(Unavailable):
@@ -95,10 +98,9 @@ class BookmarkWriter:
         await self._store.put(bookmark)
 
 
-_LAST_SAVE_S = 3.0
-
-
 class RecordingPublisher(SourcePublisher):
+    """Publishes a recording from its bookmark, at the recording's own pace if it has a rate."""
+
     def __init__(
         self,
         assignment: StreamAssignment,
@@ -118,19 +120,19 @@ class RecordingPublisher(SourcePublisher):
         self._bookmark: BookmarkRecord | None = None
         """As of the last frame that the broker confirmed."""
 
-    def follow(self, assignment: StreamAssignment) -> bool:
+    def reconfigure(self, assignment: StreamAssignment) -> bool:
         """One that has finished may have been told to loop."""
-        return self._state != "finished" and super().follow(assignment)
+        return self._state != "finished" and super().reconfigure(assignment)
 
     def report(self) -> StreamReport:
-        # Footage that is not paced takes what is free, and so reserves nothing.
+        # A recording that is not paced takes what is free, and so reserves nothing.
         paced = self._state == "running" and self.assignment.spec.declared_fps is not None
         cpu_s = self._recording.cpu_s if self._recording else 0.0
         cores = None if self._state == "finished" else self._meter.cores(cpu_s, now_s(), reading=paced)
         reason = self._reason or (self._bookmark.playhead.fault if self._bookmark else None)
         return super().report().model_copy(update={"decode_cores": cores, "reason": reason})
 
-    async def _play(self, producer: Producer) -> None:
+    async def _publish(self, producer: Producer) -> None:
         await producer.take_lease()  # First: whoever had it has saved its bookmark by now.
         while True:
             with contextlib.suppress(BookmarkTakenOver):
@@ -171,12 +173,12 @@ class RecordingPublisher(SourcePublisher):
         recording: Recording,
         reader: RecordingReader,
     ) -> None:
-        self._bookmark, pace = bookmark, None
+        self._bookmark, clock = bookmark, None
         producer.resume(bookmark.position)
         try:
             while not is_finished(bookmark, self.assignment.spec):
                 self._bookmark = bookmark = await self._with_new_sampling(bookmark, writer)
-                await writer.keep_up(bookmark)
+                await writer.wait_until_may_send(bookmark)
                 sample = await recording.call(functools.partial(reader.read, self.assignment.spec, bookmark.sampling))
                 if not producer.sent:  # Only now, so that a source that cannot be read opens no run.
                     await self._announce(producer.run)
@@ -185,18 +187,18 @@ class RecordingPublisher(SourcePublisher):
                 self._state, self._reason = "running", None
                 elapsed_s, started_at = bookmark.playhead.place.elapsed_s, bookmark.started_at
                 if fps := bookmark.sampling.fps:
-                    pace = pace or PlaybackClock(now_s() - elapsed_s)
-                    due_s = pace.due_s(elapsed_s, fps, now_s())
+                    clock = clock or PlaybackClock(now_s() - elapsed_s)
+                    due_s = clock.due_s(elapsed_s, fps, now_s())
                     await asyncio.sleep(due_s - now_s())
                     if (
                         self.assignment.spec.delivery == "live"
-                    ):  # A lossless one keeps the footage's time, whatever stalls.
+                    ):  # A lossless one keeps the file's time, whatever stalls.
                         started_at = wall_s() + due_s - now_s() - elapsed_s
-                shot = sample.shot
-                await self._send(producer, shot.image, sample.origin, shot.meta, started_at + elapsed_s)
+                encoded = sample.encoded
+                await self._send(producer, encoded.image, sample.origin, encoded.meta, started_at + elapsed_s)
                 update = {"position": producer.position, "playhead": sample.after, "started_at": started_at}
                 self._bookmark = bookmark = bookmark.model_copy(update=update)
-            await writer.insist(at_rest(bookmark, producer.sent, wall_s()))
+            await writer.save_with_retries(at_rest(bookmark, producer.sent, wall_s()))
         except (DualplaneError, asyncio.CancelledError):
             with contextlib.suppress(DualplaneError, TimeoutError):
                 async with asyncio.timeout(_LAST_SAVE_S):
@@ -209,5 +211,5 @@ class RecordingPublisher(SourcePublisher):
         if wanted == bookmark.sampling or not is_free:
             return bookmark
         bookmark = bookmark.model_copy(update={"sampling": wanted})
-        await writer.insist(while_playing(bookmark, wall_s()))
+        await writer.save_with_retries(while_playing(bookmark, wall_s()))
         return bookmark

@@ -1,4 +1,4 @@
-"""The ingest service's actor: turns orders into players of sources."""
+"""The ingest service's actor: runs a publisher for each source that is assigned to it."""
 
 import asyncio
 import functools
@@ -32,6 +32,8 @@ _WIND_DOWN_S = 15.0
 
 
 class Ingest(Service[AssignmentUpdate]):
+    """The service that reads cameras, recordings and the videos of jobs."""
+
     role = "ingest"
 
     def __init__(
@@ -53,33 +55,33 @@ class Ingest(Service[AssignmentUpdate]):
         self._store = Store(control)
         self._spools = SpoolManager(spool, data, self._store, self.spawn) if spool else None
         self._assignments = HeldAssignments()
-        self._players: dict[str, tuple[SourcePublisher, asyncio.Task[None]]] = {}
+        self._publishers: dict[str, tuple[SourcePublisher, asyncio.Task[None]]] = {}
         self._stopping: dict[asyncio.Task[None], str] = {}
-        """Players that are saving where they were, each with its stream."""
-        self._readers = ReaderLauncher()
+        """Publishers that are saving where they were, each with its stream."""
+        self._launcher = ReaderLauncher()
         self._cores = usable_cores()
 
     async def run(self) -> None:
         try:
             await super().run()
         finally:
-            self._readers.close()
+            self._launcher.close()
 
     async def start(self) -> None:
         await self.listen(inbox(self.role, self.name), self.tell, AssignmentUpdate)
         if self._spools:
-            self.spawn(self._spools.keep_looking())
+            self.spawn(self._spools.keep_adopting())
         await super().start()
 
     async def handle(self, message: AssignmentUpdate) -> None:
         if self.leaving:
             return
         for stream in self._assignments.apply(message):
-            self._take_up(stream)
+            self._reconcile(stream)
         self.heartbeat_now()
 
-    def _take_up(self, stream: str) -> None:
-        """Gives the stream's present assignment to its player, or to a new one."""
+    def _reconcile(self, stream: str) -> None:
+        """Gives the stream's present assignment to its publisher, or to a new one."""
         if self.leaving:
             return
         assignment, has_key = self._assignments.held.get(stream), True
@@ -88,40 +90,40 @@ class Ingest(Service[AssignmentUpdate]):
                 assignment = unseal(assignment, self._keys)
             except CannotOpen:
                 has_key = False
-        if stream in self._players:
-            player, playing = self._players[stream]
-            if assignment is not None and has_key and player.follow(assignment):
+        if stream in self._publishers:
+            publisher, task = self._publishers[stream]
+            if assignment is not None and has_key and publisher.reconfigure(assignment):
                 return
-            playing.cancel()
-            self._stopping[playing] = stream
-            playing.add_done_callback(self._stopping.pop)
-            del self._players[stream]
+            task.cancel()
+            self._stopping[task] = stream
+            task.add_done_callback(self._stopping.pop)
+            del self._publishers[stream]
         if assignment is not None and assignment.spec.source is not None:
-            on_key = functools.partial(self._take_up, stream)
-            player = (
-                self._player_for(assignment)
+            on_key = functools.partial(self._reconcile, stream)
+            publisher = (
+                self._publisher_for(assignment)
                 if has_key
                 else MissingKeyPublisher(assignment, self._data, self._keys, on_key)
             )
-            self._players[stream] = (player, self.spawn(self._play(player)))
+            self._publishers[stream] = (publisher, self.spawn(self._run_publisher(publisher)))
 
-    async def _play(self, player: SourcePublisher) -> None:
-        if earlier := [task for task, stream in self._stopping.items() if stream == player.assignment.stream]:
+    async def _run_publisher(self, publisher: SourcePublisher) -> None:
+        if earlier := [task for task, stream in self._stopping.items() if stream == publisher.assignment.stream]:
             await asyncio.wait(earlier, timeout=_WIND_DOWN_S)
-        await player.run()
+        await publisher.run()
 
-    def _player_for(self, assignment: StreamAssignment) -> SourcePublisher:
+    def _publisher_for(self, assignment: StreamAssignment) -> SourcePublisher:
         if job := job_of(assignment.stream):
             return JobPublisher(assignment, self._data, self._files, job)
         if is_camera(assignment.spec.source or ""):
             assert self._spools
-            return CameraPublisher(assignment, self._data, self._readers, self._spools, self.heartbeat_now)
+            return CameraPublisher(assignment, self._data, self._launcher, self._spools, self.heartbeat_now)
         return RecordingPublisher(assignment, self._data, self.control, self._store, self._recordings, self.name)
 
     async def wind_down(self) -> None:
-        tasks = [playing for _, playing in self._players.values()]
-        for playing in tasks:
-            playing.cancel()
+        tasks = [task for _, task in self._publishers.values()]
+        for task in tasks:
+            task.cancel()
         if tasks := [*tasks, *self._stopping]:
             await asyncio.wait(tasks, timeout=_WIND_DOWN_S)
 
@@ -141,14 +143,14 @@ class Ingest(Service[AssignmentUpdate]):
             for report in reports
         }
         yield gauge("source_up", "Whether the stream's source can be read and sent.", up, "tenant", "stream")
-        skipped = sum(player.skipped for player, _ in self._players.values())
+        skipped = sum(publisher.skipped for publisher, _ in self._publishers.values())
         yield counter("camera_frames_skipped", "Frames dropped, because the broker was slow.", skipped)
         spools = {stream_labels(each.stream): each.spool.size_bytes if each.spool else 0 for each in reports}
         yield gauge("camera_spool_bytes", "What waits on disk for the broker.", spools, "tenant", "stream")
 
     def heartbeat(self) -> Heartbeat:
-        reports = [player.report() for player, _ in self._players.values()]
+        reports = [publisher.report() for publisher, _ in self._publishers.values()]
         lanes = lanes_of(self._data)
         problems = list(self._spools.problems()) if self._spools else []
-        about = {"streams": reports, "cores": self._cores, "lanes": lanes, "problems": problems}
-        return super().heartbeat().model_copy(update=about)
+        fields = {"streams": reports, "cores": self._cores, "lanes": lanes, "problems": problems}
+        return super().heartbeat().model_copy(update=fields)

@@ -30,12 +30,12 @@ _MOST_RESERVE_BYTES = 3072 * MIB
 
 
 class Spool:
-    """Its methods block, and are for one thread. Its attributes and properties may be read from any."""
+    """One run's frames on disk. Its methods block, and are for one thread; its attributes may be read from any."""
 
     def __init__(self, folder: Path, state: SpoolState) -> None:
         self.state = state
         self.size_bytes = 0
-        self.trouble: str | None = None
+        self.error: str | None = None
         """Why it did not take every frame that it was last given."""
         self.newest = -1
         """The highest `seq` that it has taken."""
@@ -50,7 +50,7 @@ class Spool:
         return len(self._files)
 
     @property
-    def is_owing(self) -> bool:
+    def has_unsent(self) -> bool:
         return self.state.sent < self.state.sampled
 
     def adopt(self) -> None:
@@ -60,12 +60,12 @@ class Spool:
         try:
             self.state = _read_state(self._path)
             for seq in sorted(int(path.name) for path in self._path.iterdir() if path.name.isdecimal()):
-                self._note(seq, self._file(seq).stat().st_size)
+                self._index(seq, self._file(seq).stat().st_size)
         except BaseException:
             self._unlock()
             raise
 
-    def save(self, sampled: int, sampled_at: float, sightings: Sequence[BufferedFrame], room_bytes: int) -> None:
+    def save(self, sampled: int, sampled_at: float, frames: Sequence[BufferedFrame], room_bytes: int) -> None:
         """Takes frames in order, for as long as there is room. They are on the disk when it returns."""
         written: list[Path] = []
         try:
@@ -75,11 +75,11 @@ class Spool:
                 self._take_lock()
                 written.append(self._path.parent)
             self._write_state(sampled=sampled, sampled_at=sampled_at)
-            self.trouble = self._add([each for each in sightings if each.seq > self.newest], room_bytes, written)
+            self.error = self._add([each for each in frames if each.seq > self.newest], room_bytes, written)
             for path in (*written, self._path / _STATE, self._path) if written else ():
                 sync_path(path)
         except OSError as error:
-            self.trouble = f"cannot write to {self._path.parent} ({error.strerror}); check the disk and DUALPLANE_DIR"
+            self.error = f"cannot write to {self._path.parent} ({error.strerror}); check the disk and DUALPLANE_DIR"
 
     def release(self, sent: int) -> None:
         """The broker has the frames before `sent`. If the disk fails here, some are only sent again."""
@@ -106,16 +106,16 @@ class Spool:
         return None
 
     def close(self, *, discard: bool = False) -> None:
-        """What is still owed is left for whoever adopts it."""
-        if self._lock is not None and (discard or not self.is_owing):
+        """What is still unsent is left for whoever adopts it."""
+        if self._lock is not None and (discard or not self.has_unsent):
             shutil.rmtree(self._path, ignore_errors=True)
         self._unlock()
 
-    def _add(self, sightings: Sequence[BufferedFrame], room_bytes: int, written: list[Path]) -> str | None:
+    def _add(self, frames: Sequence[BufferedFrame], room_bytes: int, written: list[Path]) -> str | None:
         disk = shutil.disk_usage(self._path)
         most_bytes = self.size_bytes + room_bytes
         disk_most_bytes = self.size_bytes + disk.free - min(disk.total // 5, _MOST_RESERVE_BYTES)
-        for each in sightings:
+        for each in frames:
             stamps = {"sent_at": each.captured_at, "captured_at": each.captured_at}
             body = encode(Frame(run=self.state.run, seq=each.seq, image=each.image, origin=each.origin, **stamps))
             data = _checksum(body) + body
@@ -125,10 +125,10 @@ class Spool:
                 return f"the disk of {self._path.parent} is nearly full; make room on it"
             self._file(each.seq).write_bytes(data)
             written.append(self._file(each.seq))
-            self._note(each.seq, len(data))
+            self._index(each.seq, len(data))
         return None
 
-    def _note(self, seq: int, size_bytes: int) -> None:
+    def _index(self, seq: int, size_bytes: int) -> None:
         self._files.append((seq, _on_disk(size_bytes)))
         self.size_bytes += _on_disk(size_bytes)
         self.newest = seq

@@ -1,4 +1,4 @@
-"""A service's spools. It sends on those whose run has ended, whoever wrote them and whoever reads the camera now."""
+"""Sends cameras' frames in order through outages of the broker, keeping on disk those that have to wait."""
 
 import asyncio
 import contextlib
@@ -28,65 +28,69 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _SAVE_PERIOD_S = 0.2
+_ADOPT_PERIOD_S = 2.0
 
 
 class SendQueue:
-    """While the broker keeps up, nothing is written. A live run's spool takes no frames, and only counts them."""
+    """The frames of a camera's run that the broker does not have yet: first those on disk, then those in memory.
+
+    While the broker keeps up, nothing is written. A live run's spool takes no frames, and only counts them.
+    """
 
     def __init__(self, spool: Spool) -> None:
         self.spool = spool
         self.lossless = spool.state.delivery == "lossless"
-        self.backlog = CameraBuffer(live=not self.lossless)
-        self.backlog.sampled = max(spool.state.sampled, spool.state.sent, spool.newest + 1)
-        self.backlog.sampled_at = spool.state.sampled_at
+        self.buffer = CameraBuffer(live=not self.lossless)
+        self.buffer.sampled = max(spool.state.sampled, spool.state.sent, spool.newest + 1)
+        self.buffer.sampled_at = spool.state.sampled_at
         self.sent = spool.state.sent
         self._sending: BufferedFrame | None = None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="spool")
 
     @property
     def unsent(self) -> int:
-        return self.backlog.sampled - self.sent
+        return self.buffer.sampled - self.sent
 
     async def send_next(self, producer: Producer) -> None:
         """Needs a frame that is `unsent`. If it raises or is cancelled, the next call goes on with the same frame."""
-        sighting = self._sending = self._sending or await self._take()
-        sent = sighting.seq + 1 if sighting else self.backlog.sampled
-        if sighting is None:
+        frame = self._sending = self._sending or await self._take()
+        sent = frame.seq + 1 if frame else self.buffer.sampled
+        if frame is None:
             producer.skip_to(sent)
-            await producer.report_skipped(self.backlog.sampled_at)
-        elif sighting.seq < producer.sent:
+            await producer.report_skipped(self.buffer.sampled_at)
+        elif frame.seq < producer.sent:
             await producer.flush()
         else:
-            producer.skip_to(sighting.seq)
-            await producer.send(sighting.image, None, sighting.captured_at, sighting.origin)
+            producer.skip_to(frame.seq)
+            await producer.send(frame.image, None, frame.captured_at, frame.origin)
         self.sent, self._sending = sent, None
-        if self.spool.is_owing:
+        if self.spool.has_unsent:
             await self._on_disk(functools.partial(self.spool.release, self.sent))
 
     async def keep_saving(self, room_bytes: Callable[[], int]) -> None:
         if self.lossless:  # At once, so that a disk that will not do is known before it is needed.
             await self.save(room_bytes())
         while True:
-            sampled = self.backlog.sampled
+            sampled = self.buffer.sampled
             await asyncio.sleep(_SAVE_PERIOD_S)
-            if self.sent < sampled or self.spool.is_owing or self.spool.trouble:
+            if self.sent < sampled or self.spool.has_unsent or self.spool.error:
                 await self.save(room_bytes())
 
     async def save(self, room_bytes: int) -> None:
         await self._on_disk(self._saving(room_bytes))
-        self.backlog.forget(before=self.spool.newest + 1)
+        self.buffer.forget(before=self.spool.newest + 1)
 
     async def close(self, room_bytes: int, *, discard: bool = False) -> None:
         """It is carried out even if the wait for it is cancelled."""
-        if not discard and (self.unsent or self.spool.is_owing):
+        if not discard and (self.unsent or self.spool.has_unsent):
             self._thread.submit(self._saving(room_bytes))
         closed = self._on_disk(functools.partial(self.spool.close, discard=discard))
         self._thread.shutdown(wait=False)
         await asyncio.shield(closed)
 
     def _saving(self, room_bytes: int) -> Callable[[], None]:
-        sent, sampled, sampled_at = self.sent, self.backlog.sampled, self.backlog.sampled_at
-        waiting = [each for each in (self._sending, *self.backlog.waiting) if each and self.lossless]
+        sent, sampled, sampled_at = self.sent, self.buffer.sampled, self.buffer.sampled_at
+        waiting = [each for each in (self._sending, *self.buffer.waiting) if each and self.lossless]
 
         def save() -> None:
             self.spool.release(sent)
@@ -99,19 +103,18 @@ class SendQueue:
         looked_at = -1
         while self.sent <= self.spool.newest > looked_at:  # More may be saved while it reads.
             looked_at = self.spool.newest
-            if sighting := await self._on_disk(functools.partial(self.spool.first, self.sent)):
-                return sighting
-        self.backlog.forget(before=self.sent)
-        return self.backlog.take()
+            if frame := await self._on_disk(functools.partial(self.spool.first, self.sent)):
+                return frame
+        self.buffer.forget(before=self.sent)
+        return self.buffer.take()
 
     def _on_disk(self, work: Callable[[], T]) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self._thread, work)
 
 
-_LOOK_PERIOD_S = 2.0
-
-
 class SpoolSettings(NamedTuple):
+    """Where spools are kept, and how large they may grow."""
+
     folder: Path
     size_bytes: int
     """For each camera, over all its runs."""
@@ -136,6 +139,8 @@ class _StoredRunManager(DirectRunManager):
 
 
 class SpoolManager:
+    """A service's spools. It sends those whose run has ended, whoever wrote them and whoever reads the camera now."""
+
     def __init__(self, settings: SpoolSettings, planes: DataPlanes, store: Store, spawn: Spawn) -> None:
         self._size_bytes = settings.size_bytes
         self._folder = settings.folder
@@ -145,7 +150,7 @@ class SpoolManager:
         self._open: list[SendQueue] = []
         self._ended: dict[str, list[SendQueue]] = {}
         """By stream, oldest first. Each stream here has a task that sends them."""
-        self._looking = asyncio.Lock()
+        self._adopting = asyncio.Lock()
 
     def room_bytes(self, stream: str) -> int:
         return self._size_bytes - sum(spool.size_bytes for spool in self._of(stream))
@@ -156,11 +161,11 @@ class SpoolManager:
             frames=sum(spool.frames for spool in spools),
             size_bytes=sum(spool.size_bytes for spool in spools),
             max_bytes=self._size_bytes,
-            trouble=spools[-1].trouble if spools else None,
+            trouble=spools[-1].error if spools else None,
         )
 
     def problems(self) -> Iterator[str]:
-        """A stream that is read here tells of its own."""
+        """Leaves out the streams that are read here, whose own reports say it."""
         read_here = {each.spool.state.stream for each in self._open}
         for stream in self._ended:
             if stream not in read_here and (frames := self.report(stream).frames):
@@ -168,33 +173,33 @@ class SpoolManager:
 
     @contextlib.asynccontextmanager
     async def opened(self, stream: str, run: str, delivery: Delivery) -> AsyncIterator[SendQueue]:
-        await asyncio.shield(self._spawn(self._look()))  # Or what it has locked would have no owner.
-        outbox = SendQueue(
+        await asyncio.shield(self._spawn(self._adopt()))  # Or what it has locked would have no owner.
+        send_queue = SendQueue(
             Spool(self._folder, SpoolState(stream=stream, run=run, delivery=delivery, opened_at=wall_s()))
         )
-        self._open.append(outbox)
+        self._open.append(send_queue)
         try:
-            yield outbox
+            yield send_queue
         finally:
             room_bytes = self.room_bytes(stream)
-            self._open.remove(outbox)
-            await outbox.close(room_bytes)
+            self._open.remove(send_queue)
+            await send_queue.close(room_bytes)
 
     async def earlier_runs_sent(self, stream: str) -> None:
-        """For as long as they take."""
+        """Waits for as long as they take."""
         await wait_until(lambda: stream not in self._ended, float("inf"), poll_s=0.05)
 
-    async def keep_looking(self) -> None:
+    async def keep_adopting(self) -> None:
         while True:
-            await self._look()
-            await asyncio.sleep(_LOOK_PERIOD_S)
+            await self._adopt()
+            await asyncio.sleep(_ADOPT_PERIOD_S)
 
     def _of(self, stream: str) -> list[Spool]:
-        outboxes = (*self._ended.get(stream, ()), *self._open)
-        return [each.spool for each in outboxes if each.spool.state.stream == stream]
+        send_queues = (*self._ended.get(stream, ()), *self._open)
+        return [each.spool for each in send_queues if each.spool.state.stream == stream]
 
-    async def _look(self) -> None:
-        async with self._looking:
+    async def _adopt(self) -> None:
+        async with self._adopting:
             found = await asyncio.to_thread(lambda: list(adopt_spools(self._folder)))
             for spool in sorted(found, key=lambda each: each.state.opened_at):
                 if (stream := spool.state.stream) not in self._ended:
@@ -203,32 +208,32 @@ class SpoolManager:
                 self._ended[stream].append(SendQueue(spool))
 
     async def _send_ended(self, stream: str) -> None:
-        outboxes = self._ended[stream]
+        send_queues = self._ended[stream]
         try:
-            while outboxes:
+            while send_queues:
                 try:
-                    await self._send(outboxes[0])
+                    await self._send(send_queues[0])
                 except _Deleted:
-                    log.warning("%s was deleted, and %d of its frames with it", stream, outboxes[0].unsent)
-                await outboxes.pop(0).close(0, discard=True)
+                    log.warning("%s was deleted, and %d of its frames with it", stream, send_queues[0].unsent)
+                await send_queues.pop(0).close(0, discard=True)
         finally:
             del self._ended[stream]
-            await asyncio.gather(*(outbox.close(0) for outbox in outboxes))
+            await asyncio.gather(*(send_queue.close(0) for send_queue in send_queues))
 
-    async def _send(self, outbox: SendQueue) -> None:
+    async def _send(self, send_queue: SendQueue) -> None:
         """Without the lease, which is the present run's. The lock on the spool keeps other senders out."""
-        state, pauses = outbox.spool.state, backoff(0.2, most_s=5.0)
+        state, pauses = send_queue.spool.state, backoff(0.2, most_s=5.0)
         queue = frame_queue(state.stream, state.delivery)
         run_manager = _StoredRunManager(state.stream, queue, self._planes, self._store)
         producer = Producer(state.stream, queue, self._planes, run_manager, exclusive=False)
-        producer.resume(SendPosition(run=state.run, next_seq=outbox.sent))
+        producer.resume(SendPosition(run=state.run, next_seq=send_queue.sent))
         producer.begin_leg()
-        if not outbox.unsent:
+        if not send_queue.unsent:
             return
         async with contextlib.aclosing(producer):
-            while outbox.unsent:
+            while send_queue.unsent:
                 try:
-                    await outbox.send_next(producer)
+                    await send_queue.send_next(producer)
                 except _Deleted:
                     raise
                 except DualplaneError as error:

@@ -34,6 +34,10 @@ _SCALES: Mapping[str, tuple[_Channels, _Channels]] = {
     "imagenet": (_IMAGENET.mean, _IMAGENET.std),
 }
 """Mean and standard deviation, in RGB order."""
+_MAX_OPEN_BATCH = 32
+# A graph with open sides may still work only at the size for which it was traced.
+_USUAL_SIDE, _OTHER_USUAL_SIDE = 224, 640
+_AS_DECODED = {"colour": "rgb", "mean": (0, 0, 0), "std": (1, 1, 1)}
 
 
 def choose_preprocessing(
@@ -86,11 +90,6 @@ def _check_size(options: ModelOptions, signature: Signature) -> None:
     if options.size and signature.fixed_size and signature.fixed_size != as_size(options.size):
         fixed, asked = ("{}x{}".format(*size) for size in (signature.fixed_size, as_size(options.size)))
         raise ModelError(f"the model's input is fixed at {fixed}, not {asked}; leave size out")
-
-
-_MAX_OPEN_BATCH = 32
-# A graph with open sides may still work only at the size for which it was traced.
-_USUAL_SIDE, _OTHER_USUAL_SIDE = 224, 640
 
 
 @dataclass(frozen=True)
@@ -192,9 +191,6 @@ def _names(labels: Labels, reading: Reading) -> tuple[str, ...]:
     if reading.has_background and isinstance(labels, tuple) and len(labels) - 1 == reading.classes:
         return labels[1:]
     return names_for(labels, reading.classes)
-
-
-_AS_DECODED = {"colour": "rgb", "mean": (0, 0, 0), "std": (1, 1, 1)}
 
 
 def load(path: Path, options: ModelOptions, device: Device, threads: int) -> tuple[Session, ModelConfig]:

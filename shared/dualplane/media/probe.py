@@ -1,4 +1,4 @@
-"""One look at a source, with no cluster."""
+"""Reads a few frames of a camera or a file and reports on them, with no cluster."""
 
 import asyncio
 import contextlib
@@ -13,12 +13,14 @@ from dualplane.schemas.codec import Value
 from dualplane.schemas.errors import InvalidInput, Unavailable
 from dualplane.schemas.site.cameras import SourceOptions, is_camera, redact_source
 
-_WATCH_S = 2.0
-_PATIENCE_S = 45.0
-_FILE_SHOTS = 50
+_READ_S = 2.0
+_TIMEOUT_S = 45.0
+_FRAMES_FOR_RATE = 50
 
 
 class ProbeReport(Value):
+    """A source's format, size and rate."""
+
     source: str
     format: str
     width: int
@@ -32,49 +34,53 @@ def probe(options: SourceOptions) -> ProbeReport:
     """Raises what is wrong."""
     source = options.source or ""
     if not is_camera(source):
-        return _probe_footage(Path(source))
-    pictures = [each for each in read_briefly(options.model_copy(update={"max_side": 32})) if each.size]
-    if not pictures or not (size := pictures[-1].size):
+        return _probe_files(Path(source))
+    frames = [each for each in read_briefly(options.model_copy(update={"max_side": 32})) if each.size]
+    if not frames or not (size := frames[-1].size):
         raise InvalidInput(
             f"{redact_source(source)} sends only pictures that are cut off or damaged; check its network"
         )
-    later = pictures[len(pictures) // 4 :]  # The first ones come in a bunch.
+    later = frames[len(frames) // 4 :]  # The first ones come in a bunch.
     span_s = later[-1].captured_at - later[0].captured_at
     fps = round((len(later) - 1) / span_s, 1) if span_s > 0 and "snapshots" not in later[-1].format else None
     return ProbeReport(source=redact_source(source), format=later[-1].format, width=size[0], height=size[1], fps=fps)
 
 
-def read_briefly(options: SourceOptions, seconds: float = _WATCH_S) -> list[ReaderFrame]:
-    with contextlib.closing(ReaderLauncher()) as readers:
-        return asyncio.run(_watch(readers, options, seconds))
+def read_briefly(options: SourceOptions, seconds: float = _READ_S) -> list[ReaderFrame]:
+    with contextlib.closing(ReaderLauncher()) as launcher:
+        return asyncio.run(_read(launcher, options, seconds))
 
 
-async def _watch(readers: ReaderLauncher, options: SourceOptions, seconds: float) -> list[ReaderFrame]:
-    pictures: list[ReaderFrame] = []
-    trouble = ReaderFailure(state="unreadable", reason="data arrives, but no picture; shorten its keyframe interval")
+async def _read(launcher: ReaderLauncher, options: SourceOptions, seconds: float) -> list[ReaderFrame]:
+    frames: list[ReaderFrame] = []
+    failure = ReaderFailure(state="unreadable", reason="data arrives, but no picture; shorten its keyframe interval")
     with contextlib.suppress(TimeoutError):
         async with (
-            asyncio.timeout(_PATIENCE_S),
-            contextlib.aclosing(connect_once(readers, ReaderConfig(options=options))) as reports,
+            asyncio.timeout(_TIMEOUT_S),
+            contextlib.aclosing(connect_once(launcher, ReaderConfig(options=options))) as reports,
         ):
             async for report in reports:
                 if isinstance(report, ReaderFailure):
-                    trouble = report
+                    failure = report
                     break
                 if isinstance(report, ReaderFrame):
-                    pictures.append(report)
-                    if report.captured_at - pictures[0].captured_at >= seconds:
-                        return pictures
-    if pictures and trouble.state != "silent":
-        return pictures
-    raise Unavailable(f"{redact_source(options.source or '')} is {trouble.state}: {trouble.reason}")
+                    frames.append(report)
+                    if report.captured_at - frames[0].captured_at >= seconds:
+                        return frames
+    if frames and failure.state != "silent":
+        return frames
+    raise Unavailable(f"{redact_source(options.source or '')} is {failure.state}: {failure.reason}")
 
 
-def _probe_footage(path: Path) -> ProbeReport:
+def _probe_files(path: Path) -> ProbeReport:
     frames = count_frames(path)
-    with contextlib.closing(read_frames(path)) as shots:
-        first = next(shots)
-        offsets_s = [] if first.name else [shot.offset_s for _, shot in zip(range(_FILE_SHOTS), shots, strict=False)]
+    with contextlib.closing(read_frames(path)) as frames_read:
+        first = next(frames_read)
+        offsets_s = (
+            []
+            if first.name
+            else [frame.offset_s for _, frame in zip(range(_FRAMES_FOR_RATE), frames_read, strict=False)]
+        )
     height, width = decode_image(first.image).shape[:2]
     fps = round(len(offsets_s) / offsets_s[-1], 1) if offsets_s else None
     kind = "images" if first.name else "a video"

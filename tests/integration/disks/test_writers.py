@@ -57,9 +57,9 @@ def test_a_spool_keeps_what_it_has_and_takes_the_rest_later(disk):
     spool.save(2, 1.0, frames[:2], MB)
     with disk.full():
         spool.save(4, 1.0, frames, MB)
-        assert ("nearly full" in spool.trouble, spool.frames) == (True, 2)
+        assert ("nearly full" in spool.error, spool.frames) == (True, 2)
     spool.save(4, 1.0, frames, MB)
-    assert (spool.trouble, [spool.first(seq).image for seq in range(4)]) == (None, [each.image for each in frames])
+    assert (spool.error, [spool.first(seq).image for seq in range(4)]) == (None, [each.image for each in frames])
     spool.close()
 
 

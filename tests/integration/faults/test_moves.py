@@ -44,7 +44,7 @@ async def test_sigterm_drains(local, cluster, flowing):
 
 
 async def test_track_ids_with_20_moves_in_the_clip_equal_those_with_none(cluster, mover):
-    clip = [shot.image for shot in itertools.islice(read_frames(demo_clip()), 210)]
+    clip = [encoded.image for encoded in itertools.islice(read_frames(demo_clip()), 210)]
     tracks, workers = {}, {}
     for name, moves in (("default/still", False), ("default/moved", True)):
         options = {"model": "squares", "delivery": "lossless", "track": True}

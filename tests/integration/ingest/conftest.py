@@ -7,7 +7,7 @@ from tests.support.fakes.cameras import RtspServer
 
 
 @pytest.fixture(scope="module")
-def readers():
+def launcher():
     with contextlib.closing(ReaderLauncher()) as shared:
         yield shared
 

@@ -56,7 +56,7 @@ def test_reading_from_any_playhead_gives_what_reading_on_would(tmp_path, kind):
             return [reader.read(options, sampling) for _ in range(count)]
 
     whole = read(Playhead(), 30)
-    assert {sample.shot.still for sample in whole} == {True, False}
+    assert {sample.encoded.still for sample in whole} == {True, False}
     for done, sample in enumerate(whole[:22], 1):
         assert read(sample.after, 8) == whole[done : done + 8]
 
@@ -72,7 +72,7 @@ def test_the_motion_gate_is_kept_from_lap_to_lap_and_through_a_resume(tmp_path, 
             return [reader.read(options, sampling) for _ in range(count)]
 
     whole = read(Playhead(), 24)
-    assert [seq for seq, sample in enumerate(whole) if not sample.shot.still] == [0, 1, 2, 3, 4, 12, 20]
+    assert [seq for seq, sample in enumerate(whole) if not sample.encoded.still] == [0, 1, 2, 3, 4, 12, 20]
     for done, sample in enumerate(whole[:-1], 1):
         assert read(sample.after, 24 - done) == whole[done:]
 

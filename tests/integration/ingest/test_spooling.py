@@ -27,7 +27,7 @@ class Lens:
     """Stands in for the processes that read cameras. Each picture is its own number."""
 
     def __init__(self):
-        self.orders = []
+        self.configs = []
         self._numbers = itertools.count()
         self._reports = asyncio.Queue()
 
@@ -37,8 +37,8 @@ class Lens:
             self._reports.put_nowait(picture)
         await eventually(self._reports.empty)
 
-    async def connect_once(self, readers, order):
-        self.orders.append(order)
+    async def connect_once(self, launcher, config):
+        self.configs.append(config)
         yield ReaderHeartbeat(cpu_s=0)
         while True:
             yield await self._reports.get()
@@ -137,11 +137,11 @@ async def test_an_edit_keeps_the_run_and_a_change_of_delivery_loses_no_spooled_f
     await cut_off(bed, lens, "lossless")
     await lens.show(5)
     await bed.set(fps=2, max_side=64)
-    await eventually(lambda: lens.orders[-1].fps == 2)
+    await eventually(lambda: lens.configs[-1].fps == 2)
     await bed.set(track=True)
     await lens.show(5)
     await bed.set(delivery="live")
-    await eventually(lambda: len(lens.orders) == 3)
+    await eventually(lambda: len(lens.configs) == 3)
     bed.data.cut = False
     await eventually(lambda: len(bed.frames) == 13)
     assert outcomes(bed) == list(range(13))
@@ -182,7 +182,7 @@ async def test_only_a_spool_that_nobody_holds_is_adopted_and_its_damaged_frames_
     spool.close()
     (tmp_path / "r1" / "1").write_bytes((tmp_path / "r1" / "1").read_bytes().replace(b"\x05image", b"\x05other"))
     (tmp_path / "r1" / "3").write_bytes(b"")
-    (outbox,) = map(SendQueue, adopt_spools(tmp_path))
+    (send_queue,) = map(SendQueue, adopt_spools(tmp_path))
     sent = []
 
     async def send(image, meta, captured_at, origin):
@@ -191,9 +191,11 @@ async def test_only_a_spool_that_nobody_holds_is_adopted_and_its_damaged_frames_
     async def report_skipped(captured_at):
         sent.append(SKIPPED)
 
-    while outbox.unsent:
-        await outbox.send_next(SimpleNamespace(sent=0, skip_to=sent.append, send=send, report_skipped=report_skipped))
-    await outbox.close(0)
+    while send_queue.unsent:
+        await send_queue.send_next(
+            SimpleNamespace(sent=0, skip_to=sent.append, send=send, report_skipped=report_skipped)
+        )
+    await send_queue.close(0)
     assert sent == [0, None, 2, None, 4, SKIPPED]
 
 
@@ -202,7 +204,7 @@ def test_a_spool_leaves_room_on_a_disk_that_is_nearly_full(tmp_path, monkeypatch
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with contextlib.closing(filled(tmp_path)) as spool:
         assert spool.frames == 2
-        assert "nearly full" in spool.trouble
+        assert "nearly full" in spool.error
 
 
 @pytest.mark.parametrize("delivery", ["live", "lossless"])

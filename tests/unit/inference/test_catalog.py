@@ -64,12 +64,12 @@ def test_every_machine_converts_to_the_same_bytes(name, sha256):
 
 def test_detr_finds_the_traffic_in_the_demo_clip():
     model = Model(fetch_model("detr-resnet-50"), ModelOptions(threshold=0.7), CPU)
-    predictions = model.predict([shot.image for shot in read_frames(demo_clip(), fps=0.7)]).items
+    predictions = model.predict([frame.image for frame in read_frames(demo_clip(), fps=0.7)]).items
     assert {each.label for one in predictions for each in one.detections} >= {"person", "bicycle", "car"}
 
 
 @pytest.mark.parametrize("name", ["detr-resnet-50", "resnet-18"])
 def test_a_result_does_not_depend_on_its_batch(name):
     model = Model(fetch_model(name), ModelOptions(size=96, threshold=0), CPU)
-    images = [*(shot.image for shot in islice(read_frames(demo_clip(), fps=1), 3)), jpeg(size=(30, 90))]
+    images = [*(frame.image for frame in islice(read_frames(demo_clip(), fps=1), 3)), jpeg(size=(30, 90))]
     assert model.predict(images).items == [model.predict([image]).items[0] for image in images]

@@ -88,10 +88,12 @@ def test_a_change_too_slow_to_see_between_two_frames_adds_up():
 
 
 def frozen_at_s(pictures, stamps=None):
-    decoder, watch = av.CodecContext.create("h264", "r"), FreezeDetector()
+    decoder, detector = av.CodecContext.create("h264", "r"), FreezeDetector()
     frames = (frame for data, *_ in encode_clip(pictures, gop=10) for frame in decoder.decode(av.Packet(data)))
     for number, frame in enumerate(frames):
-        if watch.see(frame.to_ndarray(format="rgb24"), number / 10, is_key=frame.key_frame, stamp=stamps or number):
+        if detector.check(
+            frame.to_ndarray(format="rgb24"), number / 10, is_key=frame.key_frame, stamp=stamps or number
+        ):
             return number / 10
     return None
 
@@ -104,8 +106,8 @@ def test_a_repeated_picture_is_frozen_and_a_still_scene_is_not():
 
 
 def test_connecting_again_does_not_thaw_a_camera_but_a_new_picture_does():
-    watch = FreezeDetector(frozen=True)
-    assert [bool(watch.see(scene(n), 100, is_key=True, stamp=None)) for n in (0, 0, 1)] == [True, True, False]
+    detector = FreezeDetector(frozen=True)
+    assert [bool(detector.check(scene(n), 100, is_key=True, stamp=None)) for n in (0, 0, 1)] == [True, True, False]
 
 
 def test_sampling_keeps_the_rate_and_loses_nothing_to_jitter():
@@ -116,12 +118,12 @@ def test_sampling_keeps_the_rate_and_loses_nothing_to_jitter():
 
 @pytest.mark.parametrize(("live", "left"), [(True, [3, 10, 97, 98, 99]), (False, list(range(100)))])
 def test_a_slow_broker_costs_a_live_camera_frames_but_no_delay_and_no_event(live, left):
-    backlog = CameraBuffer(live=live)
+    buffer = CameraBuffer(live=live)
     for number in range(100):
         origin = Origin(camera_state="frozen" if number == 3 else None, status="still" if number > 10 else None)
-        backlog.put(b"" if origin.status else b"image", number, origin, number / 5)
-    assert [sighting.seq for sighting in iter(backlog.take, None)] == left
-    assert backlog.skipped == 100 - len(left)
+        buffer.put(b"" if origin.status else b"image", number, origin, number / 5)
+    assert [frame.seq for frame in iter(buffer.take, None)] == left
+    assert buffer.skipped == 100 - len(left)
 
 
 def test_pauses_are_jittered_and_bounded():

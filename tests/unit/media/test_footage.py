@@ -36,16 +36,16 @@ def write_video(path, *, frames=30, rate=30, rotation=0, codec="libx264"):
     return path
 
 
-def frame_numbers(shots):
-    return [round(decode_image(shot.image)[32:, 32:].mean() / 8) for shot in shots]
+def frame_numbers(frames):
+    return [round(decode_image(frame.image)[32:, 32:].mean() / 8) for frame in frames]
 
 
 @pytest.mark.parametrize("name", ["v.mp4", "v.mkv", "v.ts", "v.avi", "v.h264", "cam 12:30 100%d.mp4"])
 def test_video_is_sampled_by_its_timestamps(tmp_path, name):
     path = write_video(tmp_path / name)
-    shots = list(read_frames(path, 5))
-    assert frame_numbers(shots) == [0, 6, 12, 18, 24]
-    assert [shot.offset_s for shot in shots] == pytest.approx([0, 0.2, 0.4, 0.6, 0.8], abs=0.002)
+    frames = list(read_frames(path, 5))
+    assert frame_numbers(frames) == [0, 6, 12, 18, 24]
+    assert [frame.offset_s for frame in frames] == pytest.approx([0, 0.2, 0.4, 0.6, 0.8], abs=0.002)
     assert count_frames(path, 5) in (5, None)
     for fps in (None, 30, 100):
         assert frame_numbers(read_frames(path, fps)) == list(range(30))
@@ -60,8 +60,8 @@ def test_motion_jpeg_is_a_video(tmp_path):
     [(90, (64, 48), (-1, 0)), (-90, (64, 48), (0, -1)), (180, (48, 64), (-1, -1))],
 )
 def test_a_phones_video_comes_out_upright(tmp_path, rotation, shape, corner):
-    (shot,) = read_frames(write_video(tmp_path / "v.mp4", frames=1, rotation=rotation))
-    pixels = decode_image(shot.image)
+    (frame,) = read_frames(write_video(tmp_path / "v.mp4", frames=1, rotation=rotation))
+    pixels = decode_image(frame.image)
     assert pixels.shape[:2] == shape
     assert pixels[corner].min() > 240
 
@@ -76,9 +76,9 @@ def test_a_recording_may_start_between_keyframes_and_change_size(tmp_path, codec
         encode_clip(pictures, codec=codec) for pictures in (greys(range(10)), greys(range(10, 15), (96, 64)))
     )
     (tmp_path / name).write_bytes(b"".join(data for data, *_ in first[2:] + second))
-    shots = list(read_frames(tmp_path / name))
-    assert frame_numbers(shots) == list(range(5, 15))
-    assert [decode_image(shot.image).shape[0] for shot in shots] == [64] * 5 + [96] * 5
+    frames = list(read_frames(tmp_path / name))
+    assert frame_numbers(frames) == list(range(5, 15))
+    assert [decode_image(frame.image).shape[0] for frame in frames] == [64] * 5 + [96] * 5
 
 
 async def test_a_jump_in_the_timestamps_is_not_waited_out(tmp_path, monkeypatch):
@@ -91,7 +91,7 @@ async def test_a_jump_in_the_timestamps_is_not_waited_out(tmp_path, monkeypatch)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     async with asyncio.timeout(60):
-        assert frame_numbers([shot async for shot in play(tmp_path / "v.mkv", 10, paced=True)]) == [0, 1, 2]
+        assert frame_numbers([frame async for frame in play(tmp_path / "v.mkv", 10, paced=True)]) == [0, 1, 2]
 
 
 def test_offsets_rise_through_missing_and_restarting_timestamps():
@@ -104,15 +104,15 @@ def test_a_folder_is_read_in_natural_order_with_its_bytes_untouched(tmp_path):
     for name, data in (files | {"._f1.png": b"x", "notes.txt": b"x"}).items():
         (tmp_path / name).write_bytes(data)
     (tmp_path / "folder.jpg").mkdir()
-    assert [(shot.name, shot.image) for shot in read_frames(tmp_path)] == list(files.items())
-    assert [shot.offset_s for shot in read_frames(tmp_path)] == [0, 0.2, 0.4]
-    assert [shot.offset_s for shot in read_frames(tmp_path, 2)] == [0, 0.5, 1]
+    assert [(frame.name, frame.image) for frame in read_frames(tmp_path)] == list(files.items())
+    assert [frame.offset_s for frame in read_frames(tmp_path)] == [0, 0.2, 0.4]
+    assert [frame.offset_s for frame in read_frames(tmp_path, 2)] == [0, 0.5, 1]
     assert count_frames(tmp_path, 2) == 3
 
 
 def test_an_image_needs_no_extension(tmp_path):
     (tmp_path / "snapshot").write_bytes(jpeg())
-    assert [shot.image for shot in read_frames(tmp_path / "snapshot")] == [jpeg()]
+    assert [frame.image for frame in read_frames(tmp_path / "snapshot")] == [jpeg()]
 
 
 def test_an_oversized_file_is_shrunk_or_marked(tmp_path):

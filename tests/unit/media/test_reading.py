@@ -22,10 +22,10 @@ from tests.support.waiting import PATIENCE_S, eventually, until
 LOGIN = {"username": "admin", "password": PASSWORD}
 
 
-async def read(readers, source, count=3, fps=None, **options):
+async def read(launcher, source, count=3, fps=None, **options):
     """So many pictures, or else the trouble."""
-    pictures, order = [], ReaderConfig(options=SourceOptions(source=source, **options), fps=fps)
-    async with asyncio.timeout(PATIENCE_S), contextlib.aclosing(connect_once(readers, order)) as reports:
+    pictures, config = [], ReaderConfig(options=SourceOptions(source=source, **options), fps=fps)
+    async with asyncio.timeout(PATIENCE_S), contextlib.aclosing(connect_once(launcher, config)) as reports:
         async for report in reports:
             if isinstance(report, ReaderFailure):
                 return report
@@ -42,29 +42,29 @@ def frame_number(picture):
 
 @pytest.mark.parametrize("auth", [None, "Basic", "Digest"])
 @pytest.mark.parametrize(("path", "kind"), [("stream", "MJPEG"), ("snapshot", "snapshots")])
-async def test_http_cameras_are_told_apart_by_their_reply(readers, auth, path, kind):
+async def test_http_cameras_are_told_apart_by_their_reply(launcher, auth, path, kind):
     with HttpCamera(auth, fps=50) as camera:
-        pictures = await read(readers, camera.url(path), fps=1000, **LOGIN)
+        pictures = await read(launcher, camera.url(path), fps=1000, **LOGIN)
         assert pictures[0].image == camera.picture(0)
     assert {(each.format, each.size) for each in pictures} == {(f"{kind} over HTTP", (320, 240))}
 
 
 @pytest.mark.parametrize("kind", ["image/jpeg", "text/html", "application/octet-stream"])
-async def test_a_refused_snapshot_is_no_outage_and_a_wrong_type_no_obstacle(readers, kind):
+async def test_a_refused_snapshot_is_no_outage_and_a_wrong_type_no_obstacle(launcher, kind):
     with HttpCamera() as camera:
         usual, camera.snapshot_type = camera.picture, kind
         camera.picture = lambda number: None if number % 2 else usual(number)
-        pictures = await read(readers, camera.url("snapshot"), fps=100)
+        pictures = await read(launcher, camera.url("snapshot"), fps=100)
     assert [picture.image for picture in pictures] == [usual(number) for number in (0, 2, 4)]
 
 
-async def test_a_stream_of_parts_without_pictures_is_silent(readers):
+async def test_a_stream_of_parts_without_pictures_is_silent(launcher):
     with HttpCamera() as camera:
         camera.picture = lambda _: b"nothing"
-        assert (await read(readers, camera.url("stream"))).state == "silent"
+        assert (await read(launcher, camera.url("stream"))).state == "silent"
 
 
-async def test_each_fault_has_its_state_and_its_advice(readers):
+async def test_each_fault_has_its_state_and_its_advice(launcher):
     with HttpCamera("Digest") as camera:
         for source, options, state, advice in [
             (camera.url("stream"), {}, "unauthorized", "wants a login"),
@@ -76,15 +76,15 @@ async def test_each_fault_has_its_state_and_its_advice(readers):
             (f"http://{LOOPBACK}:{free_port()}/1", LOGIN, "unreachable", "refused"),
             ("/dev/video987", {}, "unreachable", "plug the camera in"),
         ]:
-            trouble = await read(readers, source, **options)
-            assert (trouble.state, advice in trouble.reason) == (state, True), trouble
+            failure = await read(launcher, source, **options)
+            assert (failure.state, advice in failure.reason) == (state, True), failure
 
 
 @pytest.mark.parametrize("scheme", ["rtsp", "http"])
-async def test_a_camera_that_accepts_and_says_nothing_is_silent(readers, scheme, monkeypatch):
+async def test_a_camera_that_accepts_and_says_nothing_is_silent(launcher, scheme, monkeypatch):
     monkeypatch.setattr("dualplane.media.cameras.camera.SILENT_S", 0.5)
     with socket.create_server((LOOPBACK, 0)) as mute:
-        assert (await read(readers, f"{scheme}://{LOOPBACK}:{mute.getsockname()[1]}/1")).state == "silent"
+        assert (await read(launcher, f"{scheme}://{LOOPBACK}:{mute.getsockname()[1]}/1")).state == "silent"
 
 
 @pytest.mark.rtsp
@@ -93,30 +93,30 @@ async def test_a_camera_that_accepts_and_says_nothing_is_silent(readers, scheme,
     [("libx264", "h264", "H.264", "tcp"), ("libx265", "hevc", "H.265", "udp")],
 )
 async def test_rtsp_starts_at_a_keyframe_and_loses_nothing_to_its_timestamps(
-    readers, rtsp, encoder, codec, name, transport
+    launcher, rtsp, encoder, codec, name, transport
 ):
     clip = encode_clip(map(scene, range(10)), codec=encoder, gop=10, b_frames=2)
     with Publisher(url := rtsp.url(codec), clip, codec=codec, fps=20) as publisher:
-        reading = asyncio.create_task(read(readers, url, 40, transport=transport, **LOGIN))
+        reading = asyncio.create_task(read(launcher, url, 40, transport=transport, **LOGIN))
         for shift_s in (0, 5000, 0):
             publisher.shift_s = shift_s
             await asyncio.sleep(0.8)
         pictures = await reading
-        assert (await read(readers, url, username="admin", password="wrong")).state == "unauthorized"
+        assert (await read(launcher, url, username="admin", password="wrong")).state == "unauthorized"
     assert [frame_number(each) for each in pictures] == list(range(10)) * 4
     assert pictures[0].format == f"{name} over RTSP"
 
 
 @pytest.mark.parametrize(("ending", "state"), [(signal.SIGKILL, "unreadable"), (signal.SIGSTOP, "silent")])
-async def test_a_reader_that_crashes_or_sticks_is_replaced(readers, monkeypatch, ending, state):
+async def test_a_reader_that_crashes_or_sticks_is_replaced(launcher, monkeypatch, ending, state):
     monkeypatch.setattr("dualplane.media.cameras.camera.SILENT_S", 1.5)
     with HttpCamera() as server:
         states, options = [], SourceOptions(source=server.url("stream"))
-        camera = Camera(readers, options, 5, CameraBuffer(live=True), lambda: states.append(camera.state))
+        camera = Camera(launcher, options, 5, CameraBuffer(live=True), lambda: states.append(camera.state))
         running = asyncio.create_task(camera.run())
         await eventually(lambda: states)
-        (nursery,) = (each for each in psutil.Process().children() if each.cmdline()[-1].endswith("nursery"))
-        (reader,) = filter(is_running, nursery.children())
+        (forkserver,) = (each for each in psutil.Process().children() if each.cmdline()[-1].endswith("nursery"))
+        (reader,) = filter(is_running, forkserver.children())
         reader.send_signal(ending)
         await eventually(lambda: len(states) >= 3)
         running.cancel()

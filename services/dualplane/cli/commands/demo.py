@@ -87,8 +87,8 @@ def _sampled(source: str) -> tuple[SourceOptions, bytes]:
     if is_camera(source):
         return options, read_briefly(options, seconds=0)[0].image
     path = Path(source).absolute()
-    with contextlib.closing(read_frames(path)) as shots:
-        return SourceOptions(source=str(path)), next((shot.image for shot in shots), b"")
+    with contextlib.closing(read_frames(path)) as source_frames:
+        return SourceOptions(source=str(path)), next((encoded.image for encoded in source_frames), b"")
 
 
 async def _in_memory(folder: Path, show: _Show) -> None:

@@ -109,11 +109,11 @@ async def _publish(
         with progress_bars(in_bytes=False) as progress:
             for source in sources:
                 try:
-                    async with contextlib.aclosing(play(source, fps, paced=paced)) as shots:
-                        async for shot in shots:
-                            last = shot.last and source is sources[-1]
+                    async with contextlib.aclosing(play(source, fps, paced=paced)) as played:
+                        async for frame in played:
+                            last = frame.last and source is sources[-1]
                             frames = 1 + await stream.send(
-                                shot.image, shot.meta, captured_at=shot.captured_at, last=last
+                                frame.image, frame.meta, captured_at=frame.captured_at, last=last
                             )
                             progress(stream.name, frames, total)
                 except IncompleteVideo as error:
@@ -136,9 +136,9 @@ async def _publish_camera(
     name: str, source: SourceOptions, fps: float, seconds: float | None, options: dict[str, Any]
 ) -> dict[str, object]:
     async with connect() as cluster, cluster.publish(name, **options) as stream:
-        with contextlib.closing(ReaderLauncher()) as readers:
-            backlog = CameraBuffer(live=stream.delivery == "live")
-            frames = await _CameraSender(Camera(readers, source, fps, backlog, lambda: None), source, stream).run(
+        with contextlib.closing(ReaderLauncher()) as launcher:
+            buffer = CameraBuffer(live=stream.delivery == "live")
+            frames = await _CameraSender(Camera(launcher, source, fps, buffer, lambda: None), source, stream).run(
                 seconds
             )
     return {"stream": stream.name, "run": stream.run, "frames": frames}
@@ -155,13 +155,13 @@ class _CameraSender:
 
     async def run(self, seconds: float | None) -> int:
         """Returns how many frames were sampled."""
-        backlog, sending = self._camera.backlog, asyncio.create_task(self._send_all())
+        buffer, sending = self._camera.buffer, asyncio.create_task(self._send_all())
         try:
             with contextlib.suppress(asyncio.CancelledError):  # Ctrl-C, which is the usual way to end.
                 await first_to_end(self._camera.run(), self._wait(sending, seconds))
-            await wait_until(lambda: sending.done() or self._done == backlog.sampled, _LAST_SEND_S)
+            await wait_until(lambda: sending.done() or self._done == buffer.sampled, _LAST_SEND_S)
         finally:
-            frames = backlog.sampled - self._outages - sum(not each.image for each in backlog.waiting)
+            frames = buffer.sampled - self._outages - sum(not each.image for each in buffer.waiting)
             self._stream.skip_to(frames)
             sending.cancel()
             with contextlib.suppress(asyncio.CancelledError):
@@ -175,18 +175,18 @@ class _CameraSender:
     async def _send_all(self) -> None:
         while True:
             await self._camera.sampled(self._done)
-            while sighting := self._camera.backlog.take():
-                await self._send(sighting)
-                self._done = sighting.seq + 1
+            while frame := self._camera.buffer.take():
+                await self._send(frame)
+                self._done = frame.seq + 1
 
-    async def _send(self, sighting: BufferedFrame) -> None:
-        state, reason = sighting.origin.camera_state, sighting.origin.reason
+    async def _send(self, frame: BufferedFrame) -> None:
+        state, reason = frame.origin.camera_state, frame.origin.reason
         news = f"{self._where} is {state}{f': {reason}' if reason else ''}"
-        self._outages += not sighting.image
-        if not sighting.seq and not sighting.image:  # More likely a mistake than an outage.
+        self._outages += not frame.image
+        if not frame.seq and not frame.image:  # More likely a mistake than an outage.
             raise Unavailable(news)
-        if state and sighting.seq:
+        if state and frame.seq:
             say(news)
-        if sighting.image:
-            self._stream.skip_to(sighting.seq - self._outages)
-            await self._stream.send(sighting.image, captured_at=sighting.captured_at)
+        if frame.image:
+            self._stream.skip_to(frame.seq - self._outages)
+            await self._stream.send(frame.image, captured_at=frame.captured_at)

@@ -8,6 +8,8 @@ from pathlib import Path
 from dualplane.inference.files.hub import HubFile, Progress, download
 from dualplane.schemas.errors import Unavailable
 
+_LOCK_TIMEOUT_S = 1800
+
 
 @dataclass(frozen=True)
 class CatalogEntry:
@@ -30,9 +32,6 @@ CATALOG: Mapping[str, CatalogEntry] = {
         HubFile("microsoft/resnet-50", "config.json", "34c2154c194f829b11125337b98c8f5f9965ff19"),
     ),
 }
-
-
-_LOCK_TIMEOUT_S = 1800
 
 
 def cache_dir() -> Path:

@@ -33,6 +33,10 @@ from dualplane.vision.errors import ModelError
 log = logging.getLogger(__name__)
 
 _LOCK_TIMEOUT_S = 3600
+Open = Callable[[Sequence[Provider]], Any]
+_MOST_ENGINES = 4
+# What is left of a file after a crash or a full disk.
+_DAMAGED = re.compile(r"deserialize engine|create timing cache|Failed to Build Engine")
 
 
 @dataclass(frozen=True)
@@ -78,13 +82,6 @@ class EngineCache:
 
 def _digest(facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
-
-
-Open = Callable[[Sequence[Provider]], Any]
-
-_MOST_ENGINES = 4
-# What is left of a file after a crash or a full disk.
-_DAMAGED = re.compile(r"deserialize engine|create timing cache|Failed to Build Engine")
 
 
 class CudaSessions:

@@ -35,6 +35,11 @@ _IR_WITH_PLAIN_WEIGHTS = 4
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 # YOLOv8 decodes its boxes with a convolution of 16 weights, which is arithmetic and no layer.
 _MIN_LAYER_WEIGHTS = 33
+_STEMS = (0, 1, 3, 8)
+"""How many of the first layers may stay in float. A small model's have too few channels to average an error out."""
+_TRIAL_FRAMES = 8
+# A shorter stem is faster, so the first is taken whose error is small, or else is near the least.
+_SMALL_ERROR, _NEAR = 0.05, 1.25
 
 
 def prepare(path: Path, prepared: Path, properties: Mapping[str, str]) -> onnx.GraphProto:
@@ -103,13 +108,6 @@ def _layers(graph: onnx.GraphProto) -> list[str]:
         if each.data_type == onnx.TensorProto.FLOAT and math.prod(each.dims) >= _MIN_LAYER_WEIGHTS
     }
     return [node.name for node in graph.node if node.op_type in _LAYERS and node.input[1] in weights]
-
-
-_STEMS = (0, 1, 3, 8)
-"""How many of the first layers may stay in float. A small model's have too few channels to average an error out."""
-_TRIAL_FRAMES = 8
-# A shorter stem is faster, so the first is taken whose error is small, or else is near the least.
-_SMALL_ERROR, _NEAR = 0.05, 1.25
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,8 @@ from dualplane.schemas.site.models import ModelOptions
 _MIN_FRAMES, _MAX_FRAMES = 8, 128
 _VIDEO_FPS = 2.0
 _ONE_HELD_OUT_IN = 4
+_MIN_SPEED_UP = 1.1
+_MIN_AGREEMENT = 0.8
 
 
 class CalibrationFrames(NamedTuple):
@@ -77,10 +79,6 @@ def _is_readable(frame: bytes) -> bool:
     except BadFrame:
         return False
     return True
-
-
-_MIN_SPEED_UP = 1.1
-_MIN_AGREEMENT = 0.8
 
 
 class QuantizationReport(Value):

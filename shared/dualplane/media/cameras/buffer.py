@@ -1,4 +1,4 @@
-"""What a camera has seen and nobody has taken yet. A camera cannot wait, so the oldest goes. Pure.
+"""The frames that a camera has sent and nobody has taken yet. Pure.
 
 A frame is numbered as it comes in, so one that is skipped leaves a gap that its sender reports.
 """
@@ -10,11 +10,13 @@ from dualplane.schemas.wire.frames import Origin
 
 _LIVE_S = 0.5
 _MOST_BYTES = 32 * 2**20
-_MOST_SIGHTINGS = 256
+_MOST_FRAMES = 256
 
 
 @dataclass(frozen=True)
 class BufferedFrame:
+    """A sampled frame or a change of the camera's state, with its number in the run."""
+
     seq: int
     image: bytes = field(repr=False)
     captured_at: float
@@ -22,6 +24,8 @@ class BufferedFrame:
 
 
 class CameraBuffer:
+    """A bounded queue of frames. A camera cannot wait, so the oldest are skipped."""
+
     def __init__(self, *, live: bool) -> None:
         self.sampled = 0
         self.sampled_at = 0.0
@@ -31,25 +35,27 @@ class CameraBuffer:
 
     @property
     def waiting(self) -> list[BufferedFrame]:
-        return [sighting for _, sighting in self._waiting]
+        return [frame for _, frame in self._waiting]
 
     def put(self, image: bytes, captured_at: float, origin: Origin, now_s: float) -> None:
         self._waiting.append((now_s, BufferedFrame(self.sampled, image, captured_at, origin)))
         self.sampled, self.sampled_at = self.sampled + 1, captured_at
         # A change of state stays, and so does the last image, which any `still` after it refers to.
         last_image = next((each for _, each in reversed(self._waiting) if each.image), None)
-        spare = deque(entry for entry in self._waiting if not (entry[1].origin.camera_state or entry[1] is last_image))
-        while self._is_overfull() or (self._live and spare and now_s - spare[0][0] > _LIVE_S):
-            self._waiting.remove(spare.popleft() if spare else self._waiting[0])
+        droppable = deque(
+            entry for entry in self._waiting if not (entry[1].origin.camera_state or entry[1] is last_image)
+        )
+        while self._is_overfull() or (self._live and droppable and now_s - droppable[0][0] > _LIVE_S):
+            self._waiting.remove(droppable.popleft() if droppable else self._waiting[0])
             self.skipped += 1
 
     def take(self) -> BufferedFrame | None:
         return self._waiting.popleft()[1] if self._waiting else None
 
     def forget(self, before: int) -> None:
-        """They are kept elsewhere."""
+        """Removes frames that are sent or on disk, without counting them as skipped."""
         while self._waiting and self._waiting[0][1].seq < before:
             self._waiting.popleft()
 
     def _is_overfull(self) -> bool:
-        return len(self._waiting) > _MOST_SIGHTINGS or sum(len(each.image) for _, each in self._waiting) > _MOST_BYTES
+        return len(self._waiting) > _MOST_FRAMES or sum(len(each.image) for _, each in self._waiting) > _MOST_BYTES

@@ -1,4 +1,4 @@
-"""One camera, for ever: connects again and again, and says what state it is in."""
+"""Keeps one camera connected: reconnects whenever its reader fails, and tracks the camera's state."""
 
 import asyncio
 import contextlib
@@ -20,11 +20,11 @@ _FIRST_PAUSE_S = 0.5
 _MOST_PAUSE_S = 4.0
 _MOST_LOGIN_PAUSE_S = 30.0  # Cameras lock an account that is tried too often.
 _STEADY_S = 10.0
-_THAW_S = 60.0
+_FROZEN_RECONNECT_S = 60.0
 _DIED = ReaderFailure(
     state="unreadable", reason="the process that decodes it ended; if this repeats, try another codec"
 )
-_ACCESS = ("source", "username", "password", "transport", "verify_tls")
+_CONNECTION_FIELDS = ("source", "username", "password", "transport", "verify_tls")
 _FIXES_AFTER_WORKING = {
     "unreachable": "it worked with these settings until then, so check its power and its network, or restart it",
     "unauthorized": "it worked until then, so find out whether its password was changed or its account locked",
@@ -33,69 +33,69 @@ _FIXES_AFTER_WORKING = {
 }
 
 
-def reason_after_working(trouble: ReaderFailure) -> str:
+def reason_after_working(failure: ReaderFailure) -> str:
     """The usual advice is for a first set-up, and would send people to look at settings that are right."""
-    if UNTRUSTED in trouble.reason:  # A certificate expires by itself.
-        return trouble.reason
-    cause, fix = cause_and_fix(trouble.reason, "")
-    return f"{cause}; {_FIXES_AFTER_WORKING.get(trouble.state, fix)}"
+    if UNTRUSTED in failure.reason:  # A certificate expires by itself.
+        return failure.reason
+    cause, fix = cause_and_fix(failure.reason, "")
+    return f"{cause}; {_FIXES_AFTER_WORKING.get(failure.state, fix)}"
 
 
-def pause_s(failures: int, state: CameraState, chance: random.Random) -> float:
+def pause_s(failures: int, state: CameraState, rng: random.Random) -> float:
     """Jittered, so that cameras that a switch took down together do not all come back at once."""
     most_s = _MOST_LOGIN_PAUSE_S if state == "unauthorized" else _MOST_PAUSE_S
-    return min(_FIRST_PAUSE_S * 2.0 ** min(failures, 16), most_s) * chance.uniform(0.5, 1.0)
+    return min(_FIRST_PAUSE_S * 2.0 ** min(failures, 16), most_s) * rng.uniform(0.5, 1.0)
 
 
 async def connect_once(
-    readers: ReaderLauncher, order: ReaderConfig
+    launcher: ReaderLauncher, config: ReaderConfig
 ) -> AsyncGenerator[ReaderHeartbeat | ReaderFailure, None]:
-    """The reports of one connection. The last is always trouble."""
-    advice = "restart the camera" if order.options.transport == "tcp" else "try transport: tcp"
+    """The reports of one connection. The last is always a failure."""
+    advice = "restart the camera" if config.options.transport == "tcp" else "try transport: tcp"
     silent = ReaderFailure(state="silent", reason=f"the connection is open, but the camera sends nothing; {advice}")
     try:
-        async with readers.reading(order) as link:
-            if (report := await _receive(link, _START_S)) is None:
+        async with launcher.connect(config) as connection:
+            if (report := await _receive(connection, _START_S)) is None:
                 yield _DIED
                 return
-            heard = False
+            has_reported = False
             while isinstance(report, ReaderHeartbeat):
                 yield report
-                if (report := await _receive(link, SILENT_S)) is None and not heard:
+                if (report := await _receive(connection, SILENT_S)) is None and not has_reported:
                     yield silent
-                    report = await _receive(link, _START_S / 2)  # It may only be slow to start.
-                heard = True
+                    report = await _receive(connection, _START_S / 2)  # It may only be slow to start.
+                has_reported = True
             yield report or silent
     except (EOFError, OSError):
         yield _DIED
 
 
-async def _receive(link: ReaderConnection, timeout_s: float) -> ReaderHeartbeat | ReaderFailure | None:
+async def _receive(connection: ReaderConnection, timeout_s: float) -> ReaderHeartbeat | ReaderFailure | None:
     # Twice, so that a stall of this process, with a report waiting, is not taken for the camera's.
     for wait_s in (timeout_s, 0.1):
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(wait_s):
-                return await link.receive()
+                return await connection.receive()
     return None
 
 
 class Camera:
-    """While `run` runs, it puts what it sees in the backlog."""
+    """A live camera. While `run` runs, its frames and its changes of state go into `buffer`."""
 
     def __init__(
         self,
-        readers: ReaderLauncher,
+        launcher: ReaderLauncher,
         options: SourceOptions,
         fps: float | None,
-        backlog: CameraBuffer,
+        buffer: CameraBuffer,
         on_change: Callable[[], None],
     ) -> None:
         self.state: CameraState = "connecting"
         self.reason: str | None = None
         self.cpu_s = 0.0
-        self.backlog = backlog
-        self._readers = readers
-        self._order = ReaderConfig(options=SourceOptions(**dict(options)), fps=fps)
+        self.buffer = buffer
+        self._launcher = launcher
+        self._config = ReaderConfig(options=SourceOptions(**dict(options)), fps=fps)
         self._on_change = on_change
         self._has_worked = False
         """With the settings that it has now."""
@@ -104,9 +104,9 @@ class Camera:
 
     def configure(self, options: SourceOptions, fps: float | None) -> None:
         """Connects again at once, if these differ from what it has."""
-        before, self._order = self._order, ReaderConfig(options=SourceOptions(**dict(options)), fps=fps)
-        self._has_worked &= all(getattr(before.options, key) == getattr(options, key) for key in _ACCESS)
-        if self._order != before and self._connection and not self._connection.expired():
+        before, self._config = self._config, ReaderConfig(options=SourceOptions(**dict(options)), fps=fps)
+        self._has_worked &= all(getattr(before.options, key) == getattr(options, key) for key in _CONNECTION_FIELDS)
+        if self._config != before and self._connection and not self._connection.expired():
             self._connection.reschedule(0)
 
     async def run(self) -> None:
@@ -119,56 +119,56 @@ class Camera:
                     self._connection = None
 
     async def sampled(self, seq: int) -> None:
-        """Returns once the frame with this number has been put in the backlog."""
-        while self.backlog.sampled <= seq:
+        """Returns once the frame with this number has been put in the buffer."""
+        while self.buffer.sampled <= seq:
             self._arrived.clear()
             await self._arrived.wait()
 
     async def _stay_connected(self) -> None:
-        failures, chance = 0, random.Random()
+        failures, rng = 0, random.Random()
         while True:
             started_s = time.monotonic()
             await self._follow_connection()
             failures = 0 if time.monotonic() - started_s > _STEADY_S else failures + 1
-            await asyncio.sleep(pause_s(failures, self.state, chance))
+            await asyncio.sleep(pause_s(failures, self.state, rng))
 
     async def _follow_connection(self) -> None:
-        order = self._order.model_copy(update={"frozen": self.state == "frozen"})
+        config = self._config.model_copy(update={"frozen": self.state == "frozen"})
         cpu_before_s, moving_s = self.cpu_s, time.monotonic()
-        async with contextlib.aclosing(connect_once(self._readers, order)) as reports:
+        async with contextlib.aclosing(connect_once(self._launcher, config)) as reports:
             async for report in reports:
                 if isinstance(report, ReaderFailure):
                     reason = reason_after_working(report) if self._has_worked else report.reason
-                    if self._enter(report.state, reason):
+                    if self._set_state(report.state, reason):
                         origin = Origin(status="offline", reason=reason, camera_state=report.state)
                         self._put(b"", time.time(), origin)
                     continue
                 self.cpu_s = cpu_before_s + report.cpu_s
                 if isinstance(report, ReaderFrame):
-                    self._pass_on(report)
+                    self._add_frame(report)
                 if self.state != "frozen":
                     moving_s = time.monotonic()
-                elif time.monotonic() - moving_s > _THAW_S:
+                elif time.monotonic() - moving_s > _FROZEN_RECONNECT_S:
                     return  # A new connection often gets a frozen camera going.
 
-    def _pass_on(self, picture: ReaderFrame) -> None:
+    def _add_frame(self, frame: ReaderFrame) -> None:
         """A frozen camera's pictures go on too: it may be looking at a dark room."""
         self._has_worked = True
-        changed = self._enter("frozen" if picture.frozen else "online", picture.frozen)
+        changed = self._set_state("frozen" if frame.frozen else "online", frame.frozen)
         origin = Origin(
-            size=picture.size,
-            status=None if picture.image else "still",
+            size=frame.size,
+            status=None if frame.image else "still",
             camera_state=self.state if changed else None,
             reason=self.reason if changed else None,
         )
-        self._put(picture.image, picture.captured_at, origin)
+        self._put(frame.image, frame.captured_at, origin)
 
-    def _enter(self, state: CameraState, reason: str | None) -> bool:
+    def _set_state(self, state: CameraState, reason: str | None) -> bool:
         changed, self.state, self.reason = state != self.state, state, reason
         if changed:
             self._on_change()
         return changed
 
     def _put(self, image: bytes, captured_at: float, origin: Origin) -> None:
-        self.backlog.put(image, captured_at, origin, time.monotonic())
+        self.buffer.put(image, captured_at, origin, time.monotonic())
         self._arrived.set()

@@ -15,6 +15,8 @@ UNTRUSTED = "the camera's certificate is not trusted; install its authority, or 
 
 @dataclass(frozen=True)
 class CapturedFrame:
+    """A frame as it came from the camera, before sampling."""
+
     pixels: Callable[[], Pixels]
     """Converts on demand, since most frames are sampled away. May raise `BadFrame`."""
     format: str
@@ -24,7 +26,7 @@ class CapturedFrame:
 
 
 class CameraFault(Exception):
-    """Its reason is in our own words. A library's may quote the URL, and so the password."""
+    """A camera failed. The reason is in our own words: a library's may quote the URL, and so the password."""
 
     def __init__(self, state: CameraState, reason: str) -> None:
         super().__init__(reason)

@@ -1,7 +1,7 @@
 """A process that loads the decoders once and forks a reader for each connection, so that readers share memory.
 
-Each reader comes with a lifeline, a pipe that only the service holds open. When that closes, for whatever
-reason, the reader is killed. The standard library's fork server leaves its children behind instead.
+Each reader has a keep-alive pipe that only the service holds open. When that closes, for whatever reason, the reader
+is killed, even if it is stuck. The fork server of `multiprocessing` leaves its children behind when the service dies.
 """
 
 import gc
@@ -20,31 +20,31 @@ def main() -> None:
     readers: dict[int, int] = {}
     killed: set[int] = set()
     gc.freeze()  # Or each reader's collector would touch, and so copy, every shared page.
-    with selectors.PollSelector() as watched:
-        watched.register(service, selectors.EVENT_READ)
+    with selectors.PollSelector() as selector:
+        selector.register(service, selectors.EVENT_READ)
         while True:
-            for key, _ in watched.select(_REAP_S if killed else None):
+            for key, _ in selector.select(_REAP_S if killed else None):
                 if key.fd in readers:
-                    watched.unregister(key.fd)
+                    selector.unregister(key.fd)
                     os.close(key.fd)
                     # A reader is reaped only after this, so its id cannot be another process's yet.
                     os.kill(readers[key.fd], signal.SIGKILL)
                     killed.add(readers.pop(key.fd))
                 elif ends := socket.recv_fds(service, 1, 2)[1]:
-                    link, lifeline = ends
-                    readers[lifeline] = _fork(link, [service.fileno(), lifeline, *readers])
-                    watched.register(lifeline, selectors.EVENT_READ)
+                    connection, keepalive = ends
+                    readers[keepalive] = _fork(connection, [service.fileno(), keepalive, *readers])
+                    selector.register(keepalive, selectors.EVENT_READ)
                 else:
                     return _end_all({*readers.values(), *killed})
             killed = {pid for pid in killed if not os.waitpid(pid, os.WNOHANG)[0]}
 
 
-def _fork(link: int, not_its_own: list[int]) -> int:
+def _fork(connection: int, to_close: list[int]) -> int:
     if (pid := os.fork()) == 0:
-        for descriptor in not_its_own:
+        for descriptor in to_close:
             os.close(descriptor)
-        serve(socket.socket(fileno=link))
-    os.close(link)
+        serve(socket.socket(fileno=connection))
+    os.close(connection)
     return pid
 
 
@@ -53,7 +53,7 @@ def _end_all(pids: set[int]) -> None:
         os.kill(pid, signal.SIGKILL)
     for pid in pids:
         os.waitpid(pid, 0)
-    os._exit(0)  # The service is waiting, and there is nothing to tidy.
+    os._exit(0)  # The service is waiting, and there is nothing to clean up.
 
 
 if __name__ == "__main__":

@@ -11,11 +11,11 @@ from dualplane.media.images.codec import Pixels
 FROZEN_S = 5.0
 _SIDE = 64
 _VISIBLE_CHANGE = 6
-_NEW_KEYS_TO_THAW = 4  # An encoder's rate control changes a frozen picture's keyframes now and then.
+_NEW_KEYS_TO_RECOVER = 4  # An encoder's rate control changes a frozen picture's keyframes now and then.
 
 
 class FreezeDetector:
-    """A sensor's noise makes each keyframe differ from the last, if only by a bit.
+    """Finds a camera that repeats one picture. A working sensor's noise makes each keyframe differ, if only by a bit.
 
     The frames between prove nothing: an encoder repeats a still scene exactly, and refines a frozen one.
     """
@@ -30,7 +30,7 @@ class FreezeDetector:
         self._only_keys = True
         self._stamp: int | None = None
 
-    def see(self, pixels: Pixels, now_s: float, *, is_key: bool, stamp: int | None) -> str | None:
+    def check(self, pixels: Pixels, now_s: float, *, is_key: bool, stamp: int | None) -> str | None:
         """Why the camera is frozen, if it is."""
         small = thumbnail(pixels, _SIDE)
         if self._reference is None:
@@ -41,7 +41,7 @@ class FreezeDetector:
         changed = small.shape != self._reference.shape or np.abs(small - self._reference).max() > _VISIBLE_CHANGE
         self._only_keys = self._only_keys and is_key
         if is_key:
-            self._see_key(zlib.crc32(np.ascontiguousarray(pixels).data))
+            self._check_key(zlib.crc32(np.ascontiguousarray(pixels).data))
         # MJPEG and snapshots may repeat a picture for a while, so there only the time since a new one counts.
         if changed or (self._only_keys and self._new_keys):
             self._reference, self._changed_s, self._key_repeated = small, now_s, False
@@ -52,7 +52,7 @@ class FreezeDetector:
             return "the camera's timestamps stand still; restart the camera"
         return None
 
-    def _see_key(self, key: int) -> None:
+    def _check_key(self, key: int) -> None:
         self._new_keys = 0 if self._key in (None, key) else self._new_keys + 1
-        self._key_repeated = key == self._key or (self._key_repeated and self._new_keys < _NEW_KEYS_TO_THAW)
+        self._key_repeated = key == self._key or (self._key_repeated and self._new_keys < _NEW_KEYS_TO_RECOVER)
         self._key = key

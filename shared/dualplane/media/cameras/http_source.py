@@ -19,14 +19,14 @@ from dualplane.schemas.site.cameras import SourceOptions
 SNAPSHOTS = "snapshots over HTTP"
 _MJPEG = "MJPEG over HTTP"
 _MOST_REQUESTS = 5
-_NAP_S = 1.0
-_HICCUP_S = 4.0
+_HEARTBEAT_S = 1.0
+_RETRY_FOR_S = 4.0
 _NO_PICTURE_S = 6.5
 _SNAPSHOT_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
 
 
 class _Busy(CameraFault):
-    pass
+    """A refusal that may pass by itself."""
 
 
 def read_http(options: SourceOptions, snapshot_fps: float) -> Iterator[CapturedFrame | None]:
@@ -46,11 +46,11 @@ def read_http(options: SourceOptions, snapshot_fps: float) -> Iterator[CapturedF
                     worked_s = time.monotonic()
                 except (_Busy, httpx.NetworkError, httpx.RemoteProtocolError):
                     # Cameras refuse a snapshot now and then, and that is no outage.
-                    if time.monotonic() - worked_s > _HICCUP_S:
+                    if time.monotonic() - worked_s > _RETRY_FOR_S:
                         raise
                 due_s = max(due_s + 1 / snapshot_fps, time.monotonic())
                 while (wait_s := due_s - time.monotonic()) > 0:
-                    time.sleep(min(wait_s, _NAP_S))
+                    time.sleep(min(wait_s, _HEARTBEAT_S))
                     yield None
     except httpx.HTTPError as error:
         raise _explain(error) from None
@@ -100,14 +100,14 @@ def _read_reply(reply: httpx.Response) -> Generator[CapturedFrame | None, None, 
         yield _capture(body, SNAPSHOTS)
         return True
     splitter, count, multipart = JpegSplitter(), 0, "multipart" in kind
-    pictured_s = time.monotonic()
+    last_image_s = time.monotonic()
     for chunk in reply.iter_bytes():
         yield None
         for image in splitter.feed(chunk):
             count += 1
             yield _capture(image, _MJPEG if multipart or count > 1 else SNAPSHOTS)
-            pictured_s = time.monotonic()
-        if time.monotonic() - pictured_s > _NO_PICTURE_S:
+            last_image_s = time.monotonic()
+        if time.monotonic() - last_image_s > _NO_PICTURE_S:
             raise CameraFault("silent", "data arrives, but no JPEG picture; restart the camera, or set it to MJPEG")
     for image in splitter.rest():
         count += 1

@@ -24,6 +24,8 @@ _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "MALLOC_ARE
 
 
 class ReaderConnection:
+    """The service's end of the socket to one reader process."""
+
     def __init__(self, incoming: asyncio.StreamReader) -> None:
         self._incoming = incoming
         self._length: int | None = None
@@ -39,32 +41,32 @@ class ReaderConnection:
 
 
 class ReaderLauncher:
-    """Costs nothing until the first camera is read."""
+    """Starts reader processes through a fork server, which itself starts only with the first camera."""
 
     def __init__(self) -> None:
-        self._nursery: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._forkserver: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
     @contextlib.asynccontextmanager
-    async def reading(self, order: ReaderConfig) -> AsyncIterator[ReaderConnection]:
-        """Leaving kills the reader. The order, with its password, goes through a socket."""
+    async def connect(self, config: ReaderConfig) -> AsyncIterator[ReaderConnection]:
+        """Leaving kills the reader. The config, with its password, goes through a socket."""
         with contextlib.ExitStack() as stack:
             with contextlib.ExitStack() as theirs:
-                link, their_link = socket.socketpair()
-                stack.enter_context(link)
-                theirs.enter_context(their_link)
-                their_lifeline, lifeline = os.pipe()
-                stack.callback(os.close, lifeline)
-                theirs.callback(os.close, their_lifeline)
-                socket.send_fds(self._control(), [b"r"], [their_link.fileno(), their_lifeline])
-            incoming, outgoing = await asyncio.open_unix_connection(sock=link.dup())
+                ours, their_socket = socket.socketpair()
+                stack.enter_context(ours)
+                theirs.enter_context(their_socket)
+                their_keepalive, keepalive = os.pipe()
+                stack.callback(os.close, keepalive)
+                theirs.callback(os.close, their_keepalive)
+                socket.send_fds(self._control(), [b"r"], [their_socket.fileno(), their_keepalive])
+            incoming, outgoing = await asyncio.open_unix_connection(sock=ours.dup())
             stack.callback(outgoing.transport.abort)
-            outgoing.write(length_prefixed(order))
+            outgoing.write(length_prefixed(config))
             yield ReaderConnection(incoming)
 
     def close(self) -> None:
-        if self._nursery is None:
+        if self._forkserver is None:
             return
-        (process, control), self._nursery = self._nursery, None
+        (process, control), self._forkserver = self._forkserver, None
         control.close()
         try:
             process.wait(_STOP_S)
@@ -73,7 +75,7 @@ class ReaderLauncher:
             process.wait()
 
     def _control(self) -> socket.socket:
-        if self._nursery is None or self._nursery[0].poll() is not None:
+        if self._forkserver is None or self._forkserver[0].poll() is not None:
             self.close()
             control, theirs = socket.socketpair()
             with theirs:
@@ -85,5 +87,5 @@ class ReaderLauncher:
                     start_new_session=True,  # Ctrl-C is for the service, which then ends its readers.
                 )
             control.setblocking(False)
-            self._nursery = (process, control)
-        return self._nursery[1]
+            self._forkserver = (process, control)
+        return self._forkserver[1]

@@ -11,6 +11,8 @@ LENGTH_BYTES = 4
 
 
 class ReaderConfig(Message):
+    """Tells a reader which camera to read, and how."""
+
     kind: ClassVar[str] = "order"
     options: SourceOptions
     fps: float | None = None
@@ -20,7 +22,7 @@ class ReaderConfig(Message):
 
 
 class ReaderHeartbeat(Message):
-    """The camera is sending, though there is nothing to pass on."""
+    """The camera is sending, though there is no frame to pass on."""
 
     kind: ClassVar[str] = "pulse"
     cpu_s: float
@@ -28,6 +30,8 @@ class ReaderHeartbeat(Message):
 
 
 class ReaderFrame(ReaderHeartbeat):
+    """A sampled frame, ready to publish. It also counts as a heartbeat."""
+
     kind: ClassVar[str] = "picture"
     image: StrictBytes = Field(repr=False)
     """Empty if the motion gate held it back."""
@@ -41,7 +45,7 @@ class ReaderFrame(ReaderHeartbeat):
 
 
 class ReaderFailure(Message):
-    """The reader's last word."""
+    """Why the connection ended. A reader's last message."""
 
     kind: ClassVar[str] = "trouble"
     state: CameraState

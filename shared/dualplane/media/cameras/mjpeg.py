@@ -1,4 +1,7 @@
-"""Finds the JPEGs in a stream by their own structure, since servers bend boundaries and lengths. Pure."""
+"""Finds the JPEGs in a stream by their own structure. Pure.
+
+A multipart parser would not do: cameras send wrong boundaries and lengths, or none.
+"""
 
 import re
 
@@ -10,7 +13,7 @@ MAX_IMAGE_BYTES = 64 * 2**20
 
 
 class JpegSplitter:
-    """Segments are skipped by their length, so that a thumbnail's end is not taken for the picture's."""
+    """Cuts a byte stream into JPEGs. It skips segments by their length, or a thumbnail would end its picture."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()

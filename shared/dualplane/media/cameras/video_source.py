@@ -29,8 +29,8 @@ _ONE_CORE_PIXELS = 1920 * 1088
 _QUICK_START = {"probesize": "32", "analyzeduration": "1", "fpsprobesize": "0"}
 
 
-def read_rtsp(options: SourceOptions, give_up: Callable[[CameraFault], NoReturn]) -> Iterator[CapturedFrame | None]:
-    """None stands for data without a picture. `give_up` is called from another thread."""
+def read_rtsp(options: SourceOptions, fail: Callable[[CameraFault], NoReturn]) -> Iterator[CapturedFrame | None]:
+    """None stands for data without a picture. `fail` is called from another thread."""
     settings = _QUICK_START | {
         "rtsp_transport": options.transport,
         "allowed_media_types": "video",
@@ -41,7 +41,7 @@ def read_rtsp(options: SourceOptions, give_up: Callable[[CameraFault], NoReturn]
     if authorities := ssl.get_default_verify_paths().cafile:
         settings["ca_file"] = authorities
     # FFmpeg times out alike on an address that nobody has and on a camera that says nothing.
-    check = threading.Timer(capture.CONNECT_S, _require_connection, [give_up])
+    check = threading.Timer(capture.CONNECT_S, _require_connection, [fail])
     check.daemon = True
     check.start()
     try:
@@ -70,7 +70,7 @@ def read_usb(device: str) -> Iterator[CapturedFrame | None]:
         raise CameraFault("unreachable", "the device gives no video; check its cable, or try another number") from None
 
 
-def _decode(container: InputContainer, link: str) -> Iterator[CapturedFrame | None]:
+def _decode(container: InputContainer, medium: str) -> Iterator[CapturedFrame | None]:
     stream = next(iter(container.streams.video), None)
     if stream is None or stream.codec_context is None:
         raise CameraFault("unreadable", "the stream has no video that can be decoded; set the camera to H.264 or H.265")
@@ -78,7 +78,7 @@ def _decode(container: InputContainer, link: str) -> Iterator[CapturedFrame | No
     codec.options = {"max_pixels": str(MAX_PADDED_PIXELS)}
     # Threads hold frames back and take memory, so they are for pictures that one core cannot keep up with.
     codec.thread_type, codec.thread_count = "AUTO", 1 if codec.width * codec.height <= _ONE_CORE_PIXELS else 4
-    described = f"{_CODEC_NAMES.get(codec.name, codec.name.upper())} over {link}"
+    described = f"{_CODEC_NAMES.get(codec.name, codec.name.upper())} over {medium}"
     reformatter, has_key = VideoReformatter(), False
     for packet in container.demux(stream):
         has_key = has_key or packet.is_keyframe
@@ -108,9 +108,9 @@ def _with_login(options: SourceOptions) -> str:
     return url.replace("://", f"://{login}@", 1)
 
 
-def _require_connection(give_up: Callable[[CameraFault], NoReturn]) -> None:
+def _require_connection(fail: Callable[[CameraFault], NoReturn]) -> None:
     if not any(each.status == psutil.CONN_ESTABLISHED for each in psutil.Process().net_connections("tcp")):
-        give_up(capture.no_connection("nothing answers"))
+        fail(capture.no_connection("nothing answers"))
 
 
 def _explain_rtsp(error: av.FFmpegError, options: SourceOptions) -> CameraFault:

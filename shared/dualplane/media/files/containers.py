@@ -2,6 +2,7 @@
 
 FFmpeg passes over what it cannot parse, and takes a cut for the end. Timestamps alone cannot tell either from a
 variable frame rate or from a longer sound track, but a chunk's size always leads to the next chunk in a whole file.
+PyAV does not expose the chunks, and the libraries that parse them know one format each.
 """
 
 import io
@@ -15,7 +16,7 @@ Readable = BinaryIO | io.RawIOBase
 
 
 class ContainerLayout:
-    """For a format of which nothing is known. The arguments are the positions that FFmpeg gives its video packets."""
+    """Finds breaks in a file, between the positions of its video packets. This base, for any format, finds none."""
 
     def __init__(self, file: Readable) -> None:
         self._file = file

@@ -18,6 +18,8 @@ _FIX = "copy it again from where it was recorded"
 
 
 class MissingSpan(NamedTuple):
+    """A stretch of the video, and how many frames it lacks."""
+
     start_s: float
     end_s: float
     frames: int
@@ -44,7 +46,10 @@ class _Packet:
 
 
 class MissingFrames:
-    """Packets are numbered in the order of the file. Times are seconds from the start, except for timestamps."""
+    """Counts the frames that a video has lost, and words the report.
+
+    Packets are numbered in the order of the file. Times are seconds from the start, except for timestamps.
+    """
 
     def __init__(self, frame_s: float, *, has_timestamps: bool = True) -> None:
         """A file without timestamps shows no pause where a part of it was passed over."""

@@ -1,4 +1,4 @@
-"""Footage as a camera would deliver it: read off the event loop, at its own pace."""
+"""Plays a file as a camera would deliver it: read off the event loop, at its own pace."""
 
 import asyncio
 import dataclasses
@@ -17,7 +17,7 @@ _MAX_GAP_S = 2.0
 
 
 class PlaybackClock:
-    """When each frame is due. Pure."""
+    """Tells when each frame of a file is due. Pure."""
 
     def __init__(self, started_s: float) -> None:
         self._started_s = started_s
@@ -31,28 +31,28 @@ class PlaybackClock:
 
 
 async def play(path: Path, fps: float | None, *, paced: bool) -> AsyncGenerator[EncodedFrame, None]:
-    clock = asyncio.get_running_loop()
-    reader = ThreadPoolExecutor(1, thread_name_prefix="footage")
-    shots = read_frames(path, fps)
-    started_s = clock.time()
+    loop = asyncio.get_running_loop()
+    reader = ThreadPoolExecutor(1, thread_name_prefix="playback")
+    frames = read_frames(path, fps)
+    started_s = loop.time()
     failure: Exception | None = None
-    pace = PlaybackClock(started_s)
+    clock = PlaybackClock(started_s)
     try:
-        if not (ahead := await clock.run_in_executor(reader, next, shots, None)):
+        if not (ahead := await loop.run_in_executor(reader, next, frames, None)):
             raise InvalidInput(f"{path} has no frame that can be read; check the file")
-        while shot := ahead:
+        while frame := ahead:
             try:  # One ahead, to know which is the last.
-                ahead = await clock.run_in_executor(reader, next, shots, None)
+                ahead = await loop.run_in_executor(reader, next, frames, None)
             except DualplaneError as error:
                 ahead, failure = None, error
-            due_s = started_s + shot.offset_s
+            due_s = started_s + frame.offset_s
             if paced:
-                due_s = pace.due_s(shot.offset_s, fps, clock.time())
-                await asyncio.sleep(due_s - clock.time())
-            # By the footage's own pace, however fast it is read: zones and lines count time by this.
-            yield dataclasses.replace(shot, captured_at=time.time() + due_s - clock.time(), last=ahead is None)
+                due_s = clock.due_s(frame.offset_s, fps, loop.time())
+                await asyncio.sleep(due_s - loop.time())
+            # By the file's own pace, however fast it is read: zones and lines count time by this.
+            yield dataclasses.replace(frame, captured_at=time.time() + due_s - loop.time(), last=ahead is None)
         if failure:
             raise failure
     finally:
-        reader.submit(shots.close)  # In the same thread, after any read that is still under way.
+        reader.submit(frames.close)  # In the same thread, after any read that is still under way.
         reader.shutdown(wait=False)

@@ -15,11 +15,11 @@ import numpy as np
 
 from dualplane.media.errors import BadFrame
 from dualplane.media.frames.encoded import UNDECODABLE, EncodedFrame, encode_within_limit
-from dualplane.media.frames.sampling import IMAGES_FPS
+from dualplane.media.frames.sampling import IMAGES_FPS, TimestampSampler
 from dualplane.schemas.errors import InvalidInput, NotFound
 from dualplane.schemas.limits import MAX_FRAME_BYTES, MAX_FRAME_PIXELS
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # It needs OpenCV.
     from dualplane.media.frames.encoder import FrameEncoder
 
 # HEIC and JPEG XL cannot be decoded. They are listed so that they fail in the open instead of being skipped.
@@ -34,10 +34,10 @@ _INSTALL = "install dualplane[cpu] or dualplane[gpu]"
 
 @dataclass(frozen=True)
 class SourceFrame:
-    """A picture that may never be wanted, and is converted only if it is."""
+    """A frame of a file, which is converted and encoded only if sampling keeps it."""
 
-    shot: Callable[["FrameEncoder | None", float], EncodedFrame]
-    """Takes the shot's offset. Without a shaper it is neither gated nor shrunk."""
+    encode: Callable[["FrameEncoder | None", float], EncodedFrame]
+    """Takes the frame's offset. Without an encoder it is neither gated nor shrunk."""
     offset_s: float = 0.0
     """In a video."""
     file: str | None = None
@@ -47,13 +47,13 @@ class SourceFrame:
 def source_frames(path: Path) -> Generator[SourceFrame, None, None]:
     if files := _image_files(path):
         for file in files:
-            yield SourceFrame(functools.partial(_image_shot, file), file=file.name)
+            yield SourceFrame(functools.partial(_encode_image, file), file=file.name)
         return
     with _needing_pyav():
         from dualplane.media.files.video import video_frames
     with closing(video_frames(path)) as frames:
         for to_pixels, offset_s in frames:
-            yield SourceFrame(functools.partial(_converted_shot, to_pixels), offset_s)
+            yield SourceFrame(functools.partial(_encode_video_frame, to_pixels), offset_s)
 
 
 def fingerprint(path: Path) -> str:
@@ -68,23 +68,21 @@ def fingerprint(path: Path) -> str:
 
 
 def read_frames(
-    path: Path, fps: float | None = None, shaper: "FrameEncoder | None" = None
+    path: Path, fps: float | None = None, encoder: "FrameEncoder | None" = None
 ) -> Generator[EncodedFrame, None, None]:
     """A video is sampled down to `fps`. Images are all read, and `fps` only spaces them."""
     _check_fps(fps)
-    if files := _image_files(path):
-        for index, file in enumerate(files):
-            yield _image_shot(file, shaper, index / (fps or IMAGES_FPS))
-        return
-    with _needing_pyav():
-        from dualplane.media.files.video import read_video
-    with closing(read_video(path, fps)) as frames:
-        for pixels, offset_s in frames:
-            yield _video_shot(pixels, shaper, offset_s)
+    sampler = TimestampSampler(fps)
+    with closing(source_frames(path)) as frames:
+        for index, frame in enumerate(frames):
+            if frame.file:
+                yield frame.encode(encoder, index / (fps or IMAGES_FPS))
+            elif sampler.keeps(frame.offset_s):
+                yield frame.encode(encoder, frame.offset_s)
 
 
 def count_frames(path: Path, fps: float | None = None) -> int | None:
-    """How many shots to expect, which for a video is an estimate. Raises what reading would raise at once."""
+    """How many frames to expect, which for a video is an estimate. Raises what reading would raise at once."""
     _check_fps(fps)
     if files := _image_files(path):
         return len(files)
@@ -104,19 +102,16 @@ def demo_clip() -> Path:
     return clip
 
 
-def _image_shot(file: Path, shaper: "FrameEncoder | None", offset_s: float) -> EncodedFrame:
-    shot = EncodedFrame(_read_image(file), offset_s, _printable(file.name))
-    return shaper.reshape(shot) if shaper else shot
+def _encode_image(file: Path, encoder: "FrameEncoder | None", offset_s: float) -> EncodedFrame:
+    frame = EncodedFrame(_read_image(file), offset_s, _printable(file.name))
+    return encoder.reencode(frame) if encoder else frame
 
 
-def _video_shot(pixels: np.ndarray, shaper: "FrameEncoder | None", offset_s: float) -> EncodedFrame:
-    return shaper.shape(pixels, offset_s) if shaper else EncodedFrame(encode_within_limit(pixels), offset_s)
-
-
-def _converted_shot(
-    to_pixels: Callable[[], np.ndarray], shaper: "FrameEncoder | None", offset_s: float
+def _encode_video_frame(
+    to_pixels: Callable[[], np.ndarray], encoder: "FrameEncoder | None", offset_s: float
 ) -> EncodedFrame:
-    return _video_shot(to_pixels(), shaper, offset_s)
+    pixels = to_pixels()
+    return encoder.encode(pixels, offset_s) if encoder else EncodedFrame(encode_within_limit(pixels), offset_s)
 
 
 def _cannot_read(path: Path, error: OSError) -> InvalidInput:

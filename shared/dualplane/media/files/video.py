@@ -1,4 +1,4 @@
-"""Reads video files with PyAV."""
+"""Reads video files with PyAV, and notes every sign of damage on the way."""
 
 import contextlib
 import functools
@@ -25,9 +25,18 @@ _ASSUMED_FPS = 25
 _LATEST_S = 30.0
 # These store each frame whole. The others are streams of bytes, whose recording may start and stop anywhere.
 _FRAMED_FORMATS = ("mov", "matroska", "avi", "flv")
+Video = Path | io.RawIOBase
+_BOUNDED = {"max_pixels": str(MAX_PADDED_PIXELS)}
+# Playlists and other formats that name further files or hosts are left out on purpose.
+_FORMATS = (
+    "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,dv,dhav,ivf,yuv4mpegpipe,"
+    "h264,hevc,obu,m4v,mpegvideo,mjpeg,mpjpeg,jpeg_pipe"
+)
 
 
 class VideoDecoder:
+    """Decodes one video track, and tells `losses` what went in and what came out."""
+
     def __init__(self, container: InputContainer, stream: av.VideoStream, file: Readable) -> None:
         self.container = container
         self.stream = stream
@@ -207,16 +216,6 @@ class VideoDecoder:
 
     def _seconds(self, ticks: int | None) -> float | None:
         return None if ticks is None or self.stream.time_base is None else float(ticks * self.stream.time_base)
-
-
-Video = Path | io.RawIOBase
-
-_BOUNDED = {"max_pixels": str(MAX_PADDED_PIXELS)}
-# Playlists and other formats that name further files or hosts are left out on purpose.
-_FORMATS = (
-    "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,nut,dv,dhav,ivf,yuv4mpegpipe,"
-    "h264,hevc,obu,m4v,mpegvideo,mjpeg,mpjpeg,jpeg_pipe"
-)
 
 
 def read_video(path: Video, fps: float | None, skip: int = 0) -> Generator[tuple[np.ndarray, float], None, None]:

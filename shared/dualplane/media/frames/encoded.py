@@ -15,9 +15,11 @@ _JPEG_QUALITY = 85
 
 @dataclass(frozen=True)
 class EncodedFrame:
+    """An encoded image, and where it lies in its source."""
+
     image: bytes = field(repr=False)
     offset_s: float
-    """Time from the start of the footage."""
+    """Time from the start of the source."""
     name: str | None = None
     """The file's name, for an image."""
     size: tuple[int, int] | None = None
@@ -27,11 +29,11 @@ class EncodedFrame:
     captured_at: float | None = None
     """Unix time, once it is played."""
     last: bool = False
-    """No more of the footage can be read. Known once it is played."""
+    """No more of the source can be read. Known once it is played."""
 
     @property
     def meta(self) -> dict[str, str | float]:
-        """What lets a subscriber find the frame in the footage again."""
+        """What lets a subscriber find the frame in its source again."""
         return {"file": self.name} if self.name else {"offset_s": round(self.offset_s, 3)}
 
 

@@ -1,4 +1,4 @@
-"""Makes a picture ready for the broker: gates it on motion, shrinks it and encodes it."""
+"""Makes a frame ready for the broker: gates it on motion, shrinks it and encodes it."""
 
 import dataclasses
 
@@ -13,12 +13,14 @@ from dualplane.schemas.site.cameras import MotionOptions
 
 
 class FrameEncoder:
+    """Applies one source's `max_side` and motion gate to its frames."""
+
     def __init__(self, max_side: int | None, motion: MotionOptions | None) -> None:
         self.max_side = max_side
         self.motion = motion
         self.gate = MotionGate(motion) if motion else None
 
-    def shape(self, pixels: Pixels, offset_s: float, encoded: bytes | None = None) -> EncodedFrame:
+    def encode(self, pixels: Pixels, offset_s: float, encoded: bytes | None = None) -> EncodedFrame:
         """The camera's own encoding is kept where it will do, which saves time and quality."""
         pixels = np.ascontiguousarray(pixels)
         size = width, height = pixels.shape[1], pixels.shape[0]
@@ -30,9 +32,9 @@ class FrameEncoder:
             encoded = encode_within_limit(pixels)
         return EncodedFrame(encoded, offset_s, size=size)
 
-    def reshape(self, shot: EncodedFrame) -> EncodedFrame:
+    def reencode(self, frame: EncodedFrame) -> EncodedFrame:
         try:
-            pixels = decode_image(shot.image)
+            pixels = decode_image(frame.image)
         except BadFrame:
-            return shot  # The worker says what is wrong with it.
-        return dataclasses.replace(self.shape(pixels, shot.offset_s, shot.image), name=shot.name)
+            return frame  # The worker says what is wrong with it.
+        return dataclasses.replace(self.encode(pixels, frame.offset_s, frame.image), name=frame.name)

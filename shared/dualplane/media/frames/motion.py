@@ -29,13 +29,16 @@ def thumbnail(pixels: Pixels, side: int = _SIDE) -> Thumbnail:
 
 
 class MotionGate:
-    """Compares with the last frame that had motion or was rechecked, so that a slow creep adds up."""
+    """Holds back frames in which nothing moves.
+
+    It compares with the last frame that had motion or was rechecked, so that a slow creep adds up.
+    """
 
     def __init__(self, options: MotionOptions) -> None:
         self._recheck_s = options.recheck
-        dullness = 1 - 2 * options.sensitivity
-        self._least_contrast = 12 * 2.5**dullness
-        self._least_share = 0.001 * 10**dullness
+        insensitivity = 1 - 2 * options.sensitivity
+        self._least_contrast = 12 * 2.5**insensitivity
+        self._least_share = 0.001 * 10**insensitivity
         self._reference: Thumbnail | None = None
         self._moved_s = self._passed_s = -math.inf
         self._frames_since_motion = 0

@@ -1,4 +1,4 @@
-"""Which frames of a video to keep, judged by their timestamps."""
+"""Which frames to keep: a video's by their timestamps, and a live camera's by when they arrive. Pure."""
 
 import math
 
@@ -43,7 +43,7 @@ class TimestampSampler:
 
 
 class ArrivalSampler:
-    """Goes by arrival, so that timestamps that reset, jump or run out of order can cost no frame.
+    """Keeps `fps` frames a second by arrival, so that timestamps that reset, jump or are out of order cost none.
 
     Unused time is saved up for a second, so that frames that arrive in a bunch are kept too.
     """

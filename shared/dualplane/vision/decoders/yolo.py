@@ -27,6 +27,8 @@ _MAX_OVERLAP = 0.45
 _MAX_LOG_SIZE = 10  # Far larger than any input, and far from overflow.
 
 ULTRALYTICS_INPUT = Preprocessing(size=640, fit="letterbox", mean=(0, 0, 0), std=(255, 255, 255))
+_END2END_COLUMNS = 6
+_MAX_END2END_ROWS = 1000
 
 
 def is_grid(rows: int, size: Size) -> bool:
@@ -143,10 +145,6 @@ YOLOX = Decoder(
 )
 YOLOV5 = Decoder("one output of [N,anchors,5+classes], with decoded boxes", ULTRALYTICS_INPUT, _match_v5)
 YOLOV8 = Decoder("one output of [N,4+classes,cells] or [N,cells,4+classes]", ULTRALYTICS_INPUT, _match_v8)
-
-
-_END2END_COLUMNS = 6
-_MAX_END2END_ROWS = 1000
 
 
 def ends_in_score_and_class(rows: Floats) -> bool:
