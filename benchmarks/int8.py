@@ -18,8 +18,8 @@ from benchmarks.accuracy import count_matches, read_instances
 from benchmarks.data import data_folder
 from dualplane.inference.devices import choose_device
 from dualplane.inference.model import Model
-from dualplane.inference.quantize.comparison import Comparison, agreement, compare
 from dualplane.inference.quantize.conversion import quantize
+from dualplane.inference.quantize.report import Comparison, agreement, compare
 from dualplane.inference.sources import fetch_model
 from dualplane.media.files.reader import demo_clip, read_frames
 from dualplane.media.images.codec import decode_image, encode_jpeg

@@ -7,8 +7,7 @@ from collections.abc import Callable
 
 from dualplane.ingest.publisher import CoreMeter, SourcePublisher
 from dualplane.ingest.spooling import SendQueue, SpoolManager
-from dualplane.media.cameras.camera import Camera
-from dualplane.media.cameras.launcher import ReaderLauncher
+from dualplane.media.cameras.camera import Camera, ReaderLauncher
 from dualplane.runtime.control.keys import Keys
 from dualplane.runtime.control.sealing import CannotOpen, unseal
 from dualplane.runtime.data.brokers import DataPlanes

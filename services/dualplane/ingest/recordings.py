@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from dualplane.ingest.publisher import CoreMeter, SourcePublisher
 from dualplane.ingest.recording_reader import Recording, RecordingReader
-from dualplane.media.files.playback import PlaybackClock
+from dualplane.media.files.reader import PlaybackClock
 from dualplane.policy.streams.bookmarks import (
     at_rest,
     is_due,

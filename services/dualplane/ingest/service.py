@@ -13,7 +13,7 @@ from dualplane.ingest.publisher import SourcePublisher
 from dualplane.ingest.recording_reader import FileRecording, Recording
 from dualplane.ingest.recordings import RecordingPublisher
 from dualplane.ingest.spooling import SpoolManager, SpoolSettings
-from dualplane.media.cameras.launcher import ReaderLauncher
+from dualplane.media.cameras.camera import ReaderLauncher
 from dualplane.policy.cluster.reconciliation import HeldAssignments
 from dualplane.runtime.control.keys import Keys
 from dualplane.runtime.control.plane import ControlPlane, inbox

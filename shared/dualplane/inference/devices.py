@@ -17,12 +17,14 @@ if TYPE_CHECKING:
 _FEWEST_GPU_SLOTS = 2  # One batch is decoded and copied while the other computes.
 _MOST_GPU_SLOTS = 8
 
-Obstacle = Callable[[str], str | None]
+WhyUnavailable = Callable[[str], str | None]
 """From `cuda` or `tensorrt` to what keeps it from starting, if anything."""
 
 
 @dataclass(frozen=True)
 class Device:
+    """The CPU, or one GPU with the runtime that drives it."""
+
     kind: Literal["cpu", "cuda", "tensorrt"]
     index: int
     name: str
@@ -38,7 +40,7 @@ class Device:
 def choose_devices(wanted: str) -> list[Device]:
     """Resolves `auto`, or a list such as `tensorrt:0,cuda:1,cpu`. GPUs come first. Only `auto` may do without them."""
     gpus = [] if wanted.strip() == "cpu" else _find_gpus()
-    return pick_devices(wanted, _cpu(), gpus, _obstacle)
+    return pick_devices(wanted, _cpu(), gpus, _why_unavailable)
 
 
 def choose_device(wanted: str) -> Device:
@@ -48,20 +50,20 @@ def choose_device(wanted: str) -> Device:
 def unused_gpu() -> str | None:
     """A warning for the operator, if there is a GPU that the installed runtime cannot use."""
     gpus = _find_gpus()
-    reason = _obstacle("cuda") if gpus else None
+    reason = _why_unavailable("cuda") if gpus else None
     return reason and f"the {gpus[0].name} is not used, because {reason}"
 
 
-def pick_devices(wanted: str, cpu: Device, gpus: Sequence["Gpu"], obstacle: Obstacle) -> list[Device]:
+def pick_devices(wanted: str, cpu: Device, gpus: Sequence["Gpu"], why_unavailable: WhyUnavailable) -> list[Device]:
     entries = [entry.strip() for entry in wanted.split(",")]
     if entries == ["auto"]:
-        entries = ["cuda", "cpu"] if gpus and not obstacle("cuda") else ["cpu"]
+        entries = ["cuda", "cpu"] if gpus and not why_unavailable("cuda") else ["cpu"]
     for entry in entries:
         if not re.fullmatch(r"cpu|(cuda|tensorrt)(:[0-9]{1,4})?", entry):
             raise DeviceError(
                 f"{entry!r} is not a device; write auto alone, or a list of cpu, cuda, cuda:N, tensorrt and tensorrt:N"
             )
-    picked = [device for entry in entries if entry != "cpu" for device in _pick_gpus(entry, gpus, obstacle)]
+    picked = [device for entry in entries if entry != "cpu" for device in _pick_gpus(entry, gpus, why_unavailable)]
     picked += [cpu] * entries.count("cpu")
     units = ["the CPU" if device.kind == "cpu" else f"GPU {device.index}" for device in picked]
     if twice := next((unit for unit in units if units.count(unit) > 1), None):
@@ -69,7 +71,7 @@ def pick_devices(wanted: str, cpu: Device, gpus: Sequence["Gpu"], obstacle: Obst
     return picked
 
 
-def _pick_gpus(entry: str, gpus: Sequence["Gpu"], obstacle: Obstacle) -> list[Device]:
+def _pick_gpus(entry: str, gpus: Sequence["Gpu"], why_unavailable: WhyUnavailable) -> list[Device]:
     kind, _, number = entry.partition(":")
     if not gpus:
         raise DeviceError(
@@ -77,12 +79,12 @@ def _pick_gpus(entry: str, gpus: Sequence["Gpu"], obstacle: Obstacle) -> list[De
             "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use the device cpu"
         )
     # Any of them, asked for or not: CUDA may skip it, and would then number the others differently.
-    if silent := next((gpu for gpu in gpus if gpu.fault), None):
+    if faulty := next((gpu for gpu in gpus if gpu.fault), None):
         raise DeviceError(
-            f"{silent.name} does not answer ({silent.fault}); check nvidia-smi, "
+            f"{faulty.name} does not answer ({faulty.fault}); check nvidia-smi, "
             "list the others by UUID in CUDA_VISIBLE_DEVICES, or use the device cpu"
         )
-    if reason := obstacle(kind):
+    if reason := why_unavailable(kind):
         raise DeviceError(f"{entry} was asked for, but {reason}")
     devices = [
         Device("cuda", index, gpu.name, gpu.uuid)
@@ -140,7 +142,7 @@ def _find_gpus() -> list["Gpu"]:
     return find_gpus()
 
 
-def _obstacle(kind: str) -> str | None:
+def _why_unavailable(kind: str) -> str | None:
     from dualplane.inference.gpu.cuda import why_unavailable
 
     return why_unavailable(kind)

@@ -13,6 +13,8 @@ from dualplane.vision.preprocessing import Preprocessing, Size
 
 
 class Inspection(Value):
+    """How a model would be fed, decoded and batched."""
+
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     layout: Layout

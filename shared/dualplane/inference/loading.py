@@ -1,7 +1,7 @@
-"""Opens a model in the form that suits the device."""
+"""Opens a model in the form that suits the device, and works out from trial runs how it is fed, read and batched."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,20 +12,23 @@ from dualplane.inference.devices import Device, choose_device
 from dualplane.inference.errors import DeviceFull
 from dualplane.inference.files.metadata import Metadata, bad_metadata, read_metadata
 from dualplane.inference.files.signature import Signature
-from dualplane.inference.sessions.batch_check import batch_fault
 from dualplane.inference.sessions.session import Session
-from dualplane.media.images.codec import Pixels
+from dualplane.media.images.codec import Pixels, resize
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.vision.decoders.base import Decoder, Outputs, Reading, Reporting, Trial
 from dualplane.vision.decoders.registry import Undecided, decoder_named, detect_decoder, reading_of
 from dualplane.vision.errors import ModelError
 from dualplane.vision.labels import Labels, names_for
-from dualplane.vision.preprocessing import Placement, Preprocessing, Preprocessor, as_size
+from dualplane.vision.preprocessing import Placement, Preprocessing, Preprocessor, Size, as_size
 
 log = logging.getLogger(__name__)
 
+# Three, so that a graph traced with a batch of two is found out as well.
+_TINTS = ((1.0, 0.5, 0.2), (0.2, 1.0, 0.5), (0.5, 0.2, 1.0))
+# Kernels differ with the batch size, in float16 and on a GPU by this much.
+_ROUNDING = 1e-2
+_MAX_ERROR_TO_SPREAD = 0.05
 _Channels = tuple[float, ...]
-
 _IMAGENET = Preprocessing()
 _SCALES: Mapping[str, tuple[_Channels, _Channels]] = {
     "0-255": ((0, 0, 0), (1, 1, 1)),
@@ -40,9 +43,54 @@ _USUAL_SIDE, _OTHER_USUAL_SIDE = 224, 640
 _AS_DECODED = {"colour": "rgb", "mean": (0, 0, 0), "std": (1, 1, 1)}
 
 
+def batch_fault(run: Callable[[Sequence[Pixels]], Sequence[Outputs]], size: Size, max_batch: int) -> str | None:
+    """Why batches cannot be trusted, if they cannot. Some exports accept a batch, and answer it wrongly."""
+    pictures = [_picture(number, size) for number in range(min(max_batch, len(_TINTS)))]
+    try:
+        alone = [_finite(run([picture])[0]) for picture in pictures]
+        together = [_finite(outputs) for outputs in run(pictures)]
+    except DeviceFull:
+        raise
+    except ModelError:
+        return "it fails on a batch, or does not give a row for each image"
+    if all(_are_equal(outputs, alone[0]) for outputs in alone):
+        return "it gives one answer to every test image, so its batches cannot be checked"
+    if all(_agree([each[at] for each in alone], [each[at] for each in together]) for at in range(len(alone[0]))):
+        return None
+    if all(_are_equal(outputs, together[0]) for outputs in together):
+        return "in a batch, it gives every image the same answer"
+    return "in a batch, it answers differently than for each image alone"
+
+
+def _agree(alone: Outputs, together: Outputs) -> bool:
+    """For one output. Rounding is small beside what the pictures themselves change, and a mix-up is not."""
+    if len({each.shape for each in (*alone, *together)}) > 1:
+        return False
+    wanted, got = np.array(alone, np.float64), np.array(together, np.float64)
+    error, spread = np.abs(got - wanted).sum(), np.abs(wanted - wanted.mean(axis=0)).sum()
+    is_small = error <= _MAX_ERROR_TO_SPREAD * spread + 1e-6 * np.abs(wanted).sum()
+    return bool(is_small) and np.allclose(got, wanted, rtol=_ROUNDING, atol=_ROUNDING)
+
+
+def _are_equal(ours: Outputs, theirs: Outputs) -> bool:
+    return all(np.array_equal(one, other) for one, other in zip(ours, theirs, strict=True))
+
+
+def _finite(outputs: Outputs) -> Outputs:
+    return [np.nan_to_num(output) for output in outputs]
+
+
+def _picture(number: int, size: Size) -> Pixels:
+    """Blotches of its own tint, with a white patch of its own size and place."""
+    blotches = np.random.default_rng(number).integers(0, 256, (9, 9, 3)) * _TINTS[number]
+    blotches[1 + number : 3 + 2 * number, 1 + 2 * number : 3 + 3 * number] = 255
+    return resize(blotches.astype(np.uint8), *size)
+
+
 def choose_preprocessing(
     default: Preprocessing, from_file: Mapping[str, object], options: ModelOptions, signature: Signature
 ) -> Preprocessing:
+    """The options come first, then the file's metadata, then the decoder's defaults."""
     _check_size(options, signature)
     try:
         preprocessing = _overlay(default, from_file)
@@ -94,6 +142,8 @@ def _check_size(options: ModelOptions, signature: Signature) -> None:
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """All that is needed to feed a model and to read its outputs."""
+
     decoder_name: str
     preprocessor: Preprocessor
     reading: Reading
@@ -105,6 +155,8 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class DecoderChoice:
+    """A model's decoder, labels and preprocessing, before a trial run has confirmed them."""
+
     decoder_name: str
     decoder: Decoder
     labels: Labels
@@ -207,9 +259,8 @@ def load(path: Path, options: ModelOptions, device: Device, threads: int) -> tup
 
 
 def load_folded(path: Path, options: ModelOptions, device: Device, threads: int) -> tuple[Session, ModelConfig]:
-    from dualplane.inference.sessions.folding import (
-        fold_normalisation,  # Importing onnx takes memory that a CPU's worker saves.
-    )
+    # Only here: importing onnx takes memory that a CPU's worker saves.
+    from dualplane.inference.sessions.folding import fold_normalisation
 
     # The CPU finds out what to fold in, so that the GPU prepares only the graph that it will run.
     plain = Session(path, choose_device("cpu"), threads)

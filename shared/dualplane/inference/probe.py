@@ -14,6 +14,8 @@ _SIDE = 16
 
 
 class DeviceProbe:
+    """Runs one small convolution on a device, and checks the answer."""
+
     def __init__(self, device: Device) -> None:
         graph = helper.make_graph(
             [helper.make_node("Conv", ["image", "ones"], ["sum"])],

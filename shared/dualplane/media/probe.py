@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
+from itertools import islice
 from pathlib import Path
 
-from dualplane.media.cameras.camera import connect_once
-from dualplane.media.cameras.launcher import ReaderLauncher
+from dualplane.media.cameras.camera import ReaderLauncher, connect_once
 from dualplane.media.cameras.messages import ReaderConfig, ReaderFailure, ReaderFrame
 from dualplane.media.files.reader import count_frames, read_frames
 from dualplane.media.images.codec import decode_image
@@ -73,15 +73,11 @@ async def _read(launcher: ReaderLauncher, options: SourceOptions, seconds: float
 
 
 def _probe_files(path: Path) -> ProbeReport:
-    frames = count_frames(path)
-    with contextlib.closing(read_frames(path)) as frames_read:
-        first = next(frames_read)
-        offsets_s = (
-            []
-            if first.name
-            else [frame.offset_s for _, frame in zip(range(_FRAMES_FOR_RATE), frames_read, strict=False)]
-        )
+    count = count_frames(path)
+    with contextlib.closing(read_frames(path)) as frames:
+        first = next(frames)
+        offsets_s = [] if first.name else [frame.offset_s for frame in islice(frames, _FRAMES_FOR_RATE)]
     height, width = decode_image(first.image).shape[:2]
     fps = round(len(offsets_s) / offsets_s[-1], 1) if offsets_s else None
     kind = "images" if first.name else "a video"
-    return ProbeReport(source=str(path), format=kind, width=width, height=height, fps=fps, frames=frames)
+    return ProbeReport(source=str(path), format=kind, width=width, height=height, fps=fps, frames=count)

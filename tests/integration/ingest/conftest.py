@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from dualplane.media.cameras.launcher import ReaderLauncher
+from dualplane.media.cameras.camera import ReaderLauncher
 from tests.support.fakes.cameras import RtspServer
 
 

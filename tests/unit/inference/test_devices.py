@@ -29,8 +29,8 @@ def test_the_cpu_is_always_there():
         ("cpu, tensorrt:1,cuda:0", GPUS, BOTH, "tensorrt:1 cuda:0 cpu"),
     ],
 )
-def test_a_gpu_needs_both_a_card_and_a_runtime(wanted, gpus, obstacle, ids):
-    assert [device.id for device in pick_devices(wanted, CPU, gpus, obstacle)] == ids.split()
+def test_a_gpu_needs_both_a_card_and_a_runtime(wanted, gpus, why_unavailable, ids):
+    assert [device.id for device in pick_devices(wanted, CPU, gpus, why_unavailable)] == ids.split()
 
 
 def test_one_card_has_another_name_under_tensorrt():
@@ -54,9 +54,9 @@ def test_one_card_has_another_name_under_tensorrt():
         ("", GPUS, BOTH, "'' is not a device"),
     ],
 )
-def test_a_request_for_a_gpu_never_settles_for_less(wanted, gpus, obstacle, message):
+def test_a_request_for_a_gpu_never_settles_for_less(wanted, gpus, why_unavailable, message):
     with pytest.raises(DeviceError, match=message):
-        pick_devices(wanted, CPU, gpus, obstacle)
+        pick_devices(wanted, CPU, gpus, why_unavailable)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dualplane.inference.gpu.faults import diagnose, gist
+from dualplane.inference.gpu.faults import cuda_message, diagnose
 
 IN_CONV = "[ONNXRuntimeError] : 1 : FAIL : Non-zero status code returned while running Conv node. Status Message: "
 WHERE = " ; GPU=0 ; hostname=box ; file=conv.cc ; line=483 ; expr=cudaStreamSynchronize(stream_); "
@@ -33,8 +33,8 @@ ILLEGAL_ADDRESS = "CUDA failure 700: an illegal memory access was encountered"
         ("Name:'cuda_out_of_memory' The input tensor cannot be reshaped to the requested shape", "model"),
     ],
 )
-def test_a_failure_is_put_down_to_the_gpu_only_if_it_says_so(words, verdict):
-    assert diagnose(IN_CONV + words + WHERE, free_bytes=4 << 30) == verdict
+def test_a_failure_is_put_down_to_the_gpu_only_if_it_says_so(message, verdict):
+    assert diagnose(IN_CONV + message + WHERE, free_bytes=4 << 30) == verdict
 
 
 @pytest.mark.parametrize(
@@ -47,10 +47,10 @@ def test_a_failure_is_put_down_to_the_gpu_only_if_it_says_so(words, verdict):
         ("Got invalid dimensions for input: images", "model"),
     ],
 )
-def test_a_vague_failure_on_a_gpu_that_is_nearly_full_is_a_lack_of_memory(words, verdict):
-    assert diagnose(IN_CONV + words + WHERE, free_bytes=20 << 20) == verdict
+def test_a_vague_failure_on_a_gpu_that_is_nearly_full_is_a_lack_of_memory(message, verdict):
+    assert diagnose(IN_CONV + message + WHERE, free_bytes=20 << 20) == verdict
 
 
 def test_only_the_cause_is_quoted():
-    assert gist(IN_CONV + ILLEGAL_ADDRESS + WHERE) == ILLEGAL_ADDRESS
-    assert gist("cuDNN is unavailable") == "cuDNN is unavailable"
+    assert cuda_message(IN_CONV + ILLEGAL_ADDRESS + WHERE) == ILLEGAL_ADDRESS
+    assert cuda_message("cuDNN is unavailable") == "cuDNN is unavailable"

@@ -8,9 +8,8 @@ from typer.testing import CliRunner
 from dualplane.cli.commands.model import app
 from dualplane.inference.devices import Device
 from dualplane.inference.model import Model
-from dualplane.inference.quantize.comparison import agreement
 from dualplane.inference.quantize.conversion import float_nodes, prepare
-from dualplane.inference.quantize.report import pick_frames, spread, warnings
+from dualplane.inference.quantize.report import agreement, pick_frames, spread, warnings
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.schemas.wire.results import Classification, Detection

@@ -7,8 +7,7 @@ import pytest
 
 from dualplane.inference.devices import choose_device
 from dualplane.inference.profiles import process
-from dualplane.inference.profiles.operations import count_operations
-from dualplane.inference.profiles.timing import time_batches
+from dualplane.inference.profiles.timing import count_operations, time_batches
 from dualplane.runtime.service.timing import wait_until
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.site.models import ModelOptions

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dualplane.media.files.playback import play
-from dualplane.media.files.reader import count_frames, demo_clip, read_frames
+from dualplane.media.files.reader import count_frames, demo_clip, play, read_frames
 from dualplane.media.files.video import video_frames
 from dualplane.media.frames.encoded import UNDECODABLE
 from dualplane.media.frames.sampling import TimestampNormalizer
@@ -82,7 +81,7 @@ def test_a_recording_may_start_between_keyframes_and_change_size(tmp_path, codec
 
 
 async def test_a_jump_in_the_timestamps_is_not_waited_out(tmp_path, monkeypatch):
-    monkeypatch.setattr("dualplane.media.files.playback._MAX_GAP_S", 0.0)
+    monkeypatch.setattr("dualplane.media.files.reader._MAX_GAP_S", 0.0)
     with av.open(tmp_path / "v.mkv", "w") as container:
         stream = container.add_stream("libx264", rate=10, width=64, height=64)
         for pixels, stamp in zip(greys(range(3)), (0, 1, 36000), strict=True):

@@ -14,11 +14,9 @@ from dualplane.cli.terminal import Json, progress_bars, report, report_json, rep
 from dualplane.client import connect
 from dualplane.client.stream import Stream
 from dualplane.media.cameras.buffer import BufferedFrame, CameraBuffer
-from dualplane.media.cameras.camera import Camera
-from dualplane.media.cameras.launcher import ReaderLauncher
+from dualplane.media.cameras.camera import Camera, ReaderLauncher
 from dualplane.media.errors import IncompleteVideo
-from dualplane.media.files.playback import play
-from dualplane.media.files.reader import count_frames
+from dualplane.media.files.reader import count_frames, play
 from dualplane.media.frames.sampling import IMAGES_FPS
 from dualplane.runtime.service.timing import first_to_end, wait_until
 from dualplane.schemas.errors import InvalidInput, Unavailable, validated

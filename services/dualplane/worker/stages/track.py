@@ -3,8 +3,7 @@
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.wire.checkpoint import MAX_TRACKED_SEQ, Scene, TrackerPosition, Tracking
 from dualplane.schemas.wire.results import OFFLINE, OK, STILL, Event, Result
-from dualplane.vision.events.detect import detect_events, end_visits, interrupt
-from dualplane.vision.events.zones import OUTAGE_S
+from dualplane.vision.events.detect import OUTAGE_S, detect_events, end_visits, interrupt
 from dualplane.vision.tracking.tracker import Tracker
 
 _RUNS_REMEMBERED = 8

@@ -1,18 +1,20 @@
-"""What the catalog holds, and which files each model is made from."""
+"""The catalog's models. Each is converted once, and its cached file then needs no network."""
 
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from dualplane.inference.files.cache import cache_dir, locked
 from dualplane.inference.files.hub import HubFile, Progress, download
-from dualplane.schemas.errors import Unavailable
 
 _LOCK_TIMEOUT_S = 1800
 
 
 @dataclass(frozen=True)
 class CatalogEntry:
+    """A model that is known by name, and the files that it is made from."""
+
     summary: str
     weights: HubFile
     class_names: HubFile | None = None
@@ -34,29 +36,12 @@ CATALOG: Mapping[str, CatalogEntry] = {
 }
 
 
-def cache_dir() -> Path:
-    import platformdirs
-
-    return Path(os.environ.get("DUALPLANE_CACHE") or platformdirs.user_cache_dir("dualplane")).expanduser()
-
-
 def cached_model(name: str, progress: Progress) -> Path:
-    import filelock
-
     path = cache_dir().absolute() / "models" / f"{name}.{CATALOG[name].edition}.onnx"
-    try:
-        if path.is_file():
-            return path
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(path.with_suffix(".lock"), timeout=_LOCK_TIMEOUT_S):
+    if not os.path.isfile(path):  # noqa: PTH113 - `Path.is_file` raises in a folder that cannot be read.
+        with locked(path.with_suffix(".lock"), [path.parent], f"fetching {name}", _LOCK_TIMEOUT_S):
             if not path.is_file():  # Whoever held the lock may have built it.
                 _store(path, _build(name, progress))
-    except filelock.Timeout:
-        raise Unavailable(f"another process is still fetching {name}; wait for it, or stop it") from None
-    except OSError as error:
-        raise Unavailable(
-            f"cannot write to {path.parent} ({error.strerror}); set DUALPLANE_CACHE to a folder with room"
-        ) from None
     return path
 
 

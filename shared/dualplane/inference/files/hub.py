@@ -1,4 +1,4 @@
-"""Downloads from the Hugging Face hub, through its own client and into its own cache."""
+"""Downloads through the Hugging Face hub's own client and cache. This adds only progress and plain errors."""
 
 import contextlib
 import errno
@@ -19,6 +19,8 @@ _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENO
 
 @dataclass(frozen=True)
 class HubFile:
+    """A file in a repository on the hub."""
+
     repo: str
     file: str
     revision: str | None = None

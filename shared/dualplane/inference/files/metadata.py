@@ -16,7 +16,7 @@ METADATA_KEY = "dualplane"
 
 
 class Metadata(Value):
-    """Stored as JSON under one key of the file's `metadata_props`."""
+    """A model's decoder, labels and preprocessing, stored as JSON under one key of the file's `metadata_props`."""
 
     decoder: str | None = None
     labels: Labels = None

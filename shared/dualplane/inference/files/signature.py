@@ -31,6 +31,8 @@ class Port:
 
 @dataclass(frozen=True)
 class Signature:
+    """A graph's inputs and outputs, and the form in which it takes images."""
+
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     image: Port

@@ -3,11 +3,12 @@
 import threading
 import weakref
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from dualplane.inference.errors import DeviceError
+from dualplane.inference.gpu.cuda import GpuMemory
 
 # One computes, and one is queued behind it so that the GPU never waits for Python. Each holds a run's memory.
 _TURNS = 2
@@ -16,40 +17,25 @@ _TURN_TIMEOUT_S = 600
 _TYPES = {1: "f4", 2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 10: "f2", 11: "f8", 12: "u4", 13: "u8"}
 
 
-class DeviceMemory(Protocol):
-    kind: str
-    """As ONNX Runtime calls it."""
-    index: int
-
-    def allocate(self, size: int) -> int: ...
-
-    def free(self, address: int) -> None: ...
-
-    def upload(self, to: int, source: int, size: int) -> None:
-        """Returns once the bytes have arrived, as does `download`."""
-
-    def download(self, to: int, source: int, size: int) -> None: ...
-
-
 class _Buffer:
-    def __init__(self, memory: DeviceMemory, size: int) -> None:
+    def __init__(self, memory: GpuMemory, size: int) -> None:
         self.size = size
         self.address = memory.allocate(size)
         weakref.finalize(self, memory.free, self.address)
 
 
 class IoBinder:
-    """Runs one model's sessions from any number of threads. Its buffers are freed with it."""
+    """Runs one model's sessions on buffers in a GPU's memory, from any number of threads. They are freed with it."""
 
-    def __init__(self, memory: DeviceMemory) -> None:
+    def __init__(self, memory: GpuMemory) -> None:
         self._memory = memory
         self._turns = threading.Semaphore(_TURNS)
         # A set for each run under way. They are kept, since freeing one waits until the whole GPU is idle.
-        self._spare: list[dict[str, _Buffer]] = []
+        self._idle_buffers: list[dict[str, _Buffer]] = []
 
     def run(self, session: Any, feeds: Mapping[str, Any]) -> list[Any]:
         try:
-            buffers = self._spare.pop()
+            buffers = self._idle_buffers.pop()
         except IndexError:
             buffers = {}
         try:
@@ -57,7 +43,7 @@ class IoBinder:
             self._compute(session, binding)
             return [self._download(output) for output in binding.get_outputs()]
         finally:
-            self._spare.append(buffers)
+            self._idle_buffers.append(buffers)
 
     def _bind(self, session: Any, feeds: Mapping[str, Any], buffers: dict[str, _Buffer]) -> Any:
         memory = self._memory

@@ -1,7 +1,7 @@
 """The thin shell around NVIDIA's libraries: loads them, and moves bytes to and from a GPU.
 
 ONNX Runtime's own calls for binding inputs hold the GIL while they copy, which would stall every other slot and the
-event loop. A call through ctypes releases it.
+event loop. NVIDIA's cuda-bindings release it.
 """
 
 import contextlib
@@ -9,20 +9,18 @@ import ctypes
 import functools
 import importlib
 import io
-from ctypes import byref, c_size_t, c_void_p
+from collections.abc import Callable
+from typing import Any
 
 import onnxruntime
 
 from dualplane.inference.gpu.providers import CUDA_PROVIDER, TENSORRT_PROVIDER
 
 _INSTALL_GPU = "uninstall onnxruntime and onnxruntime-gpu, then install dualplane[gpu]"
-_BLOCKING_SYNC = 4  # cudaDeviceScheduleBlockingSync
-_NON_BLOCKING = 1  # cudaStreamNonBlocking
-_TO_GPU, _TO_HOST = 1, 2  # cudaMemcpyKind
 
 
 class CudaFailure(Exception):
-    """Worded like ONNX Runtime's, so that both are diagnosed alike."""
+    """A call to CUDA failed. Worded like ONNX Runtime's errors, so that both are diagnosed alike."""
 
 
 def why_unavailable(kind: str) -> str | None:
@@ -31,8 +29,9 @@ def why_unavailable(kind: str) -> str | None:
     if CUDA_PROVIDER not in built:
         return f"this ONNX Runtime has no CUDA support; {_INSTALL_GPU}"
     try:
-        _call("cudaGetDeviceCount", byref(ctypes.c_int()))
-    except OSError as error:
+        _load_libraries()
+        _check(*_bindings().cudaGetDeviceCount())
+    except (OSError, ImportError) as error:
         return f"a CUDA library is missing ({error}); {_INSTALL_GPU}"
     except CudaFailure as error:
         return f"CUDA does not start ({error}); install an NVIDIA driver for CUDA {_major()}"
@@ -44,13 +43,6 @@ def why_unavailable(kind: str) -> str | None:
         except OSError as error:
             return f"TensorRT 10 is missing ({error}); install 'tensorrt-cu{_major()}-libs<11', or use the device cuda"
     return None
-
-
-@functools.cache
-def load_libraries() -> None:
-    """From NVIDIA's wheels, where the system's loader would not look."""
-    with contextlib.redirect_stdout(io.StringIO()):  # It prints what is missing. `obstacle` says that better.
-        onnxruntime.preload_dlls()
 
 
 @functools.cache
@@ -66,44 +58,46 @@ class GpuMemory:
     """One GPU's memory, for any number of threads. Copies have streams of their own, so they wait for no kernel."""
 
     kind = "cuda"
+    """As ONNX Runtime calls it."""
 
     def __init__(self, index: int) -> None:
         self.index = index
-        self._up, self._down = c_void_p(), c_void_p()
-        self._call("cudaSetDeviceFlags", _BLOCKING_SYNC)  # Or a slot that waits for the GPU spins on a core.
-        for stream in (self._up, self._down):
-            self._call("cudaStreamCreateWithFlags", byref(stream), _NON_BLOCKING)
+        self._cuda = cuda = _bindings()
+        # Or a slot that waits for the GPU spins on a core.
+        self._call(cuda.cudaSetDeviceFlags, cuda.cudaDeviceScheduleBlockingSync)
+        [self._up] = self._call(cuda.cudaStreamCreateWithFlags, cuda.cudaStreamNonBlocking)
+        [self._down] = self._call(cuda.cudaStreamCreateWithFlags, cuda.cudaStreamNonBlocking)
 
     def allocate(self, size: int) -> int:
-        address = c_void_p()
-        self._call("cudaMalloc", byref(address), c_size_t(size))
-        return address.value or 0
+        return int(self._call(self._cuda.cudaMalloc, size)[0])
 
     def free(self, address: int) -> None:
         with contextlib.suppress(CudaFailure):  # After a fault, every call fails.
-            self._call("cudaFree", c_void_p(address))
+            self._call(self._cuda.cudaFree, address)
 
     def upload(self, to: int, source: int, size: int) -> None:
-        self._copy(to, source, size, _TO_GPU, self._up)
+        """Returns once the bytes have arrived, as does `download`."""
+        self._copy(to, source, size, self._cuda.cudaMemcpyKind.cudaMemcpyHostToDevice, self._up)
 
     def download(self, to: int, source: int, size: int) -> None:
-        self._copy(to, source, size, _TO_HOST, self._down)
+        self._copy(to, source, size, self._cuda.cudaMemcpyKind.cudaMemcpyDeviceToHost, self._down)
 
     def free_bytes(self) -> int:
         """Raises if the GPU has had a fault, whichever call caused it."""
-        _runtime().cudaGetLastError()  # Clears any lesser error, which this thread's next kernel would report.
-        self._call("cudaStreamSynchronize", self._up)
-        free = c_size_t()
-        self._call("cudaMemGetInfo", byref(free), byref(c_size_t()))
-        return free.value
+        # Clears any lesser error, which this thread's next kernel would report. ONNX Runtime's copy of the CUDA
+        # runtime holds that error, and cuda-bindings have a copy of their own.
+        _load_libraries().cudaGetLastError()
+        self._call(self._cuda.cudaStreamSynchronize, self._up)
+        free, _total = self._call(self._cuda.cudaMemGetInfo)
+        return int(free)
 
-    def _copy(self, to: int, source: int, size: int, direction: int, stream: c_void_p) -> None:
-        self._call("cudaMemcpyAsync", c_void_p(to), c_void_p(source), c_size_t(size), direction, stream)
-        self._call("cudaStreamSynchronize", stream)
+    def _copy(self, to: int, source: int, size: int, direction: object, stream: object) -> None:
+        self._call(self._cuda.cudaMemcpyAsync, to, source, size, direction, stream)
+        self._call(self._cuda.cudaStreamSynchronize, stream)
 
-    def _call(self, function: str, *arguments: object) -> None:
-        _call("cudaSetDevice", self.index)  # Each thread has its own current device.
-        _call(function, *arguments)
+    def _call(self, function: Callable[..., Any], *arguments: object) -> tuple[Any, ...]:
+        _check(*self._cuda.cudaSetDevice(self.index))  # Each thread has its own current device.
+        return _check(*function(*arguments))
 
 
 @functools.cache
@@ -111,16 +105,24 @@ def memory_of(index: int) -> GpuMemory:
     return GpuMemory(index)
 
 
-def _call(function: str, *arguments: object) -> None:
-    if code := getattr(_runtime(), function)(*arguments):
-        raise CudaFailure(f"CUDA failure {code}: {_runtime().cudaGetErrorString(code).decode()}")
+def _check(status: int, *values: Any) -> tuple[Any, ...]:
+    """Each function of the bindings returns a status, and then its results."""
+    if status:
+        _, text = _bindings().cudaGetErrorString(status)
+        raise CudaFailure(f"CUDA failure {int(status)}: {text.decode()}")
+    return values
+
+
+def _bindings() -> Any:
+    return importlib.import_module("cuda.bindings.runtime")  # Only the gpu extra has it.
 
 
 @functools.cache
-def _runtime() -> ctypes.CDLL:
-    load_libraries()
+def _load_libraries() -> ctypes.CDLL:
+    """Those that ONNX Runtime uses, from NVIDIA's wheels if they are there. Returns its CUDA runtime."""
+    with contextlib.redirect_stdout(io.StringIO()):  # It prints what is missing. `why_unavailable` says that better.
+        onnxruntime.preload_dlls()
     runtime = ctypes.CDLL(f"libcudart.so.{_major()}")
-    runtime.cudaGetErrorString.restype = ctypes.c_char_p
     # ONNX Runtime would carry on without these: on the CPU, or until the first convolution.
     for name in (f"libcublas.so.{_major()}", "libcurand.so.10", "libcudnn.so.9"):
         ctypes.CDLL(name)

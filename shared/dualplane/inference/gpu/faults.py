@@ -1,4 +1,4 @@
-"""Tells, from the words of a failure on a GPU, whether the GPU is broken, or full, or the model is to blame."""
+"""Tells, from the message of a failure on a GPU, whether the GPU is broken, or full, or the model is to blame."""
 
 import re
 from typing import Literal
@@ -47,18 +47,18 @@ _NOT_STARTED = re.compile(r"_STATUS_NOT_INITIALIZED|expr=(cublas|cublasLt|cudnn)
 _NEARLY_FULL_BYTES = 256 << 20
 
 
-def diagnose(words: str, free_bytes: int | None) -> Literal["fault", "full", "model"]:
-    if _FAULT.search(words):
+def diagnose(message: str, free_bytes: int | None) -> Literal["fault", "full", "model"]:
+    if _FAULT.search(message):
         return "fault"
-    if _FULL.search(words):
+    if _FULL.search(message):
         return "full"
     # cuBLAS, cuDNN and TensorRT often report a lack of memory as a mere failure.
-    if _FROM_A_LIBRARY.search(words) and free_bytes is not None and free_bytes < _NEARLY_FULL_BYTES:
+    if _FROM_A_LIBRARY.search(message) and free_bytes is not None and free_bytes < _NEARLY_FULL_BYTES:
         return "full"
-    return "fault" if _NOT_STARTED.search(words) else "model"
+    return "fault" if _NOT_STARTED.search(message) else "model"
 
 
-def gist(words: str) -> str:
+def cuda_message(message: str) -> str:
     """CUDA's own words, without the source lines and the host name around them."""
-    found = re.search(r"CU\w+ failure -?\d+: [^;\n]+", words)
-    return found[0].strip() if found else words
+    found = re.search(r"CU\w+ failure -?\d+: [^;\n]+", message)
+    return found[0].strip() if found else message

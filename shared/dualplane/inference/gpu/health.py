@@ -10,8 +10,8 @@ from dualplane.inference.devices import Device
 from dualplane.inference.errors import DeviceError
 from dualplane.schemas.control.heartbeat import DeviceHealth
 
-# Idling, and clocks that an operator has set, are reasons too; but they are no sign of strain.
-_STRAIN = (
+# Idling, and clocks that an operator has set, are reasons too; but they are no sign of overload.
+_THROTTLE_REASONS = (
     pynvml.nvmlClocksEventReasonSwPowerCap
     | pynvml.nvmlClocksEventReasonHwSlowdown
     | pynvml.nvmlClocksEventReasonSwThermalSlowdown
@@ -25,27 +25,27 @@ def read_health(device: Device) -> DeviceHealth:
     if device.kind == "cpu":
         return DeviceHealth()
 
-    def ask(question: Callable[..., Any], *arguments: object) -> Any:
+    def query(function: Callable[..., Any], *arguments: object) -> Any:
         try:
-            return question(*arguments)
+            return function(*arguments)
         except pynvml.NVMLError as error:
             if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
                 raise DeviceError(f"{device.id} is lost; look for Xid in dmesg, and restart the box") from None
             return None
 
-    handle = ask(_handle, device.uuid)
+    handle = query(_handle, device.uuid)
     if handle is None:
         return DeviceHealth()
     # The first version counts what the driver keeps for itself as used, so the rest is really free.
-    memory = ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    power_mw = ask(pynvml.nvmlDeviceGetPowerUsage, handle)
-    reasons = ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
+    memory = query(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    power_mw = query(pynvml.nvmlDeviceGetPowerUsage, handle)
+    reasons = query(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
     return DeviceHealth(
         memory_bytes=None if memory is None else memory.total,
         memory_used_bytes=None if memory is None else memory.used,
-        temperature_c=ask(pynvml.nvmlDeviceGetTemperatureV, handle, pynvml.NVML_TEMPERATURE_GPU),
+        temperature_c=query(pynvml.nvmlDeviceGetTemperatureV, handle, pynvml.NVML_TEMPERATURE_GPU),
         power_w=None if power_mw is None else power_mw / 1000,
-        throttled=None if reasons is None else bool(reasons & _STRAIN),
+        throttled=None if reasons is None else bool(reasons & _THROTTLE_REASONS),
     )
 
 

@@ -10,6 +10,8 @@ import pynvml
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU as the driver reports it."""
+
     uuid: str
     name: str
     fault: str | None = None

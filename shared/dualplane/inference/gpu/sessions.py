@@ -1,4 +1,4 @@
-"""Which of a model's sessions runs a batch on a GPU. Each is opened when its shape first comes, in the warm-up."""
+"""The sessions that run a model on a GPU. Each is opened when its shape first comes, in the warm-up."""
 
 import contextlib
 import hashlib
@@ -7,16 +7,16 @@ import logging
 import re
 import shutil
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import onnxruntime
 
-from dualplane.inference.catalog.models import cache_dir
 from dualplane.inference.devices import Device
 from dualplane.inference.errors import DeviceError, DeviceFull
+from dualplane.inference.files.cache import cache_dir, locked
 from dualplane.inference.files.signature import Port
 from dualplane.inference.gpu import cuda
 from dualplane.inference.gpu.providers import (
@@ -27,7 +27,7 @@ from dualplane.inference.gpu.providers import (
     tensorrt_profile,
     tensorrt_provider,
 )
-from dualplane.schemas.errors import Unavailable, one_line
+from dualplane.schemas.errors import one_line
 from dualplane.vision.errors import ModelError
 
 log = logging.getLogger(__name__)
@@ -41,43 +41,30 @@ _DAMAGED = re.compile(r"deserialize engine|create timing cache|Failed to Build E
 
 @dataclass(frozen=True)
 class EngineCache:
+    """Keeps TensorRT's engines, which take minutes to build, and the kernel timings that shorten the next build."""
+
     engines: Path
     timings: Path
     """Shared by all models on GPUs of one make."""
 
     @classmethod
-    def under(cls, root: Path, device: Device, versions: str, recipe: Mapping[str, object]) -> "EngineCache":
-        """`recipe` is all else that the engine depends on. ONNX Runtime's own names ignore even the weights."""
+    def under(cls, root: Path, device: Device, versions: str, key: Mapping[str, object]) -> "EngineCache":
+        """`key` is all else that the engine depends on. ONNX Runtime's own names ignore even the weights."""
         make = root.absolute() / "tensorrt" / _digest([device.name, versions])
-        return cls(make / _digest([device.uuid, recipe]), make / "timings")
+        return cls(make / _digest([device.uuid, key]), make / "timings")
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> contextlib.AbstractContextManager[None]:
         """ONNX Runtime writes these files in place, so no other process may read them meanwhile."""
-        import filelock
-
-        try:
-            self._make_folders()
-            with filelock.FileLock(self.timings.with_suffix(".lock"), timeout=_LOCK_TIMEOUT_S):
-                yield
-        except filelock.Timeout:
-            raise Unavailable("another process is still building a TensorRT engine; wait for it, or stop it") from None
-        except OSError as error:
-            raise Unavailable(
-                f"cannot write to {self.engines} ({error.strerror}); set DUALPLANE_CACHE to a folder with room"
-            ) from None
+        lock = self.timings.with_suffix(".lock")
+        return locked(lock, (self.engines, self.timings), "building a TensorRT engine", _LOCK_TIMEOUT_S)
 
     def discard(self) -> bool:
         """Empties both folders. Returns whether there was an engine or a timing."""
         folders = [folder for folder in (self.engines, self.timings) if any(folder.iterdir())]
         for folder in folders:
             shutil.rmtree(folder)
-        self._make_folders()
+            folder.mkdir()
         return bool(folders)
-
-    def _make_folders(self) -> None:
-        for folder in (self.engines, self.timings):
-            folder.mkdir(parents=True, exist_ok=True)
 
 
 def _digest(facts: object) -> str:
@@ -85,7 +72,7 @@ def _digest(facts: object) -> str:
 
 
 class CudaSessions:
-    """One for each batch size: a convolution plans its work again whenever its shape differs from the last one."""
+    """A session for each batch size, since a convolution plans its work again whenever its shape changes."""
 
     def __init__(self, open_session: Open, device: Device, unused: Any = None) -> None:
         """An `unused` session serves the first batch size that comes."""
@@ -106,8 +93,10 @@ class CudaSessions:
 
 
 class TensorRtSessions:
-    """An engine for each image size that the loading thread runs. A slot must not wait minutes for one to be built,
-    so CUDA takes any other size."""
+    """An engine for each image size that the loading thread runs.
+
+    A slot must not wait minutes for one to be built, so CUDA takes any other size.
+    """
 
     def __init__(self, open_session: Open, device: Device, model: bytes, inputs: Sequence[Port], *, fp16: bool) -> None:
         self._open = open_session
@@ -149,9 +138,9 @@ class TensorRtSessions:
 
     def _build_cached(self, feeds: Mapping[str, Any], profile: Mapping[str, str]) -> Any:
         sizes = {name: feed.shape[1:] for name, feed in feeds.items()}
-        recipe = {"model": self._sha256, "fp16": self._fp16, "sizes": sizes, "profile": profile}
+        key = {"model": self._sha256, "fp16": self._fp16, "sizes": sizes, "profile": profile}
         versions = f"{onnxruntime.__version__} {cuda.tensorrt_version()}"
-        cache = EngineCache.under(cache_dir(), self._device, versions, recipe)
+        cache = EngineCache.under(cache_dir(), self._device, versions, key)
         index = self._device.index
         tensorrt = tensorrt_provider(index, profile, cache.engines, cache.timings, fp16=self._fp16)
 
@@ -173,7 +162,7 @@ class TensorRtSessions:
 
 
 def to_float16(model: bytes) -> bytes:
-    """Inputs and outputs keep their types, and so do the operators that have no float16 form."""
+    """CUDA has no switch for it. Inputs, outputs and the operators that have no float16 form keep their types."""
     import onnx
     from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
     from onnxruntime.transformers.float16 import convert_float_to_float16

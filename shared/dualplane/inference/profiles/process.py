@@ -26,7 +26,7 @@ async def measure(path: Path, options: ModelOptions, device: Device, *, budget_s
     deadline_s, timing = budget_s + MEASURE_DEADLINE_S, f"timing {path.name} on {device.id}"
     try:
         async with asyncio.timeout(deadline_s):
-            status, output, errors = await _ask_child(pickle.dumps((path, options, device, budget_s)))
+            status, output, errors = await _run_child(pickle.dumps((path, options, device, budget_s)))
     except TimeoutError:
         raise ModelError(f"{timing} took over {deadline_s:g} s; check it with `dualplane model try`") from None
     except OSError as error:
@@ -40,12 +40,12 @@ async def measure(path: Path, options: ModelOptions, device: Device, *, budget_s
     return answer
 
 
-async def _ask_child(question: bytes) -> tuple[int, bytes, bytes]:
+async def _run_child(request: bytes) -> tuple[int, bytes, bytes]:
     child = await asyncio.create_subprocess_exec(
         sys.executable, "-P", "-m", __name__, stdin=PIPE, stdout=PIPE, stderr=PIPE
     )
     try:
-        output, errors = await child.communicate(question)
+        output, errors = await child.communicate(request)
     finally:
         if child.returncode is None:
             child.kill()
@@ -53,7 +53,7 @@ async def _ask_child(question: bytes) -> tuple[int, bytes, bytes]:
     return status, output, errors
 
 
-def _answer_parent() -> None:
+def _main() -> None:
     # Whatever a library or a plug-in prints must not get into the answer.
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
@@ -69,4 +69,4 @@ def _answer_parent() -> None:
 
 
 if __name__ == "__main__":
-    _answer_parent()
+    _main()

@@ -1,4 +1,4 @@
-"""Static quantisation with ONNX Runtime, calibrated on frames."""
+"""Static quantisation with ONNX Runtime, calibrated on frames. The layers that int8 would ruin stay in float."""
 
 import contextlib
 import logging
@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -69,12 +70,12 @@ def prepare(path: Path, prepared: Path, properties: Mapping[str, str]) -> onnx.G
 def float_nodes(graph: onnx.GraphProto, stem: int) -> list[str] | None:
     """Those that int8 would ruin, and the first `stem` layers. None if that leaves no layer to quantise."""
     layers = _layers(graph)
-    delicate = _head(graph, layers) | _without_picture(graph)
-    inner = [name for name in layers if name not in delicate]
+    sensitive = _head(graph, layers) | _shape_arithmetic(graph)
+    inner = [name for name in layers if name not in sensitive]
     if stem >= len(inner):
         return None
     names = [node.name for node in graph.node]
-    return sorted(delicate.union(names[: names.index(inner[stem])]))
+    return sorted(sensitive.union(names[: names.index(inner[stem])]))
 
 
 def _head(graph: onnx.GraphProto, layers: list[str]) -> set[str]:
@@ -89,16 +90,16 @@ def _head(graph: onnx.GraphProto, layers: list[str]) -> set[str]:
     return head
 
 
-def _without_picture(graph: onnx.GraphProto) -> set[str]:
+def _shape_arithmetic(graph: onnx.GraphProto) -> set[str]:
     """Arithmetic on sizes and positions, which has to be exact."""
-    from_picture = {each.name for each in graph.input}
-    blind = set()
+    from_image = {each.name for each in graph.input}
+    nodes = set()
     for node in graph.node:
-        if node.op_type in ("Shape", "Size") or from_picture.isdisjoint(node.input):
-            blind.add(node.name)
+        if node.op_type in ("Shape", "Size") or from_image.isdisjoint(node.input):
+            nodes.add(node.name)
         else:
-            from_picture.update(filter(None, node.output))
-    return blind
+            from_image.update(filter(None, node.output))
+    return nodes
 
 
 def _layers(graph: onnx.GraphProto) -> list[str]:
@@ -131,7 +132,7 @@ def quantize(path: Path, options: ModelOptions, frames: Sequence[bytes], target:
         errors = {}
         for stem, nodes in choices.items():
             candidate = Path(name, f"{stem}.onnx")
-            _convert(prepared, candidate, nodes, _Calibration(original, progress))
+            _convert(prepared, candidate, nodes, _calibration_feeds(original, progress))
             try:
                 errors[stem] = _error(original, candidate)
             except ModelError:
@@ -159,26 +160,18 @@ def _batch_of(frame: bytes, preprocessor: Preprocessor) -> Floats | Pixels:
     return preprocessor.normalise(resized[np.newaxis])
 
 
-class _Calibration:
-    """ONNX Runtime's `CalibrationDataReader`."""
-
-    def __init__(self, original: _Original, progress: Progress) -> None:
-        self._original, self._progress, self._done = original, progress, 0
-
-    def get_next(self) -> dict[str, Any] | None:
-        batches = self._original.batches
-        self._progress("calibrating", self._done, len(batches))
-        if self._done == len(batches):
-            return None
-        self._done += 1
-        return self._original.session.feeds(batches[self._done - 1])
+def _calibration_feeds(original: _Original, progress: Progress) -> Iterator[dict[str, Any]]:
+    for done, batch in enumerate(original.batches):
+        progress("calibrating", done, len(original.batches))
+        yield original.session.feeds(batch)
+    progress("calibrating", len(original.batches), len(original.batches))
 
 
-def _convert(prepared: Path, target: Path, in_float: list[str], calibration: _Calibration) -> None:
+def _convert(prepared: Path, target: Path, in_float: list[str], feeds: Iterator[dict[str, Any]]) -> None:
     quantization.quantize_static(
         prepared,
         target,
-        calibration,
+        SimpleNamespace(get_next=lambda: next(feeds, None)),
         quant_format=quantization.QuantFormat.QDQ,
         per_channel=True,
         reduce_range=_sums_may_saturate(),

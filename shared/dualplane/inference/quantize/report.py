@@ -1,15 +1,19 @@
-"""From a model and some footage to an int8 file, and a verdict on it."""
+"""Makes an int8 copy of a model from sample frames, and compares its speed and its answers with the original."""
 
+import statistics
 import tempfile
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from dualplane.inference.devices import choose_device
 from dualplane.inference.files.hub import Progress
-from dualplane.inference.model import Model
-from dualplane.inference.quantize.comparison import agreement, compare
+from dualplane.inference.model import Model, Prediction
 from dualplane.inference.quantize.conversion import quantize
 from dualplane.media.errors import BadFrame, IncompleteVideo
 from dualplane.media.files.reader import count_frames, read_frames
@@ -17,7 +21,13 @@ from dualplane.media.images.codec import decode_scaled
 from dualplane.schemas.codec import Value
 from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.site.models import ModelOptions
+from dualplane.schemas.wire.results import Detection
+from dualplane.vision.decoders.boxes import overlaps
 
+_MIN_OVERLAP = 0.5
+_MIN_TIMED_FRAMES = 20
+
+Pairs = Sequence[tuple[Prediction, Prediction]]
 _MIN_FRAMES, _MAX_FRAMES = 8, 128
 _VIDEO_FPS = 2.0
 _ONE_HELD_OUT_IN = 4
@@ -25,7 +35,81 @@ _MIN_SPEED_UP = 1.1
 _MIN_AGREEMENT = 0.8
 
 
+@dataclass(frozen=True)
+class Comparison:
+    """The times and the answers of a model and of its int8 copy, on the same frames."""
+
+    original_ms: float
+    int8_ms: float
+    """Median processor time for one frame, decoding included."""
+    speed_up: float
+    """The median of each frame's own ratio, which a machine's drift does not bend."""
+    pairs: Pairs
+    """The original's answer and the other's, for each frame."""
+
+
+def compare(original: Model, int8: Model, frames: Sequence[bytes], progress: Progress) -> Comparison:
+    """Both models must run on one thread of the CPU. They take turns, frame by frame."""
+    original.warm_up()
+    int8.warm_up()
+    turns = max(len(frames), _MIN_TIMED_FRAMES)
+    pairs, times_ms = [], []
+    for turn in range(turns):
+        frame = frames[turn % len(frames)]
+        (ours, our_ms), (theirs, their_ms) = _timed(original, frame), _timed(int8, frame)
+        pairs.append((ours, theirs))
+        times_ms.append((our_ms, their_ms))
+        progress("comparing", turn + 1, turns)
+    original_ms, int8_ms = (statistics.median(column) for column in zip(*times_ms, strict=True))
+    speed_up = statistics.median(before / after for before, after in times_ms)
+    return Comparison(original_ms, int8_ms, speed_up, pairs[: len(frames)])
+
+
+def agreement(pairs: Pairs) -> tuple[float | None, str]:
+    """From 0 to 1, and what it measures. None if neither model found anything."""
+    first = pairs[0][0]
+    if first.classes:
+        return statistics.fmean(a.classes[0].label == b.classes[0].label for a, b in pairs), "the same best class"
+    if first.embedding is not None or first.tensors:
+        return statistics.fmean(_cosine(_values(a), _values(b)) for a, b in pairs), "cosine similarity"
+    found = sum(len(each.detections) for pair in pairs for each in pair)
+    shared = sum(_count_shared(a.detections, b.detections) for a, b in pairs)
+    return 2 * shared / found if found else None, "detections that both make"
+
+
+def _timed(model: Model, frame: bytes) -> tuple[Prediction, float]:
+    started_s = time.thread_time()
+    [answer] = model.predict([frame]).items
+    if isinstance(answer, BadFrame):
+        raise answer
+    return answer, (time.thread_time() - started_s) * 1e3
+
+
+def _count_shared(ours: Sequence[Detection], theirs: Sequence[Detection]) -> int:
+    """Each of ours claims the free box of its class that it overlaps most."""
+    free = list(theirs)
+    for detection in ours:
+        if rivals := [each for each in free if each.label == detection.label]:
+            shares = overlaps(np.array(detection.box), np.array([each.box for each in rivals]))
+            if shares.max() >= _MIN_OVERLAP:
+                free.remove(rivals[shares.argmax()])
+    return len(theirs) - len(free)
+
+
+def _values(prediction: Prediction) -> list[float]:
+    return prediction.embedding or [value for tensor in prediction.tensors.values() for value in tensor.values]
+
+
+def _cosine(ours: list[float], theirs: list[float]) -> float:
+    lengths = np.linalg.norm(ours) * np.linalg.norm(theirs)
+    if len(ours) != len(theirs) or lengths == 0:
+        return float(ours == theirs)
+    return max(0.0, float(np.dot(ours, theirs) / lengths))
+
+
 class CalibrationFrames(NamedTuple):
+    """The frames to calibrate on, and others to judge the result by."""
+
     calibration: list[bytes]
     held_out: list[bytes]
     unreadable: int
@@ -65,10 +149,10 @@ def _read(paths: Sequence[Path], progress: Progress, damage: list[str]) -> Itera
     done, total = 0, sum(count_frames(path, _VIDEO_FPS) or 0 for path in paths)
     for path in paths:
         try:
-            with closing(read_frames(path, _VIDEO_FPS)) as shots:
-                for shot in shots:
+            with closing(read_frames(path, _VIDEO_FPS)) as frames:
+                for frame in frames:
                     progress("reading frames", done := done + 1, max(done, total))
-                    yield shot.image
+                    yield frame.image
         except IncompleteVideo as error:
             damage.append(str(error))
 
@@ -82,6 +166,8 @@ def _is_readable(frame: bytes) -> bool:
 
 
 class QuantizationReport(Value):
+    """What an int8 copy gains in speed and loses in agreement with its original."""
+
     calibration_frames: int
     held_out_frames: int
     float_layers: int
@@ -95,13 +181,13 @@ class QuantizationReport(Value):
 
 
 def quantize_and_compare(
-    path: Path, options: ModelOptions, footage: Sequence[Path], target: Path, progress: Progress
+    path: Path, options: ModelOptions, sources: Sequence[Path], target: Path, progress: Progress
 ) -> QuantizationReport:
     """`target` appears only once it has loaded and run."""
     try:
         _check_target(target, path)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".int8-") as folder:
-            frames, cpu, draft = pick_frames(footage, progress), choose_device("cpu"), Path(folder, target.name)
+            frames, cpu, draft = pick_frames(sources, progress), choose_device("cpu"), Path(folder, target.name)
             stem = quantize(path, options, frames.calibration, draft, progress)
             int8 = Model(draft, ModelOptions(threshold=options.threshold), cpu)
             found = compare(Model(path, options, cpu), int8, frames.held_out, progress)

@@ -28,7 +28,7 @@ class MemoryReleasingSession:
         self._due_s = time.monotonic() + _LEAST_PAUSE_S
 
     def run(self, feeds: Mapping[str, Any]) -> list[Any]:
-        """Safe to call from several threads: at worst two of them tidy."""
+        """Safe to call from several threads: at worst two of them release memory."""
         started_s = time.monotonic()
         is_due = started_s >= self._due_s
         outputs: list[Any] = self._session.run(None, feeds, self._shrinking if is_due else None)

@@ -1,4 +1,4 @@
-"""Feeds a batch of images to a model in the form that its graph asks for, and parts the answers."""
+"""The thin shell around ONNX Runtime: opens a model on a device, and runs batches of images through it."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from dualplane.inference.errors import DeviceError, DeviceFull
 from dualplane.inference.files.signature import Port, read_signature
 from dualplane.inference.gpu import cuda
 from dualplane.inference.gpu.binding import IoBinder
-from dualplane.inference.gpu.faults import diagnose, gist
+from dualplane.inference.gpu.faults import cuda_message, diagnose
 from dualplane.inference.gpu.providers import CPU_PROVIDER, Provider, cuda_provider, gpu_batch_sizes
 from dualplane.inference.gpu.sessions import CudaSessions, TensorRtSessions, to_float16
 from dualplane.inference.sessions.memory import MemoryReleasingSession
@@ -27,8 +27,10 @@ _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 
 
 class Backend:
-    """Raises `DeviceError` if the device is at fault, `DeviceFull` if a GPU lacks memory, and else `ModelError`.
-    A GPU gets its memory back when the last reference to this goes."""
+    """A model opened on a device, run on named arrays. A GPU gets its memory back with the last reference to it.
+
+    Raises `DeviceError` if the device is at fault, `DeviceFull` if a GPU lacks memory, and else `ModelError`.
+    """
 
     def __init__(
         self, path: Path, device: Device, threads: int, *, graph: bytes | None = None, fp16: bool = False
@@ -61,7 +63,7 @@ class Backend:
         except DualplaneError:
             raise
         except Exception as error:  # noqa: BLE001 - ONNX Runtime's errors share no other base.
-            raise _blame_gpu(self._device, str(error)) or ModelError(
+            raise _gpu_error(self._device, str(error)) or ModelError(
                 f"the model failed on an input of {list(next(iter(feeds.values())).shape)} ({one_line(error)}); "
                 "check its size option and its export"
             ) from None
@@ -74,7 +76,7 @@ class Backend:
         try:
             binder = IoBinder(cuda.memory_of(device.index))
         except cuda.CudaFailure as error:
-            raise _blame_gpu(device, str(error)) or _not_started(device, str(error)) from None
+            raise _gpu_error(device, str(error)) or _not_started(device, str(error)) from None
         graph = to_float16(model) if fp16 and device.kind == "cuda" else model
         open_session = functools.partial(_open, path, graph, device, threads)
         first = open_session([cuda_provider(device.index)])
@@ -114,29 +116,29 @@ def _options(device: Device, threads: int) -> Any:
 
 
 def _load_error(path: Path, device: Device, error: Exception) -> DeviceError | ModelError:
-    words = str(error).replace(str(path), "")
-    if "protobuf" in words.lower() or "does not have a graph" in words:
+    message = str(error).replace(str(path), "")
+    if "protobuf" in message.lower() or "does not have a graph" in message:
         return ModelError(f"{path.name} is not an ONNX model, or is cut off; download or export it again")
-    if "Please install TensorRT" in words:
+    if "Please install TensorRT" in message:
         return _not_started(device, "ONNX Runtime cannot load its TensorRT provider")
-    if blamed := _blame_gpu(device, words):
-        return blamed
-    fix = "use the device cuda" if "TensorRT" in words else "export it again"
+    if gpu_error := _gpu_error(device, message):
+        return gpu_error
+    fix = "use the device cuda" if "TensorRT" in message else "export it again"
     return ModelError(f"ONNX Runtime cannot load {path.name} ({one_line(error)}); {fix}")
 
 
-def _blame_gpu(device: Device, words: str) -> DeviceError | DeviceFull | None:
+def _gpu_error(device: Device, message: str) -> DeviceError | DeviceFull | None:
     if device.kind == "cpu":
         return None
     # cuDNN and TensorRT only say that they failed. The GPU itself remembers a fault.
     try:
         free_bytes = cuda.memory_of(device.index).free_bytes()
     except cuda.CudaFailure as state:
-        words, free_bytes = f"{state}; {words}", None
-    match diagnose(words, free_bytes):
+        message, free_bytes = f"{state}; {message}", None
+    match diagnose(message, free_bytes):
         case "fault":
             return DeviceError(
-                f"{device.id} has failed ({one_line(gist(words))}); check nvidia-smi and dmesg, and restart the worker"
+                f"{device.id} has failed ({one_line(cuda_message(message))}); check nvidia-smi and dmesg, and restart the worker"
             )
         case "full":
             return DeviceFull(f"{device.id} is out of memory; run fewer or smaller models on it, or turn fp16 on")
@@ -157,6 +159,8 @@ def _ports(arguments: Sequence[Any]) -> list[Port]:
 
 
 class Session:
+    """Feeds images to a model in the form that its graph asks for, and splits the outputs by image."""
+
     def __init__(
         self, path: Path, device: Device, threads: int, *, graph: bytes | None = None, fp16: bool = False
     ) -> None:

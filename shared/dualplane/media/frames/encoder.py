@@ -7,7 +7,7 @@ import numpy as np
 from dualplane.media.errors import BadFrame
 from dualplane.media.frames.encoded import EncodedFrame, encode_within_limit
 from dualplane.media.frames.motion import MotionGate
-from dualplane.media.images.codec import Pixels, decode_image, resize
+from dualplane.media.images.codec import Pixels, decode_image, shrink
 from dualplane.schemas.limits import MAX_FRAME_BYTES
 from dualplane.schemas.site.cameras import MotionOptions
 
@@ -23,11 +23,11 @@ class FrameEncoder:
     def encode(self, pixels: Pixels, offset_s: float, encoded: bytes | None = None) -> EncodedFrame:
         """The camera's own encoding is kept where it will do, which saves time and quality."""
         pixels = np.ascontiguousarray(pixels)
-        size = width, height = pixels.shape[1], pixels.shape[0]
+        size = pixels.shape[1], pixels.shape[0]
         if self.gate and not self.gate.passes(pixels, offset_s):
             return EncodedFrame(b"", offset_s, size=size, still=True)
-        if self.max_side and (scale := self.max_side / max(size)) < 1:
-            pixels, encoded = resize(pixels, max(1, round(width * scale)), max(1, round(height * scale))), None
+        if self.max_side and max(size) > self.max_side:
+            pixels, encoded = shrink(pixels, self.max_side), None
         if encoded is None or len(encoded) > MAX_FRAME_BYTES:
             encoded = encode_within_limit(pixels)
         return EncodedFrame(encoded, offset_s, size=size)

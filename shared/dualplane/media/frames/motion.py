@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from dualplane.media.images.codec import Pixels, resize
+from dualplane.media.images.codec import Pixels, shrink
 from dualplane.schemas.records.bookmarks import GateTimes
 from dualplane.schemas.site.cameras import MotionOptions
 
@@ -23,9 +23,7 @@ _MOST_NOISE = 60.0  # Beyond this it is the whole picture that moves.
 
 def thumbnail(pixels: Pixels, side: int = _SIDE) -> Thumbnail:
     """Averaged, which removes most of a sensor's noise."""
-    scale = min(1.0, side / max(pixels.shape[:2]))
-    width, height = (max(1, round(length * scale)) for length in pixels.shape[1::-1])
-    return np.asarray(cv2.blur(resize(pixels, width, height), (3, 3)), np.int16)
+    return np.asarray(cv2.blur(shrink(pixels, side), (3, 3)), np.int16)
 
 
 class MotionGate:

@@ -112,9 +112,13 @@ def thumbnail(image: bytes, side_px: int) -> bytes:
 
 
 def thumbnail_of(pixels: Pixels, side_px: int) -> bytes:
-    height, width = pixels.shape[:2]
-    scale = min(side_px / max(width, height), 1.0)
-    return encode_jpeg(resize(pixels, max(1, round(width * scale)), max(1, round(height * scale))), _THUMBNAIL_QUALITY)
+    return encode_jpeg(shrink(pixels, side_px), _THUMBNAIL_QUALITY)
+
+
+def shrink(pixels: Pixels, side_px: int) -> Pixels:
+    """Keeps the aspect. Returns the same array if no side is longer."""
+    scale = min(side_px / max(pixels.shape[:2]), 1.0)
+    return resize(pixels, max(1, round(pixels.shape[1] * scale)), max(1, round(pixels.shape[0] * scale)))
 
 
 def resize(pixels: Pixels, width: int, height: int, into: Pixels | None = None) -> Pixels:

@@ -1,7 +1,7 @@
 """What an image's header tells before any pixel is decoded: whether it is within the limits, and whether it is quick.
 
-A file's size says little about its cost: 98 bytes of WebP can take two seconds. Pillow cannot be asked, since merely
-opening a crafted file takes it as long. Pure.
+A file's size says little about its cost: 98 bytes of WebP can take two seconds. Pillow cannot be asked, since it
+can take as long just to open a file. Pure.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""What a decoder is."""
+"""The types that every decoder is made of, and what helps to recognise a model by its outputs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +18,8 @@ _SCORE_SLACK = 1e-3
 
 @dataclass(frozen=True)
 class Prediction:
+    """What a model found in one frame of this width and height."""
+
     width: int
     height: int
     detections: list[Detection] = field(default_factory=list)

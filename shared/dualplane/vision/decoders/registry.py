@@ -1,23 +1,27 @@
-"""Which decoder reads a model."""
+"""The built-in decoders and other packages' plug-ins, and the choice of the one that reads a model."""
 
+import contextlib
+import functools
+import importlib.metadata
 import logging
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
-from dualplane.schemas.errors import suggest
-from dualplane.vision.decoders.base import Decoder, Reading, Trial
+from dualplane.schemas.errors import one_line, suggest
+from dualplane.vision.decoders.base import Decoder, Outputs, Prediction, Reading, Reporting, Trial
 from dualplane.vision.decoders.classify import CLASSIFY
 from dualplane.vision.decoders.detr import DETR, RTDETR
-from dualplane.vision.decoders.plugins import load_plugin, plugin_names
 from dualplane.vision.decoders.scores_boxes import SCORES_BOXES
 from dualplane.vision.decoders.tensors import EMBEDDING, RAW
 from dualplane.vision.decoders.yolo import END2END, YOLOV5, YOLOV8, YOLOX
 from dualplane.vision.errors import ModelError
 from dualplane.vision.labels import Labels, label_counts
+from dualplane.vision.preprocessing import Placement, Preprocessing
 
 log = logging.getLogger(__name__)
 
+GROUP = "dualplane.decoders"
 DECODERS: Mapping[str, Decoder] = {
     "classify": CLASSIFY,
     "detr": DETR,
@@ -39,6 +43,61 @@ _ALIASES = {
     "yolov10": "end2end",
     "ultraface": "scores_boxes",
 }
+
+
+def plugin_names() -> list[str]:
+    return sorted({entry.name.lower() for entry in importlib.metadata.entry_points(group=GROUP)})
+
+
+def load_plugin(name: str) -> Decoder:
+    """Imports it only now. Whatever it raises, now or later, becomes one line that names its package."""
+    entries = [entry for entry in importlib.metadata.entry_points(group=GROUP) if entry.name.lower() == name]
+    packages = sorted(entry.dist.name if entry.dist else entry.value for entry in entries)
+    if len(entries) > 1:
+        raise ModelError(f"{' and '.join(packages)} each offer a decoder {name}; uninstall all but one")
+    plugin = f"the decoder {name} of the package {packages[0]}"
+    with _reporting_errors(plugin):
+        decoder = entries[0].load()
+        if not isinstance(decoder, Decoder) or not isinstance(decoder.preprocessing, Preprocessing):
+            raise TypeError(f"{entries[0].value} is not a Decoder with a Preprocessing")
+    return replace(decoder, match=functools.partial(_match_plugin, plugin, decoder))
+
+
+def _match_plugin(plugin: str, decoder: Decoder, trial: Trial) -> Reading | None:
+    with _reporting_errors(plugin):
+        # Copies, because the other decoders look at the same trial.
+        reading = decoder.match(replace(trial, outputs=[output.copy() for output in trial.outputs]))
+        if reading is None:
+            return None
+        if not isinstance(reading, Reading) or not isinstance(reading.classes, int | None):
+            raise TypeError("match did not return a Reading with a whole number of classes")
+    return replace(reading, decode=functools.partial(_decode_plugin, plugin, reading.decode), decode_batch=None)
+
+
+def _decode_plugin(
+    plugin: str,
+    decode: Callable[[Outputs, Placement, Reporting], object],
+    outputs: Outputs,
+    placement: Placement,
+    reporting: Reporting,
+) -> Prediction:
+    with _reporting_errors(plugin):
+        prediction = decode(outputs, placement, reporting)
+        if not isinstance(prediction, Prediction):
+            raise TypeError("decode did not return a Prediction")
+    return prediction
+
+
+@contextlib.contextmanager
+def _reporting_errors(plugin: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except (Exception, SystemExit) as error:  # noqa: BLE001 - Another's code may raise anything.
+        raise ModelError(
+            f"{plugin} is broken ({type(error).__name__}: {one_line(error)}); upgrade or uninstall it"
+        ) from None
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""The YOLOs that give a row for each cell or anchor of their grids, and leave suppression to us."""
+"""The YOLO family. Most give a row for each cell or anchor of their grids, and leave suppression to us.
+
+The end-to-end ones choose their own detections: rows of x1, y1, x2, y2, score and class.
+"""
 
 import functools
 import math

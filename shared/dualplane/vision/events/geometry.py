@@ -1,4 +1,7 @@
-"""Points, lines and polygons in coordinates from 0 to 1, with y pointing down. Pure."""
+"""Points, lines and polygons in coordinates from 0 to 1, with y pointing down. Pure.
+
+OpenCV's test for a point in a polygon rounds to float32, and the gateway would have to import it.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,6 +12,8 @@ from dualplane.schemas.wire.checkpoint import Box
 
 
 class TrackedBox(NamedTuple):
+    """A tracked object's box, as shares of the frame's width and height."""
+
     track_id: int
     label: str
     box: Box

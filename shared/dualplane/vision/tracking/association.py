@@ -1,7 +1,7 @@
 """Decides which detection continues which track. A box is a row of centre x, centre y, width and height.
 
 Only arithmetic that IEEE 754 rounds exactly is used (no `exp`, `log` or BLAS), so that a stream's next owner
-decides the same on a different processor.
+decides the same on a different processor. Pairs are taken best first, so no assignment solver is needed.
 """
 
 from collections.abc import Sequence
@@ -81,9 +81,9 @@ def _within_reach(boxes: Doubles, variance: Doubles, found: Doubles) -> tuple[In
 
 def _likelihood(ours: Doubles, theirs: Doubles, variance: Doubles) -> Doubles:
     """A density over positions measured in the track's own size, so that a sure track beats a vague one."""
-    surprise = np.square(theirs - ours) / variance
+    distance = np.square(theirs - ours) / variance
     # Heavy tails (Student's t), because a real detector's boxes jump when an object turns or is half hidden.
-    moved, resized = 1 + (surprise[:, 0] + surprise[:, 1]) / 6, 1 + (surprise[:, 2] + surprise[:, 3]) / 4
+    moved, resized = 1 + (distance[:, 0] + distance[:, 1]) / 6, 1 + (distance[:, 2] + distance[:, 3]) / 4
     spread = 2 * np.pi * np.sqrt(variance[:, 0] * variance[:, 1])
     density: Doubles = _area(ours[:, 2:]) / (spread * np.square(np.square(moved) * resized))
     return density

@@ -2,7 +2,7 @@
 
 The four axes (centre x, centre y, width, height) are independent, so each has a 2x2 covariance and no matrix is
 inverted. Time is in frames. The frame rate is unknown, so the noise grows with an object's own speed: what moves far
-in one frame can also change course by much in one frame.
+in one frame can also change course by much in one frame. A library's filter would step one box at a time, by BLAS.
 """
 
 import numpy as np
@@ -23,14 +23,14 @@ _DRIFT_BY_SPEED = 0.1
 _BRAKING = 0.15
 _TURNING = 0.05
 
-_JOLT_SIGMAS = 3.0
+_MANOEUVRE_SIGMAS = 3.0
 _MOVES = np.array([1.0, 1.0, 0.0, 0.0])
 """Sizes get no velocity, or a lost box would shrink to nothing."""
 _SIDE_OF_AXIS = np.array([2, 3, 2, 3])
 
 
 def start(boxes: Doubles, peers: Estimates) -> Estimates:
-    """A newcomer is expected to move about as fast as its `peers`, which adapts to the camera and its rate."""
+    """A new track is expected to move about as fast as its `peers`, which adapts to the camera and its rate."""
     speeds_squared = (np.square(peers[1]) / _areas(peers[0])).sum(axis=0)
     usual = (speeds_squared + _FIRST_SPEED * _FIRST_SPEED) / (peers.shape[1] + 1)
     estimates = np.zeros((5, len(boxes), 4))
@@ -69,19 +69,21 @@ def predict(estimates: Estimates, frames: Doubles) -> Estimates:
 def correct(estimates: Estimates, boxes: Doubles, noise: Doubles, frames: Doubles) -> Estimates:
     """`noise` is the variance of each of the measured `boxes`, and `frames` is as in `predict`."""
     position, velocity, position_variance, covariance, velocity_variance = estimates
-    surprise = boxes - position
+    innovation = boxes - position
     # What noise cannot explain is a sudden start, stop or turn. A settled filter would lag and lose the object.
-    jolt = np.maximum(np.square(surprise) - _JOLT_SIGMAS * _JOLT_SIGMAS * (position_variance + noise), 0)
+    unexplained = np.maximum(
+        np.square(innovation) - _MANOEUVRE_SIGMAS * _MANOEUVRE_SIGMAS * (position_variance + noise), 0
+    )
     share = _MOVES / (2 * frames[:, None])
-    position_variance, covariance = position_variance + jolt, covariance + jolt * share
-    velocity_variance = velocity_variance + jolt * 2 * np.square(share)
+    position_variance, covariance = position_variance + unexplained, covariance + unexplained * share
+    velocity_variance = velocity_variance + unexplained * 2 * np.square(share)
 
     total = position_variance + noise
     position_gain, velocity_gain = position_variance / total, covariance / total
     return np.array(
         [
-            position + position_gain * surprise,
-            velocity + velocity_gain * surprise,
+            position + position_gain * innovation,
+            velocity + velocity_gain * innovation,
             position_gain * noise,
             velocity_gain * noise,
             velocity_variance - velocity_gain * covariance,

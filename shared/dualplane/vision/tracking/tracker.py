@@ -25,6 +25,7 @@ MAX_UNSEEN_FRAMES = 30
 _MAX_COORDINATE = 1e6
 _WEAK_VARIANCE_FACTOR = 4.0
 _SETTLED_HITS = 3
+_ESTIMATE = ("position", "velocity", "position_variance", "covariance", "velocity_variance")
 
 
 class Tracker:
@@ -33,33 +34,22 @@ class Tracker:
     def __init__(self, state: TrackerState | None = None) -> None:
         state = state or TrackerState()
         self._seq = state.seq
-        self._answer = list(state.ids)
+        self._last_ids = list(state.ids)
         self._labels = [track.label for track in state.tracks]
         self._ids = np.array([track.id for track in state.tracks], np.int64)
         self._seen_seqs = np.array([track.seen_seq for track in state.tracks], np.int64)
         self._hits = np.array([track.hits for track in state.tracks], np.int64)
-        rows = [(t.position, t.velocity, t.position_variance, t.covariance, t.velocity_variance) for t in state.tracks]
+        rows = [[getattr(track, field) for field in _ESTIMATE] for track in state.tracks]
         self._estimates = np.array(rows, np.float64).reshape(-1, 5, 4).swapaxes(0, 1).copy()
 
     def state(self) -> TrackerState:
         columns = self._ids.tolist(), self._labels, self._seen_seqs.tolist(), self._hits.tolist()
+        rows = zip(*columns, self._estimates.swapaxes(0, 1).tolist(), strict=True)
         tracks = tuple(
-            Track(
-                id=track_id,
-                label=label,
-                seen_seq=seen_seq,
-                hits=hits,
-                position=estimate[0],
-                velocity=estimate[1],
-                position_variance=estimate[2],
-                covariance=estimate[3],
-                velocity_variance=estimate[4],
-            )
-            for track_id, label, seen_seq, hits, estimate in zip(
-                *columns, self._estimates.swapaxes(0, 1).tolist(), strict=True
-            )
+            Track(id=track_id, label=label, seen_seq=seq, hits=hits, **dict(zip(_ESTIMATE, estimate, strict=True)))
+            for track_id, label, seq, hits, estimate in rows
         )
-        return TrackerState(seq=self._seq, ids=tuple(self._answer), tracks=tracks)
+        return TrackerState(seq=self._seq, ids=tuple(self._last_ids), tracks=tracks)
 
     @property
     def has_tracks(self) -> bool:
@@ -85,14 +75,14 @@ class Tracker:
         if not 0 <= seq <= MAX_TRACKED_SEQ:
             return strong
         numbered = strong[:IDS_PER_FRAME]
-        if seq != self._seq or len(numbered) != len(self._answer):
+        if seq != self._seq or len(numbered) != len(self._last_ids):
             weak = [each for each in detections if WEAK_SCORE <= each.score < threshold]
             self._forget_before(seq)
-            self._answer = self._follow(seq, numbered, weak[:MAX_TRACKS])
+            self._last_ids = self._follow(seq, numbered, weak[:MAX_TRACKS])
             self._seq = seq
         return [
             each.model_copy(update={"track_id": track_id})
-            for each, track_id in zip(numbered, self._answer, strict=True)
+            for each, track_id in zip(numbered, self._last_ids, strict=True)
         ] + strong[IDS_PER_FRAME:]
 
     def _forget_before(self, seq: int) -> None:
@@ -132,12 +122,12 @@ class Tracker:
         return matches
 
     def _start_tracks(self, seq: int, ids: list[int], labels: list[str], boxes: Doubles) -> None:
-        newcomers = kalman.start(boxes, peers=self._estimates[:, self._hits >= _SETTLED_HITS])
+        new_estimates = kalman.start(boxes, peers=self._estimates[:, self._hits >= _SETTLED_HITS])
         self._labels += labels
         self._ids = np.concatenate([self._ids, ids])
         self._seen_seqs = np.concatenate([self._seen_seqs, [seq] * len(ids)])
         self._hits = np.concatenate([self._hits, [1] * len(ids)])
-        self._estimates = np.concatenate([self._estimates, newcomers], axis=1)
+        self._estimates = np.concatenate([self._estimates, new_estimates], axis=1)
         if len(self._labels) > MAX_TRACKS:
             self._keep(np.sort(np.argsort(-self._seen_seqs, kind="stable")[:MAX_TRACKS]))
 
