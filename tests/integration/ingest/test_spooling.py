@@ -47,7 +47,7 @@ class Lens:
 @pytest.fixture
 def lens(monkeypatch):
     made = Lens()
-    for last_try in ("ingest.camera_player._LAST_SEND_S", "runtime.producer._CLOSE_TIMEOUT_S"):
+    for last_try in ("ingest.cameras._LAST_SEND_S", "runtime.delivery.producer._CLOSE_TIMEOUT_S"):
         monkeypatch.setattr(f"dualplane.{last_try}", 0.1)  # A service that is killed here is only cut off.
     monkeypatch.setattr("dualplane.media.cameras.camera.connect_once", made.connect_once)
     return made

@@ -19,7 +19,7 @@ def test_the_cpu_is_always_there():
 
 
 @pytest.mark.parametrize(
-    ("wanted", "gpus", "obstacle", "ids"),
+    ("wanted", "gpus", "why_unavailable", "ids"),
     [
         ("auto", GPUS, BOTH, "cuda:0 cuda:1 cpu"),
         ("auto", GPUS, NO_CUDA, "cpu"),
@@ -39,7 +39,7 @@ def test_one_card_has_another_name_under_tensorrt():
 
 
 @pytest.mark.parametrize(
-    ("wanted", "gpus", "obstacle", "message"),
+    ("wanted", "gpus", "why_unavailable", "message"),
     [
         ("cpu,cuda", [], BOTH, "no NVIDIA GPU is visible"),
         ("cuda", GPUS, NO_CUDA, "cuda was asked for, but CUDA is missing"),
@@ -91,9 +91,9 @@ def test_gpus_are_numbered_as_cuda_sees_them(variable, visible):
 
 def test_a_gpu_that_the_runtime_cannot_use_is_reported(monkeypatch):
     monkeypatch.setattr(devices, "_find_gpus", lambda: GPUS)
-    monkeypatch.setattr(devices, "_obstacle", NO_CUDA)
+    monkeypatch.setattr(devices, "_why_unavailable", NO_CUDA)
     assert devices.unused_gpu() == "the T4 is not used, because CUDA is missing"
-    monkeypatch.setattr(devices, "_obstacle", BOTH)
+    monkeypatch.setattr(devices, "_why_unavailable", BOTH)
     assert devices.unused_gpu() is None
 
 

@@ -20,7 +20,7 @@ from tests.support.samples.models import write_classifier
 FETCH = """
 import json, sys
 from dualplane.schemas.errors import DualplaneError
-from dualplane.vision.sources import fetch_model, sha256_of
+from dualplane.inference.sources import fetch_model, sha256_of
 steps = []
 try:
     path = fetch_model(sys.argv[1], progress=lambda *step: steps.append(step))

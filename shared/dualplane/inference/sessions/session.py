@@ -137,9 +137,8 @@ def _gpu_error(device: Device, message: str) -> DeviceError | DeviceFull | None:
         message, free_bytes = f"{state}; {message}", None
     match diagnose(message, free_bytes):
         case "fault":
-            return DeviceError(
-                f"{device.id} has failed ({one_line(cuda_message(message))}); check nvidia-smi and dmesg, and restart the worker"
-            )
+            cause = one_line(cuda_message(message))
+            return DeviceError(f"{device.id} has failed ({cause}); check nvidia-smi and dmesg, and restart the worker")
         case "full":
             return DeviceFull(f"{device.id} is out of memory; run fewer or smaller models on it, or turn fp16 on")
     return None

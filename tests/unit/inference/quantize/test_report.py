@@ -56,8 +56,8 @@ def test_the_copy_is_int8_describes_itself_and_answers_alike(folder, batch, opse
     model.opset_import[0].version = opset
     onnx.save(model, folder / "net.onnx")
     result = run("net.onnx frames -o small.onnx --labels rgb.txt --scale 0-1 --colour bgr --json")
-    verdict = json.loads(result.stdout)
-    assert (verdict["calibration_frames"], verdict["held_out_frames"], verdict["agreement"]) == (18, 6, 1)
+    report = json.loads(result.stdout)
+    assert (report["calibration_frames"], report["held_out_frames"], report["agreement"]) == (18, 6, 1)
     copy = onnx.load(folder / "small.onnx")
     assert any(each.data_type == onnx.TensorProto.INT8 and len(each.dims) == 4 for each in copy.graph.initializer)
     assert ("author", "us") in [(each.key, each.value) for each in copy.metadata_props]
@@ -132,7 +132,7 @@ def test_no_frame_is_both_calibrated_on_and_held_out(folder):
 @pytest.mark.parametrize(
     ("count", "wanted"), [(3, range(3)), (8, range(8)), (9, range(0, 9, 2)), (99, range(0, 99, 16))]
 )
-def test_frames_are_spread_over_all_the_footage(count, wanted):
+def test_frames_are_spread_over_all_the_sources(count, wanted):
     assert spread(iter(range(count)), 8) == list(wanted)
 
 

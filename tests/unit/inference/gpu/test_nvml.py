@@ -46,7 +46,7 @@ def cards(monkeypatch):
     }
     for name, call in calls.items():
         monkeypatch.setattr(pynvml, name, call)
-    monkeypatch.setattr(cuda, "obstacle", lambda kind: None)
+    monkeypatch.setattr(cuda, "why_unavailable", lambda kind: None)
     monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     health._handle.cache_clear()
@@ -90,7 +90,7 @@ def test_each_reading_is_optional(cards, question, fields):
         ("SwThermalSlowdown", True),
     ],
 )
-def test_only_strain_counts_as_throttling(cards, reason, throttled):
+def test_only_overload_counts_as_throttling(cards, reason, throttled):
     cards[0]["CurrentClocksEventReasons"] = getattr(pynvml, f"nvmlClocksEventReason{reason}")
     assert read_health(choose_device("cuda")).throttled is throttled
 

@@ -13,7 +13,8 @@ from dualplane.media.images.codec import decode_scaled
 from dualplane.schemas.site.models import Fit, ModelOptions
 from dualplane.vision.preprocessing import Preprocessing, Preprocessor
 from tests.support.samples.models import jpeg, node, write_classifier, write_graph, write_yolox
-from tests.unit.media.test_stills import AS_RECORDED, JPEGS, saved
+from tests.support.samples.stills import AS_RECORDED, JPEGS
+from tests.support.samples.worst_images import saved
 
 CPU = Device("cpu", 0, "test")
 
@@ -53,13 +54,13 @@ def test_a_patch_keeps_its_place_in_a_turned_frame_of_odd_size(fit, orientation)
     pixels[90:250, 200:380] = 255
     preprocessor = Preprocessor(Preprocessing(fit=fit, size=(48, 40)), None)
     picture = decode_scaled(recorded(pixels, orientation), preprocessor.max_shrink)
-    fitted = np.empty((*preprocessor.input_size(picture.frame)[::-1], 3), np.uint8)
-    placement = preprocessor.fit_into(picture, fitted)
+    resized = np.empty((*preprocessor.input_size(picture.frame)[::-1], 3), np.uint8)
+    placement = preprocessor.fit_into(picture, resized)
     assert (picture.reduction, placement.frame) == (8, (601, 409))
-    y, x = np.mgrid[: fitted.shape[0], : fitted.shape[1]] + 0.5
+    y, x = np.mgrid[: resized.shape[0], : resized.shape[1]] + 0.5
     places = np.dstack([x, y]) * placement.scale + placement.offset
     is_near = (np.abs(places - (290, 170)) < (130, 120)).all(axis=2)
-    centre = np.average(places[is_near], axis=0, weights=fitted[is_near][:, 0])
+    centre = np.average(places[is_near], axis=0, weights=resized[is_near][:, 0])
     assert centre == pytest.approx((290, 170), abs=1.5)
 
 

@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -11,20 +12,33 @@ import pytest
 
 from dualplane.cli.local.ports import LOOPBACK, free_port
 from dualplane.media.cameras.buffer import CameraBuffer
-from dualplane.media.cameras.camera import Camera, connect_once
+from dualplane.media.cameras.camera import Camera, ReaderLauncher, connect_once, pause_s
 from dualplane.media.cameras.messages import ReaderConfig, ReaderFailure, ReaderFrame
 from dualplane.media.images.codec import decode_image
 from dualplane.schemas.site.cameras import SourceOptions
-from tests.support.commands import is_running, json_lines, one_error, run
-from tests.support.fakes.cameras import PASSWORD, HttpCamera, Publisher, encode_clip, scene
+from tests.support.commands import is_running
+from tests.support.fakes.cameras import PASSWORD, HttpCamera, Publisher, RtspServer, encode_clip, scene
 from tests.support.waiting import PATIENCE_S, eventually, until
 
 LOGIN = {"username": "admin", "password": PASSWORD}
 
 
-async def read(launcher, source, count=3, fps=None, **options):
-    """So many pictures, or else the trouble."""
-    pictures, config = [], ReaderConfig(options=SourceOptions(source=source, **options), fps=fps)
+@pytest.fixture(scope="module")
+def launcher():
+    with contextlib.closing(ReaderLauncher()) as shared:
+        yield shared
+
+
+@pytest.fixture(scope="module")
+def rtsp(tmp_path_factory):
+    with RtspServer(tmp_path_factory.mktemp("rtsp")) as server:
+        yield server
+
+
+async def read(launcher, source, count=3, fps=None, into=None, **options):
+    """So many pictures, or else the failure."""
+    pictures = [] if into is None else into
+    config = ReaderConfig(options=SourceOptions(source=source, **options), fps=fps)
     async with asyncio.timeout(PATIENCE_S), contextlib.aclosing(connect_once(launcher, config)) as reports:
         async for report in reports:
             if isinstance(report, ReaderFailure):
@@ -50,7 +64,7 @@ async def test_http_cameras_are_told_apart_by_their_reply(launcher, auth, path, 
 
 
 @pytest.mark.parametrize("kind", ["image/jpeg", "text/html", "application/octet-stream"])
-async def test_a_refused_snapshot_is_no_outage_and_a_wrong_type_no_obstacle(launcher, kind):
+async def test_a_refused_snapshot_is_no_outage_and_a_wrong_type_no_problem(launcher, kind):
     with HttpCamera() as camera:
         usual, camera.snapshot_type = camera.picture, kind
         camera.picture = lambda number: None if number % 2 else usual(number)
@@ -97,11 +111,12 @@ async def test_rtsp_starts_at_a_keyframe_and_loses_nothing_to_its_timestamps(
 ):
     clip = encode_clip(map(scene, range(10)), codec=encoder, gop=10, b_frames=2)
     with Publisher(url := rtsp.url(codec), clip, codec=codec, fps=20) as publisher:
-        reading = asyncio.create_task(read(launcher, url, 40, transport=transport, **LOGIN))
-        for shift_s in (0, 5000, 0):
+        pictures = []
+        reading = asyncio.create_task(read(launcher, url, 40, into=pictures, transport=transport, **LOGIN))
+        for count, shift_s in ((10, 5000), (25, 0)):
+            await eventually(lambda count=count: len(pictures) >= count or reading.done())
             publisher.shift_s = shift_s
-            await asyncio.sleep(0.8)
-        pictures = await reading
+        assert await reading is pictures
         assert (await read(launcher, url, username="admin", password="wrong")).state == "unauthorized"
     assert [frame_number(each) for each in pictures] == list(range(10)) * 4
     assert pictures[0].format == f"{name} over RTSP"
@@ -115,7 +130,7 @@ async def test_a_reader_that_crashes_or_sticks_is_replaced(launcher, monkeypatch
         camera = Camera(launcher, options, 5, CameraBuffer(live=True), lambda: states.append(camera.state))
         running = asyncio.create_task(camera.run())
         await eventually(lambda: states)
-        (forkserver,) = (each for each in psutil.Process().children() if each.cmdline()[-1].endswith("nursery"))
+        (forkserver,) = (each for each in psutil.Process().children() if each.cmdline()[-1].endswith("forkserver"))
         (reader,) = filter(is_running, forkserver.children())
         reader.send_signal(ending)
         await eventually(lambda: len(states) >= 3)
@@ -124,21 +139,20 @@ async def test_a_reader_that_crashes_or_sticks_is_replaced(launcher, monkeypatch
     assert not is_running(reader)
 
 
-HOLDER = """
+SERVICE = """
 import asyncio, os
-from dualplane.schemas.cameras import SourceOptions
-from dualplane.media.cameras.backlog import CameraBuffer
-from dualplane.media.cameras.camera import Camera
-from dualplane.media.cameras.readers import Readers
+from dualplane.media.cameras.buffer import CameraBuffer
+from dualplane.media.cameras.camera import Camera, ReaderLauncher
+from dualplane.schemas.site.cameras import SourceOptions
 options = SourceOptions(source=os.environ["SOURCE"])
-asyncio.run(Camera(Readers(), options, 5, CameraBuffer(live=True), lambda: print(flush=True)).run())
+asyncio.run(Camera(ReaderLauncher(), options, 5, CameraBuffer(live=True), lambda: print(flush=True)).run())
 """
 
 
 def test_no_reader_outlives_a_killed_service_and_none_shows_the_password():
     with HttpCamera("Basic") as camera:
         env = os.environ | {"SOURCE": camera.url("stream").replace("//", f"//admin:{PASSWORD}@")}
-        with subprocess.Popen([sys.executable, "-c", HOLDER], env=env, stdout=subprocess.PIPE) as service:
+        with subprocess.Popen([sys.executable, "-c", SERVICE], env=env, stdout=subprocess.PIPE) as service:
             service.stdout.readline()
             family = psutil.Process(service.pid).children(recursive=True)
             command_lines = [" ".join(each.cmdline()) for each in family]
@@ -148,16 +162,8 @@ def test_no_reader_outlives_a_killed_service_and_none_shows_the_password():
     assert [PASSWORD in line for line in command_lines] == [False, False]
 
 
-def test_probe_says_what_it_found_or_what_is_wrong():
-    with HttpCamera("Digest") as camera:
-        url, login = camera.url("snapshot?key=secret"), ("--username", "admin", "--password-env", "WORD")
-        (found,) = json_lines(run("camera", "probe", url, *login, "--json", env={"WORD": PASSWORD}))
-        line = one_error(run("camera", "probe", url.replace("//", "//admin:se#cret@")))
-        where = camera.url("snapshot?...")
-    assert (found["source"], found["format"], found["width"], found["height"]) == (
-        where,
-        "snapshots over HTTP",
-        320,
-        240,
-    )
-    assert line == f"error: {where} is unauthorized: the camera refused the login; check the username and the password"
+def test_pauses_are_jittered_and_bounded():
+    chance = random.Random(0)
+    pauses_s = {pause_s(10**6, "unreachable", chance) for _ in range(50)}
+    assert len(pauses_s) == 50
+    assert 2 <= min(pauses_s) < max(pauses_s) <= 4 < pause_s(10, "unauthorized", chance)

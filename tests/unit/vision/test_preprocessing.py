@@ -7,24 +7,11 @@ from hypothesis import strategies as st
 
 from dualplane.schemas.site.models import Fit
 from dualplane.vision.decoders.base import Reporting
-from dualplane.vision.decoders.boxes import report, suppress
-from dualplane.vision.preprocessing import Placement, Preprocessing, Preprocessor
+from dualplane.vision.decoders.boxes import report
+from dualplane.vision.preprocessing import Preprocessing, Preprocessor
 
 REPORTING = Reporting(("a",), threshold=0.1, top_k=1)
 sides = st.integers(1, 700)
-
-
-def test_suppression_drops_overlaps_within_a_class_only():
-    boxes = np.array([[0, 0, 10, 10], [1, 0, 11, 10], [1, 0, 11, 10], [5, 0, 15, 10]], np.float32)
-    scores = np.array([0.6, 0.9, 0.8, 0.7], np.float32)
-    assert suppress(boxes, scores, np.array([0, 0, 1, 0]), 0.45).tolist() == [1, 2, 3]
-
-
-def test_boxes_are_rounded_and_those_in_the_padding_dropped():
-    boxes = np.array([[-3, 1.26, 5.01, 99], [0, 30, 10, 40]], np.float32)
-    placement = Placement(frame=(100, 50), input=(50, 50), scale=(2, 2))
-    found = report(boxes, np.array([0.123456, 0.9], np.float32), np.array([0, 0]), placement, REPORTING).detections
-    assert [(each.score, each.box) for each in found] == [(0.1235, (0, 2.5, 10, 50))]
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -95,13 +82,13 @@ def test_crop_takes_the_centre():
 
 
 @pytest.mark.parametrize(
-    ("recipe", "wanted"),
+    ("preprocessing", "wanted"),
     [
         (Preprocessing(), [(1 - 0.485) / 0.229, (0.2 - 0.456) / 0.224, -0.406 / 0.225]),
         (Preprocessing(colour="bgr", mean=(0, 0, 0), std=(1, 1, 1)), [0, 51, 255]),
     ],
 )
-def test_channels_are_ordered_and_normalised(recipe, wanted):
-    batch = Preprocessor(recipe, None).normalise(np.full((2, 2, 5, 3), (255, 51, 0), np.uint8))
+def test_channels_are_ordered_and_normalised(preprocessing, wanted):
+    batch = Preprocessor(preprocessing, None).normalise(np.full((2, 2, 5, 3), (255, 51, 0), np.uint8))
     assert batch.shape == (2, 3, 2, 5)
     assert batch[1, :, 1, 4] == pytest.approx(wanted, abs=1e-5)

@@ -14,13 +14,13 @@ from dualplane.vision.tracking.tracker import MAX_UNSEEN_FRAMES, Tracker
 from tests.support.samples.scenes import film, sample
 
 
-class Parcel(Message):
-    kind: ClassVar[str] = "parcel"
+class StateMessage(Message):
+    kind: ClassVar[str] = "tracker_state"
     state: TrackerState
 
 
 def moved(tracker):
-    return Tracker(decode(encode(Parcel(state=tracker.state())), Parcel).state)
+    return Tracker(decode(encode(StateMessage(state=tracker.state())), StateMessage).state)
 
 
 def seen(x, y=100, *, label="person", score=0.9, size=(40, 100)):
@@ -35,7 +35,7 @@ def ids(tracker, seq, *detections):
     return [each.track_id for each in tracker.update(seq, detections, THRESHOLD)]
 
 
-def watching(detection_at, frames=10):
+def tracking(detection_at, frames=10):
     tracker = Tracker()
     for seq in range(frames):
         assert ids(tracker, seq, detection_at(seq)) == [0]
@@ -55,7 +55,7 @@ def test_a_threshold_below_the_weak_score_still_reports_all_that_reach_it():
 
 
 def test_a_newcomer_is_numbered_by_its_place_in_the_answer():
-    assert ids(watching(lambda _: seen(0)), 10, seen(0), seen(900)) == [0, 10001]
+    assert ids(tracking(lambda _: seen(0)), 10, seen(0), seen(900)) == [0, 10001]
 
 
 def test_people_who_cross_keep_their_ids():
@@ -66,7 +66,7 @@ def test_people_who_cross_keep_their_ids():
 
 @pytest.mark.parametrize(("weak_score", "kept"), [(0.15, True), (0.05, False)])
 def test_weak_detections_carry_a_track_through_a_long_occlusion(weak_score, kept):
-    tracker, end = watching(lambda seq: seen(5 * seq)), 20 + MAX_UNSEEN_FRAMES
+    tracker, end = tracking(lambda seq: seen(5 * seq)), 20 + MAX_UNSEEN_FRAMES
     for seq in range(10, end):
         assert ids(tracker, seq, seen(5 * seq, score=weak_score)) == []
     assert ids(tracker, end, seen(5 * end)) == [0 if kept else end * 1000]
@@ -80,40 +80,40 @@ def test_a_weak_detection_starts_no_track_and_takes_none_from_a_strong_one():
 
 
 def test_motion_goes_on_while_frames_are_shed():
-    tracker = watching(lambda seq: seen(20 * seq))
+    tracker = tracking(lambda seq: seen(20 * seq))
     assert ids(tracker, 17, seen(200), seen(340)) == [17000, 0]
 
 
 @pytest.mark.parametrize("with_empty_frames", [True, False])
 @pytest.mark.parametrize(("gap", "kept"), [(MAX_UNSEEN_FRAMES // 2, True), (MAX_UNSEEN_FRAMES + 1, False)])
 def test_a_lost_track_ages_by_seq(gap, kept, with_empty_frames):
-    tracker, back = watching(lambda _: seen(0)), 9 + gap
+    tracker, back = tracking(lambda _: seen(0)), 9 + gap
     for seq in range(10, back if with_empty_frames else 0):
         assert ids(tracker, seq) == []
     assert (ids(tracker, back, seen(0)) == [0]) == kept
 
 
 def test_an_object_is_followed_even_if_its_boxes_never_overlap():
-    watching(lambda seq: seen(55 * seq))
+    tracking(lambda seq: seen(55 * seq))
 
 
 def test_an_object_that_stood_still_keeps_its_id_when_it_sets_off():
-    watching(lambda seq: seen(22 * max(seq - 60, 0)), frames=80)
+    tracking(lambda seq: seen(22 * max(seq - 60, 0)), frames=80)
 
 
 def test_label_flicker_does_not_break_a_track():
-    watching(lambda seq: car(40 * seq, ("car", "truck", "bus")[seq % 3]))
+    tracking(lambda seq: car(40 * seq, ("car", "truck", "bus")[seq % 3]))
 
 
 def test_a_second_label_for_one_frame_does_not_take_the_track():
-    tracker = watching(lambda seq: car(10 * seq))
+    tracker = tracking(lambda seq: car(10 * seq))
     assert ids(tracker, 10, car(100), car(100, "truck")) == [0, 10001]
     assert ids(tracker, 11, car(110, "truck")) == [0]
 
 
 @pytest.mark.parametrize("other", [car(0, "person"), seen(50, size=(40, 70)), seen(50, label="dog", size=(60, 50))])
 def test_overlap_alone_does_not_pass_on_a_cars_id(other):
-    tracker = watching(lambda _: car(0))
+    tracker = tracking(lambda _: car(0))
     assert ids(tracker, 10, other) == [10000]
     assert ids(tracker, 11, car(0)) == [0]
 
@@ -136,7 +136,7 @@ def test_no_id_is_used_again_after_a_crash_or_twice_in_a_frame():
 
 
 def test_the_last_frame_again_gets_the_same_ids_and_an_earlier_one_starts_afresh():
-    tracker = watching(lambda seq: seen(5 * seq))
+    tracker = tracking(lambda seq: seen(5 * seq))
     state = tracker.state()
     assert ids(moved(tracker), 9, seen(45)) == ids(tracker, 9, seen(45)) == [0]
     assert tracker.state() == state
@@ -148,7 +148,7 @@ def test_past_a_thousand_detections_the_rest_have_no_id_and_the_state_stays_boun
     many = [seen(n % 40 * 100, n // 40 * 200) for n in range(1005)]
     assert ids(tracker, 3, *many) == [*range(3000, 4000), *[None] * 5]
     assert len(tracker.state().tracks) == MAX_TRACKS
-    assert len(encode(Parcel(state=tracker.state()))) < 160_000
+    assert len(encode(StateMessage(state=tracker.state()))) < 160_000
     with pytest.raises(ValidationError):
         TrackerState(tracks=tracker.state().tracks * 2)
 

@@ -1,23 +1,17 @@
-"""However a picture was saved, a detector finds the same box in it."""
+"""One picture with a bright box in it, saved in every way that cameras and editors do."""
 
-import io
 import re
 import struct
 
 import cv2
 import numpy as np
-import pytest
 from PIL import Image
 
-from dualplane.inference.devices import Device
-from dualplane.inference.model import Model
-from dualplane.media.errors import BadFrame
-from dualplane.media.images.codec import decode_image
-from dualplane.schemas.site.models import ModelOptions
-from tests.support.samples.models import write_yolox
+from tests.support.samples.worst_images import saved
 
 PIXELS = np.random.default_rng(0).integers(20, 60, (96, 128, 3), np.uint8)
 PIXELS[16:48, 72:112] = 235
+
 PICTURE, BOX = Image.fromarray(PIXELS), (72, 16, 112, 48)
 DEEP = PIXELS.astype(np.uint16) * 257
 Turn = Image.Transpose
@@ -31,12 +25,6 @@ AS_RECORDED = {
     7: Turn.TRANSVERSE,
     8: Turn.ROTATE_270,
 }
-
-
-def saved(image, kind, **options):
-    file = io.BytesIO()
-    image.save(file, kind, **options)
-    return file.getvalue()
 
 
 def turned(kind, orientation, mode="RGB", **options):
@@ -102,33 +90,3 @@ STILLS = {
     "padded buffer": JPEG + bytes(4096),
     "PNG with trailing bytes": saved(PICTURE, "PNG") + b"\r\n--frame",
 }
-
-
-@pytest.fixture(scope="module")
-def detector(tmp_path_factory):
-    return Model(write_yolox(tmp_path_factory.mktemp("stills") / "m.onnx"), ModelOptions(), Device("cpu", 0, "test"))
-
-
-@pytest.mark.parametrize("name", STILLS)
-def test_the_box_is_that_of_the_clean_picture(detector, name):
-    [found] = detector.predict([STILLS[name]]).items
-    assert (found.width, found.height, [each.box for each in found.detections]) == (128, 96, [BOX])
-
-
-@pytest.mark.parametrize("ending", [b"", b"\xff\xd9", bytes(5000)], ids=["bare", "end marker", "padding"])
-@pytest.mark.parametrize("name", JPEGS)
-def test_a_cut_off_jpeg_is_bad(name, ending):
-    for lost in (60, 300):
-        with pytest.raises(BadFrame, match="cut off"):
-            decode_image(JPEGS[name][:-lost] + ending)
-
-
-def test_a_jpeg_that_ends_with_its_thumbnail_is_bad():
-    jpeg = with_thumbnail(JPEG)
-    with pytest.raises(BadFrame, match="cut off"):
-        decode_image(jpeg[: jpeg.index(b"\xff\xd9") + 2])
-
-
-def test_heic_is_named():
-    with pytest.raises(BadFrame, match="is HEIC, which cannot be read; convert it"):
-        decode_image(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")

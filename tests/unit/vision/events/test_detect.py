@@ -9,7 +9,6 @@ from dualplane.schemas.codec import encode
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.wire.checkpoint import Checkpoint, read_checkpoint
 from dualplane.schemas.wire.results import Detection, Result
-from dualplane.vision.events.geometry import distance_to_edge, is_inside
 from dualplane.worker.streams.active_stream import PendingDelivery
 from dualplane.worker.streams.result_queue import Progress
 
@@ -187,10 +186,3 @@ def test_a_move_after_every_frame_changes_no_event(steps):
         frames.append(STILL if step is STILL else [] if step is None else [at(x)])
     watched = {"zones": RIGHT_HALF, "lines": UPWARDS}
     assert events(frames, moving=True, **watched) == events(frames, **watched)
-
-
-@given(st.floats(0, 1), st.floats(0, 1))
-def test_a_concave_polygon_holds_the_points_that_it_should(x, y):
-    corners = [(0.1, 0.1), (0.9, 0.1), (0.9, 0.5), (0.5, 0.5), (0.5, 0.9), (0.1, 0.9)]
-    if distance_to_edge((x, y), corners) > 1e-9:
-        assert is_inside((x, y), corners) == (0.1 < x < 0.9 and 0.1 < y < 0.9 and (x < 0.5 or y < 0.5))

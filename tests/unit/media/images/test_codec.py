@@ -10,17 +10,12 @@ from PIL import Image, ImageOps
 
 from dualplane.media.errors import BadFrame
 from dualplane.media.images.codec import decode_image, resize
+from tests.support.samples.worst_images import saved
 
 Y, X = np.mgrid[:32, :48]
 PIXELS = np.dstack([X * 5, Y * 7, 250 - X * 2 - Y * 3]).astype(np.uint8)
 PICTURE = Image.fromarray(PIXELS)
 GREY = (X * 5).astype(np.uint8)
-
-
-def saved(image, kind, **options):
-    file = io.BytesIO()
-    image.save(file, kind, **options)
-    return file.getvalue()
 
 
 def assert_shows(data, wanted):

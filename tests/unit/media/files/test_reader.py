@@ -12,7 +12,6 @@ from PIL import Image
 from dualplane.media.files.reader import count_frames, demo_clip, play, read_frames
 from dualplane.media.files.video import video_frames
 from dualplane.media.frames.encoded import UNDECODABLE
-from dualplane.media.frames.sampling import TimestampNormalizer
 from dualplane.media.images.codec import decode_image
 from dualplane.schemas.errors import InvalidInput, NotFound
 from dualplane.schemas.limits import MAX_FRAME_BYTES
@@ -93,11 +92,6 @@ async def test_a_jump_in_the_timestamps_is_not_waited_out(tmp_path, monkeypatch)
         assert frame_numbers([frame async for frame in play(tmp_path / "v.mkv", 10, paced=True)]) == [0, 1, 2]
 
 
-def test_offsets_rise_through_missing_and_restarting_timestamps():
-    timeline = TimestampNormalizer(frame_s=1)
-    assert [timeline.offset_s(time_s) for time_s in (50, 51, None, 53, 0, 1, 4)] == [0, 1, 2, 3, 4, 5, 8]
-
-
 def test_a_folder_is_read_in_natural_order_with_its_bytes_untouched(tmp_path):
     files = {"f1.png": b"broken", "F2.JPG": jpeg(), "f10.jpeg": b""}
     for name, data in (files | {"._f1.png": b"x", "notes.txt": b"x"}).items():
@@ -124,7 +118,7 @@ def test_an_oversized_file_is_shrunk_or_marked(tmp_path):
 
 
 @pytest.mark.parametrize("use", [count_frames, lambda path, fps: list(read_frames(path, fps))])
-def test_unusable_footage_names_the_cause(tmp_path, use, capfd):
+def test_an_unusable_source_names_the_cause(tmp_path, use, capfd):
     with pytest.raises(NotFound, match="no file or folder"):
         use(tmp_path / "absent.mp4", None)
     with pytest.raises(InvalidInput, match="has no images"):

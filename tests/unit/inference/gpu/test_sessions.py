@@ -1,4 +1,4 @@
-"""The GPU path with the CPU provider in each GPU provider's place. `test_gpu.py` has the real ones."""
+"""The GPU path with the CPU provider in each GPU provider's place. `test_real_gpu.py` has the real ones."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -25,7 +25,7 @@ from dualplane.inference.sessions.session import Backend
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.vision.errors import ModelError
-from tests.support.fakes.gpu_memory import HostMemory
+from tests.support.fakes.cuda import FakeCuda, Status
 from tests.support.samples.models import jpeg, node, write_classifier, write_graph
 
 CPU = Device("cpu", 0, "test")
@@ -34,8 +34,8 @@ RealSession = onnxruntime.InferenceSession
 
 
 class FakeGpu:
-    def __init__(self):
-        self.memory = HostMemory()
+    def __init__(self, bindings):
+        self.cuda = bindings
         self.opened = []
         self.left_out = None
         self.on_open = lambda providers: None
@@ -65,11 +65,12 @@ class FakeGpu:
 
 @pytest.fixture
 def gpu(monkeypatch, tmp_path):
-    gpu = FakeGpu()
+    gpu = FakeGpu(FakeCuda().install(monkeypatch))
+    memory = gpu.cuda.memory()
     monkeypatch.setenv("DUALPLANE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(onnxruntime, "InferenceSession", gpu.open)
-    monkeypatch.setattr(cuda, "obstacle", lambda kind: None)
-    monkeypatch.setattr(cuda, "memory_of", lambda index: gpu.memory)
+    monkeypatch.setattr(cuda, "why_unavailable", lambda kind: None)
+    monkeypatch.setattr(cuda, "memory_of", lambda index: memory)
     monkeypatch.setattr(cuda, "tensorrt_version", lambda: 101601)
     return gpu
 
@@ -122,7 +123,7 @@ def test_a_warm_model_answers_as_on_the_cpu_and_opens_nothing_more(gpu, tmp_path
     assert len(gpu.opened) == opened
     assert {options["device_id"] for providers in gpu.opened for options in providers.values()} == {"1"}
     del model
-    assert not gpu.memory.blocks
+    assert not gpu.cuda.blocks
 
 
 def test_cuda_has_a_session_for_each_batch_size(gpu, path):
@@ -222,7 +223,7 @@ def test_a_runtime_without_cuda_is_refused(path, monkeypatch):
 
 def test_a_full_gpu_refuses_a_load_or_a_batch_and_carries_on(gpu, path):
     backend = Backend(path, CUDA, 1)
-    gpu.memory.room = ones(4)["images"].nbytes
+    gpu.cuda.room = ones(4)["images"].nbytes
     with pytest.raises(DeviceFull, match="cuda:1 is out of memory"):
         backend.run(ones(16))
     assert len(backend.run(ones(4))[0]) == 4
@@ -235,7 +236,7 @@ def test_the_gpu_itself_is_asked_whether_a_failure_was_its_fault(gpu, path):
     backend, misshapen = Backend(path, CUDA, 1), {"images": np.ones((1, 2, 8, 8), np.float32)}
     with pytest.raises(ModelError, match="check its size option"):
         backend.run(misshapen)
-    gpu.memory.fault = "CUDA failure 214: uncorrectable ECC error encountered"
+    gpu.cuda.status = Status.cudaErrorECCUncorrectable
     with pytest.raises(
         DeviceError, match=r"cuda:1 has failed \(CUDA failure 214: uncorrectable ECC error encountered\)"
     ):

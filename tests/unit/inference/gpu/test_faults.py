@@ -1,4 +1,4 @@
-"""The words are ONNX Runtime's, as its users report them, with paths and host names shortened."""
+"""The messages are ONNX Runtime's, as its users report them, with paths and host names shortened."""
 
 import pytest
 
@@ -10,7 +10,7 @@ ILLEGAL_ADDRESS = "CUDA failure 700: an illegal memory access was encountered"
 
 
 @pytest.mark.parametrize(
-    ("words", "verdict"),
+    ("message", "verdict"),
     [
         (ILLEGAL_ADDRESS, "fault"),
         ("CUDA failure 214: uncorrectable ECC error encountered", "fault"),
@@ -38,7 +38,7 @@ def test_a_failure_is_put_down_to_the_gpu_only_if_it_says_so(message, verdict):
 
 
 @pytest.mark.parametrize(
-    ("words", "verdict"),
+    ("message", "verdict"),
     [
         ("CUBLAS failure 1: CUBLAS_STATUS_NOT_INITIALIZED", "full"),
         ("CUDNN failure 4: CUDNN_STATUS_INTERNAL_ERROR", "full"),
