@@ -29,9 +29,11 @@ from dualplane.media.images.codec import decode_image, resize
 from dualplane.schemas.site.cameras import MotionOptions
 from dualplane.schemas.site.models import ModelOptions, ModelSpec
 from dualplane.schemas.site.spec import Site, StreamSpec
+from dualplane.schemas.wire.checkpoint import Tracking
 from dualplane.schemas.wire.results import OK, STILL, Event, Result
 from dualplane.vision.tracking.tracker import WEAK_SCORE
-from dualplane.worker.streams.result_queue import Progress
+from dualplane.worker.stages.base import OrderedFrame
+from dualplane.worker.stages.plan import OrderedStages
 from tests.support.fakes.cameras import Publisher, RtspServer, encode_clip
 from tests.support.samples.models import write_classifier
 
@@ -59,9 +61,10 @@ Timed = tuple[float, Event]
 
 
 def events_of(results: Sequence[Result], spec: StreamSpec) -> list[Timed]:
-    progress = Progress(None)
-    settled = [progress.settle(result, spec, THRESHOLD) for result in results]
-    return [(result.captured_at, event) for result in settled for event in result.events]
+    stages, frames = OrderedStages(Tracking()), [OrderedFrame(result, spec, THRESHOLD) for result in results]
+    for frame in frames:
+        stages.run(frame)
+    return [(frame.result.captured_at, event) for frame in frames for event in frame.result.events]
 
 
 def count_missed(wanted: Sequence[Timed], found: Sequence[Timed]) -> int:

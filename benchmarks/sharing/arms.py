@@ -10,7 +10,7 @@ from dualplane.cli.commands.serve import run_service
 from dualplane.policy.batching.fair_queue import FairQueue
 from dualplane.worker.scheduling.policy import DEFAULT_SCHEDULING, SchedulingPolicy
 from dualplane.worker.scheduling.rate_allocator import RateAllocator
-from dualplane.worker.streams.reorder_buffer import ReorderBuffer
+from dualplane.worker.streams.active_stream import ActiveStream
 
 
 class _EveryoneAtOnce(FairQueue):
@@ -21,12 +21,12 @@ class _EveryoneAtOnce(FairQueue):
 class _OneTenantForAll(RateAllocator):
     """No tenant has this name, so no quota applies."""
 
-    def tenant_of(self, flow: ReorderBuffer) -> str:
+    def tenant_of(self, stream: ActiveStream) -> str:
         return ""
 
 
-def _first_sent(flow: ReorderBuffer) -> float:
-    return flow.waiting[0].sent_s
+def _first_sent(stream: ActiveStream) -> float:
+    return stream.waiting[0].sent_s
 
 
 _EDF = SchedulingPolicy(fair_queue=_EveryoneAtOnce, rate_allocator=_OneTenantForAll)

@@ -71,8 +71,8 @@ def test_the_brokers_that_we_configure_wait_for_years(brokers):
 async def test_a_stream_that_is_held_back_for_longer_loses_nothing_and_stalls_no_other_tenant(
     impatient, tmp_path, models, monkeypatch, caplog
 ):
-    suspects, try_suspect = [], Pipeline._try_suspect
-    monkeypatch.setattr(Pipeline, "_try_suspect", lambda *given: (suspects.append(given), try_suspect(*given)))
+    suspects, start_alone = [], Pipeline._start_alone
+    monkeypatch.setattr(Pipeline, "_start_alone", lambda *given: (suspects.append(given), start_alone(*given)))
     frames = PREFETCH + 8
     async with contextlib.AsyncExitStack() as stack:
         local = await stack.enter_async_context(OnRabbit(tmp_path / "state", impatient).running())

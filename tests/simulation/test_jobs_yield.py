@@ -9,10 +9,10 @@ from dualplane.schemas.api.jobs import VideoWork
 from dualplane.schemas.names import job_stream
 from dualplane.schemas.records.cluster import TenantRecord
 from dualplane.schemas.records.jobs import Attempt, JobRecord, JobRun
-from dualplane.worker.scheduling.rate_allocator import RateAllocator, Supply
+from dualplane.worker.scheduling.rate_allocator import Headroom, RateAllocator
 from tests.support.clusters.virtual import WORKER_FPS, Camera, play
 from tests.support.fakes.cluster import World
-from tests.support.services.reorder_buffers import deliver, flow_of
+from tests.support.services.reorder_buffers import buffer_of, deliver
 from tests.unit.policy.migration.test_rebalancing import advice
 
 END_S = 16
@@ -75,11 +75,11 @@ def test_a_job_without_a_guarantee_yields_to_the_cameras_of_others_but_not_to_th
 
 
 def test_a_job_leaves_a_camera_its_part_of_the_link():
-    camera, job = flow_of("t/cam"), deliver(flow_of(job_stream("t", "j"), **LAST_IN_LINE), *range(32))
-    camera.tally.start_at(10, 60_000, 0.0)
-    job.tally.start_at(10, 10_000, 0.0)
-    rations = RateAllocator().turn({camera: 0.001, job: 0.001}, {}, Supply(0.5, 100_000), 1.0)
-    assert {flow: round(ration.fps) for flow, ration in rations.items()} == {job: 30}
+    camera, job = buffer_of("t/cam").stream, deliver(buffer_of(job_stream("t", "j"), **LAST_IN_LINE), *range(32)).stream
+    camera.stats.start_at(10, 60_000, 0.0)
+    job.stats.start_at(10, 10_000, 0.0)
+    rates = RateAllocator().allocate({camera: 0.001, job: 0.001}, {}, Headroom(0.5, 100_000), 1.0)
+    assert {stream: round(rate.fps) for stream, rate in rates.items()} == {job: 30}
 
 
 def with_a_job_on_b(tenant, streams_on_a, **spec):

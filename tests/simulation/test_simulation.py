@@ -22,9 +22,9 @@ from dualplane.simulator.cluster.faults import Faults
 from dualplane.simulator.cluster.scenario import simulate
 from dualplane.vision.tracking.tracker import Tracker
 from dualplane.worker.consumer import StreamConsumer
-from dualplane.worker.stages.track import Follower
+from dualplane.worker.stages.events import EventsStage
 from dualplane.worker.streams.publisher import ResultPublisher
-from dualplane.worker.telemetry.link import LinkWatch
+from dualplane.worker.telemetry.link import LinkMonitor
 
 
 @pytest.mark.parametrize("first", range(0, 200, 10))
@@ -72,9 +72,11 @@ def test_without_the_lock_the_checker_fails(monkeypatch):
 def test_acknowledging_before_the_result_is_confirmed_makes_the_checker_fail(monkeypatch):
     publish = ResultPublisher._publish
 
-    async def acknowledge_first(self, load):
-        await asyncio.gather(*(self._ready[flow].consumer.ack(slots[-1].tag) for flow, slots in load.items() if slots))
-        return await publish(self, load)
+    async def acknowledge_first(self, message):
+        await asyncio.gather(
+            *(self._ready[results].consumer.ack(taken[-1].tag) for results, taken in message.items() if taken)
+        )
+        return await publish(self, message)
 
     strike_only_with(monkeypatch, Faults.kill)
     monkeypatch.setattr(data_link, "_LATENCY_S", (0.02, 0.1))  # Widens the window between the two.
@@ -88,9 +90,9 @@ def test_a_checkpoint_without_the_tracker_makes_the_checker_fail(monkeypatch):
 
 @pytest.mark.parametrize("delivery", ["lossless", "live"])
 def test_a_checkpoint_without_the_visits_makes_the_checker_fail(monkeypatch, delivery):
-    state = Follower.state
+    state = EventsStage.state
     strike_only_with(monkeypatch, Faults.kill, delivery)
-    assert_caught(Follower, "state", lambda self: state(self).model_copy(update={"watching": RegionState()}), "events")
+    assert_caught(EventsStage, "state", lambda self: state(self) | {"watching": RegionState()}, "events")
 
 
 def test_recordings_that_start_over_make_the_checker_fail(monkeypatch):
@@ -106,7 +108,7 @@ def test_a_reader_that_takes_returned_results_as_they_come_makes_the_checker_fai
 
 @pytest.mark.parametrize(
     ("owner", "method"),
-    [(Membership, "is_dead"), (StreamConsumer, "release"), (LinkWatch, "run")],
+    [(Membership, "is_dead"), (StreamConsumer, "release"), (LinkMonitor, "run")],
     ids=["failover", "handover", "link"],
 )
 def test_without_a_way_for_streams_to_leave_a_worker_the_checker_fails(monkeypatch, owner, method):

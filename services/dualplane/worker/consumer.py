@@ -1,4 +1,4 @@
-"""Owns one stream on one broker: takes its lease once the model is warm and when it is lost, and lets it go whole."""
+"""Holds one stream's lease on one broker: takes it, takes it again when it is lost, and hands it over."""
 
 import asyncio
 import logging
@@ -19,9 +19,12 @@ from dualplane.schemas.wire.queues import frame_queue
 from dualplane.schemas.wire.reasons import HELD_BACK, LOSES_RESULTS
 from dualplane.worker.models.registry import LoadedModel, ModelRegistry
 from dualplane.worker.pipeline import Pipeline
-from dualplane.worker.scheduling.rate_allocator import Ration
+from dualplane.worker.scheduling.rate_allocator import RateLimit
+from dualplane.worker.stages.plan import plan_stages
+from dualplane.worker.streams.active_stream import ActiveStream
 from dualplane.worker.streams.checkpointer import Checkpointer
 from dualplane.worker.streams.reorder_buffer import ReorderBuffer
+from dualplane.worker.streams.result_queue import ResultQueue
 from dualplane.worker.telemetry.stream_stats import StreamStats
 
 log = logging.getLogger(__name__)
@@ -29,48 +32,50 @@ log = logging.getLogger(__name__)
 _FINISH_TIMEOUT_S = 10.0
 _MOST_PAUSE_S = 0.5
 _STILL_HELD = "another worker still holds it; if this lasts, restart that worker, or else RabbitMQ"
-_HANDS_OFF_S = 1.5
+_TARGET_GRACE_S = 1.5
 """After a release, the target has this long to take the stream. Then the source tries to take it back."""
 
 
 @dataclass(frozen=True)
 class WorkerContext:
-    """What a worker's owners on one broker share."""
+    """What a worker's consumers on one broker share."""
 
     plane: DataPlane
-    shelf: ModelRegistry
+    registry: ModelRegistry
     pipeline: Pipeline
-    on_news: Callable[[], None]
+    on_change: Callable[[], None]
     on_malformed: Callable[[Malformed], None]
     on_released: Callable[[StreamAssignment], Awaitable[None]]
     on_saved: Callable[[str, Tracking], None]
 
 
 class StreamConsumer:
-    def __init__(self, assignment: StreamAssignment, shop: WorkerContext) -> None:
-        self.tally = StreamStats(shop.pipeline.meter.spent[tenant_of(assignment.stream)])
-        self._shop = shop
-        self._take_on(assignment)
-        self._flow: ReorderBuffer | None = None
+    """Feeds one stream's frames to the pipeline, from when its models are warm until it is stopped or released."""
+
+    def __init__(self, assignment: StreamAssignment, context: WorkerContext) -> None:
+        self.stats = StreamStats(context.pipeline.meter.totals[tenant_of(assignment.stream)])
+        self._context = context
+        self._assign(assignment)
+        self._buffer: ReorderBuffer | None = None
         self._tracking = Tracking()
         """The latest that this worker knows to be saved, on any broker and for either kind of delivery."""
         self._has_saved = False
         self._has_held = False
-        self._obstacle: DualplaneError | None = None
+        self._claim_error: DualplaneError | None = None
         self._changed = asyncio.Event()
         self._stopping = False
         self._releasing = False
         self._released_epoch = 0
-        self._hands_off_until_s = 0.0
+        self._no_claim_until_s = 0.0
         self._pauses = backoff(0.1, _MOST_PAUSE_S)
 
     @property
     def held(self) -> int:
-        return self._flow.held if self._flow else 0
+        return self._buffer.stream.held if self._buffer else 0
 
     def update(self, assignment: StreamAssignment) -> None:
-        self._take_on(assignment)
-        self._stopping, self._hands_off_until_s = False, 0.0
+        self._assign(assignment)
+        self._stopping, self._no_claim_until_s = False, 0.0
         self._changed.set()
 
     def stop(self) -> None:
@@ -79,11 +84,11 @@ class StreamConsumer:
 
     def release(self, epoch: int) -> None:
         """Once for each move, however often it is asked."""
-        if self._flow and self.assignment.moving_to and self._released_epoch < epoch == self.assignment.epoch:
+        if self._buffer and self.assignment.moving_to and self._released_epoch < epoch == self.assignment.epoch:
             self._releasing, self._released_epoch = True, epoch
             self._changed.set()
 
-    def hurry(self) -> None:
+    def retry_now(self) -> None:
         """The lease has just been released."""
         self._pauses = backoff(0.002, _MOST_PAUSE_S)
         self._changed.set()
@@ -93,172 +98,158 @@ class StreamConsumer:
         if tracking.recency <= self._tracking.recency:
             return
         has_events, self._tracking = tracking.events != self._tracking.events, tracking
-        if self._flow and self._flow.progress.catch_up(tracking) and has_events:
-            self._flow.progress.is_stale = True
-            self._shop.pipeline.offer(self._flow)
+        if self._buffer and self._buffer.results.catch_up(tracking) and has_events:
+            self._buffer.results.is_stale = True
+            self._context.pipeline.advance(self._buffer.stream)
 
     async def run(self) -> None:
         while not self._stopping:
             self._changed.clear()
             if cold := self._cold:
                 await wait_for_any(cold.ready, self._changed)
-            elif now_s() < self._hands_off_until_s:
-                await wait_for_any(self._changed, timeout_s=max(self._hands_off_until_s - now_s(), 0.001))
+            elif now_s() < self._no_claim_until_s:
+                await wait_for_any(self._changed, timeout_s=max(self._no_claim_until_s - now_s(), 0.001))
             elif claimed := await self._claim():
                 await self._hold(*claimed)
             else:
                 await wait_for_any(self._changed, timeout_s=next(self._pauses))
 
-    def report(self, rations: Mapping[ReorderBuffer, Ration]) -> StreamReport:
-        flow = self._flow
-        ration = rations.get(flow) if flow else None
-        if flow:  # Otherwise the rates stay as they were, since the frames have gone elsewhere and not away.
-            self.tally.measure_rates(now_s())
-        recent, spec = self.tally.recent, self.assignment.spec
+    def report(self, rates: Mapping[ActiveStream, RateLimit]) -> StreamReport:
+        rate = rates.get(self._buffer.stream) if self._buffer else None
+        if self._buffer:  # Otherwise the rates stay as they were, since the frames have gone elsewhere and not away.
+            self.stats.measure_rates(now_s())
+        recent, spec = self.stats.recent, self.assignment.spec
         deadline_s = spec.deadline if spec.delivery == "live" else math.inf
-        recent.sum_up(self.tally.outcomes, self.tally.reasons, deadline_s, now_s())
+        recent.update(self.stats.outcomes, self.stats.reasons, deadline_s, now_s())
         return StreamReport(
             stream=self.assignment.stream,
             epoch=self.assignment.epoch,
             state=self._state(),
             reason=self._trouble() or (self._cold.reason if self._cold else None),
-            fps=round(self.tally.fps, 2),
-            bytes_per_s=round(self.tally.bytes_per_s),
-            allowed_fps=round(ration.fps, 2) if ration else None,
-            at_limit=ration is not None and ration.by_limit,
-            stage_s={
-                "decode": self.tally.placed_decode_s(spec.declared_fps),
-                "classify": self.tally.second_stage_s if self.second else 0.0,
-            },
+            fps=round(self.stats.fps, 2),
+            bytes_per_s=round(self.stats.bytes_per_s),
+            allowed_fps=round(rate.fps, 2) if rate else None,
+            at_limit=rate is not None and rate.by_limit,
+            stage_s=self.stats.placement_costs(spec.declared_fps),
             held=self.held,
-            quiet_s=self.tally.quiet_s(now_s()),
-            outcomes=self.tally.outcomes,
-            reasons=self.tally.reasons or None,
+            quiet_s=self.stats.quiet_s(now_s()),
+            outcomes=self.stats.outcomes,
+            reasons=self.stats.reasons or None,
             latency_ms=recent.latency_ms,
             losses=recent.losses,
         )
 
-    def _take_on(self, assignment: StreamAssignment) -> None:
+    def _assign(self, assignment: StreamAssignment) -> None:
         """A stream that is running stays on its former models until these are warm."""
         self.assignment = assignment
-        self.model = self._shop.shelf.get(assignment.models[assignment.spec.model])
-        self.second = next((self._shop.shelf.get(assignment.models[name]) for name in assignment.spec.models[1:]), None)
+        models = {name: self._context.registry.get(record) for name, record in assignment.models.items()}
+        self.plan = plan_stages(assignment.spec, models)
 
     @property
     def _cold(self) -> LoadedModel | None:
-        return next((model for model in (self.model, self.second) if model and not model.ready.is_set()), None)
+        return next((model for model in self.plan.stages.values() if not model.ready.is_set()), None)
 
     def _state(self) -> StreamState:
-        if self._flow:
+        if self._buffer:
             return "running"
         if self._cold and self._cold.failed:
             return "failed"
-        return "standby" if isinstance(self._obstacle, Locked) and not self._cold else "starting"
+        return "standby" if isinstance(self._claim_error, Locked) and not self._cold else "starting"
 
     def _trouble(self) -> str | None:
-        if self._flow:
-            route = self._shop.pipeline.routes[self._flow]
-            if self._flow.held_back:
+        if self._buffer:
+            route = self._context.pipeline.routes[self._buffer.stream]
+            if self._buffer.results.is_blocked:
                 return HELD_BACK
-            losing = LOSES_RESULTS if self._flow.progress.refused else None
-            return route.outbox.trouble or route.checkpointer.trouble or losing
-        if isinstance(self._obstacle, Locked):
+            losing = LOSES_RESULTS if self._buffer.results.refused else None
+            return route.publisher.trouble or route.checkpointer.trouble or losing
+        if isinstance(self._claim_error, Locked):
             return None if self.assignment.moving_to else _STILL_HELD
-        return str(self._obstacle) if self._obstacle else None
+        return str(self._claim_error) if self._claim_error else None
 
     async def _claim(self) -> tuple[ReorderBuffer, Checkpointer] | None:
-        shop, assignment, models = self._shop, self.assignment, (self.model, self.second)
-        early: list[Delivered] = []  # The flow needs the last owner's checkpoint, which comes with the lease.
-        flow: ReorderBuffer | None = None
+        context, name, plan = self._context, self.assignment.stream, self.plan
+        early: list[Delivered] = []  # The buffer needs the last owner's checkpoint, which comes with the lease.
+        buffer: ReorderBuffer | None = None
 
         def receive(delivered: Delivered) -> None:
-            if flow is None:
+            if buffer is None:
                 early.append(delivered)
                 return
-            if error := flow.accept(delivered, now_s()):
-                shop.on_malformed(error)
-            shop.pipeline.wake(flow)
+            if error := buffer.accept(delivered, now_s()):
+                context.on_malformed(error)
+            context.pipeline.wake(buffer.stream)
 
         try:
-            consumer = await shop.plane.consume(frame_queue(assignment.stream, assignment.spec.delivery), receive)
+            consumer = await context.plane.consume(frame_queue(name, plan.spec.delivery), receive)
         except DualplaneError as error:
-            self._note_obstacle(error)
+            self._note_claim_error(error)
             return None
         saved = self._read_checkpoint(consumer)
-        flow = ReorderBuffer(
-            assignment.stream,
-            assignment.spec,
-            self.tally,
-            saved,
-            blameless=saved.released or self._has_held,
-            backlog=0 if saved.released else consumer.backlog,
-            wall_offset_s=now_s() - wall_s(),
-        )
-        flow.progress.catch_up(self._tracking)
-        shop.on_saved(assignment.stream, saved.tracking)
-        rates = (saved.fps, saved.bytes_per_s) if saved.released else (assignment.spec.declared_fps or 0.0, 0.0)
-        self.tally.start_at(*rates, now_s())
-        checkpointer = Checkpointer(flow, consumer, partial(self._note_saved, flow))
-        shop.pipeline.attach(flow, *models, checkpointer, shop.plane)
+        results = ResultQueue(ActiveStream(name, plan.spec, self.stats), saved)
+        survived, backlog = saved.released or self._has_held, 0 if saved.released else consumer.backlog
+        buffer = ReorderBuffer(results, owner_survived=survived, backlog=backlog, wall_offset_s=now_s() - wall_s())
+        results.catch_up(self._tracking)
+        context.on_saved(name, saved.tracking)
+        rates = (saved.fps, saved.bytes_per_s) if saved.released else (plan.spec.declared_fps or 0.0, 0.0)
+        self.stats.start_at(*rates, now_s())
+        checkpointer = Checkpointer(results, consumer, partial(self._note_saved, buffer.stream))
+        context.pipeline.attach(plan, buffer, checkpointer, context.plane)
         for delivered in early:
             receive(delivered)
-        return flow, checkpointer
+        return buffer, checkpointer
 
-    async def _hold(self, flow: ReorderBuffer, checkpointer: Checkpointer) -> None:
-        self._flow, self._obstacle, self._pauses = flow, None, backoff(0.1, _MOST_PAUSE_S)
+    async def _hold(self, buffer: ReorderBuffer, checkpointer: Checkpointer) -> None:
+        self._buffer, self._claim_error, self._pauses = buffer, None, backoff(0.1, _MOST_PAUSE_S)
         self._has_held = True
-        self._shop.on_news()
+        self._context.on_change()
         try:
-            await first_to_end(self._serve_to_the_end(flow, checkpointer), checkpointer.run())
+            await first_to_end(self._serve_to_the_end(buffer, checkpointer), checkpointer.run())
         finally:
-            self._flow = None
-            self._shop.pipeline.detach(flow)
+            self._buffer = None
+            self._context.pipeline.detach(buffer.stream)
             await checkpointer.consumer.close()
         if self._releasing:
-            self._releasing, self._hands_off_until_s = False, now_s() + _HANDS_OFF_S
-            await self._shop.on_released(self.assignment)
-        self._shop.on_news()
+            self._releasing, self._no_claim_until_s = False, now_s() + _TARGET_GRACE_S
+            await self._context.on_released(self.assignment)
+        self._context.on_change()
 
-    async def _serve_to_the_end(self, flow: ReorderBuffer, checkpointer: Checkpointer) -> None:
-        await self._serve(flow, checkpointer)
-        while not await self._finish(flow, checkpointer):
+    async def _serve_to_the_end(self, buffer: ReorderBuffer, checkpointer: Checkpointer) -> None:
+        await self._serve(buffer, checkpointer)
+        while not await self._finish(buffer, checkpointer):
             self._releasing = False  # Better a move that is called off than one that shows.
             checkpointer.consumer.misplaced.clear()
-            flow.unseal()
-            self._shop.pipeline.wake(flow)
-            await self._serve(flow, checkpointer)
+            buffer.resume()
+            self._context.pipeline.wake(buffer.stream)
+            await self._serve(buffer, checkpointer)
 
-    async def _serve(self, flow: ReorderBuffer, checkpointer: Checkpointer) -> None:
+    async def _serve(self, buffer: ReorderBuffer, checkpointer: Checkpointer) -> None:
         consumer = checkpointer.consumer
         while not (self._stopping or self._releasing or consumer.lost.is_set() or consumer.misplaced.is_set()):
             self._changed.clear()
-            if self.assignment.spec.delivery != flow.spec.delivery:
+            if self.assignment.spec.delivery != buffer.stream.spec.delivery:
                 return
             if cold := self._cold:
                 await wait_for_any(consumer.lost, self._changed, cold.ready)
             else:
-                flow.spec = self.assignment.spec
-                self._shop.pipeline.attach(flow, self.model, self.second, checkpointer, self._shop.plane)
+                self._context.pipeline.attach(self.plan, buffer, checkpointer, self._context.plane)
                 await wait_for_any(consumer.lost, consumer.misplaced, self._changed)
 
-    async def _finish(self, flow: ReorderBuffer, checkpointer: Checkpointer) -> bool:
-        """Answers the frames that have started, and only then says how far it got. False if it should stay."""
-        about, lost = {"stream": flow.stream}, checkpointer.consumer.lost
+    async def _finish(self, buffer: ReorderBuffer, checkpointer: Checkpointer) -> bool:
+        """Answers the frames that have started, and only then saves the checkpoint. False if the stream should stay."""
+        name, lost = buffer.stream.name, checkpointer.consumer.lost
 
-        def is_finished() -> bool:
-            return flow.is_drained or (flow.held_back and flow.is_idle)  # What is held back goes in the checkpoint.
-
-        flow.seal()
-        await wait_until(lambda: is_finished() or lost.is_set(), _FINISH_TIMEOUT_S, poll_s=0.001)
+        buffer.pause()
+        await wait_until(lambda: buffer.is_drained or lost.is_set(), _FINISH_TIMEOUT_S, poll_s=0.001)
         if lost.is_set():
-            log.warning("%s lost its lease on the broker", flow.stream, extra=about)
-        elif is_finished():
+            log.warning("%s lost its lease on the broker", name, extra={"stream": name})
+        elif buffer.is_drained:
             await checkpointer.save(released=True)  # If that fails, the next owner goes on as after a crash.
-        elif not self._stopping and self.assignment.spec.delivery == flow.spec.delivery:
-            log.warning("%s stays here, since its results could not be published in time", flow.stream, extra=about)
+        elif not self._stopping and self.assignment.spec.delivery == buffer.stream.spec.delivery:
+            log.warning("%s stays here, since its results could not be published in time", name, extra={"stream": name})
             return False
         else:
-            log.warning("%s is put down unfinished, and goes on from its last checkpoint", flow.stream, extra=about)
+            log.warning("%s is stopped unfinished, and goes on from its last checkpoint", name, extra={"stream": name})
         return True
 
     def _read_checkpoint(self, consumer: Consumer) -> Checkpoint:
@@ -266,22 +257,21 @@ class StreamConsumer:
             try:
                 return read_checkpoint(consumer.checkpoint)
             except Malformed as error:
-                self._shop.on_malformed(error)
+                self._context.on_malformed(error)
         elif self._has_saved:  # The stream was deleted, which ended its visits, and has been made again.
             self._tracking = Tracking()
         return Checkpoint()
 
-    def _note_saved(self, flow: ReorderBuffer, tracking: Tracking) -> None:
+    def _note_saved(self, stream: ActiveStream, tracking: Tracking) -> None:
         self._has_saved = True
-        self._shop.on_saved(flow.stream, tracking)
-        self._shop.pipeline.offer(flow)
+        self._context.on_saved(stream.name, tracking)
+        self._context.pipeline.advance(stream)
 
-    def _note_obstacle(self, obstacle: DualplaneError) -> None:
+    def _note_claim_error(self, error: DualplaneError) -> None:
         before, state = self._trouble(), self._state()
-        self._obstacle = obstacle
+        self._claim_error = error
         if (trouble := self._trouble()) and trouble != before:
-            log.warning(
-                "%s is not running: %s", self.assignment.stream, trouble, extra={"stream": self.assignment.stream}
-            )
+            name = self.assignment.stream
+            log.warning("%s is not running: %s", name, trouble, extra={"stream": name})
         if self._state() != state:
-            self._shop.on_news()
+            self._context.on_change()

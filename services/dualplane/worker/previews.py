@@ -14,68 +14,67 @@ from dualplane.schemas.codec import encode
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.wire.previews import MAX_BOXES, Preview, WatchPreviews
 from dualplane.worker.pipeline import Route
-from dualplane.worker.streams.active_stream import Snapshot
-from dualplane.worker.streams.reorder_buffer import ReorderBuffer
+from dualplane.worker.streams.active_stream import ActiveStream, Snapshot
 
 _CORE_SHARE = 0.1
 """The most that previews take of one core. With many watched streams each comes less often."""
-_LOOK_S = 0.1
+_POLL_S = 0.1
 
 
 class Previewer:
-    """A watched flow keeps only its newest picture, so there is no queue, and a slow broker just means fewer."""
+    """Publishes each watched stream's newest picture. There is no queue, so a slow broker just means fewer."""
 
-    def __init__(self, routes: Mapping[ReorderBuffer, Route]) -> None:
+    def __init__(self, routes: Mapping[ActiveStream, Route]) -> None:
         self._routes = routes
         self._watches = Watches()
         self._asked = asyncio.Event()
-        self._sent_s: dict[ReorderBuffer, float] = {}
+        self._sent_s: dict[ActiveStream, float] = {}
 
-    def hear(self, watch: WatchPreviews) -> None:
+    def renew(self, watch: WatchPreviews) -> None:
         self._watches.renew(watch, now_s())
         self._asked.set()
 
     async def run(self) -> None:
         while True:
             await self._asked.wait()
-            audiences = self._watches.audiences(now_s())
-            self._mark_flows(audiences)
+            requests = self._watches.audiences(now_s())
+            self._mark_streams(requests)
             if not self._sent_s:
                 self._asked.clear()  # A stream that moves here is found at the next renewal.
-            elif flow := self._most_overdue(audiences):
-                await self._send(flow, audiences[flow.stream])
+            elif stream := self._most_overdue(requests):
+                await self._send(stream, requests[stream.name])
             else:
-                await asyncio.sleep(_LOOK_S)
+                await asyncio.sleep(_POLL_S)
 
-    def _mark_flows(self, audiences: Mapping[str, PreviewRequest]) -> None:
+    def _mark_streams(self, requests: Mapping[str, PreviewRequest]) -> None:
         before = self._sent_s
-        self._sent_s = {flow: before.get(flow, -math.inf) for flow in self._routes if flow.stream in audiences}
-        for flow in self._sent_s:
-            flow.watched = True
-        for flow in before.keys() - self._sent_s.keys():
-            flow.watched, flow.snapshot = False, None
+        self._sent_s = {stream: before.get(stream, -math.inf) for stream in self._routes if stream.name in requests}
+        for stream in self._sent_s:
+            stream.watched = True
+        for stream in before.keys() - self._sent_s.keys():
+            stream.watched, stream.snapshot = False, None
 
-    def _most_overdue(self, audiences: Mapping[str, PreviewRequest]) -> ReorderBuffer | None:
+    def _most_overdue(self, requests: Mapping[str, PreviewRequest]) -> ActiveStream | None:
         due_s = {
-            flow: sent_s + audiences[flow.stream].format.period_s
-            for flow, sent_s in self._sent_s.items()
-            if flow.snapshot
+            stream: sent_s + requests[stream.name].format.period_s
+            for stream, sent_s in self._sent_s.items()
+            if stream.snapshot
         }
         first = min(due_s, key=due_s.__getitem__, default=None)
         return first if first and due_s[first] <= now_s() else None
 
-    async def _send(self, flow: ReorderBuffer, audience: PreviewRequest) -> None:
-        snapshot, plane = flow.snapshot, self._routes[flow].outbox.plane
+    async def _send(self, stream: ActiveStream, request: PreviewRequest) -> None:
+        snapshot, plane = stream.snapshot, self._routes[stream].publisher.plane
         assert snapshot is not None
-        flow.snapshot, self._sent_s[flow] = None, now_s()
-        body, taken_s = await asyncio.to_thread(_develop, snapshot, audience.format.side_px)
+        stream.snapshot, self._sent_s[stream] = None, now_s()
+        body, taken_s = await asyncio.to_thread(_render, snapshot, request.format.side_px)
         if body:
-            with contextlib.suppress(DualplaneError):  # The outbox reports a broker's trouble.
-                await plane.publish(flow.tenant, audience.keys, body, persistent=False)
+            with contextlib.suppress(DualplaneError):  # The publisher reports a broker's trouble.
+                await plane.publish(stream.tenant, request.keys, body, persistent=False)
         await asyncio.sleep(taken_s * (1 / _CORE_SHARE - 1))
 
 
-def _develop(snapshot: Snapshot, side_px: int) -> tuple[bytes | None, float]:
+def _render(snapshot: Snapshot, side_px: int) -> tuple[bytes | None, float]:
     """The message, and the processor time that it took."""
     started_s, result, body = time.thread_time(), snapshot.result, None
     with contextlib.suppress(BadFrame):

@@ -1,4 +1,4 @@
-"""The worker's actor: turns orders into owners of streams, and reports on them."""
+"""The worker's actor: starts a consumer for each stream that it is assigned, and reports on them."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
@@ -36,21 +36,21 @@ from dualplane.worker.models.watchdog import MustRestart, Watchdog
 from dualplane.worker.pipeline import Pipeline, Route
 from dualplane.worker.previews import Previewer
 from dualplane.worker.scheduling.policy import DEFAULT_SCHEDULING, SchedulingPolicy
-from dualplane.worker.telemetry.link import LinkWatch
+from dualplane.worker.telemetry.link import LinkMonitor
 from dualplane.worker.telemetry.metrics import lane_metrics, worker_metrics
-from dualplane.worker.telemetry.reports import one_for_each_stream
+from dualplane.worker.telemetry.reports import merge_reports
 
 _TICK_S = 2.0
 _RECENT_S = 15.0
 _DRAIN_S = 30.0
-_NO_TAKERS_S = 1.5
+_NO_MOVES_S = 1.5
 _FINISH_S = 12.0
 
 MailboxMessage = AssignmentUpdate | QuotaUpdate | MeasureRequest | Release | Released | ExplainRequest | Tick
 
 
 class Worker(Service[MailboxMessage]):
-    """It lets a stream go only when it is told to, so streams keep running without the control plane."""
+    """The worker service. It lets a stream go only when told to, so streams run on without the control plane."""
 
     role = "worker"
 
@@ -61,31 +61,31 @@ class Worker(Service[MailboxMessage]):
         planes: DataPlanes,
         engines: Sequence[Engine],
         problems: Sequence[str] = (),
-        chores: Callable[[], float] = lambda: 0.0,
+        loop_cpu: Callable[[], float] = lambda: 0.0,
         policy: SchedulingPolicy = DEFAULT_SCHEDULING,
     ) -> None:
         super().__init__(settings.name, control)
         self._watchdog = Watchdog(settings.hang_limit)
         self._planes = planes
-        self._link = LinkWatch(planes)
+        self._link = LinkMonitor(planes)
         self._closing = False
         self._devices = Devices(engines)
         self._measuring: asyncio.Task[None] | None = None
         self._problems = list(problems)
-        self._chores = chores
+        self._loop_cpu = loop_cpu
         self._assignments = HeldAssignments()
-        self._owners: dict[tuple[str, str], StreamConsumer] = {}
+        self._consumers: dict[tuple[str, str], StreamConsumer] = {}
         """By stream and broker."""
-        self._shelf = ModelRegistry(self._devices, self._watchdog, self.spawn, self.heartbeat_now)
+        self._registry = ModelRegistry(self._devices, self._watchdog, self.spawn, self.heartbeat_now)
         self._pipeline = Pipeline(self.name, self._devices, self.spawn, self._watchdog, policy)
-        self._governor = BackpressureSender(
+        self._backpressure = BackpressureSender(
             self._pipeline, policy.rate_allocator(), lambda: total_capacity(lanes_of(planes))
         )
         self._previewer = Previewer(self._pipeline.routes)
         self._started_at = 0.0
-        hooks = (self.heartbeat_now, self.count_malformed, self._tell_target, self._share_tracking)
-        self._shops = {
-            broker: WorkerContext(plane, self._shelf, self._pipeline, *hooks) for broker, plane in planes.items()
+        hooks = (self.heartbeat_now, self.count_malformed, self._notify_target, self._share_tracking)
+        self._contexts = {
+            broker: WorkerContext(plane, self._registry, self._pipeline, *hooks) for broker, plane in planes.items()
         }
 
     async def start(self) -> None:
@@ -94,12 +94,12 @@ class Worker(Service[MailboxMessage]):
         await self.listen(worker_requests(self.name), self.tell, MeasureRequest, ExplainRequest)
         await self.listen(releases(self.name), self.tell, Release)
         await self.listen(handovers(self.name), self.tell, Released)
-        await self.listen(PREVIEW_WATCHES, self._previewer.hear, WatchPreviews)
+        await self.listen(PREVIEW_WATCHES, self._previewer.renew, WatchPreviews)
         self.spawn(self._previewer.run())
         self.spawn(self._pipeline.decoding.run())
         self.spawn(self._watchdog.run())
         self.spawn(self._link.run())
-        self.spawn(self._governor.run())
+        self.spawn(self._backpressure.run())
         self.spawn(self._devices.watch_health())
         self.spawn(self._end_after_fault())
         self.every(_TICK_S, Tick())
@@ -108,41 +108,41 @@ class Worker(Service[MailboxMessage]):
     async def handle(self, message: MailboxMessage) -> None:
         match message:
             case Tick():
-                users: list[Route | StreamConsumer] = [*self._pipeline.routes.values(), *self._owners.values()]
-                self._shelf.unload_idle({model for user in users for model in (user.model, user.second) if model})
+                users: list[Route | StreamConsumer] = [*self._pipeline.routes.values(), *self._consumers.values()]
+                self._registry.unload_idle({model for user in users for model in user.plan.stages.values()})
             case AssignmentUpdate() if not self._closing:
-                self._obey(message)
+                self._apply(message)
             case QuotaUpdate():
-                self._pipeline.turns.set_quotas(message.terms)
-                self._pipeline.hear_readers(message.readers)
+                self._pipeline.fair_queue.set_quotas(message.terms)
+                self._pipeline.set_readers(message.readers)
                 self._pipeline.waiting_limits.max_bytes = message.max_waiting_bytes
             case MeasureRequest() if message.device in self._devices.working and (
                 not self._measuring or self._measuring.done()
             ):
                 self._measuring = self.spawn(self._measure(message))
             case Release():
-                for owner in self._owners_of(message.stream):
-                    owner.release(message.epoch)
+                for consumer in self._consumers_of(message.stream):
+                    consumer.release(message.epoch)
             case Released():
-                for owner in self._owners_of(message.stream):
-                    owner.hurry()
+                for consumer in self._consumers_of(message.stream):
+                    consumer.retry_now()
             case ExplainRequest():
-                await self._answer(message)
+                await self._explain(message)
 
     async def wind_down(self) -> None:
         """Waits for as long as streams are being moved away. Any that are left it lets go of by itself."""
         give_up_s = now_s() + _DRAIN_S
-        while self._owners and now_s() < give_up_s and await wait_until(self._is_emptying, _NO_TAKERS_S):
-            await wait_until(lambda: not self._owners, _NO_TAKERS_S / 10)
+        while self._consumers and now_s() < give_up_s and await wait_until(self._is_draining, _NO_MOVES_S):
+            await wait_until(lambda: not self._consumers, _NO_MOVES_S / 10)
         self._closing = True
-        for owner in self._owners.values():
-            owner.stop()
-        await wait_until(lambda: not self._owners, _FINISH_S)
+        for consumer in self._consumers.values():
+            consumer.stop()
+        await wait_until(lambda: not self._consumers, _FINISH_S)
 
     async def check_ready(self) -> None:
         await super().check_ready()
         await ping_any(self._planes)
-        if now_s() - self._pipeline.inference.inferred_s > _RECENT_S:
+        if now_s() - self._pipeline.executor.inferred_s > _RECENT_S:
             await self._devices.probe()
 
     async def examine(self, *, throughput: bool) -> Findings:
@@ -154,21 +154,21 @@ class Worker(Service[MailboxMessage]):
 
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()
-        yield from worker_metrics(self._owners.values(), self._pipeline, self._devices.reports())
+        yield from worker_metrics(self._consumers.values(), self._pipeline, self._devices.reports())
         yield from lane_metrics(lanes_of(self._planes))
 
     def heartbeat(self) -> Heartbeat:
-        lanes, rations = lanes_of(self._planes), self._governor.rations
+        lanes, rates = lanes_of(self._planes), self._backpressure.rates
         reports = {
             "problems": [*self._problems, *self._devices.faults.values()],
             "broker_outage": self._link.outage,
             "link_down": self._link.outage is not None,
             "lanes": lanes,
-            "chores": self._chores(),
+            "chores": self._loop_cpu(),
             "devices": self._devices.reports(),
-            "models": self._shelf.reports(),
-            "streams": one_for_each_stream(owner.report(rations) for owner in self._owners.values()),
-            "used": {tenant: spent.report() for tenant, spent in self._pipeline.meter.spent.items()},
+            "models": self._registry.reports(),
+            "streams": merge_reports(consumer.report(rates) for consumer in self._consumers.values()),
+            "used": {tenant: totals.report() for tenant, totals in self._pipeline.meter.totals.items()},
             "started_at": self._started_at,
         }
         return super().heartbeat().model_copy(update=reports)
@@ -182,54 +182,54 @@ class Worker(Service[MailboxMessage]):
             f"{'; '.join(self._devices.faults.values())}, so this worker ends and its streams go elsewhere"
         )
 
-    async def _measure(self, asked: MeasureRequest) -> None:
-        engine = self._devices.engines[asked.device]
-        answer = MeasureReply(identity=asked.model.identity, device_name=engine.device.name)
+    async def _measure(self, request: MeasureRequest) -> None:
+        engine = self._devices.engines[request.device]
+        reply = MeasureReply(identity=request.model.identity, device_name=engine.device.name)
         try:
-            await engine.fetch(asked.model)
-            answer = answer.model_copy(update={"samples": await engine.measure(asked.model)})
+            await engine.fetch(request.model)
+            reply = reply.model_copy(update={"samples": await engine.measure(request.model)})
         except DualplaneError as error:
-            answer = answer.model_copy(update={"failure": str(error)})
-        await self.send(inbox(asked.asker_role, asked.asker), answer)
+            reply = reply.model_copy(update={"failure": str(error)})
+        await self.send(inbox(request.asker_role, request.asker), reply)
 
-    async def _answer(self, asked: ExplainRequest) -> None:
-        recents = [owner.tally.recent for owner in self._owners_of(asked.stream)]
+    async def _explain(self, request: ExplainRequest) -> None:
+        recents = [consumer.stats.recent for consumer in self._consumers_of(request.stream)]
         if recent := max(recents, key=lambda each: len(each.samples), default=None):
-            answer = ExplainReply(ticket=asked.ticket, stages=recent.stages(), fault=recent.fault)
-            await self.send(inbox("gateway", asked.gateway), answer)
+            reply = ExplainReply(ticket=request.ticket, stages=recent.stages(), fault=recent.fault)
+            await self.send(inbox("gateway", request.gateway), reply)
 
-    def _is_emptying(self) -> bool:
-        return not self._owners or any(owner.assignment.moving_to for owner in self._owners.values())
+    def _is_draining(self) -> bool:
+        return not self._consumers or any(consumer.assignment.moving_to for consumer in self._consumers.values())
 
-    async def _tell_target(self, assignment: StreamAssignment) -> None:
+    async def _notify_target(self, assignment: StreamAssignment) -> None:
         if assignment.moving_to:
             await self.send(handovers(assignment.moving_to), Released(stream=assignment.stream, epoch=assignment.epoch))
 
     def _share_tracking(self, stream: str, tracking: Tracking) -> None:
-        for owner in self._owners_of(stream):
-            owner.catch_up(tracking)
+        for consumer in self._consumers_of(stream):
+            consumer.catch_up(tracking)
 
-    def _obey(self, orders: AssignmentUpdate) -> None:
-        for model in orders.warm:
-            self._shelf.get(model)
-        for stream in self._assignments.apply(orders):
+    def _apply(self, update: AssignmentUpdate) -> None:
+        for model in update.warm:
+            self._registry.get(model)
+        for stream in self._assignments.apply(update):
             assignment = self._assignments.held.get(stream)
-            for broker, shop in self._shops.items():
-                owner = self._owners.get((stream, broker))
-                if owner and assignment:
-                    owner.update(assignment)
-                elif owner:
-                    owner.stop()
+            for broker, context in self._contexts.items():
+                consumer = self._consumers.get((stream, broker))
+                if consumer and assignment:
+                    consumer.update(assignment)
+                elif consumer:
+                    consumer.stop()
                 elif assignment:
-                    self._owners[stream, broker] = StreamConsumer(assignment, shop)
-                    self.spawn(self._own(stream, broker))
-        self._shelf.expect(orders.costs)
+                    self._consumers[stream, broker] = StreamConsumer(assignment, context)
+                    self.spawn(self._consume(stream, broker))
+        self._registry.expect(update.costs)
         self.heartbeat_now()
 
-    def _owners_of(self, stream: str) -> list[StreamConsumer]:
-        return [self._owners[stream, broker] for broker in self._shops if (stream, broker) in self._owners]
+    def _consumers_of(self, stream: str) -> list[StreamConsumer]:
+        return [self._consumers[stream, broker] for broker in self._contexts if (stream, broker) in self._consumers]
 
-    async def _own(self, stream: str, broker: str) -> None:
-        await self._owners[stream, broker].run()
-        del self._owners[stream, broker]
+    async def _consume(self, stream: str, broker: str) -> None:
+        await self._consumers[stream, broker].run()
+        del self._consumers[stream, broker]
         self.heartbeat_now()

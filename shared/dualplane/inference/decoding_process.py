@@ -16,7 +16,7 @@ from typing import BinaryIO, NamedTuple
 
 from dualplane.inference.sessions.memory import release_unused_memory
 from dualplane.media.errors import BadFrame
-from dualplane.media.images.codec import Box, PixelBudget, decode_scaled, thumbnail_of
+from dualplane.media.images.codec import Box, DecodedImage, PixelBudget, Size, decode_scaled, thumbnail_of
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.limits import MAX_FRAME_PIXELS, MIB
 from dualplane.vision.preprocessing import Preprocessor, ResizedImage
@@ -26,6 +26,7 @@ _MEMORY_BYTES, _HUGE_MEMORY_BYTES = 512 * MIB, 1280 * MIB
 _MOST_CPU_S = 20.0
 _START_TIMEOUT_S = 60.0
 _RELEASE_AFTER_S = 0.2  # After a quicker image, the next one had better find the memory at hand.
+_REDUCED_PX = 640
 _LENGTH_BYTES = 8
 _START = "dualplane.inference.decoding_main"
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
@@ -37,7 +38,9 @@ class DecodeRequest(NamedTuple):
     image: bytes
     preprocessor: Preprocessor
     boxes: tuple[Box, ...] | None = None
-    """The crops that are wanted in place of the whole frame."""
+    """Asks for these crops of the pixels that were kept, in place of an image."""
+    keep: bool = False
+    """Decodes at full size, and keeps the pixels until the next image or `forget`."""
     preview_px: int | None = None
     may_be_huge: bool = False
     """Otherwise an image of over `HUGE_ABOVE_PIXELS` is answered with `SlowImage`."""
@@ -47,10 +50,13 @@ class DecodeRequest(NamedTuple):
 class DecodeReply(NamedTuple):
     """The model's inputs, or why there are none."""
 
-    inputs: list[ResizedImage | None] | DualplaneError
+    inputs: list[ResizedImage | None]
     """One for the frame, or one for each box. None for a box that misses the frame."""
     cpu_s: float
+    error: DualplaneError | None = None
     preview: bytes | None = None
+    reduced: DecodedImage | None = None
+    """A small copy of the pixels that were kept."""
 
 
 class DecodingProcess:
@@ -84,6 +90,11 @@ class DecodingProcess:
             self._signal(signal.SIGSTOP)
         return None
 
+    def forget(self) -> None:
+        """Frees the pixels that it has kept. Only between requests."""
+        if self._child and self._child.stdin and self.is_alive and not self._child.stdin.is_closing():
+            self._child.stdin.write(pickle.dumps(None))
+
     def close(self) -> None:
         self._signal(signal.SIGKILL)
         if self._exchange:
@@ -107,7 +118,9 @@ class DecodingProcess:
                 env=os.environ | _ONE_THREAD,
             )
         except OSError as error:
-            return DecodeReply(Unavailable(f"no decoder could start ({error.strerror}); check the worker's memory"), 0)
+            return DecodeReply(
+                [], 0, Unavailable(f"no decoder could start ({error.strerror}); check the worker's memory")
+            )
         assert child.stdin is not None
         assert child.stdout is not None
         try:
@@ -129,38 +142,46 @@ class DecodingProcess:
 def _explain_end(status: int, request: DecodeRequest) -> DecodeReply:
     if status == -signal.SIGPROF:
         slow = BadFrame(f"decoding an image may take {request.most_cpu_s:g} s at most; send it as a baseline JPEG")
-        return DecodeReply(slow, request.most_cpu_s)
-    return DecodeReply(Unavailable(f"its decoder ended with status {status}; check the image and the free memory"), 0)
+        return DecodeReply([], request.most_cpu_s, slow)
+    return DecodeReply(
+        [], 0, Unavailable(f"its decoder ended with status {status}; check the image and the free memory")
+    )
 
 
-def _decode(request: DecodeRequest) -> DecodeReply:
-    started_s, preprocessor, preview_px = time.process_time(), request.preprocessor, request.preview_px
+def _answer(request: DecodeRequest, kept: list[DecodedImage]) -> DecodeReply:
+    preprocessor, preview_px = request.preprocessor, request.preview_px
+    if request.boxes is not None:
+        return DecodeReply([crop and preprocessor.fit_image(crop) for crop in map(kept[0].crop, request.boxes)], 0)
+
+    def max_shrink(frame: Size) -> float:
+        return 1 if request.keep else min(preprocessor.max_shrink(frame), max(frame) / (preview_px or 1))
+
+    kept.clear()
     most_pixels = MAX_FRAME_PIXELS if request.may_be_huge else HUGE_ABOVE_PIXELS
-    budget, preview = PixelBudget(most_pixels, most_pixels), None
-    inputs: list[ResizedImage | None] | DualplaneError
     try:
-        if request.boxes is not None:
-            inputs = preprocessor.fit_crops(request.image, request.boxes, budget)
-        else:
-            decoded = decode_scaled(
-                request.image, lambda frame: min(preprocessor.max_shrink(frame), max(frame) / (preview_px or 1)), budget
-            )
-            inputs = [preprocessor.fit_image(decoded)]
-            preview = thumbnail_of(decoded.pixels, preview_px) if preview_px else None
+        decoded = decode_scaled(request.image, max_shrink, PixelBudget(most_pixels, most_pixels))
     except BadFrame as error:
-        inputs = error.with_traceback(None)
-    return DecodeReply(inputs, time.process_time() - started_s, preview)
+        return DecodeReply([], 0, error.with_traceback(None))
+    if request.keep:
+        kept.append(decoded)
+    preview = thumbnail_of(decoded.pixels, preview_px) if preview_px else None
+    reduced = decoded.reduced(_REDUCED_PX) if request.keep else None
+    return DecodeReply([preprocessor.fit_image(decoded)], 0, None, preview, reduced)
 
 
 def serve(replies: BinaryIO) -> None:
     """The child's side."""
     replies.write(b"\0")
     replies.flush()
+    kept: list[DecodedImage] = []
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        request = DecodeRequest(*pickle.load(sys.stdin.buffer))
+        if (fields := pickle.load(sys.stdin.buffer)) is None:
+            kept.clear()
+            continue
+        request, started_s = DecodeRequest(*fields), time.process_time()
         _limit_memory(_HUGE_MEMORY_BYTES if request.may_be_huge else _MEMORY_BYTES)
         signal.setitimer(signal.ITIMER_PROF, request.most_cpu_s)  # Its signal ends the process.
-        reply = _decode(request)
+        reply = _answer(request, kept)._replace(cpu_s=time.process_time() - started_s)
         signal.setitimer(signal.ITIMER_PROF, 0)
         if reply.cpu_s > _RELEASE_AFTER_S:
             release_unused_memory()

@@ -5,8 +5,8 @@ import logging
 import math
 import statistics
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,20 +16,22 @@ from dualplane.inference.loading import check_finite, load
 from dualplane.inference.sessions.batch_buffer import BatchBuffers
 from dualplane.inference.sessions.memory import release_unused_memory
 from dualplane.media.errors import BadFrame, DecodingDeferred
-from dualplane.media.images.codec import ANY_SIZE, Box, PixelBudget, decode_scaled, encode_jpeg, resize
+from dualplane.media.images.codec import ANY_SIZE, DecodedImage, PixelBudget, decode_scaled, encode_jpeg, resize
 from dualplane.media.images.headers import FULL_HD_PIXELS
+from dualplane.schemas.limits import MIB
 from dualplane.schemas.site.models import ModelOptions
-from dualplane.schemas.wire.results import Classification
-from dualplane.vision.decoders.base import Prediction, Reporting
+from dualplane.vision.decoders.base import Prediction
 from dualplane.vision.errors import ModelError
 from dualplane.vision.preprocessing import ResizedImage
 
-__all__ = ["Batch", "Box", "Model", "Prediction"]
+__all__ = ["Batch", "DecodedBatch", "Model", "Prediction"]
 
 log = logging.getLogger(__name__)
 
 ORDINARY_DECODE_S = 0.003
 """What a full HD JPEG takes. Up to this, decoding counts as the model's cost, and beyond it as the stream's."""
+MAX_KEPT_BYTES = 64 * MIB
+"""Ten full HD frames. The last image that a batch takes may overshoot it."""
 
 _HURRIED = PixelBudget(other=FULL_HD_PIXELS)
 _WARM_UP_RUNS = 7
@@ -37,29 +39,31 @@ _WARM_UP_BUDGET_S = 0.5
 
 
 @dataclass(frozen=True)
+class DecodedBatch:
+    """Images that have been decoded and resized for a model. Its dicts go by an image's position."""
+
+    buffers: BatchBuffers
+    each_s: list[float]
+    """What each image took."""
+    errors: dict[int, BadFrame] = field(default_factory=dict)
+    kept: dict[int, DecodedImage] = field(default_factory=dict)
+    """The pixels that were asked for, at full size."""
+
+
+@dataclass(frozen=True)
 class Batch:
+    """A model's answers to a list of images, and the time that they took together."""
+
     items: list[Prediction | BadFrame]
     """One for each image, in order."""
     decode_s: float
-    """Decoding and resizing, for all the images together."""
+    """Decoding and resizing."""
     infer_s: float
-    """Normalising, running the model and reading its output, for all the images together."""
-    each_decode_s: Sequence[float]
-    """Each image's part of `decode_s`."""
-
-    @property
-    def model_s(self) -> float:
-        """What the images that reached the model would have taken, had they been ordinary ones."""
-        timed = zip(self.each_decode_s, self.items, strict=True)
-        return self.infer_s + sum(min(s, ORDINARY_DECODE_S) for s, item in timed if not isinstance(item, BadFrame))
-
-    @property
-    def inferred(self) -> int:
-        return sum(not isinstance(item, BadFrame) for item in self.items)
+    """Normalising, running the model and reading its output."""
 
 
 class Model:
-    """Loading blocks, and tries the model a few times. Afterwards any number of threads may use it at a time."""
+    """An ONNX model on one device. Loading blocks; afterwards any number of threads may use it at a time."""
 
     def __init__(self, path: Path, options: ModelOptions, device: Device, *, threads: int = 1) -> None:
         self._session, found = load(path, options, device, threads)
@@ -73,61 +77,70 @@ class Model:
         self.max_batch: int = found.max_batch
         """The most images in one run of the model. `predict` splits a longer list."""
 
-    def predict(
-        self,
-        images: Sequence[bytes | ResizedImage],
-        *,
-        min_score: float | None = None,
-        extra_decode_s: float = math.inf,
-    ) -> Batch:
-        """A `min_score` below the model's threshold adds weaker detections after the usual ones, which stay as is.
-
-        Once decoding has taken `extra_decode_s` more than ordinary images do, the rest are `DecodingDeferred`. With
-        such a limit, a large image that is no common JPEG is a `SlowImage`.
-        """
-        reporting = self._reporting
-        if min_score is not None and min_score < reporting.threshold:
-            reporting = replace(reporting, threshold=min_score)
+    def predict(self, images: Sequence[bytes], *, min_score: float | None = None) -> Batch:
+        """`decode` and `infer` in one call."""
         started_s = time.perf_counter()
-        items: dict[int, Prediction | BadFrame] = {}
-        buffers = BatchBuffers(self.preprocessor, len(images), self.max_batch)
-        budget, each_s = ANY_SIZE if extra_decode_s == math.inf else _HURRIED, [0.0] * len(images)
+        batch = self.decode(images)
+        decoded_s = time.perf_counter()
+        items = batch.errors | self.infer(batch, min_score)
+        return Batch([items[n] for n in range(len(images))], decoded_s - started_s, time.perf_counter() - decoded_s)
+
+    def predict_decoded(self, images: Sequence[DecodedImage | ResizedImage]) -> Iterator[Prediction]:
+        """For crops, which may be many: only one run's inputs are in memory at a time."""
+        for start in range(0, len(images), self.max_batch):
+            found = self.infer(self.decode(images[start : start + self.max_batch]))
+            yield from (found[position] for position in range(len(found)))
+
+    def decode(
+        self,
+        images: Sequence[bytes | DecodedImage | ResizedImage],
+        keep: Container[int] = (),
+        extra_s: float = math.inf,
+    ) -> DecodedBatch:
+        """The images at the positions in `keep` are decoded at full size, and their pixels are kept.
+
+        Once those fill `MAX_KEPT_BYTES`, or decoding has taken `extra_s` more than ordinary images do, the rest are
+        `DecodingDeferred`. With a limit on time, a large image that is no common JPEG is a `SlowImage`.
+        """
+        batch = DecodedBatch(BatchBuffers(self.preprocessor, len(images), self.max_batch), [0.0] * len(images))
+        budget, kept_bytes = ANY_SIZE if extra_s == math.inf else _HURRIED, 0
         for position, image in enumerate(images):
-            if extra_decode_s < 0:
-                items[position] = DecodingDeferred("the images before it took too long")
+            if extra_s < 0 or kept_bytes >= MAX_KEPT_BYTES:
+                batch.errors[position] = DecodingDeferred("the images before it took too much time or memory")
                 continue
             since_s = time.perf_counter()
             try:
-                ready = (
-                    image
-                    if isinstance(image, ResizedImage)
-                    else decode_scaled(image, self.preprocessor.max_shrink, budget)
-                )
-                buffers.add(position, ready)
+                if not isinstance(image, bytes):
+                    batch.buffers.add(position, image)
+                elif position in keep:
+                    batch.kept[position] = whole = decode_scaled(image, lambda size: 1, budget)
+                    batch.buffers.add(position, whole)
+                    kept_bytes += whole.pixels.nbytes
+                else:
+                    batch.buffers.add(position, decode_scaled(image, self.preprocessor.max_shrink, budget))
             except BadFrame as error:
-                items[position] = error.with_traceback(None)
-            each_s[position] = time.perf_counter() - since_s
-            extra_decode_s -= max(each_s[position] - ORDINARY_DECODE_S, 0.0)
-        decoded_s = time.perf_counter()
-        items.update(self._infer(buffers, reporting))
-        in_order = [items[position] for position in range(len(images))]
-        return Batch(in_order, decoded_s - started_s, time.perf_counter() - decoded_s, each_s)
+                batch.errors[position] = error.with_traceback(None)
+            batch.each_s[position] = time.perf_counter() - since_s
+            extra_s -= max(batch.each_s[position] - ORDINARY_DECODE_S, 0.0)
+        return batch
 
-    def classify_crops(self, image: bytes, boxes: Sequence[Box]) -> list[list[Classification]]:
-        """The classes of each box, in order; none for a box that misses the frame. May raise `BadFrame`."""
-        return self.classify_fitted(self.preprocessor.fit_crops(image, boxes) if boxes else [])
-
-    def classify_fitted(self, crops: Sequence[ResizedImage | None]) -> list[list[Classification]]:
-        if self.decoder_name != "classify":
-            raise ModelError(
-                f"a second stage needs a classifier, but this model's decoder is {self.decoder_name}; use another model"
-            )
-        buffers = BatchBuffers(self.preprocessor, len(crops), self.max_batch)
-        for position, crop in enumerate(crops):
-            if crop:
-                buffers.add(position, crop)
-        found = self._infer(buffers, self._reporting)
-        return [found[position].classes if position in found else [] for position in range(len(crops))]
+    def infer(self, batch: DecodedBatch, min_score: float | None = None) -> dict[int, Prediction]:
+        """A `min_score` below the model's threshold adds weaker detections after the usual ones, which stay as is."""
+        reporting = self._reporting
+        if min_score is not None and min_score < reporting.threshold:
+            reporting = replace(reporting, threshold=min_score)
+        predictions: dict[int, Prediction] = {}
+        for buffer in batch.buffers:
+            tensors = self._session.run_whole(self.preprocessor.normalise(buffer.pixels))
+            check_finite(tensors)
+            try:
+                found = self._reading.decode_all(tensors, buffer.placements, reporting)
+            except (IndexError, ValueError):
+                raise ModelError(
+                    "the model's output changes shape with the image; export it without post-processing"
+                ) from None
+            predictions.update(zip(buffer.positions, found, strict=True))
+        return predictions
 
     def warm_up(self) -> float:
         """Runs each batch size that needs it. Returns the median seconds for one frame, decoding included."""
@@ -139,20 +152,6 @@ class Model:
             batch = self.predict([_synthetic_jpeg()])
             times_s.append(batch.decode_s + batch.infer_s)
         return statistics.median(times_s[1:])
-
-    def _infer(self, buffers: BatchBuffers, reporting: Reporting) -> dict[int, Prediction]:
-        predictions: dict[int, Prediction] = {}
-        for buffer in buffers:
-            tensors = self._session.run_whole(self.preprocessor.normalise(buffer.pixels))
-            check_finite(tensors)
-            try:
-                found = self._reading.decode_all(tensors, buffer.placements, reporting)
-            except (IndexError, ValueError):
-                raise ModelError(
-                    "the model's output changes shape with the image; export it without post-processing"
-                ) from None
-            predictions.update(zip(buffer.positions, found, strict=True))
-        return predictions
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from dualplane.schemas.api.jobs import ContainerWork
 from dualplane.schemas.errors import Unauthorized, Unavailable
 from dualplane.schemas.records.cluster import Move
 from dualplane.schemas.records.jobs import JobRecord, PastJob
-from dualplane.worker.executor import Inference
+from dualplane.worker.executor import BatchExecutor
 from tests.support.samples.models import jpeg
 from tests.support.sites import apply
 from tests.support.waiting import eventually
@@ -98,10 +98,10 @@ async def test_no_route_tells_a_tenant_of_others_or_of_the_server(local, http, f
     refusal = await told("PUT", "/v1/streams/shop/flood", json={"model": "slow", "fps": 1000})
     assert "the cluster has no room for the 1000 frames/s asked of slow; lower fps" in refusal.json()["error"]
 
-    async def fail_in_a_library(*_):
+    def fail_in_a_library(*_):
         raise OSError("cannot open /srv/marked/labels.txt")
 
-    monkeypatch.setattr(Inference, "_succeed", fail_in_a_library)
+    monkeypatch.setattr(BatchExecutor, "_succeed", fail_in_a_library)
     result = (await told("POST", "/v1/infer?model=colours", content=jpeg((0, 250, 0)))).json()
     assert (result["status"], "OSError" in result["reason"]) == ("failed", True)
 

@@ -29,17 +29,10 @@ class Card(OnnxEngine):
         super().__init__(choose_device("cpu"), 1, cache)
         self.device = self.device.model_copy(update={"id": "cuda:0"})
 
-    async def load(self, record):
-        model = await super().load(record)
-        predict = model.predict
-
-        async def predict_unless_broken(*given):
-            if self.is_broken:
-                raise DeviceError("it fell off the bus")
-            return await predict(*given)
-
-        model.predict = predict_unless_broken
-        return model
+    async def run(self, work):
+        if self.is_broken:
+            raise DeviceError("it fell off the bus")
+        await super().run(work)
 
     async def read_health(self):
         if self.is_broken:

@@ -39,18 +39,19 @@ async def finish(process, image, **options):
 async def test_a_process_gives_the_same_inputs_as_a_thread_within_its_limits():
     image, boxes = saved(NOISE, "TIFF"), ((3, 4, 30, 40), (100, 100, 120, 120))
     async with started() as (process, _):
-        reply, wanted = await finish(process, image, preview_px=16), LETTERBOX.fit(np.asarray(NOISE))
+        reply, wanted = await finish(process, image, preview_px=16, keep=True), LETTERBOX.fit(np.asarray(NOISE))
         assert np.array_equal(reply.inputs[0].pixels, wanted.pixels)
         assert (reply.inputs[0].placement, decode_image(reply.preview).shape) == (wanted.placement, (12, 16, 3))
-        crop, missed = (await finish(process, image, boxes=boxes)).inputs
-        assert np.array_equal(crop.pixels, LETTERBOX.fit_crops(image, boxes)[0].pixels)
+        crop, missed = (await finish(process, b"", boxes=boxes)).inputs
+        assert np.array_equal(crop.pixels, LETTERBOX.fit(np.asarray(NOISE)[4:40, 3:30]).pixels)
         assert missed is None
+        process.forget()
 
         largest = saved(Image.new("L", (10_000, 5_000)), "JPEG")
-        assert isinstance((await finish(process, largest)).inputs, SlowImage)
+        assert isinstance((await finish(process, largest)).error, SlowImage)
         assert (await finish(process, largest, may_be_huge=True)).inputs[0].placement.frame == (10_000, 5_000)
 
-        spent = (await finish(process, jpeg_of_scans((4000, 4000), 100), most_cpu_s=0.01)).inputs
+        spent = (await finish(process, jpeg_of_scans((4000, 4000), 100), most_cpu_s=0.01)).error
         assert (type(spent), "may take 0.01 s at most" in str(spent), process.is_alive) == (BadFrame, True, False)
 
 
@@ -63,4 +64,4 @@ async def test_a_process_is_paused_between_turns_and_its_death_costs_one_frame()
                 await asyncio.sleep(0.01)
         assert child.rlimit(psutil.RLIMIT_DATA)[0] == 512 * 2**20
         child.kill()
-        assert isinstance((await process.work(request, 120)).inputs, Unavailable)
+        assert isinstance((await process.work(request, 120)).error, Unavailable)

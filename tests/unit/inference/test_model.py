@@ -178,15 +178,12 @@ def test_crops_are_classified_in_pixels_of_the_upright_frame(path):
         (float("nan"), 0, 10, 10): None,
     }
     model = load(write_classifier(path, batch=2))
-    found = model.classify_crops(file.getvalue(), list(wanted))
-    assert [classes[0].label if classes else None for classes in found] == list(wanted.values())
-    assert found[0][0].score == pytest.approx(0.9647, abs=1e-3)
-    assert model.classify_crops(file.getvalue(), []) == []
-
-
-def test_only_a_classifier_takes_crops(path):
-    with pytest.raises(ModelError, match="needs a classifier, but this model's decoder is yolox"):
-        load(write_yolox(path)).classify_crops(jpeg(), [(0, 0, 9, 9)])
+    crops = list(map(model.decode([file.getvalue()], keep={0}).kept[0].crop, wanted))
+    found = list(model.predict_decoded([crop for crop in crops if crop]))
+    assert [crop is not None for crop in crops] == [label is not None for label in wanted.values()]
+    assert [each.classes[0].label for each in found] == ["blue", "red", "green"]
+    assert found[0].classes[0].score == pytest.approx(0.9647, abs=1e-3)
+    assert list(model.predict_decoded([])) == []
 
 
 def test_wrong_metadata_is_named(path):
@@ -245,11 +242,15 @@ def test_equal_scores_keep_the_order_of_their_classes(path):
     assert list(scores(model, jpeg()).items()) == [("3", 0.5), ("1", 0.25), ("4", 0.25), ("0", 0), ("2", 0)]
 
 
-def test_a_batch_stops_decoding_when_its_time_is_up_and_the_excess_is_not_the_models(path, monkeypatch):
+def test_a_batch_stops_decoding_when_its_time_is_up(path, monkeypatch):
     model, ticks = load(write_classifier(path)), itertools.count()
     with monkeypatch.context() as patched:
         patched.setattr(time, "perf_counter", lambda: 0.02 * next(ticks))
-        batch = model.predict([COLOURS[0], b"broken", *COLOURS[:3]], extra_decode_s=0.05)
-    assert [type(each) for each in batch.items[1:]] == [BadFrame, type(batch.items[0]), *[DecodingDeferred] * 2]
-    assert batch.each_decode_s == pytest.approx([0.02, 0.02, 0.02, 0, 0])
-    assert (batch.inferred, batch.model_s) == (2, pytest.approx(batch.infer_s + 2 * 0.003))
+        batch = model.decode([COLOURS[0], b"broken", *COLOURS[:3]], extra_s=0.05)
+    assert {n: type(each) for n, each in batch.errors.items()} == {
+        1: BadFrame,
+        3: DecodingDeferred,
+        4: DecodingDeferred,
+    }
+    assert batch.each_s == pytest.approx([0.02, 0.02, 0.02, 0, 0])
+    assert list(model.infer(batch)) == [0, 2]

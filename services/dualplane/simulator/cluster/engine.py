@@ -2,27 +2,41 @@
 
 import asyncio
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from dualplane.inference.errors import DeviceError
-from dualplane.inference.model import Batch, Prediction
+from dualplane.inference.model import DecodedBatch, Prediction
+from dualplane.inference.sessions.batch_buffer import BatchBuffers
 from dualplane.media.errors import BadFrame
+from dualplane.media.images.codec import DecodedImage
 from dualplane.schemas.control.heartbeat import DeviceHealth, DeviceReport
 from dualplane.schemas.records.cluster import ModelRecord
 from dualplane.schemas.records.profiles import Sample, Workload
-from dualplane.schemas.wire.checkpoint import Box
 from dualplane.schemas.wire.results import Classification
 from dualplane.simulator.cluster.scene import HEIGHT, WIDTH, detection_in
 from dualplane.vision.preprocessing import Preprocessing, Preprocessor, ResizedImage
+from dualplane.worker.models.engine import WarmModel
 
 BROKEN = b"broken"
 DEADLY = b"deadly"
 """Crashes the process that runs it."""
+_BLACK = DecodedImage.of(np.zeros((HEIGHT, WIDTH, 3), np.uint8))
+
+
+@dataclass(frozen=True)
+class _SimulatedBatch(DecodedBatch):
+    pictures: dict[int, int] = field(default_factory=dict)
+    taken_s: float = 0.0
 
 
 class SimulatedEngine:
+    """A device and every model on it. Work is done at once, and its virtual time is slept afterwards."""
+
     max_batch = 8
-    memory_bytes: int | None = None
+    decoder_name = "classify"
     preprocessor = Preprocessor(Preprocessing(), None)
 
     def __init__(self, chance: random.Random, crash: Callable[[], None], device: str = "cpu") -> None:
@@ -32,33 +46,54 @@ class SimulatedEngine:
         self.is_broken = False
         self._chance = chance
         self._crash = crash
+        self._clock_s = self._busy_s = 0.0
+        self._is_deadly = False
 
     async def fetch(self, record: ModelRecord) -> None:
         pass
 
-    async def load(self, record: ModelRecord) -> "SimulatedEngine":
+    async def load(self, record: ModelRecord) -> WarmModel:
         await asyncio.sleep(self._chance.uniform(0.05, 0.4))
         if self.hangs:
             await asyncio.Event().wait()
-        return self
+        return WarmModel(self, self.warm_s)
 
-    async def predict(self, images: Sequence[bytes | ResizedImage], min_score: float | None) -> Batch:
-        taken_s = len(images) * self.warm_s * self._chance.uniform(0.3, 1.7)
-        await asyncio.sleep(taken_s)
-        if DEADLY in images:
+    async def run(self, work: Callable[[], object]) -> None:
+        self._clock_s, self._busy_s, self._is_deadly = 0.0, 0.0, False
+        work()
+        is_deadly = self._is_deadly
+        await asyncio.sleep(self._busy_s)
+        if is_deadly:
             self._crash()
-        if self.hangs or DEADLY in images:
+        if self.hangs or is_deadly:
             await asyncio.Event().wait()
         if self.is_broken:
             raise DeviceError("it fell off the bus")
-        return Batch([_see(image) for image in images], 0.0, taken_s, [0.0] * len(images))
 
-    async def classify_crops(self, image: bytes, boxes: Sequence[Box]) -> list[list[Classification]]:
-        return await self.classify_fitted([None] * len(boxes))
+    def clock(self) -> float:
+        return self._clock_s
 
-    async def classify_fitted(self, crops: Sequence[ResizedImage | None]) -> list[list[Classification]]:
-        await asyncio.sleep(self.warm_s)
-        return [[Classification(label="kind", score=1.0)] for _ in crops]
+    def decode(self, images: Sequence[bytes | ResizedImage], keep: Container[int], extra_s: float) -> DecodedBatch:
+        taken_s = len(images) * self.warm_s * self._chance.uniform(0.3, 1.7)
+        self._busy_s, self._is_deadly = self._busy_s + taken_s, DEADLY in images
+        batch = _SimulatedBatch(BatchBuffers(self.preprocessor, 0, 1), [0.0] * len(images), taken_s=taken_s)
+        for position, image in enumerate(images):
+            if image in (BROKEN, DEADLY):
+                batch.errors[position] = BadFrame("the image is broken")
+            else:
+                batch.pictures[position] = int(image) if isinstance(image, bytes) else 0
+                batch.kept[position] = _BLACK
+        return batch
+
+    def infer(self, batch: DecodedBatch, min_score: float | None) -> dict[int, Prediction]:
+        assert isinstance(batch, _SimulatedBatch)
+        self._clock_s += batch.taken_s
+        return {n: Prediction(WIDTH, HEIGHT, [detection_in(picture)]) for n, picture in batch.pictures.items()}
+
+    def predict_decoded(self, images: Sequence[DecodedImage | ResizedImage]) -> Iterator[Prediction]:
+        self._clock_s += len(images) * self.warm_s
+        self._busy_s += len(images) * self.warm_s
+        return (Prediction(1, 1, classes=[Classification(label="kind", score=1.0)]) for _ in images)
 
     async def measure(self, record: ModelRecord) -> list[Sample]:
         await asyncio.sleep(self._chance.uniform(0.2, 1.0))
@@ -69,13 +104,7 @@ class SimulatedEngine:
         return DeviceHealth()
 
     async def probe(self) -> None:
-        await self.predict([b"0"], None)
+        await self.run(lambda: self.decode([b"0"], (), 0.0))
 
     async def close(self) -> None:
         pass
-
-
-def _see(image: bytes | ResizedImage) -> Prediction | BadFrame:
-    if image == BROKEN:
-        return BadFrame("the image is broken")
-    return Prediction(WIDTH, HEIGHT, [detection_in(0 if isinstance(image, ResizedImage) else int(image))], [])

@@ -7,13 +7,14 @@ from dualplane.schemas.wire.checkpoint import Tracking
 from dualplane.schemas.wire.results import OK, Result
 from dualplane.simulator.cluster.checker import Occurrence, Seen, occurrences
 from dualplane.simulator.cluster.scene import HEIGHT, WIDTH, detection_in
-from dualplane.worker.stages.track import Follower
+from dualplane.worker.stages.base import OrderedFrame
+from dualplane.worker.stages.plan import OrderedStages
 
 _THRESHOLD = 0.3
 
 
 def undisturbed_events(frames: Sequence[Seen], spec: StreamSpec) -> list[Occurrence]:
-    follower, again = Follower(Tracking()), []
+    stages, again = OrderedStages(Tracking()), []
     for frame in frames:
         result = Result(
             **frame.name._asdict(),
@@ -24,6 +25,6 @@ def undisturbed_events(frames: Sequence[Seen], spec: StreamSpec) -> list[Occurre
             detections=[detection_in(frame.echo)] if frame.status == OK and isinstance(frame.echo, int) else [],
         )
         is_last = spec.source is not None and frame is frames[-1]
-        events = follower.follow(result, spec, _THRESHOLD, last=is_last, sure=True).events
-        again.append(frame._replace(events=tuple(events)))
+        stages.run(ordered := OrderedFrame(result, spec, _THRESHOLD, is_last))
+        again.append(frame._replace(events=tuple(ordered.result.events)))
     return occurrences(again)

@@ -23,6 +23,8 @@ _CROWDED_FOR_S = 10.0
 
 
 class Devices:
+    """The engines of one worker, with their health and their faults."""
+
     def __init__(self, engines: Sequence[Engine]) -> None:
         self.engines = {engine.device.id: engine for engine in engines}
         self.splitter = Splitter({engine.device.id: engine.device.slots for engine in engines})
@@ -52,7 +54,7 @@ class Devices:
             self.splitter.retire(device)
             self.faulted.set()
 
-    async def stand_in(self) -> str:
+    async def replacement(self) -> str:
         """A device for the frames of one that has failed. With none left, the worker ends while they wait."""
         if not self.working:
             await asyncio.Event().wait()

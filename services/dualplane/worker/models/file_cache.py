@@ -14,6 +14,8 @@ _STALL_TIMEOUT_S = 30.0
 
 
 class ModelCache:
+    """Downloads each file once, however many devices ask for it."""
+
     def __init__(self, folder: ModelFolder, url: str, token: str, tls: ssl.SSLContext | None = None) -> None:
         self._folder = folder
         self._url = url.rstrip("/")

@@ -8,13 +8,12 @@ from dualplane.inference.errors import DeviceError, DeviceFull
 from dualplane.policy.batching.splitting import DeviceSpeed
 from dualplane.runtime.service.base import Spawn
 from dualplane.runtime.service.timing import now_s
-from dualplane.schemas.control.heartbeat import ModelReport
+from dualplane.schemas.control.heartbeat import DeviceReport, ModelReport, ModelTiming
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.records.cluster import ModelRecord
 from dualplane.schemas.records.profiles import Cost
 from dualplane.worker.models.devices import Devices
-from dualplane.worker.models.engine import Engine
-from dualplane.worker.models.replica import Replica
+from dualplane.worker.models.engine import Engine, WarmModel
 from dualplane.worker.models.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
@@ -24,16 +23,41 @@ _IDLE_WHEN_CROWDED_S = 2.0
 _RETRY_UNAVAILABLE_S = 1.0
 _UNAVAILABLE_FOR_S = 10.0
 _RETRY_FAILED_S = 15.0
+_SMOOTHING = 0.02
+
+
+class Replica:
+    """One model on one device. `speed` follows the last few batches, to size the next; `service_s` is far steadier."""
+
+    def __init__(self, record: ModelRecord, device: DeviceReport, warm: WarmModel) -> None:
+        self.record = record
+        self.device = device.id
+        self.slots = device.slots
+        self.model, self.service_s, self._memory_bytes = warm
+        self.speed = DeviceSpeed(Cost(each_s=warm.frame_s), warm.model.max_batch)
+        self._batch = 1.0
+        self._frames = 0
+
+    def note(self, count: int, model_s: float, whole_s: float) -> None:
+        """The later stages keep the slot busy too, so `whole_s` decides which deadlines this device can meet."""
+        self.speed.note(count, whole_s, now_s())
+        self.service_s += _SMOOTHING * (model_s / count - self.service_s)
+        self._batch += _SMOOTHING * (count - self._batch)
+        self._frames += count
+
+    def timing(self) -> ModelTiming:
+        memory = self._memory_bytes
+        return ModelTiming(service_s=self.service_s, batch=self._batch, frames=self._frames, memory_bytes=memory)
 
 
 class LoadedModel:
-    """It is ready only once it is on every device, so that no GPU is quietly left out."""
+    """A model on a worker. It is ready only once it is on every device, so that no GPU is quietly left out."""
 
     def __init__(self, record: ModelRecord) -> None:
         self.record = record
         self.ready = asyncio.Event()
         self.replicas: dict[str, Replica] = {}
-        self.paces: dict[str, DeviceSpeed] = {}
+        self.speeds: dict[str, DeviceSpeed] = {}
         self.failed = False
         self.reason: str | None = None
         self.lacks_memory = False
@@ -55,12 +79,12 @@ class LoadedModel:
         return min(each.service_s for each in self.replicas.values())
 
     def expect(self, costs: Mapping[str, Cost]) -> None:
-        for device, pace in self.paces.items():
+        for device, speed in self.speeds.items():
             if device in costs and costs[device] != self._costs.get(device):
-                pace.expect(costs[device])
+                speed.expect(costs[device])
         self._costs = costs
 
-    async def load(self, devices: Devices, watchdog: Watchdog, on_news: Callable[[], None]) -> None:
+    async def load(self, devices: Devices, watchdog: Watchdog, on_change: Callable[[], None]) -> None:
         give_up_s = now_s() + _UNAVAILABLE_FOR_S
         while missing := [device for device in devices.working or devices.engines if device not in self.replicas]:
             try:
@@ -72,13 +96,13 @@ class LoadedModel:
                 if reason != self.reason:
                     log.error("cannot load model %s: %s", self.record.name, reason, extra={"model": self.record.name})
                 self.lacks_memory = isinstance(error, DeviceFull)
-                passing = self.lacks_memory or isinstance(error, Unavailable)
-                self.failed, self.reason = not passing or now_s() > give_up_s, reason
-                on_news()
-                await asyncio.sleep(_RETRY_UNAVAILABLE_S if passing else _RETRY_FAILED_S)
+                is_transient = self.lacks_memory or isinstance(error, Unavailable)
+                self.failed, self.reason = not is_transient or now_s() > give_up_s, reason
+                on_change()
+                await asyncio.sleep(_RETRY_UNAVAILABLE_S if is_transient else _RETRY_FAILED_S)
         self.failed, self.reason, self.lacks_memory = False, None, False
         self.ready.set()
-        on_news()
+        on_change()
 
     def report(self) -> ModelReport:
         if not self.ready.is_set():
@@ -90,28 +114,30 @@ class LoadedModel:
             identity=self.record.identity,
             state="ready",
             service_s=self.service_s,
-            devices={device: replica.usage() for device, replica in self.replicas.items()},
+            devices={device: replica.timing() for device, replica in self.replicas.items()},
             profiled=self.replicas.keys() <= self._costs.keys(),
         )
 
     async def _load_on(self, engine: Engine, watchdog: Watchdog) -> None:
         await engine.fetch(self.record)
-        with watchdog.watching(self.record.name, expected_s=watchdog.limit_s):
+        with watchdog.watching(self.record.name, watchdog.limit_s):
             replica = Replica(self.record, engine.device, await engine.load(self.record))
         if cost := self._costs.get(replica.device):
-            replica.pace.expect(cost)
-        self.replicas[replica.device], self.paces[replica.device] = replica, replica.pace
+            replica.speed.expect(cost)
+        self.replicas[replica.device], self.speeds[replica.device] = replica, replica.speed
         log.info(
             "model %s is warm on %s, at %.1f ms a frame", self.record.name, replica.device, replica.service_s * 1000
         )
 
 
 class ModelRegistry:
-    def __init__(self, devices: Devices, watchdog: Watchdog, spawn: Spawn, on_news: Callable[[], None]) -> None:
+    """Loads each model when it is first asked for, and unloads it once it has been idle."""
+
+    def __init__(self, devices: Devices, watchdog: Watchdog, spawn: Spawn, on_change: Callable[[], None]) -> None:
         self._watchdog = watchdog
         self._devices = devices
         self._spawn = spawn
-        self._on_news = on_news
+        self._on_change = on_change
         self._models: dict[str, tuple[LoadedModel, asyncio.Task[None]]] = {}
 
     def get(self, record: ModelRecord) -> LoadedModel:
@@ -120,7 +146,7 @@ class ModelRegistry:
             model = LoadedModel(record)
             self._models[record.identity] = (
                 model,
-                self._spawn(model.load(self._devices, self._watchdog, self._on_news)),
+                self._spawn(model.load(self._devices, self._watchdog, self._on_change)),
             )
         model, _ = self._models[record.identity]
         model.wanted_s = now_s()

@@ -16,25 +16,31 @@ class MustRestart(DualplaneError):
 
 
 @dataclass(eq=False)
-class _Watch:
-    model: str
-    limit_s: float
+class Watch:
+    """For how long one piece of work has run, and may run."""
+
+    least_limit_s: float
+    model: str = ""
+    limit_s: float = 0.0
     waited_s: float = 0.0
+
+    def restart(self, model: str, expected_s: float) -> None:
+        self.model, self.limit_s, self.waited_s = model, max(self.least_limit_s, _TIMES_EXPECTED * expected_s), 0.0
 
 
 class Watchdog:
-    """Counts its own ticks, not the clock, so that a process that was frozen is not blamed when it wakes."""
+    """Times running work by its own ticks, not by the clock, so that a process that was frozen is not blamed."""
 
     def __init__(self, limit_s: float) -> None:
         self.limit_s = limit_s
-        self._watches: list[_Watch] = []
+        self._watches: list[Watch] = []
 
     @contextlib.contextmanager
-    def watching(self, model: str, expected_s: float) -> Iterator[None]:
-        watch = _Watch(model, max(self.limit_s, _TIMES_EXPECTED * expected_s))
-        self._watches.append(watch)
+    def watching(self, model: str, expected_s: float = 0.0) -> Iterator[Watch]:
+        self._watches.append(watch := Watch(self.limit_s))
+        watch.restart(model, expected_s)
         try:
-            yield
+            yield watch
         finally:
             self._watches.remove(watch)
 

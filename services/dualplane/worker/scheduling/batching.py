@@ -7,17 +7,16 @@ grow with the load. A frame whose image is slow to decode is a batch by itself, 
 import heapq
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Protocol, TypeVar
 
 from dualplane.policy.batching.fair_queue import FairQueue
-from dualplane.policy.batching.splitting import DeviceSpeed, SlotOffer, Splitter
+from dualplane.policy.batching.splitting import SlotOffer, Splitter
 from dualplane.schemas.names import tenant_of
-from dualplane.worker.streams.active_stream import PendingFrame
-from dualplane.worker.streams.reorder_buffer import ReorderBuffer
+from dualplane.worker.models.registry import LoadedModel
+from dualplane.worker.streams.active_stream import ActiveStream, PendingFrame
 
 _PATIENCE = 0.1
 """The share of its deadline for which a frame lets more urgent ones with a weaker claim go first."""
-_GIVE_WAY_S = 1.0
+_YIELD_S = 1.0
 """After a long turn of decoding, a stream's waiting frames are due no sooner than this, whatever their deadline."""
 _SPACING, _MOST_SPACING_S = 2, 0.15
 
@@ -35,114 +34,111 @@ class DecodeSpacing:
         since_s = max(self._until_s.get(tenant, now_s), now_s)
         self._until_s[tenant] = min(since_s + _SPACING * decoded_s, now_s + _MOST_SPACING_S)
 
-    def giving_way(self, now_s: float) -> Collection[str]:
+    def yielding(self, now_s: float) -> Collection[str]:
         self._until_s = {tenant: until_s for tenant, until_s in self._until_s.items() if until_s > now_s}
         return self._until_s.keys()
 
 
-class Paced(Protocol):
-    @property
-    def paces(self) -> Mapping[str, DeviceSpeed]:
-        """By device."""
+DueTime = Callable[[ActiveStream], float]
 
 
-Model = TypeVar("Model", bound=Paced)
-DueTime = Callable[[ReorderBuffer], float]
-
-
-def shed_late(flow: ReorderBuffer, service_s: float, now_s: float) -> Iterator[tuple[PendingFrame, str]]:
+def shed_late(stream: ActiveStream, service_s: float, now_s: float) -> Iterator[tuple[PendingFrame, str]]:
     """Takes out the live frames that are not worth running, each with the reason."""
-    while flow.spec.delivery == "live" and flow.waiting and not flow.waiting[0].is_under_way:
-        job = flow.waiting[0]
-        if now_s > job.deadline_s:
-            reason = f"it waited {now_s - job.sent_s:.3f} s, and the deadline is {flow.spec.deadline:g} s"
-        elif len(flow.waiting) > 1 and now_s + service_s + flow.tally.extra_decode_s > job.deadline_s:
+    while stream.spec.delivery == "live" and stream.waiting and not stream.waiting[0].holds_process:
+        frame = stream.waiting[0]
+        if now_s > frame.deadline_s:
+            reason = f"it waited {now_s - frame.sent_s:.3f} s, and the deadline is {stream.spec.deadline:g} s"
+        elif len(stream.waiting) > 1 and now_s + service_s + stream.stats.extra_decode_s > frame.deadline_s:
             reason = "it could not have finished by its deadline, and a newer frame was waiting"
         else:
             return
-        yield flow.waiting.popleft(), reason
+        yield stream.waiting.popleft(), reason
 
 
-def earliest_deadline(flow: ReorderBuffer) -> float:
+def earliest_deadline(stream: ActiveStream) -> float:
     """When the stream's next frame is due."""
-    job = flow.waiting[0]
-    is_live = flow.spec.delivery == "live"
+    frame = stream.waiting[0]
+    is_live = stream.spec.delivery == "live"
     # Counted from the last turn, or an old backlog would always go before every live frame.
-    due_s = job.deadline_s if is_live else max(job.arrived_s, flow.served_s) + flow.spec.deadline
-    return max(due_s, flow.long_turn_s + _GIVE_WAY_S) if job.arrived_s <= flow.long_turn_s else due_s
+    due_s = frame.deadline_s if is_live else max(frame.arrived_s, stream.served_s) + stream.spec.deadline
+    return max(due_s, stream.long_turn_s + _YIELD_S) if frame.arrived_s <= stream.long_turn_s else due_s
 
 
 def take_batch(
-    ready: Mapping[ReorderBuffer, Model],
-    turns: FairQueue,
+    ready: Mapping[ActiveStream, LoadedModel],
+    fair_queue: FairQueue,
     splitter: Splitter,
     now_s: float,
     can_decode: Callable[[PendingFrame], bool],
-    giving_way: Collection[str] = (),
+    yielding: Collection[str] = (),
     due_s: DueTime = earliest_deadline,
-) -> tuple[Model, SlotOffer, list[PendingFrame]] | None:
-    """`ready` has the flows with a frame waiting, each with its model. None if no free slot should take any."""
-    free = [flow for flow in ready if _may_start(flow, now_s, can_decode)]
-    pressed = dict.fromkeys((flow.payer for flow in free), False)
-    pressed.update((flow.payer, True) for flow in free if _is_pressed(flow, now_s))
-    choices = turns.choose(pressed, now_s)
-    if giving_way:
-        choices.insert(0, {payer for payer in choices[0] if tenant_of(payer) not in giving_way})
+) -> tuple[LoadedModel, SlotOffer, list[PendingFrame]] | None:
+    """`ready` has the streams with a frame waiting, each with its model. None if no free slot should take any."""
+    free = [stream for stream in ready if _may_start(stream, now_s, can_decode)]
+    urgent = dict.fromkeys((stream.payer for stream in free), False)
+    urgent.update((stream.payer, True) for stream in free if _is_urgent(stream, now_s))
+    choices = fair_queue.choose(urgent, now_s)
+    if yielding:
+        choices.insert(0, {payer for payer in choices[0] if tenant_of(payer) not in yielding})
     for payers in choices:  # The others get a slow device that the first leave alone.
-        if taken := _earliest({flow: ready[flow] for flow in free if flow.payer in payers}, splitter, now_s, due_s):
+        if taken := _earliest(
+            {stream: ready[stream] for stream in free if stream.payer in payers}, splitter, now_s, due_s
+        ):
             return taken
     return None
 
 
-def _may_start(flow: ReorderBuffer, now_s: float, can_decode: Callable[[PendingFrame], bool]) -> bool:
-    job = flow.waiting[0]
-    is_allowed = job.has_had_turn or flow.leash.has_slack(now_s)
-    return job.is_under_way or (is_allowed and (job.slow is None or can_decode(job)))
+def _may_start(stream: ActiveStream, now_s: float, can_decode: Callable[[PendingFrame], bool]) -> bool:
+    frame = stream.waiting[0]
+    is_allowed = frame.has_started or stream.token_bucket.has_token(now_s)
+    return frame.holds_process or (is_allowed and (frame.slow is None or can_decode(frame)))
 
 
-def _is_pressed(flow: ReorderBuffer, now_s: float) -> bool:
+def _is_urgent(stream: ActiveStream, now_s: float) -> bool:
     """A lossless stream always is, since it has no deadline that would get it its share."""
-    return flow.spec.delivery == "lossless" or now_s - flow.waiting[0].sent_s > _PATIENCE * flow.spec.deadline
+    return stream.spec.delivery == "lossless" or now_s - stream.waiting[0].sent_s > _PATIENCE * stream.spec.deadline
 
 
 def _earliest(
-    ready: Mapping[ReorderBuffer, Model], splitter: Splitter, now_s: float, due_s: DueTime
-) -> tuple[Model, SlotOffer, list[PendingFrame]] | None:
-    by_model: dict[Model, list[ReorderBuffer]] = {}
-    for flow in sorted(ready, key=due_s):
-        by_model.setdefault(ready[flow], []).append(flow)
+    ready: Mapping[ActiveStream, LoadedModel], splitter: Splitter, now_s: float, due_s: DueTime
+) -> tuple[LoadedModel, SlotOffer, list[PendingFrame]] | None:
+    by_model: dict[LoadedModel, list[ActiveStream]] = {}
+    for stream in sorted(ready, key=due_s):
+        by_model.setdefault(ready[stream], []).append(stream)
     busy_until_s = 0.0
-    for model, flows in by_model.items():
-        waiting = sum(len(flow.waiting) for flow in flows)
-        for offer in splitter.offers(model.paces, waiting, now_s, busy_until_s):
-            if batch := _fill(offer, flows, now_s, due_s):
+    for model, streams in by_model.items():
+        waiting = sum(len(stream.waiting) for stream in streams)
+        for offer in splitter.offers(model.speeds, waiting, now_s, busy_until_s):
+            if batch := _fill(offer, streams, now_s, due_s):
                 return model, offer, batch
-        busy_until_s = splitter.emptied_s(model.paces, waiting, now_s, busy_until_s)
+        busy_until_s = splitter.emptied_s(model.speeds, waiting, now_s, busy_until_s)
     return None
 
 
-def _fill(offer: SlotOffer, flows: Sequence[ReorderBuffer], now_s: float, due_s: DueTime) -> list[PendingFrame]:
-    turns = [(due_s(flow), order, flow) for order, flow in enumerate(flows) if offer.accepts(_deadline_s(flow))]
+def _fill(offer: SlotOffer, streams: Sequence[ActiveStream], now_s: float, due_s: DueTime) -> list[PendingFrame]:
+    heap = [
+        (due_s(stream), order, stream) for order, stream in enumerate(streams) if offer.accepts(_deadline_s(stream))
+    ]
     finish_by_s = math.inf
     batch: list[PendingFrame] = []
-    while turns and len(batch) < offer.most:
-        _, _, flow = heapq.heappop(turns)
-        if batch and flow.waiting[0].slow:
+    while heap and len(batch) < offer.most:
+        _, _, stream = heapq.heappop(heap)
+        if batch and stream.waiting[0].slow:
             continue
-        finish_by_s = min(finish_by_s, _deadline_s(flow))
+        finish_by_s = min(finish_by_s, _deadline_s(stream))
         if batch and offer.estimate.finish_s(len(batch) + 1) > finish_by_s:
             break
-        batch.append(job := flow.waiting.popleft())
-        flow.served_s = now_s
-        if not job.has_had_turn:
-            flow.leash.pull()
-        job.has_had_turn = True
-        if job.slow:
+        batch.append(frame := stream.waiting.popleft())
+        stream.served_s = now_s
+        if not frame.has_started:
+            stream.token_bucket.take()
+        frame.has_started = True
+        if frame.slow:
             break
-        if flow.waiting and not flow.waiting[0].suspect and flow.leash.has_slack(now_s):
-            heapq.heappush(turns, (due_s(flow), len(flows) + len(batch), flow))
+        if stream.waiting and not stream.waiting[0].maybe_poison and stream.token_bucket.has_token(now_s):
+            heapq.heappush(heap, (due_s(stream), len(streams) + len(batch), stream))
     return batch
 
 
-def _deadline_s(flow: ReorderBuffer) -> float:
-    return flow.waiting[0].deadline_s if flow.spec.delivery == "live" else math.inf
+def _deadline_s(stream: ActiveStream) -> float:
+    return stream.waiting[0].deadline_s if stream.spec.delivery == "live" else math.inf

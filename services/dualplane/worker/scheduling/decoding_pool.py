@@ -10,8 +10,7 @@ from collections import defaultdict
 from dualplane.inference.decoding_process import DecodeReply, DecodeRequest, DecodingProcess
 from dualplane.policy.batching.splitting import QUANTUM_S
 from dualplane.runtime.service.timing import now_s
-from dualplane.worker.streams.active_stream import PendingFrame
-from dualplane.worker.streams.reorder_buffer import ReorderBuffer
+from dualplane.worker.streams.active_stream import ActiveStream, PendingFrame
 
 _MOST_HUGE = 2
 """At once, and only one of them for each tenant."""
@@ -27,40 +26,41 @@ class DecodingPool:
         self._idle = defaultdict[str, dict[DecodingProcess, float]](dict)
         """By tenant, each with the time since when."""
 
-    def has_room(self, job: PendingFrame) -> bool:
-        if job in self._held:
+    def has_room(self, frame: PendingFrame) -> bool:
+        if frame in self._held:
             return True
-        alike = [other for other in self._held if other.is_huge == job.is_huge]
-        if job.is_huge:
-            return len(alike) < _MOST_HUGE and all(other.flow.tenant != job.flow.tenant for other in alike)
-        own = [self._held[other] for other in alike if other.flow.payer == job.flow.payer]
+        alike = [other for other in self._held if other.is_huge == frame.is_huge]
+        if frame.is_huge:
+            return len(alike) < _MOST_HUGE and all(other.stream.tenant != frame.stream.tenant for other in alike)
+        own = [self._held[other] for other in alike if other.stream.payer == frame.stream.payer]
         # While one starts, frames pile up that it will soon work off alone.
         return not own or (len(alike) < self._slots and all(process.is_ready for process in own))
 
-    def reserve(self, job: PendingFrame) -> None:
-        if job not in self._held:
-            idle = self._idle[job.flow.tenant]
+    def reserve(self, frame: PendingFrame) -> None:
+        if frame not in self._held:
+            idle = self._idle[frame.stream.tenant]
             process = idle.popitem()[0] if idle else None
-            self._held[job] = process if process and process.is_alive else DecodingProcess()
-            job.is_under_way = True
+            self._held[frame] = process if process and process.is_alive else DecodingProcess()
+            frame.holds_process = True
 
-    async def take_turn(self, job: PendingFrame, request: DecodeRequest) -> DecodeReply | None:
+    async def take_turn(self, frame: PendingFrame, request: DecodeRequest) -> DecodeReply | None:
         """None if it needs another turn."""
-        process = self._held.get(job)  # Its stream may have left meanwhile.
+        process = self._held.get(frame)  # Its stream may have left meanwhile.
         return await process.work(request, QUANTUM_S) if process else None
 
-    def release(self, job: PendingFrame) -> None:
-        job.is_under_way = False
-        if process := self._held.pop(job, None):
-            idle = self._idle[job.flow.tenant]
+    def release(self, frame: PendingFrame) -> None:
+        frame.holds_process = False
+        if process := self._held.pop(frame, None):
+            idle = self._idle[frame.stream.tenant]
             if process.is_busy or (idle and sum(map(len, self._idle.values())) >= self._slots):
                 process.close()
             else:
+                process.forget()
                 idle[process] = now_s()
 
-    def release_all(self, flow: ReorderBuffer) -> None:
-        for job in [job for job in self._held if job.flow is flow]:
-            self.release(job)
+    def release_all(self, stream: ActiveStream) -> None:
+        for frame in [frame for frame in self._held if frame.stream is stream]:
+            self.release(frame)
 
     async def run(self) -> None:
         """Ends the processes that are not needed any more, and all of them when it is cancelled."""
@@ -69,8 +69,8 @@ class DecodingPool:
                 await asyncio.sleep(_IDLE_S / 4)
                 self._close_idle(now_s() - _IDLE_S)
         finally:
-            for job in list(self._held):
-                self.release(job)
+            for frame in list(self._held):
+                self.release(frame)
             self._close_idle(now_s())
 
     def _close_idle(self, since_s: float) -> None:

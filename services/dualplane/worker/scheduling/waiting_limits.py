@@ -4,8 +4,7 @@ import heapq
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 
-from dualplane.worker.streams.active_stream import PendingFrame
-from dualplane.worker.streams.reorder_buffer import ReorderBuffer
+from dualplane.worker.streams.active_stream import ActiveStream, PendingFrame
 
 _LOOKS = 4
 """While a limit's worth of frames arrives. A look at each frame would cost too much with hundreds of streams."""
@@ -18,24 +17,26 @@ class WaitingLimits:
         self.max_bytes: Mapping[str, int] = {}
         self._arrived_bytes = Counter[str]()
 
-    def shed(self, grown: ReorderBuffer, flows: Iterable[ReorderBuffer]) -> Iterator[PendingFrame]:
+    def shed(self, grown: ActiveStream, streams: Iterable[ActiveStream]) -> Iterator[PendingFrame]:
         """Takes out the oldest frames of the tenant's streams that have most waiting, after `grown` has got one."""
         tenant = grown.tenant
         if tenant not in self.max_bytes or grown.spec.delivery != "live" or not grown.waiting:
             return
-        self._arrived_bytes[tenant] += len(grown.waiting[-1].frame.image)
+        self._arrived_bytes[tenant] += len(grown.waiting[-1].message.image)
         if self._arrived_bytes[tenant] * _LOOKS < self.max_bytes[tenant]:
             return
         del self._arrived_bytes[tenant]
-        own = [flow for flow in flows if flow.tenant == tenant and flow.spec.delivery == "live"]
+        own = [stream for stream in streams if stream.tenant == tenant and stream.spec.delivery == "live"]
         # One that holds a decoding process is being worked on, and gives the process back only at the end of a turn.
-        waiting = [deque(job for job in flow.waiting if not job.is_under_way) for flow in own]
-        fullest = [(-sum(len(job.frame.image) for job in jobs), number) for number, jobs in enumerate(waiting)]
+        waiting = [deque(frame for frame in stream.waiting if not frame.holds_process) for stream in own]
+        fullest = [
+            (-sum(len(frame.message.image) for frame in frames), number) for number, frames in enumerate(waiting)
+        ]
         excess_bytes = -sum(size for size, _ in fullest) - self.max_bytes[tenant]
         heapq.heapify(fullest)
         while excess_bytes > 0:
             size, number = fullest[0]
-            own[number].waiting.remove(job := waiting[number].popleft())
-            heapq.heapreplace(fullest, (size + len(job.frame.image), number))
-            excess_bytes -= len(job.frame.image)
-            yield job
+            own[number].waiting.remove(frame := waiting[number].popleft())
+            heapq.heapreplace(fullest, (size + len(frame.message.image), number))
+            excess_bytes -= len(frame.message.image)
+            yield frame

@@ -1,1 +1,1 @@
-"""What is done to a frame, step by step."""
+"""What is done to a frame: one module for each stage, their interface in `base`, and their order in `plan`."""

@@ -1,10 +1,12 @@
-"""Follows a stream's objects from frame to frame, across runs and outages, and gives its results their events. Pure."""
+"""The stage `track`: follows a stream's objects from frame to frame, across runs and outages. Pure."""
 
-from dualplane.schemas.site.spec import StreamSpec
+from typing import Any
+
 from dualplane.schemas.wire.checkpoint import MAX_TRACKED_SEQ, Scene, TrackerPosition, Tracking
-from dualplane.schemas.wire.results import OFFLINE, OK, STILL, Event, Result
-from dualplane.vision.events.detect import OUTAGE_S, detect_events, end_visits, interrupt
+from dualplane.schemas.wire.results import OK, STILL, Result
+from dualplane.vision.events.detect import OUTAGE_S
 from dualplane.vision.tracking.tracker import Tracker
+from dualplane.worker.stages.base import OrderedFrame, OrderedStage
 
 _RUNS_REMEMBERED = 8
 _MOST_FRAMES_BETWEEN_RUNS = 10_000
@@ -13,107 +15,66 @@ _MOST_FRAMES_PREDICTED = 20
 _PREDICTABLE_S = 5.0
 """After a longer outage only what has stayed in its place is the same object."""
 _OUTAGE_IN_FRAMES = 2.5
-_MOST_POSTPONED = 1000
 
 
-class Follower:
-    def __init__(self, state: Tracking) -> None:
-        self.events = state.events
-        self._position = state.position
-        self._tracker = Tracker(state.tracker) if state.tracker else None
-        self._scene = state.scene
-        self._watching = state.watching
-        self._postponed = state.postponed
+class TrackStage(OrderedStage):
+    """Gives each detection its `track_id`, and takes out the weak ones that continue no track."""
 
-    @property
-    def recency(self) -> tuple[int, int]:
-        return (self._position.number if self._position else -1, self.events)
+    name = "track"
+
+    def __init__(self, saved: Tracking) -> None:
+        self._position = saved.position
+        self._tracker = Tracker(saved.tracker) if saved.tracker else None
+        self._scene = saved.scene
+
+    def wants(self, frame: OrderedFrame) -> bool:
+        return frame.track_above is not None or bool(self._tracker or self._position)
+
+    def run(self, frame: OrderedFrame) -> None:
+        result, threshold = frame.result, frame.track_above
+        frame.has_tracker = threshold is not None or self._tracker is not None
+        if self._is_stranded(frame):
+            strong = [each for each in result.detections if each.score >= (threshold or 0.0)]
+            frame.result, frame.is_stranded = result.model_copy(update={"detections": strong}), True
+            return
+        if result.status == OK and threshold is not None:
+            self._scene = Scene.model_construct(
+                detections=result.detections, threshold=threshold, width=result.width, height=result.height
+            )
+            frame.result = frame.tracked = self._track(frame, self._scene)
+        elif result.status == STILL and self._scene:
+            # Nothing has moved, so it is as if the last frame were seen again: tracks stay alive, and time passes.
+            frame.tracked = self._track(frame, self._scene)
+        if frame.is_last or not frame.spec.tracked:
+            self._tracker, self._scene = None, None
+
+    def state(self) -> dict[str, Any]:
+        return {"position": self._position, "tracker": self._tracker and self._tracker.state(), "scene": self._scene}
 
     @property
     def is_empty(self) -> bool:
-        """Nothing would be lost with it."""
-        return not ((self._tracker and self._tracker.has_tracks) or self._watching.occupants or self._postponed)
+        return not (self._tracker and self._tracker.has_tracks)
 
-    def state(self) -> Tracking:
-        return Tracking(
-            position=self._position,
-            tracker=self._tracker.state() if self._tracker else None,
-            scene=self._scene,
-            watching=self._watching,
-            postponed=self._postponed,
-            events=self.events,
-        )
-
-    def follow(
-        self,
-        result: Result,
-        spec: StreamSpec,
-        track_above: float | None,
-        *,
-        last: bool,
-        sure: bool,
-        left_over: bool = False,
-    ) -> Result:
-        """With `track_above`, the detections include the weak ones. `last` ends a recording.
-
-        Unless it is `sure` that no earlier owner has answered the frame, subscribers may drop it as a repeat.
-        """
-        if track_above is None and not (self._tracker or self._postponed):
-            return result
-        if self._is_behind(result, left_over):
-            strong = [each for each in result.detections if each.score >= (track_above or 0.0)]
-            return result.model_copy(update={"detections": strong})
-        self._watching, removed = end_visits(self._watching, "its zone was removed", but_in=spec.zones)
-        result, seen = self._see(result, spec, track_above)
-        events = [*self._postponed, *removed, *seen]
-        if last:
-            self._watching, cut_short = end_visits(self._watching, "the recording ended")
-            events += cut_short
-        if last or not spec.tracked:
-            self._tracker, self._scene = None, None
-        self._postponed = [] if sure or last or len(events) > _MOST_POSTPONED else events
-        if self._postponed or not events:
-            return result
-        self.events += len(events)
-        return result.model_copy(update={"events": [*result.events, *events]})
-
-    def _is_behind(self, result: Result, left_over: bool) -> bool:
-        """It was stranded on a broker or in a spool, and later frames have been followed since."""
+    def _is_stranded(self, frame: OrderedFrame) -> bool:
         if (at := self._position) is None:
             return False
-        if result.run == at.run:
-            return result.seq <= at.seq
-        has_ended = left_over or result.run in at.earlier_runs
-        return has_ended and (result.captured_at or 0.0) <= (at.captured_at or 0.0)
+        if frame.result.run == at.run:
+            return frame.result.seq <= at.seq
+        has_ended = frame.is_left_over or frame.result.run in at.earlier_runs
+        return has_ended and (frame.result.captured_at or 0.0) <= (at.captured_at or 0.0)
 
-    def _see(self, result: Result, spec: StreamSpec, track_above: float | None) -> tuple[Result, list[Event]]:
-        if result.status == OK and track_above is not None:
-            self._scene = Scene.model_construct(
-                detections=result.detections, threshold=track_above, width=result.width, height=result.height
-            )
-            return self._track(result, self._scene, spec)
-        if result.status == STILL and self._scene:
-            # Nothing has moved, so it is as if the last frame were seen again: tracks stay alive, and time passes.
-            return result, self._track(result, self._scene, spec)[1]
-        if result.status == OFFLINE:  # Time in which the camera saw nothing counts for no dwell and no absence.
-            self._watching = interrupt(self._watching).model_copy(update={"captured_at": None})
-        return result, []
-
-    def _track(self, result: Result, scene: Scene, spec: StreamSpec) -> tuple[Result, list[Event]]:
+    def _track(self, frame: OrderedFrame, scene: Scene) -> Result:
         self._tracker = self._tracker or Tracker()
         before = self._position
-        self._position = now = _advance(before, result)
+        self._position = now = _advance(before, frame.result)
         outage_s = _outage_s(before, now) if before else None
         if outage_s is not None and not 0 <= outage_s <= _PREDICTABLE_S:
             self._tracker.hold_still(until=now.number)
         else:
             self._tracker.shorten_gap(until=now.number, most_frames=_MOST_FRAMES_PREDICTED)
+        frame.number, frame.after_outage = now.number, outage_s is not None
         tracked = self._tracker.update(now.number, scene.detections, scene.threshold)
-        result = result.model_copy(update={"detections": tracked, "width": scene.width, "height": scene.height})
-        if not (spec.zones or spec.lines):
-            return result, []
-        self._watching, events = detect_events(self._watching, spec, result, after_outage=outage_s is not None)
-        return result, events
+        return frame.result.model_copy(update={"detections": tracked, "width": scene.width, "height": scene.height})
 
 
 def _advance(before: TrackerPosition | None, result: Result) -> TrackerPosition:

@@ -1,42 +1,89 @@
-"""A frame inside the worker, and its place in its stream's order. Pure."""
+"""A stream while this worker holds its lease, and its frames and messages on their way through the worker. Pure."""
 
+import math
+from collections import deque
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from dualplane.policy.batching.fair_queue import jobs_payer
+from dualplane.schemas.names import job_of, tenant_of
+from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.wire.frames import Frame
 from dualplane.schemas.wire.results import LATE, OK, Event, Gap, Result, Timings
+from dualplane.worker.stages.base import BatchFrame
 from dualplane.worker.streams.sender_clock import SenderClock
+from dualplane.worker.telemetry.stream_stats import StreamStats
 
-if TYPE_CHECKING:
-    from dualplane.inference.model import Prediction
-    from dualplane.vision.preprocessing import ResizedImage
-    from dualplane.worker.streams.reorder_buffer import ReorderBuffer
+_BURST_S = 0.25
 
 
-def result_for(flow: "ReorderBuffer", frame: Frame, status: str, **fields: Any) -> Result:
-    """News of the camera is passed on whatever becomes of the frame that carried it."""
-    origin = frame.origin
-    news = (
-        [Event(type="camera", state=origin.camera_state, reason=origin.reason)]
-        if origin and origin.camera_state
-        else []
-    )
-    return Result(
-        stream=flow.stream,
-        run=frame.run,
-        seq=frame.seq,
-        leg=frame.leg if flow.spec.delivery == "lossless" else 0,  # What a live stream left behind is dropped.
-        status=status,
-        captured_at=frame.captured_at,
-        meta=frame.meta,
-        events=news,
-        **fields,
-    )
+class TokenBucket:
+    """Limits how many of a lossless stream's frames the worker starts each second."""
+
+    def __init__(self) -> None:
+        self.fps = math.inf
+        self._tokens = 0.0
+        self._filled_s = 0.0
+
+    def has_token(self, now_s: float) -> bool:
+        if self.fps == math.inf:
+            return True
+        self._tokens = min(self._tokens + (now_s - self._filled_s) * self.fps, 1 + _BURST_S * self.fps)
+        self._filled_s = now_s
+        return self._tokens >= 1
+
+    def take(self) -> None:
+        self._tokens = max(self._tokens - 1, 0.0)
+
+
+class Snapshot(NamedTuple):
+    """An image and its final result, from which a preview is made."""
+
+    image: bytes
+    result: Result
+
+
+class ActiveStream:
+    """What scheduling knows of a stream: its settings, who pays for it, and the frames that wait for a device."""
+
+    def __init__(self, name: str, spec: StreamSpec, stats: StreamStats) -> None:
+        self.name = name
+        self.spec = spec
+        self.stats = stats
+        self.tenant = tenant_of(name)
+        self.is_video_job = bool(job_of(name))
+        self.payer = jobs_payer(self.tenant) if self.is_video_job else self.tenant
+        self.waiting: deque[PendingFrame] = deque()
+        self.held = 0
+        """Messages taken from the broker and not yet acknowledged. Its prefetch bounds them."""
+        self.served_s = 0.0
+        self.long_turn_s = -math.inf
+        """When its last turn ended that was mostly decoding."""
+        self.token_bucket = TokenBucket()
+        self.newest_run: str | None = None
+        self.watched = False
+        self.snapshot: Snapshot | None = None
+        """While it is watched: its newest frame that has not been previewed."""
+
+    def result_for(self, frame: Frame, status: str, **fields: Any) -> Result:
+        """A change in the camera's state is passed on whatever becomes of the frame that carried it."""
+        if (origin := frame.origin) and origin.camera_state:
+            fields["events"] = [Event(type="camera", state=origin.camera_state, reason=origin.reason)]
+        return Result(
+            stream=self.name,
+            run=frame.run,
+            seq=frame.seq,
+            leg=frame.leg if self.spec.delivery == "lossless" else 0,  # What a live stream left behind is dropped.
+            status=status,
+            captured_at=frame.captured_at,
+            meta=frame.meta | fields.pop("meta", {}),
+            **fields,
+        )
 
 
 @dataclass(eq=False)
 class PendingDelivery:
-    """A delivered message's place in the order."""
+    """A message from the broker that has not been acknowledged, and the outcomes that it has given."""
 
     tag: int | None
     """None for the outcomes that came with the last owner's checkpoint."""
@@ -44,57 +91,48 @@ class PendingDelivery:
     done: bool = False
     unsaved: bool = False
     """Its outcomes are final, and may be published only once a checkpoint has them."""
-    returned: bool = False
-    """An earlier owner held it."""
-    last: bool = False
-    """It ends a recording."""
-    left_over: bool = False
-    """It comes from an ended run's spool."""
+    redelivered: bool = False
+    is_last: bool = False
+    is_left_over: bool = False
     track_above: float | None = None
+    """These three are for the `OrderedFrame`."""
+    stage_s: dict[str, float] = field(default_factory=dict)
     image: bytes | None = None
     """Only while the stream is watched: kept until the result is final, and so has its track ids."""
 
 
-class Snapshot(NamedTuple):
-    image: bytes
-    result: Result
-
-
 @dataclass
 class SlowDecoding:
-    """How far a frame has got whose image is decoded in a process, over as many turns as that takes."""
+    """How far a frame has got whose image is decoded in a child process, over as many turns as that takes."""
 
     is_huge: bool = False
-    models: tuple[str, ...] = ()
-    """The identities of those that it is being made ready for."""
-    fitted: "ResizedImage | None" = None
+    data: BatchFrame | None = None
+    stages_done: int = 0
     preview: bytes | None = None
-    first_stage: "tuple[Prediction, Timings] | None" = None
-    """While its crops are decoded."""
 
 
 @dataclass(eq=False)
 class PendingFrame:
     """A frame that needs an outcome."""
 
-    flow: "ReorderBuffer"
-    slot: PendingDelivery
-    frame: Frame
+    stream: ActiveStream
+    delivery: PendingDelivery
+    message: Frame
     arrived_s: float
     clock: SenderClock
-    suspect: bool = False
+    maybe_poison: bool = False
     """Workers have died while they held it, so it is run alone."""
-    held_back: bool = False
+    was_backlogged: bool = False
     """It waited on the broker for those before it to be run, and not for the link."""
     taken_s: float = 0.0
     """Its part of its batch."""
     extra_decode_s: float = 0.0
     """Beyond what an ordinary frame takes, over all its turns."""
     slow: SlowDecoding | None = None
-    has_had_turn: bool = False
-    is_under_way: bool = False
-    """It holds a decoding process, and is seen through however late it gets."""
-    is_put_off: bool = False
+    has_started: bool = False
+    holds_process: bool = False
+    """A child process is decoding it, so it is finished however late it gets."""
+    is_deferred: bool = False
     """Its turn has ended without an outcome, and it goes back to wait for another."""
 
     @property
@@ -103,39 +141,40 @@ class PendingFrame:
 
     @property
     def must_run_alone(self) -> bool:
-        """A suspect is decoded first, if that is slow: a process of its own cannot take the worker with it."""
-        return self.suspect and (self.slow is None or self.slow.fitted is not None)
+        """A slow image is decoded first, beside other work: a child process cannot take the worker with it."""
+        return self.maybe_poison and (not self.slow or bool(self.slow.data and self.slow.data.resized))
 
     @property
     def sent_s(self) -> float:
-        return self.frame.sent_at + self.clock.offset_s
+        return self.message.sent_at + self.clock.offset_s
 
     @property
     def deadline_s(self) -> float:
-        return self.sent_s + self.flow.spec.deadline
+        return self.sent_s + self.stream.spec.deadline
+
+    @property
+    def transit_s(self) -> float:
+        return 0.0 if self.was_backlogged else max(self.arrived_s - self.sent_s, 0.0)
 
     def note_time(self, timings: Timings, now_s: float) -> None:
-        sent_s = self.sent_s
-        whole_ms = 1000 * max(now_s - sent_s, 0.0)
-        arrived_ms = 0.0 if self.held_back else 1000 * max(self.arrived_s - sent_s, 0.0)
-        sample = (now_s, whole_ms, arrived_ms, timings.queue_ms, timings.decode_ms, timings.infer_ms)
-        self.flow.tally.recent.samples.append(sample)
+        whole_ms, transit_ms = 1000 * max(now_s - self.sent_s, 0.0), 1000 * self.transit_s
+        parts = (timings.queue_ms, timings.decode_ms, timings.infer_ms, self.delivery.stage_s)
+        self.stream.stats.recent.samples.append((now_s, whole_ms, transit_ms, *parts))
 
-    def finish(self, result: Result, track_above: float | None = None) -> None:
-        self.slot.track_above = track_above
-        self.slot.outcomes.append(result)
-        self.slot.done = True
-        if self.flow.watched and result.status == OK:
-            self.slot.image = self.slow.preview if self.slow else self.frame.image
+    def finish(self, result: Result) -> None:
+        stream, stats, size = self.stream, self.stream.stats, len(self.message.image)
+        self.delivery.outcomes.append(result)
+        self.delivery.done = True
+        if stream.watched and result.status == OK:
+            self.delivery.image = self.slow.preview if self.slow else self.message.image
         if result.status != LATE:
-            self.flow.tally.note_decoding(self.extra_decode_s)
-        self.flow.tally.note_outcome(result.status, result.reason)
-        self.flow.tally.spent.bytes += len(self.frame.image)  # Only now, since a move hands waiting frames back.
-        if result.timings and self.flow.spec.delivery == "live":
-            strain, deadline_s = self.flow.tally.strain, self.flow.spec.deadline
-            on_the_way_s = 0.0 if self.held_back else max(self.arrived_s - self.sent_s, 0.0)
-            strain.frames += 1
-            strain.late += result.status == LATE
-            strain.bytes += len(self.frame.image)
-            strain.for_link += min(on_the_way_s / deadline_s, 1.0)
-            strain.for_device += min(max(result.timings.queue_ms / 1000 - on_the_way_s, 0.0) / deadline_s, 1.0)
+            stats.note_decoding(self.extra_decode_s)
+        stats.note_outcome(result.status, result.reason)
+        stats.tenant_totals.bytes += size  # Only now, since a move hands waiting frames back.
+        if result.timings and stream.spec.delivery == "live":
+            delay, transit_s = stats.queue_delay, self.transit_s
+            delay.frames += 1
+            delay.late += result.status == LATE
+            delay.bytes += size
+            delay.for_link += min(transit_s / stream.spec.deadline, 1.0)
+            delay.for_device += min(max(result.timings.queue_ms / 1000 - transit_s, 0.0) / stream.spec.deadline, 1.0)

@@ -1,4 +1,4 @@
-"""Keeps a flow's checkpoint on the broker: at once when an outcome waits for it, and else every second."""
+"""Keeps a stream's checkpoint on the broker: at once when an outcome waits for it, and else every second."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from dualplane.runtime.service.timing import backoff, wait_for_any
 from dualplane.schemas.codec import encode
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.wire.checkpoint import Tracking
-from dualplane.worker.streams.reorder_buffer import ReorderBuffer
+from dualplane.worker.streams.result_queue import ResultQueue
 
 log = logging.getLogger(__name__)
 
@@ -17,25 +17,27 @@ _PERIOD_S = 1.0
 
 
 class Checkpointer:
-    def __init__(self, flow: ReorderBuffer, consumer: Consumer, on_saved: Callable[[Tracking], None]) -> None:
+    """Saves one stream's checkpoint through the consumer that holds its lease."""
+
+    def __init__(self, results: ResultQueue, consumer: Consumer, on_saved: Callable[[Tracking], None]) -> None:
         self.consumer = consumer
         self.trouble: str | None = None
-        self._flow = flow
+        self._results = results
         self._on_saved = on_saved
         self._due = asyncio.Event()
         self._urgent = asyncio.Event()
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._released = False
-        self.hurry()  # The last owner's says that it let go, which must not excuse our crash.
+        self.save_soon()  # The last owner's says that it let go, which must not excuse our crash.
 
-    def look(self) -> None:
-        """The flow may have changed."""
-        if self._flow.awaits_saving:
-            self.hurry()
-        elif self._flow.progress.is_stale:
+    def check(self) -> None:
+        """The results may have changed."""
+        if self._results.unsaved:
+            self.save_soon()
+        elif self._results.is_stale:
             self._due.set()
 
-    def hurry(self) -> None:
+    def save_soon(self) -> None:
         self._due.set()
         self._urgent.set()
 
@@ -52,21 +54,21 @@ class Checkpointer:
 
     async def save(self, *, released: bool = False) -> bool:
         """Once it is `released`, nothing more is saved."""
-        async with self._turn:
+        async with self._lock:
             if self._released or self.consumer.lost.is_set():
                 return False
             self._released = released
-            checkpoint = self._flow.checkpoint(released=released)
+            checkpoint = self._results.checkpoint(released=released)
             try:
                 await self.consumer.save_checkpoint(encode(checkpoint))
             except DualplaneError as error:
                 self.trouble = f"its tracks cannot be saved: {error}"
-                self.hurry()
+                self.save_soon()
                 return False
             self.trouble = None
-            self._flow.note_saved(checkpoint)
+            self._results.note_saved(checkpoint)
             self._due.clear()
             self._urgent.clear()
             self._on_saved(checkpoint.tracking)
-            self.look()
+            self.check()
             return True

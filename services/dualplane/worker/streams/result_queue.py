@@ -1,36 +1,48 @@
-"""How far a stream has been answered, and which outcomes must be saved before they are published. Pure."""
+"""A stream's final outcomes until they are published, and the checkpoint that goes with them. Pure."""
 
+import itertools
 import math
+from collections import deque
 from collections.abc import Set
 
 from dualplane.schemas.site.cameras import is_camera
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.wire.checkpoint import Checkpoint, Tracking
 from dualplane.schemas.wire.results import SUBSCRIPTION_FULL, Gap, Result, with_event_ids
-from dualplane.worker.stages.track import Follower
-from dualplane.worker.streams.active_stream import PendingDelivery
+from dualplane.worker.stages.base import OrderedFrame
+from dualplane.worker.stages.plan import OrderedStages
+from dualplane.worker.streams.active_stream import ActiveStream, PendingDelivery, Snapshot
 
-_RUNS_REMEMBERED = 8
+RUNS_REMEMBERED = 8
 _RESENT_S = 2.0
 """About so much of a recording is sent again by the ingest service that takes it over."""
 
 
-class Progress:
-    """An event is saved, with the state that gave it, before anyone sees it. So no later owner gives it differently.
+class ResultQueue:
+    """Makes outcomes final by running the ordered stages, and knows which must be saved before they are published.
 
+    An event is saved, with the state that gave it, before anyone sees it. So no later owner gives it differently.
     A lossless stream that tracks, or is a recording, saves every outcome so. Others save the rest only now and then.
     """
 
-    def __init__(self, saved: Checkpoint, spec: StreamSpec) -> None:
-        self.suspicion = saved.suspicion
+    def __init__(self, stream: ActiveStream, saved: Checkpoint) -> None:
+        self.stream = stream
+        self.unpublished = deque([PendingDelivery(None, saved.unsent, done=True)] if saved.unsent else [])
+        stream.held += len(self.unpublished)
+        self.poison = saved.suspicion
         self.refused = {gap.run: gap for gap in saved.refused}
+        self.is_blocked = False
+        """A full subscription refuses the results of a lossless stream."""
         self.is_stale = True
-        """There is news that is worth saving soon."""
+        """The checkpoint is, and should be saved soon."""
+        self.unsaved = 0
+        """How many deliveries wait for that."""
+        self._in_checkpoint: list[PendingDelivery] = []
         self._answered = dict(saved.answered)
-        self._follower = Follower(saved.tracking)
+        self._stages = OrderedStages(saved.tracking)
         self._saved_as_complete = saved.complete
         self._inherited_all = saved.complete
-        self._maybe_resent = 0 if saved.complete else _most_resent(spec)
+        self._maybe_resent = 0 if saved.complete else _most_resent(stream.spec)
 
     def answered_before(self, run: str) -> int:
         return self._answered.get(run, 0)
@@ -40,19 +52,38 @@ class Progress:
         return self.answered_before(run) if self._inherited_all or run not in self._answered else None
 
     def catch_up(self, tracking: Tracking) -> bool:
-        """With what was followed through another queue. False if that is no news."""
-        if is_news := tracking.recency > self._follower.recency:
-            self._follower = Follower(tracking)
-        return is_news
+        """With what was tracked through another queue. False if that is nothing newer."""
+        if is_newer := tracking.recency > (self._stages.number, self._stages.events):
+            self._stages = OrderedStages(tracking)
+        return is_newer
 
-    def settle(self, slot: PendingDelivery, spec: StreamSpec) -> None:
-        """Takes each slot once, in order, and makes its outcomes final."""
-        events, was_empty = self._follower.events, self._follower.is_empty
-        slot.outcomes = [self._settle(outcome, slot, spec) for outcome in slot.outcomes]
-        if slot.outcomes:
-            promised = _saves_all(spec) or (spec.tracked and self._saved_as_complete)
-            slot.unsaved = promised or self._follower.events > events
-            self.is_stale |= not (was_empty and self._follower.is_empty)
+    def finalize(self, delivery: PendingDelivery) -> None:
+        """Takes each delivery once, in order."""
+        stream, events, was_empty = self.stream, self._stages.events, self._stages.is_empty
+        delivery.outcomes = [self._finalize(outcome, delivery) for outcome in delivery.outcomes]
+        if delivery.outcomes:
+            promised = _saves_all(stream.spec) or (stream.spec.tracked and self._saved_as_complete)
+            delivery.unsaved = promised or self._stages.events > events
+            self.unsaved += delivery.unsaved
+            self.is_stale |= not (was_empty and self._stages.is_empty)
+        if delivery.image and stream.watched and isinstance(result := delivery.outcomes[-1], Result):
+            stream.snapshot, delivery.image = Snapshot(delivery.image, result), None
+        stream.stats.note_stages(delivery.stage_s)
+        self.unpublished.append(delivery)
+
+    def publishable(self) -> list[PendingDelivery]:
+        """Those before the first that waits to be saved."""
+        if self.is_blocked and self.unpublished:
+            # What waits for long is saved, so that it is neither run again nor blamed if the lease ends meanwhile.
+            self.is_stale |= self.unpublished[-1] not in self._in_checkpoint
+        return list(itertools.takewhile(lambda each: not each.unsaved, self.unpublished))
+
+    def note_published(self, count: int) -> None:
+        for _ in range(count):
+            delivery = self.unpublished.popleft()
+            self.is_stale |= delivery.tag is None or delivery in self._in_checkpoint  # Or the next owner repeats it.
+        self.stream.held -= count
+        self.stream.stats.has_published |= count > 0
 
     def refuse(self, outcomes: list[Result | Gap], full: Set[str] | None) -> None:
         """The `full` queues did not take these. If none is known, it may have been any."""
@@ -74,9 +105,9 @@ class Progress:
             )
             self.refused[outcome.run] = gap
             self.is_stale = True
-        _forget_oldest(self.refused, 8 * _RUNS_REMEMBERED)
+        _forget_oldest(self.refused, 8 * RUNS_REMEMBERED)
 
-    def note_told(self, but: Set[str] = frozenset()) -> None:
+    def note_gaps_sent(self, but: Set[str] = frozenset()) -> None:
         """Every other queue has had the gaps."""
         left = {
             run: gap.model_copy(update={"queues": sorted(queues)})
@@ -86,35 +117,41 @@ class Progress:
         self.is_stale |= left != self.refused
         self.refused = left
 
-    def checkpoint(self, spec: StreamSpec, unsent: list[Result | Gap], *, released: bool) -> Checkpoint:
-        complete = released or _saves_all(spec)
+    def checkpoint(self, *, released: bool = False) -> Checkpoint:
+        """One at a time."""
+        complete = released or _saves_all(self.stream.spec)
         self._saved_as_complete |= complete
-        self.is_stale = False
+        self._in_checkpoint, self.is_stale = list(self.unpublished), False
         return Checkpoint(
             answered=self._answered,
-            unsent=unsent,
+            unsent=[outcome for delivery in self.unpublished for outcome in delivery.outcomes],
             refused=list(self.refused.values()),
-            tracking=self._follower.state(),
+            tracking=self._stages.state(),
             complete=complete,
             released=released,
-            suspicion=self.suspicion,
+            suspicion=self.poison,
+            fps=self.stream.stats.fps,
+            bytes_per_s=self.stream.stats.bytes_per_s,
         )
 
     def note_saved(self, checkpoint: Checkpoint) -> None:
         self._saved_as_complete = checkpoint.complete
+        for delivery in self._in_checkpoint:
+            self.unsaved -= delivery.unsaved
+            delivery.unsaved = False
 
-    def _settle(self, outcome: Result | Gap, slot: PendingDelivery, spec: StreamSpec) -> Result | Gap:
+    def _finalize(self, outcome: Result | Gap, delivery: PendingDelivery) -> Result | Gap:
         self.is_stale |= outcome.run not in self._answered
         self._answered[outcome.run] = max(_span(outcome)[1], self._answered.pop(outcome.run, 0))
-        _forget_oldest(self._answered, _RUNS_REMEMBERED)
+        _forget_oldest(self._answered, RUNS_REMEMBERED)
         if isinstance(outcome, Gap):
             return outcome
-        sure = self._inherited_all or not (slot.returned or self._maybe_resent)
-        if self._maybe_resent and not slot.returned:
+        frame = OrderedFrame(outcome, self.stream.spec, delivery.track_above, delivery.is_last, delivery.is_left_over)
+        frame.may_be_repeat = not self._inherited_all and (delivery.redelivered or self._maybe_resent > 0)
+        if self._maybe_resent and not delivery.redelivered:
             self._maybe_resent -= 1
-        return with_event_ids(
-            self._follower.follow(outcome, spec, slot.track_above, last=slot.last, sure=sure, left_over=slot.left_over)
-        )
+        delivery.stage_s.update(self._stages.run(frame))
+        return with_event_ids(frame.result)
 
 
 def _saves_all(spec: StreamSpec) -> bool:

@@ -10,7 +10,9 @@ _PERIOD_S = 1.0
 _FAILURES_TO_BELIEVE = 2
 
 
-class LinkWatch:
+class LinkMonitor:
+    """Pings the brokers every second. `outage` says why none answers."""
+
     def __init__(self, planes: DataPlanes) -> None:
         self.outage: str | None = None
         self._planes = planes

@@ -6,7 +6,7 @@ from dualplane.policy.streams.rates import RateMeter
 
 
 class LoopCpuMeter:
-    """Make it, and call it, on the loop's thread."""
+    """Gives that share when it is called. Make it, and call it, on the loop's thread."""
 
     def __init__(self, cores: float) -> None:
         self._cores = cores

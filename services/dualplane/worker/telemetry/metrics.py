@@ -10,7 +10,7 @@ from dualplane.schemas.control.heartbeat import DeviceReport, LaneReport
 from dualplane.schemas.wire.results import BAD_FRAME, DROPPED, FAILED, LATE, OFFLINE, OK, STILL
 from dualplane.worker.consumer import StreamConsumer
 from dualplane.worker.pipeline import Pipeline
-from dualplane.worker.telemetry.stream_stats import Spent
+from dualplane.worker.telemetry.stream_stats import TenantTotals
 
 # Zeros from the start, or `rate` would miss a stream's first failure.
 _NO_OUTCOMES = dict.fromkeys((OK, STILL, OFFLINE, LATE, DROPPED, BAD_FRAME, FAILED), 0)
@@ -30,34 +30,37 @@ _LANE = {
 
 
 def worker_metrics(
-    owners: Collection[StreamConsumer], pipeline: Pipeline, devices: Sequence[DeviceReport]
+    consumers: Collection[StreamConsumer], pipeline: Pipeline, devices: Sequence[DeviceReport]
 ) -> Iterator[Metric]:
-    outcomes, received, held = (Counter[tuple[str, ...]]() for _ in range(3))
-    for owner in owners:
-        labels = stream_labels(owner.assignment.stream)
-        outcomes.update({(*labels, status): count for status, count in (_NO_OUTCOMES | owner.tally.outcomes).items()})
-        received[labels] += owner.tally.bytes
-        held[labels] += owner.held
-    service = {(o.assignment.spec.model,): o.model.service_s for o in owners if o.model.ready.is_set()}
+    outcomes, received, held, stage_s = (Counter[tuple[str, ...]]() for _ in range(4))
+    for consumer in consumers:
+        labels, stats = stream_labels(consumer.assignment.stream), consumer.stats
+        outcomes.update({(*labels, status): count for status, count in (_NO_OUTCOMES | stats.outcomes).items()})
+        stage_s.update({(*labels, stage): total_s for stage, total_s in stats.stage_total_s.items()})
+        received[labels] += stats.bytes
+        held[labels] += consumer.held
+    plans = [each.plan for each in consumers if each.plan.model.ready.is_set()]
+    service = {(plan.spec.model,): plan.model.service_s for plan in plans}
+    yield counter("stage_seconds", "Time spent on a stream's frames, by stage.", stage_s, "tenant", "stream", "stage")
     yield counter("frames", "Frames by outcome.", outcomes, "tenant", "stream", "status")
     yield counter("received_bytes", "Bytes of images taken from the broker.", received, "tenant", "stream")
     yield gauge("held_frames", "Frames taken and not yet acknowledged.", held, "tenant", "stream")
     yield gauge("model_service_seconds", "For how long one frame occupies a slot.", service, "model")
-    yield from pipeline.inference.latency.collect()
-    yield from _usage_metrics(pipeline.meter.spent)
+    yield from pipeline.executor.latency.collect()
+    yield from _usage_metrics(pipeline.meter.totals)
     busy = {(device,): busy_s for device, busy_s in pipeline.meter.busy_s.items()}
-    yield counter("busy_seconds", "Time spent on batches, over all slots.", busy, "device")
+    yield counter("busy_seconds", "Time totals on batches, over all slots.", busy, "device")
     yield gauge("slots", "How many batches can run at once.", {(each.id,): each.slots for each in devices}, "device")
     for field, (name, meaning) in _HEALTH.items():
-        told = {(each.id,): value for each in devices if (value := getattr(each.health, field)) is not None}
-        yield gauge(name, meaning, told, "device")
+        values = {(each.id,): value for each in devices if (value := getattr(each.health, field)) is not None}
+        yield gauge(name, meaning, values, "device")
 
 
-def _usage_metrics(spent: Mapping[str, Spent]) -> Iterator[Metric]:
+def _usage_metrics(totals: Mapping[str, TenantTotals]) -> Iterator[Metric]:
     """Unlike a stream's counters, these stay when it leaves the worker."""
-    device_s = {(tenant, kind): seconds for tenant, each in spent.items() for kind, seconds in each.device_s.items()}
-    frames = {(tenant,): each.frames for tenant, each in spent.items()}
-    size_bytes = {(tenant,): each.bytes for tenant, each in spent.items()}
+    device_s = {(tenant, kind): seconds for tenant, each in totals.items() for kind, seconds in each.device_s.items()}
+    frames = {(tenant,): each.frames for tenant, each in totals.items()}
+    size_bytes = {(tenant,): each.bytes for tenant, each in totals.items()}
     yield counter("tenant_device_seconds", "Seconds of a whole GPU or of one core.", device_s, "tenant", "type")
     yield counter("tenant_frames", "Frames that a model ran on.", frames, "tenant")
     yield counter("tenant_bytes", "Bytes of images that reached the worker.", size_bytes, "tenant")
@@ -65,5 +68,5 @@ def _usage_metrics(spent: Mapping[str, Spent]) -> Iterator[Metric]:
 
 def lane_metrics(lanes: Sequence[LaneReport]) -> Iterator[Metric]:
     for field, (name, meaning) in _LANE.items():
-        told = {(each.address, each.interface or ""): v for each in lanes if (v := getattr(each, field)) is not None}
-        yield gauge(name, meaning, told, "lane", "interface")
+        values = {(each.address, each.interface or ""): v for each in lanes if (v := getattr(each, field)) is not None}
+        yield gauge(name, meaning, values, "lane", "interface")

@@ -13,9 +13,9 @@ from dualplane.schemas.wire.reasons import FAULTS, SHED
 _MOST_SAMPLES = 256
 _SUM_EVERY_S = 1.0
 
-Sample = tuple[float, float, float, float, float, float]
+FrameTimes = tuple[float, float, float, float, float, float, Mapping[str, float]]
 """When a frame was answered, and then in milliseconds: its whole time, the part of that until it arrived, the part
-until it started, its decoding, and its batch's inference."""
+until it started, its decoding, and its batch's inference. Last, its seconds by stage."""
 
 
 class _Count(NamedTuple):
@@ -24,16 +24,18 @@ class _Count(NamedTuple):
     lost: Mapping[str, int]
 
 
-class Recent:
+class RecentFrames:
+    """A stream's latency, losses and time by stage, over its last frames."""
+
     def __init__(self) -> None:
-        self.samples: deque[Sample] = deque(maxlen=_MOST_SAMPLES)
+        self.samples: deque[FrameTimes] = deque(maxlen=_MOST_SAMPLES)
         self.fault: str | None = None
         """The reason of the last frame that was bad or failed."""
         self.latency_ms: tuple[float, float] | None = None
         self.losses: RecentLosses | None = None
         self._counts: deque[_Count] = deque()
 
-    def sum_up(self, outcomes: Counter[str], reasons: Counter[str], deadline_s: float, now_s: float) -> None:
+    def update(self, outcomes: Counter[str], reasons: Counter[str], deadline_s: float, now_s: float) -> None:
         """Brings `latency_ms` and `losses` up to date, if they are older than a second."""
         if self._counts and now_s - self._counts[-1].at_s < _SUM_EVERY_S:
             return
@@ -58,7 +60,10 @@ class Recent:
         """Of the frames that ran. If none did, of those that were late, which have only waited."""
         if not (samples := [sample for sample in self.samples if _ran(sample)] or self.samples):
             return None
-        _, whole, arrived, started, decode, infer = map(statistics.fmean, zip(*samples, strict=True))
+        _, whole, arrived, started, decode, infer = map(statistics.fmean, zip(*(s[:6] for s in samples), strict=True))
+        stage_s = Counter[str]()
+        for sample in samples:
+            stage_s.update(sample[6])
         return Stages(
             frames=len(samples),
             link_ms=round(arrived, 1),
@@ -66,13 +71,14 @@ class Recent:
             decode_ms=round(decode, 1),
             infer_ms=round(infer, 1),
             rest_ms=round(max(whole - started - decode - infer, 0.0), 1),
+            by_stage_ms={name: round(1000 * total_s / len(samples), 2) for name, total_s in stage_s.items()},
         )
 
     def _overdue(self, deadline_ms: float) -> float:
         return round(sum(_ran(sample) and sample[1] > deadline_ms for sample in self.samples) / len(self.samples), 3)
 
 
-def _ran(sample: Sample) -> bool:
+def _ran(sample: FrameTimes) -> bool:
     return sample[5] > 0
 
 

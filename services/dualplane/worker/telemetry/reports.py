@@ -1,4 +1,4 @@
-"""Makes one report of a stream from those of its owners, of which there is one for each broker. Pure."""
+"""Makes one report of a stream from those of its consumers, of which there is one for each broker. Pure."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from dualplane.schemas.control.heartbeat import StreamReport, StreamState
 _PRECEDENCE: tuple[StreamState, ...] = ("running", "failed", "standby", "starting")
 
 
-def one_for_each_stream(reports: Iterable[StreamReport]) -> list[StreamReport]:
+def merge_reports(reports: Iterable[StreamReport]) -> list[StreamReport]:
     merged: dict[str, StreamReport] = {}
     for report in reports:
         merged[report.stream] = _merge(merged[report.stream], report) if report.stream in merged else report
@@ -16,12 +16,12 @@ def one_for_each_stream(reports: Iterable[StreamReport]) -> list[StreamReport]:
 
 
 def _merge(*both: StreamReport) -> StreamReport:
-    """Its frames come through one broker at a time, and that one's owner speaks for it."""
-    chief = min(both, key=lambda report: (_PRECEDENCE.index(report.state), -report.fps))
+    """Its frames come through one broker at a time, and that one's consumer speaks for it."""
+    main = min(both, key=lambda report: (_PRECEDENCE.index(report.state), -report.fps))
     outcomes = sum((Counter(report.outcomes) for report in both), Counter[str]())
     reasons = sum((Counter(report.reasons) for report in both), Counter[str]())
     # A broker that is out of reach is told of once, as the worker's problem.
-    reason = next((each.reason for each in (chief, *both) if each.reason and each.state != "starting"), chief.reason)
+    reason = next((each.reason for each in (main, *both) if each.reason and each.state != "starting"), main.reason)
     summed = {"held": sum(report.held for report in both), "outcomes": dict(outcomes), "reasons": dict(reasons)}
     quiet_s = min((report.quiet_s for report in both if report.quiet_s is not None), default=None)
-    return chief.model_copy(update=summed | {"reason": reason, "quiet_s": quiet_s})
+    return main.model_copy(update=summed | {"reason": reason, "quiet_s": quiet_s})

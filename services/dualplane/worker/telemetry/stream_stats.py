@@ -1,17 +1,19 @@
-"""What is counted of a stream. It outlives a flow, which ends with its connection. Pure."""
+"""What is counted of a stream. It outlives the lease, which ends with its connection. Pure."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from dualplane.policy.streams.rates import RateMeter
 from dualplane.schemas.api.usage import ResourceUsage
 from dualplane.schemas.wire.reasons import FAULTS, short_reason
 from dualplane.schemas.wire.results import OK
-from dualplane.worker.telemetry.recent import Recent
+from dualplane.worker.telemetry.recent import RecentFrames
 
 _SMOOTHING = 0.05
 _SIZE_SMOOTHING = 0.2
 _FAULT_CHARACTERS = 200
+_IN_MODEL_TIME = ("decode", "detect")
 
 
 @dataclass
@@ -26,7 +28,7 @@ class QueueDelay:
 
 
 @dataclass
-class Spent:
+class TenantTotals:
     """What one tenant has had of this worker."""
 
     device_s: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -39,24 +41,26 @@ class Spent:
 
 @dataclass
 class StreamStats:
-    spent: Spent = field(default_factory=Spent)
-    """Its tenant's."""
+    """One stream's counters, rates and costs on this worker."""
+
+    tenant_totals: TenantTotals = field(default_factory=TenantTotals)
     frames: int = 0
     """All that the producer had to offer, whether they were run, shed or withheld."""
     bytes: int = 0
     outcomes: Counter[str] = field(default_factory=Counter)
     reasons: Counter[str] = field(default_factory=Counter)
-    recent: Recent = field(default_factory=Recent)
+    recent: RecentFrames = field(default_factory=RecentFrames)
     frame_bytes: float = 0.0
-    second_stage_s: float = 0.0
-    """For each frame, of late."""
+    stage_total_s: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    added_stage_s: dict[str, float] = field(default_factory=dict)
+    """For each frame, of late: the batch stages that its model's own time does not cover."""
     extra_decode_s: float = 0.0
     """Likewise: what decoding takes beyond an ordinary frame's, which is part of the model's cost."""
     all_extra_decode_s: float = 0.0
     """Summed turn by turn, so that one long image does not count all at once."""
     decoding: RateMeter = field(default_factory=lambda: RateMeter(0, 0.0))
     """Of that, in seconds a second."""
-    strain: QueueDelay = field(default_factory=QueueDelay)
+    queue_delay: QueueDelay = field(default_factory=QueueDelay)
     meter: RateMeter = field(default_factory=lambda: RateMeter(0, 0.0))
     has_published: bool = False
     """Since `quiet_s` was last called."""
@@ -92,8 +96,16 @@ class StreamStats:
             if short in FAULTS:
                 self.recent.fault = reason and reason[:_FAULT_CHARACTERS]
 
-    def note_second_stage(self, taken_s: float) -> None:
-        self.second_stage_s += _SMOOTHING * (taken_s - self.second_stage_s)
+    def set_added_stages(self, names: Iterable[str]) -> None:
+        self.added_stage_s = {name: self.added_stage_s.get(name, 0.0) for name in names if name not in _IN_MODEL_TIME}
+
+    def note_added_stages(self, stage_s: Mapping[str, float]) -> None:
+        for name, mean_s in self.added_stage_s.items():
+            self.added_stage_s[name] += _SMOOTHING * (stage_s.get(name, 0.0) - mean_s)
+
+    def note_stages(self, stage_s: Mapping[str, float]) -> None:
+        for name, taken_s in stage_s.items():
+            self.stage_total_s[name] += taken_s
 
     def note_decoding(self, extra_s: float) -> None:
         self.extra_decode_s += _SMOOTHING * (extra_s - self.extra_decode_s)
@@ -102,12 +114,13 @@ class StreamStats:
         self.meter.update(self.frames, now_s)
         self.decoding.update(self.all_extra_decode_s, now_s)
 
-    def placed_decode_s(self, declared_fps: float | None) -> float:
-        """For placement, which multiplies it by the stream's rate. That must not come to more than the stream gets, or
-        images that are mostly shed would seem to fill the worker.
+    def placement_costs(self, declared_fps: float | None) -> dict[str, float]:
+        """By stage. Placement multiplies them by the stream's rate, so decoding must not come to more than the stream
+        gets, or images that are mostly shed would seem to fill the worker.
         """
-        return round(min(self.extra_decode_s, self.decoding.rate / max(self.fps, declared_fps or 1.0)), 3)
+        decode_s = round(min(self.extra_decode_s, self.decoding.rate / max(self.fps, declared_fps or 1.0)), 3)
+        return ({"decode": decode_s} if decode_s else {}) | self.added_stage_s
 
-    def take_strain(self) -> QueueDelay:
-        strain, self.strain = self.strain, QueueDelay()
-        return strain
+    def take_queue_delay(self) -> QueueDelay:
+        delay, self.queue_delay = self.queue_delay, QueueDelay()
+        return delay

@@ -82,6 +82,17 @@ class DecodedImage(NamedTuple):
         covered = (x + left * step, y + top * step, x + right * step, y + bottom * step)
         return self.pixels[top:bottom, left:right], covered
 
+    def crop(self, box: Box) -> "DecodedImage | None":
+        """A view, as an image of its own. None if the box misses the frame."""
+        inside = clip(box, self.frame)
+        return DecodedImage.of(self.part(inside)[0]) if inside else None
+
+    def reduced(self, side_px: int) -> "DecodedImage":
+        """A full-size image, shrunk by a whole factor until its longer side is at most `side_px`."""
+        step = math.ceil(max(self.frame) / side_px)
+        width, height = (math.ceil(side / step) for side in self.frame)
+        return DecodedImage(resize(self.pixels, width, height), self.frame, step)
+
 
 def decode_image(data: bytes) -> Pixels:
     return decode_scaled(data, lambda frame: 1).pixels

@@ -85,12 +85,17 @@ def test_every_kind_of_jpeg_is_still_read_whole_or_refused(name, reduction):
             decode_scaled(JPEGS[name][:-60] + ending, lambda frame: reduction)
 
 
+def classify_crops(model, image, boxes):
+    whole = model.decode([image], keep={0}).kept[0]
+    return [each.classes for each in model.predict_decoded([whole.crop(box) for box in boxes])]
+
+
 def test_large_crops_are_cut_from_the_right_place(tmp_path):
     pixels = np.zeros((301, 901, 3), np.uint8)
     for channel in range(3):
         pixels[:, 300 * channel : 300 * channel + 300, channel] = 255
     model = Model(write_classifier(tmp_path / "m.onnx"), ModelOptions(), CPU)
-    found = model.classify_crops(recorded(pixels, 6), [(610, 0, 990, 400), (0, 0, 290, 290), (310, 9, 590, 299)])
+    found = classify_crops(model, recorded(pixels, 6), [(610, 0, 990, 400), (0, 0, 290, 290), (310, 9, 590, 299)])
     assert [classes[0].label for classes in found] == ["blue", "red", "green"]
     assert [classes[0].score for classes in found] == pytest.approx([0.9647] * 3, abs=0.005)
 
@@ -102,6 +107,6 @@ def test_a_small_crop_keeps_its_detail_beside_a_large_one(tmp_path):
     pixels = np.zeros((512, 512, 3), np.uint8)
     pixels[:, ::2, 1] = 255
     image, small, large = saved(Image.fromarray(pixels), "JPEG", subsampling=0), (8, 8, 40, 40), (0, 0, 512, 512)
-    sharp, blurred = model.classify_crops(image, [small, large])
-    assert sharp == model.classify_crops(image, [small])[0]
+    sharp, blurred = classify_crops(model, image, [small, large])
+    assert sharp == classify_crops(model, image, [small])[0]
     assert sharp[0].score > 0.95 > blurred[0].score

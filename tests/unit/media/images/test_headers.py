@@ -8,7 +8,7 @@ from PIL import Image
 
 from dualplane.media.errors import BadFrame, SlowImage
 from dualplane.media.images import codec
-from dualplane.media.images.codec import PixelBudget, decode_image, decode_scaled
+from dualplane.media.images.codec import DecodedImage, PixelBudget, decode_image, decode_scaled
 from dualplane.media.images.headers import is_slow
 from dualplane.vision.preprocessing import Preprocessing, Preprocessor
 from tests.support.samples.worst_images import blank_png, jpeg_of_scans, png_chunk, run_length_bmp, saved
@@ -51,7 +51,8 @@ def test_an_image_past_a_limit_is_refused_with_the_cause_and_the_fix(image, word
 @pytest.mark.parametrize("size", [(1, 32_768), (32_768, 1)])
 def test_the_most_extreme_shapes_give_inputs_and_crops_of_the_usual_size(fit, size):
     preprocessor, image = Preprocessor(Preprocessing(size=64, fit=fit), None), saved(Image.new("L", size), "PNG")
-    frame, (crop,) = preprocessor.fit(decode_image(image)), preprocessor.fit_crops(image, [(0, 0, *size)])
+    whole = DecodedImage.of(decode_image(image))
+    frame, crop = preprocessor.fit_image(whole), preprocessor.fit_image(whole.crop((0, 0, *size)))
     assert frame.placement.frame == size
     assert max(frame.pixels.shape + crop.pixels.shape) <= 128
 

@@ -19,7 +19,7 @@ from dualplane.schemas.records.cluster import (
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.worker.scheduling.waiting_limits import WaitingLimits
 from tests.support.fakes.cluster import World
-from tests.support.services.reorder_buffers import deliver, flow_of
+from tests.support.services.reorder_buffers import buffer_of, deliver
 
 GB = 10**9
 
@@ -125,10 +125,13 @@ def test_workers_share_a_quarter_of_the_budget_and_shed_the_oldest_frames_of_the
 
     limits, image = WaitingLimits(), bytes(100)
     limits.max_bytes = {"t": 400}
-    flows = [
-        deliver(flow_of("t/full"), *range(5), image=image),
-        deliver(flow_of("t/calm"), 0, image=image),
-        deliver(flow_of("t/kept", delivery="lossless"), *range(9), image=image),
-        deliver(flow_of("other/cam"), *range(9), image=image),
+    streams = [
+        deliver(buffer_of("t/full"), *range(5), image=image).stream,
+        deliver(buffer_of("t/calm"), 0, image=image).stream,
+        deliver(buffer_of("t/kept", delivery="lossless"), *range(9), image=image).stream,
+        deliver(buffer_of("other/cam"), *range(9), image=image).stream,
     ]
-    assert [(job.flow.stream, job.frame.seq) for job in limits.shed(flows[1], flows)] == [("t/full", 0), ("t/full", 1)]
+    assert [(each.stream.name, each.message.seq) for each in limits.shed(streams[1], streams)] == [
+        ("t/full", 0),
+        ("t/full", 1),
+    ]

@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 
 from dualplane.schemas.codec import encode
 from dualplane.schemas.site.spec import StreamSpec
-from dualplane.schemas.wire.checkpoint import Checkpoint, read_checkpoint
+from dualplane.schemas.wire.checkpoint import read_checkpoint
 from dualplane.schemas.wire.results import Detection, Result
 from dualplane.worker.streams.active_stream import PendingDelivery
-from dualplane.worker.streams.result_queue import Progress
+from dualplane.worker.streams.result_queue import ResultQueue
+from tests.support.services.reorder_buffers import buffer_of
 
 RIGHT_HALF = {"dock": {"points": [[0.5, 0], [1, 0], [1, 1], [0.5, 1]], "dwell": "10s"}}
 UPWARDS = {"door": {"points": [[0.5, 1], [0.5, 0.4]]}}
@@ -35,11 +36,11 @@ def results(frames, *, fps=5, moving=False, start_s=0.0, **spec):
 
     Among the frames, a `Break` is time in which none came, and a dict is an edit.
     """
-    spec, found = StreamSpec(model="m", **spec), []
-    progress, run, seq, time_s = Progress(Checkpoint(), spec), "r", 0, 0.0
+    queue, found = buffer_of(**spec).results, []
+    stream, run, seq, time_s = queue.stream, "r", 0, 0.0
     for number, frame in enumerate(frames):
         if isinstance(frame, dict):
-            spec = StreamSpec(model="m", **frame)
+            stream.spec = StreamSpec(model="m", **frame)
             continue
         if isinstance(frame, Break):
             run, seq = (f"r{number}", 0) if frame.new_run else (run, seq + round(frame.seconds * fps))
@@ -47,12 +48,15 @@ def results(frames, *, fps=5, moving=False, start_s=0.0, **spec):
             continue
         fields = {"status": frame} if isinstance(frame, str) else {"status": "ok", "detections": frame}
         result = Result(stream="t/s", run=run, seq=seq, captured_at=start_s + time_s, width=1000, height=1000, **fields)
-        slot = PendingDelivery(1, [result], track_above=0.3 if spec.tracked and not isinstance(frame, str) else None)
-        progress.settle(slot, spec)
-        found += slot.outcomes
+        delivery = PendingDelivery(
+            1, [result], track_above=0.3 if stream.spec.tracked and not isinstance(frame, str) else None
+        )
+        queue.finalize(delivery)
+        queue.note_published(1)
+        found += delivery.outcomes
         seq, time_s = seq + 1, round(time_s + 1 / fps, 9)
         if moving:
-            progress = Progress(read_checkpoint(encode(progress.checkpoint(spec, [], released=True))), spec)
+            queue = ResultQueue(stream, read_checkpoint(encode(queue.checkpoint(released=True))))
     return found
 
 

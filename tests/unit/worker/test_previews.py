@@ -9,9 +9,9 @@ from dualplane.policy.streams.previews import Watches
 from dualplane.schemas.wire.previews import FORMATS, WATCH_LEASE_S, Preview, WatchPreviews
 from dualplane.schemas.wire.queues import preview_queue
 from dualplane.worker.previews import Previewer
-from dualplane.worker.streams.active_stream import Snapshot, result_for
+from dualplane.worker.streams.active_stream import Snapshot
 from tests.support.samples.models import jpeg
-from tests.support.services.reorder_buffers import deliver, flow_of
+from tests.support.services.reorder_buffers import buffer_of, deliver, publishable
 from tests.support.waiting import eventually
 
 ONE, OTHER = (preview_queue("t", letter * 32).binding for letter in "ab")
@@ -21,10 +21,10 @@ def watch(streams, key=ONE):
     return WatchPreviews(key=key, tenant="t", streams=streams)
 
 
-def answer(flow, status="ok"):
-    job = flow.waiting.popleft()
-    job.finish(result_for(flow, job.frame, status))
-    return flow.finished()[-1]
+def answer(buffer, status="ok"):
+    frame = buffer.stream.waiting.popleft()
+    frame.finish(frame.stream.result_for(frame.message, status))
+    return publishable(buffer)[-1]
 
 
 def test_a_watch_ends_by_itself_unless_it_is_renewed_and_at_once_when_it_is_replaced():
@@ -43,25 +43,27 @@ def test_a_watch_for_one_tenant_names_no_stream_of_another():
     assert watches.audiences(0) == {}
 
 
-def test_a_flow_keeps_a_picture_only_while_it_is_watched_and_only_the_newest_that_ran():
-    flow = deliver(flow_of(), 0, 1, 2, 3)
-    assert (answer(flow).image, flow.snapshot) == (None, None)
-    flow.watched = True
-    assert [answer(flow, status).image for status in ("ok", "ok", "late")] == [None] * 3
-    assert flow.snapshot.result.seq == 2
+def test_a_stream_keeps_a_picture_only_while_it_is_watched_and_only_the_newest_that_ran():
+    buffer = deliver(buffer_of(), 0, 1, 2, 3)
+    assert (answer(buffer).image, buffer.stream.snapshot) == (None, None)
+    buffer.stream.watched = True
+    assert [answer(buffer, status).image for status in ("ok", "ok", "late")] == [None] * 3
+    assert buffer.stream.snapshot.result.seq == 2
 
 
-async def test_the_worker_lets_go_of_a_flow_when_the_gateway_falls_silent(monkeypatch):
+async def test_the_worker_lets_go_of_a_stream_when_the_gateway_falls_silent(monkeypatch):
     async def publish(tenant, keys, body, *, persistent):
         published.append((tenant, keys, persistent))
 
     monkeypatch.setattr("dualplane.policy.streams.previews.WATCH_LEASE_S", 0.3)
-    flow, published = deliver(flow_of(), 0), []
-    flow.snapshot = Snapshot(jpeg(), answer(flow).outcomes[-1])
-    previewer = Previewer({flow: SimpleNamespace(outbox=SimpleNamespace(plane=SimpleNamespace(publish=publish)))})
+    buffer, published = deliver(buffer_of(), 0), []
+    buffer.stream.snapshot = Snapshot(jpeg(), answer(buffer).outcomes[-1])
+    previewer = Previewer(
+        {buffer.stream: SimpleNamespace(publisher=SimpleNamespace(plane=SimpleNamespace(publish=publish)))}
+    )
     running = asyncio.create_task(previewer.run())
-    await eventually(lambda: previewer.hear(watch({"t/cam": "small"})) or published)
-    await eventually(lambda: not flow.watched)
+    await eventually(lambda: previewer.renew(watch({"t/cam": "small"})) or published)
+    await eventually(lambda: not buffer.stream.watched)
     running.cancel()
     assert published == [("t", [ONE], False)]
 

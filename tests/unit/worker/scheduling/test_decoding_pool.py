@@ -15,7 +15,7 @@ from dualplane.worker.service import Worker
 from dualplane.worker.streams.active_stream import SlowDecoding
 from dualplane.worker.streams.reorder_buffer import ReorderBuffer
 from tests.support.clusters.virtual import WORKER_FPS, Camera, play
-from tests.support.services.reorder_buffers import deliver, flow_of
+from tests.support.services.reorder_buffers import buffer_of, deliver
 
 SLOW, HUGE, BROKEN, MILD = (b"GIF89a " + words for words in (b"2 slow", b"2 huge", b"2 broken", b"0.06 slow"))
 SLOTS = 2
@@ -32,14 +32,18 @@ class Process:
     async def work(self, request, seconds):
         _, needs_s, kind = request.image.split()
         if kind == b"huge" and not request.may_be_huge:
-            return DecodeReply(SlowImage(""), 0)
+            return DecodeReply([], 0, SlowImage(""))
         await asyncio.sleep(taken_s := min(seconds, float(needs_s) - self.done_s))
         self.done_s += taken_s
         self.is_busy = self.done_s < float(needs_s) - 1e-9
         if self.is_busy:
             return None
         self.done_s = 0.0
-        return DecodeReply(BadFrame("cut off") if kind == b"broken" else [ResizedImage(None, None)], float(needs_s))
+        error = BadFrame("cut off") if kind == b"broken" else None
+        return DecodeReply([] if error else [ResizedImage(None, None)], float(needs_s), error)
+
+    def forget(self):
+        pass
 
     def close(self):
         self.is_alive = False
@@ -111,28 +115,28 @@ def test_a_lossless_stream_of_huge_images_is_answered_whole_and_in_order(returns
 def test_the_processes_are_bounded_and_one_tenant_cannot_take_them_all(is_huge, given):
     pool, holders = DecodingPool(SLOTS), ""
     for tenant in "aaabbcc":
-        (job,) = deliver(flow_of(f"{tenant}/cam"), 0).waiting
-        job.slow = SlowDecoding(is_huge)
-        if pool.has_room(job):
-            pool.reserve(job)
+        (frame,) = deliver(buffer_of(f"{tenant}/cam"), 0).stream.waiting
+        frame.slow = SlowDecoding(is_huge)
+        if pool.has_room(frame):
+            pool.reserve(frame)
             holders += tenant
     assert holders == given
 
 
 def test_a_move_does_not_wait_for_an_image_that_is_half_decoded():
-    flow = deliver(flow_of(), 0, 1, image=SLOW)
-    job = flow.waiting.popleft()
-    flow.seal()
-    assert not flow.is_drained
-    flow.put_back(job)
-    assert (flow.is_drained, list(flow.waiting)) == (True, [])
-    flow.unseal()
-    assert [each.frame.seq for each in flow.waiting] == [0, 1]
+    buffer = deliver(buffer_of(), 0, 1, image=SLOW)
+    frame = buffer.stream.waiting.popleft()
+    buffer.pause()
+    assert not buffer.is_drained
+    buffer.put_back(frame)
+    assert (buffer.is_drained, list(buffer.stream.waiting)) == (True, [])
+    buffer.resume()
+    assert [each.message.seq for each in buffer.stream.waiting] == [0, 1]
 
 
 def test_a_frame_that_holds_a_process_is_not_shed_for_room_since_the_process_would_never_come_free():
-    flow, limits = deliver(flow_of("t/cam"), 0, 1, 2, image=SLOW), WaitingLimits()
+    buffer, limits = deliver(buffer_of("t/cam"), 0, 1, 2, image=SLOW), WaitingLimits()
     limits.max_bytes = {"t": len(SLOW)}
-    DecodingPool(SLOTS).reserve(flow.waiting[0])
-    assert [job.frame.seq for job in limits.shed(flow, [flow])] == [1]
-    assert [job.frame.seq for job in flow.waiting] == [0, 2]
+    DecodingPool(SLOTS).reserve(buffer.stream.waiting[0])
+    assert [frame.message.seq for frame in limits.shed(buffer.stream, [buffer.stream])] == [1]
+    assert [frame.message.seq for frame in buffer.stream.waiting] == [0, 2]

@@ -4,31 +4,35 @@ from dualplane.policy.batching.fair_queue import FairQueue
 from dualplane.policy.batching.splitting import DeviceSpeed, Splitter
 from dualplane.schemas.records.profiles import Cost
 from dualplane.worker.scheduling.batching import DecodeSpacing, take_batch
-from tests.support.services.reorder_buffers import deliver, flow_of
+from tests.support.services.reorder_buffers import buffer_of, deliver
 
 
 class Model:
     def __init__(self, most=32, **each_s):
-        self.paces = {device: DeviceSpeed(Cost(each_s=s), most) for device, s in (each_s or {"cpu": 0.001}).items()}
+        self.speeds = {device: DeviceSpeed(Cost(each_s=s), most) for device, s in (each_s or {"cpu": 0.001}).items()}
+
+
+def streams(ready):
+    return {buffer.stream: model for buffer, model in ready.items()}
 
 
 def take(ready, splitter, now_s=0.0):
     """Starts the next batch, and names its device and its frames."""
-    if taken := take_batch(ready, FairQueue(), splitter, now_s, lambda job: True):
+    if taken := take_batch(streams(ready), FairQueue(), splitter, now_s, lambda frame: True):
         _, offer, batch = taken
         splitter.start(offer, len(batch))
-        for flow in [flow for flow in ready if not flow.waiting]:
-            del ready[flow]
-        return offer.device, [f"{job.flow.stream}{job.frame.seq}" for job in batch]
+        for buffer in [buffer for buffer in ready if not buffer.stream.waiting]:
+            del ready[buffer]
+        return offer.device, [f"{frame.stream.name}{frame.message.seq}" for frame in batch]
     return None
 
 
 def test_a_batch_takes_the_earliest_deadlines_across_the_streams_of_one_model():
     shared, other = Model(most=3), Model()
     ready = {
-        deliver(flow_of("relaxed", deadline=2), 0, 1): shared,
-        deliver(flow_of("apart", deadline=1), 0): other,
-        deliver(flow_of("urgent", deadline=0.5), 0, 1): shared,
+        deliver(buffer_of("relaxed", deadline=2), 0, 1): shared,
+        deliver(buffer_of("apart", deadline=1), 0): other,
+        deliver(buffer_of("urgent", deadline=0.5), 0, 1): shared,
     }
     assert take(ready, Splitter({"cpu": 1})) == ("cpu", ["urgent0", "urgent1", "relaxed0"])
 
@@ -38,36 +42,36 @@ def test_a_batch_takes_the_earliest_deadlines_across_the_streams_of_one_model():
     [(0.001, 1, 1, 20), (0.001, 1, 4, 5), (0.012, 1, 1, 4), (0.012, 0.03, 1, 2), (5, 1, 1, 1)],
 )
 def test_a_batch_stops_at_its_share_the_quantum_or_a_deadline(each_s, deadline, slots, size):
-    ready = {deliver(flow_of(deadline=deadline), *range(20)): Model(cpu=each_s)}
+    ready = {deliver(buffer_of(deadline=deadline), *range(20)): Model(cpu=each_s)}
     assert len(take(ready, Splitter({"cpu": slots}))[1]) == size
 
 
 def test_an_old_lossless_backlog_takes_turns_with_a_live_stream():
     model = Model(most=1)
-    backlog = deliver(flow_of("backlog", delivery="lossless"), *range(20))
-    ready = {backlog: model, deliver(flow_of("live"), 0, sent_at=60, now_s=60): model}
+    backlog = deliver(buffer_of("backlog", delivery="lossless"), *range(20))
+    ready = {backlog: model, deliver(buffer_of("live"), 0, sent_at=60, now_s=60): model}
     turns = [take(ready, Splitter({"cpu": 1}), now_s)[1] for now_s in (60.01, 60.02)]
     assert turns == [["backlog0"], ["live0"]]
 
 
 def test_a_device_that_would_miss_a_deadline_takes_only_frames_that_can_wait():
     model, splitter = Model(most=2, gpu=0.01, cpu=0.15), Splitter({"gpu": 1, "cpu": 2})
-    ready = {deliver(flow_of("tight", deadline=0.1), *range(30)): model}
+    ready = {deliver(buffer_of("tight", deadline=0.1), *range(30)): model}
     assert [take(ready, splitter), take(ready, splitter)] == [("gpu", ["tight0", "tight1"]), None]
-    ready[deliver(flow_of("lax", deadline=1), 0)] = model
+    ready[deliver(buffer_of("lax", deadline=1), 0)] = model
     assert take(ready, splitter) == ("cpu", ["lax0"])
 
 
 def test_a_slow_device_helps_when_the_backlog_is_spread_over_many_models():
     splitter = Splitter({"gpu": 1, "cpu": 1})
-    ready = {deliver(flow_of(name), 0): Model(gpu=0.01, cpu=0.045) for name in "abcdefg"}
+    ready = {deliver(buffer_of(name), 0): Model(gpu=0.01, cpu=0.045) for name in "abcdefg"}
     assert [take(ready, splitter), take(ready, splitter)] == [("gpu", ["a0"]), ("cpu", ["e0"])]
 
 
 def test_a_slow_image_shares_no_batch():
     model = Model()
-    slow = deliver(flow_of("slow"), 0, 1, image=b"GIF89a", sent_at=0.1, now_s=0.1)
-    ready = {deliver(deliver(flow_of("cam"), 0), 1, sent_at=0.2, now_s=0.2): model, slow: model}
+    slow = deliver(buffer_of("slow"), 0, 1, image=b"GIF89a", sent_at=0.1, now_s=0.1)
+    ready = {deliver(deliver(buffer_of("cam"), 0), 1, sent_at=0.2, now_s=0.2): model, slow: model}
     assert [take(ready, Splitter({"cpu": 1}), 0.2)[1] for _ in range(3)] == [["cam0", "cam1"], ["slow0"], ["slow1"]]
 
 
@@ -75,16 +79,16 @@ def test_a_slow_image_shares_no_batch():
 def test_after_expensive_decoding_a_tenant_lets_others_go_first_for_a_while(now_s, first):
     spacing = DecodeSpacing()
     spacing.note("noisy", 0.05, 0.0)
-    ready = {deliver(flow_of("noisy/cam", deadline=0.2), 0): Model(), deliver(flow_of("quiet/cam"), 0): Model()}
-    _, _, (job,) = take_batch(ready, FairQueue(), Splitter({"cpu": 1}), now_s, bool, spacing.giving_way(now_s))
-    assert job.flow.stream == first
+    ready = {deliver(buffer_of("noisy/cam", deadline=0.2), 0): Model(), deliver(buffer_of("quiet/cam"), 0): Model()}
+    _, _, (frame,) = take_batch(streams(ready), FairQueue(), Splitter({"cpu": 1}), now_s, bool, spacing.yielding(now_s))
+    assert frame.stream.name == first
 
 
-def test_a_frame_that_is_put_off_counts_once_towards_its_streams_rate():
-    flow, model = deliver(flow_of(delivery="lossless"), 0, 1), Model(most=1)
-    flow.leash.fps, first = 1.0, flow.waiting[0]
-    assert take({flow: model}, Splitter({"cpu": 1}), now_s=1.0)[1] == ["t/cam0"]
-    flow.put_back(first)
-    assert take({flow: model}, Splitter({"cpu": 1}), now_s=1.0)[1] == ["t/cam0"]
-    assert take({flow: model}, Splitter({"cpu": 1}), now_s=1.0) is None
-    assert take({flow: model}, Splitter({"cpu": 1}), now_s=2.0)[1] == ["t/cam1"]
+def test_a_frame_that_is_deferred_counts_once_towards_its_streams_rate():
+    buffer, model = deliver(buffer_of(delivery="lossless"), 0, 1), Model(most=1)
+    buffer.stream.token_bucket.fps, first = 1.0, buffer.stream.waiting[0]
+    assert take({buffer: model}, Splitter({"cpu": 1}), now_s=1.0)[1] == ["t/cam0"]
+    buffer.put_back(first)
+    assert take({buffer: model}, Splitter({"cpu": 1}), now_s=1.0)[1] == ["t/cam0"]
+    assert take({buffer: model}, Splitter({"cpu": 1}), now_s=1.0) is None
+    assert take({buffer: model}, Splitter({"cpu": 1}), now_s=2.0)[1] == ["t/cam1"]

@@ -1,0 +1,122 @@
+"""The interface of a stage. A batch stage runs in a device's slot; an ordered stage sees a stream's frames in order."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from dualplane.inference.decoding_process import DecodeReply, DecodeRequest
+from dualplane.inference.model import DecodedBatch
+from dualplane.media.images.codec import DecodedImage
+from dualplane.schemas.site.spec import StreamSpec
+from dualplane.schemas.wire.checkpoint import Tracking
+from dualplane.schemas.wire.results import Detection, Result
+from dualplane.vision.preprocessing import ResizedImage
+from dualplane.worker.models.registry import LoadedModel, Replica
+
+
+class StagePlan(NamedTuple):
+    """The batch stages of one stream, in order, each with the model that it is given."""
+
+    spec: StreamSpec
+    model: LoadedModel
+    stages: Mapping["BatchStage", LoadedModel]
+    needs_pixels: bool
+
+
+@dataclass(eq=False, slots=True)
+class BatchFrame:
+    """What the batch stages have made of one frame so far. Its `detections` and `fields` become its result."""
+
+    plan: StagePlan
+    image: bytes
+    pixels: DecodedImage | None = None
+    """Only if a stage `needs_pixels`. At full size, unless the image is slow: those pixels stay in a child process."""
+    resized: ResizedImage | None = None
+    """Only of a slow image: the model's input, as the child process made it."""
+    batch: DecodedBatch | None = None
+    position: int = 0
+    """In `batch`."""
+    detections: list[Detection] = field(default_factory=list)
+    """In pixels of the image. A tracked stream's include weak ones, below its model's threshold."""
+    crops: dict[int, DecodedImage | ResizedImage] = field(default_factory=dict)
+    """By position in `detections`."""
+    fields: dict[str, Any] = field(default_factory=dict)
+    """Any other fields of the `Result`."""
+    stage_s: dict[str, float] = field(default_factory=dict)
+    error: Exception | None = None
+    """Once it is set, the remaining stages skip the frame."""
+
+
+class BatchStage(ABC):
+    """Works on a batch of frames from any streams and tenants, in several threads at once. So it keeps no state."""
+
+    name: str
+    """Its label in metrics and in `dualplane explain`."""
+    setting: str | None = None
+    """The field of `StreamSpec` that turns it on. With None, every stream has it."""
+    needs_pixels = False
+
+    @abstractmethod
+    def run(self, frames: Sequence[BatchFrame], replica: Replica) -> None:
+        """`replica` is the model that its setting names, or else the stream's. If it raises, each frame runs alone."""
+
+    def weight(self, frame: BatchFrame) -> float:
+        """The frame's part in the batch's time, by which its stream is charged."""
+        return 1.0
+
+    def child_request(self, frame: BatchFrame, replica: Replica) -> DecodeRequest | None:
+        """Only for a slow image: what the child process that decodes it must do before `run`."""
+        return None
+
+    def take_reply(self, frame: BatchFrame, reply: DecodeReply) -> None:
+        raise NotImplementedError
+
+
+@dataclass(slots=True)
+class OrderedFrame:
+    """A frame's result, of any status, on its way through the ordered stages. A stage replaces `result` with a copy."""
+
+    result: Result
+    spec: StreamSpec
+    track_above: float | None = None
+    """The model's threshold, if the detections include weaker ones for the tracker."""
+    is_last: bool = False
+    """It ends a recording."""
+    is_left_over: bool = False
+    """It comes from an ended run's spool."""
+    may_be_repeat: bool = False
+    """An earlier owner may have answered it, and then subscribers drop this result."""
+    is_stranded: bool = False
+    """It was stuck on a broker or in a spool, and later frames have been tracked since."""
+    has_tracker: bool = False
+    tracked: Result | None = None
+    """What the tracker saw. For a `still` frame, that is the last frame's objects."""
+    number: int | None = None
+    """The tracker's own count of frames."""
+    after_outage: bool = False
+
+
+class OrderedStage(ABC):
+    """Works on one stream's results, one by one, on the event loop. So it must be quick, and must not raise."""
+
+    name: str
+
+    def __init__(self, saved: Tracking) -> None:  # noqa: B027 - A stage without state has nothing to restore.
+        """Goes on from the stream's checkpoint."""
+
+    @abstractmethod
+    def wants(self, frame: OrderedFrame) -> bool: ...
+
+    @abstractmethod
+    def run(self, frame: OrderedFrame) -> None:
+        """A result to which it adds events is saved, with every stage's state, before it is published."""
+
+    def state(self) -> dict[str, Any]:
+        """Its own fields of `Tracking`, for the checkpoint."""
+        return {}
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether nothing would be lost with its state. While it is false, the checkpoint is saved every second."""
+        return True

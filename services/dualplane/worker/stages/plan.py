@@ -1,0 +1,90 @@
+"""The lists of stages, and the two loops that run them and measure what each costs."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from dualplane.inference.errors import DeviceError
+from dualplane.schemas.site.spec import StreamSpec
+from dualplane.schemas.wire.checkpoint import Tracking
+from dualplane.worker.models.registry import LoadedModel
+from dualplane.worker.models.watchdog import Watch
+from dualplane.worker.stages.base import BatchFrame, BatchStage, OrderedFrame, OrderedStage, StagePlan
+from dualplane.worker.stages.classify import ClassifyStage
+from dualplane.worker.stages.crop import CropStage
+from dualplane.worker.stages.decode import DecodeStage
+from dualplane.worker.stages.detect import DetectStage
+from dualplane.worker.stages.events import EventsStage
+from dualplane.worker.stages.track import TrackStage
+
+BATCH_STAGES: list[BatchStage] = [DecodeStage(), DetectStage(), CropStage("classify"), ClassifyStage()]
+ORDERED_STAGES: list[type[OrderedStage]] = [TrackStage, EventsStage]
+
+
+class SharedFailure(Exception):
+    """A stage failed on several frames together, and it is not known which of them is the cause."""
+
+
+def plan_stages(spec: StreamSpec, models: Mapping[str, LoadedModel]) -> StagePlan:
+    """`models` are the stream's, by name."""
+    own_models: dict[str | None, str] = {key: settings.model for key, settings in spec.model_stages.items()}
+    stages = {
+        stage: models[own_models.get(stage.setting, spec.model)]
+        for stage in BATCH_STAGES
+        if stage.setting is None or getattr(spec, stage.setting)
+    }
+    return StagePlan(spec, models[spec.model], stages, any(stage.needs_pixels for stage in stages))
+
+
+def run_batch_stages(
+    stages: Iterable[BatchStage], frames: Sequence[BatchFrame], device: str, clock: Callable[[], float], watch: Watch
+) -> None:
+    """Blocks. Frames go through a stage together if they have the same model for it. Only a device's fault raises."""
+    for stage in stages:
+        groups = defaultdict[LoadedModel, list[BatchFrame]](list)
+        for frame in frames:
+            if not frame.error and (model := frame.plan.stages.get(stage)):
+                groups[model].append(frame)
+        for model, group in groups.items():
+            replica, started_s = model.replicas[device], clock()
+            watch.restart(replica.record.name, replica.service_s * sum(map(stage.weight, group)))
+            try:
+                stage.run(group, replica)
+            except DeviceError:
+                raise
+            except Exception as error:  # noqa: BLE001 - It costs these frames, and nothing else.
+                for frame in group:
+                    frame.error = SharedFailure() if group[1:] else error
+            taken_s, weights = clock() - started_s, list(map(stage.weight, group))
+            total = sum(weights)
+            for frame, weight in zip(group, weights, strict=True):
+                own_s = taken_s * weight / total if total else taken_s / len(group)
+                frame.stage_s[stage.name] = frame.stage_s.get(stage.name, 0.0) + own_s
+
+
+class OrderedStages:
+    """One stream's ordered stages, with the state that they carry from frame to frame."""
+
+    def __init__(self, saved: Tracking) -> None:
+        self.number, self.events = saved.recency
+        self._stages = [stage(saved) for stage in ORDERED_STAGES]
+
+    @property
+    def is_empty(self) -> bool:
+        return all(stage.is_empty for stage in self._stages)
+
+    def run(self, frame: OrderedFrame) -> dict[str, float]:
+        """Returns the time that each stage took."""
+        stage_s, events = {}, len(frame.result.events)
+        for stage in self._stages:
+            if stage.wants(frame):
+                started_s = time.perf_counter()
+                stage.run(frame)
+                stage_s[stage.name] = time.perf_counter() - started_s
+        self.events += len(frame.result.events) - events
+        self.number = self.number if frame.number is None else frame.number
+        return stage_s
+
+    def state(self) -> Tracking:
+        fields = {name: value for stage in self._stages for name, value in stage.state().items()}
+        return Tracking(events=self.events, **fields)

@@ -1,0 +1,190 @@
+"""A stream's stages in the real pipeline, on ONNX Runtime. Only the broker is a stand-in."""
+
+import asyncio
+import io
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from dualplane.inference import model as model_module
+from dualplane.inference.devices import choose_device
+from dualplane.runtime.service.timing import now_s
+from dualplane.schemas.codec import decode
+from dualplane.schemas.records.cluster import ModelRecord
+from dualplane.schemas.records.profiles import Cost
+from dualplane.schemas.site.models import ModelOptions
+from dualplane.schemas.wire.results import ResultBatch
+from dualplane.worker.models.devices import Devices
+from dualplane.worker.models.engine import OnnxEngine
+from dualplane.worker.models.registry import ModelRegistry
+from dualplane.worker.models.watchdog import Watchdog
+from dualplane.worker.pipeline import Pipeline
+from dualplane.worker.scheduling.policy import DEFAULT_SCHEDULING
+from dualplane.worker.stages.base import BatchStage
+from dualplane.worker.stages.plan import BATCH_STAGES, plan_stages
+from dualplane.worker.streams.checkpointer import Checkpointer
+from tests.support.samples.models import node, write_classifier, write_graph, write_yolox
+from tests.support.services.reorder_buffers import buffer_of, deliver
+from tests.support.waiting import eventually
+
+TINTS = {"red": (255, 190, 190), "green": (190, 255, 190), "blue": (190, 190, 255)}
+CLASSIFY = {"classify": {"model": "colours"}, "deadline": 60}
+
+
+def saved(pixels, kind="JPEG"):
+    Image.fromarray(pixels).save(file := io.BytesIO(), kind, quality=95, subsampling=0)
+    return file.getvalue()
+
+
+def square(colour, kind="JPEG"):
+    """The detector boxes it, since it is bright."""
+    pixels = np.zeros((512, 512, 3), np.uint8)
+    pixels[128:256, 256:384] = TINTS[colour]
+    return saved(pixels, kind)
+
+
+class OneSlot:
+    """A pipeline with one slot. `runs` has the size of every run of each model."""
+
+    def __init__(self, folder):
+        self.results, self.tasks, self.runs, self.streams = [], [], {}, {}
+        cache = SimpleNamespace(fetch=AsyncMock(side_effect=lambda name: folder / name))
+        self.engine = OnnxEngine(choose_device("cpu"), 1, cache)
+        devices, watchdog = Devices([self.engine]), Watchdog(30)
+        self.registry = ModelRegistry(devices, watchdog, self.spawn, lambda: None)
+        self.pipeline = Pipeline("w", devices, self.spawn, watchdog, DEFAULT_SCHEDULING)
+        self.spawn(self.pipeline.decoding.run())
+
+    def spawn(self, work):
+        self.tasks.append(asyncio.ensure_future(work))
+        return self.tasks[-1]
+
+    async def publish(self, tenant, keys, body, *, persistent):
+        self.results += decode(body, ResultBatch).outcomes
+
+    async def model(self, name):
+        options = ModelOptions(decoder="classify") if name == "sharp" else ModelOptions()
+        model = self.registry.get(ModelRecord(name=name, source=name, sha256=name, options=options))
+        await asyncio.wait_for(model.ready.wait(), 60)
+        if name not in self.runs:
+            model.expect({"cpu": Cost(each_s=1e-4)})  # A warm-up on a busy machine must not decide the batch size.
+            session, self.runs[name] = model.replicas["cpu"].model._session, []
+            run = session.run_whole
+            session.run_whole = lambda inputs: self.runs[name].append(len(inputs)) or run(inputs)
+        return model
+
+    async def run(self, **streams):
+        """Each stream, named after its tenant, is its settings and its images. They all arrive at once."""
+        plans = []
+        for tenant, (spec, _) in streams.items():
+            buffer = buffer_of(f"{tenant}/cam", model="squares", **spec)
+            models = {name: await self.model(name) for name in buffer.stream.spec.models}
+            plans.append((plan_stages(buffer.stream.spec, models), buffer))
+            self.streams[tenant] = buffer.stream
+        for (plan, buffer), (_, images) in zip(plans, streams.values(), strict=True):
+            for seq, image in enumerate(images):
+                deliver(buffer, seq, image=image, sent_at=now_s(), now_s=now_s())
+            checkpointer = Checkpointer(buffer.results, AsyncMock(lost=asyncio.Event()), lambda _: None)
+            self.pipeline.attach(plan, buffer, checkpointer, self)
+            self.spawn(checkpointer.run())
+        await eventually(lambda: not any(stream.held for stream in self.streams.values()))
+
+    def of(self, tenant):
+        return [each for each in self.results if each.stream == f"{tenant}/cam"]
+
+    def labels(self, tenant):
+        return [found.classes[0].label if found.classes else None for r in self.of(tenant) for found in r.detections]
+
+
+@pytest.fixture
+async def worker(tmp_path):
+    write_yolox(tmp_path / "squares")
+    write_classifier(tmp_path / "colours")
+    worker = OneSlot(tmp_path)
+    yield worker
+    children = [process._child for idle in worker.pipeline.decoding._idle.values() for process in idle]
+    for task in worker.tasks:
+        task.cancel()
+    await asyncio.gather(*worker.tasks, return_exceptions=True)
+    await asyncio.gather(worker.engine.close(), *(child.wait() for child in children))
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """Every image that the worker's own process decodes. No stall of a busy machine cuts a batch short."""
+    images, decode_scaled = [], model_module.decode_scaled
+    monkeypatch.setattr(model_module, "decode_scaled", lambda *given: images.append(given[0]) or decode_scaled(*given))
+    monkeypatch.setattr("dualplane.worker.stages.decode.QUANTUM_S", 60.0)
+    return images
+
+
+async def test_crops_of_several_frames_and_tenants_share_a_batch_and_each_frame_is_decoded_once(worker, decoded):
+    red, green, blue = map(square, TINTS)
+    await worker.run(a=(CLASSIFY, [red, green, blue]), b=(CLASSIFY, [blue]), plain=({"deadline": 60}, [green]))
+    assert worker.runs == {"squares": [5], "colours": [4]}
+    assert [worker.labels(each) for each in ("a", "b", "plain")] == [["red", "green", "blue"], ["blue"], [None]]
+    assert [decoded.count(each) for each in (red, green, blue)] == [1, 2, 2]
+
+
+async def test_a_tenant_pays_for_its_own_crops_only(worker, decoded):
+    empty = saved(np.zeros((512, 512, 3), np.uint8))
+    await worker.run(a=(CLASSIFY, [square("red")] * 3), b=(CLASSIFY, [square("red")]), none=(CLASSIFY, [empty]))
+    stage_s = {tenant: stream.stats.stage_total_s for tenant, stream in worker.streams.items()}
+    assert stage_s["a"]["classify"] == pytest.approx(3 * stage_s["b"]["classify"])
+    assert stage_s["b"]["classify"] > stage_s["none"]["classify"] == 0
+    charged = {tenant: totals.device_s["cpu"] for tenant, totals in worker.pipeline.meter.totals.items()}
+    own = {tenant: sum(each.values()) for tenant, each in stage_s.items()}
+    busy_s = worker.pipeline.meter.busy_s["cpu"]
+    assert charged == pytest.approx({tenant: busy_s * each / sum(own.values()) for tenant, each in own.items()})
+
+
+async def test_a_batch_takes_no_more_frames_than_it_may_keep_the_pixels_of(worker, decoded, monkeypatch):
+    monkeypatch.setattr(model_module, "MAX_KEPT_BYTES", 2 * 512 * 512 * 3)
+    await worker.run(a=(CLASSIFY, images := [square(colour) for colour in TINTS]))
+    assert (worker.runs["squares"], worker.labels("a")) == ([2, 1], list(TINTS))
+    assert [decoded.count(each) for each in images] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "TIFF"], ids=["in a slot", "in a child process"])
+async def test_a_crop_has_the_detail_that_the_detector_did_not_need(worker, tmp_path, kind):
+    nodes = [node("ReduceMax", ["images", "sides"], ["logits"], keepdims=0)]
+    write_graph(tmp_path / "sharp", nodes, ["n", 3, 256, 256], {"logits": ["n", 3]}, {"sides": [2, 3]})
+    pixels = np.zeros((1024, 1024, 3), np.uint8)
+    pixels[256:384, 256:384] = (190, 170, 170)
+    pixels[256:384, 256:384:4, 1] = 255  # At a quarter of the size or less, red is the brightest channel.
+    await worker.run(a=(CLASSIFY | {"classify": {"model": "sharp"}}, [saved(pixels, kind)]))
+    ((found,),) = [each.detections for each in worker.of("a")]
+    assert (found.classes[0].label, found.classes[0].score > 0.6) == ("1", True)
+
+
+async def test_a_model_that_is_no_classifier_fails_only_the_frames_that_need_it(worker, decoded):
+    red, green = square("red"), square("green")
+    await worker.run(a=(CLASSIFY | {"classify": {"model": "squares"}}, [red, red]), b=(CLASSIFY, [green]))
+    reason = "classify needs a classifier, but this model's decoder is yolox; use another model"
+    assert [(each.status, each.reason) for each in worker.of("a")] == [("failed", reason)] * 2
+    assert (worker.labels("b"), decoded.count(green)) == (["green"], 1)
+
+
+class Brightness(BatchStage):
+    name, needs_pixels = "brightness", True
+
+    def run(self, frames, replica):
+        for frame in frames:
+            frame.fields["meta"] = {"brightest": int(frame.pixels.pixels.max())}
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"], ids=["in a slot", "in a child process"])
+async def test_a_new_stage_needs_only_its_place_in_the_list_to_run_and_be_measured(worker, kind):
+    BATCH_STAGES.append(stage := Brightness())
+    try:
+        await worker.run(a=(CLASSIFY | {"track": True}, [square("red", kind)]))
+    finally:
+        BATCH_STAGES.remove(stage)
+    stats, names = worker.streams["a"].stats, ["decode", "detect", "crop", "classify", "brightness", "track", "events"]
+    assert [(each.meta, each.detections[0].track_id) for each in worker.of("a")] == [({"brightest": 255}, 0)]
+    assert list(stats.recent.stages().by_stage_ms) == list(stats.stage_total_s) == names
+    assert list(stats.placement_costs(None))[-3:] == ["crop", "classify", "brightness"]
+    assert stats.placement_costs(None)["brightness"] > 0

@@ -1,0 +1,94 @@
+import pytest
+
+from dualplane.runtime.data.plane import Delivered
+from dualplane.schemas.codec import Malformed, encode
+from dualplane.schemas.wire.frames import EndOfRun
+from dualplane.schemas.wire.results import Gap, Result
+from dualplane.worker.scheduling.batching import shed_late
+from tests.support.services.reorder_buffers import buffer_of, deliver, publishable, tags
+
+
+def finish(frame):
+    frame.finish(Result(stream=frame.stream.name, run="r", seq=frame.message.seq, status="ok"))
+
+
+def published(buffer):
+    outcomes = [outcome for delivery in publishable(buffer) for outcome in delivery.outcomes]
+    return [(each.first, each.before) if isinstance(each, Gap) else each.seq for each in outcomes]
+
+
+def test_frames_that_finish_out_of_order_leave_in_order():
+    buffer = deliver(buffer_of(), 0, 1, 2)
+    first, second, _ = buffer.stream.waiting
+    finish(second)
+    assert published(buffer) == []
+    finish(first)
+    assert published(buffer) == [0, 1]
+
+
+def test_shed_frames_become_gaps_and_a_repeat_is_only_acknowledged():
+    buffer = deliver(buffer_of(), 3, 3, 6)
+    buffer.accept(Delivered(encode(EndOfRun(run="r", count=9)), next(tags)), 0)
+    for frame in buffer.stream.waiting:
+        finish(frame)
+    assert published(buffer) == [(0, 3), 3, (4, 6), 6, (7, 9)]
+    assert len(publishable(buffer)) == 4
+
+
+def test_a_new_owner_of_a_lossless_stream_claims_no_gap():
+    buffer = deliver(buffer_of(delivery="lossless"), 40)
+    finish(buffer.stream.waiting[0])
+    assert published(buffer) == [40]
+
+
+def test_a_malformed_message_is_reported_and_keeps_its_place():
+    buffer = deliver(buffer_of(), 0)
+    assert isinstance(buffer.accept(Delivered(b"junk", next(tags)), 0), Malformed)
+    assert (buffer.stream.held, publishable(buffer)) == (2, [])
+
+
+def test_a_paused_buffer_finishes_only_what_has_started_and_can_be_resumed():
+    buffer = deliver(buffer_of(), 0, 1, 2)
+    started = buffer.stream.waiting.popleft()
+    buffer.pause()
+    deliver(buffer, 3)
+    finish(started)
+    assert (published(buffer), list(buffer.stream.waiting), buffer.is_drained) == ([0], [], False)
+    buffer.results.note_published(1)
+    assert buffer.is_drained
+    buffer.resume()
+    assert [frame.message.seq for frame in buffer.stream.waiting] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("clock_error_s", [0, -86_400, 86_400])
+def test_deadlines_hold_whatever_the_producers_clock_says(clock_error_s):
+    buffer = deliver(buffer_of(deadline=0.25), 0, sent_at=100 + clock_error_s, now_s=100.001)
+    assert list(shed_late(buffer.stream, 0.01, now_s=100.1)) == []
+    buffer.stream.waiting.clear()
+    deliver(buffer, 1, sent_at=101 + clock_error_s, now_s=101.3)
+    deliver(buffer, 2, sent_at=101.2 + clock_error_s, now_s=101.3)
+    assert [frame.message.seq for frame, _ in shed_late(buffer.stream, 0.01, now_s=101.3)] == [1]
+
+
+def test_a_backlog_from_before_the_worker_came_is_as_old_as_it_says():
+    buffer = deliver(buffer_of(backlog=1), 0, sent_at=40, now_s=100)
+    assert [reason for _, reason in shed_late(buffer.stream, 0.01, now_s=100)] == [
+        "it waited 60.000 s, and the deadline is 1 s"
+    ]
+
+
+def test_a_producer_that_was_suspended_is_not_late_for_ever():
+    buffer = deliver(buffer_of(), 0)
+    for second in range(1, 35):
+        buffer.stream.waiting.clear()
+        deliver(buffer, second, sent_at=second, now_s=3600 + second)
+    assert list(shed_late(buffer.stream, 0.01, now_s=3634)) == []
+
+
+def test_a_frame_that_cannot_finish_in_time_yields_to_a_newer_one_but_the_newest_runs():
+    buffer = deliver(buffer_of(deadline=0.25), 0, 1)
+    assert [frame.message.seq for frame, _ in shed_late(buffer.stream, service_s=0.5, now_s=0)] == [0]
+
+
+def test_lossless_frames_are_never_late():
+    assert list(shed_late(deliver(buffer_of(delivery="lossless"), 0, 1).stream, 9, now_s=1e6)) == []
