@@ -12,24 +12,23 @@ from benchmarks.data import data_folder
 from dualplane.forecast.traces import read_trace
 from dualplane.policy.jobs.facts import JobFacts
 from dualplane.policy.jobs.queue import Rules
-from dualplane.simulator.replay import cluster, rivals
-from dualplane.simulator.replay.engine import Policy, simulate
-from dualplane.simulator.replay.figures import Figures, figures_of, wait_cut, work_gain
+from dualplane.simulator.replay import baselines, cluster
+from dualplane.simulator.replay.cluster import Throughputs, replay_jobs
+from dualplane.simulator.replay.engine import Policy, ReplayMetrics, metrics_of, simulate, wait_cut, work_gain
+from dualplane.simulator.replay.estimators import ExactRunTimes
 from dualplane.simulator.replay.inputs import read_quotas, read_throughputs
-from dualplane.simulator.replay.knowledge import Truth
 from dualplane.simulator.replay.plot import plot_waits
-from dualplane.simulator.replay.workload import Throughputs, tasks_of
 
 TRACES = {"venus": "helios-venus-september.csv.gz", "philly": "philly.csv.gz", "alibaba": "alibaba-2020-sample.csv.gz"}
 KINDS = ("k80", "p100", "v100")
 ARMS = {
     "dualplane": Policy(),
-    "fifo": rivals.FIFO,
-    "fifo_fastest_first": Policy(rivals.by_submit, Rules(rivals.fastest, depth=1)),
-    "type_blind": rivals.TYPE_BLIND,
-    "fastest_first": rivals.FASTEST_FIRST,
-    "price_only": rivals.PRICE_ONLY,
-    "true_durations": Policy(knowledge=Truth),
+    "fifo": baselines.FIFO,
+    "fifo_fastest_first": Policy(baselines.by_submit, Rules(baselines.fastest, depth=1)),
+    "type_blind": baselines.TYPE_BLIND,
+    "fastest_first": baselines.FASTEST_FIRST,
+    "price_only": baselines.PRICE_ONLY,
+    "true_durations": Policy(knowledge=ExactRunTimes),
 }
 HEADLINES = ("wait_cut_vs_fifo", "wait_cut_vs_type_blind", "work_per_gpu_gain")
 
@@ -39,7 +38,7 @@ _REFERENCE_WAITS_S = {"fifo_in_quotas": 10_844, "true_gpu_time_in_quotas": 1_766
 _TIMED_JOBS = 100_000
 
 
-def headlines(ours: Figures, fifo: Figures, blind: Figures) -> dict[str, float | None]:
+def headlines(ours: ReplayMetrics, fifo: ReplayMetrics, blind: ReplayMetrics) -> dict[str, float | None]:
     return dict(zip(HEADLINES, (wait_cut(ours, fifo), wait_cut(ours, blind), work_gain(ours, blind)), strict=True))
 
 
@@ -52,12 +51,12 @@ def compare(
 ) -> dict[str, Any]:
     pools = cluster.in_equal_parts(quotas, KINDS)
     shared = cluster.pooled(pools)
-    tasks = tasks_of(jobs, pools, throughputs, seed)
+    tasks = replay_jobs(jobs, pools, throughputs, seed)
     runs = {name: simulate(tasks, pools, policy) for name, policy in ARMS.items()}
     runs["lending"] = simulate(tasks, shared, Policy()) if len(pools) > 1 else runs["dualplane"]
     if picture:
         plot_waits({name: runs[name] for name in _DRAWN}, "Venus, September 2020; GPU speeds modelled", picture)
-    figures = {name: figures_of(each) for name, each in runs.items()}
+    figures = {name: metrics_of(each) for name, each in runs.items()}
     ours = figures["dualplane"]
     return {
         "jobs": len(tasks),
@@ -72,10 +71,10 @@ def compare(
 def reference_waits(jobs: list[JobFacts], quotas: dict[str, int]) -> dict[str, dict[str, float]]:
     """One kind of GPU, strict order and no backfill."""
     pools = cluster.in_equal_parts(quotas, [cluster.ONE_KIND])
-    tasks = tasks_of(jobs, pools, None)
-    shortest_first = Policy(rivals.by_gpu_time, rivals.FIFO.rules, Truth)
-    cases = (pools, rivals.FIFO), (pools, shortest_first), (cluster.pooled(pools), rivals.FIFO)
-    waits_s = (figures_of(simulate(tasks, *case)).mean_wait_s for case in cases)
+    tasks = replay_jobs(jobs, pools, None)
+    shortest_first = Policy(baselines.by_gpu_time, baselines.FIFO.rules, ExactRunTimes)
+    cases = (pools, baselines.FIFO), (pools, shortest_first), (cluster.pooled(pools), baselines.FIFO)
+    waits_s = (metrics_of(simulate(tasks, *case)).mean_wait_s for case in cases)
     return {
         name: {"mean_wait_s": wait_s, "reference_s": reference_s, "error": wait_s / reference_s - 1}
         for (name, reference_s), wait_s in zip(_REFERENCE_WAITS_S.items(), waits_s, strict=True)
@@ -89,7 +88,7 @@ def seconds_for_many(jobs: list[JobFacts], throughputs: Throughputs) -> float:
     many = [jobs[row]._replace(submit_s=jobs[row].submit_s + lap * span_s) for lap, row in laps]
     began_s = time.process_time()
     pools = cluster.in_equal_parts(cluster.quotas_from_demand(many), KINDS)
-    simulate(tasks_of(many, pools, throughputs), pools, Policy())
+    simulate(replay_jobs(many, pools, throughputs), pools, Policy())
     return time.process_time() - began_s
 
 

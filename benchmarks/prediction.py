@@ -12,9 +12,9 @@ import numpy as np
 
 from benchmarks.data import data_folder
 from dualplane.forecast.evaluation import Evaluation
-from dualplane.forecast.graph import Graphs
+from dualplane.forecast.graph import JobGraphBuilder
 from dualplane.forecast.model import DurationModel
-from dualplane.forecast.protocol import scores
+from dualplane.forecast.scoring import scores
 from dualplane.forecast.timeline import Timeline
 from dualplane.forecast.traces import read_trace
 from dualplane.policy.jobs.facts import JobFacts
@@ -27,10 +27,10 @@ _HISTORY = 10_000
 
 def measure(jobs: list[JobFacts]) -> dict[str, Any]:
     from benchmarks.predicting.boosting import tuned_lightgbm
-    from dualplane.forecast.training import Recipe, train
+    from dualplane.forecast.training import TrainingConfig, train
 
     trial = Evaluation.of(jobs)
-    timeline, split, recipe = trial.timeline, trial.split, Recipe()
+    timeline, split, recipe = trial.timeline, trial.split, TrainingConfig()
     uniform = dataclasses.replace(recipe, shape=dataclasses.replace(recipe.shape, attention=False))
 
     def score(model: DurationModel) -> dict[str, float]:
@@ -64,7 +64,7 @@ def latency(model: DurationModel, timeline: Timeline, jobs: list[JobFacts]) -> d
 def index_ms(jobs: list[JobFacts]) -> float:
     """What the service spends once for all the jobs that are new at a tick."""
     began_s = time.process_time()
-    Graphs(Timeline(jobs))
+    JobGraphBuilder(Timeline(jobs))
     return 1000 * (time.process_time() - began_s)
 
 

@@ -9,7 +9,7 @@ from pydantic.json_schema import models_json_schema
 from dualplane.gateway.http.app import describe_app
 from dualplane.runtime.control.nats.users import accounts_block
 from dualplane.runtime.data.rabbit import layout
-from dualplane.schemas.api import explanation
+from dualplane.schemas.api import status
 from dualplane.schemas.codec import Message
 from dualplane.schemas.control import checkup, outputs
 from dualplane.schemas.control import messages as control
@@ -36,8 +36,8 @@ CHANNELS: dict[str, tuple[str, str, list[type[Message]]]] = {
             *control.MESSAGES,
             checkup.CheckupRequest,
             checkup.CheckupReply,
-            explanation.ExplainRequest,
-            explanation.ExplainReply,
+            status.ExplainRequest,
+            status.ExplainReply,
             previews.WatchPreviews,
             outputs.OutputRequest,
             outputs.OutputReply,

@@ -7,8 +7,8 @@ import lightgbm
 import numpy as np
 
 from dualplane.forecast.evaluation import Evaluation
-from dualplane.forecast.graph import Graphs, Singles
-from dualplane.forecast.protocol import median_scores, outcomes
+from dualplane.forecast.graph import Floats32, JobGraphBuilder
+from dualplane.forecast.scoring import known_durations, median_scores
 from dualplane.forecast.simple import simple_estimator
 from dualplane.forecast.timeline import REQUEST, TENANT, USER, Ints
 
@@ -37,8 +37,8 @@ _MOST_TREES, _PATIENCE = 2000, 30
 
 def tuned_lightgbm(trial: Evaluation) -> dict[str, Any]:
     timeline, split = trial.timeline, trial.split
-    graphs = Graphs(timeline)
-    labels, tuning = (outcomes(timeline, rows, split.known_at_s) for rows in (split.train, split.tune))
+    graphs = JobGraphBuilder(timeline)
+    labels, tuning = (known_durations(timeline, rows, split.known_at_s) for rows in (split.train, split.tune))
     training = lightgbm.Dataset(_table(trial, graphs, split.train), labels.seen_ln, params=_BINNING)
     checking = training.create_valid(_table(trial, graphs, split.tune), tuning.seen_ln)
 
@@ -59,7 +59,7 @@ def tuned_lightgbm(trial: Evaluation) -> dict[str, Any]:
     return median_scores(medians_ln, trial.truth_ln) | {"settings": settings, "trees": booster.best_iteration}
 
 
-def _table(trial: Evaluation, graphs: Graphs, rows: Ints) -> Singles:
+def _table(trial: Evaluation, graphs: JobGraphBuilder, rows: Ints) -> Floats32:
     """A column for each feature of the job and of each edge, and summaries that trees cannot work out themselves."""
     timeline, graph = trial.timeline, graphs.of_rows(rows)
     asked = timeline.questions(rows)

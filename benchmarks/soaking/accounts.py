@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from benchmarks.soaking.site import FILMED
 from dualplane.client import Result
 from dualplane.schemas.names import name_of
-from dualplane.simulator.cluster.checker import History, Name, Seen, judge
+from dualplane.simulator.cluster.checker import FrameId, History, SeenResult, judge
 
 
 class Accounts:
@@ -14,24 +14,24 @@ class Accounts:
         self.history = History()
         self.counts = Counter[str]()
         self.errors = Counter[str]()
-        self.answered: set[Name] = set()
+        self.answered: set[FrameId] = set()
         self._outcomes = Counter[str]()
         self._filmed = defaultdict[tuple[str, str], set[int]](set)
         self._workers: dict[str, str] = {}
         self._lines_missing = 0
 
-    def note_accepted(self, frame: Name, ticket: int, *, lossless: bool) -> None:
+    def note_accepted(self, frame: FrameId, ticket: int, *, lossless: bool) -> None:
         self.history.offered[frame] = ("ok", ticket)
         self.history.accepted.add(frame)
         if lossless:
             self.history.lossless.add(frame.stream)
 
     def note_result(self, result: Result) -> None:
-        frame = Name(result.stream, result.run, result.seq)
+        frame = FrameId(result.stream, result.run, result.seq)
         if name_of(result.stream).startswith(FILMED):
             self._filmed[result.stream, result.run].add(result.seq)
         else:
-            self.history.seen.append(Seen(frame, result.status, result.meta.get("ticket")))
+            self.history.seen.append(SeenResult(frame, result.status, result.meta.get("ticket")))
             self.answered.add(frame)
         self._outcomes[result.status] += 1
         self.counts["tracked_frames"] += any(each.track_id is not None for each in result.detections)

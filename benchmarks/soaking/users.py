@@ -16,7 +16,7 @@ from dualplane.client.gateway import GatewayClient, route
 from dualplane.media.files.reader import demo_clip, read_frames
 from dualplane.runtime.service.timing import wait_until
 from dualplane.schemas.api.bodies import Accepted, Drain
-from dualplane.simulator.cluster.checker import Name
+from dualplane.simulator.cluster.checker import FrameId
 from tests.support.clusters.traffic import PATIENCE_S
 
 WORKERS = ("worker-1", "worker-2")
@@ -46,7 +46,7 @@ class Users:
         name, delivery = f"{_tenant(number)}/visitor-{number}", "lossless" if number % 2 else "live"
         async with self._cluster.publish(name, model=MODEL, delivery=delivery, fps=FPS, track=True) as stream:
             await self._film(stream, range(_VISIT_FRAMES))
-        last = Name(name, stream.run, _VISIT_FRAMES - 1)
+        last = FrameId(name, stream.run, _VISIT_FRAMES - 1)
         await wait_until(lambda: last in self._accounts.answered, PATIENCE_S, poll_s=0.1)
         await self._cluster.delete_stream(name, force=True)
         self._accounts.counts["passing_streams"] += 1
@@ -91,7 +91,7 @@ class Users:
             query = {"model": MODEL, "delivery": "lossless", "meta": json.dumps({"ticket": ticket})}
             path = route("streams", f"{tenant}/posted", "frames")
             sent = await self._gateway.ask(Accepted, "POST", path, image, query=query)
-            self._accounts.note_accepted(Name(sent.stream, sent.run, sent.seq), ticket, lossless=True)
+            self._accounts.note_accepted(FrameId(sent.stream, sent.run, sent.seq), ticket, lossless=True)
             await self._cluster.infer(image, model=MODEL, tenant=tenant)
             await socket.recv()
         self._accounts.counts["http_clients"] += 1
@@ -101,7 +101,7 @@ class Users:
         for number in numbers:
             ticket = next(self._tickets)
             seq = await stream.send(self._images[number % len(self._images)], {"ticket": ticket})
-            frame = Name(stream.name, stream.run, seq)
+            frame = FrameId(stream.name, stream.run, seq)
             self._accounts.note_accepted(frame, ticket, lossless=stream.delivery == "lossless")
             due_s = max(due_s + 1 / FPS, time.monotonic())
             await asyncio.sleep(due_s - time.monotonic())

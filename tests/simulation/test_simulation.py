@@ -16,9 +16,9 @@ from dualplane.schemas.records.cluster import DrainRecord
 from dualplane.schemas.wire.checkpoint import RegionState
 from dualplane.schemas.wire.results import Event
 from dualplane.simulator.cluster import data_link, scenario
-from dualplane.simulator.cluster.checker import Footage, History, Name, Seen, judge, occurrences
+from dualplane.simulator.cluster.checker import FrameId, History, RecordingSpec, SeenResult, judge, occurrences
 from dualplane.simulator.cluster.clients import RESULTS
-from dualplane.simulator.cluster.faults import Faults
+from dualplane.simulator.cluster.faults import FaultInjector
 from dualplane.simulator.cluster.scenario import simulate
 from dualplane.vision.tracking.tracker import Tracker
 from dualplane.worker.consumer import StreamConsumer
@@ -49,7 +49,7 @@ def test_a_seed_replays_exactly_in_another_process():
 
 def strike_only_with(monkeypatch, fault, delivery="lossless"):
     """The usual mix of faults can take over a hundred seeds to expose a mutant."""
-    monkeypatch.setattr(Faults, "all", lambda self: [functools.partial(fault, self)])
+    monkeypatch.setattr(FaultInjector, "all", lambda self: [functools.partial(fault, self)])
     monkeypatch.setattr(scenario, "_ODDS_OF_PLANNED_ONLY", 0)
     monkeypatch.setattr(scenario, "_ODDS_OF_LOSS", 0)
     monkeypatch.setattr(scenario, "_DELIVERIES", (delivery,))
@@ -65,7 +65,7 @@ def assert_caught(owner, name, mutant, words):
 
 
 def test_without_the_lock_the_checker_fails(monkeypatch):
-    strike_only_with(monkeypatch, Faults.freeze)
+    strike_only_with(monkeypatch, FaultInjector.freeze)
     assert_caught(MemoryQueue, "is_locked", False, "lost")
 
 
@@ -78,7 +78,7 @@ def test_acknowledging_before_the_result_is_confirmed_makes_the_checker_fail(mon
         )
         return await publish(self, message)
 
-    strike_only_with(monkeypatch, Faults.kill)
+    strike_only_with(monkeypatch, FaultInjector.kill)
     monkeypatch.setattr(data_link, "_LATENCY_S", (0.02, 0.1))  # Widens the window between the two.
     assert_caught(ResultPublisher, "_publish", acknowledge_first, "lost")
 
@@ -91,18 +91,18 @@ def test_a_checkpoint_without_the_tracker_makes_the_checker_fail(monkeypatch):
 @pytest.mark.parametrize("delivery", ["lossless", "live"])
 def test_a_checkpoint_without_the_visits_makes_the_checker_fail(monkeypatch, delivery):
     state = EventsStage.state
-    strike_only_with(monkeypatch, Faults.kill, delivery)
+    strike_only_with(monkeypatch, FaultInjector.kill, delivery)
     assert_caught(EventsStage, "state", lambda self: state(self) | {"watching": RegionState()}, "events")
 
 
 def test_recordings_that_start_over_make_the_checker_fail(monkeypatch):
-    strike_only_with(monkeypatch, Faults.kill)
+    strike_only_with(monkeypatch, FaultInjector.kill)
     monkeypatch.setattr(scenario, "_ODDS_OF_RECORDING", 1)
     assert_caught(recordings, "take_over", lambda _, *rest: take_over(None, *rest), "started over")
 
 
 def test_a_reader_that_takes_returned_results_as_they_come_makes_the_checker_fail(monkeypatch):
-    strike_only_with(monkeypatch, Faults.take_without_acknowledging)
+    strike_only_with(monkeypatch, FaultInjector.take_without_acknowledging)
     assert_caught(subscriber, "in_order", lambda returned, _: [Part(each, tag) for tag, each in returned], "lost")
 
 
@@ -127,7 +127,9 @@ def test_a_stream_whose_results_are_held_back_moves_with_them(monkeypatch):
     monkeypatch.setattr(scenario, "_ODDS_OF_PLANNED_ONLY", 1)
     monkeypatch.setattr(scenario, "_DELIVERIES", ("lossless",))
     monkeypatch.setattr(
-        Faults, "planned", lambda self: [functools.cache(lambda: asyncio.ensure_future(hold_back_and_drain(self)))]
+        FaultInjector,
+        "planned",
+        lambda self: [functools.cache(lambda: asyncio.ensure_future(hold_back_and_drain(self)))],
     )
     assert [fault for seed in range(8) for fault in simulate(seed).faults] == []
 
@@ -146,9 +148,11 @@ def test_a_stream_whose_results_are_held_back_moves_with_them(monkeypatch):
     ],
 )
 def test_the_checker_finds_each_kind_of_fault(seen, fault):
-    sent = {Name("s", "r", seq): ("ok", seq) for seq in range(3)}
+    sent = {FrameId("s", "r", seq): ("ok", seq) for seq in range(3)}
     outcomes = [each if isinstance(each, tuple) else (each, "ok", each) for each in seen]
-    history = History({"s"}, sent, set(sent), seen=[Seen(Name("s", "r", seq), *rest) for seq, *rest in outcomes])
+    history = History(
+        {"s"}, sent, set(sent), seen=[SeenResult(FrameId("s", "r", seq), *rest) for seq, *rest in outcomes]
+    )
     faults = judge(history).faults
     assert [fault in each for each in faults] == ([True] if fault else [])
 
@@ -157,7 +161,7 @@ def frames_with(*kinds):
     """One event a frame, with an id of its own."""
     about = {"ltr": {"type": "cross", "line": "gate", "direction": "left_to_right"}}
     events = [Event(**about.get(kind, {"type": kind, "zone": "door"}), id=str(seq)) for seq, kind in enumerate(kinds)]
-    return [Seen(Name("s", "r", seq), "ok", seq, events=(event,)) for seq, event in enumerate(events)]
+    return [SeenResult(FrameId("s", "r", seq), "ok", seq, events=(event,)) for seq, event in enumerate(events)]
 
 
 @pytest.mark.parametrize(
@@ -187,11 +191,11 @@ def test_the_checker_holds_events_against_those_of_an_undisturbed_run():
     [([0, 2, 3], []), ([0, 2, 2], ["s went from picture 2 to 2"]), ([0, 3], ["s went from picture 0 to 3"])],
 )
 def test_the_checker_finds_a_recordings_repeated_and_missing_pictures(pictures, faults):
-    seen = [Seen(Name("s", "r", seq), "ok", picture) for seq, picture in enumerate(pictures)]
-    assert judge(History(seen=seen, recordings={"s": Footage(4, longest_step=2)})).faults == faults
+    seen = [SeenResult(FrameId("s", "r", seq), "ok", picture) for seq, picture in enumerate(pictures)]
+    assert judge(History(seen=seen, recordings={"s": RecordingSpec(4, longest_step=2)})).faults == faults
 
 
 @pytest.mark.parametrize(("between", "faults"), [(29, 0), (30, 1)])
 def test_a_live_streams_lost_track_may_be_found_again_only_while_the_tracker_keeps_it(between, faults):
-    seen = [Seen(Name("s", "r", seq), "ok", None, (each,)) for seq, each in enumerate([7, *[8] * between, 7])]
+    seen = [SeenResult(FrameId("s", "r", seq), "ok", None, (each,)) for seq, each in enumerate([7, *[8] * between, 7])]
     assert len(judge(History(seen=seen, recordings={"s": None})).faults) == faults

@@ -17,7 +17,7 @@ from dualplane.policy.tenancy.device_allocation import AllocationPlan, DeviceJob
 from dualplane.policy.tenancy.entitlements import relative_capacity
 from dualplane.policy.tenancy.guarantees import Devices, count_devices
 from dualplane.schemas.errors import Refused
-from dualplane.schemas.site.tenants import TenantSpec
+from dualplane.schemas.site.spec import TenantSpec
 
 PATIENCE_S = 15.0
 """For how long a place is kept for a pod that kube-scheduler does not bring."""

@@ -5,7 +5,7 @@ import secrets
 from typing import Any, TypeVar
 
 from dualplane.runtime.control.plane import ControlPlane, Subject
-from dualplane.schemas.api.explanation import ExplainReply, ExplainRequest
+from dualplane.schemas.api.status import ExplainReply, ExplainRequest
 from dualplane.schemas.codec import encode
 from dualplane.schemas.control.checkup import CheckupReply, CheckupRequest
 

@@ -22,7 +22,7 @@ from dualplane.runtime.net.tls import server_context
 from dualplane.runtime.service.base import Service, Tick
 from dualplane.runtime.service.settings import Settings
 from dualplane.runtime.service.timing import wait_until
-from dualplane.schemas.api.explanation import ExplainReply
+from dualplane.schemas.api.status import ExplainReply
 from dualplane.schemas.control.checkup import CheckupReply, Findings
 from dualplane.schemas.control.messages import MeasureReply, StoreChanged
 from dualplane.schemas.errors import Unavailable

@@ -16,7 +16,7 @@ from dualplane.runtime.data.brokers import DataPlanes
 from dualplane.runtime.delivery.producer import DirectRunManager, Producer
 from dualplane.runtime.service.base import Spawn
 from dualplane.runtime.service.timing import backoff, wait_until, wall_s
-from dualplane.schemas.control.spool import SpoolReport, SpoolState
+from dualplane.schemas.control.heartbeat import SpoolReport, SpoolState
 from dualplane.schemas.errors import DualplaneError, NotFound
 from dualplane.schemas.records.cluster import StreamRecord
 from dualplane.schemas.site.spec import Delivery

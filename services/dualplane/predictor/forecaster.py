@@ -9,7 +9,7 @@ from pathlib import Path
 
 from prometheus_client import Metric
 
-from dualplane.forecast.protocol import FEWEST_JOBS, can_train
+from dualplane.forecast.scoring import FEWEST_JOBS, can_train
 from dualplane.forecast.simple import simple_estimator
 from dualplane.forecast.timeline import Timeline
 from dualplane.policy.cluster.membership import Membership

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import anyio
 
-from dualplane.forecast.protocol import FEWEST_JOBS, outcomes, split_history
+from dualplane.forecast.scoring import FEWEST_JOBS, known_durations, split_history
 from dualplane.forecast.simple import simple_estimator
 from dualplane.forecast.timeline import Timeline
 from dualplane.policy.jobs.facts import JobFacts
@@ -42,16 +42,16 @@ def winner(errors: Errors) -> str:
 def retrain(jobs: Sequence[JobFacts], now_s: float, path: Path) -> Errors:
     """Leaves the winner at `path`, or nothing if it is the simple estimator. No network saw the jobs that judge."""
     from dualplane.forecast.model import DurationModel
-    from dualplane.forecast.training import Recipe, train
+    from dualplane.forecast.training import TrainingConfig, train
 
     path.parent.mkdir(parents=True, exist_ok=True)
     split = split_history(jobs)
     timeline = Timeline(jobs, split.known_at_s)
-    file = train(timeline, split, Recipe())
+    file = train(timeline, split, TrainingConfig())
     estimators = {"simple": simple_estimator(timeline), "new": DurationModel(file).on(timeline)}
     with contextlib.suppress(OSError, InvalidInput):  # The service has reported a bad one.
         estimators["old"] = load(path).on(timeline)
-    truth = outcomes(timeline, split.test, now_s)
+    truth = known_durations(timeline, split.test, now_s)
     errors = {name: truth.mean_error_ln(timeline.answers(each, split.test)) for name, each in estimators.items()}
     if winner(errors) == "new":
         _replace(path, file)

@@ -12,7 +12,7 @@ from dualplane.runtime.data.brokers import DataPlanes, examine_lanes, lanes_of, 
 from dualplane.runtime.service.base import Service, Tick
 from dualplane.runtime.service.settings import Settings
 from dualplane.runtime.service.timing import now_s, wait_until, wall_s
-from dualplane.schemas.api.explanation import ExplainReply, ExplainRequest
+from dualplane.schemas.api.status import ExplainReply, ExplainRequest
 from dualplane.schemas.control.checkup import Findings
 from dualplane.schemas.control.heartbeat import Heartbeat
 from dualplane.schemas.control.messages import (

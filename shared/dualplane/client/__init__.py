@@ -2,9 +2,8 @@
 
 from dualplane.client.cluster import Cluster, connect
 from dualplane.client.stream import Stream
-from dualplane.schemas.api.explanation import Explanation
 from dualplane.schemas.api.jobs import Job
-from dualplane.schemas.api.status import Status
+from dualplane.schemas.api.status import Explanation, Status
 from dualplane.schemas.api.usage import UsageReport
 from dualplane.schemas.errors import (
     DualplaneError,

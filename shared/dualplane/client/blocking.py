@@ -15,8 +15,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from dualplane.client import cluster, jobs, stream
 from dualplane.client.images import Channels, Image
-from dualplane.schemas.api.explanation import Explanation
-from dualplane.schemas.api.status import Status, SubscriptionStatus
+from dualplane.schemas.api.status import Explanation, Status, SubscriptionStatus
 from dualplane.schemas.api.usage import UsageReport
 from dualplane.schemas.site.spec import Delivery
 from dualplane.schemas.wire.results import Result

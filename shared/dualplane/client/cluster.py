@@ -25,8 +25,7 @@ from dualplane.schemas.api.bodies import (
     Subscribe,
     SubscriptionLocation,
 )
-from dualplane.schemas.api.explanation import Explanation
-from dualplane.schemas.api.status import Status, SubscriptionList, SubscriptionStatus
+from dualplane.schemas.api.status import Explanation, Status, SubscriptionList, SubscriptionStatus
 from dualplane.schemas.api.usage import Period, UsageReport
 from dualplane.schemas.errors import DualplaneError, validated
 from dualplane.schemas.names import checked, scoped_name, subscription_name

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dualplane.forecast.protocol import FEWEST_JOBS, Split, median_scores, scores, split_history
+from dualplane.forecast.scoring import FEWEST_JOBS, Split, median_scores, scores, split_history
 from dualplane.forecast.simple import simple_estimator
-from dualplane.forecast.timeline import NOBODY, REQUEST, Floats, Timeline
+from dualplane.forecast.timeline import NO_ROW, REQUEST, Floats, Timeline
 from dualplane.policy.jobs.facts import JobFacts
 from dualplane.schemas.errors import InvalidInput
 
@@ -46,16 +46,16 @@ class Evaluation:
     def network_scores(self, progress: Callable[[int, int], None]) -> dict[str, float]:
         """Through ONNX Runtime, as it is served."""
         from dualplane.forecast.model import DurationModel
-        from dualplane.forecast.training import Recipe, train
+        from dualplane.forecast.training import TrainingConfig, train
 
-        model = DurationModel(train(self.timeline, self.split, Recipe(), progress))
+        model = DurationModel(train(self.timeline, self.split, TrainingConfig(), progress))
         return scores(self.timeline.answers(model.on(self.timeline), self.split.test), self.truth_ln)
 
     def _last_five_ln(self, otherwise_ln: float) -> Floats:
         """The median of the last five with the same request that have finished."""
         timeline, asked = self.timeline, self.timeline.questions(self.split.test)
         rows = timeline.finished[REQUEST].latest(asked.groups[:, REQUEST], timeline.ends_by(asked.at_s), 5)
-        durations_ln = np.where(rows == NOBODY, np.nan, timeline.duration_ln[rows])
-        durations_ln[rows[:, 0] == NOBODY] = otherwise_ln
+        durations_ln = np.where(rows == NO_ROW, np.nan, timeline.duration_ln[rows])
+        durations_ln[rows[:, 0] == NO_ROW] = otherwise_ln
         medians_ln: Floats = np.nanmedian(durations_ln, axis=1)
         return medians_ln

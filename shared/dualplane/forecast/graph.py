@@ -6,21 +6,22 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dualplane.forecast.simple import LEVELS
 from dualplane.forecast.timeline import (
     IMAGE,
-    NOBODY,
+    NO_ROW,
     RELATIONS,
     REQUEST,
     TENANT,
     USER,
-    Chain,
     Floats,
+    GroupIndex,
     Ints,
     JobQueries,
     Timeline,
 )
 
-Singles = NDArray[np.float32]
+Floats32 = NDArray[np.float32]
 
 _LAST_SUBMITTED = ((REQUEST, 16), (USER, 10), (TENANT, 2))
 _LAST_FINISHED = ((REQUEST, 10), (USER, 6), (TENANT, 2), (IMAGE, 2))
@@ -36,22 +37,22 @@ _CHUNK = 1024
 class Graph(NamedTuple):
     """The first axis is the question's, and the second of the last three is the neighbour's."""
 
-    job: Singles
-    edges: Singles
-    seen_ln: Singles
+    job: Floats32
+    edges: Floats32
+    seen_ln: Floats32
     """A neighbour's duration on the device in question or, until it has finished, its age."""
-    states: Singles
+    states: Floats32
     """Two flags, finished and not finished. A missing neighbour has neither."""
 
 
-class Graphs:
+class JobGraphBuilder:
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
         self._started_lasting = [self._lasting(chain) for chain in timeline.started]
         self._finished_lasting = [self._lasting(timeline.finished[relation]) for relation in (REQUEST, USER)]
         own = timeline.questions(np.arange(timeline.size))
         self._habits = np.concatenate([self._habits_of(own), np.zeros((1, 3))])
-        self._previous = np.append(self._previous_of(own), NOBODY)
+        self._previous = np.append(self._previous_of(own), NO_ROW)
 
     def of(self, asked: JobQueries) -> Graph:
         timeline = self._timeline
@@ -62,7 +63,7 @@ class Graphs:
             axis=1,
         )
         at_s = asked.at_s[:, None]
-        present, finished = rows != NOBODY, timeline.end_s[rows] <= at_s
+        present, finished = rows != NO_ROW, timeline.end_s[rows] <= at_s
         seen_ln = timeline.seen_ln(rows, at_s) - timeline.slowness[rows] + asked.slowness[:, None]
         edges = self._edges(asked, rows, seen_ln, finished) * present[..., None]
         states = np.stack([finished, present & ~finished], axis=-1)
@@ -112,7 +113,7 @@ class Graphs:
             parts.append(_amount(np.maximum(lasting[stop, ages] - lasting[first, ages] - outlived, 0)))
         return parts
 
-    def _edges(self, asked: JobQueries, rows: Ints, seen_ln: Floats, finished: NDArray[np.bool_]) -> Singles:
+    def _edges(self, asked: JobQueries, rows: Ints, seen_ln: Floats, finished: NDArray[np.bool_]) -> Floats32:
         timeline, at_s = self._timeline, asked.at_s[:, None]
         submit_s = np.minimum(timeline.submit_s[rows], at_s)
         habits, own_habits = self._habits[rows], self._habits_of(asked)[:, None]
@@ -143,7 +144,7 @@ class Graphs:
     def _previous_of(self, asked: JobQueries) -> Ints:
         return self._timeline.submitted[USER].latest(asked.groups[:, USER], asked.earlier, 1)[:, 0]
 
-    def _lasting(self, chain: Chain) -> Ints:
+    def _lasting(self, chain: GroupIndex) -> Ints:
         """How many rows before each place of the chain run for longer than each age."""
         longer = self._timeline.duration_s[chain.rows[:-1], None] > _AGES_S
         return np.concatenate([np.zeros((1, len(_AGES_S)), np.int64), longer.cumsum(axis=0)])
@@ -156,3 +157,16 @@ def _since(then_s: Floats, now_s: Floats) -> Floats:
 
 def _amount(count: Ints) -> Floats:
     return np.log1p(count) / 2
+
+
+BINS = 80
+BIN_LN = 0.2
+"""The first bin is centred on a second, and the last on 84 days."""
+
+
+def bin_quantiles(chances: Floats32) -> Floats:
+    below = chances.cumsum(axis=1, dtype=np.float64)
+    places = np.minimum((below[:, None, :] < np.array(LEVELS)[:, None]).sum(axis=2), BINS - 1)
+    beyond = (np.take_along_axis(below, places, axis=1) - LEVELS) / np.take_along_axis(chances, places, axis=1)
+    quantiles: Floats = (places + 0.5 - beyond) * BIN_LN
+    return np.maximum(quantiles, 0.0)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from dualplane.forecast.bins import BIN_LN, BINS
+from dualplane.forecast.graph import BIN_LN, BINS
 
 _ABSENT = -1e4
 _SPREADS_BINS = (0.4, 1.2, 4.0, 8.0)
@@ -17,7 +17,7 @@ _SPREADS_BINS = (0.4, 1.2, 4.0, 8.0)
 
 
 @dataclass(frozen=True)
-class Shape:
+class NetworkShape:
     width: int = 64
     edge_width: int = 32
     heads: int = 4
@@ -27,7 +27,7 @@ class Shape:
 
 
 class Network(nn.Module):
-    def __init__(self, shape: Shape, job_features: int, neighbours: int, edge_features: int) -> None:
+    def __init__(self, shape: NetworkShape, job_features: int, neighbours: int, edge_features: int) -> None:
         super().__init__()
         self.shape = shape
         width, edge_width, pointers = shape.width, shape.edge_width, len(_SPREADS_BINS)

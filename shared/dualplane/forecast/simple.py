@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from dualplane.forecast.timeline import IMAGE, NOBODY, REQUEST, TENANT, USER, Estimator, Floats, JobQueries, Timeline
+from dualplane.forecast.timeline import IMAGE, NO_ROW, REQUEST, TENANT, USER, Estimator, Floats, JobQueries, Timeline
 
 LEVELS = (0.1, 0.5, 0.9)
 
@@ -27,7 +27,7 @@ def _estimate(timeline: Timeline, asked: JobQueries) -> Floats:
     ended = timeline.ends_by(asked.at_s)
     found = [timeline.finished[r].latest(asked.groups[:, r], ended, count) for r, count, _ in _SOURCES]
     rows = np.concatenate(found, axis=1)
-    weights = np.concatenate([weight * _FADE ** np.arange(count) for _, count, weight in _SOURCES]) * (rows != NOBODY)
+    weights = np.concatenate([weight * _FADE ** np.arange(count) for _, count, weight in _SOURCES]) * (rows != NO_ROW)
     weights *= np.where(timeline.device[rows] == asked.device[:, None], 1.0, _OTHER_DEVICE)
     values = timeline.duration_ln[rows] - timeline.slowness[rows] + asked.slowness[:, None]
 
@@ -36,7 +36,7 @@ def _estimate(timeline: Timeline, asked: JobQueries) -> Floats:
         np.concatenate([values, guesses], axis=1),
         np.concatenate([weights, np.full_like(guesses, _GUESS_WEIGHT)], axis=1),
     )
-    runs = np.maximum((found[0] != NOBODY).sum(axis=1, keepdims=True), 1)
+    runs = np.maximum((found[0] != NO_ROW).sum(axis=1, keepdims=True), 1)
     widened: Floats = quantiles + np.array([-_MARGIN_LN, 0.0, _MARGIN_LN]) / runs
     return np.maximum(widened, 0.0)
 

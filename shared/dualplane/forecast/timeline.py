@@ -7,15 +7,74 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dualplane.forecast.speeds import Runs, image_slowness
 from dualplane.policy.jobs.facts import JobFacts
+
+_MOST_DEVICES = 32
+_MOST_DEVICES_BY_IMAGE = 8
+_DOUBT = 0.5
+"""Draws the devices together: one run on each of two counts for two thirds of their difference."""
+_SPREAD_LN = 0.3
+"""How far an image's slowness on a device is expected to lie from that of all images."""
+
+_Floats = NDArray[np.float64]
+_Ints = NDArray[np.int64]
+
+
+class FinishedJobs(NamedTuple):
+    """Finished jobs, as columns. A request has one image."""
+
+    images: _Ints
+    requests: _Ints
+    devices: _Ints
+    durations_ln: _Floats
+
+    def commonest_devices(self, most: int) -> _Ints:
+        counts = np.bincount(self.devices)
+        return np.argsort(-counts, kind="stable")[: min(np.count_nonzero(counts), most)]
+
+    def unusual(self, column: _Floats | NDArray[np.bool_]) -> _Floats:
+        """Each value less the mean of its request."""
+        means = np.bincount(self.requests, column)[self.requests] / np.bincount(self.requests)[self.requests]
+        unusual: _Floats = column - means
+        return unusual
+
+
+def image_slowness(runs: FinishedJobs, images: int, devices: int) -> _Floats:
+    """What each device adds to ln(duration), in a row for each image and a last one for an image that has not run.
+
+    The more the runs scatter, the more of them it takes to tell an image from the rest.
+    """
+    overall = _device_slowness(runs, devices)
+    slowness = np.tile(overall, (images + 1, 1))
+    common = runs.commonest_devices(_MOST_DEVICES_BY_IMAGE)
+    if len(common) < 2:
+        return slowness
+    unexplained_ln = runs.unusual(runs.durations_ln - overall[runs.devices])
+    unusual = [runs.unusual(runs.devices == device) for device in common]
+    scatter = unexplained_ln @ unexplained_ln / max(len(runs.requests) - len(np.unique(runs.requests)), 1)
+    doubt = max(float(scatter) / _SPREAD_LN**2, _DOUBT) * np.eye(len(common))
+    overlaps = np.array([[np.bincount(runs.images, a * b, images + 1) for a in unusual] for b in unusual]).T
+    pulls = np.array([np.bincount(runs.images, each * unexplained_ln, images + 1) for each in unusual]).T
+    slowness[:, common] += np.linalg.solve(overlaps + doubt, pulls[..., None])[..., 0]
+    return slowness
+
+
+def _device_slowness(runs: FinishedJobs, devices: int) -> _Floats:
+    slowness = np.zeros(devices)
+    common = runs.commonest_devices(_MOST_DEVICES)
+    if len(common) > 1:
+        unusual = np.stack([runs.unusual(runs.devices == device) for device in common], axis=1)
+        overlaps = unusual.T @ unusual + _DOUBT * np.eye(len(common))
+        slowness[common] = np.linalg.solve(overlaps, unusual.T @ runs.durations_ln)
+    return slowness
+
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
 SHORTEST_S = 1.0
 """A shorter duration counts as this, so that it has a logarithm."""
-NOBODY = -1
+NO_ROW = -1
 """The row of a missing neighbour. Each column ends with a value for it."""
 
 _CHUNK = 512
@@ -47,12 +106,12 @@ Estimator = Callable[[JobQueries], Floats]
 """Answers each question with a row of the 10%, 50% and 90% quantiles of ln(seconds)."""
 
 
-class Chain:
+class GroupIndex:
     """The rows of each group, in the order of one event: their submit, their start or their end."""
 
     def __init__(self, groups: Ints, order: Ints) -> None:
         ranks = np.argsort(groups[order], kind="stable")
-        self.rows = np.append(order[ranks], NOBODY)
+        self.rows = np.append(order[ranks], NO_ROW)
         self._stride = len(order) + 1
         self._keys = groups[order[ranks]] * self._stride + ranks
 
@@ -66,7 +125,7 @@ class Chain:
     def latest(self, groups: Ints, events: Ints, count: int) -> Ints:
         """For each group its last rows, the newest first."""
         places = self.place(groups, events)[:, None] - 1 - np.arange(count)
-        return self.rows[np.where(places >= self.place(groups, 0)[:, None], places, NOBODY)]
+        return self.rows[np.where(places >= self.place(groups, 0)[:, None], places, NO_ROW)]
 
 
 class Timeline:
@@ -95,14 +154,14 @@ class Timeline:
         self.device = _encode([job.device for job in jobs], self._devices)
         known = np.isfinite(self.end_s) & (self.end_s <= speeds_at_s)
         images = self.groups[:, IMAGE]
-        runs = Runs(images[known], self.groups[known, REQUEST], self.device[known], self.duration_ln[known])
+        runs = FinishedJobs(images[known], self.groups[known, REQUEST], self.device[known], self.duration_ln[known])
         self._slowness = image_slowness(runs, len(self._codes[IMAGE]), len(self._devices) + 1)
         self.slowness = self._slowness[images, self.device]
 
         by_start, by_end = (np.argsort(times[:-1], kind="stable") for times in (self.start_s, self.end_s))
         self._starts_s, self._ends_s = self.start_s[by_start], self.end_s[by_end]
         self.submitted, self.started, self.finished = (
-            [Chain(self.groups[:, relation], order) for relation in RELATIONS]
+            [GroupIndex(self.groups[:, relation], order) for relation in RELATIONS]
             for order in (np.arange(self.size), by_start, by_end)
         )
 
@@ -126,8 +185,8 @@ class Timeline:
         each = len(devices)
         at_s = np.full(each, job.submit_s)
         earlier = np.full(each, self._ids[job.id]) if job.id in self._ids else self.submits_by(at_s)
-        groups = np.tile([self._codes[r].get(_KEYS[r](job), NOBODY) for r in RELATIONS], (each, 1))
-        device = np.array([self._devices.get(name, NOBODY) for name in devices])
+        groups = np.tile([self._codes[r].get(_KEYS[r](job), NO_ROW) for r in RELATIONS], (each, 1))
+        device = np.array([self._devices.get(name, NO_ROW) for name in devices])
         gpus, cpus = np.full(each, job.gpus), np.full(each, job.cpus)
         return JobQueries(at_s, earlier, groups, gpus, cpus, device, self._slowness[groups[:, IMAGE], device])
 
@@ -146,4 +205,4 @@ class Timeline:
 
 
 def _encode(keys: list[Hashable], codes: dict[Hashable, int]) -> Ints:
-    return np.array([*(codes.setdefault(key, len(codes)) for key in keys), NOBODY])
+    return np.array([*(codes.setdefault(key, len(codes)) for key in keys), NO_ROW])

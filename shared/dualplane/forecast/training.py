@@ -13,11 +13,10 @@ import onnx
 import torch
 from torch import Tensor
 
-from dualplane.forecast.bins import BIN_LN, BINS, bin_quantiles
-from dualplane.forecast.graph import Graph, Graphs
+from dualplane.forecast.graph import BIN_LN, BINS, Graph, JobGraphBuilder, bin_quantiles
 from dualplane.forecast.model import FORMAT, FORMAT_KEY
-from dualplane.forecast.network import Ensemble, Network, Shape
-from dualplane.forecast.protocol import Outcomes, Split, outcomes
+from dualplane.forecast.network import Ensemble, Network, NetworkShape
+from dualplane.forecast.scoring import KnownDurations, Split, known_durations
 from dualplane.forecast.timeline import Floats, Ints, Timeline
 
 Progress = Callable[[int, int], None]
@@ -30,10 +29,10 @@ _CHUNK = 512
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TrainingConfig:
     """One for every trace and every site."""
 
-    shape: Shape = Shape()  # noqa: RUF009
+    shape: NetworkShape = NetworkShape()  # noqa: RUF009
     members: int = 3
     epochs: int = 12
     most_steps: int = 1500
@@ -45,21 +44,21 @@ class Recipe:
 
 class Examples(NamedTuple):
     graph: Graph
-    outcomes: Outcomes
+    known_durations: KnownDurations
 
 
-def train(timeline: Timeline, split: Split, recipe: Recipe, progress: Progress = lambda *_: None) -> bytes:
+def train(timeline: Timeline, split: Split, recipe: TrainingConfig, progress: Progress = lambda *_: None) -> bytes:
     """The model's file. Nothing that happened after `split.known_at_s` bears on it."""
-    graphs = Graphs(timeline)
+    graphs = JobGraphBuilder(timeline)
 
     def examples(rows: Ints) -> Examples:
-        return Examples(graphs.of_rows(rows), outcomes(timeline, rows, split.known_at_s))
+        return Examples(graphs.of_rows(rows), known_durations(timeline, rows, split.known_at_s))
 
     tuning = examples(split.tune[-_MOST_TUNED_ON:])
     return export(fit(examples(split.train[-_MOST_TRAINED_ON:]), tuning, recipe, progress), tuning.graph)
 
 
-def fit(training: Examples, tuning: Examples, recipe: Recipe, progress: Progress = lambda *_: None) -> Ensemble:
+def fit(training: Examples, tuning: Examples, recipe: TrainingConfig, progress: Progress = lambda *_: None) -> Ensemble:
     torch.set_num_threads(1)  # More gain nothing at this size, and would change the result from box to box.
     torch.set_flush_denormal(True)
     try:
@@ -93,7 +92,7 @@ def export(ensemble: Ensemble, sample: Graph) -> bytes:
     return exported
 
 
-def _fit_one(training: Examples, tuning: Examples, recipe: Recipe, seed: int, progress: Progress) -> Network:
+def _fit_one(training: Examples, tuning: Examples, recipe: TrainingConfig, seed: int, progress: Progress) -> Network:
     torch.manual_seed(seed)
     inputs = [torch.from_numpy(part) for part in training.graph]
     seen_ln, horizon_ln = (torch.from_numpy(part).float() for part in training.outcomes)

@@ -9,8 +9,7 @@ from dualplane.client import Refused
 from dualplane.policy.tenancy.limits import QueueLimits, check_limits, check_not_overtaken
 from dualplane.schemas.limits import KIB, MIB
 from dualplane.schemas.records.cluster import BrokerCapacityRecord, StreamRecord, TenantRecord
-from dualplane.schemas.site.spec import StreamSpec
-from dualplane.schemas.site.tenants import TenantSpec
+from dualplane.schemas.site.spec import StreamSpec, TenantSpec
 from dualplane.schemas.wire.queues import Queue, frame_queue
 from tests.support.fakes.cluster import World
 from tests.support.samples.models import jpeg

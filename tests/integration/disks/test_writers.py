@@ -16,7 +16,7 @@ from dualplane.ingest.spool import Spool
 from dualplane.media.cameras.buffer import BufferedFrame
 from dualplane.runtime.files.model_folder import ModelFolder
 from dualplane.runtime.files.writing import write_private
-from dualplane.schemas.control.spool import SpoolState
+from dualplane.schemas.control.heartbeat import SpoolState
 from dualplane.schemas.errors import Refused, Unavailable
 from dualplane.schemas.wire.frames import Origin
 from tests.support.paths import PROJECT

@@ -18,7 +18,7 @@ from dualplane.runtime.service.timing import wait_until
 from dualplane.schemas.codec import encode
 from dualplane.schemas.control.messages import ProposeMove
 from dualplane.schemas.records.cluster import Move
-from dualplane.simulator.cluster.checker import History, Name, Seen, occurrences
+from dualplane.simulator.cluster.checker import FrameId, History, SeenResult, occurrences
 
 PATIENCE_S = 90.0
 
@@ -40,7 +40,7 @@ class Traffic:
         self._cluster = cluster
         self._images = images
         self._period_s = 1 / fps
-        self._sent_s: dict[Name, float] = {}
+        self._sent_s: dict[FrameId, float] = {}
         self._tickets = itertools.count()
         self._stopping = False
         self._start = time.time()
@@ -107,7 +107,7 @@ class Traffic:
                 await asyncio.sleep(due_s - time.monotonic())
                 if self._stopping:
                     return
-                frame, ticket = Name(name, stream.run, seq), next(self._tickets)
+                frame, ticket = FrameId(name, stream.run, seq), next(self._tickets)
                 self.history.offered[frame], self._sent_s[frame] = ("ok", ticket), time.monotonic()
                 captured_at = self._footage_time(seq) if stream.delivery == "lossless" else None
                 await stream.send(self._image(seq), {"ticket": ticket}, captured_at=captured_at)
@@ -127,9 +127,9 @@ class Traffic:
                 self.arrivals[result.stream].append(Arrival(result, self._sent_s.get(seen.name, 0.0), time.monotonic()))
 
 
-def _seen(result: Result) -> Seen:
-    name = Name(result.stream, result.run, result.seq)
-    return Seen(name, result.status, result.meta.get("ticket"), events=tuple(result.events))
+def _seen(result: Result) -> SeenResult:
+    name = FrameId(result.stream, result.run, result.seq)
+    return SeenResult(name, result.status, result.meta.get("ticket"), events=tuple(result.events))
 
 
 class Mover:

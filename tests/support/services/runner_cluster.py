@@ -13,7 +13,7 @@ from dualplane.scheduler.service import Scheduler
 from dualplane.schemas.api.jobs import ContainerWork
 from dualplane.schemas.records.cluster import TenantRecord
 from dualplane.schemas.records.jobs import ImageRecord, JobRecord, PastJob
-from dualplane.simulator.cluster.loop import FREEZER, Freezer
+from dualplane.simulator.cluster.loop import CALLBACK_GROUP, CallbackGroup
 from tests.support.secrets import KEYS
 from tests.support.services.runner import GRACE_S, OFFER, append_log
 
@@ -26,11 +26,11 @@ class Process:
     async def start(self):
         self.control, self._freezer, context = (
             MemoryControlPlane(self._nats, self._role),
-            Freezer(),
+            CallbackGroup(),
             contextvars.copy_context(),
         )
         await self.control.connect()
-        context.run(FREEZER.set, self._freezer)
+        context.run(CALLBACK_GROUP.set, self._freezer)
         self._service = self._make(self.control)
         self.task = asyncio.create_task(self._service.run(), context=context)
 

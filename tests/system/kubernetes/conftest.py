@@ -1,7 +1,7 @@
 import pytest
 
 from dualplane.schemas.records.cluster import TenantRecord
-from dualplane.schemas.site.tenants import TenantSpec
+from dualplane.schemas.site.spec import TenantSpec
 from tests.support.kube import objects
 from tests.support.kube.installation import base_manifests, installation
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dualplane.schemas.records.cluster import TenantRecord
-from dualplane.schemas.site.tenants import TenantSpec
+from dualplane.schemas.site.spec import TenantSpec
 from tests.support.kube.control_plane import checked
 from tests.support.kube.objects import pod
 from tests.support.kube.workers import worker_beat, worker_records

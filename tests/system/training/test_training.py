@@ -17,9 +17,9 @@ from dualplane.cli.commands.trace import evaluate
 from dualplane.forecast import training
 from dualplane.forecast.evaluation import Evaluation
 from dualplane.forecast.model import DurationModel
-from dualplane.forecast.protocol import scores, split_history
+from dualplane.forecast.scoring import scores, split_history
 from dualplane.forecast.timeline import Timeline
-from dualplane.forecast.training import Recipe, train
+from dualplane.forecast.training import TrainingConfig, train
 from dualplane.predictor.retraining import retrain, winner
 from tests.support.samples.job_histories import TRAINED_NETWORK, crowd, with_another_future, workload, write_trace
 from tests.support.services.predictor import running
@@ -32,7 +32,7 @@ def test_the_future_changes_neither_the_trained_network_nor_its_predictions():
 
     def predictions(history):
         timeline = Timeline(history, split.known_at_s)
-        model = DurationModel(train(timeline, split, Recipe(members=1, epochs=1)))
+        model = DurationModel(train(timeline, split, TrainingConfig(members=1, epochs=1)))
         return timeline.answers(model.on(timeline), split.test)
 
     one, other = predictions(jobs), predictions(with_another_future(jobs, last, 0))
@@ -42,7 +42,7 @@ def test_the_future_changes_neither_the_trained_network_nor_its_predictions():
 
 @pytest.mark.parametrize("gap_s", [0, 100], ids=["all at once", "all alike"])
 def test_an_odd_trace_gets_finite_scores(tmp_path, capsys, monkeypatch, gap_s):
-    monkeypatch.setattr(training, "Recipe", functools.partial(training.Recipe, members=1, epochs=1))
+    monkeypatch.setattr(training, "TrainingConfig", functools.partial(training.TrainingConfig, members=1, epochs=1))
     evaluate(write_trace(tmp_path, ((gap_s * number, 5) for number in range(200))), as_json=True)
     got = json.loads(capsys.readouterr().out)
     assert all(math.isfinite(got[key]) for key in ("mae_ln", "rmse_ln", "within_25", "coverage_80"))
@@ -70,10 +70,10 @@ async def test_a_bad_file_is_reported_and_then_replaced_by_a_network_from_a_chil
 
 
 def test_a_network_that_is_worse_replaces_nothing(tmp_path, monkeypatch):
-    path, recipe = tmp_path / "durations.onnx", training.Recipe
+    path, recipe = tmp_path / "durations.onnx", training.TrainingConfig
 
     def retrained(jobs, **changes):
-        monkeypatch.setattr(training, "Recipe", functools.partial(recipe, members=1, **changes))
+        monkeypatch.setattr(training, "TrainingConfig", functools.partial(recipe, members=1, **changes))
         return winner(retrain(jobs, 1e9, path))
 
     jobs = workload(250)
@@ -87,7 +87,7 @@ def test_a_network_that_is_worse_replaces_nothing(tmp_path, monkeypatch):
 
 
 def trained_on(trial):
-    return train(trial.timeline, trial.split, Recipe(members=1))
+    return train(trial.timeline, trial.split, TrainingConfig(members=1))
 
 
 def test_the_network_learns_a_pattern_that_medians_miss_and_the_speed_of_each_device():

@@ -5,7 +5,7 @@ from dualplane.extender.pending_pods import FRESH_S, PATIENCE_S, STUCK_S, Evict,
 from dualplane.policy.tenancy.device_allocation import DEVICES
 from dualplane.policy.tenancy.entitlements import overbooking_now
 from dualplane.schemas.errors import Refused
-from dualplane.schemas.site.tenants import TenantSpec
+from dualplane.schemas.site.spec import TenantSpec
 from tests.support.fakes.cluster import World, device, loaded
 
 TENANTS = {"owner": TenantSpec(guaranteed={"gpu": 2}), "guest": TenantSpec(), "capped": TenantSpec(ceiling={"gpu": 1})}

@@ -5,14 +5,14 @@ import math
 import numpy as np
 import pytest
 
-from dualplane.forecast.graph import Graphs
+from dualplane.forecast.graph import JobGraphBuilder
 from dualplane.forecast.simple import simple_estimator
 from dualplane.forecast.timeline import Timeline
 from tests.support.samples.job_histories import crowd, with_another_future
 
 
 def shown(timeline, asked):
-    return [*Graphs(timeline).of(asked), simple_estimator(timeline)(asked)]
+    return [*JobGraphBuilder(timeline).of(asked), simple_estimator(timeline)(asked)]
 
 
 @pytest.mark.parametrize("seed", range(20))

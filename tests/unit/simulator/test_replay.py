@@ -9,10 +9,10 @@ import pytest
 from dualplane.cli.commands.trace import replay
 from dualplane.policy.jobs.facts import JobFacts
 from dualplane.schemas.errors import InvalidInput
-from dualplane.simulator.replay import cluster, rivals
+from dualplane.simulator.replay import baselines, cluster
+from dualplane.simulator.replay.cluster import replay_jobs
 from dualplane.simulator.replay.engine import Policy, simulate
-from dualplane.simulator.replay.knowledge import Forecast
-from dualplane.simulator.replay.workload import tasks_of
+from dualplane.simulator.replay.estimators import LearnedRunTimes
 
 THROUGHPUTS = {"eager": {"fast": 9.0, "slow": 1.0}, "indifferent": {"fast": 1.0, "slow": 1.0}}
 POOLS = {"a": {"fast": 4, "slow": 4}, "b": {"fast": 2, "slow": 4}}
@@ -41,13 +41,15 @@ def files(tmp_path):
 def test_strict_order_gives_the_waits_worked_out_on_paper():
     jobs = [JobFacts("a", 0, 100, gpus=1), JobFacts("b", 10, 50, gpus=2), JobFacts("c", 20, 5, gpus=1)]
     pools = {cluster.EVERYONE: {"gpu": 2}}
-    runs = simulate(tasks_of(jobs, pools, None), pools, rivals.FIFO)
+    runs = simulate(replay_jobs(jobs, pools, None), pools, baselines.FIFO)
     assert {run.task.facts.id: run.wait_s for run in runs} == {"a": 0, "b": 90, "c": 130}
 
 
-@pytest.mark.parametrize("policy", [Policy(), rivals.FIFO, rivals.TYPE_BLIND, rivals.FASTEST_FIRST, rivals.PRICE_ONLY])
+@pytest.mark.parametrize(
+    "policy", [Policy(), baselines.FIFO, baselines.TYPE_BLIND, baselines.FASTEST_FIRST, baselines.PRICE_ONLY]
+)
 def test_every_job_runs_once_and_within_its_quota(policy):
-    runs = simulate(tasks_of(trace(), POOLS, THROUGHPUTS), POOLS, policy)
+    runs = simulate(replay_jobs(trace(), POOLS, THROUGHPUTS), POOLS, policy)
     assert sorted(run.task.facts.id for run in runs) == sorted(job.id for job in trace())
     assert min(run.wait_s for run in runs) == 0
     held = Counter()
@@ -61,7 +63,8 @@ def test_changing_the_future_changes_no_earlier_start():
     jobs = trace()
     changed = [*jobs[:300], *(job._replace(duration_s=job.duration_s * 7) for job in jobs[300:])]
     one, other = (
-        [run[1:] for run in simulate(tasks_of(each, POOLS, THROUGHPUTS), POOLS, Policy())] for each in (jobs, changed)
+        [run[1:] for run in simulate(replay_jobs(each, POOLS, THROUGHPUTS), POOLS, Policy())]
+        for each in (jobs, changed)
     )
     earlier = sum(start_s <= jobs[300].submit_s for _, start_s, _ in one)
     assert [run[:2] for run in one[:earlier]] == [run[:2] for run in other[:earlier]]
@@ -69,7 +72,7 @@ def test_changing_the_future_changes_no_earlier_start():
 
 
 def test_speeds_are_learnt_for_each_program_from_runs_that_ended():
-    tasks, knowledge = tasks_of(trace(), POOLS, THROUGHPUTS), Forecast(["fast", "slow"])
+    tasks, knowledge = replay_jobs(trace(), POOLS, THROUGHPUTS), LearnedRunTimes(["fast", "slow"])
     eager, indifferent = (next(task for task in tasks if task.program == program) for program in (0, 1))
     assert len(set(knowledge.run_s(eager).values())) == 1
     for task, kind in zip(tasks, ["fast", "slow"] * 300, strict=True):
@@ -80,15 +83,15 @@ def test_speeds_are_learnt_for_each_program_from_runs_that_ended():
 
 
 def test_a_forecast_knows_no_duration_before_the_job_has_ended_in_the_replay():
-    first, second = tasks_of([JobFacts("a", 0, 7, gpus=1), JobFacts("b", 10, 99, gpus=1)], {"": {"gpu": 1}}, None)
-    knowledge = Forecast(["gpu"])
+    first, second = replay_jobs([JobFacts("a", 0, 7, gpus=1), JobFacts("b", 10, 99, gpus=1)], {"": {"gpu": 1}}, None)
+    knowledge = LearnedRunTimes(["gpu"])
     assert knowledge.run_s(second) == knowledge.run_s(first)
     knowledge.note_end(first, "gpu", 7)
     assert knowledge.run_s(second) == {"gpu": 7}
 
 
 def test_a_job_wider_than_its_pool_keeps_its_gpu_time():
-    [task] = tasks_of([JobFacts("a", 0, 100, tenant="a", gpus=16)], POOLS, None)
+    [task] = replay_jobs([JobFacts("a", 0, 100, tenant="a", gpus=16)], POOLS, None)
     assert (task.gpus, task.work_s, task.is_narrowed) == (4, 400, True)
 
 

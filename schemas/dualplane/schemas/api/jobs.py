@@ -7,8 +7,7 @@ from pydantic import AfterValidator, Field
 from dualplane.schemas.codec import Value
 from dualplane.schemas.limits import MIB
 from dualplane.schemas.names import PlainName
-from dualplane.schemas.site.spec import Fps, Priority
-from dualplane.schemas.site.tenants import DeviceType
+from dualplane.schemas.site.spec import DeviceType, Fps, Priority
 from dualplane.schemas.units import Bytes
 
 FinalState = Literal["succeeded", "failed", "cancelled"]

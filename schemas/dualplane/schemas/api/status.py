@@ -1,12 +1,11 @@
 """The state of the cluster, as `dualplane status` shows it."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 from dualplane.schemas.api.causes import OTHER
 from dualplane.schemas.api.jobs import Job
-from dualplane.schemas.codec import Value
-from dualplane.schemas.control.heartbeat import DeviceReport, LaneReport
-from dualplane.schemas.control.spool import SpoolReport
+from dualplane.schemas.codec import Message, Value
+from dualplane.schemas.control.heartbeat import DeviceReport, LaneReport, SpoolReport
 from dualplane.schemas.errors import cause_and_fix
 from dualplane.schemas.records.cluster import Move, ProfileRecord
 
@@ -169,3 +168,64 @@ class Status(Value):
     problems: list[Problem]
     stale_since: float | None = None
     """Unix time. While the gateway cannot hear NATS, the figures are as they were then."""
+
+
+class Stages(Value):
+    """Where a frame's time went, as a mean over the last seconds."""
+
+    frames: int
+    link_ms: float
+    """In the broker and on the network, beyond the quickest recent arrival."""
+    queue_ms: float
+    """At the worker, until a device was free."""
+    decode_ms: float
+    infer_ms: float
+    """Of its whole batch."""
+    rest_ms: float
+    """Decoding the rest of its batch, the stages after its model, and making the result."""
+    by_stage_ms: dict[str, float] = {}
+    """The work on one frame in each of the stream's stages, in their order. A batch's time is shared out."""
+
+
+class ExplainRequest(Message):
+    """From a gateway to a worker, for what is wanted too seldom to go into every heartbeat."""
+
+    kind: ClassVar[str] = "inquire"
+    ticket: str
+    gateway: str
+    stream: str
+
+
+class ExplainReply(Message):
+    kind: ClassVar[str] = "inquired"
+    ticket: str
+    stages: Stages | None = None
+    fault: str | None = None
+    """The reason of the last frame that was bad or failed."""
+
+
+class OtherWorker(Value):
+    name: str
+    why_not: str
+
+
+class NotOk(Value):
+    reason: str
+    """A key of the stream's `reasons`."""
+    frames: int
+    """Since the present worker took the stream."""
+    meaning: str
+
+
+class Explanation(Value):
+    stream: StreamStatus
+    """With its latency and its last moves."""
+    placement: str
+    """Why it runs where it does, or nowhere."""
+    elsewhere: list[OtherWorker]
+    """Empty for a tenant's token."""
+    stages: Stages | None
+    """None if no frame came in the last 10 s, or its worker did not answer."""
+    not_ok: list[NotOk]
+    """The commonest first."""
+    problems: list[Problem]

@@ -5,8 +5,7 @@ from typing import ClassVar, Literal
 from dualplane.schemas.api.bodies import Broker
 from dualplane.schemas.api.status import Problem
 from dualplane.schemas.codec import Message, Value
-from dualplane.schemas.control.hardware import Nic
-from dualplane.schemas.control.heartbeat import LaneReport
+from dualplane.schemas.control.heartbeat import LaneReport, Nic
 
 CheckupDepth = Literal["clock", "links", "throughput"]
 """Each includes those before it."""

@@ -4,9 +4,76 @@ from typing import ClassVar, Literal
 
 from dualplane.schemas.api.usage import ResourceUsage
 from dualplane.schemas.codec import Message, Value
-from dualplane.schemas.control.hardware import DiskReport
 from dualplane.schemas.control.jobs import JobReport
-from dualplane.schemas.control.spool import SpoolReport
+from dualplane.schemas.limits import MIB
+from dualplane.schemas.site.spec import Delivery
+from dualplane.schemas.wire.frames import Run, Seq
+
+NATS = "NATS"
+RABBITMQ = "RabbitMQ"
+
+
+class DiskReport(Value):
+    """One reading of the file system that a folder is on."""
+
+    id: str
+    """The same for all folders on one file system, also from different containers."""
+    user: str
+    """The broker or the kind of service that keeps files there."""
+    path: str
+    """The folder, or the name of RabbitMQ's node."""
+    free_bytes: int
+    total_bytes: int | None = None
+    """RabbitMQ tells only what is free."""
+    reserve_bytes: int = 0
+    """With less free, RabbitMQ takes no frames."""
+
+
+def min_free_bytes(total_bytes: int) -> int:
+    """A disk with less free counts as full. It is also the reserve of the RabbitMQ that `dualplane up` runs."""
+    return min(total_bytes * 8 // 100, 256 * MIB)
+
+
+class Bond(Value):
+    mode: str
+    hash_policy: str
+    members: tuple[str, ...]
+
+
+class Nic(Value):
+    name: str
+    mbps: float | None = None
+    bond: Bond | None = None
+    rides_on: tuple[str, ...] = ()
+    """The interfaces at the bottom of a VLAN, a bridge or a bond."""
+    is_loopback: bool = False
+    is_virtual: bool = False
+    """It leads to no hardware that can be seen from here, as in a container."""
+
+
+class SpoolState(Message):
+    kind: ClassVar[str] = "spool"
+    stream: str
+    run: Run
+    delivery: Delivery
+    opened_at: float
+    """Unix time. A stream's runs are sent in this order."""
+    sent: Seq = 0
+    sampled: Seq = 0
+    """The frames from `sent` up to here are owed an outcome. Those that have no file were skipped."""
+    sampled_at: float = 0.0
+    """When the last of them was captured."""
+
+
+class SpoolReport(Value):
+    """What waits on disk for one lossless camera."""
+
+    frames: int
+    size_bytes: int
+    max_bytes: int
+    trouble: str | None = None
+    """Why it takes no more."""
+
 
 StreamState = Literal["starting", "standby", "running", "finished", "failed"]
 """`standby` is warm, and waiting for another worker's lease."""

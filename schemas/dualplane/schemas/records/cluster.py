@@ -1,6 +1,7 @@
 """What the cluster stores in the control plane, one record a key."""
 
 import hashlib
+import re
 from functools import cached_property
 from typing import Annotated, ClassVar, Literal, NamedTuple
 
@@ -8,16 +9,84 @@ from pydantic import Field, PositiveFloat
 
 from dualplane.schemas.api.usage import ResourceUsage
 from dualplane.schemas.codec import Value
-from dualplane.schemas.records.admin_token import AdminTokenRecord
+from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.records.base import DesiredRecord, Record, RecordWithSecrets
 from dualplane.schemas.records.bookmarks import BookmarkRecord
-from dualplane.schemas.records.health import OnsetRecord, ServiceRecord
 from dualplane.schemas.records.jobs import LIVE_JOB_RECORDS, ImageRecord, PastJob
 from dualplane.schemas.records.profiles import Cost, Sample
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.schemas.site.outputs import OutputSpec, Selection
-from dualplane.schemas.site.spec import Delivery, StreamSpec
-from dualplane.schemas.site.tenants import TenantSpec
+from dualplane.schemas.site.spec import Delivery, StreamSpec, TenantSpec
+
+AlarmKind = Literal["unreachable", "unwritable", "disk", "memory", "node", "api"]
+
+
+class ServiceRecord(Record):
+    """A service that has been heard, and has not stopped in good order. Its name is `ROLE/NAME`."""
+
+    kind: ClassVar[str] = "service"
+    host: str
+    died_at: float | None = None
+    """Unix time. None while it lives, and if it ended while no gateway listened."""
+
+    @property
+    def role(self) -> str:
+        return self.name.partition("/")[0]
+
+    @property
+    def service(self) -> str:
+        return self.name.partition("/")[2]
+
+
+class OnsetRecord(Record):
+    """When each present problem began, in Unix time. There is one such record."""
+
+    kind: ClassVar[str] = "onsets"
+    since: dict[str, float] = {}
+
+
+class Alarm(Value):
+    """What is wrong with one RabbitMQ."""
+
+    kind: AlarmKind
+    broker: str
+    line: str
+    """The cause and the fix."""
+
+    @property
+    def stops_frames(self) -> bool:
+        return self.kind not in ("node", "api")
+
+
+ADMIN_TOKEN_NAME = "first"
+
+_LEAST_CHARACTERS = 16
+_LEAST_DIFFERENT = 6
+# What a browser accepts as a WebSocket's subprotocol, which is how the dashboard sends it.
+_ALLOWED = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+
+
+class AdminTokenRecord(Record):
+    """The hash of the cluster's first admin token. There is one such record."""
+
+    kind: ClassVar[str] = "admin_token"
+    sha256: str
+    replaced: tuple[str, ...] = ()
+    """The hashes of its earlier values, which never count again, even if a gateway is still set to one."""
+
+
+def check_admin_token(token: str, source: str) -> None:
+    """`source` says where the value comes from."""
+    if not token:
+        fault = "is empty"
+    elif len(token) < _LEAST_CHARACTERS or len(set(token)) < _LEAST_DIFFERENT:
+        fault = f"is too easy to guess: it needs {_LEAST_CHARACTERS} characters, {_LEAST_DIFFERENT} of them different"
+    elif not _ALLOWED.fullmatch(token):
+        fault = "has a character that a browser cannot send, such as a space, '/' or '='"
+    else:
+        return
+    raise InvalidInput(f"the admin token in {source} {fault}; make one with `openssl rand -hex 24`")
+
 
 Role = Literal["admin", "producer", "subscriber"]
 

@@ -67,7 +67,7 @@ class SiteFile:
 def parse_site(data: bytes, filename: str) -> SiteFile:
     if len(data) > MAX_SITE_BYTES:
         raise TooLarge(f"{filename}:1: the file has over {MAX_SITE_BYTES // MIB} MiB; split it into several")
-    reader = _Reader()
+    reader = _SiteReader()
     try:
         return SiteFile(reader.read(data), filename, reader.lines)
     except InvalidInput as error:
@@ -75,7 +75,7 @@ def parse_site(data: bytes, filename: str) -> SiteFile:
         raise InvalidInput(f"{filename}:{line}: {without_secrets(error)}", error.path) from None
 
 
-class _Reader:
+class _SiteReader:
     """Turns YAML's nodes into plain data for pydantic, and notes the line of each key."""
 
     def __init__(self) -> None:

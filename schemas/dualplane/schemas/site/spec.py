@@ -3,16 +3,112 @@
 import re
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 
 from dualplane.schemas.codec import Value
+from dualplane.schemas.limits import MIB
 from dualplane.schemas.names import PlainName, ScopedName
 from dualplane.schemas.site.cameras import SourceOptions
 from dualplane.schemas.site.models import ModelSpec
 from dualplane.schemas.site.outputs import OutputSpec
-from dualplane.schemas.site.tenants import TenantSpec
-from dualplane.schemas.site.zones import LineSpec, ZoneSpec
-from dualplane.schemas.units import Seconds
+from dualplane.schemas.units import Bytes, BytesPerSecond, Fraction, Seconds
+
+
+def _normalised(value: float) -> float:
+    if not 0 <= value <= 1:
+        raise ValueError(f"coordinates go from 0 to 1, not to {value:g}; divide pixels by the frame's width and height")
+    return value
+
+
+Coordinate = Annotated[float, AfterValidator(_normalised)]
+Point = Annotated[tuple[Coordinate, ...], Field(min_length=2, max_length=2)]
+
+
+class RegionSpec(Value):
+    labels: tuple[str, ...] = ()
+    """Only these count. By default, all do."""
+    anchor: Literal["bottom", "centre"] = "bottom"
+    """The point of a box that says where its object is. `bottom` is where a person or a car stands."""
+
+
+class ZoneSpec(RegionSpec):
+    points: Annotated[tuple[Point, ...], Field(min_length=3, max_length=64)]
+    """The polygon's corners, in order."""
+    dwell: Seconds | None = None
+    """An object that stays so long gives one `dwell` event."""
+
+    @model_validator(mode="after")
+    def _has_area(self) -> Self:
+        (x0, y0), *others = self.points
+        if all((ax - x0) * (by - y0) == (ay - y0) * (bx - x0) for ax, ay in others for bx, by in others):
+            raise ValueError("the points lie on one line; give a polygon's corners")
+        return self
+
+
+class LineSpec(RegionSpec):
+    points: Annotated[tuple[Point, ...], Field(min_length=2, max_length=2)]
+    """Its two ends. A crossing's direction is as seen from the first, looking at the second."""
+
+    @model_validator(mode="after")
+    def _has_length(self) -> Self:
+        if self.points[0] == self.points[1]:
+            raise ValueError("the two ends are the same point; move one")
+        return self
+
+
+def _device_type(text: str) -> str:
+    if len(text) > 100 or not re.search(r"[A-Za-z0-9]", text):
+        raise ValueError(f"{text[:100]!r} is not a type of device; write cpu, gpu, or words from a name, such as A100")
+    return text
+
+
+def _room_for_a_queue(size_bytes: int) -> int:
+    if size_bytes < MIB:
+        raise ValueError("too small; use 1MiB or more")
+    return size_bytes
+
+
+DeviceType = Annotated[str, AfterValidator(_device_type)]
+"""`cpu`, `gpu`, or words from a device's name, such as `A100`."""
+
+_Counts = Annotated[dict[DeviceType, Annotated[float, Field(ge=0, le=1e6)]], Field(max_length=32)]
+
+Share = Annotated[
+    Annotated[Fraction, Tag("share")] | Annotated[_Counts, Tag("devices")],
+    Discriminator(lambda value: "devices" if isinstance(value, dict) else "share"),
+]
+"""Of the pool's measured capacity, or so many devices by type. A CPU counts in cores."""
+
+
+class TenantSpec(Value):
+    guaranteed: Share = 0.0
+    """What the tenant gets whenever it needs it."""
+    weight: Annotated[float, Field(ge=0.01, le=1000)] = 1.0
+    """Its part of what others leave idle."""
+    ceiling: Share = 1.0
+    """The most that it gets, even of an idle pool."""
+    max_streams: Annotated[int, Field(ge=0, le=1_000_000)] | None = None
+    max_bandwidth: BytesPerSecond | None = None
+    """For the frames of all its streams together."""
+    max_queued: Annotated[Bytes, AfterValidator(_room_for_a_queue)] | None = None
+    """For all its queues on one broker together."""
+
+    def promises_more_than(self, other: "TenantSpec") -> bool:
+        """Of anything."""
+        ours, theirs = (each if isinstance(each, dict) else {"": each} for each in (self.guaranteed, other.guaranteed))
+        return any(amount > theirs.get(kind, 0.0) for kind, amount in ours.items())
+
+    @model_validator(mode="after")
+    def _ceiling_is_above_guarantee(self) -> Self:
+        low, high = self.guaranteed, self.ceiling
+        if isinstance(low, float) and isinstance(high, float) and low > high:
+            raise ValueError(f"the guarantee of {low:.0%} is above the ceiling of {high:.0%}; raise the ceiling")
+        if isinstance(low, dict) and isinstance(high, dict):
+            for kind in low.keys() & high.keys():
+                if low[kind] > high[kind]:
+                    raise ValueError(f"more {kind} is guaranteed than the ceiling allows; raise the ceiling")
+        return self
+
 
 Delivery = Literal["live", "lossless"]
 Fps = Annotated[float, Field(gt=0, le=1000)]

@@ -16,7 +16,7 @@ from dualplane.runtime.data.brokers import close_all, examine_lanes
 from dualplane.runtime.data.rabbit.plane import rabbit_planes
 from dualplane.runtime.net.addresses import apply_lanes
 from dualplane.schemas.control.checkup import Checkup, ServiceCheck
-from dualplane.schemas.control.hardware import Nic
+from dualplane.schemas.control.heartbeat import Nic
 
 _TIMEOUT_S = 900.0
 

@@ -19,15 +19,15 @@ from dualplane.cli.terminal import (
     say,
 )
 from dualplane.forecast.evaluation import Evaluation
-from dualplane.forecast.protocol import FEWEST_JOBS, can_train
+from dualplane.forecast.scoring import FEWEST_JOBS, can_train
 from dualplane.forecast.traces import read_trace
 from dualplane.policy.jobs.facts import JobFacts
 from dualplane.schemas.errors import InvalidInput
-from dualplane.simulator.replay import cluster, rivals
-from dualplane.simulator.replay.engine import Policy, simulate
-from dualplane.simulator.replay.figures import figures_of, wait_cut, work_gain
+from dualplane.simulator.replay import cluster
+from dualplane.simulator.replay.baselines import FIFO, TYPE_BLIND
+from dualplane.simulator.replay.cluster import Throughputs, replay_jobs
+from dualplane.simulator.replay.engine import Policy, metrics_of, simulate, wait_cut, work_gain
 from dualplane.simulator.replay.inputs import MOST_GPUS, read_quotas, read_throughputs
-from dualplane.simulator.replay.workload import Throughputs, tasks_of
 
 app = typer.Typer(no_args_is_help=True, help="Try the predictor or the job queue on a trace, with no cluster.")
 
@@ -88,15 +88,15 @@ def replay(
     supply = _supply(gpus or [], throughputs)
     jobs = _gpu_jobs(read_trace(file))
     pools = _pools(jobs, supply, read_quotas(tenants) if tenants else None, throughputs)
-    tasks = tasks_of(jobs, pools, throughputs)
+    tasks = replay_jobs(jobs, pools, throughputs)
     shared = cluster.pooled(pools)
 
-    runs_by_policy = {"dualplane": simulate(tasks, pools, Policy()), "fifo": simulate(tasks, pools, rivals.FIFO)}
+    runs_by_policy = {"dualplane": simulate(tasks, pools, Policy()), "fifo": simulate(tasks, pools, FIFO)}
     if throughputs:
-        runs_by_policy["type_blind"] = simulate(tasks, pools, rivals.TYPE_BLIND)
+        runs_by_policy["type_blind"] = simulate(tasks, pools, TYPE_BLIND)
     if len(pools) > 1:
         runs_by_policy["lending"] = simulate(tasks, shared, Policy())
-    figures = {name: figures_of(runs) for name, runs in runs_by_policy.items()}
+    figures = {name: metrics_of(runs) for name, runs in runs_by_policy.items()}
     ours, blind = figures["dualplane"], figures.get("type_blind")
     result = {
         "jobs": len(tasks),

@@ -20,7 +20,7 @@ from dualplane.cli.local.disk_space import START_BYTES
 from dualplane.cli.local.ports import LOOPBACK
 from dualplane.cli.local.processes import ChildProcess
 from dualplane.runtime.files.writing import write_private
-from dualplane.schemas.control.hardware import min_free_bytes
+from dualplane.schemas.control.heartbeat import min_free_bytes
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.limits import MAX_FRAME_BYTES, MIB
 from dualplane.schemas.wire.queues import ACK_TIMEOUT_MS

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from dualplane.runtime.files.writing import write_private
 from dualplane.schemas.errors import InvalidInput
-from dualplane.schemas.records.admin_token import check_admin_token
+from dualplane.schemas.records.cluster import check_admin_token
 
 
 def new_token() -> str:

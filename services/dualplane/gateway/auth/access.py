@@ -8,8 +8,7 @@ from dataclasses import dataclass, field, replace
 from dualplane.policy.cluster.records import Records
 from dualplane.runtime.data.plane import Right
 from dualplane.schemas.errors import Forbidden, Unauthorized
-from dualplane.schemas.records.admin_token import AdminTokenRecord
-from dualplane.schemas.records.cluster import TokenRecord
+from dualplane.schemas.records.cluster import AdminTokenRecord, TokenRecord
 
 FILES = "files"
 TOKEN_PREFIX = "dp_"

@@ -10,7 +10,7 @@ from dualplane.runtime.control.store import Store
 from dualplane.runtime.files.writing import write_private
 from dualplane.runtime.service.settings import Settings
 from dualplane.schemas.errors import InvalidInput, Unavailable
-from dualplane.schemas.records.admin_token import ADMIN_TOKEN_NAME, AdminTokenRecord, check_admin_token
+from dualplane.schemas.records.cluster import ADMIN_TOKEN_NAME, AdminTokenRecord, check_admin_token
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,7 @@ from dualplane.gateway.state.writer import StateWriter
 from dualplane.policy.tenancy.limits import check_limits
 from dualplane.schemas.errors import InvalidInput, Refused
 from dualplane.schemas.records.cluster import ModelRecord, StreamRecord
-from dualplane.schemas.site.spec import Site, StreamSpec
-from dualplane.schemas.site.zones import ZoneSpec
+from dualplane.schemas.site.spec import Site, StreamSpec, ZoneSpec
 
 
 class CameraService:

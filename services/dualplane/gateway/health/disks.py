@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from dualplane.schemas.api import causes
 from dualplane.schemas.api.status import Problem
-from dualplane.schemas.control.hardware import NATS, RABBITMQ, DiskReport, min_free_bytes
+from dualplane.schemas.control.heartbeat import NATS, RABBITMQ, DiskReport, min_free_bytes
 from dualplane.schemas.limits import MIB, format_size
 
 _GIB = 1024 * MIB

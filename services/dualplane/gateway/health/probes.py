@@ -15,8 +15,7 @@ from dualplane.runtime.files.disks import DiskMeter
 from dualplane.runtime.service.timing import now_s, wait_until
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.names import is_internal
-from dualplane.schemas.records.cluster import StreamRecord, SubscriptionRecord
-from dualplane.schemas.records.health import Alarm
+from dualplane.schemas.records.cluster import Alarm, StreamRecord, SubscriptionRecord
 from dualplane.schemas.wire.queues import durable_queue, frame_queue
 
 log = logging.getLogger(__name__)

@@ -12,8 +12,7 @@ from dualplane.policy.tenancy.entitlements import overbooking_now, tenant_specs
 from dualplane.schemas.api import causes
 from dualplane.schemas.api.status import Problem, WorkerStatus
 from dualplane.schemas.names import is_internal
-from dualplane.schemas.records.cluster import OutputRecord, StreamRecord
-from dualplane.schemas.records.health import Alarm, ServiceRecord
+from dualplane.schemas.records.cluster import Alarm, OutputRecord, ServiceRecord, StreamRecord
 from dualplane.schemas.records.keys import Purpose, key_fix
 
 _WITHOUT_ANY = {

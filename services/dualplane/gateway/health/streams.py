@@ -11,8 +11,7 @@ from dualplane.policy.cluster.records import Records
 from dualplane.policy.placement.pool import BEING_MEASURED, without_figures
 from dualplane.schemas.api import causes
 from dualplane.schemas.api.status import Latency, Problem, StreamStatus
-from dualplane.schemas.control.heartbeat import RecentLosses, StreamReport
-from dualplane.schemas.control.spool import SpoolReport
+from dualplane.schemas.control.heartbeat import RecentLosses, SpoolReport, StreamReport
 from dualplane.schemas.errors import cause_and_fix
 from dualplane.schemas.limits import MIB
 from dualplane.schemas.names import tenant_of

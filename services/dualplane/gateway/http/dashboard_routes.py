@@ -18,8 +18,7 @@ from dualplane.inference.sources import CATALOG
 from dualplane.schemas.codec import Value
 from dualplane.schemas.errors import DualplaneError, Forbidden, NotFound, Unavailable, first_mistake
 from dualplane.schemas.names import PlainName, ScopedName, tenant_of
-from dualplane.schemas.site.spec import StreamSpec
-from dualplane.schemas.site.zones import ZoneSpec
+from dualplane.schemas.site.spec import StreamSpec, ZoneSpec
 from dualplane.schemas.wire.previews import PreviewSize
 
 Cameras = Annotated[CameraService, provide(CameraService)]

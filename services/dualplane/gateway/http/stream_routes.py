@@ -9,7 +9,7 @@ from dualplane.gateway.http.dependencies import Host, Scoped, TheCaller, provide
 from dualplane.gateway.state.streams import StreamService
 from dualplane.gateway.status.service import StatusService
 from dualplane.schemas.api.bodies import StreamLocation, StreamOptions
-from dualplane.schemas.api.explanation import Explanation
+from dualplane.schemas.api.status import Explanation
 from dualplane.schemas.names import tenant_of
 
 Streams = Annotated[StreamService, provide(StreamService)]

@@ -6,8 +6,7 @@ from dualplane.gateway.state.site_plan import Step
 from dualplane.gateway.state.stream_checks import check_stream
 from dualplane.schemas.errors import InvalidInput, NotFound, Refused, suggest
 from dualplane.schemas.records.cluster import ModelRecord, StreamRecord
-from dualplane.schemas.site.spec import MAX_ZONES
-from dualplane.schemas.site.zones import ZoneSpec
+from dualplane.schemas.site.spec import MAX_ZONES, ZoneSpec
 
 Models = Mapping[str, ModelRecord]
 

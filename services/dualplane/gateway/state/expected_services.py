@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from dualplane.policy.cluster.membership import GRACE_S, Member, Membership
 from dualplane.policy.cluster.records import Records
-from dualplane.schemas.records.health import ServiceRecord
+from dualplane.schemas.records.cluster import ServiceRecord
 
 _TIED_TO_A_BOX = ("worker", "runner")
 """Another of these is more capacity, and no replacement for one that died."""

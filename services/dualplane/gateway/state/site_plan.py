@@ -20,8 +20,7 @@ from dualplane.schemas.records.cluster import ModelRecord, OutputRecord, StreamR
 from dualplane.schemas.records.jobs import ImageRecord
 from dualplane.schemas.site.cameras import is_camera
 from dualplane.schemas.site.secrets import unresolved
-from dualplane.schemas.site.spec import Site
-from dualplane.schemas.site.tenants import TenantSpec
+from dualplane.schemas.site.spec import Site, TenantSpec
 
 # Each may refer to those before it.
 _KINDS: tuple[type[DesiredRecord], ...] = (

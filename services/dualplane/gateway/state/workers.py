@@ -8,8 +8,7 @@ from dualplane.runtime.control.store import Store
 from dualplane.runtime.service.timing import wall_s
 from dualplane.schemas.api.bodies import Drain
 from dualplane.schemas.errors import NotFound, Refused, suggest
-from dualplane.schemas.records.cluster import Assignment, DrainRecord
-from dualplane.schemas.records.health import ServiceRecord
+from dualplane.schemas.records.cluster import Assignment, DrainRecord, ServiceRecord
 
 
 class WorkerService:

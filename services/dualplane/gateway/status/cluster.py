@@ -32,8 +32,7 @@ from dualplane.schemas.api.status import (
     WorkerStatus,
 )
 from dualplane.schemas.names import is_internal, tenant_of
-from dualplane.schemas.records.cluster import ModelRecord, ProfileRecord, StreamRecord
-from dualplane.schemas.records.health import ServiceRecord
+from dualplane.schemas.records.cluster import ModelRecord, ProfileRecord, ServiceRecord, StreamRecord
 
 
 class Observations(NamedTuple):

@@ -9,8 +9,7 @@ from dualplane.policy.cluster.records import Records
 from dualplane.policy.migration.rebalancing import is_worth_moving
 from dualplane.policy.placement.loads import Demand, WorkerLoad
 from dualplane.policy.placement.pool import Pool
-from dualplane.schemas.api.explanation import ExplainReply, Explanation, NotOk, OtherWorker
-from dualplane.schemas.api.status import Status, StreamStatus
+from dualplane.schemas.api.status import ExplainReply, Explanation, NotOk, OtherWorker, Status, StreamStatus
 from dualplane.schemas.errors import cause_and_fix
 from dualplane.schemas.records.cluster import Move, StreamRecord
 from dualplane.schemas.wire import reasons

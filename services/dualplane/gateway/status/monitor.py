@@ -17,8 +17,7 @@ from dualplane.runtime.service.timing import now_s, wall_s
 from dualplane.schemas.api import causes
 from dualplane.schemas.api.status import Problem, Status
 from dualplane.schemas.errors import Unavailable
-from dualplane.schemas.records.cluster import StreamRecord
-from dualplane.schemas.records.health import OnsetRecord, ServiceRecord
+from dualplane.schemas.records.cluster import OnsetRecord, ServiceRecord, StreamRecord
 
 _STREAMS_PER_CHECK = 500
 """With more, only every second or third check is carried out."""

@@ -18,8 +18,7 @@ from dualplane.policy.cluster.records import Records
 from dualplane.policy.tenancy.metering import utc_day
 from dualplane.runtime.control.plane import worker_requests
 from dualplane.runtime.service.timing import wall_s
-from dualplane.schemas.api.explanation import ExplainReply, ExplainRequest, Explanation
-from dualplane.schemas.api.status import Profiles, Status, SubscriptionList
+from dualplane.schemas.api.status import ExplainReply, ExplainRequest, Explanation, Profiles, Status, SubscriptionList
 from dualplane.schemas.api.usage import Period, UsageReport
 from dualplane.schemas.names import tenant_of
 

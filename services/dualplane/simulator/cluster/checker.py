@@ -13,14 +13,14 @@ _TRACKER_PATIENCE = 30
 _MAY_FOLLOW = {"enter": (None, "leave"), "dwell": ("enter",), "leave": ("enter", "dwell")}
 
 
-class Name(NamedTuple):
+class FrameId(NamedTuple):
     stream: str
     run: str
     seq: int
 
 
-class Seen(NamedTuple):
-    name: Name
+class SeenResult(NamedTuple):
+    name: FrameId
     status: str
     echo: object
     """Something in the result that only this frame could have caused."""
@@ -36,7 +36,7 @@ class Occurrence(NamedTuple):
     event: Event
 
 
-class Footage(NamedTuple):
+class RecordingSpec(NamedTuple):
     """A lossless recording. Its frames echo the numbers of its pictures."""
 
     pictures: int
@@ -46,37 +46,37 @@ class Footage(NamedTuple):
 @dataclass
 class History:
     lossless: set[str] = field(default_factory=set)
-    offered: dict[Name, tuple[str, object]] = field(default_factory=dict)
+    offered: dict[FrameId, tuple[str, object]] = field(default_factory=dict)
     """Each frame that a producer tried to send, with the status and the echo that running it gives."""
-    accepted: set[Name] = field(default_factory=set)
+    accepted: set[FrameId] = field(default_factory=set)
     abandoned: set[tuple[str, str]] = field(default_factory=set)
     """Live runs whose producer died and whose queue then shed or lost frames. Nobody knows where they ended."""
-    seen: list[Seen] = field(default_factory=list)
+    seen: list[SeenResult] = field(default_factory=list)
     readers: list[int] = field(default_factory=list)
     """How much had been seen when each reader began, after the crash of the one before."""
-    recordings: dict[str, Footage | None] = field(default_factory=dict)
+    recordings: dict[str, RecordingSpec | None] = field(default_factory=dict)
     """Streams that an ingest service plays. None for one that loops."""
     undisturbed: dict[str, list[Occurrence]] = field(default_factory=dict)
     """For lossless streams, the events that their frames give when nothing goes wrong."""
-    closings: list[Seen] = field(default_factory=list)
+    closings: list[SeenResult] = field(default_factory=list)
     """The results that ended the visits of deleted streams."""
     deleted: set[str] = field(default_factory=set)
 
-    def of(self, stream: str) -> list[Seen]:
+    def of(self, stream: str) -> list[SeenResult]:
         return [each for each in self.seen if each.name.stream == stream]
 
-    def owed(self) -> list[Name]:
+    def owed(self) -> list[FrameId]:
         """Frames that have no outcome yet, though they were accepted or a later one of a recording has."""
         answered = {each.name for each in self.seen}
         last = {name[:2]: name.seq for name in sorted(answered)}
-        played = {Name(*run, seq) for run, end in last.items() if run[0] in self.recordings for seq in range(end)}
+        played = {FrameId(*run, seq) for run, end in last.items() if run[0] in self.recordings for seq in range(end)}
         return sorted(
             name
             for name in (self.accepted | played) - answered
             if (name[:2] not in self.abandoned or name.seq < last.get(name[:2], -1)) and not self._fell_between(name)
         )
 
-    def _fell_between(self, name: Name) -> bool:
+    def _fell_between(self, name: FrameId) -> bool:
         """Whether it is a live frame just after the last that a crashed reader had, which only that reader knew."""
         if name.stream in self.lossless:
             return False
@@ -93,16 +93,16 @@ class History:
 
 @dataclass(frozen=True)
 class Verdict:
-    lost: list[Name]
-    repeated: list[Name]
-    reordered: list[Name]
+    lost: list[FrameId]
+    repeated: list[FrameId]
+    reordered: list[FrameId]
     wrong: list[str]
     events_lost: list[str]
     events_repeated: list[str]
 
     @property
     def faults(self) -> list[str]:
-        named: dict[str, list[Name] | list[str]] = {
+        named: dict[str, list[FrameId] | list[str]] = {
             "lost": self.lost,
             "repeated": self.repeated,
             "reordered": self.reordered,
@@ -125,11 +125,11 @@ def judge(history: History) -> Verdict:
     )
 
 
-def occurrences(seen: Iterable[Seen]) -> list[Occurrence]:
+def occurrences(seen: Iterable[SeenResult]) -> list[Occurrence]:
     return [Occurrence(each.name.seq, event.model_copy(update={"id": None})) for each in seen for event in each.events]
 
 
-def _reordered(history: History) -> list[Name]:
+def _reordered(history: History) -> list[FrameId]:
     highest: dict[tuple[str, str], int] = {}
     late_comers = []
     for name, *_ in history.seen:
@@ -165,7 +165,7 @@ def _misplayed(history: History) -> list[str]:
     return faults
 
 
-def _pictures(seen: Iterable[Seen]) -> list[int]:
+def _pictures(seen: Iterable[SeenResult]) -> list[int]:
     return [each.echo for each in seen if isinstance(each.echo, int)]
 
 

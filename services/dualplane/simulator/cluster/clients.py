@@ -11,7 +11,7 @@ from dualplane.schemas.errors import DualplaneError, Refused, Unavailable
 from dualplane.schemas.records.cluster import StreamRecord
 from dualplane.schemas.wire.queues import Queue, durable_queue, frame_queue
 from dualplane.schemas.wire.results import OFFLINE, Result
-from dualplane.simulator.cluster.checker import History, Name, Seen
+from dualplane.simulator.cluster.checker import FrameId, History, SeenResult
 from dualplane.simulator.cluster.engine import BROKEN, DEADLY
 from dualplane.simulator.cluster.scene import image_of
 from dualplane.simulator.cluster.site import Process
@@ -49,7 +49,7 @@ class SimulatedCamera:
         self.stopped = True
 
     async def _send(self, producer: Producer, process: Process) -> None:
-        name = Name(self.stream, producer.run, producer.sent)
+        name = FrameId(self.stream, producer.run, producer.sent)
         image, expected = image_of(name.seq), ("ok", name.seq)
         if self.deadly_next:
             self.deadly_next = False
@@ -74,7 +74,7 @@ class SimulatedReader:
         self._history.readers.append(len(self._history.seen))
         handling_s = process.site.chance.choice(_HANDLING_S)
         async for result in await self._subscribe(process):
-            seen, before = _seen(result), stored.pop(Name(result.stream, result.run, result.seq), None)
+            seen, before = _seen(result), stored.pop(FrameId(result.stream, result.run, result.seq), None)
             if before is None or (seen.events and seen.events != before.events):
                 (self._history.closings if result.status == OFFLINE else self._history.seen).append(seen)
             if handling_s:
@@ -93,10 +93,10 @@ class SimulatedReader:
             await asyncio.sleep(0.2)
 
 
-def _seen(result: Result) -> Seen:
+def _seen(result: Result) -> SeenResult:
     found = result.detections
-    return Seen(
-        Name(result.stream, result.run, result.seq),
+    return SeenResult(
+        FrameId(result.stream, result.run, result.seq),
         result.status,
         int(found[0].box[1]) if found else None,
         tuple(each.track_id for each in found if each.track_id is not None),

@@ -15,7 +15,7 @@ _MOST_DELAY_S = 3.0
 
 
 @dataclass
-class Weather:
+class NetworkConditions:
     """What holds for the whole management network."""
 
     chance: random.Random
@@ -28,7 +28,7 @@ class Weather:
 
 
 class ControlLink(MemoryControlPlane):
-    def __init__(self, server: MemoryNats, weather: Weather) -> None:
+    def __init__(self, server: MemoryNats, weather: NetworkConditions) -> None:
         super().__init__(server)
         self.cut = False
         self._weather = weather

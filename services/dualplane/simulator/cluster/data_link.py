@@ -18,7 +18,7 @@ from dualplane.schemas.wire.queues import Queue
 
 T = TypeVar("T")
 
-BROKER_PATIENCE_S = 4.5
+HEARTBEAT_TIMEOUT_S = 4.5
 """After so long a silence the broker closes a connection. Its client would wait twice as long."""
 
 _CONNECT_TIMEOUT_S = 5.0
@@ -56,8 +56,8 @@ class DataLink:
         if self._silences == 1:
             loop, nobody = asyncio.get_running_loop(), contextvars.Context()
             self._silence_timers = [
-                loop.call_later(BROKER_PATIENCE_S, self.drop, context=nobody),
-                loop.call_later(2 * BROKER_PATIENCE_S, lambda: self._notice(self._connection), context=self.context),
+                loop.call_later(HEARTBEAT_TIMEOUT_S, self.drop, context=nobody),
+                loop.call_later(2 * HEARTBEAT_TIMEOUT_S, lambda: self._notice(self._connection), context=self.context),
             ]
 
     def speak_again(self) -> None:

@@ -25,7 +25,7 @@ _ODDS_OF_REZONING = 0.3
 _DURATIONS_S = (0.1, 0.6, 2.0, 3.0, 5.5, 10.0)  # On either side of each timeout.
 
 
-class Faults:
+class FaultInjector:
     def __init__(
         self,
         site: SimulatedSite,

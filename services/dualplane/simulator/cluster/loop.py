@@ -16,14 +16,14 @@ T = TypeVar("T")
 _WALL_START = 1_800_000_000.0
 
 
-class Freezer:
+class CallbackGroup:
     """Every callback belongs to the freezer of the context that it runs in."""
 
     def __init__(self) -> None:
         self.parked: list[_Callback] | None = None
 
 
-FREEZER: contextvars.ContextVar[Freezer | None] = contextvars.ContextVar("freezer", default=None)
+CALLBACK_GROUP: contextvars.ContextVar[CallbackGroup | None] = contextvars.ContextVar("freezer", default=None)
 
 
 class _Callback:
@@ -73,10 +73,10 @@ class VirtualLoop(asyncio.BaseEventLoop):
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         self.errors.append(f"{context['message']}: {context.get('exception')!r}")
 
-    def freeze(self, freezer: Freezer) -> None:
+    def freeze(self, freezer: CallbackGroup) -> None:
         freezer.parked = freezer.parked or []
 
-    def thaw(self, freezer: Freezer) -> None:
+    def thaw(self, freezer: CallbackGroup) -> None:
         self._runnable.extend(freezer.parked or ())
         freezer.parked = None
 
@@ -104,7 +104,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
             call = self._runnable.popleft()
             if call.function is None:
                 continue
-            freezer = call.context.get(FREEZER)
+            freezer = call.context.get(CALLBACK_GROUP)
             if freezer is not None and freezer.parked is not None:
                 freezer.parked.append(call)
             else:

@@ -14,9 +14,9 @@ from dualplane.schemas.records.cluster import Assignment, ModelRecord, StreamRec
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.schemas.site.spec import Delivery, StreamSpec
 from dualplane.schemas.wire.queues import frame_queue
-from dualplane.simulator.cluster.checker import Footage, History, judge
+from dualplane.simulator.cluster.checker import History, RecordingSpec, judge
 from dualplane.simulator.cluster.clients import RESULTS, SimulatedCamera, SimulatedReader
-from dualplane.simulator.cluster.faults import RATES, Fault, Faults
+from dualplane.simulator.cluster.faults import RATES, Fault, FaultInjector
 from dualplane.simulator.cluster.loop import VirtualLoop
 from dualplane.simulator.cluster.scene import FOOTAGE_FPS, FOOTAGE_PICTURES, LINES, ZONES
 from dualplane.simulator.cluster.site import SimulatedSite, run_service
@@ -34,25 +34,28 @@ _ODDS_OF_ZONES = 0.6
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SimulationResult:
     faults: list[str]
     """Empty if every promise was kept."""
     story: list[str]
     history: History
 
 
-def simulate(seed: int) -> Outcome:
+def simulate(seed: int) -> SimulationResult:
     loop = VirtualLoop()
     return loop.finish(_play(SimulatedSite(loop, random.Random(seed))))
 
 
-async def _play(site: SimulatedSite) -> Outcome:
+async def _play(site: SimulatedSite) -> SimulationResult:
     chance, history, operator = site.chance, History(), MemoryControlPlane(site.nats)
     await operator.connect()
     store = Store(operator)
     cameras = await _build(site, store, history)
     streams = dict(store.records.of(StreamRecord))
-    faults, planned_only = Faults(site, operator, list(streams), cameras), chance.random() < _ODDS_OF_PLANNED_ONLY
+    faults, planned_only = (
+        FaultInjector(site, operator, list(streams), cameras),
+        chance.random() < _ODDS_OF_PLANNED_ONLY,
+    )
 
     async def strike(fault: Fault, after_s: float) -> None:
         await asyncio.sleep(after_s)
@@ -67,7 +70,7 @@ async def _play(site: SimulatedSite) -> Outcome:
     for name in sorted(history.lossless - faults.rezoned):
         history.undisturbed[name] = undisturbed_events(history.of(name), streams[name].spec)
     visible = _visible_changes(history) if planned_only else []
-    return Outcome(judge(history).faults + visible + stalls + site.loop.errors, faults.story, history)
+    return SimulationResult(judge(history).faults + visible + stalls + site.loop.errors, faults.story, history)
 
 
 async def _build(site: SimulatedSite, store: Store, history: History) -> list[SimulatedCamera]:
@@ -82,7 +85,7 @@ async def _build(site: SimulatedSite, store: Store, history: History) -> list[Si
     for number, spec in enumerate(specs):
         stream = StreamRecord(name=f"default/{spec.delivery}-{number}", spec=spec)
         if spec.source:
-            footage = Footage(FOOTAGE_PICTURES, longest_step=FOOTAGE_FPS // min(RATES))
+            footage = RecordingSpec(FOOTAGE_PICTURES, longest_step=FOOTAGE_FPS // min(RATES))
             history.recordings[stream.name] = None if spec.loops else footage
         else:
             cameras.append(SimulatedCamera(stream, history))

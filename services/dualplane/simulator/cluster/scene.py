@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from dualplane.media.files.reader import SourceFrame
 from dualplane.media.frames.encoded import EncodedFrame
-from dualplane.schemas.site.zones import LineSpec, ZoneSpec
+from dualplane.schemas.site.spec import LineSpec, ZoneSpec
 from dualplane.schemas.wire.results import Detection
 
 T = TypeVar("T")

@@ -16,10 +16,10 @@ from dualplane.runtime.net.addresses import DEFAULT_BROKER
 from dualplane.runtime.service.base import Service
 from dualplane.runtime.service.settings import Settings
 from dualplane.scheduler.service import Scheduler
-from dualplane.simulator.cluster.control_link import ControlLink, Weather
+from dualplane.simulator.cluster.control_link import ControlLink, NetworkConditions
 from dualplane.simulator.cluster.data_link import DataLink
 from dualplane.simulator.cluster.engine import SimulatedEngine
-from dualplane.simulator.cluster.loop import FREEZER, Freezer, VirtualLoop
+from dualplane.simulator.cluster.loop import CALLBACK_GROUP, CallbackGroup, VirtualLoop
 from dualplane.simulator.cluster.scene import SimulatedRecording
 from dualplane.worker.models.watchdog import MustRestart
 from dualplane.worker.service import Worker
@@ -49,10 +49,10 @@ class Process:
         self.engines = [SimulatedEngine(site.chance, self.kill, device) for device in site.chance.choice(_BOXES)]
         self.service: Service[Any] | None = None
         self.alive = True
-        self.freezer = Freezer()
+        self.freezer = CallbackGroup()
         self._program = program
         context = self.data.context = contextvars.Context()
-        context.run(FREEZER.set, self.freezer)
+        context.run(CALLBACK_GROUP.set, self.freezer)
         self._task = site.loop.create_task(self._live(), context=context.copy())
 
     def kill(self, *, restart: bool = True) -> None:
@@ -92,7 +92,7 @@ class SimulatedSite:
         self.chance = chance
         self.nats = MemoryNats()
         self.broker = MemoryBroker(disorder=chance)
-        self.weather = Weather(chance)
+        self.weather = NetworkConditions(chance)
         self.processes: dict[str, Process] = {}
         self.retired: set[str] = set()
         self.closed = False

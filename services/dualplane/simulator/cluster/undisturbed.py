@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.wire.checkpoint import Tracking
 from dualplane.schemas.wire.results import OK, Result
-from dualplane.simulator.cluster.checker import Occurrence, Seen, occurrences
+from dualplane.simulator.cluster.checker import Occurrence, SeenResult, occurrences
 from dualplane.simulator.cluster.scene import HEIGHT, WIDTH, detection_in
 from dualplane.worker.stages.base import OrderedFrame
 from dualplane.worker.stages.plan import OrderedStages
@@ -13,7 +13,7 @@ from dualplane.worker.stages.plan import OrderedStages
 _THRESHOLD = 0.3
 
 
-def undisturbed_events(frames: Sequence[Seen], spec: StreamSpec) -> list[Occurrence]:
+def undisturbed_events(frames: Sequence[SeenResult], spec: StreamSpec) -> list[Occurrence]:
     stages, again = OrderedStages(Tracking()), []
     for frame in frames:
         result = Result(

@@ -4,12 +4,11 @@ import json
 import math
 from pathlib import Path
 
-from dualplane.forecast.traces.cells import number, required
-from dualplane.forecast.traces.files import lines_of, naming_mistakes
+from dualplane.forecast.traces.files import errors_in, lines_of, number, required
 from dualplane.forecast.traces.tables import Cells, named_cells
 from dualplane.schemas.csv_tables import stream_table
 from dualplane.schemas.errors import InvalidInput, LineError
-from dualplane.simulator.replay.workload import Throughputs
+from dualplane.simulator.replay.cluster import Throughputs
 
 MOST_GPUS = 1_000_000
 
@@ -19,7 +18,7 @@ _HEADINGS = {"tenant", "gpus", "nodes", "gpus_per_node"}
 
 def read_quotas(path: Path) -> dict[str, int]:
     """GPUs by tenant."""
-    with naming_mistakes(path):
+    with errors_in(path):
         table = stream_table(lines_of(path), lambda cell: cell.strip().lower() in _HEADINGS)
         names = [cell.strip().lower() for cell in table[0].cells] if table else []
         columns = next((each for each in _COUNTS if {"tenant", *each} <= set(names)), None)
@@ -44,7 +43,7 @@ def read_throughputs(path: Path) -> Throughputs:
     """Gavel's layout. Of it, the programs that were timed on one GPU of every kind, alone."""
     wrong = InvalidInput(f"{path} is no table of throughputs; write {{KIND: {{PROGRAM: STEPS_PER_SECOND}}}} in JSON")
     try:
-        with naming_mistakes(path):
+        with errors_in(path):
             table = json.loads("\n".join(lines_of(path)))
         kinds = [kind for kind in table if not kind.endswith("_unconsolidated")]
         rates = {

@@ -8,13 +8,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from dualplane.schemas.errors import InvalidInput
-from dualplane.simulator.replay.engine import Run
+from dualplane.simulator.replay.engine import ReplayRun
 
 _POINTS = 1000
 _DAY_S = 86_400
 
 
-def plot_waits(arms: Mapping[str, Sequence[Run]], title: str, file: Path) -> None:
+def plot_waits(arms: Mapping[str, Sequence[ReplayRun]], title: str, file: Path) -> None:
     figure = Figure(figsize=(12, 4), layout="constrained")
     figure.suptitle(title, parse_math=False)
     tail, queue = figure.subplots(1, 2)
@@ -32,14 +32,14 @@ def plot_waits(arms: Mapping[str, Sequence[Run]], title: str, file: Path) -> Non
         raise InvalidInput(f"cannot write {file} ({error.strerror}); give --plot a writable file") from None
 
 
-def _draw_tail(panel: Axes, name: str, runs: Sequence[Run]) -> None:
+def _draw_tail(panel: Axes, name: str, runs: Sequence[ReplayRun]) -> None:
     waits_s = np.sort([run.wait_s for run in runs])
     at_s = np.geomspace(1, max(waits_s[-1], 10), _POINTS)
     longer = 1 - np.searchsorted(waits_s, at_s, side="right") / len(runs)
     panel.plot(at_s, longer, label=f"{name}: {waits_s.mean():,.0f} s")
 
 
-def _draw_queue(panel: Axes, runs: Sequence[Run]) -> None:
+def _draw_queue(panel: Axes, runs: Sequence[ReplayRun]) -> None:
     submits_s = np.sort([run.task.facts.submit_s for run in runs])
     starts_s = np.sort([run.start_s for run in runs])
     at_s = np.linspace(submits_s[0], starts_s[-1], _POINTS * 20)

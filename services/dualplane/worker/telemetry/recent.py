@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from dualplane.schemas.api.explanation import Stages
+from dualplane.schemas.api.status import Stages
 from dualplane.schemas.control.heartbeat import RECENT_S, RecentLosses
 from dualplane.schemas.wire.reasons import FAULTS, SHED
 

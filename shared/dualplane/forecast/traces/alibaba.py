@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from sys import intern
 
-from dualplane.forecast.traces.cells import number
-from dualplane.forecast.traces.files import lines_of, naming_mistakes
+from dualplane.forecast.traces.files import errors_in, lines_of, number
 from dualplane.forecast.traces.tables import Cells, named_cells
 from dualplane.policy.jobs.facts import JobFacts
 from dualplane.schemas.csv_tables import stream_rows
@@ -56,13 +55,13 @@ def read_tables(named: Path, table: str | None) -> list[JobFacts]:
     if jobs_path is None or tasks_path is None:
         missing = _JOBS if jobs_path is None else _TASKS
         raise InvalidInput(f"{named} is one table of Alibaba's trace; put {missing}.tar.gz or .csv beside it")
-    with naming_mistakes(tasks_path):
+    with errors_in(tasks_path):
         tasks = _tasks_by_job(tasks_path)
     groups = {}
     if tags_path:
-        with naming_mistakes(tags_path):
+        with errors_in(tags_path):
             groups = {cells["inst_id"]: intern(cells["group"]) for _, cells in _rows(tags_path, _TAGS)}
-    with naming_mistakes(jobs_path):
+    with errors_in(jobs_path):
         return [
             _job(cells, line, tasks.get(cells["job_name"]) or _Tasks(), groups.get(cells["inst_id"], ""))
             for line, cells in _rows(jobs_path, _JOBS)

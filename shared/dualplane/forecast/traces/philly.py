@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from sys import intern
 from typing import Any
 
-from dualplane.forecast.traces.cells import moment, required
-from dualplane.forecast.traces.files import MAX_JOBS
+from dualplane.forecast.traces.files import MAX_JOBS, required, timestamp
 from dualplane.policy.jobs.facts import JobFacts
 from dualplane.schemas.errors import LineError
 
@@ -81,4 +80,4 @@ def _span_s(attempt: Any, line: int) -> float | None:
 
 
 def _time(entry: Any, key: str, line: int) -> float | None:
-    return moment(str(entry.get(key)), key, line)
+    return timestamp(str(entry.get(key)), key, line)

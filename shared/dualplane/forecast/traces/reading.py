@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from dualplane.forecast.traces import alibaba, philly, tables
-from dualplane.forecast.traces.files import lines_of, naming_mistakes
+from dualplane.forecast.traces.files import errors_in, lines_of
 from dualplane.policy.jobs.facts import JobFacts
 from dualplane.schemas.errors import InvalidInput
 
@@ -34,7 +34,7 @@ def _entry_of(path: Path) -> Path:
 
 
 def _read(path: Path) -> list[JobFacts]:
-    with naming_mistakes(path):
+    with errors_in(path):
         lines = lines_of(path)
         if philly.is_log(lines):
             return philly.read_log(lines)

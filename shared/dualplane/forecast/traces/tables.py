@@ -4,8 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from sys import intern
 
-from dualplane.forecast.traces.cells import moment, number, required
-from dualplane.forecast.traces.files import MAX_JOBS
+from dualplane.forecast.traces.files import MAX_JOBS, number, required, timestamp
 from dualplane.policy.jobs.facts import JobFacts
 from dualplane.schemas.csv_tables import Row, stream_table
 from dualplane.schemas.errors import LineError
@@ -87,7 +86,7 @@ def _plain_job(cells: Cells, line: int) -> JobFacts:
 def _helios_job(cells: Cells, line: int) -> JobFacts:
     return JobFacts(
         id=_job_id(cells, line),
-        submit_s=required(moment(cells["submit_time"], "submit_time", line), "submit_time", line),
+        submit_s=required(timestamp(cells["submit_time"], "submit_time", line), "submit_time", line),
         duration_s=number(cells["duration"], "duration", line),
         user=intern(cells.get("user", "")),
         tenant=intern(cells.get("vc", "")),

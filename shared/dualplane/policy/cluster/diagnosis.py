@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dualplane.policy.placement.lanes import BYTES_PER_MEGABIT, hashes_connections
 from dualplane.schemas.api.status import Problem
 from dualplane.schemas.control.checkup import LaneCheck, ServiceCheck
-from dualplane.schemas.control.hardware import Bond, Nic
+from dualplane.schemas.control.heartbeat import Bond, Nic
 
 _MOST_SKEW_S = 0.1
 _SLOW_ROUND_TRIP_S = 0.05

@@ -7,11 +7,11 @@ from dualplane.schemas.records.cluster import (
     Assignment,
     CursorRecord,
     RetiredQueue,
+    ServiceRecord,
     StreamRecord,
     SubscriptionRecord,
     SweepRecord,
 )
-from dualplane.schemas.records.health import ServiceRecord
 from dualplane.schemas.records.jobs import LIVE_JOB_RECORDS, PastJob
 
 SWEPT: tuple[type[Record], ...] = (

@@ -6,8 +6,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from dualplane.schemas.control.hardware import Bond, Nic
-from dualplane.schemas.control.heartbeat import LaneReport
+from dualplane.schemas.control.heartbeat import Bond, LaneReport, Nic
 
 Key = TypeVar("Key")
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from dualplane.policy.tenancy.guarantees import Devices, ceiling_parts, guaranteed_parts, is_of_type
 from dualplane.policy.tenancy.shares import Claim, indebtedness
-from dualplane.schemas.site.tenants import Share, TenantSpec
+from dualplane.schemas.site.spec import Share, TenantSpec
 
 DEVICES = "devices"
 

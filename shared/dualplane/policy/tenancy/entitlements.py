@@ -27,7 +27,7 @@ from dualplane.schemas.control.heartbeat import DeviceReport
 from dualplane.schemas.control.messages import BANDWIDTH, COMPUTE, GPU_MEMORY
 from dualplane.schemas.names import DEFAULT_TENANT, tenant_of
 from dualplane.schemas.records.cluster import ModelRecord, StreamRecord, TenantRecord
-from dualplane.schemas.site.tenants import Share, TenantSpec
+from dualplane.schemas.site.spec import Share, TenantSpec
 
 _WHOLE = 1 - 1e-9
 

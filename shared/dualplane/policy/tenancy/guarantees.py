@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from dualplane.schemas.control.heartbeat import DeviceReport
-from dualplane.schemas.site.tenants import Share, TenantSpec
+from dualplane.schemas.site.spec import Share, TenantSpec
 
 CPU = "cpu"
 

@@ -25,7 +25,7 @@ from dualplane.schemas.limits import KIB, MIB
 from dualplane.schemas.names import DEFAULT_TENANT, is_internal, job_of, tenant_of
 from dualplane.schemas.records.base import DesiredRecord
 from dualplane.schemas.records.cluster import StreamRecord, TenantRecord
-from dualplane.schemas.site.tenants import TenantSpec
+from dualplane.schemas.site.spec import TenantSpec
 from dualplane.schemas.wire.queues import QueueGroup, QueueLimit
 
 _PART: dict[QueueGroup, float] = {"standing": 7 / 8, "passing": 1 / 8}

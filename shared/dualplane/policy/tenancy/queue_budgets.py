@@ -22,7 +22,7 @@ from dualplane.schemas.records.cluster import (
     StreamRecord,
     SubscriptionRecord,
 )
-from dualplane.schemas.site.tenants import TenantSpec
+from dualplane.schemas.site.spec import TenantSpec
 from dualplane.schemas.wire.queues import QueueGroup, QueueLimit, frame_queue
 
 ASSUMED_ROOM = BrokerCapacityRecord(memory_bytes=2 * 10**9)

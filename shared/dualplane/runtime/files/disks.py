@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from dualplane.runtime.service.settings import Settings
-from dualplane.schemas.control.hardware import NATS, RABBITMQ, DiskReport
+from dualplane.schemas.control.heartbeat import NATS, RABBITMQ, DiskReport
 
 _PERIOD_S = 1.0
 _ROLES_WITH_FILES = ("gateway", "ingest", "predictor", "worker")

@@ -18,8 +18,7 @@ from dualplane.runtime.data.plane import (
     Permissions,
     QueueContents,
 )
-from dualplane.schemas.records.cluster import BrokerCapacityRecord
-from dualplane.schemas.records.health import Alarm
+from dualplane.schemas.records.cluster import Alarm, BrokerCapacityRecord
 from dualplane.schemas.wire.queues import Queue, QueueGroup, QueueLimit
 
 

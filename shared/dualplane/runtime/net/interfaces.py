@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from dualplane.schemas.control.hardware import Bond, Nic
+from dualplane.schemas.control.heartbeat import Bond, Nic
 
 _NETLINK_HEADER = struct.Struct("=IHHII")  # nlmsghdr
 _ROUTE = struct.Struct("=BBB9x")  # rtmsg: the family, and the lengths of the two addresses in bits.

@@ -2,8 +2,7 @@
 
 from collections.abc import Container, Sequence
 
-from dualplane.schemas.site.spec import StreamSpec
-from dualplane.schemas.site.zones import LineSpec, ZoneSpec
+from dualplane.schemas.site.spec import LineSpec, StreamSpec, ZoneSpec
 from dualplane.schemas.wire.checkpoint import LineSide, Occupant, RegionState
 from dualplane.schemas.wire.results import STILL, Event, Result
 from dualplane.vision.events.geometry import TrackedBox, distance_to_edge, is_inside, offset, overlap

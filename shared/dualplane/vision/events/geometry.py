@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dualplane.schemas.site.zones import Point, RegionSpec
+from dualplane.schemas.site.spec import Point, RegionSpec
 from dualplane.schemas.wire.checkpoint import Box
 
 

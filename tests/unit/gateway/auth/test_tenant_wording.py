@@ -8,7 +8,7 @@ from dualplane.gateway.status.cluster import Observations, build_status
 from dualplane.gateway.status.tenant_view import tenant_view
 from dualplane.runtime.data.plane import QueueContents
 from dualplane.schemas.api import causes
-from dualplane.schemas.control.spool import SpoolReport
+from dualplane.schemas.control.heartbeat import SpoolReport
 from dualplane.schemas.errors import NotFound, Refused, Unavailable
 from dualplane.schemas.records.cluster import Assignment, DrainRecord, SubscriptionRecord
 from dualplane.schemas.records.keys import wrong_key

@@ -2,7 +2,7 @@ import pytest
 
 from dualplane.gateway.health.disks import disk_problems, merge_reports
 from dualplane.schemas.api.causes import DISK_FILLING, DISK_FULL
-from dualplane.schemas.control.hardware import RABBITMQ, DiskReport
+from dualplane.schemas.control.heartbeat import RABBITMQ, DiskReport
 
 MB, GB, TB = 2**20, 2**30, 2**40
 

@@ -4,7 +4,7 @@ from dualplane.gateway.state.expected_services import missing_services, plan_ser
 from dualplane.policy.cluster.membership import Membership
 from dualplane.schemas.api import causes
 from dualplane.schemas.control.heartbeat import DeviceReport
-from dualplane.schemas.records.health import ServiceRecord
+from dualplane.schemas.records.cluster import ServiceRecord
 from tests.support.fakes.status import one_running_stream, status_of
 
 

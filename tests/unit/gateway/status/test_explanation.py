@@ -2,7 +2,7 @@
 
 from dualplane.gateway.status.cluster import Observations, build_status
 from dualplane.gateway.status.explanation import explain
-from dualplane.schemas.api.explanation import ExplainReply
+from dualplane.schemas.api.status import ExplainReply
 from dualplane.schemas.records.cluster import Assignment, DrainRecord, StreamRecord
 from tests.support.fakes.cluster import World
 

@@ -2,7 +2,7 @@ import pytest
 
 from dualplane.policy.cluster.diagnosis import problems_of, warnings_of
 from dualplane.schemas.control.checkup import DeviceCheck, LaneCheck, ServiceCheck
-from dualplane.schemas.control.hardware import Bond, Nic
+from dualplane.schemas.control.heartbeat import Bond, Nic
 
 
 def worker(nic=None, lane=None, **fields):

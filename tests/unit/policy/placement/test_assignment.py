@@ -6,7 +6,7 @@ from dualplane.policy.cluster.reconciliation import HeldAssignments
 from dualplane.policy.placement.assignment import plan_assignments
 from dualplane.schemas.control.messages import AssignmentUpdate
 from dualplane.schemas.records.cluster import StreamRecord, TenantRecord
-from dualplane.schemas.site.tenants import TenantSpec
+from dualplane.schemas.site.spec import TenantSpec
 from tests.support.fakes.cluster import MODEL, World
 
 

@@ -6,7 +6,7 @@ from dualplane.cli.commands.apply import describe_fit
 from dualplane.policy.placement.dry_run import predict_fit
 from dualplane.schemas.control.heartbeat import LaneReport
 from dualplane.schemas.records.cluster import DrainRecord, TenantRecord
-from dualplane.schemas.site.tenants import TenantSpec
+from dualplane.schemas.site.spec import TenantSpec
 from tests.support.fakes.cluster import World, device, loaded
 
 CPU = [device("cpu")]

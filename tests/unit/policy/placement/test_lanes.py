@@ -12,8 +12,7 @@ from dualplane.policy.placement.lanes import (
     nic_capacity,
     total_capacity,
 )
-from dualplane.schemas.control.hardware import Bond, Nic
-from dualplane.schemas.control.heartbeat import LaneReport
+from dualplane.schemas.control.heartbeat import Bond, LaneReport, Nic
 
 MB = 1e6
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from dualplane.policy.tenancy.device_allocation import DEVICES, Box, DeviceJob, DeviceQuota, allocate, device_quotas
 from dualplane.policy.tenancy.guarantees import guaranteed_parts
-from dualplane.schemas.site.tenants import TenantSpec
+from dualplane.schemas.site.spec import TenantSpec
 
 KINDS = ("A100", "T4", "L4")
 TENANTS = ("a", "b", "c")

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dualplane.policy.tenancy.guarantees import ceiling_parts, guaranteed_parts, is_of_type, overbooking
-from dualplane.schemas.site.tenants import TenantSpec
+from dualplane.schemas.site.spec import TenantSpec
 
 A100, T4 = "NVIDIA A100-SXM4-40GB", "Tesla-T4"
 

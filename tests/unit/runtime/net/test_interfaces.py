@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from dualplane.runtime.net.interfaces import dial, nic_of, read_nic
-from dualplane.schemas.control.hardware import Bond
+from dualplane.schemas.control.heartbeat import Bond
 
 
 def test_a_vlan_on_a_bond_shows_the_bond_and_its_members(tmp_path):

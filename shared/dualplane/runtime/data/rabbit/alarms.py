@@ -13,7 +13,7 @@ from dualplane.runtime.data.rabbit.pool import ConnectionPool
 from dualplane.runtime.net.addresses import options_of, parse_urls
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.names import DEFAULT_TENANT
-from dualplane.schemas.records.health import Alarm
+from dualplane.schemas.records.cluster import Alarm
 
 _TIMEOUT_S = 5.0
 _UNWRITABLE = (

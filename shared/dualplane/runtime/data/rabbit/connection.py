@@ -18,7 +18,7 @@ from dualplane.runtime.data.rabbit.errors import CLOSE_TIMEOUT_S, broker_call
 from dualplane.runtime.net.addresses import host_and_port
 from dualplane.runtime.net.interfaces import bytes_carried, dial, nic_of
 from dualplane.runtime.service.timing import now_s
-from dualplane.schemas.control.hardware import Nic
+from dualplane.schemas.control.heartbeat import Nic
 from dualplane.schemas.errors import DualplaneError
 
 _CONNECT_TIMEOUT_S = 5.0

@@ -17,8 +17,7 @@ from dualplane.runtime.data.rabbit.layout import properties
 from dualplane.runtime.net.addresses import host_and_port, options_of
 from dualplane.runtime.service.timing import cancel_all, now_s
 from dualplane.schemas.control.checkup import LaneCheck
-from dualplane.schemas.control.hardware import Nic
-from dualplane.schemas.control.heartbeat import CapacitySource, LaneReport
+from dualplane.schemas.control.heartbeat import CapacitySource, LaneReport, Nic
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.limits import KIB, MIB
 

@@ -23,11 +23,11 @@ def fastest(wait_s: float, run_s: float, load: float, speed: float) -> float:
     return _RATHER_NOT + wait_s if wait_s else run_s
 
 
-def best_bargain(wait_s: float, run_s: float, load: float, speed: float) -> float:
+def cheapest(wait_s: float, run_s: float, load: float, speed: float) -> float:
     return _RATHER_NOT + wait_s if wait_s else run_s * (1 + price(load, speed))
 
 
 FIFO = Policy(by_submit, Rules(least_loaded, depth=1))
 TYPE_BLIND = Policy(rules=Rules(least_loaded))
 FASTEST_FIRST = Policy(rules=Rules(fastest))
-PRICE_ONLY = Policy(rules=Rules(best_bargain))
+PRICE_ONLY = Policy(rules=Rules(cheapest))

@@ -8,8 +8,8 @@ from typing import Protocol
 
 import numpy as np
 
-from dualplane.forecast.speeds import Runs, image_slowness
-from dualplane.simulator.replay.workload import ReplayJob
+from dualplane.forecast.timeline import FinishedJobs, image_slowness
+from dualplane.simulator.replay.cluster import ReplayJob
 
 _REFIT_GROWTH = 1.05
 _REFIT_RUNS = 20
@@ -17,14 +17,14 @@ _RECENT_RUNS = 5
 _GUESS_S = 600.0
 
 
-class Knowledge(Protocol):
+class RunTimeEstimator(Protocol):
     def run_s(self, task: ReplayJob) -> Mapping[str, float]:
         """By kind. Asked once, at its submit."""
 
     def note_end(self, task: ReplayJob, kind: str, run_s: float) -> None: ...
 
 
-class Truth:
+class ExactRunTimes:
     def __init__(self, kinds: Sequence[str]) -> None:
         self._kinds = kinds
 
@@ -35,7 +35,7 @@ class Truth:
         """There is nothing to learn."""
 
 
-class Forecast:
+class LearnedRunTimes:
     """The median of the last five like it, times each kind's slowness for its program.
 
     Only runs that have ended in this very replay count. Forecasts made beforehand would go by the trace's clock, on
@@ -70,7 +70,7 @@ class Forecast:
     def _refit(self) -> None:
         self._refit_at = len(self._runs) * _REFIT_GROWTH + _REFIT_RUNS
         programs, kinds, errors_ln = map(np.array, zip(*self._runs, strict=True))
-        runs = Runs(programs, programs, kinds, errors_ln)
+        runs = FinishedJobs(programs, programs, kinds, errors_ln)
         speeds = np.exp(-image_slowness(runs, programs.max() + 1, len(self._kinds)))
         *known, self._unknown = (speeds.mean(axis=1, keepdims=True) / speeds).tolist()
         self._factors = dict(enumerate(known))

@@ -1,4 +1,4 @@
-"""Which jobs train, tune and test a model, and how its answers are scored."""
+"""Which jobs train, tune and test a model, and how its estimates are scored."""
 
 import math
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ def split_history(jobs: Sequence[JobFacts]) -> Split:
     return Split(train, tune, test, jobs[firsts[1]].submit_s)
 
 
-class Outcomes(NamedTuple):
+class KnownDurations(NamedTuple):
     """Durations, as far as they were known at some moment."""
 
     seen_ln: Floats
@@ -49,8 +49,8 @@ class Outcomes(NamedTuple):
         return float(np.abs(np.minimum(quantiles[:, 1], self.horizon_ln) - self.seen_ln).mean())
 
 
-def outcomes(timeline: Timeline, rows: Ints, known_at_s: float) -> Outcomes:
-    return Outcomes(timeline.seen_ln(rows, known_at_s), timeline.age_ln(rows, known_at_s))
+def known_durations(timeline: Timeline, rows: Ints, known_at_s: float) -> KnownDurations:
+    return KnownDurations(timeline.seen_ln(rows, known_at_s), timeline.age_ln(rows, known_at_s))
 
 
 def median_scores(medians_ln: Floats, truth_ln: Floats) -> dict[str, float]:
