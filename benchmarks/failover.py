@@ -73,14 +73,14 @@ async def moves_so_far(cluster: Cluster) -> set[tuple[str, float, str]]:
     return {(stream.name, move.at, move.reason) for stream in (await cluster.status()).streams for move in stream.moves}
 
 
-async def swap_pairs(traffic: Traffic, mover: Mover, moves: int, chance: random.Random) -> None:
+async def swap_pairs(traffic: Traffic, mover: Mover, moves: int, rng: random.Random) -> None:
     """A stream each way at a time, so that the load stays even and only the moving is measured."""
     for _ in range(moves // 2):
         owners = {name: await mover.settled(name) for name in STREAMS}
-        chosen = [chance.choice([name for name in STREAMS if owners[name] == worker]) for worker in WORKERS]
+        chosen = [rng.choice([name for name in STREAMS if owners[name] == worker]) for worker in WORKERS]
         await asyncio.gather(*(mover.move(name, target) for name, target in zip(chosen, WORKERS[::-1], strict=True)))
         await traffic.progress(*chosen)
-        await asyncio.sleep(chance.uniform(0.1, 0.4))
+        await asyncio.sleep(rng.uniform(0.1, 0.4))
 
 
 def move_figures(traffic: Traffic, since_s: float, until_s: float) -> dict[str, float]:
@@ -134,7 +134,7 @@ async def make_whole(local: LocalCluster, cluster: Cluster, traffic: Traffic, mo
 
 
 async def measure(local: LocalCluster, data: Path, options: argparse.Namespace) -> dict[str, float]:
-    chance = random.Random(options.seed)
+    rng = random.Random(options.seed)
     with contextlib.closing(read_frames(data / VIDEO)) as source_frames:
         images = [encoded.image for encoded in itertools.islice(source_frames, ONE_VISIT)]
     await declare(local, data, STREAMS)
@@ -153,17 +153,17 @@ async def measure(local: LocalCluster, data: Path, options: argparse.Namespace) 
             say(f"{options.moves} moves")
             await make_whole(local, cluster, traffic, mover)
             since_s = time.monotonic()
-            await swap_pairs(traffic, mover, options.moves, chance)
+            await swap_pairs(traffic, mover, options.moves, rng)
             moving = move_figures(traffic, since_s, time.monotonic())
 
             crashes_s, double_crashes_s, freezes_s = [], [], []
             for _ in range(options.kills):
-                since_s, victim = time.monotonic(), chance.choice(VICTIMS)
+                since_s, victim = time.monotonic(), rng.choice(VICTIMS)
                 await asyncio.to_thread(local.services[victim].kill)
                 crashes_s.append(await recovery_s(traffic, since_s))
                 say(f"the kill of {victim} cost {crashes_s[-1]:.2f} s")
                 await make_whole(local, cluster, traffic, mover)
-                await asyncio.sleep(chance.uniform(0, 1))
+                await asyncio.sleep(rng.uniform(0, 1))
             for number in range(options.double_kills):
                 since_s = time.monotonic()
                 for victim in ("scheduler", WORKERS[number % 2]):
@@ -171,7 +171,7 @@ async def measure(local: LocalCluster, data: Path, options: argparse.Namespace) 
                 double_crashes_s.append(await recovery_s(traffic, since_s))
                 await make_whole(local, cluster, traffic, mover)
             for _ in range(options.freezes):
-                since_s, pid = time.monotonic(), local.services[chance.choice(WORKERS)].pid
+                since_s, pid = time.monotonic(), local.services[rng.choice(WORKERS)].pid
                 os.kill(pid, signal.SIGSTOP)
                 freezes_s.append(await recovery_s(traffic, since_s))
                 os.kill(pid, signal.SIGCONT)

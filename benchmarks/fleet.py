@@ -81,7 +81,7 @@ class Fleet:
                 self._open.append(held := contextlib.AsyncExitStack())
                 stream = await held.enter_async_context(self._cluster.publish(camera.name, **options))
                 self.names.append(camera.name)
-                self._tasks.append(asyncio.create_task(self._film(camera, stream)))
+                self._tasks.append(asyncio.create_task(self._send(camera, stream)))
 
         for outcome in await asyncio.gather(*(add_each() for _ in range(at_once)), return_exceptions=True):
             if outcome:
@@ -100,7 +100,7 @@ class Fleet:
         p99_s = float(np.percentile(self._latencies_s, 99)) if self._latencies_s else None
         return Verdict(len(self._latencies_s) + shed, shed, p99_s)
 
-    async def _film(self, camera: Camera, stream: Stream) -> None:
+    async def _send(self, camera: Camera, stream: Stream) -> None:
         due_s, seq = time.monotonic() + camera.phase / camera.fps, 0
         while True:
             await asyncio.sleep(due_s - time.monotonic())

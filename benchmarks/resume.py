@@ -60,17 +60,17 @@ class Trial:
             while not until():
                 self.results.append(await asyncio.wait_for(anext(results), patience_s))
 
-    async def disturb(self, how: str, chance: random.Random) -> None:
+    async def disturb(self, how: str, rng: random.Random) -> None:
         services, brokers = self.local.services, self.local.brokers
         if how == "edit":
-            await self.apply(**chance.choice(EDITS))
+            await self.apply(**rng.choice(EDITS))
         elif how == "kill a worker":
             await asyncio.to_thread(services[next(each.worker for each in reversed(self.results) if each.worker)].kill)
         else:
             victims = {"kill ingest": services["ingest"], "kill RabbitMQ": brokers.rabbitmq, "kill NATS": brokers.nats}
             await asyncio.to_thread(victims[how].kill)
 
-    async def follow(self, plan: list[tuple[int, str]], frames: int, chance: random.Random) -> None:
+    async def follow(self, plan: list[tuple[int, str]], frames: int, rng: random.Random) -> None:
         """One reader, until the next restart or the end. Each step of the plan is due after so many results."""
 
         async def disturb() -> None:
@@ -79,7 +79,7 @@ class Trial:
                 say(f"{plan[0][1]} after {len(self.results)} results")
                 if plan[0][1] == "restart":
                     return
-                await self.disturb(plan.pop(0)[1], chance)
+                await self.disturb(plan.pop(0)[1], rng)
 
         disturbing = asyncio.create_task(disturb())
         try:
@@ -88,12 +88,12 @@ class Trial:
             disturbing.cancel()
         disturbing.result()
 
-    def play(self, plan: list[tuple[int, str]], frames: int, chance: random.Random) -> list[Result]:
+    def play(self, plan: list[tuple[int, str]], frames: int, rng: random.Random) -> list[Result]:
         while True:
             with self.local.running():
                 if not self.results:
                     asyncio.run(self.apply(**(EDITS[0] if plan else {})))
-                asyncio.run(self.follow(plan, frames, chance))
+                asyncio.run(self.follow(plan, frames, rng))
                 if not plan:
                     with contextlib.suppress(TimeoutError):  # For any repeat to show itself.
                         asyncio.run(self.read(lambda: False, patience_s=5.0))
@@ -115,12 +115,12 @@ def events_of(results: Sequence[Result], run: str) -> Counter[object]:
 
 
 def measure(folder: Path, data: Path, options: argparse.Namespace) -> dict[str, object]:
-    chance, frames = random.Random(options.seed), count_frames(data / VIDEO) or 0
+    rng, frames = random.Random(options.seed), count_frames(data / VIDEO) or 0
     kinds = [DISTURBANCES[number % len(DISTURBANCES)] for number in range(options.disturbances)]
-    chance.shuffle(kinds)
-    plan = list(zip(sorted(chance.sample(range(1, frames * 9 // 10), len(kinds))), kinds, strict=True))
-    calm = Trial(folder / "undisturbed", data).play([], frames, chance)
-    disturbed = Trial(folder / "disturbed", data).play(plan, frames, chance)
+    rng.shuffle(kinds)
+    plan = list(zip(sorted(rng.sample(range(1, frames * 9 // 10), len(kinds))), kinds, strict=True))
+    calm = Trial(folder / "undisturbed", data).play([], frames, rng)
+    disturbed = Trial(folder / "disturbed", data).play(plan, frames, rng)
     due, given = events_of(calm, disturbed[0].run), Counter(event for each in disturbed for event in each.events)
     return {
         "disturbances": Counter(kinds),

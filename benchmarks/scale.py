@@ -54,12 +54,10 @@ def cpu_s(local: LocalCluster) -> dict[str, float]:
 async def climb(local: LocalCluster, options: argparse.Namespace) -> dict[str, Any]:
     """Adds a step of streams at a time, until they are not held."""
     await apply_model(local)
-    chance, image, steps = random.Random(0), noise_jpeg(FRAME_BYTES), []
+    rng, image, steps = random.Random(0), noise_jpeg(FRAME_BYTES), []
     async with connect(local.url, local.token) as cluster, Fleet(cluster).running() as fleet:
         for streams in options.streams:
-            cameras = [
-                Camera(f"default/{n}", MODEL, image, 1, chance.random()) for n in range(len(fleet.names), streams)
-            ]
+            cameras = [Camera(f"default/{n}", MODEL, image, 1, rng.random()) for n in range(len(fleet.names), streams)]
             opening_s = time.monotonic()
             try:
                 await fleet.add(cameras, OPENED_AT_ONCE)

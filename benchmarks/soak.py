@@ -23,7 +23,7 @@ from benchmarks.serving.processes import cpu_s, family
 from benchmarks.soaking import site
 from benchmarks.soaking.accounts import Accounts
 from benchmarks.soaking.dashboard import use_dashboard
-from benchmarks.soaking.memory import Scales, growths
+from benchmarks.soaking.memory import MemorySampler, growths
 from benchmarks.soaking.users import WORKERS, Users
 from dualplane.cli.local.cluster import LocalCluster
 from dualplane.cli.terminal import say
@@ -63,13 +63,13 @@ async def read(results: AsyncIterator[Result], accounts: Accounts) -> None:
 async def watch_memory(local: LocalCluster, seconds: float) -> dict[str, object]:
     ours = {name: child.pid for name, child in local.services.items()}
     theirs = {broker.name: broker.pid for broker in (local.brokers.nats, local.brokers.rabbitmq)}
-    services, brokers, everyone = Scales(ours), Scales(theirs), family([os.getpid()])
+    services, brokers, everyone = MemorySampler(ours), MemorySampler(theirs), family([os.getpid()])
     started_s, cpu_before_s, say_at_s = time.monotonic(), cpu_s(everyone), 0.0
     while (at_s := time.monotonic() - started_s) < seconds:
         if ended := [child for child in local.services.values() if child.poll() is not None]:
             raise SystemExit("\n".join([f"{ended[0].name} has ended:", *ended[0].last_log_lines(20)]))
-        for scales in (services, brokers):
-            await asyncio.to_thread(scales.weigh, at_s)
+        for sampler in (services, brokers):
+            await asyncio.to_thread(sampler.sample, at_s)
         if at_s >= say_at_s:
             say(f"{at_s:.0f} s, MiB: " + ", ".join(f"{name} {services.samples[name][-1].mib:.1f}" for name in ours))
             say_at_s += _SAY_S

@@ -39,12 +39,12 @@ _BASELINES = {
 }
 
 
-def draw_pods(chance: random.Random) -> list[tuple[int, int]]:
+def draw_pods(rng: random.Random) -> list[tuple[int, int]]:
     """GPUs and cores."""
     pods: list[tuple[int, int]] = []
     while sum(gpus for gpus, _ in pods) < _FILLED * sum(_NODES.values()):
-        gpus = chance.choice((1, 1, 1, 2))
-        pods.append((gpus, gpus * chance.randint(2, 7)))
+        gpus = rng.choice((1, 1, 1, 2))
+        pods.append((gpus, gpus * rng.randint(2, 7)))
     return pods
 
 
@@ -97,10 +97,10 @@ def figures(shares: dict[str, float], worker_loads: dict[str, float]) -> dict[st
 def measure(site: Installation, rounds: int) -> dict[str, Any]:
     runs: dict[str, dict[str, list[dict[str, float]]]] = {scene: {arm: [] for arm in ARMS} for scene in SCENES}
     for seed in range(rounds):
-        chance = random.Random(seed)
-        pods = draw_pods(chance)
+        rng = random.Random(seed)
+        pods = draw_pods(rng)
         for scene in SCENES:
-            loads = {node: chance.randint(0, 90) / 100 if scene == "with_workers" else 0.0 for node in _NODES}
+            loads = {node: rng.randint(0, 90) / 100 if scene == "with_workers" else 0.0 for node in _NODES}
             set_loads(site, loads)
             for arm in (*ARMS[seed % len(ARMS) :], *ARMS[: seed % len(ARMS)]):
                 runs[scene][arm].append(figures(place(site, arm, pods), loads))

@@ -90,10 +90,10 @@ def bytetrack_settings() -> Iterator[dict[str, Any]]:
         yield {"lost_track_buffer": memory, "iou": iou, "minimum_iou_threshold": least}
 
 
-def score(films: Sequence[Sequence[Frame]], track: Callable[[Sequence[Frame]], Ids]) -> dict[str, float]:
-    """IDF1 in percent and id switches, over all the films together."""
+def score(recordings: Sequence[Sequence[Frame]], track: Callable[[Sequence[Frame]], Ids]) -> dict[str, float]:
+    """IDF1 in percent and id switches, over all the recordings together."""
     right = boxes = switches = 0
-    for frames in films:
+    for frames in recordings:
         together: Counter[tuple[int, Hashable]] = Counter()
         last_ids: dict[int, Hashable] = {}
         for frame, ids in zip(frames, track(frames), strict=True):
@@ -137,11 +137,13 @@ def measure_scenes(seeds: range, with_baseline: bool) -> Iterator[dict[str, obje
     for scene in SCENES:
         originals = [film(scene, seed) for seed in seeds]
         for fps, shed in RATES:
-            films = [sample(frames, fps, shed) for frames in originals]
-            row = {"scene": scene, "fps": fps, "shed": shed, "perfect_idf1": score(films, perfect_ids)["idf1"]}
-            row["dualplane"] = score(films, our_ids)
+            recordings = [sample(frames, fps, shed) for frames in originals]
+            row = {"scene": scene, "fps": fps, "shed": shed, "perfect_idf1": score(recordings, perfect_ids)["idf1"]}
+            row["dualplane"] = score(recordings, our_ids)
             if with_baseline:
-                tried = [score(films, functools.partial(bytetrack_ids, fps=fps, **s)) for s in bytetrack_settings()]
+                tried = [
+                    score(recordings, functools.partial(bytetrack_ids, fps=fps, **s)) for s in bytetrack_settings()
+                ]
                 row |= {"bytetrack": tried[0], "bytetrack_best": max(tried, key=lambda each: each["idf1"])}
             yield row
 
@@ -201,7 +203,9 @@ def measure_clip(data: Path, with_baseline: bool) -> Iterator[dict[str, object]]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--seeds", type=int, default=2, choices=range(1, 101), metavar="N", help="films of each scene")
+    parser.add_argument(
+        "--seeds", type=int, default=2, choices=range(1, 101), metavar="N", help="recordings of each scene"
+    )
     arguments = parser.parse_args()
     with_baseline = importlib.util.find_spec("trackers") is not None
     data = os.environ.get("DUALPLANE_BENCH_DATA")

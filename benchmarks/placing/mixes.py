@@ -30,18 +30,18 @@ class Mix(NamedTuple):
 
     def cameras(self, prefix: str) -> Iterator[Camera]:
         """Endless, and the same for every arm. A trial takes the first so many."""
-        chance, number = random.Random(self.seed), 0
+        rng, number = random.Random(self.seed), 0
         while True:
-            for size, model in zip(chance.sample(range(_DECK), _DECK), chance.sample(range(_DECK), _DECK), strict=True):
+            for size, model in zip(rng.sample(range(_DECK), _DECK), rng.sample(range(_DECK), _DECK), strict=True):
                 number += 1
                 yield Camera(
                     f"default/{prefix}-{number}",
                     "heavy" if model < self.heavy_models else "light",
                     _image(_LARGE_BYTES if size < self.large_frames else _SMALL_BYTES),
-                    fps=round(chance.uniform(*_FPS), 1),
-                    phase=chance.random(),
+                    fps=round(rng.uniform(*_FPS), 1),
+                    phase=rng.random(),
                     swing=_SWING,
-                    period_s=chance.uniform(*_PERIOD_S),
+                    period_s=rng.uniform(*_PERIOD_S),
                 )
 
 

@@ -32,7 +32,7 @@ class Timing(NamedTuple):
 
 class Site:
     def __init__(self, streams: int, workers: int, seed: int) -> None:
-        self._chance = chance = random.Random(seed)
+        self._chance = rng = random.Random(seed)
         self._records, self._membership, self._now_s = Records(), Membership("scheduler", "scheduler"), 0.0
         self._revision = 0
         models = [ModelRecord(name=name, source="", sha256=name, options=ModelOptions()) for name in _SERVICE_S]
@@ -40,9 +40,7 @@ class Site:
         for model in models:
             self._put(model)
         for number in range(streams):
-            spec = StreamSpec(
-                model=chance.choice(models).name, fps=chance.choice((1, 2, 5)), deadline=chance.choice((0.25, 1))
-            )
+            spec = StreamSpec(model=rng.choice(models).name, fps=rng.choice((1, 2, 5)), deadline=rng.choice((0.25, 1)))
             self._put(StreamRecord(name=f"tenant-{number % _TENANTS}/camera-{number}", spec=spec))
 
     def time(self) -> Timing:

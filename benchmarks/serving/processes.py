@@ -1,4 +1,4 @@
-"""The benchmark's namespaces, and the pausing and weighing of an arm's processes. Linux only."""
+"""The benchmark's namespaces, and the pausing and measuring of an arm's processes. Linux only."""
 
 import contextlib
 import os

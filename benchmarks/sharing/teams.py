@@ -53,7 +53,7 @@ class Team:
         return sum(since_s <= frame.answered_s < until_s for frame in self._frames.values()) / (until_s - since_s)
 
     @contextlib.asynccontextmanager
-    async def filming(self, cameras: int, declared_fps: float = 0.0, **options: Any) -> AsyncIterator["Team"]:
+    async def sending(self, cameras: int, declared_fps: float = 0.0, **options: Any) -> AsyncIterator["Team"]:
         names = [f"{self._prefix}{number}" for number in range(cameras)]
         options |= {"model": MODEL, "fps": declared_fps / cameras or None}
         async with contextlib.AsyncExitStack() as stack:
@@ -64,8 +64,8 @@ class Team:
             streams = await asyncio.gather(*map(stack.enter_async_context, opening), return_exceptions=True)
             if refusal := next((each for each in streams if isinstance(each, BaseException)), None):
                 raise refusal
-            films = (self._film(each, deadlines_s[each.name], n, cameras) for n, each in enumerate(streams))
-            tasks = [asyncio.create_task(work) for work in (self._read(results), *films)]
+            senders = (self._send(each, deadlines_s[each.name], n, cameras) for n, each in enumerate(streams))
+            tasks = [asyncio.create_task(work) for work in (self._read(results), *senders)]
             try:
                 yield self
             finally:
@@ -80,9 +80,11 @@ class Team:
             with contextlib.suppress(NotFound):
                 await self._cluster.delete_stream(name, force=True)
 
-    async def _film(self, stream: Stream, deadline_s: float, number: int, cameras: int) -> None:
+    async def _send(self, stream: Stream, deadline_s: float, number: int, cameras: int) -> None:
         if not self._obeys:
-            stream._producer._throttle.allow = lambda *_: None
+            throttle = stream._producer._throttle  # The SDK offers no way to ignore backpressure.
+            assert callable(throttle.allow), "after a rename, the flood would obey without a word"
+            throttle.allow = lambda *_: None
         due_s = time.monotonic() + number / self._fps
         for seq in itertools.count():
             await asyncio.sleep(due_s - time.monotonic())

@@ -41,7 +41,7 @@ class Trials:
     async def measure_capacity(self) -> float:
         """What one tenant gets of the pool when it is alone, and always has lossless frames waiting."""
         team = Team(self.cluster, "default", _EXCESS * self.capacity_fps or self.most_fps)
-        async with team.filming(_CAMERAS, delivery="lossless"):
+        async with team.sending(_CAMERAS, delivery="lossless"):
             self.capacity_fps = team.served_fps(*await _window(1, self.seconds / 2))
         return self.capacity_fps
 
@@ -57,7 +57,7 @@ class Trials:
 
     async def _beside(self, neighbour: Team, cameras: int, declared_fps: float) -> dict[str, float]:
         victim, (_, before_s, _) = self._owner(), await self._device_seconds("other")
-        async with victim.filming(_CAMERAS, self._declared_fps), neighbour.filming(cameras, declared_fps):
+        async with victim.sending(_CAMERAS, self._declared_fps), neighbour.sending(cameras, declared_fps):
             window = await _window(0, self.seconds)  # With no time to settle: the neighbour's start counts too.
             await asyncio.sleep(max(DEADLINES_S))
             workers, after_s, until_s = await self._device_seconds("other")
@@ -72,7 +72,7 @@ class Trials:
     async def lend_and_reclaim(self, delivery: str) -> dict[str, float]:
         """The borrower has declared most of the pool, and sends more than all. The owner's streams are new."""
         borrower, owner = Team(self.cluster, "other", _EXCESS * self.capacity_fps), self._owner()
-        async with borrower.filming(_CAMERAS, _BORROWED * self.capacity_fps, delivery=delivery):
+        async with borrower.sending(_CAMERAS, _BORROWED * self.capacity_fps, delivery=delivery):
             await asyncio.sleep(_SETTLE_S)
             workers, before_s, since_s = await self._device_seconds("other")
             await asyncio.sleep(self.seconds)
@@ -80,7 +80,7 @@ class Trials:
             held = (after_s - before_s) / (until_s - since_s) / workers
             served_fps = borrower.served_fps(since_s, until_s)
             asked_s = time.monotonic()
-            async with owner.filming(_CAMERAS, self._declared_fps):
+            async with owner.sending(_CAMERAS, self._declared_fps):
                 frames = owner.due(asked_s, (await _window(0, self.seconds / 2))[1])
                 await asyncio.sleep(max(DEADLINES_S))
         last_miss_s = max((frame.due_s for frame in frames if not frame.is_on_time), default=asked_s)
@@ -97,7 +97,7 @@ class Trials:
         async with contextlib.AsyncExitStack() as stack:
             teams = {tenant: Team(self.cluster, tenant, self.capacity_fps) for tenant in WEIGHTS}
             for tenant, team in teams.items():
-                await stack.enter_async_context(team.filming(2 * (4 - WEIGHTS[tenant])))
+                await stack.enter_async_context(team.sending(2 * (4 - WEIGHTS[tenant])))
             window = await _window(_SETTLE_S, self.seconds)
         shares = [team.served_fps(*window) / WEIGHTS[tenant] for tenant, team in teams.items()]
         return {"fairness": jain_index(shares)}

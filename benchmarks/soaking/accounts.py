@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from benchmarks.soaking.site import FILMED
+from benchmarks.soaking.site import CAMERA_PREFIX
 from dualplane.client import Result
 from dualplane.schemas.names import name_of
 from dualplane.simulator.cluster.checker import FrameId, History, SeenResult, judge
@@ -16,7 +16,7 @@ class Accounts:
         self.errors = Counter[str]()
         self.answered: set[FrameId] = set()
         self._outcomes = Counter[str]()
-        self._filmed = defaultdict[tuple[str, str], set[int]](set)
+        self._from_cameras = defaultdict[tuple[str, str], set[int]](set)
         self._workers: dict[str, str] = {}
         self._lines_missing = 0
 
@@ -28,8 +28,8 @@ class Accounts:
 
     def note_result(self, result: Result) -> None:
         frame = FrameId(result.stream, result.run, result.seq)
-        if name_of(result.stream).startswith(FILMED):
-            self._filmed[result.stream, result.run].add(result.seq)
+        if name_of(result.stream).startswith(CAMERA_PREFIX):
+            self._from_cameras[result.stream, result.run].add(result.seq)
         else:
             self.history.seen.append(SeenResult(frame, result.status, result.meta.get("ticket")))
             self.answered.add(frame)
@@ -47,8 +47,8 @@ class Accounts:
     def figures(self) -> dict[str, object]:
         verdict = judge(self.history)
         # Only the ingest service knows how many frames it sent, so these are counted up to the last that was seen.
-        filmed = sum(max(seqs) + 1 for seqs in self._filmed.values())
-        holes = filmed - sum(map(len, self._filmed.values()))
+        from_cameras = sum(max(seqs) + 1 for seqs in self._from_cameras.values())
+        holes = from_cameras - sum(map(len, self._from_cameras.values()))
         return {
             "unaccounted": len(verdict.lost) + holes + self._lines_missing,
             "repeated": len(verdict.repeated),
@@ -57,6 +57,8 @@ class Accounts:
             "errors": dict(self.errors),
             "outcomes": dict(self._outcomes),
             "load": dict(
-                sorted({"pushed_frames": len(self.history.accepted), "camera_frames": filmed, **self.counts}.items())
+                sorted(
+                    {"pushed_frames": len(self.history.accepted), "camera_frames": from_cameras, **self.counts}.items()
+                )
             ),
         }

@@ -7,7 +7,7 @@ from collections import Counter
 import httpx
 from websockets.asyncio.client import ClientConnection, connect
 
-from benchmarks.soaking.site import FILMED, FPS, MODEL
+from benchmarks.soaking.site import CAMERA_PREFIX, FPS, MODEL
 from dualplane.client.gateway import GatewayClient, route
 from dualplane.runtime.service.timing import first_to_end
 from tests.support.clusters.traffic import PATIENCE_S
@@ -21,7 +21,7 @@ _DETAIL_POLLS = 10
 
 async def use_dashboard(gateway: GatewayClient, camera_url: str, counts: Counter[str], turn: int) -> None:
     """Loads the page, watches the grid, adds a camera, opens that, and deletes it."""
-    login, camera = {"Authorization": f"Bearer {gateway.token}"}, f"retail/{FILMED}added-{turn}"
+    login, camera = {"Authorization": f"Bearer {gateway.token}"}, f"retail/{CAMERA_PREFIX}added-{turn}"
     url = f"{gateway.url.replace('http', 'ws', 1)}/dashboard/api/previews"
     async with (
         httpx.AsyncClient(base_url=gateway.url, headers=login, timeout=PATIENCE_S, trust_env=False) as http,

@@ -17,14 +17,14 @@ class Sample(NamedTuple):
     descriptors: int
 
 
-class Scales:
-    """Weighs anonymous resident memory: the pages of libraries would make any growth seem smaller."""
+class MemorySampler:
+    """Samples anonymous resident memory: the pages of libraries would make any growth seem smaller."""
 
     def __init__(self, roots: Mapping[str, int]) -> None:
         self.samples = defaultdict[str, list[Sample]](list)
         self._roots = roots
 
-    def weigh(self, at_s: float) -> None:
+    def sample(self, at_s: float) -> None:
         for name, pid in self._roots.items():
             for process in family([pid]):
                 with contextlib.suppress(psutil.NoSuchProcess):

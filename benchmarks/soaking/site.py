@@ -14,7 +14,7 @@ MODEL = "squares"
 FPS = 4
 GUARANTEES = {"security": "40%", "retail": "20%", "lab": "0%"}
 TENANTS = list(GUARANTEES)
-FILMED = "camera-"
+CAMERA_PREFIX = "camera-"
 """Starts the name of each stream that the ingest service feeds."""
 
 _WATCHFUL = {
@@ -41,12 +41,12 @@ def bare_site(folder: Path) -> LocalSite:
 
 
 def whole_site(folder: Path, camera_url: str, webhook_url: str) -> LocalSite:
-    filmed = {
-        f"security/{FILMED}mjpeg": {"source": camera_url} | _WATCHFUL,
-        f"retail/{FILMED}gated": {"source": camera_url, "motion": True},
-        f"lab/{FILMED}file": {"source": str(demo_clip()), "track": True},
+    from_cameras = {
+        f"security/{CAMERA_PREFIX}mjpeg": {"source": camera_url} | _WATCHFUL,
+        f"retail/{CAMERA_PREFIX}gated": {"source": camera_url, "motion": True},
+        f"lab/{CAMERA_PREFIX}file": {"source": str(demo_clip()), "track": True},
     }
-    streams = {name: {"model": MODEL, "fps": FPS} | options for name, options in (PUSHED | filmed).items()}
+    streams = {name: {"model": MODEL, "fps": FPS} | options for name, options in (PUSHED | from_cameras).items()}
     return _site(folder, streams=streams, outputs={"security/alarm": {"url": webhook_url}})
 
 

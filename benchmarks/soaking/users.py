@@ -38,14 +38,14 @@ class Users:
     async def push(self, name: str, ending: asyncio.Event, _turn: int) -> None:
         """One run of a stream in the site file."""
         async with self._cluster.publish(name) as stream:
-            await self._film(stream, itertools.takewhile(lambda _: not ending.is_set(), itertools.count()))
+            await self._send(stream, itertools.takewhile(lambda _: not ending.is_set(), itertools.count()))
 
     async def visit(self, _turn: int) -> None:
         """A stream under a name that is never used again. Deleting it before it is answered would lose frames."""
         number = next(self._visitors)
         name, delivery = f"{_tenant(number)}/visitor-{number}", "lossless" if number % 2 else "live"
         async with self._cluster.publish(name, model=MODEL, delivery=delivery, fps=FPS, track=True) as stream:
-            await self._film(stream, range(_VISIT_FRAMES))
+            await self._send(stream, range(_VISIT_FRAMES))
         last = FrameId(name, stream.run, _VISIT_FRAMES - 1)
         await wait_until(lambda: last in self._accounts.answered, PATIENCE_S, poll_s=0.1)
         await self._cluster.delete_stream(name, force=True)
@@ -96,7 +96,7 @@ class Users:
             await socket.recv()
         self._accounts.counts["http_clients"] += 1
 
-    async def _film(self, stream: Stream, numbers: Iterable[int]) -> None:
+    async def _send(self, stream: Stream, numbers: Iterable[int]) -> None:
         due_s = time.monotonic()
         for number in numbers:
             ticket = next(self._tickets)

@@ -154,10 +154,10 @@ class SparseProduct(_Rows):
             [numpy_helper.from_array(np.array([1]), "axes")],
         )
         super().__init__(folder, graph, devices, (rows,))
-        chance = np.random.default_rng(0)
-        self._values = chance.random((rows, entries), np.float32)
-        self._columns = chance.integers(0, self._COLUMNS, (rows, entries), np.int32)
-        self._vector = chance.random(self._COLUMNS, np.float32)
+        rng = np.random.default_rng(0)
+        self._values = rng.random((rows, entries), np.float32)
+        self._columns = rng.integers(0, self._COLUMNS, (rows, entries), np.int32)
+        self._vector = rng.random(self._COLUMNS, np.float32)
         self.workload = Workload(operations=2 * entries, input_bytes=8 * entries)
 
     def run(self, device: Device, first: int, count: int) -> float:

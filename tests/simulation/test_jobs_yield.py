@@ -11,9 +11,8 @@ from dualplane.schemas.records.cluster import TenantRecord
 from dualplane.schemas.records.jobs import Attempt, JobRecord, JobRun
 from dualplane.worker.scheduling.rate_allocator import Headroom, RateAllocator
 from tests.support.clusters.virtual import WORKER_FPS, Camera, play
-from tests.support.fakes.cluster import World
+from tests.support.fakes.cluster import World, proposed_moves
 from tests.support.services.reorder_buffers import buffer_of, deliver
-from tests.unit.policy.migration.test_rebalancing import advice
 
 END_S = 16
 
@@ -102,7 +101,7 @@ def with_a_job_on_b(tenant, streams_on_a, **spec):
 )
 def test_the_room_that_a_job_would_yield_is_free_for_streams_that_start_or_move(tenant, guaranteed, yields):
     world = with_a_job_on_b(tenant, 9, guaranteed=guaranteed)
-    assert {(move.stream[:2], move.target) for move in advice(world)} == ({("t/", "b")} if yields else set())
+    assert {(move.stream[:2], move.target) for move in proposed_moves(world)} == ({("t/", "b")} if yields else set())
     world.stream("t/new")
     assert world.schedule()["t/new"] == ("b" if yields else "a")
 
@@ -114,7 +113,7 @@ def test_a_job_moves_from_behind_a_stream_to_an_idle_worker():
     world.worker("a", 0.01, running=["t/cam", job], fps=50)
     world.schedule()
     world.worker("idle", 0.01)
-    assert [(move.stream, move.target) for move in advice(world)] == [(job, "idle")]
+    assert [(move.stream, move.target) for move in proposed_moves(world)] == [(job, "idle")]
 
 
 @pytest.mark.parametrize(("at_limit", "reason"), [(True, "which go first under its ceiling"), (False, None)])

@@ -5,6 +5,7 @@ import itertools
 from dualplane.policy.cluster.membership import HEARTBEAT_PERIOD_S, Membership
 from dualplane.policy.cluster.reconciliation import plan_updates
 from dualplane.policy.cluster.records import Records
+from dualplane.policy.migration.rebalancing import PATIENCE_S, Rebalancer
 from dualplane.policy.placement.assignment import plan_assignments
 from dualplane.policy.profiles.updates import ModelOnDevice, measured_profile
 from dualplane.schemas.control.heartbeat import DeviceReport, Heartbeat, ModelReport, ModelTiming, StreamReport
@@ -101,3 +102,11 @@ class World:
 
     def orders(self):
         return {member.name: orders for member, orders in plan_updates(self.records, self.membership)}
+
+
+def proposed_moves(world, rebalancer=None, under_way=()):
+    rebalancer = rebalancer or Rebalancer()
+    world.wait(0.25)
+    rebalancer.plan(world.records, world.membership, under_way, world.now_s)
+    world.wait(PATIENCE_S)
+    return rebalancer.plan(world.records, world.membership, under_way, world.now_s)

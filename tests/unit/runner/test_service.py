@@ -93,7 +93,7 @@ async def test_a_restarted_runner_s_first_heartbeat_has_every_container(bed, eng
 
 
 @on_virtual_time
-async def test_a_late_order_after_a_restart_does_not_bring_a_preempted_attempt_back(bed, engine):
+async def test_a_late_update_after_a_restart_does_not_bring_a_preempted_attempt_back(bed, engine):
     await bed.store.put(JobRun(name="a", attempts=1, preemptions=1))
     await bed.order(assignment())
     assert (bed.states(), engine.starts) == ({}, {})

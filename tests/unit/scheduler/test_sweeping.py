@@ -1,4 +1,4 @@
-"""The marks of deletions leave the store and every copy of it, and their names can be used again."""
+"""Tombstones leave the store and every copy of it, and their names can be used again."""
 
 import pytest
 
@@ -14,7 +14,7 @@ def subscription(name):
     return SubscriptionRecord(name=f"default/{name}", pattern="default/*")
 
 
-def marks(store):
+def tombstones(store):
     return {name for _, name in store.records.deleted(SubscriptionRecord)}
 
 
@@ -49,17 +49,17 @@ def cluster(monkeypatch):
     return cluster
 
 
-async def test_a_mark_stays_for_a_day_and_then_leaves_every_copy(cluster):
+async def test_a_tombstone_stays_for_a_day_and_then_leaves_every_copy(cluster):
     await cluster.come_and_go("old")
     await cluster.sweep()
     await cluster.come_and_go("new")
     await cluster.sweep(KEPT_S - 1)
     follower = await cluster.copy()
-    assert marks(follower) == {"default/old", "default/new"}
+    assert tombstones(follower) == {"default/old", "default/new"}
     for left in ({"default/new"}, set()):
         await cluster.sweep()
         await follower.refresh()
-        assert marks(follower) == marks(await cluster.copy()) == left
+        assert tombstones(follower) == tombstones(await cluster.copy()) == left
     await follower.put(subscription("old"))
     revision = cluster.nats.revision
     await cluster.sweep()
@@ -102,4 +102,4 @@ async def test_one_sweep_takes_every_old_tombstone(cluster):
     await cluster.sweep()
     store = await cluster.copy()
     [sweep] = store.records.of(SweepRecord).values()
-    assert (marks(store), sweep.swept) == (set(), sweep.due)
+    assert (tombstones(store), sweep.swept) == (set(), sweep.due)

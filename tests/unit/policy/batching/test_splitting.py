@@ -12,18 +12,18 @@ from dualplane.schemas.records.profiles import Cost
 
 def play(units, truth, profile=None, slots=None, most=10_000):
     """Runs a pool to its end on made-up time. Returns when it ended, and each chunk's device and size."""
-    paces = {device: DeviceSpeed(cost, most) for device, cost in (profile or truth).items()}
+    speeds = {device: DeviceSpeed(cost, most) for device, cost in (profile or truth).items()}
     splitter, order = Splitter(slots or dict.fromkeys(truth, 1)), itertools.count()
     now_s, running, chunks = 0.0, [], []
     while units or running:
-        while units and (offer := next(splitter.offers(paces, units, now_s), None)):
+        while units and (offer := next(splitter.offers(speeds, units, now_s), None)):
             taken_s = truth[offer.device].of(offer.most)
             heapq.heappush(running, (now_s + taken_s, next(order), splitter.start(offer, offer.most), offer, taken_s))
             chunks.append((offer.device, offer.most))
             units -= offer.most
         now_s, _, chunk, offer, taken_s = heapq.heappop(running)
         splitter.finish(chunk)
-        paces[offer.device].note(offer.most, taken_s, now_s)
+        speeds[offer.device].note(offer.most, taken_s, now_s)
     return now_s, chunks
 
 
@@ -64,9 +64,9 @@ def test_a_job_that_sharing_would_hardly_shorten_stays_whole():
 
 @pytest.mark.parametrize(("deadline_s", "chunk"), [(0.1, 50), (1.0, 100), (math.inf, 250)])
 def test_chunks_are_as_long_as_the_tightest_deadline_allows(deadline_s, chunk):
-    pace = DeviceSpeed(Cost(each_s=0.001), 1000)
-    pace.allow_for(deadline_s)
-    assert pace.chunk == chunk
+    speed = DeviceSpeed(Cost(each_s=0.001), 1000)
+    speed.allow_for(deadline_s)
+    assert speed.chunk == chunk
 
 
 def test_a_profile_that_is_off_is_made_up_for_within_one_short_job():
@@ -82,41 +82,41 @@ def test_a_small_job_avoids_a_device_with_a_large_fixed_cost():
 
 @pytest.mark.parametrize(("taken_s", "chunk"), [(QUANTUM_S / 2, 60), (QUANTUM_S, 50), (QUANTUM_S * 2, 40)])
 def test_a_chunk_changes_by_a_fifth_as_its_device_runs_ahead_or_behind(taken_s, chunk):
-    pace = DeviceSpeed(Cost(each_s=0.001), most=100)
-    pace.note(50, taken_s, now_s=0)
-    assert pace.chunk == chunk
+    speed = DeviceSpeed(Cost(each_s=0.001), most=100)
+    speed.note(50, taken_s, now_s=0)
+    assert speed.chunk == chunk
 
 
 def test_a_chunk_that_was_not_filled_does_not_grow():
-    pace = DeviceSpeed(Cost(each_s=0.001), most=100)
-    pace.note(3, 0.003, now_s=0)
-    assert pace.chunk == 50
+    speed = DeviceSpeed(Cost(each_s=0.001), most=100)
+    speed.note(3, 0.003, now_s=0)
+    assert speed.chunk == 50
 
 
 def test_one_stall_is_soon_forgotten_and_a_slow_spell_is_forgiven_in_time():
-    pace = DeviceSpeed(Cost(each_s=0.01), most=1)
+    speed = DeviceSpeed(Cost(each_s=0.01), most=1)
     for taken_s in (*[0.01] * 20, 60):
-        pace.note(1, taken_s, now_s=0)
-    assert pace.estimate(0, now_s=0).each_s < 0.015
+        speed.note(1, taken_s, now_s=0)
+    assert speed.estimate(0, now_s=0).each_s < 0.015
     for _ in range(30):
-        pace.note(1, 0.1, now_s=0)
-    assert [pace.estimate(0, now_s).each_s for now_s in (0, 200)] == pytest.approx([0.1, 0.01], rel=0.02)
+        speed.note(1, 0.1, now_s=0)
+    assert [speed.estimate(0, now_s).each_s for now_s in (0, 200)] == pytest.approx([0.1, 0.01], rel=0.02)
 
 
 def test_a_profile_that_comes_late_keeps_what_was_measured():
-    pace = DeviceSpeed(Cost(each_s=0.004), most=100)
-    pace.note(8, 0.02, now_s=0)
-    pace.expect(Cost(fixed_s=0.002, each_s=0.001))
-    assert pace.estimate(0, now_s=0).finish_s(8) == pytest.approx(0.02)
+    speed = DeviceSpeed(Cost(each_s=0.004), most=100)
+    speed.note(8, 0.02, now_s=0)
+    speed.expect(Cost(fixed_s=0.002, each_s=0.001))
+    assert speed.estimate(0, now_s=0).finish_s(8) == pytest.approx(0.02)
 
 
 def test_work_that_was_left_to_a_faster_device_is_taken_once_that_is_overdue_or_retired():
-    paces = {device: DeviceSpeed(cost, 1) for device, cost in each(fast=0.01, slow=0.1).items()}
+    speeds = {device: DeviceSpeed(cost, 1) for device, cost in each(fast=0.01, slow=0.1).items()}
     splitter = Splitter({"fast": 1, "slow": 1})
-    splitter.start(next(splitter.offers(paces, 2, now_s=0)), 1)
+    splitter.start(next(splitter.offers(speeds, 2, now_s=0)), 1)
 
     def takers(now_s):
-        return [offer.device for offer in splitter.offers(paces, 1, now_s)]
+        return [offer.device for offer in splitter.offers(speeds, 1, now_s)]
 
     assert (takers(0.02), takers(0.2)) == ([], ["slow"])
     splitter.retire("fast")

@@ -30,16 +30,16 @@ def job(name: str, gpus: int, hours: float, slow_hours: float | None = None, **r
     return QueuedJob(name, 0.0, run_s, gpus)._replace(**rest)
 
 
-def floor_with(hosts: list[Host], **running: list[QueuedJob]) -> ClusterState:
-    floor = ClusterState(hosts)
+def cluster_with(hosts: list[Host], **running: list[QueuedJob]) -> ClusterState:
+    cluster = ClusterState(hosts)
     for host, jobs in running.items():
         for each in jobs:
-            floor.occupy(each, host, 0.0)
-    return floor
+            cluster.occupy(each, host, 0.0)
+    return cluster
 
 
-def started(floor: ClusterState, queue: list[QueuedJob], now_s: float = 0.0, **options: object) -> dict[str, str]:
-    return {slot.job.id: slot.host.name for slot in starts(floor, queue, now_s, **options)}
+def started(cluster: ClusterState, queue: list[QueuedJob], now_s: float = 0.0, **options: object) -> dict[str, str]:
+    return {booking.job.id: booking.host.name for booking in starts(cluster, queue, now_s, **options)}
 
 
 def test_less_gpu_time_goes_first_until_the_other_has_waited_long_enough():
@@ -55,45 +55,45 @@ def test_priority_moves_a_job_only_among_its_tenants_places():
 
 def test_a_job_waits_briefly_for_a_fast_gpu_but_not_for_long():
     queue = [job("new", 4, 10, 50)]
-    assert started(floor_with([FAST, SLOW], fast=[job("old", 4, 0.1)]), queue) == {}
-    assert started(floor_with([FAST, SLOW], fast=[job("old", 4, 500)]), queue) == {"new": "slow"}
+    assert started(cluster_with([FAST, SLOW], fast=[job("old", 4, 0.1)]), queue) == {}
+    assert started(cluster_with([FAST, SLOW], fast=[job("old", 4, 500)]), queue) == {"new": "slow"}
 
 
 def test_a_scarce_fast_gpu_is_left_to_the_job_that_gains_most():
     indifferent, eager = job("indifferent", 1, 1, 1.3), job("eager", 1, 1, 8)
     wide = [Host("fast", "fast", 100), Host("slow", "slow", 100)]
     assert started(ClusterState(wide), [indifferent]) == {"indifferent": "fast"}
-    busy = floor_with(wide, fast=[job("x", 98, 99, 400)], slow=[job("y", 98, 99, 400)])
+    busy = cluster_with(wide, fast=[job("x", 98, 99, 400)], slow=[job("y", 98, 99, 400)])
     assert started(busy, [indifferent, eager]) == {"indifferent": "slow", "eager": "fast"}
 
 
 def test_backfill_takes_what_ends_in_time_or_is_spare():
-    floor = floor_with([Host("fast", "fast", 8)], fast=[job("old", 4, 2)])
+    cluster = cluster_with([Host("fast", "fast", 8)], fast=[job("old", 4, 2)])
     queue = [job("wide", 7, 1), job("spare", 1, 9), job("too-long", 1, 9), job("short", 3, 1)]
-    assert set(started(floor, queue)) == {"spare", "short"}
+    assert set(started(cluster, queue)) == {"spare", "short"}
 
 
 def test_backfill_looks_only_so_deep():
     queue = [job("wide-1", 4, 1), job("wide-2", 4, 1), job("short", 1, 1)]
-    assert started(floor_with([FAST], fast=[job("old", 1, 2)]), queue, rules=Rules(depth=2)) == {}
-    assert started(floor_with([FAST], fast=[job("old", 1, 2)]), queue, rules=Rules(depth=3)) == {"short": "fast"}
+    assert started(cluster_with([FAST], fast=[job("old", 1, 2)]), queue, rules=Rules(depth=2)) == {}
+    assert started(cluster_with([FAST], fast=[job("old", 1, 2)]), queue, rules=Rules(depth=3)) == {"short": "fast"}
 
 
 def test_a_job_that_the_caller_holds_back_reserves_nothing():
     held = Counter[str]()
     queue = [*(job(f"a{number}", 2, 1, tenant="a") for number in range(100)), job("b", 2, 9, tenant="b")]
     names = []
-    for slot in starts(ClusterState([FAST]), queue, 0.0, lambda job, _: held[job.tenant] + job.gpus <= 2):
-        held[slot.job.tenant] += slot.job.gpus
-        names.append(slot.job.id)
+    for booking in starts(ClusterState([FAST]), queue, 0.0, lambda job, _: held[job.tenant] + job.gpus <= 2):
+        held[booking.job.tenant] += booking.job.gpus
+        names.append(booking.job.id)
     assert names == ["a0", "b"]
 
 
 def test_a_job_without_gpus_runs_on_any_host_with_cores_to_spare():
-    floor = ClusterState([Host("fast", "fast", 4, millicores=2000), Host("plain", CPU, 0, millicores=2000)])
+    cluster = ClusterState([Host("fast", "fast", 4, millicores=2000), Host("plain", CPU, 0, millicores=2000)])
     queue = [QueuedJob(name, 0.0, {CPU: HOUR_S}, millicores=1500) for name in "abc"]
-    assert started(floor, queue) == {"a": "plain", "b": "fast"}
-    assert forecast(floor, queue, 0.0)["c"].start_s == HOUR_S
+    assert started(cluster, queue) == {"a": "plain", "b": "fast"}
+    assert forecast(cluster, queue, 0.0)["c"].start_s == HOUR_S
 
 
 def test_a_job_predicted_to_take_no_time_still_holds_its_gpus():
@@ -105,8 +105,8 @@ def test_a_job_predicted_to_take_no_time_still_holds_its_gpus():
 
 def test_waiting_jobs_are_forecast_one_behind_the_other():
     queue = [job("a", 4, 1), job("too-wide", 5, 1), job("b", 2, 3), job("c", 2, 1)]
-    slots = forecast(floor_with([FAST], fast=[job("old", 4, 2)]), queue, 0.0)
-    hours = {name: (slot.start_s / HOUR_S, slot.end_s / HOUR_S) for name, slot in slots.items()}
+    bookings = forecast(cluster_with([FAST], fast=[job("old", 4, 2)]), queue, 0.0)
+    hours = {name: (booking.start_s / HOUR_S, booking.end_s / HOUR_S) for name, booking in bookings.items()}
     assert hours == {"a": (2, 3), "b": (3, 6), "c": (3, 4)}
 
 
@@ -115,73 +115,77 @@ def test_a_prediction_doubles_when_it_is_outlived(now_s, end_s):
     assert expected_end_s(0, 10, now_s) == end_s
 
 
-class Scene:
-    """Random hosts and jobs, on a floor that is built anew for each round, as the scheduler builds it."""
+class RandomCluster:
+    """Random hosts and jobs, in a cluster state that is built anew for each round, as the scheduler builds it."""
 
     def __init__(self, seed: int, error: float, step_s: float = HOUR_S) -> None:
-        self.chance = chance = random.Random(seed)
-        self.hosts = [Host(f"box-{n}", chance.choice("ab"), 4, 8000, 8) for n in range(chance.randint(1, 3))]
+        self.rng = rng = random.Random(seed)
+        self.hosts = [Host(f"box-{n}", rng.choice("ab"), 4, 8000, 8) for n in range(rng.randint(1, 3))]
         self.error, self.step_s = error, step_s
         self.now_s = 0.0
         self.running: list[Booking] = []
         self.waiting: list[QueuedJob] = []
 
     def submit(self, name: str, gpus: int, steps: float) -> None:
-        chance = self.chance
-        run_s = {kind: steps * self.step_s * chance.uniform(1, 4) for kind in (("a", "b") if gpus else (CPU,))}
-        self.waiting.append(QueuedJob(name, self.now_s, run_s, gpus, chance.randint(1, 4000), chance.randint(1, 4)))
+        rng = self.rng
+        run_s = {kind: steps * self.step_s * rng.uniform(1, 4) for kind in (("a", "b") if gpus else (CPU,))}
+        self.waiting.append(QueuedJob(name, self.now_s, run_s, gpus, rng.randint(1, 4000), rng.randint(1, 4)))
 
-    def floor(self) -> ClusterState:
-        floor = ClusterState(self.hosts)
-        for slot in self.running:
-            floor.occupy(slot.job, slot.host.name, slot.start_s)
-        return floor
+    def cluster(self) -> ClusterState:
+        cluster = ClusterState(self.hosts)
+        for booking in self.running:
+            cluster.occupy(booking.job, booking.host.name, booking.start_s)
+        return cluster
 
-    def hold_round(self, floor: ClusterState) -> list[Booking]:
-        slots = list(starts(floor, in_order(self.waiting), self.now_s))
-        for slot in slots:
-            self.waiting.remove(slot.job)
-            true_s = (slot.end_s - slot.start_s) * self.chance.lognormvariate(0, self.error)
-            self.running.append(slot._replace(end_s=slot.start_s + true_s) if self.error else slot)
-        return slots
+    def hold_round(self, cluster: ClusterState) -> list[Booking]:
+        bookings = list(starts(cluster, in_order(self.waiting), self.now_s))
+        for booking in bookings:
+            self.waiting.remove(booking.job)
+            true_s = (booking.end_s - booking.start_s) * self.rng.lognormvariate(0, self.error)
+            self.running.append(booking._replace(end_s=booking.start_s + true_s) if self.error else booking)
+        return bookings
 
     def steps(self, count: int) -> Iterator[int]:
         for step in range(count):
             self.now_s += self.step_s
-            self.running = [slot for slot in self.running if slot.end_s > self.now_s]
+            self.running = [booking for booking in self.running if booking.end_s > self.now_s]
             yield step
 
     def crowd(self, count: int) -> Iterator[None]:
         for step in self.steps(count):
-            self.submit(str(step), self.chance.choice((0, 1, 1, 2, 3, 4)), self.chance.lognormvariate(0, 1))
+            self.submit(str(step), self.rng.choice((0, 1, 1, 2, 3, 4)), self.rng.lognormvariate(0, 1))
             yield
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_nothing_is_given_twice_however_wrong_the_predictions(seed):
-    scene = Scene(seed, error=1.5)
-    for _ in scene.crowd(50):
-        scene.hold_round(scene.floor())
-        for host in scene.hosts:
+    world = RandomCluster(seed, error=1.5)
+    for _ in world.crowd(50):
+        world.hold_round(world.cluster())
+        for host in world.hosts:
             for need in ("gpus", "millicores", "memory_bytes"):
-                assert sum(getattr(slot.job, need) for slot in scene.running if slot.host == host) <= getattr(
+                assert sum(getattr(booking.job, need) for booking in world.running if booking.host == host) <= getattr(
                     host, need
                 )
-    assert len(scene.waiting) < 50
+    assert len(world.waiting) < 50
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_backfill_never_delays_the_reserved_job(seed):
-    scene = Scene(seed, error=0)
-    for _ in scene.crowd(50):
-        before, queue = scene.floor(), in_order(scene.waiting)
-        slots = scene.hold_round(scene.floor())
-        if not (first := next((each for each in queue if each in scene.waiting), None)):
+    world = RandomCluster(seed, error=0)
+    for _ in world.crowd(50):
+        before, queue = world.cluster(), in_order(world.waiting)
+        bookings = world.hold_round(world.cluster())
+        if not (first := next((each for each in queue if each in world.waiting), None)):
             continue
-        for slot in slots[: queue.index(first)]:
-            before.occupy(slot.job, slot.host.name, scene.now_s)
-        promised = forecast(before, [first], scene.now_s)[first.id]
-        there = [slot.job for slot in scene.running if slot.host == promised.host and slot.end_s > promised.start_s]
+        for booking in bookings[: queue.index(first)]:
+            before.occupy(booking.job, booking.host.name, world.now_s)
+        promised = forecast(before, [first], world.now_s)[first.id]
+        there = [
+            booking.job
+            for booking in world.running
+            if booking.host == promised.host and booking.end_s > promised.start_s
+        ]
         for need in ("gpus", "millicores", "memory_bytes"):
             assert sum(getattr(each, need) for each in (first, *there)) <= getattr(promised.host, need)
 
@@ -189,30 +193,30 @@ def test_backfill_never_delays_the_reserved_job(seed):
 @pytest.mark.parametrize("seed", SEEDS[:12])
 @pytest.mark.parametrize("error", [0, 1.5])
 def test_a_wide_job_starts_under_an_endless_stream_of_short_ones(seed, error):
-    scene = Scene(seed, error, step_s=PATIENCE_S / 20)
-    for step in scene.steps(150):
-        while len(scene.waiting) < 6:
-            scene.submit(f"{step}-{len(scene.waiting)}", 1, 1)
+    world = RandomCluster(seed, error, step_s=PATIENCE_S / 20)
+    for step in world.steps(150):
+        while len(world.waiting) < 6:
+            world.submit(f"{step}-{len(world.waiting)}", 1, 1)
         if step == 10:
-            scene.submit("wide", 4, 100)
-        if any(slot.job.id == "wide" for slot in scene.hold_round(scene.floor())):
+            world.submit("wide", 4, 100)
+        if any(booking.job.id == "wide" for booking in world.hold_round(world.cluster())):
             return
     pytest.fail("it starved")
 
 
 def test_jobs_that_claim_to_be_short_cannot_hold_off_an_overdue_job():
-    floor = floor_with([FAST], fast=[job("old", 1, 1000)])
+    cluster = cluster_with([FAST], fast=[job("old", 1, 1000)])
     queue = [job("wide", 4, 1), job("short", 1, 0.01, submit_s=PATIENCE_S)]
-    assert started(floor, queue, PATIENCE_S + 1) == {}
-    assert started(floor, queue, PATIENCE_S) == {"short": "fast"}
+    assert started(cluster, queue, PATIENCE_S + 1) == {}
+    assert started(cluster, queue, PATIENCE_S) == {"short": "fast"}
 
 
 @pytest.mark.parametrize("seed", SEEDS[:12])
-def test_a_kept_floor_decides_as_a_new_one_does(seed):
-    scene = Scene(seed, error=1.5)
-    kept, held = scene.floor(), set()
-    for _ in scene.crowd(50):
-        for ended in held - {slot.job.id for slot in scene.running}:
+def test_a_kept_cluster_state_decides_as_a_new_one_does(seed):
+    world = RandomCluster(seed, error=1.5)
+    kept, held = world.cluster(), set()
+    for _ in world.crowd(50):
+        for ended in held - {booking.job.id for booking in world.running}:
             kept.release(ended)
-        assert list(starts(kept, in_order(scene.waiting), scene.now_s)) == scene.hold_round(scene.floor())
-        held = {slot.job.id for slot in scene.running}
+        assert list(starts(kept, in_order(world.waiting), world.now_s)) == world.hold_round(world.cluster())
+        held = {booking.job.id for booking in world.running}

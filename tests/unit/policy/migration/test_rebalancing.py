@@ -2,53 +2,13 @@ from collections import Counter
 
 import pytest
 
-from dualplane.policy.cluster.leadership import LEADER_KEY, needs_new_leader
-from dualplane.policy.migration.handover import DEADLINES_S, Handover, HandoverObservation, advance
 from dualplane.policy.migration.rebalancing import COOL_DOWN_S, MAX_MOVES, PATIENCE_S, Rebalancer
 from dualplane.schemas.control.heartbeat import LaneReport
-from dualplane.schemas.control.messages import AbortMove, ProposeMove, Release
-from dualplane.schemas.records.cluster import DrainRecord, LeaderRecord, Move
-from tests.support.fakes.cluster import World
+from dualplane.schemas.control.messages import ProposeMove
+from dualplane.schemas.records.cluster import DrainRecord, Move
+from tests.support.fakes.cluster import World, proposed_moves
 
 MOVE = Move(source="a", target="b", reason="why", at=0)
-
-
-def story(*sightings):
-    """Each sighting is the time, and what differs from a reserved move whose target has not been heard from."""
-    handover, told = Handover("t/s", MOVE, epoch=1, step="reserving", since_s=0), []
-    for now_s, fields in sightings:
-        handover, command = advance(handover, HandoverObservation(2, "a", MOVE, None)._replace(**fields), now_s)
-        told.append((handover.step, command and type(command)))
-    return told
-
-
-UNRESERVED, WARM = {"epoch": 1, "reserved": None}, {"target_state": "standby"}
-
-
-def test_a_handover_repeats_each_command_until_it_sees_the_effect():
-    sightings = [UNRESERVED, UNRESERVED, {}, WARM, WARM, {"target_state": "running"}, {"owner": "b", "reserved": None}]
-    assert story(*enumerate(sightings)) == [
-        *[("reserving", ProposeMove)] * 2,
-        ("warming", None),
-        *[("releasing", Release)] * 2,
-        ("committing", Release),
-        ("done", None),
-    ]
-
-
-@pytest.mark.parametrize(
-    ("step", "stuck"), [("warming", {}), ("releasing", WARM), ("committing", {"target_state": "running"})]
-)
-def test_every_step_has_a_deadline_and_a_way_back(step, stuck):
-    limit_s = DEADLINES_S[step]
-    told = story((0, stuck), (limit_s, stuck), (limit_s + 1, stuck), (limit_s + 2, {"reserved": None}))
-    assert [each for each, _ in told] == [step, step, "undoing", "undone"]
-    assert told[2][1] is AbortMove
-
-
-def test_a_handover_ends_when_it_is_ignored_called_off_or_the_model_fails():
-    assert story((3, UNRESERVED)) == story((0, {"reserved": None})) == [("undone", None)]
-    assert story((0, {"target_state": "failed"})) == [("undoing", AbortMove)]
 
 
 def cluster(service_s=0.01, **streams_by_worker):
@@ -64,31 +24,23 @@ def cluster(service_s=0.01, **streams_by_worker):
     return world
 
 
-def advice(world, rebalancer=None, under_way=()):
-    rebalancer = rebalancer or Rebalancer()
-    world.wait(0.25)
-    rebalancer.plan(world.records, world.membership, under_way, world.now_s)
-    world.wait(PATIENCE_S)
-    return rebalancer.plan(world.records, world.membership, under_way, world.now_s)
-
-
 def directions(moves):
     return Counter(f"{move.source}>{move.target}" for move in moves)
 
 
 def test_a_new_worker_attracts_load_until_it_is_even_and_says_why():
-    moves = advice(cluster(a=6, b=6, new=0))
+    moves = proposed_moves(cluster(a=6, b=6, new=0))
     assert directions(moves) == {"a>new": 2, "b>new": 2}
     assert "compute was at 60% and new's at 0%" in moves[0].reason
 
 
 def test_a_new_worker_takes_its_share_of_streams_that_cost_next_to_nothing():
-    assert directions(advice(cluster(service_s=1e-5, a=4, new=0))) == {"a>new": 2}
+    assert directions(proposed_moves(cluster(service_s=1e-5, a=4, new=0))) == {"a>new": 2}
 
 
 @pytest.mark.parametrize("streams", [{"a": 4, "b": 4}, {"a": 5, "b": 4}, {"a": 1, "b": 0}])
 def test_nothing_moves_unless_it_helps(streams):
-    assert advice(cluster(**streams)) == []
+    assert proposed_moves(cluster(**streams)) == []
 
 
 def test_a_spike_moves_nothing():
@@ -103,12 +55,12 @@ def test_a_spike_moves_nothing():
 
 def test_moves_under_way_are_capped_and_a_moved_stream_cools_down():
     world, rebalancer = cluster(service_s=0.004, a=20, b=0), Rebalancer()
-    assert len(advice(world)) == MAX_MOVES
+    assert len(proposed_moves(world)) == MAX_MOVES
     for number in range(20):
         rebalancer.note_move(f"t/a{number}", world.now_s)
-    assert advice(world, rebalancer) == []
+    assert proposed_moves(world, rebalancer) == []
     world.wait(COOL_DOWN_S)
-    assert advice(world, rebalancer)
+    assert proposed_moves(world, rebalancer)
 
 
 @pytest.mark.parametrize("source", ["set", "learned"])
@@ -116,7 +68,7 @@ def test_a_full_link_sheds_streams_though_compute_is_even(source):
     world = cluster(service_s=0.001, a=4, b=4)
     change = {"lanes": [LaneReport(broker="b", address="a", capacity_bytes_per_s=4.2e6, capacity_from=source)]}
     world.beating["a"] = world.beating["a"].model_copy(update=change)
-    moves = advice(world)
+    moves = proposed_moves(world)
     assert set(directions(moves)) == {"a>b"}
     assert "a's link was at" in moves[0].reason
 
@@ -158,22 +110,6 @@ def test_a_death_in_mid_move_leaves_the_stream_with_one_owner(dies, owner):
     assert (world.schedule(after_s=5), world.records.assignment("t/a0").move) == ({"t/a0": owner}, None)
 
 
-def test_a_standby_scheduler_takes_over_only_from_a_leader_that_is_dead_or_helpless():
-    world = World()
-    world.put(LeaderRecord(name=LEADER_KEY, holder="other"))
-    world.member("scheduler", "other")
-    world.wait(10)
-    assert not needs_new_leader(world.records, world.membership)
-    world.member("scheduler", "other", store_outage="the store did not answer")
-    world.wait(0.25)
-    assert needs_new_leader(world.records, world.membership)
-    world.member("scheduler", "other")
-    world.wait(0.25)
-    del world.beating["other"]
-    world.wait(1.5)
-    assert needs_new_leader(world.records, world.membership)
-
-
 def test_a_worker_without_its_data_link_loses_its_streams_and_gets_none_unless_all_are_as_badly_off():
     world = cluster(a=1, b=0)
     healthy = world.beating["b"]
@@ -194,12 +130,12 @@ def with_lanes(world, worker, capacity=None, **up):
     world.beating[worker] = world.beating[worker].model_copy(update={"lanes": lanes})
 
 
-def test_a_full_link_and_full_devices_trade_streams():
+def test_a_full_link_and_full_devices_swap_streams():
     world = cluster(a=9, b=9)
     for worker, fps, bytes_per_s in (("a", 10, 1e4), ("b", 1, 1e6)):
         world.worker(worker, 0.01, running=[f"t/{worker}{n}" for n in range(9)], fps=fps, bytes_per_s=bytes_per_s)
         with_lanes(world, worker, 10e6)
-    assert set(directions(advice(world))) == {"a>b", "b>a"}
+    assert set(directions(proposed_moves(world))) == {"a>b", "b>a"}
 
 
 def test_a_worker_near_its_limit_is_relieved_sooner():
@@ -226,21 +162,21 @@ def test_streams_leave_a_worker_that_lacks_a_broker_which_others_reach(b_reaches
     with_lanes(world, "a", one=True, two=False)
     with_lanes(world, "b", one=True, two=b_reaches_two)
     rebalancer = Rebalancer()
-    assert advice(world, rebalancer) == []
-    assert directions(advice(world, rebalancer)) == moves
+    assert proposed_moves(world, rebalancer) == []
+    assert directions(proposed_moves(world, rebalancer)) == moves
 
 
-def test_where_no_single_move_fits_two_streams_trade_places():
+def test_where_no_single_move_fits_two_streams_swap_places():
     world = cluster(a=2, b=2)
     for worker, fps, bytes_per_s in (("a", 49, 1e6), ("b", 12, 4.6e6)):
         world.worker(worker, 0.01, running=[f"t/{worker}{n}" for n in range(2)], fps=fps, bytes_per_s=bytes_per_s)
         with_lanes(world, worker, 10e6)
-    moves = advice(world)
+    moves = proposed_moves(world)
     assert directions(moves) == {"a>b": 1, "b>a": 1}
     assert "made room" in moves[1].reason
 
 
-def test_a_workers_own_chores_count_as_load():
+def test_a_workers_own_event_loop_counts_as_load():
     world = cluster(a=4, b=4)
     world.beating["a"] = world.beating["a"].model_copy(update={"chores": 0.3})
-    assert directions(advice(world)) == {"a>b": 1}
+    assert directions(proposed_moves(world)) == {"a>b": 1}

@@ -162,7 +162,7 @@ def test_a_source_starts_once_its_worker_is_ready_and_a_finished_one_is_not_play
     assert "i" not in world.orders()
 
 
-def test_late_and_repeated_orders_change_nothing(world):
+def test_late_and_repeated_updates_change_nothing(world):
     world.stream("t/1")
     assignments, start = HeldAssignments(), AssignmentUpdate(start=[world.records.stream_assignment("t/1")])
     epoch = start.start[0].epoch

@@ -102,7 +102,7 @@ def test_a_ceiling_and_a_drained_worker_count():
     assert "tenant t has a ceiling of 25%" in fit_of(world, 4).reason
 
 
-def test_a_model_that_nobody_has_timed_gets_no_verdict_but_a_profile_is_enough():
+def test_a_model_that_nobody_has_timed_gets_no_answer_but_a_profile_is_enough():
     world = boxes()
     world.box("a", CPU)
     assert fit_of(world, 1).fits is None

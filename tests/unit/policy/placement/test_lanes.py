@@ -17,21 +17,21 @@ from dualplane.schemas.control.heartbeat import Bond, LaneReport, Nic
 MB = 1e6
 
 
-def placed(rooms, rates):
+def placed(capacities, rates):
     carried = {}
     for key, rate in enumerate(rates):
-        carried[key] = (LaneBalancer(rooms, carried).best(rate), rate)
+        carried[key] = (LaneBalancer(capacities, carried).best(rate), rate)
     return carried
 
 
-def even_out(rooms, carried):
+def even_out(capacities, carried):
     """Returns how many shifts it took."""
     for shifts in range(200):
-        key = next(LaneBalancer(rooms, carried).misplaced(list(carried)), None)
+        key = next(LaneBalancer(capacities, carried).misplaced(list(carried)), None)
         if key is None:
             return shifts
         rate = carried.pop(key)[1]
-        carried[key] = (LaneBalancer(rooms, carried).best(rate), rate)
+        carried[key] = (LaneBalancer(capacities, carried).best(rate), rate)
     raise AssertionError("it never settles")
 
 
@@ -68,8 +68,8 @@ def test_nothing_shifts_onto_a_full_lane_or_within_it():
     st.lists(st.builds(LaneCapacity, st.floats(MB, 100 * MB), st.integers(1, 4)), min_size=1, max_size=3),
     st.lists(st.floats(0, 10 * MB), max_size=20),
 )
-def test_evening_out_comes_to_rest(rooms, rates):
-    assert even_out(dict(enumerate(rooms)), placed({0: rooms[0]}, rates)) <= 3 * len(rates)
+def test_evening_out_comes_to_rest(capacities, rates):
+    assert even_out(dict(enumerate(capacities)), placed({0: capacities[0]}, rates)) <= 3 * len(rates)
 
 
 @pytest.mark.parametrize(

@@ -37,13 +37,13 @@ def test_what_is_allowed_fits_every_resource_unless_the_minimums_do_not(asks, li
         assert used <= max(limit, sum(ask.floor_fps * ask.costs[resource] for ask in asks)) + 1e-6
 
 
-def test_a_valve_closes_only_for_lateness_that_lasts_and_opens_again():
-    valve = AdaptiveLimit()
+def test_a_limit_drops_only_for_lateness_that_lasts_and_rises_again():
+    adaptive = AdaptiveLimit()
 
     def after(times, wait, any_late, wanted=150):
         for _ in range(times):
-            valve.turn(served=100, floor=10, wanted=wanted, wait=wait, any_late=any_late)
-        return valve.limit
+            adaptive.turn(served=100, floor=10, wanted=wanted, wait=wait, any_late=any_late)
+        return adaptive.limit
 
     assert after(9, wait=0.9, any_late=False) == after(9, wait=0.1, any_late=True) == math.inf
     assert after(1, wait=1, any_late=True) == math.inf
@@ -64,8 +64,8 @@ def test_a_throttle_lets_the_allowed_rate_through_until_it_lapses(fps):
 
 
 @pytest.mark.parametrize("wait", [0.3, 0.6])
-def test_where_long_waits_are_normal_a_valve_still_opens_again(wait):
-    valve = AdaptiveLimit()
+def test_where_long_waits_are_normal_a_limit_still_rises_again(wait):
+    adaptive = AdaptiveLimit()
     for turn in range(100):
-        valve.turn(served=min(valve.limit, 100), floor=10, wanted=100, wait=wait, any_late=turn < 2)
-    assert valve.limit == math.inf
+        adaptive.turn(served=min(adaptive.limit, 100), floor=10, wanted=100, wait=wait, any_late=turn < 2)
+    assert adaptive.limit == math.inf

@@ -15,7 +15,7 @@ DAY_S = 86400
 NOON = datetime(2026, 3, 31, 12, tzinfo=UTC).timestamp()
 
 
-def book(world, now, frames, process="w", started_at=0.0, writes=2):
+def record_usage(world, now, frames, process="w", started_at=0.0, writes=2):
     used = {"shop": ResourceUsage(device_s={"cpu": frames / 4}, frames=frames, bytes=10 * frames)}
     for _ in range(writes):
         if entry := next_entry(
@@ -32,27 +32,27 @@ def frames_by_day(world):
 def test_counters_count_once_in_any_order_by_any_clock_and_if_a_leader_dies_between_writes(heard):
     world, highest = World(), {}
     for process, frames, day, writes in heard:
-        book(world, NOON + day * DAY_S, frames, process, writes=writes)
+        record_usage(world, NOON + day * DAY_S, frames, process, writes=writes)
         highest[process] = max(highest.get(process, 0), frames)
     for process, frames in highest.items():
-        book(world, NOON, frames, process)
+        record_usage(world, NOON, frames, process)
     assert sum(frames_by_day(world).values()) == sum(highest.values())
 
 
 def test_a_worker_that_was_forgotten_is_not_counted_again():
     world = World()
-    book(world, NOON, 5, "cut off", started_at=1.0)
-    book(world, NOON + 8 * DAY_S, 1, "other", started_at=2.0)
+    record_usage(world, NOON, 5, "cut off", started_at=1.0)
+    record_usage(world, NOON + 8 * DAY_S, 1, "other", started_at=2.0)
     assert list(world.records.of(MeterRecord)[METER].readings) == ["other"]
     for frames in (5, 7):
-        book(world, NOON + 8 * DAY_S, frames, "cut off", started_at=1.0)
+        record_usage(world, NOON + 8 * DAY_S, frames, "cut off", started_at=1.0)
     assert frames_by_day(world) == {"2026-03-31": 5, "2026-04-08": 3}
 
 
 def test_the_store_holds_a_bounded_number_of_days():
     world = World()
     for day in range(RETENTION_DAYS + 20):
-        book(world, NOON + day * DAY_S, day + 1)
+        record_usage(world, NOON + day * DAY_S, day + 1)
     assert len(world.records.of(UsageRecord)) == RETENTION_DAYS
     assert (min(frames_by_day(world)), set(frames_by_day(world).values())) == ("2026-04-19", {1})
 
@@ -60,7 +60,7 @@ def test_the_store_holds_a_bounded_number_of_days():
 def test_a_report_covers_its_period_with_both_ends():
     world = World()
     for day, frames in enumerate((4, 12, 28)):
-        book(world, NOON + day * DAY_S, frames)
+        record_usage(world, NOON + day * DAY_S, frames)
 
     def report(**period):
         rows = build_usage(world.records, Period(**period), date(2026, 4, 2), lambda _: True).rows

@@ -132,7 +132,7 @@ def paused(site):
     return Counter(tenant_of(each.name) for each in site.assignments() if each.paused)
 
 
-def test_a_paused_stream_takes_back_its_guarantee_and_an_edit_meanwhile_gets_a_verdict():
+def test_a_paused_stream_takes_back_its_guarantee_and_an_edit_meanwhile_gets_an_answer():
     site = Site(1, a={}, b={"guaranteed": 0.9})
     for tenant in "ab":
         for number in range(4):
