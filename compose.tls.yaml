@@ -42,6 +42,7 @@ services:
   scheduler: {environment: *trust}
   migrator: {environment: *trust}
   predictor: {environment: *trust}
+  outputs: {environment: *trust}
   ingest: *with-files
   worker: *with-files
   worker-gpu: *with-files

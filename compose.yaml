@@ -47,6 +47,7 @@ services:
       - secrets-invite:/secrets/invite
       - secrets-migrator:/secrets/migrator
       - secrets-nats:/secrets/nats
+      - secrets-outputs:/secrets/outputs
       - secrets-predictor:/secrets/predictor
       - secrets-rabbitmq:/secrets/rabbitmq
       - secrets-runner:/secrets/runner
@@ -168,6 +169,13 @@ services:
     volumes: ["secrets-ingest:/run/secrets:ro", "ingest:/var/lib/dualplane", *site, *footage]
     depends_on: *after-brokers
 
+  outputs:
+    extends: {file: docker/base.yaml, service: service}
+    command: [outputs]
+    networks: [management, data]
+    volumes: ["secrets-outputs:/run/secrets:ro", "outputs:/var/lib/dualplane"]
+    depends_on: *after-brokers
+
   worker:
     extends: {file: docker/base.yaml, service: worker}
     <<: *worker
@@ -278,6 +286,7 @@ volumes:
   grafana:
   ingest:
   nats:
+  outputs:
   predictor:
   prometheus:
   rabbitmq:
@@ -291,6 +300,7 @@ volumes:
   secrets-invite:
   secrets-migrator:
   secrets-nats:
+  secrets-outputs:
   secrets-predictor:
   secrets-rabbitmq:
   secrets-runner:

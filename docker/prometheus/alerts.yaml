@@ -6,10 +6,11 @@ groups:
         expr: >-
           absent(dualplane_ready{role="gateway"}) or absent(dualplane_ready{role="scheduler"})
           or absent(dualplane_ready{role="migrator"}) or absent(dualplane_ready{role="ingest"})
+          or absent(dualplane_ready{role="outputs"})
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: No {{ $labels.role }} answers; see `docker compose ps`.
+          summary: No {{ $labels.role }} service answers; see `docker compose ps`.
 
       - alert: ServiceUnreachable
         expr: up{job="dualplane"} == 0

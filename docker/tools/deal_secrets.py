@@ -16,7 +16,8 @@ NATS_DATA = Path("/nats")
 ADMIN_TOKEN = VOLUMES / "admin" / "dualplane_token"
 """The gateway rewrites it when the token is replaced, so no other copy is newer."""
 ADMIN_TOKEN_IN_GATEWAY = "/run/admin/dualplane_token"
-NATS_USERS = ("admin", "extender", "gateway", "ingest", "migrator", "predictor", "runner", "scheduler", "worker")
+ROLES = ("extender", "gateway", "ingest", "migrator", "outputs", "predictor", "runner", "scheduler", "worker")
+NATS_USERS = ("admin", *ROLES)
 NAMES = (
     *(f"nats_{role}_password" for role in NATS_USERS),
     "amqp_password",
@@ -95,6 +96,8 @@ def hands(kept: Files, certificates: Files) -> dict[str, Files]:
         "rabbitmq": certificates | rabbitmq_files(kept),
         **{role: control[role] for role in ("extender", "migrator", "predictor", "scheduler")},
         "ingest": control["ingest"] | data,
+        # It derives its login on RabbitMQ from its key.
+        "outputs": control["outputs"] | {"dualplane_amqp_url": f"{amqp}://rabbitmq:5672"},
         "worker": control["worker"] | data,
         "runner": control["runner"] | files,
         "invite": control["worker"] | data | {"runner_nats_url": control["runner"]["dualplane_nats_url"]},
@@ -106,7 +109,13 @@ def hands(kept: Files, certificates: Files) -> dict[str, Files]:
 
 def keys_by_volume(kept: Files) -> dict[str, Files]:
     """A key goes only to those who must read what it seals."""
-    readers = {"gateway": KEYS, "ingest": ("cameras_key",), "runner": ("jobs_key",), "invite": ("jobs_key",)}
+    readers = {
+        "gateway": KEYS,
+        "ingest": ("cameras_key",),
+        "outputs": ("outputs_key",),
+        "runner": ("jobs_key",),
+        "invite": ("jobs_key",),
+    }
     return {volume: {f"dualplane_{key}": kept[key] for key in keys} for volume, keys in readers.items()}
 
 

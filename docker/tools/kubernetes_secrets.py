@@ -1,6 +1,7 @@
 """Prints new secrets for k8s/, dealt as for compose. They belong in a pipe to `kubectl create -f -`."""
 
 import json
+import re
 import secrets
 import sys
 
@@ -12,11 +13,16 @@ _NOT_RUN = ("grafana", "invite", "runner")
 def main() -> None:
     if sys.stdout.isatty():
         sys.exit("error: this prints passwords; add `| kubectl create -f -`")
-    dealt = hands({name: secrets.token_hex(24) for name in NAMES}, certificates={})
-    # These two are apart from the rest, so that a cluster that lacks only them gets them from a second run.
+    passwords = {name: secrets.token_hex(24) for name in NAMES}
+    dealt = hands(passwords, certificates={})
+    # These three are apart from the rest, so that a cluster that lacks only some of them gets those from a second run.
+    # NATS reads this password from a variable, where it needs its quotes as it would in the file.
+    outputs = dealt.pop("outputs") | {"nats_password": f'"{passwords["nats_outputs_password"]}"'}
+    dealt["nats"]["passwords.conf"] = re.sub("DUALPLANE_OUTPUTS_PASSWORD.*\n", "", dealt["nats"]["passwords.conf"])
     dealt["keys"] = {key.removesuffix("_key"): secrets.token_hex(24) for key in KEYS}
     urls = {role: files.pop("dualplane_nats_url") for role, files in dealt.items() if "dualplane_nats_url" in files}
     dealt["nats-users"] = dealt.pop("nats") | {role: url for role, url in urls.items() if role not in _NOT_RUN}
+    dealt["outputs"] = outputs
     items = [
         {
             "apiVersion": "v1",

@@ -10,6 +10,7 @@ resources:
   - gateway.yaml
   - control.yaml
   - ingest.yaml
+  - outputs.yaml
   - site.yaml
   - extender.yaml
   - extender-roles.yaml

@@ -23,6 +23,10 @@ spec:
         - name: main
           image: nats:2.11-alpine
           command: [sh, /etc/dualplane/supervise, nats.conf]
+          env:
+            # Not in passwords.conf, since an existing cluster's Secrets cannot change.
+            - name: DUALPLANE_OUTPUTS_PASSWORD
+              valueFrom: {secretKeyRef: {name: secrets-outputs, key: nats_password}}
           resources:
             requests: {cpu: 100m, memory: 256Mi}
             limits: {memory: 1Gi}

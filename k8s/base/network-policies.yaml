@@ -22,7 +22,7 @@ spec:
             matchExpressions:
               - key: app.kubernetes.io/name
                 operator: In
-                values: [extender, gateway, ingest, migrator, predictor, scheduler, worker]
+                values: [extender, gateway, ingest, migrator, outputs, predictor, scheduler, worker]
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -56,6 +56,10 @@ spec:
               - {key: app.kubernetes.io/name, operator: In, values: [gateway, ingest, site, worker]}
         - namespaceSelector:
             matchExpressions: [{key: dualplane/tenant, operator: Exists}]
+    - ports: [{port: 5672}]
+      from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: outputs}
     - ports: [{port: 15672}]
       from:
         - podSelector:
@@ -76,14 +80,14 @@ spec:
             matchExpressions:
               - {key: app.kubernetes.io/name, operator: In, values: [gateway, rabbitmq]}
 ---
-# Cameras, model downloads and outputs may be anywhere. Both services are on both planes anyway.
+# Model downloads, cameras and outputs' endpoints may be anywhere. These services are on both planes anyway.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {name: outside}
 spec:
   podSelector:
     matchExpressions:
-      - {key: app.kubernetes.io/name, operator: In, values: [gateway, ingest]}
+      - {key: app.kubernetes.io/name, operator: In, values: [gateway, ingest, outputs]}
   policyTypes: [Egress]
   egress: [{}]
 ---

@@ -32,7 +32,7 @@ _AMQP_HEARTBEAT_S = 2
 class Planes(Protocol):
     def control(self, role: str) -> ControlPlane: ...
 
-    def data(self, *, measured: bool = False) -> DataPlanes: ...
+    def data(self, *, measured: bool = False, login: tuple[str, str] | None = None) -> DataPlanes: ...
 
     def topology(self, data: DataPlanes) -> Topology: ...
 
@@ -46,8 +46,10 @@ class RealPlanes:
         urls, store_dir = self._settings.required("nats_url"), self._settings.nats_store_dir
         return NatsControlPlane(urls, role=role, tls=self._tls, store_dir=store_dir)
 
-    def data(self, *, measured: bool = False) -> DataPlanes:
-        return rabbit_planes(self._lanes(), heartbeat_s=_AMQP_HEARTBEAT_S, tls=self._tls, measured=measured)
+    def data(self, *, measured: bool = False, login: tuple[str, str] | None = None) -> DataPlanes:
+        return rabbit_planes(
+            self._lanes(), heartbeat_s=_AMQP_HEARTBEAT_S, tls=self._tls, measured=measured, login=login
+        )
 
     def topology(self, data: DataPlanes) -> Topology:
         admin_urls = self._settings.required("amqp_admin_url")
@@ -97,6 +99,13 @@ async def assemble(
             from dualplane.runner.setup import docker_runner
 
             yield await stack.enter_async_context(docker_runner(settings, control))
+            return
+        if role == "outputs":
+            from dualplane.outputs.service import OutputsService, broker_login
+
+            data = planes.data(login=await broker_login(settings))  # No ping: a gateway may have yet to make the user.
+            stack.push_async_callback(close_all, data)
+            yield OutputsService(settings, control, data)
             return
         data = planes.data(measured=role != "gateway")
         stack.push_async_callback(close_all, data)

@@ -8,12 +8,11 @@ from prometheus_client import Metric
 
 from dualplane.gateway.controllers.store_cleanup import is_scrubbed
 from dualplane.gateway.http.app import create_app
-from dualplane.gateway.outputs.metrics import output_metrics
 from dualplane.gateway.status.metrics import gateway_metrics
 from dualplane.gateway.wiring import Wiring
 from dualplane.runtime.control.attempt_checks import answer_attempt_checks
 from dualplane.runtime.control.keys import Keys
-from dualplane.runtime.control.plane import STORE_CHANGES, ControlPlane, inbox
+from dualplane.runtime.control.plane import STORE_CHANGES, ControlPlane, inbox, output_replies
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.brokers import DataPlanes, examine_lanes, ping_any
 from dualplane.runtime.data.plane import Topology
@@ -25,6 +24,7 @@ from dualplane.runtime.service.timing import wait_until
 from dualplane.schemas.api.status import ExplainReply
 from dualplane.schemas.control.checkup import CheckupReply, Findings
 from dualplane.schemas.control.messages import MeasureReply, StoreChanged
+from dualplane.schemas.control.outputs import OutputReply
 from dualplane.schemas.errors import Unavailable
 
 log = logging.getLogger(__name__)
@@ -66,6 +66,7 @@ class Gateway(Service[Tick]):
 
         await self.listen(STORE_CHANGES, lambda _: self.tell_once(Tick()), StoreChanged)
         await self.listen(inbox(self.role, self.name), receive, CheckupReply, ExplainReply, MeasureReply)
+        await self.listen(output_replies(self.name), parts.outputs.receive, OutputReply)
         await super().start()
         await parts.prepare()
         # Or the first callers would be told that there are no workers.
@@ -76,7 +77,6 @@ class Gateway(Service[Tick]):
         await wait_until(lambda: is_scrubbed(self._store), timeout_s=_SCRUB_WAIT_S)
         self.every(parts.store_reader.period_s, Tick())
         self.spawn(answer_attempt_checks(self.control, self._store))
-        self.spawn(parts.outputs.run())
         app = create_app(parts.for_routes, parts.authenticator, parts.disks, self._http_replies)
         self.spawn(self.server.serve(app))
         log.info("listening on %s", self.server.url)
@@ -84,13 +84,10 @@ class Gateway(Service[Tick]):
     async def handle(self, message: Tick) -> None:
         if parts := self._parts:
             await parts.store_reader.run_once()
-            if not self.leaving:
-                parts.outputs.reconcile()
 
     async def wind_down(self) -> None:
         await self.server.stop()
         if parts := self._parts:
-            await parts.outputs.close()
             await parts.producers.close_idle(idle_s=0)
             await parts.health.leave(self.name)
 
@@ -109,4 +106,3 @@ class Gateway(Service[Tick]):
         yield from super().metrics()
         if parts := self._parts:
             yield from gateway_metrics(parts.health.status(), parts.brokers, parts.disks.latest(), self._http_replies)
-            yield from output_metrics(parts.outputs)

@@ -8,6 +8,7 @@ from dualplane.gateway.auth.access import Authenticator
 from dualplane.gateway.auth.admin_token import AdminToken
 from dualplane.gateway.auth.broker_users import BrokerCredentials, BrokerUsers
 from dualplane.gateway.controllers.controller import Controller, controller_problems
+from dualplane.gateway.controllers.outputs import OutputsController, hand_over_database
 from dualplane.gateway.controllers.queue_repair import QueueRepair
 from dualplane.gateway.controllers.store_cleanup import scrub, sweep_tombstones
 from dualplane.gateway.controllers.video_jobs import VideoJobController
@@ -18,8 +19,7 @@ from dualplane.gateway.health.probes import BacklogProbe, BrokerProbe, DiskProbe
 from dualplane.gateway.infer import InferService
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.gateway.jobs.service import JobService
-from dualplane.gateway.outputs.dispatch import Dispatch
-from dualplane.gateway.outputs.upkeep import tidy_outputs
+from dualplane.gateway.outputs import OutputsClient
 from dualplane.gateway.producers import ProducerService
 from dualplane.gateway.queues.manager import QueueManager
 from dualplane.gateway.rpc import RpcClient
@@ -35,6 +35,7 @@ from dualplane.gateway.status.cluster import Observations
 from dualplane.gateway.status.monitor import HealthMonitor
 from dualplane.gateway.status.service import StatusService
 from dualplane.policy.cluster.membership import Membership
+from dualplane.runtime.control.keys import Keys
 from dualplane.runtime.control.plane import ControlPlane
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.brokers import DataPlanes
@@ -67,7 +68,7 @@ class Wiring:
         records, host = store.records, settings.box or socket.gethostname()
         model_folder, job_files = ModelFolder(settings.dir), JobFiles(settings.dir)
         self.rpc = RpcClient(settings.name, control)
-        self.outputs = Dispatch(records, data, topology, spawn, settings.dir, settings.tls_ca)
+        self.outputs = OutputsClient(settings.name, control, records, membership)
 
         # Who may do what.
         self.admin_token = AdminToken(settings, store)
@@ -76,7 +77,7 @@ class Wiring:
         self.credentials = BrokerCredentials(self.broker_users, settings)
 
         # Changes to the desired state.
-        queues = QueueManager(store, membership, topology, data, self.outputs)
+        queues = QueueManager(store, membership, topology, data)
         self.writer = writer = StateWriter(store, membership, data, queues)
         models = ModelService(writer, model_folder)
         self.dry_runs = DryRuns(settings.name, control, records, membership)
@@ -119,15 +120,18 @@ class Wiring:
         # All periodic work.
         self.queue_repair = QueueRepair(store, topology, queues, self.brokers, writer.lock)
         video_jobs = VideoJobController(writer, store, job_files, data, spawn)
+        outputs = OutputsController(writer, store, topology, queues, self.outputs, Keys.of("gateway", settings))
         self.store_reader = Controller("NATS", 1.0, store.refresh, causes.STORE_DOWN)
         self.controllers = [
             Controller("RabbitMQ", REPAIR_PERIOD_S, self.queue_repair.reconcile),
             Controller("RabbitMQ's users", REPAIR_PERIOD_S, self.broker_users.reconcile),
             Controller("the admin token", REPAIR_PERIOD_S, self.admin_token.reconcile),
             Controller("secrets in clear", REPAIR_PERIOD_S, partial(scrub, store, control, writer.editing)),
-            Controller(
-                "the queues of edited outputs", REPAIR_PERIOD_S, partial(tidy_outputs, writer, self.outputs.queues)
-            ),
+            Controller("the outputs' login", REPAIR_PERIOD_S, outputs.grant),
+            Controller("edited outputs", REPAIR_PERIOD_S, outputs.tidy),
+            Controller("deleted outputs", REPAIR_PERIOD_S, outputs.finish_deletions, trigger=queues.outputs_changed),
+            Controller("outputs' counts", 1.0, partial(hand_over_database, settings.dir, self.outputs)),
+            Controller("outputs' reports", 1.0, self.outputs.poll),
             Controller("tombstones", 60.0, partial(sweep_tombstones, store)),
             Controller("video jobs", 0.5, video_jobs.reconcile),
             Controller("jobs' files", 30.0, video_jobs.sweep),

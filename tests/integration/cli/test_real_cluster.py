@@ -129,8 +129,10 @@ def test_each_service_has_only_the_credentials_that_it_needs(env):
     for each in (*status["workers"], *status["services"]):
         variables = psutil.Process(each["pid"]).environ()
         assert variables["DUALPLANE_NATS_URL"].startswith(f"nats://dualplane-{each['name'].partition('-')[0]}:")
+        assert each["name"] != "outputs" or "@" not in variables["DUALPLANE_AMQP_URL"]
         held[each["name"]] = {name for name in variables if re.fullmatch("DUALPLANE_.*(TOKEN|AMQP).*", name)}
     assert held["scheduler"] == held["migrator"] == held["predictor"] == set()
+    assert held["outputs"] == {"DUALPLANE_AMQP_URL"}
     assert held["worker-1"] == held["ingest"] == {"DUALPLANE_AMQP_URL", "DUALPLANE_FILES_TOKEN"}
 
 

@@ -135,7 +135,7 @@ async def test_outputs_are_applied_and_pruned_like_the_rest(local, folder):
     assert (await apply(local, folder, SITE)).not_pruned == ["output yard/hook"]
     assert told(await apply(local, folder, SITE, prune=True)) == ["remove output yard/hook"]
     queue = selection_queue("yard/hook", Selection(pattern="yard/*", number=0))
-    assert await local.broker.missing_queues("yard", [queue]) == [queue]
+    await eventually(lambda: local.broker.missing_queues("yard", [queue]))
 
 
 async def test_a_password_comes_from_the_environment_of_apply_alone(local, folder, http, monkeypatch):

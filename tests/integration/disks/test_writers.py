@@ -9,11 +9,11 @@ import pytest
 
 from dualplane.cli.local.processes import ChildProcess
 from dualplane.gateway.jobs.files import JobFiles
-from dualplane.gateway.outputs.accounts import Accounts
 from dualplane.inference.devices import choose_device
 from dualplane.inference.probe import DeviceProbe
 from dualplane.ingest.spool import Spool
 from dualplane.media.cameras.buffer import BufferedFrame
+from dualplane.outputs.stats import StatsStore
 from dualplane.runtime.files.model_folder import ModelFolder
 from dualplane.runtime.files.writing import write_private
 from dualplane.schemas.control.heartbeat import SpoolState
@@ -38,17 +38,17 @@ async def test_a_model_file_is_whole_or_absent(disk):
 
 
 async def test_the_counts_of_outputs_wait_in_memory(disk):
-    accounts = Accounts(disk.path)
-    accounts.of("default/alarm").count_failure()
-    await accounts.save()
+    store = StatsStore(disk.path)
+    store.of("default/alarm").count_failure()
+    await store.save()
     with disk.full():
-        accounts.of("default/alarm").count_failure()
-        await accounts.save()
-        assert "disk is full" in accounts.trouble
-    await accounts.save()
-    later = Accounts(disk.path)
+        store.of("default/alarm").count_failure()
+        await store.save()
+        assert "disk is full" in store.problem
+    await store.save()
+    later = StatsStore(disk.path)
     await later.save()
-    assert (accounts.trouble, later.of("default/alarm").counts) == (None, Counter(failures=2))
+    assert (store.problem, later.of("default/alarm").counts) == (None, Counter(failures=2))
 
 
 def test_a_spool_keeps_what_it_has_and_takes_the_rest_later(disk):

@@ -240,6 +240,12 @@ def test_compose_and_kubernetes_have_these_users_and_a_password_for_each(tmp_pat
     (tmp_path / "run/secrets").mkdir(parents=True)
     (tmp_path / "run/secrets/passwords.conf").write_text(secrets["secrets-nats-users"]["passwords.conf"])
     shutil.copytree(docker / "nats", tmp_path / "etc/dualplane")
-    subprocess.run([find_nats(), "-t", "--config", tmp_path / "etc/dualplane/users.conf"], check=True)
-    for role in set(ROLES) - {"runner"}:
+    password = secrets["secrets-outputs"]["nats_password"]
+    check = [find_nats(), "-t", "--config", tmp_path / "etc/dualplane/users.conf"]
+    subprocess.run(check, check=True, env={"DUALPLANE_OUTPUTS_PASSWORD": password})
+    assert "OUTPUTS" not in secrets["secrets-nats-users"]["passwords.conf"]  # An earlier cluster's has none either.
+    assert secrets["secrets-outputs"]["dualplane_nats_url"].startswith(
+        f"nats://dualplane-outputs:{json.loads(password)}@"
+    )
+    for role in set(ROLES) - {"outputs", "runner"}:
         assert secrets["secrets-nats-users"][role].startswith(f"nats://dualplane-{role}:")

@@ -1,21 +1,16 @@
 """No edit, burst, cap or restart loses an output's events without a count."""
 
 import asyncio
-import contextlib
 import logging
 
 import pytest
 
-from dualplane.gateway.outputs.backlog import OverflowCheck, backlog_bound
-from dualplane.policy.tenancy.limits import BacklogCap
 from dualplane.runtime.control.store import Store
-from dualplane.runtime.data.plane import Missing
-from dualplane.schemas.limits import KIB, MIB
 from dualplane.schemas.records.cluster import OutputRecord
 from dualplane.schemas.site.outputs import OutputSpec, Selection
 from dualplane.schemas.wire import queues
-from dualplane.schemas.wire.queues import QueueLimit, output_queue, selection_queue
-from tests.integration.outputs.conftest import hook
+from dualplane.schemas.wire.queues import output_queue, selection_queue
+from tests.support.services.outputs import hook, is_gone
 from tests.support.waiting import eventually
 
 QUEUE = selection_queue("shop/hook", Selection(pattern="shop/*", number=0))
@@ -24,13 +19,6 @@ QUEUE = selection_queue("shop/hook", Selection(pattern="shop/*", number=0))
 @pytest.fixture
 def _small_queue(monkeypatch):
     monkeypatch.setattr(queues, "_BACKLOG_MESSAGES", 100)
-
-
-async def is_gone(site, queue):
-    with contextlib.suppress(Missing):
-        await site.plane.backlog(queue)
-        return False
-    return True
 
 
 def arrivals(receiver, since=0):
@@ -58,7 +46,7 @@ async def test_what_waits_through_edits_is_sent_in_order_as_it_was_selected(real
         await site.emit(seq, "enter", stream="shop/till")
         expected += [(f"shop/{stream}", seq, kind) for stream, kind in selected]
     assert (await site.apply(hook(receiver, path="/3"))).changes == []
-    await site.restart_gateway()
+    await site.restart()
     failed = await recover(receiver)
     await site.reaches(sent=9)
     assert arrivals(receiver, failed) == expected
@@ -92,24 +80,23 @@ async def test_pruning_counts_what_waits_and_what_was_rejected(real_site, receiv
     await site.apply(hook(receiver, "streams: door"))
     await site.emit(50, "leave")
     await site.apply("", prune=True)
-    assert await is_gone(site, QUEUE)
-    await site.restart_gateway()
+    await eventually(lambda: is_gone(site, QUEUE))
+    await site.restart()
     await site.reaches(sent=1, rejected=1, discarded=100)
     assert "output shop/hook: it was deleted, and has discarded 100 messages" in await site.problems()
 
 
-async def test_pruning_counts_the_backlog_that_another_gateway_holds(site, receiver):
+async def test_pruning_counts_the_backlog_that_another_service_holds(site, receiver):
     receiver.usual = "503 Busy"
     await site.apply(hook(receiver))
-    await site.local.stop("gateway")
+    await site.stop()
     rival = await site.plane.consume(QUEUE, lambda _: None)
-    await site.start_gateway()
+    await site.start()
     for seq in range(5):
         await site.emit(seq, "enter")
-    pruning = asyncio.create_task(site.apply("", prune=True))
-    await eventually(lambda: not site.local.broker.find(QUEUE).keys)
+    await site.apply("", prune=True)
+    assert not site.local.broker.find(QUEUE).keys
     await rival.close()
-    await pruning
     await site.reaches(discarded=5)
 
 
@@ -123,13 +110,13 @@ async def test_a_dead_endpoint_sheds_its_oldest_and_says_so_without_its_url(site
     for seq in range(80, 200):
         await site.emit(seq)
     await site.reaches(shed=30)
-    await site.restart_gateway()
+    await site.restart()
     await eventually(lambda: site.has_problem("output shop/hook: it answers 503"))
     assert "has shed 30 messages" in await site.problems()
     for tenant in ("shop", "yard"):
         assert ("shop/hook" in await site.problems(await site.token("subscriber", tenant))) == (tenant == "shop")
     shown = [(await site.ask("GET", path)).text for path in ("status", "outputs")]
-    assert "hunter2" not in f"{shown}{list(site.gateway.metrics())}{caplog.text}"
+    assert "hunter2" not in f"{shown}{list(site.services['outputs'].metrics())}{caplog.text}"
 
     failed = await recover(receiver)
     await site.reaches(shed=30, sent=50)
@@ -137,13 +124,13 @@ async def test_a_dead_endpoint_sheds_its_oldest_and_says_so_without_its_url(site
     assert "503" not in await site.problems()
 
 
-async def test_a_tenants_cap_sheds_with_a_count_though_no_gateway_ran(real_site, receiver):
+async def test_a_tenants_cap_sheds_with_a_count_though_no_service_ran(real_site, receiver):
     site, receiver.usual = real_site, "503 Busy"
     await site.apply(hook(receiver), shop="{max_queued: 1MiB}")
-    await site.local.stop("gateway")
+    await site.stop()
     for seq in range(150):
         await site.emit(seq, "enter", meta={"note": "x" * 20_000})
-    await site.start_gateway()
+    await site.start()
     await eventually(lambda: site.counts().get("shed", 0) >= 100)
     failed = await recover(receiver)
     await eventually(lambda: sum(site.counts().values()) == 150)
@@ -153,13 +140,13 @@ async def test_a_tenants_cap_sheds_with_a_count_though_no_gateway_ran(real_site,
 
 
 @pytest.mark.usefixtures("_small_queue")
-async def test_a_queue_that_overflowed_while_no_gateway_ran_is_a_gap(real_site, receiver):
+async def test_a_queue_that_overflowed_while_no_service_ran_is_a_gap(real_site, receiver):
     site = real_site
     await site.apply(hook(receiver))
-    await site.local.stop("gateway")
+    await site.stop()
     for seq in range(120):
         await site.emit(seq, "enter")
-    await site.start_gateway()
+    await site.start()
     await eventually(lambda: sum(site.counts().values()) == 101)
     counts = site.counts()
     assert (counts["gaps"], counts["sent"], counts["shed"]) == (1, len(receiver.seqs), 100 - len(receiver.seqs))
@@ -170,10 +157,10 @@ async def test_a_queue_that_overflowed_while_no_gateway_ran_is_a_gap(real_site, 
 async def test_a_queue_that_the_broker_lost_is_a_gap(real_site, receiver):
     site = real_site
     await site.apply(hook(receiver))
-    await site.local.stop("gateway")
+    await site.stop()
     await site.emit(1, "enter")
     await site.topology.delete(QUEUE)
-    await site.start_gateway()
+    await site.start()
     await site.emit(2, "leave")
     await site.reaches(gaps=1, sent=1)
     assert "RabbitMQ lacked its queue" in await site.problems()
@@ -203,36 +190,14 @@ async def test_the_backlog_of_an_output_that_version_1_stored_is_sent(real_site,
     await control.connect()
     store = Store(control)
     await site.apply("")
-    await site.local.stop("gateway")
+    await site.stop()
     queue = output_queue("shop/hook", "shop/*", every_result=False)
     await site.topology.declare(queue)
     await store.refresh()
     await store.put(OutputRecord(name="shop/hook", pattern="shop/*", spec=OutputSpec(url=receiver.url), from_site=True))
     await site.emit(1, "enter")
-    await site.start_gateway()
+    await site.start()
     await eventually(lambda: is_gone(site, queue))
     await site.emit(2, "leave")
     await site.reaches(sent=2)
     assert receiver.seqs == [1, 2]
-
-
-def test_a_backlog_may_use_its_tenants_cap_or_half_of_its_queue():
-    assert backlog_bound(QUEUE, BacklogCap(QueueLimit(MIB), is_default=False), mean_bytes=KIB, kept=5000) == 1024
-    default = BacklogCap(QueueLimit(MIB, 2000), is_default=True)
-    assert [backlog_bound(QUEUE, default, KIB, kept) for kept in (0, 5000, 10**6)] == [1024, 5000, 100_000]
-    assert backlog_bound(QUEUE, default, mean_bytes=100) == 2000
-    assert backlog_bound(QUEUE, None, mean_bytes=MIB) == 128
-    assert backlog_bound(QUEUE, None, mean_bytes=KIB) == 100_000
-
-
-@pytest.mark.parametrize(("large", "reports"), [(250, 0), (255, 1)])
-def test_a_queue_that_was_full_by_its_bytes_is_found_out_once(large, reports):
-    check, sizes = OverflowCheck(QUEUE), [KIB] * 100 + [MIB] * large
-    assert not check.measured(len(sizes))
-    assert sum(map(check.taken, sizes)) == reports
-
-
-def test_a_burst_that_fills_a_queue_behind_a_long_backlog_is_found_out_once():
-    check = OverflowCheck(QUEUE)
-    assert not any(map(check.measured, [100, 355, 360]))
-    assert sum(map(check.taken, [KIB] * 100 + [MIB] * 260)) == 1

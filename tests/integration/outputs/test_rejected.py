@@ -1,21 +1,14 @@
 """What an endpoint rejects is kept, and can be sent again."""
 
 import asyncio
-import contextlib
 import json
-import sqlite3
-from collections import Counter
 
-import pytest
 from typer.testing import CliRunner
 
 from dualplane.cli.commands.output import app
-from dualplane.gateway.outputs import database, rejected
-from dualplane.gateway.outputs.database import Database
-from dualplane.gateway.outputs.parcels import OutputMessage
-from dualplane.schemas.errors import Unavailable
-from tests.integration.outputs.conftest import hook
+from dualplane.outputs import rejected
 from tests.support import commands
+from tests.support.services.outputs import hook
 from tests.support.waiting import eventually
 
 REJECTED = "outputs/shop/hook/rejected"
@@ -44,7 +37,7 @@ async def test_a_command_sends_them_again_after_a_restart_and_an_edit(site, rece
     monkeypatch.setattr(rejected, "_PAGE", 2)
     await reject(site, receiver, 3)
     first = {request.headers["webhook-id"]: request.body for request in receiver.requests}
-    await site.restart_gateway()
+    await site.restart()
     await site.apply(hook(receiver, "streams: till, secret: new", path="/new"))
     await site.reaches(rejected=3, kept=3)
     assert "it keeps 3 rejected messages, the last because it answers 422" in await site.problems()
@@ -93,31 +86,12 @@ async def test_only_its_tenant_sees_them_and_only_an_admin_acts(site, receiver):
 
 
 async def test_a_damaged_file_stops_no_alarm_and_loses_no_rejected_one(site, receiver):
-    file = site.folder / "state" / "outputs" / "outputs.sqlite"
-    file.parent.mkdir(parents=True)
+    file = site.folder / "state" / "outputs" / "state.sqlite"
+    file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(b"damaged" * 1000)
     receiver.replies, receiver.usual = ["200 OK"], "400 No"
     await site.apply(hook(receiver))
     await site.emit(1, "enter", "dwell")
-    await eventually(lambda: site.has_problem("it holds a rejected message, because the gateway cannot use"))
+    await eventually(lambda: site.has_problem("it holds a rejected message, because the outputs service cannot use"))
     file.unlink()
     await site.reaches(sent=1, rejected=1, kept=1)
-
-
-@pytest.mark.parametrize(("bound", "value"), [("MAX_KEPT", 3), ("MAX_KEPT_BYTES", 30)])
-def test_past_its_bound_an_output_sheds_its_own_oldest_with_a_count(tmp_path, monkeypatch, bound, value):
-    monkeypatch.setattr(database, bound, value)
-    for output, name in [("yard/other", "z"), *(("shop/hook", name) for name in "abcdee")]:
-        Database(tmp_path).keep(output, OutputMessage(name, "shop/door", "enter", b"0123456789"), "no", 5.0)
-    totals = Database(tmp_path).update({})
-    assert [each.parcel.id for each in Database(tmp_path).kept("shop/hook", 0, 10, None)] == ["c", "d", "e"]
-    assert totals["shop/hook"].counts == Counter(rejected=5, shed=2)
-    assert (totals["shop/hook"].losses, totals["yard/other"].kept) == ({"rejected_full": 5.0}, 1)
-
-
-def test_the_file_of_a_later_release_is_left_alone(tmp_path):
-    Database(tmp_path).handled("shop/hook")
-    with contextlib.closing(sqlite3.connect(tmp_path / "outputs" / "outputs.sqlite")) as db:
-        db.execute(f"PRAGMA user_version = {database.VERSION + 1}")
-    with pytest.raises(Unavailable, match="of a later release; upgrade"):
-        Database(tmp_path).update({})

@@ -8,13 +8,12 @@ import json
 import random
 
 import numpy as np
-import pytest
 
-from dualplane.gateway.outputs import sink, webhook
+from dualplane.outputs import webhook
 from dualplane.schemas.site.outputs import Selection
 from dualplane.schemas.wire.queues import selection_queue
 from dualplane.schemas.wire.results import SUBSCRIPTION_FULL, Event, Gap, event_id, with_event_ids
-from tests.integration.outputs.conftest import hook, result
+from tests.support.services.outputs import hook, result
 from tests.support.waiting import eventually, take
 
 KEY = b"0123456789abcdef01234567"
@@ -104,7 +103,7 @@ async def test_no_order_of_results_loses_an_event_or_repeats_one_through_a_resta
     for each in mixed:
         await site.publish(each)
     await site.reaches(sent=60)
-    await site.restart_gateway()
+    await site.restart()
     await site.publish(*results, result(10, "leave"))
     await site.reaches(sent=62)
     ids = sorted(event_id(each, index) for each in [*results, result(10, "leave")] for index in range(len(each.events)))
@@ -123,14 +122,14 @@ async def test_a_leave_says_that_its_end_was_not_seen_and_ids_are_those_of_earli
     assert body["id"] == hashlib.sha256(json.dumps(["shop/door", "r1-end", 0, 0, "leave"]).encode()).hexdigest()[:32]
 
 
-async def test_the_backlog_outlives_the_gateway_and_a_change_of_url(site, receiver):
+async def test_the_backlog_outlives_the_service_and_a_change_of_url(site, receiver):
     receiver.usual = "503 Busy"
     await site.apply(hook(receiver))
     await site.emit(1, "enter")
     await eventually(lambda: receiver.requests)
-    await site.local.stop("gateway")
+    await site.stop()
     await site.emit(2, "leave")
-    await site.start_gateway()
+    await site.start()
     assert [change.action for change in (await site.apply(hook(receiver, path="/new"))).changes] == ["change"]
     await eventually(lambda: receiver.requests[-1].path == "/new")
     receiver.usual = "200 OK"
@@ -139,15 +138,15 @@ async def test_the_backlog_outlives_the_gateway_and_a_change_of_url(site, receiv
     assert len({request.headers["webhook-id"] for request in receiver.requests}) == 2
 
 
-async def test_a_gateway_sends_only_while_it_holds_the_lease(site, receiver):
+async def test_a_service_sends_only_while_it_holds_the_lease(site, receiver):
     await site.apply(hook(receiver))
-    await site.local.stop("gateway")
+    await site.stop()
     queue = selection_queue("shop/hook", Selection(pattern="shop/*", number=0))
     rival = await site.local.data()["rabbitmq"].consume(queue, lambda _: None)
-    await site.local.start("gateway", "gateway")
+    await site.start()
     for seq in range(40):
         await site.emit(seq, "enter")
-    await eventually(lambda: site.has_problem("another gateway sends it"))
+    await eventually(lambda: site.has_problem("the outputs service that sends it does not answer"))
     assert receiver.requests == []
     await rival.close()
     await eventually(lambda: 39 in receiver.seqs)
@@ -177,16 +176,3 @@ async def test_a_zone_alerts_until_its_stream_is_deleted_while_another_endpoint_
     assert (await site.ask("DELETE", "streams/shop/door?force=true")).is_success
     leave = (await eventually(lambda: [body for body in receiver.bodies if body["type"] == "leave"]))[0]
     assert (leave["seen"], leave["track_id"]) == (False, receiver.bodies[0]["track_id"])
-
-
-@pytest.mark.parametrize(
-    ("header", "wait_s"),
-    [("7", 7), ("Thu, 01 Jan 1970 00:02:00 GMT", 20), ("9" * 400, 3600), ("-5", 0), ("soon", 0), ("nan", 0), ("", 0)],
-)
-def test_retry_after_is_seconds_or_a_date(header, wait_s):
-    assert webhook.retry_after_s(header, 100.0) == wait_s
-
-
-def test_pauses_double_up_to_a_limit_with_jitter():
-    assert [sink.pause_s(failures, 1.0) for failures in (1, 2, 3, 10**6)] == [0.5, 1, 2, 30]
-    assert sink.pause_s(3, 0.0) == 1

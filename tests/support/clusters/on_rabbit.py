@@ -10,8 +10,8 @@ class OnRabbit(MemoryCluster):
         super().__init__(folder)
         self._real = brokers
 
-    def data(self, *, measured=False):
-        return rabbit_planes(self._real.amqp_url, heartbeat_s=30)
+    def data(self, *, measured=False, login=None):
+        return rabbit_planes(self._real.amqp_url, heartbeat_s=30, login=login)
 
     def topology(self, data):
         return RabbitTopology(self._real.amqp_url, self._real.amqp_admin_url)

@@ -9,14 +9,17 @@ tests:
       - {series: 'dualplane_ready{role="gateway"}', values: 1x10}
       - {series: 'dualplane_ready{role="ingest"}', values: 1x10}
       - {series: 'dualplane_ready{role="migrator"}', values: 1x10}
+      - {series: 'dualplane_ready{role="outputs"}', values: 1 1 1 stale}
       - {series: 'dualplane_ready{role="scheduler"}', values: 1 1 1 stale}
     alert_rule_test:
       - {alertname: ServiceMissing, eval_time: 3m}
       - alertname: ServiceMissing
         eval_time: 4m
         exp_alerts:
+          - exp_labels: {severity: critical, role: outputs}
+            exp_annotations: {summary: "No outputs service answers; see `docker compose ps`."}
           - exp_labels: {severity: critical, role: scheduler}
-            exp_annotations: {summary: "No scheduler answers; see `docker compose ps`."}
+            exp_annotations: {summary: "No scheduler service answers; see `docker compose ps`."}
 
   - name: a restart of the only worker is no alert, and its death is
     interval: 1m

@@ -43,7 +43,7 @@ def log_in(username, password, tenant="shop"):
 @pytest.fixture(scope="module")
 def secrets(stack):
     found = stack.compose("run", "--rm", "--entrypoint", "python", "secrets", "-c", PRINT_SECRETS).stdout.split()
-    assert (len(set(found)), stack.admin_token in found) == (17, True)
+    assert (len(set(found)), stack.admin_token in found) == (18, True)
     return found
 
 
@@ -108,12 +108,13 @@ def test_no_secret_shows_in_inspect_logs_or_the_clone(stack, secrets, tokens):
 @pytest.mark.parametrize(
     ("service", "count"),
     [
-        ("nats", 9),
+        ("nats", 10),
         ("rabbitmq", 0),
         ("scheduler", 1),
         ("migrator", 1),
         ("predictor", 1),
         ("ingest", 4),
+        ("outputs", 2),
         ("worker", 3),
         ("gateway", 7),
     ],
@@ -147,7 +148,7 @@ def test_a_camera_is_read_with_secrets_that_no_volume_holds_and_only_readers_hav
     keys = {path.name: path.read_text() for path in volumes.pop("secrets-all").rglob("*_key")}
     assert {name: {volume for volume in volumes if leaks(volumes[volume], [key])} for name, key in keys.items()} == {
         "cameras_key": {"secrets-gateway", "secrets-ingest"},
-        "outputs_key": {"secrets-gateway"},
+        "outputs_key": {"secrets-gateway", "secrets-outputs"},
         "jobs_key": {"secrets-gateway", "secrets-runner", "secrets-invite"},
     }
 
@@ -159,6 +160,21 @@ def test_what_keeps_running_is_not_root_and_cannot_change_its_image(stack):
             assert container["Config"]["User"] in ("10001:10001", "999:999")
             assert (confinement["ReadonlyRootfs"], confinement["CapDrop"]) == (True, ["ALL"])
             assert not confinement["CapAdd"]
+
+
+def test_the_outputs_service_is_on_rabbitmq_as_a_user_that_only_reads_outputs_queues(stack):
+    def listed(*words):
+        return json.loads(stack.compose("exec", "rabbitmq", "rabbitmqctl", *words, "--formatter", "json").stdout)
+
+    until(lambda: json.loads(stack.cli("output", "list", "--json").stdout)["outputs"][0]["state"] != "unknown")
+    address = address_of(stack, "outputs", "data")
+    hosts = stack.compose("exec", "rabbitmq", "rabbitmqctl", "list_connections", "peer_host", "user").stdout
+    assert {line.split()[1] for line in hosts.splitlines() if line.split()[0] == address} == {"dualplane-outputs"}
+    rights = {
+        (each["configure"], each["write"], each["read"])
+        for each in listed("list_user_permissions", "dualplane-outputs")
+    }
+    assert rights == {("^$", "^()$", r"^((backlog|output)\..*)$")}
 
 
 def test_rabbitmq_has_its_limits(stack):

@@ -93,16 +93,21 @@ def test_each_pod_mounts_only_the_secrets_that_it_needs(cluster):
             for file in held & {item["key"] for item in secret["items"]} if "items" in secret else held:
                 readers.setdefault(file, set()).add(each["metadata"]["name"])
         for variable in each["spec"]["containers"][0].get("env", []):
-            if variable["name"] == "DUALPLANE_NATS_URL":
+            if variable["name"] in ("DUALPLANE_NATS_URL", "DUALPLANE_OUTPUTS_PASSWORD"):
                 source = variable["valueFrom"]["secretKeyRef"]
                 assert source["key"] in files[source["name"]]
                 readers.setdefault(source["key"], set()).add(each["metadata"]["name"])
     assert readers["dualplane_admin_token"] | readers["dualplane_token"] == {"gateway", "site"}
-    assert readers["dualplane_amqp_url"] == {"gateway", "ingest", "worker-cpu", "worker-gpu"}
+    assert readers["dualplane_amqp_url"] == {"gateway", "ingest", "outputs", "worker-cpu", "worker-gpu"}
+    [outputs] = [each["stringData"] for each in secrets if each["metadata"]["name"] == "secrets-outputs"]
+    assert outputs["dualplane_amqp_url"] == "amqp://rabbitmq:5672"
+    assert (readers["dualplane_nats_url"], readers["nats_password"]) == ({"outputs"}, {"nats", "outputs"})
+    assert "outputs" not in readers["dualplane_files_token"]
     for role in ("extender", "gateway", "ingest", "migrator", "predictor", "scheduler"):
         assert readers[role] == {role}
     assert (readers["worker"], readers["passwords.conf"]) == ({"worker-cpu", "worker-gpu"}, {"nats"})
-    assert (readers["cameras"], readers["outputs"] | readers["jobs"]) == ({"gateway", "ingest"}, {"gateway"})
+    assert (readers["cameras"], readers["jobs"]) == ({"gateway", "ingest"}, {"gateway"})
+    assert readers["outputs"] == {"gateway", "outputs"}
 
 
 @pytest.mark.parametrize("folder", FOLDERS)
@@ -145,7 +150,7 @@ def test_the_network_policies_keep_the_planes_apart():
 
     assert ({}, ["Ingress", "Egress"]) in [(each["podSelector"], each["policyTypes"]) for each in policies]
     assert callers("nats", 4222) == ours - {"nats", "rabbitmq", "site"}
-    assert callers("rabbitmq", 5672) == {"gateway", "ingest", "worker", "site", "team"}
+    assert callers("rabbitmq", 5672) == {"gateway", "ingest", "outputs", "worker", "site", "team"}
     assert callers("rabbitmq", 15672) == {"gateway"}
     assert callers("gateway", 8470) == {"ingest", "worker", "site", "team"}
     assert callers("worker", 9470) == {"prometheus"}

@@ -4,7 +4,6 @@ from typing import ClassVar, Literal
 
 from dualplane.schemas.codec import Message
 from dualplane.schemas.limits import KIB
-from dualplane.schemas.records.cluster import RetiredOutput
 
 PART_BYTES = 256 * KIB
 """Anything larger travels in parts, since NATS takes 1 MB by default."""
@@ -21,8 +20,6 @@ class OutputRequest(Message):
     after: int = 0
     """Where to go on: a number of a rejected message, or for `import` an offset in bytes."""
     only_id: str | None = None
-    retired: RetiredOutput | None = None
-    """For `retire`: what is to be counted as discarded."""
     data: bytes = b""
     """For `import`: a part of the database of a gateway that sent outputs itself. An empty part ends it."""
 

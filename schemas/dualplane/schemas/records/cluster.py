@@ -161,6 +161,10 @@ class RetiredOutput(Record):
     selections: tuple[Selection, ...]
     at: float
 
+    def unused_by(self, output: OutputRecord | None) -> tuple[Selection, ...]:
+        """All of them, unless the deletion of the output was never stored."""
+        return tuple(each for each in self.selections if not output or each not in output.selections)
+
 
 class Hole(NamedTuple):
     """Frames of which a reader has had no outcome. With a reason, they were dropped unless their results come."""

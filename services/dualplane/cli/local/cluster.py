@@ -19,6 +19,7 @@ from dualplane.cli.terminal import say
 from dualplane.client.gateway import GatewayClient
 from dualplane.inference.devices import usable_cores
 from dualplane.runtime.control.keys import KEYS_BY_ROLE
+from dualplane.runtime.net.addresses import without_credentials
 from dualplane.runtime.service.settings import Settings
 from dualplane.schemas.api.status import Status
 from dualplane.schemas.errors import Unauthorized, Unavailable
@@ -101,6 +102,8 @@ class LocalCluster:
             variables["DUALPLANE_FILES_TOKEN"] = self._files_token
         if role in ("gateway", "ingest", "worker"):
             variables["DUALPLANE_AMQP_URL"] = self.brokers.amqp_url
+        if role == "outputs":
+            variables["DUALPLANE_AMQP_URL"] = without_credentials(self.brokers.amqp_url)
         if role == "gateway":
             variables["DUALPLANE_AMQP_ADMIN_URL"] = self.brokers.amqp_admin_url
             variables["DUALPLANE_ADMIN_TOKEN_FILE"] = str(admin_token_file(self.folder))
@@ -120,7 +123,7 @@ class LocalCluster:
             "DUALPLANE_BROKERS_DIR": str(self.brokers.dir),
         }
         self._environment.setdefault("DUALPLANE_THREADS", str(threads_each(self._workers)))
-        roles = {role: role for role in ("gateway", "scheduler", "migrator", "predictor", "ingest")}
+        roles = {role: role for role in ("gateway", "scheduler", "migrator", "predictor", "ingest", "outputs")}
         roles |= {f"worker-{number}": "worker" for number in range(1, self._workers + 1)}
         for name, role in roles.items():
             given = {"DUALPLANE_ADMIN_TOKEN": self.given_token} if self.given_token and role == "gateway" else {}

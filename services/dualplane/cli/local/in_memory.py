@@ -51,7 +51,7 @@ class MemoryCluster:
     def control(self, role: str = ADMIN) -> ControlPlane:
         return MemoryControlPlane(self.nats, role)
 
-    def data(self, *, measured: bool = False) -> DataPlanes:
+    def data(self, *, measured: bool = False, login: tuple[str, str] | None = None) -> DataPlanes:
         return {name: MemoryDataPlane(broker) for name, broker in self.brokers.items()}
 
     def topology(self, data: DataPlanes) -> Topology:
@@ -68,7 +68,7 @@ class MemoryCluster:
         try:
             for number in range(1, self._workers + 1):
                 await self.start("worker", f"worker-{number}")
-            for role in ("scheduler", "migrator", "predictor", "ingest", "gateway"):
+            for role in ("scheduler", "migrator", "predictor", "ingest", "gateway", "outputs"):
                 await self.start(role, role)
             yield self
         finally:

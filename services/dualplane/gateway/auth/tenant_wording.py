@@ -92,7 +92,7 @@ _OUTPUTS: Rules = (
     _WRONG_KEY,
     (r"(.*its certificate is not trusted); .*", r"\1; check the host's name, or have the cluster's admin trust it"),
     (r"(it holds a rejected message), because .*", rf"\1, because the cluster cannot store it; {_TELL}"),
-    (r".*(DUALPLANE_|the gateway|RabbitMQ).*", f"the cluster cannot send it at the moment; {_TELL}"),
+    (r".*(DUALPLANE_|outputs service|NATS|RabbitMQ).*", f"the cluster cannot send it at the moment; {_TELL}"),
     (r".*", _SAME),
 )
 
@@ -102,6 +102,7 @@ _FAULTS: Rules = (
     (r"(the token is revoked here), .*", r"\1, and will be on the broker once that answers"),
     (r"(output \S+ keeps what it has not sent), since .*", r"\1; `dualplane output list` says why"),
     (r"the gateway(?:'s disk| cannot write) .*", f"the cluster cannot store this at the moment; {_TELL}"),
+    (r".*outputs service.*", f"the cluster cannot reach its outputs at the moment; {_TELL}"),
     (r".*\bNATS\b.*", f"the cluster cannot store or look up changes at the moment; {_TELL}"),
     (r".*\bRabbitMQ\b.*", f"the cluster's broker does not answer at the moment; {_TELL}"),
 )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from dualplane.gateway.health.services import NO_OUTPUT_IS_SENT
 from dualplane.schemas.api import causes
 from dualplane.schemas.api import causes as c
 from dualplane.schemas.api.status import Problem
@@ -51,6 +52,8 @@ _FOR_EVERY_TENANT = {
     c.BROKER_DOWN: _NO_FRAMES,
     c.BROKER_ALARM: _NO_FRAMES,
 }
+_OUTPUTS_WAIT = "the cluster sends no events at the moment, and they wait"
+_TELL_ADMIN = "tell the cluster's admin"
 _FOR_THOSE_HIT = "a part of the cluster is out of order, and these streams suffer from it"
 
 
@@ -67,15 +70,24 @@ def root_causes(problems: Sequence[Problem]) -> list[Problem]:
     return left
 
 
-def for_tenant(problems: Sequence[Problem], tenant: str) -> list[Problem]:
+def for_tenant(problems: Sequence[Problem], tenant: str, *, has_outputs: bool = False) -> list[Problem]:
     """Its own, and in plain words those of the cluster that hit it."""
     told = []
     for problem in problems:
         streams = [stream for stream in problem.streams if tenant_of(stream) == tenant]
+        if has_outputs and problem.tenant is None and NO_OUTPUT_IS_SENT in problem.message:
+            plain = {
+                "subject": "outputs",
+                "message": _OUTPUTS_WAIT,
+                "fix": _TELL_ADMIN,
+                "tenant": tenant,
+                "streams": [],
+            }
+            told.append(problem.model_copy(update=plain))
         if problem.tenant == tenant:
             told.append(problem)
         elif problem.tenant is None and (streams or problem.cause in _FOR_EVERY_TENANT):
-            message, fix = _FOR_EVERY_TENANT.get(problem.cause, _FOR_THOSE_HIT), "tell the cluster's admin"
+            message, fix = _FOR_EVERY_TENANT.get(problem.cause, _FOR_THOSE_HIT), _TELL_ADMIN
             plain = {"subject": "cluster", "message": message, "fix": fix, "tenant": tenant, "streams": streams}
             if not any((each.subject, each.message) == ("cluster", message) for each in told):
                 told.append(problem.model_copy(update=plain))

@@ -15,11 +15,13 @@ from dualplane.schemas.names import is_internal
 from dualplane.schemas.records.cluster import Alarm, OutputRecord, ServiceRecord, StreamRecord
 from dualplane.schemas.records.keys import Purpose, key_fix
 
+NO_OUTPUT_IS_SENT = "no event is sent to a webhook or to MQTT"
 _WITHOUT_ANY = {
     "scheduler": "no stream can be placed",
     "migrator": "no stream can move",
     "worker": "no frame is answered",
     "ingest": "no source is read",
+    "outputs": NO_OUTPUT_IS_SENT,
 }
 _ALWAYS_NEEDED = ("scheduler", "migrator")
 _NAMES_SHOWN = 4
@@ -33,6 +35,8 @@ def service_problems(
     streams_lacking: Mapping[str, list[str]],
 ) -> Iterator[Problem]:
     """`streams_lacking` has, by role, the streams that stand still because none of that role is running."""
+    if records.of(OutputRecord):
+        streams_lacking = {**streams_lacking, "outputs": []}
     yield from _absences(membership, missing, streams_lacking)
     yield from _complaints(membership)
     yield from _lost_store(records, membership)

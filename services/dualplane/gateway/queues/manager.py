@@ -1,22 +1,24 @@
 """Declares and deletes the queues that belong to records, and the temporary ones of subscribers."""
 
+import asyncio
 import contextlib
 import logging
 from collections.abc import Iterable
 
-from dualplane.gateway.outputs.dispatch import Dispatch
 from dualplane.gateway.queues.bindings import Bindings, ReaderRecord, queue_of, reader_records, required_queue
 from dualplane.gateway.queues.caps import QueueCaps
 from dualplane.gateway.queues.retirement import close_out, copy_checkpoint
 from dualplane.policy.cluster.membership import Membership
 from dualplane.runtime.control.store import Store
-from dualplane.runtime.data.brokers import DataPlanes, on_each
+from dualplane.runtime.data.brokers import BROKER_FAILURES, DataPlanes, on_each
 from dualplane.runtime.data.plane import Missing, Topology
+from dualplane.runtime.service.timing import wall_s
 from dualplane.schemas.errors import Unavailable
-from dualplane.schemas.names import DEFAULT_TENANT, is_internal
+from dualplane.schemas.names import DEFAULT_TENANT, is_internal, tenant_of
 from dualplane.schemas.records.base import DesiredRecord
-from dualplane.schemas.records.cluster import OutputRecord, RetiredQueue, StreamRecord, TenantRecord
-from dualplane.schemas.wire.queues import Queue, frame_queue
+from dualplane.schemas.records.cluster import OutputRecord, RetiredOutput, RetiredQueue, StreamRecord, TenantRecord
+from dualplane.schemas.site.outputs import Selection
+from dualplane.schemas.wire.queues import Queue, frame_queue, selection_queue
 
 log = logging.getLogger(__name__)
 
@@ -37,15 +39,15 @@ class QueueManager:
     A queue is declared before its record is written and deleted after, so that nobody is sent to one that is not there.
     """
 
-    def __init__(
-        self, store: Store, membership: Membership, topology: Topology, data: DataPlanes, outputs: Dispatch
-    ) -> None:
+    def __init__(self, store: Store, membership: Membership, topology: Topology, data: DataPlanes) -> None:
         self.bindings = Bindings(store, membership, topology)
         self.caps = QueueCaps(store, membership, topology)
         self._store = store
         self._topology = topology
         self._data = data
-        self._outputs = outputs
+        self.lost_outputs: dict[str, float] = {}
+        """When each output's queue was found to be lost, until that is stored."""
+        self.outputs_changed = asyncio.Event()
 
     async def before_write(self, old: DesiredRecord | None, new: DesiredRecord | None) -> None:
         old_queue, new_queue = queue_of(old), queue_of(new)
@@ -54,6 +56,10 @@ class QueueManager:
             await on_each(self._data, lambda plane: plane.ping(), ())
         if isinstance(new, TenantRecord):
             await self._topology.add_tenant(new.name)
+        if isinstance(old, OutputRecord) and not new:
+            earlier = self._store.records.of(RetiredOutput).get(old.name)
+            selections = (*(earlier.unused_by(old) if earlier else ()), *old.selections)
+            await self._store.put(RetiredOutput(name=old.name, selections=selections, at=wall_s()))
         if new and _is_rerouted(old, new):
             await self._declare(new)
         if old_queue and new_queue and retires_frame_queue(old, new):
@@ -63,13 +69,15 @@ class QueueManager:
         """A stream's retired queue is left to `delete_retired`."""
         if new and _is_rerouted(old, new):
             await self.bindings.settle(old, new)
-        if isinstance(new, OutputRecord):
-            await self._outputs.queues.retire_earlier(new)
-        elif isinstance(old, OutputRecord):
-            await self._outputs.discard(old)
+        if isinstance(old, OutputRecord):  # Its queues stay until the outputs service is done with them.
+            with contextlib.suppress(*BROKER_FAILURES):  # The `OutputsController` does it again.
+                for selection in new.earlier if isinstance(new, OutputRecord) else old.selections:
+                    await self.stop_filling(old.name, selection)
+            self.outputs_changed.set()
         elif (queue := queue_of(old)) and queue != queue_of(new) and not retires_frame_queue(old, new):
             await self._topology.delete(queue)
-        if isinstance(old, TenantRecord) and not new and old.name != DEFAULT_TENANT:
+        staying = (DEFAULT_TENANT, *map(tenant_of, self._store.records.of(RetiredOutput)))
+        if isinstance(old, TenantRecord) and not new and old.name not in staying:
             await self._topology.remove_tenant(old.name)
 
     async def delete_retired(self, retired: RetiredQueue) -> None:
@@ -79,6 +87,18 @@ class QueueManager:
             await close_out(self._data, retired.name, queue, is_deleted=stream is None)
             await self._topology.delete(queue)
         await self._store.delete(RetiredQueue, retired.name)
+
+    async def stop_filling(self, output: str, selection: Selection) -> bool:
+        """Unbinds one of an output's queues. Returns whether it is empty on every broker."""
+        queue, depths = selection_queue(output, selection), []
+        with contextlib.suppress(Missing):
+            brokers = await self._topology.bindings(queue.tenant)
+            if bound := {each for bindings in brokers for each in bindings if each.queue == queue.name}:
+                await self._topology.rebind(queue.tenant, add=(), remove=sorted(bound))
+        for plane in self._data.values():
+            with contextlib.suppress(Missing):
+                depths.append(await plane.backlog(queue))
+        return not any(depth.waiting or depth.has_consumer for depth in depths)
 
     async def declare_temporary(self, queue: Queue) -> None:
         async with self.caps.room_for_reader(queue.tenant):
@@ -104,8 +124,15 @@ class QueueManager:
                 assert stored is not None
                 log.warning("a broker lacked all or part of the queue %s of tenant %s", queue.name, tenant)
                 if isinstance(stored, OutputRecord):
-                    await self._outputs.queues.count_if_lost(stored)
+                    await self._note_if_lost(stored.name, queue)
                 await self._topology.declare(queue, self.bindings.of(stored))
+
+    async def _note_if_lost(self, output: str, queue: Queue) -> None:
+        """It is no loss if only the queue's lock is missing."""
+        try:
+            await on_each(self._data, lambda plane: plane.backlog(queue), (Unavailable,))
+        except Missing:
+            self.lost_outputs[output] = wall_s()
 
     async def _declare(self, record: DesiredRecord) -> None:
         queue = required_queue(record)

@@ -1,11 +1,11 @@
 """What applying a site file would change. Pure: any mistake is raised before anything is written."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from dualplane.gateway.auth.ownership import check_named_owners, with_owner
 from dualplane.gateway.fixes import delete_command
-from dualplane.gateway.outputs.selections import with_queues
 from dualplane.gateway.state.stream_checks import check_stream
 from dualplane.inference.sources import CATALOG
 from dualplane.policy.cluster.membership import Membership
@@ -16,9 +16,17 @@ from dualplane.schemas.api.bodies import Change
 from dualplane.schemas.errors import InvalidInput, KeyPath, NotFound, Refused, suggest
 from dualplane.schemas.names import DEFAULT_TENANT, is_internal, job_of, name_of, stream_pattern, tenant_of
 from dualplane.schemas.records.base import DesiredRecord
-from dualplane.schemas.records.cluster import ModelRecord, OutputRecord, StreamRecord, SubscriptionRecord, TenantRecord
+from dualplane.schemas.records.cluster import (
+    ModelRecord,
+    OutputRecord,
+    RetiredOutput,
+    StreamRecord,
+    SubscriptionRecord,
+    TenantRecord,
+)
 from dualplane.schemas.records.jobs import ImageRecord
 from dualplane.schemas.site.cameras import is_camera
+from dualplane.schemas.site.outputs import Selection
 from dualplane.schemas.site.secrets import unresolved
 from dualplane.schemas.site.spec import Site, TenantSpec
 
@@ -120,7 +128,7 @@ def plan_site(site: Site, models: Mapping[str, ModelRecord], records: Records, *
     wanted = {(type(record), record.name): record for record in _with_parts(_wanted(site, models), records)}
     for key, record in wanted.items():
         if isinstance(record, OutputRecord):
-            wanted[key] = with_queues(record, records.of(OutputRecord).get(record.name))
+            wanted[key] = _with_queues(record, records)
         elif isinstance(record, SubscriptionRecord):
             wanted[key] = with_owner(record, records.of(SubscriptionRecord).get(record.name))
     stored = {(kind, name): record for kind in _KINDS for name, record in records.of(kind).items()}
@@ -236,3 +244,18 @@ def _check_pattern_kept(step: Step) -> None:
             f"subscription {old.name} has collected {old.pattern}, and cannot change; give it a new name",
             ("subscriptions", old.name, "streams"),
         )
+
+
+def _with_queues(new: OutputRecord, records: Records) -> OutputRecord:
+    """`new` as it is to be stored. It keeps the queue of the stored output, unless it selects something else."""
+    if (old := records.of(OutputRecord).get(new.name)) is None:
+        return with_new_queue(new, (), records)
+    kept = new.model_copy(update={field: getattr(old, field) for field in ("queue_number", "earlier", "queue_lost_at")})
+    return kept if kept.selection == old.selection else with_new_queue(kept, old.selections, records)
+
+
+def with_new_queue(new: OutputRecord, earlier: tuple[Selection, ...], records: Records) -> OutputRecord:
+    """With the lowest free number, so that a site file applied to a store that was lost finds its queue again."""
+    retired = records.of(RetiredOutput).get(new.name)
+    numbered = (new.model_copy(update={"earlier": earlier, "queue_number": number}) for number in itertools.count())
+    return next(each for each in numbered if each.selection not in (*earlier, *(retired.selections if retired else ())))

@@ -33,7 +33,9 @@ class CheckupService:
             alarms = [alarm.line for alarm in await self._topology.alarms()]
             if throughput and not alarms:
                 # One at a time, or they would share the broker's link. A host's worker speaks for the rest of it.
-                with_lanes = [(number, check) for number, check in enumerate(checks) if check.lanes]
+                with_lanes = [
+                    (number, check) for number, check in enumerate(checks) if check.lanes and check.role != "outputs"
+                ]
                 for number in {check.host: number for number, check in with_lanes}.values():
                     checks[number] = await self._check(members[number], "throughput")
         problems = [*(Problem.of("RabbitMQ", alarm) for alarm in alarms), *problems_of(checks)]

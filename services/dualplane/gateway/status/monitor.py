@@ -17,7 +17,8 @@ from dualplane.runtime.service.timing import now_s, wall_s
 from dualplane.schemas.api import causes
 from dualplane.schemas.api.status import Problem, Status
 from dualplane.schemas.errors import Unavailable
-from dualplane.schemas.records.cluster import OnsetRecord, ServiceRecord, StreamRecord
+from dualplane.schemas.names import tenant_of
+from dualplane.schemas.records.cluster import OnsetRecord, OutputRecord, ServiceRecord, StreamRecord
 
 _STREAMS_PER_CHECK = 500
 """With more, only every second or third check is carried out."""
@@ -61,7 +62,9 @@ class HealthMonitor:
 
     def tenant_status(self, tenant: str) -> Status:
         status = self._every_problem(for_tenants=True)
-        return tenant_view(status.model_copy(update={"problems": for_tenant(status.problems, tenant)}), tenant)
+        has_outputs = tenant in map(tenant_of, self._store.records.of(OutputRecord))
+        problems = for_tenant(status.problems, tenant, has_outputs=has_outputs)
+        return tenant_view(status.model_copy(update={"problems": problems}), tenant)
 
     async def check(self) -> None:
         """So that a problem's time is when it began, and not when somebody first asked."""

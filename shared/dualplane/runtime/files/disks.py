@@ -13,7 +13,7 @@ from dualplane.runtime.service.settings import Settings
 from dualplane.schemas.control.heartbeat import NATS, RABBITMQ, DiskReport
 
 _PERIOD_S = 1.0
-_ROLES_WITH_FILES = ("gateway", "ingest", "predictor", "worker")
+_ROLES_WITH_FILES = ("gateway", "ingest", "outputs", "predictor", "worker")
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 

@@ -35,11 +35,11 @@ class Settings(BaseSettings):
     nats_store_dir: Path | None = None
     """The `store_dir` of a NATS 2.9 on this machine, which is then synced after each write."""
     amqp_url: SecretStr | None = None
-    """`amqp://USER:PASSWORD@HOST:PORT`. Separate several with commas."""
+    """`amqp://USER:PASSWORD@HOST:PORT`. Separate several with commas. The outputs service needs no login in it."""
     lanes: str | None = None
     """This box's own ways to RabbitMQ, instead of those in `amqp_url`: `amqp://HOST:PORT?via=eth1&connections=4`."""
     dir: Path = Path(".dualplane")
-    """Where the gateway keeps model files, a worker caches them, ingest spools, and the predictor keeps its network."""
+    """Where a service keeps its files: models, spools, outputs' counts and rejected messages, and the like."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["json", "text"] | None = None
     """By default JSON lines, or text on a terminal."""
@@ -79,7 +79,7 @@ class Settings(BaseSettings):
     cameras_key: SecretStr | None = None
     """Gateway and ingest: seals cameras' logins and URLs. By default in `DIR/keys`, where the gateway makes it."""
     outputs_key: SecretStr | None = None
-    """Gateway: the same for outputs' URLs, secrets and logins."""
+    """Gateway and outputs: the same for outputs' URLs, secrets and logins."""
     jobs_key: SecretStr | None = None
     """Gateway and runner: the same for jobs' variables."""
     device: str = "auto"

@@ -17,7 +17,7 @@ from dualplane.schemas.records.bookmarks import BookmarkRecord
 from dualplane.schemas.records.cluster import Assignment, LeaderRecord, MeterRecord, ProfileRecord, UsageRecord
 from dualplane.schemas.records.jobs import LIVE_JOB_RECORDS, JobForecast, PastJob
 
-ROLES = ("extender", "gateway", "ingest", "migrator", "predictor", "runner", "scheduler", "worker")
+ROLES = ("extender", "gateway", "ingest", "migrator", "outputs", "predictor", "runner", "scheduler", "worker")
 ADMIN = "admin"
 """For people and their tools, such as a backup. No service gets it."""
 STORE_OWNER = "gateway"
@@ -46,7 +46,9 @@ class Channel:
 
 CHANNELS = (
     Channel(plane.HEARTBEATS, ROLES, ("extender", "gateway", "migrator", "predictor", "scheduler")),
-    Channel(plane.STORE_CHANGES, ("gateway", "predictor", "scheduler"), ("gateway", "migrator", "scheduler")),
+    Channel(
+        plane.STORE_CHANGES, ("gateway", "predictor", "scheduler"), ("gateway", "migrator", "outputs", "scheduler")
+    ),
     Channel(plane.SCHEDULERS, ("migrator",), ("scheduler",)),
     Channel(plane.PREVIEW_WATCHES, ("gateway",), ("worker",)),
     Channel(plane.ATTEMPT_CHECKS, ("runner",), ("gateway", "scheduler")),
@@ -55,6 +57,8 @@ CHANNELS = (
     Channel(plane.releases(_ANY), ("migrator",), ("worker",)),
     Channel(plane.handovers(_ANY), ("worker",), ("worker",)),
     Channel(plane.inbox("gateway", _ANY), ROLES, ("gateway",)),
+    Channel(plane.inbox("outputs", _ANY), ("gateway",), ("outputs",)),
+    Channel(plane.output_replies(_ANY), ("outputs",), ("gateway",)),
     Channel(plane.inbox("predictor", _ANY), ("worker",), ("predictor",)),
     *(Channel(plane.inbox(role, _ANY), ("scheduler",), (role,)) for role in ("ingest", "runner", "worker")),
     *(Channel(plane.checkup_requests(role, _ANY), ("gateway",), (role,)) for role in ROLES),
@@ -64,6 +68,7 @@ READERS: Mapping[str, tuple[type[Record], ...]] = {
     "extender": (),
     "ingest": (BookmarkRecord,),
     "migrator": (),
+    "outputs": (),
     "predictor": (ProfileRecord, JobForecast),
     "scheduler": (LeaderRecord, Assignment, UsageRecord, MeterRecord, PastJob, *LIVE_JOB_RECORDS),
 }

@@ -11,8 +11,8 @@ from typing import Any
 import aiomqtt
 from paho.mqtt.reasoncodes import ReasonCode
 
-from dualplane.gateway.outputs.parcels import OutputMessage
-from dualplane.gateway.outputs.sink import CALL_TIMEOUT_S, TRIES_IF_BROKEN, Undelivered, describe, pause_s
+from dualplane.outputs.messages import OutputMessage
+from dualplane.outputs.sink import CALL_TIMEOUT_S, TRIES_IF_BROKEN, SendFailed, describe_failure, retry_pause_s
 from dualplane.runtime.service.timing import first_to_end, wait_until
 from dualplane.schemas.names import name_of, tenant_of
 from dualplane.schemas.site.outputs import OutputSpec
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _DEFAULT_PREFIX = "dualplane"
 _KEEPALIVE_S = 15
-_GOODBYE_S = 1.0
+_DISCONNECT_S = 1.0
 _MAX_BACKOFF_STEPS = 4
 _LOGIN_REFUSED = (4, 5, 134, 135)  # As MQTT 3.1.1 and 5 number them.
 _VERSION_REFUSED = (1, 132)
@@ -40,21 +40,21 @@ _ESCAPES = str.maketrans({character: f"%{ord(character):02X}" for character in "
 _quiet = logging.Logger("mqtt", logging.CRITICAL + 1)  # We report what it would, in our own words.
 
 
-def topic_of(prefix: str, parcel: OutputMessage) -> str:
-    levels = (tenant_of(parcel.stream), name_of(parcel.stream), parcel.type)
+def topic_of(prefix: str, message: OutputMessage) -> str:
+    levels = (tenant_of(message.stream), name_of(message.stream), message.type)
     return "/".join([prefix, *(level.translate(_ESCAPES) for level in levels)])
 
 
-def refusal(code: int) -> Undelivered:
+def refusal(code: int) -> SendFailed:
     """For a reason code of MQTT 5. An access list goes by topic, so what it forbids must not hold up the rest."""
     if code in _REJECTIONS:
-        return Undelivered(_REJECTIONS[code], tries=1)
+        return SendFailed(_REJECTIONS[code], tries=1)
     if code == _QUOTA_EXCEEDED:
-        return Undelivered("its quota is used up; raise it, or check that its subscribers keep up")
-    return Undelivered(f"it answers with the reason code {code}; see its log", tries=TRIES_IF_BROKEN)
+        return SendFailed("its quota is used up; raise it, or check that its subscribers keep up")
+    return SendFailed(f"it answers with the reason code {code}; see its log", tries=TRIES_IF_BROKEN)
 
 
-class _Client(aiomqtt.Client):
+class _ReasonCodeClient(aiomqtt.Client):
     """Keeps the reason codes, which aiomqtt throws away."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -98,13 +98,15 @@ def _stop_if_cancelled() -> None:
         raise asyncio.CancelledError
 
 
-class Mqtt:
+class MqttSink:
+    """Publishes one message at a time, and waits for the broker's acknowledgement."""
+
     def __init__(self, spec: OutputSpec, tls: ssl.SSLContext) -> None:
-        self.trouble: str | None = None
+        self.problem: str | None = None
         self._endpoint = spec.endpoint
         self._prefix = spec.topic or _DEFAULT_PREFIX
         self._tls = tls if self._endpoint.is_tls else None
-        self._client: _Client | None = None
+        self._client: _ReasonCodeClient | None = None
         self._broken = asyncio.Event()
         self._failures = 0
 
@@ -115,29 +117,33 @@ class Mqtt:
                 await self._connect()
             except (aiomqtt.MqttError, OSError) as error:
                 is_login = isinstance(error, aiomqtt.MqttCodeError) and error.rc in _LOGIN_REFUSED
-                self.trouble = "it refuses the login; check username and password" if is_login else describe(error)
+                self.problem = (
+                    "it refuses the login; check username and password" if is_login else describe_failure(error)
+                )
             _stop_if_cancelled()
             self._failures += 1
-            await asyncio.sleep(pause_s(min(self._failures, _MAX_BACKOFF_STEPS), random.random()))
+            await asyncio.sleep(retry_pause_s(min(self._failures, _MAX_BACKOFF_STEPS), random.random()))
 
-    async def send(self, parcel: OutputMessage) -> None:
+    async def send(self, message: OutputMessage) -> None:
         await wait_until(lambda: self._client is not None, CALL_TIMEOUT_S)
         client, broken = self._client, self._broken
         if client is None:
-            raise Undelivered(self.trouble or describe(TimeoutError()))
+            raise SendFailed(self.problem or describe_failure(TimeoutError()))
 
         async def fail_when_broken() -> None:
             await broken.wait()
             raise aiomqtt.MqttError
 
         try:
-            await first_to_end(client.publish(topic_of(self._prefix, parcel), parcel.body, qos=1), fail_when_broken())
+            await first_to_end(client.publish(topic_of(self._prefix, message), message.body, qos=1), fail_when_broken())
         except aiomqtt.MqttError as error:
             broken.set()
             if client.disconnect_code in _REJECTIONS:
                 raise refusal(client.disconnect_code) from None
             # Hanging up is the only way in which some brokers refuse a message.
-            raise Undelivered(describe(error), tries=TRIES_IF_BROKEN if client.hung_up.is_set() else None) from None
+            raise SendFailed(
+                describe_failure(error), tries=TRIES_IF_BROKEN if client.hung_up.is_set() else None
+            ) from None
         if client.publish_code >= _FIRST_FAILURE_CODE:
             raise refusal(client.publish_code)
 
@@ -162,7 +168,7 @@ class Mqtt:
         await self._stay_connected(aiomqtt.ProtocolVersion.V311)
 
     async def _stay_connected(self, version: aiomqtt.ProtocolVersion) -> None:
-        client = _Client(
+        client = _ReasonCodeClient(
             self._endpoint.host,
             self._endpoint.port,
             username=self._endpoint.username,
@@ -189,7 +195,7 @@ class Mqtt:
         async def until_broken() -> None:
             await broken.wait()
 
-        # Not `async with`: that leaves a half-made connection open, and a failed goodbye would hide a cancellation.
+        # Not `async with`: that leaves a half-made connection open, and a failed disconnect would hide a cancellation.
         try:
             await first_to_end(log_in(), until_hung_up())
             _stop_if_cancelled()
@@ -197,11 +203,11 @@ class Mqtt:
                 raise aiomqtt.MqttCodeError(client.connect_code) if client.connect_code else _HungUp()
             if version != aiomqtt.ProtocolVersion.V5:
                 log.info("an MQTT broker lacks version 5, so it cannot tell when its access list forbids a message")
-            self._client, self.trouble, self._failures = client, None, 0
+            self._client, self.problem, self._failures = client, None, 0
             await first_to_end(until_disconnected(), until_broken())
         finally:
             self._client = None
             broken.set()
             with contextlib.suppress(aiomqtt.MqttError, OSError):
-                async with asyncio.timeout(_GOODBYE_S):
+                async with asyncio.timeout(_DISCONNECT_S):
                     await client.__aexit__(None, None, None)

@@ -1,4 +1,4 @@
-"""What an output sends for a batch of results. Pure."""
+"""Turns a batch of results into the messages that an output sends. Pure."""
 
 import json
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from dualplane.schemas.wire.results import Result, ResultBatch, RunNotice, resul
 
 @dataclass(frozen=True)
 class OutputMessage:
-    """One request, or one MQTT message."""
+    """One webhook request, or one MQTT message."""
 
     id: str
     stream: str
@@ -21,27 +21,27 @@ class OutputMessage:
     body: bytes
 
 
-def parcels_in(body: bytes, selection: Selection) -> list[OutputMessage]:
-    """Of one message of the queue. Raises `Malformed`."""
-    message = cast(ResultBatch | RunNotice, decode(body, ResultBatch, RunNotice))
+def messages_in(body: bytes, selection: Selection) -> list[OutputMessage]:
+    """`body` is one delivery from the output's queue. Raises `Malformed`."""
+    batch = cast(ResultBatch | RunNotice, decode(body, ResultBatch, RunNotice))
     return [
-        parcel
-        for result in (message.outcomes if isinstance(message, ResultBatch) else ())
+        message
+        for result in (batch.outcomes if isinstance(batch, ResultBatch) else ())
         if isinstance(result, Result) and matches(selection.pattern, result.stream)
-        for parcel in _parcels_of(with_event_ids(result), selection)
+        for message in _messages_of(with_event_ids(result), selection)
     ]
 
 
-def _parcels_of(result: Result, selection: Selection) -> Iterator[OutputMessage]:
+def _messages_of(result: Result, selection: Selection) -> Iterator[OutputMessage]:
     wanted = [each for each in result.events if not selection.events or each.type in selection.events]
     if selection.send == "events":
         frame = result.model_dump(mode="json", include={"stream", "run", "seq", "captured_at"})
         for event in wanted:
-            yield _parcel(str(event.id), event.type, frame | event.model_dump(mode="json", exclude_none=True))
+            yield _message(str(event.id), event.type, frame | event.model_dump(mode="json", exclude_none=True))
     elif wanted or selection.wants_every_result:
-        yield _parcel(result_id(result), "result", result.model_dump(mode="json"))
+        yield _message(result_id(result), "result", result.model_dump(mode="json"))
 
 
-def _parcel(name: str, kind: str, fields: dict[str, Any]) -> OutputMessage:
+def _message(name: str, kind: str, fields: dict[str, Any]) -> OutputMessage:
     body = json.dumps({"id": name, "type": kind, **fields}, separators=(",", ":")).encode()
     return OutputMessage(name, fields["stream"], kind, body)

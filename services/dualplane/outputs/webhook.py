@@ -10,8 +10,8 @@ from email.utils import parsedate_to_datetime
 
 import httpx
 
-from dualplane.gateway.outputs.parcels import OutputMessage
-from dualplane.gateway.outputs.sink import CALL_TIMEOUT_S, TRIES_IF_BROKEN, Undelivered, describe
+from dualplane.outputs.messages import OutputMessage
+from dualplane.outputs.sink import CALL_TIMEOUT_S, TRIES_IF_BROKEN, SendFailed, describe_failure
 from dualplane.runtime.service.timing import wall_s
 from dualplane.schemas.limits import KIB
 from dualplane.schemas.site.outputs import OutputSpec, signing_key
@@ -20,8 +20,8 @@ _MAX_REPLY_BYTES = 64 * KIB
 _REPLY_BODY_TIMEOUT_S = 1.0
 _LONGEST_RETRY_AFTER_S = 3600.0
 _BUSY = (408, 425, 429, 502, 503, 504)
-_NOT_ADMITTED = (401, 403, 407, 511)
-_NOT_THERE = (404, 405, 410, 421, 426, 501)
+_UNAUTHORIZED = (401, 403, 407, 511)
+_NOT_FOUND = (404, 405, 410, 421, 426, 501)
 _TRIES_IF_REFUSED = 3
 
 
@@ -41,24 +41,26 @@ def retry_after_s(header: str, now_unix_s: float) -> float:
     return min(max(wait_s, 0.0), _LONGEST_RETRY_AFTER_S)
 
 
-def refusal(status: int, wait_s: float) -> Undelivered:
+def refusal(status: int, wait_s: float) -> SendFailed:
     """A reply that says nothing about the message means that the endpoint is down, and the message waits."""
     tries = None
     if status < 400:
         fix = "redirects are not followed, so give the final URL"
     elif status in _BUSY:
         fix = "check that it runs and keeps up"
-    elif status in _NOT_ADMITTED:
+    elif status in _UNAUTHORIZED:
         fix = "check the secret and the login"
-    elif status in _NOT_THERE:
+    elif status in _NOT_FOUND:
         fix = "check that it is deployed, and the URL"
     else:
         fix, tries = "see its log", TRIES_IF_BROKEN if status >= 500 else _TRIES_IF_REFUSED
-    return Undelivered(f"it answers {status}; {fix}", tries=tries, wait_s=wait_s)
+    return SendFailed(f"it answers {status}; {fix}", tries=tries, wait_s=wait_s)
 
 
-class Webhook:
-    trouble: str | None = None
+class WebhookSink:
+    """Sends each message as one HTTP request."""
+
+    problem: str | None = None
 
     def __init__(self, spec: OutputSpec, tls: ssl.SSLContext) -> None:
         endpoint = spec.endpoint
@@ -75,17 +77,17 @@ class Webhook:
         async with self._transport:
             await asyncio.Event().wait()
 
-    async def send(self, parcel: OutputMessage) -> None:
+    async def send(self, message: OutputMessage) -> None:
         timestamp = int(wall_s())
-        headers = self._headers | {"webhook-id": parcel.id, "webhook-timestamp": str(timestamp)}
+        headers = self._headers | {"webhook-id": message.id, "webhook-timestamp": str(timestamp)}
         if self._key:
-            headers["webhook-signature"] = signature(self._key, parcel.id, timestamp, parcel.body)
+            headers["webhook-signature"] = signature(self._key, message.id, timestamp, message.body)
         try:
             async with asyncio.timeout(CALL_TIMEOUT_S):
-                request = httpx.Request("POST", self._url, headers=headers, content=parcel.body)
+                request = httpx.Request("POST", self._url, headers=headers, content=message.body)
                 reply = await self._transport.handle_async_request(request)
         except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
-            raise Undelivered(describe(error)) from None
+            raise SendFailed(describe_failure(error)) from None
         await _discard_body(reply)
         if not reply.is_success:
             raise refusal(reply.status_code, retry_after_s(reply.headers.get("retry-after", ""), wall_s()))

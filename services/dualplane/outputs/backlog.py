@@ -1,6 +1,6 @@
 """One of an output's queues on one broker: reads it, and keeps it within its bound.
 
-The backlog stays on the broker, so that it outlives this gateway. The broker would shed it without a word,
+The backlog stays on the broker, so that it outlives this service. The broker would shed it without a word,
 so we shed at half of the broker's bound, and count.
 """
 
@@ -10,8 +10,8 @@ import logging
 import math
 from collections import deque
 
-from dualplane.gateway.outputs.accounts import Account, Dropped
-from dualplane.gateway.outputs.parcels import OutputMessage, parcels_in
+from dualplane.outputs.messages import OutputMessage, messages_in
+from dualplane.outputs.stats import DropCause, StatsStore
 from dualplane.policy.tenancy.limits import BacklogCap
 from dualplane.runtime.data.plane import PREFETCH, Consumer, DataPlane, Delivered, Missing
 from dualplane.runtime.service.timing import now_s, wait_for_any
@@ -56,7 +56,7 @@ class OverflowCheck:
         end = self._taken + length
         if end > (self._measurements[-1][0] if self._measurements else self._taken):
             self._measurements.append((end, self._taken_bytes))
-        return length >= (self._queue.max_messages or math.inf) and self._is_news()
+        return length >= (self._queue.max_messages or math.inf) and self._is_unreported()
 
     def taken(self, size_bytes: int) -> bool:
         """Whether the queue is newly found to have been full when it was measured."""
@@ -68,9 +68,9 @@ class OverflowCheck:
         if not self._measurements:
             return False
         held_bytes = self._taken_bytes - self._measurements[0][1]
-        return held_bytes + self._largest_bytes > self._queue.max_bytes and self._is_news()
+        return held_bytes + self._largest_bytes > self._queue.max_bytes and self._is_unreported()
 
-    def _is_news(self) -> bool:
+    def _is_unreported(self) -> bool:
         if self._measurements[0][0] <= self._reported_until:
             return False
         self._reported_until = self._measurements[-1][0]
@@ -78,17 +78,23 @@ class OverflowCheck:
 
 
 class OutputBacklog:
-    def __init__(self, account: Account, selection: Selection, data: DataPlane, news: asyncio.Event) -> None:
-        """`news` is set whenever a batch arrives."""
-        self.queue = selection_queue(account.output, selection)
+    """The consumer of one queue, with the batches that it holds and has not yet acknowledged."""
+
+    def __init__(
+        self, output: str, store: StatsStore, selection: Selection, data: DataPlane, arrived: asyncio.Event
+    ) -> None:
+        """`arrived` is set whenever a batch arrives."""
+        self.queue = selection_queue(output, selection)
         self.held: deque[Delivered] = deque()  # The broker's prefetch bounds it.
         self.length = 0
         self.excess = 0
+        """How many batches are to be shed."""
         self._kept: int | None = None
-        self._account = account
+        self._store = store
+        self._stats = store.of(output)
         self._selection = selection
         self._data = data
-        self._news = news
+        self._arrived = arrived
         self._consumer: Consumer | None = None
         self._overflow = OverflowCheck(self.queue)
 
@@ -105,7 +111,7 @@ class OutputBacklog:
 
         def receive(delivered: Delivered) -> None:
             held.append(delivered)
-            self._news.set()
+            self._arrived.set()
 
         waiting = (await self._data.backlog(self.queue)).waiting  # Exact only before anything is on its way to us.
         self._consumer = await self._data.consume(self.queue, receive)
@@ -135,20 +141,20 @@ class OutputBacklog:
         """Gives the broker a moment to send the next."""
         deadline_s = now_s() + _REFILL_S
         while not self.held and now_s() < deadline_s:
-            self._news.clear()
-            await wait_for_any(self._news, timeout_s=deadline_s - now_s())
+            self._arrived.clear()
+            await wait_for_any(self._arrived, timeout_s=deadline_s - now_s())
         return bool(self.held)
 
     def starts_with(self, batch: Delivered) -> bool:
         """False once that batch has been shed."""
         return bool(self.held) and self.held[0] is batch
 
-    def parcels_in(self, batch: Delivered) -> list[OutputMessage]:
+    def messages_in(self, batch: Delivered) -> list[OutputMessage]:
         try:
-            return parcels_in(batch.body, self._selection)
+            return messages_in(batch.body, self._selection)
         except Malformed as error:
-            log.debug("output %s cannot read a batch: %s", self._account.output, error)
-            self._account.count_gap("unreadable")
+            log.debug("output %s cannot read a batch: %s", self._stats.output, error)
+            self._stats.count_gap("unreadable")
             return []
 
     async def measure(self, limit: BacklogCap | None) -> None:
@@ -160,24 +166,24 @@ class OutputBacklog:
             self.excess = max(self.length - backlog_bound(self.queue, limit, mean_bytes, self._kept or 0), 0)
             self._kept = self.length - self.excess
 
-    def count_oldest_as_lost(self, most: int, cause: Dropped) -> int:
-        """Of those that are held. Returns how many, which are then to be finished."""
+    async def drop_oldest(self, most: int, cause: DropCause) -> None:
+        """Gives up batches that are held, and counts their messages."""
         oldest = list(self.held)[:most]
         for batch in oldest:
-            self._account.count_lost(self.parcels_in(batch), cause)
-        return len(oldest)
+            self._stats.count_lost(self.messages_in(batch), cause)
+        await self._store.save()  # First, or a crash would lose them without a count.
+        await self.ack_oldest(len(oldest))
 
-    async def finish(self, count: int) -> None:
-        """Acknowledges the oldest batches that are held."""
+    async def ack_oldest(self, count: int) -> None:
         assert self._consumer is not None
         finished = [self.held.popleft() for _ in range(count)]
         self.length, self.excess = max(self.length - count, 0), max(self.excess - count, 0)
         for batch in finished:
             if self._overflow.taken(len(batch.body)):
-                self._account.count_gap("overflow")
+                self._stats.count_gap("overflow")
         await self._consumer.ack(finished[-1].tag)
 
     def _note_length(self, length: int) -> None:
         self.length = length
         if self._overflow.measured(length):
-            self._account.count_gap("overflow")
+            self._stats.count_gap("overflow")

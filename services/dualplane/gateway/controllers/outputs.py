@@ -1,0 +1,140 @@
+"""What the outputs service needs done on RabbitMQ and in the store, and has no right to do itself."""
+
+import asyncio
+import contextlib
+import sqlite3
+from pathlib import Path
+
+from dualplane.gateway.outputs import OutputsClient
+from dualplane.gateway.queues.manager import QueueManager
+from dualplane.gateway.state.site_plan import Step, tenants, with_new_queue
+from dualplane.gateway.state.writer import StateWriter
+from dualplane.runtime.control.keys import OUTPUTS_BROKER_USER, Keys
+from dualplane.runtime.control.store import Store
+from dualplane.runtime.data.brokers import BROKER_FAILURES
+from dualplane.runtime.data.plane import Missing, Permission, Topology
+from dualplane.runtime.service.timing import wall_s
+from dualplane.schemas.control.outputs import PART_BYTES
+from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.names import tenant_of
+from dualplane.schemas.records.cluster import OutputRecord, RetiredOutput, TenantRecord
+from dualplane.schemas.site.outputs import Selection
+from dualplane.schemas.wire.queues import selection_queue
+
+_PERMISSION = Permission(frozenset(["read_outputs"]))
+_ABANDONED_S = 20.0
+"""No gateway that lives takes so long from storing a `RetiredOutput` to deleting the output."""
+
+
+class OutputsController:
+    """Keeps the outputs service's login on RabbitMQ, and deletes the queues that it is done with."""
+
+    def __init__(
+        self,
+        writer: StateWriter,
+        store: Store,
+        topology: Topology,
+        queues: QueueManager,
+        client: OutputsClient,
+        keys: Keys,
+    ) -> None:
+        self._writer = writer
+        self._store = store
+        self._records = store.records
+        self._topology = topology
+        self._queues = queues
+        self._client = client
+        self._password = keys.outputs_broker_password() or ""
+        self._has_set_password = False
+        writer.on_new_tenant.append(self._try_grant)
+
+    async def grant(self) -> None:
+        brokers = await self._topology.permissions(OUTPUTS_BROKER_USER)
+        for tenant in {*tenants(self._records), *map(tenant_of, self._records.of(RetiredOutput))}:
+            is_lacking = any(each.get((OUTPUTS_BROKER_USER, tenant)) != _PERMISSION for each in brokers)
+            if not self._has_set_password or not all(brokers):  # The key may be new, or a broker may lack the user.
+                await self._topology.add_user(OUTPUTS_BROKER_USER, self._password)
+                self._has_set_password = True
+            if is_lacking:
+                with contextlib.suppress(Missing):  # The broker lacks the tenant, until the next repair.
+                    await self._topology.permit(OUTPUTS_BROKER_USER, tenant, _PERMISSION, disconnect=False)
+
+    async def tidy(self) -> None:
+        """Deletes the queues from before an edit once they are empty, and stores which queues were lost."""
+        lost = self._queues.lost_outputs
+
+        def untidy() -> list[OutputRecord]:
+            outputs = self._records.of(OutputRecord).values()
+            return [each for each in outputs if each.earlier or each.queue_number is None or each.name in lost]
+
+        if untidy():
+            async with self._writer.editing():
+                for output in untidy():
+                    lost_at = lost.get(output.name, output.queue_lost_at)
+                    tidied = (await self._without_empty_queues(output)).model_copy(update={"queue_lost_at": lost_at})
+                    if tidied != output:
+                        await self._writer.perform(Step(output, tidied))
+                    lost.pop(output.name, None)
+
+    async def finish_deletions(self) -> None:
+        """Deletes a deleted output's queues, once a service has counted what is in them."""
+        for retired in list(self._records.of(RetiredOutput).values()):
+            async with self._writer.editing():
+                name, unused = retired.name, retired.unused_by(self._records.of(OutputRecord).get(retired.name))
+                is_under_way = unused != retired.selections and abs(wall_s() - retired.at) < _ABANDONED_S
+                if is_under_way or self._records.of(RetiredOutput).get(name) != retired:
+                    continue
+                are_empty = [await self._queues.stop_filling(name, selection) for selection in unused]
+            if unused and self._client.services:
+                await self._client.tell("retire", output=name)
+            elif not all(are_empty):
+                continue
+            async with self._writer.editing():
+                if self._records.of(RetiredOutput).get(name) == retired:
+                    await self._delete(retired, unused)
+
+    async def _delete(self, retired: RetiredOutput, unused: tuple[Selection, ...]) -> None:
+        for selection in unused:
+            await self._topology.delete(selection_queue(retired.name, selection))
+        tenant = tenant_of(retired.name)
+        is_last = [*map(tenant_of, self._records.of(RetiredOutput))].count(tenant) == 1
+        if is_last and tenant not in tenants(self._records) and self._records.was_deleted(TenantRecord, tenant):
+            await self._topology.remove_tenant(tenant)  # Its deletion has waited for this.
+        await self._store.delete(RetiredOutput, retired.name)
+
+    async def _without_empty_queues(self, output: OutputRecord) -> OutputRecord:
+        if output.queue_number is None:  # The broker sheds from such a queue at a restart, and for a tenant's cap.
+            return with_new_queue(output, output.selections, self._records)
+        left = []
+        for selection in output.earlier:
+            if await self._queues.stop_filling(output.name, selection):
+                await self._topology.delete(selection_queue(output.name, selection))
+            else:
+                left.append(selection)
+        return output.model_copy(update={"earlier": tuple(left)})
+
+    async def _try_grant(self, _tenant: str) -> None:
+        with contextlib.suppress(*BROKER_FAILURES):  # The next round tries again, and reports it.
+            await self.grant()
+
+
+async def hand_over_database(folder: Path, client: OutputsClient) -> None:
+    """Gives an outputs service the counts and rejected messages from when this gateway sent outputs itself."""
+    path = folder / "outputs" / "outputs.sqlite"
+    try:
+        if client.services and (content := await asyncio.to_thread(_read_database, path)):
+            for start in (*range(0, len(content), PART_BYTES), len(content)):
+                await client.tell("import", after=start, data=content[start : start + PART_BYTES])
+            await asyncio.to_thread(path.unlink, missing_ok=True)  # Last: the service ignores a second copy.
+    except (sqlite3.Error, OSError) as error:
+        raise Unavailable(f"cannot hand over {path} ({error}); check the disk, or move a damaged file away") from None
+
+
+def _read_database(path: Path) -> bytes:
+    """Through SQLite, which first undoes what a crash left half written."""
+    if not path.exists() or not path.stat().st_size:
+        return b""
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        if db.execute("PRAGMA quick_check").fetchone() != ("ok",):
+            raise sqlite3.DatabaseError("it is damaged")
+        return db.serialize()

@@ -1,1 +1,0 @@
-"""Sends events to webhooks and MQTT brokers."""

@@ -1,0 +1,1 @@
+"""The outputs service: sends events to webhooks and MQTT brokers."""

@@ -1,0 +1,26 @@
+-- outputs/outputs.sqlite, as a gateway that sent outputs itself wrote it.
+PRAGMA user_version = 1;
+BEGIN TRANSACTION;
+CREATE TABLE counts (output TEXT, name TEXT, value INTEGER, PRIMARY KEY (output, name));
+INSERT INTO "counts" VALUES('shop/hook','sent',40);
+INSERT INTO "counts" VALUES('shop/hook','shed',3);
+INSERT INTO "counts" VALUES('shop/hook','gaps',1);
+INSERT INTO "counts" VALUES('shop/hook','failures',7);
+INSERT INTO "counts" VALUES('shop/old','discarded',5);
+INSERT INTO "counts" VALUES('shop/hook','rejected',2);
+CREATE TABLE deleted (output TEXT PRIMARY KEY, at REAL);
+INSERT INTO "deleted" VALUES('shop/old',1700000000.0);
+CREATE TABLE handled (number INTEGER PRIMARY KEY, output TEXT, id TEXT);
+INSERT INTO "handled" VALUES(1,'shop/hook','aa');
+INSERT INTO "handled" VALUES(2,'shop/hook','r1');
+INSERT INTO "handled" VALUES(3,'shop/hook','r2');
+CREATE TABLE losses (output TEXT, cause TEXT, at REAL, PRIMARY KEY (output, cause));
+INSERT INTO "losses" VALUES('shop/hook','backlog_full',1700000000.0);
+CREATE TABLE rejected (number INTEGER PRIMARY KEY AUTOINCREMENT, output TEXT, id TEXT, stream TEXT, type TEXT, at REAL, reason TEXT, bytes INTEGER, body BLOB, UNIQUE (output, id));
+INSERT INTO "rejected" VALUES(1,'shop/hook','r1','shop/door','enter',1700000000.0,'it answers 422; see its log',9,X'7B22736571223A317D');
+INSERT INTO "rejected" VALUES(2,'shop/hook','r2','shop/door','enter',1700000000.0,'it answers 422; see its log',9,X'7B22736571223A327D');
+CREATE INDEX handled_by_output ON handled (output, number);
+CREATE INDEX rejected_by_output ON rejected (output, number, bytes);
+DELETE FROM "sqlite_sequence";
+INSERT INTO "sqlite_sequence" VALUES('rejected',2);
+COMMIT;

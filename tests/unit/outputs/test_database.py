@@ -1,0 +1,53 @@
+"""The SQLite file of counts and rejected messages."""
+
+import contextlib
+import sqlite3
+from collections import Counter
+
+import pytest
+
+from dualplane.outputs import database
+from dualplane.outputs.database import OutputsDatabase
+from dualplane.outputs.messages import OutputMessage
+from dualplane.schemas.errors import Unavailable
+from tests.support.services.outputs import write_legacy_database
+
+
+@pytest.mark.parametrize(("bound", "value"), [("MAX_KEPT", 3), ("MAX_KEPT_BYTES", 30)])
+def test_past_its_bound_an_output_sheds_its_own_oldest_with_a_count(tmp_path, monkeypatch, bound, value):
+    monkeypatch.setattr(database, bound, value)
+    for output, name in [("yard/other", "z"), *(("shop/hook", name) for name in "abcdee")]:
+        OutputsDatabase(tmp_path).keep(output, OutputMessage(name, "shop/door", "enter", b"0123456789"), "no", 5.0)
+    totals = OutputsDatabase(tmp_path).update({})
+    assert [each.message.id for each in OutputsDatabase(tmp_path).rejected("shop/hook", 0, 10, None)] == ["c", "d", "e"]
+    assert totals["shop/hook"].counts == Counter(rejected=5, shed=2)
+    assert (totals["shop/hook"].losses, totals["yard/other"].kept) == ({"rejected_full": 5.0}, 1)
+
+
+def test_the_file_of_a_later_release_is_left_alone(tmp_path):
+    OutputsDatabase(tmp_path).handled_ids("shop/hook")
+    with contextlib.closing(sqlite3.connect(tmp_path / "outputs" / "state.sqlite")) as db:
+        db.execute(f"PRAGMA user_version = {database.VERSION + 1}")
+    with pytest.raises(Unavailable, match="of a later release; upgrade"):
+        OutputsDatabase(tmp_path).update({})
+
+
+def test_a_lost_queue_is_one_gap_however_many_services_count_it(tmp_path):
+    for lost_at in (1.0, 1.0, 2.0):
+        OutputsDatabase(tmp_path).count_lost_queue("shop/hook", lost_at, 5.0)
+    assert OutputsDatabase(tmp_path).update({})["shop/hook"].counts == Counter(gaps=2)
+
+
+def test_a_gateways_file_is_added_whole_and_once(tmp_path):
+    content, db = write_legacy_database(tmp_path).read_bytes(), OutputsDatabase(tmp_path)
+    db.update({"shop/hook": database.StatsChange(Counter(sent=2))})
+    for _ in range(2):
+        db.import_legacy(content)
+    totals = db.update({})
+    assert totals["shop/hook"].counts == Counter(sent=42, shed=3, gaps=1, failures=7, rejected=2)
+    assert (totals["shop/hook"].losses, totals["shop/old"].counts) == ({"backlog_full": 1.7e9}, {"discarded": 5})
+    assert db.handled_ids("shop/hook") == ["aa", "r1", "r2"]
+    assert [row[1:] for row in db.rejected("shop/hook", 0, 10, None)] == [
+        (OutputMessage(f"r{n}", "shop/door", "enter", b'{"seq":%d}' % n), 1.7e9, "it answers 422; see its log")
+        for n in (1, 2)
+    ]
