@@ -1,4 +1,4 @@
-# A whole cluster on one box. docs/guides/deployment.md has the variables, which belong in .env.
+# A whole cluster on one box. docs/reference/settings.md has the variables, which belong in .env.
 name: dualplane
 
 x-after-nats: &after-nats

@@ -2,7 +2,7 @@
 
     DUALPLANE_BENCH_DATA=FOLDER python -m benchmarks.accuracy [--json]
 
-docs/guides/models.md describes the folder and the method.
+docs/results/models.md describes the method.
 """
 
 import argparse

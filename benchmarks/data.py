@@ -9,5 +9,5 @@ VARIABLE = "DUALPLANE_BENCH_DATA"
 
 def data_folder() -> Path:
     if not (folder := os.environ.get(VARIABLE)):
-        sys.exit(f"set {VARIABLE} to the data folder that docs/results/benchmarks.md describes")
+        sys.exit(f"set {VARIABLE} to the data folder that docs/developers/benchmarks.md describes")
     return Path(folder).absolute()

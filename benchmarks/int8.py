@@ -2,7 +2,7 @@
 
     DUALPLANE_BENCH_DATA=FOLDER python -m benchmarks.int8 [--json]
 
-Both are calibrated on videos, and scored on the COCO photographs. docs/guides/models.md describes the folder.
+Both are calibrated on videos, and scored on the COCO photographs.
 """
 
 import argparse

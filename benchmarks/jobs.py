@@ -1,4 +1,4 @@
-"""The job queue's policy beside simpler ones, on three public traces. See docs/reference/job-scheduling.md."""
+"""The job queue's policy beside simpler ones, on three public traces. See docs/results/jobs.md."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""How well the splitter shares a job between two unequal devices. See docs/reference/splitting.md."""
+"""How well the splitter shares a job between two unequal devices. See docs/results/devices.md."""
 
 import argparse
 import json

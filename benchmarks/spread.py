@@ -1,4 +1,4 @@
-"""How evenly nodes are loaded by the extender, beside kube-scheduler alone. See docs/guides/kubernetes.md."""
+"""How evenly nodes are loaded by the extender, beside kube-scheduler alone. See docs/results/networks.md."""
 
 import argparse
 import json

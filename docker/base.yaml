@@ -92,7 +92,7 @@ services:
           devices:
             - {driver: nvidia, count: all, capabilities: [gpu]}
 
-  # Docker's socket is root on the box, so it runs only with its profile. See docs/guides/runner.md.
+  # Docker's socket is root on the box, so it runs only with its profile. See docs/guides/jobs.md.
   runner:
     extends: service
     command: [runner]

@@ -18,7 +18,7 @@ from dualplane.cli.local.ports import free_port
 from dualplane.cli.local.processes import ChildProcess
 
 _VARIABLE = "DUALPLANE_BENCH_PEERS"
-_FIX = f"set {_VARIABLE} to the environment that docs/results/performance.md describes, or choose others with --arms"
+_FIX = f"set {_VARIABLE} to the environment that docs/results/throughput.md describes, or choose others with --arms"
 _PRINT_VERSION = "import importlib.metadata, sys; print(importlib.metadata.version(sys.argv[1]))"
 _SAME_AS_OURS = ("numpy", "opencv-python-headless", "simplejpeg")
 _ray_ports = itertools.count(32_001)  # Above those that `free_port` gives.

@@ -1,4 +1,4 @@
-"""Limits on what users send. docs/reference/promises.md lists them."""
+"""Limits on what users send. docs/reference/limits.md lists them."""
 
 from dualplane.schemas.errors import TooLarge
 

@@ -1,4 +1,4 @@
-"""Three nodes of each broker on loopback, clustered as docs/guides/deployment.md says. It stands in for `Brokers`."""
+"""Three nodes of each broker on loopback, clustered as docs/guides/own-brokers.md says. It stands in for `Brokers`."""
 
 import contextlib
 import os

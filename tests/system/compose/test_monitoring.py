@@ -77,7 +77,7 @@ def test_every_metric_that_the_rules_the_dashboard_or_the_manual_names_exists():
     variables = [variable["query"] for variable in dashboard()["templating"]["list"]]
     queries = " ".join([*panel_queries(), *variables, *(rule["expr"] for rule in rules())])
     named = set(re.findall(r"\b(?:dualplane|process)_\w+", queries))
-    named |= set(re.findall(r"(?m)^\| `(dualplane_\w+)", (PROJECT / "docs" / "guides" / "monitoring.md").read_text()))
+    named |= set(re.findall(r"(?m)^\| `(dualplane_\w+)", (PROJECT / "docs" / "reference" / "metrics.md").read_text()))
     named = {name for name in named if not name.startswith("dualplane_gpu_")}  # This stack has no GPU.
     assert len(named) > 15
 

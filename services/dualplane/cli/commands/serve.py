@@ -110,5 +110,5 @@ def _end_if_loop_sticks() -> None:
 
 
 def nats_users() -> None:
-    """Print the part of NATS's configuration that gives each role its own user; see docs/reference/nats.md."""
+    """Print the part of NATS's configuration that gives each role its own user; see docs/guides/own-brokers.md."""
     print(accounts_block(), end="")

@@ -1,1 +1,1 @@
-"""The job queue's own policy over a trace, on virtual time. See docs/reference/job-scheduling.md."""
+"""The job queue's own policy over a trace, on virtual time. See docs/reference/traces.md."""

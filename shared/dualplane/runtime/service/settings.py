@@ -108,5 +108,5 @@ class Settings(BaseSettings):
     def required(self, field: str) -> str:
         value: SecretStr | str | None = getattr(self, field)
         if value is None:
-            raise InvalidInput(f"this service needs DUALPLANE_{field.upper()}; see docs/reference/services.md")
+            raise InvalidInput(f"this service needs DUALPLANE_{field.upper()}; see docs/reference/settings.md")
         return value.get_secret_value() if isinstance(value, SecretStr) else value

@@ -1,4 +1,4 @@
-"""All that a decoder in another package may import. docs/guides/models.md explains it."""
+"""All that a decoder in another package may import. docs/reference/models.md explains it."""
 
 from dualplane.vision.decoders.base import Decoder, Outputs, Prediction, Reading, Reporting, Trial, sigmoid, softmax
 from dualplane.vision.decoders.boxes import corners, report
