@@ -1,7 +1,5 @@
 """`dualplane model profile`, on this machine and on a real cluster."""
 
-import time
-
 import pytest
 
 from dualplane.cli.views.profiles import plot, rows, summary
@@ -9,6 +7,7 @@ from dualplane.policy.profiles.updates import ModelOnDevice, measured_profile
 from dualplane.schemas.api.status import ProfileStatus
 from tests.support.commands import json_lines, one_error, run
 from tests.support.fakes.cluster import samples
+from tests.support.waiting import until
 
 TIMED = measured_profile(ModelOnDevice("abc", "Xeon"), samples(0.02), 0.0)
 
@@ -51,9 +50,6 @@ def test_a_mistake_is_told_before_any_timing(words, message):
 
 @pytest.mark.brokers
 def test_a_cluster_times_its_models_by_itself(env):
-    give_up_s = time.monotonic() + 120
-    while not (stored := json_lines(run("model", "profile", "--json", env=env))[0]["profiles"]):
-        assert time.monotonic() < give_up_s
-        time.sleep(1)
+    stored = until(lambda: json_lines(run("model", "profile", "--json", env=env))[0]["profiles"], patience_s=120)
     assert stored[0]["models"][0] in {"colours", "slow", "squares"}
     assert stored[0]["profile"]["samples"]

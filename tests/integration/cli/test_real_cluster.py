@@ -43,8 +43,10 @@ async def test_8_lossless_streams_of_250_frames_give_what_the_model_gives_direct
     async with connect(*login(env)) as cluster, cluster.subscribe("exact-*", durable="exact") as results:
         await asyncio.gather(*(send(cluster, name) for name in images))
         outcomes = await take(results, 2000)
-        with pytest.raises(TimeoutError):
-            await asyncio.wait_for(anext(results), 1)
+        for name, sent in images.items():  # Any repeat would come before the outcome of one more frame.
+            async with cluster.publish(name) as stream:
+                await stream.send(sent[0])
+            assert [(each.run, each.seq) for each in await take(results, 1)] == [(stream.run, 0)]
 
     model = Model(models / "squares.onnx", ModelOptions(), choose_device("cpu"))
     for name, sent in images.items():

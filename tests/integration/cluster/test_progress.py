@@ -18,9 +18,10 @@ def _impatient(monkeypatch):
         monkeypatch.setattr(progress, limit, 1.5)
 
 
-async def problem_of(cluster, cause):
+async def problem_of(cluster, cause, since=0):
     async def found():
-        return next((each for each in (await cluster.status()).problems if each.cause == cause), None)
+        problems = (await cluster.status()).problems
+        return next((each for each in problems if each.cause == cause and each.since >= since), None)
 
     return await eventually(found)
 
@@ -28,9 +29,9 @@ async def problem_of(cluster, cause):
 async def test_a_stream_whose_producer_left_is_idle_since_then_also_for_the_next_gateway(local, cluster):
     async with cluster.subscribe("gate") as results, cluster.publish("gate", model="colours") as stream:
         await stream.send(jpeg())
-        await take(results, 1)
-    await asyncio.sleep(0.6)
-    problem = await problem_of(cluster, causes.IDLE)
+        [result] = await take(results, 1)
+    # Not the problem that a slow machine has between the stream's start and its frame.
+    problem = await problem_of(cluster, causes.IDLE, since=result.captured_at - 0.6)
     assert "`dualplane stream delete default/gate`" in problem.fix
     for role, name in (("gateway", "gateway"), ("worker", (await stream_status(cluster, "default/gate")).worker)):
         await local.stop(name)

@@ -112,9 +112,12 @@ async def test_a_tenants_queues_stay_within_max_queued_and_every_frame_gets_its_
                 await stream.send(image)
 
         await send_all(live)
+        lossless, accepted = local.broker.find(queues[1]), []
+        offer = lossless.offer
+        lossless.offer = lambda message: accepted.append(offer(message)) or accepted[-1]
         waiting = asyncio.create_task(send_all(kept))
-        await eventually(lambda: len(local.broker.find(queues[1]).ready) >= 9)
-        await asyncio.sleep(0.1)
+        await eventually(lambda: False in accepted)
+        assert len(lossless.ready) >= 9
         assert not waiting.done()
         assert sum(local.broker.find(queue).ready_bytes for queue in queues) <= 2 * MIB
 

@@ -7,9 +7,11 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 from dualplane.client import Refused, Unauthorized
+from dualplane.policy.cluster.membership import GRACE_S, SILENCE_LIMIT_S
 from dualplane.schemas.api.causes import BROKER_DOWN
 from tests.support.clusters.faults import LOSSLESS, mend
 from tests.support.fakes.cameras import HttpCamera
@@ -67,7 +69,7 @@ async def test_a_frozen_worker_loses_its_streams_and_does_no_harm_when_it_wakes(
         victim = traffic.workers()[LOSSLESS]
         os.kill(local.services[victim].pid, signal.SIGSTOP)
         try:
-            await asyncio.sleep(0.2)
+            await eventually(lambda: psutil.Process(local.services[victim].pid).status() == psutil.STATUS_STOPPED)
             await traffic.progress()
             assert victim not in traffic.workers().values()
         finally:
@@ -105,17 +107,23 @@ async def test_results_keep_flowing_without(local, flowing, victim):
         await traffic.progress()
 
 
-async def test_with_the_whole_control_plane_down_results_flow_and_nobody_is_declared_dead(local, cluster, flowing):
+async def test_with_the_whole_control_plane_down_results_flow_and_nobody_is_declared_dead(
+    local, cluster, flowing, mover
+):
+    async def migrator_is_missed():
+        return any(each.subject.startswith("migrator") for each in (await cluster.status()).problems)
+
     async with flowing() as traffic:
         local.services["migrator"].kill()  # First, so that no planned move is taken for a death.
-        await asyncio.sleep(2)
+        await eventually(migrator_is_missed)
+        for stream in traffic.arrivals:
+            await mover.settled(stream)
         before = await placement(cluster)
         for process in (local.brokers.nats, *(local.services[name] for name in ("scheduler", "gateway", "ingest"))):
             process.kill()
-        await asyncio.sleep(6)  # Longer than every limit on silence.
-        await traffic.progress()
+        await traffic.run_for(SILENCE_LIMIT_S + GRACE_S + 1)
         await mend(local, cluster)
-        await asyncio.sleep(5)
+        await traffic.run_for(GRACE_S + 1)  # By then the new scheduler would have called someone dead.
         after = await placement(cluster)
     assert [
         move for name in after for move in after[name][1] if "gone" in move.reason and move not in before[name][1]
@@ -124,7 +132,6 @@ async def test_with_the_whole_control_plane_down_results_flow_and_nobody_is_decl
 
 async def test_a_killed_rabbitmq_costs_no_lossless_frame_and_every_client_reconnects(local, flowing):
     async with flowing():
-        await asyncio.sleep(2)  # A quorum queue that is killed just after its declaration can wedge.
         local.brokers.rabbitmq.kill()
 
 

@@ -59,7 +59,6 @@ class Traffic:
             self._stopping = True
             await asyncio.gather(*cameras)
             await wait_until(lambda: not self.history.owed(), PATIENCE_S, poll_s=0.2)
-            await asyncio.sleep(0.5)  # For any repeat to show itself.
             reading.cancel()
         await self._cluster.delete_subscription(durable, force=True)
         for name in streams:
@@ -74,6 +73,16 @@ class Traffic:
 
         if not await wait_until(lambda: all(map(has_run, streams or self.arrivals)), PATIENCE_S):
             raise TimeoutError(f"{[name for name in streams or self.arrivals if not has_run(name)]} stand still")
+
+    async def run_for(self, seconds: float) -> None:
+        """Waits until every stream has run as many more frames as its camera takes in that time."""
+
+        def count(stream: str) -> int:
+            return sum(each.result.status == "ok" for each in self.arrivals[stream])
+
+        wanted = {stream: count(stream) + seconds / self._period_s for stream in self.arrivals}
+        if not await wait_until(lambda: all(count(name) >= wanted[name] for name in wanted), PATIENCE_S, poll_s=0.2):
+            raise TimeoutError(f"{[name for name in wanted if count(name) < wanted[name]]} stand still")
 
     async def run_undisturbed(self, name: str) -> None:
         """Sends the frames once more, to a stream like the lossless ones, for the events that those should have had."""
@@ -105,13 +114,14 @@ class Traffic:
             due_s = time.monotonic() + phase * self._period_s
             for seq in itertools.count():
                 await asyncio.sleep(due_s - time.monotonic())
-                if self._stopping:
-                    return
+                is_last = self._stopping  # Any repeat of an earlier frame comes before this one's outcome.
                 frame, ticket = FrameId(name, stream.run, seq), next(self._tickets)
                 self.history.offered[frame], self._sent_s[frame] = ("ok", ticket), time.monotonic()
                 captured_at = self._footage_time(seq) if stream.delivery == "lossless" else None
                 await stream.send(self._image(seq), {"ticket": ticket}, captured_at=captured_at)
                 self.history.accepted.add(frame)
+                if is_last:
+                    return
                 due_s = max(due_s + self._period_s, time.monotonic())
 
     def _image(self, seq: int) -> bytes:
