@@ -17,6 +17,9 @@ LONGEST_GROUPS = ("faults", "cli", SHARED_BROKERS)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
+# Collecting less often saves a quarter of the time for imports, and a tenth of the simulation's.
+gc.set_threshold(10_000)
+
 # A shell starts background jobs with Ctrl-C ignored, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -47,9 +50,7 @@ def _has_real_cluster(item):
 
 
 def pytest_collection_finish():
-    """The collector would walk all that was imported again and again, for a tenth of the simulation's time."""
-    gc.freeze()
-    gc.set_threshold(10_000)
+    gc.freeze()  # Or each full collection would walk all that was imported.
 
 
 @pytest.fixture(autouse=True)
@@ -68,7 +69,7 @@ def _quick_model_checks():
 
 @pytest.fixture(scope="session")
 def brokers(tmp_path_factory):
-    """Shared: tests keep apart by tenant and namespace, and do not stop them."""
+    """Shared: tests keep apart by tenant and namespace, and do not stop them. They all run in one process."""
     with Brokers(tmp_path_factory.mktemp("brokers"), disposable=True) as running:
         yield running
 

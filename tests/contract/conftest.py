@@ -19,13 +19,17 @@ KINDS = ["memory", pytest.param("real", marks=pytest.mark.brokers)]
 
 
 @dataclass
-class ControlBed:
+class ControlPlanes:
+    """Makes clients of one store, and can lose that store."""
+
     connect: Any
     lose_store: Any
 
 
 @dataclass
-class DataBed:
+class DataPlanes:
+    """A tenant of the test's own on one broker, and what makes clients of that broker."""
+
     tenant: str
     topology: Any
     client: Any
@@ -61,7 +65,7 @@ async def control(real_or_none):
             await client.jetstream().delete_key_value(namespace)
             await client.close()
 
-    yield ControlBed(connect, lose_store)
+    yield ControlPlanes(connect, lose_store)
     for plane in planes:
         await plane.close()
 
@@ -79,7 +83,7 @@ async def data(real_or_none):
         return planes[-1]
 
     await topology.add_tenant(tenant)
-    yield DataBed(tenant, topology, client)
+    yield DataPlanes(tenant, topology, client)
     for plane in planes:
         await plane.close()
     await topology.remove_tenant(tenant)

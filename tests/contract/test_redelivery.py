@@ -15,7 +15,9 @@ from dualplane.schemas.wire.results import Result, ResultBatch
 from tests.support.waiting import eventually, take
 
 
-class Bed:
+class Subscription:
+    """A durable subscription, with the test as its workers and its readers."""
+
     def __init__(self, data):
         self.data, self.plane = data, data.client()
         self.queue = durable_queue(f"{data.tenant}/d", f"{data.tenant}/*")
@@ -52,10 +54,10 @@ class Bed:
 
 
 @pytest.fixture
-async def bed(data):
-    bed = Bed(data)
-    await data.topology.declare(bed.queue)
-    return bed
+async def subscription(data):
+    subscription = Subscription(data)
+    await data.topology.declare(subscription.queue)
+    return subscription
 
 
 async def seqs(subscriber, count):
@@ -64,67 +66,67 @@ async def seqs(subscriber, count):
     return [result.seq for result in results]
 
 
-async def test_the_broker_gives_returned_results_in_the_order_of_their_return(bed):
-    await bed.answer(range(12))
-    await bed.take_and_die(10, acks=[5])
-    assert await bed.take_and_die(3) == [0, 1, 2]
-    assert await bed.take_and_die(11) == [3, 4, 6, 7, 8, 9, 10, 0, 1, 2, 11]
+async def test_the_broker_gives_returned_results_in_the_order_of_their_return(subscription):
+    await subscription.answer(range(12))
+    await subscription.take_and_die(10, acks=[5])
+    assert await subscription.take_and_die(3) == [0, 1, 2]
+    assert await subscription.take_and_die(11) == [3, 4, 6, 7, 8, 9, 10, 0, 1, 2, 11]
 
 
-async def test_no_result_is_lost_after_a_client_took_a_hundred_and_a_reader_raised_after_three(bed):
-    await bed.answer(range(100))
-    await bed.take_and_die(100)
-    first = await bed.reader()
+async def test_no_result_is_lost_after_a_client_took_a_hundred_and_a_reader_raised_after_three(subscription):
+    await subscription.answer(range(100))
+    await subscription.take_and_die(100)
+    first = await subscription.reader()
     assert await seqs(first, 3) == [0, 1, 2]
     await first.close()
-    await bed.take_and_die(PREFETCH)
+    await subscription.take_and_die(PREFETCH)
 
-    second = await bed.reader()
+    second = await subscription.reader()
     assert await seqs(second, 98) == list(range(2, 100))
-    await bed.answer([100])
+    await subscription.answer([100])
     assert await seqs(second, 1) == [100]
     await second.close()
 
 
-async def test_a_reader_that_closes_amid_returned_results_leaves_the_next_one_exactly_the_rest(bed):
-    await bed.answer(range(60))
-    await bed.take_and_die(50)
-    await bed.take_and_die(20)
-    first = await bed.reader()
+async def test_a_reader_that_closes_amid_returned_results_leaves_the_next_one_exactly_the_rest(subscription):
+    await subscription.answer(range(60))
+    await subscription.take_and_die(50)
+    await subscription.take_and_die(20)
+    first = await subscription.reader()
     assert await seqs(first, 25) == list(range(25))
-    cursor = first.sequencer.cursor(bed.data.tenant)
+    cursor = first.sequencer.cursor(subscription.data.tenant)
     await first.close(all_handled=True)
 
-    second = await bed.reader(cursor)
+    second = await subscription.reader(cursor)
     assert await seqs(second, 35) == list(range(25, 60))
     await second.close()
 
 
-async def test_past_the_widest_window_results_come_out_of_order_but_all_and_once(bed, monkeypatch):
+async def test_past_the_widest_window_results_come_out_of_order_but_all_and_once(subscription, monkeypatch):
     monkeypatch.setattr(redelivery, "MAX_PREFETCH", 40)
-    await bed.answer(range(100))
-    await bed.take_and_die(100)
-    await bed.take_and_die(10)
-    reader = await bed.reader()
+    await subscription.answer(range(100))
+    await subscription.take_and_die(100)
+    await subscription.take_and_die(10)
+    reader = await subscription.reader()
     got = await seqs(reader, 100)
-    await bed.answer([100])
+    await subscription.answer([100])
 
     assert got != sorted(got) == list(range(100))
     assert await seqs(reader, 1) == [100]
     await reader.close()
 
 
-async def test_a_reader_that_has_caught_up_holds_no_more_than_the_usual_window(bed):
-    await bed.answer(range(50))
-    await bed.take_and_die(50)
-    reader = await bed.reader()
+async def test_a_reader_that_has_caught_up_holds_no_more_than_the_usual_window(subscription):
+    await subscription.answer(range(50))
+    await subscription.take_and_die(50)
+    reader = await subscription.reader()
     await seqs(reader, 50)
-    await bed.answer([50])
+    await subscription.answer([50])
     assert await seqs(reader, 1) == [50]
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(anext(reader), 0.1)
 
-    await bed.answer(range(51, 51 + PREFETCH + 8))
-    await eventually(lambda: bed.waits(8))
+    await subscription.answer(range(51, 51 + PREFETCH + 8))
+    await eventually(lambda: subscription.waits(8))
     assert await seqs(reader, PREFETCH + 8) == list(range(51, 51 + PREFETCH + 8))
     await reader.close()

@@ -1,13 +1,23 @@
 """A cluster in memory. The folders whose tests need real brokers have a `local` and a `cluster` of their own."""
 
+import asyncio
 import contextlib
+import math
 import shutil
 
 import httpx
 import pytest
 
 from dualplane.cli.local.in_memory import MemoryCluster
+from dualplane.policy.profiles import profiling_plan
+from dualplane.worker import service as worker_service
 from tests.support.sites import BASE, apply
+
+
+@pytest.fixture(autouse=True)
+def _no_idle_profiling(monkeypatch):
+    """A cluster in this process would time its models whenever a test is slow, and make the others slower still."""
+    monkeypatch.setattr(profiling_plan, "IDLE_S", math.inf)
 
 
 @pytest.fixture
@@ -21,6 +31,9 @@ async def local(tmp_path, folder):
     async with MemoryCluster(tmp_path / "state", workers=2).running() as running:
         await apply(running, folder, BASE)
         yield running
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(worker_service, "_NO_MOVES_S", 0.01)  # No worker is left to take a stream over.
+            await asyncio.gather(*map(running.stop, list(running._running)))
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+"""The programs in examples/, on the cluster that this folder shares."""
+
 import json
 import runpy
 from queue import SimpleQueue
@@ -11,13 +13,6 @@ from tests.support import commands
 from tests.support.examples import EXAMPLES, check_examples, run
 from tests.support.samples.models import jpeg
 from tests.support.sites import MODELS
-
-
-@pytest.fixture(scope="module")
-def env(tmp_path_factory, models):
-    (models / "examples.yaml").write_text(MODELS + "tenants: {shop: {}}\n")
-    with commands.up(tmp_path_factory.mktemp("examples"), "-f", models / "examples.yaml") as variables:
-        yield variables
 
 
 @pytest.mark.brokers
@@ -64,7 +59,7 @@ def test_no_reader_loses_what_a_plain_client_and_a_failed_reader_gave_back(env, 
         blocking.connect(env["DUALPLANE_URL"], env["DUALPLANE_TOKEN"]) as cluster,
         cluster.subscribe("*/again") as of_any_tenant,
     ):
-        (models / "later.yaml").write_text(MODELS + "tenants: {shop: {}, later: {}}\n")
+        (models / "later.yaml").write_text(MODELS + "tenants: {shop: {}, yard: {}, later: {}}\n")
         assert commands.run("apply", "-f", models / "later.yaml", env=env).returncode == 0
         for durable in ("sdk", "plain"):
             take_and_leave(env, monkeypatch, "later/again", durable, 0)
