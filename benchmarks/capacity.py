@@ -31,14 +31,16 @@ FIRST_TRIAL = 18
 Searches = dict[str, dict[str, Search]]
 
 
-async def start_arm(bed: Testbed, arm: str) -> None:
-    bed.network.use_planes(ARMS[arm].planes)
-    bed.spawn(bed.server, "control", [sys.executable, "-m", "benchmarks.placing.arms", arm], PYTHONPATH=str(ROOT))
-    await bed.wait_until_heard("control")
+async def start_arm(testbed: Testbed, arm: str) -> None:
+    testbed.network.use_planes(ARMS[arm].planes)
+    testbed.spawn(
+        testbed.server, "control", [sys.executable, "-m", "benchmarks.placing.arms", arm], PYTHONPATH=str(ROOT)
+    )
+    await testbed.wait_until_heard("control")
 
 
-async def try_holding(bed: Testbed, mix: Mix, name: str, streams: int, settle_s: float, seconds: float) -> Trial:
-    async with connect(bed.url, bed.token) as cluster:
+async def try_holding(testbed: Testbed, mix: Mix, name: str, streams: int, settle_s: float, seconds: float) -> Trial:
+    async with connect(testbed.url, testbed.token) as cluster:
         try:
             async with Fleet(cluster).running() as fleet:
                 await fleet.add(itertools.islice(mix.cameras(name), streams))
@@ -53,18 +55,18 @@ async def try_holding(bed: Testbed, mix: Mix, name: str, streams: int, settle_s:
     return Trial(streams, verdict.held, verdict.p99_s and round(verdict.p99_s * 1000), failure, moves)
 
 
-async def measure(bed: Testbed, mix_name: str, options: argparse.Namespace) -> dict[str, Search]:
+async def measure(testbed: Testbed, mix_name: str, options: argparse.Namespace) -> dict[str, Search]:
     """The arms take turns, one trial each."""
     mix, numbers = MIXES[mix_name], itertools.count()
     for model, layers in LAYERS.items():
-        await apply_model(bed, model, layers)
-    await start_arm(bed, "round_robin")  # Which has every worker load and run both models.
-    await try_holding(bed, mix, "warm-up", FIRST_TRIAL // 2, 0.0, 5.0)
+        await apply_model(testbed, model, layers)
+    await start_arm(testbed, "round_robin")  # Which has every worker load and run both models.
+    await try_holding(testbed, mix, "warm-up", FIRST_TRIAL // 2, 0.0, 5.0)
     searches = {arm: Search(FIRST_TRIAL) for arm in options.arms}
     while turns := [(arm, streams) for arm, search in searches.items() if (streams := search.next_streams())]:
         for arm, streams in turns:
-            await start_arm(bed, arm)
-            trial = await try_holding(bed, mix, f"t{next(numbers)}", streams, options.settle, options.seconds)
+            await start_arm(testbed, arm)
+            trial = await try_holding(testbed, mix, f"t{next(numbers)}", streams, options.settle, options.seconds)
             searches[arm].trials.append(trial)
             say(f"{mix_name}, {arm}: {streams} streams: {trial.failure or 'held'} after {trial.moves} moves")
     return searches
@@ -77,10 +79,10 @@ def run_mix(name: str, options: argparse.Namespace) -> dict[str, Search]:
     }
     with (
         tempfile.TemporaryDirectory(prefix="dualplane-capacity-") as folder,
-        Testbed(Path(folder), workers, control=()).running() as bed,
-        bed.client.entered(),
+        Testbed(Path(folder), workers, control=()).running() as testbed,
+        testbed.client.entered(),
     ):
-        return uvloop.run(measure(bed, name, options))
+        return uvloop.run(measure(testbed, name, options))
 
 
 def figures(searches: Searches) -> dict[str, Any]:

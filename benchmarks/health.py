@@ -20,7 +20,7 @@ from dualplane.cli.local.cluster import LocalCluster
 from dualplane.cli.terminal import say
 from dualplane.client import Result, Status, Unavailable
 from dualplane.schemas.api import causes
-from tests.support.clusters.drills import DRILLS, LOSSLESS, Drill, Site, drilled_site, is_well
+from tests.support.clusters.drills import DRILLS, LOSSLESS, Drill, DrillSite, drilled_site, is_well
 from tests.support.disks.small_disk import SmallDisk, small_disk
 
 PATIENCE_S = 90.0
@@ -31,7 +31,7 @@ DISK_FULL = "disk_full"
 FAULTS = [*DRILLS, DISK_FULL]
 
 
-async def seconds_until(site: Site, holds: Callable[[Status], bool]) -> float | None:
+async def seconds_until(site: DrillSite, holds: Callable[[Status], bool]) -> float | None:
     started_s = time.monotonic()
     while time.monotonic() - started_s < PATIENCE_S:
         with contextlib.suppress(Unavailable):
@@ -43,14 +43,14 @@ async def seconds_until(site: Site, holds: Callable[[Status], bool]) -> float | 
     return None
 
 
-async def exit_status(site: Site) -> int:
+async def exit_status(site: DrillSite) -> int:
     environment = os.environ | {"DUALPLANE_URL": site.local.url, "DUALPLANE_TOKEN": site.local.token}
     command = [sys.executable, "-m", "dualplane.cli", "status", "--problems"]
     done = await asyncio.to_thread(subprocess.run, command, env=environment, stdout=sys.stderr, check=False, timeout=60)
     return done.returncode
 
 
-async def run_drill(site: Site, drill: Drill) -> dict[str, object]:
+async def run_drill(site: DrillSite, drill: Drill) -> dict[str, object]:
     fault = drill.fault(site)
     naming = asyncio.create_task(seconds_until(site, drill.is_named))  # The time to bring the fault about counts.
     await asyncio.to_thread(fault.__enter__)

@@ -65,17 +65,17 @@ async def wait(seconds: float) -> Window:
     return since_s, time.monotonic()
 
 
-async def prepare(bed: Testbed, arm: Arm) -> None:
-    bed.network.use_planes(arm.planes)
-    arm.link_mbps = sum(port.mbps or 0.0 for port in bed.hosts[arm.worker].data)
-    async with contextlib.aclosing(bed.gateway()) as gateway:
+async def prepare(testbed: Testbed, arm: Arm) -> None:
+    testbed.network.use_planes(arm.planes)
+    arm.link_mbps = sum(port.mbps or 0.0 for port in testbed.hosts[arm.worker].data)
+    async with contextlib.aclosing(testbed.gateway()) as gateway:
         for worker in (ONE_LANE, TWO_LANES):
             await gateway.call("DELETE" if worker == arm.worker else "PUT", f"workers/{worker}/drain")
 
 
-async def overload(bed: Testbed, cluster: Cluster, arm: Arm, seconds: float) -> None:
+async def overload(testbed: Testbed, cluster: Cluster, arm: Arm, seconds: float) -> None:
     """Lossless streams, since nothing slows those down while their queues have room."""
-    image, ports = noise_jpeg(FRAME_BYTES), bed.hosts[arm.worker].data
+    image, ports = noise_jpeg(FRAME_BYTES), testbed.hosts[arm.worker].data
     link_bytes_per_s = arm.link_mbps * 1e6 / 8
     names = [f"default/{arm.name}-{len(arm.loaded)}-{number}" for number in range(STREAMS)]
     traffic = Traffic(cluster, [image], fps=OVERLOAD * link_bytes_per_s / len(image) / STREAMS)
@@ -97,9 +97,9 @@ async def overload(bed: Testbed, cluster: Cluster, arm: Arm, seconds: float) -> 
     arm.faults += len(verdict.lost) + len(verdict.repeated) + len(verdict.reordered) + len(verdict.wrong)
 
 
-async def warm_up(bed: Testbed, cluster: Cluster) -> None:
+async def warm_up(testbed: Testbed, cluster: Cluster) -> None:
     """Until the model is profiled, which would otherwise take a core in the first round."""
-    await apply_model(bed)
+    await apply_model(testbed)
     streams = {f"default/warm-up-{number}": {"model": MODEL, "delivery": "lossless"} for number in range(2)}
     async with Traffic(cluster, [noise_jpeg(FRAME_BYTES)], fps=2).flowing(streams):
         await asyncio.sleep(5)
@@ -125,21 +125,21 @@ def link_figures(arm: Arm, suffix: str) -> dict[str, float]:
     return {f"{key}{suffix}": value for key, value in figures.items()}
 
 
-async def measure(bed: Testbed, options: argparse.Namespace) -> dict[str, float]:
+async def measure(testbed: Testbed, options: argparse.Namespace) -> dict[str, float]:
     apart, shared, doubled = arms = Arm("apart", ONE_LANE, 2), Arm("shared", ONE_LANE, 1), Arm("doubled", TWO_LANES, 2)
     # The server's messages cross no link, so they show what the busy cores alone do to a command.
-    at_worker, at_server = Prober(bed, bed.hosts[ONE_LANE]), Prober(bed, bed.server)
-    async with connect(bed.url, bed.token) as cluster, Deaths().watching(bed.nats_url) as deaths:
-        await warm_up(bed, cluster)
+    at_worker, at_server = Prober(testbed, testbed.hosts[ONE_LANE]), Prober(testbed, testbed.server)
+    async with connect(testbed.url, testbed.token) as cluster, Deaths().watching(testbed.nats_url) as deaths:
+        await warm_up(testbed, cluster)
         for turn in range(options.rounds):
             for arm in reversed(arms) if turn % 2 else arms:
                 say(f"round {turn + 1} of {options.rounds}: {arm.name}")
                 deaths_before = deaths.count
-                await prepare(bed, arm)
+                await prepare(testbed, arm)
                 if arm.worker == ONE_LANE:
                     await asyncio.sleep(1)  # For the last arm's queues to be deleted.
                     arm.idle.append(await wait(options.seconds))
-                await overload(bed, cluster, arm, options.seconds)
+                await overload(testbed, cluster, arm, options.seconds)
                 arm.deaths += deaths.count - deaths_before
     return {
         **command_figures(at_worker, apart, ""),
@@ -168,10 +168,10 @@ def main() -> None:
     gc.disable()  # A pause to collect would hold up the cameras.
     with (
         tempfile.TemporaryDirectory(prefix="dualplane-planes-") as folder,
-        Testbed(Path(folder), workers).running() as bed,
-        bed.client.entered(),
+        Testbed(Path(folder), workers).running() as testbed,
+        testbed.client.entered(),
     ):
-        figures = {key: round(value, 3) for key, value in asyncio.run(measure(bed, options)).items()}
+        figures = {key: round(value, 3) for key, value in asyncio.run(measure(testbed, options)).items()}
     print(json.dumps(figures) if options.json else "\n".join(f"{key}: {value}" for key, value in figures.items()))
 
 

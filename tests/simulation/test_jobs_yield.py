@@ -11,7 +11,7 @@ from dualplane.schemas.records.cluster import TenantRecord
 from dualplane.schemas.records.jobs import Attempt, JobRecord, JobRun
 from dualplane.worker.scheduling.rate_allocator import Headroom, RateAllocator
 from tests.support.clusters.virtual import WORKER_FPS, Camera, play
-from tests.support.fakes.cluster import World, proposed_moves
+from tests.support.fakes.cluster import FakeCluster, proposed_moves
 from tests.support.services.reorder_buffers import buffer_of, deliver
 
 END_S = 16
@@ -83,7 +83,7 @@ def test_a_job_leaves_a_camera_its_part_of_the_link():
 
 def with_a_job_on_b(tenant, streams_on_a, **spec):
     """Each worker does 100 frames a second, each stream sends 10, and the job fills its worker."""
-    world, job = World(), job_stream(tenant, "j")
+    world, job = FakeCluster(), job_stream(tenant, "j")
     world.member("migrator", "m")
     world.put(TenantRecord(name=tenant, spec=spec))
     names = [f"t/{number}" for number in range(streams_on_a)]
@@ -107,7 +107,7 @@ def test_the_room_that_a_job_would_yield_is_free_for_streams_that_start_or_move(
 
 
 def test_a_job_moves_from_behind_a_stream_to_an_idle_worker():
-    world, job = World(), job_stream("t", "j")
+    world, job = FakeCluster(), job_stream("t", "j")
     world.stream("t/cam")
     world.stream(job, **LAST_IN_LINE)
     world.worker("a", 0.01, running=["t/cam", job], fps=50)

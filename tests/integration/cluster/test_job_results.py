@@ -24,7 +24,7 @@ JOB = JobRecord(name="a" * 12, tenant="shop", user="ann", work=VideoWork(file="0
 STREAM = job_stream(JOB.tenant, JOB.name)
 
 
-class Bed:
+class CollectorHarness:
     """A gateway's collector, with the test as ingest service and worker."""
 
     def __init__(self, folder):
@@ -67,7 +67,7 @@ class Bed:
 @pytest.fixture
 async def bed(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "_RESERVE_BYTES", 0)
-    bed = Bed(tmp_path)
+    bed = CollectorHarness(tmp_path)
     await bed.broker.add_tenant(JOB.tenant)
     await bed.broker.declare(durable_queue(STREAM, STREAM))
     await bed.start()

@@ -11,7 +11,7 @@ from dualplane.schemas.limits import KIB, MIB
 from dualplane.schemas.records.cluster import BrokerCapacityRecord, StreamRecord, TenantRecord
 from dualplane.schemas.site.spec import StreamSpec, TenantSpec
 from dualplane.schemas.wire.queues import Queue, frame_queue
-from tests.support.fakes.cluster import World
+from tests.support.fakes.cluster import FakeCluster
 from tests.support.samples.models import jpeg
 from tests.support.sites import apply
 from tests.support.waiting import eventually, take
@@ -67,34 +67,34 @@ async def test_a_stream_past_max_streams_is_refused_however_it_is_made(local, cl
 
 def test_the_stream_behind_infer_takes_no_place():
     internal = StreamRecord(name="shop/~m", spec=StreamSpec(model="m"))
-    world = World()
-    world.put(TenantRecord(name="shop", spec=TenantSpec(max_streams=0)))
-    check_limits(world.records, [internal])
+    fake = FakeCluster()
+    fake.put(TenantRecord(name="shop", spec=TenantSpec(max_streams=0)))
+    check_limits(fake.records, [internal])
     with pytest.raises(Refused):
-        check_limits(world.records, [internal.model_copy(update={"name": "shop/m"})])
+        check_limits(fake.records, [internal.model_copy(update={"name": "shop/m"})])
 
 
 def test_of_two_gateways_that_fill_the_last_place_the_later_one_gives_way():
-    world = World()
-    world.put(TenantRecord(name="shop", spec=TenantSpec(max_streams=1)))
+    fake = FakeCluster()
+    fake.put(TenantRecord(name="shop", spec=TenantSpec(max_streams=1)))
     for name in ("other/a", "shop/~m", "shop/first", "shop/second"):
-        world.stream(name)
-    check_not_overtaken(world.records, "shop/first")
+        fake.stream(name)
+    check_not_overtaken(fake.records, "shop/first")
     with pytest.raises(Refused, match="shop/second is past"):
-        check_not_overtaken(world.records, "shop/second")
+        check_not_overtaken(fake.records, "shop/second")
 
 
 def test_queues_are_refused_before_their_parts_get_too_small_and_the_advice_is_enough():
-    world = World()
+    fake = FakeCluster()
     streams = [StreamRecord(name=f"shop/{number}", spec=StreamSpec(model="m")) for number in range(7)]
     with pytest.raises(Refused, match=r"too small for 7 streams.* raise max_queued to 4MiB"):
-        check_limits(world.records, [TenantRecord(name="shop", spec=TenantSpec(max_queued=4 * MIB - 1)), *streams])
+        check_limits(fake.records, [TenantRecord(name="shop", spec=TenantSpec(max_queued=4 * MIB - 1)), *streams])
     allowed = [TenantRecord(name="shop", spec=TenantSpec(max_queued=4 * MIB)), *streams]
-    check_limits(world.records, allowed)
+    check_limits(fake.records, allowed)
     for record in allowed:
-        world.put(record)
-    assert QueueLimits(world.records).standing_caps("shop")["standing"].max_bytes == 512 * KIB
-    assert QueueLimits(world.records).standing_caps("default")["standing"] is None
+        fake.put(record)
+    assert QueueLimits(fake.records).standing_caps("shop")["standing"].max_bytes == 512 * KIB
+    assert QueueLimits(fake.records).standing_caps("default")["standing"] is None
 
 
 async def test_a_tenants_queues_stay_within_max_queued_and_every_frame_gets_its_outcome(local, cluster, folder):

@@ -15,7 +15,7 @@ from dualplane.schemas.records.bookmarks import BookmarkRecord, Playhead, Sampli
 from dualplane.schemas.site.cameras import SourceOptions
 from dualplane.schemas.site.spec import StreamSpec
 from tests.support.fakes.cameras import scene
-from tests.support.services.ingest import STREAM, Bed
+from tests.support.services.ingest import STREAM, IngestHarness
 from tests.support.sites import MODELS, apply, stream_status
 from tests.support.waiting import eventually, take
 
@@ -35,8 +35,8 @@ def write_clip(path, frames, rate=RATE, **options):
 
 
 @pytest.fixture
-async def bed(tmp_path):
-    async with contextlib.aclosing(Bed(tmp_path)) as made:
+async def harness(tmp_path):
+    async with contextlib.aclosing(IngestHarness(tmp_path)) as made:
         yield made
 
 
@@ -77,56 +77,58 @@ def test_the_motion_gate_is_kept_from_lap_to_lap_and_through_a_resume(tmp_path, 
         assert read(sample.after, 24 - done) == whole[done:]
 
 
-async def test_a_lossless_recording_is_the_same_through_a_stop_an_edit_and_kills(bed, tmp_path):
-    await bed.set(source=write_clip(tmp_path / "clip.mp4", 120), delivery="lossless", fps=RATE)
-    for disturb in (bed.stop, bed.kill, lambda: bed.set(track=True, max_side=96), bed.kill):
-        await bed.start()
-        await bed.more(15)
+async def test_a_lossless_recording_is_the_same_through_a_stop_an_edit_and_kills(harness, tmp_path):
+    await harness.set(source=write_clip(tmp_path / "clip.mp4", 120), delivery="lossless", fps=RATE)
+    for disturb in (harness.stop, harness.kill, lambda: harness.set(track=True, max_side=96), harness.kill):
+        await harness.start()
+        await harness.more(15)
         await disturb()
-    await bed.start()
-    await bed.finished()
-    frames = bed.frames
+    await harness.start()
+    await harness.finished()
+    frames = harness.frames
     assert [(frame.run, frame.seq) for frame in frames] == [(frames[0].run, seq) for seq in range(120)]
     assert offsets(frames) == [seq / RATE for seq in range(120)]
     assert [frame.captured_at - frames[0].captured_at for frame in frames] == pytest.approx(offsets(frames), abs=1e-5)
     assert [frame.seq for frame in frames if frame.origin and frame.origin.last] == [119]
 
-    sent = len(bed.received)
-    await bed.kill()  # Before any scheduler has noted the end.
-    await bed.start()
-    await bed.finished()
-    assert len(bed.received) == sent
+    sent = len(harness.received)
+    await harness.kill()  # Before any scheduler has noted the end.
+    await harness.start()
+    await harness.finished()
+    assert len(harness.received) == sent
 
 
-async def test_edits_of_the_rate_the_delivery_and_the_loop_keep_the_run_and_the_place(bed, tmp_path):
-    await bed.set(source=write_clip(tmp_path / "clip.mp4", 150), fps=RATE, loop=False)
-    await bed.start()
+async def test_edits_of_the_rate_the_delivery_and_the_loop_keep_the_run_and_the_place(harness, tmp_path):
+    await harness.set(source=write_clip(tmp_path / "clip.mp4", 150), fps=RATE, loop=False)
+    await harness.start()
     for edit in ({"fps": 25}, {"delivery": "lossless"}, {"fps": None}):
-        await bed.more(6)
-        await bed.set(**edit)
-    await bed.finished()
-    steps = [round(RATE * (after - before)) for before, after in itertools.pairwise(offsets(bed.frames))]
+        await harness.more(6)
+        await harness.set(**edit)
+    await harness.finished()
+    steps = [round(RATE * (after - before)) for before, after in itertools.pairwise(offsets(harness.frames))]
     assert (min(steps), max(steps), steps[0], steps[-1], sum(steps)) == (1, 4, 1, 1, 149)
-    assert len(bed.received) <= len(bed.frames) + 1
+    assert len(harness.received) <= len(harness.frames) + 1
 
-    await bed.set(loop=True, fps=RATE)
-    await bed.more(2)
-    assert offsets(bed.frames)[len(steps) :][:3] == [1.49, 0, 0.01]
-    assert [(frame.run, frame.seq) for frame in bed.frames] == [(bed.frames[0].run, n) for n in range(len(bed.frames))]
+    await harness.set(loop=True, fps=RATE)
+    await harness.more(2)
+    assert offsets(harness.frames)[len(steps) :][:3] == [1.49, 0, 0.01]
+    assert [(frame.run, frame.seq) for frame in harness.frames] == [
+        (harness.frames[0].run, n) for n in range(len(harness.frames))
+    ]
 
 
-async def test_a_rate_that_is_edited_while_ingest_is_dead_gives_no_seq_another_picture(bed, tmp_path):
-    await bed.set(source=write_clip(tmp_path / "clip.mp4", 800), delivery="lossless")
-    await bed.start()
-    await bed.more(5)
-    bed.control.cut = True
-    await bed.more(max(280 - len(bed.frames), 1))  # Past what the bookmark had allowed for.
-    await bed.kill()
-    await bed.set(fps=25)
-    await bed.start()
-    await eventually(lambda: np.diff(offsets(bed.frames)).max() > 0.035)
-    assert len(bed.received) > len(bed.frames) + 100
-    assert min(np.diff(offsets(bed.frames))) > 0
+async def test_a_rate_that_is_edited_while_ingest_is_dead_gives_no_seq_another_picture(harness, tmp_path):
+    await harness.set(source=write_clip(tmp_path / "clip.mp4", 800), delivery="lossless")
+    await harness.start()
+    await harness.more(5)
+    harness.control.cut = True
+    await harness.more(max(280 - len(harness.frames), 1))  # Past what the bookmark had allowed for.
+    await harness.kill()
+    await harness.set(fps=25)
+    await harness.start()
+    await eventually(lambda: np.diff(offsets(harness.frames)).max() > 0.035)
+    assert len(harness.received) > len(harness.frames) + 100
+    assert min(np.diff(offsets(harness.frames))) > 0
 
 
 def test_a_successor_expects_every_frame_that_its_predecessor_may_send():
@@ -138,44 +140,44 @@ def test_a_successor_expects_every_frame_that_its_predecessor_may_send():
         assert not may_send(saved, horizon, later_s)
 
 
-async def test_another_file_at_the_same_path_is_a_new_run(bed, tmp_path):
-    await bed.set(source=write_clip(tmp_path / "clip.mp4", 100), delivery="lossless", fps=RATE)
-    await bed.start()
-    await bed.more(3)
-    await bed.stop()
-    before = len(bed.frames)
+async def test_another_file_at_the_same_path_is_a_new_run(harness, tmp_path):
+    await harness.set(source=write_clip(tmp_path / "clip.mp4", 100), delivery="lossless", fps=RATE)
+    await harness.start()
+    await harness.more(3)
+    await harness.stop()
+    before = len(harness.frames)
     write_clip(tmp_path / "clip.mp4", 10)
-    await bed.start()
-    await bed.finished()
-    assert [frame.seq for frame in bed.frames if frame.run != bed.frames[0].run] == list(range(10))
-    assert len(bed.frames) == before + 10
+    await harness.start()
+    await harness.finished()
+    assert [frame.seq for frame in harness.frames if frame.run != harness.frames[0].run] == list(range(10))
+    assert len(harness.frames) == before + 10
 
 
-async def test_a_folder_that_is_away_for_a_while_goes_on_with_the_images_it_has_then(bed, tmp_path):
+async def test_a_folder_that_is_away_for_a_while_goes_on_with_the_images_it_has_then(harness, tmp_path):
     (stills := tmp_path / "stills").mkdir()
     for number in range(1, 30):
         (stills / f"{number}.jpg").write_bytes(b"%d" % number)
-    await bed.set(source=stills, delivery="lossless", fps=50)
-    await bed.start()
-    await bed.more(3)
-    await bed.stop()
+    await harness.set(source=stills, delivery="lossless", fps=50)
+    await harness.start()
+    await harness.more(3)
+    await harness.stop()
     stills.rename(away := tmp_path / "away")
-    await bed.start()
-    await eventually(lambda: bed.report.state == "failed")
+    await harness.start()
+    await eventually(lambda: harness.report.state == "failed")
     (away / "1.jpg").rename(away / "30.jpg")
     away.rename(stills)
-    await bed.finished()
-    assert [(frame.seq, frame.meta["file"]) for frame in bed.frames] == [(n, f"{n + 1}.jpg") for n in range(30)]
+    await harness.finished()
+    assert [(frame.seq, frame.meta["file"]) for frame in harness.frames] == [(n, f"{n + 1}.jpg") for n in range(30)]
 
 
-async def test_a_lost_store_gets_the_bookmark_back(bed, tmp_path):
-    await bed.set(source=write_clip(tmp_path / "clip.mp4", 40), fps=RATE)
-    await bed.start()
-    await bed.more(3)
-    bed.nats.lose_store()
-    await eventually(lambda: f"{BookmarkRecord.kind}/{STREAM}" in bed.nats.entries)
-    await bed.more(3)
-    assert len({frame.run for frame in bed.frames}) == 1
+async def test_a_lost_store_gets_the_bookmark_back(harness, tmp_path):
+    await harness.set(source=write_clip(tmp_path / "clip.mp4", 40), fps=RATE)
+    await harness.start()
+    await harness.more(3)
+    harness.nats.lose_store()
+    await eventually(lambda: f"{BookmarkRecord.kind}/{STREAM}" in harness.nats.entries)
+    await harness.more(3)
+    assert len({frame.run for frame in harness.frames}) == 1
 
 
 async def test_a_cut_off_recording_ends_once_and_says_why_and_plays_again_when_made_again(local, cluster, folder):

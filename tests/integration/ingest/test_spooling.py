@@ -16,7 +16,7 @@ from dualplane.schemas.control.heartbeat import SpoolState
 from dualplane.schemas.wire.frames import Origin
 from dualplane.schemas.wire.results import SKIPPED
 from tests.support.samples.models import jpeg
-from tests.support.services.ingest import STREAM, Bed
+from tests.support.services.ingest import STREAM, IngestHarness
 from tests.support.sites import MODELS, apply
 from tests.support.waiting import eventually, take
 
@@ -54,24 +54,24 @@ def lens(monkeypatch):
 
 
 @pytest.fixture
-async def bed(tmp_path):
-    async with contextlib.aclosing(Bed(tmp_path)) as made:
+async def harness(tmp_path):
+    async with contextlib.aclosing(IngestHarness(tmp_path)) as made:
         yield made
 
 
-async def cut_off(bed, lens, delivery):
+async def cut_off(harness, lens, delivery):
     """After three frames."""
-    await bed.set(source="rtsp://camera.invalid/door", delivery=delivery)
-    await bed.start()
+    await harness.set(source="rtsp://camera.invalid/door", delivery=delivery)
+    await harness.start()
     await lens.show(3)
-    await eventually(lambda: len(bed.frames) == 3)
-    bed.data.cut = True
+    await eventually(lambda: len(harness.frames) == 3)
+    harness.data.cut = True
 
 
-def outcomes(bed):
+def outcomes(harness):
     """Each picture's number, or None for one that is dropped. Also checks that every run is whole and in order."""
     seen = []
-    for _, frames in itertools.groupby(bed.frames, lambda frame: frame.run):
+    for _, frames in itertools.groupby(harness.frames, lambda frame: frame.run):
         start = len(seen)
         for frame in frames:
             seen += [None] * frame.skipped + [int(frame.image) if frame.image else None]
@@ -80,94 +80,96 @@ def outcomes(bed):
     return seen
 
 
-def spool_files(bed):
-    return [path for path in bed.spool.folder.rglob("*") if path.name.isdecimal() and path.is_file()]
+def spool_files(harness):
+    return [path for path in harness.spool.folder.rglob("*") if path.name.isdecimal() and path.is_file()]
 
 
-async def test_a_lossless_camera_spools_through_an_outage_and_a_kill_and_sends_all_in_order(bed, lens):
-    await cut_off(bed, lens, "lossless")
+async def test_a_lossless_camera_spools_through_an_outage_and_a_kill_and_sends_all_in_order(harness, lens):
+    await cut_off(harness, lens, "lossless")
     for shown in (200, 400):
         await lens.show(200)
-        await eventually(lambda: bed.report.spool.frames == shown)  # noqa: B023
-    await bed.kill()
-    await bed.start(cut=True)
+        await eventually(lambda: harness.report.spool.frames == shown)  # noqa: B023
+    await harness.kill()
+    await harness.start(cut=True)
     await lens.show(20)
-    await eventually(lambda: bed.report.spool.frames == 420)
-    bed.data.cut = False
-    await eventually(lambda: len(bed.frames) == 423)
-    assert outcomes(bed) == list(range(423))
-    assert [frame.seq for frame in bed.frames] == [*range(403), *range(20)]
-    assert [frame.origin.left_over for frame in bed.frames[4:]] == [True] * 399 + [False] * 20
-    await bed.stop()
-    assert list(bed.spool.folder.iterdir()) == []
+    await eventually(lambda: harness.report.spool.frames == 420)
+    harness.data.cut = False
+    await eventually(lambda: len(harness.frames) == 423)
+    assert outcomes(harness) == list(range(423))
+    assert [frame.seq for frame in harness.frames] == [*range(403), *range(20)]
+    assert [frame.origin.left_over for frame in harness.frames[4:]] == [True] * 399 + [False] * 20
+    await harness.stop()
+    assert list(harness.spool.folder.iterdir()) == []
 
 
 @pytest.mark.parametrize("killed", [False, True])
-async def test_past_the_bound_frames_keep_their_numbers_and_are_dropped(bed, lens, killed):
-    bed.spool = bed.spool._replace(size_bytes=10 * 4096)
-    await cut_off(bed, lens, "lossless")
+async def test_past_the_bound_frames_keep_their_numbers_and_are_dropped(harness, lens, killed):
+    harness.spool = harness.spool._replace(size_bytes=10 * 4096)
+    await cut_off(harness, lens, "lossless")
     await lens.show(20)
     # The first three may have been written too, and their room is taken only by the save after their release.
-    await eventually(lambda: sorted(int(path.name) for path in spool_files(bed)) == [*range(3, 13)])
-    await eventually(lambda: "spool is full" in (bed.report.spool.trouble or ""))
+    await eventually(lambda: sorted(int(path.name) for path in spool_files(harness)) == [*range(3, 13)])
+    await eventually(lambda: "spool is full" in (harness.report.spool.trouble or ""))
     await lens.show(300)
-    assert len(spool_files(bed)) == 10
+    assert len(spool_files(harness)) == 10
     if killed:
-        await bed.kill()
-        await bed.start(ordered=False)
-    bed.data.cut = False
-    await eventually(lambda: bed.frames[-1].seq == 322)
+        await harness.kill()
+        await harness.start(ordered=False)
+    harness.data.cut = False
+    await eventually(lambda: harness.frames[-1].seq == 322)
     in_memory = [None] * 256 if killed else range(67, 323)
-    assert outcomes(bed) == [*range(13), *[None] * 54, *in_memory]
-    assert bed.frames[-1].origin.reason == (SKIPPED if killed else None)
+    assert outcomes(harness) == [*range(13), *[None] * 54, *in_memory]
+    assert harness.frames[-1].origin.reason == (SKIPPED if killed else None)
 
 
-async def test_a_live_camera_stores_no_picture_and_tells_of_those_that_it_never_sent(bed, lens):
-    await cut_off(bed, lens, "live")
+async def test_a_live_camera_stores_no_picture_and_tells_of_those_that_it_never_sent(harness, lens):
+    await cut_off(harness, lens, "live")
     await lens.show(30)
-    await eventually(lambda: list(bed.spool.folder.glob("*/state")))
-    await bed.kill()
-    assert spool_files(bed) == []
-    await bed.start(ordered=False)
-    await eventually(lambda: bed.frames[-1].seq == 32)
-    assert outcomes(bed) == [0, 1, 2, *[None] * 30]
+    await eventually(lambda: list(harness.spool.folder.glob("*/state")))
+    await harness.kill()
+    assert spool_files(harness) == []
+    await harness.start(ordered=False)
+    await eventually(lambda: harness.frames[-1].seq == 32)
+    assert outcomes(harness) == [0, 1, 2, *[None] * 30]
 
 
-async def test_an_edit_keeps_the_run_and_a_change_of_delivery_loses_no_spooled_frame(bed, lens):
-    await cut_off(bed, lens, "lossless")
+async def test_an_edit_keeps_the_run_and_a_change_of_delivery_loses_no_spooled_frame(harness, lens):
+    await cut_off(harness, lens, "lossless")
     await lens.show(5)
-    await bed.set(fps=2, max_side=64)
+    await harness.set(fps=2, max_side=64)
     await eventually(lambda: lens.configs[-1].fps == 2)
-    await bed.set(track=True)
+    await harness.set(track=True)
     await lens.show(5)
-    await bed.set(delivery="live")
+    await harness.set(delivery="live")
     await eventually(lambda: len(lens.configs) == 3)
-    bed.data.cut = False
-    await eventually(lambda: len(bed.frames) == 13)
-    assert outcomes(bed) == list(range(13))
-    assert [frame.seq for frame in bed.frames if frame.origin.camera_state] == [0]
+    harness.data.cut = False
+    await eventually(lambda: len(harness.frames) == 13)
+    assert outcomes(harness) == list(range(13))
+    assert [frame.seq for frame in harness.frames if frame.origin.camera_state] == [0]
 
 
-async def test_a_spool_is_a_problem_while_it_waits_and_goes_with_its_stream(bed, lens):
-    await cut_off(bed, lens, "lossless")
+async def test_a_spool_is_a_problem_while_it_waits_and_goes_with_its_stream(harness, lens):
+    await cut_off(harness, lens, "lossless")
     await lens.show(5)
-    await bed.kill()
-    await bed.start(ordered=False, cut=True)
-    await eventually(lambda: any(f"5 earlier frames of {STREAM}" in each for each in bed.ingest.heartbeat().problems))
-    await bed.delete()
-    bed.data.cut = False
-    await eventually(lambda: not list(bed.spool.folder.iterdir()))
-    assert len(bed.frames) == 3
+    await harness.kill()
+    await harness.start(ordered=False, cut=True)
+    await eventually(
+        lambda: any(f"5 earlier frames of {STREAM}" in each for each in harness.ingest.heartbeat().problems)
+    )
+    await harness.delete()
+    harness.data.cut = False
+    await eventually(lambda: not list(harness.spool.folder.iterdir()))
+    assert len(harness.frames) == 3
 
 
-async def test_a_disk_that_cannot_be_written_is_told_of_and_stops_no_camera(bed, lens):
-    bed.spool.folder.write_text("not a folder")
-    await cut_off(bed, lens, "lossless")
-    await eventually(lambda: "cannot write" in (bed.report.spool.trouble or ""))
+async def test_a_disk_that_cannot_be_written_is_told_of_and_stops_no_camera(harness, lens):
+    harness.spool.folder.write_text("not a folder")
+    await cut_off(harness, lens, "lossless")
+    await eventually(lambda: "cannot write" in (harness.report.spool.trouble or ""))
     await lens.show(5)
-    bed.data.cut = False
-    await eventually(lambda: len(bed.frames) == 8)
-    assert outcomes(bed) == list(range(8))
+    harness.data.cut = False
+    await eventually(lambda: len(harness.frames) == 8)
+    assert outcomes(harness) == list(range(8))
 
 
 def filled(folder):

@@ -37,7 +37,7 @@ streams:
 
 
 @dataclass
-class Site:
+class DrillSite:
     """What the faults are done to."""
 
     local: LocalCluster
@@ -47,7 +47,7 @@ class Site:
 
 @dataclass(frozen=True)
 class Drill:
-    fault: Callable[[Site], AbstractContextManager[None]]
+    fault: Callable[[DrillSite], AbstractContextManager[None]]
     """Blocks. The fault lasts from entering to leaving."""
     cause: str
     subject: str
@@ -63,13 +63,13 @@ class Drill:
 
 
 @contextlib.asynccontextmanager
-async def drilled_site(local: LocalCluster, folder: Path) -> AsyncIterator[Site]:
+async def drilled_site(local: LocalCluster, folder: Path) -> AsyncIterator[DrillSite]:
     write_classifier(folder / "colours.onnx")
     with HttpCamera() as camera:
         await apply(local, folder, SITE % camera.url("snapshot"))
         async with contextlib.aclosing(Cluster(local.gateway())) as cluster, asyncio.TaskGroup() as tasks:
             producers = [tasks.create_task(_push(cluster, name)) for name in (LOSSLESS, LIVE)]
-            yield Site(local, camera, cluster)
+            yield DrillSite(local, camera, cluster)
             for producer in producers:
                 producer.cancel()
 
@@ -88,12 +88,12 @@ async def _push(cluster: Cluster, name: str) -> None:
         await asyncio.sleep(1)
 
 
-def _process(site: Site, name: str):
+def _process(site: DrillSite, name: str):
     return site.local.services.get(name) or getattr(site.local.brokers, name)
 
 
 @contextlib.contextmanager
-def killed(name: str, site: Site) -> Iterator[None]:
+def killed(name: str, site: DrillSite) -> Iterator[None]:
     _process(site, name).kill()
     try:
         yield
@@ -102,7 +102,7 @@ def killed(name: str, site: Site) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def frozen(name: str, site: Site) -> Iterator[None]:
+def frozen(name: str, site: DrillSite) -> Iterator[None]:
     os.kill(pid := _process(site, name).pid, signal.SIGSTOP)
     try:
         yield
@@ -111,7 +111,7 @@ def frozen(name: str, site: Site) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def in_rabbitmq(do: str, undo: str, site: Site) -> Iterator[None]:
+def in_rabbitmq(do: str, undo: str, site: DrillSite) -> Iterator[None]:
     """Both are Erlang expressions."""
     node = psutil.Process(site.local.brokers.rabbitmq.pid)
     command = [find_rabbitmq().server.with_name("rabbitmqctl"), "eval"]
@@ -124,7 +124,7 @@ def in_rabbitmq(do: str, undo: str, site: Site) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def camera_off(site: Site) -> Iterator[None]:
+def camera_off(site: DrillSite) -> Iterator[None]:
     picture, site.camera.picture = site.camera.picture, lambda _: None
     try:
         yield
@@ -133,7 +133,7 @@ def camera_off(site: Site) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def camera_garbled(site: Site) -> Iterator[None]:
+def camera_garbled(site: DrillSite) -> Iterator[None]:
     picture, site.camera.picture = site.camera.picture, lambda _: b"\xff\xd8\xff and no more"
     try:
         yield
@@ -141,7 +141,7 @@ def camera_garbled(site: Site) -> Iterator[None]:
         site.camera.picture = picture
 
 
-def _suspended(process: str) -> Callable[[Site], AbstractContextManager[None]]:
+def _suspended(process: str) -> Callable[[DrillSite], AbstractContextManager[None]]:
     return partial(in_rabbitmq, f"sys:suspend({process}).", f"sys:resume({process}).")
 
 

@@ -41,7 +41,7 @@ class Traffic:
         self._images = images
         self._period_s = 1 / fps
         self._sent_s: dict[FrameId, float] = {}
-        self._tickets = itertools.count()
+        self._serials = itertools.count()
         self._stopping = False
         self._start = time.time()
 
@@ -115,10 +115,10 @@ class Traffic:
             for seq in itertools.count():
                 await asyncio.sleep(due_s - time.monotonic())
                 is_last = self._stopping  # Any repeat of an earlier frame comes before this one's outcome.
-                frame, ticket = FrameId(name, stream.run, seq), next(self._tickets)
-                self.history.offered[frame], self._sent_s[frame] = ("ok", ticket), time.monotonic()
+                frame, serial = FrameId(name, stream.run, seq), next(self._serials)
+                self.history.offered[frame], self._sent_s[frame] = ("ok", serial), time.monotonic()
                 captured_at = self._footage_time(seq) if stream.delivery == "lossless" else None
-                await stream.send(self._image(seq), {"ticket": ticket}, captured_at=captured_at)
+                await stream.send(self._image(seq), {"serial": serial}, captured_at=captured_at)
                 self.history.accepted.add(frame)
                 if is_last:
                     return
@@ -139,7 +139,7 @@ class Traffic:
 
 def _seen(result: Result) -> SeenResult:
     name = FrameId(result.stream, result.run, result.seq)
-    return SeenResult(name, result.status, result.meta.get("ticket"), events=tuple(result.events))
+    return SeenResult(name, result.status, result.meta.get("serial"), events=tuple(result.events))
 
 
 class Mover:

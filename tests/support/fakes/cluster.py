@@ -38,7 +38,7 @@ def samples(each_s, fixed_s=0.0, operations=1e9):
     return [Sample(workload=workload, count=n, transfer_s=0, compute_s=fixed_s + n * each_s) for n in (1, 4, 16)]
 
 
-class World:
+class FakeCluster:
     def __init__(self):
         self.records = Records()
         self.membership = Membership("scheduler", "me")
@@ -104,9 +104,9 @@ class World:
         return {member.name: orders for member, orders in plan_updates(self.records, self.membership)}
 
 
-def proposed_moves(world, rebalancer=None, under_way=()):
+def proposed_moves(cluster, rebalancer=None, under_way=()):
     rebalancer = rebalancer or Rebalancer()
-    world.wait(0.25)
-    rebalancer.plan(world.records, world.membership, under_way, world.now_s)
-    world.wait(PATIENCE_S)
-    return rebalancer.plan(world.records, world.membership, under_way, world.now_s)
+    cluster.wait(0.25)
+    rebalancer.plan(cluster.records, cluster.membership, under_way, cluster.now_s)
+    cluster.wait(PATIENCE_S)
+    return rebalancer.plan(cluster.records, cluster.membership, under_way, cluster.now_s)

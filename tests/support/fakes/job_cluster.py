@@ -7,12 +7,12 @@ from dualplane.schemas.control.heartbeat import Heartbeat
 from dualplane.schemas.control.jobs import JobReport
 from dualplane.schemas.records.cluster import TenantRecord
 from dualplane.schemas.records.jobs import ImageRecord, JobForecast, JobRecord, JobRun, PastJob
-from tests.support.fakes.cluster import World, device
+from tests.support.fakes.cluster import FakeCluster, device
 
 GIB = 2**30
 
 
-class JobWorld(World):
+class FakeJobCluster(FakeCluster):
     def __init__(self, **tenants):
         super().__init__()
         self.planner = JobPlanner()

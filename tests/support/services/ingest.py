@@ -24,7 +24,7 @@ STREAM = "default/door"
 MODEL = ModelRecord(name="m", source="m.onnx", sha256="0" * 64, options=ModelOptions())
 
 
-class Control(MemoryControlPlane):
+class CuttableControl(MemoryControlPlane):
     cut = False
 
     @property
@@ -32,7 +32,7 @@ class Control(MemoryControlPlane):
         return not self.cut
 
 
-class Data(MemoryDataPlane):
+class CuttableData(MemoryDataPlane):
     cut = False
 
     async def round_trip(self):
@@ -41,7 +41,7 @@ class Data(MemoryDataPlane):
             raise Unavailable("the broker is out of reach")
 
 
-class Bed:
+class IngestHarness:
     def __init__(self, folder):
         self.folder = folder
         self.nats, self.broker = MemoryNats(), MemoryBroker()
@@ -49,7 +49,7 @@ class Bed:
         self.ingest = None
         self.spool = SpoolSettings(folder / "spool", 2**30)
         self._options, self._queues = {"model": "m"}, set()
-        self._store = Store(Control(self.nats))
+        self._store = Store(CuttableControl(self.nats))
 
     @property
     def frames(self):
@@ -84,7 +84,7 @@ class Bed:
 
     async def start(self, *, ordered=True, cut=False):
         if self.ingest is None:
-            self.control, self.data = Control(self.nats), Data(self.broker)
+            self.control, self.data = CuttableControl(self.nats), CuttableData(self.broker)
             self.data.cut = cut
             self.ingest = Ingest("ingest", self.control, {"one": self.data}, FileServer(), spool=self.spool)
             self._running = asyncio.create_task(self.ingest.run())

@@ -23,7 +23,7 @@ class Runner(Service):
         return super().heartbeat().model_copy(update={"devices": devices})
 
 
-class Site:
+class PredictorHarness:
     async def submit(self, name, gpus=0):
         await self.store.put(job(name, wall_s(), gpus))
 
@@ -58,7 +58,7 @@ def job(name, at_s, gpus, user="user-0"):
 
 @contextlib.asynccontextmanager
 async def running(folder=None):
-    nats, site = MemoryNats(), Site()
+    nats, site = MemoryNats(), PredictorHarness()
     planes = [MemoryControlPlane(nats) for _ in range(3)]
     for plane in planes:
         await plane.connect()

@@ -36,7 +36,7 @@ def assignment(job="a", attempt=1, *, tenant="shop", gpus=(), image="team/train"
 
 
 @dataclass
-class Made:
+class MadeContainer:
     assignment: JobAssignment
     seen: Container = field(default_factory=lambda: Container("created"))
     output: bytes = b""
@@ -94,7 +94,7 @@ class MemoryEngine:
 
     async def create(self, assignment):
         await self._attempt("create")
-        self.made.setdefault(_key(assignment), Made(assignment))
+        self.made.setdefault(_key(assignment), MadeContainer(assignment))
 
     async def renew(self, assignment, deadlines):
         await self.ping()
@@ -160,7 +160,7 @@ def append_log(files, request):
     return files.append_log(job, int(attempt), int(query["offset"]), request.content, succeeded=succeeded)
 
 
-class Bed:
+class RunnerHarness:
     def __init__(self, folder):
         self.nats, self.engine, self.files = MemoryNats(), MemoryEngine(), JobFiles(folder)
         self.control = MemoryControlPlane(self.nats)
@@ -206,13 +206,13 @@ class Bed:
 
 
 def on_virtual_time(story):
-    async def play(bed):
-        await bed.control.connect()
-        await bed.control.subscribe(HEARTBEATS, lambda data: bed.heartbeats.append(decode(data, Heartbeat)))
-        await bed.store.put(ImageRecord(name="team/*"))
-        bed.answering = asyncio.create_task(answer_attempt_checks(bed.control, bed.store))
-        await bed.start()
-        await story(bed, bed.engine)
-        assert not bed.running.done()
+    async def play(harness):
+        await harness.control.connect()
+        await harness.control.subscribe(HEARTBEATS, lambda data: harness.heartbeats.append(decode(data, Heartbeat)))
+        await harness.store.put(ImageRecord(name="team/*"))
+        harness.answering = asyncio.create_task(answer_attempt_checks(harness.control, harness.store))
+        await harness.start()
+        await story(harness, harness.engine)
+        assert not harness.running.done()
 
-    return lambda tmp_path: VirtualLoop().finish(play(Bed(tmp_path)))
+    return lambda tmp_path: VirtualLoop().finish(play(RunnerHarness(tmp_path)))

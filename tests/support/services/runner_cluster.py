@@ -62,7 +62,7 @@ class Process:
         asyncio.get_running_loop().thaw(self._freezer)
 
 
-class Site:
+class RunnerCluster:
     """Each job takes a whole box. The tenant `lab` owns them all, and the others borrow."""
 
     def __init__(self, folder, image):

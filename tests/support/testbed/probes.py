@@ -25,9 +25,9 @@ _PROBES_PER_S = 100
 class Prober:
     """Sends itself messages through NATS, from a process of its own, so that the caller's work delays none."""
 
-    def __init__(self, bed: Testbed, host: Host) -> None:
+    def __init__(self, testbed: Testbed, host: Host) -> None:
         argv = [sys.executable, "-m", __name__]
-        self._child = bed.spawn(host, f"prober-{host.name}", argv, PYTHONPATH=os.pathsep.join(sys.path))
+        self._child = testbed.spawn(host, f"prober-{host.name}", argv, PYTHONPATH=os.pathsep.join(sys.path))
 
     def round_trips_ms(self, since_s: float, until_s: float) -> list[float]:
         """Of the messages sent in that time. One that is not back yet counts with its age."""

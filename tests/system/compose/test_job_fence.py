@@ -16,7 +16,7 @@ from dualplane.runner.service import OfferedResources
 from dualplane.schemas.control.heartbeat import DeviceReport
 from dualplane.schemas.limits import MIB
 from tests.support.compose.engine import running_engine
-from tests.support.services.runner_cluster import Site
+from tests.support.services.runner_cluster import RunnerCluster
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.docker
@@ -48,7 +48,7 @@ def box(image):
         running.api.close()
 
 
-class RealSite(Site):
+class RealSite(RunnerCluster):
     """Its runners share one engine, and so one clock."""
 
     def __init__(self, folder, box, image):

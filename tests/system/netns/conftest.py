@@ -18,30 +18,30 @@ WORKERS = {WIDE: WorkerHost(data_mbps=(MBPS, MBPS), declare_mbps=True), NARROW: 
 
 
 @pytest.fixture(scope="package")
-def shared_bed(tmp_path_factory):
+def shared_testbed(tmp_path_factory):
     with Testbed(tmp_path_factory.mktemp("netns"), WORKERS).running() as running:
         with running.client.entered():
             asyncio.run(apply_model(running))
         yield running
 
 
-def mend(bed):
-    bed.network.use_planes(2)
-    for host in bed.hosts.values():
+def mend(testbed):
+    testbed.network.use_planes(2)
+    for host in testbed.hosts.values():
         for port in host.ports:
             port.mend()
 
 
 @pytest.fixture
-def bed(shared_bed):
-    with shared_bed.client.entered():
-        yield shared_bed
-    mend(shared_bed)
+def testbed(shared_testbed):
+    with shared_testbed.client.entered():
+        yield shared_testbed
+    mend(shared_testbed)
 
 
 @pytest.fixture
-async def cluster(bed):
-    async with connect(bed.url, bed.token, lanes=bed.lanes(bed.client)) as client:
+async def cluster(testbed):
+    async with connect(testbed.url, testbed.token, lanes=testbed.lanes(testbed.client)) as client:
 
         async def whole():
             workers = (await client.status()).workers
@@ -52,13 +52,13 @@ async def cluster(bed):
 
 
 @pytest.fixture
-async def mover(bed, cluster):
-    async with Mover(bed.nats_url) as connected:
+async def mover(testbed, cluster):
+    async with Mover(testbed.nats_url) as connected:
         yield connected
 
 
 @pytest.fixture
-def flowing(bed, cluster, mover):
+def flowing(testbed, cluster, mover):
     """A lossless and a live stream on each worker. At the end the checker must find no fault."""
 
     @contextlib.asynccontextmanager
@@ -69,7 +69,7 @@ def flowing(bed, cluster, mover):
             await asyncio.gather(*(mover.move(name, worker) for name, worker in homes.items()))
             await traffic.progress()
             yield traffic
-            mend(bed)
+            mend(testbed)
             await traffic.progress()
         assert judge(traffic.history).faults == []
 
@@ -77,7 +77,7 @@ def flowing(bed, cluster, mover):
 
 
 @pytest.fixture
-def loading(bed, cluster):
+def loading(testbed, cluster):
     """Lossless streams at the given Mbit/s each, with every worker but one drained."""
 
     @contextlib.asynccontextmanager
@@ -85,7 +85,7 @@ def loading(bed, cluster):
         image = noise_jpeg(50_000)
         [other] = set(WORKERS) - {worker}
         async with contextlib.AsyncExitStack() as stack:
-            gateway = await stack.enter_async_context(contextlib.aclosing(bed.gateway()))
+            gateway = await stack.enter_async_context(contextlib.aclosing(testbed.gateway()))
             await gateway.call("PUT", f"workers/{other}/drain")
             stack.push_async_callback(gateway.call, "DELETE", f"workers/{other}/drain")
             flows = [Traffic(cluster, [image], mbps * 1e6 / 8 / len(image)) for mbps in rates_mbps]

@@ -10,7 +10,7 @@ from tests.support.waiting import eventually
 pytestmark = pytest.mark.netns
 
 
-async def test_a_worker_keeps_its_streams_over_whichever_lane_is_left(bed, cluster, flowing):
+async def test_a_worker_keeps_its_streams_over_whichever_lane_is_left(testbed, cluster, flowing):
     async def lanes_up():
         return {lane.interface for lane in (await worker_status(cluster, WIDE)).lanes if lane.up}
 
@@ -20,7 +20,7 @@ async def test_a_worker_keeps_its_streams_over_whichever_lane_is_left(bed, clust
 
         await eventually(just_those)
 
-    first, second = bed.hosts[WIDE].data
+    first, second = testbed.hosts[WIDE].data
     async with flowing() as traffic:
         since_s = time.monotonic()
         for lost, left in ((first, second), (second, first)):
@@ -32,10 +32,10 @@ async def test_a_worker_keeps_its_streams_over_whichever_lane_is_left(bed, clust
         assert answered_by(traffic, on_worker(WIDE), since_s) == {WIDE}
 
 
-async def test_producers_and_a_subscriber_carry_on_over_their_other_lane(bed, flowing):
+async def test_producers_and_a_subscriber_carry_on_over_their_other_lane(testbed, flowing):
     async with flowing(frame_bytes=20_000) as traffic:
-        results = await shares(bed.client, of_bytes=20_000)
-        link = bed.client.data[results.index(max(results))]  # The subscriber's.
+        results = await shares(testbed.client, of_bytes=20_000)
+        link = testbed.client.data[results.index(max(results))]  # The subscriber's.
         before = link.sent()
         await traffic.progress()
         assert (link.sent() - before).amqp_bytes > 20_000  # And a producer's.
@@ -43,15 +43,15 @@ async def test_producers_and_a_subscriber_carry_on_over_their_other_lane(bed, fl
         await traffic.progress()
 
 
-async def test_streams_leave_a_worker_that_loses_its_only_data_link(bed, flowing):
+async def test_streams_leave_a_worker_that_loses_its_only_data_link(testbed, flowing):
     async with flowing() as traffic:
-        bed.hosts[NARROW].data[0].cut()
+        testbed.hosts[NARROW].data[0].cut()
         since_s = time.monotonic()
         await traffic.progress()
         assert answered_by(traffic, on_worker(NARROW), since_s) == {WIDE}
 
 
-async def test_a_worker_without_its_management_link_keeps_every_stream(bed, cluster, flowing, mover):
+async def test_a_worker_without_its_management_link_keeps_every_stream(testbed, cluster, flowing, mover):
     async def given_up():
         await mover.store.refresh()
         return all(mover.store.records.assignment(name).worker == WIDE for name in on_worker(NARROW))
@@ -59,7 +59,7 @@ async def test_a_worker_without_its_management_link_keeps_every_stream(bed, clus
     async def heard_again():
         return (await worker_status(cluster, NARROW)).state == "up"
 
-    link = bed.hosts[NARROW].management
+    link = testbed.hosts[NARROW].management
     async with flowing() as traffic:
         since_s = time.monotonic()
         link.cut()

@@ -8,8 +8,8 @@ from tests.support.waiting import eventually
 pytestmark = pytest.mark.netns
 
 
-async def test_streams_are_spread_by_bytes_and_return_to_a_mended_lane(bed, loading):
-    host = bed.hosts[WIDE]
+async def test_streams_are_spread_by_bytes_and_return_to_a_mended_lane(testbed, loading):
+    host = testbed.hosts[WIDE]
 
     async def even():
         return max(await shares(host)) < 0.6  # Two streams on each lane would make it 0.67.

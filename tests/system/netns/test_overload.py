@@ -12,7 +12,7 @@ from tests.support.waiting import eventually
 pytestmark = pytest.mark.netns
 
 
-async def test_on_a_full_link_the_stream_of_low_priority_is_slowed_at_its_producer(bed, cluster):
+async def test_on_a_full_link_the_stream_of_low_priority_is_slowed_at_its_producer(testbed, cluster):
     image, streams = noise_jpeg(50_000), {f"default/priority-{n}": {"model": MODEL, "priority": n} for n in range(3)}
     traffic = Traffic(cluster, [image], fps=0.5 * MBPS * 1e6 / 8 / len(image))
 
@@ -22,7 +22,7 @@ async def test_on_a_full_link_the_stream_of_low_priority_is_slowed_at_its_produc
         return is_slowed and {each.status for each in high} == {"ok"}
 
     async with contextlib.AsyncExitStack() as stack:
-        gateway = await stack.enter_async_context(contextlib.aclosing(bed.gateway()))
+        gateway = await stack.enter_async_context(contextlib.aclosing(testbed.gateway()))
         await gateway.call("PUT", f"workers/{WIDE}/drain")
         stack.push_async_callback(gateway.call, "DELETE", f"workers/{WIDE}/drain")
         async with traffic.flowing(streams):

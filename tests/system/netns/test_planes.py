@@ -18,11 +18,11 @@ def since(before, ports):
     return [now - earlier for now, earlier in zip(count(ports), before, strict=True)]
 
 
-async def test_no_frame_takes_a_management_link_and_no_command_a_data_link(bed, flowing, mover):
-    management = [host.management for host in bed.hosts.values()]
-    data = [port for host in bed.hosts.values() for port in host.data]
+async def test_no_frame_takes_a_management_link_and_no_command_a_data_link(testbed, flowing, mover):
+    management = [host.management for host in testbed.hosts.values()]
+    data = [port for host in testbed.hosts.values() for port in host.data]
     management_before, data_before = count(management), count(data)
-    at_workers_before = [bed.hosts[name].management.received() for name in (WIDE, NARROW)]
+    at_workers_before = [testbed.hosts[name].management.received() for name in (WIDE, NARROW)]
 
     async with flowing(FRAME_BYTES, fps=1) as traffic:
         await mover.move(on_worker(NARROW)[0], WIDE)
@@ -31,11 +31,11 @@ async def test_no_frame_takes_a_management_link_and_no_command_a_data_link(bed, 
     assert all(each.nats_bytes == 0 for each in since(data_before, data))
     assert sum(each.amqp_bytes for each in since(data_before, data)) > len(traffic.history.seen) * FRAME_BYTES
     for name, before in zip((WIDE, NARROW), at_workers_before, strict=True):
-        assert (bed.hosts[name].management.received() - before).bytes < FRAME_BYTES  # Nor by any other protocol.
+        assert (testbed.hosts[name].management.received() - before).bytes < FRAME_BYTES  # Nor by any other protocol.
 
 
-async def test_on_one_plane_the_counters_do_see_commands_on_the_data_link(bed):
-    link = bed.hosts[NARROW].data[0]
+async def test_on_one_plane_the_counters_do_see_commands_on_the_data_link(testbed):
+    link = testbed.hosts[NARROW].data[0]
     before = link.sent()
-    bed.network.use_planes(1)
+    testbed.network.use_planes(1)
     await eventually(lambda: (link.sent() - before).nats_bytes)

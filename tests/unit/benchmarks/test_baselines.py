@@ -18,34 +18,34 @@ from dualplane.simulator.replay.cluster import replay_jobs
 from dualplane.simulator.replay.engine import simulate
 from dualplane.worker.scheduling.batching import take_batch
 from dualplane.worker.scheduling.rate_allocator import Headroom
-from tests.support.fakes.cluster import World, proposed_moves
+from tests.support.fakes.cluster import FakeCluster, proposed_moves
 from tests.support.services.reorder_buffers import buffer_of, deliver
 
 
 @pytest.mark.parametrize(("arm", "workers"), [("dualplane", {"fast"}), ("round_robin", {"fast", "slow"})])
 def test_round_robin_ignores_how_fast_a_worker_is(arm, workers):
-    world = World()
-    world.worker("fast", 0.001)
-    world.worker("slow", 0.08)
+    cluster = FakeCluster()
+    cluster.worker("fast", 0.001)
+    cluster.worker("slow", 0.08)
     for name in ("t/0", "t/1"):
-        world.stream(name, fps=10)
-    world.wait(1)
-    plan = plan_assignments(world.records, world.membership, [], 0.0, ARMS[arm].policy)
+        cluster.stream(name, fps=10)
+    cluster.wait(1)
+    plan = plan_assignments(cluster.records, cluster.membership, [], 0.0, ARMS[arm].policy)
     assert {assignment.worker for assignment in plan.write} == workers
 
 
 @pytest.mark.parametrize(("arm", "sources"), [("dualplane", {"a"}), ("compute_only", set())])
 def test_migration_by_compute_alone_leaves_a_full_link_as_it_is(arm, sources):
-    world, rebalancer = World(), Rebalancer(ARMS[arm].policy)
+    cluster, rebalancer = FakeCluster(), Rebalancer(ARMS[arm].policy)
     for worker in "ab":
         names = [f"t/{worker}{number}" for number in range(4)]
         for name in names:
-            world.stream(name)
-        world.worker(worker, 0.001, running=names, fps=10, bytes_per_s=1e6)
+            cluster.stream(name)
+        cluster.worker(worker, 0.001, running=names, fps=10, bytes_per_s=1e6)
     narrow = LaneReport(broker="b", address="a", capacity_bytes_per_s=4.2e6, capacity_from="set")
-    world.beating["a"] = world.beating["a"].model_copy(update={"lanes": [narrow]})
-    world.schedule()
-    assert {move.source for move in proposed_moves(world, rebalancer)} == sources
+    cluster.beating["a"] = cluster.beating["a"].model_copy(update={"lanes": [narrow]})
+    cluster.schedule()
+    assert {move.source for move in proposed_moves(cluster, rebalancer)} == sources
 
 
 class OneFrameAtATime:

@@ -37,7 +37,7 @@ class Answerer(Service):
         return super().heartbeat().model_copy(update={"devices": [CPU], "models": self.models})
 
 
-class Bed:
+class PredictorCluster:
     def __init__(self):
         self.nats, self.tasks = MemoryNats(), {}
 
@@ -60,60 +60,60 @@ class Bed:
 
 def on_virtual_time(story):
     async def play():
-        bed = Bed()
-        await Store(await bed.connect()).put(MODEL)
-        await story(bed, await bed.start(Answerer, "worker"), await bed.start(Predictor, "first"))
-        assert not any(task.done() for task in bed.tasks.values())
+        harness = PredictorCluster()
+        await Store(await harness.connect()).put(MODEL)
+        await story(harness, await harness.start(Answerer, "worker"), await harness.start(Predictor, "first"))
+        assert not any(task.done() for task in harness.tasks.values())
 
     return lambda: VirtualLoop().finish(play())
 
 
 @on_virtual_time
-async def test_two_predictors_ask_once_and_a_successor_does_not_ask_again(bed, worker, predictor):
-    await bed.start(Predictor, "second")
-    profile = await bed.profile_after(SOON_S)
+async def test_two_predictors_ask_once_and_a_successor_does_not_ask_again(harness, worker, predictor):
+    await harness.start(Predictor, "second")
+    profile = await harness.profile_after(SOON_S)
     assert profile.samples == ANSWER.samples
-    bed.tasks.pop("first").cancel()
-    assert (await bed.profile_after(3 * SOON_S), worker.asked_by) == (profile, ["first"])
+    harness.tasks.pop("first").cancel()
+    assert (await harness.profile_after(3 * SOON_S), worker.asked_by) == (profile, ["first"])
 
 
 @on_virtual_time
-async def test_the_second_predictor_takes_over_from_one_that_died_waiting(bed, worker, predictor):
+async def test_the_second_predictor_takes_over_from_one_that_died_waiting(harness, worker, predictor):
     worker.answers = [None]
-    await bed.start(Predictor, "second")
-    assert await bed.profile_after(SOON_S) is None
-    bed.tasks.pop("first").cancel()
-    assert await bed.profile_after(SOON_S + 2)
+    await harness.start(Predictor, "second")
+    assert await harness.profile_after(SOON_S) is None
+    harness.tasks.pop("first").cancel()
+    assert await harness.profile_after(SOON_S + 2)
     assert worker.asked_by == ["first", "second"]
 
 
 @on_virtual_time
-async def test_a_lost_answer_is_asked_for_again_and_a_stray_one_is_ignored(bed, worker, predictor):
+async def test_a_lost_answer_is_asked_for_again_and_a_stray_one_is_ignored(harness, worker, predictor):
     worker.answers = [None, ANSWER.model_copy(update={"identity": "stray"})]
-    assert await bed.profile_after(SOON_S + REPEAT_S) is None
-    assert await bed.profile_after(REPEAT_S)
+    assert await harness.profile_after(SOON_S + REPEAT_S) is None
+    assert await harness.profile_after(REPEAT_S)
 
 
 @on_virtual_time
-async def test_a_failure_is_counted_and_tried_again_after_a_pause(bed, worker, predictor):
+async def test_a_failure_is_counted_and_tried_again_after_a_pause(harness, worker, predictor):
     worker.answers = [MeasureReply(identity=MODEL.identity, device_name=CPU.name, failure="out of memory")]
-    assert await bed.profile_after(FIRST_PAUSE_S) is None
-    assert await bed.profile_after(SOON_S)
+    assert await harness.profile_after(FIRST_PAUSE_S) is None
+    assert await harness.profile_after(SOON_S)
     counted = {s.labels.get("outcome"): s.value for metric in predictor.metrics() for s in metric.samples}
     assert (counted["failed"], counted["done"]) == (1, 1)
 
 
 @on_virtual_time
-async def test_live_frames_correct_the_stored_profile_in_one_write(bed, worker, predictor):
-    await bed.profile_after(SOON_S)
-    revision, worker.models = bed.nats.revision, [loaded([CPU], 0.05, frames=1000)]
-    profile = await bed.profile_after(150)
-    assert (round(profile.service_s, 3), bed.nats.revision) == (0.05, revision + 1)
+async def test_live_frames_correct_the_stored_profile_in_one_write(harness, worker, predictor):
+    await harness.profile_after(SOON_S)
+    revision, worker.models = harness.nats.revision, [loaded([CPU], 0.05, frames=1000)]
+    profile = await harness.profile_after(150)
+    assert (round(profile.service_s, 3), harness.nats.revision) == (0.05, revision + 1)
 
 
 @on_virtual_time
-async def test_a_predictor_that_was_cut_off_carries_on(bed, worker, predictor):
+async def test_a_predictor_that_was_cut_off_carries_on(harness, worker, predictor):
     await predictor.control.close()
-    assert await bed.profile_after(SOON_S) is None
+    assert await harness.profile_after(SOON_S) is None
     await predictor.control.connect()
-    assert await bed.profile_after(SOON_S)
+    assert await harness.profile_after(SOON_S)

@@ -10,13 +10,13 @@ from dualplane.schemas.control.jobs import KILL_AFTER_S, LEASE_S
 from dualplane.schemas.errors import Refused
 from dualplane.simulator.cluster.loop import VirtualLoop
 from tests.support.services.runner import MemoryEngine
-from tests.support.services.runner_cluster import Site
+from tests.support.services.runner_cluster import RunnerCluster
 
 FIRST = ("j", 1)
 MENDS = {"cut_off": "reconnect", "unplug": "reconnect", "kill": "start", "stop": "start", "freeze": "thaw"}
 
 
-class WatchedSite(Site):
+class WatchedSite(RunnerCluster):
     def __init__(self, folder):
         super().__init__(folder, "train")
         self.most_at_once = 0

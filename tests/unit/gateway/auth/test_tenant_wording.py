@@ -13,11 +13,11 @@ from dualplane.schemas.errors import NotFound, Refused, Unavailable
 from dualplane.schemas.records.cluster import Assignment, DrainRecord, SubscriptionRecord
 from dualplane.schemas.records.keys import wrong_key
 from dualplane.schemas.wire.reasons import HELD_BACK
-from tests.support.fakes.cluster import World
+from tests.support.fakes.cluster import FakeCluster
 
 
-def seen_by(tenant, world, seen=Observations()):  # noqa: B008 - it is a tuple.
-    status = build_status(world.records, world.membership, seen, 0.0, for_tenants=True)
+def seen_by(tenant, cluster, seen=Observations()):  # noqa: B008 - it is a tuple.
+    status = build_status(cluster.records, cluster.membership, seen, 0.0, for_tenants=True)
     return tenant_view(status.model_copy(update={"problems": for_tenant(status.problems, tenant)}), tenant)
 
 
@@ -30,33 +30,33 @@ def seen_by(tenant, world, seen=Observations()):  # noqa: B008 - it is a tuple.
     ],
 )
 def test_a_refusal_by_the_scheduler_keeps_its_cause_and_loses_the_workers(worker, told):
-    world = World()
+    cluster = FakeCluster()
     if worker.get("drained"):
-        world.put(DrainRecord(name="a"))
-    world.worker("a", worker.get("service_s"), model=worker.get("model"))
-    world.stream("shop/1", fps=20)
-    world.schedule()
-    assert [each.message for each in seen_by("shop", world).problems] == [told]
+        cluster.put(DrainRecord(name="a"))
+    cluster.worker("a", worker.get("service_s"), model=worker.get("model"))
+    cluster.stream("shop/1", fps=20)
+    cluster.schedule()
+    assert [each.message for each in seen_by("shop", cluster).problems] == [told]
 
 
 def test_a_spools_folder_a_readers_address_and_the_times_of_others_models_are_left_out():
-    world = World()
-    world.stream("shop/1", source="rtsp://camera/1", delivery="lossless")
-    world.put(Assignment(name="shop/1", worker="a", ingest="i", admitted_fps=1))
-    world.put(SubscriptionRecord(name="shop/all", pattern="shop/*"))
-    world.worker("a", 0.01, running=["shop/1"])
+    cluster = FakeCluster()
+    cluster.stream("shop/1", source="rtsp://camera/1", delivery="lossless")
+    cluster.put(Assignment(name="shop/1", worker="a", ingest="i", admitted_fps=1))
+    cluster.put(SubscriptionRecord(name="shop/all", pattern="shop/*"))
+    cluster.worker("a", 0.01, running=["shop/1"])
     spool = SpoolReport(frames=0, size_bytes=0, max_bytes=1, trouble="the disk of /marked is nearly full; make room")
-    world.member("ingest", "i", {"shop/1": "running"}, {"spool": spool})
-    world.wait(0.25)
+    cluster.member("ingest", "i", {"shop/1": "running"}, {"spool": spool})
+    cluster.wait(0.25)
     full = QueueContents(
         waiting=9, unacknowledged=0, waiting_bytes=9, max_bytes=9, has_consumer=True, consumer_host="marked"
     )
     seen = Observations(backlogs={"shop/all": [full]})
-    assert build_status(world.records, world.membership, seen, 0.0).model_dump_json().count("marked") == 4
-    shop = seen_by("shop", world, seen)
+    assert build_status(cluster.records, cluster.membership, seen, 0.0).model_dump_json().count("marked") == 4
+    shop = seen_by("shop", cluster, seen)
     assert "marked" not in shop.model_dump_json()
     assert {each.cause for each in shop.problems} == {causes.SUBSCRIPTION, causes.SPOOLING}
-    assert (shop.models[0].service_ms, seen_by("yard", world).models[0].service_ms) == (10, None)
+    assert (shop.models[0].service_ms, seen_by("yard", cluster).models[0].service_ms) == (10, None)
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ from tests.support.fakes.status import one_running_stream, status_of
 
 
 def test_streams_that_run_on_after_the_store_was_lost_are_a_problem():
-    world = one_running_stream()
-    world.records.forget_before(1000)
-    assert [(each.cause, each.streams) for each in status_of(world).problems] == [(causes.STORE_LOST, ["t/cam"])]
+    cluster = one_running_stream()
+    cluster.records.forget_before(1000)
+    assert [(each.cause, each.streams) for each in status_of(cluster).problems] == [(causes.STORE_LOST, ["t/cam"])]
 
 
 def test_one_broker_of_two_does_not_stop_the_cluster():

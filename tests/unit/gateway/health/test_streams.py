@@ -8,7 +8,7 @@ from dualplane.gateway.status.tenant_view import tenant_view
 from dualplane.schemas.api import causes
 from dualplane.schemas.control.heartbeat import RecentLosses
 from dualplane.schemas.records.cluster import Assignment, DrainRecord
-from tests.support.fakes.cluster import World
+from tests.support.fakes.cluster import FakeCluster
 from tests.support.fakes.status import one_running_stream, running_streams, status_of
 
 
@@ -18,7 +18,7 @@ def problems(world, tenant=None):
 
 
 def test_streams_that_find_no_room_are_one_problem_for_each_tenant_with_a_fix():
-    world = World()
+    world = FakeCluster()
     for worker in "ab":
         world.worker(worker, 0.1)
     for name in ("shop/1", "shop/2", "shop/3", "yard/1"):
@@ -32,7 +32,7 @@ def test_streams_that_find_no_room_are_one_problem_for_each_tenant_with_a_fix():
 
 
 def test_a_model_that_is_being_measured_is_not_broken_but_a_pool_of_drained_workers_is():
-    world = World()
+    world = FakeCluster()
     world.worker("a")
     world.stream("t/cam")
     world.schedule()

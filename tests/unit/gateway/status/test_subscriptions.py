@@ -23,10 +23,10 @@ def holding(percent, **more):
 
 
 def status_with(backlogs, *streams, reason=None, pattern="shop/till-*"):
-    world = running_streams(*streams, reason=reason)
+    cluster = running_streams(*streams, reason=reason)
     for name in backlogs:
-        world.put(SubscriptionRecord(name=name, pattern=pattern))
-    status = build_status(world.records, world.membership, Observations(backlogs=backlogs), 0.0)
+        cluster.put(SubscriptionRecord(name=name, pattern=pattern))
+    status = build_status(cluster.records, cluster.membership, Observations(backlogs=backlogs), 0.0)
     return status.model_copy(
         update={"problems": [each for each in status.problems if each.subscription or each.streams]}
     )

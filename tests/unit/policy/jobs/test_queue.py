@@ -159,31 +159,31 @@ class RandomCluster:
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_nothing_is_given_twice_however_wrong_the_predictions(seed):
-    world = RandomCluster(seed, error=1.5)
-    for _ in world.crowd(50):
-        world.hold_round(world.cluster())
-        for host in world.hosts:
+    fake = RandomCluster(seed, error=1.5)
+    for _ in fake.crowd(50):
+        fake.hold_round(fake.cluster())
+        for host in fake.hosts:
             for need in ("gpus", "millicores", "memory_bytes"):
-                assert sum(getattr(booking.job, need) for booking in world.running if booking.host == host) <= getattr(
+                assert sum(getattr(booking.job, need) for booking in fake.running if booking.host == host) <= getattr(
                     host, need
                 )
-    assert len(world.waiting) < 50
+    assert len(fake.waiting) < 50
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_backfill_never_delays_the_reserved_job(seed):
-    world = RandomCluster(seed, error=0)
-    for _ in world.crowd(50):
-        before, queue = world.cluster(), in_order(world.waiting)
-        bookings = world.hold_round(world.cluster())
-        if not (first := next((each for each in queue if each in world.waiting), None)):
+    fake = RandomCluster(seed, error=0)
+    for _ in fake.crowd(50):
+        before, queue = fake.cluster(), in_order(fake.waiting)
+        bookings = fake.hold_round(fake.cluster())
+        if not (first := next((each for each in queue if each in fake.waiting), None)):
             continue
         for booking in bookings[: queue.index(first)]:
-            before.occupy(booking.job, booking.host.name, world.now_s)
-        promised = forecast(before, [first], world.now_s)[first.id]
+            before.occupy(booking.job, booking.host.name, fake.now_s)
+        promised = forecast(before, [first], fake.now_s)[first.id]
         there = [
             booking.job
-            for booking in world.running
+            for booking in fake.running
             if booking.host == promised.host and booking.end_s > promised.start_s
         ]
         for need in ("gpus", "millicores", "memory_bytes"):
@@ -193,13 +193,13 @@ def test_backfill_never_delays_the_reserved_job(seed):
 @pytest.mark.parametrize("seed", SEEDS[:12])
 @pytest.mark.parametrize("error", [0, 1.5])
 def test_a_wide_job_starts_under_an_endless_stream_of_short_ones(seed, error):
-    world = RandomCluster(seed, error, step_s=PATIENCE_S / 20)
-    for step in world.steps(150):
-        while len(world.waiting) < 6:
-            world.submit(f"{step}-{len(world.waiting)}", 1, 1)
+    fake = RandomCluster(seed, error, step_s=PATIENCE_S / 20)
+    for step in fake.steps(150):
+        while len(fake.waiting) < 6:
+            fake.submit(f"{step}-{len(fake.waiting)}", 1, 1)
         if step == 10:
-            world.submit("wide", 4, 100)
-        if any(booking.job.id == "wide" for booking in world.hold_round(world.cluster())):
+            fake.submit("wide", 4, 100)
+        if any(booking.job.id == "wide" for booking in fake.hold_round(fake.cluster())):
             return
     pytest.fail("it starved")
 
@@ -213,10 +213,10 @@ def test_jobs_that_claim_to_be_short_cannot_hold_off_an_overdue_job():
 
 @pytest.mark.parametrize("seed", SEEDS[:12])
 def test_a_kept_cluster_state_decides_as_a_new_one_does(seed):
-    world = RandomCluster(seed, error=1.5)
-    kept, held = world.cluster(), set()
-    for _ in world.crowd(50):
-        for ended in held - {booking.job.id for booking in world.running}:
+    fake = RandomCluster(seed, error=1.5)
+    kept, held = fake.cluster(), set()
+    for _ in fake.crowd(50):
+        for ended in held - {booking.job.id for booking in fake.running}:
             kept.release(ended)
-        assert list(starts(kept, in_order(world.waiting), world.now_s)) == world.hold_round(world.cluster())
-        held = {booking.job.id for booking in world.running}
+        assert list(starts(kept, in_order(fake.waiting), fake.now_s)) == fake.hold_round(fake.cluster())
+        held = {booking.job.id for booking in fake.running}

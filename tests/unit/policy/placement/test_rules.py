@@ -3,23 +3,23 @@
 import pytest
 
 from dualplane.schemas.records.cluster import DrainRecord, TenantRecord
-from tests.support.fakes.cluster import World
+from tests.support.fakes.cluster import FakeCluster
 
 
-def drained(world):
-    world.put(DrainRecord(name="a"))
+def drained(cluster):
+    cluster.put(DrainRecord(name="a"))
 
 
-def held_to_gpus(world):
-    world.put(TenantRecord(name="t", spec={"ceiling": {"gpu": 1}}))
+def held_to_gpus(cluster):
+    cluster.put(TenantRecord(name="t", spec={"ceiling": {"gpu": 1}}))
 
 
-def failing_to_load(world):
-    world.worker("a", model={"state": "failed", "reason": "out of memory"})
+def failing_to_load(cluster):
+    cluster.worker("a", model={"state": "failed", "reason": "out of memory"})
 
 
-def slowed(world):
-    world.worker("a", 0.1)
+def slowed(cluster):
+    cluster.worker("a", 0.1)
 
 
 @pytest.mark.parametrize(
@@ -32,9 +32,9 @@ def slowed(world):
     ],
 )
 def test_a_worker_that_is_ruled_out_gets_no_stream_and_the_reason_is_stored(hinder, reason):
-    world = World()
-    world.worker("a", 0.01)
-    world.stream("t/cam", fps=10)
-    hinder(world)
-    assert world.schedule() == {"t/cam": None}
-    assert world.records.assignment("t/cam").reason.startswith(f"{reason}; ")
+    cluster = FakeCluster()
+    cluster.worker("a", 0.01)
+    cluster.stream("t/cam", fps=10)
+    hinder(cluster)
+    assert cluster.schedule() == {"t/cam": None}
+    assert cluster.records.assignment("t/cam").reason.startswith(f"{reason}; ")

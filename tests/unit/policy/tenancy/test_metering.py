@@ -9,7 +9,7 @@ from dualplane.policy.tenancy.metering import METER, RETENTION_DAYS, days, next_
 from dualplane.schemas.api.usage import Period, ResourceUsage
 from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.records.cluster import MeterReading, MeterRecord, UsageRecord
-from tests.support.fakes.cluster import World
+from tests.support.fakes.cluster import FakeCluster
 
 DAY_S = 86400
 NOON = datetime(2026, 3, 31, 12, tzinfo=UTC).timestamp()
@@ -30,7 +30,7 @@ def frames_by_day(world):
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(1, 50), st.integers(-1, 2), st.integers(1, 2))))
 def test_counters_count_once_in_any_order_by_any_clock_and_if_a_leader_dies_between_writes(heard):
-    world, highest = World(), {}
+    world, highest = FakeCluster(), {}
     for process, frames, day, writes in heard:
         record_usage(world, NOON + day * DAY_S, frames, process, writes=writes)
         highest[process] = max(highest.get(process, 0), frames)
@@ -40,7 +40,7 @@ def test_counters_count_once_in_any_order_by_any_clock_and_if_a_leader_dies_betw
 
 
 def test_a_worker_that_was_forgotten_is_not_counted_again():
-    world = World()
+    world = FakeCluster()
     record_usage(world, NOON, 5, "cut off", started_at=1.0)
     record_usage(world, NOON + 8 * DAY_S, 1, "other", started_at=2.0)
     assert list(world.records.of(MeterRecord)[METER].readings) == ["other"]
@@ -50,7 +50,7 @@ def test_a_worker_that_was_forgotten_is_not_counted_again():
 
 
 def test_the_store_holds_a_bounded_number_of_days():
-    world = World()
+    world = FakeCluster()
     for day in range(RETENTION_DAYS + 20):
         record_usage(world, NOON + day * DAY_S, day + 1)
     assert len(world.records.of(UsageRecord)) == RETENTION_DAYS
@@ -58,7 +58,7 @@ def test_the_store_holds_a_bounded_number_of_days():
 
 
 def test_a_report_covers_its_period_with_both_ends():
-    world = World()
+    world = FakeCluster()
     for day, frames in enumerate((4, 12, 28)):
         record_usage(world, NOON + day * DAY_S, frames)
 

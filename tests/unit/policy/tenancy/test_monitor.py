@@ -15,13 +15,13 @@ from dualplane.schemas.control.messages import COMPUTE
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records.cluster import Assignment, ModelRecord, StreamRecord, TenantRecord
 from dualplane.schemas.site.spec import StreamSpec
-from tests.support.fakes.cluster import MODEL, World, device, loaded
+from tests.support.fakes.cluster import MODEL, FakeCluster, device, loaded
 
 WORKER_FPS = 100
 RESERVABLE_FPS = 90
 
 
-class Site(World):
+class Site(FakeCluster):
     def __init__(self, workers, **tenants):
         super().__init__()
         self.monitor, self.terms, self._shifts = LoadMonitor(), {}, []

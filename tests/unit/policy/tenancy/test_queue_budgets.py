@@ -18,34 +18,34 @@ from dualplane.schemas.records.cluster import (
 )
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.worker.scheduling.waiting_limits import WaitingLimits
-from tests.support.fakes.cluster import World
+from tests.support.fakes.cluster import FakeCluster
 from tests.support.services.reorder_buffers import buffer_of, deliver
 
 GB = 10**9
 
 
 def site(memory_bytes, disk_bytes=50 * GB, **tenants):
-    world = World()
-    world.put(BrokerCapacityRecord(memory_bytes=memory_bytes, disk_bytes=disk_bytes))
+    cluster = FakeCluster()
+    cluster.put(BrokerCapacityRecord(memory_bytes=memory_bytes, disk_bytes=disk_bytes))
     for name, spec in tenants.items():
-        world.put(TenantRecord(name=name, spec=spec))
-    return world
+        cluster.put(TenantRecord(name=name, spec=spec))
+    return cluster
 
 
-def add(world, tenant, count, delivery="live"):
-    spec, first = StreamSpec(model="m", delivery=delivery), len(world.records.of(StreamRecord))
+def add(cluster, tenant, count, delivery="live"):
+    spec, first = StreamSpec(model="m", delivery=delivery), len(cluster.records.of(StreamRecord))
     streams = [StreamRecord(name=f"{tenant}/{first + number}", spec=spec) for number in range(count)]
-    check_limits(world.records, streams)
+    check_limits(cluster.records, streams)
     for stream in streams:
-        world.put(stream)
+        cluster.put(stream)
 
 
 @pytest.mark.parametrize("others", [{}, {f"t{n}": {} for n in range(20)}, {"big": {"max_queued": "100GiB"}}])
 def test_600_cameras_fit_on_the_broker_of_compose_and_leave_a_subscription_its_bound(others):
-    world = site(2 * GB, **others)
-    add(world, "default", 600)
-    world.put(SubscriptionRecord(name="default/all", pattern="default/*"))
-    caps = QueueLimits(world.records).standing_caps("default")
+    cluster = site(2 * GB, **others)
+    add(cluster, "default", 600)
+    cluster.put(SubscriptionRecord(name="default/all", pattern="default/*"))
+    caps = QueueLimits(cluster.records).standing_caps("default")
     assert caps["live"].max_bytes >= MIB / 4
     assert caps["subscriptions"].max_bytes == 256 * MIB
 
@@ -57,13 +57,13 @@ def test_600_cameras_fit_on_the_broker_of_compose_and_leave_a_subscription_its_b
     st.lists(st.tuples(st.sampled_from("abc"), st.integers(1, 300), st.sampled_from(["live", "lossless"])), max_size=6),
 )
 def test_all_tenants_together_stay_within_half_of_the_broker(memory_bytes, disk_bytes, additions):
-    world = site(memory_bytes, disk_bytes, a={}, b={}, c={})
+    cluster = site(memory_bytes, disk_bytes, a={}, b={}, c={})
     for addition in additions:
         try:
-            add(world, *addition)
+            add(cluster, *addition)
         except Refused:
             continue
-    budgets = QueueLimits(world.records).budgets.values()
+    budgets = QueueLimits(cluster.records).budgets.values()
     assert sum(budget.memory_bytes for budget in budgets) <= memory_bytes / 2
     held = {group: sum(b.queues[group] * b.cap(group).max_bytes for b in budgets) for group in ("live", "lossless")}
     assert held["live"] <= memory_bytes / 4
@@ -71,28 +71,28 @@ def test_all_tenants_together_stay_within_half_of_the_broker(memory_bytes, disk_
 
 
 def test_a_tenant_is_refused_before_it_takes_its_neighbours_places_and_a_job_takes_none():
-    world = site(528 * MIB, bad={}, good={})
-    world.stream(job_stream("bad", "j"), delivery="lossless")
-    add(world, "bad", 96)
+    cluster = site(528 * MIB, bad={}, good={})
+    cluster.stream(job_stream("bad", "j"), delivery="lossless")
+    add(cluster, "bad", 96)
     with pytest.raises(Refused, match=r"default max_queued of tenant bad, 48MiB .* for 96 streams.* more memory"):
-        add(world, "bad", 1)
-    add(world, "good", 24)
-    world.put(TenantRecord(name="bad", spec={"max_queued": "1GiB"}))
-    add(world, "bad", 500)
+        add(cluster, "bad", 1)
+    add(cluster, "good", 24)
+    cluster.put(TenantRecord(name="bad", spec={"max_queued": "1GiB"}))
+    add(cluster, "bad", 500)
 
 
 def test_a_site_above_its_default_keeps_and_can_edit_what_it_has():
-    world = site(2 * GB)
-    add(world, "default", 200, "lossless")
-    world.put(BrokerCapacityRecord(memory_bytes=300 * MIB, disk_bytes=0))
-    check_limits(world.records, world.records.of(StreamRecord).values())
-    assert QueueLimits(world.records).standing_caps("default")["lossless"].max_bytes == MIB / 4
+    cluster = site(2 * GB)
+    add(cluster, "default", 200, "lossless")
+    cluster.put(BrokerCapacityRecord(memory_bytes=300 * MIB, disk_bytes=0))
+    check_limits(cluster.records, cluster.records.of(StreamRecord).values())
+    assert QueueLimits(cluster.records).standing_caps("default")["lossless"].max_bytes == MIB / 4
 
 
 def test_among_600_cameras_those_with_large_frames_get_room_for_a_move_and_keep_it():
-    world = site(2 * GB, idle={})
-    add(world, "default", 600)
-    budget = QueueLimits(world.records).budgets["default"]
+    cluster = site(2 * GB, idle={})
+    add(cluster, "default", 600)
+    budget = QueueLimits(cluster.records).budgets["default"]
     small = {str(number): 200_000 for number in range(600)}
     assert budget.large_cap(small, ()) is None
 
@@ -117,11 +117,11 @@ def test_the_room_is_stored_again_only_for_a_notable_change_and_not_while_the_di
 
 
 def test_workers_share_a_quarter_of_the_budget_and_shed_the_oldest_frames_of_the_fullest_stream():
-    world = site(1408 * MIB)
-    add(world, "default", 4)
+    cluster = site(1408 * MIB)
+    add(cluster, "default", 4)
     for number, worker in enumerate("aaab"):
-        world.put(Assignment(name=f"default/{number}", worker=worker))
-    assert max_waiting_bytes(world.records) == {"a": {"default": 96 * MIB}, "b": {"default": 32 * MIB}}
+        cluster.put(Assignment(name=f"default/{number}", worker=worker))
+    assert max_waiting_bytes(cluster.records) == {"a": {"default": 96 * MIB}, "b": {"default": 32 * MIB}}
 
     limits, image = WaitingLimits(), bytes(100)
     limits.max_bytes = {"t": 400}
