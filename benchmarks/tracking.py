@@ -29,20 +29,14 @@ from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.schemas.wire.results import Detection
 from dualplane.vision.tracking.tracker import WEAK_SCORE, Tracker
-from tests.support.samples.scenes import SCENES, Frame, film, sample
+from tests.support.samples.scenes import SCENES, THRESHOLD, Frame, film, our_ids, sample
 
-THRESHOLD = ModelOptions().threshold
 RATES = ((30, 0.0), (10, 0.0), (10, 0.4), (5, 0.0), (2, 0.0))
 """Frames a second, and the share of them that is shed."""
 CLIP_RATES = (5, 2)
 
 Ids = list[list[Hashable]]
 """For each frame, the id of each detection that reaches the threshold."""
-
-
-def our_ids(frames: Sequence[Frame]) -> Ids:
-    tracker = Tracker()
-    return [[each.track_id for each in tracker.update(frame.seq, frame.detections, THRESHOLD)] for frame in frames]
 
 
 def perfect_ids(frames: Sequence[Frame]) -> Ids:

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dualplane.schemas.site.models import ModelOptions
 from dualplane.schemas.wire.results import Detection
-from dualplane.vision.tracking.tracker import WEAK_SCORE
+from dualplane.vision.tracking.tracker import WEAK_SCORE, Tracker
 
 WIDTH, HEIGHT, CAMERA_FPS = 1280, 720, 30
+THRESHOLD = ModelOptions().threshold
 PILLAR = np.array([600.0, 0, 670, HEIGHT])
 
 Random = np.random.Generator
@@ -102,3 +104,9 @@ def sample(frames: Sequence[Frame], fps: int, shed: float = 0.0) -> list[Frame]:
     """Numbers the sampled frames from 0, as a producer does, and then loses some."""
     random = np.random.default_rng(0)
     return [each._replace(seq=seq) for seq, each in enumerate(frames[:: CAMERA_FPS // fps]) if random.random() >= shed]
+
+
+def our_ids(frames: Sequence[Frame]) -> list[list[int | None]]:
+    """For each frame, the tracker's id of each detection that reaches the threshold."""
+    tracker = Tracker()
+    return [[each.track_id for each in tracker.update(frame.seq, frame.detections, THRESHOLD)] for frame in frames]

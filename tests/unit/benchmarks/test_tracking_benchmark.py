@@ -4,9 +4,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from benchmarks.tracking import best_pairing, our_ids, perfect_ids, score
+from benchmarks.tracking import best_pairing, perfect_ids, score
 from dualplane.schemas.wire.results import Detection
-from tests.support.samples.scenes import Frame, film, sample
+from tests.support.samples.scenes import Frame, film, our_ids, sample
 
 
 def test_idf1_credits_an_object_with_one_id_only():

@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from benchmarks.tracking import THRESHOLD, our_ids
 from dualplane.schemas.codec import Message, decode, encode
 from dualplane.schemas.wire.checkpoint import MAX_TRACKED_SEQ, MAX_TRACKS, TrackerState
 from dualplane.schemas.wire.results import Detection
 from dualplane.vision.tracking.tracker import MAX_UNSEEN_FRAMES, Tracker
-from tests.support.samples.scenes import film, sample
+from tests.support.samples.scenes import THRESHOLD, film, our_ids, sample
 
 
 class StateMessage(Message):
