@@ -16,8 +16,8 @@ from pathlib import Path
 from dualplane.media.cameras.buffer import BufferedFrame
 from dualplane.runtime.files.writing import make_folder, sync_path
 from dualplane.schemas.codec import Malformed, decode, encode
-from dualplane.schemas.control.heartbeat import SpoolState
 from dualplane.schemas.limits import MIB
+from dualplane.schemas.records.bookmarks import SpoolState
 from dualplane.schemas.wire.frames import Frame, Origin
 
 log = logging.getLogger(__name__)

@@ -16,8 +16,9 @@ from dualplane.runtime.data.brokers import DataPlanes
 from dualplane.runtime.delivery.producer import DirectRunManager, Producer
 from dualplane.runtime.service.base import Spawn
 from dualplane.runtime.service.timing import backoff, wait_until, wall_s
-from dualplane.schemas.control.heartbeat import SpoolReport, SpoolState
+from dualplane.schemas.control.heartbeat import SpoolReport
 from dualplane.schemas.errors import DualplaneError, NotFound
+from dualplane.schemas.records.bookmarks import SpoolState
 from dualplane.schemas.records.cluster import StreamRecord
 from dualplane.schemas.site.spec import Delivery
 from dualplane.schemas.wire.frames import SendPosition

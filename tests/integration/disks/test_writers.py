@@ -16,8 +16,8 @@ from dualplane.media.cameras.buffer import BufferedFrame
 from dualplane.outputs.stats import StatsStore
 from dualplane.runtime.files.model_folder import ModelFolder
 from dualplane.runtime.files.writing import write_private
-from dualplane.schemas.control.heartbeat import SpoolState
 from dualplane.schemas.errors import Refused, Unavailable
+from dualplane.schemas.records.bookmarks import SpoolState
 from dualplane.schemas.wire.frames import Origin
 from tests.support.paths import PROJECT
 

@@ -12,7 +12,7 @@ from dualplane.ingest.spool import Spool, adopt_spools
 from dualplane.ingest.spooling import SendQueue
 from dualplane.media.cameras.buffer import BufferedFrame
 from dualplane.media.cameras.messages import ReaderFrame, ReaderHeartbeat
-from dualplane.schemas.control.heartbeat import SpoolState
+from dualplane.schemas.records.bookmarks import SpoolState
 from dualplane.schemas.wire.frames import Origin
 from dualplane.schemas.wire.results import SKIPPED
 from tests.support.samples.models import jpeg

@@ -12,25 +12,6 @@ from dualplane.schemas.site.spec import Deadline, Delivery, Fps, Priority
 from dualplane.schemas.wire.frames import Seq
 from dualplane.schemas.wire.queues import Queue
 
-Resource = Literal["compute", "network", "decoding", "gpu_memory"]
-
-
-class LoadFit(Value):
-    """Of all streams, those that the file does not name too."""
-
-    fits: bool | None
-    """None if the speed of a model is not known."""
-    reason: str | None = None
-    """Why not, as `cause; fix`."""
-    use: dict[Resource, float] = {}
-    """The share that would be taken of each resource whose size is known. It runs out at 1."""
-    first_to_run_out: Resource | None = None
-    survives_any_box: bool | None = None
-    """None unless it fits. The brokers are not judged."""
-    vital_boxes: dict[str, str] = {}
-    """Those that the cluster could not do without, each with the reason."""
-
-
 UPLOADED_MODEL_PREFIX = "sha256:"
 """Starts a model's `source` that names a file which was uploaded to the gateway."""
 
@@ -55,6 +36,8 @@ def http_status(error: errors.DualplaneError) -> int:
 
 
 class ErrorBody(Value):
+    """The body of every reply that is an error."""
+
     error: str
     """One line with the cause and the fix."""
     path: tuple[str, ...] = ()
@@ -74,6 +57,8 @@ class StreamOptions(Value):
 
 
 class Broker(Value):
+    """Where RabbitMQ is, and the name to log in with."""
+
     url: str
     """Without credentials. Several are separated by commas."""
     username: str
@@ -81,27 +66,37 @@ class Broker(Value):
 
 
 class StreamLocation(Value):
+    """Where a producer sends a stream's frames."""
+
     broker: Broker
     queue: Queue
 
 
 class OpenedRun(Value):
+    """A new run of a stream: one producer's frames, numbered from 0."""
+
     run: str
     now: float
     """The cluster's Unix time, so that deadlines do not rest on the producer's clock."""
 
 
 class RunEnd(Value):
+    """Ends a run, with the number of frames that it had."""
+
     count: Seq
 
 
 class Accepted(Value):
+    """A frame that the broker has taken."""
+
     stream: str
     run: str
     seq: int
 
 
 class Subscribe(Value):
+    """Asks for the results of the streams that match a pattern."""
+
     pattern: Pattern
     durable: str | None = None
     """A name under which results are kept while nobody reads."""
@@ -120,6 +115,8 @@ class Feed(Value):
 
 
 class SubscriptionLocation(Value):
+    """Where a subscriber reads its results."""
+
     broker: Broker
     feeds: list[Feed]
     reader: str | None = None
@@ -127,6 +124,8 @@ class SubscriptionLocation(Value):
 
 
 class Cursor(Value):
+    """How far a durable subscription has been read, in each run."""
+
     positions: Annotated[list[RunPosition], Field(max_length=MAX_CURSOR_POSITIONS)]
 
 
@@ -138,12 +137,35 @@ class Transfer(Value):
 
 
 class Change(Value):
+    """One thing that a site file adds, changes or removes."""
+
     action: Literal["add", "change", "remove"]
     kind: str
     name: str
 
 
+Resource = Literal["compute", "network", "decoding", "gpu_memory"]
+
+
+class LoadFit(Value):
+    """Whether the cluster could run all its streams, with those that the site file does not name."""
+
+    fits: bool | None
+    """None if the speed of a model is not known."""
+    reason: str | None = None
+    """Why not, as `cause; fix`."""
+    use: dict[Resource, float] = {}
+    """The share that would be taken of each resource whose size is known. It runs out at 1."""
+    first_to_run_out: Resource | None = None
+    survives_any_box: bool | None = None
+    """None unless it fits. The brokers are not judged."""
+    vital_boxes: dict[str, str] = {}
+    """Those that the cluster could not do without, each with the reason."""
+
+
 class Applied(Value):
+    """What a site file changed or, in a dry run, would change."""
+
     dry_run: bool
     changes: list[Change]
     not_pruned: list[str]
@@ -153,6 +175,8 @@ class Applied(Value):
 
 
 class TokenRequest(Value):
+    """Asks for a new token."""
+
     role: Role
     tenant: PlainName | None = None
     """By default the caller's own. Failing that, the whole cluster for an admin, and `default` for the others."""
@@ -160,6 +184,8 @@ class TokenRequest(Value):
 
 
 class TokenInfo(Value):
+    """A token, without its secret value."""
+
     id: str
     name: str | None
     role: str
@@ -170,6 +196,8 @@ class TokenInfo(Value):
 
 
 class CreatedToken(TokenInfo):
+    """A new token with its secret value, which is shown only this once."""
+
     token: str = Field(repr=False)
 
 
@@ -182,10 +210,14 @@ class RotatedToken(Value):
 
 
 class TokenList(Value):
+    """The tokens that the caller may see."""
+
     tokens: list[TokenInfo]
 
 
 class Drain(Value):
+    """Whether a worker is being emptied of its streams."""
+
     worker: str
     draining: bool
     streams: int

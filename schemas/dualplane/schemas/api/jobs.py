@@ -31,6 +31,8 @@ Image = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:/@-]*$", max_len
 
 
 class VideoWork(Value):
+    """A job that runs a model over an uploaded video."""
+
     type: Literal["video"] = "video"
     file: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
     """What the gateway called it when it was uploaded."""
@@ -41,6 +43,8 @@ class VideoWork(Value):
 
 
 class ContainerWork(Value):
+    """A job that runs a container."""
+
     type: Literal["container"] = "container"
     image: Image
     command: Annotated[tuple[Argument, ...], Field(max_length=256)] = ()
@@ -60,6 +64,8 @@ Work = Annotated[VideoWork | ContainerWork, Field(discriminator="type")]
 
 
 class JobRequest(Value):
+    """Submits a job."""
+
     work: Work
     tenant: PlainName | None = None
     """By default the token's own, or else `default`."""
@@ -71,7 +77,7 @@ class JobRequest(Value):
 
 
 class Duration(Value):
-    """A median, within an interval that holds four of five."""
+    """A predicted run time: its median, and the interval that holds four runs of five."""
 
     low_s: float
     median_s: float
@@ -79,7 +85,7 @@ class Duration(Value):
 
 
 class Job(Value):
-    """Times are Unix times."""
+    """A job and its present state. Times are Unix times."""
 
     id: str
     tenant: str
@@ -113,8 +119,12 @@ class Job(Value):
 
 
 class JobList(Value):
+    """The jobs that were asked for."""
+
     jobs: list[Job]
 
 
 class UploadedVideo(Value):
+    """The name by which a job's `file` refers to an uploaded video."""
+
     file: str

@@ -8,7 +8,7 @@ from dualplane.schemas.codec import Value
 
 
 class OutputInfo(Value):
-    """The counts are of messages, which are events or whole results, and outlive the outputs service."""
+    """The state of an output. Its counts are of messages (events or whole results), and outlive a restart."""
 
     name: str
     state: Literal["ok", "failing", "deleted", "unknown"]
@@ -27,10 +27,14 @@ class OutputInfo(Value):
 
 
 class OutputList(Value):
+    """The outputs that the caller may see."""
+
     outputs: list[OutputInfo]
 
 
 class RejectedMessage(Value):
+    """A message that its receiver refused, kept so that it can be sent again."""
+
     id: str
     stream: str
     type: str
@@ -41,12 +45,16 @@ class RejectedMessage(Value):
 
 
 class RejectedPage(Value):
+    """One page of an output's rejected messages."""
+
     messages: list[RejectedMessage]
     next: int | None = None
     """To go on, ask again with this as `after`."""
 
 
 class Resent(Value):
+    """What came of sending rejected messages again."""
+
     sent: int
     rejected: int
     """These are still kept."""
@@ -57,4 +65,6 @@ class Resent(Value):
 
 
 class Discarded(Value):
+    """How many messages were thrown away."""
+
     discarded: int

@@ -1,4 +1,4 @@
-"""The state of the cluster, as `dualplane status` shows it."""
+"""The state of the cluster and of one stream, as `dualplane status` and `dualplane explain` show them."""
 
 from typing import ClassVar, Self
 
@@ -11,6 +11,8 @@ from dualplane.schemas.records.cluster import Move, ProfileRecord
 
 
 class ServiceStatus(Value):
+    """One running service."""
+
     role: str
     name: str
     host: str
@@ -22,6 +24,8 @@ class ServiceStatus(Value):
 
 
 class WorkerStatus(ServiceStatus):
+    """One worker, with its devices, links and load."""
+
     devices: list[DeviceReport]
     load: float
     """The share of its time that its streams ask for."""
@@ -39,6 +43,8 @@ class Latency(Value):
 
 
 class StreamStatus(Value):
+    """Where a stream runs, and how well."""
+
     name: str
     model: str
     delivery: str
@@ -74,6 +80,8 @@ class StreamStatus(Value):
 
 
 class ModelStatus(Value):
+    """A model that the cluster has."""
+
     name: str
     sha256: str
     service_ms: float | None
@@ -81,16 +89,22 @@ class ModelStatus(Value):
 
 
 class ProfileStatus(Value):
+    """How fast one model runs on one kind of device."""
+
     models: list[str]
     """The names that its model goes by. With none, it is kept for a while in case the model comes back."""
     profile: ProfileRecord
 
 
 class Profiles(Value):
+    """All the cluster's profiles."""
+
     profiles: list[ProfileStatus]
 
 
 class TenantStatus(Value):
+    """A tenant's share of the cluster, and what it uses."""
+
     name: str
     guaranteed: float
     """This, `ceiling` and `used` are shares of the workers' capacity as it is now."""
@@ -107,6 +121,8 @@ class TenantStatus(Value):
 
 
 class SubscriptionStatus(Value):
+    """A durable subscription: its backlog and its reader."""
+
     name: str
     pattern: str
     queue: str
@@ -124,11 +140,13 @@ class SubscriptionStatus(Value):
 
 
 class SubscriptionList(Value):
+    """The durable subscriptions that the caller may see."""
+
     subscriptions: list[SubscriptionStatus]
 
 
 class Problem(Value):
-    """One cause, however much it hits."""
+    """Something that is wrong, with its fix. One cause is one problem, however many streams it affects."""
 
     subject: str
     message: str
@@ -156,6 +174,8 @@ class Problem(Value):
 
 
 class Status(Value):
+    """The whole cluster or, for a tenant's token, that tenant's part."""
+
     workers: list[WorkerStatus]
     services: list[ServiceStatus]
     """Every service but the workers."""
@@ -188,7 +208,7 @@ class Stages(Value):
 
 
 class ExplainRequest(Message):
-    """From a gateway to a worker, for what is wanted too seldom to go into every heartbeat."""
+    """A gateway asks a worker for those details of a stream that are too seldom needed for every heartbeat."""
 
     kind: ClassVar[str] = "inquire"
     ticket: str
@@ -197,6 +217,8 @@ class ExplainRequest(Message):
 
 
 class ExplainReply(Message):
+    """The worker's answer to an `ExplainRequest`."""
+
     kind: ClassVar[str] = "inquired"
     ticket: str
     stages: Stages | None = None
@@ -205,11 +227,15 @@ class ExplainReply(Message):
 
 
 class OtherWorker(Value):
+    """A worker that does not run the stream, and why."""
+
     name: str
     why_not: str
 
 
 class NotOk(Value):
+    """How many of a stream's frames were not `ok` for one reason."""
+
     reason: str
     """A key of the stream's `reasons`."""
     frames: int
@@ -218,6 +244,8 @@ class NotOk(Value):
 
 
 class Explanation(Value):
+    """Why a stream runs where it does, where its time goes, and why it loses frames."""
+
     stream: StreamStatus
     """With its latency and its last moves."""
     placement: str

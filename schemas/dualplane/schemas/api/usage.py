@@ -19,7 +19,7 @@ Day = Annotated[date, BeforeValidator(_day)]
 
 
 class ResourceUsage(Value):
-    """What a tenant has had."""
+    """The device time, frames and bytes that a tenant has used."""
 
     device_s: dict[str, float] = {}
     """Seconds of a whole GPU by its name, and of one core under `cpu`."""
@@ -30,6 +30,8 @@ class ResourceUsage(Value):
 
 
 class Period(Value):
+    """The days that a usage report covers."""
+
     since: Day | None = None
     """The first day, in UTC. By default, the first of the month of `until`."""
     until: Day | None = None
@@ -39,6 +41,8 @@ class Period(Value):
 
 
 class UsageRow(Value):
+    """What one tenant used in the period, or on one day of it."""
+
     day: date | None = None
     """Only in a report by day."""
     tenant: str
@@ -53,6 +57,8 @@ class UsageRow(Value):
 
 
 class UsageReport(Value):
+    """What tenants used in a period."""
+
     since: date
     until: date
     """Both are UTC days, and both are included."""

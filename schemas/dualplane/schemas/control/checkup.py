@@ -12,6 +12,8 @@ CheckupDepth = Literal["clock", "links", "throughput"]
 
 
 class LaneCheck(LaneReport):
+    """One link to RabbitMQ, with its interface and what a test of it found."""
+
     nic: Nic | None = None
     tested_send_bytes_per_s: float | None = None
     tested_receive_bytes_per_s: float | None = None
@@ -20,6 +22,8 @@ class LaneCheck(LaneReport):
 
 
 class DeviceCheck(Value):
+    """Whether a device works."""
+
     id: str
     name: str
     failure: str | None = None
@@ -27,6 +31,8 @@ class DeviceCheck(Value):
 
 
 class Findings(Value):
+    """What a service found when it checked its network and devices."""
+
     management: Nic | None = None
     """The interface that leads to NATS."""
     lanes: list[LaneCheck] = []
@@ -34,7 +40,7 @@ class Findings(Value):
 
 
 class CheckupRequest(Message):
-    """From a gateway to any service."""
+    """A gateway asks a service to check itself."""
 
     kind: ClassVar[str] = "examine"
     ticket: str
@@ -43,6 +49,8 @@ class CheckupRequest(Message):
 
 
 class CheckupReply(Message):
+    """The service's answer to a `CheckupRequest`."""
+
     kind: ClassVar[str] = "examined"
     ticket: str
     now: float
@@ -51,6 +59,8 @@ class CheckupReply(Message):
 
 
 class ServiceCheck(Findings):
+    """One service's findings, with its distance and its clock as the gateway sees them."""
+
     role: str
     name: str
     host: str
@@ -62,6 +72,8 @@ class ServiceCheck(Findings):
 
 
 class Checkup(Value):
+    """The report that `dualplane doctor` shows."""
+
     services: list[ServiceCheck]
     broker: Broker | None
     alarms: list[str]

@@ -1,4 +1,4 @@
-"""What each service says of itself, four times a second."""
+"""What each service reports of itself, its machine and its streams, four times a second."""
 
 from typing import ClassVar, Literal
 
@@ -6,9 +6,16 @@ from dualplane.schemas.api.usage import ResourceUsage
 from dualplane.schemas.codec import Message, Value
 from dualplane.schemas.control.jobs import JobReport
 from dualplane.schemas.limits import MIB
-from dualplane.schemas.site.spec import Delivery
-from dualplane.schemas.wire.frames import Run, Seq
 
+AlarmKind = Literal["unreachable", "unwritable", "disk", "memory", "node", "api"]
+StreamState = Literal["starting", "standby", "running", "finished", "failed"]
+"""`standby` is warm, and waiting for another worker's lease."""
+CapacitySource = Literal["set", "nic", "learned"]
+
+BACKLOG_FRAMES = 8
+"""A lossless stream whose worker holds this many would take more if it could."""
+RECENT_S = 10.0
+"""What a worker says of a stream's latency and losses covers this long."""
 NATS = "NATS"
 RABBITMQ = "RabbitMQ"
 
@@ -34,13 +41,30 @@ def min_free_bytes(total_bytes: int) -> int:
     return min(total_bytes * 8 // 100, 256 * MIB)
 
 
+class Alarm(Value):
+    """What is wrong with one RabbitMQ."""
+
+    kind: AlarmKind
+    broker: str
+    line: str
+    """The cause and the fix."""
+
+    @property
+    def stops_frames(self) -> bool:
+        return self.kind not in ("node", "api")
+
+
 class Bond(Value):
+    """Several network interfaces that are bonded into one."""
+
     mode: str
     hash_policy: str
     members: tuple[str, ...]
 
 
 class Nic(Value):
+    """A network interface."""
+
     name: str
     mbps: float | None = None
     bond: Bond | None = None
@@ -51,20 +75,6 @@ class Nic(Value):
     """It leads to no hardware that can be seen from here, as in a container."""
 
 
-class SpoolState(Message):
-    kind: ClassVar[str] = "spool"
-    stream: str
-    run: Run
-    delivery: Delivery
-    opened_at: float
-    """Unix time. A stream's runs are sent in this order."""
-    sent: Seq = 0
-    sampled: Seq = 0
-    """The frames from `sent` up to here are owed an outcome. Those that have no file were skipped."""
-    sampled_at: float = 0.0
-    """When the last of them was captured."""
-
-
 class SpoolReport(Value):
     """What waits on disk for one lossless camera."""
 
@@ -73,16 +83,6 @@ class SpoolReport(Value):
     max_bytes: int
     trouble: str | None = None
     """Why it takes no more."""
-
-
-StreamState = Literal["starting", "standby", "running", "finished", "failed"]
-"""`standby` is warm, and waiting for another worker's lease."""
-CapacitySource = Literal["set", "nic", "learned"]
-
-BACKLOG_FRAMES = 8
-"""A lossless stream whose worker holds this many would take more if it could."""
-RECENT_S = 10.0
-"""What a worker says of a stream's latency and losses covers this long."""
 
 
 class ModelTiming(Value):
@@ -99,6 +99,8 @@ class ModelTiming(Value):
 
 
 class ModelReport(Value):
+    """The state of one model on a worker."""
+
     identity: str
     state: Literal["loading", "ready", "failed"]
     service_s: float | None = None
@@ -113,7 +115,7 @@ class ModelReport(Value):
 
 
 class RecentLosses(Value):
-    """Of one stream, in the last seconds."""
+    """The frames that one stream lost in the last seconds."""
 
     frames: int
     """All that got an outcome."""
@@ -126,6 +128,8 @@ class RecentLosses(Value):
 
 
 class StreamReport(Value):
+    """The state of one stream on a worker or an ingest service."""
+
     stream: str
     epoch: int
     state: StreamState
@@ -164,7 +168,7 @@ class StreamReport(Value):
 
 
 class DeviceHealth(Value):
-    """A GPU may tell any of these, or none."""
+    """A GPU's memory, heat and power. It may report any of these, or none."""
 
     memory_bytes: int | None = None
     memory_used_bytes: int | None = None
@@ -174,6 +178,8 @@ class DeviceHealth(Value):
 
 
 class DeviceReport(Value):
+    """A worker's or a runner's CPU or GPU."""
+
     id: str
     name: str
     """Devices of one name are taken to be equally fast, and share their profiles."""
@@ -185,6 +191,8 @@ class DeviceReport(Value):
 
 
 class LaneReport(Value):
+    """One network link from a service to RabbitMQ."""
+
     broker: str
     address: str
     interface: str | None = None
@@ -202,6 +210,8 @@ class LaneReport(Value):
 
 
 class Heartbeat(Message):
+    """Says that a service is alive, and what it holds."""
+
     kind: ClassVar[str] = "heartbeat"
     role: str
     name: str

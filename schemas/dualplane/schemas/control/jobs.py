@@ -19,7 +19,7 @@ Interruption = Literal["stopped", "lease", "restart"]
 
 
 class JobReport(Value):
-    """In a runner's heartbeat, for each container that it has, until it is told to remove it."""
+    """The state of one container. A runner's heartbeat has it until the runner is told to remove it."""
 
     job: str
     attempt: int
@@ -39,6 +39,8 @@ class JobReport(Value):
 
 
 class JobAssignment(Value):
+    """All that a runner needs to start one attempt of a job."""
+
     job: str
     tenant: str
     attempt: Attempt
@@ -64,13 +66,15 @@ class JobAssignmentUpdate(Message):
 
 
 class HeldAttempt(Value):
+    """An attempt whose container a runner still has."""
+
     job: str
     number: int
     image: str
 
 
 class CheckAttempts(Message):
-    """From a runner, which may not read the store, to the schedulers and gateways."""
+    """A runner, which may not read the store, asks the schedulers and gateways whether its attempts still count."""
 
     kind: ClassVar[str] = "check-attempts"
     runner: str
@@ -101,6 +105,8 @@ def job_source(job: str, take: str | None) -> str:
 
 
 class VideoStart(Value):
+    """Where and at what rate an ingest service is to read a job's video."""
+
     skip: int
     """So many frames have their results already."""
     fps: float | None
@@ -110,7 +116,7 @@ class VideoStart(Value):
 
 
 class VideoFrameMeta(Value):
-    """A frame's `meta`. After the last frame comes one without an image, which is the end."""
+    """The `meta` of a video job's frame. After the last frame comes one without an image, which is the end."""
 
     frame: int
     offset_s: float = 0.0

@@ -63,7 +63,7 @@ Readers = dict[str, list[str]]
 
 
 class QuotaUpdate(Message):
-    """From the scheduler to a worker, which keeps to it until the next."""
+    """The tenants' quotas, from the scheduler to a worker, which keeps to them until the next."""
 
     kind: ClassVar[str] = "sharing"
     terms: dict[str, TenantQuota] = {}
@@ -75,7 +75,7 @@ class QuotaUpdate(Message):
 
 
 class MeasureRequest(Message):
-    """To a worker, which takes one at a time and ignores any that come meanwhile."""
+    """Asks a worker to time a model. It times one at a time, and ignores requests that come meanwhile."""
 
     kind: ClassVar[str] = "measure"
     model: ModelRecord
@@ -86,6 +86,8 @@ class MeasureRequest(Message):
 
 
 class MeasureReply(Message):
+    """The worker's timings, or why it has none."""
+
     kind: ClassVar[str] = "measured"
     identity: str
     device_name: str
@@ -108,14 +110,14 @@ class HandoverStep(Message):
 
 
 class ProposeMove(HandoverStep):
-    """From the migrator to the scheduler."""
+    """The migrator asks the scheduler to record a move."""
 
     kind: ClassVar[str] = "propose-move"
     move: Move
 
 
 class AbortMove(HandoverStep):
-    """From the migrator to the scheduler."""
+    """The migrator asks the scheduler to cancel a move."""
 
     kind: ClassVar[str] = "abort-move"
 
@@ -127,7 +129,7 @@ class Release(HandoverStep):
 
 
 class Released(HandoverStep):
-    """From the source to the target, which would otherwise find out at its next try."""
+    """The source tells the target that it has let go, which the target would otherwise learn at its next try."""
 
     kind: ClassVar[str] = "released"
 

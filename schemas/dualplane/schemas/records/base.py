@@ -8,6 +8,8 @@ from dualplane.schemas.codec import Message
 
 
 class Record(Message):
+    """A message that is stored under its kind and its name."""
+
     name: str
 
 

@@ -1,10 +1,11 @@
-"""Where a recording stands, so that any ingest service can go on with it in the same run."""
+"""What an ingest service saves, so that it or another can go on with a recording or a spool in the same run."""
 
 from typing import ClassVar
 
-from dualplane.schemas.codec import Value
+from dualplane.schemas.codec import Message, Value
 from dualplane.schemas.records.base import Record
-from dualplane.schemas.wire.frames import SendPosition
+from dualplane.schemas.site.spec import Delivery
+from dualplane.schemas.wire.frames import Run, SendPosition, Seq
 
 
 class PicturePosition(Value):
@@ -30,6 +31,8 @@ class GateTimes(Value):
 
 
 class GateState(Value):
+    """The motion gate of a recording: the picture that it compares with, and its times."""
+
     reference: PicturePosition
     times: GateTimes
 
@@ -42,6 +45,8 @@ class Sampling(Value):
 
 
 class Playhead(Value):
+    """How far a recording has been played."""
+
     place: PicturePosition = PicturePosition()
     """The next picture to send."""
     gate: GateState | None = None
@@ -52,7 +57,7 @@ class Playhead(Value):
 
 
 class BookmarkRecord(Record):
-    """Its name is the stream's. The ingest service that holds the stream's lease writes it."""
+    """Where the recording of the stream of this name stands. The ingest service with its lease writes it."""
 
     kind: ClassVar[str] = "bookmark"
     source: str
@@ -68,3 +73,19 @@ class BookmarkRecord(Record):
     """A frame below this `seq` may have been sent with `sampling`, and is the same frame when it is sent again."""
     stopped: bool = False
     """The writer sent nothing after it wrote this."""
+
+
+class SpoolState(Message):
+    """Stored in a camera's spool, beside the frames that could not be sent yet."""
+
+    kind: ClassVar[str] = "spool"
+    stream: str
+    run: Run
+    delivery: Delivery
+    opened_at: float
+    """Unix time. A stream's runs are sent in this order."""
+    sent: Seq = 0
+    sampled: Seq = 0
+    """The frames from `sent` up to here are owed an outcome. Those that have no file were skipped."""
+    sampled_at: float = 0.0
+    """When the last of them was captured."""

@@ -18,87 +18,27 @@ from dualplane.schemas.site.models import ModelOptions
 from dualplane.schemas.site.outputs import OutputSpec, Selection
 from dualplane.schemas.site.spec import Delivery, StreamSpec, TenantSpec
 
-AlarmKind = Literal["unreachable", "unwritable", "disk", "memory", "node", "api"]
-
-
-class ServiceRecord(Record):
-    """A service that has been heard, and has not stopped in good order. Its name is `ROLE/NAME`."""
-
-    kind: ClassVar[str] = "service"
-    host: str
-    died_at: float | None = None
-    """Unix time. None while it lives, and if it ended while no gateway listened."""
-
-    @property
-    def role(self) -> str:
-        return self.name.partition("/")[0]
-
-    @property
-    def service(self) -> str:
-        return self.name.partition("/")[2]
-
-
-class OnsetRecord(Record):
-    """When each present problem began, in Unix time. There is one such record."""
-
-    kind: ClassVar[str] = "onsets"
-    since: dict[str, float] = {}
-
-
-class Alarm(Value):
-    """What is wrong with one RabbitMQ."""
-
-    kind: AlarmKind
-    broker: str
-    line: str
-    """The cause and the fix."""
-
-    @property
-    def stops_frames(self) -> bool:
-        return self.kind not in ("node", "api")
-
-
-ADMIN_TOKEN_NAME = "first"
-
-_LEAST_CHARACTERS = 16
-_LEAST_DIFFERENT = 6
-# What a browser accepts as a WebSocket's subprotocol, which is how the dashboard sends it.
-_ALLOWED = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
-
-
-class AdminTokenRecord(Record):
-    """The hash of the cluster's first admin token. There is one such record."""
-
-    kind: ClassVar[str] = "admin_token"
-    sha256: str
-    replaced: tuple[str, ...] = ()
-    """The hashes of its earlier values, which never count again, even if a gateway is still set to one."""
-
-
-def check_admin_token(token: str, source: str) -> None:
-    """`source` says where the value comes from."""
-    if not token:
-        fault = "is empty"
-    elif len(token) < _LEAST_CHARACTERS or len(set(token)) < _LEAST_DIFFERENT:
-        fault = f"is too easy to guess: it needs {_LEAST_CHARACTERS} characters, {_LEAST_DIFFERENT} of them different"
-    elif not _ALLOWED.fullmatch(token):
-        fault = "has a character that a browser cannot send, such as a space, '/' or '='"
-    else:
-        return
-    raise InvalidInput(f"the admin token in {source} {fault}; make one with `openssl rand -hex 24`")
-
-
 Role = Literal["admin", "producer", "subscriber"]
 
 MAX_CURSOR_HOLES = 16
+ADMIN_TOKEN_NAME = "first"
+
+_TOKEN_MIN_LENGTH = 16
+_TOKEN_MIN_UNIQUE = 6
+# What a browser accepts as a WebSocket's subprotocol, which is how the dashboard sends it.
+_TOKEN_CHARACTERS = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 
 
 class TenantRecord(DesiredRecord):
+    """A tenant, with its shares and limits."""
+
     kind: ClassVar[str] = "tenant"
     spec: TenantSpec = TenantSpec()
 
 
 class ModelRecord(DesiredRecord):
+    """A model: its file, and how it is fed and read."""
+
     kind: ClassVar[str] = "model"
     source: str
     sha256: str
@@ -116,6 +56,8 @@ class ModelRecord(DesiredRecord):
 
 
 class StreamRecord(RecordWithSecrets, DesiredRecord):
+    """A stream, as it was asked for."""
+
     kind: ClassVar[str] = "stream"
     spec: StreamSpec
     drawn_zones: tuple[str, ...] = ()
@@ -123,6 +65,8 @@ class StreamRecord(RecordWithSecrets, DesiredRecord):
 
 
 class SubscriptionRecord(DesiredRecord):
+    """A durable subscription."""
+
     kind: ClassVar[str] = "subscription"
     pattern: str
     every_tenant: bool = False
@@ -134,6 +78,8 @@ class SubscriptionRecord(DesiredRecord):
 
 
 class OutputRecord(RecordWithSecrets, DesiredRecord):
+    """A webhook or an MQTT broker that is sent events."""
+
     kind: ClassVar[str] = "output"
     pattern: str
     spec: OutputSpec
@@ -201,7 +147,7 @@ class RetiredQueue(Record):
 
 
 class TokenRecord(Record):
-    """Its name is the token's id. The token itself is not stored."""
+    """A token's role and hash, under its id. The token itself is not stored."""
 
     kind: ClassVar[str] = "token"
     label: str | None
@@ -212,19 +158,67 @@ class TokenRecord(Record):
     created_at: float
 
 
+class AdminTokenRecord(Record):
+    """The hash of the cluster's first admin token. There is one such record."""
+
+    kind: ClassVar[str] = "admin_token"
+    sha256: str
+    replaced: tuple[str, ...] = ()
+    """The hashes of its earlier values, which never count again, even if a gateway is still set to one."""
+
+
+def check_admin_token(token: str, source: str) -> None:
+    """`source` says where the value comes from."""
+    if not token:
+        fault = "is empty"
+    elif len(token) < _TOKEN_MIN_LENGTH or len(set(token)) < _TOKEN_MIN_UNIQUE:
+        fault = f"is too easy to guess: it needs {_TOKEN_MIN_LENGTH} characters, {_TOKEN_MIN_UNIQUE} of them different"
+    elif not _TOKEN_CHARACTERS.fullmatch(token):
+        fault = "has a character that a browser cannot send, such as a space, '/' or '='"
+    else:
+        return
+    raise InvalidInput(f"the admin token in {source} {fault}; make one with `openssl rand -hex 24`")
+
+
 class DrainRecord(Record):
     """The worker of this name is to have no streams."""
 
     kind: ClassVar[str] = "drain"
 
 
+class ServiceRecord(Record):
+    """A service that has been heard, and has not stopped in good order. Its name is `ROLE/NAME`."""
+
+    kind: ClassVar[str] = "service"
+    host: str
+    died_at: float | None = None
+    """Unix time. None while it lives, and if it ended while no gateway listened."""
+
+    @property
+    def role(self) -> str:
+        return self.name.partition("/")[0]
+
+    @property
+    def service(self) -> str:
+        return self.name.partition("/")[2]
+
+
+class OnsetRecord(Record):
+    """When each present problem began, in Unix time. There is one such record."""
+
+    kind: ClassVar[str] = "onsets"
+    since: dict[str, float] = {}
+
+
 class LeaderRecord(Record):
+    """Which scheduler leads."""
+
     kind: ClassVar[str] = "leader"
     holder: str
 
 
 class SweepRecord(Record):
-    """How far the marks of deletions have been taken out of the store. Only gateways write it."""
+    """How far the records of deletions have been removed from the store. Only gateways write it."""
 
     kind: ClassVar[str] = "sweep"
     swept: int
@@ -242,6 +236,8 @@ class ScrubRecord(Record):
 
 
 class Move(Value):
+    """A move of a stream from one worker to another."""
+
     source: str
     target: str
     reason: str
@@ -323,7 +319,7 @@ class MeterReading(Value):
 
 
 class MeterRecord(UsageRecord):
-    """The day that is being booked, with the counters that have been."""
+    """The present day's usage, with the workers' counters that it already includes."""
 
     kind: ClassVar[str] = "meter"
     readings: dict[str, MeterReading] = {}
@@ -332,7 +328,7 @@ class MeterRecord(UsageRecord):
 
 
 class BrokerCapacityRecord(Record):
-    """What the smallest node of RabbitMQ has, from which the default `max_queued` follows. Gateways write it."""
+    """The memory and disk of RabbitMQ's smallest node, which set the default `max_queued`. Gateways write it."""
 
     kind: ClassVar[str] = "broker_room"
     name: str = "least"

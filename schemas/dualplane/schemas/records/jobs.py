@@ -70,7 +70,7 @@ class JobForecast(Record):
 
 
 class PastJob(Record):
-    """The history. Only the scheduler writes it."""
+    """A job that has ended. Only the scheduler writes these."""
 
     kind: ClassVar[str] = "past-job"
     job: JobRecord
@@ -89,7 +89,7 @@ class PastJob(Record):
 
 
 class ImageRecord(DesiredRecord):
-    """Its name is a pattern over the images that container jobs may use."""
+    """Allows container jobs to use the images that its name matches."""
 
     kind: ClassVar[str] = "image"
 

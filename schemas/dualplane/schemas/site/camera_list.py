@@ -10,7 +10,7 @@ from dualplane.schemas.csv_tables import Row, read_table
 from dualplane.schemas.errors import InvalidInput, LineError, TooLarge
 from dualplane.schemas.limits import MAX_SITE_BYTES, MIB
 from dualplane.schemas.names import checked, scoped_name, tenant_of
-from dualplane.schemas.site.error_messages import echo, validate, without_secrets
+from dualplane.schemas.site.error_messages import shorten, validate, without_secrets
 from dualplane.schemas.site.field_types import FieldType
 from dualplane.schemas.site.spec import StreamSpec
 
@@ -93,7 +93,7 @@ def _columns(header: Row) -> dict[int, str]:
     for index, heading in enumerate(header.cells):
         if index not in columns and (meant := _near_miss(heading)) and meant not in columns.values():
             raise InvalidInput(
-                f"unknown column {echo(heading.strip())!r}; did you mean {meant!r}? If not, start it with 'note'"
+                f"unknown column {shorten(heading.strip())!r}; did you mean {meant!r}? If not, start it with 'note'"
             )
     for key in ("name", "model"):
         if key not in columns.values():
@@ -117,7 +117,7 @@ def _ignored(header: Row, rows: list[Row], columns: dict[int, str]) -> Iterator[
     for index in sorted(filled - set(columns)):
         heading = header.cells[index].strip()
         if not _letters(heading).startswith("note"):
-            which = repr(echo(heading)) if heading else f"{index + 1}, which has no heading,"
+            which = repr(shorten(heading)) if heading else f"{index + 1}, which has no heading,"
             meant = _near_miss(heading)
             yield f"column {which} is ignored" + (f"; the column {meant!r} is used" if meant else "")
 
@@ -180,7 +180,9 @@ def _typed(key: str, text: str) -> object:
         return text.lower() in _TRUE
     if float in types or int in types:
         if re.match(r"[1-9]\d{0,2},\d{3}(?!\d)", text):
-            raise InvalidInput(f"{key}: the comma in {echo(text)!r} may mark decimals or thousands; write it without")
+            raise InvalidInput(
+                f"{key}: the comma in {shorten(text)!r} may mark decimals or thousands; write it without"
+            )
         text = re.sub(r"^(\d*),(?=\d)", r"\1.", text)
     return _FIELDS[key].read(text)
 

@@ -23,6 +23,8 @@ _USE_THE_FIELDS = "take the login out of the URL, and use username: and password
 
 
 class MotionOptions(Value):
+    """How motion is noticed."""
+
     sensitivity: Fraction = 0.5
     """Higher notices smaller and fainter changes."""
     recheck: Annotated[Seconds, Field(le=3600)] = 5.0
@@ -30,6 +32,8 @@ class MotionOptions(Value):
 
 
 class SourceOptions(Value):
+    """Where a stream's frames come from, and how they are read."""
+
     source: str | None = Field(None, repr=False)
     """A camera's URL, a USB device, a video file or a folder of images. Without it, a producer pushes the frames."""
     username: str | None = None
@@ -58,7 +62,7 @@ class SourceOptions(Value):
             return fields
         if (scheme := url[1].lower()) not in _SCHEMES:
             raise ValueError("a source's URL must start with rtsp://, rtsps://, http:// or https://; or give a path")
-        login, place = _read_url(url[2], has_password=fields.get("password") is not None)
+        login, place = _split_login(url[2], has_password=fields.get("password") is not None)
         username, _, password = login.partition(":")
         moved = {"source": f"{scheme}://{place}"}
         for key, text in (("username", username), ("password", password)):
@@ -79,46 +83,46 @@ def redact_source(source: str) -> str:
     if not (url := _URL.fullmatch(source)):
         return "..." if _MISTYPED_URL.match(source) else source
     try:
-        place = _read_url(url[2], has_password=False).place
+        place = _split_login(url[2], has_password=False).place
     except ValueError:
         return f"{url[1]}://..."
     plain = re.sub(r"(\?|(?<=/)[^/?]*[=@:&;]).*", lambda cut: "?..." if cut[1] == "?" else "...", place)
     return f"{url[1]}://{plain}"
 
 
-class _Reading(NamedTuple):
+class _UrlSplit(NamedTuple):
     login: str
     place: str
 
 
-def _read_url(rest: str, *, has_password: bool) -> _Reading:
+def _split_login(rest: str, *, has_password: bool) -> _UrlSplit:
     """People paste passwords unescaped, so any `@` may be the one that ends the login."""
     ends = [at for at, character in enumerate(rest) if character == "@"]
-    readings = [_Reading("", rest), *(_Reading(rest[:at], rest[at + 1 :]) for at in ends)]
-    readings = [reading for reading in readings if _is_possible(reading)]
-    if not readings:
+    splits = [_UrlSplit("", rest), *(_UrlSplit(rest[:at], rest[at + 1 :]) for at in ends)]
+    splits = [split for split in splits if _is_possible(split)]
+    if not splits:
         raise ValueError("the URL has no valid host and port, or has a space or a '#'; write rtsp://HOST:PORT/PATH")
-    likeliest = max(_host_likeness(reading) for reading in readings)
-    best = [reading for reading in readings if _host_likeness(reading) == likeliest]
+    likeliest = max(_host_score(split) for split in splits)
+    best = [split for split in splits if _host_score(split) == likeliest]
     # In `//cam:80/still?user=me@example.org`, the likeliest host is not the camera, and must not get a login.
-    may_be_in_query = best[0] != readings[0] and likeliest == 1 and re.search(r"\?.*=", best[0].login)
+    may_be_in_query = best[0] != splits[0] and likeliest == 1 and re.search(r"\?.*=", best[0].login)
     if len(best) == 1 and not may_be_in_query:
         return best[0]
-    if has_password and not readings[0].login:
-        return readings[0]
+    if has_password and not splits[0].login:
+        return splits[0]
     raise ValueError(f"it is not clear where the URL's password ends; {_USE_THE_FIELDS} (an @ in a path is %40)")
 
 
-def _is_possible(reading: _Reading) -> bool:
-    place = _PLACE.fullmatch(reading.place)
-    if not place or not 0 < int(place["port"] or 1) < 2**16 or not reading.place.isprintable():
+def _is_possible(split: _UrlSplit) -> bool:
+    place = _PLACE.fullmatch(split.place)
+    if not place or not 0 < int(place["port"] or 1) < 2**16 or not split.place.isprintable():
         return False
     # A fragment means nothing to a camera, so a '#' is part of a password, or of the query that holds one.
-    return not re.search(r"[# ]", reading.place.partition("=")[0]) and not re.match(r"[^:]*[/?]", reading.login)
+    return not re.search(r"[# ]", split.place.partition("=")[0]) and not re.match(r"[^:]*[/?]", split.login)
 
 
-def _host_likeness(reading: _Reading) -> int:
-    place = _PLACE.fullmatch(reading.place)
+def _host_score(split: _UrlSplit) -> int:
+    place = _PLACE.fullmatch(split.place)
     host = place["host"] if place else ""
     return 2 if _ADDRESS.fullmatch(host) else int("." in host)
 

@@ -50,7 +50,7 @@ def _explain(detail: abc.Mapping[str, Any], model: type[BaseModel], value: Any) 
     if detail["type"] == "extra_forbidden":
         return _unknown_key(path, siblings, parent)
     if detail["type"] == "literal_error":
-        text = echo(str(value))
+        text = shorten(str(value))
         return InvalidInput(f"{subject(path)} cannot be {text!r}; {suggest(text, field.choices)}", path)
     if detail["type"] == "missing":
         path += (str(detail["loc"][-1]),)
@@ -64,12 +64,12 @@ def _unknown_key(path: KeyPath, siblings: dict[str, object], parent: FieldType) 
     previous = keys[keys.index(key, 1) - 1]
     # In `{password: a,b}`, the end of the password is a key.
     is_tail = previous in _SECRET_KEYS or (previous in ("url", "source") and "://" in str(siblings[previous]))
-    shown = f"after the {previous}" if is_tail and previous in parent.fields else repr(echo(key))
-    return InvalidInput(f"unknown key {shown}; {suggest(echo(key), parent.fields)}", path)
+    shown = f"after the {previous}" if is_tail and previous in parent.fields else repr(shorten(key))
+    return InvalidInput(f"unknown key {shown}; {suggest(shorten(key), parent.fields)}", path)
 
 
 def repeated_key(key: str, first_line: int, line: int, path: KeyPath) -> LineError:
-    return LineError(line, f"{echo(key)!r} is already on line {first_line}; remove or rename one", path)
+    return LineError(line, f"{shorten(key)!r} is already on line {first_line}; remove or rename one", path)
 
 
 def without_secrets(error: InvalidInput) -> str:
@@ -84,18 +84,18 @@ def advice_for(detail: abc.Mapping[str, Any]) -> str:
         return "too large; write a share such as 60% or 0.6"
     if detail["type"] in _VALUE_ADVICE:
         return _VALUE_ADVICE[detail["type"]].format_map(detail.get("ctx", {}))
-    return echo(detail["msg"].removeprefix("Value error, "))
+    return shorten(detail["msg"].removeprefix("Value error, "))
 
 
 def subject(path: KeyPath) -> str:
-    return echo(".".join(path)) or "the file"
+    return shorten(".".join(path)) or "the file"
 
 
 def is_secret(path: KeyPath) -> bool:
     return any(key in path for key in _SECRET_KEYS)
 
 
-def echo(text: str) -> str:
+def shorten(text: str) -> str:
     """Short enough for one line. The end stays, since that is where a fix is."""
     half = _MAX_ECHO_CHARACTERS // 2
     return " ".join((text if len(text) <= 2 * half else f"{text[:half]}...{text[-half:]}").splitlines())

@@ -79,5 +79,7 @@ class ModelOptions(Value):
 
 
 class ModelSpec(ModelOptions):
+    """A model in the site file."""
+
     source: str
     """An ONNX file, `hf:OWNER/REPO/FILE.onnx`, or a catalog name."""

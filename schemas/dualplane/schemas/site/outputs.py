@@ -17,6 +17,8 @@ _KEY_PREFIX = "whsec_"
 
 
 class Endpoint(NamedTuple):
+    """An output's URL, taken apart."""
+
     url: str
     """Without credentials, though its path may still hold a token."""
     host: str
@@ -59,6 +61,8 @@ def signing_key(secret: str) -> bytes:
 
 
 class OutputSpec(Value):
+    """A webhook or an MQTT broker, and what it is sent."""
+
     url: Secret = Field(repr=False)
     """`http://` or `https://` for a webhook, `mqtt://` or `mqtts://` for an MQTT broker."""
     streams: str = "*"

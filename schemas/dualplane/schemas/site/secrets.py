@@ -13,6 +13,8 @@ V = TypeVar("V", bound=Value)
 
 
 class FromEnv(Value):
+    """A secret that is read from an environment variable."""
+
     env: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=200)]
     """A variable that `dualplane apply` reads."""
 

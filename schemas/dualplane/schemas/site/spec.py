@@ -13,6 +13,14 @@ from dualplane.schemas.site.models import ModelSpec
 from dualplane.schemas.site.outputs import OutputSpec
 from dualplane.schemas.units import Bytes, BytesPerSecond, Fraction, Seconds
 
+Delivery = Literal["live", "lossless"]
+Fps = Annotated[float, Field(gt=0, le=1000)]
+Deadline = Annotated[Seconds, Field(le=60)]
+Priority = Annotated[int, Field(ge=-100, le=100)]
+
+MAX_ZONES = 32
+_DEFAULT_SOURCE_FPS = 5.0
+
 
 def _normalised(value: float) -> float:
     if not 0 <= value <= 1:
@@ -25,6 +33,8 @@ Point = Annotated[tuple[Coordinate, ...], Field(min_length=2, max_length=2)]
 
 
 class RegionSpec(Value):
+    """What zones and lines have in common."""
+
     labels: tuple[str, ...] = ()
     """Only these count. By default, all do."""
     anchor: Literal["bottom", "centre"] = "bottom"
@@ -32,6 +42,8 @@ class RegionSpec(Value):
 
 
 class ZoneSpec(RegionSpec):
+    """An area where objects give `enter`, `dwell` and `leave` events. Points go from 0, 0 at the top left to 1, 1."""
+
     points: Annotated[tuple[Point, ...], Field(min_length=3, max_length=64)]
     """The polygon's corners, in order."""
     dwell: Seconds | None = None
@@ -46,6 +58,8 @@ class ZoneSpec(RegionSpec):
 
 
 class LineSpec(RegionSpec):
+    """A line where objects give `cross` events. Points go from 0, 0 at the top left to 1, 1."""
+
     points: Annotated[tuple[Point, ...], Field(min_length=2, max_length=2)]
     """Its two ends. A crossing's direction is as seen from the first, looking at the second."""
 
@@ -62,7 +76,7 @@ def _device_type(text: str) -> str:
     return text
 
 
-def _room_for_a_queue(size_bytes: int) -> int:
+def _at_least_one_mib(size_bytes: int) -> int:
     if size_bytes < MIB:
         raise ValueError("too small; use 1MiB or more")
     return size_bytes
@@ -81,6 +95,8 @@ Share = Annotated[
 
 
 class TenantSpec(Value):
+    """A team's share of the cluster, and its limits."""
+
     guaranteed: Share = 0.0
     """What the tenant gets whenever it needs it."""
     weight: Annotated[float, Field(ge=0.01, le=1000)] = 1.0
@@ -90,7 +106,7 @@ class TenantSpec(Value):
     max_streams: Annotated[int, Field(ge=0, le=1_000_000)] | None = None
     max_bandwidth: BytesPerSecond | None = None
     """For the frames of all its streams together."""
-    max_queued: Annotated[Bytes, AfterValidator(_room_for_a_queue)] | None = None
+    max_queued: Annotated[Bytes, AfterValidator(_at_least_one_mib)] | None = None
     """For all its queues on one broker together."""
 
     def promises_more_than(self, other: "TenantSpec") -> bool:
@@ -108,26 +124,6 @@ class TenantSpec(Value):
                 if low[kind] > high[kind]:
                     raise ValueError(f"more {kind} is guaranteed than the ceiling allows; raise the ceiling")
         return self
-
-
-Delivery = Literal["live", "lossless"]
-Fps = Annotated[float, Field(gt=0, le=1000)]
-Deadline = Annotated[Seconds, Field(le=60)]
-Priority = Annotated[int, Field(ge=-100, le=100)]
-
-MAX_ZONES = 32
-_DEFAULT_SOURCE_FPS = 5.0
-
-
-def _image_pattern(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:/@-]{0,254}|([A-Za-z0-9][A-Za-z0-9_.:/@-]{0,253}[:/@])?\*", text):
-        raise ValueError(
-            f"{text[:70]!r} is not an image; write one such as trainer:2, trainer:* or registry.example/lab/*"
-        )
-    return text
-
-
-ImagePattern = Annotated[str, AfterValidator(_image_pattern)]
 
 
 class ModelStage(Value):
@@ -151,6 +147,8 @@ _MODEL_STAGES = ("classify",)
 
 
 class StreamSpec(SourceOptions):
+    """One camera's or producer's frames, and what is done with them."""
+
     model: PlainName
     """A key of `models`, or a catalog name."""
     fps: Fps | None = None
@@ -194,13 +192,28 @@ class StreamSpec(SourceOptions):
 
 
 class SubscriptionSpec(Value):
+    """Keeps the results of some streams until a reader takes them."""
+
     streams: str = "*"
     """A pattern over the names of the tenant's streams."""
     owner: PlainName | None = None
     """The name of the token that may read it. By default the first subscriber token to ask."""
 
 
+def _image_pattern(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:/@-]{0,254}|([A-Za-z0-9][A-Za-z0-9_.:/@-]{0,253}[:/@])?\*", text):
+        raise ValueError(
+            f"{text[:70]!r} is not an image; write one such as trainer:2, trainer:* or registry.example/lab/*"
+        )
+    return text
+
+
+ImagePattern = Annotated[str, AfterValidator(_image_pattern)]
+
+
 class Site(Value):
+    """All that a site file declares."""
+
     version: Literal[1] = 1
     tenants: dict[PlainName, TenantSpec] = {}
     models: dict[PlainName, ModelSpec] = {}

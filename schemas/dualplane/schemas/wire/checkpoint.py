@@ -85,6 +85,8 @@ class LineSide(Value):
 
 
 class RegionState(Value):
+    """Which objects are in a stream's zones, and on which side of its lines."""
+
     clock_s: float = 0.0
     captured_at: float | None = None
     occupants: list[Occupant] = []
@@ -114,7 +116,7 @@ class TrackerPosition(Value):
 
 
 class Tracking(Value):
-    """What carries over from frame to frame."""
+    """The state of tracking and events, which carries over from frame to frame."""
 
     position: TrackerPosition | None = None
     tracker: TrackerState | None = None
@@ -141,6 +143,8 @@ class PoisonFrameRecord(Message):
 
 
 class Checkpoint(Message):
+    """How far a stream is answered, its tracks, and the outcomes that may not have been published."""
+
     kind: ClassVar[str] = "checkpoint"
     answered: dict[str, int] = {}
     """For the last few runs: every frame below this `seq` has its outcome, published or in `unsent`."""
@@ -171,25 +175,25 @@ class HandoverState(Message):
     bytes_per_s: float = 0.0
 
 
-def read_checkpoint(note: bytes) -> Checkpoint:
-    """Version 0.1 stored a baton or a suspicion alone."""
-    stored: Message = decode(note, Checkpoint, HandoverState, PoisonFrameRecord)
+def read_checkpoint(data: bytes) -> Checkpoint:
+    """Version 0.1 stored a `HandoverState` or a `PoisonFrameRecord` alone."""
+    stored: Message = decode(data, Checkpoint, HandoverState, PoisonFrameRecord)
     if isinstance(stored, PoisonFrameRecord):
         return Checkpoint(suspicion=stored, complete=False)
     if isinstance(stored, HandoverState):
-        return _from_baton(stored)
+        return _from_handover_state(stored)
     assert isinstance(stored, Checkpoint)
     return stored
 
 
-def _from_baton(baton: HandoverState) -> Checkpoint:
+def _from_handover_state(state: HandoverState) -> Checkpoint:
     position = None
-    if baton.run and baton.tracker and (seq := baton.tracker.seq) is not None:
-        position = TrackerPosition(run=baton.run, seq=seq, number=seq, captured_at=baton.watching.captured_at)
+    if state.run and state.tracker and (seq := state.tracker.seq) is not None:
+        position = TrackerPosition(run=state.run, seq=seq, number=seq, captured_at=state.watching.captured_at)
     return Checkpoint(
-        answered={baton.run: baton.next_seq} if baton.run else {},
-        tracking=Tracking(position=position, tracker=baton.tracker, scene=baton.scene, watching=baton.watching),
+        answered={state.run: state.next_seq} if state.run else {},
+        tracking=Tracking(position=position, tracker=state.tracker, scene=state.scene, watching=state.watching),
         released=True,
-        fps=baton.fps,
-        bytes_per_s=baton.bytes_per_s,
+        fps=state.fps,
+        bytes_per_s=state.bytes_per_s,
     )

@@ -69,6 +69,8 @@ class Origin(Value):
 
 
 class Frame(Message):
+    """One image of a stream, with its place in the run."""
+
     kind: ClassVar[str] = "frame"
     run: Run
     seq: Seq
@@ -102,7 +104,7 @@ class EndOfRun(Message):
 
 
 class Allowance(Message):
-    """From an overloaded worker back to the producer of a live stream."""
+    """The rate to which an overloaded worker holds the producer of a live stream."""
 
     kind: ClassVar[str] = "allowance"
     run: Run

@@ -14,6 +14,8 @@ PreviewSize = Literal["small", "large"]
 
 
 class PreviewFormat(NamedTuple):
+    """A preview's longest side, and the time from one to the next."""
+
     side_px: int
     period_s: float
 
@@ -22,7 +24,7 @@ FORMATS: dict[PreviewSize, PreviewFormat] = {"small": PreviewFormat(384, 1.0), "
 
 
 class WatchPreviews(Message):
-    """From a gateway to every worker, so that it holds wherever a stream moves. It lasts for `WATCH_LEASE_S`."""
+    """A gateway asks for previews for `WATCH_LEASE_S`. It asks every worker, since a stream may move."""
 
     kind: ClassVar[str] = "watch-previews"
     key: Annotated[str, Field(pattern=r"^preview\.[0-9a-f]{32}$")]

@@ -22,11 +22,12 @@ _BACKLOG = "backlog."
 _BACKLOG_MESSAGES = 200_000
 
 QueueGroup = Literal["standing", "passing", "previews", "backlogs", "live", "lossless", "subscriptions", "large"]
-"""A standing queue lasts until it is deleted, and a passing one while it has a reader. Previews are the gateway's.
+"""The queues of a tenant that one limit applies to. The names are stored in the broker's policies.
 
-So are outputs' backlogs. The gateway keeps them within a tenant's cap, since the broker would shed without a count.
-The others are among the standing queues, which are capped either all together or by these. The large ones are the live
-queues that their cap names, and no other cap holds for them.
+`standing` queues last until they are deleted, and `passing` ones while they have a reader. `previews` are the
+gateway's. Outputs' `backlogs` are trimmed by dualplane itself, since the broker would shed without a count. The rest
+divide the standing queues, which are limited either all together or by these groups. `large` ones are the live queues
+that their limit names, and no other limit holds for them.
 """
 
 
@@ -40,6 +41,8 @@ class QueueLimit(NamedTuple):
 
 
 class Queue(Value):
+    """A queue on RabbitMQ: its name, its binding and its bounds."""
+
     tenant: str
     name: str
     carries: Literal["frames", "results"]
@@ -73,7 +76,7 @@ class Queue(Value):
 
 
 def frame_queue(stream: str, delivery: Delivery) -> Queue:
-    name = f"frames.{_word(name_of(stream))}.{delivery}.{_GENERATION}"
+    name = f"frames.{_safe_name(name_of(stream))}.{delivery}.{_GENERATION}"
     lossless = delivery == "lossless"
     return Queue(
         tenant=tenant_of(stream),
@@ -87,8 +90,8 @@ def frame_queue(stream: str, delivery: Delivery) -> Queue:
 
 
 def durable_queue_id(subscription: str) -> str:
-    """What tells its queue and that queue's locks from the tenant's others."""
-    return _word(name_of(subscription))
+    """The part of the name that a subscription's queue shares with that queue's locks."""
+    return _safe_name(name_of(subscription))
 
 
 def durable_queue(subscription: str, pattern: str) -> Queue:
@@ -109,7 +112,7 @@ def selection_queue(output: str, selection: Selection) -> Queue:
         return queue
     what = " ".join([selection.send, *selection.events, selection.pattern])
     route = f"{hashlib.sha256(what.encode()).hexdigest()[:8]}-{selection.number}"
-    name = f"{_BACKLOG}{_word(name_of(output))}.{route}.{_GENERATION}"
+    name = f"{_BACKLOG}{_safe_name(name_of(output))}.{route}.{_GENERATION}"
     return queue.model_copy(update={"name": name, "max_bytes": 256 * MIB, "max_messages": _BACKLOG_MESSAGES})
 
 
@@ -119,7 +122,7 @@ def output_queue(output: str, pattern: str, *, every_result: bool) -> Queue:
     route = hashlib.sha256(binding.encode()).hexdigest()[:8]  # A queue keeps every binding that it was ever given.
     return Queue(
         tenant=tenant_of(output),
-        name=f"output.{_word(name_of(output))}.{route}.{_GENERATION}",
+        name=f"output.{_safe_name(name_of(output))}.{route}.{_GENERATION}",
         carries="results",
         binding=binding,
         lossless=False,
@@ -154,7 +157,7 @@ def preview_queue(tenant: str, nonce: str) -> Queue:
     )
 
 
-def _word(name: str) -> str:
+def _safe_name(name: str) -> str:
     """AMQP allows few characters in a queue's name. The hash keeps `a.b` and `a b` apart."""
     plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)
     return name if plain == name else f"{plain}:{hashlib.sha256(name.encode()).hexdigest()[:16]}"

@@ -2,17 +2,7 @@
 
 from typing import Final
 
-from dualplane.schemas.wire.results import (
-    BAD_FRAME,
-    DROPPED,
-    FAILED,
-    LATE,
-    OFFLINE,
-    SHED_BY_BROKER,
-    SHED_BY_WORKER,
-    SKIPPED,
-    STILL,
-)
+from dualplane.schemas.wire import results
 
 NO_MOTION: Final = "no motion"
 CAMERA_DOWN: Final = "camera down"
@@ -31,15 +21,16 @@ SHED: Final = (PAST_DEADLINE, QUEUE_FULL, SLOWED)
 FAULTS: Final = (BAD_IMAGE, MODEL_FAILED)
 
 _BY_STATUS: dict[str, str] = {
-    STILL: NO_MOTION,
-    OFFLINE: CAMERA_DOWN,
-    LATE: PAST_DEADLINE,
-    DROPPED: SLOWED,
-    BAD_FRAME: BAD_IMAGE,
-    FAILED: MODEL_FAILED,
+    results.STILL: NO_MOTION,
+    results.OFFLINE: CAMERA_DOWN,
+    results.LATE: PAST_DEADLINE,
+    results.DROPPED: SLOWED,
+    results.BAD_FRAME: BAD_IMAGE,
+    results.FAILED: MODEL_FAILED,
 }
 
 
 def short_reason(status: str, reason: str | None) -> str:
-    """A result's own reason has figures and producers' words in it, and so no end of variety."""
-    return QUEUE_FULL if reason in (SHED_BY_BROKER, SHED_BY_WORKER, SKIPPED) else _BY_STATUS[status]
+    """A result's own reason cannot be counted by, since it has figures and a producer's words in it."""
+    was_full = reason in (results.SHED_BY_BROKER, results.SHED_BY_WORKER, results.SKIPPED)
+    return QUEUE_FULL if was_full else _BY_STATUS[status]

@@ -24,11 +24,15 @@ SUBSCRIPTION_FULL: Final = "the durable subscription was full"
 
 
 class Classification(Value):
+    """A class, with the model's score for it."""
+
     label: str
     score: float
 
 
 class Detection(Value):
+    """An object that a model found in a frame."""
+
     label: str
     score: float
     box: tuple[float, float, float, float]
@@ -39,6 +43,8 @@ class Detection(Value):
 
 
 class Event(Value):
+    """Something that happened in a zone, at a line or to a camera."""
+
     type: str
     """`enter`, `leave`, `dwell`, `cross` or `camera`. The list may grow."""
     id: str | None = None
@@ -59,6 +65,8 @@ class Event(Value):
 
 
 class Tensor(Value):
+    """One of a model's outputs, as it came."""
+
     shape: tuple[int, ...]
     values: list[float]
     """Flat, with the last dimension running fastest."""

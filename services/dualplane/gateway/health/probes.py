@@ -13,9 +13,10 @@ from dualplane.runtime.data.brokers import DataPlanes, on_each
 from dualplane.runtime.data.plane import BrokerNode, QueueContents, QueueDepth, Topology
 from dualplane.runtime.files.disks import DiskMeter
 from dualplane.runtime.service.timing import now_s, wait_until
+from dualplane.schemas.control.heartbeat import Alarm
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.names import is_internal
-from dualplane.schemas.records.cluster import Alarm, StreamRecord, SubscriptionRecord
+from dualplane.schemas.records.cluster import StreamRecord, SubscriptionRecord
 from dualplane.schemas.wire.queues import durable_queue, frame_queue
 
 log = logging.getLogger(__name__)

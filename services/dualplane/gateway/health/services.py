@@ -11,8 +11,9 @@ from dualplane.policy.placement.rules import ADMISSION_LIMIT
 from dualplane.policy.tenancy.entitlements import overbooking_now, tenant_specs
 from dualplane.schemas.api import causes
 from dualplane.schemas.api.status import Problem, WorkerStatus
+from dualplane.schemas.control.heartbeat import Alarm
 from dualplane.schemas.names import is_internal
-from dualplane.schemas.records.cluster import Alarm, OutputRecord, ServiceRecord, StreamRecord
+from dualplane.schemas.records.cluster import OutputRecord, ServiceRecord, StreamRecord
 from dualplane.schemas.records.keys import Purpose, key_fix
 
 NO_OUTPUT_IS_SENT = "no event is sent to a webhook or to MQTT"

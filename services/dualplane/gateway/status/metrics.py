@@ -11,8 +11,8 @@ from dualplane.gateway.health.probes import BrokerProbe
 from dualplane.runtime.service.metrics import counter, gauge, stream_labels
 from dualplane.schemas.api.causes import CAUSES
 from dualplane.schemas.api.status import Status, SubscriptionStatus, TenantStatus
+from dualplane.schemas.control.heartbeat import AlarmKind
 from dualplane.schemas.names import tenant_of
-from dualplane.schemas.records.cluster import AlarmKind
 
 _GAUGES = (
     ("backlog", "backlog", "Messages of results that no reader has acknowledged."),

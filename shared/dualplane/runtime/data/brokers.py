@@ -17,9 +17,8 @@ from dualplane.runtime.data.plane import (
     Topology,
 )
 from dualplane.schemas.control.checkup import LaneCheck
-from dualplane.schemas.control.heartbeat import LaneReport
+from dualplane.schemas.control.heartbeat import Alarm, LaneReport
 from dualplane.schemas.errors import DualplaneError, NotFound, Unauthorized, Unavailable
-from dualplane.schemas.records.cluster import Alarm
 from dualplane.schemas.wire.queues import Queue, QueueGroup, QueueLimit
 
 Broker = TypeVar("Broker")

@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from dualplane.schemas.control.checkup import LaneCheck
-from dualplane.schemas.control.heartbeat import DiskReport, LaneReport
+from dualplane.schemas.control.heartbeat import Alarm, DiskReport, LaneReport
 from dualplane.schemas.errors import NotFound, Refused
-from dualplane.schemas.records.cluster import Alarm, BrokerCapacityRecord
+from dualplane.schemas.records.cluster import BrokerCapacityRecord
 from dualplane.schemas.wire.queues import Queue, QueueGroup, QueueLimit
 
 PREFETCH = 32

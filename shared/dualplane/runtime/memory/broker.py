@@ -18,7 +18,8 @@ from dualplane.runtime.data.plane import (
     Permissions,
     QueueContents,
 )
-from dualplane.schemas.records.cluster import Alarm, BrokerCapacityRecord
+from dualplane.schemas.control.heartbeat import Alarm
+from dualplane.schemas.records.cluster import BrokerCapacityRecord
 from dualplane.schemas.wire.queues import Queue, QueueGroup, QueueLimit
 
 

@@ -4,7 +4,7 @@ from dualplane.gateway.health.root_causes import Onsets, for_tenant, root_causes
 from dualplane.gateway.health.services import broker_problems
 from dualplane.schemas.api import causes
 from dualplane.schemas.api.status import Problem
-from dualplane.schemas.records.cluster import Alarm
+from dualplane.schemas.control.heartbeat import Alarm
 
 
 def problem(cause, since=None, *streams, own=None):

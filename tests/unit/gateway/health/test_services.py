@@ -2,7 +2,7 @@
 
 from dualplane.gateway.health.services import broker_problems
 from dualplane.schemas.api import causes
-from dualplane.schemas.records.cluster import Alarm
+from dualplane.schemas.control.heartbeat import Alarm
 from tests.support.fakes.status import one_running_stream, status_of
 
 

@@ -11,9 +11,9 @@ from dualplane.runtime.data.rabbit.connection import Purpose
 from dualplane.runtime.data.rabbit.management import ManagementApi
 from dualplane.runtime.data.rabbit.pool import ConnectionPool
 from dualplane.runtime.net.addresses import options_of, parse_urls
+from dualplane.schemas.control.heartbeat import Alarm
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.names import DEFAULT_TENANT
-from dualplane.schemas.records.cluster import Alarm
 
 _TIMEOUT_S = 5.0
 _UNWRITABLE = (

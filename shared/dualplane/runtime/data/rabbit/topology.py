@@ -25,9 +25,9 @@ from dualplane.runtime.data.rabbit.management import ManagementApi, contents_of
 from dualplane.runtime.data.rabbit.pool import ConnectionPool
 from dualplane.runtime.net.addresses import parse_urls
 from dualplane.runtime.service.timing import now_s
-from dualplane.schemas.control.heartbeat import RABBITMQ, DiskReport
+from dualplane.schemas.control.heartbeat import RABBITMQ, Alarm, DiskReport
 from dualplane.schemas.errors import Unavailable
-from dualplane.schemas.records.cluster import Alarm, BrokerCapacityRecord
+from dualplane.schemas.records.cluster import BrokerCapacityRecord
 from dualplane.schemas.wire.queues import Queue, QueueGroup, QueueLimit
 
 _EVERYTHING = {"configure": ".*", "write": ".*", "read": ".*"}
