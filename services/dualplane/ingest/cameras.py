@@ -18,9 +18,6 @@ from dualplane.schemas.control.messages import StreamAssignment
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.wire.frames import SendPosition
 
-log = logging.getLogger(__name__)
-
-
 _LAST_SEND_S = 1.0
 _KEY_RETRY_S = 1.0
 
@@ -48,21 +45,17 @@ class CameraPublisher(SourcePublisher):
         return self._camera.buffer.skipped if self._camera else 0
 
     def reconfigure(self, assignment: StreamAssignment) -> bool:
-        if (follows := super().reconfigure(assignment)) and self._camera:
+        if (is_applied := super().reconfigure(assignment)) and self._camera:
             self._camera.configure(assignment.spec, assignment.spec.declared_fps)
-        return follows
+        return is_applied
 
     def report(self) -> StreamReport:
         if (camera := self._camera) is None:
             return super().report()
         cores = self._meter.cores(camera.cpu_s, now_s(), reading=camera.state in ("online", "frozen"))
-        spool = self._spools.report(self.assignment.stream) if self.assignment.spec.delivery == "lossless" else None
-        fields = {
-            "camera": camera.state,
-            "reason": self._reason or camera.reason,
-            "decode_cores": cores,
-            "spool": spool,
-        }
+        spool = self._spools.report(self.stream) if self.assignment.spec.delivery == "lossless" else None
+        reason = self._reason or camera.reason
+        fields = {"camera": camera.state, "reason": reason, "decode_cores": cores, "spool": spool}
         return super().report().model_copy(update=fields)
 
     async def _publish(self, producer: Producer) -> None:
@@ -70,7 +63,7 @@ class CameraPublisher(SourcePublisher):
         with contextlib.suppress(Unavailable):
             await producer.take_lease()
         producer.resume(SendPosition(run=new_run_id()))
-        stream = self.assignment.stream
+        stream = self.stream
         async with self._spools.opened(stream, producer.run, self.assignment.spec.delivery) as send_queue:
             self._state, self._reason = "running", None
             spec = self.assignment.spec
@@ -89,21 +82,21 @@ class CameraPublisher(SourcePublisher):
                 self._camera = None
 
     async def _send_all(self, camera: Camera, send_queue: SendQueue, producer: Producer) -> None:
-        stream, skipped = self.assignment.stream, 0
+        stream, skipped = self.stream, 0
         await self._spools.earlier_runs_sent(stream)
         await self._retry_while_down(lambda: self._announce(producer.run))
         while True:
             await camera.sampled(send_queue.sent)
             await self._retry_while_down(lambda: send_queue.send_next(producer))
             if self.skipped.bit_length() > skipped.bit_length():  # Ever more rarely.
-                log.warning("%s skips frames, because the broker is slow", stream, extra={"stream": stream})
+                self._log.warning("%s skips frames, because the broker is slow", stream)
             skipped = self.skipped
 
     def _changed(self) -> None:
         if (camera := self._camera) is not None:
-            stream, level = self.assignment.stream, logging.WARNING if camera.reason else logging.INFO
+            stream, level = self.stream, logging.WARNING if camera.reason else logging.INFO
             because = f": {camera.reason}" if camera.reason else ""
-            log.log(level, "the camera of %s is %s%s", stream, camera.state, because, extra={"stream": stream})
+            self._log.log(level, "the camera of %s is %s%s", stream, camera.state, because)
         self._on_change()
 
 
@@ -126,9 +119,7 @@ class MissingKeyPublisher(SourcePublisher):
                 unseal(self.assignment, self._keys)
             except CannotOpen as error:
                 if str(error) != self._reason:
-                    log.error(
-                        "%s cannot be read: %s", self.assignment.stream, error, extra={"stream": self.assignment.stream}
-                    )
+                    self._log.error("%s cannot be read: %s", self.stream, error)
                 self._state, self._reason = "failed", str(error)
                 await asyncio.sleep(_KEY_RETRY_S)
             else:

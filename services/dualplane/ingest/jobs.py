@@ -38,9 +38,38 @@ class JobFrame(NamedTuple):
     """One frame of a job's video, or the mark of its end."""
 
     image: bytes
-    mark: VideoFrameMeta
+    meta: VideoFrameMeta
     captured_at: float
     """By the video's own clock, or the tracker would take a crash for time in which the objects moved on."""
+
+
+class JobPublisher(SourcePublisher):
+    """Publishes a job's video, from the first frame that has no result yet."""
+
+    def __init__(self, assignment: StreamAssignment, planes: DataPlanes, server: FileServer, job: str) -> None:
+        super().__init__(assignment, planes)
+        self._server = server
+        self._job = job
+
+    async def _publish(self, producer: Producer) -> None:
+        await producer.take_lease()
+        self._state, self._reason = "running", None
+        reader, frames = ThreadPoolExecutor(1, thread_name_prefix="job"), read_job_video(self._server, self._job)
+        try:
+            while frame := await asyncio.get_running_loop().run_in_executor(reader, next, frames, None):
+                image, meta, captured_at = frame
+                if not producer.run:
+                    self._resume(producer, meta.frame)
+                origin = Origin(status="still", last=True) if meta.is_end else None
+                await self._send(producer, image, origin, meta.model_dump(exclude_defaults=True), captured_at)
+        finally:
+            reader.submit(frames.close)  # In the same thread, after any read that is still under way.
+            reader.shutdown(wait=False)
+
+    def _resume(self, producer: Producer, frame: int) -> None:
+        """A frame that is sent again is a repeat. A new source is a new run, since it asks for lost results again."""
+        producer.resume(SendPosition(run=run_id(self.stream, self.assignment.spec.source), next_seq=frame))
+        producer.begin_leg()
 
 
 def read_job_video(server: FileServer, job: str) -> Generator[JobFrame, None, None]:
@@ -58,23 +87,23 @@ def read_job_video(server: FileServer, job: str) -> Generator[JobFrame, None, No
         verify=server.tls or _default_tls_context(),
         trust_env=False,
     ) as http:
-        cue = VideoStart.model_validate_json(_get(http, "cue", {}))
-        video, frame, offset_s, failure = _RemoteFile(http, cue.size_bytes), cue.skip, 0.0, None
+        start = VideoStart.model_validate_json(_get(http, "cue", {}))
+        video, frame, offset_s, failure = _RemoteFile(http, start.size_bytes), start.skip, 0.0, None
         try:
-            expected = count_video(video, cue.fps)
+            expected = count_video(video, start.fps)
             video.seek(0)
-            with closing(read_video(video, cue.fps, cue.skip)) as frames:
+            with closing(read_video(video, start.fps, start.skip)) as frames:
                 for pixels, offset_s in frames:
                     video.check()
-                    mark = VideoFrameMeta(frame=frame, offset_s=round(offset_s, 3), expected=expected)
-                    yield JobFrame(encode_within_limit(pixels), mark, cue.starts_at + offset_s)
+                    meta = VideoFrameMeta(frame=frame, offset_s=round(offset_s, 3), expected=expected)
+                    yield JobFrame(encode_within_limit(pixels), meta, start.starts_at + offset_s)
                     frame += 1
         except InvalidInput as error:
             failure = str(error)
         except (ValueError, MemoryError) as error:  # An upload must not end the service that reads the cameras.
             failure = f"frame {frame} cannot be converted ({type(error).__name__}); save the video as H.264 in MP4"
         video.check()
-        yield JobFrame(b"", VideoFrameMeta(frame=frame, is_end=True, failure=failure), cue.starts_at + offset_s)
+        yield JobFrame(b"", VideoFrameMeta(frame=frame, is_end=True, failure=failure), start.starts_at + offset_s)
 
 
 class _RemoteFile(io.RawIOBase):
@@ -133,32 +162,3 @@ def _get(http: httpx.Client, path: str, headers: dict[str, str]) -> bytes:
     except httpx.HTTPError as error:
         cause = error.response.reason_phrase if isinstance(error, httpx.HTTPStatusError) else str(error) or "no answer"
         raise Unavailable(f"cannot fetch the video ({cause}); check the gateway and DUALPLANE_FILES_URL") from None
-
-
-class JobPublisher(SourcePublisher):
-    """Publishes a job's video, from the first frame that has no result yet."""
-
-    def __init__(self, assignment: StreamAssignment, planes: DataPlanes, server: FileServer, job: str) -> None:
-        super().__init__(assignment, planes)
-        self._server = server
-        self._job = job
-
-    async def _publish(self, producer: Producer) -> None:
-        await producer.take_lease()
-        self._state, self._reason = "running", None
-        reader, frames = ThreadPoolExecutor(1, thread_name_prefix="job"), read_job_video(self._server, self._job)
-        try:
-            while frame := await asyncio.get_running_loop().run_in_executor(reader, next, frames, None):
-                image, mark, captured_at = frame
-                if not producer.run:
-                    self._resume(producer, mark.frame)
-                origin = Origin(status="still", last=True) if mark.is_end else None
-                await self._send(producer, image, origin, mark.model_dump(exclude_defaults=True), captured_at)
-        finally:
-            reader.submit(frames.close)  # In the same thread, after any read that is still under way.
-            reader.shutdown(wait=False)
-
-    def _resume(self, producer: Producer, frame: int) -> None:
-        """A frame that is sent again is a repeat. A new source is a new run, since it asks for lost results again."""
-        producer.resume(SendPosition(run=run_id(self.assignment.stream, self.assignment.spec.source), next_seq=frame))
-        producer.begin_leg()

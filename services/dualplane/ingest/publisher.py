@@ -23,6 +23,8 @@ class SourcePublisher:
 
     def __init__(self, assignment: StreamAssignment, planes: DataPlanes) -> None:
         self.assignment = assignment
+        self.stream = assignment.stream
+        self._log = logging.LoggerAdapter(log, {"stream": self.stream})
         self._planes = planes
         self._state: StreamState = "starting"
         self._reason: str | None = None
@@ -44,11 +46,11 @@ class SourcePublisher:
         return True
 
     def report(self) -> StreamReport:
-        stream, epoch = self.assignment.stream, self.assignment.epoch
+        stream, epoch = self.stream, self.assignment.epoch
         return StreamReport(stream=stream, epoch=epoch, state=self._state, reason=self._reason, held=self._sending)
 
     async def run(self) -> None:
-        stream = self.assignment.stream
+        stream = self.stream
         queue = frame_queue(stream, self.assignment.spec.delivery)
         for pause_s in backoff(0.2, most_s=5.0):
             producer = Producer(stream, queue, self._planes, DirectRunManager(stream, queue, self._planes))
@@ -57,7 +59,7 @@ class SourcePublisher:
                     await self._publish(producer)
             except DualplaneError as error:
                 if str(error) != self._reason:
-                    log.warning("%s has no source, and will be retried: %s", stream, error, extra={"stream": stream})
+                    self._log.warning("%s has no source, and will be retried: %s", stream, error)
                 self._state, self._reason = "failed", str(error)
                 await asyncio.sleep(pause_s)
             else:
@@ -69,8 +71,8 @@ class SourcePublisher:
 
     async def _announce(self, run: str) -> None:
         """Tells subscribers that a run opens."""
-        queue = frame_queue(self.assignment.stream, self.assignment.spec.delivery)
-        await DirectRunManager(self.assignment.stream, queue, self._planes, lambda: run).open_run()
+        queue = frame_queue(self.stream, self.assignment.spec.delivery)
+        await DirectRunManager(self.stream, queue, self._planes, lambda: run).open_run()
 
     async def _send(
         self,

@@ -139,7 +139,7 @@ class RecordingPublisher(SourcePublisher):
                 return await self._play_from_bookmark(producer)
 
     async def _play_from_bookmark(self, producer: Producer) -> None:
-        stream, source = self.assignment.stream, self.assignment.spec.source or ""
+        stream, source = self.stream, self.assignment.spec.source or ""
         if (stored := await self._stored()) and is_finished(stored, self.assignment.spec):
             self._bookmark = stored
             return
@@ -159,7 +159,7 @@ class RecordingPublisher(SourcePublisher):
 
     async def _stored(self) -> BookmarkRecord | None:
         await self._store.refresh()
-        records, stream = self._store.records, self.assignment.stream
+        records, stream = self._store.records, self.stream
         record = records.of(StreamRecord).get(stream)
         if records.was_deleted(StreamRecord, stream) or (record and record.spec.source != self.assignment.spec.source):
             raise Refused(f"the ingest service has not been told that {stream} has changed; check the scheduler")

@@ -108,7 +108,7 @@ class Ingest(Service[AssignmentUpdate]):
             self._publishers[stream] = (publisher, self.spawn(self._run_publisher(publisher)))
 
     async def _run_publisher(self, publisher: SourcePublisher) -> None:
-        if earlier := [task for task, stream in self._stopping.items() if stream == publisher.assignment.stream]:
+        if earlier := [task for task, stream in self._stopping.items() if stream == publisher.stream]:
             await asyncio.wait(earlier, timeout=_WIND_DOWN_S)
         await publisher.run()
 

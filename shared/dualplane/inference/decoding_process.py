@@ -28,7 +28,6 @@ _START_TIMEOUT_S = 60.0
 _RELEASE_AFTER_S = 0.2  # After a quicker image, the next one had better find the memory at hand.
 _REDUCED_PX = 640
 _LENGTH_BYTES = 8
-_START = "dualplane.inference.decoding_main"
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
 
@@ -106,16 +105,10 @@ class DecodingProcess:
                 self._child.send_signal(number)
 
     async def _ask(self, request: DecodeRequest) -> DecodeReply:
+        command = sys.executable, "-P", "-m", "dualplane.inference.decoding_main"
         try:
             child = self._child = self._child or await asyncio.create_subprocess_exec(
-                sys.executable,
-                "-P",
-                "-m",
-                _START,
-                stdin=PIPE,
-                stdout=PIPE,
-                stderr=DEVNULL,
-                env=os.environ | _ONE_THREAD,
+                *command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=os.environ | _ONE_THREAD
             )
         except OSError as error:
             return DecodeReply(

@@ -11,12 +11,13 @@ from pydantic import ValidationError
 from dualplane.inference.devices import Device, choose_device
 from dualplane.inference.errors import DeviceFull
 from dualplane.inference.files.metadata import Metadata, bad_metadata, read_metadata
-from dualplane.inference.files.signature import Signature
+from dualplane.inference.files.signature import Layout, Port, Signature
 from dualplane.inference.sessions.session import Session
 from dualplane.media.images.codec import Pixels, resize
+from dualplane.schemas.codec import Value
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.vision.decoders.base import Decoder, Outputs, Reading, Reporting, Trial
-from dualplane.vision.decoders.registry import Undecided, decoder_named, detect_decoder, reading_of
+from dualplane.vision.decoders.registry import DecoderUndecided, decoder_named, detect_decoder, reading_of
 from dualplane.vision.errors import ModelError
 from dualplane.vision.labels import Labels, names_for
 from dualplane.vision.preprocessing import Placement, Preprocessing, Preprocessor, Size, as_size
@@ -41,6 +42,228 @@ _MAX_OPEN_BATCH = 32
 # A graph with open sides may still work only at the size for which it was traced.
 _USUAL_SIDE, _OTHER_USUAL_SIDE = 224, 640
 _AS_DECODED = {"colour": "rgb", "mean": (0, 0, 0), "std": (1, 1, 1)}
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """All that is needed to feed a model and to read its outputs."""
+
+    decoder_name: str
+    preprocessor: Preprocessor
+    reading: Reading
+    reporting: Reporting
+    max_batch: int
+    batch_fault: str | None
+    """Why a model that seems to take batches is run on one image at a time."""
+
+
+@dataclass(frozen=True)
+class DecoderChoice:
+    """A model's decoder, labels and preprocessing, before a trial run has confirmed them."""
+
+    decoder_name: str
+    decoder: Decoder
+    labels: Labels
+    preprocessing: Preprocessing
+
+
+class Inspection(Value):
+    """How a model would be fed, decoded and batched."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    layout: Layout
+    type: str
+    channels: int
+    size: Size | None
+    """Width and height, from the graph or else as they would be fed."""
+    decoder: str | None = None
+    candidates: list[str] = []
+    question: str | None = None
+    """What the user has to decide, if there is no `decoder`."""
+    preprocessing: Preprocessing | None = None
+    scale: str | None = None
+    labels: tuple[str, ...] = ()
+    max_batch: int | None = None
+    batch_fault: str | None = None
+
+
+def load(path: Path, options: ModelOptions, device: Device, threads: int) -> tuple[Session, ModelConfig]:
+    """A GPU is sent bytes, a quarter of the floats, and normalises them. A CPU would gain nothing by it."""
+    if device.kind != "cpu":
+        try:
+            return _load_folded(path, options, device, threads)
+        except DeviceFull:
+            raise
+        except ModelError as error:  # One that is at fault itself fails again below.
+            log.debug("%s runs without its normalisation folded in: %s", path.name, error)
+    session = Session(path, device, threads, fp16=options.fp16)
+    return session, configure(session, choose_decoder(session, options), options)
+
+
+def _load_folded(path: Path, options: ModelOptions, device: Device, threads: int) -> tuple[Session, ModelConfig]:
+    # Only here: importing onnx takes memory that a CPU's worker saves.
+    from dualplane.inference.sessions.folding import fold_normalisation
+
+    # The CPU finds out what to fold in, so that the GPU prepares only the graph that it will run.
+    plain = Session(path, choose_device("cpu"), threads)
+    choice, signature = choose_decoder(plain, options), plain.signature
+    del plain
+    graph = fold_normalisation(path, signature, choice.preprocessing)
+    session = Session(path, device, threads, graph=graph, fp16=options.fp16)
+    as_decoded = choice.preprocessing.model_copy(update=_AS_DECODED)
+    return session, configure(session, replace(choice, preprocessing=as_decoded), options)
+
+
+def inspect_model(path: Path, options: ModelOptions, device: Device, threads: int) -> Inspection:
+    """What dualplane makes of a model file, for a person to check."""
+    session = Session(path, device, threads, fp16=options.fp16)
+    signature = session.signature
+    graph = Inspection(
+        inputs=signature.inputs,
+        outputs=signature.outputs,
+        layout=signature.layout,
+        type=signature.image.type,
+        channels=signature.channels,
+        size=signature.fixed_size,
+    )
+    try:
+        choice = choose_decoder(session, options)
+    except DecoderUndecided as error:
+        return graph.model_copy(update={"candidates": list(error.candidates), "question": str(error)})
+    found = configure(session, choice, options)
+    preprocessing = found.preprocessor.preprocessing
+    return graph.model_copy(
+        update={
+            "size": found.preprocessor.size,
+            "decoder": found.decoder_name,
+            "preprocessing": preprocessing.model_copy(update={"size": found.preprocessor.size}),
+            "scale": scale_name(preprocessing),
+            "labels": found.reporting.labels,
+            "max_batch": found.max_batch,
+            "batch_fault": found.batch_fault,
+        }
+    )
+
+
+def choose_decoder(session: Session, options: ModelOptions) -> DecoderChoice:
+    """Runs the model only if its decoder has to be detected, which may raise `DecoderUndecided`."""
+    metadata = read_metadata(session.properties)
+    labels = metadata.labels if options.labels is None else options.labels
+    chosen = options.decoder or metadata.decoder or detect_decoder(_neutral_trial(session, metadata, options), labels)
+    name, decoder = decoder_named(chosen)
+    preprocessing = choose_preprocessing(decoder.preprocessing, metadata.preprocessing, options, session.signature)
+    return DecoderChoice(name, decoder, labels, preprocessing)
+
+
+def configure(session: Session, choice: DecoderChoice, options: ModelOptions) -> ModelConfig:
+    preprocessor = _preprocessor(session, choice.preprocessing)
+    trial = _trial(session, preprocessor)
+    reading = reading_of(choice.decoder_name, choice.decoder, trial)
+    reporting = Reporting(_names(choice.labels, reading), options.threshold, options.top_k)
+    # What would fail on every frame, such as too many raw values, fails here instead.
+    reading.decode(trial.outputs, Placement(trial.size, trial.size, (1, 1)), reporting)
+
+    def run(pictures: Sequence[Pixels]) -> Sequence[Outputs]:
+        return session.run(preprocessor.normalise(np.stack(pictures)))
+
+    max_batch = session.signature.fixed_batch or _MAX_OPEN_BATCH
+    session.limit_batches(max_batch)
+    if fault := batch_fault(run, preprocessor.size, max_batch) if max_batch > 1 else None:
+        max_batch = 1
+        session.limit_batches(max_batch)
+    return ModelConfig(choice.decoder_name, preprocessor, reading, reporting, max_batch, fault)
+
+
+def check_finite(outputs: Outputs) -> None:
+    if not all(np.isfinite(output).all() for output in outputs):
+        raise ModelError("the model's output has NaN or infinite values; check its weights, its export and its scale")
+
+
+def _neutral_trial(session: Session, metadata: Metadata, options: ModelOptions) -> Trial:
+    first, second = (
+        _preprocessor(session, choose_preprocessing(default, metadata.preprocessing, options, session.signature))
+        for default in (Preprocessing(size=_USUAL_SIDE), Preprocessing(size=_OTHER_USUAL_SIDE))
+    )
+    try:
+        return _trial(session, first)
+    except ModelError as error:
+        if first.size == second.size or isinstance(error, DeviceFull):
+            raise
+        return _trial(session, second)
+
+
+def _preprocessor(session: Session, preprocessing: Preprocessing) -> Preprocessor:
+    graph = session.signature
+    return Preprocessor(preprocessing, graph.fixed_size, graph.channels, takes_bytes=graph.image.type == "uint8")
+
+
+def _trial(session: Session, preprocessor: Preprocessor) -> Trial:
+    width, height = preprocessor.size
+    [outputs] = session.run(preprocessor.normalise(np.full((1, height, width, 3), 128, np.uint8)))
+    check_finite(outputs)
+    signature = session.signature
+    output_names, input_names = (tuple(port.name for port in ports) for ports in (signature.outputs, signature.inputs))
+    return Trial(outputs, preprocessor.size, output_names, input_names)
+
+
+def _names(labels: Labels, reading: Reading) -> tuple[str, ...]:
+    if reading.classes == 0:
+        return ()
+    if reading.has_background and isinstance(labels, tuple) and len(labels) - 1 == reading.classes:
+        return labels[1:]
+    return names_for(labels, reading.classes)
+
+
+def choose_preprocessing(
+    default: Preprocessing, from_file: Mapping[str, object], options: ModelOptions, signature: Signature
+) -> Preprocessing:
+    """The options come first, then the file's metadata, then the decoder's defaults."""
+    _check_size(options, signature)
+    try:
+        preprocessing = _overlay(default, from_file)
+    except ValidationError as error:
+        raise bad_metadata(error) from None
+    changes = options.model_dump(include={"size", "fit", "colour"}, exclude_none=True)
+    if asked := _normalisation(options, options.colour or preprocessing.colour):
+        changes["mean"], changes["std"] = asked
+    if signature.image.type == "uint8":
+        if asked not in (None, _SCALES["0-255"]):
+            raise ModelError("the model takes uint8, so it scales the pixels itself; leave out scale, mean and std")
+        changes["mean"], changes["std"] = _SCALES["0-255"]
+    return _overlay(preprocessing, changes)
+
+
+def scale_name(preprocessing: Preprocessing) -> str | None:
+    scale = preprocessing.mean, preprocessing.std
+    return next((name for name in _SCALES if _scale(name, preprocessing.colour) == scale), None)
+
+
+def _overlay(preprocessing: Preprocessing, changes: Mapping[str, object]) -> Preprocessing:
+    fields = preprocessing.model_dump()
+    if changes.get("colour", preprocessing.colour) != preprocessing.colour:
+        # Red keeps its own mean when it moves to the other end.
+        fields |= {"mean": preprocessing.mean[::-1], "std": preprocessing.std[::-1]}
+    return Preprocessing.model_validate(fields | dict(changes))
+
+
+def _normalisation(options: ModelOptions, colour: str) -> tuple[_Channels, _Channels] | None:
+    if options.mean is None and options.std is None:
+        return _scale(options.scale, colour) if options.scale else None
+    unit = 255 if options.scale == "0-1" else 1
+    mean, std = options.mean or (0, 0, 0), options.std or (1, 1, 1)
+    return tuple(value * unit for value in mean), tuple(value * unit for value in std)
+
+
+def _scale(name: str, colour: str) -> tuple[_Channels, _Channels]:
+    mean, std = _SCALES[name]
+    return (mean, std) if colour == "rgb" else (mean[::-1], std[::-1])
+
+
+def _check_size(options: ModelOptions, signature: Signature) -> None:
+    if options.size and signature.fixed_size and signature.fixed_size != as_size(options.size):
+        fixed, asked = ("{}x{}".format(*size) for size in (signature.fixed_size, as_size(options.size)))
+        raise ModelError(f"the model's input is fixed at {fixed}, not {asked}; leave size out")
 
 
 def batch_fault(run: Callable[[Sequence[Pixels]], Sequence[Outputs]], size: Size, max_batch: int) -> str | None:
@@ -85,190 +308,3 @@ def _picture(number: int, size: Size) -> Pixels:
     blotches = np.random.default_rng(number).integers(0, 256, (9, 9, 3)) * _TINTS[number]
     blotches[1 + number : 3 + 2 * number, 1 + 2 * number : 3 + 3 * number] = 255
     return resize(blotches.astype(np.uint8), *size)
-
-
-def choose_preprocessing(
-    default: Preprocessing, from_file: Mapping[str, object], options: ModelOptions, signature: Signature
-) -> Preprocessing:
-    """The options come first, then the file's metadata, then the decoder's defaults."""
-    _check_size(options, signature)
-    try:
-        preprocessing = _overlay(default, from_file)
-    except ValidationError as error:
-        raise bad_metadata(error) from None
-    changes = options.model_dump(include={"size", "fit", "colour"}, exclude_none=True)
-    if asked := _normalisation(options, options.colour or preprocessing.colour):
-        changes["mean"], changes["std"] = asked
-    if signature.image.type == "uint8":
-        if asked not in (None, _SCALES["0-255"]):
-            raise ModelError("the model takes uint8, so it scales the pixels itself; leave out scale, mean and std")
-        changes["mean"], changes["std"] = _SCALES["0-255"]
-    return _overlay(preprocessing, changes)
-
-
-def scale_name(preprocessing: Preprocessing) -> str | None:
-    return next(
-        (name for name in _SCALES if _scale(name, preprocessing.colour) == (preprocessing.mean, preprocessing.std)),
-        None,
-    )
-
-
-def _overlay(preprocessing: Preprocessing, changes: Mapping[str, object]) -> Preprocessing:
-    fields = preprocessing.model_dump()
-    if changes.get("colour", preprocessing.colour) != preprocessing.colour:
-        # Red keeps its own mean when it moves to the other end.
-        fields |= {"mean": preprocessing.mean[::-1], "std": preprocessing.std[::-1]}
-    return Preprocessing.model_validate(fields | dict(changes))
-
-
-def _normalisation(options: ModelOptions, colour: str) -> tuple[_Channels, _Channels] | None:
-    if options.mean is None and options.std is None:
-        return _scale(options.scale, colour) if options.scale else None
-    unit = 255 if options.scale == "0-1" else 1
-    mean, std = options.mean or (0, 0, 0), options.std or (1, 1, 1)
-    return tuple(value * unit for value in mean), tuple(value * unit for value in std)
-
-
-def _scale(name: str, colour: str) -> tuple[_Channels, _Channels]:
-    mean, std = _SCALES[name]
-    return (mean, std) if colour == "rgb" else (mean[::-1], std[::-1])
-
-
-def _check_size(options: ModelOptions, signature: Signature) -> None:
-    if options.size and signature.fixed_size and signature.fixed_size != as_size(options.size):
-        fixed, asked = ("{}x{}".format(*size) for size in (signature.fixed_size, as_size(options.size)))
-        raise ModelError(f"the model's input is fixed at {fixed}, not {asked}; leave size out")
-
-
-@dataclass(frozen=True)
-class ModelConfig:
-    """All that is needed to feed a model and to read its outputs."""
-
-    decoder_name: str
-    preprocessor: Preprocessor
-    reading: Reading
-    reporting: Reporting
-    max_batch: int
-    batch_fault: str | None
-    """Why a model that seems to take batches is run on one image at a time."""
-
-
-@dataclass(frozen=True)
-class DecoderChoice:
-    """A model's decoder, labels and preprocessing, before a trial run has confirmed them."""
-
-    decoder_name: str
-    decoder: Decoder
-    labels: Labels
-    preprocessing: Preprocessing
-
-
-def choose_decoder(session: Session, options: ModelOptions) -> DecoderChoice | Undecided:
-    """Runs the model only if its decoder has to be detected."""
-    metadata = read_metadata(session.properties)
-    labels = metadata.labels if options.labels is None else options.labels
-    chosen = options.decoder or metadata.decoder or detect_decoder(_neutral_trial(session, metadata, options), labels)
-    if isinstance(chosen, Undecided):
-        return chosen
-    name, decoder = decoder_named(chosen)
-    preprocessing = choose_preprocessing(decoder.preprocessing, metadata.preprocessing, options, session.signature)
-    return DecoderChoice(name, decoder, labels, preprocessing)
-
-
-def require_decoder(session: Session, options: ModelOptions) -> DecoderChoice:
-    choice = choose_decoder(session, options)
-    if isinstance(choice, Undecided):
-        raise ModelError(str(choice))
-    return choice
-
-
-def configure(session: Session, choice: DecoderChoice, options: ModelOptions) -> ModelConfig:
-    preprocessor = _preprocessor(session.signature, choice.preprocessing)
-    trial = _trial(session, preprocessor)
-    reading = reading_of(choice.decoder_name, choice.decoder, trial)
-    reporting = Reporting(_names(choice.labels, reading), options.threshold, options.top_k)
-    # What would fail on every frame, such as too many raw values, fails here instead.
-    reading.decode(trial.outputs, Placement(trial.size, trial.size, (1, 1)), reporting)
-
-    def run(pictures: Sequence[Pixels]) -> Sequence[Outputs]:
-        return session.run(preprocessor.normalise(np.stack(pictures)))
-
-    max_batch = session.signature.fixed_batch or _MAX_OPEN_BATCH
-    session.limit_batches(max_batch)
-    if fault := batch_fault(run, preprocessor.size, max_batch) if max_batch > 1 else None:
-        max_batch = 1
-        session.limit_batches(max_batch)
-    return ModelConfig(choice.decoder_name, preprocessor, reading, reporting, max_batch, fault)
-
-
-def check_finite(outputs: Outputs) -> None:
-    if not all(np.isfinite(output).all() for output in outputs):
-        raise ModelError("the model's output has NaN or infinite values; check its weights, its export and its scale")
-
-
-def _neutral_trial(session: Session, metadata: Metadata, options: ModelOptions) -> Trial:
-    signature = session.signature
-    first, second = (
-        _preprocessor(
-            signature, choose_preprocessing(Preprocessing(size=side), metadata.preprocessing, options, signature)
-        )
-        for side in (_USUAL_SIDE, _OTHER_USUAL_SIDE)
-    )
-    try:
-        return _trial(session, first)
-    except ModelError as error:
-        if first.size == second.size or isinstance(error, DeviceFull):
-            raise
-        return _trial(session, second)
-
-
-def _preprocessor(signature: Signature, preprocessing: Preprocessing) -> Preprocessor:
-    return Preprocessor(
-        preprocessing, signature.fixed_size, signature.channels, takes_bytes=signature.image.type == "uint8"
-    )
-
-
-def _trial(session: Session, preprocessor: Preprocessor) -> Trial:
-    width, height = preprocessor.size
-    [outputs] = session.run(preprocessor.normalise(np.full((1, height, width, 3), 128, np.uint8)))
-    check_finite(outputs)
-    signature = session.signature
-    output_names, input_names = (tuple(port.name for port in ports) for ports in (signature.outputs, signature.inputs))
-    return Trial(outputs, preprocessor.size, output_names, input_names)
-
-
-def _names(labels: Labels, reading: Reading) -> tuple[str, ...]:
-    if reading.classes == 0:
-        return ()
-    if reading.has_background and isinstance(labels, tuple) and len(labels) - 1 == reading.classes:
-        return labels[1:]
-    return names_for(labels, reading.classes)
-
-
-def load(path: Path, options: ModelOptions, device: Device, threads: int) -> tuple[Session, ModelConfig]:
-    """A GPU is sent bytes, a quarter of the floats, and normalises them. A CPU would gain nothing by it."""
-    if device.kind != "cpu":
-        try:
-            return load_folded(path, options, device, threads)
-        except DeviceFull:
-            raise
-        except ModelError as error:  # One that is at fault itself fails again below.
-            log.debug("%s runs without its normalisation folded in: %s", path.name, error)
-    session = Session(path, device, threads, fp16=options.fp16)
-    return session, configure(session, require_decoder(session, options), options)
-
-
-def load_folded(path: Path, options: ModelOptions, device: Device, threads: int) -> tuple[Session, ModelConfig]:
-    # Only here: importing onnx takes memory that a CPU's worker saves.
-    from dualplane.inference.sessions.folding import fold_normalisation
-
-    # The CPU finds out what to fold in, so that the GPU prepares only the graph that it will run.
-    plain = Session(path, choose_device("cpu"), threads)
-    choice, signature = require_decoder(plain, options), plain.signature
-    del plain
-    session = Session(
-        path, device, threads, graph=fold_normalisation(path, signature, choice.preprocessing), fp16=options.fp16
-    )
-    return session, configure(
-        session, replace(choice, preprocessing=choice.preprocessing.model_copy(update=_AS_DECODED)), options
-    )

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from dualplane.inference.inspection import Inspection
+    from dualplane.inference.loading import Inspection
     from dualplane.inference.quantize.report import QuantizationReport
 
 _LABELS_SHOWN = 5

@@ -12,7 +12,6 @@ LARGEST_BATCH = 32
 _BATCH_STEPS = (1, 4, 16)
 
 Provider = tuple[str, dict[str, str]]
-Shape = tuple[int, ...]
 
 
 def gpu_batch_sizes(most: int) -> list[int]:
@@ -48,7 +47,7 @@ def tensorrt_provider(index: int, profile: Mapping[str, str], engines: Path, tim
     }
 
 
-def tensorrt_profile(inputs: Sequence[Port], shapes: Mapping[str, Shape]) -> dict[str, str]:
+def tensorrt_profile(inputs: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> dict[str, str]:
     """Options for one engine that takes `shapes` in every batch size. Empty if none are needed, or possible."""
     open_inputs = [port for port in inputs if None in port.shape]
     if not open_inputs or any(mark in port.name for port in open_inputs for mark in ":,"):

@@ -8,8 +8,6 @@ import re
 import shutil
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import onnxruntime
@@ -19,56 +17,18 @@ from dualplane.inference.errors import DeviceError, DeviceFull
 from dualplane.inference.files.cache import cache_dir, locked
 from dualplane.inference.files.signature import Port
 from dualplane.inference.gpu import cuda
-from dualplane.inference.gpu.providers import (
-    Provider,
-    Shape,
-    batch_step,
-    cuda_provider,
-    tensorrt_profile,
-    tensorrt_provider,
-)
+from dualplane.inference.gpu.providers import Provider, batch_step, cuda_provider, tensorrt_profile, tensorrt_provider
 from dualplane.schemas.errors import one_line
 from dualplane.vision.errors import ModelError
 
 log = logging.getLogger(__name__)
 
 _LOCK_TIMEOUT_S = 3600
-Open = Callable[[Sequence[Provider]], Any]
 _MOST_ENGINES = 4
 # What is left of a file after a crash or a full disk.
 _DAMAGED = re.compile(r"deserialize engine|create timing cache|Failed to Build Engine")
 
-
-@dataclass(frozen=True)
-class EngineCache:
-    """Keeps TensorRT's engines, which take minutes to build, and the kernel timings that shorten the next build."""
-
-    engines: Path
-    timings: Path
-    """Shared by all models on GPUs of one make."""
-
-    @classmethod
-    def under(cls, root: Path, device: Device, versions: str, key: Mapping[str, object]) -> "EngineCache":
-        """`key` is all else that the engine depends on. ONNX Runtime's own names ignore even the weights."""
-        make = root.absolute() / "tensorrt" / _digest([device.name, versions])
-        return cls(make / _digest([device.uuid, key]), make / "timings")
-
-    def locked(self) -> contextlib.AbstractContextManager[None]:
-        """ONNX Runtime writes these files in place, so no other process may read them meanwhile."""
-        lock = self.timings.with_suffix(".lock")
-        return locked(lock, (self.engines, self.timings), "building a TensorRT engine", _LOCK_TIMEOUT_S)
-
-    def discard(self) -> bool:
-        """Empties both folders. Returns whether there was an engine or a timing."""
-        folders = [folder for folder in (self.engines, self.timings) if any(folder.iterdir())]
-        for folder in folders:
-            shutil.rmtree(folder)
-            folder.mkdir()
-        return bool(folders)
-
-
-def _digest(facts: object) -> str:
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+Open = Callable[[Sequence[Provider]], Any]
 
 
 class CudaSessions:
@@ -106,7 +66,7 @@ class TensorRtSessions:
         self._fp16 = fp16
         self._loader = threading.current_thread()
         self._lock = threading.Lock()
-        self._by_size: dict[Shape, Any] = {}
+        self._by_size: dict[tuple[int, ...], Any] = {}
         self._others = CudaSessions(open_session, device)
         self._has_warned = False
 
@@ -139,8 +99,7 @@ class TensorRtSessions:
     def _build_cached(self, feeds: Mapping[str, Any], profile: Mapping[str, str]) -> Any:
         sizes = {name: feed.shape[1:] for name, feed in feeds.items()}
         key = {"model": self._sha256, "fp16": self._fp16, "sizes": sizes, "profile": profile}
-        versions = f"{onnxruntime.__version__} {cuda.tensorrt_version()}"
-        cache = EngineCache.under(cache_dir(), self._device, versions, key)
+        cache = EngineCache(self._device, key)
         index = self._device.index
         tensorrt = tensorrt_provider(index, profile, cache.engines, cache.timings, fp16=self._fp16)
 
@@ -161,6 +120,31 @@ class TensorRtSessions:
             return build()
 
 
+class EngineCache:
+    """Keeps TensorRT's engines, which take minutes to build, and the kernel timings that shorten the next build."""
+
+    def __init__(self, device: Device, key: Mapping[str, object]) -> None:
+        """`key` is all else that the engine depends on. ONNX Runtime's own names ignore even the weights."""
+        versions = f"{onnxruntime.__version__} {cuda.tensorrt_version()}"
+        make = cache_dir().absolute() / "tensorrt" / _digest([device.name, versions])
+        self.engines = make / _digest([device.uuid, key])
+        self.timings = make / "timings"
+        """Shared by all models on GPUs of one make."""
+
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        """ONNX Runtime writes these files in place, so no other process may read them meanwhile."""
+        lock = self.timings.with_suffix(".lock")
+        return locked(lock, (self.engines, self.timings), "building a TensorRT engine", _LOCK_TIMEOUT_S)
+
+    def discard(self) -> bool:
+        """Empties both folders. Returns whether there was an engine or a timing."""
+        folders = [folder for folder in (self.engines, self.timings) if any(folder.iterdir())]
+        for folder in folders:
+            shutil.rmtree(folder)
+            folder.mkdir()
+        return bool(folders)
+
+
 def to_float16(model: bytes) -> bytes:
     """CUDA has no switch for it. Inputs, outputs and the operators that have no float16 form keep their types."""
     import onnx
@@ -174,3 +158,7 @@ def to_float16(model: bytes) -> bytes:
     except Exception as error:  # noqa: BLE001 - The converter raises whatever it runs into.
         raise ModelError(f"the model cannot be converted to float16 ({one_line(error)}); turn fp16 off") from None
     return bytes(converted.SerializeToString())
+
+
+def _digest(facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]

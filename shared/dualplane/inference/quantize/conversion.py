@@ -8,10 +8,9 @@ import shutil
 import statistics
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -23,7 +22,7 @@ from dualplane.inference.devices import choose_device, usable_cores
 from dualplane.inference.files.hub import Progress
 from dualplane.inference.files.metadata import Metadata
 from dualplane.inference.files.onnx_file import default_opset, read_onnx_file
-from dualplane.inference.loading import configure, require_decoder
+from dualplane.inference.loading import choose_decoder, configure
 from dualplane.inference.sessions.session import Session
 from dualplane.media.images.codec import Pixels, decode_scaled
 from dualplane.schemas.errors import DualplaneError, one_line
@@ -41,6 +40,39 @@ _STEMS = (0, 1, 3, 8)
 _TRIAL_FRAMES = 8
 # A shorter stem is faster, so the first is taken whose error is small, or else is near the least.
 _SMALL_ERROR, _NEAR = 0.05, 1.25
+
+
+class _Original(NamedTuple):
+    session: Session
+    batches: list[Floats | Pixels]
+    properties: dict[str, str]
+
+
+def quantize(path: Path, options: ModelOptions, frames: Sequence[bytes], target: Path, progress: Progress) -> int:
+    """Returns how many of the first layers stay in float. `target` describes itself, so it needs no options."""
+    original = _open(path, options, frames)
+    with tempfile.TemporaryDirectory() as name, _as_one_line(path):
+        prepared = Path(name, "prepared.onnx")
+        graph = prepare(path, prepared, original.properties)
+        choices = {stem: nodes for stem in _STEMS if (nodes := float_nodes(graph, stem)) is not None}
+        if not choices:
+            raise ModelError(
+                f"{path.name} has no float32 layers before its last, so int8 gains nothing; use it as it is"
+            )
+        errors = {}
+        for stem, nodes in choices.items():
+            candidate = Path(name, f"{stem}.onnx")
+            _convert(prepared, candidate, nodes, _calibration_feeds(original, progress))
+            try:
+                errors[stem] = _error(original, candidate)
+            except ModelError:
+                raise ModelError(f"{path.name} no longer runs once it is quantised; use it as it is") from None
+            progress("trying layers in float", len(errors), len(choices))
+            if errors[stem] <= _SMALL_ERROR:
+                break
+        stem = next(stem for stem, error in errors.items() if error <= _NEAR * min(errors.values()))
+        shutil.move(Path(name, f"{stem}.onnx"), target)
+    return stem
 
 
 def prepare(path: Path, prepared: Path, properties: Mapping[str, str]) -> onnx.GraphProto:
@@ -111,43 +143,9 @@ def _layers(graph: onnx.GraphProto) -> list[str]:
     return [node.name for node in graph.node if node.op_type in _LAYERS and node.input[1] in weights]
 
 
-@dataclass(frozen=True)
-class _Original:
-    session: Session
-    batches: list[Floats | Pixels]
-    properties: dict[str, str]
-
-
-def quantize(path: Path, options: ModelOptions, frames: Sequence[bytes], target: Path, progress: Progress) -> int:
-    """Returns how many of the first layers stay in float. `target` describes itself, so it needs no options."""
-    original = _open(path, options, frames)
-    with tempfile.TemporaryDirectory() as name, _as_one_line(path):
-        prepared = Path(name, "prepared.onnx")
-        graph = prepare(path, prepared, original.properties)
-        choices = {stem: nodes for stem in _STEMS if (nodes := float_nodes(graph, stem)) is not None}
-        if not choices:
-            raise ModelError(
-                f"{path.name} has no float32 layers before its last, so int8 gains nothing; use it as it is"
-            )
-        errors = {}
-        for stem, nodes in choices.items():
-            candidate = Path(name, f"{stem}.onnx")
-            _convert(prepared, candidate, nodes, _calibration_feeds(original, progress))
-            try:
-                errors[stem] = _error(original, candidate)
-            except ModelError:
-                raise ModelError(f"{path.name} no longer runs once it is quantised; use it as it is") from None
-            progress("trying layers in float", len(errors), len(choices))
-            if errors[stem] <= _SMALL_ERROR:
-                break
-        stem = next(stem for stem, error in errors.items() if error <= _NEAR * min(errors.values()))
-        shutil.move(Path(name, f"{stem}.onnx"), target)
-    return stem
-
-
 def _open(path: Path, options: ModelOptions, frames: Sequence[bytes]) -> _Original:
     session = Session(path, choose_device("cpu"), usable_cores())
-    choice = require_decoder(session, options)
+    choice = choose_decoder(session, options)
     preprocessor = configure(session, choice, options).preprocessor
     preprocessing = choice.preprocessing.model_dump()
     metadata = Metadata(decoder=choice.decoder_name, labels=choice.labels, preprocessing=preprocessing)

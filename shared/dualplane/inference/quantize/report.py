@@ -5,7 +5,6 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,17 +25,41 @@ from dualplane.vision.decoders.boxes import overlaps
 
 _MIN_OVERLAP = 0.5
 _MIN_TIMED_FRAMES = 20
-
-Pairs = Sequence[tuple[Prediction, Prediction]]
 _MIN_FRAMES, _MAX_FRAMES = 8, 128
 _VIDEO_FPS = 2.0
 _ONE_HELD_OUT_IN = 4
 _MIN_SPEED_UP = 1.1
 _MIN_AGREEMENT = 0.8
 
+Pairs = Sequence[tuple[Prediction, Prediction]]
 
-@dataclass(frozen=True)
-class Comparison:
+
+class QuantizationReport(Value):
+    """What an int8 copy gains in speed and loses in agreement with its original."""
+
+    calibration_frames: int
+    held_out_frames: int
+    float_layers: int
+    """How many of the first layers stay in float, beside the head."""
+    original_ms: float
+    int8_ms: float
+    speed_up: float
+    agreement: float | None
+    measure: str
+    warnings: list[str]
+
+
+class CalibrationFrames(NamedTuple):
+    """The frames to calibrate on, and others to judge the result by."""
+
+    calibration: list[bytes]
+    held_out: list[bytes]
+    unreadable: int
+    damage: list[str]
+    """What is wrong with each video that could be read only in part."""
+
+
+class Comparison(NamedTuple):
     """The times and the answers of a model and of its int8 copy, on the same frames."""
 
     original_ms: float
@@ -48,73 +71,52 @@ class Comparison:
     """The original's answer and the other's, for each frame."""
 
 
-def compare(original: Model, int8: Model, frames: Sequence[bytes], progress: Progress) -> Comparison:
-    """Both models must run on one thread of the CPU. They take turns, frame by frame."""
-    original.warm_up()
-    int8.warm_up()
-    turns = max(len(frames), _MIN_TIMED_FRAMES)
-    pairs, times_ms = [], []
-    for turn in range(turns):
-        frame = frames[turn % len(frames)]
-        (ours, our_ms), (theirs, their_ms) = _timed(original, frame), _timed(int8, frame)
-        pairs.append((ours, theirs))
-        times_ms.append((our_ms, their_ms))
-        progress("comparing", turn + 1, turns)
-    original_ms, int8_ms = (statistics.median(column) for column in zip(*times_ms, strict=True))
-    speed_up = statistics.median(before / after for before, after in times_ms)
-    return Comparison(original_ms, int8_ms, speed_up, pairs[: len(frames)])
+def quantize_and_compare(
+    path: Path, options: ModelOptions, sources: Sequence[Path], target: Path, progress: Progress
+) -> QuantizationReport:
+    """`target` appears only once it has loaded and run."""
+    try:
+        _check_target(target, path)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".int8-") as folder:
+            frames, cpu, draft = pick_frames(sources, progress), choose_device("cpu"), Path(folder, target.name)
+            stem = quantize(path, options, frames.calibration, draft, progress)
+            int8 = Model(draft, ModelOptions(threshold=options.threshold), cpu)
+            found = compare(Model(path, options, cpu), int8, frames.held_out, progress)
+            draft.replace(target)
+    except OSError as error:
+        raise InvalidInput(f"cannot write {target} ({error.strerror}); name a file in a writable folder") from None
+    share, measure = agreement(found.pairs)
+    return QuantizationReport(
+        calibration_frames=len(frames.calibration),
+        held_out_frames=len(frames.held_out),
+        float_layers=stem,
+        original_ms=round(found.original_ms, 2),
+        int8_ms=round(found.int8_ms, 2),
+        speed_up=round(found.speed_up, 2),
+        agreement=None if share is None else round(share, 3),
+        measure=measure,
+        warnings=frames.damage + warnings(found.speed_up, share, frames.unreadable),
+    )
 
 
-def agreement(pairs: Pairs) -> tuple[float | None, str]:
-    """From 0 to 1, and what it measures. None if neither model found anything."""
-    first = pairs[0][0]
-    if first.classes:
-        return statistics.fmean(a.classes[0].label == b.classes[0].label for a, b in pairs), "the same best class"
-    if first.embedding is not None or first.tensors:
-        return statistics.fmean(_cosine(_values(a), _values(b)) for a, b in pairs), "cosine similarity"
-    found = sum(len(each.detections) for pair in pairs for each in pair)
-    shared = sum(_count_shared(a.detections, b.detections) for a, b in pairs)
-    return 2 * shared / found if found else None, "detections that both make"
+def _check_target(target: Path, original: Path) -> None:
+    if target.is_dir() or (target.exists() and target.samefile(original)):
+        raise InvalidInput(f"{target} is {'a folder' if target.is_dir() else 'the model itself'}; name a new file")
+    if target.suffix.lower() != ".onnx":
+        raise InvalidInput(f"{target} would be taken for another format; end its name in .onnx")
 
 
-def _timed(model: Model, frame: bytes) -> tuple[Prediction, float]:
-    started_s = time.thread_time()
-    [answer] = model.predict([frame]).items
-    if isinstance(answer, BadFrame):
-        raise answer
-    return answer, (time.thread_time() - started_s) * 1e3
-
-
-def _count_shared(ours: Sequence[Detection], theirs: Sequence[Detection]) -> int:
-    """Each of ours claims the free box of its class that it overlaps most."""
-    free = list(theirs)
-    for detection in ours:
-        if rivals := [each for each in free if each.label == detection.label]:
-            shares = overlaps(np.array(detection.box), np.array([each.box for each in rivals]))
-            if shares.max() >= _MIN_OVERLAP:
-                free.remove(rivals[shares.argmax()])
-    return len(theirs) - len(free)
-
-
-def _values(prediction: Prediction) -> list[float]:
-    return prediction.embedding or [value for tensor in prediction.tensors.values() for value in tensor.values]
-
-
-def _cosine(ours: list[float], theirs: list[float]) -> float:
-    lengths = np.linalg.norm(ours) * np.linalg.norm(theirs)
-    if len(ours) != len(theirs) or lengths == 0:
-        return float(ours == theirs)
-    return max(0.0, float(np.dot(ours, theirs) / lengths))
-
-
-class CalibrationFrames(NamedTuple):
-    """The frames to calibrate on, and others to judge the result by."""
-
-    calibration: list[bytes]
-    held_out: list[bytes]
-    unreadable: int
-    damage: list[str]
-    """What is wrong with each video that could be read only in part."""
+def warnings(speed_up: float, share: float | None, unreadable: int) -> list[str]:
+    found = []
+    if unreadable:
+        found.append(f"{unreadable} of the frames could not be read, and were left out")
+    if speed_up < _MIN_SPEED_UP:
+        found.append(f"int8 is {'slower' if speed_up < 1 else 'hardly faster'} on this processor; keep the original")
+    if share is None:
+        found.append("neither model found anything, so the loss is unknown; give frames with objects in them")
+    elif share < _MIN_AGREEMENT:
+        found.append("its answers differ much from the original's; give more varied frames, or keep the original")
+    return found
 
 
 def pick_frames(paths: Sequence[Path], progress: Progress) -> CalibrationFrames:
@@ -165,64 +167,60 @@ def _is_readable(frame: bytes) -> bool:
     return True
 
 
-class QuantizationReport(Value):
-    """What an int8 copy gains in speed and loses in agreement with its original."""
-
-    calibration_frames: int
-    held_out_frames: int
-    float_layers: int
-    """How many of the first layers stay in float, beside the head."""
-    original_ms: float
-    int8_ms: float
-    speed_up: float
-    agreement: float | None
-    measure: str
-    warnings: list[str]
-
-
-def quantize_and_compare(
-    path: Path, options: ModelOptions, sources: Sequence[Path], target: Path, progress: Progress
-) -> QuantizationReport:
-    """`target` appears only once it has loaded and run."""
-    try:
-        _check_target(target, path)
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".int8-") as folder:
-            frames, cpu, draft = pick_frames(sources, progress), choose_device("cpu"), Path(folder, target.name)
-            stem = quantize(path, options, frames.calibration, draft, progress)
-            int8 = Model(draft, ModelOptions(threshold=options.threshold), cpu)
-            found = compare(Model(path, options, cpu), int8, frames.held_out, progress)
-            draft.replace(target)
-    except OSError as error:
-        raise InvalidInput(f"cannot write {target} ({error.strerror}); name a file in a writable folder") from None
-    share, measure = agreement(found.pairs)
-    return QuantizationReport(
-        calibration_frames=len(frames.calibration),
-        held_out_frames=len(frames.held_out),
-        float_layers=stem,
-        original_ms=round(found.original_ms, 2),
-        int8_ms=round(found.int8_ms, 2),
-        speed_up=round(found.speed_up, 2),
-        agreement=None if share is None else round(share, 3),
-        measure=measure,
-        warnings=frames.damage + warnings(found.speed_up, share, frames.unreadable),
-    )
+def compare(original: Model, int8: Model, frames: Sequence[bytes], progress: Progress) -> Comparison:
+    """Both models must run on one thread of the CPU. They take turns, frame by frame."""
+    original.warm_up()
+    int8.warm_up()
+    turns = max(len(frames), _MIN_TIMED_FRAMES)
+    pairs, times_ms = [], []
+    for turn in range(turns):
+        frame = frames[turn % len(frames)]
+        (ours, our_ms), (theirs, their_ms) = _timed(original, frame), _timed(int8, frame)
+        pairs.append((ours, theirs))
+        times_ms.append((our_ms, their_ms))
+        progress("comparing", turn + 1, turns)
+    original_ms, int8_ms = (statistics.median(column) for column in zip(*times_ms, strict=True))
+    speed_up = statistics.median(before / after for before, after in times_ms)
+    return Comparison(original_ms, int8_ms, speed_up, pairs[: len(frames)])
 
 
-def _check_target(target: Path, original: Path) -> None:
-    if target.is_dir() or (target.exists() and target.samefile(original)):
-        raise InvalidInput(f"{target} is {'a folder' if target.is_dir() else 'the model itself'}; name a new file")
-    if target.suffix.lower() != ".onnx":
-        raise InvalidInput(f"{target} would be taken for another format; end its name in .onnx")
+def agreement(pairs: Pairs) -> tuple[float | None, str]:
+    """From 0 to 1, and what it measures. None if neither model found anything."""
+    first = pairs[0][0]
+    if first.classes:
+        return statistics.fmean(a.classes[0].label == b.classes[0].label for a, b in pairs), "the same best class"
+    if first.embedding is not None or first.tensors:
+        return statistics.fmean(_cosine(_values(a), _values(b)) for a, b in pairs), "cosine similarity"
+    found = sum(len(each.detections) for pair in pairs for each in pair)
+    shared = sum(_count_shared(a.detections, b.detections) for a, b in pairs)
+    return 2 * shared / found if found else None, "detections that both make"
 
 
-def warnings(speed_up: float, share: float | None, unreadable: int) -> list[str]:
-    found = []
-    if unreadable:
-        found.append(f"{unreadable} of the frames could not be read, and were left out")
-    if speed_up < _MIN_SPEED_UP:
-        found.append(f"int8 is {'slower' if speed_up < 1 else 'hardly faster'} on this processor; keep the original")
-    if share is None:
-        found.append("neither model found anything, so the loss is unknown; give frames with objects in them")
-    elif share < _MIN_AGREEMENT:
-        found.append("its answers differ much from the original's; give more varied frames, or keep the original")
-    return found
+def _timed(model: Model, frame: bytes) -> tuple[Prediction, float]:
+    started_s = time.thread_time()
+    [answer] = model.predict([frame]).items
+    if isinstance(answer, BadFrame):
+        raise answer
+    return answer, (time.thread_time() - started_s) * 1e3
+
+
+def _count_shared(ours: Sequence[Detection], theirs: Sequence[Detection]) -> int:
+    """Each of ours claims the free box of its class that it overlaps most."""
+    free = list(theirs)
+    for detection in ours:
+        if candidates := [each for each in free if each.label == detection.label]:
+            shares = overlaps(np.array(detection.box), np.array([each.box for each in candidates]))
+            if shares.max() >= _MIN_OVERLAP:
+                free.remove(candidates[shares.argmax()])
+    return len(theirs) - len(free)
+
+
+def _values(prediction: Prediction) -> list[float]:
+    return prediction.embedding or [value for tensor in prediction.tensors.values() for value in tensor.values]
+
+
+def _cosine(ours: list[float], theirs: list[float]) -> float:
+    lengths = np.linalg.norm(ours) * np.linalg.norm(theirs)
+    if len(ours) != len(theirs) or lengths == 0:
+        return float(ours == theirs)
+    return max(0.0, float(np.dot(ours, theirs) / lengths))

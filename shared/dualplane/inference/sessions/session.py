@@ -26,6 +26,49 @@ _FATAL_ONLY = 4
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 
 
+class Session:
+    """Feeds images to a model in the form that its graph asks for, and splits the outputs by image."""
+
+    def __init__(
+        self, path: Path, device: Device, threads: int, *, graph: bytes | None = None, fp16: bool = False
+    ) -> None:
+        self._backend = Backend(path, device, threads, graph=graph, fp16=fp16)
+        self.properties = self._backend.properties
+        self.signature = read_signature(self._backend.inputs, self._backend.outputs)
+        self.limit_batches(1)
+
+    def limit_batches(self, most: int) -> None:
+        fixed = self.signature.fixed_batch
+        self.batch_sizes = [fixed] if fixed else self._backend.batch_sizes(most)
+        """A batch is filled up with copies to the next of these. Empty if any size will do."""
+
+    def run(self, batch: Floats | Pixels) -> list[list[Floats]]:
+        """From an NCHW batch to each image's row of the outputs."""
+        tensors = self.run_whole(batch)
+        return [[tensor[row, ...] for tensor in tensors] for row in range(len(batch))]
+
+    def run_whole(self, batch: Floats | Pixels) -> list[Floats]:
+        """From an NCHW batch to the outputs, each with a row for each image. Safe to call from several threads."""
+        feeds = self.feeds(batch)
+        rows = len(feeds[self.signature.image.name])
+        return [_with_rows(output, rows)[: len(batch)] for output in self._backend.run(feeds)]
+
+    def feeds(self, batch: Floats | Pixels) -> dict[str, Any]:
+        count = next((size for size in self.batch_sizes if size >= len(batch)), len(batch))
+        if count > len(batch):
+            batch = _filled_up(batch, count)
+        height, width = batch.shape[2:]
+        image = self.signature.image
+        laid_out = batch.transpose(0, 2, 3, 1) if self.signature.layout == "NHWC" else batch
+        feeds: dict[str, Any] = {image.name: np.ascontiguousarray(laid_out, image.type)}
+        if mask := self.signature.mask:
+            feeds[mask.name] = np.ones((count, mask.shape[1] or height, mask.shape[2] or width), mask.type)
+        if sizes := self.signature.sizes:
+            # The input's own size, so that boxes come in its pixels like any other model's.
+            feeds[sizes.name] = np.array([(width, height)] * count, sizes.type)
+        return feeds
+
+
 class Backend:
     """A model opened on a device, run on named arrays. A GPU gets its memory back with the last reference to it.
 
@@ -155,49 +198,6 @@ def _ports(arguments: Sequence[Any]) -> list[Port]:
         kind = argument.type.removeprefix("tensor(").removesuffix(")")
         ports.append(Port(argument.name, _NUMPY_NAMES.get(kind, kind), shape))
     return ports
-
-
-class Session:
-    """Feeds images to a model in the form that its graph asks for, and splits the outputs by image."""
-
-    def __init__(
-        self, path: Path, device: Device, threads: int, *, graph: bytes | None = None, fp16: bool = False
-    ) -> None:
-        self._backend = Backend(path, device, threads, graph=graph, fp16=fp16)
-        self.properties = self._backend.properties
-        self.signature = read_signature(self._backend.inputs, self._backend.outputs)
-        self.limit_batches(1)
-
-    def limit_batches(self, most: int) -> None:
-        fixed = self.signature.fixed_batch
-        self.batch_sizes = [fixed] if fixed else self._backend.batch_sizes(most)
-        """A batch is filled up with copies to the next of these. Empty if any size will do."""
-
-    def run(self, batch: Floats | Pixels) -> list[list[Floats]]:
-        """From an NCHW batch to each image's row of the outputs."""
-        tensors = self.run_whole(batch)
-        return [[tensor[row, ...] for tensor in tensors] for row in range(len(batch))]
-
-    def run_whole(self, batch: Floats | Pixels) -> list[Floats]:
-        """From an NCHW batch to the outputs, each with a row for each image. Safe to call from several threads."""
-        feeds = self.feeds(batch)
-        rows = len(feeds[self.signature.image.name])
-        return [_with_rows(output, rows)[: len(batch)] for output in self._backend.run(feeds)]
-
-    def feeds(self, batch: Floats | Pixels) -> dict[str, Any]:
-        count = next((size for size in self.batch_sizes if size >= len(batch)), len(batch))
-        if count > len(batch):
-            batch = _filled_up(batch, count)
-        height, width = batch.shape[2:]
-        image = self.signature.image
-        laid_out = batch.transpose(0, 2, 3, 1) if self.signature.layout == "NHWC" else batch
-        feeds: dict[str, Any] = {image.name: np.ascontiguousarray(laid_out, image.type)}
-        if mask := self.signature.mask:
-            feeds[mask.name] = np.ones((count, mask.shape[1] or height, mask.shape[2] or width), mask.type)
-        if sizes := self.signature.sizes:
-            # The input's own size, so that boxes come in its pixels like any other model's.
-            feeds[sizes.name] = np.array([(width, height)] * count, sizes.type)
-        return feeds
 
 
 def _filled_up(batch: Any, size: int) -> Any:

@@ -10,16 +10,10 @@ import sys
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 
+from dualplane.media.cameras import messages
 from dualplane.media.cameras.buffer import CameraBuffer
 from dualplane.media.cameras.capture import UNTRUSTED
-from dualplane.media.cameras.messages import (
-    LENGTH_BYTES,
-    ReaderConfig,
-    ReaderFailure,
-    ReaderFrame,
-    ReaderHeartbeat,
-    length_prefixed,
-)
+from dualplane.media.cameras.messages import ReaderConfig, ReaderFailure, ReaderFrame, ReaderHeartbeat, ReaderReport
 from dualplane.schemas.codec import decode
 from dualplane.schemas.errors import cause_and_fix
 from dualplane.schemas.site.cameras import CameraState, SourceOptions
@@ -54,13 +48,13 @@ class ReaderConnection:
         self._incoming = incoming
         self._length: int | None = None
 
-    async def receive(self) -> ReaderHeartbeat | ReaderFailure:
+    async def receive(self) -> ReaderReport:
         """Loses nothing when it is cancelled. Raises `EOFError` or `OSError` if the reader has died."""
         if self._length is None:
-            self._length = int.from_bytes(await self._incoming.readexactly(LENGTH_BYTES))
+            self._length = int.from_bytes(await self._incoming.readexactly(messages.LENGTH_BYTES))
         data, self._length = await self._incoming.readexactly(self._length), None
         message = decode(data, ReaderFrame, ReaderHeartbeat, ReaderFailure)
-        assert isinstance(message, ReaderHeartbeat | ReaderFailure)
+        assert isinstance(message, ReaderReport)
         return message
 
 
@@ -84,7 +78,7 @@ class ReaderLauncher:
                 socket.send_fds(self._control(), [b"r"], [their_socket.fileno(), their_keepalive])
             incoming, outgoing = await asyncio.open_unix_connection(sock=ours.dup())
             stack.callback(outgoing.transport.abort)
-            outgoing.write(length_prefixed(config))
+            outgoing.write(messages.length_prefixed(config))
             yield ReaderConnection(incoming)
 
     def close(self) -> None:
@@ -129,9 +123,7 @@ def pause_s(failures: int, state: CameraState, rng: random.Random) -> float:
     return min(_FIRST_PAUSE_S * 2.0 ** min(failures, 16), most_s) * rng.uniform(0.5, 1.0)
 
 
-async def connect_once(
-    launcher: ReaderLauncher, config: ReaderConfig
-) -> AsyncGenerator[ReaderHeartbeat | ReaderFailure, None]:
+async def connect_once(launcher: ReaderLauncher, config: ReaderConfig) -> AsyncGenerator[ReaderReport, None]:
     """The reports of one connection. The last is always a failure."""
     advice = "restart the camera" if config.options.transport == "tcp" else "try transport: tcp"
     silent = ReaderFailure(state="silent", reason=f"the connection is open, but the camera sends nothing; {advice}")
@@ -152,7 +144,7 @@ async def connect_once(
         yield _DIED
 
 
-async def _receive(connection: ReaderConnection, timeout_s: float) -> ReaderHeartbeat | ReaderFailure | None:
+async def _receive(connection: ReaderConnection, timeout_s: float) -> ReaderReport | None:
     # Twice, so that a stall of this process, with a report waiting, is not taken for the camera's.
     for wait_s in (timeout_s, 0.1):
         with contextlib.suppress(TimeoutError):

@@ -52,6 +52,9 @@ class ReaderFailure(Message):
     reason: str
 
 
+ReaderReport = ReaderHeartbeat | ReaderFailure
+
+
 def length_prefixed(message: Message) -> bytes:
     data = encode(message)
     return len(data).to_bytes(LENGTH_BYTES) + data

@@ -9,17 +9,11 @@ import time
 from collections.abc import Iterator
 from typing import NoReturn
 
+from dualplane.media.cameras import messages
 from dualplane.media.cameras.capture import CameraFault, CapturedFrame
 from dualplane.media.cameras.freeze_detection import FreezeDetector
 from dualplane.media.cameras.http_source import SNAPSHOTS, read_http
-from dualplane.media.cameras.messages import (
-    LENGTH_BYTES,
-    ReaderConfig,
-    ReaderFailure,
-    ReaderFrame,
-    ReaderHeartbeat,
-    length_prefixed,
-)
+from dualplane.media.cameras.messages import ReaderConfig, ReaderFailure, ReaderFrame, ReaderHeartbeat
 from dualplane.media.cameras.video_source import read_rtsp, read_usb
 from dualplane.media.errors import BadFrame
 from dualplane.media.frames.encoded import UNDECODABLE
@@ -39,13 +33,13 @@ def serve(connection: socket.socket) -> NoReturn:
     try:
         signal.alarm(_ORPHAN_S)
         with connection.makefile("rb") as incoming:
-            config = decode(incoming.read(int.from_bytes(incoming.read(LENGTH_BYTES))), ReaderConfig)
-        _Reader(connection, config).run()
+            config = decode(incoming.read(int.from_bytes(incoming.read(messages.LENGTH_BYTES))), ReaderConfig)
+        _CameraReader(connection, config).run()
     finally:
         os._exit(0)
 
 
-class _Reader:
+class _CameraReader:
     def __init__(self, connection: socket.socket, config: ReaderConfig) -> None:
         self._connection = connection
         self._config = config
@@ -106,7 +100,7 @@ class _Reader:
 
     def _send(self, message: Message) -> None:
         signal.alarm(_ORPHAN_S)  # Ends a reader that is stuck after those who would kill it have been killed.
-        self._connection.sendall(length_prefixed(message))
+        self._connection.sendall(messages.length_prefixed(message))
         self._sent_s = time.monotonic()
 
     def _fail(self, fault: CameraFault) -> NoReturn:

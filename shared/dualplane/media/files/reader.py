@@ -50,27 +50,18 @@ class SourceFrame:
     """An image's name."""
 
 
-def source_frames(path: Path) -> Generator[SourceFrame, None, None]:
-    if files := _image_files(path):
-        for file in files:
-            yield SourceFrame(functools.partial(_encode_image, file), file=file.name)
-        return
-    with _needing_pyav():
-        from dualplane.media.files.video import video_frames
-    with closing(video_frames(path)) as frames:
-        for to_pixels, offset_s in frames:
-            yield SourceFrame(functools.partial(_encode_video_frame, to_pixels), offset_s)
+class PlaybackClock:
+    """Tells when each frame of a file is due. Pure."""
 
+    def __init__(self, started_s: float) -> None:
+        self._started_s = started_s
 
-def fingerprint(path: Path) -> str:
-    """The same for a copy on another box, for a long video that has grown, and for a folder whatever is in it."""
-    if _image_files(path) and path.is_dir():
-        return "folder"
-    try:
-        with path.open("rb") as file:
-            return hashlib.sha256(file.read(_FINGERPRINT_BYTES)).hexdigest()[:32]
-    except OSError as error:
-        raise _cannot_read(path, error) from None
+    def due_s(self, elapsed_s: float, fps: float | None, now_s: float) -> float:
+        # After a stall, carry on from here: a camera would not send a burst to catch up.
+        self._started_s = max(self._started_s, now_s - elapsed_s - _MAX_LAG_S)
+        # Nor is a jump in the timestamps waited out.
+        self._started_s = min(self._started_s, now_s - elapsed_s + 1 / (fps or IMAGES_FPS) + _MAX_GAP_S)
+        return self._started_s + elapsed_s
 
 
 def read_frames(
@@ -87,6 +78,18 @@ def read_frames(
                 yield frame.encode(encoder, frame.offset_s)
 
 
+def source_frames(path: Path) -> Generator[SourceFrame, None, None]:
+    if files := _image_files(path):
+        for file in files:
+            yield SourceFrame(functools.partial(_encode_image, file), file=file.name)
+        return
+    with _needing_pyav():
+        from dualplane.media.files.video import video_frames
+    with closing(video_frames(path)) as frames:
+        for to_pixels, offset_s in frames:
+            yield SourceFrame(functools.partial(_encode_video_frame, to_pixels), offset_s)
+
+
 def count_frames(path: Path, fps: float | None = None) -> int | None:
     """How many frames to expect, which for a video is an estimate. Raises what reading would raise at once."""
     _check_fps(fps)
@@ -95,6 +98,46 @@ def count_frames(path: Path, fps: float | None = None) -> int | None:
     with _needing_pyav():
         from dualplane.media.files.video import count_video
     return count_video(path, fps)
+
+
+async def play(path: Path, fps: float | None, *, paced: bool) -> AsyncGenerator[EncodedFrame, None]:
+    """Frames as a camera would deliver them: read off the event loop, at their own pace."""
+    loop = asyncio.get_running_loop()
+    reader = ThreadPoolExecutor(1, thread_name_prefix="playback")
+    frames = read_frames(path, fps)
+    started_s = loop.time()
+    failure: Exception | None = None
+    clock = PlaybackClock(started_s)
+    try:
+        if not (ahead := await loop.run_in_executor(reader, next, frames, None)):
+            raise InvalidInput(f"{path} has no frame that can be read; check the file")
+        while frame := ahead:
+            try:  # One ahead, to know which is the last.
+                ahead = await loop.run_in_executor(reader, next, frames, None)
+            except DualplaneError as error:
+                ahead, failure = None, error
+            due_s = started_s + frame.offset_s
+            if paced:
+                due_s = clock.due_s(frame.offset_s, fps, loop.time())
+                await asyncio.sleep(due_s - loop.time())
+            # By the file's own pace, however fast it is read: zones and lines count time by this.
+            yield dataclasses.replace(frame, captured_at=time.time() + due_s - loop.time(), last=ahead is None)
+        if failure:
+            raise failure
+    finally:
+        reader.submit(frames.close)  # In the same thread, after any read that is still under way.
+        reader.shutdown(wait=False)
+
+
+def fingerprint(path: Path) -> str:
+    """The same for a copy on another box, for a long video that has grown, and for a folder whatever is in it."""
+    if _image_files(path) and path.is_dir():
+        return "folder"
+    try:
+        with path.open("rb") as file:
+            return hashlib.sha256(file.read(_FINGERPRINT_BYTES)).hexdigest()[:32]
+    except OSError as error:
+        raise _cannot_read(path, error) from None
 
 
 def demo_clip() -> Path:
@@ -188,46 +231,3 @@ def _shrink(data: bytes) -> bytes:
         return encode_within_limit(decode_image(data))
     except (BadFrame, ModuleNotFoundError):
         return UNDECODABLE
-
-
-class PlaybackClock:
-    """Tells when each frame of a file is due. Pure."""
-
-    def __init__(self, started_s: float) -> None:
-        self._started_s = started_s
-
-    def due_s(self, elapsed_s: float, fps: float | None, now_s: float) -> float:
-        # After a stall, carry on from here: a camera would not send a burst to catch up.
-        self._started_s = max(self._started_s, now_s - elapsed_s - _MAX_LAG_S)
-        # Nor is a jump in the timestamps waited out.
-        self._started_s = min(self._started_s, now_s - elapsed_s + 1 / (fps or IMAGES_FPS) + _MAX_GAP_S)
-        return self._started_s + elapsed_s
-
-
-async def play(path: Path, fps: float | None, *, paced: bool) -> AsyncGenerator[EncodedFrame, None]:
-    """Frames as a camera would deliver them: read off the event loop, at their own pace."""
-    loop = asyncio.get_running_loop()
-    reader = ThreadPoolExecutor(1, thread_name_prefix="playback")
-    frames = read_frames(path, fps)
-    started_s = loop.time()
-    failure: Exception | None = None
-    clock = PlaybackClock(started_s)
-    try:
-        if not (ahead := await loop.run_in_executor(reader, next, frames, None)):
-            raise InvalidInput(f"{path} has no frame that can be read; check the file")
-        while frame := ahead:
-            try:  # One ahead, to know which is the last.
-                ahead = await loop.run_in_executor(reader, next, frames, None)
-            except DualplaneError as error:
-                ahead, failure = None, error
-            due_s = started_s + frame.offset_s
-            if paced:
-                due_s = clock.due_s(frame.offset_s, fps, loop.time())
-                await asyncio.sleep(due_s - loop.time())
-            # By the file's own pace, however fast it is read: zones and lines count time by this.
-            yield dataclasses.replace(frame, captured_at=time.time() + due_s - loop.time(), last=ahead is None)
-        if failure:
-            raise failure
-    finally:
-        reader.submit(frames.close)  # In the same thread, after any read that is still under way.
-        reader.shutdown(wait=False)

@@ -6,16 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from dualplane.schemas.wire.results import Classification
-from dualplane.vision.decoders.base import (
-    SCORE_DIGITS,
-    Decoder,
-    Outputs,
-    Prediction,
-    Reading,
-    Reporting,
-    Trial,
-    softmax,
-)
+from dualplane.vision.decoders.api import Decoder, Outputs, Prediction, Reading, Reporting, Trial, softmax
+from dualplane.vision.decoders.base import SCORE_DIGITS
 from dualplane.vision.preprocessing import Floats, Placement, Preprocessing
 
 _EMBEDDING_NAME = re.compile("emb|feat|pool|descr", re.IGNORECASE)

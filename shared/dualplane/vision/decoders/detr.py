@@ -4,19 +4,8 @@ import functools
 
 import numpy as np
 
-from dualplane.vision.decoders.base import (
-    Decoder,
-    Outputs,
-    Prediction,
-    Reading,
-    Reporting,
-    Trial,
-    are_whole,
-    is_unit_scale,
-    only_table,
-    sigmoid,
-    softmax,
-)
+from dualplane.vision.decoders.api import Decoder, Outputs, Prediction, Reading, Reporting, Trial, sigmoid, softmax
+from dualplane.vision.decoders.base import are_whole, is_unit_scale, only_table
 from dualplane.vision.decoders.boxes import OutputPair, corners, find_pair, pixels_per_unit, report
 from dualplane.vision.decoders.yolo import ends_in_score_and_class, is_grid
 from dualplane.vision.labels import COCO_91

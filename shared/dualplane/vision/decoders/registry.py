@@ -5,8 +5,8 @@ import functools
 import importlib.metadata
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from dualplane.schemas.errors import one_line, suggest
 from dualplane.vision.decoders.base import Decoder, Outputs, Prediction, Reading, Reporting, Trial
@@ -45,6 +45,52 @@ _ALIASES = {
 }
 
 
+class DecoderUndecided(ModelError):
+    """No decoder is certain, so the user has to name one."""
+
+    candidates: Sequence[str] = ()
+
+
+def decoder_named(written: str) -> tuple[str, Decoder]:
+    """With its usual name. A plug-in cannot replace a built-in decoder."""
+    name = written.strip().lower()
+    if name not in DECODERS and name in plugin_names():
+        return name, load_plugin(name)
+    built_in = {_letters(each): each for each in DECODERS} | _ALIASES
+    if usual := built_in.get(_letters(name)):
+        return usual, DECODERS[usual]
+    raise ModelError(f"there is no decoder {written!r}; {suggest(written, {*DECODERS, *plugin_names()})}")
+
+
+def detect_decoder(trial: Trial, labels: Labels) -> str:
+    readings = _built_in_readings(trial)
+    if not any(reading.is_certain for reading in readings.values()):
+        readings |= _plugin_readings(trial)
+    certain = [name for name, reading in readings.items() if reading.is_certain]
+    if len(certain) == 1:
+        return certain[0]
+    # The number of labels tells a classifier from an embedding, and a first class from an objectness.
+    if len(trial.outputs) == 1 and (counts := label_counts(labels)):
+        fitting = [name for name, reading in readings.items() if reading.classes in (None, *counts)]
+        if len(fitting) == 1 and readings[fitting[0]].classes is not None:
+            return fitting[0]
+    outputs = f"the model's outputs, {_shapes(trial)}"
+    if not readings:
+        raise DecoderUndecided(f"no decoder reads {outputs}; install a plug-in, or set the decoder to raw")
+    error = DecoderUndecided(f"cannot tell how to read {outputs}; set the decoder to {_any(sorted(readings))}")
+    error.candidates = sorted(readings)
+    raise error
+
+
+def reading_of(name: str, decoder: Decoder, trial: Trial) -> Reading:
+    if reading := decoder.match(trial):
+        return reading
+    readings = _built_in_readings(trial) | _plugin_readings(trial)
+    others = [other for other, reading in readings.items() if reading.is_certain] or sorted(readings)
+    fix = f"try the decoder {_any(others)}" if others else "export it in that form"
+    raise ModelError(f"the decoder {name} reads {decoder.expects}, but the model gives {_shapes(trial)}; {fix}")
+
+
 def plugin_names() -> list[str]:
     return sorted({entry.name.lower() for entry in importlib.metadata.entry_points(group=GROUP)})
 
@@ -71,21 +117,14 @@ def _match_plugin(plugin: str, decoder: Decoder, trial: Trial) -> Reading | None
             return None
         if not isinstance(reading, Reading) or not isinstance(reading.classes, int | None):
             raise TypeError("match did not return a Reading with a whole number of classes")
-    return replace(reading, decode=functools.partial(_decode_plugin, plugin, reading.decode), decode_batch=None)
 
-
-def _decode_plugin(
-    plugin: str,
-    decode: Callable[[Outputs, Placement, Reporting], object],
-    outputs: Outputs,
-    placement: Placement,
-    reporting: Reporting,
-) -> Prediction:
-    with _reporting_errors(plugin):
-        prediction = decode(outputs, placement, reporting)
-        if not isinstance(prediction, Prediction):
+    @_reporting_errors(plugin)
+    def decode(outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
+        if not isinstance(prediction := reading.decode(outputs, placement, reporting), Prediction):
             raise TypeError("decode did not return a Prediction")
-    return prediction
+        return prediction
+
+    return replace(reading, decode=decode, decode_batch=None)
 
 
 @contextlib.contextmanager
@@ -98,54 +137,6 @@ def _reporting_errors(plugin: str) -> Iterator[None]:
         raise ModelError(
             f"{plugin} is broken ({type(error).__name__}: {one_line(error)}); upgrade or uninstall it"
         ) from None
-
-
-@dataclass(frozen=True)
-class Undecided:
-    """No decoder is certain, so the user has to name one."""
-
-    shapes: str
-    candidates: list[str]
-
-    def __str__(self) -> str:
-        if not self.candidates:
-            return f"no decoder reads the model's outputs, {self.shapes}; install a plug-in, or set the decoder to raw"
-        return f"cannot tell how to read the model's outputs, {self.shapes}; set the decoder to {_any(self.candidates)}"
-
-
-def decoder_named(written: str) -> tuple[str, Decoder]:
-    """With its usual name. A plug-in cannot replace a built-in decoder."""
-    name = written.strip().lower()
-    if name not in DECODERS and name in plugin_names():
-        return name, load_plugin(name)
-    built_in = {_letters(each): each for each in DECODERS} | _ALIASES
-    if usual := built_in.get(_letters(name)):
-        return usual, DECODERS[usual]
-    raise ModelError(f"there is no decoder {written!r}; {suggest(written, {*DECODERS, *plugin_names()})}")
-
-
-def detect_decoder(trial: Trial, labels: Labels) -> str | Undecided:
-    readings = _built_in_readings(trial)
-    if not any(reading.is_certain for reading in readings.values()):
-        readings |= _plugin_readings(trial)
-    certain = [name for name, reading in readings.items() if reading.is_certain]
-    if len(certain) == 1:
-        return certain[0]
-    # The number of labels tells a classifier from an embedding, and a first class from an objectness.
-    if len(trial.outputs) == 1 and (counts := label_counts(labels)):
-        fitting = [name for name, reading in readings.items() if reading.classes in (None, *counts)]
-        if len(fitting) == 1 and readings[fitting[0]].classes is not None:
-            return fitting[0]
-    return Undecided(_shapes(trial), sorted(readings))
-
-
-def reading_of(name: str, decoder: Decoder, trial: Trial) -> Reading:
-    if reading := decoder.match(trial):
-        return reading
-    readings = _built_in_readings(trial) | _plugin_readings(trial)
-    others = [other for other, reading in readings.items() if reading.is_certain] or sorted(readings)
-    fix = f"try the decoder {_any(others)}" if others else "export it in that form"
-    raise ModelError(f"the decoder {name} reads {decoder.expects}, but the model gives {_shapes(trial)}; {fix}")
 
 
 def _built_in_readings(trial: Trial) -> dict[str, Reading]:

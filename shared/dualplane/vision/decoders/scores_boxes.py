@@ -4,7 +4,8 @@ import functools
 
 import numpy as np
 
-from dualplane.vision.decoders.base import Decoder, Outputs, Prediction, Reading, Reporting, Trial, is_unit_scale
+from dualplane.vision.decoders.api import Decoder, Outputs, Prediction, Reading, Reporting, Trial
+from dualplane.vision.decoders.base import is_unit_scale
 from dualplane.vision.decoders.boxes import OutputPair, are_corners, find_pair, pixels_per_unit, report
 from dualplane.vision.preprocessing import Placement, Preprocessing
 

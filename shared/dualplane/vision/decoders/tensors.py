@@ -3,7 +3,7 @@
 import functools
 
 from dualplane.schemas.wire.results import Tensor
-from dualplane.vision.decoders.base import Decoder, Outputs, Prediction, Reading, Reporting, Trial
+from dualplane.vision.decoders.api import Decoder, Outputs, Prediction, Reading, Reporting, Trial
 from dualplane.vision.errors import ModelError
 from dualplane.vision.preprocessing import Placement, Preprocessing
 

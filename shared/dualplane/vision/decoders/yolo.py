@@ -8,17 +8,8 @@ import math
 
 import numpy as np
 
-from dualplane.vision.decoders.base import (
-    Decoder,
-    Outputs,
-    Prediction,
-    Reading,
-    Reporting,
-    Trial,
-    are_whole,
-    is_unit_scale,
-    only_table,
-)
+from dualplane.vision.decoders.api import Decoder, Outputs, Prediction, Reading, Reporting, Trial
+from dualplane.vision.decoders.base import are_whole, is_unit_scale, only_table
 from dualplane.vision.decoders.boxes import Indexes, are_corners, corners, is_normalised, pixels_per_unit, report
 from dualplane.vision.preprocessing import Floats, Placement, Preprocessing, Size
 

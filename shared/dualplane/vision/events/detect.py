@@ -28,6 +28,89 @@ _FORGET_S = 30.0
 _LONGEST_STEP_S = 3600.0
 
 
+def detect_events(
+    state: RegionState, spec: StreamSpec, result: Result, *, after_outage: bool
+) -> tuple[RegionState, list[Event]]:
+    """One frame's step for all of a stream's zones and lines.
+
+    Time is the sum of the forward steps of `captured_at`, so a clock that is set back undoes nothing.
+    """
+    clock_s = state.clock_s
+    if result.captured_at is not None and state.captured_at is not None:
+        clock_s += min(max(result.captured_at - state.captured_at, 0.0), _LONGEST_STEP_S)
+    # Rounded, or the last bits of a Unix time would decide, and a recording would not always give the same.
+    now_s, step_s = round(clock_s, 5), round(clock_s - state.clock_s, 5)
+    if after_outage:
+        state = interrupt(state, max(step_s - OUTAGE_S, 0.0))
+    width, height = result.width or 1, result.height or 1
+    boxes = [
+        TrackedBox(each.track_id, each.label, (x1 / width, y1 / height, x2 / width, y2 / height))
+        for each in result.detections
+        if each.track_id is not None
+        for x1, y1, x2, y2 in [each.box]
+    ]
+    occupants, sides, events = [], [], []
+    for name, zone in spec.zones.items():
+        inside = [occupant for occupant in state.occupants if occupant.zone == name]
+        if result.status == STILL:
+            inside, new_events = pass_time(zone, inside, now_s)
+        else:
+            inside, new_events = update_zone(name, zone, inside, boxes, now_s, step_s)
+        occupants += inside
+        events += new_events
+    for name, line in spec.lines.items():
+        beside, new_events = update_line(name, line, [side for side in state.sides if side.line == name], boxes, now_s)
+        sides += beside
+        events += new_events
+    return RegionState(clock_s=clock_s, captured_at=result.captured_at, occupants=occupants, sides=sides), events
+
+
+def interrupt(state: RegionState, unwatched_s: float = 0.0) -> RegionState:
+    """Time in which nobody looked is no absence."""
+    occupants = [
+        each.model_copy(update={"interrupted": True, "unwatched_s": round(each.unwatched_s + unwatched_s, 5)})
+        for each in state.occupants
+    ]
+    return state.model_copy(update={"occupants": occupants})
+
+
+def end_visits(state: RegionState, reason: str, but_in: Container[str] = ()) -> tuple[RegionState, list[Event]]:
+    """Gives a `leave` to each object that has entered, and that nobody will see leave."""
+    ended = [each for each in state.occupants if each.zone not in but_in]
+    if not ended:
+        return state, []
+    staying = [each for each in state.occupants if each.zone in but_in]
+    return state.model_copy(update={"occupants": staying}), [cut_short(each, reason) for each in ended if each.entered]
+
+
+def update_line(
+    name: str, line: LineSpec, before: Sequence[LineSide], boxes: Sequence[TrackedBox], now_s: float
+) -> tuple[list[LineSide], list[Event]]:
+    """Who crosses a line. An object that stands on it crosses nothing, however its box jitters."""
+    start, end = line.points
+    sides = {side.track_id: side for side in before}
+    events = []
+    for tracked in boxes:
+        point, was = tracked.anchor(line), sides.pop(tracked.track_id, None)
+        if was is None and not tracked.counts_for(line):
+            continue
+        last = (was.x, was.y) if was else None
+        now_offset = offset(point, start, end)
+        if abs(now_offset) <= _MIN_DISTANCE:
+            if was:
+                sides[tracked.track_id] = was.model_copy(update={"seen_at": now_s})
+            continue
+        sides[tracked.track_id] = LineSide(line=name, track_id=tracked.track_id, x=point[0], y=point[1], seen_at=now_s)
+        changed_sides = last is not None and now_offset * offset(last, start, end) < 0
+        # Through the line itself, and not around one of its ends.
+        if last and changed_sides and offset(start, last, point) * offset(end, last, point) <= 0:
+            direction = "left_to_right" if now_offset > 0 else "right_to_left"
+            events.append(
+                Event(type="cross", line=name, direction=direction, label=tracked.label, track_id=tracked.track_id)
+            )
+    return [side for side in sides.values() if now_s - side.seen_at <= _FORGET_S][-MAX_SIDES:], events
+
+
 def update_zone(
     name: str, zone: ZoneSpec, before: Sequence[Occupant], boxes: Sequence[TrackedBox], now_s: float, step_s: float
 ) -> tuple[list[Occupant], list[Event]]:
@@ -129,86 +212,3 @@ def _leave(occupant: Occupant) -> Event:
 def _event(occupant: Occupant, kind: str) -> Event:
     seconds = None if kind == "enter" else round(occupant.seen_at - occupant.since, 2)
     return Event(type=kind, zone=occupant.zone, label=occupant.label, track_id=occupant.track_id, seconds=seconds)
-
-
-def update_line(
-    name: str, line: LineSpec, before: Sequence[LineSide], boxes: Sequence[TrackedBox], now_s: float
-) -> tuple[list[LineSide], list[Event]]:
-    """Who crosses a line. An object that stands on it crosses nothing, however its box jitters."""
-    start, end = line.points
-    sides = {side.track_id: side for side in before}
-    events = []
-    for tracked in boxes:
-        point, was = tracked.anchor(line), sides.pop(tracked.track_id, None)
-        if was is None and not tracked.counts_for(line):
-            continue
-        last = (was.x, was.y) if was else None
-        now_offset = offset(point, start, end)
-        if abs(now_offset) <= _MIN_DISTANCE:
-            if was:
-                sides[tracked.track_id] = was.model_copy(update={"seen_at": now_s})
-            continue
-        sides[tracked.track_id] = LineSide(line=name, track_id=tracked.track_id, x=point[0], y=point[1], seen_at=now_s)
-        changed_sides = last is not None and now_offset * offset(last, start, end) < 0
-        # Through the line itself, and not around one of its ends.
-        if last and changed_sides and offset(start, last, point) * offset(end, last, point) <= 0:
-            direction = "left_to_right" if now_offset > 0 else "right_to_left"
-            events.append(
-                Event(type="cross", line=name, direction=direction, label=tracked.label, track_id=tracked.track_id)
-            )
-    return [side for side in sides.values() if now_s - side.seen_at <= _FORGET_S][-MAX_SIDES:], events
-
-
-def detect_events(
-    state: RegionState, spec: StreamSpec, result: Result, *, after_outage: bool
-) -> tuple[RegionState, list[Event]]:
-    """One frame's step for all of a stream's zones and lines.
-
-    Time is the sum of the forward steps of `captured_at`, so a clock that is set back undoes nothing.
-    """
-    clock_s = state.clock_s
-    if result.captured_at is not None and state.captured_at is not None:
-        clock_s += min(max(result.captured_at - state.captured_at, 0.0), _LONGEST_STEP_S)
-    # Rounded, or the last bits of a Unix time would decide, and a recording would not always give the same.
-    now_s, step_s = round(clock_s, 5), round(clock_s - state.clock_s, 5)
-    if after_outage:
-        state = interrupt(state, max(step_s - OUTAGE_S, 0.0))
-    width, height = result.width or 1, result.height or 1
-    boxes = [
-        TrackedBox(each.track_id, each.label, (x1 / width, y1 / height, x2 / width, y2 / height))
-        for each in result.detections
-        if each.track_id is not None
-        for x1, y1, x2, y2 in [each.box]
-    ]
-    occupants, sides, events = [], [], []
-    for name, zone in spec.zones.items():
-        inside = [occupant for occupant in state.occupants if occupant.zone == name]
-        if result.status == STILL:
-            inside, new_events = pass_time(zone, inside, now_s)
-        else:
-            inside, new_events = update_zone(name, zone, inside, boxes, now_s, step_s)
-        occupants += inside
-        events += new_events
-    for name, line in spec.lines.items():
-        beside, new_events = update_line(name, line, [side for side in state.sides if side.line == name], boxes, now_s)
-        sides += beside
-        events += new_events
-    return RegionState(clock_s=clock_s, captured_at=result.captured_at, occupants=occupants, sides=sides), events
-
-
-def interrupt(state: RegionState, unwatched_s: float = 0.0) -> RegionState:
-    """Time in which nobody looked is no absence."""
-    occupants = [
-        each.model_copy(update={"interrupted": True, "unwatched_s": round(each.unwatched_s + unwatched_s, 5)})
-        for each in state.occupants
-    ]
-    return state.model_copy(update={"occupants": occupants})
-
-
-def end_visits(state: RegionState, reason: str, but_in: Container[str] = ()) -> tuple[RegionState, list[Event]]:
-    """Gives a `leave` to each object that has entered, and that nobody will see leave."""
-    ended = [each for each in state.occupants if each.zone not in but_in]
-    if not ended:
-        return state, []
-    staying = [each for each in state.occupants if each.zone in but_in]
-    return state.model_copy(update={"occupants": staying}), [cut_short(each, reason) for each in ended if each.entered]
