@@ -15,6 +15,7 @@ from dualplane.schemas.wire.frames import Origin
 from dualplane.schemas.wire.queues import frame_queue
 
 log = logging.getLogger(__name__)
+
 _WINDOW_S = 5.0
 
 
@@ -37,17 +38,15 @@ class SourcePublisher:
 
     def reconfigure(self, assignment: StreamAssignment) -> bool:
         """Applies an edit while it runs. False if that takes a new publisher."""
-        if (assignment.spec.source, assignment.spec.delivery) != (
-            self.assignment.spec.source,
-            self.assignment.spec.delivery,
-        ):
+        old, new = self.assignment.spec, assignment.spec
+        if (new.source, new.delivery) != (old.source, old.delivery):
             return False
         self.assignment = assignment
         return True
 
     def report(self) -> StreamReport:
-        stream, epoch = self.stream, self.assignment.epoch
-        return StreamReport(stream=stream, epoch=epoch, state=self._state, reason=self._reason, held=self._sending)
+        epoch = self.assignment.epoch
+        return StreamReport(stream=self.stream, epoch=epoch, state=self._state, reason=self._reason, held=self._sending)
 
     async def run(self) -> None:
         stream = self.stream
@@ -75,12 +74,7 @@ class SourcePublisher:
         await DirectRunManager(self.stream, queue, self._planes, lambda: run).open_run()
 
     async def _send(
-        self,
-        producer: Producer,
-        image: bytes,
-        origin: Origin | None,
-        meta: Mapping[str, object] | None = None,
-        captured_at: float | None = None,
+        self, producer: Producer, image: bytes, origin: Origin | None, meta: Mapping[str, object], captured_at: float
     ) -> None:
         seq = producer.sent
         await self._retry_while_down(

@@ -190,9 +190,8 @@ class RecordingPublisher(SourcePublisher):
                     clock = clock or PlaybackClock(now_s() - elapsed_s)
                     due_s = clock.due_s(elapsed_s, fps, now_s())
                     await asyncio.sleep(due_s - now_s())
-                    if (
-                        self.assignment.spec.delivery == "live"
-                    ):  # A lossless one keeps the file's time, whatever stalls.
+                    # A lossless one keeps the file's time, whatever stalls.
+                    if self.assignment.spec.delivery == "live":
                         started_at = wall_s() + due_s - now_s() - elapsed_s
                 encoded = sample.encoded
                 await self._send(producer, encoded.image, sample.origin, encoded.meta, started_at + elapsed_s)

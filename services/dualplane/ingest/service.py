@@ -1,7 +1,6 @@
 """The ingest service's actor: runs a publisher for each source that is assigned to it."""
 
 import asyncio
-import functools
 from collections.abc import Callable, Iterator
 
 from prometheus_client import Metric
@@ -99,12 +98,7 @@ class Ingest(Service[AssignmentUpdate]):
             task.add_done_callback(self._stopping.pop)
             del self._publishers[stream]
         if assignment is not None and assignment.spec.source is not None:
-            on_key = functools.partial(self._reconcile, stream)
-            publisher = (
-                self._publisher_for(assignment)
-                if has_key
-                else MissingKeyPublisher(assignment, self._data, self._keys, on_key)
-            )
+            publisher = self._publisher_for(assignment, has_key=has_key)
             self._publishers[stream] = (publisher, self.spawn(self._run_publisher(publisher)))
 
     async def _run_publisher(self, publisher: SourcePublisher) -> None:
@@ -112,7 +106,9 @@ class Ingest(Service[AssignmentUpdate]):
             await asyncio.wait(earlier, timeout=_WIND_DOWN_S)
         await publisher.run()
 
-    def _publisher_for(self, assignment: StreamAssignment) -> SourcePublisher:
+    def _publisher_for(self, assignment: StreamAssignment, *, has_key: bool) -> SourcePublisher:
+        if not has_key:
+            return MissingKeyPublisher(assignment, self._data, self._keys, lambda: self._reconcile(assignment.stream))
         if job := job_of(assignment.stream):
             return JobPublisher(assignment, self._data, self._files, job)
         if is_camera(assignment.spec.source or ""):

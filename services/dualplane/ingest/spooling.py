@@ -175,9 +175,8 @@ class SpoolManager:
     @contextlib.asynccontextmanager
     async def opened(self, stream: str, run: str, delivery: Delivery) -> AsyncIterator[SendQueue]:
         await asyncio.shield(self._spawn(self._adopt()))  # Or what it has locked would have no owner.
-        send_queue = SendQueue(
-            Spool(self._folder, SpoolState(stream=stream, run=run, delivery=delivery, opened_at=wall_s()))
-        )
+        state = SpoolState(stream=stream, run=run, delivery=delivery, opened_at=wall_s())
+        send_queue = SendQueue(Spool(self._folder, state))
         self._open.append(send_queue)
         try:
             yield send_queue

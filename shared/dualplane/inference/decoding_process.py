@@ -111,9 +111,8 @@ class DecodingProcess:
                 *command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=os.environ | _ONE_THREAD
             )
         except OSError as error:
-            return DecodeReply(
-                [], 0, Unavailable(f"no decoder could start ({error.strerror}); check the worker's memory")
-            )
+            reason = f"no decoder could start ({error.strerror}); check the worker's memory"
+            return DecodeReply([], 0, Unavailable(reason))
         assert child.stdin is not None
         assert child.stdout is not None
         try:

@@ -10,8 +10,7 @@ from pydantic import ValidationError
 
 from dualplane.inference.devices import Device, choose_device
 from dualplane.inference.errors import DeviceFull
-from dualplane.inference.files.metadata import Metadata, bad_metadata, read_metadata
-from dualplane.inference.files.signature import Layout, Port, Signature
+from dualplane.inference.files.description import Layout, Metadata, Port, Signature, bad_metadata, read_metadata
 from dualplane.inference.sessions.session import Session
 from dualplane.media.images.codec import Pixels, resize
 from dualplane.schemas.codec import Value

@@ -6,7 +6,7 @@ import onnx
 import simplejpeg
 from onnx import TensorProto, helper, numpy_helper
 
-from dualplane.inference.files.metadata import Metadata
+from dualplane.inference.files.description import Metadata
 from dualplane.vision.preprocessing import Preprocessing
 
 node = helper.make_node

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from dualplane.cli.local.cluster import LocalCluster
 from dualplane.cli.site import LocalSite
-from dualplane.inference.files.metadata import Metadata
+from dualplane.inference.files.description import Metadata
 from dualplane.schemas.site.models import ModelSpec
 from dualplane.schemas.site.spec import Site
 from tests.support.testbed.cluster import Testbed

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from dualplane.inference.devices import Device
-from dualplane.inference.files.metadata import Metadata
+from dualplane.inference.files.description import Metadata
 from dualplane.inference.model import Model
 from dualplane.media.errors import BadFrame, DecodingDeferred
 from dualplane.schemas.site.models import ModelOptions

@@ -16,7 +16,7 @@ from onnx import TensorProto, helper, numpy_helper
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from dualplane.inference.files.metadata import Metadata
+from dualplane.inference.files.description import Metadata
 from dualplane.schemas.errors import one_line
 from dualplane.vision.errors import ModelError
 from dualplane.vision.preprocessing import Floats

@@ -15,7 +15,7 @@ import onnxruntime
 from dualplane.inference.devices import Device
 from dualplane.inference.errors import DeviceError, DeviceFull
 from dualplane.inference.files.cache import cache_dir, locked
-from dualplane.inference.files.signature import Port
+from dualplane.inference.files.description import Port
 from dualplane.inference.gpu import cuda
 from dualplane.inference.gpu.providers import Provider, batch_step, cuda_provider, tensorrt_profile, tensorrt_provider
 from dualplane.schemas.errors import one_line

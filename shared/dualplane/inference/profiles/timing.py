@@ -81,12 +81,9 @@ def _time(model: Model, workload: Workload, budget_s: float) -> list[Sample]:
 
 
 def _median(workload: Workload, count: int, batches: Sequence[Batch]) -> Sample:
-    return Sample(
-        workload=workload,
-        count=count,
-        transfer_s=statistics.median_low(batch.decode_s for batch in batches),
-        compute_s=statistics.median_low(batch.infer_s for batch in batches),
-    )
+    transfer_s = statistics.median_low(batch.decode_s for batch in batches)
+    compute_s = statistics.median_low(batch.infer_s for batch in batches)
+    return Sample(workload=workload, count=count, transfer_s=transfer_s, compute_s=compute_s)
 
 
 def _other_sizes(size: Size) -> list[Size]:

@@ -19,8 +19,8 @@ from onnx import helper, version_converter
 from onnxruntime import quantization
 
 from dualplane.inference.devices import choose_device, usable_cores
+from dualplane.inference.files.description import Metadata
 from dualplane.inference.files.hub import Progress
-from dualplane.inference.files.metadata import Metadata
 from dualplane.inference.files.onnx_file import default_opset, read_onnx_file
 from dualplane.inference.loading import choose_decoder, configure
 from dualplane.inference.sessions.session import Session

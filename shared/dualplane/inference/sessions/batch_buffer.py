@@ -29,23 +29,19 @@ class BatchBuffers:
         self._all: list[BatchBuffer] = []
         self._newest: dict[Size, BatchBuffer] = {}
 
-    def add(self, position: int, decoded: DecodedImage | ResizedImage) -> None:
+    def add(self, position: int, image: DecodedImage | ResizedImage) -> None:
         """Positions rise, and stay below the number of frames."""
-        size = (
-            decoded.placement.input
-            if isinstance(decoded, ResizedImage)
-            else self._preprocessor.input_size(decoded.frame)
-        )
+        size = image.placement.input if isinstance(image, ResizedImage) else self._preprocessor.input_size(image.frame)
         buffer = self._newest.get(size)
         if buffer is None or len(buffer.positions) == self._max_batch:
             buffer = self._newest[size] = BatchBuffer(size, min(self._max_batch, self._frames - position))
             self._all.append(buffer)
         row = buffer.rows[len(buffer.positions)]
-        if isinstance(decoded, ResizedImage):
-            row[:] = decoded.pixels
-            buffer.placements.append(decoded.placement)
+        if isinstance(image, ResizedImage):
+            row[:] = image.pixels
+            buffer.placements.append(image.placement)
         else:
-            buffer.placements.append(self._preprocessor.fit_into(decoded, row))
+            buffer.placements.append(self._preprocessor.fit_into(image, row))
         buffer.positions.append(position)
 
     def __iter__(self) -> Iterator[BatchBuffer]:

@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from dualplane.inference.files.description import Signature
 from dualplane.inference.files.onnx_file import default_opset, read_onnx_file
-from dualplane.inference.files.signature import Signature
 from dualplane.vision.errors import ModelError
 from dualplane.vision.preprocessing import Preprocessing
 

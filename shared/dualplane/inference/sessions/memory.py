@@ -12,6 +12,7 @@ _PAUSE_IN_RUNS = 100
 
 
 def release_unused_memory() -> None:
+    """Through ctypes, since neither Python nor psutil has a call for it."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 

@@ -10,9 +10,9 @@ import onnxruntime
 
 from dualplane.inference.devices import Device
 from dualplane.inference.errors import DeviceError, DeviceFull
-from dualplane.inference.files.signature import Port, read_signature
+from dualplane.inference.files.description import Port, read_signature
 from dualplane.inference.gpu import cuda
-from dualplane.inference.gpu.binding import IoBinder
+from dualplane.inference.gpu.cuda import IoBinder
 from dualplane.inference.gpu.faults import cuda_message, diagnose
 from dualplane.inference.gpu.providers import CPU_PROVIDER, Provider, cuda_provider, gpu_batch_sizes
 from dualplane.inference.gpu.sessions import CudaSessions, TensorRtSessions, to_float16

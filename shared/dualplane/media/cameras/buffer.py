@@ -41,10 +41,8 @@ class CameraBuffer:
         self._waiting.append((now_s, BufferedFrame(self.sampled, image, captured_at, origin)))
         self.sampled, self.sampled_at = self.sampled + 1, captured_at
         # A change of state stays, and so does the last image, which any `still` after it refers to.
-        last_image = next((each for _, each in reversed(self._waiting) if each.image), None)
-        droppable = deque(
-            entry for entry in self._waiting if not (entry[1].origin.camera_state or entry[1] is last_image)
-        )
+        last = next((each for _, each in reversed(self._waiting) if each.image), None)
+        droppable = deque((at, each) for at, each in self._waiting if not each.origin.camera_state and each is not last)
         while self._is_overfull() or (self._live and droppable and now_s - droppable[0][0] > _LIVE_S):
             self._waiting.remove(droppable.popleft() if droppable else self._waiting[0])
             self.skipped += 1

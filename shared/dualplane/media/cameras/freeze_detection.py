@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from dualplane.media.frames.motion import Thumbnail, thumbnail
+from dualplane.media.frames.encoder import Thumbnail, thumbnail
 from dualplane.media.images.codec import Pixels
 
 FROZEN_S = 5.0

@@ -1,15 +1,82 @@
-"""Makes a frame ready for the broker: gates it on motion, shrinks it and encodes it."""
+"""Makes a frame ready for the broker: gates it on motion, shrinks it and encodes it. Pure."""
 
 import dataclasses
+import math
 
+import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from dualplane.media.errors import BadFrame
 from dualplane.media.frames.encoded import EncodedFrame, encode_within_limit
-from dualplane.media.frames.motion import MotionGate
 from dualplane.media.images.codec import Pixels, decode_image, shrink
 from dualplane.schemas.limits import MAX_FRAME_BYTES
+from dualplane.schemas.records.bookmarks import GateTimes
 from dualplane.schemas.site.cameras import MotionOptions
+
+Thumbnail = NDArray[np.int16]
+
+_THUMBNAIL_SIDE = 160
+_HOLD_S = 1.0  # Trackers and zones need to see an object at rest, or gone, for a few frames.
+_HOLD_FRAMES = 3
+_LIGHTING_STEP = 12
+_NOISE_FACTOR = 7.5  # Of the median difference: five standard deviations.
+_NEIGHBOURHOOD = (21, 21)
+_MOST_NOISE = 60.0  # Beyond this it is the whole picture that moves.
+
+
+def thumbnail(pixels: Pixels, side: int = _THUMBNAIL_SIDE) -> Thumbnail:
+    """Averaged, which removes most of a sensor's noise."""
+    return np.asarray(cv2.blur(shrink(pixels, side), (3, 3)), np.int16)
+
+
+class MotionGate:
+    """Holds back frames in which nothing moves.
+
+    It compares with the last frame that had motion or was rechecked, so that a slow creep adds up.
+    """
+
+    def __init__(self, options: MotionOptions) -> None:
+        self._recheck_s = options.recheck
+        insensitivity = 1 - 2 * options.sensitivity
+        self._least_contrast = 12 * 2.5**insensitivity
+        self._least_share = 0.001 * 10**insensitivity
+        self._reference: Thumbnail | None = None
+        self._moved_s = self._passed_s = -math.inf
+        self._frames_since_motion = 0
+        self.reference_s: float | None = None
+        """When the frame that it compares with was seen."""
+
+    @property
+    def times(self) -> GateTimes:
+        return GateTimes(moved_s=self._moved_s, passed_s=self._passed_s, frames_since_motion=self._frames_since_motion)
+
+    def restore(self, times: GateTimes) -> None:
+        """After it has been shown the frame to compare with."""
+        self._moved_s, self._passed_s = times.moved_s, times.passed_s
+        self._frames_since_motion = times.frames_since_motion
+
+    def passes(self, pixels: Pixels, now_s: float) -> bool:
+        small = thumbnail(pixels)
+        self._frames_since_motion += 1
+        reference = self._reference
+        if reference is None or reference.shape != small.shape or self._moved(small - reference):
+            self._reference, self.reference_s, self._moved_s, self._frames_since_motion = small, now_s, now_s, 0
+        # The model may see more, or less, in a new light.
+        elif now_s - self._passed_s >= self._recheck_s or abs((small - reference).mean()) > _LIGHTING_STEP:
+            self._reference, self.reference_s = small, now_s
+        elif now_s - self._moved_s > _HOLD_S and self._frames_since_motion > _HOLD_FRAMES:
+            return False
+        self._passed_s = now_s
+        return True
+
+    def _moved(self, difference: Thumbnail) -> bool:
+        # Light changes a whole neighbourhood alike, and an object has edges.
+        change = difference.astype(np.float32)
+        change = np.abs(change - cv2.blur(change, _NEIGHBOURHOOD))
+        noise = min(_NOISE_FACTOR * float(np.median(change[::4, ::4])), _MOST_NOISE)
+        changed = change > max(self._least_contrast, noise)
+        return bool((changed[..., 0] | changed[..., 1] | changed[..., 2]).mean() > self._least_share)
 
 
 class FrameEncoder:

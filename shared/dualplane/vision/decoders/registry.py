@@ -10,10 +10,9 @@ from dataclasses import replace
 
 from dualplane.schemas.errors import one_line, suggest
 from dualplane.vision.decoders.base import Decoder, Outputs, Prediction, Reading, Reporting, Trial
-from dualplane.vision.decoders.classify import CLASSIFY
 from dualplane.vision.decoders.detr import DETR, RTDETR
 from dualplane.vision.decoders.scores_boxes import SCORES_BOXES
-from dualplane.vision.decoders.tensors import EMBEDDING, RAW
+from dualplane.vision.decoders.whole_image import CLASSIFY, EMBEDDING, RAW
 from dualplane.vision.decoders.yolo import END2END, YOLOV5, YOLOV8, YOLOX
 from dualplane.vision.errors import ModelError
 from dualplane.vision.labels import Labels, label_counts

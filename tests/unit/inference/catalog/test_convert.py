@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dualplane.inference.devices import Device
-from dualplane.inference.files.metadata import read_metadata
+from dualplane.inference.files.description import read_metadata
 from dualplane.inference.model import Model
 from dualplane.inference.sessions.session import Session
 from dualplane.inference.sources import fetch_model, sha256_of

@@ -10,7 +10,7 @@ import pytest
 
 from dualplane.inference.devices import Device
 from dualplane.inference.errors import DeviceError, DeviceFull
-from dualplane.inference.files.signature import Port
+from dualplane.inference.files.description import Port
 from dualplane.inference.gpu import cuda
 from dualplane.inference.gpu.providers import (
     CPU_PROVIDER,

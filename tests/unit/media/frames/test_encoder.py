@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from dualplane.media.frames.motion import MotionGate
+from dualplane.media.frames.encoder import MotionGate
 from dualplane.schemas.site.cameras import MotionOptions
 
 

@@ -7,8 +7,8 @@ import pytest
 from onnx import TensorProto, helper
 
 from dualplane.inference.errors import DeviceError
-from dualplane.inference.gpu import binding
-from dualplane.inference.gpu.binding import IoBinder
+from dualplane.inference.gpu import cuda
+from dualplane.inference.gpu.cuda import IoBinder
 from tests.support.fakes.cuda import FakeCuda
 from tests.support.samples.models import node
 
@@ -93,7 +93,7 @@ def test_a_slot_copies_while_others_compute_and_then_waits_for_its_turn(gpu, ses
     with ThreadPoolExecutor(2) as slots:
         runs = [slots.submit(binder.run, held, feeds(seed)) for seed in range(2)]
         assert all(held.entered.acquire(timeout=WAIT_S) for _ in runs)
-        monkeypatch.setattr(binding, "_TURN_TIMEOUT_S", 0)
+        monkeypatch.setattr(cuda, "_TURN_TIMEOUT_S", 0)
         with pytest.raises(DeviceError, match="has hung"):
             binder.run(session, feeds(2))
         assert feeds(2)["images"].tobytes() in [block.raw for block in gpu.blocks.values()]
