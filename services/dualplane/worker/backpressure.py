@@ -2,9 +2,10 @@
 
 import asyncio
 import math
-from collections.abc import Callable
 
+from dualplane.policy.placement.lanes import total_capacity
 from dualplane.policy.streams.overload import ALLOWANCE_LASTS_S
+from dualplane.runtime.data.brokers import DataPlanes, lanes_of
 from dualplane.runtime.service.timing import now_s, until_next_tick_s
 from dualplane.schemas.codec import encode
 from dualplane.schemas.wire.frames import Allowance
@@ -19,10 +20,10 @@ _PERIOD_S = 0.5
 class BackpressureSender:
     """Sends allowances through the broker, so they work with the control plane down, and for any tenant."""
 
-    def __init__(self, pipeline: Pipeline, allocator: RateAllocator, link_bytes_per_s: Callable[[], float]) -> None:
+    def __init__(self, pipeline: Pipeline, allocator: RateAllocator, planes: DataPlanes) -> None:
         self.rates: dict[ActiveStream, RateLimit] = {}
         self._pipeline = pipeline
-        self._link_bytes_per_s = link_bytes_per_s
+        self._planes = planes
         self._allocator = allocator
         self._sent: dict[ActiveStream, tuple[float, float]] = {}
 
@@ -38,7 +39,7 @@ class BackpressureSender:
     def _decide(self, elapsed_s: float, busy_s: float) -> None:
         pipeline = self._pipeline
         costs = {stream: _frame_cost(stream, route.plan.model) for stream, route in pipeline.routes.items()}
-        headroom = Headroom(max(1 - busy_s / elapsed_s, 0.0), self._link_bytes_per_s())
+        headroom = Headroom(max(1 - busy_s / elapsed_s, 0.0), total_capacity(lanes_of(self._planes)))
         self.rates = self._allocator.allocate(costs, pipeline.fair_queue.quotas, headroom, now_s())
         for stream in costs:
             # A lossless producer is never told: its frames are taken more slowly, and wait on the broker.

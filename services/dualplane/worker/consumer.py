@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Callable, Mapping
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -28,6 +29,7 @@ from dualplane.worker.streams.result_queue import ResultQueue
 from dualplane.worker.telemetry.stream_stats import StreamStats
 
 log = logging.getLogger(__name__)
+
 
 _FINISH_TIMEOUT_S = 10.0
 _MOST_PAUSE_S = 0.5
@@ -238,7 +240,6 @@ class StreamConsumer:
     async def _finish(self, buffer: ReorderBuffer, checkpointer: Checkpointer) -> bool:
         """Answers the frames that have started, and only then saves the checkpoint. False if the stream should stay."""
         name, lost = buffer.stream.name, checkpointer.consumer.lost
-
         buffer.pause()
         await wait_until(lambda: buffer.is_drained or lost.is_set(), _FINISH_TIMEOUT_S, poll_s=0.001)
         if lost.is_set():
@@ -275,3 +276,26 @@ class StreamConsumer:
             log.warning("%s is not running: %s", name, trouble, extra={"stream": name})
         if self._state() != state:
             self._context.on_change()
+
+
+_PRECEDENCE: tuple[StreamState, ...] = ("running", "failed", "standby", "starting")
+
+
+def merge_reports(reports: Iterable[StreamReport]) -> list[StreamReport]:
+    """One for each stream, from those of its consumers, of which there is one for each broker."""
+    merged: dict[str, StreamReport] = {}
+    for report in reports:
+        merged[report.stream] = _merge(merged[report.stream], report) if report.stream in merged else report
+    return list(merged.values())
+
+
+def _merge(*both: StreamReport) -> StreamReport:
+    """Its frames come through one broker at a time, and that one's consumer speaks for it."""
+    main = min(both, key=lambda report: (_PRECEDENCE.index(report.state), -report.fps))
+    outcomes = sum((Counter(report.outcomes) for report in both), Counter[str]())
+    reasons = sum((Counter(report.reasons) for report in both), Counter[str]())
+    # A broker that is out of reach is told of once, as the worker's problem.
+    reason = next((each.reason for each in (main, *both) if each.reason and each.state != "starting"), main.reason)
+    summed = {"held": sum(report.held for report in both), "outcomes": dict(outcomes), "reasons": dict(reasons)}
+    quiet_s = min((report.quiet_s for report in both if report.quiet_s is not None), default=None)
+    return main.model_copy(update=summed | {"reason": reason, "quiet_s": quiet_s})

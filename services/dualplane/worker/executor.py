@@ -159,10 +159,9 @@ class BatchExecutor:
             elif not data.error:
                 data.stage_s[_DECODE] += child_s
                 queue_ms, decode_ms = milliseconds(started_s - frame.sent_s - child_s), milliseconds(child_s + decode_s)
+                timings = Timings(queue_ms=queue_ms, decode_ms=decode_ms, infer_ms=infer_ms)
                 try:
-                    self._succeed(
-                        device, frame, data, Timings(queue_ms=queue_ms, decode_ms=decode_ms, infer_ms=infer_ms)
-                    )
+                    self._succeed(device, frame, data, timings)
                 except Exception as error:  # noqa: BLE001 - A result that is not valid costs only this frame.
                     self._fail(frame, data.plan, device, error)
             elif not isinstance(data.error, SharedFailure | DeviceFull):

@@ -20,11 +20,10 @@ from dualplane.worker.executor import BatchExecutor, milliseconds
 from dualplane.worker.models.devices import Devices
 from dualplane.worker.models.registry import LoadedModel
 from dualplane.worker.models.watchdog import Watchdog
-from dualplane.worker.scheduling.batching import shed_late, take_batch
+from dualplane.worker.scheduling.batching import WaitingLimits, shed_late, take_batch
 from dualplane.worker.scheduling.decoding_pool import DecodingPool
 from dualplane.worker.scheduling.meter import Meter
 from dualplane.worker.scheduling.policy import SchedulingPolicy
-from dualplane.worker.scheduling.waiting_limits import WaitingLimits
 from dualplane.worker.stages.base import StagePlan
 from dualplane.worker.streams.active_stream import ActiveStream, PendingFrame
 from dualplane.worker.streams.checkpointer import Checkpointer
@@ -116,9 +115,13 @@ class Pipeline:
 
     def _size_batches(self) -> None:
         tightest_s = min((each.spec.deadline for each in self.routes if each.spec.delivery == "live"), default=math.inf)
-        for model in {route.plan.model for route in self.routes.values()}:
-            for speed in model.speeds.values():
+        most: dict[LoadedModel, int] = {}
+        for plan, *_ in self.routes.values():
+            most[plan.model] = max(most.get(plan.model, 1), plan.max_batch)
+        for model, frames in most.items():
+            for device, speed in model.speeds.items():
                 speed.allow_for(tightest_s)
+                speed.limit_to(max(frames, model.replicas[device].model.max_batch))
 
     def _dispatch(self) -> None:
         self._dispatch_due = False
@@ -200,5 +203,5 @@ class Pipeline:
 
     async def _run(self, batch: dict[PendingFrame, StagePlan], device: str) -> None:
         await self.executor.run(batch, device)
-        for frame in batch:
-            self.advance(frame.stream)
+        for stream in dict.fromkeys(frame.stream for frame in batch):
+            self.advance(stream)

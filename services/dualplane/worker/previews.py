@@ -55,11 +55,7 @@ class Previewer:
             stream.watched, stream.snapshot = False, None
 
     def _most_overdue(self, requests: Mapping[str, PreviewRequest]) -> ActiveStream | None:
-        due_s = {
-            stream: sent_s + requests[stream.name].format.period_s
-            for stream, sent_s in self._sent_s.items()
-            if stream.snapshot
-        }
+        due_s = {each: s + requests[each.name].format.period_s for each, s in self._sent_s.items() if each.snapshot}
         first = min(due_s, key=due_s.__getitem__, default=None)
         return first if first and due_s[first] <= now_s() else None
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from prometheus_client import Metric
 
 from dualplane.policy.cluster.reconciliation import HeldAssignments
-from dualplane.policy.placement.lanes import total_capacity
 from dualplane.runtime.control.plane import PREVIEW_WATCHES, ControlPlane, handovers, inbox, releases, worker_requests
 from dualplane.runtime.data.brokers import DataPlanes, examine_lanes, lanes_of, ping_any
 from dualplane.runtime.service.base import Service, Tick
@@ -28,7 +27,7 @@ from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.wire.checkpoint import Tracking
 from dualplane.schemas.wire.previews import WatchPreviews
 from dualplane.worker.backpressure import BackpressureSender
-from dualplane.worker.consumer import StreamConsumer, WorkerContext
+from dualplane.worker.consumer import StreamConsumer, WorkerContext, merge_reports
 from dualplane.worker.models.devices import Devices
 from dualplane.worker.models.engine import Engine
 from dualplane.worker.models.registry import ModelRegistry
@@ -38,7 +37,6 @@ from dualplane.worker.previews import Previewer
 from dualplane.worker.scheduling.policy import DEFAULT_SCHEDULING, SchedulingPolicy
 from dualplane.worker.telemetry.link import LinkMonitor
 from dualplane.worker.telemetry.metrics import lane_metrics, worker_metrics
-from dualplane.worker.telemetry.reports import merge_reports
 
 _TICK_S = 2.0
 _RECENT_S = 15.0
@@ -78,9 +76,7 @@ class Worker(Service[MailboxMessage]):
         """By stream and broker."""
         self._registry = ModelRegistry(self._devices, self._watchdog, self.spawn, self.heartbeat_now)
         self._pipeline = Pipeline(self.name, self._devices, self.spawn, self._watchdog, policy)
-        self._backpressure = BackpressureSender(
-            self._pipeline, policy.rate_allocator(), lambda: total_capacity(lanes_of(planes))
-        )
+        self._backpressure = BackpressureSender(self._pipeline, policy.rate_allocator(), planes)
         self._previewer = Previewer(self._pipeline.routes)
         self._started_at = 0.0
         hooks = (self.heartbeat_now, self.count_malformed, self._notify_target, self._share_tracking)

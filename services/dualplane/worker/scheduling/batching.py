@@ -1,4 +1,4 @@
-"""Which frames run next, and where: earliest deadline first, batched across the streams that share a model. Pure.
+"""Which frames are shed, and which run next: earliest deadline first, batched across streams that share a model. Pure.
 
 Only tenants whose turn it is take part. A batch never waits to fill. Frames gather while the slots are busy, so batches
 grow with the load. A frame whose image is slow to decode is a batch by itself, and may need many turns.
@@ -6,7 +6,8 @@ grow with the load. A frame whose image is slow to decode is a batch by itself, 
 
 import heapq
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from dualplane.policy.batching.fair_queue import FairQueue
 from dualplane.policy.batching.splitting import SlotOffer, Splitter
@@ -81,9 +82,8 @@ def take_batch(
     if yielding:
         choices.insert(0, {payer for payer in choices[0] if tenant_of(payer) not in yielding})
     for payers in choices:  # The others get a slow device that the first leave alone.
-        if taken := _earliest(
-            {stream: ready[stream] for stream in free if stream.payer in payers}, splitter, now_s, due_s
-        ):
+        theirs = {stream: ready[stream] for stream in free if stream.payer in payers}
+        if taken := _earliest(theirs, splitter, now_s, due_s):
             return taken
     return None
 
@@ -116,9 +116,7 @@ def _earliest(
 
 
 def _fill(offer: SlotOffer, streams: Sequence[ActiveStream], now_s: float, due_s: DueTime) -> list[PendingFrame]:
-    heap = [
-        (due_s(stream), order, stream) for order, stream in enumerate(streams) if offer.accepts(_deadline_s(stream))
-    ]
+    heap = [(due_s(each), order, each) for order, each in enumerate(streams) if offer.accepts(_deadline_s(each))]
     finish_by_s = math.inf
     batch: list[PendingFrame] = []
     while heap and len(batch) < offer.most:
@@ -142,3 +140,39 @@ def _fill(offer: SlotOffer, streams: Sequence[ActiveStream], now_s: float, due_s
 
 def _deadline_s(stream: ActiveStream) -> float:
     return stream.waiting[0].deadline_s if stream.spec.delivery == "live" else math.inf
+
+
+_CHECKS = 4
+"""While a limit's worth of frames arrives. A check at each frame would cost too much with hundreds of streams."""
+
+
+class WaitingLimits:
+    """Bounds the bytes of each tenant's waiting live frames. The broker's prefetch counts frames, of any size."""
+
+    def __init__(self) -> None:
+        self.max_bytes: Mapping[str, int] = {}
+        self._arrived_bytes = Counter[str]()
+
+    def shed(self, grown: ActiveStream, streams: Iterable[ActiveStream]) -> Iterator[PendingFrame]:
+        """Takes out the oldest frames of the tenant's streams that have most waiting, after `grown` has got one."""
+        tenant = grown.tenant
+        if tenant not in self.max_bytes or grown.spec.delivery != "live" or not grown.waiting:
+            return
+        self._arrived_bytes[tenant] += len(grown.waiting[-1].message.image)
+        if self._arrived_bytes[tenant] * _CHECKS < self.max_bytes[tenant]:
+            return
+        del self._arrived_bytes[tenant]
+        own = [stream for stream in streams if stream.tenant == tenant and stream.spec.delivery == "live"]
+        # One that holds a decoding process is being worked on, and gives the process back only at the end of a turn.
+        waiting = [deque(frame for frame in stream.waiting if not frame.holds_process) for stream in own]
+        fullest = [
+            (-sum(len(frame.message.image) for frame in frames), number) for number, frames in enumerate(waiting)
+        ]
+        excess_bytes = -sum(size for size, _ in fullest) - self.max_bytes[tenant]
+        heapq.heapify(fullest)
+        while excess_bytes > 0:
+            size, number = fullest[0]
+            own[number].waiting.remove(frame := waiting[number].popleft())
+            heapq.heapreplace(fullest, (size + len(frame.message.image), number))
+            excess_bytes -= len(frame.message.image)
+            yield frame

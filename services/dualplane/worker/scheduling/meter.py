@@ -38,9 +38,8 @@ class Meter:
 
     def start(self, frames: Sequence[PendingFrame], now_s: float) -> RunningBatch:
         self._running_since_s.append(now_s)
-        return RunningBatch(
-            now_s, {payer: self._fair_queue.credit_of(payer) for payer in {frame.stream.payer for frame in frames}}
-        )
+        payers = {frame.stream.payer for frame in frames}
+        return RunningBatch(now_s, {payer: self._fair_queue.credit_of(payer) for payer in payers})
 
     def finish(
         self, device_id: str, model: LoadedModel, frames: Sequence[PendingFrame], batch: RunningBatch, now_s: float

@@ -15,7 +15,6 @@ from dualplane.policy.tenancy.shares import Claim, divide
 from dualplane.schemas.control.heartbeat import BACKLOG_FRAMES
 from dualplane.schemas.control.messages import BANDWIDTH, COMPUTE, TenantQuota
 from dualplane.worker.streams.active_stream import ActiveStream
-from dualplane.worker.telemetry.stream_stats import QueueDelay
 
 _SMOOTHING = 0.6
 _USABLE_LINK = 0.9
@@ -53,10 +52,8 @@ class _TenantLimits:
     def values(self) -> tuple[float, ...]:
         return tuple(each.limit for each in self._limits)
 
-    def update(
-        self, requests: Requests, delays: Mapping[ActiveStream, QueueDelay], idle: float, elapsed_s: float
-    ) -> None:
-        busy = {stream: delay for stream, delay in delays.items() if delay.frames}
+    def update(self, requests: Requests, idle: float, elapsed_s: float) -> None:
+        busy = {stream: delay for stream in requests if (delay := stream.stats.take_queue_delay()).frames}
         used = (
             sum((each.frames - each.late) * requests[stream].costs[0] for stream, each in busy.items()),
             sum(each.bytes for each in busy.values()),
@@ -104,9 +101,7 @@ class RateAllocator:
             streams = {stream: request for stream, request in requests.items() if not stream.is_video_job}
             idle = headroom.idle * slowed[tenant] / sum(slowed.values()) if tenant in slowed else 0.0
             idle += sum(stream.stats.fps * costs[stream] for stream in jobs)
-            self._limits[tenant].update(
-                live, {stream: stream.stats.take_queue_delay() for stream in live}, idle, elapsed_s
-            )
+            self._limits[tenant].update(live, idle, elapsed_s)
             own, limits = quotas[tenant], self._limits[tenant].values
             link_part = link_parts.get(tenant, math.inf)
             for allowed, by_limit in (

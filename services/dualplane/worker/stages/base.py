@@ -23,6 +23,12 @@ class StagePlan(NamedTuple):
     stages: Mapping["BatchStage", LoadedModel]
     needs_pixels: bool
 
+    @property
+    def max_batch(self) -> int:
+        """Of its later models. Frames go together for their sake, even if the stream's model takes one at a time."""
+        later = (model for model in self.stages.values() if model is not self.model)
+        return max((each.model.max_batch for model in later for each in model.replicas.values()), default=1)
+
 
 @dataclass(eq=False, slots=True)
 class BatchFrame:

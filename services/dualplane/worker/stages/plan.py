@@ -68,10 +68,7 @@ class OrderedStages:
     def __init__(self, saved: Tracking) -> None:
         self.number, self.events = saved.recency
         self._stages = [stage(saved) for stage in ORDERED_STAGES]
-
-    @property
-    def is_empty(self) -> bool:
-        return all(stage.is_empty for stage in self._stages)
+        self.is_empty = all(stage.is_empty for stage in self._stages)
 
     def run(self, frame: OrderedFrame) -> dict[str, float]:
         """Returns the time that each stage took."""
@@ -81,8 +78,10 @@ class OrderedStages:
                 started_s = time.perf_counter()
                 stage.run(frame)
                 stage_s[stage.name] = time.perf_counter() - started_s
-        self.events += len(frame.result.events) - events
-        self.number = self.number if frame.number is None else frame.number
+        if stage_s:
+            self.events += len(frame.result.events) - events
+            self.number = self.number if frame.number is None else frame.number
+            self.is_empty = all(stage.is_empty for stage in self._stages)
         return stage_s
 
     def state(self) -> Tracking:

@@ -34,7 +34,7 @@ class Checkpointer:
         """The results may have changed."""
         if self._results.unsaved:
             self.save_soon()
-        elif self._results.is_stale:
+        elif self._results.needs_saving:
             self._due.set()
 
     def save_soon(self) -> None:

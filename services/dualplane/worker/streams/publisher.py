@@ -56,7 +56,7 @@ class ResultPublisher:
         self._wakeup = asyncio.Event()
 
     def offer(self, results: ResultQueue, checkpointer: Checkpointer) -> None:
-        if results.publishable() or results.refused:
+        if results.has_publishable or results.refused:
             self._ready.setdefault(results, checkpointer)
             self._wakeup.set()
         checkpointer.check()
@@ -119,17 +119,14 @@ class ResultPublisher:
                 if refusal.full:
                     return False
             elif refusal:
-                await self._publish_to(list(message), [])
+                await self._publish_to([each.stream.name for each in message], [])
             await self._publish(message)
         except Full:
             return False
         return True
 
     async def _send_live(self, audience: Audience, message: _Message) -> bool:
-        outcomes = {
-            results: [each for delivery in deliveries for each in delivery.outcomes]
-            for results, deliveries in message.items()
-        }
+        outcomes = {results: _outcomes(deliveries) for results, deliveries in message.items()}
         if audience.queues is not None and not any(outcomes.values()):
             return not await self._send_gaps(audience.queues, message, full=set())
         try:
@@ -158,18 +155,13 @@ class ResultPublisher:
     async def _publish(self, message: _Message) -> None:
         outcomes: list[Result | Gap] = []
         for results, deliveries in message.items():
-            outcomes += [
-                *results.refused.values(),
-                *(outcome for delivery in deliveries for outcome in delivery.outcomes),
-            ]
+            outcomes += [*results.refused.values(), *_outcomes(deliveries)]
         if streams := {outcome.stream for outcome in outcomes}:
-            await self._publish_to([results for results in message if results.stream.name in streams], outcomes)
+            await self._publish_to([each.stream.name for each in message if each.stream.name in streams], outcomes)
 
-    async def _publish_to(self, sources: Sequence[ResultQueue], outcomes: list[Result | Gap]) -> None:
+    async def _publish_to(self, streams: Sequence[str], outcomes: list[Result | Gap]) -> None:
         eventful = dict.fromkeys(each.stream for each in outcomes if isinstance(each, Result) and each.events)
-        keys = [routing_key(results.stream.name) for results in sources] + [
-            events_key(routing_key(each)) for each in eventful
-        ]
+        keys = [routing_key(each) for each in streams] + [events_key(routing_key(each)) for each in eventful]
         body = encode(ResultBatch(outcomes=outcomes))
         await self.plane.publish(self._tenant, keys, body, persistent=self._lossless or bool(eventful))
 
@@ -196,3 +188,7 @@ class ResultPublisher:
         if trouble != self.trouble:
             log.warning("results of tenant %s are waiting: %s", self._tenant, trouble, extra={"tenant": self._tenant})
         self.trouble = trouble
+
+
+def _outcomes(deliveries: Sequence[PendingDelivery]) -> list[Result | Gap]:
+    return [outcome for delivery in deliveries for outcome in delivery.outcomes]

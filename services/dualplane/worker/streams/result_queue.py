@@ -37,7 +37,8 @@ class ResultQueue:
         """The checkpoint is, and should be saved soon."""
         self.unsaved = 0
         """How many deliveries wait for that."""
-        self._in_checkpoint: list[PendingDelivery] = []
+        self._saved: list[PendingDelivery] = []
+        """Those in the latest checkpoint."""
         self._answered = dict(saved.answered)
         self._stages = OrderedStages(saved.tracking)
         self._saved_as_complete = saved.complete
@@ -71,17 +72,23 @@ class ResultQueue:
         stream.stats.note_stages(delivery.stage_s)
         self.unpublished.append(delivery)
 
+    @property
+    def has_publishable(self) -> bool:
+        return bool(self.unpublished) and not self.unpublished[0].unsaved
+
+    @property
+    def needs_saving(self) -> bool:
+        """Also what waits for a full subscription, so that it is neither run again nor blamed if the lease ends."""
+        return self.is_stale or (self.is_blocked and bool(self.unpublished) and self.unpublished[-1] not in self._saved)
+
     def publishable(self) -> list[PendingDelivery]:
         """Those before the first that waits to be saved."""
-        if self.is_blocked and self.unpublished:
-            # What waits for long is saved, so that it is neither run again nor blamed if the lease ends meanwhile.
-            self.is_stale |= self.unpublished[-1] not in self._in_checkpoint
         return list(itertools.takewhile(lambda each: not each.unsaved, self.unpublished))
 
     def note_published(self, count: int) -> None:
         for _ in range(count):
             delivery = self.unpublished.popleft()
-            self.is_stale |= delivery.tag is None or delivery in self._in_checkpoint  # Or the next owner repeats it.
+            self.is_stale |= delivery.tag is None or delivery in self._saved  # Or the next owner repeats it.
         self.stream.held -= count
         self.stream.stats.has_published |= count > 0
 
@@ -121,7 +128,7 @@ class ResultQueue:
         """One at a time."""
         complete = released or _saves_all(self.stream.spec)
         self._saved_as_complete |= complete
-        self._in_checkpoint, self.is_stale = list(self.unpublished), False
+        self._saved, self.is_stale = list(self.unpublished), False
         return Checkpoint(
             answered=self._answered,
             unsent=[outcome for delivery in self.unpublished for outcome in delivery.outcomes],
@@ -136,7 +143,7 @@ class ResultQueue:
 
     def note_saved(self, checkpoint: Checkpoint) -> None:
         self._saved_as_complete = checkpoint.complete
-        for delivery in self._in_checkpoint:
+        for delivery in self._saved:
             self.unsaved -= delivery.unsaved
             delivery.unsaved = False
 

@@ -63,6 +63,12 @@ class DeviceSpeed:
             self._quantum_s = quantum_s
             self.expect(self._cost)
 
+    def limit_to(self, most: int) -> None:
+        """The most units in a chunk."""
+        if most != self._most:
+            self._most = most
+            self.expect(self._cost)
+
     @property
     def chunk(self) -> int:
         return int(self._chunk)

@@ -17,7 +17,7 @@ from dualplane.schemas.records.cluster import (
     TenantRecord,
 )
 from dualplane.schemas.site.spec import StreamSpec
-from dualplane.worker.scheduling.waiting_limits import WaitingLimits
+from dualplane.worker.scheduling.batching import WaitingLimits
 from tests.support.fakes.cluster import FakeCluster
 from tests.support.services.reorder_buffers import buffer_of, deliver
 

@@ -9,8 +9,8 @@ from dualplane.media.errors import BadFrame, SlowImage
 from dualplane.runtime.service.timing import now_s
 from dualplane.vision.preprocessing import ResizedImage
 from dualplane.worker.scheduling import decoding_pool
+from dualplane.worker.scheduling.batching import WaitingLimits
 from dualplane.worker.scheduling.decoding_pool import DecodingPool
-from dualplane.worker.scheduling.waiting_limits import WaitingLimits
 from dualplane.worker.service import Worker
 from dualplane.worker.streams.active_stream import SlowDecoding
 from dualplane.worker.streams.reorder_buffer import ReorderBuffer

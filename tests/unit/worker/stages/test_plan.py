@@ -129,6 +129,25 @@ async def test_crops_of_several_frames_and_tenants_share_a_batch_and_each_frame_
     assert [decoded.count(each) for each in (red, green, blue)] == [1, 2, 2]
 
 
+async def test_crops_share_a_batch_even_if_the_detector_takes_one_frame_at_a_time(worker, decoded):
+    detector = await worker.model("squares")
+    detector.replicas["cpu"].model.max_batch = 1
+    detector.speeds["cpu"].limit_to(1)
+    await worker.run(a=(CLASSIFY, [square(colour) for colour in TINTS]))
+    assert (worker.runs, worker.labels("a")) == ({"squares": [1, 1, 1], "colours": [3]}, list(TINTS))
+
+
+@pytest.mark.parametrize(("deadline", "first_batch"), [(60, 4), (39, 2)])
+async def test_a_shared_batch_ends_where_it_would_miss_a_deadline(worker, decoded, deadline, first_batch):
+    (await worker.model("squares")).expect({"cpu": Cost(fixed_s=10, each_s=10)})
+    images = [square("red")] * 2
+    await worker.run(tight=(CLASSIFY | {"deadline": deadline}, images), lax=(CLASSIFY, images))
+    assert (worker.runs["colours"][0], worker.labels("tight"), worker.labels("lax")) == (
+        first_batch,
+        *[["red"] * 2] * 2,
+    )
+
+
 async def test_a_tenant_pays_for_its_own_crops_only(worker, decoded):
     empty = saved(np.zeros((512, 512, 3), np.uint8))
     await worker.run(a=(CLASSIFY, [square("red")] * 3), b=(CLASSIFY, [square("red")]), none=(CLASSIFY, [empty]))
