@@ -2,7 +2,7 @@
 
 import pytest
 
-from dualplane.gateway.controllers.video_jobs import LAST_IN_LINE
+from dualplane.gateway.controllers.video_jobs import BACKGROUND_STREAM
 from dualplane.gateway.jobs.views import live_view
 from dualplane.gateway.status.cluster import Observations, build_status
 from dualplane.schemas.api.jobs import VideoWork
@@ -18,7 +18,7 @@ END_S = 16
 
 
 def jobs(tenant, fps, count=1):
-    return [Camera(job_stream(tenant, str(number)), fps / count, LAST_IN_LINE) for number in range(count)]
+    return [Camera(job_stream(tenant, str(number)), fps / count, BACKGROUND_STREAM) for number in range(count)]
 
 
 def cameras(tenant, fps, options=None, **more):
@@ -50,7 +50,7 @@ def test_jobs_get_what_their_tenants_cameras_leave(limit, all_fps, workers, coun
 
 
 def test_jobs_wait_while_cameras_need_the_whole_ceiling_and_then_finish():
-    job = Camera(job_stream("t", "0"), 50, LAST_IN_LINE, added_s=6, stops_s=8)
+    job = Camera(job_stream("t", "0"), 50, BACKGROUND_STREAM, added_s=6, stops_s=8)
     played = play([job, *cameras("t", 12, stops_s=END_S)], {"t": {"ceiling": 0.2}}, end_s=END_S, drain_s=12)
     assert_unharmed(played, "t", 12)
     assert (played.statuses(job.name), played.unanswered) == ({"ok"}, {})
@@ -74,7 +74,10 @@ def test_a_job_without_a_guarantee_yields_to_the_cameras_of_others_but_not_to_th
 
 
 def test_a_job_leaves_a_camera_its_part_of_the_link():
-    camera, job = buffer_of("t/cam").stream, deliver(buffer_of(job_stream("t", "j"), **LAST_IN_LINE), *range(32)).stream
+    camera, job = (
+        buffer_of("t/cam").stream,
+        deliver(buffer_of(job_stream("t", "j"), **BACKGROUND_STREAM), *range(32)).stream,
+    )
     camera.stats.start_at(10, 60_000, 0.0)
     job.stats.start_at(10, 10_000, 0.0)
     rates = RateAllocator().allocate({camera: 0.001, job: 0.001}, {}, Headroom(0.5, 100_000), 1.0)
@@ -89,7 +92,7 @@ def with_a_job_on_b(tenant, streams_on_a, **spec):
     names = [f"t/{number}" for number in range(streams_on_a)]
     for name in names:
         world.stream(name)
-    world.stream(job, **LAST_IN_LINE)
+    world.stream(job, **BACKGROUND_STREAM)
     world.worker("a", 0.01, running=names, fps=10)
     world.worker("b", 0.01, running=[job], fps=100, held=32)
     assert world.schedule()[job] == "b"
@@ -109,7 +112,7 @@ def test_the_room_that_a_job_would_yield_is_free_for_streams_that_start_or_move(
 def test_a_job_moves_from_behind_a_stream_to_an_idle_worker():
     world, job = FakeCluster(), job_stream("t", "j")
     world.stream("t/cam")
-    world.stream(job, **LAST_IN_LINE)
+    world.stream(job, **BACKGROUND_STREAM)
     world.worker("a", 0.01, running=["t/cam", job], fps=50)
     world.schedule()
     world.worker("idle", 0.01)

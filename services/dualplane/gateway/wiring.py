@@ -16,24 +16,21 @@ from dualplane.gateway.dashboard.cameras import CameraService
 from dualplane.gateway.dashboard.previews import PreviewService
 from dualplane.gateway.health.disks import disk_problems
 from dualplane.gateway.health.probes import BacklogProbe, BrokerProbe, DiskProbe, QueueProbe
-from dualplane.gateway.infer import InferService
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.gateway.jobs.service import JobService
 from dualplane.gateway.outputs import OutputsClient
-from dualplane.gateway.producers import ProducerService
+from dualplane.gateway.producers import InferService, ProducerService
 from dualplane.gateway.queues.manager import QueueManager
-from dualplane.gateway.rpc import RpcClient
 from dualplane.gateway.state.models import ModelService
-from dualplane.gateway.state.site import DryRuns, SiteService
+from dualplane.gateway.state.site import DryRunService, SiteService
 from dualplane.gateway.state.streams import StreamService
 from dualplane.gateway.state.subscriptions import SubscriptionService
 from dualplane.gateway.state.tokens import TokenService
 from dualplane.gateway.state.workers import WorkerService
 from dualplane.gateway.state.writer import StateWriter
-from dualplane.gateway.status.checkups import CheckupService
 from dualplane.gateway.status.cluster import Observations
 from dualplane.gateway.status.monitor import HealthMonitor
-from dualplane.gateway.status.service import StatusService
+from dualplane.gateway.status.service import CheckupService, RpcClient, StatusService
 from dualplane.policy.cluster.membership import Membership
 from dualplane.runtime.control.keys import Keys
 from dualplane.runtime.control.plane import ControlPlane
@@ -80,7 +77,7 @@ class Wiring:
         queues = QueueManager(store, membership, topology, data)
         self.writer = writer = StateWriter(store, membership, data, queues)
         models = ModelService(writer, model_folder)
-        self.dry_runs = DryRuns(settings.name, control, records, membership)
+        self.dry_runs = DryRunService(settings.name, control, records, membership)
         self.site = SiteService(writer, membership, models, self.dry_runs, self.broker_users)
         self.tokens = TokenService(writer, store, topology, self.authenticator, self.broker_users, self.admin_token)
         self.streams = StreamService(writer, models, membership, data)

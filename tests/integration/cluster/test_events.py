@@ -6,7 +6,7 @@ import simplejpeg
 
 from dualplane.gateway.controllers import queue_repair
 from dualplane.gateway.queues import manager
-from dualplane.gateway.queues.retirement import close_out
+from dualplane.gateway.queues.retirement import finish_queue
 from dualplane.schemas.errors import InvalidInput, Refused, Unavailable
 from dualplane.schemas.wire.frames import Origin
 from dualplane.schemas.wire.queues import durable_queue
@@ -146,10 +146,10 @@ async def test_the_frames_that_a_deleted_stream_leaves_in_its_queue_are_dropped(
 
 async def test_a_deletion_that_fails_half_way_is_finished_later(local, folder, cluster, monkeypatch):
     async def fail_once(*_, **__):
-        monkeypatch.setattr(manager, "close_out", close_out)
+        monkeypatch.setattr(manager, "finish_queue", finish_queue)
         raise Unavailable("RabbitMQ is down")
 
-    monkeypatch.setattr(manager, "close_out", fail_once)
+    monkeypatch.setattr(manager, "finish_queue", fail_once)
     monkeypatch.setattr(queue_repair, "_ABANDONED_S", 0)
     await apply(local, folder, SITE)
     async with cluster.subscribe("cam") as results:

@@ -37,7 +37,7 @@ class CollectorHarness:
             JOB, JobProgress(name=JOB.name), self.files, {"one": MemoryDataPlane(self.broker)}
         )
         self.task = asyncio.create_task(self.collector.run())
-        await eventually(lambda: self.collector.is_in_charge)
+        await eventually(lambda: self.collector.holds_lock)
 
     async def stop(self):
         if self.task:
@@ -54,8 +54,8 @@ class CollectorHarness:
 
     async def next_take(self, last):
         """None if the job ends instead."""
-        await eventually(lambda: self.task.done() or self.collector.take_wanted() not in (None, last))
-        take = self.collector.take_wanted()
+        await eventually(lambda: self.task.done() or self.collector.wanted_restart() not in (None, last))
+        take = self.collector.wanted_restart()
         self.collector.note_stored(take)
         return None if self.task.done() else take
 
@@ -102,7 +102,7 @@ async def test_a_late_result_of_an_old_run_does_not_call_off_the_next_take(bed):
     await bed.send("first", [4])
     await bed.send(third, [2])
     await eventually(lambda: len(bed.lines()) == 3)
-    assert bed.collector.take_wanted() == third
+    assert bed.collector.wanted_restart() == third
 
 
 async def test_a_damaged_videos_reason_also_counts_the_frames_that_failed(bed):

@@ -45,7 +45,7 @@ class Caller:
         return self.username.removeprefix(USER_PREFIX) if self.username.startswith(USER_PREFIX) else None
 
     @property
-    def runs_cluster(self) -> bool:
+    def is_cluster_admin(self) -> bool:
         """Only such a caller can make the cluster open a file, a URL or a model."""
         return self.role == "admin" and self.tenant is None
 
@@ -56,7 +56,7 @@ class Caller:
         if right not in self.rights or not self.sees(tenant):
             raise Forbidden(f"{self._described} may not {right} in tenant {tenant}; ask an admin for one that may")
 
-    def require_sight(self, tenant: str) -> None:
+    def require_access(self, tenant: str) -> None:
         if not self.sees(tenant):
             raise Forbidden(f"{self._described} may not see tenant {tenant}; ask an admin for one that may")
 

@@ -18,7 +18,7 @@ _NONE_YET = AdminTokenRecord(name=ADMIN_TOKEN_NAME, sha256="")
 _ATTEMPTS = 5
 
 
-def succeeded(earlier: AdminTokenRecord, later: AdminTokenRecord) -> AdminTokenRecord:
+def merge_tokens(earlier: AdminTokenRecord, later: AdminTokenRecord) -> AdminTokenRecord:
     """The later one's token counts, unless it is known to have been replaced. What either has replaced stays so."""
     replaced = {*earlier.replaced, *later.replaced}
     current = next((each.sha256 for each in (later, earlier) if each.sha256 and each.sha256 not in replaced), "")
@@ -57,7 +57,7 @@ class AdminToken:
 
     def current(self) -> AdminTokenRecord:
         if (stored := self._stored) and stored is not self._last_read:
-            self._known, self._last_read = succeeded(self._known, stored), stored
+            self._known, self._last_read = merge_tokens(self._known, stored), stored
         return self._known
 
     async def start(self) -> None:
@@ -73,7 +73,7 @@ class AdminToken:
                 log.info("the token in %s has been replaced, and stays invalid", source)
             elif digest(token) != known.sha256:
                 _check(token, source, is_first=not known.sha256)
-                self._known = succeeded(known, _record_of(token))
+                self._known = merge_tokens(known, _record_of(token))
             self._in_clear[digest(token)] = token
         await self.keep_stored()
         self._try_to_keep_files()
@@ -82,7 +82,7 @@ class AdminToken:
         """Call while editing."""
         token = secrets.token_hex(24)
         self._in_clear[digest(token)] = token  # First: a write that gets no answer may still have been stored.
-        await self._store.put(succeeded(self.current(), _record_of(token)))
+        await self._store.put(merge_tokens(self.current(), _record_of(token)))
         self._try_to_keep_files()
         return token
 

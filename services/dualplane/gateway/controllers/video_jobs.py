@@ -40,7 +40,7 @@ class ResultCollector:
 
     def __init__(self, job: JobRecord, stored: JobProgress, files: JobFiles, data: DataPlanes) -> None:
         self.progress = stored
-        self.is_in_charge = False
+        self.holds_lock = False
         """Gateways may share a folder, and only the one that has locked the file knows the progress."""
         self._take: str | None = None
         self._take_stored = asyncio.Event()
@@ -51,12 +51,12 @@ class ResultCollector:
         self._files = files
         self._data = data
 
-    def take_wanted(self) -> str | None:
+    def wanted_restart(self) -> str | None:
         """A new name whenever results were lost, as in a power cut, and the video must go on from the first of those.
 
         No later result tells of lost last frames, so silence counts too. A needless take only repeats some work.
         """
-        if self.is_in_charge and now_s() > self._stalls_at_s:
+        if self.holds_lock and now_s() > self._stalls_at_s:
             self._patience_s *= 2  # Reading up to the first missing frame may itself take long.
             self._take, self._stalls_at_s = secrets.token_hex(4), now_s() + self._patience_s
         return self._take
@@ -73,7 +73,7 @@ class ResultCollector:
                     await self._collect(file)
                     return
             except BlockingIOError:
-                self.is_in_charge = False
+                self.holds_lock = False
             except DualplaneError as error:
                 self._note(reason=str(error))
             except OSError as error:
@@ -132,10 +132,10 @@ class ResultCollector:
         self._note(ending="failed" if has_failed else "succeeded", reason=". ".join(reasons) or None)
 
     def _note(self, **fields: object) -> None:
-        self.progress, self.is_in_charge = self.progress.model_copy(update=fields), True
+        self.progress, self.holds_lock = self.progress.model_copy(update=fields), True
 
 
-LAST_IN_LINE = {"delivery": "lossless", "deadline": 60.0, "priority": -100}
+BACKGROUND_STREAM = {"delivery": "lossless", "deadline": 60.0, "priority": -100}
 
 
 @dataclass
@@ -185,7 +185,7 @@ class VideoJobController:
         if not begun and not self._files.video(job.tenant, work.file).exists():
             reason = "the gateway has lost its video; cancel it, and submit it again"
             return stored.model_copy(update={"reason": reason})
-        take = begun.collector.take_wanted() if begun else None
+        take = begun.collector.wanted_restart() if begun else None
         try:
             await self._open(job, work, take)
         except (Refused, Unavailable) as error:
@@ -195,14 +195,16 @@ class VideoJobController:
             self._works[job.name] = _Work(collector, self._spawn(collector.run()))
         collector = self._works[job.name].collector
         collector.note_stored(take)
-        return collector.progress if collector.is_in_charge else None
+        return collector.progress if collector.holds_lock else None
 
     async def _open(self, job: JobRecord, work: VideoWork, take: str | None) -> None:
         """A new source makes the ingest service ask again where to start."""
         name = job_stream(job.tenant, job.name)
         old = self._records.of(StreamRecord).get(name)
         source = old.spec.source if old and not take else job_source(job.name, take)
-        spec = StreamSpec.model_validate({"model": work.model, "track": work.track, "source": source} | LAST_IN_LINE)
+        spec = StreamSpec.model_validate(
+            {"model": work.model, "track": work.track, "source": source} | BACKGROUND_STREAM
+        )
         wanted = [SubscriptionRecord(name=name, pattern=name), StreamRecord(name=name, spec=spec)]
         if self._steps(wanted):
             async with self._writer.editing():

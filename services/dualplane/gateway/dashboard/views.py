@@ -38,8 +38,8 @@ def camera_view(record: StreamRecord, caller: Caller) -> CameraView:
         drawn_zones=list(record.drawn_zones),
         from_site=record.from_site,
         has_source=source is not None,
-        source=redact_source(source) if source and caller.runs_cluster else None,
-        site_text=site_text(record) if caller.runs_cluster else None,
+        source=redact_source(source) if source and caller.is_cluster_admin else None,
+        site_text=site_text(record) if caller.is_cluster_admin else None,
     )
 
 

@@ -18,7 +18,7 @@ _RUNS_TO_BE_STALLED = 4
 _QUIET_S = 2.0
 _JITTER_S = 0.5
 
-Place = Literal["queue", "busy_worker", "worker", "broker", "ingest", "producer"]
+WaitingPlace = Literal["queue", "busy_worker", "worker", "broker", "ingest", "producer"]
 """`queue` is one that does not answer, so that nobody knows what it holds. A `busy_worker` answers other streams."""
 
 
@@ -27,23 +27,23 @@ class Activity(NamedTuple):
 
     quiet_s: float | None
     """Since its worker last published an outcome of it. None if that worker never has."""
-    waits_at: Place | None
+    waits_at: WaitingPlace | None
     """Where frames wait, if any do."""
     is_running: bool = True
     stalled_after_s: float = STALLED_AFTER_S
     idle_after_s: float = IDLE_AFTER_S
 
 
-class Standstill(NamedTuple):
+class Inactivity(NamedTuple):
     """A stream that gets no answers: it is stalled if frames wait somewhere, and else idle."""
 
     since: float
-    waits_at: Place | None = None
+    waits_at: WaitingPlace | None = None
     is_overdue: bool = False
     """It has been idle for so long that somebody should know."""
 
 
-def holder_of(stream: str, records: Records, membership: Membership) -> Member | None:
+def reporting_worker(stream: str, records: Records, membership: Membership) -> Member | None:
     """The worker that speaks for it. In a move that is the target, as soon as it runs the stream."""
     assignment = records.assignment(stream)
     target = membership.find("worker", assignment.move.target) if assignment.move else None
@@ -82,11 +82,11 @@ def _activity(
     *,
     is_blocked: bool,
 ) -> Activity:
-    worker = holder_of(stream.name, records, membership)
+    worker = reporting_worker(stream.name, records, membership)
     report = worker.streams[stream.name] if worker else None
     source = source_report(stream.name, records, membership)
     is_running = report is not None and report.state == "running"
-    places: dict[Place, object] = {
+    places: dict[WaitingPlace, object] = {
         "queue": is_running and queue and not queue.has_consumer,
         "busy_worker": report and report.held and worker and worker.name in busy,
         "worker": report and report.held,
@@ -116,12 +116,12 @@ class ProgressTracker:
 
     def __init__(self, idle_since: Mapping[str, float]) -> None:
         """`idle_since` is what an earlier gateway knew."""
-        self.standstills: dict[str, Standstill] = {}
+        self.inactive: dict[str, Inactivity] = {}
         self._answered_at = dict(idle_since)
         self._waiting_since: dict[str, float] = {}
 
-    def look(self, streams: Mapping[str, Activity], now: float, *, broker_is_out: bool = False) -> None:
-        answered_at, waiting_since, standstills = {}, {}, {}
+    def update(self, streams: Mapping[str, Activity], now: float, *, broker_is_out: bool = False) -> None:
+        answered_at, waiting_since, inactive = {}, {}, {}
         for name, activity in streams.items():
             answered = self._last_answer(name, activity, now)
             if answered is not None:
@@ -133,14 +133,14 @@ class ProgressTracker:
             if waits_at:
                 since = waiting_since[name] = max(self._waiting_since.get(name, now), answered or 0.0)
                 if now - since >= activity.stalled_after_s:
-                    standstills[name] = Standstill(since, waits_at)
+                    inactive[name] = Inactivity(since, waits_at)
             elif answered is not None and is_quiet:
-                standstills[name] = Standstill(answered, is_overdue=now - answered >= IDLE_PROBLEM_AFTER_S)
-        self._answered_at, self._waiting_since, self.standstills = answered_at, waiting_since, standstills
+                inactive[name] = Inactivity(answered, is_overdue=now - answered >= IDLE_PROBLEM_AFTER_S)
+        self._answered_at, self._waiting_since, self.inactive = answered_at, waiting_since, inactive
 
     def pause(self) -> None:
         """While nothing is heard, no wait is known to go on."""
-        self._waiting_since = {name: each.since for name, each in self.standstills.items() if each.waits_at}
+        self._waiting_since = {name: each.since for name, each in self.inactive.items() if each.waits_at}
 
     def _last_answer(self, name: str, activity: Activity, now: float) -> float | None:
         known = self._answered_at.get(name)

@@ -107,7 +107,7 @@ _FIRST_LULL_S = 30.0
 """What an earlier gateway knew is kept for as long as we may need to find it out again."""
 
 
-class Onsets:
+class ProblemStartTimes:
     """Unix times. A stream's is its own, so it stays when others join or leave its problem."""
 
     def __init__(self, stored: Mapping[str, float], now: float) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from dualplane.gateway.fixes import delete_command
-from dualplane.gateway.health.progress import Place, Standstill, holder_of, source_report
+from dualplane.gateway.health.progress import Inactivity, WaitingPlace, reporting_worker, source_report
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.placement.pool import BEING_MEASURED, without_figures
@@ -35,28 +35,28 @@ class StreamCondition(NamedTuple):
     lacks: str | None
     """The role that it needs, and of which none is running."""
     losses: RecentLosses | None
-    standstill: Standstill | None
+    inactivity: Inactivity | None
     camera_fault: str | None
     """It lasts, also while the `reason` tells of something else."""
 
 
 def stream_condition(
-    stream: StreamRecord, records: Records, membership: Membership, standstill: Standstill | None = None
+    stream: StreamRecord, records: Records, membership: Membership, inactivity: Inactivity | None = None
 ) -> StreamCondition:
     assignment = records.assignment(stream.name)
     source = source_report(stream.name, records, membership)
     if source and source.state == "failed" and source.epoch < (records.revision(StreamRecord, stream.name) or 0):
         source = None  # It failed before an edit, which may be the fix.
-    worker = holder_of(stream.name, records, membership)
+    worker = reporting_worker(stream.name, records, membership)
     report = worker.streams[stream.name] if worker else None
     state, (cause, reason) = _state(stream, assignment, report), _reason(stream, records, report, source)
     if lacks := _lacking_role(stream, state, report, membership):
         reason = _WITHOUT[lacks]
     since = None
-    if state == "finished" and standstill and standstill.waits_at in ("queue", "broker"):
+    if state == "finished" and inactivity and inactivity.waits_at in ("queue", "broker"):
         state = "running"  # All of it was sent, but not all was answered.
-    if state == "running" and standstill and (standstill.waits_at or not reason):
-        state, since = "stalled" if standstill.waits_at else "idle", round(standstill.since, 1)
+    if state == "running" and inactivity and (inactivity.waits_at or not reason):
+        state, since = "stalled" if inactivity.waits_at else "idle", round(inactivity.since, 1)
     latency_ms = report.latency_ms if report else None
     status = StreamStatus(
         name=stream.name,
@@ -80,7 +80,7 @@ def stream_condition(
         latency_ms=Latency(p50=latency_ms[0], p99=latency_ms[1]) if latency_ms else None,
     )
     camera_fault = source.reason if source and source.camera and source.state != "failed" else None
-    return StreamCondition(status, cause, lacks, report.losses if report else None, standstill, camera_fault)
+    return StreamCondition(status, cause, lacks, report.losses if report else None, inactivity, camera_fault)
 
 
 def _state(stream: StreamRecord, assignment: Assignment, report: StreamReport | None) -> str:
@@ -131,7 +131,7 @@ _NOTABLE_FRAMES = 3
 """Fewer are a hiccup, and nothing to mend."""
 _NOTABLE_SPOOLED = 10
 _SEE_LOGS = "if this lasts, see the logs of its worker and its ingest service"
-_STALLS: dict[Place, tuple[str, str]] = {
+_STALLS: dict[WaitingPlace, tuple[str, str]] = {
     "queue": ("its queue on RabbitMQ does not answer", "see RabbitMQ's log, and restart it"),
     "busy_worker": (
         "frames wait while {worker} answers other streams",
@@ -144,7 +144,7 @@ _STALLS: dict[Place, tuple[str, str]] = {
 }
 
 
-class Trouble(NamedTuple):
+class StreamProblem(NamedTuple):
     stream: str
     cause: str
     message: str
@@ -155,9 +155,9 @@ class Trouble(NamedTuple):
     shared_fix: str | None = None
 
 
-def gathered(troubles: Iterable[Trouble]) -> list[Problem]:
+def group_problems(troubles: Iterable[StreamProblem]) -> list[Problem]:
     """The widest first."""
-    alike = defaultdict[tuple[str, ...], list[Trouble]](list)
+    alike = defaultdict[tuple[str, ...], list[StreamProblem]](list)
     for each in troubles:
         key = (
             tenant_of(each.stream),
@@ -169,19 +169,19 @@ def gathered(troubles: Iterable[Trouble]) -> list[Problem]:
     return [_problem(group) for group in sorted(alike.values(), key=len, reverse=True)]
 
 
-def troubles_of(condition: StreamCondition, *, for_tenants: bool = False) -> Iterator[Trouble]:
+def stream_problems(condition: StreamCondition, *, for_tenants: bool = False) -> Iterator[StreamProblem]:
     stream, losses = condition.status, condition.losses
     if condition.camera_fault and (condition.lacks or condition.cause != causes.CAMERA):
-        yield Trouble(stream.name, causes.CAMERA, *cause_and_fix(condition.camera_fault, _SEE_LOGS))
+        yield StreamProblem(stream.name, causes.CAMERA, *cause_and_fix(condition.camera_fault, _SEE_LOGS))
     if condition.lacks:  # That is the cluster's problem.
         return
     if stream.reason and not stream.reason.endswith(BEING_MEASURED):
         message, fix = cause_and_fix(stream.reason, _SEE_LOGS)
         refusal = "not admitted: " if stream.state == "refused" else ""
-        yield Trouble(stream.name, condition.cause, refusal + message, fix)
-    elif condition.standstill:
-        needs_admin = for_tenants and condition.standstill.waits_at not in (None, "producer")
-        for trouble in _standing_still(stream, condition.standstill):
+        yield StreamProblem(stream.name, condition.cause, refusal + message, fix)
+    elif condition.inactivity:
+        needs_admin = for_tenants and condition.inactivity.waits_at not in (None, "producer")
+        for trouble in _standing_still(stream, condition.inactivity):
             yield trouble._replace(fix="tell the cluster's admin") if needs_admin else trouble
     if stream.spool:
         yield from _spooling(stream, stream.spool)
@@ -193,7 +193,7 @@ def troubles_of(condition: StreamCondition, *, for_tenants: bool = False) -> Ite
         yield from _faults(stream, losses)
 
 
-def _problem(alike: list[Trouble]) -> Problem:
+def _problem(alike: list[StreamProblem]) -> Problem:
     first, is_alone = alike[0], len(alike) == 1
     tenant = tenant_of(first.stream)
     return Problem(
@@ -207,51 +207,57 @@ def _problem(alike: list[Trouble]) -> Problem:
     )
 
 
-def _standing_still(stream: StreamStatus, still: Standstill) -> Iterator[Trouble]:
+def _standing_still(stream: StreamStatus, still: Inactivity) -> Iterator[StreamProblem]:
     if still.waits_at and stream.state in ("waiting", "starting"):
         message = "frames wait while its model is loaded and measured, or its worker takes it over"
-        yield Trouble(stream.name, causes.STALLED, message, "if this lasts, see its worker's log", since=still.since)
+        yield StreamProblem(
+            stream.name, causes.STALLED, message, "if this lasts, see its worker's log", since=still.since
+        )
     elif still.waits_at and stream.state == "stalled":
         message, fix = _STALLS[still.waits_at]
-        yield Trouble(stream.name, causes.STALLED, message.format(worker=stream.worker), fix, since=still.since)
+        yield StreamProblem(stream.name, causes.STALLED, message.format(worker=stream.worker), fix, since=still.since)
     elif still.is_overdue and stream.state == "idle" and stream.ingest:
         fix = "check the source, and see the log of its ingest service"
-        yield Trouble(stream.name, causes.IDLE, "the source gives no frames", fix, since=still.since)
+        yield StreamProblem(stream.name, causes.IDLE, "the source gives no frames", fix, since=still.since)
     elif still.is_overdue and stream.state == "idle":
         fix = f"start its producer, or remove it, from the site file or with {delete_command('stream', stream.name)}"
         shared_fix = "start their producers, or remove them, from the site file or with `dualplane stream delete`"
-        yield Trouble(stream.name, causes.IDLE, "no frames are sent", fix, since=still.since, shared_fix=shared_fix)
+        yield StreamProblem(
+            stream.name, causes.IDLE, "no frames are sent", fix, since=still.since, shared_fix=shared_fix
+        )
 
 
-def _spooling(stream: StreamStatus, spool: SpoolReport) -> Iterator[Trouble]:
+def _spooling(stream: StreamStatus, spool: SpoolReport) -> Iterator[StreamProblem]:
     if spool.trouble:
         cause, fix = cause_and_fix(spool.trouble, "see the log of its ingest service")
-        yield Trouble(
+        yield StreamProblem(
             stream.name, causes.SPOOLING, f"frames that the broker does not take in time are dropped: {cause}", fix
         )
     if spool.frames >= _NOTABLE_SPOOLED and stream.state == "running" and not stream.reason:  # Else we know why.
         cause = f"frames wait on the disk of {stream.ingest}, because the broker has not taken them"
         message = f"{spool.frames} {cause} ({spool.size_bytes / MIB:.0f} of {spool.max_bytes / MIB:.0f} MiB)"
-        yield Trouble(
+        yield StreamProblem(
             stream.name, causes.SPOOLING, message, "check RabbitMQ, and whatever holds the stream back", cause
         )
 
 
-def _slowed(stream: StreamStatus, allowed_fps: float) -> Trouble:
+def _slowed(stream: StreamStatus, allowed_fps: float) -> StreamProblem:
     cause, fix = (
         ("the tenant is at its ceiling or its max_bandwidth", "raise that, or lower some rates")
         if stream.at_limit
         else (f"{stream.worker} is overloaded", "add capacity, or raise priority or the tenant's guarantee")
     )
     message = f"it is slowed to {allowed_fps:.1f} of {stream.fps:.1f} frames/s, because {cause}"
-    return Trouble(stream.name, causes.SLOWED, message, fix, f"they are slowed to less than they send, because {cause}")
+    return StreamProblem(
+        stream.name, causes.SLOWED, message, fix, f"they are slowed to less than they send, because {cause}"
+    )
 
 
-def _lateness(stream: StreamStatus, losses: RecentLosses) -> Iterator[Trouble]:
+def _lateness(stream: StreamStatus, losses: RecentLosses) -> Iterator[StreamProblem]:
     shed = losses.lost.get(PAST_DEADLINE, 0) + losses.lost.get(QUEUE_FULL, 0)
     ran = losses.frames - sum(losses.lost.values())
     if stream.deadline_ms and (share := _notable(shed + losses.overdue * ran, losses)):
-        yield Trouble(
+        yield StreamProblem(
             stream.name,
             causes.LATE,
             f"{share:.0%} of its frames miss the deadline of {stream.deadline_ms:g} ms on {stream.worker}",
@@ -260,11 +266,11 @@ def _lateness(stream: StreamStatus, losses: RecentLosses) -> Iterator[Trouble]:
         )
 
 
-def _faults(stream: StreamStatus, losses: RecentLosses) -> Iterator[Trouble]:
+def _faults(stream: StreamStatus, losses: RecentLosses) -> Iterator[StreamProblem]:
     last = f" (last: {losses.fault})" if losses.fault else ""
     if share := _notable(losses.lost.get(BAD_IMAGE, 0), losses):
         message = f"{share:.0%} of its frames are bad images{last}"
-        yield Trouble(
+        yield StreamProblem(
             stream.name,
             causes.BAD_IMAGES,
             message,
@@ -273,7 +279,7 @@ def _faults(stream: StreamStatus, losses: RecentLosses) -> Iterator[Trouble]:
         )
     if failed := losses.lost.get(MODEL_FAILED, 0):
         cause, fix = f"model {stream.model} fails on {stream.worker}", "try it with `dualplane model try`"
-        yield Trouble(
+        yield StreamProblem(
             stream.name, causes.MODEL, f"{cause}, for {failed} of its last {losses.frames} frames{last}", fix, cause
         )
 

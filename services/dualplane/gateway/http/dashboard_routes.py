@@ -13,7 +13,7 @@ from dualplane.gateway.dashboard.previews import PreviewService, Viewer
 from dualplane.gateway.dashboard.views import CameraView, DashboardSession
 from dualplane.gateway.http.dependencies import Scoped, TheCaller, provide
 from dualplane.gateway.http.errors import error_for, error_response
-from dualplane.gateway.http.sockets import converse
+from dualplane.gateway.http.sockets import serve_socket
 from dualplane.inference.sources import CATALOG
 from dualplane.schemas.codec import Value
 from dualplane.schemas.errors import DualplaneError, Forbidden, NotFound, Unavailable, first_mistake
@@ -41,7 +41,7 @@ class NewZone(ZoneSpec):
     name: PlainName
 
 
-class Wish(Value):
+class WatchRequest(Value):
     """From the page. Without a size it stops watching the stream, and without a stream it only says that it lives."""
 
     stream: ScopedName | None = None
@@ -66,7 +66,7 @@ async def session(caller: TheCaller) -> DashboardSession:
         role=caller.role,
         tenant=caller.tenant,
         may_watch="subscribe" in caller.rights,
-        may_edit=caller.runs_cluster,
+        may_edit=caller.is_cluster_admin,
         catalog=sorted(CATALOG),
     )
 
@@ -99,7 +99,7 @@ async def erase_zone(stream: Scoped, zone: PlainName, cameras: Cameras, caller: 
 async def watch_previews(socket: WebSocket, previews: Previews, authenticator: Auth, caller: TheCaller) -> None:
     try:
         with previews.viewer(caller) as viewer:
-            await converse(
+            await serve_socket(
                 socket, caller, authenticator, lambda: _hear(socket, viewer), lambda: _show(socket, viewer, previews)
             )
     except DualplaneError as error:
@@ -113,7 +113,7 @@ async def _hear(socket: WebSocket, viewer: Viewer) -> None:
                 message = await socket.receive()
             if message["type"] == "websocket.disconnect":
                 return
-            wish = Wish.model_validate_json(message.get("text") or "")
+            wish = WatchRequest.model_validate_json(message.get("text") or "")
         except TimeoutError:
             raise Unavailable(f"the page was silent for {_SILENCE_S:g} s; connect again") from None
         except ValidationError as error:

@@ -7,8 +7,7 @@ from fastapi import APIRouter, Path, Query, Request
 from pydantic import FiniteFloat
 
 from dualplane.gateway.http.dependencies import IMAGE_BODY, Scoped, TheCaller, provide, read_image
-from dualplane.gateway.infer import InferService
-from dualplane.gateway.producers import ProducerService
+from dualplane.gateway.producers import InferService, ProducerService
 from dualplane.schemas.api.bodies import Accepted, OpenedRun, RunEnd, StreamOptions
 from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.names import DEFAULT_TENANT, PlainName, tenant_of
@@ -62,7 +61,7 @@ async def send_frame(
     caller.require("produce", tenant_of(stream))
     options = StreamOptions.model_validate(query.model_dump())
     meta, image = _parse_meta(query.meta), await read_image(request)
-    return await producers.send(stream, options, image, meta, query.captured_at, may_add_model=caller.runs_cluster)
+    return await producers.send(stream, options, image, meta, query.captured_at, may_add_model=caller.is_cluster_admin)
 
 
 @router.post("/infer", openapi_extra=IMAGE_BODY)
@@ -72,7 +71,7 @@ async def infer(
     """The body is one encoded image, and the reply is its result. `tenant` defaults to the token's."""
     tenant = tenant or caller.tenant or DEFAULT_TENANT
     caller.require("produce", tenant)
-    return await service.ask(tenant, model, await read_image(request), may_add_model=caller.runs_cluster)
+    return await service.ask(tenant, model, await read_image(request), may_add_model=caller.is_cluster_admin)
 
 
 def _parse_meta(text: str) -> dict[str, Any]:

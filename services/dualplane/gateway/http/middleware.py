@@ -120,7 +120,7 @@ def _party(caller: Caller) -> str:
     """Whose limits a request counts towards. A tenant gains nothing by making more tokens."""
     if caller.tenant is not None:
         return f"tenant {caller.tenant}"
-    return "the cluster's admins" if caller.runs_cluster else "the cluster's services"
+    return "the cluster's admins" if caller.is_cluster_admin else "the cluster's services"
 
 
 def _token(connection: HTTPConnection) -> str | None:

@@ -23,7 +23,7 @@ _REJECTED = "/outputs/{tenant}/{name}/rejected"
 @router.get("/outputs")
 async def list_outputs(outputs: Outputs, caller: TheCaller) -> OutputList:
     """Those of the caller's tenant, with their counts."""
-    caller.require_sight(caller.tenant or "*")
+    caller.require_access(caller.tenant or "*")
     listed = [each for each in await outputs.list_outputs() if caller.sees(tenant_of(each.name))]
     return OutputList(outputs=listed if caller.tenant is None else [output_for_tenant(each) for each in listed])
 

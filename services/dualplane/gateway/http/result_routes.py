@@ -8,7 +8,7 @@ from dualplane.gateway.auth.access import Authenticator, Caller
 from dualplane.gateway.auth.broker_users import BrokerCredentials
 from dualplane.gateway.http.dependencies import Host, Scoped, TheCaller, provide
 from dualplane.gateway.http.errors import error_for, error_response
-from dualplane.gateway.http.sockets import converse
+from dualplane.gateway.http.sockets import serve_socket
 from dualplane.gateway.state.subscriptions import SubscriptionService
 from dualplane.gateway.status.service import StatusService
 from dualplane.runtime.delivery.subscriber import Subscriber
@@ -83,7 +83,7 @@ async def results(
         await socket.send_denial_response(error_response(error_for(caller, error)))
         return
     try:
-        await converse(
+        await serve_socket(
             socket, caller, authenticator, lambda: _forward(subscriber, socket), lambda: _until_closed(socket)
         )
     finally:

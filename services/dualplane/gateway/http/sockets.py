@@ -17,7 +17,7 @@ _MAX_CLOSE_REASON_BYTES = 123
 _TOKEN_CHECK_S = 0.25
 
 
-async def converse(
+async def serve_socket(
     socket: WebSocket, caller: Caller, authenticator: Authenticator, *parts: Callable[[], Coroutine[Any, Any, None]]
 ) -> None:
     """Accepts the socket, and runs the parts until one ends. An error becomes the reason for closing."""

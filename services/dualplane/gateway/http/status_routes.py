@@ -7,8 +7,7 @@ from fastapi import APIRouter, Query
 
 from dualplane.gateway.auth.broker_users import BrokerCredentials
 from dualplane.gateway.http.dependencies import Host, TheCaller, provide
-from dualplane.gateway.status.checkups import CheckupService
-from dualplane.gateway.status.service import StatusService
+from dualplane.gateway.status.service import CheckupService, StatusService
 from dualplane.runtime.data.brokers import BROKER_FAILURES
 from dualplane.schemas.api.status import Profiles, Status
 from dualplane.schemas.api.usage import Period, UsageReport

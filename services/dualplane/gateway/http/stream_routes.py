@@ -27,7 +27,7 @@ async def open_stream(
 ) -> StreamLocation:
     """Creates the stream if need be, waits until a worker is ready, and says where its frames go."""
     caller.require("produce", tenant_of(stream))
-    queue = await streams.open(stream, options, may_add_model=caller.runs_cluster)
+    queue = await streams.open(stream, options, may_add_model=caller.is_cluster_admin)
     return StreamLocation(broker=await credentials.issue(caller, [queue.tenant], host), queue=queue)
 
 
@@ -43,7 +43,7 @@ async def locate_stream(
 @router.get(_STREAM + "/explanation")
 async def explain_stream(stream: Scoped, reports: Reports, caller: TheCaller) -> Explanation:
     """Why it runs where it does, where its time goes, and why frames were shed. For any token of its tenant."""
-    caller.require_sight(tenant_of(stream))
+    caller.require_access(tenant_of(stream))
     return await reports.explain(stream, caller)
 
 

@@ -49,7 +49,7 @@ class JobService:
                 raise NotFound(
                     f"tenant {tenant} has no such video; send it to /v1/job-videos, and submit within an hour"
                 )
-            await self._models.require(work.model, may_add=caller.runs_cluster)
+            await self._models.require(work.model, may_add=caller.is_cluster_admin)
         async with self._writer.editing():
             if isinstance(work, ContainerWork):
                 self._check_container(work)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from dualplane.gateway.queues.bindings import Bindings, ReaderRecord, queue_of, reader_records, required_queue
 from dualplane.gateway.queues.caps import QueueCaps
-from dualplane.gateway.queues.retirement import close_out, copy_checkpoint
+from dualplane.gateway.queues.retirement import copy_checkpoint, finish_queue
 from dualplane.policy.cluster.membership import Membership
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.brokers import BROKER_FAILURES, DataPlanes, on_each
@@ -84,7 +84,7 @@ class QueueManager:
         stream = self._store.records.of(StreamRecord).get(retired.name)
         queue = frame_queue(retired.name, retired.delivery)
         if queue != queue_of(stream):  # Otherwise the change was never stored, or has been undone.
-            await close_out(self._data, retired.name, queue, is_deleted=stream is None)
+            await finish_queue(self._data, retired.name, queue, is_deleted=stream is None)
             await self._topology.delete(queue)
         await self._store.delete(RetiredQueue, retired.name)
 

@@ -27,13 +27,13 @@ _DRAINED_AT_ONCE = 1024
 _POLL_S = 0.02
 
 
-class Leftovers(NamedTuple):
+class QueueRemains(NamedTuple):
     saved: Checkpoint
     frames: dict[str, range]
     """By run, the `seq`s of those that were still in the queue."""
 
 
-def last_outcomes(stream: str, left: Leftovers, reason: str) -> list[Result | Gap]:
+def last_outcomes(stream: str, left: QueueRemains, reason: str) -> list[Result | Gap]:
     outcomes = [*left.saved.refused, *left.saved.unsent]
     for run, seqs in left.frames.items():
         answered = left.saved.answered.get(run, 0)
@@ -65,7 +65,7 @@ async def copy_checkpoint(planes: DataPlanes, old: Queue, new: Queue) -> None:
     await on_each(planes, copy)
 
 
-async def would_lose_a_leave(planes: DataPlanes, stream: str, queue: Queue) -> bool:
+async def would_lose_leave_events(planes: DataPlanes, stream: str, queue: Queue) -> bool:
     """Whether the stream has an open visit, and a subscription that is too full to be told of its end."""
 
     async def probe(plane: DataPlane) -> bool:
@@ -77,7 +77,7 @@ async def would_lose_a_leave(planes: DataPlanes, stream: str, queue: Queue) -> b
     return any((await on_each(planes, probe)).values())
 
 
-async def close_out(planes: DataPlanes, stream: str, queue: Queue, *, is_deleted: bool) -> None:
+async def finish_queue(planes: DataPlanes, stream: str, queue: Queue, *, is_deleted: bool) -> None:
     """Call once the change is stored. Unless the stream `is_deleted`, its visits go on in another queue."""
     left = await on_each(planes, lambda plane: _take_over(plane, queue))
     latest = max(left, key=lambda broker: left[broker].saved.tracking.recency)
@@ -89,7 +89,7 @@ async def close_out(planes: DataPlanes, stream: str, queue: Queue, *, is_deleted
             log.warning("a full subscription has missed the last results of %s", stream, extra={"stream": stream})
 
 
-async def _take_over(plane: DataPlane, queue: Queue) -> Leftovers:
+async def _take_over(plane: DataPlane, queue: Queue) -> QueueRemains:
     """Its owner may not hear of the change in time. Deleting the queue then ends its lease."""
     frames: dict[str, range] = {}
     give_up_s = now_s() + _LET_GO_S
@@ -99,7 +99,7 @@ async def _take_over(plane: DataPlane, queue: Queue) -> Leftovers:
                 frames = await _drain(plane, queue)
                 break
             await asyncio.sleep(_POLL_S)
-    return Leftovers(await _peek(plane, queue) or Checkpoint(complete=False), frames)
+    return QueueRemains(await _peek(plane, queue) or Checkpoint(complete=False), frames)
 
 
 async def _drain(plane: DataPlane, queue: Queue) -> dict[str, range]:

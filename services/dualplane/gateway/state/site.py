@@ -4,9 +4,15 @@ import asyncio
 import contextlib
 
 from dualplane.gateway.auth.broker_users import BrokerUsers
-from dualplane.gateway.state.drawn_zones import keep_drawn_zones
 from dualplane.gateway.state.models import ModelService
-from dualplane.gateway.state.site_plan import Step, check_guarantees, check_references, check_room, plan_site
+from dualplane.gateway.state.site_plan import (
+    Step,
+    check_guarantees,
+    check_references,
+    check_room,
+    keep_drawn_zones,
+    plan_site,
+)
 from dualplane.gateway.state.writer import StateWriter
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
@@ -27,7 +33,7 @@ _TIMING_TIMEOUT_S = 120.0
 _REPEAT_S = 5.0
 
 
-class DryRuns:
+class DryRunService:
     def __init__(self, gateway: str, control: ControlPlane, records: Records, membership: Membership) -> None:
         self._gateway = gateway
         self._control = control
@@ -86,7 +92,12 @@ class SiteService:
     """Turns a site into changes, checks them all, and then carries them out or judges them in a dry run."""
 
     def __init__(
-        self, writer: StateWriter, membership: Membership, models: ModelService, dry_runs: DryRuns, users: BrokerUsers
+        self,
+        writer: StateWriter,
+        membership: Membership,
+        models: ModelService,
+        dry_runs: DryRunService,
+        users: BrokerUsers,
     ) -> None:
         self._writer = writer
         self._records = writer.records

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dualplane.gateway.fixes import delete_command
 from dualplane.gateway.queues.bindings import queue_of
 from dualplane.gateway.queues.manager import QueueManager, retires_frame_queue
-from dualplane.gateway.queues.retirement import would_lose_a_leave
+from dualplane.gateway.queues.retirement import would_lose_leave_events
 from dualplane.gateway.state.site_plan import (
     Step,
     tenants,
@@ -95,7 +95,7 @@ class StateWriter:
             reasons = [worker.streams[name].reason for worker in self._membership.alive("worker") if worker.runs(name)]
             if LOSES_RESULTS in reasons:
                 owed = f"which results of {name} it lost"
-            elif step.new is None and await would_lose_a_leave(self._data, name, queue):
+            elif step.new is None and await would_lose_leave_events(self._data, name, queue):
                 owed = f"that the visits of {name} have ended"
             else:
                 continue

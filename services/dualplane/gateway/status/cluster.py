@@ -1,15 +1,17 @@
 """Builds the status from the stored records and the last heartbeats. Pure, and needs no scheduler."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from datetime import date
 from typing import NamedTuple
 
-from dualplane.gateway.health.progress import Standstill
+from dualplane.gateway.auth.ownership import SubscriptionOwner, owner_of
+from dualplane.gateway.fixes import delete_command, read_command
+from dualplane.gateway.health.progress import Inactivity
 from dualplane.gateway.health.services import key_problems, service_problems
-from dualplane.gateway.health.streams import StreamCondition, gathered, stream_condition, troubles_of
+from dualplane.gateway.health.streams import StreamCondition, group_problems, stream_condition, stream_problems
 from dualplane.gateway.state.expected_services import missing_services, record_name
 from dualplane.gateway.state.site_plan import tenants
-from dualplane.gateway.status.subscriptions import subscription_problems, subscription_statuses
 from dualplane.gateway.status.tenant_view import condition_for_tenant, subscription_for_tenant
 from dualplane.policy.cluster.leadership import leader
 from dualplane.policy.cluster.membership import Member, Membership
@@ -18,8 +20,9 @@ from dualplane.policy.placement.loads import is_draining
 from dualplane.policy.placement.pool import Pool
 from dualplane.policy.tenancy.entitlements import Tenancy
 from dualplane.policy.tenancy.limits import QueueLimits
+from dualplane.policy.tenancy.metering import days, total
 from dualplane.runtime.data.plane import QueueContents
-from dualplane.schemas.api.causes import NOT_RUNNING, SPOOLING
+from dualplane.schemas.api.causes import NOT_RUNNING, SPOOLING, SUBSCRIPTION
 from dualplane.schemas.api.jobs import Job
 from dualplane.schemas.api.status import (
     ModelStatus,
@@ -28,11 +31,103 @@ from dualplane.schemas.api.status import (
     ProfileStatus,
     ServiceStatus,
     Status,
+    StreamStatus,
+    SubscriptionStatus,
     TenantStatus,
     WorkerStatus,
 )
-from dualplane.schemas.names import is_internal, tenant_of
-from dualplane.schemas.records.cluster import ModelRecord, ProfileRecord, ServiceRecord, StreamRecord
+from dualplane.schemas.api.usage import Period, ResourceUsage, UsageReport, UsageRow
+from dualplane.schemas.errors import InvalidInput
+from dualplane.schemas.names import is_internal, matches, tenant_of
+from dualplane.schemas.records.cluster import (
+    ModelRecord,
+    ProfileRecord,
+    ServiceRecord,
+    StreamRecord,
+    SubscriptionRecord,
+)
+from dualplane.schemas.wire.queues import durable_queue
+from dualplane.schemas.wire.reasons import HELD_BACK, LOSES_RESULTS
+
+_NOTABLE_FILL = 0.5
+_NOTABLE_FILL_UNREAD = 0.25
+
+
+def subscription_statuses(
+    records: Records, backlogs: Mapping[str, Sequence[QueueContents]]
+) -> list[SubscriptionStatus]:
+    return [
+        _status(record, owner_of(record, records), backlogs.get(name, ()))
+        for name, record in sorted(records.of(SubscriptionRecord).items())
+        if not is_internal(name)
+    ]
+
+
+def subscription_problems(
+    subscriptions: Sequence[SubscriptionStatus], streams: Sequence[StreamStatus]
+) -> Iterator[Problem]:
+    refused = [stream.name for stream in streams if stream.reason in (HELD_BACK, LOSES_RESULTS)]
+    refusers = {stream: _refusers(stream, subscriptions) for stream in refused}
+    for each in subscriptions:
+        hit, fill = [stream for stream in refused if each.name in refusers[stream]], each.fill or 0.0
+        if hit or fill >= 1:
+            harm = "so it holds back lossless streams and loses live results"
+            yield _problem(each, f"it is full, with {_backlog(each)}, {harm}", hit)
+        elif fill >= (_NOTABLE_FILL if each.has_reader else _NOTABLE_FILL_UNREAD):
+            harm = "Once full, it holds back lossless streams and loses live results"
+            yield _problem(each, f"it is {int(100 * fill)}% full, with {_backlog(each)}. {harm}", [])
+
+
+def _status(
+    record: SubscriptionRecord, owner: SubscriptionOwner | None, brokers: Sequence[QueueContents]
+) -> SubscriptionStatus:
+    queue, shown = durable_queue(record.name, record.pattern).name, owner.shown if owner else None
+    if not brokers:
+        return SubscriptionStatus(name=record.name, pattern=record.pattern, queue=queue, owner=shown)
+    sized = [(each.waiting_bytes, each.max_bytes) for each in brokers if each.waiting_bytes is not None]
+    return SubscriptionStatus(
+        name=record.name,
+        pattern=record.pattern,
+        queue=queue,
+        owner=shown,
+        backlog=sum(each.waiting + each.unacknowledged for each in brokers),
+        backlog_bytes=sum(size for size, _ in sized) if sized else None,
+        # Each broker has a bound of its own, so the fullest counts.
+        fill=max((min(size / max(bound, 1), 1.0) for size, bound in sized), default=None),
+        has_reader=any(each.has_consumer for each in brokers),
+        reader_host=next(filter(None, (each.consumer_host for each in brokers)), None),
+    )
+
+
+def _refusers(stream: str, subscriptions: Sequence[SubscriptionStatus]) -> list[str]:
+    """A worker is not told which queue refused, and a broker tells sizes some seconds late, or not at all."""
+    possible = [each for each in subscriptions if each.backlog != 0 and matches(each.pattern, stream)]
+    return [each.name for each in possible if each.fill == 1 or len(possible) == 1]
+
+
+def _backlog(subscription: SubscriptionStatus) -> str:
+    if subscription.backlog is None:
+        return "a backlog that the broker has not told"
+    reader = "a reader that is behind" if subscription.has_reader else "no reader"
+    return f"{subscription.backlog:,} messages unread and {reader}"
+
+
+def _problem(subscription: SubscriptionStatus, message: str, streams: list[str]) -> Problem:
+    name, host = subscription.name, subscription.reader_host
+    if subscription.has_reader:
+        mend = "restart or speed up its reader" + (f" at {host}" if host else "")
+    else:
+        mend = f"start its reader, read it with {read_command(name, subscription.pattern)}"
+    fix = f"{mend}, or discard it with {delete_command('subscription', name, force=True)}"
+    return Problem(
+        subject=f"subscription {name}",
+        message=message,
+        fix=fix,
+        cause=SUBSCRIPTION,
+        tenant=tenant_of(name),
+        streams=streams,
+        subscription=name,
+    )
 
 
 class Observations(NamedTuple):
@@ -41,7 +136,7 @@ class Observations(NamedTuple):
     problems: Sequence[Problem] = ()
     jobs: Sequence[Job] = ()
     backlogs: Mapping[str, Sequence[QueueContents]] = {}
-    standstills: Mapping[str, Standstill] = {}
+    inactive: Mapping[str, Inactivity] = {}
     blocked: Set[str] = frozenset()
     """Streams whose frames the broker does not take."""
 
@@ -53,7 +148,7 @@ def build_status(
     pool = Pool(records, membership)
     tenancy, limits = Tenancy(pool, records, membership), QueueLimits(records)
     conditions = [
-        stream_condition(stream, records, membership, seen.standstills.get(name))
+        stream_condition(stream, records, membership, seen.inactive.get(name))
         for name, stream in sorted(records.of(StreamRecord).items())
         if not is_internal(name)
     ]
@@ -103,10 +198,10 @@ def list_profiles(records: Records) -> Profiles:
 
 def _stream_problems(conditions: Sequence[StreamCondition], held_back: set[str], *, for_tenants: bool) -> list[Problem]:
     """Those that are `held_back` are named in a subscription's problem, with all that follows from it."""
-    return gathered(
+    return group_problems(
         trouble
         for each in conditions
-        for trouble in troubles_of(each, for_tenants=for_tenants)
+        for trouble in stream_problems(each, for_tenants=for_tenants)
         if trouble.stream not in held_back or trouble.cause not in (NOT_RUNNING, SPOOLING)
     )
 
@@ -190,3 +285,30 @@ def _tenant(name: str, tenancy: Tenancy, limits: QueueLimits, streams: int) -> T
 def _model(model: ModelRecord, membership: Membership) -> ModelStatus:
     quickest_s = min(membership.measurements(model.identity).values(), default=None)
     return ModelStatus(name=model.name, sha256=model.sha256, service_ms=quickest_s and round(quickest_s * 1000, 2))
+
+
+def build_usage(records: Records, period: Period, today: date, sees: Callable[[str], bool]) -> UsageReport:
+    until = period.until or today
+    since = period.since or until.replace(day=1)
+    if since > until:
+        raise InvalidInput(f"the period starts on {since}, after its end on {until}; give an earlier day as since")
+    parts: defaultdict[tuple[date | None, str], list[ResourceUsage]] = defaultdict(list)
+    if not period.by_day:
+        parts.update({(None, tenant): [] for tenant in tenants(records)})
+    for written, used_by in days(records).items():
+        if since <= (day := date.fromisoformat(written)) <= until:
+            for tenant, used in used_by.items():
+                parts[day if period.by_day else None, tenant].append(used)
+    rows = [_row(day, tenant, total(parts[day, tenant])) for day, tenant in sorted(parts) if sees(tenant)]
+    return UsageReport(since=since, until=until, rows=rows)
+
+
+def _row(day: date | None, tenant: str, used: ResourceUsage) -> UsageRow:
+    return UsageRow(
+        day=day,
+        tenant=tenant,
+        device_s=round(sum(used.device_s.values()), 6),
+        by_device={device: round(seconds, 6) for device, seconds in sorted(used.device_s.items())},
+        frames=used.frames,
+        bytes=used.bytes,
+    )

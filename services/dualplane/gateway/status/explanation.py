@@ -32,13 +32,13 @@ def explain(
     membership: Membership,
     told: ExplainReply | None,
     *,
-    with_machines: bool,
+    for_admin: bool,
 ) -> Explanation:
     """`cluster` is what the caller may see, and `told` its worker's answer."""
     status = next(each for each in cluster.streams if each.name == stream.name)
     assignment = records.assignment(stream.name)
-    placement, elsewhere = _history(status, assignment.move, with_machines=with_machines), list[OtherWorker]()
-    if with_machines and (demand := (pool := Pool(records, membership)).demand(stream)):
+    placement, elsewhere = _history(status, assignment.move, for_admin=for_admin), list[OtherWorker]()
+    if for_admin and (demand := (pool := Pool(records, membership)).demand(stream)):
         home = pool.workers.get(pool.placed[stream.name][0]) if stream.name in pool.placed else None
         placement += f"; {_footprint(pool, demand, home)}" if home else ""
         elsewhere = list(_other_workers(pool, demand, home))
@@ -52,12 +52,12 @@ def explain(
     )
 
 
-def _history(stream: StreamStatus, move: Move | None, *, with_machines: bool) -> str:
+def _history(stream: StreamStatus, move: Move | None, *, for_admin: bool) -> str:
     if stream.worker is None:
         cause, _ = cause_and_fix(stream.reason or "no scheduler has looked at it yet", "")
         return f"it has no worker: {cause}"
     if move:
-        reason = move.reason if with_machines else move_reason(move.reason)
+        reason = move.reason if for_admin else move_reason(move.reason)
         return f"it is moving from {move.source} to {move.target}, because {reason}"
     if stream.moves and (last := stream.moves[-1]).target == stream.worker:
         return f"it moved from {last.source} to {last.target}, because {last.reason}"

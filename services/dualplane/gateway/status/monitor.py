@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence, Set
 
 from dualplane.gateway.health.probes import BrokerProbe, QueueProbe
 from dualplane.gateway.health.progress import ProgressTracker, activities, quiet_streams
-from dualplane.gateway.health.root_causes import Onsets, for_tenant, root_causes
+from dualplane.gateway.health.root_causes import ProblemStartTimes, for_tenant, root_causes
 from dualplane.gateway.health.services import broker_problems, takes_no_frames
 from dualplane.gateway.state.expected_services import plan_service_records
 from dualplane.gateway.status.cluster import Observations, build_status
@@ -53,7 +53,9 @@ class HealthMonitor:
         self._saved = record.since if record else {}
         idle = {key.removeprefix(_IDLE): since for key, since in self._saved.items() if key.startswith(_IDLE)}
         self._progress = ProgressTracker(idle)
-        self._onsets = Onsets({key: at for key, at in self._saved.items() if not key.startswith(_IDLE)}, wall_s())
+        self._start_times = ProblemStartTimes(
+            {key: at for key, at in self._saved.items() if not key.startswith(_IDLE)}, wall_s()
+        )
         self._deaf_since: float | None = None
 
     def status(self) -> Status:
@@ -87,10 +89,10 @@ class HealthMonitor:
         now, seen = wall_s(), self._observe()
         self._look(seen.blocked)
         own = [*self._nats_problems(), *broker_problems(self._brokers.alarms, len(self._brokers.names))]
-        seen = seen._replace(problems=[*own, *seen.problems], standstills=self._progress.standstills)
+        seen = seen._replace(problems=[*own, *seen.problems], inactive=self._progress.inactive)
         status = build_status(self._store.records, self._membership, seen, now, for_tenants=for_tenants)
-        still_since = {name: each.since for name, each in seen.standstills.items()}
-        problems = self._onsets.stamp(status.problems, now, still_since)
+        still_since = {name: each.since for name, each in seen.inactive.items()}
+        problems = self._start_times.stamp(status.problems, now, still_since)
         return status.model_copy(update={"problems": problems, "stale_since": self._deaf_since})
 
     def _look(self, blocked: Set[str]) -> None:
@@ -101,7 +103,7 @@ class HealthMonitor:
             self._deaf_since = None
             streams = activities(self._store.records, self._membership, self._queues.states, blocked)
             is_out = takes_no_frames(self._brokers.alarms, len(self._brokers.names))
-            self._progress.look(streams, wall_s(), broker_is_out=is_out)
+            self._progress.update(streams, wall_s(), broker_is_out=is_out)
             self._queues.watch({} if is_out else quiet_streams(streams))
 
     def _nats_problems(self) -> Sequence[Problem]:
@@ -116,8 +118,8 @@ class HealthMonitor:
                 await self._store.delete(ServiceRecord, name)
             for record in plan.write:
                 await self._store.put(record)
-            idle = {name: each.since for name, each in self._progress.standstills.items() if not each.waits_at}
-            since = self._onsets.since | {_IDLE + name: round(at, 1) for name, at in idle.items()}
+            idle = {name: each.since for name, each in self._progress.inactive.items() if not each.waits_at}
+            since = self._start_times.since | {_IDLE + name: round(at, 1) for name, at in idle.items()}
             # Only our own news, so that gateways that see different things do not write in turns.
             if since != self._saved:
                 await self._store.put(OnsetRecord(name=_ONSETS, since=since))

@@ -1,26 +1,72 @@
 """Answers the questions that change nothing: the status, an explanation, usage, profiles and subscriptions."""
 
+import asyncio
 import contextlib
+import secrets
+from typing import Any, TypeVar
 
 from dualplane.gateway.auth.access import Caller
 from dualplane.gateway.health.probes import BacklogProbe
-from dualplane.gateway.health.progress import holder_of
-from dualplane.gateway.rpc import RpcClient
+from dualplane.gateway.health.progress import reporting_worker
 from dualplane.gateway.state.streams import find_stream
-from dualplane.gateway.status.cluster import list_profiles
+from dualplane.gateway.status.cluster import build_usage, list_profiles, subscription_statuses
 from dualplane.gateway.status.explanation import explain
 from dualplane.gateway.status.monitor import HealthMonitor
-from dualplane.gateway.status.subscriptions import subscription_statuses
 from dualplane.gateway.status.tenant_view import subscription_for_tenant
-from dualplane.gateway.status.usage import build_usage
-from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.cluster.diagnosis import problems_of, warnings_of
+from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.tenancy.metering import utc_day
-from dualplane.runtime.control.plane import worker_requests
-from dualplane.runtime.service.timing import wall_s
-from dualplane.schemas.api.status import ExplainReply, ExplainRequest, Explanation, Profiles, Status, SubscriptionList
+from dualplane.runtime.control.plane import ControlPlane, Subject, checkup_requests, worker_requests
+from dualplane.runtime.data.plane import Topology
+from dualplane.runtime.service.timing import now_s, wall_s
+from dualplane.schemas.api.status import (
+    ExplainReply,
+    ExplainRequest,
+    Explanation,
+    Problem,
+    Profiles,
+    Status,
+    SubscriptionList,
+)
 from dualplane.schemas.api.usage import Period, UsageReport
+from dualplane.schemas.codec import encode
+from dualplane.schemas.control.checkup import Checkup, CheckupDepth, CheckupReply, CheckupRequest, ServiceCheck
+from dualplane.schemas.errors import Refused
 from dualplane.schemas.names import tenant_of
+
+Answer = TypeVar("Answer", CheckupReply, ExplainReply)
+
+
+class RpcClient:
+    def __init__(self, gateway: str, control: ControlPlane) -> None:
+        self._gateway = gateway
+        self._control = control
+        self._open: dict[tuple[type, str], asyncio.Future[Any]] = {}
+
+    def receive(self, answer: CheckupReply | ExplainReply) -> None:
+        if (waiting := self._open.get((type(answer), answer.ticket))) and not waiting.done():
+            waiting.set_result(answer)
+
+    async def ask(
+        self,
+        answer: type[Answer],
+        subject: Subject,
+        question: type[CheckupRequest | ExplainRequest],
+        timeout_s: float,
+        **fields: Any,
+    ) -> Answer:
+        """Raises `TimeoutError`."""
+        asked = question(ticket=secrets.token_hex(8), gateway=self._gateway, **fields)
+        waiting: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self._open[answer, asked.ticket] = waiting
+        try:
+            async with asyncio.timeout(timeout_s):
+                await self._control.publish(subject, encode(asked))
+                return await waiting
+        finally:
+            del self._open[answer, asked.ticket]
+
 
 _WORKER_TIMEOUT_S = 2.0
 
@@ -50,15 +96,65 @@ class StatusService:
     async def explain(self, stream: str, caller: Caller) -> Explanation:
         find_stream(self._records, stream)
         reply = None
-        if worker := holder_of(stream, self._records, self._membership):
+        if worker := reporting_worker(stream, self._records, self._membership):
             with contextlib.suppress(TimeoutError):
                 subject = worker_requests(worker.name)
                 reply = await self._rpc.ask(ExplainReply, subject, ExplainRequest, _WORKER_TIMEOUT_S, stream=stream)
         record, status = find_stream(self._records, stream), self.status(caller)
-        return explain(record, status, self._records, self._membership, reply, with_machines=caller.runs_cluster)
+        return explain(record, status, self._records, self._membership, reply, for_admin=caller.is_cluster_admin)
 
     def profiles(self) -> Profiles:
         return list_profiles(self._records)
 
     def usage(self, period: Period, caller: Caller) -> UsageReport:
         return build_usage(self._records, period, utc_day(wall_s()), caller.sees)
+
+
+_CLOCK_READINGS = 3
+_TIMEOUTS_S: dict[CheckupDepth, float] = {"clock": 3.0, "links": 30.0, "throughput": 90.0}
+
+
+class CheckupService:
+    def __init__(self, rpc: RpcClient, membership: Membership, topology: Topology, control: ControlPlane) -> None:
+        self._control = control
+        self._rpc = rpc
+        self._membership = membership
+        self._topology = topology
+        self._turn = asyncio.Lock()
+
+    async def run(self, *, throughput: bool) -> Checkup:
+        if self._turn.locked():
+            raise Refused("another checkup is under way; try again in a minute")
+        async with self._turn:
+            members = self._membership.members()
+            checks = await asyncio.gather(*(self._check(member, "links") for member in members))
+            alarms = [alarm.line for alarm in await self._topology.alarms()]
+            if throughput and not alarms:
+                # One at a time, or they would share the broker's link. A host's worker speaks for the rest of it.
+                with_lanes = [
+                    (number, check) for number, check in enumerate(checks) if check.lanes and check.role != "outputs"
+                ]
+                for number in {check.host: number for number, check in with_lanes}.values():
+                    checks[number] = await self._check(members[number], "throughput")
+        problems = [*(Problem.of("RabbitMQ", alarm) for alarm in alarms), *problems_of(checks)]
+        warnings = [*(Problem.of("NATS", line) for line in self._control.warnings), *warnings_of(checks)]
+        return Checkup(services=checks, broker=None, alarms=alarms, warnings=warnings, problems=problems)
+
+    async def _check(self, member: Member, depth: CheckupDepth) -> ServiceCheck:
+        who = ServiceCheck(role=member.heartbeat.role, name=member.name, host=member.heartbeat.host)
+        try:
+            round_trip_s, skew_s = min([await self._read_clock(member) for _ in range(_CLOCK_READINGS)])
+            findings = (await self._ask(member, depth)).findings
+        except TimeoutError:
+            return who.model_copy(update={"answered": False})
+        return who.model_copy(update=dict(findings) | {"round_trip_s": round_trip_s, "skew_s": skew_s})
+
+    async def _read_clock(self, member: Member) -> tuple[float, float]:
+        started_s = now_s()
+        answer = await self._ask(member, "clock")
+        round_trip_s = now_s() - started_s
+        return round_trip_s, answer.now - (wall_s() - round_trip_s / 2)
+
+    async def _ask(self, member: Member, depth: CheckupDepth) -> CheckupReply:
+        subject = checkup_requests(member.heartbeat.role, member.name)
+        return await self._rpc.ask(CheckupReply, subject, CheckupRequest, _TIMEOUTS_S[depth], depth=depth)

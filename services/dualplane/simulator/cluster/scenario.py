@@ -4,7 +4,7 @@ import asyncio
 import random
 from dataclasses import dataclass
 
-from dualplane.gateway.queues.retirement import close_out
+from dualplane.gateway.queues.retirement import finish_queue
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.memory.control import MemoryControlPlane
 from dualplane.runtime.memory.data import MemoryDataPlane
@@ -155,7 +155,7 @@ async def _delete(site: SimulatedSite, store: Store, history: History) -> list[s
     await store.announce()
     for stream in streams:
         queue = frame_queue(stream.name, stream.spec.delivery)
-        await close_out(planes, stream.name, queue, is_deleted=True)
+        await finish_queue(planes, stream.name, queue, is_deleted=True)
         await site.broker.delete(queue)
         history.deleted.add(stream.name)
     results = site.broker.find(RESULTS)

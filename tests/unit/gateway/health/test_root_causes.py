@@ -1,6 +1,6 @@
 """Since when a problem has lasted, and which problems another explains."""
 
-from dualplane.gateway.health.root_causes import Onsets, for_tenant, root_causes
+from dualplane.gateway.health.root_causes import ProblemStartTimes, for_tenant, root_causes
 from dualplane.gateway.health.services import broker_problems
 from dualplane.schemas.api import causes
 from dualplane.schemas.api.status import Problem
@@ -13,15 +13,15 @@ def problem(cause, since=None, *streams, own=None):
 
 
 def test_a_problem_keeps_its_time_as_streams_join_and_through_a_lull_and_a_restart():
-    onsets = Onsets({}, 0)
-    onsets.stamp([problem(causes.CAMERA, None, "t/1")], 10)
-    onsets.stamp([], 12)
-    assert onsets.stamp([problem(causes.CAMERA, None, "t/2", "t/1")], 14)[0].since == 10
-    onsets = Onsets(onsets.since, 100)
-    onsets.stamp([], 110)
-    assert onsets.stamp([problem(causes.CAMERA, None, "t/2")], 111)[0].since == 14
-    onsets.stamp([], 200)
-    assert onsets.stamp([problem(causes.CAMERA, None, "t/2")], 201)[0].since == 201
+    times = ProblemStartTimes({}, 0)
+    times.stamp([problem(causes.CAMERA, None, "t/1")], 10)
+    times.stamp([], 12)
+    assert times.stamp([problem(causes.CAMERA, None, "t/2", "t/1")], 14)[0].since == 10
+    times = ProblemStartTimes(times.since, 100)
+    times.stamp([], 110)
+    assert times.stamp([problem(causes.CAMERA, None, "t/2")], 111)[0].since == 14
+    times.stamp([], 200)
+    assert times.stamp([problem(causes.CAMERA, None, "t/2")], 201)[0].since == 201
 
 
 def test_a_cause_stands_for_its_symptoms_but_not_for_what_is_older_or_of_another_kind():
@@ -48,9 +48,9 @@ def test_a_tenant_is_told_in_plain_words_of_what_hits_it_and_of_nothing_else():
 
 
 def test_a_stream_that_joins_an_older_problem_keeps_its_own_time():
-    onsets, began = Onsets({}, 0), {"t/1": 10, "t/2": 500}
-    assert onsets.stamp([problem(causes.IDLE, 10, "t/1", "t/2")], 700, began)[0].since == 10
-    assert onsets.stamp([problem(causes.IDLE, 500, "t/2")], 701, began)[0].since == 500
+    times, began = ProblemStartTimes({}, 0), {"t/1": 10, "t/2": 500}
+    assert times.stamp([problem(causes.IDLE, 10, "t/1", "t/2")], 700, began)[0].since == 10
+    assert times.stamp([problem(causes.IDLE, 500, "t/2")], 701, began)[0].since == 500
 
 
 def test_streams_that_lost_their_place_with_a_worker_are_that_workers_problem():
@@ -59,8 +59,11 @@ def test_streams_that_lost_their_place_with_a_worker_are_that_workers_problem():
 
 
 def test_a_disk_alarm_has_its_own_time_and_gives_way_to_the_problem_of_its_disk():
-    onsets, alarms = Onsets({}, 0), [Alarm(kind=kind, broker="a", line=f"{kind}; fix") for kind in ("memory", "disk")]
-    onsets.stamp(broker_problems(alarms[:1], 1), 10)
-    [alarm] = onsets.stamp(broker_problems(alarms[1:], 1), 12)
+    times, alarms = (
+        ProblemStartTimes({}, 0),
+        [Alarm(kind=kind, broker="a", line=f"{kind}; fix") for kind in ("memory", "disk")],
+    )
+    times.stamp(broker_problems(alarms[:1], 1), 10)
+    [alarm] = times.stamp(broker_problems(alarms[1:], 1), 12)
     assert alarm.since == 12
     assert [each.cause for each in root_causes([alarm, problem(causes.DISK_FULL, 100)])] == [causes.DISK_FULL]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dualplane.gateway.health.progress import Standstill
+from dualplane.gateway.health.progress import Inactivity
 from dualplane.gateway.status.cluster import Observations, build_status
 from dualplane.gateway.status.tenant_view import tenant_view
 from dualplane.schemas.api import causes
@@ -69,13 +69,13 @@ def test_an_overload_is_told_once_and_not_again_as_lateness():
 @pytest.mark.parametrize(
     ("still", "state", "found"),
     [
-        (Standstill(7), "idle", []),
-        (Standstill(7, is_overdue=True), "idle", [(causes.IDLE, "no frames are sent", 7)]),
-        (Standstill(7, "worker"), "stalled", [(causes.STALLED, "a holds frames and answers none", 7)]),
+        (Inactivity(7), "idle", []),
+        (Inactivity(7, is_overdue=True), "idle", [(causes.IDLE, "no frames are sent", 7)]),
+        (Inactivity(7, "worker"), "stalled", [(causes.STALLED, "a holds frames and answers none", 7)]),
     ],
 )
 def test_a_stream_that_stands_still_does_not_count_as_running(still, state, found):
-    now = status_of(one_running_stream(), standstills={"t/cam": still})
+    now = status_of(one_running_stream(), inactive={"t/cam": still})
     assert (now.streams[0].state, now.streams[0].since) == (state, 7)
     assert [(each.cause, each.message, each.since) for each in now.problems] == found
 
@@ -83,8 +83,8 @@ def test_a_stream_that_stands_still_does_not_count_as_running(still, state, foun
 def test_a_recording_is_not_finished_while_its_frames_are_stuck_on_the_broker():
     world = one_running_stream(source="/clip.mp4", delivery="lossless")
     world.put(Assignment(name="t/cam", worker="a", finished_source="/clip.mp4"))
-    assert status_of(world, standstills={"t/cam": Standstill(7, is_overdue=True)}).streams[0].state == "finished"
-    now = status_of(world, standstills={"t/cam": Standstill(7, "broker")})
+    assert status_of(world, inactive={"t/cam": Inactivity(7, is_overdue=True)}).streams[0].state == "finished"
+    now = status_of(world, inactive={"t/cam": Inactivity(7, "broker")})
     assert (now.streams[0].state, [each.cause for each in now.problems]) == ("stalled", [causes.STALLED])
 
 
@@ -103,7 +103,7 @@ def test_a_dead_camera_stays_a_problem_while_its_stream_has_another():
 
 
 def test_a_tenant_is_not_told_to_restart_what_it_cannot():
-    seen = Observations(standstills={"t/cam": Standstill(7, "queue")})
+    seen = Observations(inactive={"t/cam": Inactivity(7, "queue")})
     world = one_running_stream()
     [found] = build_status(world.records, world.membership, seen, world.now_s, for_tenants=True).problems
     assert found.fix == "tell the cluster's admin"

@@ -7,11 +7,11 @@ from dualplane.schemas.records.cluster import Assignment, DrainRecord, StreamRec
 from tests.support.fakes.cluster import FakeCluster
 
 
-def explained(cluster, told=None, with_machines=True):
+def explained(cluster, told=None, for_admin=True):
     cluster.wait(0.25)
     stream = cluster.records.of(StreamRecord)["t/cam"]
     status = build_status(cluster.records, cluster.membership, Observations(), 0.0)
-    return explain(stream, status, cluster.records, cluster.membership, told, with_machines=with_machines)
+    return explain(stream, status, cluster.records, cluster.membership, told, for_admin=for_admin)
 
 
 def on_a(**reported):
@@ -38,7 +38,7 @@ def test_each_other_worker_has_its_reason_and_a_tenant_is_shown_none():
         "slow": "it cannot run m within 0.5 s",
         "small": "it has room for 3 of the 5 frames/s asked of m",
     }
-    for_tenant = explained(cluster, with_machines=False)
+    for_tenant = explained(cluster, for_admin=False)
     assert (for_tenant.elsewhere, "%" in for_tenant.placement) == ([], False)
 
 

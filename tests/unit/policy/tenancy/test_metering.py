@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dualplane.gateway.status.usage import build_usage
+from dualplane.gateway.status.cluster import build_usage
 from dualplane.policy.tenancy.metering import METER, RETENTION_DAYS, days, next_entry
 from dualplane.schemas.api.usage import Period, ResourceUsage
 from dualplane.schemas.errors import InvalidInput
