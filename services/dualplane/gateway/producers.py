@@ -1,4 +1,4 @@
-"""Does for producers what they cannot do on the broker: sends frames that came over HTTP, and starts and ends runs."""
+"""Sends frames for callers that speak only HTTP: those of a stream, and single images."""
 
 import asyncio
 import contextlib
@@ -29,10 +29,14 @@ IDLE_S = 30.0
 
 _SEND_TIMEOUT_S = 30.0
 _BLOCKED_FOR_S = 2.5 * BLOCKED_AFTER_S
+_INFER_DEADLINE_S = 30.0
+_INFERS_AT_ONCE = 4  # For each stream. Even of the largest frames, its queue then sheds none.
 
 
 @dataclass
 class _Session:
+    """The producer of one stream, kept open between requests."""
+
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     producer: Producer | None = None
     queue: Queue | None = None
@@ -46,6 +50,8 @@ class _Session:
 
 
 class ProducerService:
+    """Does for a producer what it cannot do on the broker: sends its frames, and starts and ends its runs."""
+
     def __init__(self, streams: StreamService, data: DataPlanes) -> None:
         self._streams = streams
         self._data = data
@@ -109,45 +115,43 @@ class ProducerService:
         return producer
 
 
-_DEADLINE_S = 30.0
-_AT_ONCE = 4  # For each stream. Even of the largest frames, its queue then sheds none.
-
-
 class InferService:
+    """Answers single images. Each is a run of one frame on an internal stream that all gateways share."""
+
     def __init__(self, queues: QueueManager, streams: StreamService, data: DataPlanes, spawn: Spawn) -> None:
         self._queues = queues
         self._streams = streams
         self._data = data
         self._spawn = spawn
         self._listeners: dict[tuple[DataPlane, str], Consumer] = {}
-        self._listening = asyncio.Lock()
-        self._room: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_AT_ONCE))
-        self._open: dict[str, asyncio.Future[Result]] = {}
+        self._listen_lock = asyncio.Lock()
+        self._slots: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_INFERS_AT_ONCE))
+        self._pending: dict[str, asyncio.Future[Result]] = {}
 
-    async def ask(self, tenant: str, model: str, image: bytes, *, may_add_model: bool) -> Result:
+    async def infer(self, tenant: str, model: str, image: bytes, *, may_add_model: bool) -> Result:
         stream = f"{tenant}/{INTERNAL_PREFIX}{model}"
-        options = StreamOptions(model=model, deadline=_DEADLINE_S)
+        options = StreamOptions(model=model, deadline=_INFER_DEADLINE_S)
         queue = await self._streams.open(stream, options, may_add_model=may_add_model)
         plane = await on_first(self._data.values(), lambda each: self._listen(each, tenant))
         run = new_run_id()
-        self._open[run] = asyncio.get_running_loop().create_future()
+        self._pending[run] = asyncio.get_running_loop().create_future()
         try:
-            async with asyncio.timeout(_DEADLINE_S), self._room[stream]:
+            async with asyncio.timeout(_INFER_DEADLINE_S), self._slots[stream]:
                 sender = await plane.produce(queue, exclusive=False)
                 try:
                     now = time.time()
                     await sender.send(encode(Frame(run=run, seq=0, sent_at=now, captured_at=now, image=image)))
                 finally:
                     await sender.close()
-                return await self._open[run]
+                return await self._pending[run]
         except TimeoutError:
-            raise Unavailable(f"no worker answered within {_DEADLINE_S:g} s; see `dualplane status`") from None
+            raise Unavailable(f"no worker answered within {_INFER_DEADLINE_S:g} s; see `dualplane status`") from None
         finally:
-            del self._open[run]
+            del self._pending[run]
 
     async def _listen(self, plane: DataPlane, tenant: str) -> DataPlane:
         key = (plane, tenant)
-        async with self._listening:
+        async with self._listen_lock:
             if listener := self._listeners.get(key):
                 if not listener.lost.is_set():
                     return plane
@@ -161,7 +165,7 @@ class InferService:
     def _receive(self, key: tuple[DataPlane, str], delivered: Delivered) -> None:
         with contextlib.suppress(Malformed):
             for outcome in decode(delivered.body, ResultBatch).outcomes:
-                answer = self._open.get(outcome.run)
+                answer = self._pending.get(outcome.run)
                 if isinstance(outcome, Result) and answer and not answer.done():
                     answer.set_result(outcome)
         if listener := self._listeners.get(key):

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator
+from typing import Never
 
 from prometheus_client import Metric
 
@@ -18,7 +19,7 @@ from dualplane.runtime.data.brokers import DataPlanes, examine_lanes, ping_any
 from dualplane.runtime.data.plane import Topology
 from dualplane.runtime.http.server import HttpServer
 from dualplane.runtime.net.tls import server_context
-from dualplane.runtime.service.base import Service, Tick
+from dualplane.runtime.service.base import Service
 from dualplane.runtime.service.settings import Settings
 from dualplane.runtime.service.timing import wait_until
 from dualplane.schemas.api.status import ExplainReply
@@ -34,7 +35,7 @@ _SCRUB_WAIT_S = 10.0
 """A store that takes longer is scrubbed while we serve."""
 
 
-class Gateway(Service[Tick]):
+class Gateway(Service[Never]):
     """The service that users talk to."""
 
     role = "gateway"
@@ -64,7 +65,7 @@ class Gateway(Service[Tick]):
             else:
                 parts.rpc.receive(reply)
 
-        await self.listen(STORE_CHANGES, lambda _: self.tell_once(Tick()), StoreChanged)
+        await self.listen(STORE_CHANGES, lambda _: parts.store_changed.set(), StoreChanged)
         await self.listen(inbox(self.role, self.name), receive, CheckupReply, ExplainReply, MeasureReply)
         await self.listen(output_replies(self.name), parts.outputs.receive, OutputReply)
         await super().start()
@@ -75,15 +76,10 @@ class Gateway(Service[Tick]):
             self.spawn(controller.run())
         self._parts = parts
         await wait_until(lambda: is_scrubbed(self._store), timeout_s=_SCRUB_WAIT_S)
-        self.every(parts.store_reader.period_s, Tick())
         self.spawn(answer_attempt_checks(self.control, self._store))
         app = create_app(parts.for_routes, parts.authenticator, parts.disks, self._http_replies)
         self.spawn(self.server.serve(app))
         log.info("listening on %s", self.server.url)
-
-    async def handle(self, message: Tick) -> None:
-        if parts := self._parts:
-            await parts.store_reader.run_once()
 
     async def wind_down(self) -> None:
         await self.server.stop()

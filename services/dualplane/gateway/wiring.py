@@ -1,5 +1,6 @@
 """The composition root: makes each part of the gateway once, and hands it the parts that it needs."""
 
+import asyncio
 import contextlib
 import socket
 from functools import partial
@@ -15,7 +16,7 @@ from dualplane.gateway.controllers.video_jobs import VideoJobController
 from dualplane.gateway.dashboard.cameras import CameraService
 from dualplane.gateway.dashboard.previews import PreviewService
 from dualplane.gateway.health.disks import disk_problems
-from dualplane.gateway.health.probes import BacklogProbe, BrokerProbe, DiskProbe, QueueProbe
+from dualplane.gateway.health.probes import BacklogProbe, DiskProbe, QueueProbe, RabbitProbe
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.gateway.jobs.service import JobService
 from dualplane.gateway.outputs import OutputsClient
@@ -79,11 +80,11 @@ class Wiring:
         models = ModelService(writer, model_folder)
         self.dry_runs = DryRunService(settings.name, control, records, membership)
         self.site = SiteService(writer, membership, models, self.dry_runs, self.broker_users)
-        self.tokens = TokenService(writer, store, topology, self.authenticator, self.broker_users, self.admin_token)
+        self.tokens = TokenService(writer, topology, self.authenticator, self.broker_users, self.admin_token)
         self.streams = StreamService(writer, models, membership, data)
-        self.subscriptions = SubscriptionService(writer, store, queues, self.broker_users, self.tokens, data)
+        self.subscriptions = SubscriptionService(writer, queues, self.broker_users, self.tokens, data)
         workers = WorkerService(writer, store, membership)
-        jobs = JobService(writer, models, store, membership, job_files)
+        jobs = JobService(writer, models, membership, job_files)
         cameras = CameraService(writer, models, self.streams)
 
         # Frames and pictures that pass through the gateway.
@@ -93,12 +94,12 @@ class Wiring:
 
         # What the gateway reports.
         def observe() -> Observations:
-            failures = controller_problems([self.store_reader, *self.controllers])
+            failures = controller_problems(self.controllers)
             problems = [*failures, *disk_problems(self.disks.latest()), *self.outputs.problems()]
             open_jobs = jobs.list(self.authenticator.first_admin, ended=0)
             return Observations(problems, open_jobs, backlogs.latest(), blocked=self.producers.blocked())
 
-        self.brokers = BrokerProbe(topology, data)
+        self.brokers = RabbitProbe(topology, data)
         self.disks = DiskProbe(host, own_disks, membership, self.brokers)
         quiet_queues, backlogs = QueueProbe(records, data), BacklogProbe(records, topology)
         self.health = HealthMonitor(store, membership, self.brokers, quiet_queues, observe)
@@ -110,16 +111,16 @@ class Wiring:
             *(self.authenticator, self.credentials, self.tokens),
             *(self.site, self.streams, self.subscriptions, workers, jobs, cameras),
             *(self.producers, infer, previews, status, checkups),
-            *(store, model_folder, job_files),
-            self.outputs,
+            *(self.outputs, store, model_folder, job_files),
         ]
 
-        # All periodic work.
+        # All periodic work. Each step has a task of its own, so that a slow RabbitMQ does not leave our records stale.
         self.queue_repair = QueueRepair(store, topology, queues, self.brokers, writer.lock)
-        video_jobs = VideoJobController(writer, store, job_files, data, spawn)
+        video_jobs = VideoJobController(writer, job_files, data, spawn)
         outputs = OutputsController(writer, store, topology, queues, self.outputs, Keys.of("gateway", settings))
-        self.store_reader = Controller("NATS", 1.0, store.refresh, causes.STORE_DOWN)
+        self.store_changed = asyncio.Event()
         self.controllers = [
+            Controller("NATS", 1.0, store.refresh, causes.STORE_DOWN, trigger=self.store_changed),
             Controller("RabbitMQ", REPAIR_PERIOD_S, self.queue_repair.reconcile),
             Controller("RabbitMQ's users", REPAIR_PERIOD_S, self.broker_users.reconcile),
             Controller("the admin token", REPAIR_PERIOD_S, self.admin_token.reconcile),

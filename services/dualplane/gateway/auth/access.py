@@ -29,6 +29,8 @@ def digest(token: str) -> str:
 
 @dataclass(frozen=True)
 class Caller:
+    """Whoever a request's token stands for."""
+
     username: str
     """On the broker, where the token is the password."""
     role: str

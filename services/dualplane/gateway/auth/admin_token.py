@@ -1,4 +1,4 @@
-"""The cluster's first admin token. It starts as a setting, and the store says which value counts now."""
+"""The cluster's first admin token. It starts as a setting, and the store says which value is current."""
 
 import logging
 import secrets
@@ -41,7 +41,7 @@ def _check(token: str, source: str, *, is_first: bool) -> None:
 
 
 class AdminToken:
-    """Knows which value counts, and replaces it.
+    """Knows the current admin token, and replaces it.
 
     The gateway's folder has a copy of the hashes, so that not even a lost store brings a replaced token back.
     """
@@ -53,7 +53,7 @@ class AdminToken:
         self._known = _NONE_YET
         self._last_read: AdminTokenRecord | None = None
         self._in_clear: dict[str, str] = {}
-        """By their hashes, the values that we were given or made, and that may be the current one."""
+        """By their hashes, the values that were configured or that we made, and that may be the current one."""
 
     def current(self) -> AdminTokenRecord:
         if (stored := self._stored) and stored is not self._last_read:
@@ -67,7 +67,7 @@ class AdminToken:
                 self._known = AdminTokenRecord.model_validate_json(copy)
             except ValueError:
                 log.warning("%s is damaged, and is written anew from the store", self._copy)
-        for source, token in self._given().items():
+        for source, token in self._configured().items():
             known = self.current()
             if digest(token) in known.replaced:
                 log.info("the token in %s has been replaced, and stays invalid", source)
@@ -75,15 +75,15 @@ class AdminToken:
                 _check(token, source, is_first=not known.sha256)
                 self._known = merge_tokens(known, _record_of(token))
             self._in_clear[digest(token)] = token
-        await self.keep_stored()
-        self._try_to_keep_files()
+        await self._store_current()
+        self._try_to_write_files()
 
     async def rotate(self) -> str:
         """Call while editing."""
         token = secrets.token_hex(24)
         self._in_clear[digest(token)] = token  # First: a write that gets no answer may still have been stored.
         await self._store.put(merge_tokens(self.current(), _record_of(token)))
-        self._try_to_keep_files()
+        self._try_to_write_files()
         return token
 
     async def confirm(self) -> None:
@@ -91,10 +91,10 @@ class AdminToken:
         await self._store.put(self.current())
 
     async def reconcile(self) -> None:
-        await self.keep_stored()
-        self._keep_files()
+        await self._store_current()
+        self._write_files()
 
-    async def keep_stored(self) -> None:
+    async def _store_current(self) -> None:
         for _ in range(_ATTEMPTS):
             if self.current() == self._stored:
                 return
@@ -109,25 +109,25 @@ class AdminToken:
     def _stored(self) -> AdminTokenRecord | None:
         return self._store.records.of(AdminTokenRecord).get(ADMIN_TOKEN_NAME)
 
-    def _given(self) -> dict[str, str]:
+    def _configured(self) -> dict[str, str]:
         """By where each comes from. The setting is last, so that a new one also replaces the file's."""
-        given, file = {}, self._settings.admin_token_file
+        configured, file = {}, self._settings.admin_token_file
         if file and (token := _read(file)):
-            given[str(file)] = token
-        if self._settings.admin_token or not given:
-            given["DUALPLANE_ADMIN_TOKEN"] = self._settings.required("admin_token").strip()
-        if self._settings.required("files_token") in given.values():
+            configured[str(file)] = token
+        if self._settings.admin_token or not configured:
+            configured["DUALPLANE_ADMIN_TOKEN"] = self._settings.required("admin_token").strip()
+        if self._settings.required("files_token") in configured.values():
             raise InvalidInput("the admin token is also DUALPLANE_FILES_TOKEN, which workers have; give each its own")
-        return given
+        return configured
 
-    def _try_to_keep_files(self) -> None:
+    def _try_to_write_files(self) -> None:
         """A full disk must not keep a token alive. `reconcile` tries again, and reports it."""
         try:
-            self._keep_files()
+            self._write_files()
         except Unavailable as error:
             log.warning("%s", error)
 
-    def _keep_files(self) -> None:
+    def _write_files(self) -> None:
         known, file = self.current(), self._settings.admin_token_file
         self._in_clear = {sha256: token for sha256, token in self._in_clear.items() if sha256 not in known.replaced}
         if file and (token := self._in_clear.get(known.sha256)):

@@ -1,4 +1,4 @@
-"""Keeps the brokers' users, and what each may read, in step with the tokens and their subscriptions."""
+"""The brokers' users: one for each token, allowed to read just what that token may."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 _OUR_USER = re.compile(f"({USER_PREFIX}|{ADMIN_PREFIX})[0-9a-f]{{12}}")
-_MOST_ROUNDS = 3
+_MAX_ROUNDS = 3
 
 _Held = dict[str, list[Permission | None]]
 """By user, in one tenant: what each broker allows."""
@@ -41,14 +41,14 @@ class BrokerUsers:
         self._topology = topology
         self._authenticator = authenticator
         self._admin = admin
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def grant(self, caller: Caller, tenants: Sequence[str]) -> None:
         """Takes no subscription away, since our records may be behind."""
         if not tenants:
             return
         await self._topology.add_user(caller.username, caller.token)
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(_MAX_ROUNDS):
             if not await self._widen(caller, tenants) or caller.role != "subscriber":
                 break
             try:  # Another gateway may have given it a subscription meanwhile, and we have written over that.
@@ -69,13 +69,13 @@ class BrokerUsers:
 
     async def set_permissions(self) -> None:
         """Needs no token, so it also narrows what an earlier release granted."""
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(_MAX_ROUNDS):
             by_tenant = defaultdict[str, _Held](dict)
             for broker in await self._topology.permissions():
                 for (user, tenant), permission in broker.items():
                     by_tenant[tenant].setdefault(user, []).append(permission)
             await self._store.refresh()  # After the listing, so that we know the reason for all that is in it.
-            async with self._turn:
+            async with self._lock:
                 changed = [await self._permit(tenant, held, may_narrow=True) for tenant, held in by_tenant.items()]
             if not any(changed):
                 return
@@ -107,8 +107,8 @@ class BrokerUsers:
     async def _widen(self, caller: Caller, tenants: Sequence[str]) -> bool:
         """Whether it had to write."""
         user = caller.username
-        # Only a subscriber's permission varies, so the others need not wait their turn.
-        async with self._turn if caller.role == "subscriber" else contextlib.nullcontext():
+        # Only a subscriber's permission varies, so the others need no lock.
+        async with self._lock if caller.role == "subscriber" else contextlib.nullcontext():
             brokers = await self._topology.permissions(user)
             held = {tenant: [each.get((user, tenant), Permission()) for each in brokers] for tenant in tenants}
             return any([await self._permit(tenant, {user: held[tenant]}, may_narrow=False) for tenant in tenants])
@@ -116,13 +116,11 @@ class BrokerUsers:
     async def _permit(self, tenant: str, held: _Held, *, may_narrow: bool) -> bool:
         """Whether it had to write."""
         owned, changed = names_by_owner(self._store.records, tenant), False
-        existing = (
-            frozenset(durable_queue_id(name) for names in owned.values() for name in names) if may_narrow else None
-        )
+        existing = frozenset(durable_queue_id(name) for names in owned.values() for name in names)
         for user, permissions in held.items():
             if caller := self._authenticator.caller_named(user):
                 wanted = permission_of(caller, tenant, owned[caller.token_id])
-                if change := change_to(wanted, permissions, existing):
+                if change := change_to(wanted, permissions, existing if may_narrow else None):
                     await self._topology.permit(user, tenant, change.permission, disconnect=change.takes_away)
                     changed = True
         return changed
@@ -139,19 +137,21 @@ def broker_url(settings: Settings, host: str) -> str:
 def check_client_url(settings: Settings) -> None:
     """A client that knew of too few brokers would miss the streams that go through the others."""
     if settings.client_amqp_url:
-        told = by_broker(settings.client_amqp_url.replace("{host}", "host"), "DUALPLANE_CLIENT_AMQP_URL")
-        if list(told) != (brokers := list(by_broker(settings.required("amqp_url")))):
+        listed = by_broker(settings.client_amqp_url.replace("{host}", "host"), "DUALPLANE_CLIENT_AMQP_URL")
+        if list(listed) != (brokers := list(by_broker(settings.required("amqp_url")))):
             names = ", ".join(f"broker={name}" for name in brokers)
             raise InvalidInput(f"DUALPLANE_CLIENT_AMQP_URL must name each broker, and no other: {names}")
 
 
 class BrokerCredentials:
+    """Lets a caller into the broker, and tells it where that is."""
+
     def __init__(self, users: BrokerUsers, settings: Settings) -> None:
         check_client_url(settings)
         self._users = users
         self._settings = settings
 
     async def issue(self, caller: Caller, tenants: Sequence[str], host: str) -> Broker:
-        """Granted anew each time, which also mends a broker that has lost its users."""
+        """Granted anew each time, which also repairs a broker that has lost its users."""
         await self._users.grant(caller, tenants)
         return Broker(url=broker_url(self._settings, host), username=caller.username)

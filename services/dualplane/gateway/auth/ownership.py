@@ -19,8 +19,8 @@ NOBODY = "nobody"
 """In place of a token's id, for a tenant's own subscription that has joined one to every tenant without an owner."""
 
 # A token's subscriptions are one regular expression on the broker, which compiles about 30,000 characters.
-_MOST_OWNED_CHARACTERS = 24_000
-_MOST_DELETED_CHARACTERS = 4_000
+_MAX_OWNED_CHARACTERS = 24_000
+_MAX_DELETED_CHARACTERS = 4_000
 
 
 class SubscriptionOwner(NamedTuple):
@@ -71,9 +71,9 @@ def check_may_use(caller: Caller, subscription: SubscriptionRecord, records: Rec
 
 def check_room_to_own(names: Iterable[str]) -> None:
     """`names` are all that one token would own."""
-    if _characters(map(durable_queue_id, names)) > _MOST_OWNED_CHARACTERS:
+    if _characters(map(durable_queue_id, names)) > _MAX_OWNED_CHARACTERS:
         raise Refused(
-            f"the names of one token's subscriptions may have {_MOST_OWNED_CHARACTERS} characters together; "
+            f"the names of one token's subscriptions may have {_MAX_OWNED_CHARACTERS} characters together; "
             "delete some, or share them out between several tokens"
         )
 
@@ -121,7 +121,7 @@ def change_to(
     """
     if wanted.subscriptions is not None:
         kept = frozenset[str]().union(*(each.subscriptions or () for each in held if each)) - wanted.subscriptions
-        if existing is None or not (kept & existing or _characters(kept) > _MOST_DELETED_CHARACTERS):
+        if existing is None or not (kept & existing or _characters(kept) > _MAX_DELETED_CHARACTERS):
             wanted = wanted._replace(subscriptions=wanted.subscriptions | kept)
     if all(each == wanted for each in held):
         return None

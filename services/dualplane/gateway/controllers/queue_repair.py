@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from dualplane.gateway.health.probes import BrokerProbe
+from dualplane.gateway.health.probes import RabbitProbe
 from dualplane.gateway.queues.bindings import reader_records
 from dualplane.gateway.queues.manager import QueueManager
 from dualplane.gateway.state.site_plan import tenants
@@ -23,7 +23,7 @@ class QueueRepair:
     """Declares what a broker lacks. It deletes only retired queues, because the store may be what is wrong."""
 
     def __init__(
-        self, store: Store, topology: Topology, queues: QueueManager, brokers: BrokerProbe, write_lock: asyncio.Lock
+        self, store: Store, topology: Topology, queues: QueueManager, brokers: RabbitProbe, write_lock: asyncio.Lock
     ) -> None:
         self._store = store
         self._records = store.records

@@ -1,4 +1,10 @@
-"""Takes old tombstones out of the store, and only then tells the other services to drop theirs."""
+"""Cleans the store: sweeps old tombstones, and seals the secrets that an earlier release stored in clear.
+
+NATS keeps an overwritten value until every other value in its file is overwritten too. So to get the clear bytes out
+of its files, we have it start a new file, and write each key again as it is. Every step is a compare-and-set of one
+key, and the store is whole between any two: after a crash the next gateway starts over, and the other services see no
+more than edits that change nothing.
+"""
 
 import contextlib
 import logging
@@ -15,9 +21,14 @@ from dualplane.schemas.records.cluster import OutputRecord, ScrubRecord, StreamR
 from dualplane.schemas.records.jobs import JobRecord
 
 log = logging.getLogger(__name__)
+_RECORD_NAME = "secrets"
+_KEYS_AT_ONCE = 50
+
+Editing = Callable[[], AbstractAsyncContextManager[object]]
 
 
 async def sweep_tombstones(store: Store) -> None:
+    """Only afterwards does it tell the other services to drop theirs."""
     if sweep := next_sweep(store.records, wall_s()):
         with contextlib.suppress(Conflict, Unavailable):  # The next sweep goes on where this one stopped.
             for kind, name in tombstones_until(store.records, sweep.swept):
@@ -25,43 +36,39 @@ async def sweep_tombstones(store: Store) -> None:
             await store.put(sweep)
 
 
-_MARK = "secrets"
-_KEYS_A_TURN = 50
-
-Turn = Callable[[], AbstractAsyncContextManager[None]]
-
-
 def is_scrubbed(store: Store) -> bool:
-    return _MARK in store.records.of(ScrubRecord) and not store.in_clear
+    return _RECORD_NAME in store.records.of(ScrubRecord) and not store.in_clear
 
 
-async def scrub(store: Store, control: ControlPlane, turn: Turn) -> None:
-    """Inside a `turn`, the store is fresh and the gateway's own edits wait, so that none meets a conflict."""
+async def scrub(store: Store, control: ControlPlane, editing: Editing) -> None:
+    """Inside `editing`, the store is fresh and the gateway's own edits wait, so that none meets a conflict."""
     if is_scrubbed(store):
         return
-    async with turn():
-        await store.delete(ScrubRecord, _MARK)  # First: once they are sealed, nothing else tells that work is left.
+    async with editing():
+        await store.delete(
+            ScrubRecord, _RECORD_NAME
+        )  # First: once they are sealed, nothing else tells that work is left.
         for kind, name in list(store.in_clear):
             if record := store.records.of(kind).get(name):
                 await store.put(record)
     if _may_have_held_secrets(store.records):
-        await _write_all_again(control, await control.start_new_file(), turn)
+        await _write_all_again(control, await control.start_new_file(), editing)
         log.info("the store's files hold no secret in clear")
-    async with turn():
+    async with editing():
         if not store.in_clear:
-            await store.put(ScrubRecord(name=_MARK, at=wall_s()))
+            await store.put(ScrubRecord(name=_RECORD_NAME, at=wall_s()))
 
 
 def _may_have_held_secrets(records: Records) -> bool:
-    """A record that was deleted leaves a mark, and a mark that was swept leaves the record of the sweep."""
+    """A record that was deleted leaves a tombstone, and a tombstone that was swept leaves the record of the sweep."""
     return bool(records.written(StreamRecord, OutputRecord, JobRecord, SweepRecord))
 
 
-async def _write_all_again(control: ControlPlane, until: int, turn: Turn) -> None:
-    """Marks of deletions too, and kinds that this release does not know."""
+async def _write_all_again(control: ControlPlane, until: int, editing: Editing) -> None:
+    """Tombstones too, and kinds that this release does not know."""
     entries = [entry for entry in (await control.changes(0)).entries if entry.revision <= until]
-    for start in range(0, len(entries), _KEYS_A_TURN):
-        async with turn():
-            for entry in entries[start : start + _KEYS_A_TURN]:
+    for start in range(0, len(entries), _KEYS_AT_ONCE):
+        async with editing():
+            for entry in entries[start : start + _KEYS_AT_ONCE]:
                 with contextlib.suppress(Conflict):  # Its owner has just written it, which does as well.
                     await control.write(entry.key, entry.value, entry.revision)

@@ -1,18 +1,16 @@
-"""Gives each running video job a lossless stream, a durable subscription and a collector, and clears them away."""
+"""Runs video jobs: each gets a lossless stream, a durable subscription, and a collector that writes its results."""
 
 import asyncio
 import contextlib
 import fcntl
 import secrets
 from collections import deque
-from dataclasses import dataclass
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.gateway.state.site_plan import Step
 from dualplane.gateway.state.writer import StateWriter
 from dualplane.policy.tenancy.limits import check_limits
-from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.brokers import DataPlanes
 from dualplane.runtime.delivery.subscriber import Subscriber
 from dualplane.runtime.service.base import Spawn
@@ -31,39 +29,40 @@ from dualplane.schemas.wire.results import Result
 
 STALL_S = 120.0
 
-_LINES_A_CHECK = 256
+_LINES_PER_DISK_CHECK = 256
 _RUNS_REMEMBERED = 64
+BACKGROUND_STREAM = {"delivery": "lossless", "deadline": 60.0, "priority": -100}
 
 
 class ResultCollector:
-    """The file alone says how far the job has come, so any crash is mended by counting its lines."""
+    """Writes one job's results to its file, each frame once and in order. After a crash it counts the file's lines."""
 
     def __init__(self, job: JobRecord, stored: JobProgress, files: JobFiles, data: DataPlanes) -> None:
         self.progress = stored
         self.holds_lock = False
         """Gateways may share a folder, and only the one that has locked the file knows the progress."""
-        self._take: str | None = None
-        self._take_stored = asyncio.Event()
-        self._replaced_runs = deque[str](maxlen=_RUNS_REMEMBERED)
-        self._patience_s = STALL_S
+        self._restart: str | None = None
+        self._restart_stored = asyncio.Event()
+        self._restarted_runs = deque[str](maxlen=_RUNS_REMEMBERED)
+        self._stall_after_s = STALL_S
         self._stalls_at_s = now_s() + STALL_S
         self._stream = job_stream(job.tenant, job.name)
         self._files = files
         self._data = data
 
     def wanted_restart(self) -> str | None:
-        """A new name whenever results were lost, as in a power cut, and the video must go on from the first of those.
+        """A new id whenever results were lost, as in a power cut, and the video must go on from the first of those.
 
-        No later result tells of lost last frames, so silence counts too. A needless take only repeats some work.
+        No later result tells of lost last frames, so silence counts too. A needless restart only repeats some work.
         """
         if self.holds_lock and now_s() > self._stalls_at_s:
-            self._patience_s *= 2  # Reading up to the first missing frame may itself take long.
-            self._take, self._stalls_at_s = secrets.token_hex(4), now_s() + self._patience_s
-        return self._take
+            self._stall_after_s *= 2  # Reading up to the first missing frame may itself restart long.
+            self._restart, self._stalls_at_s = secrets.token_hex(4), now_s() + self._stall_after_s
+        return self._restart
 
-    def note_stored(self, take: str | None) -> None:
-        if take == self._take:
-            self._take_stored.set()
+    def note_stored(self, restart: str | None) -> None:
+        if restart == self._restart:
+            self._restart_stored.set()
 
     async def run(self) -> None:
         for pause_s in backoff(0.2, most_s=5.0):
@@ -75,14 +74,14 @@ class ResultCollector:
             except BlockingIOError:
                 self.holds_lock = False
             except DualplaneError as error:
-                self._note(reason=str(error))
+                self._update(reason=str(error))
             except OSError as error:
-                self._note(reason=f"the gateway cannot write its results ({error.strerror}); check its disk")
+                self._update(reason=f"the gateway cannot write its results ({error.strerror}); check its disk")
             await asyncio.sleep(pause_s)
 
     async def _collect(self, file: BinaryIO) -> None:
         async def relocate(queue: Queue) -> Queue:
-            return queue  # The gateway's upkeep declares it again.
+            return queue  # `QueueRepair` declares it again.
 
         lines, whole_bytes = await asyncio.to_thread(self._files.count_results, self.progress.name)
         file.truncate(whole_bytes)
@@ -91,35 +90,37 @@ class ResultCollector:
         async with contextlib.AsyncExitStack() as stack:
             await (results := Subscriber(self._stream, [feed], self._data, relocate)).open()
             stack.push_async_callback(results.close)
-            self._note(frames_done=lines, reason=None)
+            self._update(frames_done=lines, reason=None)
             async for result in results:
-                if not (mark := VideoFrameMeta.of(result)):
+                if not (meta := VideoFrameMeta.of(result)):
                     continue
-                if mark.frame > self.progress.frames_done:
-                    await self._replace(result.run)
-                elif mark.is_end:
+                if meta.frame > self.progress.frames_done:
+                    await self._restart_after(result.run)
+                elif meta.is_end:
                     await asyncio.to_thread(self._files.sync_log, self.progress.name)
-                    self._end(mark.failure, await asyncio.to_thread(self._files.count_failures, self.progress.name))
+                    self._end(meta.failure, await asyncio.to_thread(self._files.count_failures, self.progress.name))
                     return
-                elif mark.frame == self.progress.frames_done:
-                    self._write(result, mark, file)
+                elif meta.frame == self.progress.frames_done:
+                    self._write(result, meta, file)
 
-    async def _replace(self, run: str) -> None:
-        """Asks once for each run, and never by an earlier take's name, which would send only repeats."""
-        if run not in self._replaced_runs:
-            self._replaced_runs.append(run)
-            self._take = secrets.token_hex(4)
-            self._take_stored.clear()
-            await self._take_stored.wait()  # Until then the result stays unacknowledged, so a successor would ask too.
+    async def _restart_after(self, run: str) -> None:
+        """Asks once for each run, and never by an earlier restart's id, which would send only repeats."""
+        if run not in self._restarted_runs:
+            self._restarted_runs.append(run)
+            self._restart = secrets.token_hex(4)
+            self._restart_stored.clear()
+            await (
+                self._restart_stored.wait()
+            )  # Until then the result stays unacknowledged, so a successor would ask too.
 
-    def _write(self, result: Result, mark: VideoFrameMeta, file: BinaryIO) -> None:
-        if mark.frame % _LINES_A_CHECK == 0:
+    def _write(self, result: Result, meta: VideoFrameMeta, file: BinaryIO) -> None:
+        if meta.frame % _LINES_PER_DISK_CHECK == 0:
             self._files.check_room()
-        line = result.model_copy(update={"seq": mark.frame, "meta": {"offset_s": mark.offset_s}})
+        line = result.model_copy(update={"seq": meta.frame, "meta": {"offset_s": meta.offset_s}})
         file.write(line.model_dump_json(exclude={"stream", "run", "captured_at"}).encode() + b"\n")
         file.flush()  # Before the next result is asked for, which acknowledges this one.
-        self._note(frames_done=mark.frame + 1, frames_expected=mark.expected)
-        self._patience_s, self._stalls_at_s = STALL_S, now_s() + STALL_S
+        self._update(frames_done=meta.frame + 1, frames_expected=meta.expected)
+        self._stall_after_s, self._stalls_at_s = STALL_S, now_s() + STALL_S
 
     def _end(self, failure: str | None, failed_frames: int) -> None:
         frames = self.progress.frames_done
@@ -129,30 +130,27 @@ class ResultCollector:
                 f"{failed_frames} of its {frames} frames failed; their lines in `dualplane job logs` say why"
             )
         has_failed = failure or 0 < failed_frames == frames
-        self._note(ending="failed" if has_failed else "succeeded", reason=". ".join(reasons) or None)
+        self._update(ending="failed" if has_failed else "succeeded", reason=". ".join(reasons) or None)
 
-    def _note(self, **fields: object) -> None:
+    def _update(self, **fields: object) -> None:
         self.progress, self.holds_lock = self.progress.model_copy(update=fields), True
 
 
-BACKGROUND_STREAM = {"delivery": "lossless", "deadline": 60.0, "priority": -100}
-
-
-@dataclass
-class _Work:
+class _RunningJob(NamedTuple):
     collector: ResultCollector
     task: asyncio.Task[None]
 
 
 class VideoJobController:
-    def __init__(self, writer: StateWriter, store: Store, files: JobFiles, data: DataPlanes, spawn: Spawn) -> None:
+    """Starts and stops the streams and collectors of video jobs, and stores their progress."""
+
+    def __init__(self, writer: StateWriter, files: JobFiles, data: DataPlanes, spawn: Spawn) -> None:
         self._writer = writer
-        self._store = store
-        self._records = store.records
+        self._records = writer.records
         self._files = files
         self._data = data
         self._spawn = spawn
-        self._works: dict[str, _Work] = {}
+        self._running: dict[str, _RunningJob] = {}
 
     async def reconcile(self) -> None:
         running = {
@@ -160,15 +158,16 @@ class VideoJobController:
             for name, run in self._records.of(JobRun).items()
             if run.attempt and (job := self._records.of(JobRecord).get(name)) and isinstance(job.work, VideoWork)
         }
-        for name in self._works.keys() - running.keys():
-            self._works.pop(name).task.cancel()
+        for name in self._running.keys() - running.keys():
+            self._running.pop(name).task.cancel()
         for name, (job, work) in running.items():
             stored = self._records.of(JobProgress).get(name) or JobProgress(name=name)
             if not stored.ending and (progress := await self._advance(job, work, stored)):
                 await self._record(progress)
-        await self._clear_away()  # Last, since it fails while any broker is down.
+        await self._delete_left_over()  # Last, since it fails while any broker is down.
 
     async def sweep(self) -> None:
+        """Deletes the videos and logs that no job needs any more."""
         jobs = self._records.of(JobRecord)
         videos, used = (
             {self._files.video(job.tenant, job.work.file) for job in each if isinstance(job.work, VideoWork)}
@@ -178,30 +177,30 @@ class VideoJobController:
             await asyncio.to_thread(self._files.sweep, set(jobs), videos, used, wall_s())
 
     async def _advance(self, job: JobRecord, work: VideoWork, stored: JobProgress) -> JobProgress | None:
-        """None while another gateway sees to it."""
+        """None while another gateway collects its results."""
         if work.model not in self._records.of(ModelRecord):
             return stored.model_copy(update={"ending": "failed", "reason": f"model {work.model} was removed"})
-        begun = self._works.get(job.name)
-        if not begun and not self._files.video(job.tenant, work.file).exists():
+        started = self._running.get(job.name)
+        if not started and not self._files.video(job.tenant, work.file).exists():
             reason = "the gateway has lost its video; cancel it, and submit it again"
             return stored.model_copy(update={"reason": reason})
-        take = begun.collector.wanted_restart() if begun else None
+        restart = started.collector.wanted_restart() if started else None
         try:
-            await self._open(job, work, take)
+            await self._open(job, work, restart)
         except (Refused, Unavailable) as error:
             return stored.model_copy(update={"reason": str(error)})
-        if job.name not in self._works:
+        if job.name not in self._running:
             collector = ResultCollector(job, stored, self._files, self._data)
-            self._works[job.name] = _Work(collector, self._spawn(collector.run()))
-        collector = self._works[job.name].collector
-        collector.note_stored(take)
+            self._running[job.name] = _RunningJob(collector, self._spawn(collector.run()))
+        collector = self._running[job.name].collector
+        collector.note_stored(restart)
         return collector.progress if collector.holds_lock else None
 
-    async def _open(self, job: JobRecord, work: VideoWork, take: str | None) -> None:
+    async def _open(self, job: JobRecord, work: VideoWork, restart: str | None) -> None:
         """A new source makes the ingest service ask again where to start."""
         name = job_stream(job.tenant, job.name)
         old = self._records.of(StreamRecord).get(name)
-        source = old.spec.source if old and not take else job_source(job.name, take)
+        source = old.spec.source if old and not restart else job_source(job.name, restart)
         spec = StreamSpec.model_validate(
             {"model": work.model, "track": work.track, "source": source} | BACKGROUND_STREAM
         )
@@ -217,11 +216,11 @@ class VideoJobController:
 
     async def _record(self, progress: JobProgress) -> None:
         if progress != (self._records.of(JobProgress).get(progress.name) or JobProgress(name=progress.name)):
-            async with self._writer.editing():
+            async with self._writer.editing() as store:
                 if progress.name in self._records.of(JobRecord):
-                    await self._store.put(progress)
+                    await store.put(progress)
 
-    async def _clear_away(self) -> None:
+    async def _delete_left_over(self) -> None:
         if self._left_over():
             async with self._writer.editing():
                 await self._writer.perform(*self._left_over())

@@ -14,6 +14,8 @@ from dualplane.schemas.site.spec import Site, StreamSpec, ZoneSpec
 
 
 class CameraService:
+    """What the dashboard may do to cameras and their zones."""
+
     def __init__(self, writer: StateWriter, models: ModelService, streams: StreamService) -> None:
         self._writer = writer
         self._models = models

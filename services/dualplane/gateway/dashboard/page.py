@@ -21,6 +21,8 @@ _POLICY = (
 
 
 class PageFile(NamedTuple):
+    """One static file, ready to be sent."""
+
     body: bytes
     media_type: str
     headers: dict[str, str]

@@ -24,16 +24,24 @@ from dualplane.schemas.wire.queues import Queue, preview_queue
 
 MAX_WATCHED = 32
 MAX_LARGE = 4
+MAX_VIEWERS = 32
+"""For each tenant's tokens, and for the cluster's, so that no tenant can lock the operator out."""
+
+_DEBOUNCE_S = 0.1  # A page that scrolls changes many streams at once.
+_LINGER_S = 2 * WATCH_LEASE_S  # Until the last picture is in, so that the next viewer gets no old one.
+_RETRY_S = 1.0
 
 
 class Viewer:
+    """One open dashboard: the streams on its screen, and the pictures that it has yet to be sent."""
+
     def __init__(self, caller: Caller, on_change: Callable[[], None]) -> None:
         self.caller = caller
         self.watched: dict[str, PreviewSize] = {}
         self._on_change = on_change
         self._unsent: dict[str, Preview] = {}
         """Only the newest of each stream, so a slow browser sees fewer and holds back nobody."""
-        self._news = asyncio.Event()
+        self._arrived = asyncio.Event()
 
     def watch(self, stream: str, size: PreviewSize | None) -> None:
         """None stops watching it."""
@@ -49,54 +57,13 @@ class Viewer:
     def offer(self, preview: Preview) -> None:
         if preview.stream in self.watched:
             self._unsent[preview.stream] = preview
-            self._news.set()
+            self._arrived.set()
 
     async def next_preview(self) -> Preview:
         while not self._unsent:
-            self._news.clear()
-            await self._news.wait()
+            self._arrived.clear()
+            await self._arrived.wait()
         return self._unsent.pop(next(iter(self._unsent)))
-
-
-_RETRY_S = 1.0
-
-
-async def read_previews(queue: Queue, topology: Topology, plane: DataPlane, show: Callable[[Preview], None]) -> None:
-    while True:
-        with contextlib.suppress(DualplaneError):  # The status reports a broker that is down.
-            await topology.declare(queue)
-            await _read_until_lost(queue, plane, show)
-        await asyncio.sleep(_RETRY_S)
-
-
-async def _read_until_lost(queue: Queue, plane: DataPlane, show: Callable[[Preview], None]) -> None:
-    arrived, last_tag = asyncio.Event(), 0
-
-    def receive(delivered: Delivered) -> None:
-        nonlocal last_tag
-        last_tag = delivered.tag
-        arrived.set()
-        with contextlib.suppress(Malformed):
-            preview = decode(delivered.body, Preview)
-            if tenant_of(preview.stream) == queue.tenant:
-                show(preview)
-
-    consumer = await plane.consume(queue, receive)
-    try:
-        while not consumer.lost.is_set():
-            await wait_for_any(arrived, consumer.lost)
-            if arrived.is_set():
-                arrived.clear()
-                await consumer.ack(last_tag)
-    finally:
-        await consumer.close()
-
-
-MAX_VIEWERS = 32
-"""For each tenant's tokens, and for the cluster's, so that no tenant can lock the operator out."""
-
-_GATHER_S = 0.1  # A page that scrolls changes many streams at once.
-_LINGER_S = 2 * WATCH_LEASE_S  # Until the last picture is in, so that the next viewer gets no old one.
 
 
 @dataclass
@@ -106,6 +73,8 @@ class _Feed:
 
 
 class PreviewService:
+    """Keeps track of the viewers, and reads previews from the brokers for as long as one watches."""
+
     def __init__(
         self, records: Records, control: ControlPlane, data: DataPlanes, topology: Topology, spawn: Spawn
     ) -> None:
@@ -142,10 +111,10 @@ class PreviewService:
         """Renews the watches, and reads the previews of just the tenants that have viewers."""
         if not (self._viewers or self._feeds):
             return
-        await asyncio.sleep(_GATHER_S)
+        await asyncio.sleep(_DEBOUNCE_S)
         self.changed.clear()
         wanted = self._wanted()
-        self._keep_feeds(set(wanted))
+        self._reconcile_feeds(set(wanted))
         for tenant in self._feeds:  # An empty watch ends the last one at once.
             key = preview_queue(tenant, self._nonce).binding
             watch = WatchPreviews(key=key, tenant=tenant, streams=wanted.get(tenant, {}))
@@ -160,10 +129,10 @@ class PreviewService:
                     wanted[tenant_of(stream)][stream] = size
         return wanted
 
-    def _keep_feeds(self, tenants: set[str]) -> None:
+    def _reconcile_feeds(self, tenants: set[str]) -> None:
         for tenant in tenants - self._feeds.keys():
             queue = preview_queue(tenant, self._nonce)
-            reading = [read_previews(queue, self._topology, plane, self._show) for plane in self._data.values()]
+            reading = [_read_previews(queue, self._topology, plane, self._show) for plane in self._data.values()]
             self._feeds[tenant] = _Feed([*map(self._spawn, reading)], now_s())
         for tenant, feed in list(self._feeds.items()):
             if tenant in tenants:
@@ -175,3 +144,35 @@ class PreviewService:
     def _show(self, preview: Preview) -> None:
         for viewer in self._viewers:
             viewer.offer(preview)
+
+
+async def _read_previews(queue: Queue, topology: Topology, plane: DataPlane, show: Callable[[Preview], None]) -> None:
+    """Of one tenant from one broker, through any outage, until it is cancelled."""
+    while True:
+        with contextlib.suppress(DualplaneError):  # The status reports a broker that is down.
+            await topology.declare(queue)
+            await _read_until_lost(queue, plane, show)
+        await asyncio.sleep(_RETRY_S)
+
+
+async def _read_until_lost(queue: Queue, plane: DataPlane, show: Callable[[Preview], None]) -> None:
+    arrived, last_tag = asyncio.Event(), 0
+
+    def receive(delivered: Delivered) -> None:
+        nonlocal last_tag
+        last_tag = delivered.tag
+        arrived.set()
+        with contextlib.suppress(Malformed):
+            preview = decode(delivered.body, Preview)
+            if tenant_of(preview.stream) == queue.tenant:
+                show(preview)
+
+    consumer = await plane.consume(queue, receive)
+    try:
+        while not consumer.lost.is_set():
+            await wait_for_any(arrived, consumer.lost)
+            if arrived.is_set():
+                arrived.clear()
+                await consumer.ack(last_tag)
+    finally:
+        await consumer.close()

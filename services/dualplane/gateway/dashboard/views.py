@@ -14,6 +14,8 @@ from dualplane.schemas.wire.previews import Preview
 
 
 class DashboardSession(Value):
+    """What the page's token may do."""
+
     role: str
     tenant: str | None
     may_watch: bool
@@ -22,6 +24,8 @@ class DashboardSession(Value):
 
 
 class CameraView(Value):
+    """A camera's settings, as the page shows them."""
+
     zones: list[str]
     drawn_zones: list[str]
     from_site: bool

@@ -33,7 +33,7 @@ _BACKLOGS_STALE_S = 30.0
 _REFRESH_TIMEOUT_S = 3.0
 
 
-class BrokerProbe:
+class RabbitProbe:
     """What is wrong with the brokers, and the memory and disks of their nodes."""
 
     def __init__(self, topology: Topology, names: Iterable[str]) -> None:
@@ -64,7 +64,7 @@ class DiskProbe:
     The gateway's own are read from its meter and not from its heartbeat, since a full disk may have stopped NATS.
     """
 
-    def __init__(self, host: str, own: DiskMeter, membership: Membership, brokers: BrokerProbe) -> None:
+    def __init__(self, host: str, own: DiskMeter, membership: Membership, brokers: RabbitProbe) -> None:
         self._host = host
         self._own = own
         self._membership = membership

@@ -44,7 +44,7 @@ class Inactivity(NamedTuple):
 
 
 def reporting_worker(stream: str, records: Records, membership: Membership) -> Member | None:
-    """The worker that speaks for it. In a move that is the target, as soon as it runs the stream."""
+    """The worker whose report of it counts. In a move that is the target, as soon as it runs the stream."""
     assignment = records.assignment(stream)
     target = membership.find("worker", assignment.move.target) if assignment.move else None
     worker = target if target and target.runs(stream) else membership.find("worker", assignment.worker)
@@ -67,7 +67,7 @@ def activities(
         if any(each.quiet_s is not None and each.quiet_s < STALLED_AFTER_S / 2 for each in worker.streams.values())
     }
     return {
-        name: _activity(stream, records, membership, queues.get(name), busy, is_blocked=name in blocked)
+        name: _activity(stream, records, membership, queues.get(name), busy, blocked)
         for name, stream in records.of(StreamRecord).items()
         if not is_internal(name)
     }
@@ -79,8 +79,7 @@ def _activity(
     membership: Membership,
     queue: QueueDepth | None,
     busy: Set[str],
-    *,
-    is_blocked: bool,
+    blocked: Set[str],
 ) -> Activity:
     worker = reporting_worker(stream.name, records, membership)
     report = worker.streams[stream.name] if worker else None
@@ -92,7 +91,7 @@ def _activity(
         "worker": report and report.held,
         "broker": queue and queue.waiting,
         "ingest": source and source.held,
-        "producer": is_blocked,
+        "producer": stream.name in blocked,
     }
     model = records.model_of(stream)
     run_s = max(worker.times_s(model.identity).values(), default=0.0) if worker and model else 0.0
@@ -146,5 +145,5 @@ class ProgressTracker:
         known = self._answered_at.get(name)
         if activity.quiet_s is None:
             return now if known is None and activity.is_running else known
-        told = now - activity.quiet_s
-        return told if known is None or told > known + _JITTER_S else known
+        reported = now - activity.quiet_s
+        return reported if known is None or reported > known + _JITTER_S else known

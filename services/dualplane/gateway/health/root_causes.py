@@ -1,4 +1,4 @@
-"""Makes one problem of one cause, by leaving out those that another explains. Pure."""
+"""Says since when each problem has lasted, and leaves out the problems that another explains. Pure."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +12,10 @@ from dualplane.schemas.names import tenant_of
 
 _SLACK_S = 15.0
 """A symptom may be noticed this much earlier than its cause."""
+_GAP_S = 5.0
+"""A problem that is back within this time is the same problem."""
+_FIRST_GAP_S = 30.0
+"""What an earlier gateway knew is kept for as long as we may need to find it out again."""
 
 
 class _Effects(NamedTuple):
@@ -44,16 +48,15 @@ _EFFECTS = {
     c.DISK_FULL: _Effects(_NO_DISK, at_any_time=frozenset({c.BROKER_ALARM})),
 }
 
-_NO_NEWS = "the cluster's management network is down, so these figures are old and nothing can be changed"
+_STALE = "the cluster's management network is down, so these figures are old and nothing can be changed"
 _NO_FRAMES = "the cluster takes no frames at the moment"
 _FOR_EVERY_TENANT = {
-    c.NATS_DOWN: _NO_NEWS,
+    c.NATS_DOWN: _STALE,
     c.STORE_DOWN: "the cluster cannot store changes at the moment",
     c.BROKER_DOWN: _NO_FRAMES,
     c.BROKER_ALARM: _NO_FRAMES,
 }
 _OUTPUTS_WAIT = "the cluster sends no events at the moment, and they wait"
-_TELL_ADMIN = "tell the cluster's admin"
 _FOR_THOSE_HIT = "a part of the cluster is out of order, and these streams suffer from it"
 
 
@@ -72,26 +75,23 @@ def root_causes(problems: Sequence[Problem]) -> list[Problem]:
 
 def for_tenant(problems: Sequence[Problem], tenant: str, *, has_outputs: bool = False) -> list[Problem]:
     """Its own, and in plain words those of the cluster that hit it."""
-    told = []
+    shown = []
     for problem in problems:
         streams = [stream for stream in problem.streams if tenant_of(stream) == tenant]
         if has_outputs and problem.tenant is None and NO_OUTPUT_IS_SENT in problem.message:
-            plain = {
-                "subject": "outputs",
-                "message": _OUTPUTS_WAIT,
-                "fix": _TELL_ADMIN,
-                "tenant": tenant,
-                "streams": [],
-            }
-            told.append(problem.model_copy(update=plain))
+            shown.append(_reworded(problem, tenant, "outputs", _OUTPUTS_WAIT, []))
         if problem.tenant == tenant:
-            told.append(problem)
+            shown.append(problem)
         elif problem.tenant is None and (streams or problem.cause in _FOR_EVERY_TENANT):
-            message, fix = _FOR_EVERY_TENANT.get(problem.cause, _FOR_THOSE_HIT), _TELL_ADMIN
-            plain = {"subject": "cluster", "message": message, "fix": fix, "tenant": tenant, "streams": streams}
-            if not any((each.subject, each.message) == ("cluster", message) for each in told):
-                told.append(problem.model_copy(update=plain))
-    return root_causes(told)
+            message = _FOR_EVERY_TENANT.get(problem.cause, _FOR_THOSE_HIT)
+            if not any((each.subject, each.message) == ("cluster", message) for each in shown):
+                shown.append(_reworded(problem, tenant, "cluster", message, streams))
+    return root_causes(shown)
+
+
+def _reworded(problem: Problem, tenant: str, subject: str, message: str, streams: list[str]) -> Problem:
+    plain = {"subject": subject, "message": message, "fix": "tell the cluster's admin"}
+    return problem.model_copy(update={"tenant": tenant, "streams": streams, **plain})
 
 
 def _explains(root: Problem, effects: _Effects, other: Problem) -> bool:
@@ -101,30 +101,24 @@ def _explains(root: Problem, effects: _Effects, other: Problem) -> bool:
     )
 
 
-_LULL_S = 5.0
-"""A problem that is back within this time is the same problem."""
-_FIRST_LULL_S = 30.0
-"""What an earlier gateway knew is kept for as long as we may need to find it out again."""
-
-
 class ProblemStartTimes:
-    """Unix times. A stream's is its own, so it stays when others join or leave its problem."""
+    """When each problem began, in Unix time. A stream has its own, which stays when others join or leave."""
 
     def __init__(self, stored: Mapping[str, float], now: float) -> None:
         self.since = dict(stored)
-        self._kept_until = dict.fromkeys(stored, now + _FIRST_LULL_S)
+        self._kept_until = dict.fromkeys(stored, now + _FIRST_GAP_S)
 
     def stamp(
-        self, problems: Iterable[Problem], now: float, still_since: Mapping[str, float] | None = None
+        self, problems: Iterable[Problem], now: float, inactive_since: Mapping[str, float] | None = None
     ) -> list[Problem]:
-        """`still_since` has the time of each stream that stands still."""
+        """`inactive_since` has the time of each stream that is idle or stalled."""
         stamped = []
         for problem in problems:
             keys = _keys(problem)
-            own = still_since if still_since and problem.cause in (causes.IDLE, causes.STALLED) else {}
+            own = inactive_since if inactive_since and problem.cause in (causes.IDLE, causes.STALLED) else {}
             for key, about in keys.items():
                 self.since.setdefault(key, own.get(about) or problem.since or now)
-                self._kept_until[key] = now + _LULL_S
+                self._kept_until[key] = now + _GAP_S
             stamped.append(problem.model_copy(update={"since": min(self.since[key] for key in keys)}))
         self._kept_until = {key: until for key, until in self._kept_until.items() if until >= now}
         self.since = {key: self.since[key] for key in self._kept_until}

@@ -1,4 +1,4 @@
-"""What is wrong with the cluster's services and capacity, each with its fix. Pure."""
+"""What is wrong with the cluster's services, brokers, keys and capacity, each with its fix. Pure."""
 
 import shlex
 from collections import defaultdict
@@ -35,11 +35,11 @@ def service_problems(
     missing: Sequence[ServiceRecord],
     streams_lacking: Mapping[str, list[str]],
 ) -> Iterator[Problem]:
-    """`streams_lacking` has, by role, the streams that stand still because none of that role is running."""
+    """`streams_lacking` has, by role, the streams that get no answers because none of that role is running."""
     if records.of(OutputRecord):
         streams_lacking = {**streams_lacking, "outputs": []}
-    yield from _absences(membership, missing, streams_lacking)
-    yield from _complaints(membership)
+    yield from _missing_services(membership, missing, streams_lacking)
+    yield from _reported_faults(membership)
     yield from _lost_store(records, membership)
     yield from _overloads(membership, workers)
     if reason := overbooking_now(tenant_specs(records), records, membership):
@@ -47,33 +47,31 @@ def service_problems(
         yield Problem.of("tenants", line, cause=causes.OVERLOAD)
 
 
-def _absences(
+def _missing_services(
     membership: Membership, missing: Sequence[ServiceRecord], streams_lacking: Mapping[str, list[str]]
 ) -> Iterator[Problem]:
-    lacking = [
-        role for role in _WITHOUT_ANY if role in (*_ALWAYS_NEEDED, *streams_lacking) and not membership.alive(role)
-    ]
+    needed = (*_ALWAYS_NEEDED, *streams_lacking)
+    lacking = [role for role in _WITHOUT_ANY if role in needed and not membership.alive(role)]
     living_hosts = {member.heartbeat.host for member in membership.members() if membership.is_heard(member)}
-    together = defaultdict[str, list[ServiceRecord]](list)
+    by_cause = defaultdict[str, list[ServiceRecord]](list)
     for each in missing:
-        together[each.name if each.host in living_hosts else each.host].append(each)
-    for services in together.values():
+        by_cause[each.name if each.host in living_hosts else each.host].append(each)
+    for services in by_cause.values():
         roles = [role for role in lacking if any(each.role == role for each in services)]
-        yield _silence(services, roles, [stream for role in roles for stream in streams_lacking.get(role, ())])
+        yield _gone_silent(services, roles, [stream for role in roles for stream in streams_lacking.get(role, ())])
     for role in lacking:
-        # One that was heard before our own break has a moment to come back.
+        # One that was heard before we were cut off from NATS has a moment to come back.
         if not any(each.role == role for each in missing) and not membership.is_awaited(role):
             line = f"none is running, so {_WITHOUT_ANY[role]}; run `dualplane serve {role}`"
             problem = Problem.of(role, line, cause=causes.SERVICE_DOWN)
             yield problem.model_copy(update={"streams": streams_lacking.get(role, [])})
 
 
-def _silence(services: Sequence[ServiceRecord], lacking: Sequence[str], streams: list[str]) -> Problem:
+def _gone_silent(services: Sequence[ServiceRecord], lacking: Sequence[str], streams: list[str]) -> Problem:
     first = services[0]
     named = [f"{each.role} {each.service}" for each in services]
-    forget = " and ".join(
-        f"`dualplane worker forget {shlex.quote(name)}`" for name in dict.fromkeys(each.service for each in services)
-    )
+    names = dict.fromkeys(each.service for each in services)
+    forget = " and ".join(f"`dualplane worker forget {shlex.quote(name)}`" for name in names)
     if len(services) == 1:
         subject, message, check = named[0], "it has gone silent", f"start it on {first.host}"
     else:
@@ -90,7 +88,7 @@ def _silence(services: Sequence[ServiceRecord], lacking: Sequence[str], streams:
     )
 
 
-def _complaints(membership: Membership) -> Iterator[Problem]:
+def _reported_faults(membership: Membership) -> Iterator[Problem]:
     """Services that fail to reach the same thing make one problem."""
     outages = defaultdict[tuple[str, str], dict[str, str]](dict)
     for member in filter(membership.is_heard, membership.members()):
@@ -128,10 +126,9 @@ def _lost_store(records: Records, membership: Membership) -> Iterator[Problem]:
 
 def _overloads(membership: Membership, workers: Sequence[WorkerStatus]) -> Iterator[Problem]:
     for ingest in membership.alive("ingest"):
-        if (cores := decoding_cores(ingest)) > ADMISSION_LIMIT * ingest.heartbeat.cores:
-            message = (
-                f"decoding takes {cores:.1f} of its {ingest.heartbeat.cores} cores; use sub-streams, or add an ingest"
-            )
+        used, cores = decoding_cores(ingest), ingest.heartbeat.cores
+        if used > ADMISSION_LIMIT * cores:
+            message = f"decoding takes {used:.1f} of its {cores} cores; use sub-streams, or add an ingest"
             yield Problem.of(f"ingest {ingest.name}", message, cause=causes.OVERLOAD)
     for worker in workers:
         if worker.load > 1.1:  # A lossless backlog rightly keeps it near 1.
@@ -162,7 +159,7 @@ def broker_problems(alarms: Sequence[Alarm], brokers: int) -> Iterator[Problem]:
 
 
 def key_problems(records: Records) -> Iterator[Problem]:
-    """The gateway's records are open, unless it lacks their key."""
+    """One problem, however much a lost key has sealed. The gateway's records stay sealed only if it lacks the key."""
     sealed: dict[Purpose, list[str]] = {
         "cameras": [name for name, stream in records.of(StreamRecord).items() if stream.sealed],
         "outputs": [name for name, output in records.of(OutputRecord).items() if output.sealed],

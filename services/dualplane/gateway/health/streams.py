@@ -1,4 +1,4 @@
-"""What is wrong with streams. Those of a tenant that suffer from one cause make one problem. Pure."""
+"""Each stream's status, from its assignment and the last heartbeats, and what is wrong with it. Pure."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -23,6 +23,22 @@ _WITHOUT = {
     "scheduler": "it needs a worker, but no scheduler is running; run `dualplane serve scheduler`",
     "worker": "no worker is running; start one",
     "ingest": "no ingest service is running to read its source; run `dualplane serve ingest`",
+}
+_NOTABLE_SHARE = 0.05
+_NOTABLE_FRAMES = 3
+"""Fewer are a hiccup, and nothing to fix."""
+_NOTABLE_SPOOLED = 10
+_SEE_LOGS = "if this lasts, see the logs of its worker and its ingest service"
+_STALLS: dict[WaitingPlace, tuple[str, str]] = {
+    "queue": ("its queue on RabbitMQ does not answer", "see RabbitMQ's log, and restart it"),
+    "busy_worker": (
+        "frames wait while {worker} answers other streams",
+        "add capacity, or raise priority or the tenant's share; if that worker has time to spare, restart it",
+    ),
+    "worker": ("{worker} holds frames and answers none", "see that worker's log, and restart it"),
+    "broker": ("frames do not get from the broker to {worker}", "restart that worker, and if that fails RabbitMQ"),
+    "ingest": ("the broker does not confirm the frames of its source", "see RabbitMQ's log, and restart it"),
+    "producer": ("the broker does not take its producer's frames", "check the producer's link to RabbitMQ"),
 }
 
 
@@ -126,26 +142,9 @@ def _was_played(stream: StreamRecord, assignment: Assignment) -> bool:
     return stream.spec.source is not None and stream.spec.source == assignment.finished_source
 
 
-_NOTABLE_SHARE = 0.05
-_NOTABLE_FRAMES = 3
-"""Fewer are a hiccup, and nothing to mend."""
-_NOTABLE_SPOOLED = 10
-_SEE_LOGS = "if this lasts, see the logs of its worker and its ingest service"
-_STALLS: dict[WaitingPlace, tuple[str, str]] = {
-    "queue": ("its queue on RabbitMQ does not answer", "see RabbitMQ's log, and restart it"),
-    "busy_worker": (
-        "frames wait while {worker} answers other streams",
-        "add capacity, or raise priority or the tenant's share; if that worker has time to spare, restart it",
-    ),
-    "worker": ("{worker} holds frames and answers none", "see that worker's log, and restart it"),
-    "broker": ("frames do not get from the broker to {worker}", "restart that worker, and if that fails RabbitMQ"),
-    "ingest": ("the broker does not confirm the frames of its source", "see RabbitMQ's log, and restart it"),
-    "producer": ("the broker does not take its producer's frames", "check the producer's link to RabbitMQ"),
-}
-
-
 class StreamProblem(NamedTuple):
-    stream: str
+    """One thing that is wrong with one stream."""
+
     cause: str
     message: str
     fix: str
@@ -155,34 +154,29 @@ class StreamProblem(NamedTuple):
     shared_fix: str | None = None
 
 
-def group_problems(troubles: Iterable[StreamProblem]) -> list[Problem]:
-    """The widest first."""
-    alike = defaultdict[tuple[str, ...], list[StreamProblem]](list)
-    for each in troubles:
-        key = (
-            tenant_of(each.stream),
-            each.cause,
-            each.shared or without_figures(each.message),
-            each.shared_fix or each.fix,
-        )
-        alike[key].append(each)
-    return [_problem(group) for group in sorted(alike.values(), key=len, reverse=True)]
+def group_problems(problems: Iterable[tuple[str, StreamProblem]]) -> list[Problem]:
+    """Each comes with its stream. A tenant's streams with one cause make one problem, and the widest is first."""
+    groups = defaultdict[tuple[str, ...], list[tuple[str, StreamProblem]]](list)
+    for stream, each in problems:
+        message, fix = each.shared or without_figures(each.message), each.shared_fix or each.fix
+        groups[tenant_of(stream), each.cause, message, fix].append((stream, each))
+    return [_as_one(group) for group in sorted(groups.values(), key=len, reverse=True)]
 
 
 def stream_problems(condition: StreamCondition, *, for_tenants: bool = False) -> Iterator[StreamProblem]:
     stream, losses = condition.status, condition.losses
     if condition.camera_fault and (condition.lacks or condition.cause != causes.CAMERA):
-        yield StreamProblem(stream.name, causes.CAMERA, *cause_and_fix(condition.camera_fault, _SEE_LOGS))
+        yield StreamProblem(causes.CAMERA, *cause_and_fix(condition.camera_fault, _SEE_LOGS))
     if condition.lacks:  # That is the cluster's problem.
         return
     if stream.reason and not stream.reason.endswith(BEING_MEASURED):
         message, fix = cause_and_fix(stream.reason, _SEE_LOGS)
         refusal = "not admitted: " if stream.state == "refused" else ""
-        yield StreamProblem(stream.name, condition.cause, refusal + message, fix)
+        yield StreamProblem(condition.cause, refusal + message, fix)
     elif condition.inactivity:
         needs_admin = for_tenants and condition.inactivity.waits_at not in (None, "producer")
-        for trouble in _standing_still(stream, condition.inactivity):
-            yield trouble._replace(fix="tell the cluster's admin") if needs_admin else trouble
+        for problem in _stalled_or_idle(stream, condition.inactivity):
+            yield problem._replace(fix="tell the cluster's admin") if needs_admin else problem
     if stream.spool:
         yield from _spooling(stream, stream.spool)
     if stream.allowed_fps is not None and stream.allowed_fps < stream.fps:
@@ -193,52 +187,44 @@ def stream_problems(condition: StreamCondition, *, for_tenants: bool = False) ->
         yield from _faults(stream, losses)
 
 
-def _problem(alike: list[StreamProblem]) -> Problem:
-    first, is_alone = alike[0], len(alike) == 1
-    tenant = tenant_of(first.stream)
+def _as_one(group: list[tuple[str, StreamProblem]]) -> Problem:
+    (stream, first), is_alone = group[0], len(group) == 1
     return Problem(
-        subject=f"stream {first.stream}" if is_alone else f"{len(alike)} streams of {tenant}",
+        subject=f"stream {stream}" if is_alone else f"{len(group)} streams of {tenant_of(stream)}",
         message=first.message if is_alone else first.shared or first.message,
         fix=first.fix if is_alone else first.shared_fix or first.fix,
         cause=first.cause,
-        since=min((each.since for each in alike if each.since), default=None),
-        tenant=tenant,
-        streams=[each.stream for each in alike],
+        since=min((each.since for _, each in group if each.since), default=None),
+        tenant=tenant_of(stream),
+        streams=[name for name, _ in group],
     )
 
 
-def _standing_still(stream: StreamStatus, still: Inactivity) -> Iterator[StreamProblem]:
-    if still.waits_at and stream.state in ("waiting", "starting"):
+def _stalled_or_idle(stream: StreamStatus, inactivity: Inactivity) -> Iterator[StreamProblem]:
+    since, waits_at, is_overdue = inactivity
+    if waits_at and stream.state in ("waiting", "starting"):
         message = "frames wait while its model is loaded and measured, or its worker takes it over"
-        yield StreamProblem(
-            stream.name, causes.STALLED, message, "if this lasts, see its worker's log", since=still.since
-        )
-    elif still.waits_at and stream.state == "stalled":
-        message, fix = _STALLS[still.waits_at]
-        yield StreamProblem(stream.name, causes.STALLED, message.format(worker=stream.worker), fix, since=still.since)
-    elif still.is_overdue and stream.state == "idle" and stream.ingest:
+        yield StreamProblem(causes.STALLED, message, "if this lasts, see its worker's log", since=since)
+    elif waits_at and stream.state == "stalled":
+        message, fix = _STALLS[waits_at]
+        yield StreamProblem(causes.STALLED, message.format(worker=stream.worker), fix, since=since)
+    elif is_overdue and stream.state == "idle" and stream.ingest:
         fix = "check the source, and see the log of its ingest service"
-        yield StreamProblem(stream.name, causes.IDLE, "the source gives no frames", fix, since=still.since)
-    elif still.is_overdue and stream.state == "idle":
+        yield StreamProblem(causes.IDLE, "the source gives no frames", fix, since=since)
+    elif is_overdue and stream.state == "idle":
         fix = f"start its producer, or remove it, from the site file or with {delete_command('stream', stream.name)}"
         shared_fix = "start their producers, or remove them, from the site file or with `dualplane stream delete`"
-        yield StreamProblem(
-            stream.name, causes.IDLE, "no frames are sent", fix, since=still.since, shared_fix=shared_fix
-        )
+        yield StreamProblem(causes.IDLE, "no frames are sent", fix, since=since, shared_fix=shared_fix)
 
 
 def _spooling(stream: StreamStatus, spool: SpoolReport) -> Iterator[StreamProblem]:
     if spool.trouble:
         cause, fix = cause_and_fix(spool.trouble, "see the log of its ingest service")
-        yield StreamProblem(
-            stream.name, causes.SPOOLING, f"frames that the broker does not take in time are dropped: {cause}", fix
-        )
+        yield StreamProblem(causes.SPOOLING, f"frames that the broker does not take in time are dropped: {cause}", fix)
     if spool.frames >= _NOTABLE_SPOOLED and stream.state == "running" and not stream.reason:  # Else we know why.
         cause = f"frames wait on the disk of {stream.ingest}, because the broker has not taken them"
         message = f"{spool.frames} {cause} ({spool.size_bytes / MIB:.0f} of {spool.max_bytes / MIB:.0f} MiB)"
-        yield StreamProblem(
-            stream.name, causes.SPOOLING, message, "check RabbitMQ, and whatever holds the stream back", cause
-        )
+        yield StreamProblem(causes.SPOOLING, message, "check RabbitMQ, and whatever holds the stream back", cause)
 
 
 def _slowed(stream: StreamStatus, allowed_fps: float) -> StreamProblem:
@@ -248,9 +234,7 @@ def _slowed(stream: StreamStatus, allowed_fps: float) -> StreamProblem:
         else (f"{stream.worker} is overloaded", "add capacity, or raise priority or the tenant's guarantee")
     )
     message = f"it is slowed to {allowed_fps:.1f} of {stream.fps:.1f} frames/s, because {cause}"
-    return StreamProblem(
-        stream.name, causes.SLOWED, message, fix, f"they are slowed to less than they send, because {cause}"
-    )
+    return StreamProblem(causes.SLOWED, message, fix, f"they are slowed to less than they send, because {cause}")
 
 
 def _lateness(stream: StreamStatus, losses: RecentLosses) -> Iterator[StreamProblem]:
@@ -258,7 +242,6 @@ def _lateness(stream: StreamStatus, losses: RecentLosses) -> Iterator[StreamProb
     ran = losses.frames - sum(losses.lost.values())
     if stream.deadline_ms and (share := _notable(shed + losses.overdue * ran, losses)):
         yield StreamProblem(
-            stream.name,
             causes.LATE,
             f"{share:.0%} of its frames miss the deadline of {stream.deadline_ms:g} ms on {stream.worker}",
             "raise the deadline, or shorten the longest stage that `dualplane explain` shows",
@@ -271,17 +254,11 @@ def _faults(stream: StreamStatus, losses: RecentLosses) -> Iterator[StreamProble
     if share := _notable(losses.lost.get(BAD_IMAGE, 0), losses):
         message = f"{share:.0%} of its frames are bad images{last}"
         yield StreamProblem(
-            stream.name,
-            causes.BAD_IMAGES,
-            message,
-            "check what the camera or the producer sends",
-            "frames are bad images",
+            causes.BAD_IMAGES, message, "check what the camera or the producer sends", "frames are bad images"
         )
     if failed := losses.lost.get(MODEL_FAILED, 0):
         cause, fix = f"model {stream.model} fails on {stream.worker}", "try it with `dualplane model try`"
-        yield StreamProblem(
-            stream.name, causes.MODEL, f"{cause}, for {failed} of its last {losses.frames} frames{last}", fix, cause
-        )
+        yield StreamProblem(causes.MODEL, f"{cause}, for {failed} of its last {losses.frames} frames{last}", fix, cause)
 
 
 def _notable(frames: float, losses: RecentLosses) -> float:

@@ -77,7 +77,7 @@ def create_app(
 
 async def _answer(disks: DiskProbe, request: Request, error: Exception) -> Response:
     match error:
-        case Unavailable() if await disks.any_stops_changes():  # Whatever failed, that is what to mend first.
+        case Unavailable() if await disks.any_stops_changes():  # Whatever failed, that is what to fix first.
             return error_response(Unavailable(_DISK_FULL))
         case DualplaneError():
             return error_response(error_for(getattr(request.state, "caller", None), error))

@@ -1,6 +1,7 @@
 """The dashboard's own routes. They are internal: outside /v1, and not in the OpenAPI document."""
 
 import asyncio
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Request, Response, WebSocket
@@ -33,11 +34,15 @@ _SILENCE_S = 15.0
 
 
 class NewCamera(Value):
+    """The body that adds a camera."""
+
     name: ScopedName
     camera: StreamSpec
 
 
 class NewZone(ZoneSpec):
+    """The body that draws a zone."""
+
     name: PlainName
 
 
@@ -99,30 +104,29 @@ async def erase_zone(stream: Scoped, zone: PlainName, cameras: Cameras, caller: 
 async def watch_previews(socket: WebSocket, previews: Previews, authenticator: Auth, caller: TheCaller) -> None:
     try:
         with previews.viewer(caller) as viewer:
-            await serve_socket(
-                socket, caller, authenticator, lambda: _hear(socket, viewer), lambda: _show(socket, viewer, previews)
-            )
+            parts = partial(_receive_requests, socket, viewer), partial(_send_previews, socket, viewer, previews)
+            await serve_socket(socket, caller, authenticator, *parts)
     except DualplaneError as error:
         await socket.send_denial_response(error_response(error_for(caller, error)))
 
 
-async def _hear(socket: WebSocket, viewer: Viewer) -> None:
+async def _receive_requests(socket: WebSocket, viewer: Viewer) -> None:
     while True:
         try:
             async with asyncio.timeout(_SILENCE_S):
                 message = await socket.receive()
             if message["type"] == "websocket.disconnect":
                 return
-            wish = WatchRequest.model_validate_json(message.get("text") or "")
+            request = WatchRequest.model_validate_json(message.get("text") or "")
         except TimeoutError:
             raise Unavailable(f"the page was silent for {_SILENCE_S:g} s; connect again") from None
         except ValidationError as error:
             raise first_mistake(error) from None
-        if wish.stream:
-            viewer.watch(wish.stream, wish.size)
+        if request.stream:
+            viewer.watch(request.stream, request.size)
 
 
-async def _show(socket: WebSocket, viewer: Viewer, previews: PreviewService) -> None:
+async def _send_previews(socket: WebSocket, viewer: Viewer, previews: PreviewService) -> None:
     while True:
         if message := previews.message(await viewer.next_preview()):
             await socket.send_bytes(message)

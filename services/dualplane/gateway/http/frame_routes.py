@@ -71,7 +71,7 @@ async def infer(
     """The body is one encoded image, and the reply is its result. `tenant` defaults to the token's."""
     tenant = tenant or caller.tenant or DEFAULT_TENANT
     caller.require("produce", tenant)
-    return await service.ask(tenant, model, await read_image(request), may_add_model=caller.is_cluster_admin)
+    return await service.infer(tenant, model, await read_image(request), may_add_model=caller.is_cluster_admin)
 
 
 def _parse_meta(text: str) -> dict[str, Any]:

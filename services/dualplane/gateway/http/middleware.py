@@ -1,4 +1,4 @@
-"""Stands before every route: no body is read without a token, and no tenant holds more than its part."""
+"""Runs before every route: no body is read without a token, and no tenant holds more than its part of the gateway."""
 
 import contextlib
 from collections import Counter
@@ -20,10 +20,63 @@ _FILES = {"model-files": ("a model file", MAX_MODEL_BYTES), "job-videos": ("a vi
 _USUAL_BODY = ("a frame or any other body", MAX_FRAME_BYTES)
 _FILE_BUFFER_BYTES = MIB
 """A file goes to disk as it comes, so only a few pieces of it are in memory."""
+WEBSOCKET_PROTOCOL = "dualplane"
+"""A browser cannot set a header, so it offers two subprotocols: this one, and the token."""
+
+
+class AuthMiddleware:
+    """Middleware that checks the token, and runs the request within the limits of its caller."""
+
+    def __init__(
+        self, app: ASGIApp, authenticator: Authenticator, replies: Counter[int], public: Container[str]
+    ) -> None:
+        """Anyone may fetch the paths in `public`."""
+        self._public = public
+        self._replies = replies
+        self._app = app
+        self._authenticator = authenticator
+        self._limits = RequestLimits()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_and_count(message: Message) -> None:
+            if "status" in message:
+                self._replies[message["status"]] += 1
+            await send(message)
+
+        is_public = scope.get("method") in ("GET", "HEAD") and scope["path"] in self._public
+        await (self._app if is_public else self._admit)(scope, receive, send_and_count)
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        connection = HTTPConnection(scope)
+        try:
+            connection.state.caller = caller = self._authenticator.identify(_token(connection))
+        except DualplaneError as error:
+            await error_response(error)(scope, receive, send)
+            return
+        scope["state"][CONNECTION].belongs_to(_party(caller))
+        await self._limits.serve(self._app, _party(caller), scope, receive, send)
+
+
+def _party(caller: Caller) -> str:
+    """Whose limits a request counts towards. A tenant gains nothing by making more tokens."""
+    if caller.tenant is not None:
+        return f"tenant {caller.tenant}"
+    return "the cluster's admins" if caller.is_cluster_admin else "the cluster's services"
+
+
+def _token(connection: HTTPConnection) -> str | None:
+    scheme, _, token = connection.headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        return token.strip()
+    offered: list[str] = connection.scope.get("subprotocols", [])
+    return next((word for word in offered if word != WEBSOCKET_PROTOCOL), None)
 
 
 class RequestLimits:
-    """Each kind of request has a budget of its own, so that stalled uploads keep nobody from asking for the status."""
+    """How large one body may be, and how many requests and bytes one tenant may have in the gateway at once.
+
+    Each kind of request has a budget of its own, so that stalled uploads keep nobody from asking for the status.
+    """
 
     def __init__(self) -> None:
         count, size = connection_limit(), f"{MAX_BUFFERED_BYTES // MIB} MiB"
@@ -77,55 +130,3 @@ class RequestLimits:
             await send(message)
 
         return send_if_room
-
-
-WEBSOCKET_PROTOCOL = "dualplane"
-"""A browser cannot set a header, so it offers two subprotocols: this one, and the token."""
-
-
-class AuthMiddleware:
-    """Middleware that checks the token, and runs the request within the limits of its caller."""
-
-    def __init__(
-        self, app: ASGIApp, authenticator: Authenticator, replies: Counter[int], public: Container[str]
-    ) -> None:
-        """Anyone may fetch the paths in `public`."""
-        self._public = public
-        self._replies = replies
-        self._app = app
-        self._authenticator = authenticator
-        self._limits = RequestLimits()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_and_count(message: Message) -> None:
-            if "status" in message:
-                self._replies[message["status"]] += 1
-            await send(message)
-
-        is_public = scope.get("method") in ("GET", "HEAD") and scope["path"] in self._public
-        await (self._app if is_public else self._admit)(scope, receive, send_and_count)
-
-    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
-        connection = HTTPConnection(scope)
-        try:
-            connection.state.caller = caller = self._authenticator.identify(_token(connection))
-        except DualplaneError as error:
-            await error_response(error)(scope, receive, send)
-            return
-        scope["state"][CONNECTION].belongs_to(_party(caller))
-        await self._limits.serve(self._app, _party(caller), scope, receive, send)
-
-
-def _party(caller: Caller) -> str:
-    """Whose limits a request counts towards. A tenant gains nothing by making more tokens."""
-    if caller.tenant is not None:
-        return f"tenant {caller.tenant}"
-    return "the cluster's admins" if caller.is_cluster_admin else "the cluster's services"
-
-
-def _token(connection: HTTPConnection) -> str | None:
-    scheme, _, token = connection.headers.get("authorization", "").partition(" ")
-    if scheme.lower() == "bearer":
-        return token.strip()
-    offered: list[str] = connection.scope.get("subprotocols", [])
-    return next((word for word in offered if word != WEBSOCKET_PROTOCOL), None)

@@ -1,5 +1,6 @@
 """The subscriber's routes."""
 
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, WebSocket
@@ -83,9 +84,8 @@ async def results(
         await socket.send_denial_response(error_response(error_for(caller, error)))
         return
     try:
-        await serve_socket(
-            socket, caller, authenticator, lambda: _forward(subscriber, socket), lambda: _until_closed(socket)
-        )
+        parts = partial(_forward, subscriber, socket), partial(_until_closed, socket)
+        await serve_socket(socket, caller, authenticator, *parts)
     finally:
         await subscriber.close()
 

@@ -26,9 +26,9 @@ async def serve_socket(
             await socket.accept(WEBSOCKET_PROTOCOL if WEBSOCKET_PROTOCOL in socket.scope["subprotocols"] else None)
             await first_to_end(*(part() for part in parts), _while_valid(caller, authenticator))
         except DualplaneError as error:
-            told = error_for(caller, error)
-            reason = str(told).encode()[:_MAX_CLOSE_REASON_BYTES].decode(errors="ignore")
-            await socket.close(1008 if isinstance(told, Unauthorized) else 1011, reason)
+            shown = error_for(caller, error)
+            reason = str(shown).encode()[:_MAX_CLOSE_REASON_BYTES].decode(errors="ignore")
+            await socket.close(1008 if isinstance(shown, Unauthorized) else 1011, reason)
 
 
 async def _while_valid(caller: Caller, authenticator: Authenticator) -> None:

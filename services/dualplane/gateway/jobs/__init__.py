@@ -1,1 +1,1 @@
-"""Batch jobs: their requests, their files, and the results of video jobs."""
+"""Batch jobs: their requests, their files, and how users see them."""

@@ -20,6 +20,8 @@ _PIECE_BYTES = MIB
 
 
 class JobFiles:
+    """Where jobs' videos and logs lie, and how much of the disk they may take."""
+
     def __init__(self, state_dir: Path) -> None:
         self._state_dir = state_dir.absolute()
         self._videos = self._state_dir / "jobs" / "videos"

@@ -1,4 +1,4 @@
-"""Takes jobs in, finds them, and cancels them."""
+"""What the routes of batch jobs call."""
 
 import asyncio
 import heapq
@@ -14,7 +14,6 @@ from dualplane.gateway.state.site_plan import tenants, unknown_tenant
 from dualplane.gateway.state.writer import StateWriter
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.jobs.active import is_image_allowed
-from dualplane.runtime.control.store import Store
 from dualplane.runtime.service.timing import wall_s
 from dualplane.schemas.api.jobs import ContainerWork, Job, JobRequest, VideoWork
 from dualplane.schemas.errors import Forbidden, InvalidInput, NotFound, Refused, TooLarge
@@ -25,14 +24,13 @@ from dualplane.schemas.records.jobs import ImageRecord, JobRecord, PastJob
 
 
 class JobService:
-    def __init__(
-        self, writer: StateWriter, models: ModelService, store: Store, membership: Membership, files: JobFiles
-    ) -> None:
+    """Submits, finds, lists and cancels jobs for a caller."""
+
+    def __init__(self, writer: StateWriter, models: ModelService, membership: Membership, files: JobFiles) -> None:
         self._files = files
         self._writer = writer
         self._models = models
-        self._store = store
-        self._records = store.records
+        self._records = writer.records
         self._membership = membership
 
     async def receive_video(self, caller: Caller, tenant: str | None, size: int, chunks: AsyncIterable[bytes]) -> str:
@@ -50,7 +48,7 @@ class JobService:
                     f"tenant {tenant} has no such video; send it to /v1/job-videos, and submit within an hour"
                 )
             await self._models.require(work.model, may_add=caller.is_cluster_admin)
-        async with self._writer.editing():
+        async with self._writer.editing() as store:
             if isinstance(work, ContainerWork):
                 self._check_container(work)
             if sum(job.tenant == tenant for job in self._records.of(JobRecord).values()) >= MAX_OPEN_JOBS:
@@ -64,7 +62,7 @@ class JobService:
                 work=work,
                 submitted_at=wall_s(),
             )
-            await self._store.put(job)
+            await store.put(job)
         return live_view(job, self._records, self._membership, wall_s())
 
     async def find(self, job: str, caller: Caller) -> Job:
@@ -91,9 +89,9 @@ class JobService:
     async def cancel(self, job: str, caller: Caller) -> Job:
         """One that has ended stays as it is."""
         caller.require("produce", (await self.find(job, caller)).tenant)
-        async with self._writer.editing():
+        async with self._writer.editing() as store:
             if (record := self._records.of(JobRecord).get(job)) and not record.cancelled:
-                await self._store.put(record.model_copy(update={"cancelled": True}))
+                await store.put(record.model_copy(update={"cancelled": True}))
         return await self.find(job, caller)
 
     def video_job(self, job: str) -> tuple[JobRecord, VideoWork, Path]:

@@ -6,7 +6,7 @@ from dualplane.schemas.api.jobs import Duration, Job, VideoWork
 from dualplane.schemas.names import job_of, job_stream, tenant_of
 from dualplane.schemas.records.jobs import Attempt, JobForecast, JobProgress, JobRecord, JobRun, PastJob
 
-_ALMOST = 0.99
+_MAX_RUNNING_PROGRESS = 0.99
 
 
 def live_view(job: JobRecord, records: Records, membership: Membership, now: float) -> Job:
@@ -15,11 +15,13 @@ def live_view(job: JobRecord, records: Records, membership: Membership, now: flo
     progress, predicted_end, reason = None, run.predicted_end, run.reason
     if attempt and isinstance(job.work, VideoWork):
         done = records.of(JobProgress).get(job.name) or JobProgress(name=job.name)
-        progress = min(done.frames_done / done.frames_expected, _ALMOST) if done.frames_expected else None
+        progress = min(done.frames_done / done.frames_expected, _MAX_RUNNING_PROGRESS) if done.frames_expected else None
         predicted_end = attempt.started_at + (now - attempt.started_at) / progress if progress else predicted_end
-        reason = done.reason or _stream_trouble(job, records, membership) or _streams_ahead(job, records, membership)
+        reason = done.reason or _stream_reason(job, records, membership) or _streams_ahead(job, records, membership)
     elif attempt and predicted_end:
-        progress = min(max(now - attempt.started_at, 0.0) / max(predicted_end - attempt.started_at, 1e-9), _ALMOST)
+        progress = min(
+            max(now - attempt.started_at, 0.0) / max(predicted_end - attempt.started_at, 1e-9), _MAX_RUNNING_PROGRESS
+        )
     if not attempt and not membership.alive("scheduler"):
         reason = "no scheduler is running; start one"
     return _view(
@@ -76,7 +78,7 @@ def _duration(job: JobRecord, run: JobRun, records: Records) -> Duration | None:
     return min(durations.values(), key=lambda each: each.median_s, default=None)
 
 
-def _stream_trouble(job: JobRecord, records: Records, membership: Membership) -> str | None:
+def _stream_reason(job: JobRecord, records: Records, membership: Membership) -> str | None:
     stream = job_stream(job.tenant, job.name)
     assignment = records.assignment(stream)
     if not membership.alive("ingest"):

@@ -55,7 +55,10 @@ def _key(queue: Queue, stream: str) -> str:
 
 
 class Bindings:
-    """Gateways share no lock. Each binds, writes, reads the store and binds again, so one of two sees both writes."""
+    """Binds readers' queues to streams.
+
+    Gateways share no lock. Each binds, writes, reads the store and binds again, so one of two sees both writes.
+    """
 
     def __init__(self, store: Store, membership: Membership, topology: Topology) -> None:
         self._store = store
@@ -77,7 +80,7 @@ class Bindings:
             return [Binding(queue.name, key) for key in sorted(keys_for(queue, record.pattern, self._streams(tenant)))]
         return []
 
-    async def settle(self, old: DesiredRecord | None, new: DesiredRecord) -> None:
+    async def after_write(self, old: DesiredRecord | None, new: DesiredRecord) -> None:
         """Call once `new` is stored. What fails here is left to the next repair."""
         if is_internal(new.name):
             return
@@ -94,13 +97,13 @@ class Bindings:
             return
         brokers = await self._topology.bindings(tenant)
         surplus = await self._surplus(tenant, set[Binding]().union(*brokers))
-        await self._mend(tenant, brokers, surplus)
+        await self._rebind(tenant, brokers, surplus)
         if surplus:
             with contextlib.suppress(Unavailable):  # Another gateway may have come to want one of them meanwhile.
                 await self._store.refresh()
-                await self._mend(tenant, await self._topology.bindings(tenant), set())
+                await self._rebind(tenant, await self._topology.bindings(tenant), set())
 
-    async def _mend(self, tenant: str, brokers: list[set[Binding]], surplus: set[Binding]) -> None:
+    async def _rebind(self, tenant: str, brokers: list[set[Binding]], surplus: set[Binding]) -> None:
         everywhere = set.intersection(*brokers)
         for queue, wanted in self._wanted(tenant).items():
             remove = sorted(each for each in surplus if each.queue == queue)

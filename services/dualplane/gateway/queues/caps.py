@@ -21,43 +21,45 @@ _UNEVEN = QueueLimit(0)
 
 
 class QueueCaps:
+    """Sets the brokers' policies that bound each tenant's queues."""
+
     def __init__(self, store: Store, membership: Membership, topology: Topology) -> None:
         self._store = store
         self._membership = membership
         self._topology = topology
-        self._set: dict[tuple[str, QueueGroup], QueueLimit] = {}
+        self._applied: dict[tuple[str, QueueGroup], QueueLimit] = {}
         """What the brokers are known to have. Each repair asks them again."""
-        # A cap is worked out inside its turn, so the last one written is the newest.
-        self._standing_turn = asyncio.Lock()
-        self._passing_turns = defaultdict[str, asyncio.Lock](asyncio.Lock)
+        # A cap is worked out under its lock, so the last one written is the newest.
+        self._permanent_lock = asyncio.Lock()
+        self._temporary_locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
 
     @property
     def limits(self) -> QueueLimits:
         return QueueLimits(self._store.records)
 
-    async def cap_standing(self) -> None:
-        """Of every tenant, since one's queues change the others' defaults."""
-        async with self._standing_turn:
+    async def cap_permanent(self) -> None:
+        """All but temporary queues. Of every tenant, since one's queues change the others' defaults."""
+        async with self._permanent_lock:
             limits, known = self.limits, sorted(tenant_specs(self._store.records))
-            self._set = {key: cap for key, cap in self._set.items() if key[0] in known}
+            self._applied = {key: cap for key, cap in self._applied.items() if key[0] in known}
             needs = live_needs(self._store.records, self._membership)
             for tenant in known:
-                budget, large = limits.budgets.get(tenant), self._set.get((tenant, "large"))
+                budget, large = limits.budgets.get(tenant), self._applied.get((tenant, "large"))
                 members = large.queues if large else ()
                 await self._cap(tenant, "large", budget.large_cap(needs[tenant], members) if budget else None)
                 for group, cap in limits.standing_caps(tenant).items():
                     await self._cap(tenant, group, cap)
 
-    async def cap_passing(self, tenant: str) -> None:
-        async with self._passing_turns[tenant]:
+    async def cap_temporary(self, tenant: str) -> None:
+        async with self._temporary_locks[tenant]:
             with contextlib.suppress(Missing):  # As in `_cap`.
                 readers = await self._topology.count_temporary_queues(tenant)
                 await self._cap(tenant, "passing", self.limits.passing_cap(tenant, readers))
 
     @contextlib.asynccontextmanager
     async def room_for_reader(self, tenant: str) -> AsyncIterator[None]:
-        """Declare one passing queue inside."""
-        async with self._passing_turns[tenant]:
+        """Declare one temporary queue inside."""
+        async with self._temporary_locks[tenant]:
             limits, readers = self.limits, 1
             with contextlib.suppress(Missing):
                 readers += await self._topology.count_temporary_queues(tenant)
@@ -68,33 +70,32 @@ class QueueCaps:
     async def repair(self, nodes: Iterable[BrokerNode]) -> None:
         """For a broker that changed or lost its caps, for readers that have left, and for races between gateways."""
         await self._store_capacity([node.capacity for node in nodes if node.capacity])
-        async with self._standing_turn:
+        async with self._permanent_lock:
             brokers = await self._topology.caps()
-            self._set = {
+            self._applied = {
                 key: cap if all(other.get(key) == cap for other in brokers) else _UNEVEN
                 for caps in brokers
                 for key, cap in caps.items()
             }
-        await self.cap_standing()
+        await self.cap_permanent()
         for tenant in sorted(tenant_specs(self._store.records)):
-            await self.cap_passing(tenant)
+            await self.cap_temporary(tenant)
 
     async def _store_capacity(self, capacities: list[BrokerCapacityRecord]) -> None:
         """It is stored, so that all gateways give the same answers, also while RabbitMQ is down."""
         if not capacities:
             return
         disks = [each.disk_bytes for each in capacities if each.disk_bytes is not None]
-        least = BrokerCapacityRecord(
-            memory_bytes=min(each.memory_bytes for each in capacities), disk_bytes=min(disks, default=None)
-        )
+        memory_bytes = min(each.memory_bytes for each in capacities)
+        least = BrokerCapacityRecord(memory_bytes=memory_bytes, disk_bytes=min(disks, default=None))
         if has_room_changed(least, stored_room(self._store.records)):
             with contextlib.suppress(Conflict, Unavailable):  # The next repair tries again.
                 await self._store.put(least)
 
     async def _cap(self, tenant: str, group: QueueGroup, cap: QueueLimit | None) -> None:
-        if self._set.get((tenant, group)) == cap:
+        if self._applied.get((tenant, group)) == cap:
             return
         with contextlib.suppress(Missing):  # The broker lacks the tenant, and the next repair sees to both.
             await self._topology.cap(tenant, group, cap)
-            self._set.pop((tenant, group), None)
-            self._set |= {(tenant, group): cap} if cap else {}
+            self._applied.pop((tenant, group), None)
+            self._applied |= {(tenant, group): cap} if cap else {}

@@ -68,7 +68,7 @@ class QueueManager:
     async def after_write(self, old: DesiredRecord | None, new: DesiredRecord | None) -> None:
         """A stream's retired queue is left to `delete_retired`."""
         if new and _is_rerouted(old, new):
-            await self.bindings.settle(old, new)
+            await self.bindings.after_write(old, new)
         if isinstance(old, OutputRecord):  # Its queues stay until the outputs service is done with them.
             with contextlib.suppress(*BROKER_FAILURES):  # The `OutputsController` does it again.
                 for selection in new.earlier if isinstance(new, OutputRecord) else old.selections:

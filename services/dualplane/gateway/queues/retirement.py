@@ -21,13 +21,15 @@ log = logging.getLogger(__name__)
 DELETED = "the stream was deleted"
 
 _DELIVERY_CHANGED = "the stream's delivery was changed"
-_LET_GO_S = 3.0
+_TAKE_OVER_S = 3.0
 _DRAIN_S = 10.0
 _DRAINED_AT_ONCE = 1024
 _POLL_S = 0.02
 
 
 class QueueRemains(NamedTuple):
+    """What a frame queue still held when the gateway took it over."""
+
     saved: Checkpoint
     frames: dict[str, range]
     """By run, the `seq`s of those that were still in the queue."""
@@ -58,7 +60,7 @@ async def copy_checkpoint(planes: DataPlanes, old: Queue, new: Queue) -> None:
     """Tracks and visits go on when a stream's delivery changes, even if its worker does not."""
 
     async def copy(plane: DataPlane) -> None:
-        if saved := await _peek(plane, old):
+        if saved := await _read_checkpoint(plane, old):
             copied = Checkpoint(answered=saved.answered, tracking=saved.tracking, complete=False)
             await plane.save_checkpoint(new, encode(copied))
 
@@ -69,7 +71,7 @@ async def would_lose_leave_events(planes: DataPlanes, stream: str, queue: Queue)
     """Whether the stream has an open visit, and a subscription that is too full to be told of its end."""
 
     async def probe(plane: DataPlane) -> bool:
-        saved = await _peek(plane, queue)
+        saved = await _read_checkpoint(plane, queue)
         if saved is None or closing_result(stream, saved.tracking, wall_s()) is None:
             return False
         return not await _publish(plane, stream, [])
@@ -92,14 +94,14 @@ async def finish_queue(planes: DataPlanes, stream: str, queue: Queue, *, is_dele
 async def _take_over(plane: DataPlane, queue: Queue) -> QueueRemains:
     """Its owner may not hear of the change in time. Deleting the queue then ends its lease."""
     frames: dict[str, range] = {}
-    give_up_s = now_s() + _LET_GO_S
+    deadline_s = now_s() + _TAKE_OVER_S
     with contextlib.suppress(Missing):
-        while now_s() < give_up_s:
+        while now_s() < deadline_s:
             with contextlib.suppress(Locked):
                 frames = await _drain(plane, queue)
                 break
             await asyncio.sleep(_POLL_S)
-    return QueueRemains(await _peek(plane, queue) or Checkpoint(complete=False), frames)
+    return QueueRemains(await _read_checkpoint(plane, queue) or Checkpoint(complete=False), frames)
 
 
 async def _drain(plane: DataPlane, queue: Queue) -> dict[str, range]:
@@ -113,10 +115,10 @@ async def _drain(plane: DataPlane, queue: Queue) -> dict[str, range]:
                 known = frames.get(frame.run, range(frame.seq, frame.seq))
                 frames[frame.run] = range(known.start, max(known.stop, frame.seq + 1))
 
-    give_up_s = now_s() + _DRAIN_S
+    deadline_s = now_s() + _DRAIN_S
     consumer = await plane.consume(queue, receive, prefetch=_DRAINED_AT_ONCE)
     try:
-        while now_s() < give_up_s and (await plane.backlog(queue)).waiting:
+        while now_s() < deadline_s and (await plane.backlog(queue)).waiting:
             await asyncio.sleep(_POLL_S)
             if unacknowledged:
                 await consumer.ack(unacknowledged.pop())
@@ -126,10 +128,10 @@ async def _drain(plane: DataPlane, queue: Queue) -> dict[str, range]:
     return frames
 
 
-async def _peek(plane: DataPlane, queue: Queue) -> Checkpoint | None:
+async def _read_checkpoint(plane: DataPlane, queue: Queue) -> Checkpoint | None:
     with contextlib.suppress(Missing, Malformed):
-        if note := await plane.read_checkpoint(queue):
-            return read_checkpoint(note)
+        if saved := await plane.read_checkpoint(queue):
+            return read_checkpoint(saved)
     return None
 
 

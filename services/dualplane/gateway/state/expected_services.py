@@ -11,6 +11,8 @@ _TIED_TO_A_BOX = ("worker", "runner")
 
 
 class ServiceChanges(NamedTuple):
+    """The services' records to write, and the names of those to delete."""
+
     write: list[ServiceRecord]
     delete: list[str]
 
@@ -48,7 +50,7 @@ def plan_service_records(records: Records, membership: Membership, now: float) -
     stored, expected = records.of(ServiceRecord), expected_services(records, membership, now)
     if membership.listened_s <= GRACE_S:  # Until then, nobody knows whom a newcomer replaces.
         heard = [record_name(member) for member in membership.members() if membership.is_heard(member)]
-        # With its mark of deletion left in place, one that dies now would pass for forgotten.
+        # With its tombstone left in place, one that dies now would pass for forgotten.
         back = [expected[name] for name in heard if records.was_deleted(ServiceRecord, name)]
         gone = [name for name, each in stored.items() if membership.has_left(each.role, each.service)]
         return ServiceChanges(back, gone)

@@ -51,7 +51,11 @@ class ModelService:
 
     async def _resolve(self, name: str, spec: ModelSpec, known: ModelRecord | None, *, from_site: bool) -> ModelRecord:
         options = ModelOptions.model_validate(spec.model_dump())
-        if known and (known.source, known.options) == (spec.source, options) and self._has(known.sha256):
+        if (
+            known
+            and (known.source, known.options) == (spec.source, options)
+            and self._folder.path(known.sha256).exists()
+        ):
             return known.model_copy(update={"from_site": from_site})
         try:
             checked = await self._check_in_child(spec.source, options)
@@ -59,13 +63,10 @@ class ModelService:
             raise type(error)(f"model {name}: {error}", ("models", name)) from None
         return ModelRecord(name=name, source=spec.source, options=options, from_site=from_site, **checked._asdict())
 
-    def _has(self, sha256: str) -> bool:
-        return self._folder.path(sha256).exists()
-
     async def _check_in_child(self, source: str, options: ModelOptions) -> CheckedModel:
         """In a process of its own, so that a model that crashes the runtime takes nothing else with it."""
         if source.startswith(UPLOADED_MODEL_PREFIX):
-            if not self._has(source.removeprefix(UPLOADED_MODEL_PREFIX)):
+            if not self._folder.path(source.removeprefix(UPLOADED_MODEL_PREFIX)).exists():
                 raise NotFound("no file with that hash was uploaded; send it to /v1/model-files first")
         elif is_local(source):
             raise InvalidInput("the gateway opens no paths; use `dualplane apply`, which uploads the file")

@@ -1,4 +1,4 @@
-"""Applies a site file."""
+"""Applies a site file, or predicts in a dry run the load that it would bring."""
 
 import asyncio
 import contextlib
@@ -34,23 +34,25 @@ _REPEAT_S = 5.0
 
 
 class DryRunService:
+    """Predicts whether a change would fit. A model that is new is first timed, by workers with time to spare."""
+
     def __init__(self, gateway: str, control: ControlPlane, records: Records, membership: Membership) -> None:
         self._gateway = gateway
         self._control = control
         self._records = records
         self._membership = membership
-        self._turn = asyncio.Lock()
-        self._answers: dict[ModelOnDevice, MeasureReply] = {}
+        self._lock = asyncio.Lock()
+        self._replies: dict[ModelOnDevice, MeasureReply] = {}
         """Kept for the next dry run, and not in the store, which a dry run leaves as it is."""
-        self._answered = asyncio.Event()
+        self._replied = asyncio.Event()
 
-    def receive(self, answer: MeasureReply) -> None:
-        self._answers[ModelOnDevice(answer.identity, answer.device_name)] = answer
-        if len(self._answers) > MAX_PROFILES:
-            del self._answers[next(iter(self._answers))]
-        self._answered.set()
+    def receive(self, reply: MeasureReply) -> None:
+        self._replies[ModelOnDevice(reply.identity, reply.device_name)] = reply
+        if len(self._replies) > MAX_PROFILES:
+            del self._replies[next(iter(self._replies))]
+        self._replied.set()
 
-    async def judge(self, steps: list[Step]) -> LoadFit:
+    async def predict(self, steps: list[Step]) -> LoadFit:
         after, with_models = self._records.copy(), self._records.copy()
         for step in steps:
             if step.new:
@@ -62,34 +64,32 @@ class DryRunService:
         untimed = {model.identity for model in untimed_models(after, self._membership)}
         if untimed:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_TIMING_TIMEOUT_S), self._turn:
-                    await self._time(untimed, with_models)
-        for pair, answer in list(self._answers.items()):
-            if pair.identity in untimed and answer.samples:
-                after.assume(measured_profile(pair, answer.samples, wall_s()))
+                async with asyncio.timeout(_TIMING_TIMEOUT_S), self._lock:
+                    await self._time_models(untimed, with_models)
+        for pair, reply in list(self._replies.items()):
+            if pair.identity in untimed and reply.samples:
+                after.assume(measured_profile(pair, reply.samples, wall_s()))
         # On copies and in a thread, since it places every stream once for each box.
         return await asyncio.to_thread(predict_fit, after, self._membership.copy())
 
-    async def _time(self, identities: set[str], records: Records) -> None:
-        self._answers = {pair: answer for pair, answer in self._answers.items() if answer.samples}
-        errand: ProfilingTask | None = None
-        while errands := self._open_errands(identities, records):
-            errand = errand if errand and errand in errands else errands[0]  # Two on one box would slow each other.
+    async def _time_models(self, identities: set[str], records: Records) -> None:
+        self._replies = {pair: reply for pair, reply in self._replies.items() if reply.samples}
+        task: ProfilingTask | None = None
+        while tasks := self._open_tasks(identities, records):
+            task = task if task and task in tasks else tasks[0]  # Two on one box would slow each other.
             # Asked again until it answers, since a worker that is timing another model ignores us.
-            request = MeasureRequest(
-                model=errand.model, device=errand.device, asker=self._gateway, asker_role="gateway"
-            )
-            self._answered.clear()
-            await self._control.publish(worker_requests(errand.worker), encode(request))
-            await wait_for_any(self._answered, timeout_s=_REPEAT_S)
+            request = MeasureRequest(model=task.model, device=task.device, asker=self._gateway, asker_role="gateway")
+            self._replied.clear()
+            await self._control.publish(worker_requests(task.worker), encode(request))
+            await wait_for_any(self._replied, timeout_s=_REPEAT_S)
 
-    def _open_errands(self, identities: set[str], records: Records) -> list[ProfilingTask]:
-        errands = possible_tasks(records, self._membership)
-        return [each for each in errands if each.pair.identity in identities and each.pair not in self._answers]
+    def _open_tasks(self, identities: set[str], records: Records) -> list[ProfilingTask]:
+        tasks = possible_tasks(records, self._membership)
+        return [each for each in tasks if each.pair.identity in identities and each.pair not in self._replies]
 
 
 class SiteService:
-    """Turns a site into changes, checks them all, and then carries them out or judges them in a dry run."""
+    """Turns a site into changes, checks them all, and then carries them out unless it is a dry run."""
 
     def __init__(
         self,
@@ -126,5 +126,5 @@ class SiteService:
             dry_run=dry_run,
             changes=changes,
             not_pruned=[f"{record.kind} {record.name}" for record in plan.not_pruned],
-            fit=await self._dry_runs.judge(steps) if dry_run else None,
+            fit=await self._dry_runs.predict(steps) if dry_run else None,
         )

@@ -1,4 +1,4 @@
-"""What applying a site file would change. Pure: any mistake is raised before anything is written."""
+"""What applying a site file or drawing a zone would change. Pure: a mistake is raised before anything is written."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
@@ -39,10 +39,13 @@ _KINDS: tuple[type[DesiredRecord], ...] = (
     OutputRecord,
     StreamRecord,
 )
+Models = Mapping[str, ModelRecord]
 
 
 @dataclass(frozen=True)
 class Step:
+    """The change of one record: an addition has no `old`, and a removal no `new`."""
+
     old: DesiredRecord | None
     new: DesiredRecord | None
 
@@ -57,6 +60,8 @@ class Step:
 
 @dataclass(frozen=True)
 class SitePlan:
+    """What applying a site file would do, and what it would leave for want of `prune`."""
+
     steps: list[Step]
     """In an order that never leaves a record referring to one that is not there."""
     not_pruned: list[DesiredRecord]
@@ -261,9 +266,6 @@ def with_new_queue(new: OutputRecord, earlier: tuple[Selection, ...], records: R
     return next(each for each in numbered if each.selection not in (*earlier, *(retired.selections if retired else ())))
 
 
-Models = Mapping[str, ModelRecord]
-
-
 def with_zone(record: StreamRecord, name: str, zone: ZoneSpec, models: Models) -> StreamRecord:
     if name in record.spec.zones:
         raise Refused(f"{record.name} has a zone {name} already; choose another name")
@@ -284,7 +286,7 @@ def without_zone(record: StreamRecord, name: str) -> StreamRecord:
 
 
 def keep_drawn_zones(steps: Iterable[Step], models: Models) -> Iterator[Step]:
-    """A site file's steps, changed so that they erase no drawn zone."""
+    """A site file's steps, changed so that a zone that was drawn in the dashboard stays until a site file names it."""
     for step in steps:
         old, new = step.old, step.new
         if isinstance(old, StreamRecord) and isinstance(new, StreamRecord):

@@ -1,4 +1,4 @@
-"""Opens and deletes the streams that producers push frames to."""
+"""The streams that producers push frames to, which need no site file."""
 
 import contextlib
 
@@ -32,6 +32,8 @@ def find_stream(records: Records, stream: str) -> StreamRecord:
 
 
 class StreamService:
+    """Finds, opens and deletes streams for their producers."""
+
     def __init__(self, writer: StateWriter, models: ModelService, membership: Membership, data: DataPlanes) -> None:
         self._writer = writer
         self._models = models
@@ -56,7 +58,7 @@ class StreamService:
         # A stream that is there as it is wanted opens without the control plane.
         changed = old is None or _with_options(old, options) != old
         if changed:
-            if old is None and options.model:  # Before any wait for a model's download, or for our turn.
+            if old is None and options.model:  # Before any wait for a model's download, or for the lock.
                 await self._writer.refresh()
                 check_limits(self._records, [_new_stream(stream, options)])
             if options.model:

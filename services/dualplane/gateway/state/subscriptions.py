@@ -23,7 +23,6 @@ from dualplane.gateway.state.tokens import TokenService
 from dualplane.gateway.state.writer import StateWriter
 from dualplane.policy.tenancy.limits import check_limits
 from dualplane.runtime.control.plane import Conflict
-from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.brokers import DataPlanes
 from dualplane.runtime.delivery.subscriber import Subscriber, subscriber_for
 from dualplane.runtime.service.timing import now_s
@@ -38,41 +37,38 @@ _READER_SILENCE_S = 60.0
 
 
 class OpenedFeeds(NamedTuple):
+    """The queues that a subscriber is to read, one for each tenant."""
+
     feeds: list[Feed]
     reader: str | None = None
     """Names a reader of every tenant."""
 
 
-class _PassingReader(NamedTuple):
+class _TemporaryReader(NamedTuple):
     pattern: str
     asked_s: float
 
 
 class SubscriptionService:
+    """Opens temporary and durable subscriptions, and keeps each durable one's owner and cursor."""
+
     def __init__(
-        self,
-        writer: StateWriter,
-        store: Store,
-        queues: QueueManager,
-        users: BrokerUsers,
-        tokens: TokenService,
-        data: DataPlanes,
+        self, writer: StateWriter, queues: QueueManager, users: BrokerUsers, tokens: TokenService, data: DataPlanes
     ) -> None:
         self._queues = queues
         self._tokens = tokens
         self._data = data
         self._users = users
         self._writer = writer
-        self._store = store
-        self._records = store.records
-        self._readers: dict[tuple[str, Caller | None], _PassingReader] = {}
+        self._records = writer.records
+        self._readers: dict[tuple[str, Caller | None], _TemporaryReader] = {}
         """Those that follow every tenant, in the order in which they last asked."""
         writer.on_new_tenant.append(self._declare_for_readers)
 
     async def open(self, wanted: Subscribe, caller: Caller | None = None) -> OpenedFeeds:
         """Without a caller, the gateway itself is the reader."""
         with contextlib.suppress(Unavailable):  # What we know will do: results flow without the control plane.
-            await self._store.refresh()
+            await self._writer.refresh()
         tenant, nonce = tenant_of(wanted.pattern), secrets.token_hex(16)
         if tenant != "*":
             if tenant not in (known := tenants(self._records)):
@@ -107,9 +103,9 @@ class SubscriptionService:
         return known[name]
 
     async def save_cursor(self, name: str, positions: Sequence[RunPosition], caller: Caller) -> None:
-        async with self._writer.editing():
+        async with self._writer.editing() as store:
             check_may_use(caller, self.find(name), self._records)
-            await self._store.put(CursorRecord(name=name, positions=list(positions)))
+            await store.put(CursorRecord(name=name, positions=list(positions)))
 
     async def delete(self, name: str, caller: Caller | None = None, *, force: bool) -> None:
         async with self._writer.editing():
@@ -125,7 +121,7 @@ class SubscriptionService:
 
     async def transfer(self, name: str, token: str, caller: Caller) -> TokenInfo:
         """`token` is the new owner's id or name."""
-        await self._store.refresh()
+        await self._writer.refresh()
         to = self._tokens.find(token, caller, tenant_of(name))
         if to.role == "producer":
             raise InvalidInput(f"token {to.name or to.id} is a producer's, and cannot read; give a subscriber's")
@@ -175,7 +171,7 @@ class SubscriptionService:
                     await self._write(step)
             await self._users.set_permissions()  # An earlier owner of the name loses it before anyone reads.
         except Conflict:  # Another gateway was first, and what it stored counts.
-            await self._store.refresh()
+            await self._writer.refresh()
         except Unavailable:
             # One that exists is read without the store, unless it has yet to be taken.
             stored = self._records.of(SubscriptionRecord).get(asked.name)
@@ -211,7 +207,7 @@ class SubscriptionService:
 
     def _remember(self, reader: tuple[str, Caller | None], pattern: str) -> None:
         self._readers.pop(reader, None)
-        self._readers[reader] = _PassingReader(pattern, now_s())
+        self._readers[reader] = _TemporaryReader(pattern, now_s())
         if len(self._readers) > _READERS_REMEMBERED:
             del self._readers[next(iter(self._readers))]
 

@@ -1,4 +1,4 @@
-"""Makes and revokes tokens, in the store and on the broker."""
+"""Tokens. Each has a record in the store and a user on the broker."""
 
 import asyncio
 import secrets
@@ -9,7 +9,6 @@ from dualplane.gateway.auth.admin_token import AdminToken
 from dualplane.gateway.auth.broker_users import BrokerUsers
 from dualplane.gateway.state.site_plan import tenants, unknown_tenant
 from dualplane.gateway.state.writer import StateWriter
-from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.plane import Topology
 from dualplane.schemas.api.bodies import CreatedToken, RotatedToken, TokenInfo, TokenRequest
 from dualplane.schemas.errors import DualplaneError, NotFound, Refused, Unavailable
@@ -23,17 +22,18 @@ _REVOKE_S = 10.0
 
 
 class TokenService:
+    """Creates, lists and revokes tokens, and replaces the first admin token."""
+
     def __init__(
         self,
         writer: StateWriter,
-        store: Store,
         topology: Topology,
         authenticator: Authenticator,
         users: BrokerUsers,
         admin: AdminToken,
     ) -> None:
         self._writer = writer
-        self._store = store
+        self._records = writer.records
         self._topology = topology
         self._authenticator = authenticator
         self._users = users
@@ -52,21 +52,21 @@ class TokenService:
             sha256=digest(token),
             created_at=time.time(),
         )
-        async with self._writer.editing():
+        async with self._writer.editing() as store:
             self._check(record)
-            await self._store.put(record)
+            await store.put(record)
             try:
                 # Now, so that a plain AMQP client can use it without ever calling the gateway.
-                scope = [tenant] if tenant else tenants(self._store.records)
+                scope = [tenant] if tenant else tenants(self._records)
                 await self._users.grant(self._authenticator.identify(token), scope)
             except Unavailable:
-                await self._store.delete(TokenRecord, identifier)
+                await store.delete(TokenRecord, identifier)
                 raise
         return CreatedToken(**_info(record).model_dump(), token=token)
 
     def visible(self, caller: Caller) -> list[TokenInfo]:
         caller.require_admin(caller.tenant)
-        records = [record for record in self._store.records.of(TokenRecord).values() if caller.sees(record.tenant)]
+        records = [record for record in self._records.of(TokenRecord).values() if caller.sees(record.tenant)]
         return [_info(record) for record in sorted(records, key=lambda record: record.created_at)]
 
     def find(self, id_or_name: str, caller: Caller, tenant: str | None = None) -> TokenInfo:
@@ -81,9 +81,9 @@ class TokenService:
         return found[0]
 
     async def revoke(self, id_or_name: str, caller: Caller) -> TokenInfo:
-        async with self._writer.editing():
+        async with self._writer.editing() as store:
             found = self.find(id_or_name, caller)
-            await self._store.delete(TokenRecord, found.id)
+            await store.delete(TokenRecord, found.id)
         try:
             await self._topology.revoke(found.username)
         except Unavailable as error:
@@ -104,10 +104,10 @@ class TokenService:
         return RotatedToken(token=token)
 
     def _check(self, new: TokenRecord) -> None:
-        known = tenants(self._store.records)
+        known = tenants(self._records)
         if new.tenant is not None and new.tenant not in known:
             raise unknown_tenant(new.tenant, known)
-        siblings = [record for record in self._store.records.of(TokenRecord).values() if record.tenant == new.tenant]
+        siblings = [record for record in self._records.of(TokenRecord).values() if record.tenant == new.tenant]
         if len(siblings) >= MAX_TOKENS_PER_TENANT:
             raise Refused(f"a tenant may have {MAX_TOKENS_PER_TENANT} tokens; revoke some")
         if new.label and any(record.label == new.label for record in siblings):

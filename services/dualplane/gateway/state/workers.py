@@ -1,4 +1,4 @@
-"""Marks workers as drained, and forgets services that are gone for good. The migrator does the moving."""
+"""What an admin does to workers. This only marks one as drained; the migrator does the moving."""
 
 from dualplane.gateway.state.expected_services import missing_services
 from dualplane.gateway.state.writer import StateWriter
@@ -12,6 +12,8 @@ from dualplane.schemas.records.cluster import Assignment, DrainRecord, ServiceRe
 
 
 class WorkerService:
+    """Drains and resumes workers, and forgets services that are gone for good."""
+
     def __init__(self, writer: StateWriter, store: Store, membership: Membership) -> None:
         self._writer = writer
         self._store = store
@@ -51,7 +53,7 @@ class WorkerService:
             raise NotFound(f"no worker or other service named {name!r} is missing; {known}")
         for each in named:
             if each.name not in self._store.records.of(ServiceRecord):
-                await self._store.put(each)  # The mark of its deletion is what tells the other gateways.
+                await self._store.put(each)  # Its tombstone is what tells the other gateways.
             await self._store.delete(ServiceRecord, each.name)
             if each.role == "worker":
                 await self._store.delete(DrainRecord, name)

@@ -10,10 +10,7 @@ from dualplane.gateway.fixes import delete_command
 from dualplane.gateway.queues.bindings import queue_of
 from dualplane.gateway.queues.manager import QueueManager, retires_frame_queue
 from dualplane.gateway.queues.retirement import would_lose_leave_events
-from dualplane.gateway.state.site_plan import (
-    Step,
-    tenants,
-)
+from dualplane.gateway.state.site_plan import Step, tenants
 from dualplane.policy.cluster.membership import HEARTBEAT_PERIOD_S, Membership
 from dualplane.runtime.control.plane import Conflict
 from dualplane.runtime.control.store import Store
@@ -58,12 +55,12 @@ class StateWriter:
         """Each is awaited before the tenant gets its first stream."""
 
     @contextlib.asynccontextmanager
-    async def editing(self) -> AsyncIterator[None]:
-        """Inside, `records` are fresh and nobody else in this gateway writes."""
+    async def editing(self) -> AsyncIterator[Store]:
+        """Inside, `records` are fresh and nobody else in this gateway writes. A record with a queue needs `perform`."""
         async with self.lock:
             await self._store.refresh()
             try:
-                yield
+                yield self._store
             finally:
                 await self._store.announce()
 
@@ -71,21 +68,22 @@ class StateWriter:
         await self._store.refresh()
 
     async def check_nothing_is_lost(self, steps: Sequence[Step]) -> None:
-        await self._check_losses_are_told(steps)
-        doomed = [
+        """Refuses steps that would delete a lossless queue with something in it."""
+        await self._check_losses_are_reported(steps)
+        deleted = [
             (step.old, queue)
             for step in steps
             if step.old and (queue := queue_of(step.old)) and queue.lossless and queue != queue_of(step.new)
         ]
-        if doomed:
+        if deleted:
             await asyncio.sleep(2.5 * HEARTBEAT_PERIOD_S)  # The broker cannot say what a worker holds; this will.
-        for record, queue in doomed:
+        for record, queue in deleted:
             if any([await self._may_hold_any(record.name, queue, plane) for plane in self._data.values()]):
                 what = "frames waiting" if queue.carries == "frames" else "results waiting, or a reader"
                 discard = delete_command(record.kind, record.name, force=True)
                 raise Refused(f"{record.kind} {record.name} has {what}; let it finish, or discard it with {discard}")
 
-    async def _check_losses_are_told(self, steps: Sequence[Step]) -> None:
+    async def _check_losses_are_reported(self, steps: Sequence[Step]) -> None:
         """Until a full subscription has room, what it is owed of a stream is kept beside the stream's queue."""
         removed = [step.old.pattern for step in steps if isinstance(step.old, SubscriptionRecord) and not step.new]
         for step in filter(_retires_frame_queue, steps):
@@ -126,9 +124,9 @@ class StateWriter:
                         await asyncio.gather(*(notify(step.new.name) for notify in self.on_new_tenant))
         edited = [step.change.name for step in steps if isinstance(step.old or step.new, TenantRecord)]
         if edited or any(queue_of(step.old or step.new) for step in steps):
-            await self._queues.caps.cap_standing()
+            await self._queues.caps.cap_permanent()
         for tenant in edited:
-            await self._queues.caps.cap_passing(tenant)
+            await self._queues.caps.cap_temporary(tenant)
 
     async def _retire(self, steps: list[Step]) -> None:
         """Many at once, since each queue is deleted only when its worker has heard of the change and let go."""

@@ -1,4 +1,4 @@
-"""Builds the status from the stored records and the last heartbeats. Pure, and needs no scheduler."""
+"""Builds the status, the profiles and the usage from records and heartbeats. Pure, and needs no scheduler."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
@@ -51,83 +51,6 @@ from dualplane.schemas.wire.reasons import HELD_BACK, LOSES_RESULTS
 
 _NOTABLE_FILL = 0.5
 _NOTABLE_FILL_UNREAD = 0.25
-
-
-def subscription_statuses(
-    records: Records, backlogs: Mapping[str, Sequence[QueueContents]]
-) -> list[SubscriptionStatus]:
-    return [
-        _status(record, owner_of(record, records), backlogs.get(name, ()))
-        for name, record in sorted(records.of(SubscriptionRecord).items())
-        if not is_internal(name)
-    ]
-
-
-def subscription_problems(
-    subscriptions: Sequence[SubscriptionStatus], streams: Sequence[StreamStatus]
-) -> Iterator[Problem]:
-    refused = [stream.name for stream in streams if stream.reason in (HELD_BACK, LOSES_RESULTS)]
-    refusers = {stream: _refusers(stream, subscriptions) for stream in refused}
-    for each in subscriptions:
-        hit, fill = [stream for stream in refused if each.name in refusers[stream]], each.fill or 0.0
-        if hit or fill >= 1:
-            harm = "so it holds back lossless streams and loses live results"
-            yield _problem(each, f"it is full, with {_backlog(each)}, {harm}", hit)
-        elif fill >= (_NOTABLE_FILL if each.has_reader else _NOTABLE_FILL_UNREAD):
-            harm = "Once full, it holds back lossless streams and loses live results"
-            yield _problem(each, f"it is {int(100 * fill)}% full, with {_backlog(each)}. {harm}", [])
-
-
-def _status(
-    record: SubscriptionRecord, owner: SubscriptionOwner | None, brokers: Sequence[QueueContents]
-) -> SubscriptionStatus:
-    queue, shown = durable_queue(record.name, record.pattern).name, owner.shown if owner else None
-    if not brokers:
-        return SubscriptionStatus(name=record.name, pattern=record.pattern, queue=queue, owner=shown)
-    sized = [(each.waiting_bytes, each.max_bytes) for each in brokers if each.waiting_bytes is not None]
-    return SubscriptionStatus(
-        name=record.name,
-        pattern=record.pattern,
-        queue=queue,
-        owner=shown,
-        backlog=sum(each.waiting + each.unacknowledged for each in brokers),
-        backlog_bytes=sum(size for size, _ in sized) if sized else None,
-        # Each broker has a bound of its own, so the fullest counts.
-        fill=max((min(size / max(bound, 1), 1.0) for size, bound in sized), default=None),
-        has_reader=any(each.has_consumer for each in brokers),
-        reader_host=next(filter(None, (each.consumer_host for each in brokers)), None),
-    )
-
-
-def _refusers(stream: str, subscriptions: Sequence[SubscriptionStatus]) -> list[str]:
-    """A worker is not told which queue refused, and a broker tells sizes some seconds late, or not at all."""
-    possible = [each for each in subscriptions if each.backlog != 0 and matches(each.pattern, stream)]
-    return [each.name for each in possible if each.fill == 1 or len(possible) == 1]
-
-
-def _backlog(subscription: SubscriptionStatus) -> str:
-    if subscription.backlog is None:
-        return "a backlog that the broker has not told"
-    reader = "a reader that is behind" if subscription.has_reader else "no reader"
-    return f"{subscription.backlog:,} messages unread and {reader}"
-
-
-def _problem(subscription: SubscriptionStatus, message: str, streams: list[str]) -> Problem:
-    name, host = subscription.name, subscription.reader_host
-    if subscription.has_reader:
-        mend = "restart or speed up its reader" + (f" at {host}" if host else "")
-    else:
-        mend = f"start its reader, read it with {read_command(name, subscription.pattern)}"
-    fix = f"{mend}, or discard it with {delete_command('subscription', name, force=True)}"
-    return Problem(
-        subject=f"subscription {name}",
-        message=message,
-        fix=fix,
-        cause=SUBSCRIPTION,
-        tenant=tenant_of(name),
-        streams=streams,
-        subscription=name,
-    )
 
 
 class Observations(NamedTuple):
@@ -186,23 +109,20 @@ def build_status(
 
 def list_profiles(records: Records) -> Profiles:
     models = sorted(records.of(ModelRecord).items())
-    return Profiles(
-        profiles=[
-            ProfileStatus(
-                models=[name for name, model in models if model.identity == profile.identity], profile=profile
-            )
-            for _, profile in sorted(records.of(ProfileRecord).items())
-        ]
-    )
+    profiles = [
+        ProfileStatus(models=[name for name, model in models if model.identity == each.identity], profile=each)
+        for _, each in sorted(records.of(ProfileRecord).items())
+    ]
+    return Profiles(profiles=profiles)
 
 
 def _stream_problems(conditions: Sequence[StreamCondition], held_back: set[str], *, for_tenants: bool) -> list[Problem]:
     """Those that are `held_back` are named in a subscription's problem, with all that follows from it."""
     return group_problems(
-        trouble
+        (each.status.name, problem)
         for each in conditions
-        for trouble in stream_problems(each, for_tenants=for_tenants)
-        if trouble.stream not in held_back or trouble.cause not in (NOT_RUNNING, SPOOLING)
+        for problem in stream_problems(each, for_tenants=for_tenants)
+        if each.status.name not in held_back or problem.cause not in (NOT_RUNNING, SPOOLING)
     )
 
 
@@ -299,11 +219,11 @@ def build_usage(records: Records, period: Period, today: date, sees: Callable[[s
         if since <= (day := date.fromisoformat(written)) <= until:
             for tenant, used in used_by.items():
                 parts[day if period.by_day else None, tenant].append(used)
-    rows = [_row(day, tenant, total(parts[day, tenant])) for day, tenant in sorted(parts) if sees(tenant)]
+    rows = [_usage_row(day, tenant, total(parts[day, tenant])) for day, tenant in sorted(parts) if sees(tenant)]
     return UsageReport(since=since, until=until, rows=rows)
 
 
-def _row(day: date | None, tenant: str, used: ResourceUsage) -> UsageRow:
+def _usage_row(day: date | None, tenant: str, used: ResourceUsage) -> UsageRow:
     return UsageRow(
         day=day,
         tenant=tenant,
@@ -311,4 +231,82 @@ def _row(day: date | None, tenant: str, used: ResourceUsage) -> UsageRow:
         by_device={device: round(seconds, 6) for device, seconds in sorted(used.device_s.items())},
         frames=used.frames,
         bytes=used.bytes,
+    )
+
+
+def subscription_statuses(
+    records: Records, backlogs: Mapping[str, Sequence[QueueContents]]
+) -> list[SubscriptionStatus]:
+    """Each durable subscription's backlog and reader."""
+    return [
+        _subscription(record, owner_of(record, records), backlogs.get(name, ()))
+        for name, record in sorted(records.of(SubscriptionRecord).items())
+        if not is_internal(name)
+    ]
+
+
+def subscription_problems(
+    subscriptions: Sequence[SubscriptionStatus], streams: Sequence[StreamStatus]
+) -> Iterator[Problem]:
+    refused = [stream.name for stream in streams if stream.reason in (HELD_BACK, LOSES_RESULTS)]
+    full = {stream: _full_subscriptions(stream, subscriptions) for stream in refused}
+    for each in subscriptions:
+        hit, fill = [stream for stream in refused if each.name in full[stream]], each.fill or 0.0
+        if hit or fill >= 1:
+            harm = "so it holds back lossless streams and loses live results"
+            yield _subscription_problem(each, f"it is full, with {_backlog(each)}, {harm}", hit)
+        elif fill >= (_NOTABLE_FILL if each.has_reader else _NOTABLE_FILL_UNREAD):
+            harm = "Once full, it holds back lossless streams and loses live results"
+            yield _subscription_problem(each, f"it is {int(100 * fill)}% full, with {_backlog(each)}. {harm}", [])
+
+
+def _subscription(
+    record: SubscriptionRecord, owner: SubscriptionOwner | None, brokers: Sequence[QueueContents]
+) -> SubscriptionStatus:
+    queue, shown = durable_queue(record.name, record.pattern).name, owner.shown if owner else None
+    if not brokers:
+        return SubscriptionStatus(name=record.name, pattern=record.pattern, queue=queue, owner=shown)
+    sized = [(each.waiting_bytes, each.max_bytes) for each in brokers if each.waiting_bytes is not None]
+    return SubscriptionStatus(
+        name=record.name,
+        pattern=record.pattern,
+        queue=queue,
+        owner=shown,
+        backlog=sum(each.waiting + each.unacknowledged for each in brokers),
+        backlog_bytes=sum(size for size, _ in sized) if sized else None,
+        # Each broker has a bound of its own, so the fullest counts.
+        fill=max((min(size / max(bound, 1), 1.0) for size, bound in sized), default=None),
+        has_reader=any(each.has_consumer for each in brokers),
+        reader_host=next(filter(None, (each.consumer_host for each in brokers)), None),
+    )
+
+
+def _full_subscriptions(stream: str, subscriptions: Sequence[SubscriptionStatus]) -> list[str]:
+    """A worker is not told which queue refused, and a broker tells sizes some seconds late, or not at all."""
+    possible = [each for each in subscriptions if each.backlog != 0 and matches(each.pattern, stream)]
+    return [each.name for each in possible if each.fill == 1 or len(possible) == 1]
+
+
+def _backlog(subscription: SubscriptionStatus) -> str:
+    if subscription.backlog is None:
+        return "a backlog that the broker has not told"
+    reader = "a reader that is behind" if subscription.has_reader else "no reader"
+    return f"{subscription.backlog:,} messages unread and {reader}"
+
+
+def _subscription_problem(subscription: SubscriptionStatus, message: str, streams: list[str]) -> Problem:
+    name, host = subscription.name, subscription.reader_host
+    if subscription.has_reader:
+        advice = "restart or speed up its reader" + (f" at {host}" if host else "")
+    else:
+        advice = f"start its reader, read it with {read_command(name, subscription.pattern)}"
+    fix = f"{advice}, or discard it with {delete_command('subscription', name, force=True)}"
+    return Problem(
+        subject=f"subscription {name}",
+        message=message,
+        fix=fix,
+        cause=SUBSCRIPTION,
+        tenant=tenant_of(name),
+        streams=streams,
+        subscription=name,
     )

@@ -30,11 +30,11 @@ def explain(
     cluster: Status,
     records: Records,
     membership: Membership,
-    told: ExplainReply | None,
+    reply: ExplainReply | None,
     *,
     for_admin: bool,
 ) -> Explanation:
-    """`cluster` is what the caller may see, and `told` its worker's answer."""
+    """`cluster` is what the caller may see, and `reply` its worker's."""
     status = next(each for each in cluster.streams if each.name == stream.name)
     assignment = records.assignment(stream.name)
     placement, elsewhere = _history(status, assignment.move, for_admin=for_admin), list[OtherWorker]()
@@ -46,8 +46,8 @@ def explain(
         stream=status,
         placement=placement,
         elsewhere=elsewhere,
-        stages=told.stages if told else None,
-        not_ok=list(_not_ok(status, told.fault if told else None)),
+        stages=reply.stages if reply else None,
+        not_ok=list(_not_ok(status, reply.fault if reply else None)),
         problems=[each for each in cluster.problems if stream.name in each.streams],
     )
 

@@ -7,35 +7,26 @@ from typing import get_args
 from prometheus_client import Metric
 
 from dualplane.gateway.health.disks import Disk
-from dualplane.gateway.health.probes import BrokerProbe
+from dualplane.gateway.health.probes import RabbitProbe
 from dualplane.runtime.service.metrics import counter, gauge, stream_labels
 from dualplane.schemas.api.causes import CAUSES
 from dualplane.schemas.api.status import Status, SubscriptionStatus, TenantStatus
 from dualplane.schemas.control.heartbeat import AlarmKind
 from dualplane.schemas.names import tenant_of
 
-_GAUGES = (
+_SUBSCRIPTION_GAUGES = (
     ("backlog", "backlog", "Messages of results that no reader has acknowledged."),
     ("backlog_bytes", "backlog_bytes", "The size of the messages that wait on the broker."),
     ("fill_ratio", "fill", "How full it is. At 1 it holds back lossless streams, and loses live results."),
     ("readers", "has_reader", "1 while it has a reader."),
 )
-
-
-def subscription_metrics(subscriptions: Sequence[SubscriptionStatus]) -> Iterator[Metric]:
-    for name, field, meaning in _GAUGES:
-        values = {stream_labels(each.name): getattr(each, field) for each in subscriptions}
-        known = {labels: float(value) for labels, value in values.items() if value is not None}
-        yield gauge(f"subscription_{name}", meaning, known, "tenant", "subscription")
-
-
 _WORKER_STATES = ("up", "draining", "drained", "silent")
 _STREAM_STATES = ("waiting", "refused", "paused", "starting", "running", "idle", "stalled", "finished")
 _ALARM_KINDS = get_args(AlarmKind)
 
 
 def gateway_metrics(
-    status: Status, probe: BrokerProbe, disks: list[Disk], http_replies: Counter[int]
+    status: Status, brokers: RabbitProbe, disks: list[Disk], http_replies: Counter[int]
 ) -> Iterator[Metric]:
     # Zeros too, or an alert could not tell "none" from "not scraped".
     workers = {(state,): 0 for state in _WORKER_STATES} | Counter((worker.state,) for worker in status.workers)
@@ -51,8 +42,8 @@ def gateway_metrics(
     yield gauge("problems", "Problems in the status.", len(status.problems))
     by_cause = {(cause,): 0 for cause in CAUSES} | Counter((problem.cause,) for problem in status.problems)
     yield gauge("problems_by_cause", "Problems in the status, by cause.", by_cause, "cause")
-    alarms = {(broker, kind): 0 for broker in probe.names for kind in _ALARM_KINDS}
-    alarms |= Counter((alarm.broker, alarm.kind) for alarm in probe.alarms)
+    alarms = {(broker, kind): 0 for broker in brokers.names for kind in _ALARM_KINDS}
+    alarms |= Counter((alarm.broker, alarm.kind) for alarm in brokers.alarms)
     yield gauge("broker_alarms", "What is wrong with RabbitMQ, by kind.", alarms, "broker", "kind")
     yield counter("http_requests", "Replies by HTTP status.", replies, "status")
     yield from subscription_metrics(status.subscriptions)
@@ -76,3 +67,10 @@ def _tenant_metrics(tenants: list[TenantStatus]) -> Iterator[Metric]:
     used = {(tenant.name,): tenant.used for tenant in tenants}
     yield gauge("tenant_guaranteed_ratio", "The share of the pool that a tenant is guaranteed.", guaranteed, "tenant")
     yield gauge("tenant_used_ratio", "The share of the pool that a tenant's streams take.", used, "tenant")
+
+
+def subscription_metrics(subscriptions: Sequence[SubscriptionStatus]) -> Iterator[Metric]:
+    for name, field, meaning in _SUBSCRIPTION_GAUGES:
+        values = {stream_labels(each.name): getattr(each, field) for each in subscriptions}
+        known = {labels: float(value) for labels, value in values.items() if value is not None}
+        yield gauge(f"subscription_{name}", meaning, known, "tenant", "subscription")

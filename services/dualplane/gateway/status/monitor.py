@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence, Set
 
-from dualplane.gateway.health.probes import BrokerProbe, QueueProbe
+from dualplane.gateway.health.probes import QueueProbe, RabbitProbe
 from dualplane.gateway.health.progress import ProgressTracker, activities, quiet_streams
 from dualplane.gateway.health.root_causes import ProblemStartTimes, for_tenant, root_causes
 from dualplane.gateway.health.services import broker_problems, takes_no_frames
@@ -22,8 +22,8 @@ from dualplane.schemas.records.cluster import OnsetRecord, OutputRecord, Service
 
 _STREAMS_PER_CHECK = 500
 """With more, only every second or third check is carried out."""
-_DEAF_S = 2.0
-_ONSETS = "problems"
+_CUT_OFF_S = 2.0
+_RECORD_NAME = "problems"
 _IDLE = f"{causes.IDLE} "
 _NATS_DOWN = (
     "the gateway cannot reach it, so these figures are old. Running streams carry on, but nothing can be changed or "
@@ -38,7 +38,7 @@ class HealthMonitor:
         self,
         store: Store,
         membership: Membership,
-        brokers: BrokerProbe,
+        brokers: RabbitProbe,
         queues: QueueProbe,
         observe: Callable[[], Observations],
     ) -> None:
@@ -49,21 +49,20 @@ class HealthMonitor:
         self._queues = queues
         self._observe = observe
         self._checks = 0
-        record = store.records.of(OnsetRecord).get(_ONSETS)
+        record = store.records.of(OnsetRecord).get(_RECORD_NAME)
         self._saved = record.since if record else {}
         idle = {key.removeprefix(_IDLE): since for key, since in self._saved.items() if key.startswith(_IDLE)}
         self._progress = ProgressTracker(idle)
         self._start_times = ProblemStartTimes(
             {key: at for key, at in self._saved.items() if not key.startswith(_IDLE)}, wall_s()
         )
-        self._deaf_since: float | None = None
+        self._cut_off_since: float | None = None
 
-    def status(self) -> Status:
-        status = self._every_problem()
-        return status.model_copy(update={"problems": root_causes(status.problems)})
-
-    def tenant_status(self, tenant: str) -> Status:
-        status = self._every_problem(for_tenants=True)
+    def status(self, tenant: str | None = None) -> Status:
+        """As that tenant may see it, or else the whole cluster's."""
+        status = self._with_every_problem(for_tenants=tenant is not None)
+        if tenant is None:
+            return status.model_copy(update={"problems": root_causes(status.problems)})
         has_outputs = tenant in map(tenant_of, self._store.records.of(OutputRecord))
         problems = for_tenant(status.problems, tenant, has_outputs=has_outputs)
         return tenant_view(status.model_copy(update={"problems": problems}), tenant)
@@ -73,7 +72,7 @@ class HealthMonitor:
         self._checks += 1
         if self._checks >= len(self._store.records.of(StreamRecord)) / _STREAMS_PER_CHECK:
             self._checks = 0
-            self._every_problem()
+            self._with_every_problem()
 
     async def save(self) -> None:
         """Stores what a later gateway must know."""
@@ -85,31 +84,33 @@ class HealthMonitor:
             await self._save()
             await self._store.delete(ServiceRecord, f"gateway/{own_name}")
 
-    def _every_problem(self, *, for_tenants: bool = False) -> Status:
+    def _with_every_problem(self, *, for_tenants: bool = False) -> Status:
         now, seen = wall_s(), self._observe()
-        self._look(seen.blocked)
+        self._track_progress(seen.blocked)
         own = [*self._nats_problems(), *broker_problems(self._brokers.alarms, len(self._brokers.names))]
         seen = seen._replace(problems=[*own, *seen.problems], inactive=self._progress.inactive)
         status = build_status(self._store.records, self._membership, seen, now, for_tenants=for_tenants)
-        still_since = {name: each.since for name, each in seen.inactive.items()}
-        problems = self._start_times.stamp(status.problems, now, still_since)
-        return status.model_copy(update={"problems": problems, "stale_since": self._deaf_since})
+        inactive_since = {name: each.since for name, each in seen.inactive.items()}
+        problems = self._start_times.stamp(status.problems, now, inactive_since)
+        return status.model_copy(update={"problems": problems, "stale_since": self._cut_off_since})
 
-    def _look(self, blocked: Set[str]) -> None:
-        if (deaf_s := self._membership.cut_off_s(now_s())) >= _DEAF_S:
-            self._deaf_since = self._deaf_since or round(wall_s() - deaf_s, 1)
+    def _track_progress(self, blocked: Set[str]) -> None:
+        if (cut_off_s := self._membership.cut_off_s(now_s())) >= _CUT_OFF_S:
+            self._cut_off_since = self._cut_off_since or round(wall_s() - cut_off_s, 1)
             self._progress.pause()
         elif self._membership.hears_itself(now_s()):
-            self._deaf_since = None
+            self._cut_off_since = None
             streams = activities(self._store.records, self._membership, self._queues.states, blocked)
             is_out = takes_no_frames(self._brokers.alarms, len(self._brokers.names))
             self._progress.update(streams, wall_s(), broker_is_out=is_out)
             self._queues.watch({} if is_out else quiet_streams(streams))
 
     def _nats_problems(self) -> Sequence[Problem]:
-        if self._deaf_since is None:
+        if self._cut_off_since is None:
             return []
-        return [Problem.of("NATS", _NATS_DOWN, cause=causes.NATS_DOWN).model_copy(update={"since": self._deaf_since})]
+        return [
+            Problem.of("NATS", _NATS_DOWN, cause=causes.NATS_DOWN).model_copy(update={"since": self._cut_off_since})
+        ]
 
     async def _save(self) -> None:
         with contextlib.suppress(Conflict):  # With another gateway, and tried again on fresh records.
@@ -120,7 +121,7 @@ class HealthMonitor:
                 await self._store.put(record)
             idle = {name: each.since for name, each in self._progress.inactive.items() if not each.waits_at}
             since = self._start_times.since | {_IDLE + name: round(at, 1) for name, at in idle.items()}
-            # Only our own news, so that gateways that see different things do not write in turns.
+            # Only when our own view changes, so that gateways that see different things do not write in turns.
             if since != self._saved:
-                await self._store.put(OnsetRecord(name=_ONSETS, since=since))
+                await self._store.put(OnsetRecord(name=_RECORD_NAME, since=since))
                 self._saved = since

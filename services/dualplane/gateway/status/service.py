@@ -1,4 +1,4 @@
-"""Answers the questions that change nothing: the status, an explanation, usage, profiles and subscriptions."""
+"""Answers the requests that change nothing: the status, explanations, usage, profiles, subscriptions and checkups."""
 
 import asyncio
 import contextlib
@@ -35,40 +35,39 @@ from dualplane.schemas.control.checkup import Checkup, CheckupDepth, CheckupRepl
 from dualplane.schemas.errors import Refused
 from dualplane.schemas.names import tenant_of
 
-Answer = TypeVar("Answer", CheckupReply, ExplainReply)
+Reply = TypeVar("Reply", CheckupReply, ExplainReply)
+RequestKind = type[CheckupRequest | ExplainRequest]
+
+_EXPLAIN_TIMEOUT_S = 2.0
+_CLOCK_READINGS = 3
+_CHECKUP_TIMEOUTS_S: dict[CheckupDepth, float] = {"clock": 3.0, "links": 30.0, "throughput": 90.0}
 
 
 class RpcClient:
+    """Sends a service a request over the control plane, and waits for the reply with the same `ticket`."""
+
     def __init__(self, gateway: str, control: ControlPlane) -> None:
         self._gateway = gateway
         self._control = control
-        self._open: dict[tuple[type, str], asyncio.Future[Any]] = {}
+        self._pending: dict[tuple[type, str], asyncio.Future[Any]] = {}
 
-    def receive(self, answer: CheckupReply | ExplainReply) -> None:
-        if (waiting := self._open.get((type(answer), answer.ticket))) and not waiting.done():
-            waiting.set_result(answer)
+    def receive(self, reply: CheckupReply | ExplainReply) -> None:
+        if (waiting := self._pending.get((type(reply), reply.ticket))) and not waiting.done():
+            waiting.set_result(reply)
 
     async def ask(
-        self,
-        answer: type[Answer],
-        subject: Subject,
-        question: type[CheckupRequest | ExplainRequest],
-        timeout_s: float,
-        **fields: Any,
-    ) -> Answer:
+        self, reply: type[Reply], subject: Subject, kind: RequestKind, timeout_s: float, **fields: Any
+    ) -> Reply:
         """Raises `TimeoutError`."""
-        asked = question(ticket=secrets.token_hex(8), gateway=self._gateway, **fields)
-        waiting: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-        self._open[answer, asked.ticket] = waiting
+        request = kind(ticket=secrets.token_hex(8), gateway=self._gateway, **fields)
+        waiting: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        self._pending[reply, request.ticket] = waiting
         try:
             async with asyncio.timeout(timeout_s):
-                await self._control.publish(subject, encode(asked))
+                await self._control.publish(subject, encode(request))
                 return await waiting
         finally:
-            del self._open[answer, asked.ticket]
-
-
-_WORKER_TIMEOUT_S = 2.0
+            del self._pending[reply, request.ticket]
 
 
 class StatusService:
@@ -84,7 +83,7 @@ class StatusService:
         self._rpc = rpc
 
     def status(self, caller: Caller) -> Status:
-        return self._health.status() if caller.tenant is None else self._health.tenant_status(caller.tenant)
+        return self._health.status(caller.tenant)
 
     async def subscriptions(self, caller: Caller) -> SubscriptionList:
         await self._backlogs.refresh()
@@ -99,7 +98,7 @@ class StatusService:
         if worker := reporting_worker(stream, self._records, self._membership):
             with contextlib.suppress(TimeoutError):
                 subject = worker_requests(worker.name)
-                reply = await self._rpc.ask(ExplainReply, subject, ExplainRequest, _WORKER_TIMEOUT_S, stream=stream)
+                reply = await self._rpc.ask(ExplainReply, subject, ExplainRequest, _EXPLAIN_TIMEOUT_S, stream=stream)
         record, status = find_stream(self._records, stream), self.status(caller)
         return explain(record, status, self._records, self._membership, reply, for_admin=caller.is_cluster_admin)
 
@@ -110,31 +109,27 @@ class StatusService:
         return build_usage(self._records, period, utc_day(wall_s()), caller.sees)
 
 
-_CLOCK_READINGS = 3
-_TIMEOUTS_S: dict[CheckupDepth, float] = {"clock": 3.0, "links": 30.0, "throughput": 90.0}
-
-
 class CheckupService:
+    """Has every service examine itself, for `dualplane doctor`."""
+
     def __init__(self, rpc: RpcClient, membership: Membership, topology: Topology, control: ControlPlane) -> None:
         self._control = control
         self._rpc = rpc
         self._membership = membership
         self._topology = topology
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def run(self, *, throughput: bool) -> Checkup:
-        if self._turn.locked():
+        if self._lock.locked():
             raise Refused("another checkup is under way; try again in a minute")
-        async with self._turn:
+        async with self._lock:
             members = self._membership.members()
             checks = await asyncio.gather(*(self._check(member, "links") for member in members))
             alarms = [alarm.line for alarm in await self._topology.alarms()]
             if throughput and not alarms:
                 # One at a time, or they would share the broker's link. A host's worker speaks for the rest of it.
-                with_lanes = [
-                    (number, check) for number, check in enumerate(checks) if check.lanes and check.role != "outputs"
-                ]
-                for number in {check.host: number for number, check in with_lanes}.values():
+                by_host = {each.host: at for at, each in enumerate(checks) if each.lanes and each.role != "outputs"}
+                for number in by_host.values():
                     checks[number] = await self._check(members[number], "throughput")
         problems = [*(Problem.of("RabbitMQ", alarm) for alarm in alarms), *problems_of(checks)]
         warnings = [*(Problem.of("NATS", line) for line in self._control.warnings), *warnings_of(checks)]
@@ -151,10 +146,10 @@ class CheckupService:
 
     async def _read_clock(self, member: Member) -> tuple[float, float]:
         started_s = now_s()
-        answer = await self._ask(member, "clock")
+        reply = await self._ask(member, "clock")
         round_trip_s = now_s() - started_s
-        return round_trip_s, answer.now - (wall_s() - round_trip_s / 2)
+        return round_trip_s, reply.now - (wall_s() - round_trip_s / 2)
 
     async def _ask(self, member: Member, depth: CheckupDepth) -> CheckupReply:
         subject = checkup_requests(member.heartbeat.role, member.name)
-        return await self._rpc.ask(CheckupReply, subject, CheckupRequest, _TIMEOUTS_S[depth], depth=depth)
+        return await self._rpc.ask(CheckupReply, subject, CheckupRequest, _CHECKUP_TIMEOUTS_S[depth], depth=depth)

@@ -33,7 +33,7 @@ def clock(monkeypatch):
 
 
 async def test_the_nodes_of_a_broker_that_is_down_are_forgotten_after_a_while(clock):
-    probe = probes.BrokerProbe(topology := Topology(), ["rabbitmq"])
+    probe = probes.RabbitProbe(topology := Topology(), ["rabbitmq"])
     await probe.poll_nodes()
     topology.is_down, known = True, []
     for _ in range(2):

@@ -14,7 +14,7 @@ export function facts(stream, camera, explanation) {
   const allowed = stream.allowed_fps === null ? "" : `, held to ${rate(stream.allowed_fps)}`;
   const moves = moveItems([stream]);
   return [
-    h("div", { class: "troubles" }, stream.problems.map(causeAndFix)),
+    h("div", { class: "stream-problems" }, stream.problems.map(causeAndFix)),
     h(
       "div",
       { class: "facts" },

@@ -2,7 +2,7 @@
 
 import { byId, h, patch } from "./dom.js";
 import { count } from "./format.js";
-import { troubleFirst } from "./health.js";
+import { worstFirst } from "./health.js";
 import { Tile } from "./tile.js";
 
 const PAGE_TILES = 24;
@@ -49,7 +49,7 @@ export class Grid {
     const pages = Math.max(Math.ceil(matching.length / PAGE_TILES), 1);
     this.#page = Math.min(this.#page, pages - 1);
     const first = this.#page * PAGE_TILES;
-    const ordered = pages > 1 ? troubleFirst(matching) : matching; // Where all are in sight, none need jump about.
+    const ordered = pages > 1 ? worstFirst(matching) : matching; // Where all are in sight, none need jump about.
     const shown = ordered.slice(first, first + PAGE_TILES);
     this.#layOut(shown);
     this.#askForFrames();
@@ -57,7 +57,7 @@ export class Grid {
       h("button", { disabled: page < 0 || page >= pages, onclick: () => this.#leafTo(page) }, word);
     const position = h("span", {}, `${first + 1}–${first + shown.length} of ${count(matching.length)}`);
     patch(byId("pager"), pages > 1 && [step("Previous", this.#page - 1), position, step("Next", this.#page + 1)]);
-    patch(byId("cameras-note"), shown.length ? this.#previews.trouble : this.#whyEmpty());
+    patch(byId("cameras-note"), shown.length ? this.#previews.failure : this.#whyEmpty());
   }
 
   #leafTo(page) {

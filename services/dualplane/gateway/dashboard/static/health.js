@@ -19,13 +19,13 @@ export function judged(status) {
     .sort((a, b) => byName(a.name, b.name));
 }
 
-export const troubleFirst = (streams) => streams.toSorted((a, b) => RANK[a.tone] - RANK[b.tone]);
+export const worstFirst = (streams) => streams.toSorted((a, b) => RANK[a.tone] - RANK[b.tone]);
 
 export const isPastDeadline = (stream) =>
   Boolean(stream.latency_ms && stream.deadline_ms) && stream.latency_ms.p99 > stream.deadline_ms;
 
 /** Why no new frame would come. */
-export function excuse(stream, session) {
+export function whyNoFrames(stream, session) {
   if (!session.may_watch) return "This token may not see pictures";
   if (stream.tone !== "good") return stream.word;
   return stream.outcomes.still && !stream.latency_ms ? "Nothing moves" : null;

@@ -3,28 +3,28 @@
 import { byId, onSubmit, patch } from "./dom.js";
 import { call, token } from "./gateway.js";
 
-const FAREWELL = "dualplane-farewell";
+const LOGOUT_REASON = "dualplane-logout-reason";
 
 /** Resolves with the session, however many tries that takes. */
 export async function logIn() {
   takeTokenFromAddress();
   addEventListener("hashchange", () => takeTokenFromAddress() && location.reload());
-  let trouble = sessionStorage.getItem(FAREWELL);
-  sessionStorage.removeItem(FAREWELL);
+  let failure = sessionStorage.getItem(LOGOUT_REASON);
+  sessionStorage.removeItem(LOGOUT_REASON);
   if (token.get()) {
     try {
       return await openSession(token.get());
     } catch (error) {
-      trouble = error.message;
+      failure = error.message;
     }
   }
-  return askUser(trouble);
+  return askUser(failure);
 }
 
 /** Loads the page afresh, so that nothing that this token saw is left for the next. */
 export function logOut(reason = "") {
   token.forget();
-  sessionStorage.setItem(FAREWELL, reason);
+  sessionStorage.setItem(LOGOUT_REASON, reason);
   location.reload();
 }
 
@@ -49,9 +49,9 @@ async function openSession(text) {
   }
 }
 
-function askUser(trouble) {
+function askUser(failure) {
   const form = byId("login");
-  patch(form.querySelector(".error"), trouble || null);
+  patch(form.querySelector(".error"), failure || null);
   form.hidden = false;
   form.elements.token.focus();
   return new Promise((resolve) =>

@@ -31,8 +31,8 @@ let latest = { tenants: [], models: [] };
 function show(status) {
   latest = status;
   const streams = judged(status);
-  const news = status.stale_since ? "not live" : status.problems.length;
-  document.title = news ? `(${news}) dualplane` : "dualplane";
+  const badge = status.stale_since ? "not live" : status.problems.length;
+  document.title = badge ? `(${badge}) dualplane` : "dualplane";
   byId("problems").classList.toggle("is-bad", status.problems.length > 0);
   patch(byId("problems"), problemsPanel(status, actions.open));
   patch(byId("summary"), summary(status, streams));

@@ -2,7 +2,7 @@
 
 import { h, patch, svg } from "./dom.js";
 import { duration } from "./format.js";
-import { excuse } from "./health.js";
+import { whyNoFrames } from "./health.js";
 import { extendTrails, overlay } from "./overlay.js";
 
 const FRESH_S = 5;
@@ -15,7 +15,7 @@ export class Picture {
   #trails = new Map();
   #shownAt = null;
   #decoding = false;
-  #excuse = null;
+  #whyNoFrames = null;
   #freshS = FRESH_S;
 
   constructor(stream) {
@@ -42,7 +42,7 @@ export class Picture {
   }
 
   update(stream, session) {
-    this.#excuse = excuse(stream, session);
+    this.#whyNoFrames = whyNoFrames(stream, session);
     this.#freshS = Math.max(FRESH_S, stream.fps > 0 ? FRESH_FRAMES / stream.fps : 0);
     this.#annotate();
   }
@@ -50,7 +50,7 @@ export class Picture {
   #annotate() {
     const isOld = this.#ageS > this.#freshS;
     const age = this.#shownAt && `${duration(this.#ageS)} old`;
-    patch(this.#note, isOld && ([this.#excuse, age].filter(Boolean).join(" · ") || "Waiting for a frame"));
+    patch(this.#note, isOld && ([this.#whyNoFrames, age].filter(Boolean).join(" · ") || "Waiting for a frame"));
     this.element.classList.toggle("old", isOld);
   }
 

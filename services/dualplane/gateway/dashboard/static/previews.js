@@ -14,7 +14,7 @@ export class Previews {
   #socket = null;
   #only = null;
   /** Why no pictures come, or null. */
-  trouble = null;
+  failure = null;
 
   constructor() {
     document.addEventListener("visibilitychange", () => this.#reconcile());
@@ -66,10 +66,10 @@ export class Previews {
     const socket = new WebSocket(url, ["dualplane", token.get()]);
     socket.binaryType = "arraybuffer";
     socket.onopen = () => {
-      this.trouble = null;
+      this.failure = null;
       this.#reconcile();
     };
-    socket.onerror = () => (this.trouble = document.hidden ? null : NO_SOCKET);
+    socket.onerror = () => (this.failure = document.hidden ? null : NO_SOCKET);
     socket.onmessage = ({ data }) => this.#receive(data);
     socket.onclose = () => (this.#socket = null); // The next beat connects again.
     this.#socket = socket;
