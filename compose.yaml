@@ -60,6 +60,8 @@ services:
     image: ${DUALPLANE_NATS_IMAGE:-nats:2.11-alpine}
     command: [sh, /etc/dualplane/supervise, nats.conf]
     user: "10001:10001"
+    # Raise it when a role is added to users.conf, so that an upgrade restarts NATS.
+    labels: {dualplane.users-version: "2"}
     mem_limit: 1g
     networks: [management]
     ports: ["${DUALPLANE_MANAGEMENT_ADDRESS:-127.0.0.1}:${DUALPLANE_NATS_PORT:-4222}:4222"]

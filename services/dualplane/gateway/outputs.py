@@ -20,9 +20,10 @@ from dualplane.schemas.records.keys import wrong_key
 
 Reply = TypeVar("Reply", bound=Value)
 
-_TIMEOUTS_S: dict[OutputAction, float] = {"list": 3.0, "retire": 600.0}
+_TIMEOUTS_S: dict[OutputAction, float] = {"list": 3.0, "retire": 120.0}
 _TIMEOUT_S = 45.0
 _COUNTS = ("backlog", "sent", "rejected", "kept", "shed", "discarded", "gaps")
+_NO_KEY = wrong_key("outputs")
 _NONE_RUNNING = "no outputs service is running; run `dualplane serve outputs`"
 _NO_ANSWER = "the outputs service does not answer; check its log, and its link to NATS"
 
@@ -65,13 +66,13 @@ class OutputsClient:
         return outputs if self.services else [o.model_copy(update={"problems": [self._outage()]}) for o in outputs]
 
     def problems(self) -> list[Problem]:
-        """None while no service can be heard, which is one problem of the cluster."""
-        return [
-            Problem.of(f"output {output.name}", line, cause=SEALED if line == wrong_key("outputs") else OUTPUT)
-            .model_copy(update={"tenant": tenant_of(output.name)})
-            for output in self._merged()
-            for line in output.problems
-        ]  # fmt: skip
+        """There are none while no service can be heard, which is one problem of the cluster."""
+        problems = []
+        for output in self._merged():
+            for line in output.problems:
+                problem = Problem.of(f"output {output.name}", line, cause=SEALED if line == _NO_KEY else OUTPUT)
+                problems.append(problem.model_copy(update={"tenant": tenant_of(output.name)}))
+        return problems
 
     async def ask_about(self, output: str, reply: type[Reply], action: OutputAction, **fields: Any) -> Reply:
         """Goes to the service that keeps the most of the output's rejected messages."""
@@ -91,7 +92,7 @@ class OutputsClient:
     def _merged(self) -> list[OutputInfo]:
         reports = [self._reports.get(service, {}) for service in self.services]
         names = {*self._records.of(OutputRecord), *(name for report in reports for name in report or ())}
-        return [merge(name, [*self._reported(name).values()], has_mute=None in reports) for name in sorted(names)]
+        return [_merge(name, [*self._reported(name).values()], is_any_silent=None in reports) for name in sorted(names)]
 
     def _reported(self, output: str) -> dict[str, OutputInfo]:
         """By service."""
@@ -128,12 +129,12 @@ class OutputsClient:
         return reply.model_validate_json(data)
 
 
-def merge(name: str, reports: list[OutputInfo], *, has_mute: bool) -> OutputInfo:
-    """One output, from what each service says of it. `has_mute` is whether another service did not answer."""
+def _merge(name: str, reports: list[OutputInfo], *, is_any_silent: bool) -> OutputInfo:
+    """One output, from what each service says of it. `is_any_silent` is whether another service did not answer."""
     states = {each.state for each in reports}
     state = next((each for each in ("failing", "ok", "deleted") if each in states), "unknown")
     counts = {count: max((getattr(each, count) for each in reports), default=0) for count in _COUNTS}
     problems = list(dict.fromkeys(line for each in reports for line in each.problems))
-    if state == "unknown" and (has_mute or counts["backlog"]):
+    if state == "unknown" and (is_any_silent or counts["backlog"]):
         problems.append("the outputs service that sends it does not answer; check its log, and its link to NATS")
     return OutputInfo(name=name, state=state, problems=problems, **counts)

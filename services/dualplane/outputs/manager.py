@@ -10,11 +10,10 @@ from pathlib import Path
 
 from prometheus_client import Metric
 
-from dualplane.outputs.database import OutputsDatabase
 from dualplane.outputs.mqtt import MqttSink
 from dualplane.outputs.sender import OutputSender, discard_backlog
 from dualplane.outputs.sink import ClosedSink, Sink
-from dualplane.outputs.stats import OUTCOMES, StatsStore
+from dualplane.outputs.stats import OUTCOMES, OutputsDatabase, StatsStore
 from dualplane.outputs.webhook import WebhookSink
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.tenancy.limits import QueueLimits

@@ -11,9 +11,15 @@ from typing import Any
 import aiomqtt
 from paho.mqtt.reasoncodes import ReasonCode
 
-from dualplane.outputs.messages import OutputMessage
-from dualplane.outputs.sink import CALL_TIMEOUT_S, TRIES_IF_BROKEN, SendFailed, describe_failure, retry_pause_s
-from dualplane.runtime.service.timing import first_to_end, wait_until
+from dualplane.outputs.sink import (
+    CALL_TIMEOUT_S,
+    TRIES_IF_BROKEN,
+    OutputMessage,
+    SendFailed,
+    describe_failure,
+    retry_pause_s,
+)
+from dualplane.runtime.service.timing import first_to_end, wait_for_any, wait_until
 from dualplane.schemas.names import name_of, tenant_of
 from dualplane.schemas.site.outputs import OutputSpec
 
@@ -185,26 +191,20 @@ class MqttSink:
         async def log_in() -> None:
             await client.__aenter__()
 
-        async def until_hung_up() -> None:
-            await client.hung_up.wait()
-
         async def until_disconnected() -> None:
             async for _ in client.messages:
                 pass
 
-        async def until_broken() -> None:
-            await broken.wait()
-
         # Not `async with`: that leaves a half-made connection open, and a failed disconnect would hide a cancellation.
         try:
-            await first_to_end(log_in(), until_hung_up())
+            await first_to_end(log_in(), wait_for_any(client.hung_up))
             _stop_if_cancelled()
             if client.hung_up.is_set():
                 raise aiomqtt.MqttCodeError(client.connect_code) if client.connect_code else _HungUp()
             if version != aiomqtt.ProtocolVersion.V5:
                 log.info("an MQTT broker lacks version 5, so it cannot tell when its access list forbids a message")
             self._client, self.problem, self._failures = client, None, 0
-            await first_to_end(until_disconnected(), until_broken())
+            await first_to_end(until_disconnected(), wait_for_any(broken))
         finally:
             self._client = None
             broken.set()

@@ -4,10 +4,8 @@ import asyncio
 import itertools
 import json
 
-from dualplane.outputs.database import RejectedRow
-from dualplane.outputs.messages import OutputMessage
-from dualplane.outputs.sink import SendFailed, Sink
-from dualplane.outputs.stats import StatsStore
+from dualplane.outputs.sink import OutputMessage, SendFailed, Sink
+from dualplane.outputs.stats import RejectedRow, StatsStore
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.api.outputs import Discarded, RejectedMessage, RejectedPage, Resent
 from dualplane.schemas.control.outputs import PART_BYTES

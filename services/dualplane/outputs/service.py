@@ -60,7 +60,7 @@ class OutputsService(Service[Tick]):
     async def start(self) -> None:
         await self._stats.save()  # It reads the totals, so that our first report has them.
         await self.listen(STORE_CHANGES, lambda _: self.tell_once(Tick()), StoreChanged)
-        await self.listen(inbox(self.role, self.name), lambda request: self.spawn(self._reply(request)), OutputRequest)
+        await self.listen(inbox(self.role, self.name), self._receive, OutputRequest)
         await super().start()
         self.spawn(self._manager.keep_saving())
         self.every(_TICK_S, Tick())
@@ -96,6 +96,10 @@ class OutputsService(Service[Tick]):
         await self._store.refresh()
         if not self.leaving:
             self._manager.reconcile()
+
+    def _receive(self, request: OutputRequest) -> None:
+        if not self.leaving:  # Or the task could outlive the actor.
+            self.spawn(self._reply(request))
 
     async def _reply(self, request: OutputRequest) -> None:
         self._open_requests += 1

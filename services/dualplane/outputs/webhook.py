@@ -10,8 +10,7 @@ from email.utils import parsedate_to_datetime
 
 import httpx
 
-from dualplane.outputs.messages import OutputMessage
-from dualplane.outputs.sink import CALL_TIMEOUT_S, TRIES_IF_BROKEN, SendFailed, describe_failure
+from dualplane.outputs.sink import CALL_TIMEOUT_S, TRIES_IF_BROKEN, OutputMessage, SendFailed, describe_failure
 from dualplane.runtime.service.timing import wall_s
 from dualplane.schemas.limits import KIB
 from dualplane.schemas.site.outputs import OutputSpec, signing_key

@@ -50,12 +50,11 @@ class OutputsController:
 
     async def grant(self) -> None:
         brokers = await self._topology.permissions(OUTPUTS_BROKER_USER)
+        if not self._has_set_password or not all(brokers):  # The key may be new, or a broker may lack the user.
+            await self._topology.add_user(OUTPUTS_BROKER_USER, self._password)
+            self._has_set_password = True
         for tenant in {*tenants(self._records), *map(tenant_of, self._records.of(RetiredOutput))}:
-            is_lacking = any(each.get((OUTPUTS_BROKER_USER, tenant)) != _PERMISSION for each in brokers)
-            if not self._has_set_password or not all(brokers):  # The key may be new, or a broker may lack the user.
-                await self._topology.add_user(OUTPUTS_BROKER_USER, self._password)
-                self._has_set_password = True
-            if is_lacking:
+            if any(each.get((OUTPUTS_BROKER_USER, tenant)) != _PERMISSION for each in brokers):
                 with contextlib.suppress(Missing):  # The broker lacks the tenant, until the next repair.
                     await self._topology.permit(OUTPUTS_BROKER_USER, tenant, _PERMISSION, disconnect=False)
 

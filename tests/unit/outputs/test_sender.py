@@ -2,7 +2,7 @@
 
 import pytest
 
-from dualplane.outputs.backlog import OverflowCheck, backlog_bound
+from dualplane.outputs.sender import OverflowCheck, backlog_bound
 from dualplane.policy.tenancy.limits import BacklogCap
 from dualplane.schemas.limits import KIB, MIB
 from dualplane.schemas.site.outputs import Selection

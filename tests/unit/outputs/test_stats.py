@@ -6,16 +6,16 @@ from collections import Counter
 
 import pytest
 
-from dualplane.outputs import database
-from dualplane.outputs.database import OutputsDatabase
-from dualplane.outputs.messages import OutputMessage
+from dualplane.outputs import stats
+from dualplane.outputs.sink import OutputMessage
+from dualplane.outputs.stats import OutputsDatabase
 from dualplane.schemas.errors import Unavailable
 from tests.support.services.outputs import write_legacy_database
 
 
 @pytest.mark.parametrize(("bound", "value"), [("MAX_KEPT", 3), ("MAX_KEPT_BYTES", 30)])
 def test_past_its_bound_an_output_sheds_its_own_oldest_with_a_count(tmp_path, monkeypatch, bound, value):
-    monkeypatch.setattr(database, bound, value)
+    monkeypatch.setattr(stats, bound, value)
     for output, name in [("yard/other", "z"), *(("shop/hook", name) for name in "abcdee")]:
         OutputsDatabase(tmp_path).keep(output, OutputMessage(name, "shop/door", "enter", b"0123456789"), "no", 5.0)
     totals = OutputsDatabase(tmp_path).update({})
@@ -27,7 +27,7 @@ def test_past_its_bound_an_output_sheds_its_own_oldest_with_a_count(tmp_path, mo
 def test_the_file_of_a_later_release_is_left_alone(tmp_path):
     OutputsDatabase(tmp_path).handled_ids("shop/hook")
     with contextlib.closing(sqlite3.connect(tmp_path / "outputs" / "state.sqlite")) as db:
-        db.execute(f"PRAGMA user_version = {database.VERSION + 1}")
+        db.execute(f"PRAGMA user_version = {stats.VERSION + 1}")
     with pytest.raises(Unavailable, match="of a later release; upgrade"):
         OutputsDatabase(tmp_path).update({})
 
@@ -40,7 +40,7 @@ def test_a_lost_queue_is_one_gap_however_many_services_count_it(tmp_path):
 
 def test_a_gateways_file_is_added_whole_and_once(tmp_path):
     content, db = write_legacy_database(tmp_path).read_bytes(), OutputsDatabase(tmp_path)
-    db.update({"shop/hook": database.StatsChange(Counter(sent=2))})
+    db.update({"shop/hook": stats.StatsChange(Counter(sent=2))})
     for _ in range(2):
         db.import_legacy(content)
     totals = db.update({})
