@@ -12,6 +12,8 @@ OutputAction = Literal["list", "rejected", "resend", "discard", "retire", "impor
 
 
 class OutputRequest(Message):
+    """From a gateway to an outputs service. `retire` has it count what a deleted output left unsent."""
+
     kind: ClassVar[str] = "output-request"
     request_id: str
     gateway: str
