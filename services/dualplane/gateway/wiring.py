@@ -10,7 +10,7 @@ from dualplane.gateway.auth.admin_token import AdminToken
 from dualplane.gateway.auth.broker_users import BrokerCredentials, BrokerUsers
 from dualplane.gateway.controllers.controller import Controller, controller_problems
 from dualplane.gateway.controllers.outputs import OutputsController, hand_over_database
-from dualplane.gateway.controllers.queue_repair import QueueRepair
+from dualplane.gateway.controllers.queue_repair import repair_queues
 from dualplane.gateway.controllers.store_cleanup import scrub, sweep_tombstones
 from dualplane.gateway.controllers.video_jobs import VideoJobController
 from dualplane.gateway.dashboard.cameras import CameraService
@@ -115,13 +115,13 @@ class Wiring:
         ]
 
         # All periodic work. Each step has a task of its own, so that a slow RabbitMQ does not leave our records stale.
-        self.queue_repair = QueueRepair(store, topology, queues, self.brokers, writer.lock)
+        self.repair_queues = partial(repair_queues, writer, queues, topology, self.brokers)
         video_jobs = VideoJobController(writer, job_files, data, spawn)
         outputs = OutputsController(writer, store, topology, queues, self.outputs, Keys.of("gateway", settings))
         self.store_changed = asyncio.Event()
         self.controllers = [
             Controller("NATS", 1.0, store.refresh, causes.STORE_DOWN, trigger=self.store_changed),
-            Controller("RabbitMQ", REPAIR_PERIOD_S, self.queue_repair.reconcile),
+            Controller("RabbitMQ", REPAIR_PERIOD_S, self.repair_queues),
             Controller("RabbitMQ's users", REPAIR_PERIOD_S, self.broker_users.reconcile),
             Controller("the admin token", REPAIR_PERIOD_S, self.admin_token.reconcile),
             Controller("secrets in clear", REPAIR_PERIOD_S, partial(scrub, store, control, writer.editing)),
@@ -147,6 +147,6 @@ class Wiring:
         """What must be in order before the first request."""
         await self.admin_token.start()
         await self.brokers.poll_nodes()
-        await self.queue_repair.reconcile()
+        await self.repair_queues()
         with contextlib.suppress(Unavailable):  # Its controller tries again, and reports it.
             await self.broker_users.reconcile()

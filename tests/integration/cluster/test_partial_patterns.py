@@ -55,7 +55,7 @@ async def gateways(broker, tmp_path):
             )
         )
     await made[0].writer._store.put(MODEL)
-    await made[0].queue_repair.reconcile()
+    await made[0].repair_queues()
     await change(made[0], {})
     return made
 
@@ -133,7 +133,7 @@ async def test_a_broker_that_lost_everything_takes_no_frame_before_it_keeps_the_
     monkeypatch.setattr(MemoryBroker, "declare", watched)
     await broker.remove_tenant("shop")
     if mended_by == "a repair":
-        await gateways[0].queue_repair.reconcile()
+        await gateways[0].repair_queues()
         assert bound[frame_queue("shop/till-1.a", "live")] == {"till-1%2Ea"}
     else:
         await gateways[0].streams.open("shop/till-2", OPTIONS, may_add_model=False)
@@ -149,11 +149,11 @@ async def test_a_deleted_stream_stays_bound_while_a_worker_has_it(broker, gatewa
     gateway.writer._membership.hear(worker, now_s())
     await gateway.streams.delete("shop/till-2", force=True)
     for _ in range(3):
-        await gateway.queue_repair.reconcile()
+        await gateway.repair_queues()
     gateway.writer._membership.hear(worker.model_copy(update={"streams": []}), now_s())
-    await gateway.queue_repair.reconcile()
+    await gateway.repair_queues()
     assert keys(broker) == {"till-2"}
-    await gateway.queue_repair.reconcile()
+    await gateway.repair_queues()
     assert keys(broker) == set()
 
 
@@ -168,5 +168,5 @@ async def test_a_repair_does_not_bring_back_a_subscription_that_another_gateway_
         return await absent(broker, tenant, queues)
 
     monkeypatch.setattr(MemoryBroker, "missing_queues", absent_by_now)
-    await gateways[0].queue_repair.reconcile()
+    await gateways[0].repair_queues()
     assert await absent(broker, "shop", [TILLS]) == [TILLS]

@@ -28,10 +28,10 @@ from dualplane.schemas.wire.queues import Queue, durable_queue
 from dualplane.schemas.wire.results import Result
 
 STALL_S = 120.0
+BACKGROUND_STREAM = {"delivery": "lossless", "deadline": 60.0, "priority": -100}
 
 _LINES_PER_DISK_CHECK = 256
 _RUNS_REMEMBERED = 64
-BACKGROUND_STREAM = {"delivery": "lossless", "deadline": 60.0, "priority": -100}
 
 
 class ResultCollector:
@@ -56,7 +56,7 @@ class ResultCollector:
         No later result tells of lost last frames, so silence counts too. A needless restart only repeats some work.
         """
         if self.holds_lock and now_s() > self._stalls_at_s:
-            self._stall_after_s *= 2  # Reading up to the first missing frame may itself restart long.
+            self._stall_after_s *= 2  # Reading up to the first missing frame may itself take long.
             self._restart, self._stalls_at_s = secrets.token_hex(4), now_s() + self._stall_after_s
         return self._restart
 
@@ -81,7 +81,7 @@ class ResultCollector:
 
     async def _collect(self, file: BinaryIO) -> None:
         async def relocate(queue: Queue) -> Queue:
-            return queue  # `QueueRepair` declares it again.
+            return queue  # `repair_queues` declares it again.
 
         lines, whole_bytes = await asyncio.to_thread(self._files.count_results, self.progress.name)
         file.truncate(whole_bytes)
@@ -109,9 +109,8 @@ class ResultCollector:
             self._restarted_runs.append(run)
             self._restart = secrets.token_hex(4)
             self._restart_stored.clear()
-            await (
-                self._restart_stored.wait()
-            )  # Until then the result stays unacknowledged, so a successor would ask too.
+            # Until then the result stays unacknowledged, so a successor would ask too.
+            await self._restart_stored.wait()
 
     def _write(self, result: Result, meta: VideoFrameMeta, file: BinaryIO) -> None:
         if meta.frame % _LINES_PER_DISK_CHECK == 0:
@@ -201,9 +200,8 @@ class VideoJobController:
         name = job_stream(job.tenant, job.name)
         old = self._records.of(StreamRecord).get(name)
         source = old.spec.source if old and not restart else job_source(job.name, restart)
-        spec = StreamSpec.model_validate(
-            {"model": work.model, "track": work.track, "source": source} | BACKGROUND_STREAM
-        )
+        fields = {"model": work.model, "track": work.track, "source": source}
+        spec = StreamSpec.model_validate(fields | BACKGROUND_STREAM)
         wanted = [SubscriptionRecord(name=name, pattern=name), StreamRecord(name=name, spec=spec)]
         if self._steps(wanted):
             async with self._writer.editing():

@@ -103,7 +103,7 @@ class QueueProbe:
         await asyncio.gather(*map(self._ask, sorted(due, key=self._urgency)[:_QUEUES_AT_ONCE]))
 
     def _urgency(self, name: str) -> tuple[bool, float]:
-        """Bad news is checked again first, or a passing state would stand for long enough to count as a stall."""
+        """One that looked stuck is asked about first, or a brief state would last long enough to count as a stall."""
         is_in_doubt = self._is_running[name] and self.states.get(name, _HEALTHY) != _HEALTHY
         return not is_in_doubt, self._asked_s[name]
 

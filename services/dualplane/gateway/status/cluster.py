@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from datetime import date
 from typing import NamedTuple
 
-from dualplane.gateway.auth.ownership import SubscriptionOwner, owner_of
+from dualplane.gateway.auth.ownership import owner_of
 from dualplane.gateway.fixes import delete_command, read_command
 from dualplane.gateway.health.progress import Inactivity
 from dualplane.gateway.health.services import key_problems, service_problems
@@ -161,17 +161,8 @@ def _state(member: Member, records: Records, membership: Membership) -> str:
 
 
 def _service(member: Member, records: Records, membership: Membership) -> ServiceStatus:
-    beat = member.heartbeat
-    state = _state(member, records, membership)
-    return ServiceStatus(
-        role=beat.role,
-        name=beat.name,
-        host=beat.host,
-        pid=beat.pid,
-        state=state,
-        malformed=beat.malformed,
-        metrics_url=beat.metrics_url,
-    )
+    reported = member.heartbeat.model_dump(include={"role", "name", "host", "pid", "malformed", "metrics_url"})
+    return ServiceStatus(**reported, state=_state(member, records, membership))
 
 
 def _worker(member: Member, records: Records, membership: Membership, pool: Pool) -> WorkerStatus:
@@ -239,7 +230,7 @@ def subscription_statuses(
 ) -> list[SubscriptionStatus]:
     """Each durable subscription's backlog and reader."""
     return [
-        _subscription(record, owner_of(record, records), backlogs.get(name, ()))
+        _subscription(record, records, backlogs.get(name, ()))
         for name, record in sorted(records.of(SubscriptionRecord).items())
         if not is_internal(name)
     ]
@@ -260,9 +251,8 @@ def subscription_problems(
             yield _subscription_problem(each, f"it is {int(100 * fill)}% full, with {_backlog(each)}. {harm}", [])
 
 
-def _subscription(
-    record: SubscriptionRecord, owner: SubscriptionOwner | None, brokers: Sequence[QueueContents]
-) -> SubscriptionStatus:
+def _subscription(record: SubscriptionRecord, records: Records, brokers: Sequence[QueueContents]) -> SubscriptionStatus:
+    owner = owner_of(record, records)
     queue, shown = durable_queue(record.name, record.pattern).name, owner.shown if owner else None
     if not brokers:
         return SubscriptionStatus(name=record.name, pattern=record.pattern, queue=queue, owner=shown)
