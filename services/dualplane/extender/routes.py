@@ -90,7 +90,7 @@ def _endpoint(answer: Callable[[bytes], Awaitable[object]], bodies: Budget) -> C
     async def endpoint(request: Request) -> Response:
         try:
             with bodies.claim("the extender's callers") as claim:
-                too_large = InvalidInput(f"the request has more than {_MAX_BODY_BYTES // MIB} MiB")
+                too_large = f"the request has more than {_MAX_BODY_BYTES // MIB} MiB"
                 receive = receive_up_to(_MAX_BODY_BYTES, too_large, request.receive)
                 receive = receive_within(bodies, claim, body_length(request.scope), _MAX_BODY_BYTES, receive)
                 return JSONResponse(await answer(await Request(request.scope, receive).body()))

@@ -89,13 +89,13 @@ class RequestLimits:
     async def serve(self, app: ASGIApp, party: str, scope: Scope, receive: Receive, send: Send) -> None:
         collection = scope["path"].removeprefix("/v1/").partition("/")[0]
         what, limit = _FILES.get(collection, _USUAL_BODY)
-        too_large = TooLarge(f"{what} may have {limit // MIB} MiB at most; send a smaller one")
+        too_large = f"{what} may have {limit // MIB} MiB at most; send a smaller one"
         length = body_length(scope)
         requests = self._sockets if scope["type"] == "websocket" else self._others if length == 0 else self._uploads
         with contextlib.ExitStack() as claims:
             try:
                 if (length or 0) > limit:
-                    raise too_large
+                    raise TooLarge(too_large)
                 requests.take(claims.enter_context(requests.claim(party)), 1)
             except DualplaneError as error:
                 await error_response(error)(scope, receive, send)
@@ -103,9 +103,8 @@ class RequestLimits:
             if length != 0:
                 in_memory = _FILE_BUFFER_BYTES if collection in _FILES else limit
                 body = claims.enter_context(self._bodies.claim(party))
-                receive = receive_within(
-                    self._bodies, body, length, in_memory, receive_up_to(limit, too_large, receive)
-                )
+                receive = receive_up_to(limit, too_large, receive)
+                receive = receive_within(self._bodies, body, length, in_memory, receive)
             if scope.get("method") == "GET":  # Others have had their effect by then, and their replies are short.
                 send = self._send_within(claims.enter_context(self._replies.claim(party)), scope, receive, send)
             await app(scope, receive, send)

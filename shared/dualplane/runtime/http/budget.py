@@ -10,7 +10,7 @@ from starlette.types import Message, Receive
 
 from dualplane.runtime.http.connections import PIECE_BYTES
 from dualplane.runtime.service.timing import wait_for_any
-from dualplane.schemas.errors import TooMany, Unavailable
+from dualplane.schemas.errors import TooLarge, TooMany, Unavailable
 
 WAIT_TIMEOUT_S = 20.0
 
@@ -120,8 +120,8 @@ def receive_within(
     return receive_when_granted
 
 
-def receive_up_to(limit_bytes: int, refusal: Exception, receive: Receive) -> Receive:
-    """Raises `refusal` as soon as a body is longer, whatever length it announced."""
+def receive_up_to(limit_bytes: int, refusal: str, receive: Receive) -> Receive:
+    """Raises `TooLarge` with that text as soon as a body is longer, whatever length it announced."""
     received = 0
 
     async def receive_and_count() -> Message:
@@ -129,7 +129,7 @@ def receive_up_to(limit_bytes: int, refusal: Exception, receive: Receive) -> Rec
         message = await receive()
         received += len(message.get("body", b""))
         if received > limit_bytes:
-            raise refusal
+            raise TooLarge(refusal)
         return message
 
     return receive_and_count
