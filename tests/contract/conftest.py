@@ -11,9 +11,8 @@ from dualplane.runtime.control.nats.plane import NatsControlPlane
 from dualplane.runtime.data.rabbit.plane import RabbitDataPlane
 from dualplane.runtime.data.rabbit.pool import ConnectionPool
 from dualplane.runtime.data.rabbit.topology import RabbitTopology
-from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
-from dualplane.runtime.memory.data import MemoryDataPlane
+from dualplane.runtime.memory.data import MemoryBroker, MemoryDataPlane
 
 KINDS = ["memory", pytest.param("real", marks=pytest.mark.brokers)]
 

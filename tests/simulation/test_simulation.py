@@ -11,7 +11,7 @@ from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.streams.bookmarks import take_over
 from dualplane.runtime.delivery import subscriber
 from dualplane.runtime.delivery.redelivery import Part
-from dualplane.runtime.memory.broker import MemoryQueue
+from dualplane.runtime.memory.data import MemoryQueue
 from dualplane.schemas.records.cluster import DrainRecord
 from dualplane.schemas.wire.checkpoint import RegionState
 from dualplane.schemas.wire.results import Event

@@ -11,7 +11,7 @@ from starlette.routing import Route, Router
 
 from dualplane.extender.cache import PodFacts, pod_facts
 from dualplane.runtime.http.budget import Budget, receive_up_to, receive_within
-from dualplane.runtime.http.deadlines import body_length
+from dualplane.runtime.http.server import body_length
 from dualplane.schemas.errors import DualplaneError, InvalidInput, Refused, TooSlow, first_mistake
 from dualplane.schemas.limits import MAX_BUFFERED_BYTES, MIB
 

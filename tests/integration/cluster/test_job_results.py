@@ -8,8 +8,7 @@ import pytest
 
 from dualplane.gateway.controllers.video_jobs import ResultCollector
 from dualplane.gateway.jobs import files
-from dualplane.runtime.memory.broker import MemoryBroker
-from dualplane.runtime.memory.data import MemoryDataPlane
+from dualplane.runtime.memory.data import MemoryBroker, MemoryDataPlane
 from dualplane.schemas.api.jobs import VideoWork
 from dualplane.schemas.codec import encode
 from dualplane.schemas.control.jobs import VideoFrameMeta

@@ -9,7 +9,7 @@ import pytest
 
 from dualplane.gateway.http import middleware
 from dualplane.gateway.jobs.files import JobFiles
-from dualplane.runtime.http import budget, deadlines, server
+from dualplane.runtime.http import budget, server
 from dualplane.schemas.errors import Refused
 from dualplane.schemas.limits import MAX_FRAME_BYTES, MIB
 from tests.support.raw_http import UPGRADE, RawClients, head, until_closed
@@ -23,7 +23,7 @@ def _small_limits(monkeypatch):
     monkeypatch.setattr(server, "MAX_CONNECTIONS", 8)
     monkeypatch.setattr(budget, "WAIT_TIMEOUT_S", 0.1)
     monkeypatch.setattr(middleware, "MAX_BUFFERED_BYTES", 2 * MAX_FRAME_BYTES)
-    monkeypatch.setattr(deadlines, "STALL_TIMEOUT_S", 1000)
+    monkeypatch.setattr(server, "STALL_TIMEOUT_S", 1000)
 
 
 async def answer(reader):
@@ -68,7 +68,7 @@ async def test_a_tenant_at_every_limit_is_told_so_and_others_are_served(local, h
         result = await http.post(INFER, content=padded, headers={"Authorization": f"Bearer {other}"})
         assert result.json()["status"] == "ok"
 
-        monkeypatch.setattr(deadlines, "STALL_TIMEOUT_S", 0.1)
+        monkeypatch.setattr(server, "STALL_TIMEOUT_S", 0.1)
         for line in (f"POST {INFER}", "PUT /v1/site", "POST /v1/job-videos", "PUT /v1/model-files/" + "0" * 64):
             reader, _ = await clients.send(local.url, head(line, local.token, 1000) + b"{")
             reply = await until_closed(reader)

@@ -6,9 +6,8 @@ from dualplane.gateway.wiring import Wiring
 from dualplane.policy.cluster.membership import Membership
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.files.disks import DiskMeter
-from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
-from dualplane.runtime.memory.data import MemoryDataPlane
+from dualplane.runtime.memory.data import MemoryBroker, MemoryDataPlane
 from dualplane.runtime.service.settings import Settings
 
 FIRST_TOKEN = "the-first-admin-token"

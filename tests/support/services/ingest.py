@@ -7,9 +7,8 @@ from dualplane.ingest.jobs import FileServer
 from dualplane.ingest.service import Ingest
 from dualplane.ingest.spooling import SpoolSettings
 from dualplane.runtime.control.store import Store
-from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
-from dualplane.runtime.memory.data import MemoryDataPlane
+from dualplane.runtime.memory.data import MemoryBroker, MemoryDataPlane
 from dualplane.schemas.codec import decode
 from dualplane.schemas.control.messages import AssignmentUpdate, StreamAssignment
 from dualplane.schemas.errors import Unavailable

@@ -7,7 +7,8 @@ from dualplane.client import blocking, jobs
 
 
 @pytest.mark.parametrize(
-    "kind", [client.Cluster, client.Stream, jobs.Jobs, blocking.Cluster, blocking.Stream, blocking.Results]
+    "kind",
+    [client.Cluster, client.Stream, jobs.Jobs, blocking.Cluster, blocking.Stream, blocking.Results, blocking.Jobs],
 )
 def test_every_class_and_call_has_help(kind):
     calls = [call for name, call in vars(kind).items() if inspect.isfunction(call) and not name.startswith("_")]

@@ -54,7 +54,7 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Run a whole cluster on real footage, and show what it sees."""
-    from dualplane.cli.local.brokers import install_hint, missing_brokers
+    from dualplane.cli.local.broker_programs import install_hint, missing_brokers
     from dualplane.cli.local.cluster import LocalCluster, stop_undisturbed
 
     options, sample = _sampled(source or str(demo_clip()))

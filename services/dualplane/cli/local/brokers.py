@@ -5,14 +5,12 @@ import os
 from pathlib import Path
 from typing import Self
 
+from dualplane.cli.local.broker_process import wait_for_space
 from dualplane.cli.local.broker_programs import find_nats, find_rabbitmq, install_hint, missing_brokers
 from dualplane.cli.local.broker_state import lock_folder, prepare_state
-from dualplane.cli.local.disk_space import wait_for_space
 from dualplane.cli.local.nats_server import NatsServer
 from dualplane.cli.local.rabbitmq_server import RabbitmqServer, start_bytes
 from dualplane.schemas.errors import Unavailable
-
-__all__ = ["Brokers", "install_hint", "missing_brokers"]
 
 
 class Brokers:

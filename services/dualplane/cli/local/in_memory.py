@@ -18,9 +18,8 @@ from dualplane.runtime.control.nats.users import ADMIN
 from dualplane.runtime.control.plane import ControlPlane
 from dualplane.runtime.data.brokers import DataPlanes, MultiBrokerTopology
 from dualplane.runtime.data.plane import Topology
-from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
-from dualplane.runtime.memory.data import MemoryDataPlane
+from dualplane.runtime.memory.data import MemoryBroker, MemoryDataPlane
 from dualplane.runtime.net.addresses import DEFAULT_BROKER
 from dualplane.runtime.service.base import Service
 from dualplane.runtime.service.settings import Settings

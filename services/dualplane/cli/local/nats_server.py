@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import urlsplit
 
-from dualplane.cli.local.broker_process import PROBE_TIMEOUT_S, BrokerProcess
+from dualplane.cli.local.broker_process import PROBE_TIMEOUT_S, BrokerProcess, is_full
 from dualplane.cli.local.broker_state import BrokerState
-from dualplane.cli.local.disk_space import is_full
 from dualplane.cli.local.ports import LOOPBACK
 from dualplane.cli.local.processes import ChildProcess
 from dualplane.runtime.control.nats.sync import can_sync_itself

@@ -1,8 +1,8 @@
 """A private RabbitMQ node, with an Erlang port mapper (epmd) of its own."""
 
 import base64
+import contextlib
 import hashlib
-import http.client
 import json
 import os
 import secrets
@@ -10,13 +10,13 @@ import shlex
 import shutil
 import socket
 import time
-from contextlib import closing
 from pathlib import Path
 
-from dualplane.cli.local.broker_process import PROBE_TIMEOUT_S, BrokerProcess
+import httpx
+
+from dualplane.cli.local.broker_process import PROBE_TIMEOUT_S, START_BYTES, BrokerProcess
 from dualplane.cli.local.broker_programs import RabbitmqPrograms
 from dualplane.cli.local.broker_state import BrokerState
-from dualplane.cli.local.disk_space import START_BYTES
 from dualplane.cli.local.ports import LOOPBACK
 from dualplane.cli.local.processes import ChildProcess
 from dualplane.runtime.files.writing import write_private
@@ -173,16 +173,11 @@ class RabbitmqServer(BrokerProcess):
         # The AMQP port opens once the queues are back. Until the node counts as running, 4.x lists none.
         if not _listens(self._state.ports.amqp):
             return False
-        login = base64.b64encode(f"{self._state.user}:{self._state.amqp_password}".encode()).decode()
-        api = http.client.HTTPConnection(LOOPBACK, self._state.ports.management, timeout=PROBE_TIMEOUT_S)
-        try:
-            with closing(api):
-                api.request("GET", "/api/nodes?disable_stats=true", headers={"Authorization": f"Basic {login}"})
-                reply = api.getresponse()
-                nodes = json.load(reply) if reply.status == http.HTTPStatus.OK else []
-                return any(node.get("running") for node in nodes)
-        except (OSError, ValueError, http.client.HTTPException):
-            return False
+        url, login = f"{self.admin_url}/api/nodes?disable_stats=true", (self._state.user, self._state.amqp_password)
+        with contextlib.suppress(httpx.HTTPError, ValueError):
+            reply = httpx.get(url, auth=login, timeout=PROBE_TIMEOUT_S, trust_env=False)
+            return any(node.get("running") for node in reply.raise_for_status().json())
+        return False
 
 
 def _listens(port: int, request: bytes = b"") -> bool:

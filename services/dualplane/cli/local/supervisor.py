@@ -5,9 +5,8 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 
-from dualplane.cli.local.broker_process import BrokerProcess
+from dualplane.cli.local.broker_process import BrokerProcess, lack_of_space
 from dualplane.cli.local.brokers import Brokers
-from dualplane.cli.local.disk_space import lack_of_space
 from dualplane.cli.local.nats_server import NatsWatch
 from dualplane.cli.local.processes import ChildProcess, trim_log
 from dualplane.cli.terminal import say

@@ -10,9 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from dualplane.gateway.auth.access import Authenticator, Caller
 from dualplane.gateway.http.errors import error_response
 from dualplane.runtime.http.budget import Budget, Reservation, receive_up_to, receive_within
-from dualplane.runtime.http.connections import PIECE_BYTES
-from dualplane.runtime.http.deadlines import CONNECTION, body_length
-from dualplane.runtime.http.server import connection_limit
+from dualplane.runtime.http.server import CONNECTION, PIECE_BYTES, body_length, connection_limit
 from dualplane.schemas.errors import DualplaneError, TooLarge
 from dualplane.schemas.limits import MAX_BUFFERED_BYTES, MAX_FRAME_BYTES, MAX_MODEL_BYTES, MAX_VIDEO_BYTES, MIB
 

@@ -8,8 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 from dualplane.runtime.data.plane import PREFETCH, Consumer, Delivered, QueueDepth, Sender
-from dualplane.runtime.memory.broker import MemoryBroker
-from dualplane.runtime.memory.data import MemoryDataPlane
+from dualplane.runtime.memory.data import MemoryBroker, MemoryDataPlane
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.control.checkup import LaneCheck
 from dualplane.schemas.control.heartbeat import LaneReport

@@ -10,8 +10,8 @@ from dualplane.ingest.jobs import FileServer
 from dualplane.ingest.service import Ingest
 from dualplane.migrator.service import Migrator
 from dualplane.predictor.service import Predictor
-from dualplane.runtime.memory.broker import MemoryBroker
 from dualplane.runtime.memory.control import MemoryNats
+from dualplane.runtime.memory.data import MemoryBroker
 from dualplane.runtime.net.addresses import DEFAULT_BROKER
 from dualplane.runtime.service.base import Service
 from dualplane.runtime.service.settings import Settings

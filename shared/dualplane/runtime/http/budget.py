@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from starlette.types import Message, Receive
 
-from dualplane.runtime.http.connections import PIECE_BYTES
+from dualplane.runtime.http.server import PIECE_BYTES
 from dualplane.runtime.service.timing import wait_for_any
 from dualplane.schemas.errors import TooLarge, TooMany, Unavailable
 

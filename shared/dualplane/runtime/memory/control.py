@@ -29,6 +29,9 @@ class MemoryControlPlane:
     def __init__(self, server: MemoryNats, role: str = ADMIN) -> None:
         self._server = server
         self._role = role
+        self.server_host: str | None = None
+        self.refusals: list[str] = []
+        self.warnings: list[str] = []
         self._subscriptions: dict[Subject, list[Callable[[bytes, str], None]]] = {}
 
     async def connect(self) -> None:
@@ -86,18 +89,6 @@ class MemoryControlPlane:
     @property
     def connected(self) -> bool:
         return self in self._server.clients
-
-    @property
-    def server_host(self) -> str | None:
-        return None
-
-    @property
-    def refusals(self) -> list[str]:
-        return []
-
-    @property
-    def warnings(self) -> list[str]:
-        return []
 
     def carry(self, subject: Subject, data: bytes, sender: str) -> None:
         """The way from the server to this client."""

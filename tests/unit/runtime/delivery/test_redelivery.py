@@ -8,8 +8,7 @@ import pytest
 
 from dualplane.runtime.delivery import redelivery
 from dualplane.runtime.delivery.subscriber import Subscriber
-from dualplane.runtime.memory.broker import MemoryBroker
-from dualplane.runtime.memory.data import MemoryDataPlane
+from dualplane.runtime.memory.data import MemoryBroker, MemoryDataPlane
 from dualplane.schemas.api.bodies import Feed
 from dualplane.schemas.codec import encode
 from dualplane.schemas.wire.queues import durable_queue

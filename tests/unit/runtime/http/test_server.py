@@ -15,11 +15,9 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed
 
 from dualplane.runtime.http import budget as http_budget
-from dualplane.runtime.http import connections, deadlines
 from dualplane.runtime.http import server as http_server
 from dualplane.runtime.http.budget import Budget
-from dualplane.runtime.http.deadlines import CONNECTION, next_timeout_s
-from dualplane.runtime.http.server import HttpServer
+from dualplane.runtime.http.server import CONNECTION, HttpServer, next_timeout_s
 from dualplane.schemas.errors import TooMany, TooSlow, Unavailable
 from tests.support.raw_http import UPGRADE, RawClients, head, until_closed
 from tests.support.waiting import eventually
@@ -140,8 +138,8 @@ async def stall_in_every_way(server_tls, tls):
 
 
 def test_clients_that_stall_are_cut_off_and_slow_ones_are_served(monkeypatch, caplog):
-    monkeypatch.setattr(connections, "HEAD_TIMEOUT_S", TIMEOUT_S)
-    monkeypatch.setattr(deadlines, "STALL_TIMEOUT_S", TIMEOUT_S)
+    monkeypatch.setattr(http_server, "HEAD_TIMEOUT_S", TIMEOUT_S)
+    monkeypatch.setattr(http_server, "STALL_TIMEOUT_S", TIMEOUT_S)
     authority = trustme.CA()
     server_tls, client_tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), ssl.create_default_context()
     authority.issue_cert("127.0.0.1").configure_cert(server_tls)
@@ -156,7 +154,7 @@ def test_clients_that_stall_are_cut_off_and_slow_ones_are_served(monkeypatch, ca
 
 async def test_idle_connections_make_way_and_those_of_the_busiest_address_go_first(monkeypatch):
     monkeypatch.setattr(http_server, "MAX_CONNECTIONS", 8)
-    monkeypatch.setattr(connections, "HEAD_TIMEOUT_S", 1000)
+    monkeypatch.setattr(http_server, "HEAD_TIMEOUT_S", 1000)
     async with serving() as (url, _, clients):
         patient, request = await clients.send(url, source="127.0.0.2")
         idle = [(await clients.send(url))[0] for _ in range(30)]

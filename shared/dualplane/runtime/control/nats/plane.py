@@ -1,15 +1,18 @@
 """The control plane on NATS and a JetStream key-value bucket."""
 
 import asyncio
+import base64
 import contextlib
+import itertools
 import json
 import logging
 import math
 import re
 import ssl
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import nats.errors
 import nats.js.errors
@@ -17,7 +20,6 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js.api import DiscardPolicy, StorageType, StreamConfig
 
-from dualplane.runtime.control.nats.backlog import Write, parse_write, writes_after
 from dualplane.runtime.control.nats.subjects import (
     NAMESPACE,
     escape,
@@ -39,6 +41,9 @@ from dualplane.schemas.limits import KIB, MIB
 
 log = logging.getLogger(__name__)
 
+_MAX_ONE_BY_ONE = 20
+_PARALLEL_RANGES = 32
+
 _CALL_TIMEOUT_S = 3.0
 _CONNECT_TIMEOUT_S = 5.0
 _ERA_KEY = "era"
@@ -54,6 +59,19 @@ _PROBE_TIMEOUTS_S = (0.25, 0.5, 1.0, 2.0)
 _REFUSAL_SHOWN_S = 20.0
 _MAX_REFUSALS = 8
 _REFUSAL = re.compile(r'permissions violation for (publish|subscription) to "([^"]*)"', re.IGNORECASE)
+
+
+class _Write(NamedTuple):
+    """One message of the bucket's stream."""
+
+    sequence: int
+    subject: str
+    value: bytes | None
+    """None for a deletion."""
+
+
+_ReadOne = Callable[[Mapping[str, object]], Awaitable[_Write | None]]
+"""Sends one of JetStream's requests for a stored message."""
 
 
 class NatsControlPlane:
@@ -233,7 +251,7 @@ class NatsControlPlane:
         era = await self._read_era()
         sequence = max(since - era, 0)
         latest: dict[str, Entry] = {}
-        for write in await writes_after(self._read, sequence):
+        for write in await _writes_after(self._read, sequence):
             sequence, key = write.sequence, key_of(write.subject)
             if not is_first_format(write.subject):
                 latest.pop(key, None)
@@ -270,12 +288,12 @@ class NatsControlPlane:
             raise
         return ack.seq
 
-    async def _read(self, request: Mapping[str, object]) -> Write | None:
+    async def _read(self, request: Mapping[str, object]) -> _Write | None:
         async with self._call():
             reply = await self._client.request(self._read_subject, json.dumps(request).encode(), _CALL_TIMEOUT_S)
-            return parse_write(reply.data)
+            return _parse_write(reply.data)
 
-    async def _read_last(self, subject: str) -> Write | None:
+    async def _read_last(self, subject: str) -> _Write | None:
         return await self._read({"last_by_subj": subject})
 
     async def _read_era(self) -> int:
@@ -337,7 +355,7 @@ class NatsControlPlane:
         async with self._call():
             config = (await self._js.stream_info(self._stream)).config
             await self._js.update_stream(config.evolve(allow_rollup_hdrs=False))
-        writes = await writes_after(self._read, 0)
+        writes = await _writes_after(self._read, 0)
         values = {key_of(write.subject): write.value for write in writes if is_first_format(write.subject)}
         era, keys = values.pop(_ERA_KEY, None), list(values)
         for start in range(0, len(keys), _COPIED_AT_ONCE):
@@ -399,3 +417,51 @@ def _cancellations() -> int:
     """The client waits with `wait_for`, which on Python 3.11 swallows a cancellation that comes with the answer."""
     task = asyncio.current_task()
     return task.cancelling() if task else 0
+
+
+def _parse_write(reply: bytes) -> _Write | None:
+    answer = json.loads(reply)
+    if error := answer.get("error"):
+        if error.get("code") == 404:
+            return None
+        raise nats.js.errors.APIError(error.get("code"), error.get("description"), error.get("err_code"))
+    message = answer["message"]
+    deleted = b"KV-Operation" in base64.b64decode(message.get("hdrs", ""))
+    return _Write(message["seq"], message["subject"], None if deleted else base64.b64decode(message.get("data", "")))
+
+
+async def _writes_after(read: _ReadOne, sequence: int) -> list[_Write]:
+    """Every write after `sequence`, in order. A long backlog is read in parallel ranges, or it would slow every start.
+
+    It uses no consumer: whoever may make one can have NATS deliver stored messages to any subject.
+    """
+    writes: list[_Write] = []
+    while True:
+        for _ in range(_MAX_ONE_BY_ONE):
+            if not (write := await _next_write(read, sequence)):
+                return writes
+            writes.append(write)
+            sequence = write.sequence
+        if (last := await read({"last_by_subj": ">"})) and last.sequence > sequence:
+            bounds = {
+                sequence + (last.sequence - sequence) * part // _PARALLEL_RANGES for part in range(_PARALLEL_RANGES + 1)
+            }
+            ranges = [asyncio.create_task(_read_range(read, *each)) for each in itertools.pairwise(sorted(bounds))]
+            try:
+                writes += itertools.chain(*await asyncio.gather(*ranges))
+            finally:
+                for task in ranges:
+                    task.cancel()
+            sequence = last.sequence
+
+
+async def _read_range(read: _ReadOne, after: int, last: int) -> list[_Write]:
+    writes: list[_Write] = []
+    while after < last and (write := await _next_write(read, after)) and write.sequence <= last:
+        writes.append(write)
+        after = write.sequence
+    return writes
+
+
+async def _next_write(read: _ReadOne, sequence: int) -> _Write | None:
+    return await read({"seq": sequence + 1, "next_by_subj": ">"})

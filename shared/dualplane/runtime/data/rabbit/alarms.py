@@ -26,7 +26,7 @@ _ALARM_TEXTS = {
 }
 
 
-class BrokerProbe:
+class AlarmProbe:
     """Finds a broker's alarms. Its connections are its own, as a broker in trouble stalls those that publish."""
 
     def __init__(self, urls: str, api: ManagementApi, tls: ssl.SSLContext | None) -> None:

@@ -88,11 +88,9 @@ class Connection(TransportFactory):
     async def create(self, url: URL, **given: Any) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         """aiormq calls this for its transport."""
         host, port = host_and_port(url)
-        tls = (
-            (self._connect_options.tls or await given["ssl_context_provider"].get_context())
-            if url.scheme == "amqps"
-            else None
-        )
+        tls = None
+        if url.scheme == "amqps":
+            tls = self._connect_options.tls or await given["ssl_context_provider"].get_context()
         sock = await dial(host, port, via=self._via, silence_limit_s=self._connect_options.silence_limit_s)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = sock

@@ -1,4 +1,4 @@
-"""How a dualplane queue is laid out on RabbitMQ: names, arguments, and the queues beside it. No I/O.
+"""How a dualplane queue is laid out on RabbitMQ: names, arguments, the queues beside it, and permissions. No I/O.
 
 Each tenant has a virtual host of its own. On a cluster every queue that holds messages is a quorum queue. A lock
 cannot be one, so there it is three classic queues on three nodes, and whoever holds two has it.
@@ -13,6 +13,7 @@ from typing import NamedTuple
 from pamqp.commands import Basic
 from pamqp.common import FieldTable
 
+from dualplane.runtime.data.plane import Permission, Right
 from dualplane.schemas.wire.queues import ACK_TIMEOUT_MS, Queue, QueueGroup
 
 FRAMES_EXCHANGE = "dualplane.frames"
@@ -49,6 +50,14 @@ _REPLICATED_CHECKPOINT: FieldTable = AUXILIARY_ARGUMENTS | {"x-queue-type": "quo
 
 # aiormq matches a returned message by its id, and would otherwise draw a random one for each.
 _message_ids = itertools.count()
+
+MATCH_NOTHING = "^$"
+MATCH_NOTHING_WHILE_DISCONNECTING = "^()$"
+"""As `configure`, it marks a user whose connections have yet to be closed. `parse_permission` does not accept it."""
+
+_NOT_A_JOB = r"(?!_job_[0-9a-f]{12}:)"
+_OWNED = re.compile(r"subscription\\\.\(([\w:|-]+)\)")
+_ROLES: tuple[tuple[Right, ...], ...] = ((), ("produce",), ("subscribe",), ("produce", "subscribe"), ("read_outputs",))
 
 
 def vhost(tenant: str) -> str:
@@ -188,3 +197,31 @@ def properties(*, persistent: bool, headers: FieldTable | None = None) -> Basic.
         message_id=str(next(_message_ids)),
         headers=headers,
     )
+
+
+def permission_patterns(username: str, permission: Permission) -> dict[str, str]:
+    """A `Permission` as RabbitMQ's three regular expressions. The right to read also allows get and purge."""
+    write, read = [], []
+    if "produce" in permission.rights:
+        write.append(re.escape(FRAMES_EXCHANGE))
+        read.append(rf"frames\.{_NOT_A_JOB}.*\.producer")
+    if "subscribe" in permission.rights:
+        read.append(rf"passing\.{re.escape(username)}\..*")
+        if permission.subscriptions is None:
+            read.append(rf"subscription\.{_NOT_A_JOB}.*")
+        elif permission.subscriptions:  # A word has no dot, so the rest is the generation, and perhaps a lock.
+            read.append(rf"subscription\.({'|'.join(sorted(permission.subscriptions))})\..*")
+    if "read_outputs" in permission.rights:
+        read.append(r"(backlog|output)\..*")
+    return {"configure": MATCH_NOTHING, "write": f"^({'|'.join(write)})$", "read": f"^({'|'.join(read)})$"}
+
+
+def parse_permission(listed: Mapping[str, str]) -> Permission | None:
+    """From an entry of the management API. None if `permission_patterns` did not write it."""
+    owned = _OWNED.search(listed["read"])
+    for rights in _ROLES:
+        for subscriptions in (frozenset(owned[1].split("|") if owned else ()), None):
+            candidate = Permission(frozenset(rights), subscriptions)
+            if permission_patterns(listed["user"], candidate).items() <= listed.items():
+                return candidate
+    return None

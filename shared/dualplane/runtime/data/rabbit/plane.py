@@ -12,8 +12,7 @@ from dualplane.runtime.data.plane import PREFETCH, Consumer, Delivered, Missing,
 from dualplane.runtime.data.rabbit import layout
 from dualplane.runtime.data.rabbit.connection import Purpose
 from dualplane.runtime.data.rabbit.layout import properties
-from dualplane.runtime.data.rabbit.lease import RabbitLease, get_checkpoint, put_checkpoint
-from dualplane.runtime.data.rabbit.locks import Lock, ReplicaProbe
+from dualplane.runtime.data.rabbit.lease import Lock, RabbitLease, ReplicaProbe, get_checkpoint, put_checkpoint
 from dualplane.runtime.data.rabbit.pool import ConnectionPool
 from dualplane.runtime.net.addresses import by_broker
 from dualplane.runtime.service.timing import now_s
@@ -99,17 +98,14 @@ class RabbitDataPlane:
             for answer in answers:
                 if isinstance(answer, BaseException) and not isinstance(answer, DeliveryError):
                     raise answer
-            if full := {
-                name for name, answer in zip(queues, answers, strict=True) if isinstance(answer, DeliveryError)
-            }:
+            full = {name for name, answer in zip(queues, answers, strict=True) if isinstance(answer, DeliveryError)}
+            if full:
                 await self._renew(channel)
             return full
 
     async def read_checkpoint(self, queue: Queue) -> bytes | None:
-        async with self._lease(queue, "consume") as lease:
-            checkpoint = await get_checkpoint(lease.channel, queue)
-        await lease.close()
-        return checkpoint
+        async with self._pool.temporary_channel(queue.tenant) as channel:
+            return await get_checkpoint(channel, queue)
 
     async def save_checkpoint(self, queue: Queue, checkpoint: bytes) -> None:
         async with self._pool.call(), self._shared_channel(queue.tenant) as channel:
@@ -117,14 +113,12 @@ class RabbitDataPlane:
 
     async def ping(self) -> None:
         with contextlib.suppress(Missing):  # No gateway has made the tenant yet.
-            async with self._pool.call():
-                channel = await self._pool.channel(DEFAULT_TENANT, "consume")
-            await self._pool.close_channel(channel)
+            async with self._pool.temporary_channel(DEFAULT_TENANT):
+                pass
 
     async def backlog(self, queue: Queue) -> QueueDepth:
-        async with self._lease(queue, "consume") as lease:
-            declared = await lease.channel.queue_declare(queue.name, passive=True)
-        await lease.close()
+        async with self._pool.temporary_channel(queue.tenant) as channel:
+            declared = await channel.queue_declare(queue.name, passive=True)
         return QueueDepth(declared.message_count or 0, bool(declared.consumer_count))
 
     def lanes(self) -> list[LaneReport]:

@@ -3,11 +3,10 @@
 import contextlib
 import re
 import ssl
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 from aiormq import exceptions as amqp
-from aiormq.abc import AbstractChannel
 
 from dualplane.runtime.data.plane import (
     Binding,
@@ -19,8 +18,8 @@ from dualplane.runtime.data.plane import (
     QueueContents,
     QueueDepth,
 )
-from dualplane.runtime.data.rabbit import layout, permissions
-from dualplane.runtime.data.rabbit.alarms import BrokerProbe
+from dualplane.runtime.data.rabbit import layout
+from dualplane.runtime.data.rabbit.alarms import AlarmProbe
 from dualplane.runtime.data.rabbit.management import ManagementApi, contents_of
 from dualplane.runtime.data.rabbit.pool import ConnectionPool
 from dualplane.runtime.net.addresses import parse_urls
@@ -46,13 +45,13 @@ class RabbitTopology:
         self._username = login.user or ""
         self._api = ManagementApi(admin_urls, (self._username, login.password or ""), tls)
         self._pool = ConnectionPool(amqp_urls, heartbeat_s=10, tls=tls)
-        self._probe = BrokerProbe(amqp_urls, self._api, tls)
+        self._probe = AlarmProbe(amqp_urls, self._api, tls)
         self._alone_until_s = 0.0
 
     async def add_tenant(self, tenant: str) -> None:
         await self._api.call("PUT", "vhosts", layout.vhost(tenant), body={})
         await self._api.call("PUT", "permissions", layout.vhost(tenant), self._username, body=_EVERYTHING)
-        async with self._channel(tenant) as channel:
+        async with self._pool.temporary_channel(tenant) as channel:
             await channel.exchange_declare(layout.FRAMES_EXCHANGE, exchange_type="direct", durable=True)
             await channel.exchange_declare(layout.RESULTS_EXCHANGE, exchange_type="topic", durable=True)
         await self.lift_ack_timeout([tenant])
@@ -66,7 +65,7 @@ class RabbitTopology:
         parts = layout.missing_parts(queue, await self._queue_nodes(queue, nodes) if nodes else {}, nodes)
         if queue.carries == "frames":
             await self.rebind(queue.tenant, add=bindings or (), remove=())
-        async with self._channel(queue.tenant) as channel:
+        async with self._pool.temporary_channel(queue.tenant) as channel:
             if parts and parts[0].name == queue.name:
                 await channel.queue_declare(queue.name, durable=True, arguments=parts.pop(0).arguments)
             if queue.carries == "frames" or bindings is None:
@@ -84,7 +83,7 @@ class RabbitTopology:
     async def rebind(self, tenant: str, *, add: Sequence[Binding], remove: Sequence[Binding]) -> None:
         changes = [*((each, True) for each in add), *((each, False) for each in remove)]
         for start in range(0, len(changes), _BINDINGS_PER_CALL):
-            async with self._channel(tenant) as channel:
+            async with self._pool.temporary_channel(tenant) as channel:
                 for (name, key), is_wanted in changes[start : start + _BINDINGS_PER_CALL]:
                     await (channel.queue_bind if is_wanted else channel.queue_unbind)(
                         name, layout.RESULTS_EXCHANGE, key
@@ -94,7 +93,7 @@ class RabbitTopology:
         return [await self._listed("exchanges", layout.vhost(tenant), layout.RESULTS_EXCHANGE, "bindings", "source")]
 
     async def contents(self, queue: Queue) -> list[QueueContents]:
-        async with self._channel(queue.tenant) as channel:
+        async with self._pool.temporary_channel(queue.tenant) as channel:
             declared = await channel.queue_declare(queue.name, passive=True)
         depth, statistics = QueueDepth(declared.message_count or 0, bool(declared.consumer_count)), {}
         if depth.waiting or depth.has_consumer:
@@ -109,14 +108,14 @@ class RabbitTopology:
             if queue.carries == "results":
                 path = ("bindings", layout.vhost(queue.tenant), "e", layout.RESULTS_EXCHANGE, "q", queue.name)
                 await self.rebind(queue.tenant, add=(), remove=sorted(await self._listed(*path)))
-            async with self._channel(queue.tenant) as channel:
+            async with self._pool.temporary_channel(queue.tenant) as channel:
                 await channel.queue_unbind(queue.name, layout.exchange(queue), queue.binding)
         # On a cluster one by one: with a node down each may take seconds, or close the channel.
         alone = not await self._cluster()
         batches = [[queue.name, *layout.auxiliary_queues(queue)]] if alone else [[n] for n in layout.all_names(queue)]
         for names in batches:
             with contextlib.suppress(Missing):
-                async with self._channel(queue.tenant) as channel:
+                async with self._pool.temporary_channel(queue.tenant) as channel:
                     for name in names:
                         await channel.queue_delete(name)
 
@@ -146,7 +145,7 @@ class RabbitTopology:
                 await self._api.call("DELETE", *policies, name)
 
     async def lift_ack_timeout(self, tenants: Sequence[str]) -> None:
-        async with self._channel(tenants[0]) as channel:
+        async with self._pool.temporary_channel(tenants[0]) as channel:
             version = re.findall(r"\d+", str(channel.connection.server_properties.get("version")))
         if tuple(map(int, version)) < layout.TIMEOUT_POLICY_SINCE:
             return
@@ -173,9 +172,9 @@ class RabbitTopology:
         await self._api.call("PUT", "users", username, body={"password": password, "tags": ""})
 
     async def permit(self, username: str, tenant: str, permission: Permission, *, disconnect: bool) -> None:
-        path, body = ("permissions", layout.vhost(tenant), username), permissions.expressions(username, permission)
+        path, body = ("permissions", layout.vhost(tenant), username), layout.permission_patterns(username, permission)
         if disconnect:  # Marked meanwhile, so that any gateway finishes this if we cannot.
-            await self._api.call("PUT", *path, body=body | {"configure": permissions.NOTHING_WHILE_DISCONNECTING})
+            await self._api.call("PUT", *path, body=body | {"configure": layout.MATCH_NOTHING_WHILE_DISCONNECTING})
             await self._disconnect(username)
         await self._api.call("PUT", *path, body=body)
 
@@ -185,7 +184,7 @@ class RabbitTopology:
         except Missing:
             return [{}]
         ours = (each for each in listed if layout.is_tenant(each["vhost"]))
-        return [{(each["user"], layout.tenant_in(each["vhost"])): permissions.parse(each) for each in ours}]
+        return [{(each["user"], layout.tenant_in(each["vhost"])): layout.parse_permission(each) for each in ours}]
 
     async def alarms(self) -> list[Alarm]:
         return await self._probe.alarms()
@@ -234,9 +233,8 @@ class RabbitTopology:
         queue_nodes = {}
         for name in layout.all_names(queue):
             try:
-                queue_nodes[name] = (await self._api.call("GET", "queues", layout.vhost(queue.tenant), name)).get(
-                    "node", ""
-                )
+                found = await self._api.call("GET", "queues", layout.vhost(queue.tenant), name)
+                queue_nodes[name] = found.get("node", "")
             except Missing:  # RabbitMQ 3.10 says so also of a queue whose node is down.
                 if not all(nodes.values()) and await self._exists(queue.tenant, name):
                     queue_nodes[name] = ""
@@ -247,22 +245,12 @@ class RabbitTopology:
         return queue_nodes
 
     async def _exists(self, tenant: str, name: str) -> bool:
-        async with self._channel(tenant) as channel:
+        async with self._pool.temporary_channel(tenant) as channel:
             try:
                 await channel.queue_declare(name, passive=True)
             except amqp.ChannelNotFoundEntity as error:
                 return "no queue" not in str(error)
         return True
-
-    @contextlib.asynccontextmanager
-    async def _channel(self, tenant: str) -> AsyncIterator[AbstractChannel]:
-        async with self._pool.call():
-            channel = await self._pool.channel(tenant, "consume")
-        try:
-            async with self._pool.call():
-                yield channel
-        finally:
-            await self._pool.close_channel(channel)
 
 
 def _cap_in(policy: dict[str, Any], group: QueueGroup) -> QueueLimit:
