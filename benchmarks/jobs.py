@@ -8,9 +8,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from dualplane.forecast.traces.reader import read_trace
-
 from benchmarks.data import data_folder
+from dualplane.forecast.traces import read_trace
 from dualplane.policy.jobs.facts import JobFacts
 from dualplane.policy.jobs.queue import Rules
 from dualplane.simulator.replay import baselines, cluster

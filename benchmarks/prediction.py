@@ -9,7 +9,6 @@ from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
-from dualplane.forecast.traces.reader import read_trace
 
 from benchmarks.data import data_folder
 from dualplane.forecast.evaluation import Evaluation
@@ -17,6 +16,7 @@ from dualplane.forecast.graph import JobGraphBuilder
 from dualplane.forecast.model import DurationModel
 from dualplane.forecast.scoring import scores
 from dualplane.forecast.timeline import Timeline
+from dualplane.forecast.traces import read_trace
 from dualplane.policy.jobs.facts import JobFacts
 
 TRACES = {"venus": "helios-venus-september", "philly": "philly", "alibaba": "alibaba-2020-sample"}

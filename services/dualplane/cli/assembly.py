@@ -1,8 +1,8 @@
 """Puts a service together from its settings and its planes, and runs it."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, Any, Protocol
 
 from dualplane.runtime.control.keys import Keys
@@ -11,8 +11,6 @@ from dualplane.runtime.control.nats.users import ADMIN
 from dualplane.runtime.control.plane import ControlPlane
 from dualplane.runtime.data.brokers import DataPlanes, MultiBrokerTopology, close_all, ping_any
 from dualplane.runtime.data.plane import Topology
-from dualplane.runtime.data.rabbit.plane import rabbit_planes
-from dualplane.runtime.data.rabbit.topology import RabbitTopology
 from dualplane.runtime.files.disks import DiskMeter, folders_of
 from dualplane.runtime.files.model_folder import ModelFolder
 from dualplane.runtime.http.server import HttpServer
@@ -30,6 +28,8 @@ _AMQP_HEARTBEAT_S = 2
 
 
 class Planes(Protocol):
+    """Where a service gets its connections: to real brokers, or to their twins in memory."""
+
     def control(self, role: str) -> ControlPlane: ...
 
     def data(self, *, measured: bool = False, login: tuple[str, str] | None = None) -> DataPlanes: ...
@@ -38,6 +38,8 @@ class Planes(Protocol):
 
 
 class RealPlanes:
+    """NATS and RabbitMQ, as the settings name them. RabbitMQ's client is imported only by roles that use it."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._tls = client_context(settings.tls_ca)
@@ -47,11 +49,15 @@ class RealPlanes:
         return NatsControlPlane(urls, role=role, tls=self._tls, store_dir=store_dir)
 
     def data(self, *, measured: bool = False, login: tuple[str, str] | None = None) -> DataPlanes:
+        from dualplane.runtime.data.rabbit.plane import rabbit_planes
+
         return rabbit_planes(
             self._lanes(), heartbeat_s=_AMQP_HEARTBEAT_S, tls=self._tls, measured=measured, login=login
         )
 
     def topology(self, data: DataPlanes) -> Topology:
+        from dualplane.runtime.data.rabbit.topology import RabbitTopology
+
         admin_urls = self._settings.required("amqp_admin_url")
         topologies = {
             broker: RabbitTopology(urls, admin_urls_of(broker, admin_urls), tls=self._tls)
@@ -63,77 +69,77 @@ class RealPlanes:
         return apply_lanes(self._settings.required("amqp_url"), self._settings.lanes)
 
 
-@contextlib.asynccontextmanager
+@asynccontextmanager
 async def assemble(
     role: str, settings: Settings, planes: Planes, scheduling: "SchedulingPolicy | None" = None
 ) -> AsyncIterator[Service[Any]]:
+    """Yields the service of this role, connected but not yet running, and closes its connections afterwards."""
+    async with AsyncExitStack() as stack:
+        yield await _build(role, settings, planes, stack, scheduling)
+
+
+async def _build(
+    role: str, settings: Settings, planes: Planes, stack: AsyncExitStack, scheduling: "SchedulingPolicy | None"
+) -> Service[Any]:
     """Each role imports only its own code: the scheduler has no use for ONNX Runtime's memory."""
-    async with contextlib.AsyncExitStack() as stack:
-        control = planes.control(role)
-        stack.push_async_callback(control.close)
-        await control.connect()
-        if role == "scheduler":
-            from dualplane.scheduler.service import Scheduler
+    control = planes.control(role)
+    stack.push_async_callback(control.close)
+    await control.connect()
+    if role == "scheduler":
+        from dualplane.scheduler.service import Scheduler
 
-            yield Scheduler(settings.name, control)
-            return
-        if role == "migrator":
-            from dualplane.migrator.service import Migrator
+        return Scheduler(settings.name, control)
+    if role == "migrator":
+        from dualplane.migrator.service import Migrator
 
-            yield Migrator(settings.name, control)
-            return
-        if role == "predictor":
-            from dualplane.predictor.service import Predictor
+        return Migrator(settings.name, control)
+    if role == "predictor":
+        from dualplane.predictor.service import Predictor
 
-            yield Predictor(settings.name, control, settings.dir)
-            return
-        if role == "extender":
-            from dualplane.extender.api import Kubernetes
-            from dualplane.extender.service import Extender
+        return Predictor(settings.name, control, settings.dir)
+    if role == "extender":
+        from dualplane.extender.api import Kubernetes
+        from dualplane.extender.service import Extender
 
-            kubernetes = Kubernetes(settings.kubeconfig)
-            stack.push_async_callback(kubernetes.close)
-            yield Extender(settings, control, kubernetes)
-            return
-        if role == "runner":
-            from dualplane.runner.setup import docker_runner
+        kubernetes = Kubernetes(settings.kubeconfig)
+        stack.push_async_callback(kubernetes.close)
+        return Extender(settings, control, kubernetes)
+    if role == "runner":
+        from dualplane.runner.setup import docker_runner
 
-            yield await stack.enter_async_context(docker_runner(settings, control))
-            return
-        if role == "outputs":
-            from dualplane.outputs.service import OutputsService, broker_login
+        return await stack.enter_async_context(docker_runner(settings, control))
+    if role == "outputs":
+        from dualplane.outputs.service import OutputsService, broker_login
 
-            data = planes.data(login=await broker_login(settings))  # No ping: a gateway may have yet to make the user.
-            stack.push_async_callback(close_all, data)
-            yield OutputsService(settings, control, data)
-            return
-        data = planes.data(measured=role != "gateway")
+        data = planes.data(login=await broker_login(settings))  # No ping: a gateway may have yet to make the user.
         stack.push_async_callback(close_all, data)
-        await ping_any(data)
-        if role == "ingest":
-            from dualplane.ingest.jobs import FileServer
-            from dualplane.ingest.service import Ingest
-            from dualplane.ingest.spooling import SpoolSettings
+        return OutputsService(settings, control, data)
+    data = planes.data(measured=role != "gateway")
+    stack.push_async_callback(close_all, data)
+    await ping_any(data)
+    if role == "ingest":
+        from dualplane.ingest.jobs import FileServer
+        from dualplane.ingest.service import Ingest
+        from dualplane.ingest.spooling import SpoolSettings
 
-            token = settings.files_token.get_secret_value() if settings.files_token else None
-            files = FileServer(settings.files_url, token, client_context(settings.tls_ca))
-            spool = SpoolSettings(settings.dir / "spool", settings.spool_size)
-            yield Ingest(settings.name, control, data, files, spool=spool, keys=Keys.of(role, settings))
-        elif role == "gateway":
-            from dualplane.gateway.service import Gateway
+        token = settings.files_token.get_secret_value() if settings.files_token else None
+        files = FileServer(settings.files_url, token, client_context(settings.tls_ca))
+        spool = SpoolSettings(settings.dir / "spool", settings.spool_size)
+        return Ingest(settings.name, control, data, files, spool=spool, keys=Keys.of(role, settings))
+    if role == "gateway":
+        from dualplane.gateway.service import Gateway
 
-            topology = planes.topology(data)
-            stack.push_async_callback(topology.close)
-            yield Gateway(settings, control, data, topology)
-        else:
-            yield await _worker(settings, control, data, stack.push_async_callback, scheduling)
+        topology = planes.topology(data)
+        stack.push_async_callback(topology.close)
+        return Gateway(settings, control, data, topology)
+    return await _worker(settings, control, data, stack, scheduling)
 
 
 async def _worker(
     settings: Settings,
     control: ControlPlane,
     data: DataPlanes,
-    on_exit: Callable[[Any], Any],
+    stack: AsyncExitStack,
     scheduling: "SchedulingPolicy | None",
 ) -> Service[Any]:
     from dualplane.inference.devices import allowed_cores, choose_devices, share_cores, unused_gpu, usable_cores
@@ -148,7 +154,7 @@ async def _worker(
     shares = share_cores(choose_devices(settings.device), settings.threads or usable_cores())
     engines = [OnnxEngine(device, slots, cache) for device, slots in shares.items() if slots]
     for engine in engines:
-        on_exit(engine.close)
+        stack.push_async_callback(engine.close)
         if engine.device.id != "cpu":
             await engine.probe()  # A GPU that does not start is an error now, and not with the first model.
     overlooked = unused_gpu() if settings.device == "auto" else None
@@ -157,7 +163,7 @@ async def _worker(
 
 
 async def run_until(service: Service[Any], stop: asyncio.Event, settings: Settings) -> None:
-    """Raises what the service raises. Once `stop` is set, it finishes its work in hand."""
+    """Raises what the service raises. Once `stop` is set, it shuts down gracefully."""
     monitor = None if settings.metrics_port is None else HttpServer(settings.metrics_host, settings.metrics_port)
     service.host = settings.box or service.host
     service.disks = DiskMeter(folders_of(service.role, settings))

@@ -95,7 +95,7 @@ def export(ensemble: Ensemble, sample: Graph) -> bytes:
 def _fit_one(training: Examples, tuning: Examples, recipe: TrainingConfig, seed: int, progress: Progress) -> Network:
     torch.manual_seed(seed)
     inputs = [torch.from_numpy(part) for part in training.graph]
-    seen_ln, horizon_ln = (torch.from_numpy(part).float() for part in training.outcomes)
+    seen_ln, horizon_ln = (torch.from_numpy(part).float() for part in training.known_durations)
     count, job_features = training.graph.job.shape
     network = Network(recipe.shape, job_features, *training.graph.edges.shape[1:])
     batch = min(recipe.batch, math.ceil(count / 16))
@@ -115,7 +115,7 @@ def _fit_one(training: Examples, tuning: Examples, recipe: TrainingConfig, seed:
         progress(seed * steps + step, recipe.members * steps)
         if step in checks:
             candidates.append(copy.deepcopy(network).eval())
-    return min(candidates, key=lambda each: tuning.outcomes.mean_error_ln(quantiles(each, tuning.graph)))
+    return min(candidates, key=lambda each: tuning.known_durations.mean_error_ln(quantiles(each, tuning.graph)))
 
 
 def _loss(chances: Tensor, seen_ln: Tensor, horizon_ln: Tensor, likelihood_weight: float) -> Tensor:

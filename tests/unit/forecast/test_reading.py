@@ -4,9 +4,8 @@ import json
 import tarfile
 
 import pytest
-from dualplane.forecast.traces.reader import read_trace
 
-from dualplane.forecast.traces import files, tables
+from dualplane.forecast.traces import files, read_trace, tables
 from dualplane.policy.jobs.facts import JobFacts
 from dualplane.schemas.errors import InvalidInput, TooLarge
 

@@ -27,13 +27,13 @@ _DETR_THRESHOLD = 0.8  # DETR is sure of what is there; below this it mostly gue
 _CAMERAS = ("default/camera-1", "default/camera-2")
 _WORKERS = 2
 _LOAD = 0.55  # The rest is for the brokers, the video's decoding and whatever else this machine does.
-_MOST_FPS = 12.5
+_MAX_FPS = 12.5
 _UNATTENDED_S = 30.0
 _FIRST_RESULT_TIMEOUT_S = 120.0
 
 
 @dataclass(frozen=True)
-class _Show:
+class _Plan:
     models: LocalSite
     source: SourceOptions
     sample: bytes
@@ -46,7 +46,7 @@ def demo(
     source: Annotated[str | None, typer.Option(help="A camera, a video or a folder; by default, a street.")] = None,
     seconds: Annotated[
         float | None,
-        typer.Option(min=0, help="From the first result; by default until Ctrl-C, or 30 in a pipe."),
+        typer.Option(min=0, help="How long to run after the first result. By default until Ctrl-C, or 30 in a pipe."),
     ] = None,
     model: Annotated[str, typer.Option(help=MODEL_HELP)] = _MODEL,
     decoder: Decoder = None,
@@ -57,29 +57,29 @@ def demo(
     from dualplane.cli.local.broker_programs import install_hint, missing_brokers
     from dualplane.cli.local.cluster import LocalCluster, stop_undisturbed
 
-    options, sample = _sampled(source or str(demo_clip()))
+    options, sample = _first_frame(source or str(demo_clip()))
     spec = validated(
         ModelSpec, source=model, decoder=decoder, labels=labels, threshold=_DETR_THRESHOLD if model == _MODEL else None
     )
     if seconds is None and not stdout.is_terminal:
         seconds = _UNATTENDED_S
-    show = _Show(LocalSite(Site(models={"demo": spec}), Path.cwd()), options, sample, seconds, as_json)
+    plan = _Plan(LocalSite(Site(models={"demo": spec}), Path.cwd()), options, sample, seconds, as_json)
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
-        show.models.prefetch()
+        plan.models.prefetch()
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="dualplane-demo-")))
         if missing := missing_brokers():
             say(
                 f"{' and '.join(missing)} not found, so the demo runs on in-memory planes; to install: {install_hint()}"
             )
-            asyncio.run(_in_memory(folder, show))
+            asyncio.run(_in_memory(folder, plan))
             return
         with stderr.status("starting NATS, RabbitMQ and the services"):
             local = stack.enter_context(LocalCluster(folder, workers=_WORKERS, disposable=True).running())
         stack.callback(stop_undisturbed)
-        asyncio.run(_present(Cluster(local.gateway()), local.gateway(), show, _login_link(local.url, local.token)))
+        asyncio.run(_run(Cluster(local.gateway()), local.gateway(), plan, _login_link(local.url, local.token)))
 
 
-def _sampled(source: str) -> tuple[SourceOptions, bytes]:
+def _first_frame(source: str) -> tuple[SourceOptions, bytes]:
     """Also finds what is wrong with the source before anything is started."""
     from dualplane.media.probe import read_briefly
 
@@ -91,11 +91,11 @@ def _sampled(source: str) -> tuple[SourceOptions, bytes]:
         return SourceOptions(source=str(path)), next((encoded.image for encoded in source_frames), b"")
 
 
-async def _in_memory(folder: Path, show: _Show) -> None:
+async def _in_memory(folder: Path, plan: _Plan) -> None:
     from dualplane.cli.local.in_memory import MemoryCluster
 
     async with MemoryCluster(folder, workers=_WORKERS).running() as local:
-        await _present(local.client(), local.gateway(), show, _login_link(local.url, local.token))
+        await _run(local.client(), local.gateway(), plan, _login_link(local.url, local.token))
 
 
 def _login_link(url: str, token: str) -> str:
@@ -103,41 +103,41 @@ def _login_link(url: str, token: str) -> str:
     return f"{url}/#token={token}"
 
 
-async def _present(cluster: Cluster, gateway: GatewayClient, show: _Show, dashboard: str) -> None:
+async def _run(cluster: Cluster, gateway: GatewayClient, plan: _Plan, dashboard: str) -> None:
     async with (
         contextlib.aclosing(cluster),
         contextlib.aclosing(gateway),
         cluster.subscribe("default/*") as results,
     ):
-        source = show.source.source or ""
+        source = plan.source.source or ""
         # A real camera gets one connection, and so one stream.
         title, names = (redact_source(source), _CAMERAS[:1]) if is_camera(source) else (Path(source).name, _CAMERAS)
-        await show.models.apply(gateway)
+        await plan.models.apply(gateway)
         with stderr.status("warming the model up and timing it"):
-            await cluster.infer(show.sample, model="demo")
-            fps, service_s = _rate_to_hold(await cluster.status())
-            camera = StreamSpec(model="demo", fps=fps, deadline=min(max(1, 4 * service_s), 60), **dict(show.source))
+            await cluster.infer(plan.sample, model="demo")
+            fps, service_s = _sustainable_rate(await cluster.status())
+            camera = StreamSpec(model="demo", fps=fps, deadline=min(max(1, 4 * service_s), 60), **dict(plan.source))
             await LocalSite(Site(streams=dict.fromkeys(names, camera)), Path.cwd()).apply(gateway)
-            first = await _first(results, cluster)
+            first = await _first_result(results, cluster)
         say(f"{title}: {len(names)} camera{'s' * (len(names) > 1)} at {fps:g} frames/s, on {_WORKERS} workers")
         say(f"dashboard: {dashboard}")
-        with showing(as_json=show.as_json) as display, contextlib.suppress(TimeoutError):
+        with showing(as_json=plan.as_json) as display, contextlib.suppress(TimeoutError):
             display(first)
-            async with asyncio.timeout(show.seconds):
+            async with asyncio.timeout(plan.seconds):
                 async for result in results:
                     display(result)
 
 
-def _rate_to_hold(status: Status) -> tuple[float, float]:
+def _sustainable_rate(status: Status) -> tuple[float, float]:
     """A camera's frames a second, and the time for one frame."""
     from dualplane.inference.devices import usable_cores
 
     service_s = (status.models[0].service_ms or 1.0) / 1000
     slots = min(usable_cores(), sum(device.slots for worker in status.workers for device in worker.devices))
-    return float(f"{min(_MOST_FPS, _LOAD * slots / service_s / len(_CAMERAS)):.3g}"), service_s
+    return float(f"{min(_MAX_FPS, _LOAD * slots / service_s / len(_CAMERAS)):.3g}"), service_s
 
 
-async def _first(results: AsyncIterator[Result], cluster: Cluster) -> Result:
+async def _first_result(results: AsyncIterator[Result], cluster: Cluster) -> Result:
     try:
         async with asyncio.timeout(_FIRST_RESULT_TIMEOUT_S):
             return await anext(results)

@@ -1,4 +1,4 @@
-"""`dualplane publish`: sends files or a camera to a stream."""
+"""`dualplane publish` sends files or a camera to a stream, and `dualplane camera` checks a camera alone."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ from dualplane.schemas.site.spec import Delivery
 camera_app = typer.Typer(no_args_is_help=True, help="Check cameras.")
 
 Username = Annotated[str | None, typer.Option(help="The camera's user.")]
-PasswordEnv = Annotated[str | None, typer.Option(metavar="VARIABLE", help="Holds the camera's password.")]
+PasswordEnv = Annotated[str | None, typer.Option(metavar="VARIABLE", help="The variable with the camera's password.")]
 
 _UNSHRUNK = 16384  # The SDK cannot tell the worker a camera's own size, which the boxes must refer to.
 _LAST_SEND_S = 5.0
@@ -38,13 +38,13 @@ def publish(
     model: Annotated[str | None, typer.Option(help="Needed for a new stream.")] = None,
     delivery: Annotated[Delivery | None, typer.Option(help="A new stream is live by default.")] = None,
     fps: Annotated[float | None, typer.Option(help="Sample video, and space images, to this rate.")] = None,
-    deadline: Annotated[str | None, typer.Option(help="Such as 250ms.")] = None,
-    priority: Annotated[int | None, typer.Option(help="Under overload, lower ones are slowed first.")] = None,
-    min_fps: Annotated[float | None, typer.Option(help="It is never slowed below this.")] = None,
+    deadline: Annotated[str | None, typer.Option(help="For each result, such as 250ms.")] = None,
+    priority: Annotated[int | None, typer.Option(help="Under overload, lower priorities are slowed first.")] = None,
+    min_fps: Annotated[float | None, typer.Option(help="It is never slowed below this rate.")] = None,
     track: Annotated[bool | None, typer.Option("--track/--no-track", help="Give detections track ids.")] = None,
     username: Username = None,
     password_env: PasswordEnv = None,
-    seconds: Annotated[float | None, typer.Option(min=0, help="Of a camera; by default until Ctrl-C.")] = None,
+    seconds: Annotated[float | None, typer.Option(min=0, help="For a camera; by default until Ctrl-C.")] = None,
     as_json: Json = False,
 ) -> None:
     """Send a camera or files. Files go at their own pace to a live stream, and at once to a lossless one."""

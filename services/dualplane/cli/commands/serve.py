@@ -1,4 +1,4 @@
-"""`dualplane serve`: one service in this process."""
+"""`dualplane serve` runs one service in this process, and `nats-users` prints the NATS users that services need."""
 
 import asyncio
 import ctypes
@@ -96,8 +96,8 @@ async def _serve(role: str, settings: Settings, scheduling: "SchedulingPolicy | 
 
     async with assemble(role, settings, RealPlanes(settings), scheduling) as service:
         stop = asyncio.Event()
-        for ending in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(ending, stop.set)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
         _end_if_loop_sticks()
         gc.freeze()  # Or each full collection would walk all that was imported, while frames wait.
         await run_until(service, stop, settings)

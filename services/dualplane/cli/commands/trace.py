@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from dualplane.forecast.traces.reader import read_trace
 
 from dualplane.cli.terminal import (
     Json,
@@ -21,6 +20,7 @@ from dualplane.cli.terminal import (
 )
 from dualplane.forecast.evaluation import Evaluation
 from dualplane.forecast.scoring import FEWEST_JOBS, can_train
+from dualplane.forecast.traces import read_trace
 from dualplane.policy.jobs.facts import JobFacts
 from dualplane.schemas.errors import InvalidInput
 from dualplane.simulator.replay import cluster

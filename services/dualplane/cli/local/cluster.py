@@ -6,14 +6,16 @@ import importlib.util
 import os
 import signal
 import sys
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from dualplane.cli.local.broker_process import BrokerProcess, lack_of_space
 from dualplane.cli.local.brokers import Brokers
+from dualplane.cli.local.nats_server import NatsWatch
 from dualplane.cli.local.ports import LOOPBACK, free_port, port_is_free
-from dualplane.cli.local.processes import ChildProcess
-from dualplane.cli.local.supervisor import supervising
+from dualplane.cli.local.processes import ChildProcess, trim_log
 from dualplane.cli.local.tokens import admin_token_file, given_admin_token, keep_tokens
 from dualplane.cli.terminal import say
 from dualplane.client.gateway import GatewayClient
@@ -22,12 +24,17 @@ from dualplane.runtime.control.keys import KEYS_BY_ROLE
 from dualplane.runtime.net.addresses import without_credentials
 from dualplane.runtime.service.settings import Settings
 from dualplane.schemas.api.status import Status
-from dualplane.schemas.errors import Unauthorized, Unavailable
+from dualplane.schemas.errors import DualplaneError, Unauthorized, Unavailable
 from dualplane.schemas.records.keys import key_setting
+
+_SUPERVISE_POLL_S = 0.25
+_FIRST_PAUSE_S = 0.1
+_MAX_PAUSE_S = 5.0
+_STABLE_AFTER_S = 30.0
 
 _START_TIMEOUT_S = 90.0
 _STOP_GRACE_S = 20.0
-_WATCH_S = 0.1
+_START_POLL_S = 0.1
 _INHERITED_SETTINGS = (
     "DUALPLANE_HANG_LIMIT",
     "DUALPLANE_SPOOL_SIZE",
@@ -43,12 +50,14 @@ def threads_each(workers: int) -> int:
 
 
 def stop_undisturbed() -> None:
-    """The clean-up has deadlines of its own, and a second Ctrl-C would leave it half done."""
+    """Ignores any further Ctrl-C, which would leave the clean-up half done. That has deadlines of its own."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     say("stopping")
 
 
 class LocalCluster:
+    """The cluster of `dualplane up`: private brokers, and a child process for each service."""
+
     def __init__(self, folder: Path, *, port: int = 0, workers: int = 1, disposable: bool = False) -> None:
         """Port 0 takes any that is free."""
         if importlib.util.find_spec("onnxruntime") is None:
@@ -67,7 +76,7 @@ class LocalCluster:
 
     @property
     def token(self) -> str:
-        """The first admin's, as it is now."""
+        """The current admin token."""
         return admin_token_file(self.folder).read_text().strip()
 
     def gateway(self) -> GatewayClient:
@@ -75,16 +84,16 @@ class LocalCluster:
 
     @contextlib.contextmanager
     def running(self, *, restart: bool = True) -> Iterator["LocalCluster"]:
-        """Enters once every service has been heard."""
+        """Enters once every service has sent a heartbeat."""
         with self.brokers, contextlib.ExitStack() as stack:
             stack.callback(self._stop_services)
             self._start_services()
             try:
-                asyncio.run(self._wait_until_heard())
+                asyncio.run(self._wait_for_heartbeats())
             except Unauthorized:  # As it started, the gateway has put the given token in the file.
-                asyncio.run(self._wait_until_heard())
+                asyncio.run(self._wait_for_heartbeats())
             if restart:
-                stack.enter_context(supervising(self.services.values(), self.brokers))
+                stack.enter_context(_supervising(self.services.values(), self.brokers))
             yield self
 
     def add_service(self, role: str, name: str, **variables: str) -> ChildProcess:
@@ -129,7 +138,7 @@ class LocalCluster:
             given = {"DUALPLANE_ADMIN_TOKEN": self.given_token} if self.given_token and role == "gateway" else {}
             self.add_service(role, name, **given)
 
-    async def _wait_until_heard(self) -> None:
+    async def _wait_for_heartbeats(self) -> None:
         give_up_s = time.monotonic() + _START_TIMEOUT_S
         async with contextlib.aclosing(self.gateway()) as gateway:
             while time.monotonic() < give_up_s:
@@ -139,10 +148,10 @@ class LocalCluster:
                         raise Unavailable(f"{child.name} did not start: {cause} (see {child.log})")
                 with contextlib.suppress(Unavailable):
                     status = await gateway.ask(Status, "GET", "status", timeout_s=2.0)
-                    heard = {each.name for each in (*status.workers, *status.services) if each.state != "silent"}
-                    if heard >= set(self.services):
+                    alive = {each.name for each in (*status.workers, *status.services) if each.state != "silent"}
+                    if alive >= set(self.services):
                         return
-                await asyncio.sleep(_WATCH_S)
+                await asyncio.sleep(_START_POLL_S)
         raise Unavailable(f"the services did not start in {_START_TIMEOUT_S:g} s; see {self.folder / 'logs'}")
 
     def _stop_services(self) -> None:
@@ -155,3 +164,66 @@ class LocalCluster:
             for child in group:
                 child.wait(_STOP_GRACE_S)
                 child.kill()
+
+
+@contextlib.contextmanager
+def _supervising(services: Iterable[ChildProcess], brokers: Brokers) -> Iterator[None]:
+    """Restarts the processes that die or break, and keeps their logs short, each from a thread of its own."""
+    stop = threading.Event()
+    watched: list[tuple[ChildProcess | BrokerProcess, NatsWatch | None]] = [
+        *((service, None) for service in services),
+        (brokers.rabbitmq, None),
+        (brokers.nats, NatsWatch(brokers.nats_url, brokers.dir / "nats")),
+    ]
+    threads = [threading.Thread(target=_keep_alive, args=(*each, stop), daemon=True) for each in watched]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        for thread in threads:
+            thread.join(_STOP_GRACE_S)
+
+
+def _keep_alive(process: ChildProcess | BrokerProcess, watch: NatsWatch | None, stop: threading.Event) -> None:
+    pause_s, started_s = 0.0, time.monotonic()
+    while not stop.wait(_SUPERVISE_POLL_S):
+        trim_log(process.log)
+        if not (fault := _exit_reason(process) or (watch and watch.fault())):
+            continue
+        if time.monotonic() - started_s > _STABLE_AFTER_S:
+            pause_s = 0.0
+        if lack := _lack_of_space(process):
+            _say_if_possible(f"{process.name} {fault}, and will be restarted once there is room: {lack}")
+        else:
+            _say_if_possible(f"{process.name} {fault}, and is being restarted; see {process.log}")
+        stop.wait(pause_s)
+        while _lack_of_space(process) and not stop.wait(_SUPERVISE_POLL_S):
+            pass  # A NATS without its store still carries heartbeats, so it runs until then.
+        if stop.is_set():
+            return
+        pause_s, started_s = min(2 * pause_s + _FIRST_PAUSE_S, _MAX_PAUSE_S), time.monotonic()
+        try:
+            if watch:
+                process.kill()
+                watch.reset()
+            process.start()
+        except (DualplaneError, OSError) as error:
+            _say_if_possible(f"{process.name} did not start: {error}")
+
+
+def _say_if_possible(line: str) -> None:
+    with contextlib.suppress(SystemExit):  # Rich's answer to a closed pipe, which would end the supervision.
+        say(line)
+
+
+def _exit_reason(process: ChildProcess | BrokerProcess) -> str | None:
+    if (status := process.poll()) is None:
+        return None
+    return f"ended with signal {-status}" if status < 0 else f"ended with status {status}"
+
+
+def _lack_of_space(process: ChildProcess | BrokerProcess) -> str | None:
+    """Only brokers wait. A service is of use on a full disk too."""
+    return lack_of_space(process.log.parent, process.start_bytes()) if isinstance(process, BrokerProcess) else None

@@ -26,6 +26,8 @@ from dualplane.runtime.service.settings import Settings
 
 
 class MemoryCluster:
+    """Runs every service as a task, and is their `Planes`. For tests, and for a demo without brokers."""
+
     def __init__(self, folder: Path, *, workers: int = 1) -> None:
         port = free_port()
         self.url = f"http://{LOOPBACK}:{port}"

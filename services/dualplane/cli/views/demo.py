@@ -25,23 +25,23 @@ def showing(*, as_json: bool) -> Iterator[Callable[[Result], None]]:
     if as_json or not stdout.is_terminal:
         yield lambda result: report_result(result, as_json=as_json)
         return
-    board = _Board()
+    view = _LiveView()
     with Live(console=stdout, auto_refresh=False) as live:
 
         def show(result: Result) -> None:
-            board.note(result)
-            live.update(board.render(stdout.width), refresh=True)
+            view.add(result)
+            live.update(view.render(stdout.width), refresh=True)
 
         yield show
 
 
-class _Board:
+class _LiveView:
     def __init__(self) -> None:
         self._latest: dict[str, Result] = {}
         self._latency_ms: dict[str, float] = {}
         self._outcomes: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
-    def note(self, result: Result) -> None:
+    def add(self, result: Result) -> None:
         self._outcomes[result.stream][result.status] += 1
         if result.status == OK or result.stream not in self._latest:
             self._latest[result.stream] = result
@@ -66,7 +66,7 @@ class _Board:
 
 
 def sketch(result: Result, columns: int) -> Text:
-    """The boxes in line-drawing characters, the surest on top."""
+    """The boxes in line-drawing characters, the highest score on top."""
     cells = [[(" ", "")] * columns for _ in range(_ROWS)]
     for detection in sorted(result.detections, key=lambda each: each.score):
         x1, y1, x2, y2 = detection.box

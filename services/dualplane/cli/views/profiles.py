@@ -18,7 +18,7 @@ HEADINGS = ("INPUT", "BATCH", "TRANSFER MS", "COMPUTE MS", "FITTED MS", "FRAMES/
 
 _COUNTS = (1, 2, 4, 8, 16, 32)
 _BAR_CELLS = 20
-_MOST_PANELS, _PANELS_ACROSS = 24, 3
+_MAX_PANELS, _PANELS_ACROSS = 24, 3
 
 
 class _Curve(NamedTuple):
@@ -55,8 +55,8 @@ def rows(profile: ProfileRecord) -> Iterator[Sequence[object]]:
 def plot(profiles: Sequence[ProfileStatus], file: Path) -> None:
     from matplotlib.figure import Figure
 
-    if len(profiles) > _MOST_PANELS:
-        raise InvalidInput(f"{len(profiles)} profiles do not fit in a plot of {_MOST_PANELS}; name a model to plot")
+    if len(profiles) > _MAX_PANELS:
+        raise InvalidInput(f"{len(profiles)} profiles do not fit in a plot of {_MAX_PANELS}; name a model to plot")
     across = min(len(profiles), _PANELS_ACROSS)
     down = -(-len(profiles) // across)
     figure = Figure(figsize=(6 * across, 4 * down), layout="constrained")

@@ -4,7 +4,7 @@ import threading
 from rich.console import Console
 
 from dualplane.cli import terminal
-from dualplane.cli.local import supervisor
+from dualplane.cli.local import cluster
 from dualplane.cli.local.processes import ChildProcess
 
 
@@ -19,5 +19,5 @@ def test_a_service_is_restarted_though_nobody_reads_what_up_prints(tmp_path, mon
     child.start()
     child.wait(30)
     monkeypatch.setattr(child, "start", stop.set)
-    supervisor._keep_alive(child, None, stop)
+    cluster._keep_alive(child, None, stop)
     assert stop.is_set()
