@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.data import data_folder
-from dualplane.forecast.traces import read_trace
+from dualplane.forecast.traces.reader import read_trace
 from dualplane.policy.jobs.facts import JobFacts
 from dualplane.policy.jobs.queue import Rules
 from dualplane.simulator.replay import baselines, cluster
@@ -28,7 +28,7 @@ ARMS = {
     "type_blind": baselines.TYPE_BLIND,
     "fastest_first": baselines.FASTEST_FIRST,
     "price_only": baselines.PRICE_ONLY,
-    "true_durations": Policy(knowledge=ExactRunTimes),
+    "true_durations": Policy(estimator=ExactRunTimes),
 }
 HEADLINES = ("wait_cut_vs_fifo", "wait_cut_vs_type_blind", "work_per_gpu_gain")
 
@@ -51,16 +51,16 @@ def compare(
 ) -> dict[str, Any]:
     pools = cluster.in_equal_parts(quotas, KINDS)
     shared = cluster.pooled(pools)
-    tasks = replay_jobs(jobs, pools, throughputs, seed)
-    runs = {name: simulate(tasks, pools, policy) for name, policy in ARMS.items()}
-    runs["lending"] = simulate(tasks, shared, Policy()) if len(pools) > 1 else runs["dualplane"]
+    replayed = replay_jobs(jobs, pools, throughputs, seed)
+    runs = {name: simulate(replayed, pools, policy) for name, policy in ARMS.items()}
+    runs["lending"] = simulate(replayed, shared, Policy()) if len(pools) > 1 else runs["dualplane"]
     if picture:
         plot_waits({name: runs[name] for name in _DRAWN}, "Venus, September 2020; GPU speeds modelled", picture)
     figures = {name: metrics_of(each) for name, each in runs.items()}
     ours = figures["dualplane"]
     return {
-        "jobs": len(tasks),
-        "jobs_narrowed": sum(task.is_narrowed for task in tasks),
+        "jobs": len(replayed),
+        "jobs_narrowed": sum(job.is_narrowed for job in replayed),
         "gpus": shared[cluster.EVERYONE],
         **headlines(ours, figures["fifo"], figures["type_blind"]),
         "p99_wait_s": ours.p99_wait_s,
@@ -71,10 +71,10 @@ def compare(
 def reference_waits(jobs: list[JobFacts], quotas: dict[str, int]) -> dict[str, dict[str, float]]:
     """One kind of GPU, strict order and no backfill."""
     pools = cluster.in_equal_parts(quotas, [cluster.ONE_KIND])
-    tasks = replay_jobs(jobs, pools, None)
+    replayed = replay_jobs(jobs, pools, None)
     shortest_first = Policy(baselines.by_gpu_time, baselines.FIFO.rules, ExactRunTimes)
     cases = (pools, baselines.FIFO), (pools, shortest_first), (cluster.pooled(pools), baselines.FIFO)
-    waits_s = (metrics_of(simulate(tasks, *case)).mean_wait_s for case in cases)
+    waits_s = (metrics_of(simulate(replayed, *case)).mean_wait_s for case in cases)
     return {
         name: {"mean_wait_s": wait_s, "reference_s": reference_s, "error": wait_s / reference_s - 1}
         for (name, reference_s), wait_s in zip(_REFERENCE_WAITS_S.items(), waits_s, strict=True)

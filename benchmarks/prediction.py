@@ -16,7 +16,7 @@ from dualplane.forecast.graph import JobGraphBuilder
 from dualplane.forecast.model import DurationModel
 from dualplane.forecast.scoring import scores
 from dualplane.forecast.timeline import Timeline
-from dualplane.forecast.traces import read_trace
+from dualplane.forecast.traces.reader import read_trace
 from dualplane.policy.jobs.facts import JobFacts
 
 TRACES = {"venus": "helios-venus-september", "philly": "philly", "alibaba": "alibaba-2020-sample"}
@@ -34,7 +34,7 @@ def measure(jobs: list[JobFacts]) -> dict[str, Any]:
     uniform = dataclasses.replace(recipe, shape=dataclasses.replace(recipe.shape, attention=False))
 
     def score(model: DurationModel) -> dict[str, float]:
-        return scores(timeline.answers(model.on(timeline), split.test), trial.truth_ln)
+        return scores(timeline.predict(model.on(timeline), split.test), trial.truth_ln)
 
     began_s = time.process_time()
     model = DurationModel(train(timeline, split, recipe))
@@ -56,7 +56,7 @@ def latency(model: DurationModel, timeline: Timeline, jobs: list[JobFacts]) -> d
     estimate, times_ms = model.on(timeline), []
     for job in jobs:
         began_s = time.perf_counter()
-        estimate(timeline.question(job, [job.device]))
+        estimate(timeline.query(job, [job.device]))
         times_ms.append(1000 * (time.perf_counter() - began_s))
     return {"predict_ms": float(np.median(times_ms)), "predict_p99_ms": float(np.percentile(times_ms, 99))}
 

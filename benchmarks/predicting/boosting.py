@@ -62,8 +62,8 @@ def tuned_lightgbm(trial: Evaluation) -> dict[str, Any]:
 def _table(trial: Evaluation, graphs: JobGraphBuilder, rows: Ints) -> Floats32:
     """A column for each feature of the job and of each edge, and summaries that trees cannot work out themselves."""
     timeline, graph = trial.timeline, graphs.of_rows(rows)
-    asked = timeline.questions(rows)
-    columns = [graph.job, graph.edges.reshape(len(rows), -1), timeline.answers(simple_estimator(timeline), rows)]
+    asked = timeline.queries(rows)
+    columns = [graph.job, graph.edges.reshape(len(rows), -1), timeline.predict(simple_estimator(timeline), rows)]
     for relation in (REQUEST, USER, TENANT):
         last = timeline.finished[relation].latest(asked.groups[:, relation], timeline.ends_by(asked.at_s), 12)
         durations_ln = np.where(last < 0, np.nan, timeline.duration_ln[last])

@@ -29,13 +29,13 @@ async def work_while_schedulers_fail(site):
     for name in ("scheduler-1", "scheduler-2"):
         site.start(name, run_service)
     for life in range(3):
-        frames, site.weather.mischief = 0, 0.2
+        frames, site.network.fault_rate = 0, 0.2
         for _ in range(40):
-            frames += site.chance.randrange(10)
+            frames += site.rng.randrange(10)
             await beat(life, frames)
-            if site.chance.random() < 0.1 and site.living():
-                site.chance.choice(site.living()).kill()
-        site.weather.mischief = 0.0
+            if site.rng.random() < 0.1 and site.living():
+                site.rng.choice(site.living()).kill()
+        site.network.fault_rate = 0.0
         while not any(process.service for process in site.living()):
             await beat(life, frames)
         for _ in range(2):

@@ -43,11 +43,11 @@ def test_a_seed_replays_exactly_in_another_process():
         subprocess.run([sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": salt}, capture_output=True)
         for salt in ("1", "2")
     )
-    assert b"Seen(" in first.stdout
+    assert b"SeenResult(" in first.stdout
     assert (first.stdout, first.stderr) == (second.stdout, second.stderr)
 
 
-def strike_only_with(monkeypatch, fault, delivery="lossless"):
+def inject_only(monkeypatch, fault, delivery="lossless"):
     """The usual mix of faults can take over a hundred seeds to expose a mutant."""
     monkeypatch.setattr(FaultInjector, "all", lambda self: [functools.partial(fault, self)])
     monkeypatch.setattr(scenario, "_ODDS_OF_PLANNED_ONLY", 0)
@@ -65,7 +65,7 @@ def assert_caught(owner, name, mutant, words):
 
 
 def test_without_the_lock_the_checker_fails(monkeypatch):
-    strike_only_with(monkeypatch, FaultInjector.freeze)
+    inject_only(monkeypatch, FaultInjector.freeze)
     assert_caught(MemoryQueue, "is_locked", False, "lost")
 
 
@@ -78,7 +78,7 @@ def test_acknowledging_before_the_result_is_confirmed_makes_the_checker_fail(mon
         )
         return await publish(self, message)
 
-    strike_only_with(monkeypatch, FaultInjector.kill)
+    inject_only(monkeypatch, FaultInjector.kill)
     monkeypatch.setattr(data_link, "_LATENCY_S", (0.02, 0.1))  # Widens the window between the two.
     assert_caught(ResultPublisher, "_publish", acknowledge_first, "lost")
 
@@ -91,18 +91,18 @@ def test_a_checkpoint_without_the_tracker_makes_the_checker_fail(monkeypatch):
 @pytest.mark.parametrize("delivery", ["lossless", "live"])
 def test_a_checkpoint_without_the_visits_makes_the_checker_fail(monkeypatch, delivery):
     state = EventsStage.state
-    strike_only_with(monkeypatch, FaultInjector.kill, delivery)
+    inject_only(monkeypatch, FaultInjector.kill, delivery)
     assert_caught(EventsStage, "state", lambda self: state(self) | {"watching": RegionState()}, "events")
 
 
 def test_recordings_that_start_over_make_the_checker_fail(monkeypatch):
-    strike_only_with(monkeypatch, FaultInjector.kill)
+    inject_only(monkeypatch, FaultInjector.kill)
     monkeypatch.setattr(scenario, "_ODDS_OF_RECORDING", 1)
     assert_caught(recordings, "take_over", lambda _, *rest: take_over(None, *rest), "started over")
 
 
 def test_a_reader_that_takes_returned_results_as_they_come_makes_the_checker_fail(monkeypatch):
-    strike_only_with(monkeypatch, FaultInjector.take_without_acknowledging)
+    inject_only(monkeypatch, FaultInjector.take_without_acknowledging)
     assert_caught(subscriber, "in_order", lambda returned, _: [Part(each, tag) for tag, each in returned], "lost")
 
 

@@ -68,7 +68,7 @@ class Forecaster:
             self._say_why_simple()
         for job, devices in lacking:
             try:
-                answers = estimate(timeline.question(facts_of(job), devices))
+                answers = estimate(timeline.query(facts_of(job), devices))
             except InvalidInput as error:
                 assert self._file is not None
                 self._file.give_up(error)

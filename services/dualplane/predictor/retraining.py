@@ -52,7 +52,7 @@ def retrain(jobs: Sequence[JobFacts], now_s: float, path: Path) -> Errors:
     with contextlib.suppress(OSError, InvalidInput):  # The service has reported a bad one.
         estimators["old"] = load(path).on(timeline)
     truth = known_durations(timeline, split.test, now_s)
-    errors = {name: truth.mean_error_ln(timeline.answers(each, split.test)) for name, each in estimators.items()}
+    errors = {name: truth.mean_error_ln(timeline.predict(each, split.test)) for name, each in estimators.items()}
     if winner(errors) == "new":
         _replace(path, file)
     elif winner(errors) == "simple":

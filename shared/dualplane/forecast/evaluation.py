@@ -16,6 +16,8 @@ _FEWEST_TO_SCORE = 10
 
 @dataclass(frozen=True)
 class Evaluation:
+    """A trace that is split for training and testing, and the scores of each estimator on it."""
+
     timeline: Timeline
     split: Split
 
@@ -40,7 +42,7 @@ class Evaluation:
         return {
             "global_median": median_scores(np.full(len(split.test), median_ln), self.truth_ln),
             "last_5": median_scores(self._last_five_ln(median_ln), self.truth_ln),
-            "simple": scores(timeline.answers(simple_estimator(timeline), split.test), self.truth_ln),
+            "simple": scores(timeline.predict(simple_estimator(timeline), split.test), self.truth_ln),
         }
 
     def network_scores(self, progress: Callable[[int, int], None]) -> dict[str, float]:
@@ -49,12 +51,12 @@ class Evaluation:
         from dualplane.forecast.training import TrainingConfig, train
 
         model = DurationModel(train(self.timeline, self.split, TrainingConfig(), progress))
-        return scores(self.timeline.answers(model.on(self.timeline), self.split.test), self.truth_ln)
+        return scores(self.timeline.predict(model.on(self.timeline), self.split.test), self.truth_ln)
 
     def _last_five_ln(self, otherwise_ln: float) -> Floats:
         """The median of the last five with the same request that have finished."""
-        timeline, asked = self.timeline, self.timeline.questions(self.split.test)
-        rows = timeline.finished[REQUEST].latest(asked.groups[:, REQUEST], timeline.ends_by(asked.at_s), 5)
+        timeline, query = self.timeline, self.timeline.queries(self.split.test)
+        rows = timeline.finished[REQUEST].latest(query.groups[:, REQUEST], timeline.ends_by(query.at_s), 5)
         durations_ln = np.where(rows == NO_ROW, np.nan, timeline.duration_ln[rows])
         durations_ln[rows[:, 0] == NO_ROW] = otherwise_ln
         medians_ln: Floats = np.nanmedian(durations_ln, axis=1)

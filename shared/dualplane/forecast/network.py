@@ -18,6 +18,8 @@ _SPREADS_BINS = (0.4, 1.2, 4.0, 8.0)
 
 @dataclass(frozen=True)
 class NetworkShape:
+    """The sizes of the network's layers."""
+
     width: int = 64
     edge_width: int = 32
     heads: int = 4
@@ -27,6 +29,8 @@ class NetworkShape:
 
 
 class Network(nn.Module):
+    """Predicts the distribution of a job's duration from its neighbours."""
+
     def __init__(self, shape: NetworkShape, job_features: int, neighbours: int, edge_features: int) -> None:
         super().__init__()
         self.shape = shape
@@ -85,6 +89,8 @@ class Network(nn.Module):
 
 
 class Ensemble(nn.Module):
+    """The mean of several networks that were trained from different seeds."""
+
     def __init__(self, members: list[Network]) -> None:
         super().__init__()
         self.members = nn.ModuleList(members)

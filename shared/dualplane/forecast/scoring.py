@@ -21,6 +21,8 @@ def can_train() -> bool:
 
 
 class Split(NamedTuple):
+    """The timeline's rows that train, tune and test a model."""
+
     train: Ints
     tune: Ints
     test: Ints

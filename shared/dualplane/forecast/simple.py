@@ -23,13 +23,13 @@ def simple_estimator(timeline: Timeline) -> Estimator:
     return functools.partial(_estimate, timeline)
 
 
-def _estimate(timeline: Timeline, asked: JobQueries) -> Floats:
-    ended = timeline.ends_by(asked.at_s)
-    found = [timeline.finished[r].latest(asked.groups[:, r], ended, count) for r, count, _ in _SOURCES]
+def _estimate(timeline: Timeline, query: JobQueries) -> Floats:
+    ended = timeline.ends_by(query.at_s)
+    found = [timeline.finished[r].latest(query.groups[:, r], ended, count) for r, count, _ in _SOURCES]
     rows = np.concatenate(found, axis=1)
     weights = np.concatenate([weight * _FADE ** np.arange(count) for _, count, weight in _SOURCES]) * (rows != NO_ROW)
-    weights *= np.where(timeline.device[rows] == asked.device[:, None], 1.0, _OTHER_DEVICE)
-    values = timeline.duration_ln[rows] - timeline.slowness[rows] + asked.slowness[:, None]
+    weights *= np.where(timeline.device[rows] == query.device[:, None], 1.0, _OTHER_DEVICE)
+    values = timeline.duration_ln[rows] - timeline.slowness[rows] + query.slowness[:, None]
 
     guesses = np.tile(_GUESS_LN, (len(rows), 1))
     quantiles = _weighted_quantiles(

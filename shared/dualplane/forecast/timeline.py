@@ -1,4 +1,4 @@
-"""A history of jobs, indexed so that it can say what was known at any moment."""
+"""A history of jobs, indexed so that it can say what was known at any moment, and how fast each kind of device is."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -9,66 +9,6 @@ from numpy.typing import NDArray
 
 from dualplane.policy.jobs.facts import JobFacts
 
-_MOST_DEVICES = 32
-_MOST_DEVICES_BY_IMAGE = 8
-_DOUBT = 0.5
-"""Draws the devices together: one run on each of two counts for two thirds of their difference."""
-_SPREAD_LN = 0.3
-"""How far an image's slowness on a device is expected to lie from that of all images."""
-
-_Floats = NDArray[np.float64]
-_Ints = NDArray[np.int64]
-
-
-class FinishedJobs(NamedTuple):
-    """Finished jobs, as columns. A request has one image."""
-
-    images: _Ints
-    requests: _Ints
-    devices: _Ints
-    durations_ln: _Floats
-
-    def commonest_devices(self, most: int) -> _Ints:
-        counts = np.bincount(self.devices)
-        return np.argsort(-counts, kind="stable")[: min(np.count_nonzero(counts), most)]
-
-    def unusual(self, column: _Floats | NDArray[np.bool_]) -> _Floats:
-        """Each value less the mean of its request."""
-        means = np.bincount(self.requests, column)[self.requests] / np.bincount(self.requests)[self.requests]
-        unusual: _Floats = column - means
-        return unusual
-
-
-def image_slowness(runs: FinishedJobs, images: int, devices: int) -> _Floats:
-    """What each device adds to ln(duration), in a row for each image and a last one for an image that has not run.
-
-    The more the runs scatter, the more of them it takes to tell an image from the rest.
-    """
-    overall = _device_slowness(runs, devices)
-    slowness = np.tile(overall, (images + 1, 1))
-    common = runs.commonest_devices(_MOST_DEVICES_BY_IMAGE)
-    if len(common) < 2:
-        return slowness
-    unexplained_ln = runs.unusual(runs.durations_ln - overall[runs.devices])
-    unusual = [runs.unusual(runs.devices == device) for device in common]
-    scatter = unexplained_ln @ unexplained_ln / max(len(runs.requests) - len(np.unique(runs.requests)), 1)
-    doubt = max(float(scatter) / _SPREAD_LN**2, _DOUBT) * np.eye(len(common))
-    overlaps = np.array([[np.bincount(runs.images, a * b, images + 1) for a in unusual] for b in unusual]).T
-    pulls = np.array([np.bincount(runs.images, each * unexplained_ln, images + 1) for each in unusual]).T
-    slowness[:, common] += np.linalg.solve(overlaps + doubt, pulls[..., None])[..., 0]
-    return slowness
-
-
-def _device_slowness(runs: FinishedJobs, devices: int) -> _Floats:
-    slowness = np.zeros(devices)
-    common = runs.commonest_devices(_MOST_DEVICES)
-    if len(common) > 1:
-        unusual = np.stack([runs.unusual(runs.devices == device) for device in common], axis=1)
-        overlaps = unusual.T @ unusual + _DOUBT * np.eye(len(common))
-        slowness[common] = np.linalg.solve(overlaps, unusual.T @ runs.durations_ln)
-    return slowness
-
-
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
@@ -78,6 +18,12 @@ NO_ROW = -1
 """The row of a missing neighbour. Each column ends with a value for it."""
 
 _CHUNK = 512
+_MOST_DEVICES = 32
+_MOST_DEVICES_BY_IMAGE = 8
+_SHRINKAGE = 0.5
+"""Draws the devices together: one run on each of two counts for two thirds of their difference."""
+_SPREAD_LN = 0.3
+"""How far an image's slowness on a device is expected to lie from that of all images."""
 
 REQUEST, USER, TENANT, IMAGE = RELATIONS = range(4)
 _KEYS: tuple[Callable[[JobFacts], Hashable], ...] = (
@@ -103,7 +49,7 @@ class JobQueries(NamedTuple):
 
 
 Estimator = Callable[[JobQueries], Floats]
-"""Answers each question with a row of the 10%, 50% and 90% quantiles of ln(seconds)."""
+"""Answers each query with a row of the 10%, 50% and 90% quantiles of ln(seconds)."""
 
 
 class GroupIndex:
@@ -129,7 +75,7 @@ class GroupIndex:
 
 
 class Timeline:
-    """`jobs` are sorted by submit time. One that has not started has an infinite `wait_s`.
+    """A history of jobs as columns. `jobs` are sorted by submit time; one that has not started has infinite `wait_s`.
 
     The speeds of devices are taken from the jobs that ended by `speeds_at_s`, so ask nothing before that moment.
     """
@@ -174,13 +120,13 @@ class Timeline:
     def ends_by(self, at_s: Floats) -> Ints:
         return np.searchsorted(self._ends_s, at_s, side="right")
 
-    def questions(self, rows: Ints) -> JobQueries:
-        """Its own jobs, each on the device that it got."""
+    def queries(self, rows: Ints) -> JobQueries:
+        """For the timeline's own jobs, each on the device that it got."""
         columns = (self.groups, self.gpus, self.cpus, self.device, self.slowness)
         groups, gpus, cpus, device, slowness = (column[rows] for column in columns)
         return JobQueries(self.submit_s[rows], rows, groups, gpus, cpus, device, slowness)  # type: ignore[arg-type]
 
-    def question(self, job: JobFacts, devices: Sequence[str]) -> JobQueries:
+    def query(self, job: JobFacts, devices: Sequence[str]) -> JobQueries:
         """One job, which the timeline need not hold, on each of these devices."""
         each = len(devices)
         at_s = np.full(each, job.submit_s)
@@ -190,8 +136,8 @@ class Timeline:
         gpus, cpus = np.full(each, job.gpus), np.full(each, job.cpus)
         return JobQueries(at_s, earlier, groups, gpus, cpus, device, self._slowness[groups[:, IMAGE], device])
 
-    def answers(self, estimator: Estimator, rows: Ints) -> Floats:
-        chunks = (self.questions(rows[first : first + _CHUNK]) for first in range(0, len(rows), _CHUNK))
+    def predict(self, estimator: Estimator, rows: Ints) -> Floats:
+        chunks = (self.queries(rows[first : first + _CHUNK]) for first in range(0, len(rows), _CHUNK))
         return np.concatenate([np.empty((0, 3)), *map(estimator, chunks)])
 
     def seen_ln(self, rows: Ints, at_s: Floats | float) -> Floats:
@@ -206,3 +152,53 @@ class Timeline:
 
 def _encode(keys: list[Hashable], codes: dict[Hashable, int]) -> Ints:
     return np.array([*(codes.setdefault(key, len(codes)) for key in keys), NO_ROW])
+
+
+class FinishedJobs(NamedTuple):
+    """Finished jobs, as columns. A request has one image."""
+
+    images: Ints
+    requests: Ints
+    devices: Ints
+    durations_ln: Floats
+
+    def commonest_devices(self, most: int) -> Ints:
+        counts = np.bincount(self.devices)
+        return np.argsort(-counts, kind="stable")[: min(np.count_nonzero(counts), most)]
+
+    def centred(self, column: Floats | NDArray[np.bool_]) -> Floats:
+        """Each value less the mean of its request."""
+        means = np.bincount(self.requests, column)[self.requests] / np.bincount(self.requests)[self.requests]
+        centred: Floats = column - means
+        return centred
+
+
+def image_slowness(runs: FinishedJobs, images: int, devices: int) -> Floats:
+    """What each device adds to ln(duration), in a row for each image and a last one for an image that has not run.
+
+    Only runs of the same request are compared, since a device that is given the long jobs is not slow for that.
+    The more the runs scatter, the more of them it takes to tell an image from the rest.
+    """
+    overall = _device_slowness(runs, devices)
+    slowness = np.tile(overall, (images + 1, 1))
+    common = runs.commonest_devices(_MOST_DEVICES_BY_IMAGE)
+    if len(common) < 2:
+        return slowness
+    unexplained_ln = runs.centred(runs.durations_ln - overall[runs.devices])
+    centred = [runs.centred(runs.devices == device) for device in common]
+    scatter = unexplained_ln @ unexplained_ln / max(len(runs.requests) - len(np.unique(runs.requests)), 1)
+    shrinkage = max(float(scatter) / _SPREAD_LN**2, _SHRINKAGE) * np.eye(len(common))
+    overlaps = np.array([[np.bincount(runs.images, a * b, images + 1) for a in centred] for b in centred]).T
+    gradients = np.array([np.bincount(runs.images, each * unexplained_ln, images + 1) for each in centred]).T
+    slowness[:, common] += np.linalg.solve(overlaps + shrinkage, gradients[..., None])[..., 0]
+    return slowness
+
+
+def _device_slowness(runs: FinishedJobs, devices: int) -> Floats:
+    slowness = np.zeros(devices)
+    common = runs.commonest_devices(_MOST_DEVICES)
+    if len(common) > 1:
+        centred = np.stack([runs.centred(runs.devices == device) for device in common], axis=1)
+        overlaps = centred.T @ centred + _SHRINKAGE * np.eye(len(common))
+        slowness[common] = np.linalg.solve(overlaps, centred.T @ runs.durations_ln)
+    return slowness

@@ -30,7 +30,7 @@ _CHUNK = 512
 
 @dataclass(frozen=True)
 class TrainingConfig:
-    """One for every trace and every site."""
+    """The settings of training, which are the same for every trace and every site."""
 
     shape: NetworkShape = NetworkShape()  # noqa: RUF009
     members: int = 3
@@ -43,11 +43,13 @@ class TrainingConfig:
 
 
 class Examples(NamedTuple):
+    """Jobs to learn from, with their durations as far as those are known."""
+
     graph: Graph
-    known_durations: KnownDurations
+    durations: KnownDurations
 
 
-def train(timeline: Timeline, split: Split, recipe: TrainingConfig, progress: Progress = lambda *_: None) -> bytes:
+def train(timeline: Timeline, split: Split, config: TrainingConfig, progress: Progress = lambda *_: None) -> bytes:
     """The model's file. Nothing that happened after `split.known_at_s` bears on it."""
     graphs = JobGraphBuilder(timeline)
 
@@ -55,14 +57,14 @@ def train(timeline: Timeline, split: Split, recipe: TrainingConfig, progress: Pr
         return Examples(graphs.of_rows(rows), known_durations(timeline, rows, split.known_at_s))
 
     tuning = examples(split.tune[-_MOST_TUNED_ON:])
-    return export(fit(examples(split.train[-_MOST_TRAINED_ON:]), tuning, recipe, progress), tuning.graph)
+    return export(fit(examples(split.train[-_MOST_TRAINED_ON:]), tuning, config, progress), tuning.graph)
 
 
-def fit(training: Examples, tuning: Examples, recipe: TrainingConfig, progress: Progress = lambda *_: None) -> Ensemble:
+def fit(training: Examples, tuning: Examples, config: TrainingConfig, progress: Progress = lambda *_: None) -> Ensemble:
     torch.set_num_threads(1)  # More gain nothing at this size, and would change the result from box to box.
     torch.set_flush_denormal(True)
     try:
-        return Ensemble([_fit_one(training, tuning, recipe, seed, progress) for seed in range(recipe.members)])
+        return Ensemble([_fit_one(training, tuning, config, seed, progress) for seed in range(config.members)])
     finally:
         torch.set_flush_denormal(False)
 
@@ -92,33 +94,33 @@ def export(ensemble: Ensemble, sample: Graph) -> bytes:
     return exported
 
 
-def _fit_one(training: Examples, tuning: Examples, recipe: TrainingConfig, seed: int, progress: Progress) -> Network:
+def _fit_one(training: Examples, tuning: Examples, config: TrainingConfig, seed: int, progress: Progress) -> Network:
     torch.manual_seed(seed)
     inputs = [torch.from_numpy(part) for part in training.graph]
-    seen_ln, horizon_ln = (torch.from_numpy(part).float() for part in training.known_durations)
+    seen_ln, horizon_ln = (torch.from_numpy(part).float() for part in training.durations)
     count, job_features = training.graph.job.shape
-    network = Network(recipe.shape, job_features, *training.graph.edges.shape[1:])
-    batch = min(recipe.batch, math.ceil(count / 16))
-    steps = min(recipe.epochs * (count // batch), recipe.most_steps)
-    optimizer = torch.optim.AdamW(network.parameters(), recipe.rate, weight_decay=recipe.decay, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, recipe.rate, total_steps=steps, pct_start=0.15)
+    network = Network(config.shape, job_features, *training.graph.edges.shape[1:])
+    batch = min(config.batch, math.ceil(count / 16))
+    steps = min(config.epochs * (count // batch), config.most_steps)
+    optimizer = torch.optim.AdamW(network.parameters(), config.rate, weight_decay=config.decay, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, config.rate, total_steps=steps, pct_start=0.15)
     order = torch.cat([torch.randperm(count) for _ in range(math.ceil(steps * batch / count))])
     checks = {steps - steps * back // (2 * _CHECKS) for back in range(_CHECKS)}
     candidates: list[Network] = []
     for step, rows in enumerate(order.split(batch)[:steps], 1):
-        chances = network(*(part.index_select(0, rows) for part in inputs))
+        probabilities = network(*(part.index_select(0, rows) for part in inputs))
         optimizer.zero_grad()
-        _loss(chances, seen_ln[rows], horizon_ln[rows], recipe.likelihood_weight).backward()
+        _loss(probabilities, seen_ln[rows], horizon_ln[rows], config.likelihood_weight).backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
         optimizer.step()
         schedule.step()
-        progress(seed * steps + step, recipe.members * steps)
+        progress(seed * steps + step, config.members * steps)
         if step in checks:
             candidates.append(copy.deepcopy(network).eval())
-    return min(candidates, key=lambda each: tuning.known_durations.mean_error_ln(quantiles(each, tuning.graph)))
+    return min(candidates, key=lambda each: tuning.durations.mean_error_ln(quantiles(each, tuning.graph)))
 
 
-def _loss(chances: Tensor, seen_ln: Tensor, horizon_ln: Tensor, likelihood_weight: float) -> Tensor:
+def _loss(probabilities: Tensor, seen_ln: Tensor, horizon_ln: Tensor, likelihood_weight: float) -> Tensor:
     """The quantile loss over all levels at once (the CRPS), and some log-likelihood to make it sharp.
 
     A job that has not finished says only that it outlasts its age.
@@ -128,6 +130,6 @@ def _loss(chances: Tensor, seen_ln: Tensor, horizon_ln: Tensor, likelihood_weigh
     finished = (seen_ln < horizon_ln)[:, None]
     truth = torch.relu(1 - (bins - place).abs())
     observable = bins + 1 <= horizon_ln[:, None] / BIN_LN
-    ranked = ((chances - truth * finished).cumsum(1).square() * observable).sum(1) * BIN_LN
-    likelihood = (chances * torch.where(finished, truth, bins >= place.floor())).sum(1)
+    ranked = ((probabilities - truth * finished).cumsum(1).square() * observable).sum(1) * BIN_LN
+    likelihood = (probabilities * torch.where(finished, truth, bins >= place.floor())).sum(1)
     return (ranked - likelihood_weight * torch.log(likelihood + 1e-6)).mean()

@@ -24,13 +24,13 @@ class Process:
         self.is_unplugged = False
 
     async def start(self):
-        self.control, self._freezer, context = (
+        self.control, self._callbacks, context = (
             MemoryControlPlane(self._nats, self._role),
             CallbackGroup(),
             contextvars.copy_context(),
         )
         await self.control.connect()
-        context.run(CALLBACK_GROUP.set, self._freezer)
+        context.run(CALLBACK_GROUP.set, self._callbacks)
         self._service = self._make(self.control)
         self.task = asyncio.create_task(self._service.run(), context=context)
 
@@ -56,10 +56,10 @@ class Process:
         await self.control.connect()
 
     async def freeze(self):
-        asyncio.get_running_loop().freeze(self._freezer)
+        asyncio.get_running_loop().freeze(self._callbacks)
 
     async def thaw(self):
-        asyncio.get_running_loop().thaw(self._freezer)
+        asyncio.get_running_loop().thaw(self._callbacks)
 
 
 class RunnerCluster:

@@ -33,7 +33,7 @@ def test_the_future_changes_neither_the_trained_network_nor_its_predictions():
     def predictions(history):
         timeline = Timeline(history, split.known_at_s)
         model = DurationModel(train(timeline, split, TrainingConfig(members=1, epochs=1)))
-        return timeline.answers(model.on(timeline), split.test)
+        return timeline.predict(model.on(timeline), split.test)
 
     one, other = predictions(jobs), predictions(with_another_future(jobs, last, 0))
     np.testing.assert_array_equal(one[:11], other[:11])
@@ -94,10 +94,10 @@ def test_the_network_learns_a_pattern_that_medians_miss_and_the_speed_of_each_de
     jobs = workload(500)
     trial = Evaluation.of(jobs)
     estimate = DurationModel(trained_on(trial)).on(trial.timeline)
-    got = scores(trial.timeline.answers(estimate, trial.split.test), trial.truth_ln)
+    got = scores(trial.timeline.predict(estimate, trial.split.test), trial.truth_ln)
     assert got["mae_ln"] < 0.5 * min(baseline["mae_ln"] for baseline in trial.baselines().values())
     assert got["coverage_80"] > 0.6
-    fast, slow = np.exp(estimate(trial.timeline.question(jobs[-1], ["fast", "slow"])))
+    fast, slow = np.exp(estimate(trial.timeline.query(jobs[-1], ["fast", "slow"])))
     assert fast[0] < fast[1] < fast[2]
     assert 2 < slow[1] / fast[1] < 4.5
 

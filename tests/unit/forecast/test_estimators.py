@@ -27,7 +27,7 @@ def file():
 
 def simple_s(history, devices=("cpu",), **facts):
     timeline = Timeline(history, math.inf)
-    return np.exp(simple_estimator(timeline)(timeline.question(JobFacts("new", 1e6, None, **facts), devices)))
+    return np.exp(simple_estimator(timeline)(timeline.query(JobFacts("new", 1e6, None, **facts), devices)))
 
 
 def runs(*durations_s, **facts):
@@ -71,14 +71,14 @@ def test_a_device_is_not_slow_for_having_been_given_the_long_jobs():
 
 
 def test_a_trained_network_knows_a_pattern_that_medians_miss(trial, file):
-    got = scores(trial.timeline.answers(DurationModel(file).on(trial.timeline), trial.split.test), trial.truth_ln)
+    got = scores(trial.timeline.predict(DurationModel(file).on(trial.timeline), trial.split.test), trial.truth_ln)
     assert got["mae_ln"] < 0.5 * min(baseline["mae_ln"] for baseline in trial.baselines().values())
     assert got["coverage_80"] > 0.6
 
 
 def test_the_network_answers_for_each_device(trial, file):
     job = workload(500)[-1]
-    fast, slow = np.exp(DurationModel(file).on(trial.timeline)(trial.timeline.question(job, ["fast", "slow"])))
+    fast, slow = np.exp(DurationModel(file).on(trial.timeline)(trial.timeline.query(job, ["fast", "slow"])))
     assert fast[0] < fast[1] < fast[2]
     assert 2 < slow[1] / fast[1] < 4.5
 

@@ -20,7 +20,7 @@ from dualplane.cli.terminal import (
 )
 from dualplane.forecast.evaluation import Evaluation
 from dualplane.forecast.scoring import FEWEST_JOBS, can_train
-from dualplane.forecast.traces import read_trace
+from dualplane.forecast.traces.reader import read_trace
 from dualplane.policy.jobs.facts import JobFacts
 from dualplane.schemas.errors import InvalidInput
 from dualplane.simulator.replay import cluster
@@ -88,19 +88,19 @@ def replay(
     supply = _supply(gpus or [], throughputs)
     jobs = _gpu_jobs(read_trace(file))
     pools = _pools(jobs, supply, read_quotas(tenants) if tenants else None, throughputs)
-    tasks = replay_jobs(jobs, pools, throughputs)
+    replayed = replay_jobs(jobs, pools, throughputs)
     shared = cluster.pooled(pools)
 
-    runs_by_policy = {"dualplane": simulate(tasks, pools, Policy()), "fifo": simulate(tasks, pools, FIFO)}
+    runs_by_policy = {"dualplane": simulate(replayed, pools, Policy()), "fifo": simulate(replayed, pools, FIFO)}
     if throughputs:
-        runs_by_policy["type_blind"] = simulate(tasks, pools, TYPE_BLIND)
+        runs_by_policy["type_blind"] = simulate(replayed, pools, TYPE_BLIND)
     if len(pools) > 1:
-        runs_by_policy["lending"] = simulate(tasks, shared, Policy())
+        runs_by_policy["lending"] = simulate(replayed, shared, Policy())
     figures = {name: metrics_of(runs) for name, runs in runs_by_policy.items()}
     ours, blind = figures["dualplane"], figures.get("type_blind")
     result = {
-        "jobs": len(tasks),
-        "jobs_narrowed": sum(task.is_narrowed for task in tasks),
+        "jobs": len(replayed),
+        "jobs_narrowed": sum(job.is_narrowed for job in replayed),
         "gpus": shared[cluster.EVERYONE],
         "pools": len(pools),
         "speeds": "modelled" if throughputs else "equal",

@@ -9,17 +9,21 @@ from typing import NamedTuple
 from dualplane.schemas.wire.results import Event
 
 _SHED = ("late", "dropped")
-_TRACKER_PATIENCE = 30
+_TRACKER_MEMORY = 30
 _MAY_FOLLOW = {"enter": (None, "leave"), "dwell": ("enter",), "leave": ("enter", "dwell")}
 
 
 class FrameId(NamedTuple):
+    """What names one frame."""
+
     stream: str
     run: str
     seq: int
 
 
 class SeenResult(NamedTuple):
+    """A result that the subscriber got."""
+
     name: FrameId
     status: str
     echo: object
@@ -45,6 +49,8 @@ class RecordingSpec(NamedTuple):
 
 @dataclass
 class History:
+    """What was sent and what was seen in one run."""
+
     lossless: set[str] = field(default_factory=set)
     offered: dict[FrameId, tuple[str, object]] = field(default_factory=dict)
     """Each frame that a producer tried to send, with the status and the echo that running it gives."""
@@ -93,6 +99,8 @@ class History:
 
 @dataclass(frozen=True)
 class Verdict:
+    """The promises that a run broke."""
+
     lost: list[FrameId]
     repeated: list[FrameId]
     reordered: list[FrameId]
@@ -119,7 +127,7 @@ def judge(history: History) -> Verdict:
         lost=history.owed() + [name for name in shed if name.stream in history.lossless],
         repeated=[name for name, times in Counter(each.name for each in history.seen).items() if times > 1],
         reordered=_reordered(history),
-        wrong=_wrong(history) + _misplayed(history) + _reused_track_ids(history),
+        wrong=_wrong(history) + _playback_errors(history) + _reused_track_ids(history),
         events_lost=events_lost,
         events_repeated=events_repeated,
     )
@@ -131,12 +139,12 @@ def occurrences(seen: Iterable[SeenResult]) -> list[Occurrence]:
 
 def _reordered(history: History) -> list[FrameId]:
     highest: dict[tuple[str, str], int] = {}
-    late_comers = []
+    reordered = []
     for name, *_ in history.seen:
         if name.seq < highest.get(name[:2], -1):
-            late_comers.append(name)
+            reordered.append(name)
         highest[name[:2]] = max(name.seq, highest.get(name[:2], -1))
-    return late_comers
+    return reordered
 
 
 def _wrong(history: History) -> list[str]:
@@ -151,7 +159,7 @@ def _wrong(history: History) -> list[str]:
     return faults
 
 
-def _misplayed(history: History) -> list[str]:
+def _playback_errors(history: History) -> list[str]:
     """A recording has one run, in which no picture comes twice and none that is due is left out."""
     faults = []
     for stream, footage in history.recordings.items():
@@ -177,8 +185,8 @@ def _reused_track_ids(history: History) -> list[str]:
     sightings: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
     faults = []
     for name, track_id in ((each.name, each.track_ids[0]) for each in history.seen if len(each.track_ids) == 1):
-        earlier, patience = sightings[name[:2]], 1 if name.stream in history.lossless else _TRACKER_PATIENCE
-        if track_id not in earlier[-patience:] and track_id in earlier:
+        earlier, memory = sightings[name[:2]], 1 if name.stream in history.lossless else _TRACKER_MEMORY
+        if track_id not in earlier[-memory:] and track_id in earlier:
             faults.append(f"{name} used a track id twice: {track_id}")
         earlier.append(track_id)
     return faults

@@ -23,12 +23,14 @@ _HANDLING_S = (0.0, 0.0, 0.02)
 
 
 class SimulatedCamera:
+    """A producer that sends frames at its rate, now and then a broken one, and notes each in the history."""
+
     def __init__(self, stream: StreamRecord, history: History) -> None:
         self.stream = stream.name
         self.queue = frame_queue(stream.name, stream.spec.delivery)
         self.stopping = False
         self.stopped = False
-        self.deadly_next = False
+        self.poison_next = False
         self._period_s = 1 / (stream.spec.fps or 1)
         self._history = history
         self._runs = itertools.count()
@@ -43,7 +45,7 @@ class SimulatedCamera:
             self._history.abandoned.add((self.stream, producer.run))  # Until it is closed in good order.
         while not self.stopping or not producer.sent:
             await self._send(producer, process)
-            await asyncio.sleep(self._period_s * process.site.chance.uniform(0.5, 1.5))
+            await asyncio.sleep(self._period_s * process.site.rng.uniform(0.5, 1.5))
         await producer.aclose()
         self._history.abandoned.discard((self.stream, producer.run))
         self.stopped = True
@@ -51,10 +53,10 @@ class SimulatedCamera:
     async def _send(self, producer: Producer, process: Process) -> None:
         name = FrameId(self.stream, producer.run, producer.sent)
         image, expected = image_of(name.seq), ("ok", name.seq)
-        if self.deadly_next:
-            self.deadly_next = False
+        if self.poison_next:
+            self.poison_next = False
             self._history.offered[name], image = ("failed", None), DEADLY
-        elif process.site.chance.random() < _ODDS_OF_BROKEN:
+        elif process.site.rng.random() < _ODDS_OF_BROKEN:
             self._history.offered[name], image = ("bad_frame", None), BROKEN
         else:
             self._history.offered[name] = expected
@@ -72,7 +74,7 @@ class SimulatedReader:
     async def run(self, process: Process) -> None:
         stored = {each.name: each for each in (*self._history.seen, *self._history.closings)}
         self._history.readers.append(len(self._history.seen))
-        handling_s = process.site.chance.choice(_HANDLING_S)
+        handling_s = process.site.rng.choice(_HANDLING_S)
         async for result in await self._subscribe(process):
             seen, before = _seen(result), stored.pop(FrameId(result.stream, result.run, result.seq), None)
             if before is None or (seen.events and seen.events != before.events):

@@ -16,27 +16,29 @@ _MOST_DELAY_S = 3.0
 
 @dataclass
 class NetworkConditions:
-    """What holds for the whole management network."""
+    """The state of the whole management network."""
 
-    chance: random.Random
+    rng: random.Random
     down: bool = False
-    mischief: float = 0.0
+    fault_rate: float = 0.0
     """The odds that a message is lost, late or repeated, or a write's reply is lost."""
 
-    def strikes(self) -> bool:
-        return bool(self.mischief) and self.chance.random() < self.mischief
+    def is_faulty(self) -> bool:
+        return bool(self.fault_rate) and self.rng.random() < self.fault_rate
 
 
 class ControlLink(MemoryControlPlane):
-    def __init__(self, server: MemoryNats, weather: NetworkConditions) -> None:
+    """One process's connection to the in-memory NATS."""
+
+    def __init__(self, server: MemoryNats, network: NetworkConditions) -> None:
         super().__init__(server)
         self.cut = False
-        self._weather = weather
+        self._network = network
         self._context = contextvars.copy_context()
 
     @property
     def connected(self) -> bool:
-        return not self.cut and not self._weather.down
+        return not self.cut and not self._network.down
 
     async def subscribe_with_sender(self, subject: Subject, receive: Callable[[bytes, str], None]) -> None:
         self._context = contextvars.copy_context()  # Deliveries wait while the subscriber is frozen.
@@ -44,7 +46,7 @@ class ControlLink(MemoryControlPlane):
 
     async def write(self, key: str, value: bytes | None, expected: int | None) -> int:
         revision = await super().write(key, value, expected)
-        if self._weather.strikes():
+        if self._network.is_faulty():
             raise Unavailable("the reply was lost")
         return revision
 
@@ -55,11 +57,11 @@ class ControlLink(MemoryControlPlane):
         return changes
 
     def carry(self, subject: Subject, data: bytes, sender: str) -> None:
-        chance, loop = self._weather.chance, asyncio.get_running_loop()
+        rng, loop = self._network.rng, asyncio.get_running_loop()
         delays_s = [_LATENCY_S]
-        if self._weather.strikes():
-            late_s = chance.uniform(0, _MOST_DELAY_S)
-            delays_s = chance.choice([[], [late_s], [_LATENCY_S, late_s]])
+        if self._network.is_faulty():
+            late_s = rng.uniform(0, _MOST_DELAY_S)
+            delays_s = rng.choice([[], [late_s], [_LATENCY_S, late_s]])
         for delay_s in delays_s:
             loop.call_later(delay_s, self.deliver, subject, data, sender, context=self._context)
 

@@ -35,9 +35,11 @@ class _Connection:
 
 
 class DataLink:
-    def __init__(self, broker: MemoryBroker, chance: random.Random) -> None:
+    """One process's connection to the in-memory broker, which can be cut or dropped."""
+
+    def __init__(self, broker: MemoryBroker, rng: random.Random) -> None:
         self._broker = broker
-        self._chance = chance
+        self._rng = rng
         self._connection = _Connection(broker)
         self._cuts = 0
         self._silences = 0
@@ -49,17 +51,17 @@ class DataLink:
         self.context = contextvars.copy_context()
         """The process's own, so that what arrives waits while it is frozen."""
 
-    def fall_silent(self) -> None:
+    def stop_heartbeats(self) -> None:
         """The process is frozen or cut off. Calls nest."""
         self._silences += 1
         if self._silences == 1:
-            loop, nobody = asyncio.get_running_loop(), contextvars.Context()
+            loop, no_process = asyncio.get_running_loop(), contextvars.Context()
             self._silence_timers = [
-                loop.call_later(HEARTBEAT_TIMEOUT_S, self.drop, context=nobody),
+                loop.call_later(HEARTBEAT_TIMEOUT_S, self.drop, context=no_process),
                 loop.call_later(2 * HEARTBEAT_TIMEOUT_S, lambda: self._notice(self._connection), context=self.context),
             ]
 
-    def speak_again(self) -> None:
+    def resume_heartbeats(self) -> None:
         self._silences -= 1
         if not self._silences:
             for timer in self._silence_timers:
@@ -67,12 +69,12 @@ class DataLink:
 
     def cut(self) -> None:
         self._cuts += 1
-        self.fall_silent()
+        self.stop_heartbeats()
 
-    def mend(self) -> None:
+    def reconnect(self) -> None:
         self._cuts -= 1
         self._given_up &= bool(self._cuts)
-        self.speak_again()
+        self.resume_heartbeats()
         self._wake()
         self._arrive(lambda: None)
 
@@ -137,7 +139,7 @@ class DataLink:
             await self._cross(connection)
 
     async def _cross(self, connection: _Connection) -> None:
-        await asyncio.sleep(self._chance.uniform(*_LATENCY_S))
+        await asyncio.sleep(self._rng.uniform(*_LATENCY_S))
         if self._given_up:
             await asyncio.sleep(_CONNECT_TIMEOUT_S)
             if self._cuts:
@@ -149,7 +151,7 @@ class DataLink:
 
     def _arrive(self, event: Callable[[], None]) -> None:
         self._inbound.append(event)
-        delay_s = self._chance.uniform(*_LATENCY_S)
+        delay_s = self._rng.uniform(*_LATENCY_S)
         asyncio.get_running_loop().call_at(now_s() + delay_s, self._read_inbound, context=self.context)
 
     def _read_inbound(self) -> None:

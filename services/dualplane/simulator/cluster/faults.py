@@ -1,4 +1,4 @@
-"""What can befall a simulated site. Each fault but `lose_a_worker` undoes itself before it returns."""
+"""The faults that are injected into a simulated site. Each but `lose_a_worker` undoes itself before it returns."""
 
 import asyncio
 import contextlib
@@ -26,6 +26,8 @@ _DURATIONS_S = (0.1, 0.6, 2.0, 3.0, 5.5, 10.0)  # On either side of each timeout
 
 
 class FaultInjector:
+    """Has a method for each fault, and writes what it does into `story`."""
+
     def __init__(
         self,
         site: SimulatedSite,
@@ -38,7 +40,7 @@ class FaultInjector:
         """Streams whose events depend on just when an edit reached their worker."""
         self._streams = streams
         self._site = site
-        self._chance = site.chance
+        self._rng = site.rng
         self._operator = operator
         self._store = Store(operator)
         self._cameras = cameras
@@ -55,7 +57,7 @@ class FaultInjector:
             *of_one,
             self.restart_broker,
             self.garble_control,
-            self.send_deadly_frame,
+            self.send_poison_frame,
             self.break_device,
             self.kill_reader,
             self.take_without_acknowledging,
@@ -63,8 +65,8 @@ class FaultInjector:
 
     async def lose_a_worker(self) -> str:
         """For good, so that only failover or a drain can bring its streams back. Returns its name."""
-        name, how = f"worker-{self._chance.randrange(2)}", self._chance.choice(("kill", "freeze", "cut off", "drain"))
-        self._tell(f"{how} {name} for good")
+        name, how = f"worker-{self._rng.randrange(2)}", self._rng.choice(("kill", "freeze", "cut off", "drain"))
+        self._log(f"{how} {name} for good")
         if how == "drain":
             await self._store.put(DrainRecord(name=name))
             return name
@@ -74,38 +76,38 @@ class FaultInjector:
         if how == "kill":
             process.kill()
         elif how == "freeze":
-            self._site.loop.freeze(process.freezer)
-            process.data.fall_silent()
+            self._site.loop.freeze(process.callbacks)
+            process.data.stop_heartbeats()
         else:
             process.data.cut()
         return name
 
     async def move(self) -> None:
         await self._store.refresh()
-        stream, target = self._chance.choice(self._streams), f"worker-{self._chance.randrange(2)}"
+        stream, target = self._rng.choice(self._streams), f"worker-{self._rng.randrange(2)}"
         records = self._store.records
         if source := records.assignment(stream).worker:
-            self._tell(f"move {stream} to {target}")
+            self._log(f"move {stream} to {target}")
             move = Move(source=source, target=target, reason="simulated", at=0)
             await self._operator.publish(
                 SCHEDULERS, encode(ProposeMove(stream=stream, epoch=records.epoch(stream), move=move))
             )
 
     async def drain(self) -> None:
-        worker = f"worker-{self._chance.randrange(2)}"
+        worker = f"worker-{self._rng.randrange(2)}"
         if not self._store.records.is_drained(worker):
             await self._store.put(DrainRecord(name=worker))
-            await self._last(f"drain {worker}")
+            await self._hold(f"drain {worker}")
             await self._store.delete(DrainRecord, worker)
 
     async def edit(self) -> None:
         await self._store.refresh()
-        record = self._store.records.of(StreamRecord)[self._chance.choice(self._streams)]
-        change: dict[str, object] = {"fps": self._chance.choice(RATES)}
-        if record.spec.lines and self._chance.random() < _ODDS_OF_REZONING:
+        record = self._store.records.of(StreamRecord)[self._rng.choice(self._streams)]
+        change: dict[str, object] = {"fps": self._rng.choice(RATES)}
+        if record.spec.lines and self._rng.random() < _ODDS_OF_REZONING:
             change = {"zones": {} if record.spec.zones else ZONES}
             self.rezoned.add(record.name)
-        self._tell(f"edit {', '.join(change)} of {record.name}")
+        self._log(f"edit {', '.join(change)} of {record.name}")
         await self._store.put(record.model_copy(update={"spec": record.spec.model_copy(update=change)}))
         await self._store.announce()
 
@@ -120,7 +122,7 @@ class FaultInjector:
         await self.kill_reader()
         with contextlib.suppress(Locked):
             client = await MemoryDataPlane(self._site.broker).consume(RESULTS, lambda _: None, prefetch=10_000)
-            await self._last("take results and acknowledge none")
+            await self._hold("take results and acknowledge none")
             await client.close()
 
     async def kill_control_service(self) -> None:
@@ -128,54 +130,54 @@ class FaultInjector:
 
     async def terminate(self) -> None:
         if process := self._pick("worker", "worker", "ingest"):
-            self._tell(f"terminate {process.name}")
+            self._log(f"terminate {process.name}")
             await process.terminate()
 
     async def freeze(self) -> None:
-        if (process := self._pick("worker", "")) and process.freezer.parked is None:
-            self._site.loop.freeze(process.freezer)
-            process.data.fall_silent()
-            await self._last(f"freeze {process.name}")
-            process.data.speak_again()
-            self._site.loop.thaw(process.freezer)
+        if (process := self._pick("worker", "")) and process.callbacks.parked is None:
+            self._site.loop.freeze(process.callbacks)
+            process.data.stop_heartbeats()
+            await self._hold(f"freeze {process.name}")
+            process.data.resume_heartbeats()
+            self._site.loop.thaw(process.callbacks)
 
     async def cut_control(self) -> None:
         if process := self._pick("worker", "ingest", "scheduler", "migrator", "predictor"):
             process.control.cut = True
-            await self._last(f"cut the control link of {process.name}")
+            await self._hold(f"cut the control link of {process.name}")
             process.control.cut = not process.alive
 
     async def cut_data(self) -> None:
         if process := self._pick("worker", "worker", "camera", "ingest", "reader"):
             process.data.cut()
-            await self._last(f"cut the data link of {process.name}")
-            process.data.mend()
+            await self._hold(f"cut the data link of {process.name}")
+            process.data.reconnect()
 
     async def hang(self) -> None:
         if worker := self._pick("worker"):
-            engine = self._chance.choice(worker.engines)
+            engine = self._rng.choice(worker.engines)
             engine.hangs = True
-            await self._last(f"hang {engine.device.id} of {worker.name}")
+            await self._hold(f"hang {engine.device.id} of {worker.name}")
             engine.hangs = False
 
     async def break_device(self) -> None:
         """Until its worker has restarted."""
         if worker := self._pick("worker"):
-            engine = self._chance.choice(worker.engines)
+            engine = self._rng.choice(worker.engines)
             engine.is_broken = True
-            self._tell(f"break {engine.device.id} of {worker.name}")
+            self._log(f"break {engine.device.id} of {worker.name}")
 
     async def stop_nats(self) -> None:
         self._nats_outages += 1
-        self._site.weather.down = True
-        await self._last("stop NATS")
+        self._site.network.down = True
+        await self._hold("stop NATS")
         self._nats_outages -= 1
-        self._site.weather.down = bool(self._nats_outages)
+        self._site.network.down = bool(self._nats_outages)
 
     async def garble_control(self) -> None:
-        self._site.weather.mischief = self._chance.choice((0.05, 0.3))
-        await self._last("lose, delay and repeat control messages")
-        self._site.weather.mischief = 0.0
+        self._site.network.fault_rate = self._rng.choice((0.05, 0.3))
+        await self._hold("lose, delay and repeat control messages")
+        self._site.network.fault_rate = 0.0
 
     async def restart_broker(self) -> None:
         links = [process.data for process in self._site.living()]
@@ -183,30 +185,30 @@ class FaultInjector:
             link.drop()
             link.cut()
         self._site.broker.restart()
-        await self._last("restart RabbitMQ")
+        await self._hold("restart RabbitMQ")
         for link in links:
-            link.mend()
+            link.reconnect()
 
-    async def send_deadly_frame(self) -> None:
-        if self._chance.random() < 0.3:  # It takes long to play out.
-            camera = self._chance.choice(self._cameras)
-            camera.deadly_next = True
-            self._tell(f"a deadly frame on {camera.stream}")
+    async def send_poison_frame(self) -> None:
+        if self._rng.random() < 0.3:  # It takes long to play out.
+            camera = self._rng.choice(self._cameras)
+            camera.poison_next = True
+            self._log(f"a deadly frame on {camera.stream}")
 
     def _kill(self, process: Process | None) -> None:
         if process:
-            self._tell(f"kill {process.name}")
+            self._log(f"kill {process.name}")
             process.kill()
 
     def _pick(self, *prefixes: str) -> Process | None:
         present = [prefix for prefix in prefixes if self._site.living(prefix)]
-        candidates = self._site.living(self._chance.choice(present)) if present else []
-        return self._chance.choice(candidates) if candidates else None
+        candidates = self._site.living(self._rng.choice(present)) if present else []
+        return self._rng.choice(candidates) if candidates else None
 
-    async def _last(self, what: str) -> None:
-        duration_s = self._chance.choice(_DURATIONS_S)
-        self._tell(f"{what} for {duration_s:g} s")
+    async def _hold(self, what: str) -> None:
+        duration_s = self._rng.choice(_DURATIONS_S)
+        self._log(f"{what} for {duration_s:g} s")
         await asyncio.sleep(duration_s)
 
-    def _tell(self, what: str) -> None:
+    def _log(self, what: str) -> None:
         self.story.append(f"{self._site.loop.time():6.2f}  {what}")

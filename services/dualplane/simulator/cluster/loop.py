@@ -17,13 +17,13 @@ _WALL_START = 1_800_000_000.0
 
 
 class CallbackGroup:
-    """Every callback belongs to the freezer of the context that it runs in."""
+    """The callbacks of one simulated process: all that run in its context. While it is frozen, they are parked."""
 
     def __init__(self) -> None:
         self.parked: list[_Callback] | None = None
 
 
-CALLBACK_GROUP: contextvars.ContextVar[CallbackGroup | None] = contextvars.ContextVar("freezer", default=None)
+CALLBACK_GROUP: contextvars.ContextVar[CallbackGroup | None] = contextvars.ContextVar("callback_group", default=None)
 
 
 class _Callback:
@@ -73,12 +73,12 @@ class VirtualLoop(asyncio.BaseEventLoop):
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         self.errors.append(f"{context['message']}: {context.get('exception')!r}")
 
-    def freeze(self, freezer: CallbackGroup) -> None:
-        freezer.parked = freezer.parked or []
+    def freeze(self, group: CallbackGroup) -> None:
+        group.parked = group.parked or []
 
-    def thaw(self, freezer: CallbackGroup) -> None:
-        self._runnable.extend(freezer.parked or ())
-        freezer.parked = None
+    def thaw(self, group: CallbackGroup) -> None:
+        self._runnable.extend(group.parked or ())
+        group.parked = None
 
     def finish(self, main: Coroutine[Any, Any, T]) -> T:
         """Runs `main`, then cancels whatever it left running, and closes."""
@@ -104,8 +104,8 @@ class VirtualLoop(asyncio.BaseEventLoop):
             call = self._runnable.popleft()
             if call.function is None:
                 continue
-            freezer = call.context.get(CALLBACK_GROUP)
-            if freezer is not None and freezer.parked is not None:
-                freezer.parked.append(call)
+            group = call.context.get(CALLBACK_GROUP)
+            if group is not None and group.parked is not None:
+                group.parked.append(call)
             else:
                 call.context.run(call.function, *call.arguments)

@@ -1,7 +1,8 @@
-"""One run: a site starts, suffers, heals, and must then answer everything and run every stream again."""
+"""One seed's run: a site starts, has faults, recovers, and must then answer every frame and run every stream."""
 
 import asyncio
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dualplane.gateway.queues.retirement import finish_queue
@@ -13,14 +14,36 @@ from dualplane.runtime.service.timing import now_s, wait_until, wall_s
 from dualplane.schemas.records.cluster import Assignment, ModelRecord, StreamRecord
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.schemas.site.spec import Delivery, StreamSpec
+from dualplane.schemas.wire.checkpoint import Tracking
 from dualplane.schemas.wire.queues import frame_queue
-from dualplane.simulator.cluster.checker import History, RecordingSpec, judge
+from dualplane.schemas.wire.results import OK, Result
+from dualplane.simulator.cluster.checker import History, Occurrence, RecordingSpec, SeenResult, judge, occurrences
 from dualplane.simulator.cluster.clients import RESULTS, SimulatedCamera, SimulatedReader
 from dualplane.simulator.cluster.faults import RATES, Fault, FaultInjector
 from dualplane.simulator.cluster.loop import VirtualLoop
-from dualplane.simulator.cluster.scene import FOOTAGE_FPS, FOOTAGE_PICTURES, LINES, ZONES
+from dualplane.simulator.cluster.scene import FOOTAGE_FPS, FOOTAGE_PICTURES, HEIGHT, LINES, WIDTH, ZONES, detection_in
 from dualplane.simulator.cluster.site import SimulatedSite, run_service
-from dualplane.simulator.cluster.undisturbed import undisturbed_events
+from dualplane.worker.stages.base import OrderedFrame
+from dualplane.worker.stages.plan import OrderedStages
+
+
+def _undisturbed_events(frames: Sequence[SeenResult], spec: StreamSpec) -> list[Occurrence]:
+    """The events that a stream's frames give on one worker that nothing ever happens to."""
+    stages, again = OrderedStages(Tracking()), []
+    for frame in frames:
+        result = Result(
+            **frame.name._asdict(),
+            status=frame.status,
+            captured_at=frame.captured_at,
+            width=WIDTH,
+            height=HEIGHT,
+            detections=[detection_in(frame.echo)] if frame.status == OK and isinstance(frame.echo, int) else [],
+        )
+        is_last = spec.source is not None and frame is frames[-1]
+        stages.run(ordered := OrderedFrame(result, spec, _THRESHOLD, is_last))
+        again.append(frame._replace(events=tuple(ordered.result.events)))
+    return occurrences(again)
+
 
 _DELIVERIES: tuple[Delivery, ...] = ("lossless", "live")
 _SERVICES = {"worker": (2, 2, 3), "scheduler": (1, 2), "migrator": (1,), "predictor": (0, 1, 1, 2)}
@@ -31,10 +54,13 @@ _ODDS_OF_PLANNED_ONLY = 0.15
 _ODDS_OF_LOSS = 0.25
 _ODDS_OF_RECORDING = 0.4
 _ODDS_OF_ZONES = 0.6
+_THRESHOLD = 0.3
 
 
 @dataclass(frozen=True)
 class SimulationResult:
+    """The promises that one seed broke, the faults that it injected, and what was sent and seen."""
+
     faults: list[str]
     """Empty if every promise was kept."""
     story: list[str]
@@ -47,41 +73,39 @@ def simulate(seed: int) -> SimulationResult:
 
 
 async def _play(site: SimulatedSite) -> SimulationResult:
-    chance, history, operator = site.chance, History(), MemoryControlPlane(site.nats)
+    rng, history, operator = site.rng, History(), MemoryControlPlane(site.nats)
     await operator.connect()
     store = Store(operator)
     cameras = await _build(site, store, history)
     streams = dict(store.records.of(StreamRecord))
-    faults, planned_only = (
-        FaultInjector(site, operator, list(streams), cameras),
-        chance.random() < _ODDS_OF_PLANNED_ONLY,
-    )
+    faults = FaultInjector(site, operator, list(streams), cameras)
+    planned_only = rng.random() < _ODDS_OF_PLANNED_ONLY
 
-    async def strike(fault: Fault, after_s: float) -> None:
+    async def inject(fault: Fault, after_s: float) -> None:
         await asyncio.sleep(after_s)
         await fault()
 
-    menu = faults.planned() if planned_only else faults.all()
-    chosen = chance.choices(menu, k=chance.randint(2, 7))
-    await asyncio.gather(*(strike(fault, _START_S + chance.uniform(0, _FAULTS_WITHIN_S)) for fault in chosen))
-    lost = await faults.lose_a_worker() if not planned_only and chance.random() < _ODDS_OF_LOSS else None
+    possible = faults.planned() if planned_only else faults.all()
+    chosen = rng.choices(possible, k=rng.randint(2, 7))
+    await asyncio.gather(*(inject(fault, _START_S + rng.uniform(0, _FAULTS_WITHIN_S)) for fault in chosen))
+    lost = await faults.lose_a_worker() if not planned_only and rng.random() < _ODDS_OF_LOSS else None
     stalls = await _settle(store, lost) or await _recover(cameras, history) or await _delete(site, store, history)
     await site.close()
     for name in sorted(history.lossless - faults.rezoned):
-        history.undisturbed[name] = undisturbed_events(history.of(name), streams[name].spec)
+        history.undisturbed[name] = _undisturbed_events(history.of(name), streams[name].spec)
     visible = _visible_changes(history) if planned_only else []
     return SimulationResult(judge(history).faults + visible + stalls + site.loop.errors, faults.story, history)
 
 
 async def _build(site: SimulatedSite, store: Store, history: History) -> list[SimulatedCamera]:
-    chance, cameras = site.chance, list[SimulatedCamera]()
+    rng, cameras = site.rng, list[SimulatedCamera]()
     await site.broker.add_tenant("default")
     await site.broker.declare(RESULTS)
     await store.put(ModelRecord(name="model", source="", sha256="", options=ModelOptions()))
-    specs = [_spec(chance, delivery) for delivery in _DELIVERIES]
-    source = "recording.mp4" if chance.random() < _ODDS_OF_RECORDING else None
-    if source or chance.random() < 0.5:
-        specs.append(_spec(chance, chance.choice(_DELIVERIES), source))
+    specs = [_spec(rng, delivery) for delivery in _DELIVERIES]
+    source = "recording.mp4" if rng.random() < _ODDS_OF_RECORDING else None
+    if source or rng.random() < 0.5:
+        specs.append(_spec(rng, rng.choice(_DELIVERIES), source))
     for number, spec in enumerate(specs):
         stream = StreamRecord(name=f"default/{spec.delivery}-{number}", spec=spec)
         if spec.source:
@@ -92,24 +116,24 @@ async def _build(site: SimulatedSite, store: Store, history: History) -> list[Si
         if spec.delivery == "lossless":
             history.lossless.add(stream.name)
         # Small, so that shedding and back-pressure happen.
-        bound = {"max_messages": chance.choice((4, 64))}
+        bound = {"max_messages": rng.choice((4, 64))}
         await site.broker.declare(frame_queue(stream.name, spec.delivery).model_copy(update=bound))
         await store.put(stream)
     reader = SimulatedReader(history)
     site.start("reader", reader.run)
     await reader.ready.wait()
     for role, counts in {**_SERVICES, "ingest": (1, 2) if source else (0,)}.items():
-        for number in range(chance.choice(counts)):
+        for number in range(rng.choice(counts)):
             site.start(f"{role}-{number}", run_service)
     for number, camera in enumerate(cameras):
         site.start(f"camera-{number}", camera.run)
     return cameras
 
 
-def _spec(chance: random.Random, delivery: Delivery, source: str | None = None) -> StreamSpec:
-    watched, tracked = chance.random() < _ODDS_OF_ZONES, chance.random() < 0.2
+def _spec(rng: random.Random, delivery: Delivery, source: str | None = None) -> StreamSpec:
+    watched, tracked = rng.random() < _ODDS_OF_ZONES, rng.random() < 0.2
     zones, lines = (ZONES, LINES) if watched else ({}, {})
-    fps = chance.choice(RATES)
+    fps = rng.choice(RATES)
     return StreamSpec(model="model", source=source, delivery=delivery, fps=fps, track=tracked, zones=zones, lines=lines)
 
 

@@ -43,16 +43,16 @@ class Process:
     def __init__(self, site: "SimulatedSite", name: str, program: Program) -> None:
         self.name = name
         self.site = site
-        self.control = ControlLink(site.nats, site.weather)
-        self.data = DataLink(site.broker, site.chance)
+        self.control = ControlLink(site.nats, site.network)
+        self.data = DataLink(site.broker, site.rng)
         self.planes = {DEFAULT_BROKER: self.data}
-        self.engines = [SimulatedEngine(site.chance, self.kill, device) for device in site.chance.choice(_BOXES)]
+        self.engines = [SimulatedEngine(site.rng, self.kill, device) for device in site.rng.choice(_BOXES)]
         self.service: Service[Any] | None = None
         self.alive = True
-        self.freezer = CallbackGroup()
+        self.callbacks = CallbackGroup()
         self._program = program
         context = self.data.context = contextvars.Context()
-        context.run(CALLBACK_GROUP.set, self.freezer)
+        context.run(CALLBACK_GROUP.set, self.callbacks)
         self._task = site.loop.create_task(self._live(), context=context.copy())
 
     def kill(self, *, restart: bool = True) -> None:
@@ -63,12 +63,12 @@ class Process:
         self.control.cut = True
         self.data.cut()
         self.data.drop()
-        self.site.loop.thaw(self.freezer)
+        self.site.loop.thaw(self.callbacks)
         self._task.cancel()
         if self.control in self.site.nats.clients:
             self.site.nats.clients.remove(self.control)
         if restart:
-            pause_s = self.site.chance.uniform(*_RESTART_S)
+            pause_s = self.site.rng.uniform(*_RESTART_S)
             self.site.loop.call_later(pause_s, self.site.start, self.name, self._program, context=contextvars.Context())
 
     async def terminate(self) -> None:
@@ -87,12 +87,14 @@ class Process:
 
 
 class SimulatedSite:
-    def __init__(self, loop: VirtualLoop, chance: random.Random) -> None:
+    """The in-memory brokers, and the processes that are connected to them."""
+
+    def __init__(self, loop: VirtualLoop, rng: random.Random) -> None:
         self.loop = loop
-        self.chance = chance
+        self.rng = rng
         self.nats = MemoryNats()
-        self.broker = MemoryBroker(disorder=chance)
-        self.weather = NetworkConditions(chance)
+        self.broker = MemoryBroker(disorder=rng)
+        self.network = NetworkConditions(rng)
         self.processes: dict[str, Process] = {}
         self.retired: set[str] = set()
         self.closed = False

@@ -3,7 +3,7 @@
 from dualplane.policy.jobs.queue import QueuedJob, Rules, price
 from dualplane.simulator.replay.engine import Policy
 
-_RATHER_NOT = 1e15
+_COST_OF_WAITING = 1e15
 """These take any kind that is free before they wait for another."""
 
 
@@ -16,15 +16,15 @@ def by_gpu_time(job: QueuedJob) -> float:
 
 
 def least_loaded(wait_s: float, run_s: float, load: float, speed: float) -> float:
-    return _RATHER_NOT + wait_s if wait_s else load
+    return _COST_OF_WAITING + wait_s if wait_s else load
 
 
 def fastest(wait_s: float, run_s: float, load: float, speed: float) -> float:
-    return _RATHER_NOT + wait_s if wait_s else run_s
+    return _COST_OF_WAITING + wait_s if wait_s else run_s
 
 
 def cheapest(wait_s: float, run_s: float, load: float, speed: float) -> float:
-    return _RATHER_NOT + wait_s if wait_s else run_s * (1 + price(load, speed))
+    return _COST_OF_WAITING + wait_s if wait_s else run_s * (1 + price(load, speed))
 
 
 FIFO = Policy(by_submit, Rules(least_loaded, depth=1))

@@ -1,4 +1,4 @@
-"""The GPUs that a trace is replayed on. They are only counted: a job takes any GPUs of one kind in its pool."""
+"""The GPUs and the jobs of a replay. GPUs are only counted: a job takes any GPUs of one kind in its pool."""
 
 import math
 import random
@@ -15,7 +15,7 @@ EVERYONE = ""
 """The pool of every tenant that has none of its own."""
 ONE_KIND = "gpu"
 BOX_GPUS = 8
-_ENOUGH = 0.9
+_COVERED_SHARE = 0.9
 
 
 def whole_gpus(job: JobFacts) -> int:
@@ -37,7 +37,7 @@ def _usual_peak(changes: Sequence[tuple[float, int]]) -> int:
         if gpus > 0:
             spent_s[gpus] += at_s - since_s
         gpus, since_s = gpus + change, at_s
-    left_s = _ENOUGH * sum(spent_s.values())
+    left_s = _COVERED_SHARE * sum(spent_s.values())
     for gpus in sorted(spent_s):
         left_s -= spent_s[gpus]
         if left_s <= 0:
@@ -79,6 +79,8 @@ Throughputs = Mapping[str, Mapping[str, float]]
 
 
 class ReplayJob(NamedTuple):
+    """A trace's job, with what only the replay knows: its speed on each kind of GPU."""
+
     facts: JobFacts
     gpus: int
     work_s: float
@@ -99,10 +101,10 @@ def replay_jobs(
     rates = [throughputs[name] for name in sorted(throughputs)] if throughputs else [dict.fromkeys(kinds, 1.0)]
     speeds = [{kind: rate[kind] * len(kinds) / sum(rate[each] for each in kinds) for kind in kinds} for rate in rates]
     widest = {name: max(pool.values(), default=0) for name, pool in pools.items()}
-    chance = random.Random(seed)
-    tasks = []
+    rng = random.Random(seed)
+    replayed = []
     for job in jobs:
         gpus = min(whole_gpus(job), widest[pool_of(job, pools)])
-        stretch, program = whole_gpus(job) / gpus, chance.randrange(len(speeds))
-        tasks.append(ReplayJob(job, gpus, (job.duration_s or 0.0) * stretch, program, speeds[program]))
-    return tasks
+        stretch, program = whole_gpus(job) / gpus, rng.randrange(len(speeds))
+        replayed.append(ReplayJob(job, gpus, (job.duration_s or 0.0) * stretch, program, speeds[program]))
+    return replayed

@@ -1,4 +1,4 @@
-"""What the policy is told about run times."""
+"""Predicts, for the replay's policy, how long a job will run on each kind of GPU."""
 
 import math
 import statistics
@@ -18,25 +18,29 @@ _GUESS_S = 600.0
 
 
 class RunTimeEstimator(Protocol):
-    def run_s(self, task: ReplayJob) -> Mapping[str, float]:
+    """Predicts run times, and is told each true one when its job ends."""
+
+    def run_s(self, job: ReplayJob) -> Mapping[str, float]:
         """By kind. Asked once, at its submit."""
 
-    def note_end(self, task: ReplayJob, kind: str, run_s: float) -> None: ...
+    def note_end(self, job: ReplayJob, kind: str, run_s: float) -> None: ...
 
 
 class ExactRunTimes:
+    """Knows the true run times, which shows the most that prediction could gain."""
+
     def __init__(self, kinds: Sequence[str]) -> None:
         self._kinds = kinds
 
-    def run_s(self, task: ReplayJob) -> Mapping[str, float]:
-        return {kind: task.work_s / task.speeds[kind] for kind in self._kinds}
+    def run_s(self, job: ReplayJob) -> Mapping[str, float]:
+        return {kind: job.work_s / job.speeds[kind] for kind in self._kinds}
 
-    def note_end(self, task: ReplayJob, kind: str, run_s: float) -> None:
+    def note_end(self, job: ReplayJob, kind: str, run_s: float) -> None:
         """There is nothing to learn."""
 
 
 class LearnedRunTimes:
-    """The median of the last five like it, times each kind's slowness for its program.
+    """The median of the last five similar jobs, times each kind's slowness for its program.
 
     Only runs that have ended in this very replay count. Forecasts made beforehand would go by the trace's clock, on
     which no job waits, and so would learn of some ends early.
@@ -45,27 +49,27 @@ class LearnedRunTimes:
     def __init__(self, kinds: Sequence[str]) -> None:
         self._kinds = kinds
         self._recent_s = defaultdict[Hashable, deque[float]](lambda: deque(maxlen=_RECENT_RUNS))
-        self._told_s: dict[int, float] = {}
+        self._predicted_s: dict[int, float] = {}
         self._factors: dict[int, list[float]] = {}
         self._unknown = [1.0] * len(kinds)
         self._runs: list[tuple[int, int, float]] = []
         self._refit_at = float(_REFIT_RUNS)
 
-    def run_s(self, task: ReplayJob) -> Mapping[str, float]:
-        recent_s = next(filter(None, map(self._recent_s.get, _groups(task))), [_GUESS_S])
-        self._told_s[id(task)] = usual_s = statistics.median(recent_s)
-        return {kind: usual_s * factor for kind, factor in zip(self._kinds, self._factors_of(task), strict=True)}
+    def run_s(self, job: ReplayJob) -> Mapping[str, float]:
+        recent_s = next(filter(None, map(self._recent_s.get, _groups(job))), [_GUESS_S])
+        self._predicted_s[id(job)] = usual_s = statistics.median(recent_s)
+        return {kind: usual_s * factor for kind, factor in zip(self._kinds, self._factors_of(job), strict=True)}
 
-    def note_end(self, task: ReplayJob, kind: str, run_s: float) -> None:
+    def note_end(self, job: ReplayJob, kind: str, run_s: float) -> None:
         column = self._kinds.index(kind)
-        for group in _groups(task):
-            self._recent_s[group].append(max(run_s / self._factors_of(task)[column], 1.0))
-        self._runs.append((task.program, column, math.log(max(run_s, 1.0) / self._told_s.pop(id(task)))))
+        for group in _groups(job):
+            self._recent_s[group].append(max(run_s / self._factors_of(job)[column], 1.0))
+        self._runs.append((job.program, column, math.log(max(run_s, 1.0) / self._predicted_s.pop(id(job)))))
         if len(self._kinds) > 1 and len(self._runs) >= self._refit_at:
             self._refit()
 
-    def _factors_of(self, task: ReplayJob) -> list[float]:
-        return self._factors.get(task.program, self._unknown)
+    def _factors_of(self, job: ReplayJob) -> list[float]:
+        return self._factors.get(job.program, self._unknown)
 
     def _refit(self) -> None:
         self._refit_at = len(self._runs) * _REFIT_GROWTH + _REFIT_RUNS
@@ -76,6 +80,6 @@ class LearnedRunTimes:
         self._factors = dict(enumerate(known))
 
 
-def _groups(task: ReplayJob) -> tuple[Hashable, ...]:
-    job = task.facts
-    return (job.tenant, job.user, job.gpus, job.cpus), (job.tenant, job.user), job.tenant
+def _groups(job: ReplayJob) -> tuple[Hashable, ...]:
+    facts = job.facts
+    return (facts.tenant, facts.user, facts.gpus, facts.cpus), (facts.tenant, facts.user), facts.tenant

@@ -40,7 +40,7 @@ def _draw_tail(panel: Axes, name: str, runs: Sequence[ReplayRun]) -> None:
 
 
 def _draw_queue(panel: Axes, runs: Sequence[ReplayRun]) -> None:
-    submits_s = np.sort([run.task.facts.submit_s for run in runs])
+    submits_s = np.sort([run.job.facts.submit_s for run in runs])
     starts_s = np.sort([run.start_s for run in runs])
     at_s = np.linspace(submits_s[0], starts_s[-1], _POINTS * 20)
     waiting = np.searchsorted(submits_s, at_s, side="right") - np.searchsorted(starts_s, at_s, side="right")

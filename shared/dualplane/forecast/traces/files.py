@@ -1,4 +1,4 @@
-"""The text of a trace's file, packed or not."""
+"""What all layouts of a trace have in common: the file's text, packed or not, and its numbers and times."""
 
 import contextlib
 import gzip
@@ -17,15 +17,22 @@ from dualplane.schemas.text_files import read_lines
 MAX_BYTES = 512 * 2**20
 """Of one file, unpacked."""
 MAX_JOBS = 3_000_000
+MAX_NUMBER = 1e11
+"""Past any time in seconds, and short of today's date in milliseconds."""
 
 _GZIP = b"\x1f\x8b"
 _TAR_MARK = slice(257, 262)
 _OTHER_PACKING = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PAR1")
 _LFS_POINTER = b"version https://git-lfs"
+_MISSING = frozenset({"", "none", "null", "nan", "na", "n/a"})
+_DECIMAL_COMMA = re.compile(r"\d+,(\d{1,2}|\d{4,})|(0|\d{4,}),\d{3}")
+"""Not "1,234", which may be a thousand."""
+_SHOWN_CHARACTERS = 40
 
 
 @contextlib.contextmanager
 def errors_in(path: Path) -> Iterator[None]:
+    """Puts the file's name and the line before the message of a mistake."""
     try:
         yield
     except LineError as mistake:
@@ -75,15 +82,6 @@ def _first_member(stream: IO[bytes], path: Path) -> bytes:
 
 def _too_large(path: Path) -> TooLarge:
     return TooLarge(f"{path} holds more than {MAX_BYTES // 2**20} MiB; cut it to a shorter period")
-
-
-MAX_NUMBER = 1e11
-"""Past any time in seconds, and short of today's date in milliseconds."""
-
-_MISSING = frozenset({"", "none", "null", "nan", "na", "n/a"})
-_DECIMAL_COMMA = re.compile(r"\d+,(\d{1,2}|\d{4,})|(0|\d{4,}),\d{3}")
-"""Not "1,234", which may be a thousand."""
-_SHOWN_CHARACTERS = 40
 
 
 def is_missing(cell: str) -> bool:

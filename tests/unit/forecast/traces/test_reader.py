@@ -5,7 +5,8 @@ import tarfile
 
 import pytest
 
-from dualplane.forecast.traces import files, read_trace, tables
+from dualplane.forecast.traces import files, tables
+from dualplane.forecast.traces.reader import read_trace
 from dualplane.policy.jobs.facts import JobFacts
 from dualplane.schemas.errors import InvalidInput, TooLarge
 

@@ -20,11 +20,11 @@ POOLS = {"a": {"fast": 4, "slow": 4}, "b": {"fast": 2, "slow": 4}}
 
 def trace(count: int = 600) -> list[JobFacts]:
     """Each user's jobs are of about one length."""
-    chance = random.Random(1)
+    rng = random.Random(1)
     users = [("ann", "a", 60, 1), ("bob", "a", 3000, 2), ("cy", "b", 100, 1), ("di", "b", 1500, 4)]
     return [
-        JobFacts(str(number), 200.0 * number, usual_s * chance.lognormvariate(0, 0.3), user, tenant, gpus=gpus)
-        for number, (user, tenant, usual_s, gpus) in enumerate(chance.choices(users, k=count))
+        JobFacts(str(number), 200.0 * number, usual_s * rng.lognormvariate(0, 0.3), user, tenant, gpus=gpus)
+        for number, (user, tenant, usual_s, gpus) in enumerate(rng.choices(users, k=count))
     ]
 
 
@@ -42,7 +42,7 @@ def test_strict_order_gives_the_waits_worked_out_on_paper():
     jobs = [JobFacts("a", 0, 100, gpus=1), JobFacts("b", 10, 50, gpus=2), JobFacts("c", 20, 5, gpus=1)]
     pools = {cluster.EVERYONE: {"gpu": 2}}
     runs = simulate(replay_jobs(jobs, pools, None), pools, baselines.FIFO)
-    assert {run.task.facts.id: run.wait_s for run in runs} == {"a": 0, "b": 90, "c": 130}
+    assert {run.job.facts.id: run.wait_s for run in runs} == {"a": 0, "b": 90, "c": 130}
 
 
 @pytest.mark.parametrize(
@@ -50,13 +50,13 @@ def test_strict_order_gives_the_waits_worked_out_on_paper():
 )
 def test_every_job_runs_once_and_within_its_quota(policy):
     runs = simulate(replay_jobs(trace(), POOLS, THROUGHPUTS), POOLS, policy)
-    assert sorted(run.task.facts.id for run in runs) == sorted(job.id for job in trace())
+    assert sorted(run.job.facts.id for run in runs) == sorted(job.id for job in trace())
     assert min(run.wait_s for run in runs) == 0
     held = Counter()
     changes = [(at_s, sign, run) for run in runs for at_s, sign in ((run.start_s, 1), (run.end_s, -1))]
     for _, sign, run in sorted(changes, key=lambda change: change[:2]):
-        held[run.task.facts.tenant, run.kind] += sign * run.task.gpus
-        assert held[run.task.facts.tenant, run.kind] <= POOLS[run.task.facts.tenant][run.kind]
+        held[run.job.facts.tenant, run.kind] += sign * run.job.gpus
+        assert held[run.job.facts.tenant, run.kind] <= POOLS[run.job.facts.tenant][run.kind]
 
 
 def test_changing_the_future_changes_no_earlier_start():
@@ -72,27 +72,27 @@ def test_changing_the_future_changes_no_earlier_start():
 
 
 def test_speeds_are_learnt_for_each_program_from_runs_that_ended():
-    tasks, knowledge = replay_jobs(trace(), POOLS, THROUGHPUTS), LearnedRunTimes(["fast", "slow"])
-    eager, indifferent = (next(task for task in tasks if task.program == program) for program in (0, 1))
-    assert len(set(knowledge.run_s(eager).values())) == 1
-    for task, kind in zip(tasks, ["fast", "slow"] * 300, strict=True):
-        knowledge.run_s(task)
-        knowledge.note_end(task, kind, task.work_s / task.speeds[kind])
-    ratios = [(run_s := knowledge.run_s(task))["slow"] / run_s["fast"] for task in (eager, indifferent)]
+    replayed, estimator = replay_jobs(trace(), POOLS, THROUGHPUTS), LearnedRunTimes(["fast", "slow"])
+    eager, indifferent = (next(job for job in replayed if job.program == program) for program in (0, 1))
+    assert len(set(estimator.run_s(eager).values())) == 1
+    for job, kind in zip(replayed, ["fast", "slow"] * 300, strict=True):
+        estimator.run_s(job)
+        estimator.note_end(job, kind, job.work_s / job.speeds[kind])
+    ratios = [(run_s := estimator.run_s(job))["slow"] / run_s["fast"] for job in (eager, indifferent)]
     assert ratios == pytest.approx([9, 1], rel=0.3)
 
 
 def test_a_forecast_knows_no_duration_before_the_job_has_ended_in_the_replay():
     first, second = replay_jobs([JobFacts("a", 0, 7, gpus=1), JobFacts("b", 10, 99, gpus=1)], {"": {"gpu": 1}}, None)
-    knowledge = LearnedRunTimes(["gpu"])
-    assert knowledge.run_s(second) == knowledge.run_s(first)
-    knowledge.note_end(first, "gpu", 7)
-    assert knowledge.run_s(second) == {"gpu": 7}
+    estimator = LearnedRunTimes(["gpu"])
+    assert estimator.run_s(second) == estimator.run_s(first)
+    estimator.note_end(first, "gpu", 7)
+    assert estimator.run_s(second) == {"gpu": 7}
 
 
 def test_a_job_wider_than_its_pool_keeps_its_gpu_time():
-    [task] = replay_jobs([JobFacts("a", 0, 100, tenant="a", gpus=16)], POOLS, None)
-    assert (task.gpus, task.work_s, task.is_narrowed) == (4, 400, True)
+    [job] = replay_jobs([JobFacts("a", 0, 100, tenant="a", gpus=16)], POOLS, None)
+    assert (job.gpus, job.work_s, job.is_narrowed) == (4, 400, True)
 
 
 def test_a_quota_covers_all_but_the_busiest_tenth():

@@ -1,4 +1,4 @@
-"""Tells a trace's layout by its content."""
+"""Reads a trace in any of the layouts, which it tells by the file's content."""
 
 import logging
 from pathlib import Path

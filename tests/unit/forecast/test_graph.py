@@ -19,7 +19,7 @@ def shown(timeline, asked):
 def test_the_future_changes_no_feature_and_no_simple_estimate(seed):
     jobs, last = crowd(150, seed), 7 * seed
     timelines = Timeline(jobs), Timeline(with_another_future(jobs, last, seed))
-    for one, other in zip(*(shown(each, each.questions(np.arange(last + 1))) for each in timelines), strict=True):
+    for one, other in zip(*(shown(each, each.queries(np.arange(last + 1))) for each in timelines), strict=True):
         assert np.isfinite(one).all()
         np.testing.assert_array_equal(one, other)
 
@@ -36,7 +36,7 @@ def test_a_live_history_shows_a_new_job_just_as_a_trace_does(last):
         return job if ended else job._replace(duration_s=None)
 
     trace, live = Timeline(jobs, now_s), Timeline([*map(so_far, jobs[:last])], now_s)
-    expected = shown(trace, trace.questions(np.array([last])))
-    got = shown(live, live.question(jobs[last]._replace(duration_s=None), [jobs[last].device]))
+    expected = shown(trace, trace.queries(np.array([last])))
+    got = shown(live, live.query(jobs[last]._replace(duration_s=None), [jobs[last].device]))
     for one, other in zip(expected, got, strict=True):
         np.testing.assert_allclose(one, other, atol=1e-6)

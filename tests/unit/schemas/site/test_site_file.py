@@ -248,10 +248,10 @@ def test_any_damage_gives_a_site_or_one_line(monkeypatch, loader):
         b"",
     ]
     for seed in range(1000):
-        chance, data = random.Random(seed), bytearray(SAMPLE.encode())
-        for _ in range(chance.randint(1, 3)):
-            at = chance.randrange(len(data))
-            data[at : at + chance.randint(0, 8)] = chance.choice(pieces)
+        rng, data = random.Random(seed), bytearray(SAMPLE.encode())
+        for _ in range(rng.randint(1, 3)):
+            at = rng.randrange(len(data))
+            data[at : at + rng.randint(0, 8)] = rng.choice(pieces)
         try:
             parse(bytes(data))
         except InvalidInput as error:
