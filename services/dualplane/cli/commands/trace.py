@@ -11,8 +11,10 @@ import typer
 
 from dualplane.cli.terminal import (
     Json,
+    check_plot_file,
     counted,
     print_table,
+    printable,
     progress_bars,
     report,
     report_json,
@@ -84,6 +86,8 @@ def replay(
     as_json: Json = False,
 ) -> None:
     """Run the job queue's policy over a trace, and plot the result."""
+    if plot:
+        check_plot_file(plot)
     throughputs = read_throughputs(speeds) if speeds else None
     supply = _supply(gpus or [], throughputs)
     jobs = _gpu_jobs(read_trace(file))
@@ -113,6 +117,10 @@ def replay(
         report_json(json.dumps(result))
     else:
         _show(result)
+    if plot:
+        from dualplane.simulator.replay.plot import plot_waits
+
+        plot_waits(runs_by_policy, printable(f"{file.name}: {_headline(result)}"), plot)
 
 
 def _supply(words: Sequence[str], throughputs: Throughputs | None) -> dict[str, int]:
