@@ -78,7 +78,8 @@ def test_every_metric_that_the_rules_the_dashboard_or_the_manual_names_exists():
     queries = " ".join([*panel_queries(), *variables, *(rule["expr"] for rule in rules())])
     named = set(re.findall(r"\b(?:dualplane|process)_\w+", queries))
     named |= set(re.findall(r"(?m)^\| `(dualplane_\w+)", (PROJECT / "docs" / "reference" / "metrics.md").read_text()))
-    named = {name for name in named if not name.startswith("dualplane_gpu_")}  # This stack has no GPU.
+    absent = ("dualplane_gpu_", "dualplane_containers", "dualplane_pod_", "dualplane_node_")
+    named = {name for name in named if not name.startswith(absent)}  # This stack has no GPU, runner or extender.
     assert len(named) > 15
 
     def missing():
