@@ -176,7 +176,7 @@ class WorkerLoad:
 
     @property
     def name(self) -> str:
-        return self.member.name
+        return self.member.heartbeat.name
 
     @property
     def unschedulable(self) -> str | None:

@@ -16,6 +16,7 @@ from dualplane.policy.placement.lanes import total_capacity
 from dualplane.policy.placement.loads import (
     Capacity,
     Demand,
+    ThermalState,
     WorkerLoad,
     capacity,
     demand_of,
@@ -121,12 +122,13 @@ class Pool:
         if not fitting:
             return self._refusal(demand, any_in_time=bool(in_time))
         without_jobs = self.without(jobs).workers if (jobs := self.jobs_yielding_to(demand)) else self.workers
-        # Heat comes last, or the migrator would have to even out what it had piled up.
-        ranks = {
-            worker.name: (score(demand, without_jobs[worker.name], cost), worker.streams, self.thermal[worker.name])
-            for worker, cost in fitting
-        }
-        return min(ranks, key=ranks.__getitem__)
+
+        def rank(choice: tuple[WorkerLoad, Capacity]) -> tuple[tuple[int, int], int, ThermalState]:
+            """Heat comes last, or the migrator would have to even out what it had piled up."""
+            worker, name = choice[0], choice[0].name
+            return score(demand, without_jobs[name], choice[1]), worker.streams, self.thermal[name]
+
+        return min(fitting, key=rank)[0].name
 
     def _refusal(self, demand: Demand, *, any_in_time: bool) -> Unplaced:
         workers = self.workers.values()
