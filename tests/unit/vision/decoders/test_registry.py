@@ -8,6 +8,7 @@ import pytest
 from dualplane.inference.devices import Device
 from dualplane.inference.model import Model
 from dualplane.schemas.site.models import ModelOptions
+from dualplane.vision.decoders.registry import DECODERS
 from dualplane.vision.errors import ModelError
 from tests.support.paths import PROJECT
 from tests.support.samples.models import jpeg, square_jpeg, write_constant, write_yolox
@@ -90,3 +91,8 @@ def test_two_plugins_of_one_name_are_not_chosen_between(install, fastestdet):
 def test_a_misspelt_plugin_is_suggested(install, fastestdet):
     with pytest.raises(ModelError, match="did you mean 'fastestdet'"):
         load(fastestdet, decoder="fastdet")
+
+
+@pytest.mark.parametrize("path", ["schemas/generated/site.schema.json", "services/dualplane/cli/commands/model.py"])
+def test_the_help_names_every_built_in_decoder(path):
+    assert ", ".join(sorted(DECODERS)) in (PROJECT / path).read_text().replace("`", "")
