@@ -40,7 +40,7 @@ test-system: install
 
 # Parts of test-system, which installs their programs.
 test-slow:
-	DUALPLANE_MEDIAMTX=$(CURDIR)/.venv/system/programs/bin/mediamtx $(BIN)/pytest -q -n 3 $(SIDE_BY_SIDE) -m "slow or hub or rtsp"
+	DUALPLANE_MEDIAMTX=$(CURDIR)/.venv/system/programs/bin/mediamtx $(BIN)/pytest -q -n 4 $(SIDE_BY_SIDE) -m "slow or hub or rtsp"
 
 test-training:
 	scripts/install-python cpu dev train

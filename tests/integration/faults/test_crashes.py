@@ -38,6 +38,7 @@ async def test_a_killed_workers_streams_go_on_elsewhere_with_their_track_ids(loc
 
 
 @pytest.mark.parametrize("delivery", ["live", "lossless"])
+@pytest.mark.slow
 async def test_a_visit_outlives_its_worker_and_rabbitmq(local, cluster, tmp_path, delivery):
     zones = "{dock: {points: [[0.5, 0], [1, 0], [1, 1], [0.5, 1]], dwell: 2s}}"
     stream = f"{{model: squares, delivery: {delivery}, deadline: 60s, zones: {zones}}}"
@@ -77,6 +78,7 @@ async def test_a_frozen_worker_loses_its_streams_and_does_no_harm_when_it_wakes(
     assert local.services[victim].running
 
 
+@pytest.mark.slow
 async def test_a_standby_takes_over_from_a_killed_scheduler(local, cluster, flowing):
     async with flowing() as traffic:
         local.add_service("scheduler", "standby")
@@ -107,6 +109,7 @@ async def test_results_keep_flowing_without(local, flowing, victim):
         await traffic.progress()
 
 
+@pytest.mark.slow
 async def test_with_the_whole_control_plane_down_results_flow_and_nobody_is_declared_dead(
     local, cluster, flowing, mover
 ):
@@ -190,6 +193,7 @@ async def test_another_ingest_service_takes_over_a_source(local, cluster, tmp_pa
     await asyncio.to_thread(local.services.pop("spare").stop)
 
 
+@pytest.mark.slow
 async def test_a_lossless_recording_goes_on_through_a_restart_an_edit_and_a_kill(local, cluster, tmp_path):
     colours = write_colour_video(tmp_path / "clip.mp4", 40)
     site = "version: 1\nstreams: {tape: {model: colours, source: clip.mp4, delivery: lossless, fps: 10}}"
@@ -212,6 +216,7 @@ async def test_a_lossless_recording_goes_on_through_a_restart_an_edit_and_a_kill
     await cluster.delete_stream("tape", force=True)
 
 
+@pytest.mark.slow
 async def test_a_lossless_camera_loses_nothing_to_a_dead_broker_and_a_killed_ingest(local, cluster, tmp_path):
     async def spooled():
         status = await cluster.status()
@@ -236,6 +241,7 @@ async def test_a_lossless_camera_loses_nothing_to_a_dead_broker_and_a_killed_ing
     assert sum(each.captured_at > killed_at for each in seen[:-1]) >= frames // 2
 
 
+@pytest.mark.slow
 async def test_a_frame_that_hangs_every_worker_fails_alone_in_the_end(local, cluster, tmp_path):
     write_trap(tmp_path / "trap.onnx")
     await apply(local, tmp_path, "version: 1\nmodels: {trap: {source: trap.onnx}}")
@@ -268,6 +274,7 @@ async def test_a_frame_that_hangs_every_worker_fails_alone_in_the_end(local, clu
         local.add_service("worker", name)
 
 
+@pytest.mark.slow
 async def test_replacing_the_first_admin_token_ends_its_connections(local, cluster):
     async with cluster.subscribe("nothing") as results:
         await asyncio.to_thread(local.services["gateway"].stop)

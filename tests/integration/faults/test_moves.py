@@ -68,6 +68,7 @@ async def test_track_ids_with_20_moves_in_the_clip_equal_those_with_none(cluster
     assert tracks["default/moved"] == tracks["default/still"]
 
 
+@pytest.mark.slow
 async def test_a_change_of_model_leaves_no_gap_and_a_bad_one_changes_nothing(local, flowing, models):
     async with flowing() as traffic:
         site = "version: 1\nmodels: {squares: {source: %s}}"

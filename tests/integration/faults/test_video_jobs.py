@@ -11,7 +11,7 @@ from tests.support.commands import run
 from tests.support.samples.models import square_jpeg, write_colour_video
 from tests.support.waiting import PATIENCE_S, eventually
 
-pytestmark = pytest.mark.brokers
+pytestmark = [pytest.mark.brokers, pytest.mark.slow]
 
 FRAMES = 150
 
