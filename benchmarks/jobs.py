@@ -5,29 +5,67 @@ import json
 import statistics
 import sys
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarks.data import data_folder
 from dualplane.forecast.traces.reader import read_trace
 from dualplane.policy.jobs.facts import JobFacts
-from dualplane.policy.jobs.queue import Rules
-from dualplane.simulator.replay import baselines, cluster
-from dualplane.simulator.replay.cluster import Throughputs, replay_jobs
-from dualplane.simulator.replay.engine import Policy, ReplayMetrics, metrics_of, simulate, wait_cut, work_gain
-from dualplane.simulator.replay.estimators import ExactRunTimes
+from dualplane.policy.jobs.queue import QueuedJob, Rules, price
+from dualplane.simulator.replay import cluster
+from dualplane.simulator.replay.cluster import ReplayJob, Throughputs, replay_jobs
+from dualplane.simulator.replay.engine import (
+    COST_OF_WAITING,
+    FIFO,
+    TYPE_BLIND,
+    Policy,
+    ReplayMetrics,
+    by_submit,
+    metrics_of,
+    simulate,
+    wait_cut,
+    work_gain,
+)
 from dualplane.simulator.replay.inputs import read_quotas, read_throughputs
 from dualplane.simulator.replay.plot import plot_waits
 
 TRACES = {"venus": "helios-venus-september.csv.gz", "philly": "philly.csv.gz", "alibaba": "alibaba-2020-sample.csv.gz"}
 KINDS = ("k80", "p100", "v100")
+
+
+def by_gpu_time(job: QueuedJob) -> float:
+    return job.gpus * min(job.run_s.values())
+
+
+def fastest(wait_s: float, run_s: float, load: float, speed: float) -> float:
+    return COST_OF_WAITING + wait_s if wait_s else run_s
+
+
+def cheapest(wait_s: float, run_s: float, load: float, speed: float) -> float:
+    return COST_OF_WAITING + wait_s if wait_s else run_s * (1 + price(load, speed))
+
+
+class ExactRunTimes:
+    """Knows the true run times, which shows the most that prediction could gain."""
+
+    def __init__(self, kinds: Sequence[str]) -> None:
+        self._kinds = kinds
+
+    def run_s(self, job: ReplayJob) -> Mapping[str, float]:
+        return {kind: job.work_s / job.speeds[kind] for kind in self._kinds}
+
+    def note_end(self, job: ReplayJob, kind: str, run_s: float) -> None:
+        """There is nothing to learn."""
+
+
 ARMS = {
     "dualplane": Policy(),
-    "fifo": baselines.FIFO,
-    "fifo_fastest_first": Policy(baselines.by_submit, Rules(baselines.fastest, depth=1)),
-    "type_blind": baselines.TYPE_BLIND,
-    "fastest_first": baselines.FASTEST_FIRST,
-    "price_only": baselines.PRICE_ONLY,
+    "fifo": FIFO,
+    "fifo_fastest_first": Policy(by_submit, Rules(fastest, depth=1)),
+    "type_blind": TYPE_BLIND,
+    "fastest_first": Policy(rules=Rules(fastest)),
+    "price_only": Policy(rules=Rules(cheapest)),
     "true_durations": Policy(estimator=ExactRunTimes),
 }
 HEADLINES = ("wait_cut_vs_fifo", "wait_cut_vs_type_blind", "work_per_gpu_gain")
@@ -72,8 +110,8 @@ def reference_waits(jobs: list[JobFacts], quotas: dict[str, int]) -> dict[str, d
     """One kind of GPU, strict order and no backfill."""
     pools = cluster.in_equal_parts(quotas, [cluster.ONE_KIND])
     replayed = replay_jobs(jobs, pools, None)
-    shortest_first = Policy(baselines.by_gpu_time, baselines.FIFO.rules, ExactRunTimes)
-    cases = (pools, baselines.FIFO), (pools, shortest_first), (cluster.pooled(pools), baselines.FIFO)
+    shortest_first = Policy(by_gpu_time, FIFO.rules, ExactRunTimes)
+    cases = (pools, FIFO), (pools, shortest_first), (cluster.pooled(pools), FIFO)
     waits_s = (metrics_of(simulate(replayed, *case)).mean_wait_s for case in cases)
     return {
         name: {"mean_wait_s": wait_s, "reference_s": reference_s, "error": wait_s / reference_s - 1}

@@ -26,9 +26,8 @@ from dualplane.forecast.traces.reader import read_trace
 from dualplane.policy.jobs.facts import JobFacts
 from dualplane.schemas.errors import InvalidInput
 from dualplane.simulator.replay import cluster
-from dualplane.simulator.replay.baselines import FIFO, TYPE_BLIND
 from dualplane.simulator.replay.cluster import Throughputs, replay_jobs
-from dualplane.simulator.replay.engine import Policy, metrics_of, simulate, wait_cut, work_gain
+from dualplane.simulator.replay.engine import FIFO, TYPE_BLIND, Policy, metrics_of, simulate, wait_cut, work_gain
 from dualplane.simulator.replay.inputs import MOST_GPUS, read_quotas, read_throughputs
 
 app = typer.Typer(no_args_is_help=True, help="Try the predictor or the job queue on a trace, with no cluster.")

@@ -117,3 +117,20 @@ def wait_cut(ours: ReplayMetrics, theirs: ReplayMetrics) -> float | None:
 
 def work_gain(ours: ReplayMetrics, theirs: ReplayMetrics) -> float:
     return ours.work_per_gpu / theirs.work_per_gpu - 1
+
+
+COST_OF_WAITING = 1e15
+"""So high that a baseline takes any kind of GPU that is free before it waits for another."""
+
+
+def by_submit(job: QueuedJob) -> float:
+    return job.submit_s
+
+
+def least_loaded(wait_s: float, run_s: float, load: float, speed: float) -> float:
+    return COST_OF_WAITING + wait_s if wait_s else load
+
+
+FIFO = Policy(by_submit, Rules(least_loaded, depth=1))
+TYPE_BLIND = Policy(rules=Rules(least_loaded))
+"""The baselines. Each differs from the product's policy only in what its name says."""

@@ -26,19 +26,6 @@ class RunTimeEstimator(Protocol):
     def note_end(self, job: ReplayJob, kind: str, run_s: float) -> None: ...
 
 
-class ExactRunTimes:
-    """Knows the true run times, which shows the most that prediction could gain."""
-
-    def __init__(self, kinds: Sequence[str]) -> None:
-        self._kinds = kinds
-
-    def run_s(self, job: ReplayJob) -> Mapping[str, float]:
-        return {kind: job.work_s / job.speeds[kind] for kind in self._kinds}
-
-    def note_end(self, job: ReplayJob, kind: str, run_s: float) -> None:
-        """There is nothing to learn."""
-
-
 class LearnedRunTimes:
     """The median of the last five similar jobs, times each kind's slowness for its program.
 

@@ -6,12 +6,13 @@ from collections import Counter
 
 import pytest
 
+from benchmarks.jobs import ARMS
 from dualplane.cli.commands.trace import replay
 from dualplane.policy.jobs.facts import JobFacts
 from dualplane.schemas.errors import InvalidInput
-from dualplane.simulator.replay import baselines, cluster
+from dualplane.simulator.replay import cluster
 from dualplane.simulator.replay.cluster import replay_jobs
-from dualplane.simulator.replay.engine import Policy, simulate
+from dualplane.simulator.replay.engine import FIFO, Policy, simulate
 from dualplane.simulator.replay.estimators import LearnedRunTimes
 
 THROUGHPUTS = {"eager": {"fast": 9.0, "slow": 1.0}, "indifferent": {"fast": 1.0, "slow": 1.0}}
@@ -41,13 +42,11 @@ def files(tmp_path):
 def test_strict_order_gives_the_waits_worked_out_on_paper():
     jobs = [JobFacts("a", 0, 100, gpus=1), JobFacts("b", 10, 50, gpus=2), JobFacts("c", 20, 5, gpus=1)]
     pools = {cluster.EVERYONE: {"gpu": 2}}
-    runs = simulate(replay_jobs(jobs, pools, None), pools, baselines.FIFO)
+    runs = simulate(replay_jobs(jobs, pools, None), pools, FIFO)
     assert {run.job.facts.id: run.wait_s for run in runs} == {"a": 0, "b": 90, "c": 130}
 
 
-@pytest.mark.parametrize(
-    "policy", [Policy(), baselines.FIFO, baselines.TYPE_BLIND, baselines.FASTEST_FIRST, baselines.PRICE_ONLY]
-)
+@pytest.mark.parametrize("policy", ARMS.values(), ids=ARMS)
 def test_every_job_runs_once_and_within_its_quota(policy):
     runs = simulate(replay_jobs(trace(), POOLS, THROUGHPUTS), POOLS, policy)
     assert sorted(run.job.facts.id for run in runs) == sorted(job.id for job in trace())
