@@ -33,7 +33,7 @@ _FIRST_RESULT_TIMEOUT_S = 120.0
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _DemoPlan:
     models: LocalSite
     source: SourceOptions
     sample: bytes
@@ -63,7 +63,7 @@ def demo(
     )
     if seconds is None and not stdout.is_terminal:
         seconds = _UNATTENDED_S
-    plan = _Plan(LocalSite(Site(models={"demo": spec}), Path.cwd()), options, sample, seconds, as_json)
+    plan = _DemoPlan(LocalSite(Site(models={"demo": spec}), Path.cwd()), options, sample, seconds, as_json)
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         plan.models.prefetch()
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="dualplane-demo-")))
@@ -91,7 +91,7 @@ def _first_frame(source: str) -> tuple[SourceOptions, bytes]:
         return SourceOptions(source=str(path)), next((encoded.image for encoded in source_frames), b"")
 
 
-async def _in_memory(folder: Path, plan: _Plan) -> None:
+async def _in_memory(folder: Path, plan: _DemoPlan) -> None:
     from dualplane.cli.local.in_memory import MemoryCluster
 
     async with MemoryCluster(folder, workers=_WORKERS).running() as local:
@@ -103,7 +103,7 @@ def _login_link(url: str, token: str) -> str:
     return f"{url}/#token={token}"
 
 
-async def _run(cluster: Cluster, gateway: GatewayClient, plan: _Plan, dashboard: str) -> None:
+async def _run(cluster: Cluster, gateway: GatewayClient, plan: _DemoPlan, dashboard: str) -> None:
     async with (
         contextlib.aclosing(cluster),
         contextlib.aclosing(gateway),
