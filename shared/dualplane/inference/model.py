@@ -145,16 +145,16 @@ class Model:
     def warm_up(self) -> float:
         """Runs each batch size that needs it. Returns the median seconds for one frame, decoding included."""
         for size in self._session.batch_sizes:
-            self.predict([_synthetic_jpeg()] * min(size, self.max_batch))
+            self.predict([sample_jpeg()] * min(size, self.max_batch))
         times_s: list[float] = []
         # The first run allocates memory and chooses kernels, so it is not counted.
         while len(times_s) < 2 or (len(times_s) <= _WARM_UP_RUNS and sum(times_s[1:]) < _WARM_UP_BUDGET_S):
-            batch = self.predict([_synthetic_jpeg()])
+            batch = self.predict([sample_jpeg()])
             times_s.append(batch.decode_s + batch.infer_s)
         return statistics.median(times_s[1:])
 
 
 @functools.cache
-def _synthetic_jpeg() -> bytes:
+def sample_jpeg() -> bytes:
     """Soft blotches that take about as long to decode as a camera's sub-stream."""
     return encode_jpeg(resize(np.random.default_rng(0).integers(0, 256, (18, 32, 3), np.uint8), 640, 360), 80)

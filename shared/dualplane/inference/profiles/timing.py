@@ -7,13 +7,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import onnx
 
 from dualplane.inference.devices import Device
 from dualplane.inference.loading import Inspection, inspect_model
-from dualplane.inference.model import Batch, Model
-from dualplane.media.images.codec import encode_jpeg, resize
+from dualplane.inference.model import Batch, Model, sample_jpeg
+from dualplane.media.images.codec import decode_image
 from dualplane.schemas.records.profiles import Sample, Workload
 from dualplane.schemas.site.models import MIN_SIDE, ModelOptions
 from dualplane.vision.errors import ModelError
@@ -30,8 +29,6 @@ _OWN_SHARE = 0.6
 """Of the budget, for the configured size, if there are others."""
 _STRIDE = 32
 _WANTED_ROUNDS, _MAX_ROUNDS = 3, 15
-_FRAME = resize(np.random.default_rng(0).integers(0, 256, (18, 32, 3), np.uint8), 640, 360)
-"""Soft blotches that take about as long to decode as a camera's sub-stream."""
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -60,7 +57,7 @@ def time_batches(path: Path, options: ModelOptions, device: Device, budget_s: fl
 
 def _time(model: Model, workload: Workload, budget_s: float) -> list[Sample]:
     ends_at_s = time.perf_counter() + budget_s
-    image = encode_jpeg(_FRAME, 80)
+    image = sample_jpeg()
     # The first run at each count allocates memory and chooses kernels, so it only tells whether there is time for more.
     runs: dict[int, list[Batch]] = {}
     round_s = 0.0
@@ -101,7 +98,8 @@ def _workload(path: Path, found: Inspection, size: Size) -> Workload:
     shape = dict(zip(found.layout, _image_shape(found), strict=True))
     if found.preprocessing and shape["W"] is None:
         # One way of fitting keeps the frame's shape.
-        size = Preprocessor(found.preprocessing.model_copy(update={"size": size}), None).fit(_FRAME)[1].input
+        preprocessor = Preprocessor(found.preprocessing.model_copy(update={"size": size}), None)
+        size = preprocessor.fit(decode_image(sample_jpeg())).placement.input
     lengths = {"N": shape["N"] or 1, "C": found.channels, "W": size[0], "H": size[1]}
     axes_by_rank = {4: found.layout, 3: "NHW", 2: "NN"}
     inputs = {
