@@ -86,49 +86,49 @@ def test_a_job_leaves_a_camera_its_part_of_the_link():
 
 def with_a_job_on_b(tenant, streams_on_a, **spec):
     """Each worker does 100 frames a second, each stream sends 10, and the job fills its worker."""
-    world, job = FakeCluster(), job_stream(tenant, "j")
-    world.member("migrator", "m")
-    world.put(TenantRecord(name=tenant, spec=spec))
+    cluster, job = FakeCluster(), job_stream(tenant, "j")
+    cluster.member("migrator", "m")
+    cluster.put(TenantRecord(name=tenant, spec=spec))
     names = [f"t/{number}" for number in range(streams_on_a)]
     for name in names:
-        world.stream(name)
-    world.stream(job, **BACKGROUND_STREAM)
-    world.worker("a", 0.01, running=names, fps=10)
-    world.worker("b", 0.01, running=[job], fps=100, held=32)
-    assert world.schedule()[job] == "b"
-    return world
+        cluster.stream(name)
+    cluster.stream(job, **BACKGROUND_STREAM)
+    cluster.worker("a", 0.01, running=names, fps=10)
+    cluster.worker("b", 0.01, running=[job], fps=100, held=32)
+    assert cluster.schedule()[job] == "b"
+    return cluster
 
 
 @pytest.mark.parametrize(
     ("tenant", "guaranteed", "yields"), [("t", 0, True), ("t", 0.5, True), ("lab", 0, True), ("lab", 0.5, False)]
 )
 def test_the_room_that_a_job_would_yield_is_free_for_streams_that_start_or_move(tenant, guaranteed, yields):
-    world = with_a_job_on_b(tenant, 9, guaranteed=guaranteed)
-    assert {(move.stream[:2], move.target) for move in proposed_moves(world)} == ({("t/", "b")} if yields else set())
-    world.stream("t/new")
-    assert world.schedule()["t/new"] == ("b" if yields else "a")
+    cluster = with_a_job_on_b(tenant, 9, guaranteed=guaranteed)
+    assert {(move.stream[:2], move.target) for move in proposed_moves(cluster)} == ({("t/", "b")} if yields else set())
+    cluster.stream("t/new")
+    assert cluster.schedule()["t/new"] == ("b" if yields else "a")
 
 
 def test_a_job_moves_from_behind_a_stream_to_an_idle_worker():
-    world, job = FakeCluster(), job_stream("t", "j")
-    world.stream("t/cam")
-    world.stream(job, **BACKGROUND_STREAM)
-    world.worker("a", 0.01, running=["t/cam", job], fps=50)
-    world.schedule()
-    world.worker("idle", 0.01)
-    assert [(move.stream, move.target) for move in proposed_moves(world)] == [(job, "idle")]
+    cluster, job = FakeCluster(), job_stream("t", "j")
+    cluster.stream("t/cam")
+    cluster.stream(job, **BACKGROUND_STREAM)
+    cluster.worker("a", 0.01, running=["t/cam", job], fps=50)
+    cluster.schedule()
+    cluster.worker("idle", 0.01)
+    assert [(move.stream, move.target) for move in proposed_moves(cluster)] == [(job, "idle")]
 
 
 @pytest.mark.parametrize(("at_limit", "reason"), [(True, "which go first under its ceiling"), (False, None)])
 def test_a_job_says_when_it_waits_for_its_tenants_streams_and_that_is_no_problem(at_limit, reason):
-    world = with_a_job_on_b("t", 2, ceiling=0.1)
-    world.member("ingest", "ingest")
-    world.worker("b", 0.01, running=[job_stream("t", "j")], held=32, allowed_fps=0, at_limit=at_limit)
-    world.put(JobRun(name="j", attempt=Attempt(number=1, started_at=0)))
-    world.schedule()
+    cluster = with_a_job_on_b("t", 2, ceiling=0.1)
+    cluster.member("ingest", "ingest")
+    cluster.worker("b", 0.01, running=[job_stream("t", "j")], held=32, allowed_fps=0, at_limit=at_limit)
+    cluster.put(JobRun(name="j", attempt=Attempt(number=1, started_at=0)))
+    cluster.schedule()
     record = JobRecord(name="j", tenant="t", user="u", work=VideoWork(model="m", file="0" * 32), submitted_at=0)
-    job = live_view(record, world.records, world.membership, 1.0)
+    job = live_view(record, cluster.records, cluster.membership, 1.0)
     assert job.state == "running"
     assert reason in job.reason if reason else job.reason is None
-    problems = build_status(world.records, world.membership, Observations(), 1.0).problems
+    problems = build_status(cluster.records, cluster.membership, Observations(), 1.0).problems
     assert [each for each in problems if "job" in each.subject or "slowed" in each.message] == []

@@ -64,49 +64,49 @@ class CollectorHarness:
 
 
 @pytest.fixture
-async def bed(tmp_path, monkeypatch):
+async def harness(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "_RESERVE_BYTES", 0)
-    bed = CollectorHarness(tmp_path)
-    await bed.broker.add_tenant(JOB.tenant)
-    await bed.broker.declare(durable_queue(STREAM, STREAM))
-    await bed.start()
-    yield bed
-    await bed.stop()
-    await bed.broker.close()
+    harness = CollectorHarness(tmp_path)
+    await harness.broker.add_tenant(JOB.tenant)
+    await harness.broker.declare(durable_queue(STREAM, STREAM))
+    await harness.start()
+    yield harness
+    await harness.stop()
+    await harness.broker.close()
 
 
 @pytest.mark.parametrize("seed", range(12))
-async def test_shuffled_repeated_and_empty_batches_give_each_line_once(bed, seed):
+async def test_shuffled_repeated_and_empty_batches_give_each_line_once(harness, seed):
     chance, take = random.Random(seed), "first"
     for turn in range(10):
-        frames = range(len(bed.lines()), FRAMES + 1)
+        frames = range(len(harness.lines()), FRAMES + 1)
         batches = [frames[at : at + 3] for at in range(0, len(frames), 3)]
         batches += [[], [], *chance.choices(batches, k=3)]
         if turn < 3:
             chance.shuffle(batches)
-        await bed.send(take, *batches)
+        await harness.send(take, *batches)
         if chance.random() < 0.5:
-            await bed.start()
-        if not (take := await bed.next_take(take)):
+            await harness.start()
+        if not (take := await harness.next_take(take)):
             break
-    assert bed.lines() == [(n, n / 10) for n in range(FRAMES)]
-    assert bed.collector.progress == JobProgress(name=JOB.name, frames_done=FRAMES, ending="succeeded")
+    assert harness.lines() == [(n, n / 10) for n in range(FRAMES)]
+    assert harness.collector.progress == JobProgress(name=JOB.name, frames_done=FRAMES, ending="succeeded")
 
 
-async def test_a_late_result_of_an_old_run_does_not_call_off_the_next_take(bed):
-    await bed.send("first", [0], [2])
-    second = await bed.next_take(None)
-    await bed.send(second, [1], [3])
-    third = await bed.next_take(second)
-    await bed.send("first", [4])
-    await bed.send(third, [2])
-    await eventually(lambda: len(bed.lines()) == 3)
-    assert bed.collector.wanted_restart() == third
+async def test_a_late_result_of_an_old_run_does_not_call_off_the_next_take(harness):
+    await harness.send("first", [0], [2])
+    second = await harness.next_take(None)
+    await harness.send(second, [1], [3])
+    third = await harness.next_take(second)
+    await harness.send("first", [4])
+    await harness.send(third, [2])
+    await eventually(lambda: len(harness.lines()) == 3)
+    assert harness.collector.wanted_restart() == third
 
 
-async def test_a_damaged_videos_reason_also_counts_the_frames_that_failed(bed):
-    await bed.send("first", [0, 1], status="failed")
-    await bed.send("first", range(2, FRAMES + 1), failure="the file is cut off")
-    assert await bed.next_take(None) is None
-    assert bed.collector.progress.ending == "failed"
-    assert bed.collector.progress.reason.startswith("the file is cut off. 2 of its 12 frames failed;")
+async def test_a_damaged_videos_reason_also_counts_the_frames_that_failed(harness):
+    await harness.send("first", [0, 1], status="failed")
+    await harness.send("first", range(2, FRAMES + 1), failure="the file is cut off")
+    assert await harness.next_take(None) is None
+    assert harness.collector.progress.ending == "failed"
+    assert harness.collector.progress.reason.startswith("the file is cut off. 2 of its 12 frames failed;")

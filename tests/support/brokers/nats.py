@@ -1,3 +1,5 @@
+"""A NATS server of a test's own."""
+
 import contextlib
 import os
 

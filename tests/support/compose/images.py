@@ -1,4 +1,4 @@
-"""Stand-ins for the published images, which cannot be pulled here. Each has what compose.yaml relies on."""
+"""Local substitutes for the published images, which the tests do not pull. Each has what compose.yaml relies on."""
 
 import re
 import shutil
@@ -15,7 +15,7 @@ IMAGES = {
 _SYSTEM_PATH = "/usr/local/bin:/usr/sbin:/usr/bin"
 
 
-def import_stand_ins(engine):
+def import_base_images(engine):
     """Those that every stack needs."""
     _python(engine)
     _nats(engine)

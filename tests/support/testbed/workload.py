@@ -50,8 +50,8 @@ def write_model(path: Path, layers: int = 0) -> None:
     onnx.save(model, path)
 
 
-async def apply_model(bed: Testbed | LocalCluster, name: str = MODEL, layers: int = 0) -> None:
+async def apply_model(testbed: Testbed | LocalCluster, name: str = MODEL, layers: int = 0) -> None:
     """Call it on the client."""
-    write_model(bed.folder / f"{name}.onnx", layers)
-    async with contextlib.aclosing(bed.gateway()) as gateway:
-        await LocalSite(Site(models={name: ModelSpec(source=f"{name}.onnx")}), bed.folder).apply(gateway)
+    write_model(testbed.folder / f"{name}.onnx", layers)
+    async with contextlib.aclosing(testbed.gateway()) as gateway:
+        await LocalSite(Site(models={name: ModelSpec(source=f"{name}.onnx")}), testbed.folder).apply(gateway)

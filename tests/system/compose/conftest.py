@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.compose.engine import MANAGEMENT_ADDRESS, running_engine
-from tests.support.compose.images import import_stand_ins
+from tests.support.compose.images import import_base_images
 from tests.support.compose.name_server import denying_every_name
 from tests.support.compose.stack import Stack, copy_project
 from tests.support.examples import write_colours_video
@@ -31,7 +31,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="package")
 def engine():
     with running_engine() as running, running.as_host(), denying_every_name(MANAGEMENT_ADDRESS):
-        import_stand_ins(running)
+        import_base_images(running)
         yield running
 
 

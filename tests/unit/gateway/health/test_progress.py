@@ -45,25 +45,25 @@ def test_a_producer_that_the_broker_blocks_is_stalled_and_one_that_had_left_stay
 
 
 def test_a_slow_model_and_a_slow_camera_get_more_time():
-    world = one_running_stream(5.0, fps=0.1)
-    activity = activities(world.records, world.membership, {})["t/cam"]
+    cluster = one_running_stream(5.0, fps=0.1)
+    activity = activities(cluster.records, cluster.membership, {})["t/cam"]
     assert (activity.stalled_after_s, activity.idle_after_s) == (20, 30)
 
 
 def test_a_queue_that_shows_no_consumer_though_its_worker_runs_it_is_stuck():
-    world = one_running_stream()
+    cluster = one_running_stream()
     queues = [QueueDepth(0, has_consumer=False), QueueDepth(3, has_consumer=True), QueueDepth(0, has_consumer=True)]
-    places = [activities(world.records, world.membership, {"t/cam": each})["t/cam"].waits_at for each in queues]
+    places = [activities(cluster.records, cluster.membership, {"t/cam": each})["t/cam"].waits_at for each in queues]
     assert places == ["queue", "broker", None]
 
 
 def test_a_worker_that_is_busy_with_other_streams_is_not_said_to_hang():
-    world = one_running_stream(reported={"held": 5, "quiet_s": 9})
-    assert activities(world.records, world.membership, {})["t/cam"].waits_at == "worker"
-    beat = world.beating["a"]
+    cluster = one_running_stream(reported={"held": 5, "quiet_s": 9})
+    assert activities(cluster.records, cluster.membership, {})["t/cam"].waits_at == "worker"
+    beat = cluster.beating["a"]
     other = beat.streams[0].model_copy(update={"stream": "t/other", "quiet_s": 0.2})
-    world.beating["a"] = beat.model_copy(update={"streams": [*beat.streams, other]})
-    world.wait(1)
-    place = activities(world.records, world.membership, {})["t/cam"].waits_at
-    [found] = status_of(world, inactive={"t/cam": Inactivity(7, place)}).problems
+    cluster.beating["a"] = beat.model_copy(update={"streams": [*beat.streams, other]})
+    cluster.wait(1)
+    place = activities(cluster.records, cluster.membership, {})["t/cam"].waits_at
+    [found] = status_of(cluster, inactive={"t/cam": Inactivity(7, place)}).problems
     assert found.fix.startswith("add capacity")

@@ -12,34 +12,34 @@ from tests.support.fakes.cluster import FakeCluster
 from tests.support.fakes.status import one_running_stream, running_streams, status_of
 
 
-def problems(world, tenant=None):
-    status = build_status(world.records, world.membership, Observations(), 0.0)
+def problems(fake, tenant=None):
+    status = build_status(fake.records, fake.membership, Observations(), 0.0)
     return [each for each in (tenant_view(status, tenant) if tenant else status).problems if each.streams]
 
 
 def test_streams_that_find_no_room_are_one_problem_for_each_tenant_with_a_fix():
-    world = FakeCluster()
+    fake = FakeCluster()
     for worker in "ab":
-        world.worker(worker, 0.1)
+        fake.worker(worker, 0.1)
     for name in ("shop/1", "shop/2", "shop/3", "yard/1"):
-        world.stream(name, fps=20)
-    world.schedule()
-    shop, yard = problems(world)
+        fake.stream(name, fps=20)
+    fake.schedule()
+    shop, yard = problems(fake)
     assert (shop.subject, shop.streams) == ("3 streams of shop", ["shop/1", "shop/2", "shop/3"])
     assert shop.message.startswith("not admitted: a has room for 9 of the 20 frames/s asked of m; b has room for 9")
     assert (yard.subject, yard.fix) == ("stream yard/1", "lower fps, or add a worker")
-    assert (problems(world, "shop"), problems(world, "yard"), problems(world, "other")) == ([shop], [yard], [])
+    assert (problems(fake, "shop"), problems(fake, "yard"), problems(fake, "other")) == ([shop], [yard], [])
 
 
 def test_a_model_that_is_being_measured_is_not_broken_but_a_pool_of_drained_workers_is():
-    world = FakeCluster()
-    world.worker("a")
-    world.stream("t/cam")
-    world.schedule()
-    assert problems(world) == []
-    world.put(DrainRecord(name="a"))
-    world.schedule()
-    [problem] = problems(world)
+    fake = FakeCluster()
+    fake.worker("a")
+    fake.stream("t/cam")
+    fake.schedule()
+    assert problems(fake) == []
+    fake.put(DrainRecord(name="a"))
+    fake.schedule()
+    [problem] = problems(fake)
     assert (problem.message, problem.fix.split()[0]) == ("a is draining", "resume")
 
 
@@ -81,29 +81,29 @@ def test_a_stream_that_stands_still_does_not_count_as_running(still, state, foun
 
 
 def test_a_recording_is_not_finished_while_its_frames_are_stuck_on_the_broker():
-    world = one_running_stream(source="/clip.mp4", delivery="lossless")
-    world.put(Assignment(name="t/cam", worker="a", finished_source="/clip.mp4"))
-    assert status_of(world, inactive={"t/cam": Inactivity(7, is_overdue=True)}).streams[0].state == "finished"
-    now = status_of(world, inactive={"t/cam": Inactivity(7, "broker")})
+    fake = one_running_stream(source="/clip.mp4", delivery="lossless")
+    fake.put(Assignment(name="t/cam", worker="a", finished_source="/clip.mp4"))
+    assert status_of(fake, inactive={"t/cam": Inactivity(7, is_overdue=True)}).streams[0].state == "finished"
+    now = status_of(fake, inactive={"t/cam": Inactivity(7, "broker")})
     assert (now.streams[0].state, [each.cause for each in now.problems]) == ("stalled", [causes.STALLED])
 
 
 def test_a_dead_camera_stays_a_problem_while_its_stream_has_another():
-    world = one_running_stream(source="rtsp://cam/1")
-    world.put(Assignment(name="t/cam", worker="a", ingest="i", admitted_fps=1))
-    world.member("ingest", "i", {"t/cam": "running"}, {"camera": "unreachable", "reason": "it is off; plug it in"})
-    world.wait(1)
-    [camera] = status_of(world).problems
-    world.member("worker", "a", {"t/cam": "starting"}, {"reason": "cannot reach RabbitMQ; start it"})
-    world.wait(1)
-    assert camera in status_of(world).problems
-    del world.beating["a"]
-    world.wait(2)
-    assert camera in status_of(world).problems
+    fake = one_running_stream(source="rtsp://cam/1")
+    fake.put(Assignment(name="t/cam", worker="a", ingest="i", admitted_fps=1))
+    fake.member("ingest", "i", {"t/cam": "running"}, {"camera": "unreachable", "reason": "it is off; plug it in"})
+    fake.wait(1)
+    [camera] = status_of(fake).problems
+    fake.member("worker", "a", {"t/cam": "starting"}, {"reason": "cannot reach RabbitMQ; start it"})
+    fake.wait(1)
+    assert camera in status_of(fake).problems
+    del fake.beating["a"]
+    fake.wait(2)
+    assert camera in status_of(fake).problems
 
 
 def test_a_tenant_is_not_told_to_restart_what_it_cannot():
     seen = Observations(inactive={"t/cam": Inactivity(7, "queue")})
-    world = one_running_stream()
-    [found] = build_status(world.records, world.membership, seen, world.now_s, for_tenants=True).problems
+    fake = one_running_stream()
+    [found] = build_status(fake.records, fake.membership, seen, fake.now_s, for_tenants=True).problems
     assert found.fix == "tell the cluster's admin"

@@ -15,55 +15,55 @@ DAY_S = 86400
 NOON = datetime(2026, 3, 31, 12, tzinfo=UTC).timestamp()
 
 
-def record_usage(world, now, frames, process="w", started_at=0.0, writes=2):
+def record_usage(cluster, now, frames, process="w", started_at=0.0, writes=2):
     used = {"shop": ResourceUsage(device_s={"cpu": frames / 4}, frames=frames, bytes=10 * frames)}
     for _ in range(writes):
         if entry := next_entry(
-            world.records, {process: MeterReading(started_at=started_at, heard_at=now, used=used)}, now
+            cluster.records, {process: MeterReading(started_at=started_at, heard_at=now, used=used)}, now
         ):
-            world.put(entry)
+            cluster.put(entry)
 
 
-def frames_by_day(world):
-    return {day: tenants["shop"].frames for day, tenants in days(world.records).items() if tenants}
+def frames_by_day(cluster):
+    return {day: tenants["shop"].frames for day, tenants in days(cluster.records).items() if tenants}
 
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(1, 50), st.integers(-1, 2), st.integers(1, 2))))
 def test_counters_count_once_in_any_order_by_any_clock_and_if_a_leader_dies_between_writes(heard):
-    world, highest = FakeCluster(), {}
+    cluster, highest = FakeCluster(), {}
     for process, frames, day, writes in heard:
-        record_usage(world, NOON + day * DAY_S, frames, process, writes=writes)
+        record_usage(cluster, NOON + day * DAY_S, frames, process, writes=writes)
         highest[process] = max(highest.get(process, 0), frames)
     for process, frames in highest.items():
-        record_usage(world, NOON, frames, process)
-    assert sum(frames_by_day(world).values()) == sum(highest.values())
+        record_usage(cluster, NOON, frames, process)
+    assert sum(frames_by_day(cluster).values()) == sum(highest.values())
 
 
 def test_a_worker_that_was_forgotten_is_not_counted_again():
-    world = FakeCluster()
-    record_usage(world, NOON, 5, "cut off", started_at=1.0)
-    record_usage(world, NOON + 8 * DAY_S, 1, "other", started_at=2.0)
-    assert list(world.records.of(MeterRecord)[METER].readings) == ["other"]
+    cluster = FakeCluster()
+    record_usage(cluster, NOON, 5, "cut off", started_at=1.0)
+    record_usage(cluster, NOON + 8 * DAY_S, 1, "other", started_at=2.0)
+    assert list(cluster.records.of(MeterRecord)[METER].readings) == ["other"]
     for frames in (5, 7):
-        record_usage(world, NOON + 8 * DAY_S, frames, "cut off", started_at=1.0)
-    assert frames_by_day(world) == {"2026-03-31": 5, "2026-04-08": 3}
+        record_usage(cluster, NOON + 8 * DAY_S, frames, "cut off", started_at=1.0)
+    assert frames_by_day(cluster) == {"2026-03-31": 5, "2026-04-08": 3}
 
 
 def test_the_store_holds_a_bounded_number_of_days():
-    world = FakeCluster()
+    cluster = FakeCluster()
     for day in range(RETENTION_DAYS + 20):
-        record_usage(world, NOON + day * DAY_S, day + 1)
-    assert len(world.records.of(UsageRecord)) == RETENTION_DAYS
-    assert (min(frames_by_day(world)), set(frames_by_day(world).values())) == ("2026-04-19", {1})
+        record_usage(cluster, NOON + day * DAY_S, day + 1)
+    assert len(cluster.records.of(UsageRecord)) == RETENTION_DAYS
+    assert (min(frames_by_day(cluster)), set(frames_by_day(cluster).values())) == ("2026-04-19", {1})
 
 
 def test_a_report_covers_its_period_with_both_ends():
-    world = FakeCluster()
+    cluster = FakeCluster()
     for day, frames in enumerate((4, 12, 28)):
-        record_usage(world, NOON + day * DAY_S, frames)
+        record_usage(cluster, NOON + day * DAY_S, frames)
 
     def report(**period):
-        rows = build_usage(world.records, Period(**period), date(2026, 4, 2), lambda _: True).rows
+        rows = build_usage(cluster.records, Period(**period), date(2026, 4, 2), lambda _: True).rows
         return [(row.day and row.day.day, row.tenant, row.device_s, row.frames, row.bytes) for row in rows]
 
     assert report() == [(None, "default", 0, 0, 0), (None, "shop", 6, 24, 240)]
