@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from prometheus_client import Histogram
@@ -45,6 +45,7 @@ class BatchExecutor:
             "dualplane_frame_latency_seconds", "From sending to an ok result.", ["tenant"], registry=None
         )
         self.spacing = DecodeSpacing()
+        self._latency_of = cache(self.latency.labels)
         self._worker = worker
         self._devices = devices
         self._watchdog = watchdog
@@ -177,7 +178,7 @@ class BatchExecutor:
         frame.delivery.track_above = data.plan.model.record.options.threshold if data.plan.spec.tracked else None
         frame.delivery.stage_s = data.stage_s
         self.inferred_s = now_s()
-        self.latency.labels(frame.stream.tenant).observe(max(self.inferred_s - frame.sent_s, 0.0))
+        self._latency_of(frame.stream.tenant).observe(max(self.inferred_s - frame.sent_s, 0.0))
         frame.note_time(timings, self.inferred_s)
         frame.stream.stats.note_added_stages(data.stage_s)
 

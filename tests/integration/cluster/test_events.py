@@ -1,4 +1,4 @@
-"""Zones, the second stage and what ingest says of a frame, through the worker."""
+"""Zones, the classify stage and what ingest says of a frame, through the worker."""
 
 import numpy as np
 import pytest
@@ -49,7 +49,7 @@ async def test_events_come_with_the_results_and_boxes_refer_to_the_cameras_pixel
     assert (still.detections, offline.reason) == ([], "no frame for 5 s")
 
 
-async def test_the_second_stage_classifies_the_crop_and_not_the_frame(local, folder, cluster):
+async def test_the_classify_stage_classifies_the_crop_and_not_the_frame(local, folder, cluster):
     pixels = np.full((128, 128, 3), (120, 0, 0), np.uint8)
     pixels[32:64, 32:64] = (190, 190, 255)
     image = simplejpeg.encode_jpeg(pixels, quality=98)

@@ -25,6 +25,7 @@ async def test_a_tenant_is_told_why_its_own_stream_fares_badly_and_nothing_of_ot
         told = await eventually(once_all_are_counted)
         assert {each.reason: each.frames for each in told.not_ok}["bad image"] >= 3
         assert (told.stream.worker in told.placement, told.elsewhere, told.stages.frames >= 1) == (True, [], True)
+        assert list(told.stages.by_stage_ms) == ["decode", "detect"]
         assert [each.streams for each in (await shop.status()).problems if "bad" in each.message] == [["shop/till #1"]]
         with pytest.raises(NotFound, match="did you mean 'shop/till #1'"):
             await shop.explain("shop/till 1")

@@ -39,7 +39,7 @@ class Detection(Value):
     """x1, y1, x2, y2 in pixels of the upright frame."""
     track_id: int | None = None
     classes: list[Classification] = []
-    """What the stream's second stage made of it."""
+    """What the stream's `classify` stage made of it."""
 
 
 class Event(Value):

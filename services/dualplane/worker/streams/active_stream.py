@@ -67,8 +67,9 @@ class ActiveStream:
 
     def result_for(self, frame: Frame, status: str, **fields: Any) -> Result:
         """A change in the camera's state is passed on whatever becomes of the frame that carried it."""
+        events = []
         if (origin := frame.origin) and origin.camera_state:
-            fields["events"] = [Event(type="camera", state=origin.camera_state, reason=origin.reason)]
+            events.append(Event(type="camera", state=origin.camera_state, reason=origin.reason))
         return Result(
             stream=self.name,
             run=frame.run,
@@ -77,6 +78,7 @@ class ActiveStream:
             status=status,
             captured_at=frame.captured_at,
             meta=frame.meta | fields.pop("meta", {}),
+            events=events,
             **fields,
         )
 

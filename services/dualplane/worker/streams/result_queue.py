@@ -158,7 +158,7 @@ class ResultQueue:
         if self._maybe_resent and not delivery.redelivered:
             self._maybe_resent -= 1
         delivery.stage_s.update(self._stages.run(frame))
-        return with_event_ids(frame.result)
+        return with_event_ids(frame.result) if frame.result.events else frame.result
 
 
 def _saves_all(spec: StreamSpec) -> bool:
