@@ -2,11 +2,12 @@
 
 BIN := .venv/bin
 SIDE_BY_SIDE := --dist loadgroup --no-loadscope-reorder
+SYSTEM_PARTS := test-slow test-rabbitmq-4 test-other-folders test-training test-kubernetes test-browser
+NAMED_FOLDERS := compose netns three_nodes training kubernetes browser
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint pytest test-system test-slow test-training test-rabbitmq-4 test-kubernetes test-browser
-.PHONY: install format pins schemas
+.PHONY: demo test lint pytest test-system $(SYSTEM_PARTS) install format pins schemas
 .SILENT:
 
 # Without brokers the demo runs on the in-memory planes.
@@ -35,12 +36,16 @@ test-system: install
 	scripts/install-python cpu dev train
 	scripts/install-system-tools
 	$(BIN)/pytest -q -n 2 $(SIDE_BY_SIDE) tests/system/compose $(ARGS)
-	$(MAKE) --no-print-directory --jobs 3 --output-sync test-slow test-rabbitmq-4 test-training test-kubernetes test-browser
+	$(MAKE) --no-print-directory --jobs 3 --output-sync $(SYSTEM_PARTS)
 	$(BIN)/pytest -q tests/system/netns tests/system/three_nodes
 
 # Parts of test-system, which installs their programs.
 test-slow:
 	DUALPLANE_MEDIAMTX=$(CURDIR)/.venv/system/programs/bin/mediamtx $(BIN)/pytest -q -n 4 $(SIDE_BY_SIDE) -m "slow or hub or rtsp"
+
+# So that a new folder under tests/system runs without a line here.
+test-other-folders:
+	$(BIN)/pytest -q tests/system $(NAMED_FOLDERS:%=--ignore=tests/system/%)
 
 test-training:
 	scripts/install-python cpu dev train
