@@ -51,7 +51,7 @@ class SourcePublisher:
     async def run(self) -> None:
         stream = self.stream
         queue = frame_queue(stream, self.assignment.spec.delivery)
-        for pause_s in backoff(0.2, most_s=5.0):
+        for pause_s in backoff(0.2, max_s=5.0):
             producer = Producer(stream, queue, self._planes, DirectRunManager(stream, queue, self._planes))
             try:
                 async with contextlib.aclosing(producer):

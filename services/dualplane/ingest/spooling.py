@@ -222,7 +222,7 @@ class SpoolManager:
 
     async def _send(self, send_queue: SendQueue) -> None:
         """Without the lease, which is the present run's. The lock on the spool keeps other senders out."""
-        state, pauses = send_queue.spool.state, backoff(0.2, most_s=5.0)
+        state, pauses = send_queue.spool.state, backoff(0.2, max_s=5.0)
         queue = frame_queue(state.stream, state.delivery)
         run_manager = _StoredRunManager(state.stream, queue, self._planes, self._store)
         producer = Producer(state.stream, queue, self._planes, run_manager, exclusive=False)

@@ -2,9 +2,9 @@
 
 import pytest
 
+from dualplane.cli.commands.demo import sketch
 from dualplane.cli.local.ports import free_port
 from dualplane.cli.terminal import printable
-from dualplane.cli.views.demo import sketch
 from dualplane.schemas.wire.results import Detection, Result
 from tests.support.commands import json_lines, one_error, run
 from tests.support.samples.models import square_jpeg

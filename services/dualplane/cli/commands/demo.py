@@ -3,24 +3,35 @@
 import asyncio
 import contextlib
 import tempfile
-from collections.abc import AsyncIterator
+import time
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.columns import Columns
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.panel import Panel
+from rich.text import Text
 
 from dualplane.cli.commands.model import MODEL_HELP, Decoder, Labels
 from dualplane.cli.site import LocalSite
-from dualplane.cli.terminal import Json, say, stderr, stdout
-from dualplane.cli.views.demo import showing
-from dualplane.client import Cluster, Result, Status
+from dualplane.cli.terminal import Json, counted, printable, say, stderr, stdout, table
+from dualplane.cli.views.results import findings, report_result
+from dualplane.client import Cluster, Status
 from dualplane.client.gateway import GatewayClient
 from dualplane.media.files.reader import demo_clip, read_frames
 from dualplane.schemas.errors import Unavailable, validated
 from dualplane.schemas.site.cameras import SourceOptions, is_camera, redact_source
 from dualplane.schemas.site.models import ModelSpec
 from dualplane.schemas.site.spec import Site, StreamSpec
+from dualplane.schemas.wire.results import OK, Result
+
+_ROWS = 11
+_COLOURS = ("cyan", "green", "yellow", "magenta", "blue", "red")
 
 _MODEL = "detr-resnet-50"
 _DETR_THRESHOLD = 0.8  # DETR is sure of what is there; below this it mostly guesses.
@@ -121,7 +132,7 @@ async def _run(cluster: Cluster, gateway: GatewayClient, plan: _DemoPlan, dashbo
             first = await _first_result(results, cluster)
         say(f"{title}: {len(names)} camera{'s' * (len(names) > 1)} at {fps:g} frames/s, on {_WORKERS} workers")
         say(f"dashboard: {dashboard}")
-        with showing(as_json=plan.as_json) as display, contextlib.suppress(TimeoutError):
+        with _showing(as_json=plan.as_json) as display, contextlib.suppress(TimeoutError):
             display(first)
             async with asyncio.timeout(plan.seconds):
                 async for result in results:
@@ -144,3 +155,69 @@ async def _first_result(results: AsyncIterator[Result], cluster: Cluster) -> Res
     except TimeoutError:
         problems = [str(problem) for problem in (await cluster.status()).problems]
         raise Unavailable(f"no result came in {_FIRST_RESULT_TIMEOUT_S:g} s; {'; '.join(problems)}") from None
+
+
+@contextlib.contextmanager
+def _showing(*, as_json: bool) -> Iterator[Callable[[Result], None]]:
+    """Yields the function that shows a result. Without a terminal, that prints one line."""
+    if as_json or not stdout.is_terminal:
+        yield lambda result: report_result(result, as_json=as_json)
+        return
+    view = _LiveView()
+    with Live(console=stdout, auto_refresh=False) as live:
+
+        def show(result: Result) -> None:
+            view.add(result)
+            live.update(view.render(stdout.width), refresh=True)
+
+        yield show
+
+
+class _LiveView:
+    """For each camera, its counts and a sketch of the latest boxes."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, Result] = {}
+        self._latency_ms: dict[str, float] = {}
+        self._outcomes: defaultdict[str, Counter[str]] = defaultdict(Counter)
+
+    def add(self, result: Result) -> None:
+        self._outcomes[result.stream][result.status] += 1
+        if result.status == OK or result.stream not in self._latest:
+            self._latest[result.stream] = result
+            self._latency_ms[result.stream] = (time.time() - (result.captured_at or time.time())) * 1000
+
+    def render(self, width: int) -> RenderableType:
+        latest = [result for _, result in sorted(self._latest.items())]
+        columns = max(16, min(60, width // len(latest) - 4))
+        pictures = [Panel(sketch(each, columns), title=Text(each.stream), padding=0, expand=False) for each in latest]
+        rows = [
+            (
+                each.stream,
+                f"{each.worker} ({each.device})",
+                f"{self._latency_ms[each.stream]:.0f} ms",
+                counted(self._outcomes[each.stream]),
+                findings(each),
+            )
+            for each in latest
+        ]
+        figures = table(("STREAM", "WORKER", "LATENCY", "OUTCOMES", "SEES"), rows)
+        return Group(Columns(pictures), figures, Text("Ctrl-C stops the demo.", style="dim"))
+
+
+def sketch(result: Result, columns: int) -> Text:
+    """The boxes in line-drawing characters, the highest score on top."""
+    cells = [[(" ", "")] * columns for _ in range(_ROWS)]
+    for detection in sorted(result.detections, key=lambda each: each.score):
+        x1, y1, x2, y2 = detection.box
+        left, right = (min(columns - 1, int(x * columns / (result.width or 1))) for x in (x1, x2))
+        top, bottom = (min(_ROWS - 1, int(y * _ROWS / (result.height or 1))) for y in (y1, y2))
+        colour = _COLOURS[sum(detection.label.encode()) % len(_COLOURS)]
+        inner = max(0, right - left - 1)
+        for row in range(top, bottom + 1):
+            cells[row][left] = cells[row][right] = ("│", colour)
+        edges = ((bottom, f"└{'─' * inner}┘"), (top, f"┌{printable(detection.label).ljust(inner, '─')}┐"))
+        for row, edge in edges:
+            for column, character in zip(range(left, columns), edge, strict=False):
+                cells[row][column] = (character, colour)
+    return Text("\n").join(Text.assemble(*row) for row in cells)

@@ -65,7 +65,7 @@ class ResultCollector:
             self._restart_stored.set()
 
     async def run(self) -> None:
-        for pause_s in backoff(0.2, most_s=5.0):
+        for pause_s in backoff(0.2, max_s=5.0):
             try:
                 with await asyncio.to_thread(self._files.open_results, self.progress.name) as file:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

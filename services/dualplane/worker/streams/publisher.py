@@ -29,7 +29,7 @@ _Message = dict[ResultQueue, list[PendingDelivery]]
 class _Refusal:
     """One of an audience's subscriptions is full."""
 
-    pauses: Iterator[float] = field(default_factory=lambda: backoff(most_s=_MOST_PAUSE_S))
+    pauses: Iterator[float] = field(default_factory=lambda: backoff(max_s=_MOST_PAUSE_S))
     pause: asyncio.TimerHandle | None = None
     full: set[str] = field(default_factory=set)
     """The queues that a lossless stream waits for, once they are known."""
@@ -62,7 +62,7 @@ class ResultPublisher:
         checkpointer.check()
 
     async def run(self) -> None:
-        pauses = backoff(most_s=_MOST_PAUSE_S)
+        pauses = backoff(max_s=_MOST_PAUSE_S)
         while True:
             await self._wakeup.wait()
             self._wakeup.clear()
@@ -73,7 +73,7 @@ class ResultPublisher:
                     self._report(str(error))
                     await asyncio.sleep(next(pauses))
                 else:
-                    self.trouble, pauses = None, backoff(most_s=_MOST_PAUSE_S)
+                    self.trouble, pauses = None, backoff(max_s=_MOST_PAUSE_S)
             self.trouble = None
 
     def _collect(self) -> dict[Audience, _Message]:

@@ -24,12 +24,12 @@ def until_next_tick_s(period_s: float) -> float:
     return period_s - (now_s() + _TIMER_SLACK_S) % period_s + _TIMER_SLACK_S
 
 
-def backoff(first_s: float = 0.05, most_s: float = 1.0) -> Iterator[float]:
+def backoff(first_s: float = 0.05, max_s: float = 1.0) -> Iterator[float]:
     """Pauses between retries, each twice the last."""
     pause_s = first_s
     while True:
         yield pause_s
-        pause_s = min(pause_s * 2, most_s)
+        pause_s = min(pause_s * 2, max_s)
 
 
 async def wait_for_any(*events: asyncio.Event, timeout_s: float | None = None) -> None:

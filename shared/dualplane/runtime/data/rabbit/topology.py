@@ -1,5 +1,6 @@
-"""Tenants, queues and users on RabbitMQ, through its management API and AMQP."""
+"""Tenants, queues, users and alarms on RabbitMQ, through its management API and AMQP."""
 
+import asyncio
 import contextlib
 import re
 import ssl
@@ -7,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 from aiormq import exceptions as amqp
+from aiormq.abc import AbstractChannel
 
 from dualplane.runtime.data.plane import (
     Binding,
@@ -19,15 +21,26 @@ from dualplane.runtime.data.plane import (
     QueueDepth,
 )
 from dualplane.runtime.data.rabbit import layout
-from dualplane.runtime.data.rabbit.alarms import AlarmProbe
+from dualplane.runtime.data.rabbit.connection import Purpose
 from dualplane.runtime.data.rabbit.management import ManagementApi, contents_of
 from dualplane.runtime.data.rabbit.pool import ConnectionPool
-from dualplane.runtime.net.addresses import parse_urls
+from dualplane.runtime.net.addresses import options_of, parse_urls
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.control.heartbeat import RABBITMQ, Alarm, DiskReport
-from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.errors import DualplaneError, Unavailable
+from dualplane.schemas.names import DEFAULT_TENANT
 from dualplane.schemas.records.cluster import BrokerCapacityRecord
 from dualplane.schemas.wire.queues import Queue, QueueGroup, QueueLimit
+
+_PROBE_TIMEOUT_S = 5.0
+_UNWRITABLE = (
+    "it answers, but does not confirm that it has stored a message, so lossless streams stand still; "
+    "check its disk, and restart it"
+)
+_ALARM_TEXTS = {
+    "disk": "is short of disk space, and takes no frames; free some on its disk",
+    "memory": "is short of memory, and takes no frames; delete unread subscriptions, or give it more memory",
+}
 
 _EVERYTHING = {"configure": ".*", "write": ".*", "read": ".*"}
 _CAP_KEYS = ("max-length-bytes", "max-length")
@@ -35,6 +48,17 @@ _ALONE_FOR_S = 5.0
 """How long we believe that the broker is a single node, so that a large site file asks once."""
 _BINDINGS_PER_CALL = 200
 """They share a deadline."""
+
+
+def _node(statistics: dict[str, Any]) -> BrokerNode:
+    name, disk = statistics["name"], None
+    memory, free, reserve = (statistics.get(key) for key in ("mem_limit", "disk_free", "disk_free_limit"))
+    if isinstance(free, int) and isinstance(reserve, int):
+        disk = DiskReport(id=name, user=RABBITMQ, path=name, free_bytes=free, reserve_bytes=reserve)
+    if not (isinstance(memory, int) and memory > 0):
+        return BrokerNode(None, disk)
+    disk_bytes = max(disk.free_bytes - disk.reserve_bytes, 0) if disk else None
+    return BrokerNode(BrokerCapacityRecord(memory_bytes=memory, disk_bytes=disk_bytes), disk)
 
 
 class RabbitTopology:
@@ -45,7 +69,7 @@ class RabbitTopology:
         self._username = login.user or ""
         self._api = ManagementApi(admin_urls, (self._username, login.password or ""), tls)
         self._pool = ConnectionPool(amqp_urls, heartbeat_s=10, tls=tls)
-        self._probe = AlarmProbe(amqp_urls, self._api, tls)
+        self._probe = _AlarmProbe(amqp_urls, self._api, tls)
         self._alone_until_s = 0.0
 
     async def add_tenant(self, tenant: str) -> None:
@@ -259,12 +283,72 @@ def _cap_in(policy: dict[str, Any], group: QueueGroup) -> QueueLimit:
     return QueueLimit(max_bytes or 0, max_messages, named)
 
 
-def _node(statistics: dict[str, Any]) -> BrokerNode:
-    name, disk = statistics["name"], None
-    memory, free, reserve = (statistics.get(key) for key in ("mem_limit", "disk_free", "disk_free_limit"))
-    if isinstance(free, int) and isinstance(reserve, int):
-        disk = DiskReport(id=name, user=RABBITMQ, path=name, free_bytes=free, reserve_bytes=reserve)
-    if not (isinstance(memory, int) and memory > 0):
-        return BrokerNode(None, disk)
-    disk_bytes = max(disk.free_bytes - disk.reserve_bytes, 0) if disk else None
-    return BrokerNode(BrokerCapacityRecord(memory_bytes=memory, disk_bytes=disk_bytes), disk)
+class _AlarmProbe:
+    """Finds out whether a broker takes frames, by asking it and then by giving it a message to store.
+
+    It has connections of its own, since a broker in trouble stops reading from those that publish.
+    """
+
+    def __init__(self, urls: str, api: ManagementApi, tls: ssl.SSLContext | None) -> None:
+        self._broker = options_of(parse_urls(urls)[0]).broker
+        self._pool = ConnectionPool(urls, heartbeat_s=10, tls=tls)
+        self._api = api
+        self._channels: dict[Purpose, AbstractChannel] = {}
+        self._lock = asyncio.Lock()
+
+    async def alarms(self) -> list[Alarm]:
+        async with self._lock:
+            try:
+                await self._ping()
+            except Missing:  # No gateway has made the tenant yet.
+                return await self._reported_alarms()
+            except DualplaneError as error:
+                return [Alarm(kind="unreachable", broker=self._broker, line=str(error))]
+            alarms = await self._reported_alarms()
+            if not any(alarm.stops_frames for alarm in alarms) and not await self._can_write():
+                return [*alarms, Alarm(kind="unwritable", broker=self._broker, line=_UNWRITABLE)]
+            return alarms
+
+    async def close(self) -> None:
+        await self._pool.close()
+
+    async def _ping(self) -> None:
+        async with self._pool.call(_PROBE_TIMEOUT_S):
+            await (await self._channel("consume")).basic_qos(prefetch_count=1)
+
+    async def _reported_alarms(self) -> list[Alarm]:
+        try:
+            async with asyncio.timeout(_PROBE_TIMEOUT_S):
+                nodes = await self._api.call("GET", "nodes")
+                raised = (await self._api.call("GET", "health", "checks", "alarms")).get("alarms", [])
+        except (DualplaneError, TimeoutError) as error:
+            line = str(error) or "its management API does not answer; see its log"
+            return [Alarm(kind="api", broker=self._broker, line=line)]
+        alarms = [
+            Alarm(kind="node", broker=self._broker, line=f"the node {node['name']} is down; start it")
+            for node in nodes
+            if len(nodes) > 1 and not node.get("running")
+        ]
+        for each in raised:
+            line = f"{each.get('node')} {_ALARM_TEXTS.get(each.get('resource'), _ALARM_TEXTS['disk'])}"
+            kind = "memory" if each.get("resource") == "memory" else "disk"
+            alarms.append(Alarm(kind=kind, broker=self._broker, line=line))
+        return alarms
+
+    async def _can_write(self) -> bool:
+        try:
+            async with self._pool.call(_PROBE_TIMEOUT_S):
+                channel = await self._channel("publish")
+                await channel.basic_publish(b"", routing_key=layout.PROBE_QUEUE, mandatory=True)
+        except DualplaneError:
+            if "publish" in self._channels:
+                await self._pool.close_channel(self._channels.pop("publish"))
+            return False
+        return True
+
+    async def _channel(self, purpose: Purpose) -> AbstractChannel:
+        if purpose not in self._channels or self._channels[purpose].is_closed:
+            channel = self._channels[purpose] = await self._pool.channel(DEFAULT_TENANT, purpose)
+            if purpose == "publish":
+                await channel.queue_declare(layout.PROBE_QUEUE, durable=True, arguments=layout.PROBE_ARGUMENTS)
+        return self._channels[purpose]
