@@ -42,3 +42,9 @@ def test_every_page_is_listed():
 def test_the_pages_that_code_and_errors_name_exist():
     found = subprocess.check_output(["git", "grep", "-Ioh", r"docs/[A-Za-z/-]*\.md"], cwd=PROJECT, text=True)
     assert [name for name in set(found.split()) if not (PROJECT / name).exists()] == []
+
+
+@pytest.mark.parametrize("page", sorted((PROJECT / "docs" / "developers").glob("*.md")), ids=lambda page: page.name)
+def test_the_files_that_a_page_for_developers_names_exist(page):
+    named = re.findall(r"`(\w+/[\w/]+\.py)`", prose_of(page))
+    assert [path for path in named if not any(f"/{file}".endswith(f"/{path}") for file in FILES)] == []
