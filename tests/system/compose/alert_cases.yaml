@@ -1,5 +1,5 @@
 # For `promtool test rules`. Each case has one subject that must alert, and one that must not.
-rule_files: [../../docker/prometheus/alerts.yaml]
+rule_files: [../../../docker/prometheus/alerts.yaml]
 evaluation_interval: 1m
 
 tests:
