@@ -1,9 +1,10 @@
-"""What every kind of camera yields, and how it fails."""
+"""What every kind of camera yields, and how it fails. Needs only the base install, since the CLI imports it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from dualplane.media.images.codec import Pixels
+import numpy as np
+
 from dualplane.schemas.site.cameras import CameraState, SourceOptions
 
 CONNECT_S = 5.0
@@ -17,7 +18,7 @@ UNTRUSTED = "the camera's certificate is not trusted; install its authority, or 
 class CapturedFrame:
     """A frame as it came from the camera, before sampling."""
 
-    pixels: Callable[[], Pixels]
+    pixels: Callable[[], np.ndarray]
     """Converts on demand, since most frames are sampled away. May raise `BadFrame`."""
     format: str
     encoded: bytes | None = None
