@@ -7,8 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-
-import anyio
+from subprocess import PIPE
 
 from dualplane.forecast.scoring import FEWEST_JOBS, known_durations, split_history
 from dualplane.forecast.simple import simple_estimator
@@ -61,18 +60,25 @@ def retrain(jobs: Sequence[JobFacts], now_s: float, path: Path) -> Errors:
 
 
 async def retrain_in_child(jobs: Sequence[JobFacts], now_s: float, path: Path) -> Errors:
-    command, request = (sys.executable, "-P", "-m", __name__), json.dumps([jobs, now_s, str(path)]).encode()
     try:
-        async with asyncio.timeout(_DEADLINE_S):
-            child = await anyio.run_process(command, input=request, check=False)
-    except TimeoutError:
-        raise Unavailable(f"it took over {_DEADLINE_S:g} s; give the predictor more processor time") from None
+        child = await asyncio.create_subprocess_exec(
+            sys.executable, "-P", "-m", __name__, stdin=PIPE, stdout=PIPE, stderr=PIPE
+        )
     except OSError as error:
         raise Unavailable(f"it could not start ({error.strerror}); check the memory and the limits") from None
+    try:
+        async with asyncio.timeout(_DEADLINE_S):
+            output, stderr = await child.communicate(json.dumps([jobs, now_s, str(path)]).encode())
+    except TimeoutError:
+        raise Unavailable(f"it took over {_DEADLINE_S:g} s; give the predictor more processor time") from None
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            child.kill()
+        await child.wait()
     if status := child.returncode:
-        cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"status {status}"
+        cause = stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"status {status}"
         raise Unavailable(f"it ended with {cause}; check the memory, and that {path.parent} can be written")
-    errors: Errors = json.loads(child.stdout.splitlines()[-1])
+    errors: Errors = json.loads(output.splitlines()[-1])
     return errors
 
 
