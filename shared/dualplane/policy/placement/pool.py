@@ -6,7 +6,7 @@ A stream costs its share of the frames a second that a worker's devices can do, 
 import copy
 import itertools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,7 +16,6 @@ from dualplane.policy.placement.lanes import total_capacity
 from dualplane.policy.placement.loads import (
     Capacity,
     Demand,
-    ThermalState,
     WorkerLoad,
     capacity,
     demand_of,
@@ -48,7 +47,7 @@ class Pool:
         self._records = records
         self._membership = membership
         self._profiles = records.profiles()
-        self._capacities: dict[tuple[str, str, float, float], Capacity] = {}
+        self._capacities = defaultdict[tuple[str, float, float], dict[str, Capacity]](dict)
         members = membership.alive("worker")
         self._frame_bytes = usual_frame_bytes(records, members)
         self.thermal = thermal_states(members)
@@ -111,24 +110,26 @@ class Pool:
     def place(self, demand: Demand, *, admitted: bool) -> str | Unplaced:
         if not self.workers:
             return Unplaced("no worker is running; start one", refused=False)
-        allowed = (worker for worker in self.workers.values() if not why_ruled_out(demand, worker))
-        able = [(worker, self._capacity(demand, worker)) for worker in allowed]
-        in_time = [(worker, cost) for worker, cost in able if not too_slow(demand, cost)]
-        fitting = [each for each in in_time or able if admitted or not lacks_room(demand, *each)]
+        workers, known = self.workers, self._known_capacities(demand)
+        able = {
+            name: known.get(name) or self._capacity(demand, worker)
+            for name, worker in workers.items()
+            if not why_ruled_out(demand, worker)
+        }
+        in_time = [name for name, cost in able.items() if not too_slow(demand, cost)]
+        fitting = [name for name in in_time or able if admitted or not lacks_room(demand, workers[name], able[name])]
         # A profile is enough to admit a stream, but it may be stale, so only a measurement refuses one.
         has_profile = fitting and self._profiles[demand.model_identity]
         if able and not has_profile and not self._membership.measurements(demand.model_identity):
             return Unplaced(f"model {demand.model_name} {BEING_MEASURED}", refused=False)
         if not fitting:
             return self._refusal(demand, any_in_time=bool(in_time))
-        without_jobs = self.without(jobs).workers if (jobs := self.jobs_yielding_to(demand)) else self.workers
-
-        def rank(choice: tuple[WorkerLoad, Capacity]) -> tuple[tuple[int, int], int, ThermalState]:
-            """Heat comes last, or the migrator would have to even out what it had piled up."""
-            worker, name = choice[0], choice[0].name
-            return score(demand, without_jobs[name], choice[1]), worker.streams, self.thermal[name]
-
-        return min(fitting, key=rank)[0].name
+        without_jobs = self.without(jobs).workers if (jobs := self.jobs_yielding_to(demand)) else workers
+        # Heat comes last, or the migrator would have to even out what it had piled up.
+        return min(
+            fitting,
+            key=lambda name: (score(demand, without_jobs[name], able[name]), workers[name].streams, self.thermal[name]),
+        )
 
     def _refusal(self, demand: Demand, *, any_in_time: bool) -> Unplaced:
         workers = self.workers.values()
@@ -155,13 +156,15 @@ class Pool:
         return why_ruled_out(demand, worker) if admitted else self.why_not(demand, worker, any_in_time=False)
 
     def _capacity(self, demand: Demand, worker: WorkerLoad) -> Capacity:
-        identity = demand.model_identity
-        key = (worker.name, identity, demand.extra_s, demand.deadline_s)
-        if key not in self._capacities:
+        known, name, identity = self._known_capacities(demand), worker.name, demand.model_identity
+        if name not in known:
             service_s = self._membership.service_s(identity, worker.member, self._profiles[identity])
-            frame_s = [each_s + demand.extra_s for each_s in service_s]
-            self._capacities[key] = capacity(worker.member, frame_s, demand.deadline_s)
-        return self._capacities[key]
+            known[name] = capacity(worker.member, [each_s + demand.extra_s for each_s in service_s], demand.deadline_s)
+        return known[name]
+
+    def _known_capacities(self, demand: Demand) -> dict[str, Capacity]:
+        """By worker, for all streams that cost the same."""
+        return self._capacities[demand.model_identity, demand.extra_s, demand.deadline_s]
 
 
 PlacementPolicy = Callable[[Records, Membership], Pool]
