@@ -26,6 +26,7 @@ from dualplane.cli.site import LocalSite
 from dualplane.cli.terminal import say
 from dualplane.client import Cluster, Refused, connect
 from dualplane.schemas.site.spec import Site
+from tests.support.fakes.throttle import NeverThrottles
 from tests.support.testbed.workload import apply_model
 
 LAYERS = 20
@@ -93,10 +94,11 @@ async def measure(bench: Bench, options: argparse.Namespace) -> Figures:
     async with contextlib.aclosing(bench.gateway()) as gateway:
         await LocalSite(Site.model_validate({"tenants": TENANTS}), bench.folder).apply(gateway)
     figures = Figures(list)
-    async with connect(bench.url, bench.token) as cluster:
+    unthrottled = Cluster(bench.gateway(), throttle=NeverThrottles)
+    async with connect(bench.url, bench.token) as cluster, contextlib.aclosing(unthrottled):
         for arm in options.arms * options.rounds:
             async with bench.workers(arm, options.workers, cluster):
-                trials = Trials(cluster, options.seconds, MOST_FPS * options.workers)
+                trials = Trials(cluster, unthrottled, options.seconds, MOST_FPS * options.workers)
                 await trials.measure_capacity()  # While the model is loaded and profiled.
                 async for key, value in run_arm(arm, trials):
                     say(f"{' '.join(key)}: {value:.3f}")

@@ -35,15 +35,12 @@ class Frame:
 class Team:
     """Rates are of all its cameras together."""
 
-    def __init__(
-        self, cluster: Cluster, tenant: str, fps: float, *, obeys: bool = True, images: Sequence[bytes] = (_IMAGE,)
-    ) -> None:
+    def __init__(self, cluster: Cluster, tenant: str, fps: float, *, images: Sequence[bytes] = (_IMAGE,)) -> None:
         """Each camera keeps to one of the `images`."""
         self._images = images
         self._fps = fps
         self._cluster = cluster
         self._prefix = f"{tenant}/{next(_runs)}-"
-        self._obeys = obeys
         self._frames: dict[tuple[str, int], Frame] = {}
 
     def due(self, since_s: float, until_s: float) -> list[Frame]:
@@ -81,10 +78,6 @@ class Team:
                 await self._cluster.delete_stream(name, force=True)
 
     async def _send(self, stream: Stream, deadline_s: float, number: int, cameras: int) -> None:
-        if not self._obeys:
-            throttle = stream._producer._throttle  # The SDK offers no way to ignore backpressure.
-            assert callable(throttle.allow), "after a rename, the flood would obey without a word"
-            throttle.allow = lambda *_: None
         due_s = time.monotonic() + number / self._fps
         for seq in itertools.count():
             await asyncio.sleep(due_s - time.monotonic())

@@ -34,6 +34,8 @@ _DEVICE_SECONDS = "dualplane_tenant_device_seconds"
 @dataclass
 class Trials:
     cluster: Cluster
+    unthrottled: Cluster
+    """The same one, through a client that ignores backpressure."""
     seconds: float
     most_fps: float
     capacity_fps: float = 0.0
@@ -46,13 +48,13 @@ class Trials:
         return self.capacity_fps
 
     async def flood(self, *, obeys: bool) -> dict[str, float]:
-        flooder = Team(self.cluster, "other", _FLOOD * SHARE * self.capacity_fps, obeys=obeys)
+        flooder = Team(self.cluster if obeys else self.unthrottled, "other", _FLOOD * SHARE * self.capacity_fps)
         return await self._beside(flooder, _CAMERAS, self._declared_fps / 2)
 
     async def worst_images(self) -> dict[str, float]:
         """The neighbour has a camera for each kind of image, and never slows down."""
         images = list((await asyncio.to_thread(worst_images)).values())
-        neighbour = Team(self.cluster, "other", _WORST_IMAGES_FPS * len(images), obeys=False, images=images)
+        neighbour = Team(self.unthrottled, "other", _WORST_IMAGES_FPS * len(images), images=images)
         return await self._beside(neighbour, len(images), 0.0)
 
     async def _beside(self, neighbour: Team, cameras: int, declared_fps: float) -> dict[str, float]:

@@ -12,6 +12,7 @@ from dualplane.client.gateway import MODEL_TIMEOUT_S, GatewayClient, route
 from dualplane.client.images import Channels, Image, encoded
 from dualplane.client.jobs import Jobs
 from dualplane.client.stream import GatewayRunManager, Stream, reporting_blockage
+from dualplane.policy.streams.overload import Throttle
 from dualplane.runtime.data.brokers import DataPlanes, close_all
 from dualplane.runtime.delivery.producer import Producer
 from dualplane.runtime.delivery.subscriber import Subscriber, subscriber_for
@@ -58,12 +59,18 @@ class Cluster:
     """A cluster, as `connect` yields it. Its calls raise a `DualplaneError` that names the cause and the fix."""
 
     def __init__(
-        self, gateway: GatewayClient, make_planes: PlanesFactory | None = None, *, lanes: str | None = None
+        self,
+        gateway: GatewayClient,
+        make_planes: PlanesFactory | None = None,
+        *,
+        lanes: str | None = None,
+        throttle: type[Throttle] = Throttle,
     ) -> None:
         self.jobs = Jobs(gateway)
         self._gateway = gateway
         self._make_planes = make_planes or self._rabbit_planes
         self._lanes = lanes or os.environ.get("DUALPLANE_LANES")
+        self._throttle = throttle
         self._planes: dict[Broker, DataPlanes] = {}
 
     @contextlib.asynccontextmanager
@@ -98,9 +105,8 @@ class Cluster:
         location = await self._gateway.ask(
             StreamLocation, "PUT", route("streams", name), options, timeout_s=MODEL_TIMEOUT_S
         )
-        producer = Producer(
-            name, location.queue, self._planes_of(location.broker), GatewayRunManager(name, self._gateway)
-        )
+        planes, run_manager = self._planes_of(location.broker), GatewayRunManager(name, self._gateway)
+        producer = Producer(name, location.queue, planes, run_manager, throttle=self._throttle)
         await producer.open()
         async with contextlib.aclosing(producer), reporting_blockage(producer, self._gateway):
             yield Stream(producer, "lossless" if location.queue.lossless else "live")

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
-from unittest import mock
 
+from dualplane.policy.streams.overload import Throttle
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.delivery.producer import DirectRunManager, Producer
 from dualplane.runtime.delivery.subscriber import Subscriber
@@ -22,6 +22,7 @@ from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.wire.queues import durable_queue, frame_queue
 from dualplane.simulator.cluster import site as sites
 from dualplane.simulator.cluster.loop import VirtualLoop
+from tests.support.fakes.throttle import NeverThrottles
 
 WORKER_FPS = 2 / 0.03
 
@@ -72,9 +73,8 @@ class Played:
 
 def play(cameras, tenants=None, *, workers=1, end_s, drain_s=2, seed=0):
     loop, played = VirtualLoop(), Played()
-    with mock.patch.object(sites, "_BOXES", [("cpu",)]):
-        site = sites.SimulatedSite(loop, random.Random(seed))
-        loop.finish(_play(site, cameras, tenants or {}, workers, (end_s, drain_s), played))
+    site = sites.SimulatedSite(loop, random.Random(seed), boxes=[("cpu",)])
+    loop.finish(_play(site, cameras, tenants or {}, workers, (end_s, drain_s), played))
     assert loop.errors == []
     return played
 
@@ -108,9 +108,9 @@ async def _play(site, cameras, tenants, workers, times_s, played):
 
 async def _film(process, camera, end_s, played):
     queue = frame_queue(camera.name, camera.options.get("delivery", "live"))
-    producer = Producer(camera.name, queue, process.planes, DirectRunManager(camera.name, queue, process.planes))
-    if not camera.obeys:
-        producer._throttle.allow = lambda *_: None
+    run_manager = DirectRunManager(camera.name, queue, process.planes)
+    throttle = Throttle if camera.obeys else NeverThrottles
+    producer = Producer(camera.name, queue, process.planes, run_manager, throttle=throttle)
     await asyncio.sleep(max(_START_S - now_s(), 0.5))
     await producer.open()
     while (due_s := now_s()) < min(end_s, camera.stops_s):

@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 import random
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from dualplane.ingest.jobs import FileServer
@@ -46,7 +46,7 @@ class Process:
         self.control = ControlLink(site.nats, site.network)
         self.data = DataLink(site.broker, site.rng)
         self.planes = {DEFAULT_BROKER: self.data}
-        self.engines = [SimulatedEngine(site.rng, self.kill, device) for device in site.rng.choice(_BOXES)]
+        self.engines = [SimulatedEngine(site.rng, self.kill, device) for device in site.rng.choice(site.boxes)]
         self.service: Service[Any] | None = None
         self.alive = True
         self.callbacks = CallbackGroup()
@@ -89,7 +89,9 @@ class Process:
 class SimulatedSite:
     """The in-memory brokers, and the processes that are connected to them."""
 
-    def __init__(self, loop: VirtualLoop, rng: random.Random) -> None:
+    def __init__(self, loop: VirtualLoop, rng: random.Random, boxes: Sequence[Sequence[str]] = _BOXES) -> None:
+        self.boxes = boxes
+        """The devices that a process may have."""
         self.loop = loop
         self.rng = rng
         self.nats = MemoryNats()

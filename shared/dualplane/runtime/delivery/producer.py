@@ -148,7 +148,14 @@ class Producer:
     """Sends one run. It keeps one frame unconfirmed at most, so a retry can repeat a frame but never reorder it."""
 
     def __init__(
-        self, stream: str, queue: Queue, planes: DataPlanes, run_manager: RunManager, *, exclusive: bool = True
+        self,
+        stream: str,
+        queue: Queue,
+        planes: DataPlanes,
+        run_manager: RunManager,
+        *,
+        exclusive: bool = True,
+        throttle: type[Throttle] = Throttle,
     ) -> None:
         self.stream = stream
         self.run = ""
@@ -161,7 +168,7 @@ class Producer:
         self._broker = self._failover.broker
         self._leg = 0
         self._skip_to = 0
-        self._throttle = Throttle()
+        self._throttle = throttle()
         self._clock_offset_s = 0.0
         self._lock = asyncio.Lock()
         self._closed = False
