@@ -9,7 +9,7 @@ from dualplane.gateway.auth.access import Authenticator
 from dualplane.gateway.auth.admin_token import AdminToken
 from dualplane.gateway.auth.broker_users import BrokerCredentials, BrokerUsers
 from dualplane.gateway.controllers.controller import Controller, controller_problems
-from dualplane.gateway.controllers.outputs import OutputsController, hand_over_database
+from dualplane.gateway.controllers.outputs import OutputsController
 from dualplane.gateway.controllers.queue_repair import repair_queues
 from dualplane.gateway.controllers.store_cleanup import scrub, sweep_tombstones
 from dualplane.gateway.controllers.video_jobs import VideoJobController
@@ -128,7 +128,6 @@ class Wiring:
             Controller("the outputs' login", REPAIR_PERIOD_S, outputs.grant),
             Controller("edited outputs", REPAIR_PERIOD_S, outputs.tidy),
             Controller("deleted outputs", REPAIR_PERIOD_S, outputs.finish_deletions, trigger=queues.outputs_changed),
-            Controller("outputs' counts", 1.0, partial(hand_over_database, settings.dir, self.outputs)),
             Controller("outputs' reports", 1.0, self.outputs.poll),
             Controller("tombstones", 60.0, partial(sweep_tombstones, store)),
             Controller("video jobs", 0.5, video_jobs.reconcile),

@@ -48,7 +48,6 @@ class OutputManager:
 
     def __init__(self, records: Records, data: DataPlanes, store: StatsStore, spawn: Spawn, ca: Path | None) -> None:
         self._running: dict[str, _RunningOutput] = {}
-        self._counted_queue_losses: dict[str, float] = {}
         self._records = records
         self._data = data
         self._store = store
@@ -138,11 +137,10 @@ class OutputManager:
 
     async def _count_lost_queues(self) -> None:
         for name, record in list(self._records.of(OutputRecord).items()):
-            if (lost_at := record.queue_lost_at) and self._counted_queue_losses.get(name) != lost_at:
+            if (lost_at := record.queue_lost_at) and lost_at > self._store.of(name).saved.losses.get("queue_lost", 0):
                 await self._store.call(
                     partial(OutputsDatabase.count_lost_queue, output=name, lost_at=lost_at, now=wall_s())
                 )
-                self._counted_queue_losses[name] = lost_at
 
     async def _discard_rejected(self, name: str, until: float | None) -> None:
         now, existing = wall_s(), set(self._records.of(OutputRecord))

@@ -54,8 +54,6 @@ class OutputsService(Service[Tick]):
         self._manager = OutputManager(self._store.records, data, self._stats, self.spawn, settings.tls_ca)
         self._rejected = RejectedMessages(self._stats)
         self._open_requests = 0
-        self._imports: dict[str, bytearray] = {}
-        """By gateway, the parts of its database that have come so far."""
 
     async def start(self) -> None:
         await self._stats.save()  # It reads the totals, so that our first report has them.
@@ -131,21 +129,6 @@ class OutputsService(Service[Tick]):
                 return await self._rejected.discard(request.output, request.only_id)
             case "retire":
                 await self._manager.retire(request.output)
-            case "import":
-                await self._import(request)
             case _:
                 raise NotFound(f"output {request.output} was just deleted; see `dualplane output list`")
         return None
-
-    async def _import(self, request: OutputRequest) -> None:
-        content = self._imports.pop(request.gateway, bytearray())
-        if request.after > len(content):
-            raise Unavailable("the outputs service was restarted while it took in the gateway's counts; wait a moment")
-        content[request.after :] = request.data
-        if request.data:
-            self._imports[request.gateway] = content
-            return
-        await self._stats.call(lambda database: database.import_legacy(bytes(content)))
-        await self._stats.save()
-        for output in list(self._stats.by_output):
-            await self._stats.load_handled(output)

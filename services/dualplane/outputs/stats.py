@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
 import logging
 import shlex
 import sqlite3
@@ -21,8 +20,7 @@ from dualplane.schemas.names import tenant_of
 
 log = logging.getLogger(__name__)
 
-VERSION = 2
-"""Version 1 is the file of a gateway that sent outputs itself, which `import_legacy` takes in."""
+VERSION = 1
 MAX_KEPT = 10_000
 MAX_KEPT_BYTES = 32 * MIB
 MAX_REMEMBERED = 10_000
@@ -39,20 +37,7 @@ _TABLES = (
     "CREATE TABLE rejected (number INTEGER PRIMARY KEY AUTOINCREMENT, output TEXT, id TEXT, stream TEXT, type TEXT,"
     " at REAL, reason TEXT, bytes INTEGER, body BLOB, UNIQUE (output, id))",
     "CREATE INDEX rejected_by_output ON rejected (output, number, bytes)",
-    "CREATE TABLE applied (key TEXT PRIMARY KEY)",  # Changes that must not be made twice.
 )
-_ADD_COUNT = (
-    "INSERT INTO counts VALUES (?, ?, ?) ON CONFLICT (output, name) DO UPDATE SET value = value + excluded.value"
-)
-_IMPORTS = {
-    "SELECT * FROM counts": _ADD_COUNT,
-    "SELECT * FROM losses": "INSERT OR IGNORE INTO losses VALUES (?, ?, ?)",
-    "SELECT * FROM deleted": "INSERT OR IGNORE INTO deleted VALUES (?, ?)",
-    "SELECT output, id FROM handled ORDER BY number": "INSERT INTO handled VALUES (NULL, ?, ?)",
-    "SELECT output, id, stream, type, at, reason, bytes, body FROM rejected ORDER BY number": (
-        "INSERT OR IGNORE INTO rejected VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)"
-    ),
-}
 
 T = TypeVar("T")
 DropCause = Literal["backlog_full", "deleted"]
@@ -104,7 +89,7 @@ class OutputsDatabase:
     """The SQLite file. Each call blocks, is one transaction, and raises `Unavailable` if the file cannot be used."""
 
     def __init__(self, state_dir: Path) -> None:
-        self._path = state_dir.absolute() / "outputs" / "state.sqlite"
+        self._path = state_dir.absolute() / "outputs" / "outputs.sqlite"
 
     def update(self, changes: Mapping[str, StatsChange]) -> dict[str, Totals]:
         """Returns the totals of every output, with what other services in this folder have added."""
@@ -170,18 +155,11 @@ class OutputsDatabase:
             return count
 
     def count_lost_queue(self, output: str, lost_at: float, now: float) -> None:
-        """One gap for each `lost_at`, however many services see it, and however often."""
+        """One gap, however many services see it, and however often."""
         with self._transaction() as db:
-            if _is_first_time(db, f"{output} lost its queue at {lost_at}"):
-                _apply(db, output, StatsChange(Counter(gaps=1), {"queue_lost": now}))
-
-    def import_legacy(self, content: bytes) -> None:
-        """Adds all that a file of version 1 holds, once."""
-        with self._transaction() as db, contextlib.closing(sqlite3.connect(":memory:")) as legacy:
-            legacy.deserialize(content)
-            if _version(legacy) and _is_first_time(db, hashlib.sha256(content).hexdigest()):
-                for select, insert in _IMPORTS.items():
-                    db.executemany(insert, legacy.execute(select))
+            counted = "SELECT 1 FROM losses WHERE output = ? AND cause = 'queue_lost' AND at >= ?"
+            if not db.execute(counted, [output, lost_at]).fetchone():
+                _apply(db, output, StatsChange(Counter(gaps=1), {"queue_lost": max(now, lost_at)}))
 
     def mark_deleted(self, output: str, at: float, existing: Collection[str]) -> None:
         """Its counts stay for a day at least, so that they can be seen. Those of older deletions go now."""
@@ -223,20 +201,17 @@ def _version(db: sqlite3.Connection) -> int:
     return int(db.execute("PRAGMA user_version").fetchone()[0])
 
 
-def _is_first_time(db: sqlite3.Connection, key: str) -> bool:
-    return db.execute("INSERT OR IGNORE INTO applied VALUES (?)", [key]).rowcount == 1
-
-
 def _is_over_bounds(db: sqlite3.Connection, output: str) -> bool:
     count, size = db.execute("SELECT COUNT(*), TOTAL(bytes) FROM rejected WHERE output = ?", [output]).fetchone()
     return bool(count > MAX_KEPT or size > MAX_KEPT_BYTES)
 
 
 def _apply(db: sqlite3.Connection, output: str, change: StatsChange) -> None:
-    db.executemany(_ADD_COUNT, [(output, *count) for count in change.counts.items()])
-    db.executemany(
-        "INSERT OR REPLACE INTO losses VALUES (?, ?, ?)", [(output, *loss) for loss in change.losses.items()]
-    )
+    add = "INSERT INTO counts VALUES (?, ?, ?) ON CONFLICT (output, name) DO UPDATE SET value = value + excluded.value"
+    for count in change.counts.items():
+        db.execute(add, [output, *count])
+    for loss in change.losses.items():
+        db.execute("INSERT OR REPLACE INTO losses VALUES (?, ?, ?)", [output, *loss])
     if change.handled:
         db.executemany("INSERT INTO handled VALUES (NULL, ?, ?)", [(output, name) for name in change.handled])
         db.execute(

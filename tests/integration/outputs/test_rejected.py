@@ -86,7 +86,7 @@ async def test_only_its_tenant_sees_them_and_only_an_admin_acts(site, receiver):
 
 
 async def test_a_damaged_file_stops_no_alarm_and_loses_no_rejected_one(site, receiver):
-    file = site.folder / "state" / "outputs" / "state.sqlite"
+    file = site.folder / "state" / "outputs" / "outputs.sqlite"
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(b"damaged" * 1000)
     receiver.replies, receiver.usual = ["200 OK"], "400 No"

@@ -1,4 +1,4 @@
-"""The gateway with no outputs service, with several, and with what it stored when it sent outputs itself."""
+"""The gateway with no outputs service, with several, and with one whose replies are large."""
 
 import contextlib
 import json
@@ -9,12 +9,12 @@ from pydantic import SecretStr
 
 from dualplane.gateway import outputs as client
 from dualplane.outputs.service import OutputsService
-from dualplane.runtime.control.plane import inbox, output_replies
+from dualplane.runtime.control.plane import output_replies
 from dualplane.runtime.data.plane import Missing
 from dualplane.schemas.limits import MIB
 from dualplane.schemas.site.outputs import Selection
 from dualplane.schemas.wire.queues import selection_queue
-from tests.support.services.outputs import hook, is_gone, write_legacy_database
+from tests.support.services.outputs import hook, is_gone, write_sample_database
 from tests.support.sites import apply
 from tests.support.waiting import eventually
 
@@ -125,19 +125,17 @@ async def test_one_of_two_services_sends_and_the_other_takes_over(site, receiver
     assert receiver.seqs == [0, 0, 0, 1, 2, 0, 3]
 
 
-async def test_what_the_gateway_stored_is_handed_over_whole_in_parts_that_nats_takes(site, receiver):
+async def test_a_large_rejected_message_is_listed_in_parts_that_nats_takes(site, receiver):
     await site.stop("outputs")
     await site.apply(hook(receiver))
-    path, large = write_legacy_database(site.folder / "state"), {"seq": 3, "note": "x" * 2 * MIB}
+    path, large = write_sample_database(site.folder / "state"), {"seq": 3, "note": "x" * 2 * MIB}
     with contextlib.closing(sqlite3.connect(path)) as db, db:
         body = json.dumps(large).encode()
         db.execute("INSERT INTO rejected VALUES (NULL, 'shop/hook', 'r3', 's', 't', 1, 'no', ?, ?)", [len(body), body])
     sizes, control = [], site.local.control()
     await control.connect()
-    for subject in (inbox("outputs", "outputs"), output_replies("gateway")):
-        await control.subscribe(subject, lambda data: sizes.append(len(data)))
+    await control.subscribe(output_replies("gateway"), lambda data: sizes.append(len(data)))
     await site.start("outputs")
-    await eventually(lambda: not path.exists())
     listed = (await site.listed())["shop/hook"]
     assert [listed[count] for count in ("sent", "shed", "gaps", "kept")] == [40, 3, 1, 3]
     bodies = [each["body"] for each in (await site.ask("GET", REJECTED)).json()["messages"]]
@@ -145,11 +143,3 @@ async def test_what_the_gateway_stored_is_handed_over_whole_in_parts_that_nats_t
     assert (await site.ask("POST", f"{REJECTED}/resend")).json()["sent"] == 3
     assert receiver.bodies == bodies
     assert MIB / 8 < max(sizes) < MIB / 2
-
-
-async def test_a_damaged_file_of_the_gateway_is_a_problem_and_is_left_alone(site):
-    path = site.folder / "state" / "outputs" / "outputs.sqlite"
-    path.parent.mkdir(exist_ok=True)
-    path.write_bytes(b"damaged" * 1000)
-    await eventually(lambda: site.has_problem("move a damaged file away"))
-    assert path.exists()

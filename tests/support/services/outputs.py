@@ -119,8 +119,8 @@ async def is_gone(site, queue):
     return True
 
 
-def write_legacy_database(gateway_dir):
-    path = gateway_dir / "outputs" / "outputs.sqlite"
+def write_sample_database(folder):
+    path = folder / "outputs" / "outputs.sqlite"
     path.parent.mkdir(exist_ok=True)
     with contextlib.closing(sqlite3.connect(path)) as db:
         db.executescript((PROJECT / "tests/compatibility/v1/outputs.sql").read_text())

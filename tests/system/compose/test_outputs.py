@@ -17,14 +17,13 @@ os.rename("/var/lib/dualplane/outputs/draft", "/var/lib/dualplane/outputs/output
 """
 
 
-def test_what_the_gateways_volume_held_moves_to_the_services_own_and_outlives_its_container(stack):
+def test_counts_and_rejected_messages_outlive_the_container(stack):
     def counts():
         [alarm] = json.loads(stack.cli("output", "list", "--json").stdout)["outputs"]
         return alarm["sent"], alarm["kept"]
 
     stored = (PROJECT / "tests/compatibility/v1/outputs.sql").read_text().replace("shop/hook", "yard/alarm")
-    stack.compose("exec", "gateway", "python", "-c", WRITE_DATABASE, stored)
-    until(lambda: not stack.compose("exec", "gateway", "ls", "/var/lib/dualplane/outputs").stdout)
+    stack.compose("exec", "outputs", "python", "-c", WRITE_DATABASE, stored)
     stack.up("--no-deps", "--force-recreate", "outputs")
     until(lambda: counts() == (40, 2))
     assert stack.cli("output", "discard", "yard/alarm").stdout == "discarded 2\n"

@@ -10,7 +10,7 @@ from dualplane.outputs import stats
 from dualplane.outputs.sink import OutputMessage
 from dualplane.outputs.stats import OutputsDatabase
 from dualplane.schemas.errors import Unavailable
-from tests.support.services.outputs import write_legacy_database
+from tests.support.services.outputs import write_sample_database
 
 
 @pytest.mark.parametrize(("bound", "value"), [("MAX_KEPT", 3), ("MAX_KEPT_BYTES", 30)])
@@ -26,23 +26,22 @@ def test_past_its_bound_an_output_sheds_its_own_oldest_with_a_count(tmp_path, mo
 
 def test_the_file_of_a_later_release_is_left_alone(tmp_path):
     OutputsDatabase(tmp_path).handled_ids("shop/hook")
-    with contextlib.closing(sqlite3.connect(tmp_path / "outputs" / "state.sqlite")) as db:
+    with contextlib.closing(sqlite3.connect(tmp_path / "outputs" / "outputs.sqlite")) as db:
         db.execute(f"PRAGMA user_version = {stats.VERSION + 1}")
     with pytest.raises(Unavailable, match="of a later release; upgrade"):
         OutputsDatabase(tmp_path).update({})
 
 
 def test_a_lost_queue_is_one_gap_however_many_services_count_it(tmp_path):
-    for lost_at in (1.0, 1.0, 2.0):
-        OutputsDatabase(tmp_path).count_lost_queue("shop/hook", lost_at, 5.0)
+    for lost_at, now in [(1.0, 2.0), (1.0, 3.0), (9.0, 4.0), (9.0, 5.0)]:  # The gateway's clock may be ahead.
+        OutputsDatabase(tmp_path).count_lost_queue("shop/hook", lost_at, now)
     assert OutputsDatabase(tmp_path).update({})["shop/hook"].counts == Counter(gaps=2)
 
 
-def test_a_gateways_file_is_added_whole_and_once(tmp_path):
-    content, db = write_legacy_database(tmp_path).read_bytes(), OutputsDatabase(tmp_path)
+def test_a_file_of_version_1_opens_whole(tmp_path):
+    write_sample_database(tmp_path)
+    db = OutputsDatabase(tmp_path)
     db.update({"shop/hook": stats.StatsChange(Counter(sent=2))})
-    for _ in range(2):
-        db.import_legacy(content)
     totals = db.update({})
     assert totals["shop/hook"].counts == Counter(sent=42, shed=3, gaps=1, failures=7, rejected=2)
     assert (totals["shop/hook"].losses, totals["shop/old"].counts) == ({"backlog_full": 1.7e9}, {"discarded": 5})

@@ -8,7 +8,7 @@ from dualplane.schemas.limits import KIB
 PART_BYTES = 256 * KIB
 """Anything larger travels in parts, since NATS takes 1 MB by default."""
 
-OutputAction = Literal["list", "rejected", "resend", "discard", "retire", "import"]
+OutputAction = Literal["list", "rejected", "resend", "discard", "retire"]
 
 
 class OutputRequest(Message):
@@ -20,10 +20,8 @@ class OutputRequest(Message):
     action: OutputAction
     output: str = ""
     after: int = 0
-    """Where to go on: a number of a rejected message, or for `import` an offset in bytes."""
+    """The number of the rejected message after which to go on."""
     only_id: str | None = None
-    data: bytes = b""
-    """For `import`: a part of the database of a gateway that sent outputs itself. An empty part ends it."""
 
 
 class OutputReply(Message):

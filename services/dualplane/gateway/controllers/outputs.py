@@ -1,9 +1,6 @@
 """What the outputs service needs done on RabbitMQ and in the store, and has no right to do itself."""
 
-import asyncio
 import contextlib
-import sqlite3
-from pathlib import Path
 
 from dualplane.gateway.outputs import OutputsClient
 from dualplane.gateway.queues.manager import QueueManager
@@ -14,8 +11,6 @@ from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.brokers import BROKER_FAILURES
 from dualplane.runtime.data.plane import Missing, Permission, Topology
 from dualplane.runtime.service.timing import wall_s
-from dualplane.schemas.control.outputs import PART_BYTES
-from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records.cluster import OutputRecord, RetiredOutput, TenantRecord
 from dualplane.schemas.site.outputs import Selection
@@ -115,25 +110,3 @@ class OutputsController:
     async def _try_grant(self, _tenant: str) -> None:
         with contextlib.suppress(*BROKER_FAILURES):  # The next round tries again, and reports it.
             await self.grant()
-
-
-async def hand_over_database(folder: Path, client: OutputsClient) -> None:
-    """Gives an outputs service the counts and rejected messages from when this gateway sent outputs itself."""
-    path = folder / "outputs" / "outputs.sqlite"
-    try:
-        if client.services and (content := await asyncio.to_thread(_read_database, path)):
-            for start in (*range(0, len(content), PART_BYTES), len(content)):
-                await client.tell("import", after=start, data=content[start : start + PART_BYTES])
-            await asyncio.to_thread(path.unlink, missing_ok=True)  # Last: the service ignores a second copy.
-    except (sqlite3.Error, OSError) as error:
-        raise Unavailable(f"cannot hand over {path} ({error}); check the disk, or move a damaged file away") from None
-
-
-def _read_database(path: Path) -> bytes:
-    """Through SQLite, which first undoes what a crash left half written."""
-    if not path.exists() or not path.stat().st_size:
-        return b""
-    with contextlib.closing(sqlite3.connect(path)) as db:
-        if db.execute("PRAGMA quick_check").fetchone() != ("ok",):
-            raise sqlite3.DatabaseError("it is damaged")
-        return db.serialize()
