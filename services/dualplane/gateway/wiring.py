@@ -111,7 +111,7 @@ class Wiring:
             *(self.authenticator, self.credentials, self.tokens),
             *(self.site, self.streams, self.subscriptions, workers, jobs, cameras),
             *(self.producers, infer, previews, status, checkups),
-            *(self.outputs, store, model_folder, job_files),
+            *(self.outputs, store, records, model_folder, job_files),
         ]
 
         # All periodic work. Each step has a task of its own, so that a slow RabbitMQ does not leave our records stale.

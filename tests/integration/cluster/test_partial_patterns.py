@@ -163,7 +163,7 @@ async def test_a_repair_does_not_bring_back_a_subscription_that_another_gateway_
 
     async def absent_by_now(broker, tenant, queues):
         if tenant == "shop":
-            await gateways[1].subscriptions.delete("shop/tills", force=True)
+            await gateways[1].subscriptions.delete("shop/tills", gateways[1].authenticator.first_admin, force=True)
         return await absent(broker, tenant, queues)
 
     monkeypatch.setattr(MemoryBroker, "missing_queues", absent_by_now)

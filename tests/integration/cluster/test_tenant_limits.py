@@ -93,8 +93,8 @@ def test_queues_are_refused_before_their_parts_get_too_small_and_the_advice_is_e
     check_limits(fake.records, allowed)
     for record in allowed:
         fake.put(record)
-    assert QueueLimits(fake.records).standing_caps("shop")["standing"].max_bytes == 512 * KIB
-    assert QueueLimits(fake.records).standing_caps("default")["standing"] is None
+    assert QueueLimits(fake.records).permanent_caps("shop")["standing"].max_bytes == 512 * KIB
+    assert QueueLimits(fake.records).permanent_caps("default")["standing"] is None
 
 
 async def test_a_tenants_queues_stay_within_max_queued_and_every_frame_gets_its_outcome(local, cluster, folder):

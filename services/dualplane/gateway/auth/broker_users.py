@@ -22,7 +22,6 @@ from dualplane.schemas.wire.queues import durable_queue_id
 
 log = logging.getLogger(__name__)
 
-
 _OUR_USER = re.compile(f"({USER_PREFIX}|{ADMIN_PREFIX})[0-9a-f]{{12}}")
 _MAX_ROUNDS = 3
 

@@ -45,9 +45,8 @@ async def scrub(store: Store, control: ControlPlane, editing: Editing) -> None:
     if is_scrubbed(store):
         return
     async with editing():
-        await store.delete(
-            ScrubRecord, _RECORD_NAME
-        )  # First: once they are sealed, nothing else tells that work is left.
+        # First: once they are sealed, nothing else tells that work is left.
+        await store.delete(ScrubRecord, _RECORD_NAME)
         for kind, name in list(store.in_clear):
             if record := store.records.of(kind).get(name):
                 await store.put(record)

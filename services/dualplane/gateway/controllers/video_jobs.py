@@ -163,7 +163,9 @@ class VideoJobController:
             stored = self._records.of(JobProgress).get(name) or JobProgress(name=name)
             if not stored.ending and (progress := await self._advance(job, work, stored)):
                 await self._record(progress)
-        await self._delete_left_over()  # Last, since it fails while any broker is down.
+        if self._left_over():  # Last, since it fails while any broker is down.
+            async with self._writer.editing():
+                await self._writer.perform(*self._left_over())
 
     async def sweep(self) -> None:
         """Deletes the videos and logs that no job needs any more."""
@@ -217,11 +219,6 @@ class VideoJobController:
             async with self._writer.editing() as store:
                 if progress.name in self._records.of(JobRecord):
                     await store.put(progress)
-
-    async def _delete_left_over(self) -> None:
-        if self._left_over():
-            async with self._writer.editing():
-                await self._writer.perform(*self._left_over())
 
     def _left_over(self) -> list[Step]:
         kinds: tuple[type[DesiredRecord], ...] = (StreamRecord, SubscriptionRecord)

@@ -3,8 +3,7 @@
 from dualplane.gateway.auth.access import Caller
 from dualplane.gateway.dashboard.views import CameraView, camera_view
 from dualplane.gateway.state.models import ModelService
-from dualplane.gateway.state.site_plan import Step, check_references, with_zone, without_zone
-from dualplane.gateway.state.stream_checks import check_stream
+from dualplane.gateway.state.site_plan import Step, check_references, check_stream, with_zone, without_zone
 from dualplane.gateway.state.streams import StreamService
 from dualplane.gateway.state.writer import StateWriter
 from dualplane.policy.tenancy.limits import check_limits

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from dualplane.gateway.health.services import NO_OUTPUT_IS_SENT
-from dualplane.schemas.api import causes
 from dualplane.schemas.api import causes as c
 from dualplane.schemas.api.status import Problem
 from dualplane.schemas.names import tenant_of
@@ -115,7 +114,7 @@ class ProblemStartTimes:
         stamped = []
         for problem in problems:
             keys = _keys(problem)
-            own = inactive_since if inactive_since and problem.cause in (causes.IDLE, causes.STALLED) else {}
+            own = inactive_since if inactive_since and problem.cause in (c.IDLE, c.STALLED) else {}
             for key, about in keys.items():
                 self.since.setdefault(key, own.get(about) or problem.since or now)
                 self._kept_until[key] = now + _GAP_S
@@ -127,7 +126,7 @@ class ProblemStartTimes:
 
 def _keys(problem: Problem) -> dict[str, str]:
     """Each with what it is about."""
-    if problem.cause == causes.BROKER_ALARM:  # Of which one broker can have two.
+    if problem.cause == c.BROKER_ALARM:  # Of which one broker can have two.
         return {f"{problem.cause} {problem.message}": problem.subject}
-    by_stream = problem.tenant is not None and problem.cause != causes.SUBSCRIPTION
+    by_stream = problem.tenant is not None and problem.cause != c.SUBSCRIPTION
     return {f"{problem.cause} {about}": about for about in (by_stream and problem.streams) or [problem.subject]}

@@ -15,7 +15,6 @@ from dualplane.gateway.dashboard.page import page_files
 from dualplane.gateway.health.probes import DiskProbe
 from dualplane.gateway.http import (
     dashboard_routes,
-    frame_routes,
     job_routes,
     output_routes,
     result_routes,
@@ -30,16 +29,6 @@ from dualplane.gateway.http.middleware import AuthMiddleware
 from dualplane.schemas.api.bodies import ErrorBody
 from dualplane.schemas.errors import DualplaneError, InvalidInput, Unavailable
 
-_PUBLIC_ROUTES = (
-    status_routes,
-    site_routes,
-    stream_routes,
-    frame_routes,
-    result_routes,
-    job_routes,
-    output_routes,
-    token_routes,
-)
 _DISK_FULL = (
     "a disk of the cluster is full, so nothing can be stored; "
     "make room on the one that `dualplane status --problems` shows an admin, and try again"
@@ -50,7 +39,7 @@ def describe_app() -> FastAPI:
     """The routes alone, which is enough for the OpenAPI document."""
     # No documentation pages: they would load their scripts from the internet.
     app = FastAPI(title="dualplane gateway", version="1", docs_url=None, redoc_url=None)
-    for routes in _PUBLIC_ROUTES:
+    for routes in (status_routes, site_routes, stream_routes, result_routes, job_routes, output_routes, token_routes):
         app.include_router(
             routes.router,
             prefix="/v1",

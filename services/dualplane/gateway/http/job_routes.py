@@ -3,7 +3,7 @@
 import asyncio
 from typing import Annotated
 
-from fastapi import APIRouter, Header, Path, Query, Request
+from fastapi import APIRouter, Depends, Header, Path, Query, Request
 from fastapi.responses import FileResponse, Response
 
 from dualplane.gateway.auth.access import FILES, Caller
@@ -20,11 +20,16 @@ from dualplane.schemas.names import PlainName
 Jobs = Annotated[JobService, provide(JobService)]
 Files = Annotated[JobFiles, provide(JobFiles)]
 TheStore = Annotated[Store, provide(Store)]
+Offset = Annotated[int, Query(ge=0)]
+
+
+async def _require_service(caller: TheCaller) -> None:
+    if caller.role != FILES:
+        raise Forbidden("only the cluster's services may do this; check their DUALPLANE_FILES_TOKEN")
+
 
 router = APIRouter(tags=["jobs"])
-for_services = APIRouter(include_in_schema=False)
-
-Offset = Annotated[int, Query(ge=0)]
+for_services = APIRouter(include_in_schema=False, dependencies=[Depends(_require_service)])
 
 
 @router.post("/job-videos", openapi_extra={"requestBody": BINARY})
@@ -78,41 +83,31 @@ async def append_job_log(
     offset: Offset,
     request: Request,
     files: Files,
-    caller: TheCaller,
     succeeded: bool = False,
 ) -> LogSize:
-    _require_service(caller)
     size = files.append_log(job, attempt, offset, await request.body(), succeeded=succeeded)
     await asyncio.to_thread(files.sync_log, job)  # The runner may now remove the only other copy.
     return LogSize(size=size)
 
 
 @for_services.get("/control-plane", status_code=204)
-async def check_control_plane(store: TheStore, caller: TheCaller) -> None:
+async def check_control_plane(store: TheStore) -> None:
     """Tells a runner that cannot reach NATS whether the rest of the cluster can."""
-    _require_service(caller)
     await store.refresh()
 
 
 @for_services.get("/jobs/{job}/cue")
-async def cue_video(job: str, jobs: Jobs, files: Files, caller: TheCaller) -> VideoStart:
-    _require_service(caller)
+async def video_start(job: str, jobs: Jobs, files: Files) -> VideoStart:
     record, work, video = jobs.video_job(job)
     done, _ = await asyncio.to_thread(files.count_results, job)
     return VideoStart(skip=done, fps=work.fps, size_bytes=video.stat().st_size, starts_at=record.submitted_at)
 
 
 @for_services.get("/jobs/{job}/video")
-async def download_video(job: str, jobs: Jobs, caller: TheCaller) -> FileResponse:
-    _require_service(caller)
+async def download_video(job: str, jobs: Jobs) -> FileResponse:
     *_, video = jobs.video_job(job)
     return FileResponse(video, media_type="application/octet-stream")
 
 
 def _shown(job: Job, caller: Caller) -> Job:
     return job if caller.tenant is None else job_for_tenant(job)
-
-
-def _require_service(caller: Caller) -> None:
-    if caller.role != FILES:
-        raise Forbidden("only the cluster's services may do this; check their DUALPLANE_FILES_TOKEN")

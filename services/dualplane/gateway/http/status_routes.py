@@ -7,14 +7,19 @@ from fastapi import APIRouter, Query
 
 from dualplane.gateway.auth.broker_users import BrokerCredentials
 from dualplane.gateway.http.dependencies import Host, TheCaller, provide
+from dualplane.gateway.status.cluster import build_usage, list_profiles
 from dualplane.gateway.status.service import CheckupService, StatusService
+from dualplane.policy.cluster.records import Records
+from dualplane.policy.tenancy.metering import utc_day
 from dualplane.runtime.data.brokers import BROKER_FAILURES
+from dualplane.runtime.service.timing import wall_s
 from dualplane.schemas.api.status import Profiles, Status
 from dualplane.schemas.api.usage import Period, UsageReport
 from dualplane.schemas.control.checkup import Checkup
 from dualplane.schemas.names import DEFAULT_TENANT
 
 Reports = Annotated[StatusService, provide(StatusService)]
+TheRecords = Annotated[Records, provide(Records)]
 Checkups = Annotated[CheckupService, provide(CheckupService)]
 Credentials = Annotated[BrokerCredentials, provide(BrokerCredentials)]
 
@@ -30,18 +35,18 @@ async def status(reports: Reports, caller: TheCaller) -> Status:
 
 
 @router.get("/usage")
-async def usage(period: Annotated[Period, Query()], reports: Reports, caller: TheCaller) -> UsageReport:
+async def usage(period: Annotated[Period, Query()], records: TheRecords, caller: TheCaller) -> UsageReport:
     """Each tenant's device-seconds, frames and bytes. A tenant's token sees only that tenant's."""
     if caller.tenant is None:
         caller.require_admin()
-    return reports.usage(period, caller)
+    return build_usage(records, period, utc_day(wall_s()), caller.sees)
 
 
 @router.get("/profiles")
-async def profiles(reports: Reports, caller: TheCaller) -> Profiles:
+async def profiles(records: TheRecords, caller: TheCaller) -> Profiles:
     """How long each model takes on each kind of device, as measured or estimated."""
     caller.require_admin()
-    return reports.profiles()
+    return list_profiles(records)
 
 
 @router.post("/checkups")

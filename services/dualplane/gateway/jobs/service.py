@@ -10,7 +10,7 @@ from dualplane.gateway.auth.access import Caller
 from dualplane.gateway.jobs.files import JobFiles
 from dualplane.gateway.jobs.views import live_view, past_view
 from dualplane.gateway.state.models import ModelService
-from dualplane.gateway.state.site_plan import tenants, unknown_tenant
+from dualplane.gateway.state.site_plan import check_tenant, tenants
 from dualplane.gateway.state.writer import StateWriter
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.jobs.active import is_image_allowed
@@ -108,8 +108,7 @@ class JobService:
         caller.require("produce", tenant)
         if tenant not in tenants(self._records):
             await self._writer.refresh()
-        if tenant not in tenants(self._records):
-            raise unknown_tenant(tenant, tenants(self._records))
+            check_tenant(tenant, tenants(self._records))
         return tenant
 
     def _check_container(self, work: ContainerWork) -> None:

@@ -47,14 +47,14 @@ class QueueCaps:
                 budget, large = limits.budgets.get(tenant), self._applied.get((tenant, "large"))
                 members = large.queues if large else ()
                 await self._cap(tenant, "large", budget.large_cap(needs[tenant], members) if budget else None)
-                for group, cap in limits.standing_caps(tenant).items():
+                for group, cap in limits.permanent_caps(tenant).items():
                     await self._cap(tenant, group, cap)
 
     async def cap_temporary(self, tenant: str) -> None:
         async with self._temporary_locks[tenant]:
             with contextlib.suppress(Missing):  # As in `_cap`.
                 readers = await self._topology.count_temporary_queues(tenant)
-                await self._cap(tenant, "passing", self.limits.passing_cap(tenant, readers))
+                await self._cap(tenant, "passing", self.limits.temporary_cap(tenant, readers))
 
     @contextlib.asynccontextmanager
     async def room_for_reader(self, tenant: str) -> AsyncIterator[None]:
@@ -64,7 +64,7 @@ class QueueCaps:
             with contextlib.suppress(Missing):
                 readers += await self._topology.count_temporary_queues(tenant)
             limits.check_room_for_reader(tenant, readers)
-            await self._cap(tenant, "passing", limits.passing_cap(tenant, readers))
+            await self._cap(tenant, "passing", limits.temporary_cap(tenant, readers))
             yield
 
     async def repair(self, nodes: Iterable[BrokerNode]) -> None:

@@ -2,17 +2,11 @@
 
 import asyncio
 import contextlib
+from dataclasses import dataclass
 
 from dualplane.gateway.auth.broker_users import BrokerUsers
+from dualplane.gateway.state import site_plan
 from dualplane.gateway.state.models import ModelService
-from dualplane.gateway.state.site_plan import (
-    Step,
-    check_guarantees,
-    check_references,
-    check_room,
-    keep_drawn_zones,
-    plan_site,
-)
 from dualplane.gateway.state.writer import StateWriter
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
@@ -52,7 +46,7 @@ class DryRunService:
             del self._replies[next(iter(self._replies))]
         self._replied.set()
 
-    async def predict(self, steps: list[Step]) -> LoadFit:
+    async def predict(self, steps: list[site_plan.Step]) -> LoadFit:
         after, with_models = self._records.copy(), self._records.copy()
         for step in steps:
             if step.new:
@@ -88,33 +82,26 @@ class DryRunService:
         return [each for each in tasks if each.pair.identity in identities and each.pair not in self._replies]
 
 
+@dataclass
 class SiteService:
     """Turns a site into changes, checks them all, and then carries them out unless it is a dry run."""
 
-    def __init__(
-        self,
-        writer: StateWriter,
-        membership: Membership,
-        models: ModelService,
-        dry_runs: DryRunService,
-        users: BrokerUsers,
-    ) -> None:
-        self._writer = writer
-        self._records = writer.records
-        self._membership = membership
-        self._models = models
-        self._dry_runs = dry_runs
-        self._users = users
+    _writer: StateWriter
+    _membership: Membership
+    _models: ModelService
+    _dry_runs: DryRunService
+    _users: BrokerUsers
 
     async def apply(self, site: Site, *, dry_run: bool, prune: bool) -> Applied:
+        records = self._writer.records
         await self._writer.refresh()
-        check_references(site, self._records)
-        check_room(site, self._records, prune=prune)
+        site_plan.check_references(site, records)
+        site_plan.check_room(site, records, prune=prune)
         models = await self._models.resolve_all(site)  # Before we take the lock: it can take minutes.
         async with self._writer.editing():
-            plan = plan_site(site, models, self._records, prune=prune)
-            steps = list(keep_drawn_zones(plan.steps, {**self._records.of(ModelRecord), **models}))
-            check_guarantees(steps, self._records, self._membership)
+            plan = site_plan.plan_site(site, models, records, prune=prune)
+            steps = list(site_plan.keep_drawn_zones(plan.steps, {**records.of(ModelRecord), **models}))
+            site_plan.check_guarantees(steps, records, self._membership)
             await self._writer.check_nothing_is_lost(steps)
             if not dry_run:
                 await self._writer.perform(*steps)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from dualplane.gateway.auth.ownership import check_named_owners, with_owner
 from dualplane.gateway.fixes import delete_command
-from dualplane.gateway.state.stream_checks import check_stream
 from dualplane.inference.sources import CATALOG
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
@@ -28,7 +27,7 @@ from dualplane.schemas.records.jobs import ImageRecord
 from dualplane.schemas.site.cameras import is_camera
 from dualplane.schemas.site.outputs import Selection
 from dualplane.schemas.site.secrets import unresolved
-from dualplane.schemas.site.spec import MAX_ZONES, Site, TenantSpec, ZoneSpec
+from dualplane.schemas.site.spec import MAX_ZONES, Site, StreamSpec, TenantSpec, ZoneSpec
 
 # Each may refer to those before it.
 _KINDS: tuple[type[DesiredRecord], ...] = (
@@ -71,10 +70,10 @@ def tenants(records: Records) -> list[str]:
     return sorted({DEFAULT_TENANT, *records.of(TenantRecord)})
 
 
-def unknown_tenant(name: str, known: list[str], path: KeyPath = ()) -> NotFound:
-    return NotFound(
-        f"there is no tenant {name!r}; add it under tenants in the site file, or {suggest(name, known)}", path
-    )
+def check_tenant(name: str, known: list[str], path: KeyPath = ()) -> None:
+    if name not in known:
+        fix = f"add it under tenants in the site file, or {suggest(name, known)}"
+        raise NotFound(f"there is no tenant {name!r}; {fix}", path)
 
 
 def unknown_model(name: str, known: list[str], path: KeyPath = ()) -> NotFound:
@@ -89,8 +88,7 @@ def check_references(site: Site, records: Records) -> None:
     known_tenants = [*site.tenants, *tenants(records)]
     for section, names in (("streams", site.streams), ("subscriptions", site.subscriptions), ("outputs", site.outputs)):
         for name in names:
-            if tenant_of(name) not in known_tenants:
-                raise unknown_tenant(tenant_of(name), known_tenants, (section, name))
+            check_tenant(tenant_of(name), known_tenants, (section, name))
     known_models = list({*site.models, *records.of(ModelRecord), *CATALOG})
     for name, spec in site.streams.items():
         if spec.model not in known_models:
@@ -105,8 +103,33 @@ def check_references(site: Site, records: Records) -> None:
             )
 
 
+def check_stream(name: str, spec: StreamSpec, models: Models) -> None:
+    for key, stage in spec.model_stages.items():
+        if (decoder := models[stage.model].decoder) not in (None, stage.decoder):
+            message = f"{key} needs a model with the decoder {stage.decoder}, but {stage.model} has {decoder}"
+            raise InvalidInput(f"{message}; use another", ("streams", name, key, "model"))
+    model = models[spec.model]
+    if model.finds is None:
+        return
+    for path, labels in _uses_of_detections(spec):
+        if not model.finds:
+            raise InvalidInput(f"model {model.name} finds no objects; use a detector", ("streams", name, *path))
+        for label in labels:
+            if label not in model.finds:
+                is_unnamed = all(each.isdigit() for each in model.finds) and not label.isdigit()
+                fix = "give the model `labels`, such as coco" if is_unnamed else suggest(label, model.finds)
+                message = f"model {model.name} has no label {label!r}; {fix}"
+                raise InvalidInput(message, ("streams", name, *path, "labels"))
+
+
+def _uses_of_detections(spec: StreamSpec) -> Iterator[tuple[KeyPath, tuple[str, ...]]]:
+    yield from ((("zones", name), zone.labels) for name, zone in spec.zones.items())
+    yield from ((("lines", name), line.labels) for name, line in spec.lines.items())
+    yield from (((key,), stage.labels) for key, stage in spec.model_stages.items())
+
+
 def check_room(site: Site, records: Records, *, prune: bool) -> None:
-    """As quick: the tenants' limits do not depend on the models."""
+    """Quick enough to come before any download, since the tenants' limits do not depend on the models."""
     wanted = {(type(record), record.name): record for record in _wanted(site, {})}
     stored = [record for kind in _KINDS for record in records.of(kind).values()]
     pruned = [record for record in stored if prune and record.from_site and (type(record), record.name) not in wanted]
@@ -125,7 +148,7 @@ def _check_resolved(site: Site) -> None:
                 )
 
 
-def plan_site(site: Site, models: Mapping[str, ModelRecord], records: Records, *, prune: bool) -> SitePlan:
+def plan_site(site: Site, models: Models, records: Records, *, prune: bool) -> SitePlan:
     """`models` has a record for each of the site's models, and for each catalog name that it uses."""
     for name, spec in site.streams.items():
         check_stream(name, spec, {**records.of(ModelRecord), **models})
@@ -169,7 +192,7 @@ def check_guarantees(steps: list[Step], records: Records, membership: Membership
         )
 
 
-def _wanted(site: Site, models: Mapping[str, ModelRecord]) -> Iterator[DesiredRecord]:
+def _wanted(site: Site, models: Models) -> Iterator[DesiredRecord]:
     yield from (TenantRecord(name=name, spec=spec, from_site=True) for name, spec in site.tenants.items())
     yield from (ImageRecord(name=pattern, from_site=True) for pattern in site.images)
     yield from models.values()
@@ -184,6 +207,7 @@ def _wanted(site: Site, models: Mapping[str, ModelRecord]) -> Iterator[DesiredRe
 
 
 def _parts(records: Records) -> list[SubscriptionRecord]:
+    """A subscription to every tenant is stored as one part in each tenant."""
     return [each for each in records.of(SubscriptionRecord).values() if each.every_tenant]
 
 

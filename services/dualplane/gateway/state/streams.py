@@ -3,7 +3,7 @@
 import contextlib
 
 from dualplane.gateway.state.models import ModelService
-from dualplane.gateway.state.site_plan import Step, tenants, unknown_tenant
+from dualplane.gateway.state.site_plan import Step, check_tenant, tenants
 from dualplane.gateway.state.writer import StateWriter
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
@@ -75,15 +75,11 @@ class StreamService:
 
     async def delete(self, stream: str, *, force: bool) -> None:
         async with self._writer.editing():
-            step = Step(self.find(stream), None)
-            if not force:
-                await self._writer.check_nothing_is_lost([step])
-            await self._writer.perform(step)
+            await self._writer.delete(self.find(stream), force=force)
 
     async def _write(self, stream: str, options: StreamOptions) -> StreamRecord | None:
         async with self._writer.editing():
-            if tenant_of(stream) not in tenants(self._records):
-                raise unknown_tenant(tenant_of(stream), tenants(self._records))
+            check_tenant(tenant_of(stream), tenants(self._records))
             old = self._records.of(StreamRecord).get(stream)
             if old is None:
                 await self._add(_new_stream(stream, options))

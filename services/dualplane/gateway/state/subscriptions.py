@@ -6,19 +6,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+from dualplane.gateway.auth import ownership
 from dualplane.gateway.auth.access import Caller
 from dualplane.gateway.auth.broker_users import BrokerUsers
-from dualplane.gateway.auth.ownership import (
-    FIRST_ADMIN,
-    NOBODY,
-    check_may_use,
-    check_room_to_own,
-    names_by_owner,
-    owner_of,
-)
 from dualplane.gateway.fixes import delete_command
 from dualplane.gateway.queues.manager import QueueManager
-from dualplane.gateway.state.site_plan import Step, tenants, unknown_tenant
+from dualplane.gateway.state.site_plan import Step, check_tenant, tenants
 from dualplane.gateway.state.tokens import TokenService
 from dualplane.gateway.state.writer import StateWriter
 from dualplane.policy.tenancy.limits import check_limits
@@ -71,8 +64,7 @@ class SubscriptionService:
             await self._writer.refresh()
         tenant, nonce = tenant_of(wanted.pattern), secrets.token_hex(16)
         if tenant != "*":
-            if tenant not in (known := tenants(self._records)):
-                raise unknown_tenant(tenant, known)
+            check_tenant(tenant, tenants(self._records))
             return OpenedFeeds([await self._feed(tenant, wanted, nonce, caller)])
         reader = wanted.reader or nonce
         if wanted.durable is None:
@@ -104,20 +96,16 @@ class SubscriptionService:
 
     async def save_cursor(self, name: str, positions: Sequence[RunPosition], caller: Caller) -> None:
         async with self._writer.editing() as store:
-            check_may_use(caller, self.find(name), self._records)
+            ownership.check_may_use(caller, self.find(name), self._records)
             await store.put(CursorRecord(name=name, positions=list(positions)))
 
-    async def delete(self, name: str, caller: Caller | None = None, *, force: bool) -> None:
+    async def delete(self, name: str, caller: Caller, *, force: bool) -> None:
         async with self._writer.editing():
             record = self.find(name)
-            if caller:
-                check_may_use(caller, record, self._records)
-                if record.from_site:
-                    caller.require_admin()
-            step = Step(record, None)
-            if not force:
-                await self._writer.check_nothing_is_lost([step])
-            await self._writer.perform(step)
+            ownership.check_may_use(caller, record, self._records)
+            if record.from_site:
+                caller.require_admin()
+            await self._writer.delete(record, force=force)
 
     async def transfer(self, name: str, token: str, caller: Caller) -> TokenInfo:
         """`token` is the new owner's id or name."""
@@ -143,7 +131,7 @@ class SubscriptionService:
             await self._queues.declare_temporary(queue)
             return Feed(queue=queue)
         name = subscription_name(tenant, wanted.durable)
-        owner = (caller and caller.token_id) or FIRST_ADMIN
+        owner = (caller and caller.token_id) or ownership.FIRST_ADMIN
         asked = SubscriptionRecord(
             name=name, pattern=pattern, every_tenant=tenant_of(wanted.pattern) == "*", owner=owner
         )
@@ -151,7 +139,7 @@ class SubscriptionService:
         await self._create_or_take(asked, may_create=wanted.create, may_take=bool(caller and caller.role != "admin"))
         record = self.find(name)
         if caller:
-            check_may_use(caller, record, self._records)
+            ownership.check_may_use(caller, record, self._records)
         if record.pattern != pattern:
             raise Refused(
                 f"subscription {name} follows {record.pattern}; "
@@ -175,7 +163,7 @@ class SubscriptionService:
         except Unavailable:
             # One that exists is read without the store, unless it has yet to be taken.
             stored = self._records.of(SubscriptionRecord).get(asked.name)
-            if stored is None or (may_take and owner_of(stored, self._records) is None):
+            if stored is None or (may_take and ownership.owner_of(stored, self._records) is None):
                 raise
 
     def _step_to(self, asked: SubscriptionRecord, *, may_create: bool, may_take: bool) -> Step | None:
@@ -184,17 +172,18 @@ class SubscriptionService:
             return Step(None, asked) if may_create else None
         if old.pattern != asked.pattern:
             return None
-        if may_take and owner_of(old, self._records) is None:
+        if may_take and ownership.owner_of(old, self._records) is None:
             return Step(old, old.model_copy(update={"owner": asked.owner}))
         if may_create and asked.every_tenant and not old.every_tenant:
-            return Step(old, old.model_copy(update={"every_tenant": True, "owner": old.owner or NOBODY}))
+            return Step(old, old.model_copy(update={"every_tenant": True, "owner": old.owner or ownership.NOBODY}))
         return None
 
     async def _write(self, step: Step) -> None:
         new = step.new
         assert isinstance(new, SubscriptionRecord)
         if (token := self._records.of(TokenRecord).get(new.owner or "")) and token.role == "subscriber":
-            check_room_to_own({new.name, *names_by_owner(self._records, tenant_of(new.name))[token.name]})
+            owned = ownership.names_by_owner(self._records, tenant_of(new.name))[token.name]
+            ownership.check_room_to_own({new.name, *owned})
         await self._writer.perform(step)
 
     async def _new_feeds(self, wanted: Subscribe, reader: str, caller: Caller | None) -> list[Feed]:

@@ -3,12 +3,14 @@
 import asyncio
 import secrets
 import time
+from dataclasses import dataclass
 
 from dualplane.gateway.auth.access import TOKEN_PREFIX, USER_PREFIX, Authenticator, Caller, digest
 from dualplane.gateway.auth.admin_token import AdminToken
 from dualplane.gateway.auth.broker_users import BrokerUsers
-from dualplane.gateway.state.site_plan import tenants, unknown_tenant
+from dualplane.gateway.state.site_plan import check_tenant, tenants
 from dualplane.gateway.state.writer import StateWriter
+from dualplane.policy.cluster.records import Records
 from dualplane.runtime.data.plane import Topology
 from dualplane.schemas.api.bodies import CreatedToken, RotatedToken, TokenInfo, TokenRequest
 from dualplane.schemas.errors import DualplaneError, NotFound, Refused, Unavailable
@@ -21,23 +23,15 @@ _REVOKE_S = 10.0
 """Well within what a client waits for the reply."""
 
 
+@dataclass
 class TokenService:
     """Creates, lists and revokes tokens, and replaces the first admin token."""
 
-    def __init__(
-        self,
-        writer: StateWriter,
-        topology: Topology,
-        authenticator: Authenticator,
-        users: BrokerUsers,
-        admin: AdminToken,
-    ) -> None:
-        self._writer = writer
-        self._records = writer.records
-        self._topology = topology
-        self._authenticator = authenticator
-        self._users = users
-        self._admin = admin
+    _writer: StateWriter
+    _topology: Topology
+    _authenticator: Authenticator
+    _users: BrokerUsers
+    _admin: AdminToken
 
     async def create(self, request: TokenRequest, caller: Caller) -> CreatedToken:
         tenant = request.tenant or caller.tenant or (None if request.role == "admin" else DEFAULT_TENANT)
@@ -53,11 +47,11 @@ class TokenService:
             created_at=time.time(),
         )
         async with self._writer.editing() as store:
-            self._check(record)
+            _check(record, store.records)
             await store.put(record)
             try:
                 # Now, so that a plain AMQP client can use it without ever calling the gateway.
-                scope = [tenant] if tenant else tenants(self._records)
+                scope = [tenant] if tenant else tenants(store.records)
                 await self._users.grant(self._authenticator.identify(token), scope)
             except Unavailable:
                 await store.delete(TokenRecord, identifier)
@@ -66,7 +60,7 @@ class TokenService:
 
     def visible(self, caller: Caller) -> list[TokenInfo]:
         caller.require_admin(caller.tenant)
-        records = [record for record in self._records.of(TokenRecord).values() if caller.sees(record.tenant)]
+        records = [record for record in self._writer.records.of(TokenRecord).values() if caller.sees(record.tenant)]
         return [_info(record) for record in sorted(records, key=lambda record: record.created_at)]
 
     def find(self, id_or_name: str, caller: Caller, tenant: str | None = None) -> TokenInfo:
@@ -103,15 +97,15 @@ class TokenService:
             return RotatedToken(token=token, pending=str(error) or "RabbitMQ did not answer")
         return RotatedToken(token=token)
 
-    def _check(self, new: TokenRecord) -> None:
-        known = tenants(self._records)
-        if new.tenant is not None and new.tenant not in known:
-            raise unknown_tenant(new.tenant, known)
-        siblings = [record for record in self._records.of(TokenRecord).values() if record.tenant == new.tenant]
-        if len(siblings) >= MAX_TOKENS_PER_TENANT:
-            raise Refused(f"a tenant may have {MAX_TOKENS_PER_TENANT} tokens; revoke some")
-        if new.label and any(record.label == new.label for record in siblings):
-            raise Refused(f"there is a token named {new.label} already; revoke it, or choose another name")
+
+def _check(new: TokenRecord, records: Records) -> None:
+    if new.tenant is not None:
+        check_tenant(new.tenant, tenants(records))
+    siblings = [record for record in records.of(TokenRecord).values() if record.tenant == new.tenant]
+    if len(siblings) >= MAX_TOKENS_PER_TENANT:
+        raise Refused(f"a tenant may have {MAX_TOKENS_PER_TENANT} tokens; revoke some")
+    if new.label and any(record.label == new.label for record in siblings):
+        raise Refused(f"there is a token named {new.label} already; revoke it, or choose another name")
 
 
 def _info(record: TokenRecord) -> TokenInfo:

@@ -19,6 +19,7 @@ from dualplane.runtime.data.plane import DataPlane, Missing
 from dualplane.runtime.service.timing import wall_s
 from dualplane.schemas.errors import Refused
 from dualplane.schemas.names import DEFAULT_TENANT, matches
+from dualplane.schemas.records.base import DesiredRecord
 from dualplane.schemas.records.bookmarks import BookmarkRecord
 from dualplane.schemas.records.cluster import (
     CursorRecord,
@@ -66,6 +67,11 @@ class StateWriter:
 
     async def refresh(self) -> None:
         await self._store.refresh()
+
+    async def delete(self, record: DesiredRecord, *, force: bool) -> None:
+        if not force:
+            await self.check_nothing_is_lost([Step(record, None)])
+        await self.perform(Step(record, None))
 
     async def check_nothing_is_lost(self, steps: Sequence[Step]) -> None:
         """Refuses steps that would delete a lossless queue with something in it."""

@@ -1,7 +1,7 @@
 """Watches the brokers, the services and the streams, and keeps in the store what a later gateway must know."""
 
 import contextlib
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Set
 
 from dualplane.gateway.health.probes import QueueProbe, RabbitProbe
 from dualplane.gateway.health.progress import ProgressTracker, activities, quiet_streams
@@ -87,7 +87,9 @@ class HealthMonitor:
     def _with_every_problem(self, *, for_tenants: bool = False) -> Status:
         now, seen = wall_s(), self._observe()
         self._track_progress(seen.blocked)
-        own = [*self._nats_problems(), *broker_problems(self._brokers.alarms, len(self._brokers.names))]
+        own = list(broker_problems(self._brokers.alarms, len(self._brokers.names)))
+        if (since := self._cut_off_since) is not None:
+            own.insert(0, Problem.of("NATS", _NATS_DOWN, cause=causes.NATS_DOWN).model_copy(update={"since": since}))
         seen = seen._replace(problems=[*own, *seen.problems], inactive=self._progress.inactive)
         status = build_status(self._store.records, self._membership, seen, now, for_tenants=for_tenants)
         inactive_since = {name: each.since for name, each in seen.inactive.items()}
@@ -104,13 +106,6 @@ class HealthMonitor:
             is_out = takes_no_frames(self._brokers.alarms, len(self._brokers.names))
             self._progress.update(streams, wall_s(), broker_is_out=is_out)
             self._queues.watch({} if is_out else quiet_streams(streams))
-
-    def _nats_problems(self) -> Sequence[Problem]:
-        if self._cut_off_since is None:
-            return []
-        return [
-            Problem.of("NATS", _NATS_DOWN, cause=causes.NATS_DOWN).model_copy(update={"since": self._cut_off_since})
-        ]
 
     async def _save(self) -> None:
         with contextlib.suppress(Conflict):  # With another gateway, and tried again on fresh records.

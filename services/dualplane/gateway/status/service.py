@@ -1,35 +1,26 @@
-"""Answers the requests that change nothing: the status, explanations, usage, profiles, subscriptions and checkups."""
+"""Answers the requests that change nothing: the status, explanations, subscriptions and checkups."""
 
 import asyncio
 import contextlib
 import secrets
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from dualplane.gateway.auth.access import Caller
 from dualplane.gateway.health.probes import BacklogProbe
 from dualplane.gateway.health.progress import reporting_worker
 from dualplane.gateway.state.streams import find_stream
-from dualplane.gateway.status.cluster import build_usage, list_profiles, subscription_statuses
+from dualplane.gateway.status.cluster import subscription_statuses
 from dualplane.gateway.status.explanation import explain
 from dualplane.gateway.status.monitor import HealthMonitor
 from dualplane.gateway.status.tenant_view import subscription_for_tenant
 from dualplane.policy.cluster.diagnosis import problems_of, warnings_of
 from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.tenancy.metering import utc_day
 from dualplane.runtime.control.plane import ControlPlane, Subject, checkup_requests, worker_requests
 from dualplane.runtime.data.plane import Topology
 from dualplane.runtime.service.timing import now_s, wall_s
-from dualplane.schemas.api.status import (
-    ExplainReply,
-    ExplainRequest,
-    Explanation,
-    Problem,
-    Profiles,
-    Status,
-    SubscriptionList,
-)
-from dualplane.schemas.api.usage import Period, UsageReport
+from dualplane.schemas.api.status import ExplainReply, ExplainRequest, Explanation, Problem, Status, SubscriptionList
 from dualplane.schemas.codec import encode
 from dualplane.schemas.control.checkup import Checkup, CheckupDepth, CheckupReply, CheckupRequest, ServiceCheck
 from dualplane.schemas.errors import Refused
@@ -70,17 +61,15 @@ class RpcClient:
             del self._pending[reply, request.ticket]
 
 
+@dataclass
 class StatusService:
     """Reports on the cluster, to each caller the part that it may see."""
 
-    def __init__(
-        self, records: Records, membership: Membership, health: HealthMonitor, backlogs: BacklogProbe, rpc: RpcClient
-    ) -> None:
-        self._records = records
-        self._membership = membership
-        self._health = health
-        self._backlogs = backlogs
-        self._rpc = rpc
+    _records: Records
+    _membership: Membership
+    _health: HealthMonitor
+    _backlogs: BacklogProbe
+    _rpc: RpcClient
 
     def status(self, caller: Caller) -> Status:
         return self._health.status(caller.tenant)
@@ -101,12 +90,6 @@ class StatusService:
                 reply = await self._rpc.ask(ExplainReply, subject, ExplainRequest, _EXPLAIN_TIMEOUT_S, stream=stream)
         record, status = find_stream(self._records, stream), self.status(caller)
         return explain(record, status, self._records, self._membership, reply, for_admin=caller.is_cluster_admin)
-
-    def profiles(self) -> Profiles:
-        return list_profiles(self._records)
-
-    def usage(self, period: Period, caller: Caller) -> UsageReport:
-        return build_usage(self._records, period, utc_day(wall_s()), caller.sees)
 
 
 class CheckupService:

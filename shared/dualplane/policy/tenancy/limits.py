@@ -1,6 +1,6 @@
 """A tenant's `max_streams` and `max_queued`: what they refuse, and each queue's part of the bytes. Pure.
 
-A broker bounds single queues, so `max_queued` is divided. Passing subscribers come and go, and share a fixed
+A broker bounds single queues, so `max_queued` is divided. Temporary subscribers come and go, and share a fixed
 part of it, so that they never shrink a stream's queue. A tenant that sets none gets a budget from `queue_budgets`.
 """
 
@@ -28,14 +28,15 @@ from dualplane.schemas.records.cluster import StreamRecord, TenantRecord
 from dualplane.schemas.site.spec import TenantSpec
 from dualplane.schemas.wire.queues import QueueGroup, QueueLimit
 
+# The broker knows permanent queues as "standing", and those of temporary subscribers as "passing".
 _PART: dict[QueueGroup, float] = {"standing": 7 / 8, "passing": 1 / 8}
-_LEAST_BYTES: dict[QueueGroup, int] = {"standing": 512 * KIB, "passing": 16 * KIB}
+_MIN_BYTES: dict[QueueGroup, int] = {"standing": 512 * KIB, "passing": 16 * KIB}
 _SUBGROUPS: tuple[QueueGroup, ...] = ("live", "lossless", "subscriptions")
 _RAISE_DEFAULT = "give RabbitMQ more memory, or have an admin set the tenant's max_queued in the site file"
 
 
 class BacklogCap(NamedTuple):
-    """For each output of a tenant."""
+    """The cap on the backlog of each output of a tenant."""
 
     cap: QueueLimit
     is_default: bool
@@ -50,13 +51,13 @@ class QueueLimits:
         """Of the other tenants."""
         self._counts = Counter(tenant_of(name) for kind in WITH_QUEUE for name in records.of(kind))
 
-    def standing_caps(self, tenant: str) -> dict[QueueGroup, QueueLimit | None]:
-        """Those to set come before those to lift, so that no queue is without one in between."""
+    def permanent_caps(self, tenant: str) -> dict[QueueGroup, QueueLimit | None]:
+        """The caps to set come before those to lift, so that no queue is without one in between."""
         if budget := self.budgets.get(tenant):
             return {**{group: budget.cap(group) for group in _SUBGROUPS}, "standing": None}
         return {"standing": self._part(tenant, "standing", self._counts[tenant]), **dict.fromkeys(_SUBGROUPS)}
 
-    def passing_cap(self, tenant: str, readers: int) -> QueueLimit | None:
+    def temporary_cap(self, tenant: str, readers: int) -> QueueLimit | None:
         budget = self.budgets.get(tenant)
         return budget.passing_cap(readers) if budget else self._part(tenant, "passing", readers)
 
@@ -72,7 +73,7 @@ class QueueLimits:
             limit, fix = _default_of(tenant, budget), _RAISE_DEFAULT
         else:
             cap = self._part(tenant, "passing", readers)
-            is_full = cap is not None and cap.max_bytes < _LEAST_BYTES["passing"]
+            is_full = cap is not None and cap.max_bytes < _MIN_BYTES["passing"]
             limit, fix = f"the max_queued of tenant {tenant}", "or raise max_queued in the site file"
         if is_full:
             raise Refused(
@@ -132,7 +133,7 @@ def _check_streams(tenant: TenantRecord, owned: list[DesiredRecord], records: Re
 def _check_queues(tenant: TenantRecord, owned: list[DesiredRecord], records: Records) -> None:
     if tenant.spec.max_queued is None:
         return
-    each_takes_bytes = _LEAST_BYTES["standing"] / _PART["standing"]
+    each_takes_bytes = _MIN_BYTES["standing"] / _PART["standing"]
     if excess := _first_past(int(tenant.spec.max_queued / each_takes_bytes), owned, records):
         raise Refused(
             f"the max_queued of tenant {tenant.name} is too small for {len(owned)} streams, subscriptions and outputs; "

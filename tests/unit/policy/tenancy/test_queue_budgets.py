@@ -45,7 +45,7 @@ def test_600_cameras_fit_on_the_broker_of_compose_and_leave_a_subscription_its_b
     cluster = site(2 * GB, **others)
     add(cluster, "default", 600)
     cluster.put(SubscriptionRecord(name="default/all", pattern="default/*"))
-    caps = QueueLimits(cluster.records).standing_caps("default")
+    caps = QueueLimits(cluster.records).permanent_caps("default")
     assert caps["live"].max_bytes >= MIB / 4
     assert caps["subscriptions"].max_bytes == 256 * MIB
 
@@ -86,7 +86,7 @@ def test_a_site_above_its_default_keeps_and_can_edit_what_it_has():
     add(cluster, "default", 200, "lossless")
     cluster.put(BrokerCapacityRecord(memory_bytes=300 * MIB, disk_bytes=0))
     check_limits(cluster.records, cluster.records.of(StreamRecord).values())
-    assert QueueLimits(cluster.records).standing_caps("default")["lossless"].max_bytes == MIB / 4
+    assert QueueLimits(cluster.records).permanent_caps("default")["lossless"].max_bytes == MIB / 4
 
 
 def test_among_600_cameras_those_with_large_frames_get_room_for_a_move_and_keep_it():
