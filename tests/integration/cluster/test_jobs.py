@@ -115,6 +115,7 @@ async def test_a_container_needs_an_allowed_image_and_is_seen_only_in_its_tenant
                 await call(job.id)
     assert "hunter2" not in (await http.get("/v1/jobs")).text + (await http.get("/v1/status")).text
     assert (await http.put(f"/v1/jobs/{job.id}/log/1?offset=0", content=b"forged")).status_code == 403
+    assert [(await http.get(f"/v1/jobs/{job.id}/{part}")).status_code for part in ("cue", "video")] == [403, 403]
 
     await cluster.jobs.cancel(job.id)
     assert (await cluster.jobs.wait(job.id, timeout_s=PATIENCE_S)).state == "cancelled"

@@ -133,20 +133,15 @@ def broker_url(settings: Settings, host: str) -> str:
     return shareable_urls(settings.client_amqp_url).replace("{host}", f"[{host}]" if ":" in host else host)
 
 
-def check_client_url(settings: Settings) -> None:
-    """A client that knew of too few brokers would miss the streams that go through the others."""
-    if settings.client_amqp_url:
-        listed = by_broker(settings.client_amqp_url.replace("{host}", "host"), "DUALPLANE_CLIENT_AMQP_URL")
-        if list(listed) != (brokers := list(by_broker(settings.required("amqp_url")))):
-            names = ", ".join(f"broker={name}" for name in brokers)
-            raise InvalidInput(f"DUALPLANE_CLIENT_AMQP_URL must name each broker, and no other: {names}")
-
-
 class BrokerCredentials:
     """Lets a caller into the broker, and tells it where that is."""
 
     def __init__(self, users: BrokerUsers, settings: Settings) -> None:
-        check_client_url(settings)
+        if settings.client_amqp_url:  # A client that knew of too few brokers would miss the others' streams.
+            listed = by_broker(settings.client_amqp_url.replace("{host}", "host"), "DUALPLANE_CLIENT_AMQP_URL")
+            if list(listed) != (brokers := list(by_broker(settings.required("amqp_url")))):
+                names = ", ".join(f"broker={name}" for name in brokers)
+                raise InvalidInput(f"DUALPLANE_CLIENT_AMQP_URL must name each broker, and no other: {names}")
         self._users = users
         self._settings = settings
 

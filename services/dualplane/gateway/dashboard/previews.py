@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import json
 import secrets
+import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from dualplane.gateway.auth.access import Caller
-from dualplane.gateway.dashboard.views import preview_message
 from dualplane.policy.cluster.records import Records
 from dualplane.runtime.control.plane import PREVIEW_WATCHES, ControlPlane
 from dualplane.runtime.data.brokers import DataPlanes
@@ -103,9 +104,12 @@ class PreviewService:
             self.changed.set()
 
     def message(self, preview: Preview) -> bytes | None:
-        """What a page is sent of a picture. None if its stream is gone."""
-        record = self._records.of(StreamRecord).get(preview.stream)
-        return preview_message(preview, record) if record else None
+        """The length of a JSON header, the header, and the JPEG: one message, so boxes never meet another frame."""
+        if (record := self._records.of(StreamRecord).get(preview.stream)) is None:
+            return None
+        header = preview.model_dump(exclude={"image"}) | record.spec.model_dump(include={"zones", "lines"})
+        text = json.dumps(header).encode()
+        return struct.pack("!I", len(text)) + text + preview.image
 
     async def reconcile(self) -> None:
         """Renews the watches, and reads the previews of just the tenants that have viewers."""

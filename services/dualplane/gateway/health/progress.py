@@ -66,43 +66,33 @@ def activities(
         for worker in membership.alive("worker")
         if any(each.quiet_s is not None and each.quiet_s < STALLED_AFTER_S / 2 for each in worker.streams.values())
     }
-    return {
-        name: _activity(stream, records, membership, queues.get(name), busy, blocked)
-        for name, stream in records.of(StreamRecord).items()
-        if not is_internal(name)
-    }
 
+    def activity(stream: StreamRecord) -> Activity:
+        worker = reporting_worker(stream.name, records, membership)
+        report = worker.streams[stream.name] if worker else None
+        source = source_report(stream.name, records, membership)
+        queue = queues.get(stream.name)
+        is_running = report is not None and report.state == "running"
+        places: dict[WaitingPlace, object] = {
+            "queue": is_running and queue and not queue.has_consumer,
+            "busy_worker": report and report.held and worker and worker.name in busy,
+            "worker": report and report.held,
+            "broker": queue and queue.waiting,
+            "ingest": source and source.held,
+            "producer": stream.name in blocked,
+        }
+        model = records.model_of(stream)
+        run_s = max(worker.times_s(model.identity).values(), default=0.0) if worker and model else 0.0
+        fps = stream.spec.declared_fps
+        return Activity(
+            quiet_s=report.quiet_s if report else None,
+            waits_at=next((place for place, waits in places.items() if waits), None),
+            is_running=is_running,
+            stalled_after_s=max(STALLED_AFTER_S, _RUNS_TO_BE_STALLED * (run_s + (report.extra_s if report else 0.0))),
+            idle_after_s=max(IDLE_AFTER_S, _PERIODS_TO_BE_IDLE / fps if fps else 0.0),
+        )
 
-def _activity(
-    stream: StreamRecord,
-    records: Records,
-    membership: Membership,
-    queue: QueueDepth | None,
-    busy: Set[str],
-    blocked: Set[str],
-) -> Activity:
-    worker = reporting_worker(stream.name, records, membership)
-    report = worker.streams[stream.name] if worker else None
-    source = source_report(stream.name, records, membership)
-    is_running = report is not None and report.state == "running"
-    places: dict[WaitingPlace, object] = {
-        "queue": is_running and queue and not queue.has_consumer,
-        "busy_worker": report and report.held and worker and worker.name in busy,
-        "worker": report and report.held,
-        "broker": queue and queue.waiting,
-        "ingest": source and source.held,
-        "producer": stream.name in blocked,
-    }
-    model = records.model_of(stream)
-    run_s = max(worker.times_s(model.identity).values(), default=0.0) if worker and model else 0.0
-    fps = stream.spec.declared_fps
-    return Activity(
-        quiet_s=report.quiet_s if report else None,
-        waits_at=next((place for place, waits in places.items() if waits), None),
-        is_running=is_running,
-        stalled_after_s=max(STALLED_AFTER_S, _RUNS_TO_BE_STALLED * (run_s + (report.extra_s if report else 0.0))),
-        idle_after_s=max(IDLE_AFTER_S, _PERIODS_TO_BE_IDLE / fps if fps else 0.0),
-    )
+    return {name: activity(stream) for name, stream in records.of(StreamRecord).items() if not is_internal(name)}
 
 
 def quiet_streams(streams: Mapping[str, Activity]) -> dict[str, bool]:

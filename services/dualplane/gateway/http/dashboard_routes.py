@@ -8,10 +8,9 @@ from fastapi import APIRouter, Request, Response, WebSocket
 from pydantic import ValidationError
 
 from dualplane.gateway.auth.access import Authenticator
-from dualplane.gateway.dashboard.cameras import CameraService
+from dualplane.gateway.dashboard.cameras import CameraService, CameraView
 from dualplane.gateway.dashboard.page import page_files
 from dualplane.gateway.dashboard.previews import PreviewService, Viewer
-from dualplane.gateway.dashboard.views import CameraView, DashboardSession
 from dualplane.gateway.http.dependencies import Scoped, TheCaller, provide
 from dualplane.gateway.http.errors import error_for, error_response
 from dualplane.gateway.http.sockets import serve_socket
@@ -31,6 +30,16 @@ router = APIRouter(include_in_schema=False)
 _CAMERA = "/dashboard/api/cameras/{tenant}/{name}"
 _SILENCE_S = 15.0
 """A page speaks every few seconds. One that does not is asleep or cut off, and nobody is watching it."""
+
+
+class DashboardSession(Value):
+    """What the page's token may do."""
+
+    role: str
+    tenant: str | None
+    may_watch: bool
+    may_edit: bool
+    catalog: list[str]
 
 
 class NewCamera(Value):

@@ -1,5 +1,7 @@
 """A job as users see it, from its records. Pure."""
 
+from typing import Any
+
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.schemas.api.jobs import Duration, Job, VideoWork
@@ -50,22 +52,19 @@ def past_view(past: PastJob) -> Job:
     )
 
 
-def _view(job: JobRecord, attempt: Attempt | None, **fields: object) -> Job:
-    work = job.work
-    return Job.model_validate(
-        {
-            "id": job.name,
-            "tenant": job.tenant,
-            "name": job.label,
-            "user": job.user,
-            "type": work.type,
-            "runs": work.model if isinstance(work, VideoWork) else work.image,
-            "submitted_at": job.submitted_at,
-            "runner": attempt and attempt.runner,
-            "device": attempt.device if attempt and attempt.runner else None,
-            "started_at": attempt and attempt.started_at,
-        }
-        | fields
+def _view(job: JobRecord, attempt: Attempt | None, **fields: Any) -> Job:
+    return Job(
+        id=job.name,
+        tenant=job.tenant,
+        name=job.label,
+        user=job.user,
+        type=job.work.type,
+        runs=job.work.model if isinstance(job.work, VideoWork) else job.work.image,
+        submitted_at=job.submitted_at,
+        runner=attempt.runner if attempt else None,
+        device=attempt.device if attempt and attempt.runner else None,
+        started_at=attempt.started_at if attempt else None,
+        **fields,
     )
 
 

@@ -37,11 +37,6 @@ class OpenedFeeds(NamedTuple):
     """Names a reader of every tenant."""
 
 
-class _TemporaryReader(NamedTuple):
-    pattern: str
-    asked_s: float
-
-
 class SubscriptionService:
     """Opens temporary and durable subscriptions, and keeps each durable one's owner and cursor."""
 
@@ -54,8 +49,8 @@ class SubscriptionService:
         self._users = users
         self._writer = writer
         self._records = writer.records
-        self._readers: dict[tuple[str, Caller | None], _TemporaryReader] = {}
-        """Those that follow every tenant, in the order in which they last asked."""
+        self._readers: dict[tuple[str, Caller | None], tuple[str, float]] = {}
+        """Each temporary reader of every tenant, with its pattern and when it last asked. The oldest is first."""
         writer.on_new_tenant.append(self._declare_for_readers)
 
     async def open(self, wanted: Subscribe, caller: Caller | None = None) -> OpenedFeeds:
@@ -196,7 +191,7 @@ class SubscriptionService:
 
     def _remember(self, reader: tuple[str, Caller | None], pattern: str) -> None:
         self._readers.pop(reader, None)
-        self._readers[reader] = _TemporaryReader(pattern, now_s())
+        self._readers[reader] = (pattern, now_s())
         if len(self._readers) > _READERS_REMEMBERED:
             del self._readers[next(iter(self._readers))]
 
