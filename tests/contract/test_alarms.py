@@ -10,6 +10,7 @@ async def test_a_sound_broker_has_no_alarm(data):
 
 
 @pytest.mark.brokers
+@pytest.mark.slow
 async def test_a_broker_that_is_short_of_disk_says_so(tmp_path):
     brokers = Brokers(tmp_path, disposable=True)
     brokers.reserve()

@@ -68,6 +68,7 @@ def test_the_brokers_that_we_configure_wait_for_years(brokers):
     assert ACK_TIMEOUT_MS > 365 * 86_400_000
 
 
+@pytest.mark.slow
 async def test_a_stream_that_is_held_back_for_longer_loses_nothing_and_stalls_no_other_tenant(
     impatient, tmp_path, models, monkeypatch, caplog
 ):

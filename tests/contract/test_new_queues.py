@@ -29,6 +29,7 @@ async def producing_soon(plane, queue):
     return await eventually(attempt)
 
 
+@pytest.mark.slow
 async def test_lossless_queues_that_were_made_just_before_a_kill_keep_their_frames_and_take_more(tmp_path):
     used, unused = (frame_queue(f"shop/{name}", "lossless") for name in ("used", "unused"))
     with Brokers(tmp_path, disposable=True) as brokers:

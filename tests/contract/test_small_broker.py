@@ -21,6 +21,7 @@ LIMIT_BYTES = 288 * MIB
 
 
 @pytest.mark.brokers
+@pytest.mark.slow
 async def test_a_tenant_that_sends_more_than_the_brokers_memory_raises_no_alarm_and_its_neighbour_goes_on(tmp_path):
     brokers = Brokers(tmp_path, disposable=True)
     brokers.reserve()

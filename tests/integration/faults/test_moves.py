@@ -15,6 +15,7 @@ from tests.support.waiting import eventually, take
 pytestmark = pytest.mark.brokers
 
 
+@pytest.mark.slow
 async def test_a_drained_worker_empties_without_a_gap_and_attracts_load_once_resumed(local, flowing):
     env = {"DUALPLANE_URL": local.url, "DUALPLANE_TOKEN": local.token}
 

@@ -134,6 +134,7 @@ def test_a_folder_has_one_owner(brokers):
     assert brokers.rabbitmq.poll() is None
 
 
+@pytest.mark.slow
 def test_data_survives_a_stop_a_taken_port_and_a_kill(brokers):
     asyncio.run(store(brokers, b"before the stop"))
     amqp_url, old = brokers.amqp_url, urlsplit(brokers.nats_url)

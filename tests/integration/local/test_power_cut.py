@@ -36,6 +36,7 @@ async def lossless_queue(brokers):
 
 
 @pytest.mark.brokers
+@pytest.mark.slow
 async def test_the_store_the_passwords_and_a_queue_that_was_just_made_survive(tmp_path):
     with disk_to_cut(tmp_path, "4G") as disk:
         with Brokers(disk.path / "brokers", disposable=True) as before:
