@@ -1,5 +1,6 @@
 """The SDK: `connect`, and what it returns and raises. `dualplane.client.blocking` has it without asyncio."""
 
+from dualplane.client import blocking
 from dualplane.client.cluster import Cluster, connect
 from dualplane.client.stream import Stream
 from dualplane.schemas.api.jobs import Job

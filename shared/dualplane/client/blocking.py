@@ -4,11 +4,13 @@ That thread also answers the broker's heartbeats, however long the program takes
 """
 
 import contextlib
+import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import partial, wraps
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from types import GenericAlias
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, get_args
 
 from anyio import fail_after
 from anyio.from_thread import BlockingPortal, start_blocking_portal
@@ -29,13 +31,20 @@ class _Wrapper:
         self._inner = inner
         self._portal = portal
 
+    def _call(self, function: Callable[..., Awaitable[T]], *args: object) -> T:
+        future = self._portal.start_task_soon(function, *args)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After Ctrl-C the call would otherwise go on, and take a result that nobody gets.
+
 
 def _blocking(method: Callable[Concatenate[Any, P], Awaitable[T]]) -> Callable[Concatenate[_Wrapper, P], T]:
-    """Turns an async method into one of a `_Wrapper`, with the same arguments and docstring. So do the next two."""
+    """Makes a blocking method out of an async one, with the same arguments and docstring."""
 
     @wraps(method)
     def call(self: _Wrapper, /, *args: P.args, **options: P.kwargs) -> T:
-        return self._portal.call(partial(method, self._inner, *args, **options))
+        return self._call(partial(method, self._inner, *args, **options))
 
     return call
 
@@ -46,9 +55,10 @@ def _iterating(
     @wraps(method)
     def iterate(self: _Wrapper, /, *args: P.args, **options: P.kwargs) -> Iterator[T]:
         items = method(self._inner, *args, **options)
-        while (item := self._portal.call(_next_or_none, items, None)) is not None:
+        while (item := self._call(_next_or_none, items, None)) is not None:
             yield item
 
+    _show_return_type(iterate, GenericAlias(Iterator, get_args(method.__annotations__["return"])))
     return iterate
 
 
@@ -61,7 +71,13 @@ def _entering(
         with self._portal.wrap_async_context_manager(method(self._inner, *args, **options)) as inner:
             yield wrap(inner, self._portal)
 
+    _show_return_type(enter, GenericAlias(AbstractContextManager, wrap))
     return enter
+
+
+def _show_return_type(function: Any, returns: object) -> None:
+    """`help()` would otherwise show the async method's."""
+    function.__signature__ = inspect.signature(function).replace(return_annotation=returns)
 
 
 async def _next_or_none(items: AsyncIterator[T], timeout_s: float | None) -> T | None:
@@ -94,7 +110,7 @@ class Results(_Wrapper):
 
     def get(self, timeout_s: float | None = None) -> Result:
         """The next result. Raises `TimeoutError` if none comes in time, and loses nothing by that."""
-        result: Result | None = self._portal.call(_next_or_none, self._inner, timeout_s)
+        result: Result | None = self._call(_next_or_none, self._inner, timeout_s)
         if result is None:
             raise StopIteration
         return result

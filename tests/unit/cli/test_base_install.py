@@ -23,6 +23,17 @@ def test_the_help_imports_every_command_and_needs_no_extra():
     assert "publish" in done.stdout
 
 
+def test_the_settings_help_needs_no_extra():
+    done = run_without_extras("from dualplane.cli.main import main; main()", "serve", "--help")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "--nats-url" in done.stdout
+
+
+def test_the_sdk_has_all_its_public_names_after_one_import():
+    done = run_without_extras("import dualplane.client as sdk; print(set(sdk.__all__) - set(vars(sdk)))")
+    assert (done.stdout, done.stderr) == ("set()\n", "")
+
+
 def test_images_are_read_with_no_extra(tmp_path):
     (tmp_path / "one.jpg").write_bytes(jpeg())
     code = (

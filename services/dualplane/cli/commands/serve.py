@@ -45,9 +45,9 @@ def run_service(words: list[str], scheduling: "SchedulingPolicy | None" = None) 
     # Before NumPy loads: its own pool would take a thread for each core, beside our slots.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     _keep_one_heap()
-    import uvloop
-
     arguments = _parse(words)
+    import uvloop  # After the flags, so that `--help` needs no extra.
+
     as_text = arguments.log_format == "text" if arguments.log_format else sys.stderr.isatty()
     configure_logging(arguments.log_level, TEXT if as_text else JsonLines(arguments.service, arguments.name))
     try:

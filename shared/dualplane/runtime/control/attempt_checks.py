@@ -14,7 +14,7 @@ _MAX_WAITING = 1024
 
 
 async def answer_attempt_checks(control: ControlPlane, store: Store) -> None:
-    """Runs until it is cancelled. A request that gets no answer is request again."""
+    """Runs until it is cancelled. A runner that gets no answer asks again."""
     waiting: asyncio.Queue[CheckAttempts] = asyncio.Queue(_MAX_WAITING)
 
     def receive(data: bytes) -> None:

@@ -48,7 +48,7 @@ class Keys:
         return self._given[purpose] or self._read(purpose)
 
     def outputs_broker_password(self) -> str | None:
-        """Derived from the key that the gateway and the outputs service share, so there is no other secret to deal."""
+        """Derived from the key that the gateway and the outputs service share, so there is no other secret to set."""
         key = self.find("outputs")
         return key and hmac.new(key.encode(), b"dualplane rabbitmq login 1", "sha256").hexdigest()
 
