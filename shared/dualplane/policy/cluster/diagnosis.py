@@ -72,7 +72,5 @@ def _speed_warnings(lane: LaneCheck) -> Iterator[str]:
     if lane.tested_receive_bytes_per_s is not None and lane.capacity_bytes_per_s:
         found = lane.tested_receive_bytes_per_s + lane.received_bytes_per_s
         if found < _SHORTFALL * min(lane.capacity_bytes_per_s, _MOST_TESTED_BYTES_PER_S):
-            assumed = (
-                f"the lane to {lane.address} is taken to carry {lane.capacity_bytes_per_s / BYTES_PER_MEGABIT:.0f}"
-            )
-            yield f"{assumed} Mbit/s, but got far less; check the link, or set its mbps"
+            assumed = f"is taken to carry {lane.capacity_bytes_per_s / BYTES_PER_MEGABIT:.0f} Mbit/s"
+            yield f"the lane to {lane.address} {assumed}, but got far less; check the link, or set its mbps"

@@ -70,12 +70,8 @@ def _models_to_measure(records: Records, membership: Membership) -> defaultdict[
     workers = [worker for worker in membership.alive("worker") if not is_draining(worker, records)]
     workers.sort(key=lambda worker: len(worker.streams))
     for identity, model in wanted.items():
-        covered = set(membership.measurements(identity))
-        covered.update(
-            worker.device
-            for worker in workers
-            if identity in worker.models and worker.models[identity].state != "failed"
-        )
+        having = (each for each in workers if identity in each.models and identity not in each.load_failures)
+        covered = {*membership.measurements(identity), *(worker.device for worker in having)}
         for worker in workers:
             if worker.device not in covered and identity not in worker.models:
                 covered.add(worker.device)

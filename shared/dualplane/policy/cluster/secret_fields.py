@@ -1,7 +1,7 @@
 """Which fields are secret, and what stands in their place for those who hold no key."""
 
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 from dualplane.schemas.api.jobs import ContainerWork
 from dualplane.schemas.site.cameras import is_camera
@@ -13,16 +13,10 @@ Fields = dict[str, Any]
 _AFTER_THE_HOST = re.compile(r"(?P<host>\w+://[^/?]*)[/?].+", re.DOTALL)
 
 
-class SecretFields(NamedTuple):
+def secret_fields(spec: object) -> tuple[Fields, Fields]:
     """The values to hide, if there are any, and what is stored in their place."""
-
-    secret: Fields
-    placeholders: Fields
-
-
-def secret_fields(spec: object) -> SecretFields:
     placeholders = {name: value for name, value in _placeholders(spec).items() if getattr(spec, name) != value}
-    return SecretFields({name: getattr(spec, name) for name in placeholders}, placeholders)
+    return {name: getattr(spec, name) for name in placeholders}, placeholders
 
 
 def without_camera_secrets(spec: StreamSpec) -> StreamSpec:

@@ -1,27 +1,20 @@
 """When tombstones are removed. Streams, subscriptions and jobs come and go for ever, and each leaves some."""
 
 from dualplane.policy.cluster.records import Records
+from dualplane.schemas.records import cluster
 from dualplane.schemas.records.base import Record
 from dualplane.schemas.records.bookmarks import BookmarkRecord
-from dualplane.schemas.records.cluster import (
-    Assignment,
-    CursorRecord,
-    RetiredQueue,
-    ServiceRecord,
-    StreamRecord,
-    SubscriptionRecord,
-    SweepRecord,
-)
+from dualplane.schemas.records.cluster import SweepRecord
 from dualplane.schemas.records.jobs import LIVE_JOB_RECORDS, PastJob
 
 SWEPT: tuple[type[Record], ...] = (
-    StreamRecord,
-    Assignment,
+    cluster.StreamRecord,
+    cluster.Assignment,
     BookmarkRecord,
-    SubscriptionRecord,
-    CursorRecord,
-    RetiredQueue,
-    ServiceRecord,
+    cluster.SubscriptionRecord,
+    cluster.CursorRecord,
+    cluster.RetiredQueue,
+    cluster.ServiceRecord,
     *LIVE_JOB_RECORDS,
     PastJob,
 )

@@ -7,17 +7,14 @@ from typing import NamedTuple
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.jobs.queue import QueuedJob
-from dualplane.policy.tenancy.guarantees import CPU, is_of_type
 from dualplane.schemas.api.jobs import ContainerWork
 from dualplane.schemas.control.jobs import JobReport
 from dualplane.schemas.names import DEFAULT_TENANT
 from dualplane.schemas.records.cluster import TenantRecord
-from dualplane.schemas.records.jobs import Attempt, JobForecast, JobRecord, JobRun, PastJob
+from dualplane.schemas.records.jobs import Attempt, JobRecord, JobRun, PastJob
 
 RUNNER = "runner"
 MILLI = 1000
-DEFAULT_RUN_S = 600.0
-"""For a job without a forecast."""
 
 
 Reports = dict[tuple[str, str, int], JobReport]
@@ -103,30 +100,6 @@ class RunningJob:
     @property
     def kind(self) -> str:
         return self.attempt.device
-
-
-def container_of(active: ActiveJob, work: ContainerWork, records: Records, gpu_kinds: Iterable[str]) -> ContainerJob:
-    job, forecast = active.job, records.of(JobForecast).get(active.job.name)
-    kinds = {kind for kind in gpu_kinds if suits(work, kind)} if work.gpus else {CPU}
-    if active.run.attempt:
-        kinds.add(active.run.attempt.device)
-    known_s = {kind: duration.median_s for kind, duration in forecast.durations.items()} if forecast else {}
-    otherwise_s = max(known_s.values(), default=DEFAULT_RUN_S)
-    queued = QueuedJob(
-        id=job.name,
-        submit_s=job.submitted_at,
-        run_s={kind: known_s.get(kind, otherwise_s) for kind in sorted(kinds)},
-        gpus=work.gpus,
-        millicores=round(work.cpus * MILLI),
-        memory_bytes=work.memory,
-        tenant=job.tenant,
-        priority=job.priority,
-    )
-    return ContainerJob(active, work, queued)
-
-
-def suits(work: ContainerWork, gpu_kind: str) -> bool:
-    return not work.gpu_types or any(is_of_type(gpu_kind, device_type) for device_type in work.gpu_types)
 
 
 def is_image_allowed(image: str, patterns: Iterable[str]) -> bool:

@@ -11,24 +11,18 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.jobs.active import (
-    MILLI,
-    ActiveJob,
-    ContainerJob,
-    RunningJob,
-    container_of,
-    is_image_allowed,
-    job_reports,
-)
-from dualplane.policy.jobs.queue import Rules, cost, expected_end_s, in_order
+from dualplane.policy.jobs.active import MILLI, ActiveJob, ContainerJob, RunningJob, is_image_allowed, job_reports
+from dualplane.policy.jobs.queue import QueuedJob, Rules, cost, expected_end_s, in_order
 from dualplane.policy.jobs.quotas import QuotaReservations, TenantUsage
 from dualplane.policy.jobs.runners import RunnerBox, RunnerPool, runner_boxes
 from dualplane.policy.tenancy.device_allocation import DEVICES, Box, DeviceJob, allocate
-from dualplane.policy.tenancy.guarantees import CPU
+from dualplane.policy.tenancy.guarantees import CPU, is_of_type
 from dualplane.schemas.api.jobs import ContainerWork
 from dualplane.schemas.limits import MIB
 from dualplane.schemas.records.jobs import ImageRecord, JobForecast, JobRun
 
+DEFAULT_RUN_S = 600.0
+"""For a job without a forecast."""
 FORECAST_WAIT_S = 2.0
 MOST_CONSIDERED = 600
 """Waiting jobs in one round, shared among their tenants. A long round would keep the scheduler from its streams."""
@@ -37,6 +31,27 @@ _LEAST_OF_A_TENANT = 8
 _LATE_START_S = 5.0
 _AT_ONCE = Rules(objective=lambda wait_s, *rest: math.inf if wait_s > 0 else cost(wait_s, *rest))
 """If an owner waited for a better kind, it would leave idle the one that it has just had cleared."""
+
+
+def _container_job(active: ActiveJob, work: ContainerWork, records: Records, gpu_kinds: Iterable[str]) -> ContainerJob:
+    job, forecast = active.job, records.of(JobForecast).get(active.job.name)
+    suitable = {kind for kind in gpu_kinds if not work.gpu_types or any(is_of_type(kind, t) for t in work.gpu_types)}
+    kinds = suitable if work.gpus else {CPU}
+    if active.run.attempt:
+        kinds.add(active.run.attempt.device)
+    known_s = {kind: duration.median_s for kind, duration in forecast.durations.items()} if forecast else {}
+    otherwise_s = max(known_s.values(), default=DEFAULT_RUN_S)
+    queued = QueuedJob(
+        id=job.name,
+        submit_s=job.submitted_at,
+        run_s={kind: known_s.get(kind, otherwise_s) for kind in sorted(kinds)},
+        gpus=work.gpus,
+        millicores=round(work.cpus * MILLI),
+        memory_bytes=work.memory,
+        tenant=job.tenant,
+        priority=job.priority,
+    )
+    return ContainerJob(active, work, queued)
 
 
 def _why_unschedulable(
@@ -167,10 +182,8 @@ class _Round:
         """The runner that is being cleared, by the job that it is for."""
         waiting = self._split_off_running(jobs, records)
         if membership.alive("predictor"):
-            forecasts = records.of(JobForecast)
-            waiting = [
-                job for job in waiting if job.id in forecasts or abs(now - job.queued.submit_s) > FORECAST_WAIT_S
-            ]
+            known = records.of(JobForecast)
+            waiting = [job for job in waiting if job.id in known or abs(now - job.queued.submit_s) > FORECAST_WAIT_S]
         self._usage = TenantUsage(self._boxes.values(), records, membership)
         self._protect_videos(waiting)
         self._queue = self._queue_up(waiting, records)
@@ -233,12 +246,11 @@ class _Round:
         for active in jobs:
             if not isinstance(work := active.job.work, ContainerWork):
                 continue
-            job, attempt = container_of(active, work, records, kinds), active.run.attempt
+            job, attempt = _container_job(active, work, records, kinds), active.run.attempt
             if attempt and attempt.runner:
                 silent = RunnerBox(attempt.runner, closed="is silent", is_silent=True)
-                self._boxes.setdefault(silent.name, silent).add(
-                    RunningJob(job, attempt, silent.name, active.run.stopping)
-                )
+                box = self._boxes.setdefault(attempt.runner, silent)
+                box.add(RunningJob(job, attempt, box.name, active.run.stopping))
             elif active.cancel_reason is None:
                 waiting.append(job)
         return waiting

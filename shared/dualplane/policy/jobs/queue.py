@@ -9,7 +9,7 @@ import math
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from dualplane.policy.tenancy.guarantees import CPU
 
@@ -85,11 +85,8 @@ def in_order(jobs: Iterable[QueuedJob]) -> list[QueuedJob]:
     return [next(turns[job.tenant]) for job in ranked]
 
 
-class Objective(Protocol):
-    """What it costs a job to take a kind of GPU."""
-
-    def __call__(self, wait_s: float, run_s: float, load: float, speed: float, /) -> float:
-        """`load` is the part of the kind in use. `speed` is its speed for the usual job, where the mean kind has 1."""
+Objective = Callable[[float, float, float, float], float]
+"""What it costs a job to take a kind of GPU, with the arguments of `cost`."""
 
 
 def price(load: float, speed: float) -> float:
@@ -98,6 +95,7 @@ def price(load: float, speed: float) -> float:
 
 
 def cost(wait_s: float, run_s: float, load: float, speed: float) -> float:
+    """`load` is the part of the kind in use. `speed` is its speed for the usual job, where the mean kind has 1."""
     return wait_s + run_s * (1 + price(load, speed))
 
 
@@ -201,18 +199,14 @@ class _HostSchedule:
         self._last_start_s = now_s
         self._then = state  # The host just after the last booked job has started.
         self._reserved_s = now_s
-        self._spare: HostState | None = None  # What the reserved job will leave free.
+        self.spare: HostState | None = None  # What the reserved job will leave free, if there is one.
         self._is_draining = False
-
-    @property
-    def is_reserved(self) -> bool:
-        return self._spare is not None
 
     def is_open_to(self, job: QueuedJob, run_s: float) -> bool:
         """Whether it could start now, and be gone or out of the way when the reserved job is due."""
         if self._is_draining or not self.state.fits(job):
             return False
-        return self._spare is None or self._now_s + run_s <= self._reserved_s or self._spare.fits(job)
+        return self.spare is None or self._now_s + run_s <= self._reserved_s or self.spare.fits(job)
 
     def next_start_s(self, job: QueuedJob) -> float:
         """Behind all that are booked."""
@@ -227,23 +221,23 @@ class _HostSchedule:
         return start_s
 
     def book(self, job: QueuedJob, start_s: float, end_s: float) -> None:
-        if self._spare is None:
+        if self.spare is None:
             self._then = self.state.copy()
         then = self._then
         while then.allocations and then.allocations[0].end_s <= start_s:
             then.take(then.allocations.pop(0).job, -1)
         self._last_start_s = start_s
         self._hold(job, start_s, end_s)
-        if self._spare is None:
-            self._reserved_s, self._spare = start_s, then.copy()
+        if self.spare is None:
+            self._reserved_s, self.spare = start_s, then.copy()
             # Backfilled jobs that outlive their predictions could otherwise hold it off for ever.
             self._is_draining = is_overdue(job, self._now_s)
 
     def note_backfill(self, job: QueuedJob, end_s: float) -> None:
-        if self._spare is None:
+        if self.spare is None:
             return
         if end_s > self._reserved_s:
-            self._spare.take(job)
+            self.spare.take(job)
         if end_s > self._last_start_s:
             self._hold(job, self._now_s, end_s)
 
@@ -324,7 +318,7 @@ class _QueuePass:
     def is_open_behind(self, unbooked: deque[QueuedJob], job: QueuedJob) -> bool:
         """Books those ahead of it, until none is left or their reservations shut it out."""
         while self._is_open_to(job):
-            if len(self._schedules) == 1 and self._schedules[0].is_reserved:
+            if len(self._schedules) == 1 and self._schedules[0].spare is not None:
                 unbooked.clear()  # With no choice of host, a longer wait changes nothing.
             if not unbooked:
                 return True

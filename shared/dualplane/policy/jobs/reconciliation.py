@@ -7,14 +7,7 @@ from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.jobs.active import RUNNER, is_image_allowed, job_reports, why_cancelled
 from dualplane.schemas.api.jobs import ContainerWork
-from dualplane.schemas.control.jobs import (
-    AttemptsChecked,
-    CheckAttempts,
-    HeldAttempt,
-    JobAssignment,
-    JobAssignmentUpdate,
-    JobReport,
-)
+from dualplane.schemas.control.jobs import AttemptsChecked, CheckAttempts, JobAssignment, JobAssignmentUpdate, JobReport
 from dualplane.schemas.records.jobs import ImageRecord, JobRecord, JobRun, PastJob
 
 _STARTS_AT_ONCE = 8
@@ -79,15 +72,14 @@ def check_attempts(asked: CheckAttempts, records: Records) -> AttemptsChecked:
     images = sorted({attempt.image for attempt in asked.attempts})
     return AttemptsChecked(
         ticket=asked.ticket,
-        superseded=[attempt for attempt in asked.attempts if _is_over(attempt, records)],
+        superseded=[attempt for attempt in asked.attempts if _is_over(attempt.job, attempt.number, records)],
         forbidden_images=[image for image in images if not is_image_allowed(image, records.of(ImageRecord))],
     )
 
 
-def _is_over(attempt: HeldAttempt, records: Records) -> bool:
+def _is_over(job: str, number: int, records: Records) -> bool:
     """A restarted runner has forgotten what it removed, but the store knows which attempts are over."""
-    run = records.of(JobRun).get(attempt.job)
-    if run is None:
-        return attempt.job in records.of(PastJob)
-    is_current = run.attempt is not None and run.attempt.number == attempt.number and not run.stopping
-    return not is_current and run.attempts >= attempt.number
+    if (run := records.of(JobRun).get(job)) is None:
+        return job in records.of(PastJob)
+    is_current = run.attempt is not None and run.attempt.number == number and not run.stopping
+    return not is_current and run.attempts >= number

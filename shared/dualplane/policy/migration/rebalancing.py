@@ -80,11 +80,8 @@ def _best_moves(pool: Pool, source: WorkerLoad, movable: Movable) -> list[MoveCa
     others = (worker for worker in pool.workers.values() if worker is not source and not worker.unschedulable)
     if not _is_near_overload(source):  # A smaller gain is not worth preempting a job.
         others = (worker for worker in others if worker.lent + source.measured < _NEAR_OVERLOAD or not worker.lent)
-    targets = heapq.nsmallest(
-        _TARGETS_CONSIDERED,
-        others,
-        key=lambda each: (round(_use(each, source), 1), each.streams, pool.thermal[each.name]),
-    )
+    by_load = sorted(others, key=lambda each: (round(_use(each, source), 1), each.streams, pool.thermal[each.name]))
+    targets = by_load[:_TARGETS_CONSIDERED]
     options = [option for target in targets for option in _moves(pool, source, target, streams)]
     if not options and _is_near_overload(source):
         options = [option for target in targets for option in _swaps(pool, source, target, movable)]
@@ -141,10 +138,8 @@ def _swaps(pool: Pool, source: WorkerLoad, target: WorkerLoad, movable: Movable)
             and _may_move(pool, taking, target, source)
         ):
             there = MoveCandidate(given, source.name, target.name, _reason(source, target, saved_s))
-            yield (
-                saved_s,
-                [there, MoveCandidate(taken, target.name, source.name, f"it made room for one of {source.name}'s")],
-            )
+            back = MoveCandidate(taken, target.name, source.name, f"it made room for one of {source.name}'s")
+            yield saved_s, [there, back]
 
 
 def _may_move(pool: Pool, demand: Demand, source: WorkerLoad, target: WorkerLoad) -> bool:
@@ -223,44 +218,37 @@ class Rebalancer:
         self._uneven_since_s = uneven_since_s
         if any(not records.assignment(stream).move for stream in under_way):
             return []  # The pool cannot count a move until it is reserved.
-        # One group at a time, since no view has the moves of another.
-        plans = (self._plan(records, membership, *choice, len(under_way)) for choice in choices)
-        return next(filter(None, plans), [])
-
-    def _plan(
-        self,
-        records: Records,
-        membership: Membership,
-        pool: Pool,
-        eligible: Movable,
-        sources: list[str],
-        under_way: int,
-    ) -> list[MoveCandidate]:
-        planned: list[MoveCandidate] = []
-        commitments = Commitments(Tenancy(pool, records, membership)) if sources and is_shared(records) else None
-        while sources:
-            source = max(
-                (pool.workers[name] for name in sources), key=lambda worker: (bool(worker.drain_reason), worker.busiest)
-            )
-            room = (MAX_DRAINING_MOVES if source.drain_reason else MAX_MOVES) - under_way - len(planned)
-            moves = _best_moves(pool, source, eligible) if room > 0 else []
-            if not 0 < len(moves) <= room:
-                sources.remove(source.name)
-                continue
-            if commitments and not source.drain_reason and not _commit_if_fair(commitments, moves, eligible):
-                continue
-            for move in moves:
-                demand = eligible[move.source].pop(move.stream)
-                pool.add(move.source, demand, times=-1)
-                pool.add(move.target, demand)
-            planned += moves
-        return planned
+        for pool, eligible, sources in choices:  # One group at a time, since no view has the moves of another.
+            commitments = Commitments(Tenancy(pool, records, membership)) if sources and is_shared(records) else None
+            if planned := _plan_moves(pool, eligible, sources, commitments, len(under_way)):
+                return planned
+        return []
 
     def _has_cooled_down(self, stream: str, source: WorkerLoad, now_s: float) -> bool:
-        pause_s = (
-            _RETRY_DRAIN_S if source.drain_reason else _URGENT_COOL_DOWN_S if _is_near_overload(source) else COOL_DOWN_S
-        )
+        usual_s = _URGENT_COOL_DOWN_S if _is_near_overload(source) else COOL_DOWN_S
+        pause_s = _RETRY_DRAIN_S if source.drain_reason else usual_s
         return now_s - self._tried_s.get(stream, -math.inf) >= pause_s
+
+
+def _plan_moves(
+    pool: Pool, eligible: Movable, sources: list[str], commitments: Commitments | None, under_way: int
+) -> list[MoveCandidate]:
+    planned: list[MoveCandidate] = []
+    while sources:
+        source = max((pool.workers[name] for name in sources), key=lambda each: (bool(each.drain_reason), each.busiest))
+        room = (MAX_DRAINING_MOVES if source.drain_reason else MAX_MOVES) - under_way - len(planned)
+        moves = _best_moves(pool, source, eligible) if room > 0 else []
+        if not 0 < len(moves) <= room:
+            sources.remove(source.name)
+            continue
+        if commitments and not source.drain_reason and not _commit_if_fair(commitments, moves, eligible):
+            continue
+        for move in moves:
+            demand = eligible[move.source].pop(move.stream)
+            pool.add(move.source, demand, times=-1)
+            pool.add(move.target, demand)
+        planned += moves
+    return planned
 
 
 def _commit_if_fair(commitments: Commitments, moves: list[MoveCandidate], eligible: Movable) -> bool:

@@ -3,8 +3,9 @@
 import heapq
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records
@@ -79,12 +80,11 @@ def _needs_ingest(assignment: Assignment, membership: Membership) -> bool:
 Request = ProposeMove | AbortMove | Reassignment
 
 
-@dataclass
-class AssignmentPlan:
+class AssignmentPlan(NamedTuple):
     """The assignments to store, and the streams whose assignments are to be deleted."""
 
-    write: list[Assignment] = field(default_factory=list)
-    delete: list[str] = field(default_factory=list)
+    write: list[Assignment]
+    delete: list[str]
 
 
 def plan_assignments(
@@ -149,15 +149,13 @@ class _Planner:
                 choice: str | Unplaced = assignment.move.target
             elif demand is None:
                 choice = Unplaced(f"model {stream.spec.model} is gone; apply it again", True)
+            elif assignment.admitted:
+                choice = self._pool.place(demand, admitted=True)
             else:
-                choice = (
-                    self._pool.place(demand, admitted=True) if assignment.admitted else self._admission.place(demand)
-                )
+                choice = self._admission.place(demand)
             if isinstance(choice, str):
                 self._assign(stream.name, choice, f"{assignment.worker} {fault}")
-            elif (
-                owner is None or not owner.unschedulable
-            ):  # Else it stays, and resumes by itself when RabbitMQ is back.
+            elif not (owner and owner.unschedulable):  # Else it stays, and resumes by itself when RabbitMQ is back.
                 self._update(stream.name, worker=None, move=None, reason=choice.reason, refused=choice.refused)
 
     def admit_new_rates(self) -> None:

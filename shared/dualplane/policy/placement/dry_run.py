@@ -34,11 +34,8 @@ def untimed_models(records: Records, membership: Membership) -> list[ModelRecord
     """Those that streams use, and of which nobody knows the speed."""
     profiles = records.profiles()
     used = {stream.spec.model: records.model_of(stream) for stream in records.of(StreamRecord).values()}
-    return [
-        each
-        for each in used.values()
-        if each and not (membership.measurements(each.identity) or profiles[each.identity])
-    ]
+    models = filter(None, used.values())
+    return [each for each in models if not (membership.measurements(each.identity) or profiles[each.identity])]
 
 
 def predict_fit(records: Records, membership: Membership) -> LoadFit:
@@ -80,13 +77,8 @@ class _ImaginedCluster:
         self.demands = dict(_demands(streams, Pool(records, membership)))
         self.records = records.copy(without=Assignment)
         identities = {demand.model_identity for demand in self.demands.values()}
-        self.heartbeats = [
-            _with_models(member, identities, records, membership)
-            if member.heartbeat.role == "worker"
-            else member.heartbeat
-            for member in membership.members()
-            if membership.is_heard(member)
-        ]
+        heard = filter(membership.is_heard, membership.members())
+        self.heartbeats = [_with_models(member, identities, records, membership) for member in heard]
         measured = {name: each.decode_cores for one in membership.alive("ingest") for name, each in one.streams.items()}
         read = [name for name, stream in streams.items() if is_to_be_read(stream.spec, records.assignment(name))]
         usual = statistics.fmean([cores for cores in measured.values() if cores] or [USUAL_CORES])
@@ -189,13 +181,13 @@ def _demands(streams: Mapping[str, StreamRecord], pool: Pool) -> Iterator[tuple[
         yield name, replace(demand, reserved_fps=fps, expected_fps=fps, expected_bytes_per_s=bytes_per_s)
 
 
-def _with_models(worker: Member, identities: set[str], records: Records, membership: Membership) -> Heartbeat:
-    reports, profiles = dict(worker.models), records.profiles()
-    for identity in identities - worker.load_failures.keys():
-        if not worker.times_s(identity):
-            times_s = membership.service_s(identity, worker, profiles[identity])
-            usages = {
-                device.id: ModelTiming(service_s=each_s) for device, each_s in zip(worker.devices, times_s, strict=True)
-            }
+def _with_models(member: Member, identities: set[str], records: Records, membership: Membership) -> Heartbeat:
+    if member.heartbeat.role != "worker":
+        return member.heartbeat
+    reports, profiles = dict(member.models), records.profiles()
+    for identity in identities - member.load_failures.keys():
+        if not member.times_s(identity):
+            times_s = membership.service_s(identity, member, profiles[identity])
+            usages = {each.id: ModelTiming(service_s=s) for each, s in zip(member.devices, times_s, strict=True)}
             reports[identity] = ModelReport(identity=identity, state="ready", service_s=max(times_s), devices=usages)
-    return worker.heartbeat.model_copy(update={"models": list(reports.values())})
+    return member.heartbeat.model_copy(update={"models": list(reports.values())})

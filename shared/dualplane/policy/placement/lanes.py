@@ -105,12 +105,8 @@ class LaneBalancer(Generic[Key]):
             self._add(place, bytes_per_s)
 
     def best(self, bytes_per_s: float) -> LaneConnection:
-        places = (
-            LaneConnection(lane, number) for lane, each in self._lanes.items() for number in range(each.connections)
-        )
-        return min(
-            places, key=lambda place: (self._use(place, bytes_per_s), self._by_place[place], self._counts[place])
-        )
+        places = (LaneConnection(lane, n) for lane, each in self._lanes.items() for n in range(each.connections))
+        return min(places, key=lambda each: (self._use(each, bytes_per_s), self._by_place[each], self._counts[each]))
 
     def misplaced(self, movable: Sequence[Key]) -> Iterator[Key]:
         """Heaviest first, each that would leave things clearly more even by taking the best place anew."""

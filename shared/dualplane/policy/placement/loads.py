@@ -58,12 +58,8 @@ def thermal_states(workers: Sequence[Member]) -> Mapping[str, ThermalState]:
         if (temperatures_c := [c for device in worker.devices if (c := device.health.temperature_c) is not None])
     }
     usual_c = statistics.fmean(reported.values()) if reported else 0.0
-    return {
-        worker.name: ThermalState(
-            any(device.health.throttled for device in worker.devices), reported.get(worker.name, usual_c)
-        )
-        for worker in workers
-    }
+    throttled = {worker.name: any(device.health.throttled for device in worker.devices) for worker in workers}
+    return {name: ThermalState(throttled[name], reported.get(name, usual_c)) for name in throttled}
 
 
 def decoding_cores(ingest: Member) -> float:
@@ -81,11 +77,6 @@ def _taken_by_decoding(membership: Membership) -> Iterator[tuple[Member, float]]
     for worker in workers:
         host = worker.heartbeat.host
         yield worker, min(cores[host] / slots[host], 1.0) * _cpu_share(worker) if cores[host] and slots[host] else 0.0
-
-
-def _taken_by_event_loop(worker: Member) -> float:
-    """The share of it that goes to receiving and answering, which a model's service time leaves out."""
-    return worker.heartbeat.chores and worker.heartbeat.chores * _cpu_share(worker)
 
 
 def _cpu_share(worker: Member) -> float:
@@ -262,6 +253,7 @@ def empty_workers(records: Records, membership: Membership, link_of: Callable[[M
     within_reach = max(map(_brokers_reached, membership.alive("worker")), key=len, default=set[str]())
     lent_by_worker = _lent_to_jobs(records, membership)
     for member, taken in _taken_by_decoding(membership):
-        drain_reason, loop = _drain_reason(member, records, within_reach), _taken_by_event_loop(member)
-        lent = lent_by_worker.get(member.name, 0.0)
+        drain_reason, lent = _drain_reason(member, records, within_reach), lent_by_worker.get(member.name, 0.0)
+        # The event loop receives and answers, which a model's service time leaves out.
+        loop = member.heartbeat.chores and member.heartbeat.chores * _cpu_share(member)
         yield WorkerLoad(member, drain_reason, link_of(member), taken, taken + loop + lent, measured=loop, lent=lent)

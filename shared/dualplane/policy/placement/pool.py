@@ -7,22 +7,14 @@ import copy
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records
+from dualplane.policy.placement import loads
 from dualplane.policy.placement.lanes import total_capacity
-from dualplane.policy.placement.loads import (
-    Capacity,
-    Demand,
-    WorkerLoad,
-    capacity,
-    demand_of,
-    empty_workers,
-    thermal_states,
-    usual_frame_bytes,
-)
+from dualplane.policy.placement.loads import Capacity, Demand, WorkerLoad
 from dualplane.policy.placement.rules import lacks_room, score, too_slow, why_ruled_out
 from dualplane.schemas.records.cluster import StreamRecord
 
@@ -49,9 +41,9 @@ class Pool:
         self._profiles = records.profiles()
         self._capacities = defaultdict[tuple[str, float, float], dict[str, Capacity]](dict)
         members = membership.alive("worker")
-        self._frame_bytes = usual_frame_bytes(records, members)
-        self.thermal = thermal_states(members)
-        self.workers = {worker.name: worker for worker in empty_workers(records, membership, self.link_bytes_per_s)}
+        self._frame_bytes = loads.usual_frame_bytes(records, members)
+        self.thermal = loads.thermal_states(members)
+        self.workers = {each.name: each for each in loads.empty_workers(records, membership, self.link_bytes_per_s)}
         self._jobs = Counter[tuple[str, Demand]]()
         self.placed: dict[str, tuple[str, Demand]] = {}
         """Each stream's worker and demand, as the records have them."""
@@ -66,7 +58,7 @@ class Pool:
         return total_capacity(worker.heartbeat.lanes)
 
     def demand(self, stream: StreamRecord) -> Demand | None:
-        return demand_of(stream, self._records, self._membership, self._frame_bytes.get(stream.spec.model, 0.0))
+        return loads.demand_of(stream, self._records, self._membership, self._frame_bytes.get(stream.spec.model, 0.0))
 
     def frame_cost(self, demand: Demand, worker: WorkerLoad) -> float:
         """The share of the worker that one frame a second takes."""
@@ -74,6 +66,11 @@ class Pool:
 
     def is_in_time(self, demand: Demand, worker: WorkerLoad) -> bool:
         return not too_slow(demand, self._capacity(demand, worker))
+
+    def eligible(self, demand: Demand, workers: Iterable[str]) -> list[str]:
+        """Those that no rule excludes, whatever their room. One that is too slow counts only if all of them are."""
+        able = [name for name in workers if not why_ruled_out(demand, self.workers[name])]
+        return [name for name in able if self.is_in_time(demand, self.workers[name])] or able
 
     def with_stream(self, worker: WorkerLoad, demand: Demand, times: int = 1) -> WorkerLoad:
         frame_cost = times * self.frame_cost(demand, worker)
@@ -159,7 +156,8 @@ class Pool:
         known, name, identity = self._known_capacities(demand), worker.name, demand.model_identity
         if name not in known:
             service_s = self._membership.service_s(identity, worker.member, self._profiles[identity])
-            known[name] = capacity(worker.member, [each_s + demand.extra_s for each_s in service_s], demand.deadline_s)
+            frame_s = [each_s + demand.extra_s for each_s in service_s]
+            known[name] = loads.capacity(worker.member, frame_s, demand.deadline_s)
         return known[name]
 
     def _known_capacities(self, demand: Demand) -> dict[str, Capacity]:

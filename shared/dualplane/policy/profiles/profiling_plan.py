@@ -88,10 +88,9 @@ def possible_tasks(records: Records, membership: Membership) -> Iterator[Profili
     for worker in workers:
         if worker.unschedulable or worker.member.heartbeat.host in busy_hosts:
             continue
-        failed = {identity for identity, report in worker.member.models.items() if report.state == "failed"}
         for device in filter(_has_room, worker.member.devices):
             for pair in pairs:
-                if pair.device == device.name and pair.identity not in failed:
+                if pair.device == device.name and pair.identity not in worker.member.load_failures:
                     yield ProfilingTask(pair, worker.name, device.id, models[pair.identity])
 
 

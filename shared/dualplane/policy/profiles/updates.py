@@ -92,9 +92,8 @@ def stale_profiles(records: Records, membership: Membership, now: float) -> Iter
     wanted, stored = {pair.name for pair in wanted_pairs(records, membership)}, records.of(ProfileRecord)
     unused = sorted((profile.used_at, name) for name, profile in stored.items() if name not in wanted)
     for place, (used_at, name) in enumerate(unused):
-        if place < len(stored) - MAX_PROFILES or (
-            now - used_at > KEPT_UNUSED_S and membership.listened_s > _ALL_HEARD_S
-        ):
+        has_expired = now - used_at > KEPT_UNUSED_S and membership.listened_s > _ALL_HEARD_S
+        if has_expired or place < len(stored) - MAX_PROFILES:
             yield name
 
 

@@ -82,9 +82,8 @@ def allowances(asks: Mapping[Key, RateRequest], limits: tuple[float, ...]) -> di
         part = min([1.0, *(max(room, 0.0) / need for room, need in zip(free, needs, strict=True) if need)])
         free = [room - part * need for room, need in zip(free, needs, strict=True)]
         if part < 1:
-            allowed |= {
-                key: max(ask.min_fps, ask.floor_fps + part * (ask.fps - ask.floor_fps)) for key, ask in peers.items()
-            }
+            for key, ask in peers.items():
+                allowed[key] = max(ask.min_fps, ask.floor_fps + part * (ask.fps - ask.floor_fps))
     return allowed
 
 

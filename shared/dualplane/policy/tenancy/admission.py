@@ -71,9 +71,7 @@ class Admission:
         if demand in self._no_lent_room:
             return None
         self._no_lent_room.add(demand)
-        able = [each for each in self._pool.workers.values() if not self._pool.objection(demand, each, admitted=True)]
-        in_time = [worker for worker in able if self._pool.is_in_time(demand, worker)]
-        return self._room_with_loans(demand, [worker.name for worker in in_time or able])
+        return self._room_with_loans(demand, self._pool.eligible(demand, self._pool.workers))
 
     def _room_with_loans(self, demand: Demand, workers: list[str]) -> str | None:
         """Of the workers that would have room once borrowers gave way, the one where they would have to give least.

@@ -48,7 +48,8 @@ class Commitments:
 
     def committed(self, demand: Demand, worker: str) -> Load:
         frame = self._tenancy.frame(demand, worker)
-        return frame.times(max(self._owned_rate(demand, frame), min(demand.min_fps, demand.offered_fps)))
+        owned_fps = self._guaranteed.get(demand.tenant, 0.0) * _needed_rate(demand, frame)
+        return frame.times(max(owned_fps, min(demand.min_fps, demand.offered_fps)))
 
     def fullness(self, worker: str) -> float:
         return self._share(worker, self._by_worker[worker])
@@ -94,9 +95,6 @@ class Commitments:
 
     def _guaranteed_part(self, tenant: str, needs: Load) -> float:
         return guaranteed_part(self._tenancy.claim(tenant, needs.amounts, ADMISSION_LIMIT), self._tenancy.supply)
-
-    def _owned_rate(self, demand: Demand, frame: Load) -> float:
-        return self._guaranteed.get(demand.tenant, 0.0) * _needed_rate(demand, frame)
 
     def _count(self, demand: Demand, worker: str, times: int) -> None:
         committed, owned = self.committed(demand, worker), times * self._guaranteed[demand.tenant]

@@ -14,14 +14,8 @@ from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.placement.loads import Demand
 from dualplane.policy.placement.pool import Pool
-from dualplane.policy.tenancy.guarantees import (
-    CPU,
-    ceiling_parts,
-    count_devices,
-    guaranteed_parts,
-    kind_of,
-    overbooking,
-)
+from dualplane.policy.tenancy import guarantees
+from dualplane.policy.tenancy.guarantees import CPU
 from dualplane.policy.tenancy.shares import Amounts, Claim
 from dualplane.schemas.control.heartbeat import DeviceReport
 from dualplane.schemas.control.messages import BANDWIDTH, COMPUTE, GPU_MEMORY
@@ -43,7 +37,7 @@ def all_devices(membership: Membership) -> dict[str, float]:
     """The workers', the runners', and the GPUs that are left to Kubernetes pods, which every extender lists."""
     members = (*membership.alive("worker"), *membership.alive("extender")[:1])
     listed = [*(device for member in members for device in member.heartbeat.devices), *_only_for_jobs(membership)]
-    return count_devices(device for device in listed if device.slots and not device.fault)
+    return guarantees.count_devices(device for device in listed if device.slots and not device.fault)
 
 
 def _only_for_jobs(membership: Membership) -> Iterator[DeviceReport]:
@@ -63,7 +57,8 @@ def overbooking_now(tenants: Mapping[str, TenantSpec], records: Records, members
     """While no device is known, only percentages can be judged."""
     if not (devices := all_devices(membership)):
         tenants = {name: spec for name, spec in tenants.items() if not isinstance(spec.guaranteed, dict)}
-    return overbooking(tenants, devices, relative_capacity(membership.alive("worker"), records, membership).by_kind)
+    capacity = relative_capacity(membership.alive("worker"), records, membership)
+    return guarantees.overbooking(tenants, devices, capacity.by_kind)
 
 
 def relative_capacity(workers: list[Member], records: Records, membership: Membership) -> RelativeCapacity:
@@ -84,7 +79,7 @@ def relative_capacity(workers: list[Member], records: Records, membership: Membe
     capacity = RelativeCapacity(by_worker := defaultdict[str, float](float), by_kind := defaultdict[str, float](float))
     for number, (worker, device) in enumerate(devices):
         by_worker[worker] += statistics.fmean(parts[number])
-        by_kind[kind_of(device)] += statistics.fmean(parts[number])
+        by_kind[guarantees.kind_of(device)] += statistics.fmean(parts[number])
     return capacity
 
 
@@ -157,10 +152,10 @@ class Tenancy:
             if any(usage.memory_bytes for usage in report.devices.values())
         }
         self._specs, devices = tenant_specs(records), all_devices(membership)
-        parts = guaranteed_parts(self._specs, devices, self.capacity.by_kind)
+        parts = guarantees.guaranteed_parts(self._specs, devices, self.capacity.by_kind)
         self._guaranteed = {name: self._share_of(each.guaranteed, parts[name]) for name, each in self._specs.items()}
         self._ceilings = {
-            name: self._share_of(each.ceiling, ceiling_parts(each.ceiling, devices))
+            name: self._share_of(each.ceiling, guarantees.ceiling_parts(each.ceiling, devices))
             for name, each in self._specs.items()
         }
         for worker, demand in pool.placed.values():
@@ -209,6 +204,10 @@ class Tenancy:
             for identity in (+held.models if with_jobs else held.models - held.jobs_models)
         )
 
+    def borrowed_memory(self, tenant: str) -> float:
+        """The GPU memory that it has beyond its guarantee. Below 0 if it leaves some of that unused."""
+        return self.gpu_memory(tenant) - self.claim(tenant, {}).guaranteed.get(GPU_MEMORY, 0.0)
+
     def model_memory(self, identity: str, worker: str) -> float:
         return self.gpus(worker) * self.model_bytes.get(identity, 0)
 
@@ -239,9 +238,8 @@ class Tenancy:
 
     def _measure_supply(self) -> dict[str, float]:
         """Of the workers that can take streams. A resource of which nothing is known is left out."""
-        workers = [
-            worker for worker in self.pool.workers.values() if not worker.unschedulable
-        ] or self.pool.workers.values()
+        everyone = list(self.pool.workers.values())
+        workers = [worker for worker in everyone if not worker.unschedulable] or everyone
         links = [worker.link_bytes_per_s for worker in workers if worker.link_bytes_per_s < math.inf]
         supply = {
             COMPUTE: sum(self.capacity.by_worker[worker.name] for worker in workers),

@@ -15,13 +15,7 @@ from dualplane.policy.tenancy.entitlements import tenant_specs
 from dualplane.schemas.limits import KIB, MAX_FRAME_BYTES, MIB
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records.base import DesiredRecord
-from dualplane.schemas.records.cluster import (
-    Assignment,
-    BrokerCapacityRecord,
-    OutputRecord,
-    StreamRecord,
-    SubscriptionRecord,
-)
+from dualplane.schemas.records.cluster import BrokerCapacityRecord, OutputRecord, StreamRecord, SubscriptionRecord
 from dualplane.schemas.site.spec import TenantSpec
 from dualplane.schemas.wire.queues import QueueGroup, QueueLimit, frame_queue
 
@@ -136,17 +130,14 @@ def budgets_in_force(records: Records) -> dict[str, QueueBudget]:
     return queue_budgets(stored_room(records) or ASSUMED_ROOM, tenant_specs(records), owned)
 
 
-def max_waiting_bytes(records: Records) -> defaultdict[str | None, dict[str, int]]:
+def max_waiting_bytes(records: Records) -> defaultdict[str, dict[str, int]]:
     """By worker and tenant: how much of its live frames may wait there. A frame of any size may."""
-    budgets, assignments = budgets_in_force(records), records.of(Assignment)
-    counts = Counter(
-        (assignments[name].worker, tenant_of(name))
-        for name, stream in records.of(StreamRecord).items()
-        if stream.spec.delivery == "live" and name in assignments
-    )
-    limits = defaultdict[str | None, dict[str, int]](dict)
+    budgets = budgets_in_force(records)
+    live = (name for name, stream in records.of(StreamRecord).items() if stream.spec.delivery == "live")
+    counts = Counter((records.assignment(name).worker, tenant_of(name)) for name in live)
+    limits = defaultdict[str, dict[str, int]](dict)
     for (worker, tenant), count in counts.items():
-        if budget := budgets.get(tenant):
+        if worker and (budget := budgets.get(tenant)):
             part_bytes = budget.memory_bytes * _WORKERS_PART * count / budget.queues["live"]
             limits[worker][tenant] = max(int(part_bytes), MAX_FRAME_BYTES)
     return limits

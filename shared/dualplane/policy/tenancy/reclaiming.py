@@ -11,7 +11,6 @@ from dualplane.policy.cluster.records import Records
 from dualplane.policy.placement.loads import Demand
 from dualplane.policy.tenancy.commitments import Commitments
 from dualplane.policy.tenancy.entitlements import Tenancy
-from dualplane.schemas.control.messages import GPU_MEMORY
 from dualplane.schemas.names import is_internal
 from dualplane.schemas.records.cluster import Assignment, ModelRecord, StreamRecord
 
@@ -47,7 +46,7 @@ class ModelEvictor:
             if worker in self._evicted_s:
                 continue
             claimants = _waiting_for(wanted, worker, tenancy, records)
-            owed_bytes = max((_unused_bytes(tenancy, tenant) for tenant in claimants), default=0.0)
+            owed_bytes = max((-tenancy.borrowed_memory(tenant) for tenant in claimants), default=0.0)
             victim, borrowed_bytes = _most_borrowed(tenancy, worker)
             size_bytes = tenancy.gpus(worker) * self._sizes_bytes.get(wanted, 0)
             if victim and owed_bytes >= (size_bytes or borrowed_bytes):
@@ -78,15 +77,10 @@ def _waiting_for(identity: str, worker: str, tenancy: Tenancy, records: Records)
     return tenants
 
 
-def _unused_bytes(tenancy: Tenancy, tenant: str) -> float:
-    """Of its guarantee. Below 0 if it borrows."""
-    return tenancy.claim(tenant, {}).guaranteed.get(GPU_MEMORY, 0.0) - tenancy.gpu_memory(tenant)
-
-
 def _most_borrowed(tenancy: Tenancy, worker: str) -> tuple[str | None, float]:
     """Of the models that only borrowers use there, and the least that one of them borrows."""
     borrowed = {
-        identity: min(-_unused_bytes(tenancy, tenant) for tenant in users)
+        identity: min(tenancy.borrowed_memory(tenant) for tenant in users)
         for identity, report in tenancy.pool.workers[worker].member.models.items()
         if report.state == "ready" and (users := tenancy.users_of(identity, worker))
     }
@@ -183,11 +177,11 @@ class _ReclaimRound:
             sending = replace(demand, offered_fps=demand.reserved_fps or demand.min_fps)  # Nobody measures it now.
             if sending in no_room:
                 continue
-            if target := self._emptiest(sending, self._roomy) or self._owed(sending):
+            owed = (each for each in self._pool.workers if self.commitments.is_owed_room(sending, each))
+            if target := self._emptiest(sending, self._roomy) or self._best(sending, owed):
                 self.commitments.add_resumed(stream.name, sending, target)
-                returns.append(
-                    Reassignment(stream.name, self._records.epoch(stream.name), target, "there was room again")
-                )
+                epoch = self._records.epoch(stream.name)
+                returns.append(Reassignment(stream.name, epoch, target, "there was room again"))
             else:
                 no_room.add(sending)
         return returns
@@ -217,14 +211,8 @@ class _ReclaimRound:
     def _emptiest(self, demand: Demand, workers: Iterable[str]) -> str | None:
         return self._best(demand, (worker for worker in workers if self.commitments.has_room(demand, worker)))
 
-    def _owed(self, demand: Demand) -> str | None:
-        return self._best(demand, (each for each in self._pool.workers if self.commitments.is_owed_room(demand, each)))
-
     def _best(self, demand: Demand, workers: Iterable[str]) -> str | None:
-        loads = (self._pool.workers[worker] for worker in sorted(workers))
-        able = [each for each in loads if not self._pool.objection(demand, each, admitted=True)]
-        in_time = [each for each in able if self._pool.is_in_time(demand, each)]
-        return min((each.name for each in in_time or able), key=self.commitments.fullness, default=None)
+        return min(self._pool.eligible(demand, sorted(workers)), key=self.commitments.fullness, default=None)
 
     def _reassign(self, stream: str, worker: str, target: str | None, reason: str) -> None:
         demand = self.commitments.streams[worker][stream]

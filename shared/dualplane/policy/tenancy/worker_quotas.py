@@ -103,10 +103,10 @@ def _within(load: Load, limits: Amounts) -> Load:
 def _within_guarantee(tenancy: Tenancy, asks: Loads, spent: Loads, *lent: Loads) -> dict[Cell, Load]:
     """As much of the asks as fits both what is left of each guarantee and what is left of each worker."""
     asked, gone = _by_tenant(tenancy, asks), _by_tenant(tenancy, spent)
-    parts = {}
+    known, parts = [name for name in (COMPUTE, BANDWIDTH) if name in tenancy.supply], {}
     for tenant, total in asked.items():
         guaranteed, taken = tenancy.claim(tenant, {}).guaranteed, gone[tenant].amounts
-        parts[tenant] = part_within(total.amounts, {name: guaranteed[name] - taken[name] for name in _known(tenancy)})
+        parts[tenant] = part_within(total.amounts, {name: guaranteed[name] - taken[name] for name in known})
     given = {cell: ask.times(parts[cell[0]]) for cell, ask in asks.items()}
     rooms = _rooms(tenancy, spent, *lent)
     fits = {worker: part_within(total.amounts, rooms[worker].amounts) for worker, total in _by_worker(given).items()}
@@ -121,7 +121,7 @@ def _lend(tenancy: Tenancy, asks: Loads, taken: Loads, earlier: Loads) -> tuple[
     by_worker = defaultdict[str, list[Cell]](list)
     for cell in asks:
         by_worker[cell[1]].append(cell)
-    memory = {tenant: _borrowed_memory(tenancy, tenant) for tenant, _ in asks}
+    memory = {tenant: max(tenancy.borrowed_memory(tenant), 0.0) for tenant, _ in asks}
     weights, given = {cell: tenancy.spec(cell[0]).weight for cell in asks}, dict[Cell, Load]()
     for _ in range(_ROUNDS):
         for worker, cells in by_worker.items():
@@ -142,10 +142,6 @@ def _weight(tenancy: Tenancy, cell: Cell, here: Load, everywhere: float) -> floa
     nominal = _NOMINAL * tenancy.capacity.by_worker[worker]
     share = dominant_share(tenancy.in_pool([(worker, here)]).amounts, tenancy.supply)
     return tenancy.spec(tenant).weight * (share + nominal) / (everywhere + nominal)
-
-
-def _borrowed_memory(tenancy: Tenancy, tenant: str) -> float:
-    return max(tenancy.gpu_memory(tenant) - tenancy.claim(tenant, {}).guaranteed.get(GPU_MEMORY, 0.0), 0.0)
 
 
 def _spread_ceilings(tenancy: Tenancy, asks: Loads, spent: Loads) -> dict[Cell, dict[str, float]]:
@@ -174,10 +170,6 @@ def _spread_ceilings(tenancy: Tenancy, asks: Loads, spent: Loads) -> dict[Cell, 
 def _whole_worker(held: TenantLoad) -> Load:
     sample = held.wanted.plus(held.declared)
     return sample.times(1 / sample.compute) if sample.compute > 0 else Load(1.0)
-
-
-def _known(tenancy: Tenancy) -> list[str]:
-    return [name for name in (COMPUTE, BANDWIDTH) if name in tenancy.supply]
 
 
 def _rooms(tenancy: Tenancy, *taken: Loads) -> dict[str, Load]:

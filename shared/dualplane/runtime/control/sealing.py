@@ -55,7 +55,8 @@ def has_clear_secrets(holder: Value) -> bool:
     layout = _LAYOUTS.get(type(holder))
     if layout is None or getattr(holder, "sealed", None) is not None:
         return False
-    return bool(secret_fields(getattr(holder, layout.spec_field)).secret)
+    secret, _ = secret_fields(getattr(holder, layout.spec_field))
+    return bool(secret)
 
 
 def seal(holder: V, keys: Keys) -> V:
