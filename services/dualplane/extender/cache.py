@@ -99,9 +99,8 @@ def namespace_facts(namespace: Namespace) -> NamespaceFacts:
 
 
 def _amounts(quantities: Mapping[str, str] | None) -> Counter[str]:
-    return Counter(
-        {DEVICES if name == _GPU else name: _amount(name, text) for name, text in (quantities or {}).items()}
-    )
+    given = (quantities or {}).items()
+    return Counter({DEVICES if name == _GPU else name: _amount(name, text) for name, text in given})
 
 
 def _amount(resource: str, quantity: str) -> int:
@@ -182,9 +181,8 @@ class KubernetesCache:
             else:
                 rooms[pod.node].subtract(pod.needs)
         loads = self._node_loads(host_loads)
-        return KubernetesView(
-            [Box(name, self.nodes[name].product, +room, loads[name]) for name, room in rooms.items()], running
-        )
+        boxes = [Box(name, self.nodes[name].product, +room, loads[name]) for name, room in rooms.items()]
+        return KubernetesView(boxes, running)
 
     def _node_loads(self, host_loads: Mapping[str, float]) -> dict[str, float]:
         """A worker's host is its pod or its node. A team can give a pod any name, so only exempt ones count."""

@@ -53,9 +53,8 @@ class PoolView(NamedTuple):
         working = (each for worker in workers for each in worker.heartbeat.devices if each.slots and not each.fault)
         devices, capacity = count_devices(working), dict(relative_capacity(workers, records, membership).by_kind)
         is_noise = all(abs(part - self.capacity.get(kind, 0.0)) < _CAPACITY_NOISE for kind, part in capacity.items())
-        return PoolView(
-            self.tenants, devices, self.capacity if is_noise and devices == self.worker_devices else capacity, loads
-        )
+        is_unchanged = is_noise and devices == self.worker_devices
+        return PoolView(self.tenants, devices, self.capacity if is_unchanged else capacity, loads)
 
 
 class Wake(NamedTuple):
@@ -167,7 +166,7 @@ class PendingPods:
             raise Refused("its place is no longer kept")
         self._send_back(entry)
         forbidden = self.cache.why_forbidden(entry.pod, self._cluster.tenants)
-        if forbidden or uid not in self._allot([self._job(entry)._replace(allowed=frozenset([node]))]).starts:
+        if forbidden or uid not in self._allocate([self._job(entry)._replace(allowed=frozenset([node]))]).starts:
             raise Refused(forbidden or f"its place on {node} has gone to another")
         entry.step, entry.node = "binding", node
         return entry.pod
@@ -181,24 +180,24 @@ class PendingPods:
     def next_actions(self, now_s: float) -> list[Wake | Evict]:
         self._find_stuck(now_s)
         self._expire(now_s)
-        plan, next_actions = self.plan(), list[Wake | Evict]()
+        plan, actions = self.plan(), list[Wake | Evict]()
         for uid, entry in self._pods.items():
             if uid not in plan.starts and uid not in plan.reclaims:
                 if entry.step == "waiting":
                     entry.due_s = math.inf
             elif uid in plan.reclaims and now_s - entry.asked_s < FRESH_S:
-                next_actions += self._evictions(plan.reclaims[uid].victims, entry.pod)
+                actions += self._evictions(plan.reclaims[uid].victims, entry.pod)
             elif now_s - entry.woken_s >= FRESH_S:
                 entry.woken_s, entry.due_s = now_s, min(entry.due_s, now_s + PATIENCE_S)
-                next_actions.append(Wake(entry.pod))
-        return next_actions
+                actions.append(Wake(entry.pod))
+        return actions
 
     def is_victim(self, pod: PodFacts) -> bool:
         return any(victim.id == pod.uid for reclaim in self.plan().reclaims.values() for victim in reclaim.victims)
 
     def plan(self) -> AllocationPlan:
         if self._plan is None:
-            self._plan = self._allot(self.waiting())
+            self._plan = self._allocate(self.waiting())
         return self._plan
 
     def view(self) -> KubernetesView:
@@ -213,7 +212,7 @@ class PendingPods:
         allowed = frozenset(self.cache.nodes) if entry.nodes is None else entry.nodes
         return self.cache.job(entry.pod, self._cluster.tenants)._replace(allowed=allowed)
 
-    def _allot(self, waiting: Iterable[DeviceJob]) -> AllocationPlan:
+    def _allocate(self, waiting: Iterable[DeviceJob]) -> AllocationPlan:
         view = self.view()
         protected, stuck = self._protected, self._stuck
         running = [job._replace(protected=job.id in protected, stuck=job.id in stuck) for job in view.running]

@@ -19,7 +19,7 @@ from dualplane.policy.tenancy.entitlements import tenant_specs
 from dualplane.runtime.control.plane import ControlPlane
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.http.server import HttpServer
-from dualplane.runtime.service.base import Service, Spawn, Tick
+from dualplane.runtime.service.base import Service, Tick
 from dualplane.runtime.service.metrics import counter, gauge
 from dualplane.runtime.service.settings import Settings
 from dualplane.runtime.service.timing import now_s, until_next_tick_s, wait_until
@@ -28,7 +28,6 @@ from dualplane.schemas.errors import DualplaneError, Forbidden, NotFound, Unavai
 
 log = logging.getLogger(__name__)
 
-
 _PAUSE_S = 1.0
 _TICK_S = 0.25
 _REFRESH_S = 0.5
@@ -36,58 +35,6 @@ _RETRY_S = 1.0
 _FIRST_LIST_S = 180.0
 _LOOPBACK = "127.0.0.1"
 """The protocol has no password, and who can call it can bind pods."""
-
-
-class _Watcher:
-    """Keeps the cache in step with the API server."""
-
-    def __init__(self, kubernetes: Kubernetes, pending: PendingPods) -> None:
-        self._kubernetes = kubernetes
-        self._pending = pending
-        self._outages: dict[type, str] = dict.fromkeys((Pod, Node, Namespace), "it is reading the cluster's state")
-
-    @property
-    def outage(self) -> str | None:
-        """Why the cache cannot be trusted."""
-        return next(iter(self._outages.values()), None)
-
-    def start(self, spawn: Spawn) -> None:
-        cache = self._pending.cache
-        spawn(self._follow(Pod, pod_facts, cache.pods))
-        spawn(self._follow(Node, node_facts, cache.nodes))
-        spawn(self._follow(Namespace, namespace_facts, cache.namespaces))
-
-    async def _follow(self, kind: type, read: Callable[[Any], Any], copies: dict[str, Any]) -> None:
-        """The first of an object's facts is its key."""
-
-        def listed(began_s: float, objects: list[Any]) -> None:
-            copies.clear()
-            copies.update((facts[0], facts) for facts in map(read, objects))
-            self._outages.pop(kind, None)
-            self._pending.note_change()
-            if kind is Pod:
-                self._pending.note_all_pods(began_s)
-
-        def changed(each: Any, gone: bool) -> None:
-            facts = read(each)
-            if gone:
-                copies.pop(facts[0], None)
-            elif copies.get(facts[0]) == facts:
-                return
-            else:
-                copies[facts[0]] = facts
-            self._pending.note_change()
-            if kind is Pod:
-                self._pending.note_pod(facts.uid)
-
-        while True:
-            try:
-                await self._kubernetes.follow(kind, functools.partial(listed, now_s()), changed)
-            except DualplaneError as error:
-                if self._outages.get(kind) != str(error):
-                    log.warning("%s", error)
-                self._outages[kind] = str(error)
-            await asyncio.sleep(_PAUSE_S)
 
 
 class Extender(Service[Tick]):
@@ -101,7 +48,8 @@ class Extender(Service[Tick]):
         self._kubernetes = kubernetes
         self._store = Store(control)
         self._pending = PendingPods(KubernetesCache())
-        self._watcher = _Watcher(kubernetes, self._pending)
+        self._outages: dict[type, str] = dict.fromkeys((Pod, Node, Namespace), "it is reading the cluster's state")
+        """Why the cache of each kind cannot be trusted."""
         self._cluster = PoolView()
         self._knows_workers = False
         self._gpus: list[DeviceReport] = []
@@ -111,10 +59,12 @@ class Extender(Service[Tick]):
     async def start(self) -> None:
         self._membership = await self.keep_membership()
         await self._store.refresh()
-        self._watcher.start(self.spawn)
+        self.spawn(self._follow(Pod, pod_facts, self._pending.cache.pods))
+        self.spawn(self._follow(Node, node_facts, self._pending.cache.nodes))
+        self.spawn(self._follow(Namespace, namespace_facts, self._pending.cache.namespaces))
         # A heartbeat before this would say that the pods have no GPUs.
-        if not await wait_until(lambda: not self._watcher.outage, _FIRST_LIST_S):
-            raise Unavailable(self._watcher.outage or "")
+        if not await wait_until(lambda: not self._outages, _FIRST_LIST_S):
+            raise Unavailable(self._outage() or "")
         self._pending.expect_queued()
         self._refresh()
         await super().start()
@@ -170,7 +120,7 @@ class Extender(Service[Tick]):
             raise Unavailable(outage)
 
     def heartbeat(self) -> Heartbeat:
-        problems = [self._watcher.outage] if self._watcher.outage else []
+        problems = list(self._outages.values())[:1]
         return super().heartbeat().model_copy(update={"devices": self._gpus, "problems": problems})
 
     def metrics(self) -> Iterator[Metric]:
@@ -189,7 +139,39 @@ class Extender(Service[Tick]):
         yield counter("pod_evictions", "Borrowers evicted, by their disruption budget.", self._evictions, "budget")
 
     def _outage(self) -> str | None:
-        return self._watcher.outage or (None if self._knows_workers else "it is listening for the workers")
+        return next(iter(self._outages.values()), None if self._knows_workers else "it is listening for the workers")
+
+    async def _follow(self, kind: type, read: Callable[[Any], Any], copies: dict[str, Any]) -> None:
+        """Keeps one kind in step with the API server. The first of an object's facts is its key."""
+
+        def listed(began_s: float, objects: list[Any]) -> None:
+            copies.clear()
+            copies.update((facts[0], facts) for facts in map(read, objects))
+            self._outages.pop(kind, None)
+            self._pending.note_change()
+            if kind is Pod:
+                self._pending.note_all_pods(began_s)
+
+        def changed(each: Any, gone: bool) -> None:
+            facts = read(each)
+            if gone:
+                copies.pop(facts[0], None)
+            elif copies.get(facts[0]) == facts:
+                return
+            else:
+                copies[facts[0]] = facts
+            self._pending.note_change()
+            if kind is Pod:
+                self._pending.note_pod(facts.uid)
+
+        while True:
+            try:
+                await self._kubernetes.follow(kind, functools.partial(listed, now_s()), changed)
+            except DualplaneError as error:
+                if self._outages.get(kind) != str(error):
+                    log.warning("%s", error)
+                self._outages[kind] = str(error)
+            await asyncio.sleep(_PAUSE_S)
 
     async def _evict(self, action: Evict) -> None:
         if not self._pending.is_victim(action.pod):  # The actions before this one took time.

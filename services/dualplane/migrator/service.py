@@ -64,7 +64,8 @@ class Migrator(StoreService[Tick]):
             return
         self._adopt_reserved()
         if not isinstance(message, _Changed) or self._is_busy():
-            self._propose()
+            for each in self._rebalancer.plan(self._store.records, self._membership, self._handovers, now_s()):
+                self._begin(each.stream, Move(source=each.source, target=each.target, reason=each.reason, at=wall_s()))
         for handover in list(self._handovers.values()):
             await self._drive(handover)
 
@@ -81,10 +82,6 @@ class Migrator(StoreService[Tick]):
         for stream, assignment in self._store.records.of(Assignment).items():
             if assignment.move and stream not in self._handovers:
                 self._begin(stream, assignment.move)
-
-    def _propose(self) -> None:
-        for each in self._rebalancer.plan(self._store.records, self._membership, self._handovers, now_s()):
-            self._begin(each.stream, Move(source=each.source, target=each.target, reason=each.reason, at=wall_s()))
 
     def _begin(self, stream: str, move: Move) -> None:
         self._handovers[stream] = Handover(stream, move, self._store.records.epoch(stream), "reserving", now_s())

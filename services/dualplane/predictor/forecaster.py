@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from prometheus_client import Metric
 
@@ -14,7 +15,6 @@ from dualplane.forecast.simple import simple_estimator
 from dualplane.forecast.timeline import Timeline
 from dualplane.policy.cluster.membership import Membership
 from dualplane.predictor.job_history import facts_of, history, lacking_forecasts, successes
-from dualplane.predictor.model_file import ModelFile
 from dualplane.predictor.retraining import is_due, retrain_in_child, winner
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.service.base import Spawn
@@ -24,9 +24,52 @@ from dualplane.schemas.api.jobs import Duration
 from dualplane.schemas.errors import InvalidInput, Unavailable
 from dualplane.schemas.records.jobs import JobForecast, JobRecord
 
+if TYPE_CHECKING:
+    from dualplane.forecast.model import DurationModel
+
 log = logging.getLogger(__name__)
 
 _MOST_AT_ONCE = 200
+
+
+class ModelFile:
+    """The trained network on disk, which is loaded anew whenever its file changes."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / "predictor" / "durations.onnx"
+        self.model: DurationModel | None = None
+        self.written_at = -math.inf
+        """Of the model in use."""
+        self.faults = 0
+        self._seen: tuple[int, int, float] | None = None
+
+    async def refresh(self) -> None:
+        """Loads the file if it has changed, so one that is copied here is used too."""
+        try:
+            status = self.path.stat()
+        except OSError:
+            if self.model:
+                log.warning("%s is gone, so the simple estimator predicts durations", self.path)
+            self.model, self.written_at, self._seen = None, -math.inf, None
+            return
+        if self._seen != (seen := (status.st_ino, status.st_size, status.st_mtime)):
+            self._seen = seen
+            try:
+                self.model, self.written_at = await asyncio.to_thread(load, self.path), status.st_mtime
+                log.info("the network in %s predicts durations", self.path)
+            except (OSError, InvalidInput) as error:
+                self.give_up(error)
+
+    def give_up(self, error: Exception) -> None:
+        self.model, self.written_at = None, -math.inf
+        self.faults += 1
+        log.error("cannot use %s: %s; the simple estimator answers until it is replaced", self.path, error)
+
+
+def load(path: Path) -> "DurationModel":
+    from dualplane.forecast.model import DurationModel  # Only now, since ONNX Runtime is large.
+
+    return DurationModel(path.read_bytes())
 
 
 class Forecaster:
@@ -64,8 +107,10 @@ class Forecaster:
         timeline = Timeline(history(self._store.records), wall_s())
         model = self._file and self._file.model
         method, estimate = ("network", model.on(timeline)) if model else ("simple", simple_estimator(timeline))
-        if not model:
-            self._say_why_simple()
+        if not model and not self._said_why_simple:
+            self._said_why_simple = True
+            needs = f"{FEWEST_JOBS} jobs that succeeded" if can_train() else "PyTorch, from the extra train"
+            log.info("there is no network, so the simple estimator predicts durations; training one needs %s", needs)
         for job, devices in lacking:
             try:
                 answers = estimate(timeline.query(facts_of(job), devices))
@@ -78,12 +123,6 @@ class Forecaster:
                 for device, (low, median, high) in zip(devices, answers, strict=True)
             }
             await self._store.put(JobForecast(name=job.name, durations=durations, method=method))
-
-    def _say_why_simple(self) -> None:
-        if not self._said_why_simple:
-            self._said_why_simple = True
-            needs = f"{FEWEST_JOBS} jobs that succeeded" if can_train() else "PyTorch, from the extra train"
-            log.info("there is no network, so the simple estimator predicts durations; training one needs %s", needs)
 
     def _train_if_due(self, file: ModelFile) -> None:
         if self._training and not self._training.done():

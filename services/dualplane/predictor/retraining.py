@@ -13,7 +13,6 @@ from dualplane.forecast.scoring import FEWEST_JOBS, known_durations, split_histo
 from dualplane.forecast.simple import simple_estimator
 from dualplane.forecast.timeline import Timeline
 from dualplane.policy.jobs.facts import JobFacts
-from dualplane.predictor.model_file import load
 from dualplane.runtime.files.writing import move_into_place
 from dualplane.schemas.errors import InvalidInput, Unavailable
 
@@ -49,7 +48,7 @@ def retrain(jobs: Sequence[JobFacts], now_s: float, path: Path) -> Errors:
     file = train(timeline, split, TrainingConfig())
     estimators = {"simple": simple_estimator(timeline), "new": DurationModel(file).on(timeline)}
     with contextlib.suppress(OSError, InvalidInput):  # The service has reported a bad one.
-        estimators["old"] = load(path).on(timeline)
+        estimators["old"] = DurationModel(path.read_bytes()).on(timeline)
     truth = known_durations(timeline, split.test, now_s)
     errors = {name: truth.mean_error_ln(timeline.predict(each, split.test)) for name, each in estimators.items()}
     if winner(errors) == "new":
@@ -91,11 +90,7 @@ def _replace(path: Path, file: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _answer_parent() -> None:
+if __name__ == "__main__":
     os.nice(19)  # A worker may share the box.
     rows, now_s, path = json.load(sys.stdin)
     print(json.dumps(retrain([JobFacts(*row) for row in rows], now_s, Path(path))))
-
-
-if __name__ == "__main__":
-    _answer_parent()

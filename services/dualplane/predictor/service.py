@@ -7,14 +7,8 @@ from pathlib import Path
 
 from prometheus_client import Metric
 
+from dualplane.policy.profiles import updates
 from dualplane.policy.profiles.profiling_plan import ProfilingPlanner
-from dualplane.policy.profiles.updates import (
-    ModelOnDevice,
-    amended_profiles,
-    measured_profile,
-    next_estimate,
-    stale_profiles,
-)
 from dualplane.predictor.forecaster import Forecaster
 from dualplane.runtime.control.plane import Conflict, ControlPlane, inbox, worker_requests
 from dualplane.runtime.service.base import Tick
@@ -29,10 +23,8 @@ log = logging.getLogger(__name__)
 
 _TICK_S = 1.0
 
-MailboxMessage = Tick | MeasureReply
 
-
-class Predictor(StoreService[MailboxMessage]):
+class Predictor(StoreService[Tick | MeasureReply]):
     """Profiles models and forecasts jobs. The first by name does the work; two would at worst time a model twice."""
 
     role = "predictor"
@@ -49,7 +41,7 @@ class Predictor(StoreService[MailboxMessage]):
         self.every(_TICK_S, Tick())
         await super().start()
 
-    async def handle(self, message: MailboxMessage) -> None:
+    async def handle(self, message: Tick | MeasureReply) -> None:
         try:
             await self._store.refresh()
             self._outage = None
@@ -86,10 +78,10 @@ class Predictor(StoreService[MailboxMessage]):
 
     async def _take(self, answer: MeasureReply) -> None:
         task = self._planner.task
-        if task is None or task.pair != ModelOnDevice(answer.identity, answer.device_name):
+        if task is None or task.pair != updates.ModelOnDevice(answer.identity, answer.device_name):
             return
         if answer.samples:
-            await self._store.put(measured_profile(task.pair, answer.samples, wall_s()))
+            await self._store.put(updates.measured_profile(task.pair, answer.samples, wall_s()))
         self._close(None if answer.samples else answer.failure or "it gave no samples")
 
     def _close(self, failure: str | None) -> None:
@@ -105,9 +97,9 @@ class Predictor(StoreService[MailboxMessage]):
 
     async def _keep_profiles(self) -> None:
         records = self._store.records
-        if estimate := next_estimate(records, self._membership, wall_s()):
+        if estimate := updates.next_estimate(records, self._membership, wall_s()):
             await self._store.put(estimate)
-        for profile in list(amended_profiles(records, self._membership, wall_s())):
+        for profile in list(updates.amended_profiles(records, self._membership, wall_s())):
             await self._store.put(profile)
-        for name in list(stale_profiles(records, self._membership, wall_s())):
+        for name in list(updates.stale_profiles(records, self._membership, wall_s())):
             await self._store.delete(ProfileRecord, name)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from dualplane.runner.engine import Container
 from dualplane.schemas.api.usage import ResourceUsage
-from dualplane.schemas.control.jobs import Interruption, JobAssignment, JobAssignmentUpdate, JobReport
+from dualplane.schemas.control.jobs import HeldAttempt, Interruption, JobAssignment, JobAssignmentUpdate, JobReport
 from dualplane.schemas.limits import MIB
 
 Step = Literal["create", "start", "watch", "terminate", "kill", "finish"]
@@ -36,6 +36,11 @@ class LocalAttempt:
     finished_at: float | None = None
     """When the last of its output was sent."""
     metered_until: float = 0.0
+
+    @property
+    def summary(self) -> HeldAttempt:
+        assignment = self.assignment
+        return HeldAttempt(job=assignment.job, number=assignment.attempt.number, image=assignment.work.image)
 
     @property
     def has_started(self) -> bool:
@@ -125,9 +130,8 @@ class LocalAttempts:
 
     def adopt(self, assignment: JobAssignment) -> LocalAttempt:
         """The time before this process started is not metered, since the last one may have reported it."""
-        held = self.held[assignment.job, assignment.attempt.number] = LocalAttempt(
-            assignment, metered_until=self.started_at
-        )
+        held = LocalAttempt(assignment, metered_until=self.started_at)
+        self.held[assignment.job, assignment.attempt.number] = held
         return held
 
     def apply(self, update: JobAssignmentUpdate) -> list[LocalAttempt]:

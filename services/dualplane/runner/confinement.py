@@ -4,7 +4,7 @@ import io
 import tarfile
 from collections.abc import Iterable, Mapping
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, Literal
 
 from dualplane.schemas.control.jobs import JobAssignment
 from dualplane.schemas.errors import Refused
@@ -21,18 +21,12 @@ _LEAST_CPU_SHARES = 2
 _FIRST_TO_BE_KILLED = 1000
 
 
-def container_name(runner: str, assignment: JobAssignment) -> str:
-    """Docker refuses a second container of a name, whoever asks."""
-    return f"dualplane-job-{assignment.job}-{assignment.attempt.number}-{runner}"
+def name_of(part: Literal["job", "guard", "signalled"], runner: str, assignment: JobAssignment) -> str:
+    """Docker refuses a second container of a name, whoever asks.
 
-
-def guard_name(runner: str, assignment: JobAssignment) -> str:
-    return f"dualplane-guard-{assignment.job}-{assignment.attempt.number}-{runner}"
-
-
-def signal_mark_name(runner: str, assignment: JobAssignment) -> str:
-    """Of an empty volume. Docker keeps no record of a signal, and a container's labels cannot change."""
-    return f"dualplane-signalled-{assignment.job}-{assignment.attempt.number}-{runner}"
+    `signalled` is an empty volume, since Docker keeps no record of a signal, and a container's labels cannot change.
+    """
+    return f"dualplane-{part}-{assignment.job}-{assignment.attempt.number}-{runner}"
 
 
 def labels(runner: str, assignment: JobAssignment) -> dict[str, str]:
@@ -43,12 +37,7 @@ def labels(runner: str, assignment: JobAssignment) -> dict[str, str]:
 
 
 def container_config(
-    runner: str,
-    assignment: JobAssignment,
-    gpu_uuids: Mapping[str, str],
-    image_volumes: Iterable[str],
-    *,
-    networked: bool,
+    runner: str, assignment: JobAssignment, gpu_uuids: Mapping[str, str], volumes: Iterable[str], *, networked: bool
 ) -> dict[str, Any]:
     work = assignment.work
     if missing := [gpu for gpu in assignment.attempt.gpus if gpu not in gpu_uuids]:
@@ -64,7 +53,7 @@ def container_config(
         "NVIDIA_VISIBLE_DEVICES": ",".join(gpus) or "void",
     }
     # In memory, and so within its limit. A volume that the image declares would be on disk, with none.
-    scratch = {PurePosixPath("/", path) for path in ("/tmp", *image_volumes)}
+    scratch = {PurePosixPath("/", path) for path in ("/tmp", *volumes)}
     scratch = {path for path in scratch if not path.is_relative_to(VOLUME_PATH)}
     return {
         "Image": work.image,
@@ -76,7 +65,7 @@ def container_config(
         "StopSignal": "SIGKILL",
         "Healthcheck": {"Test": ["NONE"]},
         "HostConfig": {
-            "PidMode": f"container:{guard_name(runner, assignment)}",
+            "PidMode": f"container:{name_of('guard', runner, assignment)}",
             "CapDrop": ["ALL"],
             "SecurityOpt": ["no-new-privileges:true"],
             "ReadonlyRootfs": True,

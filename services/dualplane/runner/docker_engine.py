@@ -5,6 +5,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
 from http import HTTPStatus
 from signal import SIGTERM
@@ -24,7 +25,6 @@ from dualplane.schemas.limits import MIB
 
 log = logging.getLogger(__name__)
 
-
 _CALL_TIMEOUT_S = 60
 _FAILURES = (DockerException, HTTPError, OSError)
 _GATHER_S = 0.25
@@ -34,7 +34,6 @@ _PULL_STALL_S = 600.0
 _PULL_LIMIT_S = 7200.0
 _GUARD_POLLS, _GUARD_POLL_S = 40, 0.05
 _LIMITS = ("MemoryLimit", "CpuCfsQuota", "PidsLimit")
-
 
 T = TypeVar("T")
 
@@ -121,26 +120,24 @@ async def size_of_box(api: Any) -> tuple[int, int]:
     return info["NCPU"], info["MemTotal"]
 
 
+@dataclass
 class DockerEngine:
     """Runs each job in a container beside its guard, through Docker's API."""
 
-    def __init__(
-        self, api: Any, runner: str, gpu_uuids: Mapping[str, str], guard_image: guard.GuardImage, *, networked: bool
-    ) -> None:
-        self._api = api
-        self._runner = runner
-        self._gpu_uuids = gpu_uuids
-        self._guard_image = guard_image
-        self._networked = networked
-        self._importing = asyncio.Lock()
-        self._making_network = asyncio.Lock()
+    api: Any
+    runner: str
+    gpu_uuids: Mapping[str, str]
+    guard_image: guard.GuardImage
+    networked: bool
+    _importing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _making_network: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def ping(self) -> None:
-        await call(self._api.ping, _PING_TIMEOUT_S)
+        await call(self.api.ping, _PING_TIMEOUT_S)
 
     async def assignments(self) -> list[JobAssignment]:
-        ours, found = {"label": f"{confinement.RUNNER_LABEL}={self._runner}"}, {}
-        for each in await call(lambda: self._api.containers(all=True, filters=ours)):
+        ours, found = {"label": f"{confinement.RUNNER_LABEL}={self.runner}"}, {}
+        for each in await call(lambda: self.api.containers(all=True, filters=ours)):
             try:
                 assignment = JobAssignment.model_validate_json(each["Labels"].get(confinement.ASSIGNMENT_LABEL, ""))
             except ValidationError:
@@ -167,7 +164,7 @@ class DockerEngine:
     async def fetch(self, image: str) -> None:
         with _refusing(f"cannot pull {image}", "check its name, or pull it by hand on the runner's box"):
             with _ignoring(HTTPStatus.NOT_FOUND):
-                await call(lambda: self._api.inspect_image(image))
+                await call(lambda: self.api.inspect_image(image))
                 return
             try:
                 async with asyncio.timeout(_PULL_LIMIT_S):
@@ -177,12 +174,12 @@ class DockerEngine:
 
     async def create(self, assignment: JobAssignment) -> None:
         with _refusing("cannot make its container", "check its image, command and limits"):
-            image = await call(lambda: self._api.inspect_image(assignment.work.image))
+            image = await call(lambda: self.api.inspect_image(assignment.work.image))
             volumes = (image.get("Config") or {}).get("Volumes") or ()
             config = confinement.container_config(
-                self._runner, assignment, self._gpu_uuids, volumes, networked=self._networked
+                self.runner, assignment, self.gpu_uuids, volumes, networked=self.networked
             )
-            if self._networked:
+            if self.networked:
                 await self._make_network()
             await self._make_guard(assignment)
             await self._make(self._name(assignment), config)
@@ -193,27 +190,27 @@ class DockerEngine:
             return
         if not state["Running"]:
             with _refusing("cannot start its guard", "run the runner on the box that Docker runs on"):
-                await call(lambda: self._api.start(name))
+                await call(lambda: self.api.start(name))
         # In this order: the guard's clock is then no earlier than what was read, so any delay shortens the lease.
         uptime_s = await self._read_clock(name)
         archive = guard.deadlines_archive(uptime_s, deadlines())
-        await call(lambda: self._api.put_archive(name, "/", archive))
+        await call(lambda: self.api.put_archive(name, "/", archive))
 
     async def start(self, assignment: JobAssignment) -> None:
         name, archive = self._name(assignment), confinement.data_folder_archive()
         suspect = "the NVIDIA Container Toolkit on its box" if assignment.attempt.gpus else "its image and command"
         with _refusing("cannot start its container", f"check {suspect}"):
-            await call(lambda: self._api.put_archive(name, str(confinement.VOLUME_PATH), archive))
-            await call(lambda: self._api.start(name))
+            await call(lambda: self.api.put_archive(name, str(confinement.VOLUME_PATH), archive))
+            await call(lambda: self.api.start(name))
 
     async def signal(self, assignment: JobAssignment, signal: Literal["SIGTERM", "SIGKILL"]) -> None:
         if signal == "SIGTERM" and await self._ignores_sigterm(assignment):
             return  # So if it exits in time, it has finished.
-        was_marked, mark = await self._is_marked(assignment), confinement.signal_mark_name(self._runner, assignment)
+        was_marked, mark = await self._is_marked(assignment), self._mark(assignment)
         # First, or a runner that died in between would take the exit for the job's own.
-        await call(lambda: self._api.create_volume(mark, labels={confinement.RUNNER_LABEL: self._runner}))
+        await call(lambda: self.api.create_volume(mark, labels={confinement.RUNNER_LABEL: self.runner}))
         with _ignoring(HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
-            await call(lambda: self._api.kill(self._name(assignment), signal))
+            await call(lambda: self.api.kill(self._name(assignment), signal))
             return
         if not was_marked:
             await self._unmark(assignment)  # It had ended already.
@@ -226,44 +223,47 @@ class DockerEngine:
 
     async def output(self, assignment: JobAssignment, *, follow: bool) -> AsyncGenerator[bytes, None]:
         with _ignoring(HTTPStatus.NOT_FOUND):
-            stream = await call(lambda: self._api.logs(self._name(assignment), stream=True, follow=follow))
+            stream = await call(lambda: self.api.logs(self._name(assignment), stream=True, follow=follow))
             async with contextlib.aclosing(_read_in_pieces(stream)) as pieces:
                 async for piece in pieces:
                     yield piece
 
     def _name(self, assignment: JobAssignment) -> str:
-        return confinement.container_name(self._runner, assignment)
+        return confinement.name_of("job", self.runner, assignment)
 
     def _guard(self, assignment: JobAssignment) -> str:
-        return confinement.guard_name(self._runner, assignment)
+        return confinement.name_of("guard", self.runner, assignment)
+
+    def _mark(self, assignment: JobAssignment) -> str:
+        return confinement.name_of("signalled", self.runner, assignment)
 
     async def _state(self, name: str) -> Any:
         with _ignoring(HTTPStatus.NOT_FOUND):
-            return (await call(lambda: self._api.inspect_container(name)))["State"]
+            return (await call(lambda: self.api.inspect_container(name)))["State"]
         return None
 
     async def _make(self, name: str, config: Mapping[str, Any]) -> None:
         try:
-            await call(lambda: self._api.create_container_from_config(config, name))
+            await call(lambda: self.api.create_container_from_config(config, name))
         except DockerError as error:
             # An earlier call that timed out is still at work.
             raise Unavailable(str(error)) if error.status == HTTPStatus.CONFLICT else error from None
 
     async def _remove(self, name: str) -> None:
         with _ignoring(HTTPStatus.NOT_FOUND):
-            await call(lambda: self._api.remove_container(name, v=True, force=True))
+            await call(lambda: self.api.remove_container(name, v=True, force=True))
 
     async def _make_guard(self, assignment: JobAssignment) -> None:
-        image = self._guard_image
+        image = self.guard_image
         async with self._importing:
-            if not await call(lambda: self._api.images(image.name, quiet=True)):
-                await call(lambda: self._api.import_image_from_data(image.archive, guard.REPOSITORY, image.tag))
+            if not await call(lambda: self.api.images(image.name, quiet=True)):
+                await call(lambda: self.api.import_image_from_data(image.archive, guard.REPOSITORY, image.tag))
         if await self._state(name := self._guard(assignment)) is None:
-            await self._make(name, guard.guard_config(image, confinement.labels(self._runner, assignment)))
+            await self._make(name, guard.guard_config(image, confinement.labels(self.runner, assignment)))
 
     async def _read_clock(self, name: str) -> int:
         for _ in range(_GUARD_POLLS):
-            if (line := (await call(lambda: self._api.logs(name, tail=1))).strip()).isdigit():
+            if (line := (await call(lambda: self.api.logs(name, tail=1))).strip()).isdigit():
                 return int(line)
             await asyncio.sleep(_GUARD_POLL_S)
         raise Unavailable(f"the container {name} prints nothing; see Docker's log")
@@ -271,25 +271,25 @@ class DockerEngine:
     async def _ignores_sigterm(self, assignment: JobAssignment) -> bool:
         if state := await self._state(self._name(assignment)):
             with contextlib.suppress(DockerError):  # It has ended, or the box has no `ps`.
-                listed = await call(lambda: self._api.top(self._name(assignment), "-o pid,ignored"))
+                listed = await call(lambda: self.api.top(self._name(assignment), "-o pid,ignored"))
                 masks = (int(row[1], 16) for row in listed["Processes"] or () if int(row[0]) == state["Pid"])
                 return any(mask >> (SIGTERM - 1) & 1 for mask in masks)
         return False
 
     async def _is_marked(self, assignment: JobAssignment) -> bool:
         with _ignoring(HTTPStatus.NOT_FOUND):
-            await call(lambda: self._api.inspect_volume(confinement.signal_mark_name(self._runner, assignment)))
+            await call(lambda: self.api.inspect_volume(self._mark(assignment)))
             return True
         return False
 
     async def _unmark(self, assignment: JobAssignment) -> None:
         with _ignoring(HTTPStatus.NOT_FOUND):
-            await call(lambda: self._api.remove_volume(confinement.signal_mark_name(self._runner, assignment)))
+            await call(lambda: self.api.remove_volume(self._mark(assignment)))
 
     async def _pull(self, image: str) -> None:
         def begin() -> Any:
             try:
-                return self._api.pull(image, stream=True, decode=True)
+                return self.api.pull(image, stream=True, decode=True)
             except InvalidRepository as error:
                 raise DockerError(None, error) from None
 
@@ -302,7 +302,7 @@ class DockerEngine:
         name, apart = confinement.NETWORK, {"com.docker.network.bridge.enable_icc": "false"}
         async with self._making_network:
             with _ignoring(HTTPStatus.CONFLICT):
-                await call(lambda: self._api.create_network(name, "bridge", apart, check_duplicate=True))
+                await call(lambda: self.api.create_network(name, "bridge", apart, check_duplicate=True))
 
 
 def _container(state: Mapping[str, Any]) -> Container:

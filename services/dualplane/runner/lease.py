@@ -5,23 +5,17 @@ import logging
 import math
 import secrets
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from http import HTTPStatus
 
 import httpx
 
-from dualplane.runner.attempts import LocalAttempts
+from dualplane.runner.attempts import LocalAttempt, LocalAttempts
 from dualplane.runner.engine import Deadlines
 from dualplane.runtime.control.plane import ATTEMPT_CHECKS, ControlPlane
 from dualplane.runtime.service.timing import now_s, wait_for_any, wall_s
 from dualplane.schemas.codec import encode
-from dualplane.schemas.control.jobs import (
-    KILL_AFTER_S,
-    LEASE_S,
-    AttemptsChecked,
-    CheckAttempts,
-    HeldAttempt,
-    JobAssignment,
-)
+from dualplane.schemas.control.jobs import KILL_AFTER_S, LEASE_S, AttemptsChecked, CheckAttempts
 from dualplane.schemas.errors import Unavailable
 
 log = logging.getLogger(__name__)
@@ -32,6 +26,7 @@ KILL_AFTER_LEAVING_S = 3600.0
 _ASK_TIMEOUT_S = 3.0
 
 
+@dataclass
 class JobLease:
     """The runner's right to keep its jobs running, which it renews through NATS.
 
@@ -40,21 +35,15 @@ class JobLease:
     Only the pause keeps two runs apart. The kill frees what a paused job holds, so a wrong guess there is safe.
     """
 
-    def __init__(
-        self,
-        runner: str,
-        control: ControlPlane,
-        attempts: LocalAttempts,
-        send_heartbeat: Callable[[], Awaitable[None]],
-        gateway: httpx.AsyncClient,
-    ) -> None:
+    runner: str
+    control: ControlPlane
+    attempts: LocalAttempts
+    send_heartbeat: Callable[[], Awaitable[None]]
+    gateway: httpx.AsyncClient
+
+    def __post_init__(self) -> None:
         self.failed_s = -math.inf
         """When a renewal last failed."""
-        self._runner = runner
-        self._control = control
-        self._attempts = attempts
-        self._send_heartbeat = send_heartbeat
-        self._gateway = gateway
         self._renewing = asyncio.Lock()
         self._pause_s = self._kill_s = self._pause_at = -math.inf
         self._has_warned = False
@@ -67,20 +56,20 @@ class JobLease:
             self._answer = answer
             self._answered.set()
 
-    def is_superseded(self, assignment: JobAssignment) -> bool:
-        return _attempt_of(assignment) in self._answer.superseded
+    def is_superseded(self, held: LocalAttempt) -> bool:
+        return held.summary in self._answer.superseded
 
-    def allows_image(self, assignment: JobAssignment) -> bool:
-        return assignment.work.image not in self._answer.forbidden_images
+    def allows_image(self, held: LocalAttempt) -> bool:
+        return held.assignment.work.image not in self._answer.forbidden_images
 
     async def renew(self, *, needs_answer: bool = True) -> None:
         """The answer and the ping come back on the connection that the heartbeat took, so that has arrived."""
         async with self._renewing:
             sent_s, sent_at = now_s(), wall_s()
             try:
-                await self._send_heartbeat()
+                await self.send_heartbeat()
                 if not await self._ask():
-                    await self._control.ping()
+                    await self.control.ping()
                     # By both clocks, since the first stands still while the box is suspended.
                     if needs_answer or now_s() >= self._pause_s or wall_s() >= self._pause_at:
                         raise Unavailable("no scheduler or gateway answers")
@@ -110,20 +99,16 @@ class JobLease:
         """Whether an answer came."""
         self._request_id = secrets.token_hex(8)
         self._answered.clear()
-        attempts = [_attempt_of(held.assignment) for held in self._attempts.held.values()]
-        if self._control.connected:
-            asked = CheckAttempts(runner=self._runner, ticket=self._request_id, attempts=attempts)
-            await self._control.publish(ATTEMPT_CHECKS, encode(asked))
+        attempts = [held.summary for held in self.attempts.held.values()]
+        if self.control.connected:
+            asked = CheckAttempts(runner=self.runner, ticket=self._request_id, attempts=attempts)
+            await self.control.publish(ATTEMPT_CHECKS, encode(asked))
             await wait_for_any(self._answered, timeout_s=_ASK_TIMEOUT_S)
         return self._answered.is_set()
 
     async def _gateway_reaches_nats(self) -> bool:
         try:
-            reply = await self._gateway.get("/v1/control-plane", timeout=_ASK_TIMEOUT_S)
+            reply = await self.gateway.get("/v1/control-plane", timeout=_ASK_TIMEOUT_S)
         except httpx.HTTPError:
             return False
         return reply.status_code == HTTPStatus.NO_CONTENT
-
-
-def _attempt_of(assignment: JobAssignment) -> HeldAttempt:
-    return HeldAttempt(job=assignment.job, number=assignment.attempt.number, image=assignment.work.image)

@@ -37,13 +37,13 @@ class LogSender:
 
     async def follow(self, assignment: JobAssignment) -> None:
         """Until the container ends or the gateway takes no more."""
-        await self._send_retrying(assignment, follow=True, has_succeeded=False, on_progress=lambda: None)
+        await self._send(assignment, follow=True, has_succeeded=False, on_progress=lambda: None)
 
     async def finish(self, assignment: JobAssignment, *, has_succeeded: bool) -> bool:
         """Reads it all again, since Docker can leave the last lines out for one who follows. False if it gave up."""
         try:
             async with asyncio.timeout(OUTAGE_LIMIT_S) as deadline:
-                await self._send_retrying(
+                await self._send(
                     assignment, False, has_succeeded, lambda: deadline.reschedule(now_s() + OUTAGE_LIMIT_S)
                 )
         except TimeoutError:
@@ -52,24 +52,20 @@ class LogSender:
             return False
         return True
 
-    async def _send_retrying(
+    async def _send(
         self, assignment: JobAssignment, follow: bool, has_succeeded: bool, on_progress: Callable[[], None]
     ) -> None:
         while True:
             with contextlib.suppress(Unavailable):
-                return await self._send(assignment, follow, has_succeeded, on_progress)
+                sent, read = await self._put(assignment, 0, b"", has_succeeded), 0
+                async with contextlib.aclosing(self._engine.output(assignment, follow=follow)) as pieces:
+                    async for piece in pieces:
+                        fresh, read = piece[max(sent - read, 0) :], read + len(piece)
+                        if fresh and (sent := await self._put(assignment, sent, fresh, has_succeeded)) < read:
+                            break  # The log is at its limit, or a later attempt has it.
+                        on_progress()
+                return
             await asyncio.sleep(_RETRY_S)
-
-    async def _send(
-        self, assignment: JobAssignment, follow: bool, has_succeeded: bool, on_progress: Callable[[], None]
-    ) -> None:
-        sent, read = await self._put(assignment, 0, b"", has_succeeded), 0
-        async with contextlib.aclosing(self._engine.output(assignment, follow=follow)) as pieces:
-            async for piece in pieces:
-                fresh, read = piece[max(sent - read, 0) :], read + len(piece)
-                if fresh and (sent := await self._put(assignment, sent, fresh, has_succeeded)) < read:
-                    return  # The log is at its limit, or a later attempt has it.
-                on_progress()
 
     async def _put(self, assignment: JobAssignment, offset: int, data: bytes, has_succeeded: bool) -> int:
         route, pauses = f"/v1/jobs/{assignment.job}/log/{assignment.attempt.number}", backoff(0.25, _RETRY_S)

@@ -82,7 +82,7 @@ class AttemptSupervisor:
                 return
 
     def _deadlines(self, held: LocalAttempt) -> Deadlines:
-        return self.lease.deadlines(may_resume=not (held.told_to_stop or self.lease.is_superseded(held.assignment)))
+        return self.lease.deadlines(may_resume=not (held.told_to_stop or self.lease.is_superseded(held)))
 
     async def _renew(self, held: LocalAttempt) -> None:
         await _until(lambda: held.container is not None)
@@ -132,8 +132,8 @@ class AttemptSupervisor:
 
     async def _is_wanted(self, held: LocalAttempt) -> bool:
         await self.lease.renew()
-        held.told_to_stop |= self.lease.is_superseded(held.assignment)
-        if not held.told_to_stop and not self.lease.allows_image(held.assignment):
+        held.told_to_stop |= self.lease.is_superseded(held)
+        if not held.told_to_stop and not self.lease.allows_image(held):
             image = held.assignment.work.image
             raise Refused(f"the image {image} is not allowed; ask the admin to add it to `images` in the site file")
         return not held.told_to_stop

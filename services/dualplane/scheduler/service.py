@@ -15,6 +15,7 @@ from dualplane.policy.jobs.planner import WRITES_AT_ONCE, JobPlanner, records_to
 from dualplane.policy.jobs.reconciliation import plan_job_updates
 from dualplane.policy.placement.assignment import Request, plan_assignments
 from dualplane.policy.placement.pool import PlacementPolicy, Pool
+from dualplane.policy.tenancy.metering import next_entry, process_of, progress, unrecorded
 from dualplane.policy.tenancy.monitor import LoadMonitor
 from dualplane.runtime.control.attempt_checks import answer_attempt_checks
 from dualplane.runtime.control.plane import SCHEDULERS, STORE_CHANGES, Conflict, ControlPlane, inbox
@@ -22,21 +23,63 @@ from dualplane.runtime.control.store import Store
 from dualplane.runtime.service.base import Tick
 from dualplane.runtime.service.metrics import counter, gauge
 from dualplane.runtime.service.store_service import StoreService
-from dualplane.runtime.service.timing import now_s, wall_s
-from dualplane.scheduler.usage_recorder import UsageRecorder
+from dualplane.runtime.service.timing import now_s, wait_for_any, wall_s
 from dualplane.schemas.codec import encode
 from dualplane.schemas.control.heartbeat import Heartbeat
 from dualplane.schemas.control.messages import AbortMove, ProposeMove, StoreChanged
 from dualplane.schemas.errors import Unavailable
-from dualplane.schemas.records.cluster import Assignment, LeaderRecord
+from dualplane.schemas.records.cluster import Assignment, LeaderRecord, MeterReading
 from dualplane.schemas.records.jobs import JobRun, PastJob
 
 log = logging.getLogger(__name__)
 
-
 _TICK_S = 0.25
 _REST_PER_STREAM_S = 0.0003
 _MAX_REQUESTS = 1024
+_USAGE_PERIOD_S = 2.0
+_USAGE_OVERDUE_S = 2 * _USAGE_PERIOD_S
+_MOST_PROCESSES = 4096
+_WRITES_AT_MIDNIGHT = 2
+
+
+class UsageRecorder:
+    """Records usage. A standby listens too, and records a worker's last counters if the leader has missed them."""
+
+    def __init__(self, scheduler: str, store: Store) -> None:
+        self._scheduler = scheduler
+        self._store = store
+        self._heard: dict[str, MeterReading] = {}
+        self._worker_left = asyncio.Event()
+
+    def hear(self, heartbeat: Heartbeat) -> None:
+        if not heartbeat.used:
+            return
+        process = process_of(heartbeat)
+        last = self._heard.get(process)
+        if last is None and len(self._heard) >= _MOST_PROCESSES:
+            del self._heard[min(self._heard, key=lambda other: self._heard[other].heard_at)]
+        if last is None or progress(heartbeat.used) >= progress(last.used):
+            self._heard[process] = MeterReading(started_at=heartbeat.started_at, heard_at=wall_s(), used=heartbeat.used)
+        if heartbeat.gone:
+            self._worker_left.set()  # Nobody will repeat these counters.
+
+    async def run(self) -> None:
+        while True:
+            await wait_for_any(self._worker_left, timeout_s=_USAGE_PERIOD_S)
+            self._worker_left.clear()
+            await self.record()
+
+    async def record(self) -> None:
+        leads, overdue_at = leader(self._store.records) == self._scheduler, wall_s() - _USAGE_OVERDUE_S
+        heard = {process: each for process, each in self._heard.items() if leads or each.heard_at <= overdue_at}
+        try:
+            for _ in range(_WRITES_AT_MIDNIGHT):
+                # Nothing is awaited between deciding and writing, so the write expects the revision decided on.
+                if entry := next_entry(self._store.records, heard, wall_s()):
+                    await self._store.put(entry)
+        except (Conflict, Unavailable) as error:
+            log.debug("usage will be recorded at the next try: %s", error)
+        self._heard = unrecorded(self._store.records, self._heard)
 
 
 class JobController:
@@ -81,10 +124,7 @@ class JobController:
             log.info("job %s has left %s, and waits again", record.name, before.attempt.runner)
 
 
-MailboxMessage = Tick | ProposeMove | AbortMove
-
-
-class Scheduler(StoreService[MailboxMessage]):
+class Scheduler(StoreService[Tick | ProposeMove | AbortMove]):
     """Places streams and jobs. It keeps nothing that the store and the next heartbeats cannot give back.
 
     So a restart needs no special path. A standby reads and listens as the leader does, and takes over in one write.
@@ -111,7 +151,7 @@ class Scheduler(StoreService[MailboxMessage]):
         self.every(_TICK_S, Tick())
         await super().start()
 
-    async def handle(self, message: MailboxMessage) -> None:
+    async def handle(self, message: Tick | ProposeMove | AbortMove) -> None:
         if not isinstance(message, Tick):
             if len(self._requests) < _MAX_REQUESTS:  # The migrator repeats them.
                 self._requests[message.stream] = message
@@ -125,7 +165,8 @@ class Scheduler(StoreService[MailboxMessage]):
                 has_changed = await self._assign(requests)
                 if self._monitor.is_due(self._store.records, now_s(), has_changed=has_changed):
                     await self._send_quotas()
-                await self._send_updates()
+                for member, update in plan_updates(self._store.records, self._membership):
+                    await self.send(inbox(member.heartbeat.role, member.name), update)
                 await self._jobs.reconcile(self._membership)
         except Conflict as error:
             log.debug("will try again at the next tick: %s", error)
@@ -181,7 +222,3 @@ class Scheduler(StoreService[MailboxMessage]):
         for worker, update in review.quotas.items():
             await self.send(inbox("worker", worker), update)
         self._requests |= {each.stream: each for each in review.reassignments}
-
-    async def _send_updates(self) -> None:
-        for member, update in plan_updates(self._store.records, self._membership):
-            await self.send(inbox(member.heartbeat.role, member.name), update)

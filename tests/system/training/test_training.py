@@ -63,7 +63,7 @@ async def test_a_bad_file_is_reported_and_then_replaced_by_a_network_from_a_chil
         await site.submit("after", gpus=1)
         assert (await site.forecast("after", "fast")).method == "network"
     serve = (
-        "import sys, pathlib, dualplane.predictor.service, dualplane.predictor.model_file as file;"
+        "import sys, pathlib, dualplane.predictor.service, dualplane.predictor.forecaster as file;"
         "file.load(pathlib.Path(sys.argv[1])); sys.exit('torch' in sys.modules)"
     )
     await asyncio.to_thread(subprocess.run, [sys.executable, "-c", serve, path], check=True, timeout=100)
