@@ -83,15 +83,12 @@ class BatchExecutor:
         else:
             return
         self._answer(device, frames, started_s)
-        for frame, data in frames.items():
-            if isinstance(data.error, SharedFailure):
-                await self._run_on(device, {frame: data.plan})
-        if full := next((data.error for data in frames.values() if isinstance(data.error, DeviceFull)), None):
-            raise full
+        for frame, plan in _unanswered(batch).items():  # After a `SharedFailure`.
+            await self._run_on(device, {frame: plan})
 
     async def _run_in_slot(self, device: str, stages: Iterable[BatchStage], frames: Sequence[BatchFrame]) -> None:
-        engine = self._devices.engines[device]
-        with self._watchdog.watching(frames[0].plan.spec.model) as watch:
+        engine, replica = self._devices.engines[device], frames[0].plan.model.replicas[device]
+        with self._watchdog.watching(replica.record.name, len(frames) * replica.service_s) as watch:
             await engine.run(partial(run_batch_stages, stages, frames, device, engine.clock, watch))
 
     async def _run_slow(
@@ -103,7 +100,6 @@ class BatchExecutor:
             self._decoding.release(frame)
             frame.slow, frame.is_deferred = SlowDecoding(slow.is_huge), True
             return None
-        data.error = None  # Another device may have had no memory for it.
         for stage, model in list(plan.stages.items())[slow.stages_done :]:
             if request := stage.child_request(data, model.replicas[device]):
                 if not (reply := await self._ask_child(device, frame, slow, plan, request)):
@@ -151,30 +147,31 @@ class BatchExecutor:
         _note_speed(device, [data for data in frames.values() if not data.error])
         for frame, data in frames.items():
             child_s, decode_s = frame.extra_decode_s, data.stage_s[_DECODE]
+            error, data.error = data.error, None  # Its traceback would keep the pixels in a reference cycle.
             frame.taken_s += sum(data.stage_s.values())
             if decode_s > ORDINARY_DECODE_S:
                 frame.extra_decode_s += decode_s - ORDINARY_DECODE_S
                 self._note_decoding(frame, decode_s - ORDINARY_DECODE_S, is_long=decode_s > _LONG_DECODE_S)
-            if isinstance(data.error, DecodingDeferred):
-                frame.slow, frame.is_deferred = SlowDecoding() if isinstance(data.error, SlowImage) else None, True
-            elif not data.error:
+            if isinstance(error, DecodingDeferred):
+                frame.slow, frame.is_deferred = SlowDecoding() if isinstance(error, SlowImage) else None, True
+            elif not error:
                 data.stage_s[_DECODE] += child_s
                 queue_ms, decode_ms = milliseconds(started_s - frame.sent_s - child_s), milliseconds(child_s + decode_s)
                 timings = Timings(queue_ms=queue_ms, decode_ms=decode_ms, infer_ms=infer_ms)
                 try:
                     self._succeed(device, frame, data, timings)
-                except Exception as error:  # noqa: BLE001 - A result that is not valid costs only this frame.
-                    self._fail(frame, data.plan, device, error)
-            elif not isinstance(data.error, SharedFailure | DeviceFull):
-                self._fail(frame, data.plan, device, data.error)
+                except Exception as invalid:  # noqa: BLE001 - A result that is not valid costs only this frame.
+                    self._fail(frame, data.plan, device, invalid)
+            elif not isinstance(error, SharedFailure):
+                self._fail(frame, data.plan, device, error)
 
     def _succeed(self, device: str, frame: PendingFrame, data: BatchFrame, timings: Timings) -> None:
         fields, origin, detections = data.fields, frame.message.origin, data.detections
         width, height = (origin and origin.size) or (fields["width"], fields["height"])
         if (width, height) != (fields["width"], fields["height"]):
             detections = [_scaled(each, width / fields["width"], height / fields["height"]) for each in detections]
-        fields.update(width=width, height=height, detections=detections, timings=timings, device=device)
-        self.finish(frame, data.plan, OK, **fields)
+        fields.update(width=width, height=height, detections=detections, meta=data.meta)
+        self.finish(frame, data.plan, OK, timings=timings, device=device, **fields)
         frame.delivery.track_above = data.plan.model.record.options.threshold if data.plan.spec.tracked else None
         frame.delivery.stage_s = data.stage_s
         self.inferred_s = now_s()

@@ -1,5 +1,6 @@
 """A loaded model: encoded images in, predictions out."""
 
+import copy
 import functools
 import logging
 import math
@@ -119,7 +120,7 @@ class Model:
                 else:
                     batch.buffers.add(position, decode_scaled(image, self.preprocessor.max_shrink, budget))
             except BadFrame as error:
-                batch.errors[position] = error.with_traceback(None)
+                batch.errors[position] = copy.copy(error)  # Without the tracebacks, which would keep the batch alive.
             batch.each_s[position] = time.perf_counter() - since_s
             extra_s -= max(batch.each_s[position] - ORDINARY_DECODE_S, 0.0)
         return batch

@@ -195,3 +195,17 @@ async def test_a_slow_frame_starts_again_for_another_model_and_brings_its_own_pr
     (result,) = publishable(buffer)[0].outcomes
     assert (result.model_hash, result.timings.decode_ms, asked) == (OTHER.sha256, 500, [960, 960])
     assert buffer.stream.snapshot.image == b"small"
+
+
+@in_a_box
+async def test_frames_that_wait_for_a_busy_slot_are_given_the_time_that_their_model_needs(box):
+    model, run = await box.warm(), box.cpu.run
+    model.replicas["cpu"].service_s, box.gpu.is_broken = 40.0, True
+
+    async def run_after_another_batch(work):
+        await asyncio.sleep(40)
+        await run(work)
+
+    box.cpu.run, watchdog = run_after_another_batch, asyncio.create_task(box.watchdog.run())
+    assert (await box.run(model, "cuda:0"), watchdog.done()) == ([("ok", "cpu")] * 2, False)
+    watchdog.cancel()

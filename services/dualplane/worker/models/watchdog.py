@@ -36,7 +36,7 @@ class Watchdog:
         self._watches: list[Watch] = []
 
     @contextlib.contextmanager
-    def watching(self, model: str, expected_s: float = 0.0) -> Iterator[Watch]:
+    def watching(self, model: str, expected_s: float) -> Iterator[Watch]:
         self._watches.append(watch := Watch(self.limit_s))
         watch.restart(model, expected_s)
         try:

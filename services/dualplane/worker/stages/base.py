@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from pydantic import JsonValue
+
 from dualplane.inference.decoding_process import DecodeReply, DecodeRequest
 from dualplane.inference.model import DecodedBatch
 from dualplane.media.images.codec import DecodedImage
@@ -32,7 +34,7 @@ class StagePlan(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class BatchFrame:
-    """What the batch stages have made of one frame so far. Its `detections` and `fields` become its result."""
+    """What the batch stages have made of one frame so far, which becomes its result."""
 
     plan: StagePlan
     image: bytes
@@ -47,8 +49,10 @@ class BatchFrame:
     """In pixels of the image. A tracked stream's include weak ones, below its model's threshold."""
     crops: dict[int, DecodedImage | ResizedImage] = field(default_factory=dict)
     """By position in `detections`."""
+    meta: dict[str, JsonValue] = field(default_factory=dict)
+    """Added to the producer's."""
     fields: dict[str, Any] = field(default_factory=dict)
-    """Any other fields of the `Result`."""
+    """What a model may fill in of the `Result`, such as `classes`. Only an ordered stage adds events."""
     stage_s: dict[str, float] = field(default_factory=dict)
     error: Exception | None = None
     """Once it is set, the remaining stages skip the frame."""
@@ -66,6 +70,9 @@ class BatchStage(ABC):
     @abstractmethod
     def run(self, frames: Sequence[BatchFrame], replica: Replica) -> None:
         """`replica` is the model that its setting names, or else the stream's. If it raises, each frame runs alone."""
+
+    def is_on(self, spec: StreamSpec) -> bool:
+        return self.setting is None or ((value := getattr(spec, self.setting)) is not None and value is not False)
 
     def weight(self, frame: BatchFrame) -> float:
         """The frame's part in the batch's time, by which its stream is charged."""

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from dualplane.inference.errors import DeviceError
+from dualplane.inference.errors import DeviceError, DeviceFull
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.wire.checkpoint import Tracking
 from dualplane.worker.models.registry import LoadedModel
@@ -22,24 +22,21 @@ ORDERED_STAGES: list[type[OrderedStage]] = [TrackStage, EventsStage]
 
 
 class SharedFailure(Exception):
-    """A stage failed on several frames together, and it is not known which of them is the cause."""
+    """A stage failed in a batch of several frames. Each must run alone, to find which of them is the cause."""
 
 
 def plan_stages(spec: StreamSpec, models: Mapping[str, LoadedModel]) -> StagePlan:
     """`models` are the stream's, by name."""
     own_models: dict[str | None, str] = {key: settings.model for key, settings in spec.model_stages.items()}
-    stages = {
-        stage: models[own_models.get(stage.setting, spec.model)]
-        for stage in BATCH_STAGES
-        if stage.setting is None or getattr(spec, stage.setting)
-    }
+    stages = {each: models[own_models.get(each.setting, spec.model)] for each in BATCH_STAGES if each.is_on(spec)}
     return StagePlan(spec, models[spec.model], stages, any(stage.needs_pixels for stage in stages))
 
 
 def run_batch_stages(
     stages: Iterable[BatchStage], frames: Sequence[BatchFrame], device: str, clock: Callable[[], float], watch: Watch
 ) -> None:
-    """Blocks. Frames go through a stage together if they have the same model for it. Only a device's fault raises."""
+    """Blocks. Frames go through a stage together if they have the same model for it. Only a device's errors raise."""
+    is_alone = len(frames) == 1
     for stage in stages:
         groups = defaultdict[LoadedModel, list[BatchFrame]](list)
         for frame in frames:
@@ -50,11 +47,11 @@ def run_batch_stages(
             watch.restart(replica.record.name, replica.service_s * sum(map(stage.weight, group)))
             try:
                 stage.run(group, replica)
-            except DeviceError:
-                raise
-            except Exception as error:  # noqa: BLE001 - It costs these frames, and nothing else.
+            except Exception as error:
+                if isinstance(error, DeviceError) or (is_alone and isinstance(error, DeviceFull)):
+                    raise
                 for frame in group:
-                    frame.error = SharedFailure() if group[1:] else error
+                    frame.error = error if is_alone else SharedFailure()
             taken_s, weights = clock() - started_s, list(map(stage.weight, group))
             total = sum(weights)
             for frame, weight in zip(group, weights, strict=True):

@@ -49,7 +49,7 @@ def worker_metrics(
     yield from pipeline.executor.latency.collect()
     yield from _usage_metrics(pipeline.meter.totals)
     busy = {(device,): busy_s for device, busy_s in pipeline.meter.busy_s.items()}
-    yield counter("busy_seconds", "Time totals on batches, over all slots.", busy, "device")
+    yield counter("busy_seconds", "Time spent on batches, over all slots.", busy, "device")
     yield gauge("slots", "How many batches can run at once.", {(each.id,): each.slots for each in devices}, "device")
     for field, (name, meaning) in _HEALTH.items():
         values = {(each.id,): value for each in devices if (value := getattr(each.health, field)) is not None}

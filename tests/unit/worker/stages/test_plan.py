@@ -1,7 +1,9 @@
 """A stream's stages in the real pipeline, on ONNX Runtime. Only the broker is a stand-in."""
 
 import asyncio
+import gc
 import io
+import weakref
 from types import SimpleNamespace
 from unittest.mock import AsyncMock
 
@@ -187,12 +189,51 @@ async def test_a_model_that_is_no_classifier_fails_only_the_frames_that_need_it(
     assert (worker.labels("b"), decoded.count(green)) == (["green"], 1)
 
 
+@pytest.mark.parametrize(
+    ("classifier", "other_image"), [("squares", None), ("colours", b"junk")], ids=["a stage fails", "a bad frame"]
+)
+async def test_an_error_keeps_no_pixels_alive_until_the_collector_runs(worker, monkeypatch, classifier, other_image):
+    pixels, decode_scaled = [], model_module.decode_scaled
+
+    def watched(*given):
+        image = decode_scaled(*given)
+        pixels.append(weakref.ref(image.pixels))
+        return image
+
+    await asyncio.gather(worker.model("squares"), worker.model(classifier))
+    monkeypatch.setattr(model_module, "decode_scaled", watched)
+    monkeypatch.setattr("dualplane.worker.streams.reorder_buffer.is_slow", lambda image: False)
+    gc.disable()
+    try:
+        await worker.run(a=(CLASSIFY | {"classify": {"model": classifier}}, [red := square("red"), other_image or red]))
+        assert pixels
+        await eventually(lambda: all(each() is None for each in pixels))
+    finally:
+        gc.enable()
+
+
+class Priority(BatchStage):
+    name = setting = "priority"
+
+    def run(self, frames, replica):
+        for frame in frames:
+            frame.meta["priority"] = frame.plan.spec.priority
+
+
+async def test_a_setting_of_zero_turns_its_stage_on_and_stages_keep_each_others_meta(worker, monkeypatch):
+    stages = [*BATCH_STAGES, Brightness(), Priority()]
+    monkeypatch.setattr("dualplane.worker.stages.plan.BATCH_STAGES", stages)
+    monkeypatch.setattr("dualplane.worker.executor.BATCH_STAGES", stages)
+    await worker.run(a=({"priority": 0, "deadline": 60}, [square("red", "PNG")]))
+    assert [each.meta for each in worker.of("a")] == [{"brightest": 255, "priority": 0}]
+
+
 class Brightness(BatchStage):
     name, needs_pixels = "brightness", True
 
     def run(self, frames, replica):
         for frame in frames:
-            frame.fields["meta"] = {"brightest": int(frame.pixels.pixels.max())}
+            frame.meta["brightest"] = int(frame.pixels.pixels.max())
 
 
 @pytest.mark.parametrize("kind", ["PNG", "TIFF"], ids=["in a slot", "in a child process"])
