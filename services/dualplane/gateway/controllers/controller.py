@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 
-from dualplane.runtime.service.timing import until_next_tick_s, wait_for_any
+from dualplane.runtime.service.timing import now_s, until_next_tick_s, wait_for_any
 from dualplane.schemas.api import causes
 from dualplane.schemas.api.status import Problem
 from dualplane.schemas.errors import DualplaneError
@@ -22,17 +22,18 @@ class Controller:
     period_s: float
     reconcile: Callable[[], Awaitable[None]]
     cause: str = causes.UPKEEP
-    trigger: asyncio.Event | None = None
+    trigger: asyncio.Event = field(default_factory=asyncio.Event)
     """Brings the next step forward."""
     problem: Problem | None = field(default=None, init=False)
 
     async def run(self) -> None:
         while True:
-            if self.trigger:
-                self.trigger.clear()
+            self.trigger.clear()
+            started_s = now_s()
             await self.run_once()
-            pause_s = until_next_tick_s(self.period_s)
-            await (wait_for_any(self.trigger, timeout_s=pause_s) if self.trigger else asyncio.sleep(pause_s))
+            # A slow step gets a rest, or it would run back to back and hardly ever let go of the writer's lock.
+            pause_s = max(until_next_tick_s(self.period_s), min(now_s() - started_s, self.period_s))
+            await wait_for_any(self.trigger, timeout_s=pause_s)
 
     async def run_once(self) -> None:
         try:

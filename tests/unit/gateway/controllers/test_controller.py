@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from dualplane.gateway.controllers import controller as module
 from dualplane.gateway.controllers.controller import Controller, controller_problems
 from dualplane.schemas.api import causes
 from dualplane.schemas.errors import Unavailable
@@ -61,3 +62,16 @@ async def test_a_trigger_during_a_step_brings_one_more_step():
     finally:
         task.cancel()
     assert steps == [False, False]
+
+
+@pytest.mark.parametrize(("step_s", "pause_s"), [(0.1, 0.2), (4.8, 4.8), (30.0, 5.0)])
+async def test_a_slow_step_is_followed_by_a_rest_though_the_next_tick_is_near(monkeypatch, step_s, pause_s):
+    async def pause(_trigger, timeout_s):
+        raise KeyError(timeout_s)
+
+    monkeypatch.setattr(module, "now_s", iter([0.0, step_s]).__next__)
+    monkeypatch.setattr(module, "until_next_tick_s", lambda _: 0.2)
+    monkeypatch.setattr(module, "wait_for_any", pause)
+    with pytest.raises(KeyError) as ended:
+        await Controller("c", 5.0, step_that_raises()).run()
+    assert ended.value.args == (pause_s,)
