@@ -11,6 +11,7 @@ from dualplane.schemas.errors import Forbidden, Unauthorized
 from dualplane.schemas.records.cluster import AdminTokenRecord, TokenRecord
 
 FILES = "files"
+"""The role of DUALPLANE_FILES_TOKEN, which the other services have."""
 TOKEN_PREFIX = "dp_"
 USER_PREFIX = "token-"
 ADMIN_PREFIX = "admin-"
@@ -63,7 +64,7 @@ class Caller:
             raise Forbidden(f"{self._described} may not see tenant {tenant}; ask an admin for one that may")
 
     def require_admin(self, tenant: str | None = None) -> None:
-        """Of that tenant, or by default of the whole cluster."""
+        """It must be an admin of that tenant, or by default of the whole cluster."""
         if self.role != "admin" or not self.sees(tenant):
             scope = f"tenant {tenant}" if tenant else "the whole cluster"
             raise Forbidden(f"{self._described} may not do this; it takes an admin token for {scope}")

@@ -16,7 +16,7 @@ from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records.cluster import RetiredQueue, StreamRecord
 
 _ABANDONED_S = 20.0
-"""No gateway that lives takes so long to delete a retired queue."""
+"""No running gateway takes so long to delete a retired queue."""
 
 
 async def repair_queues(writer: StateWriter, queues: QueueManager, topology: Topology, brokers: RabbitProbe) -> None:

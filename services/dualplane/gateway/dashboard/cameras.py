@@ -26,7 +26,7 @@ class CameraView(Value):
     has_source: bool
     source: str | None
     site_text: str | None
-    """What the site file lacks of it."""
+    """YAML for the settings that the site file lacks."""
 
 
 class CameraService:

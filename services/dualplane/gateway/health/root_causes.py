@@ -25,8 +25,8 @@ class _Effects(NamedTuple):
     """Symptoms that may show long before the cause does."""
 
 
-_STARVED = frozenset({c.NOT_RUNNING, c.STALLED, c.SLOWED, c.LATE, c.OVERLOAD})
-_CUT_OFF = _STARVED | {c.SOURCE, c.SPOOLING, c.UNPLACED}
+_SLOW_OR_STOPPED = frozenset({c.NOT_RUNNING, c.STALLED, c.SLOWED, c.LATE, c.OVERLOAD})
+_CUT_OFF = _SLOW_OR_STOPPED | {c.SOURCE, c.SPOOLING, c.UNPLACED}
 _NO_BROKER = _CUT_OFF | {c.BROKER_LINK, c.BROKER_DEGRADED, c.UPKEEP, c.IDLE, c.OUTPUT}
 _NO_STORE = frozenset({c.STORE_LINK, c.UPKEEP, c.UNPLACED})
 _NO_NATS = _NO_STORE | {c.STORE_DOWN, c.SERVICE_DOWN, c.WORKER_DOWN}
@@ -35,7 +35,7 @@ _NO_DISK = _NO_BROKER | _NO_NATS | {c.BROKER_DOWN, c.NATS_DOWN, c.SERVICE_FAULT}
 # Nearest causes first, so that each hands the streams that it hits on to a deeper one.
 _EFFECTS = {
     c.KEY_LOST: _Effects(frozenset({c.SEALED})),
-    c.WORKER_DOWN: _Effects(_STARVED | {c.UNPLACED}, _SLACK_S),
+    c.WORKER_DOWN: _Effects(_SLOW_OR_STOPPED | {c.UNPLACED}, _SLACK_S),
     c.BROKER_LINK: _Effects(_CUT_OFF | {c.UPKEEP, c.OUTPUT}, _SLACK_S),
     c.BROKER_DEGRADED: _Effects(frozenset({c.BROKER_LINK, c.UPKEEP})),
     c.BROKER_ALARM: _Effects(_NO_BROKER),
@@ -73,7 +73,7 @@ def root_causes(problems: Sequence[Problem]) -> list[Problem]:
 
 
 def for_tenant(problems: Sequence[Problem], tenant: str, *, has_outputs: bool = False) -> list[Problem]:
-    """Its own, and in plain words those of the cluster that hit it."""
+    """The tenant's own problems, and in plain words those of the cluster that hit it."""
     shown = []
     for problem in problems:
         streams = [stream for stream in problem.streams if tenant_of(stream) == tenant]
@@ -125,7 +125,7 @@ class ProblemStartTimes:
 
 
 def _keys(problem: Problem) -> dict[str, str]:
-    """Each with what it is about."""
+    """The keys of its start times, each with the stream or subject that it is about."""
     if problem.cause == c.BROKER_ALARM:  # Of which one broker can have two.
         return {f"{problem.cause} {problem.message}": problem.subject}
     by_stream = problem.tenant is not None and problem.cause != c.SUBSCRIPTION

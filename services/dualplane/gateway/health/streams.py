@@ -26,7 +26,7 @@ _WITHOUT = {
 }
 _NOTABLE_SHARE = 0.05
 _NOTABLE_FRAMES = 3
-"""Fewer are a hiccup, and nothing to fix."""
+"""Fewer than these are nothing to fix."""
 _NOTABLE_SPOOLED = 10
 _SEE_LOGS = "if this lasts, see the logs of its worker and its ingest service"
 _STALLS: dict[WaitingPlace, tuple[str, str]] = {
@@ -47,7 +47,7 @@ class StreamCondition(NamedTuple):
 
     status: StreamStatus
     cause: str
-    """Of the status's `reason`."""
+    """The kind of fault that the status's `reason` describes."""
     lacks: str | None
     """The role that it needs, and of which none is running."""
     losses: RecentLosses | None
@@ -110,7 +110,7 @@ def _state(stream: StreamRecord, assignment: Assignment, report: StreamReport | 
 def _reason(
     stream: StreamRecord, records: Records, report: StreamReport | None, source: StreamReport | None
 ) -> tuple[str, str | None]:
-    """With its cause."""
+    """The cause, and the reason in words."""
     assignment = records.assignment(stream.name)
     if assignment.worker is None:
         return causes.UNPLACED, assignment.reason

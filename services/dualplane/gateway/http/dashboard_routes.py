@@ -29,7 +29,7 @@ router = APIRouter(include_in_schema=False)
 
 _CAMERA = "/dashboard/api/cameras/{tenant}/{name}"
 _SILENCE_S = 15.0
-"""A page speaks every few seconds. One that does not is asleep or cut off, and nobody is watching it."""
+"""A page sends a message every few seconds. One that does not is asleep or cut off, and nobody is watching it."""
 
 
 class DashboardSession(Value):
@@ -56,7 +56,7 @@ class NewZone(ZoneSpec):
 
 
 class WatchRequest(Value):
-    """From the page. Without a size it stops watching the stream, and without a stream it only says that it lives."""
+    """From the page. Without a size it stops watching the stream, and without a stream it is only a keep-alive."""
 
     stream: ScopedName | None = None
     size: PreviewSize | None = None

@@ -69,7 +69,7 @@ def _view(job: JobRecord, attempt: Attempt | None, **fields: Any) -> Job:
 
 
 def _duration(job: JobRecord, run: JobRun, records: Records) -> Duration | None:
-    """On its device, or while it waits, on the quickest."""
+    """The forecast for its device, or while it waits, for the quickest device."""
     forecast = records.of(JobForecast).get(job.name)
     durations = forecast.durations if forecast else {}
     if run.attempt:

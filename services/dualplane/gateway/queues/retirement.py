@@ -27,7 +27,7 @@ _DRAINED_AT_ONCE = 1024
 _POLL_S = 0.02
 
 
-class QueueRemains(NamedTuple):
+class QueueLeftovers(NamedTuple):
     """What a frame queue still held when the gateway took it over."""
 
     saved: Checkpoint
@@ -35,7 +35,7 @@ class QueueRemains(NamedTuple):
     """By run, the `seq`s of those that were still in the queue."""
 
 
-def last_outcomes(stream: str, left: QueueRemains, reason: str) -> list[Result | Gap]:
+def last_outcomes(stream: str, left: QueueLeftovers, reason: str) -> list[Result | Gap]:
     outcomes = [*left.saved.refused, *left.saved.unsent]
     for run, seqs in left.frames.items():
         answered = left.saved.answered.get(run, 0)
@@ -91,7 +91,7 @@ async def finish_queue(planes: DataPlanes, stream: str, queue: Queue, *, is_dele
             log.warning("a full subscription has missed the last results of %s", stream, extra={"stream": stream})
 
 
-async def _take_over(plane: DataPlane, queue: Queue) -> QueueRemains:
+async def _take_over(plane: DataPlane, queue: Queue) -> QueueLeftovers:
     """Its owner may not hear of the change in time. Deleting the queue then ends its lease."""
     frames: dict[str, range] = {}
     deadline_s = now_s() + _TAKE_OVER_S
@@ -101,7 +101,7 @@ async def _take_over(plane: DataPlane, queue: Queue) -> QueueRemains:
                 frames = await _drain(plane, queue)
                 break
             await asyncio.sleep(_POLL_S)
-    return QueueRemains(await _read_checkpoint(plane, queue) or Checkpoint(complete=False), frames)
+    return QueueLeftovers(await _read_checkpoint(plane, queue) or Checkpoint(complete=False), frames)
 
 
 async def _drain(plane: DataPlane, queue: Queue) -> dict[str, range]:

@@ -58,12 +58,12 @@ class ModelService:
         ):
             return known.model_copy(update={"from_site": from_site})
         try:
-            checked = await self._check_in_child(spec.source, options)
+            checked = await self._check_in_subprocess(spec.source, options)
         except DualplaneError as error:
             raise type(error)(f"model {name}: {error}", ("models", name)) from None
         return ModelRecord(name=name, source=spec.source, options=options, from_site=from_site, **checked._asdict())
 
-    async def _check_in_child(self, source: str, options: ModelOptions) -> CheckedModel:
+    async def _check_in_subprocess(self, source: str, options: ModelOptions) -> CheckedModel:
         """In a process of its own, so that a model that crashes the runtime takes nothing else with it."""
         if source.startswith(UPLOADED_MODEL_PREFIX):
             if not self._folder.path(source.removeprefix(UPLOADED_MODEL_PREFIX)).exists():

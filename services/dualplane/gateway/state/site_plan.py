@@ -59,7 +59,7 @@ class Step:
 
 @dataclass(frozen=True)
 class SitePlan:
-    """What applying a site file would do, and what it would leave for want of `prune`."""
+    """What applying a site file would do, and what it would leave in place without `prune`."""
 
     steps: list[Step]
     """In an order that never leaves a record referring to one that is not there."""
@@ -179,7 +179,7 @@ def plan_site(site: Site, models: Models, records: Records, *, prune: bool) -> S
 
 
 def check_guarantees(steps: list[Step], records: Records, membership: Membership) -> None:
-    """Only if one grows, so that a pool that has shrunk does not stand in the way of other changes."""
+    """Refuses only a guarantee that grows, so that a pool that has shrunk does not block other changes."""
     before = tenant_specs(records)
     touched = {step.old.name for step in steps if isinstance(step.old, TenantRecord)}
     after = {name: spec for name, spec in before.items() if name not in touched}

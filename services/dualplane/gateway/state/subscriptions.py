@@ -34,7 +34,7 @@ class OpenedFeeds(NamedTuple):
 
     feeds: list[Feed]
     reader: str | None = None
-    """Names a reader of every tenant."""
+    """For a pattern that covers every tenant: the id with which its reader asks for new tenants' queues."""
 
 
 class SubscriptionService:

@@ -82,7 +82,7 @@ class StateWriter:
             if step.old and (queue := queue_of(step.old)) and queue.lossless and queue != queue_of(step.new)
         ]
         if deleted:
-            await asyncio.sleep(2.5 * HEARTBEAT_PERIOD_S)  # The broker cannot say what a worker holds; this will.
+            await asyncio.sleep(2.5 * HEARTBEAT_PERIOD_S)  # Only a fresh heartbeat tells what a worker holds.
         for record, queue in deleted:
             if any([await self._may_hold_any(record.name, queue, plane) for plane in self._data.values()]):
                 what = "frames waiting" if queue.carries == "frames" else "results waiting, or a reader"

@@ -21,7 +21,7 @@ from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records.cluster import OnsetRecord, OutputRecord, ServiceRecord, StreamRecord
 
 _STREAMS_PER_CHECK = 500
-"""With more, only every second or third check is carried out."""
+"""With more streams than this, checks are skipped in proportion."""
 _CUT_OFF_S = 2.0
 _RECORD_NAME = "problems"
 _IDLE = f"{causes.IDLE} "

@@ -110,7 +110,7 @@ class CheckupService:
             checks = await asyncio.gather(*(self._check(member, "links") for member in members))
             alarms = [alarm.line for alarm in await self._topology.alarms()]
             if throughput and not alarms:
-                # One at a time, or they would share the broker's link. A host's worker speaks for the rest of it.
+                # One at a time, or they would share the broker's link. One service is measured for each host.
                 by_host = {each.host: at for at, each in enumerate(checks) if each.lanes and each.role != "outputs"}
                 for number in by_host.values():
                     checks[number] = await self._check(members[number], "throughput")
