@@ -26,7 +26,14 @@ async def test_every_service_is_live_and_ready_and_counts_its_work(cluster, serv
         await take(results, 3)
     for service in services.values():
         assert [(await get(service, path)).text for path in ("/livez", "/readyz")] == ["live\n", "ready\n"]
-    scraped = await samples(services.values())
+
+    async def once_the_stream_is_reported():
+        found = await samples(services.values())
+        return (
+            any(s.name == "dualplane_streams" and s.labels["state"] == "running" and s.value for s in found) and found
+        )
+
+    scraped = await eventually(once_the_stream_is_reported)
 
     def total(metric, **labels):
         return sum(s.value for s in scraped if s.name == f"dualplane_{metric}" and labels.items() <= s.labels.items())

@@ -128,7 +128,8 @@ async def test_no_clear_secret_is_left_in_any_file_and_every_record_is_whole(
 ):
     (bucket, control), files = bucket_and_control, brokers.dir / "nats"
     marks = await store_as_version_1(bucket, current=current)
-    await eventually(lambda: leaks(files, marks[-1:]))
+    # NATS need not write a secret that is deleted at once, so only one that is in use is sure to be there.
+    await eventually(lambda: leaks(files, marks[-1:] if current else marks))
     before = await contents(control)
     assert [stream.spec.password in marks for stream in before[1][StreamRecord].values()] == [True] * current
     await (reader := Store(control)).refresh()
