@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from dualplane.ingest.publisher import CoreMeter, SourcePublisher
 from dualplane.ingest.spooling import SendQueue, SpoolManager
 from dualplane.media.cameras.camera import Camera, ReaderLauncher
 from dualplane.runtime.control.keys import Keys
 from dualplane.runtime.control.sealing import CannotOpen, unseal
-from dualplane.runtime.data.brokers import DataPlanes
 from dualplane.runtime.delivery.producer import Producer, new_run_id
 from dualplane.runtime.service.timing import first_to_end, now_s
 from dualplane.schemas.control.heartbeat import StreamReport
@@ -22,23 +22,15 @@ _LAST_SEND_S = 1.0
 _KEY_RETRY_S = 1.0
 
 
+@dataclass(repr=False)
 class CameraPublisher(SourcePublisher):
     """Publishes a camera. It keeps the stream's lease in any state, so one run spans every reconnection and edit."""
 
-    def __init__(
-        self,
-        assignment: StreamAssignment,
-        planes: DataPlanes,
-        launcher: ReaderLauncher,
-        spools: SpoolManager,
-        on_change: Callable[[], None],
-    ) -> None:
-        super().__init__(assignment, planes)
-        self._launcher = launcher
-        self._spools = spools
-        self._on_change = on_change
-        self._meter = CoreMeter()
-        self._camera: Camera | None = None
+    _launcher: ReaderLauncher
+    _spools: SpoolManager
+    _on_change: Callable[[], None]
+    _meter: CoreMeter = field(default_factory=CoreMeter)
+    _camera: Camera | None = None
 
     @property
     def skipped(self) -> int:
@@ -59,17 +51,16 @@ class CameraPublisher(SourcePublisher):
         return super().report().model_copy(update=fields)
 
     async def _publish(self, producer: Producer) -> None:
-        # First, so that a rival never connects to the camera. A broker that is down is what the spool is for.
+        # First, so that a second service never connects to the camera. A broker that is down is what the spool is for.
         with contextlib.suppress(Unavailable):
             await producer.take_lease()
         producer.resume(SendPosition(run=new_run_id()))
-        stream = self.stream
-        async with self._spools.opened(stream, producer.run, self.assignment.spec.delivery) as send_queue:
+        async with self._spools.opened(self.stream, producer.run, self.assignment.spec.delivery) as send_queue:
             self._state, self._reason = "running", None
             spec = self.assignment.spec
             camera = Camera(self._launcher, spec, spec.declared_fps, send_queue.buffer, self._changed)
             self._camera, self._meter = camera, CoreMeter()
-            saving = send_queue.keep_saving(lambda: self._spools.room_bytes(stream))
+            saving = send_queue.keep_saving(lambda: self._spools.room_bytes(self.stream))
             try:
                 await first_to_end(camera.run(), saving, self._send_all(camera, send_queue, producer))
             except asyncio.CancelledError:
@@ -88,7 +79,7 @@ class CameraPublisher(SourcePublisher):
         while True:
             await camera.sampled(send_queue.sent)
             await self._retry_while_down(lambda: send_queue.send_next(producer))
-            if self.skipped.bit_length() > skipped.bit_length():  # Ever more rarely.
+            if self.skipped.bit_length() > skipped.bit_length():  # Each time that the count doubles.
                 self._log.warning("%s skips frames, because the broker is slow", stream)
             skipped = self.skipped
 
@@ -100,15 +91,12 @@ class CameraPublisher(SourcePublisher):
         self._on_change()
 
 
+@dataclass(repr=False)
 class MissingKeyPublisher(SourcePublisher):
     """Stands in for a camera whose secrets cannot be decrypted, and reports why until the key's file is there."""
 
-    def __init__(
-        self, assignment: StreamAssignment, planes: DataPlanes, keys: Keys, on_key: Callable[[], None]
-    ) -> None:
-        super().__init__(assignment, planes)
-        self._keys = keys
-        self._on_key = on_key
+    _keys: Keys
+    _on_key: Callable[[], None]
 
     def reconfigure(self, assignment: StreamAssignment) -> bool:
         return False

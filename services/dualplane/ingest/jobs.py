@@ -6,6 +6,7 @@ import ssl
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -14,10 +15,8 @@ import httpx
 from dualplane.ingest.publisher import SourcePublisher
 from dualplane.media.frames.encoded import encode_within_limit
 from dualplane.policy.streams.bookmarks import run_id
-from dualplane.runtime.data.brokers import DataPlanes
 from dualplane.runtime.delivery.producer import Producer
 from dualplane.schemas.control.jobs import VideoFrameMeta, VideoStart
-from dualplane.schemas.control.messages import StreamAssignment
 from dualplane.schemas.errors import InvalidInput, Unavailable
 from dualplane.schemas.limits import MIB
 from dualplane.schemas.wire.frames import Origin, SendPosition
@@ -43,13 +42,12 @@ class JobFrame(NamedTuple):
     """By the video's own clock, or the tracker would take a crash for time in which the objects moved on."""
 
 
+@dataclass(repr=False)
 class JobPublisher(SourcePublisher):
     """Publishes a job's video, from the first frame that has no result yet."""
 
-    def __init__(self, assignment: StreamAssignment, planes: DataPlanes, server: FileServer, job: str) -> None:
-        super().__init__(assignment, planes)
-        self._server = server
-        self._job = job
+    _server: FileServer
+    _job: str
 
     async def _publish(self, producer: Producer) -> None:
         await producer.take_lease()
@@ -59,17 +57,15 @@ class JobPublisher(SourcePublisher):
             while frame := await asyncio.get_running_loop().run_in_executor(reader, next, frames, None):
                 image, meta, captured_at = frame
                 if not producer.run:
-                    self._resume(producer, meta.frame)
+                    # A frame sent again is a repeat. A new source asks for lost results again, so it is a new run.
+                    run = run_id(self.stream, self.assignment.spec.source)
+                    producer.resume(SendPosition(run=run, next_seq=meta.frame))
+                    producer.begin_leg()
                 origin = Origin(status="still", last=True) if meta.is_end else None
                 await self._send(producer, image, origin, meta.model_dump(exclude_defaults=True), captured_at)
         finally:
             reader.submit(frames.close)  # In the same thread, after any read that is still under way.
             reader.shutdown(wait=False)
-
-    def _resume(self, producer: Producer, frame: int) -> None:
-        """A frame that is sent again is a repeat. A new source is a new run, since it asks for lost results again."""
-        producer.resume(SendPosition(run=run_id(self.stream, self.assignment.spec.source), next_seq=frame))
-        producer.begin_leg()
 
 
 def read_job_video(server: FileServer, job: str) -> Generator[JobFrame, None, None]:
@@ -111,8 +107,12 @@ class _RemoteFile(io.RawIOBase):
         self._size_bytes = size_bytes
         self._position = 0
         self._outage: Unavailable | None = None
-        # Several, since a file's index may lie far from its frames.
-        self._chunk = lru_cache(4)(lambda start: _get(http, "video", _range(start, size_bytes)))
+
+        @lru_cache(4)  # Several, since a file's index may lie far from its frames.
+        def chunk(start: int) -> bytes:
+            return _get(http, "video", {"Range": f"bytes={start}-{min(start + _CHUNK_BYTES, size_bytes) - 1}"})
+
+        self._chunk = chunk
 
     def __str__(self) -> str:
         return "the file"
@@ -148,10 +148,6 @@ class _RemoteFile(io.RawIOBase):
 def _default_tls_context() -> ssl.SSLContext:
     """A context takes a megabyte, and a closed client keeps its own until the next full collection."""
     return httpx.create_ssl_context(trust_env=False)
-
-
-def _range(start: int, size_bytes: int) -> dict[str, str]:
-    return {"Range": f"bytes={start}-{min(start + _CHUNK_BYTES, size_bytes) - 1}"}
 
 
 def _get(http: httpx.Client, path: str, headers: dict[str, str]) -> bytes:

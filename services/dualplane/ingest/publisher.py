@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 
 from dualplane.runtime.data.brokers import DataPlanes
 from dualplane.runtime.delivery.producer import DirectRunManager, Producer
@@ -19,21 +20,24 @@ log = logging.getLogger(__name__)
 _WINDOW_S = 5.0
 
 
+@dataclass(repr=False)  # Or it would show logins and tokens.
 class SourcePublisher:
     """Publishes one source's frames into its stream, and starts again after a failure."""
 
-    def __init__(self, assignment: StreamAssignment, planes: DataPlanes) -> None:
-        self.assignment = assignment
-        self.stream = assignment.stream
+    assignment: StreamAssignment
+    _planes: DataPlanes
+
+    def __post_init__(self) -> None:
+        self.stream = self.assignment.stream
+        self._queue = frame_queue(self.stream, self.assignment.spec.delivery)
         self._log = logging.LoggerAdapter(log, {"stream": self.stream})
-        self._planes = planes
         self._state: StreamState = "starting"
         self._reason: str | None = None
         self._sending = 0
 
     @property
     def skipped(self) -> int:
-        """Frames that a slow broker cost."""
+        """How many frames were skipped because the broker was slow."""
         return 0
 
     def reconfigure(self, assignment: StreamAssignment) -> bool:
@@ -49,8 +53,7 @@ class SourcePublisher:
         return StreamReport(stream=self.stream, epoch=epoch, state=self._state, reason=self._reason, held=self._sending)
 
     async def run(self) -> None:
-        stream = self.stream
-        queue = frame_queue(stream, self.assignment.spec.delivery)
+        stream, queue = self.stream, self._queue
         for pause_s in backoff(0.2, max_s=5.0):
             producer = Producer(stream, queue, self._planes, DirectRunManager(stream, queue, self._planes))
             try:
@@ -70,8 +73,7 @@ class SourcePublisher:
 
     async def _announce(self, run: str) -> None:
         """Tells subscribers that a run opens."""
-        queue = frame_queue(self.stream, self.assignment.spec.delivery)
-        await DirectRunManager(self.stream, queue, self._planes, lambda: run).open_run()
+        await DirectRunManager(self.stream, self._queue, self._planes, lambda: run).open_run()
 
     async def _send(
         self, producer: Producer, image: bytes, origin: Origin | None, meta: Mapping[str, object], captured_at: float
@@ -105,7 +107,7 @@ class CoreMeter:
         self._cores: float | None = None
 
     def cores(self, cpu_s: float, now_s: float, *, reading: bool) -> float | None:
-        """The figure stands while the source is down, so that its room is still there when it returns."""
+        """The last figure stays while the source is down, so that its cores are still reserved when it returns."""
         if not reading or self._start is None:
             self._start = (cpu_s, now_s) if reading else None
         elif now_s - self._start[1] >= _WINDOW_S:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 from dualplane.media.errors import IncompleteVideo
 from dualplane.media.files.reader import SourceFrame, fingerprint, natural_order, source_frames
@@ -85,7 +85,7 @@ class RecordingReader:
         while frame := self._pull():
             if gate and self._gate and gate.reference_s is None and not _is_before(frame, self._gate.reference):
                 frame.encode(self._encoder, self._gate.reference.elapsed_s)
-                gate.restore(self._gate.times)
+                gate.times = self._gate.times
             if not _is_before(frame, goal):
                 return frame
         return None
@@ -131,29 +131,12 @@ def _is_before(frame: SourceFrame, place: PicturePosition) -> bool:
     return place.file is not None and natural_order(frame.file) < natural_order(os.fsdecode(place.file))
 
 
-class Recording(Protocol):
-    """Where a recording's frames come from. `fingerprint` and `frames` may block, so use them through `call`."""
-
-    cpu_s: float
-    """What the calls have cost."""
-
-    def fingerprint(self) -> str:
-        """Differs for another recording at the same path."""
-
-    def frames(self) -> Generator[SourceFrame, None, None]:
-        """All of them, from the start."""
-
-    async def call(self, work: Callable[[], T]) -> T: ...
-
-    def close(self, last_work: Callable[[], None]) -> None:
-        """`last_work` follows any call that is still under way."""
-
-
-class FileRecording:
-    """A recording on disk, read in a thread of its own."""
+class Recording:
+    """A recording on disk, read in a thread of its own. Use `fingerprint` and `frames` through `call`."""
 
     def __init__(self, source: str) -> None:
         self.cpu_s = 0.0
+        """What the calls have cost."""
         self._path = Path(source)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="recording")
 
@@ -167,7 +150,7 @@ class FileRecording:
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._metered, work)
 
     def close(self, last_work: Callable[[], None]) -> None:
-        self._thread.submit(last_work)
+        self._thread.submit(last_work)  # It follows any call that is still under way.
         self._thread.shutdown(wait=False)
 
     def _metered(self, work: Callable[[], T]) -> T:

@@ -4,24 +4,16 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from dualplane.ingest.publisher import CoreMeter, SourcePublisher
 from dualplane.ingest.recording_reader import Recording, RecordingReader
 from dualplane.media.files.reader import PlaybackClock
-from dualplane.policy.streams.bookmarks import (
-    at_rest,
-    is_due,
-    is_finished,
-    may_send,
-    sampling_of,
-    take_over,
-    while_playing,
-)
+from dualplane.policy.streams import bookmarks
 from dualplane.runtime.control.plane import Conflict, ControlPlane
 from dualplane.runtime.control.store import Store
-from dualplane.runtime.data.brokers import DataPlanes
 from dualplane.runtime.delivery.producer import Producer
-from dualplane.runtime.service.timing import backoff, now_s, wall_s
+from dualplane.runtime.service.timing import backoff, cancel_all, now_s, wall_s
 from dualplane.schemas.control.heartbeat import StreamReport
 from dualplane.schemas.control.messages import StreamAssignment
 from dualplane.schemas.errors import DualplaneError, Refused, Unavailable
@@ -48,20 +40,22 @@ class BookmarkWriter:
     async def wait_until_may_send(self, bookmark: BookmarkRecord) -> None:
         """Returns when the bookmark's next frame may be sent. A store that does not answer costs it a moment."""
         while True:
-            if self._saving is None and is_due(self._tried, bookmark.position, wall_s()):
-                self._tried = while_playing(bookmark, wall_s())
+            if self._saving is None and bookmarks.is_due(self._tried, bookmark.position, wall_s()):
+                self._tried = bookmarks.while_playing(bookmark, wall_s())
                 self._saving = asyncio.create_task(self._write(self._tried))
                 await asyncio.wait([self._saving], timeout=_SAVE_WAIT_S)
             if self._saving and self._saving.done():
                 saving, self._saving = self._saving, None
                 with contextlib.suppress(Unavailable):
                     saving.result()
-            if may_send(self._saved, bookmark.position.next_seq, wall_s()):
+            if bookmarks.may_send(self._saved, bookmark.position.next_seq, wall_s()):
                 return
             await asyncio.sleep(_HELD_PAUSE_S)
 
     async def save(self, bookmark: BookmarkRecord) -> None:
-        await self.close()
+        if saving := self._saving:
+            self._saving = None
+            await cancel_all([saving])
         self._tried = bookmark
         await self._write(bookmark)
 
@@ -72,12 +66,6 @@ class BookmarkWriter:
                 await self.save(bookmark)
                 return
             await asyncio.sleep(pause_s)
-
-    async def close(self) -> None:
-        if saving := self._saving:
-            self._saving = None
-            saving.cancel()
-            await asyncio.gather(saving, return_exceptions=True)
 
     async def _write(self, bookmark: BookmarkRecord) -> None:
         try:
@@ -98,27 +86,18 @@ class BookmarkWriter:
         await self._store.put(bookmark)
 
 
+@dataclass(repr=False)
 class RecordingPublisher(SourcePublisher):
     """Publishes a recording from its bookmark, at the recording's own pace if it has a rate."""
 
-    def __init__(
-        self,
-        assignment: StreamAssignment,
-        planes: DataPlanes,
-        control: ControlPlane,
-        store: Store,
-        recordings: Callable[[str], Recording],
-        service: str,
-    ) -> None:
-        super().__init__(assignment, planes)
-        self._control = control
-        self._store = store
-        self._recordings = recordings
-        self._service = service
-        self._recording: Recording | None = None
-        self._meter = CoreMeter()
-        self._bookmark: BookmarkRecord | None = None
-        """As of the last frame that the broker confirmed."""
+    _control: ControlPlane
+    _store: Store
+    _recordings: Callable[[str], Recording]
+    _service: str
+    _recording: Recording | None = None
+    _meter: CoreMeter = field(default_factory=CoreMeter)
+    _bookmark: BookmarkRecord | None = None
+    """As of the last frame that the broker confirmed."""
 
     def reconfigure(self, assignment: StreamAssignment) -> bool:
         """One that has finished may have been told to loop."""
@@ -139,17 +118,17 @@ class RecordingPublisher(SourcePublisher):
                 return await self._play_from_bookmark(producer)
 
     async def _play_from_bookmark(self, producer: Producer) -> None:
-        stream, source = self.stream, self.assignment.spec.source or ""
-        if (stored := await self._stored()) and is_finished(stored, self.assignment.spec):
+        if (stored := await self._stored()) and bookmarks.is_finished(stored, self.assignment.spec):
             self._bookmark = stored
             return
-        recording = self._recording = self._recordings(source)
+        recording = self._recording = self._recordings(self.assignment.spec.source or "")
         self._meter, reader = CoreMeter(), None
         try:
             fingerprint = await recording.call(recording.fingerprint)
             writer = f"{self._service}@{wall_s()}"
-            bookmark = take_over(await self._stored(), stream, self.assignment.spec, fingerprint, writer, wall_s())
-            await self._store.put(claimed := while_playing(bookmark, wall_s()))
+            stored = await self._stored()
+            bookmark = bookmarks.take_over(stored, self.stream, self.assignment.spec, fingerprint, writer, wall_s())
+            await self._store.put(claimed := bookmarks.while_playing(bookmark, wall_s()))
             reader = RecordingReader(recording.frames, bookmark.playhead)
             await self._send_all(producer, bookmark, BookmarkWriter(self._store, claimed), recording, reader)
         finally:
@@ -176,7 +155,7 @@ class RecordingPublisher(SourcePublisher):
         self._bookmark, clock = bookmark, None
         producer.resume(bookmark.position)
         try:
-            while not is_finished(bookmark, self.assignment.spec):
+            while not bookmarks.is_finished(bookmark, self.assignment.spec):
                 self._bookmark = bookmark = await self._with_new_sampling(bookmark, writer)
                 await writer.wait_until_may_send(bookmark)
                 sample = await recording.call(functools.partial(reader.read, self.assignment.spec, bookmark.sampling))
@@ -197,18 +176,18 @@ class RecordingPublisher(SourcePublisher):
                 await self._send(producer, encoded.image, sample.origin, encoded.meta, started_at + elapsed_s)
                 update = {"position": producer.position, "playhead": sample.after, "started_at": started_at}
                 self._bookmark = bookmark = bookmark.model_copy(update=update)
-            await writer.save_with_retries(at_rest(bookmark, producer.sent, wall_s()))
+            await writer.save_with_retries(bookmarks.at_rest(bookmark, producer.sent, wall_s()))
         except (DualplaneError, asyncio.CancelledError):
             with contextlib.suppress(DualplaneError, TimeoutError):
                 async with asyncio.timeout(_LAST_SAVE_S):
-                    await writer.save(at_rest(bookmark, producer.sent, wall_s()))
+                    await writer.save(bookmarks.at_rest(bookmark, producer.sent, wall_s()))
             raise
 
     async def _with_new_sampling(self, bookmark: BookmarkRecord, writer: BookmarkWriter) -> BookmarkRecord:
-        wanted = sampling_of(self.assignment.spec)
+        wanted = bookmarks.sampling_of(self.assignment.spec)
         is_free = bookmark.position.next_seq >= bookmark.horizon and self._control.connected
         if wanted == bookmark.sampling or not is_free:
             return bookmark
         bookmark = bookmark.model_copy(update={"sampling": wanted})
-        await writer.save_with_retries(while_playing(bookmark, wall_s()))
+        await writer.save_with_retries(bookmarks.while_playing(bookmark, wall_s()))
         return bookmark

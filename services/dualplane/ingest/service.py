@@ -9,7 +9,7 @@ from dualplane.inference.devices import usable_cores
 from dualplane.ingest.cameras import CameraPublisher, MissingKeyPublisher
 from dualplane.ingest.jobs import FileServer, JobPublisher
 from dualplane.ingest.publisher import SourcePublisher
-from dualplane.ingest.recording_reader import FileRecording, Recording
+from dualplane.ingest.recording_reader import Recording
 from dualplane.ingest.recordings import RecordingPublisher
 from dualplane.ingest.spooling import SpoolManager, SpoolSettings
 from dualplane.media.cameras.camera import ReaderLauncher
@@ -41,7 +41,7 @@ class Ingest(Service[AssignmentUpdate]):
         control: ControlPlane,
         data: DataPlanes,
         files: FileServer,
-        recordings: Callable[[str], Recording] = FileRecording,
+        recordings: Callable[[str], Recording] = Recording,
         spool: SpoolSettings | None = None,
         keys: Keys | None = None,
     ) -> None:

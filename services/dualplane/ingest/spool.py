@@ -93,8 +93,7 @@ class Spool:
 
     def first(self, sent: int) -> BufferedFrame | None:
         """The next frame to send. One that a power cut has damaged is passed over, and so counts as skipped."""
-        while seq_and_size := next((each for each in self._files if each[0] >= sent), None):
-            seq = seq_and_size[0]
+        for seq in (seq for seq, _ in self._files if seq >= sent):
             with contextlib.suppress(OSError, Malformed):
                 data = self._file(seq).read_bytes()
                 if data[:_CHECKSUM_BYTES] == _checksum(body := data[_CHECKSUM_BYTES:]):
@@ -102,7 +101,6 @@ class Spool:
                     origin = (frame.origin or Origin()).model_copy(update={"left_over": self._is_adopted})
                     return BufferedFrame(seq, frame.image, frame.captured_at, origin)
             log.warning("frame %d in the spool of %s is damaged", seq, self.state.stream)
-            sent = seq + 1
         return None
 
     def close(self, *, discard: bool = False) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -66,7 +65,7 @@ class SendQueue:
             await producer.send(frame.image, None, frame.captured_at, frame.origin)
         self.sent, self._sending = sent, None
         if self.spool.has_unsent:
-            await self._on_disk(functools.partial(self.spool.release, self.sent))
+            await self._on_disk(self.spool.release, self.sent)
 
     async def keep_saving(self, room_bytes: Callable[[], int]) -> None:
         if self.lossless:  # At once, so that a disk that will not do is known before it is needed.
@@ -85,7 +84,7 @@ class SendQueue:
         """It is carried out even if the wait for it is cancelled."""
         if not discard and (self.unsent or self.spool.has_unsent):
             self._thread.submit(self._saving(room_bytes))
-        closed = self._on_disk(functools.partial(self.spool.close, discard=discard))
+        closed = self._on_disk(lambda: self.spool.close(discard=discard))
         self._thread.shutdown(wait=False)
         await asyncio.shield(closed)
 
@@ -104,13 +103,13 @@ class SendQueue:
         looked_at = -1
         while self.sent <= self.spool.newest > looked_at:  # More may be saved while it reads.
             looked_at = self.spool.newest
-            if frame := await self._on_disk(functools.partial(self.spool.first, self.sent)):
+            if frame := await self._on_disk(self.spool.first, self.sent):
                 return frame
         self.buffer.forget(before=self.sent)
         return self.buffer.take()
 
-    def _on_disk(self, work: Callable[[], T]) -> asyncio.Future[T]:
-        return asyncio.get_running_loop().run_in_executor(self._thread, work)
+    def _on_disk(self, work: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
+        return asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
 
 
 class SpoolSettings(NamedTuple):
@@ -143,8 +142,7 @@ class SpoolManager:
     """A service's spools. It sends those whose run has ended, whoever wrote them and whoever reads the camera now."""
 
     def __init__(self, settings: SpoolSettings, planes: DataPlanes, store: Store, spawn: Spawn) -> None:
-        self._size_bytes = settings.size_bytes
-        self._folder = settings.folder
+        self._folder, self._size_bytes = settings
         self._planes = planes
         self._store = store
         self._spawn = spawn

@@ -131,18 +131,17 @@ def inspect_model(path: Path, options: ModelOptions, device: Device, threads: in
     except DecoderUndecided as error:
         return graph.model_copy(update={"candidates": list(error.candidates), "question": str(error)})
     found = configure(session, choice, options)
-    preprocessing = found.preprocessor.preprocessing
-    return graph.model_copy(
-        update={
-            "size": found.preprocessor.size,
-            "decoder": found.decoder_name,
-            "preprocessing": preprocessing.model_copy(update={"size": found.preprocessor.size}),
-            "scale": scale_name(preprocessing),
-            "labels": found.reporting.labels,
-            "max_batch": found.max_batch,
-            "batch_fault": found.batch_fault,
-        }
-    )
+    preprocessing, size = found.preprocessor.preprocessing, found.preprocessor.size
+    facts = {
+        "size": size,
+        "decoder": found.decoder_name,
+        "preprocessing": preprocessing.model_copy(update={"size": size}),
+        "scale": _scale_name(preprocessing),
+        "labels": found.reporting.labels,
+        "max_batch": found.max_batch,
+        "batch_fault": found.batch_fault,
+    }
+    return graph.model_copy(update=facts)
 
 
 def choose_decoder(session: Session, options: ModelOptions) -> DecoderChoice:
@@ -218,7 +217,9 @@ def choose_preprocessing(
     default: Preprocessing, from_file: Mapping[str, object], options: ModelOptions, signature: Signature
 ) -> Preprocessing:
     """The options come first, then the file's metadata, then the decoder's defaults."""
-    _check_size(options, signature)
+    if options.size and signature.fixed_size and signature.fixed_size != as_size(options.size):
+        fixed, wanted = ("{}x{}".format(*size) for size in (signature.fixed_size, as_size(options.size)))
+        raise ModelError(f"the model's input is fixed at {fixed}, not {wanted}; leave size out")
     try:
         preprocessing = _overlay(default, from_file)
     except ValidationError as error:
@@ -233,7 +234,7 @@ def choose_preprocessing(
     return _overlay(preprocessing, changes)
 
 
-def scale_name(preprocessing: Preprocessing) -> str | None:
+def _scale_name(preprocessing: Preprocessing) -> str | None:
     scale = preprocessing.mean, preprocessing.std
     return next((name for name in _SCALES if _scale(name, preprocessing.colour) == scale), None)
 
@@ -259,18 +260,12 @@ def _scale(name: str, colour: str) -> tuple[_Channels, _Channels]:
     return (mean, std) if colour == "rgb" else (mean[::-1], std[::-1])
 
 
-def _check_size(options: ModelOptions, signature: Signature) -> None:
-    if options.size and signature.fixed_size and signature.fixed_size != as_size(options.size):
-        fixed, asked = ("{}x{}".format(*size) for size in (signature.fixed_size, as_size(options.size)))
-        raise ModelError(f"the model's input is fixed at {fixed}, not {asked}; leave size out")
-
-
 def batch_fault(run: Callable[[Sequence[Pixels]], Sequence[Outputs]], size: Size, max_batch: int) -> str | None:
     """Why batches cannot be trusted, if they cannot. Some exports accept a batch, and answer it wrongly."""
     pictures = [_picture(number, size) for number in range(min(max_batch, len(_TINTS)))]
     try:
-        alone = [_finite(run([picture])[0]) for picture in pictures]
-        together = [_finite(outputs) for outputs in run(pictures)]
+        alone = [list(map(np.nan_to_num, run([picture])[0])) for picture in pictures]
+        together = [list(map(np.nan_to_num, outputs)) for outputs in run(pictures)]
     except DeviceFull:
         raise
     except ModelError:
@@ -296,10 +291,6 @@ def _agree(alone: Outputs, together: Outputs) -> bool:
 
 def _are_equal(ours: Outputs, theirs: Outputs) -> bool:
     return all(np.array_equal(one, other) for one, other in zip(ours, theirs, strict=True))
-
-
-def _finite(outputs: Outputs) -> Outputs:
-    return [np.nan_to_num(output) for output in outputs]
 
 
 def _picture(number: int, size: Size) -> Pixels:

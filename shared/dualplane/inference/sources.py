@@ -23,32 +23,25 @@ def is_local(source: str) -> bool:
 
 def fetch_model(source: str, base: Path = Path(), progress: Progress | None = None) -> Path:
     """Blocks while it downloads or converts. A relative path starts at `base`."""
+    progress = progress or (lambda what, done, total: None)
+    if not (source in CATALOG or source.startswith(_HUB_PREFIX) or is_local(source)):
+        raise NotFound(f"the catalog has no model {source!r}, and a file needs a path; {suggest(source, CATALOG)}")
     try:
-        return _fetch(source, base, progress or (lambda what, done, total: None))
+        if source in CATALOG:
+            return cached_model(source, progress)
+        path = _local_file(source, base) if is_local(source) else download(_hub_file(source), progress)
+        from dualplane.inference.files.onnx_file import check_onnx_file
     except ModuleNotFoundError as error:
         raise InvalidInput(
             f"fetching a model needs the package {error.name}; install dualplane[cpu] or dualplane[gpu]"
         ) from None
+    check_onnx_file(path)
+    return path
 
 
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _fetch(source: str, base: Path, progress: Progress) -> Path:
-    if source in CATALOG:
-        return cached_model(source, progress)
-    if source.startswith(_HUB_PREFIX):
-        path = download(_hub_file(source), progress)
-    elif is_local(source):
-        path = _local_file(source, base)
-    else:
-        raise NotFound(f"the catalog has no model {source!r}, and a file needs a path; {suggest(source, CATALOG)}")
-    from dualplane.inference.files.onnx_file import check_onnx_file
-
-    check_onnx_file(path)
-    return path
 
 
 def _hub_file(source: str) -> HubFile:

@@ -35,15 +35,14 @@ def probe(options: SourceOptions) -> ProbeReport:
     source = options.source or ""
     if not is_camera(source):
         return _probe_files(Path(source))
+    shown = redact_source(source)
     frames = [each for each in read_briefly(options.model_copy(update={"max_side": 32})) if each.size]
     if not frames or not (size := frames[-1].size):
-        raise InvalidInput(
-            f"{redact_source(source)} sends only pictures that are cut off or damaged; check its network"
-        )
+        raise InvalidInput(f"{shown} sends only pictures that are cut off or damaged; check its network")
     later = frames[len(frames) // 4 :]  # The first ones come in a bunch.
     span_s = later[-1].captured_at - later[0].captured_at
     fps = round((len(later) - 1) / span_s, 1) if span_s > 0 and "snapshots" not in later[-1].format else None
-    return ProbeReport(source=redact_source(source), format=later[-1].format, width=size[0], height=size[1], fps=fps)
+    return ProbeReport(source=shown, format=later[-1].format, width=size[0], height=size[1], fps=fps)
 
 
 def read_briefly(options: SourceOptions, seconds: float = _READ_S) -> list[ReaderFrame]:

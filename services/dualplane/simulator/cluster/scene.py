@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
+from dualplane.ingest.recording_reader import Recording
 from dualplane.media.files.reader import SourceFrame
 from dualplane.media.frames.encoded import EncodedFrame
 from dualplane.schemas.site.spec import LineSpec, ZoneSpec
@@ -31,16 +32,11 @@ def detection_in(picture: int) -> Detection:
     return Detection(label="thing", score=0.9, box=(x, picture, x + 500, HEIGHT))
 
 
-class SimulatedRecording:
+class SimulatedRecording(Recording):
     """Stands in for a video file."""
 
-    cpu_s = 0.0
-
-    def __init__(self, source: str) -> None:
-        self._source = source
-
     def fingerprint(self) -> str:
-        return self._source
+        return str(self._path)
 
     def frames(self) -> Generator[SourceFrame, None, None]:
         for picture in range(FOOTAGE_PICTURES):

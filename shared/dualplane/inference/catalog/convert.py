@@ -227,17 +227,14 @@ class _Layers:
         return self.normalise(f"{name}.final_layer_norm", self._graph.op("Add", x, change))
 
 
-_BUILDERS = {"detr-resnet-50": build_detector, "resnet-18": build_classifier}
-
-
 def convert(name: str, weights: Path, class_names: Path | None) -> bytes:
     labels = None if class_names is None else _read_class_names(class_names)
+    build = {"detr-resnet-50": build_detector, "resnet-18": build_classifier}[name]
     try:
-        model = _BUILDERS[name](load_file(weights), labels)
+        model = build(load_file(weights), labels)
     except (SafetensorError, KeyError) as error:
         raise _damaged(weights, error) from None
-    data: bytes = model.SerializeToString(deterministic=True)
-    return data
+    return bytes(model.SerializeToString(deterministic=True))
 
 
 def _read_class_names(config: Path) -> tuple[str, ...]:

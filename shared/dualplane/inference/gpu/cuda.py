@@ -56,6 +56,7 @@ def why_unavailable(kind: str) -> str | None:
 
 @functools.cache
 def tensorrt_version() -> int:
+    """Through ctypes, since ONNX Runtime needs only TensorRT's libraries, which come without bindings."""
     with contextlib.suppress(ImportError):
         importlib.import_module("tensorrt_libs")  # NVIDIA's wheel loads its libraries when it is imported.
     library = ctypes.CDLL("libnvinfer.so.10")
@@ -109,9 +110,8 @@ class GpuMemory:
         return _check(*function(*arguments))
 
 
-@functools.cache
-def memory_of(index: int) -> GpuMemory:
-    return GpuMemory(index)
+memory_of = functools.cache(GpuMemory)
+"""One for each GPU's index."""
 
 
 def _check(status: int, *values: Any) -> tuple[Any, ...]:

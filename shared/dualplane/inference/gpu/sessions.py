@@ -1,6 +1,5 @@
 """The sessions that run a model on a GPU. Each is opened when its shape first comes, in the warm-up."""
 
-import contextlib
 import hashlib
 import json
 import logging
@@ -8,6 +7,7 @@ import re
 import shutil
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import onnxruntime
@@ -97,52 +97,41 @@ class TensorRtSessions:
         return self._build_cached(feeds, {})
 
     def _build_cached(self, feeds: Mapping[str, Any], profile: Mapping[str, str]) -> Any:
+        """Keeps the engine on disk, and the kernel timings that shorten the next build."""
         sizes = {name: feed.shape[1:] for name, feed in feeds.items()}
         key = {"model": self._sha256, "fp16": self._fp16, "sizes": sizes, "profile": profile}
-        cache = EngineCache(self._device, key)
-        index = self._device.index
-        tensorrt = tensorrt_provider(index, profile, cache.engines, cache.timings, fp16=self._fp16)
+        device = self._device
+        # ONNX Runtime's own names for its files ignore even the weights. GPUs of one make share their timings.
+        versions = f"{onnxruntime.__version__} {cuda.tensorrt_version()}"
+        make = cache_dir().absolute() / "tensorrt" / _digest([device.name, versions])
+        engines, timings = make / _digest([device.uuid, key]), make / "timings"
+        tensorrt = tensorrt_provider(device.index, profile, engines, timings, fp16=self._fp16)
 
         def build() -> Any:
-            session = self._open([tensorrt, cuda_provider(index)])
+            session = self._open([tensorrt, cuda_provider(device.index)])
             session.run(None, feeds)  # Without a profile, it is the first run that reads or builds the engine.
             return session
 
-        log.info("loading a TensorRT engine on %s; a new one takes minutes to build", self._device.id)
-        with cache.locked():
+        log.info("loading a TensorRT engine on %s; a new one takes minutes to build", device.id)
+        # ONNX Runtime writes these files in place, so no other process may read them meanwhile.
+        with locked(make / "timings.lock", (engines, timings), "building a TensorRT engine", _LOCK_TIMEOUT_S):
             try:
                 return build()
             except (DeviceError, DeviceFull):
                 raise
             except Exception as error:
-                if not (_DAMAGED.search(str(error.__context__ or error)) and cache.discard()):
+                if not (_DAMAGED.search(str(error.__context__ or error)) and _empty(engines, timings)):
                     raise
             return build()
 
 
-class EngineCache:
-    """Keeps TensorRT's engines, which take minutes to build, and the kernel timings that shorten the next build."""
-
-    def __init__(self, device: Device, key: Mapping[str, object]) -> None:
-        """`key` is all else that the engine depends on. ONNX Runtime's own names ignore even the weights."""
-        versions = f"{onnxruntime.__version__} {cuda.tensorrt_version()}"
-        make = cache_dir().absolute() / "tensorrt" / _digest([device.name, versions])
-        self.engines = make / _digest([device.uuid, key])
-        self.timings = make / "timings"
-        """Shared by all models on GPUs of one make."""
-
-    def locked(self) -> contextlib.AbstractContextManager[None]:
-        """ONNX Runtime writes these files in place, so no other process may read them meanwhile."""
-        lock = self.timings.with_suffix(".lock")
-        return locked(lock, (self.engines, self.timings), "building a TensorRT engine", _LOCK_TIMEOUT_S)
-
-    def discard(self) -> bool:
-        """Empties both folders. Returns whether there was an engine or a timing."""
-        folders = [folder for folder in (self.engines, self.timings) if any(folder.iterdir())]
-        for folder in folders:
-            shutil.rmtree(folder)
-            folder.mkdir()
-        return bool(folders)
+def _empty(*folders: Path) -> bool:
+    """Returns whether any of them held something."""
+    filled = [folder for folder in folders if any(folder.iterdir())]
+    for folder in filled:
+        shutil.rmtree(folder)
+        folder.mkdir()
+    return bool(filled)
 
 
 def to_float16(model: bytes) -> bytes:

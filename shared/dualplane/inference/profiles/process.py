@@ -41,9 +41,8 @@ async def measure(path: Path, options: ModelOptions, device: Device, *, budget_s
 
 
 async def _run_child(request: bytes) -> tuple[int, bytes, bytes]:
-    child = await asyncio.create_subprocess_exec(
-        sys.executable, "-P", "-m", __name__, stdin=PIPE, stdout=PIPE, stderr=PIPE
-    )
+    command = sys.executable, "-P", "-m", __name__
+    child = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, stderr=PIPE)
     try:
         output, errors = await child.communicate(request)
     finally:

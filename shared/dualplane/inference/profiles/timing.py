@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -74,20 +74,17 @@ def _time(model: Model, workload: Workload, budget_s: float) -> list[Sample]:
             batches.append(model.predict([image] * count))
         if time.perf_counter() + round_s > ends_at_s:
             break
-    return [_median(workload, count, batches) for count, batches in runs.items()]
-
-
-def _median(workload: Workload, count: int, batches: Sequence[Batch]) -> Sample:
-    transfer_s = statistics.median_low(batch.decode_s for batch in batches)
-    compute_s = statistics.median_low(batch.infer_s for batch in batches)
-    return Sample(workload=workload, count=count, transfer_s=transfer_s, compute_s=compute_s)
+    samples = []
+    for count, batches in runs.items():
+        transfer_s = statistics.median_low(batch.decode_s for batch in batches)
+        compute_s = statistics.median_low(batch.infer_s for batch in batches)
+        samples.append(Sample(workload=workload, count=count, transfer_s=transfer_s, compute_s=compute_s))
+    return samples
 
 
 def _other_sizes(size: Size) -> list[Size]:
-    def scaled(side: int, scale: float) -> int:
-        return max(MIN_SIDE, round(side * scale / _STRIDE) * _STRIDE)
-
-    return sorted({(scaled(size[0], scale), scaled(size[1], scale)) for scale in _OTHER_SCALES} - {size})
+    scaled = ([max(MIN_SIDE, round(side * scale / _STRIDE) * _STRIDE) for side in size] for scale in _OTHER_SCALES)
+    return sorted({(width, height) for width, height in scaled} - {size})
 
 
 def _image_shape(found: Inspection) -> tuple[int | None, ...]:

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
@@ -24,11 +24,11 @@ from dualplane.inference.files.hub import Progress
 from dualplane.inference.files.onnx_file import default_opset, read_onnx_file
 from dualplane.inference.loading import choose_decoder, configure
 from dualplane.inference.sessions.session import Session
-from dualplane.media.images.codec import Pixels, decode_scaled
+from dualplane.media.images.codec import decode_scaled
 from dualplane.schemas.errors import DualplaneError, one_line
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.vision.errors import ModelError
-from dualplane.vision.preprocessing import Floats, Preprocessor
+from dualplane.vision.preprocessing import Floats
 
 _OPSET_WITH_CHANNEL_SCALES = 13
 _IR_WITH_PLAIN_WEIGHTS = 4
@@ -42,15 +42,23 @@ _TRIAL_FRAMES = 8
 _SMALL_ERROR, _NEAR = 0.05, 1.25
 
 
-class _Original(NamedTuple):
-    session: Session
-    batches: list[Floats | Pixels]
-    properties: dict[str, str]
+class _Original:
+    """The model in float, the frames as its inputs, and the metadata that its copy gets."""
+
+    def __init__(self, path: Path, options: ModelOptions, frames: Sequence[bytes]) -> None:
+        self.session = Session(path, choose_device("cpu"), usable_cores())
+        choice = choose_decoder(self.session, options)
+        preprocessor = configure(self.session, choice, options).preprocessor
+        preprocessing = choice.preprocessing.model_dump()
+        metadata = Metadata(decoder=choice.decoder_name, labels=choice.labels, preprocessing=preprocessing)
+        self.properties = {**self.session.properties, **metadata.as_properties()}
+        resized = (preprocessor.fit(decode_scaled(frame, preprocessor.max_shrink).pixels) for frame in frames)
+        self.batches = [preprocessor.normalise(each.pixels[np.newaxis]) for each in resized]
 
 
 def quantize(path: Path, options: ModelOptions, frames: Sequence[bytes], target: Path, progress: Progress) -> int:
     """Returns how many of the first layers stay in float. `target` describes itself, so it needs no options."""
-    original = _open(path, options, frames)
+    original = _Original(path, options, frames)
     with tempfile.TemporaryDirectory() as name, _as_one_line(path):
         prepared = Path(name, "prepared.onnx")
         graph = prepare(path, prepared, original.properties)
@@ -141,21 +149,6 @@ def _layers(graph: onnx.GraphProto) -> list[str]:
         if each.data_type == onnx.TensorProto.FLOAT and math.prod(each.dims) >= _MIN_LAYER_WEIGHTS
     }
     return [node.name for node in graph.node if node.op_type in _LAYERS and node.input[1] in weights]
-
-
-def _open(path: Path, options: ModelOptions, frames: Sequence[bytes]) -> _Original:
-    session = Session(path, choose_device("cpu"), usable_cores())
-    choice = choose_decoder(session, options)
-    preprocessor = configure(session, choice, options).preprocessor
-    preprocessing = choice.preprocessing.model_dump()
-    metadata = Metadata(decoder=choice.decoder_name, labels=choice.labels, preprocessing=preprocessing)
-    batches = [_batch_of(frame, preprocessor) for frame in frames]
-    return _Original(session, batches, {**session.properties, **metadata.as_properties()})
-
-
-def _batch_of(frame: bytes, preprocessor: Preprocessor) -> Floats | Pixels:
-    resized, _ = preprocessor.fit(decode_scaled(frame, preprocessor.max_shrink).pixels)
-    return preprocessor.normalise(resized[np.newaxis])
 
 
 def _calibration_feeds(original: _Original, progress: Progress) -> Iterator[dict[str, Any]]:

@@ -190,7 +190,7 @@ def agreement(pairs: Pairs) -> tuple[float | None, str]:
     if first.classes:
         return statistics.fmean(a.classes[0].label == b.classes[0].label for a, b in pairs), "the same best class"
     if first.embedding is not None or first.tensors:
-        return statistics.fmean(_cosine(_values(a), _values(b)) for a, b in pairs), "cosine similarity"
+        return statistics.fmean(_cosine(a, b) for a, b in pairs), "cosine similarity"
     found = sum(len(each.detections) for pair in pairs for each in pair)
     shared = sum(_count_shared(a.detections, b.detections) for a, b in pairs)
     return 2 * shared / found if found else None, "detections that both make"
@@ -215,11 +215,8 @@ def _count_shared(ours: Sequence[Detection], theirs: Sequence[Detection]) -> int
     return len(theirs) - len(free)
 
 
-def _values(prediction: Prediction) -> list[float]:
-    return prediction.embedding or [value for tensor in prediction.tensors.values() for value in tensor.values]
-
-
-def _cosine(ours: list[float], theirs: list[float]) -> float:
+def _cosine(*pair: Prediction) -> float:
+    ours, theirs = (each.embedding or [n for tensor in each.tensors.values() for n in tensor.values] for each in pair)
     lengths = np.linalg.norm(ours) * np.linalg.norm(theirs)
     if len(ours) != len(theirs) or lengths == 0:
         return float(ours == theirs)

@@ -28,8 +28,7 @@ def fold_normalisation(path: Path, signature: Signature, preprocessing: Preproce
     for at, node in enumerate(nodes):
         model.graph.node.insert(at, node)
     image.CopyFrom(_pixels_input(image, signature))
-    graph: bytes = model.SerializeToString()
-    return graph
+    return bytes(model.SerializeToString())
 
 
 def _normalising_nodes(signature: Signature, preprocessing: Preprocessing, kind: int) -> list[onnx.NodeProto]:

@@ -12,7 +12,6 @@ from dualplane.inference.devices import Device
 from dualplane.inference.errors import DeviceError, DeviceFull
 from dualplane.inference.files.description import Port, read_signature
 from dualplane.inference.gpu import cuda
-from dualplane.inference.gpu.cuda import IoBinder
 from dualplane.inference.gpu.faults import cuda_message, diagnose
 from dualplane.inference.gpu.providers import CPU_PROVIDER, Provider, cuda_provider, gpu_batch_sizes
 from dualplane.inference.gpu.sessions import CudaSessions, TensorRtSessions, to_float16
@@ -82,7 +81,7 @@ class Backend:
         if graph is None and not path.is_file():
             raise ModelError(f"there is no model file {path}; check the path")
         self._device = device
-        self._gpu: tuple[IoBinder, CudaSessions | TensorRtSessions] | None = None
+        self._gpu: tuple[cuda.IoBinder, CudaSessions | TensorRtSessions] | None = None
         if device.kind == "cpu":
             session = _open(path, graph, device, threads, [(CPU_PROVIDER, {})])
             self._cpu = MemoryReleasingSession(session)
@@ -117,7 +116,7 @@ class Backend:
         if reason := cuda.why_unavailable(device.kind):
             raise DeviceError(f"{device.id} cannot be used, because {reason}")
         try:
-            binder = IoBinder(cuda.memory_of(device.index))
+            binder = cuda.IoBinder(cuda.memory_of(device.index))
         except cuda.CudaFailure as error:
             raise _gpu_error(device, str(error)) or _not_started(device, str(error)) from None
         graph = to_float16(model) if fp16 and device.kind == "cuda" else model
@@ -134,18 +133,6 @@ def _open(path: Path, graph: bytes | None, device: Device, threads: int, provide
     # Errors still arrive as exceptions. The log would only repeat them, in colour, on stderr.
     onnxruntime.set_default_logger_severity(_FATAL_ONLY)
     onnxruntime.disable_telemetry_events()
-    options = _options(device, threads)
-    try:
-        session = onnxruntime.InferenceSession(graph or str(path), options, providers, enable_fallback=False)
-    except Exception as error:  # noqa: BLE001 - ONNX Runtime's errors share no other base.
-        raise _load_error(path, device, error) from None
-    for name, _ in providers:
-        if name not in session.get_providers():
-            raise _not_started(device, f"ONNX Runtime left out its {name}")
-    return session
-
-
-def _options(device: Device, threads: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = threads
@@ -155,7 +142,14 @@ def _options(device: Device, threads: int) -> Any:
     options.add_session_config_entry("session.inter_op.allow_spinning", "0")
     # A pattern is allocated in a shape's second run, on top of what the first took and the warm-up measured.
     options.enable_mem_pattern = device.kind == "cpu"
-    return options
+    try:
+        session = onnxruntime.InferenceSession(graph or str(path), options, providers, enable_fallback=False)
+    except Exception as error:  # noqa: BLE001 - ONNX Runtime's errors share no other base.
+        raise _load_error(path, device, error) from None
+    for name, _ in providers:
+        if name not in session.get_providers():
+            raise _not_started(device, f"ONNX Runtime left out its {name}")
+    return session
 
 
 def _load_error(path: Path, device: Device, error: Exception) -> DeviceError | ModelError:

@@ -68,14 +68,10 @@ class ReaderLauncher:
     async def connect(self, config: ReaderConfig) -> AsyncIterator[ReaderConnection]:
         """Leaving kills the reader. The config, with its password, goes through a socket."""
         with contextlib.ExitStack() as stack:
-            with contextlib.ExitStack() as theirs:
-                ours, their_socket = socket.socketpair()
-                stack.enter_context(ours)
-                theirs.enter_context(their_socket)
-                their_keepalive, keepalive = os.pipe()
-                stack.callback(os.close, keepalive)
-                theirs.callback(os.close, their_keepalive)
-                socket.send_fds(self._control(), [b"r"], [their_socket.fileno(), their_keepalive])
+            ours, theirs = map(stack.enter_context, socket.socketpair())
+            _keepalive, their_keepalive = map(stack.enter_context, socket.socketpair())
+            with theirs, their_keepalive:
+                socket.send_fds(self._control(), [b"r"], [theirs.fileno(), their_keepalive.fileno()])
             incoming, outgoing = await asyncio.open_unix_connection(sock=ours.dup())
             stack.callback(outgoing.transport.abort)
             outgoing.write(messages.length_prefixed(config))

@@ -9,7 +9,7 @@ from dualplane.schemas.site.cameras import CameraState, SourceOptions
 
 CONNECT_S = 5.0
 ANSWER_S = 20.0
-"""Longer than it takes to be called silent, so that a camera that is slow to start still comes up."""
+"""Longer than it takes to be reported as `silent`, so that a camera that is slow to start still comes up."""
 
 UNTRUSTED = "the camera's certificate is not trusted; install its authority, or set verify_tls: false"
 

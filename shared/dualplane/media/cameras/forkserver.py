@@ -1,6 +1,6 @@
 """A process that loads the decoders once and forks a reader for each connection, so that readers share memory.
 
-Each reader has a keep-alive pipe that only the service holds open. When that closes, for whatever reason, the reader
+Each reader has a keep-alive socket that only the service holds open. When that closes, for any reason, the reader
 is killed, even if it is stuck. The fork server of `multiprocessing` leaves its children behind when the service dies.
 """
 

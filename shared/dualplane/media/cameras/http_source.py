@@ -32,7 +32,7 @@ class _Busy(CameraFault):
 def read_http(options: SourceOptions, snapshot_fps: float) -> Iterator[CapturedFrame | None]:
     """None stands for a sign of life without a picture."""
     url = httpx.URL(options.source or "")
-    # The authorities take a megabyte in each reader, so they are loaded only where they are used.
+    # The CA certificates take a megabyte in each reader, so they are loaded only where they are used.
     verify = ssl.create_default_context() if options.verify_tls and url.scheme == "https" else False
     timeout = httpx.Timeout(capture.ANSWER_S, connect=capture.CONNECT_S)
     try:

@@ -143,9 +143,8 @@ class _Mp4(ContainerLayout):
         header = struct.Struct(">12x4xI2xH" if version == b"\0" else ">12x8xQ2xH")
         try:
             gap, count = header.unpack(self._read(body, header.size))
-            sizes = [
-                size & 0x7FFFFFFF for (size,) in struct.iter_unpack(">I8x", self._read(body + header.size, 12 * count))
-            ]
+            entries = self._read(body + header.size, 12 * count)
+            sizes = [size & 0x7FFFFFFF for (size,) in struct.iter_unpack(">I8x", entries)]
         except struct.error:
             return None
         return int(end + gap + sum(sizes)) if count > 1 else None

@@ -152,7 +152,8 @@ def demo_clip() -> Path:
 
 
 def _encode_image(file: Path, encoder: "FrameEncoder | None", offset_s: float) -> EncodedFrame:
-    frame = EncodedFrame(_read_image(file), offset_s, _printable(file.name))
+    name = file.name.encode(errors="surrogateescape").decode(errors="replace")  # A message takes only UTF-8.
+    frame = EncodedFrame(_read_image(file), offset_s, name)
     return encoder.reencode(frame) if encoder else frame
 
 
@@ -211,20 +212,13 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
 
 
-def _printable(name: str) -> str:
-    """A file name that is not UTF-8 could not be put in a message."""
-    return name.encode(errors="surrogateescape").decode(errors="replace")
-
-
 def _read_image(path: Path) -> bytes:
     try:
         data = path.read_bytes() if path.stat().st_size <= _MAX_IMAGE_FILE_BYTES else UNDECODABLE
     except OSError:
         return UNDECODABLE
-    return data if len(data) <= MAX_FRAME_BYTES else _shrink(data)
-
-
-def _shrink(data: bytes) -> bytes:
+    if len(data) <= MAX_FRAME_BYTES:
+        return data
     try:
         from dualplane.media.images.codec import decode_image
 

@@ -1,12 +1,11 @@
 """Reads video files with PyAV, and notes every sign of damage on the way."""
 
-import contextlib
 import functools
 import io
 import math
 import re
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import av
@@ -44,9 +43,8 @@ class VideoDecoder:
         average = None if stream.start_time is None else stream.average_rate
         self.rate = float(average or stream.guessed_rate or _ASSUMED_FPS)
         self._format = container.format.name.partition(",")[0]
-        self.losses = MissingFrames(
-            1 / self.rate, has_timestamps=self._format != "avi" and stream.start_time is not None
-        )
+        has_timestamps = self._format != "avi" and stream.start_time is not None
+        self.losses = MissingFrames(1 / self.rate, has_timestamps=has_timestamps)
         self._is_framed = self._format in _FRAMED_FORMATS
         self._layout = layout_of(file, self._format)
         self._timeline = TimestampNormalizer(1 / self.rate)
@@ -91,20 +89,17 @@ class VideoDecoder:
     def _decode_all(self) -> Iterator[av.VideoFrame]:
         for packet in self._read():
             if packet.is_keyframe and self._is_disturbed:
-                yield from self._restart()
+                # After damage, H.264's decoder may take whole groups of frames for late ones, and drop them.
+                yield from self._drain()
+                self.stream.codec_context.flush_buffers()
+                self._is_disturbed = False
+                if self._format == "avi":  # No timestamp tells which of the next packets needed the frames before.
+                    self.losses.skip(self._packets + 1)
             yield from self._decode(packet)
         yield from self._drain()
 
-    def _restart(self) -> Iterator[av.VideoFrame]:
-        """After damage, H.264's decoder may take whole groups of frames for late ones, and drop them."""
-        yield from self._drain()
-        self.stream.codec_context.flush_buffers()
-        self._is_disturbed = False
-        if self._format == "avi":  # No timestamp tells which of the next packets needed the frames before.
-            self.losses.skip(self._packets + 1)
-
     def _drain(self) -> Iterator[av.VideoFrame]:
-        with contextlib.suppress(av.FFmpegError):  # What the decoder still held then counts as lost.
+        with suppress(av.FFmpegError):  # What the decoder still held then counts as lost.
             yield from self.stream.decode(None)
 
     def _read(self) -> Iterator["av.Packet[av.VideoStream]"]:
@@ -145,7 +140,7 @@ class VideoDecoder:
             self._note_flaw(self._packets)
         packet.opaque = self._packets
         if not (packet.is_corrupt and self._is_framed):  # Or the file ends within it.
-            with contextlib.suppress(av.FFmpegError):
+            with suppress(av.FFmpegError):
                 return self.stream.decode(packet)
         self.losses.fail(self._packets)
         self._is_disturbed |= is_expected

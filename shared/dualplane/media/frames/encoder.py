@@ -1,7 +1,6 @@
 """Makes a frame ready for the broker: gates it on motion, shrinks it and encodes it. Pure."""
 
 import dataclasses
-import math
 
 import cv2
 import numpy as np
@@ -42,33 +41,23 @@ class MotionGate:
         self._least_contrast = 12 * 2.5**insensitivity
         self._least_share = 0.001 * 10**insensitivity
         self._reference: Thumbnail | None = None
-        self._moved_s = self._passed_s = -math.inf
-        self._frames_since_motion = 0
+        self.times = GateTimes(moved_s=0, passed_s=0, frames_since_motion=0)
+        """To resume a gate, show it the frame to compare with, and then set this."""
         self.reference_s: float | None = None
         """When the frame that it compares with was seen."""
 
-    @property
-    def times(self) -> GateTimes:
-        return GateTimes(moved_s=self._moved_s, passed_s=self._passed_s, frames_since_motion=self._frames_since_motion)
-
-    def restore(self, times: GateTimes) -> None:
-        """After it has been shown the frame to compare with."""
-        self._moved_s, self._passed_s = times.moved_s, times.passed_s
-        self._frames_since_motion = times.frames_since_motion
-
     def passes(self, pixels: Pixels, now_s: float) -> bool:
-        small = thumbnail(pixels)
-        self._frames_since_motion += 1
-        reference = self._reference
+        small, reference, passes = thumbnail(pixels), self._reference, True
+        moved_s, passed_s, frames = self.times.moved_s, self.times.passed_s, self.times.frames_since_motion + 1
         if reference is None or reference.shape != small.shape or self._moved(small - reference):
-            self._reference, self.reference_s, self._moved_s, self._frames_since_motion = small, now_s, now_s, 0
+            self._reference, self.reference_s, moved_s, frames = small, now_s, now_s, 0
         # The model may see more, or less, in a new light.
-        elif now_s - self._passed_s >= self._recheck_s or abs((small - reference).mean()) > _LIGHTING_STEP:
+        elif now_s - passed_s >= self._recheck_s or abs((small - reference).mean()) > _LIGHTING_STEP:
             self._reference, self.reference_s = small, now_s
-        elif now_s - self._moved_s > _HOLD_S and self._frames_since_motion > _HOLD_FRAMES:
-            return False
-        self._passed_s = now_s
-        return True
+        else:
+            passes = now_s - moved_s <= _HOLD_S or frames <= _HOLD_FRAMES
+        self.times = GateTimes(moved_s=moved_s, passed_s=now_s if passes else passed_s, frames_since_motion=frames)
+        return passes
 
     def _moved(self, difference: Thumbnail) -> bool:
         # Light changes a whole neighbourhood alike, and an object has edges.

@@ -84,8 +84,10 @@ class DecodedImage(NamedTuple):
 
     def crop(self, box: Box) -> "DecodedImage | None":
         """A view, as an image of its own. None if the box misses the frame."""
-        inside = clip(box, self.frame)
-        return DecodedImage.of(self.part(inside)[0]) if inside else None
+        x1, y1, x2, y2 = max(box[0], 0), max(box[1], 0), min(box[2], self.frame[0]), min(box[3], self.frame[1])
+        if not (x1 < x2 and y1 < y2):  # Also false with a NaN.
+            return None
+        return DecodedImage.of(self.part((math.floor(x1), math.floor(y1), math.ceil(x2), math.ceil(y2)))[0])
 
     def reduced(self, side_px: int) -> "DecodedImage":
         """A full-size image, shrunk by a whole factor until its longer side is at most `side_px`."""
@@ -113,8 +115,7 @@ def decode_scaled(data: bytes, max_shrink: Callable[[Size], float], budget: Pixe
 
 
 def encode_jpeg(pixels: Pixels, quality: int = 90) -> bytes:
-    encoded: bytes = simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), quality, colorsubsampling="420")
-    return encoded
+    return bytes(simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), quality, colorsubsampling="420"))
 
 
 def thumbnail(image: bytes, side_px: int) -> bytes:
@@ -137,14 +138,6 @@ def resize(pixels: Pixels, width: int, height: int, into: Pixels | None = None) 
     while pixels.shape[1] > 2 * width and pixels.shape[0] > 2 * height:
         pixels = _bilinear(pixels, pixels.shape[1] // 2, pixels.shape[0] // 2)
     return pixels if into is None and pixels.shape[:2] == (height, width) else _bilinear(pixels, width, height, into)
-
-
-def clip(box: Box, frame: Size) -> Box | None:
-    """The whole pixels of the frame that the box touches, or None if there is none."""
-    x1, y1, x2, y2 = max(box[0], 0), max(box[1], 0), min(box[2], frame[0]), min(box[3], frame[1])
-    if not (x1 < x2 and y1 < y2):  # Also false with a NaN.
-        return None
-    return math.floor(x1), math.floor(y1), math.ceil(x2), math.ceil(y2)
 
 
 def _bilinear(pixels: Pixels, width: int, height: int, into: Pixels | None = None) -> Pixels:

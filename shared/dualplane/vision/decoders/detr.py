@@ -1,12 +1,10 @@
 """DETR and RT-DETR: a fixed set of queries, each with class scores and a box, and no suppression."""
 
-import functools
-
 import numpy as np
 
 from dualplane.vision.decoders.api import Decoder, Outputs, Prediction, Reading, Reporting, Trial, sigmoid, softmax
 from dualplane.vision.decoders.base import are_whole, is_unit_scale, only_table
-from dualplane.vision.decoders.boxes import OutputPair, corners, find_pair, pixels_per_unit, report
+from dualplane.vision.decoders.boxes import corners, find_pair, pixels_per_unit, report
 from dualplane.vision.decoders.yolo import ends_in_score_and_class, is_grid
 from dualplane.vision.labels import COCO_91
 from dualplane.vision.preprocessing import Floats, Placement, Preprocessing
@@ -25,11 +23,11 @@ def _match_detr(trial: Trial) -> Reading | None:
     # RT-DETR has these shapes too, but no last class that claims an empty picture.
     says_nothing = (logits.argmax(axis=1) == logits.shape[1] - 1) & (logits[:, -1] > 0)
     is_certain = bool(says_nothing.mean() >= _NEARLY_ALL) and not is_unit_scale(logits)
-    return Reading(functools.partial(_decode_detr, pair), logits.shape[1] - 1, is_certain)
 
+    def decode(outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
+        return _report_queries(outputs[pair.boxes], softmax(outputs[pair.scores])[:, :-1], placement, reporting)
 
-def _decode_detr(pair: OutputPair, outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
-    return _report_queries(outputs[pair.boxes], softmax(outputs[pair.scores])[:, :-1], placement, reporting)
+    return Reading(decode, logits.shape[1] - 1, is_certain)
 
 
 def _match_rtdetr(trial: Trial) -> Reading | None:
@@ -62,16 +60,14 @@ def _match_pair(trial: Trial) -> Reading | None:
         return None
     logits = trial.outputs[pair.scores]
     denies_every_class = bool((logits.max(axis=1) < 0).mean() >= _NEARLY_ALL)
+    are_scores = is_unit_scale(logits)
+
+    def decode(outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
+        scores = outputs[pair.scores] if are_scores else sigmoid(outputs[pair.scores])
+        return _report_queries(outputs[pair.boxes], scores, placement, reporting)
+
     # Deformable DETR and RF-DETR answer alike, with COCO's 91 slots, but want ImageNet's normalisation.
-    is_certain = denies_every_class and logits.shape[1] != len(COCO_91)
-    return Reading(functools.partial(_decode_pair, pair, is_unit_scale(logits)), logits.shape[1], is_certain)
-
-
-def _decode_pair(
-    pair: OutputPair, are_scores: bool, outputs: Outputs, placement: Placement, reporting: Reporting
-) -> Prediction:
-    scores = outputs[pair.scores] if are_scores else sigmoid(outputs[pair.scores])
-    return _report_queries(outputs[pair.boxes], scores, placement, reporting)
+    return Reading(decode, logits.shape[1], is_certain=denies_every_class and logits.shape[1] != len(COCO_91))
 
 
 def _match_finished(trial: Trial) -> Reading | None:
@@ -84,14 +80,14 @@ def _match_finished(trial: Trial) -> Reading | None:
         return None
     if not are_whole(classes) or not is_unit_scale(scores):
         return None
-    return Reading(functools.partial(_decode_finished, order), None, is_certain=SIZES_INPUT in trial.input_names)
 
+    def decode(outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
+        classes, boxes, scores = (outputs[at] for at in order)
+        boxes = boxes.reshape(-1, 4)
+        in_pixels = boxes * pixels_per_unit(boxes, placement)
+        return report(in_pixels, scores.ravel(), classes.ravel().astype(np.intp), placement, reporting)
 
-def _decode_finished(order: list[int], outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
-    classes, boxes, scores = (outputs[at] for at in order)
-    boxes = boxes.reshape(-1, 4)
-    in_pixels = boxes * pixels_per_unit(boxes, placement)
-    return report(in_pixels, scores.ravel(), classes.ravel().astype(np.intp), placement, reporting)
+    return Reading(decode, classes=None, is_certain=SIZES_INPUT in trial.input_names)
 
 
 def _report_queries(boxes: Floats, scores: Floats, placement: Placement, reporting: Reporting) -> Prediction:

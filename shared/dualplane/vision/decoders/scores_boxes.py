@@ -1,12 +1,10 @@
 """Detectors such as UltraFace and SSD: class scores for each anchor, and its box as corners."""
 
-import functools
-
 import numpy as np
 
 from dualplane.vision.decoders.api import Decoder, Outputs, Prediction, Reading, Reporting, Trial
 from dualplane.vision.decoders.base import is_unit_scale
-from dualplane.vision.decoders.boxes import OutputPair, are_corners, find_pair, pixels_per_unit, report
+from dualplane.vision.decoders.boxes import are_corners, find_pair, pixels_per_unit, report
 from dualplane.vision.preprocessing import Placement, Preprocessing
 
 _MAX_OVERLAP = 0.3
@@ -22,16 +20,13 @@ def _match(trial: Trial) -> Reading | None:
     # In a softmax, some class has to claim an empty picture.
     is_softmax = scores.shape[1] > 1 and np.allclose(scores.sum(axis=1), 1, atol=0.01)
     has_background = bool(is_softmax and scores[:, 0].mean() >= 0.5)
-    decode = functools.partial(_decode, pair, int(has_background))
+
+    def decode(outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
+        scores, boxes = outputs[pair.scores][:, int(has_background) :], outputs[pair.boxes]
+        boxes = boxes * pixels_per_unit(boxes, placement)
+        return report(boxes, scores.max(axis=1), scores.argmax(axis=1), placement, reporting, max_overlap=_MAX_OVERLAP)
+
     return Reading(decode, scores.shape[1] - has_background, is_certain=has_background, has_background=has_background)
-
-
-def _decode(
-    pair: OutputPair, first_class: int, outputs: Outputs, placement: Placement, reporting: Reporting
-) -> Prediction:
-    scores, boxes = outputs[pair.scores][:, first_class:], outputs[pair.boxes]
-    in_pixels = boxes * pixels_per_unit(boxes, placement)
-    return report(in_pixels, scores.max(axis=1), scores.argmax(axis=1), placement, reporting, max_overlap=_MAX_OVERLAP)
 
 
 SCORES_BOXES = Decoder(

@@ -1,6 +1,5 @@
 """Decoders that give no boxes: a classifier's scores, an embedding, or every output as it is."""
 
-import functools
 import re
 from collections.abc import Sequence
 
@@ -40,9 +39,8 @@ def _decode_class_batch(tensors: Outputs, placements: Sequence[Placement], repor
     values = tensors[0].reshape(len(placements), -1)
     scores = softmax(values)
     if values.min(axis=1).max() >= 0:  # Logits nearly always have a negative one in every row.
-        scores = np.array(
-            [row if _are_probabilities(row) else shares for row, shares in zip(values, scores, strict=True)]
-        )
+        are_scores = [_are_probabilities(row) for row in values]
+        scores[are_scores] = values[are_scores]
     found: list[list[Classification]] = [[] for _ in placements]
     rows = np.arange(len(placements))
     # Taking the best few in turn is faster than a sort, and of equal scores it takes the first.
@@ -64,25 +62,23 @@ CLASSIFY = Decoder("one output of [N,classes]", Preprocessing(), _match_classes)
 def _match_embedding(trial: Trial) -> Reading | None:
     # Transformers give their last hidden state beside the pooled vector.
     vectors = [at for at, output in enumerate(trial.outputs) if output.squeeze().ndim == 1 and output.size]
-    return Reading(functools.partial(_embedding, vectors[0]), classes=0) if len(vectors) == 1 else None
 
+    def decode(outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
+        _check_count(outputs[vectors[0]].size)
+        return Prediction(*placement.frame, embedding=outputs[vectors[0]].ravel().tolist())
 
-def _embedding(at: int, outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
-    _check_count(outputs[at].size)
-    return Prediction(*placement.frame, embedding=outputs[at].ravel().tolist())
+    return Reading(decode, classes=0) if len(vectors) == 1 else None
 
 
 def _match_raw(trial: Trial) -> Reading:
-    return Reading(functools.partial(_raw, trial.output_names), classes=0)
+    names = trial.output_names
 
+    def decode(outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
+        _check_count(sum(output.size for output in outputs))
+        tensors = [Tensor(shape=output.shape, values=output.ravel().tolist()) for output in outputs]
+        return Prediction(*placement.frame, tensors=dict(zip(names, tensors, strict=True)))
 
-def _raw(names: tuple[str, ...], outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
-    _check_count(sum(output.size for output in outputs))
-    tensors = {
-        name: Tensor(shape=output.shape, values=output.ravel().tolist())
-        for name, output in zip(names, outputs, strict=True)
-    }
-    return Prediction(*placement.frame, tensors=tensors)
+    return Reading(decode, classes=0)
 
 
 def _check_count(values: int) -> None:

@@ -61,9 +61,16 @@ def _match_v8(trial: Trial) -> Reading | None:
     if not layouts:
         return None
     rows, is_transposed = max(layouts, key=lambda layout: (len(layout[0]) in cell_counts, len(layout[0])))
+
+    def decode(outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
+        rows = outputs[0].T if is_transposed else outputs[0]
+        scores = rows[:, 4:].max(axis=1)
+        found = np.flatnonzero(scores >= reporting.raw_threshold)
+        boxes, classes = _boxes(rows, found, placement), rows[found, 4:].argmax(axis=1)
+        return report(boxes, scores[found], classes, placement, reporting, max_overlap=_MAX_OVERLAP)
+
     # With a row for each cell, the first class could as well be another YOLO's objectness.
-    is_certain = is_transposed and len(rows) in cell_counts
-    return Reading(functools.partial(_decode_v8, is_transposed), rows.shape[1] - 4, is_certain)
+    return Reading(decode, rows.shape[1] - 4, is_certain=is_transposed and len(rows) in cell_counts)
 
 
 def _decode_yolox(outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
@@ -78,14 +85,6 @@ def _decode_v5(outputs: Outputs, placement: Placement, reporting: Reporting) -> 
     found, scores, classes = _with_objectness(outputs[0], reporting)
     boxes = _boxes(outputs[0], found, placement)
     return report(boxes, scores, classes, placement, reporting, max_overlap=_MAX_OVERLAP)
-
-
-def _decode_v8(is_transposed: bool, outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
-    rows = outputs[0].T if is_transposed else outputs[0]
-    scores = rows[:, 4:].max(axis=1)
-    found = np.flatnonzero(scores >= reporting.raw_threshold)
-    boxes, classes = _boxes(rows, found, placement), rows[found, 4:].argmax(axis=1)
-    return report(boxes, scores[found], classes, placement, reporting, max_overlap=_MAX_OVERLAP)
 
 
 def _with_objectness(rows: Floats, reporting: Reporting) -> tuple[Indexes, Floats, Indexes]:

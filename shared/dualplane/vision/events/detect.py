@@ -66,7 +66,7 @@ def detect_events(
 
 
 def interrupt(state: RegionState, unwatched_s: float = 0.0) -> RegionState:
-    """Time in which nobody looked is no absence."""
+    """Notes an outage, whose time does not count towards an occupant being unseen."""
     occupants = [
         each.model_copy(update={"interrupted": True, "unwatched_s": round(each.unwatched_s + unwatched_s, 5)})
         for each in state.occupants
@@ -194,19 +194,17 @@ def _next_event(occupant: Occupant, zone: ZoneSpec, needed: int, now_s: float) -
     parked = occupant.entered and occupant.seen_at - occupant.rest_since >= _PARKED_AFTER_S
     unseen = now_s - occupant.seen_at - occupant.unwatched_s > (_PARKED_UNSEEN_S if parked else _UNSEEN_S)
     if occupant.times_outside >= needed or (unseen and occupant.times_missed >= needed):
-        return None, _leave(occupant) if occupant.entered else None
+        if not occupant.entered:
+            return None, None
+        if occupant.interrupted:
+            return None, cut_short(occupant, "it left while the stream was interrupted")
+        return None, _event(occupant, "leave").model_copy(update={"seen": True})
     if not occupant.entered:
         if occupant.times_inside >= needed:
             return occupant.model_copy(update={"entered": True}), _event(occupant, "enter")
     elif zone.dwell and not occupant.dwelt and occupant.seen_at - occupant.since >= zone.dwell:
         return occupant.model_copy(update={"dwelt": True}), _event(occupant, "dwell")
     return occupant, None
-
-
-def _leave(occupant: Occupant) -> Event:
-    if occupant.interrupted:
-        return cut_short(occupant, "it left while the stream was interrupted")
-    return _event(occupant, "leave").model_copy(update={"seen": True})
 
 
 def _event(occupant: Occupant, kind: str) -> Event:

@@ -18,13 +18,13 @@ class TrackedBox(NamedTuple):
     label: str
     box: Box
 
-    def anchor(self, watch: RegionSpec) -> Point:
+    def anchor(self, region: RegionSpec) -> Point:
         x1, y1, x2, y2 = self.box
         # Just inside, so that a box that the frame cuts off is in a zone that reaches the frame's edge.
-        return (x1 + x2) / 2, min(y2, 1 - 1e-6) if watch.anchor == "bottom" else (y1 + y2) / 2
+        return (x1 + x2) / 2, min(y2, 1 - 1e-6) if region.anchor == "bottom" else (y1 + y2) / 2
 
-    def counts_for(self, watch: RegionSpec) -> bool:
-        return not watch.labels or self.label in watch.labels
+    def counts_for(self, region: RegionSpec) -> bool:
+        return not region.labels or self.label in region.labels
 
 
 def offset(point: Point, start: Point, end: Point) -> float:

@@ -5,14 +5,8 @@ from itertools import chain
 
 import numpy as np
 
-from dualplane.schemas.wire.checkpoint import (
-    IDS_PER_FRAME,
-    MAX_LABEL_LENGTH,
-    MAX_TRACKED_SEQ,
-    MAX_TRACKS,
-    Track,
-    TrackerState,
-)
+from dualplane.schemas.wire import checkpoint
+from dualplane.schemas.wire.checkpoint import IDS_PER_FRAME, MAX_TRACKED_SEQ, MAX_TRACKS, Track, TrackerState
 from dualplane.schemas.wire.results import Detection
 from dualplane.vision.tracking import kalman
 from dualplane.vision.tracking.association import FrameDetections, Integers, PredictedTracks, associate
@@ -80,10 +74,8 @@ class Tracker:
             self._forget_before(seq)
             self._last_ids = self._follow(seq, numbered, weak[:MAX_TRACKS])
             self._seq = seq
-        return [
-            each.model_copy(update={"track_id": track_id})
-            for each, track_id in zip(numbered, self._last_ids, strict=True)
-        ] + strong[IDS_PER_FRAME:]
+        pairs = zip(numbered, self._last_ids, strict=True)
+        return [each.model_copy(update={"track_id": track_id}) for each, track_id in pairs] + strong[IDS_PER_FRAME:]
 
     def _forget_before(self, seq: int) -> None:
         went_back = self._seq is not None and seq <= self._seq
@@ -95,9 +87,8 @@ class Tracker:
         detections = strong + weak
         if not detections:
             return []
-        found = FrameDetections(
-            _centred(detections), [each.label[:MAX_LABEL_LENGTH] for each in detections], len(strong)
-        )
+        labels = [each.label[: checkpoint.MAX_LABEL_LENGTH] for each in detections]
+        found = FrameDetections(_centred(detections), labels, len(strong))
         matches = self._continue_tracks(seq, found) if self._labels else {}
         known = self._ids.tolist()
         ids = [known[matches[n]] if n in matches else seq * IDS_PER_FRAME + n for n in range(len(strong))]
