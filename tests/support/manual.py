@@ -10,7 +10,7 @@ import sys
 import textwrap
 from typing import NamedTuple
 
-from dualplane.inference.catalog.models import CATALOG
+from dualplane.inference.sources import CATALOG
 from tests.support import commands
 from tests.support.fakes.cameras import PASSWORD, HttpCamera, encode_clip, scene
 from tests.support.paths import PROJECT

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from dualplane.cli.terminal import progress_bars, say
 from dualplane.client.gateway import MODEL_TIMEOUT_S, GatewayClient
-from dualplane.inference.sources import CATALOG, Progress, fetch_model, is_local, sha256_of
+from dualplane.inference.files.hub import Progress
+from dualplane.inference.sources import CATALOG, fetch_model, is_local, sha256_of
 from dualplane.schemas.api.bodies import UPLOADED_MODEL_PREFIX, Applied
 from dualplane.schemas.errors import DualplaneError, InvalidInput, KeyPath, NotFound, TooLarge
 from dualplane.schemas.limits import MAX_MODEL_BYTES, MAX_SITE_BYTES, MIB

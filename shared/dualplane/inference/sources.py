@@ -1,17 +1,44 @@
 """From a model's `source` to one ONNX file on this machine. Importing this needs only the base install."""
 
 import hashlib
+import os
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
-from dualplane.inference.catalog.models import CATALOG, cached_model
+from dualplane.inference.files.cache import cache_dir, locked
 from dualplane.inference.files.hub import HubFile, Progress, download
 from dualplane.schemas.errors import InvalidInput, NotFound, suggest
 
-__all__ = ["CATALOG", "Progress", "fetch_model", "is_local", "sha256_of"]
-
 _HUB_PREFIX = "hf:"
 _FORMS = "an ONNX file, hf:OWNER/REPO/FILE.onnx or a catalog name"
+_LOCK_TIMEOUT_S = 1800
+
+
+@dataclass(frozen=True)
+class CatalogEntry:
+    """A model that is known by name, and the files that it is made from."""
+
+    summary: str
+    weights: HubFile
+    class_names: HubFile | None = None
+    """A `config.json` with `id2label`, for labels that are not built in."""
+    edition: int = 1
+    """Part of the cached file's name. Raise it with any change to the files above or to the graph."""
+
+
+CATALOG: Mapping[str, CatalogEntry] = {
+    "detr-resnet-50": CatalogEntry(
+        "finds people, vehicles and the other COCO objects",
+        HubFile("facebook/detr-resnet-50", "model.safetensors", "1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b"),
+    ),
+    "resnet-18": CatalogEntry(
+        "sorts whole images into the 1,000 ImageNet classes",
+        HubFile("timm/resnet18.a1_in1k", "model.safetensors", "491b427b45c94c7fb0e78b5474cc919aff584bbf"),
+        HubFile("microsoft/resnet-50", "config.json", "34c2154c194f829b11125337b98c8f5f9965ff19"),
+    ),
+}
 
 
 def is_local(source: str) -> bool:
@@ -28,7 +55,7 @@ def fetch_model(source: str, base: Path = Path(), progress: Progress | None = No
         raise NotFound(f"the catalog has no model {source!r}, and a file needs a path; {suggest(source, CATALOG)}")
     try:
         if source in CATALOG:
-            return cached_model(source, progress)
+            return _catalog_file(source, progress)
         path = _local_file(source, base) if is_local(source) else download(_hub_file(source), progress)
         from dualplane.inference.files.onnx_file import check_onnx_file
     except ModuleNotFoundError as error:
@@ -63,3 +90,37 @@ def _local_file(source: str, base: Path) -> Path:
     except (OSError, RuntimeError) as error:
         raise NotFound(f"cannot look for {source!r} ({error}); check the path") from None
     return path
+
+
+def _catalog_file(name: str, progress: Progress) -> Path:
+    """It is converted once, and then needs no network."""
+    path = cache_dir().absolute() / "models" / f"{name}.{CATALOG[name].edition}.onnx"
+    if not os.path.isfile(path):  # noqa: PTH113 - `Path.is_file` raises in a folder that cannot be read.
+        with locked(path.with_suffix(".lock"), [path.parent], f"fetching {name}", _LOCK_TIMEOUT_S):
+            if not path.is_file():  # Whoever held the lock may have built it.
+                _store(path, _build(name, progress))
+    return path
+
+
+def _build(name: str, progress: Progress) -> bytes:
+    from dualplane.inference.files.convert import convert
+
+    entry = CATALOG[name]
+    class_names = download(entry.class_names, progress) if entry.class_names else None
+    weights = download(entry.weights, progress)
+    progress(f"Converting {name}", 0, None)
+    data = convert(name, weights, class_names)
+    progress(f"Converting {name}", len(data), len(data))
+    return data
+
+
+def _store(path: Path, data: bytes) -> None:
+    partial = path.with_suffix(".partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())  # Before the rename, or a power cut could leave a cut-off model in place.
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

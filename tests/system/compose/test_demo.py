@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dualplane.inference.catalog.models import CATALOG
+from dualplane.inference.sources import CATALOG
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.docker, pytest.mark.xdist_group("new-stacks")]

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import onnx
 import pytest
 
-from dualplane.inference.catalog import models
+from dualplane.inference import sources
 from dualplane.inference.sources import fetch_model, is_local, sha256_of
 from dualplane.schemas.errors import InvalidInput, NotFound, Unavailable
 from dualplane.vision.errors import ModelError
@@ -146,7 +146,7 @@ def test_external_data_is_refused_and_the_fix_works(tmp_path):
 def test_rivals_build_a_catalog_model_once(tmp_path, monkeypatch):
     builds = []
     monkeypatch.setenv("DUALPLANE_CACHE", str(tmp_path))
-    monkeypatch.setattr(models, "_build", lambda name, progress: builds.append(name) or bytes(1_000_000))
+    monkeypatch.setattr(sources, "_build", lambda name, progress: builds.append(name) or bytes(1_000_000))
     with ThreadPoolExecutor(4) as pool:
         sizes = list(pool.map(lambda _: fetch_model("resnet-18").stat().st_size, range(8)))
     assert (builds, sizes) == (["resnet-18"], [1_000_000] * 8)

@@ -7,8 +7,7 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dualplane.gateway.state.model_files import CheckedModel, fetch_and_try
 from dualplane.gateway.state.site_plan import Step, unknown_model
 from dualplane.gateway.state.writer import StateWriter
-from dualplane.inference.catalog.models import CATALOG
-from dualplane.inference.sources import is_local
+from dualplane.inference.sources import CATALOG, is_local
 from dualplane.runtime.files.model_folder import ModelFolder
 from dualplane.schemas.api.bodies import UPLOADED_MODEL_PREFIX
 from dualplane.schemas.errors import DualplaneError, InvalidInput, NotFound

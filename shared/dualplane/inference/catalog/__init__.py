@@ -1,1 +1,0 @@
-"""Well-known models, whose published weights are turned into ONNX without PyTorch."""
