@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from dualplane.cli.commands.serve import run_service
 from dualplane.policy.batching.fair_queue import FairQueue
-from dualplane.worker.scheduling.policy import DEFAULT_SCHEDULING, SchedulingPolicy
+from dualplane.worker.pipeline import DEFAULT_SCHEDULING, SchedulingPolicy
 from dualplane.worker.scheduling.rate_allocator import RateAllocator
 from dualplane.worker.streams.active_stream import ActiveStream
 

@@ -24,7 +24,7 @@ from dualplane.vision.tracking.tracker import Tracker
 from dualplane.worker.consumer import StreamConsumer
 from dualplane.worker.stages.events import EventsStage
 from dualplane.worker.streams.publisher import ResultPublisher
-from dualplane.worker.telemetry.link import LinkMonitor
+from dualplane.worker.telemetry.monitors import LinkMonitor
 
 
 @pytest.mark.parametrize("first", range(0, 200, 10))

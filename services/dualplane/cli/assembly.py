@@ -21,7 +21,7 @@ from dualplane.runtime.service.monitoring import MonitoringEndpoints
 from dualplane.runtime.service.settings import Settings
 
 if TYPE_CHECKING:
-    from dualplane.worker.scheduling.policy import SchedulingPolicy
+    from dualplane.worker.pipeline import SchedulingPolicy
 
 _AMQP_HEARTBEAT_S = 2
 """The broker takes a frozen owner's leases back after a little over twice this."""
@@ -143,11 +143,10 @@ async def _worker(
     scheduling: "SchedulingPolicy | None",
 ) -> Service[Any]:
     from dualplane.inference.devices import allowed_cores, choose_devices, share_cores, unused_gpu, usable_cores
-    from dualplane.worker.models.engine import OnnxEngine
-    from dualplane.worker.models.file_cache import ModelCache
-    from dualplane.worker.scheduling.policy import DEFAULT_SCHEDULING
+    from dualplane.worker.models.engine import ModelCache, OnnxEngine
+    from dualplane.worker.pipeline import DEFAULT_SCHEDULING
     from dualplane.worker.service import Worker
-    from dualplane.worker.telemetry.loop_cpu import LoopCpuMeter
+    from dualplane.worker.telemetry.monitors import LoopCpuMeter
 
     url, token = settings.required("files_url"), settings.required("files_token")
     cache = ModelCache(ModelFolder(settings.dir), url, token, client_context(settings.tls_ca))

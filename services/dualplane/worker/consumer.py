@@ -30,10 +30,10 @@ from dualplane.worker.telemetry.stream_stats import StreamStats
 
 log = logging.getLogger(__name__)
 
-
 _FINISH_TIMEOUT_S = 10.0
 _MOST_PAUSE_S = 0.5
 _STILL_HELD = "another worker still holds it; if this lasts, restart that worker, or else RabbitMQ"
+_PRECEDENCE: tuple[StreamState, ...] = ("running", "failed", "standby", "starting")
 _TARGET_GRACE_S = 1.5
 """After a release, the target has this long to take the stream. Then the source tries to take it back."""
 
@@ -278,11 +278,8 @@ class StreamConsumer:
             self._context.on_change()
 
 
-_PRECEDENCE: tuple[StreamState, ...] = ("running", "failed", "standby", "starting")
-
-
 def merge_reports(reports: Iterable[StreamReport]) -> list[StreamReport]:
-    """One for each stream, from those of its consumers, of which there is one for each broker."""
+    """One for each stream. Its frames come through one broker at a time, and that one's consumer speaks for it."""
     merged: dict[str, StreamReport] = {}
     for report in reports:
         merged[report.stream] = _merge(merged[report.stream], report) if report.stream in merged else report
@@ -290,7 +287,6 @@ def merge_reports(reports: Iterable[StreamReport]) -> list[StreamReport]:
 
 
 def _merge(*both: StreamReport) -> StreamReport:
-    """Its frames come through one broker at a time, and that one's consumer speaks for it."""
     main = min(both, key=lambda report: (_PRECEDENCE.index(report.state), -report.fps))
     outcomes = sum((Counter(report.outcomes) for report in both), Counter[str]())
     reasons = sum((Counter(report.reasons) for report in both), Counter[str]())

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from dualplane.policy.batching.fair_queue import FairQueue
 from dualplane.policy.batching.splitting import SlotOffer
 from dualplane.policy.streams.audiences import audiences
 from dualplane.runtime.data.plane import DataPlane
@@ -20,10 +21,10 @@ from dualplane.worker.executor import BatchExecutor, milliseconds
 from dualplane.worker.models.devices import Devices
 from dualplane.worker.models.registry import LoadedModel
 from dualplane.worker.models.watchdog import Watchdog
-from dualplane.worker.scheduling.batching import WaitingLimits, shed_late, take_batch
+from dualplane.worker.scheduling.batching import DueTime, WaitingLimits, earliest_deadline, shed_late, take_batch
 from dualplane.worker.scheduling.decoding_pool import DecodingPool
 from dualplane.worker.scheduling.meter import Meter
-from dualplane.worker.scheduling.policy import SchedulingPolicy
+from dualplane.worker.scheduling.rate_allocator import RateAllocator
 from dualplane.worker.stages.base import StagePlan
 from dualplane.worker.streams.active_stream import ActiveStream, PendingFrame
 from dualplane.worker.streams.checkpointer import Checkpointer
@@ -35,6 +36,20 @@ log = logging.getLogger(__name__)
 _PUBLISH_TIMEOUT_S = 5.0
 _RETRY_DISPATCH_S = 0.01
 _MOST_DEATHS = 2  # One could be a coincidence.
+
+
+class SchedulingPolicy(NamedTuple):
+    """How a worker shares itself between streams and tenants. Benchmarks replace the defaults, for comparison."""
+
+    fair_queue: Callable[[], FairQueue] = FairQueue
+    """Which tenants may run frames next."""
+    due_s: DueTime = earliest_deadline
+    """Which of their streams goes first."""
+    rate_allocator: Callable[[], RateAllocator] = RateAllocator
+    """Which streams must slow down."""
+
+
+DEFAULT_SCHEDULING = SchedulingPolicy()
 
 
 class Route(NamedTuple):
@@ -162,7 +177,7 @@ class Pipeline:
     ) -> None:
         async def work_then_dispatch() -> None:
             await work()
-            self.meter.finish(offer.device, model, frames, running, now_s())
+            self.meter.finish(offer.device, model, frames, now_s())
             self._splitter.finish(chunk)
             self._is_running_alone = False
             for frame in frames:
@@ -174,7 +189,8 @@ class Pipeline:
                     self.decoding.release(frame)
             self._dispatch()
 
-        running, chunk = self.meter.start(frames, now_s()), self._splitter.start(offer, len(frames))
+        self.meter.start(frames, now_s())
+        chunk = self._splitter.start(offer, len(frames))
         self._spawn(work_then_dispatch())
 
     def _start_alone(self, route: Route, frame: PendingFrame) -> None:

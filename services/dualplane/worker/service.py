@@ -12,17 +12,10 @@ from dualplane.runtime.service.base import Service, Tick
 from dualplane.runtime.service.settings import Settings
 from dualplane.runtime.service.timing import now_s, wait_until, wall_s
 from dualplane.schemas.api.status import ExplainReply, ExplainRequest
+from dualplane.schemas.control import messages
 from dualplane.schemas.control.checkup import Findings
 from dualplane.schemas.control.heartbeat import Heartbeat
-from dualplane.schemas.control.messages import (
-    AssignmentUpdate,
-    MeasureReply,
-    MeasureRequest,
-    QuotaUpdate,
-    Release,
-    Released,
-    StreamAssignment,
-)
+from dualplane.schemas.control.messages import AssignmentUpdate, MeasureRequest, QuotaUpdate, Release, Released
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.wire.checkpoint import Tracking
 from dualplane.schemas.wire.previews import WatchPreviews
@@ -32,11 +25,10 @@ from dualplane.worker.models.devices import Devices
 from dualplane.worker.models.engine import Engine
 from dualplane.worker.models.registry import ModelRegistry
 from dualplane.worker.models.watchdog import MustRestart, Watchdog
-from dualplane.worker.pipeline import Pipeline, Route
+from dualplane.worker.pipeline import DEFAULT_SCHEDULING, Pipeline, Route, SchedulingPolicy
 from dualplane.worker.previews import Previewer
-from dualplane.worker.scheduling.policy import DEFAULT_SCHEDULING, SchedulingPolicy
-from dualplane.worker.telemetry.link import LinkMonitor
-from dualplane.worker.telemetry.metrics import lane_metrics, worker_metrics
+from dualplane.worker.telemetry.metrics import worker_metrics
+from dualplane.worker.telemetry.monitors import LinkMonitor
 
 _TICK_S = 2.0
 _RECENT_S = 15.0
@@ -102,6 +94,7 @@ class Worker(Service[MailboxMessage]):
         await super().start()
 
     async def handle(self, message: MailboxMessage) -> None:
+        is_free_to_measure = not self._measuring or self._measuring.done()
         match message:
             case Tick():
                 users: list[Route | StreamConsumer] = [*self._pipeline.routes.values(), *self._consumers.values()]
@@ -112,9 +105,7 @@ class Worker(Service[MailboxMessage]):
                 self._pipeline.fair_queue.set_quotas(message.terms)
                 self._pipeline.set_readers(message.readers)
                 self._pipeline.waiting_limits.max_bytes = message.max_waiting_bytes
-            case MeasureRequest() if message.device in self._devices.working and (
-                not self._measuring or self._measuring.done()
-            ):
+            case MeasureRequest() if message.device in self._devices.working and is_free_to_measure:
                 self._measuring = self.spawn(self._measure(message))
             case Release():
                 for consumer in self._consumers_of(message.stream):
@@ -150,20 +141,19 @@ class Worker(Service[MailboxMessage]):
 
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()
-        yield from worker_metrics(self._consumers.values(), self._pipeline, self._devices.reports())
-        yield from lane_metrics(lanes_of(self._planes))
+        lanes = lanes_of(self._planes)
+        yield from worker_metrics(self._consumers.values(), self._pipeline, self._devices.reports(), lanes)
 
     def heartbeat(self) -> Heartbeat:
-        lanes, rates = lanes_of(self._planes), self._backpressure.rates
         reports = {
             "problems": [*self._problems, *self._devices.faults.values()],
             "broker_outage": self._link.outage,
             "link_down": self._link.outage is not None,
-            "lanes": lanes,
+            "lanes": lanes_of(self._planes),
             "chores": self._loop_cpu(),
             "devices": self._devices.reports(),
             "models": self._registry.reports(),
-            "streams": merge_reports(consumer.report(rates) for consumer in self._consumers.values()),
+            "streams": merge_reports(each.report(self._backpressure.rates) for each in self._consumers.values()),
             "used": {tenant: totals.report() for tenant, totals in self._pipeline.meter.totals.items()},
             "started_at": self._started_at,
         }
@@ -174,13 +164,12 @@ class Worker(Service[MailboxMessage]):
         await self._devices.faulted.wait()
         if self._devices.working:
             await self.leave()
-        raise MustRestart(
-            f"{'; '.join(self._devices.faults.values())}, so this worker ends and its streams go elsewhere"
-        )
+        faults = "; ".join(self._devices.faults.values())
+        raise MustRestart(f"{faults}, so this worker ends and its streams go elsewhere")
 
     async def _measure(self, request: MeasureRequest) -> None:
         engine = self._devices.engines[request.device]
-        reply = MeasureReply(identity=request.model.identity, device_name=engine.device.name)
+        reply = messages.MeasureReply(identity=request.model.identity, device_name=engine.device.name)
         try:
             await engine.fetch(request.model)
             reply = reply.model_copy(update={"samples": await engine.measure(request.model)})
@@ -197,7 +186,7 @@ class Worker(Service[MailboxMessage]):
     def _is_draining(self) -> bool:
         return not self._consumers or any(consumer.assignment.moving_to for consumer in self._consumers.values())
 
-    async def _notify_target(self, assignment: StreamAssignment) -> None:
+    async def _notify_target(self, assignment: messages.StreamAssignment) -> None:
         if assignment.moving_to:
             await self.send(handovers(assignment.moving_to), Released(stream=assignment.stream, epoch=assignment.epoch))
 

@@ -12,7 +12,7 @@ import signal
 import sys
 import time
 from asyncio.subprocess import DEVNULL, PIPE, Process
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, cast
 
 from dualplane.inference.sessions.memory import release_unused_memory
 from dualplane.media.errors import BadFrame
@@ -121,13 +121,13 @@ class DecodingProcess:
                 self._may_pause = True
                 await child.stdout.readexactly(1)
                 self.is_ready = True
-            child.stdin.write(pickle.dumps(tuple(request)))
+            child.stdin.write(pickle.dumps(request))
             length = int.from_bytes(await child.stdout.readexactly(_LENGTH_BYTES))
-            return DecodeReply(*pickle.loads(await child.stdout.readexactly(length)))
+            return cast(DecodeReply, pickle.loads(await child.stdout.readexactly(length)))
         except TimeoutError:
             self._signal(signal.SIGKILL)
             return _explain_end(await child.wait(), request)
-        except (asyncio.IncompleteReadError, OSError, RuntimeError):  # uvloop's word for a pipe that has closed.
+        except (asyncio.IncompleteReadError, OSError, RuntimeError):  # The last is uvloop's, for a closed pipe.
             return _explain_end(await child.wait(), request)
 
 
@@ -135,9 +135,8 @@ def _explain_end(status: int, request: DecodeRequest) -> DecodeReply:
     if status == -signal.SIGPROF:
         slow = BadFrame(f"decoding an image may take {request.most_cpu_s:g} s at most; send it as a baseline JPEG")
         return DecodeReply([], request.most_cpu_s, slow)
-    return DecodeReply(
-        [], 0, Unavailable(f"its decoder ended with status {status}; check the image and the free memory")
-    )
+    reason = f"its decoder ended with status {status}; check the image and the free memory"
+    return DecodeReply([], 0, Unavailable(reason))
 
 
 def _answer(request: DecodeRequest, kept: list[DecodedImage]) -> DecodeReply:
@@ -167,21 +166,18 @@ def serve(replies: BinaryIO) -> None:
     replies.flush()
     kept: list[DecodedImage] = []
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        if (fields := pickle.load(sys.stdin.buffer)) is None:
+        if (request := pickle.load(sys.stdin.buffer)) is None:
             kept.clear()
             continue
-        request, started_s = DecodeRequest(*fields), time.process_time()
-        _limit_memory(_HUGE_MEMORY_BYTES if request.may_be_huge else _MEMORY_BYTES)
+        started_s = time.process_time()
+        most_bytes = _HUGE_MEMORY_BYTES if request.may_be_huge else _MEMORY_BYTES
+        with contextlib.suppress(ValueError):  # The operator's own limit is lower.
+            resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, resource.getrlimit(resource.RLIMIT_DATA)[1]))
         signal.setitimer(signal.ITIMER_PROF, request.most_cpu_s)  # Its signal ends the process.
         reply = _answer(request, kept)._replace(cpu_s=time.process_time() - started_s)
         signal.setitimer(signal.ITIMER_PROF, 0)
         if reply.cpu_s > _RELEASE_AFTER_S:
             release_unused_memory()
-        packed = pickle.dumps(tuple(reply))
+        packed = pickle.dumps(reply)
         replies.write(len(packed).to_bytes(_LENGTH_BYTES) + packed)
         replies.flush()
-
-
-def _limit_memory(most_bytes: int) -> None:
-    with contextlib.suppress(ValueError):  # The operator's own limit is lower.
-        resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, resource.getrlimit(resource.RLIMIT_DATA)[1]))

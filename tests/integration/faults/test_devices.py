@@ -11,8 +11,7 @@ from dualplane.inference.devices import choose_device
 from dualplane.inference.errors import DeviceError
 from dualplane.runtime.files.model_folder import ModelFolder
 from dualplane.runtime.service.settings import Settings
-from dualplane.worker.models.engine import OnnxEngine
-from dualplane.worker.models.file_cache import ModelCache
+from dualplane.worker.models.engine import ModelCache, OnnxEngine
 from dualplane.worker.models.watchdog import MustRestart
 from dualplane.worker.service import Worker
 from tests.support.clusters.faults import LOSSLESS, assert_nothing_showed

@@ -21,7 +21,7 @@ from dualplane.schemas.errors import InvalidInput, first_mistake, suggest
 from dualplane.worker.models.watchdog import MustRestart
 
 if TYPE_CHECKING:
-    from dualplane.worker.scheduling.policy import SchedulingPolicy
+    from dualplane.worker.pipeline import SchedulingPolicy
 
 log = logging.getLogger(__name__)
 

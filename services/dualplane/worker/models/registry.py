@@ -8,7 +8,7 @@ from dualplane.inference.errors import DeviceError, DeviceFull
 from dualplane.policy.batching.splitting import DeviceSpeed
 from dualplane.runtime.service.base import Spawn
 from dualplane.runtime.service.timing import now_s
-from dualplane.schemas.control.heartbeat import DeviceReport, ModelReport, ModelTiming
+from dualplane.schemas.control.heartbeat import ModelReport, ModelTiming
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.records.cluster import ModelRecord
 from dualplane.schemas.records.profiles import Cost
@@ -29,10 +29,9 @@ _SMOOTHING = 0.02
 class Replica:
     """One model on one device. `speed` follows the last few batches, to size the next; `service_s` is far steadier."""
 
-    def __init__(self, record: ModelRecord, device: DeviceReport, warm: WarmModel) -> None:
+    def __init__(self, record: ModelRecord, slots: int, warm: WarmModel) -> None:
         self.record = record
-        self.device = device.id
-        self.slots = device.slots
+        self.slots = slots
         self.model, self.service_s, self._memory_bytes = warm
         self.speed = DeviceSpeed(Cost(each_s=warm.frame_s), warm.model.max_batch)
         self._batch = 1.0
@@ -105,13 +104,12 @@ class LoadedModel:
         on_change()
 
     def report(self) -> ModelReport:
+        identity = self.record.identity
         if not self.ready.is_set():
             state = "failed" if self.failed else "loading"
-            return ModelReport(
-                identity=self.record.identity, state=state, reason=self.reason, lacks_memory=self.lacks_memory
-            )
+            return ModelReport(identity=identity, state=state, reason=self.reason, lacks_memory=self.lacks_memory)
         return ModelReport(
-            identity=self.record.identity,
+            identity=identity,
             state="ready",
             service_s=self.service_s,
             devices={device: replica.timing() for device, replica in self.replicas.items()},
@@ -119,15 +117,14 @@ class LoadedModel:
         )
 
     async def _load_on(self, engine: Engine, watchdog: Watchdog) -> None:
+        name, device = self.record.name, engine.device.id
         await engine.fetch(self.record)
-        with watchdog.watching(self.record.name, watchdog.limit_s):
-            replica = Replica(self.record, engine.device, await engine.load(self.record))
-        if cost := self._costs.get(replica.device):
+        with watchdog.watching(name, watchdog.limit_s):
+            replica = Replica(self.record, engine.device.slots, await engine.load(self.record))
+        if cost := self._costs.get(device):
             replica.speed.expect(cost)
-        self.replicas[replica.device], self.speeds[replica.device] = replica, replica.speed
-        log.info(
-            "model %s is warm on %s, at %.1f ms a frame", self.record.name, replica.device, replica.service_s * 1000
-        )
+        self.replicas[device], self.speeds[device] = replica, replica.speed
+        log.info("model %s is warm on %s, at %.1f ms a frame", name, device, replica.service_s * 1000)
 
 
 class ModelRegistry:
@@ -144,10 +141,8 @@ class ModelRegistry:
         """Starts loading it if need be."""
         if record.identity not in self._models:
             model = LoadedModel(record)
-            self._models[record.identity] = (
-                model,
-                self._spawn(model.load(self._devices, self._watchdog, self._on_change)),
-            )
+            loading = self._spawn(model.load(self._devices, self._watchdog, self._on_change))
+            self._models[record.identity] = model, loading
         model, _ = self._models[record.identity]
         model.wanted_s = now_s()
         return model

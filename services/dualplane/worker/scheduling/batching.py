@@ -20,6 +20,10 @@ _PATIENCE = 0.1
 _YIELD_S = 1.0
 """After a long turn of decoding, a stream's waiting frames are due no sooner than this, whatever their deadline."""
 _SPACING, _MOST_SPACING_S = 2, 0.15
+_CHECKS_PER_LIMIT = 4
+"""Checking a tenant's waiting bytes at each frame would cost too much with hundreds of streams."""
+
+DueTime = Callable[[ActiveStream], float]
 
 
 class DecodeSpacing:
@@ -38,9 +42,6 @@ class DecodeSpacing:
     def yielding(self, now_s: float) -> Collection[str]:
         self._until_s = {tenant: until_s for tenant, until_s in self._until_s.items() if until_s > now_s}
         return self._until_s.keys()
-
-
-DueTime = Callable[[ActiveStream], float]
 
 
 def shed_late(stream: ActiveStream, service_s: float, now_s: float) -> Iterator[tuple[PendingFrame, str]]:
@@ -142,10 +143,6 @@ def _deadline_s(stream: ActiveStream) -> float:
     return stream.waiting[0].deadline_s if stream.spec.delivery == "live" else math.inf
 
 
-_CHECKS = 4
-"""While a limit's worth of frames arrives. A check at each frame would cost too much with hundreds of streams."""
-
-
 class WaitingLimits:
     """Bounds the bytes of each tenant's waiting live frames. The broker's prefetch counts frames, of any size."""
 
@@ -159,20 +156,15 @@ class WaitingLimits:
         if tenant not in self.max_bytes or grown.spec.delivery != "live" or not grown.waiting:
             return
         self._arrived_bytes[tenant] += len(grown.waiting[-1].message.image)
-        if self._arrived_bytes[tenant] * _CHECKS < self.max_bytes[tenant]:
+        if self._arrived_bytes[tenant] * _CHECKS_PER_LIMIT < self.max_bytes[tenant]:
             return
         del self._arrived_bytes[tenant]
         own = [stream for stream in streams if stream.tenant == tenant and stream.spec.delivery == "live"]
         # One that holds a decoding process is being worked on, and gives the process back only at the end of a turn.
-        waiting = [deque(frame for frame in stream.waiting if not frame.holds_process) for stream in own]
-        fullest = [
-            (-sum(len(frame.message.image) for frame in frames), number) for number, frames in enumerate(waiting)
-        ]
-        excess_bytes = -sum(size for size, _ in fullest) - self.max_bytes[tenant]
-        heapq.heapify(fullest)
-        while excess_bytes > 0:
-            size, number = fullest[0]
-            own[number].waiting.remove(frame := waiting[number].popleft())
-            heapq.heapreplace(fullest, (size + len(frame.message.image), number))
-            excess_bytes -= len(frame.message.image)
+        waiting = {stream: deque(frame for frame in stream.waiting if not frame.holds_process) for stream in own}
+        sizes = {stream: sum(len(frame.message.image) for frame in frames) for stream, frames in waiting.items()}
+        while sum(sizes.values()) > self.max_bytes[tenant]:
+            fullest = max(sizes, key=sizes.__getitem__)
+            fullest.waiting.remove(frame := waiting[fullest].popleft())
+            sizes[fullest] -= len(frame.message.image)
             yield frame

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from dualplane.policy.batching.fair_queue import Credit, FairQueue
 from dualplane.policy.tenancy.guarantees import CPU, kind_of
@@ -11,13 +10,6 @@ from dualplane.schemas.names import tenant_of
 from dualplane.worker.models.registry import LoadedModel
 from dualplane.worker.streams.active_stream import PendingFrame
 from dualplane.worker.telemetry.stream_stats import TenantTotals
-
-
-class RunningBatch(NamedTuple):
-    """When a batch started, and the credit that each of its payers is charged to."""
-
-    started_s: float
-    credits: dict[str, Credit]
 
 
 class Meter:
@@ -29,23 +21,21 @@ class Meter:
         """Over all of a device's slots."""
         self._devices = {device.id: device for device in devices}
         self._fair_queue = fair_queue
-        self._running_since_s: list[float] = []
+        self._running: dict[PendingFrame, tuple[float, dict[str, Credit]]] = {}
+        """By a batch's first frame: when it started, and the credit that each of its payers is charged to."""
 
     def worked_s(self, now_s: float) -> float:
         """In seconds of all slots together, with the batches that are running."""
-        running_s = sum(now_s - started_s for started_s in self._running_since_s)
+        running_s = sum(now_s - started_s for started_s, _ in self._running.values())
         return (sum(self.busy_s.values()) + running_s) / sum(device.slots for device in self._devices.values())
 
-    def start(self, frames: Sequence[PendingFrame], now_s: float) -> RunningBatch:
-        self._running_since_s.append(now_s)
+    def start(self, frames: Sequence[PendingFrame], now_s: float) -> None:
         payers = {frame.stream.payer for frame in frames}
-        return RunningBatch(now_s, {payer: self._fair_queue.credit_of(payer) for payer in payers})
+        self._running[frames[0]] = now_s, {payer: self._fair_queue.credit_of(payer) for payer in payers}
 
-    def finish(
-        self, device_id: str, model: LoadedModel, frames: Sequence[PendingFrame], batch: RunningBatch, now_s: float
-    ) -> None:
-        self._running_since_s.remove(batch.started_s)
-        device, busy_s = self._devices[device_id], now_s - batch.started_s
+    def finish(self, device_id: str, model: LoadedModel, frames: Sequence[PendingFrame], now_s: float) -> None:
+        started_s, credit_of = self._running.pop(frames[0])
+        device, busy_s = self._devices[device_id], now_s - started_s
         self.busy_s[device_id] += busy_s
         # A second on a slow device is worth less of the worker than one on a quick device.
         worth = model.service_s / model.replicas[device_id].service_s / model.slots
@@ -57,4 +47,4 @@ class Meter:
         for payer, taken_s in by_payer.items():
             totals = self.totals[tenant_of(payer)]
             totals.device_s[kind_of(device)] += taken_s if device_id == CPU else taken_s / device.slots
-            self._fair_queue.charge(payer, batch.credits[payer], taken_s * worth)
+            self._fair_queue.charge(payer, credit_of[payer], taken_s * worth)

@@ -128,18 +128,14 @@ def _left_for(jobs: Sequence[ActiveStream], requests: Requests, limits: tuple[fl
 
 
 def _request(stream: ActiveStream, cost: float) -> RateRequest:
-    request = _as_stream(stream, cost)
-    return request._replace(priority=_JOB_PRIORITY, min_fps=0.0) if stream.is_video_job else request
-
-
-def _as_stream(stream: ActiveStream, cost: float) -> RateRequest:
     spec, stats, costs = stream.spec, stream.stats, (cost, stream.stats.frame_bytes)
     if spec.delivery == "live" or not stream.held:
-        return RateRequest(spec.priority, spec.min_fps, stats.fps, costs)
-    if stream.held < BACKLOG_FRAMES:  # They must have their turn, even if no more arrive.
-        return RateRequest(spec.priority, spec.min_fps, max(stats.fps, spec.min_fps), costs)
-    # It would take the whole worker, so beyond its declared rate it gets what its tenant's others leave.
-    return RateRequest(_BACKLOG_PRIORITY, spec.declared_fps or spec.min_fps, 1 / cost, costs)
+        request = RateRequest(spec.priority, spec.min_fps, stats.fps, costs)
+    elif stream.held < BACKLOG_FRAMES:  # They must have their turn, even if no more arrive.
+        request = RateRequest(spec.priority, spec.min_fps, max(stats.fps, spec.min_fps), costs)
+    else:  # It would take the whole worker, so beyond its declared rate it gets what its tenant's others leave.
+        request = RateRequest(_BACKLOG_PRIORITY, spec.declared_fps or spec.min_fps, 1 / cost, costs)
+    return request._replace(priority=_JOB_PRIORITY, min_fps=0.0) if stream.is_video_job else request
 
 
 def _wanted(requests: Requests, resource: int) -> float:

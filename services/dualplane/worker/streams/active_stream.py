@@ -11,10 +11,35 @@ from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.wire.frames import Frame
 from dualplane.schemas.wire.results import LATE, OK, Event, Gap, Result, Timings
 from dualplane.worker.stages.base import BatchFrame
-from dualplane.worker.streams.sender_clock import SenderClock
 from dualplane.worker.telemetry.stream_stats import StreamStats
 
+_WINDOW_S = 30.0
 _BURST_S = 0.25
+
+
+class SenderClock:
+    """Reads a producer's time stamps on the worker's clock, even when one of the two clocks is wrong.
+
+    It takes the quickest recent arrival as instant, so that whatever is slower counts as waiting. The window moves with
+    the producer's clock, so that a worker that was frozen still knows how old the frames are that it wakes up to.
+    """
+
+    def __init__(self, assumed_offset_s: float) -> None:
+        """The assumption holds until a frame arrives that did not have to wait for us."""
+        self.offset_s = assumed_offset_s
+        self._lags: deque[tuple[float, float]] = deque()
+        """Each `(sent_at, lag)` that could yet become the window's least."""
+
+    def observe(self, sent_at: float, arrived_s: float) -> None:
+        lag_s = arrived_s - sent_at
+        while self._lags and self._lags[-1][1] >= lag_s:
+            self._lags.pop()
+        # One sample a second is enough to follow a drift, and bounds the window's size.
+        if not self._lags or abs(sent_at - self._lags[-1][0]) >= 1:
+            self._lags.append((sent_at, lag_s))
+        while abs(sent_at - self._lags[0][0]) > _WINDOW_S:
+            self._lags.popleft()
+        self.offset_s = self._lags[0][1]
 
 
 class TokenBucket:
@@ -97,7 +122,7 @@ class PendingDelivery:
     is_last: bool = False
     is_left_over: bool = False
     track_above: float | None = None
-    """These three are for the `OrderedFrame`."""
+    """This and the two above are passed on to the `OrderedFrame`."""
     stage_s: dict[str, float] = field(default_factory=dict)
     image: bytes | None = None
     """Only while the stream is watched: kept until the result is final, and so has its track ids."""

@@ -1,7 +1,6 @@
 """Keeps a stream's checkpoint on the broker: at once when an outcome waits for it, and else every second."""
 
 import asyncio
-import logging
 from collections.abc import Callable
 
 from dualplane.runtime.data.plane import Consumer
@@ -10,8 +9,6 @@ from dualplane.schemas.codec import encode
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.wire.checkpoint import Tracking
 from dualplane.worker.streams.result_queue import ResultQueue
-
-log = logging.getLogger(__name__)
 
 _PERIOD_S = 1.0
 

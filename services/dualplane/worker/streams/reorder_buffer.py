@@ -9,9 +9,8 @@ from dualplane.runtime.data.plane import PREFETCH, Delivered
 from dualplane.schemas.codec import Malformed, decode
 from dualplane.schemas.wire.frames import EndOfRun, Frame
 from dualplane.schemas.wire.results import DROPPED, SHED_BY_BROKER, SKIPPED, Gap
-from dualplane.worker.streams.active_stream import PendingDelivery, PendingFrame, SlowDecoding
+from dualplane.worker.streams.active_stream import PendingDelivery, PendingFrame, SenderClock, SlowDecoding
 from dualplane.worker.streams.result_queue import RUNS_REMEMBERED, ResultQueue
-from dualplane.worker.streams.sender_clock import SenderClock
 
 
 @dataclass

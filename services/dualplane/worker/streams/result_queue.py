@@ -69,7 +69,7 @@ class ResultQueue:
             self.is_stale |= not (was_empty and self._stages.is_empty)
         if delivery.image and stream.watched and isinstance(result := delivery.outcomes[-1], Result):
             stream.snapshot, delivery.image = Snapshot(delivery.image, result), None
-        stream.stats.note_stages(delivery.stage_s)
+        stream.stats.stage_total_s.update(delivery.stage_s)
         self.unpublished.append(delivery)
 
     @property

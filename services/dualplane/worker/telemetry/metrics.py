@@ -1,7 +1,7 @@
 """A worker's streams, models, devices and lanes, in metrics."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 
 from prometheus_client import Metric
 
@@ -30,7 +30,7 @@ _LANE = {
 
 
 def worker_metrics(
-    consumers: Collection[StreamConsumer], pipeline: Pipeline, devices: Sequence[DeviceReport]
+    consumers: Collection[StreamConsumer], pipeline: Pipeline, devices: list[DeviceReport], lanes: list[LaneReport]
 ) -> Iterator[Metric]:
     outcomes, received, held, stage_s = (Counter[tuple[str, ...]]() for _ in range(4))
     for consumer in consumers:
@@ -54,6 +54,9 @@ def worker_metrics(
     for field, (name, meaning) in _HEALTH.items():
         values = {(each.id,): value for each in devices if (value := getattr(each.health, field)) is not None}
         yield gauge(name, meaning, values, "device")
+    for field, (name, meaning) in _LANE.items():
+        by_lane = {(each.address, each.interface or ""): v for each in lanes if (v := getattr(each, field)) is not None}
+        yield gauge(name, meaning, by_lane, "lane", "interface")
 
 
 def _usage_metrics(totals: Mapping[str, TenantTotals]) -> Iterator[Metric]:
@@ -64,9 +67,3 @@ def _usage_metrics(totals: Mapping[str, TenantTotals]) -> Iterator[Metric]:
     yield counter("tenant_device_seconds", "Seconds of a whole GPU or of one core.", device_s, "tenant", "type")
     yield counter("tenant_frames", "Frames that a model ran on.", frames, "tenant")
     yield counter("tenant_bytes", "Bytes of images that reached the worker.", size_bytes, "tenant")
-
-
-def lane_metrics(lanes: Sequence[LaneReport]) -> Iterator[Metric]:
-    for field, (name, meaning) in _LANE.items():
-        values = {(each.address, each.interface or ""): v for each in lanes if (v := getattr(each, field)) is not None}
-        yield gauge(name, meaning, values, "lane", "interface")

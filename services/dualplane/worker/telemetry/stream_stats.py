@@ -16,6 +16,10 @@ from dualplane.schemas.wire.results import OK
 
 _MOST_SAMPLES = 256
 _SUM_EVERY_S = 1.0
+_SMOOTHING = 0.05
+_SIZE_SMOOTHING = 0.2
+_FAULT_CHARACTERS = 200
+_IN_MODEL_TIME = ("decode", "detect")
 
 FrameTimes = tuple[float, float, float, float, float, float, Mapping[str, float]]
 """When a frame was answered, and then in milliseconds: its whole time, the part of that until it arrived, the part
@@ -54,11 +58,8 @@ class RecentFrames:
         self.latency_ms = (_percentile(times_ms, 0.5), _percentile(times_ms, 0.99)) if times_ms else None
         lost = {key: more for key, count in now.lost.items() if (more := count - before.lost.get(key, 0))}
         overdue = self._overdue(1000 * deadline_s) if times_ms and times_ms[-1] > 1000 * deadline_s else 0.0
-        if lost or overdue:
-            fault = self.fault if lost.keys() & FAULTS else None
-            self.losses = RecentLosses(frames=now.frames - before.frames, lost=lost, overdue=overdue, fault=fault)
-        else:
-            self.losses = None
+        fault, frames = self.fault if lost.keys() & FAULTS else None, now.frames - before.frames
+        self.losses = RecentLosses(frames=frames, lost=lost, overdue=overdue, fault=fault) if lost or overdue else None
 
     def stages(self) -> Stages | None:
         """Of the frames that ran. If none did, of those that were late, which have only waited."""
@@ -88,12 +89,6 @@ def _ran(sample: FrameTimes) -> bool:
 
 def _percentile(ordered: Sequence[float], share: float) -> float:
     return round(ordered[math.ceil(share * len(ordered)) - 1], 1)
-
-
-_SMOOTHING = 0.05
-_SIZE_SMOOTHING = 0.2
-_FAULT_CHARACTERS = 200
-_IN_MODEL_TIME = ("decode", "detect")
 
 
 @dataclass
@@ -131,7 +126,7 @@ class StreamStats:
     reasons: Counter[str] = field(default_factory=Counter)
     recent: RecentFrames = field(default_factory=RecentFrames)
     frame_bytes: float = 0.0
-    stage_total_s: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    stage_total_s: Counter[str] = field(default_factory=Counter)
     added_stage_s: dict[str, float] = field(default_factory=dict)
     """For each frame, of late: the batch stages that its model's own time does not cover."""
     extra_decode_s: float = 0.0
@@ -182,10 +177,6 @@ class StreamStats:
     def note_added_stages(self, stage_s: Mapping[str, float]) -> None:
         for name, mean_s in self.added_stage_s.items():
             self.added_stage_s[name] += _SMOOTHING * (stage_s.get(name, 0.0) - mean_s)
-
-    def note_stages(self, stage_s: Mapping[str, float]) -> None:
-        for name, taken_s in stage_s.items():
-            self.stage_total_s[name] += taken_s
 
     def note_decoding(self, extra_s: float) -> None:
         self.extra_decode_s += _SMOOTHING * (extra_s - self.extra_decode_s)

@@ -23,8 +23,7 @@ from dualplane.worker.models.devices import Devices
 from dualplane.worker.models.engine import OnnxEngine
 from dualplane.worker.models.registry import ModelRegistry
 from dualplane.worker.models.watchdog import Watchdog
-from dualplane.worker.pipeline import Pipeline
-from dualplane.worker.scheduling.policy import DEFAULT_SCHEDULING
+from dualplane.worker.pipeline import DEFAULT_SCHEDULING, Pipeline
 from dualplane.worker.stages.base import BatchStage
 from dualplane.worker.stages.plan import BATCH_STAGES, plan_stages
 from dualplane.worker.streams.checkpointer import Checkpointer

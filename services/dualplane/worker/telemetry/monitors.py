@@ -1,7 +1,9 @@
-"""Watches whether the worker reaches RabbitMQ, which its heartbeats on the other network say nothing about."""
+"""What a worker watches about itself for its heartbeats: its link to RabbitMQ, and its event loop's load."""
 
 import asyncio
+import time
 
+from dualplane.policy.streams.rates import RateMeter
 from dualplane.runtime.data.brokers import DataPlanes, ping_any
 from dualplane.runtime.service.timing import until_next_tick_s
 from dualplane.schemas.errors import DualplaneError
@@ -11,7 +13,7 @@ _FAILURES_TO_BELIEVE = 2
 
 
 class LinkMonitor:
-    """Pings the brokers every second. `outage` says why none answers."""
+    """Pings the brokers every second, since heartbeats use the other network. `outage` says why none answers."""
 
     def __init__(self, planes: DataPlanes) -> None:
         self.outage: str | None = None
@@ -29,3 +31,15 @@ class LinkMonitor:
             else:
                 failures, self.outage = 0, None
             await asyncio.sleep(until_next_tick_s(_PERIOD_S))
+
+
+class LoopCpuMeter:
+    """When called, gives the event loop's share of the worker's cores. Make it, and call it, on the loop's thread."""
+
+    def __init__(self, cores: float) -> None:
+        self._cores = cores
+        self._meter = RateMeter(time.thread_time(), time.monotonic())
+
+    def __call__(self) -> float:
+        self._meter.update(time.thread_time(), time.monotonic())
+        return round(self._meter.rate / self._cores, 3)
