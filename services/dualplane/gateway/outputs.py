@@ -85,9 +85,11 @@ class OutputsClient:
         await self.poll()  # So that the status has the outcome when the caller does.
         return answer
 
-    async def tell(self, action: OutputAction, **fields: Any) -> None:
-        """Returns once a service has done it."""
-        await self._ask(self._first_service(), Value, action, **fields)
+    async def retire(self, output: str) -> bool:
+        """Has each service count what a deleted output left unsent. Returns False if there is no service."""
+        for service in (services := self.services):
+            await self._ask(service, Value, "retire", output=output)
+        return bool(services)
 
     def _merged(self) -> list[OutputInfo]:
         reports = [self._reports.get(service, {}) for service in self.services]

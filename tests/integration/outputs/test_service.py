@@ -95,10 +95,18 @@ async def test_a_pruned_tenants_backlog_is_counted_before_its_queues_go(real_sit
     await eventually(is_removed)
 
 
-async def test_an_empty_queue_is_deleted_with_no_service(site, receiver):
-    await site.stop("outputs")
+async def test_an_output_made_again_while_the_service_is_down_inherits_no_rejected_message(site, receiver):
+    receiver.usual = "400 No"
     await site.apply(hook(receiver))
+    await site.emit(1, "enter")
+    await site.reaches(rejected=1, kept=1)
+    await site.stop("outputs")
     await site.apply("", prune=True)
+    [deletions] = [each for each in site.services["gateway"]._parts.controllers if each.name == "deleted outputs"]
+    await deletions.run_once()
+    await site.apply(hook(receiver, path="/new"))
+    await site.start("outputs")
+    await site.reaches(rejected=1, discarded=1)
     await eventually(lambda: is_gone(site, QUEUE))
 
 

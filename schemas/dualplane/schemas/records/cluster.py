@@ -101,7 +101,7 @@ class OutputRecord(RecordWithSecrets, DesiredRecord):
 
 
 class RetiredOutput(Record):
-    """The queues of a deleted output. They stay until an outputs service has counted what they hold."""
+    """The queues of a deleted output. They stay until an outputs service has counted what it left unsent."""
 
     kind: ClassVar[str] = "retired_output"
     selections: tuple[Selection, ...]

@@ -71,17 +71,16 @@ class OutputsController:
                     lost.pop(output.name, None)
 
     async def finish_deletions(self) -> None:
-        """Deletes a deleted output's queues, once a service has counted what is in them."""
+        """Deletes a deleted output's queues, once the services have counted its backlog and its rejected messages."""
         for retired in list(self._records.of(RetiredOutput).values()):
             async with self._writer.editing():
                 name, unused = retired.name, retired.unused_by(self._records.of(OutputRecord).get(retired.name))
                 is_under_way = unused != retired.selections and abs(wall_s() - retired.at) < _ABANDONED_S
                 if is_under_way or self._records.of(RetiredOutput).get(name) != retired:
                     continue
-                are_empty = [await self._queues.stop_filling(name, selection) for selection in unused]
-            if unused and self._client.services:
-                await self._client.tell("retire", output=name)
-            elif not all(are_empty):
+                for selection in unused:
+                    await self._queues.stop_filling(name, selection)
+            if unused and not await self._client.retire(name):
                 continue
             async with self._writer.editing():
                 if self._records.of(RetiredOutput).get(name) == retired:
