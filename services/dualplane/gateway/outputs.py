@@ -25,6 +25,7 @@ _TIMEOUT_S = 45.0
 _COUNTS = ("backlog", "sent", "rejected", "kept", "shed", "discarded", "gaps")
 _NO_KEY = wrong_key("outputs")
 _NONE_RUNNING = "no outputs service is running; run `dualplane serve outputs`"
+_NO_NATS = "NATS is out of reach; see `dualplane status`"
 _NO_ANSWER = "the outputs service does not answer; check its log, and its link to NATS"
 
 
@@ -79,9 +80,11 @@ class OutputsClient:
         if output not in (known := self._records.of(OutputRecord)):
             siblings = [other for other in known if tenant_of(other) == tenant_of(output)]
             raise NotFound(f"there is no output {output!r}; {suggest(output, siblings)}")
+        if not self.services:
+            raise Unavailable(self._outage())
         reported = self._reported(output)
-        keeper = max(reported, key=lambda service: reported[service].kept, default=None)
-        answer = await self._ask(keeper or self._first_service(), reply, action, output=output, **fields)
+        keeper = max(reported, key=lambda service: reported[service].kept, default=self.services[0])
+        answer = await self._ask(keeper, reply, action, output=output, **fields)
         await self.poll()  # So that the status has the outcome when the caller does.
         return answer
 
@@ -101,15 +104,8 @@ class OutputsClient:
         reports = {service: self._reports.get(service) or {} for service in self.services}
         return {service: report[output] for service, report in reports.items() if output in report}
 
-    def _first_service(self) -> str:
-        if not self.services:
-            raise Unavailable(self._outage())
-        return self.services[0]
-
     def _outage(self) -> str:
-        return (
-            _NONE_RUNNING if self._membership.hears_itself(now_s()) else "NATS is out of reach; see `dualplane status`"
-        )
+        return _NONE_RUNNING if self._membership.hears_itself(now_s()) else _NO_NATS
 
     async def _ask(self, service: str, reply: type[Reply], action: OutputAction, **fields: Any) -> Reply:
         request = OutputRequest(request_id=secrets.token_hex(8), gateway=self._gateway, action=action, **fields)

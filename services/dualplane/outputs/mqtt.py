@@ -11,14 +11,8 @@ from typing import Any
 import aiomqtt
 from paho.mqtt.reasoncodes import ReasonCode
 
-from dualplane.outputs.sink import (
-    CALL_TIMEOUT_S,
-    TRIES_IF_BROKEN,
-    OutputMessage,
-    SendFailed,
-    describe_failure,
-    retry_pause_s,
-)
+from dualplane.outputs import sink
+from dualplane.outputs.sink import CALL_TIMEOUT_S, TRIES_IF_BROKEN, OutputMessage, SendFailed, describe_failure
 from dualplane.runtime.service.timing import first_to_end, wait_for_any, wait_until
 from dualplane.schemas.names import name_of, tenant_of
 from dualplane.schemas.site.outputs import OutputSpec
@@ -30,6 +24,7 @@ _KEEPALIVE_S = 15
 _DISCONNECT_S = 1.0
 _MAX_BACKOFF_STEPS = 4
 _LOGIN_REFUSED = (4, 5, 134, 135)  # As MQTT 3.1.1 and 5 number them.
+_WRONG_LOGIN = "it refuses the login; check username and password"
 _VERSION_REFUSED = (1, 132)
 _FIRST_FAILURE_CODE = 128
 _CODE_OFFSET = 2  # In a PUBACK, after the packet's id.
@@ -123,12 +118,10 @@ class MqttSink:
                 await self._connect()
             except (aiomqtt.MqttError, OSError) as error:
                 is_login = isinstance(error, aiomqtt.MqttCodeError) and error.rc in _LOGIN_REFUSED
-                self.problem = (
-                    "it refuses the login; check username and password" if is_login else describe_failure(error)
-                )
+                self.problem = _WRONG_LOGIN if is_login else describe_failure(error)
             _stop_if_cancelled()
             self._failures += 1
-            await asyncio.sleep(retry_pause_s(min(self._failures, _MAX_BACKOFF_STEPS), random.random()))
+            await asyncio.sleep(sink.retry_pause_s(min(self._failures, _MAX_BACKOFF_STEPS), random.random()))
 
     async def send(self, message: OutputMessage) -> None:
         await wait_until(lambda: self._client is not None, CALL_TIMEOUT_S)
@@ -147,9 +140,8 @@ class MqttSink:
             if client.disconnect_code in _REJECTIONS:
                 raise refusal(client.disconnect_code) from None
             # Hanging up is the only way in which some brokers refuse a message.
-            raise SendFailed(
-                describe_failure(error), tries=TRIES_IF_BROKEN if client.hung_up.is_set() else None
-            ) from None
+            tries = TRIES_IF_BROKEN if client.hung_up.is_set() else None
+            raise SendFailed(describe_failure(error), tries=tries) from None
         if client.publish_code >= _FIRST_FAILURE_CODE:
             raise refusal(client.publish_code)
 
@@ -188,16 +180,13 @@ class MqttSink:
         )
         self._broken = broken = asyncio.Event()
 
-        async def log_in() -> None:
-            await client.__aenter__()
-
         async def until_disconnected() -> None:
             async for _ in client.messages:
                 pass
 
         # Not `async with`: that leaves a half-made connection open, and a failed disconnect would hide a cancellation.
         try:
-            await first_to_end(log_in(), wait_for_any(client.hung_up))
+            await first_to_end(client.__aenter__(), wait_for_any(client.hung_up))
             _stop_if_cancelled()
             if client.hung_up.is_set():
                 raise aiomqtt.MqttCodeError(client.connect_code) if client.connect_code else _HungUp()

@@ -5,10 +5,10 @@ import itertools
 import json
 
 from dualplane.outputs.sink import OutputMessage, SendFailed, Sink
-from dualplane.outputs.stats import RejectedRow, StatsStore
-from dualplane.runtime.service.timing import now_s
+from dualplane.outputs.stats import OutputsDatabase, RejectedRow, StatsStore
+from dualplane.runtime.service.timing import cancel_all, now_s
 from dualplane.schemas.api.outputs import Discarded, RejectedMessage, RejectedPage, Resent
-from dualplane.schemas.control.outputs import PART_BYTES
+from dualplane.schemas.control.outputs import PART_BYTES, OutputRequest
 from dualplane.schemas.errors import NotFound, Unavailable
 
 _PAGE = 200
@@ -16,70 +16,65 @@ _RESEND_S = 10.0
 """After so long a request returns, and says where to go on."""
 
 
-class RejectedMessages:
-    """The messages that endpoints rejected, which the database keeps."""
+async def page(store: StatsStore, request: OutputRequest) -> RejectedPage:
+    kept = await _kept(store, request)
+    sizes = itertools.accumulate(len(row.message.body) for row in kept)
+    shown = kept[: 1 + sum(size < PART_BYTES for size in sizes)]  # Heartbeats wait behind a long reply.
+    return RejectedPage(messages=list(map(_for_api, shown)), next=_next(kept, len(shown)))
 
-    def __init__(self, store: StatsStore) -> None:
-        self._store = store
 
-    async def page(self, output: str, after: int) -> RejectedPage:
-        kept = await self._kept(output, after, None)
-        sizes = itertools.accumulate(len(row.message.body) for row in kept)
-        page = kept[: 1 + sum(size < PART_BYTES for size in sizes)]  # Heartbeats wait behind a long reply.
-        has_more = len(page) < len(kept) or len(kept) == _PAGE
-        return RejectedPage(messages=list(map(_for_api, page)), next=page[-1].number if has_more else None)
+async def resend(store: StatsStore, request: OutputRequest, sink: Sink) -> Resent:
+    """Tries each once, oldest first."""
+    if not (kept := await _kept(store, request)):
+        return Resent(sent=0, rejected=0)
+    deadline_s = now_s() + _RESEND_S
+    connection = asyncio.create_task(sink.run())
+    reasons: list[str | None] = []
+    try:
+        while len(reasons) < len(kept) and now_s() < deadline_s:
+            reasons.append(await _send(store, request.output, kept[len(reasons)].message, sink))
+    finally:
+        await cancel_all([connection])
+        await store.save()
+    refusals = [reason for reason in reasons if reason]
+    last = refusals[-1] if refusals else None
+    return Resent(sent=reasons.count(None), rejected=len(refusals), reason=last, next=_next(kept, len(reasons)))
 
-    async def resend(self, output: str, sink: Sink, after: int, only_id: str | None) -> Resent:
-        """Tries each once, oldest first."""
-        kept = await self._kept(output, after, only_id)
-        if not kept:
-            return Resent(sent=0, rejected=0)
-        deadline_s = now_s() + _RESEND_S
-        connection = asyncio.create_task(sink.run())
-        reasons: list[str | None] = []
-        try:
-            while len(reasons) < len(kept) and not (reasons and now_s() >= deadline_s):
-                reasons.append(await self._send(output, kept[len(reasons)].message, sink))
-        finally:
-            connection.cancel()
-            await asyncio.wait([connection])
-            await self._store.save()
-        refusals = [reason for reason in reasons if reason]
-        has_more = len(reasons) < len(kept) or len(kept) == _PAGE
-        return Resent(
-            sent=len(reasons) - len(refusals),
-            rejected=len(refusals),
-            reason=refusals[-1] if refusals else None,
-            next=kept[len(reasons) - 1].number if has_more else None,
-        )
 
-    async def discard(self, output: str, only_id: str | None) -> Discarded:
-        await self._kept(output, 0, only_id)
-        count = await self._store.call(lambda database: database.remove_rejected(output, "discarded", only_id))
-        await self._store.save()
-        return Discarded(discarded=count)
+async def discard(store: StatsStore, request: OutputRequest) -> Discarded:
+    await _kept(store, request)
+    count = await store.call(OutputsDatabase.remove_rejected, request.output, "discarded", request.only_id)
+    await store.save()
+    return Discarded(discarded=count)
 
-    async def _send(self, output: str, message: OutputMessage, sink: Sink) -> str | None:
-        """Returns why it was rejected again."""
-        stats = self._store.of(output)
-        try:
-            async with stats.sending:
-                await sink.send(message)
-        except SendFailed as failure:
-            stats.count_failure()
-            if failure.tries is None:
-                raise Unavailable(f"output {output} keeps what it has not sent, since {failure}") from None
-            reason = str(failure)
-            await self._store.call(lambda database: database.set_reason(output, message.id, reason))
-            return reason
-        await self._store.call(lambda database: database.remove_rejected(output, "sent", message.id))
-        return None
 
-    async def _kept(self, output: str, after: int, only_id: str | None) -> list[RejectedRow]:
-        kept = await self._store.call(lambda database: database.rejected(output, after, _PAGE, only_id))
-        if only_id is not None and not kept:
-            raise NotFound(f"output {output} keeps no message {only_id!r}; `dualplane output rejected` lists them")
-        return kept
+async def _send(store: StatsStore, output: str, message: OutputMessage, sink: Sink) -> str | None:
+    """Returns why it was rejected again."""
+    stats = store.of(output)
+    try:
+        async with stats.sending:
+            await sink.send(message)
+    except SendFailed as failure:
+        stats.count_failure()
+        if failure.tries is None:
+            raise Unavailable(f"output {output} keeps what it has not sent, since {failure}") from None
+        await store.call(OutputsDatabase.set_reason, output, message.id, str(failure))
+        return str(failure)
+    await store.call(OutputsDatabase.remove_rejected, output, "sent", message.id)
+    return None
+
+
+async def _kept(store: StatsStore, request: OutputRequest) -> list[RejectedRow]:
+    output, only_id = request.output, request.only_id
+    kept = await store.call(OutputsDatabase.rejected, output, request.after, _PAGE, only_id)
+    if only_id is not None and not kept:
+        raise NotFound(f"output {output} keeps no message {only_id!r}; `dualplane output rejected` lists them")
+    return kept
+
+
+def _next(kept: list[RejectedRow], done: int) -> int | None:
+    """Where the next request goes on, if there may be more."""
+    return kept[done - 1].number if done < len(kept) or len(kept) == _PAGE else None
 
 
 def _for_api(row: RejectedRow) -> RejectedMessage:

@@ -11,12 +11,13 @@ import math
 import random
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from dualplane.outputs.sink import OutputMessage, SendFailed, Sink, messages_in, retry_pause_s
-from dualplane.outputs.stats import DropCause, StatsStore
+from dualplane.outputs.stats import DropCause, OutputsDatabase, OutputStats, StatsStore
 from dualplane.policy.tenancy.limits import BacklogCap
 from dualplane.runtime.data.plane import PREFETCH, Consumer, DataPlane, Delivered, Locked, Missing
-from dualplane.runtime.service.timing import backoff, first_to_end, now_s, wait_for_any
+from dualplane.runtime.service.timing import backoff, first_to_end, now_s, wait_for_any, wall_s
 from dualplane.schemas.codec import Malformed
 from dualplane.schemas.errors import DualplaneError, Unauthorized, Unavailable
 from dualplane.schemas.names import tenant_of
@@ -91,18 +92,15 @@ class OverflowCheck:
 class OutputBacklog:
     """The consumer of one queue, with the batches that it holds and has not yet acknowledged."""
 
-    def __init__(
-        self, output: str, store: StatsStore, selection: Selection, data: DataPlane, arrived: asyncio.Event
-    ) -> None:
+    def __init__(self, stats: OutputStats, selection: Selection, data: DataPlane, arrived: asyncio.Event) -> None:
         """`arrived` is set whenever a batch arrives."""
-        self.queue = selection_queue(output, selection)
+        self.queue = selection_queue(stats.output, selection)
         self.held: deque[Delivered] = deque()  # The broker's prefetch bounds it.
         self.length = 0
         self.excess = 0
         """How many batches are to be shed."""
         self._kept: int | None = None
-        self._store = store
-        self._stats = store.of(output)
+        self._stats = stats
         self._selection = selection
         self._data = data
         self._arrived = arrived
@@ -177,12 +175,12 @@ class OutputBacklog:
             self.excess = max(self.length - backlog_bound(self.queue, limit, mean_bytes, self._kept or 0), 0)
             self._kept = self.length - self.excess
 
-    async def drop_oldest(self, most: int, cause: DropCause) -> None:
+    async def drop_oldest(self, most: int, cause: DropCause, store: StatsStore) -> None:
         """Gives up batches that are held, and counts their messages."""
         oldest = list(self.held)[:most]
         for batch in oldest:
             self._stats.count_lost(self.messages_in(batch), cause)
-        await self._store.save()  # First, or a crash would lose them without a count.
+        await store.save()  # First, or a crash would lose them without a count.
         await self.ack_oldest(len(oldest))
 
     async def ack_oldest(self, count: int) -> None:
@@ -200,32 +198,26 @@ class OutputBacklog:
             self._stats.count_gap("overflow")
 
 
+@dataclass
 class OutputSender:
     """Sends what is in one output's queues on one broker, oldest first, while it holds their lease."""
 
-    def __init__(
-        self,
-        output: str,
-        selections: Sequence[Selection],
-        data: DataPlane,
-        make_sink: Callable[[], Sink],
-        store: StatsStore,
-    ) -> None:
-        """Each selection has a queue. The last is the one that fills, and its lease decides which service sends."""
-        self.cap: BacklogCap | None = None
-        """Each queue's part of its tenant's `max_queued`."""
-        self._output = output
-        self._data = data
-        self._make_sink = make_sink
-        self._store = store
-        self._stats = store.of(output)
+    stats: OutputStats
+    selections: Sequence[Selection]
+    """Each has a queue. The last is the one that fills, and its lease decides which service sends."""
+    data: DataPlane
+    make_sink: Callable[[], Sink]
+    store: StatsStore
+    cap: BacklogCap | None = None
+    """Each queue's part of its tenant's `max_queued`."""
+
+    def __post_init__(self) -> None:
         self._arrived = asyncio.Event()
-        self._backlogs = [OutputBacklog(output, store, each, data, self._arrived) for each in selections]
+        self._backlogs = [OutputBacklog(self.stats, each, self.data, self._arrived) for each in self.selections]
         self._sink: Sink | None = None
         self._problem: str | None = None
-        self._measured_s = -math.inf
+        self._measured_s = self._not_before_s = -math.inf
         self._failures_in_a_row = 0
-        self._not_before_s = -math.inf
 
     @property
     def problem(self) -> str | None:
@@ -244,31 +236,31 @@ class OutputSender:
             try:
                 await self._send_under_lease()
             except _LeaseLost:
-                log.debug("output %s lost its queue's lease, and takes it again", self._output)
-            except Locked:
+                log.debug("output %s lost its queue's lease, and takes it again", self.stats.output)
+            except Locked:  # Another service sends it.
                 await self._stand_by()
             except Unauthorized:
                 self._set_problem(_LOGIN_REFUSED)
             except DualplaneError as error:
-                log.debug("output %s cannot read its queue: %s", self._output, error)
+                log.debug("output %s cannot read its queue: %s", self.stats.output, error)
                 self._set_problem("its queue on RabbitMQ is out of reach; check the broker")
             await asyncio.sleep(_POLL_S)
 
     async def _stand_by(self) -> None:
         for backlog in self._backlogs:
             with contextlib.suppress(DualplaneError):
-                backlog.length = (await self._data.backlog(backlog.queue)).waiting
+                backlog.length = (await self.data.backlog(backlog.queue)).waiting
         self._problem = None
 
     async def _send_under_lease(self) -> None:
         await self._backlogs[-1].open()
         try:
-            await self._store.load_handled(self._output)
-            self._problem, self._sink, self._measured_s = None, self._make_sink(), -math.inf
+            await self.store.load_handled(self.stats.output)
+            self._problem, self._sink, self._measured_s = None, self.make_sink(), -math.inf
             await first_to_end(self._send_batches(self._sink), self._sink.run())
         finally:
             self._sink = None
-            await self._store.save()  # First, so that the next holder knows what was sent.
+            await self.store.save()  # First, so that the next holder knows what was sent.
             for backlog in self._backlogs:
                 await backlog.close()
 
@@ -308,7 +300,7 @@ class OutputSender:
                 await backlog.open_if_filled()
             await backlog.measure(self.cap)
             while backlog.excess and not backlog.is_lost and await backlog.has_batch():
-                await backlog.drop_oldest(backlog.excess, "backlog_full")
+                await backlog.drop_oldest(backlog.excess, "backlog_full", self.store)
         self._measured_s = now_s()  # After shedding, or a flood would leave no turn for sending.
 
     async def _deliver(self, message: OutputMessage, sink: Sink, backlog: OutputBacklog, batch: Delivered) -> None:
@@ -316,7 +308,7 @@ class OutputSender:
         refusals = 0
         while True:
             await self._keep_within_bounds()
-            if self._stats.is_repeat(message) or not backlog.starts_with(batch):
+            if self.stats.is_repeat(message) or not backlog.starts_with(batch):
                 return
             if (wait_s := self._not_before_s - now_s()) > 0:
                 await asyncio.sleep(min(wait_s, _POLL_S))
@@ -325,7 +317,7 @@ class OutputSender:
                 await self._send(message, sink)
                 return
             except SendFailed as failure:
-                self._stats.count_failure()
+                self.stats.count_failure()
                 refusals += failure.tries is not None
                 if failure.tries is None or refusals < failure.tries:
                     self._back_off(str(failure), failure.wait_s)
@@ -333,21 +325,23 @@ class OutputSender:
                     return
 
     async def _send(self, message: OutputMessage, sink: Sink) -> None:
-        async with self._stats.sending:
-            if not self._stats.is_repeat(message):  # Another broker may have brought it too.
+        async with self.stats.sending:
+            if not self.stats.is_repeat(message):  # Another broker may have brought it too.
                 await sink.send(message)
-                self._stats.count_sent(message)
+                self.stats.count(message, "sent")
         self._problem, self._failures_in_a_row = None, 0
 
     async def _reject(self, message: OutputMessage, failure: SendFailed) -> bool:
         try:
-            await self._store.keep(self._output, message, str(failure))
+            await self.store.call(OutputsDatabase.keep, self.stats.output, message, str(failure), wall_s())
         except Unavailable as error:
             self._back_off(f"it holds a rejected message, because {error}", failure.wait_s)
             return False
-        rejected = self._stats.counts["rejected"]
+        self.stats.remember([message.id])
+        await self.store.save()
+        rejected = self.stats.counts["rejected"]
         if rejected.bit_count() == 1:  # The 1st, 2nd, 4th...: a flood must not fill the log.
-            log.warning("output %s keeps rejected message number %d: %s", self._output, rejected, failure)
+            log.warning("output %s keeps rejected message number %d: %s", self.stats.output, rejected, failure)
         self._problem, self._failures_in_a_row, self._not_before_s = None, 0, now_s() + failure.wait_s
         return True
 
@@ -358,25 +352,27 @@ class OutputSender:
 
     def _set_problem(self, problem: str) -> None:
         if problem != self._problem:
-            log.warning("output %s: %s", self._output, problem, extra={"tenant": tenant_of(self._output)})
+            log.warning("output %s: %s", self.stats.output, problem, extra={"tenant": tenant_of(self.stats.output)})
         self._problem = problem
 
 
-async def discard_backlog(output: str, selection: Selection, data: DataPlane, store: StatsStore) -> None:
+async def discard_backlog(stats: OutputStats, selection: Selection, data: DataPlane, store: StatsStore) -> None:
     """Empties one queue of a deleted output, and counts its messages as discarded."""
-    backlog, deadline_s = OutputBacklog(output, store, selection, data, asyncio.Event()), now_s() + _LEASE_WAIT_S
+    backlog, deadline_s = OutputBacklog(stats, selection, data, asyncio.Event()), now_s() + _LEASE_WAIT_S
     try:
         for pause_s in backoff():
             with contextlib.suppress(Locked):
                 await backlog.open_if_filled()
                 break
             if now_s() >= deadline_s:
-                raise Unavailable(f"the deleted output {output} is still being sent; check its service's link to NATS")
+                raise Unavailable(
+                    f"deleted output {stats.output} is still being sent; check its service's link to NATS"
+                )
             await asyncio.sleep(pause_s)
-        await store.load_handled(output)
+        await store.load_handled(stats.output)
         while backlog.is_open:
             if backlog.held:
-                await backlog.drop_oldest(len(backlog.held), "deleted")
+                await backlog.drop_oldest(len(backlog.held), "deleted", store)
             await backlog.close_if_empty()
     finally:
         await backlog.close()

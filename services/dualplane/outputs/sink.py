@@ -10,6 +10,7 @@ from typing import Any, Protocol, cast
 
 from dualplane.schemas.codec import decode
 from dualplane.schemas.names import matches
+from dualplane.schemas.records.keys import wrong_key
 from dualplane.schemas.site.outputs import Selection
 from dualplane.schemas.wire.results import Result, ResultBatch, RunNotice, result_id, with_event_ids
 
@@ -82,15 +83,13 @@ class Sink(Protocol):
 class ClosedSink:
     """Stands in for an endpoint whose URL cannot be unsealed. Its messages wait, as if it were down."""
 
-    def __init__(self, reason: str) -> None:
-        self.problem: str | None = reason
-        self._reason = reason
+    problem: str | None = wrong_key("outputs")
 
     async def run(self) -> None:
         await asyncio.Event().wait()
 
     async def send(self, message: OutputMessage) -> None:
-        raise SendFailed(self._reason)
+        raise SendFailed(wrong_key("outputs"))
 
 
 def retry_pause_s(failures: int, chance: float) -> float:

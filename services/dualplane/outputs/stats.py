@@ -9,8 +9,9 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar
+from typing import Concatenate, Literal, NamedTuple, ParamSpec, TypeVar
 
 from dualplane.outputs.sink import OutputMessage
 from dualplane.runtime.service.timing import wall_s
@@ -28,17 +29,21 @@ MAX_REMEMBERED = 10_000
 
 _BUSY_TIMEOUT_S = 5.0
 _DELETED_KEPT_S = 86_400.0
-_TABLES = (
-    "CREATE TABLE counts (output TEXT, name TEXT, value INTEGER, PRIMARY KEY (output, name))",
-    "CREATE TABLE losses (output TEXT, cause TEXT, at REAL, PRIMARY KEY (output, cause))",
-    "CREATE TABLE deleted (output TEXT PRIMARY KEY, at REAL)",
-    "CREATE TABLE handled (number INTEGER PRIMARY KEY, output TEXT, id TEXT)",
-    "CREATE INDEX handled_by_output ON handled (output, number)",
-    "CREATE TABLE rejected (number INTEGER PRIMARY KEY AUTOINCREMENT, output TEXT, id TEXT, stream TEXT, type TEXT,"
-    " at REAL, reason TEXT, bytes INTEGER, body BLOB, UNIQUE (output, id))",
-    "CREATE INDEX rejected_by_output ON rejected (output, number, bytes)",
-)
+_SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS counts (output TEXT, name TEXT, value INTEGER, PRIMARY KEY (output, name));
+CREATE TABLE IF NOT EXISTS losses (output TEXT, cause TEXT, at REAL, PRIMARY KEY (output, cause));
+CREATE TABLE IF NOT EXISTS deleted (output TEXT PRIMARY KEY, at REAL);
+CREATE TABLE IF NOT EXISTS handled (number INTEGER PRIMARY KEY, output TEXT, id TEXT);
+CREATE INDEX IF NOT EXISTS handled_by_output ON handled (output, number);
+CREATE TABLE IF NOT EXISTS rejected (number INTEGER PRIMARY KEY AUTOINCREMENT, output TEXT, id TEXT, stream TEXT,
+    type TEXT, at REAL, reason TEXT, bytes INTEGER, body BLOB, UNIQUE (output, id));
+CREATE INDEX IF NOT EXISTS rejected_by_output ON rejected (output, number, bytes);
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
 
+P = ParamSpec("P")
 T = TypeVar("T")
 DropCause = Literal["backlog_full", "deleted"]
 """Why the service gave up messages that it had counted."""
@@ -175,7 +180,11 @@ class OutputsDatabase:
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with contextlib.closing(sqlite3.connect(self._path, _BUSY_TIMEOUT_S, isolation_level=None)) as db:
-                self._prepare(db)
+                (version,) = db.execute("PRAGMA user_version").fetchone()
+                if version > VERSION:
+                    raise Unavailable("the outputs service's outputs.sqlite is of a later release; upgrade dualplane")
+                if version == 0:
+                    db.executescript(_SCHEMA)
                 db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
                 yield db
                 db.execute("COMMIT")
@@ -185,20 +194,6 @@ class OutputsDatabase:
                 f"the outputs service cannot use outputs/{self._path.name} in its folder ({cause}); "
                 "check the disk, or move a damaged file away"
             ) from None
-
-    def _prepare(self, db: sqlite3.Connection) -> None:
-        if _version(db) == 0:
-            db.execute("BEGIN IMMEDIATE")
-            if _version(db) == 0:  # Another service may have been first.
-                for statement in (*_TABLES, f"PRAGMA user_version = {VERSION}"):
-                    db.execute(statement)
-            db.execute("COMMIT")
-        if _version(db) > VERSION:
-            raise Unavailable(f"the outputs service's {self._path.name} is of a later release; upgrade dualplane")
-
-
-def _version(db: sqlite3.Connection) -> int:
-    return int(db.execute("PRAGMA user_version").fetchone()[0])
 
 
 def _is_over_bounds(db: sqlite3.Connection, output: str) -> bool:
@@ -246,8 +241,12 @@ class OutputStats:
         while len(self._handled) > MAX_REMEMBERED:
             self._handled.popitem(last=False)
 
-    def count_sent(self, message: OutputMessage) -> None:
-        self._count(message, "sent")
+    def count(self, message: OutputMessage, outcome: str) -> None:
+        self.remember([message.id])
+        self.unsaved.counts[outcome] += 1
+        self.unsaved.handled.append(message.id)
+        if len(self.unsaved.handled) > 2 * MAX_REMEMBERED:
+            del self.unsaved.handled[:MAX_REMEMBERED]
 
     def count_failure(self) -> None:
         self.unsaved.counts["failures"] += 1
@@ -255,7 +254,7 @@ class OutputStats:
     def count_lost(self, messages: Iterable[OutputMessage], cause: DropCause) -> None:
         for message in messages:
             if not self.is_repeat(message):
-                self._count(message, "shed" if cause == "backlog_full" else "discarded")
+                self.count(message, "shed" if cause == "backlog_full" else "discarded")
                 self.note_loss(cause)
 
     def count_gap(self, cause: Literal["overflow", "unreadable"]) -> None:
@@ -283,13 +282,6 @@ class OutputStats:
             )
         return problems
 
-    def _count(self, message: OutputMessage, outcome: str) -> None:
-        self.remember([message.id])
-        self.unsaved.counts[outcome] += 1
-        self.unsaved.handled.append(message.id)
-        if len(self.unsaved.handled) > 2 * MAX_REMEMBERED:
-            del self.unsaved.handled[:MAX_REMEMBERED]
-
 
 class StatsStore:
     """Every output's stats, and the thread in which the database is used."""
@@ -307,9 +299,10 @@ class StatsStore:
             self.by_output[output] = OutputStats(output)
         return self.by_output[output]
 
-    async def call(self, work: Callable[[OutputsDatabase], T]) -> T:
-        """The work is done even if the caller is cancelled."""
-        return await asyncio.shield(asyncio.get_running_loop().run_in_executor(self._thread, work, self._database))
+    async def call(self, method: Callable[Concatenate[OutputsDatabase, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Runs a method of the database in its thread. It ends even if the caller is cancelled."""
+        work = partial(method, self._database, *args, **kwargs)
+        return await asyncio.shield(asyncio.get_running_loop().run_in_executor(self._thread, work))
 
     async def save(self) -> None:
         """Also reads the totals. Never raises: a broken disk must stop no alarm, and the counts wait in memory."""
@@ -321,7 +314,7 @@ class StatsStore:
                 stats.saved.losses |= change.losses
                 stats.unsaved = StatsChange()
             try:
-                totals = await self.call(lambda database: database.update(changes))
+                totals = await self.call(OutputsDatabase.update, changes)
             except Unavailable as error:
                 if str(error) != self.problem:
                     log.error("%s", error)
@@ -339,11 +332,4 @@ class StatsStore:
     async def load_handled(self, output: str) -> None:
         """Call on taking an output's lease, to learn what its last holder sent."""
         with contextlib.suppress(Unavailable):  # At worst a message is repeated.
-            self.of(output).remember(await self.call(lambda database: database.handled_ids(output)))
-
-    async def keep(self, output: str, message: OutputMessage, reason: str) -> None:
-        """Returns once the rejected message is on disk."""
-        at = wall_s()
-        await self.call(lambda database: database.keep(output, message, reason, at))
-        self.of(output).remember([message.id])
-        await self.save()
+            self.of(output).remember(await self.call(OutputsDatabase.handled_ids, output))

@@ -5,7 +5,7 @@ import pytest
 
 from dualplane.cli.local.in_memory import MemoryCluster
 from dualplane.gateway import wiring
-from dualplane.outputs import manager, sender, sink
+from dualplane.outputs import sender, service, sink
 from dualplane.runtime.control.keys import OUTPUTS_BROKER_USER
 from dualplane.runtime.data.brokers import close_all
 from tests.support.clusters.on_rabbit import OnRabbit
@@ -24,7 +24,7 @@ def _short_pauses(monkeypatch):
     monkeypatch.setattr(sink, "_FIRST_PAUSE_S", 0.02)
     monkeypatch.setattr(sink, "_LONGEST_PAUSE_S", 0.1)
     monkeypatch.setattr(sender, "_POLL_S", 0.05)
-    monkeypatch.setattr(manager, "_SAVE_S", 0.2)
+    monkeypatch.setattr(service, "_SAVE_S", 0.2)
     monkeypatch.setattr(wiring, "REPAIR_PERIOD_S", 0.3)
 
 

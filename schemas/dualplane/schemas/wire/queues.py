@@ -117,7 +117,7 @@ def selection_queue(output: str, selection: Selection) -> Queue:
 
 
 def output_queue(output: str, pattern: str, *, every_result: bool) -> Queue:
-    """Of an output that was stored without a queue number. The gateway sends what it holds, and deletes it."""
+    """Of an output that was stored without a queue number. It is deleted once what it holds has been sent."""
     binding = binding_key(pattern) if every_result else events_key(binding_key(pattern))
     route = hashlib.sha256(binding.encode()).hexdigest()[:8]  # A queue keeps every binding that it was ever given.
     return Queue(

@@ -1,6 +1,7 @@
 """What the outputs service needs done on RabbitMQ and in the store, and has no right to do itself."""
 
 import contextlib
+from dataclasses import dataclass
 
 from dualplane.gateway.outputs import OutputsClient
 from dualplane.gateway.queues.manager import QueueManager
@@ -21,87 +22,81 @@ _ABANDONED_S = 20.0
 """No gateway that lives takes so long from storing a `RetiredOutput` to deleting the output."""
 
 
+@dataclass
 class OutputsController:
     """Keeps the outputs service's login on RabbitMQ, and deletes the queues that it is done with."""
 
-    def __init__(
-        self,
-        writer: StateWriter,
-        store: Store,
-        topology: Topology,
-        queues: QueueManager,
-        client: OutputsClient,
-        keys: Keys,
-    ) -> None:
-        self._writer = writer
-        self._store = store
-        self._records = store.records
-        self._topology = topology
-        self._queues = queues
-        self._client = client
-        self._password = keys.outputs_broker_password() or ""
+    writer: StateWriter
+    store: Store
+    topology: Topology
+    queues: QueueManager
+    client: OutputsClient
+    keys: Keys
+
+    def __post_init__(self) -> None:
+        self._records = self.store.records
         self._has_set_password = False
-        writer.on_new_tenant.append(self._try_grant)
+        self.writer.on_new_tenant.append(self._try_grant)
 
     async def grant(self) -> None:
-        brokers = await self._topology.permissions(OUTPUTS_BROKER_USER)
+        brokers = await self.topology.permissions(OUTPUTS_BROKER_USER)
         if not self._has_set_password or not all(brokers):  # The key may be new, or a broker may lack the user.
-            await self._topology.add_user(OUTPUTS_BROKER_USER, self._password)
+            await self.topology.add_user(OUTPUTS_BROKER_USER, self.keys.outputs_broker_password() or "")
             self._has_set_password = True
         for tenant in {*tenants(self._records), *map(tenant_of, self._records.of(RetiredOutput))}:
             if any(each.get((OUTPUTS_BROKER_USER, tenant)) != _PERMISSION for each in brokers):
                 with contextlib.suppress(Missing):  # The broker lacks the tenant, until the next repair.
-                    await self._topology.permit(OUTPUTS_BROKER_USER, tenant, _PERMISSION, disconnect=False)
+                    await self.topology.permit(OUTPUTS_BROKER_USER, tenant, _PERMISSION, disconnect=False)
 
     async def tidy(self) -> None:
         """Deletes the queues from before an edit once they are empty, and stores which queues were lost."""
-        lost = self._queues.lost_outputs
+        lost = self.queues.lost_outputs
 
         def untidy() -> list[OutputRecord]:
             outputs = self._records.of(OutputRecord).values()
             return [each for each in outputs if each.earlier or each.queue_number is None or each.name in lost]
 
         if untidy():
-            async with self._writer.editing():
+            async with self.writer.editing():
                 for output in untidy():
                     lost_at = lost.get(output.name, output.queue_lost_at)
                     tidied = (await self._without_empty_queues(output)).model_copy(update={"queue_lost_at": lost_at})
                     if tidied != output:
-                        await self._writer.perform(Step(output, tidied))
+                        await self.writer.perform(Step(output, tidied))
                     lost.pop(output.name, None)
 
     async def finish_deletions(self) -> None:
         """Deletes a deleted output's queues, once the services have counted its backlog and its rejected messages."""
         for retired in list(self._records.of(RetiredOutput).values()):
-            async with self._writer.editing():
+            async with self.writer.editing():
                 name, unused = retired.name, retired.unused_by(self._records.of(OutputRecord).get(retired.name))
                 is_under_way = unused != retired.selections and abs(wall_s() - retired.at) < _ABANDONED_S
                 if is_under_way or self._records.of(RetiredOutput).get(name) != retired:
                     continue
                 for selection in unused:
-                    await self._queues.stop_filling(name, selection)
-            if unused and not await self._client.retire(name):
+                    await self.queues.stop_filling(name, selection)
+            if unused and not await self.client.retire(name):
                 continue
-            async with self._writer.editing():
+            async with self.writer.editing():
                 if self._records.of(RetiredOutput).get(name) == retired:
                     await self._delete(retired, unused)
 
     async def _delete(self, retired: RetiredOutput, unused: tuple[Selection, ...]) -> None:
         for selection in unused:
-            await self._topology.delete(selection_queue(retired.name, selection))
+            await self.topology.delete(selection_queue(retired.name, selection))
         tenant = tenant_of(retired.name)
         is_last = [*map(tenant_of, self._records.of(RetiredOutput))].count(tenant) == 1
         if is_last and tenant not in tenants(self._records) and self._records.was_deleted(TenantRecord, tenant):
-            await self._topology.remove_tenant(tenant)  # Its deletion has waited for this.
-        await self._store.delete(RetiredOutput, retired.name)
+            await self.topology.remove_tenant(tenant)  # Its deletion has waited for this.
+        await self.store.delete(RetiredOutput, retired.name)
 
     async def _without_empty_queues(self, output: OutputRecord) -> OutputRecord:
         if output.queue_number is None:  # The broker sheds from such a queue at a restart, and for a tenant's cap.
             return with_new_queue(output, output.selections, self._records)
         left = []
         for selection in output.earlier:
-            if await self._queues.stop_filling(output.name, selection):
-                await self._topology.delete(selection_queue(output.name, selection))
+            if await self.queues.stop_filling(output.name, selection):
+                await self.topology.delete(selection_queue(output.name, selection))
             else:
                 left.append(selection)
         return output.model_copy(update={"earlier": tuple(left)})

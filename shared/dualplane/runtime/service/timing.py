@@ -49,7 +49,7 @@ async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def first_to_end(*work: Coroutine[Any, Any, None]) -> None:
+async def first_to_end(*work: Coroutine[Any, Any, object]) -> None:
     """Runs them all until one ends, cancels the others, and raises what that one raised."""
     tasks = [asyncio.create_task(each) for each in work]
     try:
