@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, TypeAlias
 
 import typer
 from pydantic import BaseModel
@@ -20,6 +20,8 @@ from rich.text import Text
 from dualplane.schemas.errors import InvalidInput
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Report: TypeAlias = "str | Table | Iterable[Report]"
+"""A line, a table, or several of them."""
 
 # Without markup, so that a stream called [red] stays text.
 stdout = Console(markup=False, highlight=False, emoji=False)
@@ -39,22 +41,23 @@ def say(line: str) -> None:
         stderr.print(printable(line), soft_wrap=True)
 
 
-def report(line: str) -> None:
-    """Prints a line to standard output."""
-    print(printable(line), flush=True)
-
-
-def report_json(document: str) -> None:
-    print(document, flush=True)
-
-
-def report_reply(reply: BaseModel | dict[str, object], *lines: str, as_json: bool) -> None:
-    """Prints the reply as JSON, or else the lines that say the same to a person."""
-    if as_json:
-        report_json(reply.model_dump_json() if isinstance(reply, BaseModel) else json.dumps(reply))
+def report(text: Report) -> None:
+    """Prints to standard output. In a pipe, a table's row stays on one line however long it is."""
+    if isinstance(text, str):
+        print(printable(text), flush=True)
+    elif isinstance(text, Table):
+        (stdout if stdout.is_terminal else Console(width=1000)).print(text)
     else:
-        for line in lines:
-            report(line)
+        for part in text:
+            report(part)
+
+
+def report_reply(reply: BaseModel | dict[str, Any], text: Report, *, as_json: bool, **dump_options: Any) -> None:
+    """Prints the reply as JSON, or else the text that says the same to a person."""
+    if as_json:
+        print(reply.model_dump_json(**dump_options) if isinstance(reply, BaseModel) else json.dumps(reply), flush=True)
+    else:
+        report(text)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
@@ -64,12 +67,6 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     for row in rows:
         grid.add_row(*(Text(printable("-" if cell is None else str(cell))) for cell in row))
     return grid
-
-
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """In a pipe, a row stays on one line however long it is."""
-    console = stdout if stdout.is_terminal else Console(width=1000)
-    console.print(table(headings, rows))
 
 
 def counted(counts: Counter[str] | dict[str, int]) -> str:

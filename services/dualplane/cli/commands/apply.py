@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from dualplane.cli.site import LocalSite
-from dualplane.cli.terminal import Json, report, report_json, say, stderr
+from dualplane.cli.terminal import Json, report_reply, say, stderr
 from dualplane.client.gateway import GatewayClient
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.api.bodies import LoadFit
@@ -43,15 +43,9 @@ async def apply_and_report(
 ) -> None:
     async with contextlib.aclosing(gateway):
         applied = await site.apply(gateway, dry_run=dry_run, prune=prune)
-        if as_json:
-            report_json(applied.model_dump_json())
-        else:
-            for change in applied.changes:
-                report(f"{'would ' if dry_run else ''}{change.action} {change.kind} {change.name}")
-            if not applied.changes:
-                report("nothing to change")
-            for line in describe_fit(applied.fit) if applied.fit else ():
-                report(line)
+        changes = [f"{'would ' if dry_run else ''}{each.action} {each.kind} {each.name}" for each in applied.changes]
+        verdict = describe_fit(applied.fit) if applied.fit else ()
+        report_reply(applied, [changes or "nothing to change", verdict], as_json=as_json)
         if applied.not_pruned:
             say(f"not in the file, and kept without --prune: {', '.join(applied.not_pruned)}")
         if not dry_run:

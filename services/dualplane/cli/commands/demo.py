@@ -87,7 +87,7 @@ def demo(
         with stderr.status("starting NATS, RabbitMQ and the services"):
             local = stack.enter_context(LocalCluster(folder, workers=_WORKERS, disposable=True).running())
         stack.callback(stop_undisturbed)
-        asyncio.run(_run(Cluster(local.gateway()), local.gateway(), plan, _login_link(local.url, local.token)))
+        asyncio.run(_run(Cluster(local.gateway()), local.gateway(), plan))
 
 
 def _first_frame(source: str) -> tuple[SourceOptions, bytes]:
@@ -106,15 +106,10 @@ async def _in_memory(folder: Path, plan: _DemoPlan) -> None:
     from dualplane.cli.local.in_memory import MemoryCluster
 
     async with MemoryCluster(folder, workers=_WORKERS).running() as local:
-        await _run(local.client(), local.gateway(), plan, _login_link(local.url, local.token))
+        await _run(local.client(), local.gateway(), plan)
 
 
-def _login_link(url: str, token: str) -> str:
-    """A browser sends a fragment to no server, and this token ends with the demo."""
-    return f"{url}/#token={token}"
-
-
-async def _run(cluster: Cluster, gateway: GatewayClient, plan: _DemoPlan, dashboard: str) -> None:
+async def _run(cluster: Cluster, gateway: GatewayClient, plan: _DemoPlan) -> None:
     async with (
         contextlib.aclosing(cluster),
         contextlib.aclosing(gateway),
@@ -131,7 +126,8 @@ async def _run(cluster: Cluster, gateway: GatewayClient, plan: _DemoPlan, dashbo
             await LocalSite(Site(streams=dict.fromkeys(names, camera)), Path.cwd()).apply(gateway)
             first = await _first_result(results, cluster)
         say(f"{title}: {len(names)} camera{'s' * (len(names) > 1)} at {fps:g} frames/s, on {_WORKERS} workers")
-        say(f"dashboard: {dashboard}")
+        # A browser sends a fragment to no server, and this token ends with the demo.
+        say(f"dashboard: {gateway.url}/#token={gateway.token}")
         with _showing(as_json=plan.as_json) as display, contextlib.suppress(TimeoutError):
             display(first)
             async with asyncio.timeout(plan.seconds):

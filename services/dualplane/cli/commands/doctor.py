@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from dualplane.cli.gateway_calls import with_gateway
-from dualplane.cli.terminal import Json, print_table, report, report_json, say
+from dualplane.cli.terminal import Json, Report, report_reply, say, table
 from dualplane.client.gateway import GatewayClient
 from dualplane.policy.cluster.diagnosis import problems_of, warnings_of
 from dualplane.policy.placement.lanes import BYTES_PER_MEGABIT
@@ -31,10 +31,7 @@ def doctor(
 ) -> None:
     """Check the networks, clocks, brokers and devices. Exits with 1 if there is a problem."""
     checkup = with_gateway(lambda gateway: _examine(gateway, throughput))
-    if as_json:
-        report_json(checkup.model_dump_json(exclude={"broker"}))
-    else:
-        _print(checkup)
+    report_reply(checkup, _describe(checkup), as_json=as_json, exclude={"broker"})
     raise typer.Exit(1 if checkup.problems else 0)
 
 
@@ -56,7 +53,7 @@ async def _examine(gateway: GatewayClient, throughput: bool) -> Checkup:
     return checkup.model_copy(update={"services": services, "warnings": warnings_of(services), "problems": problems})
 
 
-def _print(checkup: Checkup) -> None:
+def _describe(checkup: Checkup) -> Iterator[Report]:
     services = checkup.services
     devices = [(s.name, d.id, d.name, "fails" if d.failure else "works") for s in services for d in s.devices]
     for headings, rows in (
@@ -65,15 +62,11 @@ def _print(checkup: Checkup) -> None:
         (("WORKER", "DEVICE", "NAME", "INFERENCE"), devices),
     ):
         if rows:
-            print_table(headings, rows)
-            report("")
+            yield table(headings, rows), ""
     if any(lane.nic and lane.nic.is_virtual for service in services for lane in service.lanes):
-        report("note: what carries a virtual interface cannot be seen from inside it; run this on each host as well")
-    for kind, found in (("warning", checkup.warnings), ("problem", checkup.problems)):
-        for each in found:
-            report(f"{kind}: {each}")
-    if not checkup.problems:
-        report("no problems, and no broker alarms")
+        yield "note: what carries a virtual interface cannot be seen from inside it; run this on each host as well"
+    yield [f"warning: {each}" for each in checkup.warnings]
+    yield [f"problem: {each}" for each in checkup.problems] or "no problems, and no broker alarms"
 
 
 def _management_rows(services: Sequence[ServiceCheck]) -> Iterator[Row]:

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from dualplane.cli.terminal import Json, progress_bars, report_json, report_reply
-from dualplane.cli.views.tables import print_jobs, summary
+from dualplane.cli.terminal import Json, progress_bars, report_reply
+from dualplane.cli.views.tables import jobs_table, summary
 from dualplane.client import InvalidInput, Job, Unavailable
 from dualplane.client.blocking import Cluster, connect
 from dualplane.schemas.api.jobs import JobList
@@ -74,10 +74,7 @@ def list_jobs(
     """Show jobs, with their progress and when they should start and end."""
     with connect() as cluster:
         jobs = cluster.jobs.list(ended=ended)
-    if as_json:
-        report_json(JobList(jobs=jobs).model_dump_json())
-    else:
-        print_jobs(jobs, time.time())
+    report_reply(JobList(jobs=jobs), jobs_table(jobs, time.time()) if jobs else "no jobs", as_json=as_json)
 
 
 @app.command()

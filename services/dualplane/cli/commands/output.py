@@ -8,8 +8,8 @@ from urllib.parse import urlencode
 import typer
 
 from dualplane.cli.gateway_calls import ask_gateway
-from dualplane.cli.terminal import Json, print_table, report, report_json, report_reply
-from dualplane.cli.views.tables import print_problem
+from dualplane.cli.terminal import Json, report_reply, table
+from dualplane.cli.views.tables import describe_problem
 from dualplane.client.gateway import route
 from dualplane.schemas.api.outputs import Discarded, OutputList, RejectedPage, Resent
 from dualplane.schemas.api.status import Problem
@@ -27,30 +27,22 @@ OnlyId = Annotated[str | None, typer.Option("--id", help="Only the message with 
 def list_outputs(as_json: Json = False) -> None:
     """List the outputs, with how many messages each has sent, kept and lost."""
     listed = ask_gateway(OutputList, "GET", "outputs")
-    if as_json:
-        report_json(listed.model_dump_json())
-        return
-    print_table(
-        ("OUTPUT", "STATE", "BACKLOG", "SENT", "KEPT", "SHED", "DISCARDED", "GAPS"),
-        [(o.name, o.state, o.backlog, o.sent, o.kept, o.shed, o.discarded, o.gaps) for o in listed.outputs],
-    )
-    for output in listed.outputs:
-        for problem in output.problems:
-            print_problem(Problem.of(output.name, problem))
+    headings = ("OUTPUT", "STATE", "BACKLOG", "SENT", "KEPT", "SHED", "DISCARDED", "GAPS")
+    rows = [(o.name, o.state, o.backlog, o.sent, o.kept, o.shed, o.discarded, o.gaps) for o in listed.outputs]
+    problems = (describe_problem(Problem.of(o.name, problem)) for o in listed.outputs for problem in o.problems)
+    report_reply(listed, [table(headings, rows), problems], as_json=as_json)
 
 
 @app.command()
 def rejected(name: Name, as_json: Json = False) -> None:
     """List the messages that the endpoint rejected and the output keeps. The JSON has their bodies."""
     messages = [message for page in _pages(RejectedPage, "GET", name) for message in page.messages]
-    if as_json:
-        report_json(RejectedPage(messages=messages).model_dump_json(exclude={"next"}))
-        return
     rows = [
         (m.id, f"{datetime.fromtimestamp(m.rejected_at, UTC):%Y-%m-%d %H:%M:%S} UTC", m.stream, m.type, m.reason)
         for m in messages
     ]
-    print_table(("ID", "REJECTED", "STREAM", "TYPE", "REASON"), rows)
+    text = table(("ID", "REJECTED", "STREAM", "TYPE", "REASON"), rows)
+    report_reply(RejectedPage(messages=messages), text, as_json=as_json, exclude={"next"})
 
 
 @app.command()
@@ -62,10 +54,7 @@ def resend(name: Name, only_id: OnlyId = None, as_json: Json = False) -> None:
         rejected=sum(page.rejected for page in pages),
         reason=next((page.reason for page in reversed(pages) if page.reason), None),
     )
-    if as_json:
-        report_json(total.model_dump_json(exclude={"next"}))
-    else:
-        report(f"sent {total.sent}")
+    report_reply(total, f"sent {total.sent}", as_json=as_json, exclude={"next"})
     if total.rejected:
         raise Refused(f"{total.rejected} rejected again and still kept, the last because {total.reason}")
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from dualplane.cli.terminal import Json, progress_bars, report, report_json, report_reply, say
+from dualplane.cli.terminal import Json, progress_bars, report_reply, say
 from dualplane.client import connect
 from dualplane.client.stream import Stream
 from dualplane.media.cameras.buffer import BufferedFrame, CameraBuffer
@@ -33,7 +33,7 @@ _LAST_SEND_S = 5.0
 
 
 def publish(
-    stream: Annotated[str, typer.Argument(help="TENANT/NAME")],
+    stream: Annotated[str, typer.Argument(help="TENANT/NAME. It is created if need be.")],
     sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Images, folders, videos, or one camera.")],
     model: Annotated[str | None, typer.Option(help="Needed for a new stream.")] = None,
     delivery: Annotated[Delivery | None, typer.Option(help="A new stream is live by default.")] = None,
@@ -80,13 +80,10 @@ def probe(
     from dualplane.media.probe import probe as look_at
 
     found = look_at(source_options(source, username, password_env, transport=transport, verify_tls=verify_tls))
-    if as_json:
-        report_json(found.model_dump_json())
-        return
     facts = [found.format, f"{found.width}x{found.height}"]
     facts += [f"{found.fps:g} frames/s"] if found.fps else []
     facts += [f"{found.frames} frames"] if found.frames else []
-    report(f"{found.source} works: {', '.join(facts)}")
+    report_reply(found, f"{found.source} works: {', '.join(facts)}", as_json=as_json)
 
 
 def source_options(source: str, username: str | None, password_env: str | None, **others: object) -> SourceOptions:
@@ -136,9 +133,8 @@ async def _publish_camera(
     async with connect() as cluster, cluster.publish(name, **options) as stream:
         with contextlib.closing(ReaderLauncher()) as launcher:
             buffer = CameraBuffer(live=stream.delivery == "live")
-            frames = await _CameraSender(Camera(launcher, source, fps, buffer, lambda: None), source, stream).run(
-                seconds
-            )
+            camera = Camera(launcher, source, fps, buffer, lambda: None)
+            frames = await _CameraSender(camera, source, stream).run(seconds)
     return {"stream": stream.name, "run": stream.run, "frames": frames}
 
 
@@ -149,7 +145,7 @@ class _CameraSender:
         self._stream = stream
         self._done = 0
         self._outages = 0
-        """They have a number in the backlog, and none in the run."""
+        """The camera's buffer numbers its outages like frames, but the run leaves them out."""
 
     async def run(self, seconds: float | None) -> int:
         """Returns how many frames were sampled."""

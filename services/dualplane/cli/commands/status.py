@@ -11,8 +11,8 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from dualplane.cli.terminal import Json, counted, moment, print_table, report, report_json, span
-from dualplane.cli.views.tables import print_jobs, print_problem, print_subscriptions
+from dualplane.cli.terminal import Json, Report, counted, moment, report_reply, span, table
+from dualplane.cli.views.tables import describe_problem, jobs_table, subscriptions_table
 from dualplane.client import Explanation, InvalidInput, Status, UsageReport
 from dualplane.client.blocking import connect
 from dualplane.schemas.api.status import TenantStatus
@@ -35,22 +35,16 @@ def status(
     """Show the workers, the streams, the subscriptions and any problems."""
     with connect() as cluster:
         current = cluster.status()
-    if as_json:
-        report_json(current.model_dump_json(include={"problems"} if problems else None))
-    else:
-        if not problems:
-            _print_tables(current)
-        for problem in current.problems:
-            print_problem(problem)
-        if not current.problems:
-            report("no problems")
-    raise typer.Exit(1 if problems and current.problems else 0)
+    listed = [describe_problem(problem) for problem in current.problems] or "no problems"
+    if problems:
+        report_reply(current, listed, as_json=as_json, include={"problems"})
+        raise typer.Exit(1 if current.problems else 0)
+    report_reply(current, [_tables(current), listed], as_json=as_json)
 
 
-def _print_tables(current: Status) -> None:
+def _tables(current: Status) -> Iterator[Report]:
     if current.stale_since:
-        report(f"These figures are from {moment(current.stale_since)}.")
-        report("")
+        yield f"These figures are from {moment(current.stale_since)}.", ""
     workers = [
         (
             w.name,
@@ -86,14 +80,11 @@ def _print_tables(current: Status) -> None:
         (("TENANT", "USED", "GUARANTEED", "CEILING", "WEIGHT", "STREAMS", "MAX QUEUED"), tenants),
     ):
         if rows:
-            print_table(headings, rows)
-            report("")
+            yield table(headings, rows), ""
     if current.subscriptions:
-        print_subscriptions(current.subscriptions)
-        report("")
+        yield subscriptions_table(current.subscriptions), ""
     if current.jobs:
-        print_jobs(current.jobs, time.time())
-        report("")
+        yield jobs_table(current.jobs, time.time()), ""
 
 
 def _queued(tenant: TenantStatus) -> str:
@@ -107,25 +98,20 @@ def explain(
     """Say why a stream runs where it does, where its time goes, why frames were shed, and how it has moved."""
     with connect() as cluster:
         found = cluster.explain(stream)
-    if as_json:
-        report_json(found.model_dump_json())
-        return
-    report(_headline(found))
+    report_reply(found, _explanation(found), as_json=as_json)
+
+
+def _explanation(found: Explanation) -> Iterator[Report]:
+    yield _headline(found)
     if found.problems:
-        report("")
-        report("Problems")
-    for problem in found.problems:
-        print_problem(problem, indent="  ")
+        yield "", "Problems", [f"  {line}" for problem in found.problems for line in describe_problem(problem)]
     for title, lines in (
         ("Placement", _placement(found)),
         (f"Time, over the last {RECENT_S:g} s", _time(found)),
         ("Frames, since its worker took it", _frames(found)),
         ("Last moves", _moves(found, time.time())),
     ):
-        report("")
-        report(title)
-        for line in lines:
-            report(f"  {line}")
+        yield "", title, [f"  {line}" for line in lines]
 
 
 def _headline(found: Explanation) -> str:
@@ -191,12 +177,10 @@ def usage(
         raise InvalidInput("--csv and --json exclude each other; give one")
     with connect() as cluster:
         used = cluster.usage(since=since, until=until, by_day=by_day)
-    if as_json:
-        report_json(used.model_dump_json())
-    elif as_csv:
+    if as_csv:
         print(to_csv(used), end="")
     else:
-        _print_usage(used, by_day)
+        report_reply(used, _usage_table(used, by_day), as_json=as_json)
 
 
 def to_csv(used: UsageReport) -> str:
@@ -211,7 +195,7 @@ def to_csv(used: UsageReport) -> str:
     return text.getvalue()
 
 
-def _print_usage(used: UsageReport, by_day: bool) -> None:
+def _usage_table(used: UsageReport, by_day: bool) -> Iterator[Report]:
     headings = ("DAY", "TENANT", "DEVICE-SECONDS", "FRAMES", "BYTES", "BY DEVICE")
     rows = [
         (
@@ -225,5 +209,5 @@ def _print_usage(used: UsageReport, by_day: bool) -> None:
         for row in used.rows
     ]
     first = 0 if by_day else 1
-    report(f"from {used.since} to {used.until}, in UTC")
-    print_table(headings[first:], [row[first:] for row in rows])
+    yield f"from {used.since} to {used.until}, in UTC"
+    yield table(headings[first:], [row[first:] for row in rows])

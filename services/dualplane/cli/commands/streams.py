@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from dualplane.cli.gateway_calls import ask_gateway, without_secret
-from dualplane.cli.terminal import Json, report, report_json, report_reply, say
+from dualplane.cli.terminal import Json, report_reply, say
 from dualplane.cli.views.results import report_result
-from dualplane.cli.views.tables import print_subscriptions
+from dualplane.cli.views.tables import subscriptions_table
 from dualplane.client import blocking, connect
 from dualplane.client.gateway import route
 from dualplane.schemas.api.bodies import TokenInfo, Transfer
@@ -45,12 +45,8 @@ def list_subscriptions(as_json: Json = False) -> None:
     """List the durable subscriptions, each with its backlog, its reader and its owner."""
     with blocking.connect() as cluster:
         subscriptions = cluster.subscriptions()
-    if as_json:
-        report_json(SubscriptionList(subscriptions=subscriptions).model_dump_json())
-    elif subscriptions:
-        print_subscriptions(subscriptions)
-    else:
-        report("no durable subscriptions")
+    text = subscriptions_table(subscriptions) if subscriptions else "no durable subscriptions"
+    report_reply(SubscriptionList(subscriptions=subscriptions), text, as_json=as_json)
 
 
 @subscription_app.command()

@@ -7,7 +7,7 @@ from urllib.parse import quote
 import typer
 
 from dualplane.cli.gateway_calls import ask_gateway, without_secret
-from dualplane.cli.terminal import Json, print_table, report, report_json, report_reply, say
+from dualplane.cli.terminal import Json, report_reply, say, table
 from dualplane.schemas.api.bodies import CreatedToken, RotatedToken, TokenInfo, TokenList, TokenRequest
 from dualplane.schemas.errors import validated
 from dualplane.schemas.records.cluster import Role
@@ -26,10 +26,8 @@ def create(
 ) -> None:
     """Create a token and print it. Only its hash is stored."""
     created = ask_gateway(CreatedToken, "POST", "tokens", validated(TokenRequest, name=name, role=role, tenant=tenant))
-    if as_json:
-        report_json(created.model_dump_json())
-    else:
-        report(created.token)
+    report_reply(created, created.token, as_json=as_json)
+    if not as_json:
         say(f"created {_described(created)}; it cannot be shown again. Its AMQP user is {created.username}")
 
 
@@ -37,14 +35,11 @@ def create(
 def list_tokens(as_json: Json = False) -> None:
     """List the tokens that were created. The cluster's first admin token is not among them."""
     listed = ask_gateway(TokenList, "GET", "tokens")
-    if as_json:
-        report_json(listed.model_dump_json())
-        return
     rows = [
         (t.id, t.name, t.role, t.tenant or "*", f"{datetime.fromtimestamp(t.created_at, UTC):%Y-%m-%d %H:%M} UTC")
         for t in listed.tokens
     ]
-    print_table(("ID", "NAME", "ROLE", "TENANT", "CREATED"), rows)
+    report_reply(listed, table(("ID", "NAME", "ROLE", "TENANT", "CREATED"), rows), as_json=as_json)
 
 
 @app.command()
@@ -61,10 +56,9 @@ def revoke(
 def rotate_admin(as_json: Json = False) -> None:
     """Replace the cluster's first admin token, and print the new one. The old one never works again."""
     rotated = ask_gateway(RotatedToken, "POST", "admin-token")
+    report_reply(rotated, rotated.token, as_json=as_json)
     if as_json:
-        report_json(rotated.model_dump_json())
         return
-    report(rotated.token)
     say("replaced the admin token; give the new one to whatever used the old one, such as DUALPLANE_TOKEN")
     if rotated.pending:
         say(f"RabbitMQ takes the old one until the gateway reaches it: {rotated.pending}")

@@ -1,9 +1,8 @@
 """`dualplane trace`: try the predictor or the queue on a job trace, with no cluster."""
 
-import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,14 +10,14 @@ import typer
 
 from dualplane.cli.terminal import (
     Json,
+    Report,
     check_plot_file,
     counted,
-    print_table,
     printable,
     progress_bars,
-    report,
-    report_json,
+    report_reply,
     say,
+    table,
 )
 from dualplane.forecast.evaluation import Evaluation
 from dualplane.forecast.scoring import FEWEST_JOBS, can_train
@@ -49,14 +48,10 @@ def evaluate(
     else:
         method, scores = "network", _train_and_score(evaluation)
     counts = {"jobs": jobs, "train_jobs": len(split.train), "tune_jobs": len(split.tune), "test_jobs": len(split.test)}
-    if as_json:
-        report_json(json.dumps({"method": method, **scores, **counts, "baselines": baselines}))
-        return
-    report("{jobs} jobs: {train_jobs} to train, {tune_jobs} to tune, {test_jobs} to test".format(**counts))
-    print_table(
-        ("ESTIMATOR", "MAE OF LN", "RMSE OF LN", "WITHIN 25%", "IN THE 80% INTERVAL"),
-        [_row(name, scored) for name, scored in (baselines | {method: scores}).items()],
-    )
+    headline = "{jobs} jobs: {train_jobs} to train, {tune_jobs} to tune, {test_jobs} to test".format(**counts)
+    rows = [_row(name, scored) for name, scored in (baselines | {method: scores}).items()]
+    text = headline, table(("ESTIMATOR", "MAE OF LN", "RMSE OF LN", "WITHIN 25%", "IN THE 80% INTERVAL"), rows)
+    report_reply({"method": method, **scores, **counts, "baselines": baselines}, text, as_json=as_json)
 
 
 def _train_and_score(evaluation: Evaluation) -> dict[str, float]:
@@ -112,10 +107,7 @@ def replay(
         "work_per_gpu_gain": blind and work_gain(ours, blind),
         "policies": {name: each._asdict() for name, each in figures.items()},
     }
-    if as_json:
-        report_json(json.dumps(result))
-    else:
-        _show(result)
+    report_reply(result, _describe(result), as_json=as_json)
     if plot:
         from dualplane.simulator.replay.plot import plot_waits
 
@@ -175,12 +167,12 @@ def _headline(result: dict[str, Any]) -> str:
     return f"{result['jobs']:,} jobs on {counted(result['gpus'])}, in {shares}{speeds}"
 
 
-def _show(result: dict[str, Any]) -> None:
-    report(_headline(result))
+def _describe(result: dict[str, Any]) -> Iterator[Report]:
+    yield _headline(result)
     if result["jobs_narrowed"]:
-        report(f"{result['jobs_narrowed']:,} jobs were wider than their pool, and ran for longer on fewer GPUs")
+        yield f"{result['jobs_narrowed']:,} jobs were wider than their pool, and ran for longer on fewer GPUs"
     times = ("mean_wait_s", "p99_wait_s", "max_wait_s", "mean_completion_s")
-    print_table(
+    yield table(
         ("policy", "mean wait", "p99 wait", "longest wait", "mean completion", "waited", "work per GPU"),
         (
             (name, *(f"{each[key]:,.0f} s" for key in times), f"{each['waited']:.0%}", f"{each['work_per_gpu']:.2f}")

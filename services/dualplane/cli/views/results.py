@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter
 from datetime import datetime
 
-from dualplane.cli.terminal import counted, report, report_json
+from dualplane.cli.terminal import counted, report_reply
 from dualplane.schemas.wire.results import OK, Event, Result
 
 _CLASSES_SHOWN = 3
@@ -23,12 +23,9 @@ def findings(result: Result) -> str:
 
 
 def report_result(result: Result, *, as_json: bool) -> None:
-    if as_json:
-        report_json(result.model_dump_json())
-    else:
-        events = "".join(f"  [{_event_text(event)}]" for event in result.events)
-        when = _local_time(result.captured_at)
-        report(f"{when}  {result.stream}  #{result.seq}  {result.status}  {findings(result)}{events}")
+    events = "".join(f"  [{_event_text(event)}]" for event in result.events)
+    frame = f"{_local_time(result.captured_at)}  {result.stream}  #{result.seq}"
+    report_reply(result, f"{frame}  {result.status}  {findings(result)}{events}", as_json=as_json)
 
 
 def _local_time(unix_s: float | None) -> str:

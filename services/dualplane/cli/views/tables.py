@@ -1,28 +1,25 @@
 """Problems, jobs and subscriptions, as several commands print them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from dualplane.cli.terminal import moment, print_table, report, span
+from dualplane.cli.terminal import Report, moment, span, table
 from dualplane.schemas.api.jobs import Job
 from dualplane.schemas.api.status import Problem, SubscriptionStatus
 
 _STREAMS_SHOWN = 5
 
 
-def print_problem(problem: Problem, indent: str = "") -> None:
-    report(f"{indent}{problem.subject}: {problem.message}")
+def describe_problem(problem: Problem) -> Iterator[str]:
+    yield f"{problem.subject}: {problem.message}"
     if problem.streams and problem.subject != f"stream {problem.streams[0]}":
         more = len(problem.streams) - _STREAMS_SHOWN
-        report(f"{indent}  {', '.join(problem.streams[:_STREAMS_SHOWN])}" + (f" and {more} more" if more > 0 else ""))
+        yield f"  {', '.join(problem.streams[:_STREAMS_SHOWN])}" + (f" and {more} more" if more > 0 else "")
     if problem.since is not None:
-        report(f"{indent}  since: {moment(problem.since)}")
-    report(f"{indent}  fix: {problem.fix}")
+        yield f"  since: {moment(problem.since)}"
+    yield f"  fix: {problem.fix}"
 
 
-def print_jobs(jobs: Sequence[Job], now: float) -> None:
-    if not jobs:
-        report("no jobs")
-        return
+def jobs_table(jobs: Sequence[Job], now: float) -> Report:
     rows = [
         (
             job.id,
@@ -37,7 +34,7 @@ def print_jobs(jobs: Sequence[Job], now: float) -> None:
         )
         for job in jobs
     ]
-    print_table(("JOB", "TENANT", "NAME", "RUNS", "STATE", "DONE", "START", "END", "WHY"), rows)
+    return table(("JOB", "TENANT", "NAME", "RUNS", "STATE", "DONE", "START", "END", "WHY"), rows)
 
 
 def summary(job: Job) -> str:
@@ -52,9 +49,9 @@ def _when(at: float | None, predicted: float | None, now: float) -> str | None:
     return None if predicted is None else f"in about {span(predicted - now)}" if predicted > now else "soon"
 
 
-def print_subscriptions(subscriptions: Iterable[SubscriptionStatus]) -> None:
+def subscriptions_table(subscriptions: Iterable[SubscriptionStatus]) -> Report:
     rows = [(s.name, s.pattern, s.queue, s.backlog, _fill(s), _reader(s), s.owner or "none") for s in subscriptions]
-    print_table(("SUBSCRIPTION", "PATTERN", "QUEUE", "BACKLOG", "FULL", "READER", "OWNER"), rows)
+    return table(("SUBSCRIPTION", "PATTERN", "QUEUE", "BACKLOG", "FULL", "READER", "OWNER"), rows)
 
 
 def _fill(subscription: SubscriptionStatus) -> str | None:
