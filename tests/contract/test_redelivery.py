@@ -38,7 +38,7 @@ class Subscription:
         consumer = await eventually(attempt)
         await eventually(lambda: len(got) >= count)
         for index in acks:
-            await consumer.ack_one(got[index].tag)
+            await consumer.ack(got[index].tag, multiple=False)
         await eventually(lambda: self.waits(consumer.backlog - min(count + len(acks), consumer.backlog)))
         await consumer.close()
         return [decode(each.body, ResultBatch).outcomes[0].seq for each in got[:count]]

@@ -17,15 +17,7 @@ from dualplane.runtime.data.brokers import DataPlanes, close_all
 from dualplane.runtime.delivery.producer import Producer
 from dualplane.runtime.delivery.subscriber import Subscriber, subscriber_for
 from dualplane.runtime.net.addresses import apply_lanes
-from dualplane.schemas.api.bodies import (
-    Broker,
-    Cursor,
-    Feed,
-    StreamLocation,
-    StreamOptions,
-    Subscribe,
-    SubscriptionLocation,
-)
+from dualplane.schemas.api import bodies
 from dualplane.schemas.api.status import Explanation, Status, SubscriptionList, SubscriptionStatus
 from dualplane.schemas.api.usage import Period, UsageReport
 from dualplane.schemas.errors import DualplaneError, validated
@@ -35,7 +27,7 @@ from dualplane.schemas.wire.results import Result
 
 log = logging.getLogger(__name__)
 
-PlanesFactory = Callable[[Broker], DataPlanes]
+PlanesFactory = Callable[[bodies.Broker], DataPlanes]
 
 _HEARTBEAT_S = 10  # Generous, since the user's code shares our event loop.
 
@@ -71,7 +63,7 @@ class Cluster:
         self._make_planes = make_planes or self._rabbit_planes
         self._lanes = lanes or os.environ.get("DUALPLANE_LANES")
         self._throttle = throttle
-        self._planes: dict[Broker, DataPlanes] = {}
+        self._planes: dict[bodies.Broker, DataPlanes] = {}
 
     @contextlib.asynccontextmanager
     async def publish(
@@ -93,7 +85,7 @@ class Cluster:
         """
         name = checked(scoped_name, stream)
         options = validated(
-            StreamOptions,
+            bodies.StreamOptions,
             model=model,
             delivery=delivery,
             fps=fps,
@@ -103,7 +95,7 @@ class Cluster:
             track=track,
         )
         location = await self._gateway.ask(
-            StreamLocation, "PUT", route("streams", name), options, timeout_s=MODEL_TIMEOUT_S
+            bodies.StreamLocation, "PUT", route("streams", name), options, timeout_s=MODEL_TIMEOUT_S
         )
         planes, run_manager = self._planes_of(location.broker), GatewayRunManager(name, self._gateway)
         producer = Producer(name, location.queue, planes, run_manager, throttle=self._throttle)
@@ -119,11 +111,11 @@ class Cluster:
         while nobody reads. The next reader carries on after the last result taken, or, if this block ends with an
         exception, a little before it.
         """
-        wanted = validated(Subscribe, pattern=pattern, durable=durable)
-        location = await self._gateway.ask(SubscriptionLocation, "POST", "subscriptions", wanted)
+        wanted = validated(bodies.Subscribe, pattern=pattern, durable=durable)
+        location = await self._gateway.ask(bodies.SubscriptionLocation, "POST", "subscriptions", wanted)
 
-        async def ask(again: Subscribe) -> list[Feed]:
-            return (await self._gateway.ask(SubscriptionLocation, "POST", "subscriptions", again)).feeds
+        async def ask(again: bodies.Subscribe) -> list[bodies.Feed]:
+            return (await self._gateway.ask(bodies.SubscriptionLocation, "POST", "subscriptions", again)).feeds
 
         subscriber = subscriber_for(wanted, location.feeds, location.reader, self._planes_of(location.broker), ask)
         await subscriber.open()
@@ -180,7 +172,7 @@ class Cluster:
 
     async def _save_cursors(self, durable: str, subscriber: Subscriber) -> None:
         for tenant in subscriber.tenants:
-            cursor = Cursor.model_construct(positions=subscriber.sequencer.cursor(tenant))
+            cursor = bodies.Cursor.model_construct(positions=subscriber.sequencer.cursor(tenant))
             try:
                 await self._gateway.call(
                     "PUT", route("subscriptions", subscription_name(tenant, durable), "cursor"), cursor
@@ -188,12 +180,12 @@ class Cluster:
             except DualplaneError as error:
                 log.warning("the next reader of %s may see a few results again: %s", durable, error)
 
-    def _planes_of(self, broker: Broker) -> DataPlanes:
+    def _planes_of(self, broker: bodies.Broker) -> DataPlanes:
         if broker not in self._planes:
             self._planes[broker] = self._make_planes(broker)
         return self._planes[broker]
 
-    def _rabbit_planes(self, broker: Broker) -> DataPlanes:
+    def _rabbit_planes(self, broker: bodies.Broker) -> DataPlanes:
         from dualplane.runtime.data.rabbit.plane import rabbit_planes  # Only now, since many programs need no broker.
 
         urls, login = apply_lanes(broker.url, self._lanes), (broker.username, self._gateway.token)

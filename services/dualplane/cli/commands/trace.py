@@ -25,7 +25,7 @@ from dualplane.forecast.traces.reader import read_trace
 from dualplane.policy.jobs.facts import JobFacts
 from dualplane.schemas.errors import InvalidInput
 from dualplane.simulator.replay import cluster
-from dualplane.simulator.replay.cluster import Throughputs, replay_jobs
+from dualplane.simulator.replay.cluster import replay_jobs
 from dualplane.simulator.replay.engine import FIFO, TYPE_BLIND, Policy, metrics_of, simulate, wait_cut, work_gain
 from dualplane.simulator.replay.inputs import MOST_GPUS, read_quotas, read_throughputs
 
@@ -83,9 +83,10 @@ def replay(
     if plot:
         check_plot_file(plot)
     throughputs = read_throughputs(speeds) if speeds else None
-    supply = _supply(gpus or [], throughputs)
+    kinds = [*next(iter(throughputs.values()))] if throughputs else []
+    supply = _supply(gpus or [], kinds)
     jobs = _gpu_jobs(read_trace(file))
-    pools = _pools(jobs, supply, read_quotas(tenants) if tenants else None, throughputs)
+    pools = _pools(jobs, supply, read_quotas(tenants) if tenants else None, kinds)
     replayed = replay_jobs(jobs, pools, throughputs)
     shared = cluster.pooled(pools)
 
@@ -114,8 +115,7 @@ def replay(
         plot_waits(runs_by_policy, printable(f"{file.name}: {_headline(result)}"), plot)
 
 
-def _supply(words: Sequence[str], throughputs: Throughputs | None) -> dict[str, int]:
-    kinds = [*next(iter(throughputs.values()))] if throughputs else []
+def _supply(words: Sequence[str], kinds: list[str]) -> dict[str, int]:
     supply: dict[str, int] = {}
     for word in words:
         match = re.fullmatch(r"(?:(.+)=)?([0-9]{1,7})", word.strip())
@@ -142,7 +142,7 @@ def _gpu_jobs(jobs: list[JobFacts]) -> list[JobFacts]:
 
 
 def _pools(
-    jobs: Sequence[JobFacts], supply: dict[str, int], quotas: dict[str, int] | None, throughputs: Throughputs | None
+    jobs: Sequence[JobFacts], supply: dict[str, int], quotas: dict[str, int] | None, kinds: list[str]
 ) -> cluster.Pools:
     if supply and quotas is None:
         return {cluster.EVERYONE: supply}
@@ -152,9 +152,7 @@ def _pools(
     if missing := [tenant for tenant in tenants if tenant not in quotas]:
         raise InvalidInput(f"--tenants lacks {missing[0]!r}, which has {tenants[missing[0]]} jobs; add a row for it")
     if not supply:
-        return cluster.in_equal_parts(
-            quotas, [*next(iter(throughputs.values()))] if throughputs else [cluster.ONE_KIND]
-        )
+        return cluster.in_equal_parts(quotas, kinds or [cluster.ONE_KIND])
     pools = cluster.in_proportion(quotas, supply)
     if empty := [tenant for tenant in tenants if not pools[tenant]]:
         raise InvalidInput(f"the share of {empty[0]!r} is less than one GPU; raise --gpus, or leave --tenants out")

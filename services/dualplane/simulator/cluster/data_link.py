@@ -211,11 +211,8 @@ class _LinkLease:
         feedback: bytes | None = self._at_broker.take_feedback()
         return feedback
 
-    async def ack(self, tag: int) -> None:
-        await self._quietly(lambda _: self._at_broker.ack(tag))
-
-    async def ack_one(self, tag: int) -> None:
-        await self._quietly(lambda _: self._at_broker.ack_one(tag))
+    async def ack(self, tag: int, *, multiple: bool = True) -> None:
+        await self._quietly(lambda _: self._at_broker.ack(tag, multiple=multiple))
 
     async def close(self) -> None:
         self.lost.set()

@@ -11,11 +11,13 @@ from dualplane.runtime.data.plane import (
     BrokerNode,
     Caps,
     DataPlane,
+    Locked,
     Permission,
     Permissions,
     QueueContents,
     Topology,
 )
+from dualplane.runtime.service.timing import backoff, now_s
 from dualplane.schemas.control.checkup import LaneCheck
 from dualplane.schemas.control.heartbeat import Alarm, LaneReport
 from dualplane.schemas.errors import DualplaneError, NotFound, Unauthorized, Unavailable
@@ -29,6 +31,7 @@ DataPlanes = Mapping[str, DataPlane]
 
 BROKER_FAILURES = (Unavailable, NotFound, Unauthorized)
 """How a broker fails that is down, or that is back and lacks what was made meanwhile."""
+_PREDECESSOR_WAIT_S = 1.0
 
 
 async def on_each(
@@ -56,6 +59,18 @@ async def on_first(brokers: Iterable[Broker], call: Callable[[Broker], Awaitable
         with contextlib.suppress(*BROKER_FAILURES):
             return await call(broker)
     return await call(last)
+
+
+async def take_when_free(take_lease: Callable[[], Awaitable[None]]) -> bool:
+    """Whether it got the lease. It waits a moment, since a holder that has just died may still have it."""
+    give_up_s, pauses = now_s() + _PREDECESSOR_WAIT_S, backoff()
+    while True:
+        with contextlib.suppress(Locked):
+            await take_lease()
+            return True
+        if now_s() > give_up_s:
+            return False
+        await asyncio.sleep(next(pauses))
 
 
 async def ping_any(planes: DataPlanes) -> None:

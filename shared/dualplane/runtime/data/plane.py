@@ -123,11 +123,8 @@ class Consumer(Lease, Protocol):
     async def send_feedback(self, feedback: bytes) -> None:
         """Sends a frame queue's producer a message, such as to slow down. Best effort, and never raises."""
 
-    async def ack(self, tag: int) -> None:
-        """Acknowledges all up to and including `tag`. Never raises: at worst they are delivered again."""
-
-    async def ack_one(self, tag: int) -> None:
-        """The same for that message alone."""
+    async def ack(self, tag: int, *, multiple: bool = True) -> None:
+        """Acknowledges `tag`, and with `multiple` all before it. Never raises: at worst they are delivered again."""
 
 
 class Sender(Lease, Protocol):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from dualplane.policy.streams.overload import Throttle
-from dualplane.runtime.data.brokers import BROKER_FAILURES, DataPlanes, brokers_for, on_each, on_first
+from dualplane.runtime.data.brokers import BROKER_FAILURES, DataPlanes, brokers_for, on_each, on_first, take_when_free
 from dualplane.runtime.data.plane import Full, Locked, Missing, Sender
 from dualplane.runtime.service.timing import backoff, now_s, wall_s
 from dualplane.schemas.api.bodies import OpenedRun
@@ -27,7 +27,6 @@ log = logging.getLogger(__name__)
 
 OUTAGE_LIMIT_S = 60.0
 BLOCKED_AFTER_S = 2.0
-_PREDECESSOR_WAIT_S = 1.0  # A producer that has just died may hold the lease for a moment longer.
 _CLOSE_TIMEOUT_S = 5.0
 
 
@@ -68,13 +67,11 @@ class DirectRunManager:
 
     async def _announce(self, notice: RunNotice) -> None:
         """Through one broker only: a copy that a later reader found would reopen a run that has been answered."""
-        await on_first(brokers_for(self._stream, self._planes), lambda broker: self._publish(broker, notice))
-
-    async def _publish(self, broker: str, notice: RunNotice) -> None:
+        tenant, keys = tenant_of(self._stream), [routing_key(self._stream)]
+        planes = [self._planes[broker] for broker in brokers_for(self._stream, self._planes)]
         # A full subscription must not keep a producer out, and a lossless run needs no notice.
         with contextlib.suppress(Full):
-            keys = [routing_key(self._stream)]
-            await self._planes[broker].publish(tenant_of(self._stream), keys, encode(notice), persistent=True)
+            await on_first(planes, lambda plane: plane.publish(tenant, keys, encode(notice), persistent=True))
 
 
 class BrokerFailover:
@@ -184,15 +181,8 @@ class Producer:
         return is_trying and isinstance(self._unconfirmed, Frame) and now_s() - self._offered_s >= BLOCKED_AFTER_S
 
     async def take_lease(self) -> None:
-        give_up_s = now_s() + _PREDECESSOR_WAIT_S
-        for pause_s in backoff():
-            try:
-                await self._failover.open()
-                break
-            except Locked:
-                if now_s() > give_up_s:
-                    raise self._other_producer_error() from None
-                await asyncio.sleep(pause_s)
+        if not await take_when_free(self._failover.open):
+            raise self._other_producer_error()
 
     async def open(self) -> None:
         await self.take_lease()

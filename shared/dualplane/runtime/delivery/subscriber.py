@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, Self, cast
 
-from dualplane.runtime.data.brokers import DataPlanes, on_each
+from dualplane.runtime.data.brokers import DataPlanes, on_each, take_when_free
 from dualplane.runtime.data.plane import PREFETCH, Consumer, DataPlane, Delivered, Locked, Missing
 from dualplane.runtime.delivery.redelivery import Progress, Returned, in_order, next_step
 from dualplane.runtime.delivery.sequencer import Arrival, ResultSequencer
@@ -24,8 +24,6 @@ log = logging.getLogger(__name__)
 
 Relocate = Callable[[Queue], Awaitable[Queue]]
 """Replaces a queue that the broker no longer has, or raises."""
-
-_PREDECESSOR_WAIT_S = 1.0  # A reader that has just died may hold the lease for a moment longer.
 
 Discover = Callable[[list[str]], Awaitable[Sequence[Feed]]]
 """Gives the feeds of the tenants other than these."""
@@ -85,14 +83,8 @@ class QueueReader:
         self._resized.set()
 
     async def open(self) -> None:
-        give_up_s = now_s() + _PREDECESSOR_WAIT_S
-        for pause_s in backoff():
-            with contextlib.suppress(Locked):
-                await self._consume()
-                return
-            if now_s() > give_up_s:
-                raise Refused("the durable subscription has another reader; stop that one, or use another name")
-            await asyncio.sleep(pause_s)
+        if not await take_when_free(self._consume):
+            raise Refused("the durable subscription has another reader; stop that one, or use another name")
 
     async def run(self, relocate: Relocate) -> None:
         while True:
@@ -253,7 +245,7 @@ class Subscriber:
     def _sort(self, reader: QueueReader, arrival: Arrival) -> None:
         assert reader.consumer is not None
         for message, tag in in_order(reader.take_collected(), self.sequencer):
-            ack = None if tag is None else partial(reader.consumer.ack_one, tag)
+            ack = None if tag is None else partial(reader.consumer.ack, tag, multiple=False)
             self._batches.append(_Batch(reader, self.sequencer.read(message, arrival, reader), ack))
         if arrival == "sorted":
             self._batches.append(_Batch(reader, self.sequencer.catch_up(reader)))

@@ -253,15 +253,8 @@ def body_length(scope: Scope) -> int | None:
     return None if "transfer-encoding" in headers else int(headers.get("content-length", 0))
 
 
-def with_deadlines(app: ASGIApp) -> ASGIApp:
-    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-        await _TimedRequest(scope, receive, send).serve(app)
-
-    return serve
-
-
 class _TimedRequest:
-    """Only time spent waiting for the client counts, and not the time that the route takes."""
+    """Serves one request with deadlines. Only time spent waiting for the client counts, and not the route's own."""
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope = scope
@@ -422,7 +415,7 @@ class HttpServer:
 
     async def serve(self, app: ASGIApp) -> None:
         config = uvicorn.Config(
-            with_deadlines(app),
+            lambda scope, receive, send: _TimedRequest(scope, receive, send).serve(app),
             interface="asgi3",
             log_config=None,
             access_log=False,

@@ -6,7 +6,7 @@ import random
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from dualplane.runtime.data.plane import (
     PREFETCH,
@@ -40,13 +40,6 @@ class StoredMessage(NamedTuple):
     returns: int = 0
 
 
-class LeaseHolder(Protocol):
-    """A consumer's or a producer's lease, as its queue sees it."""
-
-    def end(self) -> None:
-        """The lease is over."""
-
-
 @dataclass
 class _Consumer:
     receive: Callable[[Delivered], None]
@@ -67,8 +60,8 @@ class MemoryQueue:
     ready_bytes: int = 0
     checkpoint: bytes | None = None
     feedback: bytes | None = None
-    consumers: dict[LeaseHolder, _Consumer] = field(default_factory=dict)
-    producer: LeaseHolder | None = None
+    consumers: dict["_Lease", _Consumer] = field(default_factory=dict)
+    producer: "_Lease | None" = None
     counter: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
 
     @property
@@ -92,20 +85,17 @@ class MemoryQueue:
         while not self.spec.lossless and self._over_limit():
             self._pop()
 
-    def attach(self, holder: LeaseHolder, receive: Callable[[Delivered], None], prefetch: int) -> None:
+    def attach(self, holder: "_Lease", receive: Callable[[Delivered], None], prefetch: int) -> None:
         self.consumers[holder] = _Consumer(receive, prefetch)
         self._deliver()
 
-    def ack(self, holder: LeaseHolder, tag: int) -> None:
-        consumer = self.consumers[holder]
-        consumer.unacked = {held: message for held, message in consumer.unacked.items() if held > tag}
+    def ack(self, holder: "_Lease", tag: int, *, multiple: bool = True) -> None:
+        unacked = self.consumers[holder].unacked
+        for done in [held for held in unacked if held <= tag] if multiple else [tag]:
+            unacked.pop(done, None)
         self._deliver()
 
-    def ack_one(self, holder: LeaseHolder, tag: int) -> None:
-        self.consumers[holder].unacked.pop(tag, None)
-        self._deliver()
-
-    def release(self, holder: LeaseHolder) -> None:
+    def release(self, holder: "_Lease") -> None:
         if self.producer is holder:
             self.producer = None
         if consumer := self.consumers.pop(holder, None):
@@ -310,13 +300,9 @@ class _Lease:
             self._queue.release(self)
             self._plane.leases.remove(self)
 
-    async def ack(self, tag: int) -> None:
+    async def ack(self, tag: int, *, multiple: bool = True) -> None:
         if not self.lost.is_set():
-            self._queue.ack(self, tag)
-
-    async def ack_one(self, tag: int) -> None:
-        if not self.lost.is_set():
-            self._queue.ack_one(self, tag)
+            self._queue.ack(self, tag, multiple=multiple)
 
     async def send_feedback(self, feedback: bytes) -> None:
         self._queue.feedback = feedback

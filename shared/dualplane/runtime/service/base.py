@@ -155,12 +155,10 @@ class Service(Actor[MailboxMessage]):
     async def _answer_checkups(self) -> None:
         while True:
             request = await self._checkups.get()
-            found = (
-                Findings() if request.depth == "clock" else await self.examine(throughput=request.depth == "throughput")
-            )
-            await self.send(
-                inbox("gateway", request.gateway), CheckupReply(ticket=request.ticket, now=wall_s(), findings=found)
-            )
+            throughput = request.depth == "throughput"
+            found = Findings() if request.depth == "clock" else await self.examine(throughput=throughput)
+            reply = CheckupReply(ticket=request.ticket, now=wall_s(), findings=found)
+            await self.send(inbox("gateway", request.gateway), reply)
 
     async def _send_heartbeats(self) -> None:
         loop = asyncio.get_running_loop()
@@ -168,9 +166,8 @@ class Service(Actor[MailboxMessage]):
             self._heartbeat_due.clear()
             heartbeat = self.heartbeat()
             if refusals := self.control.refusals:
-                heartbeat = heartbeat.model_copy(
-                    update={"problems": [*dict.fromkeys([*heartbeat.problems, *refusals])]}
-                )
+                problems = [*dict.fromkeys([*heartbeat.problems, *refusals])]
+                heartbeat = heartbeat.model_copy(update={"problems": problems})
             await self.send(HEARTBEATS, heartbeat)
             # A pause even if `heartbeat_now` is called at once. It grows with the heartbeat, which many must read.
             soonest_s = now_s() + HEARTBEAT_PERIOD_S * min(0.1 + len(heartbeat.streams) / _LONG_HEARTBEAT_STREAMS, 0.9)

@@ -10,7 +10,7 @@ import math
 import re
 import ssl
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,17 +20,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js.api import DiscardPolicy, StorageType, StreamConfig
 
-from dualplane.runtime.control.nats.subjects import (
-    NAMESPACE,
-    escape,
-    is_first_format,
-    key_of,
-    key_prefix,
-    key_subject,
-    message_subject,
-    read_subject,
-    stream_name,
-)
+from dualplane.runtime.control.nats import subjects
 from dualplane.runtime.control.nats.sync import StoreSyncer, can_sync_itself
 from dualplane.runtime.control.nats.users import ADMIN, PROBE_KEY, READERS, ROLES, STORE_OWNER, user_name
 from dualplane.runtime.control.plane import Changes, Conflict, Entry, Subject
@@ -70,10 +60,6 @@ class _Write(NamedTuple):
     """None for a deletion."""
 
 
-_ReadOne = Callable[[Mapping[str, object]], Awaitable[_Write | None]]
-"""Sends one of JetStream's requests for a stored message."""
-
-
 class NatsControlPlane:
     """The `ControlPlane` of a real cluster.
 
@@ -87,7 +73,7 @@ class NatsControlPlane:
         urls: str,
         *,
         role: str = ADMIN,
-        namespace: str = NAMESPACE,
+        namespace: str = subjects.NAMESPACE,
         tls: ssl.SSLContext | None = None,
         store_dir: Path | None = None,
     ) -> None:
@@ -96,9 +82,9 @@ class NatsControlPlane:
         self._urls = urls
         self._role = role
         self._namespace = namespace
-        self._stream = stream_name(namespace)
+        self._stream = subjects.stream_name(namespace)
         self._user_role = next((each for each in (ADMIN, *ROLES) if f"//{user_name(each)}:" in urls), None)
-        self._read_subject = read_subject(namespace, imported=self._user_role in READERS)
+        self._read_subject = subjects.read_subject(namespace, imported=self._user_role in READERS)
         self._syncer = StoreSyncer(store_dir, self._stream) if store_dir else None
         self._client = Client()
         self._js = self._client.jetstream(timeout=_CALL_TIMEOUT_S)
@@ -251,9 +237,9 @@ class NatsControlPlane:
         era = await self._read_era()
         sequence = max(since - era, 0)
         latest: dict[str, Entry] = {}
-        for write in await _writes_after(self._read, sequence):
-            sequence, key = write.sequence, key_of(write.subject)
-            if not is_first_format(write.subject):
+        for write in await self._writes_after(sequence):
+            sequence, key = write.sequence, subjects.key_of(write.subject)
+            if not subjects.is_first_format(write.subject):
                 latest.pop(key, None)
                 latest[key] = Entry(key, write.value, era + sequence)
         await self._sync_unconfirmed_write()
@@ -295,6 +281,39 @@ class NatsControlPlane:
 
     async def _read_last(self, subject: str) -> _Write | None:
         return await self._read({"last_by_subj": subject})
+
+    async def _writes_after(self, sequence: int) -> list[_Write]:
+        """Every later write, in order. A long backlog is read in parallel ranges, or it would slow every start.
+
+        It uses no consumer: whoever may make one can have NATS deliver stored messages to any subject.
+        """
+        writes: list[_Write] = []
+        while True:
+            for _ in range(_MAX_ONE_BY_ONE):
+                if not (write := await self._read_next(sequence)):
+                    return writes
+                writes.append(write)
+                sequence = write.sequence
+            if (last := await self._read_last(">")) and last.sequence > sequence:
+                span = last.sequence - sequence
+                bounds = sorted({sequence + span * part // _PARALLEL_RANGES for part in range(_PARALLEL_RANGES + 1)})
+                ranges = [asyncio.create_task(self._read_range(*each)) for each in itertools.pairwise(bounds)]
+                try:
+                    writes += itertools.chain(*await asyncio.gather(*ranges))
+                finally:
+                    for task in ranges:
+                        task.cancel()
+                sequence = last.sequence
+
+    async def _read_range(self, after: int, last: int) -> list[_Write]:
+        writes: list[_Write] = []
+        while after < last and (write := await self._read_next(after)) and write.sequence <= last:
+            writes.append(write)
+            after = write.sequence
+        return writes
+
+    async def _read_next(self, sequence: int) -> _Write | None:
+        return await self._read({"seq": sequence + 1, "next_by_subj": ">"})
 
     async def _read_era(self) -> int:
         for _ in range(2):
@@ -338,7 +357,7 @@ class NatsControlPlane:
                     break
                 await self._create_bucket()
                 await asyncio.sleep(pause_s)
-        first_format = key_prefix(self._namespace) + "*"
+        first_format = subjects.key_prefix(self._namespace) + "*"
         has_first_format = await self._read_last(first_format) is not None
         if not await self._read_last(self._key_subject(_ERA_KEY)):
             era = await self._copy_first_format() if has_first_format else None
@@ -355,8 +374,9 @@ class NatsControlPlane:
         async with self._call():
             config = (await self._js.stream_info(self._stream)).config
             await self._js.update_stream(config.evolve(allow_rollup_hdrs=False))
-        writes = await _writes_after(self._read, 0)
-        values = {key_of(write.subject): write.value for write in writes if is_first_format(write.subject)}
+        writes = await self._writes_after(0)
+        old = [write for write in writes if subjects.is_first_format(write.subject)]
+        values = {subjects.key_of(write.subject): write.value for write in old}
         era, keys = values.pop(_ERA_KEY, None), list(values)
         for start in range(0, len(keys), _COPIED_AT_ONCE):
             copies = (self._write_if_new(key, values[key]) for key in keys[start : start + _COPIED_AT_ONCE])
@@ -373,7 +393,7 @@ class NatsControlPlane:
     async def _create_bucket(self) -> None:
         config = StreamConfig(
             name=self._stream,
-            subjects=[key_prefix(self._namespace) + ">"],
+            subjects=[subjects.key_prefix(self._namespace) + ">"],
             max_msgs_per_subject=1,
             discard=DiscardPolicy.NEW,
             deny_delete=True,
@@ -407,10 +427,10 @@ class NatsControlPlane:
             ) from None
 
     def _key_subject(self, key: str) -> str:
-        return key_subject(self._namespace, key)
+        return subjects.key_subject(self._namespace, key)
 
     def _subject(self, sender: str, subject: Subject) -> str:
-        return message_subject(self._namespace, sender, map(escape, subject))
+        return subjects.message_subject(self._namespace, sender, map(subjects.escape, subject))
 
 
 def _cancellations() -> int:
@@ -428,40 +448,3 @@ def _parse_write(reply: bytes) -> _Write | None:
     message = answer["message"]
     deleted = b"KV-Operation" in base64.b64decode(message.get("hdrs", ""))
     return _Write(message["seq"], message["subject"], None if deleted else base64.b64decode(message.get("data", "")))
-
-
-async def _writes_after(read: _ReadOne, sequence: int) -> list[_Write]:
-    """Every write after `sequence`, in order. A long backlog is read in parallel ranges, or it would slow every start.
-
-    It uses no consumer: whoever may make one can have NATS deliver stored messages to any subject.
-    """
-    writes: list[_Write] = []
-    while True:
-        for _ in range(_MAX_ONE_BY_ONE):
-            if not (write := await _next_write(read, sequence)):
-                return writes
-            writes.append(write)
-            sequence = write.sequence
-        if (last := await read({"last_by_subj": ">"})) and last.sequence > sequence:
-            bounds = {
-                sequence + (last.sequence - sequence) * part // _PARALLEL_RANGES for part in range(_PARALLEL_RANGES + 1)
-            }
-            ranges = [asyncio.create_task(_read_range(read, *each)) for each in itertools.pairwise(sorted(bounds))]
-            try:
-                writes += itertools.chain(*await asyncio.gather(*ranges))
-            finally:
-                for task in ranges:
-                    task.cancel()
-            sequence = last.sequence
-
-
-async def _read_range(read: _ReadOne, after: int, last: int) -> list[_Write]:
-    writes: list[_Write] = []
-    while after < last and (write := await _next_write(read, after)) and write.sequence <= last:
-        writes.append(write)
-        after = write.sequence
-    return writes
-
-
-async def _next_write(read: _ReadOne, sequence: int) -> _Write | None:
-    return await read({"seq": sequence + 1, "next_by_subj": ">"})

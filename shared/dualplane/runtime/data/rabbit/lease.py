@@ -7,8 +7,6 @@ from functools import partial
 
 from aiormq import spec
 from aiormq.abc import AbstractChannel, DeliveredMessage
-from aiormq.exceptions import DeliveryError
-from pamqp.common import FieldTable
 
 from dualplane.runtime.data.plane import PREFETCH, Full, Missing
 from dualplane.runtime.data.rabbit import layout
@@ -160,10 +158,12 @@ class RabbitLease:
         self._check_held()
 
     async def send_feedback(self, feedback: bytes) -> None:
-        with contextlib.suppress(DualplaneError, TimeoutError):
+        lock = layout.producer_lock(self._queue)
+        properties = layout.properties(persistent=False, headers={"BCC": [*layout.copies(lock)]})
+        with contextlib.suppress(DualplaneError, TimeoutError):  # A copy whose node is down refuses. The others get it.
             async with asyncio.timeout(_FEEDBACK_TIMEOUT_S), self._pool.call():
                 channel = await self._pool.shared_channel(self._queue.tenant)
-                await _publish_feedback(channel, self._queue, feedback)
+                await channel.basic_publish(feedback, routing_key=lock, properties=properties)
 
     def receive_feedback(self, feedback: bytes) -> None:
         self._feedback = feedback
@@ -172,11 +172,10 @@ class RabbitLease:
         feedback, self._feedback = self._feedback, None
         return feedback
 
-    async def ack(self, tag: int) -> None:
-        await self._ack(tag, multiple=True)
-
-    async def ack_one(self, tag: int) -> None:
-        await self._ack(tag, multiple=False)
+    async def ack(self, tag: int, *, multiple: bool = True) -> None:
+        with contextlib.suppress(DualplaneError):
+            async with self._pool.call():
+                await self.channel.basic_ack(tag, multiple=multiple, wait=False)
 
     async def send(self, body: bytes, *, persistent: bool = False) -> None:
         self._check_held()
@@ -202,34 +201,6 @@ class RabbitLease:
         self._pool.loads.remove(self.load)
         await self._pool.close_channel(self.channel)
 
-    async def _ack(self, tag: int, *, multiple: bool) -> None:
-        with contextlib.suppress(DualplaneError):
-            async with self._pool.call():
-                await self.channel.basic_ack(tag, multiple=multiple, wait=False)
-
     def _check_held(self) -> None:
         if self.lost.is_set():
             raise Unavailable("the connection to RabbitMQ was lost")
-
-
-async def _publish_feedback(channel: AbstractChannel, queue: Queue, body: bytes) -> None:
-    lock = layout.producer_lock(queue)
-    headers: FieldTable = {"BCC": [*layout.copies(lock)]}
-    with contextlib.suppress(DeliveryError):  # From a copy whose node is down. The others have it.
-        await channel.basic_publish(
-            body, routing_key=lock, properties=layout.properties(persistent=False, headers=headers)
-        )
-
-
-async def get_checkpoint(channel: AbstractChannel, queue: Queue) -> bytes | None:
-    """Puts it back, since its reader may die before it has saved another."""
-    message = await channel.basic_get(layout.checkpoints(queue))
-    if message.delivery_tag:
-        await channel.basic_reject(message.delivery_tag, requeue=True)
-    return message.body or None
-
-
-async def put_checkpoint(channel: AbstractChannel, queue: Queue, checkpoint: bytes) -> None:
-    await channel.basic_publish(
-        checkpoint, routing_key=layout.checkpoints(queue), properties=layout.properties(persistent=True)
-    )

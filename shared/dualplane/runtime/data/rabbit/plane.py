@@ -12,7 +12,7 @@ from dualplane.runtime.data.plane import PREFETCH, Consumer, Delivered, Missing,
 from dualplane.runtime.data.rabbit import layout
 from dualplane.runtime.data.rabbit.connection import Purpose
 from dualplane.runtime.data.rabbit.layout import properties
-from dualplane.runtime.data.rabbit.lease import Lock, RabbitLease, ReplicaProbe, get_checkpoint, put_checkpoint
+from dualplane.runtime.data.rabbit.lease import Lock, RabbitLease, ReplicaProbe
 from dualplane.runtime.data.rabbit.pool import ConnectionPool
 from dualplane.runtime.net.addresses import by_broker
 from dualplane.runtime.service.timing import now_s
@@ -29,6 +29,14 @@ def _returns(message: DeliveredMessage) -> int:
     count = (message.header.properties.headers or {}).get("x-delivery-count")
     # Only on a redelivery is the header the broker's own, and not something that a producer made up.
     return max(count if isinstance(count, int) else 0, 1) if message.redelivered else 0
+
+
+async def _get_checkpoint(channel: AbstractChannel, queue: Queue) -> bytes | None:
+    """Puts it back, since its reader may die before it has saved another."""
+    message = await channel.basic_get(layout.checkpoints(queue))
+    if message.delivery_tag:
+        await channel.basic_reject(message.delivery_tag, requeue=True)
+    return message.body or None
 
 
 async def _count_results(channel: AbstractChannel, queue: Queue) -> int:
@@ -65,7 +73,7 @@ class RabbitDataPlane:
 
             await lease.channel.basic_qos(prefetch_count=prefetch)
             if queue.carries == "frames":
-                lease.checkpoint = await get_checkpoint(lease.channel, queue)
+                lease.checkpoint = await _get_checkpoint(lease.channel, queue)
                 if not queue.lossless:
                     lease.backlog = (await lease.channel.queue_declare(queue.name, passive=True)).message_count or 0
             else:
@@ -105,11 +113,13 @@ class RabbitDataPlane:
 
     async def read_checkpoint(self, queue: Queue) -> bytes | None:
         async with self._pool.temporary_channel(queue.tenant) as channel:
-            return await get_checkpoint(channel, queue)
+            return await _get_checkpoint(channel, queue)
 
     async def save_checkpoint(self, queue: Queue, checkpoint: bytes) -> None:
         async with self._pool.call(), self._shared_channel(queue.tenant) as channel:
-            await put_checkpoint(channel, queue, checkpoint)
+            await channel.basic_publish(
+                checkpoint, routing_key=layout.checkpoints(queue), properties=properties(persistent=True)
+            )
 
     async def ping(self) -> None:
         with contextlib.suppress(Missing):  # No gateway has made the tenant yet.

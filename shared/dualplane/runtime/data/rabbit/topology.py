@@ -10,16 +10,7 @@ from typing import Any, get_args
 from aiormq import exceptions as amqp
 from aiormq.abc import AbstractChannel
 
-from dualplane.runtime.data.plane import (
-    Binding,
-    BrokerNode,
-    Caps,
-    Missing,
-    Permission,
-    Permissions,
-    QueueContents,
-    QueueDepth,
-)
+from dualplane.runtime.data import plane
 from dualplane.runtime.data.rabbit import layout
 from dualplane.runtime.data.rabbit.connection import Purpose
 from dualplane.runtime.data.rabbit.management import ManagementApi, contents_of
@@ -50,15 +41,15 @@ _BINDINGS_PER_CALL = 200
 """They share a deadline."""
 
 
-def _node(statistics: dict[str, Any]) -> BrokerNode:
+def _node(statistics: dict[str, Any]) -> plane.BrokerNode:
     name, disk = statistics["name"], None
     memory, free, reserve = (statistics.get(key) for key in ("mem_limit", "disk_free", "disk_free_limit"))
     if isinstance(free, int) and isinstance(reserve, int):
         disk = DiskReport(id=name, user=RABBITMQ, path=name, free_bytes=free, reserve_bytes=reserve)
     if not (isinstance(memory, int) and memory > 0):
-        return BrokerNode(None, disk)
+        return plane.BrokerNode(None, disk)
     disk_bytes = max(disk.free_bytes - disk.reserve_bytes, 0) if disk else None
-    return BrokerNode(BrokerCapacityRecord(memory_bytes=memory, disk_bytes=disk_bytes), disk)
+    return plane.BrokerNode(BrokerCapacityRecord(memory_bytes=memory, disk_bytes=disk_bytes), disk)
 
 
 class RabbitTopology:
@@ -81,10 +72,10 @@ class RabbitTopology:
         await self.lift_ack_timeout([tenant])
 
     async def remove_tenant(self, tenant: str) -> None:
-        with contextlib.suppress(Missing):
+        with contextlib.suppress(plane.Missing):
             await self._api.call("DELETE", "vhosts", layout.vhost(tenant))
 
-    async def declare(self, queue: Queue, bindings: Sequence[Binding] | None = None) -> None:
+    async def declare(self, queue: Queue, bindings: Sequence[plane.Binding] | None = None) -> None:
         nodes = await self._cluster()
         parts = layout.missing_parts(queue, await self._queue_nodes(queue, nodes) if nodes else {}, nodes)
         if queue.carries == "frames":
@@ -104,31 +95,30 @@ class RabbitTopology:
         if queue.carries == "results":
             await self.rebind(queue.tenant, add=bindings or (), remove=())
 
-    async def rebind(self, tenant: str, *, add: Sequence[Binding], remove: Sequence[Binding]) -> None:
+    async def rebind(self, tenant: str, *, add: Sequence[plane.Binding], remove: Sequence[plane.Binding]) -> None:
         changes = [*((each, True) for each in add), *((each, False) for each in remove)]
         for start in range(0, len(changes), _BINDINGS_PER_CALL):
             async with self._pool.temporary_channel(tenant) as channel:
                 for (name, key), is_wanted in changes[start : start + _BINDINGS_PER_CALL]:
-                    await (channel.queue_bind if is_wanted else channel.queue_unbind)(
-                        name, layout.RESULTS_EXCHANGE, key
-                    )
+                    change = channel.queue_bind if is_wanted else channel.queue_unbind
+                    await change(name, layout.RESULTS_EXCHANGE, key)
 
-    async def bindings(self, tenant: str) -> list[set[Binding]]:
+    async def bindings(self, tenant: str) -> list[set[plane.Binding]]:
         return [await self._listed("exchanges", layout.vhost(tenant), layout.RESULTS_EXCHANGE, "bindings", "source")]
 
-    async def contents(self, queue: Queue) -> list[QueueContents]:
+    async def contents(self, queue: Queue) -> list[plane.QueueContents]:
         async with self._pool.temporary_channel(queue.tenant) as channel:
             declared = await channel.queue_declare(queue.name, passive=True)
-        depth, statistics = QueueDepth(declared.message_count or 0, bool(declared.consumer_count)), {}
+        depth, statistics = plane.QueueDepth(declared.message_count or 0, bool(declared.consumer_count)), {}
         if depth.waiting or depth.has_consumer:
-            with contextlib.suppress(Missing, Unavailable):  # The count is worth having by itself.
+            with contextlib.suppress(plane.Missing, Unavailable):  # The count is worth having by itself.
                 path = ("queues", layout.vhost(queue.tenant), queue.name)
                 statistics = await self._api.call("GET", *path, statistics=True)
         return [contents_of(queue, depth, statistics)]
 
     async def delete(self, queue: Queue) -> None:
         # RabbitMQ 3.10 ends the whole connection of whoever publishes to a quorum queue that is being deleted.
-        with contextlib.suppress(Missing):
+        with contextlib.suppress(plane.Missing):
             if queue.carries == "results":
                 path = ("bindings", layout.vhost(queue.tenant), "e", layout.RESULTS_EXCHANGE, "q", queue.name)
                 await self.rebind(queue.tenant, add=(), remove=sorted(await self._listed(*path)))
@@ -138,7 +128,7 @@ class RabbitTopology:
         alone = not await self._cluster()
         batches = [[queue.name, *layout.auxiliary_queues(queue)]] if alone else [[n] for n in layout.all_names(queue)]
         for names in batches:
-            with contextlib.suppress(Missing):
+            with contextlib.suppress(plane.Missing):
                 async with self._pool.temporary_channel(queue.tenant) as channel:
                     for name in names:
                         await channel.queue_delete(name)
@@ -165,7 +155,7 @@ class RabbitTopology:
             }
             await self._api.call("PUT", *policies, name, body=body)
         else:
-            with contextlib.suppress(Missing):
+            with contextlib.suppress(plane.Missing):
                 await self._api.call("DELETE", *policies, name)
 
     async def lift_ack_timeout(self, tenants: Sequence[str]) -> None:
@@ -178,14 +168,14 @@ class RabbitTopology:
         for vhost in sorted(set(map(layout.vhost, tenants)) - lifted):
             await self._api.call("PUT", "policies", vhost, name, body=layout.TIMEOUT_POLICY)
 
-    async def caps(self) -> list[Caps]:
-        groups, caps = {layout.cap_policy(group): group for group in get_args(QueueGroup)}, Caps()
+    async def caps(self) -> list[plane.Caps]:
+        groups, caps = {layout.cap_policy(group): group for group in get_args(QueueGroup)}, plane.Caps()
         for policy in await self._api.call("GET", "operator-policies"):
             if group := groups.get(policy["name"]):
                 caps[layout.tenant_in(policy["vhost"]), group] = _cap_in(policy, group)
         return [caps]
 
-    async def nodes(self) -> list[BrokerNode]:
+    async def nodes(self) -> list[plane.BrokerNode]:
         return [_node(each) for each in await self._api.call("GET", "nodes", statistics=True)]
 
     async def count_temporary_queues(self, tenant: str) -> int:
@@ -195,17 +185,17 @@ class RabbitTopology:
     async def add_user(self, username: str, password: str) -> None:
         await self._api.call("PUT", "users", username, body={"password": password, "tags": ""})
 
-    async def permit(self, username: str, tenant: str, permission: Permission, *, disconnect: bool) -> None:
+    async def permit(self, username: str, tenant: str, permission: plane.Permission, *, disconnect: bool) -> None:
         path, body = ("permissions", layout.vhost(tenant), username), layout.permission_patterns(username, permission)
         if disconnect:  # Marked meanwhile, so that any gateway finishes this if we cannot.
             await self._api.call("PUT", *path, body=body | {"configure": layout.MATCH_NOTHING_WHILE_DISCONNECTING})
             await self._disconnect(username)
         await self._api.call("PUT", *path, body=body)
 
-    async def permissions(self, username: str | None = None) -> list[Permissions]:
+    async def permissions(self, username: str | None = None) -> list[plane.Permissions]:
         try:
             listed = await self._api.call("GET", *(("users", username) if username else ()), "permissions")
-        except Missing:
+        except plane.Missing:
             return [{}]
         ours = (each for each in listed if layout.is_tenant(each["vhost"]))
         return [{(each["user"], layout.tenant_in(each["vhost"])): layout.parse_permission(each) for each in ours}]
@@ -219,7 +209,7 @@ class RabbitTopology:
         return [user["name"] for user in users if not user["tags"] and user["name"] not in elsewhere]
 
     async def revoke(self, username: str) -> None:
-        with contextlib.suppress(Missing):
+        with contextlib.suppress(plane.Missing):
             await self._api.call("DELETE", "users", username)
 
     async def close(self) -> None:
@@ -231,16 +221,16 @@ class RabbitTopology:
         path = ("connections", "username", username)
         try:
             await self._api.call("GET", *path, statistics=True)
-        except Missing:  # The first releases of 3.10 lack that route. The listing is a few seconds behind.
+        except plane.Missing:  # The first releases of 3.10 lack that route. The listing is a few seconds behind.
             for connection in await self._api.call("GET", "connections", statistics=True):
                 if connection.get("user") == username:
-                    with contextlib.suppress(Missing):
+                    with contextlib.suppress(plane.Missing):
                         await self._api.call("DELETE", "connections", connection["name"])
         else:
             await self._api.call("DELETE", *path)
 
-    async def _listed(self, *path: str) -> set[Binding]:
-        return {Binding(each["destination"], each["routing_key"]) for each in await self._api.call("GET", *path)}
+    async def _listed(self, *path: str) -> set[plane.Binding]:
+        return {plane.Binding(each["destination"], each["routing_key"]) for each in await self._api.call("GET", *path)}
 
     async def _cluster(self) -> dict[str, bool]:
         """Whether each node is running. Empty for a single node."""
@@ -259,7 +249,7 @@ class RabbitTopology:
             try:
                 found = await self._api.call("GET", "queues", layout.vhost(queue.tenant), name)
                 queue_nodes[name] = found.get("node", "")
-            except Missing:  # RabbitMQ 3.10 says so also of a queue whose node is down.
+            except plane.Missing:  # RabbitMQ 3.10 says so also of a queue whose node is down.
                 if not all(nodes.values()) and await self._exists(queue.tenant, name):
                     queue_nodes[name] = ""
             except Unavailable:  # RabbitMQ 4.2 answers 500 for such a queue.
@@ -299,8 +289,9 @@ class _AlarmProbe:
     async def alarms(self) -> list[Alarm]:
         async with self._lock:
             try:
-                await self._ping()
-            except Missing:  # No gateway has made the tenant yet.
+                async with self._pool.call(_PROBE_TIMEOUT_S):
+                    await (await self._channel("consume")).basic_qos(prefetch_count=1)  # A ping.
+            except plane.Missing:  # No gateway has made the tenant yet.
                 return await self._reported_alarms()
             except DualplaneError as error:
                 return [Alarm(kind="unreachable", broker=self._broker, line=str(error))]
@@ -311,10 +302,6 @@ class _AlarmProbe:
 
     async def close(self) -> None:
         await self._pool.close()
-
-    async def _ping(self) -> None:
-        async with self._pool.call(_PROBE_TIMEOUT_S):
-            await (await self._channel("consume")).basic_qos(prefetch_count=1)
 
     async def _reported_alarms(self) -> list[Alarm]:
         try:
