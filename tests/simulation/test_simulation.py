@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from dualplane.ingest import recordings
 from dualplane.policy.cluster.membership import Membership
+from dualplane.policy.streams import bookmarks
 from dualplane.policy.streams.bookmarks import take_over
 from dualplane.runtime.delivery import subscriber
 from dualplane.runtime.delivery.redelivery import Part
@@ -98,7 +98,7 @@ def test_a_checkpoint_without_the_visits_makes_the_checker_fail(monkeypatch, del
 def test_recordings_that_start_over_make_the_checker_fail(monkeypatch):
     inject_only(monkeypatch, FaultInjector.kill)
     monkeypatch.setattr(scenario, "_ODDS_OF_RECORDING", 1)
-    assert_caught(recordings, "take_over", lambda _, *rest: take_over(None, *rest), "started over")
+    assert_caught(bookmarks, "take_over", lambda _, *rest: take_over(None, *rest), "started over")
 
 
 def test_a_reader_that_takes_returned_results_as_they_come_makes_the_checker_fail(monkeypatch):
