@@ -37,7 +37,7 @@ class Previewer:
     async def run(self) -> None:
         while True:
             await self._asked.wait()
-            requests = self._watches.audiences(now_s())
+            requests = self._watches.requests(now_s())
             self._mark_streams(requests)
             if not self._sent_s:
                 self._asked.clear()  # A stream that moves here is found at the next renewal.

@@ -31,16 +31,16 @@ def test_a_watch_ends_by_itself_unless_it_is_renewed_and_at_once_when_it_is_repl
     watches = Watches()
     watches.renew(watch({"t/a": "small", "t/b": "small"}), 0)
     watches.renew(watch({"t/a": "large"}, OTHER), 1)
-    assert watches.audiences(2) == {"t/a": ([ONE, OTHER], FORMATS["large"]), "t/b": ([ONE], FORMATS["small"])}
-    assert watches.audiences(WATCH_LEASE_S) == {"t/a": ([OTHER], FORMATS["large"])}
+    assert watches.requests(2) == {"t/a": ([ONE, OTHER], FORMATS["large"]), "t/b": ([ONE], FORMATS["small"])}
+    assert watches.requests(WATCH_LEASE_S) == {"t/a": ([OTHER], FORMATS["large"])}
     watches.renew(watch({}, OTHER), WATCH_LEASE_S)
-    assert watches.audiences(WATCH_LEASE_S) == {}
+    assert watches.requests(WATCH_LEASE_S) == {}
 
 
 def test_a_watch_for_one_tenant_names_no_stream_of_another():
     watches = Watches()
     watches.renew(watch({"other/a": "small"}), 0)
-    assert watches.audiences(0) == {}
+    assert watches.requests(0) == {}
 
 
 def test_a_stream_keeps_a_picture_only_while_it_is_watched_and_only_the_newest_that_ran():

@@ -61,7 +61,7 @@ class _TenantLimits:
         self._served = [old + _SMOOTHING * (new / elapsed_s - old) for old, new in zip(self._served, used, strict=True)]
         waits = [(each.for_device / each.frames, each.for_link / each.frames) for each in busy.values()] or [(0.0, 0.0)]
         for resource, its_waits in enumerate(zip(*waits, strict=True)):
-            self._limits[resource].turn(
+            self._limits[resource].update(
                 served=self._served[resource],
                 floor=sum(request.floor_fps * request.costs[resource] for request in requests.values()),
                 wanted=_wanted(requests, resource),

@@ -44,7 +44,7 @@ class AdaptiveLimit:
     _least: float = 0.0
     """Long waits alone take it no lower than this, since they may be normal here."""
 
-    def turn(
+    def update(
         self, *, served: float, floor: float, wanted: float, wait: float, any_late: bool, idle: float = 0.0
     ) -> None:
         """`wait` is the share of its deadline that the middle stream's frames spent waiting for this resource."""

@@ -22,7 +22,7 @@ class Watches:
     def renew(self, watch: WatchPreviews, now_s: float) -> None:
         self._leases[watch.key, watch.tenant] = (watch, now_s + WATCH_LEASE_S)
 
-    def audiences(self, now_s: float) -> dict[str, PreviewRequest]:
+    def requests(self, now_s: float) -> dict[str, PreviewRequest]:
         """By stream."""
         self._leases = {holder: lease for holder, lease in self._leases.items() if lease[1] > now_s}
         found: dict[str, PreviewRequest] = {}

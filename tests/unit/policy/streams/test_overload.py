@@ -42,7 +42,7 @@ def test_a_limit_drops_only_for_lateness_that_lasts_and_rises_again():
 
     def after(times, wait, any_late, wanted=150):
         for _ in range(times):
-            adaptive.turn(served=100, floor=10, wanted=wanted, wait=wait, any_late=any_late)
+            adaptive.update(served=100, floor=10, wanted=wanted, wait=wait, any_late=any_late)
         return adaptive.limit
 
     assert after(9, wait=0.9, any_late=False) == after(9, wait=0.1, any_late=True) == math.inf
@@ -67,5 +67,5 @@ def test_a_throttle_lets_the_allowed_rate_through_until_it_lapses(fps):
 def test_where_long_waits_are_normal_a_limit_still_rises_again(wait):
     adaptive = AdaptiveLimit()
     for turn in range(100):
-        adaptive.turn(served=min(adaptive.limit, 100), floor=10, wanted=100, wait=wait, any_late=turn < 2)
+        adaptive.update(served=min(adaptive.limit, 100), floor=10, wanted=100, wait=wait, any_late=turn < 2)
     assert adaptive.limit == math.inf
