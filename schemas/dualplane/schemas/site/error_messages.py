@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from dualplane.schemas.errors import InvalidInput, KeyPath, LineError, Model, suggest
+from dualplane.schemas.errors import InvalidInput, KeyPath, Model, suggest
 from dualplane.schemas.site.field_types import FieldType
 
 _MAX_ECHO_CHARACTERS = 240
@@ -66,10 +66,6 @@ def _unknown_key(path: KeyPath, siblings: dict[str, object], parent: FieldType) 
     is_tail = previous in _SECRET_KEYS or (previous in ("url", "source") and "://" in str(siblings[previous]))
     shown = f"after the {previous}" if is_tail and previous in parent.fields else repr(shorten(key))
     return InvalidInput(f"unknown key {shown}; {suggest(shorten(key), parent.fields)}", path)
-
-
-def repeated_key(key: str, first_line: int, line: int, path: KeyPath) -> LineError:
-    return LineError(line, f"{shorten(key)!r} is already on line {first_line}; remove or rename one", path)
 
 
 def without_secrets(error: InvalidInput) -> str:

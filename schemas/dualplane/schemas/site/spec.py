@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
+from pydantic import AfterValidator, Discriminator, Field, Tag, field_validator, model_validator
 
 from dualplane.schemas.codec import Value
 from dualplane.schemas.limits import MIB
@@ -227,9 +227,10 @@ class Site(Value):
     cameras: str | None = None
     """A CSV file with more streams, one a row."""
 
-    @model_validator(mode="after")
-    def _guarantees_fit(self) -> Self:
-        total = sum(each.guaranteed for each in self.tenants.values() if isinstance(each.guaranteed, float))
+    @field_validator("tenants")
+    @classmethod
+    def _guarantees_fit(cls, tenants: dict[str, TenantSpec]) -> dict[str, TenantSpec]:
+        total = sum(each.guaranteed for each in tenants.values() if isinstance(each.guaranteed, float))
         if total > 1 + 1e-9:
-            raise ValueError(f"the tenants' guarantees add up to {total:.0%}; lower them to 100% or less")
-        return self
+            raise ValueError(f"the guarantees add up to {total:.0%}; lower them to 100% or less")
+        return tenants

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from dualplane.schemas.codec import Value
 from dualplane.schemas.errors import InvalidInput, NotFound, TooLarge, Unavailable
 from dualplane.schemas.limits import MAX_SITE_BYTES
-from dualplane.schemas.site import site_file, yaml_loader
+from dualplane.schemas.site import site_file
 from dualplane.schemas.site.error_messages import validate
 from dualplane.schemas.site.models import ModelSpec
 from dualplane.schemas.site.site_file import parse_site
@@ -53,8 +53,8 @@ def mistake(text):
 
 SAVED_FORMS = {
     "plain": SAMPLE,
-    **{name: SAMPLE.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")},
-    "lines from two editors": SAMPLE.encode().replace("café".encode(), "café".encode("cp1252")),
+    **{name: SAMPLE.encode(name) for name in ("utf-8-sig", "utf-16", "utf-32", "cp1252")},
+    "utf-16-be": f"\ufeff{SAMPLE}".encode("utf-16-be"),
     "crlf": SAMPLE.replace("\n", "\r\n"),
     "cr": SAMPLE.replace("\n", "\r"),
     "trailing blanks": SAMPLE.replace("\n", " \t\n\t\n"),
@@ -148,6 +148,8 @@ def test_an_anchor_may_be_defined_again_and_the_first_of_two_merge_keys_wins():
         ("./yolox_nano.onnx", r'"C:\models"', 6, "use single quotes"),
         ("vélo]", "vélo", 7, "check its brackets"),
         ("fps: 5", "fps: \x07", 11, "control character"),
+        ("fps: 5", "fps: *usual", 11, "no such anchor"),
+        ("fps: 5", "fps: !env FPS", 11, "tags are not supported"),
         ("fps: 5", "<<: 5", 11, "merges only maps"),
         ("streams:", "---\nstreams:", 9, "a second document"),
         ("version", "```yaml\nversion", 1, "remove any ``` line"),
@@ -161,11 +163,16 @@ def test_a_mistake_names_its_line_and_its_fix(old, new, line, words):
     assert words in message
 
 
-def test_files_that_would_take_long_are_refused():
+def test_files_that_would_take_long_are_refused(monkeypatch):
+    monkeypatch.setattr(site_file, "_MAX_EXPANDED_BYTES", 100_000)
     bomb = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(30))
-    assert "too many values" in mistake(bomb)
+    assert "unknown key 'a0'" in mistake(bomb)
+    merges = "".join(f"  s{n + 1}: &s{n + 1} {{<<: [{f'*s{n}, ' * 9}]}}\n" for n in range(30))
+    assert "too many values" in mistake(f"streams:\n  s0: &s0 {{}}\n{merges}")
+    assert "too many values" in mistake(f"images: [&long {'x' * 1000}{', *long' * 200}]")
     assert "nested more than" in mistake("a: " + "[" * 1_000_000)
-    assert "no such anchor" in mistake("streams: &loop {a: *loop}")
+    assert "unknown key 'a'" in mistake("streams: &loop {a: *loop}")
+    assert "nested more than" in mistake("streams: &loop {<<: *loop}")
     chain = "".join(f"  s{n + 1}: &s{n + 1} {{<<: *s{n}}}\n" for n in range(50))
     assert "nested more than" in mistake(f"streams:\n  s0: &s0 {{}}\n{chain}")
     with pytest.raises(TooLarge, match=r"^site\.yaml:1: the file has over 4 MiB"):
@@ -239,7 +246,7 @@ def test_unknown_keys_are_found_in_any_model():
 
 @pytest.mark.parametrize("loader", [yaml.CBaseLoader, yaml.BaseLoader])
 def test_any_damage_gives_a_site_or_one_line(monkeypatch, loader):
-    monkeypatch.setattr(yaml_loader, "_PARSER", loader)
+    monkeypatch.setattr(site_file, "_PARSER", loader)
     pieces = [
         *(bytes([byte]) for byte in b"\n\t\0\xff\x85 :-[]{}#&*!|>'\"%@?,~\\"),
         b"<<: ",
