@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks.data import data_folder
-from dualplane.forecast.evaluation import Evaluation
+from dualplane.forecast.evaluation import Evaluation, scores
 from dualplane.forecast.graph import JobGraphBuilder
 from dualplane.forecast.model import DurationModel
-from dualplane.forecast.scoring import scores
 from dualplane.forecast.timeline import Timeline
 from dualplane.forecast.traces.reader import read_trace
 from dualplane.policy.jobs.facts import JobFacts

@@ -6,9 +6,8 @@ from typing import Any
 import lightgbm
 import numpy as np
 
-from dualplane.forecast.evaluation import Evaluation
+from dualplane.forecast.evaluation import Evaluation, known_durations, median_scores
 from dualplane.forecast.graph import Floats32, JobGraphBuilder
-from dualplane.forecast.scoring import known_durations, median_scores
 from dualplane.forecast.simple import simple_estimator
 from dualplane.forecast.timeline import REQUEST, TENANT, USER, Ints
 

@@ -15,7 +15,7 @@ from dualplane.runtime.memory.data import MemoryQueue
 from dualplane.schemas.records.cluster import DrainRecord
 from dualplane.schemas.wire.checkpoint import RegionState
 from dualplane.schemas.wire.results import Event
-from dualplane.simulator.cluster import data_link, scenario
+from dualplane.simulator.cluster import links, scenario
 from dualplane.simulator.cluster.checker import FrameId, History, RecordingSpec, SeenResult, judge, occurrences
 from dualplane.simulator.cluster.clients import RESULTS
 from dualplane.simulator.cluster.faults import FaultInjector
@@ -79,7 +79,7 @@ def test_acknowledging_before_the_result_is_confirmed_makes_the_checker_fail(mon
         return await publish(self, message)
 
     inject_only(monkeypatch, FaultInjector.kill)
-    monkeypatch.setattr(data_link, "_LATENCY_S", (0.02, 0.1))  # Widens the window between the two.
+    monkeypatch.setattr(links, "_LATENCY_S", (0.02, 0.1))  # Widens the window between the two.
     assert_caught(ResultPublisher, "_publish", acknowledge_first, "lost")
 
 

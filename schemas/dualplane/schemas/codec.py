@@ -44,8 +44,7 @@ M = TypeVar("M", bound=Message)
 
 
 def encode(message: Message) -> bytes:
-    fields = message.model_dump()
-    packed: bytes = msgpack.packb({"kind": message.kind, "v": message.least_v, **fields})
+    packed: bytes = msgpack.packb({"kind": message.kind, "v": message.least_v, **message.model_dump()})
     return packed
 
 

@@ -28,7 +28,11 @@ def read_table(data: bytes, is_heading: Callable[[str], bool]) -> tuple[Row, lis
     if (table := stream_table(read_lines(data), is_heading)) is None:
         return None
     header, rows = table[0], list(table[1])
-    _check_widths(header, rows)
+    # A stray delimiter shifts every later cell. Only an empty one at the end of every row is harmless.
+    width, all_alike = len(header.cells), len({len(row.cells) for row in rows}) == 1
+    for row in rows:
+        if len(row.cells) > width and (not all_alike or any(cell.strip() for cell in row.cells[width:])):
+            raise wrong_width(row, width)
     return header, rows
 
 
@@ -92,14 +96,6 @@ def _is_comment(cells: list[str]) -> bool:
     return cells[0].startswith(("# ", "```")) and not any(map(str.strip, cells[1:]))
 
 
-def _check_widths(header: Row, rows: list[Row]) -> None:
-    """A stray delimiter shifts every later cell. Only an empty one at the end of every row is harmless."""
-    width = len(header.cells)
-    all_alike = len({len(row.cells) for row in rows}) == 1
-    for row in rows:
-        if len(row.cells) > width and (not all_alike or any(cell.strip() for cell in row.cells[width:])):
-            raise LineError(
-                row.line,
-                f"this row has {len(row.cells)} cells and the header {width}; "
-                "put a value that contains the separator in double quotes",
-            )
+def wrong_width(row: Row, width: int) -> LineError:
+    fix = "write one for each column, and put a value that contains the separator in double quotes"
+    return LineError(row.line, f"this row has {len(row.cells)} cells, not {width}; {fix}")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import Metric
 
-from dualplane.forecast.scoring import FEWEST_JOBS, can_train
+from dualplane.forecast.evaluation import FEWEST_JOBS, can_train
 from dualplane.forecast.simple import simple_estimator
 from dualplane.forecast.timeline import Timeline
 from dualplane.policy.cluster.membership import Membership

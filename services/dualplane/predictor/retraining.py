@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from subprocess import PIPE
 
-from dualplane.forecast.scoring import FEWEST_JOBS, known_durations, split_history
+from dualplane.forecast.evaluation import FEWEST_JOBS, known_durations, split_history
 from dualplane.forecast.simple import simple_estimator
 from dualplane.forecast.timeline import Timeline
 from dualplane.policy.jobs.facts import JobFacts

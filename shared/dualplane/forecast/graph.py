@@ -7,19 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dualplane.forecast.simple import LEVELS
-from dualplane.forecast.timeline import (
-    IMAGE,
-    NO_ROW,
-    RELATIONS,
-    REQUEST,
-    TENANT,
-    USER,
-    Floats,
-    GroupIndex,
-    Ints,
-    JobQueries,
-    Timeline,
-)
+from dualplane.forecast.timeline import IMAGE, NO_ROW, REQUEST, TENANT, USER, Floats, Ints, JobQueries, Timeline
 
 Floats32 = NDArray[np.float32]
 
@@ -54,8 +42,8 @@ class JobGraphBuilder:
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
-        self._started_lasting = [self._lasting(index) for index in timeline.started]
-        self._finished_lasting = [self._lasting(timeline.finished[relation]) for relation in (REQUEST, USER)]
+        self._started_lasting = [self._lasting(index.rows) for index in timeline.started]
+        self._finished_lasting = [self._lasting(timeline.finished[relation].rows) for relation in (REQUEST, USER)]
         own = timeline.queries(np.arange(timeline.size))
         self._user_pace = np.concatenate([self._user_pace_of(own), np.zeros((1, 3))])
         self._previous = np.append(self._previous_of(own), NO_ROW)
@@ -86,7 +74,7 @@ class JobGraphBuilder:
         parts = [np.log1p(query.gpus) - 1, np.log1p(query.cpus) / 2, query.slowness, np.sin(hour), np.cos(hour)]
         recently = np.minimum(timeline.submits_by(query.at_s[:, None] - _RECENT_S), query.earlier[:, None])
         old_enough = timeline.starts_by(query.at_s[:, None] - _AGES_S)
-        for relation in RELATIONS:
+        for relation in (REQUEST, USER, TENANT, IMAGE):
             groups, submitted = query.groups[:, relation], timeline.submitted[relation]
             parts += [self._pace(query, relation, ended), *self._survival(relation, groups, old_enough, ended)]
             if relation in (REQUEST, USER):
@@ -150,9 +138,9 @@ class JobGraphBuilder:
     def _previous_of(self, query: JobQueries) -> Ints:
         return self._timeline.submitted[USER].latest(query.groups[:, USER], query.earlier, 1)[:, 0]
 
-    def _lasting(self, index: GroupIndex) -> Ints:
-        """How many rows before each place of the index run for longer than each age."""
-        longer = self._timeline.duration_s[index.rows[:-1], None] > _AGES_S
+    def _lasting(self, rows: Ints) -> Ints:
+        """How many of an index's rows before each place run for longer than each age."""
+        longer = self._timeline.duration_s[rows[:-1], None] > _AGES_S
         return np.concatenate([np.zeros((1, len(_AGES_S)), np.int64), longer.cumsum(axis=0)])
 
 

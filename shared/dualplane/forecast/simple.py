@@ -1,6 +1,5 @@
 """The estimator that needs no training: weighted quantiles of related jobs that have finished."""
 
-import functools
 import math
 
 import numpy as np
@@ -20,7 +19,7 @@ _MARGIN_LN = math.log(2)
 
 
 def simple_estimator(timeline: Timeline) -> Estimator:
-    return functools.partial(_estimate, timeline)
+    return lambda query: _estimate(timeline, query)
 
 
 def _estimate(timeline: Timeline, query: JobQueries) -> Floats:

@@ -13,10 +13,10 @@ import onnx
 import torch
 from torch import Tensor
 
+from dualplane.forecast.evaluation import Evaluation, KnownDurations, Split, known_durations, scores
 from dualplane.forecast.graph import BIN_LN, BINS, Graph, JobGraphBuilder, bin_quantiles
-from dualplane.forecast.model import FORMAT, FORMAT_KEY
+from dualplane.forecast.model import FORMAT, FORMAT_KEY, DurationModel
 from dualplane.forecast.network import Ensemble, Network, NetworkShape
-from dualplane.forecast.scoring import KnownDurations, Split, known_durations
 from dualplane.forecast.timeline import Floats, Ints, Timeline
 
 Progress = Callable[[int, int], None]
@@ -58,6 +58,13 @@ def train(timeline: Timeline, split: Split, config: TrainingConfig, progress: Pr
 
     tuning = examples(split.tune[-_MOST_TUNED_ON:])
     return export(fit(examples(split.train[-_MOST_TRAINED_ON:]), tuning, config, progress), tuning.graph)
+
+
+def train_and_score(evaluation: Evaluation, progress: Progress) -> dict[str, float]:
+    """Through ONNX Runtime, as it is served."""
+    timeline, split = evaluation.timeline, evaluation.split
+    model = DurationModel(train(timeline, split, TrainingConfig(), progress))
+    return scores(timeline.predict(model.on(timeline), split.test), evaluation.truth_ln)
 
 
 def fit(training: Examples, tuning: Examples, config: TrainingConfig, progress: Progress = lambda *_: None) -> Ensemble:

@@ -15,9 +15,8 @@ import pytest
 
 from dualplane.cli.commands.trace import evaluate
 from dualplane.forecast import training
-from dualplane.forecast.evaluation import Evaluation
+from dualplane.forecast.evaluation import Evaluation, scores, split_history
 from dualplane.forecast.model import DurationModel
-from dualplane.forecast.scoring import scores, split_history
 from dualplane.forecast.timeline import Timeline
 from dualplane.forecast.training import TrainingConfig, train
 from dualplane.predictor.retraining import retrain, winner

@@ -6,9 +6,8 @@ import numpy as np
 import onnx
 import pytest
 
-from dualplane.forecast.evaluation import Evaluation
+from dualplane.forecast.evaluation import Evaluation, scores
 from dualplane.forecast.model import FORMAT_KEY, BadModel, DurationModel
-from dualplane.forecast.scoring import scores
 from dualplane.forecast.simple import simple_estimator
 from dualplane.forecast.timeline import Timeline
 from dualplane.policy.jobs.facts import JobFacts

@@ -10,6 +10,12 @@ def test_a_short_file_gives_the_same_text_in_every_encoding(encoding, lines):
     assert read_lines("\r\n".join(lines).encode(encoding)) == lines
 
 
+def test_a_file_that_mixes_two_encodings_is_refused():
+    with pytest.raises(LineError, match="garbled") as caught:
+        read_lines("Küche\n".encode("cp1252") + "Büro\n".encode())
+    assert caught.value.line == 2
+
+
 def test_files_that_were_joined_keep_their_text():
     assert read_lines("Küche\n".encode("utf-8-sig") * 2) == ["Küche", "Küche"]
 

@@ -49,7 +49,9 @@ def parse_cameras(data: bytes, filename: str) -> CameraList:
         raise TooLarge(f"{filename}:1: the file has over {MAX_SITE_BYTES // MIB} MiB; remove what is not a camera")
     cameras, line = CameraList(), 1
     try:
-        header, rows = _table(data)
+        if not (table := read_table(data, lambda heading: _letters(heading) in _KEYS)):
+            raise InvalidInput("there is no header; start the list with a row such as name,source,model")
+        header, rows = table
         line = header.line
         columns = _columns(header)
         cameras.warnings += [f"{filename}:{line}: {warning}" for warning in _ignored(header, rows, columns)]
@@ -69,12 +71,6 @@ def parse_cameras(data: bytes, filename: str) -> CameraList:
     return cameras
 
 
-def _table(data: bytes) -> tuple[Row, list[Row]]:
-    if table := read_table(data, lambda heading: _letters(heading) in _KEYS):
-        return table
-    raise InvalidInput("there is no header; start the list with a row such as name,source,model")
-
-
 def _letters(heading: str) -> str:
     return "".join(_words(heading))
 
@@ -92,9 +88,8 @@ def _columns(header: Row) -> dict[int, str]:
             columns[index] = key
     for index, heading in enumerate(header.cells):
         if index not in columns and (meant := _near_miss(heading)) and meant not in columns.values():
-            raise InvalidInput(
-                f"unknown column {shorten(heading.strip())!r}; did you mean {meant!r}? If not, start it with 'note'"
-            )
+            fix = f"did you mean {meant!r}? If not, start it with 'note'"
+            raise InvalidInput(f"unknown column {shorten(heading.strip())!r}; {fix}")
     for key in ("name", "model"):
         if key not in columns.values():
             raise InvalidInput(f"there is no column {key!r}; add it")

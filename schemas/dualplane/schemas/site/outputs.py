@@ -84,9 +84,8 @@ class OutputSpec(Value):
         assert isinstance(self.url, str)
         assert self.password is None or isinstance(self.password, str)
         endpoint = parse_endpoint(self.url)
-        return endpoint._replace(
-            username=self.username or endpoint.username, password=self.password or endpoint.password
-        )
+        username, password = self.username or endpoint.username, self.password or endpoint.password
+        return endpoint._replace(username=username, password=password)
 
     @field_validator("url")
     @classmethod

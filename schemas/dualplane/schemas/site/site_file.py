@@ -148,7 +148,8 @@ class _SiteReader:
             raise LineError(_line_of(node), _SYNTAX_ADVICE["nesting depth"])
         if not isinstance(node, yaml.MappingNode):
             raise LineError(_line_of(node), "'<<' merges only maps; write '<<: *name'", path)
-        own, sources = [], []
+        own: list[tuple[str, int, yaml.Node]] = []
+        sources: list[yaml.Node] = []
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise LineError(_line_of(key), "a key must be text; quote text that has brackets", path)

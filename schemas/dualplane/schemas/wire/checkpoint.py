@@ -180,20 +180,16 @@ def read_checkpoint(data: bytes) -> Checkpoint:
     stored: Message = decode(data, Checkpoint, HandoverState, PoisonFrameRecord)
     if isinstance(stored, PoisonFrameRecord):
         return Checkpoint(suspicion=stored, complete=False)
-    if isinstance(stored, HandoverState):
-        return _from_handover_state(stored)
-    assert isinstance(stored, Checkpoint)
-    return stored
-
-
-def _from_handover_state(state: HandoverState) -> Checkpoint:
+    if isinstance(stored, Checkpoint):
+        return stored
+    assert isinstance(stored, HandoverState)
     position = None
-    if state.run and state.tracker and (seq := state.tracker.seq) is not None:
-        position = TrackerPosition(run=state.run, seq=seq, number=seq, captured_at=state.watching.captured_at)
+    if stored.run and stored.tracker and (seq := stored.tracker.seq) is not None:
+        position = TrackerPosition(run=stored.run, seq=seq, number=seq, captured_at=stored.watching.captured_at)
     return Checkpoint(
-        answered={state.run: state.next_seq} if state.run else {},
-        tracking=Tracking(position=position, tracker=state.tracker, scene=state.scene, watching=state.watching),
+        answered={stored.run: stored.next_seq} if stored.run else {},
+        tracking=Tracking(position=position, tracker=stored.tracker, scene=stored.scene, watching=stored.watching),
         released=True,
-        fps=state.fps,
-        bytes_per_s=state.bytes_per_s,
+        fps=stored.fps,
+        bytes_per_s=stored.bytes_per_s,
     )

@@ -123,10 +123,7 @@ def with_event_ids(result: Result) -> Result:
     """Fills in those that are missing. A queue may hold results from before events had ids."""
     if all(event.id for event in result.events):
         return result
-    events = [
-        event.model_copy(update={"id": event.id or event_id(result, index)})
-        for index, event in enumerate(result.events)
-    ]
+    events = [each.model_copy(update={"id": each.id or event_id(result, n)}) for n, each in enumerate(result.events)]
     return result.model_copy(update={"events": events})
 
 

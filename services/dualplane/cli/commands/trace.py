@@ -19,8 +19,7 @@ from dualplane.cli.terminal import (
     say,
     table,
 )
-from dualplane.forecast.evaluation import Evaluation
-from dualplane.forecast.scoring import FEWEST_JOBS, can_train
+from dualplane.forecast.evaluation import FEWEST_JOBS, Evaluation, can_train
 from dualplane.forecast.traces.reader import read_trace
 from dualplane.policy.jobs.facts import JobFacts
 from dualplane.schemas.errors import InvalidInput
@@ -57,8 +56,10 @@ def evaluate(
 def _train_and_score(evaluation: Evaluation) -> dict[str, float]:
     if not can_train():
         raise InvalidInput("training needs PyTorch; install dualplane with the extra train, or add --simple")
+    from dualplane.forecast.training import train_and_score
+
     with progress_bars(in_bytes=False) as update:
-        return evaluation.network_scores(lambda done, steps: update("training", done, steps))
+        return train_and_score(evaluation, lambda done, steps: update("training", done, steps))
 
 
 def _row(name: str, scores: dict[str, float]) -> tuple[str | None, ...]:

@@ -83,7 +83,7 @@ class History:
         )
 
     def _fell_between(self, name: FrameId) -> bool:
-        """Whether it is a live frame just after the last that a crashed reader had, which only that reader knew."""
+        """Whether it is a live frame just after a crashed reader's last one. The next reader cannot see that gap."""
         if name.stream in self.lossless:
             return False
         run = [(index, each.name.seq) for index, each in enumerate(self.seen) if each.name[:2] == name[:2]]
@@ -110,13 +110,7 @@ class Verdict:
 
     @property
     def faults(self) -> list[str]:
-        named: dict[str, list[FrameId] | list[str]] = {
-            "lost": self.lost,
-            "repeated": self.repeated,
-            "reordered": self.reordered,
-            "events lost": self.events_lost,
-            "events repeated": self.events_repeated,
-        }
+        named = {what.replace("_", " "): names for what, names in vars(self).items() if what != "wrong"}
         return [f"{len(names)} {what}, first {names[0]}" for what, names in named.items() if names] + self.wrong
 
 
@@ -220,6 +214,5 @@ def _unpaired(history: History) -> tuple[list[str], list[str]]:
                 continue
             if not is_due:
                 repeated.append(f"{event.type} of {key} at {each.name}")
-    return [
-        f"leave of {key}" for key, last in visits.items() if last != "leave" and key[0] in history.deleted
-    ], repeated
+    lost = [f"leave of {key}" for key, last in visits.items() if last != "leave" and key[0] in history.deleted]
+    return lost, repeated

@@ -12,8 +12,7 @@ from dualplane.schemas.records.cluster import StreamRecord
 from dualplane.schemas.wire.queues import Queue, durable_queue, frame_queue
 from dualplane.schemas.wire.results import OFFLINE, Result
 from dualplane.simulator.cluster.checker import FrameId, History, SeenResult
-from dualplane.simulator.cluster.engine import BROKEN, DEADLY
-from dualplane.simulator.cluster.scene import image_of
+from dualplane.simulator.cluster.engine import BROKEN, DEADLY, image_of
 from dualplane.simulator.cluster.site import Process
 
 RESULTS = durable_queue("default/all", "default/*")
@@ -52,14 +51,13 @@ class SimulatedCamera:
 
     async def _send(self, producer: Producer, process: Process) -> None:
         name = FrameId(self.stream, producer.run, producer.sent)
-        image, expected = image_of(name.seq), ("ok", name.seq)
         if self.poison_next:
             self.poison_next = False
             self._history.offered[name], image = ("failed", None), DEADLY
         elif process.site.rng.random() < _ODDS_OF_BROKEN:
             self._history.offered[name], image = ("bad_frame", None), BROKEN
         else:
-            self._history.offered[name] = expected
+            self._history.offered[name], image = ("ok", name.seq), image_of(name.seq)
         await producer.send(image)
         self._history.accepted.add(name)
 

@@ -1,29 +1,77 @@
-"""Stands in for ONNX Runtime: takes virtual time, and sees the picture whose number is written in the image."""
+"""Stand-ins for video files and ONNX Runtime. An image is only its picture's number.
+
+Every picture shows one object that walks to and fro, through a zone and over a line.
+"""
 
 import asyncio
 import random
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 
 from dualplane.inference.errors import DeviceError
 from dualplane.inference.model import DecodedBatch, Prediction
 from dualplane.inference.sessions.batch_buffer import BatchBuffers
+from dualplane.ingest.recording_reader import Recording
 from dualplane.media.errors import BadFrame
+from dualplane.media.files.reader import SourceFrame
+from dualplane.media.frames.encoded import EncodedFrame
 from dualplane.media.images.codec import DecodedImage
 from dualplane.schemas.control.heartbeat import DeviceHealth, DeviceReport
 from dualplane.schemas.records.cluster import ModelRecord
 from dualplane.schemas.records.profiles import Sample, Workload
-from dualplane.schemas.wire.results import Classification
-from dualplane.simulator.cluster.scene import HEIGHT, WIDTH, detection_in
+from dualplane.schemas.site.spec import LineSpec, ZoneSpec
+from dualplane.schemas.wire.results import Classification, Detection
 from dualplane.vision.preprocessing import Preprocessing, Preprocessor, ResizedImage
 from dualplane.worker.models.engine import WarmModel
 
+T = TypeVar("T")
+
+WIDTH, HEIGHT = 1000, 100_000
+ZONES = {"door": ZoneSpec(points=((0.34, 0), (1, 0), (1, 1), (0.34, 1)), anchor="centre", dwell=0.6)}
+LINES = {"gate": LineSpec(points=((0.375, 0), (0.375, 1)), anchor="centre")}
+FOOTAGE_FPS = 8
+FOOTAGE_PICTURES = 73
+"""The last is on a whole second, so every rate samples it."""
 BROKEN = b"broken"
 DEADLY = b"deadly"
 """Crashes the process that runs it."""
+
 _BLACK = DecodedImage.of(np.zeros((HEIGHT, WIDTH, 3), np.uint8))
+_STEPS_EACH_WAY = 6
+_STEP = 35
+
+
+def image_of(picture: int) -> bytes:
+    return b"%d" % picture
+
+
+def detection_in(picture: int) -> Detection:
+    """The top of its box is the picture's number."""
+    x = _STEP * (_STEPS_EACH_WAY - abs(picture % (2 * _STEPS_EACH_WAY) - _STEPS_EACH_WAY))
+    return Detection(label="thing", score=0.9, box=(x, picture, x + 500, HEIGHT))
+
+
+class SimulatedRecording(Recording):
+    """Stands in for a video file."""
+
+    def fingerprint(self) -> str:
+        return str(self._path)
+
+    def frames(self) -> Generator[SourceFrame, None, None]:
+        yield from map(_source_frame, range(FOOTAGE_PICTURES))
+
+    async def call(self, work: Callable[[], T]) -> T:
+        return work()
+
+    def close(self, last_work: Callable[[], None]) -> None:
+        last_work()
+
+
+def _source_frame(picture: int) -> SourceFrame:
+    return SourceFrame(lambda _, offset_s: EncodedFrame(image_of(picture), offset_s), picture / FOOTAGE_FPS)
 
 
 @dataclass(frozen=True)
@@ -39,12 +87,12 @@ class SimulatedEngine:
     decoder_name = "classify"
     preprocessor = Preprocessor(Preprocessing(), None)
 
-    def __init__(self, chance: random.Random, crash: Callable[[], None], device: str = "cpu") -> None:
+    def __init__(self, rng: random.Random, crash: Callable[[], None], device: str = "cpu") -> None:
         self.device = DeviceReport(id=device, name=f"simulated {device}", slots=2 if device == "cpu" else 1)
         self.warm_s = 0.03 if device == "cpu" else 0.02
         self.hangs = False
         self.is_broken = False
-        self._chance = chance
+        self._rng = rng
         self._crash = crash
         self._clock_s = self._busy_s = 0.0
         self._is_deadly = False
@@ -53,7 +101,7 @@ class SimulatedEngine:
         pass
 
     async def load(self, record: ModelRecord) -> WarmModel:
-        await asyncio.sleep(self._chance.uniform(0.05, 0.4))
+        await asyncio.sleep(self._rng.uniform(0.05, 0.4))
         if self.hangs:
             await asyncio.Event().wait()
         return WarmModel(self, self.warm_s)
@@ -74,7 +122,7 @@ class SimulatedEngine:
         return self._clock_s
 
     def decode(self, images: Sequence[bytes | ResizedImage], keep: Container[int], extra_s: float) -> DecodedBatch:
-        taken_s = len(images) * self.warm_s * self._chance.uniform(0.3, 1.7)
+        taken_s = len(images) * self.warm_s * self._rng.uniform(0.3, 1.7)
         self._busy_s, self._is_deadly = self._busy_s + taken_s, DEADLY in images
         batch = _SimulatedBatch(BatchBuffers(self.preprocessor, 0, 1), [0.0] * len(images), taken_s=taken_s)
         for position, image in enumerate(images):
@@ -96,7 +144,7 @@ class SimulatedEngine:
         return (Prediction(1, 1, classes=[Classification(label="kind", score=1.0)]) for _ in images)
 
     async def measure(self, record: ModelRecord) -> list[Sample]:
-        await asyncio.sleep(self._chance.uniform(0.2, 1.0))
+        await asyncio.sleep(self._rng.uniform(0.2, 1.0))
         frame = Workload(operations=1e9, input_bytes=1e5)
         return [Sample(workload=frame, count=n, transfer_s=n * 0.001, compute_s=n * self.warm_s) for n in (1, 2, 4)]
 

@@ -14,10 +14,11 @@ from dualplane.schemas.codec import encode
 from dualplane.schemas.control.messages import ProposeMove
 from dualplane.schemas.records.cluster import DrainRecord, Move, StreamRecord
 from dualplane.simulator.cluster.clients import RESULTS, SimulatedCamera
-from dualplane.simulator.cluster.scene import ZONES
+from dualplane.simulator.cluster.engine import ZONES
 from dualplane.simulator.cluster.site import Process, SimulatedSite
 
 Fault = Callable[[], Awaitable[None]]
+Cameras = Sequence[SimulatedCamera]
 
 RATES = (2, 4, 8)
 
@@ -28,13 +29,7 @@ _DURATIONS_S = (0.1, 0.6, 2.0, 3.0, 5.5, 10.0)  # On either side of each timeout
 class FaultInjector:
     """Has a method for each fault, and writes what it does into `story`."""
 
-    def __init__(
-        self,
-        site: SimulatedSite,
-        operator: MemoryControlPlane,
-        streams: Sequence[str],
-        cameras: Sequence[SimulatedCamera],
-    ) -> None:
+    def __init__(self, site: SimulatedSite, operator: MemoryControlPlane, streams: list[str], cameras: Cameras) -> None:
         self.story: list[str] = []
         self.rezoned: set[str] = set()
         """Streams whose events depend on just when an edit reached their worker."""
@@ -47,21 +42,14 @@ class FaultInjector:
         self._nats_outages = 0
 
     def planned(self) -> list[Fault]:
-        """What must be invisible."""
+        """Those that no subscriber may notice."""
         return [self.move, self.move, self.move, self.drain, self.kill_control_service, self.stop_nats, self.edit]
 
     def all(self) -> list[Fault]:
-        of_one = [self.kill, self.kill, self.terminate, self.freeze, self.cut_control, self.cut_data, self.hang]
-        return [
-            *self.planned(),
-            *of_one,
-            self.restart_broker,
-            self.garble_control,
-            self.send_poison_frame,
-            self.break_device,
-            self.kill_reader,
-            self.take_without_acknowledging,
-        ]
+        """One that is listed twice is twice as likely."""
+        processes = [self.kill, self.kill, self.terminate, self.freeze, self.cut_control, self.cut_data, self.hang]
+        brokers, devices = [self.restart_broker, self.garble_control], [self.send_poison_frame, self.break_device]
+        return [*self.planned(), *processes, *brokers, *devices, self.kill_reader, self.take_without_acknowledging]
 
     async def lose_a_worker(self) -> str:
         """For good, so that only failover or a drain can bring its streams back. Returns its name."""
@@ -89,9 +77,8 @@ class FaultInjector:
         if source := records.assignment(stream).worker:
             self._log(f"move {stream} to {target}")
             move = Move(source=source, target=target, reason="simulated", at=0)
-            await self._operator.publish(
-                SCHEDULERS, encode(ProposeMove(stream=stream, epoch=records.epoch(stream), move=move))
-            )
+            proposal = ProposeMove(stream=stream, epoch=records.epoch(stream), move=move)
+            await self._operator.publish(SCHEDULERS, encode(proposal))
 
     async def drain(self) -> None:
         worker = f"worker-{self._rng.randrange(2)}"
@@ -112,10 +99,10 @@ class FaultInjector:
         await self._store.announce()
 
     async def kill(self) -> None:
-        self._kill(self._pick("worker", "worker", "camera", "ingest"))
+        self._kill("worker", "worker", "camera", "ingest")
 
     async def kill_reader(self) -> None:
-        self._kill(self._pick("reader"))
+        self._kill("reader")
 
     async def take_without_acknowledging(self) -> None:
         """A plain client with no prefetch, between two readers."""
@@ -126,7 +113,7 @@ class FaultInjector:
             await client.close()
 
     async def kill_control_service(self) -> None:
-        self._kill(self._pick("scheduler", "migrator", "predictor"))
+        self._kill("scheduler", "migrator", "predictor")
 
     async def terminate(self) -> None:
         if process := self._pick("worker", "worker", "ingest"):
@@ -195,8 +182,8 @@ class FaultInjector:
             camera.poison_next = True
             self._log(f"a deadly frame on {camera.stream}")
 
-    def _kill(self, process: Process | None) -> None:
-        if process:
+    def _kill(self, *prefixes: str) -> None:
+        if process := self._pick(*prefixes):
             self._log(f"kill {process.name}")
             process.kill()
 

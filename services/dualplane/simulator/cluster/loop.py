@@ -9,6 +9,7 @@ import heapq
 import itertools
 from collections import deque
 from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -26,13 +27,11 @@ class CallbackGroup:
 CALLBACK_GROUP: contextvars.ContextVar[CallbackGroup | None] = contextvars.ContextVar("callback_group", default=None)
 
 
+@dataclass(slots=True, eq=False)
 class _Callback:
-    __slots__ = ("arguments", "context", "function")
-
-    def __init__(self, function: Callable[..., object], arguments: tuple[Any, ...], context: contextvars.Context):
-        self.function: Callable[..., object] | None = function
-        self.arguments = arguments
-        self.context = context
+    function: Callable[..., object] | None
+    arguments: tuple[Any, ...]
+    context: contextvars.Context
 
     def cancel(self) -> None:
         self.function = None

@@ -19,31 +19,12 @@ from dualplane.schemas.wire.queues import frame_queue
 from dualplane.schemas.wire.results import OK, Result
 from dualplane.simulator.cluster.checker import History, Occurrence, RecordingSpec, SeenResult, judge, occurrences
 from dualplane.simulator.cluster.clients import RESULTS, SimulatedCamera, SimulatedReader
+from dualplane.simulator.cluster.engine import FOOTAGE_FPS, FOOTAGE_PICTURES, HEIGHT, LINES, WIDTH, ZONES, detection_in
 from dualplane.simulator.cluster.faults import RATES, Fault, FaultInjector
 from dualplane.simulator.cluster.loop import VirtualLoop
-from dualplane.simulator.cluster.scene import FOOTAGE_FPS, FOOTAGE_PICTURES, HEIGHT, LINES, WIDTH, ZONES, detection_in
 from dualplane.simulator.cluster.site import SimulatedSite, run_service
 from dualplane.worker.stages.base import OrderedFrame
 from dualplane.worker.stages.plan import OrderedStages
-
-
-def _undisturbed_events(frames: Sequence[SeenResult], spec: StreamSpec) -> list[Occurrence]:
-    """The events that a stream's frames give on one worker that nothing ever happens to."""
-    stages, again = OrderedStages(Tracking()), []
-    for frame in frames:
-        result = Result(
-            **frame.name._asdict(),
-            status=frame.status,
-            captured_at=frame.captured_at,
-            width=WIDTH,
-            height=HEIGHT,
-            detections=[detection_in(frame.echo)] if frame.status == OK and isinstance(frame.echo, int) else [],
-        )
-        is_last = spec.source is not None and frame is frames[-1]
-        stages.run(ordered := OrderedFrame(result, spec, _THRESHOLD, is_last))
-        again.append(frame._replace(events=tuple(ordered.result.events)))
-    return occurrences(again)
-
 
 _DELIVERIES: tuple[Delivery, ...] = ("lossless", "live")
 _SERVICES = {"worker": (2, 2, 3), "scheduler": (1, 2), "migrator": (1,), "predictor": (0, 1, 1, 2)}
@@ -154,14 +135,10 @@ async def _recover(cameras: list[SimulatedCamera], history: History) -> list[str
 
     def stalled() -> list[str]:
         running = {each.name.stream for each in history.seen if each.status == "ok" and (each.captured_at or 0) > since}
-        endless = [
-            *(camera.stream for camera in cameras),
-            *(name for name, ends in history.recordings.items() if not ends),
-        ]
-        unfinished = [name for name, ends in history.recordings.items() if ends and not history.has_ended(name)]
-        return [f"{name} never ran again" for name in endless if name not in running] + [
-            f"{name} never reached its end" for name in unfinished
-        ]
+        endless = [camera.stream for camera in cameras] + [name for name, end in history.recordings.items() if not end]
+        stopped = [f"{name} never ran again" for name in endless if name not in running]
+        unfinished = [name for name, end in history.recordings.items() if end and not history.has_ended(name)]
+        return stopped + [f"{name} never reached its end" for name in unfinished]
 
     if not await wait_until(lambda: not stalled(), _RECOVERY_LIMIT_S, 0.2):
         return stalled()
@@ -188,6 +165,24 @@ async def _delete(site: SimulatedSite, store: Store, history: History) -> list[s
         return not (results.ready or any(each.unacked for each in results.consumers.values()))
 
     return [] if await wait_until(is_read, _RECOVERY_LIMIT_S, 0.05) else ["the reader never caught up"]
+
+
+def _undisturbed_events(frames: Sequence[SeenResult], spec: StreamSpec) -> list[Occurrence]:
+    """The events that a stream's frames give on one worker that nothing ever happens to."""
+    stages, again = OrderedStages(Tracking()), []
+    for frame in frames:
+        result = Result(
+            **frame.name._asdict(),
+            status=frame.status,
+            captured_at=frame.captured_at,
+            width=WIDTH,
+            height=HEIGHT,
+            detections=[detection_in(frame.echo)] if frame.status == OK and isinstance(frame.echo, int) else [],
+        )
+        is_last = spec.source is not None and frame is frames[-1]
+        stages.run(ordered := OrderedFrame(result, spec, _THRESHOLD, is_last))
+        again.append(frame._replace(events=tuple(ordered.result.events)))
+    return occurrences(again)
 
 
 def _visible_changes(history: History) -> list[str]:

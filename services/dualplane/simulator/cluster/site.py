@@ -16,11 +16,9 @@ from dualplane.runtime.net.addresses import DEFAULT_BROKER
 from dualplane.runtime.service.base import Service
 from dualplane.runtime.service.settings import Settings
 from dualplane.scheduler.service import Scheduler
-from dualplane.simulator.cluster.control_link import ControlLink, NetworkConditions
-from dualplane.simulator.cluster.data_link import DataLink
-from dualplane.simulator.cluster.engine import SimulatedEngine
+from dualplane.simulator.cluster.engine import SimulatedEngine, SimulatedRecording
+from dualplane.simulator.cluster.links import ControlLink, DataLink, NetworkConditions
 from dualplane.simulator.cluster.loop import CALLBACK_GROUP, CallbackGroup, VirtualLoop
-from dualplane.simulator.cluster.scene import SimulatedRecording
 from dualplane.worker.models.watchdog import MustRestart
 from dualplane.worker.service import Worker
 

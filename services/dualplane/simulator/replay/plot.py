@@ -14,11 +14,11 @@ _POINTS = 1000
 _DAY_S = 86_400
 
 
-def plot_waits(arms: Mapping[str, Sequence[ReplayRun]], title: str, file: Path) -> None:
+def plot_waits(runs_by_policy: Mapping[str, Sequence[ReplayRun]], title: str, file: Path) -> None:
     figure = Figure(figsize=(12, 4), layout="constrained")
     figure.suptitle(title, parse_math=False)
     tail, queue = figure.subplots(1, 2)
-    for name, runs in arms.items():
+    for name, runs in runs_by_policy.items():
         _draw_tail(tail, name, runs)
         _draw_queue(queue, runs)
     tail.set(xscale="log", xlabel="seconds", ylabel="part of the jobs that waited longer", ylim=(0, None))

@@ -50,19 +50,16 @@ def lines_of(path: Path) -> list[str]:
 
 def _unpacked(path: Path) -> bytes:
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise _too_large(path)
+        _check_size(path, path.stat().st_size)
         with path.open("rb") as file:
             stream = BufferedReader(gzip.GzipFile(fileobj=file)) if file.peek(2).startswith(_GZIP) else file
-            if stream.peek(_TAR_MARK.stop)[_TAR_MARK] == b"ustar":
-                return _first_member(stream, path)
-            data = stream.read(MAX_BYTES + 1)
+            is_archive = stream.peek(_TAR_MARK.stop)[_TAR_MARK] == b"ustar"
+            data = _first_member(stream, path) if is_archive else stream.read(MAX_BYTES + 1)
     except (gzip.BadGzipFile, EOFError, zlib.error, tarfile.TarError):
         raise InvalidInput(f"{path} is damaged or cut short; download it again") from None
     except OSError as error:
         raise InvalidInput(f"cannot read {path}: {error.strerror}; check the path") from None
-    if len(data) > MAX_BYTES:
-        raise _too_large(path)
+    _check_size(path, len(data))
     return data
 
 
@@ -72,16 +69,16 @@ def _first_member(stream: IO[bytes], path: Path) -> bytes:
             name = Path(member.name).name
             is_wanted = name == "cluster_job_log" or name.endswith((".csv", ".json"))
             if member.isfile() and is_wanted and not name.startswith(".") and (file := archive.extractfile(member)):
-                if member.size > MAX_BYTES:
-                    raise _too_large(path)
+                _check_size(path, member.size)
                 return file.read()
             if member.size > MAX_BYTES:
                 break
     raise InvalidInput(f"{path} does not start with a trace; unpack it and name the trace's file")
 
 
-def _too_large(path: Path) -> TooLarge:
-    return TooLarge(f"{path} holds more than {MAX_BYTES // 2**20} MiB; cut it to a shorter period")
+def _check_size(path: Path, size_bytes: int) -> None:
+    if size_bytes > MAX_BYTES:
+        raise TooLarge(f"{path} holds more than {MAX_BYTES // 2**20} MiB; cut it to a shorter period")
 
 
 def is_missing(cell: str) -> bool:

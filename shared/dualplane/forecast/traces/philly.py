@@ -10,8 +10,9 @@ from dualplane.forecast.traces.files import MAX_JOBS, required, timestamp
 from dualplane.policy.jobs.facts import JobFacts
 from dualplane.schemas.errors import LineError
 
-_SPACE = re.compile(r"\s*")
-_SHAPE = "give each job a jobid, a submitted_time and a list of attempts, as in Philly's cluster_job_log"
+_BETWEEN_JOBS = re.compile(r"[\s,]+")
+_END = re.compile(r"[\s,]*\]\s*")
+_NOT_A_JOB = "this is not a job; give each a jobid, a submitted_time and a list of attempts, as in Philly's log"
 
 
 def is_log(lines: list[str]) -> bool:
@@ -25,7 +26,7 @@ def read_log(lines: list[str]) -> list[JobFacts]:
         try:
             jobs.append(_job(entry, line))
         except (KeyError, TypeError, AttributeError):
-            raise LineError(line, f"this is not a job; {_SHAPE}") from None
+            raise LineError(line, _NOT_A_JOB) from None
         if len(jobs) > MAX_JOBS:
             raise LineError(line, f"a trace may have {MAX_JOBS:,} jobs; cut it to a shorter period")
     return jobs
@@ -34,28 +35,17 @@ def read_log(lines: list[str]) -> list[JobFacts]:
 def _entries(text: str) -> Iterator[tuple[int, Any]]:
     """Each with the line on which it starts, which `json.loads` does not tell."""
     decoder = json.JSONDecoder()
-    at = _past_space(text, text.index("[") + 1)
-    line, counted = 1, 0
+    at, line, counted = text.index("[") + 1, 1, 0
     try:
-        while not text.startswith("]", at):
+        while not _END.fullmatch(text, at):
+            at = gap.end() if (gap := _BETWEEN_JOBS.match(text, at)) else at
             line, counted = line + text.count("\n", counted, at), at
             entry, at = decoder.raw_decode(text, at)
             yield line, entry
-            at = _past_space(text, at)
-            if not text.startswith((",", "]"), at):
-                raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
-            at = _past_space(text, at + text.startswith(",", at))
-        if (end := _past_space(text, at + 1)) < len(text):
-            raise json.JSONDecodeError("Extra data", text, end)
     except json.JSONDecodeError as error:
         raise LineError(error.lineno, f"bad JSON ({error.msg}); mend it or download the file again") from None
     except (RecursionError, ValueError):
-        raise LineError(line, f"this is not a job; {_SHAPE}") from None
-
-
-def _past_space(text: str, at: int) -> int:
-    space = _SPACE.match(text, at)
-    return space.end() if space else at
+        raise LineError(line, _NOT_A_JOB) from None
 
 
 def _job(entry: Any, line: int) -> JobFacts:

@@ -6,7 +6,7 @@ from sys import intern
 
 from dualplane.forecast.traces.files import MAX_JOBS, number, required, timestamp
 from dualplane.policy.jobs.facts import JobFacts
-from dualplane.schemas.csv_tables import Row, stream_table
+from dualplane.schemas.csv_tables import Row, stream_table, wrong_width
 from dualplane.schemas.errors import LineError
 
 _PLAIN = ("job_id", "submit_s", "duration_s")
@@ -38,11 +38,7 @@ def named_cells(rows: Iterator[Row], names: list[str]) -> Iterator[tuple[int, Ce
         if count > MAX_JOBS:
             raise LineError(line, f"a trace may have {MAX_JOBS:,} rows; cut it to a shorter period")
         if len(cells) < width or any(map(str.strip, cells[len(names) :])):
-            raise LineError(
-                line,
-                f"this row has {len(cells)} cells, not {len(names)}; "
-                "write one for each column, and put a value that contains the separator in double quotes",
-            )
+            raise wrong_width(Row(line, cells), len(names))
         yield line, dict(zip(names, map(str.strip, cells), strict=False))
 
 

@@ -76,7 +76,7 @@ def test_what_is_ignored_or_doubtful_is_said():
         ("track", "zones", 2, "move this stream to the site file"),
         (SAMPLE.splitlines()[0], "", 1, "there is no header"),
         ("name", "PK\x03\x04", 1, "save it as CSV"),
-        ("7.5", "7,5", 2, "9 cells and the header 8"),
+        ("7.5", "7,5", 2, "9 cells, not 8"),
         ("7.5", '"1,000"', 2, "decimals or thousands"),
         ("7.5", "07-May", 2, "fps: not a number"),
         ("0.5s", "250", 2, "such as 250ms"),

@@ -12,8 +12,7 @@ from dualplane.policy.jobs.facts import JobFacts
 from dualplane.schemas.errors import InvalidInput
 from dualplane.simulator.replay import cluster
 from dualplane.simulator.replay.cluster import replay_jobs
-from dualplane.simulator.replay.engine import FIFO, Policy, simulate
-from dualplane.simulator.replay.estimators import LearnedRunTimes
+from dualplane.simulator.replay.engine import FIFO, LearnedRunTimes, Policy, simulate
 
 THROUGHPUTS = {"eager": {"fast": 9.0, "slow": 1.0}, "indifferent": {"fast": 1.0, "slow": 1.0}}
 POOLS = {"a": {"fast": 4, "slow": 4}, "b": {"fast": 2, "slow": 4}}

@@ -1,13 +1,16 @@
-"""One process's link to the broker. It keeps order as TCP does, and its ends learn of a break at different times."""
+"""One simulated process's links to NATS and to RabbitMQ, and the ways in which they fail."""
 
 import asyncio
 import contextvars
 import random
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from dualplane.runtime.control.plane import Changes, Subject
 from dualplane.runtime.data.plane import PREFETCH, Consumer, Delivered, QueueDepth, Sender
+from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.runtime.memory.data import MemoryBroker, MemoryDataPlane
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.control.checkup import LaneCheck
@@ -22,6 +25,8 @@ HEARTBEAT_TIMEOUT_S = 4.5
 
 _CONNECT_TIMEOUT_S = 5.0
 _LATENCY_S = (0.0005, 0.01)
+_CONTROL_LATENCY_S = 0.002
+_MAX_CONTROL_DELAY_S = 3.0
 
 
 class _Connection:
@@ -35,7 +40,7 @@ class _Connection:
 
 
 class DataLink:
-    """One process's connection to the in-memory broker, which can be cut or dropped."""
+    """A connection to the in-memory broker. It keeps order as TCP does, and its ends notice a break separately."""
 
     def __init__(self, broker: MemoryBroker, rng: random.Random) -> None:
         self._broker = broker
@@ -223,3 +228,60 @@ class _LinkLease:
             await self._link.call(self._connection, request)
         except DualplaneError:
             self.lost.set()
+
+
+@dataclass
+class NetworkConditions:
+    """The state of the whole management network."""
+
+    rng: random.Random
+    down: bool = False
+    fault_rate: float = 0.0
+    """The odds that a message is lost, late or repeated, or a write's reply is lost."""
+
+    def is_faulty(self) -> bool:
+        return bool(self.fault_rate) and self.rng.random() < self.fault_rate
+
+
+class ControlLink(MemoryControlPlane):
+    """A connection to the in-memory NATS, which delays, repeats and loses messages, and can be cut."""
+
+    def __init__(self, server: MemoryNats, network: NetworkConditions) -> None:
+        super().__init__(server)
+        self.cut = False
+        self._network = network
+        self._context = contextvars.copy_context()
+
+    @property
+    def connected(self) -> bool:
+        return not self.cut and not self._network.down
+
+    async def subscribe_with_sender(self, subject: Subject, receive: Callable[[bytes, str], None]) -> None:
+        self._context = contextvars.copy_context()  # Deliveries wait while the subscriber is frozen.
+        await super().subscribe_with_sender(subject, receive)
+
+    async def write(self, key: str, value: bytes | None, expected: int | None) -> int:
+        revision = await super().write(key, value, expected)
+        if self._network.is_faulty():
+            raise Unavailable("the reply was lost")
+        return revision
+
+    async def changes(self, since: int) -> Changes:
+        changes = await super().changes(since)
+        if changes.entries:
+            await self.round_trip()  # What is read can be stale by the time it is used.
+        return changes
+
+    def carry(self, subject: Subject, data: bytes, sender: str) -> None:
+        rng, loop = self._network.rng, asyncio.get_running_loop()
+        delays_s = [_CONTROL_LATENCY_S]
+        if self._network.is_faulty():
+            late_s = rng.uniform(0, _MAX_CONTROL_DELAY_S)
+            delays_s = rng.choice([[], [late_s], [_CONTROL_LATENCY_S, late_s]])
+        for delay_s in delays_s:
+            loop.call_later(delay_s, self.deliver, subject, data, sender, context=self._context)
+
+    async def round_trip(self) -> None:
+        await asyncio.sleep(_CONTROL_LATENCY_S)
+        if not self.connected:
+            raise Unavailable("the control plane is out of reach")
