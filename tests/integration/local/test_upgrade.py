@@ -102,8 +102,9 @@ class FirstBucket:
         await self._bucket.put("era", str(1_700_000_000 << 31).encode())
 
     async def write(self, key, value, expected):
-        if next(self._writes) % 6 == 0:
-            await self._bucket.put("later-kind/busy", bytes(MIB))
+        # A key for each: NATS would compact a file of replaced values, and so erase the secrets by itself.
+        if (number := next(self._writes)) % 6 == 0:
+            await self._bucket.put(f"later-kind/busy-{number}", bytes(MIB))
         await (self._bucket.delete(escape(key)) if value is None else self._bucket.put(escape(key), value))
 
     async def forget(self, key, revision):
@@ -128,8 +129,7 @@ async def test_no_clear_secret_is_left_in_any_file_and_every_record_is_whole(
 ):
     (bucket, control), files = bucket_and_control, brokers.dir / "nats"
     marks = await store_as_version_1(bucket, current=current)
-    # NATS need not write a secret that is deleted at once, so only one that is in use is sure to be there.
-    await eventually(lambda: leaks(files, marks[-1:] if current else marks))
+    await eventually(lambda: leaks(files, marks[-1:]))
     before = await contents(control)
     assert [stream.spec.password in marks for stream in before[1][StreamRecord].values()] == [True] * current
     await (reader := Store(control)).refresh()
