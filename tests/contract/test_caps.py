@@ -1,7 +1,8 @@
 import contextlib
 
 from dualplane.runtime.data.plane import PREFETCH, Full
-from dualplane.schemas.wire.queues import QueueLimit, durable_queue, frame_queue, output_queue, temporary_queue
+from dualplane.schemas.site.outputs import Selection
+from dualplane.schemas.wire.queues import QueueLimit, durable_queue, frame_queue, selection_queue, temporary_queue
 from tests.support.brokers.queues import consume_soon, declared, fill, frames, numbers, read_all
 from tests.support.waiting import eventually
 
@@ -65,7 +66,7 @@ async def test_each_group_of_results_queues_has_its_own_cap(data):
     await data.topology.cap(tenant, "standing", QueueLimit(500))
     await data.topology.cap(tenant, "passing", QueueLimit(200))
     durable = await declared(data, durable_queue(f"{tenant}/d", f"{tenant}/*"))
-    output = await declared(data, output_queue(f"{tenant}/o", f"{tenant}/*", every_result=True))
+    output = await declared(data, selection_queue(f"{tenant}/o", Selection(pattern=f"{tenant}/*", send="results")))
     passing = await declared(data, temporary_queue(f"{tenant}/*", "p"))
 
     accepted = await fill(lambda body: plane.publish(tenant, ["cam"], body, persistent=True))
@@ -85,7 +86,9 @@ async def test_each_kind_of_standing_queue_can_have_its_own_cap_also_on_the_numb
     assert {group: (await data.topology.caps())[0][tenant, group] for group in caps} == caps
     await holds(plane, await frames(data, "live", 10), 4)
     assert 20 <= len(await fill((await plane.produce(await frames(data, "lossless", 0))).send)) < 30
-    earlier_output = await declared(data, output_queue(f"{tenant}/o", f"{tenant}/*", every_result=True))
+    earlier_output = await declared(
+        data, selection_queue(f"{tenant}/o", Selection(pattern=f"{tenant}/*", send="results"))
+    )
     await declared(data, durable_queue(f"{tenant}/d", f"{tenant}/*"))
     accepted = await fill(lambda body: plane.publish(tenant, ["cam"], body, persistent=True))
     assert 5 <= len(accepted) < 15

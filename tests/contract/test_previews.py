@@ -1,5 +1,6 @@
 from dualplane.schemas.names import events_key, routing_key
-from dualplane.schemas.wire.queues import durable_queue, output_queue, preview_queue, temporary_queue
+from dualplane.schemas.site.outputs import Selection
+from dualplane.schemas.wire.queues import durable_queue, preview_queue, selection_queue, temporary_queue
 from tests.support.brokers.queues import declared, read_all
 
 NONCE = "a" * 32
@@ -16,7 +17,7 @@ async def test_previews_and_results_never_reach_each_others_queues(data):
             temporary_queue(f"{tenant}/preview.*", "2"),
             temporary_queue(namesake, "3"),
             durable_queue(f"{tenant}/kept", f"{tenant}/*"),
-            output_queue(f"{tenant}/hook", f"{tenant}/*", every_result=False),
+            selection_queue(f"{tenant}/hook", Selection(pattern=f"{tenant}/*")),
         )
     ]
     keys = [routing_key(namesake), events_key(routing_key(namesake))]

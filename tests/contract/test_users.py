@@ -16,7 +16,6 @@ from dualplane.schemas.wire.queues import (
     durable_queue,
     durable_queue_id,
     frame_queue,
-    output_queue,
     preview_queue,
     selection_queue,
     temporary_queue,
@@ -95,7 +94,11 @@ async def test_each_role_reads_its_own_queues_and_no_other(data, user, brokers):
     queues = [
         *(own, other, passing, frames),
         *(temporary_queue(every, "1", f"{user}0"), temporary_queue(every, "1"), preview_queue(tenant, "1")),
-        *(durable_queue(job, job), frame_queue(job, "live"), output_queue(f"{tenant}/out", every, every_result=True)),
+        *(
+            durable_queue(job, job),
+            frame_queue(job, "live"),
+            selection_queue(f"{tenant}/out", Selection(pattern=every, send="results")),
+        ),
         selection_queue(f"{tenant}/out", Selection(pattern=every, events=(), send="events", number=1)),
     ]
     for queue in queues:

@@ -55,7 +55,7 @@ async def _send(store: StatsStore, output: str, message: OutputMessage, sink: Si
         async with stats.sending:
             await sink.send(message)
     except SendFailed as failure:
-        stats.count_failure()
+        stats.unsaved.counts["failures"] += 1
         if failure.tries is None:
             raise Unavailable(f"output {output} keeps what it has not sent, since {failure}") from None
         await store.call(OutputsDatabase.set_reason, output, message.id, str(failure))

@@ -12,9 +12,10 @@ import random
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from dualplane.outputs.sink import OutputMessage, SendFailed, Sink, messages_in, retry_pause_s
-from dualplane.outputs.stats import DropCause, OutputsDatabase, OutputStats, StatsStore
+from dualplane.outputs.stats import OutputsDatabase, OutputStats, StatsStore
 from dualplane.policy.tenancy.limits import BacklogCap
 from dualplane.runtime.data.plane import PREFETCH, Consumer, DataPlane, Delivered, Locked, Missing
 from dualplane.runtime.service.timing import backoff, first_to_end, now_s, wait_for_any, wall_s
@@ -175,11 +176,13 @@ class OutputBacklog:
             self.excess = max(self.length - backlog_bound(self.queue, limit, mean_bytes, self._kept or 0), 0)
             self._kept = self.length - self.excess
 
-    async def drop_oldest(self, most: int, cause: DropCause, store: StatsStore) -> None:
+    async def drop_oldest(self, most: int, cause: Literal["backlog_full", "deleted"], store: StatsStore) -> None:
         """Gives up batches that are held, and counts their messages."""
         oldest = list(self.held)[:most]
-        for batch in oldest:
-            self._stats.count_lost(self.messages_in(batch), cause)
+        for message in (message for batch in oldest for message in self.messages_in(batch)):
+            if not self._stats.is_repeat(message):
+                self._stats.count(message, "shed" if cause == "backlog_full" else "discarded")
+                self._stats.note_loss(cause)
         await store.save()  # First, or a crash would lose them without a count.
         await self.ack_oldest(len(oldest))
 
@@ -213,7 +216,7 @@ class OutputSender:
 
     def __post_init__(self) -> None:
         self._arrived = asyncio.Event()
-        self._backlogs = [OutputBacklog(self.stats, each, self.data, self._arrived) for each in self.selections]
+        self.backlogs = [OutputBacklog(self.stats, each, self.data, self._arrived) for each in self.selections]
         self._sink: Sink | None = None
         self._problem: str | None = None
         self._measured_s = self._not_before_s = -math.inf
@@ -223,14 +226,6 @@ class OutputSender:
     def problem(self) -> str | None:
         return (self._sink and self._sink.problem) or self._problem
 
-    @property
-    def has_lease(self) -> bool:
-        return self._backlogs[-1].is_open
-
-    @property
-    def backlog(self) -> int:
-        return sum(each.length for each in self._backlogs)
-
     async def run(self) -> None:
         while True:
             try:
@@ -238,7 +233,10 @@ class OutputSender:
             except _LeaseLost:
                 log.debug("output %s lost its queue's lease, and takes it again", self.stats.output)
             except Locked:  # Another service sends it.
-                await self._stand_by()
+                self._problem = None
+                for backlog in self.backlogs:
+                    with contextlib.suppress(DualplaneError):
+                        backlog.length = (await self.data.backlog(backlog.queue)).waiting
             except Unauthorized:
                 self._set_problem(_LOGIN_REFUSED)
             except DualplaneError as error:
@@ -246,14 +244,8 @@ class OutputSender:
                 self._set_problem("its queue on RabbitMQ is out of reach; check the broker")
             await asyncio.sleep(_POLL_S)
 
-    async def _stand_by(self) -> None:
-        for backlog in self._backlogs:
-            with contextlib.suppress(DualplaneError):
-                backlog.length = (await self.data.backlog(backlog.queue)).waiting
-        self._problem = None
-
     async def _send_under_lease(self) -> None:
-        await self._backlogs[-1].open()
+        await self.backlogs[-1].open()
         try:
             await self.store.load_handled(self.stats.output)
             self._problem, self._sink, self._measured_s = None, self.make_sink(), -math.inf
@@ -261,7 +253,7 @@ class OutputSender:
         finally:
             self._sink = None
             await self.store.save()  # First, so that the next holder knows what was sent.
-            for backlog in self._backlogs:
+            for backlog in self.backlogs:
                 await backlog.close()
 
     async def _send_batches(self, sink: Sink) -> None:
@@ -281,7 +273,7 @@ class OutputSender:
 
     async def _oldest(self) -> OutputBacklog | None:
         """The queue whose turn it is, if it has a batch at hand."""
-        *earlier, current = self._backlogs
+        *earlier, current = self.backlogs
         for backlog in earlier:
             await backlog.close_if_empty()
             if backlog.is_open:
@@ -291,11 +283,11 @@ class OutputSender:
         return current if current.held else None
 
     async def _keep_within_bounds(self) -> None:
-        if any(backlog.is_lost for backlog in self._backlogs):
+        if any(backlog.is_lost for backlog in self.backlogs):
             raise _LeaseLost
         if now_s() - self._measured_s < _POLL_S:
             return
-        for backlog in self._backlogs:
+        for backlog in self.backlogs:
             if not backlog.is_open:
                 await backlog.open_if_filled()
             await backlog.measure(self.cap)
@@ -314,22 +306,19 @@ class OutputSender:
                 await asyncio.sleep(min(wait_s, _POLL_S))
                 continue
             try:
-                await self._send(message, sink)
+                async with self.stats.sending:
+                    if not self.stats.is_repeat(message):  # Another broker may have brought it too.
+                        await sink.send(message)
+                        self.stats.count(message, "sent")
+                self._problem, self._failures_in_a_row = None, 0
                 return
             except SendFailed as failure:
-                self.stats.count_failure()
+                self.stats.unsaved.counts["failures"] += 1
                 refusals += failure.tries is not None
                 if failure.tries is None or refusals < failure.tries:
                     self._back_off(str(failure), failure.wait_s)
                 elif await self._reject(message, failure):
                     return
-
-    async def _send(self, message: OutputMessage, sink: Sink) -> None:
-        async with self.stats.sending:
-            if not self.stats.is_repeat(message):  # Another broker may have brought it too.
-                await sink.send(message)
-                self.stats.count(message, "sent")
-        self._problem, self._failures_in_a_row = None, 0
 
     async def _reject(self, message: OutputMessage, failure: SendFailed) -> bool:
         try:

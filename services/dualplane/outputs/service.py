@@ -154,9 +154,7 @@ class OutputsService(Service[Tick]):
 
     def _start(self, record: OutputRecord, previous: _RunningOutput | None) -> _RunningOutput:
         stats, stop, make_sink = self._stats.of(record.name), asyncio.Event(), partial(self._make_sink, record)
-        senders = [
-            OutputSender(stats, record.selections, plane, make_sink, self._stats) for plane in self._data.values()
-        ]
+        senders = [OutputSender(stats, record.selections, each, make_sink, self._stats) for each in self._data.values()]
         return _RunningOutput(record, senders, stop, self.spawn(_run_senders(senders, stop, stats.sending, previous)))
 
     def _make_sink(self, record: OutputRecord) -> Sink:
@@ -243,12 +241,12 @@ class OutputsService(Service[Tick]):
     def _describe(self, name: str, running: _RunningOutput | None) -> OutputInfo:
         stats, senders = self._stats.of(name), running.senders if running else []
         failures = list(dict.fromkeys(sender.problem for sender in senders if sender.problem))
-        has_lease = any(sender.has_lease for sender in senders)
+        has_lease = any(sender.backlogs[-1].is_open for sender in senders)
         is_deleted = self._records.was_deleted(OutputRecord, name)
         return OutputInfo(
             name=name,
             state="failing" if failures else "ok" if has_lease else "deleted" if is_deleted else "unknown",
-            backlog=sum(sender.backlog for sender in senders),
+            backlog=sum(backlog.length for sender in senders for backlog in sender.backlogs),
             kept=stats.saved.kept,
             problems=[*failures, *stats.problems()],
             **{count: stats.counts[count] for count in (*OUTCOMES, "gaps")},

@@ -45,8 +45,6 @@ COMMIT;
 
 P = ParamSpec("P")
 T = TypeVar("T")
-DropCause = Literal["backlog_full", "deleted"]
-"""Why the service gave up messages that it had counted."""
 
 OUTCOMES = ("sent", "rejected", "shed", "discarded")
 _LOSS_SHOWN_S = 600.0
@@ -128,10 +126,10 @@ class OutputsDatabase:
                 [output, message.id, message.stream, message.type, at, reason, len(message.body), message.body],
             ).rowcount
             change = StatsChange(Counter(rejected=added), handled=[message.id])
-            while _is_over_bounds(db, output):
-                db.execute(
-                    "DELETE FROM rejected WHERE number = (SELECT MIN(number) FROM rejected WHERE output = ?)", [output]
-                )
+            is_over = "SELECT COUNT(*) > ? OR TOTAL(bytes) > ? FROM rejected WHERE output = ?"
+            while db.execute(is_over, [MAX_KEPT, MAX_KEPT_BYTES, output]).fetchone()[0]:
+                oldest = "SELECT MIN(number) FROM rejected WHERE output = ?"
+                db.execute(f"DELETE FROM rejected WHERE number = ({oldest})", [output])
                 change.counts["shed"] += 1
                 change.losses["rejected_full"] = at
             _apply(db, output, change)
@@ -196,11 +194,6 @@ class OutputsDatabase:
             ) from None
 
 
-def _is_over_bounds(db: sqlite3.Connection, output: str) -> bool:
-    count, size = db.execute("SELECT COUNT(*), TOTAL(bytes) FROM rejected WHERE output = ?", [output]).fetchone()
-    return bool(count > MAX_KEPT or size > MAX_KEPT_BYTES)
-
-
 def _apply(db: sqlite3.Connection, output: str, change: StatsChange) -> None:
     add = "INSERT INTO counts VALUES (?, ?, ?) ON CONFLICT (output, name) DO UPDATE SET value = value + excluded.value"
     for count in change.counts.items():
@@ -247,15 +240,6 @@ class OutputStats:
         self.unsaved.handled.append(message.id)
         if len(self.unsaved.handled) > 2 * MAX_REMEMBERED:
             del self.unsaved.handled[:MAX_REMEMBERED]
-
-    def count_failure(self) -> None:
-        self.unsaved.counts["failures"] += 1
-
-    def count_lost(self, messages: Iterable[OutputMessage], cause: DropCause) -> None:
-        for message in messages:
-            if not self.is_repeat(message):
-                self.count(message, "shed" if cause == "backlog_full" else "discarded")
-                self.note_loss(cause)
 
     def count_gap(self, cause: Literal["overflow", "unreadable"]) -> None:
         """A gap is a loss whose size nobody can know."""

@@ -9,7 +9,7 @@ from dualplane.runtime.control.store import Store
 from dualplane.schemas.records.cluster import OutputRecord
 from dualplane.schemas.site.outputs import OutputSpec, Selection
 from dualplane.schemas.wire import queues
-from dualplane.schemas.wire.queues import output_queue, selection_queue
+from dualplane.schemas.wire.queues import selection_queue
 from tests.support.services.outputs import hook, is_gone
 from tests.support.waiting import eventually
 
@@ -191,7 +191,7 @@ async def test_the_backlog_of_an_output_that_version_1_stored_is_sent(real_site,
     store = Store(control)
     await site.apply("")
     await site.stop()
-    queue = output_queue("shop/hook", "shop/*", every_result=False)
+    queue = selection_queue("shop/hook", Selection(pattern="shop/*"))
     await site.topology.declare(queue)
     await store.refresh()
     await store.put(OutputRecord(name="shop/hook", pattern="shop/*", spec=OutputSpec(url=receiver.url), from_site=True))

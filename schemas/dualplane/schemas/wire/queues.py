@@ -107,27 +107,19 @@ def durable_queue(subscription: str, pattern: str) -> Queue:
 
 def selection_queue(output: str, selection: Selection) -> Queue:
     """It sheds rather than refuses, so that a dead endpoint holds back no stream."""
-    queue = output_queue(output, selection.pattern, every_result=selection.wants_every_result)
-    if selection.number is None:
-        return queue
-    what = " ".join([selection.send, *selection.events, selection.pattern])
-    route = f"{hashlib.sha256(what.encode()).hexdigest()[:8]}-{selection.number}"
-    name = f"{_BACKLOG}{_safe_name(name_of(output))}.{route}.{_GENERATION}"
-    return queue.model_copy(update={"name": name, "max_bytes": 256 * MIB, "max_messages": _BACKLOG_MESSAGES})
-
-
-def output_queue(output: str, pattern: str, *, every_result: bool) -> Queue:
-    """Of an output that was stored without a queue number. It is deleted once what it holds has been sent."""
-    binding = binding_key(pattern) if every_result else events_key(binding_key(pattern))
-    route = hashlib.sha256(binding.encode()).hexdigest()[:8]  # A queue keeps every binding that it was ever given.
+    binding = binding_key(selection.pattern)
+    binding = binding if selection.wants_every_result else events_key(binding)
+    is_legacy = selection.number is None  # As 0.1.0 made it. It is deleted once what it holds has been sent.
+    what = binding if is_legacy else " ".join([selection.send, *selection.events, selection.pattern])
+    name = f"{_safe_name(name_of(output))}.{hashlib.sha256(what.encode()).hexdigest()[:8]}"
     return Queue(
         tenant=tenant_of(output),
-        name=f"output.{_safe_name(name_of(output))}.{route}.{_GENERATION}",
+        name=f"output.{name}.{_GENERATION}" if is_legacy else f"{_BACKLOG}{name}-{selection.number}.{_GENERATION}",
         carries="results",
         binding=binding,
         lossless=False,
-        max_bytes=64 * MIB,
-        max_messages=20_000,
+        max_bytes=(64 if is_legacy else 256) * MIB,
+        max_messages=20_000 if is_legacy else _BACKLOG_MESSAGES,
     )
 
 

@@ -79,16 +79,16 @@ class OutputsController:
                 continue
             async with self.writer.editing():
                 if self._records.of(RetiredOutput).get(name) == retired:
-                    await self._delete(retired, unused)
+                    await self._delete(name, unused)
 
-    async def _delete(self, retired: RetiredOutput, unused: tuple[Selection, ...]) -> None:
+    async def _delete(self, output: str, unused: tuple[Selection, ...]) -> None:
         for selection in unused:
-            await self.topology.delete(selection_queue(retired.name, selection))
-        tenant = tenant_of(retired.name)
+            await self.topology.delete(selection_queue(output, selection))
+        tenant = tenant_of(output)
         is_last = [*map(tenant_of, self._records.of(RetiredOutput))].count(tenant) == 1
         if is_last and tenant not in tenants(self._records) and self._records.was_deleted(TenantRecord, tenant):
             await self.topology.remove_tenant(tenant)  # Its deletion has waited for this.
-        await self.store.delete(RetiredOutput, retired.name)
+        await self.store.delete(RetiredOutput, output)
 
     async def _without_empty_queues(self, output: OutputRecord) -> OutputRecord:
         if output.queue_number is None:  # The broker sheds from such a queue at a restart, and for a tenant's cap.
