@@ -15,7 +15,10 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, get_args
 from anyio import fail_after
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
-from dualplane.client import cluster, jobs, stream
+from dualplane.client.cluster import Cluster as AsyncCluster
+from dualplane.client.cluster import connect as connect_async
+from dualplane.client.jobs import Jobs as AsyncJobs
+from dualplane.client.stream import Stream as AsyncStream
 from dualplane.schemas.wire.results import Result
 
 __all__ = ["Cluster", "Results", "Stream", "connect"]
@@ -88,11 +91,11 @@ async def _next_or_none(items: AsyncIterator[T], timeout_s: float | None) -> T |
 class Stream(_Wrapper):
     """A stream that is open for sending, as `Cluster.publish` yields it."""
 
-    def __init__(self, inner: stream.Stream, portal: BlockingPortal) -> None:
+    def __init__(self, inner: AsyncStream, portal: BlockingPortal) -> None:
         super().__init__(inner, portal)
         self.name, self.run, self.delivery = inner.name, inner.run, inner.delivery
 
-    send = _blocking(stream.Stream.send)
+    send = _blocking(AsyncStream.send)
 
     def skip_to(self, seq: int) -> None:
         """Leaves frames out. The next one that is sent gets this `seq`, and those in between are `dropped`."""
@@ -119,32 +122,32 @@ class Results(_Wrapper):
 class Jobs(_Wrapper):
     """Submits and follows batch jobs, as `cluster.jobs`. Each `job` argument is the `id` of a `Job`."""
 
-    submit_video = _blocking(jobs.Jobs.submit_video)
-    submit_container = _blocking(jobs.Jobs.submit_container)
-    get = _blocking(jobs.Jobs.get)
-    list = _blocking(jobs.Jobs.list)
-    cancel = _blocking(jobs.Jobs.cancel)
-    wait = _blocking(jobs.Jobs.wait)
-    watch = _iterating(jobs.Jobs.watch)
-    logs = _iterating(jobs.Jobs.logs)
+    submit_video = _blocking(AsyncJobs.submit_video)
+    submit_container = _blocking(AsyncJobs.submit_container)
+    get = _blocking(AsyncJobs.get)
+    list = _blocking(AsyncJobs.list)
+    cancel = _blocking(AsyncJobs.cancel)
+    wait = _blocking(AsyncJobs.wait)
+    watch = _iterating(AsyncJobs.watch)
+    logs = _iterating(AsyncJobs.logs)
 
 
 class Cluster(_Wrapper):
     """A cluster, as `connect` yields it. Each call blocks until it is done."""
 
-    def __init__(self, inner: cluster.Cluster, portal: BlockingPortal) -> None:
+    def __init__(self, inner: AsyncCluster, portal: BlockingPortal) -> None:
         super().__init__(inner, portal)
         self.jobs = Jobs(inner.jobs, portal)
 
-    publish = _entering(cluster.Cluster.publish, Stream)
-    subscribe = _entering(cluster.Cluster.subscribe, Results)
-    infer = _blocking(cluster.Cluster.infer)
-    status = _blocking(cluster.Cluster.status)
-    subscriptions = _blocking(cluster.Cluster.subscriptions)
-    explain = _blocking(cluster.Cluster.explain)
-    usage = _blocking(cluster.Cluster.usage)
-    delete_stream = _blocking(cluster.Cluster.delete_stream)
-    delete_subscription = _blocking(cluster.Cluster.delete_subscription)
+    publish = _entering(AsyncCluster.publish, Stream)
+    subscribe = _entering(AsyncCluster.subscribe, Results)
+    infer = _blocking(AsyncCluster.infer)
+    status = _blocking(AsyncCluster.status)
+    subscriptions = _blocking(AsyncCluster.subscriptions)
+    explain = _blocking(AsyncCluster.explain)
+    usage = _blocking(AsyncCluster.usage)
+    delete_stream = _blocking(AsyncCluster.delete_stream)
+    delete_subscription = _blocking(AsyncCluster.delete_subscription)
 
 
 @contextlib.contextmanager
@@ -155,6 +158,6 @@ def connect(
 
     The arguments default to `DUALPLANE_URL`, `DUALPLANE_TOKEN`, `DUALPLANE_TLS_CA` and `DUALPLANE_LANES`.
     """
-    connecting = cluster.connect(url, token, tls_ca=tls_ca, lanes=lanes)
+    connecting = connect_async(url, token, tls_ca=tls_ca, lanes=lanes)
     with start_blocking_portal() as portal, portal.wrap_async_context_manager(connecting) as inner:
         yield Cluster(inner, portal)
