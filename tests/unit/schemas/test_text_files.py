@@ -4,27 +4,15 @@ from dualplane.schemas.errors import LineError
 from dualplane.schemas.text_files import read_lines
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 @pytest.mark.parametrize("lines", [["Küche"], ["Bœuf", "€"], ["name", "Küche", "„Fuß“"]])
 def test_a_short_file_gives_the_same_text_in_every_encoding(encoding, lines):
     assert read_lines("\r\n".join(lines).encode(encoding)) == lines
 
 
-def test_a_file_that_mixes_two_encodings_is_refused():
-    with pytest.raises(LineError, match="garbled") as caught:
-        read_lines("Küche\n".encode("cp1252") + "Büro\n".encode())
-    assert caught.value.line == 2
-
-
 def test_files_that_were_joined_keep_their_text():
+    assert read_lines("Küche\n".encode("cp1252") + "Büro\n".encode("utf-8-sig")) == ["Küche", "Büro"]
     assert read_lines("Küche\n".encode("utf-8-sig") * 2) == ["Küche", "Küche"]
-
-
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_utf_16_is_known_by_its_byte_order_mark(encoding):
-    assert read_lines("\ufeffKüche\n自行车".encode(encoding)) == ["Küche", "自行车"]
-    with pytest.raises(LineError, match="save it as UTF-8"):
-        read_lines("Küche\n自行车".encode(encoding))
 
 
 @pytest.mark.parametrize("data", [b"", "".encode("utf-8-sig"), "".encode("utf-16")])

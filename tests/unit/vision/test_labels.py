@@ -13,7 +13,7 @@ def test_coco_has_both_numberings():
     ]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_from_any_editor_read_the_same(tmp_path, encoding, newline):
     (tmp_path / "l.txt").write_bytes(newline.join(["café ", "traffic light", "", " ", ""]).encode(encoding))

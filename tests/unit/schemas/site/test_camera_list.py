@@ -24,7 +24,7 @@ STREAMS = {
 }
 GERMAN = SAMPLE.replace(",", ";").replace(".5", ",5").replace("true", "WAHR").replace("false", "FALSCH")
 SAVED_FORMS = {
-    **{name: SAMPLE.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "cp1252")},
+    **{name: SAMPLE.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252")},
     "german": GERMAN,
     "tabs": SAMPLE.replace(",", "\t"),
     "sep line": f"sep=;\n{GERMAN}",

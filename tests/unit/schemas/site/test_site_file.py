@@ -53,8 +53,8 @@ def mistake(text):
 
 SAVED_FORMS = {
     "plain": SAMPLE,
-    **{name: SAMPLE.encode(name) for name in ("utf-8-sig", "utf-16", "utf-32", "cp1252")},
-    "utf-16-be": f"\ufeff{SAMPLE}".encode("utf-16-be"),
+    **{name: SAMPLE.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")},
+    "lines from two editors": SAMPLE.encode().replace("café".encode(), "café".encode("cp1252")),
     "crlf": SAMPLE.replace("\n", "\r\n"),
     "cr": SAMPLE.replace("\n", "\r"),
     "trailing blanks": SAMPLE.replace("\n", " \t\n\t\n"),
