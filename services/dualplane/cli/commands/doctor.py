@@ -20,8 +20,6 @@ from dualplane.schemas.control.heartbeat import Nic
 
 _TIMEOUT_S = 900.0
 
-Row = Sequence[object]
-
 
 def doctor(
     throughput: Annotated[
@@ -69,14 +67,14 @@ def _describe(checkup: Checkup) -> Iterator[Report]:
     yield [f"problem: {each}" for each in checkup.problems] or "no problems, and no broker alarms"
 
 
-def _management_rows(services: Sequence[ServiceCheck]) -> Iterator[Row]:
+def _management_rows(services: Sequence[ServiceCheck]) -> Iterator[Sequence[object]]:
     for each in services:
         if each.role != "client":
             clock = None if each.skew_s is None else f"{round(each.skew_s * 1000):+} ms"
             yield each.name, each.host, _described(each.management), _ms(each.round_trip_s), clock
 
 
-def _lane_rows(services: Sequence[ServiceCheck]) -> Iterator[Row]:
+def _lane_rows(services: Sequence[ServiceCheck]) -> Iterator[Sequence[object]]:
     for service in services:
         for lane in service.lanes:
             yield (
