@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import itertools
 
 import pytest
 
@@ -235,3 +236,25 @@ async def test_deleting_a_durable_subscription_does_not_cut_off_who_publishes_to
     await deleting
     with pytest.raises(Missing):
         await plane.backlog(queue)
+
+
+async def test_taking_a_lease_ends_at_whatever_step_it_is_cancelled(data):
+    """A task that ran on, or got another error, would retry for ever and keep the lease from its successor."""
+    queue = await declared(data, durable_queue(f"{data.tenant}/d", f"{data.tenant}/*"))
+
+    async def take(plane):
+        await plane.backlog(queue)
+        consumer, _ = await consume_soon(plane, queue)
+        await consumer.close()
+
+    plane = data.client()
+    for steps in itertools.count():
+        task = asyncio.create_task(take(plane))
+        for _ in range(steps):
+            await asyncio.wait([task], timeout=0.0001)
+        if task.done():
+            break
+        task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled(), steps
+    assert (task.result(), steps > 0) == (None, True)

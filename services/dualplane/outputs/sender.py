@@ -227,7 +227,7 @@ class OutputSender:
         return (self._sink and self._sink.problem) or self._problem
 
     async def run(self) -> None:
-        while not _is_cancelled():
+        while True:
             try:
                 await self._send_under_lease()
             except _LeaseLost:
@@ -249,8 +249,7 @@ class OutputSender:
         try:
             await self.store.load_handled(self.stats.output)
             self._problem, self._sink, self._measured_s = None, self.make_sink(), -math.inf
-            if not _is_cancelled():
-                await first_to_end(self._send_batches(self._sink), self._sink.run())
+            await first_to_end(self._send_batches(self._sink), self._sink.run())
         finally:
             self._sink = None
             await self.store.save()  # First, so that the next holder knows what was sent.
@@ -370,9 +369,3 @@ async def discard_backlog(stats: OutputStats, selection: Selection, data: DataPl
 
 class _LeaseLost(Exception):
     """The broker has taken back what we held."""
-
-
-def _is_cancelled() -> bool:
-    """A call to the broker may swallow a cancellation. A sender that ran on would block its successor for ever."""
-    task = asyncio.current_task()
-    return task is not None and task.cancelling() > 0

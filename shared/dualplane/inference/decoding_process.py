@@ -117,7 +117,8 @@ class DecodingProcess:
         assert child.stdout is not None
         try:
             if not self.is_ready:
-                await asyncio.wait_for(child.stdout.readexactly(1), _START_TIMEOUT_S)
+                async with asyncio.timeout(_START_TIMEOUT_S):
+                    await child.stdout.readexactly(1)
                 self._may_pause = True
                 await child.stdout.readexactly(1)
                 self.is_ready = True

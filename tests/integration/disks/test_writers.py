@@ -39,10 +39,10 @@ async def test_a_model_file_is_whole_or_absent(disk):
 
 async def test_the_counts_of_outputs_wait_in_memory(disk):
     store = StatsStore(disk.path)
-    store.of("default/alarm").count_failure()
+    store.of("default/alarm").unsaved.counts["failures"] += 1
     await store.save()
     with disk.full():
-        store.of("default/alarm").count_failure()
+        store.of("default/alarm").unsaved.counts["failures"] += 1
         await store.save()
         assert "disk is full" in store.problem
     await store.save()

@@ -1,12 +1,8 @@
 """The bound of a backlog, and how an overflow is found."""
 
-import asyncio
-import contextlib
-from unittest.mock import AsyncMock, Mock
-
 import pytest
 
-from dualplane.outputs.sender import OutputSender, OverflowCheck, backlog_bound
+from dualplane.outputs.sender import OverflowCheck, backlog_bound
 from dualplane.policy.tenancy.limits import BacklogCap
 from dualplane.schemas.limits import KIB, MIB
 from dualplane.schemas.site.outputs import Selection
@@ -35,17 +31,3 @@ def test_a_burst_that_fills_a_queue_behind_a_long_backlog_is_found_out_once():
     check = OverflowCheck(QUEUE)
     assert not any(map(check.measured, [100, 355, 360]))
     assert sum(map(check.taken, [KIB] * 100 + [MIB] * 260)) == 1
-
-
-async def test_a_sender_ends_though_the_broker_swallows_its_cancellation():
-    async def swallow():
-        asyncio.current_task().cancel()
-        with contextlib.suppress(asyncio.CancelledError):
-            await asyncio.Event().wait()
-
-    backlog = AsyncMock(open=swallow)
-    sender = OutputSender(Mock(), [], Mock(), Mock(), AsyncMock())
-    sender.backlogs = [backlog]
-    await asyncio.create_task(sender.run())
-    backlog.close.assert_awaited_once()
-    sender.make_sink().run.assert_not_called()

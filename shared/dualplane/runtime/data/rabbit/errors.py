@@ -33,6 +33,9 @@ async def broker_call(where: str, timeout_s: float = CALL_TIMEOUT_S) -> AsyncIte
         if isinstance(error, DualplaneError):
             raise
         raise _translate(error, where) from None
+    # aiormq can also swallow a cancellation and return. A caller that ran on might keep a lease for ever.
+    if task.cancelling() > cancellations:
+        raise asyncio.CancelledError
 
 
 def _translate(error: BaseException, where: str) -> DualplaneError:
