@@ -100,7 +100,8 @@ class Reader:
             for written, ours in (replacements or {}).items():
                 text = text.replace(written, ours)
             if step.kind == "file":
-                (self.folder / step.name).write_text(text)
+                with (self.folder / step.name).open("a" if step.name == ".env" else "w") as file:
+                    file.write(text)
             elif step.kind == "snippet":
                 printed["snippets"] += self.run_snippet(text)
             elif step.text in (special or {}):

@@ -4,6 +4,7 @@ import json
 import shutil
 
 from dualplane.client import blocking
+from dualplane.inference.sources import CATALOG
 from tests.support.compose.images import IMAGES
 from tests.support.compose.tools import WHEELS, program, run
 from tests.support.paths import PROJECT
@@ -77,3 +78,10 @@ class Stack:
 
 def service_of(container):
     return container["Config"]["Labels"]["com.docker.compose.service"]
+
+
+def cache_as_the_demo_model(stack, model):
+    """The engine's network cannot reach the hub, so the gateway finds a generated model in its cache."""
+    cached = f"cache/models/detr-resnet-50.{CATALOG['detr-resnet-50'].edition}.onnx"
+    stack.compose("exec", "gateway", "mkdir", "-p", "cache/models")
+    stack.compose("cp", model, f"gateway:/var/lib/dualplane/{cached}")

@@ -4,17 +4,10 @@ import json
 
 import pytest
 
-from dualplane.inference.sources import CATALOG
+from tests.support.compose.stack import cache_as_the_demo_model
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.docker, pytest.mark.xdist_group("new-stacks")]
-
-
-def cache_as_the_demo_model(stack, model):
-    """The engine's network cannot reach the hub, so the gateway finds a generated model in its cache."""
-    cached = f"cache/models/detr-resnet-50.{CATALOG['detr-resnet-50'].edition}.onnx"
-    stack.compose("exec", "gateway", "mkdir", "-p", "cache/models")
-    stack.compose("cp", model, f"gateway:/var/lib/dualplane/{cached}")
 
 
 def start_site_anew(stack):

@@ -19,8 +19,8 @@ from tests.support.waiting import eventually
 pytestmark = pytest.mark.brokers
 
 FOLLOWED_ELSEWHERE = {
-    "deployment": "tests/system/compose runs its commands",
-    "monitoring": "tests/system/compose runs its commands",
+    "deployment": "tests/system/compose follows it",
+    "monitoring": "tests/system/compose follows it",
     "kubernetes": "tests/system/kubernetes applies its manifests; the rest needs a kubelet",
     "networks": "its only commands make a bond, which has not been tried",
 }
