@@ -22,12 +22,14 @@ NO_GRAFANA = not_run("Grafana's image cannot be pulled")
 def test_deployment_and_monitoring(engine, new_stack, real_site, models, tmp_path):
     stack = new_stack("guide")
     second = new_stack("second", COMPOSE_FILE="compose.join.yaml")
+    stack.clone = copy_project(tmp_path)  # The guide writes a .env.
     stack.compose("up", "--detach")
     cache_as_the_demo_model(stack, models / "squares.onnx")
+    stack.up()
 
     path = os.pathsep.join([str(Path(sys.executable).parent), engine.env["PATH"]])
     variables = engine.env | IMAGES | stack.variables | {"COMPOSE_PROJECT_NAME": stack.name, "PATH": path}
-    reader = Reader(copy_project(tmp_path), variables)
+    reader = Reader(stack.clone, variables)
     ours = {
         "8470": stack.variables["DUALPLANE_PORT"],
         "/srv/site": str(real_site["DUALPLANE_SITE"]),
@@ -57,4 +59,4 @@ def test_deployment_and_monitoring(engine, new_stack, real_site, models, tmp_pat
     assert output_of(printed, "python examples").count("default/demo-") == 5
     assert second.containers("worker")
     assert "guide-outputs-1" in monitored["docker compose ps"]
-    assert stack.containers() == []
+    assert stack.compose("ps", "--all", "--quiet").stdout == ""
