@@ -43,6 +43,7 @@ def reader(tmp_path_factory, camera):
     clone = tmp_path_factory.mktemp("clone")
     reader = Reader(clone, write_clone(clone))
     done = dict.fromkeys(["make demo", "dualplane up"], not_run("it is done here"))
+    reader.type(". .venv/bin/activate")
     with reader.cluster_up("dualplane up --workers 2"):
         reader.follow("docs/guides/first-camera.md", camera, done)
         yield reader
