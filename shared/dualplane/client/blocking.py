@@ -3,6 +3,7 @@
 That thread also answers the broker's heartbeats, however long the program takes between calls.
 """
 
+import asyncio
 import contextlib
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -71,11 +72,30 @@ def _entering(
     @contextlib.contextmanager
     @wraps(method)
     def enter(self: _Wrapper, /, *args: P.args, **options: P.kwargs) -> Iterator[T]:
-        with self._portal.wrap_async_context_manager(method(self._inner, *args, **options)) as inner:
+        with _entered(method(self._inner, *args, **options), self._portal) as inner:
             yield wrap(inner, self._portal)
 
     _show_return_type(enter, GenericAlias(AbstractContextManager, wrap))
     return enter
+
+
+@contextlib.contextmanager
+def _entered(manager: AbstractAsyncContextManager[T], portal: BlockingPortal) -> Iterator[T]:
+    """After Ctrl-C while it opens, the portal alone would keep it open, and wait for it at the end."""
+    task: asyncio.Task[Any] | None = None
+
+    @contextlib.asynccontextmanager
+    async def noting_task() -> AsyncIterator[T]:
+        nonlocal task
+        task = asyncio.current_task()
+        async with manager as inner:
+            yield inner
+
+    try:
+        with portal.wrap_async_context_manager(noting_task()) as inner:
+            yield inner
+    finally:
+        portal.call(lambda: task and task.cancel())  # Not anyio's way, which would cancel its clean-up too.
 
 
 def _show_return_type(function: Any, returns: object) -> None:
@@ -159,5 +179,5 @@ def connect(
     The arguments default to `DUALPLANE_URL`, `DUALPLANE_TOKEN`, `DUALPLANE_TLS_CA` and `DUALPLANE_LANES`.
     """
     connecting = connect_async(url, token, tls_ca=tls_ca, lanes=lanes)
-    with start_blocking_portal() as portal, portal.wrap_async_context_manager(connecting) as inner:
+    with start_blocking_portal() as portal, _entered(connecting, portal) as inner:
         yield Cluster(inner, portal)

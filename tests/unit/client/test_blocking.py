@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import threading
 
 import pytest
@@ -40,3 +41,43 @@ def test_ctrl_c_ends_the_call_so_that_it_takes_no_later_result(monkeypatch):
             with pytest.raises(KeyboardInterrupt):
                 blocking.Results(feed, portal).get()
         assert feed.abandoned.wait(30)
+
+
+class SlowCluster:
+    jobs = None
+
+    def __init__(self, opens):
+        self.opens = opens
+        self.asked = threading.Event()
+        self.closed = threading.Event()
+
+    @contextlib.asynccontextmanager
+    async def subscribe(self):
+        try:
+            self.asked.set()
+            if not self.opens:
+                await asyncio.Event().wait()
+            yield
+        finally:
+            await asyncio.sleep(0)  # Closing takes calls to the broker, which must not be cancelled too.
+            self.closed.set()
+
+
+@pytest.mark.parametrize("opens", [False, True])
+def test_ctrl_c_while_a_subscription_opens_leaves_nothing_open(monkeypatch, opens):
+    cluster = SlowCluster(opens)
+    subscribe = blocking._entering(SlowCluster.subscribe, blocking.Results)
+
+    with start_blocking_portal() as portal:
+        start = portal.start_task_soon
+
+        def start_and_press_ctrl_c(*args):
+            monkeypatch.setattr(portal, "start_task_soon", start)
+            start(*args)
+            assert cluster.asked.wait(30)
+            raise KeyboardInterrupt
+
+        monkeypatch.setattr(portal, "start_task_soon", start_and_press_ctrl_c)
+        with pytest.raises(KeyboardInterrupt), subscribe(blocking.Cluster(cluster, portal)):
+            pytest.fail("it was interrupted")
+        assert cluster.closed.wait(30)
