@@ -164,6 +164,16 @@ def leaves_no_process():
     assert children() <= before
 
 
+@pytest.mark.slow
+def test_another_server_on_the_amqp_port_is_not_taken_for_rabbitmq(tmp_path):
+    brokers = Brokers(tmp_path, disposable=True)
+    brokers.reserve()
+    address = ("127.0.0.1", urlsplit(brokers.amqp_url).port)
+    exits = pytest.raises(Unavailable, match="rabbitmq-server exited")
+    with leaves_no_process(), socket.create_server(address, backlog=4096), exits, brokers:
+        pytest.fail("it counted as ready")
+
+
 def test_a_broker_that_exits_gives_one_line_and_its_log(tmp_path, monkeypatch):
     monkeypatch.setenv("DUALPLANE_NATS_SERVER", "false")
     with leaves_no_process(), pytest.raises(Unavailable) as caught:

@@ -65,7 +65,7 @@ class RtspServer:
         self.port = free_port()
         self._file = folder / "mediamtx.yml"
         self._process = None
-        udp_port = free_port() // 2 * 2
+        udp_port = 2 * free_port()  # RTP takes an even port and the next.
         hashed = "sha256:" + base64.b64encode(hashlib.sha256(PASSWORD.encode()).digest()).decode()
         settings = dict.fromkeys(("rtmp", "hls", "webrtc", "srt"), False) | {
             "logLevel": "error",

@@ -12,7 +12,7 @@ import psutil
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from dualplane.cli.local import orphan_killer
-from dualplane.cli.local.ports import free_port, port_is_free
+from dualplane.cli.local.ports import free_port, reserve_port
 from dualplane.runtime.control.nats.users import ADMIN, ROLES
 from dualplane.runtime.files.writing import make_folder, write_private
 from dualplane.schemas.errors import Unavailable
@@ -37,7 +37,7 @@ class Ports(BaseModel):
     epmd: int = Field(default_factory=free_port, ge=1, le=65535)
 
     def without_taken(self) -> Self:
-        return self.model_validate({name: port for name, port in self if port_is_free(port)})
+        return self.model_validate({name: port for name, port in self if reserve_port(port)})
 
 
 class BrokerState(BaseModel):

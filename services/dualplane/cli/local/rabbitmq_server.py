@@ -173,10 +173,11 @@ class RabbitmqServer(BrokerProcess):
         # The AMQP port opens once the queues are back. Until the node counts as running, 4.x lists none.
         if not _listens(self._state.ports.amqp):
             return False
-        url, login = f"{self.admin_url}/api/nodes?disable_stats=true", (self._state.user, self._state.amqp_password)
-        with contextlib.suppress(httpx.HTTPError, ValueError):
-            reply = httpx.get(url, auth=login, timeout=PROBE_TIMEOUT_S, trust_env=False)
-            return any(node.get("running") for node in reply.raise_for_status().json())
+        login = self._state.user, self._state.amqp_password
+        api = httpx.Client(base_url=f"{self.admin_url}/api", auth=login, timeout=PROBE_TIMEOUT_S, trust_env=False)
+        with api, contextlib.suppress(httpx.HTTPError, ValueError):
+            api.get(f"/health/checks/port-listener/{self._state.ports.amqp}").raise_for_status()  # Or it is another's.
+            return any(node.get("running") for node in api.get("/nodes?disable_stats=true").raise_for_status().json())
         return False
 
 

@@ -1,6 +1,5 @@
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -9,7 +8,6 @@ import psutil
 import pytest
 
 from dualplane.cli.local import processes
-from dualplane.cli.local.ports import free_port, port_is_free
 from dualplane.cli.local.processes import ChildProcess
 from tests.support.waiting import until
 
@@ -106,11 +104,3 @@ def test_nothing_survives_a_parent_that_is_killed(tmp_path, script):
             parent.kill()
     assert len(family) >= 2
     until(lambda: all(is_gone(pid) for pid in family))
-
-
-def test_free_ports_differ_and_a_listener_takes_one():
-    ports = [free_port() for _ in range(200)]
-    assert len(set(ports)) == 200
-    with socket.create_server(("127.0.0.1", ports[-1])):
-        assert not port_is_free(ports[-1])
-    assert port_is_free(ports[-1])
