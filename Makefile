@@ -28,7 +28,7 @@ lint:
 
 # More processes than a small machine has cores, since the tests of clusters mostly wait.
 pytest:
-	$(BIN)/pytest -q -n 6 $(SIDE_BY_SIDE) $(ARGS)
+	$(BIN)/pytest -q -n 5 $(SIDE_BY_SIDE) $(ARGS)
 
 # All that `make test` leaves out: tests/system, and the tests elsewhere that are marked slow, hub or rtsp.
 # The last line runs alone, since on a busy machine its tests would take a slow box for a dead one.

@@ -11,8 +11,8 @@ from tests.support.paths import PROJECT
 from tests.support.samples.models import write_classifier, write_yolox
 
 SHARED_BROKERS = "shared brokers"
-LONGEST_GROUPS = ("faults", "cli", SHARED_BROKERS)
-"""They start first, or one process would finish minutes after the others."""
+LONGEST_GROUPS = ("faults", "cli", SHARED_BROKERS, "simulation")
+"""They start first, or one process would finish minutes after the others. The simulation computes while others wait."""
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -29,7 +29,7 @@ def pytest_collection_modifyitems(items):
     """Gives each test its group. A group runs in one process, so that what its tests share is started once."""
     groups = {item: _group_of(item) for item in items}
     for item, group in groups.items():
-        if group and not item.get_closest_marker("xdist_group"):
+        if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(group))
     items.sort(key=lambda item: groups[item] not in LONGEST_GROUPS)
 
@@ -37,7 +37,7 @@ def pytest_collection_modifyitems(items):
 def _group_of(item):
     tier, *folders, _ = item.path.relative_to(PROJECT / "tests").parts
     if tier == "simulation":
-        return None
+        return tier
     if tier == "contract" or "brokers" in item.fixturenames:
         return SHARED_BROKERS
     if tier == "system" or (tier == "integration" and folders[0] in LONGEST_GROUPS and _has_real_cluster(item)):
