@@ -26,13 +26,17 @@ def ask(*words: str) -> Any:
     return json.loads(dualplane(*words, "--json", stdout=subprocess.PIPE))
 
 
-def is_empty() -> bool:
+def has_only_the_demo() -> bool:
+    """Or nothing at all. A first start that was interrupted may have left a part of the demo."""
     status = ask("status")
-    return not (status["models"] or status["streams"] or status["subscriptions"] or status["tenants"][1:])
+    found = {(kind, each["name"]) for kind in ("model", "stream") for each in status[f"{kind}s"]}
+    if found - DEMO or status["subscriptions"] or status["tenants"][1:]:
+        return False
+    return not found or all(change["action"] == "add" for change in ask(*APPLY, "--dry-run")["changes"])
 
 
 def apply_demo() -> None:
-    if DEMO_IS_OVER.exists() or not is_empty():
+    if DEMO_IS_OVER.exists() or not has_only_the_demo():
         print("DUALPLANE_SITE is not set, so the cluster stays as it is")
         return
     print("starting the demo cameras; the gateway first downloads their model (167 MB)")
