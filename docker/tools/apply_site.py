@@ -1,4 +1,4 @@
-"""Applies the site file as the cluster starts. The demo's is applied once, and only to a cluster that is empty."""
+"""Applies the site file as the cluster starts. The demo's is applied once, and only to a cluster with nothing else."""
 
 import json
 import os
@@ -27,12 +27,16 @@ def ask(*words: str) -> Any:
 
 
 def has_only_the_demo() -> bool:
-    """Or nothing at all. A first start that was interrupted may have left a part of the demo."""
+    """Whether the cluster is empty, but for a part of the demo that an interrupted first start has left."""
     status = ask("status")
     found = {(kind, each["name"]) for kind in ("model", "stream") for each in status[f"{kind}s"]}
     if found - DEMO or status["subscriptions"] or status["tenants"][1:]:
         return False
-    return not found or all(change["action"] == "add" for change in ask(*APPLY, "--dry-run")["changes"])
+    if not found:
+        return True
+    # The names may be a user's own. Then the dry run would change something, or fails to fetch the demo's model.
+    trial = subprocess.run(["dualplane", *APPLY, "--dry-run", "--json"], check=False, capture_output=True)
+    return not trial.returncode and all(change["action"] == "add" for change in json.loads(trial.stdout)["changes"])
 
 
 def apply_demo() -> None:
