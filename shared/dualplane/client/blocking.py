@@ -82,20 +82,24 @@ def _entering(
 @contextlib.contextmanager
 def _entered(manager: AbstractAsyncContextManager[T], portal: BlockingPortal) -> Iterator[T]:
     """After Ctrl-C while it opens, the portal alone would keep it open, and wait for it at the end."""
-    task: asyncio.Task[Any] | None = None
+    opener: asyncio.Task[Any] | None = None
 
     @contextlib.asynccontextmanager
     async def noting_task() -> AsyncIterator[T]:
-        nonlocal task
-        task = asyncio.current_task()
+        nonlocal opener
+        opener = asyncio.current_task()
         async with manager as inner:
-            yield inner
+            try:
+                yield inner
+            finally:
+                opener = None  # Closing goes on, whatever interrupts the wait for it.
 
     try:
         with portal.wrap_async_context_manager(noting_task()) as inner:
             yield inner
     finally:
-        portal.call(lambda: task and task.cancel())  # Not anyio's way, which would cancel its clean-up too.
+        # asyncio cancels once. A cancel scope would also cancel each step of the clean-up.
+        portal.call(lambda: opener and opener.cancel())
 
 
 def _show_return_type(function: Any, returns: object) -> None:

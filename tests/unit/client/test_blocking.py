@@ -81,3 +81,28 @@ def test_ctrl_c_while_a_subscription_opens_leaves_nothing_open(monkeypatch, open
         with pytest.raises(KeyboardInterrupt), subscribe(blocking.Cluster(cluster, portal)):
             pytest.fail("it was interrupted")
         assert cluster.closed.wait(30)
+
+
+def test_ctrl_c_while_a_subscription_closes_lets_it_close(monkeypatch):
+    closing, closed, broker_answers = threading.Event(), threading.Event(), asyncio.Event()
+
+    @contextlib.asynccontextmanager
+    async def subscription():
+        yield
+        closing.set()
+        await broker_answers.wait()
+        closed.set()
+
+    with start_blocking_portal() as portal:
+        call = portal.call
+
+        def call_and_press_ctrl_c(*args):
+            monkeypatch.setattr(portal, "call", call)
+            call(*args)
+            assert closing.wait(30)
+            raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt), blocking._entered(subscription(), portal):
+            monkeypatch.setattr(portal, "call", call_and_press_ctrl_c)
+        portal.call(broker_answers.set)
+        assert closed.wait(30)
