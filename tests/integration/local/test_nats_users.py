@@ -102,7 +102,7 @@ async def test_each_role_writes_only_its_own_kinds(server, gateway):
         async with plain_client(server.url_for(role)) as (client, _):
             for record in RECORDS:
                 await client.publish(key_subject("dualplane", f"{record.kind}/by-{role}"), b"")
-            for _ in range(2):  # The first overtakes what is buffered, and closing could then lose some of that.
+            for _ in range(2):  # The first one's ping overtakes the buffered messages, which closing could lose.
                 await client.flush()
     own = {f"{record.kind}/by-{role}" for role, records in READERS.items() for record in records}
 

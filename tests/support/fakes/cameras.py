@@ -65,7 +65,7 @@ class RtspServer:
         self.port = free_port()
         self._file = folder / "mediamtx.yml"
         self._process = None
-        udp_port = 2 * free_port()  # RTP takes an even port and the next.
+        udp_port = free_port() // 4 * 2  # Even, as RTP wants, and below the UDP ports that `free_port` holds.
         hashed = "sha256:" + base64.b64encode(hashlib.sha256(PASSWORD.encode()).digest()).decode()
         settings = dict.fromkeys(("rtmp", "hls", "webrtc", "srt"), False) | {
             "logLevel": "error",

@@ -12,7 +12,7 @@ import psutil
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from dualplane.cli.local import orphan_killer
-from dualplane.cli.local.ports import free_port, reserve_port
+from dualplane.cli.local.ports import free_port, port_is_free, reserve_port
 from dualplane.runtime.control.nats.users import ADMIN, ROLES
 from dualplane.runtime.files.writing import make_folder, write_private
 from dualplane.schemas.errors import Unavailable
@@ -37,7 +37,10 @@ class Ports(BaseModel):
     epmd: int = Field(default_factory=free_port, ge=1, le=65535)
 
     def without_taken(self) -> Self:
-        return self.model_validate({name: port for name, port in self if reserve_port(port)})
+        kept = {name: port for name, port in self if port_is_free(port)}
+        for port in kept.values():
+            reserve_port(port)  # It is kept even if this fails, as while the last run is still ending.
+        return self.model_validate(kept)
 
 
 class BrokerState(BaseModel):

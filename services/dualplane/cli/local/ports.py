@@ -10,7 +10,7 @@ LOOPBACK = "127.0.0.1"
 # Below the range of outgoing connections, so none of those takes the port while its server restarts.
 _PORTS = range(20_000, 32_000)
 _PORT_ATTEMPTS = 1000
-_reservations: dict[int, socket.socket] = {}
+_reservations: list[socket.socket] = []
 
 
 def port_is_free(port: int) -> bool:
@@ -24,20 +24,17 @@ def port_is_free(port: int) -> bool:
 
 
 def reserve_port(port: int) -> bool:
-    """Whether it is free. If so, no other dualplane process chooses it until this one ends.
+    """Keeps other dualplane processes from choosing it, until this one ends. False if it is reserved already.
 
-    A server binds its port only seconds later, so the UDP port of the same number serves as the lock.
+    A server binds its port only seconds after it was chosen, so the UDP port of the same number serves as the lock.
     """
-    if not port_is_free(port):
+    lock = socket.socket(type=socket.SOCK_DGRAM)
+    try:
+        lock.bind((LOOPBACK, port))
+    except OSError:
+        lock.close()
         return False
-    if port not in _reservations:
-        lock = socket.socket(type=socket.SOCK_DGRAM)
-        try:
-            lock.bind((LOOPBACK, port))
-        except OSError:
-            lock.close()
-            return False
-        _reservations[port] = lock
+    _reservations.append(lock)
     return True
 
 
@@ -45,6 +42,6 @@ def free_port() -> int:
     """Reserves a loopback port that no earlier call returned."""
     for _ in range(_PORT_ATTEMPTS):
         port = secrets.choice(_PORTS)
-        if port not in _reservations and reserve_port(port):
+        if port_is_free(port) and reserve_port(port):
             return port
     raise Unavailable(f"found no free port from {_PORTS[0]} to {_PORTS[-1]}; check that {LOOPBACK} is up")

@@ -176,7 +176,8 @@ class RabbitmqServer(BrokerProcess):
         login = self._state.user, self._state.amqp_password
         api = httpx.Client(base_url=f"{self.admin_url}/api", auth=login, timeout=PROBE_TIMEOUT_S, trust_env=False)
         with api, contextlib.suppress(httpx.HTTPError, ValueError):
-            api.get(f"/health/checks/port-listener/{self._state.ports.amqp}").raise_for_status()  # Or it is another's.
+            # Fails if it is another program that listens there.
+            api.get(f"/health/checks/port-listener/{self._state.ports.amqp}").raise_for_status()
             return any(node.get("running") for node in api.get("/nodes?disable_stats=true").raise_for_status().json())
         return False
 
