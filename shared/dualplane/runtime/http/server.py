@@ -46,6 +46,7 @@ CONNECTION = "connection"
 MAX_CONNECTIONS = 512
 """Of one kind: those that have shown no token, or one tenant's uploads, WebSockets or other requests."""
 
+_KEEP_ALIVE_S = 10  # Well above the 5 s for which httpx reuses a connection, or a request could cross its closing.
 _KEPT_ALIVE_FACTOR = 4  # Each camera may keep one between its frames, and the one idle longest is about to be used.
 _STOP_TIMEOUT_S = 3
 _BACKLOG = 2048
@@ -425,6 +426,7 @@ class HttpServer:
             ws="websockets-sansio",
             ws_max_size=MAX_WEBSOCKET_MESSAGE_BYTES,
             ws_per_message_deflate=False,  # One read could unpack to megabytes of messages.
+            timeout_keep_alive=_KEEP_ALIVE_S,
             timeout_graceful_shutdown=_STOP_TIMEOUT_S,
         )
         self._server = _Uvicorn(config, self._socket, self._tls)

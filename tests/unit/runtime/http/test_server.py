@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ssl
 
+import httpx
 import pytest
 import trustme
 import uvloop
@@ -73,6 +74,15 @@ async def serving(tls=None):
     finally:
         await server.stop()
         await task
+
+
+async def test_an_idle_connection_stays_open_for_longer_than_the_sdk_would_reuse_it():
+    server = HttpServer("127.0.0.1", 0)
+    task = asyncio.create_task(server.serve(Site()))
+    config = (await eventually(lambda: server._server)).config
+    await server.stop()
+    await task
+    assert min(config.timeout_keep_alive, http_server.HEAD_TIMEOUT_S) >= 2 * httpx.Limits().keepalive_expiry
 
 
 async def stall_in_every_way(server_tls, tls):
