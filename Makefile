@@ -3,7 +3,7 @@
 BIN := .venv/bin
 SIDE_BY_SIDE := --dist loadgroup --no-loadscope-reorder
 SYSTEM_PARTS := test-slow test-rabbitmq-4 test-other-folders test-training test-kubernetes test-browser
-NAMED_FOLDERS := compose netns three_nodes training kubernetes browser
+NAMED_FOLDERS := compose seeds netns three_nodes training kubernetes browser
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -31,11 +31,12 @@ pytest:
 	$(BIN)/pytest -q -n 5 $(SIDE_BY_SIDE) $(ARGS)
 
 # All that `make test` leaves out: tests/system, and the tests elsewhere that are marked slow, hub or rtsp.
+# The seeds go to whichever process first runs out of compose's tests.
 # The last line runs alone, since on a busy machine its tests would take a slow box for a dead one.
 test-system: install
 	scripts/install-python cpu dev train
 	scripts/install-system-tools
-	$(BIN)/pytest -q -n 2 $(SIDE_BY_SIDE) tests/system/compose $(ARGS)
+	$(BIN)/pytest -q -n 2 $(SIDE_BY_SIDE) tests/system/compose tests/system/seeds $(ARGS)
 	$(MAKE) --no-print-directory --jobs 3 --output-sync $(SYSTEM_PARTS)
 	$(BIN)/pytest -q tests/system/netns tests/system/three_nodes
 

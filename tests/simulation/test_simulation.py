@@ -27,12 +27,11 @@ from dualplane.worker.streams.publisher import ResultPublisher
 from dualplane.worker.telemetry.monitors import LinkMonitor
 
 
-@pytest.mark.parametrize("first", range(0, 200, 10))
-def test_every_promise_is_kept(first):
-    for seed in range(first, first + 10):
-        outcome = simulate(seed)
-        assert outcome.faults == [], f"replay with: python -m dualplane.simulator {seed}"
-        assert len(outcome.history.accepted) > 5
+@pytest.mark.parametrize("seed", range(40))  # tests/system/seeds has more.
+def test_every_promise_is_kept(seed):
+    outcome = simulate(seed)
+    assert outcome.faults == [], f"replay with: python -m dualplane.simulator {seed}"
+    assert len(outcome.history.accepted) > 5
 
 
 def test_a_seed_replays_exactly_in_another_process():

@@ -6,6 +6,8 @@ import runpy
 import sys
 from pathlib import Path
 
+import pytest
+
 from dualplane.cli.local.in_memory import MemoryCluster
 from tests.support.paths import PROJECT
 from tests.support.sites import apply
@@ -13,6 +15,7 @@ from tests.support.sites import apply
 MODEL = "version: 1\nmodels: {demo: {source: colours.onnx}}\n"
 
 
+@pytest.mark.slow
 async def test_a_demo_that_was_interrupted_is_finished_but_replaces_nothing(tmp_path, folder, monkeypatch):
     has_only_the_demo = runpy.run_path(str(PROJECT / "docker/tools/apply_site.py"))["has_only_the_demo"]
     has_only_the_demo.__globals__["APPLY"] = ("apply", "--file", folder / "demo.yaml")
