@@ -2,7 +2,7 @@
 
 BIN := .venv/bin
 SIDE_BY_SIDE := --dist loadgroup --no-loadscope-reorder
-SYSTEM_PARTS := test-slow test-rabbitmq-4 test-other-folders test-training test-kubernetes test-browser
+SYSTEM_PARTS := test-slow test-rabbitmq-4 test-other-folders test-kubernetes test-browser test-training
 NAMED_FOLDERS := compose seeds netns three_nodes training kubernetes browser
 # The tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -42,7 +42,7 @@ test-system: install
 
 # Parts of test-system, which installs their programs.
 test-slow:
-	DUALPLANE_MEDIAMTX=$(CURDIR)/.venv/system/programs/bin/mediamtx $(BIN)/pytest -q -n 4 $(SIDE_BY_SIDE) -m "slow or hub or rtsp"
+	DUALPLANE_MEDIAMTX=$(CURDIR)/.venv/system/programs/bin/mediamtx $(BIN)/pytest -q -n 2 $(SIDE_BY_SIDE) -m "slow or hub or rtsp"
 
 # So that a new folder under tests/system runs without a line here.
 test-other-folders:
