@@ -42,7 +42,7 @@ test-system: install
 
 # Parts of test-system, which installs their programs.
 test-slow:
-	DUALPLANE_MEDIAMTX=$(CURDIR)/.venv/system/programs/bin/mediamtx $(BIN)/pytest -q -n 2 $(SIDE_BY_SIDE) -m "slow or hub or rtsp"
+	DUALPLANE_MEDIAMTX=$(CURDIR)/.venv/system/programs/bin/mediamtx $(BIN)/pytest -q -n 3 $(SIDE_BY_SIDE) -m "slow or hub or rtsp"
 
 # So that a new folder under tests/system runs without a line here.
 test-other-folders:
