@@ -25,13 +25,12 @@ from dualplane.worker.consumer import StreamConsumer
 from dualplane.worker.stages.events import EventsStage
 from dualplane.worker.streams.publisher import ResultPublisher
 from dualplane.worker.telemetry.monitors import LinkMonitor
+from tests.support.clusters.seeds import assert_keeps_every_promise
 
 
 @pytest.mark.parametrize("seed", range(40))  # tests/system/seeds has more.
 def test_every_promise_is_kept(seed):
-    outcome = simulate(seed)
-    assert outcome.faults == [], f"replay with: python -m dualplane.simulator {seed}"
-    assert len(outcome.history.accepted) > 5
+    assert_keeps_every_promise(seed)
 
 
 def test_a_seed_replays_exactly_in_another_process():

@@ -2,11 +2,9 @@
 
 import pytest
 
-from dualplane.simulator.cluster.scenario import simulate
+from tests.support.clusters.seeds import assert_keeps_every_promise
 
 
 @pytest.mark.parametrize("seed", range(40, 200))
 def test_every_promise_is_kept(seed):
-    outcome = simulate(seed)
-    assert outcome.faults == [], f"replay with: python -m dualplane.simulator {seed}"
-    assert len(outcome.history.accepted) > 5
+    assert_keeps_every_promise(seed)
