@@ -43,7 +43,7 @@ async def test_lossless_queues_that_were_made_just_before_a_kill_keep_their_fram
         await topology.close()
         await asyncio.to_thread(brokers.rabbitmq.start)
 
-        # RabbitMQ 3.10 can forget its very last declaration, here an empty auxiliary queue. A gateway repairs it so.
+        # RabbitMQ 3.10 can forget its very last declaration, an empty auxiliary queue. We repair it as a gateway does.
         topology = RabbitTopology(brokers.amqp_url, brokers.amqp_admin_url)
         for queue in await topology.missing_queues("shop", [used, unused]):
             await topology.declare(queue)

@@ -81,7 +81,7 @@ def _entering(
 
 @contextlib.contextmanager
 def _entered(manager: AbstractAsyncContextManager[T], portal: BlockingPortal) -> Iterator[T]:
-    """After Ctrl-C while it opens, the portal alone would keep it open, and wait for it at the end."""
+    """Enters `manager` in the portal's thread. Ctrl-C cancels the entering, or `connect` would wait for it for ever."""
     opener: asyncio.Task[Any] | None = None
 
     @contextlib.asynccontextmanager

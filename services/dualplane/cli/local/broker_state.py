@@ -39,7 +39,7 @@ class Ports(BaseModel):
     def without_taken(self) -> Self:
         kept = {name: port for name, port in self if port_is_free(port)}
         for port in kept.values():
-            reserve_port(port)  # It is kept even if this fails, as while the last run is still ending.
+            reserve_port(port)  # This fails while the previous run is still ending, which is no reason to move.
         return self.model_validate(kept)
 
 

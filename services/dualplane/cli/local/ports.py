@@ -26,7 +26,7 @@ def port_is_free(port: int) -> bool:
 def reserve_port(port: int) -> bool:
     """Keeps other dualplane processes from choosing it, until this one ends. False if it is reserved already.
 
-    A server binds its port only seconds after it was chosen, so the UDP port of the same number serves as the lock.
+    Seconds pass before a server binds the TCP port that was chosen for it. The same number in UDP is the lock.
     """
     lock = socket.socket(type=socket.SOCK_DGRAM)
     try:
