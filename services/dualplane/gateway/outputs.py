@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.runtime.control.plane import ControlPlane, inbox
-from dualplane.runtime.service.timing import now_s, wait_until
+from dualplane.runtime.service.timing import wait_until
 from dualplane.schemas.api.causes import OUTPUT, SEALED
 from dualplane.schemas.api.outputs import OutputInfo, OutputList
 from dualplane.schemas.api.status import Problem
@@ -44,8 +44,7 @@ class OutputsClient:
     @property
     def services(self) -> list[str]:
         """Those that we can hear now."""
-        alive = self._membership.alive("outputs") if self._membership.hears_itself(now_s()) else []
-        return [member.name for member in alive]
+        return [] if self._membership.is_cut_off else [member.name for member in self._membership.alive("outputs")]
 
     def receive(self, reply: OutputReply) -> None:
         self._replies.get(reply.request_id, []).append(reply)
@@ -105,7 +104,7 @@ class OutputsClient:
         return {service: report[output] for service, report in reports.items() if output in report}
 
     def _outage(self) -> str:
-        return _NONE_RUNNING if self._membership.hears_itself(now_s()) else _NO_NATS
+        return _NO_NATS if self._membership.is_cut_off else _NONE_RUNNING
 
     async def _ask(self, service: str, reply: type[Reply], action: OutputAction, **fields: Any) -> Reply:
         request = OutputRequest(request_id=secrets.token_hex(8), gateway=self._gateway, action=action, **fields)

@@ -3,12 +3,15 @@
 import contextlib
 import json
 import sqlite3
+import time
 
 import pytest
 from pydantic import SecretStr
 
 from dualplane.gateway import outputs as client
+from dualplane.outputs import rejected
 from dualplane.outputs.service import OutputsService
+from dualplane.policy.cluster.membership import SILENCE_LIMIT_S
 from dualplane.runtime.control.plane import output_replies
 from dualplane.runtime.data.plane import Missing
 from dualplane.schemas.limits import MIB
@@ -57,6 +60,36 @@ async def test_a_service_that_stops_answering_leaves_no_stale_ok(site, receiver,
     monkeypatch.setitem(client._TIMEOUTS_S, "list", 0.1)
     assert await site.has_state("unknown")
     assert "output shop/hook: the outputs service that sends it does not answer" in await site.problems()
+
+
+async def test_a_gateway_that_is_paused_during_a_request_still_answers_it(site, receiver, monkeypatch):
+    def after_a_pause(work):
+        def pause_and_work(*args):
+            time.sleep(SILENCE_LIMIT_S + 0.1)  # The fault: the whole process stands still, as on a busy box.
+            return work(*args)
+
+        return pause_and_work
+
+    await site.apply(hook(receiver))
+    await site.emit(1, "enter")
+    await site.reaches(sent=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(client.OutputsClient, "poll", after_a_pause(client.OutputsClient.poll))
+        listed = (await site.listed())["shop/hook"]
+    assert (listed["state"], listed["sent"], listed["problems"]) == ("ok", 1, [])
+    monkeypatch.setattr(rejected, "page", after_a_pause(rejected.page))
+    assert (await site.ask("GET", REJECTED)).json() == {"messages": [], "next": None}
+
+
+async def test_a_gateway_without_nats_says_so_and_shows_no_stale_ok(site, receiver):
+    await site.apply(hook(receiver))
+    await eventually(lambda: site.has_state("ok"))
+    await (control := site.services["gateway"].control).close()
+    listed = (await site.listed())["shop/hook"]
+    assert (listed["state"], listed["problems"]) == ("unknown", ["NATS is out of reach; see `dualplane status`"])
+    assert "NATS is out of reach" in (await site.ask("GET", REJECTED)).text
+    await control.connect()
+    await eventually(lambda: site.has_state("ok"))
 
 
 async def test_edits_and_deletions_while_the_service_is_down_count_each_message_once(real_site, receiver):

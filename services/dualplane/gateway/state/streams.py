@@ -11,7 +11,7 @@ from dualplane.policy.placement.loads import is_draining
 from dualplane.policy.tenancy.limits import check_limits, check_not_overtaken
 from dualplane.runtime.data.brokers import DataPlanes, on_each
 from dualplane.runtime.data.plane import DataPlane, Locked, Missing
-from dualplane.runtime.service.timing import now_s, wait_until
+from dualplane.runtime.service.timing import wait_until
 from dualplane.schemas.api.bodies import StreamOptions
 from dualplane.schemas.errors import InvalidInput, NotFound, Refused, suggest
 from dualplane.schemas.names import is_internal, tenant_of
@@ -113,7 +113,7 @@ class StreamService:
         if stream not in self._records.of(StreamRecord):
             return True
         workers = [worker for worker in self._membership.alive("worker") if not is_draining(worker, self._records)]
-        if not (workers and self._membership.alive("scheduler") and self._membership.hears_itself(now_s())):
+        if not workers or not self._membership.alive("scheduler") or self._membership.is_cut_off:
             return True  # Nothing will happen soon, and the broker keeps the frames meanwhile.
         assignment = self._records.assignment(stream)
         if assignment.refused:

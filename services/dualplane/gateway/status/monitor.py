@@ -97,7 +97,7 @@ class HealthMonitor:
         return status.model_copy(update={"problems": problems, "stale_since": self._cut_off_since})
 
     def _track_progress(self, blocked: Set[str]) -> None:
-        if (cut_off_s := self._membership.cut_off_s(now_s())) >= _CUT_OFF_S:
+        if (cut_off_s := self._membership.cut_off_s) >= _CUT_OFF_S:
             self._cut_off_since = self._cut_off_since or round(wall_s() - cut_off_s, 1)
             self._progress.pause()
         elif self._membership.hears_itself(now_s()):

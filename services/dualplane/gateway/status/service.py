@@ -129,9 +129,10 @@ class CheckupService:
 
     async def _read_clock(self, member: Member) -> tuple[float, float]:
         started_s = now_s()
+        asked_at = wall_s()  # Within the round trip, so that a pause of ours is not taken for skew.
         reply = await self._ask(member, "clock")
         round_trip_s = now_s() - started_s
-        return round_trip_s, reply.now - (wall_s() - round_trip_s / 2)
+        return round_trip_s, reply.now - (asked_at + round_trip_s / 2)
 
     async def _ask(self, member: Member, depth: CheckupDepth) -> CheckupReply:
         subject = checkup_requests(member.heartbeat.role, member.name)

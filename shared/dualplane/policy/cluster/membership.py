@@ -106,6 +106,11 @@ class Membership:
         self._device_s: dict[str, dict[str, float]] = {}
         self._own_heard_s: float | None = None
         self._listening_since_s = 0.0
+        self._unanswered = 0
+
+    def note_sent(self) -> None:
+        """Our own heartbeat is on its way."""
+        self._unanswered += 1
 
     def hear(self, heartbeat: Heartbeat, now_s: float) -> None:
         if heartbeat.gone:
@@ -125,7 +130,7 @@ class Membership:
         if (heartbeat.role, heartbeat.name) == self._own:
             if not self.hears_itself(now_s):
                 self._listening_since_s = now_s
-            self._own_heard_s = now_s
+            self._own_heard_s, self._unanswered = now_s, 0
             self._members = {key: kept for key, kept in self._members.items() if now_s - kept.heard_s < _FORGET_S}
             self._left_s = {key: left_s for key, left_s in self._left_s.items() if now_s - left_s < _FORGET_S}
 
@@ -139,9 +144,14 @@ class Membership:
     def hears_itself(self, now_s: float) -> bool:
         return self._own_heard_s is not None and now_s - self._own_heard_s <= _CUT_OFF_LIMIT_S
 
-    def cut_off_s(self, now_s: float) -> float:
-        """For how long our own heartbeat has not come back."""
-        return 0.0 if self._own_heard_s is None else now_s - self._own_heard_s
+    @property
+    def cut_off_s(self) -> float:
+        """For how long our own heartbeats have not come back. They are counted, so that our own pause is no outage."""
+        return self._unanswered * HEARTBEAT_PERIOD_S
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self.cut_off_s > _CUT_OFF_LIMIT_S
 
     def is_current(self, now_s: float) -> bool:
         """Whether it is fresh and complete enough to decide on."""

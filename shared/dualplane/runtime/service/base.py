@@ -53,6 +53,7 @@ class Service(Actor[MailboxMessage]):
         self.disks = DiskMeter({})
         self.leaving = False
         self._gone = False
+        self._on_heartbeat_sent: Callable[[], None] = lambda: None
         self._heartbeat_due = asyncio.Event()
         self._checkups: asyncio.Queue[CheckupRequest] = asyncio.Queue(_MAX_WAITING_CHECKUPS)
 
@@ -128,6 +129,7 @@ class Service(Actor[MailboxMessage]):
     async def keep_membership(self, on_heartbeat: Callable[[Heartbeat], None] = lambda _: None) -> Membership:
         """A membership that is updated outside the mailbox, so that a slow handler makes nobody look dead."""
         membership = Membership(self.role, self.name)
+        self._on_heartbeat_sent = membership.note_sent
 
         def receive(data: bytes, sender: str) -> None:
             try:
@@ -168,6 +170,7 @@ class Service(Actor[MailboxMessage]):
             if refusals := self.control.refusals:
                 problems = [*dict.fromkeys([*heartbeat.problems, *refusals])]
                 heartbeat = heartbeat.model_copy(update={"problems": problems})
+            self._on_heartbeat_sent()
             await self.send(HEARTBEATS, heartbeat)
             # A pause even if `heartbeat_now` is called at once. It grows with the heartbeat, which many must read.
             soonest_s = now_s() + HEARTBEAT_PERIOD_S * min(0.1 + len(heartbeat.streams) / _LONG_HEARTBEAT_STREAMS, 0.9)
