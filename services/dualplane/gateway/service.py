@@ -24,6 +24,7 @@ from dualplane.runtime.service.settings import Settings
 from dualplane.runtime.service.timing import wait_until
 from dualplane.schemas.api.status import ExplainReply
 from dualplane.schemas.control.checkup import CheckupReply, Findings
+from dualplane.schemas.control.heartbeat import Heartbeat
 from dualplane.schemas.control.messages import MeasureReply, StoreChanged
 from dualplane.schemas.control.outputs import OutputReply
 from dualplane.schemas.errors import Unavailable
@@ -97,6 +98,10 @@ class Gateway(Service[Never]):
     async def examine(self, *, throughput: bool) -> Findings:
         lanes = await examine_lanes(self._data, throughput=throughput)
         return (await super().examine(throughput=throughput)).model_copy(update={"lanes": lanes})
+
+    def heartbeat(self) -> Heartbeat:
+        room_made_for = self._parts.caps.room_made_for if self._parts else []
+        return super().heartbeat().model_copy(update={"room_made_for": room_made_for})
 
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()

@@ -76,6 +76,7 @@ class Wiring:
 
         # Changes to the desired state.
         queues = QueueManager(store, membership, topology, data)
+        self.caps = queues.caps
         self.writer = writer = StateWriter(store, membership, data, queues)
         models = ModelService(writer, model_folder)
         self.dry_runs = DryRunService(settings.name, control, records, membership)
@@ -122,6 +123,7 @@ class Wiring:
         self.controllers = [
             Controller("NATS", 1.0, store.refresh, causes.STORE_DOWN, trigger=self.store_changed),
             Controller("RabbitMQ", REPAIR_PERIOD_S, self.repair_queues),
+            Controller("RabbitMQ", 0.25, self.caps.make_room_for_moves),
             Controller("RabbitMQ's users", REPAIR_PERIOD_S, self.broker_users.reconcile),
             Controller("the admin token", REPAIR_PERIOD_S, self.admin_token.reconcile),
             Controller("secrets in clear", REPAIR_PERIOD_S, partial(scrub, store, control, writer.editing)),

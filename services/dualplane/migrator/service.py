@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 from prometheus_client import Metric
 
-from dualplane.policy.migration.handover import Handover, advance, observe
+from dualplane.policy.migration.handover import Handover, HandoverObservation, advance, observe
 from dualplane.policy.migration.rebalancing import Rebalancer
 from dualplane.policy.placement.loads import is_draining
 from dualplane.policy.placement.pool import PlacementPolicy, Pool
+from dualplane.policy.tenancy.queue_budgets import moves_needing_room
 from dualplane.runtime.control.plane import SCHEDULERS, STORE_CHANGES, ControlPlane, releases
 from dualplane.runtime.service.base import Tick
 from dualplane.runtime.service.metrics import counter
@@ -66,8 +67,9 @@ class Migrator(StoreService[Tick]):
         if not isinstance(message, _Changed) or self._is_busy():
             for each in self._rebalancer.plan(self._store.records, self._membership, self._handovers, now_s()):
                 self._begin(each.stream, Move(source=each.source, target=each.target, reason=each.reason, at=wall_s()))
+        needing_room = moves_needing_room(self._store.records, self._membership)
         for handover in list(self._handovers.values()):
-            await self._drive(handover)
+            await self._drive(handover, observe(handover, self._store.records, self._membership, needing_room))
 
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()
@@ -86,9 +88,9 @@ class Migrator(StoreService[Tick]):
     def _begin(self, stream: str, move: Move) -> None:
         self._handovers[stream] = Handover(stream, move, self._store.records.epoch(stream), "reserving", now_s())
 
-    async def _drive(self, handover: Handover) -> None:
+    async def _drive(self, handover: Handover, seen: HandoverObservation) -> None:
         stream, move = handover.stream, handover.move
-        handover, command = advance(handover, observe(handover, self._store.records, self._membership), now_s())
+        handover, command = advance(handover, seen, now_s())
         self._handovers[stream] = handover
         if command is not None:
             await self.send(releases(move.source) if isinstance(command, Release) else SCHEDULERS, command)

@@ -246,3 +246,5 @@ class Heartbeat(Message):
     """Worker or runner: by tenant, since it started."""
     started_at: float = 0.0
     """Worker: in Unix time."""
+    room_made_for: list[str] = []
+    """Gateway: the streams whose queues it has made large for their moves."""

@@ -8,7 +8,12 @@ from collections.abc import AsyncIterator, Iterable
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.tenancy.entitlements import tenant_specs
 from dualplane.policy.tenancy.limits import QueueLimits
-from dualplane.policy.tenancy.queue_budgets import has_room_changed, live_needs, stored_room
+from dualplane.policy.tenancy.queue_budgets import (
+    has_room_changed,
+    live_needs,
+    moves_needing_room,
+    stored_room,
+)
 from dualplane.runtime.control.plane import Conflict
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.plane import BrokerNode, Missing, Topology
@@ -29,6 +34,8 @@ class QueueCaps:
         self._topology = topology
         self._applied: dict[tuple[str, QueueGroup], QueueLimit] = {}
         """What the brokers are known to have. Each repair asks them again."""
+        self.room_made_for: list[str] = []
+        """The moving streams whose queues have been made large. A migrator waits for this."""
         # A cap is worked out under its lock, so the last one written is the newest.
         self._permanent_lock = asyncio.Lock()
         self._temporary_locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
@@ -43,12 +50,20 @@ class QueueCaps:
             limits, known = self.limits, sorted(tenant_specs(self._store.records))
             self._applied = {key: cap for key, cap in self._applied.items() if key[0] in known}
             needs = live_needs(self._store.records, self._membership)
+            moves = moves_needing_room(self._store.records, self._membership)
             for tenant in known:
-                budget, large = limits.budgets.get(tenant), self._applied.get((tenant, "large"))
-                members = large.queues if large else ()
-                await self._cap(tenant, "large", budget.large_cap(needs[tenant], members) if budget else None)
+                moving = [queue.name for queue in moves.values() if queue.tenant == tenant]
+                budget, members = limits.budgets.get(tenant), self._large_queues(tenant)
+                await self._cap(tenant, "large", budget.large_cap(needs[tenant], members, moving) if budget else None)
                 for group, cap in limits.permanent_caps(tenant).items():
                     await self._cap(tenant, group, cap)
+            self.room_made_for = [
+                name for name, queue in moves.items() if queue.name in self._large_queues(queue.tenant)
+            ]
+
+    async def make_room_for_moves(self) -> None:
+        if list(moves_needing_room(self._store.records, self._membership)) != self.room_made_for:
+            await self.cap_permanent()
 
     async def cap_temporary(self, tenant: str) -> None:
         async with self._temporary_locks[tenant]:
@@ -80,6 +95,10 @@ class QueueCaps:
         await self.cap_permanent()
         for tenant in sorted(tenant_specs(self._store.records)):
             await self.cap_temporary(tenant)
+
+    def _large_queues(self, tenant: str) -> frozenset[str]:
+        large = self._applied.get((tenant, "large"))
+        return large.queues if large else frozenset()
 
     async def _store_capacity(self, capacities: list[BrokerCapacityRecord]) -> None:
         """It is stored, so that all gateways give the same answers, also while RabbitMQ is down."""

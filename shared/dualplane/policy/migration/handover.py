@@ -9,6 +9,7 @@ Each step repeats its command until it sees the effect, and at its deadline take
 the scheduler clears the reservation, the target stops trying, and the source carries on.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -30,12 +31,14 @@ DEADLINES_S: dict[Step, float] = {
 
 
 class HandoverObservation(NamedTuple):
-    """What the store and the target's heartbeat say about a stream that is moving."""
+    """What the store and the heartbeats say about a stream that is moving."""
 
     epoch: int
     owner: str | None
     reserved: Move | None
     target_state: str | None
+    lacks_room: bool = False
+    """Its queue would drop the frames that wait in it between the two workers."""
 
 
 @dataclass(frozen=True)
@@ -55,13 +58,23 @@ class Handover:
         return self.step in ("done", "undone")
 
 
-def observe(handover: Handover, records: Records, membership: Membership) -> HandoverObservation:
+def observe(
+    handover: Handover, records: Records, membership: Membership, needing_room: Container[str]
+) -> HandoverObservation:
     assignment, epoch = records.assignment(handover.stream), records.epoch(handover.stream)
     target = membership.find("worker", handover.move.target)
     report = target.streams.get(handover.stream) if target else None
-    return HandoverObservation(
-        epoch, assignment.worker, assignment.move, report.state if report and report.epoch >= epoch else None
-    )
+    state = report.state if report and report.epoch >= epoch else None
+    lacks_room = handover.stream in needing_room and _waits_for_room(handover, membership)
+    return HandoverObservation(epoch, assignment.worker, assignment.move, state, lacks_room)
+
+
+def _waits_for_room(handover: Handover, membership: Membership) -> bool:
+    """Only a gateway can make room. With none, a worker that is stopping would wait in vain and then let go anyway."""
+    if gateways := membership.alive("gateway"):
+        return not any(handover.stream in each.heartbeat.room_made_for for each in gateways)
+    source = membership.find("worker", handover.move.source)
+    return not (source and source.heartbeat.leaving)
 
 
 def advance(handover: Handover, seen: HandoverObservation, now_s: float) -> tuple[Handover, Command | None]:
@@ -91,10 +104,12 @@ def _next_step(handover: Handover, seen: HandoverObservation, now_s: float) -> t
         return "undone" if overdue else step, ""
     if seen.target_state == "failed":
         return "undoing", f"{target} cannot load the model"
+    if overdue and step == "warming" and seen.lacks_room:
+        return "undoing", "no gateway made room for its frames on RabbitMQ"
     if overdue and step != "reserving":
         return "undoing", f"it was still {step} after {DEADLINES_S[step]:g} s"
     if seen.target_state == "running":
         return "committing", ""
     if step in ("reserving", "warming"):
-        return "releasing" if seen.target_state == "standby" else "warming", ""
+        return "releasing" if seen.target_state == "standby" and not seen.lacks_room else "warming", ""
     return step, ""

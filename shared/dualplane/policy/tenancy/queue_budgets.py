@@ -6,7 +6,7 @@ The broker also keeps the live frames that a worker has yet to answer, which no 
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from dualplane.policy.cluster.membership import Membership
@@ -15,9 +15,15 @@ from dualplane.policy.tenancy.entitlements import tenant_specs
 from dualplane.schemas.limits import KIB, MAX_FRAME_BYTES, MIB
 from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records.base import DesiredRecord
-from dualplane.schemas.records.cluster import BrokerCapacityRecord, OutputRecord, StreamRecord, SubscriptionRecord
+from dualplane.schemas.records.cluster import (
+    Assignment,
+    BrokerCapacityRecord,
+    OutputRecord,
+    StreamRecord,
+    SubscriptionRecord,
+)
 from dualplane.schemas.site.spec import TenantSpec
-from dualplane.schemas.wire.queues import QueueGroup, QueueLimit, frame_queue
+from dualplane.schemas.wire.queues import Queue, QueueGroup, QueueLimit, frame_queue
 
 ASSUMED_ROOM = BrokerCapacityRecord(memory_bytes=2 * 10**9)
 """Until a broker has reported its own: what compose gives it."""
@@ -71,24 +77,38 @@ class QueueBudget(NamedTuple):
         messages = self.memory_bytes * _INDEX_PART / _INDEX_BYTES / len(present - {"live"}) / count
         return QueueLimit(_bounded(each_bytes, *_CAP_BYTES), _bounded(messages, *_CAP_MESSAGES))
 
-    def large_cap(self, needs: Mapping[str, float | None], members: Collection[str]) -> QueueLimit | None:
-        """For the live queues whose equal part would lose frames in a move. The neediest get in, while there is room.
+    def large_cap(
+        self, needs: Mapping[str, float | None], members: Collection[str], moving: Sequence[str] = ()
+    ) -> QueueLimit | None:
+        """For the live queues whose equal part would lose frames in a move, while there is room.
 
-        `needs` has the bytes for each live queue, where they are known. The present `members` stay until they need far
-        less, so that the cap seldom changes, and gateways agree on it.
+        `needs` has the bytes for each live queue, where they are known. Those that are `moving` get in first, in that
+        order. Then come the present `members`, until they need far less, so that the cap seldom changes and gateways
+        agree on it. The neediest of the others get what is left.
         """
         usual = self.cap("live").max_bytes
         spare = max(self.memory_bytes * _LIVE_PART - usual * self.queues["live"], 0) + self.memory_bytes * _LARGE_PART
+        chosen: list[str] = []
 
         def each_bytes(count: int) -> int:
             return _bounded(usual + spare / count, *_CAP_BYTES)
 
         known = {name: min(need, each_bytes(1)) for name, need in needs.items() if need}
-        chosen = [name for name in members if name in needs and known.get(name, math.inf) > usual / 2]
-        for name in sorted(known.keys() - chosen, key=lambda name: (-known[name], name)):
-            if known[name] <= usual or len(chosen) >= _MOST_LARGE:
-                break
-            if each_bytes(len(chosen) + 1) >= max(known.get(each, 0) for each in (*chosen, name)):
+
+        def can_add_one(served: Iterable[str]) -> bool:
+            share = each_bytes(len(chosen) + 1)
+            return len(chosen) < _MOST_LARGE and all(known.get(name, 0) <= share for name in served)
+
+        for name in moving:
+            if not can_add_one([*chosen, name]):
+                break  # Nobody overtakes it, or it would later take the room of a move that is under way.
+            chosen.append(name)
+        under_way, resting = [*chosen], needs.keys() - set(moving)
+        for name in sorted(resting.intersection(members)):
+            if known.get(name, math.inf) > usual / 2 and can_add_one(under_way):
+                chosen.append(name)
+        for name in sorted(resting - set(chosen), key=lambda name: (-known.get(name, 0), name)):
+            if known.get(name, 0) > usual and can_add_one([*chosen, name]):
                 chosen.append(name)
         return QueueLimit(each_bytes(len(chosen)), queues=frozenset(chosen)) if chosen else None
 
@@ -149,11 +169,28 @@ def live_needs(records: Records, membership: Membership) -> defaultdict[str, dic
     needs = defaultdict[str, dict[str, float | None]](dict)
     for name, stream in records.of(StreamRecord).items():
         if stream.spec.delivery == "live":
-            queue, report = frame_queue(name, "live"), reports.get(name)
-            needs[queue.tenant][queue.name] = (
-                min(report.bytes_per_s * (_MOVE_FRAMES / report.fps + _MOVE_S), queue.max_bytes) if report else None
-            )
+            queue, need = frame_queue(name, "live"), None
+            if report := reports.get(name):
+                fps = max(report.fps, stream.spec.declared_fps or 0)  # The measured rate takes seconds to rise.
+                need = min(report.bytes_per_s / report.fps * (_MOVE_FRAMES + fps * _MOVE_S), queue.max_bytes)
+            needs[queue.tenant][queue.name] = need
     return needs
+
+
+def moves_needing_room(records: Records, membership: Membership) -> dict[str, Queue]:
+    """By stream, the live queues that must be large before the old worker lets go. The earliest move comes first."""
+    moving = [name for name, assignment in records.of(Assignment).items() if assignment.move]
+    if not moving:
+        return {}
+    moving.sort(key=lambda name: records.revision(Assignment, name) or 0)
+    queues = {name: frame_queue(name, "live") for name in moving}
+    budgets, needs = budgets_in_force(records), live_needs(records, membership)
+    return {
+        name: queue
+        for name, queue in queues.items()
+        if (budget := budgets.get(queue.tenant))
+        and (needs[queue.tenant].get(queue.name) or 0) > budget.cap("live").max_bytes
+    }
 
 
 def has_room_changed(room: BrokerCapacityRecord, known: BrokerCapacityRecord | None) -> bool:

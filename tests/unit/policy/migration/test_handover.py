@@ -1,8 +1,9 @@
 import pytest
 
-from dualplane.policy.migration.handover import DEADLINES_S, Handover, HandoverObservation, advance
+from dualplane.policy.migration.handover import DEADLINES_S, Handover, HandoverObservation, advance, observe
 from dualplane.schemas.control.messages import AbortMove, ProposeMove, Release
 from dualplane.schemas.records.cluster import Move
+from tests.support.fakes.cluster import FakeCluster
 
 MOVE = Move(source="a", target="b", reason="why", at=0)
 
@@ -39,7 +40,13 @@ def test_a_handover_repeats_each_command_until_it_sees_the_effect():
 
 
 @pytest.mark.parametrize(
-    ("step", "stuck"), [("warming", {}), ("releasing", WARM), ("committing", {"target_state": "running"})]
+    ("step", "stuck"),
+    [
+        ("warming", {}),
+        ("warming", WARM | {"lacks_room": True}),
+        ("releasing", WARM),
+        ("committing", {"target_state": "running"}),
+    ],
 )
 def test_every_step_has_a_deadline_and_a_way_back(step, stuck):
     limit_s = DEADLINES_S[step]
@@ -51,3 +58,17 @@ def test_every_step_has_a_deadline_and_a_way_back(step, stuck):
 def test_a_handover_ends_when_it_is_ignored_called_off_or_the_model_fails():
     assert steps_after((3, UNRESERVED)) == steps_after((0, {"reserved": None})) == [("undone", None)]
     assert steps_after((0, {"target_state": "failed"})) == [("undoing", AbortMove)]
+
+
+@pytest.mark.parametrize(
+    ("room_made_for", "is_leaving", "waits"),
+    [([], False, True), ([], True, True), (["t/s"], False, False), (None, False, True), (None, True, False)],
+)
+def test_large_frames_wait_for_room_unless_their_worker_stops_with_no_gateway(room_made_for, is_leaving, waits):
+    cluster, handover = FakeCluster(), Handover("t/s", MOVE, epoch=1, step="warming", since_s=0)
+    cluster.member("worker", "a", leaving=is_leaving)
+    if room_made_for is not None:
+        cluster.member("gateway", "g", room_made_for=room_made_for)
+    cluster.wait(1)
+    assert observe(handover, cluster.records, cluster.membership, ["t/s"]).lacks_room == waits
+    assert not observe(handover, cluster.records, cluster.membership, []).lacks_room
