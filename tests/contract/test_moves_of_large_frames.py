@@ -46,6 +46,7 @@ async def test_a_drain_drops_no_frame_though_few_queues_can_be_large(data, broke
         await local.start("worker", "worker-2")
         await eventually(has_both_workers)
         await local.stop("worker-1")
+        assert not streams
         for stream in senders:
             await stream.send(jpeg())
         assert [each.status for each in await take(results, 4)] == ["ok"] * 4

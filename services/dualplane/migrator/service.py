@@ -67,9 +67,11 @@ class Migrator(StoreService[Tick]):
         if not isinstance(message, _Changed) or self._is_busy():
             for each in self._rebalancer.plan(self._store.records, self._membership, self._handovers, now_s()):
                 self._begin(each.stream, Move(source=each.source, target=each.target, reason=each.reason, at=wall_s()))
-        needing_room = moves_needing_room(self._store.records, self._membership)
-        for handover in list(self._handovers.values()):
-            await self._drive(handover, observe(handover, self._store.records, self._membership, needing_room))
+        # All are observed before the first is driven, since heartbeats keep arriving meanwhile.
+        records, handovers = self._store.records, list(self._handovers.values())
+        needing_room = moves_needing_room(records, self._membership)
+        for handover, seen in [(each, observe(each, records, self._membership, needing_room)) for each in handovers]:
+            await self._drive(handover, seen)
 
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()

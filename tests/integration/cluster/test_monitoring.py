@@ -20,7 +20,8 @@ async def services(cluster):
 
 async def test_every_service_is_live_and_ready_and_counts_its_work(cluster, services):
     name = 'say "hi" \\'
-    async with cluster.subscribe("*") as results, cluster.publish(f"shop/{name}", model="colours") as stream:
+    options = {"model": "colours", "delivery": "lossless", "fps": 0.01}  # So that a slow test does not find it idle.
+    async with cluster.subscribe("*") as results, cluster.publish(f"shop/{name}", **options) as stream:
         for image in (jpeg(), jpeg(), b"broken"):
             await stream.send(image)
         await take(results, 3)

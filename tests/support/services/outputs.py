@@ -109,7 +109,7 @@ class OutputsSite:
     async def reaches(self, **counts):
         with contextlib.suppress(TimeoutError):
             await eventually(lambda: self.counts() == counts)
-        assert self.counts() == counts
+        assert self.counts() == counts, f"{self.counts()} is not {counts}"
 
 
 async def is_gone(site, queue):

@@ -137,6 +137,8 @@ class StreamReport(Value):
     fps: float = 0.0
     bytes_per_s: float = 0.0
     """Both as the producer offers them, with what is shed or withheld."""
+    frame_bytes: int = 0
+    """Worker: the size of its recent images, however long ago they came."""
     allowed_fps: float | None = None
     """Worker: what the stream is held to, while it cannot be given all."""
     at_limit: bool = False

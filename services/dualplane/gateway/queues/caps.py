@@ -18,8 +18,9 @@ from dualplane.runtime.control.plane import Conflict
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.plane import BrokerNode, Missing, Topology
 from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records.cluster import BrokerCapacityRecord
-from dualplane.schemas.wire.queues import QueueGroup, QueueLimit
+from dualplane.schemas.wire.queues import QueueGroup, QueueLimit, frame_queue
 
 _UNEVEN = QueueLimit(0)
 """Stands for a cap on which the brokers differ, and equals none that is wanted."""
@@ -49,20 +50,15 @@ class QueueCaps:
         async with self._permanent_lock:
             limits, known = self.limits, sorted(tenant_specs(self._store.records))
             self._applied = {key: cap for key, cap in self._applied.items() if key[0] in known}
-            needs = live_needs(self._store.records, self._membership)
-            moves = moves_needing_room(self._store.records, self._membership)
+            if not self._membership.is_cut_off:  # Or we could take the room of a move that we do not know of.
+                await self._cap_large(limits)
             for tenant in known:
-                moving = [queue.name for queue in moves.values() if queue.tenant == tenant]
-                budget, members = limits.budgets.get(tenant), self._large_queues(tenant)
-                await self._cap(tenant, "large", budget.large_cap(needs[tenant], members, moving) if budget else None)
                 for group, cap in limits.permanent_caps(tenant).items():
                     await self._cap(tenant, group, cap)
-            self.room_made_for = [
-                name for name, queue in moves.items() if queue.name in self._large_queues(queue.tenant)
-            ]
 
     async def make_room_for_moves(self) -> None:
-        if list(moves_needing_room(self._store.records, self._membership)) != self.room_made_for:
+        granted, waiting = self._moves()
+        if waiting or granted != self.room_made_for:
             await self.cap_permanent()
 
     async def cap_temporary(self, tenant: str) -> None:
@@ -95,6 +91,25 @@ class QueueCaps:
         await self.cap_permanent()
         for tenant in sorted(tenant_specs(self._store.records)):
             await self.cap_temporary(tenant)
+
+    def _moves(self) -> tuple[list[str], list[str]]:
+        """The moving streams for which any gateway has made room, and those that wait for it."""
+        records, gateways = self._store.records, self._membership.alive("gateway")
+        made = {*self.room_made_for, *(name for each in gateways for name in each.heartbeat.room_made_for)}
+        waiting = [name for name in moves_needing_room(records, self._membership) if name not in made]
+        return sorted(name for name in made if records.assignment(name).move), waiting
+
+    async def _cap_large(self, limits: QueueLimits) -> None:
+        needs, (granted, waiting) = live_needs(self._store.records, self._membership), self._moves()
+        queues = {name: frame_queue(name, "live") for name in (*granted, *waiting)}
+        for tenant in limits.explicit:
+            await self._cap(tenant, "large", None)
+        for tenant, budget in limits.budgets.items():
+            own = ([queues[name].name for name in names if tenant_of(name) == tenant] for names in (granted, waiting))
+            await self._cap(tenant, "large", budget.large_cap(needs[tenant], self._large_queues(tenant), *own))
+        self.room_made_for = sorted(
+            name for name, each in queues.items() if each.name in self._large_queues(each.tenant)
+        )
 
     def _large_queues(self, tenant: str) -> frozenset[str]:
         large = self._applied.get((tenant, "large"))

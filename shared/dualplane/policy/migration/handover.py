@@ -1,8 +1,8 @@
 """One planned move, as a state machine: what is seen and the time in, commands out.
 
-    reserving -> warming -> releasing -> committing -> done
-                    \\           |            /
-                     +----> undoing <--------+
+    reserving -> warming -> making room -> releasing -> committing -> done
+                    |            |             |            |
+                    +------------+-> undoing <-+------------+
 
 The broker's lease, not this machine, keeps a stream whole, so any command may be lost or repeated.
 Each step repeats its command until it sees the effect, and at its deadline takes the way back:
@@ -18,16 +18,18 @@ from dualplane.policy.cluster.records import Records
 from dualplane.schemas.control.messages import AbortMove, ProposeMove, Release
 from dualplane.schemas.records.cluster import Move
 
-Step = Literal["reserving", "warming", "releasing", "committing", "undoing", "done", "undone"]
+Step = Literal["reserving", "warming", "making room", "releasing", "committing", "undoing", "done", "undone"]
 Command = ProposeMove | Release | AbortMove
 
 DEADLINES_S: dict[Step, float] = {
     "reserving": 2.0,
     "warming": 300.0,  # The target may have to download the model.
+    "making room": 30.0,
     "releasing": 15.0,
     "committing": 5.0,
     "undoing": 5.0,
 }
+_GATEWAY_AWAITED_S = 10.0
 
 
 class HandoverObservation(NamedTuple):
@@ -71,10 +73,12 @@ def observe(
 
 def _waits_for_room(handover: Handover, membership: Membership) -> bool:
     """Only a gateway can make room. With none, a worker that is stopping would wait in vain and then let go anyway."""
-    if gateways := membership.alive("gateway"):
-        return not any(handover.stream in each.heartbeat.room_made_for for each in gateways)
+    if any(handover.stream in each.heartbeat.room_made_for for each in membership.alive("gateway")):
+        return False
+    gateways = (each for each in membership.members() if each.heartbeat.role == "gateway")
+    has_gateway = any(membership.silent_s(each) < _GATEWAY_AWAITED_S for each in gateways)
     source = membership.find("worker", handover.move.source)
-    return not (source and source.heartbeat.leaving)
+    return has_gateway or not (source and source.heartbeat.leaving)
 
 
 def advance(handover: Handover, seen: HandoverObservation, now_s: float) -> tuple[Handover, Command | None]:
@@ -104,12 +108,10 @@ def _next_step(handover: Handover, seen: HandoverObservation, now_s: float) -> t
         return "undone" if overdue else step, ""
     if seen.target_state == "failed":
         return "undoing", f"{target} cannot load the model"
-    if overdue and step == "warming" and seen.lacks_room:
-        return "undoing", "no gateway made room for its frames on RabbitMQ"
     if overdue and step != "reserving":
         return "undoing", f"it was still {step} after {DEADLINES_S[step]:g} s"
     if seen.target_state == "running":
         return "committing", ""
-    if step in ("reserving", "warming"):
-        return "releasing" if seen.target_state == "standby" and not seen.lacks_room else "warming", ""
-    return step, ""
+    if step in ("reserving", "warming", "making room") and seen.target_state == "standby":
+        return "making room" if seen.lacks_room else "releasing", ""
+    return "warming" if step == "reserving" else step, ""

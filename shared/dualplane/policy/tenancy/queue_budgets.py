@@ -23,7 +23,7 @@ from dualplane.schemas.records.cluster import (
     SubscriptionRecord,
 )
 from dualplane.schemas.site.spec import TenantSpec
-from dualplane.schemas.wire.queues import Queue, QueueGroup, QueueLimit, frame_queue
+from dualplane.schemas.wire.queues import QueueGroup, QueueLimit, frame_queue
 
 ASSUMED_ROOM = BrokerCapacityRecord(memory_bytes=2 * 10**9)
 """Until a broker has reported its own: what compose gives it."""
@@ -78,17 +78,21 @@ class QueueBudget(NamedTuple):
         return QueueLimit(_bounded(each_bytes, *_CAP_BYTES), _bounded(messages, *_CAP_MESSAGES))
 
     def large_cap(
-        self, needs: Mapping[str, float | None], members: Collection[str], moving: Sequence[str] = ()
+        self,
+        needs: Mapping[str, float | None],
+        members: Collection[str],
+        granted: Collection[str] = (),
+        waiting: Sequence[str] = (),
     ) -> QueueLimit | None:
         """For the live queues whose equal part would lose frames in a move, while there is room.
 
-        `needs` has the bytes for each live queue, where they are known. Those that are `moving` get in first, in that
-        order. Then come the present `members`, until they need far less, so that the cap seldom changes and gateways
-        agree on it. The neediest of the others get what is left.
+        `needs` has the bytes for each live queue, where they are known. A move that was `granted` room keeps it, and
+        those that are `waiting` for it get in next, in turn. Then come the present `members`, until they need far less,
+        so that the cap seldom changes and gateways agree on it. The neediest of the others get what is left.
         """
         usual = self.cap("live").max_bytes
         spare = max(self.memory_bytes * _LIVE_PART - usual * self.queues["live"], 0) + self.memory_bytes * _LARGE_PART
-        chosen: list[str] = []
+        chosen = list(granted)
 
         def each_bytes(count: int) -> int:
             return _bounded(usual + spare / count, *_CAP_BYTES)
@@ -99,13 +103,13 @@ class QueueBudget(NamedTuple):
             share = each_bytes(len(chosen) + 1)
             return len(chosen) < _MOST_LARGE and all(known.get(name, 0) <= share for name in served)
 
-        for name in moving:
+        for name in waiting:
             if not can_add_one([*chosen, name]):
-                break  # Nobody overtakes it, or it would later take the room of a move that is under way.
+                break  # Or smaller ones could keep it waiting for ever.
             chosen.append(name)
-        under_way, resting = [*chosen], needs.keys() - set(moving)
+        moving, resting = [*chosen], needs.keys() - {*granted, *waiting}
         for name in sorted(resting.intersection(members)):
-            if known.get(name, math.inf) > usual / 2 and can_add_one(under_way):
+            if known.get(name, math.inf) > usual / 2 and can_add_one(moving):
                 chosen.append(name)
         for name in sorted(resting - set(chosen), key=lambda name: (-known.get(name, 0), name)):
             if known.get(name, 0) > usual and can_add_one([*chosen, name]):
@@ -164,33 +168,40 @@ def max_waiting_bytes(records: Records) -> defaultdict[str, dict[str, int]]:
 
 
 def live_needs(records: Records, membership: Membership) -> defaultdict[str, dict[str, float | None]]:
-    """By tenant and live queue: the bytes that wait in it during a move. None while no worker sees its frames."""
-    reports = {name: each for worker in membership.alive("worker") for name, each in worker.streams.items() if each.fps}
+    """By tenant and live queue: the bytes that wait in it during a move. None until a worker has seen its frames."""
+    workers = membership.alive("worker")
+    reports = {name: each for worker in workers for name, each in worker.streams.items() if each.frame_bytes}
     needs = defaultdict[str, dict[str, float | None]](dict)
     for name, stream in records.of(StreamRecord).items():
         if stream.spec.delivery == "live":
             queue, need = frame_queue(name, "live"), None
             if report := reports.get(name):
-                fps = max(report.fps, stream.spec.declared_fps or 0)  # The measured rate takes seconds to rise.
-                need = min(report.bytes_per_s / report.fps * (_MOVE_FRAMES + fps * _MOVE_S), queue.max_bytes)
+                fps = max(report.fps, stream.spec.declared_fps or 0)  # It may be quiet, or have only just started.
+                need = min(report.frame_bytes * (_MOVE_FRAMES + fps * _MOVE_S), queue.max_bytes)
             needs[queue.tenant][queue.name] = need
     return needs
 
 
-def moves_needing_room(records: Records, membership: Membership) -> dict[str, Queue]:
-    """By stream, the live queues that must be large before the old worker lets go. The earliest move comes first."""
-    moving = [name for name, assignment in records.of(Assignment).items() if assignment.move]
-    if not moving:
-        return {}
-    moving.sort(key=lambda name: records.revision(Assignment, name) or 0)
-    queues = {name: frame_queue(name, "live") for name in moving}
+def moves_needing_room(records: Records, membership: Membership) -> list[str]:
+    """The live streams that could be handed over if their queues were large. The earliest move comes first."""
+    ready = [
+        name
+        for name, assignment in records.of(Assignment).items()
+        if assignment.move
+        and (target := membership.find("worker", assignment.move.target))
+        and name in target.streams
+        and target.streams[name].state == "standby"
+    ]
+    if not ready:
+        return []
     budgets, needs = budgets_in_force(records), live_needs(records, membership)
-    return {
-        name: queue
-        for name, queue in queues.items()
-        if (budget := budgets.get(queue.tenant))
-        and (needs[queue.tenant].get(queue.name) or 0) > budget.cap("live").max_bytes
-    }
+
+    def needs_room(stream: str) -> bool:
+        queue = frame_queue(stream, "live")
+        budget, need = budgets.get(queue.tenant), needs[queue.tenant].get(queue.name) or 0
+        return budget is not None and need > budget.cap("live").max_bytes
+
+    return sorted(filter(needs_room, ready), key=lambda name: records.revision(Assignment, name) or 0)
 
 
 def has_room_changed(room: BrokerCapacityRecord, known: BrokerCapacityRecord | None) -> bool:

@@ -43,7 +43,7 @@ def test_a_handover_repeats_each_command_until_it_sees_the_effect():
     ("step", "stuck"),
     [
         ("warming", {}),
-        ("warming", WARM | {"lacks_room": True}),
+        ("making room", WARM | {"lacks_room": True}),
         ("releasing", WARM),
         ("committing", {"target_state": "running"}),
     ],
@@ -60,15 +60,28 @@ def test_a_handover_ends_when_it_is_ignored_called_off_or_the_model_fails():
     assert steps_after((0, {"target_state": "failed"})) == [("undoing", AbortMove)]
 
 
-@pytest.mark.parametrize(
-    ("room_made_for", "is_leaving", "waits"),
-    [([], False, True), ([], True, True), (["t/s"], False, False), (None, False, True), (None, True, False)],
-)
-def test_large_frames_wait_for_room_unless_their_worker_stops_with_no_gateway(room_made_for, is_leaving, waits):
-    cluster, handover = FakeCluster(), Handover("t/s", MOVE, epoch=1, step="warming", since_s=0)
-    cluster.member("worker", "a", leaving=is_leaving)
-    if room_made_for is not None:
-        cluster.member("gateway", "g", room_made_for=room_made_for)
-    cluster.wait(1)
-    assert observe(handover, cluster.records, cluster.membership, ["t/s"]).lacks_room == waits
+def lacks_room(cluster, after_s=1):
+    cluster.wait(after_s)
+    handover = Handover("t/s", MOVE, epoch=1, step="warming", since_s=0)
     assert not observe(handover, cluster.records, cluster.membership, []).lacks_room
+    return observe(handover, cluster.records, cluster.membership, ["t/s"]).lacks_room
+
+
+def test_large_frames_wait_until_a_gateway_has_made_room():
+    cluster = FakeCluster()
+    assert lacks_room(cluster)
+    cluster.member("gateway", "g", room_made_for=["t/other"])
+    assert lacks_room(cluster)
+    cluster.member("gateway", "h", room_made_for=["t/s"])
+    assert not lacks_room(cluster)
+    assert steps_after((0, WARM | {"lacks_room": True}), (1, WARM)) == [("making room", None), ("releasing", Release)]
+
+
+def test_a_stopping_worker_waits_for_a_gateway_that_pauses_but_not_for_one_that_is_gone():
+    cluster = FakeCluster()
+    cluster.member("worker", "a", leaving=True)
+    cluster.member("gateway", "g")
+    assert lacks_room(cluster)
+    del cluster.beating["g"]
+    assert lacks_room(cluster, after_s=5)
+    assert not lacks_room(cluster, after_s=6)

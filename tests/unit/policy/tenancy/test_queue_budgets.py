@@ -108,32 +108,36 @@ def test_among_600_cameras_those_with_large_frames_get_room_for_a_move_and_keep_
     assert usual_bytes + crowded.max_bytes * len(crowded.queues) <= budget.memory_bytes * 5 / 8
 
 
-def test_moving_queues_take_the_room_of_resting_ones_in_the_order_of_their_moves():
+def test_moves_take_the_room_of_resting_queues_in_turn_and_keep_it():
     cluster = site(2 * GB, idle={})
     add(cluster, "default", 600)
     budget = QueueLimits(cluster.records).budgets["default"]
     needs = {str(number): 1_000_000 for number in range(600)}
     crowded = budget.large_cap(needs, ())
     assert "599" not in crowded.queues
-    cap = budget.large_cap(needs, crowded.queues, ["599"])
+    cap = budget.large_cap(needs, crowded.queues, waiting=["599"])
     assert ("599" in cap.queues, len(cap.queues), cap.max_bytes) == (True, len(crowded.queues), crowded.max_bytes)
 
     needs |= dict.fromkeys("012", 32 * MIB)
-    cap = budget.large_cap(needs, crowded.queues, ["599", "2", "1", "0", "3"])
+    cap = budget.large_cap(needs, crowded.queues, waiting=["599", "2", "1", "0", "3"])
     assert (cap.queues, cap.max_bytes >= 32 * MIB) == ({"599", "2", "1"}, True)
+    assert budget.large_cap(needs | {"599": None}, cap.queues, granted=cap.queues, waiting=["0", "3"]) == cap
 
 
-def test_a_move_needs_room_if_its_frames_outgrow_the_equal_part_at_the_declared_rate():
+def test_a_move_needs_room_once_its_target_is_warm_if_its_frames_are_large_though_it_is_quiet():
     cluster, move = site(2 * GB), Move(source="a", target="b", reason="why", at=0)
     add(cluster, "default", 600)
-    specs = {"slow": {"fps": 1}, "second": {"fps": 15}, "first": {"fps": 15}, "resting": {"fps": 15}}
-    for name, spec in (specs | {"lossless": {"fps": 15, "delivery": "lossless"}}).items():
+    specs = {name: {"fps": 15} for name in ("second", "first", "cold", "resting")}
+    specs |= {"slow": {"fps": 1}, "lossless": {"fps": 15, "delivery": "lossless"}}
+    for name, spec in specs.items():
         cluster.stream(f"default/{name}", **spec)
-    for name in ("slow", "first", "second", "lossless"):
+    states = {"slow": "standby", "first": "standby", "second": "standby", "lossless": "standby", "cold": "starting"}
+    for name in states:
         cluster.put(Assignment(name=f"default/{name}", worker="a", move=move))
-    cluster.worker("a", running=[f"default/{name}" for name in (*specs, "lossless")], fps=0.5, bytes_per_s=50_000)
+    cluster.worker("a", running=[f"default/{name}" for name in specs], fps=0, frame_bytes=100_000)
+    cluster.member("worker", "b", {f"default/{name}": state for name, state in states.items()})
     cluster.wait(1)
-    assert list(moves_needing_room(cluster.records, cluster.membership)) == ["default/first", "default/second"]
+    assert moves_needing_room(cluster.records, cluster.membership) == ["default/first", "default/second"]
 
 
 def test_the_room_is_stored_again_only_for_a_notable_change_and_not_while_the_disk_is_full():
