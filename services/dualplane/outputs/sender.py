@@ -246,15 +246,16 @@ class OutputSender:
 
     async def _send_under_lease(self) -> None:
         await self.backlogs[-1].open()
-        try:
-            await self.store.load_handled(self.stats.output)
-            self._problem, self._sink, self._measured_s = None, self.make_sink(), -math.inf
-            await first_to_end(self._send_batches(self._sink), self._sink.run())
-        finally:
-            self._sink = None
-            await self.store.save()  # First, so that the next holder knows what was sent.
-            for backlog in self.backlogs:
-                await backlog.close()
+        async with contextlib.AsyncExitStack() as leases:  # It lets go of each, even if we are cancelled meanwhile.
+            for backlog in reversed(self.backlogs):
+                leases.push_async_callback(backlog.close)
+            try:
+                await self.store.load_handled(self.stats.output)
+                self._problem, self._sink, self._measured_s = None, self.make_sink(), -math.inf
+                await first_to_end(self._send_batches(self._sink), self._sink.run())
+            finally:
+                self._sink = None
+                await self.store.save()  # First, so that the next holder knows what was sent.
 
     async def _send_batches(self, sink: Sink) -> None:
         while True:

@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+from unittest.mock import Mock
 
 import pytest
 
 from dualplane.runtime.control.store import Store
+from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.records.cluster import OutputRecord
 from dualplane.schemas.site.outputs import OutputSpec, Selection
 from dualplane.schemas.wire import queues
@@ -69,6 +71,23 @@ async def test_edits_amid_a_flow_of_events_lose_and_repeat_none(real_site, recei
     await editing
     await site.reaches(sent=emitted)
     assert receiver.seqs == list(range(1, emitted + 1))
+
+
+async def test_an_edit_just_after_a_failure_of_the_broker_leaves_no_lease_behind(site, receiver, monkeypatch):
+    await site.apply(hook(receiver))
+    await eventually(lambda: site.has_state("ok"))
+    [sender], is_saving = site.services["outputs"]._running["shop/hook"].senders, asyncio.Event()
+
+    async def save_until_cancelled():
+        is_saving.set()
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(sender, "store", Mock(save=save_until_cancelled))
+    monkeypatch.setattr(sender.backlogs[0], "measure", Mock(side_effect=Unavailable("RabbitMQ does not answer")))
+    await eventually(is_saving.is_set)
+    await site.apply(hook(receiver, path="/new"))
+    await site.emit(1, "enter")
+    await site.reaches(sent=1)
 
 
 async def test_pruning_counts_what_waits_and_what_was_rejected(real_site, receiver):

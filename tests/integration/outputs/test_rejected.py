@@ -42,7 +42,11 @@ async def test_a_command_sends_them_again_after_a_restart_and_an_edit(site, rece
     await site.reaches(rejected=3, kept=3)
     assert "it keeps 3 rejected messages, the last because it answers 422" in await site.problems()
     assert "`dualplane output resend shop/hook`" in await site.problems()
-    listed, kept = await printed(site, "list"), await printed(site, "rejected", "shop/hook", "--json")
+
+    async def once_it_is_sent_again():  # Its state is unknown for a moment after each step of an edit.
+        return None if "unknown" in (listed := await printed(site, "list")) else listed
+
+    listed, kept = await eventually(once_it_is_sent_again), await printed(site, "rejected", "shop/hook", "--json")
     assert listed.splitlines()[1].split() == ["shop/hook", "ok", "0", "0", "3", "0", "0", "0"]
     assert [each["body"] for each in json.loads(kept)["messages"]] == list(map(json.loads, first.values()))
 
