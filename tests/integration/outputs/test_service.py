@@ -82,12 +82,15 @@ async def test_a_gateway_that_is_paused_during_a_request_still_answers_it(site, 
 
 
 async def test_a_gateway_without_nats_says_so_and_shows_no_stale_ok(site, receiver):
+    async def says_so():
+        return "NATS is out of reach" in (await site.ask("GET", REJECTED)).text
+
     await site.apply(hook(receiver))
     await eventually(lambda: site.has_state("ok"))
     await (control := site.services["gateway"].control).close()
+    await eventually(says_so)
     listed = (await site.listed())["shop/hook"]
     assert (listed["state"], listed["problems"]) == ("unknown", ["NATS is out of reach; see `dualplane status`"])
-    assert "NATS is out of reach" in (await site.ask("GET", REJECTED)).text
     await control.connect()
     await eventually(lambda: site.has_state("ok"))
 

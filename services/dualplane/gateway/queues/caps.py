@@ -105,8 +105,9 @@ class QueueCaps:
         for tenant in limits.explicit:
             await self._cap(tenant, "large", None)
         for tenant, budget in limits.budgets.items():
-            own = ([queues[name].name for name in names if tenant_of(name) == tenant] for names in (granted, waiting))
-            await self._cap(tenant, "large", budget.large_cap(needs[tenant], self._large_queues(tenant), *own))
+            own = [[queues[name].name for name in names if tenant_of(name) == tenant] for names in (granted, waiting)]
+            cap = budget.large_cap(needs[tenant], self._large_queues(tenant), *own)
+            await self._cap(tenant, "large", cap, must_be_sure=any(own))
         self.room_made_for = sorted(
             name for name, each in queues.items() if each.name in self._large_queues(each.tenant)
         )
@@ -126,8 +127,9 @@ class QueueCaps:
             with contextlib.suppress(Conflict, Unavailable):  # The next repair tries again.
                 await self._store.put(least)
 
-    async def _cap(self, tenant: str, group: QueueGroup, cap: QueueLimit | None) -> None:
-        if self._applied.get((tenant, group)) == cap:
+    async def _cap(self, tenant: str, group: QueueGroup, cap: QueueLimit | None, *, must_be_sure: bool = False) -> None:
+        """Only with `must_be_sure` does it find that another gateway has changed the cap since the last repair."""
+        if self._applied.get((tenant, group)) == cap and not must_be_sure:
             return
         with contextlib.suppress(Missing):  # The broker lacks the tenant, and the next repair sees to both.
             await self._topology.cap(tenant, group, cap)

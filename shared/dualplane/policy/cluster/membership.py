@@ -166,6 +166,10 @@ class Membership:
         """Including those that have fallen silent."""
         return [self._members[key] for key in sorted(self._members)]
 
+    def of_role(self, role: str) -> list[Member]:
+        """Including those that have fallen silent."""
+        return [member for member in self.members() if member.heartbeat.role == role]
+
     def find(self, role: str, name: str | None) -> Member | None:
         return self._members.get((role, name or ""))
 
@@ -184,7 +188,7 @@ class Membership:
         return any(not self.is_dead(*key) for key in self._members if key[0] == role)
 
     def alive(self, role: str) -> list[Member]:
-        return [member for member in self.members() if member.heartbeat.role == role and self.is_heard(member)]
+        return [member for member in self.of_role(role) if self.is_heard(member)]
 
     def is_dead(self, role: str, name: str) -> bool:
         member = self.find(role, name)

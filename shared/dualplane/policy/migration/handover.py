@@ -75,8 +75,7 @@ def _waits_for_room(handover: Handover, membership: Membership) -> bool:
     """Only a gateway can make room. With none, a worker that is stopping would wait in vain and then let go anyway."""
     if any(handover.stream in each.heartbeat.room_made_for for each in membership.alive("gateway")):
         return False
-    gateways = (each for each in membership.members() if each.heartbeat.role == "gateway")
-    has_gateway = any(membership.silent_s(each) < _GATEWAY_AWAITED_S for each in gateways)
+    has_gateway = any(membership.silent_s(each) < _GATEWAY_AWAITED_S for each in membership.of_role("gateway"))
     source = membership.find("worker", handover.move.source)
     return has_gateway or not (source and source.heartbeat.leaving)
 

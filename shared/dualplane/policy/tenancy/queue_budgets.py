@@ -169,7 +169,8 @@ def max_waiting_bytes(records: Records) -> defaultdict[str, dict[str, int]]:
 
 def live_needs(records: Records, membership: Membership) -> defaultdict[str, dict[str, float | None]]:
     """By tenant and live queue: the bytes that wait in it during a move. None until a worker has seen its frames."""
-    workers = membership.alive("worker")
+    # Silent workers too, since a stream's frames are no smaller for that. The last to be heard counts.
+    workers = sorted(membership.of_role("worker"), key=lambda worker: worker.heard_s)
     reports = {name: each for worker in workers for name, each in worker.streams.items() if each.frame_bytes}
     needs = defaultdict[str, dict[str, float | None]](dict)
     for name, stream in records.of(StreamRecord).items():

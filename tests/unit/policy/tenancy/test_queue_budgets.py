@@ -138,6 +138,9 @@ def test_a_move_needs_room_once_its_target_is_warm_if_its_frames_are_large_thoug
     cluster.member("worker", "b", {f"default/{name}": state for name, state in states.items()})
     cluster.wait(1)
     assert moves_needing_room(cluster.records, cluster.membership) == ["default/first", "default/second"]
+    del cluster.beating["a"]  # As when it is the last to find NATS again.
+    cluster.wait(3)
+    assert moves_needing_room(cluster.records, cluster.membership) == ["default/first", "default/second"]
 
 
 def test_the_room_is_stored_again_only_for_a_notable_change_and_not_while_the_disk_is_full():
