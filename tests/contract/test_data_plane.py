@@ -39,6 +39,21 @@ async def test_a_second_consumer_is_refused_and_the_first_is_unharmed(data, deli
     assert not first.lost.is_set()
 
 
+async def test_many_refusals_at_once_cost_no_other_lease(data):
+    """As for the target of a drain. There are more of them than a connection has numbers for its channels."""
+    theirs, plane = await frames(data, "live"), data.client()
+    await consume_soon(data.client(), theirs)
+    ours, _ = await consume_soon(plane, await declared(data, frame_queue(f"{data.tenant}/ours", "live")))
+
+    async def keep_trying():
+        for _ in range(55):
+            with pytest.raises(Locked):
+                await plane.consume(theirs, print)
+
+    await asyncio.gather(*(keep_trying() for _ in range(40)))
+    assert not ours.lost.is_set()
+
+
 @both_deliveries
 @pytest.mark.parametrize("ending", ["channel", "connection"])
 async def test_unacknowledged_frames_go_to_the_next_consumer_first_and_in_order(data, delivery, ending):

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 TEXT = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
 
 # They repeat what we report ourselves, with tracebacks, and at debug level they print credentials.
-_SILENCED = ("aio_pika", "aiormq", "httpcore", "httpx", "nats", "websockets")
+_SILENCED = ("aiormq", "httpcore", "httpx", "nats", "websockets")
 _FIELDS = ("stream", "worker", "model", "tenant")
 """What a call may pass as `extra`, for a log store to search by."""
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from aio_pika.abc import UnderlayConnection
-from aiormq.abc import AbstractChannel, AbstractConnection
+import aiormq
+from aiormq.abc import AbstractChannel, AbstractConnection, ChannelFrame
 from aiormq.connection import TransportFactory
 from yarl import URL
 
@@ -19,9 +19,11 @@ from dualplane.runtime.net.addresses import host_and_port
 from dualplane.runtime.net.interfaces import bytes_carried, dial, nic_of
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.control.heartbeat import Nic
-from dualplane.schemas.errors import DualplaneError
+from dualplane.schemas.errors import DualplaneError, Unavailable
 
 _CONNECT_TIMEOUT_S = 5.0
+_MOST_CHANNELS = 65_535
+"""On a connection, if the broker sets no limit."""
 
 Purpose = Literal["publish", "consume"]
 """A broker alarm stops reading from connections that publish, so acks need one of their own."""
@@ -35,6 +37,20 @@ class ConnectOptions:
     tls: ssl.SSLContext | None
     silence_limit_s: int | None
     """After so long a silence a link counts as broken. Worth it only if the frames have another lane."""
+
+
+class _WriteQueue(asyncio.Queue[ChannelFrame]):
+    """With aiormq's own, a full queue loses the reply to the broker's closing of a channel, which then never ends."""
+
+    def __init__(self, connection: aiormq.Connection) -> None:
+        super().__init__(connection.write_queue.maxsize)
+        self._connection = connection
+
+    def put_nowait(self, item: ChannelFrame) -> None:
+        if self.full():
+            self._connection.create_task(self.put(item))
+        else:
+            super().put_nowait(item)
 
 
 class Connection(TransportFactory):
@@ -53,6 +69,7 @@ class Connection(TransportFactory):
         self._connecting = asyncio.Lock()
         self._failure: OSError | None = None
         self._failed_s = 0.0
+        self._channel_number = 0
 
     async def channel(self, *, confirms: bool) -> AbstractChannel:
         asked_s = now_s()
@@ -62,7 +79,7 @@ class Connection(TransportFactory):
                     raise self._failure  # Or each caller in line would sit out a timeout of its own.
                 self._connection = await self._connect()
             connection = self._connection
-        return await connection.channel(publisher_confirms=confirms)
+        return await connection.channel(self._next_channel_number(connection), publisher_confirms=confirms)
 
     async def round_trip_s(self) -> float:
         """The reply waits behind whatever else is on its way over this connection."""
@@ -96,13 +113,25 @@ class Connection(TransportFactory):
         self._socket = sock
         return await asyncio.open_connection(sock=sock, ssl=tls, server_hostname=host if tls else None)
 
+    def _next_channel_number(self, connection: AbstractConnection) -> int:
+        """In rotation. aiormq would reuse one that is still closing, for which the broker ends the connection."""
+        most = connection.connection_tune.channel_max or _MOST_CHANNELS
+        for _ in range(most):
+            self._channel_number = self._channel_number % most + 1
+            if self._channel_number not in connection.channels:
+                return self._channel_number
+        raise Unavailable(f"RabbitMQ allows only {most} channels on a connection; raise its channel_max")
+
     async def _connect(self) -> AbstractConnection:
+        # Without aio-pika, whose wrappers would add a task and a copy to every frame.
+        connection = aiormq.Connection(self._url, transport_factory=self)
+        connection.write_queue = _WriteQueue(connection)
         try:
-            # aio-pika's own transport: its wrappers would add a task and a copy to every frame.
-            connection = await UnderlayConnection.make_connection(self._url, _CONNECT_TIMEOUT_S, transport_factory=self)
+            await asyncio.wait_for(connection.connect(), _CONNECT_TIMEOUT_S)
         except OSError as error:
             self._failure, self._failed_s = error, now_s()
             raise
+        await connection.ready()
         connection.closing.add_done_callback(self._on_close)
         return connection
 
