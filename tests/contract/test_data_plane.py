@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from dualplane.runtime.data.plane import PREFETCH, Binding, Full, Locked, Missing, QueueContents
+from dualplane.runtime.service.timing import cancel_all
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.names import routing_key
 from dualplane.schemas.wire.queues import durable_queue, frame_queue, temporary_queue
@@ -40,7 +41,7 @@ async def test_a_second_consumer_is_refused_and_the_first_is_unharmed(data, deli
 
 
 async def test_many_refusals_at_once_cost_no_other_lease(data):
-    """As for the target of a drain. There are more of them than a connection has numbers for its channels."""
+    """As for the target of a drain. There are more of them than the 2,047 channel numbers of a connection."""
     theirs, plane = await frames(data, "live"), data.client()
     await consume_soon(data.client(), theirs)
     ours, _ = await consume_soon(plane, await declared(data, frame_queue(f"{data.tenant}/ours", "live")))
@@ -51,6 +52,19 @@ async def test_many_refusals_at_once_cost_no_other_lease(data):
                 await plane.consume(theirs, print)
 
     await asyncio.gather(*(keep_trying() for _ in range(40)))
+    assert not ours.lost.is_set()
+
+
+async def test_a_call_that_is_cancelled_as_it_is_refused_costs_no_other_lease(data):
+    theirs, plane = await frames(data, "live"), data.client()
+    await consume_soon(data.client(), theirs)
+    ours, _ = await consume_soon(plane, await declared(data, frame_queue(f"{data.tenant}/ours", "live")))
+    for turns in list(range(12)) * 10:  # So that some are cancelled at each step.
+        trying = asyncio.create_task(plane.consume(theirs, print))
+        for _ in range(turns):
+            await asyncio.sleep(0.0001)
+        await cancel_all([trying])
+    await plane.backlog(theirs)
     assert not ours.lost.is_set()
 
 

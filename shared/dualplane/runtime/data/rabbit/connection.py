@@ -5,7 +5,7 @@ import contextlib
 import socket
 import ssl
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import aiormq
@@ -24,6 +24,8 @@ from dualplane.schemas.errors import DualplaneError, Unavailable
 _CONNECT_TIMEOUT_S = 5.0
 _MOST_CHANNELS = 65_535
 """On a connection, if the broker sets no limit."""
+_CHANNEL_FIELD, _METHOD_FIELD = slice(1, 3), slice(7, 11)
+"""In the bytes of an AMQP method frame."""
 
 Purpose = Literal["publish", "consume"]
 """A broker alarm stops reading from connections that publish, so acks need one of their own."""
@@ -40,17 +42,34 @@ class ConnectOptions:
 
 
 class _WriteQueue(asyncio.Queue[ChannelFrame]):
-    """With aiormq's own, a full queue loses the reply to the broker's closing of a channel, which then never ends."""
+    """The frames on their way out. Once the broker has closed a channel, it expects our `CloseOk` and then nothing.
+
+    aiormq's own queue can break both rules, and for either the broker ends the whole connection.
+    """
 
     def __init__(self, connection: aiormq.Connection) -> None:
         super().__init__(connection.write_queue.maxsize)
         self._connection = connection
+        self._closed_channels: set[int] = set()
 
     def put_nowait(self, item: ChannelFrame) -> None:
+        """aiormq gives up on a `CloseOk` that finds the queue full."""
         if self.full():
             self._connection.create_task(self.put(item))
         else:
             super().put_nowait(item)
+
+    def get_nowait(self) -> ChannelFrame:
+        """aiormq goes on sending for a moment after a `CloseOk`. Those calls fail, as their channel closes."""
+        item = super().get_nowait()
+        channel, method = int.from_bytes(item.payload[_CHANNEL_FIELD]), int.from_bytes(item.payload[_METHOD_FIELD])
+        if method == aiormq.spec.Channel.Open.index:
+            self._closed_channels.discard(channel)
+        if channel in self._closed_channels:
+            return replace(item, payload=b"")
+        if method == aiormq.spec.Channel.CloseOk.index:
+            self._closed_channels.add(channel)
+        return item
 
 
 class Connection(TransportFactory):
