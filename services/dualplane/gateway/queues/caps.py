@@ -8,17 +8,11 @@ from collections.abc import AsyncIterator, Iterable
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.tenancy.entitlements import tenant_specs
 from dualplane.policy.tenancy.limits import QueueLimits
-from dualplane.policy.tenancy.queue_budgets import (
-    has_room_changed,
-    live_needs,
-    moves_needing_room,
-    stored_room,
-)
+from dualplane.policy.tenancy.queue_budgets import has_room_changed, live_needs, moves_needing_room, stored_room
 from dualplane.runtime.control.plane import Conflict
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.plane import BrokerNode, Missing, Topology
 from dualplane.schemas.errors import Unavailable
-from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records.cluster import BrokerCapacityRecord
 from dualplane.schemas.wire.queues import QueueGroup, QueueLimit, frame_queue
 
@@ -102,12 +96,16 @@ class QueueCaps:
     async def _cap_large(self, limits: QueueLimits) -> None:
         needs, (granted, waiting) = live_needs(self._store.records, self._membership), self._moves()
         queues = {name: frame_queue(name, "live") for name in (*granted, *waiting)}
+
+        def queues_of(tenant: str, streams: list[str]) -> list[str]:
+            return [queues[name].name for name in streams if queues[name].tenant == tenant]
+
         for tenant in limits.explicit:
             await self._cap(tenant, "large", None)
         for tenant, budget in limits.budgets.items():
-            own = [[queues[name].name for name in names if tenant_of(name) == tenant] for names in (granted, waiting)]
-            cap = budget.large_cap(needs[tenant], self._large_queues(tenant), *own)
-            await self._cap(tenant, "large", cap, must_be_sure=any(own))
+            own_granted, own_waiting = queues_of(tenant, granted), queues_of(tenant, waiting)
+            cap = budget.large_cap(needs[tenant], self._large_queues(tenant), own_granted, own_waiting)
+            await self._cap(tenant, "large", cap, ask_broker=bool(own_granted or own_waiting))
         self.room_made_for = sorted(
             name for name, each in queues.items() if each.name in self._large_queues(each.tenant)
         )
@@ -127,9 +125,9 @@ class QueueCaps:
             with contextlib.suppress(Conflict, Unavailable):  # The next repair tries again.
                 await self._store.put(least)
 
-    async def _cap(self, tenant: str, group: QueueGroup, cap: QueueLimit | None, *, must_be_sure: bool = False) -> None:
-        """Only with `must_be_sure` does it find that another gateway has changed the cap since the last repair."""
-        if self._applied.get((tenant, group)) == cap and not must_be_sure:
+    async def _cap(self, tenant: str, group: QueueGroup, cap: QueueLimit | None, *, ask_broker: bool = False) -> None:
+        """`ask_broker` ignores what we last saw there, since another gateway may have changed the cap."""
+        if self._applied.get((tenant, group)) == cap and not ask_broker:
             return
         with contextlib.suppress(Missing):  # The broker lacks the tenant, and the next repair sees to both.
             await self._topology.cap(tenant, group, cap)

@@ -142,6 +142,7 @@ class Membership:
         return frozen
 
     def hears_itself(self, now_s: float) -> bool:
+        """Whether our view is fresh. After a pause of our own it is not, though NATS works; see `is_cut_off`."""
         return self._own_heard_s is not None and now_s - self._own_heard_s <= _CUT_OFF_LIMIT_S
 
     @property
@@ -151,6 +152,7 @@ class Membership:
 
     @property
     def is_cut_off(self) -> bool:
+        """Whether NATS is out of our reach."""
         return self.cut_off_s > _CUT_OFF_LIMIT_S
 
     def is_current(self, now_s: float) -> bool:
