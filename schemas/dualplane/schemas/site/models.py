@@ -14,6 +14,7 @@ Side = Annotated[int, Field(ge=MIN_SIDE, le=MAX_SIDE)]
 Fit = Literal["stretch", "letterbox", "letterbox_top_left", "crop", "short_side"]
 Colour = Literal["rgb", "bgr"]
 Scale = Literal["0-255", "0-1", "-1..1", "imagenet"]
+Runtime = Literal["onnxruntime", "openvino"]
 
 
 class ModelOptions(Value):
@@ -41,6 +42,8 @@ class ModelOptions(Value):
     """Divides each channel after that."""
     fp16: bool = False
     """On a GPU, compute in half precision."""
+    runtime: Literal["auto", Runtime] = "auto"
+    """What runs the model on a CPU. `auto` is the fastest that is installed and whose answers agree."""
 
     @field_validator("size", mode="before")
     @classmethod
