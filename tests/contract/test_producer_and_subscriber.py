@@ -1,12 +1,14 @@
 import asyncio
 
 import pytest
+from pydantic import ValidationError
 
 from dualplane.runtime.delivery.producer import DirectRunManager, Producer
 from dualplane.runtime.delivery.subscriber import Subscriber
 from dualplane.schemas.api.bodies import Feed
 from dualplane.schemas.codec import decode, encode
 from dualplane.schemas.errors import Refused
+from dualplane.schemas.wire.batches import unpack_frames
 from dualplane.schemas.wire.frames import Frame
 from dualplane.schemas.wire.queues import durable_queue, frame_queue, temporary_queue
 from dualplane.schemas.wire.results import Result, ResultBatch
@@ -69,6 +71,43 @@ async def test_a_send_that_gave_up_on_a_full_queue_leaves_no_hole_and_reuses_no_
 
     frames = {(frame.seq, int(frame.image)) for frame in (decode(each.body, Frame) for each in got)}
     assert frames == {(seq, seq) for seq in range(number + 2)}
+
+
+async def test_concurrent_sends_share_messages_and_keep_their_order_through_a_full_queue(data):
+    producer, queue = await producer_of(data, data.client(), max_bytes=20_000)
+    sending = asyncio.gather(*(producer.send(b"%500d" % number) for number in range(300)))
+    await eventually(lambda: producer.sent > 64)
+    messages = asyncio.Queue()
+    consumer = await data.client().consume(queue, messages.put_nowait, prefetch=1)
+
+    batches = []
+    while sum(map(len, batches)) < 300:
+        delivered = await asyncio.wait_for(messages.get(), timeout=30)
+        batches.append(unpack_frames(delivered.body))
+        await consumer.ack(delivered.tag)
+
+    assert await sending == list(range(300))
+    assert [(frame.seq, int(frame.image)) for batch in batches for frame in batch] == [(n, n) for n in range(300)]
+    assert len(batches) == 10
+
+
+async def test_a_bad_or_cancelled_send_costs_those_beside_it_nothing(data):
+    producer, queue = await producer_of(data, data.client())
+    first, bad, cancelled, last = [
+        asyncio.create_task(producer.send(image, captured_at=at))
+        for image, at in ((b"first", 1), (b"bad", float("nan")), (b"cancelled", 2), (b"last", 3))
+    ]
+    cancelled.cancel()
+    while not producer.sent:  # noqa: ASYNC110 - the very next turn of the loop is wanted.
+        await asyncio.sleep(0)
+    first.cancel()  # It has numbered the others, and is waiting for the broker.
+
+    assert await last == 1
+    with pytest.raises(ValidationError, match="captured_at"):
+        await bad
+    got = {}
+    await data.client().consume(queue, lambda each: got.update((f.seq, f.image) for f in unpack_frames(each.body)))
+    await eventually(lambda: got == {0: b"first", 1: b"last"})
 
 
 async def test_a_second_producer_is_told_why_it_is_refused(data):

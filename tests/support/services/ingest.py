@@ -9,13 +9,13 @@ from dualplane.ingest.spooling import SpoolSettings
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.runtime.memory.data import MemoryBroker, MemoryDataPlane
-from dualplane.schemas.codec import decode
 from dualplane.schemas.control.messages import AssignmentUpdate, StreamAssignment
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.records.cluster import ModelRecord, StreamRecord
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.schemas.site.spec import StreamSpec
-from dualplane.schemas.wire.frames import EndOfRun, Frame
+from dualplane.schemas.wire.batches import unpack_frames
+from dualplane.schemas.wire.frames import Frame
 from dualplane.schemas.wire.queues import frame_queue
 from tests.support.waiting import eventually
 
@@ -122,8 +122,7 @@ class IngestHarness:
 
     async def _consume(self, queue):
         def receive(delivered):
-            if isinstance(message := decode(delivered.body, Frame, EndOfRun), Frame):
-                self.received.append(message)
+            self.received += [each for each in unpack_frames(delivered.body) if isinstance(each, Frame)]
             self.broker.find(queue).ack(consumer, delivered.tag)
 
         consumer = await MemoryDataPlane(self.broker).consume(queue, receive)

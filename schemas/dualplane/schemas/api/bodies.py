@@ -78,6 +78,8 @@ class OpenedRun(Value):
     run: str
     now: float
     """The cluster's Unix time, so that deadlines do not rest on the producer's clock."""
+    takes_batches: bool = False
+    """The cluster reads messages of several frames."""
 
 
 class RunEnd(Value):

@@ -8,10 +8,11 @@ from typing import NamedTuple
 from dualplane.runtime.data.brokers import DataPlanes, on_each
 from dualplane.runtime.data.plane import DataPlane, Delivered, Full, Locked, Missing
 from dualplane.runtime.service.timing import now_s, wall_s
-from dualplane.schemas.codec import Malformed, decode, encode
+from dualplane.schemas.codec import Malformed, encode
 from dualplane.schemas.names import events_key, routing_key, tenant_of
+from dualplane.schemas.wire.batches import unpack_frames
 from dualplane.schemas.wire.checkpoint import Checkpoint, Tracking, read_checkpoint
-from dualplane.schemas.wire.frames import EndOfRun, Frame
+from dualplane.schemas.wire.frames import Frame
 from dualplane.schemas.wire.queues import Queue
 from dualplane.schemas.wire.results import OFFLINE, Gap, Result, ResultBatch, with_event_ids
 from dualplane.vision.events.detect import end_visits
@@ -111,9 +112,10 @@ async def _drain(plane: DataPlane, queue: Queue) -> dict[str, range]:
     def receive(delivered: Delivered) -> None:
         unacknowledged[:] = [delivered.tag]
         with contextlib.suppress(Malformed):
-            if isinstance(frame := decode(delivered.body, Frame, EndOfRun), Frame):
-                known = frames.get(frame.run, range(frame.seq, frame.seq))
-                frames[frame.run] = range(known.start, max(known.stop, frame.seq + 1))
+            for frame in unpack_frames(delivered.body):
+                if isinstance(frame, Frame):
+                    known = frames.get(frame.run, range(frame.seq, frame.seq))
+                    frames[frame.run] = range(known.start, max(known.stop, frame.seq + 1))
 
     deadline_s = now_s() + _DRAIN_S
     consumer = await plane.consume(queue, receive, prefetch=_DRAINED_AT_ONCE)

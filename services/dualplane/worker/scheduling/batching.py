@@ -144,18 +144,18 @@ def _deadline_s(stream: ActiveStream) -> float:
 
 
 class WaitingLimits:
-    """Bounds the bytes of each tenant's waiting live frames. The broker's prefetch counts frames, of any size."""
+    """Bounds the bytes of each tenant's waiting live frames. The broker's prefetch counts messages, of any size."""
 
     def __init__(self) -> None:
         self.max_bytes: Mapping[str, int] = {}
         self._arrived_bytes = Counter[str]()
 
     def shed(self, grown: ActiveStream, streams: Iterable[ActiveStream]) -> Iterator[PendingFrame]:
-        """Takes out the oldest frames of the tenant's streams that have most waiting, after `grown` has got one."""
-        tenant = grown.tenant
+        """Takes out the oldest frames of the tenant's streams that have most waiting, after `grown` has got some."""
+        tenant, arrived_bytes, grown.arrived_bytes = grown.tenant, grown.arrived_bytes, 0
         if tenant not in self.max_bytes or grown.spec.delivery != "live" or not grown.waiting:
             return
-        self._arrived_bytes[tenant] += len(grown.waiting[-1].message.image)
+        self._arrived_bytes[tenant] += arrived_bytes
         if self._arrived_bytes[tenant] * _CHECKS_PER_LIMIT < self.max_bytes[tenant]:
             return
         del self._arrived_bytes[tenant]

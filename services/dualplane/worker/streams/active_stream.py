@@ -80,7 +80,9 @@ class ActiveStream:
         self.payer = jobs_payer(self.tenant) if self.is_video_job else self.tenant
         self.waiting: deque[PendingFrame] = deque()
         self.held = 0
-        """Messages taken from the broker and not yet acknowledged. Its prefetch bounds them."""
+        """Frames taken from the broker and not yet answered. Its prefetch bounds their messages."""
+        self.arrived_bytes = 0
+        """Of the frames that have come since `WaitingLimits` last looked."""
         self.served_s = 0.0
         self.long_turn_s = -math.inf
         """When its last turn ended that was mostly decoding."""
@@ -110,7 +112,7 @@ class ActiveStream:
 
 @dataclass(eq=False)
 class PendingDelivery:
-    """A message from the broker that has not been acknowledged, and the outcomes that it has given."""
+    """A frame or other message from the broker that has not been acknowledged, and the outcomes that it has given."""
 
     tag: int | None
     """None for the outcomes that came with the last owner's checkpoint."""
@@ -119,6 +121,8 @@ class PendingDelivery:
     unsaved: bool = False
     """Its outcomes are final, and may be published only once a checkpoint has them."""
     redelivered: bool = False
+    ends_message: bool = True
+    """The frames of a batch share a tag, which is acknowledged only with the last of them."""
     is_last: bool = False
     is_left_over: bool = False
     track_above: float | None = None

@@ -168,7 +168,7 @@ class ResultPublisher:
     async def _acknowledge(self, message: _Message) -> None:
         for results, deliveries in message.items():
             checkpointer = self._ready.pop(results)
-            if deliveries and (tag := deliveries[-1].tag) is not None:
+            if (tag := next((each.tag for each in reversed(deliveries) if each.ends_message), None)) is not None:
                 await checkpointer.consumer.ack(tag)
             results.note_published(len(deliveries))
             self.offer(results, checkpointer)  # To the back of the line.

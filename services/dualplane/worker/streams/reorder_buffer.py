@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from dualplane.media.images.headers import is_slow
 from dualplane.runtime.data.plane import PREFETCH, Delivered
-from dualplane.schemas.codec import Malformed, decode
+from dualplane.schemas.codec import Malformed
+from dualplane.schemas.wire.batches import unpack_frames
 from dualplane.schemas.wire.frames import EndOfRun, Frame
 from dualplane.schemas.wire.results import DROPPED, SHED_BY_BROKER, SKIPPED, Gap
 from dualplane.worker.streams.active_stream import PendingDelivery, PendingFrame, SenderClock, SlowDecoding
@@ -42,18 +43,18 @@ class ReorderBuffer:
         if self._paused is not None:
             self._unread.append((delivered, now_s))
             return None
-        delivery = PendingDelivery(delivered.tag, done=True, redelivered=bool(delivered.returns))
-        self._deliveries.append(delivery)
-        self.stream.held += 1
         self._backlog -= 1
         try:
-            message = decode(delivered.body, Frame, EndOfRun)
+            messages = unpack_frames(delivered.body)
         except Malformed as error:
+            self._hold(delivered, ends_message=True)
             return error
-        if isinstance(message, EndOfRun):
-            self._skip_to(message.run, message.count, delivery)
-        elif isinstance(message, Frame):
-            self._accept_frame(message, delivery, now_s, delivered.returns)
+        for message in messages:
+            delivery = self._hold(delivered, ends_message=message is messages[-1])
+            if isinstance(message, EndOfRun):
+                self._skip_to(message.run, message.count, delivery)
+            else:
+                self._accept_frame(message, delivery, now_s, delivered.returns)
         return None
 
     def take_in_order(self) -> Iterator[PendingDelivery]:
@@ -63,7 +64,9 @@ class ReorderBuffer:
     def put_back(self, frame: PendingFrame) -> None:
         """Those that hold a process go first, or a frame that waits for that process would wait for ever."""
         queue = self.stream.waiting if self._paused is None else self._paused
-        in_order = sorted([frame, *queue], key=lambda each: (not each.holds_process, each.delivery.tag))
+        in_order = sorted(
+            [frame, *queue], key=lambda each: (not each.holds_process, each.delivery.tag, each.message.seq)
+        )
         queue.clear()
         queue.extend(in_order)
 
@@ -84,6 +87,14 @@ class ReorderBuffer:
             return False
         is_idle = sum(not each.done for each in self._deliveries) == len(self._paused or ())
         return not self.results.unpublished or (self.results.is_blocked and is_idle)
+
+    def _hold(self, delivered: Delivered, *, ends_message: bool) -> PendingDelivery:
+        delivery = PendingDelivery(
+            delivered.tag, done=True, redelivered=bool(delivered.returns), ends_message=ends_message
+        )
+        self._deliveries.append(delivery)
+        self.stream.held += 1
+        return delivery
 
     def _accept_frame(self, frame: Frame, delivery: PendingDelivery, now_s: float, returns: int) -> None:
         stream, origin, answered = self.stream, frame.origin, self.results.answered_before(frame.run)
@@ -118,6 +129,7 @@ class ReorderBuffer:
             run.clock.observe(frame.sent_at, now_s)
         delivery.done = False
         stream.waiting.append(pending)
+        stream.arrived_bytes += len(frame.image)
         stream.stats.note_image(len(frame.image))
 
     def _skip_to(self, name: str, seq: int, delivery: PendingDelivery) -> None:

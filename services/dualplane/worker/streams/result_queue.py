@@ -155,7 +155,7 @@ class ResultQueue:
             return outcome
         frame = OrderedFrame(outcome, self.stream.spec, delivery.track_above, delivery.is_last, delivery.is_left_over)
         frame.may_be_repeat = not self._inherited_all and (delivery.redelivered or self._maybe_resent > 0)
-        if self._maybe_resent and not delivery.redelivered:
+        if self._maybe_resent and delivery.ends_message and not delivery.redelivered:
             self._maybe_resent -= 1
         delivery.stage_s.update(self._stages.run(frame))
         return with_event_ids(frame.result) if frame.result.events else frame.result
@@ -167,7 +167,7 @@ def _saves_all(spec: StreamSpec) -> bool:
 
 
 def _most_resent(spec: StreamSpec) -> int:
-    """How many of the first frames may be second copies. Any producer repeats the one that was not confirmed."""
+    """How many of the first messages may be second copies. Any producer repeats the one that was not confirmed."""
     return 1 + (math.ceil(_RESENT_S * (spec.declared_fps or 0)) if _is_recording(spec) else 0)
 
 

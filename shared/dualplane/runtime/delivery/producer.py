@@ -7,8 +7,12 @@ import asyncio
 import contextlib
 import logging
 import secrets
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from pydantic import ValidationError
 
 from dualplane.policy.streams.overload import Throttle
 from dualplane.runtime.data.brokers import BROKER_FAILURES, DataPlanes, brokers_for, on_each, on_first, take_when_free
@@ -17,8 +21,9 @@ from dualplane.runtime.service.timing import backoff, now_s, wall_s
 from dualplane.schemas.api.bodies import OpenedRun
 from dualplane.schemas.codec import Malformed, decode, encode
 from dualplane.schemas.errors import DualplaneError, InvalidInput, Refused, Unavailable
-from dualplane.schemas.limits import check_frame_size
+from dualplane.schemas.limits import KIB, MAX_META_BYTES, MIB, check_frame_size
 from dualplane.schemas.names import routing_key, tenant_of
+from dualplane.schemas.wire.batches import MAX_BATCH_FRAMES, pack_frames
 from dualplane.schemas.wire.frames import Allowance, EndOfRun, Frame, Origin, SendPosition, check_meta
 from dualplane.schemas.wire.queues import Queue
 from dualplane.schemas.wire.results import DROPPED, SKIPPED, WITHHELD, RunNotice
@@ -28,6 +33,10 @@ log = logging.getLogger(__name__)
 OUTAGE_LIMIT_S = 60.0
 BLOCKED_AFTER_S = 2.0
 _CLOSE_TIMEOUT_S = 5.0
+_LIVE_BATCH_BYTES = 256 * KIB
+"""What a live queue can always hold. It would shed a larger message whole."""
+_LOSSLESS_BATCH_BYTES = MIB
+_FIELDS_BYTES = 256
 
 
 class RunManager(Protocol):
@@ -60,7 +69,7 @@ class DirectRunManager:
     async def open_run(self) -> OpenedRun:
         run = self._new_id()
         await self._announce(RunNotice(stream=self._stream, run=run))
-        return OpenedRun(run=run, now=wall_s())
+        return OpenedRun(run=run, now=wall_s(), takes_batches=True)
 
     async def close_run(self, run: str, count: int) -> None:
         await self._announce(RunNotice(stream=self._stream, run=run, count=count))
@@ -141,8 +150,36 @@ class BrokerFailover:
         return self._senders[name]
 
 
+class OutgoingFrame(NamedTuple):
+    """A frame that has yet to be numbered."""
+
+    image: bytes
+    meta: Mapping[str, Any] | None = None
+    captured_at: float | None = None
+    origin: Origin | None = None
+    least_seq: int = 0
+    """As if `skip_to` were called with it just before."""
+
+
+@dataclass(eq=False, slots=True)
+class _Send:
+    """A frame that a caller is waiting for."""
+
+    frame: OutgoingFrame
+    meta: dict[str, Any]
+    numbered: int | ValidationError | None = None
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.frame.image) + _FIELDS_BYTES + (MAX_META_BYTES if self.meta else 0)
+
+
 class Producer:
-    """Sends one run. It keeps one frame unconfirmed at most, so a retry can repeat a frame but never reorder it."""
+    """Sends one run. It keeps one message unconfirmed at most, so a retry can repeat frames but never reorder them.
+
+    The frames that come meanwhile go together in the next, and share its confirm. Several unconfirmed messages would
+    not do: a full queue may refuse one and take the next.
+    """
 
     def __init__(
         self,
@@ -159,7 +196,10 @@ class Producer:
         self.sent = 0
         self._failover = BrokerFailover(stream, queue, planes, exclusive=exclusive)
         self._run_manager = run_manager
-        self._unconfirmed: Frame | EndOfRun | None = None
+        self._waiting: deque[_Send] = deque()
+        """Each has a caller that waits, which bounds them."""
+        self._unconfirmed: list[Frame] | EndOfRun | None = None
+        self._most_frames = MAX_BATCH_FRAMES
         self._offered_s = 0.0
         self._tried_s = 0.0
         self._broker = self._failover.broker
@@ -178,7 +218,7 @@ class Producer:
     def is_blocked(self) -> bool:
         """The broker has not taken the last frame, and should have by now. A caller that gave up does not count."""
         is_trying = self._lock.locked() or now_s() - self._tried_s < 2 * BLOCKED_AFTER_S
-        return is_trying and isinstance(self._unconfirmed, Frame) and now_s() - self._offered_s >= BLOCKED_AFTER_S
+        return is_trying and isinstance(self._unconfirmed, list) and now_s() - self._offered_s >= BLOCKED_AFTER_S
 
     async def take_lease(self) -> None:
         if not await take_when_free(self._failover.open):
@@ -193,6 +233,7 @@ class Producer:
             raise
         self.run = opened.run
         self._clock_offset_s = opened.now - now_s()
+        self._most_frames = MAX_BATCH_FRAMES if opened.takes_batches else 1
 
     def resume(self, position: SendPosition) -> None:
         """Instead of `open`, for a service that names its runs itself, and whose clock is the cluster's."""
@@ -221,17 +262,27 @@ class Producer:
         captured_at: float | None = None,
         origin: Origin | None = None,
     ) -> int:
-        check_frame_size(len(image))
-        meta = check_meta(meta or {})
-        async with self._lock:
-            if self._closed:
-                raise InvalidInput(f"{self.stream} is closed; publish to it again")
-            # An earlier send may have been cancelled. Finishing it leaves no gap, and reuses no number.
-            await self._flush()
-            if image and not self._throttle.admits(now_s()):
-                # It still gets its number and its outcome, but costs no bytes and no inference.
-                image, origin = b"", (origin or Origin()).model_copy(update={"status": DROPPED, "reason": WITHHELD})
-            return await self._send_as(self.next_seq, image, meta, captured_at, origin)
+        return await self.send_many([OutgoingFrame(image, meta, captured_at, origin)])
+
+    async def send_many(self, frames: Iterable[OutgoingFrame]) -> int:
+        """In as few messages as they fit. Returns the last one's `seq`, once the broker has them all.
+
+        If it raises or is cancelled, those below `sent` have their numbers, and `flush` finishes them.
+        """
+        sends = [_Send(frame, check_meta(frame.meta or {})) for frame in frames]
+        for send in sends:
+            check_frame_size(len(send.frame.image))
+        self._waiting.extend(sends)
+        try:
+            await asyncio.sleep(0)  # So that callers who woke together share a message.
+            async with self._lock:
+                for send in sends:
+                    seq = await self._confirmed(send)
+                return seq
+        finally:
+            for send in sends:
+                if send.numbered is None:
+                    self._waiting.remove(send)
 
     async def flush(self) -> None:
         """Finishes a send that raised or was cancelled."""
@@ -243,7 +294,9 @@ class Producer:
         async with self._lock:
             await self._flush()
             if self._skip_to > self.sent:
-                await self._send_as(self._skip_to - 1, b"", {}, captured_at, Origin(status=DROPPED, reason=SKIPPED))
+                last = OutgoingFrame(b"", None, captured_at, Origin(status=DROPPED, reason=SKIPPED))
+                self._unconfirmed = [self._number(self._skip_to - 1, last, {})]
+                await self._flush()
 
     async def aclose(self) -> None:
         """Never raises: every accepted frame is in the broker already."""
@@ -260,23 +313,55 @@ class Producer:
         finally:
             await self._failover.close()
 
-    async def _send_as(
-        self, seq: int, image: bytes, meta: dict[str, Any], captured_at: float | None, origin: Origin | None
-    ) -> int:
-        self._unconfirmed = Frame(
+    async def _confirmed(self, send: _Send) -> int:
+        """An earlier caller may have sent it, or have numbered it and given up."""
+        while send.numbered is None:
+            if self._closed:
+                raise InvalidInput(f"{self.stream} is closed; publish to it again")
+            # An earlier send may have been cancelled. Finishing it leaves no gap, and reuses no number.
+            await self._flush()
+            self._unconfirmed = self._take_batch() or None
+        if isinstance(send.numbered, ValidationError):
+            raise send.numbered
+        if isinstance(self._unconfirmed, list) and send.numbered >= self._unconfirmed[0].seq:
+            await self._flush()
+        return send.numbered
+
+    def _take_batch(self) -> list[Frame]:
+        batch: list[Frame] = []
+        room_bytes = _LOSSLESS_BATCH_BYTES if self._failover.queue.lossless else _LIVE_BATCH_BYTES
+        while self._waiting and len(batch) < self._most_frames:
+            room_bytes -= self._waiting[0].size_bytes
+            if batch and room_bytes < 0:
+                break
+            send = self._waiting.popleft()
+            frame = send.frame
+            if frame.image and not self._throttle.admits(now_s()):
+                # It still gets its number and its outcome, but costs no bytes and no inference.
+                origin = (frame.origin or Origin()).model_copy(update={"status": DROPPED, "reason": WITHHELD})
+                frame = frame._replace(image=b"", origin=origin)
+            try:
+                batch.append(self._number(max(self.next_seq, frame.least_seq), frame, send.meta))
+                send.numbered = batch[-1].seq
+            except ValidationError as error:
+                send.numbered = error  # It is for that frame's own caller.
+        return batch
+
+    def _number(self, seq: int, outgoing: OutgoingFrame, meta: dict[str, Any]) -> Frame:
+        now = now_s()
+        frame = Frame(
             run=self.run,
             seq=seq,
-            sent_at=now_s() + self._clock_offset_s,
-            captured_at=wall_s() if captured_at is None else captured_at,
-            image=image,
+            sent_at=now + self._clock_offset_s,
+            captured_at=wall_s() if outgoing.captured_at is None else outgoing.captured_at,
+            image=outgoing.image,
             meta=meta,
-            origin=origin,
+            origin=outgoing.origin,
             leg=self._leg,
             skipped=seq - self.sent,
         )
-        self.sent, self._offered_s = seq + 1, now_s()
-        await self._flush()
-        return seq
+        self.sent, self._offered_s = seq + 1, now
+        return frame
 
     async def _mark_end(self) -> None:
         # Twice, because the next run's frames can push the first out of the queue.
@@ -305,14 +390,20 @@ class Producer:
                 self._tried_s = now_s()
             await asyncio.sleep(next(pauses))
 
-    async def _send(self, message: Frame | EndOfRun) -> None:
+    async def _send(self, message: list[Frame] | EndOfRun) -> None:
         sender = await self._failover.sender()
-        if isinstance(message, Frame) and self._failover.broker != self._broker:
-            self._broker, self._leg = self._failover.broker, message.seq - message.skipped
-            message = self._unconfirmed = message.model_copy(update={"leg": self._leg})
+        if isinstance(message, EndOfRun):
+            body, is_end = encode(message), True
+        else:
+            if self._failover.broker != self._broker:
+                self._broker, self._leg = self._failover.broker, message[0].seq - message[0].skipped
+                message[:] = [frame.model_copy(update={"leg": self._leg}) for frame in message]
+            body, is_end = (
+                pack_frames(message),
+                self._closed or any(each.origin and each.origin.last for each in message),
+            )
         # The end of a live run must outlast a restart of the broker, or frames get no outcome and visits no end.
-        is_end = self._closed or (isinstance(message, Frame) and message.origin is not None and message.origin.last)
-        await sender.send(encode(message), persistent=self._failover.queue.lossless or is_end)
+        await sender.send(body, persistent=self._failover.queue.lossless or is_end)
         if feedback := sender.take_feedback():
             with contextlib.suppress(Malformed):
                 if (allowance := decode(feedback, Allowance)).run == self.run:

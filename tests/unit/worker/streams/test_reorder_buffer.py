@@ -2,7 +2,8 @@ import pytest
 
 from dualplane.runtime.data.plane import Delivered
 from dualplane.schemas.codec import Malformed, encode
-from dualplane.schemas.wire.frames import EndOfRun
+from dualplane.schemas.wire.batches import pack_frames
+from dualplane.schemas.wire.frames import EndOfRun, Frame
 from dualplane.schemas.wire.results import Gap, Result
 from dualplane.worker.scheduling.batching import shed_late
 from tests.support.services.reorder_buffers import buffer_of, deliver, publishable, tags
@@ -33,6 +34,32 @@ def test_shed_frames_become_gaps_and_a_repeat_is_only_acknowledged():
         finish(frame)
     assert published(buffer) == [(0, 3), 3, (4, 6), 6, (7, 9)]
     assert len(publishable(buffer)) == 4
+
+
+def batch_of(*seqs):
+    return pack_frames([Frame(run="r", seq=seq, sent_at=0, captured_at=0, image=b"%d" % seq) for seq in seqs])
+
+
+def test_a_batch_may_be_acknowledged_only_with_its_last_frame_and_the_next_owner_runs_only_the_rest():
+    buffer = buffer_of(delivery="lossless")
+    buffer.accept(Delivered(batch_of(0, 1, 2), 7), 0)
+    finish(buffer.stream.waiting[0])
+    assert [(each.tag, each.ends_message) for each in publishable(buffer)] == [(7, False)]
+    buffer.results.note_published(1)
+
+    successor = buffer_of(delivery="lossless", saved=buffer.results.checkpoint(released=True))
+    successor.accept(Delivered(batch_of(0, 1, 2), 1, returns=1), 0)
+    assert [frame.message.image for frame in successor.stream.waiting] == [b"1", b"2"]
+    for frame in successor.stream.waiting:
+        finish(frame)
+    assert published(successor) == [1, 2]
+    assert [each.ends_message for each in publishable(successor)] == [False, False, True]
+
+
+def test_a_batch_that_is_cut_off_or_too_long_is_malformed():
+    whole = batch_of(0, 1)
+    for body in (whole + b"0", *(whole[:length] for length in range(len(whole)))):
+        assert isinstance(buffer_of().accept(Delivered(body, 1), 0), Malformed)
 
 
 def test_a_new_owner_of_a_lossless_stream_claims_no_gap():
