@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Literal
 
 from dualplane.inference.errors import DeviceError
+from dualplane.vision.errors import ModelError
 
 if TYPE_CHECKING:
     from dualplane.inference.gpu.nvml import Gpu
@@ -25,12 +26,16 @@ WhyUnavailable = Callable[[str], str | None]
 class Device:
     """The CPU, or one GPU with the runtime that drives it."""
 
-    kind: Literal["cpu", "cuda", "tensorrt"]
+    kind: Literal["cpu", "cuda", "tensorrt", "intel"]
     index: int
     name: str
     """The maker's name for the CPU or GPU, and TensorRT if that drives it."""
     uuid: str = ""
-    """How NVML knows a GPU, whatever number CUDA gives it."""
+    """How NVML knows a GPU, whatever number CUDA gives it. For one of Intel's, how OpenVINO does."""
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.kind in ("cuda", "tensorrt")
 
     @property
     def id(self) -> str:
@@ -59,13 +64,14 @@ def pick_devices(wanted: str, cpu: Device, gpus: Sequence["Gpu"], why_unavailabl
     if entries == ["auto"]:
         entries = ["cuda", "cpu"] if gpus and not why_unavailable("cuda") else ["cpu"]
     for entry in entries:
-        if not re.fullmatch(r"cpu|(cuda|tensorrt)(:[0-9]{1,4})?", entry):
+        if not re.fullmatch(r"cpu|(cuda|tensorrt|intel)(:[0-9]{1,4})?", entry):
             raise DeviceError(
-                f"{entry!r} is not a device; write auto alone, or a list of cpu, cuda, cuda:N, tensorrt and tensorrt:N"
+                f"{entry!r} is not a device; write auto alone, or a list of cpu, cuda, cuda:N, tensorrt, tensorrt:N, "
+                "intel and intel:N"
             )
     picked = [device for entry in entries if entry != "cpu" for device in _pick_gpus(entry, gpus, why_unavailable)]
     picked += [cpu] * entries.count("cpu")
-    units = ["the CPU" if device.kind == "cpu" else f"GPU {device.index}" for device in picked]
+    units = [f"GPU {device.index}" if device.is_nvidia else device.id.replace("cpu", "the CPU") for device in picked]
     if twice := next((unit for unit in units if units.count(unit) > 1), None):
         raise DeviceError(f"{wanted!r} names {twice} twice; name it once")
     return picked
@@ -73,6 +79,29 @@ def pick_devices(wanted: str, cpu: Device, gpus: Sequence["Gpu"], why_unavailabl
 
 def _pick_gpus(entry: str, gpus: Sequence["Gpu"], why_unavailable: WhyUnavailable) -> list[Device]:
     kind, _, number = entry.partition(":")
+    devices = _intel_gpus(entry) if kind == "intel" else _nvidia_gpus(entry, gpus, why_unavailable)
+    if number and int(number) >= len(devices):
+        raise DeviceError(f"there is no {entry}; choose from {', '.join(device.id for device in devices)}")
+    return [devices[int(number)]] if number else devices
+
+
+def _intel_gpus(entry: str) -> list[Device]:
+    from dualplane.inference.runtimes.openvino_library import intel_gpus
+
+    try:
+        found = intel_gpus()
+    except ModelError as error:
+        raise DeviceError(f"{entry} was asked for, but {error}") from None
+    if not found:
+        raise DeviceError(
+            f"{entry} was asked for, but no Intel GPU is visible; "
+            "check Intel's OpenCL driver and the access to /dev/dri, or use the device cpu"
+        )
+    return [Device("intel", index, name, target) for index, (target, name) in enumerate(found.items())]
+
+
+def _nvidia_gpus(entry: str, gpus: Sequence["Gpu"], why_unavailable: WhyUnavailable) -> list[Device]:
+    kind = entry.partition(":")[0]
     if not gpus:
         raise DeviceError(
             f"{entry} was asked for, but no NVIDIA GPU is visible; "
@@ -86,15 +115,12 @@ def _pick_gpus(entry: str, gpus: Sequence["Gpu"], why_unavailable: WhyUnavailabl
         )
     if reason := why_unavailable(kind):
         raise DeviceError(f"{entry} was asked for, but {reason}")
-    devices = [
+    return [
         Device("cuda", index, gpu.name, gpu.uuid)
         if kind == "cuda"
         else Device("tensorrt", index, f"{gpu.name} (TensorRT)", gpu.uuid)
         for index, gpu in enumerate(gpus)
     ]
-    if number and int(number) >= len(devices):
-        raise DeviceError(f"there is no {entry}; choose from {', '.join(device.id for device in devices)}")
-    return [devices[int(number)]] if number else devices
 
 
 def share_cores(devices: Sequence[Device], cores: int) -> dict[Device, int]:

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from dualplane.inference.devices import Device, choose_device
 from dualplane.inference.errors import DeviceFull
 from dualplane.inference.files.description import Layout, Metadata, Port, Signature, bad_metadata, read_metadata
+from dualplane.inference.runtimes.openvino_session import openvino_settings
 from dualplane.inference.sessions.session import Session
 from dualplane.media.images.codec import Pixels, resize
 from dualplane.schemas.codec import Value
@@ -87,7 +88,9 @@ class Inspection(Value):
     batch_fault: str | None = None
 
 
-def load(path: Path, options: ModelOptions, device: Device, threads: int) -> tuple[Session, ModelConfig]:
+def load(
+    path: Path, options: ModelOptions, device: Device, threads: int, slots: int = 1
+) -> tuple[Session, ModelConfig]:
     """A GPU is sent bytes, a quarter of the floats, and normalises them. A CPU would gain nothing by it."""
     if device.kind != "cpu":
         try:
@@ -96,7 +99,7 @@ def load(path: Path, options: ModelOptions, device: Device, threads: int) -> tup
             raise
         except ModelError as error:  # One that is at fault itself fails again below.
             log.debug("%s runs without its normalisation folded in: %s", path.name, error)
-    session = Session(path, device, threads, fp16=options.fp16)
+    session = Session(path, device, threads, fp16=options.fp16, openvino=openvino_settings(options, device, slots))
     return session, configure(session, choose_decoder(session, options), options)
 
 
@@ -109,14 +112,16 @@ def _load_folded(path: Path, options: ModelOptions, device: Device, threads: int
     choice, signature = choose_decoder(plain, options), plain.signature
     del plain
     graph = fold_normalisation(path, signature, choice.preprocessing)
-    session = Session(path, device, threads, graph=graph, fp16=options.fp16)
+    session = Session(
+        path, device, threads, graph=graph, fp16=options.fp16, openvino=openvino_settings(options, device, 1)
+    )
     as_decoded = choice.preprocessing.model_copy(update=_AS_DECODED)
     return session, configure(session, replace(choice, preprocessing=as_decoded), options)
 
 
 def inspect_model(path: Path, options: ModelOptions, device: Device, threads: int) -> Inspection:
     """What dualplane makes of a model file, for a person to check."""
-    session = Session(path, device, threads, fp16=options.fp16)
+    session = Session(path, device, threads, fp16=options.fp16, openvino=openvino_settings(options, device, 1))
     signature = session.signature
     graph = Inspection(
         inputs=signature.inputs,

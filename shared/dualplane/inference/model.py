@@ -23,7 +23,7 @@ from dualplane.schemas.limits import MIB
 from dualplane.schemas.site.models import ModelOptions
 from dualplane.vision.decoders.base import Prediction
 from dualplane.vision.errors import ModelError
-from dualplane.vision.preprocessing import ResizedImage
+from dualplane.vision.preprocessing import Floats, ResizedImage
 
 __all__ = ["Batch", "DecodedBatch", "Model", "Prediction"]
 
@@ -66,8 +66,9 @@ class Batch:
 class Model:
     """An ONNX model on one device. Loading blocks; afterwards any number of threads may use it at a time."""
 
-    def __init__(self, path: Path, options: ModelOptions, device: Device, *, threads: int = 1) -> None:
-        self._session, found = load(path, options, device, threads)
+    def __init__(self, path: Path, options: ModelOptions, device: Device, *, threads: int = 1, slots: int = 1) -> None:
+        """`slots` says how many threads will use it at a time, each with `threads` for its batch."""
+        self._session, found = load(path, options, device, threads, slots)
         release_unused_memory()  # Loading makes two passing copies of the weights.
         if found.batch_fault:
             log.warning("%s runs on one image at a time: %s", path.name, found.batch_fault)
@@ -142,6 +143,13 @@ class Model:
                 ) from None
             predictions.update(zip(buffer.positions, found, strict=True))
         return predictions
+
+    def raw_outputs(self, images: Sequence[bytes]) -> list[Floats]:
+        """The tensors of each run, before they are decoded."""
+        runs = (
+            self._session.run_whole(self.preprocessor.normalise(each.pixels)) for each in self.decode(images).buffers
+        )
+        return [tensor for tensors in runs for tensor in tensors]
 
     def warm_up(self) -> float:
         """Runs each batch size that needs it. Returns the median seconds for one frame, decoding included."""

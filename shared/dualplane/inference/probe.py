@@ -8,7 +8,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 from dualplane.inference.devices import Device
 from dualplane.inference.errors import DeviceError
+from dualplane.inference.runtimes.openvino_session import openvino_settings
 from dualplane.inference.sessions.session import Session
+from dualplane.schemas.site.models import ModelOptions
 
 _SIDE = 16
 
@@ -29,7 +31,8 @@ class DeviceProbe:
         if device.kind == "tensorrt":
             device = replace(device, kind="cuda")  # The same GPU, with no engine to wait for.
         # From memory, so that a full disk is not taken for a fault of the device.
-        self._session = Session(Path("probe.onnx"), device, threads=1, graph=model.SerializeToString())
+        openvino = openvino_settings(ModelOptions(), device, slots=1)
+        self._session = Session(Path("probe.onnx"), device, 1, graph=model.SerializeToString(), openvino=openvino)
 
     def run(self) -> None:
         [[total]] = self._session.run(np.ones((1, 3, _SIDE, _SIDE), np.float32))

@@ -44,6 +44,19 @@ class ModelOptions(Value):
     """On a GPU, compute in half precision."""
     runtime: Literal["auto", Runtime] = "auto"
     """What runs the model on a CPU. `auto` is the fastest that is installed and whose answers agree."""
+    bf16: bool = False
+    """On a CPU, compute in bfloat16. It needs OpenVINO, and a processor that has it."""
+
+    @property
+    def required_runtime(self) -> Runtime | None:
+        """On a CPU. None if the model's profile decides."""
+        if self.runtime != "auto":
+            return self.runtime
+        return "openvino" if self.bf16 else None
+
+    def on(self, runtime: Runtime) -> Self:
+        """The same model in float32, with that runtime."""
+        return self.model_copy(update={"runtime": runtime, "bf16": False})
 
     @field_validator("size", mode="before")
     @classmethod
@@ -65,6 +78,12 @@ class ModelOptions(Value):
         if len(values) not in (1, 3):
             raise ValueError("write one number for each of the three channels, or one for all")
         return list(values) * (3 // len(values))
+
+    @model_validator(mode="after")
+    def _check_precision(self) -> Self:
+        if self.bf16 and self.runtime == "onnxruntime":
+            raise ValueError("only OpenVINO computes in bfloat16; leave out runtime or bf16")
+        return self
 
     @model_validator(mode="after")
     def _check_units(self) -> Self:

@@ -137,7 +137,7 @@ class OnnxEngine:
 
         def load_and_warm() -> WarmModel:
             before = read_health(self._device).memory_used_bytes
-            model = Model(path, record.options, self._device, threads=1)
+            model = Model(path, record.options, self._device, threads=1, slots=self.device.slots)
             warm_s, after = model.warm_up(), read_health(self._device).memory_used_bytes
             return WarmModel(model, warm_s, None if before is None or after is None else max(after - before, 0))
 

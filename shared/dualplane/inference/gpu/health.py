@@ -22,7 +22,7 @@ _THROTTLE_REASONS = (
 
 def read_health(device: Device) -> DeviceHealth:
     """Blocks briefly. Raises `DeviceError` only if the GPU is lost."""
-    if device.kind == "cpu":
+    if not device.is_nvidia:
         return DeviceHealth()
 
     def query(function: Callable[..., Any], *arguments: object) -> Any:

@@ -17,6 +17,11 @@ def release_unused_memory() -> None:
         trim(0)
 
 
+def next_release_s(started_s: float) -> float:
+    """After a run that began at `started_s` on the monotonic clock, and has just ended."""
+    return started_s + max(_LEAST_PAUSE_S, _PAUSE_IN_RUNS * (time.monotonic() - started_s))
+
+
 class MemoryReleasingSession:
     """A session on the CPU that now and then releases what its runs do not use at that moment."""
 
@@ -35,5 +40,5 @@ class MemoryReleasingSession:
         outputs: list[Any] = self._session.run(None, feeds, self._shrinking if is_due else None)
         if is_due:
             release_unused_memory()
-            self._due_s = started_s + max(_LEAST_PAUSE_S, _PAUSE_IN_RUNS * (time.monotonic() - started_s))
+            self._due_s = next_release_s(started_s)
         return outputs

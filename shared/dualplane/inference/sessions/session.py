@@ -15,6 +15,7 @@ from dualplane.inference.gpu import cuda
 from dualplane.inference.gpu.faults import cuda_message, diagnose
 from dualplane.inference.gpu.providers import CPU_PROVIDER, Provider, cuda_provider, gpu_batch_sizes
 from dualplane.inference.gpu.sessions import CudaSessions, TensorRtSessions, to_float16
+from dualplane.inference.runtimes.openvino_session import OpenVinoSession, OpenVinoSettings
 from dualplane.inference.sessions.memory import MemoryReleasingSession
 from dualplane.media.images.codec import Pixels
 from dualplane.schemas.errors import DualplaneError, one_line
@@ -29,9 +30,16 @@ class Session:
     """Feeds images to a model in the form that its graph asks for, and splits the outputs by image."""
 
     def __init__(
-        self, path: Path, device: Device, threads: int, *, graph: bytes | None = None, fp16: bool = False
+        self,
+        path: Path,
+        device: Device,
+        threads: int,
+        *,
+        graph: bytes | None = None,
+        fp16: bool = False,
+        openvino: OpenVinoSettings | None = None,
     ) -> None:
-        self._backend = Backend(path, device, threads, graph=graph, fp16=fp16)
+        self._backend = Backend(path, device, threads, graph=graph, fp16=fp16, openvino=openvino)
         self.properties = self._backend.properties
         self.signature = read_signature(self._backend.inputs, self._backend.outputs)
         self.limit_batches(1)
@@ -75,21 +83,34 @@ class Backend:
     """
 
     def __init__(
-        self, path: Path, device: Device, threads: int, *, graph: bytes | None = None, fp16: bool = False
+        self,
+        path: Path,
+        device: Device,
+        threads: int,
+        *,
+        graph: bytes | None = None,
+        fp16: bool = False,
+        openvino: OpenVinoSettings | None = None,
     ) -> None:
         """`graph` is a rewritten copy of the model at `path`, to be run in its place. The CPU ignores `fp16`."""
         if graph is None and not path.is_file():
             raise ModelError(f"there is no model file {path}; check the path")
         self._device = device
         self._gpu: tuple[cuda.IoBinder, CudaSessions | TensorRtSessions] | None = None
-        if device.kind == "cpu":
-            session = _open(path, graph, device, threads, [(CPU_PROVIDER, {})])
-            self._cpu = MemoryReleasingSession(session)
-        else:
+        if device.is_nvidia:
             session = self._start_gpu(path, graph or path.read_bytes(), threads, fp16)
+        else:
+            # Also for OpenVINO, so that a model is checked and described alike whatever runs it.
+            session = _open(path, graph, device, threads, [(CPU_PROVIDER, {})])
         self.properties: Mapping[str, str] = session.get_modelmeta().custom_metadata_map
         self.inputs = _ports(session.get_inputs())
         self.outputs = _ports(session.get_outputs())
+        self._plain: OpenVinoSession | MemoryReleasingSession
+        if openvino:
+            del session
+            self._plain = OpenVinoSession(graph or path, openvino, threads)
+        elif not self._gpu:
+            self._plain = MemoryReleasingSession(session)
 
     def batch_sizes(self, most: int) -> list[int]:
         """The sizes that have to be warmed. The last is `most`; an empty list means that any size runs at once."""
@@ -101,7 +122,7 @@ class Backend:
             if self._gpu:
                 binder, sessions = self._gpu
                 return binder.run(sessions.session_for(feeds), feeds)
-            return self._cpu.run(feeds)
+            return self._plain.run(feeds)
         except DualplaneError:
             raise
         except Exception as error:  # noqa: BLE001 - ONNX Runtime's errors share no other base.
@@ -165,7 +186,7 @@ def _load_error(path: Path, device: Device, error: Exception) -> DeviceError | M
 
 
 def _gpu_error(device: Device, message: str) -> DeviceError | DeviceFull | None:
-    if device.kind == "cpu":
+    if not device.is_nvidia:
         return None
     # cuDNN and TensorRT only say that they failed. The GPU itself remembers a fault.
     try:

@@ -30,7 +30,7 @@ def gpu(monkeypatch):
     class StandIn(Backend):
         opened, sent, refusal = [], set(), None
 
-        def __init__(self, path, device, threads, *, graph, fp16):
+        def __init__(self, path, device, threads, *, graph, **_):
             self.is_gpu = device == GPU
             if self.is_gpu:
                 self.opened.append("folded" if graph else "plain")
