@@ -67,16 +67,16 @@ def events_of(results: Sequence[Result], spec: StreamSpec) -> list[Timed]:
     return [(frame.result.captured_at, event) for frame in frames for event in frame.result.events]
 
 
-def count_missed(wanted: Sequence[Timed], found: Sequence[Timed]) -> int:
+def missed(wanted: Sequence[Timed], found: Sequence[Timed]) -> list[Timed]:
     """Each event that was found stands for one of its kind, at about the same time."""
-    free, missed = list(found), 0
+    free, lacking = list(found), []
     for at_s, event in wanted:
         alike = (each for each in free if kind_of(each[1]) == kind_of(event) and abs(each[0] - at_s) <= SAME_EVENT_S)
         if match := next(alike, None):
             free.remove(match)
         else:
-            missed += 1
-    return missed
+            lacking.append((at_s, event))
+    return lacking
 
 
 def kind_of(event: Event) -> tuple[str | None, ...]:
@@ -98,8 +98,8 @@ def gate_clip(clip: Path, model: Model, motion: MotionOptions) -> dict[str, floa
         "frames": len(every),
         "motion_saving": round(sum(result.status == STILL for result in gated) / len(every), 3),
         "events": len(wanted),
-        "events_missed": count_missed(wanted, found),
-        "events_added": count_missed(found, wanted),
+        "events_missed": len(missed(wanted, found)),
+        "events_added": len(missed(found, wanted)),
     }
 
 
