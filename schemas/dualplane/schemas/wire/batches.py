@@ -11,9 +11,12 @@ from typing import Annotated, ClassVar
 from pydantic import Field, NonNegativeInt
 
 from dualplane.schemas.codec import Malformed, Message, decode, encode
+from dualplane.schemas.limits import MIB
 from dualplane.schemas.wire.frames import EndOfRun, Frame
 
 MAX_BATCH_FRAMES = 32
+MAX_BATCH_BYTES = MIB
+"""Of images. A larger frame travels alone."""
 
 _MARK = b"\xc1"
 _HEADER_AT = len(_MARK) + 4

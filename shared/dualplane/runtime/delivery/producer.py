@@ -21,9 +21,9 @@ from dualplane.runtime.service.timing import backoff, now_s, wall_s
 from dualplane.schemas.api.bodies import OpenedRun
 from dualplane.schemas.codec import Malformed, decode, encode
 from dualplane.schemas.errors import DualplaneError, InvalidInput, Refused, Unavailable
-from dualplane.schemas.limits import KIB, MAX_META_BYTES, MIB, check_frame_size
+from dualplane.schemas.limits import check_frame_size
 from dualplane.schemas.names import routing_key, tenant_of
-from dualplane.schemas.wire.batches import MAX_BATCH_FRAMES, pack_frames
+from dualplane.schemas.wire.batches import MAX_BATCH_BYTES, MAX_BATCH_FRAMES, pack_frames
 from dualplane.schemas.wire.frames import Allowance, EndOfRun, Frame, Origin, SendPosition, check_meta
 from dualplane.schemas.wire.queues import Queue
 from dualplane.schemas.wire.results import DROPPED, SKIPPED, WITHHELD, RunNotice
@@ -33,10 +33,6 @@ log = logging.getLogger(__name__)
 OUTAGE_LIMIT_S = 60.0
 BLOCKED_AFTER_S = 2.0
 _CLOSE_TIMEOUT_S = 5.0
-_LIVE_BATCH_BYTES = 256 * KIB
-"""What a live queue can always hold. It would shed a larger message whole."""
-_LOSSLESS_BATCH_BYTES = MIB
-_FIELDS_BYTES = 256
 
 
 class RunManager(Protocol):
@@ -168,10 +164,6 @@ class _Send:
     frame: OutgoingFrame
     meta: dict[str, Any]
     numbered: int | ValidationError | None = None
-
-    @property
-    def size_bytes(self) -> int:
-        return len(self.frame.image) + _FIELDS_BYTES + (MAX_META_BYTES if self.meta else 0)
 
 
 class Producer:
@@ -329,9 +321,9 @@ class Producer:
 
     def _take_batch(self) -> list[Frame]:
         batch: list[Frame] = []
-        room_bytes = _LOSSLESS_BATCH_BYTES if self._failover.queue.lossless else _LIVE_BATCH_BYTES
+        room_bytes = MAX_BATCH_BYTES
         while self._waiting and len(batch) < self._most_frames:
-            room_bytes -= self._waiting[0].size_bytes
+            room_bytes -= len(self._waiting[0].frame.image)
             if batch and room_bytes < 0:
                 break
             send = self._waiting.popleft()

@@ -20,8 +20,11 @@ from dualplane.runtime.net.interfaces import bytes_carried, dial, nic_of
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.control.heartbeat import Nic
 from dualplane.schemas.errors import DualplaneError, Unavailable
+from dualplane.schemas.limits import MIB
 
 _CONNECT_TIMEOUT_S = 5.0
+_READ_AHEAD_BYTES = MIB
+"""With asyncio's 64 KiB, reading is paused and resumed for almost every frame."""
 _MOST_CHANNELS = 65_535
 """On a connection, if the broker sets no limit."""
 _CHANNEL_FIELD, _METHOD_FIELD = slice(1, 3), slice(7, 11)
@@ -130,7 +133,8 @@ class Connection(TransportFactory):
         sock = await dial(host, port, via=self._via, silence_limit_s=self._connect_options.silence_limit_s)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = sock
-        return await asyncio.open_connection(sock=sock, ssl=tls, server_hostname=host if tls else None)
+        name = host if tls else None
+        return await asyncio.open_connection(sock=sock, ssl=tls, server_hostname=name, limit=_READ_AHEAD_BYTES)
 
     def _next_channel_number(self, connection: AbstractConnection) -> int:
         """In rotation. aiormq would reuse one that is still closing, for which the broker ends the connection."""
