@@ -56,4 +56,5 @@ class BackpressureSender:
 
 def _frame_cost(stream: ActiveStream, model: LoadedModel) -> float:
     """The share of the worker that one frame a second takes."""
-    return (model.service_s + stream.stats.extra_decode_s + sum(stream.stats.added_stage_s.values())) / model.slots
+    stats = stream.stats
+    return 1 / model.frames_per_s(stats.extra_decode_s + sum(stats.added_stage_s.values()), stats.added_gpu_s)

@@ -134,6 +134,7 @@ class StreamConsumer:
             allowed_fps=round(rate.fps, 2) if rate else None,
             at_limit=rate is not None and rate.by_limit,
             stage_s=self.stats.placement_costs(spec.declared_fps),
+            gpu_s=self.stats.added_gpu_s or None,
             held=self.held,
             quiet_s=self.stats.quiet_s(now_s()),
             outcomes=self.stats.outcomes,

@@ -149,6 +149,7 @@ class BatchExecutor:
             child_s, decode_s = frame.extra_decode_s, data.stage_s[_DECODE]
             error, data.error = data.error, None  # Its traceback would keep the pixels in a reference cycle.
             frame.taken_s += sum(data.stage_s.values())
+            frame.gpu_s += sum(data.gpu_s.values())
             if decode_s > ORDINARY_DECODE_S:
                 frame.extra_decode_s += decode_s - ORDINARY_DECODE_S
                 self._note_decoding(frame, decode_s - ORDINARY_DECODE_S, is_long=decode_s > _LONG_DECODE_S)
@@ -177,7 +178,7 @@ class BatchExecutor:
         self.inferred_s = now_s()
         self._latency_of(frame.stream.tenant).observe(max(self.inferred_s - frame.sent_s, 0.0))
         frame.note_time(timings, self.inferred_s)
-        frame.stream.stats.note_added_stages(data.stage_s)
+        frame.stream.stats.note_added_stages(data.stage_s, data.gpu_s)
 
     def _fail(self, frame: PendingFrame, plan: StagePlan, device: str, error: Exception) -> None:
         if not isinstance(error, DualplaneError):
@@ -197,7 +198,8 @@ def _note_speed(device: str, frames: Sequence[BatchFrame]) -> None:
         decode_s = sum(min(each.stage_s[_DECODE], ORDINARY_DECODE_S) for each in frames)
         model_s = decode_s + sum(each.stage_s[_DETECT] for each in frames)
         whole_s = decode_s + sum(s for each in frames for stage, s in each.stage_s.items() if stage != _DECODE)
-        frames[0].plan.model.replicas[device].note(len(frames), model_s, whole_s)
+        gpu_s = sum(each.gpu_s.get(_DETECT, 0.0) for each in frames)
+        frames[0].plan.model.replicas[device].note(len(frames), model_s, whole_s, gpu_s)
 
 
 def _unanswered(batch: Mapping[PendingFrame, StagePlan]) -> dict[PendingFrame, StagePlan]:

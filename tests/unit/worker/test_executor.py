@@ -99,7 +99,7 @@ async def test_a_model_that_the_gpu_cannot_load_fails_and_does_not_settle_for_th
 async def test_an_idle_model_makes_way_for_one_that_lacks_memory(box):
     await box.warm()
     load = box.gpu.load
-    box.gpu.load = lambda record: (raising(DeviceFull("full")) if MODEL.identity in box.states() else load)(record)
+    box.gpu.load = lambda *asked: (raising(DeviceFull("full")) if MODEL.identity in box.states() else load)(*asked)
     wanted = box.registry.get(OTHER)
     await asyncio.sleep(3)
     assert box.states() == {MODEL.identity: "ready", OTHER.identity: "loading"}
@@ -142,7 +142,7 @@ async def test_frames_that_find_no_memory_run_elsewhere_and_fail_only_if_no_devi
 
 @in_a_box
 async def test_a_slow_load_on_a_crowded_gpu_is_seen_through(box):
-    box.gpu.load = lambda record: asyncio.sleep(8, WarmModel(box.gpu, 0.02))
+    box.gpu.load = lambda *_: asyncio.sleep(8, WarmModel(box.gpu, 0.02))
     box.devices.note_lack_of_memory()
     box.registry.get(MODEL)
     await box.idle(9)

@@ -96,6 +96,8 @@ class ModelTiming(Value):
     """Since it was loaded. With none, `service_s` is from the warm-up."""
     memory_bytes: int | None = None
     """GPU: what loading and warming it took."""
+    gpu_s: float | None = None
+    """GPU: the part of `service_s` that is the GPU's own time, which its slots cannot spend twice."""
 
 
 class ModelReport(Value):
@@ -145,6 +147,8 @@ class StreamReport(Value):
     """Worker: the cause is its tenant's ceiling or bandwidth, and not a lack of room."""
     stage_s: dict[str, float] = {}
     """Worker: by stage, for how much longer a frame keeps a slot than its model's own time says."""
+    gpu_s: float | None = None
+    """Worker: the part of those stages' time that is a GPU's own, once one has run them."""
     decode_cores: float | None = None
     """Ingest: the processor time that reading the source takes, in seconds a second."""
     camera: str | None = None

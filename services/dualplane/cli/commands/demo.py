@@ -140,7 +140,9 @@ def _sustainable_rate(status: Status) -> tuple[float, float]:
     from dualplane.inference.devices import usable_cores
 
     service_s = (status.models[0].service_ms or 1.0) / 1000
-    slots = min(usable_cores(), sum(device.slots for worker in status.workers for device in worker.devices))
+    devices = [device for worker in status.workers for device in worker.devices]
+    has_gpu = any(device.id != "cpu" for device in devices)  # Its slots take turns.
+    slots = 1 if has_gpu else min(usable_cores(), sum(device.slots for device in devices))
     return float(f"{min(_MAX_FPS, _LOAD * slots / service_s / len(_CAMERAS)):.3g}"), service_s
 
 

@@ -26,6 +26,7 @@ from dualplane.schemas.site.spec import LineSpec, ZoneSpec
 from dualplane.schemas.wire.results import Classification, Detection
 from dualplane.vision.preprocessing import Preprocessing, Preprocessor, ResizedImage
 from dualplane.worker.models.engine import WarmModel
+from dualplane.worker.models.watchdog import Watching
 
 T = TypeVar("T")
 
@@ -100,10 +101,11 @@ class SimulatedEngine:
     async def fetch(self, record: ModelRecord) -> None:
         pass
 
-    async def load(self, record: ModelRecord) -> WarmModel:
-        await asyncio.sleep(self._rng.uniform(0.05, 0.4))
-        if self.hangs:
-            await asyncio.Event().wait()
+    async def load(self, record: ModelRecord, watching: Watching) -> WarmModel:
+        with watching():
+            await asyncio.sleep(self._rng.uniform(0.05, 0.4))
+            if self.hangs:
+                await asyncio.Event().wait()
         return WarmModel(self, self.warm_s)
 
     async def run(self, work: Callable[[], object]) -> None:

@@ -1,7 +1,9 @@
 """Fetches models, and runs them in threads beside the event loop. ONNX Runtime and the JPEG decoder release the GIL."""
 
 import asyncio
+import math
 import ssl
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -12,8 +14,10 @@ from typing import NamedTuple, Protocol
 import httpx
 
 from dualplane.inference.devices import Device
+from dualplane.inference.files.cache import AROUND_WAITS
 from dualplane.inference.gpu.health import read_health
-from dualplane.inference.model import DecodedBatch, Model, Prediction
+from dualplane.inference.gpu.timing import thread_gpu_s
+from dualplane.inference.model import DecodedBatch, Model, Prediction, sample_jpeg
 from dualplane.inference.probe import DeviceProbe
 from dualplane.inference.profiles.process import measure
 from dualplane.media.images.codec import DecodedImage
@@ -23,8 +27,10 @@ from dualplane.schemas.errors import InvalidInput, NotFound, Unauthorized, Unava
 from dualplane.schemas.records.cluster import ModelRecord
 from dualplane.schemas.records.profiles import Sample
 from dualplane.vision.preprocessing import Preprocessor, ResizedImage
+from dualplane.worker.models.watchdog import Watching
 
 _STALL_TIMEOUT_S = 30.0
+_GPU_TIMINGS = 3
 
 
 class ModelCache:
@@ -83,6 +89,8 @@ class WarmModel(NamedTuple):
     model: RunnableModel
     frame_s: float
     memory_bytes: int | None = None
+    gpu_s: float = 0.0
+    """The part of `frame_s` that is a GPU's own time."""
 
 
 class Engine(Protocol):
@@ -93,7 +101,8 @@ class Engine(Protocol):
     async def fetch(self, record: ModelRecord) -> None:
         """Raises `Unavailable` when it is worth trying again soon."""
 
-    async def load(self, record: ModelRecord) -> WarmModel: ...
+    async def load(self, record: ModelRecord, watching: Watching) -> WarmModel:
+        """Is watched only while it works, and not while it waits for other loads."""
 
     async def run(self, work: Callable[[], None]) -> None:
         """Calls `work` in one of the slots."""
@@ -132,14 +141,17 @@ class OnnxEngine:
     async def fetch(self, record: ModelRecord) -> None:
         await self._cache.fetch(record.sha256)
 
-    async def load(self, record: ModelRecord) -> WarmModel:
+    async def load(self, record: ModelRecord, watching: Watching) -> WarmModel:
         path = await self._cache.fetch(record.sha256)
 
         def load_and_warm() -> WarmModel:
-            before = read_health(self._device).memory_used_bytes
-            model = Model(path, record.options, self._device, threads=1, slots=self.device.slots)
-            warm_s, after = model.warm_up(), read_health(self._device).memory_used_bytes
-            return WarmModel(model, warm_s, None if before is None or after is None else max(after - before, 0))
+            with watching() as watch:
+                AROUND_WAITS.set(watch.paused)
+                before = read_health(self._device).memory_used_bytes
+                model = Model(path, record.options, self._device, threads=1, slots=self.device.slots)
+                warm_s, after = model.warm_up(), read_health(self._device).memory_used_bytes
+                memory_bytes = None if before is None or after is None else max(after - before, 0)
+                return WarmModel(model, warm_s, memory_bytes, 0.0 if self._device.kind == "cpu" else _gpu_s(model))
 
         return await asyncio.get_running_loop().run_in_executor(self._loader, load_and_warm)
 
@@ -165,3 +177,12 @@ class OnnxEngine:
     async def close(self) -> None:
         for threads in (self._slots, self._loader, self._health_reader):
             threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _gpu_s(model: RunnableModel) -> float:
+    batch, times_s = model.decode([sample_jpeg()], (), math.inf), []
+    for _ in range(_GPU_TIMINGS):
+        before_s = thread_gpu_s()
+        model.infer(batch, None)
+        times_s.append(thread_gpu_s() - before_s)
+    return statistics.median(times_s)

@@ -3,9 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 
 from dualplane.inference.errors import DeviceError, DeviceFull
 from dualplane.policy.batching.splitting import DeviceSpeed
+from dualplane.policy.batching.throughput import frames_per_s
 from dualplane.runtime.service.base import Spawn
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.control.heartbeat import ModelReport, ModelTiming
@@ -32,21 +34,31 @@ class Replica:
     def __init__(self, record: ModelRecord, slots: int, warm: WarmModel) -> None:
         self.record = record
         self.slots = slots
-        self.model, self.service_s, self._memory_bytes = warm
+        self.model, self.service_s, self._memory_bytes, self.gpu_s = warm
         self.speed = DeviceSpeed(Cost(each_s=warm.frame_s), warm.model.max_batch)
         self._batch = 1.0
         self._frames = 0
 
-    def note(self, count: int, model_s: float, whole_s: float) -> None:
+    def note(self, count: int, model_s: float, whole_s: float, gpu_s: float) -> None:
         """The later stages keep the slot busy too, so `whole_s` decides which deadlines this device can meet."""
         self.speed.note(count, whole_s, now_s())
         self.service_s += _SMOOTHING * (model_s / count - self.service_s)
+        self.gpu_s += _SMOOTHING * (gpu_s / count - self.gpu_s)
         self._batch += _SMOOTHING * (count - self._batch)
         self._frames += count
 
+    def frames_per_s(self, extra_s: float = 0.0, extra_gpu_s: float = 0.0) -> float:
+        """If each takes that much more than the model's own time, and that much of it on a GPU."""
+        return frames_per_s(self.slots, self.service_s + extra_s, self.gpu_s and self.gpu_s + extra_gpu_s)
+
     def timing(self) -> ModelTiming:
-        memory = self._memory_bytes
-        return ModelTiming(service_s=self.service_s, batch=self._batch, frames=self._frames, memory_bytes=memory)
+        return ModelTiming(
+            service_s=self.service_s,
+            batch=self._batch,
+            frames=self._frames,
+            memory_bytes=self._memory_bytes,
+            gpu_s=self.gpu_s or None,
+        )
 
 
 class LoadedModel:
@@ -67,11 +79,10 @@ class LoadedModel:
     def service_s(self) -> float:
         """For how long a frame occupies a slot, on average over all of them."""
         replicas = self.replicas.values()
-        return self.slots / sum(each.slots / each.service_s for each in replicas)
+        return sum(each.slots for each in replicas) / sum(each.slots / each.service_s for each in replicas)
 
-    @property
-    def slots(self) -> int:
-        return sum(each.slots for each in self.replicas.values())
+    def frames_per_s(self, extra_s: float = 0.0, extra_gpu_s: float = 0.0) -> float:
+        return sum(each.frames_per_s(extra_s, extra_gpu_s) for each in self.replicas.values())
 
     @property
     def quickest_s(self) -> float:
@@ -119,8 +130,8 @@ class LoadedModel:
     async def _load_on(self, engine: Engine, watchdog: Watchdog) -> None:
         name, device = self.record.name, engine.device.id
         await engine.fetch(self.record)
-        with watchdog.watching(name, watchdog.limit_s):
-            replica = Replica(self.record, engine.device.slots, await engine.load(self.record))
+        warm = await engine.load(self.record, partial(watchdog.watching, name, watchdog.limit_s))
+        replica = Replica(self.record, engine.device.slots, warm)
         if cost := self._costs.get(device):
             replica.speed.expect(cost)
         self.replicas[device], self.speeds[device] = replica, replica.speed

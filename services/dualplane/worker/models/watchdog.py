@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from dualplane.schemas.errors import DualplaneError
@@ -23,9 +23,23 @@ class Watch:
     model: str = ""
     limit_s: float = 0.0
     waited_s: float = 0.0
+    is_paused: bool = False
 
     def restart(self, model: str, expected_s: float) -> None:
         self.model, self.limit_s, self.waited_s = model, max(self.least_limit_s, _TIMES_EXPECTED * expected_s), 0.0
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a wait that is another's doing, and has a deadline of its own."""
+        self.is_paused = True
+        try:
+            yield
+        finally:
+            self.is_paused = False
+
+
+Watching = Callable[[], contextlib.AbstractContextManager[Watch]]
+"""Starts a watch, in any thread."""
 
 
 class Watchdog:
@@ -47,7 +61,7 @@ class Watchdog:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_TICK_S)
-            for watch in self._watches:
+            for watch in [each for each in tuple(self._watches) if not each.is_paused]:
                 watch.waited_s += _TICK_S
                 if watch.waited_s > watch.limit_s:
                     raise MustRestart(

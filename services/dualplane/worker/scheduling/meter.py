@@ -19,6 +19,7 @@ class Meter:
         self.totals = defaultdict[str, TenantTotals](TenantTotals)
         self.busy_s = {device.id: 0.0 for device in devices}
         """Over all of a device's slots."""
+        self._worked_s = 0.0
         self._devices = {device.id: device for device in devices}
         self._fair_queue = fair_queue
         self._running: dict[PendingFrame, tuple[float, dict[str, Credit]]] = {}
@@ -27,7 +28,7 @@ class Meter:
     def worked_s(self, now_s: float) -> float:
         """In seconds of all slots together, with the batches that are running."""
         running_s = sum(now_s - started_s for started_s, _ in self._running.values())
-        return (sum(self.busy_s.values()) + running_s) / sum(device.slots for device in self._devices.values())
+        return (self._worked_s + running_s) / sum(device.slots for device in self._devices.values())
 
     def start(self, frames: Sequence[PendingFrame], now_s: float) -> None:
         payers = {frame.stream.payer for frame in frames}
@@ -38,13 +39,18 @@ class Meter:
         device, busy_s = self._devices[device_id], now_s - started_s
         self.busy_s[device_id] += busy_s
         # A second on a slow device is worth less of the worker than one on a quick device.
-        worth = model.service_s / model.replicas[device_id].service_s / model.slots
+        worth = model.replicas[device_id].frames_per_s() / model.frames_per_s() / device.slots
         timed_s = sum(frame.taken_s for frame in frames)
-        by_payer = defaultdict[str, float](float)
+        slot_s, gpu_s = defaultdict[str, float](float), defaultdict[str, float](float)
         for frame in frames:
-            by_payer[frame.stream.payer] += busy_s * (frame.taken_s / timed_s if timed_s else 1 / len(frames))
+            slot_s[frame.stream.payer] += busy_s * (frame.taken_s / timed_s if timed_s else 1 / len(frames))
+            gpu_s[frame.stream.payer] += frame.gpu_s
+            frame.gpu_s = 0.0
             self.totals[frame.stream.tenant].frames += not frame.is_deferred
-        for payer, taken_s in by_payer.items():
-            totals = self.totals[tenant_of(payer)]
-            totals.device_s[kind_of(device)] += taken_s if device_id == CPU else taken_s / device.slots
-            self._fair_queue.charge(payer, credit_of[payer], taken_s * worth)
+        for payer, taken_s in slot_s.items():
+            # While a GPU computes, it does so for none of its other slots.
+            worked_s = max(taken_s, device.slots * gpu_s[payer])
+            self._worked_s += worked_s
+            used_s = taken_s if device_id == CPU else gpu_s[payer] or taken_s / device.slots
+            self.totals[tenant_of(payer)].device_s[kind_of(device)] += used_s
+            self._fair_queue.charge(payer, credit_of[payer], worked_s * worth)

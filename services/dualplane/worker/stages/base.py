@@ -54,6 +54,8 @@ class BatchFrame:
     fields: dict[str, Any] = field(default_factory=dict)
     """What a model may fill in of the `Result`, such as `classes`. Only an ordered stage adds events."""
     stage_s: dict[str, float] = field(default_factory=dict)
+    gpu_s: dict[str, float] = field(default_factory=dict)
+    """The part of `stage_s` that was a GPU's own time."""
     error: Exception | None = None
     """Once it is set, the remaining stages skip the frame."""
 

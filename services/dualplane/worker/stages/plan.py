@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from dualplane.inference.errors import DeviceError, DeviceFull
+from dualplane.inference.gpu.timing import thread_gpu_s
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.wire.checkpoint import Tracking
 from dualplane.worker.models.registry import LoadedModel
@@ -43,7 +44,7 @@ def run_batch_stages(
             if not frame.error and (model := frame.plan.stages.get(stage)):
                 groups[model].append(frame)
         for model, group in groups.items():
-            replica, started_s = model.replicas[device], clock()
+            replica, started_s, had_gpu_s = model.replicas[device], clock(), thread_gpu_s()
             watch.restart(replica.record.name, replica.service_s * sum(map(stage.weight, group)))
             try:
                 stage.run(group, replica)
@@ -53,10 +54,12 @@ def run_batch_stages(
                 for frame in group:
                     frame.error = error if is_alone else SharedFailure()
             taken_s, weights = clock() - started_s, list(map(stage.weight, group))
-            total = sum(weights)
+            total, gpu_s = sum(weights), thread_gpu_s() - had_gpu_s
             for frame, weight in zip(group, weights, strict=True):
-                own_s = taken_s * weight / total if total else taken_s / len(group)
-                frame.stage_s[stage.name] = frame.stage_s.get(stage.name, 0.0) + own_s
+                part = weight / total if total else 1 / len(group)
+                frame.stage_s[stage.name] = frame.stage_s.get(stage.name, 0.0) + part * taken_s
+                if gpu_s:
+                    frame.gpu_s[stage.name] = part * gpu_s
 
 
 class OrderedStages:

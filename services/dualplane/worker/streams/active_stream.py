@@ -157,6 +157,8 @@ class PendingFrame:
     """It waited on the broker for those before it to be run, and not for the link."""
     taken_s: float = 0.0
     """Its part of its batch."""
+    gpu_s: float = 0.0
+    """The part of that which was a GPU's own time, until it has been charged."""
     extra_decode_s: float = 0.0
     """Beyond what an ordinary frame takes, over all its turns."""
     slow: SlowDecoding | None = None

@@ -129,8 +129,10 @@ class StreamStats:
     stage_total_s: Counter[str] = field(default_factory=Counter)
     added_stage_s: dict[str, float] = field(default_factory=dict)
     """For each frame, of late: the batch stages that its model's own time does not cover."""
+    added_gpu_s: float = 0.0
+    """The part of those that is a GPU's own time, for the frames that a GPU ran."""
     extra_decode_s: float = 0.0
-    """Likewise: what decoding takes beyond an ordinary frame's, which is part of the model's cost."""
+    """For each frame, of late: what decoding takes beyond an ordinary frame's, which is part of the model's cost."""
     all_extra_decode_s: float = 0.0
     """Summed turn by turn, so that one long image does not count all at once."""
     decoding: RateMeter = field(default_factory=lambda: RateMeter(0, 0.0))
@@ -173,10 +175,14 @@ class StreamStats:
 
     def set_added_stages(self, names: Iterable[str]) -> None:
         self.added_stage_s = {name: self.added_stage_s.get(name, 0.0) for name in names if name not in _IN_MODEL_TIME}
+        self.added_gpu_s = self.added_gpu_s if self.added_stage_s else 0.0
 
-    def note_added_stages(self, stage_s: Mapping[str, float]) -> None:
+    def note_added_stages(self, stage_s: Mapping[str, float], gpu_s: Mapping[str, float]) -> None:
         for name, mean_s in self.added_stage_s.items():
             self.added_stage_s[name] += _SMOOTHING * (stage_s.get(name, 0.0) - mean_s)
+        if gpu_s:
+            added_s = sum(gpu_s.get(name, 0.0) for name in self.added_stage_s)
+            self.added_gpu_s += _SMOOTHING * (added_s - self.added_gpu_s)
 
     def note_decoding(self, extra_s: float) -> None:
         self.extra_decode_s += _SMOOTHING * (extra_s - self.extra_decode_s)

@@ -2,10 +2,16 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 
 from dualplane.schemas.errors import Unavailable
+
+AROUND_WAITS: ContextVar[Callable[[], contextlib.AbstractContextManager[None]]] = ContextVar(
+    "around_waits", default=contextlib.nullcontext
+)
+"""Is entered while a lock is awaited, so that a worker does not take another process's work for a hang of its own."""
 
 
 def cache_dir() -> Path:
@@ -22,7 +28,9 @@ def locked(lock: Path, folders: Sequence[Path], activity: str, timeout_s: float)
     try:
         for folder in folders:
             folder.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(lock, timeout=timeout_s):
+        with contextlib.ExitStack() as held:
+            with AROUND_WAITS.get()():
+                held.enter_context(filelock.FileLock(lock, timeout=timeout_s))
             yield
     except filelock.Timeout:
         raise Unavailable(f"another process is still {activity}; wait for it, or stop it") from None

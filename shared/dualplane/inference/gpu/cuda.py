@@ -19,6 +19,7 @@ import onnxruntime
 
 from dualplane.inference.errors import DeviceError
 from dualplane.inference.gpu.providers import CUDA_PROVIDER, TENSORRT_PROVIDER
+from dualplane.inference.gpu.timing import timer_of
 
 _INSTALL_GPU = "uninstall onnxruntime and onnxruntime-gpu, then install dualplane[gpu]"
 # One computes, and one is queued behind it so that the GPU never waits for Python. Each holds a run's memory.
@@ -191,7 +192,8 @@ class IoBinder:
         if not self._turns.acquire(timeout=_TURN_TIMEOUT_S):
             raise DeviceError(f"GPU {self._memory.index} has hung; look for Xid in dmesg, and restart the worker")
         try:
-            session.run_with_iobinding(binding)
+            with timer_of(f"cuda:{self._memory.index}").running():
+                session.run_with_iobinding(binding)
         finally:
             self._turns.release()
 

@@ -88,6 +88,13 @@ class Member:
         usages = {device: usage.service_s for device, usage in report.devices.items()}
         return {device.id: usages.get(device.id) or report.service_s for device in self.devices}
 
+    def gpu_s(self, identity: str) -> dict[str, float]:
+        """Likewise, the part of that time that is a GPU's own. All of it, if the worker does not say."""
+        times_s = self.times_s(identity)
+        timings = self.models[identity].devices if times_s else {}
+        stated = {device: each.gpu_s for device, each in timings.items() if each.gpu_s} | {"cpu": 0.0}
+        return {device: stated.get(device, whole_s) for device, whole_s in times_s.items()}
+
     def runs(self, stream: str) -> bool:
         return stream in self.streams and self.streams[stream].state == "running"
 
@@ -104,6 +111,7 @@ class Membership:
         self._left_s: dict[tuple[str, str], float] = {}
         self._service_s: dict[str, dict[str, float]] = {}
         self._device_s: dict[str, dict[str, float]] = {}
+        self._gpu_s: dict[str, dict[str, float]] = {}
         self._own_heard_s: float | None = None
         self._listening_since_s = 0.0
         self._unanswered = 0
@@ -127,6 +135,9 @@ class Membership:
             if times_s := member.times_s(model.identity):
                 by_name = {device.name: times_s[device.id] for device in member.devices}
                 self._device_s.setdefault(model.identity, {}).update(by_name)
+                gpu_s = member.gpu_s(model.identity)
+                by_name = {device.name: gpu_s[device.id] for device in member.devices}
+                self._gpu_s.setdefault(model.identity, {}).update(by_name)
         if (heartbeat.role, heartbeat.name) == self._own:
             if not self.hears_itself(now_s):
                 self._listening_since_s = now_s
@@ -139,6 +150,7 @@ class Membership:
         frozen = copy.copy(self)
         frozen._members = dict(self._members)
         frozen._service_s, frozen._device_s = copy.deepcopy((self._service_s, self._device_s))
+        frozen._gpu_s = copy.deepcopy(self._gpu_s)
         return frozen
 
     def hears_itself(self, now_s: float) -> bool:
@@ -212,6 +224,21 @@ class Membership:
             | {name: profile.service_s for name, profile in profiles.items() if profile.samples}
         )
         return [known.get(device.name) or max(known.values(), default=0.0) for device in worker.devices]
+
+    def gpu_s(self, identity: str, worker: Member, profiles: Mapping[str, ProfileRecord]) -> list[float]:
+        """The part of each `service_s` that is a GPU's own time. Until a worker has measured that, it is all of it."""
+        if own := worker.gpu_s(identity):
+            return list(own.values())
+        measured = self._gpu_s.get(identity, {})
+        # Without a profile's correction, which includes the waits of a busy GPU's slots for each other.
+        known = {name: each.service_s / each.correction for name, each in profiles.items()} | measured
+
+        def of_gpu(gpu: DeviceReport, whole_s: float) -> float:
+            # An unknown one is like the slowest GPU. If only CPUs have been measured, its slots count as cores.
+            return known.get(gpu.name) or max(measured.values(), default=whole_s) or whole_s / gpu.slots
+
+        times_s = zip(worker.devices, self.service_s(identity, worker, profiles), strict=True)
+        return [0.0 if device.id == "cpu" else of_gpu(device, whole_s) for device, whole_s in times_s]
 
     def measurements(self, identity: str) -> dict[str, float]:
         """By `Member.device`. They outlive the worker that made them, and the model's unloading."""

@@ -188,6 +188,7 @@ def _with_models(member: Member, identities: set[str], records: Records, members
     for identity in identities - member.load_failures.keys():
         if not member.times_s(identity):
             times_s = membership.service_s(identity, member, profiles[identity])
-            usages = {each.id: ModelTiming(service_s=s) for each, s in zip(member.devices, times_s, strict=True)}
+            both_s = zip(member.devices, times_s, membership.gpu_s(identity, member, profiles[identity]), strict=True)
+            usages = {each.id: ModelTiming(service_s=whole_s, gpu_s=own_s) for each, whole_s, own_s in both_s}
             reports[identity] = ModelReport(identity=identity, state="ready", service_s=max(times_s), devices=usages)
     return member.heartbeat.model_copy(update={"models": list(reports.values())})

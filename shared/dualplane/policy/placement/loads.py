@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from dualplane.policy.batching.throughput import frames_per_s
 from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.tenancy.guarantees import CPU
@@ -37,14 +38,14 @@ class ThermalState(NamedTuple):
     temperature_c: float
 
 
-def capacity(worker: Member, frame_s: Sequence[float], deadline_s: float) -> Capacity:
-    """`frame_s` is by device. One that would miss the deadline gets no frames, unless it is the quickest."""
+def capacity(worker: Member, frame_s: Sequence[float], gpu_s: Sequence[float], deadline_s: float) -> Capacity:
+    """The times are by device. One that would miss the deadline gets no frames, unless it is the quickest."""
     quickest_s = min(frame_s)
     if quickest_s <= 0:
         return Capacity(0.0, 0.0)
     rates = (
-        device.slots / taken_s
-        for device, taken_s in zip(worker.devices, frame_s, strict=True)
+        frames_per_s(device.slots, taken_s, own_s)
+        for device, taken_s, own_s in zip(worker.devices, frame_s, gpu_s, strict=True)
         if taken_s <= max(deadline_s, quickest_s)
     )
     return Capacity(1 / sum(rates), quickest_s)
@@ -81,12 +82,13 @@ def _taken_by_decoding(membership: Membership) -> Iterator[tuple[Member, float]]
 
 def _cpu_share(worker: Member) -> float:
     """Of all that the worker can do: on average over the models that it has loaded, or else by slots."""
-    known = [times_s for identity in worker.models if (times_s := worker.times_s(identity))]
-    shares = []
-    for times_s in known or [{device.id: 1.0 for device in worker.devices}]:
-        rates = {device.id: device.slots / times_s[device.id] for device in worker.devices}
-        shares.append(rates.get("cpu", 0.0) / sum(rates.values()))
-    return statistics.fmean(shares)
+    known: list[Mapping[str, float]] = [
+        {each.id: frames_per_s(each.slots, times_s[each.id], gpu_s[each.id]) for each in worker.devices}
+        for identity in worker.models
+        if (times_s := worker.times_s(identity)) and (gpu_s := worker.gpu_s(identity))
+    ]
+    by_slots = {device.id: device.slots for device in worker.devices}
+    return statistics.fmean(rates.get(CPU, 0.0) / sum(rates.values()) for rates in known or [by_slots])
 
 
 def _lent_to_jobs(records: Records, membership: Membership) -> dict[str, float]:
@@ -137,6 +139,8 @@ class Demand:
     """Of all its models."""
     extra_s: float
     """What a frame takes beyond its model's time."""
+    extra_gpu_s: float
+    """The part of that which a GPU would spend itself: until one has, all that the later models take."""
     deadline_s: float
     """Infinite for a lossless stream."""
     is_job: bool
@@ -211,6 +215,7 @@ def demand_of(stream: StreamRecord, records: Records, membership: Membership, us
         model_names=tuple(models),
         identities=tuple(each.identity for each in models.values()),
         extra_s=report.extra_s,
+        extra_gpu_s=report.gpu_s or sum(report.stage_s.get(stage, 0.0) for stage in spec.model_stages),
         deadline_s=spec.deadline if spec.delivery == "live" else math.inf,
         is_job=is_job,
         has_guarantee=bool(tenant_record and tenant_record.spec.guaranteed),

@@ -39,7 +39,7 @@ class Pool:
         self._records = records
         self._membership = membership
         self._profiles = records.profiles()
-        self._capacities = defaultdict[tuple[str, float, float], dict[str, Capacity]](dict)
+        self._capacities = defaultdict[tuple[str, float, float, float], dict[str, Capacity]](dict)
         members = membership.alive("worker")
         self._frame_bytes = loads.usual_frame_bytes(records, members)
         self.thermal = loads.thermal_states(members)
@@ -155,14 +155,15 @@ class Pool:
     def _capacity(self, demand: Demand, worker: WorkerLoad) -> Capacity:
         known, name, identity = self._known_capacities(demand), worker.name, demand.model_identity
         if name not in known:
-            service_s = self._membership.service_s(identity, worker.member, self._profiles[identity])
-            frame_s = [each_s + demand.extra_s for each_s in service_s]
-            known[name] = loads.capacity(worker.member, frame_s, demand.deadline_s)
+            asked = identity, worker.member, self._profiles[identity]
+            frame_s = [each_s + demand.extra_s for each_s in self._membership.service_s(*asked)]
+            gpu_s = [each_s and each_s + demand.extra_gpu_s for each_s in self._membership.gpu_s(*asked)]
+            known[name] = loads.capacity(worker.member, frame_s, gpu_s, demand.deadline_s)
         return known[name]
 
     def _known_capacities(self, demand: Demand) -> dict[str, Capacity]:
         """By worker, for all streams that cost the same."""
-        return self._capacities[demand.model_identity, demand.extra_s, demand.deadline_s]
+        return self._capacities[demand.model_identity, demand.extra_s, demand.extra_gpu_s, demand.deadline_s]
 
 
 PlacementPolicy = Callable[[Records, Membership], Pool]

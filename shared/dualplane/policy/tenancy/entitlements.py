@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from dualplane.policy.batching.throughput import frames_per_s
 from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.placement.loads import Demand
@@ -20,7 +21,7 @@ from dualplane.policy.tenancy.shares import Amounts, Claim
 from dualplane.schemas.control.heartbeat import DeviceReport
 from dualplane.schemas.control.messages import BANDWIDTH, COMPUTE, GPU_MEMORY
 from dualplane.schemas.names import DEFAULT_TENANT, tenant_of
-from dualplane.schemas.records.cluster import ModelRecord, StreamRecord, TenantRecord
+from dualplane.schemas.records.cluster import ModelRecord, ProfileRecord, StreamRecord, TenantRecord
 from dualplane.schemas.site.spec import Share, TenantSpec
 
 _WHOLE = 1 - 1e-9
@@ -66,13 +67,12 @@ def relative_capacity(workers: list[Member], records: Records, membership: Membe
     profiles, loaded = records.profiles(), {identity for worker in workers for identity in worker.models}
     identities = sorted({model.identity for model in records.of(ModelRecord).values()} & loaded)
     devices = [(worker.name, device) for worker in workers for device in worker.devices]
-    timings = [
-        [taken_s for worker in workers for taken_s in membership.service_s(identity, worker, profiles[identity])]
+    by_model = [
+        [rate for worker in workers for rate in _rates(identity, worker, membership, profiles[identity])]
         for identity in identities
     ]
     parts = defaultdict[int, list[float]](list)
-    for times_s in [each for each in timings if all(each)] or [[1.0] * len(devices)]:
-        rates = [device.slots / taken_s for (_, device), taken_s in zip(devices, times_s, strict=True)]
+    for rates in [each for each in by_model if all(each)] or [[float(device.slots) for _, device in devices]]:
         total = sum(rates)
         for number, rate in enumerate(rates):
             parts[number].append(rate / total)
@@ -81,6 +81,15 @@ def relative_capacity(workers: list[Member], records: Records, membership: Membe
         by_worker[worker] += statistics.fmean(parts[number])
         by_kind[guarantees.kind_of(device)] += statistics.fmean(parts[number])
     return capacity
+
+
+def _rates(identity: str, worker: Member, membership: Membership, profiles: Mapping[str, ProfileRecord]) -> list[float]:
+    """The frames a second of each of its devices, or 0 if they are not known."""
+    times_s = membership.service_s(identity, worker, profiles), membership.gpu_s(identity, worker, profiles)
+    return [
+        slot_s and frames_per_s(device.slots, slot_s, gpu_s)
+        for device, slot_s, gpu_s in zip(worker.devices, *times_s, strict=True)
+    ]
 
 
 class Load(NamedTuple):

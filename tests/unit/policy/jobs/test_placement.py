@@ -263,9 +263,9 @@ def test_streams_keep_off_a_lent_gpu_while_another_worker_has_room():
     names = [f"default/{number}" for number in range(4)]
     for name in names:
         cluster.stream(name, fps=10)
-    cluster.box("x", GPU, loaded(GPU, 0.02))
+    cluster.box("x", GPU, loaded(GPU, 0.01))
     assert set(cluster.schedule().values()) == {"x"}
-    cluster.box("x", GPU, loaded(GPU, 0.02), running=names, fps=10)
+    cluster.box("x", GPU, loaded(GPU, 0.01), running=names, fps=10)
     rebalancer = Rebalancer()
     for _ in range(10):
         assert cluster.run(1) == {"j"}

@@ -6,6 +6,7 @@ import pytest
 
 from dualplane.policy.migration.rebalancing import PATIENCE_S, Rebalancer
 from dualplane.policy.placement.pool import Pool
+from dualplane.policy.tenancy.entitlements import relative_capacity
 from dualplane.schemas.control.heartbeat import ModelReport
 from dualplane.schemas.records.cluster import DrainRecord, ModelRecord, StreamRecord
 from tests.support.fakes.cluster import MODEL, FakeCluster, device, loaded
@@ -88,9 +89,9 @@ def test_the_migrator_moves_more_to_a_new_worker_that_its_profile_shows_to_be_qu
 
 def test_a_mixed_box_can_do_the_sum_of_its_devices_that_are_in_time(cluster):
     cluster.box("a", MIXED, loaded(MIXED, 0.4, 0.02))
-    assert most_fps(cluster, "a", deadline=1) == pytest.approx(10 + 100)
-    assert most_fps(cluster, "a", deadline=0.25) == pytest.approx(100)
-    assert most_fps(cluster, "a", deadline=0.25, delivery="lossless") == pytest.approx(10 + 100)
+    assert most_fps(cluster, "a", deadline=1) == pytest.approx(10 + 50)
+    assert most_fps(cluster, "a", deadline=0.25) == pytest.approx(50)
+    assert most_fps(cluster, "a", deadline=0.25, delivery="lossless") == pytest.approx(10 + 50)
 
 
 def test_a_device_with_a_fault_is_no_capacity(cluster):
@@ -102,7 +103,7 @@ def test_another_mix_of_the_same_devices_is_reckoned_device_by_device(cluster):
     cluster.box("a", MIXED, loaded(MIXED, 0.4, 0.02))
     cluster.box("b", [*MIXED, device("cuda:1", "t4", slots=2)])
     cluster.box("c", [CPU])
-    assert [most_fps(cluster, name) for name in "bc"] == pytest.approx([210, 10])
+    assert [most_fps(cluster, name) for name in "bc"] == pytest.approx([110, 10])
     assert len({cluster.membership.find("worker", name).device for name in "abc"}) == 3
 
 
@@ -110,7 +111,7 @@ def test_a_live_stream_goes_to_a_worker_that_is_too_slow_only_if_all_are(cluster
     cluster.box("slow", [CPU], loaded([CPU], 0.4))
     cluster.stream("t/first", fps=1, deadline=0.25)
     assert cluster.schedule() == {"t/first": "slow"}
-    run(cluster, "quick", [GPU], 0.02, streams=8, fps=10)
+    run(cluster, "quick", [GPU], 0.01, streams=8, fps=10)
     cluster.stream("t/second", fps=1, deadline=0.25)
     assert cluster.schedule()["t/second"] == "quick"
 
@@ -125,7 +126,7 @@ def test_nothing_moves_to_where_it_would_be_late(cluster, deadline, expected):
 
 @pytest.mark.parametrize(("cores", "share"), [(2, 0.05), (40, 0.1)])
 def test_decoding_takes_only_from_the_cpu_part_of_a_mixed_box(cluster, cores, share):
-    cluster.box("a", MIXED, loaded(MIXED, 0.36, 0.02), host="h")
+    cluster.box("a", MIXED, loaded(MIXED, 0.36, 0.01), host="h")
     cluster.member("ingest", "i", {"t/cam": "running"}, {"decode_cores": cores})
     cluster.wait(1)
     assert Pool(cluster.records, cluster.membership).workers["a"].reserved == pytest.approx(share)
@@ -190,3 +191,35 @@ def test_a_worker_is_told_its_costs_once_they_are_whole_and_until_it_has_them(cl
     assert told(ModelReport(identity=MODEL.identity, state="loading")) == []
     assert told(loaded(MIXED, 0.1, 0.01)) == [["cpu", "cuda:0"]]
     assert told(loaded(MIXED, 0.1, 0.01, profiled=True)) == []
+
+
+@pytest.mark.parametrize(
+    ("slot_s", "gpu_s", "fps"),
+    [(0.02, 0.02, 50), (0.16, 0.02, 50), (0.02, 0.001, 400), (0.02, None, 50)],
+    ids=["idle", "slots wait for each other", "decoding is the limit", "not reported"],
+)
+def test_a_gpus_time_counts_once_and_not_for_each_slot(cluster, slot_s, gpu_s, fps):
+    devices = [device("cuda:0", "t4", slots=8)]
+    cluster.box("a", devices, loaded(devices, slot_s, gpu_s=gpu_s))
+    cluster.box("cold", devices)
+    assert (most_fps(cluster, "a"), most_fps(cluster, "cold")) == pytest.approx((fps, fps))
+
+
+def test_so_does_its_time_in_a_profile_and_in_the_pools_shares(cluster):
+    cluster.box("a", [device("cuda:0", "t4", slots=8)])
+    cluster.box("b", [CPU], loaded([CPU], 0.08))
+    cluster.profile("t4", 0.02, correction=8)
+    assert most_fps(cluster, "a") == pytest.approx(50, rel=0.05)
+    shares = relative_capacity(cluster.membership.alive("worker"), cluster.records, cluster.membership)
+    assert shares.by_worker == pytest.approx({"a": 0.5, "b": 0.5}, rel=0.05)
+
+
+def test_and_its_time_in_later_stages(cluster):
+    devices = [device("cuda:0", "t4", slots=8)]
+    cluster.box("a", devices, loaded(devices, 0.02, gpu_s=0.02))
+    cluster.stream("t/asked")
+    cluster.schedule()
+    cluster.box(
+        "a", devices, loaded(devices, 0.02, gpu_s=0.02), running=["t/asked"], stage_s={"classify": 0.1}, gpu_s=0.03
+    )
+    assert most_fps(cluster, "a") == pytest.approx(20)
