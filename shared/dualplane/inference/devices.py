@@ -20,6 +20,8 @@ _MOST_GPU_SLOTS = 8
 
 WhyUnavailable = Callable[[str], str | None]
 """From `cuda` or `tensorrt` to what keeps it from starting, if anything."""
+WhyUnsupported = Callable[["Gpu"], str | None]
+"""What keeps the runtime from using one card, if anything."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Device:
 def choose_devices(wanted: str) -> list[Device]:
     """Resolves `auto`, or a list such as `tensorrt:0,cuda:1,cpu`. GPUs come first. Only `auto` may do without them."""
     gpus = [] if wanted.strip() == "cpu" else _find_gpus()
-    return pick_devices(wanted, _cpu(), gpus, _why_unavailable)
+    return pick_devices(wanted, _cpu(), gpus, _why_unavailable, _why_unsupported)
 
 
 def choose_device(wanted: str) -> Device:
@@ -53,28 +55,51 @@ def choose_device(wanted: str) -> Device:
 
 
 def unused_gpu() -> str | None:
-    """A warning for the operator, if there is a GPU that the installed runtime cannot use."""
+    """A warning for the operator, if there are GPUs that the installed runtime cannot use."""
     gpus = _find_gpus()
-    reason = _why_unavailable("cuda") if gpus else None
-    return reason and f"the {gpus[0].name} is not used, because {reason}"
+    reasons = [(gpu, _why_unsupported(gpu)) for gpu in gpus]
+    fix = "name the other devices in DUALPLANE_DEVICE to end this warning"
+    warnings = [f"the {gpu.name} is not used, because {reason}; {fix}" for gpu, reason in reasons if reason]
+    others = [gpu for gpu, reason in reasons if not reason]
+    if others and (reason := _why_unavailable("cuda")):
+        warnings.append(f"the {others[0].name} is not used, because {reason}")
+    return "; ".join(dict.fromkeys(warnings)) or None
 
 
-def pick_devices(wanted: str, cpu: Device, gpus: Sequence["Gpu"], why_unavailable: WhyUnavailable) -> list[Device]:
+def pick_devices(
+    wanted: str,
+    cpu: Device,
+    gpus: Sequence["Gpu"],
+    why_unavailable: WhyUnavailable,
+    why_unsupported: WhyUnsupported = lambda gpu: None,
+) -> list[Device]:
     entries = [entry.strip() for entry in wanted.split(",")]
     if entries == ["auto"]:
-        entries = ["cuda", "cpu"] if gpus and not why_unavailable("cuda") else ["cpu"]
+        usable = [f"cuda:{index}" for index, gpu in enumerate(gpus) if not why_unsupported(gpu)]
+        entries = [*usable, "cpu"] if usable and not why_unavailable("cuda") else ["cpu"]
     for entry in entries:
         if not re.fullmatch(r"cpu|(cuda|tensorrt|intel)(:[0-9]{1,4})?", entry):
             raise DeviceError(
                 f"{entry!r} is not a device; write auto alone, or a list of cpu, cuda, cuda:N, tensorrt, tensorrt:N, "
                 "intel and intel:N"
             )
+        _check_supported(entry, gpus, why_unsupported)
     picked = [device for entry in entries if entry != "cpu" for device in _pick_gpus(entry, gpus, why_unavailable)]
     picked += [cpu] * entries.count("cpu")
     units = [f"GPU {device.index}" if device.is_nvidia else device.id.replace("cpu", "the CPU") for device in picked]
     if twice := next((unit for unit in units if units.count(unit) > 1), None):
         raise DeviceError(f"{wanted!r} names {twice} twice; name it once")
     return picked
+
+
+def _check_supported(entry: str, gpus: Sequence["Gpu"], why_unsupported: WhyUnsupported) -> None:
+    """Comes before the driver is judged, since no driver would help."""
+    kind, _, number = entry.partition(":")
+    for index, gpu in enumerate(gpus if kind in ("cuda", "tensorrt") else ()):
+        if (not number or int(number) == index) and (reason := why_unsupported(gpu)):
+            raise DeviceError(
+                f"{kind}:{index}, the {gpu.name}, was asked for, but {reason}; name others, or write auto"
+            )
 
 
 def _pick_gpus(entry: str, gpus: Sequence["Gpu"], why_unavailable: WhyUnavailable) -> list[Device]:
@@ -172,6 +197,12 @@ def _why_unavailable(kind: str) -> str | None:
     from dualplane.inference.gpu.cuda import why_unavailable
 
     return why_unavailable(kind)
+
+
+def _why_unsupported(gpu: "Gpu") -> str | None:
+    from dualplane.inference.gpu.architectures import installed_codes, why_unsupported
+
+    return why_unsupported(gpu.capability, installed_codes())
 
 
 def _read(path: Path) -> str:

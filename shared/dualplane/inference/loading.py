@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from dualplane.inference.devices import Device, choose_device
 from dualplane.inference.errors import DeviceFull
 from dualplane.inference.files.description import Layout, Metadata, Port, Signature, bad_metadata, read_metadata
 from dualplane.inference.runtimes.openvino_session import openvino_settings
+from dualplane.inference.sessions.rewriting import rewritten
 from dualplane.inference.sessions.session import Session
 from dualplane.media.images.codec import Pixels, resize
 from dualplane.schemas.codec import Value
@@ -26,7 +28,7 @@ log = logging.getLogger(__name__)
 
 # Three, so that a graph traced with a batch of two is found out as well.
 _TINTS = ((1.0, 0.5, 0.2), (0.2, 1.0, 0.5), (0.5, 0.2, 1.0))
-# Kernels differ with the batch size, in float16 and on a GPU by this much.
+# Kernels differ with the batch size, in a float16 model by this much.
 _ROUNDING = 1e-2
 _MAX_ERROR_TO_SPREAD = 0.05
 _Channels = tuple[float, ...]
@@ -41,6 +43,9 @@ _SCALES: Mapping[str, tuple[_Channels, _Channels]] = {
 _MAX_OPEN_BATCH = 32
 # A graph with open sides may still work only at the size for which it was traced.
 _USUAL_SIDE, _OTHER_USUAL_SIDE = 224, 640
+_USUAL_FRAME = (1920, 1080)
+_EXTREME_FRAMES = ((1000, 1000), (2000, 1000), (1000, 2000))
+"""Cameras lie between these, upright ones too. Only a panorama does not."""
 _AS_DECODED = {"colour": "rgb", "mean": (0, 0, 0), "std": (1, 1, 1)}
 
 
@@ -91,37 +96,67 @@ class Inspection(Value):
 def load(
     path: Path, options: ModelOptions, device: Device, threads: int, slots: int = 1
 ) -> tuple[Session, ModelConfig]:
+    """The CPU works out how the model is fed, read and batched, also for a GPU.
+
+    A GPU rounds to TF32 or float16, and differently in each batch size, which would pass for a fault of the model.
+    """
+
+    def open_session(graph: bytes | None = None) -> Session:
+        openvino = openvino_settings(options, device, slots)
+        return Session(path, device, threads, graph=graph, fp16=options.fp16, openvino=openvino)
+
+    if device.kind == "cpu" or not (plain := _open_on_cpu(path, threads)):
+        session = open_session()
+        return session, configure(session, choose_decoder(session, options), options)
+    signature, config = plain.signature, configure(plain, choose_decoder(plain, options), options)
+    del plain
+    try:
+        return _load_folded(open_session, path, signature, config)
+    except DeviceFull:
+        raise
+    except ModelError as error:  # One that is at fault itself fails again below.
+        log.debug("%s runs without its normalisation folded in: %s", path.name, error)
+    return _prepared(open_session(), config)
+
+
+def _open_on_cpu(path: Path, threads: int) -> Session | None:
+    """None if it cannot. The model may have operators that only a GPU has, and otherwise it fails there too."""
+    try:
+        return Session(path, choose_device("cpu"), threads)
+    except ModelError as error:
+        log.debug("the CPU cannot examine %s: %s", path.name, error)
+        return None
+
+
+def _load_folded(
+    open_session: Callable[[bytes], Session], path: Path, signature: Signature, config: ModelConfig
+) -> tuple[Session, ModelConfig]:
     """A GPU is sent bytes, a quarter of the floats, and normalises them. A CPU would gain nothing by it."""
-    if device.kind != "cpu":
-        try:
-            return _load_folded(path, options, device, threads)
-        except DeviceFull:
-            raise
-        except ModelError as error:  # One that is at fault itself fails again below.
-            log.debug("%s runs without its normalisation folded in: %s", path.name, error)
-    session = Session(path, device, threads, fp16=options.fp16, openvino=openvino_settings(options, device, slots))
-    return session, configure(session, choose_decoder(session, options), options)
-
-
-def _load_folded(path: Path, options: ModelOptions, device: Device, threads: int) -> tuple[Session, ModelConfig]:
     # Only here: importing onnx takes memory that a CPU's worker saves.
     from dualplane.inference.sessions.folding import fold_normalisation
 
-    # The CPU finds out what to fold in, so that the GPU prepares only the graph that it will run.
-    plain = Session(path, choose_device("cpu"), threads)
-    choice, signature = choose_decoder(plain, options), plain.signature
-    del plain
-    graph = fold_normalisation(path, signature, choice.preprocessing)
-    session = Session(
-        path, device, threads, graph=graph, fp16=options.fp16, openvino=openvino_settings(options, device, 1)
-    )
-    as_decoded = choice.preprocessing.model_copy(update=_AS_DECODED)
-    return session, configure(session, replace(choice, preprocessing=as_decoded), options)
+    preprocessing = config.preprocessor.preprocessing
+    session = open_session(rewritten(partial(fold_normalisation, path, signature, preprocessing), path.stat().st_size))
+    as_decoded = _preprocessor(session, preprocessing.model_copy(update=_AS_DECODED))
+    return _prepared(session, replace(config, preprocessor=as_decoded))
+
+
+def _prepared(session: Session, config: ModelConfig) -> tuple[Session, ModelConfig]:
+    """Makes a GPU ready for the sizes that frames will have, and tries the usual one."""
+    session.limit_batches(config.max_batch)
+    widths, heights = zip(*map(config.preprocessor.input_size, _EXTREME_FRAMES), strict=True)
+    usual = config.preprocessor.input_size(_USUAL_FRAME)
+    session.expect((min(widths), min(heights)), usual, (max(widths), max(heights)))
+    _trial(session, config.preprocessor, usual)
+    return session, config
 
 
 def inspect_model(path: Path, options: ModelOptions, device: Device, threads: int) -> Inspection:
-    """What dualplane makes of a model file, for a person to check."""
-    session = Session(path, device, threads, fp16=options.fp16, openvino=openvino_settings(options, device, 1))
+    """What dualplane makes of a model file, for a person to check. As in `load`, the CPU answers for a GPU."""
+    session = None if device.kind == "cpu" else _open_on_cpu(path, threads)
+    session = session or Session(
+        path, device, threads, fp16=options.fp16, openvino=openvino_settings(options, device, 1)
+    )
     signature = session.signature
     graph = Inspection(
         inputs=signature.inputs,
@@ -201,13 +236,13 @@ def _preprocessor(session: Session, preprocessing: Preprocessing) -> Preprocesso
     return Preprocessor(preprocessing, graph.fixed_size, graph.channels, takes_bytes=graph.image.type == "uint8")
 
 
-def _trial(session: Session, preprocessor: Preprocessor) -> Trial:
-    width, height = preprocessor.size
+def _trial(session: Session, preprocessor: Preprocessor, size: Size | None = None) -> Trial:
+    width, height = size = size or preprocessor.size
     [outputs] = session.run(preprocessor.normalise(np.full((1, height, width, 3), 128, np.uint8)))
     check_finite(outputs)
     signature = session.signature
     output_names, input_names = (tuple(port.name for port in ports) for ports in (signature.outputs, signature.inputs))
-    return Trial(outputs, preprocessor.size, output_names, input_names)
+    return Trial(outputs, size, output_names, input_names)
 
 
 def _names(labels: Labels, reading: Reading) -> tuple[str, ...]:

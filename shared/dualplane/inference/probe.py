@@ -20,7 +20,8 @@ class DeviceProbe:
 
     def __init__(self, device: Device) -> None:
         graph = helper.make_graph(
-            [helper.make_node("Conv", ["image", "ones"], ["sum"])],
+            # On a GPU, the first is ONNX Runtime's own code, and the second is cuDNN's.
+            [helper.make_node("Abs", ["image"], ["same"]), helper.make_node("Conv", ["same", "ones"], ["sum"])],
             "probe",
             [helper.make_tensor_value_info("image", TensorProto.FLOAT, [1, 3, _SIDE, _SIDE])],
             [helper.make_tensor_value_info("sum", TensorProto.FLOAT, [1, 1, 1, 1])],

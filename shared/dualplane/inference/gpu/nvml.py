@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pynvml
 
@@ -16,6 +17,7 @@ class Gpu:
     name: str
     fault: str | None = None
     """Why it does not answer."""
+    capability: tuple[int, int] | None = None
 
 
 def find_gpus() -> list[Gpu]:
@@ -48,7 +50,7 @@ def visible_gpus(gpus: Sequence[Gpu], cuda_visible_devices: str | None) -> list[
         elif entry.startswith("GPU-") and (named := [gpu for gpu in gpus if gpu.uuid.startswith(entry)]):
             visible.append(named[0])
         elif entry.startswith("MIG-") and gpus:
-            visible.append(Gpu(entry, f"{gpus[0].name} (MIG)"))
+            visible.append(Gpu(entry, f"{gpus[0].name} (MIG)", capability=gpus[0].capability))
         else:
             break
     return visible
@@ -57,6 +59,14 @@ def visible_gpus(gpus: Sequence[Gpu], cuda_visible_devices: str | None) -> list[
 def _identify(index: int) -> Gpu:
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        return Gpu(pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle))
+        return Gpu(pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), capability=_capability(handle))
     except pynvml.NVMLError as error:
         return Gpu("", f"GPU {index}", str(error))
+
+
+def _capability(handle: Any) -> tuple[int, int] | None:
+    try:
+        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+    except pynvml.NVMLError:
+        return None
+    return major, minor

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime
 
 from dualplane.inference.devices import Device
@@ -17,14 +18,22 @@ from dualplane.inference.errors import DeviceError, DeviceFull
 from dualplane.inference.files.cache import cache_dir, locked
 from dualplane.inference.files.description import Port
 from dualplane.inference.gpu import cuda
-from dualplane.inference.gpu.providers import Provider, batch_step, cuda_provider, tensorrt_profile, tensorrt_provider
-from dualplane.schemas.errors import one_line
+from dualplane.inference.gpu.providers import (
+    LARGEST_BATCH,
+    USUAL_BATCH,
+    Provider,
+    ShapeRange,
+    batch_step,
+    cuda_provider,
+    tensorrt_profile,
+    tensorrt_provider,
+)
+from dualplane.schemas.errors import Unavailable, one_line
 from dualplane.vision.errors import ModelError
 
 log = logging.getLogger(__name__)
 
 _LOCK_TIMEOUT_S = 3600
-_MOST_ENGINES = 4
 # What is left of a file after a crash or a full disk.
 _DAMAGED = re.compile(r"deserialize engine|create timing cache|Failed to Build Engine")
 
@@ -53,53 +62,58 @@ class CudaSessions:
 
 
 class TensorRtSessions:
-    """An engine for each image size that the loading thread runs.
+    """One engine for the expected shapes, built in the first run, which is part of loading.
 
-    A slot must not wait minutes for one to be built, so CUDA takes any other size.
+    A slot must not wait minutes for another, so CUDA takes any other size.
     """
 
     def __init__(self, open_session: Open, device: Device, model: bytes, inputs: Sequence[Port], *, fp16: bool) -> None:
+        self.expected: ShapeRange | None = None
+        """Without it, the engine is only for the image size of the first run."""
         self._open = open_session
         self._device = device
         self._sha256 = hashlib.sha256(model).hexdigest()
         self._inputs = inputs
         self._fp16 = fp16
-        self._loader = threading.current_thread()
         self._lock = threading.Lock()
-        self._by_size: dict[tuple[int, ...], Any] = {}
+        self._engine: tuple[Any, ShapeRange] | None = None
         self._others = CudaSessions(open_session, device)
         self._has_warned = False
 
     def session_for(self, feeds: Mapping[str, Any]) -> Any:
-        size = next(iter(feeds.values())).shape[1:]
-        if size in self._by_size:
-            return self._by_size[size]
         with self._lock:
-            may_build = not self._by_size or threading.current_thread() is self._loader
-            if size not in self._by_size and may_build and len(self._by_size) < _MOST_ENGINES:
-                self._by_size[size] = self._build(feeds)
-        if size in self._by_size:
-            return self._by_size[size]
+            engine, shapes = self._engine = self._engine or self._build(feeds)
+        if shapes.has_size(shape := next(iter(feeds.values())).shape):
+            return engine
         if not self._has_warned:
             self._has_warned = True
-            log.warning("%s has no engine for inputs of %s, so CUDA runs them", self._device.id, list(size))
+            log.warning("%s has no engine for inputs of %s, so CUDA runs them", self._device.id, list(shape[1:]))
         return self._others.session_for(feeds)
 
-    def _build(self, feeds: Mapping[str, Any]) -> Any:
-        if profile := tensorrt_profile(self._inputs, {name: feed.shape for name, feed in feeds.items()}):
+    def _build(self, feeds: Mapping[str, Any]) -> tuple[Any, ShapeRange]:
+        """A graph that is shared with CUDA has inner inputs that no profile names, and some take only one size."""
+        fixed = {port.name: port.shape[0] for port in self._inputs}
+        counts = 1, USUAL_BATCH, LARGEST_BATCH
+        wide = self.expected or ShapeRange(
+            *({name: (fixed[name] or count, *feed.shape[1:]) for name, feed in feeds.items()} for count in counts)
+        )
+        ways: list[tuple[ShapeRange, dict[str, str]]] = []
+        for shapes in (wide, wide.at_usual_size()):
+            for profile in (tensorrt_profile(self._inputs, shapes), {}):
+                if (shapes, profile) not in ways:
+                    ways.append((shapes, profile))
+        for shapes, profile in ways[:-1]:
             try:
-                return self._build_cached(feeds, profile)
-            except DeviceFull:
+                return self._build_cached(feeds, shapes, profile), shapes
+            except (DeviceError, DeviceFull, Unavailable):
                 raise
-            except ModelError as error:
-                # A graph that is shared with CUDA has inner inputs that no profile names; and some take no batches.
-                log.warning("TensorRT will build an engine for each larger batch that it meets, because %s", error)
-        return self._build_cached(feeds, {})
+            except Exception as error:  # noqa: BLE001 - ONNX Runtime's errors share no other base.
+                log.warning("TensorRT tries another way to build its engine, because %s", one_line(error))
+        return self._build_cached(feeds, *ways[-1]), ways[-1][0]
 
-    def _build_cached(self, feeds: Mapping[str, Any], profile: Mapping[str, str]) -> Any:
+    def _build_cached(self, feeds: Mapping[str, Any], shapes: ShapeRange, profile: Mapping[str, str]) -> Any:
         """Keeps the engine on disk, and the kernel timings that shorten the next build."""
-        sizes = {name: feed.shape[1:] for name, feed in feeds.items()}
-        key = {"model": self._sha256, "fp16": self._fp16, "sizes": sizes, "profile": profile}
+        key = {"model": self._sha256, "fp16": self._fp16, "shapes": shapes, "profile": profile}
         device = self._device
         # ONNX Runtime's own names for its files ignore even the weights. GPUs of one make share their timings.
         versions = f"{onnxruntime.__version__} {cuda.tensorrt_version()}"
@@ -109,7 +123,9 @@ class TensorRtSessions:
 
         def build() -> Any:
             session = self._open([tensorrt, cuda_provider(device.index)])
-            session.run(None, feeds)  # Without a profile, it is the first run that reads or builds the engine.
+            # Without a profile, a run builds the engine anew if its shapes lie outside those of all earlier runs.
+            for each in (shapes.usual,) if profile else (shapes.most, shapes.least):
+                session.run(None, {name: np.resize(feed, each[name]) for name, feed in feeds.items()})
             return session
 
         log.info("loading a TensorRT engine on %s; a new one takes minutes to build", device.id)

@@ -13,11 +13,22 @@ from dualplane.inference.errors import DeviceError, DeviceFull
 from dualplane.inference.files.description import Port, read_signature
 from dualplane.inference.gpu import cuda
 from dualplane.inference.gpu.faults import cuda_message, diagnose
-from dualplane.inference.gpu.providers import CPU_PROVIDER, Provider, cuda_provider, gpu_batch_sizes
+from dualplane.inference.gpu.providers import (
+    CPU_PROVIDER,
+    USUAL_BATCH,
+    Provider,
+    ShapeRange,
+    Shapes,
+    cuda_provider,
+    gpu_batch_sizes,
+    split_batch,
+)
 from dualplane.inference.gpu.sessions import CudaSessions, TensorRtSessions, to_float16
+from dualplane.inference.gpu.timing import timer_of
 from dualplane.inference.runtimes.openvino_session import OpenVinoSession, OpenVinoSettings
 from dualplane.inference.sessions.memory import MemoryReleasingSession
-from dualplane.media.images.codec import Pixels
+from dualplane.inference.sessions.rewriting import rewritten
+from dualplane.media.images.codec import Pixels, Size
 from dualplane.schemas.errors import DualplaneError, one_line
 from dualplane.vision.errors import ModelError
 from dualplane.vision.preprocessing import Floats
@@ -47,7 +58,20 @@ class Session:
     def limit_batches(self, most: int) -> None:
         fixed = self.signature.fixed_batch
         self.batch_sizes = [fixed] if fixed else self._backend.batch_sizes(most)
-        """A batch is filled up with copies to the next of these. Empty if any size will do."""
+        """A batch is split into these, and a part is filled up with copies if need be. Empty if any size will do."""
+
+    def expect(self, least: Size, usual: Size, most: Size) -> None:
+        """The range of the inputs' widths and heights. Call it after `limit_batches`, and before the first run."""
+
+        def shapes(size: Size, count: int) -> Shapes:
+            feeds = self.feeds(np.zeros((1, self.signature.channels, size[1], size[0]), np.uint8))
+            return {name: (count, *feed.shape[1:]) for name, feed in feeds.items()}
+
+        if counts := self.batch_sizes:
+            usual_count = max(counts[0], min(USUAL_BATCH, counts[-1]))
+            self._backend.expect(
+                ShapeRange(shapes(least, counts[0]), shapes(usual, usual_count), shapes(most, counts[-1]))
+            )
 
     def run(self, batch: Floats | Pixels) -> list[list[Floats]]:
         """From an NCHW batch to each image's row of the outputs."""
@@ -56,6 +80,17 @@ class Session:
 
     def run_whole(self, batch: Floats | Pixels) -> list[Floats]:
         """From an NCHW batch to the outputs, each with a row for each image. Safe to call from several threads."""
+        if not self.batch_sizes or len(runs := split_batch(len(batch), self.batch_sizes)) == 1:
+            return self._run_once(batch)
+        parts = [self._run_once(part) for part in np.split(batch, np.cumsum(runs[:-1]))]
+        try:
+            return [np.concatenate(tensors) for tensors in zip(*parts, strict=True)]
+        except ValueError:
+            raise ModelError(
+                "the model's output changes shape with the image; export it without post-processing"
+            ) from None
+
+    def _run_once(self, batch: Any) -> list[Floats]:
         feeds = self.feeds(batch)
         rows = len(feeds[self.signature.image.name])
         return [_with_rows(output, rows)[: len(batch)] for output in self._backend.run(feeds)]
@@ -116,13 +151,20 @@ class Backend:
         """The sizes that have to be warmed. The last is `most`; an empty list means that any size runs at once."""
         return gpu_batch_sizes(most) if self._gpu else []
 
+    def expect(self, shapes: ShapeRange) -> None:
+        if self._gpu and isinstance(sessions := self._gpu[1], TensorRtSessions):
+            sessions.expected = shapes
+
     def run(self, feeds: Mapping[str, Any]) -> list[Any]:
         """The image comes first. Safe to call from several threads."""
         try:
             if self._gpu:
                 binder, sessions = self._gpu
                 return binder.run(sessions.session_for(feeds), feeds)
-            return self._plain.run(feeds)
+            if self._device.kind == "cpu":
+                return self._plain.run(feeds)
+            with timer_of(self._device.id).running():
+                return self._plain.run(feeds)
         except DualplaneError:
             raise
         except Exception as error:  # noqa: BLE001 - ONNX Runtime's errors share no other base.
@@ -140,7 +182,8 @@ class Backend:
             binder = cuda.IoBinder(cuda.memory_of(device.index))
         except cuda.CudaFailure as error:
             raise _gpu_error(device, str(error)) or _not_started(device, str(error)) from None
-        graph = to_float16(model) if fp16 and device.kind == "cuda" else model
+        is_halved = fp16 and device.kind == "cuda"
+        graph = rewritten(functools.partial(to_float16, model), len(model)) if is_halved else model
         open_session = functools.partial(_open, path, graph, device, threads)
         first = open_session([cuda_provider(device.index)])
         if device.kind == "tensorrt":

@@ -3,9 +3,9 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from dualplane.inference.devices import Device, choose_device, choose_devices
+from dualplane.inference.devices import Device, choose_device, choose_devices, unused_gpu
 from dualplane.inference.errors import DeviceError
-from dualplane.inference.gpu import cuda, health
+from dualplane.inference.gpu import architectures, cuda, health
 from dualplane.inference.gpu.health import read_health
 from dualplane.inference.gpu.nvml import find_gpus
 from dualplane.schemas.control.heartbeat import DeviceHealth
@@ -21,6 +21,7 @@ def cards(monkeypatch):
         {
             "UUID": f"GPU-{name}",
             "Name": name,
+            "CudaComputeCapability": (7, 5),
             "MemoryInfo": SimpleNamespace(total=16_000, used=900),
             "TemperatureV": temperature_c,
             "PowerUsage": 70_500,
@@ -58,6 +59,22 @@ def test_a_gpu_tells_its_health_and_the_cpu_none(cards):
     first, _, cpu = choose_devices("auto")
     assert read_health(first) == HEALTHY
     assert read_health(cpu) == DeviceHealth()
+
+
+def test_auto_skips_and_reports_a_card_that_the_runtime_has_no_code_for(cards, monkeypatch):
+    monkeypatch.setattr(architectures, "installed_codes", lambda: {architectures.GpuCode((7, 5), (7, 9))})
+    cards[0] |= {"Name": "P40", "CudaComputeCapability": (6, 1)}
+    reason = "ONNX Runtime has no code for its compute capability 6.1, only for 7.5"
+    assert [device.id for device in choose_devices("auto")] == ["cuda:1", "cpu"]
+    assert unused_gpu().startswith(f"the P40 is not used, because {reason}; name the other devices")
+    assert choose_device("tensorrt:1").uuid == "GPU-L4"
+    for wanted in ("cuda", "cuda:0", "cpu,tensorrt:0"):
+        with pytest.raises(DeviceError, match=f":0, the P40, was asked for, but {reason}"):
+            choose_devices(wanted)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert [device.id for device in choose_devices("auto")] == ["cpu"]
+    cards[0]["CudaComputeCapability"] = UNSUPPORTED
+    assert (choose_device("auto").id, unused_gpu()) == ("cuda:0", None)
 
 
 def test_health_is_of_the_gpu_that_cuda_means(cards, monkeypatch):

@@ -1,6 +1,5 @@
 """The GPU path with the CPU provider in each GPU provider's place. `test_real_gpu.py` has the real ones."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,11 +15,15 @@ from dualplane.inference.gpu.providers import (
     CPU_PROVIDER,
     CUDA_PROVIDER,
     TENSORRT_PROVIDER,
+    ShapeRange,
     gpu_batch_sizes,
+    split_batch,
     tensorrt_profile,
 )
+from dualplane.inference.loading import inspect_model
 from dualplane.inference.model import Model
 from dualplane.inference.probe import DeviceProbe
+from dualplane.inference.sessions import rewriting
 from dualplane.inference.sessions.session import Backend
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.site.models import ModelOptions
@@ -37,6 +40,8 @@ class FakeGpu:
     def __init__(self, bindings):
         self.cuda = bindings
         self.opened = []
+        self.ran = []
+        """The first provider and the image's shape of each run."""
         self.left_out = None
         self.on_open = lambda providers: None
 
@@ -49,7 +54,24 @@ class FakeGpu:
             self.opened.append(providers)
             started = [name for name in providers if name != self.left_out]
             session.get_providers = lambda: started
+            self._record_runs(session, next(iter(providers)))
         return session
+
+    def _record_runs(self, session, provider):
+        run, io_binding = session.run, session.io_binding
+
+        def recording_run(names, feeds):
+            self.ran.append((provider, next(iter(feeds.values())).shape))
+            return run(names, feeds)
+
+        def recording_binding():
+            binding = io_binding()
+            bind = binding.bind_input
+            binding.bind_input = lambda *given: self.ran.append((provider, given[4])) or bind(*given)
+            return binding
+
+        session.io_binding = recording_binding
+        session.run = recording_run
 
     @property
     def engines(self):
@@ -89,25 +111,34 @@ def ones(count=1, side=8):
     return {"images": np.ones((count, 3, side, side), np.float32)}
 
 
-@pytest.mark.parametrize(("most", "sizes"), [(1, [1]), (4, [1, 4]), (10, [1, 4, 10]), (32, [1, 4, 16, 32])])
+@pytest.mark.parametrize(("most", "sizes"), [(1, [1]), (10, [1, 2, 4, 8, 10]), (32, [1, 2, 4, 8, 16, 32])])
 def test_a_gpu_warms_a_few_batch_sizes(most, sizes):
     assert gpu_batch_sizes(most) == sizes
 
 
-def test_a_profile_spans_the_batch_sizes_of_every_open_input():
+def test_no_run_is_more_than_a_quarter_padding():
+    sizes = gpu_batch_sizes(32)
+    for count in range(1, 33):
+        runs = split_batch(count, sizes)
+        assert (sum(runs), len(runs) <= 3) == (count, True)
+        assert all(run >= 0.75 * min(size for size in sizes if size >= run) for run in runs)
+    assert (split_batch(5, sizes), split_batch(2, [6]), split_batch(8, [6])) == ([4, 1], [2], [6, 2])
+
+
+def test_a_profile_spans_the_shapes_of_every_open_input():
     inputs = [
         Port("images", "uint8", (None, None, None, 3)),
         Port("sizes", "int64", (None, 2)),
         Port("k", "int64", (1,)),
     ]
-    assert tensorrt_profile(inputs, {"images": (3, 360, 640, 3), "sizes": (3, 2), "k": (1,)}) == {
-        "trt_profile_min_shapes": "images:1x360x640x3,sizes:1x2",
-        "trt_profile_opt_shapes": "images:16x360x640x3,sizes:16x2",
-        "trt_profile_max_shapes": "images:32x360x640x3,sizes:32x2",
+    shapes = ShapeRange(*({"images": (n, 9, 8 + n, 3), "sizes": (n, 2), "k": (1,)} for n in (1, 2, 3)))
+    assert tensorrt_profile(inputs, shapes) == {
+        "trt_profile_min_shapes": "images:1x9x9x3,sizes:1x2",
+        "trt_profile_opt_shapes": "images:2x9x10x3,sizes:2x2",
+        "trt_profile_max_shapes": "images:3x9x11x3,sizes:3x2",
     }
-    assert set(tensorrt_profile([Port("x", "uint8", (2, None))], {"x": (2, 9)}).values()) == {"x:2x9"}
-    assert tensorrt_profile([Port("x", "uint8", (2, 9))], {"x": (2, 9)}) == {}
-    assert tensorrt_profile([Port("input:0", "uint8", (None, 9))], {"input:0": (2, 9)}) == {}
+    assert tensorrt_profile(inputs[2:], shapes) == {}
+    assert tensorrt_profile([Port("input:0", "uint8", (None, 9))], shapes) == {}
 
 
 @pytest.mark.parametrize("device", [CUDA, TENSORRT], ids=["cuda", "tensorrt"])
@@ -147,23 +178,77 @@ def test_fp16_is_not_blamed_for_a_file_that_is_no_model(gpu, path):
         Backend(path, CUDA, 1, fp16=True)
 
 
-def test_tensorrt_has_one_engine_for_all_batch_sizes_with_cuda_behind_it(gpu, path):
-    backend = Backend(path, TENSORRT, 1, fp16=True)
-    for count in backend.batch_sizes(32):
-        backend.run(ones(count))
+def test_a_large_model_is_folded_and_halved_in_other_processes(gpu, tmp_path, monkeypatch):
+    path, image = write_classifier(tmp_path / "colours.onnx"), [jpeg((250, 60, 30))]
+    wanted = Model(path, ModelOptions(fp16=True), CUDA).predict(image).items
+    monkeypatch.setattr(rewriting, "LARGE_BYTES", 0)
+    monkeypatch.setattr("onnx.load_model_from_string", None)
+    assert Model(path, ModelOptions(fp16=True), CUDA).predict(image).items == wanted
+    assert gpu.ran[-1][1] == (1, 32, 32, 3)
+
+
+def test_a_gpus_rounding_does_not_cost_a_model_its_batches(gpu, tmp_path, monkeypatch):
+    run = cuda.IoBinder.run
+    rounded = lambda *given: [each + 0.02 * (len(each) > 1) for each in run(*given)]  # noqa: E731
+    monkeypatch.setattr(cuda.IoBinder, "run", rounded)
+    path = write_classifier(tmp_path / "colours.onnx")
+    assert Model(path, ModelOptions(), CUDA).max_batch == inspect_model(path, ModelOptions(), CUDA, 1).max_batch == 32
+
+
+def test_a_model_that_spoils_batches_is_still_found_out_and_its_engine_takes_one_image(gpu, path):
+    nodes = [node("ReduceMean", ["images", "sides"], ["mean"], keepdims=0), node("CumSum", ["mean", "axis"], ["out"])]
+    write_graph(path, nodes, ["n", 3, 16, 16], {"out": ["n", 3]}, {"sides": [2, 3], "axis": 0})
+    assert Model(path, ModelOptions(decoder="embedding"), TENSORRT).max_batch == 1
+    assert gpu.engines[0]["trt_profile_max_shapes"].endswith(":1x16x16x3")
+
+
+def test_a_model_that_only_the_gpu_can_run_is_examined_there(gpu, tmp_path):
+    gpu.fail("Could not find an implementation", lambda providers: CPU_PROVIDER in providers)
+    assert Model(write_classifier(tmp_path / "colours.onnx"), ModelOptions(), CUDA).max_batch == 32
+
+
+def following_the_frame(gpu, path):
+    """Returns a model whose input has the frame's shape, and a function that says what runs a frame of some size."""
+    nodes = [node("ReduceMean", ["images", "sides"], ["out"], keepdims=0)]
+    write_graph(path, nodes, ["n", 3, "h", "w"], {"out": ["n", 3]}, {"sides": [2, 3]})
+    model = Model(path, ModelOptions(decoder="embedding", fit="short_side", size=90, fp16=True), TENSORRT)
+    model.warm_up()
+
+    def provider_for(size):
+        model.predict([jpeg(size=size)])
+        return gpu.ran[-1][0]
+
+    return provider_for
+
+
+def test_one_engine_takes_the_sizes_of_all_usual_cameras_and_cuda_the_rest(gpu, path, caplog):
+    provider_for = following_the_frame(gpu, path)
+    assert {shape[1:] for _, shape in gpu.ran} == {(90, 160, 3)}
+    cameras = [(1920, 1080), (568, 320), (640, 480), (704, 576), (500, 500), (360, 640)]
+    assert set(map(provider_for, cameras)) == {TENSORRT_PROVIDER}
+    assert (provider_for((900, 200)), "so CUDA runs them" in caplog.text) == (CUDA_PROVIDER, True)
     [engine] = gpu.engines
-    assert list(gpu.opened[-1]) == [TENSORRT_PROVIDER, CUDA_PROVIDER]
-    assert (engine["trt_fp16_enable"], engine["trt_profile_max_shapes"]) == ("True", "images:32x3x8x8")
+    assert engine["trt_fp16_enable"] == "True"
+    bounds = [engine[f"trt_profile_{bound}_shapes"].partition(":")[2] for bound in ("min", "opt", "max")]
+    assert bounds == ["1x90x90x3", "16x90x160x3", "32x180x180x3"]
+    assert [TENSORRT_PROVIDER, CUDA_PROVIDER] in map(list, gpu.opened)
 
 
-def test_a_slot_never_waits_for_an_engine(gpu, path, caplog):
-    backend = Backend(path, TENSORRT, 1)
-    backend.run(ones(side=8))
-    backend.run(ones(side=9))
-    with ThreadPoolExecutor(1) as slot:
-        assert slot.submit(backend.run, ones(side=10)).result()[0].shape == (1, 3, 10, 10)
-    assert len(gpu.engines) == 2
-    assert "so CUDA runs them" in caplog.text
+def test_a_graph_that_takes_no_profile_meets_its_least_and_most_shapes_while_loading(gpu, path):
+    words = "User needs to provide all the dynamic shape inputs with associated profiles"
+    gpu.fail(words, lambda providers: "trt_profile_min_shapes" in providers.get(TENSORRT_PROVIDER, {}))
+    assert following_the_frame(gpu, path)((640, 480)) == TENSORRT_PROVIDER
+    assert [shape for _, shape in gpu.ran[:2]] == [(32, 180, 180, 3), (1, 90, 90, 3)]
+    assert len(gpu.engines) == 1
+
+
+def test_a_graph_that_takes_no_range_of_sizes_gets_an_engine_for_the_usual_one(gpu, path):
+    def is_wide(providers):
+        return "x90x160x" not in providers.get(TENSORRT_PROVIDER, {}).get("trt_profile_max_shapes", "")
+
+    gpu.fail("Could not find any implementation", lambda providers: len(providers) == 2 and is_wide(providers))
+    provider_for = following_the_frame(gpu, path)
+    assert (provider_for((1280, 720)), provider_for((640, 480))) == (TENSORRT_PROVIDER, CUDA_PROVIDER)
 
 
 def test_an_engine_is_found_again_only_by_what_it_was_built_for(gpu, path, tmp_path, monkeypatch):
@@ -188,13 +273,6 @@ def test_a_damaged_engine_is_built_again(gpu, path):
     gpu.fail("TensorRT EP could not deserialize engine from cache", lambda ps: len(ps) == 2 and engine.exists())
     Backend(path, TENSORRT, 1).run(ones())
     assert gpu.engines[1] == gpu.engines[0]
-
-
-def test_a_graph_that_takes_no_profile_is_built_without_one(gpu, path):
-    words = "User needs to provide all the dynamic shape inputs with associated profiles"
-    gpu.fail(words, lambda providers: "trt_profile_min_shapes" in providers.get(TENSORRT_PROVIDER, {}))
-    assert Backend(path, TENSORRT, 1).run(ones())[0].shape == (1, 3, 8, 8)
-    assert len(gpu.engines) == 1
 
 
 def test_a_cache_that_cannot_be_written_is_named(gpu, path, monkeypatch):

@@ -4,6 +4,7 @@ import pytest
 
 from dualplane.inference.devices import Device
 from dualplane.inference.errors import DeviceError
+from dualplane.inference.gpu.providers import gpu_batch_sizes
 from dualplane.inference.model import Model
 from dualplane.inference.sessions import session
 from dualplane.inference.sessions.session import Backend
@@ -31,7 +32,7 @@ def backend(monkeypatch):
             self.precisions.append(fp16)
 
         def batch_sizes(self, most):
-            return [size for size in (1, 4, 16) if size < most] + [most]
+            return gpu_batch_sizes(most)
 
         def run(self, feeds):
             self.ran.append(size := len(next(iter(feeds.values()))))
@@ -43,8 +44,8 @@ def backend(monkeypatch):
     return Stepped
 
 
-@pytest.mark.parametrize(("count", "sizes"), [(1, [1]), (2, [4]), (4, [4]), (5, [16]), (17, [32]), (37, [32, 16])])
-def test_a_batch_is_filled_up_to_the_next_size(path, backend, count, sizes):
+@pytest.mark.parametrize(("count", "sizes"), [(1, [1]), (3, [4]), (5, [4, 1]), (11, [8, 4]), (37, [32, 4, 1])])
+def test_a_batch_is_split_and_filled_up_to_the_sizes(path, backend, count, sizes):
     model = Model(path, ModelOptions(), CPU)
     alone = [model.predict([image]).items[0] for image in IMAGES[:count]]
     backend.ran.clear()
@@ -52,7 +53,7 @@ def test_a_batch_is_filled_up_to_the_next_size(path, backend, count, sizes):
     assert backend.ran == sizes
 
 
-@pytest.mark.parametrize(("batch", "sizes"), [("batch", {1, 4, 16, 32}), (6, {6})])
+@pytest.mark.parametrize(("batch", "sizes"), [("batch", {1, 2, 4, 8, 16, 32}), (6, {6})])
 def test_loading_runs_no_other_size_and_warming_runs_them_all(path, backend, batch, sizes):
     model = Model(write_classifier(path, batch=batch), ModelOptions(), CPU)
     assert set(backend.ran) <= sizes
@@ -76,7 +77,7 @@ def test_the_precision_reaches_the_backend(path, backend, fp16):
     assert set(backend.precisions) == {fp16}
 
 
-@pytest.mark.parametrize("size", [1, 4, 16], ids=["trial", "batch check", "predict"])
+@pytest.mark.parametrize("size", [1, 4, 8], ids=["trial", "batch check", "predict"])
 def test_a_devices_error_passes_unchanged(path, backend, size):
     error = backend.errors[size] = DeviceError("the GPU fell off the bus")
     with pytest.raises(DeviceError) as caught:
