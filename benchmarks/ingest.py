@@ -25,6 +25,7 @@ from dualplane.inference.devices import choose_device
 from dualplane.inference.model import Model
 from dualplane.media.files.reader import read_frames
 from dualplane.media.frames.encoder import FrameEncoder
+from dualplane.media.frames.sizing import FrameSizing
 from dualplane.media.images.codec import decode_image, resize
 from dualplane.schemas.site.cameras import MotionOptions
 from dualplane.schemas.site.models import ModelOptions, ModelSpec
@@ -86,7 +87,9 @@ def kind_of(event: Event) -> tuple[str | None, ...]:
 def gate_clip(clip: Path, model: Model, motion: MotionOptions) -> dict[str, float]:
     spec = StreamSpec(model="detector", **WATCHES[clip.stem])
     every, gated = [], []
-    source_frames = zip(read_frames(clip, FPS), read_frames(clip, FPS, FrameEncoder(None, motion)), strict=True)
+    source_frames = zip(
+        read_frames(clip, FPS), read_frames(clip, FPS, FrameEncoder(FrameSizing(), motion)), strict=True
+    )
     for seq, (encoded, filtered) in enumerate(source_frames):
         (prediction,) = model.predict([encoded.image], min_score=WEAK_SCORE).items
         frame = {"stream": "default/clip", "run": "1", "seq": seq, "captured_at": encoded.offset_s}

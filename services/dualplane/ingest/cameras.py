@@ -41,6 +41,11 @@ class CameraPublisher(SourcePublisher):
             self._camera.configure(assignment.spec, assignment.spec.declared_fps)
         return is_applied
 
+    def _resize(self) -> None:
+        super()._resize()
+        if self._camera:
+            self._camera.resize(self._sizing)
+
     def report(self) -> StreamReport:
         if (camera := self._camera) is None:
             return super().report()
@@ -48,6 +53,7 @@ class CameraPublisher(SourcePublisher):
         spool = self._spools.report(self.stream) if self.assignment.spec.delivery == "lossless" else None
         reason = self._reason or camera.reason
         fields = {"camera": camera.state, "reason": reason, "decode_cores": cores, "spool": spool}
+        fields["decoded_on"] = camera.decoded_on
         return super().report().model_copy(update=fields)
 
     async def _publish(self, producer: Producer) -> None:
@@ -59,6 +65,7 @@ class CameraPublisher(SourcePublisher):
             self._state, self._reason = "running", None
             spec = self.assignment.spec
             camera = Camera(self._launcher, spec, spec.declared_fps, send_queue.buffer, self._changed)
+            camera.resize(self._sizing)
             self._camera, self._meter = camera, CoreMeter()
             saving = send_queue.keep_saving(lambda: self._spools.room_bytes(self.stream))
             try:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import httpx
 
 from dualplane.ingest.publisher import SourcePublisher
-from dualplane.media.frames.encoded import encode_within_limit
+from dualplane.media.frames.sizing import FrameSizing
 from dualplane.policy.streams.bookmarks import run_id
 from dualplane.runtime.delivery.producer import Producer
 from dualplane.schemas.control.jobs import VideoFrameMeta, VideoStart
@@ -40,6 +40,8 @@ class JobFrame(NamedTuple):
     meta: VideoFrameMeta
     captured_at: float
     """By the video's own clock, or the tracker would take a crash for time in which the objects moved on."""
+    size: tuple[int, int] | None = None
+    """The video's own."""
 
 
 @dataclass(repr=False)
@@ -52,25 +54,26 @@ class JobPublisher(SourcePublisher):
     async def _publish(self, producer: Producer) -> None:
         await producer.take_lease()
         self._state, self._reason = "running", None
-        reader, frames = ThreadPoolExecutor(1, thread_name_prefix="job"), read_job_video(self._server, self._job)
+        reader = ThreadPoolExecutor(1, thread_name_prefix="job")
+        frames = read_job_video(self._server, self._job, self._sizing)
         try:
             while frame := await asyncio.get_running_loop().run_in_executor(reader, next, frames, None):
-                image, meta, captured_at = frame
+                image, meta, captured_at, size = frame
                 if not producer.run:
                     # A frame sent again is a repeat. A new source asks for lost results again, so it is a new run.
                     run = run_id(self.stream, self.assignment.spec.source)
                     producer.resume(SendPosition(run=run, next_seq=meta.frame))
                     producer.begin_leg()
-                origin = Origin(status="still", last=True) if meta.is_end else None
+                origin = Origin(status="still", last=True) if meta.is_end else Origin(size=size)
                 await self._send(producer, image, origin, meta.model_dump(exclude_defaults=True), captured_at)
         finally:
             reader.submit(frames.close)  # In the same thread, after any read that is still under way.
             reader.shutdown(wait=False)
 
 
-def read_job_video(server: FileServer, job: str) -> Generator[JobFrame, None, None]:
+def read_job_video(server: FileServer, job: str, sizing: FrameSizing) -> Generator[JobFrame, None, None]:
     """The frames that have no result yet, and then the end. Blocks. Raises `Unavailable` rather than end early."""
-    from dualplane.media.files.video import count_video, read_video
+    from dualplane.media.files.video import count_video, read_pictures
 
     if not (server.url and server.token):
         raise Unavailable(
@@ -88,11 +91,12 @@ def read_job_video(server: FileServer, job: str) -> Generator[JobFrame, None, No
         try:
             expected = count_video(video, start.fps)
             video.seek(0)
-            with closing(read_video(video, start.fps, start.skip)) as frames:
-                for pixels, offset_s in frames:
+            with closing(read_pictures(video, start.fps, start.skip)) as frames:
+                for picture, offset_s in frames:
                     video.check()
                     meta = VideoFrameMeta(frame=frame, offset_s=round(offset_s, 3), expected=expected)
-                    yield JobFrame(encode_within_limit(pixels), meta, start.starts_at + offset_s)
+                    image = picture.jpeg(sizing.of(picture.size))
+                    yield JobFrame(image, meta, start.starts_at + offset_s, picture.size)
                     frame += 1
         except InvalidInput as error:
             failure = str(error)

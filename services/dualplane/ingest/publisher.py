@@ -6,6 +6,7 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
+from dualplane.media.frames.sizing import sizing_for
 from dualplane.runtime.data.brokers import DataPlanes
 from dualplane.runtime.delivery.producer import DirectRunManager, Producer
 from dualplane.runtime.service.timing import backoff
@@ -34,6 +35,8 @@ class SourcePublisher:
         self._state: StreamState = "starting"
         self._reason: str | None = None
         self._sending = 0
+        self._preview_px = 0
+        self._sizing = sizing_for(self.assignment)
 
     @property
     def skipped(self) -> int:
@@ -46,7 +49,17 @@ class SourcePublisher:
         if (new.source, new.delivery) != (old.source, old.delivery):
             return False
         self.assignment = assignment
+        self._resize()
         return True
+
+    def set_preview(self, side_px: int) -> None:
+        """Someone watches previews of this size, or with 0 nobody does."""
+        if side_px != self._preview_px:
+            self._preview_px = side_px
+            self._resize()
+
+    def _resize(self) -> None:
+        self._sizing = sizing_for(self.assignment, self._preview_px)
 
     def report(self) -> StreamReport:
         epoch = self.assignment.epoch

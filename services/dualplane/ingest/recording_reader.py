@@ -14,6 +14,7 @@ from dualplane.media.files.reader import SourceFrame, fingerprint, natural_order
 from dualplane.media.frames.encoded import EncodedFrame
 from dualplane.media.frames.encoder import FrameEncoder
 from dualplane.media.frames.sampling import IMAGES_FPS, TimestampSampler
+from dualplane.media.frames.sizing import FrameSizing
 from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.records.bookmarks import GateState, PicturePosition, Playhead, Sampling
 from dualplane.schemas.site.cameras import SourceOptions
@@ -43,14 +44,15 @@ class RecordingReader:
         self._frames: Generator[SourceFrame, None, None] | None = None
         self._next: SourceFrame | None = None
         self._place, self._gate, self._fault = playhead.place, playhead.gate, playhead.fault
-        self._encoder = FrameEncoder(None, None)
+        self._encoder = FrameEncoder(FrameSizing(), None)
 
-    def read(self, options: SourceOptions, sampling: Sampling) -> SampledFrame:
+    def read(self, options: SourceOptions, sampling: Sampling, sizing: FrameSizing) -> SampledFrame:
         if self._encoder.motion != options.motion_options:
-            self._encoder = FrameEncoder(None, options.motion_options)
-        self._encoder.max_side = options.max_side
+            self._encoder = FrameEncoder(sizing, options.motion_options)
+        self._encoder.sizing = sizing
         if frame := self._next or self._seek():
-            encoded = self._encode(frame, self._encoder if options.max_side or options.motion else None)
+            as_it_is = frame.file and not (options.max_side or options.motion)  # The worker shrinks it for less.
+            encoded = self._encode(frame, None if as_it_is else self._encoder)
             origin = Origin(size=encoded.size, status=STILL if encoded.still else None) if encoded.size else None
         elif self._place.offset_s or self._place.file:
             self._fault = self._fault or _GONE
@@ -61,7 +63,7 @@ class RecordingReader:
         if finished := self._next is None and not sampling.loop:
             origin = (origin or Origin()).model_copy(update={"last": True})
             # The worker forgets the scene, so if it is told to loop after all, it must begin with a picture.
-            self._gate, self._encoder = None, FrameEncoder(None, self._encoder.motion)
+            self._gate, self._encoder = None, FrameEncoder(sizing, self._encoder.motion)
         return SampledFrame(
             encoded, origin, Playhead(place=self._place, gate=self._gate, finished=finished, fault=self._fault)
         )

@@ -158,7 +158,8 @@ class RecordingPublisher(SourcePublisher):
             while not bookmarks.is_finished(bookmark, self.assignment.spec):
                 self._bookmark = bookmark = await self._with_new_sampling(bookmark, writer)
                 await writer.wait_until_may_send(bookmark)
-                sample = await recording.call(functools.partial(reader.read, self.assignment.spec, bookmark.sampling))
+                read = functools.partial(reader.read, self.assignment.spec, bookmark.sampling, self._sizing)
+                sample = await recording.call(read)
                 if not producer.sent:  # Only now, so that a source that cannot be read opens no run.
                     await self._announce(producer.run)
                 elif producer.sent == bookmark.horizon:

@@ -1,6 +1,7 @@
 """The ingest service's actor: runs a publisher for each source that is assigned to it."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Iterator
 
 from prometheus_client import Metric
@@ -14,18 +15,21 @@ from dualplane.ingest.recordings import RecordingPublisher
 from dualplane.ingest.spooling import SpoolManager, SpoolSettings
 from dualplane.media.cameras.camera import ReaderLauncher
 from dualplane.policy.cluster.reconciliation import HeldAssignments
+from dualplane.policy.streams.previews import Watches
 from dualplane.runtime.control.keys import Keys
-from dualplane.runtime.control.plane import ControlPlane, inbox
+from dualplane.runtime.control.plane import PREVIEW_WATCHES, ControlPlane, inbox
 from dualplane.runtime.control.sealing import CannotOpen, unseal
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.brokers import DataPlanes, examine_lanes, lanes_of, ping_any
 from dualplane.runtime.service.base import Service
 from dualplane.runtime.service.metrics import counter, gauge, stream_labels
+from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.control.checkup import Findings
 from dualplane.schemas.control.heartbeat import Heartbeat
 from dualplane.schemas.control.messages import AssignmentUpdate, StreamAssignment
 from dualplane.schemas.names import job_of
 from dualplane.schemas.site.cameras import is_camera
+from dualplane.schemas.wire.previews import WATCH_LEASE_S, WatchPreviews
 
 _WIND_DOWN_S = 15.0
 
@@ -57,6 +61,8 @@ class Ingest(Service[AssignmentUpdate]):
         self._publishers: dict[str, tuple[SourcePublisher, asyncio.Task[None]]] = {}
         self._stopping: dict[asyncio.Task[None], str] = {}
         """Publishers that are saving where they were, each with its stream."""
+        self._watches = Watches()
+        self._watch_renewed = asyncio.Event()
         self._launcher = ReaderLauncher()
         self._cores = usable_cores()
 
@@ -68,6 +74,8 @@ class Ingest(Service[AssignmentUpdate]):
 
     async def start(self) -> None:
         await self.listen(inbox(self.role, self.name), self.tell, AssignmentUpdate)
+        await self.listen(PREVIEW_WATCHES, self._renew_watch, WatchPreviews)
+        self.spawn(self._follow_watches())
         if self._spools:
             self.spawn(self._spools.keep_adopting())
         await super().start()
@@ -78,6 +86,21 @@ class Ingest(Service[AssignmentUpdate]):
         for stream in self._assignments.apply(message):
             self._reconcile(stream)
         self.heartbeat_now()
+
+    def _renew_watch(self, watch: WatchPreviews) -> None:
+        self._watches.renew(watch, now_s())
+        self._watch_renewed.set()
+
+    async def _follow_watches(self) -> None:
+        """Previews are made from the frames, which have to be large enough while someone watches."""
+        while True:
+            self._watch_renewed.clear()
+            requests = self._watches.requests(now_s())
+            for stream, (publisher, _) in self._publishers.items():
+                publisher.set_preview(requests[stream].format.side_px if stream in requests else 0)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(WATCH_LEASE_S if requests else None):
+                    await self._watch_renewed.wait()
 
     def _reconcile(self, stream: str) -> None:
         """Gives the stream's present assignment to its publisher, or to a new one."""

@@ -12,7 +12,7 @@ from dualplane.ingest.spool import Spool, adopt_spools
 from dualplane.media.cameras.buffer import BufferedFrame, CameraBuffer
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.brokers import DataPlanes
-from dualplane.runtime.delivery.producer import DirectRunManager, Producer
+from dualplane.runtime.delivery.producer import DirectRunManager, OutgoingFrame, Producer
 from dualplane.runtime.service.base import Spawn
 from dualplane.runtime.service.timing import backoff, wait_until, wall_s
 from dualplane.schemas.control.heartbeat import SpoolReport
@@ -40,11 +40,14 @@ class SendQueue:
     def __init__(self, spool: Spool) -> None:
         self.spool = spool
         self.lossless = spool.state.delivery == "lossless"
-        self.buffer = CameraBuffer(live=not self.lossless)
+        self.buffer = CameraBuffer(live=not self.lossless, on_put=self._start_timer)
         self.buffer.sampled = max(spool.state.sampled, spool.state.sent, spool.newest + 1)
         self.buffer.sampled_at = spool.state.sampled_at
         self.sent = spool.state.sent
-        self._sending: BufferedFrame | None = None
+        self._sending: list[BufferedFrame] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._is_behind = asyncio.Event()
+        """Set by the timer, which a broker that keeps up never lets run out."""
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="spool")
 
     @property
@@ -52,18 +55,23 @@ class SendQueue:
         return self.buffer.sampled - self.sent
 
     async def send_next(self, producer: Producer) -> None:
-        """Needs a frame that is `unsent`. If it raises or is cancelled, the next call goes on with the same frame."""
-        frame = self._sending = self._sending or await self._take()
-        sent = frame.seq + 1 if frame else self.buffer.sampled
-        if frame is None:
+        """Needs a frame that is `unsent`. If it raises or is cancelled, the next call goes on with the same frames."""
+        frames = self._sending = self._sending or await self._take()
+        sent = frames[-1].seq + 1 if frames else self.buffer.sampled
+        if not frames:
             producer.skip_to(sent)
             await producer.report_skipped(self.buffer.sampled_at)
-        elif frame.seq < producer.sent:
-            await producer.flush()
+        elif unnumbered := [each for each in frames if each.seq >= producer.sent]:
+            await producer.send_many(
+                OutgoingFrame(each.image, None, each.captured_at, each.origin, each.seq) for each in unnumbered
+            )
         else:
-            producer.skip_to(frame.seq)
-            await producer.send(frame.image, None, frame.captured_at, frame.origin)
-        self.sent, self._sending = sent, None
+            await producer.flush()
+        self.sent, self._sending = sent, []
+        if self._timer and not self.unsent:
+            self._timer.cancel()
+            self._timer = None
+            self._is_behind.clear()
         if self.spool.has_unsent:
             await self._on_disk(self.spool.release, self.sent)
 
@@ -71,6 +79,9 @@ class SendQueue:
         if self.lossless:  # At once, so that a disk that will not do is known before it is needed.
             await self.save(room_bytes())
         while True:
+            if not (self._is_behind.is_set() or self.spool.has_unsent or self.spool.error):
+                await self._is_behind.wait()
+                await self.save(room_bytes())
             sampled = self.buffer.sampled
             await asyncio.sleep(_SAVE_PERIOD_S)
             if self.sent < sampled or self.spool.has_unsent or self.spool.error:
@@ -88,9 +99,12 @@ class SendQueue:
         self._thread.shutdown(wait=False)
         await asyncio.shield(closed)
 
+    def _start_timer(self) -> None:
+        self._timer = self._timer or asyncio.get_running_loop().call_later(_SAVE_PERIOD_S, self._is_behind.set)
+
     def _saving(self, room_bytes: int) -> Callable[[], None]:
         sent, sampled, sampled_at = self.sent, self.buffer.sampled, self.buffer.sampled_at
-        waiting = [each for each in (self._sending, *self.buffer.waiting) if each and self.lossless]
+        waiting = [*self._sending, *self.buffer.waiting] if self.lossless else []
 
         def save() -> None:
             self.spool.release(sent)
@@ -98,15 +112,17 @@ class SendQueue:
 
         return save
 
-    async def _take(self) -> BufferedFrame | None:
-        """None if all that are unsent were skipped."""
+    async def _take(self) -> list[BufferedFrame]:
+        """One image, or a run of frames that have none. Empty if all that are unsent were skipped."""
         looked_at = -1
         while self.sent <= self.spool.newest > looked_at:  # More may be saved while it reads.
             looked_at = self.spool.newest
             if frame := await self._on_disk(self.spool.first, self.sent):
-                return frame
+                return [frame]
         self.buffer.forget(before=self.sent)
-        return self.buffer.take()
+        if without_images := self.buffer.take_without_images():
+            return without_images
+        return [frame] if (frame := self.buffer.take()) else []
 
     def _on_disk(self, work: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)

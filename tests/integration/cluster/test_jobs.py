@@ -10,8 +10,8 @@ from dualplane.client import Forbidden, InvalidInput, NotFound, Refused, Unavail
 from dualplane.gateway.controllers import video_jobs
 from dualplane.gateway.jobs import files
 from dualplane.gateway.jobs.files import JobFiles
-from dualplane.ingest import jobs as job_video
 from dualplane.media.files import video
+from dualplane.media.frames.pictures import YuvPicture
 from dualplane.runtime.control.store import Store
 from dualplane.schemas.records.cluster import StreamRecord, SubscriptionRecord
 from tests.support.samples.models import write_colour_video
@@ -68,7 +68,7 @@ async def test_a_video_whose_last_results_are_lost_goes_on_from_there(cluster, t
 
 
 async def test_a_video_fails_if_none_of_its_frames_can_be_used(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(job_video, "encode_within_limit", lambda pixels: b"no image")
+    monkeypatch.setattr(YuvPicture, "jpeg", lambda *_: b"no image")
     write_colour_video(tmp_path / "clip.mp4", 3)
     job = await cluster.jobs.submit_video(tmp_path / "clip.mp4", model="colours")
     job = await cluster.jobs.wait(job.id, timeout_s=PATIENCE_S)

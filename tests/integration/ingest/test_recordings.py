@@ -9,6 +9,7 @@ import pytest
 
 from dualplane.ingest.recording_reader import RecordingReader
 from dualplane.media.files.reader import source_frames
+from dualplane.media.frames.sizing import FrameSizing
 from dualplane.media.images.codec import encode_jpeg
 from dualplane.policy.streams.bookmarks import may_send, take_over, while_playing
 from dualplane.schemas.records.bookmarks import BookmarkRecord, Playhead, Sampling
@@ -53,7 +54,7 @@ def test_reading_from_any_playhead_gives_what_reading_on_would(tmp_path, kind):
 
     def read(playhead, count):
         with contextlib.closing(RecordingReader(lambda: source_frames(path), playhead)) as reader:
-            return [reader.read(options, sampling) for _ in range(count)]
+            return [reader.read(options, sampling, FrameSizing(side_px=48)) for _ in range(count)]
 
     whole = read(Playhead(), 30)
     assert {sample.encoded.still for sample in whole} == {True, False}
@@ -69,10 +70,10 @@ def test_the_motion_gate_is_kept_from_lap_to_lap_and_through_a_resume(tmp_path, 
 
     def read(playhead, count):
         with contextlib.closing(RecordingReader(lambda: source_frames(tmp_path), playhead)) as reader:
-            return [reader.read(options, sampling) for _ in range(count)]
+            return [reader.read(options, sampling, FrameSizing()) for _ in range(count)]
 
     whole = read(Playhead(), 24)
-    assert [seq for seq, sample in enumerate(whole) if not sample.encoded.still] == [0, 1, 2, 3, 4, 12, 20]
+    assert [seq for seq, sample in enumerate(whole) if not sample.encoded.still] == [0, 1, 2, 3, 11, 19]
     for done, sample in enumerate(whole[:-1], 1):
         assert read(sample.after, 24 - done) == whole[done:]
 

@@ -37,7 +37,7 @@ class Lens:
             self._reports.put_nowait(picture)
         await eventually(self._reports.empty)
 
-    async def connect_once(self, launcher, config):
+    async def connect_once(self, launcher, config, on_connect):
         self.configs.append(config)
         yield ReaderHeartbeat(cpu_s=0)
         while True:
@@ -187,15 +187,15 @@ async def test_only_a_spool_that_nobody_holds_is_adopted_and_its_damaged_frames_
     (send_queue,) = map(SendQueue, adopt_spools(tmp_path))
     sent = []
 
-    async def send(image, meta, captured_at, origin):
-        sent.append(origin.status)
+    async def send_many(frames):
+        sent.extend(each for frame in frames for each in (frame.least_seq, frame.origin.status))
 
     async def report_skipped(captured_at):
         sent.append(SKIPPED)
 
     while send_queue.unsent:
         await send_queue.send_next(
-            SimpleNamespace(sent=0, skip_to=sent.append, send=send, report_skipped=report_skipped)
+            SimpleNamespace(sent=0, skip_to=sent.append, send_many=send_many, report_skipped=report_skipped)
         )
     await send_queue.close(0)
     assert sent == [0, None, 2, None, 4, SKIPPED]

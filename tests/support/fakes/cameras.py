@@ -52,6 +52,13 @@ def encode_clip(pictures, *, codec="libx264", fps=10, gop=5, b_frames=0):
     return [(bytes(packet), packet.pts, packet.is_keyframe) for packet in packets + encoder.encode()]
 
 
+def packets_of(clip):
+    packets = [av.Packet(data) for data, *_ in clip]
+    for packet, (_, place, is_key) in zip(packets, clip, strict=True):
+        packet.pts, packet.is_keyframe = place, is_key
+    return packets
+
+
 def find_mediamtx():
     if found := shutil.which(os.environ.get("DUALPLANE_MEDIAMTX", "mediamtx")):
         return str(Path(found).absolute())

@@ -36,6 +36,15 @@ class TenantRecord(DesiredRecord):
     spec: TenantSpec = TenantSpec()
 
 
+class ModelInput(Value):
+    """How many pixels of a frame a model can use."""
+
+    width: int
+    height: int
+    is_padded: bool = False
+    """The frame is fitted inside these. Otherwise it has to cover them."""
+
+
 class ModelRecord(DesiredRecord):
     """A model: its file, and how it is fed and read."""
 
@@ -47,6 +56,7 @@ class ModelRecord(DesiredRecord):
     """As it turned out when the model was tried."""
     finds: tuple[str, ...] | None = None
     """The labels of its detections, if those are known."""
+    input: ModelInput | None = None
 
     @cached_property
     def identity(self) -> str:

@@ -1,7 +1,7 @@
 """How a stream's source is read, and how a camera's URL is taken apart and shown."""
 
 import re
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import unquote
 
 from pydantic import Field, model_validator
@@ -11,6 +11,7 @@ from dualplane.schemas.site.secrets import Secret
 from dualplane.schemas.units import Fraction, Seconds
 
 CameraState = Literal["connecting", "online", "silent", "frozen", "unauthorized", "unreachable", "unreadable"]
+DecodeOn = Literal["auto", "cpu", "cuda", "qsv"]
 
 CAMERA_MAX_SIDE = 1280
 _SCHEMES = ("rtsp", "rtsps", "http", "https")
@@ -29,6 +30,8 @@ class MotionOptions(Value):
     """Higher notices smaller and fainter changes."""
     recheck: Annotated[Seconds, Field(le=3600)] = 5.0
     """A frame is run at least this often, whatever moves."""
+    keyframes: bool = False
+    """While nothing moves, decode only a camera's keyframes. What comes and goes between two of them is missed."""
 
 
 class SourceOptions(Value):
@@ -43,13 +46,21 @@ class SourceOptions(Value):
     verify_tls: bool = True
     """Whether the certificate of an `rtsps` or `https` camera must be trusted."""
     max_side: Annotated[int, Field(ge=32, le=16384)] | None = None
-    """Frames are shrunk to this longest side. By default a camera's are to 1280, and a file's are not."""
+    """Frames are shrunk to this longest side. By default they are to what the stream's stages need."""
     motion: bool | MotionOptions = False
     """Run the model only on frames in which something moves. The others are `still`."""
+    decode_on: DecodeOn = "auto"
+    """What decodes an RTSP or USB camera's video. `auto` takes a GPU where there is one."""
 
     @property
     def motion_options(self) -> MotionOptions | None:
         return MotionOptions() if self.motion is True else self.motion or None
+
+    @model_validator(mode="after")
+    def _can_use_hardware(self) -> Self:
+        if self.decode_on not in ("auto", "cpu") and not is_video_camera(self.source or ""):
+            raise ValueError(f"only RTSP and USB cameras can be decoded on {self.decode_on}; leave out decode_on")
+        return self
 
     @model_validator(mode="before")
     @classmethod
@@ -76,6 +87,11 @@ class SourceOptions(Value):
 def is_camera(source: str) -> bool:
     url = _URL.fullmatch(source)
     return url[1].lower() in _SCHEMES if url else bool(_USB.fullmatch(source))
+
+
+def is_video_camera(source: str) -> bool:
+    """As opposed to one that sends images."""
+    return is_camera(source) and not source.startswith("http")
 
 
 def redact_source(source: str) -> str:

@@ -1,5 +1,6 @@
 """Fetches a model's file into the gateway's folder, and loads it once. It runs in a child process."""
 
+import math
 import shutil
 import tempfile
 from pathlib import Path
@@ -10,6 +11,7 @@ from dualplane.runtime.files.model_folder import ModelFolder
 from dualplane.runtime.files.writing import make_folder, move_into_place
 from dualplane.schemas.api.bodies import UPLOADED_MODEL_PREFIX
 from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.records.cluster import ModelInput
 from dualplane.schemas.site.models import ModelOptions
 
 _WITHOUT_BOXES = ("classify", "embedding", "raw")
@@ -21,6 +23,7 @@ class CheckedModel(NamedTuple):
     sha256: str
     decoder: str
     finds: tuple[str, ...] | None
+    input: ModelInput
 
 
 def fetch_and_try(source: str, options: ModelOptions, folder: ModelFolder) -> CheckedModel:
@@ -38,9 +41,12 @@ def fetch_and_try(source: str, options: ModelOptions, folder: ModelFolder) -> Ch
         except OSError as error:
             raise Unavailable(f"the gateway cannot store its file ({error.strerror}); check its disk") from None
     model = Model(folder.path(sha256), options, choose_device("cpu"))
-    return CheckedModel(
-        sha256, model.decoder_name, () if model.decoder_name in _WITHOUT_BOXES else model.labels or None
-    )
+    fitting = model.preprocessor.preprocessing
+    share = fitting.crop_share if fitting.fit == "crop" else 1.0
+    width, height = (math.ceil(side / share) for side in model.preprocessor.size)
+    needed = ModelInput(width=width, height=height, is_padded=fitting.fit.startswith("letterbox"))
+    finds = () if model.decoder_name in _WITHOUT_BOXES else model.labels or None
+    return CheckedModel(sha256, model.decoder_name, finds, needed)
 
 
 def _copy_whole(source: Path, target: Path) -> None:

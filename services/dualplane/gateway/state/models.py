@@ -44,20 +44,24 @@ class ModelService:
             name: await self._resolve(name, spec, known.get(name), from_site=True) for name, spec in site.models.items()
         }
         for name in dict.fromkeys(model for stream in site.streams.values() for model in stream.models):
-            if name not in models and name not in known:
-                models[name] = await self._resolve(name, ModelSpec(source=name), None, from_site=False)
+            record = known.get(name)
+            if name not in models and (record is None or not (record.from_site or record.input)):
+                models[name] = await self._resolve(name, ModelSpec(source=name), record, from_site=False)
         return models
 
     async def _resolve(self, name: str, spec: ModelSpec, known: ModelRecord | None, *, from_site: bool) -> ModelRecord:
         options = ModelOptions.model_validate(spec.model_dump())
+        source = spec.source
         if (
             known
             and (known.source, known.options) == (spec.source, options)
             and self._folder.path(known.sha256).exists()
         ):
-            return known.model_copy(update={"from_site": from_site})
+            if known.input:
+                return known.model_copy(update={"from_site": from_site})
+            source = UPLOADED_MODEL_PREFIX + known.sha256  # Its record is from before inputs were noted.
         try:
-            checked = await self._check_in_subprocess(spec.source, options)
+            checked = await self._check_in_subprocess(source, options)
         except DualplaneError as error:
             raise type(error)(f"model {name}: {error}", ("models", name)) from None
         return ModelRecord(name=name, source=spec.source, options=options, from_site=from_site, **checked._asdict())

@@ -4,6 +4,7 @@ A frame is numbered as it comes in, so one that is skipped leaves a gap that its
 """
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from dualplane.schemas.wire.frames import Origin
@@ -26,11 +27,12 @@ class BufferedFrame:
 class CameraBuffer:
     """A bounded queue of frames. A camera cannot wait, so the oldest are skipped."""
 
-    def __init__(self, *, live: bool) -> None:
+    def __init__(self, *, live: bool, on_put: Callable[[], None] = lambda: None) -> None:
         self.sampled = 0
         self.sampled_at = 0.0
         self.skipped = 0
         self._live = live
+        self._on_put = on_put
         self._waiting: deque[tuple[float, BufferedFrame]] = deque()
 
     @property
@@ -40,6 +42,9 @@ class CameraBuffer:
     def put(self, image: bytes, captured_at: float, origin: Origin, now_s: float) -> None:
         self._waiting.append((now_s, BufferedFrame(self.sampled, image, captured_at, origin)))
         self.sampled, self.sampled_at = self.sampled + 1, captured_at
+        self._on_put()
+        if not (self._is_overfull() or (self._live and now_s - self._waiting[0][0] > _LIVE_S)):
+            return
         # A change of state stays, and so does the last image, which any `still` after it refers to.
         last = next((each for _, each in reversed(self._waiting) if each.image), None)
         droppable = deque((at, each) for at, each in self._waiting if not each.origin.camera_state and each is not last)
@@ -49,6 +54,13 @@ class CameraBuffer:
 
     def take(self) -> BufferedFrame | None:
         return self._waiting.popleft()[1] if self._waiting else None
+
+    def take_without_images(self) -> list[BufferedFrame]:
+        """All up to the next image."""
+        taken = []
+        while self._waiting and not self._waiting[0][1].image:
+            taken.append(self._waiting.popleft()[1])
+        return taken
 
     def forget(self, before: int) -> None:
         """Removes frames that are sent or on disk, without counting them as skipped."""

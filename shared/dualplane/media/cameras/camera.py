@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import random
 import socket
@@ -12,11 +13,20 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 
 from dualplane.media.cameras import messages
 from dualplane.media.cameras.buffer import CameraBuffer
-from dualplane.media.cameras.capture import UNTRUSTED
-from dualplane.media.cameras.messages import ReaderConfig, ReaderFailure, ReaderFrame, ReaderHeartbeat, ReaderReport
+from dualplane.media.cameras.capture import HARDWARE_FIX, UNTRUSTED
+from dualplane.media.cameras.messages import (
+    ReaderConfig,
+    ReaderFailure,
+    ReaderFrame,
+    ReaderHeartbeat,
+    ReaderReport,
+    ReaderSizing,
+    ReaderStills,
+)
+from dualplane.media.frames.sizing import FrameSizing
 from dualplane.schemas.codec import decode
 from dualplane.schemas.errors import cause_and_fix
-from dualplane.schemas.site.cameras import CameraState, SourceOptions
+from dualplane.schemas.site.cameras import CameraState, SourceOptions, is_video_camera
 from dualplane.schemas.wire.frames import Origin
 
 _STOP_TIMEOUT_S = 2.0
@@ -27,12 +37,13 @@ _START_S = 30.0
 _FIRST_PAUSE_S = 0.5
 _MOST_PAUSE_S = 4.0
 _MOST_LOGIN_PAUSE_S = 30.0  # Cameras lock an account that is tried too often.
+_MOST_AUTO_HARDWARE = 4  # Each reader on a GPU takes some hundred MB of the memory that models need.
 _STEADY_S = 10.0
 _FROZEN_RECONNECT_S = 60.0
 _DIED = ReaderFailure(
     state="unreadable", reason="the process that decodes it ended; if this repeats, try another codec"
 )
-_CONNECTION_FIELDS = ("source", "username", "password", "transport", "verify_tls")
+_CONNECTION_FIELDS = ("source", "username", "password", "transport", "verify_tls", "decode_on")
 _FIXES_AFTER_WORKING = {
     "unreachable": "it worked with these settings until then, so check its power and its network, or restart it",
     "unauthorized": "it worked until then, so find out whether its password was changed or its account locked",
@@ -44,16 +55,21 @@ _FIXES_AFTER_WORKING = {
 class ReaderConnection:
     """The service's end of the socket to one reader process."""
 
-    def __init__(self, incoming: asyncio.StreamReader) -> None:
+    def __init__(self, incoming: asyncio.StreamReader, outgoing: asyncio.StreamWriter) -> None:
         self._incoming = incoming
+        self._outgoing = outgoing
         self._length: int | None = None
+
+    def resize(self, sizing: FrameSizing) -> None:
+        if not self._outgoing.is_closing():
+            self._outgoing.write(messages.length_prefixed(ReaderSizing(sizing=sizing)))
 
     async def receive(self) -> ReaderReport:
         """Loses nothing when it is cancelled. Raises `EOFError` or `OSError` if the reader has died."""
         if self._length is None:
             self._length = int.from_bytes(await self._incoming.readexactly(messages.LENGTH_BYTES))
         data, self._length = await self._incoming.readexactly(self._length), None
-        message = decode(data, ReaderFrame, ReaderHeartbeat, ReaderFailure)
+        message = decode(data, ReaderFrame, ReaderStills, ReaderHeartbeat, ReaderFailure)
         assert isinstance(message, ReaderReport)
         return message
 
@@ -63,6 +79,8 @@ class ReaderLauncher:
 
     def __init__(self) -> None:
         self._forkserver: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._may_use_hardware: set[object] = set()
+        """One for each reader that is free to choose."""
 
     @contextlib.asynccontextmanager
     async def connect(self, config: ReaderConfig) -> AsyncIterator[ReaderConnection]:
@@ -74,8 +92,15 @@ class ReaderLauncher:
                 socket.send_fds(self._control(), [b"r"], [theirs.fileno(), their_keepalive.fileno()])
             incoming, outgoing = await asyncio.open_unix_connection(sock=ours.dup())
             stack.callback(outgoing.transport.abort)
+            if config.options.decode_on == "auto" and is_video_camera(config.options.source or ""):
+                if len(self._may_use_hardware) < _MOST_AUTO_HARDWARE:
+                    self._may_use_hardware.add(outgoing)
+                    stack.callback(self._may_use_hardware.remove, outgoing)
+                else:
+                    on_cpu = config.options.model_copy(update={"decode_on": "cpu"})
+                    config = config.model_copy(update={"options": on_cpu})
             outgoing.write(messages.length_prefixed(config))
-            yield ReaderConnection(incoming)
+            yield ReaderConnection(incoming, outgoing)
 
     def close(self) -> None:
         if self._forkserver is None:
@@ -107,7 +132,7 @@ class ReaderLauncher:
 
 def reason_after_working(failure: ReaderFailure) -> str:
     """The usual advice is for a first set-up, and would send people to look at settings that are right."""
-    if UNTRUSTED in failure.reason:  # A certificate expires by itself.
+    if UNTRUSTED in failure.reason or HARDWARE_FIX in failure.reason:  # A certificate or a GPU fails by itself.
         return failure.reason
     cause, fix = cause_and_fix(failure.reason, "")
     return f"{cause}; {_FIXES_AFTER_WORKING.get(failure.state, fix)}"
@@ -119,12 +144,15 @@ def pause_s(failures: int, state: CameraState, rng: random.Random) -> float:
     return min(_FIRST_PAUSE_S * 2.0 ** min(failures, 16), most_s) * rng.uniform(0.5, 1.0)
 
 
-async def connect_once(launcher: ReaderLauncher, config: ReaderConfig) -> AsyncGenerator[ReaderReport, None]:
+async def connect_once(
+    launcher: ReaderLauncher, config: ReaderConfig, on_connect: Callable[[ReaderConnection], None] = lambda _: None
+) -> AsyncGenerator[ReaderReport, None]:
     """The reports of one connection. The last is always a failure."""
     advice = "restart the camera" if config.options.transport == "tcp" else "try transport: tcp"
     silent = ReaderFailure(state="silent", reason=f"the connection is open, but the camera sends nothing; {advice}")
     try:
         async with launcher.connect(config) as connection:
+            on_connect(connection)
             if (report := await _receive(connection, _START_S)) is None:
                 yield _DIED
                 return
@@ -163,6 +191,7 @@ class Camera:
         self.state: CameraState = "connecting"
         self.reason: str | None = None
         self.cpu_s = 0.0
+        self.decoded_on: str | None = None
         self.buffer = buffer
         self._launcher = launcher
         self._config = ReaderConfig(options=SourceOptions(**dict(options)), fps=fps)
@@ -171,6 +200,14 @@ class Camera:
         """With the settings that it has now."""
         self._arrived = asyncio.Event()
         self._connection: asyncio.Timeout | None = None
+        self._reader: ReaderConnection | None = None
+        self._sizing: FrameSizing | None = None
+        self._still = Origin(status="still")
+
+    def resize(self, sizing: FrameSizing) -> None:
+        before, self._sizing = self._sizing, sizing
+        if self._reader and sizing != before:
+            self._reader.resize(sizing)
 
     def configure(self, options: SourceOptions, fps: float | None) -> None:
         """Connects again at once, if these differ from what it has."""
@@ -203,11 +240,13 @@ class Camera:
             await asyncio.sleep(pause_s(failures, self.state, rng))
 
     async def _follow_connection(self) -> None:
-        config = self._config.model_copy(update={"frozen": self.state == "frozen"})
+        config = self._config.model_copy(update={"frozen": self.state == "frozen", "sizing": self._sizing})
+        on_connect = functools.partial(self._connected, config)
         cpu_before_s, moving_s = self.cpu_s, time.monotonic()
-        async with contextlib.aclosing(connect_once(self._launcher, config)) as reports:
+        async with contextlib.aclosing(connect_once(self._launcher, config, on_connect)) as reports:
             async for report in reports:
                 if isinstance(report, ReaderFailure):
+                    self.decoded_on = None
                     reason = reason_after_working(report) if self._has_worked else report.reason
                     if self._set_state(report.state, reason):
                         origin = Origin(status="offline", reason=reason, camera_state=report.state)
@@ -216,14 +255,24 @@ class Camera:
                 self.cpu_s = cpu_before_s + report.cpu_s
                 if isinstance(report, ReaderFrame):
                     self._add_frame(report)
+                elif isinstance(report, ReaderStills):
+                    for captured_at in report.captured_at:
+                        self._put(b"", captured_at, self._still)
                 if self.state != "frozen":
                     moving_s = time.monotonic()
                 elif time.monotonic() - moving_s > _FROZEN_RECONNECT_S:
                     return  # A new connection often gets a frozen camera going.
 
+    def _connected(self, config: ReaderConfig, reader: ReaderConnection) -> None:
+        self._reader = reader
+        if self._sizing and self._sizing != config.sizing:
+            reader.resize(self._sizing)
+
     def _add_frame(self, frame: ReaderFrame) -> None:
         """A frozen camera's pictures go on too: it may be looking at a dark room."""
-        self._has_worked = True
+        self._has_worked, self.decoded_on = True, frame.decoded_on
+        if frame.size != self._still.size:
+            self._still = Origin(size=frame.size, status="still")
         changed = self._set_state("frozen" if frame.frozen else "online", frame.frozen)
         origin = Origin(
             size=frame.size,

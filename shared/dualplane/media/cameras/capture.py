@@ -2,28 +2,32 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from dualplane.schemas.site.cameras import CameraState, SourceOptions
+
+if TYPE_CHECKING:  # It needs OpenCV.
+    from dualplane.media.frames.pictures import Picture
 
 CONNECT_S = 5.0
 ANSWER_S = 20.0
 """Longer than it takes to be reported as `silent`, so that a camera that is slow to start still comes up."""
 
 UNTRUSTED = "the camera's certificate is not trusted; install its authority, or set verify_tls: false"
+HARDWARE_FIX = "or set decode_on: cpu"
 
 
 @dataclass(frozen=True)
 class CapturedFrame:
     """A frame as it came from the camera, before sampling."""
 
-    pixels: Callable[[], np.ndarray]
+    picture: Callable[[], "Picture"]
     """Converts on demand, since most frames are sampled away. May raise `BadFrame`."""
     format: str
     encoded: bytes | None = None
     is_key: bool = True
     stamp: int | None = None
+    decoded_on: str = "cpu"
 
 
 class CameraFault(Exception):

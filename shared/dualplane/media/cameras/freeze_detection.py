@@ -1,15 +1,14 @@
 """Tells a frozen camera from a still scene. Pure."""
 
 import math
-import zlib
 
+import cv2
 import numpy as np
 
-from dualplane.media.frames.encoder import Thumbnail, thumbnail
-from dualplane.media.images.codec import Pixels
+from dualplane.media.frames.pictures import Picture, Thumbnail
 
 FROZEN_S = 5.0
-_SIDE = 64
+_AVERAGED = (7, 7)
 _VISIBLE_CHANGE = 6
 _NEW_KEYS_TO_RECOVER = 4  # An encoder's rate control changes a frozen picture's keyframes now and then.
 
@@ -30,9 +29,9 @@ class FreezeDetector:
         self._only_keys = True
         self._stamp: int | None = None
 
-    def check(self, pixels: Pixels, now_s: float, *, is_key: bool, stamp: int | None) -> str | None:
+    def check(self, picture: Picture, now_s: float, *, is_key: bool, stamp: int | None) -> str | None:
         """Why the camera is frozen, if it is."""
-        small = thumbnail(pixels, _SIDE)
+        small = np.asarray(cv2.blur(picture.thumbnail, _AVERAGED), np.int16)
         if self._reference is None:
             self._reference = small
             self._changed_s = self._stamped_s = self._first_since_s or now_s
@@ -41,7 +40,7 @@ class FreezeDetector:
         changed = small.shape != self._reference.shape or np.abs(small - self._reference).max() > _VISIBLE_CHANGE
         self._only_keys = self._only_keys and is_key
         if is_key:
-            self._check_key(zlib.crc32(np.ascontiguousarray(pixels).data))
+            self._check_key(picture.checksum())
         # MJPEG and snapshots may repeat a picture for a while, so there only the time since a new one counts.
         if changed or (self._only_keys and self._new_keys):
             self._reference, self._changed_s, self._key_repeated = small, now_s, False

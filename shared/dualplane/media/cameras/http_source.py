@@ -6,13 +6,13 @@ import socket
 import ssl
 import time
 from collections.abc import Generator, Iterator
-from functools import partial
 
 import httpx
 
 from dualplane.media.cameras import capture
 from dualplane.media.cameras.capture import CameraFault, CapturedFrame
 from dualplane.media.cameras.mjpeg import MAX_IMAGE_BYTES, JpegSplitter
+from dualplane.media.frames.pictures import RgbPicture
 from dualplane.media.images.codec import decode_image
 from dualplane.schemas.site.cameras import SourceOptions
 
@@ -129,7 +129,7 @@ def _whole(reply: httpx.Response) -> bytes:
 
 
 def _capture(image: bytes, described: str) -> CapturedFrame:
-    return CapturedFrame(partial(decode_image, image), described, encoded=image)
+    return CapturedFrame(lambda: RgbPicture(decode_image(image)), described, encoded=image)
 
 
 def _explain(error: httpx.HTTPError) -> CameraFault:

@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from pydantic import Field, StrictBytes
 
+from dualplane.media.frames.sizing import FrameSizing
 from dualplane.schemas.codec import Message, encode
 from dualplane.schemas.site.cameras import CameraState, SourceOptions
 
@@ -19,6 +20,15 @@ class ReaderConfig(Message):
     """Without it, every frame is taken."""
     frozen: bool = False
     """The camera was frozen, and connecting again is no proof that this is over."""
+    sizing: FrameSizing | None = None
+    """Without it, `max_side` or its default decides."""
+
+
+class ReaderSizing(Message):
+    """Changes the size of a reader's frames, which takes no new connection."""
+
+    kind: ClassVar[str] = "sizing"
+    sizing: FrameSizing
 
 
 class ReaderHeartbeat(Message):
@@ -42,6 +52,14 @@ class ReaderFrame(ReaderHeartbeat):
     """Such as `H.264 over RTSP`."""
     frozen: str | None = None
     """Why the camera counts as frozen."""
+    decoded_on: str = "cpu"
+
+
+class ReaderStills(ReaderHeartbeat):
+    """Sampled frames that the motion gate held back. The camera is as the last `ReaderFrame` said."""
+
+    kind: ClassVar[str] = "stills"
+    captured_at: list[float]
 
 
 class ReaderFailure(Message):

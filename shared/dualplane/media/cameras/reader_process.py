@@ -3,28 +3,46 @@
 import contextlib
 import math
 import os
+import select
 import signal
 import socket
+import threading
 import time
-from collections.abc import Iterator
-from typing import NoReturn
+from collections.abc import Iterable, Iterator
+from typing import NoReturn, TypeVar
 
 from dualplane.media.cameras import messages
 from dualplane.media.cameras.capture import CameraFault, CapturedFrame
+from dualplane.media.cameras.decoder import PacketDecoder, VideoPacket
 from dualplane.media.cameras.freeze_detection import FreezeDetector
 from dualplane.media.cameras.http_source import SNAPSHOTS, read_http
-from dualplane.media.cameras.messages import ReaderConfig, ReaderFailure, ReaderFrame, ReaderHeartbeat
+from dualplane.media.cameras.messages import (
+    ReaderConfig,
+    ReaderFailure,
+    ReaderFrame,
+    ReaderHeartbeat,
+    ReaderSizing,
+    ReaderStills,
+)
+from dualplane.media.cameras.packet_queue import ArrivedFrame, PacketQueue
 from dualplane.media.cameras.video_source import read_rtsp, read_usb
 from dualplane.media.errors import BadFrame
 from dualplane.media.frames.encoded import UNDECODABLE
 from dualplane.media.frames.encoder import FrameEncoder
 from dualplane.media.frames.sampling import IMAGES_FPS, ArrivalSampler
+from dualplane.media.frames.sizing import FrameSizing
 from dualplane.schemas.codec import Message, decode
 from dualplane.schemas.limits import MAX_FRAME_BYTES
 from dualplane.schemas.site.cameras import CAMERA_MAX_SIDE
 
-_HEARTBEAT_S = 0.5
-_FREEZE_CHECK_S = 0.2
+M = TypeVar("M", bound=Message)
+
+_REPORT_S = 1.0
+"""For how long `still` frames, and the news that data arrives, may wait to be told."""
+_MOST_STILLS = 128
+_PAUSE_S = 2.0
+"""With no packet for so long, the keyframe that held frames wait for may never come."""
+_FREEZE_CHECK_S = 1.0
 _NO_PICTURE_S = 30.0  # Cameras that save bandwidth send keyframes many seconds apart.
 _ORPHAN_S = 60
 
@@ -32,42 +50,73 @@ _ORPHAN_S = 60
 def serve(connection: socket.socket) -> NoReturn:
     try:
         signal.alarm(_ORPHAN_S)
-        with connection.makefile("rb") as incoming:
-            config = decode(incoming.read(int.from_bytes(incoming.read(messages.LENGTH_BYTES))), ReaderConfig)
-        _CameraReader(connection, config).run()
+        _CameraReader(connection, _receive(connection, ReaderConfig)).run()
     finally:
         os._exit(0)
 
 
+def _receive(connection: socket.socket, kind: type[M]) -> M:
+    length = int.from_bytes(connection.recv(messages.LENGTH_BYTES, socket.MSG_WAITALL))
+    return decode(connection.recv(length, socket.MSG_WAITALL), kind)
+
+
 class _CameraReader:
+    """One thread waits for the camera, and another for the service and the clock. They take turns by a lock."""
+
     def __init__(self, connection: socket.socket, config: ReaderConfig) -> None:
         self._connection = connection
         self._config = config
+        self._lock = threading.RLock()
         self._sampler = ArrivalSampler(config.fps)
-        self._encoder = FrameEncoder(config.options.max_side or CAMERA_MAX_SIDE, config.options.motion_options)
+        sizing = config.sizing or FrameSizing(side_px=config.options.max_side or CAMERA_MAX_SIDE)
+        self._encoder = FrameEncoder(sizing, config.options.motion_options)
+        self._packets: PacketQueue | None = None
         self._freeze_detector = FreezeDetector(frozen=config.frozen)
         self._frozen: str | None = None
-        self._sent_s = self._checked_key_s = self._checked_s = -math.inf
+        self._told: tuple[object, ...] = ()
+        """What the last `ReaderFrame` said of the camera."""
+        self._stills: list[float] = []
+        self._sent_s = self._heard_s = self._checked_s = -math.inf
+        self._pictured_s = time.monotonic()
 
     def run(self) -> None:
         self._send(ReaderHeartbeat(cpu_s=time.process_time()))
-        due_s = time.monotonic() + _NO_PICTURE_S
+        threading.Thread(target=self._keep_reporting, daemon=True).start()
+        with self._failing():
+            for item in self._read():
+                with self._lock:
+                    now_s = self._heard_s = time.monotonic()
+                    self._handle_all(self._frames_of(item, now_s))
+                    if now_s - self._pictured_s > _NO_PICTURE_S + 1 / (self._config.fps or IMAGES_FPS):
+                        raise CameraFault(
+                            "unreadable", "data arrives, but no picture; set the camera to H.264 or MJPEG"
+                        )
+
+    def _keep_reporting(self) -> None:
+        with self._failing():
+            poller = select.poll()
+            poller.register(self._connection, select.POLLIN)
+            while True:
+                if poller.poll(1000 * _REPORT_S):
+                    self._encoder.sizing = _receive(self._connection, ReaderSizing).sizing
+                with self._lock:
+                    if self._packets and time.monotonic() - self._heard_s > _PAUSE_S:
+                        self._handle_all(self._packets.finish())
+                    if self._stills:
+                        self._send()
+                    elif self._heard_s > self._sent_s < time.monotonic() - _REPORT_S / 2:
+                        self._send(ReaderHeartbeat(cpu_s=time.process_time()))
+
+    @contextlib.contextmanager
+    def _failing(self) -> Iterator[None]:
         try:
-            for capture in self._captures():
-                now_s = time.monotonic()
-                if capture is not None:
-                    due_s = now_s + _NO_PICTURE_S + 1 / (self._config.fps or IMAGES_FPS)
-                    self._handle(capture, now_s)
-                elif now_s > due_s:
-                    raise CameraFault("unreadable", "data arrives, but no picture; set the camera to H.264 or MJPEG")
-                if now_s - self._sent_s > _HEARTBEAT_S:
-                    self._send(ReaderHeartbeat(cpu_s=time.process_time()))
+            yield
         except CameraFault as fault:
             self._fail(fault)
         except Exception as error:  # noqa: BLE001 - Only its type is told, since its text may quote the URL.
             self._fail(CameraFault("unreadable", f"reading failed with {type(error).__name__}; check the URL"))
 
-    def _captures(self) -> Iterator[CapturedFrame | None]:
+    def _read(self) -> Iterator["CapturedFrame | VideoPacket | None"]:
         options = self._config.options
         source = options.source or ""
         if source.startswith("rtsp"):
@@ -76,34 +125,70 @@ class _CameraReader:
             return read_http(options, self._config.fps or IMAGES_FPS)
         return read_usb(source)
 
-    def _handle(self, capture: CapturedFrame, now_s: float) -> None:
-        wanted = capture.format == SNAPSHOTS or self._sampler.keeps(now_s)
-        checked_s = self._checked_key_s if capture.is_key else self._checked_s
-        if not wanted and now_s - checked_s < (_FREEZE_CHECK_S if capture.encoded is None else 1.0):
-            return
-        self._checked_s, self._checked_key_s = now_s, now_s if capture.is_key else self._checked_key_s
-        captured_at = time.time()
+    def _frames_of(self, item: "CapturedFrame | VideoPacket | None", now_s: float) -> Iterable[ArrivedFrame]:
+        if item is None:
+            return ()
+        if isinstance(item, CapturedFrame):
+            is_sampled = item.format == SNAPSHOTS or self._sampler.keeps(now_s)
+            is_wanted = is_sampled or now_s - self._checked_s >= _FREEZE_CHECK_S
+            return [ArrivedFrame(item, now_s, is_sampled)] if is_wanted else ()
+        if self._packets is None:
+            options, motion = self._config.options, self._encoder.motion
+            medium = "RTSP" if (options.source or "").startswith("rtsp") else "USB"
+            decoder = PacketDecoder(item.stream.codec_context, medium, options.decode_on)
+            gate = self._encoder.gate if motion and motion.keyframes else None
+            self._packets = PacketQueue(decoder, self._sampler, gate)
+        return self._packets.add(item, now_s)
+
+    def _handle_all(self, frames: Iterable[ArrivedFrame]) -> None:
+        for capture, arrived_s, is_sampled in frames:
+            self._pictured_s = time.monotonic()
+            captured_at = time.time() - (self._pictured_s - arrived_s)
+            if capture is None:
+                self._hold_still(captured_at)
+            else:
+                self._handle(capture, arrived_s, captured_at, is_sampled=is_sampled)
+
+    def _handle(self, capture: CapturedFrame, now_s: float, captured_at: float, *, is_sampled: bool) -> None:
         try:
-            pixels = capture.pixels()
+            picture = capture.picture()
         except BadFrame:  # Passed on, so that the worker says what is wrong with it.
+            self._checked_s = now_s
+            if not is_sampled:
+                return
             image, size = (capture.encoded or UNDECODABLE)[:MAX_FRAME_BYTES], None
         else:
             was_frozen = self._frozen
-            self._frozen = self._freeze_detector.check(pixels, now_s, is_key=capture.is_key, stamp=capture.stamp)
-            if not (wanted := wanted or self._frozen != was_frozen):
+            if capture.is_key or was_frozen or now_s - self._checked_s >= _FREEZE_CHECK_S:
+                self._checked_s = now_s
+                self._frozen = self._freeze_detector.check(picture, now_s, is_key=capture.is_key, stamp=capture.stamp)
+            if not is_sampled and self._frozen == was_frozen:
                 return
-            encoded = self._encoder.encode(pixels, now_s, capture.encoded)
-            image, size = encoded.image, encoded.size
-        if wanted:
-            fields = {"captured_at": captured_at, "format": capture.format, "frozen": self._frozen}
-            self._send(ReaderFrame(cpu_s=time.process_time(), image=image, size=size, **fields))
+            image, size = self._encoder.encode(picture, now_s, capture.encoded).image, picture.size
+        before, self._told = self._told, (size, self._frozen, capture.decoded_on)
+        if not image and self._told == before:
+            self._hold_still(captured_at)
+            return
+        fields = {"format": capture.format, "frozen": self._frozen, "decoded_on": capture.decoded_on}
+        self._send(ReaderFrame(cpu_s=time.process_time(), image=image, size=size, captured_at=captured_at, **fields))
 
-    def _send(self, message: Message) -> None:
+    def _hold_still(self, captured_at: float) -> None:
+        self._stills.append(captured_at)
+        if len(self._stills) >= _MOST_STILLS:
+            self._send()
+
+    def _send(self, *reports: Message) -> None:
+        """After the `still` frames that are held."""
         signal.alarm(_ORPHAN_S)  # Ends a reader that is stuck after those who would kill it have been killed.
-        self._connection.sendall(messages.length_prefixed(message))
+        if self._stills:
+            reports, self._stills = (ReaderStills(cpu_s=time.process_time(), captured_at=self._stills), *reports), []
+        self._connection.sendall(b"".join(map(messages.length_prefixed, reports)))
         self._sent_s = time.monotonic()
 
     def _fail(self, fault: CameraFault) -> NoReturn:
-        with contextlib.suppress(OSError):
-            self._send(ReaderFailure(state=fault.state, reason=str(fault)))
-        os._exit(0)
+        with self._lock:
+            with contextlib.suppress(Exception):  # The fault that is told is the first.
+                self._handle_all(self._packets.finish() if self._packets else ())
+            with contextlib.suppress(OSError):
+                self._send(ReaderFailure(state=fault.state, reason=str(fault)))
+            os._exit(0)

@@ -1,4 +1,4 @@
-"""RTSP and USB cameras, through PyAV."""
+"""The packets of RTSP and USB cameras, through PyAV."""
 
 import errno
 import os
@@ -6,31 +6,25 @@ import socket
 import ssl
 import threading
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import NoReturn
 from urllib.parse import quote, urlsplit
 
 import av
-import numpy as np
 import psutil
 from av.container import InputContainer
-from av.video.reformatter import VideoReformatter
 
 from dualplane.media.cameras import capture
-from dualplane.media.cameras.capture import CameraFault, CapturedFrame
-from dualplane.media.images.codec import Pixels
-from dualplane.media.images.headers import MAX_PADDED_PIXELS, check_size
+from dualplane.media.cameras.capture import CameraFault
+from dualplane.media.cameras.decoder import VideoPacket
 from dualplane.schemas.site.cameras import SourceOptions
 
-_CODEC_NAMES = {"h264": "H.264", "hevc": "H.265", "rawvideo": "raw video"}
-_ONE_CORE_PIXELS = 1920 * 1088
 # The SDP names the codec, so there is nothing to gain from FFmpeg's seconds of probing.
 _QUICK_START = {"probesize": "32", "analyzeduration": "1", "fpsprobesize": "0"}
 
 
-def read_rtsp(options: SourceOptions, fail: Callable[[CameraFault], NoReturn]) -> Iterator[CapturedFrame | None]:
-    """None stands for data without a picture. `fail` is called from another thread."""
+def read_rtsp(options: SourceOptions, fail: Callable[[CameraFault], NoReturn]) -> Iterator[VideoPacket]:
+    """`fail` is called from another thread."""
     settings = _QUICK_START | {
         "rtsp_transport": options.transport,
         "allowed_media_types": "video",
@@ -49,13 +43,13 @@ def read_rtsp(options: SourceOptions, fail: Callable[[CameraFault], NoReturn]) -
             _with_login(options), format="rtsp", options=settings, timeout=capture.ANSWER_S, metadata_errors="replace"
         ) as container:
             check.cancel()
-            yield from _decode(container, "RTSP")
+            yield from _packets(container)
     except av.FFmpegError as error:
         check.cancel()
         raise _explain_rtsp(error, options) from None
 
 
-def read_usb(device: str) -> Iterator[CapturedFrame | None]:
+def read_usb(device: str) -> Iterator[VideoPacket]:
     """A fault does not name the device, since the stream's tenant reads it in the results."""
     if not Path(device).exists():
         raise CameraFault("unreachable", "there is no such device; plug the camera in, or check the source")
@@ -63,40 +57,19 @@ def read_usb(device: str) -> Iterator[CapturedFrame | None]:
         raise CameraFault("unauthorized", "this user may not open the device; add it to the group video")
     try:
         with av.open(device, format="v4l2", timeout=capture.ANSWER_S) as container:
-            yield from _decode(container, "USB")
+            yield from _packets(container)
     except (av.FFmpegError, ValueError) as error:
         if getattr(error, "errno", None) == errno.EBUSY:
             raise CameraFault("unreachable", "another program is using the device; stop that one") from None
         raise CameraFault("unreachable", "the device gives no video; check its cable, or try another number") from None
 
 
-def _decode(container: InputContainer, medium: str) -> Iterator[CapturedFrame | None]:
+def _packets(container: InputContainer) -> Iterator[VideoPacket]:
     stream = next(iter(container.streams.video), None)
     if stream is None or stream.codec_context is None:
         raise CameraFault("unreadable", "the stream has no video that can be decoded; set the camera to H.264 or H.265")
-    codec = stream.codec_context
-    codec.options = {"max_pixels": str(MAX_PADDED_PIXELS)}
-    # Threads hold frames back and take memory, so they are for pictures that one core cannot keep up with.
-    codec.thread_type, codec.thread_count = "AUTO", 1 if codec.width * codec.height <= _ONE_CORE_PIXELS else 4
-    described = f"{_CODEC_NAMES.get(codec.name, codec.name.upper())} over {medium}"
-    reformatter, has_key = VideoReformatter(), False
-    for packet in container.demux(stream):
-        has_key = has_key or packet.is_keyframe
-        try:
-            frames = stream.decode(packet) if has_key else []
-        except av.FFmpegError:  # A damaged packet. The next keyframe repairs the picture.
-            frames = []
-        yield None
-        for frame in frames:
-            if not frame.is_corrupt:
-                yield CapturedFrame(partial(_upright, frame, reformatter), described, None, frame.key_frame, frame.pts)
+    yield from container.demux(stream)
     raise capture.hung_up()
-
-
-def _upright(frame: av.VideoFrame, reformatter: VideoReformatter) -> Pixels:
-    check_size(frame.width, frame.height)
-    pixels = reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
-    return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)), np.uint8)
 
 
 def _with_login(options: SourceOptions) -> str:

@@ -15,16 +15,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from dualplane.media.errors import BadFrame
 from dualplane.media.frames.encoded import UNDECODABLE, EncodedFrame, encode_within_limit
 from dualplane.media.frames.sampling import IMAGES_FPS, TimestampSampler
 from dualplane.schemas.errors import DualplaneError, InvalidInput, NotFound
 from dualplane.schemas.limits import MAX_FRAME_BYTES, MAX_FRAME_PIXELS
 
-if TYPE_CHECKING:  # It needs OpenCV.
+if TYPE_CHECKING:  # They need OpenCV.
     from dualplane.media.frames.encoder import FrameEncoder
+    from dualplane.media.frames.pictures import Picture
 
 # HEIC and JPEG XL cannot be decoded. They are listed so that they fail in the open instead of being skipped.
 _IMAGE_SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|png|webp|bmp|tiff?|gif|p[bgnp]m|avif|hei[cf]|jxl)", re.IGNORECASE)
@@ -86,8 +85,8 @@ def source_frames(path: Path) -> Generator[SourceFrame, None, None]:
     with _needing_pyav():
         from dualplane.media.files.video import video_frames
     with closing(video_frames(path)) as frames:
-        for to_pixels, offset_s in frames:
-            yield SourceFrame(functools.partial(_encode_video_frame, to_pixels), offset_s)
+        for to_picture, offset_s in frames:
+            yield SourceFrame(functools.partial(_encode_video_frame, to_picture), offset_s)
 
 
 def count_frames(path: Path, fps: float | None = None) -> int | None:
@@ -158,10 +157,10 @@ def _encode_image(file: Path, encoder: "FrameEncoder | None", offset_s: float) -
 
 
 def _encode_video_frame(
-    to_pixels: Callable[[], np.ndarray], encoder: "FrameEncoder | None", offset_s: float
+    to_picture: Callable[[], "Picture"], encoder: "FrameEncoder | None", offset_s: float
 ) -> EncodedFrame:
-    pixels = to_pixels()
-    return encoder.encode(pixels, offset_s) if encoder else EncodedFrame(encode_within_limit(pixels), offset_s)
+    picture = to_picture()
+    return encoder.encode(picture, offset_s) if encoder else EncodedFrame(picture.jpeg(picture.size), offset_s)
 
 
 def _cannot_read(path: Path, error: OSError) -> InvalidInput:

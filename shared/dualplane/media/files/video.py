@@ -15,7 +15,9 @@ from av.container import InputContainer
 from dualplane.media.errors import IncompleteVideo
 from dualplane.media.files.containers import Readable, layout_of
 from dualplane.media.files.missing_frames import FileEnding, MissingFrames
+from dualplane.media.frames.pictures import Picture
 from dualplane.media.frames.sampling import TimestampNormalizer, TimestampSampler
+from dualplane.media.frames.video_pictures import picture_of
 from dualplane.media.images.headers import MAX_PADDED_PIXELS
 from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.limits import MAX_FRAME_PIXELS, MAX_FRAME_SIDE
@@ -214,19 +216,26 @@ class VideoDecoder:
 
 
 def read_video(path: Video, fps: float | None, skip: int = 0) -> Generator[tuple[np.ndarray, float], None, None]:
-    """Upright RGB pixels, each with its seconds from the start. The first `skip` are left out.
+    """As `read_pictures`, in RGB at full size."""
+    with closing(read_pictures(path, fps, skip)) as pictures:
+        for picture, offset_s in pictures:
+            yield picture.pixels(picture.size), offset_s
+
+
+def read_pictures(path: Video, fps: float | None, skip: int = 0) -> Generator[tuple[Picture, float], None, None]:
+    """Each with its seconds from the start. The first `skip` are left out.
 
     Raises `IncompleteVideo` after the last frame that can be read, if the file is cut off or damaged.
     """
     sampler = TimestampSampler(fps)
     with closing(video_frames(path)) as frames:
-        for to_pixels, offset_s in frames:
+        for to_picture, offset_s in frames:
             if sampler.keeps(offset_s) and (skip := skip - 1) < 0:
-                yield to_pixels(), offset_s
+                yield to_picture(), offset_s
 
 
-def video_frames(path: Video) -> Generator[tuple[Callable[[], np.ndarray], float], None, None]:
-    """As `read_video`, but all of them, and each is converted only when it is called for."""
+def video_frames(path: Video) -> Generator[tuple[Callable[[], Picture], float], None, None]:
+    """As `read_pictures`, but all of them, and each is converted only when it is called for."""
     with _open(path) as decoder:
         for frame, offset_s in decoder.frames():
             yield functools.partial(_upright, frame, path), offset_s
@@ -272,10 +281,10 @@ def _check_size(width: int, height: int, path: Video) -> None:
         raise InvalidInput(f"{path} has a side of over {MAX_FRAME_SIDE} pixels; save it smaller")
 
 
-def _upright(frame: av.VideoFrame, path: Video) -> np.ndarray:
+def _upright(frame: av.VideoFrame, path: Video) -> Picture:
     _check_size(frame.width, frame.height, path)
     try:
-        return np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+        return picture_of(frame)
     except av.FFmpegError:
         raise _unreadable(path) from None
 

@@ -10,7 +10,7 @@ from dualplane.schemas.limits import MAX_FRAME_BYTES
 UNDECODABLE = b"not an image"
 """Stands in for a file that cannot be sent, so that it still gets an outcome: `bad_frame`."""
 
-_JPEG_QUALITY = 85
+JPEG_QUALITY = 85
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,11 @@ class EncodedFrame:
         return {"file": self.name} if self.name else {"offset_s": round(self.offset_s, 3)}
 
 
-def encode_within_limit(pixels: np.ndarray) -> bytes:
+def encode_within_limit(pixels: np.ndarray, subsampling: str = "420") -> bytes:
     """Gives up quality before pixels, so that boxes nearly always refer to the source's own size."""
     while True:
-        for quality in (_JPEG_QUALITY, 60, 35):
-            data: bytes = simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), quality, colorsubsampling="420")
+        for quality in (JPEG_QUALITY, 60, 35):
+            data: bytes = simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), quality, colorsubsampling=subsampling)
             if len(data) <= MAX_FRAME_BYTES:
                 return data
         pixels = pixels[::2, ::2]

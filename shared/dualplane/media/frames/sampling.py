@@ -7,6 +7,7 @@ IMAGES_FPS = 5.0
 
 # Containers round timestamps to a millisecond, which must not push a frame into the previous slot.
 _ROUNDING_S = 0.001
+_MOST_RATE_ERROR = 0.01
 
 
 class TimestampNormalizer:
@@ -52,6 +53,23 @@ class ArrivalSampler:
         self._fps = fps
         self._credit = 1.5
         self._last_s: float | None = None
+
+    @property
+    def due_s(self) -> float:
+        """From when a frame will be kept again."""
+        if self._fps is None or self._last_s is None:
+            return -math.inf
+        return self._last_s + (1 - self._credit) / self._fps
+
+    def align(self, now_s: float, group_s: float, group_frames: int) -> None:
+        """Makes a keyframe that has just come a sample, if keyframes are a whole number of samples apart.
+
+        The frames after a group's last sample need no decoding, and this makes them as many as they can be.
+        """
+        samples = group_s * (self._fps or 0)
+        if 0 < samples <= group_frames / 1.5 and abs(samples - round(samples)) <= _MOST_RATE_ERROR * samples:
+            # Half a frame to spare, so that a little jitter does not move a sample to another frame.
+            self._credit, self._last_s = 1 + samples / group_frames / 2, now_s
 
     def keeps(self, now_s: float) -> bool:
         if self._fps is None:

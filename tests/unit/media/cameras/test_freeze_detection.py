@@ -1,6 +1,8 @@
 import av
 
 from dualplane.media.cameras.freeze_detection import FreezeDetector
+from dualplane.media.frames.pictures import RgbPicture
+from dualplane.media.frames.video_pictures import picture_of
 from tests.support.fakes.cameras import encode_clip, scene
 
 
@@ -8,9 +10,7 @@ def frozen_at_s(pictures, stamps=None):
     decoder, detector = av.CodecContext.create("h264", "r"), FreezeDetector()
     frames = (frame for data, *_ in encode_clip(pictures, gop=10) for frame in decoder.decode(av.Packet(data)))
     for number, frame in enumerate(frames):
-        if detector.check(
-            frame.to_ndarray(format="rgb24"), number / 10, is_key=frame.key_frame, stamp=stamps or number
-        ):
+        if detector.check(picture_of(frame), number / 10, is_key=frame.key_frame, stamp=stamps or number):
             return number / 10
     return None
 
@@ -24,4 +24,8 @@ def test_a_repeated_picture_is_frozen_and_a_still_scene_is_not():
 
 def test_connecting_again_does_not_thaw_a_camera_but_a_new_picture_does():
     detector = FreezeDetector(frozen=True)
-    assert [bool(detector.check(scene(n), 100, is_key=True, stamp=None)) for n in (0, 0, 1)] == [True, True, False]
+    assert [bool(detector.check(RgbPicture(scene(n)), 100, is_key=True, stamp=None)) for n in (0, 0, 1)] == [
+        True,
+        True,
+        False,
+    ]

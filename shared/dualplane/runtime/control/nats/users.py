@@ -50,7 +50,7 @@ CHANNELS = (
         plane.STORE_CHANGES, ("gateway", "predictor", "scheduler"), ("gateway", "migrator", "outputs", "scheduler")
     ),
     Channel(plane.SCHEDULERS, ("migrator",), ("scheduler",)),
-    Channel(plane.PREVIEW_WATCHES, ("gateway",), ("worker",)),
+    Channel(plane.PREVIEW_WATCHES, ("gateway",), ("ingest", "worker")),
     Channel(plane.ATTEMPT_CHECKS, ("runner",), ("gateway", "scheduler")),
     Channel(plane.attempt_verdicts(_ANY), ("gateway", "scheduler"), ("runner",)),
     Channel(plane.worker_requests(_ANY), ("gateway", "predictor"), ("worker",)),

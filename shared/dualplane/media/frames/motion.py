@@ -1,0 +1,88 @@
+"""Decides from thumbnails which frames are worth running. Pure."""
+
+from enum import Enum, auto
+
+import cv2
+import numpy as np
+
+from dualplane.media.frames.pictures import Thumbnail
+from dualplane.schemas.records.bookmarks import GateTimes
+from dualplane.schemas.site.cameras import MotionOptions
+
+_HOLD_FRAMES = 3  # Trackers and zones need to see an object at rest, or gone, for a few frames.
+_IN_PLACE_S = 0.99  # A second, less what a frame's time may be early by.
+_LIGHTING_STEP = 12
+_NOISE_FACTOR = 7.5  # Of the median difference: five standard deviations.
+_NEIGHBOURHOOD = (21, 21)
+_MOST_NOISE = 60.0  # Beyond this it is the whole picture that moves.
+_ONE_PIXEL_AROUND = np.ones((3, 3), np.uint8)
+
+
+class _Change(Enum):
+    NONE = auto()
+    LIGHT = auto()
+    IN_PLACE = auto()
+    """No more than a shift by one pixel of the thumbnail explains, as when someone stands and sways."""
+    MOTION = auto()
+
+
+class MotionGate:
+    """Holds back frames in which nothing moves, and most of those in which things move only in place.
+
+    It compares with the last frame that had motion or was rechecked, so that a slow creep adds up.
+    """
+
+    def __init__(self, options: MotionOptions) -> None:
+        self._recheck_s = options.recheck
+        insensitivity = 1 - 2 * options.sensitivity
+        self._least_contrast = 12 * 2.5**insensitivity
+        self._least_share = 0.001 * 10**insensitivity
+        self._reference: Thumbnail | None = None
+        self.times = GateTimes(moved_s=0, passed_s=0, frames_since_motion=0)
+        """To resume a gate, show it the frame to compare with, and then set this."""
+        self.reference_s: float | None = None
+        """When the frame that it compares with was seen."""
+
+    def passes(self, small: Thumbnail, now_s: float) -> bool:
+        change, times = self._change(small), self.times
+        frames = 0 if change is _Change.MOTION else times.frames_since_motion + 1
+        wait_s = min(_IN_PLACE_S, self._recheck_s) if change is _Change.IN_PLACE else self._recheck_s
+        # The model may see more, or less, in a new light.
+        if is_new := change in (_Change.MOTION, _Change.LIGHT) or now_s - times.passed_s >= wait_s:
+            self._reference, self.reference_s = small, now_s
+        passes = is_new or frames <= _HOLD_FRAMES
+        self.times = GateTimes(
+            moved_s=now_s if change in (_Change.MOTION, _Change.IN_PLACE) else times.moved_s,
+            passed_s=now_s if passes else times.passed_s,
+            frames_since_motion=frames,
+        )
+        return passes
+
+    def differs(self, small: Thumbnail) -> bool:
+        """Whether anything has changed. The gate stays as it is."""
+        return self._change(small) is not _Change.NONE
+
+    def is_resting(self, now_s: float) -> bool:
+        """Nothing has moved of late, not even in place."""
+        return self.times.frames_since_motion >= _HOLD_FRAMES and now_s - self.times.moved_s > _IN_PLACE_S
+
+    def _change(self, small: Thumbnail) -> _Change:
+        if (reference := self._reference) is None or reference.shape != small.shape:
+            return _Change.MOTION
+        difference = small - reference
+        # Light changes a whole neighbourhood alike, and an object has edges.
+        light = cv2.blur(difference, _NEIGHBOURHOOD)
+        change = cv2.absdiff(difference, light)
+        if change.max() > self._least_contrast:
+            noise = min(_NOISE_FACTOR * float(np.median(change[::4, ::4])), _MOST_NOISE)
+            contrast = int(max(self._least_contrast, noise))
+            if self._is_enough(change > contrast):
+                relit = small - light
+                above = relit - cv2.dilate(reference, _ONE_PIXEL_AROUND) > contrast
+                below = cv2.erode(reference, _ONE_PIXEL_AROUND) - relit > contrast
+                return _Change.MOTION if self._is_enough(above | below) else _Change.IN_PLACE
+        return _Change.LIGHT if abs(sum(cv2.mean(difference)) / 3) > _LIGHTING_STEP else _Change.NONE
+
+    def _is_enough(self, changed: np.ndarray) -> bool:
+        anywhere = changed[..., 0] | changed[..., 1] | changed[..., 2]
+        return bool(np.count_nonzero(anywhere) > self._least_share * anywhere.size)
