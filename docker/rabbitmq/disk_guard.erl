@@ -8,6 +8,8 @@
 %% The short-lived nodes that RabbitMQ starts run this too, and end here.
 Folder = [_ | _] = os:getenv("DISK_GUARD_FOLDER").
 os:unsetenv("DISK_GUARD_FOLDER").
+%% Between two looks at the disk while no log is being copied. Whoever starts it on a large disk makes this longer.
+Rest = list_to_integer(os:getenv("DISK_GUARD_REST_MS", "200")).
 
 Files = fun(Pattern) -> [filename:join(Folder, Name) || Name <- filelib:wildcard(Pattern, Folder)] end.
 Logs = fun() -> Files("*/quorum/*/*.wal") end.
@@ -32,33 +34,61 @@ IsFull = fun() ->
     lists:member(Written, [{error, enospc}, {error, edquot}])
 end.
 
-Watch = fun Watch(Watched) ->
+%% Has us told of each message that a process gets. It fails if someone else traces that process.
+Listen = fun(Pid) -> (catch erlang:trace(Pid, true, ['receive'])) =:= 1 end.
+Flush = fun Flush() -> receive {trace, _, _, _} -> Flush() after 0 -> ok end end.
+
+%% A new log file begins with a message to a segment writer, and is looked for at the `Quick` turns that follow.
+Watch = fun Watch(Watched, Heard, Quick) ->
     Running = [Pid || Name <- Writers, Pid <- [whereis(Name)], is_pid(Pid)],
     [monitor(process, Pid) || Pid <- Running -- Watched],
+    Copiers = [whereis(ra_log_segment_writer), whereis(ra_coordination_segment_writer)],
+    Hearing = [Pid || Pid <- Copiers, is_pid(Pid), lists:member(Pid, Heard) orelse Listen(Pid)],
+    Flush(),
     Present = Logs(),
     [file:make_link(Log, Log ++ ".kept") || Log <- Present],
     %% In this order: only a log that was deleted before a write that succeeds was copied whole.
     Copied = [Link || Link <- Links(), not lists:member(filename:rootname(Link), Present)],
     IsFull() andalso Halt(),
     [file:delete(Link) || Link <- Copied],
-    receive
-        {'DOWN', _, _, _, Reason} -> lists:member(Reason, [normal, shutdown, noproc]) orelse Halt()
-    after 200 -> ok
+    IsQuick = Quick > 0 orelse not lists:member(hd(Copiers), Hearing),
+    Left = receive
+        {'DOWN', _, _, _, Reason} -> lists:member(Reason, [normal, shutdown, noproc]) orelse Halt(), 10;
+        {trace, _, _, _} when not IsQuick -> 10
+    after if IsQuick -> 200; true -> Rest end ->
+        case process_info(self(), message_queue_len) of {_, 0} -> max(Quick - 1, 0); _ -> 10 end
     end,
-    Watch(Running)
+    Watch(Running, Hearing, Left)
 end.
 
 %% RabbitMQ saves the name of a new quorum queue half a second late. After a crash in that time the queue is empty,
 %% and waits for ever for an election that nobody calls.
-Tend = fun Tend(Turn) ->
+Save = fun Save(Heard) ->
+    Table = (catch dets:info(ra_directory_reverse, pid)),
+    IsHeard = is_pid(Table) andalso (Table =:= Heard orelse Listen(Table)),
     catch dets:sync(ra_directory_reverse),
-    catch Turn rem 60 =:= 0 andalso nodes() =:= [] andalso
+    Self = self(),
+    Await = fun Await() ->
+        receive
+            {trace, _, _, {'$dets_call', Caller, _}} when Caller =/= Self -> ok;
+            {trace, _, _, _} -> Await()
+        after if IsHeard -> 3000; true -> 50 end -> ok
+        end
+    end,
+    Await(),
+    Flush(),
+    Save(IsHeard andalso Table)
+end.
+spawn(fun() -> Save(false) end).
+
+Elect = fun Elect() ->
+    timer:sleep(3000),
+    catch nodes() =:= [] andalso
         [catch ra:trigger_election({element(1, Row), node()})
          || Row <- ets:tab2list(ra_state), element(2, Row) =:= follower],
-    timer:sleep(50),
-    Tend(Turn + 1)
+    Elect()
 end.
-spawn(fun() -> Tend(1) end).
+spawn(Elect).
 
 [file:delete(Link) || Link <- Links()].
 %% A disk that fills during a boot can leave these empty, and the next boot would fail on them.
@@ -82,4 +112,4 @@ Relist = fun(Queues) ->
 end.
 [catch Relist(Queues) || Queues <- Files("*/quorum/*"), filelib:is_dir(Queues)].
 
-spawn_opt(fun() -> Watch([]) end, [{priority, high}]).
+spawn_opt(fun() -> Watch([], [], 10) end, [{priority, high}]).

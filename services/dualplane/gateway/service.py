@@ -9,6 +9,7 @@ from prometheus_client import Metric
 
 from dualplane.gateway.controllers.store_cleanup import is_scrubbed
 from dualplane.gateway.http.app import create_app
+from dualplane.gateway.state.expected_services import has_heard_all
 from dualplane.gateway.status.metrics import gateway_metrics
 from dualplane.gateway.wiring import Wiring
 from dualplane.runtime.control.attempt_checks import answer_attempt_checks
@@ -31,7 +32,6 @@ from dualplane.schemas.errors import Unavailable
 
 log = logging.getLogger(__name__)
 
-_FIRST_HEARTBEATS_S = 0.3
 _SCRUB_WAIT_S = 10.0
 """A store that takes longer is scrubbed while we serve."""
 
@@ -57,7 +57,15 @@ class Gateway(Service[Never]):
         membership = await self.keep_membership()
         await self._store.refresh()
         parts = Wiring(
-            self._settings, self.control, self._store, membership, self._data, self._topology, self.disks, self.spawn
+            self._settings,
+            self.control,
+            self._store,
+            membership,
+            self._data,
+            self._topology,
+            self.disks,
+            self.spawn,
+            self.pace,
         )
 
         def receive(reply: CheckupReply | ExplainReply | MeasureReply) -> None:
@@ -66,15 +74,19 @@ class Gateway(Service[Never]):
             else:
                 parts.rpc.receive(reply)
 
-        await self.listen(STORE_CHANGES, lambda _: parts.store_changed.set(), StoreChanged)
+        def note_change(_: StoreChanged) -> None:
+            self.pace.quicken()
+            parts.store_changed.set()
+
+        await self.listen(STORE_CHANGES, note_change, StoreChanged)
         await self.listen(inbox(self.role, self.name), receive, CheckupReply, ExplainReply, MeasureReply)
         await self.listen(output_replies(self.name), parts.outputs.receive, OutputReply)
         await super().start()
         await parts.prepare()
         # Or the first callers would be told that there are no workers.
-        await wait_until(lambda: membership.listened_s >= _FIRST_HEARTBEATS_S, timeout_s=2.0)
+        await wait_until(lambda: has_heard_all(self._store.records, membership), timeout_s=2.0)
         for controller in parts.controllers:
-            self.spawn(controller.run())
+            self.spawn(controller.run(self.pace))
         self._parts = parts
         await wait_until(lambda: is_scrubbed(self._store), timeout_s=_SCRUB_WAIT_S)
         self.spawn(answer_attempt_checks(self.control, self._store))

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import socket
+from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Any
 
 from dualplane.gateway.auth.access import Authenticator
 from dualplane.gateway.auth.admin_token import AdminToken
@@ -41,12 +43,18 @@ from dualplane.runtime.data.plane import Topology
 from dualplane.runtime.files.disks import DiskMeter
 from dualplane.runtime.files.model_folder import ModelFolder
 from dualplane.runtime.service.base import Spawn
+from dualplane.runtime.service.pace import Pace
 from dualplane.runtime.service.settings import Settings
 from dualplane.schemas.api import causes
 from dualplane.schemas.errors import Unavailable
+from dualplane.schemas.records.base import Record
+from dualplane.schemas.records.cluster import OutputRecord, RetiredQueue
+from dualplane.schemas.records.jobs import JobRecord
 from dualplane.schemas.wire.previews import WATCH_LEASE_S
 
 REPAIR_PERIOD_S = 5.0
+_STEADY_REPAIRS = 4
+"""While nothing changes or fails, one repair in so many is made. Each asks RabbitMQ for several listings."""
 
 
 class Wiring:
@@ -62,6 +70,7 @@ class Wiring:
         topology: Topology,
         own_disks: DiskMeter,
         spawn: Spawn,
+        pace: Pace,
     ) -> None:
         records, host = store.records, settings.box or socket.gethostname()
         model_folder, job_files = ModelFolder(settings.dir), JobFiles(settings.dir)
@@ -120,28 +129,41 @@ class Wiring:
         video_jobs = VideoJobController(writer, job_files, data, spawn)
         outputs = OutputsController(writer, store, topology, queues, self.outputs, Keys.of("gateway", settings))
         self.store_changed = asyncio.Event()
+
+        def repair(name: str, step: Callable[[], Awaitable[None]], **more: Any) -> Controller:
+            return Controller(name, REPAIR_PERIOD_S, step, steady_s=_STEADY_REPAIRS * REPAIR_PERIOD_S, **more)
+
+        async def poll_alarms() -> None:
+            await self.brokers.poll_alarms()
+            if self.brokers.alarms:  # The broker may come back without its queues.
+                pace.quicken(REPAIR_PERIOD_S)
+
+        def any_stored(*kinds: type[Record]) -> Callable[[], bool]:
+            return lambda: any(map(records.of, kinds))
+
         self.controllers = [
-            Controller("NATS", 1.0, store.refresh, causes.STORE_DOWN, trigger=self.store_changed),
-            Controller("RabbitMQ", REPAIR_PERIOD_S, self.repair_queues),
-            Controller("RabbitMQ", 0.25, self.caps.make_room_for_moves),
-            Controller("RabbitMQ's users", REPAIR_PERIOD_S, self.broker_users.reconcile),
-            Controller("the admin token", REPAIR_PERIOD_S, self.admin_token.reconcile),
-            Controller("secrets in clear", REPAIR_PERIOD_S, partial(scrub, store, control, writer.editing)),
-            Controller("the outputs' login", REPAIR_PERIOD_S, outputs.grant),
-            Controller("edited outputs", REPAIR_PERIOD_S, outputs.tidy),
+            Controller("NATS", 1.0, store.refresh, causes.STORE_DOWN, trigger=self.store_changed, steady_s=2.0),
+            repair("RabbitMQ", self.repair_queues, has_work=any_stored(RetiredQueue)),
+            Controller("RabbitMQ", 0.25, self.caps.make_room_for_moves, steady_s=2.0),
+            repair("RabbitMQ's users", self.broker_users.reconcile),
+            repair("the admin token", self.admin_token.reconcile),
+            repair("secrets in clear", partial(scrub, store, control, writer.editing)),
+            repair("the outputs' login", outputs.grant),
+            repair("edited outputs", outputs.tidy, has_work=any_stored(OutputRecord)),
             Controller("deleted outputs", REPAIR_PERIOD_S, outputs.finish_deletions, trigger=queues.outputs_changed),
-            Controller("outputs' reports", 1.0, self.outputs.poll),
+            Controller("outputs' reports", 1.0, self.outputs.poll, steady_s=10.0, has_work=any_stored(OutputRecord)),
             Controller("tombstones", 60.0, partial(sweep_tombstones, store)),
-            Controller("video jobs", 0.5, video_jobs.reconcile),
+            Controller("video jobs", 0.5, video_jobs.reconcile, steady_s=10.0, has_work=any_stored(JobRecord)),
             Controller("jobs' files", 30.0, video_jobs.sweep),
             Controller("idle producers", 5.0, self.producers.close_idle),
             Controller("previews", WATCH_LEASE_S / 3, previews.reconcile, trigger=previews.changed),
-            Controller("RabbitMQ's alarms", 2.0, self.brokers.poll_alarms),
-            Controller("RabbitMQ's nodes", 3.0, self.brokers.poll_nodes),
+            Controller("RabbitMQ's alarms", 2.0, poll_alarms),
+            Controller("RabbitMQ's nodes", 3.0, self.brokers.poll_nodes, steady_s=6.0),
             Controller("quiet streams", 1.0, quiet_queues.poll),
-            Controller("backlogs", 1.0, backlogs.poll, trigger=backlogs.requested),
-            Controller("health", 1.0, self.health.check),
-            Controller("NATS", 1.0, self.health.save, causes.STORE_DOWN),
+            Controller("backlogs", 1.0, backlogs.poll, trigger=backlogs.requested, steady_s=2.0),
+            Controller("streams' progress", 1.0, self.health.track),
+            Controller("health", 1.0, self.health.check, steady_s=2.0),
+            Controller("NATS", 1.0, self.health.save, causes.STORE_DOWN, steady_s=2.0),
         ]
 
     async def prepare(self) -> None:

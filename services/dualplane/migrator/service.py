@@ -47,20 +47,21 @@ class Migrator(StoreService[Tick]):
 
     async def start(self) -> None:
         self._membership = await self.keep_membership()
-        await self.listen(STORE_CHANGES, lambda _: self.tell_once(_Changed()), StoreChanged)
+        await self.listen(STORE_CHANGES, self._on_store_change, StoreChanged)
         self.every(_TICK_S, Tick())
-        self.every(_FAST_TICK_S, _FastTick())
+        self.every(_FAST_TICK_S, _FastTick(), _TICK_S)
         await super().start()
 
     async def handle(self, message: Tick) -> None:
-        if isinstance(message, _FastTick) and not self._is_busy():
+        if self._is_busy():
+            self.pace.quicken()
+        elif isinstance(message, _FastTick):
             return
         try:
-            await self._store.refresh()
+            await self._refresh_if_due()
         except Unavailable as error:
-            self._outage = str(error)
+            self._note_outage(error)
             return
-        self._outage = None
         if not self._membership.is_current(now_s()):
             return
         self._adopt_reserved()
@@ -77,6 +78,10 @@ class Migrator(StoreService[Tick]):
         yield from super().metrics()
         yield counter("moves", "Planned moves by how they ended.", self._outcomes, "outcome")
 
+    def _on_store_change(self, _: StoreChanged) -> None:
+        self._note_change()
+        self.tell_once(_Changed())
+
     def _is_busy(self) -> bool:
         emptying = (each for each in self._membership.alive("worker") if is_draining(each, self._store.records))
         return bool(self._handovers) or any(worker.streams for worker in emptying)
@@ -88,6 +93,7 @@ class Migrator(StoreService[Tick]):
                 self._begin(stream, assignment.move)
 
     def _begin(self, stream: str, move: Move) -> None:
+        self.pace.quicken()
         self._handovers[stream] = Handover(stream, move, self._store.records.epoch(stream), "reserving", now_s())
 
     async def _drive(self, handover: Handover, seen: HandoverObservation) -> None:

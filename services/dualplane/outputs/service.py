@@ -39,6 +39,7 @@ from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records.cluster import OutputRecord, RetiredOutput
 
 _TICK_S = 1.0
+_STEADY_S = 6.0
 _SAVE_S = 1.0
 _REPLY_S = 2.0
 """How long a stop waits for the message that is under way, which would otherwise be repeated."""
@@ -85,11 +86,11 @@ class OutputsService(Service[Tick]):
 
     async def start(self) -> None:
         await self._stats.save()  # It reads the totals, so that our first report has them.
-        await self.listen(STORE_CHANGES, lambda _: self.tell_once(Tick()), StoreChanged)
+        await self.listen(STORE_CHANGES, self._on_store_change, StoreChanged)
         await self.listen(inbox(self.role, self.name), self._receive, OutputRequest)
         await super().start()
         self.spawn(self._keep_saving())
-        self.every(_TICK_S, Tick())
+        self.every(_TICK_S, Tick(), _STEADY_S)
 
     async def handle(self, message: Tick) -> None:
         try:
@@ -97,6 +98,7 @@ class OutputsService(Service[Tick]):
             self._store_outage = None
         except Unavailable as error:
             self._store_outage = str(error)
+            self.pace.quicken()
 
     async def wind_down(self) -> None:
         """What is not yet sent goes back to the queue, for the next service."""
@@ -134,6 +136,10 @@ class OutputsService(Service[Tick]):
         yield gauge("output_kept", "Rejected messages that can be sent again.", kept, *labels)
         yield gauge("output_failing", "1 while an output cannot deliver.", failing, *labels)
         yield gauge("output_losing", "1 for 10 minutes after an output has lost messages.", losing, *labels)
+
+    def _on_store_change(self, _: StoreChanged) -> None:
+        self.pace.quicken()
+        self.tell_once(Tick())
 
     async def _reconcile(self) -> None:
         await self._store.refresh()
@@ -179,7 +185,7 @@ class OutputsService(Service[Tick]):
                     if stats.saved.kept and self._records.was_deleted(OutputRecord, name):
                         await self._discard_rejected(name, until=None)
             await self._stats.save()
-            await asyncio.sleep(_SAVE_S)
+            await self.pace.wait(_SAVE_S, _SAVE_S if self._stats.by_output else _STEADY_S)
 
     def _receive(self, request: OutputRequest) -> None:
         if not self.leaving:  # Or the task could outlive the actor.

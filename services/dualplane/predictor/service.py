@@ -22,12 +22,14 @@ from dualplane.schemas.records.cluster import ProfileRecord
 log = logging.getLogger(__name__)
 
 _TICK_S = 1.0
+_STEADY_TICK_S = 2.0
 
 
 class Predictor(StoreService[Tick | MeasureReply]):
     """Profiles models and forecasts jobs. The first by name does the work; two would at worst time a model twice."""
 
     role = "predictor"
+    follows = ("gateway", "worker")  # It may not hear of changes to the store, but a gateway's pace shows them.
 
     def __init__(self, name: str, control: ControlPlane, folder: Path | None = None) -> None:
         super().__init__(name, control)
@@ -38,13 +40,12 @@ class Predictor(StoreService[Tick | MeasureReply]):
     async def start(self) -> None:
         self._membership = await self.keep_membership()
         await self.listen(inbox(self.role, self.name), self.tell, MeasureReply)
-        self.every(_TICK_S, Tick())
+        self.every(_TICK_S, Tick(), _STEADY_TICK_S)
         await super().start()
 
     async def handle(self, message: Tick | MeasureReply) -> None:
         try:
-            await self._store.refresh()
-            self._outage = None
+            await self._refresh_if_due()
             if isinstance(message, MeasureReply):
                 await self._take(message)
             elif self._membership.is_current(now_s()) and self._is_first():
@@ -53,8 +54,11 @@ class Predictor(StoreService[Tick | MeasureReply]):
                 await self._keep_profiles()
         except Conflict as error:
             log.debug("will try again at the next tick: %s", error)
+            self._note_change()
         except Unavailable as error:
-            self._outage = str(error)
+            self._note_outage(error)
+        if self._planner.task:
+            self._note_change()
 
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()
@@ -82,6 +86,7 @@ class Predictor(StoreService[Tick | MeasureReply]):
             return
         if answer.samples:
             await self._store.put(updates.measured_profile(task.pair, answer.samples, wall_s()))
+            await self._store.announce()
         self._close(None if answer.samples else answer.failure or "it gave no samples")
 
     def _close(self, failure: str | None) -> None:

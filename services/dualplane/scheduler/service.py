@@ -26,14 +26,15 @@ from dualplane.runtime.service.store_service import StoreService
 from dualplane.runtime.service.timing import now_s, wait_for_any, wall_s
 from dualplane.schemas.codec import encode
 from dualplane.schemas.control.heartbeat import Heartbeat
-from dualplane.schemas.control.messages import AbortMove, ProposeMove, StoreChanged
+from dualplane.schemas.control.messages import AbortMove, ProposeMove, QuotaUpdate, StoreChanged
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.records.cluster import Assignment, LeaderRecord, MeterReading
-from dualplane.schemas.records.jobs import JobRun, PastJob
+from dualplane.schemas.records.jobs import JobRecord, JobRun, PastJob
 
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.25
+_STEADY_TICK_S = 0.5
 _REST_PER_STREAM_S = 0.0003
 _MAX_REQUESTS = 1024
 _USAGE_PERIOD_S = 2.0
@@ -131,6 +132,7 @@ class Scheduler(StoreService[Tick | ProposeMove | AbortMove]):
     """
 
     role = "scheduler"
+    steady_refresh_s = 2.0  # A standby takes over once we report that the store is out of our reach.
 
     def __init__(self, name: str, control: ControlPlane, policy: PlacementPolicy = Pool) -> None:
         super().__init__(name, control)
@@ -139,6 +141,7 @@ class Scheduler(StoreService[Tick | ProposeMove | AbortMove]):
         self._policy = policy
         self._monitor = LoadMonitor(policy)
         self._requests: dict[str, Request] = {}
+        self._quotas_sent: dict[str, QuotaUpdate] = {}
         self._placements = 0
         self._workers_alive = 0
 
@@ -146,32 +149,37 @@ class Scheduler(StoreService[Tick | ProposeMove | AbortMove]):
         self._membership = await self.keep_membership(self._on_heartbeat)
         self.spawn(self._usage.run())
         self.spawn(answer_attempt_checks(self.control, self._store))
-        await self.listen(STORE_CHANGES, lambda _: self.tell_once(Tick()), StoreChanged)
+        await self.listen(STORE_CHANGES, self._on_store_change, StoreChanged)
         await self.listen(SCHEDULERS, self.tell, ProposeMove, AbortMove)
-        self.every(_TICK_S, Tick())
+        self.every(_TICK_S, Tick(), _STEADY_TICK_S)
         await super().start()
 
     async def handle(self, message: Tick | ProposeMove | AbortMove) -> None:
         if not isinstance(message, Tick):
             if len(self._requests) < _MAX_REQUESTS:  # The migrator repeats them.
                 self._requests[message.stream] = message
+            self._note_change()
             self.tell_once(Tick())
             return
         requests, self._requests = self._requests, {}
         try:
-            await self._store.refresh()
-            self._outage = None
+            if await self._refresh_if_due():
+                self._quotas_sent.clear()  # So that one which was lost is sent again.
             if self._membership.is_current(now_s()) and await self._lead():
                 has_changed = await self._assign(requests)
                 if self._monitor.is_due(self._store.records, now_s(), has_changed=has_changed):
                     await self._send_quotas()
                 for member, update in plan_updates(self._store.records, self._membership):
+                    self.pace.quicken()
                     await self.send(inbox(member.heartbeat.role, member.name), update)
                 await self._jobs.reconcile(self._membership)
+                if self._store.records.of(JobRecord):
+                    self.pace.quicken()
         except Conflict as error:
             log.debug("will try again at the next tick: %s", error)
+            self._note_change()
         except Unavailable as error:
-            self._outage = str(error)
+            self._note_outage(error)
         # A plan covers every stream, so on a large site a burst of changes should share one.
         await asyncio.sleep(min(len(self._store.records.of(Assignment)) * _REST_PER_STREAM_S, _TICK_S / 2))
 
@@ -185,6 +193,10 @@ class Scheduler(StoreService[Tick | ProposeMove | AbortMove]):
         yield counter("job_starts", "Times that a job was started.", self._jobs.starts)
         yield counter("job_preemptions", "Times that a job had to give way.", self._jobs.preemptions)
 
+    def _on_store_change(self, _: StoreChanged) -> None:
+        self._note_change()
+        self.tell_once(Tick())
+
     def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
         """A death shows when our own heartbeat comes back, and need not wait for the next tick."""
         self._usage.hear(heartbeat)
@@ -197,6 +209,7 @@ class Scheduler(StoreService[Tick | ProposeMove | AbortMove]):
         records = self._store.records
         if leader(records) != self.name and needs_new_leader(records, self._membership):
             await self._store.put(LeaderRecord(name=LEADER_KEY, holder=self.name))
+            await self._store.announce()
             log.info("leading from now on")
         return leader(records) == self.name
 
@@ -220,5 +233,7 @@ class Scheduler(StoreService[Tick | ProposeMove | AbortMove]):
     async def _send_quotas(self) -> None:
         review = self._monitor.review(self._store.records, self._membership, now_s())
         for worker, update in review.quotas.items():
-            await self.send(inbox("worker", worker), update)
+            if update != self._quotas_sent.get(worker):
+                await self.send(inbox("worker", worker), update)
+        self._quotas_sent = review.quotas
         self._requests |= {each.stream: each for each in review.reassignments}

@@ -57,7 +57,7 @@ class Worker(Service[MailboxMessage]):
         super().__init__(settings.name, control)
         self._watchdog = Watchdog(settings.hang_limit)
         self._planes = planes
-        self._link = LinkMonitor(planes)
+        self._link = LinkMonitor(planes, self.heartbeat_now)
         self._closing = False
         self._devices = Devices(engines)
         self._measuring: asyncio.Task[None] | None = None

@@ -10,6 +10,7 @@ from dualplane.runtime.control.store import Store
 from dualplane.runtime.files.disks import DiskMeter
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.runtime.memory.data import MemoryBroker, MemoryDataPlane
+from dualplane.runtime.service.pace import Pace
 from dualplane.runtime.service.settings import Settings
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.api.bodies import StreamOptions, Subscribe
@@ -51,6 +52,7 @@ async def gateways(broker, tmp_path):
                 broker,
                 DiskMeter({}),
                 asyncio.create_task,
+                Pace(),
             )
         )
     await made[0].writer._store.put(MODEL)

@@ -8,6 +8,7 @@ from dualplane.runtime.control.store import Store
 from dualplane.runtime.files.disks import DiskMeter
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.runtime.memory.data import MemoryBroker, MemoryDataPlane
+from dualplane.runtime.service.pace import Pace
 from dualplane.runtime.service.settings import Settings
 
 FIRST_TOKEN = "the-first-admin-token"
@@ -26,7 +27,15 @@ class Gateways:
         await control.connect()
         await (store := Store(control)).refresh()
         gateway = Wiring(
-            settings, control, store, Membership("gateway", name), data, self.broker, DiskMeter({}), asyncio.create_task
+            settings,
+            control,
+            store,
+            Membership("gateway", name),
+            data,
+            self.broker,
+            DiskMeter({}),
+            asyncio.create_task,
+            Pace(),
         )
         await gateway.prepare()
         return gateway

@@ -1,6 +1,8 @@
-"""What each service reports of itself, its machine and its streams, four times a second."""
+"""What each service reports of itself, its machine and its streams, up to four times a second."""
 
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
 
 from dualplane.schemas.api.usage import ResourceUsage
 from dualplane.schemas.codec import Message, Value
@@ -223,6 +225,8 @@ class Heartbeat(Message):
     name: str
     host: str
     pid: int
+    period_s: Annotated[float, Field(gt=0, le=10)] = 0.25
+    """The next one comes within this time."""
     metrics_url: str | None = None
     leaving: bool = False
     """It was asked to stop, and wants its streams taken."""

@@ -15,7 +15,7 @@ from dualplane.cli.terminal import say, stderr
 from dualplane.runtime.files.writing import write_private
 from dualplane.runtime.net.addresses import DEFAULT_PORT
 
-_TOKEN_CHECK_S = 0.5
+_TOKEN_CHECK_S = 1.0
 
 
 def up(

@@ -17,6 +17,7 @@ from dualplane.cli.local.ports import LOOPBACK
 from dualplane.cli.local.processes import ChildProcess
 from dualplane.runtime.control.nats.sync import can_sync_itself
 from dualplane.runtime.control.nats.users import ADMIN, STORE_ACCOUNT, accounts_block, password_variable, user_name
+from dualplane.runtime.files.disks import has_ample_room
 from dualplane.runtime.files.writing import move_into_place, write_private
 from dualplane.schemas.limits import KIB
 
@@ -24,6 +25,8 @@ _MAX_LINE_BYTES = 64 * KIB
 _VERSION_TIMEOUT_S = 30.0
 
 _ASK_EVERY_S = 2.0
+_AMPLE_FACTOR = 5
+"""On a disk with ample room it asks so much less often, until an answer fails."""
 _PROMPT_S = 2.0
 _ANSWER_TIMEOUT_S = 4.0
 _MAX_FAILURES = 3
@@ -102,6 +105,9 @@ class NatsWatch:
 
     def fault(self) -> str | None:
         """Why it needs a restart, if it does. Call it often. A frozen or slow server or disk is no fault."""
+        is_at_ease = not (self._was_full or self._failures) and has_ample_room(self._folder)
+        if is_at_ease and time.monotonic() - self._asked_s < _AMPLE_FACTOR * _ASK_EVERY_S:
+            return None
         self._was_full = self._was_full or is_full(self._folder)
         if self._was_full:
             return "could not write to its disk"

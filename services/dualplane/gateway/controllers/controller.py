@@ -5,7 +5,8 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 
-from dualplane.runtime.service.timing import now_s, until_next_tick_s, wait_for_any
+from dualplane.runtime.service.pace import Pace
+from dualplane.runtime.service.timing import now_s, wait_for_any
 from dualplane.schemas.api import causes
 from dualplane.schemas.api.status import Problem
 from dualplane.schemas.errors import DualplaneError
@@ -24,16 +25,24 @@ class Controller:
     cause: str = causes.UPKEEP
     trigger: asyncio.Event = field(default_factory=asyncio.Event)
     """Brings the next step forward."""
+    steady_s: float = 0.0
+    """A longer period, for while the gateway's pace is steady and `has_work` says no."""
+    has_work: Callable[[], object] = lambda: False
     problem: Problem | None = field(default=None, init=False)
 
-    async def run(self) -> None:
+    async def run(self, pace: Pace) -> None:
         while True:
             self.trigger.clear()
             started_s = now_s()
             await self.run_once()
             # A slow step gets a rest, or it would run back to back and hardly ever let go of the writer's lock.
-            pause_s = max(until_next_tick_s(self.period_s), min(now_s() - started_s, self.period_s))
-            await wait_for_any(self.trigger, timeout_s=pause_s)
+            rested_s = now_s() + min(now_s() - started_s, self.period_s)
+            if self.problem:
+                pace.quicken()
+            steady_s = self.period_s if self.has_work() else max(self.period_s, self.steady_s)
+            await pace.wait(self.period_s, steady_s, self.trigger)
+            if now_s() < rested_s:
+                await wait_for_any(self.trigger, timeout_s=rested_s - now_s())
 
     async def run_once(self) -> None:
         try:

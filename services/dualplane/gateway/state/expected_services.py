@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from dualplane.policy.cluster.membership import GRACE_S, Member, Membership
+from dualplane.policy.cluster.membership import GRACE_S, HEARTBEAT_PERIOD_S, Member, Membership, steady_period_s
 from dualplane.policy.cluster.records import Records
 from dualplane.schemas.records.cluster import ServiceRecord
 
+_LATE_S = 0.05
 _TIED_TO_A_BOX = ("worker", "runner")
 """Another of these is more capacity, and no replacement for one that died."""
 
@@ -19,6 +20,13 @@ class ServiceChanges(NamedTuple):
 
 def record_name(member: Member) -> str:
     return f"{member.heartbeat.role}/{member.name}"
+
+
+def has_heard_all(records: Records, membership: Membership) -> bool:
+    """Whether a gateway that starts has listened for long enough. A service that has no record yet is still quick."""
+    awaited = (each for each in records.of(ServiceRecord).values() if not each.died_at)
+    periods_s = [steady_period_s(each.role) for each in awaited if not membership.find(each.role, each.service)]
+    return membership.listened_s >= max(periods_s, default=HEARTBEAT_PERIOD_S) + _LATE_S
 
 
 def expected_services(records: Records, membership: Membership, now: float) -> dict[str, ServiceRecord]:

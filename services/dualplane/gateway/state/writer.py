@@ -11,7 +11,7 @@ from dualplane.gateway.queues.bindings import queue_of
 from dualplane.gateway.queues.manager import QueueManager, retires_frame_queue
 from dualplane.gateway.queues.retirement import would_lose_leave_events
 from dualplane.gateway.state.site_plan import Step, tenants
-from dualplane.policy.cluster.membership import HEARTBEAT_PERIOD_S, Membership
+from dualplane.policy.cluster.membership import HEARTBEAT_PERIOD_S, Membership, steady_period_s
 from dualplane.runtime.control.plane import Conflict
 from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.brokers import DataPlanes
@@ -81,8 +81,8 @@ class StateWriter:
             for step in steps
             if step.old and (queue := queue_of(step.old)) and queue.lossless and queue != queue_of(step.new)
         ]
-        if deleted:
-            await asyncio.sleep(2.5 * HEARTBEAT_PERIOD_S)  # Only a fresh heartbeat tells what a worker holds.
+        if deleted:  # Only a fresh heartbeat tells what a worker holds.
+            await asyncio.sleep(steady_period_s("worker") + HEARTBEAT_PERIOD_S)
         for record, queue in deleted:
             if any([await self._may_hold_any(record.name, queue, plane) for plane in self._data.values()]):
                 what = "frames waiting" if queue.carries == "frames" else "results waiting, or a reader"

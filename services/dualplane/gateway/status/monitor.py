@@ -67,6 +67,11 @@ class HealthMonitor:
         problems = for_tenant(status.problems, tenant, has_outputs=has_outputs)
         return tenant_view(status.model_copy(update={"problems": problems}), tenant)
 
+    async def track(self) -> None:
+        """Notes which streams have gone quiet. On a large site that is left to `check`."""
+        if len(self._store.records.of(StreamRecord)) < _STREAMS_PER_CHECK:
+            self._track_progress(self._observe().blocked)
+
     async def check(self) -> None:
         """So that a problem's time is when it began, and not when somebody first asked."""
         self._checks += 1

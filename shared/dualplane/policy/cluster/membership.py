@@ -11,16 +11,28 @@ from dualplane.schemas.control.heartbeat import DeviceReport, Heartbeat, ModelRe
 from dualplane.schemas.records.cluster import ProfileRecord
 
 HEARTBEAT_PERIOD_S = 0.25
-SILENCE_LIMIT_S = 1.25
+"""While anything changes."""
+OVERDUE_LIMIT_S = 1.0
+"""A service is dead when its heartbeat is this late."""
+SILENCE_LIMIT_S = HEARTBEAT_PERIOD_S + OVERDUE_LIMIT_S
 GRACE_S = 4.0
 """After we start, or were cut off ourselves, the others get this long to be heard."""
 
 SETTLE_S = 0.75
 """How long to listen before deciding, so that the first worker to be heard does not get everything."""
 
+_STEADY_PERIOD_S = 0.5
+_LONGEST_PERIOD_S = 1.0
+_SLOWER_ROLES = ("migrator", "outputs", "predictor")
 _CUT_OFF_LIMIT_S = 1.0
+_VERDICT_DELAY_S = 0.01
 _FORGET_S = 600.0
 _UNKNOWN_DEVICE = DeviceReport(id="cpu", name="", slots=1)
+
+
+def steady_period_s(role: str) -> float:
+    """Between heartbeats while nothing changes. It is longer for those whose death moves no stream."""
+    return _LONGEST_PERIOD_S if role in _SLOWER_ROLES else _STEADY_PERIOD_S
 
 
 @dataclass(frozen=True)
@@ -39,9 +51,13 @@ class Member:
         return self.heartbeat.name
 
     @property
+    def silence_limit_s(self) -> float:
+        return self.heartbeat.period_s + OVERDUE_LIMIT_S
+
+    @property
     def has_name_clash(self) -> bool:
         """Two processes send heartbeats under its name. After a restart, the former one does not come back."""
-        return self.heard_s - self.clashed_s < SILENCE_LIMIT_S
+        return self.heard_s - self.clashed_s < self.silence_limit_s
 
     @property
     def has_just_restarted(self) -> bool:
@@ -113,12 +129,23 @@ class Membership:
         self._device_s: dict[str, dict[str, float]] = {}
         self._gpu_s: dict[str, dict[str, float]] = {}
         self._own_heard_s: float | None = None
+        self._own_gap_limit_s = _CUT_OFF_LIMIT_S
         self._listening_since_s = 0.0
         self._unanswered = 0
 
     def note_sent(self) -> None:
         """Our own heartbeat is on its way."""
         self._unanswered += 1
+
+    @property
+    def awaits_own(self) -> bool:
+        """Our last heartbeat has not come back."""
+        return self._unanswered > 0
+
+    def next_verdict_s(self, now_s: float) -> float:
+        """When our own heartbeat would first show a death, if nobody were heard until then."""
+        due = (each.heard_s + each.silence_limit_s + _VERDICT_DELAY_S for each in self._members.values())
+        return min((due_s for due_s in due if due_s > now_s), default=math.inf)
 
     def hear(self, heartbeat: Heartbeat, now_s: float) -> None:
         if heartbeat.gone:
@@ -142,6 +169,7 @@ class Membership:
             if not self.hears_itself(now_s):
                 self._listening_since_s = now_s
             self._own_heard_s, self._unanswered = now_s, 0
+            self._own_gap_limit_s = max(_CUT_OFF_LIMIT_S, heartbeat.period_s + _CUT_OFF_LIMIT_S / 2)
             self._members = {key: kept for key, kept in self._members.items() if now_s - kept.heard_s < _FORGET_S}
             self._left_s = {key: left_s for key, left_s in self._left_s.items() if now_s - left_s < _FORGET_S}
 
@@ -155,7 +183,7 @@ class Membership:
 
     def hears_itself(self, now_s: float) -> bool:
         """Whether our view is fresh. After a pause of our own it is not, though NATS works; see `is_cut_off`."""
-        return self._own_heard_s is not None and now_s - self._own_heard_s <= _CUT_OFF_LIMIT_S
+        return self._own_heard_s is not None and now_s - self._own_heard_s <= self._own_gap_limit_s
 
     @property
     def cut_off_s(self) -> float:
@@ -188,7 +216,10 @@ class Membership:
         return self._members.get((role, name or ""))
 
     def is_heard(self, member: Member) -> bool:
-        return self.silent_s(member) <= SILENCE_LIMIT_S
+        return self.silent_s(member) <= member.silence_limit_s
+
+    def count_heard(self) -> int:
+        return sum(map(self.is_heard, self._members.values()))
 
     def silent_s(self, member: Member) -> float:
         return (self._own_heard_s or 0.0) - member.heard_s

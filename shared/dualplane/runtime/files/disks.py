@@ -10,9 +10,15 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from dualplane.runtime.service.settings import Settings
+from dualplane.runtime.service.timing import until_next_tick_s
 from dualplane.schemas.control.heartbeat import NATS, RABBITMQ, DiskReport
+from dualplane.schemas.limits import MIB
+
+_AMPLE_BYTES = 4096 * MIB
+"""A disk with more free is looked at less often, since filling it takes a while."""
 
 _PERIOD_S = 1.0
+_AMPLE_PERIOD_S = 6.0
 _ROLES_WITH_FILES = ("gateway", "ingest", "outputs", "predictor", "worker")
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
@@ -31,7 +37,8 @@ class DiskMeter:
     async def run(self) -> None:
         while True:
             await self.refresh()
-            await asyncio.sleep(_PERIOD_S)
+            is_ample = all(each.free_bytes > _AMPLE_BYTES for each in self.reports)
+            await asyncio.sleep(until_next_tick_s(_AMPLE_PERIOD_S if is_ample else _PERIOD_S))
 
     def _measure_all(self) -> list[DiskReport]:
         reports = []
@@ -61,6 +68,12 @@ def measure(folder: Path, user: str = "") -> DiskReport:
         free_bytes=disk.f_bavail * disk.f_frsize if disk.f_favail or not disk.f_files else 0,
         total_bytes=disk.f_blocks * disk.f_frsize,
     )
+
+
+def has_ample_room(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return measure(folder).free_bytes > _AMPLE_BYTES
+    return False
 
 
 @functools.cache

@@ -13,6 +13,7 @@ import ssl
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from email.utils import formatdate
 from http import HTTPStatus
 from typing import Any, cast
 
@@ -21,7 +22,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from dualplane.runtime.service.timing import first_to_end, now_s, until_next_tick_s, wait_for_any
+from dualplane.runtime.service.timing import first_to_end, now_s, wait_for_any
 from dualplane.schemas.api.bodies import ErrorBody
 from dualplane.schemas.errors import TooSlow, Unavailable
 from dualplane.schemas.limits import KIB
@@ -298,6 +299,8 @@ class _TimedRequest:
 
     async def _send_in_pieces(self, message: Message) -> None:
         """Or a large reply would be copied whole into the transport, where no deadline sees it."""
+        if message["type"] == "http.response.start":
+            message = {**message, "headers": [(b"date", formatdate(usegmt=True).encode()), *message.get("headers", ())]}
         body = message.get("body", b"")
         self._sent_bytes += len(body)
         if len(body) <= PIECE_BYTES:
@@ -343,8 +346,9 @@ class _Uvicorn(uvicorn.Server):
         self._opening: dict[asyncio.Task[None], ClientConnection] = {}
 
     async def main_loop(self) -> None:
+        """Uvicorn's own wakes ten times a second, to look at a flag and to renew the date header."""
         async with asyncio.TaskGroup() as handshakes:
-            await first_to_end(self._tick(), self._accept(handshakes))
+            await first_to_end(self.asked_to_exit.wait(), self._accept(handshakes))
             self._listener.close()
             for connection in self._opening.values():
                 connection.reset()
@@ -352,11 +356,6 @@ class _Uvicorn(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # The process's owner handles signals.
-
-    async def _tick(self) -> None:
-        """Uvicorn's own loop wakes ten times a second, to look at a flag and to renew the date header."""
-        while not await self.on_tick(0):
-            await wait_for_any(self.asked_to_exit, timeout_s=until_next_tick_s(1.0))
 
     async def _accept(self, handshakes: asyncio.TaskGroup) -> None:
         loop, readable = asyncio.get_running_loop(), asyncio.Event()

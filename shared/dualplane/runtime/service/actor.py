@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any, Generic, TypeVar
 
-from dualplane.runtime.service.timing import until_next_tick_s
+from dualplane.runtime.service.pace import Pace
 
 MAILBOX_SIZE = 4096
 
@@ -22,6 +22,7 @@ class Actor(Generic[MailboxMessage]):
         self._mailbox: asyncio.Queue[MailboxMessage] = asyncio.Queue(mailbox_size)
         self._told_once: list[MailboxMessage] = []
         self._tasks = asyncio.TaskGroup()
+        self.pace = Pace()
         self.overflowed = 0
         """Messages that were dropped because the mailbox was full."""
 
@@ -63,12 +64,12 @@ class Actor(Generic[MailboxMessage]):
         """Starts a task that is cancelled when the actor ends."""
         return self._tasks.create_task(work)
 
-    def every(self, period_s: float, message: MailboxMessage) -> None:
-        """Sends itself the message now, and then once each period."""
+    def every(self, period_s: float, message: MailboxMessage, steady_s: float | None = None) -> None:
+        """Sends itself the message now, and then once each period, or each `steady_s` while its pace is steady."""
 
         async def repeat() -> None:
             while True:
                 self.tell_once(message)
-                await asyncio.sleep(until_next_tick_s(period_s))
+                await self.pace.wait(period_s, steady_s or period_s)
 
         self.spawn(repeat())

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
+import math
 import os
 import socket
 from collections.abc import Callable, Coroutine, Iterator
@@ -11,14 +13,14 @@ from typing import Any, ClassVar
 
 from prometheus_client import Metric
 
-from dualplane.policy.cluster.membership import HEARTBEAT_PERIOD_S, Membership
+from dualplane.policy.cluster.membership import GRACE_S, HEARTBEAT_PERIOD_S, Membership, steady_period_s
 from dualplane.runtime.control.nats.users import ADMIN
 from dualplane.runtime.control.plane import HEARTBEATS, ControlPlane, Subject, checkup_requests, inbox
 from dualplane.runtime.files.disks import DiskMeter
 from dualplane.runtime.net.interfaces import nic_towards
 from dualplane.runtime.service.actor import Actor, MailboxMessage
 from dualplane.runtime.service.metrics import counter
-from dualplane.runtime.service.timing import now_s, until_next_tick_s, wall_s
+from dualplane.runtime.service.timing import now_s, wall_s
 from dualplane.schemas.codec import Malformed, Message, decode, encode
 from dualplane.schemas.control.checkup import CheckupReply, CheckupRequest, Findings
 from dualplane.schemas.control.heartbeat import Heartbeat
@@ -28,6 +30,8 @@ log = logging.getLogger(__name__)
 
 _MAX_WAITING_CHECKUPS = 4
 _LONG_HEARTBEAT_STREAMS = 200
+_QUICK_AT_START_S = GRACE_S + 1.0
+_HEARTBEATS_REMEMBERED = 16
 
 Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 """An actor's `spawn`, passed to one of its parts so that the actor owns that part's tasks."""
@@ -42,6 +46,8 @@ class Service(Actor[MailboxMessage]):
     """An actor on the control plane: it sends heartbeats, answers checkups, and reports metrics and readiness."""
 
     role: ClassVar[str]
+    follows: ClassVar[tuple[str, ...]] = ("ingest", "runner", "worker")
+    """If it keeps a membership, its pace is quick while that of any of these is. None of them may follow it."""
 
     def __init__(self, name: str, control: ControlPlane) -> None:
         super().__init__()
@@ -53,11 +59,12 @@ class Service(Actor[MailboxMessage]):
         self.disks = DiskMeter({})
         self.leaving = False
         self._gone = False
-        self._on_heartbeat_sent: Callable[[], None] = lambda: None
+        self._own_membership: Membership | None = None
         self._heartbeat_due = asyncio.Event()
         self._checkups: asyncio.Queue[CheckupRequest] = asyncio.Queue(_MAX_WAITING_CHECKUPS)
 
     async def start(self) -> None:
+        self.pace.quicken(_QUICK_AT_START_S)
         await self.listen(checkup_requests(self.role, self.name), self._queue_checkup, CheckupRequest)
         self.spawn(self._answer_checkups())
         self.spawn(self._send_heartbeats())
@@ -67,6 +74,7 @@ class Service(Actor[MailboxMessage]):
     async def leave(self) -> None:
         """Shuts down gracefully and says so, so that nobody takes it for a crash. Cancel the actor afterwards."""
         self.leaving = True
+        self.pace.quicken(math.inf)
         self.heartbeat_now()
         await self.wind_down()
         self._gone = True
@@ -99,6 +107,7 @@ class Service(Actor[MailboxMessage]):
             name=self.name,
             host=self.host,
             pid=os.getpid(),
+            period_s=HEARTBEAT_PERIOD_S if self.pace.is_quick else steady_period_s(self.role),
             metrics_url=self.metrics_url,
             leaving=self.leaving,
             gone=self._gone,
@@ -108,6 +117,7 @@ class Service(Actor[MailboxMessage]):
 
     def heartbeat_now(self) -> None:
         """Sends the next heartbeat early, because someone may be waiting for what it says."""
+        self.pace.quicken()
         self._heartbeat_due.set()
 
     async def send(self, subject: Subject, message: Message) -> None:
@@ -128,18 +138,31 @@ class Service(Actor[MailboxMessage]):
 
     async def keep_membership(self, on_heartbeat: Callable[[Heartbeat], None] = lambda _: None) -> Membership:
         """A membership that is updated outside the mailbox, so that a slow handler makes nobody look dead."""
-        membership = Membership(self.role, self.name)
-        self._on_heartbeat_sent = membership.note_sent
+        membership = self._own_membership = Membership(self.role, self.name)
+        heard = 0
+
+        @functools.lru_cache(_HEARTBEATS_REMEMBERED)  # Most services repeat theirs to the byte.
+        def read(data: bytes) -> Heartbeat:
+            return decode(data, Heartbeat)
 
         def receive(data: bytes, sender: str) -> None:
+            nonlocal heard
             try:
-                heartbeat = decode(data, Heartbeat)
+                heartbeat = read(data)
                 if sender not in (heartbeat.role, ADMIN):
                     raise Malformed(f"a {sender} sent another role's heartbeat")
             except Malformed as error:
                 self.count_malformed(error)
             else:
+                known = membership.find(heartbeat.role, heartbeat.name)
                 membership.hear(heartbeat, now_s())
+                is_new = known is None or known.heartbeat.pid != heartbeat.pid
+                if is_new or (heartbeat.role in self.follows and heartbeat.period_s <= HEARTBEAT_PERIOD_S):
+                    self.pace.quicken()
+                if (heartbeat.role, heartbeat.name) == (self.role, self.name):
+                    before, heard = heard, membership.count_heard()
+                    if heard != before:
+                        self.pace.quicken()
                 on_heartbeat(heartbeat)
 
         await self.control.subscribe_with_sender(HEARTBEATS, receive)
@@ -163,18 +186,21 @@ class Service(Actor[MailboxMessage]):
             await self.send(inbox("gateway", request.gateway), reply)
 
     async def _send_heartbeats(self) -> None:
-        loop = asyncio.get_running_loop()
+        membership = self._own_membership
         while True:
             self._heartbeat_due.clear()
+            if membership and membership.awaits_own:
+                self.pace.quicken()  # It counts our heartbeats to time an outage.
             heartbeat = self.heartbeat()
             if refusals := self.control.refusals:
                 problems = [*dict.fromkeys([*heartbeat.problems, *refusals])]
                 heartbeat = heartbeat.model_copy(update={"problems": problems})
-            self._on_heartbeat_sent()
+            if membership:
+                membership.note_sent()
             await self.send(HEARTBEATS, heartbeat)
             # A pause even if `heartbeat_now` is called at once. It grows with the heartbeat, which many must read.
             soonest_s = now_s() + HEARTBEAT_PERIOD_S * min(0.1 + len(heartbeat.streams) / _LONG_HEARTBEAT_STREAMS, 0.9)
-            timer = loop.call_later(until_next_tick_s(HEARTBEAT_PERIOD_S), self._heartbeat_due.set)
-            await self._heartbeat_due.wait()
-            timer.cancel()
-            await asyncio.sleep(soonest_s - now_s())
+            verdict_in_s = membership.next_verdict_s(now_s()) - now_s() if membership else math.inf
+            await self.pace.wait(HEARTBEAT_PERIOD_S, heartbeat.period_s, self._heartbeat_due, verdict_in_s)
+            if now_s() < soonest_s:
+                await asyncio.sleep(soonest_s - now_s())

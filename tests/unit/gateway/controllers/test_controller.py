@@ -4,10 +4,12 @@ import asyncio
 
 import pytest
 
-from dualplane.gateway.controllers import controller as module
 from dualplane.gateway.controllers.controller import Controller, controller_problems
+from dualplane.runtime.service.pace import Pace
+from dualplane.runtime.service.timing import first_to_end, now_s, until_next_tick_s
 from dualplane.schemas.api import causes
 from dualplane.schemas.errors import Unavailable
+from dualplane.simulator.cluster.loop import VirtualLoop
 from tests.support.waiting import eventually
 
 NEVER_S = 1e9
@@ -45,7 +47,7 @@ async def test_controllers_that_fail_alike_or_for_want_of_the_store_are_one_prob
 
 async def test_it_goes_on_after_an_expected_error_and_ends_with_a_bug():
     with pytest.raises(KeyError):
-        await Controller("c", 0.01, step_that_raises(Unavailable("down"), KeyError())).run()
+        await Controller("c", 0.01, step_that_raises(Unavailable("down"), KeyError())).run(Pace())
 
 
 async def test_a_trigger_during_a_step_brings_one_more_step():
@@ -56,7 +58,7 @@ async def test_a_trigger_during_a_step_brings_one_more_step():
         if len(steps) == 1:
             trigger.set()
 
-    task = asyncio.create_task(Controller("c", NEVER_S, step, trigger=trigger).run())
+    task = asyncio.create_task(Controller("c", NEVER_S, step, trigger=trigger).run(Pace()))
     try:
         await eventually(lambda: len(steps) > 1)
     finally:
@@ -64,14 +66,31 @@ async def test_a_trigger_during_a_step_brings_one_more_step():
     assert steps == [False, False]
 
 
-@pytest.mark.parametrize(("step_s", "pause_s"), [(0.1, 0.2), (4.8, 4.8), (30.0, 5.0)])
-async def test_a_slow_step_is_followed_by_a_rest_though_the_next_tick_is_near(monkeypatch, step_s, pause_s):
-    async def pause(_trigger, timeout_s):
-        raise KeyError(timeout_s)
+def starts_of(step_s, until_s, errors=(), **options):
+    """When each step of a controller with a period of 5 s begins, on virtual time."""
+    starts, fail = [], step_that_raises(*errors)
 
-    monkeypatch.setattr(module, "now_s", iter([0.0, step_s]).__next__)
-    monkeypatch.setattr(module, "until_next_tick_s", lambda _: 0.2)
-    monkeypatch.setattr(module, "wait_for_any", pause)
-    with pytest.raises(KeyError) as ended:
-        await Controller("c", 5.0, step_that_raises()).run()
-    assert ended.value.args == (pause_s,)
+    async def step():
+        starts.append(round(now_s() - began[0], 1))
+        await asyncio.sleep(step_s)
+        await fail()
+
+    async def run():
+        await asyncio.sleep(until_next_tick_s(20.0))
+        began.append(now_s())
+        await first_to_end(Controller("c", 5.0, step, **options).run(Pace()), asyncio.sleep(until_s))
+
+    began = []
+    VirtualLoop().finish(run())
+    return starts
+
+
+@pytest.mark.parametrize(("step_s", "next_s"), [(0.1, 5.0), (4.8, 9.6), (31.0, 36.0)])
+def test_a_slow_step_is_followed_by_a_rest_though_the_next_tick_is_near(step_s, next_s):
+    assert starts_of(step_s, 40)[:2] == [0, next_s]
+
+
+def test_the_steady_period_holds_only_without_failures_and_without_work():
+    assert starts_of(0, 41, steady_s=20.0) == [0, 20, 40]
+    assert starts_of(0, 41, [Unavailable("down")] * 2, steady_s=20.0) == [0, 5, 10, 20, 40]
+    assert starts_of(0, 11, steady_s=20.0, has_work=lambda: True) == [0, 5, 10]

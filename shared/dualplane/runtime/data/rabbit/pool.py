@@ -36,6 +36,8 @@ _MAX_MOVES_AT_ONCE = 4
 _RATES_REMEMBERED = 4096
 
 _WATCH_S = 1.0
+_SOLE_LANE_CHECK_S = 6.0
+"""With nowhere else to go, a ping only renews figures. A connection that breaks has the lane checked at once."""
 _SILENCE_LIMIT_S = 3
 _QUICK_HEARTBEAT_S = 2
 
@@ -154,6 +156,7 @@ class ConnectionPool:
         self._has_fallback = has_fallback
         self._is_watched = measured or has_fallback or sum(lane.options.connections for lane in self._lanes) > 1
         self._watchers: list[asyncio.Task[None]] = []
+        self._check_due_s = 0.0
         self._tenant = DEFAULT_TENANT
         """The last that was used, since a token may have no other."""
         self._shared: dict[str, AbstractChannel] = {}
@@ -242,7 +245,9 @@ class ConnectionPool:
 
     async def _watch(self, number: int) -> None:
         lane = self._lanes[number]
-        await lane.check(self._tenant)
+        if self._has_fallback or len(self._lanes) > 1 or lane.is_suspect or now_s() >= self._check_due_s:
+            self._check_due_s = now_s() + _SOLE_LANE_CHECK_S - _WATCH_S / 2
+            await lane.check(self._tenant)
         await lane.measure_delay(*self.loads.busiest(number) or (self._tenant, "consume", 0, 0.0))
 
     async def _rebalance(self) -> None:

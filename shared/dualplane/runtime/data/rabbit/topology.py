@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import re
 import ssl
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, get_args
 
 from aiormq import exceptions as amqp
@@ -35,8 +35,8 @@ _ALARM_TEXTS = {
 
 _EVERYTHING = {"configure": ".*", "write": ".*", "read": ".*"}
 _CAP_KEYS = ("max-length-bytes", "max-length")
-_ALONE_FOR_S = 5.0
-"""How long we believe that the broker is a single node, so that a large site file asks once."""
+_ALONE_FOR_S = 8.0
+"""How long we believe that the broker is a single node, so that a large site file asks once, and the alarms never."""
 _BINDINGS_PER_CALL = 200
 """They share a deadline."""
 
@@ -60,7 +60,7 @@ class RabbitTopology:
         self._username = login.user or ""
         self._api = ManagementApi(admin_urls, (self._username, login.password or ""), tls)
         self._pool = ConnectionPool(amqp_urls, heartbeat_s=10, tls=tls)
-        self._probe = _AlarmProbe(amqp_urls, self._api, tls)
+        self._probe = _AlarmProbe(amqp_urls, self._api, self._cluster, tls)
         self._alone_until_s = 0.0
 
     async def add_tenant(self, tenant: str) -> None:
@@ -176,7 +176,9 @@ class RabbitTopology:
         return [caps]
 
     async def nodes(self) -> list[plane.BrokerNode]:
-        return [_node(each) for each in await self._api.call("GET", "nodes", statistics=True)]
+        listed = await self._api.call("GET", "nodes", statistics=True)
+        self._alone_until_s = now_s() + _ALONE_FOR_S if len(listed) == 1 else 0.0
+        return [_node(each) for each in listed]
 
     async def count_temporary_queues(self, tenant: str) -> int:
         listed = await self._api.call("GET", "queues", layout.vhost(tenant))
@@ -279,10 +281,17 @@ class _AlarmProbe:
     It has connections of its own, since a broker in trouble stops reading from those that publish.
     """
 
-    def __init__(self, urls: str, api: ManagementApi, tls: ssl.SSLContext | None) -> None:
+    def __init__(
+        self,
+        urls: str,
+        api: ManagementApi,
+        cluster: Callable[[], Awaitable[dict[str, bool]]],
+        tls: ssl.SSLContext | None,
+    ) -> None:
         self._broker = options_of(parse_urls(urls)[0]).broker
         self._pool = ConnectionPool(urls, heartbeat_s=10, tls=tls)
         self._api = api
+        self._cluster = cluster
         self._channels: dict[Purpose, AbstractChannel] = {}
         self._lock = asyncio.Lock()
 
@@ -306,15 +315,15 @@ class _AlarmProbe:
     async def _reported_alarms(self) -> list[Alarm]:
         try:
             async with asyncio.timeout(_PROBE_TIMEOUT_S):
-                nodes = await self._api.call("GET", "nodes")
+                nodes = await self._cluster()
                 raised = (await self._api.call("GET", "health", "checks", "alarms")).get("alarms", [])
         except (DualplaneError, TimeoutError) as error:
             line = str(error) or "its management API does not answer; see its log"
             return [Alarm(kind="api", broker=self._broker, line=line)]
         alarms = [
-            Alarm(kind="node", broker=self._broker, line=f"the node {node['name']} is down; start it")
-            for node in nodes
-            if len(nodes) > 1 and not node.get("running")
+            Alarm(kind="node", broker=self._broker, line=f"the node {node} is down; start it")
+            for node, is_running in nodes.items()
+            if not is_running
         ]
         for each in raised:
             line = f"{each.get('node')} {_ALARM_TEXTS.get(each.get('resource'), _ALARM_TEXTS['disk'])}"
