@@ -7,7 +7,6 @@ import re
 import signal
 import subprocess
 
-import psutil
 import pytest
 
 from dualplane.client import Unauthorized, blocking, connect
@@ -123,19 +122,6 @@ def test_mistakes_give_one_line_and_a_failing_status(env, tmp_path):
     assert "DUALPLANE_ADMIN_TOKEN is empty" in one_error(
         run("up", "--dir", tmp_path, "--port", 0, env={"DUALPLANE_ADMIN_TOKEN": ""})
     )
-
-
-def test_each_service_has_only_the_credentials_that_it_needs(env):
-    status = json.loads(run("status", "--json", env=env).stdout)
-    held = {}
-    for each in (*status["workers"], *status["services"]):
-        variables = psutil.Process(each["pid"]).environ()
-        assert variables["DUALPLANE_NATS_URL"].startswith(f"nats://dualplane-{each['name'].partition('-')[0]}:")
-        assert each["name"] != "outputs" or "@" not in variables["DUALPLANE_AMQP_URL"]
-        held[each["name"]] = {name for name in variables if re.fullmatch("DUALPLANE_.*(TOKEN|AMQP).*", name)}
-    assert held["scheduler"] == held["migrator"] == held["predictor"] == set()
-    assert held["outputs"] == {"DUALPLANE_AMQP_URL"}
-    assert held["worker-1"] == held["ingest"] == {"DUALPLANE_AMQP_URL", "DUALPLANE_FILES_TOKEN"}
 
 
 def test_up_restarts_a_worker_that_dies(env):

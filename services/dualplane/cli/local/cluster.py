@@ -13,6 +13,7 @@ from pathlib import Path
 
 from dualplane.cli.local.broker_process import BrokerProcess, lack_of_space
 from dualplane.cli.local.brokers import Brokers
+from dualplane.cli.local.forks import ForkedService, ForkServer
 from dualplane.cli.local.nats_server import NatsWatch
 from dualplane.cli.local.ports import LOOPBACK, free_port, port_is_free
 from dualplane.cli.local.processes import ChildProcess, trim_log
@@ -21,6 +22,7 @@ from dualplane.cli.terminal import say
 from dualplane.client.gateway import GatewayClient
 from dualplane.inference.devices import usable_cores
 from dualplane.runtime.control.keys import KEYS_BY_ROLE
+from dualplane.runtime.files.disks import has_ample_room
 from dualplane.runtime.net.addresses import without_credentials
 from dualplane.runtime.service.settings import Settings
 from dualplane.schemas.api.status import Status
@@ -28,6 +30,8 @@ from dualplane.schemas.errors import DualplaneError, Unauthorized, Unavailable
 from dualplane.schemas.records.keys import key_setting
 
 _SUPERVISE_POLL_S = 0.25
+_AMPLE_POLL_S = 1.0
+_AMPLE_POLLS = 10
 _FIRST_PAUSE_S = 0.1
 _MAX_PAUSE_S = 5.0
 _STABLE_AFTER_S = 30.0
@@ -72,6 +76,7 @@ class LocalCluster:
         self.services: dict[str, ChildProcess] = {}
         self._workers = workers
         self._environment: dict[str, str] = {}
+        self._forks: ForkServer | None = None
         self._files_token = ""
 
     @property
@@ -85,7 +90,15 @@ class LocalCluster:
     @contextlib.contextmanager
     def running(self, *, restart: bool = True) -> Iterator["LocalCluster"]:
         """Enters once every service has sent a heartbeat."""
-        with self.brokers, contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
+            self.brokers.reserve()
+            stack.callback(self.brokers.stop)
+            self._environment = self._shared_environment()
+            if sys.platform == "linux":  # Before the brokers, so that it imports while they boot.
+                self._forks = ForkServer(self._environment, self.folder / "logs" / "fork-server.log")
+                stack.callback(self._forks.stop)
+                self._forks.start()
+            self.brokers.start()
             stack.callback(self._stop_services)
             self._start_services()
             try:
@@ -97,10 +110,13 @@ class LocalCluster:
             yield self
 
     def add_service(self, role: str, name: str, **variables: str) -> ChildProcess:
-        # -P keeps the working directory, and whatever modules lie there, off the path.
-        argv = [sys.executable, "-P", "-m", "dualplane.cli", "serve", role, "--name", name]
-        environment = self._environment | self._credentials(role) | variables
-        self.services[name] = ChildProcess(name, argv, environment, self.folder / "logs" / f"{name}.log")
+        words, own = ["serve", role, "--name", name], self._credentials(role) | variables
+        log = self.folder / "logs" / f"{name}.log"
+        if self._forks:
+            self.services[name] = ForkedService(self._forks, name, words, own, log)
+        else:  # -P keeps the working directory, and whatever modules lie there, off the path.
+            argv = [sys.executable, "-P", "-m", "dualplane.cli", *words]
+            self.services[name] = ChildProcess(name, argv, self._environment | own, log)
         self.services[name].start()
         return self.services[name]
 
@@ -119,11 +135,10 @@ class LocalCluster:
         keys = map(key_setting, KEYS_BY_ROLE.get(role, ()))
         return variables | {key: os.environ[key] for key in keys if key in os.environ}
 
-    def _start_services(self) -> None:
-        self._files_token = keep_tokens(self.folder, self.given_token).files
+    def _shared_environment(self) -> dict[str, str]:
         ours = {f"DUALPLANE_{field.upper()}" for field in Settings.model_fields}.difference(_INHERITED_SETTINGS)
         ours.add("DUALPLANE_TOKEN")  # A client's, which this shell may have exported.
-        self._environment = {name: value for name, value in os.environ.items() if name not in ours} | {
+        environment = {name: value for name, value in os.environ.items() if name not in ours} | {
             "DUALPLANE_NATS_STORE_DIR": str(self.brokers.unsynced_nats_store or ""),
             "DUALPLANE_FILES_URL": self.url,
             "DUALPLANE_PORT": str(self.port),
@@ -131,7 +146,10 @@ class LocalCluster:
             "DUALPLANE_DIR": str(self.folder),
             "DUALPLANE_BROKERS_DIR": str(self.brokers.dir),
         }
-        self._environment.setdefault("DUALPLANE_THREADS", str(threads_each(self._workers)))
+        return {"DUALPLANE_THREADS": str(threads_each(self._workers))} | environment
+
+    def _start_services(self) -> None:
+        self._files_token = keep_tokens(self.folder, self.given_token).files
         roles = {role: role for role in ("gateway", "scheduler", "migrator", "predictor", "ingest", "outputs")}
         roles |= {f"worker-{number}": "worker" for number in range(1, self._workers + 1)}
         for name, role in roles.items():
@@ -188,8 +206,7 @@ def _supervising(services: Iterable[ChildProcess], brokers: Brokers) -> Iterator
 
 def _keep_alive(process: ChildProcess | BrokerProcess, watch: NatsWatch | None, stop: threading.Event) -> None:
     pause_s, started_s = 0.0, time.monotonic()
-    while not stop.wait(_SUPERVISE_POLL_S):
-        trim_log(process.log)
+    for _ in _turns(process.log, stop):
         if not (fault := _exit_reason(process) or (watch and watch.fault())):
             continue
         if time.monotonic() - started_s > _STABLE_AFTER_S:
@@ -211,6 +228,17 @@ def _keep_alive(process: ChildProcess | BrokerProcess, watch: NatsWatch | None, 
             process.start()
         except (DualplaneError, OSError) as error:
             _say_if_possible(f"{process.name} did not start: {error}")
+
+
+def _turns(log: Path, stop: threading.Event) -> Iterator[None]:
+    """Yields whenever it is time to look at a process, and keeps its log short. Both less often with ample room."""
+    while True:
+        trim_log(log)
+        period_s, polls = (_AMPLE_POLL_S, _AMPLE_POLLS) if has_ample_room(log) else (_SUPERVISE_POLL_S, 1)
+        for _ in range(polls):
+            if stop.wait(period_s - time.monotonic() % period_s):  # So that all threads wake together.
+                return
+            yield
 
 
 def _say_if_possible(line: str) -> None:

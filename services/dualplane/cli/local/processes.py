@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Protocol
 
 from dualplane.cli.local import orphan_killer
 from dualplane.schemas.errors import DISK_FULL_ERRORS
@@ -26,6 +27,15 @@ _POLL_S = 0.01
 # The child reports to the orphan killer itself, through the pipe that it has as input. If the parent did, it
 # could die between starting the child and reporting it.
 _REPORT_THEN_RUN = ("/bin/sh", "-c", 'echo "+$$" >&0 && exec "$@" </dev/null')
+
+
+class _Started(Protocol):
+    """One start of a child, such as a `Popen`."""
+
+    pid: int
+    returncode: int | None
+
+    def poll(self) -> int | None: ...
 
 
 class _OrphanKiller:
@@ -79,6 +89,11 @@ _killer = _OrphanKiller()
 atexit.register(_killer.close)
 
 
+def orphan_killer_pipe() -> int:
+    """A child writes `+PID` to it. It is valid until the last child has ended."""
+    return _killer.pipe()
+
+
 class ChildProcess:
     """A program in a session of its own, so that Ctrl-C reaches only the parent.
 
@@ -102,7 +117,7 @@ class ChildProcess:
         self._env = dict(env)
         self._cwd = cwd
         self._keep_fds = tuple(keep_fds)
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: _Started | None = None
 
     @property
     def pid(self) -> int:
@@ -121,17 +136,20 @@ class ChildProcess:
             if self.running:
                 return
             with os.fdopen(_open_log(self.log), "ab") as log:
-                self._process = subprocess.Popen(
-                    [*_REPORT_THEN_RUN, self.name, *self._argv],
-                    stdin=_killer.pipe(),
-                    stdout=log,
-                    stderr=log,
-                    env=self._env,
-                    cwd=self._cwd,
-                    pass_fds=self._keep_fds,
-                    start_new_session=True,
-                )
+                self._process = self._launch(log.fileno())
             _killer.remember(self._process.pid)
+
+    def _launch(self, log: int) -> _Started:
+        return subprocess.Popen(
+            [*_REPORT_THEN_RUN, self.name, *self._argv],
+            stdin=orphan_killer_pipe(),
+            stdout=log,
+            stderr=log,
+            env=self._env,
+            cwd=self._cwd,
+            pass_fds=self._keep_fds,
+            start_new_session=True,
+        )
 
     def poll(self) -> int | None:
         """The exit status, negative for a signal. None while it runs, and before the first start."""
@@ -173,7 +191,7 @@ class ChildProcess:
             time.sleep(_POLL_S)
 
 
-def _poll(process: subprocess.Popen[bytes]) -> int | None:
+def _poll(process: _Started) -> int | None:
     with _killer.lock:
         if process.returncode is None and process.poll() is not None:
             # Now or never: later the group's number may belong to someone else.
