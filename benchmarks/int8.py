@@ -56,7 +56,7 @@ def trial(path: Path, options: ModelOptions, calibration: Sequence[bytes], score
 def speed(name: str, found: Comparison) -> dict[str, float]:
     return {
         f"{name}_float_ms": round(found.original_ms, 1),
-        f"{name}_int8_ms": round(found.int8_ms, 1),
+        f"{name}_int8_ms": round(found.other_ms, 1),
         f"{name}_speed_up": round(found.speed_up, 2),
     }
 

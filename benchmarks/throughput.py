@@ -1,5 +1,7 @@
 """dualplane end to end, beside mosec, LitServe, Ray Serve and a bare loop, all doing the same work on the same cores.
 
+Every arm runs ONNX Runtime in float32, except `tuned`: dualplane with its own choice of runtime, in a lower precision.
+
 python -m benchmarks.throughput --json
 python -m benchmarks.throughput --arms bare dualplane dualplane:workers=1 --sizes 64 --rounds 3 --latency-seconds 0
 """
@@ -24,8 +26,9 @@ from benchmarks.serving.arm import Arm, ArmFailed, Sample
 from benchmarks.serving.figures import FULL_PX, TINY_PX, headlines
 from benchmarks.serving.processes import isolate
 from benchmarks.serving.rounds import Plan, measure
+from benchmarks.serving.tuned import SCORE_TOLERANCES, TunedDualplane, lower_precisions
 from benchmarks.serving.tuning import ARMS
-from benchmarks.serving.work import MODEL, Setup
+from benchmarks.serving.work import MODEL, RUNTIME, Setup
 from dualplane.inference.devices import choose_device, usable_cores
 from dualplane.inference.sources import fetch_model
 from dualplane.media.files.video import read_video
@@ -47,6 +50,8 @@ def make_arms(names: Sequence[str], common: Setup, images: Sequence[bytes], fold
     arms = {}
     for number, name in enumerate(names):
         tuned = ARMS[name.partition(":")[0]]
+        if common.size not in tuned.settings:
+            continue
         changes = {setting: int(value) for setting, value in re.findall(r"(\w+)=(\d+)", name)}
         setup = Setup(**vars(common) | tuned.settings[common.size] | changes)
         arms[name] = tuned.arm(setup, samples, folder / f"{common.size}-{number}")  # Short, for Ray's socket paths.
@@ -56,16 +61,21 @@ def make_arms(names: Sequence[str], common: Setup, images: Sequence[bytes], fold
 
 def run(options: argparse.Namespace, data: Path, model: Path, folder: Path) -> dict[str, Any]:
     images, records, sizes = camera_frames(data), {}, {}
+    labels: dict[str, Any] = {"runtime": RUNTIME}
     plan = Plan(options.rounds, options.seconds, options.latency_seconds)
     for size in options.sizes:
-        arms = make_arms(options.arms, Setup(str(model), size, options.device, usable_cores()), images, folder)
+        common = Setup(str(model), size, options.device, usable_cores(), precision=options.precision)
+        if not (arms := make_arms(options.arms, common, images, folder)):
+            continue
         gc.freeze()  # Or each full collection in the client would walk all that was imported.
         records[size], offered_fps = uvloop.run(measure(arms, plan))
+        if isinstance(tuned := arms.get("tuned"), TunedDualplane):
+            labels["tuned"] = tuned.label()
         figures = {name: record.figures() for name, record in records[size].items()}
         sizes[f"{size}px"] = {"half_load_fps": round(offered_fps, 1), **figures}
     frame_kb = round(sum(map(len, images)) / len(images) / 1000)
     machine = {"device": choose_device(options.device).name, "cores": usable_cores(), "frame_kb": frame_kb}
-    return headlines(records) | machine | sizes
+    return headlines(records) | labels | machine | sizes
 
 
 def arm_name(text: str) -> str:
@@ -80,7 +90,10 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
-    parser.add_argument("--arms", nargs="+", type=arm_name, default=list(ARMS), metavar="ARM[:SETTING=N,...]")
+    parser.add_argument("--arms", nargs="+", type=arm_name, metavar="ARM[:SETTING=N,...]")
+    parser.add_argument(
+        "--precision", choices=SCORE_TOLERANCES, help="of the arm tuned; by default the first that runs"
+    )
     parser.add_argument("--sizes", nargs="+", type=int, choices=(FULL_PX, TINY_PX), default=[FULL_PX, TINY_PX])
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--seconds", type=float, default=3.0, help="at full load, for each arm in each round")
@@ -88,6 +101,12 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if options.rounds < 1 or options.seconds < 1 or not (options.latency_seconds >= 1 or options.latency_seconds == 0):
         parser.error("--rounds and --seconds must be 1 or more, and --latency-seconds that or 0")
+    usable = lower_precisions() if options.device == "cpu" else []
+    options.precision = options.precision or next(iter(usable), None)
+    if not options.arms:
+        options.arms = [name for name in ARMS if name != "tuned" or options.precision]
+    if any(name.startswith("tuned") for name in options.arms) and options.precision not in usable:
+        parser.error("the arm tuned needs a CPU with bfloat16 and dualplane[openvino], or for int8 one with VNNI")
     return options
 
 

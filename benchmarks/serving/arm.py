@@ -118,7 +118,10 @@ class Served(Arm):
                 timings.append(tasks.create_task(time_one(lane, due_s)))
         return [timing.result() for timing in timings]
 
+    def check(self, sample: Sample, answer: Answer) -> None:
+        sample.check(answer)
+
     async def _is_answered(self, lane: int, sample: Sample) -> bool:
         if (answer := await self._ask(lane, sample.image)) is not None:
-            sample.check(answer)
+            self.check(sample, answer)
         return answer is not None

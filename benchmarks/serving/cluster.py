@@ -8,11 +8,12 @@ import math
 import secrets
 import sys
 from collections.abc import AsyncIterator
+from typing import Any
 
 from benchmarks.serving.arm import PATIENCE_S, Ask, Served
 from benchmarks.serving.figures import Answer
 from benchmarks.serving.processes import environment
-from benchmarks.serving.work import MODEL
+from benchmarks.serving.work import MODEL, RUNTIME
 from dualplane.cli.local.processes import ChildProcess
 from dualplane.client import Cluster, Result, Unavailable, connect
 from dualplane.client.gateway import GatewayClient
@@ -24,9 +25,12 @@ _WAKING_S = 1.5
 
 
 class Dualplane(Served):
+    def model_entry(self) -> dict[str, Any]:
+        return {"source": MODEL, "size": self.setup.size, "runtime": RUNTIME}
+
     async def start(self) -> None:
         site, state = self.folder / "site.yaml", self.folder / "state"
-        site.write_text(json.dumps({"version": 1, "models": {_MODEL_NAME: {"source": MODEL, "size": self.setup.size}}}))
+        site.write_text(json.dumps({"version": 1, "models": {_MODEL_NAME: self.model_entry()}}))
         flags = ["--file", site, "--dir", state, "--port", "0", "--workers", str(self.setup.workers)]
         slots = math.ceil(self.setup.executors / self.setup.workers)
         variables = environment() | {"DUALPLANE_DEVICE": self.setup.device, "DUALPLANE_THREADS": str(slots)}
@@ -37,8 +41,9 @@ class Dualplane(Served):
         self._url, self._token = (line.partition("=")[2] for line in (state / "client.env").read_text().split())
         # A new model is profiled once, while the workers are idle.
         async with asyncio.timeout(PATIENCE_S), contextlib.aclosing(GatewayClient(self._url, self._token)) as gateway:
-            while not (await gateway.ask(Profiles, "GET", "profiles")).profiles:  # noqa: ASYNC110 - it has no event.
+            while not (found := (await gateway.ask(Profiles, "GET", "profiles")).profiles):  # noqa: ASYNC110 - no event.
                 await asyncio.sleep(0.5)
+        self.runtime = found[0].profile.runtime
 
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[Ask]:

@@ -13,11 +13,15 @@ Answer = Sequence[tuple[str, float]]
 
 _SCORE_TOLERANCE = 0.005
 _HEADLINES = {
-    "share_of_limit": ("bare", FULL_PX),
-    "share_of_limit_tiny": ("bare", TINY_PX),
-    "vs_mosec": ("mosec", FULL_PX),
-    "vs_litserve": ("litserve", FULL_PX),
-    "vs_ray": ("ray", FULL_PX),
+    "share_of_limit": ("dualplane", "bare", FULL_PX),
+    "share_of_limit_tiny": ("dualplane", "bare", TINY_PX),
+    "vs_mosec": ("dualplane", "mosec", FULL_PX),
+    "vs_mosec_tiny": ("dualplane", "mosec", TINY_PX),
+    "vs_litserve": ("dualplane", "litserve", FULL_PX),
+    "vs_litserve_tiny": ("dualplane", "litserve", TINY_PX),
+    "vs_ray": ("dualplane", "ray", FULL_PX),
+    "vs_ray_tiny": ("dualplane", "ray", TINY_PX),
+    "vs_mosec_tuned": ("tuned", "mosec", FULL_PX),
 }
 
 
@@ -59,12 +63,12 @@ class Record:
         }
 
 
-def agrees(answer: Answer, expected: Answer) -> bool:
+def agrees(answer: Answer, expected: Answer, tolerance: float = _SCORE_TOLERANCE) -> bool:
     """Classes whose scores tie may change places, since a GPU's sums depend on the batch."""
     scores = dict(expected)
     return len(answer) == len(expected) and all(
-        math.isclose(score, due, abs_tol=_SCORE_TOLERANCE)
-        and math.isclose(score, scores.get(label, expected[-1][1]), abs_tol=_SCORE_TOLERANCE)
+        math.isclose(score, due, abs_tol=tolerance)
+        and math.isclose(score, scores.get(label, expected[-1][1]), abs_tol=tolerance)
         for (label, score), (_, due) in zip(answer, expected, strict=True)
     )
 
@@ -80,9 +84,9 @@ def rate_fps(answered_s: Sequence[float], since_s: float, until_s: float) -> flo
 def headlines(records: Mapping[int, Mapping[str, Record]]) -> dict[str, float]:
     """Each is the median over the rounds of dualplane's rate over the other arm's in the same round."""
     ratios = {}
-    for name, (other, size) in _HEADLINES.items():
+    for name, (own, other, size) in _HEADLINES.items():
         arms = records.get(size, {})
-        if "dualplane" in arms and other in arms:
-            rounds = zip(arms["dualplane"].turns, arms[other].turns, strict=True)
+        if own in arms and other in arms:
+            rounds = zip(arms[own].turns, arms[other].turns, strict=True)
             ratios[name] = round(statistics.median(ours.fps / theirs.fps for ours, theirs in rounds), 3)
     return ratios

@@ -7,12 +7,13 @@ from benchmarks.serving.bare import Bare
 from benchmarks.serving.cluster import Dualplane
 from benchmarks.serving.figures import FULL_PX, TINY_PX
 from benchmarks.serving.peers import LitServe, Mosec, Ray
+from benchmarks.serving.tuned import TunedDualplane
 
 
 class Tuned(NamedTuple):
     arm: type[Arm]
     settings: dict[int, dict[str, int]]
-    """Fields of `Setup`, by size."""
+    """Fields of `Setup`, by size. It runs only at those sizes."""
 
 
 ARMS = {
@@ -24,6 +25,7 @@ ARMS = {
             TINY_PX: {"workers": 2, "streams": 8, "in_flight": 96},
         },
     ),
+    "tuned": Tuned(TunedDualplane, {FULL_PX: {"workers": 2, "streams": 4, "in_flight": 16}}),
     "mosec": Tuned(
         Mosec,
         {FULL_PX: {"batch": 8, "wait_ms": 1, "in_flight": 24}, TINY_PX: {"batch": 32, "wait_ms": 2, "in_flight": 96}},

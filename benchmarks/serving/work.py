@@ -11,6 +11,8 @@ from typing import Self
 from benchmarks.serving.figures import Answer
 
 MODEL = "resnet-18"
+RUNTIME = "onnxruntime"
+"""In every arm but `tuned`."""
 READY_SUFFIX = ".ready"
 _VARIABLE = "DUALPLANE_BENCH_SETUP"
 
@@ -33,6 +35,8 @@ class Setup:
     """dualplane: for each executor."""
     lossless: int = 0
     """dualplane: 1 for lossless delivery, 0 for live."""
+    precision: str | None = None
+    """tuned: `bfloat16` or `int8`."""
 
     def as_environment(self) -> dict[str, str]:
         return {_VARIABLE: json.dumps(asdict(self))}
@@ -47,7 +51,8 @@ class Setup:
         from dualplane.inference.model import Model
         from dualplane.schemas.site.models import ModelOptions
 
-        model = Model(Path(self.model_path), ModelOptions(size=self.size), choose_device(self.device), threads=1)
+        options = ModelOptions(size=self.size, runtime=RUNTIME)
+        model = Model(Path(self.model_path), options, choose_device(self.device), threads=1)
         model.warm_up()
 
         def classify(images: Sequence[bytes]) -> list[Answer]:

@@ -20,6 +20,8 @@ def test_a_ratio_compares_within_rounds_and_only_arms_that_ran():
 
     records = {224: {"dualplane": record(45, 90, 20), "bare": record(50, 100, 80)}, 64: {"bare": record(400)}}
     assert headlines(records) == {"share_of_limit": 0.9}
+    records = {224: {"tuned": record(90), "mosec": record(60)}, 64: {"dualplane": record(50), "ray": record(40)}}
+    assert headlines(records) == {"vs_mosec_tuned": 1.5, "vs_ray_tiny": 1.25}
 
 
 def test_an_answer_may_differ_only_in_the_order_of_ties():

@@ -5,7 +5,7 @@ from typing import ClassVar, Self
 from dualplane.schemas.api.causes import OTHER
 from dualplane.schemas.api.jobs import Job
 from dualplane.schemas.codec import Message, Value
-from dualplane.schemas.control.heartbeat import DeviceReport, LaneReport, SpoolReport
+from dualplane.schemas.control.heartbeat import DeviceReport, LaneReport, ModelTiming, SpoolReport
 from dualplane.schemas.errors import cause_and_fix
 from dualplane.schemas.records.cluster import Move, ProfileRecord
 
@@ -94,6 +94,8 @@ class ProfileStatus(Value):
     models: list[str]
     """The names that its model goes by. With none, it is kept for a while in case the model comes back."""
     profile: ProfileRecord
+    workers: dict[str, ModelTiming] = {}
+    """How it runs now on each worker that has it on such a CPU."""
 
 
 class Profiles(Value):

@@ -13,8 +13,8 @@ from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.records.base import DesiredRecord, Record, RecordWithSecrets
 from dualplane.schemas.records.bookmarks import BookmarkRecord
 from dualplane.schemas.records.jobs import LIVE_JOB_RECORDS, ImageRecord, PastJob
-from dualplane.schemas.records.profiles import Cost, Sample
-from dualplane.schemas.site.models import ModelOptions
+from dualplane.schemas.records.profiles import Cost, RuntimeTrial, Sample
+from dualplane.schemas.site.models import ModelOptions, Runtime
 from dualplane.schemas.site.outputs import OutputSpec, Selection
 from dualplane.schemas.site.spec import Delivery, StreamSpec, TenantSpec
 
@@ -291,6 +291,8 @@ class ProfileRecord(Record):
     """The version of the way of timing. A profile from an earlier one is measured again."""
     samples: list[Sample] = []
     """The first is of the model as it is configured. With none, `fitted` is an estimate from other profiles."""
+    trials: list[RuntimeTrial] = []
+    """Of the runtimes other than ONNX Runtime."""
     fitted: Cost
     correction: PositiveFloat = 1.0
     """Live frames took this many times what `fitted` says."""
@@ -300,6 +302,11 @@ class ProfileRecord(Record):
     """Unix time. For an estimate, that of the newest profile behind it."""
     used_at: float
     """When it was last corrected, or its model and its device were last seen together, to within a day."""
+
+    @property
+    def runtime(self) -> Runtime:
+        """The one that the samples are of, and that workers use."""
+        return next((trial.runtime for trial in self.trials if not trial.left_out), "onnxruntime")
 
     @property
     def cost(self) -> Cost:

@@ -40,7 +40,8 @@ def fetch_and_try(source: str, options: ModelOptions, folder: ModelFolder) -> Ch
             _copy_whole(fetched, folder.path(sha256))
         except OSError as error:
             raise Unavailable(f"the gateway cannot store its file ({error.strerror}); check its disk") from None
-    model = Model(folder.path(sha256), options, choose_device("cpu"))
+    # This box may lack the runtime or the precision that the workers have.
+    model = Model(folder.path(sha256), options.on("onnxruntime"), choose_device("cpu"))
     fitting = model.preprocessor.preprocessing
     share = fitting.crop_share if fitting.fit == "crop" else 1.0
     width, height = (math.ceil(side / share) for side in model.preprocessor.size)

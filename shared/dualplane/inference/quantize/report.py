@@ -60,10 +60,10 @@ class CalibrationFrames(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """The times and the answers of a model and of its int8 copy, on the same frames."""
+    """The times and the answers of a model and of another form of it, on the same frames."""
 
     original_ms: float
-    int8_ms: float
+    other_ms: float
     """Median processor time for one frame, decoding included."""
     speed_up: float
     """The median of each frame's own ratio, which a machine's drift does not bend."""
@@ -91,7 +91,7 @@ def quantize_and_compare(
         held_out_frames=len(frames.held_out),
         float_layers=stem,
         original_ms=round(found.original_ms, 2),
-        int8_ms=round(found.int8_ms, 2),
+        int8_ms=round(found.other_ms, 2),
         speed_up=round(found.speed_up, 2),
         agreement=None if share is None else round(share, 3),
         measure=measure,
@@ -119,10 +119,16 @@ def warnings(speed_up: float, share: float | None, unreadable: int) -> list[str]
     return found
 
 
-def pick_frames(paths: Sequence[Path], progress: Progress) -> CalibrationFrames:
+def read_footage(paths: Sequence[Path], progress: Progress) -> tuple[list[bytes], int, list[str]]:
+    """Different frames from all over it, how many more were unreadable, and what is wrong with its videos."""
     damage: list[str] = []
     picked = list(dict.fromkeys(spread(_read(paths, progress, damage), _MAX_FRAMES)))  # A copy would not be held out.
     frames = list(filter(_is_readable, picked))
+    return frames, len(picked) - len(frames), damage
+
+
+def pick_frames(paths: Sequence[Path], progress: Progress) -> CalibrationFrames:
+    frames, unreadable, damage = read_footage(paths, progress)
     if len(frames) < _MIN_FRAMES:
         if damage:
             raise IncompleteVideo(damage[0])
@@ -132,7 +138,7 @@ def pick_frames(paths: Sequence[Path], progress: Progress) -> CalibrationFrames:
         )
     held_out = frames[1::_ONE_HELD_OUT_IN]
     del frames[1::_ONE_HELD_OUT_IN]
-    return CalibrationFrames(frames, held_out, len(picked) - len(frames) - len(held_out), damage)
+    return CalibrationFrames(frames, held_out, unreadable, damage)
 
 
 def spread(frames: Iterable[bytes], most: int) -> list[bytes]:
@@ -167,21 +173,21 @@ def _is_readable(frame: bytes) -> bool:
     return True
 
 
-def compare(original: Model, int8: Model, frames: Sequence[bytes], progress: Progress) -> Comparison:
+def compare(original: Model, other: Model, frames: Sequence[bytes], progress: Progress) -> Comparison:
     """Both models must run on one thread of the CPU. They take turns, frame by frame."""
     original.warm_up()
-    int8.warm_up()
+    other.warm_up()
     turns = max(len(frames), _MIN_TIMED_FRAMES)
     pairs, times_ms = [], []
     for turn in range(turns):
         frame = frames[turn % len(frames)]
-        (ours, our_ms), (theirs, their_ms) = _timed(original, frame), _timed(int8, frame)
+        (ours, our_ms), (theirs, their_ms) = _timed(original, frame), _timed(other, frame)
         pairs.append((ours, theirs))
         times_ms.append((our_ms, their_ms))
         progress("comparing", turn + 1, turns)
-    original_ms, int8_ms = (statistics.median(column) for column in zip(*times_ms, strict=True))
+    original_ms, other_ms = (statistics.median(column) for column in zip(*times_ms, strict=True))
     speed_up = statistics.median(before / after for before, after in times_ms)
-    return Comparison(original_ms, int8_ms, speed_up, pairs[: len(frames)])
+    return Comparison(original_ms, other_ms, speed_up, pairs[: len(frames)])
 
 
 def agreement(pairs: Pairs) -> tuple[float | None, str]:
