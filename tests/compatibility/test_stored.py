@@ -12,6 +12,7 @@ from dualplane.runtime.control.sealing import unseal
 from dualplane.schemas.codec import decode, encode
 from dualplane.schemas.records.cluster import RECORDS, ModelRecord
 from dualplane.schemas.site.site_file import parse_site
+from dualplane.schemas.wire.batches import unpack_frames
 from dualplane.schemas.wire.checkpoint import Checkpoint, HandoverState, PoisonFrameRecord
 from dualplane.schemas.wire.frames import EndOfRun, Frame
 from dualplane.schemas.wire.results import ResultBatch, RunNotice
@@ -38,6 +39,12 @@ def test_every_stored_kind_has_a_sample():
 def test_a_message_keeps_every_field(kind):
     rewritten = msgpack.unpackb(encode(decode(msgpack.packb(SAMPLES[kind]), *STORED)))
     assert without_additions(rewritten, SAMPLES[kind]) == SAMPLES[kind]
+
+
+@pytest.mark.parametrize("kind", ["frame", "end"])
+def test_a_worker_reads_what_was_queued_before_there_were_batches(kind):
+    (message,) = unpack_frames(msgpack.packb(SAMPLES[kind]))
+    assert (message.kind, message.run) == (kind, SAMPLES[kind]["run"])
 
 
 def test_a_model_keeps_the_identity_that_its_profiles_are_stored_under():

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import itertools
 
-from dualplane.runtime.delivery.producer import DirectRunManager, Producer
+from dualplane.runtime.delivery.producer import DirectRunManager, OutgoingFrame, Producer
 from dualplane.runtime.delivery.subscriber import Subscriber
+from dualplane.runtime.service.timing import wall_s
 from dualplane.schemas.api.bodies import Feed
 from dualplane.schemas.errors import DualplaneError, Refused, Unavailable
 from dualplane.schemas.records.cluster import StreamRecord
@@ -18,6 +19,8 @@ from dualplane.simulator.cluster.site import Process
 RESULTS = durable_queue("default/all", "default/*")
 
 _ODDS_OF_BROKEN = 0.02
+_ODDS_OF_HOLDING = 0.25
+"""That a frame waits to share a message with the next."""
 _HANDLING_S = (0.0, 0.0, 0.02)
 
 
@@ -42,15 +45,19 @@ class SimulatedCamera:
                 await producer.open()
         if not self.queue.lossless:
             self._history.abandoned.add((self.stream, producer.run))  # Until it is closed in good order.
-        while not self.stopping or not producer.sent:
-            await self._send(producer, process)
-            await asyncio.sleep(self._period_s * process.site.rng.uniform(0.5, 1.5))
+        rng, batch = process.site.rng, list[OutgoingFrame]()
+        while not self.stopping or not producer.sent or batch:
+            batch.append(self._sample(FrameId(self.stream, producer.run, producer.sent + len(batch)), process))
+            if rng.random() >= _ODDS_OF_HOLDING:
+                seqs, held, batch = range(producer.sent, producer.sent + len(batch)), batch, []
+                await producer.send_many(held)
+                self._history.accepted.update(FrameId(self.stream, producer.run, seq) for seq in seqs)
+            await asyncio.sleep(self._period_s * rng.uniform(0.5, 1.5))
         await producer.aclose()
         self._history.abandoned.discard((self.stream, producer.run))
         self.stopped = True
 
-    async def _send(self, producer: Producer, process: Process) -> None:
-        name = FrameId(self.stream, producer.run, producer.sent)
+    def _sample(self, name: FrameId, process: Process) -> OutgoingFrame:
         if self.poison_next:
             self.poison_next = False
             self._history.offered[name], image = ("failed", None), DEADLY
@@ -58,8 +65,7 @@ class SimulatedCamera:
             self._history.offered[name], image = ("bad_frame", None), BROKEN
         else:
             self._history.offered[name], image = ("ok", name.seq), image_of(name.seq)
-        await producer.send(image)
-        self._history.accepted.add(name)
+        return OutgoingFrame(image, captured_at=wall_s())
 
 
 class SimulatedReader:
