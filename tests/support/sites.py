@@ -9,7 +9,7 @@ MODELS = """\
 version: 1
 models:
   colours: {source: colours.onnx}
-  slow: {source: slow.onnx}
+  slow: {source: slow.onnx, runtime: onnxruntime}
   squares: {source: squares.onnx}
 """
 BASE = """\

@@ -85,7 +85,7 @@ class Predictor(StoreService[Tick | MeasureReply]):
         if task is None or task.pair != updates.ModelOnDevice(answer.identity, answer.device_name):
             return
         if answer.samples:
-            await self._store.put(updates.measured_profile(task.pair, answer.samples, wall_s()))
+            await self._store.put(updates.measured_profile(task.pair, answer.samples, wall_s(), answer.trials))
             await self._store.announce()
         self._close(None if answer.samples else answer.failure or "it gave no samples")
 

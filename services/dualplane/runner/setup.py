@@ -27,7 +27,9 @@ def offered_resources(settings: Settings, cores: int, memory_bytes: int, gpus: S
     if (settings.job_memory or 0) > memory_bytes:
         raise InvalidInput(f"Docker has only {memory_bytes // MIB} MiB; lower DUALPLANE_JOB_MEMORY")
     cpu = choose_device("cpu")
-    picked = pick_devices(settings.device.replace("tensorrt", "cuda"), cpu, gpus, lambda _: None)
+    # Under `up` it shares this setting with the workers, and jobs get only NVIDIA's GPUs.
+    entries = [entry for entry in settings.device.split(",") if not entry.strip().startswith("intel")] or ["cpu"]
+    picked = pick_devices(",".join(entries).replace("tensorrt", "cuda"), cpu, gpus, lambda _: None)
     cards = [device for device in picked if device != cpu]
     devices = [
         DeviceReport(id=cpu.id, name=cpu.name, slots=settings.threads or cores),

@@ -172,7 +172,7 @@ class Worker(Service[MailboxMessage]):
         reply = messages.MeasureReply(identity=request.model.identity, device_name=engine.device.name)
         try:
             await engine.fetch(request.model)
-            reply = reply.model_copy(update={"samples": await engine.measure(request.model)})
+            reply = reply.model_copy(update=dict(await engine.measure(request.model)))
         except DualplaneError as error:
             reply = reply.model_copy(update={"failure": str(error)})
         await self.send(inbox(request.asker_role, request.asker), reply)
@@ -208,7 +208,7 @@ class Worker(Service[MailboxMessage]):
                 elif assignment:
                     self._consumers[stream, broker] = StreamConsumer(assignment, context)
                     self.spawn(self._consume(stream, broker))
-        self._registry.expect(update.costs)
+        self._registry.expect(update.costs, update.runtimes)
         self.heartbeat_now()
 
     def _consumers_of(self, stream: str) -> list[StreamConsumer]:

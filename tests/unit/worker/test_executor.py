@@ -79,7 +79,7 @@ async def test_the_reported_service_time_stands_for_all_slots_together(box):
 @in_a_box
 async def test_the_split_starts_from_a_profile_that_came_while_the_model_was_loading(box):
     box.registry.get(MODEL)
-    box.registry.expect({MODEL.identity: {"cuda:0": Cost(fixed_s=0.01, each_s=0.005), "cpu": Cost(each_s=0.024)}})
+    box.registry.expect({MODEL.identity: {"cuda:0": Cost(fixed_s=0.01, each_s=0.005), "cpu": Cost(each_s=0.024)}}, {})
     model = await box.warm()
     assert ({device: speed.chunk for device, speed in model.speeds.items()}, model.report().profiled) == (
         {"cuda:0": 8, "cpu": 2},

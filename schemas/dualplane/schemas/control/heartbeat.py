@@ -8,6 +8,7 @@ from dualplane.schemas.api.usage import ResourceUsage
 from dualplane.schemas.codec import Message, Value
 from dualplane.schemas.control.jobs import JobReport
 from dualplane.schemas.limits import MIB
+from dualplane.schemas.site.models import Runtime
 
 AlarmKind = Literal["unreachable", "unwritable", "disk", "memory", "node", "api"]
 StreamState = Literal["starting", "standby", "running", "finished", "failed"]
@@ -100,6 +101,10 @@ class ModelTiming(Value):
     """GPU: what loading and warming it took."""
     gpu_s: float | None = None
     """GPU: the part of `service_s` that is the GPU's own time, which its slots cannot spend twice."""
+    runtime: Runtime | None = None
+    """CPU: what runs it now."""
+    runtime_fault: str | None = None
+    """Why that is not the one that its profile chose."""
 
 
 class ModelReport(Value):
@@ -196,6 +201,8 @@ class DeviceReport(Value):
     health: DeviceHealth = DeviceHealth()
     fault: str | None = None
     """Why it is no longer used."""
+    runtimes: tuple[Runtime, ...] = ()
+    """A worker's CPU: those that are installed."""
 
 
 class LaneReport(Value):

@@ -8,7 +8,8 @@ from dualplane.schemas.codec import Message, Value
 from dualplane.schemas.control.heartbeat import Heartbeat
 from dualplane.schemas.control.jobs import AttemptsChecked, CheckAttempts, JobAssignmentUpdate
 from dualplane.schemas.records.cluster import ModelRecord, Move
-from dualplane.schemas.records.profiles import Cost, Sample
+from dualplane.schemas.records.profiles import Cost, RuntimeTrial, Sample
+from dualplane.schemas.site.models import Runtime
 from dualplane.schemas.site.spec import StreamSpec
 
 COMPUTE, BANDWIDTH, GPU_MEMORY = "compute", "bandwidth", "GPU memory"
@@ -41,6 +42,8 @@ class AssignmentUpdate(Message):
     """Models to load and measure."""
     costs: dict[str, dict[str, Cost]] = {}
     """What the profiles expect, by model identity and device id."""
+    runtimes: dict[str, dict[str, Runtime]] = {}
+    """What those profiles chose, in the same way."""
 
 
 class TenantQuota(Value):
@@ -93,6 +96,7 @@ class MeasureReply(Message):
     device_name: str
     samples: list[Sample] = []
     """The first is of the model as it is configured."""
+    trials: list[RuntimeTrial] = []
     failure: str | None = None
 
 

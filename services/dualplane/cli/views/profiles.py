@@ -40,6 +40,29 @@ def summary(status: ProfileStatus) -> str:
     return f"{_title(status)}: {cost}, {source}{live}"
 
 
+def runtime_lines(status: ProfileStatus) -> Iterator[str]:
+    """The runtime that the table is of, how the others compare, and what each worker runs now."""
+    profile = status.profile
+    if profile.samples:
+        yield f"runtime: {profile.runtime}"
+    for trial in profile.trials:
+        facts = []
+        if trial.frame_s and trial.reference_s:
+            facts.append(
+                f"{_ms(trial.frame_s)} ms a frame, against {_ms(trial.reference_s)} with onnxruntime on the CPU"
+            )
+        if trial.difference is not None:
+            facts.append(f"raw outputs differ by up to {trial.difference:.2%}")
+        facts.append(f"left out: {trial.left_out}" if trial.left_out else "used")
+        yield f"  {trial.runtime} in {trial.precision}: {'; '.join(facts)}"
+        if trial.precision == "bfloat16":
+            yield "  `dualplane model compare` measures what that changes on your own footage"
+    for worker, timing in status.workers.items():
+        yield f"  {worker} runs it with {timing.runtime}" + (
+            f": {timing.runtime_fault}" if timing.runtime_fault else ""
+        )
+
+
 def rows(profile: ProfileRecord) -> Iterator[Sequence[object]]:
     """A batch size that was not timed has only its fitted time."""
     curves = _curves(profile)

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query
 
 from dualplane.gateway.auth.broker_users import BrokerCredentials
 from dualplane.gateway.http.dependencies import Host, TheCaller, provide
-from dualplane.gateway.status.cluster import build_usage, list_profiles
+from dualplane.gateway.status.cluster import build_usage
 from dualplane.gateway.status.service import CheckupService, StatusService
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.tenancy.metering import utc_day
@@ -43,10 +43,10 @@ async def usage(period: Annotated[Period, Query()], records: TheRecords, caller:
 
 
 @router.get("/profiles")
-async def profiles(records: TheRecords, caller: TheCaller) -> Profiles:
+async def profiles(reports: Reports, caller: TheCaller) -> Profiles:
     """How long each model takes on each kind of device, as measured or estimated."""
     caller.require_admin()
-    return list_profiles(records)
+    return reports.profiles()
 
 
 @router.post("/checkups")

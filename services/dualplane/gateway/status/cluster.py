@@ -37,6 +37,7 @@ from dualplane.schemas.api.status import (
     WorkerStatus,
 )
 from dualplane.schemas.api.usage import Period, ResourceUsage, UsageReport, UsageRow
+from dualplane.schemas.control.heartbeat import ModelTiming
 from dualplane.schemas.errors import InvalidInput
 from dualplane.schemas.names import is_internal, matches, tenant_of
 from dualplane.schemas.records.cluster import (
@@ -107,13 +108,25 @@ def build_status(
     )
 
 
-def list_profiles(records: Records) -> Profiles:
+def list_profiles(records: Records, membership: Membership) -> Profiles:
     models = sorted(records.of(ModelRecord).items())
     profiles = [
-        ProfileStatus(models=[name for name, model in models if model.identity == each.identity], profile=each)
+        ProfileStatus(
+            models=[name for name, model in models if model.identity == each.identity],
+            profile=each,
+            workers=dict(_timings(each, membership)),
+        )
         for _, each in sorted(records.of(ProfileRecord).items())
     ]
     return Profiles(profiles=profiles)
+
+
+def _timings(profile: ProfileRecord, membership: Membership) -> Iterator[tuple[str, ModelTiming]]:
+    for worker in membership.alive("worker"):
+        report = worker.models.get(profile.identity)
+        for device in worker.devices:
+            if device.name == profile.device and device.runtimes and report and device.id in report.devices:
+                yield worker.name, report.devices[device.id]
 
 
 def _stream_problems(conditions: Sequence[StreamCondition], held_back: set[str], *, for_tenants: bool) -> list[Problem]:

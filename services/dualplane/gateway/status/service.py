@@ -10,7 +10,7 @@ from dualplane.gateway.auth.access import Caller
 from dualplane.gateway.health.probes import BacklogProbe
 from dualplane.gateway.health.progress import reporting_worker
 from dualplane.gateway.state.streams import find_stream
-from dualplane.gateway.status.cluster import subscription_statuses
+from dualplane.gateway.status.cluster import list_profiles, subscription_statuses
 from dualplane.gateway.status.explanation import explain
 from dualplane.gateway.status.monitor import HealthMonitor
 from dualplane.gateway.status.tenant_view import subscription_for_tenant
@@ -20,7 +20,15 @@ from dualplane.policy.cluster.records import Records
 from dualplane.runtime.control.plane import ControlPlane, Subject, checkup_requests, worker_requests
 from dualplane.runtime.data.plane import Topology
 from dualplane.runtime.service.timing import now_s, wall_s
-from dualplane.schemas.api.status import ExplainReply, ExplainRequest, Explanation, Problem, Status, SubscriptionList
+from dualplane.schemas.api.status import (
+    ExplainReply,
+    ExplainRequest,
+    Explanation,
+    Problem,
+    Profiles,
+    Status,
+    SubscriptionList,
+)
 from dualplane.schemas.codec import encode
 from dualplane.schemas.control.checkup import Checkup, CheckupDepth, CheckupReply, CheckupRequest, ServiceCheck
 from dualplane.schemas.errors import Refused
@@ -73,6 +81,9 @@ class StatusService:
 
     def status(self, caller: Caller) -> Status:
         return self._health.status(caller.tenant)
+
+    def profiles(self) -> Profiles:
+        return list_profiles(self._records, self._membership)
 
     async def subscriptions(self, caller: Caller) -> SubscriptionList:
         await self._backlogs.refresh()

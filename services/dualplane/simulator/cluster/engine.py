@@ -21,7 +21,7 @@ from dualplane.media.frames.encoded import EncodedFrame
 from dualplane.media.images.codec import DecodedImage
 from dualplane.schemas.control.heartbeat import DeviceHealth, DeviceReport
 from dualplane.schemas.records.cluster import ModelRecord
-from dualplane.schemas.records.profiles import Sample, Workload
+from dualplane.schemas.records.profiles import Measurement, Sample, Workload
 from dualplane.schemas.site.spec import LineSpec, ZoneSpec
 from dualplane.schemas.wire.results import Classification, Detection
 from dualplane.vision.preprocessing import Preprocessing, Preprocessor, ResizedImage
@@ -145,10 +145,11 @@ class SimulatedEngine:
         self._busy_s += len(images) * self.warm_s
         return (Prediction(1, 1, classes=[Classification(label="kind", score=1.0)]) for _ in images)
 
-    async def measure(self, record: ModelRecord) -> list[Sample]:
+    async def measure(self, record: ModelRecord) -> Measurement:
         await asyncio.sleep(self._rng.uniform(0.2, 1.0))
         frame = Workload(operations=1e9, input_bytes=1e5)
-        return [Sample(workload=frame, count=n, transfer_s=n * 0.001, compute_s=n * self.warm_s) for n in (1, 2, 4)]
+        timed = [Sample(workload=frame, count=n, transfer_s=n * 0.001, compute_s=n * self.warm_s) for n in (1, 2, 4)]
+        return Measurement(samples=timed)
 
     async def read_health(self) -> DeviceHealth:
         return DeviceHealth()

@@ -20,12 +20,13 @@ from dualplane.inference.gpu.timing import thread_gpu_s
 from dualplane.inference.model import DecodedBatch, Model, Prediction, sample_jpeg
 from dualplane.inference.probe import DeviceProbe
 from dualplane.inference.profiles.process import measure
+from dualplane.inference.runtimes.openvino_library import installed_runtimes
 from dualplane.media.images.codec import DecodedImage
 from dualplane.runtime.files.model_folder import ModelFolder
 from dualplane.schemas.control.heartbeat import DeviceHealth, DeviceReport
 from dualplane.schemas.errors import InvalidInput, NotFound, Unauthorized, Unavailable
 from dualplane.schemas.records.cluster import ModelRecord
-from dualplane.schemas.records.profiles import Sample
+from dualplane.schemas.records.profiles import Measurement
 from dualplane.vision.preprocessing import Preprocessor, ResizedImage
 from dualplane.worker.models.watchdog import Watching
 
@@ -110,7 +111,7 @@ class Engine(Protocol):
     def clock(self) -> float:
         """For timing the steps of such work."""
 
-    async def measure(self, record: ModelRecord) -> list[Sample]:
+    async def measure(self, record: ModelRecord) -> Measurement:
         """Times a model that was fetched, for its profile. It keeps a deadline of its own."""
 
     async def read_health(self) -> DeviceHealth: ...
@@ -122,14 +123,15 @@ class Engine(Protocol):
 
 
 class OnnxEngine:
-    """Runs models with ONNX Runtime. A slot is a thread that takes a batch through all of its stages.
+    """Runs ONNX models. A slot is a thread that takes a batch through all of its stages.
 
     On a CPU that gives more frames a second than any split of one frame. On a GPU, some slots decode and copy
     while another's batch is computed.
     """
 
     def __init__(self, device: Device, slots: int, cache: ModelCache) -> None:
-        self.device = DeviceReport(id=device.id, name=device.name, slots=slots)
+        runtimes = installed_runtimes() if device.kind == "cpu" else ()
+        self.device = DeviceReport(id=device.id, name=device.name, slots=slots, runtimes=runtimes)
         self._device = device
         self._cache = cache
         self._probe: DeviceProbe | None = None
@@ -161,7 +163,7 @@ class OnnxEngine:
     def clock(self) -> float:
         return time.perf_counter()
 
-    async def measure(self, record: ModelRecord) -> list[Sample]:
+    async def measure(self, record: ModelRecord) -> Measurement:
         return await measure(await self._cache.fetch(record.sha256), record.options, self._device)
 
     async def read_health(self) -> DeviceHealth:

@@ -14,6 +14,8 @@ from dualplane.schemas.control.heartbeat import ModelReport, ModelTiming
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.records.cluster import ModelRecord
 from dualplane.schemas.records.profiles import Cost
+from dualplane.schemas.site.models import Runtime
+from dualplane.vision.errors import ModelError
 from dualplane.worker.models.devices import Devices
 from dualplane.worker.models.engine import Engine, WarmModel
 from dualplane.worker.models.watchdog import Watchdog
@@ -31,12 +33,21 @@ _SMOOTHING = 0.02
 class Replica:
     """One model on one device. `speed` follows the last few batches, to size the next; `service_s` is far steadier."""
 
-    def __init__(self, record: ModelRecord, slots: int, warm: WarmModel) -> None:
+    def __init__(self, record: ModelRecord, slots: int, warm: WarmModel, runtime: Runtime | None) -> None:
         self.record = record
+        self.runtime = runtime
         self.slots = slots
         self.model, self.service_s, self._memory_bytes, self.gpu_s = warm
         self.speed = DeviceSpeed(Cost(each_s=warm.frame_s), warm.model.max_batch)
         self._batch = 1.0
+        self._frames = 0
+
+    def switch(self, warm: WarmModel, runtime: Runtime) -> None:
+        """Batches that are under way go on with either model, since both are fed alike."""
+        if warm.model.max_batch != self.model.max_batch:
+            raise ModelError("it takes batches of another size")
+        # Its warm-up had to share the cores with the frames.
+        self.model, self.runtime, self.service_s = warm.model, runtime, min(warm.frame_s, self.service_s)
         self._frames = 0
 
     def note(self, count: int, model_s: float, whole_s: float, gpu_s: float) -> None:
@@ -51,13 +62,15 @@ class Replica:
         """If each takes that much more than the model's own time, and that much of it on a GPU."""
         return frames_per_s(self.slots, self.service_s + extra_s, self.gpu_s and self.gpu_s + extra_gpu_s)
 
-    def timing(self) -> ModelTiming:
+    def timing(self, runtime_fault: str | None) -> ModelTiming:
         return ModelTiming(
             service_s=self.service_s,
             batch=self._batch,
             frames=self._frames,
             memory_bytes=self._memory_bytes,
             gpu_s=self.gpu_s or None,
+            runtime=self.runtime,
+            runtime_fault=runtime_fault,
         )
 
 
@@ -74,6 +87,9 @@ class LoadedModel:
         self.lacks_memory = False
         self.wanted_s = now_s()
         self._costs: Mapping[str, Cost] = {}
+        self._runtimes: Mapping[str, Runtime] = {}
+        self._runtime_faults: dict[str, str] = {}
+        self._told = asyncio.Event()
 
     @property
     def service_s(self) -> float:
@@ -88,13 +104,23 @@ class LoadedModel:
     def quickest_s(self) -> float:
         return min(each.service_s for each in self.replicas.values())
 
-    def expect(self, costs: Mapping[str, Cost]) -> None:
+    def expect(self, costs: Mapping[str, Cost], runtimes: Mapping[str, Runtime]) -> None:
         for device, speed in self.speeds.items():
             if device in costs and costs[device] != self._costs.get(device):
                 speed.expect(costs[device])
-        self._costs = costs
+        self._costs, self._runtimes = costs, runtimes
+        self._told.set()
 
-    async def load(self, devices: Devices, watchdog: Watchdog, on_change: Callable[[], None]) -> None:
+    async def run(self, devices: Devices, watchdog: Watchdog, on_change: Callable[[], None]) -> None:
+        """Loads it, and then follows its profiles' choice of runtime until it is cancelled."""
+        await self._load(devices, watchdog, on_change)
+        while await self._told.wait():
+            self._told.clear()
+            for device in self.replicas:
+                if await self._follow_profile(devices.engines[device], watchdog):
+                    on_change()
+
+    async def _load(self, devices: Devices, watchdog: Watchdog, on_change: Callable[[], None]) -> None:
         give_up_s = now_s() + _UNAVAILABLE_FOR_S
         while missing := [device for device in devices.working or devices.engines if device not in self.replicas]:
             try:
@@ -123,19 +149,51 @@ class LoadedModel:
             identity=identity,
             state="ready",
             service_s=self.service_s,
-            devices={device: replica.timing() for device, replica in self.replicas.items()},
+            devices={
+                device: replica.timing(self._runtime_faults.get(device)) for device, replica in self.replicas.items()
+            },
             profiled=self.replicas.keys() <= self._costs.keys(),
         )
 
     async def _load_on(self, engine: Engine, watchdog: Watchdog) -> None:
         name, device = self.record.name, engine.device.id
         await engine.fetch(self.record)
-        warm = await engine.load(self.record, partial(watchdog.watching, name, watchdog.limit_s))
-        replica = Replica(self.record, engine.device.slots, warm)
+        if not await self._follow_profile(engine, watchdog):
+            warm = await engine.load(self.record, partial(watchdog.watching, name, watchdog.limit_s))
+            self._add_replica(engine, warm, self._usual_runtime(engine))
+        log.info("model %s is warm on %s, at %.1f ms a frame", name, device, self.replicas[device].service_s * 1000)
+
+    def _add_replica(self, engine: Engine, warm: WarmModel, runtime: Runtime | None) -> None:
+        device, replica = engine.device.id, Replica(self.record, engine.device.slots, warm, runtime)
         if cost := self._costs.get(device):
             replica.speed.expect(cost)
         self.replicas[device], self.speeds[device] = replica, replica.speed
-        log.info("model %s is warm on %s, at %.1f ms a frame", name, device, replica.service_s * 1000)
+
+    def _usual_runtime(self, engine: Engine) -> Runtime | None:
+        return (self.record.options.required_runtime or "onnxruntime") if engine.device.runtimes else None
+
+    async def _follow_profile(self, engine: Engine, watchdog: Watchdog) -> bool:
+        """Whether it has loaded the profile's runtime. Frames go on meanwhile, and one that fails is left out."""
+        name, device, options = self.record.name, engine.device.id, self.record.options
+        replica, chosen = self.replicas.get(device), self._runtimes.get(device)
+        present = replica.runtime if replica else self._usual_runtime(engine)
+        if not chosen or present in (None, chosen) or options.required_runtime or device in self._runtime_faults:
+            return False
+        try:
+            record = self.record.model_copy(update={"options": options.on(chosen)})
+            warm = await engine.load(record, partial(watchdog.watching, name, watchdog.limit_s))
+            if replica:
+                replica.switch(warm, chosen)
+            else:
+                self._add_replica(engine, warm, chosen)
+        except DualplaneError as error:
+            self._runtime_faults[device] = f"{chosen} is left out: {error}"
+            log.warning(
+                "model %s stays with %s, and %s", name, present, self._runtime_faults[device], extra={"model": name}
+            )
+            return False
+        log.info("model %s runs with %s on %s", name, chosen, device, extra={"model": name})
+        return True
 
 
 class ModelRegistry:
@@ -152,15 +210,15 @@ class ModelRegistry:
         """Starts loading it if need be."""
         if record.identity not in self._models:
             model = LoadedModel(record)
-            loading = self._spawn(model.load(self._devices, self._watchdog, self._on_change))
+            loading = self._spawn(model.run(self._devices, self._watchdog, self._on_change))
             self._models[record.identity] = model, loading
         model, _ = self._models[record.identity]
         model.wanted_s = now_s()
         return model
 
-    def expect(self, costs: Mapping[str, Mapping[str, Cost]]) -> None:
+    def expect(self, costs: Mapping[str, Mapping[str, Cost]], runtimes: Mapping[str, Mapping[str, Runtime]]) -> None:
         for identity in costs.keys() & self._models.keys():
-            self._models[identity][0].expect(costs[identity])
+            self._models[identity][0].expect(costs[identity], runtimes.get(identity, {}))
 
     def unload_idle(self, in_use: Collection[LoadedModel]) -> None:
         """A load is seen through, and a failure stays on show, or the scheduler would ask for the same again."""

@@ -34,7 +34,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 def time_batches(path: Path, options: ModelOptions, device: Device, budget_s: float) -> list[Sample]:
-    """As `process.measure`, but in this process."""
+    """Takes about `budget_s` once it is loaded. The first sample is of the model as it is configured."""
     found = inspect_model(path, options, device, 1)
     if found.size is None or found.decoder is None:
         raise ModelError(found.question or "the model's input has no size; set size")

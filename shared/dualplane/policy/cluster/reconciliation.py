@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.placement.loads import is_draining
+from dualplane.schemas.control.heartbeat import ModelReport
 from dualplane.schemas.control.messages import AssignmentUpdate, StreamAssignment
 from dualplane.schemas.records.cluster import Assignment, ModelRecord, ProfileRecord, StreamRecord
-from dualplane.schemas.records.profiles import Cost
 
 _ASSIGNMENTS_PER_MESSAGE = 32  # Each carries its model's labels, and nothing large may cross NATS.
 _STOPS_REMEMBERED = 10_000
@@ -38,25 +38,37 @@ def plan_updates(records: Records, membership: Membership) -> Iterator[tuple[Mem
             if records.was_deleted(StreamRecord, stream) or (stream not in own and stream in records.of(Assignment))
         }
         models = warm[member.name] if role == "worker" else []
-        costs = _costs_to_send(member, start, profiles) if role == "worker" else {}
-        if start or stop or models or costs:
-            yield member, AssignmentUpdate(start=start, stop=stop, warm=models, costs=costs)
+        loading = [*models, *(model for assignment in start for model in assignment.models.values())]
+        due = _profiles_to_send(member, loading, profiles) if role == "worker" else {}
+        if start or stop or models or due:
+            costs = {identity: {id: each.cost for id, each in by_id.items()} for identity, by_id in due.items()}
+            runtimes = {identity: {id: each.runtime for id, each in by_id.items()} for identity, by_id in due.items()}
+            yield member, AssignmentUpdate(start=start, stop=stop, warm=models, costs=costs, runtimes=runtimes)
 
 
-def _costs_to_send(
-    worker: Member, start: Iterable[StreamAssignment], profiles: Mapping[str, Mapping[str, ProfileRecord]]
-) -> dict[str, dict[str, Cost]]:
-    """Never an estimate: the worker's own warm-up is better than that."""
-    starting = {model.identity for assignment in start for model in assignment.models.values()}
-    unprofiled = {report.identity for report in worker.heartbeat.models if report.devices and not report.profiled}
-    costs = {}
-    for identity in sorted(starting | unprofiled):
-        measured = {name: profile.cost for name, profile in profiles.get(identity, {}).items() if profile.samples}
+def _profiles_to_send(
+    worker: Member, loading: Iterable[ModelRecord], profiles: Mapping[str, Mapping[str, ProfileRecord]]
+) -> dict[str, dict[str, ProfileRecord]]:
+    """By model identity and device id. Never an estimate: the worker's own warm-up is better than that."""
+    starting = {model.identity for model in loading}
+    due = {}
+    for identity in sorted(starting | worker.models.keys()):
+        measured = {name: profile for name, profile in profiles.get(identity, {}).items() if profile.samples}
         by_id = {device.id: measured[device.name] for device in worker.heartbeat.devices if device.name in measured}
-        # With a device left out it would still report the model as unprofiled, and get it again at every tick.
-        if by_id and (identity in starting or by_id.keys() >= worker.models[identity].devices.keys()):
-            costs[identity] = by_id
-    return costs
+        if by_id and (identity in starting or _is_behind(worker.models[identity], by_id)):
+            due[identity] = by_id
+    return due
+
+
+def _is_behind(report: ModelReport, profiles: Mapping[str, ProfileRecord]) -> bool:
+    # With a device left out it would still report the model as unprofiled, and get it again at every tick.
+    if report.devices and not report.profiled and profiles.keys() >= report.devices.keys():
+        return True
+    return any(
+        timing.runtime not in (None, profiles[device].runtime) and not timing.runtime_fault
+        for device, timing in report.devices.items()
+        if device in profiles
+    )
 
 
 def _models_to_measure(records: Records, membership: Membership) -> defaultdict[str, list[ModelRecord]]:

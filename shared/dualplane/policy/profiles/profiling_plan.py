@@ -9,7 +9,7 @@ from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.placement.loads import WorkerLoad
 from dualplane.policy.placement.pool import Pool
-from dualplane.policy.profiles.updates import ModelOnDevice, unmeasured_pairs
+from dualplane.policy.profiles.updates import ModelOnDevice, can_add, unmeasured_pairs
 from dualplane.schemas.control.heartbeat import DeviceReport
 from dualplane.schemas.records.cluster import ModelRecord, StreamRecord
 from dualplane.schemas.records.profiles import MEASURE_DEADLINE_S
@@ -90,8 +90,9 @@ def possible_tasks(records: Records, membership: Membership) -> Iterator[Profili
             continue
         for device in filter(_has_room, worker.member.devices):
             for pair in pairs:
-                if pair.device == device.name and pair.identity not in worker.member.load_failures:
-                    yield ProfilingTask(pair, worker.name, device.id, models[pair.identity])
+                model, has_failed = models[pair.identity], pair.identity in worker.member.load_failures
+                if pair.device == device.name and not has_failed and can_add(records, model, device):
+                    yield ProfilingTask(pair, worker.name, device.id, model)
 
 
 def _is_placing(records: Records) -> bool:

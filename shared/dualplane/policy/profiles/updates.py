@@ -9,9 +9,9 @@ from typing import NamedTuple
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.profiles.fitting import fit
-from dualplane.schemas.control.heartbeat import ModelTiming
+from dualplane.schemas.control.heartbeat import DeviceReport, ModelTiming
 from dualplane.schemas.records.cluster import ModelRecord, ProfileRecord, profile_name
-from dualplane.schemas.records.profiles import Cost, Sample, Workload
+from dualplane.schemas.records.profiles import Cost, RuntimeTrial, Sample, Workload
 
 METHOD = 1
 """Raise it when a release changes what a sample means, or how fast models run."""
@@ -47,16 +47,29 @@ def wanted_pairs(records: Records, membership: Membership) -> list[ModelOnDevice
 
 
 def unmeasured_pairs(records: Records, membership: Membership) -> Iterator[ModelOnDevice]:
+    models = {model.identity: model for model in records.of(ModelRecord).values()}
+    devices = [device for worker in membership.alive("worker") for device in worker.devices]
     for pair in wanted_pairs(records, membership):
-        profile = records.of(ProfileRecord).get(pair.name)
-        if profile is None or not profile.samples or profile.method < METHOD:
+        if any(can_add(records, models[pair.identity], device) for device in devices if device.name == pair.device):
             yield pair
 
 
-def measured_profile(pair: ModelOnDevice, samples: Sequence[Sample], now: float) -> ProfileRecord:
+def can_add(records: Records, model: ModelRecord, device: DeviceReport) -> bool:
+    """Whether timing it there would tell what its profile does not, as when a runtime has been installed since."""
+    profile = records.of(ProfileRecord).get(profile_name(model.identity, device.name))
+    if profile is None or not profile.samples or profile.method < METHOD:
+        return True
+    tried = {"onnxruntime", *(trial.runtime for trial in profile.trials)}
+    return not model.options.required_runtime and not tried.issuperset(device.runtimes)
+
+
+def measured_profile(
+    pair: ModelOnDevice, samples: Sequence[Sample], now: float, trials: Sequence[RuntimeTrial] = ()
+) -> ProfileRecord:
     """`now`, here and below, is Unix time."""
     kept = list(samples[:_MAX_SAMPLES])
-    return _profile(pair, fit(kept).cost(kept[0].workload), now, now).model_copy(update={"samples": kept})
+    profile = _profile(pair, fit(kept).cost(kept[0].workload), now, now)
+    return profile.model_copy(update={"samples": kept, "trials": list(trials)})
 
 
 def next_estimate(records: Records, membership: Membership, now: float) -> ProfileRecord | None:
@@ -82,7 +95,8 @@ def amended_profiles(records: Records, membership: Membership, now: float) -> It
         profile = records.of(ProfileRecord).get(pair.name)
         if profile is None or now - profile.used_at < CORRECT_EVERY_S:
             continue
-        if correction := _correction(profile, usages[pair]):
+        alike = [usage for usage in usages[pair] if usage.runtime in (None, profile.runtime)]
+        if correction := _correction(profile, alike):
             yield profile.model_copy(update={**correction, "used_at": now})
         elif now - profile.used_at > _NOTE_USE_EVERY_S:
             yield profile.model_copy(update={"used_at": now})

@@ -63,8 +63,9 @@ import pathlib, sys
 import dualplane.worker.models.engine as engine
 from dualplane.inference.devices import choose_device
 from dualplane.schemas.site.models import ModelOptions
+path = pathlib.Path("{write_classifier(tmp_path / "m.onnx")}")
 for runtime in ("auto", "openvino"):
-    engine.Model(pathlib.Path("{write_classifier(tmp_path / "m.onnx")}"), ModelOptions(runtime=runtime), choose_device("cpu"))
+    engine.Model(path, ModelOptions(runtime=runtime), choose_device("cpu"))
     print("openvino" in sys.modules, any("telemetry" in name for name in sys.modules if "openvino" in name))
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True, timeout=120)
