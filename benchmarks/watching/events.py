@@ -49,8 +49,9 @@ class _SinglePlay:
 def reference_events(data: Path, clip: Clip, regions: Mapping[str, Any]) -> list[list[Timed]]:
     """For each of the ways in which a third of the frames can be sampled."""
     options = ModelOptions(decoder="yolox", labels="coco", runtime="onnxruntime")
-    model, decoder = Model(data / people.DETECTOR.source, options, choose_device("cpu")), av.CodecContext.create("h264")
-    decoder.thread_count, results = 1, []
+    model = Model(data / people.DETECTOR.source, options, choose_device("cpu"))
+    decoder, results = av.CodecContext.create("h264", "r"), []
+    decoder.thread_count = 1
     for number, frame in enumerate(each for packet, _, _ in clip for each in decoder.decode(av.Packet(packet))):
         found = model.infer(model.decode([DecodedImage.of(frame.to_ndarray(format="rgb24", threads=1))]), WEAK_SCORE)[0]
         where = {
