@@ -33,7 +33,7 @@ from dualplane.schemas.site.spec import Site, StreamSpec
 from dualplane.schemas.wire.checkpoint import Tracking
 from dualplane.schemas.wire.results import OK, STILL, Event, Result
 from dualplane.vision.tracking.tracker import WEAK_SCORE
-from dualplane.worker.stages.base import OrderedFrame
+from dualplane.worker.stages.base import OrderedFrame, TrackerInput
 from dualplane.worker.stages.plan import OrderedStages
 from tests.support.fakes.cameras import Publisher, RtspServer, encode_clip
 from tests.support.samples.models import write_classifier
@@ -62,7 +62,8 @@ Timed = tuple[float, Event]
 
 
 def events_of(results: Sequence[Result], spec: StreamSpec) -> list[Timed]:
-    stages, frames = OrderedStages(Tracking()), [OrderedFrame(result, spec, THRESHOLD) for result in results]
+    stages = OrderedStages(Tracking())
+    frames = [OrderedFrame(result, spec, TrackerInput(result.detections, THRESHOLD)) for result in results]
     for frame in frames:
         stages.run(frame)
     return [(frame.result.captured_at, event) for frame in frames for event in frame.result.events]

@@ -16,13 +16,14 @@ from dualplane.policy.batching.splitting import QUANTUM_S
 from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.wire.previews import FORMATS
-from dualplane.schemas.wire.results import BAD_FRAME, FAILED, OK, Detection, Timings
+from dualplane.schemas.wire.results import BAD_FRAME, FAILED, OK, Timings
+from dualplane.vision.detections import DetectionArrays
 from dualplane.vision.errors import ModelError
 from dualplane.worker.models.devices import Devices
 from dualplane.worker.models.watchdog import Watchdog
 from dualplane.worker.scheduling.batching import DecodeSpacing
 from dualplane.worker.scheduling.decoding_pool import DecodingPool
-from dualplane.worker.stages.base import BatchFrame, BatchStage, StagePlan
+from dualplane.worker.stages.base import BatchFrame, BatchStage, StagePlan, TrackerInput
 from dualplane.worker.stages.decode import DecodeStage
 from dualplane.worker.stages.detect import DetectStage
 from dualplane.worker.stages.plan import BATCH_STAGES, SharedFailure, run_batch_stages
@@ -170,10 +171,13 @@ class BatchExecutor:
         fields, origin, detections = data.fields, frame.message.origin, data.detections
         width, height = (origin and origin.size) or (fields["width"], fields["height"])
         if (width, height) != (fields["width"], fields["height"]):
-            detections = [_scaled(each, width / fields["width"], height / fields["height"]) for each in detections]
-        fields.update(width=width, height=height, detections=detections, meta=data.meta)
+            detections = DetectionArrays.of(detections).scaled(width / fields["width"], height / fields["height"])
+        to_track = None
+        if data.plan.spec.tracked:
+            to_track = TrackerInput(DetectionArrays.of(detections), data.plan.model.record.options.threshold)
+        fields.update(width=width, height=height, detections=[] if to_track else list(detections), meta=data.meta)
         self.finish(frame, data.plan, OK, timings=timings, device=device, **fields)
-        frame.delivery.track_above = data.plan.model.record.options.threshold if data.plan.spec.tracked else None
+        frame.delivery.to_track = to_track
         frame.delivery.stage_s = data.stage_s
         self.inferred_s = now_s()
         self._latency_of(frame.stream.tenant).observe(max(self.inferred_s - frame.sent_s, 0.0))
@@ -204,8 +208,3 @@ def _note_speed(device: str, frames: Sequence[BatchFrame]) -> None:
 
 def _unanswered(batch: Mapping[PendingFrame, StagePlan]) -> dict[PendingFrame, StagePlan]:
     return {frame: plan for frame, plan in batch.items() if not (frame.delivery.done or frame.is_deferred)}
-
-
-def _scaled(detection: Detection, across: float, down: float) -> Detection:
-    box = tuple(round(edge * scale, 1) for edge, scale in zip(detection.box, (across, down) * 2, strict=True))
-    return detection.model_copy(update={"box": box})

@@ -23,7 +23,7 @@ from dualplane.simulator.cluster.engine import FOOTAGE_FPS, FOOTAGE_PICTURES, HE
 from dualplane.simulator.cluster.faults import RATES, Fault, FaultInjector
 from dualplane.simulator.cluster.loop import VirtualLoop
 from dualplane.simulator.cluster.site import SimulatedSite, run_service
-from dualplane.worker.stages.base import OrderedFrame
+from dualplane.worker.stages.base import OrderedFrame, TrackerInput
 from dualplane.worker.stages.plan import OrderedStages
 
 _DELIVERIES: tuple[Delivery, ...] = ("lossless", "live")
@@ -177,10 +177,10 @@ def _undisturbed_events(frames: Sequence[SeenResult], spec: StreamSpec) -> list[
             captured_at=frame.captured_at,
             width=WIDTH,
             height=HEIGHT,
-            detections=[detection_in(frame.echo)] if frame.status == OK and isinstance(frame.echo, int) else [],
         )
+        found = [detection_in(frame.echo)] if frame.status == OK and isinstance(frame.echo, int) else []
         is_last = spec.source is not None and frame is frames[-1]
-        stages.run(ordered := OrderedFrame(result, spec, _THRESHOLD, is_last))
+        stages.run(ordered := OrderedFrame(result, spec, TrackerInput(found, _THRESHOLD), is_last))
         again.append(frame._replace(events=tuple(ordered.result.events)))
     return occurrences(again)
 

@@ -45,7 +45,7 @@ class BatchFrame:
     batch: DecodedBatch | None = None
     position: int = 0
     """In `batch`."""
-    detections: list[Detection] = field(default_factory=list)
+    detections: Sequence[Detection] = ()
     """In pixels of the image. A tracked stream's include weak ones, below its model's threshold."""
     crops: dict[int, DecodedImage | ResizedImage] = field(default_factory=dict)
     """By position in `detections`."""
@@ -88,14 +88,20 @@ class BatchStage(ABC):
         raise NotImplementedError
 
 
+class TrackerInput(NamedTuple):
+    """A frame's detections, with the weak ones. Those that reach the model's threshold become the result's."""
+
+    detections: Sequence[Detection]
+    threshold: float
+
+
 @dataclass(slots=True)
 class OrderedFrame:
     """A frame's result, of any status, on its way through the ordered stages. A stage replaces `result` with a copy."""
 
     result: Result
     spec: StreamSpec
-    track_above: float | None = None
-    """The model's threshold, if the detections include weaker ones for the tracker."""
+    to_track: TrackerInput | None = None
     is_last: bool = False
     """It ends a recording."""
     is_left_over: bool = False

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from dualplane.vision.detections import DetectionArrays
 from dualplane.vision.errors import ModelError
 from dualplane.worker.models.registry import Replica
 from dualplane.worker.stages.base import BatchFrame, BatchStage
@@ -17,8 +18,10 @@ class ClassifyStage(BatchStage):
         if places and (decoder := replica.model.decoder_name) != "classify":
             raise ModelError(f"classify needs a classifier, but this model's decoder is {decoder}; use another model")
         predictions = replica.model.predict_decoded([frame.crops[n] for frame, n in places])
-        for (frame, n), prediction in zip(places, predictions, strict=True):
-            frame.detections[n] = frame.detections[n].model_copy(update={"classes": prediction.classes})
+        classes = dict(zip(places, (each.classes for each in predictions), strict=True))
+        for frame in frames:
+            fields = {n: {"classes": classes[frame, n]} for n in frame.crops}
+            frame.detections = DetectionArrays.of(frame.detections).with_fields(fields)
 
     def weight(self, frame: BatchFrame) -> float:
         return len(frame.crops)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 from dualplane.inference.decoding_process import DecodeReply, DecodeRequest
+from dualplane.media.images.codec import Box
+from dualplane.vision.detections import DetectionArrays
 from dualplane.worker.models.registry import Replica
 from dualplane.worker.stages.base import BatchFrame, BatchStage
 
@@ -23,17 +25,18 @@ class CropStage(BatchStage):
     def run(self, frames: Sequence[BatchFrame], replica: Replica) -> None:
         for frame in frames:
             if (pixels := frame.pixels) and not frame.resized:
-                frame.crops = {n: crop for n in self._chosen(frame) if (crop := pixels.crop(frame.detections[n].box))}
+                frame.crops = {n: crop for n, box in self._chosen(frame).items() if (crop := pixels.crop(box))}
 
     def child_request(self, frame: BatchFrame, replica: Replica) -> DecodeRequest:
-        boxes = tuple(frame.detections[n].box for n in self._chosen(frame))
+        boxes = tuple(self._chosen(frame).values())
         return DecodeRequest(b"", replica.model.preprocessor, boxes)
 
     def take_reply(self, frame: BatchFrame, reply: DecodeReply) -> None:
         frame.crops = {n: crop for n, crop in zip(self._chosen(frame), reply.inputs, strict=True) if crop}
 
-    def _chosen(self, frame: BatchFrame) -> list[int]:
+    def _chosen(self, frame: BatchFrame) -> dict[int, Box]:
+        """By position in the frame's detections."""
         labels, threshold = frame.plan.spec.model_stages[self.setting].labels, frame.plan.model.record.options.threshold
-        found = frame.detections
-        wanted = [n for n, each in enumerate(found) if each.score >= threshold and (not labels or each.label in labels)]
-        return sorted(wanted, key=lambda n: -found[n].score)[:MAX_CROPS]
+        found = DetectionArrays.of(frame.detections)
+        wanted = [n for n in found.reaching(threshold) if not labels or found.labels[n] in labels]
+        return {n: tuple(found.boxes[n].tolist()) for n in sorted(wanted, key=lambda n: -found.scores[n])[:MAX_CROPS]}

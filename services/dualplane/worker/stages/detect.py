@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from dualplane.vision.detections import DetectionArrays
 from dualplane.vision.tracking.tracker import WEAK_SCORE
 from dualplane.worker.models.registry import Replica
 from dualplane.worker.stages.base import BatchFrame, BatchStage
@@ -17,6 +18,9 @@ class DetectStage(BatchStage):
         assert batch is not None
         found = replica.model.infer(batch, WEAK_SCORE if any(each.plan.spec.tracked for each in frames) else None)
         for frame in frames:
-            prediction, is_tracked = found[frame.position], frame.plan.spec.tracked
+            prediction = found[frame.position]
             frame.fields.update(vars(prediction))
-            frame.detections = [each for each in prediction.detections if is_tracked or each.score >= threshold]
+            frame.detections = prediction.detections
+            if prediction.detections and not frame.plan.spec.tracked:
+                arrays = DetectionArrays.of(prediction.detections)
+                frame.detections = arrays.select(arrays.reaching(threshold))

@@ -1,9 +1,10 @@
 """The stage `track`: follows a stream's objects from frame to frame, across runs and outages. Pure."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from dualplane.schemas.wire.checkpoint import MAX_TRACKED_SEQ, Scene, TrackerPosition, Tracking
 from dualplane.schemas.wire.results import OK, STILL, Result
+from dualplane.vision.detections import DetectionArrays
 from dualplane.vision.events.detect import OUTAGE_S
 from dualplane.vision.tracking.tracker import Tracker
 from dualplane.worker.stages.base import OrderedFrame, OrderedStage
@@ -17,6 +18,15 @@ _PREDICTABLE_S = 5.0
 _OUTAGE_IN_FRAMES = 2.5
 
 
+class _LastSeen(NamedTuple):
+    """The checkpoint's `Scene`, with its detections as arrays."""
+
+    detections: DetectionArrays
+    threshold: float
+    width: int | None
+    height: int | None
+
+
 class TrackStage(OrderedStage):
     """Gives each detection its `track_id`, and takes out the weak ones that continue no track."""
 
@@ -25,22 +35,24 @@ class TrackStage(OrderedStage):
     def __init__(self, saved: Tracking) -> None:
         self._position = saved.position
         self._tracker = Tracker(saved.tracker) if saved.tracker else None
-        self._scene = saved.scene
+        self._scene: _LastSeen | None = None
+        if scene := saved.scene:
+            self._scene = _LastSeen(DetectionArrays.of(scene.detections), scene.threshold, scene.width, scene.height)
 
     def wants(self, frame: OrderedFrame) -> bool:
-        return frame.track_above is not None or bool(self._tracker or self._position)
+        return bool(frame.to_track or self._tracker or self._position)
 
     def run(self, frame: OrderedFrame) -> None:
-        result, threshold = frame.result, frame.track_above
-        frame.has_tracker = threshold is not None or self._tracker is not None
+        result, given = frame.result, frame.to_track
+        frame.has_tracker = bool(given or self._tracker)
         if self._is_stranded(frame):
-            strong = [each for each in result.detections if each.score >= (threshold or 0.0)]
-            frame.result, frame.is_stranded = result.model_copy(update={"detections": strong}), True
+            frame.is_stranded = True
+            if given:
+                strong = [each for each in given.detections if each.score >= given.threshold]
+                frame.result = result.model_copy(update={"detections": strong})
             return
-        if result.status == OK and threshold is not None:
-            self._scene = Scene.model_construct(
-                detections=result.detections, threshold=threshold, width=result.width, height=result.height
-            )
+        if result.status == OK and given:
+            self._scene = _LastSeen(DetectionArrays.of(given.detections), given.threshold, result.width, result.height)
             frame.result = frame.tracked = self._track(frame, self._scene)
         elif result.status == STILL and self._scene:
             # Nothing has moved, so it is as if the last frame were seen again: tracks stay alive, and time passes.
@@ -49,7 +61,8 @@ class TrackStage(OrderedStage):
             self._tracker, self._scene = None, None
 
     def state(self) -> dict[str, Any]:
-        return {"position": self._position, "tracker": self._tracker and self._tracker.state(), "scene": self._scene}
+        scene = self._scene and Scene(**self._scene._asdict() | {"detections": list(self._scene.detections)})
+        return {"position": self._position, "tracker": self._tracker and self._tracker.state(), "scene": scene}
 
     @property
     def is_empty(self) -> bool:
@@ -63,7 +76,7 @@ class TrackStage(OrderedStage):
         has_ended = frame.is_left_over or frame.result.run in at.earlier_runs
         return has_ended and (frame.result.captured_at or 0.0) <= (at.captured_at or 0.0)
 
-    def _track(self, frame: OrderedFrame, scene: Scene) -> Result:
+    def _track(self, frame: OrderedFrame, scene: _LastSeen) -> Result:
         self._tracker = self._tracker or Tracker()
         before = self._position
         self._position = now = _advance(before, frame.result)
@@ -72,6 +85,8 @@ class TrackStage(OrderedStage):
             self._tracker.hold_still(until=now.number)
         else:
             self._tracker.shorten_gap(until=now.number, most_frames=_MOST_FRAMES_PREDICTED)
+        if frame.result.status == STILL and outage_s is None:
+            self._tracker.see_again(now.number)
         frame.number, frame.after_outage = now.number, outage_s is not None
         tracked = self._tracker.update(now.number, scene.detections, scene.threshold)
         return frame.result.model_copy(update={"detections": tracked, "width": scene.width, "height": scene.height})

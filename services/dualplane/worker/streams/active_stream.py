@@ -10,7 +10,7 @@ from dualplane.schemas.names import job_of, tenant_of
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.wire.frames import Frame
 from dualplane.schemas.wire.results import LATE, OK, Event, Gap, Result, Timings
-from dualplane.worker.stages.base import BatchFrame
+from dualplane.worker.stages.base import BatchFrame, TrackerInput
 from dualplane.worker.telemetry.stream_stats import StreamStats
 
 _WINDOW_S = 30.0
@@ -125,7 +125,7 @@ class PendingDelivery:
     """The frames of a batch share a tag, which is acknowledged only with the last of them."""
     is_last: bool = False
     is_left_over: bool = False
-    track_above: float | None = None
+    to_track: TrackerInput | None = None
     """This and the two above are passed on to the `OrderedFrame`."""
     stage_s: dict[str, float] = field(default_factory=dict)
     image: bytes | None = None

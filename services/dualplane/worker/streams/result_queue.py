@@ -153,7 +153,7 @@ class ResultQueue:
         _forget_oldest(self._answered, RUNS_REMEMBERED)
         if isinstance(outcome, Gap):
             return outcome
-        frame = OrderedFrame(outcome, self.stream.spec, delivery.track_above, delivery.is_last, delivery.is_left_over)
+        frame = OrderedFrame(outcome, self.stream.spec, delivery.to_track, delivery.is_last, delivery.is_left_over)
         frame.may_be_repeat = not self._inherited_all and (delivery.redelivered or self._maybe_resent > 0)
         if self._maybe_resent and delivery.ends_message and not delivery.redelivered:
             self._maybe_resent -= 1

@@ -22,7 +22,7 @@ class Prediction:
 
     width: int
     height: int
-    detections: list[Detection] = field(default_factory=list)
+    detections: Sequence[Detection] = field(default_factory=list)
     classes: list[Classification] = field(default_factory=list)
     embedding: list[float] | None = None
     tensors: dict[str, Tensor] = field(default_factory=dict)

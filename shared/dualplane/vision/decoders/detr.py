@@ -4,7 +4,7 @@ import numpy as np
 
 from dualplane.vision.decoders.api import Decoder, Outputs, Prediction, Reading, Reporting, Trial, sigmoid, softmax
 from dualplane.vision.decoders.base import are_whole, is_unit_scale, only_table
-from dualplane.vision.decoders.boxes import corners, find_pair, pixels_per_unit, report
+from dualplane.vision.decoders.boxes import corners, find_pair, pixels_per_unit, report_arrays
 from dualplane.vision.decoders.yolo import ends_in_score_and_class, is_grid
 from dualplane.vision.labels import COCO_91
 from dualplane.vision.preprocessing import Floats, Placement, Preprocessing
@@ -50,7 +50,9 @@ def _match_table(trial: Trial) -> Reading | None:
 def _decode_table(outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
     rows = outputs[0]
     if ends_in_score_and_class(rows):
-        return report(_in_pixels(rows[:, :4], placement), rows[:, 4], rows[:, 5].astype(np.intp), placement, reporting)
+        return report_arrays(
+            _in_pixels(rows[:, :4], placement), rows[:, 4], rows[:, 5].astype(np.intp), placement, reporting
+        )
     return _report_queries(rows[:, :4], rows[:, 4:], placement, reporting)
 
 
@@ -85,13 +87,13 @@ def _match_finished(trial: Trial) -> Reading | None:
         classes, boxes, scores = (outputs[at] for at in order)
         boxes = boxes.reshape(-1, 4)
         in_pixels = boxes * pixels_per_unit(boxes, placement)
-        return report(in_pixels, scores.ravel(), classes.ravel().astype(np.intp), placement, reporting)
+        return report_arrays(in_pixels, scores.ravel(), classes.ravel().astype(np.intp), placement, reporting)
 
     return Reading(decode, classes=None, is_certain=SIZES_INPUT in trial.input_names)
 
 
 def _report_queries(boxes: Floats, scores: Floats, placement: Placement, reporting: Reporting) -> Prediction:
-    return report(_in_pixels(boxes, placement), scores.max(axis=1), scores.argmax(axis=1), placement, reporting)
+    return report_arrays(_in_pixels(boxes, placement), scores.max(axis=1), scores.argmax(axis=1), placement, reporting)
 
 
 def _in_pixels(boxes: Floats, placement: Placement) -> Floats:

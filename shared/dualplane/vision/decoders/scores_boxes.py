@@ -4,7 +4,7 @@ import numpy as np
 
 from dualplane.vision.decoders.api import Decoder, Outputs, Prediction, Reading, Reporting, Trial
 from dualplane.vision.decoders.base import is_unit_scale
-from dualplane.vision.decoders.boxes import are_corners, find_pair, pixels_per_unit, report
+from dualplane.vision.decoders.boxes import are_corners, find_pair, pixels_per_unit, report_arrays
 from dualplane.vision.preprocessing import Placement, Preprocessing
 
 _MAX_OVERLAP = 0.3
@@ -24,7 +24,9 @@ def _match(trial: Trial) -> Reading | None:
     def decode(outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
         scores, boxes = outputs[pair.scores][:, int(has_background) :], outputs[pair.boxes]
         boxes = boxes * pixels_per_unit(boxes, placement)
-        return report(boxes, scores.max(axis=1), scores.argmax(axis=1), placement, reporting, max_overlap=_MAX_OVERLAP)
+        return report_arrays(
+            boxes, scores.max(axis=1), scores.argmax(axis=1), placement, reporting, max_overlap=_MAX_OVERLAP
+        )
 
     return Reading(decode, scores.shape[1] - has_background, is_certain=has_background, has_background=has_background)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from dualplane.vision.decoders.api import Decoder, Outputs, Prediction, Reading, Reporting, Trial
 from dualplane.vision.decoders.base import are_whole, is_unit_scale, only_table
-from dualplane.vision.decoders.boxes import Indexes, are_corners, corners, is_normalised, pixels_per_unit, report
+from dualplane.vision.decoders.boxes import Indexes, are_corners, corners, is_normalised, pixels_per_unit, report_arrays
 from dualplane.vision.preprocessing import Floats, Placement, Preprocessing, Size
 
 _STRIDES = (8, 16, 32)
@@ -67,7 +67,7 @@ def _match_v8(trial: Trial) -> Reading | None:
         scores = rows[:, 4:].max(axis=1)
         found = np.flatnonzero(scores >= reporting.raw_threshold)
         boxes, classes = _boxes(rows, found, placement), rows[found, 4:].argmax(axis=1)
-        return report(boxes, scores[found], classes, placement, reporting, max_overlap=_MAX_OVERLAP)
+        return report_arrays(boxes, scores[found], classes, placement, reporting, max_overlap=_MAX_OVERLAP)
 
     # With a row for each cell, the first class could as well be another YOLO's objectness.
     return Reading(decode, rows.shape[1] - 4, is_certain=is_transposed and len(rows) in cell_counts)
@@ -75,23 +75,24 @@ def _match_v8(trial: Trial) -> Reading | None:
 
 def _decode_yolox(outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
     found, scores, classes = _with_objectness(outputs[0], reporting)
-    rows, cells = outputs[0][found], _grid(placement.input)[found]
+    rows, cells = outputs[0].take(found, 0), _grid(placement.input).take(found, 0)
     sizes = np.exp(np.minimum(rows[:, 2:4], _MAX_LOG_SIZE)) * cells[:, 2:]
     boxes = corners((rows[:, :2] + cells[:, :2]) * cells[:, 2:], sizes)
-    return report(boxes, scores, classes, placement, reporting, max_overlap=_MAX_OVERLAP)
+    return report_arrays(boxes, scores, classes, placement, reporting, max_overlap=_MAX_OVERLAP)
 
 
 def _decode_v5(outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
     found, scores, classes = _with_objectness(outputs[0], reporting)
     boxes = _boxes(outputs[0], found, placement)
-    return report(boxes, scores, classes, placement, reporting, max_overlap=_MAX_OVERLAP)
+    return report_arrays(boxes, scores, classes, placement, reporting, max_overlap=_MAX_OVERLAP)
 
 
 def _with_objectness(rows: Floats, reporting: Reporting) -> tuple[Indexes, Floats, Indexes]:
     """The rows that may reach the threshold, with their scores and classes."""
     # A score cannot exceed its objectness, which rules out nearly every cell at once.
-    likely = np.flatnonzero(rows[:, 4] >= reporting.raw_threshold)
-    return likely, rows[likely, 4] * rows[likely, 5:].max(axis=1), rows[likely, 5:].argmax(axis=1)
+    (likely,) = (rows[:, 4] >= reporting.raw_threshold).nonzero()
+    found = rows.take(likely, 0)
+    return likely, found[:, 4] * found[:, 5:].max(axis=1), found[:, 5:].argmax(axis=1)
 
 
 def _boxes(rows: Floats, found: Indexes, placement: Placement) -> Floats:
@@ -157,7 +158,7 @@ def _match_end2end(trial: Trial) -> Reading | None:
 def _decode_end2end(outputs: Outputs, placement: Placement, reporting: Reporting) -> Prediction:
     rows = outputs[0].reshape(-1, _END2END_COLUMNS)
     boxes = rows[:, :4] * pixels_per_unit(rows[:, :4], placement)
-    return report(boxes, rows[:, 4], rows[:, 5].astype(np.intp), placement, reporting)
+    return report_arrays(boxes, rows[:, 4], rows[:, 5].astype(np.intp), placement, reporting)
 
 
 END2END = Decoder("one output of [N,detections,6]: x1, y1, x2, y2, score and class", ULTRALYTICS_INPUT, _match_end2end)

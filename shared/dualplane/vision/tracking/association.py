@@ -57,6 +57,8 @@ def associate(expected: PredictedTracks, found: FrameDetections) -> dict[int, in
     """
     variance = expected.estimates[2] + kalman.detector_variance(expected.estimates[0])
     tracks, detections = _within_reach(expected.estimates[0], variance, found.boxes)
+    if not len(tracks):
+        return {}
     ours, theirs = expected.estimates[0].take(tracks, 0), found.boxes.take(detections, 0)
     same_label, same_kind = _compare_labels(expected.labels, found.labels, tracks, detections)
     affinity = _likelihood(ours, theirs, variance.take(tracks, 0)) * _trust(expected)[tracks]
@@ -64,7 +66,7 @@ def associate(expected: PredictedTracks, found: FrameDetections) -> dict[int, in
 
     is_strong = detections < found.strong
     overlaps = same_label & (expected.frames_unseen[tracks] <= _OVERLAP_FRAMES) & _overlap_enough(ours, theirs)
-    plausible = np.flatnonzero(np.where(is_strong, (affinity >= _LOOSE) | overlaps, affinity >= _WEAK))
+    plausible = np.where(is_strong, (affinity >= _LOOSE) | overlaps, affinity >= _WEAK).nonzero()[0]
     stage = np.where(is_strong, np.where(affinity >= _CLOSE, 0, 2), 1)
     order = plausible[np.lexsort((-affinity[plausible], stage[plausible]))]
     return _best_first(tracks[order].tolist(), detections[order].tolist())
@@ -76,7 +78,8 @@ def _within_reach(boxes: Doubles, variance: Doubles, found: Doubles) -> tuple[In
     low, high = boxes[:, :2] - reach, boxes[:, :2] + reach
     x, y = found[:, 0].copy(), found[:, 1].copy()
     near = (x >= low[:, :1]) & (x <= high[:, :1]) & (y >= low[:, 1:]) & (y <= high[:, 1:])
-    return np.divmod(np.flatnonzero(near), len(found))
+    tracks, detections = near.nonzero()
+    return tracks, detections
 
 
 def _likelihood(ours: Doubles, theirs: Doubles, variance: Doubles) -> Doubles:

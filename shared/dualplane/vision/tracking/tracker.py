@@ -1,13 +1,13 @@
 """Gives each object of a stream an id that lasts from frame to frame, after ByteTrack (Zhang et al., 2022)."""
 
 from collections.abc import Sequence
-from itertools import chain
 
 import numpy as np
 
 from dualplane.schemas.wire import checkpoint
 from dualplane.schemas.wire.checkpoint import IDS_PER_FRAME, MAX_TRACKED_SEQ, MAX_TRACKS, Track, TrackerState
 from dualplane.schemas.wire.results import Detection
+from dualplane.vision.detections import DetectionArrays
 from dualplane.vision.tracking import kalman
 from dualplane.vision.tracking.association import FrameDetections, Integers, PredictedTracks, associate
 from dualplane.vision.tracking.kalman import Doubles
@@ -65,30 +65,40 @@ class Tracker:
         A track's id is `IDS_PER_FRAME` times the `seq` of its first frame, plus its index in that frame's answer.
         `seq` may skip. The last frame, given again, gets the same ids; an earlier one starts the tracker afresh.
         """
-        strong = [each for each in detections if each.score >= threshold]
+        found = DetectionArrays.of(detections)
+        strong = found.reaching(threshold)
         if not 0 <= seq <= MAX_TRACKED_SEQ:
-            return strong
+            return found.build(strong)
         numbered = strong[:IDS_PER_FRAME]
         if seq != self._seq or len(numbered) != len(self._last_ids):
-            weak = [each for each in detections if WEAK_SCORE <= each.score < threshold]
+            weak = [n for n, score in enumerate(found.scores) if WEAK_SCORE <= score < threshold]
             self._forget_before(seq)
-            self._last_ids = self._follow(seq, numbered, weak[:MAX_TRACKS])
+            self._last_ids = self._follow(seq, found, numbered, weak[:MAX_TRACKS])
             self._seq = seq
-        pairs = zip(numbered, self._last_ids, strict=True)
-        return [each.model_copy(update={"track_id": track_id}) for each, track_id in pairs] + strong[IDS_PER_FRAME:]
+        return found.build(strong, self._last_ids)
+
+    def see_again(self, seq: int) -> None:
+        """If `seq` is the next frame: it shows the last one's objects, at rest, and `update` has nothing to match."""
+        if self._seq is None or seq != self._seq + 1 or seq > MAX_TRACKED_SEQ:
+            return
+        if self._labels:
+            seen = self._seen_seqs == self._seq
+            self._seen_seqs, self._hits = self._seen_seqs + seen, self._hits + seen
+            self._estimates[1, seen] = self._estimates[3, seen] = 0.0
+            self._forget_before(seq)
+        self._seq = seq
 
     def _forget_before(self, seq: int) -> None:
         went_back = self._seq is not None and seq <= self._seq
-        stale = self._seen_seqs < (MAX_TRACKED_SEQ + 1 if went_back else seq - MAX_UNSEEN_FRAMES)
-        if stale.any():
-            self._keep(np.flatnonzero(~stale))
+        oldest = MAX_TRACKED_SEQ + 1 if went_back else seq - MAX_UNSEEN_FRAMES
+        if min(self._seen_seqs.tolist(), default=oldest) < oldest:
+            self._keep(np.flatnonzero(self._seen_seqs >= oldest))
 
-    def _follow(self, seq: int, strong: list[Detection], weak: list[Detection]) -> list[int]:
-        detections = strong + weak
-        if not detections:
+    def _follow(self, seq: int, detections: DetectionArrays, strong: list[int], weak: list[int]) -> list[int]:
+        if not (strong or (weak and self._labels)):
             return []
-        labels = [each.label[: checkpoint.MAX_LABEL_LENGTH] for each in detections]
-        found = FrameDetections(_centred(detections), labels, len(strong))
+        labels = [detections.labels[n][: checkpoint.MAX_LABEL_LENGTH] for n in strong + weak]
+        found = FrameDetections(_centred(detections.boxes.take(strong + weak, 0)), labels, len(strong))
         matches = self._continue_tracks(seq, found) if self._labels else {}
         known = self._ids.tolist()
         ids = [known[matches[n]] if n in matches else seq * IDS_PER_FRAME + n for n in range(len(strong))]
@@ -100,6 +110,8 @@ class Tracker:
         frames_unseen = (seq - self._seen_seqs).astype(np.float64)
         predicted = kalman.predict(self._estimates, frames_unseen)
         matches = associate(PredictedTracks(predicted, self._labels, frames_unseen, self._hits), found)
+        if not matches:
+            return matches
         detections, tracks = np.array([list(matches), list(matches.values())], np.int64)
         boxes = found.boxes.take(detections, 0)
         noise = kalman.detector_variance(boxes)
@@ -128,9 +140,8 @@ class Tracker:
         self._estimates = self._estimates.take(tracks, 1)
 
 
-def _centred(detections: Sequence[Detection]) -> Doubles:
+def _centred(corners: Doubles) -> Doubles:
     """Centres and sizes, bounded and at least a pixel wide and high, so that no variance is zero or infinite."""
-    corners = np.fromiter(chain.from_iterable([each.box for each in detections]), np.float64).reshape(-1, 4)
     corners = np.minimum(np.maximum(corners, -_MAX_COORDINATE), _MAX_COORDINATE)
     first, second = corners[:, :2], corners[:, 2:]
     return np.concatenate([(first + second) / 2, np.maximum(np.abs(second - first), 1)], axis=1)

@@ -9,6 +9,7 @@ from dualplane.schemas.codec import encode
 from dualplane.schemas.site.spec import StreamSpec
 from dualplane.schemas.wire.checkpoint import read_checkpoint
 from dualplane.schemas.wire.results import Detection, Result
+from dualplane.worker.stages.base import TrackerInput
 from dualplane.worker.streams.active_stream import PendingDelivery
 from dualplane.worker.streams.result_queue import ResultQueue
 from tests.support.services.reorder_buffers import buffer_of
@@ -48,9 +49,8 @@ def results(frames, *, fps=5, moving=False, start_s=0.0, **spec):
             continue
         fields = {"status": frame} if isinstance(frame, str) else {"status": "ok", "detections": frame}
         result = Result(stream="t/s", run=run, seq=seq, captured_at=start_s + time_s, width=1000, height=1000, **fields)
-        delivery = PendingDelivery(
-            1, [result], track_above=0.3 if stream.spec.tracked and not isinstance(frame, str) else None
-        )
+        to_track = TrackerInput(frame, 0.3) if stream.spec.tracked and not isinstance(frame, str) else None
+        delivery = PendingDelivery(1, [result], to_track=to_track)
         queue.finalize(delivery)
         queue.note_published(1)
         found += delivery.outcomes

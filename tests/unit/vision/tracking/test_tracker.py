@@ -57,6 +57,18 @@ def test_a_newcomer_is_numbered_by_its_place_in_the_answer():
     assert ids(tracking(lambda _: seen(0)), 10, seen(0), seen(900)) == [0, 10001]
 
 
+def test_a_scene_that_is_seen_again_keeps_its_tracks_at_rest_and_forgets_the_others():
+    tracker = tracking(lambda seq: seen(10 * seq))
+    assert ids(tracker, 10, seen(100), car(900)) == [0, 10001]
+    assert ids(tracker, 11, seen(110)) == [0]
+    for seq in range(12, 100):
+        tracker.see_again(seq)
+        tracker = moved(tracker)
+        assert ids(tracker, seq, seen(110)) == [0]
+    assert [(each.id, each.seen_seq, any(each.velocity)) for each in tracker.state().tracks] == [(0, 99, False)]
+    assert ids(tracker, 100, seen(130), car(900)) == [0, 100001]
+
+
 def test_people_who_cross_keep_their_ids():
     tracker = Tracker()
     for seq in range(30):

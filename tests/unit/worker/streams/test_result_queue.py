@@ -5,6 +5,7 @@ import pytest
 from dualplane.schemas.codec import encode
 from dualplane.schemas.wire.checkpoint import Checkpoint, HandoverState, PoisonFrameRecord, read_checkpoint
 from dualplane.schemas.wire.results import SKIPPED, Detection, Gap
+from dualplane.worker.stages.base import TrackerInput
 from tests.support.services.reorder_buffers import buffer_of, deliver, publishable
 
 ZONES = {"door": {"points": [[0.5, 0], [1, 0], [1, 1], [0.5, 1]]}}
@@ -15,8 +16,8 @@ def see(buffer, seq, x, **fields):
     deliver(buffer, seq, captured_at=seq / 5, **fields)
     for frame in list(buffer.stream.waiting):
         found = [Detection(label="car", score=0.9, box=(x - 150, 100, x + 150, 400))]
-        frame.finish(frame.stream.result_for(frame.message, "ok", detections=found, width=1000, height=500))
-        frame.delivery.track_above = 0.5
+        frame.finish(frame.stream.result_for(frame.message, "ok", width=1000, height=500))
+        frame.delivery.to_track = TrackerInput(found, 0.5)
     buffer.stream.waiting.clear()
 
 

@@ -1,0 +1,31 @@
+import pytest
+
+from dualplane.schemas.wire.results import Classification, Detection
+from dualplane.vision.detections import DetectionArrays
+from dualplane.vision.errors import ModelError
+
+RED = [Classification(label="red", score=0.8)]
+GIVEN = [
+    Detection(label="cat", score=0.2, box=(0, 0, 10, 10)),
+    Detection(label="car", score=0.9, box=(0.1, 2, 30.3, 40), classes=RED, track_id=7),
+]
+
+
+def test_arrays_read_like_the_list_that_they_were_made_of():
+    arrays = DetectionArrays.of(GIVEN)
+    assert (list(arrays), arrays[-1], arrays[:1], len(arrays)) == (GIVEN, GIVEN[-1], GIVEN[:1], 2)
+    assert DetectionArrays.of([]).scaled(2, 2) == []
+
+
+def test_a_detection_keeps_its_other_fields_when_it_is_chosen_scaled_and_tracked():
+    arrays = DetectionArrays.of(GIVEN)
+    strong = arrays.select(arrays.reaching(0.5)).scaled(1.5, 2)
+    assert strong.build([0], [3]) == [
+        Detection(label="car", score=0.9, box=(0.2, 4, 45.5, 80), classes=RED, track_id=3)
+    ]
+    assert [each.classes for each in arrays.with_fields({0: {"classes": RED}})] == [RED, RED]
+
+
+def test_a_box_that_no_result_could_hold_is_refused_before_the_tracker_sees_it():
+    with pytest.raises(ModelError, match="NaN"):
+        DetectionArrays.of([GIVEN[0].model_copy(update={"box": (0, 0, float("nan"), 1)})])
