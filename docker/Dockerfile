@@ -6,6 +6,7 @@ FROM ${BASE_IMAGE} AS lists
 # cpu or gpu. The second brings CUDA and cuDNN as wheels, so both have the same base.
 ARG EXTRA=cpu
 COPY pyproject.toml constraints.txt docker/requirements.py /project/
+COPY docker/gpu-constraints.txt /project/docker/
 RUN python /project/requirements.py /project "$EXTRA" /lists
 
 FROM ${BASE_IMAGE} AS installer
@@ -20,13 +21,13 @@ RUN --mount=source=docker/wheels,target=/wheels \
     && pip install --quiet -r /lists/build.txt
 
 FROM installer AS dependencies
-# For the gpu image: any value adds TensorRT, in the major version that ONNX Runtime is linked with.
+# For the gpu image: any value adds TensorRT.
 ARG TENSORRT=
 # Any value adds PyTorch, so that the predictor can train.
 ARG TRAIN=
 RUN --mount=source=docker/wheels,target=/wheels \
     pip --python /opt/venv/bin/python install --quiet -c /lists/pins.txt -r /lists/run.txt \
-        ${TENSORRT:+'tensorrt-cu13-libs<11'} ${TRAIN:+torch}
+        ${TENSORRT:+-r /lists/tensorrt.txt} ${TRAIN:+torch}
 
 # The image keeps one video of this package, for the demo.
 FROM installer AS clip

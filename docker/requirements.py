@@ -1,4 +1,4 @@
-"""Usage: requirements.py PROJECT EXTRA FOLDER. Writes what the image's build installs as four lists for pip."""
+"""Usage: requirements.py PROJECT EXTRA FOLDER. Writes what the image's build installs as lists for pip."""
 
 import re
 import sys
@@ -26,12 +26,14 @@ def lists(project_folder: Path, extra: str) -> dict[str, list[str]]:
     project = settings["project"]
     extras = project["optional-dependencies"]
     pins = (project_folder / "constraints.txt").read_text().splitlines()
-    gpu_twin = [pin.replace("==", "-gpu==") for pin in pins if pin.startswith("onnxruntime==")]
+    if extra == "gpu":
+        pins += (project_folder / "docker/gpu-constraints.txt").read_text().splitlines()
     return {
         "build": settings["build-system"]["requires"],
         "run": [*project["dependencies"], *requirements_of(extra, extras)],
         "data": [each for each in extras[LEFT_OUT] if each.startswith(HAS_THE_CLIP)],
-        "pins": pins + gpu_twin,
+        "tensorrt": extras["tensorrt"],
+        "pins": pins,
     }
 
 

@@ -71,4 +71,7 @@ def test_the_gpu_profile_asks_for_cuda_and_would_not_fall_back(engine, clone):
     stack.run(sys.executable, "docker/requirements.py", ".", "gpu", engine.folder / "lists")
     runtimes = [line for line in (engine.folder / "lists/run.txt").read_text().split() if "onnxruntime" in line]
     assert [line.partition("[")[0] for line in runtimes] == ["onnxruntime-gpu"]
-    assert "onnxruntime-gpu==" in (engine.folder / "lists/pins.txt").read_text()
+    pins = dict(line.split("==") for line in (engine.folder / "lists/pins.txt").read_text().split() if "==" in line)
+    assert pins["onnxruntime-gpu"] == pins["onnxruntime"]
+    assert {"nvidia-cublas", "nvidia-cuda-runtime", "nvidia-cudnn-cu13"} <= pins.keys()
+    assert (engine.folder / "lists/tensorrt.txt").read_text().startswith("tensorrt-cu13-libs==10.")

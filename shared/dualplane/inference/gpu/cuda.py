@@ -51,7 +51,7 @@ def why_unavailable(kind: str) -> str | None:
         try:
             tensorrt_version()
         except OSError as error:
-            return f"TensorRT 10 is missing ({error}); install 'tensorrt-cu{_major()}-libs<11', or use the device cuda"
+            return f"TensorRT 10 is missing ({error}); install dualplane[gpu,tensorrt], or use the device cuda"
     return None
 
 
