@@ -99,17 +99,20 @@ def load(
     """The CPU works out how the model is fed, read and batched, also for a GPU.
 
     A GPU rounds to TF32 or float16, and differently in each batch size, which would pass for a fault of the model.
+    So does bfloat16.
     """
 
     def open_session(graph: bytes | None = None) -> Session:
         openvino = openvino_settings(options, device, slots)
         return Session(path, device, threads, graph=graph, fp16=options.fp16, openvino=openvino)
 
-    if device.kind == "cpu" or not (plain := _open_on_cpu(path, threads)):
+    if (device.kind == "cpu" and not options.bf16) or not (plain := _open_on_cpu(path, threads)):
         session = open_session()
         return session, configure(session, choose_decoder(session, options), options)
     signature, config = plain.signature, configure(plain, choose_decoder(plain, options), options)
     del plain
+    if device.kind == "cpu":
+        return _prepared(open_session(), config)
     try:
         return _load_folded(open_session, path, signature, config)
     except DeviceFull:

@@ -48,7 +48,7 @@ def test_a_profile_shows_its_runtime_the_others_and_what_each_worker_runs():
     chosen, compared, running = runtime_lines(status)
     assert (chosen, running) == ("runtime: openvino", "  a runs it with onnxruntime: openvino is not installed")
     assert "10.00 ms a frame, against 20.00" in compared
-    assert compared.endswith("differ by up to 0.02%; used")
+    assert compared.endswith("differ by up to 0.0200%; used")
 
 
 def test_an_estimate_says_so_and_a_name_stays_text_in_the_plot(tmp_path):

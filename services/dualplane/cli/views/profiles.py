@@ -52,7 +52,7 @@ def runtime_lines(status: ProfileStatus) -> Iterator[str]:
                 f"{_ms(trial.frame_s)} ms a frame, against {_ms(trial.reference_s)} with onnxruntime on the CPU"
             )
         if trial.difference is not None:
-            facts.append(f"raw outputs differ by up to {trial.difference:.2%}")
+            facts.append(f"raw outputs differ by up to {trial.difference:.4%}")
         facts.append(f"left out: {trial.left_out}" if trial.left_out else "used")
         yield f"  {trial.runtime} in {trial.precision}: {'; '.join(facts)}"
         if trial.precision == "bfloat16":

@@ -83,7 +83,7 @@ class Settings(BaseSettings):
     jobs_key: SecretStr | None = None
     """Gateway and runner: the same for jobs' variables."""
     device: str = "auto"
-    """Worker and runner: `auto`, or some of `cpu`, `cuda`, `cuda:N`, `tensorrt` and `tensorrt:N`, with commas."""
+    """Worker and runner: `auto`, or some of `cpu`, `cuda`, `tensorrt` and `intel`, with commas. `cuda:N` is one."""
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     """Worker and runner: how many cores its devices or jobs share. By default all that it is allowed."""
 
