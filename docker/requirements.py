@@ -30,7 +30,7 @@ def lists(project_folder: Path, extra: str) -> dict[str, list[str]]:
         pins += (project_folder / "docker/gpu-constraints.txt").read_text().splitlines()
     return {
         "build": settings["build-system"]["requires"],
-        "run": [*project["dependencies"], *requirements_of(extra, extras)],
+        "run": [*project["dependencies"], *requirements_of(extra, extras), *extras["openvino"]],
         "data": [each for each in extras[LEFT_OUT] if each.startswith(HAS_THE_CLIP)],
         "tensorrt": extras["tensorrt"],
         "pins": pins,
