@@ -1,17 +1,24 @@
 """On a real GPU. Skipped only where `cuda` or `tensorrt` cannot be chosen; `pytest -m gpu -rs` says why."""
 
+import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from dualplane.inference.devices import choose_device
+from benchmarks import gpu as benchmark
+from benchmarks.serving.random_model import write_random_resnet
+from dualplane.inference.devices import choose_device, choose_devices, unused_gpu
 from dualplane.inference.errors import DeviceError, DeviceFull
 from dualplane.inference.gpu import cuda
 from dualplane.inference.gpu.health import read_health
+from dualplane.inference.gpu.nvml import find_gpus
+from dualplane.inference.gpu.timing import thread_gpu_s
 from dualplane.inference.model import Model
 from dualplane.inference.probe import DeviceProbe
 from dualplane.inference.sessions.session import Backend
+from dualplane.policy.cluster.membership import SILENCE_LIMIT_S
 from dualplane.schemas.site.models import ModelOptions
 from tests.support.samples.models import jpeg, node, square_jpeg, write_classifier, write_graph, write_yolox
 
@@ -59,7 +66,7 @@ def files(folder):
 def test_scores_agree_with_the_cpu_in_every_batch_size(device, classifier, fp16, error):
     model, wanted = warm(classifier, device, fp16=fp16), scores(warm(classifier, choose_device("cpu")), COLOURS)
     assert model.max_batch > 1
-    for count in (1, 2, 5, 17, 40):
+    for count in (1, 2, 3, 5, 7, 11, 17, 40):
         np.testing.assert_allclose(scores(model, COLOURS[:count]), wanted[:count], atol=error)
 
 
@@ -119,6 +126,60 @@ def test_running_out_of_memory_is_no_fault(device, tmp_path):
     with pytest.raises(DeviceFull):
         Backend(path, device, 1).run({"images": np.ones((1, 3, 1, 1), np.float32)})
     DeviceProbe(device).run()
+
+
+def test_every_card_is_either_reported_or_works(device):
+    chosen = [each for each in choose_devices("auto") if each.is_nvidia]
+    for each in chosen:
+        DeviceProbe(each).run()
+    for gpu in find_gpus():
+        assert gpu.uuid in {each.uuid for each in chosen} or f"the {gpu.name} is not used" in unused_gpu()
+
+
+@pytest.mark.parametrize("fp16", [False, True])
+def test_a_deep_model_keeps_its_batches_and_the_workers_results_agree_with_the_cpu(device, capsys, fp16):
+    benchmark.main(["--json", "--device", device.id, "--rounds", "1", "--seconds", "0.5", *["--fp16"] * fp16])
+    figures = json.loads(capsys.readouterr().out)
+    assert (figures["agrees_with_cpu"], figures["max_batch"]) == (True, 32)
+
+
+def test_slots_that_share_the_gpu_are_not_counted_more_time_than_has_passed(device, classifier):
+    model = warm(classifier, device)
+
+    def gpu_s(_):
+        before_s = thread_gpu_s()
+        model.predict(COLOURS[:8])
+        return thread_gpu_s() - before_s
+
+    started_s = time.perf_counter()
+    with ThreadPoolExecutor(8) as slots:
+        times_s = list(slots.map(gpu_s, range(200)))
+    assert 0 < min(times_s) < sum(times_s) <= time.perf_counter() - started_s
+
+
+def test_loading_in_half_precision_never_stops_other_threads_for_as_long_as_a_death(device, tmp_path):
+    """Whether NVIDIA's libraries hold the GIL while they start, or build an engine, shows only here."""
+    path = write_random_resnet(tmp_path / "random.onnx", ModelOptions(), COLOURS[:2])
+    DeviceProbe(device).run()  # As a worker does before its first heartbeat.
+    with ThreadPoolExecutor(1) as loader:
+        ticks_s, loading = [time.monotonic()], loader.submit(warm, path, device, fp16=True)
+        while not loading.done():
+            time.sleep(0.01)
+            ticks_s.append(time.monotonic())
+    loading.result()
+    assert np.diff(ticks_s).max() < SILENCE_LIMIT_S
+
+
+@pytest.mark.parametrize("device", ["tensorrt"], indirect=True)
+def test_the_engine_from_loading_takes_every_usual_camera(device, tmp_path, cache, caplog):
+    path = write_random_resnet(tmp_path / "random.onnx", ModelOptions(), COLOURS[:2])
+    model, on_cpu = (warm(path, each, fit="short_side", size=96, top_k=10) for each in (device, choose_device("cpu")))
+    built = files(cache)
+    for size in ((1920, 1080), (568, 320), (640, 480), (500, 500), (360, 640)):
+        images = [jpeg((200, 40 * n, 30), size) for n in range(5)]
+        np.testing.assert_allclose(scores(model, images), scores(on_cpu, images), atol=2e-2)
+    assert files(cache) == built != {}
+    assert "so CUDA runs them" not in caplog.text
 
 
 def test_a_gpu_at_work_tells_its_health(device):
