@@ -41,10 +41,10 @@ def test_a_message_keeps_every_field(kind):
     assert without_additions(rewritten, SAMPLES[kind]) == SAMPLES[kind]
 
 
-@pytest.mark.parametrize("kind", ["frame", "end"])
-def test_a_worker_reads_what_was_queued_before_there_were_batches(kind):
-    (message,) = unpack_frames(msgpack.packb(SAMPLES[kind]))
-    assert (message.kind, message.run) == (kind, SAMPLES[kind]["run"])
+def test_a_worker_reads_what_was_queued_before_there_were_batches():
+    ((frame, image),) = unpack_frames(msgpack.packb(SAMPLES["frame"]))
+    assert (frame.seq, image) == (SAMPLES["frame"]["seq"], SAMPLES["frame"]["image"])
+    assert unpack_frames(msgpack.packb(SAMPLES["end"])).count == SAMPLES["end"]["count"]
 
 
 def test_a_model_keeps_the_identity_that_its_profiles_are_stored_under():

@@ -87,7 +87,7 @@ async def test_concurrent_sends_share_messages_and_keep_their_order_through_a_fu
         await consumer.ack(delivered.tag)
 
     assert await sending == list(range(300))
-    assert [(frame.seq, int(frame.image)) for batch in batches for frame in batch] == [(n, n) for n in range(300)]
+    assert [(frame.seq, int(image)) for batch in batches for frame, image in batch] == [(n, n) for n in range(300)]
     assert len(batches) == 10
 
 
@@ -100,13 +100,13 @@ async def test_a_bad_or_cancelled_send_costs_those_beside_it_nothing(data):
     cancelled.cancel()
     while not producer.sent:  # noqa: ASYNC110 - the very next turn of the loop is wanted.
         await asyncio.sleep(0)
-    first.cancel()  # It has numbered the others, and is waiting for the broker.
+    first.cancel()  # Its frame has its number, and shares a message with the last.
 
     assert await last == 1
     with pytest.raises(ValidationError, match="captured_at"):
         await bad
     got = {}
-    await data.client().consume(queue, lambda each: got.update((f.seq, f.image) for f in unpack_frames(each.body)))
+    await data.client().consume(queue, lambda each: got.update((f.seq, image) for f, image in unpack_frames(each.body)))
     await eventually(lambda: got == {0: b"first", 1: b"last"})
 
 

@@ -76,7 +76,7 @@ class BatchExecutor:
         """A device's fault or its lack of memory is no frame's doing, and is raised."""
         first, plan = next(iter(batch.items()))
         if not first.slow:
-            frames = {frame: BatchFrame(plan, frame.message.image) for frame, plan in batch.items()}
+            frames = {frame: BatchFrame(plan, frame.image) for frame, plan in batch.items()}
             started_s = now_s()
             await self._run_in_slot(device, BATCH_STAGES, list(frames.values()))
         elif data := await self._run_slow(device, first, first.slow, plan):
@@ -96,7 +96,7 @@ class BatchExecutor:
         self, device: str, frame: PendingFrame, slow: SlowDecoding, plan: StagePlan
     ) -> BatchFrame | None:
         """Goes on from where its last turn ended. None if it has been deferred again, or its decoding has failed."""
-        data = slow.data = slow.data or BatchFrame(plan, frame.message.image)
+        data = slow.data = slow.data or BatchFrame(plan, frame.image)
         if data.plan.stages != plan.stages:
             self._decoding.release(frame)
             frame.slow, frame.is_deferred = SlowDecoding(slow.is_huge), True

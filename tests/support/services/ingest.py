@@ -122,7 +122,8 @@ class IngestHarness:
 
     async def _consume(self, queue):
         def receive(delivered):
-            self.received += [each for each in unpack_frames(delivered.body) if isinstance(each, Frame)]
+            if isinstance(frames := unpack_frames(delivered.body), list):
+                self.received += [Frame(**dict(header) | {"image": image}) for header, image in frames]
             self.broker.find(queue).ack(consumer, delivered.tag)
 
         consumer = await MemoryDataPlane(self.broker).consume(queue, receive)

@@ -6,13 +6,13 @@ images one after another. The broker takes or refuses a message whole, so a batc
 
 import itertools
 from collections.abc import Sequence
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, cast
 
 from pydantic import Field, NonNegativeInt
 
 from dualplane.schemas.codec import Malformed, Message, decode, encode
 from dualplane.schemas.limits import MIB
-from dualplane.schemas.wire.frames import EndOfRun, Frame
+from dualplane.schemas.wire.frames import EndOfRun, Frame, FrameHeader
 
 MAX_BATCH_FRAMES = 32
 MAX_BATCH_BYTES = MIB
@@ -23,10 +23,10 @@ _HEADER_AT = len(_MARK) + 4
 
 
 class FrameBatch(Message):
-    """Frames of one run, in order and without their images."""
+    """Frames of one run, in order."""
 
     kind: ClassVar[str] = "frames"
-    frames: Annotated[list[Frame], Field(min_length=1, max_length=MAX_BATCH_FRAMES)]
+    frames: Annotated[list[FrameHeader], Field(min_length=1, max_length=MAX_BATCH_FRAMES)]
     image_bytes: list[NonNegativeInt]
     """The length of each frame's image."""
 
@@ -35,23 +35,18 @@ def pack_frames(frames: Sequence[Frame]) -> bytes:
     if len(frames) == 1:
         return encode(frames[0])
     images = [frame.image for frame in frames]
-    header = encode(FrameBatch(frames=[_with_image(each, b"") for each in frames], image_bytes=list(map(len, images))))
+    header = encode(FrameBatch(frames=list(frames), image_bytes=list(map(len, images))))
     return b"".join([_MARK, len(header).to_bytes(4), header, *images])
 
 
-def unpack_frames(body: bytes) -> Sequence[Frame | EndOfRun]:
+def unpack_frames(body: bytes) -> EndOfRun | list[tuple[FrameHeader, bytes]]:
+    """Each frame with its image."""
     if not body.startswith(_MARK):
-        message = decode(body, Frame, EndOfRun)
-        assert isinstance(message, Frame | EndOfRun)
-        return [message]
+        message = cast(Frame | EndOfRun, decode(body, Frame, EndOfRun))
+        return [(message, message.image)] if isinstance(message, Frame) else message
     images_at = _HEADER_AT + int.from_bytes(body[len(_MARK) : _HEADER_AT])
     batch = decode(body[_HEADER_AT:images_at], FrameBatch)
     edges = list(itertools.accumulate(batch.image_bytes, initial=images_at))
     if len(batch.image_bytes) != len(batch.frames) or edges[-1] != len(body):
         raise Malformed("a batch's images are not as long as it says")
-    spans = zip(batch.frames, itertools.pairwise(edges), strict=True)
-    return [_with_image(frame, body[start:end]) for frame, (start, end) in spans]
-
-
-def _with_image(frame: Frame, image: bytes) -> Frame:
-    return frame.model_copy(update={"image": image}) if image or frame.image else frame
+    return list(zip(batch.frames, (body[start:end] for start, end in itertools.pairwise(edges)), strict=True))

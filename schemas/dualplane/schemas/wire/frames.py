@@ -68,22 +68,27 @@ class Origin(Value):
     """It comes from the spool of a run that has ended, so a later run may have overtaken it."""
 
 
-class Frame(Message):
-    """One image of a stream, with its place in the run."""
+class FrameHeader(Value):
+    """All of a frame but its image."""
 
-    kind: ClassVar[str] = "frame"
     run: Run
     seq: Seq
     sent_at: float
     """Unix time by the cluster's clock, as well as the producer knows it. Deadlines count from here."""
     captured_at: float
-    image: StrictBytes = Field(repr=False)
     meta: Annotated[dict[str, JsonValue], AfterValidator(_checked)] = {}
     origin: Origin | None = None
     leg: Seq = 0
     """The `seq` at which the producer last changed to another broker."""
     skipped: Seq = 0
     """So many frames just before it were sampled, and could be neither sent nor kept."""
+
+
+class Frame(FrameHeader, Message):
+    """One image of a stream, with its place in the run."""
+
+    kind: ClassVar[str] = "frame"
+    image: StrictBytes = Field(repr=False)
 
 
 class SendPosition(Value):

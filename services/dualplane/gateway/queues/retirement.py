@@ -12,7 +12,6 @@ from dualplane.schemas.codec import Malformed, encode
 from dualplane.schemas.names import events_key, routing_key, tenant_of
 from dualplane.schemas.wire.batches import unpack_frames
 from dualplane.schemas.wire.checkpoint import Checkpoint, Tracking, read_checkpoint
-from dualplane.schemas.wire.frames import Frame
 from dualplane.schemas.wire.queues import Queue
 from dualplane.schemas.wire.results import OFFLINE, Gap, Result, ResultBatch, with_event_ids
 from dualplane.vision.events.detect import end_visits
@@ -112,8 +111,8 @@ async def _drain(plane: DataPlane, queue: Queue) -> dict[str, range]:
     def receive(delivered: Delivered) -> None:
         unacknowledged[:] = [delivered.tag]
         with contextlib.suppress(Malformed):
-            for frame in unpack_frames(delivered.body):
-                if isinstance(frame, Frame):
+            if isinstance(unpacked := unpack_frames(delivered.body), list):
+                for frame, _ in unpacked:
                     known = frames.get(frame.run, range(frame.seq, frame.seq))
                     frames[frame.run] = range(known.start, max(known.stop, frame.seq + 1))
 

@@ -162,9 +162,9 @@ class WaitingLimits:
         own = [stream for stream in streams if stream.tenant == tenant and stream.spec.delivery == "live"]
         # One that holds a decoding process is being worked on, and gives the process back only at the end of a turn.
         waiting = {stream: deque(frame for frame in stream.waiting if not frame.holds_process) for stream in own}
-        sizes = {stream: sum(len(frame.message.image) for frame in frames) for stream, frames in waiting.items()}
+        sizes = {stream: sum(len(frame.image) for frame in frames) for stream, frames in waiting.items()}
         while sum(sizes.values()) > self.max_bytes[tenant]:
             fullest = max(sizes, key=sizes.__getitem__)
             fullest.waiting.remove(frame := waiting[fullest].popleft())
-            sizes[fullest] -= len(frame.message.image)
+            sizes[fullest] -= len(frame.image)
             yield frame

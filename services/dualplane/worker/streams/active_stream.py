@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from dualplane.policy.batching.fair_queue import jobs_payer
 from dualplane.schemas.names import job_of, tenant_of
 from dualplane.schemas.site.spec import StreamSpec
-from dualplane.schemas.wire.frames import Frame
+from dualplane.schemas.wire.frames import FrameHeader
 from dualplane.schemas.wire.results import LATE, OK, Event, Gap, Result, Timings
 from dualplane.worker.stages.base import BatchFrame, TrackerInput
 from dualplane.worker.telemetry.stream_stats import StreamStats
@@ -92,7 +92,7 @@ class ActiveStream:
         self.snapshot: Snapshot | None = None
         """While it is watched: its newest frame that has not been previewed."""
 
-    def result_for(self, frame: Frame, status: str, **fields: Any) -> Result:
+    def result_for(self, frame: FrameHeader, status: str, **fields: Any) -> Result:
         """A change in the camera's state is passed on whatever becomes of the frame that carried it."""
         events = []
         if (origin := frame.origin) and origin.camera_state:
@@ -148,7 +148,8 @@ class PendingFrame:
 
     stream: ActiveStream
     delivery: PendingDelivery
-    message: Frame
+    message: FrameHeader
+    image: bytes
     arrived_s: float
     clock: SenderClock
     maybe_poison: bool = False
@@ -195,11 +196,11 @@ class PendingFrame:
         self.stream.stats.recent.samples.append((now_s, whole_ms, transit_ms, *parts))
 
     def finish(self, result: Result) -> None:
-        stream, stats, size = self.stream, self.stream.stats, len(self.message.image)
+        stream, stats, size = self.stream, self.stream.stats, len(self.image)
         self.delivery.outcomes.append(result)
         self.delivery.done = True
         if stream.watched and result.status == OK:
-            self.delivery.image = self.slow.preview if self.slow else self.message.image
+            self.delivery.image = self.slow.preview if self.slow else self.image
         if result.status != LATE:
             stats.note_decoding(self.extra_decode_s)
         stats.note_outcome(result.status, result.reason)

@@ -8,7 +8,7 @@ from dualplane.media.images.headers import is_slow
 from dualplane.runtime.data.plane import PREFETCH, Delivered
 from dualplane.schemas.codec import Malformed
 from dualplane.schemas.wire.batches import unpack_frames
-from dualplane.schemas.wire.frames import EndOfRun, Frame
+from dualplane.schemas.wire.frames import EndOfRun, FrameHeader
 from dualplane.schemas.wire.results import DROPPED, SHED_BY_BROKER, SKIPPED, Gap
 from dualplane.worker.streams.active_stream import PendingDelivery, PendingFrame, SenderClock, SlowDecoding
 from dualplane.worker.streams.result_queue import RUNS_REMEMBERED, ResultQueue
@@ -45,16 +45,16 @@ class ReorderBuffer:
             return None
         self._backlog -= 1
         try:
-            messages = unpack_frames(delivered.body)
+            frames = unpack_frames(delivered.body)
         except Malformed as error:
-            self._hold(delivered, ends_message=True)
+            self._hold(delivered)
             return error
-        for message in messages:
-            delivery = self._hold(delivered, ends_message=message is messages[-1])
-            if isinstance(message, EndOfRun):
-                self._skip_to(message.run, message.count, delivery)
-            else:
-                self._accept_frame(message, delivery, now_s, delivered.returns)
+        if isinstance(frames, EndOfRun):
+            self._skip_to(frames.run, frames.count, self._hold(delivered))
+            return None
+        for number, (frame, image) in enumerate(frames, start=1):
+            delivery = self._hold(delivered, ends_message=number == len(frames))
+            self._accept_frame(frame, image, delivery, now_s, delivered.returns)
         return None
 
     def take_in_order(self) -> Iterator[PendingDelivery]:
@@ -88,7 +88,7 @@ class ReorderBuffer:
         is_idle = sum(not each.done for each in self._deliveries) == len(self._paused or ())
         return not self.results.unpublished or (self.results.is_blocked and is_idle)
 
-    def _hold(self, delivered: Delivered, *, ends_message: bool) -> PendingDelivery:
+    def _hold(self, delivered: Delivered, *, ends_message: bool = True) -> PendingDelivery:
         delivery = PendingDelivery(
             delivered.tag, done=True, redelivered=bool(delivered.returns), ends_message=ends_message
         )
@@ -96,7 +96,9 @@ class ReorderBuffer:
         self.stream.held += 1
         return delivery
 
-    def _accept_frame(self, frame: Frame, delivery: PendingDelivery, now_s: float, returns: int) -> None:
+    def _accept_frame(
+        self, frame: FrameHeader, image: bytes, delivery: PendingDelivery, now_s: float, returns: int
+    ) -> None:
         stream, origin, answered = self.stream, frame.origin, self.results.answered_before(frame.run)
         if frame.seq < answered:
             return  # Its acknowledgement was lost.
@@ -120,17 +122,17 @@ class ReorderBuffer:
             stream.stats.note_outcome(origin.status, origin.reason)
             stream.stats.frames += origin.status == DROPPED
             return
-        pending = PendingFrame(stream, delivery, frame, now_s, run.clock)
+        pending = PendingFrame(stream, delivery, frame, image, now_s, run.clock)
         # One crash returns every frame that was held, and a planned move blames none.
         pending.maybe_poison = returns >= (2 if stream.spec.delivery == "lossless" else 1) and not self._owner_survived
         pending.was_backlogged = len(stream.waiting) >= PREFETCH // 2
-        pending.slow = SlowDecoding() if is_slow(frame.image) else None
+        pending.slow = SlowDecoding() if is_slow(image) else None
         if self._backlog < 0 and not returns:
             run.clock.observe(frame.sent_at, now_s)
         delivery.done = False
         stream.waiting.append(pending)
-        stream.arrived_bytes += len(frame.image)
-        stream.stats.note_image(len(frame.image))
+        stream.arrived_bytes += len(image)
+        stream.stats.note_image(len(image))
 
     def _skip_to(self, name: str, seq: int, delivery: PendingDelivery) -> None:
         run, stream = self._run(name), self.stream

@@ -5,11 +5,10 @@ A run is one opening of a stream. A leg is the part of a run that went through o
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import secrets
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from pydantic import ValidationError
@@ -157,15 +156,6 @@ class OutgoingFrame(NamedTuple):
     """As if `skip_to` were called with it just before."""
 
 
-@dataclass(eq=False, slots=True)
-class _Send:
-    """A frame that a caller is waiting for."""
-
-    frame: OutgoingFrame
-    meta: dict[str, Any]
-    numbered: int | ValidationError | None = None
-
-
 class Producer:
     """Sends one run. It keeps one message unconfirmed at most, so a retry can repeat frames but never reorder them.
 
@@ -188,8 +178,11 @@ class Producer:
         self.sent = 0
         self._failover = BrokerFailover(stream, queue, planes, exclusive=exclusive)
         self._run_manager = run_manager
-        self._waiting: deque[_Send] = deque()
-        """Each has a caller that waits, which bounds them."""
+        self._waiting: dict[asyncio.Future[int], OutgoingFrame] = {}
+        """In order, by what its caller awaits. A caller that gives up takes its own out."""
+        self._callers = 0
+        self._sending: asyncio.Task[None] | None = None
+        """It runs only while there are callers, and the last of them cancels it."""
         self._unconfirmed: list[Frame] | EndOfRun | None = None
         self._most_frames = MAX_BATCH_FRAMES
         self._offered_s = 0.0
@@ -254,27 +247,16 @@ class Producer:
         captured_at: float | None = None,
         origin: Origin | None = None,
     ) -> int:
-        return await self.send_many([OutgoingFrame(image, meta, captured_at, origin)])
+        with self._queued([_checked(OutgoingFrame(image, meta, captured_at, origin))]) as (confirmed,):
+            return await confirmed
 
-    async def send_many(self, frames: Iterable[OutgoingFrame]) -> int:
-        """In as few messages as they fit. Returns the last one's `seq`, once the broker has them all.
+    async def send_many(self, frames: Iterable[OutgoingFrame]) -> None:
+        """In as few messages as they fit. Returns once the broker has them all.
 
         If it raises or is cancelled, those below `sent` have their numbers, and `flush` finishes them.
         """
-        sends = [_Send(frame, check_meta(frame.meta or {})) for frame in frames]
-        for send in sends:
-            check_frame_size(len(send.frame.image))
-        self._waiting.extend(sends)
-        try:
-            await asyncio.sleep(0)  # So that callers who woke together share a message.
-            async with self._lock:
-                for send in sends:
-                    seq = await self._confirmed(send)
-                return seq
-        finally:
-            for send in sends:
-                if send.numbered is None:
-                    self._waiting.remove(send)
+        with self._queued([_checked(frame) for frame in frames]) as confirmed:
+            await asyncio.gather(*confirmed)
 
     async def flush(self) -> None:
         """Finishes a send that raised or was cancelled."""
@@ -287,7 +269,7 @@ class Producer:
             await self._flush()
             if self._skip_to > self.sent:
                 last = OutgoingFrame(b"", None, captured_at, Origin(status=DROPPED, reason=SKIPPED))
-                self._unconfirmed = [self._number(self._skip_to - 1, last, {})]
+                self._unconfirmed = [self._number(self._skip_to - 1, last)]
                 await self._flush()
 
     async def aclose(self) -> None:
@@ -305,41 +287,65 @@ class Producer:
         finally:
             await self._failover.close()
 
-    async def _confirmed(self, send: _Send) -> int:
-        """An earlier caller may have sent it, or have numbered it and given up."""
-        while send.numbered is None:
-            if self._closed:
-                raise InvalidInput(f"{self.stream} is closed; publish to it again")
-            # An earlier send may have been cancelled. Finishing it leaves no gap, and reuses no number.
-            await self._flush()
-            self._unconfirmed = self._take_batch() or None
-        if isinstance(send.numbered, ValidationError):
-            raise send.numbered
-        if isinstance(self._unconfirmed, list) and send.numbered >= self._unconfirmed[0].seq:
-            await self._flush()
-        return send.numbered
+    @contextlib.contextmanager
+    def _queued(self, frames: list[OutgoingFrame]) -> Iterator[list[asyncio.Future[int]]]:
+        """Yields a future for each frame, which gets its `seq` once the broker has confirmed it."""
+        loop = asyncio.get_running_loop()
+        waiting = {loop.create_future(): frame for frame in frames}
+        self._waiting.update(waiting)
+        self._callers += 1
+        if self._sending is None or self._sending.done():
+            self._sending = loop.create_task(self._send_waiting())
+        try:
+            yield list(waiting)
+        finally:
+            for confirmed in waiting:
+                self._waiting.pop(confirmed, None)
+            self._callers -= 1
+            if not self._callers:
+                self._sending.cancel()
+                self._sending = None
 
-    def _take_batch(self) -> list[Frame]:
-        batch: list[Frame] = []
-        room_bytes = MAX_BATCH_BYTES
-        while self._waiting and len(batch) < self._most_frames:
-            room_bytes -= len(self._waiting[0].frame.image)
-            if batch and room_bytes < 0:
+    async def _send_waiting(self) -> None:
+        async with self._lock:
+            while self._waiting:
+                batch: dict[asyncio.Future[int], Frame] = {}
+                try:
+                    if self._closed:
+                        raise InvalidInput(f"{self.stream} is closed; publish to it again")
+                    # An earlier send may have been cancelled. Finishing it leaves no gap, and reuses no number.
+                    await self._flush()
+                    batch = self._take_batch()
+                    self._unconfirmed = list(batch.values()) or None
+                    await self._flush()
+                except Exception as error:  # noqa: BLE001 - The callers raise it.
+                    failed, self._waiting = [*batch, *self._waiting], {}
+                    for confirmed in failed:
+                        if not confirmed.done():
+                            confirmed.set_exception(error)
+                for confirmed, frame in batch.items():
+                    if not confirmed.done():
+                        confirmed.set_result(frame.seq)
+
+    def _take_batch(self) -> dict[asyncio.Future[int], Frame]:
+        batch, room_bytes = dict[asyncio.Future[int], Frame](), MAX_BATCH_BYTES
+        for confirmed, frame in list(itertools.islice(self._waiting.items(), self._most_frames)):
+            if (room_bytes := room_bytes - len(frame.image)) < 0 and batch:
                 break
-            send = self._waiting.popleft()
-            frame = send.frame
+            del self._waiting[confirmed]
+            if confirmed.cancelled():
+                continue
             if frame.image and not self._throttle.admits(now_s()):
                 # It still gets its number and its outcome, but costs no bytes and no inference.
                 origin = (frame.origin or Origin()).model_copy(update={"status": DROPPED, "reason": WITHHELD})
                 frame = frame._replace(image=b"", origin=origin)
             try:
-                batch.append(self._number(max(self.next_seq, frame.least_seq), frame, send.meta))
-                send.numbered = batch[-1].seq
+                batch[confirmed] = self._number(max(self.next_seq, frame.least_seq), frame)
             except ValidationError as error:
-                send.numbered = error  # It is for that frame's own caller.
+                confirmed.set_exception(error)
         return batch
 
-    def _number(self, seq: int, outgoing: OutgoingFrame, meta: dict[str, Any]) -> Frame:
+    def _number(self, seq: int, outgoing: OutgoingFrame) -> Frame:
         now = now_s()
         frame = Frame(
             run=self.run,
@@ -347,7 +353,7 @@ class Producer:
             sent_at=now + self._clock_offset_s,
             captured_at=wall_s() if outgoing.captured_at is None else outgoing.captured_at,
             image=outgoing.image,
-            meta=meta,
+            meta=dict(outgoing.meta or {}),
             origin=outgoing.origin,
             leg=self._leg,
             skipped=seq - self.sent,
@@ -411,3 +417,8 @@ class Producer:
 
     def _other_producer_error(self) -> Refused:
         return Refused(f"{self.stream} has another producer; stop that one, or publish under another name")
+
+
+def _checked(frame: OutgoingFrame) -> OutgoingFrame:
+    check_frame_size(len(frame.image))
+    return frame._replace(meta=check_meta(frame.meta)) if frame.meta else frame

@@ -49,7 +49,7 @@ def test_a_batch_may_be_acknowledged_only_with_its_last_frame_and_the_next_owner
 
     successor = buffer_of(delivery="lossless", saved=buffer.results.checkpoint(released=True))
     successor.accept(Delivered(batch_of(0, 1, 2), 1, returns=1), 0)
-    assert [frame.message.image for frame in successor.stream.waiting] == [b"1", b"2"]
+    assert [frame.image for frame in successor.stream.waiting] == [b"1", b"2"]
     for frame in successor.stream.waiting:
         finish(frame)
     assert published(successor) == [1, 2]
