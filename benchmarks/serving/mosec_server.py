@@ -17,8 +17,8 @@ class Classifier(Worker):
         super().__init__()
         self._classify = SETUP.load_and_announce()
 
-    def deserialize(self, data: bytes) -> bytes:
-        return data
+    def deserialize(self, data: bytearray) -> bytes:
+        return bytes(data)
 
     def forward(self, data: list[bytes] | bytes) -> list[Answer] | Answer:
         return self._classify(data) if SETUP.batch > 1 else self._classify([data])[0]
