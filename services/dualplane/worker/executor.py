@@ -146,6 +146,7 @@ class BatchExecutor:
     def _answer(self, device: str, frames: Mapping[PendingFrame, BatchFrame], started_s: float) -> None:
         infer_ms = milliseconds(sum(data.stage_s.get(_DETECT, 0.0) for data in frames.values()))
         _note_speed(device, [data for data in frames.values() if not data.error])
+        ended_s = now_s()
         for frame, data in frames.items():
             child_s, decode_s = frame.extra_decode_s, data.stage_s[_DECODE]
             error, data.error = data.error, None  # Its traceback would keep the pixels in a reference cycle.
@@ -161,13 +162,13 @@ class BatchExecutor:
                 queue_ms, decode_ms = milliseconds(started_s - frame.sent_s - child_s), milliseconds(child_s + decode_s)
                 timings = Timings(queue_ms=queue_ms, decode_ms=decode_ms, infer_ms=infer_ms)
                 try:
-                    self._succeed(device, frame, data, timings)
+                    self._succeed(device, frame, data, timings, ended_s)
                 except Exception as invalid:  # noqa: BLE001 - A result that is not valid costs only this frame.
                     self._fail(frame, data.plan, device, invalid)
             elif not isinstance(error, SharedFailure):
                 self._fail(frame, data.plan, device, error)
 
-    def _succeed(self, device: str, frame: PendingFrame, data: BatchFrame, timings: Timings) -> None:
+    def _succeed(self, device: str, frame: PendingFrame, data: BatchFrame, timings: Timings, ended_s: float) -> None:
         fields, origin, detections = data.fields, frame.message.origin, data.detections
         width, height = (origin and origin.size) or (fields["width"], fields["height"])
         if (width, height) != (fields["width"], fields["height"]):
@@ -179,9 +180,9 @@ class BatchExecutor:
         self.finish(frame, data.plan, OK, timings=timings, device=device, **fields)
         frame.delivery.to_track = to_track
         frame.delivery.stage_s = data.stage_s
-        self.inferred_s = now_s()
-        self._latency_of(frame.stream.tenant).observe(max(self.inferred_s - frame.sent_s, 0.0))
-        frame.note_time(timings, self.inferred_s)
+        self.inferred_s = ended_s
+        self._latency_of(frame.stream.tenant).observe(max(ended_s - frame.sent_s, 0.0))
+        frame.note_time(timings, ended_s)
         frame.stream.stats.note_added_stages(data.stage_s, data.gpu_s)
 
     def _fail(self, frame: PendingFrame, plan: StagePlan, device: str, error: Exception) -> None:

@@ -52,7 +52,7 @@ class Stream:
                 await asyncio.to_thread(encoded, image, channels) if needs_encoding(image) else encoded(image, channels)
             )
         try:
-            async with asyncio.timeout(timeout_s):
+            async with contextlib.nullcontext() if timeout_s is None else asyncio.timeout(timeout_s):
                 return await self._producer.send(data, meta, captured_at, Origin(last=True) if last else None)
         except ValidationError as error:
             raise first_mistake(error) from None

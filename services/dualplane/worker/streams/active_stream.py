@@ -110,7 +110,7 @@ class ActiveStream:
         )
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class PendingDelivery:
     """A frame or other message from the broker that has not been acknowledged, and the outcomes that it has given."""
 
@@ -142,7 +142,7 @@ class SlowDecoding:
     preview: bytes | None = None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class PendingFrame:
     """A frame that needs an outcome."""
 

@@ -69,7 +69,8 @@ class ResultQueue:
             self.is_stale |= not (was_empty and self._stages.is_empty)
         if delivery.image and stream.watched and isinstance(result := delivery.outcomes[-1], Result):
             stream.snapshot, delivery.image = Snapshot(delivery.image, result), None
-        stream.stats.stage_total_s.update(delivery.stage_s)
+        for stage, taken_s in delivery.stage_s.items():
+            stream.stats.stage_total_s[stage] += taken_s
         self.unpublished.append(delivery)
 
     @property
