@@ -1,4 +1,4 @@
-"""How many RTSP cameras this machine holds, what the motion gate saves, and whether reading cameras leaks memory.
+"""How many RTSP cameras this machine holds, what the motion gate saves, what shrinking costs, and whether memory leaks.
 
 python -m benchmarks.ingest --json
 """
@@ -6,16 +6,20 @@ python -m benchmarks.ingest --json
 import argparse
 import asyncio
 import contextlib
+import itertools
 import json
 import signal
 import statistics
 import tempfile
 import time
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import av
 import psutil
 
+from benchmarks.accuracy import Labelled, count_matches, read_instances
 from benchmarks.data import data_folder
 from dualplane.cli.local.cluster import LocalCluster
 from dualplane.cli.site import LocalSite
@@ -23,11 +27,14 @@ from dualplane.cli.terminal import say
 from dualplane.client import Cluster
 from dualplane.inference.devices import choose_device
 from dualplane.inference.model import Model
-from dualplane.media.files.reader import read_frames
+from dualplane.media.files.reader import demo_clip, read_frames
+from dualplane.media.frames.encoded import encode_within_limit
+from dualplane.media.frames.video_pictures import picture_of
 from dualplane.media.frames.encoder import FrameEncoder
 from dualplane.media.frames.sizing import FrameSizing
-from dualplane.media.images.codec import decode_image, resize
-from dualplane.schemas.site.cameras import MotionOptions
+from dualplane.media.images.codec import DecodedImage, decode_image, resize, shrink
+from dualplane.schemas.records.cluster import ModelInput
+from dualplane.schemas.site.cameras import CAMERA_MAX_SIDE, MotionOptions
 from dualplane.schemas.site.models import ModelOptions, ModelSpec
 from dualplane.schemas.site.spec import Site, StreamSpec
 from dualplane.schemas.wire.checkpoint import Tracking
@@ -45,6 +52,7 @@ HELD_SHARE = 0.98
 SETTLE_S = 10.0
 SOAK_CAMERAS = 30
 THRESHOLD = 0.3
+SURE_SCORE = 0.5
 SAME_EVENT_S = 2.0
 WATCHES = {
     "one-by-one-person-detection": {
@@ -107,9 +115,47 @@ def gate_clip(clip: Path, model: Model, motion: MotionOptions) -> dict[str, floa
     }
 
 
-def measure_motion(data: Path) -> dict[str, object]:
+def yolox(data: Path) -> Model:
     options = ModelOptions(decoder="yolox", labels="coco", threshold=THRESHOLD)
-    model = Model(data / "models/yolox_nano/yolox_nano.onnx", options, choose_device("cpu"))
+    return Model(data / "models/yolox_nano/yolox_nano.onnx", options, choose_device("cpu"))
+
+
+def labelled_frames(data: Path) -> Iterator[tuple[str, av.VideoFrame, list[Labelled]]]:
+    """The photographs as a video's frames, and then frames of the clips, which have no labels."""
+    for name, labelled in read_instances(data / "coco" / "instances.json").items():
+        pixels = decode_image((data / "coco" / "images" / name).read_bytes())
+        yield "coco", av.VideoFrame.from_ndarray(pixels, "rgb24").reformat(format="yuv420p"), labelled
+    for clip, step in (*((data / "video" / f"{name}.mp4", 10) for name in WATCHES), (demo_clip(), 3)):
+        with av.open(str(clip)) as container:
+            yield from ((clip.stem, frame, []) for frame in itertools.islice(container.decode(video=0), 0, None, step))
+
+
+def measure_shrinking(data: Path) -> dict[str, object]:
+    """Detections in a large JPEG and in one of the model's size, against those in the frame's own pixels."""
+    model, counts = yolox(data), defaultdict[str, Counter[str]](Counter)
+    sizing = FrameSizing(side_px=0, model=ModelInput(width=416, height=416, is_padded=True))
+    for source, frame, labelled in labelled_frames(data):
+        pixels, picture = frame.to_ndarray(format="rgb24"), picture_of(frame)
+        (whole,) = model.predict_decoded([DecodedImage.of(pixels)])
+        large, small = encode_within_limit(shrink(pixels, CAMERA_MAX_SIDE)), picture.jpeg(sizing.of(picture.size))
+        sure = [(each.label, each.box) for each in whole.detections if each.score >= SURE_SCORE]
+        counts[source].update(frames=1, detections=len(whole.detections), sure=len(sure))
+        for arm, image in (("large", large), ("small", small)):
+            (found,) = model.predict([image]).items
+            scales = (whole.width / found.width, whole.height / found.height) * 2
+            boxes = [
+                each.model_copy(update={"box": tuple(side * by for side, by in zip(each.box, scales, strict=True))})
+                for each in found.detections
+            ]
+            same = count_matches(boxes, [(each.label, each.box) for each in whole.detections])
+            figures = {"same": same, "other": len(boxes) - same, "right": count_matches(boxes, labelled)}
+            figures |= {"sure": count_matches(boxes, sure), "bytes": len(image)}
+            counts[source].update({f"{arm}_{key}": value for key, value in figures.items()})
+    return {"shrinking": dict(counts)}
+
+
+def measure_motion(data: Path) -> dict[str, object]:
+    model = yolox(data)
     clips = {name: gate_clip(data / "video" / f"{name}.mp4", model, MotionOptions()) for name in WATCHES}
     return {
         "motion_saving": {name: clip["motion_saving"] for name, clip in clips.items()},
@@ -207,10 +253,12 @@ def main() -> None:
     parser.add_argument("--warm-up", type=float, default=20, help="seconds before the memory is first read")
     parser.add_argument("--soak", type=float, default=600, help="seconds of watching the memory; 0 skips it")
     parser.add_argument("--no-motion", action="store_true")
+    parser.add_argument("--no-shrinking", action="store_true")
     options, data = parser.parse_args(), data_folder()
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # So that it cleans up.
     figures = run_cameras(data, options) if options.cameras else {}
     figures |= {} if options.no_motion else measure_motion(data)
+    figures |= {} if options.no_shrinking else measure_shrinking(data)
     print(json.dumps(figures) if options.json else "\n".join(f"{key}: {value}" for key, value in figures.items()))
 
 

@@ -53,8 +53,7 @@ class CameraPublisher(SourcePublisher):
         spool = self._spools.report(self.stream) if self.assignment.spec.delivery == "lossless" else None
         reason = self._reason or camera.reason
         fields = {"camera": camera.state, "reason": reason, "decode_cores": cores, "spool": spool}
-        fields["decoded_on"] = camera.decoded_on
-        return super().report().model_copy(update=fields)
+        return super().report().model_copy(update=fields | {"decoded_on": camera.decoded_on})
 
     async def _publish(self, producer: Producer) -> None:
         # First, so that a second service never connects to the camera. A broker that is down is what the spool is for.

@@ -11,10 +11,11 @@ import psutil
 import pytest
 
 from dualplane.cli.local.ports import LOOPBACK, free_port
+from dualplane.media.cameras import messages
 from dualplane.media.cameras.buffer import CameraBuffer
 from dualplane.media.cameras.camera import Camera, ReaderLauncher, connect_once, pause_s
 from dualplane.media.cameras.messages import ReaderConfig, ReaderFailure, ReaderFrame
-from dualplane.media.images.codec import decode_image
+from dualplane.media.images.codec import decode_image, encode_jpeg
 from dualplane.schemas.site.cameras import SourceOptions
 from tests.support.commands import is_running
 from tests.support.fakes.cameras import PASSWORD, HttpCamera, Publisher, RtspServer, encode_clip, scene
@@ -122,6 +123,24 @@ async def test_rtsp_starts_at_a_keyframe_and_loses_nothing_to_its_timestamps(
     assert pictures[0].format == f"{name} over RTSP"
 
 
+async def test_still_frames_travel_together_and_none_is_left_behind(launcher):
+    with HttpCamera(fps=50) as server:
+        usual = [encode_jpeg(scene(number, moving=False)) for number in range(30)]
+        server.picture = lambda number: usual[number] if number < len(usual) else None
+        options, batches = SourceOptions(source=server.url("stream"), motion={"recheck": 60}), []
+        camera = Camera(launcher, options, None, CameraBuffer(live=False), lambda: None)
+        running = asyncio.create_task(camera.run())
+        async with asyncio.timeout(PATIENCE_S):
+            while camera.buffer.sampled < len(usual) - 1:  # The last picture ends only where another begins.
+                await camera.sampled(camera.buffer.sampled)
+                batches.append(camera.buffer.sampled)
+        running.cancel()
+    frames = camera.buffer.waiting[:29]
+    assert [(each.origin.status, each.origin.size) for each in frames[3:]] == [(None, (320, 240))] + [("still", (320, 240))] * 25
+    assert [each.captured_at for each in frames] == sorted({each.captured_at for each in frames})
+    assert len(batches) < 15
+
+
 @pytest.mark.parametrize(("ending", "state"), [(signal.SIGKILL, "unreadable"), (signal.SIGSTOP, "silent")])
 async def test_a_reader_that_crashes_or_sticks_is_replaced(launcher, monkeypatch, ending, state):
     monkeypatch.setattr("dualplane.media.cameras.camera.SILENT_S", 1.5)
@@ -160,6 +179,17 @@ def test_no_reader_outlives_a_killed_service_and_none_shows_the_password():
             service.kill()
         until(lambda: not any(map(is_running, family)))
     assert [PASSWORD in line for line in command_lines] == [False, False]
+
+
+async def test_only_a_few_cameras_take_a_gpu_unless_it_is_named(launcher, monkeypatch):
+    asked, source = [], f"rtsp://{LOOPBACK}:{free_port()}/1"
+    monkeypatch.setattr(messages, "length_prefixed", lambda config: asked.append(config.options.decode_on) or b"")
+    for _ in range(2):
+        async with contextlib.AsyncExitStack() as stack:
+            for wanted in ["auto"] * 5 + ["cuda"]:
+                config = ReaderConfig(options=SourceOptions(source=source, decode_on=wanted))
+                await stack.enter_async_context(launcher.connect(config))
+    assert asked == (["auto"] * 4 + ["cpu", "cuda"]) * 2
 
 
 def test_pauses_are_jittered_and_bounded():

@@ -1,13 +1,19 @@
 import asyncio
 import contextlib
+import json
 
+import av
 import pytest
 from PIL import Image
+from websockets.asyncio.client import connect
 
 from dualplane.cli.commands.publish import _publish_camera
-from dualplane.media.images.codec import encode_jpeg
+from dualplane.media.cameras.camera import Camera
+from dualplane.media.cameras.decoder import open_hardware
+from dualplane.media.images.codec import decode_image, encode_jpeg
 from dualplane.schemas.site.cameras import SourceOptions
 from tests.support.fakes.cameras import PASSWORD, HttpCamera, Publisher, RtspServer, encode_clip, scene
+from tests.support.samples.models import write_classifier
 from tests.support.sites import MODELS, apply, stream_status
 from tests.support.waiting import PATIENCE_S, eventually, take
 
@@ -82,6 +88,69 @@ async def test_a_gated_camera_sends_a_bad_frame_freezes_and_thaws(local, cluster
     assert watcher.states == ["online", "frozen", "online"]
     assert [each.status for each in watcher.seen[:5]] == ["ok", "ok", "ok", "bad_frame", "ok"]
     assert "still" in {each.status for each in watcher.seen}
+
+
+async def test_frames_follow_the_model_and_the_viewers_on_one_connection(local, cluster, folder, monkeypatch):
+    sizes, connections, add_frame = [], [], Camera._add_frame
+    monkeypatch.setattr(Camera, "_add_frame", lambda self, frame: (note(self, frame), add_frame(self, frame)))
+
+    def note(camera, frame):
+        sizes.append(decode_image(frame.image).shape[1::-1])
+        connections.append(camera._reader)
+
+    async def sent_at(size):
+        await eventually(lambda: sizes[-1:] == [size])
+
+    with HttpCamera() as camera:
+        pictures = [encode_jpeg(scene(number, (1280, 640))) for number in range(2)]
+        camera.picture = lambda number: pictures[number % 2]
+        classified = site(camera.url("stream")).replace("model: squares", "model: colours")
+        await apply(local, folder, classified)
+        await sent_at((64, 32))
+        url = f"{local.url.replace('http', 'ws')}/dashboard/api/previews"
+        async with connect(url, proxy=None, subprotocols=["dualplane", local.token]) as page:
+            await page.send(json.dumps({"stream": "default/door", "size": "large"}))
+            await sent_at((960, 480))
+        await sent_at((64, 32))
+        write_classifier(folder / "larger.onnx", side=48)
+        await apply(local, folder, classified.replace("colours.onnx", "larger.onnx"))
+        await sent_at((96, 48))
+    assert len(set(connections)) == 1
+
+
+@pytest.mark.rtsp
+async def test_a_camera_of_keyframes_catches_up_with_what_began_between_two(local, cluster, folder, tmp_path):
+    still = encode_clip((scene(n, moving=False) for n in range(10)), gop=10)
+    async with cluster.subscribe("default/door") as results:
+        watcher = Watcher(results)
+        with RtspServer(tmp_path) as server, Publisher(server.url("open"), still, fps=20) as camera:
+            options = "delivery: lossless, motion: {keyframes: true, recheck: 1h}"
+            await apply(local, folder, site(server.url("open"), options))
+            await watcher.until(lambda result: result.seq == 40)
+            # It moves from the second frame of a group, and then stays where it is.
+            pictures = (scene(min(n, 9)) for n in range(40))
+            camera.clip = encode_clip(pictures, gop=10)
+            first = await watcher.until(lambda result: result.status == "ok")
+            await watcher.until(lambda result: result.status == "still")
+            assert (await stream_status(cluster, "default/door")).decoded_on in ("cpu", "cuda", "qsv")
+    assert [each.seq for each in watcher.seen] == list(range(len(watcher.seen)))
+    assert {each.status for each in watcher.seen} == {"ok", "still"}
+    assert first.detections[0].box[0] < 90  # At the next keyframe it is at 98.
+
+
+@pytest.mark.rtsp
+async def test_a_gpu_that_is_asked_for_and_missing_is_a_problem(local, cluster, folder, tmp_path):
+    if open_hardware("cuda", av.CodecContext.create("h264", "r")):
+        pytest.skip("this machine has one")
+
+    async def problem():
+        return any("set decode_on: cpu" in each.model_dump_json() for each in (await cluster.status()).problems)
+
+    with RtspServer(tmp_path) as server, Publisher(server.url("open"), encode_clip(map(scene, range(5)))):
+        await apply(local, folder, site(server.url("open"), "decode_on: cuda"))
+        await eventually(problem)
+        status = await stream_status(cluster, "default/door")
+    assert (status.camera, status.decoded_on, status.outcomes.get("ok")) == ("unreadable", None, None)
 
 
 async def test_a_folder_is_shrunk_and_its_boxes_are_not(local, cluster, folder):

@@ -60,6 +60,8 @@ class StreamStatus(Value):
     ingest: str | None
     camera: str | None
     """The state of the camera that is its source."""
+    decoded_on: str | None = None
+    """What decodes that camera, while it works: `cpu`, `cuda` or `qsv`."""
     spool: SpoolReport | None = None
     """For a lossless camera: what waits on its ingest service's disk."""
     fps: float

@@ -160,6 +160,8 @@ class StreamReport(Value):
     """Ingest: the processor time that reading the source takes, in seconds a second."""
     camera: str | None = None
     """Ingest: the camera's state."""
+    decoded_on: str | None = None
+    """Ingest: what decodes the camera: `cpu`, `cuda` or `qsv`."""
     spool: SpoolReport | None = None
     """Ingest: for a lossless camera."""
     held: int = 0

@@ -16,6 +16,7 @@ IDLE_PROBLEM_AFTER_S = 120.0
 _PERIODS_TO_BE_IDLE = 3
 _RUNS_TO_BE_STALLED = 4
 _QUIET_S = 2.0
+_QUIET_BETWEEN_KEYFRAMES_S = 6.0
 _JITTER_S = 0.5
 
 WaitingPlace = Literal["queue", "busy_worker", "worker", "broker", "ingest", "producer"]
@@ -32,6 +33,7 @@ class Activity(NamedTuple):
     is_running: bool = True
     stalled_after_s: float = STALLED_AFTER_S
     idle_after_s: float = IDLE_AFTER_S
+    quiet_after_s: float = _QUIET_S
 
 
 class Inactivity(NamedTuple):
@@ -83,13 +85,14 @@ def activities(
         }
         model = records.model_of(stream)
         run_s = max(worker.times_s(model.identity).values(), default=0.0) if worker and model else 0.0
-        fps = stream.spec.declared_fps
+        fps, motion = stream.spec.declared_fps, stream.spec.motion_options
         return Activity(
             quiet_s=report.quiet_s if report else None,
             waits_at=next((place for place, waits in places.items() if waits), None),
             is_running=is_running,
             stalled_after_s=max(STALLED_AFTER_S, _RUNS_TO_BE_STALLED * (run_s + (report.extra_s if report else 0.0))),
             idle_after_s=max(IDLE_AFTER_S, _PERIODS_TO_BE_IDLE / fps if fps else 0.0),
+            quiet_after_s=_QUIET_BETWEEN_KEYFRAMES_S if motion and motion.keyframes else _QUIET_S,
         )
 
     return {name: activity(stream) for name, stream in records.of(StreamRecord).items() if not is_internal(name)}
@@ -97,7 +100,7 @@ def activities(
 
 def quiet_streams(streams: Mapping[str, Activity]) -> dict[str, bool]:
     """Those whose queues are worth a look, each with whether a worker runs it."""
-    return {name: each.is_running for name, each in streams.items() if each.quiet_s is None or each.quiet_s >= _QUIET_S}
+    return {name: each.is_running for name, each in streams.items() if each.quiet_s is None or each.quiet_s >= each.quiet_after_s}
 
 
 class ProgressTracker:

@@ -86,6 +86,7 @@ def stream_condition(
         moves=list(assignment.moves),
         ingest=assignment.ingest,
         camera=source.camera if source else None,
+        decoded_on=source.decoded_on if source else None,
         spool=source.spool if source else None,
         fps=report.fps if report else 0.0,
         allowed_fps=report.allowed_fps if report else None,

@@ -141,13 +141,17 @@ class _CameraReader:
         return self._packets.add(item, now_s)
 
     def _handle_all(self, frames: Iterable[ArrivedFrame]) -> None:
+        have_waited = False
         for capture, arrived_s, is_sampled in frames:
             self._pictured_s = time.monotonic()
             captured_at = time.time() - (self._pictured_s - arrived_s)
             if capture is None:
                 self._hold_still(captured_at)
+                have_waited = True
             else:
                 self._handle(capture, arrived_s, captured_at, is_sampled=is_sampled)
+        if have_waited and self._stills:  # For their keyframe, which is long enough.
+            self._send()
 
     def _handle(self, capture: CapturedFrame, now_s: float, captured_at: float, *, is_sampled: bool) -> None:
         try:

@@ -87,6 +87,14 @@ def test_only_what_samples_need_is_decoded_and_none_is_delayed(encoder, codec, b
     assert all(0 <= each.arrived - each.stamp <= b_frames for each in outcomes)  # As from a plain decoder.
 
 
+@pytest.mark.parametrize("b_frames", [0, 2])
+def test_a_decoder_with_threads_delays_no_sample_by_more_than_its_threads_do(monkeypatch, b_frames):
+    monkeypatch.setattr("dualplane.media.cameras.decoder._ONE_CORE_PIXELS", -1)
+    outcomes, decoded = play(clip("libx264", b_frames), 0.7)
+    assert (len(outcomes), decoded < 0.9) == (12, True)
+    assert all(each.told == each.arrived <= each.stamp + 3 + b_frames for each in outcomes)
+
+
 def test_a_keyframe_that_comes_early_or_late_costs_no_sample():
     parts = [clip(gop=gop, frames=2 * gop) for gop in (12, 40, 7, 25)]
     starts = itertools.accumulate(map(len, parts), initial=0)
