@@ -29,9 +29,9 @@ from dualplane.inference.devices import choose_device
 from dualplane.inference.model import Model
 from dualplane.media.files.reader import demo_clip, read_frames
 from dualplane.media.frames.encoded import encode_within_limit
-from dualplane.media.frames.video_pictures import picture_of
 from dualplane.media.frames.encoder import FrameEncoder
 from dualplane.media.frames.sizing import FrameSizing
+from dualplane.media.frames.video_pictures import picture_of
 from dualplane.media.images.codec import DecodedImage, decode_image, resize, shrink
 from dualplane.schemas.records.cluster import ModelInput
 from dualplane.schemas.site.cameras import CAMERA_MAX_SIDE, MotionOptions

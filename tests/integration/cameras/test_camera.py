@@ -136,7 +136,9 @@ async def test_still_frames_travel_together_and_none_is_left_behind(launcher):
                 batches.append(camera.buffer.sampled)
         running.cancel()
     frames = camera.buffer.waiting[:29]
-    assert [(each.origin.status, each.origin.size) for each in frames[3:]] == [(None, (320, 240))] + [("still", (320, 240))] * 25
+    assert [(each.origin.status, each.origin.size) for each in frames[3:]] == [(None, (320, 240))] + [
+        ("still", (320, 240))
+    ] * 25
     assert [each.captured_at for each in frames] == sorted({each.captured_at for each in frames})
     assert len(batches) < 15
 

@@ -11,10 +11,12 @@ from dualplane.cli.commands.publish import _publish_camera
 from dualplane.media.cameras.camera import Camera
 from dualplane.media.cameras.decoder import open_hardware
 from dualplane.media.images.codec import decode_image, encode_jpeg
+from dualplane.runtime.control.store import Store
+from dualplane.schemas.records.cluster import ModelInput, ModelRecord
 from dualplane.schemas.site.cameras import SourceOptions
 from tests.support.fakes.cameras import PASSWORD, HttpCamera, Publisher, RtspServer, encode_clip, scene
 from tests.support.samples.models import write_classifier
-from tests.support.sites import MODELS, apply, stream_status
+from tests.support.sites import BASE, MODELS, apply, stream_status
 from tests.support.waiting import PATIENCE_S, eventually, take
 
 
@@ -151,6 +153,19 @@ async def test_a_gpu_that_is_asked_for_and_missing_is_a_problem(local, cluster, 
         await eventually(problem)
         status = await stream_status(cluster, "default/door")
     assert (status.camera, status.decoded_on, status.outcomes.get("ok")) == ("unreadable", None, None)
+
+
+async def test_apply_notes_the_input_of_a_model_that_was_stored_without_it(local, folder):
+    store = Store(control := local.control())
+    await control.connect()
+    await store.refresh()
+    record = store.records.of(ModelRecord)["colours"]
+    await store.put(record.model_copy(update={"input": None}))
+    await apply(local, folder, BASE)
+    await store.refresh()
+    await control.close()
+    assert record.input == ModelInput(width=32, height=32)
+    assert store.records.of(ModelRecord)["colours"] == record
 
 
 async def test_a_folder_is_shrunk_and_its_boxes_are_not(local, cluster, folder):

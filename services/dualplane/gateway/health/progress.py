@@ -100,7 +100,11 @@ def activities(
 
 def quiet_streams(streams: Mapping[str, Activity]) -> dict[str, bool]:
     """Those whose queues are worth a look, each with whether a worker runs it."""
-    return {name: each.is_running for name, each in streams.items() if each.quiet_s is None or each.quiet_s >= each.quiet_after_s}
+    return {
+        name: each.is_running
+        for name, each in streams.items()
+        if each.quiet_s is None or each.quiet_s >= each.quiet_after_s
+    }
 
 
 class ProgressTracker:

@@ -46,7 +46,8 @@ class ModelService:
         for name in dict.fromkeys(model for stream in site.streams.values() for model in stream.models):
             record = known.get(name)
             if name not in models and (record is None or not (record.from_site or record.input)):
-                models[name] = await self._resolve(name, ModelSpec(source=name), record, from_site=False)
+                spec = ModelSpec(source=record.source, **dict(record.options)) if record else ModelSpec(source=name)
+                models[name] = await self._resolve(name, spec, record, from_site=False)
         return models
 
     async def _resolve(self, name: str, spec: ModelSpec, known: ModelRecord | None, *, from_site: bool) -> ModelRecord:
