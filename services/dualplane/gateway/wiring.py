@@ -142,9 +142,9 @@ class Wiring:
             return lambda: any(map(records.of, kinds))
 
         self.controllers = [
-            Controller("NATS", 1.0, store.refresh, causes.STORE_DOWN, trigger=self.store_changed, steady_s=2.0),
+            Controller("NATS", 1.0, store.refresh, causes.STORE_DOWN, trigger=self.store_changed, steady_s=4.0),
             repair("RabbitMQ", self.repair_queues, has_work=any_stored(RetiredQueue)),
-            Controller("RabbitMQ", 0.25, self.caps.make_room_for_moves, steady_s=2.0),
+            Controller("RabbitMQ", 0.25, self.caps.make_room_for_moves, steady_s=4.0),
             repair("RabbitMQ's users", self.broker_users.reconcile),
             repair("the admin token", self.admin_token.reconcile),
             repair("secrets in clear", partial(scrub, store, control, writer.editing)),
@@ -161,9 +161,9 @@ class Wiring:
             Controller("RabbitMQ's nodes", 3.0, self.brokers.poll_nodes, steady_s=6.0),
             Controller("quiet streams", 1.0, quiet_queues.poll),
             Controller("backlogs", 1.0, backlogs.poll, trigger=backlogs.requested, steady_s=2.0),
-            Controller("streams' progress", 1.0, self.health.track),
-            Controller("health", 1.0, self.health.check, steady_s=2.0),
-            Controller("NATS", 1.0, self.health.save, causes.STORE_DOWN, steady_s=2.0),
+            Controller("streams' progress", 1.0, lambda: self.health.track(self.producers.blocked())),
+            Controller("health", 1.0, self.health.check, steady_s=4.0),
+            Controller("NATS", 1.0, self.health.save, causes.STORE_DOWN, steady_s=4.0),
         ]
 
     async def prepare(self) -> None:

@@ -15,7 +15,9 @@ from dualplane.policy.jobs.planner import WRITES_AT_ONCE, JobPlanner, records_to
 from dualplane.policy.jobs.reconciliation import plan_job_updates
 from dualplane.policy.placement.assignment import Request, plan_assignments
 from dualplane.policy.placement.pool import PlacementPolicy, Pool
+from dualplane.policy.tenancy.entitlements import is_shared
 from dualplane.policy.tenancy.metering import next_entry, process_of, progress, unrecorded
+from dualplane.policy.tenancy.monitor import PERIOD_S as REVIEW_PERIOD_S
 from dualplane.policy.tenancy.monitor import LoadMonitor
 from dualplane.runtime.control.attempt_checks import answer_attempt_checks
 from dualplane.runtime.control.plane import SCHEDULERS, STORE_CHANGES, Conflict, ControlPlane, inbox
@@ -34,7 +36,7 @@ from dualplane.schemas.records.jobs import JobRecord, JobRun, PastJob
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.25
-_STEADY_TICK_S = 0.5
+_STEADY_TICK_S = 1.0
 _REST_PER_STREAM_S = 0.0003
 _MAX_REQUESTS = 1024
 _USAGE_PERIOD_S = 2.0
@@ -151,7 +153,7 @@ class Scheduler(StoreService[Tick | ProposeMove | AbortMove]):
         self.spawn(answer_attempt_checks(self.control, self._store))
         await self.listen(STORE_CHANGES, self._on_store_change, StoreChanged)
         await self.listen(SCHEDULERS, self.tell, ProposeMove, AbortMove)
-        self.every(_TICK_S, Tick(), _STEADY_TICK_S)
+        self.spawn(self._keep_ticking())
         await super().start()
 
     async def handle(self, message: Tick | ProposeMove | AbortMove) -> None:
@@ -192,6 +194,13 @@ class Scheduler(StoreService[Tick | ProposeMove | AbortMove]):
         yield counter("placements", "Times that a stream was given to a worker.", self._placements)
         yield counter("job_starts", "Times that a job was started.", self._jobs.starts)
         yield counter("job_preemptions", "Times that a job had to give way.", self._jobs.preemptions)
+
+    async def _keep_ticking(self) -> None:
+        """Tenants' quotas follow their loads, which change without notice."""
+        while True:
+            self.tell_once(Tick())
+            has_quotas = is_shared(self._store.records)
+            await self.pace.wait(_TICK_S, REVIEW_PERIOD_S if has_quotas else _STEADY_TICK_S)
 
     def _on_store_change(self, _: StoreChanged) -> None:
         self._note_change()

@@ -23,6 +23,8 @@ from dualplane.schemas.limits import KIB
 
 _MAX_LINE_BYTES = 64 * KIB
 _VERSION_TIMEOUT_S = 30.0
+_VARIABLES = {"GOMAXPROCS": "1"}
+"""One core is plenty for one box, and Go would wake a second thread for each message."""
 
 _ASK_EVERY_S = 2.0
 _AMPLE_FACTOR = 5
@@ -73,7 +75,7 @@ class NatsServer(BrokerProcess):
         write_private(configuration, _configuration(state, syncs=syncs) + more)
         _move_store_to_its_account(home)
         argv: list[str | Path] = [program, "--config", configuration, "--jetstream", "--store_dir", home]
-        super().__init__(ChildProcess("nats-server", argv, {}, folder / "nats.log", cwd=home, keep_fds=[lock]))
+        super().__init__(ChildProcess("nats-server", argv, _VARIABLES, folder / "nats.log", cwd=home, keep_fds=[lock]))
         self._state = state
         self.url = self.url_for(ADMIN)
         self.unsynced_store = None if syncs else home

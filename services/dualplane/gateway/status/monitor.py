@@ -67,10 +67,10 @@ class HealthMonitor:
         problems = for_tenant(status.problems, tenant, has_outputs=has_outputs)
         return tenant_view(status.model_copy(update={"problems": problems}), tenant)
 
-    async def track(self) -> None:
+    async def track(self, blocked: Set[str]) -> None:
         """Notes which streams have gone quiet. On a large site that is left to `check`."""
         if len(self._store.records.of(StreamRecord)) < _STREAMS_PER_CHECK:
-            self._track_progress(self._observe().blocked)
+            self._track_progress(blocked)
 
     async def check(self) -> None:
         """So that a problem's time is when it began, and not when somebody first asked."""

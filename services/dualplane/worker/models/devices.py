@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from dualplane.inference.errors import DeviceError
 from dualplane.policy.batching.splitting import Splitter
-from dualplane.runtime.service.timing import now_s
+from dualplane.runtime.service.timing import now_s, until_next_tick_s
 from dualplane.schemas.control.checkup import DeviceCheck
 from dualplane.schemas.control.heartbeat import DeviceHealth, DeviceReport
 from dualplane.schemas.errors import DualplaneError
@@ -90,7 +90,7 @@ class Devices:
                     self._health[device] = DeviceHealth()
                 except DeviceError as fault:
                     self.fail(device, fault)
-            await asyncio.sleep(_HEALTH_PERIOD_S)
+            await asyncio.sleep(until_next_tick_s(_HEALTH_PERIOD_S))
 
     def reports(self) -> list[DeviceReport]:
         return [

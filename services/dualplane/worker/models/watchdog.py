@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from dualplane.runtime.service.timing import until_next_tick_s
 from dualplane.schemas.errors import DualplaneError
 
 _TICK_S = 0.5
@@ -60,7 +61,7 @@ class Watchdog:
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(_TICK_S)
+            await asyncio.sleep(until_next_tick_s(_TICK_S))
             for watch in [each for each in tuple(self._watches) if not each.is_paused]:
                 watch.waited_s += _TICK_S
                 if watch.waited_s > watch.limit_s:

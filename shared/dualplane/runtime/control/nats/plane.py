@@ -107,8 +107,8 @@ class NatsControlPlane:
                     servers=[url.strip() for url in self._urls.split(",")],
                     max_reconnect_attempts=-1,
                     reconnect_time_wait=0.25,  # type: ignore[arg-type]  # It is only slept.
-                    ping_interval=2,
-                    max_outstanding_pings=3,
+                    ping_interval=4,
+                    max_outstanding_pings=1,
                     tls=self._tls,
                     error_cb=self._on_error,
                     disconnected_cb=self._on_disconnect,

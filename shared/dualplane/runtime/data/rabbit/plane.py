@@ -123,11 +123,11 @@ class RabbitDataPlane:
 
     async def ping(self) -> None:
         with contextlib.suppress(Missing):  # No gateway has made the tenant yet.
-            async with self._pool.temporary_channel(DEFAULT_TENANT):
-                pass
+            async with self._pool.query_channel(DEFAULT_TENANT) as channel:
+                await channel.basic_qos(prefetch_count=1)
 
     async def backlog(self, queue: Queue) -> QueueDepth:
-        async with self._pool.temporary_channel(queue.tenant) as channel:
+        async with self._pool.query_channel(queue.tenant) as channel:
             declared = await channel.queue_declare(queue.name, passive=True)
         return QueueDepth(declared.message_count or 0, bool(declared.consumer_count))
 

@@ -34,6 +34,7 @@ _UNMEASURED_S = 2.0
 _MIN_AGE_TO_MOVE_S = 5.0
 _MAX_MOVES_AT_ONCE = 4
 _RATES_REMEMBERED = 4096
+_SPARE_CHANNELS = 4
 
 _WATCH_S = 1.0
 _SOLE_LANE_CHECK_S = 6.0
@@ -160,6 +161,7 @@ class ConnectionPool:
         self._tenant = DEFAULT_TENANT
         """The last that was used, since a token may have no other."""
         self._shared: dict[str, AbstractChannel] = {}
+        self._spare: defaultdict[str, list[AbstractChannel]] = defaultdict(list)
         self._sharing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def channel(self, tenant: str, purpose: Purpose, load: LeaseLoad | None = None) -> AbstractChannel:
@@ -204,6 +206,27 @@ class ConnectionPool:
                 yield channel
         finally:
             await self.close_channel(channel)
+
+    @contextlib.asynccontextmanager
+    async def query_channel(self, tenant: str) -> AsyncIterator[AbstractChannel]:
+        """Like `temporary_channel`, for frequent calls that change nothing: opening a channel costs more than they do.
+
+        With several lanes none is kept, since it might be on one that has failed.
+        """
+        spare = self._spare[tenant]
+        spare[:] = [each for each in spare if not each.is_closed]
+        async with self.call():
+            channel = spare.pop() if spare else await self.channel(tenant, "consume")
+        is_kept = False
+        try:
+            async with self.call():
+                yield channel
+            is_kept = len(self._lanes) == 1 and len(spare) < _SPARE_CHANNELS
+        finally:
+            if is_kept:
+                spare.append(channel)
+            else:
+                await self.close_channel(channel)
 
     def call(self, timeout_s: float = CALL_TIMEOUT_S) -> AbstractAsyncContextManager[None]:
         """Gives the broker calls inside a deadline, and translates their errors."""

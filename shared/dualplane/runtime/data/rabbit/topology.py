@@ -107,7 +107,7 @@ class RabbitTopology:
         return [await self._listed("exchanges", layout.vhost(tenant), layout.RESULTS_EXCHANGE, "bindings", "source")]
 
     async def contents(self, queue: Queue) -> list[plane.QueueContents]:
-        async with self._pool.temporary_channel(queue.tenant) as channel:
+        async with self._pool.query_channel(queue.tenant) as channel:
             declared = await channel.queue_declare(queue.name, passive=True)
         depth, statistics = plane.QueueDepth(declared.message_count or 0, bool(declared.consumer_count)), {}
         if depth.waiting or depth.has_consumer:
