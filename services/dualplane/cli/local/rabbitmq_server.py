@@ -32,7 +32,10 @@ _OWN_CWD = Path("/proc/self/cwd")
 _SHELL_CHARACTERS = frozenset("'\"`$;&|<>\n")
 _INHERITED_VARIABLES = ("LD_LIBRARY_PATH", "TMPDIR", "TZ")
 # No busy waiting and no pinning, since inference wants the same cores. Tables sized for one box.
-_EMULATOR_FLAGS = "+sbwt none +sbwtdcpu none +sbwtdio none +stbt u +P 262144 +t 1048576 +zdbbl 8192"
+# Quorum queues would signal to the other nodes, of which there are none, ten times a second.
+_EMULATOR_FLAGS = (
+    "+sbwt none +sbwtdcpu none +sbwtdio none +stbt u +P 262144 +t 1048576 +zdbbl 8192 -aten heartbeat_interval 5000"
+)
 # Also for the short-lived node that RabbitMQ runs to start an epmd, which would be a daemon out of our reach.
 _EVERY_NODE_FLAGS = "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
 _GUARD = Path(__file__).with_name("disk_guard.erl")
