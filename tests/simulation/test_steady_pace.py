@@ -13,7 +13,7 @@ from dualplane.schemas.control.heartbeat import Heartbeat
 from dualplane.simulator.cluster.loop import VirtualLoop
 from dualplane.simulator.cluster.site import SimulatedSite, run_service
 
-STEADY_S = {"scheduler": 0.5, "worker": 0.5, "ingest": 0.5, "migrator": 1.0, "predictor": 1.0}
+STEADY_S = {"scheduler": 0.5, "worker": 0.5, "ingest": 1.0, "migrator": 1.0, "predictor": 1.0}
 
 
 def on_a_steady_site(story, seed=0):

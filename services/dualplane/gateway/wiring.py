@@ -158,7 +158,7 @@ class Wiring:
             Controller("idle producers", 5.0, self.producers.close_idle),
             Controller("previews", WATCH_LEASE_S / 3, previews.reconcile, trigger=previews.changed),
             Controller("RabbitMQ's alarms", 2.0, poll_alarms),
-            Controller("RabbitMQ's nodes", 3.0, self.brokers.poll_nodes, steady_s=6.0),
+            Controller("RabbitMQ's nodes", 3.0, self.brokers.poll_nodes, steady_s=9.0),
             Controller("quiet streams", 1.0, quiet_queues.poll),
             Controller("backlogs", 1.0, backlogs.poll, trigger=backlogs.requested, steady_s=2.0),
             Controller("streams' progress", 1.0, lambda: self.health.track(self.producers.blocked())),

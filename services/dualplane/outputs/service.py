@@ -39,7 +39,7 @@ from dualplane.schemas.names import tenant_of
 from dualplane.schemas.records.cluster import OutputRecord, RetiredOutput
 
 _TICK_S = 1.0
-_STEADY_S = 6.0
+_STEADY_S = 10.0
 _SAVE_S = 1.0
 _REPLY_S = 2.0
 """How long a stop waits for the message that is under way, which would otherwise be repeated."""

@@ -134,7 +134,7 @@ class Scheduler(StoreService[Tick | ProposeMove | AbortMove]):
     """
 
     role = "scheduler"
-    steady_refresh_s = 2.0  # A standby takes over once we report that the store is out of our reach.
+    steady_refresh_s = 3.0  # A standby takes over once we report that the store is out of our reach.
 
     def __init__(self, name: str, control: ControlPlane, policy: PlacementPolicy = Pool) -> None:
         super().__init__(name, control)

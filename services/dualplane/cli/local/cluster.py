@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from dualplane.cli.local.broker_process import BrokerProcess, lack_of_space
@@ -186,16 +186,12 @@ class LocalCluster:
 
 @contextlib.contextmanager
 def _supervising(services: Iterable[ChildProcess], brokers: Brokers) -> Iterator[None]:
-    """Restarts the processes that die or break, and keeps their logs short, each from a thread of its own."""
+    """Restarts the processes that die or break, and keeps their logs short."""
     stop = threading.Event()
-    watched: list[tuple[ChildProcess | BrokerProcess, NatsWatch | None]] = [
-        *((service, None) for service in services),
-        (brokers.rabbitmq, None),
-        (brokers.nats, NatsWatch(brokers.nats_url, brokers.dir / "nats")),
+    threads = [
+        _in_thread(_look_after, [*services, brokers.rabbitmq], stop),
+        _in_thread(_keep_alive, brokers.nats, NatsWatch(brokers.nats_url, brokers.dir / "nats"), stop),
     ]
-    threads = [threading.Thread(target=_keep_alive, args=(*each, stop), daemon=True) for each in watched]
-    for thread in threads:
-        thread.start()
     try:
         yield
     finally:
@@ -204,9 +200,26 @@ def _supervising(services: Iterable[ChildProcess], brokers: Brokers) -> Iterator
             thread.join(_STOP_GRACE_S)
 
 
+def _in_thread(work: Callable[..., None], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=work, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+def _look_after(processes: Sequence[ChildProcess | BrokerProcess], stop: threading.Event) -> None:
+    """One that has ended gets a thread of its own, since a restart may have to wait."""
+    keepers: dict[ChildProcess | BrokerProcess, threading.Thread] = {}
+    for _ in _turns([process.log for process in processes], stop):
+        for process in processes:
+            if process not in keepers and process.poll() is not None:
+                keepers[process] = _in_thread(_keep_alive, process, None, stop)
+    for thread in keepers.values():
+        thread.join(_STOP_GRACE_S)
+
+
 def _keep_alive(process: ChildProcess | BrokerProcess, watch: NatsWatch | None, stop: threading.Event) -> None:
     pause_s, started_s = 0.0, time.monotonic()
-    for _ in _turns(process.log, stop):
+    for _ in _turns([process.log], stop):
         if not (fault := _exit_reason(process) or (watch and watch.fault())):
             continue
         if time.monotonic() - started_s > _STABLE_AFTER_S:
@@ -230,15 +243,16 @@ def _keep_alive(process: ChildProcess | BrokerProcess, watch: NatsWatch | None, 
             _say_if_possible(f"{process.name} did not start: {error}")
 
 
-def _turns(log: Path, stop: threading.Event) -> Iterator[None]:
-    """Yields whenever it is time to look at a process, and keeps its log short. Both less often with ample room."""
+def _turns(logs: Sequence[Path], stop: threading.Event) -> Iterator[None]:
+    """Yields whenever it is time to look at the processes, and keeps logs short. Both less often with ample room."""
     while True:
-        trim_log(log)
-        period_s, polls = (_AMPLE_POLL_S, _AMPLE_POLLS) if has_ample_room(log) else (_SUPERVISE_POLL_S, 1)
+        for log in logs:
+            trim_log(log)
+        period_s, polls = (_AMPLE_POLL_S, _AMPLE_POLLS) if has_ample_room(logs[0]) else (_SUPERVISE_POLL_S, 1)
         for _ in range(polls):
-            if stop.wait(period_s - time.monotonic() % period_s):  # So that all threads wake together.
-                return
             yield
+            if stop.wait(period_s - time.monotonic() % period_s):  # Together with the services' timers.
+                return
 
 
 def _say_if_possible(line: str) -> None:

@@ -23,16 +23,17 @@ SETTLE_S = 0.75
 
 _STEADY_PERIOD_S = 0.5
 _LONGEST_PERIOD_S = 1.0
-_SLOWER_ROLES = ("migrator", "outputs", "predictor")
+_SLOWER_ROLES = ("ingest", "migrator", "outputs", "predictor")
 _CUT_OFF_LIMIT_S = 1.0
 _VERDICT_DELAY_S = 0.01
 _FORGET_S = 600.0
 _UNKNOWN_DEVICE = DeviceReport(id="cpu", name="", slots=1)
 
 
-def steady_period_s(role: str) -> float:
+def steady_period_s(role: str, *, has_streams: bool = False) -> float:
     """Between heartbeats while nothing changes. It is longer for those whose death moves no stream."""
-    return _LONGEST_PERIOD_S if role in _SLOWER_ROLES else _STEADY_PERIOD_S
+    is_slower = role in _SLOWER_ROLES and not has_streams
+    return _LONGEST_PERIOD_S if is_slower else _STEADY_PERIOD_S
 
 
 @dataclass(frozen=True)

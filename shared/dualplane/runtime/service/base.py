@@ -59,6 +59,7 @@ class Service(Actor[MailboxMessage]):
         self.disks = DiskMeter({})
         self.leaving = False
         self._gone = False
+        self._steady_period_s = steady_period_s(self.role)
         self._own_membership: Membership | None = None
         self._heartbeat_due = asyncio.Event()
         self._checkups: asyncio.Queue[CheckupRequest] = asyncio.Queue(_MAX_WAITING_CHECKUPS)
@@ -107,7 +108,7 @@ class Service(Actor[MailboxMessage]):
             name=self.name,
             host=self.host,
             pid=os.getpid(),
-            period_s=HEARTBEAT_PERIOD_S if self.pace.is_quick else steady_period_s(self.role),
+            period_s=HEARTBEAT_PERIOD_S if self.pace.is_quick else self._steady_period_s,
             metrics_url=self.metrics_url,
             leaving=self.leaving,
             gone=self._gone,
@@ -192,6 +193,7 @@ class Service(Actor[MailboxMessage]):
             if membership and membership.awaits_own:
                 self.pace.quicken()  # It counts our heartbeats to time an outage.
             heartbeat = self.heartbeat()
+            self._steady_period_s = steady_period_s(self.role, has_streams=bool(heartbeat.streams))
             if refusals := self.control.refusals:
                 problems = [*dict.fromkeys([*heartbeat.problems, *refusals])]
                 heartbeat = heartbeat.model_copy(update={"problems": problems})

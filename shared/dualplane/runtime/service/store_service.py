@@ -17,7 +17,7 @@ _EARLY_S = 0.05
 class StoreService(Service[MailboxMessage]):
     """A service with a copy of the store. It is ready only while it can read the store."""
 
-    steady_refresh_s: ClassVar[float] = 6.0
+    steady_refresh_s: ClassVar[float] = 10.0
     """Between readings of the store while nobody tells of a change."""
 
     def __init__(self, name: str, control: ControlPlane) -> None:

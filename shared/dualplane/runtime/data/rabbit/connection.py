@@ -11,13 +11,14 @@ from typing import Any, Literal
 import aiormq
 from aiormq.abc import AbstractChannel, AbstractConnection, ChannelFrame
 from aiormq.connection import TransportFactory
+from pamqp.heartbeat import Heartbeat
 from yarl import URL
 
 from dualplane.runtime.data.rabbit import layout
 from dualplane.runtime.data.rabbit.errors import CLOSE_TIMEOUT_S, broker_call
 from dualplane.runtime.net.addresses import host_and_port
 from dualplane.runtime.net.interfaces import bytes_carried, dial, nic_of
-from dualplane.runtime.service.timing import now_s
+from dualplane.runtime.service.timing import now_s, until_next_tick_s
 from dualplane.schemas.control.heartbeat import Nic
 from dualplane.schemas.errors import DualplaneError, Unavailable
 from dualplane.schemas.limits import MIB
@@ -73,6 +74,19 @@ class _WriteQueue(asyncio.Queue[ChannelFrame]):
         if method == aiormq.spec.Channel.CloseOk.index:
             self._closed_channels.add(channel)
         return item
+
+
+class _AlignedConnection(aiormq.Connection):
+    """Sends its heartbeats when our other timers fire. aiormq would wake the process for each connection's own."""
+
+    async def _Connection__heartbeat(self) -> None:  # noqa: N802 - the name of aiormq's private method.
+        heartbeat = ChannelFrame.marshall(frames=[Heartbeat()], channel_number=0)
+        with contextlib.suppress(TimeoutError):
+            while not self.is_connection_was_stuck:
+                await asyncio.sleep(until_next_tick_s(max(1, self.heartbeat_timeout // 2)))
+                async with asyncio.timeout((self.heartbeat_timeout + 1) * self.HEARTBEAT_GRACE_MULTIPLIER):
+                    await self.write_queue.put(heartbeat)
+        self._reader_task.cancel()  # Which ends the connection.
 
 
 class Connection(TransportFactory):
@@ -147,7 +161,7 @@ class Connection(TransportFactory):
 
     async def _connect(self) -> AbstractConnection:
         # Without aio-pika, whose wrappers would add a task and a copy to every frame.
-        connection = aiormq.Connection(self._url, transport_factory=self)
+        connection = _AlignedConnection(self._url, transport_factory=self)
         connection.write_queue = _WriteQueue(connection)
         try:
             await asyncio.wait_for(connection.connect(), _CONNECT_TIMEOUT_S)

@@ -35,7 +35,7 @@ _ALARM_TEXTS = {
 
 _EVERYTHING = {"configure": ".*", "write": ".*", "read": ".*"}
 _CAP_KEYS = ("max-length-bytes", "max-length")
-_ALONE_FOR_S = 8.0
+_ALONE_FOR_S = 10.0
 """How long we believe that the broker is a single node, so that a large site file asks once, and the alarms never."""
 _BINDINGS_PER_CALL = 200
 """They share a deadline."""
