@@ -25,7 +25,7 @@ from dualplane.runtime.control.store import Store
 from dualplane.runtime.service.base import Tick
 from dualplane.runtime.service.metrics import counter, gauge
 from dualplane.runtime.service.store_service import StoreService
-from dualplane.runtime.service.timing import now_s, wait_for_any, wall_s
+from dualplane.runtime.service.timing import now_s, until_next_tick_s, wait_for_any, wall_s
 from dualplane.schemas.codec import encode
 from dualplane.schemas.control.heartbeat import Heartbeat
 from dualplane.schemas.control.messages import AbortMove, ProposeMove, QuotaUpdate, StoreChanged
@@ -68,7 +68,7 @@ class UsageRecorder:
 
     async def run(self) -> None:
         while True:
-            await wait_for_any(self._worker_left, timeout_s=_USAGE_PERIOD_S)
+            await wait_for_any(self._worker_left, timeout_s=until_next_tick_s(_USAGE_PERIOD_S))
             self._worker_left.clear()
             await self.record()
 

@@ -106,7 +106,7 @@ async def _serve(role: str, settings: Settings, scheduling: "SchedulingPolicy | 
 def _end_if_loop_sticks() -> None:
     """For a call that hangs with the GIL held, where no Python code could notice. It also prints where."""
     faulthandler.dump_traceback_later(_STUCK_LOOP_S, exit=True)
-    asyncio.get_running_loop().call_later(_STUCK_LOOP_S / 20, _end_if_loop_sticks)
+    asyncio.get_running_loop().call_later(_STUCK_LOOP_S / 6, _end_if_loop_sticks)
 
 
 def nats_users() -> None:

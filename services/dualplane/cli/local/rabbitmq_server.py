@@ -100,7 +100,7 @@ def _environment(programs: RabbitmqPrograms, home: Path, state: BrokerState, dis
         "HOME": str(home),
         "LANG": "C.UTF-8",
         "DISK_GUARD_FOLDER": str(home / "data"),
-        "DISK_GUARD_REST_MS": "200" if disk_bytes < _SMALL_DISK_BYTES else "3000",
+        "DISK_GUARD_REST_MS": "200" if disk_bytes < _SMALL_DISK_BYTES else "10000",
         "ERL_AFLAGS": f"{_EVERY_NODE_FLAGS} -run file eval {_GUARD.name}",
         "ERL_CRASH_DUMP_SECONDS": "0",  # No dump: it would hold passwords.
         "ERL_EPMD_ADDRESS": LOOPBACK,

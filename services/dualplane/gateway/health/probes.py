@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 _NODES_STALE_S = 15.0
 
 _QUEUE_AGAIN_AFTER_S = 2.0
+_IDLE_QUEUE_AGAIN_AFTER_S = 4.0
+_IDLE_AFTER_LOOKS = 3
 _QUEUES_AT_ONCE = 20
 _QUEUE_TIMEOUT_S = 3.0
 _HEALTHY = QueueDepth(waiting=0, has_consumer=True)
@@ -90,6 +92,8 @@ class QueueProbe:
         self._planes = planes
         self._is_running: Mapping[str, bool] = {}
         self._asked_s: dict[str, float] = {}
+        self._healthy_looks: dict[str, int] = {}
+        """How often in a row a queue was found empty and read."""
 
     def watch(self, streams: Mapping[str, bool]) -> None:
         """Says of each whether a worker runs it. What the broker said before that changed is void."""
@@ -97,10 +101,15 @@ class QueueProbe:
         self._is_running = streams
         self._asked_s = {name: self._asked_s[name] if name in same else -math.inf for name in streams}
         self.states = {name: state for name, state in self.states.items() if name in same}
+        self._healthy_looks = {name: looks for name, looks in self._healthy_looks.items() if name in same}
 
     async def poll(self) -> None:
-        due = [name for name, asked_s in self._asked_s.items() if now_s() - asked_s >= _QUEUE_AGAIN_AFTER_S]
+        due = [name for name, asked_s in self._asked_s.items() if now_s() - asked_s >= self._pause_s(name)]
         await asyncio.gather(*map(self._ask, sorted(due, key=self._urgency)[:_QUEUES_AT_ONCE]))
+
+    def _pause_s(self, name: str) -> float:
+        is_idle = self._healthy_looks.get(name, 0) >= _IDLE_AFTER_LOOKS
+        return _IDLE_QUEUE_AGAIN_AFTER_S if is_idle else _QUEUE_AGAIN_AFTER_S
 
     def _urgency(self, name: str) -> tuple[bool, float]:
         """One that looked stuck is asked about first, or a brief state would last long enough to count as a stall."""
@@ -118,6 +127,7 @@ class QueueProbe:
             state = QueueDepth(sum(each.waiting for each in backlogs), all(each.has_consumer for each in backlogs))
         if self._asked_s.get(name, -math.inf) > -math.inf:  # Else it has changed meanwhile.
             self.states[name] = state
+            self._healthy_looks[name] = self._healthy_looks.get(name, 0) + 1 if state == _HEALTHY else 0
 
 
 class BacklogProbe:
