@@ -21,11 +21,11 @@ ARMS = {
     "dualplane": Tuned(
         Dualplane,
         {
-            FULL_PX: {"workers": 2, "streams": 4, "in_flight": 16},
-            TINY_PX: {"workers": 2, "streams": 8, "in_flight": 96},
+            FULL_PX: {"workers": 2, "streams": 1, "in_flight": 32},
+            TINY_PX: {"workers": 2, "streams": 1, "in_flight": 64},
         },
     ),
-    "tuned": Tuned(TunedDualplane, {FULL_PX: {"workers": 2, "streams": 4, "in_flight": 16}}),
+    "tuned": Tuned(TunedDualplane, {FULL_PX: {"workers": 2, "streams": 1, "in_flight": 32}}),
     "mosec": Tuned(
         Mosec,
         {FULL_PX: {"batch": 8, "wait_ms": 1, "in_flight": 24}, TINY_PX: {"batch": 32, "wait_ms": 2, "in_flight": 96}},
