@@ -38,7 +38,7 @@ async def box():
     engine.device, engine.infer = GPU, using_the_gpu(engine.infer, 0.02)
     engine.warm_s = 0.0
     engine.predict_decoded = using_the_gpu(engine.predict_decoded, 0.03)
-    model.replicas[GPU.id] = Replica(MODEL, GPU.slots, WarmModel(engine, 0.021, gpu_s=0.02))
+    model.replicas[GPU.id] = Replica(MODEL, GPU.slots, WarmModel(engine, 0.021, gpu_s=0.02), None)
     executor = BatchExecutor("w", Devices([engine]), Watchdog(30), DecodingPool(1))
 
     async def run(buffer, seq):
@@ -68,4 +68,4 @@ async def test_rates_are_allocated_by_the_gpus_time_in_all_stages(box, spec, fps
     for seq in range(100):
         await box.run(buffer, seq)
     assert 1 / _frame_cost(buffer.stream, box.model) == pytest.approx(fps, rel=0.1)
-    assert box.model.replicas[GPU.id].timing().gpu_s == pytest.approx(0.02)
+    assert box.model.replicas[GPU.id].timing(None).gpu_s == pytest.approx(0.02)
