@@ -64,3 +64,8 @@ def test_the_label_has_all_that_adoption_needs_and_no_secret():
     labels = config(assignment(cpus=2, gpus=("cuda:0",), command=["hush"], env={"KEY": "hush"}))["Labels"]
     assert JobAssignment.model_validate_json(labels[ASSIGNMENT_LABEL]) == assignment(cpus=2, gpus=("cuda:0",))
     assert "hush" not in str(labels)
+
+
+def test_an_intel_gpu_that_the_workers_use_is_not_offered_to_jobs():
+    assert [device.id for device in offer(device="intel").devices] == ["cpu"]
+    assert [device.id for device in offer(device="intel:0, cuda:0").devices] == ["cpu", "cuda:0"]
