@@ -8,6 +8,7 @@ from PIL import Image
 from websockets.asyncio.client import connect
 
 from dualplane.cli.commands.publish import _publish_camera
+from dualplane.cli.commands.status import _tables
 from dualplane.media.cameras.camera import Camera
 from dualplane.media.cameras.decoder import open_hardware
 from dualplane.media.images.codec import decode_image, encode_jpeg
@@ -117,6 +118,8 @@ async def test_frames_follow_the_model_and_the_viewers_on_one_connection(local, 
         write_classifier(folder / "larger.onnx", side=48)
         await apply(local, folder, classified.replace("colours.onnx", "larger.onnx"))
         await sent_at((96, 48))
+        (_, _), (streams, _), *_ = _tables(await cluster.status())
+        assert (streams.columns[-1].header, *map(str, streams.columns[-1].cells)) == ("DECODED ON", "cpu")
     assert len(set(connections)) == 1
 
 

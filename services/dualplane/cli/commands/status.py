@@ -57,6 +57,7 @@ def _tables(current: Status) -> Iterator[Report]:
         )
         for w in current.workers
     ]
+    decoding = ("DECODED ON",) if any(s.decoded_on for s in current.streams) else ()
     streams = [
         (
             s.name,
@@ -67,6 +68,7 @@ def _tables(current: Status) -> Iterator[Report]:
             f"{s.fps:.1f}",
             f"{s.latency_ms.p99:.0f} ms" if s.latency_ms else None,
             counted(s.outcomes) or None,
+            *[s.decoded_on] * len(decoding),
         )
         for s in current.streams
     ]
@@ -76,7 +78,7 @@ def _tables(current: Status) -> Iterator[Report]:
     ]
     for headings, rows in (
         (("WORKER", "STATE", "HOST", "DEVICES", "LOAD", "LANES", "STREAMS"), workers),
-        (("STREAM", "STATE", "WORKER", "MODEL", "DELIVERY", "FPS", "P99", "OUTCOMES"), streams),
+        (("STREAM", "STATE", "WORKER", "MODEL", "DELIVERY", "FPS", "P99", "OUTCOMES", *decoding), streams),
         (("TENANT", "USED", "GUARANTEED", "CEILING", "WEIGHT", "STREAMS", "MAX QUEUED"), tenants),
     ):
         if rows:
@@ -118,6 +120,7 @@ def _headline(found: Explanation) -> str:
     stream = found.stream
     where = f" on {stream.worker}" if stream.worker else ""
     camera = f", camera {stream.camera}" if stream.camera else ""
+    camera += f", decoded on {stream.decoded_on}" if stream.decoded_on else ""
     facts = f"model {stream.model}, {stream.delivery}, {stream.fps:.1f} frames/s{camera}"
     return f"{stream.name} is {stream.state}{where}: {facts}"
 
