@@ -8,6 +8,7 @@ import logging
 import os
 import signal
 import sys
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -45,6 +46,8 @@ def run_service(words: list[str], scheduling: "SchedulingPolicy | None" = None) 
     # Before NumPy loads: its own pool would take a thread for each core, beside our slots.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     _keep_one_heap()
+    if find_spec("sniffio") is None:  # httpcore would search the path for it several times in each request.
+        sys.modules["sniffio"] = None  # type: ignore[assignment]
     arguments = _parse(words)
     import uvloop  # After the flags, so that `--help` needs no extra.
 
