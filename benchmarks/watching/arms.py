@@ -33,8 +33,8 @@ from dualplane.schemas.wire.results import OK, STILL
 ROBOFLOW_VARIABLE = "DUALPLANE_BENCH_ROBOFLOW"
 _PERSON = 0
 _START_S = 30.0
-_SETTLE_S = 4.0
-"""For the frames that queued up while an arm started, and for a gate to close."""
+_SETTLE_S = 5.0
+"""For the frames that queued up while an arm started, for a gate to close, and for the last turn's queues to go."""
 _STRAGGLERS_S = 4.0
 _PRINT_VERSIONS = "import importlib.metadata as m; print(*(m.version(n) for n in ('streamvision', 'onnxruntime')))"
 

@@ -15,26 +15,27 @@ import numpy as np
 from benchmarks.watching.detector import Detector, OverlapTracker, fitted_size, open_model, write_answer
 
 _RTSP = {"rtsp_transport": "tcp", "probesize": "32", "analyzeduration": "1", "fpsprobesize": "0"}
-_HOLD_S = 1.0
+_HOLD_FRAMES = 3
 _RECHECK_S = 5.0
 _LEAST_CONTRAST = 12
 _LEAST_SHARE = 0.001
 
 
 class LumaGate:
-    """Like dualplane's, it ignores noise and light, stays open for a second, and lets a frame pass every five."""
+    """Like dualplane's, it ignores noise and light, stays open for three frames, and passes one every 5 s."""
 
     def __init__(self) -> None:
         self._reference: np.ndarray | None = None
-        self._moved_s = self._passed_s = -math.inf
+        self._passed_s, self._frames_since_motion = -math.inf, 0
 
     def passes(self, luma: np.ndarray, now_s: float) -> bool:
         small = cv2.blur(cv2.resize(luma, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA), (3, 3))
+        self._frames_since_motion += 1
         if self._reference is None or self._moved(cv2.subtract(small, self._reference, dtype=cv2.CV_16S)):
-            self._reference, self._moved_s = small, now_s
+            self._reference, self._frames_since_motion = small, 0
         elif now_s - self._passed_s >= _RECHECK_S:
             self._reference = small
-        elif now_s - self._moved_s > _HOLD_S:
+        elif self._frames_since_motion > _HOLD_FRAMES:
             return False
         self._passed_s = now_s
         return True

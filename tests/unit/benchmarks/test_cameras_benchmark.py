@@ -49,7 +49,7 @@ def test_the_plain_loops_gate_ignores_noise_and_light_but_not_a_small_object():
         luma = noise.integers(50, 62, (234, 416), np.uint8) + np.uint8(20 * (number >= 10))
         luma[100:116, 200:210] += np.uint8(60 * (number >= 38))
         passed += [number] if gate.passes(luma, number / 5) else []
-    assert passed == [0, 1, 2, 3, 4, 5, 30, 38, 39]
+    assert passed == [0, 1, 2, 3, 28, 38, 39]
 
 
 def test_the_peers_tracker_keeps_ids_through_a_missed_frame():
