@@ -23,7 +23,18 @@ from benchmarks.serving.processes import isolate
 from benchmarks.watching.arms import Up, Watcher, plain_loop, roboflow, stream
 from benchmarks.watching.events import SETTINGS, measure_events
 from benchmarks.watching.figures import Turn, describe, most_held, next_count, ratios
-from benchmarks.watching.footage import BUSY, BUSY_360P, CARS, LOOP_S, PEOPLE, STILL, cameras, load_clip
+from benchmarks.watching.footage import (
+    BUSY,
+    BUSY_360P,
+    CARS,
+    LOOP_S,
+    PEOPLE,
+    STILL,
+    Scene,
+    cameras,
+    load_clip,
+    unread_s,
+)
 from dualplane.cli.terminal import say
 from dualplane.inference.devices import usable_cores
 from dualplane.schemas.errors import DualplaneError
@@ -43,8 +54,8 @@ _PARTS = {"cost": (BUSY, STILL), "events": (CARS, PEOPLE), "held": (BUSY, BUSY_3
 _LEAST_ANSWERED = 0.97
 _ATTEMPTS = 3
 _MOST_DETECTIONS_APART = 0.15
-_USABLE_CPU = 0.9
-"""Only for the first guess at how many cameras are held."""
+_GAIN_WHEN_FULL = 1.2
+"""A camera costs less on a busy machine, whose caches stay warm. Only for the search's first guess."""
 
 
 async def take_turn(name: str, watcher: Watcher, urls: Sequence[str]) -> Turn:
@@ -73,17 +84,19 @@ async def measure_cost(data: Path, server: RtspServer, watchers: Mapping[str, Wa
     return ratios(arms) | {"arms": arms}
 
 
-async def search_held(up: Up, urls: Sequence[str], label: str) -> tuple[dict[int, float], int]:
+async def search_held(up: Up, server: RtspServer, scene: Scene, urls: Sequence[str]) -> tuple[dict[int, float], int]:
     """Returns the share of frames answered in time for each number of cameras that it tried, and a frame's bytes."""
     async with up.watching(urls):
         cores_each = (await up.measure(len(urls), LOOP_S / 2)).cores / len(urls)
         frame_bytes = await up.bytes_a_frame()
-    shares, guess = {}, max(round(_USABLE_CPU * usable_cores() / cores_each), 1)
+    shares, guess = {}, max(round(_GAIN_WHEN_FULL * usable_cores() / cores_each), 1)
+    deadline_s = stream(urls[0]).deadline
     while count := next_count(shares, guess):
         async with up.watching(list(itertools.islice(itertools.cycle(urls), count))):
             turn = await up.measure(count, LOOP_S)
-        shares[count] = round(turn.answered_share(count, within_s=stream(urls[0]).deadline), 4)
-        say(f"{count} cameras at {label}: {turn.cores:.2f} cores, {shares[count]:.1%} of the frames in time")
+            behind = sum(each > deadline_s for each in unread_s(server, scene))
+        shares[count] = round(max(turn.answered_share(count, within_s=deadline_s) - behind / count, 0), 4)
+        say(f"{count} cameras at {scene.size[1]}p: {shares[count]:.1%} of the frames in time, {behind} readers behind")
     return shares, frame_bytes
 
 
@@ -91,7 +104,7 @@ async def measure_held(data: Path, server: RtspServer, up: Up) -> dict[str, Any]
     shares, frame_bytes = {}, {}
     for label, scene in {"1080p": BUSY, "360p": BUSY_360P}.items():
         with cameras(server, label, load_clip(data, scene), CAMERAS) as urls:
-            shares[label], frame_bytes[label] = await search_held(up, urls, label)
+            shares[label], frame_bytes[label] = await search_held(up, server, scene, urls)
     held = {label: most_held(each) for label, each in shares.items()}
     return {"cameras_held": held, "bytes_a_frame": frame_bytes, "in_time_by_cameras": shares}
 
@@ -115,6 +128,7 @@ async def run(options: argparse.Namespace, data: Path, folder: Path) -> dict[str
             figures |= await measure_cost(data, server, watchers, options.rounds)
         if "events" in options.parts:
             figures |= await measure_events(data, server, up, options.settings)
+            say(f"events: {figures['events']}")
         if "held" in options.parts:
             figures |= await measure_held(data, server, up)
     return figures | {"cores": usable_cores()}

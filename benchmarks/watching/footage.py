@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import os
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from pathlib import Path
@@ -19,6 +20,8 @@ CAMERA_FPS = 15
 KEYFRAME_S = 2
 LOOP_S = 10
 """The length of the scenes that are timed. A multiple of it holds the same frames wherever it starts."""
+
+_ESTABLISHED = "01"
 
 Clip = Sequence[tuple[bytes, int, bool]]
 """Packets as `Publisher` takes them."""
@@ -62,6 +65,16 @@ def cameras(server: RtspServer, name: str, clip: Clip, count: int) -> Iterator[l
             stack.enter_context(Publisher(url, clip, fps=CAMERA_FPS))
             time.sleep((KEYFRAME_S + 1 / CAMERA_FPS) / count)
         yield urls
+
+
+def unread_s(server: RtspServer, scene: Scene) -> list[float]:
+    """For each connection, how much video waits in its two sockets. A reader's own clock cannot tell that."""
+    waiting_bytes = Counter[frozenset[str]]()
+    for line in Path("/proc/net/tcp").read_text().splitlines()[1:]:
+        _, here, there, state, queues, *_ = line.split()
+        if state == _ESTABLISHED and f"{server.port:04X}" in (here[-4:], there[-4:]):
+            waiting_bytes[frozenset((here, there))] += sum(int(each, 16) for each in queues.split(":"))
+    return [8 * each / (1000 * scene.kbit_s) for each in waiting_bytes.values()]
 
 
 def _filters(scene: Scene) -> list[tuple[str, str]]:
