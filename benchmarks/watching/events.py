@@ -16,7 +16,7 @@ from benchmarks import people
 from benchmarks.ingest import WATCHES, Timed, events_of, missed
 from benchmarks.watching.arms import Up, stream
 from benchmarks.watching.figures import FPS
-from benchmarks.watching.footage import CAMERA_FPS, CARS, KEYFRAME_S, PEOPLE, Clip, load_clip
+from benchmarks.watching.footage import CAMERA_FPS, CARS, KEYFRAME_S, PEOPLE, Clip, load_clip, unread_s
 from dualplane.inference.devices import choose_device
 from dualplane.inference.model import Model
 from dualplane.media.images.codec import DecodedImage
@@ -89,35 +89,50 @@ async def measure_events(data: Path, server: RtspServer, up: Up, names: Sequence
             await up.wait_for(lambda: all(play.started_at for play in plays.values()), _CONNECT_S)
             # Meanwhile, on the processor time that the cluster leaves.
             pool = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"), os.nice, (19,)))
-            references = {
-                video: await asyncio.wrap_future(pool.submit(reference_events, data, play.clip, WATCHES[video]))
-                for video, play in plays.items()
-            }
+            jobs = {video: pool.submit(reference_events, data, plays[video].clip, WATCHES[video]) for video in plays}
             end = max(play.started_at + len(play.clip) / CAMERA_FPS for play in plays.values()) + KEYFRAME_S
-            await up.wait_for_frames(len(specs), after=end, limit_s=end - time.time() + _CONNECT_S)
+            behind_s = 0.0
+            while time.time() < end:
+                behind_s = max([behind_s, *unread_s(server, PEOPLE)])
+                await asyncio.sleep(0.5)
+            await up.wait_for_frames(len(specs), after=end, limit_s=_CONNECT_S)
+        references = {video: await asyncio.wrap_future(job) for video, job in jobs.items()}
     found = {camera: [] for camera in cameras}
     for number, result in up.with_events:
         play = plays[cameras[number][0]]
         if 0 <= (at_s := result.captured_at - play.started_at) < len(play.clip) / CAMERA_FPS + KEYFRAME_S:
             found[cameras[number]] += [(at_s, event) for event in result.events]
-    return _figures(references, found, names)
+    answered = dict.fromkeys(names, 1.0)  # The least of its cameras.
+    for number, (video, name) in enumerate(cameras):
+        start, seconds = plays[video].started_at, len(plays[video].clip) / CAMERA_FPS
+        frames = [each for each in up.answers() if each.camera == number and 0 <= each.captured_at - start < seconds]
+        answered[name] = min(answered[name], round(len(frames) / (FPS * seconds), 3))
+    # On a machine that is too busy the readers fall behind, and events that come late count as missed.
+    return _figures(references, found, answered) | {"events_readers_behind_s": round(behind_s, 1)}
+
+
+def _listed(video: str, events: Sequence[Timed]) -> list[str]:
+    return [f"{video}: {event.type} at {at_s:.1f} s" for at_s, event in events]
 
 
 def _figures(
-    references: Mapping[str, list[list[Timed]]], found: Mapping[tuple[str, str], list[Timed]], names: Sequence[str]
+    references: Mapping[str, list[list[Timed]]],
+    found: Mapping[tuple[str, str], list[Timed]],
+    answered: Mapping[str, float],
 ) -> dict[str, Any]:
     wanted = {video: certain(samplings) for video, samplings in references.items()}
     events: dict[str, Any] = {
         "reference": sum(map(len, wanted.values())),
         "reference_by_sampling": [sum(len(each[n]) for each in references.values()) for n in range(_STRIDE)],
     }
-    for name in names:
-        lacking = [(video, *each) for video in wanted for each in missed(wanted[video], found[video, name])]
+    for name in answered:
         events[name] = {
             "found": sum(len(found[video, name]) for video in wanted),
-            "missed": [f"{video}: {event.type} at {at_s:.1f} s" for video, at_s, event in lacking],
+            "missed": [text for video in wanted for text in _listed(video, missed(wanted[video], found[video, name]))],
+            "added": [text for video in wanted for text in _listed(video, missed(found[video, name], wanted[video]))],
+            "answered": answered[name],
         }
-    counts = {name: len(events[name]["missed"]) for name in names}
+    counts = {name: len(events[name]["missed"]) for name in answered}
     return {f"events_missed_{name}".removesuffix("_defaults"): count for name, count in counts.items()} | {
         "events": events
     }

@@ -1,4 +1,7 @@
+import socket
+import sys
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,8 +9,10 @@ import pytest
 from benchmarks.watching.detector import OverlapTracker
 from benchmarks.watching.events import certain
 from benchmarks.watching.figures import FrameAnswer, Turn, describe, most_held, next_count, ratios
+from benchmarks.watching.footage import BUSY, unread_s
 from benchmarks.watching.plain_loop import LumaGate
 from dualplane.schemas.wire.results import Event
+from tests.support.waiting import until
 
 
 @pytest.mark.parametrize("guess", [1, 5, 6, 30])
@@ -57,3 +62,14 @@ def test_the_peers_tracker_keeps_ids_through_a_missed_frame():
     assert tracker.update([(0, [0, 0, 10, 10]), (2, [50, 50, 10, 10])]) == [(0, 0), (1, 2)]
     assert tracker.update([]) == []
     assert tracker.update([(2, [52, 50, 10, 10]), (0, [200, 0, 10, 10])]) == [(1, 2), (2, 0)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_video_that_a_reader_has_not_taken_is_noticed():
+    scene = BUSY._replace(kbit_s=8)
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        server = SimpleNamespace(port=listener.getsockname()[1])
+        with listener.accept()[0] as camera:
+            assert unread_s(server, scene) == [0]
+            camera.sendall(bytes(3000))
+            until(lambda: unread_s(server, scene) == [3])
