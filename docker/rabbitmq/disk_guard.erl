@@ -90,6 +90,12 @@ Elect = fun Elect() ->
 end.
 spawn(Elect).
 
+%% Each minute RabbitMQ 3.10 boots another Erlang, only so that it starts epmd. With this flag it would start none.
+init:get_argument(start_epmd) =/= error andalso spawn(fun() ->
+    timer:sleep(45000),
+    catch supervisor:terminate_child(rabbit_sup, rabbit_epmd_monitor_sup)
+end).
+
 [file:delete(Link) || Link <- Links()].
 %% A disk that fills during a boot can leave these empty, and the next boot would fail on them.
 [file:delete(File) || File <- Files("*/msg_stores/vhosts/*/recovery.dets") ++ Files("*/*/*/*.dets"),
