@@ -1,7 +1,8 @@
 """Finds and imports OpenVINO, which takes memory that a worker saves for as long as it runs no model with it."""
 
 import functools
-import importlib.util
+import importlib.metadata
+import re
 import sys
 from typing import Any
 
@@ -10,17 +11,22 @@ from dualplane.schemas.site.models import Runtime
 from dualplane.vision.errors import ModelError
 
 INSTALL_OPENVINO = "install dualplane[openvino]"
+_OLDEST = (2026, 5)
 
 
 def installed_runtimes() -> tuple[Runtime, ...]:
-    """Imports none of them."""
-    return ("onnxruntime", "openvino") if importlib.util.find_spec("openvino") else ("onnxruntime",)
+    """Imports none of them. Another program may have brought an older OpenVINO, which lacks what is used here."""
+    try:
+        version = tuple(map(int, re.findall(r"\d+", importlib.metadata.version("openvino"))))
+    except importlib.metadata.PackageNotFoundError:
+        version = ()
+    return ("onnxruntime", "openvino") if version >= _OLDEST else ("onnxruntime",)
 
 
 @functools.cache
 def openvino_core() -> Any:
     if "openvino" not in installed_runtimes():
-        raise ModelError(f"OpenVINO is not installed; {INSTALL_OPENVINO}")
+        raise ModelError(f"OpenVINO {_OLDEST[0]}.{_OLDEST[1]} or newer is not installed; {INSTALL_OPENVINO}")
     # Its model converter reports to Intel as soon as it is imported. The package does without it if that fails.
     sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
     try:

@@ -80,10 +80,18 @@ def test_what_the_box_cannot_do_is_refused_with_the_fix(net, monkeypatch):
     openvino_library.openvino_core.cache_clear()
     with pytest.raises(ModelError, match=r"install dualplane\[openvino\]"):
         Model(net, OPENVINO, CPU)
-    with pytest.raises(DeviceError, match="intel was asked for, but OpenVINO is not installed"):
+    with pytest.raises(DeviceError, match=r"intel was asked for, but OpenVINO .* is not installed"):
         choose_devices("intel")
     with pytest.raises(ValueError, match="only OpenVINO computes in bfloat16"):
         ModelOptions(runtime="onnxruntime", bf16=True)
+
+
+@pytest.mark.parametrize(("version", "counts"), [("2024.3.0", False), ("2026.4.1", False), ("2026.10.0rc1", True)])
+def test_an_older_openvino_that_another_program_brought_does_not_count(version, counts, tmp_path, monkeypatch):
+    (info := tmp_path / f"openvino-{version}.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Name: openvino\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert ("openvino" in openvino_library.installed_runtimes()) is counts
 
 
 def test_an_intel_gpu_is_used_only_when_it_is_named_and_there(monkeypatch):
