@@ -56,6 +56,8 @@ def unmeasured_pairs(records: Records, membership: Membership) -> Iterator[Model
 
 def can_add(records: Records, model: ModelRecord, device: DeviceReport) -> bool:
     """Whether timing it there would tell what its profile does not, as when a runtime has been installed since."""
+    if device.runtimes and model.options.required_runtime not in (None, *device.runtimes):
+        return False
     profile = records.of(ProfileRecord).get(profile_name(model.identity, device.name))
     if profile is None or not profile.samples or profile.method < METHOD:
         return True

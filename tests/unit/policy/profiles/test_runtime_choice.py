@@ -59,3 +59,13 @@ def test_a_worker_is_told_the_choice_until_it_follows_or_cannot(timing, is_told)
     cluster.wait(1)
     told = [update.runtimes for update in cluster.orders().values()]
     assert told == [{MODEL.identity: {"cpu": "openvino"}}] * is_told
+
+
+def test_a_model_that_names_openvino_is_not_timed_on_a_worker_without_it():
+    cluster = FakeCluster()
+    cluster.put(ModelRecord(name="named", source="", sha256="1", options=MODEL.options.on("openvino")))
+    cluster.box("a", [PLAIN.model_copy(update={"runtimes": ("onnxruntime",)})])
+    cluster.box("b", [BOTH])
+    cluster.wait(1)
+    tasks = possible_tasks(cluster.records, cluster.membership)
+    assert [task.worker for task in tasks if task.model.name == "named"] == ["b"]
