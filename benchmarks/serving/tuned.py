@@ -47,7 +47,7 @@ class TunedDualplane(Dualplane):
         pairs = self._answers.values()
         errors = [abs(ours[1] - due[1]) for pair in pairs for ours, due in zip(*pair, strict=True)]
         return {
-            "note": "only this arm chooses its runtime and has a lower precision; mosec runs onnxruntime in float32",
+            "note": "not like for like: this arm asks for a lower precision, and mosec runs onnxruntime in float32",
             "runtime": self.runtime,
             "precision": self.setup.precision,
             "frames": len(pairs),

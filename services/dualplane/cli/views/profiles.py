@@ -51,7 +51,8 @@ def runtime_lines(status: ProfileStatus) -> Iterator[str]:
             facts.append(
                 f"{_ms(trial.frame_s)} ms a frame, against {_ms(trial.reference_s)} with onnxruntime on the CPU"
             )
-        if trial.difference is not None:
+        # In a lower precision the worst raw value says nothing of the answers.
+        if trial.difference is not None and trial.precision == "float32":
             facts.append(f"raw outputs differ by up to {trial.difference:.4%}")
         facts.append(f"left out: {trial.left_out}" if trial.left_out else "used")
         yield f"  {trial.runtime} in {trial.precision}: {'; '.join(facts)}"
