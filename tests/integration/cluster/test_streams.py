@@ -280,3 +280,12 @@ async def test_a_wrong_token_is_refused(local):
     async with contextlib.aclosing(local.client("wrong")) as stranger:
         with pytest.raises(Unauthorized, match="DUALPLANE_TOKEN"):
             await stranger.status()
+
+
+async def test_a_burst_of_more_frames_than_a_worker_reads_at_once_is_answered_in_order(cluster):
+    async with (
+        cluster.subscribe("burst") as results,
+        cluster.publish("burst", model="colours", delivery="lossless") as stream,
+    ):
+        await asyncio.gather(*(stream.send(image) for image in [jpeg()] * 300))
+        assert [(each.seq, each.status) for each in await take(results, 300)] == [(seq, "ok") for seq in range(300)]

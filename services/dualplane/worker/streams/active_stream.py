@@ -80,7 +80,7 @@ class ActiveStream:
         self.payer = jobs_payer(self.tenant) if self.is_video_job else self.tenant
         self.waiting: deque[PendingFrame] = deque()
         self.held = 0
-        """Frames taken from the broker and not yet answered. Its prefetch bounds their messages."""
+        """Frames that have been read from their messages, and not yet answered."""
         self.arrived_bytes = 0
         """Of the frames that have come since `WaitingLimits` last looked."""
         self.served_s = 0.0

@@ -13,7 +13,7 @@ from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.names import events_key, routing_key
 from dualplane.schemas.site.spec import Delivery
 from dualplane.schemas.wire.results import Gap, Result, ResultBatch
-from dualplane.worker.streams.active_stream import PendingDelivery
+from dualplane.worker.streams.active_stream import ActiveStream, PendingDelivery
 from dualplane.worker.streams.checkpointer import Checkpointer
 from dualplane.worker.streams.result_queue import ResultQueue
 
@@ -44,13 +44,19 @@ class ResultPublisher:
     """
 
     def __init__(
-        self, plane: DataPlane, tenant: str, delivery: Delivery, audience_of: Callable[[str], Audience]
+        self,
+        plane: DataPlane,
+        tenant: str,
+        delivery: Delivery,
+        audience_of: Callable[[str], Audience],
+        on_published: Callable[[ActiveStream], None],
     ) -> None:
         self.trouble: str | None = None
         self.plane = plane
         self._tenant = tenant
         self._lossless = delivery == "lossless"
         self._audience_of = audience_of
+        self._on_published = on_published
         self._ready: dict[ResultQueue, Checkpointer] = {}
         self._refusals: dict[Audience, _Refusal] = {}
         self._wakeup = asyncio.Event()
@@ -172,6 +178,7 @@ class ResultPublisher:
                 await checkpointer.consumer.ack(tag)
             results.note_published(len(deliveries))
             self.offer(results, checkpointer)  # To the back of the line.
+            self._on_published(results.stream)
 
     def _pause(self, audience: Audience) -> None:
         if audience not in self._refusals:

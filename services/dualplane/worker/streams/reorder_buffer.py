@@ -13,6 +13,9 @@ from dualplane.schemas.wire.results import DROPPED, SHED_BY_BROKER, SKIPPED, Gap
 from dualplane.worker.streams.active_stream import PendingDelivery, PendingFrame, SenderClock, SlowDecoding
 from dualplane.worker.streams.result_queue import RUNS_REMEMBERED, ResultQueue
 
+ENOUGH_FRAMES = 96
+"""No message is read while so many are held. The outcomes of all of them may have to fit one message to the broker."""
+
 
 @dataclass
 class _Run:
@@ -37,25 +40,22 @@ class ReorderBuffer:
         self._runs: dict[str, _Run] = {}
         self._paused: deque[PendingFrame] | None = None
         """While it is paused, the frames that have not started."""
-        self._unread: list[tuple[Delivered, float]] = []
+        self._unread: deque[tuple[Delivered, float]] = deque()
+        self._malformed: Malformed | None = None
 
     def accept(self, delivered: Delivered, now_s: float) -> Malformed | None:
-        if self._paused is not None:
-            self._unread.append((delivered, now_s))
-            return None
-        self._backlog -= 1
-        try:
-            frames = unpack_frames(delivered.body)
-        except Malformed as error:
-            self._hold(delivered)
-            return error
-        if isinstance(frames, EndOfRun):
-            self._skip_to(frames.run, frames.count, self._hold(delivered))
-            return None
-        for number, (frame, image) in enumerate(frames, start=1):
-            delivery = self._hold(delivered, ends_message=number == len(frames))
-            self._accept_frame(frame, image, delivery, now_s, delivered.returns)
-        return None
+        """Returns the fault of a message that was read since the last call, if there was one."""
+        self._unread.append((delivered, now_s))
+        self.read_on()
+        malformed, self._malformed = self._malformed, None
+        return malformed
+
+    def read_on(self) -> bool:
+        """Reads the messages for which there is room, and says whether there were any."""
+        unread = len(self._unread)
+        while self._unread and self._paused is None and self._has_room:
+            self._read(*self._unread.popleft())
+        return len(self._unread) < unread
 
     def take_in_order(self) -> Iterator[PendingDelivery]:
         while self._deliveries and self._deliveries[0].done:
@@ -76,9 +76,7 @@ class ReorderBuffer:
 
     def resume(self) -> None:
         self.stream.waiting, self._paused = self._paused or deque(), None
-        unread, self._unread = self._unread, []
-        for delivered, arrived_s in unread:
-            self.accept(delivered, arrived_s)
+        self.read_on()
 
     @property
     def is_drained(self) -> bool:
@@ -87,6 +85,27 @@ class ReorderBuffer:
             return False
         is_idle = sum(not each.done for each in self._deliveries) == len(self._paused or ())
         return not self.results.unpublished or (self.results.is_blocked and is_idle)
+
+    @property
+    def _has_room(self) -> bool:
+        """Waiting live frames do not count, since they must be read to be shed."""
+        stream = self.stream
+        return stream.held - (len(stream.waiting) if stream.spec.delivery == "live" else 0) < ENOUGH_FRAMES
+
+    def _read(self, delivered: Delivered, arrived_s: float) -> None:
+        self._backlog -= 1
+        try:
+            frames = unpack_frames(delivered.body)
+        except Malformed as error:
+            self._hold(delivered)
+            self._malformed = error
+            return
+        if isinstance(frames, EndOfRun):
+            self._skip_to(frames.run, frames.count, self._hold(delivered))
+            return
+        for number, (frame, image) in enumerate(frames, start=1):
+            delivery = self._hold(delivered, ends_message=number == len(frames))
+            self._accept_frame(frame, image, delivery, arrived_s, delivered.returns)
 
     def _hold(self, delivered: Delivered, *, ends_message: bool = True) -> PendingDelivery:
         delivery = PendingDelivery(

@@ -3,7 +3,7 @@ import pytest
 from dualplane.runtime.data.plane import Delivered
 from dualplane.schemas.codec import Malformed, encode
 from dualplane.schemas.wire.batches import pack_frames
-from dualplane.schemas.wire.frames import EndOfRun, Frame
+from dualplane.schemas.wire.frames import EndOfRun, Frame, Origin
 from dualplane.schemas.wire.results import Gap, Result
 from dualplane.worker.scheduling.batching import shed_late
 from tests.support.services.reorder_buffers import buffer_of, deliver, publishable, tags
@@ -36,8 +36,8 @@ def test_shed_frames_become_gaps_and_a_repeat_is_only_acknowledged():
     assert len(publishable(buffer)) == 4
 
 
-def batch_of(*seqs):
-    return pack_frames([Frame(run="r", seq=seq, sent_at=0, captured_at=0, image=b"%d" % seq) for seq in seqs])
+def batch_of(*seqs, **fields):
+    return pack_frames([Frame(run="r", seq=seq, sent_at=0, captured_at=0, image=b"%d" % seq, **fields) for seq in seqs])
 
 
 def test_a_batch_may_be_acknowledged_only_with_its_last_frame_and_the_next_owner_runs_only_the_rest():
@@ -54,6 +54,21 @@ def test_a_batch_may_be_acknowledged_only_with_its_last_frame_and_the_next_owner
         finish(frame)
     assert published(successor) == [1, 2]
     assert [each.ends_message for each in publishable(successor)] == [False, False, True]
+
+
+@pytest.mark.parametrize(("delivery", "status"), [("lossless", None), ("lossless", "still"), ("live", "still")])
+def test_a_prefetch_of_full_batches_is_read_as_its_results_leave(delivery, status):
+    buffer, seen = buffer_of(delivery=delivery), []
+    for first in range(0, 1024, 32):
+        buffer.accept(Delivered(batch_of(*range(first, first + 32), origin=Origin(status=status)), next(tags)), 0)
+    while buffer.stream.held:
+        while buffer.stream.waiting:
+            finish(buffer.stream.waiting.popleft())
+        seen += published(buffer)
+        assert len(buffer.results.checkpoint().unsent) < 128  # Of 28 kB each, with 300 detections.
+        buffer.results.note_published(len(publishable(buffer)))
+        buffer.read_on()
+    assert seen == list(range(1024))
 
 
 def test_a_batch_that_is_cut_off_or_too_long_is_malformed():
