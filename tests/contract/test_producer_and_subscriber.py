@@ -3,11 +3,12 @@ import asyncio
 import pytest
 from pydantic import ValidationError
 
+from dualplane.runtime.data.plane import Full
 from dualplane.runtime.delivery.producer import DirectRunManager, Producer
 from dualplane.runtime.delivery.subscriber import Subscriber
 from dualplane.schemas.api.bodies import Feed
 from dualplane.schemas.codec import decode, encode
-from dualplane.schemas.errors import Refused
+from dualplane.schemas.errors import InvalidInput, Refused, Unavailable
 from dualplane.schemas.wire.batches import unpack_frames
 from dualplane.schemas.wire.frames import Frame
 from dualplane.schemas.wire.queues import durable_queue, frame_queue, temporary_queue
@@ -153,3 +154,32 @@ async def test_a_subscriber_whose_queue_expired_gets_another_and_reports_what_it
 
     assert [(r.seq, r.status) for r in await take(subscriber, 3)] == [(1, "dropped"), (2, "dropped"), (3, "ok")]
     await subscriber.close()
+
+
+async def test_closing_finishes_the_message_under_way_and_gives_up_the_lease(data):
+    producer, _ = await producer_of(data, data.client())
+    sending = asyncio.gather(*(producer.send(b"%d" % number) for number in range(40)), return_exceptions=True)
+    while not producer.sent:  # noqa: ASYNC110 - the very next turn of the loop is wanted.
+        await asyncio.sleep(0)
+    await producer.aclose()
+
+    answers = await sending
+    assert answers[: producer.sent] == list(range(producer.sent))
+    assert all(isinstance(each, InvalidInput) for each in answers[producer.sent :])
+    await producer_of(data, data.client())
+
+
+async def test_closing_ends_the_sends_that_wait_for_a_full_queue(data, monkeypatch):
+    async def refuse(*_, **__):
+        raise Full("the queue is full")
+
+    producer, _ = await producer_of(data, data.client())
+    monkeypatch.setattr("dualplane.runtime.delivery.producer._CLOSE_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(type(await producer._failover.sender()), "send", refuse)
+    sending = asyncio.create_task(producer.send(b"frame"))
+    await eventually(lambda: producer.sent)
+    await producer.aclose()
+
+    with pytest.raises(Unavailable, match="was closed"):
+        await asyncio.wait_for(sending, timeout=10)
+    await producer_of(data, data.client())

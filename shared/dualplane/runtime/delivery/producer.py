@@ -194,6 +194,7 @@ class Producer:
         self._clock_offset_s = 0.0
         self._lock = asyncio.Lock()
         self._closed = False
+        self._has_let_go = False
 
     @property
     def position(self) -> SendPosition:
@@ -284,7 +285,12 @@ class Producer:
                         await self.report_skipped()
             if self.sent and not self._failover.queue.lossless:  # Only a live stream can lose its last frames.
                 await self._mark_end()
+            else:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_CLOSE_TIMEOUT_S), self._lock:
+                        pass  # A message that is under way gets its confirm.
         finally:
+            self._has_let_go = True
             await self._failover.close()
 
     @contextlib.contextmanager
@@ -375,6 +381,9 @@ class Producer:
         pauses = backoff(0.02)
         answered_s = now_s()
         while self._unconfirmed is not None:
+            if self._has_let_go:  # Another try would take the lease again, and keep the next producer out.
+                await self._failover.close()
+                raise Unavailable(f"{self.stream} was closed before the broker took this frame; await each send first")
             try:
                 await self._send(self._unconfirmed)
             except Full:
