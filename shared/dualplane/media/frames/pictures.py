@@ -86,8 +86,11 @@ class YuvPicture(Picture):
 
     def jpeg(self, size: Size) -> bytes:
         chroma_size = size if self._keeps_colour(size) else ((size[0] + 1) // 2, (size[1] + 1) // 2)
-        planes = self._scaled(size, chroma_size)
-        data: bytes = simplejpeg.encode_jpeg_yuv_planes(*_as_in_jpeg(planes, self._colours), JPEG_QUALITY)
+        luma, *chroma = _as_in_jpeg(self._scaled(size, chroma_size), self._colours)
+        if chroma_size != size and (size[0] % 2 or size[1] % 2):
+            # libjpeg then reads the luma in whole pairs of rows and columns, past the end of an odd plane.
+            luma = np.pad(luma, (0, 1), "edge")[:-1, :-1]
+        data: bytes = simplejpeg.encode_jpeg_yuv_planes(luma, *chroma, JPEG_QUALITY)
         return data if len(data) <= MAX_FRAME_BYTES else super().jpeg(size)
 
     def checksum(self) -> int:

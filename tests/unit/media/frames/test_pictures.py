@@ -62,3 +62,15 @@ def test_the_thumbnail_is_the_same_whatever_size_was_sent():
     first, second = YuvPicture(planes, ColourSpace()), YuvPicture(planes, ColourSpace())
     first.jpeg((64, 36))
     assert np.array_equal(first.thumbnail, second.thumbnail)
+
+
+@pytest.mark.parametrize(("width", "height"), [(33, 20), (34, 21)])
+def test_a_jpeg_with_an_odd_side_does_not_depend_on_the_memory_after_its_planes(width, height):
+    def jpeg(after):
+        luma = np.full((height + 1, width), after, np.uint8)[:height]
+        luma[:] = 120
+        chroma = np.full(((height + 1) // 2, (width + 1) // 2), 128, np.uint8)
+        return YuvPicture([luma, chroma, chroma], ColourSpace()).jpeg((width, height))
+
+    assert jpeg(0) == jpeg(255)
+    assert decode_image(jpeg(0)).shape == (height, width, 3)
