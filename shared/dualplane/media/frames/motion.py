@@ -15,6 +15,7 @@ _LIGHTING_STEP = 12
 _NOISE_FACTOR = 7.5  # Of the median difference: five standard deviations.
 _NEIGHBOURHOOD = (21, 21)
 _MOST_NOISE = 60.0  # Beyond this it is the whole picture that moves.
+_MOST_UNEXPLAINED = 0.1  # Of what has changed, since all of a small or faint object is little.
 _ONE_PIXEL_AROUND = np.ones((3, 3), np.uint8)
 
 
@@ -46,7 +47,9 @@ class MotionGate:
     def passes(self, small: Thumbnail, now_s: float) -> bool:
         change, times = self._change(small), self.times
         frames = 0 if change is _Change.MOTION else times.frames_since_motion + 1
-        wait_s = min(_IN_PLACE_S, self._recheck_s) if change is _Change.IN_PLACE else self._recheck_s
+        # Where a movement in place has ended is run twice, which a zone needs to confirm it.
+        is_unsettled = change is _Change.IN_PLACE or times.moved_s >= times.passed_s
+        wait_s = min(_IN_PLACE_S, self._recheck_s) if is_unsettled else self._recheck_s
         # The model may see more, or less, in a new light.
         if is_new := change in (_Change.MOTION, _Change.LIGHT) or now_s - times.passed_s >= wait_s:
             self._reference, self.reference_s = small, now_s
@@ -76,13 +79,19 @@ class MotionGate:
         if change.max() > self._least_contrast:
             noise = min(_NOISE_FACTOR * float(np.median(change[::4, ::4])), _MOST_NOISE)
             contrast = int(max(self._least_contrast, noise))
-            if self._is_enough(change > contrast):
-                relit = small - light
-                above = relit - cv2.dilate(reference, _ONE_PIXEL_AROUND) > contrast
-                below = cv2.erode(reference, _ONE_PIXEL_AROUND) - relit > contrast
-                return _Change.MOTION if self._is_enough(above | below) else _Change.IN_PLACE
+            least = self._least_share * small[..., 0].size
+            if (changed := _count_pixels(change > contrast)) > least:
+                relit = np.asarray(small - light, np.int16)
+                unexplained = _count_pixels(_is_new(relit, reference, contrast) | _is_new(reference, relit, contrast))
+                return _Change.MOTION if unexplained > min(least, _MOST_UNEXPLAINED * changed) else _Change.IN_PLACE
         return _Change.LIGHT if abs(sum(cv2.mean(difference)) / 3) > _LIGHTING_STEP else _Change.NONE
 
-    def _is_enough(self, changed: np.ndarray) -> bool:
-        anywhere = changed[..., 0] | changed[..., 1] | changed[..., 2]
-        return bool(np.count_nonzero(anywhere) > self._least_share * anywhere.size)
+
+def _is_new(small: Thumbnail, other: Thumbnail, contrast: int) -> np.ndarray:
+    """Where it is unlike all that the other has within one pixel."""
+    above, below = small - cv2.dilate(other, _ONE_PIXEL_AROUND), cv2.erode(other, _ONE_PIXEL_AROUND) - small
+    return np.asarray(np.maximum(above, below) > contrast)
+
+
+def _count_pixels(channels: np.ndarray) -> int:
+    return int(np.count_nonzero(channels[..., 0] | channels[..., 1] | channels[..., 2]))

@@ -54,8 +54,19 @@ def test_who_sways_in_place_is_run_once_a_second_and_who_walks_every_time():
         pixels[30:90, left : left + 20] = 200
         return pixels
 
-    assert passed(lambda n: person(40 + n % 2), 30) == [*START, 9, 14, 19, 24, 29]
+    assert passed(lambda n: person(40 + n % 2), 30) == [*START, 8, 13, 18, 23, 28]
     assert passed(lambda n: person(10 + n), 30) == list(range(30))
+    assert passed(lambda n: person(40 + (n >= 10)), 30) == [*START, 10, 15]  # A zone needs to see it twice.
+
+
+@pytest.mark.parametrize("step", [1, 4])
+def test_a_small_faint_object_that_travels_is_run_every_time(step):
+    def picture(number):
+        pixels = np.full((120, 160, 3), 100, np.uint8)
+        pixels[50:56, 10 + step * number : 12 + step * number] = 130
+        return pixels
+
+    assert passed(picture, 30) == list(range(30))
 
 
 def test_a_change_too_slow_to_see_between_two_frames_adds_up():
