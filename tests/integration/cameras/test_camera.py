@@ -16,6 +16,7 @@ from dualplane.media.cameras.buffer import CameraBuffer
 from dualplane.media.cameras.camera import Camera, ReaderLauncher, connect_once, pause_s
 from dualplane.media.cameras.messages import ReaderConfig, ReaderFailure, ReaderFrame
 from dualplane.media.images.codec import decode_image, encode_jpeg
+from dualplane.runtime.service.timing import cancel_all
 from dualplane.schemas.site.cameras import SourceOptions
 from tests.support.commands import is_running
 from tests.support.fakes.cameras import PASSWORD, HttpCamera, Publisher, RtspServer, encode_clip, scene
@@ -141,6 +142,23 @@ async def test_still_frames_travel_together_and_none_is_left_behind(launcher):
     ] * 25
     assert [each.captured_at for each in frames] == sorted({each.captured_at for each in frames})
     assert len(batches) < 15
+
+
+async def test_a_camera_that_is_stopped_first_gives_the_frames_that_it_holds(launcher, monkeypatch):
+    monkeypatch.setattr("dualplane.media.cameras.camera._LAST_REPORTS_S", PATIENCE_S)
+    with HttpCamera(fps=50) as server:
+        server.picture = lambda number: encode_jpeg(scene(number, moving=False))
+        options = SourceOptions(source=server.url("stream"), motion={"recheck": 60})
+        camera = Camera(launcher, options, None, CameraBuffer(live=False), lambda: None)
+        running = asyncio.create_task(camera.run())
+        async with asyncio.timeout(PATIENCE_S):
+            await camera.sampled(4)
+        told = camera.buffer.sampled
+        for _ in range(10):  # In steps, so that one pause of the machine cannot take all the time.
+            await asyncio.sleep(0.04)
+        await cancel_all([running])
+    assert camera.buffer.sampled > told
+    assert {each.origin.status for each in camera.buffer.waiting[4:]} == {"still"}
 
 
 @pytest.mark.parametrize(("ending", "state"), [(signal.SIGKILL, "unreadable"), (signal.SIGSTOP, "silent")])

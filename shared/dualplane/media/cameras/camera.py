@@ -30,6 +30,7 @@ from dualplane.schemas.site.cameras import CameraState, SourceOptions, is_video_
 from dualplane.schemas.wire.frames import Origin
 
 _STOP_TIMEOUT_S = 2.0
+_LAST_REPORTS_S = 2.0
 # Threads would not survive the fork. The allocator's arenas would only waste memory.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
 SILENT_S = 6.5
@@ -72,6 +73,14 @@ class ReaderConnection:
         message = decode(data, ReaderFrame, ReaderStills, ReaderHeartbeat, ReaderFailure)
         assert isinstance(message, ReaderReport)
         return message
+
+    async def finish(self, on_report: Callable[[ReaderHeartbeat], None]) -> None:
+        """Ends the reader, which first reports the frames that it holds."""
+        with contextlib.suppress(EOFError, OSError, TimeoutError):
+            self._outgoing.write_eof()
+            async with asyncio.timeout(_LAST_REPORTS_S):
+                while isinstance(report := await self.receive(), ReaderHeartbeat):
+                    on_report(report)
 
 
 class ReaderLauncher:
@@ -138,6 +147,10 @@ def reason_after_working(failure: ReaderFailure) -> str:
     return f"{cause}; {_FIXES_AFTER_WORKING.get(failure.state, fix)}"
 
 
+def _connects_alike(one: SourceOptions, other: SourceOptions) -> bool:
+    return all(getattr(one, key) == getattr(other, key) for key in _CONNECTION_FIELDS)
+
+
 def pause_s(failures: int, state: CameraState, rng: random.Random) -> float:
     """Jittered, so that cameras that a switch took down together do not all come back at once."""
     most_s = _MOST_LOGIN_PAUSE_S if state == "unauthorized" else _MOST_PAUSE_S
@@ -145,9 +158,12 @@ def pause_s(failures: int, state: CameraState, rng: random.Random) -> float:
 
 
 async def connect_once(
-    launcher: ReaderLauncher, config: ReaderConfig, on_connect: Callable[[ReaderConnection], None] = lambda _: None
+    launcher: ReaderLauncher,
+    config: ReaderConfig,
+    on_connect: Callable[[ReaderConnection], None] = lambda _: None,
+    on_held: Callable[[ReaderHeartbeat], None] | None = None,
 ) -> AsyncGenerator[ReaderReport, None]:
-    """The reports of one connection. The last is always a failure."""
+    """The reports of one connection. The last is always a failure. If it is cancelled, `on_held` gets the rest."""
     advice = "restart the camera" if config.options.transport == "tcp" else "try transport: tcp"
     silent = ReaderFailure(state="silent", reason=f"the connection is open, but the camera sends nothing; {advice}")
     try:
@@ -159,7 +175,13 @@ async def connect_once(
             has_reported = False
             while isinstance(report, ReaderHeartbeat):
                 yield report
-                if (report := await _receive(connection, SILENT_S)) is None and not has_reported:
+                try:
+                    report = await _receive(connection, SILENT_S)
+                except asyncio.CancelledError:
+                    if on_held:
+                        await connection.finish(on_held)
+                    raise
+                if report is None and not has_reported:
                     yield silent
                     report = await _receive(connection, _START_S / 2)  # It may only be slow to start.
                 has_reported = True
@@ -196,8 +218,7 @@ class Camera:
         self._launcher = launcher
         self._config = ReaderConfig(options=SourceOptions(**dict(options)), fps=fps)
         self._on_change = on_change
-        self._has_worked = False
-        """With the settings that it has now."""
+        self._worked_with: SourceOptions | None = None
         self._arrived = asyncio.Event()
         self._connection: asyncio.Timeout | None = None
         self._reader: ReaderConnection | None = None
@@ -212,7 +233,6 @@ class Camera:
     def configure(self, options: SourceOptions, fps: float | None) -> None:
         """Connects again at once, if these differ from what it has."""
         before, self._config = self._config, ReaderConfig(options=SourceOptions(**dict(options)), fps=fps)
-        self._has_worked &= all(getattr(before.options, key) == getattr(options, key) for key in _CONNECTION_FIELDS)
         if self._config != before and self._connection and not self._connection.expired():
             self._connection.reschedule(0)
 
@@ -243,21 +263,20 @@ class Camera:
         config = self._config.model_copy(update={"frozen": self.state == "frozen", "sizing": self._sizing})
         on_connect = functools.partial(self._connected, config)
         cpu_before_s, moving_s = self.cpu_s, time.monotonic()
-        async with contextlib.aclosing(connect_once(self._launcher, config, on_connect)) as reports:
+        on_held = self._add_frames if config.options.motion else None
+        async with contextlib.aclosing(connect_once(self._launcher, config, on_connect, on_held)) as reports:
             async for report in reports:
                 if isinstance(report, ReaderFailure):
                     self.decoded_on = None
-                    reason = reason_after_working(report) if self._has_worked else report.reason
+                    has_worked = self._worked_with and _connects_alike(self._worked_with, config.options)
+                    reason = reason_after_working(report) if has_worked else report.reason
                     if self._set_state(report.state, reason):
                         origin = Origin(status="offline", reason=reason, camera_state=report.state)
                         self._put(b"", time.time(), origin)
                     continue
                 self.cpu_s = cpu_before_s + report.cpu_s
-                if isinstance(report, ReaderFrame):
-                    self._add_frame(report)
-                elif isinstance(report, ReaderStills):
-                    for captured_at in report.captured_at:
-                        self._put(b"", captured_at, self._still)
+                self._worked_with = config.options if isinstance(report, ReaderFrame) else self._worked_with
+                self._add_frames(report)
                 if self.state != "frozen":
                     moving_s = time.monotonic()
                 elif time.monotonic() - moving_s > _FROZEN_RECONNECT_S:
@@ -268,9 +287,16 @@ class Camera:
         if self._sizing and self._sizing != config.sizing:
             reader.resize(self._sizing)
 
+    def _add_frames(self, report: ReaderHeartbeat) -> None:
+        if isinstance(report, ReaderFrame):
+            self._add_frame(report)
+        elif isinstance(report, ReaderStills):
+            for captured_at in report.captured_at:
+                self._put(b"", captured_at, self._still)
+
     def _add_frame(self, frame: ReaderFrame) -> None:
         """A frozen camera's pictures go on too: it may be looking at a dark room."""
-        self._has_worked, self.decoded_on = True, frame.decoded_on
+        self.decoded_on = frame.decoded_on
         if frame.size != self._still.size:
             self._still = Origin(size=frame.size, status="still")
         changed = self._set_state("frozen" if frame.frozen else "online", frame.frozen)

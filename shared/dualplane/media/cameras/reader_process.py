@@ -98,6 +98,8 @@ class _CameraReader:
             poller.register(self._connection, select.POLLIN)
             while True:
                 if poller.poll(1000 * _REPORT_S):
+                    if not self._connection.recv(1, socket.MSG_PEEK):
+                        raise CameraFault("connecting", "the service has asked for the frames that are held")
                     self._encoder.sizing = _receive(self._connection, ReaderSizing).sizing
                 with self._lock:
                     if self._packets and time.monotonic() - self._heard_s > _PAUSE_S:
