@@ -148,6 +148,7 @@ class Wiring:
             repair("RabbitMQ's users", self.broker_users.reconcile),
             repair("the admin token", self.admin_token.reconcile),
             repair("secrets in clear", partial(scrub, store, control, writer.editing)),
+            repair("models' inputs", models.note_inputs),
             repair("the outputs' login", outputs.grant),
             repair("edited outputs", outputs.tidy, has_work=any_stored(OutputRecord)),
             Controller("deleted outputs", REPAIR_PERIOD_S, outputs.finish_deletions, trigger=queues.outputs_changed),

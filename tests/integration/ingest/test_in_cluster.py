@@ -158,14 +158,23 @@ async def test_a_gpu_that_is_asked_for_and_missing_is_a_problem(local, cluster, 
     assert (status.camera, status.decoded_on, status.outcomes.get("ok")) == ("unreadable", None, None)
 
 
-async def test_apply_notes_the_input_of_a_model_that_was_stored_without_it(local, folder):
+@pytest.mark.parametrize("by", ["apply", "start"])
+async def test_the_gateway_notes_the_input_of_a_model_that_was_stored_without_it(local, folder, by):
+    async def is_noted():
+        await store.refresh()
+        return store.records.of(ModelRecord)["colours"].input
+
     store = Store(control := local.control())
     await control.connect()
     await store.refresh()
     record = store.records.of(ModelRecord)["colours"]
     await store.put(record.model_copy(update={"input": None}))
-    await apply(local, folder, BASE)
-    await store.refresh()
+    if by == "apply":
+        await apply(local, folder, BASE)
+    else:
+        await local.stop("gateway")
+        await local.start("gateway", "gateway")
+    await eventually(is_noted)
     await control.close()
     assert record.input == ModelInput(width=32, height=32)
     assert store.records.of(ModelRecord)["colours"] == record

@@ -1,6 +1,7 @@
 """Makes the records of models, each with a checked file in the gateway's folder."""
 
 import asyncio
+import logging
 import multiprocessing
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
@@ -15,6 +16,8 @@ from dualplane.schemas.records.cluster import ModelRecord
 from dualplane.schemas.site.models import ModelOptions, ModelSpec
 from dualplane.schemas.site.spec import Site
 
+log = logging.getLogger(__name__)
+
 
 class ModelService:
     """Resolves the models that a site file or a request names."""
@@ -23,6 +26,7 @@ class ModelService:
         self._writer = writer
         self._records = writer.records
         self._folder = folder
+        self._unloadable: set[str] = set()
 
     async def require(self, name: str, *, may_add: bool) -> None:
         """With `may_add`, a catalog name is as good as a model of the site file."""
@@ -49,6 +53,21 @@ class ModelService:
                 spec = ModelSpec(source=record.source, **dict(record.options)) if record else ModelSpec(source=name)
                 models[name] = await self._resolve(name, spec, record, from_site=False)
         return models
+
+    async def note_inputs(self) -> None:
+        """Of the models that an earlier release stored, whose cameras' frames are large until then."""
+        for known in list(self._records.of(ModelRecord).values()):
+            if known.input or known.identity in self._unloadable or not self._folder.path(known.sha256).exists():
+                continue
+            try:
+                checked = await self._check_in_subprocess(UPLOADED_MODEL_PREFIX + known.sha256, known.options)
+            except DualplaneError as error:  # The workers that load it report that.
+                log.warning("frames are not shrunk for model %s: %s", known.name, error)
+                self._unloadable.add(known.identity)
+                continue
+            async with self._writer.editing():
+                if self._records.of(ModelRecord).get(known.name) == known:
+                    await self._writer.perform(Step(known, known.model_copy(update={"input": checked.input})))
 
     async def _resolve(self, name: str, spec: ModelSpec, known: ModelRecord | None, *, from_site: bool) -> ModelRecord:
         options = ModelOptions.model_validate(spec.model_dump())
