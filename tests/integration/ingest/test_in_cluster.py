@@ -17,7 +17,7 @@ from dualplane.schemas.records.cluster import ModelInput, ModelRecord
 from dualplane.schemas.site.cameras import SourceOptions
 from tests.support.fakes.cameras import PASSWORD, HttpCamera, Publisher, RtspServer, encode_clip, scene
 from tests.support.samples.models import write_classifier
-from tests.support.sites import BASE, MODELS, apply, stream_status
+from tests.support.sites import MODELS, apply, stream_status
 from tests.support.waiting import PATIENCE_S, eventually, take
 
 
@@ -158,8 +158,7 @@ async def test_a_gpu_that_is_asked_for_and_missing_is_a_problem(local, cluster, 
     assert (status.camera, status.decoded_on, status.outcomes.get("ok")) == ("unreadable", None, None)
 
 
-@pytest.mark.parametrize("by", ["apply", "start"])
-async def test_the_gateway_notes_the_input_of_a_model_that_was_stored_without_it(local, folder, by):
+async def test_the_gateway_notes_the_input_of_a_model_that_was_stored_without_it(local):
     async def is_noted():
         await store.refresh()
         return store.records.of(ModelRecord)["colours"].input
@@ -169,11 +168,8 @@ async def test_the_gateway_notes_the_input_of_a_model_that_was_stored_without_it
     await store.refresh()
     record = store.records.of(ModelRecord)["colours"]
     await store.put(record.model_copy(update={"input": None}))
-    if by == "apply":
-        await apply(local, folder, BASE)
-    else:
-        await local.stop("gateway")
-        await local.start("gateway", "gateway")
+    await local.stop("gateway")
+    await local.start("gateway", "gateway")
     await eventually(is_noted)
     await control.close()
     assert record.input == ModelInput(width=32, height=32)

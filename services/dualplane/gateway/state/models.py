@@ -48,10 +48,8 @@ class ModelService:
             name: await self._resolve(name, spec, known.get(name), from_site=True) for name, spec in site.models.items()
         }
         for name in dict.fromkeys(model for stream in site.streams.values() for model in stream.models):
-            record = known.get(name)
-            if name not in models and (record is None or not (record.from_site or record.input)):
-                spec = ModelSpec(source=record.source, **dict(record.options)) if record else ModelSpec(source=name)
-                models[name] = await self._resolve(name, spec, record, from_site=False)
+            if name not in models and name not in known:
+                models[name] = await self._resolve(name, ModelSpec(source=name), None, from_site=False)
         return models
 
     async def note_inputs(self) -> None:
@@ -71,17 +69,14 @@ class ModelService:
 
     async def _resolve(self, name: str, spec: ModelSpec, known: ModelRecord | None, *, from_site: bool) -> ModelRecord:
         options = ModelOptions.model_validate(spec.model_dump())
-        source = spec.source
         if (
             known
             and (known.source, known.options) == (spec.source, options)
             and self._folder.path(known.sha256).exists()
         ):
-            if known.input:
-                return known.model_copy(update={"from_site": from_site})
-            source = UPLOADED_MODEL_PREFIX + known.sha256  # Its record is from before inputs were noted.
+            return known.model_copy(update={"from_site": from_site})
         try:
-            checked = await self._check_in_subprocess(source, options)
+            checked = await self._check_in_subprocess(spec.source, options)
         except DualplaneError as error:
             raise type(error)(f"model {name}: {error}", ("models", name)) from None
         return ModelRecord(name=name, source=spec.source, options=options, from_site=from_site, **checked._asdict())
