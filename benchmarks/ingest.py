@@ -137,7 +137,7 @@ def measure_shrinking(data: Path) -> dict[str, object]:
     for source, frame, labelled in labelled_frames(data):
         pixels, picture = frame.to_ndarray(format="rgb24"), picture_of(frame)
         (whole,) = model.predict_decoded([DecodedImage.of(pixels)])
-        large, small = encode_within_limit(shrink(pixels, CAMERA_MAX_SIDE)), picture.jpeg(sizing.of(picture.size))
+        large, small = encode_within_limit(shrink(pixels, CAMERA_MAX_SIDE)), picture.jpeg_for(sizing)
         sure = [(each.label, each.box) for each in whole.detections if each.score >= SURE_SCORE]
         counts[source].update(frames=1, detections=len(whole.detections), sure=len(sure))
         for arm, image in (("large", large), ("small", small)):

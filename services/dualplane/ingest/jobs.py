@@ -95,7 +95,7 @@ def read_job_video(server: FileServer, job: str, sizing: FrameSizing) -> Generat
                 for picture, offset_s in frames:
                     video.check()
                     meta = VideoFrameMeta(frame=frame, offset_s=round(offset_s, 3), expected=expected)
-                    image = picture.jpeg(sizing.of(picture.size))
+                    image = picture.jpeg_for(sizing)
                     yield JobFrame(image, meta, start.starts_at + offset_s, picture.size)
                     frame += 1
         except InvalidInput as error:

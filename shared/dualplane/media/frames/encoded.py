@@ -37,10 +37,10 @@ class EncodedFrame:
         return {"file": self.name} if self.name else {"offset_s": round(self.offset_s, 3)}
 
 
-def encode_within_limit(pixels: np.ndarray, subsampling: str = "420") -> bytes:
+def encode_within_limit(pixels: np.ndarray, subsampling: str = "420", best: int = JPEG_QUALITY) -> bytes:
     """Gives up quality before pixels, so that boxes nearly always refer to the source's own size."""
     while True:
-        for quality in (JPEG_QUALITY, 60, 35):
+        for quality in (best, 60, 35):
             data: bytes = simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), quality, colorsubsampling=subsampling)
             if len(data) <= MAX_FRAME_BYTES:
                 return data

@@ -24,9 +24,8 @@ class FrameEncoder:
         """The camera's own encoding is kept where it will do, which saves time and quality."""
         if self.gate and not self.gate.passes(picture.thumbnail, offset_s):
             return EncodedFrame(b"", offset_s, size=picture.size, still=True)
-        size = self.sizing.of(picture.size)
-        if encoded is None or size != picture.size or len(encoded) > MAX_FRAME_BYTES:
-            encoded = picture.jpeg(size)
+        if encoded is None or self.sizing.of(picture.size) != picture.size or len(encoded) > MAX_FRAME_BYTES:
+            encoded = picture.jpeg_for(self.sizing)
         return EncodedFrame(encoded, offset_s, size=picture.size)
 
     def reencode(self, frame: EncodedFrame) -> EncodedFrame:

@@ -19,6 +19,7 @@ Thumbnail = NDArray[np.int16]
 
 _THUMBNAIL = FrameSizing(side_px=160)
 _FULL_COLOUR_SIDE = 640
+_MODEL_SIZE_QUALITY = 95  # No later shrinking averages such a JPEG's flaws away.
 
 
 class ColourSpace(NamedTuple):
@@ -38,8 +39,13 @@ class Picture:
     def pixels(self, size: Size) -> Pixels:
         raise NotImplementedError
 
-    def jpeg(self, size: Size) -> bytes:
-        return encode_within_limit(self.pixels(size), "444" if self._keeps_colour(size) else "420")
+    def jpeg(self, size: Size, quality: int = JPEG_QUALITY) -> bytes:
+        return encode_within_limit(self.pixels(size), "444" if self._keeps_colour(size) else "420", quality)
+
+    def jpeg_for(self, sizing: FrameSizing) -> bytes:
+        size = sizing.of(self.size)
+        is_model_size = self._keeps_colour(size) and max(size) > (sizing.side_px or 0)
+        return self.jpeg(size, _MODEL_SIZE_QUALITY if is_model_size else JPEG_QUALITY)
 
     def checksum(self) -> int:
         raise NotImplementedError
@@ -84,14 +90,14 @@ class YuvPicture(Picture):
         merged = cv2.merge(self._scaled(size, size))
         return np.asarray(cv2.transform(merged, _to_rgb(self._colours)[:3]), np.uint8)
 
-    def jpeg(self, size: Size) -> bytes:
+    def jpeg(self, size: Size, quality: int = JPEG_QUALITY) -> bytes:
         chroma_size = size if self._keeps_colour(size) else ((size[0] + 1) // 2, (size[1] + 1) // 2)
         luma, *chroma = _as_in_jpeg(self._scaled(size, chroma_size), self._colours)
         if chroma_size != size and (size[0] % 2 or size[1] % 2):
             # libjpeg then reads the luma in whole pairs of rows and columns, past the end of an odd plane.
             luma = np.pad(luma, (0, 1), "edge")[:-1, :-1]
-        data: bytes = simplejpeg.encode_jpeg_yuv_planes(luma, *chroma, JPEG_QUALITY)
-        return data if len(data) <= MAX_FRAME_BYTES else super().jpeg(size)
+        data: bytes = simplejpeg.encode_jpeg_yuv_planes(luma, *chroma, quality)
+        return data if len(data) <= MAX_FRAME_BYTES else super().jpeg(size, quality)
 
     def checksum(self) -> int:
         return hash(tuple(zlib.crc32(np.ascontiguousarray(plane).data) for plane, *_ in self._halvings))

@@ -3,8 +3,10 @@ import numpy as np
 import pytest
 
 from dualplane.media.frames.pictures import ColourSpace, YuvPicture
+from dualplane.media.frames.sizing import FrameSizing
 from dualplane.media.frames.video_pictures import picture_of
 from dualplane.media.images.codec import decode_image
+from dualplane.schemas.records.cluster import ModelInput
 
 COLOURS = np.array([[(200, 30, 30), (30, 200, 30), (30, 30, 200)], [(0, 0, 0), (255, 255, 255), (220, 180, 40)]])
 BT709, BT601, BT2020, SMPTE240, LIMITED, FULL = 1, 5, 9, 7, 1, 2
@@ -74,3 +76,13 @@ def test_a_jpeg_with_an_odd_side_does_not_depend_on_the_memory_after_its_planes(
 
     assert jpeg(0) == jpeg(255)
     assert decode_image(jpeg(0)).shape == (height, width, 3)
+
+
+def test_a_frame_of_the_models_size_is_closer_to_its_pixels_than_one_that_max_side_shrank():
+    picture = YuvPicture(list(np.random.default_rng(0).integers(100, 156, (3, 128, 256), np.uint8)), ColourSpace())
+
+    def error(sizing):
+        return np.abs(decode_image(picture.jpeg_for(sizing)).astype(int) - picture.pixels((128, 64))).mean()
+
+    for_model = FrameSizing(side_px=0, model=ModelInput(width=128, height=128, is_padded=True))
+    assert error(for_model) < 0.6 * error(FrameSizing(side_px=128))
