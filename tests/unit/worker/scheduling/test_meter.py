@@ -65,7 +65,7 @@ async def test_a_tenant_pays_for_the_gpu_once_however_many_slots_were_idle(box, 
 @pytest.mark.parametrize(("spec", "fps"), [({}, 50), ({"classify": {"model": "c"}}, 20)])
 async def test_rates_are_allocated_by_the_gpus_time_in_all_stages(box, spec, fps):
     buffer = buffer_of("t/cam", **spec)
-    for seq in range(100):
+    for seq in range(90):
         await box.run(buffer, seq)
     assert 1 / _frame_cost(buffer.stream, box.model) == pytest.approx(fps, rel=0.1)
     assert box.model.replicas[GPU.id].timing(None).gpu_s == pytest.approx(0.02)

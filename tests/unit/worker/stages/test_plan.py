@@ -71,7 +71,7 @@ class OneSlot:
         model = self.registry.get(ModelRecord(name=name, source=name, sha256=name, options=options))
         await asyncio.wait_for(model.ready.wait(), 60)
         if name not in self.runs:
-            model.expect({"cpu": Cost(each_s=1e-4)})  # A warm-up on a busy machine must not decide the batch size.
+            model.expect({"cpu": Cost(each_s=1e-4)}, {})  # A warm-up on a busy machine must not decide the batch size.
             session, self.runs[name] = model.replicas["cpu"].model._session, []
             run = session.run_whole
             session.run_whole = lambda inputs: self.runs[name].append(len(inputs)) or run(inputs)
@@ -140,7 +140,7 @@ async def test_crops_share_a_batch_even_if_the_detector_takes_one_frame_at_a_tim
 
 @pytest.mark.parametrize(("deadline", "first_batch"), [(60, 4), (39, 2)])
 async def test_a_shared_batch_ends_where_it_would_miss_a_deadline(worker, decoded, deadline, first_batch):
-    (await worker.model("squares")).expect({"cpu": Cost(fixed_s=10, each_s=10)})
+    (await worker.model("squares")).expect({"cpu": Cost(fixed_s=10, each_s=10)}, {})
     images = [square("red")] * 2
     await worker.run(tight=(CLASSIFY | {"deadline": deadline}, images), lax=(CLASSIFY, images))
     assert (worker.runs["colours"][0], worker.labels("tight"), worker.labels("lax")) == (
