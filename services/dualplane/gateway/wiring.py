@@ -163,7 +163,7 @@ class Wiring:
             Controller("quiet streams", 1.0, quiet_queues.poll),
             Controller("backlogs", 1.0, backlogs.poll, trigger=backlogs.requested, steady_s=2.0),
             Controller("streams' progress", 1.0, lambda: self.health.track(self.producers.blocked())),
-            Controller("health", 1.0, self.health.check, steady_s=4.0),
+            Controller("health", 1.0, self.health.check, steady_s=4.0, has_work=self.health.is_site_large),
             Controller("NATS", 1.0, self.health.save, causes.STORE_DOWN, steady_s=4.0),
         ]
 

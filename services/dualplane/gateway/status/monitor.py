@@ -67,9 +67,12 @@ class HealthMonitor:
         problems = for_tenant(status.problems, tenant, has_outputs=has_outputs)
         return tenant_view(status.model_copy(update={"problems": problems}), tenant)
 
+    def is_site_large(self) -> bool:
+        return len(self._store.records.of(StreamRecord)) >= _STREAMS_PER_CHECK
+
     async def track(self, blocked: Set[str]) -> None:
-        """Notes which streams have gone quiet. On a large site that is left to `check`."""
-        if len(self._store.records.of(StreamRecord)) < _STREAMS_PER_CHECK:
+        """Notes which streams have gone quiet. On a large site that is left to `check`, which must not slow down."""
+        if not self.is_site_large():
             self._track_progress(blocked)
 
     async def check(self) -> None:
