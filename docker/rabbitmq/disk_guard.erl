@@ -51,14 +51,14 @@ Watch = fun Watch(Watched, Heard, Quick) ->
     Copied = [Link || Link <- Links(), not lists:member(filename:rootname(Link), Present)],
     IsFull() andalso Halt(),
     [file:delete(Link) || Link <- Copied],
-    IsQuick = Quick > 0 orelse not lists:member(hd(Copiers), Hearing),
+    IsQuick = Quick > 0 orelse Hearing =/= Heard orelse not lists:member(hd(Copiers), Hearing),
     Left = receive
         {'DOWN', _, _, _, Reason} -> lists:member(Reason, [normal, shutdown, noproc]) orelse Halt(), 10;
         {trace, _, _, _} when not IsQuick -> 10
     after if IsQuick -> 200; true -> Rest end ->
         case process_info(self(), message_queue_len) of {_, 0} -> max(Quick - 1, 0); _ -> 10 end
     end,
-    Watch(Running, Hearing, Left)
+    Watch(Running, Hearing, if Hearing =:= Heard -> Left; true -> 10 end)
 end.
 
 %% RabbitMQ saves the name of a new quorum queue half a second late. After a crash in that time the queue is empty,

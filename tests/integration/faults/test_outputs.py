@@ -81,7 +81,9 @@ async def test_webhooks_and_mqtt_go_on_without_the_gateway_and_nats_and_lose_not
         await mend(local, cluster)
 
     async def problems_of_outputs():
-        return [each for each in (await cluster.status()).problems if "output" in each.subject]
+        """Its last heartbeat may still tell of NATS's outage."""
+        problems = (await cluster.status()).problems
+        return [each for each in problems if "output" in each.subject and each.cause != "store_link"]
 
     outputs.kill()
     [problem] = await eventually(problems_of_outputs)

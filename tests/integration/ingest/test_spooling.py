@@ -37,7 +37,7 @@ class Lens:
             self._reports.put_nowait(picture)
         await eventually(self._reports.empty)
 
-    async def connect_once(self, launcher, config, on_connect):
+    async def connect_once(self, launcher, config, on_connect, on_held):
         self.configs.append(config)
         yield ReaderHeartbeat(cpu_s=0)
         while True:

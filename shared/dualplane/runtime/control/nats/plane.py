@@ -93,6 +93,8 @@ class NatsControlPlane:
         self._preparing = asyncio.Lock()
         self._may_be_unsynced = True
         self._last_error: Exception | None = None
+        self._was_login_refused = False
+        """At any try. Another may only show that the server hung up."""
         self._refused_until_s: dict[str, float] = {}
 
     async def connect(self) -> None:
@@ -115,7 +117,7 @@ class NatsControlPlane:
                 )
         except (TimeoutError, OSError, nats.errors.Error) as error:
             cause = self._last_error or error
-            if "authorization" in str(cause).lower():
+            if self._was_login_refused or _is_login_refusal(error):
                 raise Unauthorized(
                     f"NATS at {where} refused the credentials; check DUALPLANE_NATS_URL, or join this box again"
                 ) from None
@@ -166,6 +168,7 @@ class NatsControlPlane:
         if self._client.is_reconnecting and type(error) is not type(self._last_error):
             log.warning("NATS is out of reach, and will be retried: %s", error)
         self._last_error = error
+        self._was_login_refused |= _is_login_refusal(error)
 
     async def _on_disconnect(self) -> None:
         self._bucket_is_ready = False  # The server may come back without its store.
@@ -448,3 +451,7 @@ def _parse_write(reply: bytes) -> _Write | None:
     message = answer["message"]
     deleted = b"KV-Operation" in base64.b64decode(message.get("hdrs", ""))
     return _Write(message["seq"], message["subject"], None if deleted else base64.b64decode(message.get("data", "")))
+
+
+def _is_login_refusal(error: Exception) -> bool:
+    return "authorization" in str(error).lower()
