@@ -72,23 +72,22 @@ class ThreeNodes:
     def amqp_admin_url(self):
         return ",".join(node.admin_url for node in self.rabbitmq.values())
 
-    def __enter__(self):
-        with contextlib.ExitStack() as held:
-            lock = lock_folder(self._folder)
-            held.callback(os.close, lock)
-            self._prepare(lock)
-            nodes = [*self.rabbitmq.values(), *self.nats.values()]
-            for node in nodes:
-                held.callback(node.kill)
-                node.launch()
-            for node in nodes:
-                node.wait_until_ready()
-            until(lambda: len(self.running_rabbits()) == len(RABBIT_NODES))
-            until(self._jetstream_is_formed)
-            self._held = held.pop_all()
-        return self
+    def reserve(self):
+        lock = lock_folder(self._folder)
+        self._held.callback(os.close, lock)
+        self._prepare(lock)
 
-    def __exit__(self, *_):
+    def start(self):
+        nodes = [*self.rabbitmq.values(), *self.nats.values()]
+        for node in nodes:
+            self._held.callback(node.kill)
+            node.launch()
+        for node in nodes:
+            node.wait_until_ready()
+        until(lambda: len(self.running_rabbits()) == len(RABBIT_NODES))
+        until(self._jetstream_is_formed)
+
+    def stop(self):
         self._held.close()
 
     def running_rabbits(self):
