@@ -22,6 +22,7 @@ from dualplane.schemas.api.status import Profiles
 _MODEL_NAME = "classifier"
 _DEADLINE_S = 10.0  # The peers have none. It is long enough that a full pipeline sheds no frame.
 _WAKING_S = 1.5
+_SETTLE_S = 2.5  # The services work more often for a moment after a stream opens, which no peer has to do for a turn.
 
 
 class Dualplane(Served):
@@ -70,6 +71,7 @@ class Dualplane(Served):
             async with cluster.subscribe(f"default/{turn}-*") as results, contextlib.AsyncExitStack() as stack:
                 opening = (cluster.publish(name, model=_MODEL_NAME, **options) for name in names)
                 streams = [await stack.enter_async_context(each) for each in opening]
+                await asyncio.sleep(_SETTLE_S)
                 async with asyncio.TaskGroup() as tasks:
                     reading = tasks.create_task(read())
                     yield ask

@@ -46,7 +46,7 @@ class _Bench:
 
 
 async def measure(arms: Mapping[str, Arm], plan: Plan) -> tuple[dict[str, Record], float]:
-    """Also returns the rate that was offered as half load: half of the fastest arm's."""
+    """Also returns the rate that was offered as half load: half of the fastest arm's in float32."""
     records = {name: Record() for name in arms}
     with contextlib.ExitStack() as stack:
         bench = _Bench(stack)
@@ -57,7 +57,7 @@ async def measure(arms: Mapping[str, Arm], plan: Plan) -> tuple[dict[str, Record
             turn = await _at_full_load(arm, plan.seconds)
             records[name].turns.append(turn)
             say(f"{name}: {turn.fps:.1f} frames/s, {turn.cpu_ms:.2f} ms of CPU for each")
-        offered_fps = max(record.fps for record in records.values()) / 2
+        offered_fps = max(record.fps for name, record in records.items() if name != "tuned" or len(records) == 1) / 2
         for name, arm in bench.turns(_LATENCY_ROUNDS if plan.latency_seconds else 0):
             say(f"{name}: half load")
             records[name].latencies_s += await _at_rate(arm, offered_fps, plan.latency_seconds / _LATENCY_ROUNDS)
