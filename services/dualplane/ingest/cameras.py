@@ -20,6 +20,10 @@ from dualplane.schemas.wire.frames import SendPosition
 
 _LAST_SEND_S = 1.0
 _KEY_RETRY_S = 1.0
+_BEHIND = (
+    "its video arrives faster than the ingest service decodes it, so results and alarms are seconds late; "
+    "use the camera's substream, or add a box"
+)
 
 
 @dataclass(repr=False)
@@ -51,7 +55,7 @@ class CameraPublisher(SourcePublisher):
             return super().report()
         cores = self._meter.cores(camera.cpu_s, now_s(), reading=camera.state in ("online", "frozen"))
         spool = self._spools.report(self.stream) if self.assignment.spec.delivery == "lossless" else None
-        reason = self._reason or camera.reason
+        reason = self._reason or camera.reason or (_BEHIND if camera.is_behind else None)
         fields = {"camera": camera.state, "reason": reason, "decode_cores": cores, "spool": spool}
         return super().report().model_copy(update=fields | {"decoded_on": camera.decoded_on})
 

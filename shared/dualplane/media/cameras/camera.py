@@ -19,6 +19,7 @@ from dualplane.media.cameras.messages import (
     ReaderFailure,
     ReaderFrame,
     ReaderHeartbeat,
+    ReaderLag,
     ReaderReport,
     ReaderSizing,
     ReaderStills,
@@ -70,7 +71,7 @@ class ReaderConnection:
         if self._length is None:
             self._length = int.from_bytes(await self._incoming.readexactly(messages.LENGTH_BYTES))
         data, self._length = await self._incoming.readexactly(self._length), None
-        message = decode(data, ReaderFrame, ReaderStills, ReaderHeartbeat, ReaderFailure)
+        message = decode(data, ReaderFrame, ReaderStills, ReaderLag, ReaderHeartbeat, ReaderFailure)
         assert isinstance(message, ReaderReport)
         return message
 
@@ -214,6 +215,8 @@ class Camera:
         self.reason: str | None = None
         self.cpu_s = 0.0
         self.decoded_on: str | None = None
+        self.is_behind = False
+        """Its reader is too slow for it."""
         self.buffer = buffer
         self._launcher = launcher
         self._config = ReaderConfig(options=SourceOptions(**dict(options)), fps=fps)
@@ -262,7 +265,7 @@ class Camera:
     async def _follow_connection(self) -> None:
         config = self._config.model_copy(update={"frozen": self.state == "frozen", "sizing": self._sizing})
         on_connect = functools.partial(self._connected, config)
-        cpu_before_s, moving_s = self.cpu_s, time.monotonic()
+        cpu_before_s, moving_s, self.is_behind = self.cpu_s, time.monotonic(), False
         on_held = self._add_frames if config.options.motion else None
         async with contextlib.aclosing(connect_once(self._launcher, config, on_connect, on_held)) as reports:
             async for report in reports:
@@ -276,6 +279,8 @@ class Camera:
                     continue
                 self.cpu_s = cpu_before_s + report.cpu_s
                 self._worked_with = config.options if isinstance(report, ReaderFrame) else self._worked_with
+                if isinstance(report, ReaderLag):
+                    self.is_behind = report.is_behind
                 self._add_frames(report)
                 if self.state != "frozen":
                     moving_s = time.monotonic()

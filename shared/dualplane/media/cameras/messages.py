@@ -62,6 +62,13 @@ class ReaderStills(ReaderHeartbeat):
     captured_at: list[float]
 
 
+class ReaderLag(ReaderHeartbeat):
+    """The reader has fallen behind its camera, or has caught up."""
+
+    kind: ClassVar[str] = "lag"
+    is_behind: bool
+
+
 class ReaderFailure(Message):
     """Why the connection ended. A reader's last message."""
 

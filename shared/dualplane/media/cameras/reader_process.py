@@ -21,14 +21,16 @@ from dualplane.media.cameras.messages import (
     ReaderFailure,
     ReaderFrame,
     ReaderHeartbeat,
+    ReaderLag,
     ReaderSizing,
     ReaderStills,
 )
 from dualplane.media.cameras.packet_queue import ArrivedFrame, PacketQueue
-from dualplane.media.cameras.video_source import read_rtsp, read_usb
+from dualplane.media.cameras.video_source import has_unread_data, read_rtsp, read_usb
 from dualplane.media.errors import BadFrame
 from dualplane.media.frames.encoded import UNDECODABLE
 from dualplane.media.frames.encoder import FrameEncoder
+from dualplane.media.frames.lag import LagDetector
 from dualplane.media.frames.sampling import IMAGES_FPS, ArrivalSampler
 from dualplane.media.frames.sizing import FrameSizing
 from dualplane.schemas.codec import Message, decode
@@ -73,6 +75,8 @@ class _CameraReader:
         self._packets: PacketQueue | None = None
         self._freeze_detector = FreezeDetector(frozen=config.frozen)
         self._frozen: str | None = None
+        self._lag = LagDetector()
+        self._is_behind = False
         self._told: tuple[object, ...] = ()
         """What the last `ReaderFrame` said of the camera."""
         self._stills: list[float] = []
@@ -104,7 +108,10 @@ class _CameraReader:
                 with self._lock:
                     if self._packets and time.monotonic() - self._heard_s > _PAUSE_S:
                         self._handle_all(self._packets.finish())
-                    if self._stills:
+                    if self._lag.is_behind(has_unread_data) != self._is_behind:
+                        self._is_behind = not self._is_behind
+                        self._send(ReaderLag(cpu_s=time.process_time(), is_behind=self._is_behind))
+                    elif self._stills:
                         self._send()
                     elif self._heard_s > self._sent_s < time.monotonic() - _REPORT_S / 2:
                         self._send(ReaderHeartbeat(cpu_s=time.process_time()))
@@ -140,6 +147,8 @@ class _CameraReader:
             decoder = PacketDecoder(item.stream.codec_context, medium, options.decode_on)
             gate = self._encoder.gate if motion and motion.keyframes else None
             self._packets = PacketQueue(decoder, self._sampler, gate)
+        if item.pts is not None and item.time_base:
+            self._lag.note_packet(float(item.pts * item.time_base), now_s)
         return self._packets.add(item, now_s)
 
     def _handle_all(self, frames: Iterable[ArrivedFrame]) -> None:

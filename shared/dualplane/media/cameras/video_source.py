@@ -2,6 +2,7 @@
 
 import errno
 import os
+import select
 import socket
 import ssl
 import threading
@@ -62,6 +63,12 @@ def read_usb(device: str) -> Iterator[VideoPacket]:
         if getattr(error, "errno", None) == errno.EBUSY:
             raise CameraFault("unreachable", "another program is using the device; stop that one") from None
         raise CameraFault("unreachable", "the device gives no video; check its cable, or try another number") from None
+
+
+def has_unread_data() -> bool:
+    """Whether any waits in this process's sockets to its camera, which FFmpeg does not show."""
+    sockets = [each.fd for each in psutil.Process().net_connections("inet")]
+    return bool(select.select(sockets, [], [], 0)[0])
 
 
 def _packets(container: InputContainer) -> Iterator[VideoPacket]:
