@@ -17,7 +17,7 @@ class Tuned(NamedTuple):
 
 
 ARMS = {
-    "bare": Tuned(Bare, {FULL_PX: {"batch": 4}, TINY_PX: {"batch": 32}}),
+    "bare": Tuned(Bare, {FULL_PX: {"batch": 8}, TINY_PX: {"batch": 32}}),
     "dualplane": Tuned(
         Dualplane,
         {
