@@ -131,6 +131,7 @@ class StreamConsumer:
             fps=round(self.stats.fps, 2),
             bytes_per_s=round(self.stats.bytes_per_s),
             frame_bytes=round(self.stats.frame_bytes),
+            batch_bytes=self.stats.batch_bytes,
             allowed_fps=round(rate.fps, 2) if rate else None,
             at_limit=rate is not None and rate.by_limit,
             stage_s=self.stats.placement_costs(spec.declared_fps),

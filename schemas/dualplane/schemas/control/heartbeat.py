@@ -148,6 +148,8 @@ class StreamReport(Value):
     """Both as the producer offers them, with what is shed or withheld."""
     frame_bytes: int = 0
     """Worker: the size of its recent images, however long ago they came."""
+    batch_bytes: int = 0
+    """Worker: the most bytes of images that one message of several frames has had."""
     allowed_fps: float | None = None
     """Worker: what the stream is held to, while it cannot be given all."""
     at_limit: bool = False

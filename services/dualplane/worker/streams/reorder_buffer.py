@@ -103,6 +103,9 @@ class ReorderBuffer:
         if isinstance(frames, EndOfRun):
             self._skip_to(frames.run, frames.count, self._hold(delivered))
             return
+        if len(frames) > 1:
+            stats = self.stream.stats
+            stats.batch_bytes = max(stats.batch_bytes, sum(len(image) for _, image in frames))
         for number, (frame, image) in enumerate(frames, start=1):
             delivery = self._hold(delivered, ends_message=number == len(frames))
             self._accept_frame(frame, image, delivery, arrived_s, delivered.returns)

@@ -126,6 +126,8 @@ class StreamStats:
     reasons: Counter[str] = field(default_factory=Counter)
     recent: RecentFrames = field(default_factory=RecentFrames)
     frame_bytes: float = 0.0
+    batch_bytes: int = 0
+    """The most bytes of images that one message of several frames has had."""
     stage_total_s: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     added_stage_s: dict[str, float] = field(default_factory=dict)
     """For each frame, of late: the batch stages that its model's own time does not cover."""

@@ -38,8 +38,8 @@ _LIVE_PART, _WORKERS_PART, _PASSING_PART, _INDEX_PART = 1 / 2, 1 / 4, 1 / 8, 1 /
 _LARGE_PART = 1 / 8
 """Beside the others. It is in use only while no worker takes those streams' frames."""
 _MOST_LARGE = 128  # The broker's policy names each.
-_MOVE_FRAMES, _MOVE_S = 2, 0.5
-"""What waits in a live queue during a move: the frames that were handed back, and those that came meanwhile."""
+_MOVE_MESSAGES, _MOVE_S = 2, 0.5
+"""What waits in a live queue during a move: the messages that were handed back, and the frames that came meanwhile."""
 _INDEX_BYTES = 64
 """For each message on disk."""
 _MESSAGE_BYTES = KIB
@@ -178,7 +178,8 @@ def live_needs(records: Records, membership: Membership) -> defaultdict[str, dic
             queue, need = frame_queue(name, "live"), None
             if report := reports.get(name):
                 fps = max(report.fps, stream.spec.declared_fps or 0)  # It may be quiet, or have only just started.
-                need = min(report.frame_bytes * (_MOVE_FRAMES + fps * _MOVE_S), queue.max_bytes)
+                message_bytes = max(report.frame_bytes, report.batch_bytes)  # The broker sheds a message whole.
+                need = min(_MOVE_MESSAGES * message_bytes + report.frame_bytes * fps * _MOVE_S, queue.max_bytes)
             needs[queue.tenant][queue.name] = need
     return needs
 

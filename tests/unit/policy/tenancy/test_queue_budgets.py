@@ -143,6 +143,18 @@ def test_a_move_needs_room_once_its_target_is_warm_if_its_frames_are_large_thoug
     assert moves_needing_room(cluster.records, cluster.membership) == ["default/first", "default/second"]
 
 
+@pytest.mark.parametrize(("batch_bytes", "needing"), [(0, []), (MIB, ["default/bursts"])])
+def test_a_move_needs_room_for_a_whole_batch_though_its_frames_are_small(batch_bytes, needing):
+    cluster = site(2 * GB)
+    add(cluster, "default", 600)
+    cluster.stream("default/bursts", fps=1)
+    cluster.put(Assignment(name="default/bursts", worker="a", move=Move(source="a", target="b", reason="why", at=0)))
+    cluster.worker("a", running=["default/bursts"], frame_bytes=60_000, batch_bytes=batch_bytes)
+    cluster.member("worker", "b", {"default/bursts": "standby"})
+    cluster.wait(1)
+    assert moves_needing_room(cluster.records, cluster.membership) == needing
+
+
 def test_the_room_is_stored_again_only_for_a_notable_change_and_not_while_the_disk_is_full():
     known = BrokerCapacityRecord(memory_bytes=GB, disk_bytes=100)
     rooms = [(GB, 90), (GB, 0), (GB, 70), (GB, 130), (2 * GB, 100)]

@@ -45,6 +45,7 @@ def test_a_batch_may_be_acknowledged_only_with_its_last_frame_and_the_next_owner
     buffer.accept(Delivered(batch_of(0, 1, 2), 7), 0)
     finish(buffer.stream.waiting[0])
     assert [(each.tag, each.ends_message) for each in publishable(buffer)] == [(7, False)]
+    assert buffer.stream.stats.batch_bytes == 3
     buffer.results.note_published(1)
 
     successor = buffer_of(delivery="lossless", saved=buffer.results.checkpoint(released=True))
