@@ -91,7 +91,7 @@ class Pipeline:
         stream.stats.set_added_stages(stage.name for stage in plan.stages)
         key = (plane, stream.tenant, stream.spec.delivery)
         if key not in self._publishers:
-            self._publishers[key] = ResultPublisher(*key, lambda name: self._audience_of(name), self._read_on)
+            self._publishers[key] = ResultPublisher(*key, lambda name: self._audience_of(name), self._read_more)
             self._spawn(self._publishers[key].run())
         self.routes[stream] = Route(plan, buffer, checkpointer, self._publishers[key])
         self._size_batches()
@@ -128,8 +128,8 @@ class Pipeline:
                 route.buffer.results.finalize(delivery)
             route.publisher.offer(route.buffer.results, route.checkpointer)
 
-    def _read_on(self, stream: ActiveStream) -> None:
-        if (route := self.routes.get(stream)) and route.buffer.read_on():
+    def _read_more(self, stream: ActiveStream) -> None:
+        if (route := self.routes.get(stream)) and route.buffer.read_more():
             self.wake(stream)
 
     def _size_batches(self) -> None:

@@ -13,7 +13,7 @@ from dualplane.schemas.wire.results import DROPPED, SHED_BY_BROKER, SKIPPED, Gap
 from dualplane.worker.streams.active_stream import PendingDelivery, PendingFrame, SenderClock, SlowDecoding
 from dualplane.worker.streams.result_queue import RUNS_REMEMBERED, ResultQueue
 
-ENOUGH_FRAMES = 96
+READ_AHEAD_FRAMES = 96
 """No message is read while so many are held. The outcomes of all of them may have to fit one message to the broker."""
 
 
@@ -46,11 +46,11 @@ class ReorderBuffer:
     def accept(self, delivered: Delivered, now_s: float) -> Malformed | None:
         """Returns the fault of a message that was read since the last call, if there was one."""
         self._unread.append((delivered, now_s))
-        self.read_on()
+        self.read_more()
         malformed, self._malformed = self._malformed, None
         return malformed
 
-    def read_on(self) -> bool:
+    def read_more(self) -> bool:
         """Reads the messages for which there is room, and says whether there were any."""
         unread = len(self._unread)
         while self._unread and self._paused is None and self._has_room:
@@ -76,7 +76,7 @@ class ReorderBuffer:
 
     def resume(self) -> None:
         self.stream.waiting, self._paused = self._paused or deque(), None
-        self.read_on()
+        self.read_more()
 
     @property
     def is_drained(self) -> bool:
@@ -90,7 +90,7 @@ class ReorderBuffer:
     def _has_room(self) -> bool:
         """Waiting live frames do not count, since they must be read to be shed."""
         stream = self.stream
-        return stream.held - (len(stream.waiting) if stream.spec.delivery == "live" else 0) < ENOUGH_FRAMES
+        return stream.held - (len(stream.waiting) if stream.spec.delivery == "live" else 0) < READ_AHEAD_FRAMES
 
     def _read(self, delivered: Delivered, arrived_s: float) -> None:
         self._backlog -= 1

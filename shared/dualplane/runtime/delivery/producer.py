@@ -194,7 +194,7 @@ class Producer:
         self._clock_offset_s = 0.0
         self._lock = asyncio.Lock()
         self._closed = False
-        self._has_let_go = False
+        self._lease_released = False
 
     @property
     def position(self) -> SendPosition:
@@ -290,7 +290,7 @@ class Producer:
                     async with asyncio.timeout(_CLOSE_TIMEOUT_S), self._lock:
                         pass  # A message that is under way gets its confirm.
         finally:
-            self._has_let_go = True
+            self._lease_released = True
             await self._failover.close()
 
     @contextlib.contextmanager
@@ -381,7 +381,7 @@ class Producer:
         pauses = backoff(0.02)
         answered_s = now_s()
         while self._unconfirmed is not None:
-            if self._has_let_go:  # Another try would take the lease again, and keep the next producer out.
+            if self._lease_released:  # Another try would take the lease again, and keep the next producer out.
                 await self._failover.close()
                 raise Unavailable(f"{self.stream} was closed before the broker took this frame; await each send first")
             try:
@@ -405,10 +405,8 @@ class Producer:
             if self._failover.broker != self._broker:
                 self._broker, self._leg = self._failover.broker, message[0].seq - message[0].skipped
                 message[:] = [frame.model_copy(update={"leg": self._leg}) for frame in message]
-            body, is_end = (
-                pack_frames(message),
-                self._closed or any(each.origin and each.origin.last for each in message),
-            )
+            body = pack_frames(message)
+            is_end = self._closed or any(each.origin and each.origin.last for each in message)
         # The end of a live run must outlast a restart of the broker, or frames get no outcome and visits no end.
         await sender.send(body, persistent=self._failover.queue.lossless or is_end)
         if feedback := sender.take_feedback():

@@ -68,7 +68,7 @@ def test_a_prefetch_of_full_batches_is_read_as_its_results_leave(delivery, statu
         seen += published(buffer)
         assert len(buffer.results.checkpoint().unsent) < 128  # Of 28 kB each, with 300 detections.
         buffer.results.note_published(len(publishable(buffer)))
-        buffer.read_on()
+        buffer.read_more()
     assert seen == list(range(1024))
 
 
