@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from aiormq.abc import AbstractChannel, DeliveredMessage
 from yarl import URL
@@ -30,11 +30,16 @@ _BURST_UNCONFIRMED = 2
 
 _NIC_READ_S = 30.0
 
+Connect = Callable[[URL, str, str | None, ConnectOptions, Callable[[], None]], Connection]
+"""Makes a lane's connections. The simulator has its own, so that the rest of a lane is the real one there too."""
+
 
 class Lane:
     """The connections to one broker address, with its health and its measured capacity."""
 
-    def __init__(self, url: URL, connect_options: ConnectOptions, *, has_fallback: bool) -> None:
+    def __init__(
+        self, url: URL, connect_options: ConnectOptions, *, has_fallback: bool, connect: Connect = Connection
+    ) -> None:
         self.options = options_of(url)
         host, port = host_and_port(url)
         self.address = f"{url.scheme}://{f'[{host}]' if ':' in host else host}:{port}"
@@ -42,6 +47,7 @@ class Lane:
         self.is_suspect = False
         """A connection has ended, and nothing has answered since."""
         self._url = url
+        self._connect = connect
         self._connect_options = connect_options
         self._has_fallback = has_fallback
         """There is another lane or broker. Callers then see no error when this one fails, so it logs that."""
@@ -135,7 +141,7 @@ class Lane:
         if failure or not throughput:
             return check
         connections = [
-            Connection(self._url, tenant, self.options.via, self._connect_options, lambda: None)
+            self._connect(self._url, tenant, self.options.via, self._connect_options, lambda: None)
             for _ in range(check.connections)
         ]
         try:
@@ -155,7 +161,7 @@ class Lane:
 
     def _connection(self, tenant: str, purpose: Purpose, number: int) -> Connection:
         if (tenant, purpose, number) not in self._connections:
-            self._connections[tenant, purpose, number] = Connection(
+            self._connections[tenant, purpose, number] = self._connect(
                 self._url, tenant, self.options.via, self._connect_options, self._mark_suspect
             )
         return self._connections[tenant, purpose, number]

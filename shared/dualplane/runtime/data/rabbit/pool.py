@@ -17,9 +17,9 @@ from aiormq.abc import AbstractChannel
 
 from dualplane.policy.placement.lanes import LaneBalancer, LaneCapacity, LaneConnection
 from dualplane.policy.streams.rates import RateMeter
-from dualplane.runtime.data.rabbit.connection import ConnectOptions, Purpose
+from dualplane.runtime.data.rabbit.connection import Connection, ConnectOptions, Purpose
 from dualplane.runtime.data.rabbit.errors import CALL_TIMEOUT_S, CLOSE_TIMEOUT_S, broker_call
-from dualplane.runtime.data.rabbit.lane import Lane
+from dualplane.runtime.data.rabbit.lane import Connect, Lane
 from dualplane.runtime.net.addresses import parse_urls
 from dualplane.runtime.service.timing import cancel_all, now_s, until_next_tick_s
 from dualplane.schemas.control.checkup import LaneCheck
@@ -138,6 +138,7 @@ class ConnectionPool:
         tls: ssl.SSLContext | None = None,
         measured: bool = False,
         has_fallback: bool = False,
+        connect: Connect = Connection,
     ) -> None:
         """Lanes are watched if there is a choice between them, or they are `measured`.
 
@@ -152,7 +153,8 @@ class ConnectionPool:
         else:
             connect_options = ConnectOptions(heartbeat_s, tls, None)
         self.loads = LeaseLoads()
-        self._lanes = [Lane(url, connect_options, has_fallback=has_fallback or len(parsed) > 1) for url in parsed]
+        has_other = has_fallback or len(parsed) > 1
+        self._lanes = [Lane(url, connect_options, has_fallback=has_other, connect=connect) for url in parsed]
         self._where = ",".join(lane.address for lane in self._lanes)
         self._has_fallback = has_fallback
         self._is_watched = measured or has_fallback or sum(lane.options.connections for lane in self._lanes) > 1
