@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from dualplane.policy.batching.fair_queue import FairQueue
-from dualplane.policy.batching.splitting import SlotOffer
+from dualplane.policy.batching.splitting import SlotOffer, Splitter
 from dualplane.policy.streams.audiences import audiences
 from dualplane.runtime.data.plane import DataPlane
 from dualplane.runtime.service.base import Spawn
@@ -47,6 +47,8 @@ class SchedulingPolicy(NamedTuple):
     """Which of their streams goes first."""
     rate_allocator: Callable[[], RateAllocator] = RateAllocator
     """Which streams must slow down."""
+    splitter: type[Splitter] = Splitter
+    """Which device takes how many frames."""
 
 
 DEFAULT_SCHEDULING = SchedulingPolicy()

@@ -59,7 +59,7 @@ class Worker(Service[MailboxMessage]):
         self._planes = planes
         self._link = LinkMonitor(planes, self.heartbeat_now)
         self._closing = False
-        self._devices = Devices(engines)
+        self._devices = Devices(engines, policy.splitter)
         self._measuring: asyncio.Task[None] | None = None
         self._problems = list(problems)
         self._loop_cpu = loop_cpu

@@ -25,9 +25,9 @@ _CROWDED_FOR_S = 10.0
 class Devices:
     """The engines of one worker, with their health and their faults."""
 
-    def __init__(self, engines: Sequence[Engine]) -> None:
+    def __init__(self, engines: Sequence[Engine], splitter: type[Splitter] = Splitter) -> None:
         self.engines = {engine.device.id: engine for engine in engines}
-        self.splitter = Splitter({engine.device.id: engine.device.slots for engine in engines})
+        self.splitter = splitter({engine.device.id: engine.device.slots for engine in engines})
         self.faults: dict[str, str] = {}
         self.faulted = asyncio.Event()
         self._health = dict.fromkeys(self.engines, DeviceHealth())
