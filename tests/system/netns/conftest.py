@@ -13,7 +13,6 @@ from tests.support.testbed.two_workers import MBPS, NARROW, WIDE, on_worker
 from tests.support.testbed.workload import MODEL, apply_model, noise_jpeg
 from tests.support.waiting import eventually
 
-# A veth claims 10 Gbit/s, so once one lane of two had learned its real rate, the other would get every stream.
 WORKERS = {WIDE: WorkerHost(data_mbps=(MBPS, MBPS), declare_mbps=True), NARROW: WorkerHost(data_mbps=(MBPS,))}
 
 

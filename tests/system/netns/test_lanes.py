@@ -1,5 +1,7 @@
 """How a worker uses its lanes, as the switch counts it."""
 
+import os
+
 import pytest
 
 from tests.support.testbed.two_workers import MBPS, NARROW, WIDE, shares, worker_status
@@ -25,10 +27,32 @@ async def test_streams_are_spread_by_bytes_and_return_to_a_mended_lane(testbed, 
         await eventually(even)
 
 
-async def test_a_full_lane_shows_its_capacity(cluster, loading):
+async def test_a_lane_knows_its_capacity_before_it_carries_frames(cluster):
     async def learned():
         [lane] = (await worker_status(cluster, NARROW)).lanes
         return lane.capacity_from == "learned" and 0.75 < lane.capacity_bytes_per_s * 8 / (MBPS * 1e6) < 1.1
 
-    async with loading(NARROW, 0.65 * MBPS, 0.65 * MBPS):
-        await eventually(learned)
+    await eventually(learned)
+
+
+@pytest.mark.skipif(not os.environ.get("DUALPLANE_SLOW_TESTS"), reason="takes a minute; set DUALPLANE_SLOW_TESTS=1")
+async def test_streams_leave_a_lane_that_degrades_and_it_is_reported_until_it_recovers(testbed, cluster, loading):
+    host = testbed.hosts[WIDE]
+
+    async def is_reported():
+        return any(each.cause == "slow_link" and WIDE in each.subject for each in (await cluster.status()).problems)
+
+    async def is_believed():
+        return not await is_reported()
+
+    async def mostly_on_the_first():
+        return (await shares(host, 1_000_000))[0] > 0.7
+
+    async with loading(WIDE, 2, 2, 2, 2):
+        host.data[1].shape(MBPS / 3)
+        try:
+            await eventually(is_reported)
+            await eventually(mostly_on_the_first)
+        finally:
+            host.data[1].shape(MBPS)
+        await eventually(is_believed)

@@ -221,11 +221,13 @@ class LaneReport(Value):
     """Why it is down."""
     capacity_bytes_per_s: float | None = None
     capacity_from: CapacitySource | None = None
+    stated_bytes_per_s: float | None = None
+    """Its `mbps`, or its interface's speed. None for a virtual interface, which claims any speed."""
     received_bytes_per_s: float = 0.0
     sent_bytes_per_s: float = 0.0
     round_trip_s: float | None = None
     delay_s: float = 0.0
-    """How long a message now queues behind frames."""
+    """How long a message now queues behind frames, beyond the round trip of the idle lane."""
 
 
 class Heartbeat(Message):

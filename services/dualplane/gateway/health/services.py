@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
+from dualplane.policy.placement.lanes import slow_lanes
 from dualplane.policy.placement.loads import decoding_cores
 from dualplane.policy.placement.rules import ADMISSION_LIMIT
 from dualplane.policy.tenancy.entitlements import overbooking_now, tenant_specs
@@ -97,6 +98,7 @@ def _reported_faults(membership: Membership) -> Iterator[Problem]:
             line = "two processes have this name; give each its own DUALPLANE_NAME"
             yield Problem.of(subject, line, cause=causes.SERVICE_FAULT)
         yield from (Problem.of(subject, line, cause=causes.SERVICE_FAULT) for line in beat.problems)
+        yield from (Problem.of(subject, line, cause=causes.SLOW_LINK) for line in slow_lanes(beat.lanes))
         down = {lane.address: lane.reason for lane in beat.lanes if lane.reason}
         for address, line in (down or ({"": beat.broker_outage} if beat.broker_outage else {})).items():
             outages[causes.BROKER_LINK, address][subject] = line

@@ -1,5 +1,6 @@
 """How much a lane can carry, and which lane and which of its connections a stream should take."""
 
+import itertools
 import math
 import statistics
 from collections import Counter, defaultdict, deque
@@ -7,18 +8,33 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from dualplane.schemas.control.heartbeat import Bond, LaneReport, Nic
+from dualplane.schemas.limits import KIB
 
 Key = TypeVar("Key")
 
 BYTES_PER_MEGABIT = 1e6 / 8
+MOST_TESTED_BYTES_PER_S = 150 * BYTES_PER_MEGABIT
+"""A speed test is too short to tell faster links apart."""
+TEST_SIZES_BYTES = (32 * KIB, 128 * KIB, 512 * KIB)
 
 _PAYLOAD_SHARE = 0.94  # Of Ethernet at the usual MTU, under TCP.
+_ALIKE = 0.75
+_AS_STATED = 0.83  # Headers, and what a test may be off by.
+_FAR_BELOW = 0.5
 _NOTABLE_DELAY_S = 0.05
 _LEAST_SAMPLES = 2
 _FULL_FOR_S = 5.0
 _FORGET_S = 600.0
 _UNEVEN = 0.8
 _WORTH_SPREADING_BYTES_PER_S = BYTES_PER_MEGABIT
+
+_TEST_IN_DOUBT_S, _TEST_IN_USE_S, _TEST_IDLE_S = 5.0, 30.0, 55.0
+_MOST_RETESTS = 4
+_LONGEST_TEST_S = 0.3
+_LEAST_TRICKLE_S = 0.015
+_LEAST_TRICKLE_ROUND_TRIPS = 6
+_LEAST_STEPS = 4
+_LARGEST_STEP_BYTES = 48 * KIB  # Less than a socket's buffer or window lets through at once.
 
 
 def hashes_connections(bond: Bond) -> bool:
@@ -36,49 +52,43 @@ def nic_capacity(nic: Nic, connections: int) -> float | None:
     return nic.mbps and nic.mbps * BYTES_PER_MEGABIT * share
 
 
-class CapacityLearner:
-    """Learns a link's capacity. While a ping waits behind frames it is full, so what passes is all that it carries."""
+class ByteCounts(NamedTuple):
+    """The kernel's counts at one moment of a speed test, since it began."""
 
-    def __init__(self) -> None:
-        self._samples: deque[float] = deque(maxlen=5)
-        self._sampled_s = -math.inf
-
-    def note(self, *, delay_s: float, meanwhile_bytes_per_s: float, carried_bytes_per_s: float, now_s: float) -> None:
-        if delay_s > _NOTABLE_DELAY_S and meanwhile_bytes_per_s > _WORTH_SPREADING_BYTES_PER_S:
-            self._samples.append(meanwhile_bytes_per_s)
-            self._sampled_s = now_s
-        elif now_s - self._sampled_s > _FORGET_S:
-            self._samples.clear()
-        elif carried_bytes_per_s > (self.bytes_per_s or math.inf):
-            self._samples.append(carried_bytes_per_s)
-
-    def is_full(self, now_s: float) -> bool:
-        return now_s - self._sampled_s < _FULL_FOR_S
-
-    @property
-    def bytes_per_s(self) -> float | None:
-        return statistics.median(self._samples) if len(self._samples) >= _LEAST_SAMPLES else None
+    at_s: float
+    of_test: int
+    of_lane: int
+    """Includes the test."""
 
 
-def total_capacity(lanes: Iterable[LaneReport]) -> float:
-    """In bytes of frames a second. Lanes through one interface share it. Infinite while any is unknown."""
-    by_interface = defaultdict[str, list[LaneReport]](list)
-    for lane in lanes:
-        if lane.up:
-            by_interface[lane.interface or lane.address].append(lane)
-    total = 0.0
-    for sharing in by_interface.values():
-        stated = [lane.capacity_bytes_per_s or math.inf for lane in sharing if lane.capacity_from != "learned"]
-        # What a lane learns is only its own part.
-        total += _PAYLOAD_SHARE * max(stated) if stated else sum(lane.capacity_bytes_per_s or 0 for lane in sharing)
-    return total or math.inf
+class SpeedTest(NamedTuple):
+    """How quickly one message crossed a link, together with whatever else the lane carried."""
+
+    bytes_per_s: float
+    is_limit: bool
+    """The link held it back. Otherwise the link carries at least this much."""
+
+    def allows(self, size_bytes: int) -> bool:
+        """Whether a larger message is needed, and would not hold up frames for long."""
+        return not self.is_limit and size_bytes <= _LONGEST_TEST_S * self.bytes_per_s
 
 
-class LaneConnection(NamedTuple):
-    """One of a lane's connections, by their numbers."""
-
-    lane: int
-    connection: int
+def read_speed_test(counts: Sequence[ByteCounts], size_bytes: int, round_trip_s: float) -> SpeedTest:
+    """A slow link makes a message trickle. A stall at either end makes it late, but then it comes in lumps."""
+    # The first quarter may be a shaper's burst, and the first few round trips are TCP's slow start.
+    midway = [each for each in counts if size_bytes / 4 <= each.of_test < size_bytes]
+    steps = [(new.of_lane - old.of_lane, new.at_s - old.at_s) for old, new in itertools.pairwise(midway)]
+    small = [(count, took_s) for count, took_s in steps if count <= _LARGEST_STEP_BYTES]
+    trickled, trickled_s = sum(count for count, _ in small), sum(took_s for _, took_s in small)
+    if (
+        sum(count > 0 for count, _ in small) >= _LEAST_STEPS
+        and trickled >= size_bytes / 3
+        and trickled_s >= max(_LEAST_TRICKLE_S, _LEAST_TRICKLE_ROUND_TRIPS * round_trip_s)
+    ):
+        return SpeedTest(trickled / trickled_s, is_limit=True)
+    before = max((each for each in counts if each.of_test < size_bytes / 4), default=counts[0])
+    after = next((each for each in counts if each.of_test >= size_bytes), counts[-1])
+    return SpeedTest((after.of_lane - before.of_lane) / max(after.at_s - before.at_s, 1e-6), is_limit=False)
 
 
 class LaneCapacity(NamedTuple):
@@ -88,6 +98,161 @@ class LaneCapacity(NamedTuple):
     connections: int
     is_full: bool = False
     """Its rates then show what TCP lets through, not what is asked, and a switch would only send frames twice."""
+    shown_bytes_per_s: float = 0.0
+    """What it has been seen to carry."""
+    is_learned: bool = False
+
+
+class CapacityLearner:
+    """Learns what a link really carries: from speed tests, and from what passes while a ping waits behind frames.
+
+    A ping also waits for a busy processor. So one that makes the link look slower than its last test only asks for
+    another test.
+    """
+
+    def __init__(self, stated: float | None = None) -> None:
+        self.stated = stated
+        """The lane's `mbps`, or its interface's speed, in bytes a second."""
+        self.delay_s = 0.0
+        self._samples: deque[float] = deque(maxlen=5)
+        """Infinite for a test that found no limit."""
+        self._sampled_s = self._queued_s = self._tested_s = self._doubted_s = -math.inf
+        self._tested_bytes_per_s = 0.0
+        self._carried_bytes_per_s = 0.0
+        self._retests = 0
+
+    @property
+    def bytes_per_s(self) -> float | None:
+        """None while the stated speed stands."""
+        found = self._median
+        is_as_stated = self.stated and _AS_STATED * self.stated <= found <= self.stated / _PAYLOAD_SHARE
+        return None if is_as_stated or found == math.inf else found
+
+    def note(
+        self,
+        *,
+        delay_s: float,
+        meanwhile_bytes_per_s: float,
+        carried_bytes_per_s: float,
+        now_s: float,
+        waited_s: float = 0.0,
+    ) -> None:
+        """Once a second. A ping behind frames took `delay_s` longer than one on an idle connection, and `waited_s`
+        longer than on an idle lane. Only the latter has the queue in a switch, but it also has every stall."""
+        self._carried_bytes_per_s, waited_s = carried_bytes_per_s, max(waited_s, delay_s)
+        is_plausible = meanwhile_bytes_per_s >= _ALIKE * self._tested_bytes_per_s
+        if meanwhile_bytes_per_s >= _ALIKE * self._believed:
+            self.delay_s = waited_s
+        else:
+            self.delay_s = delay_s if is_plausible else delay_s * meanwhile_bytes_per_s / self._tested_bytes_per_s
+            if waited_s > _NOTABLE_DELAY_S:
+                self._doubted_s = now_s
+        if delay_s > _NOTABLE_DELAY_S and is_plausible and meanwhile_bytes_per_s > _WORTH_SPREADING_BYTES_PER_S:
+            self._add(meanwhile_bytes_per_s, now_s)
+            self._queued_s = now_s
+        elif carried_bytes_per_s > self._believed:
+            self._add(carried_bytes_per_s, now_s)
+            self._doubted_s = now_s
+        elif now_s - self._sampled_s > _FORGET_S:
+            self._samples.clear()
+
+    def is_test_due(self, now_s: float) -> bool:
+        """An idle lane that is as fast as it states is tested only at first."""
+        since_s = now_s - self._tested_s
+        if self._retests or self._tested_s == -math.inf:
+            return True
+        if self._doubted_s > self._tested_s:
+            return since_s >= _TEST_IN_DOUBT_S
+        if self._carried_bytes_per_s:
+            return since_s >= _TEST_IN_USE_S and not self.is_full(now_s)
+        return since_s >= _TEST_IDLE_S and self.bytes_per_s is not None
+
+    def note_test(self, test: SpeedTest | None, now_s: float) -> None:
+        """None if it failed. A result that differs from what is believed asks for a few more at once."""
+        self._tested_s, self._tested_bytes_per_s = now_s, test.bytes_per_s if test else 0.0
+        is_settled = test is None or self._weigh(test, now_s)
+        self._retests = 0 if is_settled else (self._retests + 1) % (_MOST_RETESTS + 1)
+
+    def is_full(self, now_s: float) -> bool:
+        return now_s - self._queued_s < _FULL_FOR_S
+
+    def for_balancing(self, connections: int, now_s: float) -> LaneCapacity:
+        learned, shown = self.bytes_per_s, max(self._tested_bytes_per_s, self._carried_bytes_per_s)
+        return LaneCapacity(learned or self.stated, connections, self.is_full(now_s), shown, learned is not None)
+
+    @property
+    def _median(self) -> float:
+        return statistics.median_high(self._samples) if len(self._samples) >= _LEAST_SAMPLES else math.inf
+
+    @property
+    def _believed(self) -> float:
+        return self.bytes_per_s or self.stated or math.inf
+
+    def _weigh(self, test: SpeedTest, now_s: float) -> bool:
+        """Returns whether the test and the belief now agree."""
+        # Some links let a burst through, so a test never raises a lane above what it states.
+        found = min(test.bytes_per_s, max(self.stated or math.inf, self.bytes_per_s or 0.0))
+        if test.is_limit:
+            self._add(found, now_s)
+            return _agree(found, self._believed)
+        if self._believed < min(found, MOST_TESTED_BYTES_PER_S):
+            self._add(found if found < MOST_TESTED_BYTES_PER_S else math.inf, now_s)
+            return False
+        return found >= _ALIKE * min(self._believed, MOST_TESTED_BYTES_PER_S)
+
+    def _add(self, bytes_per_s: float, now_s: float) -> None:
+        """Two in a row that agree outvote all that came before."""
+        if self._samples and _agree(last := self._samples[-1], bytes_per_s) and not _agree(self._median, bytes_per_s):
+            self._samples = deque([last], self._samples.maxlen)
+        self._samples.append(bytes_per_s)
+        self._sampled_s = now_s
+
+
+def _agree(one: float, other: float) -> bool:
+    return min(one, other) >= _ALIKE * max(one, other)
+
+
+def total_capacity(lanes: Iterable[LaneReport]) -> float:
+    """In bytes of frames a second. Lanes through one interface share it. Infinite while any is unknown."""
+    return sum(map(_shared_capacity, _by_interface(lanes))) or math.inf
+
+
+def slow_lanes(lanes: Iterable[LaneReport]) -> Iterator[str]:
+    """A problem, with its fix, for each interface that carries far less than it states."""
+    for sharing in _by_interface(lanes):
+        stated = min(lane.stated_bytes_per_s or 0.0 for lane in sharing)
+        if (found := _shared_capacity(sharing)) < _FAR_BELOW * stated:
+            found_mbps, stated_mbps = (float(f"{each / BYTES_PER_MEGABIT:.2g}") for each in (found, stated))
+            yield (
+                f"the lane to {sharing[0].address} carries about {found_mbps:g} Mbit/s of the {stated_mbps:g} that it "
+                "states; check the link and what else uses it, or set the lane's mbps in DUALPLANE_LANES"
+            )
+
+
+def _by_interface(lanes: Iterable[LaneReport]) -> Iterable[list[LaneReport]]:
+    by_interface = defaultdict[str, list[LaneReport]](list)
+    for lane in lanes:
+        if lane.up:
+            by_interface[lane.interface or lane.address].append(lane)
+    return by_interface.values()
+
+
+def _shared_capacity(sharing: Sequence[LaneReport]) -> float:
+    stated = [lane.capacity_bytes_per_s or math.inf for lane in sharing if lane.capacity_from != "learned"]
+    if stated:
+        return _PAYLOAD_SHARE * max(stated)
+    # A lane learns the whole interface while the others are quiet, and only its own part while they are not.
+    parts = [
+        (lane.capacity_bytes_per_s or 0.0, max(lane.received_bytes_per_s, lane.sent_bytes_per_s)) for lane in sharing
+    ]
+    return max(*(learned for learned, _ in parts), sum(map(min, parts)))
+
+
+class LaneConnection(NamedTuple):
+    """One of a lane's connections, by their numbers."""
+
+    lane: int
+    connection: int
 
 
 class LaneBalancer(Generic[Key]):
@@ -95,8 +260,12 @@ class LaneBalancer(Generic[Key]):
 
     def __init__(self, lanes: Mapping[int, LaneCapacity], carried: Mapping[Key, tuple[LaneConnection, float]]) -> None:
         usual = max((each.bytes_per_s or 0.0 for each in lanes.values()), default=0.0) or 1.0
+        # Where one lane's word was wrong, another's counts only as far as it has been borne out.
+        proven = max((each.bytes_per_s or 0.0 for each in lanes.values() if each.is_learned), default=math.inf)
         self._lanes = lanes
-        self._capacities = {lane: each.bytes_per_s or usual for lane, each in lanes.items()}
+        self._capacities = {
+            lane: min(each.bytes_per_s or usual, max(proven, each.shown_bytes_per_s)) for lane, each in lanes.items()
+        }
         self._carried = {key: entry for key, entry in carried.items() if entry[0].lane in lanes}
         self._by_place = defaultdict[LaneConnection, float](float)
         self._by_lane = defaultdict[int, float](float)

@@ -102,6 +102,7 @@ class Connection(TransportFactory):
         self._connection: AbstractConnection | None = None
         self._socket: socket.socket | None = None
         self._probe: AbstractChannel | None = None
+        self._echo: AbstractChannel | None = None
         self._connecting = asyncio.Lock()
         self._failure: OSError | None = None
         self._failed_s = 0.0
@@ -124,6 +125,12 @@ class Connection(TransportFactory):
         started_s = now_s()
         await self._probe.basic_qos(prefetch_count=1)
         return now_s() - started_s
+
+    async def echo_channel(self) -> AbstractChannel:
+        """For speed tests. Not the pings' own, which a refused test would close."""
+        if self._echo is None or self._echo.is_closed:
+            self._echo = await self.channel(confirms=True)
+        return self._echo
 
     def nic(self) -> Nic | None:
         return nic_of(self._socket) if self._socket else None

@@ -8,12 +8,22 @@ import os
 from collections.abc import Callable, Sequence
 
 from aiormq.abc import AbstractChannel, DeliveredMessage
+from aiormq.exceptions import PublishError
 from yarl import URL
 
-from dualplane.policy.placement.lanes import BYTES_PER_MEGABIT, CapacityLearner, LaneCapacity, nic_capacity
+from dualplane.policy.placement.lanes import (
+    BYTES_PER_MEGABIT,
+    TEST_SIZES_BYTES,
+    ByteCounts,
+    CapacityLearner,
+    LaneCapacity,
+    SpeedTest,
+    nic_capacity,
+    read_speed_test,
+)
 from dualplane.runtime.data.rabbit.connection import Connection, ConnectOptions, Purpose
 from dualplane.runtime.data.rabbit.errors import broker_call
-from dualplane.runtime.data.rabbit.layout import properties
+from dualplane.runtime.data.rabbit.layout import FRAMES_EXCHANGE, properties
 from dualplane.runtime.net.addresses import host_and_port, options_of
 from dualplane.runtime.service.timing import cancel_all, now_s
 from dualplane.schemas.control.checkup import LaneCheck
@@ -29,6 +39,10 @@ _BURST_S = 0.7
 _BURST_UNCONFIRMED = 2
 
 _NIC_READ_S = 30.0
+_PING_NOTED_S = 1.0
+_TEST_POLL_S = 0.002
+_NO_QUEUE = "speed-test"
+"""No stream has this routing key, so the broker returns the message and stores nothing."""
 
 Connect = Callable[[URL, str, str | None, ConnectOptions, Callable[[], None]], Connection]
 """Makes a lane's connections. The simulator has its own, so that the rest of a lane is the real one there too."""
@@ -54,9 +68,10 @@ class Lane:
         self._connections: dict[tuple[str, Purpose, int], Connection] = {}
         self._nic: Nic | None = None
         self._nic_read_s = -math.inf
-        self._learner = CapacityLearner()
+        self._learner = CapacityLearner(self.options.mbps and self.options.mbps * BYTES_PER_MEGABIT)
         self._round_trip_s: float | None = None
-        self._delay_s = 0.0
+        self._idle_round_trip_s = math.inf
+        self._counted: dict[Purpose, tuple[int, float]] = {}
 
     async def channel(self, tenant: str, purpose: Purpose, number: int) -> AbstractChannel:
         try:
@@ -77,48 +92,84 @@ class Lane:
             self._record(error)
             return error
         self._record(None)
+        self._idle_round_trip_s = min(self._idle_round_trip_s, self._round_trip_s)
         if now_s() - self._nic_read_s > _NIC_READ_S:  # Routes change, and a bond's speed follows its members.
             self._nic, self._nic_read_s = connection.nic(), now_s()
+            if not self.options.mbps:
+                self._learner.stated = nic_capacity(self._nic, self.options.connections) if self._nic else None
         return None
 
-    async def measure_delay(self, tenant: str, purpose: Purpose, number: int, carried_bytes_per_s: float) -> None:
+    async def measure_delay(self, tenant: str, purpose: Purpose, number: int, *, is_used: bool) -> None:
         """Pings over a busy connection and an idle one. A slow processor at either end delays both alike."""
-        self._delay_s = 0.0
-        if not carried_bytes_per_s or self.is_suspect or self._nic is None or self._nic.is_loopback:
+        if not is_used or not self._is_measurable:
+            self._learner.note(delay_s=0.0, meanwhile_bytes_per_s=0.0, carried_bytes_per_s=0.0, now_s=now_s())
             return
         before, started_s = self._bytes_carried(purpose), now_s()
-        idle = asyncio.create_task(
-            self._ping(self._connection(tenant, "publish" if purpose == "consume" else "consume", 0))
-        )
+        # Not the leases' rates, which lag, and which a stream brings along from its last lane.
+        earlier, earlier_s = self._counted.get(purpose, (0, -math.inf))
+        carried_bytes_per_s = max(before - earlier, 0) / max(started_s - earlier_s, _PING_NOTED_S)
+        self._counted[purpose] = before, started_s
+
+        async def answered(connection: Connection) -> tuple[float, int]:
+            await self._ping(connection)
+            return now_s() - started_s, self._bytes_carried(purpose) - before
+
+        quiet = self._connection(tenant, "publish" if purpose == "consume" else "consume", 0)
+        idle, busy = pings = [
+            asyncio.create_task(answered(each)) for each in (quiet, self._connection(tenant, purpose, number))
+        ]
         try:
             with contextlib.suppress(DualplaneError):
-                busy_s = await self._ping(self._connection(tenant, purpose, number))
-                meanwhile = (self._bytes_carried(purpose) - before) / max(now_s() - started_s, 1e-6)
-                self._delay_s = max(busy_s - await idle, 0.0)
-                self._learner.note(
-                    delay_s=self._delay_s,
-                    meanwhile_bytes_per_s=meanwhile,
-                    carried_bytes_per_s=carried_bytes_per_s,
-                    now_s=now_s(),
-                )
+                while not all(ping.done() for ping in pings):  # A long wait is reported while it lasts.
+                    await asyncio.wait(pings, timeout=_PING_NOTED_S)
+                    so_far = now_s() - started_s, self._bytes_carried(purpose) - before
+                    (idle_s, _), (busy_s, meanwhile) = (
+                        each.result() if each.done() else so_far for each in (idle, busy)
+                    )
+                    self._learner.note(
+                        delay_s=max(busy_s - idle_s, 0.0),
+                        waited_s=busy_s - self._idle_round_trip_s,
+                        meanwhile_bytes_per_s=meanwhile / max(busy_s, 1e-6),
+                        carried_bytes_per_s=carried_bytes_per_s,
+                        now_s=now_s(),
+                    )
         finally:
-            await cancel_all([idle])
+            await cancel_all(pings)
+
+    @property
+    def is_test_due(self) -> bool:
+        return self._is_measurable and self._learner.is_test_due(now_s())
+
+    async def test_speed(self, tenant: str, purpose: Purpose) -> None:
+        """Has the broker return ever larger messages, until one shows the link's speed in the purpose's direction."""
+        # An idle lane keeps no connection for this.
+        kept = self._connections.get((tenant, "publish", 0))
+        connection = kept or Connection(self._url, tenant, self.options.via, self._connect_options, lambda: None)
+        test: SpeedTest | None = None
+        try:
+            with contextlib.suppress(DualplaneError):
+                async with broker_call(self.address):
+                    for size_bytes in TEST_SIZES_BYTES:
+                        if test is None or test.allows(size_bytes):
+                            test = await self._time_echo(connection, purpose, size_bytes, is_kept=kept is not None)
+        finally:
+            if not kept:
+                await connection.close()
+        self._learner.note_test(test, now_s())
 
     @property
     def capacity(self) -> tuple[float | None, CapacitySource | None]:
-        if self.options.mbps:
-            return self.options.mbps * BYTES_PER_MEGABIT, "set"
-        stated = nic_capacity(self._nic, self.options.connections) if self._nic else None
-        learned = self._learner.bytes_per_s
-        if learned and learned < (stated or math.inf):
+        if learned := self._learner.bytes_per_s:
             return learned, "learned"
-        return stated, "nic" if stated else None
+        stated = self._learner.stated
+        return stated, "set" if self.options.mbps else "nic" if stated else None
 
     def balancing_capacity(self) -> LaneCapacity:
-        return LaneCapacity(self.capacity[0], self.options.connections, self._learner.is_full(now_s()))
+        return self._learner.for_balancing(self.options.connections, now_s())
 
     def report(self, received_bytes_per_s: float, sent_bytes_per_s: float) -> LaneReport:
         capacity, source = self.capacity
+        is_stated = self.options.mbps or (self._nic and not self._nic.is_virtual)
         return LaneReport(
             broker=self.options.broker,
             address=self.address,
@@ -128,10 +179,11 @@ class Lane:
             reason=str(self.outage) if self.outage else None,
             capacity_bytes_per_s=capacity,
             capacity_from=source,
+            stated_bytes_per_s=self._learner.stated if is_stated else None,
             received_bytes_per_s=round(received_bytes_per_s),
             sent_bytes_per_s=round(sent_bytes_per_s),
             round_trip_s=self._round_trip_s,
-            delay_s=self._delay_s,
+            delay_s=self._learner.delay_s,
         )
 
     async def examine(self, tenant: str, carried: tuple[float, float], *, throughput: bool) -> LaneCheck:
@@ -159,6 +211,33 @@ class Lane:
         connections, self._connections = self._connections, {}
         await asyncio.gather(*(connection.close() for connection in connections.values()))
 
+    @property
+    def _is_measurable(self) -> bool:
+        return not self.is_suspect and self._nic is not None and not self._nic.is_loopback
+
+    async def _time_echo(
+        self, connection: Connection, purpose: Purpose, size_bytes: int, *, is_kept: bool
+    ) -> SpeedTest:
+        """By the kernel's counts, which go on while this process or the broker is busy."""
+        channel = await connection.echo_channel()
+        first_own, first_all = connection.bytes_carried(purpose), self._bytes_carried(purpose)
+
+        def count() -> ByteCounts:
+            own = connection.bytes_carried(purpose) - first_own
+            is_among = is_kept and purpose == "publish"
+            return ByteCounts(now_s(), own, self._bytes_carried(purpose) - first_all + (0 if is_among else own))
+
+        counts = [count()]
+        echo = asyncio.create_task(_echo(channel, os.urandom(size_bytes)))
+        try:
+            while not echo.done():
+                await asyncio.wait([echo], timeout=_TEST_POLL_S)
+                counts.append(count())
+            await echo
+        finally:
+            await cancel_all([echo])
+        return read_speed_test(counts, size_bytes, self._idle_round_trip_s)
+
     def _connection(self, tenant: str, purpose: Purpose, number: int) -> Connection:
         if (tenant, purpose, number) not in self._connections:
             self._connections[tenant, purpose, number] = self._connect(
@@ -183,6 +262,17 @@ class Lane:
     def _bytes_carried(self, purpose: Purpose) -> int:
         return sum(
             connection.bytes_carried(purpose) for (_, its, _), connection in self._connections.items() if its == purpose
+        )
+
+
+async def _echo(channel: AbstractChannel, body: bytes) -> None:
+    with contextlib.suppress(PublishError):
+        await channel.basic_publish(
+            body,
+            exchange=FRAMES_EXCHANGE,
+            routing_key=_NO_QUEUE,
+            properties=properties(persistent=False),
+            mandatory=True,
         )
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import random
 import ssl
 import statistics
 from collections import defaultdict
@@ -110,13 +111,10 @@ class LeaseLoads:
     def bytes_per_s(self, lane: int, purpose: Purpose) -> float:
         return sum(rate for (_, its, _), rate in self._by_connection(lane).items() if its == purpose)
 
-    def busiest(self, lane: int) -> tuple[str, Purpose, int, float] | None:
-        """The tenant, purpose and number of the lane's busiest connection, and all that the lane carries that way."""
+    def busiest(self, lane: int) -> tuple[str, Purpose, int] | None:
+        """The tenant, purpose and number of the lane's busiest connection, if it carries anything."""
         rates = self._by_connection(lane)
-        if not rates:
-            return None
-        tenant, purpose, number = max(rates, key=rates.__getitem__)
-        return tenant, purpose, number, self.bytes_per_s(lane, purpose)
+        return max(rates, key=rates.__getitem__) if any(rate >= 1 for rate in rates.values()) else None
 
     def _by_connection(self, lane: int) -> dict[tuple[str, Purpose, int], float]:
         rates = defaultdict[tuple[str, Purpose, int], float](float)
@@ -158,6 +156,8 @@ class ConnectionPool:
         self._where = ",".join(lane.address for lane in self._lanes)
         self._has_fallback = has_fallback
         self._is_watched = measured or has_fallback or sum(lane.options.connections for lane in self._lanes) > 1
+        self._frames_purpose: Purpose | None = "consume" if measured else None
+        """Which way frames go, and so which way the lanes are tested. A subscriber has no right to test them."""
         self._watchers: list[asyncio.Task[None]] = []
         self._check_due_s = 0.0
         self._tenant = DEFAULT_TENANT
@@ -169,10 +169,12 @@ class ConnectionPool:
     async def channel(self, tenant: str, purpose: Purpose, load: LeaseLoad | None = None) -> AbstractChannel:
         """A new channel, on the lane and the connection that best suit the load. Call it inside `call`."""
         self._tenant = tenant
+        if load and load.queue.carries == "frames":
+            self._frames_purpose = purpose
         if self._is_watched and not self._watchers:
-            steps = [partial(self._watch, number) for number in range(len(self._lanes))]
+            steps: list[Callable[[], Awaitable[None]]] = [self._rebalance, self._test]
+            steps += [partial(self._watch, number) for number in range(len(self._lanes))]
             self._watchers = [asyncio.create_task(_repeat(step)) for step in steps]
-            self._watchers.append(asyncio.create_task(_repeat(self._rebalance)))
         outages = [lane.outage for lane in self._lanes if lane.outage]
         if self._has_fallback and len(outages) == len(self._lanes):
             raise Unavailable(str(outages[0]))
@@ -273,7 +275,15 @@ class ConnectionPool:
         if self._has_fallback or len(self._lanes) > 1 or lane.is_suspect or now_s() >= self._check_due_s:
             self._check_due_s = now_s() + _SOLE_LANE_CHECK_S - _WATCH_S / 2
             await lane.check(self._tenant)
-        await lane.measure_delay(*self.loads.busiest(number) or (self._tenant, "consume", 0, 0.0))
+        busiest = self.loads.busiest(number)
+        await lane.measure_delay(*busiest or (self._tenant, "consume", 0), is_used=busiest is not None)
+
+    async def _test(self) -> None:
+        """One lane at a time, and off the tick that every box shares, since tests that meet would slow each other."""
+        for lane in self._lanes:
+            if self._frames_purpose and lane.is_test_due:
+                await asyncio.sleep(random.uniform(0, _WATCH_S / 2))
+                await lane.test_speed(self._tenant, self._frames_purpose)
 
     async def _rebalance(self) -> None:
         healthy = {number for number, lane in enumerate(self._lanes) if not lane.is_suspect}
