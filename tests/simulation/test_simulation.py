@@ -15,11 +15,12 @@ from dualplane.runtime.memory.data import MemoryQueue
 from dualplane.schemas.records.cluster import DrainRecord
 from dualplane.schemas.wire.checkpoint import RegionState
 from dualplane.schemas.wire.results import Event
-from dualplane.simulator.cluster import links, scenario
+from dualplane.simulator.cluster import scenario
 from dualplane.simulator.cluster.checker import FrameId, History, RecordingSpec, SeenResult, judge, occurrences
 from dualplane.simulator.cluster.clients import RESULTS
 from dualplane.simulator.cluster.faults import FaultInjector
 from dualplane.simulator.cluster.scenario import simulate
+from dualplane.simulator.cluster.site import SimulatedSite
 from dualplane.vision.tracking.tracker import Tracker
 from dualplane.worker.consumer import StreamConsumer
 from dualplane.worker.stages.events import EventsStage
@@ -71,13 +72,13 @@ def test_acknowledging_before_the_result_is_confirmed_makes_the_checker_fail(mon
     publish = ResultPublisher._publish
 
     async def acknowledge_first(self, message):
-        await asyncio.gather(
-            *(self._ready[results].consumer.ack(taken[-1].tag) for results, taken in message.items() if taken)
-        )
+        for results, taken in message.items():
+            if taken and taken[-1].tag:
+                await self._ready[results].consumer.ack(taken[-1].tag)
         return await publish(self, message)
 
     inject_only(monkeypatch, FaultInjector.kill)
-    monkeypatch.setattr(links, "_LATENCY_S", (0.02, 0.1))  # Widens the window between the two.
+    monkeypatch.setattr(SimulatedSite, "draw_latency_s", lambda site: site.rng.uniform(0.02, 0.1))
     assert_caught(ResultPublisher, "_publish", acknowledge_first, "lost")
 
 

@@ -13,7 +13,7 @@ from dualplane.runtime.service.timing import now_s
 from dualplane.schemas.control.heartbeat import DeviceHealth
 from dualplane.schemas.records.cluster import ModelRecord
 from dualplane.schemas.records.profiles import Cost
-from dualplane.simulator.cluster.engine import SimulatedEngine
+from dualplane.simulator.cluster.engine import SimulatedDevice, SimulatedEngine
 from dualplane.simulator.cluster.loop import VirtualLoop
 from dualplane.vision.errors import ModelError
 from dualplane.vision.preprocessing import ResizedImage
@@ -32,7 +32,9 @@ OTHER = ModelRecord(name="other", source="other", sha256="1" * 64, options=MODEL
 
 class Box:
     def __init__(self):
-        self.gpu, self.cpu = (SimulatedEngine(random.Random(0), None, device) for device in ("cuda:0", "cpu"))
+        self.gpu, self.cpu = (
+            SimulatedEngine(random.Random(0), None, SimulatedDevice(device)) for device in ("cuda:0", "cpu")
+        )
         self.devices, self.watchdog = Devices([self.gpu, self.cpu]), Watchdog(30)
         self.registry = ModelRegistry(self.devices, self.watchdog, asyncio.ensure_future, lambda: None)
 

@@ -21,6 +21,7 @@ RESULTS = durable_queue("default/all", "default/*")
 _ODDS_OF_BROKEN = 0.02
 _ODDS_OF_HOLDING = 0.25
 """That a frame waits to share a message with the next."""
+_RETRY_S = 0.2
 _HANDLING_S = (0.0, 0.0, 0.02)
 
 
@@ -41,8 +42,10 @@ class SimulatedCamera:
         run_manager = DirectRunManager(self.stream, self.queue, process.planes, lambda: f"run-{next(self._runs)}")
         producer = Producer(self.stream, self.queue, process.planes, run_manager)
         while not producer.run:
-            with contextlib.suppress(Refused, Unavailable):
+            try:
                 await producer.open()
+            except (Refused, Unavailable):
+                await asyncio.sleep(_RETRY_S)
         if not self.queue.lossless:
             self._history.abandoned.add((self.stream, producer.run))  # Until it is closed in good order.
         rng, batch = process.site.rng, list[OutgoingFrame]()
@@ -96,7 +99,7 @@ class SimulatedReader:
                 await subscriber.open()
                 self.ready.set()
                 return subscriber
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(_RETRY_S)
 
 
 def _seen(result: Result) -> SeenResult:

@@ -167,14 +167,16 @@ class FaultInjector:
         self._site.network.fault_rate = 0.0
 
     async def restart_broker(self) -> None:
-        links = [process.data for process in self._site.living()]
+        name = self._rng.choice(list(self._site.brokers))
+        broker, is_silent = self._site.brokers[name], self._rng.random() < 0.5
+        links = broker.links if is_silent else []
         for link in links:
-            link.drop()
             link.cut()
-        self._site.broker.restart()
-        await self._hold("restart RabbitMQ")
+        broker.stop()
+        await self._hold(f"restart {'the box of ' if is_silent else ''}broker {name}")
+        broker.start()
         for link in links:
-            link.reconnect()
+            link.mend()
 
     async def send_poison_frame(self) -> None:
         if self._rng.random() < 0.3:  # It takes long to play out.

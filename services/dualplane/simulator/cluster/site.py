@@ -1,28 +1,37 @@
-"""A simulated site: brokers, and processes that can be killed, frozen and cut off."""
+"""A simulated site: brokers, hosts, and processes that can be killed, frozen and cut off."""
 
 import asyncio
 import contextvars
 import random
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from dualplane.ingest.jobs import FileServer
 from dualplane.ingest.service import Ingest
 from dualplane.migrator.service import Migrator
 from dualplane.predictor.service import Predictor
+from dualplane.runtime.data.brokers import close_all
 from dualplane.runtime.memory.control import MemoryNats
 from dualplane.runtime.memory.data import MemoryBroker
 from dualplane.runtime.net.addresses import DEFAULT_BROKER
 from dualplane.runtime.service.base import Service
 from dualplane.runtime.service.settings import Settings
 from dualplane.scheduler.service import Scheduler
-from dualplane.simulator.cluster.engine import SimulatedEngine, SimulatedRecording
-from dualplane.simulator.cluster.links import ControlLink, DataLink, NetworkConditions
+from dualplane.simulator.cluster.connection import Endpoint, SimulatedBroker
+from dualplane.simulator.cluster.control_link import ControlLink, NetworkConditions
+from dualplane.simulator.cluster.data_plane import simulated_planes
+from dualplane.simulator.cluster.engine import SimulatedDevice, SimulatedEngine, SimulatedRecording
 from dualplane.simulator.cluster.loop import CALLBACK_GROUP, CallbackGroup, VirtualLoop
+from dualplane.simulator.cluster.network import NetworkLink
 from dualplane.worker.models.watchdog import MustRestart
 from dualplane.worker.service import Worker
 
 Program = Callable[["Process"], Coroutine[Any, Any, None]]
+
+LAN_LATENCY_S = (0.0003, 0.0003)
+ERRATIC_LATENCY_S = (0.0005, 0.01)
+"""The least and the most that a message takes, one way. This one brings out races."""
 
 _BOXES = (("cpu",), ("cuda:0", "cpu"))
 _HANG_LIMIT_S = 1.0
@@ -35,6 +44,14 @@ _CONTROL_SERVICES: dict[str, Callable[[str, ControlLink], Service[Any]]] = {
 }
 
 
+@dataclass
+class SimulatedHost:
+    """A box, with its links to the data network. It outlasts its processes."""
+
+    links: Sequence[NetworkLink] = field(default_factory=lambda: [NetworkLink()])
+    devices: Sequence[SimulatedDevice] = field(default_factory=lambda: [SimulatedDevice()])
+
+
 class Process:
     """One life of a program. When it ends, the site starts another after a while, as a supervisor would."""
 
@@ -42,14 +59,15 @@ class Process:
         self.name = name
         self.site = site
         self.control = ControlLink(site.nats, site.network)
-        self.data = DataLink(site.broker, site.rng)
-        self.planes = {DEFAULT_BROKER: self.data}
-        self.engines = [SimulatedEngine(site.rng, self.kill, device) for device in site.rng.choice(site.boxes)]
+        self.host = site.hosts[name]
+        self.data = Endpoint(site.draw_latency_s)
+        self.planes = simulated_planes(self.data, self.host.links, site.brokers, measured=name.startswith("worker"))
+        self.engines = [SimulatedEngine(site.rng, self.kill, device) for device in self.host.devices]
         self.service: Service[Any] | None = None
         self.alive = True
         self.callbacks = CallbackGroup()
         self._program = program
-        context = self.data.context = contextvars.Context()
+        context = self.data.context
         context.run(CALLBACK_GROUP.set, self.callbacks)
         self._task = site.loop.create_task(self._live(), context=context.copy())
 
@@ -59,10 +77,11 @@ class Process:
             return
         self.alive = False
         self.control.cut = True
+        self.data.reset()
         self.data.cut()
-        self.data.drop()
         self.site.loop.thaw(self.callbacks)
         self._task.cancel()
+        self._task.add_done_callback(lambda _: self.site.loop.create_task(close_all(self.planes)))
         if self.control in self.site.nats.clients:
             self.site.nats.clients.remove(self.control)
         if restart:
@@ -87,19 +106,47 @@ class Process:
 class SimulatedSite:
     """The in-memory brokers, and the processes that are connected to them."""
 
-    def __init__(self, loop: VirtualLoop, rng: random.Random, boxes: Sequence[Sequence[str]] = _BOXES) -> None:
+    def __init__(
+        self,
+        loop: VirtualLoop,
+        rng: random.Random,
+        boxes: Sequence[Sequence[str]] = _BOXES,
+        *,
+        brokers: Mapping[str, Sequence[NetworkLink]] | None = None,
+        latency_s: tuple[float, float] = ERRATIC_LATENCY_S,
+    ) -> None:
+        """`brokers` are their links, by their names. By default there is one, whose link is never full."""
         self.boxes = boxes
-        """The devices that a process may have."""
+        """The devices that a process may have, unless it is given a host."""
+        self.latency_s = latency_s
         self.loop = loop
         self.rng = rng
         self.nats = MemoryNats()
-        self.broker = MemoryBroker(disorder=rng)
+        self.brokers = {
+            name: SimulatedBroker(MemoryBroker(disorder=rng), links)
+            for name, links in (brokers or {DEFAULT_BROKER: ()}).items()
+        }
+        self.hosts: dict[str, SimulatedHost] = {}
+        """By the name of the process that runs there."""
         self.network = NetworkConditions(rng)
         self.processes: dict[str, Process] = {}
         self.retired: set[str] = set()
         self.closed = False
 
-    def start(self, name: str, program: Program) -> None:
+    @property
+    def broker(self) -> MemoryBroker:
+        """Of a site that has only one."""
+        (only,) = self.brokers.values()
+        return only.queues
+
+    def draw_latency_s(self) -> float:
+        least_s, most_s = self.latency_s
+        return least_s if least_s == most_s else self.rng.uniform(least_s, most_s)
+
+    def start(self, name: str, program: Program, host: SimulatedHost | None = None) -> None:
+        """A worker's name starts with `worker`, and its lanes are then measured. Processes may share a host."""
+        if host or name not in self.hosts:
+            self.hosts[name] = host or SimulatedHost(devices=list(map(SimulatedDevice, self.rng.choice(self.boxes))))
         if not self.closed and name not in self.retired:
             self.processes[name] = Process(self, name, program)
 

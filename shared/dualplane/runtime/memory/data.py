@@ -60,8 +60,8 @@ class MemoryQueue:
     ready_bytes: int = 0
     checkpoint: bytes | None = None
     feedback: bytes | None = None
-    consumers: dict["_Lease", _Consumer] = field(default_factory=dict)
-    producer: "_Lease | None" = None
+    consumers: dict["MemoryLease", _Consumer] = field(default_factory=dict)
+    producer: "MemoryLease | None" = None
     counter: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
 
     @property
@@ -85,17 +85,20 @@ class MemoryQueue:
         while not self.spec.lossless and self._over_limit():
             self._pop()
 
-    def attach(self, holder: "_Lease", receive: Callable[[Delivered], None], prefetch: int) -> None:
-        self.consumers[holder] = _Consumer(receive, prefetch)
+    def attach(self, holder: "MemoryLease", receive: Callable[[Delivered], None]) -> None:
+        self.consumers[holder] = _Consumer(receive, prefetch=0)
+
+    def set_prefetch(self, holder: "MemoryLease", prefetch: int) -> None:
+        self.consumers[holder].prefetch = prefetch
         self._deliver()
 
-    def ack(self, holder: "_Lease", tag: int, *, multiple: bool = True) -> None:
+    def ack(self, holder: "MemoryLease", tag: int, *, multiple: bool = True) -> None:
         unacked = self.consumers[holder].unacked
         for done in [held for held in unacked if held <= tag] if multiple else [tag]:
             unacked.pop(done, None)
         self._deliver()
 
-    def release(self, holder: "_Lease") -> None:
+    def release(self, holder: "MemoryLease") -> None:
         if self.producer is holder:
             self.producer = None
         if consumer := self.consumers.pop(holder, None):
@@ -284,21 +287,32 @@ def _topic_matches(binding: str, key: str) -> bool:
     return len(wanted) == len(words) and all(want in ("*", word) for want, word in zip(wanted, words, strict=True))
 
 
-class _Lease:
+class MemoryLease:
+    """A `Consumer` or a `Sender` on a `MemoryBroker`."""
+
     def __init__(self, plane: "MemoryDataPlane", queue: MemoryQueue) -> None:
         self.lost = asyncio.Event()
         self.misplaced = asyncio.Event()
         self.checkpoint: bytes | None = None
         self.backlog = 0
+        self.on_end: Callable[[], None] = lambda: None
         self._plane = plane
         self._queue = queue
         plane.leases.append(self)
+
+    def start(self, prefetch: int) -> None:
+        """Lets a consumer's messages come."""
+        if not self.lost.is_set():
+            spec = self._queue.spec
+            self.backlog = 0 if spec.lossless and spec.carries == "frames" else len(self._queue.ready)
+            self._queue.set_prefetch(self, prefetch)
 
     def end(self) -> None:
         if not self.lost.is_set():
             self.lost.set()
             self._queue.release(self)
             self._plane.leases.remove(self)
+            self.on_end()
 
     async def ack(self, tag: int, *, multiple: bool = True) -> None:
         if not self.lost.is_set():
@@ -336,19 +350,11 @@ class MemoryDataPlane:
 
     def __init__(self, broker: MemoryBroker) -> None:
         self.broker = broker
-        self.leases: list[_Lease] = []
+        self.leases: list[MemoryLease] = []
 
     async def consume(
         self, queue: Queue, receive: Callable[[Delivered], None], *, prefetch: int = PREFETCH
     ) -> Consumer:
-        await self.round_trip()
-        found = self.broker.find(queue)
-        if found.is_locked:
-            raise Locked("someone else holds the queue")
-        lease = _Lease(self, found)
-        lease.checkpoint = found.checkpoint or None
-        lease.backlog = 0 if queue.lossless and queue.carries == "frames" else len(found.ready)
-
         def arrive(delivered: Delivered) -> None:
             if not lease.lost.is_set():
                 receive(delivered)
@@ -356,7 +362,19 @@ class MemoryDataPlane:
         def send(delivered: Delivered) -> None:
             asyncio.get_running_loop().call_soon(arrive, delivered)
 
-        found.attach(lease, send, prefetch)
+        lease = await self.lock(queue, send)
+        lease.start(prefetch)
+        return lease
+
+    async def lock(self, queue: Queue, send: Callable[[Delivered], None]) -> MemoryLease:
+        """Takes the consumer's lease. Once that is started, the queue calls `send` in the midst of its own work."""
+        await self.round_trip()
+        found = self.broker.find(queue)
+        if found.is_locked:
+            raise Locked("someone else holds the queue")
+        lease = MemoryLease(self, found)
+        lease.checkpoint = found.checkpoint or None
+        found.attach(lease, send)
         return lease
 
     async def produce(self, queue: Queue, *, exclusive: bool = True) -> Sender:
@@ -364,7 +382,7 @@ class MemoryDataPlane:
         found = self.broker.find(queue)
         if exclusive and found.producer:
             raise Locked("someone else holds the queue")
-        lease = _Lease(self, found)
+        lease = MemoryLease(self, found)
         if exclusive:
             found.producer = lease
         return lease

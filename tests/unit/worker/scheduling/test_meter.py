@@ -8,7 +8,7 @@ import pytest
 from dualplane.inference.gpu.timing import GpuTimer
 from dualplane.policy.batching.fair_queue import FairQueue
 from dualplane.schemas.control.messages import COMPUTE, TenantQuota
-from dualplane.simulator.cluster.engine import SimulatedEngine
+from dualplane.simulator.cluster.engine import SimulatedDevice, SimulatedEngine
 from dualplane.worker.backpressure import _frame_cost
 from dualplane.worker.executor import BatchExecutor
 from dualplane.worker.models.devices import Devices
@@ -34,7 +34,7 @@ def using_the_gpu(work, seconds):
 
 @pytest.fixture
 async def box():
-    engine, model = SimulatedEngine(random.Random(0), None, GPU.id), LoadedModel(MODEL)
+    engine, model = SimulatedEngine(random.Random(0), None, SimulatedDevice(GPU.id)), LoadedModel(MODEL)
     engine.device, engine.infer = GPU, using_the_gpu(engine.infer, 0.02)
     engine.warm_s = 0.0
     engine.predict_decoded = using_the_gpu(engine.predict_decoded, 0.03)
