@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 import ssl
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any, Literal
 import aiormq
 from aiormq.abc import AbstractChannel, AbstractConnection, ChannelFrame
 from aiormq.connection import TransportFactory
+from aiormq.exceptions import PublishError
 from pamqp.heartbeat import Heartbeat
 from yarl import URL
 
@@ -30,6 +32,7 @@ _MOST_CHANNELS = 65_535
 """On a connection, if the broker sets no limit."""
 _CHANNEL_FIELD, _METHOD_FIELD = slice(1, 3), slice(7, 11)
 """In the bytes of an AMQP method frame."""
+_NO_STREAM = ".speed-test"
 
 Purpose = Literal["publish", "consume"]
 """A broker alarm stops reading from connections that publish, so acks need one of their own."""
@@ -126,11 +129,18 @@ class Connection(TransportFactory):
         await self._probe.basic_qos(prefetch_count=1)
         return now_s() - started_s
 
-    async def echo_channel(self) -> AbstractChannel:
-        """For speed tests. Not the pings' own, which a refused test would close."""
-        if self._echo is None or self._echo.is_closed:
+    async def echo(self, size_bytes: int) -> None:
+        """Sends the broker a message that no queue takes. It returns the message once it has all of it."""
+        if self._echo is None or self._echo.is_closed:  # Not the pings' channel, which a refusal would close.
             self._echo = await self.channel(confirms=True)
-        return self._echo
+        with contextlib.suppress(PublishError):
+            await self._echo.basic_publish(
+                os.urandom(size_bytes),
+                exchange=layout.FRAMES_EXCHANGE,
+                routing_key=_NO_STREAM,
+                properties=layout.properties(persistent=False),
+                mandatory=True,
+            )
 
     def nic(self) -> Nic | None:
         return nic_of(self._socket) if self._socket else None

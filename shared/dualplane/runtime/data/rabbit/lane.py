@@ -8,7 +8,6 @@ import os
 from collections.abc import Callable, Sequence
 
 from aiormq.abc import AbstractChannel, DeliveredMessage
-from aiormq.exceptions import PublishError
 from yarl import URL
 
 from dualplane.policy.placement.lanes import (
@@ -23,7 +22,7 @@ from dualplane.policy.placement.lanes import (
 )
 from dualplane.runtime.data.rabbit.connection import Connection, ConnectOptions, Purpose
 from dualplane.runtime.data.rabbit.errors import broker_call
-from dualplane.runtime.data.rabbit.layout import FRAMES_EXCHANGE, properties
+from dualplane.runtime.data.rabbit.layout import properties
 from dualplane.runtime.net.addresses import host_and_port, options_of
 from dualplane.runtime.service.timing import cancel_all, now_s
 from dualplane.schemas.control.checkup import LaneCheck
@@ -41,8 +40,6 @@ _BURST_UNCONFIRMED = 2
 _NIC_READ_S = 30.0
 _PING_NOTED_S = 1.0
 _TEST_POLL_S = 0.002
-_NO_QUEUE = "speed-test"
-"""No stream has this routing key, so the broker returns the message and stores nothing."""
 
 Connect = Callable[[URL, str, str | None, ConnectOptions, Callable[[], None]], Connection]
 """Makes a lane's connections. The simulator has its own, so that the rest of a lane is the real one there too."""
@@ -144,11 +141,13 @@ class Lane:
         """Has the broker return ever larger messages, until one shows the link's speed in the purpose's direction."""
         # An idle lane keeps no connection for this.
         kept = self._connections.get((tenant, "publish", 0))
-        connection = kept or Connection(self._url, tenant, self.options.via, self._connect_options, lambda: None)
+        connection = kept or self._connect(self._url, tenant, self.options.via, self._connect_options, lambda: None)
         test: SpeedTest | None = None
         try:
             with contextlib.suppress(DualplaneError):
                 async with broker_call(self.address):
+                    if not kept:
+                        await connection.echo(0)  # So that connecting is not timed.
                     for size_bytes in TEST_SIZES_BYTES:
                         if test is None or test.allows(size_bytes):
                             test = await self._time_echo(connection, purpose, size_bytes, is_kept=kept is not None)
@@ -219,7 +218,6 @@ class Lane:
         self, connection: Connection, purpose: Purpose, size_bytes: int, *, is_kept: bool
     ) -> SpeedTest:
         """By the kernel's counts, which go on while this process or the broker is busy."""
-        channel = await connection.echo_channel()
         first_own, first_all = connection.bytes_carried(purpose), self._bytes_carried(purpose)
 
         def count() -> ByteCounts:
@@ -228,7 +226,7 @@ class Lane:
             return ByteCounts(now_s(), own, self._bytes_carried(purpose) - first_all + (0 if is_among else own))
 
         counts = [count()]
-        echo = asyncio.create_task(_echo(channel, os.urandom(size_bytes)))
+        echo = asyncio.create_task(connection.echo(size_bytes))
         try:
             while not echo.done():
                 await asyncio.wait([echo], timeout=_TEST_POLL_S)
@@ -262,17 +260,6 @@ class Lane:
     def _bytes_carried(self, purpose: Purpose) -> int:
         return sum(
             connection.bytes_carried(purpose) for (_, its, _), connection in self._connections.items() if its == purpose
-        )
-
-
-async def _echo(channel: AbstractChannel, body: bytes) -> None:
-    with contextlib.suppress(PublishError):
-        await channel.basic_publish(
-            body,
-            exchange=FRAMES_EXCHANGE,
-            routing_key=_NO_QUEUE,
-            properties=properties(persistent=False),
-            mandatory=True,
         )
 
 

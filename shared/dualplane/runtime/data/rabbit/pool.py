@@ -158,6 +158,7 @@ class ConnectionPool:
         self._is_watched = measured or has_fallback or sum(lane.options.connections for lane in self._lanes) > 1
         self._frames_purpose: Purpose | None = "consume" if measured else None
         """Which way frames go, and so which way the lanes are tested. A subscriber has no right to test them."""
+        self._chance = random.Random(now_s())  # Which a simulation can repeat.
         self._watchers: list[asyncio.Task[None]] = []
         self._check_due_s = 0.0
         self._tenant = DEFAULT_TENANT
@@ -282,7 +283,7 @@ class ConnectionPool:
         """One lane at a time, and off the tick that every box shares, since tests that meet would slow each other."""
         for lane in self._lanes:
             if self._frames_purpose and lane.is_test_due:
-                await asyncio.sleep(random.uniform(0, _WATCH_S / 2))
+                await asyncio.sleep(self._chance.uniform(0, _WATCH_S / 2))
                 await lane.test_speed(self._tenant, self._frames_purpose)
 
     async def _rebalance(self) -> None:
