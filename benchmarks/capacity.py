@@ -1,121 +1,137 @@
-"""The most live streams that unequal workers on unequal links hold, by how streams are placed. Needs root.
+"""The most live streams that sites of unequal workers hold while their load shifts, by how streams are placed.
 
-python -m benchmarks.capacity --json
+python -m benchmarks.capacity --json                                  # the reported sites; the testbed needs root
+python -m benchmarks.capacity --first-seed 1000 --sites 4             # for tuning: other sites, only simulated
+python -m benchmarks.capacity --first-seed 1000 --arms static --streams 30   # one trial, with its log
 """
 
 import argparse
-import itertools
 import json
-import statistics
-import sys
-import tempfile
+import logging
+import multiprocessing
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import uvloop
-
-from benchmarks.fleet import Fleet
-from benchmarks.placing import plots
 from benchmarks.placing.arms import ARMS
-from benchmarks.placing.mixes import CORES, LAYERS, MIXES, Mix
-from benchmarks.placing.search import Search, Trial
+from benchmarks.placing.figures import Searches, confirmed_figures, simulated_figures
+from benchmarks.placing.in_simulator import try_in_simulator
+from benchmarks.placing.on_testbed import try_on_testbed
+from benchmarks.placing.search import Trial, best_held, bisect, bracket
+from benchmarks.placing.sites import MOST_CAMERAS, SitePlan, generate_site
 from dualplane.cli.terminal import say
-from dualplane.client import Refused, connect
-from tests.support.testbed import Testbed, WorkerHost
-from tests.support.testbed.workload import apply_model
+from tests.support.testbed import Network
 
-ROOT = Path(__file__).parent.parent
-MANAGEMENT_MBPS = 1.0
-FIRST_TRIAL = 18
+SITES = 20
+CONFIRMED_SITES = 3
+CONFIRMED_ARMS = ("dualplane", "static")
+PLOT = Path(__file__).parent.parent / "docs" / "results" / "capacity.png"
 
-Searches = dict[str, dict[str, Search]]
+_LOWEST_PRIORITY = 19
 
 
-async def start_arm(testbed: Testbed, arm: str) -> None:
-    testbed.network.use_planes(ARMS[arm].planes)
-    testbed.spawn(
-        testbed.server, "control", [sys.executable, "-m", "benchmarks.placing.arms", arm], PYTHONPATH=str(ROOT)
+def attempt(try_holding: Callable[[SitePlan, str, int], Trial], seed: int, arm: str, streams: int) -> Trial:
+    try:
+        return try_holding(generate_site(seed), arm, streams)
+    except Exception as error:  # noqa: BLE001 - A trial that crashes has failed, and is not taken again.
+        say(f"site {seed}, {arm}: the trial of {streams} streams crashed: {error!r}")
+        return Trial(streams, "crashed")
+
+
+def search_in_simulator(seed: int, arm: str) -> list[Trial]:
+    logging.disable(logging.WARNING)
+    return _said(f"site {seed}, {arm}", bisect(partial(attempt, try_in_simulator, seed, arm)))
+
+
+def search_on_testbed(seed: int, arm: str, expected: int) -> list[Trial]:
+    return _said(f"site {seed}, {arm}, testbed", bracket(partial(attempt, try_on_testbed, seed, arm), expected))
+
+
+def _said(subject: str, trials: list[Trial]) -> list[Trial]:
+    failures = (
+        f"{each.streams} {each.failure}" + (f" at {each.shed_at_s:.0f} s" if each.shed_at_s else "")
+        for each in trials
+        if each.failure
     )
-    await testbed.wait_until_heard("control")
+    best = best_held(trials)
+    say(f"{subject}: {best.streams} streams, {best.moves} moves ({', '.join(failures)})")
+    return trials
 
 
-async def try_holding(testbed: Testbed, mix: Mix, name: str, streams: int, settle_s: float, seconds: float) -> Trial:
-    async with connect(testbed.url, testbed.token) as cluster:
-        try:
-            async with Fleet(cluster).running() as fleet:
-                await fleet.add(itertools.islice(mix.cameras(name), streams))
-                verdict = await fleet.judge(settle_s, seconds)
-                moves = sum(len(stream.moves) for stream in (await cluster.status()).streams)
-        except Refused:
-            return Trial(streams, held=False, failure="refused")
-        finally:
-            for each in fleet.names:
-                await cluster.delete_stream(each, force=True)
-    failure = None if verdict.held else "shed" if verdict.shed else "slow"
-    return Trial(streams, verdict.held, verdict.p99_s and round(verdict.p99_s * 1000), failure, moves)
-
-
-async def measure(testbed: Testbed, mix_name: str, options: argparse.Namespace) -> dict[str, Search]:
-    """The arms take turns, one trial each."""
-    mix, numbers = MIXES[mix_name], itertools.count()
-    for model, layers in LAYERS.items():
-        await apply_model(testbed, model, layers)
-    await start_arm(testbed, "round_robin")  # Which has every worker load and run both models.
-    await try_holding(testbed, mix, "warm-up", FIRST_TRIAL // 2, 0.0, 5.0)
-    searches = {arm: Search(FIRST_TRIAL) for arm in options.arms}
-    while turns := [(arm, streams) for arm, search in searches.items() if (streams := search.next_streams())]:
-        for arm, streams in turns:
-            await start_arm(testbed, arm)
-            trial = await try_holding(testbed, mix, f"t{next(numbers)}", streams, options.settle, options.seconds)
-            searches[arm].trials.append(trial)
-            say(f"{mix_name}, {arm}: {streams} streams: {trial.failure or 'held'} after {trial.moves} moves")
-    return searches
-
-
-def run_mix(name: str, options: argparse.Namespace) -> dict[str, Search]:
-    workers = {
-        worker: WorkerHost([MIXES[name].mbps[worker]], cores, MANAGEMENT_MBPS, declare_mbps=True)
-        for worker, cores in CORES.items()
-    }
+def measure(seeds: range, arms: list[str], confirmed: int, processes: int) -> tuple[Searches, Searches]:
+    """The testbeds mostly sleep, so all run at once, and the simulation has what they leave of the cores."""
+    every = [(seed, arm) for seed in seeds for arm in arms]
+    first = [(seed, arm) for seed, arm in every if seed in seeds[:confirmed] and arm in CONFIRMED_ARMS]
+    context = multiprocessing.get_context("spawn")
     with (
-        tempfile.TemporaryDirectory(prefix="dualplane-capacity-") as folder,
-        Testbed(Path(folder), workers, control=()).running() as testbed,
-        testbed.client.entered(),
+        ProcessPoolExecutor(processes, context, os.nice, (_LOWEST_PRIORITY,)) as simulators,
+        ProcessPoolExecutor(max(len(first), 1), context) as testbeds,
     ):
-        return uvloop.run(measure(testbed, name, options))
+        simulated = {key: simulators.submit(search_in_simulator, *key) for key in dict.fromkeys([*first, *every])}
+        real = {
+            key: testbeds.submit(search_on_testbed, *key, best_held(simulated[key].result()).streams) for key in first
+        }
+        return _by_site({key: simulated[key] for key in every}), _by_site(real)
 
 
-def figures(searches: Searches) -> dict[str, Any]:
-    by_mix = {
-        mix: {f"vs_{arm}": by_arm["dualplane"].held / max(by_arm[arm].held, 1) for arm in by_arm if arm != "dualplane"}
-        for mix, by_arm in searches.items()
-    }
-    means = {
-        key: round(statistics.geometric_mean(max(ratios[key], 1e-9) for ratios in by_mix.values()), 2)
-        for key in next(iter(by_mix.values()))
-    }
-    mixes = {
-        mix: {key: round(ratio, 2) for key, ratio in by_mix[mix].items()}
-        | {"streams": {arm: search.held for arm, search in by_arm.items()}}
-        | {"trials": {arm: [trial._asdict() for trial in search.trials] for arm, search in by_arm.items()}}
-        for mix, by_arm in searches.items()
-    }
-    return means | {"mixes": mixes}
+def _by_site(searches: dict[tuple[int, str], Future[list[Trial]]]) -> Searches:
+    by_site: dict[int, dict[str, list[Trial]]] = {}
+    for (seed, arm), search in searches.items():
+        by_site.setdefault(seed, {})[arm] = search.result()
+    return by_site
+
+
+def show_trial(site: SitePlan, arm: str, streams: int, *, on_testbed: bool) -> None:
+    for worker in site.workers:
+        print(f"{worker.name}: {worker.speed} cores, {worker.mbps} Mbit/s, stated as {worker.stated_mbps}")
+    for camera in site.cameras[:streams]:
+        awake = ", ".join(f"{start_s:.0f}-{end_s:.0f} s" for start_s, end_s in camera.awake)
+        print(
+            f"{camera.name}: {camera.model}, {camera.fps} frames/s of {camera.frame_bytes / 1000:.0f} kB, "
+            f"x{camera.dusk.factor:.1f} at night" + (f", group {camera.group}, awake {awake}" if awake else "")
+        )
+    print((try_on_testbed if on_testbed else try_in_simulator)(site, arm, streams, print))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--mixes", nargs="+", choices=MIXES, default=list(MIXES))
+    parser.add_argument("--first-seed", type=int, default=0, help="tune on 1000 and up")
+    parser.add_argument("--sites", type=int, default=SITES)
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
-    parser.add_argument("--settle", type=float, default=8.0, help="seconds that are not judged, in each trial")
-    parser.add_argument("--seconds", type=float, default=15.0, help="that are")
-    parser.add_argument("--plot", type=Path, default=ROOT / "docs" / "results" / "capacity.png")
-    options = parser.parse_args()
-    options.arms = list(dict.fromkeys(["dualplane", *options.arms]))
-    searches = {mix: run_mix(mix, options) for mix in options.mixes}
-    result = figures(searches)
-    plots.draw(searches, options.plot)
+    parser.add_argument("--confirm", type=int, help=f"sites on the testbed: {CONFIRMED_SITES} from seed 0, else none")
+    parser.add_argument("--processes", type=int, default=os.cpu_count(), help="that simulate")
+    parser.add_argument(
+        "--streams",
+        type=int,
+        choices=range(1, MOST_CAMERAS + 1),
+        metavar="N",
+        help="one trial of the first site and arm; with --confirm 1, on the testbed",
+    )
+    parser.add_argument("--plot", type=Path, help="by default, a run of the reported sites redraws the docs' plot")
+    options, started_s = parser.parse_args(), time.monotonic()
+    if options.streams:
+        site = generate_site(options.first_seed)
+        show_trial(site, options.arms[0], options.streams, on_testbed=bool(options.confirm))
+        return
+    confirmed = CONFIRMED_SITES * (options.first_seed == 0) if options.confirm is None else options.confirm
+    if confirmed:
+        with Network():
+            pass  # Without root, it says so now.
+    seeds = range(options.first_seed, options.first_seed + options.sites)
+    simulated, on_testbed = measure(seeds, options.arms, confirmed, options.processes)
+    is_reported = (seeds, options.arms, confirmed) == (range(SITES), list(ARMS), CONFIRMED_SITES)
+    if plot := options.plot or (is_reported and PLOT):
+        from benchmarks.placing import plots  # Each process of the pools would import matplotlib too.
+
+        plots.draw(simulated, on_testbed, plot)
+    result = simulated_figures(simulated) | confirmed_figures(simulated, on_testbed)
+    result["seconds"] = round(time.monotonic() - started_s)
+    if not options.json:  # Each search has been told of as it ended.
+        result = {key: value for key, value in result.items() if key not in ("sites", "testbed")}
     print(json.dumps(result, indent=None if options.json else 2))
 
 

@@ -24,14 +24,7 @@ class Camera:
     model: str
     image: bytes = field(repr=False)
     fps: float
-    """Its mean, which it declares."""
     phase: float
-    swing: float = 0.0
-    """The share by which its rate rises and falls."""
-    period_s: float = 1.0
-
-    def fps_at(self, elapsed_s: float) -> float:
-        return self.fps * (1 + self.swing * math.sin(2 * math.pi * (elapsed_s / self.period_s + self.phase)))
 
 
 class Verdict(NamedTuple):
@@ -51,7 +44,6 @@ class Fleet:
     def __init__(self, cluster: Cluster) -> None:
         self.names: list[str] = []
         self._cluster = cluster
-        self._started_s = time.monotonic()
         self._window = (math.inf, math.inf)
         self._owed: dict[tuple[str, int], float] = {}
         self._latencies_s: list[float] = []
@@ -107,7 +99,7 @@ class Fleet:
             if self._window[0] <= due_s < self._window[1]:
                 self._owed[stream.name, seq] = due_s
             seq = await stream.send(camera.image) + 1
-            due_s += 1 / camera.fps_at(due_s - self._started_s)
+            due_s += 1 / camera.fps
 
     async def _read(self, results: AsyncIterator[Result]) -> None:
         async for result in results:

@@ -1,24 +1,18 @@
-"""The ways of placing streams that are compared. Run as a program, it is the scheduler and the migrator of one."""
+"""The ways of placing streams that are compared."""
 
 import asyncio
-import contextlib
 import itertools
 import math
-import sys
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-import uvloop
-
-from dualplane.cli.assembly import RealPlanes
 from dualplane.migrator.service import Migrator
 from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.placement.loads import Demand
 from dualplane.policy.placement.pool import PlacementPolicy, Pool
-from dualplane.runtime.service.logs import TEXT, configure_logging
-from dualplane.runtime.service.settings import Settings
+from dualplane.runtime.control.plane import ControlPlane
 from dualplane.scheduler.service import Scheduler
 
 
@@ -44,34 +38,20 @@ class Arm(NamedTuple):
     """A baseline is the product with one thing changed."""
 
     title: str
-    policy: PlacementPolicy = Pool
+    new_policy: Callable[[], PlacementPolicy] = lambda: Pool
     migrates: bool = True
-    planes: int = 2
 
 
 ARMS = {
     "dualplane": Arm("dualplane"),
-    "one_plane": Arm("dualplane on one plane", planes=1),
-    "compute_only": Arm("migration by compute alone", ComputeOnly),
-    "least_loaded": Arm("least loaded, static", migrates=False),
-    "round_robin": Arm("round robin", partial(RoundRobin, itertools.count()), migrates=False),
+    "static": Arm("the same, without moves", migrates=False),
+    "compute_only": Arm("by compute alone", lambda: ComputeOnly),
+    "round_robin": Arm("round robin", lambda: partial(RoundRobin, itertools.count()), migrates=False),
 }
 
 
-async def _serve(service: type[Scheduler | Migrator], policy: PlacementPolicy) -> None:
-    settings = Settings()
-    async with contextlib.AsyncExitStack() as stack:
-        control = RealPlanes(settings).control(service.role)
-        stack.push_async_callback(control.close)
-        await control.connect()
-        await service(settings.name, control, policy).run()
-
-
-async def _main(arm: Arm) -> None:
-    services = (Scheduler, Migrator) if arm.migrates else (Scheduler,)
-    await asyncio.gather(*(_serve(service, arm.policy) for service in services))
-
-
-if __name__ == "__main__":
-    configure_logging("info", TEXT)
-    uvloop.run(_main(ARMS[sys.argv[1]]))
+async def run_control(arm: Arm, connect: Callable[[str], Awaitable[ControlPlane]]) -> None:
+    """The scheduler, and the migrator if the arm has one. `connect` is given each one's role."""
+    kinds = (Scheduler, Migrator) if arm.migrates else (Scheduler,)
+    services = [kind(kind.role, await connect(kind.role), arm.new_policy()) for kind in kinds]
+    await asyncio.gather(*(service.run() for service in services))

@@ -1,38 +1,30 @@
 """Draws the capacity benchmark's results."""
 
-from collections.abc import Mapping
+import statistics
 from pathlib import Path
 
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.placing.arms import ARMS
-from benchmarks.placing.search import Search
+from benchmarks.placing.figures import Searches, streams_held
+from benchmarks.placing.search import best_held
 
-_COLOURS = ("#0b5cad", "#7fb2e5", "#e69f00", "#009e73", "#888888")
+_STYLES = (("#0b5cad", "o"), ("#009e73", "s"), ("#e69f00", "^"), ("#888888", "v"))
 
 
-def draw(searches: Mapping[str, Mapping[str, Search]], path: Path) -> None:
-    figure = Figure(figsize=(10, 2.9), layout="constrained")
-    panels = figure.subplots(1, len(searches), sharex=True, sharey=True, squeeze=False)[0]
-    for panel, (mix, by_arm) in zip(panels, searches.items(), strict=True):
-        _draw_mix(panel, by_arm)
-        panel.set(title=mix, xlabel="streams")
-    panels[0].invert_yaxis()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=2, frameon=False)
+def draw(simulated: Searches, on_testbed: Searches, path: Path) -> None:
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    panel = figure.subplots()
+    for (arm, held), (colour, marker) in zip(streams_held(simulated).items(), _STYLES, strict=False):
+        label = f"{ARMS[arm].title} (median {statistics.median(held):g})"
+        panel.scatter(list(simulated), held, color=colour, marker=marker, label=label)
+        if real := {seed + 0.25: best_held(each[arm]).streams for seed, each in on_testbed.items() if arm in each}:
+            label = f"{ARMS[arm].title}, on the testbed"
+            panel.scatter(list(real), list(real.values()), color="none", edgecolors=colour, marker=marker, label=label)
+    panel.set(xlabel="site", ylabel="streams held", xticks=list(simulated), ylim=(0, None))
+    panel.grid(axis="x", color="#eeeeee")
+    panel.set_axisbelow(True)
+    panel.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
-
-
-def _draw_mix(panel: Axes, by_arm: Mapping[str, Search]) -> None:
-    bars = panel.barh([ARMS[arm].title for arm in by_arm], [each.held for each in by_arm.values()], color=_COLOURS)
-    panel.bar_label(bars, label_type="center", color="white", weight="bold")
-    for held, marker, label in ((True, "|", "a trial that held"), (False, "x", "one that did not")):
-        points = [
-            (trial.streams, row)
-            for row, search in enumerate(by_arm.values())
-            for trial in search.trials
-            if trial.held == held
-        ]
-        panel.scatter([x for x, _ in points], [y for _, y in points], marker=marker, color="black", label=label)
-    panel.spines[["top", "right"]].set_visible(False)

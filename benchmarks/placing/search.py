@@ -1,34 +1,46 @@
-"""The search for the most streams that are held: steps until it is bracketed, and then bisection."""
+"""The searches for the most streams that are held. Each is the same for every arm."""
 
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
-_STEP = 1.22
-_RESOLUTION = 0.05
+from benchmarks.placing.sites import MOST_CAMERAS
+
+_STEPS = (0.07, 0.15, 0.3)
 
 
 class Trial(NamedTuple):
     streams: int
-    held: bool
-    p99_ms: int | None = None
     failure: str | None = None
+    """`refused`, `shed`, `unanswered`, `slow` or `crashed`."""
+    shed_at_s: float | None = None
+    p99_ms: int | None = None
     moves: int = 0
 
 
-@dataclass
-class Search:
-    first: int
-    trials: list[Trial] = field(default_factory=list)
+Try = Callable[[int], Trial]
 
-    @property
-    def held(self) -> int:
-        return max((trial.streams for trial in self.trials if trial.held), default=0)
 
-    def next_streams(self) -> int | None:
-        """None once the most that held and the fewest that failed are neighbours, or within 5%."""
-        failed = min((trial.streams for trial in self.trials if not trial.held), default=None)
-        if failed is None:
-            return max(self.first, round(_STEP * self.held), self.held + 1)
-        if failed - self.held <= max(1, round(_RESOLUTION * self.held)):
-            return None
-        return (self.held + failed) // 2 if self.held else int(failed / _STEP)
+def best_held(trials: list[Trial]) -> Trial:
+    return max((each for each in trials if not each.failure), default=Trial(0))
+
+
+def bisect(try_holding: Try) -> list[Trial]:
+    """Until one number has held and the next has not. Two arms get the same trials until their outcomes differ."""
+    held, failed, trials = 0, MOST_CAMERAS + 1, []
+    while failed - held > 1:
+        trials.append(trial := try_holding((held + failed) // 2))
+        held, failed = (held, trial.streams) if trial.failure else (trial.streams, failed)
+    return trials
+
+
+def bracket(try_holding: Try, expected: int) -> list[Trial]:
+    """From the expected number, up while trials hold or down while they fail, until one has the other outcome."""
+    trials = [first := try_holding(max(expected, 1))]
+    offsets = [step * first.streams for step in _STEPS]
+    downward = [first.streams - max(math.floor(offset), 1) for offset in offsets]
+    upward = [first.streams + math.floor(offset) + 1 for offset in offsets]
+    for streams in dict.fromkeys(downward if first.failure else upward):
+        if bool(trials[-1].failure) == bool(first.failure) and 1 <= streams <= MOST_CAMERAS:
+            trials.append(try_holding(streams))
+    return trials

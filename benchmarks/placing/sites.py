@@ -13,7 +13,7 @@ from typing import NamedTuple
 from dualplane.schemas.site.cameras import MotionOptions
 from dualplane.schemas.site.spec import StreamSpec
 
-JUDGED_S = 120.0
+JUDGED_S = 90.0
 MOST_CAMERAS = 63
 MODELS_S = {"light": 0.006, "medium": 0.017, "heavy": 0.035}
 """A frame's time on one core, as measured for FastestDet, YOLOX-Nano and UltraFace."""
@@ -21,18 +21,18 @@ MODELS_S = {"light": 0.006, "medium": 0.017, "heavy": 0.035}
 # Each pair is a range, from which every site, worker, camera or event draws its own value.
 _WORKERS = (3, 4)
 _INEQUALITY = (1.0, 3.0)
-_PLANNED_CAMERAS = (40, 50)
+_PLANNED_CAMERAS = (38, 46)
 _PLANNED_USE = 0.9
 _LINK_ALLOWANCE = (0.75, 1.33)
-_RATES = (1, 1, 2, 2, 2, 3)
-_FRAME_BYTES = (15_000, 90_000)
+_RATES = (1, 2)
+_FRAME_BYTES = (20_000, 80_000)
 _FRAME_NOISE = (0.9, 1.1)
 _CLOCK_DRIFT = (0.99, 1.0)
 
 _GATED_SHARE = (0.5, 0.7)
 _GROUPS = (2, 3)
 _WAKES = 2
-_AWAKE_S = (20.0, 35.0)
+_AWAKE_S = (15.0, 28.0)
 _WAKING_S = (3.0, 10.0)
 _VISIT_S = (2.0, 6.0)
 _RECHECK_S = MotionOptions().recheck
@@ -40,11 +40,11 @@ _FIRST_FRAMES = 4  # A gate that has just started passes them.
 
 _OUTDOOR_SHARE = 0.6
 _NIGHT_GROWTH = (1.4, 2.2)
-_DUSK_AT_S = (40.0, 60.0)
-_DUSK_S = (25.0, 35.0)
+_DUSK_AT_S = (30.0, 45.0)
+_DUSK_S = (20.0, 30.0)
 
 _ODDS_OF_DIP = 0.75
-_DIP_S = (30.0, 50.0)
+_DIP_S = (25.0, 40.0)
 _LINK_LEFT, _LINK_FADE_S = (0.45, 0.75), (0.0, 15.0)
 _SPEED_LEFT, _SPEED_FADE_S = (0.55, 0.8), (10.0, 20.0)
 _ODDS_OF_OVERSTATING = 0.25
@@ -168,10 +168,10 @@ def _awake(rng: random.Random, wakes: list[tuple[Period, float]]) -> tuple[Perio
 
 
 def _workers(rng: random.Random, planned: tuple[CameraPlan, ...]) -> tuple[WorkerPlan, ...]:
-    """Devices and links are both bought for what the planned cameras declare, with their frames as they are by day."""
+    """Devices and links are both bought for what the planned cameras declare, with their frames of the night."""
     count = rng.choice(_WORKERS)
     cores = sum(each.fps * MODELS_S[each.model] for each in planned) / _PLANNED_USE
-    mbps = sum(each.fps * each.frame_bytes for each in planned) * 8e-6 / _PLANNED_USE
+    mbps = sum(each.fps * each.frame_bytes * each.dusk.factor for each in planned) * 8e-6 / _PLANNED_USE
     speeds, links = _divide(rng, cores, count), _divide(rng, mbps * _log_uniform(rng, *_LINK_ALLOWANCE), count)
     throttled, degraded, overstating = (
         rng.randrange(count) if rng.random() < odds else None

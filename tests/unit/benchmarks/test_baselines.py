@@ -30,13 +30,13 @@ def test_round_robin_ignores_how_fast_a_worker_is(arm, workers):
     for name in ("t/0", "t/1"):
         cluster.stream(name, fps=10)
     cluster.wait(1)
-    plan = plan_assignments(cluster.records, cluster.membership, [], 0.0, ARMS[arm].policy)
+    plan = plan_assignments(cluster.records, cluster.membership, [], 0.0, ARMS[arm].new_policy())
     assert {assignment.worker for assignment in plan.write} == workers
 
 
 @pytest.mark.parametrize(("arm", "sources"), [("dualplane", {"a"}), ("compute_only", set())])
 def test_migration_by_compute_alone_leaves_a_full_link_as_it_is(arm, sources):
-    cluster, rebalancer = FakeCluster(), Rebalancer(ARMS[arm].policy)
+    cluster, rebalancer = FakeCluster(), Rebalancer(ARMS[arm].new_policy())
     for worker in "ab":
         names = [f"t/{worker}{number}" for number in range(4)]
         for name in names:
