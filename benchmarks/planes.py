@@ -1,178 +1,55 @@
-"""Commands and frames on a worker's links, with frames offered at 130% of what those carry. Needs root.
+"""What a second plane is for: commands while the data links are full, and moves and failovers in bursts. Needs root.
 
 python -m benchmarks.planes --json
 """
 
 import argparse
 import asyncio
-import contextlib
 import gc
 import json
-import statistics
 import tempfile
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
-import numpy as np
-
-from dualplane.cli.terminal import say
-from dualplane.client import Cluster, connect
-from dualplane.simulator.cluster.checker import judge
-from tests.support.clusters.traffic import Traffic
+from benchmarks.flooding import bursts, commands
+from benchmarks.intervals import Interval
 from tests.support.testbed import Testbed, WorkerHost
-from tests.support.testbed.probes import Deaths, Prober
-from tests.support.testbed.workload import MODEL, apply_model, noise_jpeg
 
-OVERLOAD = 1.3
-STREAMS = 8
-FRAME_BYTES = 100_000
-ONE_LANE, TWO_LANES = "one-lane", "two-lanes"
-FILLING_S = 3.0
-"""For the backlog to build up, before anything is measured."""
-
-Window = tuple[float, float]
+Figures = dict[str, float | Interval]
 
 
-@dataclass
-class Arm:
-    """Shares are of the rate of the worker's data links, one for each round."""
-
-    name: str
-    worker: str
-    planes: int
-    link_mbps: float = 0.0
-    idle: list[Window] = field(default_factory=list)
-    loaded: list[Window] = field(default_factory=list)
-    offered: list[float] = field(default_factory=list)
-    """Image bytes that the broker accepted."""
-    answered: list[float] = field(default_factory=list)
-    """Image bytes whose result came back. Headers leave 0.956, give or take the frames under way at the ends."""
-    on_the_wire: list[float] = field(default_factory=list)
-    dropped_packets: int = 0
-    deaths: int = 0
-    faults: int = 0
-
-    @property
-    def answered_mbps(self) -> float:
-        return statistics.mean(self.answered) * self.link_mbps
-
-
-async def wait(seconds: float) -> Window:
-    since_s = time.monotonic()
-    await asyncio.sleep(seconds)
-    return since_s, time.monotonic()
-
-
-async def prepare(testbed: Testbed, arm: Arm) -> None:
-    testbed.network.use_planes(arm.planes)
-    arm.link_mbps = sum(port.mbps or 0.0 for port in testbed.hosts[arm.worker].data)
-    async with contextlib.aclosing(testbed.gateway()) as gateway:
-        for worker in (ONE_LANE, TWO_LANES):
-            await gateway.call("DELETE" if worker == arm.worker else "PUT", f"workers/{worker}/drain")
-
-
-async def overload(testbed: Testbed, cluster: Cluster, arm: Arm, seconds: float) -> None:
-    """Lossless streams, since nothing slows those down while their queues have room."""
-    image, ports = noise_jpeg(FRAME_BYTES), testbed.hosts[arm.worker].data
-    link_bytes_per_s = arm.link_mbps * 1e6 / 8
-    names = [f"default/{arm.name}-{len(arm.loaded)}-{number}" for number in range(STREAMS)]
-    traffic = Traffic(cluster, [image], fps=OVERLOAD * link_bytes_per_s / len(image) / STREAMS)
-    async with traffic.flowing({name: {"model": MODEL, "delivery": "lossless"} for name in names}):
-        await asyncio.sleep(FILLING_S)
-        counting_s, before = time.monotonic(), [port.received() for port in ports]
-        since_s, until_s = await wait(seconds)
-        counted_s = time.monotonic() - counting_s
-        carried = [port.received() - earlier for port, earlier in zip(ports, before, strict=True)]
-    arrivals = [each for name in names for each in traffic.arrivals[name]]
-    ran = [each for each in arrivals if each.result.status == "ok" and each.result.worker == arm.worker]
-    frame_share = len(image) / link_bytes_per_s / (until_s - since_s)
-    arm.loaded.append((since_s, until_s))
-    arm.offered.append(frame_share * sum(since_s <= each.sent_s < until_s for each in arrivals))
-    arm.answered.append(frame_share * sum(since_s <= each.seen_s < until_s for each in ran))
-    arm.on_the_wire.append(sum(each.bytes for each in carried) / link_bytes_per_s / counted_s)
-    arm.dropped_packets += sum(each.dropped_packets for each in carried)
-    verdict = judge(traffic.history)
-    arm.faults += len(verdict.lost) + len(verdict.repeated) + len(verdict.reordered) + len(verdict.wrong)
-
-
-async def warm_up(testbed: Testbed, cluster: Cluster) -> None:
-    """Until the model is profiled, which would otherwise take a core in the first round."""
-    await apply_model(testbed)
-    streams = {f"default/warm-up-{number}": {"model": MODEL, "delivery": "lossless"} for number in range(2)}
-    async with Traffic(cluster, [noise_jpeg(FRAME_BYTES)], fps=2).flowing(streams):
-        await asyncio.sleep(5)
-
-
-def command_figures(prober: Prober, arm: Arm, suffix: str) -> dict[str, float]:
-    def percentiles_ms(windows: Sequence[Window]) -> list[float]:
-        return list(np.percentile([ms for window in windows for ms in prober.round_trips_ms(*window)], [50, 99]))
-
-    (idle_p50, idle_p99), (p50, p99) = percentiles_ms(arm.idle), percentiles_ms(arm.loaded)
-    figures = {"p99_vs_idle": p99 / idle_p99, "p99_ms": p99, "idle_p99_ms": idle_p99, "p50_ms": p50}
-    return {f"command_{key}{suffix}": value for key, value in (figures | {"idle_p50_ms": idle_p50}).items()}
-
-
-def link_figures(arm: Arm, suffix: str) -> dict[str, float]:
-    figures = {
-        "link_mbps": arm.link_mbps,
-        "offered": statistics.mean(arm.offered),
-        "link_use": statistics.mean(arm.answered),
-        "link_use_with_headers": statistics.mean(arm.on_the_wire),
-        "dropped_packets": arm.dropped_packets,
-    }
-    return {f"{key}{suffix}": value for key, value in figures.items()}
-
-
-async def measure(testbed: Testbed, options: argparse.Namespace) -> dict[str, float]:
-    apart, shared, doubled = arms = Arm("apart", ONE_LANE, 2), Arm("shared", ONE_LANE, 1), Arm("doubled", TWO_LANES, 2)
-    # The server's messages cross no link, so they show what the busy cores alone do to a command.
-    at_worker, at_server = Prober(testbed, testbed.hosts[ONE_LANE]), Prober(testbed, testbed.server)
-    async with connect(testbed.url, testbed.token) as cluster, Deaths().watching(testbed.nats_url) as deaths:
-        await warm_up(testbed, cluster)
-        for turn in range(options.rounds):
-            for arm in reversed(arms) if turn % 2 else arms:
-                say(f"round {turn + 1} of {options.rounds}: {arm.name}")
-                deaths_before = deaths.count
-                await prepare(testbed, arm)
-                if arm.worker == ONE_LANE:
-                    await asyncio.sleep(1)  # For the last arm's queues to be deleted.
-                    arm.idle.append(await wait(options.seconds))
-                await overload(testbed, cluster, arm, options.seconds)
-                arm.deaths += deaths.count - deaths_before
-    return {
-        **command_figures(at_worker, apart, ""),
-        **command_figures(at_worker, shared, "_shared"),
-        **command_figures(at_server, apart, "_no_link"),
-        "false_deaths": apart.deaths + doubled.deaths,
-        "false_deaths_shared": shared.deaths,
-        "two_lane_gain": doubled.answered_mbps / apart.answered_mbps,
-        **link_figures(apart, ""),
-        **link_figures(shared, "_shared"),
-        **link_figures(doubled, "_two_lanes"),
-        "delivery_faults": sum(arm.faults for arm in arms),
-    }
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", action="store_true")
-    for flag, default in (("rounds", 2), ("seconds", 10), ("mbps", 20), ("management-mbps", 10), ("connections", 4)):
-        parser.add_argument(f"--{flag}", type=int, default=default)
-    options = parser.parse_args()
-    workers = {
-        name: WorkerHost([options.mbps] * lanes, None, options.management_mbps, connections=options.connections)
-        for name, lanes in ((ONE_LANE, 1), (TWO_LANES, 2))
-    }
-    gc.disable()  # A pause to collect would hold up the cameras.
+def on_testbed(workers: Mapping[str, WorkerHost], measure: Callable[[Testbed], Awaitable[Figures]]) -> Figures:
     with (
         tempfile.TemporaryDirectory(prefix="dualplane-planes-") as folder,
         Testbed(Path(folder), workers).running() as testbed,
         testbed.client.entered(),
     ):
-        figures = {key: round(value, 3) for key, value in asyncio.run(measure(testbed, options)).items()}
-    print(json.dumps(figures) if options.json else "\n".join(f"{key}: {value}" for key, value in figures.items()))
+        return asyncio.run(measure(testbed))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--rounds", type=int, default=6, help="of commands; 0 leaves them out")
+    parser.add_argument("--seeds", type=int, default=4, help="of bursts; 0 leaves them out")
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--connections", type=int, default=4, help="of each worker's lanes")
+    options = parser.parse_args()
+    gc.disable()  # A pause to collect would hold up the cameras.
+    started_s, figures = time.monotonic(), Figures()
+    if options.rounds:
+        figures |= on_testbed(commands.hosts(options.connections), lambda bed: commands.measure(bed, options.rounds))
+    if seeds := range(options.first_seed, options.first_seed + options.seeds):
+        figures |= on_testbed(bursts.hosts(options.connections), lambda bed: bursts.measure(bed, seeds))
+    figures["seconds"] = time.monotonic() - started_s
+    intervals = {key: each for key, each in figures.items() if isinstance(each, dict)}
+    values = {key: each["value"] if isinstance(each, dict) else round(each, 3) for key, each in figures.items()}
+    if options.json:
+        print(json.dumps(values | {"intervals": intervals}))
+        return
+    for key, value in values.items():
+        print(f"{key}: {value}" + (" ({low} to {high})".format(**intervals[key]) if key in intervals else ""))
 
 
 if __name__ == "__main__":

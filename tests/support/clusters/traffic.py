@@ -37,6 +37,8 @@ class Traffic:
     def __init__(self, cluster: Cluster, images: Sequence[bytes], fps: float) -> None:
         self.history = History()
         self.arrivals: defaultdict[str, list[Arrival]] = defaultdict(list)
+        self.fps: dict[str, float] = {}
+        """Of the streams that for now have another rate."""
         self._cluster = cluster
         self._images = images
         self._period_s = 1 / fps
@@ -122,7 +124,7 @@ class Traffic:
                 self.history.accepted.add(frame)
                 if is_last:
                     return
-                due_s = max(due_s + self._period_s, time.monotonic())
+                due_s = max(due_s + (1 / self.fps[name] if name in self.fps else self._period_s), time.monotonic())
 
     def _image(self, seq: int) -> bytes:
         return self._images[seq % len(self._images)]

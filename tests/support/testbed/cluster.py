@@ -122,6 +122,12 @@ class Testbed:
     def serve(self, host: Host, role: str, name: str, **variables: str) -> ChildProcess:
         return self.spawn(host, name, [sys.executable, "-P", "-m", "dualplane.cli", "serve", role], **variables)
 
+    def start_worker(self, name: str) -> ChildProcess:
+        """Kills the one that runs, if any."""
+        worker, host = self._workers[name], self.hosts[name]
+        lanes = self.lanes(host, declare_mbps=worker.declare_mbps, connections=worker.connections)
+        return self.serve(host, "worker", name, **{"DUALPLANE_LANES": lanes, **worker.variables})
+
     async def wait_until_heard(self, *names: str) -> None:
         """By default, for the services that the testbed began with. Call it on the client."""
         children = [self.services[name] for name in names or ("gateway", *self._control, *self._workers)]
@@ -156,9 +162,8 @@ class Testbed:
         self.serve(self.server, "gateway", "gateway", **{f"DUALPLANE_{key}": value for key, value in gateway.items()})
         for role in self._control:
             self.serve(self.server, role, role)
-        for name, worker in self._workers.items():
-            lanes = self.lanes(self.hosts[name], declare_mbps=worker.declare_mbps, connections=worker.connections)
-            self.serve(self.hosts[name], "worker", name, **{"DUALPLANE_LANES": lanes, **worker.variables})
+        for name in self._workers:
+            self.start_worker(name)
 
     def _kill_services(self) -> None:
         """An orderly end would wait for links that may be cut."""

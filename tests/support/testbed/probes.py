@@ -19,7 +19,7 @@ from dualplane.schemas.control.heartbeat import Heartbeat
 from tests.support.testbed.cluster import Testbed
 from tests.support.testbed.network import Host
 
-_PROBES_PER_S = 100
+_PROBES_PER_S = 200
 
 
 class Prober:
