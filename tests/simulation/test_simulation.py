@@ -18,6 +18,7 @@ from dualplane.schemas.wire.results import Event
 from dualplane.simulator.cluster import scenario
 from dualplane.simulator.cluster.checker import FrameId, History, RecordingSpec, SeenResult, judge, occurrences
 from dualplane.simulator.cluster.clients import RESULTS
+from dualplane.simulator.cluster.data_plane import SimulatedDataPlane
 from dualplane.simulator.cluster.faults import FaultInjector
 from dualplane.simulator.cluster.scenario import simulate
 from dualplane.simulator.cluster.site import SimulatedSite
@@ -112,6 +113,8 @@ def test_a_reader_that_takes_returned_results_as_they_come_makes_the_checker_fai
 )
 def test_without_a_way_for_streams_to_leave_a_worker_the_checker_fails(monkeypatch, owner, method):
     monkeypatch.setattr(scenario, "_ODDS_OF_LOSS", 1)
+    if method == "run":  # Or the reports of its lanes would have it drained.
+        monkeypatch.setattr(SimulatedDataPlane, "lanes", lambda _: [])
     assert_caught(owner, method, lambda *_: asyncio.sleep(0) if method == "run" else False, "is stuck on")
 
 

@@ -120,7 +120,7 @@ class Socket:
         near.watchers[self.follow_path] = far.watchers[self.follow_path] = None
         self.follow_path()
 
-    def call(self, request: Request[T], size_bytes: int = 0) -> "asyncio.Future[T]":
+    def call(self, request: Request[T], size_bytes: int = 0, reply_bytes: int = 0) -> "asyncio.Future[T]":
         """Either leg can fail, so a call that raised `Unavailable` or was cancelled may have had its effect."""
         if self.is_closed:
             raise Unavailable(_LOST)
@@ -134,7 +134,7 @@ class Socket:
                 value, error = _finish(request()), None
             except DualplaneError as refusal:
                 value, error = None, refusal
-            self.push(0, lambda: self._settle(reply, value, error))
+            self.push(reply_bytes, lambda: self._settle(reply, value, error))
 
         self._send(size_bytes, answer)
         return reply
@@ -273,6 +273,10 @@ class SimulatedConnection(Connection):
         socket, started_s = await self._connected(), now_s()
         await socket.ping()
         return now_s() - started_s
+
+    async def echo(self, size_bytes: int) -> None:
+        socket = await self._connected()
+        await socket.call(socket.at_broker.ping, size_bytes, reply_bytes=size_bytes)
 
     def nic(self) -> Nic:
         link = self.path[0]
