@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dualplane.gateway.auth.tenant_wording import move_reason
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.migration.rebalancing import is_worth_moving
+from dualplane.policy.migration.forecast import Forecast
+from dualplane.policy.migration.move_selection import MoveSelector
 from dualplane.policy.placement.loads import Demand, WorkerLoad
 from dualplane.policy.placement.pool import Pool
 from dualplane.schemas.api.status import ExplainReply, Explanation, NotOk, OtherWorker, Status, StreamStatus
@@ -87,7 +88,7 @@ def _comparison(pool: Pool, demand: Demand, home: WorkerLoad | None, other: Work
     if home is None:
         return "nothing on this worker stands in the way"
     loads = f"it would be {pool.with_stream(other, demand).busiest:.0%} busy, against {home.busiest:.0%} on {home.name}"
-    if home.unschedulable or is_worth_moving(pool, demand, home, other):
+    if home.unschedulable or MoveSelector(pool, Forecast()).is_worth_moving(demand, home, other):
         return f"{loads}, so this stream or another should soon move"
     return f"{loads}, which is not worth a move"
 
