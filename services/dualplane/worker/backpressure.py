@@ -2,6 +2,8 @@
 
 import asyncio
 import math
+import statistics
+from collections.abc import Iterable
 
 from dualplane.policy.placement.lanes import total_capacity
 from dualplane.policy.streams.overload import ALLOWANCE_LASTS_S
@@ -22,6 +24,7 @@ class BackpressureSender:
 
     def __init__(self, pipeline: Pipeline, allocator: RateAllocator, planes: DataPlanes) -> None:
         self.rates: dict[ActiveStream, RateLimit] = {}
+        self.queue_s = 0.0
         self._pipeline = pipeline
         self._planes = planes
         self._allocator = allocator
@@ -40,6 +43,7 @@ class BackpressureSender:
         pipeline = self._pipeline
         costs = {stream: _frame_cost(stream, route.plan.model) for stream, route in pipeline.routes.items()}
         headroom = Headroom(max(1 - busy_s / elapsed_s, 0.0), total_capacity(lanes_of(self._planes)))
+        self.queue_s = _queue_s(costs)
         self.rates = self._allocator.allocate(costs, pipeline.fair_queue.quotas, headroom, now_s())
         for stream in costs:
             # A lossless producer is never told: its frames are taken more slowly, and wait on the broker.
@@ -52,6 +56,12 @@ class BackpressureSender:
         if is_due and (route := self._pipeline.routes.get(stream)) and stream.newest_run:
             self._sent[stream] = (fps, now_s())
             await route.checkpointer.consumer.send_feedback(encode(Allowance(run=stream.newest_run, fps=fps)))
+
+
+def _queue_s(streams: Iterable[ActiveStream]) -> float:
+    delays = ((stream.stats.queue_delay, stream.spec.deadline) for stream in streams)
+    waits_s = [deadline_s * delay.for_device / delay.frames for delay, deadline_s in delays if delay.frames]
+    return round(statistics.median_low(waits_s or [0.0]), 2)
 
 
 def _frame_cost(stream: ActiveStream, model: LoadedModel) -> float:

@@ -150,6 +150,7 @@ class Worker(Service[MailboxMessage]):
             "broker_outage": self._link.outage,
             "link_down": self._link.outage is not None,
             "lanes": lanes_of(self._planes),
+            "queue_s": self._backpressure.queue_s,
             "chores": self._loop_cpu(),
             "devices": self._devices.reports(),
             "models": self._registry.reports(),

@@ -252,6 +252,8 @@ class Heartbeat(Message):
     """Ingest: how many it may use."""
     chores: float = 0.0
     """Worker: the share of its processor time that its event loop takes."""
+    queue_s: float = 0.0
+    """Worker: how long the frames of its middle live stream have just waited for a device."""
     lanes: list[LaneReport] = []
     link_down: bool = False
     """It cannot work: a worker reaches no broker, or a runner no Docker."""

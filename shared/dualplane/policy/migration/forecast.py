@@ -1,7 +1,9 @@
 """What the workers are about to carry, and may have to: from the streams' rates, the queueing delays, and trends."""
 
 import math
-from collections.abc import Mapping
+import statistics
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,8 +16,14 @@ SCENARIOS = 2 + MOMENTS
 SOON = 0
 """The first scenario. In the next every stream sends all that it declares, and the rest are the busiest moments."""
 
-_RATE_LEAD_S = 3.0
 _TREND_S = 1.0
+_RATE_LEAD_S = 3.0
+_SIZE_LEAD_S = 3.0
+_DELAY_LEAD_S = 2.0
+_LONG_DELAY = 0.5
+"""Of the deadline."""
+_DRAIN_S = 3.0
+_MOST_CORRECTION = 3.0
 
 
 @dataclass(frozen=True)
@@ -31,24 +39,61 @@ class Forecast:
         return self.fps[stream] if stream in self.fps else np.full(SCENARIOS, demand.measured_fps)
 
 
+class _Trends:
+    """How fast figures are rising: a moving average trails a steady rise by its own time constant."""
+
+    def __init__(self) -> None:
+        self._averages: dict[Hashable, float] = {}
+        self._before: dict[Hashable, float] = {}
+        self._read_s = -math.inf
+        self._elapsed_s = math.inf
+
+    def advance(self, now_s: float) -> None:
+        """Forgets the figures that were not asked about since the last time."""
+        self._elapsed_s, self._read_s = now_s - self._read_s, now_s
+        self._before, self._averages = self._averages, {}
+
+    def rise_per_s(self, key: Hashable, value: float) -> float:
+        lag = (value - self._before.get(key, value)) / (1 + self._elapsed_s / _TREND_S)
+        self._averages[key] = value - lag
+        return max(lag, 0.0) / _TREND_S
+
+
 class Forecaster:
     """Follows a pool from one reading to the next."""
 
     def __init__(self) -> None:
         self._history = RateHistory()
-        self._smoothed_fps: dict[str, float] = {}
-        self._read_s = -math.inf
+        self._trends = _Trends()
 
     def forecast(self, pool: Pool, now_s: float) -> Forecast:
-        live = {name: demand for name, (_, demand) in pool.placed.items() if demand.deadline_s < math.inf}
-        self._history.note({name: demand.measured_fps for name, demand in live.items()}, now_s)
-        weight, self._read_s = 1 - math.exp((self._read_s - now_s) / _TREND_S), now_s
-        rates, smoothed = np.empty((len(live), SCENARIOS)), dict[str, float]()
-        for row, (name, demand) in zip(rates, live.items(), strict=True):
-            fps, before = demand.measured_fps, self._smoothed_fps.get(name, demand.measured_fps)
-            smoothed[name] = before + weight * (fps - before)
-            past = self._history.of(name)
-            row[SOON] = fps + max(fps - smoothed[name], 0.0) * _RATE_LEAD_S / _TREND_S
+        live, deadlines_s = dict[str, Demand](), defaultdict[str, list[float]](list)
+        for stream, (worker, demand) in pool.placed.items():
+            if demand.deadline_s < math.inf:
+                live[stream] = demand
+                deadlines_s[worker].append(demand.deadline_s)
+        self._trends.advance(now_s)
+        self._history.note({stream: demand.measured_fps for stream, demand in live.items()}, now_s)
+        corrections = {
+            worker: self._corrections(pool.workers[worker], statistics.median_low(each))
+            for worker, each in deadlines_s.items()
+        }
+        return Forecast(self._fps(live), corrections)
+
+    def _fps(self, live: Mapping[str, Demand]) -> dict[str, Floats]:
+        rates = np.empty((len(live), SCENARIOS))
+        for row, (stream, demand) in zip(rates, live.items(), strict=True):
+            fps, past = demand.measured_fps, self._history.of(stream)
+            row[SOON] = fps + _RATE_LEAD_S * self._trends.rise_per_s(stream, fps)
             row[1], row[2:] = demand.expected_fps, fps if past is None else past
-        self._smoothed_fps = smoothed
-        return Forecast(dict(zip(live, np.minimum(rates, rates[:, 1:2]), strict=True)))
+        return dict(zip(live, np.minimum(rates, rates[:, 1:2]), strict=True))
+
+    def _corrections(self, worker: WorkerLoad, deadline_s: float) -> Floats:
+        """A delay that grows by g seconds a second means a utilisation of 1 + g, whatever the speeds were taken for."""
+        heartbeat, corrections = worker.member.heartbeat, np.ones(2)
+        link_s = max((lane.delay_s for lane in heartbeat.lanes), default=0.0)
+        for resource, (delay_s, seeming) in enumerate(((heartbeat.queue_s, worker.measured), (link_s, worker.link))):
+            growth = self._trends.rise_per_s((worker.name, resource), delay_s)
+            if seeming > 0 and delay_s + _DELAY_LEAD_S * growth > _LONG_DELAY * deadline_s:
+                corrections[resource] = min(max((1 + growth + delay_s / _DRAIN_S) / seeming, 1.0), _MOST_CORRECTION)
+        return corrections
