@@ -222,7 +222,9 @@ class MoveSelector:
 
     def _reason(self, source: WorkerLoad, target: WorkerLoad) -> str:
         resource, scenario = self._shortest(source)
-        ours, theirs = (self._loads[each.name][resource, scenario] / self._scales[scenario] for each in (source, target))
+        ours, theirs = (
+            self._loads[each.name][resource, scenario] / self._scales[scenario] for each in (source, target)
+        )
         what = f"{source.name}'s {_RESOURCES[resource]}"
         if scenario == SOON:
             return f"{what} was at {ours:.0%} and {target.name}'s at {theirs:.0%}"
