@@ -27,7 +27,7 @@ _MOVES: Rules = (
     (r"(\S+) cannot reach .*", r"\1 had lost its link to the frames"),
     (r"(\S+?)(?: was needed for a tenant's guarantee|'s GPU memory was needed)", r"the room on \1 was needed"),
     (
-        r"\S+'s (compute|link) (was|would be) at .*|\S+ had \d+ streams .*|it made room .*",
+        r"\S+'s (compute|link) w.*|\S+ had \d+ streams .*|it made room .*",
         "the load had to be evened out",
     ),
 )

@@ -133,7 +133,9 @@ class Demand:
     frame_bytes: float
     bytes_per_s: float
     expected_bytes_per_s: float
-    """Until it has sent a frame, as if those were as large as its model's others."""
+    """At its declared rate, even while its gate is shut. Until it has sent a frame, as if those were as large as its
+    model's others.
+    """
     model_names: tuple[str, ...]
     identities: tuple[str, ...]
     """Of all its models."""
@@ -193,7 +195,7 @@ def demand_of(stream: StreamRecord, records: Records, membership: Membership, us
     served_fps = report.fps if report.allowed_fps is None else min(report.fps, report.allowed_fps)
     measured_fps = served_fps if report.at_limit else report.fps
     expected_fps = max(spec.declared_fps or _NOMINAL_FPS, measured_fps)
-    frame_bytes = report.bytes_per_s / report.fps if report.fps else 0.0
+    frame_bytes = report.bytes_per_s / report.fps if report.fps else report.frame_bytes
     models = records.models_of(stream)
     tenant, is_lossless = tenant_of(stream.name), spec.delivery == "lossless"
     tenant_record, is_job = records.of(TenantRecord).get(tenant), bool(job_of(stream.name))
@@ -211,7 +213,7 @@ def demand_of(stream: StreamRecord, records: Records, membership: Membership, us
         has_backlog=is_lossless and report.held >= BACKLOG_FRAMES,
         frame_bytes=frame_bytes or usual_bytes,
         bytes_per_s=measured_fps * frame_bytes,
-        expected_bytes_per_s=measured_fps * frame_bytes or expected_fps * usual_bytes,
+        expected_bytes_per_s=expected_fps * (frame_bytes or usual_bytes),
         model_names=tuple(models),
         identities=tuple(each.identity for each in models.values()),
         extra_s=report.extra_s,
