@@ -21,7 +21,14 @@ from dualplane.worker.executor import BatchExecutor, milliseconds
 from dualplane.worker.models.devices import Devices
 from dualplane.worker.models.registry import LoadedModel
 from dualplane.worker.models.watchdog import Watchdog
-from dualplane.worker.scheduling.batching import DueTime, WaitingLimits, earliest_deadline, shed_late, take_batch
+from dualplane.worker.scheduling.batching import (
+    Backlogs,
+    DueTime,
+    WaitingLimits,
+    earliest_deadline,
+    shed_late,
+    take_batch,
+)
 from dualplane.worker.scheduling.decoding_pool import DecodingPool
 from dualplane.worker.scheduling.meter import Meter
 from dualplane.worker.scheduling.rate_allocator import RateAllocator
@@ -82,6 +89,7 @@ class Pipeline:
         self._readers: dict[str, Readers | None] | None = None
         self._audience_of = audiences(None)
         self._ready: dict[ActiveStream, LoadedModel] = {}
+        self._backlogs = Backlogs()
         self._dispatch_due = False
         self._retry: asyncio.TimerHandle | None = None
         self._is_running_alone = False
@@ -168,8 +176,9 @@ class Pipeline:
     def _shed(self) -> bool:
         """Answers the frames that are too late, and says whether any are left to run."""
         now = now_s()
+        backlogged = self._backlogs.lasting(self._ready, now)
         for stream, model in list(self._ready.items()):
-            for frame, reason in shed_late(stream, model.quickest_s, now):
+            for frame, reason in shed_late(stream, model.quickest_s, now, is_backlogged=stream.payer in backlogged):
                 timings = Timings(queue_ms=milliseconds(now - frame.sent_s))
                 frame.note_time(timings, now)
                 self.executor.finish(frame, self.routes[stream].plan, LATE, reason=reason, timings=timings)

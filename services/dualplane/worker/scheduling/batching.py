@@ -19,6 +19,9 @@ _PATIENCE = 0.1
 """The share of its deadline for which a frame lets more urgent ones with a weaker claim go first."""
 _YIELD_S = 1.0
 """After a long turn of decoding, a stream's waiting frames are due no sooner than this, whatever their deadline."""
+_LASTING_S = 1.0
+_SAFETY, _RETURN_S = 1.15, 0.01
+"""A batch may take that many times as long as expected, and then its results must reach their subscribers."""
 _SPACING, _MOST_SPACING_S = 2, 0.15
 _CHECKS_PER_LIMIT = 4
 """Checking a tenant's waiting bytes at each frame would cost too much with hundreds of streams."""
@@ -44,17 +47,45 @@ class DecodeSpacing:
         return self._until_s.keys()
 
 
-def shed_late(stream: ActiveStream, service_s: float, now_s: float) -> Iterator[tuple[PendingFrame, str]]:
+class Backlogs:
+    """Tells a tenant whose live frames keep queueing from one whose cameras have only sent at the same moment."""
+
+    def __init__(self) -> None:
+        self._since_s: dict[str, float] = {}
+
+    def lasting(self, streams: Iterable[ActiveStream], now_s: float) -> set[str]:
+        """Call it whenever a slot is free. Returns the payers that have several frames waiting, and long had some."""
+        waiting = Counter[str]()
+        for stream in streams:
+            if stream.spec.delivery == "live" and stream.waiting:
+                waiting[stream.payer] += len(stream.waiting)
+        self._since_s = {payer: self._since_s.get(payer, now_s) for payer in waiting}
+        return {payer for payer, frames in waiting.items() if frames > 1 and now_s - self._since_s[payer] > _LASTING_S}
+
+
+def shed_late(
+    stream: ActiveStream, service_s: float, now_s: float, *, is_backlogged: bool = False
+) -> Iterator[tuple[PendingFrame, str]]:
     """Takes out the live frames that are not worth running, each with the reason."""
+    needed_s = service_s + stream.stats.extra_decode_s
     while stream.spec.delivery == "live" and stream.waiting and not stream.waiting[0].holds_process:
         frame = stream.waiting[0]
         if now_s > frame.deadline_s:
             reason = f"it waited {now_s - frame.sent_s:.3f} s, and the deadline is {stream.spec.deadline:g} s"
-        elif len(stream.waiting) > 1 and now_s + service_s + stream.stats.extra_decode_s > frame.deadline_s:
+        elif len(stream.waiting) > 1 and now_s + needed_s > frame.deadline_s:
             reason = "it could not have finished by its deadline, and a newer frame was waiting"
+        elif is_backlogged and _gives_way(frame, needed_s, now_s):
+            reason = "it would have missed its deadline, and other frames were waiting"
         else:
             return
         yield stream.waiting.popleft(), reason
+
+
+def _gives_way(frame: PendingFrame, needed_s: float, now_s: float) -> bool:
+    """One that will be late does, unless its stream is never on time, or would fall below its `min_fps`."""
+    stream, spec = frame.stream, frame.stream.spec
+    is_late = now_s + needed_s > _finish_by_s(stream, now_s)
+    return is_late and _SAFETY * needed_s + _RETURN_S < spec.deadline and now_s - stream.served_s < 1 / spec.min_fps
 
 
 def earliest_deadline(stream: ActiveStream) -> float:
@@ -117,14 +148,14 @@ def _earliest(
 
 
 def _fill(offer: SlotOffer, streams: Sequence[ActiveStream], now_s: float, due_s: DueTime) -> list[PendingFrame]:
-    heap = [(due_s(each), order, each) for order, each in enumerate(streams) if offer.accepts(_deadline_s(each))]
+    heap = [(due_s(each), n, each) for n, each in enumerate(streams) if offer.accepts(_finish_by_s(each, now_s))]
     finish_by_s = math.inf
     batch: list[PendingFrame] = []
     while heap and len(batch) < offer.most:
         _, _, stream = heapq.heappop(heap)
         if batch and stream.waiting[0].slow:
             continue
-        finish_by_s = min(finish_by_s, _deadline_s(stream))
+        finish_by_s = min(finish_by_s, _finish_by_s(stream, now_s))
         if batch and offer.estimate.finish_s(len(batch) + 1) > finish_by_s:
             break
         batch.append(frame := stream.waiting.popleft())
@@ -139,8 +170,11 @@ def _fill(offer: SlotOffer, streams: Sequence[ActiveStream], now_s: float, due_s
     return batch
 
 
-def _deadline_s(stream: ActiveStream) -> float:
-    return stream.waiting[0].deadline_s if stream.spec.delivery == "live" else math.inf
+def _finish_by_s(stream: ActiveStream, now_s: float) -> float:
+    """When its next frame must be expected to be done, to be safely on time."""
+    if stream.spec.delivery != "live":
+        return math.inf
+    return now_s + (stream.waiting[0].deadline_s - _RETURN_S - now_s) / _SAFETY
 
 
 class WaitingLimits:

@@ -14,7 +14,8 @@ from dualplane.schemas.records.profiles import Cost
 QUANTUM_S, LONGEST_QUANTUM_S = 0.05, 0.25
 """How long a chunk should last. A longer one spreads its fixed cost further, but urgent work cannot interrupt it."""
 
-_SHARE_OF_DEADLINE = 0.1
+_SHARE_OF_DEADLINE, _MOST_OF_DEADLINE = 0.1, 0.25
+_SHORTEST_QUANTUM_S = 0.01
 _SHORTEST_PART_S = 0.015
 _STEP = 0.2
 _MOST_OVERHEAD = 0.2
@@ -47,27 +48,26 @@ class DeviceSpeed:
         self._most = most
         self._chunks = self._units = self._taken_s = 0.0  # Sums in which older chunks count for less.
         self._noted_s = -math.inf
-        self._quantum_s = QUANTUM_S
-        self.expect(cost)
+        self._cost, self._is_profiled = cost, False
+        self._deadline_s = QUANTUM_S / _SHARE_OF_DEADLINE
+        self._start_over()
 
     def expect(self, cost: Cost) -> None:
         """Starts from a profile. What has been measured so far still counts."""
-        self._cost = cost
-        self._target_s = max(self._quantum_s, cost.fixed_s / _MOST_OVERHEAD)
-        self._resize((self._target_s / self._measured_slowdown() - cost.fixed_s) / max(cost.each_s, _EPSILON))
+        self._cost, self._is_profiled = cost, True
+        self._start_over()
 
     def allow_for(self, deadline_s: float) -> None:
         """The tightest deadline of any work that may have to wait behind a chunk."""
-        quantum_s = min(max(_SHARE_OF_DEADLINE * deadline_s, QUANTUM_S), LONGEST_QUANTUM_S)
-        if quantum_s != self._quantum_s:
-            self._quantum_s = quantum_s
-            self.expect(self._cost)
+        before_s, self._deadline_s = self._quantum_s(), deadline_s
+        if self._quantum_s() != before_s:
+            self._start_over()
 
     def limit_to(self, most: int) -> None:
         """The most units in a chunk."""
         if most != self._most:
             self._most = most
-            self.expect(self._cost)
+            self._start_over()
 
     @property
     def chunk(self) -> int:
@@ -97,6 +97,17 @@ class DeviceSpeed:
         self._units = _MEMORY * self._units + count
         self._taken_s = _MEMORY * self._taken_s + believed_s
         self._noted_s = now_s
+
+    def _quantum_s(self) -> float:
+        quantum_s = min(max(_SHARE_OF_DEADLINE * self._deadline_s, QUANTUM_S), LONGEST_QUANTUM_S)
+        if not self._is_profiled:  # A GPU's short chunks could be mostly its fixed cost, which only a profile tells.
+            return quantum_s
+        return min(quantum_s, max(_MOST_OF_DEADLINE * self._deadline_s, _SHORTEST_QUANTUM_S))
+
+    def _start_over(self) -> None:
+        cost = self._cost
+        self._target_s = max(self._quantum_s(), cost.fixed_s / _MOST_OVERHEAD)
+        self._resize((self._target_s / self._measured_slowdown() - cost.fixed_s) / max(cost.each_s, _EPSILON))
 
     def _measured_slowdown(self) -> float:
         profiled_s = self._chunks * self._cost.fixed_s + self._units * self._cost.each_s

@@ -69,6 +69,16 @@ def test_chunks_are_as_long_as_the_tightest_deadline_allows(deadline_s, chunk):
     assert speed.chunk == chunk
 
 
+@pytest.mark.parametrize(
+    ("fixed_s", "deadline_s", "chunk"), [(0, 0.1, 25), (0, 0.001, 10), (0, 1, 100), (0.01, 0.1, 40)]
+)
+def test_once_a_profile_tells_the_fixed_cost_chunks_shrink_for_a_very_tight_deadline(fixed_s, deadline_s, chunk):
+    speed = DeviceSpeed(Cost(each_s=0.001), 1000)
+    speed.allow_for(deadline_s)
+    speed.expect(Cost(fixed_s=fixed_s, each_s=0.001))
+    assert speed.chunk == pytest.approx(chunk, abs=1)
+
+
 def test_a_profile_that_is_off_is_made_up_for_within_one_short_job():
     ended_s, _ = play(120, each(fast=0.001, slow=0.003), each(fast=0.001, slow=0.002))
     assert ended_s == pytest.approx(0.09, rel=0.1)

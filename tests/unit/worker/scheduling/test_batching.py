@@ -3,7 +3,7 @@ import pytest
 from dualplane.policy.batching.fair_queue import FairQueue
 from dualplane.policy.batching.splitting import DeviceSpeed, Splitter
 from dualplane.schemas.records.profiles import Cost
-from dualplane.worker.scheduling.batching import DecodeSpacing, take_batch
+from dualplane.worker.scheduling.batching import Backlogs, DecodeSpacing, shed_late, take_batch
 from tests.support.services.reorder_buffers import buffer_of, deliver
 
 
@@ -39,7 +39,7 @@ def test_a_batch_takes_the_earliest_deadlines_across_the_streams_of_one_model():
 
 @pytest.mark.parametrize(
     ("each_s", "deadline", "slots", "size"),
-    [(0.001, 1, 1, 20), (0.001, 1, 4, 5), (0.012, 1, 1, 4), (0.012, 0.03, 1, 2), (5, 1, 1, 1)],
+    [(0.001, 1, 1, 20), (0.001, 1, 4, 5), (0.012, 1, 1, 4), (0.012, 0.04, 1, 2), (5, 1, 1, 1)],
 )
 def test_a_batch_stops_at_its_share_the_quantum_or_a_deadline(each_s, deadline, slots, size):
     ready = {deliver(buffer_of(deadline=deadline), *range(20)): Model(cpu=each_s)}
@@ -60,6 +60,37 @@ def test_a_device_that_would_miss_a_deadline_takes_only_frames_that_can_wait():
     assert [take(ready, splitter), take(ready, splitter)] == [("gpu", ["tight0", "tight1"]), None]
     ready[deliver(buffer_of("lax", deadline=1), 0)] = model
     assert take(ready, splitter) == ("cpu", ["lax0"])
+
+
+@pytest.mark.parametrize(("deadline", "taken"), [(0.16, None), (0.18, None), (0.2, ("cpu", ["t/cam2"]))])
+def test_a_slow_device_leaves_a_frame_that_it_would_finish_only_just_in_time(deadline, taken):
+    model, splitter = Model(most=2, gpu=0.01, cpu=0.15), Splitter({"gpu": 1, "cpu": 1})
+    ready = {deliver(buffer_of(deadline=deadline), *range(30)): model}
+    assert [take(ready, splitter), take(ready, splitter)] == [("gpu", ["t/cam0", "t/cam1"]), taken]
+
+
+@pytest.mark.parametrize(
+    ("options", "waited_s", "is_backlogged", "is_shed"),
+    [
+        ({"deadline": 0.1}, 0.05, True, True),
+        ({"deadline": 0.1}, 0.05, False, False),
+        ({"deadline": 0.1}, 0.03, True, False),
+        ({"deadline": 0.05}, 0.03, True, False),
+        ({"deadline": 0.1, "min_fps": 5}, 0.05, True, False),
+    ],
+    ids=["would be late", "no backlog", "in time", "never in time", "below its minimum"],
+)
+def test_under_a_backlog_a_frame_that_would_be_late_gives_way(options, waited_s, is_backlogged, is_shed):
+    stream = deliver(buffer_of(**options), 0, sent_at=10, now_s=10).stream
+    stream.served_s = 9.7
+    assert bool(list(shed_late(stream, 0.045, 10 + waited_s, is_backlogged=is_backlogged))) == is_shed
+
+
+def test_a_backlog_is_a_tenants_own_live_frames_waiting_for_a_second_without_a_break():
+    backlogs, busy = Backlogs(), [deliver(buffer_of(f"busy/{name}"), 0).stream for name in "ab"]
+    others = [deliver(buffer_of("calm/a"), 0).stream, deliver(buffer_of("calm/b", delivery="lossless"), 0, 1).stream]
+    assert [backlogs.lasting(busy + others, now_s) for now_s in (0, 0.9, 1.1)] == [set(), set(), {"busy"}]
+    assert [backlogs.lasting(others, 1.2), backlogs.lasting(busy + others, 1.3)] == [set(), set()]
 
 
 def test_a_slow_device_helps_when_the_backlog_is_spread_over_many_models():
