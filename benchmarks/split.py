@@ -1,205 +1,67 @@
-"""How well the splitter shares a job between two unequal devices. See docs/results/devices.md."""
+"""How well work is shared between two unequal devices: live streams in a real worker, and whole jobs.
+
+See docs/results/devices.md.
+"""
 
 import argparse
 import json
-import statistics
-import sys
+import signal
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from rich.console import Console
-from rich.progress import track
+from typing import Any
 
 from benchmarks.data import data_folder
-from benchmarks.splitting.drivers import Adaptive, Static, alone, divided, rate
-from benchmarks.splitting.executors import Executor, executors
-from benchmarks.splitting.jobs import Inference, Job, SparseProduct, Stencil
-from dualplane.inference.devices import Device, choose_device
+from benchmarks.splitting.live import Plan, measure_worker
+from benchmarks.splitting.whole_jobs import measure_jobs
+from benchmarks.throughput import camera_frames
 from dualplane.inference.sources import fetch_model
-from dualplane.policy.profiles.fitting import DeviceModel, fit
-from dualplane.schemas.records.profiles import Cost, Sample
 
-_SLOW_SHARE = 1 / 3
-_TURN_S = 0.05
-_STATIC_SHARES = (0.0, 0.5, 0.8, 1.0, 1.2)  # Times the slow device's share of the summed rates.
-_RECOVERED = 0.9
-_WINDOW_S = 0.5
-_GIVE_UP_S = 10.0
-_READAPT_TRIALS = 5
+JOBS = ("inference", "stencil", "sparse")
+
+_WORST = {"share_of_sum": min, "vs_best_device": min, "readapt_s": max, "profile_error": max}
 
 
-class Kind(NamedTuple):
-    """No job in `profiled` has the workload of one in `sizes`, and no count is in both lists."""
-
-    profiled: Sequence[Callable[[], Job]]
-    profiled_counts: Sequence[int]
-    unseen_counts: Sequence[int]
-    sizes: Mapping[str, Callable[[], Job]]
-
-
-def kinds(folder: Path, devices: Sequence[Device]) -> dict[str, Kind]:
-    images = [path.read_bytes() for path in sorted((data_folder() / "coco" / "images").iterdir())]
-    model = fetch_model("resnet-18")
-
-    def inference(side: int, frames: int) -> Callable[[], Job]:
-        return lambda: Inference(model, side, images, frames, devices)
-
-    def stencil(side: int) -> Callable[[], Job]:
-        return lambda: Stencil(folder, side, devices)
-
-    def sparse(rows: int, entries: int) -> Callable[[], Job]:
-        return lambda: SparseProduct(folder, rows, entries, devices)
-
-    return {
-        "inference": Kind(
-            [inference(side, 8) for side in (128, 288)],
-            (1, 2, 8),
-            (3, 4, 6),
-            {f"{frames} frames": inference(224, frames) for frames in (1, 4, 16, 48)},
-        ),
-        "stencil": Kind(
-            [stencil(side) for side in (768, 3072, 6144)],
-            (16, 128, 768),
-            (48, 256, 512),
-            {f"{side}x{side}": stencil(side) for side in (1024, 2048, 4096, 8192)},
-        ),
-        "sparse": Kind(
-            [sparse(200_000, entries) for entries in (16, 64)],
-            (2000, 20_000, 200_000),
-            (5000, 10_000, 100_000),
-            {f"{rows} rows": sparse(rows, 32) for rows in (20_000, 100_000, 500_000, 2_500_000)},
-        ),
-    }
+def headline(figures: dict[str, Any]) -> dict[str, float]:
+    """Of the jobs, each figure is the worst one's."""
+    found = {}
+    if worker := figures.get("worker"):
+        found["worker_share_of_sum"] = worker["dualplane"]["share_of_sum"]["value"]
+        found |= {f"worker_{key}": worker[key]["value"] for key in ("vs_fast_alone", "vs_any_free")}
+    if jobs := [figures[name] for name in JOBS if name in figures]:
+        found |= {key: pick(each[key]["value"] for each in jobs) for key, pick in _WORST.items()}
+    return found
 
 
-def time_chunk(job: Job, executor: Executor, count: int) -> Sample:
-    """Chunks follow each other through the job, as they will in use, and for several periods of a quota."""
-
-    def timed() -> tuple[float, float]:
-        started_s, moving = time.perf_counter(), []
-        while not moving or time.perf_counter() - started_s < _TURN_S:
-            moving.append(job.run(executor.device, len(moving) % (job.units // count) * count, count))
-        return (time.perf_counter() - started_s) / len(moving), statistics.median(moving)
-
-    taken_s, moving = sorted(executor.thread.submit(timed).result() for _ in range(3))[1]
-    return Sample(workload=job.workload, count=count, transfer_s=taken_s * moving, compute_s=taken_s * (1 - moving))
-
-
-def profile(kind: Kind, pair: Sequence[Executor]) -> dict[Executor, DeviceModel]:
-    samples: dict[Executor, list[Sample]] = {executor: [] for executor in pair}
-    for make in kind.profiled:
-        job = make()
-        for executor in pair:
-            samples[executor] += [time_chunk(job, executor, count) for count in kind.profiled_counts]
-    return {executor: fit(samples[executor]) for executor in pair}
-
-
-def errors_of(job: Job, costs: Mapping[Executor, Cost], counts: Sequence[int]) -> list[float]:
-    timed = [(cost, time_chunk(job, each, n)) for each, cost in costs.items() for n in counts if n <= job.units]
-    return [abs(cost.of(s.count) / (s.transfer_s + s.compute_s) - 1) for cost, s in timed]
-
-
-def best_chunk(job: Job, executor: Executor) -> int:
-    counts = sorted({max(1, min(job.units, job.most) // part) for part in (1, 4, 16, 64)})
-    timed = [time_chunk(job, executor, count) for count in counts]
-    return min(timed, key=lambda sample: (sample.transfer_s + sample.compute_s) / sample.count).count
-
-
-def compare(job: Job, costs: Mapping[Executor, Cost], chunks: Mapping[Executor, int], seconds: float) -> dict[str, Any]:
-    """The arms take short turns. Those that learn start each turn afresh."""
-    pair = list(costs)
-    first, second = (rate(job, alone(job, executor, chunks), _TURN_S) for executor in pair)
-    statics = [divided(job, pair, times * second / (first + second), chunks) for times in _STATIC_SHARES]
-    best_static = max(statics, key=lambda static: rate(job, static, 2 * _TURN_S))
-    unknowing = dict.fromkeys(pair, Cost(each_s=2 / (first + second)))
-    arms: dict[str, Callable[[], Static | Adaptive]] = {
-        pair[0].name: lambda: alone(job, pair[0], chunks),
-        "dualplane": lambda: Adaptive(job, costs),
-        pair[1].name: lambda: alone(job, pair[1], chunks),
-        "best_static": lambda: best_static,
-        "online_only": lambda: Adaptive(job, unknowing),
-    }
-    job.forget()
-    Adaptive(job, costs).run()
-    if not job.is_right():
-        sys.exit("the split job gave a wrong answer")
-    rounds, end_s = [], time.perf_counter() + seconds
-    while len(rounds) < 3 or time.perf_counter() < end_s:
-        rounds.append({name: rate(job, make(), _TURN_S) for name, make in arms.items()})
-    rates = {name: statistics.median(each[name] for each in rounds) for name in arms}
-    best = max((executor.name for executor in pair), key=lambda name: rates[name])
-    return {
-        "units_per_s": {name: round(value, 1) for name, value in rates.items()},
-        "share_of_sum": _median(each["dualplane"] / (each[pair[0].name] + each[pair[1].name]) for each in rounds),
-        "vs_best_device": _median(each["dualplane"] / each[best] for each in rounds),
-        "rounds": len(rounds),
-    }
-
-
-def readapt_s(job: Job, costs: Mapping[Executor, Cost], chunks: Mapping[Executor, int]) -> float:
-    """Until the end of the first half second in which the job again runs at 90% of the summed rates."""
-    slowed = next(executor for executor in costs if executor.device.kind == "cpu")
-    share, driver = slowed.share, Adaptive(job, costs)
-    slowed.throttle(share / 2)
-    summed = sum(rate(job, alone(job, executor, chunks), 2 * _WINDOW_S) for executor in costs)
-    slowed.throttle(share)
-    rate(job, driver, 2 * _WINDOW_S)
-    slowed.throttle(share / 2)
-    started_s = time.perf_counter()
-    while rate(job, driver, _WINDOW_S) < _RECOVERED * summed and time.perf_counter() - started_s < _GIVE_UP_S:
-        pass
-    taken_s = time.perf_counter() - started_s
-    slowed.throttle(share)
-    return round(taken_s, 2)
-
-
-def measure(name: str, kind: Kind, pair: Sequence[Executor], seconds: float) -> dict[str, Any]:
-    models, sizes, errors = profile(kind, pair), {}, []
-    for size, make in track(kind.sizes.items(), name, console=Console(stderr=True), transient=True):
-        job = make()
-        costs = {executor: model.cost(job.workload) for executor, model in models.items()}
-        errors += errors_of(job, costs, kind.unseen_counts)
-        chunks = {executor: best_chunk(job, executor) for executor in pair}
-        sizes[size] = compare(job, costs, chunks, seconds)
-        # The time to adapt is counted in whole jobs, so a longer one would hide it.
-        if len(sizes) == 1 or job.units / sizes[size]["units_per_s"]["dualplane"] < 2 * _WINDOW_S:
-            largest_short = (job, costs, chunks)
-    readapted_s = [readapt_s(*largest_short) for _ in range(_READAPT_TRIALS)]
-    return {
-        "share_of_sum": sizes[size]["share_of_sum"],
-        "vs_best_device": min(each["vs_best_device"] for each in sizes.values()),
-        "readapt_s": statistics.median(readapted_s),
-        "readapt_trials_s": readapted_s,
-        "profile_error": round(statistics.fmean(errors), 3),
-        "largest_profile_error": round(max(errors), 3),
-        "sizes": sizes,
-    }
-
-
-def _median(values) -> float:
-    return round(statistics.median(values), 3)
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true", help="one line")
+    parser.add_argument("--gpu", metavar="DEVICE", default="", help="such as cuda: split between this and the CPU")
+    parser.add_argument("--only", nargs="+", choices=("worker", *JOBS), default=("worker", *JOBS))
+    parser.add_argument("--seconds", type=float, default=2.0, help="at least, for each size of a job")
+    parser.add_argument("--rounds", type=int, default=5, help="of the worker, each with a seed of its own")
+    parser.add_argument("--first-seed", type=int, default=0, help="tune with 1000 and up")
+    parser.add_argument("--worker-seconds", type=float, default=6.0, help="that each arm is judged for in a round")
+    parser.add_argument("--load", type=float, default=1.2, help="what the cameras offer, in times the devices' sum")
+    options = parser.parse_args()
+    if options.rounds < 1 or options.worker_seconds < 1 or options.load < 0.2:
+        parser.error("--rounds and --worker-seconds must be 1 or more, and --load 0.2 or more")
+    return options
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", action="store_true", help="one line")
-    parser.add_argument("--gpu", metavar="DEVICE", help="such as cuda: split between this and one whole core")
-    parser.add_argument("--only", choices=("inference", "stencil", "sparse"))
-    parser.add_argument("--seconds", type=float, default=8.0, help="for each size")
-    asked = parser.parse_args()
-    cpu = choose_device("cpu")
-    devices = {"gpu": choose_device(asked.gpu), "cpu": cpu} if asked.gpu else {"fast": cpu, "slow": cpu}
-    with tempfile.TemporaryDirectory() as folder, executors(devices) as pair:
-        if not asked.gpu:
-            pair[1].throttle(_SLOW_SHARE)
-        chosen = {n: k for n, k in kinds(Path(folder), list(devices.values())).items() if asked.only in (None, n)}
-        figures = {name: measure(name, kind, pair, asked.seconds) for name, kind in chosen.items()}
-    worst = {"share_of_sum": min, "vs_best_device": min, "readapt_s": max, "profile_error": max}
-    headline = {key: pick(each[key] for each in figures.values()) for key, pick in worst.items()}
-    print(json.dumps(headline | figures, indent=None if asked.json else 2))
+    options, started_s, figures = parse_options(), time.monotonic(), {}
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with tempfile.TemporaryDirectory(prefix="dualplane-split-") as folder:
+        if "worker" in options.only:
+            seeds = range(options.first_seed, options.first_seed + options.rounds)
+            plan = Plan(seeds, options.worker_seconds, options.load, options.gpu)
+            model, images = fetch_model("resnet-18"), camera_frames(data_folder())
+            figures["worker"] = measure_worker(Path(folder), model, images, plan)
+        if jobs := [name for name in JOBS if name in options.only]:
+            figures |= measure_jobs(Path(folder), jobs, options.seconds, options.gpu)
+    seconds = {"seconds": round(time.monotonic() - started_s)}
+    print(json.dumps(headline(figures) | seconds | figures, indent=None if options.json else 2))
 
 
 if __name__ == "__main__":

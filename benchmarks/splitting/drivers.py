@@ -13,6 +13,7 @@ from dualplane.schemas.records.profiles import Cost
 
 _PATIENCE_S = 120.0
 _SECOND_LOOK_S = 0.01
+_SAMPLE_S = 0.4
 
 
 class Static:
@@ -20,6 +21,7 @@ class Static:
 
     def __init__(self, job: Job, parts: Mapping[Executor, int], chunks: Mapping[Executor, int]) -> None:
         self._job, self._parts, self._chunks = job, parts, chunks
+        self.units = sum(parts.values())
 
     def run(self) -> None:
         first, futures = 0, []
@@ -39,7 +41,7 @@ class Adaptive:
     """What it learns in one run, it keeps for the next."""
 
     def __init__(self, job: Job, costs: Mapping[Executor, Cost]) -> None:
-        self._job = job
+        self._job, self.units = job, job.units
         self._executors = {executor.name: executor for executor in costs}
         self._paces = {executor.name: DeviceSpeed(cost, job.most) for executor, cost in costs.items()}
         for pace in self._paces.values():
@@ -87,17 +89,19 @@ class Adaptive:
                 work = self._hand_out(chunk.device)
 
 
-def rate(job: Job, driver: Static | Adaptive, least_s: float) -> float:
+def rate(driver: Static | Adaptive, least_s: float) -> float:
     """Units a second, over whole jobs that follow each other for at least this long."""
     started_s, runs = time.perf_counter(), 0
     while not runs or time.perf_counter() - started_s < least_s:
         driver.run()
         runs += 1
-    return runs * job.units / (time.perf_counter() - started_s)
+    return runs * driver.units / (time.perf_counter() - started_s)
 
 
-def alone(job: Job, executor: Executor, chunks: Mapping[Executor, int]) -> Static:
-    return Static(job, {executor: job.units}, chunks)
+def sampled(job: Job, executor: Executor, chunks: Mapping[Executor, int], cost: Cost) -> Static:
+    """One executor alone, with only as many whole chunks of a long job as show its rate."""
+    count = chunks[executor] * math.ceil(_SAMPLE_S / cost.of(chunks[executor]))
+    return Static(job, {executor: min(count, job.units)}, chunks)
 
 
 def divided(job: Job, pair: Sequence[Executor], share: float, chunks: Mapping[Executor, int]) -> Static:

@@ -5,7 +5,7 @@ import contextlib
 import statistics
 import sys
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import uvloop
 
 from benchmarks.intervals import median_interval
 from benchmarks.splitting.cameras import MODEL, Cameras, Frame
-from benchmarks.splitting.workers import WORKERS
+from benchmarks.splitting.workers import SHARES, WORKERS
 from dualplane.cli.local.cluster import LocalCluster
 from dualplane.cli.local.processes import ChildProcess
 from dualplane.cli.site import LocalSite
@@ -24,10 +24,9 @@ from dualplane.schemas.api.status import Profiles
 from dualplane.schemas.site.models import ModelSpec
 from dualplane.schemas.site.spec import Site
 
-SIDE_PX = 160
 DEADLINES = {"tight": 0.9, "middle": 3.0, "lax": 9.0}
 """In times that the slow device takes for a frame, so it can never meet the first."""
-ARMS = ("dualplane", "any-free", "fast")
+ARMS = ("dualplane", "any-free")
 
 _ALONE_S = 2.0
 _PATIENCE_S = 90.0
@@ -49,17 +48,14 @@ class Round(NamedTuple):
 
 
 class Bench(LocalCluster):
-    @contextlib.contextmanager
-    def workers(self, gpu: str) -> Iterator[None]:
-        """All run throughout, and all but one are drained."""
+    def add_workers(self, gpu: str) -> None:
+        """All run until the cluster stops, and all but one are drained."""
         variables = self._environment | self._credentials("worker")
         variables |= {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}  # As `dualplane serve` sets them.
-        with contextlib.ExitStack() as stack:
-            for name in WORKERS:
-                argv = [sys.executable, "-m", "benchmarks.splitting.workers", name, gpu]
-                self.services[name] = ChildProcess(name, argv, variables, self.folder / "logs" / f"{name}.log")
-                self.services[name].start()
-            yield
+        for name in WORKERS:
+            argv = [sys.executable, "-m", "benchmarks.splitting.workers", name, gpu]
+            self.services[name] = ChildProcess(name, argv, variables, self.folder / "logs" / f"{name}.log")
+            self.services[name].start()
 
 
 class Trials:
@@ -68,7 +64,10 @@ class Trials:
 
     async def wait_for_profiles(self) -> None:
         async with asyncio.timeout(_PATIENCE_S):
-            while sum(bool(each.profile.samples) for each in await self._profiles()) < 2:
+            while True:
+                profiles = (await self._gateway.ask(Profiles, "GET", "profiles")).profiles
+                if sum(bool(each.profile.samples) for each in profiles) == len(SHARES):
+                    return
                 await asyncio.sleep(0.5)
 
     async def round(self, plan: Plan, seed: int) -> Round:
@@ -83,9 +82,6 @@ class Trials:
                 sys.exit(f"frames for {arm} were answered by {', '.join(others)}")
         return Round(alone, frames)
 
-    async def _profiles(self) -> list[Any]:
-        return (await self._gateway.ask(Profiles, "GET", "profiles")).profiles
-
     async def _on(self, worker: str) -> Cameras:
         for name in WORKERS:
             await self._gateway.call("DELETE" if name == worker else "PUT", f"workers/{name}/drain")
@@ -94,34 +90,37 @@ class Trials:
 
 async def _run(bench: Bench, model: Path, images: Sequence[bytes], plan: Plan) -> list[Round]:
     async with connect(bench.url, bench.token) as cluster, contextlib.aclosing(bench.gateway()) as gateway:
-        spec = ModelSpec(source=str(model), size=SIDE_PX, runtime="onnxruntime")
+        spec = ModelSpec(source=str(model), runtime="onnxruntime")
         await LocalSite(Site(models={MODEL: spec}), bench.folder).apply(gateway)
         trials, rounds = Trials(cluster, gateway, images), []
         await trials.wait_for_profiles()
         for seed in plan.seeds:
             rounds.append(await trials.round(plan, seed))
-            say(f"seed {seed}: {figures_of(rounds[-1], plan.seconds)}")
+            share = figures_of(rounds[-1], plan.seconds)["dualplane.share_of_sum"]
+            say(f"seed {seed}: {share:.2f} of the sum was on time")
         return rounds
 
 
 def figures_of(round_: Round, seconds: float) -> dict[str, float]:
     summed = sum(round_.alone_fps.values())
     figures = {f"alone_fps.{name}": fps for name, fps in round_.alone_fps.items()}
+    figures |= {f"deadlines_s.{frame.kind}": frame.deadline_s for frame in round_.frames["dualplane"]}
     fps = {arm: sum(frame.is_on_time for frame in frames) / seconds for arm, frames in round_.frames.items()}
     for arm in ARMS:
-        figures |= {f"{arm}.on_time_fps": fps[arm], f"{arm}.share_of_sum": fps[arm] / summed}
+        key, frames = arm.replace("-", "_"), round_.frames[arm]
+        figures |= {f"{key}.on_time_fps": fps[arm], f"{key}.share_of_sum": fps[arm] / summed}
         for kind in DEADLINES:
-            own = [frame for frame in round_.frames[arm] if frame.kind == kind]
-            figures[f"{arm}.{kind}_on_time"] = statistics.fmean(frame.is_on_time for frame in own)
+            figures[f"{key}.{kind}_on_time"] = statistics.fmean(each.is_on_time for each in frames if each.kind == kind)
     return figures | {
-        "vs_fast_alone": fps["dualplane"] / max(fps["fast"], 1 / seconds),
+        "vs_fast_alone": fps["dualplane"] / round_.alone_fps["fast"],
         "vs_any_free": fps["dualplane"] / max(fps["any-free"], 1 / seconds),
     }
 
 
 def measure_worker(folder: Path, model: Path, images: Sequence[bytes], plan: Plan) -> dict[str, Any]:
     bench = Bench(folder, workers=0, disposable=True)
-    with bench.running(restart=False), bench.workers(plan.gpu):
+    with bench.running(restart=False):
+        bench.add_workers(plan.gpu)
         rounds = [figures_of(each, plan.seconds) for each in uvloop.run(_run(bench, model, images, plan))]
     figures: dict[str, Any] = defaultdict(dict)
     for key in rounds[0]:

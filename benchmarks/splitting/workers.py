@@ -1,4 +1,4 @@
-"""The workers that are compared. Run as a program, it is one of them: the product's own, on this benchmark's devices."""
+"""The workers that are compared. Run as a program, it is one of them: the product's own, on these devices."""
 
 import asyncio
 import gc
@@ -28,8 +28,8 @@ from dualplane.worker.pipeline import DEFAULT_SCHEDULING
 from dualplane.worker.service import Worker
 from dualplane.worker.telemetry.monitors import LoopCpuMeter
 
-SHARES = {"fast": 0.75, "slow": 0.25}
-"""Of a core each. That leaves one of two cores to the worker's event loop, the brokers and the cameras."""
+SHARES = {"fast": 0.6, "slow": 0.2}
+"""Of a core each. That leaves more than one of two cores to the worker's event loop, the brokers and the cameras."""
 
 
 class AnyFreeDevice(Splitter):
