@@ -91,7 +91,7 @@ def plan_assignments(
     records: Records, membership: Membership, requests: Iterable[Request], now: float, policy: PlacementPolicy = Pool
 ) -> AssignmentPlan:
     """`now` is Unix time, and is only recorded."""
-    planner = _Planner(policy(records, membership), records, membership, now)
+    planner = _Planner(policy, records, membership, now)
     planner.follow_leases()
     planner.place_unassigned()
     planner.admit_new_rates()
@@ -116,16 +116,12 @@ def _is_worth_writing(new: Assignment, records: Records) -> bool:
 
 
 class _Planner:
-    def __init__(self, pool: Pool, records: Records, membership: Membership, now: float) -> None:
+    def __init__(self, policy: PlacementPolicy, records: Records, membership: Membership, now: float) -> None:
         self._now = now
         self._records = records
         self._membership = membership
         self._streams = records.of(StreamRecord)
-        self._pool = pool
-        for name, worker in self._pool.workers.items():
-            # One that is back before it was missed has no model loaded, so its streams fail over all the same.
-            if worker.member.has_just_restarted and worker.streams and not worker.member.streams:
-                self._pool.workers[name] = replace(worker, drain_reason=_GONE)
+        self._policy = policy
         self.assignments = {name: records.assignment(name) for name in self._streams}
 
     def follow_leases(self) -> None:
@@ -162,8 +158,8 @@ class _Planner:
         """A stream that asks for more than fits keeps running, with what it had reserved."""
         for name, stream in self._streams.items():
             assignment, fps = self.assignments[name], stream.spec.declared_fps or 0.0
-            worker = self._pool.workers.get(assignment.worker or "")
-            if worker is None or (fps == assignment.admitted_fps and not assignment.refused):
+            is_settled = fps == assignment.admitted_fps and not assignment.refused
+            if is_settled or (worker := self._pool.workers.get(assignment.worker or "")) is None:
                 continue
             if (before := self._pool.demand(stream)) is None or worker.unschedulable or assignment.move:
                 continue
@@ -209,8 +205,8 @@ class _Planner:
             return False
         if name is None or self._membership.is_dead("worker", name):
             return True
-        worker = self._pool.workers.get(name)
-        if worker is None or worker.member.runs(stream.name):
+        member = self._membership.find("worker", name)
+        if member is None or member.runs(stream.name) or (worker := self._pool.workers.get(name)) is None:
             return False
         report = worker.member.streams.get(stream.name)
         stranded = worker.unschedulable is not None and self.assignments[stream.name].move is None
@@ -230,6 +226,16 @@ class _Planner:
             yield waiting[tenant].popleft()
             if waiting[tenant]:
                 heapq.heappush(ranks, (self._admission.rank(tenant), tenant))
+
+    @cached_property
+    def _pool(self) -> Pool:
+        """Made when a stream first needs it, as most rounds change nothing."""
+        pool = self._policy(self._records, self._membership)
+        for name, worker in pool.workers.items():
+            # One that is back before it was missed has no model loaded, so its streams fail over all the same.
+            if worker.member.has_just_restarted and worker.streams and not worker.member.streams:
+                pool.workers[name] = replace(worker, drain_reason=_GONE)
+        return pool
 
     @cached_property
     def _admission(self) -> Admission:
