@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from benchmarks.placing.sites import MOST_CAMERAS
 
+_USUAL_STREAMS = (16, 48)
 _STEPS = (0.07, 0.15, 0.3)
 
 
@@ -27,10 +28,14 @@ def best_held(trials: list[Trial]) -> Trial:
 
 def bisect(try_holding: Try) -> list[Trial]:
     """Until one number has held and the next has not. Two arms get the same trials until their outcomes differ."""
-    held, failed, trials = 0, MOST_CAMERAS + 1, []
-    while failed - held > 1:
-        trials.append(trial := try_holding((held + failed) // 2))
-        held, failed = (held, trial.streams) if trial.failure else (trial.streams, failed)
+    trials: list[Trial] = []
+    # Between the usual limits first, which saves a trial. Neither limit counts until it has been tried.
+    for least, most in (_USUAL_STREAMS, (0, MOST_CAMERAS + 1)):
+        held = max((each.streams for each in trials if not each.failure), default=least)
+        failed = min((each.streams for each in trials if each.failure), default=most)
+        while failed - held > 1:
+            trials.append(trial := try_holding((held + failed) // 2))
+            held, failed = (held, trial.streams) if trial.failure else (trial.streams, failed)
     return trials
 
 

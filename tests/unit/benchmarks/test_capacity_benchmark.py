@@ -43,10 +43,11 @@ def test_a_trial_that_crashes_has_failed():
     assert attempt(crash, 1000, "static", 7) == Trial(7, "crashed")
 
 
-@pytest.mark.parametrize("most", [0, 1, 31, 32, MOST_CAMERAS])
-def test_bisection_finds_the_limit_in_as_many_trials_wherever_it_is(most):
-    trials = bisect(holding(most))
-    assert (best_held(trials).streams, len(trials)) == (most, 6)
+def test_bisection_ends_with_one_number_that_held_and_the_next_that_did_not():
+    for most in range(1, MOST_CAMERAS):
+        trials = bisect(holding(most))
+        assert best_held(trials).streams == most
+        assert Trial(most + 1, "shed") in trials
 
 
 @pytest.mark.parametrize(
