@@ -18,10 +18,10 @@ from dualplane.policy.placement.pool import Pool
 from dualplane.policy.placement.rules import ADMISSION_LIMIT
 
 MARGIN = 0.15
-"""A move must still pay if whatever takes on load is this much busier than it seems."""
+"""A move must still pay if whatever takes on load is this much busier than it seems. It is less near overload."""
 NEAR_OVERLOAD = 0.8
 
-_URGENT_MARGIN = 0.04
+_LEAST_MARGIN = 0.04
 _SIZE_MARGIN = 0.25
 _HORIZON_S = 60.0
 _PAUSE_S = 0.05
@@ -133,7 +133,7 @@ class MoveSelector:
     def _moves(self, source: WorkerLoad, target: WorkerLoad, streams: Streams) -> Iterator[_Option]:
         """The best that may be made, if any."""
         changes = -self._stream_loads(streams, source), self._stream_loads(streams, target)
-        saved_s = self._saved_s(source, target, changes, self._margin(source)) - _costs_s(streams, target)
+        saved_s = self._saved_s(source, target, changes) - _costs_s(streams, target)
         names = list(streams)
         for index in _best_first(saved_s):
             if self._may_exchange(source, target, streams[names[index]]):
@@ -144,7 +144,7 @@ class MoveSelector:
         if source.streams >= target.streams + 2 and not self._is_at_risk(target):
             lighter = (self._loads[source.name] + changes[0])[:, :, SOON].max(axis=1)
             heavier = (self._loads[target.name] + changes[1])[:, :, SOON].max(axis=1)
-            saved_s = self._saved_s(source, target, changes, None) + _PAUSE_S * _HORIZON_S
+            saved_s = self._saved_s(source, target, changes, with_margin=False) + _PAUSE_S * _HORIZON_S
             for index in _best_first(np.where(heavier <= lighter + _EVEN, saved_s, 0.0)):
                 if self._may_exchange(source, target, streams[names[index]]):
                     reason = f"{source.name} had {source.streams} streams and {target.name} had {target.streams}"
@@ -160,7 +160,7 @@ class MoveSelector:
             self._stream_loads(theirs, source) - self._stream_loads(ours, source)[:, None],
             self._stream_loads(ours, target)[:, None] - self._stream_loads(theirs, target),
         )
-        saved_s = self._saved_s(source, target, changes, _URGENT_MARGIN)
+        saved_s = self._saved_s(source, target, changes)
         saved_s -= _costs_s(ours, target)[:, None] + _costs_s(theirs, source)
         for index in _best_first(saved_s.ravel()):
             given, taken = list(ours)[index // len(theirs)], list(theirs)[index % len(theirs)]
@@ -178,21 +178,17 @@ class MoveSelector:
         names, ranks = list(streams), np.linspace(0, len(streams) - 1, _SWAPS_CONSIDERED, dtype=int)
         return {names[index]: streams[names[index]] for index in by_weight[ranks]}
 
-    def _margin(self, source: WorkerLoad) -> float:
-        return _URGENT_MARGIN if self._is_at_risk(source) else MARGIN
-
     def _saved_s(
-        self, source: WorkerLoad, target: WorkerLoad, changes: Sequence[Floats], margin: float | None
+        self, source: WorkerLoad, target: WorkerLoad, changes: Sequence[Floats], *, with_margin: bool = True
     ) -> Floats:
         """The seconds of waiting that each pair of changes to the two workers' loads would save in a minute."""
-        saved = 0.0
-        for worker, change in zip((source, target), changes, strict=True):
-            before = self._loads[worker.name]
-            if margin is not None:
-                # A large stream needs more, or noise in its own cost would send it back and forth.
-                before = before + (change > 0) * np.clip(_SIZE_MARGIN * change, margin, MARGIN)
+        loads = self._loads[source.name], self._loads[target.name]
+        margin, saved = np.maximum(_SATURATED - np.maximum(*loads), _LEAST_MARGIN), np.zeros(())
+        for load, change in zip(loads, changes, strict=True):
+            # A large stream needs more, or noise in its own cost would send it back and forth.
+            before = load + with_margin * (change > 0) * np.minimum(np.maximum(_SIZE_MARGIN * change, margin), MARGIN)
             saved = saved + (_waiting(before) - _waiting(before + change)).sum(axis=(-2, -1))
-        return _HORIZON_S * np.asarray(saved)
+        return _HORIZON_S * saved
 
     def _may_exchange(self, source: WorkerLoad, target: WorkerLoad, given: Demand, taken: Demand | None = None) -> bool:
         pool = self.pool
@@ -238,7 +234,7 @@ def _best_first(saved_s: Floats) -> list[int]:
 
 def _queue_length(utilisation: Floats) -> Floats:
     """Past saturation it goes on as steeply, so that relieving the worst overload always counts for most."""
-    steady = np.clip(utilisation, 0.0, _SATURATED)
+    steady = np.minimum(np.maximum(utilisation, 0.0), _SATURATED)
     return steady**2 / (2 * (1 - steady)) * np.maximum(utilisation / _SATURATED, 1.0) ** _STEEPNESS
 
 
