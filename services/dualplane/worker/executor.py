@@ -28,6 +28,7 @@ from dualplane.worker.stages.decode import DecodeStage
 from dualplane.worker.stages.detect import DetectStage
 from dualplane.worker.stages.plan import BATCH_STAGES, SharedFailure, run_batch_stages
 from dualplane.worker.streams.active_stream import PendingFrame, SlowDecoding
+from dualplane.worker.telemetry.slowdown import SlowdownMeter
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ class BatchExecutor:
         self.latency = Histogram(
             "dualplane_frame_latency_seconds", "From sending to an ok result.", ["tenant"], registry=None
         )
+        self.slowdown = SlowdownMeter()
         self.spacing = DecodeSpacing()
         self._latency_of = cache(self.latency.labels)
         self._worker = worker
@@ -145,7 +147,7 @@ class BatchExecutor:
 
     def _answer(self, device: str, frames: Mapping[PendingFrame, BatchFrame], started_s: float) -> None:
         infer_ms = milliseconds(sum(data.stage_s.get(_DETECT, 0.0) for data in frames.values()))
-        _note_speed(device, [data for data in frames.values() if not data.error])
+        _note_speed(device, [data for data in frames.values() if not data.error], self.slowdown)
         ended_s = now_s()
         for frame, data in frames.items():
             child_s, decode_s = frame.extra_decode_s, data.stage_s[_DECODE]
@@ -197,14 +199,16 @@ def milliseconds(seconds: float) -> float:
     return round(max(seconds, 0.0) * 1000, 2)
 
 
-def _note_speed(device: str, frames: Sequence[BatchFrame]) -> None:
+def _note_speed(device: str, frames: Sequence[BatchFrame], slowdown: SlowdownMeter) -> None:
     """Decoding beyond an ordinary image's is left out, as the stream's cost and not the model's."""
     if frames:
         decode_s = sum(min(each.stage_s[_DECODE], ORDINARY_DECODE_S) for each in frames)
         model_s = decode_s + sum(each.stage_s[_DETECT] for each in frames)
         whole_s = decode_s + sum(s for each in frames for stage, s in each.stage_s.items() if stage != _DECODE)
         gpu_s = sum(each.gpu_s.get(_DETECT, 0.0) for each in frames)
-        frames[0].plan.model.replicas[device].note(len(frames), model_s, whole_s, gpu_s)
+        replica = frames[0].plan.model.replicas[device]
+        slowdown.note(model_s / len(frames), replica.service_s, now_s())
+        replica.note(len(frames), model_s, whole_s, gpu_s)
 
 
 def _unanswered(batch: Mapping[PendingFrame, StagePlan]) -> dict[PendingFrame, StagePlan]:

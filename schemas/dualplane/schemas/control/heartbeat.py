@@ -252,6 +252,8 @@ class Heartbeat(Message):
     """Ingest: how many it may use."""
     chores: float = 0.0
     """Worker: the share of its processor time that its event loop takes."""
+    slowdown: float = 1.0
+    """Worker: how many times longer its batches have just taken than its models' `service_s` says."""
     queue_s: float = 0.0
     """Worker: how long the frames of its middle live stream have just waited for a device."""
     lanes: list[LaneReport] = []

@@ -16,9 +16,11 @@ SCENARIOS = 2 + MOMENTS
 SOON = 0
 """The first scenario. In the next every stream sends all that it declares, and the rest are the busiest moments."""
 
+_DECLARED = 1
 _TREND_S = 1.0
 _RATE_LEAD_S = 3.0
-_SIZE_LEAD_S = 3.0
+_ONE_FRAME_FPS = 0.6
+"""What one frame adds to a measured rate, at most."""
 _DELAY_LEAD_S = 2.0
 _LONG_DELAY = 0.5
 """Of the deadline."""
@@ -81,19 +83,25 @@ class Forecaster:
         return Forecast(self._fps(live), corrections)
 
     def _fps(self, live: Mapping[str, Demand]) -> dict[str, Floats]:
-        rates = np.empty((len(live), SCENARIOS))
-        for row, (stream, demand) in zip(rates, live.items(), strict=True):
+        rates, limits = np.empty((len(live), SCENARIOS)), np.full((len(live), 1), math.inf)
+        for row, (stream, demand) in enumerate(live.items()):
             fps, past = demand.measured_fps, self._history.of(stream)
-            row[SOON] = fps + _RATE_LEAD_S * self._trends.rise_per_s(stream, fps)
-            row[1], row[2:] = demand.expected_fps, fps if past is None else past
-        return dict(zip(live, np.minimum(rates, rates[:, 1:2]), strict=True))
+            rise = self._trends.rise_per_s(stream, fps)
+            # One frame is no trend, and no sign that a stream sends more than it declared.
+            rates[row, SOON] = fps + _RATE_LEAD_S * rise if fps > _ONE_FRAME_FPS else fps
+            rates[row, _DECLARED] = demand.expected_fps
+            rates[row, -MOMENTS:] = fps if past is None else past
+            if demand.reserved_fps and fps < demand.reserved_fps + _ONE_FRAME_FPS:
+                limits[row] = demand.reserved_fps
+        return dict(zip(live, np.minimum(rates, limits), strict=True))
 
     def _corrections(self, worker: WorkerLoad, deadline_s: float) -> Floats:
         """A delay that grows by g seconds a second means a utilisation of 1 + g, whatever the speeds were taken for."""
-        heartbeat, corrections = worker.member.heartbeat, np.ones(2)
+        heartbeat, corrections = worker.member.heartbeat, np.array([worker.member.heartbeat.slowdown, 1.0])
         link_s = max((lane.delay_s for lane in heartbeat.lanes), default=0.0)
         for resource, (delay_s, seeming) in enumerate(((heartbeat.queue_s, worker.measured), (link_s, worker.link))):
             growth = self._trends.rise_per_s((worker.name, resource), delay_s)
             if seeming > 0 and delay_s + _DELAY_LEAD_S * growth > _LONG_DELAY * deadline_s:
-                corrections[resource] = min(max((1 + growth + delay_s / _DRAIN_S) / seeming, 1.0), _MOST_CORRECTION)
+                shown = min((1 + growth + delay_s / _DRAIN_S) / seeming, _MOST_CORRECTION)
+                corrections[resource] = max(corrections[resource], shown)
         return corrections

@@ -28,9 +28,11 @@ _PAUSE_S = 0.05
 _COLD_MODEL_COST_S = 2.0
 _SATURATED = 0.9
 _STEEPNESS = (2 - _SATURATED) / (1 - _SATURATED)
-_HARMLESS_PEAK = 0.7
 _HIGHEST_PEAK = 1.1
 _WEIGHTS = np.array([1.0, 0.05, *[0.5 / MOMENTS] * MOMENTS])
+_WORTH_A_SWAP = np.full(SCENARIOS, 0.7)
+_WORTH_A_MOVE = np.array([0.0, *_WORTH_A_SWAP[1:]])
+"""By scenario: the load above which waiting counts."""
 _EVEN = 0.05
 _NEARLY = 0.9
 _TARGETS_CONSIDERED = 3
@@ -116,7 +118,9 @@ class MoveSelector:
 
     def _shortest(self, worker: WorkerLoad) -> tuple[int, int]:
         """The resource and the scenario in which it most needs relief."""
-        resource, scenario = divmod(int(_waiting(self._loads[worker.name]).argmax()), SCENARIOS)
+        load = self._loads[worker.name]
+        waiting = _waiting(load, _WORTH_A_MOVE) - _waiting(np.zeros_like(load), _WORTH_A_MOVE)
+        resource, scenario = divmod(int(waiting.argmax()), SCENARIOS)
         return resource, scenario
 
     def _targets(self, source: WorkerLoad) -> list[WorkerLoad]:
@@ -132,20 +136,21 @@ class MoveSelector:
 
     def _moves(self, source: WorkerLoad, target: WorkerLoad, streams: Streams) -> Iterator[_Option]:
         """The best that may be made, if any."""
-        changes = -self._stream_loads(streams, source), self._stream_loads(streams, target)
-        saved_s = self._saved_s(source, target, changes) - _costs_s(streams, target)
-        names = list(streams)
+        names, changes = list(streams), (-self._stream_loads(streams, source), self._stream_loads(streams, target))
+        relief, effect = self._saved_s(source, target, changes, _WORTH_A_MOVE)
+        saved_s = _total(relief + effect) - _costs_s(streams, target)
         for index in _best_first(saved_s):
             if self._may_exchange(source, target, streams[names[index]]):
-                move = MoveCandidate(names[index], source.name, target.name, self._reason(source, target))
-                yield _Option(saved_s[index], [move])
+                reason = self._reason(source, target, relief[index])
+                yield _Option(saved_s[index], [MoveCandidate(names[index], source.name, target.name, reason)])
                 return
         # Too small a step to set off a move back. It limits how many cameras one crash can touch.
         if source.streams >= target.streams + 2 and not self._is_at_risk(target):
-            lighter = (self._loads[source.name] + changes[0])[:, :, SOON].max(axis=1)
-            heavier = (self._loads[target.name] + changes[1])[:, :, SOON].max(axis=1)
-            saved_s = self._saved_s(source, target, changes, with_margin=False) + _PAUSE_S * _HORIZON_S
-            for index in _best_first(np.where(heavier <= lighter + _EVEN, saved_s, 0.0)):
+            lighter, heavier = self._loads[source.name] + changes[0], self._loads[target.name] + changes[1]
+            is_even = heavier[..., SOON].max(axis=1) <= lighter[..., SOON].max(axis=1) + _EVEN
+            saved_s = _total(sum(self._saved_s(source, target, changes, _WORTH_A_MOVE, with_margin=False)))
+            is_safe = heavier.max(axis=(1, 2)) < NEAR_OVERLOAD
+            for index in _best_first(is_even * is_safe * (saved_s + _PAUSE_S * _HORIZON_S)):
                 if self._may_exchange(source, target, streams[names[index]]):
                     reason = f"{source.name} had {source.streams} streams and {target.name} had {target.streams}"
                     yield _Option(0.0, [MoveCandidate(names[index], source.name, target.name, reason)])
@@ -160,14 +165,15 @@ class MoveSelector:
             self._stream_loads(theirs, source) - self._stream_loads(ours, source)[:, None],
             self._stream_loads(ours, target)[:, None] - self._stream_loads(theirs, target),
         )
-        saved_s = self._saved_s(source, target, changes)
-        saved_s -= _costs_s(ours, target)[:, None] + _costs_s(theirs, source)
-        for index in _best_first(saved_s.ravel()):
-            given, taken = list(ours)[index // len(theirs)], list(theirs)[index % len(theirs)]
+        relief, effect = self._saved_s(source, target, changes, _WORTH_A_SWAP)
+        saved_s = _total(relief + effect) - _costs_s(ours, target)[:, None] - _costs_s(theirs, source)
+        for index in _best_first((saved_s * (_total(relief) > 0)).ravel()):
+            out, back = divmod(index, len(theirs))
+            given, taken = list(ours)[out], list(theirs)[back]
             if self._may_exchange(source, target, ours[given], theirs[taken]):
-                there = MoveCandidate(given, source.name, target.name, self._reason(source, target))
-                back = MoveCandidate(taken, target.name, source.name, f"it made room for one of {source.name}'s")
-                yield _Option(saved_s.flat[index], [there, back])
+                there = MoveCandidate(given, source.name, target.name, self._reason(source, target, relief[out, back]))
+                here = MoveCandidate(taken, target.name, source.name, f"it made room for one of {source.name}'s")
+                yield _Option(saved_s[out, back], [there, here])
                 return
 
     def _sample(self, streams: Streams, source: WorkerLoad) -> Streams:
@@ -179,16 +185,21 @@ class MoveSelector:
         return {names[index]: streams[names[index]] for index in by_weight[ranks]}
 
     def _saved_s(
-        self, source: WorkerLoad, target: WorkerLoad, changes: Sequence[Floats], *, with_margin: bool = True
-    ) -> Floats:
-        """The seconds of waiting that each pair of changes to the two workers' loads would save in a minute."""
+        self,
+        source: WorkerLoad,
+        target: WorkerLoad,
+        changes: Sequence[Floats],
+        harmless: Floats,
+        *,
+        with_margin: bool = True,
+    ) -> Iterator[Floats]:
+        """For each of the two: the seconds of waiting that its changes of load would save in a minute."""
         loads = self._loads[source.name], self._loads[target.name]
-        margin, saved = np.maximum(_SATURATED - np.maximum(*loads), _LEAST_MARGIN), np.zeros(())
+        margin = np.maximum(_SATURATED - np.maximum(*loads), _LEAST_MARGIN)
         for load, change in zip(loads, changes, strict=True):
             # A large stream needs more, or noise in its own cost would send it back and forth.
             before = load + with_margin * (change > 0) * np.minimum(np.maximum(_SIZE_MARGIN * change, margin), MARGIN)
-            saved = saved + (_waiting(before) - _waiting(before + change)).sum(axis=(-2, -1))
-        return _HORIZON_S * saved
+            yield _HORIZON_S * (_waiting(before, harmless) - _waiting(before + change, harmless))
 
     def _may_exchange(self, source: WorkerLoad, target: WorkerLoad, given: Demand, taken: Demand | None = None) -> bool:
         pool = self.pool
@@ -216,8 +227,8 @@ class MoveSelector:
         link = worker.link_bytes_per_s
         return np.array([(self.pool.frame_cost(each, worker), each.frame_bytes / link) for each in streams.values()])
 
-    def _reason(self, source: WorkerLoad, target: WorkerLoad) -> str:
-        resource, scenario = self._shortest(source)
+    def _reason(self, source: WorkerLoad, target: WorkerLoad, relief: Floats) -> str:
+        resource, scenario = divmod(int(relief.argmax()), SCENARIOS)
         ours, theirs = (
             self._loads[each.name][resource, scenario] / self._scales[scenario] for each in (source, target)
         )
@@ -232,17 +243,14 @@ def _best_first(saved_s: Floats) -> list[int]:
     return np.argsort(-saved_s, kind="stable")[: np.count_nonzero(saved_s > 0)].tolist()
 
 
-def _queue_length(utilisation: Floats) -> Floats:
+def _total(saved_s: Floats) -> Floats:
+    return np.sum(saved_s, axis=(-2, -1))
+
+
+def _waiting(load: Floats, harmless: Floats) -> Floats:
     """Past saturation it goes on as steeply, so that relieving the worst overload always counts for most."""
-    steady = np.minimum(np.maximum(utilisation, 0.0), _SATURATED)
-    return steady**2 / (2 * (1 - steady)) * np.maximum(utilisation / _SATURATED, 1.0) ** _STEEPNESS
-
-
-_IGNORED = np.array([0.0, *[_queue_length(np.array(_HARMLESS_PEAK))] * (SCENARIOS - 1)])
-
-
-def _waiting(load: Floats) -> Floats:
-    return _WEIGHTS * np.maximum(_queue_length(load) - _IGNORED, 0.0)
+    steady = np.minimum(np.maximum(load, harmless), _SATURATED)
+    return _WEIGHTS * steady**2 / (2 * (1 - steady)) * np.maximum(load / _SATURATED, 1.0) ** _STEEPNESS
 
 
 def _costs_s(streams: Streams, target: WorkerLoad) -> Floats:
