@@ -21,6 +21,8 @@ READ_AHEAD_FRAMES = 96
 class _Run:
     clock: SenderClock
     next_seq: int | None = None
+    newest: tuple[float, float] | None = None
+    """When its newest frame was sent, on the producer's clock, and when it arrived."""
 
 
 class ReorderBuffer:
@@ -134,7 +136,9 @@ class ReorderBuffer:
             gap = Gap(stream=stream.name, run=frame.run, first=expected, before=frame.seq, reason=SKIPPED)
             delivery.outcomes.append(gap)
             stream.stats.note_outcome(DROPPED, SKIPPED, frame.seq - expected)
-        run.next_seq = frame.seq + 1
+        if run.newest and stream.spec.delivery == "live":
+            stream.stats.behind_s += now_s - run.newest[1] - max(frame.sent_at - run.newest[0], 0.0)
+        run.next_seq, run.newest = frame.seq + 1, (frame.sent_at, now_s)
         if origin:
             delivery.is_last, delivery.is_left_over = origin.last, origin.left_over
         if origin and origin.status:  # It has no image, and costs nothing.

@@ -141,6 +141,9 @@ class StreamStats:
     """Of that, in seconds a second."""
     queue_delay: QueueDelay = field(default_factory=QueueDelay)
     meter: RateMeter = field(default_factory=lambda: RateMeter(0, 0.0))
+    behind_s: float = 0.0
+    """How much longer a live stream's frames take to arrive than when `meter` started. It runs on the producer's time,
+    or a full link would hide how much is sent, and a backlog would look like a burst."""
     has_published: bool = False
     """Since `quiet_s` was last called."""
     _published_s: float | None = None
@@ -159,7 +162,7 @@ class StreamStats:
         return None if self._published_s is None else round(now_s - self._published_s, 1)
 
     def start_at(self, fps: float, bytes_per_s: float, now_s: float) -> None:
-        self.meter = RateMeter(self.frames, now_s, fps)
+        self.meter, self.behind_s = RateMeter(self.frames, now_s, fps), 0.0
         if fps and bytes_per_s:
             self.frame_bytes = bytes_per_s / fps
 
@@ -190,7 +193,7 @@ class StreamStats:
         self.extra_decode_s += _SMOOTHING * (extra_s - self.extra_decode_s)
 
     def measure_rates(self, now_s: float) -> None:
-        self.meter.update(self.frames, now_s)
+        self.meter.update(self.frames, now_s - self.behind_s)
         self.decoding.update(self.all_extra_decode_s, now_s)
 
     def placement_costs(self, declared_fps: float | None) -> dict[str, float]:

@@ -135,3 +135,13 @@ def test_a_frame_that_cannot_finish_in_time_yields_to_a_newer_one_but_the_newest
 
 def test_lossless_frames_are_never_late():
     assert list(shed_late(deliver(buffer_of(delivery="lossless"), 0, 1).stream, 9, now_s=1e6)) == []
+
+
+@pytest.mark.parametrize("arrivals_per_s", [5, 40], ids=["a full link", "a backlog"])
+def test_a_live_streams_rate_is_what_its_producer_sends_however_quickly_that_arrives(arrivals_per_s):
+    buffer = buffer_of()
+    for seq in range(200):
+        frame, now_s = Frame(run="r", seq=seq, sent_at=seq / 10, captured_at=0, image=b"x"), seq / arrivals_per_s
+        buffer.accept(Delivered(encode(frame), next(tags)), now_s)
+        buffer.stream.stats.measure_rates(now_s)
+    assert buffer.stream.stats.fps == pytest.approx(10, rel=0.01)
