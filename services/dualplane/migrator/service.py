@@ -1,6 +1,7 @@
 """The migrator service, which carries out what `policy.migration` decides."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterator
 
@@ -16,6 +17,7 @@ from dualplane.runtime.service.base import Tick
 from dualplane.runtime.service.metrics import counter
 from dualplane.runtime.service.store_service import StoreService
 from dualplane.runtime.service.timing import now_s, wall_s
+from dualplane.schemas.control.heartbeat import Heartbeat
 from dualplane.schemas.control.messages import Release, StoreChanged
 from dualplane.schemas.errors import Unavailable
 from dualplane.schemas.records.cluster import Assignment, Move
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _TICK_S = 1.0
 _FAST_TICK_S = 0.25
+_SHARP_RISE_S = 0.1
 
 
 class _FastTick(Tick):
@@ -43,10 +46,12 @@ class Migrator(StoreService[Tick]):
         super().__init__(name, control)
         self._rebalancer = Rebalancer(policy)
         self._handovers: dict[str, Handover] = {}
+        self._waits_s: dict[str, float] = {}
+        """By worker, at the last round."""
         self._outcomes = Counter({("done",): 0, ("undone",): 0})
 
     async def start(self) -> None:
-        self._membership = await self.keep_membership()
+        self._membership = await self.keep_membership(self._on_heartbeat)
         await self.listen(STORE_CHANGES, self._on_store_change, StoreChanged)
         self.every(_TICK_S, Tick())
         self.every(_FAST_TICK_S, _FastTick(), _TICK_S)
@@ -65,6 +70,7 @@ class Migrator(StoreService[Tick]):
         if not self._membership.is_current(now_s()):
             return
         self._adopt_reserved()
+        self._waits_s = {each.name: max(each.heartbeat.waits_s) for each in self._membership.alive("worker")}
         if not isinstance(message, _Changed) or self._is_busy():
             for each in self._rebalancer.plan(self._store.records, self._membership, self._handovers, now_s()):
                 self._begin(each.stream, Move(source=each.source, target=each.target, reason=each.reason, at=wall_s()))
@@ -77,6 +83,11 @@ class Migrator(StoreService[Tick]):
     def metrics(self) -> Iterator[Metric]:
         yield from super().metrics()
         yield counter("moves", "Planned moves by how they ended.", self._outcomes, "outcome")
+
+    def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
+        """A queue that grows quickly sheds frames before the next tick."""
+        if max(heartbeat.waits_s) > self._waits_s.get(heartbeat.name, math.inf) + _SHARP_RISE_S:
+            self.tell_once(Tick())
 
     def _on_store_change(self, _: StoreChanged) -> None:
         self._note_change()

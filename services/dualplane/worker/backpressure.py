@@ -24,7 +24,7 @@ class BackpressureSender:
 
     def __init__(self, pipeline: Pipeline, allocator: RateAllocator, planes: DataPlanes) -> None:
         self.rates: dict[ActiveStream, RateLimit] = {}
-        self.queue_s = 0.0
+        self.waits_s = (0.0, 0.0)
         self._pipeline = pipeline
         self._planes = planes
         self._allocator = allocator
@@ -43,7 +43,7 @@ class BackpressureSender:
         pipeline = self._pipeline
         costs = {stream: _frame_cost(stream, route.plan.model) for stream, route in pipeline.routes.items()}
         headroom = Headroom(max(1 - busy_s / elapsed_s, 0.0), total_capacity(lanes_of(self._planes)))
-        self.queue_s = _queue_s(costs)
+        self.waits_s = _waits_s(costs)
         self.rates = self._allocator.allocate(costs, pipeline.fair_queue.quotas, headroom, now_s())
         for stream in costs:
             # A lossless producer is never told: its frames are taken more slowly, and wait on the broker.
@@ -58,10 +58,14 @@ class BackpressureSender:
             await route.checkpointer.consumer.send_feedback(encode(Allowance(run=stream.newest_run, fps=fps)))
 
 
-def _queue_s(streams: Iterable[ActiveStream]) -> float:
-    delays = ((stream.stats.queue_delay, stream.spec.deadline) for stream in streams)
-    waits_s = [deadline_s * delay.for_device / delay.frames for delay, deadline_s in delays if delay.frames]
-    return round(statistics.median_low(waits_s or [0.0]), 2)
+def _waits_s(streams: Iterable[ActiveStream]) -> tuple[float, float]:
+    waits_s = [
+        (stream.spec.deadline * delay.for_device / delay.frames, stream.spec.deadline * delay.for_link / delay.frames)
+        for stream in streams
+        if (delay := stream.stats.queue_delay).frames
+    ]
+    device_s, link_s = (round(statistics.median_low(each), 2) for each in zip(*waits_s or [(0.0, 0.0)], strict=True))
+    return device_s, link_s
 
 
 def _frame_cost(stream: ActiveStream, model: LoadedModel) -> float:

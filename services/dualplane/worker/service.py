@@ -151,7 +151,7 @@ class Worker(Service[MailboxMessage]):
             "link_down": self._link.outage is not None,
             "lanes": lanes_of(self._planes),
             "slowdown": round(self._pipeline.executor.slowdown.ratio, 2),
-            "queue_s": self._backpressure.queue_s,
+            "waits_s": self._backpressure.waits_s,
             "chores": self._loop_cpu(),
             "devices": self._devices.reports(),
             "models": self._registry.reports(),

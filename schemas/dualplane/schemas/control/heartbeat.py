@@ -254,8 +254,8 @@ class Heartbeat(Message):
     """Worker: the share of its processor time that its event loop takes."""
     slowdown: float = 1.0
     """Worker: how many times longer its batches have just taken than its models' `service_s` says."""
-    queue_s: float = 0.0
-    """Worker: how long the frames of its middle live stream have just waited for a device."""
+    waits_s: tuple[float, float] = (0.0, 0.0)
+    """Worker: how long the frames of its middle live stream have just waited for a device, and for the link."""
     lanes: list[LaneReport] = []
     link_down: bool = False
     """It cannot work: a worker reaches no broker, or a runner no Docker."""

@@ -25,6 +25,7 @@ _DELAY_LEAD_S = 2.0
 _LONG_DELAY = 0.5
 """Of the deadline."""
 _DRAIN_S = 3.0
+_SETTLE_S = 2.0
 _MOST_CORRECTION = 3.0
 
 
@@ -67,6 +68,8 @@ class Forecaster:
     def __init__(self) -> None:
         self._history = RateHistory()
         self._trends = _Trends()
+        self._shown: dict[tuple[str, int], tuple[float, float]] = {}
+        """By worker and resource: the correction that a delay has lately called for, and when."""
 
     def forecast(self, pool: Pool, now_s: float) -> Forecast:
         live, deadlines_s = dict[str, Demand](), defaultdict[str, list[float]](list)
@@ -75,9 +78,10 @@ class Forecaster:
                 live[stream] = demand
                 deadlines_s[worker].append(demand.deadline_s)
         self._trends.advance(now_s)
+        self._shown = {key: each for key, each in self._shown.items() if now_s - each[1] < _SETTLE_S}
         self._history.note({stream: demand.measured_fps for stream, demand in live.items()}, now_s)
         corrections = {
-            worker: self._corrections(pool.workers[worker], statistics.median_low(each))
+            worker: self._corrections(pool.workers[worker], statistics.median_low(each), now_s)
             for worker, each in deadlines_s.items()
         }
         return Forecast(self._fps(live), corrections)
@@ -95,13 +99,16 @@ class Forecaster:
                 limits[row] = demand.reserved_fps
         return dict(zip(live, np.minimum(rates, limits), strict=True))
 
-    def _corrections(self, worker: WorkerLoad, deadline_s: float) -> Floats:
+    def _corrections(self, worker: WorkerLoad, deadline_s: float, now_s: float) -> Floats:
         """A delay that grows by g seconds a second means a utilisation of 1 + g, whatever the speeds were taken for."""
-        heartbeat, corrections = worker.member.heartbeat, np.array([worker.member.heartbeat.slowdown, 1.0])
-        link_s = max((lane.delay_s for lane in heartbeat.lanes), default=0.0)
-        for resource, (delay_s, seeming) in enumerate(((heartbeat.queue_s, worker.measured), (link_s, worker.link))):
-            growth = self._trends.rise_per_s((worker.name, resource), delay_s)
+        heartbeat = worker.member.heartbeat
+        corrections = np.array([heartbeat.slowdown, 1.0])
+        for resource, seeming in enumerate((worker.measured, worker.link)):
+            key, delay_s = (worker.name, resource), heartbeat.waits_s[resource]
+            growth = self._trends.rise_per_s(key, delay_s)
             if seeming > 0 and delay_s + _DELAY_LEAD_S * growth > _LONG_DELAY * deadline_s:
-                shown = min((1 + growth + delay_s / _DRAIN_S) / seeming, _MOST_CORRECTION)
-                corrections[resource] = max(corrections[resource], shown)
+                shown = (1 + growth + delay_s / _DRAIN_S) / seeming
+                # The delay lags behind the moves that it sets off, which would else seem to make things worse.
+                most, _ = self._shown.setdefault(key, (min(shown, _MOST_CORRECTION), now_s))
+                corrections[resource] = max(corrections[resource], min(shown, most))
         return corrections

@@ -83,6 +83,7 @@ class MoveSelector:
         self._scales[SOON] = 1.0
         for load in self._loads.values():
             load *= self._scales
+        self.has_room = any(self.soon(name) < 1 for name, each in pool.workers.items() if not each.unschedulable)
 
     def soon(self, worker: str) -> float:
         """How full its busier resource is about to be."""
@@ -195,7 +196,7 @@ class MoveSelector:
     ) -> Iterator[Floats]:
         """For each of the two: the seconds of waiting that its changes of load would save in a minute."""
         loads = self._loads[source.name], self._loads[target.name]
-        margin = np.maximum(_SATURATED - np.maximum(*loads), _LEAST_MARGIN)
+        margin = np.maximum(_SATURATED - np.maximum(*loads), _LEAST_MARGIN) if self.has_room else MARGIN
         for load, change in zip(loads, changes, strict=True):
             # A large stream needs more, or noise in its own cost would send it back and forth.
             before = load + with_margin * (change > 0) * np.minimum(np.maximum(_SIZE_MARGIN * change, margin), MARGIN)

@@ -40,7 +40,8 @@ _LOST_BROKER = _DRAINING._replace(patience_s=10.0)
 def _urgency(selector: MoveSelector, worker: str) -> _Urgency:
     if reason := selector.pool.workers[worker].drain_reason:
         return _DRAINING if reason == DRAINING else _LOST_BROKER
-    load = selector.soon(worker)
+    # With no room anywhere a move only shares the loss out, and its frames cross a full link twice.
+    load = selector.soon(worker) if selector.has_room else 0.0
     return _OVERLOAD if load >= 0.95 else _NEAR_OVERLOAD if load >= NEAR_OVERLOAD else _USUAL
 
 

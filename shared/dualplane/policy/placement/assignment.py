@@ -10,6 +10,7 @@ from typing import NamedTuple
 from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records
 from dualplane.policy.placement.loads import Demand
+from dualplane.policy.placement.making_room import find_room
 from dualplane.policy.placement.pool import PlacementPolicy, Pool, Unplaced, without_figures
 from dualplane.policy.tenancy.admission import Admission
 from dualplane.policy.tenancy.entitlements import Tenancy
@@ -24,6 +25,7 @@ USUAL_CORES = 0.03  # For decoding a source that has not been measured.
 
 _MOVES_KEPT = 5
 _GONE = "was gone"
+_MADE_ROOM = "it made room for a new stream"
 
 
 def _assign_sources(
@@ -122,6 +124,7 @@ class _Planner:
         self._membership = membership
         self._streams = records.of(StreamRecord)
         self._policy = policy
+        self._no_room: set[Demand] = set()
         self.assignments = {name: records.assignment(name) for name in self._streams}
 
     def follow_leases(self) -> None:
@@ -149,6 +152,8 @@ class _Planner:
                 choice = self._pool.place(demand, admitted=True)
             else:
                 choice = self._admission.place(demand)
+                if isinstance(choice, Unplaced) and choice.refused:
+                    choice = self._make_room(demand) or choice
             if isinstance(choice, str):
                 self._assign(stream.name, choice, f"{assignment.worker} {fault}")
             elif not (owner and owner.unschedulable):  # Else it stays, and resumes by itself when RabbitMQ is back.
@@ -189,6 +194,24 @@ class _Planner:
         for name, assignment in self.assignments.items():
             if assignment.move and (no_migrator or not self._can_take(assignment.move.target)):
                 self._update(name, move=None)
+
+    def _make_room(self, demand: Demand) -> str | None:
+        """It starts at once, beside the streams that will leave. Only a migrator can move those."""
+        if demand in self._no_room or not self._membership.alive("migrator"):
+            return None
+        room = find_room(self._pool, demand, lambda stream: not self.assignments[stream].move)
+        if room is None or self._admission.over_ceiling(demand, room.worker):
+            self._no_room.add(demand)
+            return None
+        for stream, target in room.moves.items():
+            _, its = self._pool.placed[stream]
+            self._count(stream, room.worker, its, times=-1)
+            self._count(stream, target, its)
+            if self._records.assignment(stream).worker is None:  # It was placed only in this round.
+                self._update(stream, worker=target)
+            else:
+                self._update(stream, move=Move(source=room.worker, target=target, reason=_MADE_ROOM, at=self._now))
+        return room.worker
 
     def _reassign(self, assignment: Assignment, request: Reassignment) -> None:
         if request.target is None:

@@ -38,7 +38,7 @@ class Admission:
         choice = self._pool.place(demand, admitted=False)
         if isinstance(choice, Unplaced) and choice.refused:
             choice = self._lent_room(demand) or choice
-        if isinstance(choice, str) and (reason := self._over_ceiling(demand, choice)):
+        if isinstance(choice, str) and (reason := self.over_ceiling(demand, choice)):
             return Unplaced(reason, refused=True)
         return choice
 
@@ -47,9 +47,9 @@ class Admission:
         reason = self._pool.objection(demand, self._pool.workers[worker], admitted=False)
         if reason and self._room_with_loans(demand, [worker]) is None:
             return f"{worker} {reason}; {MAKE_ROOM}"
-        return self._over_ceiling(demand, worker)
+        return self.over_ceiling(demand, worker)
 
-    def _over_ceiling(self, demand: Demand, worker: str) -> str | None:
+    def over_ceiling(self, demand: Demand, worker: str) -> str | None:
         tenancy, tenant = self._tenancy, demand.tenant
         ceiling, limits = tenancy.ceiling_share(tenant), tenancy.claim(tenant, {}).ceiling
         if COMPUTE not in limits:
