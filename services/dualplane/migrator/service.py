@@ -1,7 +1,6 @@
 """The migrator service, which carries out what `policy.migration` decides."""
 
 import logging
-import math
 from collections import Counter
 from collections.abc import Iterator
 
@@ -11,6 +10,7 @@ from dualplane.policy.migration.handover import Handover, HandoverObservation, a
 from dualplane.policy.migration.rebalancing import Rebalancer
 from dualplane.policy.placement.loads import is_draining
 from dualplane.policy.placement.pool import PlacementPolicy, Pool
+from dualplane.policy.streams.overload import has_risen_sharply
 from dualplane.policy.tenancy.queue_budgets import moves_needing_room
 from dualplane.runtime.control.plane import SCHEDULERS, STORE_CHANGES, ControlPlane, releases
 from dualplane.runtime.service.base import Tick
@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 
 _TICK_S = 1.0
 _FAST_TICK_S = 0.25
-_SHARP_RISE_S = 0.1
 
 
 class _FastTick(Tick):
@@ -34,7 +33,7 @@ class _FastTick(Tick):
 
 
 class _Changed(Tick):
-    """The store has changed, which may have reserved or ended a move."""
+    """The store or a target's state has changed, which may take a move further."""
 
 
 class Migrator(StoreService[Tick]):
@@ -46,7 +45,7 @@ class Migrator(StoreService[Tick]):
         super().__init__(name, control)
         self._rebalancer = Rebalancer(policy)
         self._handovers: dict[str, Handover] = {}
-        self._waits_s: dict[str, float] = {}
+        self._waits_s: dict[str, tuple[float, float]] = {}
         """By worker, at the last round."""
         self._outcomes = Counter({("done",): 0, ("undone",): 0})
 
@@ -58,7 +57,7 @@ class Migrator(StoreService[Tick]):
         await super().start()
 
     async def handle(self, message: Tick) -> None:
-        if self._is_busy():
+        if self._handovers or self._is_emptying():
             self.pace.quicken()
         elif isinstance(message, _FastTick):
             return
@@ -70,8 +69,8 @@ class Migrator(StoreService[Tick]):
         if not self._membership.is_current(now_s()):
             return
         self._adopt_reserved()
-        self._waits_s = {each.name: max(each.heartbeat.waits_s) for each in self._membership.alive("worker")}
-        if not isinstance(message, _Changed) or self._is_busy():
+        if not isinstance(message, _Changed) or self._is_emptying():
+            self._waits_s = {each.name: each.heartbeat.waits_s for each in self._membership.alive("worker")}
             for each in self._rebalancer.plan(self._store.records, self._membership, self._handovers, now_s()):
                 self._begin(each.stream, Move(source=each.source, target=each.target, reason=each.reason, at=wall_s()))
         # All are observed before the first is driven, since heartbeats keep arriving meanwhile.
@@ -85,17 +84,18 @@ class Migrator(StoreService[Tick]):
         yield counter("moves", "Planned moves by how they ended.", self._outcomes, "outcome")
 
     def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
-        """A queue that grows quickly sheds frames before the next tick."""
-        if max(heartbeat.waits_s) > self._waits_s.get(heartbeat.name, math.inf) + _SHARP_RISE_S:
+        if has_risen_sharply(self._waits_s.get(heartbeat.name, heartbeat.waits_s), heartbeat.waits_s):
             self.tell_once(Tick())
+        elif any(each.step == "warming" and each.move.target == heartbeat.name for each in self._handovers.values()):
+            self.tell_once(_Changed())
 
     def _on_store_change(self, _: StoreChanged) -> None:
         self._note_change()
         self.tell_once(_Changed())
 
-    def _is_busy(self) -> bool:
+    def _is_emptying(self) -> bool:
         emptying = (each for each in self._membership.alive("worker") if is_draining(each, self._store.records))
-        return bool(self._handovers) or any(worker.streams for worker in emptying)
+        return any(worker.streams for worker in emptying)
 
     def _adopt_reserved(self) -> None:
         """Those that a predecessor, or anyone else, proposed."""

@@ -3,10 +3,10 @@
 import asyncio
 import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from dualplane.policy.placement.lanes import total_capacity
-from dualplane.policy.streams.overload import ALLOWANCE_LASTS_S
+from dualplane.policy.streams.overload import ALLOWANCE_LASTS_S, has_risen_sharply
 from dualplane.runtime.data.brokers import DataPlanes, lanes_of
 from dualplane.runtime.service.timing import now_s, until_next_tick_s
 from dualplane.schemas.codec import encode
@@ -22,11 +22,14 @@ _PERIOD_S = 0.5
 class BackpressureSender:
     """Sends allowances through the broker, so they work with the control plane down, and for any tenant."""
 
-    def __init__(self, pipeline: Pipeline, allocator: RateAllocator, planes: DataPlanes) -> None:
+    def __init__(
+        self, pipeline: Pipeline, allocator: RateAllocator, planes: DataPlanes, on_delay: Callable[[], None]
+    ) -> None:
         self.rates: dict[ActiveStream, RateLimit] = {}
         self.waits_s = (0.0, 0.0)
         self._pipeline = pipeline
         self._planes = planes
+        self._on_delay = on_delay
         self._allocator = allocator
         self._sent: dict[ActiveStream, tuple[float, float]] = {}
 
@@ -43,7 +46,9 @@ class BackpressureSender:
         pipeline = self._pipeline
         costs = {stream: _frame_cost(stream, route.plan.model) for stream, route in pipeline.routes.items()}
         headroom = Headroom(max(1 - busy_s / elapsed_s, 0.0), total_capacity(lanes_of(self._planes)))
-        self.waits_s = _waits_s(costs)
+        before_s, self.waits_s = self.waits_s, _waits_s(costs)
+        if has_risen_sharply(before_s, self.waits_s):
+            self._on_delay()
         self.rates = self._allocator.allocate(costs, pipeline.fair_queue.quotas, headroom, now_s())
         for stream in costs:
             # A lossless producer is never told: its frames are taken more slowly, and wait on the broker.

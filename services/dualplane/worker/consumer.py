@@ -91,7 +91,7 @@ class StreamConsumer:
             self._changed.set()
 
     def retry_now(self) -> None:
-        """The lease has just been released."""
+        """The lease has just been released, or is about to be."""
         self._pauses = backoff(0.002, _MOST_PAUSE_S)
         self._changed.set()
 
@@ -210,6 +210,8 @@ class StreamConsumer:
         self._context.on_change()
         try:
             await first_to_end(self._serve_to_the_end(buffer, checkpointer), checkpointer.run())
+            if self._releasing:  # Already now, since on a full link the broker's word that we have closed is slow.
+                await self._context.on_released(self.assignment)
         finally:
             self._buffer = None
             self._context.pipeline.detach(buffer.stream)

@@ -68,7 +68,7 @@ class Worker(Service[MailboxMessage]):
         """By stream and broker."""
         self._registry = ModelRegistry(self._devices, self._watchdog, self.spawn, self.heartbeat_now)
         self._pipeline = Pipeline(self.name, self._devices, self.spawn, self._watchdog, policy)
-        self._backpressure = BackpressureSender(self._pipeline, policy.rate_allocator(), planes)
+        self._backpressure = BackpressureSender(self._pipeline, policy.rate_allocator(), planes, self.heartbeat_now)
         self._previewer = Previewer(self._pipeline.routes)
         self._started_at = 0.0
         hooks = (self.heartbeat_now, self.count_malformed, self._notify_target, self._share_tracking)

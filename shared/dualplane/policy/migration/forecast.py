@@ -22,8 +22,8 @@ _RATE_LEAD_S = 3.0
 _ONE_FRAME_FPS = 0.6
 """What one frame adds to a measured rate, at most."""
 _DELAY_LEAD_S = 2.0
-_LONG_DELAY = 0.5
-"""Of the deadline."""
+_LONG_DELAYS = (0.5, 0.25)
+"""As shares of the deadline. It is less for the link, since a handover has to cross that several times."""
 _DRAIN_S = 3.0
 _SETTLE_S = 2.0
 _MOST_CORRECTION = 3.0
@@ -106,7 +106,7 @@ class Forecaster:
         for resource, seeming in enumerate((worker.measured, worker.link)):
             key, delay_s = (worker.name, resource), heartbeat.waits_s[resource]
             growth = self._trends.rise_per_s(key, delay_s)
-            if seeming > 0 and delay_s + _DELAY_LEAD_S * growth > _LONG_DELAY * deadline_s:
+            if seeming > 0 and delay_s + _DELAY_LEAD_S * growth > _LONG_DELAYS[resource] * deadline_s:
                 shown = (1 + growth + delay_s / _DRAIN_S) / seeming
                 # The delay lags behind the moves that it sets off, which would else seem to make things worse.
                 most, _ = self._shown.setdefault(key, (min(shown, _MOST_CORRECTION), now_s))

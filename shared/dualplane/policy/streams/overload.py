@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -18,6 +18,15 @@ _LEAST_GROWTH = 1.01
 _SPARE_TAKEN = 0.7
 _LATE_PERIODS = 2
 _MOST_CREDIT = 1.5
+_NOTABLE_WAIT_S = 0.15
+_SHARP_RISE_S = 0.05
+
+
+def has_risen_sharply(before_s: Sequence[float], waits_s: Sequence[float]) -> bool:
+    """Whether a worker's queues may shed frames before the next heartbeat and the migrator's next round."""
+    return any(
+        new_s >= max(old_s + _SHARP_RISE_S, _NOTABLE_WAIT_S) for old_s, new_s in zip(before_s, waits_s, strict=True)
+    )
 
 
 class RateRequest(NamedTuple):
