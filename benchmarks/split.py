@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.data import data_folder
-from benchmarks.splitting.live import Plan, measure_worker
+from benchmarks.splitting.live import LivePlan, measure_worker
 from benchmarks.splitting.whole_jobs import measure_jobs
 from benchmarks.throughput import camera_frames
 from dualplane.inference.sources import fetch_model
@@ -38,7 +38,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--json", action="store_true", help="one line")
     parser.add_argument("--gpu", metavar="DEVICE", default="", help="such as cuda: split between this and the CPU")
     parser.add_argument("--only", nargs="+", choices=("worker", *JOBS), default=("worker", *JOBS))
-    parser.add_argument("--seconds", type=float, default=2.0, help="at least, for each size of a job")
+    parser.add_argument("--seconds", type=float, default=3.0, help="at least, for each size of a job")
     parser.add_argument("--rounds", type=int, default=5, help="of the worker, each with a seed of its own")
     parser.add_argument("--first-seed", type=int, default=0, help="tune with 1000 and up")
     parser.add_argument("--worker-seconds", type=float, default=6.0, help="that each arm is judged for in a round")
@@ -55,7 +55,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="dualplane-split-") as folder:
         if "worker" in options.only:
             seeds = range(options.first_seed, options.first_seed + options.rounds)
-            plan = Plan(seeds, options.worker_seconds, options.load, options.gpu)
+            plan = LivePlan(seeds, options.worker_seconds, options.load, options.gpu)
             model, images = fetch_model("resnet-18"), camera_frames(data_folder())
             figures["worker"] = measure_worker(Path(folder), model, images, plan)
         if jobs := [name for name in JOBS if name in options.only]:

@@ -5,9 +5,11 @@ import contextlib
 import itertools
 import math
 import random
+import statistics
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from dualplane.client import Cluster, Result, Stream
 
@@ -27,7 +29,7 @@ _trials = itertools.count()
 
 
 @dataclass
-class Frame:
+class DueFrame:
     kind: str
     deadline_s: float
     due_s: float
@@ -41,6 +43,27 @@ class Frame:
         return self.answered_s - self.due_s <= self.deadline_s
 
 
+class LiveTrial(NamedTuple):
+    """All of its frames, and the time in which it is judged."""
+
+    frames: list[DueFrame]
+    since_s: float
+    seconds: float
+
+    @property
+    def on_time_fps(self) -> float:
+        """By when they were answered, or a backlog that is worked off afterwards would count as speed."""
+        return sum(frame.is_on_time and self._is_judged(frame.answered_s) for frame in self.frames) / self.seconds
+
+    def share_on_time(self, kind: str) -> float:
+        """Of all that the cameras had, sent or not."""
+        own = [frame for frame in self.frames if frame.kind == kind and self._is_judged(frame.due_s)]
+        return statistics.fmean(frame.is_on_time for frame in own)
+
+    def _is_judged(self, at_s: float) -> bool:
+        return 0 <= at_s - self.since_s < self.seconds
+
+
 class Cameras:
     """One trial's streams, which are new, and are deleted after it."""
 
@@ -48,7 +71,7 @@ class Cameras:
         self._cluster = cluster
         self._images = itertools.cycle(images)
         self._prefix = f"default/{next(_trials)}-"
-        self._frames: dict[tuple[str, int], Frame] = {}
+        self._frames: dict[tuple[str, int], DueFrame] = {}
         self._answered = asyncio.Condition()
         self._answers_s: list[float] = []
 
@@ -66,15 +89,15 @@ class Cameras:
                 async with self._answered:
                     await self._answered.wait_for(has_room)
                 sent += 1
-                await self._send(stream, seq, Frame(kind, _NO_DEADLINE_S, time.monotonic()))
+                await self._send(stream, seq, DueFrame(kind, _NO_DEADLINE_S, time.monotonic()))
 
         async with self._sending({"backlog": _NO_DEADLINE_S}, _BACKLOGGED_CAMERAS, send):
             since_s = time.monotonic() + _WARM_S
             await asyncio.sleep(_WARM_S + seconds)
         return rate_of([at_s for at_s in self._answers_s if since_s <= at_s < since_s + seconds])
 
-    async def offer(self, deadlines_s: Mapping[str, float], fps: float, seconds: float, seed: int) -> list[Frame]:
-        """The frames of the `seconds` after the worker has settled. The cameras go on until those are all due."""
+    async def offer(self, deadlines_s: Mapping[str, float], fps: float, seconds: float, seed: int) -> LiveTrial:
+        """Judges the `seconds` after the worker has settled. The cameras go on until the last deadline of those."""
         period_s = CAMERAS_EACH * len(deadlines_s) / fps
 
         async def send(stream: Stream, kind: str) -> None:
@@ -82,13 +105,13 @@ class Cameras:
             due_s = time.monotonic() + rng.random() * period_s
             for seq in itertools.count():
                 await asyncio.sleep(due_s - time.monotonic())
-                await self._send(stream, seq, Frame(kind, deadlines_s[kind], due_s))
+                await self._send(stream, seq, DueFrame(kind, deadlines_s[kind], due_s))
                 due_s += period_s * rng.uniform(1 - _JITTER, 1 + _JITTER)
 
         async with self._sending(deadlines_s, CAMERAS_EACH, send):
             since_s = time.monotonic() + _SETTLE_S
             await asyncio.sleep(_SETTLE_S + seconds + max(deadlines_s.values()))
-        return [frame for frame in self._frames.values() if since_s <= frame.due_s < since_s + seconds]
+        return LiveTrial(list(self._frames.values()), since_s, seconds)
 
     @contextlib.asynccontextmanager
     async def _sending(
@@ -108,7 +131,7 @@ class Cameras:
                     task.cancel()
         await asyncio.gather(*(self._cluster.delete_stream(name, force=True) for name in kinds))
 
-    async def _send(self, stream: Stream, seq: int, frame: Frame) -> None:
+    async def _send(self, stream: Stream, seq: int, frame: DueFrame) -> None:
         self._frames[stream.name, seq] = frame
         await stream.send(next(self._images))
 

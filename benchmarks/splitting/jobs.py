@@ -1,5 +1,6 @@
 """Three kinds of work that divide into units, each run by ONNX Runtime and checked against something else."""
 
+import functools
 import math
 import time
 from collections.abc import Sequence
@@ -38,7 +39,7 @@ class Inference:
     """A unit is a JPEG frame."""
 
     def __init__(self, path: Path, side: int, images: Sequence[bytes], frames: int, devices: Sequence[Device]) -> None:
-        self._models = {device: Model(path, ModelOptions(size=side), device) for device in devices}
+        self._models = {device: _model(path, side, device) for device in devices}
         self._images = [images[n % len(images)] for n in range(frames)]
         self.units, self.most = frames, self._models[devices[0]].max_batch
         self.workload = Workload(operations=3.6e9 * (side / 224) ** 2, input_bytes=3 * side**2)
@@ -171,6 +172,11 @@ class SparseProduct(_Rows):
             (self._values.ravel(), self._columns.ravel(), starts), shape=(self.units, self._COLUMNS)
         )
         return np.allclose(self.answer, matrix @ self._vector, rtol=1e-4)
+
+
+@functools.cache
+def _model(path: Path, side: int, device: Device) -> Model:
+    return Model(path, ModelOptions(size=side), device)
 
 
 def _floats(name: str, rank: int):

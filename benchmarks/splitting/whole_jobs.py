@@ -1,5 +1,6 @@
 """Jobs with a known end, which the benchmark's own threads put through the worker's splitting rules."""
 
+import random
 import statistics
 import sys
 import time
@@ -27,7 +28,7 @@ _FEWEST_ROUNDS = 5
 _STATIC_SHARES = (0.0, 0.5, 0.8, 1.0, 1.2)  # Times the slow device's share of the summed rates.
 _RECOVERED = 0.9
 _WINDOW_S = 0.5
-_GIVE_UP_S = 10.0
+_GIVE_UP_S = 5.0
 _READAPT_TRIALS = 5
 
 
@@ -38,6 +39,12 @@ class Kind(NamedTuple):
     profiled_counts: Sequence[int]
     unseen_counts: Sequence[int]
     sizes: Mapping[str, Callable[[], Job]]
+    units_are_alike: bool = False
+    """In every size, so that a chunk need be timed only once."""
+
+
+Timed = dict[tuple[Executor, int], float]
+"""The seconds for a chunk of so many units."""
 
 
 def kinds(folder: Path, devices: Sequence[Device]) -> dict[str, Kind]:
@@ -59,6 +66,7 @@ def kinds(folder: Path, devices: Sequence[Device]) -> dict[str, Kind]:
             (1, 2, 8),
             (3, 4, 6),
             {f"{frames} frames": inference(224, frames) for frames in (1, 4, 16, 48)},
+            units_are_alike=True,
         ),
         "stencil": Kind(
             [stencil(side) for side in (768, 3072, 6144)],
@@ -100,19 +108,28 @@ def profile(kind: Kind, pair: Sequence[Executor]) -> dict[Executor, DeviceModel]
     return {executor: fit(samples[executor]) for executor in pair}
 
 
-def errors_of(job: Job, costs: Mapping[Executor, Cost], counts: Sequence[int]) -> list[float]:
-    timed = [(cost, time_chunk(job, each, n)) for each, cost in costs.items() for n in counts if n <= job.units]
-    return [abs(cost.of(s.count) / (s.transfer_s + s.compute_s) - 1) for cost, s in timed]
+def time_new(job: Job, executor: Executor, counts: Sequence[int], timed: Timed) -> list[int]:
+    """Adds those that `timed` lacks, and returns them."""
+    new = [count for count in counts if count <= job.units and (executor, count) not in timed]
+    for count in new:
+        sample = time_chunk(job, executor, count)
+        timed[executor, count] = sample.transfer_s + sample.compute_s
+    return new
 
 
-def best_chunk(job: Job, executor: Executor) -> int:
+def errors_of(job: Job, costs: Mapping[Executor, Cost], counts: Sequence[int], timed: Timed) -> list[float]:
+    new = [(executor, count) for executor in costs for count in time_new(job, executor, counts, timed)]
+    return [abs(costs[executor].of(count) / timed[executor, count] - 1) for executor, count in new]
+
+
+def best_chunk(job: Job, executor: Executor, timed: Timed) -> int:
     counts = sorted({max(1, min(job.units, job.most) // part) for part in (1, 4, 16, 64)})
-    timed = [time_chunk(job, executor, count) for count in counts]
-    return min(timed, key=lambda sample: (sample.transfer_s + sample.compute_s) / sample.count).count
+    time_new(job, executor, counts, timed)
+    return min(counts, key=lambda count: timed[executor, count] / count)
 
 
 def compare(job: Job, costs: Mapping[Executor, Cost], chunks: Mapping[Executor, int], seconds: float) -> dict[str, Any]:
-    """The arms take short turns, in an order that alternates. Those that learn start each turn afresh."""
+    """The arms take short turns, in a new order each round. Those that learn start each turn afresh."""
     pair = list(costs)
     singles = {executor.name: sampled(job, executor, chunks, costs[executor]) for executor in pair}
     first, second = (rate(single, _TURN_S) for single in singles.values())
@@ -130,9 +147,9 @@ def compare(job: Job, costs: Mapping[Executor, Cost], chunks: Mapping[Executor, 
     Adaptive(job, costs).run()
     if not job.is_right():
         sys.exit("the split job gave a wrong answer")
-    rounds, end_s = [], time.perf_counter() + seconds
+    rounds, rng, end_s = [], random.Random(0), time.perf_counter() + seconds
     while len(rounds) < _FEWEST_ROUNDS or time.perf_counter() < end_s:
-        rounds.append({name: rate(arms[name](), _TURN_S) for name in list(arms)[:: -1 if len(rounds) % 2 else 1]})
+        rounds.append({name: rate(arms[name](), _TURN_S) for name in rng.sample(list(arms), len(arms))})
     rates = {name: median_interval(each[name] for each in rounds) for name in arms}
     against = {
         "share_of_sum": list(singles),
@@ -165,11 +182,14 @@ def readapt_s(job: Job, costs: Mapping[Executor, Cost], chunks: Mapping[Executor
 
 def measure(name: str, kind: Kind, pair: Sequence[Executor], seconds: float) -> dict[str, Any]:
     models, sizes, errors = profile(kind, pair), {}, []
+    timed: Timed = {}
     for size, make in track(kind.sizes.items(), name, console=Console(stderr=True), transient=True):
         job = make()
         costs = {executor: model.cost(job.workload) for executor, model in models.items()}
-        errors += errors_of(job, costs, kind.unseen_counts)
-        chunks = {executor: best_chunk(job, executor) for executor in pair}
+        if not kind.units_are_alike:
+            timed.clear()
+        errors += errors_of(job, costs, kind.unseen_counts, timed)
+        chunks = {executor: best_chunk(job, executor, timed) for executor in pair}
         sizes[size] = compare(job, costs, chunks, seconds)
         # The time to adapt is counted in whole jobs, so a longer one would hide it.
         if len(sizes) == 1 or job.units / sizes[size]["units_per_s"]["dualplane"]["value"] < _WINDOW_S:

@@ -43,16 +43,16 @@ class AnyFreeDevice(Splitter):
             yield SlotOffer(device, min(units, speeds[device].chunk), free[device], is_quickest=True)
 
 
-class Setup(NamedTuple):
+class WorkerSetup(NamedTuple):
     devices: tuple[str, ...]
     splitter: type[Splitter] = Splitter
 
 
 WORKERS = {
-    "fast": Setup(("fast",)),
-    "slow": Setup(("slow",)),
-    "dualplane": Setup(("fast", "slow")),
-    "any-free": Setup(("fast", "slow"), AnyFreeDevice),
+    "fast": WorkerSetup(("fast",)),
+    "slow": WorkerSetup(("slow",)),
+    "dualplane": WorkerSetup(("fast", "slow")),
+    "any-free": WorkerSetup(("fast", "slow"), AnyFreeDevice),
 }
 
 
