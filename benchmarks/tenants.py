@@ -1,4 +1,4 @@
-"""Tenants on real brokers: a flood, the worst images, lending and weights, beside two orders that know no tenants.
+"""Tenants on three unequal workers and real brokers, beside a fixed partition and two orders that know no tenants.
 
 python -m benchmarks.tenants --json
 """
@@ -7,19 +7,20 @@ import argparse
 import asyncio
 import contextlib
 import json
-import statistics
+import random
 import sys
 import tempfile
+import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import uvloop
 
-from benchmarks.sharing.arms import ARMS
-from benchmarks.sharing.trials import TENANTS, Trials
+from benchmarks.intervals import Interval, mean_interval
+from benchmarks.sharing.arms import ARMS, WORKERS_FPS
+from benchmarks.sharing.teams import Team
+from benchmarks.sharing.trials import BORROWERS, NEIGHBOURS, POOL_FPS, TENANTS, TRIALS, Figures, Trial, Trials
 from dualplane.cli.local.cluster import LocalCluster
 from dualplane.cli.local.processes import ChildProcess
 from dualplane.cli.site import LocalSite
@@ -27,123 +28,155 @@ from dualplane.cli.terminal import say
 from dualplane.client import Cluster, Refused, connect
 from dualplane.schemas.site.spec import Site
 from tests.support.fakes.throttle import NeverThrottles
+from tests.support.samples.worst_images import worst_images
 from tests.support.testbed.workload import apply_model
 
-LAYERS = 20
-MOST_FPS = 150
-"""More than a worker can do."""
-PRODUCERS = {"slows_down": True, "never_slows": False}
-NEIGHBOURS = (*PRODUCERS, "worst_images")
-DELIVERIES = ("live", "lossless")
+LAYERS = 2
+TRIALS_OF = {
+    "dualplane": tuple(TRIALS),
+    "partition": ("busy_hours",),
+    "edf": ("weights", *NEIGHBOURS),
+    "fcfs": ("weights", *NEIGHBOURS),
+}
 
 _PATIENCE_S = 60.0
-_TRIES = 3
-_COUNTS = ("victim_frames", "victim_misses", "trials_refused")
+_WITHOUT_TENANTS = ("edf", "fcfs")
+_ROLES = {"scheduler": "scheduler", "migrator": "migrator"} | dict.fromkeys(WORKERS_FPS, "worker")
+_COUNTS = ("victim_frames", "victim_misses", "refused")
 
-Figures = defaultdict[tuple[str, ...], list[float]]
+Rounds = dict[str, dict[str, list[Figures]]]
+"""By arm and trial."""
 
 
 class Bench(LocalCluster):
-    @contextlib.asynccontextmanager
-    async def workers(self, arm: str, count: int, cluster: Cluster) -> AsyncIterator[None]:
-        """With one thread each."""
-        children = []
-        for name in (f"worker-{number}" for number in range(count)):
-            argv = [sys.executable, "-m", "benchmarks.sharing.arms", arm, "--name", name]
-            variables = self._environment | self._credentials("worker")
-            variables |= {"DUALPLANE_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-            children.append(ChildProcess(name, argv, variables, self.folder / "logs" / f"{name}.log"))
-        try:
-            for child in children:
-                child.start()
-            async with asyncio.timeout(_PATIENCE_S):
-                unheard = {child.pid for child in children}
-                while unheard:
-                    await asyncio.sleep(0.2)
-                    unheard -= {worker.pid for worker in (await cluster.status()).workers}
-            yield
-        finally:
-            for child in children:
-                child.terminate()
-                child.wait(_PATIENCE_S)
-                child.kill()
+    """A local cluster whose scheduler, migrator and workers are those of one arm at a time."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, workers=0, disposable=True)
+        self._policies: dict[str, object] = dict.fromkeys(("scheduler", "migrator"), ARMS["dualplane"].placement)
+
+    async def switch_to(self, arm: str, cluster: Cluster) -> None:
+        """Replaces the services that differ, and waits until every worker has run the model."""
+        sharing = ARMS[arm]
+        wanted = {name: sharing.scheduling if role == "worker" else sharing.placement for name, role in _ROLES.items()}
+        changed = [name for name, policy in wanted.items() if self._policies.get(name) != policy]
+        former, self._policies = [self.services[name] for name in changed if name in self.services], dict(wanted)
+        for child in former:
+            child.terminate()
+        for child in former:
+            child.stop()
+        for name in changed:
+            argv = [sys.executable, "-m", "benchmarks.sharing.arms", arm, _ROLES[name], name]
+            variables = self._environment | self._credentials(_ROLES[name]) | {"OPENBLAS_NUM_THREADS": "1"}
+            self.services[name] = ChildProcess(name, argv, variables, self.folder / "logs" / f"{name}.log")
+            self.services[name].start()
+        async with asyncio.timeout(_PATIENCE_S):
+            unheard = {self.services[name].pid for name in changed}
+            while unheard:
+                await asyncio.sleep(0.1)
+                status = await cluster.status()
+                unheard -= {each.pid for each in (*status.workers, *status.services)}
+            if WORKERS_FPS.keys() & changed:
+                await _warm_up(cluster)
 
 
-async def run_arm(arm: str, trials: Trials) -> AsyncIterator[tuple[tuple[str, ...], float]]:
-    runs = {(arm, producer): partial(trials.flood, obeys=obeys) for producer, obeys in PRODUCERS.items()}
-    runs[arm, "worst_images"] = trials.worst_images
-    runs[arm,] = trials.fairness
-    if arm == "dualplane":
-        runs |= {(arm, delivery): partial(trials.lend_and_reclaim, delivery) for delivery in DELIVERIES}
-    for path, run in runs.items():
-        for tries_left in reversed(range(_TRIES)):
-            yield (arm, "capacity_fps"), await trials.measure_capacity()
-            try:
-                found = await run()
-                break
-            except Refused:  # The machine has become slower since it was measured.
-                if not tries_left:
-                    raise
-            yield (arm, "trials_refused"), 1
-        for key, value in found.items():
-            yield (*path, key), value
+async def _warm_up(cluster: Cluster) -> None:
+    team = Team(cluster, "other", POOL_FPS / 2, random.Random(0))
+    async with team.sending():
+        while len(team.workers) < len(WORKERS_FPS):  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
 
 
-async def measure(bench: Bench, options: argparse.Namespace) -> Figures:
+async def run_once(trial: Trial, trials: Trials) -> Figures:
+    try:
+        return await trial.run(trials) | {"refused": 0}
+    except Refused as refusal:
+        say(f"refused: {refusal}")
+        return trial.if_refused | {"refused": 1}
+
+
+async def measure(bench: Bench, options: argparse.Namespace) -> Rounds:
     await apply_model(bench, layers=LAYERS)
     async with contextlib.aclosing(bench.gateway()) as gateway:
         await LocalSite(Site.model_validate({"tenants": TENANTS}), bench.folder).apply(gateway)
-    figures = Figures(list)
+    await asyncio.to_thread(worst_images)
+    rounds: Rounds = defaultdict(lambda: defaultdict(list))
     unthrottled = Cluster(bench.gateway(), throttle=NeverThrottles)
     async with connect(bench.url, bench.token) as cluster, contextlib.aclosing(unthrottled):
-        for arm in options.arms * options.rounds:
-            async with bench.workers(arm, options.workers, cluster):
-                trials = Trials(cluster, unthrottled, options.seconds, MOST_FPS * options.workers)
-                await trials.measure_capacity()  # While the model is loaded and profiled.
-                async for key, value in run_arm(arm, trials):
-                    say(f"{' '.join(key)}: {value:.3f}")
-                    figures[key].append(value)
-    return figures
+        for number in range(options.rounds):
+            seed = options.first_seed + number
+            arms = [arm for arm in options.arms if number < options.baseline_rounds or arm not in _WITHOUT_TENANTS]
+            for arm in arms[:: -1 if number % 2 else 1]:
+                await bench.switch_to(arm, cluster)
+                for name in TRIALS_OF[arm]:
+                    rng = random.Random(f"{name} {seed}")
+                    found = await run_once(
+                        TRIALS[name], Trials(cluster, unthrottled, options.seconds, rng, arm == "partition")
+                    )
+                    say(f"{arm} {name} {seed}: " + ", ".join(f"{key} {value:.4g}" for key, value in found.items()))
+                    rounds[arm][name].append(found)
+    return rounds
 
 
-def summarise(figures: Figures) -> dict[str, Any]:
-    """The headline figures are of the worse case: means over the rounds, but the longest `reclaim_s`."""
-    arms: dict[str, Any] = {}
-    for (*path, key), values in figures.items():
-        branch = arms
-        for step in path:
-            branch = branch.setdefault(step, {})
-        combine = sum if key in _COUNTS else max if key == "reclaim_s" else statistics.fmean
-        branch[key] = round(combine(values), 4)
-    ours = arms["dualplane"]
-    on_time = {neighbour: ours[neighbour]["victim_on_time"] for neighbour in NEIGHBOURS}
+def _combined(trials: list[Figures]) -> dict[str, Any]:
+    by_key = defaultdict[str, list[float]](list)
+    for key, value in (item for figures in trials for item in figures.items()):
+        by_key[key].append(value)
+    return {key: sum(values) if key in _COUNTS else mean_interval(values) for key, values in by_key.items()}
+
+
+def _against_partition(ours: list[Figures], theirs: list[Figures]) -> dict[str, Interval]:
+    """Each round's two trials had the same seed."""
+
+    def ratio(key: str, their_key: str = "") -> Interval:
+        return mean_interval(a[key] / max(b[their_key or key], 1) for a, b in zip(ours, theirs, strict=True))
+
     return {
+        "answered": ratio("frames_answered"),
+        "on_time": ratio("frames_on_time"),
+        "if_it_never_idled": ratio("frames_answered", "frames_a_partition_could_answer"),
+        "both_busy": ratio("frames_answered_both_busy"),
+    }
+
+
+def summarise(rounds: Rounds) -> dict[str, Any]:
+    """The headline figures are of the worse case: means over the rounds, but the longest `reclaim_s`."""
+    arms = {arm: {name: _combined(trials) for name, trials in own.items()} for arm, own in rounds.items()}
+    ours = arms["dualplane"]
+    on_time = {neighbour: ours[neighbour]["victim_on_time"]["value"] for neighbour in NEIGHBOURS}
+    summary = {
+        "trials_refused": sum(figures["refused"] for own in arms.values() for figures in own.values()),
         "victim_on_time": min(on_time.values()),
         "victim_on_time_beside": on_time,
-        "idle_share_used": min(ours[delivery]["idle_share_used"] for delivery in DELIVERIES),
-        "reclaim_s": max(ours[delivery]["reclaim_s"] for delivery in DELIVERIES),
-        "fairness": ours["fairness"],
+        "idle_share_used": min(ours[borrower]["idle_share_used"]["value"] for borrower in BORROWERS),
+        "reclaim_s": round(max(each["reclaim_s"] for name in BORROWERS for each in rounds["dualplane"][name]), 2),
+        "fairness": ours["weights"]["fairness"]["value"],
         "deadline_misses": {
-            arm: round(1 - statistics.fmean(own[producer]["victim_on_time"] for producer in PRODUCERS), 4)
-            for arm, own in arms.items()
+            arm: mean_interval(1 - each["victim_on_time"] for name in NEIGHBOURS for each in own[name])
+            for arm, own in rounds.items()
+            if arm != "partition"
         },
-        "arms": arms,
     }
+    if "partition" in rounds:
+        ratios = _against_partition(rounds["dualplane"]["busy_hours"], rounds["partition"]["busy_hours"])
+        summary |= {"vs_partition": ratios["answered"]["value"], "vs_partition_in": ratios}
+    return summary | {"arms": arms}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--workers", type=int, default=1, help="each takes a core, and all else needs one more")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=12.0, help="that each trial is judged for")
-    parser.add_argument("--no-baselines", dest="arms", action="store_const", const=ARMS[:1], default=ARMS)
-    options = parser.parse_args()
+    parser.add_argument("--baseline-rounds", type=int, default=2, help="of the orders that know no tenants")
+    parser.add_argument("--first-seed", type=int, default=0, help="tune on 1000 and up")
+    parser.add_argument("--seconds", type=float, default=6.0, help="for which a victim or an owner is judged")
+    parser.add_argument("--no-baselines", dest="arms", action="store_const", const=["dualplane"], default=list(ARMS))
+    options, started_s = parser.parse_args(), time.monotonic()
     with tempfile.TemporaryDirectory(prefix="dualplane-tenants-") as folder:
-        bench = Bench(Path(folder), workers=0, disposable=True)
+        bench = Bench(Path(folder))
         with bench.running(restart=False):
-            figures = uvloop.run(measure(bench, options))
-    print(json.dumps(summarise(figures), indent=None if options.json else 2))
+            summary = summarise(uvloop.run(measure(bench, options)))
+    print(json.dumps(summary | {"seconds": round(time.monotonic() - started_s)}, indent=None if options.json else 2))
 
 
 if __name__ == "__main__":

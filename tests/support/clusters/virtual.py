@@ -24,7 +24,8 @@ from dualplane.simulator.cluster import site as sites
 from dualplane.simulator.cluster.loop import VirtualLoop
 from tests.support.fakes.throttle import NeverThrottles
 
-WORKER_FPS = 2 / 0.03
+_FRAME_S = 0.03
+WORKER_FPS = 2 / _FRAME_S
 
 _START_S = 3
 
@@ -72,14 +73,16 @@ class Played:
 
 
 def play(cameras, tenants=None, *, workers=1, end_s, drain_s=2, seed=0):
+    """`workers` is their number, or the speed of each: a factor, or a function that gives one for each second."""
     loop, played = VirtualLoop(), Played()
     site = sites.SimulatedSite(loop, random.Random(seed), boxes=[("cpu",)])
-    loop.finish(_play(site, cameras, tenants or {}, workers, (end_s, drain_s), played))
+    speeds = [1] * workers if isinstance(workers, int) else workers
+    loop.finish(_play(site, cameras, tenants or {}, speeds, (end_s, drain_s), played))
     assert loop.errors == []
     return played
 
 
-async def _play(site, cameras, tenants, workers, times_s, played):
+async def _play(site, cameras, tenants, speeds, times_s, played):
     operator = MemoryControlPlane(site.nats)
     await operator.connect()
     store = Store(operator)
@@ -91,9 +94,12 @@ async def _play(site, cameras, tenants, workers, times_s, played):
     for pattern in sorted({each.name if job_of(each.name) else f"{tenant_of(each.name)}/*" for each in cameras}):
         await site.broker.declare(durable_queue(pattern, pattern))
         site.start(f"reader of {pattern}", lambda process, pattern=pattern: _read(process, pattern, played))
-    for name in (*(f"worker-{number}" for number in range(workers)), "scheduler-0", "migrator-0"):
+    for name in (*(f"worker-{number}" for number in range(len(speeds))), "scheduler-0", "migrator-0"):
         site.start(name, sites.run_service)
     for second in range(sum(times_s)):
+        for number, speed in enumerate(speeds):
+            factor = speed(second) if callable(speed) else speed
+            site.processes[f"worker-{number}"].engines[0].warm_s = _FRAME_S / factor
         for camera in (each for each in cameras if each.added_s == second):
             spec = StreamSpec(model="model", **camera.options)
             await site.broker.declare(frame_queue(camera.name, spec.delivery))

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import jobs
 from benchmarks.placing.arms import ARMS
-from benchmarks.sharing.arms import POLICIES
+from benchmarks.sharing import arms as sharing
 from dualplane.policy.batching.splitting import DeviceSpeed, Splitter
 from dualplane.policy.jobs.facts import JobFacts
 from dualplane.policy.migration.rebalancing import Rebalancer
@@ -55,7 +55,7 @@ class OneFrameAtATime:
 
 @pytest.mark.parametrize(("arm", "first"), [("dualplane", "owner/cam"), ("edf", "t/urgent"), ("fcfs", "t/oldest")])
 def test_a_guarantee_a_deadline_or_the_arrival_decides_whose_frame_runs_first(arm, first):
-    policy, model = POLICIES[arm], OneFrameAtATime()
+    policy, model = sharing.ARMS[arm].scheduling, OneFrameAtATime()
     fair_queue = policy.fair_queue()
     fair_queue.set_quotas({"owner": TenantQuota(guaranteed={COMPUTE: 0.5}), "t": TenantQuota()})
     streams = {"owner/cam": (0.1, 2), "t/urgent": (0.2, 1), "t/oldest": (0.0, 3)}
@@ -71,7 +71,7 @@ def test_a_guarantee_a_deadline_or_the_arrival_decides_whose_frame_runs_first(ar
 def test_only_the_product_slows_a_tenant_down_to_its_ceiling(arm, is_slowed):
     camera = buffer_of("t/cam").stream
     camera.stats.start_at(50, 1000, 0.0)
-    allocator = POLICIES[arm].rate_allocator()
+    allocator = sharing.ARMS[arm].scheduling.rate_allocator()
     slowed = allocator.allocate({camera: 0.01}, {"t": TenantQuota(ceiling={COMPUTE: 0.1})}, Headroom(0.5, 1e9), 1.0)
     assert (camera in slowed) == is_slowed
 
