@@ -100,9 +100,11 @@ class Team:
                         await task
 
     async def _delete(self) -> None:
-        for camera in self._cameras:
+        async def delete(name: str) -> None:
             with contextlib.suppress(NotFound):
-                await self._cluster.delete_stream(camera.name, force=True)
+                await self._cluster.delete_stream(name, force=True)
+
+        await asyncio.gather(*(delete(camera.name) for camera in self._cameras))
 
     async def _send(self, stream: Stream, camera: _Feed) -> None:
         """In short steps, so that a slow camera follows a change of rate at once."""

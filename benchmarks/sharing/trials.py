@@ -27,7 +27,8 @@ TENANTS = {tenant: {"guaranteed": SHARE} for tenant in PARTITION}
 TENANTS |= {tenant: {"weight": weight} for tenant, weight in WEIGHTS.items()}
 
 _OWNER_FPS = 0.8 * SHARE * POOL_FPS
-_BORROWED_FPS = 0.7 * POOL_FPS
+_BORROWED_FPS, _BORROWERS_CAMERAS = 0.6 * POOL_FPS, 8
+"""Beyond its guarantee, it is admitted only if each camera finds a worker with room for the whole of it."""
 _FLOOD_FPS = 10 * SHARE * POOL_FPS
 _EXCESS_FPS = 1.5 * POOL_FPS
 _WORST_IMAGES_FPS = 4
@@ -75,7 +76,8 @@ class Trials:
 
     async def lend_and_reclaim(self, delivery: Delivery) -> Figures:
         """The borrower has declared most of the pool, and sends more than all. The owner's streams are new."""
-        borrower, owner = self._team("other", _EXCESS_FPS), self._team("owner", _OWNER_FPS)
+        borrower = Team(self.cluster, "other", _EXCESS_FPS, self.rng, [IMAGE] * _BORROWERS_CAMERAS)
+        owner = self._team("owner", _OWNER_FPS)
         async with borrower.sending(_BORROWED_FPS, delivery):
             await asyncio.sleep(_SETTLE_S)
             before = await self._frames_worth("other")

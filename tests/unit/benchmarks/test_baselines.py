@@ -13,6 +13,7 @@ from dualplane.policy.migration.rebalancing import Rebalancer
 from dualplane.policy.placement.assignment import plan_assignments
 from dualplane.schemas.control.heartbeat import LaneReport
 from dualplane.schemas.control.messages import COMPUTE, TenantQuota
+from dualplane.schemas.records.cluster import StreamRecord
 from dualplane.schemas.records.profiles import Cost
 from dualplane.simulator.replay.cluster import replay_jobs
 from dualplane.simulator.replay.engine import simulate
@@ -65,6 +66,21 @@ def test_a_guarantee_a_deadline_or_the_arrival_decides_whose_frame_runs_first(ar
     }
     take_batch(ready, fair_queue, Splitter({"cpu": 1}), 0.5, bool, (), policy.due_s)
     assert [each.name for each in ready if not each.waiting] == [first]
+
+
+@pytest.mark.parametrize(("arm", "stays_apart"), [("dualplane", False), ("partition", True)])
+def test_only_a_partition_leaves_another_tenants_workers_idle(arm, stays_apart):
+    cluster, policy = FakeCluster(), sharing.ARMS[arm].placement
+    for name, fps in sharing.WORKERS_FPS.items():
+        cluster.worker(name, 1 / fps)
+    for number in range(4):
+        cluster.stream(f"other/{number}", fps=8)
+    cluster.wait(1)
+    used = {each.worker for each in plan_assignments(cluster.records, cluster.membership, (), 0.0, policy).write}
+    pool = policy(cluster.records, cluster.membership)
+    demand = pool.demand(cluster.records.of(StreamRecord)["other/0"])
+    assert (used == {"small", "medium"}) == stays_apart
+    assert bool(pool.objection(demand, pool.workers["large"], admitted=True)) == stays_apart
 
 
 @pytest.mark.parametrize(("arm", "is_slowed"), [("dualplane", True), ("edf", False), ("fcfs", False)])
