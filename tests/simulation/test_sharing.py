@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.clusters.virtual import Camera, play
+from tests.support.clusters.virtual import WORKER_FPS, Camera, play
 
 HALVES = {"owner": {"guaranteed": 0.5}, "other": {"guaranteed": 0.5}}
 
@@ -85,3 +85,35 @@ def test_a_borrower_that_cannot_slow_or_move_is_paused_until_there_is_room(deliv
     assert all(each.worker for each in played.assignments[-1].values())
     assert (played.statuses("owner"), played.unanswered) == ({"ok"}, {})
     assert delivery == "live" or played.statuses("other") == {"ok"}
+
+
+UNEQUAL = (0.3, 0.45, 0.75)
+"""Together they do 100 frames a second."""
+
+
+def mixed(tenant, count, fps, options=None, **more):
+    """Half of them have a deadline of 0.5 s."""
+    deadlines = [{"deadline": (0.5, 1)[number % 2]} for number in range(count)]
+    return [Camera(f"{tenant}/{n}", fps / count, own | (options or {}), **more) for n, own in enumerate(deadlines)]
+
+
+def missed_since(played, owner, since_s):
+    deadlines_s = {camera.name: camera.options["deadline"] for camera in owner}
+    own = [each for each in played.outcomes if each.stream in deadlines_s and each.sent_s >= since_s]
+    assert {each.stream for each in own} == set(deadlines_s)
+    return [each for each in own if each.status != "ok" or each.seen_s - each.sent_s > deadlines_s[each.stream]]
+
+
+def test_after_a_stall_an_owner_beside_a_live_borrower_is_soon_at_its_full_rate():
+    owner = mixed("owner", 4, 0.4 * WORKER_FPS, {"fps": 0.1 * WORKER_FPS}, added_s=5)
+    borrower = mixed("other", 4, 1.5 * WORKER_FPS, {"fps": 0.175 * WORKER_FPS})
+    played = play(owner + borrower, HALVES, workers=[lambda at_s: 0.25 if at_s in (6, 7) else 1], end_s=13)
+    assert "dropped" in played.statuses("owner")
+    assert missed_since(played, owner, 10) == []
+
+
+@pytest.mark.parametrize("declared", [{"fps": 10}, {}], ids=["declared", "undeclared"])
+def test_on_unequal_workers_an_owner_is_admitted_and_on_time_at_once(declared):
+    owner = mixed("owner", 4, 40, declared, added_s=7)
+    played = play(owner + mixed("other", 6, 130, {"fps": 11.5}), HALVES, workers=UNEQUAL, end_s=13)
+    assert missed_since(played, owner, 9) == []

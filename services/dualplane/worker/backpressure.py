@@ -11,12 +11,14 @@ from dualplane.runtime.data.brokers import DataPlanes, lanes_of
 from dualplane.runtime.service.timing import now_s, until_next_tick_s
 from dualplane.schemas.codec import encode
 from dualplane.schemas.wire.frames import Allowance
+from dualplane.schemas.wire.reasons import SLOWED
 from dualplane.worker.models.registry import LoadedModel
 from dualplane.worker.pipeline import Pipeline
 from dualplane.worker.scheduling.rate_allocator import Headroom, RateAllocator, RateLimit
 from dualplane.worker.streams.active_stream import ActiveStream
 
 _PERIOD_S = 0.5
+_UNLIMITED_FPS = 1e6
 
 
 class BackpressureSender:
@@ -38,7 +40,13 @@ class BackpressureSender:
             since_s, busy_s = now_s(), self._pipeline.meter.worked_s(now_s())
             await asyncio.sleep(until_next_tick_s(_PERIOD_S))
             self._decide(now_s() - since_s, self._pipeline.meter.worked_s(now_s()) - busy_s)
-            live = {stream: each.fps for stream, each in self.rates.items() if stream.spec.delivery == "live"}
+            # One that was slowed, here or before a move, is told that it is over rather than left to wait for that.
+            live = {
+                stream: self.rates[stream].fps if stream in self.rates else _UNLIMITED_FPS
+                for stream in self._pipeline.routes
+                if stream.spec.delivery == "live"
+                and (stream in self.rates or stream in self._sent or stream.stats.reasons[SLOWED])
+            }
             self._sent = {stream: sent for stream, sent in self._sent.items() if stream in live}
             await asyncio.gather(*(self._send(stream, fps) for stream, fps in live.items()))
 
@@ -57,7 +65,8 @@ class BackpressureSender:
 
     async def _send(self, stream: ActiveStream, fps: float) -> None:
         sent_fps, sent_s = self._sent.get(stream, (math.inf, 0.0))
-        is_due = not math.isclose(fps, sent_fps, rel_tol=0.03) or now_s() - sent_s > ALLOWANCE_LASTS_S / 3
+        needs_renewal = fps < _UNLIMITED_FPS and now_s() - sent_s > ALLOWANCE_LASTS_S / 3
+        is_due = needs_renewal or not math.isclose(fps, sent_fps, rel_tol=0.03)
         if is_due and (route := self._pipeline.routes.get(stream)) and stream.newest_run:
             self._sent[stream] = (fps, now_s())
             await route.checkpointer.consumer.send_feedback(encode(Allowance(run=stream.newest_run, fps=fps)))

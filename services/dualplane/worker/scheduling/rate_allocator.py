@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from dualplane.policy.batching.fair_queue import rest_per_weight
 from dualplane.policy.streams.overload import AdaptiveLimit, RateRequest, allowances, within_limits
 from dualplane.policy.tenancy.shares import Claim, divide
 from dualplane.schemas.control.heartbeat import BACKLOG_FRAMES
@@ -51,6 +52,10 @@ class _TenantLimits:
     @property
     def values(self) -> tuple[float, ...]:
         return tuple(each.limit for each in self._limits)
+
+    @property
+    def served_compute(self) -> float:
+        return self._served[0]
 
     def update(self, requests: Requests, idle: float, elapsed_s: float) -> None:
         busy = {stream: delay for stream in requests if (delay := stream.stats.take_queue_delay()).frames}
@@ -94,6 +99,7 @@ class RateAllocator:
         self._limits = {tenant: self._limits.get(tenant) or _TenantLimits() for tenant in by_tenant}
         slowed = {tenant: quotas[tenant].weight for tenant, each in self._limits.items() if each.values[0] < math.inf}
         link_parts = _divide_link(by_tenant, quotas, headroom.link_bytes_per_s)
+        wanted, rest = sum(_wanted(requests, 0) for requests in by_tenant.values()), rest_per_weight(quotas)
         rates: dict[ActiveStream, RateLimit] = {}
         for tenant, requests in by_tenant.items():
             live = {stream: request for stream, request in requests.items() if stream.spec.delivery == "live"}
@@ -101,8 +107,14 @@ class RateAllocator:
             streams = {stream: request for stream, request in requests.items() if not stream.is_video_job}
             idle = headroom.idle * slowed[tenant] / sum(slowed.values()) if tenant in slowed else 0.0
             idle += sum(stream.stats.fps * costs[stream] for stream in jobs)
-            self._limits[tenant].update(live, idle, elapsed_s)
-            own, limits = quotas[tenant], self._limits[tenant].values
+            own, by_others = quotas[tenant], wanted - _wanted(requests, 0)
+            lossless = _wanted({stream: each for stream, each in streams.items() if stream not in live}, 0)
+            # What others use of its share is as good as idle, since the fair queue gives that back at once.
+            lent = min(
+                own.assured(COMPUTE) + rest * own.weight - self._limits[tenant].served_compute - lossless, by_others
+            )
+            self._limits[tenant].update(live, max(idle, lent), elapsed_s)
+            limits = self._limits[tenant].values
             link_part = link_parts.get(tenant, math.inf)
             for allowed, by_limit in (
                 (within_limits(streams, _ceiling(own)), True),

@@ -17,6 +17,8 @@ from dualplane.schemas.names import tenant_of
 
 _BURST_S = 1.0
 """A tenant's cameras may all send at the same moment."""
+_MOST_AHEAD = 0.1
+"""Of the credit that a tenant can save. Within it, deadlines decide, and tenants share batches."""
 _MOST_LENT_S = 0.1
 _TOLERANCE = 1.05
 """Of a ceiling. Producers are held to it exactly, and their frames should not wait."""
@@ -26,6 +28,13 @@ _TOKEN_S = 1e-9
 def jobs_payer(tenant: str) -> str:
     """Who pays for its video jobs. For its streams, the payer is the tenant."""
     return f"{tenant}/jobs"
+
+
+def rest_per_weight(quotas: Mapping[str, TenantQuota]) -> float:
+    """The share of the worker that a weight of 1 has, of what is assured to nobody."""
+    pairs = [(own, own.with_jobs or own) for own in quotas.values()]
+    promised = sum(max(each.assured(COMPUTE) for each in pair) for pair in pairs)
+    return max(1 - promised, 0.0) / (sum(max(each.weight for each in pair) for pair in pairs) or 1.0)
 
 
 @dataclass
@@ -47,9 +56,9 @@ class _Account:
         self.ranks = (Credit(), Credit(), Credit(most=_MOST_LENT_S, left=_MOST_LENT_S))
         self.ceiling = Credit(most=math.inf, left=math.inf)
 
-    def set_quota(self, quota: TenantQuota, rest_per_weight: float) -> None:
+    def set_quota(self, quota: TenantQuota, per_weight: float) -> None:
         self.weight = quota.weight
-        self.ranks[-1].per_s = rest_per_weight * quota.weight
+        self.ranks[-1].per_s = per_weight * quota.weight
         limit = _TOLERANCE * quota.ceiling.get(COMPUTE, math.inf)
         rates = (quota.guaranteed.get(COMPUTE, 0.0), quota.reserved.get(COMPUTE, 0.0), limit)
         for credit, per_s in zip((*self.ranks[:-1], self.ceiling), rates, strict=True):
@@ -60,6 +69,17 @@ class _Account:
     @property
     def next_credit(self) -> Credit:
         return next((credit for credit in self.ranks if credit.left > 0), self.ranks[-1])
+
+
+def _with_credit(credits: Mapping[str, Credit], urgent: Mapping[str, bool]) -> set[str]:
+    """But not one that has spent much more of its savings than another that has urgent frames.
+
+    An overloaded tenant's frames are always the next that are due. For as long as its savings lasted, which may be many
+    seconds, they would keep everyone else's waiting until their deadlines.
+    """
+    saved = {payer: credit.left / credit.most for payer, credit in credits.items() if credit.left > 0}
+    least = max((part for payer, part in saved.items() if urgent[payer]), default=0.0) - _MOST_AHEAD
+    return {payer for payer, part in saved.items() if part >= least}
 
 
 class FairQueue:
@@ -76,11 +96,9 @@ class FairQueue:
         self.quotas = quotas
         by_payer = {**quotas, **{jobs_payer(tenant): own.with_jobs or own for tenant, own in quotas.items()}}
         self._accounts = {payer: self._account(payer) for payer in by_payer}
-        pairs = [(own, own.with_jobs or own) for own in quotas.values()]
-        promised = sum(max(each.assured(COMPUTE) for each in pair) for pair in pairs)
-        weights = sum(max(each.weight for each in pair) for pair in pairs)
+        rest = rest_per_weight(quotas)
         for payer, account in self._accounts.items():
-            account.set_quota(by_payer[payer], max(1 - promised, 0.0) / weights)
+            account.set_quota(by_payer[payer], rest)
 
     def choose(self, waiting: Mapping[str, bool], now_s: float) -> list[set[str]]:
         """`waiting` says of each payer whether it is urgent. Returns those whose turn it is, and then all who may."""
@@ -94,7 +112,7 @@ class FairQueue:
                 accounts[payer] = accounts[jobs_payer(payer)]
         chosen: set[str] = set()
         for rank in range(3):
-            chosen |= {payer for payer, account in accounts.items() if account.ranks[rank].left > 0}
+            chosen |= _with_credit({payer: account.ranks[rank] for payer, account in accounts.items()}, waiting)
             if any(waiting[payer] for payer in chosen):
                 break
         chosen = chosen or self._lend(accounts)
@@ -110,8 +128,9 @@ class FairQueue:
         credit.left -= taken_s
         if payer == tenant_of(payer):
             jobs = self._account(jobs_payer(payer))
+            is_guaranteed = credit is self._account(payer).ranks[0]
             # It may earn less than the streams do, so their debt is bounded.
-            for theirs in (jobs.ceiling, jobs.next_credit):
+            for theirs in (jobs.ceiling, jobs.ranks[0] if is_guaranteed else jobs.next_credit):
                 theirs.left = max(theirs.left - taken_s, min(theirs.left, -_BURST_S))
 
     def _account(self, payer: str) -> _Account:

@@ -118,7 +118,7 @@ def _plan_moves(
 def _commit_if_fair(commitments: Commitments, moves: list[MoveCandidate], eligible: Movable) -> bool:
     """A move that would break a guarantee is ruled out, or it would be undone at once."""
     for move in moves:
-        if commitments.violates_guarantee(move.target, eligible[move.source][move.stream]):
+        if not commitments.allows_move(eligible[move.source][move.stream], move.source, move.target):
             del eligible[move.source][move.stream]
             return False
     for move in moves:

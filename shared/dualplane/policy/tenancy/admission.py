@@ -1,6 +1,7 @@
 """Admission between tenants: none passes its ceiling, and room that was only lent goes back to its owner."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from dualplane.policy.placement.loads import Demand
 from dualplane.policy.placement.pool import MAKE_ROOM, Unplaced
@@ -11,6 +12,8 @@ from dualplane.schemas.control.messages import COMPUTE, GPU_MEMORY
 
 _WHOLE = 1 - 1e-6
 _WORKERS_TRIED = 3
+_FULL = 0.8
+_LEAST_ROOM = 0.1
 
 
 class Admission:
@@ -38,6 +41,8 @@ class Admission:
         choice = self._pool.place(demand, admitted=False)
         if isinstance(choice, Unplaced) and choice.refused:
             choice = self._lent_room(demand) or choice
+        elif isinstance(choice, str) and self._meets_borrowers(demand, choice):
+            choice = self._owed_room(demand, self._pool.eligible(demand, self._pool.workers)) or choice
         if isinstance(choice, str) and (reason := self.over_ceiling(demand, choice)):
             return Unplaced(reason, refused=True)
         return choice
@@ -73,17 +78,54 @@ class Admission:
         self._no_lent_room.add(demand)
         return self._room_with_loans(demand, self._pool.eligible(demand, self._pool.workers))
 
+    def _meets_borrowers(self, demand: Demand, worker: str) -> bool:
+        """Whether the usual choice went by loads that would give way. Without a declared rate, it may need any room."""
+        workers = [self._pool.workers[worker]] if demand.reserved_fps else self._pool.workers.values()
+        if not demand.has_guarantee or all(self._pool.with_stream(w, demand).expected <= _FULL for w in workers):
+            return False
+        return any(part < _WHOLE for part in self._covered_of_others(demand.tenant).values())
+
+    def _owed_room(self, demand: Demand, workers: list[str]) -> str | None:
+        """For a stream within its tenant's guarantee, to which all give way that have declared more than theirs.
+
+        The whole guarantee counts here, so that a pool that is measured a little slower today refuses no owner.
+        """
+        tenancy, tenant = self._tenancy, demand.tenant
+        if demand.is_job or not demand.has_guarantee or not workers:
+            return None
+        if tenancy.covered(tenant, self._declared_with(demand, workers[0])) < _WHOLE:
+            return None
+        others = {other: load for other, load in self._declared.items() if other != tenant}
+        kept = {other: 0.0 for other, load in others.items() if tenancy.covered(other, load, ADMISSION_LIMIT) < _WHOLE}
+        fitting = (name for name in workers if self._shortfall(demand, name) * _WHOLE <= self._lent_on(name, kept))
+        return min(fitting, key=partial(self._crowding, demand, self._covered_of_others(tenant)), default=None)
+
+    def _covered_of_others(self, tenant: str) -> dict[str, float]:
+        """The part of each other tenant's load that is within its guarantee."""
+        return {other: self._tenancy.covered_now(other) for other in self._tenancy.loads if other != tenant}
+
+    def _crowding(self, demand: Demand, covered: Mapping[str, float], worker: str) -> float:
+        """With the stream, the part that its tenant would take of what the others' guarantees leave of the worker."""
+        tenancy, theirs = self._tenancy, Load()
+        here = {tenant: own[worker].expected for tenant, own in tenancy.loads.items() if worker in own}
+        ours = here.pop(demand.tenant, Load()).plus(tenancy.frame(demand, worker), demand.expected_fps)
+        for tenant, load in here.items():
+            theirs = theirs.plus(load, covered[tenant])
+        return tenancy.share_of_worker(worker, ours) / max(1 - tenancy.share_of_worker(worker, theirs), _LEAST_ROOM)
+
+    def _shortfall(self, demand: Demand, worker: str) -> float:
+        return self._pool.with_stream(self._pool.workers[worker], demand).reserved - ADMISSION_LIMIT
+
     def _room_with_loans(self, demand: Demand, workers: list[str]) -> str | None:
         """Of the workers that would have room once borrowers gave way, the one where they would have to give least.
 
         A guarantee is also good for room that is scattered over the pool, which moves will gather.
         """
+        if owed := self._owed_room(demand, workers):
+            return owed
         if not workers or (kept := self._kept_by_others(demand, workers[0])) is None:
             return None
-        shortfalls = {
-            name: self._pool.with_stream(self._pool.workers[name], demand).reserved - ADMISSION_LIMIT
-            for name in workers
-        }
+        shortfalls = {name: self._shortfall(demand, name) for name in workers}
         nearest = sorted(workers, key=shortfalls.__getitem__)
         unmet = {name: shortfalls[name] * _WHOLE - self._lent_on(name, kept) for name in nearest}
         if chosen := next((name for name in nearest if unmet[name] <= 0), None):
@@ -108,8 +150,7 @@ class Admission:
         return freed
 
     def _is_guaranteed(self, demand: Demand, worker: str) -> bool:
-        claim = self._tenancy.claim(demand.tenant, self._declared_with(demand, worker).amounts, ADMISSION_LIMIT)
-        return guaranteed_part(claim, self._tenancy.supply) >= _WHOLE
+        return self._tenancy.covered(demand.tenant, self._declared_with(demand, worker), ADMISSION_LIMIT) >= _WHOLE
 
     def _kept_by_others(self, demand: Demand, worker: str) -> dict[str, float] | None:
         """The part of their declared rates that each has the better claim to. None if ours is not good for all."""

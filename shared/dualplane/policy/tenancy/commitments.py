@@ -5,14 +5,15 @@ A video job can be slowed to nothing, so it takes no room here.
 
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import reduce
+from functools import cached_property, reduce
 
 from dualplane.policy.placement.loads import Demand
 from dualplane.policy.placement.rules import ADMISSION_LIMIT
 from dualplane.policy.tenancy.entitlements import Load, Tenancy, wanted_rate
-from dualplane.policy.tenancy.shares import guaranteed_part, indebtedness
+from dualplane.policy.tenancy.shares import indebtedness
 
 _ROOMY = 0.95
+_NOTABLE = 0.2
 _ROUNDING = 1e-6
 
 
@@ -23,6 +24,7 @@ class Commitments:
         self.streams = defaultdict[str, dict[str, Demand]](dict)
         """By worker."""
         self._tenancy = tenancy
+        self._share = tenancy.share_of_worker
         self._by_worker = defaultdict[str, Load](Load)
         self._by_tenant = defaultdict[str, Load](Load)
         self._owned_by_worker = defaultdict[str, Load](Load)
@@ -74,6 +76,16 @@ class Commitments:
         demands = [demand for demand in (*self.streams[worker].values(), *newcomers) if not demand.is_job]
         return len({demand.tenant for demand in demands}) > 1 and bool(self.owners(demands))
 
+    def allows_move(self, demand: Demand, source: str, target: str) -> bool:
+        """A move must break no guarantee. Nor may it crowd owners together for the sake of a borrower's load."""
+        if self.violates_guarantee(target, demand):
+            return False
+        if demand.is_job or demand.tenant not in self._within_guarantee:
+            return True
+        owned, borrowed = self._owned_and_borrowed(source)
+        owned_there, borrowed_there = self._owned_and_borrowed(target, demand)
+        return owned_there < owned or max(borrowed, borrowed_there) < _NOTABLE
+
     def owners(self, demands: Iterable[Demand]) -> set[str]:
         sending = (demand.tenant for demand in demands if demand.offered_fps and not demand.is_job)
         return {tenant for tenant in sending if self._guaranteed.get(tenant)}
@@ -83,8 +95,17 @@ class Commitments:
         debt = indebtedness(self._tenancy.claim(tenant, self._by_tenant[tenant].amounts), self._tenancy.supply)
         return debt if debt > _ROUNDING else 0.0
 
-    def _share(self, worker: str, load: Load) -> float:
-        return max(load.compute, load.bandwidth / self._tenancy.pool.workers[worker].link_bytes_per_s)
+    @cached_property
+    def _within_guarantee(self) -> set[str]:
+        return {tenant for tenant in self._tenancy.loads if self._tenancy.covered_now(tenant) >= 1 - _ROUNDING}
+
+    def _owned_and_borrowed(self, worker: str, *newcomers: Demand) -> tuple[float, float]:
+        """The shares of it that tenants within their guarantees are expected to take, and the others."""
+        loads = {True: Load(), False: Load()}
+        for demand in (each for each in (*self.streams[worker].values(), *newcomers) if not each.is_job):
+            is_owned = demand.tenant in self._within_guarantee
+            loads[is_owned] = loads[is_owned].plus(self._tenancy.frame(demand, worker), demand.expected_fps)
+        return self._share(worker, loads[True]), self._share(worker, loads[False])
 
     def _need(self, demand: Demand, worker: str) -> Load:
         frame = self._tenancy.frame(demand, worker)
@@ -94,7 +115,7 @@ class Commitments:
         return self._needs[demand.tenant].plus(self._tenancy.in_pool([(worker, self._need(demand, worker))]))
 
     def _guaranteed_part(self, tenant: str, needs: Load) -> float:
-        return guaranteed_part(self._tenancy.claim(tenant, needs.amounts, ADMISSION_LIMIT), self._tenancy.supply)
+        return self._tenancy.covered(tenant, needs, ADMISSION_LIMIT)
 
     def _count(self, demand: Demand, worker: str, times: int) -> None:
         committed, owned = self.committed(demand, worker), times * self._guaranteed[demand.tenant]

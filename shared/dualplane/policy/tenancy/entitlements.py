@@ -17,7 +17,7 @@ from dualplane.policy.placement.loads import Demand
 from dualplane.policy.placement.pool import Pool
 from dualplane.policy.tenancy import guarantees
 from dualplane.policy.tenancy.guarantees import CPU
-from dualplane.policy.tenancy.shares import Amounts, Claim
+from dualplane.policy.tenancy.shares import Amounts, Claim, guaranteed_part
 from dualplane.schemas.control.heartbeat import DeviceReport
 from dualplane.schemas.control.messages import BANDWIDTH, COMPUTE, GPU_MEMORY
 from dualplane.schemas.names import DEFAULT_TENANT, tenant_of
@@ -120,6 +120,8 @@ class TenantLoad:
     declared: Load = field(default_factory=Load)
     undeclared: Load = field(default_factory=Load)
     """What those send that declare no rate."""
+    expected: Load = field(default_factory=Load)
+    """What placement counts on, also for streams that have yet to send."""
     wanted: Load = field(default_factory=Load)
     """What all would take."""
     wanted_by_jobs: Load = field(default_factory=Load)
@@ -188,6 +190,18 @@ class Tenancy:
             most[BANDWIDTH] = min(most.get(BANDWIDTH, math.inf), spec.max_bandwidth)
         return Claim(wants, spec.weight, guaranteed, most)
 
+    def covered(self, tenant: str, load: Load, scale: float = 1.0) -> float:
+        """The part of a load on the pool that its guarantee covers. `scale` applies to the guarantee."""
+        return guaranteed_part(self.claim(tenant, load.amounts, scale), self.supply)
+
+    def covered_now(self, tenant: str) -> float:
+        """The same, of what its streams are expected to take."""
+        return self.covered(tenant, self.in_pool((name, held.expected) for name, held in self.loads[tenant].items()))
+
+    def share_of_worker(self, worker: str, load: Load) -> float:
+        """Of its devices or of its link, whichever is more."""
+        return max(load.compute, load.bandwidth / self.pool.workers[worker].link_bytes_per_s)
+
     def frame(self, demand: Demand, worker: str) -> Load:
         """What one frame a second takes."""
         return Load(self.pool.frame_cost(demand, self.pool.workers[worker]), demand.frame_bytes)
@@ -238,6 +252,7 @@ class Tenancy:
             held.jobs += times
             return
         held.wanted = held.wanted.plus(frame, times * wanted_fps)
+        held.expected = held.expected.plus(frame, times * demand.expected_fps)
         held.streams += times
         if demand.reserved_fps:
             held.declared = held.declared.plus(frame, times * demand.reserved_fps)

@@ -18,6 +18,8 @@ from dualplane.policy.tenancy.shares import Amounts, Claim, Key, divide, dominan
 from dualplane.schemas.control.messages import BANDWIDTH, COMPUTE, GPU_MEMORY, TenantQuota
 
 _HEADROOM = 1 / ADMISSION_LIMIT
+_MARGIN = 0.15
+"""Beyond the headroom, as far as the guarantee goes. A frame is charged more than its model's time, which drifts."""
 _ROUNDS = 8
 _WHOLE = 0.99
 _SETTLED = 0.02
@@ -39,11 +41,7 @@ def plan_quotas(tenancy: Tenancy) -> dict[str, dict[str, TenantQuota]]:
     ceilings = _spread_ceilings(tenancy, {cell: each.wanted for cell, each in cells.items()}, {})
     wanted = {cell: _within(each.wanted, ceilings[cell]) for cell, each in cells.items()}
 
-    promised = _within_guarantee(tenancy, declared, {})
-    undeclared = {cell: each.undeclared.times(_HEADROOM) for cell, each in cells.items()}
-    owned = _sum(promised, _within_guarantee(tenancy, undeclared, promised))
-    # Kept ready for streams that may start at any moment. Until they do, it is there to be lent.
-    standby = _within_guarantee(tenancy, {cell: whole[cell] for cell, each in cells.items() if each.open_ended}, owned)
+    promised, owned, standby = _spend_guarantees(tenancy, cells)
     in_use = _sum(owned, _within_guarantee(tenancy, {cell: wanted[cell].beyond(owned[cell]) for cell in cells}, owned))
     for_jobs = _within_guarantee(tenancy, jobs, in_use)
     lent, _ = _lend(tenancy, {cell: declared[cell].beyond(promised[cell]) for cell in cells}, _sum(owned, for_jobs), {})
@@ -65,6 +63,42 @@ def plan_quotas(tenancy: Tenancy) -> dict[str, dict[str, TenantQuota]]:
     for (tenant, worker), each in own.items():
         quotas[worker][tenant] = each
     return quotas
+
+
+def _spend_guarantees(tenancy: Tenancy, cells: Mapping[Cell, TenantLoad]) -> tuple[Loads, Loads, Loads]:
+    """What they cover of the declared rates, what of all streams, and what is kept ready beyond that.
+
+    A tenant that asks for no more than its guarantee needs it just where its streams are, so it goes first. One that
+    asks for more can have its guarantee on whichever of its workers has room.
+    """
+    owned = _sum()
+
+    def spend(asks: Loads) -> Loads:
+        given = _within_guarantee(tenancy, asks, owned)
+        owned.update(_sum(owned, given))
+        return given
+
+    declared = {cell: each.declared for cell, each in cells.items()}
+    undeclared = {cell: each.undeclared for cell, each in cells.items()}
+    declared_first, declared_later = _owners_and_borrowers(tenancy, declared, declared)
+    undeclared_first, undeclared_later = _owners_and_borrowers(tenancy, undeclared, _sum(declared, undeclared))
+    promised = spend(declared_first)
+    spend(undeclared_first)
+    promised = _sum(promised, spend({cell: load.times(_MARGIN) for cell, load in declared_first.items()}))
+    # For streams that may start at any moment, sooner than their rate can be measured. Until then it is lent.
+    open_ended = {cell: _whole_worker(cells[cell]) for cell in undeclared_first if cells[cell].open_ended}
+    standby = _within_guarantee(tenancy, open_ended, owned)
+    promised = _sum(promised, spend(declared_later))
+    spend(undeclared_later)
+    return promised, owned, standby
+
+
+def _owners_and_borrowers(tenancy: Tenancy, asks: Loads, totals: Loads) -> tuple[Loads, Loads]:
+    """The asks with their headroom: of the tenants whose totals are within their guarantees, and of the others."""
+    owners = {tenant for tenant, total in _by_tenant(tenancy, totals).items() if tenancy.covered(tenant, total) == 1}
+    ample = {cell: load.times(_HEADROOM) for cell, load in asks.items()}
+    first = {cell: load for cell, load in ample.items() if cell[0] in owners}
+    return first, {cell: load for cell, load in ample.items() if cell not in first}
 
 
 def _as_quotas(
@@ -101,7 +135,22 @@ def _within(load: Load, limits: Amounts) -> Load:
 
 
 def _within_guarantee(tenancy: Tenancy, asks: Loads, spent: Loads, *lent: Loads) -> dict[Cell, Load]:
-    """As much of the asks as fits both what is left of each guarantee and what is left of each worker."""
+    """As much of the asks as fits both what is left of each guarantee and what is left of each worker.
+
+    What a full worker cannot give a tenant goes to its asks on the others.
+    """
+    given = _sum()
+    for _ in range(_ROUNDS):
+        more, full = _in_proportion(tenancy, asks, _sum(spent, given), *lent)
+        given = _sum(given, more)
+        asks = {cell: ask.beyond(more[cell]) for cell, ask in asks.items() if cell[1] not in full}
+        if not (full and asks):
+            break
+    return given
+
+
+def _in_proportion(tenancy: Tenancy, asks: Loads, spent: Loads, *lent: Loads) -> tuple[Loads, set[str]]:
+    """The same part of each of a tenant's asks, but less on a worker that this fills. Returns those workers too."""
     asked, gone = _by_tenant(tenancy, asks), _by_tenant(tenancy, spent)
     known, parts = [name for name in (COMPUTE, BANDWIDTH) if name in tenancy.supply], {}
     for tenant, total in asked.items():
@@ -110,7 +159,8 @@ def _within_guarantee(tenancy: Tenancy, asks: Loads, spent: Loads, *lent: Loads)
     given = {cell: ask.times(parts[cell[0]]) for cell, ask in asks.items()}
     rooms = _rooms(tenancy, spent, *lent)
     fits = {worker: part_within(total.amounts, rooms[worker].amounts) for worker, total in _by_worker(given).items()}
-    return {cell: load.times(fits[cell[1]]) for cell, load in given.items()}
+    full = {worker for worker, part in fits.items() if part < 1}
+    return {cell: load.times(fits[cell[1]]) for cell, load in given.items()}, full
 
 
 def _lend(tenancy: Tenancy, asks: Loads, taken: Loads, earlier: Loads) -> tuple[dict[Cell, Load], dict[Cell, float]]:

@@ -48,3 +48,12 @@ def test_each_gets_its_guarantee_and_nothing_idles_while_a_tenant_is_below_its_c
     for tenant, own in agreed.items():
         assert own.guaranteed[COMPUTE] - 0.02 <= served[tenant] <= 1.11 * own.ceiling[COMPUTE] + 0.01
     assert served.total() >= min(1, sum(own.ceiling[COMPUTE] for own in agreed.values())) - 0.01
+
+
+def test_savings_do_not_let_an_overloaded_tenant_keep_an_urgent_one_waiting():
+    queue, waiting = FairQueue(), {"overloaded": True, "owner": True}
+    queue.set_quotas({"overloaded": quota(0.5), "owner": quota(0.5)})
+    assert queue.choose(waiting, 0.0)[0] == {"overloaded", "owner"}
+    queue.charge("overloaded", queue.credit_of("overloaded"), 0.1)
+    assert queue.choose(waiting, 0.0)[0] == {"owner"}
+    assert queue.choose(waiting | {"owner": False}, 0.0)[0] == {"overloaded", "owner"}

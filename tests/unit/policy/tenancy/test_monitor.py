@@ -8,6 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dualplane.gateway.status.cluster import Observations, build_status
+from dualplane.policy.placement.pool import Pool
+from dualplane.policy.tenancy.commitments import Commitments
+from dualplane.policy.tenancy.entitlements import Tenancy
 from dualplane.policy.tenancy.monitor import LoadMonitor
 from dualplane.policy.tenancy.reclaiming import COOL_DOWN_S, PAUSE_AFTER_S
 from dualplane.schemas.control.heartbeat import ModelReport, StreamReport
@@ -167,3 +170,49 @@ def test_a_borrower_gives_up_gpu_memory_only_to_a_guarantee_that_could_use_it(gu
     site.put(StreamRecord(name="owner/cam", spec=StreamSpec(model="wanted", fps=1)))
     site.run(5)
     assert paused(site) == evicted
+
+
+def borrowed_pool(*speeds_fps):
+    """The borrower has declared 72% of each worker, in streams of 18%."""
+    site = Site(0, owner={"guaranteed": 0.5}, borrower={"guaranteed": 0.5})
+    for number, fps in enumerate(speeds_fps):
+        site.worker(f"w{number}", 1 / fps)
+        for name in (f"borrower/{number}-{each}" for each in range(4)):
+            site.stream(name, fps=0.18 * fps)
+            site.put(Assignment(name=name, worker=f"w{number}", admitted_fps=0.18 * fps))
+    site.run(1)
+    return site
+
+
+@pytest.mark.parametrize(
+    ("speeds_fps", "count", "fps", "refused"),
+    [((20, 30, 50), 4, 11, 0), ((20, 30, 50), 1, 44, 0), ((100,), 4, 12.4, 0), ((100,), 4, 13, 1)],
+    ids=["lent room is in pieces", "one large stream", "nearly all of the guarantee", "more than the guarantee"],
+)
+def test_a_borrower_keeps_out_no_stream_that_is_within_its_tenants_guarantee(speeds_fps, count, fps, refused):
+    site = borrowed_pool(*speeds_fps)
+    for number in range(count):
+        site.stream(f"owner/{number}", fps=fps)
+    site.run(1)
+    assert sum(each.refused for each in site.assignments()) == refused
+
+
+def test_an_owner_has_its_guarantee_where_its_streams_are_and_the_borrower_has_its_own_elsewhere():
+    site = borrowed_pool(100, 100)
+    site.stream("owner/big", fps=72)
+    site.run(1)
+    quotas = sorted(site.terms.values(), key=len)
+    assert quotas[1]["owner"].guaranteed[COMPUTE] >= 0.8
+    assert sum(terms["borrower"].guaranteed[COMPUTE] for terms in quotas) >= 0.8
+
+
+@pytest.mark.parametrize(("stream", "allowed"), [("owner/a", False), ("borrower/0-0", True)])
+def test_to_even_out_a_borrowers_load_its_own_streams_move_and_owners_are_not_crowded_together(stream, allowed):
+    site = borrowed_pool(100, 100)
+    for name, worker in (("owner/a", "w0"), ("owner/b", "w1")):
+        site.stream(name, fps=10)
+        site.put(Assignment(name=name, worker=worker, admitted_fps=10))
+    site.run(1)
+    pool = Pool(site.records, site.membership)
+    commitments = Commitments(Tenancy(pool, site.records, site.membership))
+    assert commitments.allows_move(pool.placed[stream][1], "w0", "w1") == allowed
