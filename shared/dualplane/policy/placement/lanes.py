@@ -19,6 +19,7 @@ TEST_SIZES_BYTES = (32 * KIB, 128 * KIB, 512 * KIB)
 
 _PAYLOAD_SHARE = 0.94  # Of Ethernet at the usual MTU, under TCP.
 _ALIKE = 0.75
+_NEARLY = 0.9
 _AS_STATED = 0.83  # Headers, and what a test may be off by.
 _FAR_BELOW = 0.5
 _NOTABLE_DELAY_S = 0.05
@@ -143,6 +144,8 @@ class CapacityLearner:
         is_plausible = meanwhile_bytes_per_s >= _ALIKE * self._tested_bytes_per_s
         if meanwhile_bytes_per_s >= _ALIKE * self._believed:
             self.delay_s = waited_s
+            if waited_s > _NOTABLE_DELAY_S and carried_bytes_per_s > _NEARLY * self._believed:
+                self._queued_s = now_s
         else:
             self.delay_s = delay_s if is_plausible else delay_s * meanwhile_bytes_per_s / self._tested_bytes_per_s
             if waited_s > _NOTABLE_DELAY_S:
@@ -151,8 +154,9 @@ class CapacityLearner:
             self._add(meanwhile_bytes_per_s, now_s)
             self._queued_s = now_s
         elif carried_bytes_per_s > self._believed:
+            if carried_bytes_per_s * _NEARLY > self._believed:
+                self._doubted_s = now_s
             self._add(carried_bytes_per_s, now_s)
-            self._doubted_s = now_s
         elif now_s - self._sampled_s > _FORGET_S:
             self._samples.clear()
 

@@ -205,8 +205,8 @@ def test_pings_that_wait_for_a_processor_change_no_capacity_and_are_hardly_a_del
 
 def test_the_queue_in_a_switch_counts_as_delay_though_it_holds_up_both_pings():
     learner = CapacityLearner(stated=MB)
-    learner.note(delay_s=0.0, waited_s=0.2, meanwhile_bytes_per_s=0.95 * MB, carried_bytes_per_s=0.9 * MB, now_s=0)
-    assert learner.delay_s == 0.2
+    learner.note(delay_s=0.0, waited_s=0.2, meanwhile_bytes_per_s=0.95 * MB, carried_bytes_per_s=0.95 * MB, now_s=0)
+    assert (learner.delay_s, learner.is_full(1)) == (0.2, True)
 
 
 @pytest.mark.parametrize(("stated", "real"), [(125 * MB, 118 * MB), (10 * MB, 9.5 * MB)])
