@@ -31,7 +31,7 @@ def on_testbed(workers: Mapping[str, WorkerHost], measure: Callable[[Testbed], A
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--rounds", type=int, default=6, help="of commands; 0 leaves them out")
+    parser.add_argument("--rounds", type=int, default=5, help="of commands; 0 leaves them out")
     parser.add_argument("--seeds", type=int, default=4, help="of bursts; 0 leaves them out")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--connections", type=int, default=4, help="of each worker's lanes")
