@@ -1,7 +1,7 @@
 """Keeps a stream's checkpoint on the broker: at once when an outcome waits for it, and else every second."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from dualplane.runtime.data.plane import Consumer
 from dualplane.runtime.service.timing import backoff, wait_for_any
@@ -49,15 +49,22 @@ class Checkpointer:
             else:
                 await asyncio.sleep(next(pauses))
 
-    async def save(self, *, released: bool = False) -> bool:
-        """Once it is `released`, nothing more is saved."""
+    async def save(
+        self, *, released: bool = False, unchecked: Callable[[bytes], Awaitable[None]] | None = None
+    ) -> bool:
+        """Once it is `released`, nothing more is saved.
+
+        `unchecked` writes without asking whether the lease still holds. On a full link that answer waits behind the
+        frames, and so would the next owner. It will do when no outcome is left to publish.
+        """
         async with self._lock:
             if self._released or self.consumer.lost.is_set():
                 return False
             self._released = released
             checkpoint = self._results.checkpoint(released=released)
+            write = unchecked if unchecked and not self._results.unpublished else self.consumer.save_checkpoint
             try:
-                await self.consumer.save_checkpoint(encode(checkpoint))
+                await write(encode(checkpoint))
             except DualplaneError as error:
                 self.trouble = f"its tracks cannot be saved: {error}"
                 self.save_soon()
