@@ -4,12 +4,11 @@
 # mypy: disable-error-code="override, assignment"
 
 import asyncio
-import contextvars
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from collections.abc import Coroutine
+from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -24,17 +23,16 @@ class CallbackGroup:
         self.parked: list[_Callback] | None = None
 
 
-CALLBACK_GROUP: contextvars.ContextVar[CallbackGroup | None] = contextvars.ContextVar("callback_group", default=None)
+CALLBACK_GROUP: ContextVar[CallbackGroup | None] = ContextVar("callback_group", default=None)
 
 
-@dataclass(slots=True, eq=False)
-class _Callback:
-    function: Callable[..., object] | None
-    arguments: tuple[Any, ...]
-    context: contextvars.Context
+class _Callback(list[Any]):
+    """When, in which order, the function, its arguments and its context. Millions are made, and a list is quickest."""
+
+    __slots__ = ()
 
     def cancel(self) -> None:
-        self.function = None
+        self[2] = None
 
 
 class VirtualLoop(asyncio.BaseEventLoop):
@@ -45,8 +43,10 @@ class VirtualLoop(asyncio.BaseEventLoop):
         self.errors: list[str] = []
         self._now_s = 0.0
         self._runnable: deque[_Callback] = deque()
-        self._timers: list[tuple[float, int, _Callback]] = []
+        self._timers: list[_Callback] = []
         self._order = itertools.count()
+        self._has_frozen = False
+        self.get_debug = bool  # type: ignore[method-assign]  # Every future asks, and this is quickest.
 
     def time(self) -> float:
         return self._now_s
@@ -55,25 +55,28 @@ class VirtualLoop(asyncio.BaseEventLoop):
         return _WALL_START + self._now_s
 
     def call_soon(self, callback: Any, *args: Any, context: Any = None) -> Any:
-        call = _Callback(callback, args, contextvars.copy_context() if context is None else context)
+        call = _Callback((0.0, 0, callback, args, copy_context() if context is None else context))
         self._runnable.append(call)
         return call
 
     call_soon_threadsafe = call_soon
 
     def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> Any:
-        return self.call_at(self._now_s + delay, callback, *args, context=context)
+        context = copy_context() if context is None else context
+        call = _Callback((self._now_s + delay, next(self._order), callback, args, context))
+        heapq.heappush(self._timers, call)
+        return call
 
     def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:
-        call = _Callback(callback, args, contextvars.copy_context() if context is None else context)
-        heapq.heappush(self._timers, (when, next(self._order), call))
+        call = _Callback((when, next(self._order), callback, args, copy_context() if context is None else context))
+        heapq.heappush(self._timers, call)
         return call
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         self.errors.append(f"{context['message']}: {context.get('exception')!r}")
 
     def freeze(self, group: CallbackGroup) -> None:
-        group.parked = group.parked or []
+        group.parked, self._has_frozen = group.parked or [], True
 
     def thaw(self, group: CallbackGroup) -> None:
         self._runnable.extend(group.parked or ())
@@ -95,16 +98,17 @@ class VirtualLoop(asyncio.BaseEventLoop):
 
     def _run_once(self) -> None:
         """The one step of the base class that would touch the outside."""
-        if not self._runnable:
-            when_s, _, call = heapq.heappop(self._timers)
-            self._now_s = max(self._now_s, when_s)
-            self._runnable.append(call)
-        while self._runnable:
-            call = self._runnable.popleft()
-            if call.function is None:
+        runnable = self._runnable
+        if not runnable:
+            while (timer := heapq.heappop(self._timers))[2] is None:
+                pass
+            self._now_s = max(self._now_s, timer[0])
+            runnable.append(timer)
+        while runnable:
+            _, _, function, arguments, context = call = runnable.popleft()
+            if function is None:
                 continue
-            group = call.context.get(CALLBACK_GROUP)
-            if group is not None and group.parked is not None:
+            if self._has_frozen and (group := context.get(CALLBACK_GROUP)) and group.parked is not None:
                 group.parked.append(call)
             else:
-                call.context.run(call.function, *call.arguments)
+                context.run(function, *arguments)

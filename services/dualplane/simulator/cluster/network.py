@@ -10,6 +10,7 @@ import contextvars
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from dualplane.policy.placement.lanes import BYTES_PER_MEGABIT
 
@@ -52,6 +53,11 @@ class Bottleneck:
         self._updated_s = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        """A link may be made before its loop runs."""
+        return asyncio.get_running_loop()
+
     def set_rate(self, bytes_per_s: float) -> None:
         self._catch_up()
         self._bytes_per_s = bytes_per_s
@@ -83,7 +89,7 @@ class Bottleneck:
         return share.passed_bytes + (self._head - start if owner is share else 0.0)
 
     def _catch_up(self) -> None:
-        now_s = asyncio.get_running_loop().time() if self._pieces else self._updated_s
+        now_s = self._loop.time() if self._pieces else self._updated_s
         self._head += (now_s - self._updated_s) * self._bytes_per_s
         self._updated_s = now_s
         self._fill()
@@ -103,7 +109,7 @@ class Bottleneck:
 
     def _admit(self, share: Share, size_bytes: float) -> None:
         if not self._pieces:
-            self._updated_s = asyncio.get_running_loop().time()
+            self._updated_s = self._loop.time()
         self._pieces.append((self._tail, self._tail + size_bytes, share))
         self._tail += size_bytes
         share.unsent[0].size_bytes -= size_bytes
@@ -122,8 +128,7 @@ class Bottleneck:
             due_bytes = self._ends[0][0] - self._head
         else:
             due_bytes = min(share.unsent[0].size_bytes for share in self._waiting) * len(self._waiting)
-        loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(due_bytes / self._bytes_per_s, self._release, context=NO_PROCESS)
+        self._timer = self._loop.call_later(due_bytes / self._bytes_per_s, self._release, context=NO_PROCESS)
 
     def _release(self) -> None:
         self._catch_up()

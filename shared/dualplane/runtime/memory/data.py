@@ -1,6 +1,7 @@
 """The data plane in memory: queues with bounds, leases, acknowledgement and redelivery."""
 
 import asyncio
+import functools
 import itertools
 import random
 from collections import deque
@@ -75,14 +76,14 @@ class MemoryQueue:
     def offer(self, message: StoredMessage) -> bool:
         if self.spec.lossless and self._over_limit():
             return False
-        self.ready.append(message._replace(position=next(self.counter)))
+        self.ready.append(StoredMessage(message.body, message.persistent, next(self.counter)))
         self.ready_bytes += len(message.body)
         self._deliver()
         self.shed()
         return True
 
     def shed(self) -> None:
-        while not self.spec.lossless and self._over_limit():
+        while self.ready and not self.spec.lossless and self._over_limit():
             self._pop()
 
     def attach(self, holder: "MemoryLease", receive: Callable[[Delivered], None]) -> None:
@@ -282,6 +283,7 @@ class MemoryBroker:
         return self._tenants[tenant]
 
 
+@functools.lru_cache(4096)
 def _topic_matches(binding: str, key: str) -> bool:
     wanted, words = binding.split("."), key.split(".")
     return len(wanted) == len(words) and all(want in ("*", word) for want, word in zip(wanted, words, strict=True))
