@@ -19,7 +19,7 @@ from dualplane.schemas.wire.checkpoint import Checkpoint, Tracking, read_checkpo
 from dualplane.schemas.wire.queues import frame_queue
 from dualplane.schemas.wire.reasons import HELD_BACK, LOSES_RESULTS
 from dualplane.worker.models.registry import LoadedModel, ModelRegistry
-from dualplane.worker.pipeline import Pipeline
+from dualplane.worker.pipeline import Pipeline, Route
 from dualplane.worker.scheduling.rate_allocator import RateLimit
 from dualplane.worker.stages.plan import plan_stages
 from dualplane.worker.streams.active_stream import ActiveStream
@@ -36,6 +36,7 @@ _STILL_HELD = "another worker still holds it; if this lasts, restart that worker
 _PRECEDENCE: tuple[StreamState, ...] = ("running", "failed", "standby", "starting")
 _TARGET_GRACE_S = 1.5
 """After a release, the target has this long to take the stream. Then the source tries to take it back."""
+_OTHER_BROKERS_WAIT_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class WorkerContext:
     on_malformed: Callable[[Malformed], None]
     on_released: Callable[[StreamAssignment], Awaitable[None]]
     on_saved: Callable[[str, Tracking], None]
+    consumers_of: Callable[[str], list["StreamConsumer"]]
+    """A stream's, one for each broker."""
 
 
 class StreamConsumer:
@@ -63,6 +66,7 @@ class StreamConsumer:
         """The latest that this worker knows to be saved, on any broker and for either kind of delivery."""
         self._has_saved = False
         self._has_held = False
+        self._has_checkpoint = False
         self._claim_error: DualplaneError | None = None
         self._changed = asyncio.Event()
         self._stopping = False
@@ -102,7 +106,8 @@ class StreamConsumer:
         has_events, self._tracking = tracking.events != self._tracking.events, tracking
         if self._buffer and self._buffer.results.catch_up(tracking) and has_events:
             self._buffer.results.is_stale = True
-            self._context.pipeline.advance(self._buffer.stream)
+            # At once, or the visit is lost if this worker and the other broker both fail.
+            self._context.pipeline.routes[self._buffer.stream].checkpointer.save_soon()
 
     async def run(self) -> None:
         while not self._stopping:
@@ -154,6 +159,11 @@ class StreamConsumer:
     def _cold(self) -> LoadedModel | None:
         return next((model for model in self.plan.stages.values() if not model.ready.is_set()), None)
 
+    @property
+    def _awaits_checkpoint(self) -> bool:
+        """It has yet to read its broker's, and that broker is not known to have failed."""
+        return not self._has_checkpoint and (self._claim_error is None or isinstance(self._claim_error, Locked))
+
     def _state(self) -> StreamState:
         if self._buffer:
             return "running"
@@ -191,11 +201,17 @@ class StreamConsumer:
             self._note_claim_error(error)
             return None
         saved = self._read_checkpoint(consumer)
+        context.on_saved(name, saved.tracking)
+        self._has_checkpoint = True
+        if plan.spec.tracked:  # Another broker may have later tracks, and going on without them would repeat events.
+            others = context.consumers_of(name)
+            await wait_until(lambda: not any(each._awaits_checkpoint for each in others), _OTHER_BROKERS_WAIT_S, 0.005)
         results = ResultQueue(ActiveStream(name, plan.spec, self.stats), saved)
         survived, backlog = saved.released or self._has_held, 0 if saved.released else consumer.backlog
         buffer = ReorderBuffer(results, owner_survived=survived, backlog=backlog, wall_offset_s=now_s() - wall_s())
+        if len(context.consumers_of(name)) > 1:
+            buffer.must_wait = partial(self._must_wait, results)
         results.catch_up(self._tracking)
-        context.on_saved(name, saved.tracking)
         rates = (saved.fps, saved.bytes_per_s) if saved.released else (plan.spec.declared_fps or 0.0, 0.0)
         self.stats.start_at(*rates, now_s())
         checkpointer = Checkpointer(results, consumer, partial(self._note_saved, buffer.stream))
@@ -213,8 +229,9 @@ class StreamConsumer:
             if self._releasing:  # Already now, since on a full link the broker's word that we have closed is slow.
                 await self._context.on_released(self.assignment)
         finally:
-            self._buffer = None
+            self._buffer, self._has_checkpoint = None, False
             self._context.pipeline.detach(buffer.stream)
+            self._advance_others()
             await checkpointer.consumer.close()
         if self._releasing:
             self._releasing, self._no_claim_until_s = False, now_s() + _TARGET_GRACE_S
@@ -271,7 +288,25 @@ class StreamConsumer:
     def _note_saved(self, stream: ActiveStream, tracking: Tracking) -> None:
         self._has_saved = True
         self._context.on_saved(stream.name, tracking)
+        self._advance_others()
         self._context.pipeline.advance(stream)
+
+    def _must_wait(self, results: ResultQueue) -> bool:
+        """With frames on two brokers, each waits until the other's tracks are saved, or both would give one event."""
+        return any(
+            (other.buffer.results.unsaved and not other.checkpointer.trouble)
+            or (results.unsaved and other.buffer.has_finished)
+            for other in self._other_routes()
+        )
+
+    def _advance_others(self) -> None:
+        for other in self._other_routes():
+            self._context.pipeline.advance(other.buffer.stream)
+
+    def _other_routes(self) -> list[Route]:
+        """The stream's, on the other brokers."""
+        others = (each for each in self._context.consumers_of(self.assignment.stream) if each is not self)
+        return [self._context.pipeline.routes[each._buffer.stream] for each in others if each._buffer]
 
     def _note_claim_error(self, error: DualplaneError) -> None:
         before, state = self._trouble(), self._state()

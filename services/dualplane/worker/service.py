@@ -71,7 +71,13 @@ class Worker(Service[MailboxMessage]):
         self._backpressure = BackpressureSender(self._pipeline, policy.rate_allocator(), planes, self.heartbeat_now)
         self._previewer = Previewer(self._pipeline.routes)
         self._started_at = 0.0
-        hooks = (self.heartbeat_now, self.count_malformed, self._notify_target, self._share_tracking)
+        hooks = (
+            self.heartbeat_now,
+            self.count_malformed,
+            self._notify_target,
+            self._share_tracking,
+            self._consumers_of,
+        )
         self._contexts = {
             broker: WorkerContext(plane, self._registry, self._pipeline, *hooks) for broker, plane in planes.items()
         }

@@ -1,7 +1,7 @@
 """Reads a stream's messages, and finds the gaps and repeats among them. Frames finish in any order. Pure."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from dualplane.media.images.headers import is_slow
@@ -35,6 +35,8 @@ class ReorderBuffer:
         """
         self.stream = results.stream
         self.results = results
+        self.must_wait: Callable[[], bool] = lambda: False
+        """While it is true, nothing leaves."""
         self._owner_survived = owner_survived
         self._backlog = backlog
         self._wall_offset_s = wall_offset_s
@@ -59,9 +61,14 @@ class ReorderBuffer:
             self._read(*self._unread.popleft())
         return len(self._unread) < unread
 
+    @property
+    def has_finished(self) -> bool:
+        return bool(self._deliveries) and self._deliveries[0].done
+
     def take_in_order(self) -> Iterator[PendingDelivery]:
-        while self._deliveries and self._deliveries[0].done:
-            yield self._deliveries.popleft()
+        if self.has_finished and not self.must_wait():
+            while self.has_finished:
+                yield self._deliveries.popleft()
 
     def put_back(self, frame: PendingFrame) -> None:
         """Those that hold a process go first, or a frame that waits for that process would wait for ever."""
