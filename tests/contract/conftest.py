@@ -1,5 +1,6 @@
-"""Each test here runs on the real brokers and on their in-memory twins."""
+"""Each test here runs on the real brokers, on their in-memory twins, and on those through the simulator's links."""
 
+import random
 import secrets
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +14,12 @@ from dualplane.runtime.data.rabbit.pool import ConnectionPool
 from dualplane.runtime.data.rabbit.topology import RabbitTopology
 from dualplane.runtime.memory.control import MemoryControlPlane, MemoryNats
 from dualplane.runtime.memory.data import MemoryBroker, MemoryDataPlane
+from dualplane.simulator.cluster.connection import Endpoint, SimulatedBroker
+from dualplane.simulator.cluster.control_link import ControlLink, NetworkConditions
+from dualplane.simulator.cluster.data_plane import simulated_planes
+from dualplane.simulator.cluster.network import NetworkLink
 
-KINDS = ["memory", pytest.param("real", marks=pytest.mark.brokers)]
+KINDS = ["memory", "simulated", pytest.param("real", marks=pytest.mark.brokers)]
 
 
 @dataclass
@@ -45,12 +50,14 @@ def kind(request):
 
 
 @pytest.fixture
-async def control(real_or_none):
+async def control(real_or_none, kind):
     server, namespace, planes = MemoryNats(), f"test{secrets.token_hex(4)}", []
 
     async def connect():
         if real_or_none:
             planes.append(NatsControlPlane(real_or_none.nats_url, namespace=namespace))
+        elif kind == "simulated":
+            planes.append(ControlLink(server, NetworkConditions(random.Random(0))))
         else:
             planes.append(MemoryControlPlane(server))
         await planes[-1].connect()
@@ -70,13 +77,16 @@ async def control(real_or_none):
 
 
 @pytest.fixture
-async def data(real_or_none):
+async def data(real_or_none, kind):
     tenant, planes = f"t{secrets.token_hex(4)}", []
     topology = RabbitTopology(real_or_none.amqp_url, real_or_none.amqp_admin_url) if real_or_none else MemoryBroker()
 
     def client():
         if real_or_none:
             planes.append(RabbitDataPlane(ConnectionPool(real_or_none.amqp_url, heartbeat_s=30)))
+        elif kind == "simulated":
+            brokers = {"only": SimulatedBroker(topology)}
+            planes.extend(simulated_planes(Endpoint(lambda: 0.0), [NetworkLink(1000)], brokers).values())
         else:
             planes.append(MemoryDataPlane(topology))
         return planes[-1]

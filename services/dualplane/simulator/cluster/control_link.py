@@ -38,7 +38,7 @@ class ControlLink(MemoryControlPlane):
 
     @property
     def connected(self) -> bool:
-        return not self.cut and not self._network.down
+        return super().connected and not self.cut and not self._network.down
 
     async def subscribe_with_sender(self, subject: Subject, receive: Callable[[bytes, str], None]) -> None:
         self._context = contextvars.copy_context()  # Deliveries wait while the subscriber is frozen.
