@@ -31,6 +31,8 @@ class SeenResult(NamedTuple):
     track_ids: tuple[int, ...] = ()
     events: tuple[Event, ...] = ()
     captured_at: float | None = None
+    leg: int = 0
+    """The `seq` from which on its run went through this frame's broker."""
 
 
 class Occurrence(NamedTuple):
@@ -67,9 +69,22 @@ class History:
     closings: list[SeenResult] = field(default_factory=list)
     """The results that ended the visits of deleted streams."""
     deleted: set[str] = field(default_factory=set)
+    has_two_brokers: bool = False
+    has_double_failure: bool = False
+    """One of two brokers failed, and so did a process or a broker besides. The latest tracks may be out of reach."""
 
     def of(self, stream: str) -> list[SeenResult]:
-        return [each for each in self.seen if each.name.stream == stream]
+        return [each for each in self.in_order() if each.name.stream == stream]
+
+    def in_order(self) -> list[SeenResult]:
+        """As they were seen. What waited on one of two brokers came late, and is put back where it belongs."""
+        if not self.has_two_brokers:
+            return self.seen
+        began_at: dict[tuple[str, str], float] = {}
+        for each in self.seen:
+            if each.captured_at is not None:
+                began_at.setdefault(each.name[:2], each.captured_at)
+        return sorted(self.seen, key=lambda each: (began_at.get(each.name[:2], 0.0), each.name))
 
     def owed(self) -> list[FrameId]:
         """Frames that have no outcome yet, though they were accepted or a later one of a recording has."""
@@ -89,6 +104,8 @@ class History:
         run = [(index, each.name.seq) for index, each in enumerate(self.seen) if each.name[:2] == name[:2]]
         before = max((index for index, seq in run if seq < name.seq), default=None)
         after = min((index for index, seq in run if seq > name.seq), default=len(self.seen))
+        if before is None and self.has_double_failure:
+            return any(start <= after for start in self.readers[1:])
         return before is not None and any(before < start <= after for start in self.readers)
 
     def has_ended(self, stream: str) -> bool:
@@ -116,12 +133,13 @@ class Verdict:
 
 def judge(history: History) -> Verdict:
     shed = [each.name for each in history.seen if each.status in _SHED]
-    events_lost, events_repeated = _judge_events(history)
+    events_lost, events_repeated = ([], []) if history.has_double_failure else _judge_events(history)
+    reused = [] if history.has_double_failure else _reused_track_ids(history)
     return Verdict(
         lost=history.owed() + [name for name in shed if name.stream in history.lossless],
         repeated=[name for name, times in Counter(each.name for each in history.seen).items() if times > 1],
         reordered=_reordered(history),
-        wrong=_wrong(history) + _playback_errors(history) + _reused_track_ids(history),
+        wrong=_wrong(history) + _playback_errors(history) + reused,
         events_lost=events_lost,
         events_repeated=events_repeated,
     )
@@ -132,12 +150,15 @@ def occurrences(seen: Iterable[SeenResult]) -> list[Occurrence]:
 
 
 def _reordered(history: History) -> list[FrameId]:
-    highest: dict[tuple[str, str], int] = {}
+    """A lossless run that changes brokers keeps its order only within each leg."""
+    highest: dict[tuple[str, str, int], int] = {}
     reordered = []
-    for name, *_ in history.seen:
-        if name.seq < highest.get(name[:2], -1):
+    for each in history.seen:
+        name = each.name
+        key = (name.stream, name.run, each.leg if name.stream in history.lossless else 0)
+        if name.seq < highest.get(key, -1):
             reordered.append(name)
-        highest[name[:2]] = max(name.seq, highest.get(name[:2], -1))
+        highest[key] = max(name.seq, highest.get(key, -1))
     return reordered
 
 
@@ -177,8 +198,8 @@ def _reused_track_ids(history: History) -> list[str]:
     A live stream that dropped frames may lose the object, and soon find it again with the track that it had.
     """
     sightings: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
-    faults = []
-    for name, track_id in ((each.name, each.track_ids[0]) for each in history.seen if len(each.track_ids) == 1):
+    faults, tracked = [], [each for each in history.in_order() if len(each.track_ids) == 1]
+    for name, track_id in ((each.name, each.track_ids[0]) for each in tracked):
         earlier, memory = sightings[name[:2]], 1 if name.stream in history.lossless else _TRACKER_MEMORY
         if track_id not in earlier[-memory:] and track_id in earlier:
             faults.append(f"{name} used a track id twice: {track_id}")
@@ -203,7 +224,7 @@ def _unpaired(history: History) -> tuple[list[str], list[str]]:
     repeated: list[str] = []
     visits: dict[tuple[str, str, int | None], str] = {}
     directions: dict[tuple[str, str, int | None], str | None] = {}
-    for each in (*history.seen, *history.closings):
+    for each in (*history.in_order(), *history.closings):
         for event in each.events:
             key = (each.name.stream, event.zone or event.line or "", event.track_id)
             if event.type == "cross":

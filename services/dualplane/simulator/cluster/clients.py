@@ -28,7 +28,7 @@ _HANDLING_S = (0.0, 0.0, 0.02)
 class SimulatedCamera:
     """A producer that sends frames at its rate, now and then a broken one, and notes each in the history."""
 
-    def __init__(self, stream: StreamRecord, history: History) -> None:
+    def __init__(self, stream: StreamRecord, history: History, frame_bytes: int = 0) -> None:
         self.stream = stream.name
         self.queue = frame_queue(stream.name, stream.spec.delivery)
         self.stopping = False
@@ -36,6 +36,7 @@ class SimulatedCamera:
         self.poison_next = False
         self._period_s = 1 / (stream.spec.fps or 1)
         self._history = history
+        self._frame_bytes = frame_bytes
         self._runs = itertools.count()
 
     async def run(self, process: Process) -> None:
@@ -67,7 +68,7 @@ class SimulatedCamera:
         elif process.site.rng.random() < _ODDS_OF_BROKEN:
             self._history.offered[name], image = ("bad_frame", None), BROKEN
         else:
-            self._history.offered[name], image = ("ok", name.seq), image_of(name.seq)
+            self._history.offered[name], image = ("ok", name.seq), image_of(name.seq, self._frame_bytes)
         return OutgoingFrame(image, captured_at=wall_s())
 
 
@@ -111,4 +112,5 @@ def _seen(result: Result) -> SeenResult:
         tuple(each.track_id for each in found if each.track_id is not None),
         tuple(result.events),
         result.captured_at,
+        result.leg,
     )

@@ -61,6 +61,8 @@ class SimulatedDataPlane:
     def __init__(self, pool: ConnectionPool) -> None:
         self._pool = pool
         self._shared: dict[str, Socket] = {}
+        self.loads: list[LeaseLoad] = []
+        """Of its leases."""
 
     async def consume(
         self, queue: Queue, receive: Callable[[Delivered], None], *, prefetch: int = PREFETCH
@@ -135,7 +137,12 @@ class SimulatedDataPlane:
 
     async def _new_lease(self, queue: Queue, purpose: Purpose) -> "_SimulatedLease":
         load = self._pool.loads.add(queue, purpose)
-        forget = partial(self._pool.loads.remove, load)
+        self.loads.append(load)
+
+        def forget() -> None:
+            self.loads.remove(load)
+            self._pool.loads.remove(load)
+
         try:
             return _SimulatedLease(self, await self._socket(queue.tenant, purpose, load), load, forget)
         except BaseException:

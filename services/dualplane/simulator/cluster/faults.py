@@ -1,8 +1,8 @@
-"""The faults that are injected into a simulated site. Each but `lose_a_worker` undoes itself before it returns."""
+"""The faults that are injected into a simulated site. All but the losses undo themselves before they return."""
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from dualplane.runtime.control.plane import SCHEDULERS
 from dualplane.runtime.control.store import Store
@@ -23,6 +23,7 @@ Cameras = Sequence[SimulatedCamera]
 RATES = (2, 4, 8)
 
 _ODDS_OF_REZONING = 0.3
+_SLOWDOWNS = (1 / 2, 1 / 8, 1 / 32)
 _DURATIONS_S = (0.1, 0.6, 2.0, 3.0, 5.5, 10.0)  # On either side of each timeout.
 
 
@@ -40,16 +41,47 @@ class FaultInjector:
         self._store = Store(operator)
         self._cameras = cameras
         self._nats_outages = 0
+        self.broker_losses = 0
 
     def planned(self) -> list[Fault]:
         """Those that no subscriber may notice."""
-        return [self.move, self.move, self.move, self.drain, self.kill_control_service, self.stop_nats, self.edit]
+        moves = [self.move, self.move, self.move, self.drain, self.change_lanes]
+        return [*moves, self.kill_control_service, self.stop_nats, self.edit]
+
+    def harmless(self) -> list[Fault]:
+        """Those that cost no process its memory, and no connection."""
+        return [*self.planned(), self.degrade_link, self.throttle]
 
     def all(self) -> list[Fault]:
         """One that is listed twice is twice as likely."""
         processes = [self.kill, self.kill, self.terminate, self.freeze, self.cut_control, self.cut_data, self.hang]
         brokers, devices = [self.restart_broker, self.garble_control], [self.send_poison_frame, self.break_device]
-        return [*self.planned(), *processes, *brokers, *devices, self.kill_reader, self.take_without_acknowledging]
+        readers = [self.kill_reader, self.take_without_acknowledging]
+        return [*self.harmless(), *processes, *brokers, *devices, *readers, self.cut_lane]
+
+    def lose_a_lane(self) -> None:
+        """Of each host that has another, for good."""
+        for name, host in self._site.hosts.items():
+            if len(host.links) > 1:
+                number = self._rng.randrange(len(host.links))
+                self._log(f"cut lane {number} of {name} for good")
+                host.links[number].cut()
+
+    @contextlib.contextmanager
+    def broker_lost(self) -> Iterator[None]:
+        """It either resets its connections, or falls silent with its whole box."""
+        name = self._rng.choice(list(self._site.brokers))
+        broker, is_silent = self._site.brokers[name], self._rng.random() < 0.5
+        self.broker_losses += 1
+        self._log(f"stop {'the box of ' if is_silent else ''}broker {name}")
+        links = broker.links if is_silent else []
+        for link in links:
+            link.cut()
+        broker.stop()
+        yield
+        broker.start()
+        for link in links:
+            link.mend()
 
     async def lose_a_worker(self) -> str:
         """For good, so that only failover or a drain can bring its streams back. Returns its name."""
@@ -108,7 +140,8 @@ class FaultInjector:
         """A plain client with no prefetch, between two readers."""
         await self.kill_reader()
         with contextlib.suppress(Locked):
-            client = await MemoryDataPlane(self._site.broker).consume(RESULTS, lambda _: None, prefetch=10_000)
+            broker = self._rng.choice(list(self._site.brokers.values()))
+            client = await MemoryDataPlane(broker.queues).consume(RESULTS, lambda _: None, prefetch=10_000)
             await self._hold("take results and acknowledge none")
             await client.close()
 
@@ -140,6 +173,37 @@ class FaultInjector:
             await self._hold(f"cut the data link of {process.name}")
             process.data.reconnect()
 
+    async def cut_lane(self) -> None:
+        if process := self._pick("worker", "worker", "camera", "ingest", "reader"):
+            number = self._rng.randrange(len(links := process.host.links))
+            links[number].cut()
+            await self._hold(f"cut lane {number} of {len(links)} of {process.name}")
+            links[number].mend()
+
+    async def change_lanes(self) -> None:
+        """As when a pool finds that its frames would do better on other connections."""
+        if process := self._pick("worker", "worker", "camera", "ingest"):
+            self._log(f"the frames of {process.name} change lanes")
+            for load in (load for plane in process.planes.values() for load in plane.loads):
+                if load.queue.carries == "frames":
+                    load.misplaced.set()
+
+    async def degrade_link(self) -> None:
+        """It goes on claiming its speed."""
+        shaped = [(name, link) for name, host in self._site.hosts.items() for link in host.links if link.mbps]
+        if shaped:
+            (name, link), share = self._rng.choice(shaped), self._rng.choice(_SLOWDOWNS)
+            link.shape((link.mbps or 0) * share)
+            await self._hold(f"slow a link of {name} to {link.mbps:g} Mbit/s")
+            link.shape((link.mbps or 0) / share)
+
+    async def throttle(self) -> None:
+        if worker := self._pick("worker"):
+            device, share = self._rng.choice(worker.host.devices), self._rng.choice(_SLOWDOWNS)
+            device.throttle *= share
+            await self._hold(f"throttle {device.id} of {worker.name} to {share:.0%}")
+            device.throttle /= share
+
     async def hang(self) -> None:
         if worker := self._pick("worker"):
             engine = self._rng.choice(worker.engines)
@@ -167,16 +231,8 @@ class FaultInjector:
         self._site.network.fault_rate = 0.0
 
     async def restart_broker(self) -> None:
-        name = self._rng.choice(list(self._site.brokers))
-        broker, is_silent = self._site.brokers[name], self._rng.random() < 0.5
-        links = broker.links if is_silent else []
-        for link in links:
-            link.cut()
-        broker.stop()
-        await self._hold(f"restart {'the box of ' if is_silent else ''}broker {name}")
-        broker.start()
-        for link in links:
-            link.mend()
+        with self.broker_lost():
+            await self._hold("leave it stopped")
 
     async def send_poison_frame(self) -> None:
         if self._rng.random() < 0.3:  # It takes long to play out.
