@@ -147,7 +147,7 @@ class MoveSelector:
                 yield _Option(saved_s[index], [MoveCandidate(names[index], source.name, target.name, reason)])
                 return
         # Too small a step to set off a move back. It limits how many cameras one crash can touch.
-        if source.streams >= target.streams + 2 and not self._is_at_risk(target):
+        if source.streams >= target.streams + 2 and not (self._is_at_risk(source) or self._is_at_risk(target)):
             lighter, heavier = self._loads[source.name] + changes[0], self._loads[target.name] + changes[1]
             is_even = heavier[..., SOON].max(axis=1) <= lighter[..., SOON].max(axis=1) + _EVEN
             saved_s = _total(sum(self._saved_s(source, target, changes, _WORTH_A_MOVE, with_margin=False)))
@@ -208,8 +208,10 @@ class MoveSelector:
         lighter, heavier = pool.with_stream(source, given, times=-1), pool.with_stream(target, given)
         if taken:
             lighter, heavier = pool.with_stream(lighter, taken), pool.with_stream(heavier, taken, times=-1)
+        # Rather than let frames be shed now, it uses up the headroom that admission leaves.
+        limit = max(ADMISSION_LIMIT, source.reserved, target.reserved, min(self.soon(source.name), 1.0))
         return (
-            max(lighter.reserved, heavier.reserved) <= max(ADMISSION_LIMIT, source.reserved, target.reserved)
+            max(lighter.reserved, heavier.reserved) <= limit
             and self._may_move(given, source, target)
             and (taken is None or self._may_move(taken, target, source))
         )
