@@ -9,7 +9,9 @@ import pytest
 from dualplane.policy.cluster.membership import Membership
 from dualplane.policy.streams import bookmarks
 from dualplane.policy.streams.bookmarks import take_over
-from dualplane.runtime.delivery import subscriber
+from dualplane.runtime.data.brokers import brokers_for
+from dualplane.runtime.data.rabbit.pool import ConnectionPool
+from dualplane.runtime.delivery import producer, subscriber
 from dualplane.runtime.delivery.redelivery import Part
 from dualplane.runtime.memory.data import MemoryQueue
 from dualplane.schemas.records.cluster import DrainRecord
@@ -19,6 +21,7 @@ from dualplane.simulator.cluster import scenario
 from dualplane.simulator.cluster.checker import FrameId, History, RecordingSpec, SeenResult, judge, occurrences
 from dualplane.simulator.cluster.clients import RESULTS
 from dualplane.simulator.cluster.data_plane import SimulatedDataPlane
+from dualplane.simulator.cluster.engine import SimulatedEngine
 from dualplane.simulator.cluster.faults import FaultInjector
 from dualplane.simulator.cluster.scenario import simulate
 from dualplane.simulator.cluster.site import SimulatedSite
@@ -52,6 +55,7 @@ def inject_only(monkeypatch, fault, delivery="lossless"):
     monkeypatch.setattr(FaultInjector, "all", lambda self: [functools.partial(fault, self)])
     monkeypatch.setattr(scenario, "_ODDS_OF_PLANNED_ONLY", 0)
     monkeypatch.setattr(scenario, "_ODDS_OF_LOSS", 0)
+    monkeypatch.setattr(scenario, "_ODDS_OF_TWO_BROKERS", 0)
     monkeypatch.setattr(scenario, "_DELIVERIES", (delivery,))
 
 
@@ -113,9 +117,42 @@ def test_a_reader_that_takes_returned_results_as_they_come_makes_the_checker_fai
 )
 def test_without_a_way_for_streams_to_leave_a_worker_the_checker_fails(monkeypatch, owner, method):
     monkeypatch.setattr(scenario, "_ODDS_OF_LOSS", 1)
+    monkeypatch.setattr(scenario, "_RECOVERY_LIMIT_S", 20)
     if method == "run":  # Or the reports of its lanes would have it drained.
         monkeypatch.setattr(SimulatedDataPlane, "lanes", lambda _: [])
     assert_caught(owner, method, lambda *_: asyncio.sleep(0) if method == "run" else False, "is stuck on")
+
+
+def test_a_change_of_lanes_that_does_not_finish_its_frames_makes_the_checker_fail(monkeypatch):
+    finish = StreamConsumer._finish
+
+    async def leave_at_once(self, buffer, checkpointer):
+        if not checkpointer.consumer.misplaced.is_set():
+            return await finish(self, buffer, checkpointer)
+        for delivery in buffer._deliveries:
+            await checkpointer.consumer.ack(delivery.tag)
+        return True
+
+    inject_only(monkeypatch, FaultInjector.change_lanes)
+    monkeypatch.setattr(SimulatedEngine, "_time_s", lambda _, cost, frames: 0.1 * frames)  # So that it holds some.
+    assert_caught(StreamConsumer, "_finish", leave_at_once, "lost")
+
+
+def test_a_pool_that_keeps_to_its_first_lane_makes_the_checker_fail(monkeypatch):
+    inject_only(monkeypatch, FaultInjector.degrade_link)
+    monkeypatch.setattr(FaultInjector, "lose_a_worker", lambda _: asyncio.sleep(0))
+    for name, value in {"_ODDS_OF_SLOW_LINKS": 1, "_ODDS_OF_LOSS": 1, "_RECOVERY_LIMIT_S": 20}.items():
+        monkeypatch.setattr(scenario, name, value)
+    first = lambda self, tenant, purpose, load=None: self._lanes[0].channel(tenant, purpose, 0)  # noqa: E731
+    assert_caught(ConnectionPool, "channel", first, "never ran again")
+
+
+def test_a_producer_that_keeps_to_its_broker_makes_the_checker_fail(monkeypatch):
+    inject_only(monkeypatch, FaultInjector.throttle)
+    odds = {"_ODDS_OF_TWO_BROKERS": 1, "_ODDS_OF_BROKER_ONLY": 0, "_ODDS_OF_LOSS": 1, "_RECOVERY_LIMIT_S": 20}
+    for name, value in odds.items():
+        monkeypatch.setattr(scenario, name, value)
+    assert_caught(producer, "brokers_for", lambda stream, planes: brokers_for(stream, planes)[:1], "never ran again")
 
 
 def test_a_stream_whose_results_are_held_back_moves_with_them(monkeypatch):
@@ -157,6 +194,15 @@ def test_the_checker_finds_each_kind_of_fault(seen, fault):
     )
     faults = judge(history).faults
     assert [fault in each for each in faults] == ([True] if fault else [])
+
+
+@pytest.mark.parametrize(
+    ("lossless", "legs", "faults"), [({"s"}, (2, 0, 0), 0), ({"s"}, (0, 0, 0), 1), (set(), (2, 0, 0), 1)]
+)
+def test_only_a_lossless_run_that_changed_brokers_may_come_out_of_order(lossless, legs, faults):
+    sent = {FrameId("s", "r", seq): ("ok", seq) for seq in (2, 0, 1)}
+    seen = [SeenResult(name, "ok", name.seq, leg=leg) for name, leg in zip(sent, legs, strict=True)]
+    assert len(judge(History(lossless, sent, set(sent), seen=seen, has_two_brokers=True)).faults) == faults
 
 
 def frames_with(*kinds):

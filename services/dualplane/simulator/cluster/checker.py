@@ -97,15 +97,19 @@ class History:
             if (name[:2] not in self.abandoned or name.seq < last.get(name[:2], -1)) and not self._fell_between(name)
         )
 
+    def is_beyond_reader(self, stream: str) -> bool:
+        """Whether it is live, and a new reader could not know what a failed broker still held of it."""
+        return self.has_double_failure and len(self.readers) > 1 and stream not in self.lossless
+
     def _fell_between(self, name: FrameId) -> bool:
         """Whether it is a live frame just after a crashed reader's last one. The next reader cannot see that gap."""
         if name.stream in self.lossless:
             return False
+        if self.is_beyond_reader(name.stream):
+            return True
         run = [(index, each.name.seq) for index, each in enumerate(self.seen) if each.name[:2] == name[:2]]
         before = max((index for index, seq in run if seq < name.seq), default=None)
         after = min((index for index, seq in run if seq > name.seq), default=len(self.seen))
-        if before is None and self.has_double_failure:
-            return any(start <= after for start in self.readers[1:])
         return before is not None and any(before < start <= after for start in self.readers)
 
     def has_ended(self, stream: str) -> bool:
@@ -156,7 +160,7 @@ def _reordered(history: History) -> list[FrameId]:
     for each in history.seen:
         name = each.name
         key = (name.stream, name.run, each.leg if name.stream in history.lossless else 0)
-        if name.seq < highest.get(key, -1):
+        if name.seq < highest.get(key, -1) and not history.is_beyond_reader(name.stream):
             reordered.append(name)
         highest[key] = max(name.seq, highest.get(key, -1))
     return reordered

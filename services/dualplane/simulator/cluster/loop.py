@@ -46,7 +46,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
         self._timers: list[_Callback] = []
         self._order = itertools.count()
         self._has_frozen = False
-        self.get_debug = bool  # type: ignore[method-assign]  # Every future asks, and this is quickest.
+        self.get_debug = bool  # Every future asks, and this is quickest.
 
     def time(self) -> float:
         return self._now_s

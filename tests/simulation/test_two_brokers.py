@@ -1,0 +1,89 @@
+"""Double failures that the seeds do not judge events in, though these must still cost none."""
+
+import asyncio
+import random
+
+import pytest
+
+from dualplane.runtime.control.store import Store
+from dualplane.runtime.data.brokers import brokers_for
+from dualplane.runtime.memory.control import MemoryControlPlane
+from dualplane.runtime.service.timing import wait_until
+from dualplane.schemas.wire.queues import frame_queue
+from dualplane.simulator.cluster import scenario
+from dualplane.simulator.cluster.checker import History, judge
+from dualplane.simulator.cluster.loop import VirtualLoop
+from dualplane.simulator.cluster.site import SimulatedSite, run_service
+
+STREAM = "default/lossless-0"
+
+
+@pytest.fixture(autouse=True)
+def one_watched_camera(monkeypatch):
+    odds = {"_ODDS_OF_ZONES": 1, "_ODDS_OF_RECORDING": 0, "_ODDS_OF_SLOW_LINKS": 0}
+    few = {"_DELIVERIES": ("lossless",), "RATES": (8,), "_SERVICES": {"worker": (1,), "scheduler": (1,)}}
+    for name, value in (odds | few).items():
+        monkeypatch.setattr(scenario, name, value)
+
+
+def faults_after(script, seed):
+    async def play():
+        history, operator = History(has_two_brokers=True), MemoryControlPlane(site.nats)
+        await operator.connect()
+        cameras = await scenario._build(site, store := Store(operator), history)
+        await script(site, history, *(site.brokers[name] for name in brokers_for(STREAM, site.brokers)))
+        stalls = await scenario._recover(cameras, history) or await scenario._delete(site, store, history)
+        await site.close()
+        return stalls + [fault for fault in judge(history).faults if STREAM in fault] + site.loop.errors
+
+    site = SimulatedSite(VirtualLoop(), random.Random(seed), brokers={"a": (), "b": ()})
+    return site.loop.finish(play())
+
+
+async def next_event(history, kind):
+    def count():
+        return sum(event.type == kind for each in history.of(STREAM) for event in each.events)
+
+    before = count()
+    assert await wait_until(lambda: count() > before, 30)
+
+
+def test_a_visit_that_has_just_begun_outlasts_its_worker_and_its_broker():
+    async def script(site, history, first, _):
+        await asyncio.sleep(3)
+        await next_event(history, "leave")
+        await next_event(history, "enter")
+        site.loop.freeze(camera := site.processes["camera-0"].callbacks)  # So that no later event is being copied.
+        await asyncio.sleep(0.2)
+        site.loop.thaw(camera)
+        site.processes["worker-0"].kill()
+        first.stop()
+        await next_event(history, "leave")
+        first.start()
+
+    assert [fault for seed in range(3) for fault in faults_after(script, seed)] == []
+
+
+@pytest.mark.parametrize("waits_on_both", [False, True])
+def test_a_new_owner_goes_on_from_the_latest_tracks_of_either_broker(waits_on_both):
+    async def script(site, history, first, second):
+        second.stop()
+        await next_event(history, "leave")
+        await next_event(history, "enter")
+        site.processes["worker-0"].kill(restart=False)
+        second.start()
+        await asyncio.sleep(3 * waits_on_both)
+        first.stop()
+        await asyncio.sleep(3)
+        first.start()
+        site.start("worker-0", run_service)
+        if not waits_on_both:  # Its checkpoint then comes last.
+            first.links[0].cut()
+            await wait_until(lambda: leases(second), 30, 0.001)
+            await asyncio.sleep(0.2)
+            first.links[0].mend()
+
+    def leases(broker):
+        return broker.queues.find(frame_queue(STREAM, "lossless")).consumers
+
+    assert [fault for seed in range(3) for fault in faults_after(script, seed)] == []
