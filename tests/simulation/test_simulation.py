@@ -164,6 +164,7 @@ def test_a_stream_whose_results_are_held_back_moves_with_them(monkeypatch):
         queue.spec = RESULTS
 
     monkeypatch.setattr(scenario, "_ODDS_OF_PLANNED_ONLY", 1)
+    monkeypatch.setattr(scenario, "_ODDS_OF_TWO_BROKERS", 0)
     monkeypatch.setattr(scenario, "_DELIVERIES", ("lossless",))
     monkeypatch.setattr(
         FaultInjector,

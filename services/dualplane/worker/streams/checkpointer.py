@@ -29,7 +29,7 @@ class Checkpointer:
 
     def check(self) -> None:
         """The results may have changed."""
-        if self._results.unsaved:
+        if self._results.unsaved or self._results.lacks_events:
             self.save_soon()
         elif self._results.needs_saving:
             self._due.set()

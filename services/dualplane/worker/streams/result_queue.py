@@ -35,8 +35,10 @@ class ResultQueue:
         """A full subscription refuses the results of a lossless stream."""
         self.is_stale = True
         """The checkpoint is, and should be saved soon."""
+        self.lacks_events = False
+        """It lacks some that came through another broker. They are lost if that one and this worker both fail."""
         self.unsaved = 0
-        """How many deliveries wait for that."""
+        """How many deliveries wait for it to be saved."""
         self._saved: list[PendingDelivery] = []
         """Those in the latest checkpoint."""
         self._answered = dict(saved.answered)
@@ -55,6 +57,7 @@ class ResultQueue:
     def catch_up(self, tracking: Tracking) -> bool:
         """With what was tracked through another queue. False if that is nothing newer."""
         if is_newer := tracking.recency > (self._stages.number, self._stages.events):
+            self.lacks_events |= tracking.events != self._stages.events
             self._stages = OrderedStages(tracking)
         return is_newer
 
@@ -129,7 +132,7 @@ class ResultQueue:
         """One at a time."""
         complete = released or _saves_all(self.stream.spec)
         self._saved_as_complete |= complete
-        self._saved, self.is_stale = list(self.unpublished), False
+        self._saved, self.is_stale, self.lacks_events = list(self.unpublished), False, False
         return Checkpoint(
             answered=self._answered,
             unsent=[outcome for delivery in self.unpublished for outcome in delivery.outcomes],
