@@ -1,151 +1,210 @@
 """The job queue's policy beside simpler ones, on three public traces. See docs/results/jobs.md."""
 
 import argparse
+import functools
 import json
+import multiprocessing
 import statistics
 import sys
+import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from benchmarks.data import data_folder
+from benchmarks.intervals import mean_interval
+from dualplane.forecast.evaluation import Evaluation, can_train
+from dualplane.forecast.model import DurationModel
+from dualplane.forecast.simple import simple_estimator
 from dualplane.forecast.traces.reader import read_trace
 from dualplane.policy.jobs.facts import JobFacts
-from dualplane.policy.jobs.queue import QueuedJob, Rules, price
-from dualplane.simulator.replay import cluster
-from dualplane.simulator.replay.cluster import ReplayJob, Throughputs, replay_jobs
-from dualplane.simulator.replay.engine import (
-    COST_OF_WAITING,
-    FIFO,
-    TYPE_BLIND,
-    Policy,
-    ReplayMetrics,
-    by_submit,
-    metrics_of,
-    simulate,
-    wait_cut,
-    work_gain,
-)
+from dualplane.policy.jobs.queue import QueuedJob, Rules
+from dualplane.simulator.replay.baselines import FIFO, SIMPLE_RULES
+from dualplane.simulator.replay.cluster import BOX_GPUS, ONE_KIND, ReplayCluster, replay_jobs, sized_for
+from dualplane.simulator.replay.engine import ReplayRun, Submission, simulate
+from dualplane.simulator.replay.forecasts import Forecasts
 from dualplane.simulator.replay.inputs import read_quotas, read_throughputs
+from dualplane.simulator.replay.metrics import ReplayMetrics, last_attempts, metrics_of
 from dualplane.simulator.replay.plot import plot_waits
 
-TRACES = {"venus": "helios-venus-september.csv.gz", "philly": "philly.csv.gz", "alibaba": "alibaba-2020-sample.csv.gz"}
+TRACES = {"philly": "philly.csv.gz", "alibaba": "alibaba-2020-sample.csv.gz", "venus": "helios-venus-september.csv.gz"}
 KINDS = ("k80", "p100", "v100")
+SEEDS = 5
+ARMS = {"dualplane": Rules(), **SIMPLE_RULES, "price_only": Rules(patience_s=None), "fifo": FIFO}
+HEADLINES = ("wait_cut_vs_best_simple", "work_per_gpu_gain")
 
-
-def by_gpu_time(job: QueuedJob) -> float:
-    return job.gpus * min(job.run_s.values())
-
-
-def fastest(wait_s: float, run_s: float, load: float, speed: float) -> float:
-    return COST_OF_WAITING + wait_s if wait_s else run_s
-
-
-def cheapest(wait_s: float, run_s: float, load: float, speed: float) -> float:
-    return COST_OF_WAITING + wait_s if wait_s else run_s * (1 + price(load, speed))
-
-
-class ExactRunTimes:
-    """Knows the true run times, which shows the most that prediction could gain."""
-
-    def __init__(self, kinds: Sequence[str]) -> None:
-        self._kinds = kinds
-
-    def run_s(self, job: ReplayJob) -> Mapping[str, float]:
-        return {kind: job.work_s / job.speeds[kind] for kind in self._kinds}
-
-    def note_end(self, job: ReplayJob, kind: str, run_s: float) -> None:
-        """There is nothing to learn."""
-
-
-ARMS = {
-    "dualplane": Policy(),
-    "fifo": FIFO,
-    "fifo_fastest_first": Policy(by_submit, Rules(fastest, depth=1)),
-    "type_blind": TYPE_BLIND,
-    "fastest_first": Policy(rules=Rules(fastest)),
-    "price_only": Policy(rules=Rules(cheapest)),
-    "true_durations": Policy(estimator=ExactRunTimes),
-}
-HEADLINES = ("wait_cut_vs_fifo", "wait_cut_vs_type_blind", "work_per_gpu_gain")
-
-_DRAWN = ("dualplane", "fifo", "type_blind", "fastest_first", "lending")
+_SIZING_SEED = 1000
+_WAITING_SHARE = 0.2
+_DRAWN = ("dualplane", "fastest_first", "type_blind", "fifo_backfill_fastest")
 _REFERENCE_WAITS_S = {"fifo_in_quotas": 10_844, "true_gpu_time_in_quotas": 1_766, "fifo_in_one_pool": 528}
 """Of an independent simulation of Venus."""
-_TIMED_JOBS = 100_000
 
 
-def headlines(ours: ReplayMetrics, fifo: ReplayMetrics, blind: ReplayMetrics) -> dict[str, float | None]:
-    return dict(zip(HEADLINES, (wait_cut(ours, fifo), wait_cut(ours, blind), work_gain(ours, blind)), strict=True))
+class Workload(NamedTuple):
+    """A trace made ready: the network that was trained on its past, and a cluster on which its jobs queue."""
+
+    name: str
+    network: bytes
+    first: int
+    """The first job that is judged. The network knows nothing that happened after its submit."""
+    cluster: ReplayCluster
 
 
-def medians(results: list[dict[str, Any]]) -> dict[str, float]:
-    return {key: statistics.median(each[key] for each in results) for key in HEADLINES}
+@functools.cache
+def trace_of(name: str) -> list[JobFacts]:
+    return read_trace(data_folder() / "traces" / TRACES[name])
 
 
-def compare(
-    jobs: list[JobFacts], quotas: dict[str, int], throughputs: Throughputs, seed: int, picture: Path | None
-) -> dict[str, Any]:
-    pools = cluster.in_equal_parts(quotas, KINDS)
-    shared = cluster.pooled(pools)
-    replayed = replay_jobs(jobs, pools, throughputs, seed)
-    runs = {name: simulate(replayed, pools, policy) for name, policy in ARMS.items()}
-    runs["lending"] = simulate(replayed, shared, Policy()) if len(pools) > 1 else runs["dualplane"]
+def forecasts_of(name: str, first: int, seed: int) -> Forecasts:
+    throughputs = read_throughputs(data_folder() / "traces" / "gavel-throughputs.json.gz")
+    return Forecasts(replay_jobs(trace_of(name), KINDS, BOX_GPUS, throughputs, seed), first, seed)
+
+
+def venus_quotas() -> dict[str, int]:
+    return read_quotas(data_folder() / "traces" / "helios-venus-tenants.csv")
+
+
+def prepare(name: str, networks: Path) -> Workload:
+    evaluation = Evaluation.of([job.facts for job in replay_jobs(trace_of(name), KINDS, BOX_GPUS, None)])
+    if not (file := networks / f"{name}.onnx").exists():
+        from dualplane.forecast.training import TrainingConfig, train
+
+        print(f"training on {name}", file=sys.stderr)
+        file.write_bytes(train(evaluation.timeline, evaluation.split, TrainingConfig()))
+    network, first = file.read_bytes(), int(evaluation.split.test[0])
+    forecasts = forecasts_of(name, first, _SIZING_SEED)
+    cluster = sized_for(forecasts.jobs, KINDS, forecasts.since_s)
+    if name == "venus":
+        cluster = cluster._replace(quotas=venus_quotas())
+    return Workload(name, network, first, crowded(cluster, forecasts.by(DurationModel(network).on), forecasts.since_s))
+
+
+def crowded(cluster: ReplayCluster, submissions: list[Submission], since_s: float) -> ReplayCluster:
+    """The largest, in steps of one box of each kind, on which a fifth of the jobs wait under a simple rule."""
+
+    @functools.cache
+    def is_crowded(gpus: int) -> bool:
+        runs = simulate(submissions, cluster._replace(gpus=dict.fromkeys(KINDS, gpus)), SIMPLE_RULES["fastest_first"])
+        return metrics_of(runs, since_s).waited >= _WAITING_SHARE
+
+    gpus = cluster.gpus[KINDS[0]]
+    while is_crowded(gpus):
+        gpus += BOX_GPUS
+    while not is_crowded(gpus):
+        gpus -= BOX_GPUS
+    return cluster._replace(gpus=dict.fromkeys(KINDS, gpus))
+
+
+def told_the_truth(submission: Submission) -> Submission:
+    job, queued = submission
+    return Submission(job, queued._replace(run_s={kind: job.run_s(kind) for kind in job.speeds}, low=1.0, high=1.0))
+
+
+def trial(workload: Workload, seed: int, picture: Path | None) -> dict[str, dict[str, float]]:
+    """Every arm, on the same jobs, boxes and forecasts."""
+    print(f"replaying {workload.name} with seed {seed}", file=sys.stderr)
+    forecasts, network = forecasts_of(workload.name, workload.first, seed), DurationModel(workload.network).on
+    forecasts.follow(network, workload.cluster)
+    submissions, since_s = forecasts.by(network), forecasts.since_s
+    cases = {name: (submissions, rules) for name, rules in ARMS.items()} | {
+        "simple_estimator": (forecasts.by(simple_estimator), Rules()),
+        "no_interval": ([Submission(job, queued._replace(low=1.0, high=1.0)) for job, queued in submissions], Rules()),
+        "true_durations": ([*map(told_the_truth, submissions)], Rules()),
+    }
+    figures, drawn = {}, {}
+    for name, (told, rules) in cases.items():
+        runs = simulate(told, workload.cluster, rules)
+        figures[name] = metrics_of(runs, since_s)._asdict() | waits_by_half(runs, since_s)
+        if picture and name in _DRAWN:
+            drawn[name] = runs
     if picture:
-        plot_waits({name: runs[name] for name in _DRAWN}, "Venus, September 2020; GPU speeds modelled", picture)
-    figures = {name: metrics_of(each) for name, each in runs.items()}
-    ours = figures["dualplane"]
+        plot_waits(drawn, since_s, f"Venus, September 2020, seed {seed}; GPU speeds modelled", picture)
+    return figures
+
+
+def waits_by_half(runs: list[ReplayRun], since_s: float) -> dict[str, float]:
+    """In a queue that grows without end, the later jobs wait about three times as long as the earlier."""
+    whole = last_attempts(runs, since_s)
+    halves = np.array_split([run.wait_s for run in sorted(whole, key=lambda run: run.job.facts.submit_s)], 2)
+    return {"first_half_wait_s": float(halves[0].mean()), "second_half_wait_s": float(halves[1].mean())}
+
+
+def summary(workload: Workload, trials: list[dict[str, dict[str, float]]]) -> dict[str, Any]:
+    """Each ratio is the mean of the seeds' ratios."""
+
+    def ratios(key: str, arm: str) -> list[float]:
+        return [each["dualplane"][key] / each[arm][key] for each in trials]
+
+    best = min(SIMPLE_RULES, key=lambda arm: sum(each[arm]["mean_wait_s"] for each in trials))
+    rivals = {"best_simple": best} | {arm: arm for arm in trials[0] if arm != "dualplane"}
+    intervals = {
+        **{
+            f"wait_cut_vs_{name}": mean_interval(1 - r for r in ratios("mean_wait_s", arm))
+            for name, arm in rivals.items()
+        },
+        "work_per_gpu_gain": mean_interval(r - 1 for r in ratios("work_per_gpu", "type_blind")),
+        "work_per_gpu_gain_vs_best_simple": mean_interval(r - 1 for r in ratios("work_per_gpu", best)),
+        "p99_wait_s": mean_interval(each["dualplane"]["p99_wait_s"] for each in trials),
+    }
+    arms = {
+        arm: {key: mean_interval(each[arm][key] for each in trials) for key in got} for arm, got in trials[0].items()
+    }
+    judged = trace_of(workload.name)[workload.first :]
     return {
-        "jobs": len(replayed),
-        "jobs_narrowed": sum(job.is_narrowed for job in replayed),
-        "gpus": shared[cluster.EVERYONE],
-        **headlines(ours, figures["fifo"], figures["type_blind"]),
-        "p99_wait_s": ours.p99_wait_s,
-        "policies": {name: each._asdict() for name, each in figures.items()},
+        "jobs": len(judged),
+        "jobs_narrowed": sum(job.gpus > BOX_GPUS for job in judged),
+        "gpus": workload.cluster.gpus,
+        "best_simple": best,
+        **{key: interval["value"] for key, interval in intervals.items()},
+        "policies": {arm: {key: interval["value"] for key, interval in got.items()} for arm, got in arms.items()},
+        "intervals": intervals | {"policies": arms},
     }
 
 
-def reference_waits(jobs: list[JobFacts], quotas: dict[str, int]) -> dict[str, dict[str, float]]:
-    """One kind of GPU, strict order and no backfill."""
-    pools = cluster.in_equal_parts(quotas, [cluster.ONE_KIND])
-    replayed = replay_jobs(jobs, pools, None)
-    shortest_first = Policy(by_gpu_time, FIFO.rules, ExactRunTimes)
-    cases = (pools, FIFO), (pools, shortest_first), (cluster.pooled(pools), FIFO)
-    waits_s = (metrics_of(simulate(replayed, *case)).mean_wait_s for case in cases)
+def by_gpu_time(job: QueuedJob) -> float:
+    return job.needs.gpus * job.run_s[ONE_KIND]
+
+
+def reference_waits() -> dict[str, dict[str, float]]:
+    """One kind of GPU, strict order, and each quota as a single box of its own."""
+    jobs, quotas = trace_of("venus"), venus_quotas()
+
+    def total_wait_s(own: list[JobFacts], gpus: int, rules: Rules) -> float:
+        forecasts = Forecasts(replay_jobs([job._replace(tenant="") for job in own], [ONE_KIND], gpus, None), 0)
+        told = [*map(told_the_truth, forecasts.by(simple_estimator))]
+        return sum(run.wait_s for run in simulate(told, ReplayCluster({ONE_KIND: gpus}, box_gpus=gpus), rules))
+
+    apart = [([job for job in jobs if job.tenant == tenant], gpus) for tenant, gpus in quotas.items()]
+    cases = (apart, FIFO), (apart, FIFO._replace(rank=by_gpu_time)), ([(jobs, sum(quotas.values()))], FIFO)
+    waits_s = (sum(total_wait_s(*pool, rules) for pool in pools) / len(jobs) for pools, rules in cases)
     return {
         name: {"mean_wait_s": wait_s, "reference_s": reference_s, "error": wait_s / reference_s - 1}
         for (name, reference_s), wait_s in zip(_REFERENCE_WAITS_S.items(), waits_s, strict=True)
     }
 
 
-def seconds_for_many(jobs: list[JobFacts], throughputs: Throughputs) -> float:
-    """Processor time for sizing, forecasts and the policy, on the trace repeated as often as it takes."""
-    span_s = jobs[-1].submit_s - jobs[0].submit_s
-    laps = (divmod(number, len(jobs)) for number in range(_TIMED_JOBS))
-    many = [jobs[row]._replace(submit_s=jobs[row].submit_s + lap * span_s) for lap, row in laps]
-    began_s = time.process_time()
-    pools = cluster.in_equal_parts(cluster.quotas_from_demand(many), KINDS)
-    simulate(replay_jobs(many, pools, throughputs), pools, Policy())
-    return time.process_time() - began_s
-
-
-def measure(folder: Path, seed: int, picture: Path | None) -> dict[str, Any]:
-    throughputs = read_throughputs(folder / "gavel-throughputs.json.gz")
-    traces = {name: read_trace(folder / file) for name, file in TRACES.items()}
-    published = read_quotas(folder / "helios-venus-tenants.csv")
-    results = {}
-    for name, jobs in traces.items():
-        print(f"replaying {name}", file=sys.stderr)
-        quotas = published if name == "venus" else cluster.quotas_from_demand(jobs)
-        results[name] = compare(jobs, quotas, throughputs, seed, picture if name == "venus" else None)
+def measure(seeds: range, networks: Path, picture: Path | None) -> dict[str, Any]:
+    began_s = time.monotonic()
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        preparing = [pool.submit(prepare, name, networks) for name in TRACES]
+        reference, started = pool.submit(reference_waits), []
+        for workload in (each.result() for each in preparing):
+            drawn = {seeds[0]: picture} if workload.name == "venus" else {}
+            started.append((workload, [pool.submit(trial, workload, seed, drawn.get(seed)) for seed in seeds]))
+        traces = {each.name: summary(each, [one.result() for one in trials]) for each, trials in started}
+    keys = (*HEADLINES, "work_per_gpu_gain_vs_best_simple", "wait_cut_vs_fifo", "wait_cut_vs_type_blind")
     return {
-        **medians([*results.values()]),
+        **{key: statistics.median(each[key] for each in traces.values()) for key in keys},
+        "network_wait_cut": {name: each["wait_cut_vs_simple_estimator"] for name, each in traces.items()},
+        "p99_wait_s": {name: each["p99_wait_s"] for name, each in traces.items()},
         "gpu_speeds": "modelled from Gavel's measured throughputs; no trace records them",
-        "seed": seed,
-        "traces": results,
-        "reference_waits": reference_waits(traces["venus"], published),
-        "seconds_for_100000_jobs": seconds_for_many(traces["alibaba"], throughputs),
+        "seeds": [*seeds],
+        "traces": traces,
+        "reference_waits": reference.result(),
+        "seconds": round(time.monotonic() - began_s),
     }
 
 
@@ -153,21 +212,29 @@ def show(result: dict[str, Any]) -> None:
     print(f"GPU speeds are {result['gpu_speeds']}")
     for name, trace in {**result["traces"], "median": result}.items():
         print(f"{name}: " + ", ".join(f"{key} {trace[key]:.3f}" for key in HEADLINES))
-        for arm, each in trace.get("policies", {}).items():
-            waits = f"mean wait {each['mean_wait_s']:9,.0f} s, p99 {each['p99_wait_s']:9,.0f} s"
-            print(f"  {arm:22} {waits}, work per GPU {each['work_per_gpu']:.2f}")
+        for arm, each in trace.get("intervals", {}).get("policies", {}).items():
+            mean, p99 = (
+                "{value:,.0f} s ({low:,.0f} to {high:,.0f})".format(**each[key]) for key in ReplayMetrics._fields[:2]
+            )
+            print(f"  {arm:22} mean wait {mean}, p99 {p99}, work per GPU {each['work_per_gpu']['value']:.2f}")
     for name, each in result["reference_waits"].items():
         print(f"{name}: {each['mean_wait_s']:,.0f} s, {each['error']:+.2%} from the reference")
-    print(f"{_TIMED_JOBS:,} jobs took {result['seconds_for_100000_jobs']:.0f} s")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--seed", type=int, default=0, help="for the program that each job draws")
+    parser.add_argument("--first-seed", type=int, default=0, help="for the programs that jobs draw; tune from 1000")
+    parser.add_argument("--seeds", type=int, default=SEEDS, choices=range(1, 101), metavar="N")
+    parser.add_argument("--networks", type=Path, help="keep the trained networks in this folder, and use any there")
     parser.add_argument("--plot", type=Path, help="draw the waits on Venus into this file")
     options = parser.parse_args()
-    result = measure(data_folder() / "traces", options.seed, options.plot)
+    data_folder()
+    if not can_train():
+        sys.exit("this needs PyTorch: pip install -e '.[train]'")
+    with tempfile.TemporaryDirectory() as scratch:
+        (networks := options.networks or Path(scratch)).mkdir(parents=True, exist_ok=True)
+        result = measure(range(options.first_seed, options.first_seed + options.seeds), networks, options.plot)
     if options.json:
         print(json.dumps(result))
     else:

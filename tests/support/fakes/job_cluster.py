@@ -32,12 +32,12 @@ class FakeJobCluster(FakeCluster):
             role="runner", name=name, host=host or name, pid=1, devices=devices, memory_bytes=memory, **fields
         )
 
-    def submit(self, name, tenant="default", *, run_s=None, priority=0, work=None, **asks):
+    def submit(self, name, tenant="default", *, run_s=None, high=1, priority=0, work=None, **asks):
         work = work or ContainerWork(image="train", **asks)
         self.put(JobRecord(name=name, tenant=tenant, user="u", priority=priority, work=work, submitted_at=self.now_s))
         if run_s:
             by_kind = run_s if isinstance(run_s, dict) else {"any": run_s}
-            durations = {kind: Duration(low_s=s, median_s=s, high_s=s) for kind, s in by_kind.items()}
+            durations = {kind: Duration(low_s=s, median_s=s, high_s=s * high) for kind, s in by_kind.items()}
             self.put(JobForecast(name=name, durations=durations, method="given"))
         self.now_s += 0.001
 

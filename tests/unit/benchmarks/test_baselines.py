@@ -7,6 +7,7 @@ import pytest
 from benchmarks import jobs
 from benchmarks.placing.arms import ARMS
 from benchmarks.sharing import arms as sharing
+from dualplane.forecast.simple import simple_estimator
 from dualplane.policy.batching.splitting import DeviceSpeed, Splitter
 from dualplane.policy.jobs.facts import JobFacts
 from dualplane.policy.migration.rebalancing import Rebalancer
@@ -15,8 +16,9 @@ from dualplane.schemas.control.heartbeat import LaneReport
 from dualplane.schemas.control.messages import COMPUTE, TenantQuota
 from dualplane.schemas.records.cluster import StreamRecord
 from dualplane.schemas.records.profiles import Cost
-from dualplane.simulator.replay.cluster import replay_jobs
+from dualplane.simulator.replay.cluster import ReplayCluster, replay_jobs
 from dualplane.simulator.replay.engine import simulate
+from dualplane.simulator.replay.forecasts import Forecasts
 from dualplane.worker.scheduling.batching import take_batch
 from dualplane.worker.scheduling.rate_allocator import Headroom
 from tests.support.fakes.cluster import FakeCluster, proposed_moves
@@ -94,11 +96,11 @@ def test_only_the_product_slows_a_tenant_down_to_its_ceiling(arm, is_slowed):
 
 @pytest.mark.parametrize("arm", sorted(jobs.ARMS.keys() - {"dualplane"}))
 def test_each_rival_of_the_job_queue_gives_another_schedule(arm):
-    rng, pools = random.Random(0), {"t": {"fast": 4, "slow": 4}}
+    rng, cluster = random.Random(0), ReplayCluster({"fast": 16, "slow": 16})
     speeds = {"eager": {"fast": 9.0, "slow": 1.0}, "indifferent": {"fast": 1.2, "slow": 1.0}}
     trace = [
         JobFacts(str(number), 60.0 * number, rng.lognormvariate(6, 1), f"user{number % 5}", "t", gpus=rng.randint(1, 4))
         for number in range(100)
     ]
-    tasks = replay_jobs(trace, pools, speeds)
-    assert simulate(tasks, pools, jobs.ARMS[arm]) != simulate(tasks, pools, jobs.ARMS["dualplane"])
+    tasks = Forecasts(replay_jobs(trace, ["fast", "slow"], 8, speeds), 0).by(simple_estimator)
+    assert simulate(tasks, cluster, jobs.ARMS[arm]) != simulate(tasks, cluster, jobs.ARMS["dualplane"])

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,13 +20,18 @@ from dualplane.cli.terminal import (
     table,
 )
 from dualplane.forecast.evaluation import FEWEST_JOBS, Evaluation, can_train
+from dualplane.forecast.simple import simple_estimator
+from dualplane.forecast.timeline import Estimator, Timeline
 from dualplane.forecast.traces.reader import read_trace
 from dualplane.policy.jobs.facts import JobFacts
+from dualplane.policy.jobs.queue import Rules
 from dualplane.schemas.errors import InvalidInput
-from dualplane.simulator.replay import cluster
-from dualplane.simulator.replay.cluster import replay_jobs
-from dualplane.simulator.replay.engine import FIFO, TYPE_BLIND, Policy, metrics_of, simulate, wait_cut, work_gain
+from dualplane.simulator.replay.baselines import FIFO, SIMPLE_RULES
+from dualplane.simulator.replay.cluster import BOX_GPUS, ONE_KIND, ReplayCluster, ReplayJob, replay_jobs, sized_for
+from dualplane.simulator.replay.engine import simulate
+from dualplane.simulator.replay.forecasts import Forecasts
 from dualplane.simulator.replay.inputs import MOST_GPUS, read_quotas, read_throughputs
+from dualplane.simulator.replay.metrics import metrics_of, wait_cut, work_gain
 
 app = typer.Typer(no_args_is_help=True, help="Try the predictor or the job queue on a trace, with no cluster.")
 
@@ -75,9 +80,10 @@ def replay(
         list[str] | None,
         typer.Option(metavar="[TYPE=]N", help="The cluster; repeat it for each type. By default sized from the trace."),
     ] = None,
-    tenants: Annotated[Path | None, typer.Option(help="Fixed quotas: a CSV file with the columns tenant,gpus.")] = None,
+    tenants: Annotated[Path | None, typer.Option(help="Guarantees: a CSV file with the columns tenant,gpus.")] = None,
     speeds: Annotated[Path | None, typer.Option(help="Throughputs by GPU type and program, in JSON.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the waits into this PNG, SVG or PDF file.")] = None,
+    simple: Annotated[bool, typer.Option("--simple", help="Train nothing, and use the simple estimator.")] = False,
     as_json: Json = False,
 ) -> None:
     """Run the job queue's policy over a trace, and plot the result."""
@@ -86,24 +92,32 @@ def replay(
     throughputs = read_throughputs(speeds) if speeds else None
     kinds = [*next(iter(throughputs.values()))] if throughputs else []
     supply = _supply(gpus or [], kinds)
-    jobs = _gpu_jobs(read_trace(file))
-    pools = _pools(jobs, supply, read_quotas(tenants) if tenants else None, kinds)
-    replayed = replay_jobs(jobs, pools, throughputs)
-    shared = cluster.pooled(pools)
+    kinds = sorted(supply or kinds or [ONE_KIND])
+    facts = _gpu_jobs(read_trace(file))
+    quotas = _quotas(tenants, facts) if tenants else {}
+    jobs = replay_jobs(facts, kinds, min(BOX_GPUS, max(supply.values(), default=BOX_GPUS)), throughputs)
+    method, estimator, first = _predictor(jobs, simple)
+    forecasts = Forecasts(jobs, first)
+    since_s = forecasts.since_s
+    cluster = ReplayCluster(supply) if supply else sized_for(jobs, kinds, since_s)
+    cluster = cluster._replace(quotas=quotas or cluster.quotas)
 
-    runs_by_policy = {"dualplane": simulate(replayed, pools, Policy()), "fifo": simulate(replayed, pools, FIFO)}
-    if throughputs:
-        runs_by_policy["type_blind"] = simulate(replayed, pools, TYPE_BLIND)
-    if len(pools) > 1:
-        runs_by_policy["lending"] = simulate(replayed, shared, Policy())
-    figures = {name: metrics_of(runs) for name, runs in runs_by_policy.items()}
+    forecasts.follow(estimator, cluster)
+    submissions = forecasts.by(estimator)
+    rivals = SIMPLE_RULES if throughputs else {"fifo_backfill": SIMPLE_RULES["fifo_backfill"]}
+    policies = {"dualplane": Rules(), "fifo": FIFO} | rivals
+    runs = {name: simulate(submissions, cluster, rules) for name, rules in policies.items()}
+    figures = {name: metrics_of(each, since_s) for name, each in runs.items()}
     ours, blind = figures["dualplane"], figures.get("type_blind")
+    judged = [job for job in jobs if job.facts.submit_s >= since_s]
     result = {
-        "jobs": len(replayed),
-        "jobs_narrowed": sum(job.is_narrowed for job in replayed),
-        "gpus": shared[cluster.EVERYONE],
-        "pools": len(pools),
+        "jobs": len(judged),
+        "jobs_narrowed": sum(job.is_narrowed for job in judged),
+        "gpus": cluster.gpus,
+        "guarantees": len(cluster.quotas),
+        "method": method,
         "speeds": "modelled" if throughputs else "equal",
+        "wait_cut_vs_best_simple": wait_cut(ours, min((figures[name] for name in rivals), key=lambda m: m.mean_wait_s)),
         "wait_cut_vs_fifo": wait_cut(ours, figures["fifo"]),
         "wait_cut_vs_type_blind": blind and wait_cut(ours, blind),
         "work_per_gpu_gain": blind and work_gain(ours, blind),
@@ -113,7 +127,22 @@ def replay(
     if plot:
         from dualplane.simulator.replay.plot import plot_waits
 
-        plot_waits(runs_by_policy, printable(f"{file.name}: {_headline(result)}"), plot)
+        plot_waits(runs, since_s, printable(f"{file.name}: {_headline(result)}"), plot)
+
+
+def _predictor(jobs: Sequence[ReplayJob], simple: bool) -> tuple[str, Callable[[Timeline], Estimator], int]:
+    """With the first job that it has not learnt from."""
+    if not simple and (len(jobs) < FEWEST_JOBS or not can_train()):
+        say(f"the network needs {FEWEST_JOBS} jobs and the extra train, so the simple estimator predicts durations")
+    elif not simple:
+        from dualplane.forecast.model import DurationModel
+        from dualplane.forecast.training import TrainingConfig, train
+
+        past = Evaluation.of([job.facts._replace(device="") for job in jobs])
+        with progress_bars(in_bytes=False) as update:
+            file = train(past.timeline, past.split, TrainingConfig(), lambda *steps: update("training", *steps))
+        return "network", DurationModel(file).on, int(past.split.test[0])
+    return "simple", simple_estimator, 0
 
 
 def _supply(words: Sequence[str], kinds: list[str]) -> dict[str, int]:
@@ -122,7 +151,7 @@ def _supply(words: Sequence[str], kinds: list[str]) -> dict[str, int]:
         match = re.fullmatch(r"(?:(.+)=)?([0-9]{1,7})", word.strip())
         if not match or not 1 <= int(match[2]) <= MOST_GPUS:
             raise InvalidInput(f"--gpus is {word!r}; write 1 to {MOST_GPUS} GPUs as 64 or v100=64")
-        kind = match[1] or cluster.ONE_KIND
+        kind = match[1] or ONE_KIND
         if kind in supply:
             raise InvalidInput(f"--gpus names {kind!r} twice; give each type once")
         if kinds and kind not in kinds:
@@ -142,34 +171,25 @@ def _gpu_jobs(jobs: list[JobFacts]) -> list[JobFacts]:
     return kept
 
 
-def _pools(
-    jobs: Sequence[JobFacts], supply: dict[str, int], quotas: dict[str, int] | None, kinds: list[str]
-) -> cluster.Pools:
-    if supply and quotas is None:
-        return {cluster.EVERYONE: supply}
-    if quotas is None:
-        quotas = cluster.quotas_from_demand(jobs)
-    tenants = Counter(job.tenant for job in jobs)
+def _quotas(file: Path, jobs: Sequence[JobFacts]) -> dict[str, int]:
+    quotas, tenants = read_quotas(file), Counter(job.tenant for job in jobs)
     if missing := [tenant for tenant in tenants if tenant not in quotas]:
         raise InvalidInput(f"--tenants lacks {missing[0]!r}, which has {tenants[missing[0]]} jobs; add a row for it")
-    if not supply:
-        return cluster.in_equal_parts(quotas, kinds or [cluster.ONE_KIND])
-    pools = cluster.in_proportion(quotas, supply)
-    if empty := [tenant for tenant in tenants if not pools[tenant]]:
-        raise InvalidInput(f"the share of {empty[0]!r} is less than one GPU; raise --gpus, or leave --tenants out")
-    return pools
+    return quotas
 
 
 def _headline(result: dict[str, Any]) -> str:
-    shares = f"{result['pools']} fixed quotas" if result["pools"] > 1 else "one pool"
+    shares = f", guaranteed to {result['guarantees']} tenants" if result["guarantees"] > 1 else ""
     speeds = ", speeds modelled" if result["speeds"] == "modelled" else ""
-    return f"{result['jobs']:,} jobs on {counted(result['gpus'])}, in {shares}{speeds}"
+    return f"{result['jobs']:,} jobs on {counted(result['gpus'])}{shares}{speeds}"
 
 
 def _describe(result: dict[str, Any]) -> Iterator[Report]:
     yield _headline(result)
+    if result["method"] == "network":
+        yield "these are the last of the trace, and the network was trained on the rest"
     if result["jobs_narrowed"]:
-        yield f"{result['jobs_narrowed']:,} jobs were wider than their pool, and ran for longer on fewer GPUs"
+        yield f"{result['jobs_narrowed']:,} jobs were wider than a box, and ran for longer on fewer GPUs"
     times = ("mean_wait_s", "p99_wait_s", "max_wait_s", "mean_completion_s")
     yield table(
         ("policy", "mean wait", "p99 wait", "longest wait", "mean completion", "waited", "work per GPU"),

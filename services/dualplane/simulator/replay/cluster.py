@@ -1,81 +1,30 @@
-"""The GPUs and the jobs of a replay. GPUs are only counted: a job takes any GPUs of one kind in its pool."""
+"""The boxes, the tenants' guarantees and the jobs of a replay."""
 
 import math
 import random
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from dualplane.policy.jobs.facts import JobFacts
 
-Pools = Mapping[str, Mapping[str, int]]
-"""GPUs by tenant and kind."""
-
-EVERYONE = ""
-"""The pool of every tenant that has none of its own."""
 ONE_KIND = "gpu"
 BOX_GPUS = 8
 _COVERED_SHARE = 0.9
 
-
-def whole_gpus(job: JobFacts) -> int:
-    return math.ceil(job.gpus)
-
-
-def quotas_from_demand(jobs: Iterable[JobFacts]) -> dict[str, int]:
-    """For each tenant, what would let no job wait for nine tenths of the time in which it has any."""
-    changes = defaultdict[str, list[tuple[float, int]]](list)
-    for job in jobs:
-        changes[job.tenant] += (job.submit_s, whole_gpus(job)), (job.submit_s + (job.duration_s or 0), -whole_gpus(job))
-    return {tenant: _usual_peak(sorted(each)) for tenant, each in changes.items()}
-
-
-def _usual_peak(changes: Sequence[tuple[float, int]]) -> int:
-    spent_s = defaultdict[int, float](float)
-    gpus, since_s = 0, 0.0
-    for at_s, change in changes:
-        if gpus > 0:
-            spent_s[gpus] += at_s - since_s
-        gpus, since_s = gpus + change, at_s
-    left_s = _COVERED_SHARE * sum(spent_s.values())
-    for gpus in sorted(spent_s):
-        left_s -= spent_s[gpus]
-        if left_s <= 0:
-            return gpus
-    return 1
-
-
-def in_equal_parts(quotas: Mapping[str, int], kinds: Sequence[str]) -> Pools:
-    """Of several kinds, each part is rounded up to whole boxes."""
-    step = BOX_GPUS if len(kinds) > 1 else 1
-    return {name: dict.fromkeys(kinds, step * math.ceil(gpus / len(kinds) / step)) for name, gpus in quotas.items()}
-
-
-def in_proportion(quotas: Mapping[str, int], gpus: Mapping[str, int]) -> Pools:
-    """Deals these GPUs out, each to the tenant that is furthest below its part."""
-    total = sum(quotas.values())
-    pools = {tenant: Counter[str]() for tenant in quotas}
-    dealt = 0
-    for kind, count in gpus.items():
-        dealt += count
-        for tenant, quota in quotas.items():
-            pools[tenant][kind] = count * quota // total
-        for _ in range(count - sum(pool[kind] for pool in pools.values())):
-            shortfalls = {tenant: dealt * quota / total - pools[tenant].total() for tenant, quota in quotas.items()}
-            pools[max(shortfalls, key=shortfalls.__getitem__)][kind] += 1
-    return {tenant: dict(+pool) for tenant, pool in pools.items()}
-
-
-def pooled(pools: Pools) -> Pools:
-    return {EVERYONE: dict(sum(map(Counter, pools.values()), Counter[str]()))}
-
-
-def pool_of(job: JobFacts, pools: Pools) -> str:
-    return job.tenant if job.tenant in pools else EVERYONE
-
-
 Throughputs = Mapping[str, Mapping[str, float]]
 """By program and kind, in any unit."""
+
+
+class ReplayCluster(NamedTuple):
+    """GPUs by kind, which come in boxes of one kind, and who is guaranteed them."""
+
+    gpus: Mapping[str, int]
+    quotas: Mapping[str, float] = {}
+    """All the GPUs of each kind are guaranteed to these tenants, in this proportion."""
+    box_gpus: int = BOX_GPUS
 
 
 class ReplayJob(NamedTuple):
@@ -83,28 +32,52 @@ class ReplayJob(NamedTuple):
 
     facts: JobFacts
     gpus: int
-    work_s: float
-    """Its run time at the mean of the kinds' throughputs."""
-    program: int
+    program: str
     speeds: Mapping[str, float]
 
     @property
+    def work_s(self) -> float:
+        """Its run time at the mean of the kinds' throughputs."""
+        return self.facts.duration_s or 0.0
+
+    @property
     def is_narrowed(self) -> bool:
-        return self.gpus < whole_gpus(self.facts)
+        return self.gpus < self.facts.gpus
+
+    def run_s(self, kind: str) -> float:
+        return self.work_s / self.speeds[kind]
 
 
 def replay_jobs(
-    jobs: Sequence[JobFacts], pools: Pools, throughputs: Throughputs | None, seed: int = 0
+    jobs: Sequence[JobFacts], kinds: Sequence[str], widest: int, throughputs: Throughputs | None, seed: int = 0
 ) -> list[ReplayJob]:
-    """Each job draws a program. One that is wider than its pool runs on what there is, for as much GPU time."""
-    kinds = sorted({kind for pool in pools.values() for kind in pool})
-    rates = [throughputs[name] for name in sorted(throughputs)] if throughputs else [dict.fromkeys(kinds, 1.0)]
-    speeds = [{kind: rate[kind] * len(kinds) / sum(rate[each] for each in kinds) for kind in kinds} for rate in rates]
-    widest = {name: max(pool.values(), default=0) for name, pool in pools.items()}
-    rng = random.Random(seed)
+    """Each job draws a program. One that is wider than a box runs on one box, for as much GPU time."""
+    speeds = {
+        program: {kind: rates[kind] * len(kinds) / sum(rates[each] for each in kinds) for kind in kinds}
+        for program, rates in (throughputs or {"": dict.fromkeys(kinds, 1.0)}).items()
+    }
     replayed = []
-    for job in jobs:
-        gpus = min(whole_gpus(job), widest[pool_of(job, pools)])
-        stretch, program = whole_gpus(job) / gpus, rng.randrange(len(speeds))
-        replayed.append(ReplayJob(job, gpus, (job.duration_s or 0.0) * stretch, program, speeds[program]))
+    for job, program in zip(jobs, random.Random(seed).choices(sorted(speeds), k=len(jobs)), strict=True):
+        if (gpus := math.ceil(job.gpus)) > widest:
+            job = job._replace(duration_s=(job.duration_s or 0.0) * gpus / widest)
+        replayed.append(ReplayJob(job, min(gpus, widest), program, speeds[program]))
     return replayed
+
+
+def sized_for(jobs: Sequence[ReplayJob], kinds: Sequence[str], since_s: float) -> ReplayCluster:
+    """Equal parts of each kind, in whole boxes, that cover the demand for nine tenths of the time from then on.
+
+    Several tenants are each guaranteed the part of the GPU time that they ask for.
+    """
+    until_s = jobs[-1].facts.submit_s
+    submits_s, gpus = np.array([job.facts.submit_s for job in jobs]), np.array([job.gpus for job in jobs])
+    ends_s = submits_s + [job.work_s for job in jobs]
+    starts_s, ends_s = (np.clip(times_s, since_s, max(until_s, since_s + 1)) for times_s in (submits_s, ends_s))
+    order = np.argsort(changes_s := np.concatenate([starts_s, ends_s]), kind="stable")
+    demand, spans_s = np.concatenate([gpus, -gpus])[order].cumsum()[:-1], np.diff(changes_s[order])
+    usual = np.quantile(demand, _COVERED_SHARE, weights=spans_s, method="inverted_cdf") if spans_s.any() else 0
+    asked = Counter[str]()
+    for job, gpu_s in zip(jobs, gpus * (ends_s - starts_s), strict=True):
+        asked[job.facts.tenant] += gpu_s
+    each = BOX_GPUS * max(math.ceil(usual / len(kinds) / BOX_GPUS), 1)
+    return ReplayCluster(dict.fromkeys(kinds, each), dict(+asked) if len(asked) > 1 else {})

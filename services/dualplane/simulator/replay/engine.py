@@ -1,198 +1,126 @@
-"""Replays submits and ends in the order of time, scheduling after each, and sums up the waits."""
+"""Replays submits, ends and preemptions in the order of time, with the scheduler's own dispatcher."""
 
 import heapq
 import math
-import statistics
 from bisect import bisect_left, insort
-from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import numpy as np
+from dualplane.policy.jobs.dispatch import Dispatcher, most_of_a_tenant
+from dualplane.policy.jobs.queue import QueuedJob, Rules
+from dualplane.policy.jobs.quotas import TenantUsage
+from dualplane.policy.jobs.runners import RunnerBox, RunningJob
+from dualplane.policy.tenancy.device_allocation import device_quotas
+from dualplane.schemas.site.spec import TenantSpec
+from dualplane.simulator.replay.cluster import ReplayCluster, ReplayJob
 
-from dualplane.forecast.timeline import FinishedJobs, image_slowness
-from dualplane.policy.jobs.queue import Booking, ClusterState, Host, QueuedJob, Rules, rank, starts
-from dualplane.simulator.replay.cluster import Pools, ReplayJob, pool_of
-
-_REFIT_GROWTH = 1.05
-_REFIT_RUNS = 20
-_RECENT_RUNS = 5
-_GUESS_S = 600.0
-
-
-class RunTimeEstimator(Protocol):
-    """Predicts run times, and is told each true one when its job ends."""
-
-    def run_s(self, job: ReplayJob) -> Mapping[str, float]:
-        """By kind. Asked once, at its submit."""
-
-    def note_end(self, job: ReplayJob, kind: str, run_s: float) -> None: ...
+GRACE_S = 10.0
+"""A preempted job takes this long to leave, as a runner allows by default."""
+_IDLE_ROUND_S = 600.0
+"""While jobs wait, a round is held this often even if nothing has happened."""
 
 
-class LearnedRunTimes:
-    """The median of the last five similar jobs, times each kind's slowness for its program.
+class Submission(NamedTuple):
+    """A job, and what the scheduler is told of it."""
 
-    Only runs that have ended in this very replay count. Forecasts made beforehand would go by the trace's clock, on
-    which no job waits, and so would learn of some ends early.
-    """
-
-    def __init__(self, kinds: Sequence[str]) -> None:
-        self._kinds = kinds
-        self._recent_s = defaultdict[Hashable, deque[float]](lambda: deque(maxlen=_RECENT_RUNS))
-        self._predicted_s: dict[int, float] = {}
-        self._factors: dict[int, list[float]] = {}
-        self._unknown = [1.0] * len(kinds)
-        self._runs: list[tuple[int, int, float]] = []
-        self._refit_at = float(_REFIT_RUNS)
-
-    def run_s(self, job: ReplayJob) -> Mapping[str, float]:
-        recent_s = next(filter(None, map(self._recent_s.get, _groups(job))), [_GUESS_S])
-        self._predicted_s[id(job)] = usual_s = statistics.median(recent_s)
-        return {kind: usual_s * factor for kind, factor in zip(self._kinds, self._factors_of(job), strict=True)}
-
-    def note_end(self, job: ReplayJob, kind: str, run_s: float) -> None:
-        column = self._kinds.index(kind)
-        for group in _groups(job):
-            self._recent_s[group].append(max(run_s / self._factors_of(job)[column], 1.0))
-        self._runs.append((job.program, column, math.log(max(run_s, 1.0) / self._predicted_s.pop(id(job)))))
-        if len(self._kinds) > 1 and len(self._runs) >= self._refit_at:
-            self._refit()
-
-    def _factors_of(self, job: ReplayJob) -> list[float]:
-        return self._factors.get(job.program, self._unknown)
-
-    def _refit(self) -> None:
-        self._refit_at = len(self._runs) * _REFIT_GROWTH + _REFIT_RUNS
-        programs, kinds, errors_ln = map(np.array, zip(*self._runs, strict=True))
-        runs = FinishedJobs(programs, programs, kinds, errors_ln)
-        speeds = np.exp(-image_slowness(runs, programs.max() + 1, len(self._kinds)))
-        *known, self._unknown = (speeds.mean(axis=1, keepdims=True) / speeds).tolist()
-        self._factors = dict(enumerate(known))
-
-
-def _groups(job: ReplayJob) -> tuple[Hashable, ...]:
-    facts = job.facts
-    return (facts.tenant, facts.user, facts.gpus, facts.cpus), (facts.tenant, facts.user), facts.tenant
-
-
-class Policy(NamedTuple):
-    """How jobs are ordered and placed, and how their run times are predicted. The defaults are the product's."""
-
-    rank: Callable[[QueuedJob], float] = rank
-    rules: Rules = Rules()
-    estimator: Callable[[Sequence[str]], RunTimeEstimator] = LearnedRunTimes
+    job: ReplayJob
+    queued: QueuedJob
 
 
 class ReplayRun(NamedTuple):
-    """When a job ran in a replay, and on which kind of GPU."""
+    """One start of a job in a replay."""
 
     job: ReplayJob
+    box: str
     kind: str
     start_s: float
     end_s: float
+    was_preempted: bool = False
 
     @property
     def wait_s(self) -> float:
+        """With the time in attempts that were preempted."""
         return self.start_s - self.job.facts.submit_s
 
 
-class _Pool:
-    def __init__(self, gpus: Mapping[str, int], policy: Policy) -> None:
-        self.state = ClusterState(Host(kind, kind, count) for kind, count in gpus.items())
-        self._policy = policy
-        self._queue: list[QueuedJob] = []
-
-    def add(self, job: QueuedJob) -> None:
-        insort(self._queue, job, key=self._order)
-
-    def schedule(self, now_s: float) -> list[Booking]:
-        bookings = list(starts(self.state, self._queue, now_s, rules=self._policy.rules)) if self._queue else []
-        for booking in bookings:
-            del self._queue[bisect_left(self._queue, self._order(booking.job), key=self._order)]
-        return bookings
-
-    def _order(self, job: QueuedJob) -> tuple[float, str]:
-        return self._policy.rank(job), job.id
+def simulate(submissions: Sequence[Submission], cluster: ReplayCluster, rules: Rules) -> list[ReplayRun]:
+    """`submissions` are sorted by time. A preempted job starts again from its beginning."""
+    return _Replay(submissions, cluster, rules).run()
 
 
-def simulate(jobs: Sequence[ReplayJob], pools: Pools, policy: Policy) -> list[ReplayRun]:
-    """`jobs` are sorted by submit time. Nothing is preempted."""
-    estimator = policy.estimator(sorted({kind for pool in pools.values() for kind in pool}))
-    by_name = {name: _Pool(gpus, policy) for name, gpus in pools.items()}
-    submits_s = [*(job.facts.submit_s for job in jobs), math.inf]
-    running: list[tuple[float, str, ReplayRun]] = []
-    runs: list[ReplayRun] = []
-    submitted = 0
-    while running or submitted < len(jobs):
-        now_s = min(submits_s[submitted], running[0][0] if running else math.inf)
-        touched: dict[_Pool, None] = {}
-        while running and running[0][0] <= now_s:
-            _, job_id, run = heapq.heappop(running)
-            touched[pool := by_name[pool_of(run.job.facts, pools)]] = None
-            pool.state.release(job_id)
-            estimator.note_end(run.job, run.kind, run.end_s - run.start_s)
-        while submits_s[submitted] <= now_s:
-            job = jobs[submitted]
-            touched[pool := by_name[pool_of(job.facts, pools)]] = None
-            pool.add(QueuedJob(f"{submitted:09}", now_s, estimator.run_s(job), job.gpus))
-            submitted += 1
-        for pool in touched:
-            for queued, host, _, _ in pool.schedule(now_s):
-                job = jobs[int(queued.id)]
-                runs.append(run := ReplayRun(job, host.kind, now_s, now_s + job.work_s / job.speeds[host.kind]))
-                heapq.heappush(running, (run.end_s, queued.id, run))
-    return runs
-
-
-class ReplayMetrics(NamedTuple):
-    """The waits and the use of GPUs in one replay."""
-
-    mean_wait_s: float
-    p99_wait_s: float
-    max_wait_s: float
-    mean_completion_s: float
-    """From submit to end."""
-    waited: float
-    """The part of the jobs that did not start at once."""
-    work_per_gpu: float
-    """The trace's GPU time, over the time for which GPUs were held."""
-
-
-def metrics_of(runs: Sequence[ReplayRun]) -> ReplayMetrics:
-    waits_s = np.array([run.wait_s for run in runs])
-    runs_s = np.array([run.end_s - run.start_s for run in runs])
-    held_s = float(runs_s @ [run.job.gpus for run in runs])
-    return ReplayMetrics(
-        mean_wait_s=float(waits_s.mean()),
-        p99_wait_s=float(np.quantile(waits_s, 0.99)),
-        max_wait_s=float(waits_s.max()),
-        mean_completion_s=float((waits_s + runs_s).mean()),
-        waited=float((waits_s > 0).mean()),
-        work_per_gpu=sum(run.job.gpus * run.job.work_s for run in runs) / held_s if held_s else 1.0,
+def _boxes(cluster: ReplayCluster) -> dict[str, RunnerBox]:
+    boxes = (
+        RunnerBox(f"{kind}-{first:07}", {str(gpu): kind for gpu in range(min(cluster.box_gpus, count - first))})
+        for kind, count in cluster.gpus.items()
+        for first in range(0, count, cluster.box_gpus)
     )
+    return {box.name: box for box in boxes}
 
 
-def wait_cut(ours: ReplayMetrics, theirs: ReplayMetrics) -> float | None:
-    """None if no job waited under theirs."""
-    return 1 - ours.mean_wait_s / theirs.mean_wait_s if theirs.mean_wait_s else None
+class _Replay:
+    def __init__(self, submissions: Sequence[Submission], cluster: ReplayCluster, rules: Rules) -> None:
+        boxes, total = _boxes(cluster), sum(cluster.quotas.values())
+        specs = {tenant: TenantSpec(guaranteed=float(quota / total)) for tenant, quota in cluster.quotas.items()}
+        quotas = device_quotas(specs, cluster.gpus, cluster.gpus)
+        usage = TenantUsage(boxes.values(), {tenant: quota._replace(ceilings={}) for tenant, quota in quotas.items()})
+        self._dispatcher = Dispatcher(boxes, usage, rules, 0.0)
+        self._coming = deque(queued for _, queued in submissions)
+        self._jobs = {queued.id: job for job, queued in submissions}
+        self._places = {queued.id: (rules.rank(queued), queued.id) for _, queued in submissions}
+        self._queues: dict[str, list[QueuedJob]] = {}
+        self._running: dict[str, tuple[RunningJob, ReplayRun]] = {}
+        self._ends: list[tuple[float, str]] = []
+        self._runs: list[ReplayRun] = []
 
+    def run(self) -> list[ReplayRun]:
+        next_round_s = math.inf
+        while self._coming or self._running or self._queues:
+            submit_s = self._coming[0].submit_s if self._coming else math.inf
+            now_s = min(submit_s, self._ends[0][0] if self._ends else math.inf, next_round_s)
+            while self._ends and self._ends[0][0] <= now_s:
+                self._end(*heapq.heappop(self._ends))
+            while self._coming and self._coming[0].submit_s <= now_s:
+                self._enqueue(self._coming.popleft())
+            next_round_s = self._hold_round(now_s) if self._queues else math.inf
+        return self._runs
 
-def work_gain(ours: ReplayMetrics, theirs: ReplayMetrics) -> float:
-    return ours.work_per_gpu / theirs.work_per_gpu - 1
+    def _hold_round(self, now_s: float) -> float:
+        """Says when the next is due."""
+        most = most_of_a_tenant(len(self._queues))
+        decisions = self._dispatcher.decide({tenant: queue[:most] for tenant, queue in self._queues.items()}, now_s)
+        for victim in decisions.victims:
+            run = self._running[victim.job.id][1]
+            if run.end_s > now_s + GRACE_S:
+                self._note_run(victim, run._replace(end_s=now_s + GRACE_S, was_preempted=True))
+        for name, started in decisions.starts.items():
+            job, queue = self._jobs[name], self._queues[started.job.tenant]
+            del queue[bisect_left(queue, self._places[name], key=self._place)]
+            if not queue:
+                del self._queues[started.job.tenant]
+            self._note_run(
+                started, ReplayRun(job, started.runner, started.kind, now_s, now_s + job.run_s(started.kind))
+            )
+        if not self._queues:
+            return math.inf
+        has_more = decisions.starts and any(len(queue) >= most // 2 for queue in self._queues.values())
+        return now_s + (GRACE_S if decisions.claims or has_more else _IDLE_ROUND_S)
 
+    def _note_run(self, running: RunningJob, run: ReplayRun) -> None:
+        self._running[running.job.id] = running, run
+        heapq.heappush(self._ends, (run.end_s, running.job.id))
 
-COST_OF_WAITING = 1e15
-"""So high that a baseline takes any kind of GPU that is free before it waits for another."""
+    def _end(self, end_s: float, name: str) -> None:
+        if name not in self._running or self._running[name][1].end_s != end_s:
+            return  # That attempt was preempted.
+        running, run = self._running.pop(name)
+        self._dispatcher.remove(running)
+        self._runs.append(run)
+        if run.was_preempted:
+            self._enqueue(running.job)
 
+    def _enqueue(self, job: QueuedJob) -> None:
+        insort(self._queues.setdefault(job.tenant, []), job, key=self._place)
 
-def by_submit(job: QueuedJob) -> float:
-    return job.submit_s
-
-
-def least_loaded(wait_s: float, run_s: float, load: float, speed: float) -> float:
-    return COST_OF_WAITING + wait_s if wait_s else load
-
-
-FIFO = Policy(by_submit, Rules(least_loaded, depth=1))
-TYPE_BLIND = Policy(rules=Rules(least_loaded))
-"""The baselines. Each differs from the product's policy only in what its name says."""
+    def _place(self, job: QueuedJob) -> tuple[float, str]:
+        return self._places[job.id]

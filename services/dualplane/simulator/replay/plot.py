@@ -9,16 +9,18 @@ from matplotlib.figure import Figure
 
 from dualplane.schemas.errors import InvalidInput
 from dualplane.simulator.replay.engine import ReplayRun
+from dualplane.simulator.replay.metrics import last_attempts
 
 _POINTS = 1000
 _DAY_S = 86_400
 
 
-def plot_waits(runs_by_policy: Mapping[str, Sequence[ReplayRun]], title: str, file: Path) -> None:
+def plot_waits(runs_by_policy: Mapping[str, Sequence[ReplayRun]], since_s: float, title: str, file: Path) -> None:
     figure = Figure(figsize=(12, 4), layout="constrained")
     figure.suptitle(title, parse_math=False)
     tail, queue = figure.subplots(1, 2)
-    for name, runs in runs_by_policy.items():
+    for name, attempts in runs_by_policy.items():
+        runs = last_attempts(attempts, since_s)
         _draw_tail(tail, name, runs)
         _draw_queue(queue, runs)
     tail.set(xscale="log", xlabel="seconds", ylabel="part of the jobs that waited longer", ylim=(0, None))

@@ -1,6 +1,6 @@
 """The jobs that have not ended, as their records describe them."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -68,38 +68,6 @@ class ContainerJob:
     active: ActiveJob
     work: ContainerWork
     queued: QueuedJob
-
-    @property
-    def id(self) -> str:
-        return self.queued.id
-
-    @property
-    def tenant(self) -> str:
-        return self.queued.tenant
-
-    @property
-    def kinds(self) -> Collection[str]:
-        """Those of the runners' that it may use; while it runs, also the one that it has."""
-        return self.queued.run_s.keys()
-
-    @property
-    def amount(self) -> int:
-        """What counts against its tenant: its GPUs, or if it has none, its millicores."""
-        return self.queued.gpus or self.queued.millicores
-
-
-@dataclass
-class RunningJob:
-    """A container job on a runner. It is `leaving` once it has been told to stop."""
-
-    job: ContainerJob
-    attempt: Attempt
-    runner: str
-    leaving: bool
-
-    @property
-    def kind(self) -> str:
-        return self.attempt.device
 
 
 def is_image_allowed(image: str, patterns: Iterable[str]) -> bool:

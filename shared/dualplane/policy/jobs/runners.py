@@ -2,20 +2,21 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from dualplane.policy.cluster.membership import Member, Membership
 from dualplane.policy.cluster.records import Records
-from dualplane.policy.jobs.active import MILLI, RUNNER, ContainerJob, RunningJob
-from dualplane.policy.jobs.queue import Booking, ClusterState, Host, QueuedJob, Rules, forecast, starts
+from dualplane.policy.jobs.active import MILLI, RUNNER
+from dualplane.policy.jobs.backfill import Booking, MayUse, QueuePass
+from dualplane.policy.jobs.hosts import ClusterState, Host
+from dualplane.policy.jobs.queue import Needs, QueuedJob, Rules
 from dualplane.policy.jobs.reconciliation import orphans
 from dualplane.policy.placement.pool import Pool
 from dualplane.policy.tenancy.entitlements import Tenancy
 from dualplane.policy.tenancy.guarantees import CPU
 from dualplane.schemas.names import job_of, tenant_of
 from dualplane.schemas.records.cluster import StreamRecord
-from dualplane.schemas.records.jobs import Attempt
 
 _HEADROOM = 1.25
 """Streams get slower beside a job. Without this, the job would be preempted as soon as it had started."""
@@ -124,6 +125,18 @@ def _add_decoding(here: StreamsOnHost, ingest: Member, covered: defaultdict[str,
             here.guaranteed.add(report.decode_cores * covered[tenant_of(report.stream)])
 
 
+@dataclass(eq=False)
+class RunningJob:
+    """A container job on a runner. It is `leaving` once it has been told to stop."""
+
+    job: QueuedJob
+    runner: str
+    kind: str
+    gpus: tuple[str, ...]
+    started_at: float
+    leaving: bool = False
+
+
 @dataclass
 class RunnerBox:
     """A runner, its jobs, and the room that it has for more."""
@@ -147,11 +160,11 @@ class RunnerBox:
     def add(self, running: RunningJob) -> None:
         self.running.append(running)
         if self.is_silent:
-            self.gpus |= dict.fromkeys(running.attempt.gpus, running.kind)
-            self.millicores += running.job.queued.millicores
+            self.gpus |= dict.fromkeys(running.gpus, running.kind)
+            self.millicores += running.job.needs.millicores
 
     def free_gpus(self, kind: str) -> list[str]:
-        taken = self.streams.present.gpus.union(*(each.attempt.gpus for each in self.running))
+        taken = self.streams.present.gpus.union(*(each.gpus for each in self.running))
         free = (gpu for gpu, its_kind in self.gpus.items() if its_kind == kind and gpu not in taken)
         return sorted(free, key=lambda gpu: gpu in self.streams.workers_gpus)  # Streams may yet want those.
 
@@ -159,19 +172,19 @@ class RunnerBox:
         """By kind: those that they hold, and those that they may take."""
         counts = Counter({kind: len(self.free_gpus(kind)) for kind in set(self.gpus.values())})
         for each in self.running:
-            if each.attempt.gpus:
-                counts[each.kind] += len(each.attempt.gpus)
+            if each.gpus:
+                counts[each.kind] += len(each.gpus)
         return dict(sorted(counts.items()))
 
-    def could_hold(self, job: ContainerJob, kind: str) -> bool:
+    def could_hold(self, job: QueuedJob, kind: str) -> bool:
         """If it had no other job, and no streams."""
         gpus = sum(its_kind == kind for its_kind in self.gpus.values())
-        asks = job.queued
+        asks = job.needs
         return asks.gpus <= gpus and asks.millicores <= self.millicores and asks.memory_bytes <= self.memory_bytes
 
-    def streams_leave_room(self, job: ContainerJob, kind: str) -> bool:
+    def streams_leave_room(self, job: QueuedJob, kind: str) -> bool:
         gpus = sum(its_kind == kind and gpu not in self.streams.present.gpus for gpu, its_kind in self.gpus.items())
-        return job.queued.gpus <= gpus and job.queued.millicores <= self.millicores_for_jobs
+        return job.needs.gpus <= gpus and job.needs.millicores <= self.millicores_for_jobs
 
 
 def runner_boxes(records: Records, membership: Membership) -> dict[str, RunnerBox]:
@@ -204,75 +217,82 @@ def _why_closed(runner: Member, records: Records) -> str | None:
     return None
 
 
-Allows = Callable[[ContainerJob, str, RunnerBox], bool]
-"""Whether the job may have that kind there."""
-
-
 class RunnerPool:
     """The runners as the queue's hosts, which have one kind of GPU each.
 
-    A runner with several kinds is several hosts, each without the cores and memory that the others' jobs hold.
+    A runner with several kinds is several hosts, each without the cores and memory that the others' jobs hold. That
+    is counted only once, so a pool with such runners serves for one round.
     """
 
     def __init__(self, boxes: Iterable[RunnerBox], now: float) -> None:
-        self._now = now
         self._boxes: dict[str, RunnerBox] = {}
-        self._stale: set[str] = set()
-        """Hosts that have less room than `_cluster` knows, since a job has started on the same runner."""
-        self._cpu_hosts: set[str] = set()
-        """One host of each runner, for the jobs without GPUs."""
-        hosts, allocations = [], []
-        for box in boxes:
-            kinds = box.gpus_for_jobs() or {CPU: 0}
-            cpu_kind = next(iter(kinds))
-            self._cpu_hosts.add(f"{box.name}/{cpu_kind}")
-            for kind, gpus in kinds.items():
-                name, millicores, memory_bytes = f"{box.name}/{kind}", box.millicores_for_jobs, box.memory_bytes
-                for each in box.running:
-                    if kind == (each.kind if each.attempt.gpus else cpu_kind):
-                        allocations.append((each, name))
-                    else:
-                        millicores -= each.job.queued.millicores
-                        memory_bytes -= each.job.queued.memory_bytes
-                self._boxes[name] = box
-                hosts.append(Host(name, kind, gpus, millicores, memory_bytes))
+        self._hosts_of = defaultdict[str, list[str]](list)
+        self._rooms = defaultdict[str, list[tuple[RunnerBox, Needs]]](list)
+        self._host_by_job: dict[str, str] = {}
+        hosts = [host for box in boxes for host in self._add(box)]
+        self._shut = {name for name, box in self._boxes.items() if box.closed}
+        self._closed = self._shut.copy()
+        """With the hosts that are kept for an owner, or have less room than `_cluster` knows."""
+        self._is_settled = True
         self._cluster = ClusterState(hosts)
-        for each, name in allocations:
-            job = each.job.queued
-            if each.leaving:
-                self._cluster.occupy(job._replace(run_s={each.kind: 0.0}), name, now)
-            else:
-                self._cluster.occupy(job, name, each.attempt.started_at)
+        for name, box in self._boxes.items():
+            for each in (each for each in box.running if self._host_by_job[each.job.id] == name):
+                self._cluster.occupy(each.job, name, each.started_at)
+                if each.leaving:
+                    self.note_leaving(each, now)
 
-    def start(self, queue: Sequence[ContainerJob], allows: Allows, rules: Rules) -> Iterator[RunningJob]:
-        """Each is on its box before `allows` is asked about the next."""
-        jobs = {job.id: job for job in queue}
-        may_use = self._as_filter(jobs, allows, self._stale)
-        for booking in starts(self._cluster, (job.queued for job in queue), self._now, may_use, rules):
-            job, box, kind = jobs[booking.job.id], self._boxes[booking.host.name], booking.job.kind_on(booking.host)
-            gpus = tuple(box.free_gpus(kind)[: booking.job.gpus])
-            number = job.active.run.attempts + 1
-            attempt = Attempt(number=number, started_at=self._now, runner=box.name, device=kind, gpus=gpus)
-            box.running.append(RunningJob(job, attempt, box.name, leaving=False))
-            siblings = (name for name, other in self._boxes.items() if other is box)
-            self._stale.update(name for name in siblings if name != booking.host.name)
+    def start(self, queue: Iterable[QueuedJob], may_use: MayUse, rules: Rules, now: float) -> Iterator[RunningJob]:
+        """Each is on its box before `may_use` is asked about the next."""
+        for job, host, *_ in QueuePass(self._cluster, now, rules, may_use, self._closed).starts(queue):
+            box, kind = self._boxes[host.name], host.kind_for(job)
+            box.running.append(RunningJob(job, box.name, kind, tuple(box.free_gpus(kind)[: job.needs.gpus]), now))
+            self._host_by_job[job.id] = host.name
+            if len(siblings := self._hosts_of[box.name]) > 1:
+                self._closed.update(name for name in siblings if name != host.name)
+                self._is_settled = False
             yield box.running[-1]
 
-    def forecast(self, queue: Sequence[ContainerJob], allows: Allows) -> dict[str, Booking]:
-        may_use = self._as_filter({job.id: job for job in queue}, allows, set())
-        return forecast(self._cluster, (job.queued for job in queue), self._now, may_use)
+    def forecast(self, queue: Iterable[QueuedJob], may_use: MayUse, rules: Rules, now: float) -> dict[str, Booking]:
+        return QueuePass(self._cluster, now, rules, may_use, self._shut).forecast(queue)
 
-    def _as_filter(
-        self, jobs: dict[str, ContainerJob], allows: Allows, excluded: set[str]
-    ) -> Callable[[QueuedJob, Host], bool]:
-        def may_use(job: QueuedJob, host: Host) -> bool:
-            box = self._boxes[host.name]
-            if box.closed or host.name in excluded or not (job.gpus or host.name in self._cpu_hosts):
-                return False
-            return allows(jobs[job.id], job.kind_on(host), box)
+    def note_leaving(self, running: RunningJob, now: float) -> None:
+        self._cluster.release(running.job.id)
+        self._cluster.occupy(running.job._replace(run_s={running.kind: 0.0}), self._host_by_job[running.job.id], now)
 
-        return may_use
+    def remove(self, running: RunningJob) -> None:
+        self._boxes[self._host_by_job.pop(running.job.id)].running.remove(running)
+        self._cluster.release(running.job.id)
+
+    def rooms(self, kind: str) -> list[tuple[RunnerBox, Needs]]:
+        """The open runners with that kind, and what each would have for jobs if it had none."""
+        return self._rooms[kind]
+
+    def close(self, box: RunnerBox) -> None:
+        self._closed.update(self._hosts_of[box.name])
+
+    def open_all(self) -> None:
+        self._closed = self._shut.copy()
+
+    def is_full(self) -> bool:
+        return self._cluster.is_full()
 
     def is_settled(self) -> bool:
         """Otherwise a job may be waiting only because its room was last counted before this round's starts."""
-        return not self._stale
+        return self._is_settled
+
+    def _add(self, box: RunnerBox) -> Iterator[Host]:
+        kinds = box.gpus_for_jobs() or {CPU: 0}
+        first = next(iter(kinds))
+        for kind, gpus in ({CPU: 0} | kinds).items() if not box.closed else ():
+            self._rooms[kind].append((box, Needs(gpus, box.millicores_for_jobs, box.memory_bytes)))
+        for kind, gpus in kinds.items():
+            name, millicores, memory_bytes = f"{box.name}/{kind}", box.millicores_for_jobs, box.memory_bytes
+            for each in box.running:
+                if kind == (each.kind if each.gpus else first):
+                    self._host_by_job[each.job.id] = name
+                else:
+                    millicores -= each.job.needs.millicores
+                    memory_bytes -= each.job.needs.memory_bytes
+            self._boxes[name] = box
+            self._hosts_of[box.name].append(name)
+            yield Host(name, kind, gpus, millicores, memory_bytes, takes_cpu_jobs=kind == first)

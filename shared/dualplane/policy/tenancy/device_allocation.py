@@ -113,8 +113,6 @@ class DeviceJob(NamedTuple):
     """It has been leaving for too long, so nobody waits for its room."""
     protected: bool = False
     """To be evicted only if no other will do."""
-    borrows: bool = False
-    """It is beyond a guarantee that these boxes do not count, and may be evicted even without devices."""
 
     @property
     def devices(self) -> int:
@@ -183,7 +181,7 @@ class _Allocator:
             self._count(job, box)
             if job.leaving:
                 self._release(job, box)
-            elif not job.borrows and self._is_guaranteed(job, box.kind, owned[job.tenant]):
+            elif self._is_guaranteed(job, box.kind, owned[job.tenant]):
                 owned[job.tenant][box.kind] += job.devices
             else:
                 self._borrowers[box.name].append(job)

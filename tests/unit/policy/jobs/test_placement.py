@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dualplane.policy.jobs import placement
+from dualplane.policy.jobs import dispatch
 from dualplane.policy.migration.rebalancing import Rebalancer
 from dualplane.policy.tenancy.entitlements import all_devices
 from dualplane.schemas.names import job_stream
@@ -29,6 +29,37 @@ def test_a_job_takes_the_kind_that_is_predicted_to_suit_it():
         "V100",
         ("cuda:0", "cuda:2"),
     )
+
+
+def test_the_stored_interval_decides_whether_a_job_waits_for_a_faster_gpu():
+    cluster = FakeJobCluster()
+    cluster.runner("fast", "V100")
+    cluster.submit("first", gpus=1, run_s=3000)
+    cluster.run(1)
+    cluster.runner("slow", "K80", "K80")
+    for name, high in (("sure", 1), ("unsure", 30)):
+        cluster.submit(name, gpus=1, run_s={"K80": 5000, "V100": 1000}, high=high)
+    assert cluster.run() == {"first", "sure"}
+    assert cluster.run_of("unsure").reason == "it waits for a GPU of type V100, on which it should end sooner"
+
+
+def test_the_only_fast_gpu_of_an_idle_cluster_is_used():
+    cluster = FakeJobCluster()
+    cluster.runner("r", "V100", *["K80"] * 7)
+    cluster.submit("j", gpus=1, run_s={"K80": 120, "V100": 100})
+    cluster.run()
+    assert cluster.run_of("j").attempt.device == "V100"
+
+
+def test_owners_preempt_the_borrowers_that_lose_least_work():
+    cluster = FakeJobCluster(owner={"guaranteed": {"T4": 2}}, guest={})
+    for name, gpus, runs_s in (("old", 1, 20), ("new", 2, 1)):
+        cluster.runner(name, *["T4"] * gpus)
+        cluster.submit(name, "guest", gpus=gpus)
+        cluster.run(runs_s)
+    for number in range(3):
+        cluster.submit(f"own{number}", "owner", gpus=1)
+    assert cluster.run() == {"old", "own0", "own1"}
 
 
 def test_only_a_job_that_ends_in_time_passes_one_that_waits_for_a_whole_runner():
@@ -122,7 +153,7 @@ def test_idle_gpus_are_lent_by_weight_and_never_past_a_ceiling():
 
 
 def test_a_long_queue_is_worked_off_from_its_head_and_hides_no_other_tenant(monkeypatch):
-    monkeypatch.setattr(placement, "MOST_CONSIDERED", 20)
+    monkeypatch.setattr(dispatch, "MOST_CONSIDERED", 20)
     cluster = FakeJobCluster(lab={})
     cluster.runner("r", cores=2)
     for number in range(30):

@@ -6,18 +6,9 @@ from collections.abc import Iterator
 
 import pytest
 
-from dualplane.policy.jobs.queue import (
-    PATIENCE_S,
-    Booking,
-    ClusterState,
-    Host,
-    QueuedJob,
-    Rules,
-    expected_end_s,
-    forecast,
-    in_order,
-    starts,
-)
+from dualplane.policy.jobs.backfill import Booking, QueuePass
+from dualplane.policy.jobs.hosts import ClusterState, Host
+from dualplane.policy.jobs.queue import PATIENCE_S, Needs, QueuedJob, Rules, expected_end_s, in_order
 from dualplane.policy.tenancy.guarantees import CPU
 
 HOUR_S = 3600.0
@@ -27,7 +18,7 @@ SEEDS = range(40)
 
 def job(name: str, gpus: int, hours: float, slow_hours: float | None = None, **rest: object) -> QueuedJob:
     run_s = {"fast": hours * HOUR_S} | ({} if slow_hours is None else {"slow": slow_hours * HOUR_S})
-    return QueuedJob(name, 0.0, run_s, gpus)._replace(**rest)
+    return QueuedJob(name, 0.0, run_s, Needs(gpus))._replace(**rest)
 
 
 def cluster_with(hosts: list[Host], **running: list[QueuedJob]) -> ClusterState:
@@ -38,8 +29,16 @@ def cluster_with(hosts: list[Host], **running: list[QueuedJob]) -> ClusterState:
     return cluster
 
 
-def started(cluster: ClusterState, queue: list[QueuedJob], now_s: float = 0.0, **options: object) -> dict[str, str]:
-    return {booking.job.id: booking.host.name for booking in starts(cluster, queue, now_s, **options)}
+def starts(cluster: ClusterState, queue: list[QueuedJob], now_s: float, **rules: int) -> list[Booking]:
+    return list(QueuePass(cluster, now_s, Rules(**rules)).starts(queue))
+
+
+def forecast(cluster: ClusterState, queue: list[QueuedJob], now_s: float) -> dict[str, Booking]:
+    return QueuePass(cluster, now_s, Rules()).forecast(queue)
+
+
+def started(cluster: ClusterState, queue: list[QueuedJob], now_s: float = 0.0, **rules: int) -> dict[str, str]:
+    return {booking.job.id: booking.host.name for booking in starts(cluster, queue, now_s, **rules)}
 
 
 def test_less_gpu_time_goes_first_until_the_other_has_waited_long_enough():
@@ -59,6 +58,29 @@ def test_a_job_waits_briefly_for_a_fast_gpu_but_not_for_long():
     assert started(cluster_with([FAST, SLOW], fast=[job("old", 4, 500)]), queue) == {"new": "slow"}
 
 
+def test_a_job_waits_for_a_fast_gpu_only_if_its_interval_says_that_it_may_run_long():
+    def starts_now(**interval: float) -> bool:
+        cluster = cluster_with([FAST, SLOW], fast=[job("old", 4, 3)])
+        return bool(started(cluster, [job("new", 4, 1, 5, **interval)]))
+
+    assert starts_now(low=0.9, high=1.1)
+    assert not starts_now(low=0.9, high=30)
+
+
+def test_a_job_never_waits_for_longer_than_the_fast_gpu_is_likely_to_save():
+    assert started(cluster_with([FAST, SLOW], fast=[job("old", 4, 4.1)]), [job("new", 4, 1, 5, high=1e6)])
+
+
+def test_a_job_stops_waiting_for_a_gpu_that_always_seems_about_to_be_free():
+    queue = [job("new", 4, 1, 5)]
+    for now_h, placed in ((0, {}), (4, {"new": "slow"})):
+        assert started(cluster_with([FAST, SLOW], fast=[job("old", 4, now_h + 0.01)]), queue, now_h * HOUR_S) == placed
+
+
+def test_a_job_that_may_run_long_goes_behind_one_that_is_sure_to_be_short():
+    assert [each.id for each in in_order([job("unsure", 1, 1, high=50), job("sure", 1, 2)])] == ["sure", "unsure"]
+
+
 def test_a_scarce_fast_gpu_is_left_to_the_job_that_gains_most():
     indifferent, eager = job("indifferent", 1, 1, 1.3), job("eager", 1, 1, 8)
     wide = [Host("fast", "fast", 100), Host("slow", "slow", 100)]
@@ -75,25 +97,26 @@ def test_backfill_takes_what_ends_in_time_or_is_spare():
 
 def test_backfill_looks_only_so_deep():
     queue = [job("wide-1", 4, 1), job("wide-2", 4, 1), job("short", 1, 1)]
-    assert started(cluster_with([FAST], fast=[job("old", 1, 2)]), queue, rules=Rules(depth=2)) == {}
-    assert started(cluster_with([FAST], fast=[job("old", 1, 2)]), queue, rules=Rules(depth=3)) == {"short": "fast"}
+    assert started(cluster_with([FAST], fast=[job("old", 1, 2)]), queue, depth=2) == {}
+    assert started(cluster_with([FAST], fast=[job("old", 1, 2)]), queue, depth=3) == {"short": "fast"}
 
 
 def test_a_job_that_the_caller_holds_back_reserves_nothing():
     held = Counter[str]()
     queue = [*(job(f"a{number}", 2, 1, tenant="a") for number in range(100)), job("b", 2, 9, tenant="b")]
     names = []
-    for booking in starts(ClusterState([FAST]), queue, 0.0, lambda job, _: held[job.tenant] + job.gpus <= 2):
-        held[booking.job.tenant] += booking.job.gpus
+    pass_ = QueuePass(ClusterState([FAST]), 0.0, Rules(), lambda job, _: held[job.tenant] + job.needs.gpus <= 2)
+    for booking in pass_.starts(queue):
+        held[booking.job.tenant] += booking.job.needs.gpus
         names.append(booking.job.id)
     assert names == ["a0", "b"]
 
 
 def test_a_job_without_gpus_runs_on_any_host_with_cores_to_spare():
     cluster = ClusterState([Host("fast", "fast", 4, millicores=2000), Host("plain", CPU, 0, millicores=2000)])
-    queue = [QueuedJob(name, 0.0, {CPU: HOUR_S}, millicores=1500) for name in "abc"]
+    queue = [QueuedJob(name, 0.0, {CPU: HOUR_S}, Needs(millicores=1500)) for name in "abc"]
     assert started(cluster, queue) == {"a": "plain", "b": "fast"}
-    assert forecast(cluster, queue, 0.0)["c"].start_s == HOUR_S
+    assert forecast(cluster, queue[2:], 0.0)["c"].start_s == HOUR_S
 
 
 def test_a_job_predicted_to_take_no_time_still_holds_its_gpus():
@@ -129,7 +152,8 @@ class RandomCluster:
     def submit(self, name: str, gpus: int, steps: float) -> None:
         rng = self.rng
         run_s = {kind: steps * self.step_s * rng.uniform(1, 4) for kind in (("a", "b") if gpus else (CPU,))}
-        self.waiting.append(QueuedJob(name, self.now_s, run_s, gpus, rng.randint(1, 4000), rng.randint(1, 4)))
+        needs = Needs(gpus, rng.randint(1, 4000), rng.randint(1, 4))
+        self.waiting.append(QueuedJob(name, self.now_s, run_s, needs))
 
     def cluster(self) -> ClusterState:
         cluster = ClusterState(self.hosts)
@@ -138,7 +162,7 @@ class RandomCluster:
         return cluster
 
     def hold_round(self, cluster: ClusterState) -> list[Booking]:
-        bookings = list(starts(cluster, in_order(self.waiting), self.now_s))
+        bookings = starts(cluster, in_order(self.waiting), self.now_s)
         for booking in bookings:
             self.waiting.remove(booking.job)
             true_s = (booking.end_s - booking.start_s) * self.rng.lognormvariate(0, self.error)
@@ -164,9 +188,9 @@ def test_nothing_is_given_twice_however_wrong_the_predictions(seed):
         fake.hold_round(fake.cluster())
         for host in fake.hosts:
             for need in ("gpus", "millicores", "memory_bytes"):
-                assert sum(getattr(booking.job, need) for booking in fake.running if booking.host == host) <= getattr(
-                    host, need
-                )
+                assert sum(
+                    getattr(booking.job.needs, need) for booking in fake.running if booking.host == host
+                ) <= getattr(host, need)
     assert len(fake.waiting) < 50
 
 
@@ -187,7 +211,7 @@ def test_backfill_never_delays_the_reserved_job(seed):
             if booking.host == promised.host and booking.end_s > promised.start_s
         ]
         for need in ("gpus", "millicores", "memory_bytes"):
-            assert sum(getattr(each, need) for each in (first, *there)) <= getattr(promised.host, need)
+            assert sum(getattr(each.needs, need) for each in (first, *there)) <= getattr(promised.host, need)
 
 
 @pytest.mark.parametrize("seed", SEEDS[:12])
@@ -218,5 +242,5 @@ def test_a_kept_cluster_state_decides_as_a_new_one_does(seed):
     for _ in fake.crowd(50):
         for ended in held - {booking.job.id for booking in fake.running}:
             kept.release(ended)
-        assert list(starts(kept, in_order(fake.waiting), fake.now_s)) == fake.hold_round(fake.cluster())
+        assert starts(kept, in_order(fake.waiting), fake.now_s) == fake.hold_round(fake.cluster())
         held = {booking.job.id for booking in fake.running}
