@@ -20,6 +20,8 @@ NO_PROCESS = contextvars.Context()
 _PACKET_PAYLOAD_BYTES = 1448
 _PAYLOAD_SHARE = _PACKET_PAYLOAD_BYTES / 1514
 """The rest is the headers of TCP, IP and Ethernet."""
+_USUAL_FILL = 0.75
+"""Of a full link's buffer. TCP fills it, loses a packet, and falls back to about half."""
 _ROUNDING_BYTES = 0.01
 
 
@@ -160,9 +162,8 @@ class NetworkLink:
         """The lane's option of that name."""
         self.watchers: dict[Callable[[], None], None] = {}
         """Each is called when the link is cut or mended."""
-        self.inward, self.outward = (
-            Bottleneck(_payload_rate(mbps), buffer_bytes * _PAYLOAD_SHARE) if mbps else None for _ in range(2)
-        )
+        room_bytes = buffer_bytes * _USUAL_FILL * _PAYLOAD_SHARE
+        self.inward, self.outward = (Bottleneck(_payload_rate(mbps), room_bytes) if mbps else None for _ in range(2))
         self._cuts = 0
 
     @property

@@ -48,7 +48,7 @@ async def test_connections_share_a_full_link_equally_however_much_each_has_sent(
 async def test_on_a_full_link_a_ping_waits_for_the_buffer_and_for_its_own_connection():
     link = NetworkLink(MBPS, buffer_bytes=100 * 1514)
     arrival(busy := flow_into(link), 2 * MB)
-    assert await asyncio.gather(arrival(flow_into(link), 10), arrival(busy, 10)) == [0.145, 2.0]
+    assert await asyncio.gather(arrival(flow_into(link), 10), arrival(busy, 10)) == [0.109, 2.0]
 
 
 @on_virtual_time
