@@ -1,4 +1,4 @@
-"""Double failures that the seeds do not judge events in, though these must still cost none."""
+"""Failures of one of two brokers that must cost no event, and that the seeds seldom time so exactly."""
 
 import asyncio
 import random
@@ -9,6 +9,7 @@ from dualplane.runtime.control.store import Store
 from dualplane.runtime.data.brokers import brokers_for
 from dualplane.runtime.memory.control import MemoryControlPlane
 from dualplane.runtime.service.timing import wait_until
+from dualplane.schemas.wire.checkpoint import read_checkpoint
 from dualplane.schemas.wire.queues import frame_queue
 from dualplane.simulator.cluster import scenario
 from dualplane.simulator.cluster.checker import History, judge
@@ -85,5 +86,20 @@ def test_a_new_owner_goes_on_from_the_latest_tracks_of_either_broker(waits_on_bo
 
     def leases(broker):
         return broker.queues.find(frame_queue(STREAM, "lossless")).consumers
+
+    assert [fault for seed in range(3) for fault in faults_after(script, seed)] == []
+
+
+def test_an_event_whose_save_was_never_confirmed_is_not_given_again_when_its_broker_returns():
+    async def script(site, history, first, _):
+        def holds_an_enter():
+            unsent = read_checkpoint(first.queues.find(frame_queue(STREAM, "lossless")).checkpoint).unsent
+            return any(event.type == "enter" for result in unsent for event in result.events)
+
+        await next_event(history, "leave")
+        assert await wait_until(holds_an_enter, 30, 0.0005)
+        first.stop()
+        await next_event(history, "leave")
+        first.start()
 
     assert [fault for seed in range(3) for fault in faults_after(script, seed)] == []

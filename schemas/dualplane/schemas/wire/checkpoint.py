@@ -113,6 +113,8 @@ class TrackerPosition(Value):
     frame_s: float | None = None
     """The time from one frame to the next, of late."""
     earlier_runs: tuple[str, ...] = ()
+    passed_over: tuple[int, int] = (0, 0)
+    """From and before which `seq` it last went on without this run's frames, since they were on a failed broker."""
 
 
 class Tracking(Value):

@@ -94,8 +94,11 @@ class TrackStage(OrderedStage):
 
 def _advance(before: TrackerPosition | None, result: Result) -> TrackerPosition:
     run, seq, captured_at = result.run, result.seq, result.captured_at
+    next_seq, passed_over = (before.seq + 1, before.passed_over) if before and before.run == run else (0, (0, 0))
+    if result.leg > next_seq:
+        passed_over = (next_seq, result.leg)
     if before is None:
-        return TrackerPosition(run=run, seq=seq, number=seq, captured_at=captured_at)
+        return TrackerPosition(run=run, seq=seq, number=seq, captured_at=captured_at, passed_over=passed_over)
     elapsed_s, earlier_runs = _elapsed_s(before.captured_at, captured_at), before.earlier_runs
     if run == before.run:
         frames = seq - before.seq
@@ -107,7 +110,13 @@ def _advance(before: TrackerPosition | None, result: Result) -> TrackerPosition:
         number = number if number <= MAX_TRACKED_SEQ else seq
         earlier_runs = (*earlier_runs, before.run)[-_RUNS_REMEMBERED:]
     return TrackerPosition.model_construct(
-        run=run, seq=seq, number=number, captured_at=captured_at, frame_s=frame_s, earlier_runs=earlier_runs
+        run=run,
+        seq=seq,
+        number=number,
+        captured_at=captured_at,
+        frame_s=frame_s,
+        earlier_runs=earlier_runs,
+        passed_over=passed_over,
     )
 
 

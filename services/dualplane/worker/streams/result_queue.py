@@ -7,7 +7,7 @@ from collections.abc import Set
 
 from dualplane.schemas.site.cameras import is_camera
 from dualplane.schemas.site.spec import StreamSpec
-from dualplane.schemas.wire.checkpoint import Checkpoint, Tracking
+from dualplane.schemas.wire.checkpoint import Checkpoint, TrackerPosition, Tracking
 from dualplane.schemas.wire.results import SUBSCRIPTION_FULL, Gap, Result, with_event_ids
 from dualplane.worker.stages.base import OrderedFrame
 from dualplane.worker.stages.plan import OrderedStages
@@ -59,6 +59,8 @@ class ResultQueue:
         if is_newer := tracking.recency > (self._stages.number, self._stages.events):
             self.lacks_events |= tracking.events != self._stages.events
             self._stages = OrderedStages(tracking)
+            if tracking.position and self.unpublished and (inherited := self.unpublished[0]).tag is None:
+                inherited.outcomes = [_unless_passed_over(each, tracking.position) for each in inherited.outcomes]
         return is_newer
 
     def finalize(self, delivery: PendingDelivery) -> None:
@@ -163,6 +165,15 @@ class ResultQueue:
             self._maybe_resent -= 1
         delivery.stage_s.update(self._stages.run(frame))
         return with_event_ids(frame.result) if frame.result.events else frame.result
+
+
+def _unless_passed_over(outcome: Result | Gap, position: TrackerPosition) -> Result | Gap:
+    """A broker may fail before it confirms a save. Tracking then goes on without those results, and gives its own."""
+    if isinstance(outcome, Gap) or outcome.run != position.run or outcome.seq not in range(*position.passed_over):
+        return outcome
+    detections = [each.model_copy(update={"track_id": None}) for each in outcome.detections]
+    events = [each for each in outcome.events if each.type == "camera"]
+    return outcome.model_copy(update={"detections": detections, "events": events})
 
 
 def _saves_all(spec: StreamSpec) -> bool:
