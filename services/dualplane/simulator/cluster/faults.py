@@ -49,7 +49,7 @@ class FaultInjector:
         return [*moves, self.kill_control_service, self.stop_nats, self.edit]
 
     def harmless(self) -> list[Fault]:
-        """Those that cost no process its memory, and no connection."""
+        """Those that end no worker and no connection, short of a device that is so slow that it counts as hung."""
         return [*self.planned(), self.degrade_link, self.throttle]
 
     def all(self) -> list[Fault]:

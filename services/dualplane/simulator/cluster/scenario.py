@@ -98,7 +98,8 @@ async def _play(site: SimulatedSite) -> SimulationResult:
     if history.has_two_brokers and may_lose and rng.random() < _ODDS_OF_LOSS:
         with faults.broker_lost():
             stalls = stalls or await _run_again([camera.stream for camera in cameras], history)
-    history.has_double_failure = history.has_two_brokers and may_lose and faults.broker_losses > 0
+    has_more = may_lose or any(name.startswith("worker") for name in site.deaths)  # A very slow one counts as hung.
+    history.has_double_failure = history.has_two_brokers and faults.broker_losses > 0 and has_more
     stalls = stalls or await _recover(cameras, history) or await _delete(site, store, history)
     await site.close()
     for name in sorted(history.lossless - faults.rezoned):

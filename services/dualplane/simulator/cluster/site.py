@@ -76,6 +76,7 @@ class Process:
         if not self.alive:
             return
         self.alive = False
+        self.site.deaths.append(self.name)
         self.control.cut = True
         self.data.reset()
         self.data.cut()
@@ -131,6 +132,7 @@ class SimulatedSite:
         self.network = NetworkConditions(rng)
         self.processes: dict[str, Process] = {}
         self.retired: set[str] = set()
+        self.deaths: list[str] = []
         self.closed = False
 
     @property
