@@ -267,7 +267,8 @@ class StreamConsumer:
         if lost.is_set():
             log.warning("%s lost its lease on the broker", name, extra={"stream": name})
         elif buffer.is_drained:
-            await checkpointer.save(released=True)  # If that fails, the next owner goes on as after a crash.
+            write = partial(self._context.plane.save_checkpoint, frame_queue(name, buffer.stream.spec.delivery))
+            await checkpointer.save(released=True, unchecked=write)  # If that fails, it is like a crash.
         elif not self._stopping and self.assignment.spec.delivery == buffer.stream.spec.delivery:
             log.warning("%s stays here, since its results could not be published in time", name, extra={"stream": name})
             return False
