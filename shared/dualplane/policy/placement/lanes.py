@@ -30,7 +30,7 @@ _UNEVEN = 0.8
 _WORTH_SPREADING_BYTES_PER_S = BYTES_PER_MEGABIT
 
 _TEST_IN_DOUBT_S, _TEST_IN_USE_S, _TEST_IDLE_S = 5.0, 30.0, 55.0
-_MOST_RETESTS = 4
+_FIRST_RETEST_S = 0.25
 _LONGEST_TEST_S = 0.3
 _LEAST_TRICKLE_S = 0.015
 _LEAST_TRICKLE_ROUND_TRIPS = 6
@@ -120,7 +120,8 @@ class CapacityLearner:
         self._sampled_s = self._queued_s = self._tested_s = self._doubted_s = -math.inf
         self._tested_bytes_per_s = 0.0
         self._carried_bytes_per_s = 0.0
-        self._retests = 0
+        self._retest_s = 0.0
+        """Infinite while the last test bears out what is believed."""
 
     @property
     def bytes_per_s(self) -> float | None:
@@ -163,7 +164,7 @@ class CapacityLearner:
     def is_test_due(self, now_s: float) -> bool:
         """An idle lane that is as fast as it states is tested only at first."""
         since_s = now_s - self._tested_s
-        if self._retests or self._tested_s == -math.inf:
+        if since_s >= self._retest_s:
             return True
         if self._doubted_s > self._tested_s:
             return since_s >= _TEST_IN_DOUBT_S
@@ -172,10 +173,12 @@ class CapacityLearner:
         return since_s >= _TEST_IDLE_S and self.bytes_per_s is not None
 
     def note_test(self, test: SpeedTest | None, now_s: float) -> None:
-        """None if it failed. A result that differs from what is believed asks for a few more at once."""
+        """None if it failed. Until one bears out what is believed, more follow, with ever longer pauses."""
         self._tested_s, self._tested_bytes_per_s = now_s, test.bytes_per_s if test else 0.0
-        is_settled = test is None or self._weigh(test, now_s)
-        self._retests = 0 if is_settled else (self._retests + 1) % (_MOST_RETESTS + 1)
+        if test and self._weigh(test, now_s):
+            self._retest_s = math.inf
+        else:
+            self._retest_s = 2 * self._retest_s if 0 < self._retest_s < math.inf else _FIRST_RETEST_S
 
     def is_full(self, now_s: float) -> bool:
         return now_s - self._queued_s < _FULL_FOR_S

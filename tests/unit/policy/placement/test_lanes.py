@@ -215,6 +215,16 @@ def test_an_idle_lane_that_is_as_fast_as_it_states_is_tested_once(stated, real):
     assert (link.after(1000), link.tests) == (None, 1)
 
 
+@pytest.mark.parametrize("unclear", [None, SpeedTest(MB, is_limit=False)])
+def test_tests_that_show_nothing_are_repeated_ever_more_rarely(unclear):
+    learner, tested_s = CapacityLearner(stated=1250 * MB), []
+    for now_s in range(200):
+        if learner.is_test_due(now_s):
+            tested_s.append(now_s)
+            learner.note_test(unclear, now_s)
+    assert (tested_s, learner.bytes_per_s) == ([0, 1, 2, 3, 5, 9, 17, 33, 65, 129], None)
+
+
 def test_only_a_lane_far_below_what_it_states_is_a_problem():
     def problems(found, stated):
         about = {"capacity_bytes_per_s": found, "capacity_from": "learned", "stated_bytes_per_s": stated}

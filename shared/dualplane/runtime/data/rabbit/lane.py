@@ -146,8 +146,8 @@ class Lane:
         try:
             with contextlib.suppress(DualplaneError):
                 async with broker_call(self.address):
-                    if not kept:
-                        await connection.echo(0)  # So that connecting is not timed.
+                    # The first ping may have met a busy start. This one also keeps connecting out of the timing.
+                    self._idle_round_trip_s = min(self._idle_round_trip_s, await connection.round_trip_s())
                     for size_bytes in TEST_SIZES_BYTES:
                         if test is None or test.allows(size_bytes):
                             test = await self._time_echo(connection, purpose, size_bytes, is_kept=kept is not None)
