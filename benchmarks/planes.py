@@ -8,24 +8,43 @@ import asyncio
 import gc
 import json
 import tempfile
+import threading
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 from benchmarks.flooding import bursts, commands
 from benchmarks.intervals import Interval
 from tests.support.testbed import Testbed, WorkerHost
 
+T = TypeVar("T")
 Figures = dict[str, float | Interval]
 
 
-def on_testbed(workers: Mapping[str, WorkerHost], measure: Callable[[Testbed], Awaitable[Figures]]) -> Figures:
+def on_testbed(workers: Mapping[str, WorkerHost], measure: Callable[[Testbed], Awaitable[T]]) -> T:
     with (
         tempfile.TemporaryDirectory(prefix="dualplane-planes-") as folder,
         Testbed(Path(folder), workers).running() as testbed,
         testbed.client.entered(),
     ):
         return asyncio.run(measure(testbed))
+
+
+def burst_figures(seeds: Sequence[int], connections: int) -> Figures:
+    """Both arms at once, so that they meet the same machine. Links limit them, and not the cores."""
+    in_step = threading.Barrier(len(bursts.ARMS))
+
+    def run(planes: int) -> list[bursts.Trial]:
+        try:
+            return on_testbed(bursts.hosts(connections), lambda bed: bursts.measure(bed, planes, seeds, in_step))
+        except BaseException:
+            in_step.abort()
+            raise
+
+    with ThreadPoolExecutor(len(bursts.ARMS)) as threads:
+        return bursts.figures_of(dict(zip(bursts.ARMS, threads.map(run, bursts.ARMS), strict=True)))
 
 
 def main() -> None:
@@ -41,7 +60,7 @@ def main() -> None:
     if options.rounds:
         figures |= on_testbed(commands.hosts(options.connections), lambda bed: commands.measure(bed, options.rounds))
     if seeds := range(options.first_seed, options.first_seed + options.seeds):
-        figures |= on_testbed(bursts.hosts(options.connections), lambda bed: bursts.measure(bed, seeds))
+        figures |= burst_figures(seeds, options.connections)
     figures["seconds"] = time.monotonic() - started_s
     intervals = {key: each for key, each in figures.items() if isinstance(each, dict)}
     values = {key: each["value"] if isinstance(each, dict) else round(each, 3) for key, each in figures.items()}

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -28,6 +29,7 @@ SETTLE_S = 2.0
 CALM_S = 2.0
 """The cluster has recovered once the frames of so long a time were all on time."""
 PATIENCE_S = 20.0
+LONGEST_TRIAL_S = 300.0
 ARMS = {1: "one_plane", 2: "two_planes"}
 
 
@@ -126,13 +128,12 @@ async def play(
     )
 
 
-async def run_trial(testbed: Testbed, cluster: Cluster, deaths: Deaths, seed: int, planes: int) -> Trial:
+async def run_trial(testbed: Testbed, cluster: Cluster, deaths: Deaths, seed: int) -> Trial:
     """With new workers and new streams, so that nothing that was learned in another trial counts."""
-    testbed.network.use_planes(planes)
     for worker in WORKERS:
         testbed.start_worker(worker)
     await testbed.wait_until_heard()
-    names = [f"default/s{seed}-p{planes}-{number}" for number in range(STREAMS)]
+    names = [f"default/s{seed}-{number}" for number in range(STREAMS)]
     traffic, (one, every) = Traffic(cluster, [noise_jpeg(FRAME_BYTES)], CALM_FPS), bursts_of(seed)
     streams = {name: {"model": MODEL, "deadline": DEADLINE_S} for name in names}
     async with contextlib.aclosing(testbed.gateway()) as gateway:
@@ -189,13 +190,15 @@ def figures_of(trials: dict[int, list[Trial]]) -> dict[str, float | Interval]:
     return figures | {"burst_delivery_faults": sum(each.faults for of_arm in trials.values() for each in of_arm)}
 
 
-async def measure(testbed: Testbed, seeds: Sequence[int]) -> dict[str, float | Interval]:
-    trials: dict[int, list[Trial]] = {planes: [] for planes in ARMS}
+async def measure(testbed: Testbed, planes: int, seeds: Sequence[int], in_step: threading.Barrier) -> list[Trial]:
+    """The other arm runs meanwhile, on a testbed of its own. Both start each seed together."""
+    testbed.network.use_planes(planes)
+    trials = []
     async with connect(testbed.url, testbed.token) as cluster, Deaths().watching(testbed.nats_url) as deaths:
         await apply_model(testbed)
         for seed in seeds:
-            for planes in sorted(ARMS, reverse=seed % 2 == 1):
-                trials[planes].append(trial := await run_trial(testbed, cluster, deaths, seed, planes))
-                shown = ", ".join(f"{key} {value:.3g}" for key, value in _per_trial(trial).items())
-                say(f"bursts, seed {seed}, {ARMS[planes]}: {shown}")
-    return figures_of(trials)
+            await asyncio.to_thread(in_step.wait, LONGEST_TRIAL_S)
+            trials.append(trial := await run_trial(testbed, cluster, deaths, seed))
+            shown = ", ".join(f"{key} {value:.3g}" for key, value in _per_trial(trial).items())
+            say(f"bursts, seed {seed}, {ARMS[planes]}: {shown}")
+    return trials
