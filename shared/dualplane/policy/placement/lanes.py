@@ -177,6 +177,8 @@ class CapacityLearner:
         self._tested_s, self._tested_bytes_per_s = now_s, test.bytes_per_s if test else 0.0
         if test and self._weigh(test, now_s):
             self._retest_s = math.inf
+        elif test and test.is_limit and len(self._samples) < _LEAST_SAMPLES:
+            self._retest_s = _FIRST_RETEST_S
         else:
             self._retest_s = 2 * self._retest_s if 0 < self._retest_s < math.inf else _FIRST_RETEST_S
 
