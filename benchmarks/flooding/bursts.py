@@ -56,6 +56,8 @@ class Outcome(NamedTuple):
     recover_s: float
     """Until the last frame that was shed was taken."""
     has_recovered: bool
+    planned: float
+    """As `offered`. Cameras send fewer only if the machine is too busy for this benchmark."""
 
 
 class Trial(NamedTuple):
@@ -125,6 +127,7 @@ async def play(
         moved_s=moved_s(moved, worker, fault_s, time.monotonic()),
         recover_s=(last_shed_s() if has_recovered else time.monotonic()) - fault_s,
         has_recovered=has_recovered,
+        planned=burst.lasts_s * (fps * len(streams) + CALM_FPS * (STREAMS - len(streams))),
     )
 
 
@@ -164,6 +167,7 @@ def _per_trial(trial: Trial) -> dict[str, float]:
         "shed": drain.shed + kill.shed,
         "recover_s": (drain.recover_s + kill.recover_s) / 2,
         "burst_frames": drain.offered + kill.offered,
+        "burst_frames_of_planned": (drain.offered + kill.offered) / (drain.planned + kill.planned),
         **{
             f"{name}_{key}": getattr(outcome, key)
             for name, outcome in (("drain", drain), ("kill", kill))

@@ -21,7 +21,7 @@ def test_a_worker_is_left_once_another_has_run_a_frame_of_each_of_its_streams():
 
 def test_the_arms_are_compared_seed_by_seed_and_a_trial_that_never_recovers_counts():
     def trial(shed, has_recovered=True):
-        return Trial(Outcome(100, shed, 1.0, 2.0, True), Outcome(100, shed, 1.0, 20.0, has_recovered), 0, 0)
+        return Trial(Outcome(100, shed, 1.0, 2.0, True, 100), Outcome(100, shed, 1.0, 20.0, has_recovered, 100), 0, 0)
 
     figures = figures_of({1: [trial(10), trial(100, has_recovered=False)], 2: [trial(5), trial(95)]})
     assert (figures["shed_one_plane"]["value"], figures["shed_two_planes"]["value"]) == (110, 100)
