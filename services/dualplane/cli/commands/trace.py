@@ -27,7 +27,15 @@ from dualplane.policy.jobs.facts import JobFacts
 from dualplane.policy.jobs.queue import Rules
 from dualplane.schemas.errors import InvalidInput
 from dualplane.simulator.replay.baselines import FIFO, SIMPLE_RULES
-from dualplane.simulator.replay.cluster import BOX_GPUS, ONE_KIND, ReplayCluster, ReplayJob, replay_jobs, sized_for
+from dualplane.simulator.replay.cluster import (
+    BOX_GPUS,
+    ONE_KIND,
+    ReplayCluster,
+    ReplayJob,
+    in_equal_parts,
+    replay_jobs,
+    sized_for,
+)
 from dualplane.simulator.replay.engine import simulate
 from dualplane.simulator.replay.forecasts import Forecasts
 from dualplane.simulator.replay.inputs import MOST_GPUS, read_quotas, read_throughputs
@@ -95,6 +103,8 @@ def replay(
     kinds = sorted(supply or kinds or [ONE_KIND])
     facts = _gpu_jobs(read_trace(file))
     quotas = _quotas(tenants, facts) if tenants else {}
+    if quotas and not supply:
+        supply = in_equal_parts(sum(quotas.values()), kinds)
     jobs = replay_jobs(facts, kinds, min(BOX_GPUS, max(supply.values(), default=BOX_GPUS)), throughputs)
     method, estimator, first = _predictor(jobs, simple)
     forecasts = Forecasts(jobs, first)

@@ -64,8 +64,13 @@ def replay_jobs(
     return replayed
 
 
+def in_equal_parts(gpus: float, kinds: Sequence[str]) -> dict[str, int]:
+    """Each is rounded up to whole boxes."""
+    return dict.fromkeys(kinds, BOX_GPUS * max(math.ceil(gpus / len(kinds) / BOX_GPUS), 1))
+
+
 def sized_for(jobs: Sequence[ReplayJob], kinds: Sequence[str], since_s: float) -> ReplayCluster:
-    """Equal parts of each kind, in whole boxes, that cover the demand for nine tenths of the time from then on.
+    """Equal parts of each kind that cover the demand for nine tenths of the time from then on.
 
     Several tenants are each guaranteed the part of the GPU time that they ask for.
     """
@@ -79,5 +84,4 @@ def sized_for(jobs: Sequence[ReplayJob], kinds: Sequence[str], since_s: float) -
     asked = Counter[str]()
     for job, gpu_s in zip(jobs, gpus * (ends_s - starts_s), strict=True):
         asked[job.facts.tenant] += gpu_s
-    each = BOX_GPUS * max(math.ceil(usual / len(kinds) / BOX_GPUS), 1)
-    return ReplayCluster(dict.fromkeys(kinds, each), dict(+asked) if len(asked) > 1 else {})
+    return ReplayCluster(in_equal_parts(usual, kinds), dict(+asked) if len(asked) > 1 else {})

@@ -175,6 +175,11 @@ def test_the_command_judges_only_jobs_that_a_network_has_not_learnt_from(files, 
     assert (result["method"], result["jobs"]) == ("network", 45)
 
 
+def test_the_quotas_add_up_to_the_cluster(files, capsys):
+    replay(files / "trace.csv", tenants=files / "tenants.csv", simple=True)
+    assert "on 16 gpu, guaranteed to 2 tenants" in capsys.readouterr().out
+
+
 def test_the_command_takes_a_cluster_and_draws(files, capsys):
     gpus, picture = ["fast=8", "slow=8"], files / "waits.png"
     replay(files / "trace.csv", gpus, files / "tenants.csv", files / "speeds.json", picture, simple=True)
