@@ -24,6 +24,7 @@ _ONE_FRAME_FPS = 0.6
 _DELAY_LEAD_S = 2.0
 _LONG_DELAYS = (0.5, 0.25)
 """As shares of the deadline. It is less for the link, since a handover has to cross that several times."""
+_LEAST_GROWTH = 0.02
 _DRAIN_S = 3.0
 _SETTLE_S = 2.0
 _MOST_CORRECTION = 3.0
@@ -106,7 +107,9 @@ class Forecaster:
         for resource, seeming in enumerate((worker.measured, worker.link)):
             key, delay_s = (worker.name, resource), heartbeat.waits_s[resource]
             growth = self._trends.rise_per_s(key, delay_s)
-            if seeming > 0 and delay_s + _DELAY_LEAD_S * growth > _LONG_DELAYS[resource] * deadline_s:
+            # One that has stopped growing may be only a backlog, and by then the speeds have been measured anew.
+            is_growing = growth > _LEAST_GROWTH or key in self._shown
+            if seeming > 0 and is_growing and delay_s + _DELAY_LEAD_S * growth > _LONG_DELAYS[resource] * deadline_s:
                 shown = (1 + growth + delay_s / _DRAIN_S) / seeming
                 # The delay lags behind the moves that it sets off, which would else seem to make things worse.
                 most, _ = self._shown.setdefault(key, (min(shown, _MOST_CORRECTION), now_s))

@@ -33,7 +33,7 @@ _WEIGHTS = np.array([1.0, 0.05, *[0.5 / MOMENTS] * MOMENTS])
 _WORTH_A_SWAP = np.full(SCENARIOS, 0.7)
 _WORTH_A_MOVE = np.array([0.0, *_WORTH_A_SWAP[1:]])
 """By scenario: the load above which waiting counts."""
-_LONGEST_LINK_WAIT = 0.15
+_LONGEST_LINK_WAIT = 0.2
 _EVEN = 0.05
 _NEARLY = 0.9
 _TARGETS_CONSIDERED = 3
@@ -219,7 +219,9 @@ class MoveSelector:
     def _may_move(self, demand: Demand, source: WorkerLoad, target: WorkerLoad) -> bool:
         is_no_later = self.pool.is_in_time(demand, target) or not self.pool.is_in_time(demand, source)
         # It would lose frames while the target asked for its lease over a full link.
-        is_within_reach = target.member.heartbeat.waits_s[1] < _LONGEST_LINK_WAIT * demand.deadline_s
+        heartbeat = target.member.heartbeat
+        wait_s = max([heartbeat.waits_s[1], *(lane.delay_s for lane in heartbeat.lanes)])
+        is_within_reach = wait_s < _LONGEST_LINK_WAIT * demand.deadline_s
         return is_no_later and is_within_reach and not self.pool.objection(demand, target, admitted=True)
 
     def _stream_loads(self, streams: Streams, worker: WorkerLoad) -> Floats:

@@ -1,6 +1,5 @@
 """When streams move: the delays and limits that keep the moves that `move_selection` finds from becoming churn."""
 
-import math
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -71,8 +70,7 @@ class Rebalancer:
                 worker: {
                     stream: demand
                     for stream, demand in streams.items()
-                    if stream not in under_way
-                    and now_s - self._tried_s.get(stream, -math.inf) >= urgencies[worker].cool_down_s
+                    if stream not in under_way and self._has_settled(stream, pool, urgencies[worker], now_s)
                 }
                 for worker, streams in movable.items()
             }
@@ -92,6 +90,15 @@ class Rebalancer:
             if planned := _plan_moves(selector, eligible, sources, commitments):
                 return planned
         return []
+
+    def _has_settled(self, stream: str, pool: Pool, urgency: _Urgency, now_s: float) -> bool:
+        """One that has moved and is still behind would only take its backlog to another link."""
+        if stream not in self._tried_s:
+            return True
+        worker, demand = pool.placed[stream]
+        latency_ms = pool.workers[worker].member.streams[stream].latency_ms
+        is_behind = latency_ms and latency_ms[0] > 1000 * demand.deadline_s and not pool.workers[worker].drain_reason
+        return not is_behind and now_s - self._tried_s[stream] >= urgency.cool_down_s
 
 
 def _plan_moves(

@@ -29,7 +29,8 @@ _FORGET_S = 600.0
 _UNEVEN = 0.8
 _WORTH_SPREADING_BYTES_PER_S = BYTES_PER_MEGABIT
 
-_TEST_IN_DOUBT_S, _TEST_IN_USE_S, _TEST_IDLE_S = 5.0, 30.0, 55.0
+_BUSY = (0.3, 0.75)  # Beyond it, a test would itself make frames late.
+_TEST_BUSY_S, _TEST_IN_DOUBT_S, _TEST_IN_USE_S, _TEST_IDLE_S = 2.5, 5.0, 30.0, 55.0
 _FIRST_RETEST_S = 0.25
 _LONGEST_TEST_S = 0.3
 _LEAST_TRICKLE_S = 0.015
@@ -166,6 +167,12 @@ class CapacityLearner:
         since_s = now_s - self._tested_s
         if since_s >= self._retest_s:
             return True
+        # Once a link that slows down is full, it is too late to move streams off it without loss.
+        if (
+            _BUSY[0] < self._carried_bytes_per_s / self._believed < _BUSY[1]
+            and self._believed < MOST_TESTED_BYTES_PER_S
+        ):
+            return since_s >= _TEST_BUSY_S
         if self._doubted_s > self._tested_s:
             return since_s >= _TEST_IN_DOUBT_S
         if self._carried_bytes_per_s:
@@ -191,7 +198,10 @@ class CapacityLearner:
 
     @property
     def _median(self) -> float:
-        return statistics.median_high(self._samples) if len(self._samples) >= _LEAST_SAMPLES else math.inf
+        if len(self._samples) < _LEAST_SAMPLES:
+            return math.inf
+        # No more than the last two, so that it keeps up with a link that slows down bit by bit.
+        return min(statistics.median_high(self._samples), max(self._samples[-2], self._samples[-1]))
 
     @property
     def _believed(self) -> float:
@@ -203,7 +213,7 @@ class CapacityLearner:
         found = min(test.bytes_per_s, max(self.stated or math.inf, self.bytes_per_s or 0.0))
         if test.is_limit:
             self._add(found, now_s)
-            return _agree(found, self._believed)
+            return _agree(found, self._believed) and found >= _AS_STATED * self._believed
         if self._believed < min(found, MOST_TESTED_BYTES_PER_S):
             self._add(found if found < MOST_TESTED_BYTES_PER_S else math.inf, now_s)
             return False

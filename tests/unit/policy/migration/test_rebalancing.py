@@ -180,3 +180,14 @@ def test_a_workers_own_event_loop_counts_as_load():
     fake = cluster(a=4, b=4)
     fake.beating["a"] = fake.beating["a"].model_copy(update={"chores": 0.3})
     assert directions(proposed_moves(fake)) == {"a>b": 1}
+
+
+def test_a_camera_whose_gate_is_shut_counts_on_the_link_for_what_it_declares():
+    fake = FakeCluster()
+    for worker, frame_bytes in (("a", 200_000), ("b", 10_000)):
+        fake.stream(f"t/{worker}", fps=5)
+        fake.worker(worker, 1e-4, running=[f"t/{worker}"], fps=0.2, bytes_per_s=0.2 * frame_bytes)
+        with_lanes(fake, worker, 2e6)
+    fake.schedule()
+    fake.stream("t/new", fps=1)
+    assert fake.schedule()["t/new"] == "b"
