@@ -21,6 +21,8 @@ COOL_DOWN_S = 30.0
 PATIENCE_S = 5.0
 """For how long a worker must be the worse place before anything leaves it."""
 
+_FULL = 0.95
+
 
 class _Urgency(NamedTuple):
     patience_s: float
@@ -40,8 +42,8 @@ def _urgency(selector: MoveSelector, worker: str) -> _Urgency:
     if reason := selector.pool.workers[worker].drain_reason:
         return _DRAINING if reason == DRAINING else _LOST_BROKER
     # With no room anywhere a move only shares the loss out, and its frames cross a full link twice.
-    load = selector.soon(worker) if selector.has_room else 0.0
-    return _OVERLOAD if load >= 0.95 else _NEAR_OVERLOAD if load >= NEAR_OVERLOAD else _USUAL
+    load = selector.queues.soon(worker) if selector.queues.has_room else 0.0
+    return _OVERLOAD if load >= _FULL else _NEAR_OVERLOAD if load >= NEAR_OVERLOAD else _USUAL
 
 
 @dataclass
@@ -108,7 +110,7 @@ def _plan_moves(
     planned: list[MoveCandidate] = []
     while sources:
         workers = (selector.pool.workers[name] for name in sources)
-        source = max(workers, key=lambda each: (bool(each.drain_reason), selector.soon(each.name)))
+        source = max(workers, key=lambda each: (bool(each.drain_reason), selector.queues.soon(each.name)))
         room = sources[source.name] - len(planned)
         moves = selector.best_moves(source, eligible) if room > 0 else []
         if not 0 < len(moves) <= room:

@@ -168,10 +168,8 @@ class CapacityLearner:
         if since_s >= self._retest_s:
             return True
         # Once a link that slows down is full, it is too late to move streams off it without loss.
-        if (
-            _BUSY[0] < self._carried_bytes_per_s / self._believed < _BUSY[1]
-            and self._believed < MOST_TESTED_BYTES_PER_S
-        ):
+        use = self._carried_bytes_per_s / self._believed
+        if _BUSY[0] < use < _BUSY[1] and self._believed < MOST_TESTED_BYTES_PER_S:
             return since_s >= _TEST_BUSY_S
         if self._doubted_s > self._tested_s:
             return since_s >= _TEST_IN_DOUBT_S

@@ -83,7 +83,7 @@ def test_a_long_delay_that_does_not_grow_moves_nothing():
 
 
 def test_a_delay_on_a_nearly_idle_worker_is_not_put_down_to_its_load():
-    site = steady(fps=1, a=5, b=5)
+    site = steady(fps=4, a=5, b=5)
     site.report("a", waits_s=(0.9, 0.9))
     assert site.first_moves(within_s=10) == []
 

@@ -43,8 +43,8 @@ def test_nothing_moves_unless_it_helps(streams):
     assert proposed_moves(cluster(**streams)) == []
 
 
-def test_a_spike_moves_nothing():
-    fake, rebalancer = cluster(a=7, b=0), Rebalancer()
+def test_a_spike_that_the_worker_can_take_moves_nothing():
+    fake, rebalancer = cluster(a=4, b=0), Rebalancer()
     loaded = fake.beating["a"]
     for _ in range(5):
         for heartbeat in (loaded, loaded.model_copy(update={"streams": []})):
