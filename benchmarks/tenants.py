@@ -167,7 +167,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--baseline-rounds", type=int, default=2, help="of the orders that know no tenants")
+    parser.add_argument("--baseline-rounds", type=int, default=1, help="of the orders that know no tenants")
     parser.add_argument("--first-seed", type=int, default=0, help="tune on 1000 and up")
     parser.add_argument("--seconds", type=float, default=6.0, help="for which a victim or an owner is judged")
     parser.add_argument("--no-baselines", dest="arms", action="store_const", const=["dualplane"], default=list(ARMS))

@@ -112,7 +112,7 @@ class Trials:
         teams = [self._team(tenant, part * POOL_FPS) for tenant, part in zip(tenants, hours[0], strict=True)]
         windows = []
         async with teams[0].sending(), teams[1].sending():
-            for parts, length in zip(hours, (1.25, 1.25, 0.75), strict=True):
+            for parts, length in zip(hours, (1.25, 1.25, 0.5), strict=True):
                 teams[0].fps, teams[1].fps = (part * POOL_FPS for part in parts)
                 windows.append(await _window(length * self.seconds))
             await asyncio.sleep(max(DEADLINES_S))
