@@ -18,8 +18,8 @@ from typing import Any
 import uvloop
 
 from benchmarks.intervals import Interval, mean_interval
-from benchmarks.sharing.arms import ARMS, WORKERS_FPS
-from benchmarks.sharing.teams import Team
+from benchmarks.sharing.arms import ARMS, PARTITION, WORKERS_FPS
+from benchmarks.sharing.teams import IMAGE, Team
 from benchmarks.sharing.trials import BORROWERS, NEIGHBOURS, POOL_FPS, TENANTS, TRIALS, Figures, Trial, Trials
 from dualplane.cli.local.cluster import LocalCluster
 from dualplane.cli.local.processes import ChildProcess
@@ -81,9 +81,10 @@ class Bench(LocalCluster):
 
 
 async def _warm_up(cluster: Cluster) -> None:
-    team = Team(cluster, "other", POOL_FPS / 2, random.Random(0))
-    async with team.sending():
-        while len(team.workers) < len(WORKERS_FPS):  # noqa: ASYNC110
+    """With both tenants, since in a partition neither reaches every worker."""
+    owner, other = (Team(cluster, tenant, POOL_FPS / 4, random.Random(0), [IMAGE] * 3) for tenant in PARTITION)
+    async with other.sending(), owner.sending():
+        while len(owner.workers | other.workers) < len(WORKERS_FPS):  # noqa: ASYNC110
             await asyncio.sleep(0.1)
 
 
@@ -169,7 +170,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--baseline-rounds", type=int, default=1, help="of the orders that know no tenants")
     parser.add_argument("--first-seed", type=int, default=0, help="tune on 1000 and up")
-    parser.add_argument("--seconds", type=float, default=6.0, help="for which a victim or an owner is judged")
+    parser.add_argument("--seconds", type=float, default=5.0, help="for which a victim is judged; all trials scale")
     parser.add_argument("--no-baselines", dest="arms", action="store_const", const=["dualplane"], default=list(ARMS))
     options, started_s = parser.parse_args(), time.monotonic()
     with tempfile.TemporaryDirectory(prefix="dualplane-tenants-") as folder:

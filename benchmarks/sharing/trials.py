@@ -81,11 +81,11 @@ class Trials:
         async with borrower.sending(_BORROWED_FPS, delivery):
             await asyncio.sleep(_SETTLE_S)
             before = await self._frames_worth("other")
-            lent = await _window(self.seconds / 3 + self.rng.random())
+            lent = await _window(0.3 * self.seconds + self.rng.random())
             held = (await self._frames_worth("other") - before) / (time.monotonic() - lent[0]) / POOL_FPS
             asked_s = time.monotonic()
             async with owner.sending(_OWNER_FPS):
-                window = await _window(self.seconds)
+                window = await _window(1.2 * self.seconds)
                 await asyncio.sleep(max(DEADLINES_S))
         return {
             "idle_share_used": (held - SHARE) / (1 - SHARE),
@@ -102,7 +102,7 @@ class Trials:
             for team in teams.values():
                 await stack.enter_async_context(team.sending())
             await asyncio.sleep(_SETTLE_S)
-            window = await _window(self.seconds / 2)
+            window = await _window(0.6 * self.seconds)
         return {"fairness": jain_index([team.served_fps(*window) / WEIGHTS[tenant] for tenant, team in teams.items()])}
 
     async def busy_hours(self) -> Figures:
@@ -112,7 +112,7 @@ class Trials:
         teams = [self._team(tenant, part * POOL_FPS) for tenant, part in zip(tenants, hours[0], strict=True)]
         windows = []
         async with teams[0].sending(), teams[1].sending():
-            for parts, length in zip(hours, (1.25, 1.25, 0.5), strict=True):
+            for parts, length in zip(hours, (1.5, 1.5, 0.6), strict=True):
                 teams[0].fps, teams[1].fps = (part * POOL_FPS for part in parts)
                 windows.append(await _window(length * self.seconds))
             await asyncio.sleep(max(DEADLINES_S))
