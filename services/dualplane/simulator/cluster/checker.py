@@ -70,8 +70,10 @@ class History:
     """The results that ended the visits of deleted streams."""
     deleted: set[str] = field(default_factory=set)
     has_two_brokers: bool = False
+    has_broker_failure: bool = False
+    """One of the two failed. The live results that it held are dropped, with their events."""
     has_double_failure: bool = False
-    """One of two brokers failed, and so did a process or a broker besides. The latest tracks may be out of reach."""
+    """A process or a broker failed besides. The latest tracks may be out of reach."""
 
     def of(self, stream: str) -> list[SeenResult]:
         return [each for each in self.in_order() if each.name.stream == stream]
@@ -228,8 +230,11 @@ def _unpaired(history: History) -> tuple[list[str], list[str]]:
     repeated: list[str] = []
     visits: dict[tuple[str, str, int | None], str] = {}
     directions: dict[tuple[str, str, int | None], str | None] = {}
+    incomplete: set[str] = set()
     for each in (*history.in_order(), *history.closings):
-        for event in each.events:
+        if history.has_broker_failure and each.status == "dropped":
+            incomplete.add(each.name.stream)
+        for event in () if each.name.stream in incomplete else each.events:
             key = (each.name.stream, event.zone or event.line or "", event.track_id)
             if event.type == "cross":
                 is_due, directions[key] = directions.get(key) != event.direction, event.direction
@@ -239,5 +244,6 @@ def _unpaired(history: History) -> tuple[list[str], list[str]]:
                 continue
             if not is_due:
                 repeated.append(f"{event.type} of {key} at {each.name}")
-    lost = [f"leave of {key}" for key, last in visits.items() if last != "leave" and key[0] in history.deleted]
+    ended = history.deleted - incomplete
+    lost = [f"leave of {key}" for key, last in visits.items() if last != "leave" and key[0] in ended]
     return lost, repeated

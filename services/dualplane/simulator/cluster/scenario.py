@@ -99,7 +99,8 @@ async def _play(site: SimulatedSite) -> SimulationResult:
         with faults.broker_lost():
             stalls = stalls or await _run_again([camera.stream for camera in cameras], history)
     has_more = may_lose or any(name.startswith("worker") for name in site.deaths)  # A very slow one counts as hung.
-    history.has_double_failure = history.has_two_brokers and faults.broker_losses > 0 and has_more
+    history.has_broker_failure = history.has_two_brokers and faults.broker_losses > 0
+    history.has_double_failure = history.has_broker_failure and has_more
     stalls = stalls or await _recover(cameras, history) or await _delete(site, store, history)
     await site.close()
     for name in sorted(history.lossless - faults.rezoned):
