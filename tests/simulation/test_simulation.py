@@ -24,7 +24,6 @@ from dualplane.simulator.cluster.data_plane import SimulatedDataPlane
 from dualplane.simulator.cluster.engine import SimulatedEngine
 from dualplane.simulator.cluster.faults import FaultInjector
 from dualplane.simulator.cluster.scenario import simulate
-from dualplane.simulator.cluster.site import SimulatedSite
 from dualplane.vision.tracking.tracker import Tracker
 from dualplane.worker.consumer import StreamConsumer
 from dualplane.worker.stages.events import EventsStage
@@ -56,6 +55,7 @@ def inject_only(monkeypatch, fault, delivery="lossless"):
     monkeypatch.setattr(scenario, "_ODDS_OF_PLANNED_ONLY", 0)
     monkeypatch.setattr(scenario, "_ODDS_OF_LOSS", 0)
     monkeypatch.setattr(scenario, "_ODDS_OF_TWO_BROKERS", 0)
+    monkeypatch.setattr(scenario, "_ODDS_OF_SLOW_LINKS", 0)
     monkeypatch.setattr(scenario, "_DELIVERIES", (delivery,))
 
 
@@ -80,10 +80,10 @@ def test_acknowledging_before_the_result_is_confirmed_makes_the_checker_fail(mon
         for results, taken in message.items():
             if taken and taken[-1].tag:
                 await self._ready[results].consumer.ack(taken[-1].tag)
+        await asyncio.sleep(0.2)  # Widens the window between the two.
         return await publish(self, message)
 
     inject_only(monkeypatch, FaultInjector.kill)
-    monkeypatch.setattr(SimulatedSite, "draw_latency_s", lambda site: site.rng.uniform(0.02, 0.1))
     assert_caught(ResultPublisher, "_publish", acknowledge_first, "lost")
 
 
@@ -118,6 +118,7 @@ def test_a_reader_that_takes_returned_results_as_they_come_makes_the_checker_fai
 def test_without_a_way_for_streams_to_leave_a_worker_the_checker_fails(monkeypatch, owner, method):
     monkeypatch.setattr(scenario, "_ODDS_OF_LOSS", 1)
     monkeypatch.setattr(scenario, "_RECOVERY_LIMIT_S", 20)
+    monkeypatch.setattr(FaultInjector, "all", FaultInjector.planned)
     if method == "run":  # Or the reports of its lanes would have it drained.
         monkeypatch.setattr(SimulatedDataPlane, "lanes", lambda _: [])
     assert_caught(owner, method, lambda *_: asyncio.sleep(0) if method == "run" else False, "is stuck on")

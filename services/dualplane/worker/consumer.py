@@ -103,11 +103,9 @@ class StreamConsumer:
         """A producer may change brokers at any time, and its objects stay the same."""
         if tracking.recency <= self._tracking.recency:
             return
-        has_events, self._tracking = tracking.events != self._tracking.events, tracking
-        if self._buffer and self._buffer.results.catch_up(tracking) and has_events:
-            self._buffer.results.is_stale = True
-            # At once, or the visit is lost if this worker and the other broker both fail.
-            self._context.pipeline.routes[self._buffer.stream].checkpointer.save_soon()
+        self._tracking = tracking
+        if self._buffer and self._buffer.results.catch_up(tracking):
+            self._context.pipeline.advance(self._buffer.stream)
 
     async def run(self) -> None:
         while not self._stopping:
