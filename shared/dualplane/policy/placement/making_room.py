@@ -21,16 +21,20 @@ class Room(NamedTuple):
 
 
 def find_room(pool: Pool, demand: Demand, may_move: Callable[[str], bool]) -> Room | None:
-    """By the fewest moves. None of them takes a worker past the admission limit."""
+    """By the fewest moves, of its own tenant's streams. None takes a worker past the admission limit, or fills a link.
+
+    Room that other tenants owe it is for `tenancy` to gather, which keeps their guarantees.
+    """
 
     def reserved_with_it(name: str) -> float:
         return pool.with_stream(pool.workers[name], demand).reserved
 
     hosts = heapq.nsmallest(_WORKERS_TRIED, pool.eligible(demand, pool.workers), key=reserved_with_it)
     roomiest = heapq.nsmallest(_WORKERS_TRIED + 1, pool.workers.values(), key=lambda each: each.reserved)
+    own = {name: each for name, each in pool.placed.items() if each[1].tenant == demand.tenant}
     rooms = []
     for host in hosts:
-        streams = {name: its for name, (worker, its) in pool.placed.items() if worker == host and may_move(name)}
+        streams = {name: its for name, (worker, its) in own.items() if worker == host and may_move(name)}
         targets = {each.name: each for each in roomiest if each.name != host}
         if moves := _clear(pool, pool.with_stream(pool.workers[host], demand), streams, targets):
             rooms.append(Room(host, moves))
@@ -44,8 +48,8 @@ def _clear(pool: Pool, host: WorkerLoad, streams: dict[str, Demand], targets: di
         for stream, demand in streams.items():
             excess = max(pool.with_stream(host, demand, times=-1).reserved - ADMISSION_LIMIT, 0.0)
             for target in targets.values() if demand.reserved_fps else ():
-                if not pool.why_not(demand, target, any_in_time=pool.is_in_time(demand, host)):
-                    after = pool.with_stream(target, demand)
+                after = pool.with_stream(target, demand)
+                if after.link <= 1 and not pool.why_not(demand, target, any_in_time=pool.is_in_time(demand, host)):
                     yield excess, max(after.expected, after.expected_link), stream, target.name
 
     moves: dict[str, str] = {}

@@ -2,6 +2,7 @@ import pytest
 
 from dualplane.policy.placement.pool import Pool
 from dualplane.policy.placement.rules import ADMISSION_LIMIT
+from dualplane.schemas.control.heartbeat import LaneReport
 from dualplane.schemas.records.cluster import Assignment, TenantRecord
 from dualplane.schemas.site.spec import TenantSpec
 from tests.support.fakes.cluster import FakeCluster
@@ -49,13 +50,32 @@ def test_one_that_was_placed_in_the_same_round_starts_elsewhere_and_need_not_mov
     [
         (32, lambda fake: None),
         (28, lambda fake: fake.beating.pop("m")),
-        (28, lambda fake: fake.put(TenantRecord(name="u", spec=TenantSpec(ceiling=0.1)))),
+        (28, lambda fake: fake.put(TenantRecord(name="t", spec=TenantSpec(ceiling=0.85)))),
     ],
     ids=["no moves would do", "no migrator", "past its ceiling"],
 )
 def test_otherwise_it_is_refused_and_nothing_moves(fps, change):
     fake = scattered()
     change(fake)
-    fake.stream("u/large", fps=fps)
-    assert fake.schedule(after_s=3)["u/large"] is None
-    assert (fake.records.assignment("u/large").refused, moves(fake)) == (True, [])
+    fake.stream("t/large", fps=fps)
+    assert fake.schedule(after_s=3)["t/large"] is None
+    assert (fake.records.assignment("t/large").refused, moves(fake)) == (True, [])
+
+
+def test_no_stream_makes_way_for_another_tenants():
+    fake = scattered()
+    fake.stream("u/large", fps=28)
+    assert (fake.schedule()["u/large"], moves(fake)) == (None, [])
+
+
+def test_no_stream_makes_way_by_going_to_a_link_that_cannot_carry_it():
+    fake = scattered()
+    placed = fake.schedule()
+    for worker, frames_per_s in (("a", 1000), ("b", 75)):
+        own = [stream for stream in placed if placed[stream] == worker]
+        fake.worker(worker, 0.01, running=own, fps=12, bytes_per_s=12e4)
+        lane = LaneReport(broker="b", address="b", capacity_bytes_per_s=1e4 * frames_per_s / 0.94)
+        fake.beating[worker] = fake.beating[worker].model_copy(update={"lanes": [lane]})
+    fake.stream("t/large", fps=28)
+    fake.schedule()
+    assert "b" not in [move.target for move in moves(fake)]
