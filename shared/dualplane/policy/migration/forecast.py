@@ -27,7 +27,7 @@ _LONG_DELAYS = (0.5, 0.25)
 _LEAST_GROWTH = 0.02
 _DRAIN_S = 3.0
 _SETTLE_S = 2.0
-_LEAST_BLAMED = 0.3
+LEAST_BLAMED = 0.3
 """With less load than this, a delay has some other cause, such as a stall or the producers' own link."""
 
 
@@ -111,7 +111,7 @@ class Forecaster:
             # One that has stopped growing may be only a backlog, and by then the speeds have been measured anew.
             is_growing = growth > _LEAST_GROWTH or key in self._shown
             is_long = delay_s + _DELAY_LEAD_S * growth > _LONG_DELAYS[resource] * deadline_s
-            if is_growing and is_long and seeming >= _LEAST_BLAMED:
+            if is_growing and is_long and seeming >= LEAST_BLAMED:
                 shown = (1 + growth + delay_s / _DRAIN_S) / seeming
                 # The delay lags behind the moves that it sets off, which would else seem to make things worse.
                 most, _ = self._shown.setdefault(key, (shown, now_s))

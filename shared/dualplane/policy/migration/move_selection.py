@@ -3,6 +3,7 @@
 A move is worth making if it saves its two workers together more waiting than it costs.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dualplane.policy.migration.forecast import SOON, Forecast
+from dualplane.policy.migration.forecast import LEAST_BLAMED, SOON, Forecast
 from dualplane.policy.migration.history import Floats
 from dualplane.policy.migration.queueing import (
     ANY_SOON,
@@ -174,9 +175,7 @@ class MoveSelector:
     def _may_move(self, demand: Demand, source: WorkerLoad, target: WorkerLoad) -> bool:
         is_no_later = self.pool.is_in_time(demand, target) or not self.pool.is_in_time(demand, source)
         # It would lose frames while the target asked for its lease over a full link.
-        heartbeat = target.member.heartbeat
-        wait_s = max([heartbeat.waits_s[1], *(lane.delay_s for lane in heartbeat.lanes)])
-        is_within_reach = wait_s < _LONGEST_LINK_WAIT * demand.deadline_s
+        is_within_reach = _link_wait_s(target) < _LONGEST_LINK_WAIT * demand.deadline_s
         return is_no_later and is_within_reach and not self.pool.objection(demand, target, admitted=True)
 
     def _reason(self, source: WorkerLoad, target: WorkerLoad, relief: Floats) -> str:
@@ -186,6 +185,13 @@ class MoveSelector:
         if scenario == SOON:
             return f"{what} was at {ours:.0%} and {target.name}'s at {theirs:.0%}"
         return f"{what} would be at {ours:.0%} when its streams wake together, and {target.name}'s at {theirs:.0%}"
+
+
+def _link_wait_s(worker: WorkerLoad) -> float:
+    """Frames that are slow to reach a link with much room come from afar, which would not delay another stream's."""
+    heartbeat = worker.member.heartbeat
+    has_much_room = worker.link < LEAST_BLAMED and worker.link_bytes_per_s < math.inf
+    return max([0.0 if has_much_room else heartbeat.waits_s[1], *(lane.delay_s for lane in heartbeat.lanes)])
 
 
 def _best_first(saved_s: Floats) -> NDArray[np.intp]:

@@ -101,6 +101,14 @@ def test_nothing_moves_onto_a_link_whose_frames_already_wait():
     assert site.first_moves(within_s=10) == []
 
 
+@pytest.mark.parametrize(("fps", "moves"), [(2, True), (7, False)])
+def test_frames_that_are_long_on_their_way_keep_streams_off_a_worker_only_if_its_link_is_busy(fps, moves):
+    site = Site(a=5, b=5)
+    site.send(lambda stream: 19 if stream.startswith("t/a") else fps)
+    site.report("b", waits_s=(0.0, 0.25))
+    assert bool(site.first_moves(within_s=10)) == moves
+
+
 def test_with_no_room_anywhere_only_a_wide_difference_moves_a_stream():
     site = Site(a=12, b=12)
     site.send(lambda stream: 11 if stream.startswith("t/a") else 9.5)
