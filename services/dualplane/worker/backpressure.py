@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Iterable
 
 from dualplane.policy.placement.lanes import total_capacity
-from dualplane.policy.streams.overload import ALLOWANCE_LASTS_S, has_risen_sharply
+from dualplane.policy.streams.overload import ALLOWANCE_LASTS_S, UNLIMITED_FPS, has_risen_sharply
 from dualplane.runtime.data.brokers import DataPlanes, lanes_of
 from dualplane.runtime.service.timing import now_s, until_next_tick_s
 from dualplane.schemas.codec import encode
@@ -18,7 +18,6 @@ from dualplane.worker.scheduling.rate_allocator import Headroom, RateAllocator, 
 from dualplane.worker.streams.active_stream import ActiveStream
 
 _PERIOD_S = 0.5
-_UNLIMITED_FPS = 1e6
 
 
 class BackpressureSender:
@@ -42,7 +41,7 @@ class BackpressureSender:
             self._decide(now_s() - since_s, self._pipeline.meter.worked_s(now_s()) - busy_s)
             # One that was slowed, here or before a move, is told that it is over rather than left to wait for that.
             live = {
-                stream: self.rates[stream].fps if stream in self.rates else _UNLIMITED_FPS
+                stream: self.rates[stream].fps if stream in self.rates else UNLIMITED_FPS
                 for stream in self._pipeline.routes
                 if stream.spec.delivery == "live"
                 and (stream in self.rates or stream in self._sent or stream.stats.reasons[SLOWED])
@@ -65,7 +64,7 @@ class BackpressureSender:
 
     async def _send(self, stream: ActiveStream, fps: float) -> None:
         sent_fps, sent_s = self._sent.get(stream, (math.inf, 0.0))
-        needs_renewal = fps < _UNLIMITED_FPS and now_s() - sent_s > ALLOWANCE_LASTS_S / 3
+        needs_renewal = fps < UNLIMITED_FPS and now_s() - sent_s > ALLOWANCE_LASTS_S / 3
         is_due = needs_renewal or not math.isclose(fps, sent_fps, rel_tol=0.03)
         if is_due and (route := self._pipeline.routes.get(stream)) and stream.newest_run:
             self._sent[stream] = (fps, now_s())

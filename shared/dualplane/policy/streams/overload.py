@@ -8,6 +8,8 @@ from typing import NamedTuple, TypeVar
 
 Key = TypeVar("Key")
 
+UNLIMITED_FPS = 1e6
+"""An allowance of this ends the last one."""
 ALLOWANCE_LASTS_S = 3.0
 """Unless it is renewed, so that a producer whose worker is gone returns to its full rate."""
 
@@ -113,7 +115,7 @@ class Throttle:
         self._asked_s = 0.0
 
     def allow(self, fps: float, now_s: float) -> None:
-        self._fps, self._until_s = fps, now_s + ALLOWANCE_LASTS_S
+        self._fps, self._until_s = fps, now_s + ALLOWANCE_LASTS_S if fps < UNLIMITED_FPS else -math.inf
 
     def admits(self, now_s: float) -> bool:
         elapsed_s, self._asked_s = now_s - self._asked_s, now_s

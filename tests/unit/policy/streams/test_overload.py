@@ -4,7 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dualplane.policy.streams.overload import ALLOWANCE_LASTS_S, AdaptiveLimit, RateRequest, Throttle, allowances
+from dualplane.policy.streams.overload import (
+    ALLOWANCE_LASTS_S,
+    UNLIMITED_FPS,
+    AdaptiveLimit,
+    RateRequest,
+    Throttle,
+    allowances,
+)
 
 ASKS = {"door": RateRequest(5, 1, 10, (1,)), "yard": RateRequest(0, 1, 10, (1,)), "shed": RateRequest(0, 2, 20, (1,))}
 
@@ -69,3 +76,10 @@ def test_where_long_waits_are_normal_a_limit_still_rises_again(wait):
     for turn in range(100):
         adaptive.update(served=min(adaptive.limit, 100), floor=10, wanted=100, wait=wait, any_late=turn < 2)
     assert adaptive.limit == math.inf
+
+
+def test_once_it_is_unlimited_a_throttle_lets_through_frames_that_are_sent_in_one_tick_of_the_clock():
+    throttle = Throttle()
+    throttle.allow(2, now_s=5)
+    throttle.allow(UNLIMITED_FPS, now_s=6)
+    assert all(throttle.admits(6.1) for _ in range(5))
