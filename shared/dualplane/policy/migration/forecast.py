@@ -21,6 +21,7 @@ _TREND_S = 1.0
 _RATE_LEAD_S = 3.0
 _ONE_FRAME_FPS = 0.6
 """What one frame adds to a measured rate, at most."""
+_SLOWDOWN_NOISE = 0.05
 _DELAY_LEAD_S = 2.0
 _LONG_DELAYS = (0.5, 0.25)
 """As shares of the deadline. It is less for the link, since a handover has to cross that several times."""
@@ -104,7 +105,8 @@ class Forecaster:
     def _corrections(self, worker: WorkerLoad, deadline_s: float, now_s: float) -> Floats:
         """A delay that grows by g seconds a second means a utilisation of 1 + g, whatever the speeds were taken for."""
         heartbeat = worker.member.heartbeat
-        corrections = np.array([heartbeat.slowdown, 1.0])
+        noise = min(max(heartbeat.slowdown - 1, -_SLOWDOWN_NOISE), _SLOWDOWN_NOISE)
+        corrections = np.array([heartbeat.slowdown - noise, 1.0])
         for resource, seeming in enumerate((worker.measured, worker.link)):
             key, delay_s = (worker.name, resource), heartbeat.waits_s[resource]
             growth = self._trends.rise_per_s(key, delay_s)

@@ -49,7 +49,10 @@ def _clear(pool: Pool, host: WorkerLoad, streams: dict[str, Demand], targets: di
             excess = max(pool.with_stream(host, demand, times=-1).reserved - ADMISSION_LIMIT, 0.0)
             for target in targets.values() if demand.reserved_fps else ():
                 after = pool.with_stream(target, demand)
-                if after.link <= 1 and not pool.why_not(demand, target, any_in_time=pool.is_in_time(demand, host)):
+                # The host is overloaded until it has left, so that must not wait for a model to load.
+                is_quick = not host.member.runs(stream) or all(map(target.member.times_s, demand.identities))
+                objection = pool.why_not(demand, target, any_in_time=pool.is_in_time(demand, host))
+                if is_quick and after.link <= 1 and not objection:
                     yield excess, max(after.expected, after.expected_link), stream, target.name
 
     moves: dict[str, str] = {}

@@ -90,13 +90,13 @@ def test_a_delay_on_a_nearly_idle_worker_is_not_put_down_to_its_load():
 
 def test_a_device_that_has_slowed_loses_streams_before_its_models_times_show_it():
     site = steady(a=5, b=5)
-    site.report("a", slowdown=2.0)
+    site.report("a", slowdown=2.05)
     assert "a's compute was at 100%" in site.first_moves(within_s=0.5)[0].reason
 
 
 def test_nothing_moves_onto_a_link_whose_frames_already_wait():
     site = steady(a=5, b=5)
-    site.report("a", slowdown=2.0)
+    site.report("a", slowdown=2.05)
     site.report("b", lanes=[site.fake.beating["b"].lanes[0].model_copy(update={"delay_s": 0.5})])
     assert site.first_moves(within_s=10) == []
 
@@ -120,7 +120,7 @@ def test_with_no_room_anywhere_only_a_wide_difference_moves_a_stream():
 def test_a_stream_that_is_still_behind_from_its_last_move_stays():
     site = steady(a=5, b=5)
     behind = [each.model_copy(update={"latency_ms": (3000, 4000)}) for each in site.fake.beating["a"].streams]
-    site.report("a", slowdown=2.0, streams=behind)
+    site.report("a", slowdown=2.05, streams=behind)
     for report in behind[1:]:
         site.rebalancer.note_move(report.stream, site.fake.now_s - 10)
     assert [move.stream for move in site.first_moves(within_s=0.5)] == ["t/a0"]

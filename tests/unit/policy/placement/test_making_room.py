@@ -79,3 +79,16 @@ def test_no_stream_makes_way_by_going_to_a_link_that_cannot_carry_it():
     fake.stream("t/large", fps=28)
     fake.schedule()
     assert "b" not in [move.target for move in moves(fake)]
+
+
+@pytest.mark.parametrize("is_loaded", [True, False])
+def test_a_running_stream_makes_way_only_for_a_worker_that_has_its_model_loaded(is_loaded):
+    fake = FakeCluster()
+    fake.member("migrator", "m")
+    for name, fps in (("t/small", 10), ("t/medium", 30), ("t/full", 75)):
+        fake.stream(name, fps=fps)
+    fake.worker("a", 0.01, running=["t/small", "t/medium"])
+    fake.worker("b", 0.01 if is_loaded else None, running=["t/full"])
+    fake.schedule()
+    fake.stream("t/large", fps=55)
+    assert fake.schedule()["t/large"] == ("a" if is_loaded else None)
