@@ -212,7 +212,7 @@ class StreamConsumer:
         results.catch_up(self._tracking)
         rates = (saved.fps, saved.bytes_per_s) if saved.released else (plan.spec.declared_fps or 0.0, 0.0)
         self.stats.start_at(*rates, now_s())
-        checkpointer = Checkpointer(results, consumer, partial(self._note_saved, buffer.stream))
+        checkpointer = Checkpointer(results, consumer, partial(self._note_saved, buffer.stream), self._advance_others)
         context.pipeline.attach(plan, buffer, checkpointer, context.plane)
         for delivered in early:
             receive(delivered)

@@ -16,11 +16,18 @@ _PERIOD_S = 1.0
 class Checkpointer:
     """Saves one stream's checkpoint through the consumer that holds its lease."""
 
-    def __init__(self, results: ResultQueue, consumer: Consumer, on_saved: Callable[[Tracking], None]) -> None:
+    def __init__(
+        self,
+        results: ResultQueue,
+        consumer: Consumer,
+        on_saved: Callable[[Tracking], None],
+        on_trouble: Callable[[], None] = lambda: None,
+    ) -> None:
         self.consumer = consumer
         self.trouble: str | None = None
         self._results = results
         self._on_saved = on_saved
+        self._on_trouble = on_trouble
         self._due = asyncio.Event()
         self._urgent = asyncio.Event()
         self._lock = asyncio.Lock()
@@ -68,6 +75,7 @@ class Checkpointer:
             except DualplaneError as error:
                 self.trouble = f"its tracks cannot be saved: {error}"
                 self.save_soon()
+                self._on_trouble()
                 return False
             self.trouble = None
             self._results.note_saved(checkpoint)
