@@ -101,7 +101,7 @@ class ActiveStream:
             stream=self.name,
             run=frame.run,
             seq=frame.seq,
-            leg=frame.leg if self.spec.delivery == "lossless" else 0,  # What a live stream left behind is dropped.
+            leg=frame.leg,
             status=status,
             captured_at=frame.captured_at,
             meta=frame.meta | fields.pop("meta", {}),

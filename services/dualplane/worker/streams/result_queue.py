@@ -59,8 +59,9 @@ class ResultQueue:
         if is_newer := tracking.recency > (self._stages.number, self._stages.events):
             self.lacks_events |= tracking.events != self._stages.events
             self._stages = OrderedStages(tracking)
-            if tracking.position and self.unpublished and (inherited := self.unpublished[0]).tag is None:
-                inherited.outcomes = [_unless_passed_over(each, tracking.position) for each in inherited.outcomes]
+            if position := tracking.position:
+                for delivery in self.unpublished:
+                    delivery.outcomes = [_unless_passed_over(each, position) for each in delivery.outcomes]
         return is_newer
 
     def finalize(self, delivery: PendingDelivery) -> None:
@@ -164,11 +165,14 @@ class ResultQueue:
         if self._maybe_resent and delivery.ends_message and not delivery.redelivered:
             self._maybe_resent -= 1
         delivery.stage_s.update(self._stages.run(frame))
-        return with_event_ids(frame.result) if frame.result.events else frame.result
+        result = frame.result
+        if result.leg and self.stream.spec.delivery == "live":  # So that no reader waits for what it left behind.
+            result = result.model_copy(update={"leg": 0})
+        return with_event_ids(result) if result.events else result
 
 
 def _unless_passed_over(outcome: Result | Gap, position: TrackerPosition) -> Result | Gap:
-    """A broker may fail before it confirms a save. Tracking then goes on without those results, and gives its own."""
+    """A broker may fail to confirm a save. Tracking then goes on without those results, and gives its own events."""
     if isinstance(outcome, Gap) or outcome.run != position.run or outcome.seq not in range(*position.passed_over):
         return outcome
     detections = [each.model_copy(update={"track_id": None}) for each in outcome.detections]
