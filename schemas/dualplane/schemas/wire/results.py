@@ -15,6 +15,7 @@ LATE: Final = "late"
 DROPPED: Final = "dropped"
 BAD_FRAME: Final = "bad_frame"
 FAILED: Final = "failed"
+RECOVERED: Final = "recovered"
 
 SHED_BY_BROKER: Final = "the broker shed it before a worker took it"
 SHED_BY_WORKER: Final = "more of its tenant's frames were waiting than its max_queued allows"
@@ -87,7 +88,7 @@ class Result(Value):
     run: str
     seq: int
     status: str
-    """`ok`, `still`, `offline`, `late`, `dropped`, `bad_frame` or `failed`. The list may grow."""
+    """`ok`, `still`, `offline`, `late`, `dropped`, `bad_frame`, `failed` or `recovered`. The list may grow."""
     reason: str | None = None
     """Why the status is not `ok`."""
     leg: int = 0

@@ -70,10 +70,10 @@ class History:
     """The results that ended the visits of deleted streams."""
     deleted: set[str] = field(default_factory=set)
     has_two_brokers: bool = False
-    has_broker_failure: bool = False
-    """One of the two failed. The live results that it held are dropped, with their events."""
+    recovered: dict[FrameId, tuple[Event, ...]] = field(default_factory=dict)
+    """The events that came after their frame's outcome, because they had waited on one of the two."""
     has_double_failure: bool = False
-    """A process or a broker failed besides. The latest tracks may be out of reach."""
+    """One of the two failed, and a process or a broker besides. The latest tracks may be out of reach."""
 
     def of(self, stream: str) -> list[SeenResult]:
         return [each for each in self.in_order() if each.name.stream == stream]
@@ -86,7 +86,8 @@ class History:
         for each in self.seen:
             if each.captured_at is not None:
                 began_at.setdefault(each.name[:2], each.captured_at)
-        return sorted(self.seen, key=lambda each: (began_at.get(each.name[:2], 0.0), each.name))
+        seen = [each._replace(events=each.events + self.recovered.get(each.name, ())) for each in self.seen]
+        return sorted(seen, key=lambda each: (began_at.get(each.name[:2], 0.0), each.name))
 
     def owed(self) -> list[FrameId]:
         """Frames that have no outcome yet, though they were accepted or a later one of a recording has."""
@@ -216,7 +217,7 @@ def _reused_track_ids(history: History) -> list[str]:
 def _judge_events(history: History) -> tuple[list[str], list[str]]:
     """Those that are missing, and those that are too many. An event that differs counts as both."""
     lost, repeated = _unpaired(history)
-    ids = Counter(event.id for each in (*history.seen, *history.closings) for event in each.events)
+    ids = Counter(event.id for each in (*history.in_order(), *history.closings) for event in each.events)
     repeated += [f"the id {name}" for name, times in ids.items() if times > 1]
     for stream, expected in history.undisturbed.items():
         due, given = Counter(expected), Counter(occurrences(history.of(stream)))
@@ -230,11 +231,8 @@ def _unpaired(history: History) -> tuple[list[str], list[str]]:
     repeated: list[str] = []
     visits: dict[tuple[str, str, int | None], str] = {}
     directions: dict[tuple[str, str, int | None], str | None] = {}
-    incomplete: set[str] = set()
     for each in (*history.in_order(), *history.closings):
-        if history.has_broker_failure and each.status == "dropped":
-            incomplete.add(each.name.stream)
-        for event in () if each.name.stream in incomplete else each.events:
+        for event in each.events:
             key = (each.name.stream, event.zone or event.line or "", event.track_id)
             if event.type == "cross":
                 is_due, directions[key] = directions.get(key) != event.direction, event.direction
@@ -244,6 +242,5 @@ def _unpaired(history: History) -> tuple[list[str], list[str]]:
                 continue
             if not is_due:
                 repeated.append(f"{event.type} of {key} at {each.name}")
-    ended = history.deleted - incomplete
-    lost = [f"leave of {key}" for key, last in visits.items() if last != "leave" and key[0] in ended]
+    lost = [f"leave of {key}" for key, last in visits.items() if last != "leave" and key[0] in history.deleted]
     return lost, repeated

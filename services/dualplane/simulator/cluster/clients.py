@@ -11,7 +11,7 @@ from dualplane.schemas.api.bodies import Feed
 from dualplane.schemas.errors import DualplaneError, Refused, Unavailable
 from dualplane.schemas.records.cluster import StreamRecord
 from dualplane.schemas.wire.queues import Queue, durable_queue, frame_queue
-from dualplane.schemas.wire.results import OFFLINE, Result
+from dualplane.schemas.wire.results import OFFLINE, RECOVERED, Result
 from dualplane.simulator.cluster.checker import FrameId, History, SeenResult
 from dualplane.simulator.cluster.engine import BROKEN, DEADLY, image_of
 from dualplane.simulator.cluster.site import Process
@@ -85,7 +85,10 @@ class SimulatedReader:
         handling_s = process.site.rng.choice(_HANDLING_S)
         async for result in await self._subscribe(process):
             seen, before = _seen(result), stored.pop(FrameId(result.stream, result.run, result.seq), None)
-            if before is None or (seen.events and seen.events != before.events):
+            if result.status == RECOVERED:
+                name = seen.name._replace(run=result.run.removesuffix(f"-{RECOVERED}"))
+                self._history.recovered[name] = self._history.recovered.get(name, ()) + seen.events
+            elif before is None or (seen.events and seen.events != before.events):
                 (self._history.closings if result.status == OFFLINE else self._history.seen).append(seen)
             if handling_s:
                 await asyncio.sleep(handling_s)

@@ -98,9 +98,9 @@ async def _play(site: SimulatedSite) -> SimulationResult:
     if history.has_two_brokers and may_lose and rng.random() < _ODDS_OF_LOSS:
         with faults.broker_lost():
             stalls = stalls or await _run_again([camera.stream for camera in cameras], history)
-    has_more = may_lose or any(name.startswith("worker") for name in site.deaths)  # A very slow one counts as hung.
-    history.has_broker_failure = history.has_two_brokers and faults.broker_losses > 0
-    history.has_double_failure = history.has_broker_failure and has_more
+    has_more = lost is not None or not set(chosen) <= {*faults.harmless(), faults.restart_broker}
+    has_more |= any(name.startswith("worker") for name in site.deaths)  # A very slow one counts as hung.
+    history.has_double_failure = history.has_two_brokers and faults.broker_losses + has_more > 1
     stalls = stalls or await _recover(cameras, history) or await _delete(site, store, history)
     await site.close()
     for name in sorted(history.lossless - faults.rezoned):

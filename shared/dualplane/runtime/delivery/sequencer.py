@@ -5,7 +5,7 @@ A hole is a range of frames that a reader has passed without an outcome. For run
 
 from bisect import insort
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -14,6 +14,7 @@ from dualplane.schemas.names import matches, tenant_of
 from dualplane.schemas.records.cluster import MAX_CURSOR_HOLES, Hole, RunPosition
 from dualplane.schemas.wire.results import (
     DROPPED,
+    RECOVERED,
     SHED_BY_BROKER,
     SKIPPED,
     SUBSCRIPTION_FULL,
@@ -38,7 +39,9 @@ STREAMS_REMEMBERED = 20_000
 
 _RUNS_REMEMBERED = 64
 _RUNS_IN_CURSOR = 4
+_EVENTFUL_REMEMBERED = 64
 _MISSED = "this subscriber fell behind, and the broker shed the result"
+_WAITED = "these events waited on a broker that had failed"
 _NEVER_SENT = (SKIPPED, WITHHELD)
 """No result can turn up for a frame in such a gap."""
 
@@ -117,6 +120,8 @@ class _RunProgress:
     """This reader has seen it come as far as `next_seq`. A cursor does not count: a later reader may have gone on."""
     is_ordered: bool = False
     """Its notice came in order, so the runs that follow it in the sequencer are later ones."""
+    eventful: dict[Hashable, list[int]] = field(default_factory=dict)
+    """For each queue that has fed it, the highest `seq`s that came from there with events, in order."""
 
 
 class ResultSequencer:
@@ -187,8 +192,12 @@ class ResultSequencer:
                     run.is_ours = run.is_seen_here = False
             advances = _end(outcome) >= run.next_seq
             if advances and arrival != "unsorted":
-                yield from self._end_runs_before(run, arrival)
-            yield from _apply_outcome(run, outcome, leg, arrival)
+                yield from self._end_runs_before(run, arrival, queue)
+            if advances:
+                run.eventful.setdefault(queue, [])
+            is_new = yield from _apply_outcome(run, outcome, leg, arrival)
+            if isinstance(outcome, Result) and outcome.events:
+                yield from _recover_events(run, outcome, queue, is_new=is_new)
             run.is_ours |= is_ours and advances
             run.is_seen_here |= advances
             if arrival == "unsorted" and run.holes.has_drops:
@@ -262,7 +271,7 @@ class ResultSequencer:
             runs = self._runs[stream] = {**begun, name: _RunProgress(stream, name), **runs}
         return runs[name]
 
-    def _end_runs_before(self, run: _RunProgress, arrival: Arrival) -> Iterator[Result]:
+    def _end_runs_before(self, run: _RunProgress, arrival: Arrival, queue: Hashable) -> Iterator[Result]:
         """The frame queue is first in, first out: once a run is answered, the closed runs before it are over."""
         for earlier in self._runs[run.stream].values():
             if earlier is run:
@@ -270,10 +279,14 @@ class ResultSequencer:
             if earlier.count and (earlier.is_ours if earlier.next_seq else earlier.is_ordered and arrival == "first"):
                 earlier.holes.add(earlier.next_seq, earlier.count, SHED_BY_BROKER)
                 earlier.next_seq = max(earlier.next_seq, earlier.count)
+                earlier.eventful.setdefault(queue, [])
                 yield from _drops(earlier, 0, earlier.count)
 
 
-def _apply_outcome(run: _RunProgress, outcome: Result | Gap, leg: int, arrival: Arrival) -> Iterator[Result]:
+def _apply_outcome(
+    run: _RunProgress, outcome: Result | Gap, leg: int, arrival: Arrival
+) -> Generator[Result, None, bool]:
+    """Returns whether it gave the outcome itself."""
     passed, end = run.next_seq, _end(outcome)
     if end > passed:
         own_from = min(max(passed, leg), end)  # The frames of earlier legs wait on another broker.
@@ -295,6 +308,24 @@ def _apply_outcome(run: _RunProgress, outcome: Result | Gap, leg: int, arrival: 
         run.next_seq = max(run.next_seq, end + 1)
         if is_new:
             yield with_event_ids(outcome)
+            return True
+    return False
+
+
+def _recover_events(run: _RunProgress, result: Result, queue: Hashable, *, is_new: bool) -> Iterator[Result]:
+    """A live run does not wait for a failed broker, so its frames there have had their outcomes when it returns.
+
+    Their events then come under a name of their own, which no program takes for a repeat.
+    """
+    seqs = run.eventful.setdefault(queue, [])
+    is_forgotten = len(seqs) == _EVENTFUL_REMEMBERED and result.seq < seqs[0]
+    if is_forgotten or any(result.seq in each for each in run.eventful.values()):
+        return
+    insort(seqs, result.seq)
+    del seqs[:-_EVENTFUL_REMEMBERED]
+    if not is_new and len(run.eventful) > 1 and not run.leg:  # With legs it is lossless, and keeps holes for them.
+        update = {"run": f"{run.name}-{RECOVERED}", "status": RECOVERED, "reason": _WAITED}
+        yield with_event_ids(result).model_copy(update=update)
 
 
 def _drops(run: _RunProgress, first: int, before: int) -> Iterator[Result]:

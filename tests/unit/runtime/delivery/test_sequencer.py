@@ -199,3 +199,36 @@ def test_events_that_were_queued_without_ids_get_the_ids_that_a_worker_gives():
     old = Result(stream=STREAM, run="a", seq=0, status="ok", events=[Event(type="enter"), Event(type="cross")])
     (result,) = durable().read(ResultBatch(outcomes=[old]))
     assert [event.id for event in result.events] == [event_id(old, 0), event_id(old, 1)]
+
+
+def entering(seq, leg=0):
+    return ResultBatch(outcomes=[ok(seq, leg=leg).outcomes[0].model_copy(update={"events": [Event(type="enter")]})])
+
+
+def events_from(*reads, sequencer):
+    results = [result for queue, message in reads for result in sequencer.read(message, "first", queue)]
+    return [(result.run, result.seq, result.status) for result in results if result.events]
+
+
+def test_live_events_that_waited_on_a_failed_broker_come_once_under_a_name_of_their_own():
+    sequencer = durable()
+    before = ("A", entering(0)), ("B", gap(3)), ("B", entering(3))
+    assert events_from(*before, sequencer=sequencer) == [("a", 0, "ok"), ("a", 3, "ok")]
+    [late] = [result for seq in (0, 1, 1, 3) for result in sequencer.read(entering(seq), "first", "A")]
+    assert (late.run, late.seq, late.status) == ("a-recovered", 1, "recovered")
+    assert late.events[0].id == event_id(entering(1).outcomes[0], 0)
+
+
+def test_a_reader_that_began_during_the_outage_gets_those_events_too():
+    assert events_from(("B", ok(5)), ("A", entering(1)), sequencer=durable()) == [("a-recovered", 1, "recovered")]
+
+
+def test_a_workers_repeat_is_not_recovered_with_one_broker_or_on_a_lossless_stream():
+    cursor = [RunPosition(stream=STREAM, run="a", next_seq=2, holes=[])]
+    assert events_from(("A", ok(2)), ("A", entering(1)), sequencer=durable(cursor)) == []
+    assert events_from(("B", ok(2, leg=2)), ("A", entering(1)), sequencer=durable(cursor)) == []
+
+
+def test_a_repeat_that_is_too_old_to_be_remembered_is_not_recovered():
+    reads = [("A", entering(seq)) for seq in range(200)]
+    assert len(events_from(*reads, ("B", ok(200)), *reads, sequencer=durable())) == 200
