@@ -3,8 +3,7 @@
 import asyncio
 import logging
 import math
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -33,7 +32,6 @@ log = logging.getLogger(__name__)
 _FINISH_TIMEOUT_S = 10.0
 _MOST_PAUSE_S = 0.5
 _STILL_HELD = "another worker still holds it; if this lasts, restart that worker, or else RabbitMQ"
-_PRECEDENCE: tuple[StreamState, ...] = ("running", "failed", "standby", "starting")
 _TARGET_GRACE_S = 1.5
 """After a release, the target has this long to take the stream. Then the source tries to take it back."""
 _OTHER_BROKERS_WAIT_S = 0.5
@@ -315,22 +313,3 @@ class StreamConsumer:
             log.warning("%s is not running: %s", name, trouble, extra={"stream": name})
         if self._state() != state:
             self._context.on_change()
-
-
-def merge_reports(reports: Iterable[StreamReport]) -> list[StreamReport]:
-    """One for each stream. Its frames come through one broker at a time, and that one's consumer speaks for it."""
-    merged: dict[str, StreamReport] = {}
-    for report in reports:
-        merged[report.stream] = _merge(merged[report.stream], report) if report.stream in merged else report
-    return list(merged.values())
-
-
-def _merge(*both: StreamReport) -> StreamReport:
-    main = min(both, key=lambda report: (_PRECEDENCE.index(report.state), -report.fps))
-    outcomes = sum((Counter(report.outcomes) for report in both), Counter[str]())
-    reasons = sum((Counter(report.reasons) for report in both), Counter[str]())
-    # A broker that is out of reach is told of once, as the worker's problem.
-    reason = next((each.reason for each in (main, *both) if each.reason and each.state != "starting"), main.reason)
-    summed = {"held": sum(report.held for report in both), "outcomes": dict(outcomes), "reasons": dict(reasons)}
-    quiet_s = min((report.quiet_s for report in both if report.quiet_s is not None), default=None)
-    return main.model_copy(update=summed | {"reason": reason, "quiet_s": quiet_s})

@@ -20,7 +20,7 @@ from dualplane.schemas.errors import DualplaneError
 from dualplane.schemas.wire.checkpoint import Tracking
 from dualplane.schemas.wire.previews import WatchPreviews
 from dualplane.worker.backpressure import BackpressureSender
-from dualplane.worker.consumer import StreamConsumer, WorkerContext, merge_reports
+from dualplane.worker.consumer import StreamConsumer, WorkerContext
 from dualplane.worker.models.devices import Devices
 from dualplane.worker.models.engine import Engine
 from dualplane.worker.models.registry import ModelRegistry
@@ -29,6 +29,7 @@ from dualplane.worker.pipeline import DEFAULT_SCHEDULING, Pipeline, Route, Sched
 from dualplane.worker.previews import Previewer
 from dualplane.worker.telemetry.metrics import worker_metrics
 from dualplane.worker.telemetry.monitors import LinkMonitor
+from dualplane.worker.telemetry.stream_reports import merge_reports
 
 _TICK_S = 2.0
 _RECENT_S = 15.0
