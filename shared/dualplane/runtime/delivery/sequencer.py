@@ -193,8 +193,7 @@ class ResultSequencer:
             advances = _end(outcome) >= run.next_seq
             if advances and arrival != "unsorted":
                 yield from self._end_runs_before(run, arrival, queue)
-            if advances:
-                run.eventful.setdefault(queue, [])
+            run.eventful.setdefault(queue, [])
             is_new = yield from _apply_outcome(run, outcome, leg, arrival)
             if isinstance(outcome, Result) and outcome.events:
                 yield from _recover_events(run, outcome, queue, is_new=is_new)
@@ -317,7 +316,7 @@ def _recover_events(run: _RunProgress, result: Result, queue: Hashable, *, is_ne
 
     Their events then come under a name of their own, which no program takes for a repeat.
     """
-    seqs = run.eventful.setdefault(queue, [])
+    seqs = run.eventful[queue]
     is_forgotten = len(seqs) == _EVENTFUL_REMEMBERED and result.seq < seqs[0]
     if is_forgotten or any(result.seq in each for each in run.eventful.values()):
         return
