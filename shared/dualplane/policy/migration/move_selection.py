@@ -173,6 +173,8 @@ class MoveSelector:
         )
 
     def _may_move(self, demand: Demand, source: WorkerLoad, target: WorkerLoad) -> bool:
+        if demand.has_backlog and self.queues.soon(target.name) >= NEAR_OVERLOAD:
+            return False  # Its rate is only the room that it has now, and it would fill that worker too.
         is_no_later = self.pool.is_in_time(demand, target) or not self.pool.is_in_time(demand, source)
         # It would lose frames while the target asked for its lease over a full link.
         is_within_reach = _link_wait_s(target) < _LONGEST_LINK_WAIT * demand.deadline_s

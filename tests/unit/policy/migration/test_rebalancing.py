@@ -3,9 +3,9 @@ from collections import Counter
 import pytest
 
 from dualplane.policy.migration.rebalancing import COOL_DOWN_S, MAX_MOVES, PATIENCE_S, Rebalancer
-from dualplane.schemas.control.heartbeat import LaneReport
+from dualplane.schemas.control.heartbeat import BACKLOG_FRAMES, LaneReport, StreamReport
 from dualplane.schemas.control.messages import ProposeMove
-from dualplane.schemas.records.cluster import DrainRecord, Move
+from dualplane.schemas.records.cluster import Assignment, DrainRecord, Move
 from tests.support.fakes.cluster import FakeCluster, proposed_moves
 
 MOVE = Move(source="a", target="b", reason="why", at=0)
@@ -191,3 +191,26 @@ def test_a_camera_whose_gate_is_shut_counts_on_the_link_for_what_it_declares():
     fake.schedule()
     fake.stream("t/new", fps=1)
     assert fake.schedule()["t/new"] == "b"
+
+
+def with_backlogs(**workers):
+    """Each worker is given as the frames a second that it can do, and those that it takes of each lossless stream."""
+    fake = FakeCluster()
+    fake.member("migrator", "m")
+    for worker, (speed_fps, rates) in workers.items():
+        reports = []
+        for number, fps in enumerate(rates):
+            fake.stream(name := f"t/{worker}{number}", delivery="lossless")
+            fake.put(Assignment(name=name, worker=worker))
+            epoch = fake.records.epoch(name)
+            reports.append(StreamReport(stream=name, epoch=epoch, state="running", fps=fps, held=BACKLOG_FRAMES))
+        fake.worker(worker, 1 / speed_fps)
+        fake.beating[worker] = fake.beating[worker].model_copy(update={"streams": reports})
+    fake.schedule()
+    return fake
+
+
+@pytest.mark.parametrize("source", [(50, (36, 22)), (20, (13, 8, 2))], ids=["a swap", "a move"])
+def test_a_stream_with_a_backlog_would_fill_any_worker_so_it_moves_only_to_one_with_room(source):
+    assert proposed_moves(with_backlogs(a=source, b=(50, (28, 14)))) == []
+    assert directions(proposed_moves(with_backlogs(a=source, b=(50, ())))).keys() == {"a>b"}
