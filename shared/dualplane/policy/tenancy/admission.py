@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 
-from dualplane.policy.placement.loads import Demand
+from dualplane.policy.placement.loads import Demand, WorkerLoad
 from dualplane.policy.placement.pool import MAKE_ROOM, Unplaced
 from dualplane.policy.placement.rules import ADMISSION_LIMIT
 from dualplane.policy.tenancy.entitlements import Load, Tenancy
@@ -96,9 +96,34 @@ class Admission:
         if tenancy.covered(tenant, self._declared_with(demand, workers[0])) < _WHOLE:
             return None
         others = {other: load for other, load in self._declared.items() if other != tenant}
-        kept = {other: 0.0 for other, load in others.items() if tenancy.covered(other, load, ADMISSION_LIMIT) < _WHOLE}
-        fitting = (name for name in workers if self._shortfall(demand, name) * _WHOLE <= self._lent_on(name, kept))
-        return min(fitting, key=partial(self._crowding, demand, self._covered_of_others(tenant)), default=None)
+        parts = {other: tenancy.covered(other, load, ADMISSION_LIMIT) for other, load in others.items()}
+        kept = {other: part for other, part in parts.items() if part < _WHOLE}
+        nothing = dict.fromkeys(kept, 0.0)
+        fitting = [name for name in workers if self._shortfall(demand, name) * _WHOLE <= self._lent_on(name, nothing)]
+        fitting.sort(key=partial(self._crowding, demand, self._covered_of_others(tenant)))
+        return next((name for name in fitting[:_WORKERS_TRIED] if self._leaves_guarantees(demand, name, kept)), None)
+
+    def _leaves_guarantees(self, demand: Demand, worker: str, kept: Mapping[str, float]) -> bool:
+        """Whether the guaranteed parts of the borrowers' streams would fit there too, or could move elsewhere."""
+        pool = self._pool
+
+        def room(load: WorkerLoad) -> float:
+            return 1 - load.reserved + self._lent_on(load.name, kept)
+
+        def need(stream: Demand, name: str) -> float:
+            return kept[stream.tenant] * stream.reserved_fps * pool.frame_cost(stream, pool.workers[name])
+
+        if (left := room(pool.with_stream(pool.workers[worker], demand))) >= 0:
+            return True
+        rooms = {name: room(each) for name, each in pool.workers.items() if name != worker}
+        for stream in (each for name, each in pool.placed.values() if name == worker and each.tenant in kept):
+            if target := next(
+                (name for name in pool.eligible(stream, rooms) if need(stream, name) <= rooms[name]), None
+            ):
+                rooms[target] -= need(stream, target)
+                if (left := left + need(stream, worker)) >= 0:
+                    return True
+        return False
 
     def _covered_of_others(self, tenant: str) -> dict[str, float]:
         """The part of each other tenant's load that is within its guarantee."""

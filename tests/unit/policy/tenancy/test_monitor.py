@@ -216,3 +216,14 @@ def test_to_even_out_a_borrowers_load_its_own_streams_move_and_owners_are_not_cr
     pool = Pool(site.records, site.membership)
     commitments = Commitments(Tenancy(pool, site.records, site.membership))
     assert commitments.allows_move(pool.placed[stream][1], "w0", "w1") == allowed
+
+
+@pytest.mark.parametrize("fps", [62, 68], ids=["within their guarantees", "a little beyond"])
+def test_an_owner_is_not_admitted_into_guaranteed_room_that_could_not_be_had_elsewhere(fps):
+    site = Site(2, **{tenant: {"guaranteed": 0.33} for tenant in "abc"})
+    for tenant in "ab":
+        site.stream(f"{tenant}/cam", fps=fps)
+    site.run(1)
+    site.stream("c/cam", fps=58)
+    site.run(1)
+    assert [each.name for each in site.assignments() if each.refused] == ["c/cam"]
