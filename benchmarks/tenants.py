@@ -76,7 +76,7 @@ class Bench(LocalCluster):
                 await asyncio.sleep(0.1)
                 status = await cluster.status()
                 unheard -= {each.pid for each in (*status.workers, *status.services)}
-            if WORKERS_FPS.keys() & changed:
+            if changed:  # Or the partition alone would begin with a scheduler and a migrator that have just started.
                 await _warm_up(cluster)
 
 
@@ -127,10 +127,11 @@ def _combined(trials: list[Figures]) -> dict[str, Any]:
 
 
 def _against_partition(ours: list[Figures], theirs: list[Figures]) -> dict[str, Interval]:
-    """Each round's two trials had the same seed."""
+    """Each round's two trials had the same seed. A round in which the partition was refused shows no gain."""
 
     def ratio(key: str, their_key: str = "") -> Interval:
-        return mean_interval(a[key] / max(b[their_key or key], 1) for a, b in zip(ours, theirs, strict=True))
+        pairs = zip(ours, theirs, strict=True)
+        return mean_interval(0.0 if b["refused"] else a[key] / max(b[their_key or key], 1) for a, b in pairs)
 
     return {
         "answered": ratio("frames_answered"),
