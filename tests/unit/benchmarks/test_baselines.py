@@ -104,3 +104,17 @@ def test_each_rival_of_the_job_queue_gives_another_schedule(arm):
     ]
     tasks = Forecasts(replay_jobs(trace, ["fast", "slow"], 8, speeds), 0).by(simple_estimator)
     assert simulate(tasks, cluster, jobs.ARMS[arm]) != simulate(tasks, cluster, jobs.ARMS["dualplane"])
+
+
+def test_another_tenants_idle_worker_sets_off_no_moves_in_a_full_partition():
+    fake = FakeCluster()
+    fake.member("migrator", "m")
+    for worker, fps in (("small", 12), ("medium", 13)):
+        names = [f"other/{worker}{number}" for number in range(3)]
+        for name in names:
+            fake.stream(name)
+        fake.worker(worker, 1 / sharing.WORKERS_FPS[worker], running=names, fps=fps)
+    fake.worker("large", 1 / sharing.WORKERS_FPS["large"])
+    fake.schedule()
+    assert proposed_moves(fake, Rebalancer(sharing.FixedPartition)) == []
+    assert "large" in {move.target for move in proposed_moves(fake)}

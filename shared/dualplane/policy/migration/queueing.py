@@ -57,7 +57,15 @@ class QueueModel:
         self._scales[SOON] = 1.0
         for load in self.loads.values():
             load *= self._scales
-        self.has_room = any(self.soon(name) < 1 for name, each in pool.workers.items() if not each.unschedulable)
+        self.has_room = self._has_room()
+
+    def _has_room(self) -> bool:
+        """On a worker that the fullest one's streams may use."""
+        pool, fullest = self._pool, max(self.loads, key=self.soon, default=None)
+        roomy = [each for name, each in pool.workers.items() if self.soon(name) < 1 and not each.unschedulable]
+        if not (demands := [demand for name, demand in pool.placed.values() if name == fullest]):
+            return bool(roomy)
+        return any(not pool.objection(demand, worker, admitted=True) for worker in roomy for demand in demands)
 
     def soon(self, worker: str) -> float:
         """How full its busier resource is about to be."""
