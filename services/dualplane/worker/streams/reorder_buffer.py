@@ -15,14 +15,16 @@ from dualplane.worker.streams.result_queue import RUNS_REMEMBERED, ResultQueue
 
 READ_AHEAD_FRAMES = 96
 """No message is read while so many are held. The outcomes of all of them may have to fit one message to the broker."""
+_MOST_GAIN_S = 1.0
+"""For each frame, as a backlog clears. More than that is a jump of the producer's clock."""
 
 
 @dataclass
 class _Run:
     clock: SenderClock
     next_seq: int | None = None
-    newest: tuple[float, float] | None = None
-    """When its newest frame was sent, on the producer's clock, and when it arrived."""
+    newest: tuple[float, float, int] | None = None
+    """When its newest frame was sent, on the producer's clock, when it arrived, and its `seq`."""
 
 
 class ReorderBuffer:
@@ -144,8 +146,10 @@ class ReorderBuffer:
             delivery.outcomes.append(gap)
             stream.stats.note_outcome(DROPPED, SKIPPED, frame.seq - expected)
         if run.newest and stream.spec.delivery == "live":
-            stream.stats.behind_s += now_s - run.newest[1] - max(frame.sent_at - run.newest[0], 0.0)
-        run.next_seq, run.newest = frame.seq + 1, (frame.sent_at, now_s)
+            gained_s = max(frame.sent_at - run.newest[0], 0.0) - (now_s - run.newest[1])
+            if gained_s <= _MOST_GAIN_S * (frame.seq - run.newest[2]):
+                stream.stats.behind_s -= gained_s
+        run.next_seq, run.newest = frame.seq + 1, (frame.sent_at, now_s, frame.seq)
         if origin:
             delivery.is_last, delivery.is_left_over = origin.last, origin.left_over
         if origin and origin.status:  # It has no image, and costs nothing.

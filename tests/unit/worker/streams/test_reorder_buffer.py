@@ -145,3 +145,13 @@ def test_a_live_streams_rate_is_what_its_producer_sends_however_quickly_that_arr
         buffer.accept(Delivered(encode(frame), next(tags)), now_s)
         buffer.stream.stats.measure_rates(now_s)
     assert buffer.stream.stats.fps == pytest.approx(10, rel=0.01)
+
+
+@pytest.mark.parametrize("jump_s", [3600, 5, -3600])
+def test_a_jump_of_the_producers_clock_does_not_change_its_rate(jump_s):
+    buffer = buffer_of()
+    for seq in range(200):
+        frame = Frame(run="r", seq=seq, sent_at=seq / 10 + jump_s * (seq > 197), captured_at=0, image=b"x")
+        buffer.accept(Delivered(encode(frame), next(tags)), seq / 10)
+        buffer.stream.stats.measure_rates(seq / 10)
+    assert buffer.stream.stats.fps == pytest.approx(10, rel=0.1)
