@@ -76,3 +76,24 @@ async def test_a_call_behind_more_than_the_link_carries_in_time_ends_at_its_dead
     with pytest.raises(Unavailable, match="in time"):
         await sender.send(bytes(4_000_000))
     assert now_s() == pytest.approx(15, abs=0.1)
+
+
+@with_a_broker
+async def test_a_speed_test_does_not_hold_up_results_on_a_link_that_is_slow_upwards(broker):
+    (link := NetworkLink(100)).outward.set_rate(2 * BYTES_PER_MEGABIT)
+    plane, waits_s = worker_on(broker, link), []
+    while (sent_s := now_s()) < 10:
+        await plane.publish("default", [], b"result", persistent=False)
+        waits_s.append(now_s() - sent_s)
+        await asyncio.sleep(0.05)
+    assert max(waits_s) < 0.6
+
+
+@with_a_broker
+async def test_a_producer_tests_its_lanes_only_if_it_has_a_choice(broker):
+    for lanes, found in ((1, {"nic"}), (2, {"learned"})):
+        links = [NetworkLink(20, stated_mbps=1000, connections=4) for _ in range(lanes)]
+        plane = simulated_planes(Endpoint(lambda: 0.0003), links, {"only": broker})["only"]
+        await plane.produce(QUEUE, exclusive=False)
+        await asyncio.sleep(10)
+        assert {lane.capacity_from for lane in plane.lanes()} == found

@@ -70,9 +70,13 @@ class SpeedTest(NamedTuple):
     is_limit: bool
     """The link held it back. Otherwise the link carries at least this much."""
 
-    def allows(self, size_bytes: int) -> bool:
-        """Whether a larger message is needed, and would not hold up frames for long."""
-        return not self.is_limit and size_bytes <= _LONGEST_TEST_S * self.bytes_per_s
+    def allows(self, size_bytes: int, echo_s_per_byte: float) -> bool:
+        """Whether a larger message is needed, and would not hold up frames for long.
+
+        It also crosses the link the other way, which may be far slower. The time there and back shows that.
+        """
+        is_brief = size_bytes * echo_s_per_byte <= 2 * _LONGEST_TEST_S
+        return not self.is_limit and is_brief and size_bytes <= _LONGEST_TEST_S * self.bytes_per_s
 
 
 def read_speed_test(counts: Sequence[ByteCounts], size_bytes: int, round_trip_s: float) -> SpeedTest:

@@ -148,9 +148,14 @@ class Lane:
                 async with broker_call(self.address):
                     # The first ping may have met a busy start. This one also keeps connecting out of the timing.
                     self._idle_round_trip_s = min(self._idle_round_trip_s, await connection.round_trip_s())
+                    echo_s_per_byte = 0.0
                     for size_bytes in TEST_SIZES_BYTES:
-                        if test is None or test.allows(size_bytes):
-                            test = await self._time_echo(connection, purpose, size_bytes, is_kept=kept is not None)
+                        if test and not test.allows(size_bytes, echo_s_per_byte):
+                            break
+                        started_s = now_s()
+                        test = await self._time_echo(connection, purpose, size_bytes, is_kept=kept is not None)
+                        # Opening the channel, the way there and back, and TCP's slow start.
+                        echo_s_per_byte = (now_s() - started_s - 3 * self._idle_round_trip_s) / size_bytes
         finally:
             if not kept:
                 await connection.close()

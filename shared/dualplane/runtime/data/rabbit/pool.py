@@ -156,6 +156,8 @@ class ConnectionPool:
         self._where = ",".join(lane.address for lane in self._lanes)
         self._has_fallback = has_fallback
         self._is_watched = measured or has_fallback or sum(lane.options.connections for lane in self._lanes) > 1
+        self._is_tested = measured or len(self._lanes) > 1
+        """Otherwise nothing would use the result."""
         self._frames_purpose: Purpose | None = "consume" if measured else None
         """Which way frames go, and so which way the lanes are tested. A subscriber has no right to test them."""
         self._chance = random.Random(now_s())  # Which a simulation can repeat.
@@ -282,7 +284,7 @@ class ConnectionPool:
     async def _test(self) -> None:
         """One lane at a time, and off the tick that every box shares, since tests that meet would slow each other."""
         for lane in self._lanes:
-            if self._frames_purpose and lane.is_test_due:
+            if self._is_tested and self._frames_purpose and lane.is_test_due:
                 await asyncio.sleep(self._chance.uniform(0, _WATCH_S / 2))
                 await lane.test_speed(self._tenant, self._frames_purpose)
 
