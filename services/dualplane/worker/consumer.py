@@ -203,7 +203,7 @@ class StreamConsumer:
             others = context.consumers_of(name)
             await wait_until(lambda: not any(each._awaits_checkpoint for each in others), _OTHER_BROKERS_WAIT_S, 0.005)
         results = ResultQueue(ActiveStream(name, plan.spec, self.stats), saved)
-        survived, backlog = saved.released or self._has_held, 0 if saved.released else consumer.backlog
+        survived, backlog = saved.released or self._has_held, consumer.backlog
         buffer = ReorderBuffer(results, owner_survived=survived, backlog=backlog, wall_offset_s=now_s() - wall_s())
         if len(context.consumers_of(name)) > 1:
             buffer.must_wait = partial(self._must_wait, results)

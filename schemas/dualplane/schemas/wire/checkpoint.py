@@ -160,6 +160,8 @@ class Checkpoint(Message):
     released: bool = False
     """Its owner let go in good order."""
     suspicion: PoisonFrameRecord | None = None
+    lag_s: float = 0.0
+    """How long after its `sent_at` the quickest recent frame arrived, in Unix time. A wrong clock shows here."""
     fps: float = 0.0
     bytes_per_s: float = 0.0
 

@@ -156,6 +156,8 @@ class PendingFrame:
     """Workers have died while they held it, so it is run alone."""
     was_backlogged: bool = False
     """It waited on the broker for those before it to be run, and not for the link."""
+    is_inherited: bool = False
+    """It was waiting when this worker took the stream, so its wait says nothing about this worker."""
     taken_s: float = 0.0
     """Its part of its batch."""
     gpu_s: float = 0.0
@@ -205,7 +207,7 @@ class PendingFrame:
             stats.note_decoding(self.extra_decode_s)
         stats.note_outcome(result.status, result.reason)
         stats.tenant_totals.bytes += size  # Only now, since a move hands waiting frames back.
-        if result.timings and stream.spec.delivery == "live":
+        if result.timings and stream.spec.delivery == "live" and not self.is_inherited:
             delay, transit_s = stats.queue_delay, self.transit_s
             delay.frames += 1
             delay.late += result.status == LATE

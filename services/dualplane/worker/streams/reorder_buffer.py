@@ -163,9 +163,11 @@ class ReorderBuffer:
         # One crash returns every frame that was held, and a planned move blames none.
         pending.maybe_poison = returns >= (2 if stream.spec.delivery == "lossless" else 1) and not self._owner_survived
         pending.was_backlogged = len(stream.waiting) >= PREFETCH // 2
+        pending.is_inherited = self._backlog >= 0
         pending.slow = SlowDecoding() if is_slow(image) else None
         if self._backlog < 0 and not returns:
             run.clock.observe(frame.sent_at, now_s)
+            self.results.lag_s = run.clock.offset_s - self._wall_offset_s
         delivery.done = False
         stream.waiting.append(pending)
         stream.arrived_bytes += len(image)
@@ -188,5 +190,6 @@ class ReorderBuffer:
         if name not in self._runs:
             if len(self._runs) >= RUNS_REMEMBERED:
                 del self._runs[next(iter(self._runs))]
-            self._runs[name] = _Run(SenderClock(self._wall_offset_s), self.results.next_seq(name))
+            clock = SenderClock(self._wall_offset_s + self.results.lag_s)
+            self._runs[name] = _Run(clock, self.results.next_seq(name))
         return self._runs[name]

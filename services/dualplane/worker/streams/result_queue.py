@@ -27,6 +27,7 @@ class ResultQueue:
 
     def __init__(self, stream: ActiveStream, saved: Checkpoint) -> None:
         self.stream = stream
+        self.lag_s = saved.lag_s
         self.unpublished = deque([PendingDelivery(None, saved.unsent, done=True)] if saved.unsent else [])
         stream.held += len(self.unpublished)
         self.poison = saved.suspicion
@@ -144,6 +145,7 @@ class ResultQueue:
             complete=complete,
             released=released,
             suspicion=self.poison,
+            lag_s=self.lag_s,
             fps=self.stream.stats.fps,
             bytes_per_s=self.stream.stats.bytes_per_s,
         )

@@ -155,3 +155,12 @@ def test_a_jump_of_the_producers_clock_does_not_change_its_rate(jump_s):
         buffer.accept(Delivered(encode(frame), next(tags)), seq / 10)
         buffer.stream.stats.measure_rates(seq / 10)
     assert buffer.stream.stats.fps == pytest.approx(10, rel=0.1)
+
+
+@pytest.mark.parametrize("wrong_by_s", [0, 3600, -3600])
+def test_the_next_owner_knows_how_long_frames_waited_for_it_whatever_the_producers_clock(wrong_by_s):
+    first = deliver(buffer_of(deadline=1), 0, sent_at=100 + wrong_by_s, now_s=100)
+    successor = buffer_of(deadline=1, backlog=2, saved=first.results.checkpoint(released=True))
+    deliver(successor, 1, sent_at=101 + wrong_by_s, now_s=104)
+    deliver(successor, 2, sent_at=103.5 + wrong_by_s, now_s=104)
+    assert [frame.message.seq for frame, _ in shed_late(successor.stream, 0.01, now_s=104)] == [1]
