@@ -4,18 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dualplane.policy.placement.lanes import (
-    ByteCounts,
-    CapacityLearner,
-    LaneBalancer,
-    LaneCapacity,
-    LaneConnection,
-    SpeedTest,
-    nic_capacity,
-    read_speed_test,
-    slow_lanes,
-    total_capacity,
-)
+from dualplane.policy.placement.lane_balancing import LaneBalancer, LaneConnection
+from dualplane.policy.placement.lane_learning import ByteCounts, CapacityLearner, SpeedTest, read_speed_test
+from dualplane.policy.placement.lanes import LaneCapacity, nic_capacity, slow_lanes, total_capacity
 from dualplane.schemas.control.heartbeat import Bond, LaneReport, Nic
 
 MB = 1e6

@@ -10,16 +10,14 @@ from collections.abc import Callable, Sequence
 from aiormq.abc import AbstractChannel, DeliveredMessage
 from yarl import URL
 
-from dualplane.policy.placement.lanes import (
-    BYTES_PER_MEGABIT,
+from dualplane.policy.placement.lane_learning import (
     TEST_SIZES_BYTES,
     ByteCounts,
     CapacityLearner,
-    LaneCapacity,
     SpeedTest,
-    nic_capacity,
     read_speed_test,
 )
+from dualplane.policy.placement.lanes import BYTES_PER_MEGABIT, LaneCapacity, nic_capacity
 from dualplane.runtime.data.rabbit.connection import Connection, ConnectOptions, Purpose
 from dualplane.runtime.data.rabbit.errors import broker_call
 from dualplane.runtime.data.rabbit.layout import properties

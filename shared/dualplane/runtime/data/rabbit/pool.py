@@ -16,7 +16,8 @@ from typing import get_args
 from aiormq import Channel, spec
 from aiormq.abc import AbstractChannel
 
-from dualplane.policy.placement.lanes import LaneBalancer, LaneCapacity, LaneConnection
+from dualplane.policy.placement.lane_balancing import LaneBalancer, LaneConnection
+from dualplane.policy.placement.lanes import LaneCapacity
 from dualplane.policy.streams.rates import RateMeter
 from dualplane.runtime.data.rabbit.connection import Connection, ConnectOptions, Purpose
 from dualplane.runtime.data.rabbit.errors import CALL_TIMEOUT_S, CLOSE_TIMEOUT_S, broker_call
