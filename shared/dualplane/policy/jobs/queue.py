@@ -1,6 +1,5 @@
 """A waiting job, its place in the queue, and what each kind of GPU is worth to it."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
@@ -55,7 +54,9 @@ def expected_end_s(started_s: float, run_s: float, now_s: float) -> float:
     if started_s + run_s > now_s:
         return started_s + run_s
     run_s = max(run_s, _SHORTEST_RUN_S)
-    return started_s + math.ldexp(run_s, max(math.frexp((now_s - started_s) / run_s)[1], 0))
+    while started_s + run_s <= now_s:  # The sum itself is compared, so no rounding can leave the end in the past.
+        run_s *= 2
+    return started_s + run_s
 
 
 def rank(job: QueuedJob) -> float:

@@ -138,6 +138,14 @@ def test_a_prediction_doubles_when_it_is_outlived(now_s, end_s):
     assert expected_end_s(0, 10, now_s) == end_s
 
 
+def test_an_outlived_prediction_ends_in_the_future_however_it_is_rounded():
+    rng = random.Random(0)
+    for _ in range(200):
+        started_s, run_s = rng.uniform(0, 2e9), rng.uniform(1, 1e4)
+        for now_s in (started_s + run_s, started_s + 2 * run_s):
+            assert expected_end_s(started_s, run_s, now_s) > now_s
+
+
 class RandomCluster:
     """Random hosts and jobs, in a cluster state that is built anew for each round, as the scheduler builds it."""
 
