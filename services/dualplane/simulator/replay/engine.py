@@ -117,7 +117,7 @@ class _Replay:
         self._dispatcher.remove(running)
         self._runs.append(run)
         if run.was_preempted:
-            self._enqueue(running.job)
+            self._enqueue(running.job._replace(was_preempted=True))
 
     def _enqueue(self, job: QueuedJob) -> None:
         insort(self._queues.setdefault(job.tenant, []), job, key=self._place)

@@ -108,8 +108,14 @@ class Dispatcher:
     def _start_owner(
         self, job: QueuedJob, owned: list[str], may_borrow: MayUse, decisions: Decisions, now: float
     ) -> bool:
-        """To borrow another kind costs nobody their work, so that comes before taking back."""
-        for allows in (lambda _, kind: kind in owned, may_borrow):
+        """To borrow another kind costs nobody their work, so that comes before taking back.
+
+        Not for a job that has been preempted, which could otherwise borrow and lose its work without end.
+        """
+        choices: list[MayUse] = [lambda _, kind: kind in owned]
+        if not job.was_preempted:
+            choices.append(may_borrow)
+        for allows in choices:
             self._note_starts(self._runners.start([job], allows, self._at_once, now), decisions)
             if job.id in decisions.starts:
                 return True

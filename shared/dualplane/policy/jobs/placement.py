@@ -41,6 +41,7 @@ def _container_job(active: ActiveJob, work: ContainerWork, records: Records, gpu
         priority=job.priority,
         low=min((each.low_s / each.median_s for each in timed), default=1.0),
         high=max((each.high_s / each.median_s for each in timed), default=1.0),
+        was_preempted=active.run.preemptions > 0,
     )
     return ContainerJob(active, work, queued)
 

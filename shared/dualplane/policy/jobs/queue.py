@@ -37,6 +37,7 @@ class QueuedJob(NamedTuple):
     low: float = 1.0
     high: float = 1.0
     """The ends of the 80% interval, as multiples of the median."""
+    was_preempted: bool = False
 
     @property
     def amount(self) -> int:

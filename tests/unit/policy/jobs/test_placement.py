@@ -140,6 +140,20 @@ def test_an_owner_borrows_an_idle_kind_rather_than_preempt():
     assert cluster.run() == {"lent", "own"}
 
 
+def test_an_owner_that_has_lost_its_work_takes_its_guarantee_back_and_does_not_borrow_again():
+    cluster = FakeJobCluster(owner={"guaranteed": {"T4": 1}}, other={"guaranteed": {"L4": 1}}, guest={})
+    for kind in ("T4", "L4"):
+        cluster.runner(kind, kind)
+    cluster.submit("lent", "guest", gpus=1, gpu_types=["t4"])
+    cluster.run()
+    cluster.submit("own", "owner", gpus=1)
+    assert cluster.run() == {"lent", "own"}
+    cluster.runner("spare", "K80")
+    cluster.submit("others", "other", gpus=1, gpu_types=["l4"])
+    cluster.run(10)
+    assert (cluster.run_of("own").preemptions, cluster.run_of("own").attempt.device) == (1, "T4")
+
+
 def test_idle_gpus_are_lent_by_weight_and_never_past_a_ceiling():
     cluster = FakeJobCluster(a={"weight": 3}, b={}, c={"weight": 9, "ceiling": {"gpu": 2}})
     cluster.runner("r", *["T4"] * 10, cores=64)
