@@ -15,7 +15,8 @@ def test_the_doctor_examines_every_service_and_says_that_one_box_has_one_interfa
 
     services = json.loads(run("doctor", "--json", "--no-throughput", env=env).stdout)["services"]
     assert {each["role"] for each in services if each["lanes"]} == {"gateway", "ingest", "outputs", "worker", "client"}
-    assert all(abs(each["skew_s"]) <= each["round_trip_s"] for each in services if each["role"] != "client")
+    # The event loop's clock, which times the round trip, has whole milliseconds.
+    assert all(abs(each["skew_s"]) <= each["round_trip_s"] + 0.002 for each in services if each["role"] != "client")
 
 
 def test_a_lane_that_cannot_be_used_is_a_problem_and_a_misspelt_one_an_error(env):
