@@ -15,12 +15,14 @@ def fastest(run_s: float, load: float, speed: float) -> float:
     return run_s
 
 
-FIFO = Rules(by_submit, least_loaded, patience_s=None, depth=1)
+_ANY_KIND = Rules(cost=least_loaded, patience_s=None, matches_kinds=False)
+
+FIFO = _ANY_KIND._replace(rank=by_submit, depth=1)
 """In strict order, and so the only one without backfill."""
 
 SIMPLE_RULES = {
-    "fifo_backfill": Rules(by_submit, least_loaded, patience_s=None),
-    "fifo_backfill_fastest": Rules(by_submit, fastest, patience_s=None),
-    "type_blind": Rules(cost=least_loaded, patience_s=None),
-    "fastest_first": Rules(cost=fastest, patience_s=None),
+    "fifo_backfill": _ANY_KIND._replace(rank=by_submit),
+    "fifo_backfill_fastest": _ANY_KIND._replace(rank=by_submit, cost=fastest),
+    "type_blind": _ANY_KIND,
+    "fastest_first": _ANY_KIND._replace(cost=fastest),
 }

@@ -50,6 +50,8 @@ class Dispatcher:
         """`queues` has each tenant's waiting jobs, in their order."""
         decisions, usage = Decisions(), self._usage
         may_borrow = usage.ceiling_rule(queues, now)
+        if self._rules.matches_kinds:
+            queues = self._runners.matched(queues)
         clearing = _Clearing(self._runners, usage, now)
         self._runners.open_all()
         for tenant in sorted(queues, key=lambda tenant: (self._rules.rank(queues[tenant][0]), tenant)):

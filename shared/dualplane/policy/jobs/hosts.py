@@ -132,6 +132,12 @@ class ClusterState:
     def is_full(self) -> bool:
         return not any(self.with_room.values())
 
+    def free_kinds(self, needs: Needs) -> list[str]:
+        return [kind for kind, states in self.with_room.items() if any(each.fits(needs) for each in states.values())]
+
+    def speeds(self) -> dict[str, float]:
+        return {kind: self.load_and_speed(kind, 0)[1] for kind in self._supply}
+
     def load_and_speed(self, kind: str, gpus: int) -> tuple[float, float]:
         """The kind's load once so many GPUs are free, and its speed against the mean kind's for the running jobs."""
         if kind not in self._supply:

@@ -12,7 +12,8 @@ _HALF_PATIENCE_GPU_S = 24 * 3600.0
 _FULL_PRICE = 12.0
 _PRICE_STEEPNESS = 6
 _WAIT_PER_SAVING = 0.2
-"""These three were tuned on replays of public traces."""
+_MISMATCH_STEEPNESS = 4
+"""These four were tuned on replays of public traces."""
 
 
 class Needs(NamedTuple):
@@ -60,9 +61,9 @@ def expected_end_s(started_s: float, run_s: float, now_s: float) -> float:
     return started_s + run_s
 
 
-def rank(job: QueuedJob) -> float:
+def rank(job: QueuedJob, mismatch: float = 1.0) -> float:
     """As if it had been submitted later, the more so the more GPU time it may need. Waiting does not change it."""
-    gpu_s = max(job.needs.gpus, 1) * min(job.run_s.values(), default=0.0) * job.mean
+    gpu_s = max(job.needs.gpus, 1) * min(job.run_s.values(), default=0.0) * job.mean * mismatch**_MISMATCH_STEEPNESS
     return job.submit_s + PATIENCE_S * gpu_s / (gpu_s + _HALF_PATIENCE_GPU_S)
 
 
@@ -78,6 +79,23 @@ def in_order(jobs: Iterable[QueuedJob]) -> list[QueuedJob]:
         own[job.tenant].append(job)
     turns = {tenant: iter(theirs) for tenant, theirs in own.items()}
     return [next(turns[job.tenant]) for job in ranked]
+
+
+def best_matched_first(
+    queue: Iterable[QueuedJob], free_kinds: Callable[[Needs], Iterable[str]], speeds: Mapping[str, float]
+) -> list[QueuedJob]:
+    """One tenant's jobs, with those ranked later that the free kinds suit badly.
+
+    On a full cluster GPUs come free one by one. Each would otherwise go to the next job, however little it gains.
+    `speeds` are those of the usual job.
+    """
+
+    def place(job: QueuedJob) -> tuple[int, float, str]:
+        used = {kind: max(run_s, _SHORTEST_RUN_S) * speeds.get(kind, 1.0) for kind, run_s in job.run_s.items()}
+        offered = [used[kind] for kind in free_kinds(job.needs) if kind in used]
+        return -job.priority, rank(job, min(offered) / min(used.values()) if offered else 1.0), job.id
+
+    return sorted(queue, key=place)
 
 
 def cost(run_s: float, load: float, speed: float) -> float:
@@ -104,6 +122,8 @@ class Rules(NamedTuple):
     cost: Callable[[float, float, float], float] = cost
     patience_s: Callable[[QueuedJob, float, float], float] | None = patience_s
     """With None, a job never waits while it could start."""
+    matches_kinds: bool = True
+    """Whether a tenant's order also goes by how well the free kinds suit each job."""
     depth: int = 256
     """A pass over the queue ends once this many jobs have to wait. With 1 the order is strict."""
     reservations: int = 2

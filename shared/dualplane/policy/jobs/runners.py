@@ -1,8 +1,9 @@
 """The runners: what each has, what streams on the same host take of that, and the room that is left for jobs."""
 
+import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dualplane.policy.cluster.membership import Member, Membership
@@ -10,7 +11,7 @@ from dualplane.policy.cluster.records import Records
 from dualplane.policy.jobs.active import MILLI, RUNNER
 from dualplane.policy.jobs.backfill import Booking, MayUse, QueuePass
 from dualplane.policy.jobs.hosts import ClusterState, Host
-from dualplane.policy.jobs.queue import Needs, QueuedJob, Rules
+from dualplane.policy.jobs.queue import Needs, QueuedJob, Rules, best_matched_first
 from dualplane.policy.jobs.reconciliation import orphans
 from dualplane.policy.placement.pool import Pool
 from dualplane.policy.tenancy.entitlements import Tenancy
@@ -254,6 +255,13 @@ class RunnerPool:
 
     def forecast(self, queue: Iterable[QueuedJob], may_use: MayUse, rules: Rules, now: float) -> dict[str, Booking]:
         return QueuePass(self._cluster, now, rules, may_use, self._shut).forecast(queue)
+
+    def matched(self, queues: Mapping[str, Sequence[QueuedJob]]) -> Mapping[str, Sequence[QueuedJob]]:
+        """Each tenant's queue, in the order that suits the kinds that have room now."""
+        if len(speeds := self._cluster.speeds()) < 2 or self.is_full():
+            return queues
+        free_kinds = functools.cache(self._cluster.free_kinds)
+        return {tenant: best_matched_first(queue, free_kinds, speeds) for tenant, queue in queues.items()}
 
     def note_leaving(self, running: RunningJob, now: float) -> None:
         self._cluster.release(running.job.id)

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dualplane.policy.jobs import dispatch
+from dualplane.policy.jobs.queue import PATIENCE_S
 from dualplane.policy.migration.rebalancing import Rebalancer
 from dualplane.policy.tenancy.entitlements import all_devices
 from dualplane.schemas.names import job_stream
@@ -41,6 +42,22 @@ def test_the_stored_interval_decides_whether_a_job_waits_for_a_faster_gpu():
         cluster.submit(name, gpus=1, run_s={"K80": 5000, "V100": 1000}, high=high)
     assert cluster.run() == {"first", "sure"}
     assert cluster.run_of("unsure").reason == "it waits for a GPU of type V100, on which it should end sooner"
+
+
+@pytest.mark.parametrize(
+    ("priority", "later_s", "first"), [(0, 0, "indifferent"), (1, 0, "eager"), (0, PATIENCE_S, "eager")]
+)
+def test_a_slow_gpu_goes_to_the_job_that_loses_least_unless_another_has_priority_or_is_old(priority, later_s, first):
+    cluster = FakeJobCluster()
+    cluster.runner("fast", "V100")
+    cluster.submit("lasting", gpus=1, run_s=1e7)
+    cluster.run(1)
+    cluster.runner("slow", "K80")
+    cluster.submit("eager", gpus=1, run_s={"K80": 800, "V100": 100}, priority=priority)
+    record = cluster.records.of(JobRecord)["eager"]
+    cluster.put(record.model_copy(update={"submitted_at": record.submitted_at - later_s}))
+    cluster.submit("indifferent", gpus=1, run_s={"K80": 900, "V100": 800})
+    assert cluster.run() == {"lasting", first}
 
 
 def test_the_only_fast_gpu_of_an_idle_cluster_is_used():
