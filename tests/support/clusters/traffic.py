@@ -63,7 +63,9 @@ class Traffic:
             await wait_until(lambda: not self.history.owed(), PATIENCE_S, poll_s=0.2)
             reading.cancel()
         await self._cluster.delete_subscription(durable, force=True)
-        await asyncio.gather(*(self._cluster.delete_stream(name, force=True) for name in streams))
+        # One by one, as the gateway takes them. With a node down, each can take RabbitMQ a third of a call's time.
+        for name in streams:
+            await self._cluster.delete_stream(name, force=True)
 
     async def progress(self, *streams: str) -> None:
         """Waits until each stream, by default every one, has run a frame that was sent after this call."""
