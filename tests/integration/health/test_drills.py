@@ -58,6 +58,10 @@ async def status_when(cluster, holds):
     pytest.fail(f"the status stayed at {status and (status.problems, [each.state for each in status.streams])}")
 
 
+def frames_of_the_camera(status):
+    return sum(each.outcomes.get("ok", 0) for each in status.streams if each.name == CAMERA)
+
+
 async def command(site, *words):
     env = {"DUALPLANE_URL": site.local.url, "DUALPLANE_TOKEN": site.local.token}
     return await asyncio.to_thread(run, *words, env=env)
@@ -66,6 +70,9 @@ async def command(site, *words):
 @pytest.mark.parametrize("name", [name for name in DRILLS if name not in _LIKE_ANOTHER])
 async def test_a_fault_is_one_problem_that_goes_with_the_cure(site, shop, name):
     drill = DRILLS[name]
+    if drill.cause == causes.CAMERA:  # An ingest service that an earlier drill restarted must first see it work.
+        before = frames_of_the_camera(await status_when(site.cluster, is_well))
+        await status_when(site.cluster, lambda seen: frames_of_the_camera(seen) > before + 2)
     async with in_thread(drill.fault(site)):
         status = await status_when(site.cluster, drill.is_named)
         [problem] = status.problems
@@ -76,7 +83,8 @@ async def test_a_fault_is_one_problem_that_goes_with_the_cure(site, shop, name):
             [told] = (await status_when(shop, lambda seen: len(seen.problems) == 1)).problems
             assert (told.subject, told.cause, told.fix) == ("cluster", drill.cause, "tell the cluster's admin")
         if drill.cause == causes.CAMERA:
-            assert (problem.streams, problem.fix.startswith("it worked with these settings")) == ([CAMERA], True)
+            assert problem.streams == [CAMERA]
+            assert problem.fix.startswith("it worked with these settings"), problem
     await status_when(site.cluster, is_well)
 
 
