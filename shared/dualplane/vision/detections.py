@@ -35,8 +35,10 @@ class DetectionArrays(Sequence[Detection]):
         others = [{name: value for name, value in vars(each).items() if name not in _COLUMNS} for each in detections]
         return DetectionArrays([each.label for each in detections], scores, boxes, dict(enumerate(others)))
 
-    def reaching(self, threshold: float) -> list[int]:
-        """The positions of those that score so high."""
+    def reaching(self, threshold: float, by_label: Mapping[str, float] | None = None) -> list[int]:
+        """The positions of those that score so high. A label in `by_label` has that threshold instead."""
+        if by_label:
+            return [n for n, score in enumerate(self.scores) if score >= by_label.get(self.labels[n], threshold)]
         return [n for n, score in enumerate(self.scores) if score >= threshold]
 
     def select(self, positions: list[int]) -> "DetectionArrays":

@@ -26,6 +26,11 @@ def test_a_detection_keeps_its_other_fields_when_it_is_chosen_scaled_and_tracked
     assert [each.classes for each in arrays.with_fields({0: {"classes": RED}})] == [RED, RED]
 
 
+def test_a_label_may_have_a_threshold_above_or_below_the_usual_one():
+    assert DetectionArrays.of(GIVEN).reaching(0.5, {"cat": 0.2, "car": 0.95}) == [0]
+    assert DetectionArrays.of(GIVEN).reaching(0.5, {"cat": 0.2}) == [0, 1]
+
+
 def test_a_box_that_no_result_could_hold_is_refused_before_the_tracker_sees_it():
     with pytest.raises(ModelError, match="NaN"):
         DetectionArrays.of([GIVEN[0].model_copy(update={"box": (0, 0, float("nan"), 1)})])

@@ -164,6 +164,8 @@ class StreamSpec(SourceOptions):
     """Give each detection a `track_id` that follows the object from frame to frame."""
     zones: Annotated[dict[PlainName, ZoneSpec], Field(max_length=MAX_ZONES)] = {}
     lines: Annotated[dict[PlainName, LineSpec], Field(max_length=32)] = {}
+    thresholds: Annotated[dict[str, Fraction], Field(max_length=1000)] = {}
+    """By label, the least score that counts. Other labels have the model's `threshold`."""
     classify: ClassifySettings | None = None
     loop: bool | None = None
     """Whether `source` starts again at its end. By default a live stream does and a lossless one does not."""
