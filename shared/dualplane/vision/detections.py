@@ -11,6 +11,7 @@ from dualplane.schemas.wire.results import Detection
 from dualplane.vision.errors import ModelError
 
 _COLUMNS = ("label", "score", "box")
+_POINT_FIELDS = ("outline", "keypoints")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -22,7 +23,7 @@ class DetectionArrays(Sequence[Detection]):
     boxes: NDArray[np.float64]
     """A row of x1, y1, x2, y2 for each."""
     extras: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
-    """By position, any other fields, such as `classes`."""
+    """By position, any other fields, such as `classes` and `outline`."""
 
     @staticmethod
     def of(detections: Sequence[Detection]) -> "DetectionArrays":
@@ -53,10 +54,20 @@ class DetectionArrays(Sequence[Detection]):
         changed = {n: {**self.extras.get(n, {}), **each} for n, each in fields.items()}
         return DetectionArrays(self.labels, self.scores, self.boxes, {**self.extras, **changed})
 
-    def scaled(self, across: float, down: float) -> "DetectionArrays":
+    def scaled(self, across: float, down: float, shift: tuple[float, float] = (0, 0)) -> "DetectionArrays":
+        """Scales boxes, outlines and key points, and then adds `shift` to their x and y."""
+        left, top = shift
         # NumPy rounds some halves the other way.
-        edges = [round(edge, 1) for edge in (self.boxes * (across, down, across, down)).ravel().tolist()]
-        return DetectionArrays(self.labels, self.scores, np.array(edges).reshape(-1, 4), self.extras)
+        edges = [round(edge, 1) for edge in (self.boxes * ((across, down) * 2) + shift * 2).ravel().tolist()]
+
+        def move(points: Iterable[Sequence[float]]) -> tuple[tuple[float, ...], ...]:
+            return tuple((round(x * across + left, 1), round(y * down + top, 1), *score) for x, y, *score in points)
+
+        extras = {
+            n: {**each, **{name: move(each[name]) for name in _POINT_FIELDS if each.get(name)}}
+            for n, each in self.extras.items()
+        }
+        return DetectionArrays(self.labels, self.scores, np.array(edges).reshape(-1, 4), extras)
 
     def build(self, positions: Iterable[int], track_ids: Sequence[int] = ()) -> list[Detection]:
         """The first of them get the `track_ids`."""

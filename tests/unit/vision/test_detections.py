@@ -34,3 +34,15 @@ def test_a_label_may_have_a_threshold_above_or_below_the_usual_one():
 def test_a_box_that_no_result_could_hold_is_refused_before_the_tracker_sees_it():
     with pytest.raises(ModelError, match="NaN"):
         DetectionArrays.of([GIVEN[0].model_copy(update={"box": (0, 0, float("nan"), 1)})])
+
+
+def test_outlines_and_key_points_are_scaled_and_shifted_with_their_box():
+    shapes = {"outline": ((0, 0), (10, 0), (5, 10)), "keypoints": ((4, 6, 0.75),)}
+    [moved] = DetectionArrays.of(GIVEN[:1]).with_fields({0: shapes}).scaled(2, 3, shift=(100, 50))
+    assert moved.box == (100, 50, 120, 80)
+    assert moved.outline == ((100, 50), (120, 50), (110, 80))
+    assert moved.keypoints == ((108, 68, 0.75),)
+
+
+def test_a_detection_without_them_is_written_without_their_names():
+    assert not {"outline", "keypoints"} & set(GIVEN[0].model_dump())

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import operator
 from typing import ClassVar, Final
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from dualplane.schemas.codec import Message, Value
 
@@ -22,6 +23,9 @@ SHED_BY_WORKER: Final = "more of its tenant's frames were waiting than its max_q
 WITHHELD: Final = "the producer withheld it, because the stream's worker is overloaded"
 SKIPPED: Final = "its producer skipped it, because the broker did not take its frames in time"
 SUBSCRIPTION_FULL: Final = "the durable subscription was full"
+
+MAX_OUTLINE_POINTS: Final = 64
+MAX_KEYPOINTS: Final = 256
 
 
 class Classification(Value):
@@ -41,6 +45,10 @@ class Detection(Value):
     track_id: int | None = None
     classes: list[Classification] = []
     """What the stream's `classify` stage made of it."""
+    outline: tuple[tuple[float, float], ...] = Field((), max_length=MAX_OUTLINE_POINTS, exclude_if=operator.not_)
+    """The x and y of each corner of its mask or its rotated box, in the pixels of `box`. Left out if empty."""
+    keypoints: tuple[tuple[float, float, float], ...] = Field((), max_length=MAX_KEYPOINTS, exclude_if=operator.not_)
+    """The x, y and score of each point of a pose, in the model's order and the pixels of `box`. Left out if empty."""
 
 
 class Event(Value):
